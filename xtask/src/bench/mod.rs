@@ -1,0 +1,154 @@
+//! `cargo xtask bench`: the zoo on the CPU, beside ONNX Runtime and OpenVINO.
+//!
+//! Every measurement is a process of its own. The engines take turns within a round, in an order that
+//! rotates, so that a machine whose speed drifts favours none of them.
+
+mod table;
+
+use std::fs;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use crate::shell::{self, Run};
+use crate::zoo::Zoo;
+use table::{Outcome, Row, Sample};
+
+/// The peers as `zoo.py` names them. They follow ferrule in every row.
+const PEERS: [&str; 2] = ["onnxruntime", "openvino"];
+const MIB: f64 = 1024.0 * 1024.0;
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Models of the zoo [default: all, some of which need PyTorch]
+    models: Vec<String>,
+    /// The thread counts to measure.
+    #[arg(long, value_delimiter = ',', default_value = "1,2", value_parser = clap::value_parser!(u32).range(1..))]
+    threads: Vec<u32>,
+    /// How many times each engine is started for a figure.
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// How long each engine is timed in a round.
+    #[arg(long, default_value_t = 2.0)]
+    seconds: f64,
+    /// Print the table, but leave docs/performance.md as it is.
+    #[arg(long)]
+    no_write: bool,
+    #[command(flatten)]
+    zoo: Zoo,
+}
+
+pub(crate) fn run(options: &Options) -> Result<()> {
+    shell::cargo("build --release --locked --package ferrule-cli").run()?;
+    let models = options.zoo.get(&options.models)?;
+    let mut sections = vec![method(options)?];
+    for &threads in &options.threads {
+        let rows = models.iter().map(|model| Job { options, model, threads }.row()).collect::<Result<Vec<_>>>()?;
+        sections.push(table::render(threads, &rows));
+    }
+    let notes =
+        models.iter().filter_map(|model| Some(format!("`{model}` is a stand-in: {}.", options.zoo.stand_in(model)?)));
+    sections.extend(notes);
+    let text = sections.join("\n\n");
+    println!("{text}");
+    if !options.no_write {
+        let page = shell::root().join("docs/performance.md");
+        fs::write(&page, table::splice(&fs::read_to_string(&page)?, &text).context("docs/performance.md")?)?;
+    }
+    Ok(())
+}
+
+/// The hardware, the versions and the command, in words.
+fn method(options: &Options) -> Result<String> {
+    let Options { models, threads, rounds, seconds, zoo, .. } = options;
+    let devices = shell::ferrule().args(["devices", "--json"]).read()?;
+    let cpu: Value = serde_json::from_str(devices.lines().next().unwrap_or_default())?;
+    let [name, features] = ["description", "features"].map(|key| cpu[key].as_str().unwrap_or_default());
+    let versions = "from importlib.metadata import version as v; print('ONNX Runtime', v('onnxruntime'), 'and OpenVINO', v('openvino'))";
+    let versions = zoo.python()?.args(["-c", versions]).read()?;
+    let threads = threads.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+    let models: String = models.iter().map(|model| format!(" {model}")).collect();
+    Ok(format!(
+        "Measured on {name} ({features}) against {}, with\n\
+         `cargo xtask bench{models} --threads {threads} --rounds {rounds} --seconds {seconds}`.",
+        versions.trim()
+    ))
+}
+
+/// One model at one thread count.
+struct Job<'a> {
+    options: &'a Options,
+    model: &'a str,
+    threads: u32,
+}
+
+impl Job<'_> {
+    fn row(&self) -> Result<Row> {
+        eprintln!("{}, {} threads", self.model, self.threads);
+        let mut outcomes = [(); 3].map(|()| Outcome::Timed(Vec::new()));
+        let runs = self.ferrule_runs()?.unwrap_or_else(|status| {
+            outcomes[0] = Outcome::Failed(status);
+            0
+        });
+        for round in 0..self.options.rounds as usize {
+            for engine in (0..outcomes.len()).map(|turn| (turn + round) % 3) {
+                let Outcome::Timed(samples) = &mut outcomes[engine] else { continue };
+                match if engine == 0 { self.time_ferrule(runs)? } else { self.time_peer(PEERS[engine - 1])? } {
+                    Ok(sample) => samples.push(sample),
+                    Err(status) => outcomes[engine] = Outcome::Failed(status),
+                }
+            }
+        }
+        Ok(Row { model: self.model.into(), outcomes })
+    }
+
+    fn ferrule(&self, command: &str) -> Command {
+        let mut ferrule = shell::ferrule();
+        ferrule.args([command, "--json", "--device", "cpu", "--threads", &self.threads.to_string()]);
+        ferrule
+    }
+
+    /// Checks ferrule's results, then finds how many runs fill a round.
+    fn ferrule_runs(&self) -> Result<Verdict<u64>> {
+        let checked = json_line(self.ferrule("check").arg(self.options.zoo.folder().join(self.model)))?;
+        Ok(match checked["status"].as_str().unwrap_or("error") {
+            "pass" => self.time_ferrule(3)?.map(|trial| ((1e3 * self.options.seconds / trial.ms) as u64).max(5)),
+            status => {
+                eprintln!("  ferrule: {status}: {}", checked["message"].as_str().unwrap_or_default());
+                Err(status.into())
+            }
+        })
+    }
+
+    fn time_ferrule(&self, runs: u64) -> Result<Verdict<Sample>> {
+        let folder = self.options.zoo.folder().join(self.model);
+        let mut bench = self.ferrule("bench");
+        bench.arg(folder.join("model.onnx")).arg("--data").arg(folder.join("test_data_set_0"));
+        let line = json_line(bench.args(["--warmup", "2", "--runs", &runs.to_string()]))?;
+        Ok(sample(&line, line["peak_memory_bytes"].as_f64().map(|bytes| bytes / MIB)))
+    }
+
+    fn time_peer(&self, engine: &str) -> Result<Verdict<Sample>> {
+        let mut bench = self.options.zoo.script("zoo.py")?;
+        bench.args(["bench", self.model, "--engine", engine, "--dir"]).arg(self.options.zoo.folder());
+        bench.args(["--threads", &self.threads.to_string(), "--seconds", &self.options.seconds.to_string()]);
+        let line = json_line(&mut bench)?;
+        let memory = line["peak_rss_mb"].as_f64().zip(line["base_rss_mb"].as_f64()).map(|(peak, base)| peak - base);
+        Ok(if line["ok"] == false { Err("wrong".into()) } else { sample(&line, memory) })
+    }
+}
+
+/// A figure, or the word that the table shows in its place.
+type Verdict<T> = Result<T, String>;
+
+fn sample(line: &Value, memory_mib: Option<f64>) -> Verdict<Sample> {
+    Ok(Sample { ms: line["median_ms"].as_f64().ok_or("error")?, memory_mib })
+}
+
+/// The last line that a command prints, or null: one engine's failure must not cost the others' figures.
+fn json_line(command: &mut Command) -> Result<Value> {
+    let output = command.stderr(std::process::Stdio::inherit()).output()?;
+    let text = String::from_utf8_lossy(&output.stdout);
+    Ok(serde_json::from_str(text.lines().last().unwrap_or_default()).unwrap_or_default())
+}

@@ -1,0 +1,65 @@
+//! Where the workspace is, and running programs in it.
+
+use std::env;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+/// The workspace's folder.
+pub(crate) fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies inside the workspace")
+}
+
+/// Cargo's build folder.
+pub(crate) fn target() -> PathBuf {
+    root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}
+
+/// A command that starts in the workspace's folder.
+pub(crate) fn command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.current_dir(root());
+    command
+}
+
+/// Cargo with space-separated arguments.
+pub(crate) fn cargo(arguments: &str) -> Command {
+    let mut cargo = command(env::var_os("CARGO").unwrap_or("cargo".into()));
+    // `cargo run` describes xtask in these. Some build scripts watch them, and would rebuild at each change.
+    for (name, _) in env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            cargo.env_remove(name);
+        }
+    }
+    cargo.args(arguments.split(' '));
+    cargo
+}
+
+/// The `ferrule` program of the release profile, once it is built.
+pub(crate) fn ferrule() -> Command {
+    command(target().join("release/ferrule"))
+}
+
+/// Running a command that must succeed.
+pub(crate) trait Run {
+    /// Runs it with its output on the terminal.
+    fn run(&mut self) -> Result<()>;
+    /// Runs it and returns its standard output.
+    fn read(&mut self) -> Result<String>;
+}
+
+impl Run for Command {
+    fn run(&mut self) -> Result<()> {
+        self.stdout(Stdio::inherit()).read().map(drop)
+    }
+
+    fn read(&mut self) -> Result<String> {
+        let words = std::iter::once(self.get_program()).chain(self.get_args()).map(OsStr::to_string_lossy);
+        let line = words.collect::<Vec<_>>().join(" ");
+        let output = self.stderr(Stdio::inherit()).output().with_context(|| format!("cannot start `{line}`"))?;
+        ensure!(output.status.success(), "`{line}` failed ({})", output.status);
+        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    }
+}

@@ -1,0 +1,135 @@
+//! Rules for crates: their names, and which may depend on which.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde::Deserialize;
+
+use crate::shell::{self, Run};
+
+/// Each crate's folder, and the crates directly beneath it. It may also use what lies beneath those.
+const LAYERS: &[(&str, &[&str])] = &[
+    ("tensor-core", &[]),
+    ("graph", &["tensor-core"]),
+    ("onnx-import", &["graph"]),
+    ("runtime", &["graph"]),
+    ("backend-cpu", &["runtime"]),
+    ("backend-vulkan", &["runtime"]),
+    ("api", &["onnx-import", "backend-cpu", "backend-vulkan"]),
+    ("cli", &["api"]),
+    ("xtask", &[]),
+];
+
+/// Crates that a build for the CPU alone must not need, with their families (`cubecl-core`).
+const GPU_CRATES: &[&str] = &["ferrule-backend-vulkan", "ash", "cubecl", "gpu-allocator", "wgpu"];
+
+#[derive(Deserialize)]
+struct Metadata {
+    packages: Vec<Package>,
+}
+
+#[derive(Deserialize)]
+struct Package {
+    name: String,
+    manifest_path: PathBuf,
+    license: Option<String>,
+    dependencies: Vec<Dependency>,
+}
+
+#[derive(Deserialize)]
+struct Dependency {
+    name: String,
+}
+
+pub(super) fn check() -> Result<Vec<String>> {
+    let metadata: Metadata = serde_json::from_str(&shell::cargo("metadata --no-deps --format-version 1").read()?)?;
+    let mut tree = shell::cargo(
+        "tree --locked --package ferrule-api --no-default-features --features cpu,onnx,files,image,hub \
+         --edges normal,build --prefix none",
+    );
+    // As a user's build sees it: without the features that the rest of the workspace turns on.
+    let tree = tree.env_remove("CARGO_RESOLVER_FEATURE_UNIFICATION").read()?;
+    Ok(metadata.packages.iter().flat_map(check_package).chain(gpu_crates(&tree)).collect())
+}
+
+fn beneath(folder: &str) -> Option<&'static [&'static str]> {
+    LAYERS.iter().find(|(name, _)| *name == folder).map(|(_, beneath)| *beneath)
+}
+
+fn may_use(folder: &str, other: &str) -> bool {
+    // The program is a thin layer: whatever it needs, the facade must offer.
+    let direct_only = folder == "cli";
+    beneath(folder).unwrap_or_default().iter().any(|&next| next == other || !direct_only && may_use(next, other))
+}
+
+fn check_package(package: &Package) -> Vec<String> {
+    let Package { name, .. } = package;
+    let folder = package.manifest_path.parent().and_then(|folder| folder.file_name()).unwrap_or_default();
+    let folder = &*folder.to_string_lossy();
+    let mut problems = Vec::new();
+    if beneath(folder).is_none() {
+        problems.push(format!("{name}: give it a place in LAYERS of {}", file!()));
+    }
+    if folder != "xtask" && *name != format!("ferrule-{folder}") {
+        problems.push(format!("{name}: the package in {folder}/ must be named ferrule-{folder}"));
+    }
+    if package.license.as_deref() != Some(env!("CARGO_PKG_LICENSE")) {
+        problems.push(format!("{name}: use the workspace's licence"));
+    }
+    let ours = package.dependencies.iter().filter_map(|dependency| dependency.name.strip_prefix("ferrule-"));
+    // A crate names itself to turn a feature on for its tests.
+    let forbidden = ours.filter(|&other| other != folder && !may_use(folder, other));
+    problems.extend(forbidden.map(|other| format!("{name}: must not depend on ferrule-{other}")));
+    problems
+}
+
+fn gpu_crates(tree: &str) -> Option<String> {
+    let is_gpu = |name: &&str| GPU_CRATES.iter().any(|gpu| name == gpu || name.starts_with(&format!("{gpu}-")));
+    let name = tree.lines().filter_map(|line| line.split(' ').next()).find(is_gpu)?;
+    Some(format!("ferrule-api: builds {name} without its feature `vulkan`"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn package(folder: &str, dependency: &str) -> Package {
+        Package {
+            name: format!("ferrule-{folder}"),
+            manifest_path: format!("{folder}/Cargo.toml").into(),
+            license: Some("MIT OR Apache-2.0".into()),
+            dependencies: vec![Dependency { name: format!("ferrule-{dependency}") }],
+        }
+    }
+
+    #[test]
+    fn dependencies_point_downwards() {
+        for (folder, dependency) in [("graph", "tensor-core"), ("api", "tensor-core"), ("cli", "api")] {
+            assert_eq!(check_package(&package(folder, dependency)), [""; 0]);
+        }
+        let forbidden =
+            [("graph", "runtime"), ("backend-cpu", "backend-vulkan"), ("runtime", "onnx-import"), ("cli", "graph")];
+        for (folder, dependency) in forbidden {
+            let expected = format!("ferrule-{folder}: must not depend on ferrule-{dependency}");
+            assert_eq!(check_package(&package(folder, dependency)), [expected]);
+        }
+    }
+
+    #[test]
+    fn a_package_has_a_place_a_name_and_the_licence() {
+        let cases = [
+            (package("extras", "graph"), "LAYERS"),
+            (Package { name: "graph".into(), ..package("graph", "tensor-core") }, "must be named"),
+            (Package { license: None, ..package("graph", "tensor-core") }, "licence"),
+        ];
+        for (package, problem) in cases {
+            assert!(check_package(&package)[0].contains(problem), "{problem}");
+        }
+    }
+
+    #[test]
+    fn gpu_crates_are_found_by_family() {
+        assert!(gpu_crates("half v2.0.0\ncubecl-core v0.11.3\n").unwrap().contains("cubecl-core"));
+        assert_eq!(gpu_crates("hashbrown v0.15.0\nashes v1.0.0\n"), None);
+    }
+}
