@@ -1,0 +1,90 @@
+//! NumPy's format for one array: a header that is a Python literal, then the elements.
+
+use std::io::{Read, Write};
+
+use npyz::{Endianness, NpyHeader, Order};
+
+use super::Reason;
+use crate::{DType, HostBuffer, Layout, Shape, Tensor};
+
+const MAGIC: &[u8] = b"\x93NUMPY";
+
+/// NumPy's name for a type, without the byte order.
+fn code(dtype: DType) -> Option<String> {
+    let kind = match dtype {
+        DType::BF16 => return None,
+        DType::Bool => 'b',
+        _ if dtype.is_float() => 'f',
+        _ if dtype.is_signed() => 'i',
+        _ => 'u',
+    };
+    Some(format!("{kind}{}", dtype.bytes()))
+}
+
+/// Reads the array that makes up the `length` bytes of `source`.
+pub(super) fn read(mut source: impl Read, length: u64) -> Result<Tensor, Reason> {
+    let (header, header_length) = read_header(&mut source)?;
+    let unsupported = || format!("NumPy's type {} is not supported", header.dtype().descr());
+    let npyz::DType::Plain(element) = header.dtype() else { return Err(unsupported().into()) };
+    let name = format!("{}{}", element.type_char().to_str(), element.size_field());
+    let dtype = *DType::ALL.iter().find(|&&dtype| code(dtype).as_ref() == Some(&name)).ok_or_else(unsupported)?;
+    let shape = header.shape().iter().map(|&size| usize::try_from(size)).collect::<Result<Shape, _>>()?;
+
+    let (needed, present) = (Tensor::bytes_needed(dtype, &shape)?, length.saturating_sub(header_length));
+    if needed as u64 > present {
+        return Err(format!("truncated: {dtype} {shape} needs {needed} bytes, but {present} follow the header").into());
+    }
+    let mut data = HostBuffer::zeroed(needed)?;
+    source.read_exact(&mut data)?;
+    if element.endianness() == Endianness::Big {
+        data.chunks_exact_mut(dtype.bytes()).for_each(<[u8]>::reverse);
+    }
+    let tensor = Tensor::from_buffer(dtype, &shape, data)?;
+    if header.order() == Order::C {
+        return Ok(tensor);
+    }
+    let (stored, order): (Vec<usize>, Vec<usize>) = (0..shape.rank()).rev().map(|axis| (shape[axis], axis)).unzip();
+    Ok(tensor.select(&Layout::dense(&stored).permute(&order))?)
+}
+
+/// The header and its length in bytes.
+fn read_header(source: &mut impl Read) -> Result<(NpyHeader, u64), Reason> {
+    let mut bytes = Vec::new();
+    let mut more = |count: u64| -> Result<Vec<u8>, Reason> {
+        let start = bytes.len();
+        let got = source.by_ref().take(count).read_to_end(&mut bytes)?;
+        if !bytes.starts_with(&MAGIC[..bytes.len().min(MAGIC.len())]) {
+            return Err("not a NumPy array".into());
+        }
+        if (got as u64) < count { Err("truncated in the header".into()) } else { Ok(bytes[start..].to_vec()) }
+    };
+    let version = more(8)?[MAGIC.len()];
+    let length = more(if version == 1 { 2 } else { 4 })?.iter().rfold(0, |sum, &byte| sum << 8 | u64::from(byte));
+    check_literal(&String::from_utf8_lossy(&more(length)?))?;
+    let header = NpyHeader::from_reader(&bytes[..]).map_err(|_| "the NumPy header is damaged")?;
+    Ok((header, bytes.len() as u64))
+}
+
+/// Refuses what would exhaust the stack of the header's parser, or overflow its arithmetic.
+fn check_literal(text: &str) -> Result<(), Reason> {
+    if text.matches(['{', '[', '(']).count() > 2 {
+        return Err("NumPy's structured types are not supported".into());
+    }
+    let mut numbers = text.split(|c: char| !c.is_ascii_digit()).filter_map(|digits| digits.parse::<u64>().ok());
+    match numbers.try_fold(1u64, |product, number| product.checked_mul(number.max(1))) {
+        Some(_) => Ok(()),
+        None => Err("the size of the array overflows".into()),
+    }
+}
+
+pub(super) fn write(out: &mut impl Write, tensor: &Tensor) -> Result<(), Reason> {
+    let dtype = tensor.dtype();
+    let code = code(dtype).ok_or_else(|| format!("NumPy has no type {dtype}: use .safetensors"))?;
+    let sizes: String = tensor.shape().iter().map(|size| format!("{size}, ")).collect();
+    let text = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({sizes}), }}");
+    // The data starts on a multiple of 64, after the magic, the version, the length and a newline.
+    let width = (text.len() + 11).next_multiple_of(64) - 11;
+    out.write_all(&[MAGIC, &[1, 0], &u16::try_from(width + 1)?.to_le_bytes()].concat())?;
+    writeln!(out, "{text:width$}")?;
+    Ok(out.write_all(tensor.bytes())?)
+}
