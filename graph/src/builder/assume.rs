@@ -1,0 +1,108 @@
+//! Questions about symbolic sizes.
+//!
+//! Each has an answer. It is proved if possible; if not, it is read off the example; without one, the usual case
+//! is assumed. An answer that is not proved becomes a guard, which [`Graph::bind`](crate::Graph::bind) checks.
+
+use super::Builder;
+use crate::size::{Guard, Relation, Symbol};
+use crate::{Error, Result, Shape, Size};
+
+impl Builder {
+    /// Whether two sizes are equal, assuming that they are if nothing tells. From then on they are one size.
+    pub fn assume_equal(&self, a: impl Into<Size>, b: impl Into<Size>) -> bool {
+        let (a, b) = (self.simplest(&a.into()), self.simplest(&b.into()));
+        let equal = self.answer(&a, Relation::Equal, &b);
+        if equal && a != b {
+            self.equate(&a, &b);
+        }
+        equal
+    }
+
+    /// Whether two sizes differ, assuming that they do if nothing tells.
+    pub fn assume_unequal(&self, a: impl Into<Size>, b: impl Into<Size>) -> bool {
+        let (a, b) = (self.simplest(&a.into()), self.simplest(&b.into()));
+        self.answer(&a, Relation::Unequal, &b) || !self.assume_equal(a, b)
+    }
+
+    /// Whether `a ≤ b`, assuming so if nothing tells.
+    pub fn assume_at_most(&self, a: impl Into<Size>, b: impl Into<Size>) -> bool {
+        self.answer(&self.simplest(&a.into()), Relation::AtMost, &self.simplest(&b.into()))
+    }
+
+    /// The value of a size on which the graph's form depends. The graph will hold only for that value.
+    ///
+    /// # Errors
+    /// [`Error::NeedsExample`] if the size is symbolic and the builder has no example.
+    pub fn fix_size(&self, size: &Size) -> Result<i64> {
+        let size = self.simplest(size);
+        let value = size.known().or_else(|| self.in_example(&size)).ok_or(Error::NeedsExample)?;
+        self.assume_equal(size, value);
+        Ok(value)
+    }
+
+    /// `size` with what has been assumed equal since it was made taken into account.
+    pub fn simplest(&self, size: &Size) -> Size {
+        let equated = &self.0.borrow().equated;
+        if equated.is_empty() { size.clone() } else { size.substitute(&|symbol| equated.get(&symbol.id).cloned()) }
+    }
+
+    /// `shape` for a message: in numbers, where an example gives them.
+    pub fn shown(&self, shape: &[Size]) -> Shape<Size> {
+        shape.iter().map(|size| self.shown_size(size)).collect()
+    }
+
+    pub(super) fn shown_size(&self, size: &Size) -> Size {
+        self.in_example(size).map_or_else(|| size.clone(), Size::from)
+    }
+
+    pub(super) fn simplest_shape(&self, shape: &[Size]) -> Shape<Size> {
+        shape.iter().map(|size| self.simplest(size)).collect()
+    }
+
+    /// The one size that stands for both, if they are equal.
+    pub(super) fn unified(&self, a: &Size, b: &Size) -> Option<Size> {
+        if a == b {
+            return Some(a.clone());
+        }
+        self.assume_equal(a, b).then(|| {
+            let (a, b) = (self.simplest(a), self.simplest(b));
+            if b.length() < a.length() { b } else { a }
+        })
+    }
+
+    fn in_example(&self, size: &Size) -> Option<i64> {
+        size.eval(&self.0.borrow().example.as_ref()?.1)
+    }
+
+    fn answer(&self, left: &Size, usual: Relation, right: &Size) -> bool {
+        if let Some(proved) = usual.decided(left, right) {
+            return proved;
+        }
+        let seen = self.in_example(left).zip(self.in_example(right)).map(|(left, right)| usual.holds(left, right));
+        let state = &mut *self.0.borrow_mut();
+        let fact = |relation: Relation| (left.clone(), relation, right.clone());
+        let holds = seen.unwrap_or_else(|| !state.assumed.contains(&fact(usual.negated())));
+        let relation = if holds { usual } else { usual.negated() };
+        if state.assumed.insert(fact(relation)) {
+            let origin = state.origins.first().cloned();
+            state.graph.guards.push(Guard { left: left.clone(), relation, right: right.clone(), origin });
+        }
+        holds
+    }
+
+    /// Replaces a symbol by the size that it equals in every type, so that passes see equal shapes as equal.
+    fn equate(&self, a: &Size, b: &Size) {
+        let replaceable = |size: &Size, by: &Size| -> Option<(Symbol, Size)> {
+            let symbol = size.as_symbol().filter(|symbol| !by.symbols().contains(symbol))?;
+            Some((symbol.clone(), by.clone()))
+        };
+        let choices = [replaceable(a, b), replaceable(b, a)];
+        let Some((old, new)) = choices.into_iter().flatten().max_by_key(|(symbol, _)| symbol.id) else { return };
+        let state = &mut *self.0.borrow_mut();
+        let types = state.graph.nodes.iter_mut().flat_map(|node| node.ty.shape.iter_mut());
+        for size in types.chain(state.equated.values_mut()) {
+            *size = size.substitute(&|symbol| (*symbol == old).then(|| new.clone()));
+        }
+        state.equated.insert(old.id, new);
+    }
+}

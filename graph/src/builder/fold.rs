@@ -1,0 +1,104 @@
+//! Evaluating values while the graph is built: constants always, and inputs where the graph's form depends on them.
+
+use super::{Builder, Var};
+use crate::interpreter::{evaluate, evaluate_ancestors};
+use crate::{Bindings, Error, Op, Result, Size, Tensor, Type};
+
+/// Results of up to this many elements are always folded.
+pub(super) const SMALL: i64 = 4096;
+
+/// The most multiplications that are spent on folding one product.
+const PRODUCT_WORK: i64 = 1 << 26;
+
+/// Whether neither the operation nor its type holds a symbol.
+pub(super) fn is_static(op: &Op, ty: &Type) -> bool {
+    ty.elements().is_some() && op.clone().sizes_mut().iter().all(|size| size.known().is_some())
+}
+
+impl Builder {
+    /// The value of a node with constant inputs, if storing it is better than computing it in each call.
+    ///
+    /// Views of large weights stay views, so that a backend packs straight from the file, and nothing is folded
+    /// that would be much larger than its inputs.
+    pub(super) fn fold(&self, op: &Op, inputs: &[Var<'_>], ty: &Type) -> Result<Option<Tensor>> {
+        if !inputs.iter().all(|input| input.is_constant()) || !is_static(op, ty) {
+            return Ok(None);
+        }
+        let elements = ty.elements().unwrap_or(i64::MAX);
+        let stored = inputs.iter().map(|input| input.stored_elements()).fold(0, i64::saturating_add);
+        let read = inputs.iter().filter_map(|input| input.read(|node| node.ty.elements())).max().unwrap_or(0);
+        let worthwhile = match op {
+            Op::View(_) => elements <= SMALL,
+            Op::MatMul => elements.saturating_mul(inputs[0].size(-1)?.known().unwrap_or(0)) <= PRODUCT_WORK,
+            Op::Conv { .. } | Op::Pool { .. } => elements.saturating_mul(read) <= PRODUCT_WORK,
+            _ => true,
+        };
+        if !worthwhile || elements.max(read) > stored.max(SMALL) {
+            return Ok(None);
+        }
+        let tensors = inputs.iter().map(|input| input.fix_value()).collect::<Result<Vec<_>>>()?;
+        evaluate(op, &tensors, ty, &Bindings::default()).map(Some)
+    }
+}
+
+impl Var<'_> {
+    /// Whether the value is the same in every call, and known now.
+    pub fn is_constant(self) -> bool {
+        self.builder.0.borrow().constant[self.value.0]
+    }
+
+    /// The value of a tensor on which the graph's form depends, such as a list of axes.
+    ///
+    /// Unless it is constant, it is computed from the builder's example, and the graph will hold only where the
+    /// inputs and sizes that it is computed from are the same.
+    ///
+    /// # Errors
+    /// [`Error::NeedsExample`] if it depends on an input and the builder has no example.
+    pub fn fix_value(self) -> Result<Tensor> {
+        if self.is_constant() {
+            return self.constant_value();
+        }
+        let needed = self.builder.0.borrow().graph.ancestors([self.value]);
+        for size in self.sizes_in(&needed) {
+            self.builder.fix_size(&size)?;
+        }
+        let state = &mut *self.builder.0.borrow_mut();
+        let mut known = vec![None; needed.len()];
+        for input in state.graph.inputs.iter_mut().filter(|input| needed[input.value.0]) {
+            let (example, _) = state.example.as_ref().ok_or(Error::NeedsExample)?;
+            input.pinned = example.get(&input.name).cloned();
+            known[input.value.0].clone_from(&input.pinned);
+        }
+        let bindings = state.example.as_ref().map(|(_, bindings)| bindings.clone()).unwrap_or_default();
+        Ok(evaluate_ancestors(&state.graph, known, &[self.value], &bindings)?.remove(0))
+    }
+
+    /// The symbolic sizes in the marked nodes.
+    fn sizes_in(self, marked: &[bool]) -> Vec<Size> {
+        let nodes = &mut self.builder.0.borrow_mut().graph.nodes;
+        let marked = nodes.iter_mut().zip(marked).filter(|(_, marked)| **marked);
+        let sizes = marked.flat_map(|(node, _)| node.op.sizes_mut().into_iter().chain(node.ty.shape.iter_mut()));
+        sizes.filter(|size| size.known().is_none()).map(|size| size.clone()).collect()
+    }
+
+    /// This value and those that it is a view of, ending with the one that is no view.
+    fn view_chain(self) -> impl Iterator<Item = Self> {
+        std::iter::successors(Some(self), |var| match var.made_by() {
+            (Op::View(_), source) => source,
+            _ => None,
+        })
+    }
+
+    /// The number of elements in memory behind a constant, which a broadcast view may repeat.
+    fn stored_elements(self) -> i64 {
+        self.view_chain().filter_map(|var| var.read(|node| node.ty.elements())).min().unwrap_or(0)
+    }
+
+    fn constant_value(self) -> Result<Tensor> {
+        let mut tensors = Vec::new();
+        for var in self.view_chain().collect::<Vec<_>>().into_iter().rev() {
+            tensors = vec![var.read(|node| evaluate(&node.op, &tensors, &node.ty, &Bindings::default()))?];
+        }
+        Ok(tensors.remove(0))
+    }
+}

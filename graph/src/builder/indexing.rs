@@ -1,0 +1,89 @@
+//! Operations that move elements: joining, padding, gathering and scattering.
+
+use super::{Builder, Var};
+use crate::error::ensure;
+use crate::{BinaryOp, DType, Error, Op, Result, Scalar, Size, Type};
+
+impl Builder {
+    /// Joins tensors along `axis`. They must agree in type and in every other size.
+    pub fn concat<'g>(&'g self, parts: &[Var<'g>], axis: i64) -> Result<Var<'g>> {
+        let &first = parts.first().ok_or_else(|| Error::Invalid("there is nothing to concatenate".into()))?;
+        let axis = first.axis(axis)?;
+        let mut shape = first.shape();
+        for part in &parts[1..] {
+            let mismatch = || {
+                let (a, b) = (first.shown(), part.shown());
+                Error::Invalid(format!("cannot join {} {a} and {} {b} along axis {axis}", first.dtype(), part.dtype()))
+            };
+            if part.dtype() != first.dtype() || part.rank() != first.rank() {
+                return Err(mismatch());
+            }
+            for (i, (common, size)) in shape.iter_mut().zip(part.shape()).enumerate() {
+                *common = if i == axis { &*common + size } else { self.unified(common, &size).ok_or_else(mismatch)? };
+            }
+        }
+        let filled: Vec<Var<'_>> = parts.iter().copied().filter(|part| part.shape()[axis] != 0).collect();
+        match filled[..] {
+            [] => Ok(first),
+            [only] => Ok(only),
+            _ => self.push(Op::Concat { axis }, &filled, Type::new(first.dtype(), shape)),
+        }
+    }
+}
+
+impl Var<'_> {
+    /// Surrounds the tensor with `value`: `padding` has the amounts before and after each axis.
+    pub fn pad(self, padding: &[(Size, Size)], value: impl Into<Scalar>) -> Result<Self> {
+        let g = self.builder;
+        ensure!(padding.len() == self.rank(), "{} pairs of padding do not fit {}", padding.len(), self.shown());
+        let is_valid = |(before, after): &(Size, Size)| g.assume_at_most(0, before) && g.assume_at_most(0, after);
+        ensure!(padding.iter().all(is_valid), "padding cannot be negative: {padding:?}");
+        if padding.iter().all(|(before, after)| *before == 0 && *after == 0) {
+            return Ok(self);
+        }
+        let shape: Vec<Size> = self.shape().iter().zip(padding).map(|(size, pair)| size + &pair.0 + &pair.1).collect();
+        let before = padding.iter().map(|(before, _)| g.simplest(before)).collect();
+        g.push(Op::Pad { before, value: value.into().cast(self.dtype()) }, &[self], Type::new(self.dtype(), shape))
+    }
+
+    /// Picks along `axis`, whose place the axes of `indices` take. See [`Op::Gather`].
+    pub fn gather(self, axis: i64, indices: Self) -> Result<Self> {
+        let position = self.axis(axis)?;
+        indices.check_is_index()?;
+        let mut shape = self.shape().to_vec();
+        let size = shape.splice(position..=position, indices.shape()).next().unwrap_or(Size::ZERO);
+        if indices.is_constant() && indices.shape().iter().all(|size| *size == 1) {
+            let index = indices.fix_value()?.at(0).to_i64();
+            return self.slice(axis, if index < 0 { size + index } else { index.into() }, 1, 1)?.reshape(shape);
+        }
+        self.builder.push(Op::Gather { axis: position }, &[self, indices], Type::new(self.dtype(), shape))
+    }
+
+    /// A copy in which the slices along `axis` that the vector `indices` names take those of `updates`, or are
+    /// combined with them. See [`Op::Scatter`].
+    pub fn scatter(self, axis: i64, indices: Self, updates: Self, combine: Option<BinaryOp>) -> Result<Self> {
+        let (g, axis, dtype) = (self.builder, self.axis(axis)?, self.dtype());
+        indices.check_is_index()?;
+        ensure!(indices.rank() == 1, "a scatter's indices must have one axis, not the shape {}", indices.shown());
+        ensure!(updates.dtype() == dtype, "cannot scatter {} into {dtype}", updates.dtype());
+        combine.into_iter().try_for_each(|op| check_folds(op, dtype))?;
+        let mut needed = self.shape();
+        needed[axis] = indices.size(0)?;
+        let fits =
+            updates.rank() == needed.rank() && needed.iter().zip(updates.shape()).all(|(a, b)| g.assume_equal(a, b));
+        ensure!(fits, "a scatter's updates must have the shape {}, not {}", g.shown(&needed), updates.shown());
+        g.push(Op::Scatter { axis, combine }, &[self, indices, updates], Type::new(dtype, self.shape()))
+    }
+
+    fn check_is_index(self) -> Result<()> {
+        ensure!(matches!(self.dtype(), DType::I64 | DType::I32), "indices must be i64 or i32, not {}", self.dtype());
+        Ok(())
+    }
+}
+
+/// Checks that `op` can fold any number of values of `dtype`.
+pub(super) fn check_folds(op: BinaryOp, dtype: DType) -> Result<()> {
+    let folds = matches!(op, BinaryOp::Add | BinaryOp::Mul | BinaryOp::Min | BinaryOp::Max);
+    ensure!(folds && op.result(dtype).is_some(), "{op:?} cannot accumulate {dtype}");
+    Ok(())
+}

@@ -1,0 +1,34 @@
+//! The matrix product.
+
+use crate::error::ensure;
+use crate::{DType, Error, Op, Result, Shape, Size, Type, Var};
+
+impl Var<'_> {
+    /// The matrix product as NumPy's `matmul`: leading axes broadcast, and a vector is a row on the left and a
+    /// column on the right.
+    pub fn matmul(self, other: Self) -> Result<Self> {
+        let g = self.builder;
+        let dtype = self.dtype();
+        ensure!(dtype == other.dtype() && dtype != DType::Bool, "cannot multiply {dtype} by {}", other.dtype());
+        let refuse =
+            |why: String| Error::Invalid(format!("cannot multiply {} by {}: {why}", self.shown(), other.shown()));
+        if self.rank() == 0 || other.rank() == 0 {
+            return Err(refuse("a scalar is no matrix".into()));
+        }
+        let a = if self.rank() == 1 { self.unsqueeze(0)? } else { self };
+        let b = if other.rank() == 1 { other.unsqueeze(1)? } else { other };
+
+        let (left, right) = (a.size(-1)?, b.size(-2)?);
+        if !g.assume_equal(&left, &right) {
+            return Err(refuse(format!("{} ≠ {}", g.shown_size(&left), g.shown_size(&right))));
+        }
+        let leading = |x: Self| Shape::from(&x.shape()[..x.rank() - 2]);
+        let batch = g.broadcast_shapes(&[leading(a), leading(b)]).map_err(|error| refuse(error.to_string()))?;
+        let batched = |rows: Size, columns: Size| [&batch[..], &[rows, columns]].concat();
+        let operands = [a.broadcast_to(batched(a.size(-2)?, left))?, b.broadcast_to(batched(right, b.size(-1)?))?];
+        let product = g.push(Op::MatMul, &operands, Type::new(dtype, batched(a.size(-2)?, b.size(-1)?)))?;
+
+        let vectors = [(self.rank() == 1).then_some(-2), (other.rank() == 1).then_some(-1)];
+        product.squeeze(&vectors.into_iter().flatten().collect::<Vec<_>>())
+    }
+}

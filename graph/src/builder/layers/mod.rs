@@ -1,0 +1,4 @@
+//! The layers of neural networks, lowered to the graph's operations.
+
+mod matmul;
+mod windows;

@@ -1,0 +1,61 @@
+//! Layers that slide a window: convolution and pooling.
+
+use crate::error::ensure;
+use crate::{DType, Op, PoolOp, Result, Size, Type, Var, Window};
+
+impl Var<'_> {
+    /// Convolves `[batch, channels, spatial…]` with `[filters, channels / groups, window…]`, with one of
+    /// `windows` for each spatial axis. Add a bias of shape `[filters, 1, …]` afterwards: it fuses.
+    pub fn conv(self, weights: Self, windows: &[Window], groups: usize) -> Result<Self> {
+        let (g, dtype) = (self.builder, self.dtype());
+        let (x, w) = (self.shown(), weights.shown());
+        ensure!(dtype == weights.dtype() && dtype != DType::Bool, "cannot convolve {dtype} with {}", weights.dtype());
+        ensure!(x.rank() == w.rank(), "cannot convolve {x} with weights {w}: their ranks differ");
+        let spatial = self.window_outputs(windows)?;
+        let filters = weights.size(0)?;
+        ensure!(
+            groups > 0 && g.assume_equal(self.size(1)?, weights.size(1)? * groups),
+            "cannot convolve {x} with weights {w}: {} channels ≠ {groups} × {}",
+            x[1],
+            w[1],
+        );
+        ensure!(g.assume_equal(&filters / groups * groups, &filters), "{} filters are not {groups} equal groups", w[0]);
+        let taps = weights.shape().into_iter().skip(2);
+        let sizes: Vec<usize> = windows.iter().map(|window| window.size).collect();
+        ensure!(taps.zip(&sizes).all(|(a, b)| g.assume_equal(a, b)), "weights {w} do not fit a window of {sizes:?}");
+
+        if let [window] = windows {
+            let windows = [Window::new(1), window.clone()];
+            return self.unsqueeze(2)?.conv(weights.unsqueeze(2)?, &windows, groups)?.squeeze(&[2]);
+        }
+        let shape = [vec![self.size(0)?, filters], spatial].concat();
+        g.push(Op::Conv { windows: windows.into(), groups }, &[self, weights], Type::new(dtype, shape))
+    }
+
+    /// Folds each window of `[batch, channels, spatial…]`, ignoring the padding.
+    pub fn pool(self, op: PoolOp, windows: &[Window]) -> Result<Self> {
+        ensure!(self.dtype() != DType::Bool, "cannot pool bool");
+        let spatial = self.window_outputs(windows)?;
+        if let [window] = windows {
+            return self.unsqueeze(2)?.pool(op, &[Window::new(1), window.clone()])?.squeeze(&[2]);
+        }
+        let shape = [&self.shape()[..2], &spatial].concat();
+        self.builder.push(Op::Pool { op, windows: windows.into() }, &[self], Type::new(self.dtype(), shape))
+    }
+
+    /// The number of windows along each spatial axis.
+    fn window_outputs(self, windows: &[Window]) -> Result<Vec<Size>> {
+        let g = self.builder;
+        let fits = !windows.is_empty() && self.rank() == windows.len() + 2;
+        ensure!(fits, "{} is not a batch, channels and {} spatial axes", self.shown(), windows.len());
+        let outputs = |(window, size): (&Window, Size)| {
+            let positive = [window.size, window.stride, window.dilation].iter().all(|n| (1..1 << 31).contains(n));
+            let sound = positive && g.assume_at_most(0, &window.before) && g.assume_at_most(0, &window.after);
+            ensure!(sound, "the window {window} is not valid");
+            let fits = g.assume_at_most(window.extent(), &size + &window.before + &window.after);
+            ensure!(fits, "the window {window} is larger than its axis of {}", self.shown());
+            Ok(window.outputs(&size))
+        };
+        windows.iter().zip(self.shape().into_iter().skip(2)).map(outputs).collect()
+    }
+}

@@ -1,0 +1,239 @@
+//! Building graphs. Every method checks its types and shapes, so a mistake fails at the call that makes it.
+
+mod assume;
+mod fold;
+mod indexing;
+mod layers;
+mod pointwise;
+mod reductions;
+mod views;
+
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+
+use smallvec::{SmallVec, smallvec};
+
+pub use pointwise::IntoVar;
+
+use crate::error::ensure;
+use crate::ir::{Input, NodeData};
+use crate::size::{Relation, Symbol};
+use crate::{Bindings, DType, Error, Example, Graph, Op, Origin, Result, Shape, Size, Tensor, Type, Value};
+
+/// A graph under construction. See the [crate's example](crate).
+///
+/// As it goes, the builder evaluates what is constant and shares nodes that repeat.
+#[derive(Default)]
+pub struct Builder(RefCell<State>);
+
+#[derive(Default)]
+struct State {
+    graph: Graph,
+    /// What new nodes stand for.
+    origins: SmallVec<[Origin; 1]>,
+    /// Each node by its content.
+    shared: HashMap<(Op, SmallVec<[Value; 2]>, Type), Value>,
+    /// For each node, whether it is a constant or a view of one.
+    constant: Vec<bool>,
+    /// The symbols that are assumed equal to other sizes, by id.
+    equated: HashMap<usize, Size>,
+    assumed: HashSet<(Size, Relation, Size)>,
+    /// The call that the graph must hold for, and its sizes.
+    example: Option<(Example, Bindings)>,
+}
+
+impl Builder {
+    /// An empty graph. Where it cannot prove a relation between sizes, it assumes the usual one.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// An empty graph that must hold for `example`: what it cannot prove about sizes, it looks up there.
+    pub fn for_example(example: &Example) -> Self {
+        Self(RefCell::new(State { example: Some((example.clone(), Bindings::default())), ..State::default() }))
+    }
+
+    /// An empty graph with the symbols and assumptions of `graph`.
+    pub(crate) fn like(graph: &Graph) -> Self {
+        let graph = Graph { guards: graph.guards.clone(), symbols: graph.symbols, ..Graph::default() };
+        Self(RefCell::new(State { graph, ..State::default() }))
+    }
+
+    /// A new unknown size, to be given by an input's shape. The name is only for people.
+    pub fn symbol(&self, name: &str) -> Size {
+        let graph = &mut self.0.borrow_mut().graph;
+        graph.symbols += 1;
+        Size::of_symbol(Symbol { id: graph.symbols - 1, name: name.into() })
+    }
+
+    /// Adds the next input.
+    pub fn input(&self, name: &str, dtype: DType, shape: impl IntoIterator<Item: Into<Size>>) -> Result<Var<'_>> {
+        let shape = sizes(shape);
+        ensure!(shape.iter().all(|size| *size.bounds().end() >= 0), "input {name:?} has a negative size: {shape}");
+        {
+            let state = &mut *self.0.borrow_mut();
+            ensure!(state.graph.inputs.iter().all(|input| input.name != name), "two inputs are called {name:?}");
+            if let Some((example, bindings)) = &mut state.example {
+                let tensor = example.get(name).ok_or_else(|| Error::Invalid(format!("input {name:?} is missing")))?;
+                let (given, actual) = (tensor.dtype(), tensor.shape());
+                let fits = given == dtype && bindings.unify(&shape, actual);
+                ensure!(fits, "input {name:?} must be {dtype} {shape}, not {given} {actual}");
+            }
+        }
+        let ty = Type::new(dtype, self.simplest_shape(&shape));
+        Ok(self.declare(Input { name: name.into(), value: Value(0), declared: shape, pinned: None }, ty))
+    }
+
+    pub(crate) fn declare(&self, input: Input, ty: Type) -> Var<'_> {
+        let var = self.append(Op::Input, SmallVec::new(), ty);
+        self.0.borrow_mut().graph.inputs.push(Input { value: var.value, ..input });
+        var
+    }
+
+    /// Adds a fixed tensor.
+    pub fn constant(&self, tensor: Tensor) -> Var<'_> {
+        let ty = Type::new(tensor.dtype(), sizes(tensor.shape()));
+        if tensor.len() <= fold::SMALL as usize {
+            self.share(Op::Constant(tensor), SmallVec::new(), ty)
+        } else {
+            self.append(Op::Constant(tensor), SmallVec::new(), ty)
+        }
+    }
+
+    /// Makes `var` the next output.
+    pub fn output(&self, name: &str, var: Var<'_>) -> Result<()> {
+        self.own(&[var])?;
+        self.0.borrow_mut().graph.outputs.push((name.into(), var.value));
+        Ok(())
+    }
+
+    /// Says which node of a source model the following calls stand for.
+    pub fn set_origin(&self, origin: Origin) {
+        self.set_origins(&[origin]);
+    }
+
+    pub(crate) fn set_origins(&self, origins: &[Origin]) {
+        self.0.borrow_mut().origins = origins.into();
+    }
+
+    /// The graph, without the nodes that no output needs.
+    pub fn finish(self) -> Graph {
+        self.0.into_inner().graph.pruned()
+    }
+
+    fn own(&self, vars: &[Var<'_>]) -> Result<()> {
+        ensure!(vars.iter().all(|var| std::ptr::eq(var.builder, self)), "a value belongs to another builder");
+        Ok(())
+    }
+
+    /// Adds a node whose type the caller has worked out and checked.
+    pub(crate) fn push(&self, op: Op, inputs: &[Var<'_>], ty: Type) -> Result<Var<'_>> {
+        self.own(inputs)?;
+        let ty = Type::new(ty.dtype, self.simplest_shape(&ty.shape));
+        let extent = ty.shape.iter().filter_map(Size::known).try_fold(8i64, |bytes, n| bytes.checked_mul(n.max(1)));
+        ensure!(extent.is_some(), "a result of shape {} is too large for any memory", ty.shape);
+        Ok(match self.fold(&op, inputs, &ty)? {
+            Some(tensor) => self.constant(tensor),
+            None => self.share(op, inputs.iter().map(|input| input.value).collect(), ty),
+        })
+    }
+
+    fn share(&self, op: Op, inputs: SmallVec<[Value; 2]>, ty: Type) -> Var<'_> {
+        let content = (op, inputs, ty);
+        if let Some(&value) = self.0.borrow().shared.get(&content) {
+            return Var { builder: self, value };
+        }
+        let var = self.append(content.0.clone(), content.1.clone(), content.2.clone());
+        self.0.borrow_mut().shared.insert(content, var.value);
+        var
+    }
+
+    fn append(&self, op: Op, inputs: SmallVec<[Value; 2]>, ty: Type) -> Var<'_> {
+        let state = &mut *self.0.borrow_mut();
+        let value = Value(state.graph.len());
+        let origins = match &state.origins[..] {
+            [] => smallvec![Origin::new(format!("%{}", value.0), op.name())],
+            origins => origins.into(),
+        };
+        let is_view_of_constant = matches!(op, Op::View(_)) && state.constant[inputs[0].0] && fold::is_static(&op, &ty);
+        state.constant.push(matches!(op, Op::Constant(_)) || is_view_of_constant);
+        state.graph.nodes.push(NodeData { op, inputs, ty, origins });
+        Var { builder: self, value }
+    }
+}
+
+/// A value in a graph under construction.
+///
+/// The operators `+ - * / %` broadcast as NumPy's do and give a [`Result`]. Their other side is a `Var`, a
+/// `Result<Var>` or a number, which takes the `Var`'s type. An `axis` may be negative, to count from the end.
+#[derive(Clone, Copy)]
+pub struct Var<'g> {
+    builder: &'g Builder,
+    value: Value,
+}
+
+impl<'g> Var<'g> {
+    /// The builder that it belongs to.
+    pub fn builder(self) -> &'g Builder {
+        self.builder
+    }
+
+    /// The element type.
+    pub fn dtype(self) -> DType {
+        self.read(|node| node.ty.dtype)
+    }
+
+    /// The shape.
+    pub fn shape(self) -> Shape<Size> {
+        self.read(|node| node.ty.shape.clone())
+    }
+
+    /// The number of axes.
+    pub fn rank(self) -> usize {
+        self.read(|node| node.ty.shape.rank())
+    }
+
+    /// The size of one axis.
+    pub fn size(self, axis: i64) -> Result<Size> {
+        let axis = self.axis(axis)?;
+        Ok(self.read(|node| node.ty.shape[axis].clone()))
+    }
+
+    /// The position of `axis`, which may count from the end.
+    pub fn axis(self, axis: i64) -> Result<usize> {
+        let rank = self.rank() as i64;
+        ensure!((-rank..rank).contains(&axis), "there is no axis {axis} in the shape {}", self.shown());
+        Ok(axis.rem_euclid(rank) as usize)
+    }
+
+    fn read<T>(self, get: impl FnOnce(&NodeData) -> T) -> T {
+        get(&self.builder.0.borrow().graph.nodes[self.value.0])
+    }
+
+    /// The operation that made this value, and its first input.
+    fn made_by(self) -> (Op, Option<Self>) {
+        self.read(|node| (node.op.clone(), node.inputs.first().map(|&value| Self { value, ..self })))
+    }
+
+    /// The shape for a message: in numbers, where an example gives them.
+    fn shown(self) -> Shape<Size> {
+        self.builder.shown(&self.shape())
+    }
+}
+
+impl PartialEq for Var<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.builder, other.builder) && self.value == other.value
+    }
+}
+
+impl fmt::Debug for Var<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.read(|node| write!(f, "%{}: {}", self.value.0, node.ty))
+    }
+}
+
+fn sizes(shape: impl IntoIterator<Item: Into<Size>>) -> Shape<Size> {
+    shape.into_iter().map(Into::into).collect()
+}

@@ -1,0 +1,180 @@
+//! Reshaping, permuting, slicing and broadcasting, none of which computes anything.
+
+use super::{Builder, Var, sizes};
+use crate::error::ensure;
+use crate::{DType, Error, Op, Result, Shape, Size, Type, View};
+
+impl Builder {
+    /// The shape that all of `shapes` broadcast to, by NumPy's rule.
+    pub fn broadcast_shapes(&self, shapes: &[Shape<Size>]) -> Result<Shape<Size>> {
+        let rank = shapes.iter().map(Shape::rank).max().unwrap_or(0);
+        let mut result = vec![Size::ONE; rank];
+        for shape in shapes {
+            for (common, size) in result.iter_mut().rev().zip(shape.iter().rev()) {
+                *common = self.broadcast_sizes(common, size).ok_or_else(|| {
+                    let all: Vec<String> = shapes.iter().map(|shape| self.shown(shape).to_string()).collect();
+                    let (a, b) = (self.shown_size(common), self.shown_size(size));
+                    Error::Invalid(format!("cannot broadcast {}: {a} ≠ {b}", all.join(" with ")))
+                })?;
+            }
+        }
+        Ok(self.simplest_shape(&result))
+    }
+
+    fn broadcast_sizes(&self, a: &Size, b: &Size) -> Option<Size> {
+        let (a, b) = (self.simplest(a), self.simplest(b));
+        if a == 1 || b == 1 {
+            return Some(a * b);
+        }
+        (self.unified(&a, &b))
+            .or_else(|| self.assume_equal(&a, 1).then(|| b.clone()))
+            .or_else(|| self.assume_equal(&b, 1).then_some(a))
+    }
+
+    pub(super) fn checked_shape(&self, shape: Shape<Size>) -> Result<Shape<Size>> {
+        ensure!(shape.iter().all(|size| self.assume_at_most(0, size)), "a size in {} is negative", self.shown(&shape));
+        Ok(shape)
+    }
+}
+
+impl Var<'_> {
+    /// The same elements under another shape, in which one size may be −1 for "the rest".
+    pub fn reshape(self, shape: impl IntoIterator<Item: Into<Size>>) -> Result<Self> {
+        let g = self.builder;
+        let mut shape = g.simplest_shape(&sizes(shape));
+        let asked = g.shown(&shape);
+        let elements = Size::product(&self.shape());
+        if let Some(open) = shape.iter().position(|size| *size == -1) {
+            shape[open] = Size::ONE;
+            let others = Size::product(&shape);
+            ensure!(others != 0, "cannot reshape {} to {asked}: -1 beside 0 could be any size", self.shown());
+            shape[open] = elements.cancel(&others).unwrap_or_else(|| &elements / others);
+        }
+        let fits =
+            shape.iter().all(|size| g.assume_at_most(0, size)) && g.assume_equal(elements, Size::product(&shape));
+        ensure!(fits, "cannot reshape {} to {asked}", self.shown());
+        self.view(View::Reshape, shape)
+    }
+
+    /// Inserts an axis of size 1, so that it is the result's `axis`.
+    pub fn unsqueeze(self, axis: i64) -> Result<Self> {
+        let rank = self.rank() as i64 + 1;
+        ensure!((-rank..rank).contains(&axis), "cannot insert an axis at {axis} into {}", self.shown());
+        let mut shape = self.shape().to_vec();
+        shape.insert(axis.rem_euclid(rank) as usize, Size::ONE);
+        self.view(View::Reshape, shape.into())
+    }
+
+    /// Removes `axes`, which must have size 1.
+    pub fn squeeze(self, axes: &[i64]) -> Result<Self> {
+        let (axes, shape) = (self.axes(axes)?, self.shape());
+        for &axis in &axes {
+            ensure!(self.builder.assume_equal(&shape[axis], 1), "cannot squeeze axis {axis} of {}", self.shown());
+        }
+        let kept = shape.into_iter().enumerate().filter(|(axis, _)| !axes.contains(axis));
+        self.view(View::Reshape, kept.map(|(_, size)| size).collect())
+    }
+
+    /// Reorders the axes: the result's axis `i` is this one's `order[i]`.
+    pub fn permute(self, order: &[usize]) -> Result<Self> {
+        let is_permutation = order.len() == self.rank() && (0..order.len()).all(|axis| order.contains(&axis));
+        ensure!(is_permutation, "{order:?} is no order of the axes of {}", self.shown());
+        if let (Op::View(View::Permute(first)), Some(source)) = self.made_by() {
+            return source.permute(&order.iter().map(|&axis| first[axis]).collect::<Vec<_>>());
+        }
+        if order.is_sorted() {
+            return Ok(self);
+        }
+        let shape = self.shape();
+        self.view(View::Permute(order.into()), order.iter().map(|&axis| shape[axis].clone()).collect())
+    }
+
+    /// Swaps two axes.
+    pub fn transpose(self, a: i64, b: i64) -> Result<Self> {
+        let mut order: Vec<usize> = (0..self.rank()).collect();
+        order.swap(self.axis(a)?, self.axis(b)?);
+        self.permute(&order)
+    }
+
+    /// Repeats the tensor along new leading axes and along axes of size 1, to fill `shape`.
+    pub fn broadcast_to(self, shape: impl IntoIterator<Item: Into<Size>>) -> Result<Self> {
+        let g = self.builder;
+        let shape = g.checked_shape(sizes(shape))?;
+        let fits = |(own, size): (&Size, &Size)| *own == 1 || g.assume_equal(own, size) || g.assume_equal(own, 1);
+        let all_fit = self.rank() <= shape.rank() && self.shape().iter().rev().zip(shape.iter().rev()).all(fits);
+        ensure!(all_fit, "cannot broadcast {} to {}", self.shown(), g.shown(&shape));
+        self.ready_to_broadcast(&shape)?.view(View::Broadcast, shape)
+    }
+
+    /// The `len` indices `start, start + step, …` along `axis`, all of which must exist.
+    pub fn slice(self, axis: i64, start: impl Into<Size>, len: impl Into<Size>, step: i64) -> Result<Self> {
+        let (g, axis) = (self.builder, self.axis(axis)?);
+        let (start, len) = (g.simplest(&start.into()), g.simplest(&len.into()));
+        let mut shape = self.shape();
+        ensure!(step != 0, "a slice's step cannot be 0");
+        if start == 0 && step == 1 && len == shape[axis] {
+            return Ok(self);
+        }
+        let last = &start + (&len - 1) * step;
+        let (lowest, highest) = if step > 0 { (&start, &last) } else { (&last, &start) };
+        let inside = || g.assume_at_most(0, lowest) && g.assume_at_most(highest + 1, &shape[axis]);
+        ensure!(
+            len == 0 || (g.assume_at_most(0, &len) && inside()) || g.assume_equal(&len, 0),
+            "axis {axis} of {} has no {} indices from {} in steps of {step}",
+            self.shown(),
+            g.shown_size(&len),
+            g.shown_size(&start),
+        );
+        let step = if *len.bounds().end() <= 1 { 1 } else { step };
+        shape[axis] = len;
+        self.view(View::Slice { axis, start, step }, shape)
+    }
+
+    /// Reverses the order along `axis`.
+    pub fn flip(self, axis: i64) -> Result<Self> {
+        let size = self.size(axis)?;
+        self.slice(axis, &size - 1, size, -1)
+    }
+
+    /// Like [`cast`](Self::cast), but a broadcast is made after it, so that a shared weight is converted once.
+    pub(crate) fn cast_under_views(self, dtype: DType) -> Result<Self> {
+        match self.made_by() {
+            (Op::View(View::Broadcast), Some(source)) => source.cast(dtype)?.view(View::Broadcast, self.shape()),
+            _ => self.cast(dtype),
+        }
+    }
+
+    /// The positions of `axes`, which must differ, in ascending order.
+    pub(super) fn axes(self, axes: &[i64]) -> Result<Vec<usize>> {
+        let mut positions = axes.iter().map(|&axis| self.axis(axis)).collect::<Result<Vec<_>>>()?;
+        positions.sort_unstable();
+        ensure!(positions.windows(2).all(|pair| pair[0] != pair[1]), "an axis repeats in {axes:?}");
+        Ok(positions)
+    }
+
+    /// Writes the constant 1 for each size that is only assumed to be 1, since only such axes repeat.
+    pub(super) fn ready_to_broadcast(self, target: &[Size]) -> Result<Self> {
+        let mut shape = self.shape();
+        for (size, target) in shape.iter_mut().rev().zip(target.iter().rev()) {
+            if *size != 1 && size != target && *target != 1 && !self.builder.assume_equal(&*size, target) {
+                *size = Size::ONE;
+            }
+        }
+        self.view(View::Reshape, shape)
+    }
+
+    /// Adds a view that the caller has checked, unless it changes nothing.
+    pub(crate) fn view(self, view: View, shape: Shape<Size>) -> Result<Self> {
+        if matches!(view, View::Reshape | View::Broadcast) {
+            if self.builder.simplest_shape(&shape) == self.shape() {
+                return Ok(self);
+            }
+            if let (Op::View(previous), Some(source)) = self.made_by()
+                && previous == view
+            {
+                return source.view(view, shape);
+            }
+        }
+        self.builder.push(Op::View(view), &[self], Type::new(self.dtype(), shape))
+    }
+}

@@ -1,0 +1,67 @@
+//! The definition of each composite in terms of primitives.
+
+use crate::{DType, Op, PoolOp, ReduceOp, Result, Scalar, Size, Var, Window, shape};
+
+/// Builds a composite from primitives. Gives `None` for a primitive.
+pub(crate) fn decompose<'g>(op: &Op, inputs: &[Var<'g>]) -> Result<Option<Var<'g>>> {
+    let result = match op {
+        Op::Conv { windows, groups } => conv(inputs[0], inputs[1], windows, *groups)?,
+        Op::Pool { op, windows } => pool(inputs[0], *op, windows)?,
+        Op::Softmax => softmax(widened(inputs[0])?)?,
+        Op::Norm { centered, epsilon } => norm(widened(inputs[0])?, *centered, *epsilon)?,
+        _ => return Ok(None),
+    };
+    result.cast(inputs[0].dtype()).map(Some)
+}
+
+fn widened(x: Var<'_>) -> Result<Var<'_>> {
+    if x.dtype().is_half() { x.cast(DType::F32) } else { Ok(x) }
+}
+
+fn softmax(x: Var<'_>) -> Result<Var<'_>> {
+    let powers = (x - x.reduce(ReduceOp::Max, &[-1]))?.exp()?;
+    powers / powers.reduce(ReduceOp::Sum, &[-1])
+}
+
+fn norm(x: Var<'_>, centered: bool, epsilon: Scalar) -> Result<Var<'_>> {
+    let x = if centered { (x - x.reduce(ReduceOp::Mean, &[-1]))? } else { x };
+    x / ((x * x)?.reduce(ReduceOp::Mean, &[-1])? + epsilon)?.sqrt()
+}
+
+/// One matrix product for each group: filters by taps, times taps by positions.
+fn conv<'g>(x: Var<'g>, weights: Var<'g>, windows: &[Window], groups: usize) -> Result<Var<'g>> {
+    let unfolded = unfold(x, windows, Scalar::Int(0))?;
+    let spatial = 0..windows.len();
+    let taps_then_positions = spatial.clone().map(|i| 2 + 2 * i).chain(spatial.map(|i| 3 + 2 * i));
+    let columns = unfolded.permute(&(0..2).chain(taps_then_positions).collect::<Vec<_>>())?;
+    let positions = columns.shape()[2 + windows.len()..].to_vec();
+
+    let (batch, filters) = (x.size(0)?, weights.size(0)?);
+    let taps = Size::product(&weights.shape()[1..]);
+    let columns = columns.reshape(shape![batch, groups, taps, Size::product(&positions)])?;
+    let rows = weights.reshape(shape![groups, &filters / groups, taps])?;
+    rows.matmul(columns)?.reshape([vec![batch, filters], positions].concat())
+}
+
+fn pool<'g>(x: Var<'g>, op: PoolOp, windows: &[Window]) -> Result<Var<'g>> {
+    let taps: Vec<i64> = (0..windows.len() as i64).map(|i| 2 + 2 * i).collect();
+    match op {
+        PoolOp::Max => unfold(x, windows, Scalar::lowest(x.dtype()))?.max(&taps),
+        PoolOp::Sum => unfold(x, windows, Scalar::Int(0))?.sum(&taps),
+    }
+}
+
+/// Replaces each spatial axis by two: the taps of a window, and the window's positions.
+fn unfold<'g>(x: Var<'g>, windows: &[Window], filling: Scalar) -> Result<Var<'g>> {
+    let g = x.builder();
+    let mut padding = vec![(Size::ZERO, Size::ZERO); 2];
+    padding.extend(windows.iter().map(|window| (window.before.clone(), window.after.clone())));
+    let mut unfolded = x.pad(&padding, filling)?;
+    for (i, window) in windows.iter().enumerate().rev() {
+        let axis = i as i64 + 2;
+        let taps = (g.iota(window.size)? * window.dilation as i64)?.unsqueeze(1)?;
+        let starts = g.iota(window.outputs(&x.size(axis)?))? * g.size(window.stride)?;
+        unfolded = unfolded.gather(axis, (taps + starts)?)?;
+    }
+    Ok(unfolded)
+}

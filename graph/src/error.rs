@@ -1,0 +1,62 @@
+//! What can go wrong while building or interpreting a graph.
+
+use crate::Origin;
+
+/// A result whose error is this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A graph could not be built or evaluated.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Types, shapes, axes or values do not fit the operation.
+    #[error("{0}")]
+    Invalid(String),
+    /// The request is sound, but ferrule lacks what it needs.
+    #[error("{0}")]
+    Unsupported(String),
+    /// The graph's form depends on its inputs, so it can be built only for an [`Example`](crate::Example).
+    #[error("the graph's form depends on its inputs, which are not known yet")]
+    NeedsExample,
+    /// A tensor could not be made.
+    #[error(transparent)]
+    Tensor(#[from] ferrule_tensor_core::Error),
+    /// An error in a node of the source model.
+    #[error("{origin}: {cause}")]
+    Node {
+        /// The node.
+        origin: Origin,
+        /// What went wrong there.
+        cause: Box<Error>,
+    },
+}
+
+impl Error {
+    /// Blames the node `origin`, unless the error already names one.
+    pub fn at(self, origin: &Origin) -> Self {
+        match self {
+            Self::Node { .. } => self,
+            cause => Self::Node { origin: origin.clone(), cause: Box::new(cause) },
+        }
+    }
+
+    /// The error without the node that it is blamed on.
+    pub fn cause(&self) -> &Self {
+        match self {
+            Self::Node { cause, .. } => cause.cause(),
+            _ => self,
+        }
+    }
+}
+
+/// Returns [`Error::Invalid`] with a formatted message unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)*) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::Error::Invalid(format!($($message)*)));
+        }
+    };
+}
+
+pub(crate) use ensure;

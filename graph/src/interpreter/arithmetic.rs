@@ -1,0 +1,138 @@
+//! The primitives that compute.
+
+use std::cmp::Ordering;
+
+use ferrule_tensor_core::Layout;
+
+use super::filled;
+use crate::{BinaryOp, Bindings, DType, Instr, Program, ReduceOp, Result, Scalar, Shape, Tensor};
+
+pub(super) fn map(program: &Program, inputs: &[Tensor], shape: Shape, bindings: &Bindings) -> Result<Tensor> {
+    let output = program.outputs()[0];
+    if let ([input], Instr::Cast(_), 2) = (inputs, program.instr(output), program.instrs().len()) {
+        return Ok(input.cast(program.dtype(output))?);
+    }
+    let views: Vec<Layout> = inputs.iter().map(|input| Layout::dense(input.shape()).broadcast(&shape)).collect();
+    let mut positions: Vec<_> = views.iter().map(Layout::positions).collect();
+    let dense = Layout::dense(&shape);
+    let initial = |instr: &Instr| match instr {
+        Instr::Const(value) => Ok(*value),
+        Instr::Size(size) => bindings.value(size).map(Scalar::Int),
+        _ => Ok(Scalar::Int(0)),
+    };
+    let mut regs = program.instrs().map(|(instr, _)| initial(instr)).collect::<Result<Vec<_>>>()?;
+    let mut operands = vec![Scalar::Int(0); inputs.len()];
+    Ok(Tensor::from_fn(program.dtype(output), &shape, |element| {
+        for ((operand, input), positions) in operands.iter_mut().zip(inputs).zip(&mut positions) {
+            *operand = input.at(positions.next().unwrap_or_default());
+        }
+        for (i, (instr, dtype)) in program.instrs().enumerate() {
+            let value = match *instr {
+                Instr::Const(_) | Instr::Size(_) | Instr::Produced => continue,
+                Instr::Operand(i) => operands[i],
+                Instr::Index(axis) => Scalar::Int((element / dense.strides()[axis] as usize % shape[axis]) as i64),
+                Instr::Cast(a) => regs[a.index()],
+                Instr::Unary(op, a) => op.apply(regs[a.index()]),
+                Instr::Binary(op, a, b) => op.apply(regs[a.index()], regs[b.index()]),
+                Instr::Select(test, a, b) => regs[if regs[test.index()].to_bool() { a } else { b }.index()],
+            };
+            regs[i] = value.cast(dtype);
+        }
+        regs[output.index()]
+    })?)
+}
+
+/// One step of a fold. Floats stay in `f64`.
+pub(super) fn accumulate(op: BinaryOp, total: Scalar, value: Scalar, dtype: DType) -> Scalar {
+    op.apply(total, value).cast(if dtype.is_float() { DType::F64 } else { dtype })
+}
+
+pub(super) fn reduce(op: ReduceOp, axes: &[usize], input: &Tensor, result: DType, shape: Shape) -> Result<Tensor> {
+    let (dense, dtype) = (Layout::dense(input.shape()), input.dtype());
+    let kept: Vec<usize> = (0..shape.rank()).filter(|axis| !axes.contains(axis)).collect();
+    let (outer, inner) = (dense.permute(&kept), dense.permute(axes));
+    Ok(Tensor::from_fn(result, shape, |i| {
+        let start = outer.position(i);
+        let values = inner.positions().map(|position| input.at(start + position));
+        let (combine, identity) = match op {
+            ReduceOp::Sum | ReduceOp::Mean => (BinaryOp::Add, Scalar::Int(0)),
+            ReduceOp::Product => (BinaryOp::Mul, Scalar::Int(1)),
+            ReduceOp::Min => (BinaryOp::Min, Scalar::highest(dtype)),
+            ReduceOp::Max => (BinaryOp::Max, Scalar::lowest(dtype)),
+            ReduceOp::ArgMin => return first_extreme(values, Ordering::Less),
+            ReduceOp::ArgMax => return first_extreme(values, Ordering::Greater),
+        };
+        let total = values.fold(identity.cast(dtype), |total, value| accumulate(combine, total, value, dtype));
+        if op == ReduceOp::Mean { Scalar::Float(total.to_f64() / inner.shape().elements() as f64) } else { total }
+    })?)
+}
+
+fn first_extreme(values: impl Iterator<Item = Scalar>, better: Ordering) -> Scalar {
+    let beats = |new: Scalar, old: Scalar| !is_nan(old) && (is_nan(new) || order(new, old) == better);
+    let best = values.enumerate().reduce(|old, new| if beats(new.1, old.1) { new } else { old });
+    Scalar::Int(best.map_or(0, |(index, _)| index as i64))
+}
+
+fn is_nan(value: Scalar) -> bool {
+    value.to_f64().is_nan()
+}
+
+/// The order of two scalars of one type, with NaN the greatest.
+fn order(a: Scalar, b: Scalar) -> Ordering {
+    let less = |a: Scalar, b: Scalar| BinaryOp::Less.apply(a, b).to_bool();
+    is_nan(a).cmp(&is_nan(b)).then(less(b, a).cmp(&less(a, b)))
+}
+
+fn row_length(tensor: &Tensor) -> usize {
+    tensor.shape().last().copied().unwrap_or(1)
+}
+
+pub(super) fn scan(op: BinaryOp, input: &Tensor) -> Result<Tensor> {
+    let mut total = Scalar::Int(0);
+    Ok(Tensor::from_fn(input.dtype(), input.shape(), |i| {
+        let starts_row = i.is_multiple_of(row_length(input));
+        total = if starts_row { input.at(i) } else { accumulate(op, total, input.at(i), input.dtype()) };
+        total
+    })?)
+}
+
+pub(super) fn sort(input: &Tensor, descending: bool) -> Result<Tensor> {
+    let len = row_length(input);
+    let mut indices = filled(0i64, input.len())?;
+    for (row, indices) in indices.chunks_mut(len).enumerate() {
+        indices.iter_mut().zip(0..).for_each(|(slot, index)| *slot = index);
+        let at = |index: &i64| input.at(row * len + *index as usize);
+        indices.sort_by(|a, b| if descending { order(at(b), at(a)) } else { order(at(a), at(b)) });
+    }
+    Ok(Tensor::new(input.shape(), indices)?)
+}
+
+pub(super) fn matmul(a: &Tensor, b: &Tensor, shape: Shape) -> Result<Tensor> {
+    if a.dtype().is_float() {
+        products(a, b, shape, Scalar::to_f64, |sum, x, y| sum + x * y)
+    } else {
+        products(a, b, shape, Scalar::to_i64, |sum, x, y| sum.wrapping_add(x.wrapping_mul(y)))
+    }
+}
+
+fn products<T: Copy + Default + Into<Scalar>>(
+    a: &Tensor,
+    b: &Tensor,
+    shape: Shape,
+    widen: impl Fn(Scalar) -> T,
+    multiply_add: impl Fn(T, T, T) -> T,
+) -> Result<Tensor> {
+    let (m, k, n) = (shape[shape.rank() - 2], row_length(a), shape[shape.rank() - 1]);
+    let mut right = filled(T::default(), k * n)?;
+    let mut sums = filled(T::default(), shape.elements())?;
+    for (batch, matrix) in sums.chunks_mut(m * n).enumerate() {
+        right.iter_mut().enumerate().for_each(|(i, value)| *value = widen(b.at(batch * k * n + i)));
+        for (i, row) in matrix.chunks_mut(n).enumerate() {
+            for (p, right_row) in right.chunks(n).enumerate() {
+                let x = widen(a.at((batch * m + i) * k + p));
+                row.iter_mut().zip(right_row).for_each(|(sum, &y)| *sum = multiply_add(*sum, x, y));
+            }
+        }
+    }
+    Ok(Tensor::from_fn(a.dtype(), shape, |i| sums[i])?)
+}

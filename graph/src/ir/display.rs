@@ -1,0 +1,68 @@
+//! Graphs as readable text.
+
+use std::fmt;
+
+use crate::{Bindings, Graph, Node, Op, Shape, Size, Type, View, Window};
+
+impl fmt::Display for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (name, node) in self.inputs() {
+            writeln!(f, "input {name:?} = %{}: {}", node.index(), node.ty())?;
+        }
+        for guard in &self.guards {
+            writeln!(f, "assume {guard}")?;
+        }
+        for node in self.nodes().filter(|node| *node.op() != Op::Input) {
+            writeln!(f, "{node}")?;
+        }
+        self.outputs().try_for_each(|(name, node)| writeln!(f, "output {name:?} = %{}", node.index()))
+    }
+}
+
+impl fmt::Display for Node<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let inputs: Vec<String> = self.inputs().map(|input| format!("%{}", input.index())).collect();
+        write!(f, "%{}: {} = {}({})", self.index(), self.ty(), self.op().name(), inputs.join(", "))?;
+        match self.op() {
+            Op::Constant(tensor) => write!(f, " {tensor}"),
+            Op::Map(program) => write!(f, " {program}"),
+            Op::View(View::Permute(order)) => write!(f, " order {order:?}"),
+            Op::View(View::Slice { axis, start, step }) => write!(f, " axis {axis} from {start} step {step}"),
+            Op::Pad { before, value } => write!(f, " before {before:?} with {value}"),
+            Op::Concat { axis } | Op::Gather { axis } => write!(f, " axis {axis}"),
+            Op::Reduce { axes, .. } => write!(f, " axes {axes:?}"),
+            Op::Scan(op) => write!(f, " {op:?}"),
+            Op::Sort { descending } => write!(f, " descending {descending}"),
+            Op::Scatter { axis, combine } => write!(f, " axis {axis} combine {combine:?}"),
+            Op::Conv { windows, groups } => write!(f, " {} groups {groups}", Shape::from(&windows[..])),
+            Op::Pool { windows, .. } => write!(f, " {}", Shape::from(&windows[..])),
+            Op::Norm { epsilon, .. } => write!(f, " epsilon {epsilon}"),
+            Op::Input | Op::View(_) | Op::MatMul | Op::Softmax => Ok(()),
+        }
+    }
+}
+
+impl fmt::Debug for Node<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl fmt::Display for Type {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.dtype, self.shape)
+    }
+}
+
+impl fmt::Display for Window {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { size, stride, dilation, before, after } = self;
+        write!(f, "{size} stride {stride} dilation {dilation} pad {before}+{after}")
+    }
+}
+
+/// ` = [2, 3]` for a symbolic shape whose symbols are bound, and nothing otherwise.
+pub(super) fn as_bound(shape: &[Size], bindings: &Bindings) -> String {
+    let symbolic = shape.iter().any(|size| size.known().is_none());
+    bindings.shape(shape).ok().filter(|_| symbolic).map_or(String::new(), |bound| format!(" = {bound}"))
+}

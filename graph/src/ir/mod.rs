@@ -1,0 +1,269 @@
+//! The intermediate representation: a list of nodes, each with one operation and one result.
+
+mod display;
+mod op;
+mod program;
+mod scalar_op;
+
+use std::fmt;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+pub use op::{Op, PoolOp, ReduceOp, View, Window};
+pub use program::{Instr, Program, Reg};
+pub use scalar_op::{BinaryOp, UnaryOp};
+
+use crate::error::ensure;
+use crate::size::Guard;
+use crate::{Argument, Bindings, DType, Result, Shape, Size, Tensor};
+
+/// The result of one node, and that node's position in its graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Value(pub(crate) usize);
+
+impl Value {
+    /// The node's position: less than [`Graph::len`], and greater than that of each of its inputs.
+    pub fn index(self) -> usize {
+        self.0
+    }
+}
+
+/// The element type and symbolic shape of a value.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Type {
+    /// The type of the elements.
+    pub dtype: DType,
+    /// The size of each axis.
+    pub shape: Shape<Size>,
+}
+
+impl Type {
+    pub(crate) fn new(dtype: DType, shape: impl Into<Shape<Size>>) -> Self {
+        Self { dtype, shape: shape.into() }
+    }
+
+    /// The number of elements, if it depends on no symbol.
+    pub(crate) fn elements(&self) -> Option<i64> {
+        self.shape.iter().try_fold(1i64, |product, size| Some(product.saturating_mul(size.known()?)))
+    }
+}
+
+/// A node of the source model, remembered for errors and profiles.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Origin(Arc<(String, String)>);
+
+impl Origin {
+    /// The node called `name`, whose operator the source calls `operator`.
+    pub fn new(name: impl Into<String>, operator: impl Into<String>) -> Self {
+        Self(Arc::new((name.into(), operator.into())))
+    }
+
+    /// The node's name.
+    pub fn name(&self) -> &str {
+        &self.0.0
+    }
+
+    /// The node's operator.
+    pub fn operator(&self) -> &str {
+        &self.0.1
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "node {:?} ({})", self.name(), self.operator().escape_debug())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct NodeData {
+    pub(crate) op: Op,
+    pub(crate) inputs: SmallVec<[Value; 2]>,
+    pub(crate) ty: Type,
+    /// Never empty.
+    pub(crate) origins: SmallVec<[Origin; 1]>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Input {
+    pub(crate) name: String,
+    pub(crate) value: Value,
+    /// The shape that binds symbols. The node's own may since have been found equal to a simpler one.
+    pub(crate) declared: Shape<Size>,
+    /// The one value for which this variant of the graph holds.
+    pub(crate) pinned: Option<Tensor>,
+}
+
+/// An immutable computation with named inputs and outputs. Each node comes after its inputs.
+///
+/// Make one with a [`Builder`](crate::Builder). It prints as readable text.
+#[derive(Clone, Debug, Default)]
+pub struct Graph {
+    pub(crate) nodes: Vec<NodeData>,
+    pub(crate) inputs: Vec<Input>,
+    pub(crate) outputs: Vec<(String, Value)>,
+    pub(crate) guards: Vec<Guard>,
+    pub(crate) symbols: usize,
+}
+
+impl Graph {
+    /// The number of nodes, inputs and constants included.
+    pub fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
+    /// Whether there is no node.
+    pub fn is_empty(&self) -> bool {
+        self.nodes.is_empty()
+    }
+
+    /// The node that makes `value`, which must be of this graph.
+    pub fn node(&self, value: Value) -> Node<'_> {
+        Node { graph: self, value }
+    }
+
+    /// The nodes, each after its inputs.
+    pub fn nodes(&self) -> impl DoubleEndedIterator<Item = Node<'_>> + ExactSizeIterator {
+        (0..self.len()).map(|index| self.node(Value(index)))
+    }
+
+    /// The inputs, in order.
+    pub fn inputs(&self) -> impl ExactSizeIterator<Item = (&str, Node<'_>)> {
+        self.inputs.iter().map(|input| (input.name.as_str(), self.node(input.value)))
+    }
+
+    /// The outputs, in order.
+    pub fn outputs(&self) -> impl ExactSizeIterator<Item = (&str, Node<'_>)> {
+        self.outputs.iter().map(|(name, value)| (name.as_str(), self.node(*value)))
+    }
+
+    /// Reads the symbols' values off `arguments`, one for each input, and checks all that the graph assumes.
+    pub fn bind(&self, arguments: &[impl Argument]) -> Result<Bindings> {
+        let (wanted, given) = (self.inputs.len(), arguments.len());
+        ensure!(wanted == given, "the graph takes {wanted} inputs, but {given} were given");
+        let mut bindings = Bindings::default();
+        // An expression such as `2·n` may come before the input that binds its symbols.
+        for (input, argument) in self.inputs.iter().zip(arguments) {
+            bindings.unify(&input.declared, argument.shape());
+        }
+        for (Input { name, value, declared, pinned }, argument) in self.inputs.iter().zip(arguments) {
+            let (dtype, shape) = (self.node(*value).dtype(), argument.shape());
+            ensure!(argument.dtype() == dtype, "input {name:?} must be {dtype}, not {}", argument.dtype());
+            ensure!(
+                bindings.unify(declared, shape),
+                "input {name:?} must have the shape {declared}{}, not {shape}",
+                display::as_bound(declared, &bindings),
+            );
+            if let Some(tensor) = pinned {
+                ensure!(argument.equals(tensor), "this graph holds only where input {name:?} is {tensor}");
+            }
+        }
+        self.guards.iter().try_for_each(|guard| guard.check(&bindings))?;
+        Ok(bindings)
+    }
+
+    /// For each node, whether one of `roots` depends on it.
+    pub(crate) fn ancestors(&self, roots: impl IntoIterator<Item = Value>) -> Vec<bool> {
+        let mut needed = vec![false; self.len()];
+        roots.into_iter().for_each(|root| needed[root.0] = true);
+        for (index, node) in self.nodes.iter().enumerate().rev() {
+            if needed[index] {
+                node.inputs.iter().for_each(|input| needed[input.0] = true);
+            }
+        }
+        needed
+    }
+
+    /// The graph without the nodes that no output needs. Inputs stay.
+    pub(crate) fn pruned(mut self) -> Self {
+        let ports = self.outputs.iter().map(|output| output.1).chain(self.inputs.iter().map(|input| input.value));
+        let needed = self.ancestors(ports);
+        let mut moved = Vec::with_capacity(self.len());
+        for (mut node, needed) in std::mem::take(&mut self.nodes).into_iter().zip(needed) {
+            moved.push(Value(self.nodes.len()));
+            if needed {
+                node.inputs.iter_mut().for_each(|input| *input = moved[input.0]);
+                self.nodes.push(node);
+            }
+        }
+        self.inputs.iter_mut().for_each(|input| input.value = moved[input.value.0]);
+        self.outputs.iter_mut().for_each(|(_, value)| *value = moved[value.0]);
+        self
+    }
+}
+
+/// One node of a [`Graph`].
+#[derive(Clone, Copy)]
+pub struct Node<'g> {
+    graph: &'g Graph,
+    value: Value,
+}
+
+impl<'g> Node<'g> {
+    pub(crate) fn data(self) -> &'g NodeData {
+        &self.graph.nodes[self.value.0]
+    }
+
+    /// The node's result.
+    pub fn value(self) -> Value {
+        self.value
+    }
+
+    /// The node's position in its graph.
+    pub fn index(self) -> usize {
+        self.value.0
+    }
+
+    /// What the node computes.
+    pub fn op(self) -> &'g Op {
+        &self.data().op
+    }
+
+    /// The nodes whose results it reads, in the order that its [`Op`] describes.
+    pub fn inputs(self) -> impl DoubleEndedIterator<Item = Node<'g>> + ExactSizeIterator + Clone {
+        self.data().inputs.iter().map(move |&input| self.graph.node(input))
+    }
+
+    /// Input number `index`.
+    ///
+    /// # Panics
+    /// If the node has no such input.
+    pub fn input(self, index: usize) -> Node<'g> {
+        self.graph.node(self.data().inputs[index])
+    }
+
+    /// The type of the result.
+    pub fn ty(self) -> &'g Type {
+        &self.data().ty
+    }
+
+    /// The element type of the result.
+    pub fn dtype(self) -> DType {
+        self.ty().dtype
+    }
+
+    /// The shape of the result.
+    pub fn shape(self) -> &'g Shape<Size> {
+        &self.ty().shape
+    }
+
+    /// Every element type that the node reads, computes in or writes. Some may repeat.
+    pub fn dtypes(self) -> impl Iterator<Item = DType> {
+        let program = if let Op::Map(program) = self.op() { Some(program) } else { None };
+        let inner = program.into_iter().flat_map(|program| program.instrs().map(|(_, dtype)| dtype));
+        self.inputs().map(Node::dtype).chain(inner).chain([self.dtype()])
+    }
+
+    /// The source nodes that this one stands for: at least one.
+    pub fn origins(self) -> &'g [Origin] {
+        &self.data().origins
+    }
+}
+
+impl PartialEq for Node<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.graph, other.graph) && self.value == other.value
+    }
+}

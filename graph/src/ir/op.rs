@@ -1,0 +1,240 @@
+//! The operations of a graph.
+
+use crate::{BinaryOp, Instr, Program, Scalar, Size, Tensor};
+
+/// What a node computes. The shape of the result is part of the node's [`Type`](crate::Type), not of the operation.
+///
+/// A complete backend runs the *primitives*. A *composite* exists because a dedicated kernel is much faster; each
+/// has one decomposition into primitives, which is its definition, its fallback and its test oracle.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Op {
+    /// An input of the graph.
+    Input,
+    /// A fixed tensor.
+    Constant(Tensor),
+    /// A scalar program with one output, run for each element. Inputs are aligned at their last axis, and repeat
+    /// along axes that they lack or whose size is the constant 1.
+    Map(Program),
+    /// The elements of the input in another arrangement.
+    View(View),
+    /// The input, placed in a larger tensor that is filled with `value`.
+    Pad {
+        /// For each axis, the index at which the input starts.
+        before: Vec<Size>,
+        /// The filling, of the input's type.
+        value: Scalar,
+    },
+    /// The inputs joined along an axis.
+    Concat {
+        /// The axis along which they are joined.
+        axis: usize,
+    },
+    /// Folds the input along some axes, which stay with size 1.
+    Reduce {
+        /// How elements are folded.
+        op: ReduceOp,
+        /// Ascending and distinct. `ArgMin` and `ArgMax` have exactly one.
+        axes: Vec<usize>,
+    },
+    /// The inclusive running fold along the last axis, by `Add`, `Mul`, `Min` or `Max`.
+    Scan(BinaryOp),
+    /// The `I64` indices that sort the last axis. Equal elements keep their order, and NaN is the greatest.
+    Sort {
+        /// Whether the greatest comes first.
+        descending: bool,
+    },
+    /// `data[…, indices, …]`: the axes of `indices` (`I64` or `I32`) take the place of one axis of `data`.
+    /// A negative index counts from the end, and one out of range is an error.
+    Gather {
+        /// The axis of `data` that is indexed.
+        axis: usize,
+    },
+    /// `data`, with `data[…, indices[j], …]` taking `updates[…, j, …]` for each `j` in order. `indices` has one
+    /// axis and is read as by `Gather`.
+    Scatter {
+        /// The axis of `data` that is indexed.
+        axis: usize,
+        /// `Add`, `Mul`, `Min` or `Max` combines an update with the old value; with none it replaces it.
+        combine: Option<BinaryOp>,
+    },
+    /// `[…, m, k] × […, k, n]`, with the same leading axes in both inputs and the result. Integers wrap.
+    MatMul,
+    /// Composite: the cross-correlation of `[batch, channels, spatial…]` with the weights
+    /// `[filters, channels / groups, window…]`, padded with zeros. It has two or more spatial axes, and no bias.
+    Conv {
+        /// One for each spatial axis.
+        windows: Vec<Window>,
+        /// The number of independent groups that channels and filters are split into.
+        groups: usize,
+    },
+    /// Composite: folds each window of `[batch, channels, spatial…]`, ignoring the padding.
+    /// It has two or more spatial axes.
+    Pool {
+        /// How a window is folded.
+        op: PoolOp,
+        /// One for each spatial axis.
+        windows: Vec<Window>,
+    },
+    /// Composite: `exp(x) / Σ exp(x)` along the last axis, safe against overflow.
+    Softmax,
+    /// Composite: `x / √(mean(x²) + epsilon)` along the last axis: layer or RMS normalisation without scale and bias.
+    Norm {
+        /// Whether the mean is subtracted from `x` first, as in layer normalisation.
+        centered: bool,
+        /// A float.
+        epsilon: Scalar,
+    },
+}
+
+impl Op {
+    /// Whether the operation has a decomposition into primitives.
+    pub fn is_composite(&self) -> bool {
+        matches!(self, Self::Conv { .. } | Self::Pool { .. } | Self::Softmax | Self::Norm { .. })
+    }
+
+    /// A short name. A `Map` of one step is named after it.
+    pub fn name(&self) -> String {
+        let name = match self {
+            Self::Map(program) => match program.instr(program.outputs()[0]) {
+                Instr::Unary(op, _) => return format!("{op:?}"),
+                Instr::Binary(op, ..) => return format!("{op:?}"),
+                Instr::Cast(_) => "Cast",
+                Instr::Select(..) => "Select",
+                _ => "Map",
+            },
+            Self::Reduce { op, .. } => return format!("Reduce{op:?}"),
+            Self::Pool { op, .. } => return format!("{op:?}Pool"),
+            Self::Input => "Input",
+            Self::Constant(_) => "Constant",
+            Self::View(View::Reshape) => "Reshape",
+            Self::View(View::Broadcast) => "Broadcast",
+            Self::View(View::Permute(_)) => "Permute",
+            Self::View(View::Slice { .. }) => "Slice",
+            Self::Pad { .. } => "Pad",
+            Self::Concat { .. } => "Concat",
+            Self::Scan(_) => "Scan",
+            Self::Sort { .. } => "Sort",
+            Self::Gather { .. } => "Gather",
+            Self::Scatter { .. } => "Scatter",
+            Self::MatMul => "MatMul",
+            Self::Conv { .. } => "Conv",
+            Self::Softmax => "Softmax",
+            Self::Norm { centered: true, .. } => "LayerNorm",
+            Self::Norm { centered: false, .. } => "RmsNorm",
+        };
+        name.into()
+    }
+
+    /// The sizes that the operation holds.
+    pub(crate) fn sizes_mut(&mut self) -> Vec<&mut Size> {
+        match self {
+            Self::Map(program) => program.sizes_mut().collect(),
+            Self::View(View::Slice { start, .. }) => vec![start],
+            Self::Pad { before, .. } => before.iter_mut().collect(),
+            Self::Conv { windows, .. } | Self::Pool { windows, .. } => {
+                windows.iter_mut().flat_map(|window| [&mut window.before, &mut window.after]).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
+
+/// A rearrangement that computes nothing.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum View {
+    /// The same elements in the same row-major order.
+    Reshape,
+    /// Repeats the input as a [`Map`](Op::Map) does.
+    Broadcast,
+    /// Axis `i` of the result is axis `order[i]` of the input.
+    Permute(Vec<usize>),
+    /// Index `i` of the result along `axis` is index `start + i·step` of the input.
+    Slice {
+        /// The axis that is cut.
+        axis: usize,
+        /// The first index taken.
+        start: Size,
+        /// Not zero.
+        step: i64,
+    },
+}
+
+/// How a [`Reduce`](Op::Reduce) folds. Floats narrower than `F32` accumulate in at least `F32`; integers wrap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ReduceOp {
+    /// Zero for no elements.
+    Sum,
+    /// For floats only. NaN for no elements.
+    Mean,
+    /// One for no elements.
+    Product,
+    /// NaN if any element is; the type's highest value for no elements. On `Bool` it is "all".
+    Min,
+    /// NaN if any element is; the type's lowest value for no elements. On `Bool` it is "any".
+    Max,
+    /// The `I64` index of the first NaN, or else of the first least element.
+    ArgMin,
+    /// The `I64` index of the first NaN, or else of the first greatest element.
+    ArgMax,
+}
+
+/// How a [`Pool`](Op::Pool) folds a window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum PoolOp {
+    /// As [`ReduceOp::Max`].
+    Max,
+    /// As [`ReduceOp::Sum`]; an average is this times a factor.
+    Sum,
+}
+
+/// How a window slides along one spatial axis. Tap `t` of output `o` reads index `o·stride + t·dilation − before`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Window {
+    /// The number of taps.
+    pub size: usize,
+    /// The distance between windows.
+    pub stride: usize,
+    /// The distance between taps.
+    pub dilation: usize,
+    /// The padding before the first element.
+    pub before: Size,
+    /// The padding after the last element.
+    pub after: Size,
+}
+
+impl Window {
+    /// A window of `size` adjacent taps that moves one element at a time, without padding.
+    pub fn new(size: usize) -> Self {
+        Self { size, stride: 1, dilation: 1, before: Size::ZERO, after: Size::ZERO }
+    }
+
+    /// The window with this distance between its positions.
+    pub fn strided(self, stride: usize) -> Self {
+        Self { stride, ..self }
+    }
+
+    /// The window with this distance between its taps.
+    pub fn dilated(self, dilation: usize) -> Self {
+        Self { dilation, ..self }
+    }
+
+    /// The window over an axis that is padded at its two ends.
+    pub fn padded(self, before: impl Into<Size>, after: impl Into<Size>) -> Self {
+        Self { before: before.into(), after: after.into(), ..self }
+    }
+
+    /// The distance from the first tap to the last, both included.
+    pub fn extent(&self) -> Size {
+        (Size::from(self.size) - 1) * self.dilation + 1
+    }
+
+    /// The number of windows along an axis of size `input`.
+    pub fn outputs(&self, input: &Size) -> Size {
+        (input + &self.before + &self.after - self.extent()) / self.stride + 1
+    }
+}

@@ -1,0 +1,155 @@
+//! Scalar programs: the body of a map, and so of every fused prologue and epilogue.
+
+use std::fmt;
+
+use crate::{BinaryOp, DType, Scalar, Size, UnaryOp};
+
+/// The result of one instruction of a [`Program`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Reg(usize);
+
+impl Reg {
+    /// The instruction's position.
+    pub fn index(self) -> usize {
+        self.0
+    }
+}
+
+/// One step of a [`Program`]. Its operands are of the type of its result, unless it says otherwise.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Instr {
+    /// The element of this input.
+    Operand(usize),
+    /// In an epilogue, the element that the kernel's own operation has produced.
+    Produced,
+    /// A value that the instruction's type holds exactly.
+    Const(Scalar),
+    /// The element's index along this axis, as `I64`.
+    Index(usize),
+    /// The value of a size, as `I64`.
+    Size(Size),
+    /// A value of any type, converted as by [`Scalar::cast`].
+    Cast(Reg),
+    /// A function of one value.
+    Unary(UnaryOp, Reg),
+    /// A function of two values of one type.
+    Binary(BinaryOp, Reg, Reg),
+    /// The second value where the first, a `Bool`, is true, and else the third.
+    Select(Reg, Reg, Reg),
+}
+
+impl Instr {
+    /// The registers that it reads.
+    pub fn reads(&self) -> impl Iterator<Item = Reg> + use<> {
+        let regs = match *self {
+            Self::Cast(a) | Self::Unary(_, a) => [Some(a), None, None],
+            Self::Binary(_, a, b) => [Some(a), Some(b), None],
+            Self::Select(a, b, c) => [Some(a), Some(b), Some(c)],
+            _ => [None; 3],
+        };
+        regs.into_iter().flatten()
+    }
+
+    fn renamed(&self, regs: &[Reg]) -> Self {
+        match *self {
+            Self::Cast(a) => Self::Cast(regs[a.0]),
+            Self::Unary(op, a) => Self::Unary(op, regs[a.0]),
+            Self::Binary(op, a, b) => Self::Binary(op, regs[a.0], regs[b.0]),
+            Self::Select(a, b, c) => Self::Select(regs[a.0], regs[b.0], regs[c.0]),
+            _ => self.clone(),
+        }
+    }
+}
+
+/// A straight-line scalar program in single-assignment form, run once for each element of a shape.
+///
+/// A backend may keep `F16` and `BF16` values in `F32` between steps, but a `Cast` always takes effect.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Program {
+    instrs: Vec<(Instr, DType)>,
+    outputs: Vec<Reg>,
+}
+
+impl Program {
+    /// The program whose only output is the result of `instr`, which reads no register.
+    pub fn single(instr: Instr, dtype: DType) -> Self {
+        Self { instrs: vec![(instr, dtype)], outputs: vec![Reg(0)] }
+    }
+
+    /// Appends an instruction whose result has the type `dtype`, unless the program already has it.
+    pub fn push(&mut self, instr: Instr, dtype: DType) -> Reg {
+        let step = (instr, dtype);
+        Reg(self.instrs.iter().position(|known| *known == step).unwrap_or_else(|| {
+            self.instrs.push(step);
+            self.instrs.len() - 1
+        }))
+    }
+
+    /// Appends the steps of `other`, whose operand `i` is `operands[i]`, and returns its outputs.
+    pub fn inline(&mut self, other: &Program, operands: &[Reg]) -> Vec<Reg> {
+        let mut regs = Vec::with_capacity(other.instrs.len());
+        for (instr, dtype) in other.instrs() {
+            regs.push(match instr {
+                Instr::Operand(i) => operands[*i],
+                _ => self.push(instr.renamed(&regs), dtype),
+            });
+        }
+        other.outputs.iter().map(|output| regs[output.0]).collect()
+    }
+
+    /// Makes `reg` the next output.
+    pub fn push_output(&mut self, reg: Reg) {
+        self.outputs.push(reg);
+    }
+
+    /// The instructions in order, each with the type of its result.
+    pub fn instrs(&self) -> impl DoubleEndedIterator<Item = (&Instr, DType)> + ExactSizeIterator {
+        self.instrs.iter().map(|(instr, dtype)| (instr, *dtype))
+    }
+
+    /// The instruction that sets `reg`.
+    pub fn instr(&self, reg: Reg) -> &Instr {
+        &self.instrs[reg.0].0
+    }
+
+    /// The type of `reg`.
+    pub fn dtype(&self, reg: Reg) -> DType {
+        self.instrs[reg.0].1
+    }
+
+    /// The registers that are stored, in order.
+    pub fn outputs(&self) -> &[Reg] {
+        &self.outputs
+    }
+
+    pub(crate) fn sizes_mut(&mut self) -> impl Iterator<Item = &mut Size> {
+        self.instrs.iter_mut().filter_map(|(instr, _)| if let Instr::Size(size) = instr { Some(size) } else { None })
+    }
+}
+
+/// For example `r2 = Add($0, 1.0); r4 = Max(r2, 0.0) -> r4`.
+impl fmt::Display for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = |reg: Reg| match self.instr(reg) {
+            Instr::Operand(i) => format!("${i}"),
+            Instr::Produced => "$".into(),
+            Instr::Const(value) => value.to_string(),
+            Instr::Index(axis) => format!("index({axis})"),
+            Instr::Size(size) => format!("size({size})"),
+            _ => format!("r{}", reg.0),
+        };
+        let list = |regs: &mut dyn Iterator<Item = Reg>| regs.map(name).collect::<Vec<_>>().join(", ");
+        let steps = self.instrs().enumerate().filter_map(|(i, (instr, dtype))| {
+            let function = match instr {
+                Instr::Cast(_) => dtype.to_string(),
+                Instr::Unary(op, _) => format!("{op:?}"),
+                Instr::Binary(op, ..) => format!("{op:?}"),
+                Instr::Select(..) => "Select".into(),
+                _ => return None,
+            };
+            Some(format!("r{i} = {function}({})", list(&mut instr.reads())))
+        });
+        write!(f, "{} -> {}", steps.collect::<Vec<_>>().join("; "), list(&mut self.outputs.iter().copied()))
+    }
+}

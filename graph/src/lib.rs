@@ -1,0 +1,40 @@
+//! The tensor graph: its builder, symbolic sizes, passes and reference interpreter.
+//!
+//! A [`Builder`] hands out [`Var`]s, whose methods and operators add nodes and report a wrong shape at the
+//! call that causes it. The finished [`Graph`] holds a few kinds of [`Op`], with sizes that may be expressions
+//! over symbols. [`interpret`] runs it slowly and plainly; `ferrule-runtime` runs it fast.
+//!
+//! ```
+//! use ferrule_graph::{Builder, DType, Tensor, interpret, shape};
+//!
+//! let g = Builder::new();
+//! let x = g.input("x", DType::F32, shape![g.symbol("batch"), 2])?;
+//! let weights = g.constant(Tensor::new([2, 2], vec![1.0f32, -1.0, 2.0, -2.0])?);
+//! g.output("y", (x.matmul(weights)? + 0.5)?.relu()?)?;
+//! let graph = g.finish();
+//!
+//! let outputs = interpret(&graph, &[Tensor::new([1, 2], vec![1.0f32, 1.0])?])?;
+//! assert_eq!(outputs[0].to_vec::<f32>()?, [3.5, 0.0]);
+//! # Ok::<(), ferrule_graph::Error>(())
+//! ```
+
+mod builder;
+mod decompose;
+mod error;
+mod interpreter;
+mod ir;
+pub mod passes;
+mod size;
+mod source;
+
+pub use ferrule_tensor_core as tensor_core;
+pub use ferrule_tensor_core::{DType, Scalar, Shape, Tensor};
+
+pub use builder::{Builder, IntoVar, Var};
+pub use error::{Error, Result};
+pub use interpreter::{interpret, interpret_bound};
+pub use ir::{
+    BinaryOp, Graph, Instr, Node, Op, Origin, PoolOp, Program, ReduceOp, Reg, Type, UnaryOp, Value, View, Window,
+};
+pub use size::{Bindings, Size};
+pub use source::{Argument, Dim, Example, Port, Signature, Source};

@@ -1,0 +1,65 @@
+//! Looking at single-step maps, as the builder makes them, in order to recognise formulas.
+
+use crate::{BinaryOp, Instr, Node, Op, ReduceOp, Reg, UnaryOp};
+
+/// An operand of a map.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Term<'g> {
+    Node(Node<'g>),
+    Number(f64),
+}
+
+impl<'g> Term<'g> {
+    pub(super) fn node(self) -> Option<Node<'g>> {
+        if let Self::Node(node) = self { Some(node) } else { None }
+    }
+
+    pub(super) fn number(self) -> Option<f64> {
+        if let Self::Number(number) = self { Some(number) } else { None }
+    }
+}
+
+/// The last instruction of a map, and a way to look at its operands.
+fn step<'g>(node: Node<'g>) -> Option<(&'g Instr, impl Fn(Reg) -> Option<Term<'g>>)> {
+    let Op::Map(program) = node.op() else { return None };
+    let term = move |reg: Reg| match program.instr(reg) {
+        Instr::Operand(i) => Some(Term::Node(node.input(*i))),
+        Instr::Const(value) => Some(Term::Number(value.to_f64())),
+        _ => None,
+    };
+    Some((program.instr(program.outputs()[0]), term))
+}
+
+/// The operand, if `node` applies `wanted`.
+pub(super) fn unary(node: Node<'_>, wanted: UnaryOp) -> Option<Node<'_>> {
+    match step(node)? {
+        (&Instr::Unary(op, a), term) if op == wanted => term(a)?.node(),
+        _ => None,
+    }
+}
+
+/// The operands, if `node` applies `wanted`.
+pub(super) fn binary(node: Node<'_>, wanted: BinaryOp) -> Option<(Term<'_>, Term<'_>)> {
+    match step(node)? {
+        (&Instr::Binary(op, a, b), term) if op == wanted => term(a).zip(term(b)),
+        _ => None,
+    }
+}
+
+/// The first match among the two orders of the operands, if `node` applies `wanted`.
+pub(super) fn commuted<'g, T>(
+    node: Node<'g>,
+    wanted: BinaryOp,
+    matches: impl Fn(Term<'g>, Term<'g>) -> Option<T>,
+) -> Option<T> {
+    let (a, b) = binary(node, wanted)?;
+    matches(a, b).or_else(|| matches(b, a))
+}
+
+/// The operand and the axis, if `node` is a mean along one axis.
+pub(super) fn mean(node: Node<'_>) -> Option<(Node<'_>, usize)> {
+    match node.op() {
+        Op::Reduce { op: ReduceOp::Mean, axes } if axes.len() == 1 => Some((node.input(0), axes[0])),
+        _ => None,
+    }
+}

@@ -1,0 +1,43 @@
+//! The values of symbols in one call.
+
+use super::{Size, Symbol};
+use crate::{Error, Result, Shape};
+
+/// A value for each symbol of a graph, as [`Graph::bind`](crate::Graph::bind) reads them off the inputs.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Bindings(Vec<Option<i64>>);
+
+impl Bindings {
+    /// The value of `size`, which may be negative.
+    pub fn value(&self, size: &Size) -> Result<i64> {
+        size.eval(self).ok_or_else(|| Error::Invalid(format!("no input gives the size {size}")))
+    }
+
+    /// The value of `size` as a count or a position.
+    pub fn size(&self, size: &Size) -> Result<usize> {
+        let value = self.value(size)?;
+        usize::try_from(value).map_err(|_| Error::Invalid(format!("the size {size} is negative: {value}")))
+    }
+
+    /// The value of each size of `shape`.
+    pub fn shape(&self, shape: &[Size]) -> Result<Shape> {
+        shape.iter().map(|size| self.size(size)).collect()
+    }
+
+    /// Takes the values of the still unbound symbols in `declared` from `actual`, and says if the two then agree.
+    pub(crate) fn unify(&mut self, declared: &[Size], actual: &[usize]) -> bool {
+        for (size, &value) in declared.iter().zip(actual) {
+            if let Some(symbol) = size.as_symbol()
+                && value <= Symbol::LIMIT as usize
+            {
+                self.0.resize(self.0.len().max(symbol.id + 1), None);
+                self.0[symbol.id].get_or_insert(value as i64);
+            }
+        }
+        self.shape(declared).is_ok_and(|shape| *shape == *actual)
+    }
+
+    pub(super) fn get(&self, symbol: &Symbol) -> Option<i64> {
+        self.0.get(symbol.id).copied().flatten()
+    }
+}

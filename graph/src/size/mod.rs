@@ -1,0 +1,245 @@
+//! Sizes that are expressions over symbols.
+//!
+//! A size is kept as a polynomial in canonical form, so two sizes that the rules of arithmetic make equal
+//! compare equal. Division, minimum and maximum are simplified where possible and are otherwise opaque factors.
+
+mod bindings;
+mod guard;
+mod operators;
+mod simplify;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+pub use bindings::Bindings;
+pub(crate) use guard::{Guard, Relation};
+
+/// An integer that may depend on symbols, such as `batch` or `(height + 1)/2`.
+///
+/// Sizes take `+`, `-`, `*`, and `/`, which rounds down and gives 0 for a divisor of 0. Arithmetic saturates.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Size(Repr);
+
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+enum Repr {
+    Known(i64),
+    /// Sorted by factors; no coefficient is zero, and some term has a factor.
+    Sum(Arc<[Term]>),
+}
+
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+struct Term {
+    /// Sorted.
+    factors: Vec<Factor>,
+    coefficient: i64,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+enum Factor {
+    Symbol(Symbol),
+    Apply(Function, Repr, Repr),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+enum Function {
+    Div,
+    Min,
+    Max,
+}
+
+/// An unknown between 0 and [`Symbol::LIMIT`]. Its name is only for people.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Symbol {
+    pub(crate) id: usize,
+    pub(crate) name: Arc<str>,
+}
+
+impl Symbol {
+    /// Above any real axis, and low enough to tell that `i64::MAX` as a slice's end is beyond it.
+    pub(crate) const LIMIT: i64 = 1 << 48;
+}
+
+/// A [`Shape`](crate::Shape) of [`Size`]s from a mix of integers and sizes, which are cloned: `shape![batch, 3, 224]`.
+#[macro_export]
+macro_rules! shape {
+    ($($size:expr),* $(,)?) => {
+        $crate::Shape::<$crate::Size>::from([$($crate::Size::from(&$size)),*])
+    };
+}
+
+impl Size {
+    /// The size 0.
+    pub const ZERO: Self = Self(Repr::Known(0));
+    /// The size 1.
+    pub const ONE: Self = Self(Repr::Known(1));
+
+    /// The value, if it depends on no symbol.
+    pub fn known(&self) -> Option<i64> {
+        match self.0 {
+            Repr::Known(value) => Some(value),
+            Repr::Sum(_) => None,
+        }
+    }
+
+    /// The product of `sizes`: the number of elements of a shape.
+    pub fn product<'a>(sizes: impl IntoIterator<Item = &'a Size>) -> Self {
+        sizes.into_iter().fold(Self::ONE, |product, size| product * size)
+    }
+
+    /// The value under `bindings`, if they bind every symbol in it.
+    pub fn eval(&self, bindings: &Bindings) -> Option<i64> {
+        self.0.eval(bindings)
+    }
+
+    /// The size with each symbol that `value_of` knows replaced.
+    pub(crate) fn substitute(&self, value_of: &dyn Fn(&Symbol) -> Option<Size>) -> Self {
+        let Repr::Sum(terms) = &self.0 else { return self.clone() };
+        let replaced = |factor: &Factor| match factor {
+            Factor::Symbol(symbol) => value_of(symbol).unwrap_or_else(|| Self::of_symbol(symbol.clone())),
+            Factor::Apply(function, a, b) => {
+                Self::apply(*function, &Self(a.clone()).substitute(value_of), &Self(b.clone()).substitute(value_of))
+            }
+        };
+        terms.iter().fold(Self::ZERO, |sum, term| {
+            sum + term.factors.iter().fold(Self::from(term.coefficient), |product, factor| product * replaced(factor))
+        })
+    }
+
+    pub(crate) fn of_symbol(symbol: Symbol) -> Self {
+        Self::of_factor(Factor::Symbol(symbol))
+    }
+
+    /// The symbol, if the size is nothing else.
+    pub(crate) fn as_symbol(&self) -> Option<&Symbol> {
+        let Repr::Sum(terms) = &self.0 else { return None };
+        match &terms[..] {
+            [Term { factors, coefficient: 1 }] => match &factors[..] {
+                [Factor::Symbol(symbol)] => Some(symbol),
+                _ => None,
+            },
+            _ => None,
+        }
+    }
+
+    /// Every occurrence of a symbol.
+    pub(crate) fn symbols(&self) -> Vec<Symbol> {
+        let factors = self.terms().into_iter().flat_map(|term| term.factors);
+        let symbols = factors.flat_map(|factor| match factor {
+            Factor::Symbol(symbol) => vec![symbol],
+            Factor::Apply(_, a, b) => [Self(a).symbols(), Self(b).symbols()].concat(),
+        });
+        symbols.collect()
+    }
+
+    /// How long the expression is; of two equal sizes, a graph keeps the shorter.
+    pub(crate) fn length(&self) -> usize {
+        let length = |factor: &Factor| match factor {
+            Factor::Symbol(_) => 1,
+            Factor::Apply(_, a, b) => 2 + Self(a.clone()).length() + Self(b.clone()).length(),
+        };
+        self.terms().iter().flat_map(|term| &term.factors).map(length).sum()
+    }
+
+    fn of_factor(factor: Factor) -> Self {
+        Self(Repr::Sum([Term { factors: vec![factor], coefficient: 1 }].into()))
+    }
+
+    fn terms(&self) -> Vec<Term> {
+        match &self.0 {
+            Repr::Known(0) => Vec::new(),
+            Repr::Known(value) => vec![Term { factors: Vec::new(), coefficient: *value }],
+            Repr::Sum(terms) => terms.to_vec(),
+        }
+    }
+
+    /// The canonical sum of `terms`.
+    fn of_terms(terms: impl IntoIterator<Item = Term>) -> Self {
+        let mut sum = BTreeMap::<Vec<Factor>, i64>::new();
+        for Term { mut factors, coefficient } in terms {
+            factors.sort();
+            let total = sum.entry(factors).or_default();
+            *total = total.saturating_add(coefficient);
+        }
+        sum.retain(|_, coefficient| *coefficient != 0);
+        if sum.keys().all(Vec::is_empty) {
+            return Self(Repr::Known(sum.into_values().sum()));
+        }
+        Self(Repr::Sum(sum.into_iter().map(|(factors, coefficient)| Term { factors, coefficient }).collect()))
+    }
+}
+
+impl Repr {
+    fn eval(&self, bindings: &Bindings) -> Option<i64> {
+        let terms = match self {
+            Self::Known(value) => return Some(*value),
+            Self::Sum(terms) => terms,
+        };
+        terms.iter().try_fold(0i64, |sum, term| {
+            let product = term.factors.iter().try_fold(term.coefficient, |product, factor| {
+                Some(product.saturating_mul(match factor {
+                    Factor::Symbol(symbol) => bindings.get(symbol)?,
+                    Factor::Apply(function, a, b) => function.eval(a.eval(bindings)?, b.eval(bindings)?),
+                }))
+            })?;
+            Some(sum.saturating_add(product))
+        })
+    }
+}
+
+impl Function {
+    fn eval(self, a: i64, b: i64) -> i64 {
+        match self {
+            Self::Div if b == 0 => 0,
+            Self::Div => a.saturating_div(b) - i64::from(a.wrapping_rem(b) != 0 && (a < 0) != (b < 0)),
+            Self::Min => a.min(b),
+            Self::Max => a.max(b),
+        }
+    }
+}
+
+impl fmt::Display for Repr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let terms = match self {
+            Self::Known(value) => return write!(f, "{value}"),
+            Self::Sum(terms) => terms,
+        };
+        // The constant sorts first, and reads best last.
+        let (constant, rest) = terms.split_at(usize::from(terms[0].factors.is_empty()));
+        for (i, term) in rest.iter().chain(constant).enumerate() {
+            let sign = [["", "-"], [" + ", " - "]][usize::from(i > 0)][usize::from(term.coefficient < 0)];
+            let magnitude = term.coefficient.unsigned_abs();
+            let number = (magnitude != 1 || term.factors.is_empty()).then(|| magnitude.to_string());
+            let parts: Vec<String> = number.into_iter().chain(term.factors.iter().map(Factor::to_string)).collect();
+            write!(f, "{sign}{}", parts.join("·"))?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Factor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Symbol(symbol) => f.write_str(&symbol.name),
+            Self::Apply(Function::Div, a, b @ Repr::Known(_)) => write!(f, "⌊({a})/{b}⌋"),
+            Self::Apply(Function::Div, a, b) => write!(f, "⌊({a})/({b})⌋"),
+            Self::Apply(Function::Min, a, b) => write!(f, "min({a}, {b})"),
+            Self::Apply(Function::Max, a, b) => write!(f, "max({a}, {b})"),
+        }
+    }
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl fmt::Debug for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests;

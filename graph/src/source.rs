@@ -1,0 +1,138 @@
+//! Models as sources of graphs.
+//!
+//! A graph holds for many input sizes, but it may assume things: that two sizes are equal, that an input which
+//! gives an axis has a certain value. When a call breaks an assumption, a session asks the source for another
+//! variant, and shows it that call's inputs.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use crate::{DType, Graph, Result, Shape, Tensor};
+
+/// Something that makes graphs: an imported model, or a [`Graph`] itself.
+pub trait Source: Send + Sync {
+    /// The inputs and outputs, as declared.
+    fn signature(&self) -> Signature;
+
+    /// A variant of the graph, with the signature's outputs in order.
+    ///
+    /// Without an example it is the most general variant, which takes the required inputs; if there is none, the
+    /// error's cause is [`Error::NeedsExample`](crate::Error::NeedsExample). With one, it takes exactly the
+    /// example's inputs and holds for them, or the error says why no graph can.
+    fn graph(&self, example: Option<&Example>) -> Result<Graph>;
+}
+
+/// The inputs of one call, by name.
+pub type Example = HashMap<String, Tensor>;
+
+/// The declared inputs and outputs of a model.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Signature {
+    /// The inputs, in the model's order.
+    pub inputs: Vec<Port>,
+    /// The outputs, in the model's order.
+    pub outputs: Vec<Port>,
+}
+
+impl Signature {
+    /// A signature of these ports.
+    pub fn new(inputs: Vec<Port>, outputs: Vec<Port>) -> Self {
+        Self { inputs, outputs }
+    }
+}
+
+/// One input or output, as declared.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Port {
+    /// The name that callers use.
+    pub name: String,
+    /// The element type, if one is declared.
+    pub dtype: Option<DType>,
+    /// The shape, if a rank is declared.
+    pub shape: Option<Shape<Dim>>,
+    /// Whether a call may leave this input out, because the model has a default for it.
+    pub optional: bool,
+}
+
+impl Port {
+    /// A required port.
+    pub fn new(name: impl Into<String>, dtype: Option<DType>, shape: Option<Shape<Dim>>) -> Self {
+        Self { name: name.into(), dtype, shape, optional: false }
+    }
+}
+
+/// The type and the shape, as far as they are declared.
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let dtype = self.dtype.map_or("any type".into(), |dtype| dtype.to_string());
+        let shape = self.shape.as_ref().map_or("of any shape".into(), Shape::to_string);
+        write!(f, "{dtype} {shape}")
+    }
+}
+
+/// The declared size of one axis.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Dim {
+    /// Always this size.
+    Fixed(usize),
+    /// Any size. The text is a label, which may be empty, and promises nothing.
+    Free(String),
+}
+
+impl fmt::Display for Dim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fixed(size) => write!(f, "{size}"),
+            Self::Free(label) if label.is_empty() => f.write_str("?"),
+            Self::Free(label) => f.write_str(label),
+        }
+    }
+}
+
+/// What [`Graph::bind`] needs of an input, which may lie on any device.
+pub trait Argument {
+    /// The element type.
+    fn dtype(&self) -> DType;
+    /// The shape.
+    fn shape(&self) -> &Shape;
+    /// Whether the input is exactly `tensor`. Asked only of inputs on whose values a graph's form depends.
+    fn equals(&self, tensor: &Tensor) -> bool;
+}
+
+impl Argument for Tensor {
+    fn dtype(&self) -> DType {
+        self.dtype()
+    }
+
+    fn shape(&self) -> &Shape {
+        self.shape()
+    }
+
+    fn equals(&self, tensor: &Tensor) -> bool {
+        self == tensor
+    }
+}
+
+/// A graph is its own only variant.
+impl Source for Graph {
+    fn signature(&self) -> Signature {
+        let port = |name: &str, ty: &crate::Type| {
+            let dim = |size: &crate::Size| size.known().map_or(Dim::Free(size.to_string()), |n| Dim::Fixed(n as usize));
+            Port::new(name, Some(ty.dtype), Some(ty.shape.iter().map(dim).collect()))
+        };
+        Signature::new(
+            self.inputs().map(|(name, node)| port(name, node.ty())).collect(),
+            self.outputs().map(|(name, node)| port(name, node.ty())).collect(),
+        )
+    }
+
+    fn graph(&self, example: Option<&Example>) -> Result<Graph> {
+        if let Some(example) = example {
+            let inputs: Vec<Tensor> = self.inputs().filter_map(|(name, _)| example.get(name).cloned()).collect();
+            self.bind(&inputs)?;
+        }
+        Ok(self.clone())
+    }
+}

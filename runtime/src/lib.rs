@@ -1,0 +1,1 @@
+//! The backend trait, sessions, partitioning, memory plans and profiles.

@@ -1,0 +1,27 @@
+//! What can go wrong with a host tensor.
+
+use std::path::PathBuf;
+
+use crate::{DType, Shape};
+
+/// A result whose error is this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A tensor could not be made, read or written.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages describe the variants and their fields")]
+pub enum Error {
+    #[error("{dtype} {shape} needs {needed} bytes, but {given} were given")]
+    Length { dtype: DType, shape: Shape, needed: usize, given: usize },
+    #[error("the tensor holds {actual}, not {wanted}")]
+    Type { wanted: DType, actual: DType },
+    #[error("the size of {dtype} {shape} overflows the address space")]
+    TooLarge { dtype: DType, shape: Shape },
+    #[error("out of memory: cannot allocate {bytes} bytes")]
+    OutOfMemory { bytes: usize },
+    #[error("a view of shape {view} reaches outside the {elements} elements of its tensor")]
+    OutOfBounds { view: Shape, elements: usize },
+    #[error("{}: {reason}", path.display())]
+    File { path: PathBuf, reason: String },
+}

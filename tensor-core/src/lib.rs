@@ -1,0 +1,35 @@
+//! Element types, shapes, strided layouts and host tensors: the vocabulary that ferrule's crates share.
+//!
+//! A [`Tensor`] is an immutable, dense, row-major array that is cheap to clone. A [`Layout`] describes
+//! any strided view of one. With the feature `files`, tensors are read from and written to NumPy and
+//! safetensors files.
+//!
+//! ```
+//! use ferrule_tensor_core::{Layout, Tensor};
+//!
+//! let matrix = Tensor::new([2, 3], vec![1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0])?;
+//! let transposed = matrix.select(&Layout::dense(matrix.shape()).permute(&[1, 0]))?;
+//! assert_eq!(transposed.to_vec::<f32>()?, [1.0, 4.0, 2.0, 5.0, 3.0, 6.0]);
+//! # Ok::<(), ferrule_tensor_core::Error>(())
+//! ```
+
+mod dtype;
+mod error;
+#[cfg(feature = "files")]
+pub mod files;
+mod layout;
+mod scalar;
+mod shape;
+mod storage;
+mod tensor;
+
+pub use bytes::Bytes;
+pub use half::{bf16, f16};
+
+pub use dtype::{DType, Element};
+pub use error::{Error, Result};
+pub use layout::Layout;
+pub use scalar::Scalar;
+pub use shape::Shape;
+pub use storage::{HostBuffer, MappedFile};
+pub use tensor::Tensor;

@@ -1,0 +1,284 @@
+//! The host tensor.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::hash::{Hash, Hasher};
+
+use bytes::Bytes;
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+use crate::{DType, Element, Error, HostBuffer, Layout, MappedFile, Result, Scalar, Shape};
+
+const _: () = assert!(cfg!(target_endian = "little"), "tensors share their bytes with little-endian files");
+
+/// An immutable, dense, row-major array in host memory. Clones share the data.
+///
+/// Tensors are equal when their types, shapes and bits are.
+#[derive(Clone)]
+pub struct Tensor {
+    dtype: DType,
+    shape: Shape,
+    bytes: Bytes,
+    file: Option<MappedFile>,
+}
+
+/// Lets [`Bytes`] own a typed vector.
+struct Values<T>(Vec<T>);
+
+impl<T: Element> AsRef<[u8]> for Values<T> {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+impl Tensor {
+    /// A tensor that takes over `values`.
+    pub fn new<T: Element>(shape: impl Into<Shape>, values: Vec<T>) -> Result<Self> {
+        Self::from_bytes(T::DTYPE, shape, Bytes::from_owner(Values(values)))
+    }
+
+    /// A tensor with one axis.
+    pub fn vector<T: Element>(values: Vec<T>) -> Self {
+        Self { dtype: T::DTYPE, shape: [values.len()].into(), bytes: Bytes::from_owner(Values(values)), file: None }
+    }
+
+    /// A tensor with no axes.
+    pub fn scalar<T: Element>(value: T) -> Self {
+        Self { shape: Shape::scalar(), ..Self::vector(vec![value]) }
+    }
+
+    /// A tensor of zeros.
+    pub fn zeros(dtype: DType, shape: impl Into<Shape>) -> Result<Self> {
+        Self::build(dtype, shape.into(), |_| ())
+    }
+
+    /// A tensor whose element number `i`, in row-major order, is `element(i)` cast to `dtype`.
+    pub fn from_fn<S: Into<Scalar>>(
+        dtype: DType,
+        shape: impl Into<Shape>,
+        mut element: impl FnMut(usize) -> S,
+    ) -> Result<Self> {
+        Self::build(dtype, shape.into(), |bytes| {
+            for (i, slot) in bytes.chunks_exact_mut(dtype.bytes()).enumerate() {
+                element(i).into().store(dtype, slot);
+            }
+        })
+    }
+
+    /// A tensor over little-endian `bytes`, which need not be aligned. Any byte but zero is a true `Bool`.
+    pub fn from_bytes(dtype: DType, shape: impl Into<Shape>, bytes: impl Into<Bytes>) -> Result<Self> {
+        let (shape, mut bytes) = (shape.into(), bytes.into());
+        let needed = Self::bytes_needed(dtype, &shape)?;
+        if needed != bytes.len() {
+            return Err(Error::Length { dtype, shape, needed, given: bytes.len() });
+        }
+        if dtype == DType::Bool && bytes.iter().any(|&byte| byte > 1) {
+            bytes = bytes.iter().map(|&byte| byte.min(1)).collect();
+        }
+        Ok(Self { dtype, shape, bytes, file: None })
+    }
+
+    /// A tensor that takes over `buffer`.
+    pub fn from_buffer(dtype: DType, shape: impl Into<Shape>, buffer: HostBuffer) -> Result<Self> {
+        Self::from_bytes(dtype, shape, Bytes::from_owner(buffer))
+    }
+
+    /// The bytes that a tensor of this type and shape takes.
+    ///
+    /// It is an error if they overflow, even where another axis is empty: strides must be computable.
+    pub fn bytes_needed(dtype: DType, shape: &Shape) -> Result<usize> {
+        let extent = shape.iter().fold(1usize, |product, &size| product.saturating_mul(size.max(1)));
+        (dtype.bytes_for(extent).and(dtype.bytes_for(shape.elements())))
+            .ok_or_else(|| Error::TooLarge { dtype, shape: shape.clone() })
+    }
+
+    fn build(dtype: DType, shape: Shape, fill: impl FnOnce(&mut [u8])) -> Result<Self> {
+        let mut buffer = HostBuffer::zeroed(Self::bytes_needed(dtype, &shape)?)?;
+        fill(&mut buffer);
+        Self::from_buffer(dtype, shape, buffer)
+    }
+
+    pub(crate) fn mapped_from(self, file: MappedFile) -> Self {
+        Self { file: Some(file), ..self }
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The size of each axis.
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.shape.elements()
+    }
+
+    /// Whether an axis has size 0.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The elements' bytes. Those of a mapped file may not be aligned.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// The elements in row-major order, borrowed unless they are misaligned or `bool`.
+    pub fn values<T: Element>(&self) -> Result<Cow<'_, [T]>> {
+        if T::DTYPE != self.dtype {
+            return Err(Error::Type { wanted: T::DTYPE, actual: self.dtype });
+        }
+        Ok(T::view(&self.bytes))
+    }
+
+    /// A copy of the elements in row-major order.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.values().map(Cow::into_owned)
+    }
+
+    /// Element number `index` in row-major order, whatever the type.
+    ///
+    /// # Panics
+    /// If the tensor has no such element.
+    pub fn at(&self, index: usize) -> Scalar {
+        let width = self.dtype.bytes();
+        Scalar::load(self.dtype, &self.bytes[index * width..][..width])
+    }
+
+    /// The elements in row-major order, whatever the type.
+    pub fn scalars(&self) -> impl ExactSizeIterator<Item = Scalar> + Clone + '_ {
+        self.bytes.chunks_exact(self.dtype.bytes()).map(|bytes| Scalar::load(self.dtype, bytes))
+    }
+
+    /// The same elements under another shape, without a copy.
+    pub fn reshape(&self, shape: impl Into<Shape>) -> Result<Self> {
+        Ok(Self { file: self.file.clone(), ..Self::from_bytes(self.dtype, shape, self.bytes.clone())? })
+    }
+
+    /// Each element converted as by [`Scalar::cast`].
+    pub fn cast(&self, dtype: DType) -> Result<Self> {
+        match (self.dtype, dtype) {
+            (from, to) if from == to => Ok(self.clone()),
+            (DType::F16, DType::F32) if !self.is_empty() => {
+                let halves = self.values::<f16>()?;
+                Self::build(dtype, self.shape.clone(), |out| halves.convert_to_f32_slice(bytemuck::cast_slice_mut(out)))
+            }
+            _ => Self::from_fn(dtype, self.shape.clone(), |i| self.at(i)),
+        }
+    }
+
+    /// The elements that `view` picks from this tensor's, as a dense tensor. A dense view shares the data.
+    pub fn select(&self, view: &Layout) -> Result<Self> {
+        let Some(span) = view.span().filter(|span| span.end <= self.len()) else {
+            return Err(Error::OutOfBounds { view: view.shape().clone(), elements: self.len() });
+        };
+        let width = self.dtype.bytes();
+        if view.is_dense() {
+            let part =
+                Self::from_bytes(self.dtype, view.shape(), self.bytes.slice(span.start * width..span.end * width));
+            return Ok(Self { file: self.file.clone(), ..part? });
+        }
+        Self::build(self.dtype, view.shape().clone(), |out| match width {
+            1 => copy_strided::<1>(&self.bytes, view, out),
+            2 => copy_strided::<2>(&self.bytes, view, out),
+            4 => copy_strided::<4>(&self.bytes, view, out),
+            _ => copy_strided::<8>(&self.bytes, view, out),
+        })
+    }
+
+    /// Gives the pages of a [`MappedFile`]'s tensor back to the system, as a backend does once it has packed
+    /// a weight. The tensor stays valid: reading it brings them back. Other tensors are left alone.
+    pub fn evict(&self) {
+        if let Some(file) = &self.file {
+            file.evict(&self.bytes);
+        }
+    }
+}
+
+fn copy_strided<const WIDTH: usize>(from: &[u8], view: &Layout, to: &mut [u8]) {
+    let mut view = [view.clone()];
+    Layout::coalesce(&mut view);
+    let [view] = view;
+    let (from, to) = (from.as_chunks::<WIDTH>().0, to.as_chunks_mut::<WIDTH>().0);
+    let (len, step) = view.axes().next_back().unwrap_or((1, 0));
+    let rows = Layout::new(view.axes().take(view.shape().rank().saturating_sub(1)), view.offset());
+    for (row, start) in to.chunks_exact_mut(len).zip(rows.positions()) {
+        for (i, element) in row.iter_mut().enumerate() {
+            *element = from[start.wrapping_add_signed(i as isize * step)];
+        }
+    }
+}
+
+impl PartialEq for Tensor {
+    fn eq(&self, other: &Self) -> bool {
+        self.dtype == other.dtype && self.shape == other.shape && self.bytes == other.bytes
+    }
+}
+
+impl Eq for Tensor {}
+
+/// Hashes only the first bytes, so that a large weight is not read for it.
+impl Hash for Tensor {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.dtype, &self.shape, &self.bytes[..self.bytes.len().min(64)]).hash(state);
+    }
+}
+
+/// The type, the shape and the first few elements.
+impl fmt::Display for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 8;
+        let first: Vec<String> = self.scalars().take(SHOWN).map(|value| value.to_string()).collect();
+        let more = if self.len() > SHOWN { ", …" } else { "" };
+        write!(f, "{} {} {{{}{more}}}", self.dtype, self.shape, first.join(", "))
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bad_sizes_are_errors() {
+        let cases = [
+            (Tensor::new([2, 2], vec![1.0f32; 3]), "needs 16 bytes, but 12"),
+            (Tensor::zeros(DType::F32, [1 << 62, 4]), "overflows"),
+            (Tensor::zeros(DType::F32, [0, 1 << 62, 4]), "overflows"),
+            (Tensor::zeros(DType::U8, [1 << 60]), "out of memory"),
+            (Tensor::vector(vec![1u8; 4]).select(&Layout::new([(3, 2)], 0)), "outside"),
+        ];
+        for (result, message) in cases {
+            let error = result.unwrap_err().to_string();
+            assert!(error.contains(message), "{error}");
+        }
+    }
+
+    #[test]
+    fn views_reverse_and_repeat() {
+        let tensor = Tensor::vector(vec![1i16, 2, 3]);
+        let view = Layout::dense(&[3]).slice(0, 2, 2, -2).broadcast(&[2, 2]);
+        assert_eq!(tensor.select(&view).unwrap(), Tensor::new([2, 2], vec![3i16, 1, 3, 1]).unwrap());
+    }
+
+    #[test]
+    fn a_mapped_tensor_may_be_misaligned_and_survives_eviction() {
+        let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+        let values: Vec<f32> = (0..5000).map(|i| i as f32).collect();
+        std::fs::write(&path, [&[7], bytemuck::cast_slice(&values)].concat()).unwrap();
+        let file = MappedFile::open(&path).unwrap();
+        let tensor = file.tensor(DType::F32, [5000], file.bytes().slice(1..)).unwrap();
+        tensor.evict();
+        assert_eq!(tensor.to_vec::<f32>().unwrap(), values);
+    }
+}
