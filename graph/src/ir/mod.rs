@@ -164,6 +164,11 @@ impl Graph {
         Ok(bindings)
     }
 
+    /// The graph without its outputs, nodes and weights: all that [`bind`](Self::bind) needs.
+    pub fn interface(self) -> Self {
+        Self { outputs: Vec::new(), ..self }.pruned()
+    }
+
     /// For each node, whether one of `roots` depends on it.
     pub(crate) fn ancestors(&self, roots: impl IntoIterator<Item = Value>) -> Vec<bool> {
         let mut needed = vec![false; self.len()];

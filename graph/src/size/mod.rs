@@ -92,6 +92,11 @@ impl Size {
         self.0.eval(bindings)
     }
 
+    /// The value with every symbol at a middling size: for choices that bear on speed, never on results.
+    pub fn typical(&self) -> i64 {
+        self.substitute(&|_| Some(256.into())).known().unwrap_or(0)
+    }
+
     /// The size with each symbol that `value_of` knows replaced.
     pub(crate) fn substitute(&self, value_of: &dyn Fn(&Symbol) -> Option<Size>) -> Self {
         let Repr::Sum(terms) = &self.0 else { return self.clone() };

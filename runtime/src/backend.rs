@@ -1,0 +1,99 @@
+//! The three traits of a backend, one for each stage of a model's way.
+//!
+//! ```text
+//! Backend ──compile, once for a graph──▶ Executable ──bind, once for a shape──▶ Plan ──run, in each call
+//! ```
+
+use ferrule_graph::{Bindings, Graph, Node, Tensor};
+
+use crate::{Data, DeviceInfo, Event, KernelInfo, Memory, Options, Result};
+
+/// A device that runs graphs.
+pub trait Backend: Send + Sync {
+    /// Describes the device.
+    fn device(&self) -> DeviceInfo;
+
+    /// The device's memory at this moment.
+    fn memory(&self) -> Memory {
+        Memory::default()
+    }
+
+    /// Whether [`compile`](Self::compile) takes this node. Inputs and constants are not asked about.
+    ///
+    /// Say no freely. The runtime then offers half-precision work in `F32` and a composite's decomposition,
+    /// and after that asks the next backend.
+    fn supports(&self, node: Node<'_>) -> bool;
+
+    /// Copies a tensor to the device, where it can be the input of many calls.
+    fn upload(&self, tensor: &Tensor) -> Result<Data> {
+        Ok(Data::Host(tensor.clone()))
+    }
+
+    /// Does all the work that does not depend on the symbols' values, such as fusing and packing weights.
+    /// The graph holds only supported nodes. The result must stay valid after the backend is dropped.
+    fn compile(&self, graph: &Graph, options: &Options) -> Result<Box<dyn Executable>>;
+}
+
+/// A compiled graph, shared by all callers.
+pub trait Executable: Send + Sync {
+    /// The steps of a run, in order.
+    fn kernels(&self) -> Vec<KernelInfo>;
+
+    /// Turns sizes into a memory plan and launch arguments. The result must stay valid after this is dropped.
+    fn bind(&self, sizes: &Bindings) -> Result<Box<dyn Plan>>;
+}
+
+/// A compiled graph with its sizes bound. One caller at a time runs it; callers at the same time get one each.
+pub trait Plan: Send {
+    /// Computes the graph's outputs, in order. The plan must still be usable after an error.
+    fn run(&mut self, call: Call<'_>) -> Result<Vec<Data>>;
+
+    /// What the plan holds and does.
+    fn stats(&self) -> PlanStats {
+        PlanStats::default()
+    }
+}
+
+/// The arguments of one run of a [`Plan`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Call<'a> {
+    /// One for each input of the graph, of the bound type and shape. Data on a device that the backend does not
+    /// know as its own is read with [`Data::to_host`].
+    pub inputs: &'a [Data],
+    /// For each output, whether it should stay on the device. Those beyond the end go to the host.
+    pub keep: &'a [bool],
+    /// If present, the run is timed, and its kernels and transfers are added here.
+    pub events: Option<&'a mut Vec<Event>>,
+}
+
+impl<'a> Call<'a> {
+    /// An untimed call with all outputs on the host.
+    pub fn new(inputs: &'a [Data]) -> Self {
+        Self { inputs, keep: &[], events: None }
+    }
+
+    /// Whether output number `output` should stay on the device.
+    pub fn keeps(&self, output: usize) -> bool {
+        self.keep.get(output) == Some(&true)
+    }
+}
+
+/// Figures about a [`Plan`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PlanStats {
+    /// The device memory that holds packed weights, which plans of one executable share.
+    pub weight_bytes: usize,
+    /// The device memory that a run needs for its intermediate values.
+    pub scratch_bytes: usize,
+    /// The compute dispatches in a run, on a device that has such a thing.
+    pub dispatches: Option<usize>,
+}
+
+impl PlanStats {
+    /// The figures of a plan.
+    pub fn new(weight_bytes: usize, scratch_bytes: usize, dispatches: Option<usize>) -> Self {
+        Self { weight_bytes, scratch_bytes, dispatches }
+    }
+}

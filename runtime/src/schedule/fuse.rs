@@ -1,0 +1,96 @@
+//! Groups the nodes of a graph into kernels.
+//!
+//! A group is a set of maps of one shape, perhaps headed by an operation whose epilogue they are, or ended by a
+//! reduction whose prologue they are. It runs at the place of its last node. That is sound as long as nothing
+//! outside has read from it before, so a group is *open* to new members only until something does. Its values that
+//! are read later become extra outputs: nothing is ever computed twice.
+
+use ferrule_graph::{Graph, Node, Op};
+
+/// Bounds the size of generated kernels and the time to compile them.
+const MOST_NODES: usize = 48;
+/// Bounds the number of buffers that a kernel takes, which a GPU passes in a small block of constants.
+const MOST_BUFFERS: usize = 10;
+
+pub(super) struct Group<'g> {
+    /// In the graph's order.
+    pub(super) nodes: Vec<Node<'g>>,
+    /// Those whose values are read outside.
+    pub(super) outputs: Vec<Node<'g>>,
+}
+
+struct Fuser<'g> {
+    /// The members of the group that ends with each node; empty for other nodes.
+    members: Vec<Vec<Node<'g>>>,
+    /// For each node, the last node of its group.
+    last: Vec<usize>,
+    /// For the last node of each group, whether more may join.
+    open: Vec<bool>,
+    /// For each node, how often other nodes and the graph's outputs read it.
+    reads: Vec<usize>,
+}
+
+/// Every node in exactly one group, and the groups in an order in which they can run.
+pub(super) fn fuse<'g>(graph: &'g Graph, carries_epilogue: &dyn Fn(Node<'_>) -> bool) -> Vec<Group<'g>> {
+    let mut reads = vec![0; graph.len()];
+    let all_reads = graph.nodes().flat_map(Node::inputs).chain(graph.outputs().map(|(_, node)| node));
+    all_reads.for_each(|node| reads[node.index()] += 1);
+    let members = graph.nodes().map(|node| vec![node]).collect();
+    let mut fuser = Fuser { members, last: (0..graph.len()).collect(), open: vec![false; graph.len()], reads };
+
+    for node in graph.nodes() {
+        let is_map = matches!(node.op(), Op::Map(_));
+        if is_map || matches!(node.op(), Op::Reduce { .. }) {
+            // The latest input first: of two convolutions that meet in a sum, the later one then takes it.
+            let mut inputs: Vec<Node<'_>> = node.inputs().collect();
+            inputs.sort_by_key(|input| std::cmp::Reverse(fuser.last[input.index()]));
+            inputs.into_iter().for_each(|input| fuser.try_join(input, node));
+        }
+        fuser.close_inputs_of(node);
+        let is_head = *node.op() == Op::MatMul || node.op().is_composite();
+        fuser.open[node.index()] = is_map || (is_head && carries_epilogue(node));
+    }
+    let groups = fuser.members.iter().filter(|nodes| !nodes.is_empty());
+    groups.map(|nodes| Group { nodes: nodes.clone(), outputs: fuser.read_outside(nodes) }).collect()
+}
+
+impl<'g> Fuser<'g> {
+    /// Moves the group of `input` into that of `node`, if they can be one kernel.
+    fn try_join(&mut self, input: Node<'g>, node: Node<'g>) {
+        let (from, to) = (self.last[input.index()], node.index());
+        if from == to || !self.open[from] {
+            return;
+        }
+        let mut nodes = [&self.members[from][..], &self.members[to]].concat();
+        nodes.sort_by_key(|node| node.index());
+        let outputs = self.read_outside(&nodes);
+        let operations = nodes.iter().filter(|node| !matches!(node.op(), Op::Map(_))).count();
+        let fits = match node.op() {
+            Op::Reduce { .. } => outputs == [node],
+            _ => input.shape() == node.shape(),
+        };
+        let is_small = nodes.len() <= MOST_NODES && outputs.len() + external_inputs(&nodes).len() <= MOST_BUFFERS;
+        if fits && is_small && operations <= 1 {
+            nodes.iter().for_each(|member| self.last[member.index()] = to);
+            (self.members[from], self.members[to]) = (Vec::new(), nodes);
+        }
+    }
+
+    fn close_inputs_of(&mut self, node: Node<'g>) {
+        node.inputs().for_each(|input| self.open[self.last[input.index()]] = false);
+    }
+
+    fn read_outside(&self, nodes: &[Node<'g>]) -> Vec<Node<'g>> {
+        let inside =
+            |node: &Node<'g>| nodes.iter().flat_map(|user| user.inputs()).filter(|input| input == node).count();
+        nodes.iter().filter(|node| self.reads[node.index()] > inside(node)).copied().collect()
+    }
+}
+
+fn external_inputs(nodes: &[Node<'_>]) -> Vec<usize> {
+    let inputs = nodes.iter().flat_map(|node| node.inputs()).filter(|input| !nodes.contains(input));
+    let mut indices: Vec<usize> = inputs.map(Node::index).collect();
+    indices.sort_unstable();
+    indices.dedup();
+    indices
+}

@@ -1,0 +1,255 @@
+//! Turns fused groups into kernels, and gives every value a place in a buffer.
+//!
+//! A result takes the order of axes that costs least: channels-last after a convolution, that of its operands
+//! after a map, and that of its reader where a transposition follows. A copy is made only where a kernel needs an
+//! order that its input lacks, or where strides cannot express a reshape.
+
+use std::collections::HashMap;
+
+use ferrule_graph::{DType, Graph, Instr, Node, Op, Program, Reg, Scalar, Shape, Size, View};
+
+use super::fuse::Group;
+use super::operand::{channels_last, row_major};
+use super::{Buffer, Kernel, Operand, Schedule, Storage};
+use crate::KernelInfo;
+
+struct Lowering<'g> {
+    schedule: Schedule,
+    /// Where each node's value lies, by the node's index. Values inside a kernel lie nowhere.
+    places: HashMap<usize, Operand>,
+    /// The nodes that read each node, by its index.
+    readers: Vec<Vec<Node<'g>>>,
+    /// Dense copies that have been made, by the node's index and the order.
+    copies: HashMap<(usize, Vec<usize>), Operand>,
+}
+
+pub(super) fn lower<'g>(graph: &'g Graph, groups: &[Group<'g>]) -> Schedule {
+    let mut readers = vec![Vec::new(); graph.len()];
+    graph.nodes().for_each(|node| node.inputs().for_each(|input| readers[input.index()].push(node)));
+    let mut lowering =
+        Lowering { schedule: Schedule::default(), places: HashMap::new(), readers, copies: HashMap::new() };
+    for (position, (_, node)) in graph.inputs().enumerate() {
+        lowering.place(node, Storage::Input(position), &row_major(node.shape().rank()));
+    }
+    groups.iter().for_each(|group| lowering.group(group));
+    graph.outputs().enumerate().for_each(|(position, (_, node))| lowering.output(position, node));
+    lowering.schedule
+}
+
+impl<'g> Lowering<'g> {
+    fn group(&mut self, group: &Group<'g>) {
+        let node = group.nodes.iter().copied().find(|node| !matches!(node.op(), Op::Map(_))).unwrap_or(group.nodes[0]);
+        match node.op() {
+            Op::Input => {}
+            Op::Constant(tensor) => {
+                self.place(node, Storage::Constant(tensor.clone()), &row_major(node.shape().rank()));
+            }
+            Op::View(view) => self.view(node, view),
+            Op::Pad { before, value } => self.pad(node, before, *value),
+            Op::Concat { axis } => self.concat(node, *axis),
+            Op::Scatter { .. } => self.scatter(node),
+            _ => self.compute(group, node),
+        }
+    }
+
+    fn view(&mut self, node: Node<'g>, view: &View) {
+        let source = node.input(0);
+        let viewed = self.at(source).view(view, node.shape()).unwrap_or_else(|| {
+            let dense = self.dense(source, &row_major(source.shape().rank()), node);
+            let reshaped = Operand::dense(dense.buffer, dense.dtype, node.shape(), &row_major(node.shape().rank()));
+            Operand { offset: dense.offset, ..reshaped }
+        });
+        self.places.insert(node.index(), viewed);
+    }
+
+    fn pad(&mut self, node: Node<'g>, before: &[Size], value: Scalar) {
+        let input = self.at(node.input(0));
+        let whole = self.place(node, Storage::Scratch, &order_like(std::slice::from_ref(&input), node.shape()));
+        self.map("Fill", Program::single(Instr::Const(value), node.dtype()), Vec::new(), whole.clone(), node);
+        let axes = before.iter().zip(&input.shape).enumerate();
+        let inside = axes.fold(whole, |view, (axis, (start, len))| view.slice(axis, start, len, 1));
+        self.copy(input, inside, node);
+    }
+
+    fn concat(&mut self, node: Node<'g>, axis: usize) {
+        let parts: Vec<Operand> = node.inputs().map(|part| self.at(part)).collect();
+        let order = self.order_for_reader(node).unwrap_or_else(|| order_like(&parts, node.shape()));
+        let whole = self.place(node, Storage::Scratch, &order);
+        let mut start = Size::ZERO;
+        for part in parts {
+            let len = part.shape[axis].clone();
+            self.copy(part, whole.slice(axis, &start, &len, 1), node);
+            start = start + len;
+        }
+    }
+
+    fn scatter(&mut self, node: Node<'g>) {
+        let inputs =
+            node.inputs().skip(1).map(|input| self.dense(input, &row_major(input.shape().rank()), node)).collect();
+        let output = self.place(node, Storage::Scratch, &row_major(node.shape().rank()));
+        self.copy(self.at(node.input(0)), output.clone(), node);
+        self.schedule.kernels.push(Kernel {
+            op: Some(node.op().clone()),
+            inputs,
+            program: Program::single(Instr::Produced, node.dtype()),
+            operands: Vec::new(),
+            shape: node.shape().clone(),
+            outputs: vec![output],
+            info: info(&[node]),
+        });
+    }
+
+    /// The kernel of a group whose one node that is no map, or else whose first node, is `main`.
+    fn compute(&mut self, group: &Group<'g>, main: Node<'g>) {
+        let rank = main.shape().rank();
+        let is_reduce = matches!(main.op(), Op::Reduce { .. });
+        let shape = if is_reduce { main.input(0).shape() } else { main.shape() };
+        let results = if is_reduce { &[main.input(0)][..] } else { &group.outputs };
+        let (program, operands) = self.program(&group.nodes, results, shape);
+
+        let wanted = self.order_for_reader(group.outputs[0]);
+        let (inputs, order) = match main.op() {
+            Op::Map(_) => (Vec::new(), wanted.unwrap_or_else(|| order_like(&operands, shape))),
+            Op::Reduce { .. } => (Vec::new(), order_like(&operands, shape)),
+            Op::MatMul => {
+                let order = wanted.filter(|order| order[rank - 1] == rank - 1).unwrap_or_else(|| row_major(rank));
+                (main.inputs().map(|input| self.at(input)).collect(), order)
+            }
+            Op::Conv { .. } | Op::Pool { .. } => {
+                let image = self.dense(main.input(0), &channels_last(rank), main);
+                let weights = main.inputs().skip(1).map(|weights| self.at(weights));
+                ([image].into_iter().chain(weights).collect(), channels_last(rank))
+            }
+            _ => {
+                let inputs = main.inputs().map(|input| self.dense(input, &row_major(input.shape().rank()), main));
+                (inputs.collect(), row_major(rank))
+            }
+        };
+        let outputs = group.outputs.iter().map(|&node| self.place(node, Storage::Scratch, &order)).collect();
+        let op = Some(main.op()).filter(|op| !matches!(op, Op::Map(_))).cloned();
+        let (shape, info) = (shape.clone(), info(&group.nodes));
+        self.schedule.kernels.push(Kernel { op, inputs, program, operands, shape, outputs, info });
+    }
+
+    /// The maps among `nodes` as one program that gives `results`, and what it reads.
+    fn program(&self, nodes: &[Node<'g>], results: &[Node<'g>], shape: &Shape<Size>) -> (Program, Vec<Operand>) {
+        let (mut program, mut operands) = (Program::default(), Vec::new());
+        let mut regs = HashMap::<usize, Reg>::new();
+        let mut read = |node: Node<'g>, program: &mut Program, regs: &HashMap<usize, Reg>| {
+            regs.get(&node.index()).copied().unwrap_or_else(|| {
+                let operand = self.at(node).broadcast(shape);
+                let position = operands.iter().take_while(|known| **known != operand).count();
+                operands.extend((position == operands.len()).then_some(operand));
+                program.push(Instr::Operand(position), node.dtype())
+            })
+        };
+        for &node in nodes {
+            let reg = match node.op() {
+                Op::Map(step) => {
+                    let inputs: Vec<Reg> = node.inputs().map(|input| read(input, &mut program, &regs)).collect();
+                    program.inline(step, &inputs)[0]
+                }
+                Op::Reduce { .. } => continue,
+                _ => program.push(Instr::Produced, node.dtype()),
+            };
+            regs.insert(node.index(), reg);
+        }
+        for &result in results {
+            let reg = read(result, &mut program, &regs);
+            program.push_output(reg);
+        }
+        (program, operands)
+    }
+
+    /// The order in which the first reader of `node` that cares would like to find it.
+    fn order_for_reader(&self, node: Node<'g>) -> Option<Vec<usize>> {
+        let rank = node.shape().rank();
+        let wish = |reader: &Node<'g>| match reader.op() {
+            Op::Conv { .. } | Op::Pool { .. } if reader.input(0) == node => Some(channels_last(rank)),
+            Op::Softmax | Op::Norm { .. } => Some(row_major(rank)),
+            Op::View(View::Permute(order)) => {
+                let is_reshape = |next: &Node<'_>| *next.op() == Op::View(View::Reshape);
+                let next = &self.readers[reader.index()];
+                (self.readers[node.index()].len() == 1 && next.iter().all(is_reshape)).then(|| order.clone())
+            }
+            _ => None,
+        };
+        match &self.readers[node.index()][..] {
+            [] => Some(row_major(rank)),
+            readers => readers.iter().find_map(wish),
+        }
+    }
+
+    /// Hands over the buffer that holds a graph's output as it is, or else copies.
+    fn output(&mut self, position: usize, node: Node<'g>) {
+        let (value, order) = (self.at(node), row_major(node.shape().rank()));
+        let buffer = &mut self.schedule.buffers[value.buffer];
+        let fills_buffer = value.offset == 0 && value.is_dense_in(&order) && buffer.len == Size::product(node.shape());
+        if fills_buffer && matches!(buffer.storage, Storage::Scratch) {
+            buffer.storage = Storage::Output(position);
+        } else {
+            let output = self.allocate(Storage::Output(position), node.dtype(), node.shape(), &order);
+            self.copy(value, output, node);
+        }
+    }
+
+    /// The value of `node` without gaps in `order`, copied for `reader` if need be.
+    fn dense(&mut self, node: Node<'g>, order: &[usize], reader: Node<'g>) -> Operand {
+        let (value, key) = (self.at(node), (node.index(), order.to_vec()));
+        if value.is_dense_in(order) {
+            return Operand { offset: value.offset, ..Operand::dense(value.buffer, value.dtype, &value.shape, order) };
+        }
+        if !self.copies.contains_key(&key) {
+            let copy = self.allocate(Storage::Scratch, node.dtype(), node.shape(), order);
+            self.copy(value, copy.clone(), reader);
+            self.copies.insert(key.clone(), copy);
+        }
+        self.copies[&key].clone()
+    }
+
+    fn copy(&mut self, from: Operand, to: Operand, node: Node<'g>) {
+        let from = Operand { shape: to.shape.clone(), ..from };
+        self.map("Copy", Program::single(Instr::Operand(0), from.dtype), vec![from], to, node);
+    }
+
+    fn map(&mut self, name: &str, program: Program, operands: Vec<Operand>, output: Operand, node: Node<'g>) {
+        let (shape, info) = (output.shape.clone(), KernelInfo::new(name, node.origins().into()));
+        let kernel = Kernel { op: None, inputs: Vec::new(), program, operands, shape, outputs: vec![output], info };
+        self.schedule.kernels.push(kernel);
+    }
+
+    fn at(&self, node: Node<'g>) -> Operand {
+        self.places[&node.index()].clone()
+    }
+
+    fn place(&mut self, node: Node<'g>, storage: Storage, order: &[usize]) -> Operand {
+        let operand = self.allocate(storage, node.dtype(), node.shape(), order);
+        self.places.insert(node.index(), operand.clone());
+        operand
+    }
+
+    fn allocate(&mut self, storage: Storage, dtype: DType, shape: &Shape<Size>, order: &[usize]) -> Operand {
+        self.schedule.buffers.push(Buffer { storage, dtype, len: Size::product(shape) });
+        Operand::dense(self.schedule.buffers.len() - 1, dtype, shape, order)
+    }
+}
+
+/// The order of the first operand that has an element for each of the result's.
+fn order_like(operands: &[Operand], shape: &Shape<Size>) -> Vec<usize> {
+    operands.iter().find(|operand| !operand.repeats()).map_or_else(|| row_major(shape.rank()), Operand::order)
+}
+
+fn info(nodes: &[Node<'_>]) -> KernelInfo {
+    const NAMED: usize = 5;
+    let mut nodes = nodes.to_vec();
+    nodes.sort_by_key(|node| matches!(node.op(), Op::Map(_)));
+    let mut names: Vec<String> = nodes.iter().take(NAMED).map(|node| node.op().name()).collect();
+    names.extend((nodes.len() > NAMED).then(|| format!("{} more", nodes.len() - NAMED)));
+    let mut origins = Vec::new();
+    for origin in nodes.iter().flat_map(|node| node.origins()) {
+        if !origins.contains(origin) {
+            origins.push(origin.clone());
+        }
+    }
+    KernelInfo::new(names.join("+"), origins)
+}

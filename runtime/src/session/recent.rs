@@ -1,0 +1,42 @@
+//! A bounded cache that forgets what was used longest ago.
+
+use std::collections::VecDeque;
+
+/// A few items, the most recently used first.
+pub(super) struct Recent<T> {
+    items: VecDeque<T>,
+    capacity: usize,
+}
+
+impl<T> Recent<T> {
+    pub(super) fn new(capacity: usize) -> Self {
+        Self { items: VecDeque::new(), capacity }
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
+        self.items.iter()
+    }
+
+    pub(super) fn insert(&mut self, item: T) {
+        self.items.push_front(item);
+        self.items.truncate(self.capacity);
+    }
+
+    /// Removes the first item that is `wanted`.
+    pub(super) fn take(&mut self, wanted: impl Fn(&T) -> bool) -> Option<T> {
+        self.items.remove(self.items.iter().position(wanted)?)
+    }
+
+    /// The first answer that an item gives, which counts as a use of it.
+    pub(super) fn find_map<U>(&mut self, ask: impl Fn(&T) -> Option<U>) -> Option<U> {
+        let (position, answer) = self.items.iter().enumerate().find_map(|(i, item)| Some((i, ask(item)?)))?;
+        let item = self.items.remove(position)?;
+        self.items.push_front(item);
+        Some(answer)
+    }
+
+    /// Forgets every item, and says whether there was one.
+    pub(super) fn clear(&mut self) -> bool {
+        !std::mem::take(&mut self.items).is_empty()
+    }
+}

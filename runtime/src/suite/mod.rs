@@ -1,0 +1,1 @@
+//! Holds a backend to the interpreter.
