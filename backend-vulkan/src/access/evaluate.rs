@@ -1,0 +1,159 @@
+//! Generates the code of a [`Fused`] program.
+//!
+//! Memory is read and written in vectors where it can be, but the program runs on each lane in turn: a GPU's
+//! arithmetic is scalar anyway.
+
+use cubecl::ir::dialect::vector::{CompositeConstructOp, CompositeExtractOp};
+use cubecl::ir::pliron::r#type::Typed;
+use cubecl::ir::pliron::value::Value;
+use cubecl::ir::types::VectorType;
+use cubecl::prelude::*;
+use ferrule_runtime::graph::DType;
+
+use super::fused::{Fused, FusedExpand, PortExpand, Step};
+use super::{Strides, snapshot};
+use crate::scalar::{binary, cast, decode, encode, unary};
+
+/// Values to be written together.
+#[derive(CubeType)]
+pub(crate) struct Burst<T: CubePrimitive> {
+    indices: Sequence<usize>,
+    wanted: Sequence<bool>,
+    values: Sequence<T>,
+}
+
+#[cube]
+impl<T: CubePrimitive> Burst<T> {
+    pub(crate) fn new() -> Burst<T> {
+        Burst::<T> { indices: Sequence::new(), wanted: Sequence::new(), values: Sequence::new() }
+    }
+
+    /// Adds the value for element `index`, which need not exist unless it is `wanted`.
+    pub(crate) fn push(&mut self, index: usize, wanted: bool, value: T) {
+        self.indices.push(select(wanted, index, 0usize));
+        self.wanted.push(wanted);
+        self.values.push(snapshot::<T>(value));
+    }
+}
+
+#[cube]
+impl Fused {
+    /// The elements that each read or write covers, from a multiple of it on.
+    pub(crate) fn width(&self) -> comptime_type!(usize) {
+        intrinsic!(|_| self.width)
+    }
+
+    /// The program's first result at element `index`.
+    pub(crate) fn read<T: CubePrimitive>(&self, index: usize) -> T {
+        intrinsic!(|scope| join(scope, self.evaluate(scope, index, None).results.swap_remove(0)).into())
+    }
+
+    /// Runs a program that takes no value from the kernel, and stores its results.
+    pub(crate) fn run(&self, index: usize) {
+        intrinsic!(|scope| self.store(scope, self.evaluate(scope, index, None)))
+    }
+
+    /// Runs the program on `value`, and stores its results.
+    pub(crate) fn write<T: CubePrimitive>(&self, index: usize, value: T) {
+        intrinsic!(|scope| self.store(scope, self.evaluate(scope, index, Some(value.read_value(scope)))))
+    }
+
+    /// Like `write` for each value, but with all loads before the first store, so that their latencies overlap.
+    pub(crate) fn write_all<T: CubePrimitive>(&self, burst: &Burst<T>) {
+        intrinsic!(|scope| {
+            let elements = burst.indices.iter_cloned().zip(burst.values.iter_cloned());
+            let evaluated = elements.map(|(index, value)| self.evaluate(scope, index, Some(value.read_value(scope))));
+            for (element, wanted) in evaluated.collect::<Vec<_>>().into_iter().zip(burst.wanted.iter_cloned()) {
+                if_expand(scope, wanted, |scope| self.store(scope, element));
+            }
+        })
+    }
+}
+
+/// One value for each element of a vector.
+type Lanes = Vec<Value>;
+
+struct Evaluated {
+    coordinates: SequenceExpand<usize>,
+    results: Vec<Lanes>,
+}
+
+impl FusedExpand {
+    fn evaluate(&self, scope: &Scope, index: NativeExpand<usize>, produced: Option<Value>) -> Evaluated {
+        let coordinates = self.axes.__expand_coordinates_method(scope, index);
+        let each = |lane: &dyn Fn(usize) -> Value| (0..self.width).map(lane).collect::<Lanes>();
+        let mut values: Vec<Lanes> = Vec::with_capacity(self.steps.len());
+        for &(step, dtype) in &self.steps {
+            let dtype_of = |step: usize| self.steps[step].1;
+            values.push(match step {
+                Step::Produced => split(scope, produced.expect("only an epilogue has a produced value"), self.width),
+                Step::Operand(i) => self.operands[i].load(scope, &coordinates, self.width),
+                Step::Constant(i) => vec![self.constants[i].value(scope); self.width],
+                Step::Index(i) => each(&|lane| {
+                    let position = lane_position::expand(scope, &self.indices[i], &coordinates, lane);
+                    cast(scope, position.read_value(scope), DType::U32, dtype)
+                }),
+                Step::Cast(a) => each(&|lane| cast(scope, values[a][lane], dtype_of(a), dtype)),
+                Step::Unary(op, a) => each(&|lane| unary(scope, op, values[a][lane], dtype_of(a))),
+                Step::Binary(op, a, b) => {
+                    each(&|lane| binary(scope, op, [values[a][lane], values[b][lane]], dtype_of(a)))
+                }
+                Step::Select(test, a, b) => each(&|lane| {
+                    let [test, a, b] = [test, a, b].map(|step| values[step][lane]);
+                    choose::expand::<f32>(scope, test.into(), a.into(), b.into()).read_value(scope)
+                }),
+            });
+        }
+        Evaluated { coordinates, results: self.results.iter().map(|&step| values[step].clone()).collect() }
+    }
+
+    fn store(&self, scope: &Scope, element: Evaluated) {
+        for (output, lanes) in self.outputs.iter().zip(element.results) {
+            output.store(scope, &element.coordinates, lanes);
+        }
+    }
+}
+
+impl PortExpand {
+    fn load(&self, scope: &Scope, coordinates: &SequenceExpand<usize>, width: usize) -> Lanes {
+        let load = |lane| self.memory.load(scope, lane_position::expand(scope, &self.strides, coordinates, lane));
+        let bits = match self.memory.width {
+            _ if self.repeats => vec![load(0); width],
+            1 => (0..width).map(load).collect(),
+            _ => split(scope, load(0), width),
+        };
+        bits.into_iter().map(|bits| decode(scope, bits, self.memory.dtype)).collect()
+    }
+
+    fn store(&self, scope: &Scope, coordinates: &SequenceExpand<usize>, lanes: Lanes) {
+        let bits = lanes.into_iter().map(|value| encode(scope, value, self.memory.dtype)).collect();
+        let pieces = if self.memory.width == 1 { bits } else { vec![join(scope, bits)] };
+        for (lane, piece) in pieces.into_iter().enumerate() {
+            self.memory.store(scope, lane_position::expand(scope, &self.strides, coordinates, lane), piece);
+        }
+    }
+}
+
+#[cube]
+fn lane_position(strides: &Strides, coordinates: &Sequence<usize>, #[comptime] lane: usize) -> usize {
+    strides.position(coordinates) + strides.steps[0] * lane
+}
+
+/// A selection has the type of its values, whatever `T` is.
+#[cube]
+fn choose<T: CubePrimitive>(test: u32, a: T, b: T) -> T {
+    select(test != 0, a, b)
+}
+
+fn split(scope: &Scope, vector: Value, width: usize) -> Lanes {
+    let lane = |lane: usize| scope.register_with_result(&CompositeExtractOp::new(scope.ctx_mut(), vector, lane));
+    if width == 1 { vec![vector] } else { (0..width).map(lane).collect() }
+}
+
+fn join(scope: &Scope, lanes: Lanes) -> Value {
+    if let [only] = lanes[..] {
+        return only;
+    }
+    let vector = VectorType::get(scope.ctx(), lanes[0].get_type(scope.ctx()), lanes.len()).to_handle();
+    scope.register_with_result(&CompositeConstructOp::new(scope.ctx_mut(), vector, lanes))
+}

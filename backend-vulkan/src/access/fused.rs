@@ -1,0 +1,206 @@
+//! A scalar program bound to its operands and outputs.
+//!
+//! A kernel names an element only by its number in row-major order. Whatever strides the operands have, and whatever
+//! is computed on the way in or out, is the business of a [`Fused`]; a plain load or store is its simplest case.
+
+use cubecl::prelude::*;
+use ferrule_runtime::graph::{BinaryOp, DType, Instr, Program, Scalar as Number, UnaryOp};
+use ferrule_runtime::tensor_core::Layout;
+
+use super::{Axes, Constant, Memory, Strides, View};
+use crate::shader::argument;
+
+/// An instruction of a [`Program`], without the values of its constants. Steps name each other by position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Step {
+    /// The value that the kernel hands in.
+    Produced,
+    Operand(usize),
+    Constant(usize),
+    /// The position that these strides give.
+    Index(usize),
+    Cast(usize),
+    Unary(UnaryOp, usize),
+    Binary(BinaryOp, usize, usize),
+    Select(usize, usize, usize),
+}
+
+/// The description of a [`Fused`], before its vector width is chosen.
+#[derive(Clone)]
+pub(crate) struct Fusion {
+    shape: Vec<usize>,
+    steps: Vec<(Step, DType)>,
+    results: Vec<usize>,
+    constants: Vec<(Number, DType)>,
+    indices: Vec<Layout>,
+    operands: Vec<View>,
+    outputs: Vec<View>,
+}
+
+impl Fusion {
+    /// `program` run over `shape`, which all the views have. `size` evaluates its sizes.
+    pub(crate) fn new<E>(
+        program: &Program,
+        shape: &[usize],
+        (operands, outputs): (Vec<View>, Vec<View>),
+        size: impl Fn(&ferrule_runtime::graph::Size) -> Result<i64, E>,
+    ) -> Result<Self, E> {
+        let results = program.outputs().iter().map(|reg| reg.index()).collect();
+        let mut fusion = Self { results, operands, outputs, ..Self::empty(shape) };
+        for (instr, dtype) in program.instrs() {
+            match *instr {
+                Instr::Const(value) => fusion.constant(value, dtype),
+                Instr::Size(ref value) => fusion.constant(Number::Int(size(value)?), dtype),
+                Instr::Index(axis) => fusion.index(axis, dtype),
+                Instr::Operand(i) => fusion.push(Step::Operand(i), dtype),
+                Instr::Produced => fusion.push(Step::Produced, dtype),
+                Instr::Cast(a) => fusion.push(Step::Cast(a.index()), dtype),
+                Instr::Unary(op, a) => fusion.push(Step::Unary(op, a.index()), dtype),
+                Instr::Binary(op, a, b) => fusion.push(Step::Binary(op, a.index(), b.index()), dtype),
+                Instr::Select(a, b, c) => fusion.push(Step::Select(a.index(), b.index(), c.index()), dtype),
+                _ => unreachable!("the backend does not claim a map with {instr:?}"),
+            };
+        }
+        Ok(fusion)
+    }
+
+    fn empty(shape: &[usize]) -> Self {
+        let (steps, constants, indices, operands, outputs) = Default::default();
+        Self { shape: shape.to_vec(), steps, results: vec![0], constants, indices, operands, outputs }
+    }
+
+    /// Reads the elements of `view`.
+    pub(crate) fn load(view: &View) -> Self {
+        Self { steps: vec![(Step::Operand(0), view.dtype)], operands: vec![view.clone()], ..Self::empty(view.shape()) }
+    }
+
+    /// Writes what the kernel produces to `view`.
+    pub(crate) fn store(view: &View) -> Self {
+        Self { steps: vec![(Step::Produced, view.dtype)], ..Self::empty(view.shape()) }.stored_in(view)
+    }
+
+    /// Gives each element of `shape` its index along `axis`.
+    pub(crate) fn iota(shape: &[usize], axis: usize, dtype: DType) -> Self {
+        let mut fusion = Self::empty(shape);
+        fusion.index(axis, dtype);
+        fusion
+    }
+
+    /// Stores the only result in `view`, converted to its type.
+    pub(crate) fn stored_in(mut self, view: &View) -> Self {
+        if self.dtype() != view.dtype {
+            self.results = vec![self.push(Step::Cast(self.results[0]), view.dtype)];
+        }
+        Self { outputs: vec![view.clone()], ..self }
+    }
+
+    /// Runs the axes in another order: axis `i` becomes what axis `order[i]` was.
+    pub(crate) fn permute(mut self, order: &[usize]) -> Self {
+        self.shape = order.iter().map(|&axis| self.shape[axis]).collect();
+        let views = self.operands.iter_mut().chain(&mut self.outputs).map(|view| &mut view.layout);
+        views.chain(&mut self.indices).for_each(|layout| *layout = layout.permute(order));
+        self
+    }
+
+    pub(crate) fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    pub(crate) fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The type of the first result.
+    pub(crate) fn dtype(&self) -> DType {
+        self.steps[self.results[0]].1
+    }
+
+    /// The outputs, then the operands.
+    pub(crate) fn views(&self) -> impl Iterator<Item = &View> {
+        self.outputs.iter().chain(&self.operands)
+    }
+
+    fn push(&mut self, step: Step, dtype: DType) -> usize {
+        self.steps.push((step, dtype));
+        self.steps.len() - 1
+    }
+
+    fn constant(&mut self, value: Number, dtype: DType) -> usize {
+        self.constants.push((value, dtype));
+        self.push(Step::Constant(self.constants.len() - 1), dtype)
+    }
+
+    fn index(&mut self, axis: usize, dtype: DType) -> usize {
+        let axes = self.shape.iter().enumerate().map(|(i, &size)| (size, isize::from(i == axis)));
+        self.indices.push(Layout::new(axes, 0));
+        self.push(Step::Index(self.indices.len() - 1), dtype)
+    }
+
+    /// The layouts of the outputs, operands and indices, coalesced.
+    fn layouts(&self) -> (Axes, Vec<Layout>) {
+        let views = self.views().map(|view| view.layout.clone());
+        let mut layouts: Vec<_> = views.chain(self.indices.iter().cloned()).collect();
+        layouts.push(Layout::dense(&self.shape));
+        (Axes::coalesce(&mut layouts), layouts)
+    }
+
+    /// Four if that many neighbours always lie along one axis, and else one.
+    pub(crate) fn widest(&self) -> usize {
+        let (_, layouts) = self.layouts();
+        if layouts[0].shape().last().is_some_and(|size| size % 4 == 0) { 4 } else { 1 }
+    }
+
+    /// The form for a kernel that handles `width` elements at a time: one, or [`widest`](Self::widest).
+    pub(crate) fn build(&self, width: usize) -> Fused {
+        let (axes, layouts) = self.layouts();
+        let mut layouts = layouts.into_iter();
+        let mut ports = |views: &[View], open: fn(&View, usize) -> Memory| {
+            views.iter().zip(&mut layouts).map(|(view, layout)| Port::new(&view.with(layout), width, open)).collect()
+        };
+        Fused {
+            axes,
+            outputs: ports(&self.outputs, Memory::writing),
+            operands: ports(&self.operands, Memory::reading),
+            indices: layouts.take(self.indices.len()).map(|layout| Strides::new(&layout)).collect(),
+            constants: self.constants.iter().map(|&(value, dtype)| Constant::new(value, dtype)).collect(),
+            steps: self.steps.clone(),
+            results: self.results.clone(),
+            width,
+        }
+    }
+}
+
+argument! {
+    /// An operand or an output.
+    struct Port {
+        memory: Memory,
+        strides: Strides,
+    }
+    comptime {
+        /// Whether the lanes of a vector are all one element.
+        repeats: bool,
+    }
+}
+
+impl Port {
+    fn new(view: &View, width: usize, open: fn(&View, usize) -> Memory) -> Self {
+        let last = view.shape().len() - 1;
+        let memory = open(view, if view.has_vectors_along(last) { width } else { 1 });
+        Self { memory, strides: Strides::new(&view.layout), repeats: width > 1 && view.layout.strides()[last] == 0 }
+    }
+}
+
+argument! {
+    struct Fused {
+        axes: Axes,
+        outputs: Vec<Port>,
+        operands: Vec<Port>,
+        indices: Vec<Strides>,
+        constants: Vec<Constant>,
+    }
+    comptime {
+        steps: Vec<(Step, DType)>,
+        results: Vec<usize>,
+        width: usize,
+    }
+}

@@ -1,0 +1,186 @@
+//! Typed buffers as kernels see them.
+//!
+//! In registers a boolean is a `u32` of zero or one, and a half-precision float is an `f32`, so that neither needs
+//! more of a device than to load and store small integers.
+
+use cubecl::ir::dialect::memory::{IndexOp, StoreOp};
+use cubecl::ir::pliron::value::Value;
+use cubecl::ir::{ExpandValue, FloatKind, IntKind, UIntKind};
+use cubecl::prelude::*;
+use ferrule_runtime::graph::DType;
+use ferrule_runtime::tensor_core::Layout;
+
+use crate::driver::Region;
+use crate::scalar::{decode, encode};
+use crate::shader::{Argument, Arguments};
+
+/// A strided tensor in device memory.
+#[derive(Clone, Debug)]
+pub(crate) struct View {
+    pub(crate) region: Region,
+    pub(crate) dtype: DType,
+    pub(crate) layout: Layout,
+}
+
+impl View {
+    pub(crate) fn with(&self, layout: Layout) -> Self {
+        Self { layout, ..*self }
+    }
+
+    pub(crate) fn shape(&self) -> &[usize] {
+        self.layout.shape()
+    }
+
+    pub(crate) fn elements(&self) -> usize {
+        self.layout.shape().elements()
+    }
+
+    /// Whether every four neighbours along `axis`, from a multiple of four on, are one aligned vector.
+    pub(crate) fn has_vectors_along(&self, axis: usize) -> bool {
+        let aligned = |(i, (size, stride)): (usize, (usize, isize))| match i == axis {
+            true => stride == 1 && size % 4 == 0,
+            false => stride % 4 == 0 || size == 1,
+        };
+        self.layout.offset() % 4 == 0
+            && self.region.address % (4 * self.dtype.bytes() as u64) == 0
+            && self.layout.axes().enumerate().all(aligned)
+    }
+}
+
+/// A buffer that is accessed `width` elements at a time. Positions count elements whatever the width.
+pub(crate) struct Memory {
+    region: Region,
+    dtype: DType,
+    width: usize,
+    written: bool,
+}
+
+impl Memory {
+    pub(crate) fn reading(view: &View, width: usize) -> Self {
+        Self { region: view.region, dtype: view.dtype, width, written: false }
+    }
+
+    pub(crate) fn writing(view: &View, width: usize) -> Self {
+        Self { written: true, ..Self::reading(view, width) }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct MemoryExpand {
+    buffer: Value,
+    pub(super) dtype: DType,
+    pub(super) width: usize,
+}
+
+impl Argument for Memory {
+    fn collect(&self, into: &mut Arguments) {
+        into.specialise(&(self.dtype, self.width));
+        into.region(self.region, self.written);
+    }
+
+    fn declare(&self, builder: &mut KernelBuilder) -> MemoryExpand {
+        define_scalar!(Stored);
+        define_size!(Width);
+        builder.register_type::<Stored>(stored_type(self.dtype));
+        builder.register_size::<Width>(self.width);
+        let element = Vector::<Stored, Width>::__expand_as_type(builder);
+        MemoryExpand { buffer: builder.buffer(element), dtype: self.dtype, width: self.width }
+    }
+}
+
+#[cube]
+impl Memory {
+    pub(crate) fn width(&self) -> comptime_type!(usize) {
+        intrinsic!(|_| self.width)
+    }
+
+    pub(crate) fn read<T: CubePrimitive>(&self, position: usize) -> T {
+        intrinsic!(|scope| decode(scope, self.load(scope, position), self.dtype).into())
+    }
+
+    pub(crate) fn write<T: CubePrimitive>(&self, position: usize, value: T) {
+        intrinsic!(|scope| self.store(scope, position, encode(scope, value.read_value(scope), self.dtype)))
+    }
+}
+
+impl MemoryExpand {
+    fn pointer(&self, scope: &Scope, position: NativeExpand<usize>) -> Value {
+        let index = position.__expand_div_method(scope, self.width.into()).read_value(scope);
+        scope.register_with_result(&IndexOp::maybe_checked(scope.ctx_mut(), self.buffer, index, false))
+    }
+
+    /// The stored bits, not yet decoded.
+    pub(super) fn load(&self, scope: &Scope, position: NativeExpand<usize>) -> Value {
+        ExpandValue::from(self.pointer(scope, position)).read_value(scope)
+    }
+
+    pub(super) fn store(&self, scope: &Scope, position: NativeExpand<usize>, bits: Value) {
+        let pointer = self.pointer(scope, position);
+        scope.register(&StoreOp::new(scope.ctx_mut(), pointer, bits));
+    }
+}
+
+/// The type that elements of `dtype` have in registers.
+pub(crate) fn register_type(dtype: DType) -> ElemType {
+    match dtype {
+        DType::F16 | DType::BF16 => FloatKind::F32.into(),
+        DType::Bool => UIntKind::U32.into(),
+        _ => stored_type(dtype),
+    }
+}
+
+/// The type that elements of `dtype` have in memory.
+pub(crate) fn stored_type(dtype: DType) -> ElemType {
+    match (dtype, dtype.bits()) {
+        (DType::F64, _) => FloatKind::F64.into(),
+        (DType::F32, _) => FloatKind::F32.into(),
+        (DType::I64, _) => IntKind::I64.into(),
+        (DType::I32, _) => IntKind::I32.into(),
+        (DType::I16, _) => IntKind::I16.into(),
+        (DType::I8, _) => IntKind::I8.into(),
+        (_, 64) => UIntKind::U64.into(),
+        (_, 32) => UIntKind::U32.into(),
+        (_, 16) => UIntKind::U16.into(),
+        _ => UIntKind::U8.into(),
+    }
+}
+
+// What `derive(CubeType)` would give, were the expanded type not our own.
+
+impl CubeType for Memory {
+    type ExpandType = MemoryExpand;
+}
+
+impl CubeDebug for MemoryExpand {}
+
+impl IntoExpand for MemoryExpand {
+    type Expand = Self;
+
+    fn into_expand(self, _: &Scope) -> Self {
+        self
+    }
+}
+
+impl ExpandTypeClone for MemoryExpand {
+    fn clone_unchecked(&self) -> Self {
+        *self
+    }
+}
+
+impl IntoMut for MemoryExpand {
+    fn into_mut(self, _: &Scope) -> Self {
+        self
+    }
+}
+
+impl AsRefExpand for MemoryExpand {
+    fn __expand_ref_method(&self, _: &Scope) -> &Self {
+        self
+    }
+}
+
+impl AsMutExpand for MemoryExpand {
+    fn __expand_ref_mut_method(&mut self, _: &Scope) -> &mut Self {
+        self
+    }
+}

@@ -1,0 +1,13 @@
+//! How kernels reach tensors: through strides, and through the scalar programs that are fused into them.
+
+mod constant;
+mod evaluate;
+mod fused;
+mod index;
+mod memory;
+
+pub(crate) use constant::Constant;
+pub(crate) use evaluate::Burst;
+pub(crate) use fused::{Fused, Fusion};
+pub(crate) use index::{Axes, Divisor, Strides, snapshot};
+pub(crate) use memory::{Memory, View, register_type};

@@ -1,0 +1,151 @@
+//! Finding and opening devices, and what they can run.
+
+use std::fmt;
+use std::sync::Arc;
+
+use ash::vk::PhysicalDeviceType as Kind;
+use ferrule_runtime::graph::{DType, Graph, Instr, Node, Op, PoolOp, Program, ReduceOp, Tensor};
+use ferrule_runtime::{Backend, Data, DeviceInfo, DeviceKind, Executable, Memory, Options};
+
+use crate::context::Context;
+use crate::driver::{Adapter, Instance};
+use crate::error::{Error, Result};
+use crate::executable::Compiled;
+use crate::kernels::tile::TILES;
+use crate::resident::Resident;
+use crate::scalar::{has_binary, has_unary};
+
+/// The variable that, set to 1, has every kernel and every Vulkan call checked.
+const VALIDATE: &str = "FERRULE_VULKAN_VALIDATE";
+
+/// One Vulkan device as a [`Backend`]. Clones share the device and its compiled kernels.
+#[derive(Clone)]
+pub struct Vulkan {
+    pub(crate) context: Arc<Context>,
+}
+
+impl Vulkan {
+    /// Opens the best device: a discrete GPU before an integrated one, and a software driver last.
+    pub fn new() -> Result<Self, Error> {
+        Self::open(best(&adapters()?))
+    }
+
+    /// Opens the device at `index` in [`devices`](Self::devices).
+    pub fn open(index: usize) -> Result<Self, Error> {
+        let adapters = adapters()?;
+        let adapter = adapters.get(index).ok_or(Error::NoSuchDevice { index, count: adapters.len() })?;
+        Ok(Self { context: Context::new(id(index), adapter.clone(), TILES)? })
+    }
+
+    /// Describes the machine's devices without opening them. Where there is none, it gives [`Error::NoDriver`].
+    pub fn devices() -> Result<Vec<(DeviceInfo, Memory)>, Error> {
+        Ok(adapters()?.iter().enumerate().map(|(i, adapter)| (describe(id(i), adapter), memory(adapter))).collect())
+    }
+
+    fn has_type(&self, dtype: DType) -> bool {
+        let features = self.context.device.adapter.features;
+        match dtype.bits() {
+            _ if dtype == DType::F64 => features.float64,
+            64 => features.int64,
+            32 => true,
+            16 => features.int16,
+            8 => features.int8,
+            _ => false,
+        }
+    }
+
+    fn runs_program(&self, program: &Program) -> bool {
+        program.instrs().all(|(instr, dtype)| match *instr {
+            _ if !self.has_type(dtype) => false,
+            Instr::Unary(op, a) => has_unary(op, program.dtype(a)),
+            Instr::Binary(op, a, _) => has_binary(op, program.dtype(a)),
+            Instr::Operand(_) | Instr::Const(_) | Instr::Index(_) | Instr::Size(_) => true,
+            _ => matches!(instr, Instr::Cast(_) | Instr::Select(..)),
+        })
+    }
+}
+
+impl Backend for Vulkan {
+    fn device(&self) -> DeviceInfo {
+        describe(self.context.id.clone(), &self.context.device.adapter)
+    }
+
+    fn memory(&self) -> Memory {
+        let (mut memory, (used, peak)) = (memory(&self.context.device.adapter), self.context.device.usage());
+        (memory.used, memory.peak) = (Some(used), Some(peak));
+        memory
+    }
+
+    fn supports(&self, node: Node<'_>) -> bool {
+        use ReduceOp::{ArgMax, ArgMin, Max, Mean, Min, Product, Sum};
+        let is_f32 = node.dtype() == DType::F32;
+        node.dtypes().all(|dtype| self.has_type(dtype))
+            && match node.op() {
+                Op::Map(program) => self.runs_program(program),
+                Op::View(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Gather { .. } | Op::Scatter { .. } => true,
+                Op::Scan(_) | Op::Sort { .. } => true,
+                // The runtime widens these, which gives them the tiled kernel and partial sums in f32.
+                Op::MatMul | Op::Reduce { .. } if node.dtype().is_half() => false,
+                Op::MatMul | Op::Reduce { op: Sum | Mean | Product | Min | Max | ArgMin | ArgMax, .. } => true,
+                Op::Conv { windows, .. } | Op::Pool { op: PoolOp::Max | PoolOp::Sum, windows } => {
+                    is_f32 && windows.len() == 2
+                }
+                Op::Softmax | Op::Norm { .. } => is_f32,
+                _ => false,
+            }
+    }
+
+    fn upload(&self, tensor: &Tensor) -> ferrule_runtime::Result<Data> {
+        Resident::upload(&self.context, tensor).map(Data::from).map_err(|error| self.context.report(error))
+    }
+
+    /// Half precision is not used yet, whatever the options allow.
+    fn compile(&self, graph: &Graph, _: &Options) -> ferrule_runtime::Result<Box<dyn Executable>> {
+        Ok(Box::new(Compiled::new(&self.context, graph).map_err(|fault| self.context.report(fault))?))
+    }
+}
+
+impl fmt::Debug for Vulkan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Vulkan").field(&self.context.id).field(&self.context.device.adapter.name).finish()
+    }
+}
+
+/// The crate's own tests validate unless the variable is 0.
+pub(crate) fn adapters() -> Result<Vec<Adapter>> {
+    Instance::get(std::env::var_os(VALIDATE).map_or(cfg!(test), |value| value == "1"))?.adapters()
+}
+
+pub(crate) fn best(adapters: &[Adapter]) -> usize {
+    let rank = |&index: &usize| {
+        let adapter = &adapters[index];
+        (adapter.missing.is_some(), adapter.limits.software, adapter.kind != Kind::DISCRETE_GPU)
+    };
+    (0..adapters.len()).min_by_key(rank).unwrap_or(0)
+}
+
+fn id(index: usize) -> String {
+    format!("vulkan:{index}")
+}
+
+fn describe(id: String, adapter: &Adapter) -> DeviceInfo {
+    let kind = match adapter.kind {
+        Kind::DISCRETE_GPU => DeviceKind::DiscreteGpu,
+        Kind::CPU => DeviceKind::SoftwareGpu,
+        _ => DeviceKind::IntegratedGpu,
+    };
+    let mut info = DeviceInfo::new(id, &adapter.name, kind);
+    (info.f16, info.f64) = (adapter.features.int16, adapter.features.float64);
+    info.features.push(match adapter.missing {
+        Some(missing) => format!("unusable without {missing}"),
+        None => format!("driver {}", adapter.driver),
+    });
+    info.features.push(if adapter.features.matrix_units { "matrix units" } else { "no matrix units" }.into());
+    info
+}
+
+fn memory(adapter: &Adapter) -> Memory {
+    let (mut memory, (total, free)) = (Memory::default(), adapter.memory());
+    (memory.total, memory.free) = (Some(total), free);
+    memory
+}

@@ -1,0 +1,53 @@
+//! What a backend, its executables and their plans share.
+
+use std::sync::Arc;
+
+use crate::driver::{Adapter, Device};
+use crate::error::{Error, Result};
+use crate::kernels::tile::Tile;
+use crate::shader::Pipelines;
+
+pub(crate) struct Context {
+    /// The name by which users ask for the device.
+    pub(crate) id: String,
+    pub(crate) device: Arc<Device>,
+    pub(crate) pipelines: Pipelines,
+    /// The tiles that products may use. All fit the device.
+    pub(crate) tiles: Vec<Tile>,
+}
+
+impl Context {
+    pub(crate) fn new(id: String, adapter: Adapter, tiles: &[Tile]) -> Result<Arc<Self>> {
+        let tiles = tiles.iter().copied().filter(|tile| tile.fits(&adapter.limits)).collect();
+        let device = Device::open(adapter)?;
+        Ok(Arc::new(Self { id, pipelines: Pipelines::new(device.clone()), device, tiles }))
+    }
+
+    /// Says which device failed.
+    pub(crate) fn report(&self, fault: impl Into<Fault>) -> ferrule_runtime::Error {
+        match fault.into() {
+            Fault::Device(error) => ferrule_runtime::Error::device(&self.id, error),
+            Fault::Runtime(error) => error,
+        }
+    }
+}
+
+/// An error of either side, on its way to [`Context::report`].
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub(crate) enum Fault {
+    Device(#[from] Error),
+    Runtime(#[from] ferrule_runtime::Error),
+}
+
+impl From<ferrule_runtime::graph::Error> for Fault {
+    fn from(error: ferrule_runtime::graph::Error) -> Self {
+        Self::Runtime(error.into())
+    }
+}
+
+impl From<ferrule_runtime::tensor_core::Error> for Fault {
+    fn from(error: ferrule_runtime::tensor_core::Error) -> Self {
+        Self::Runtime(error.into())
+    }
+}

@@ -1,0 +1,184 @@
+//! What a physical device is and what it can do.
+
+use std::ffi::CStr;
+
+use ash::vk;
+
+use super::Instance;
+use crate::error::Result;
+
+/// The optional abilities that kernels use.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Features {
+    /// 8-bit integers, in memory and in arithmetic. Booleans are stored as these.
+    pub(crate) int8: bool,
+    /// 16-bit integers, likewise. Half-precision floats are stored as these.
+    pub(crate) int16: bool,
+    pub(crate) int64: bool,
+    pub(crate) float64: bool,
+    pub(crate) matrix_units: bool,
+    /// Whether a kernel may forbid optimisations that assume there is no NaN or infinity.
+    pub(crate) preserves_nan: bool,
+}
+
+/// The sizes that tiles and dispatches are chosen from.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    /// Cores that run workgroups side by side; a guess where the driver does not say.
+    pub(crate) cores: usize,
+    pub(crate) workgroup_threads: usize,
+    pub(crate) shared_bytes: usize,
+    pub(crate) push_constant_bytes: usize,
+    pub(crate) uniform_alignment: usize,
+    pub(crate) allocation_bytes: u64,
+    /// Whether the device is a program on the CPU.
+    pub(crate) software: bool,
+}
+
+/// A device that has not been opened.
+#[derive(Clone)]
+pub(crate) struct Adapter {
+    pub(crate) instance: &'static Instance,
+    pub(super) raw: vk::PhysicalDevice,
+    pub(crate) name: String,
+    pub(crate) driver: String,
+    pub(crate) kind: vk::PhysicalDeviceType,
+    pub(crate) features: Features,
+    pub(crate) limits: Limits,
+    /// What keeps the device from running kernels, if anything does.
+    pub(crate) missing: Option<&'static str>,
+    pub(super) heap_bytes: u64,
+    pub(super) queue_family: u32,
+    pub(super) timestamp_bits: u32,
+    pub(super) timestamp_nanoseconds: f64,
+    reports_budget: bool,
+}
+
+impl Adapter {
+    pub(super) fn new(instance: &'static Instance, raw: vk::PhysicalDevice) -> Result<Self> {
+        let api = &instance.raw;
+        // SAFETY: `raw` came from this instance, which is never destroyed.
+        let (properties, extensions, families) = unsafe {
+            (
+                api.get_physical_device_properties(raw),
+                api.enumerate_device_extension_properties(raw)?,
+                api.get_physical_device_queue_family_properties(raw),
+            )
+        };
+        let has = |name: &CStr| extensions.iter().any(|e| e.extension_name_as_c_str() == Ok(name));
+        let family = families.iter().position(|f| f.queue_flags.contains(vk::QueueFlags::COMPUTE));
+        let mut adapter = Self {
+            instance,
+            raw,
+            name: text(properties.device_name_as_c_str().ok()),
+            driver: String::new(),
+            kind: properties.device_type,
+            features: Features::default(),
+            limits: Limits::new(&properties),
+            missing: None,
+            heap_bytes: 0,
+            queue_family: family.unwrap_or(0) as u32,
+            timestamp_bits: family.map_or(0, |f| families[f].timestamp_valid_bits),
+            timestamp_nanoseconds: properties.limits.timestamp_period.into(),
+            reports_budget: has(ash::ext::memory_budget::NAME),
+        };
+        if properties.api_version < vk::API_VERSION_1_2 {
+            adapter.missing = Some("Vulkan 1.2");
+        } else if family.is_none() {
+            adapter.missing = Some("a compute queue");
+        } else {
+            adapter.query_features(has(ash::khr::cooperative_matrix::NAME));
+            adapter.query_properties(has);
+            adapter.heap_bytes = adapter.memory().0;
+        }
+        Ok(adapter)
+    }
+
+    fn query_features(&mut self, matrix_units: bool) {
+        let mut v11 = vk::PhysicalDeviceVulkan11Features::default();
+        let mut v12 = vk::PhysicalDeviceVulkan12Features::default();
+        let mut all = vk::PhysicalDeviceFeatures2::default().push_next(&mut v11).push_next(&mut v12);
+        // SAFETY: the device has Vulkan 1.2, so it knows every structure of the chain.
+        unsafe { self.instance.raw.get_physical_device_features2(self.raw, &mut all) };
+        let v10 = all.features;
+        self.features = Features {
+            int8: v12.shader_int8 & v12.storage_buffer8_bit_access != 0,
+            int16: v10.shader_int16 & v11.storage_buffer16_bit_access != 0,
+            int64: v10.shader_int64 != 0,
+            float64: v10.shader_float64 != 0,
+            matrix_units,
+            preserves_nan: false,
+        };
+        let required = [
+            (v12.buffer_device_address, "buffer device addresses"),
+            (v12.vulkan_memory_model, "the Vulkan memory model"),
+            (v12.uniform_buffer_standard_layout, "the standard layout of uniform buffers"),
+        ];
+        self.missing = required.iter().find(|(has, _)| *has == 0).map(|(_, name)| *name);
+    }
+
+    fn query_properties(&mut self, has: impl Fn(&CStr) -> bool) {
+        let mut v11 = vk::PhysicalDeviceVulkan11Properties::default();
+        let mut v12 = vk::PhysicalDeviceVulkan12Properties::default();
+        let mut nvidia = vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV::default();
+        let mut amd = vk::PhysicalDeviceShaderCoreProperties2AMD::default();
+        let mut all = vk::PhysicalDeviceProperties2::default().push_next(&mut v11).push_next(&mut v12);
+        if has(ash::nv::shader_sm_builtins::NAME) {
+            all = all.push_next(&mut nvidia);
+        }
+        if has(ash::amd::shader_core_properties2::NAME) {
+            all = all.push_next(&mut amd);
+        }
+        // SAFETY: the chain holds only structures of Vulkan 1.2 and of the device's extensions.
+        unsafe { self.instance.raw.get_physical_device_properties2(self.raw, &mut all) };
+        let (name, version) = (v12.driver_name_as_c_str(), v12.driver_info_as_c_str());
+        self.driver = format!("{} {}", text(name.ok()), text(version.ok()));
+        self.features.preserves_nan = v12.shader_signed_zero_inf_nan_preserve_float32 != 0;
+        self.limits.allocation_bytes = v11.max_memory_allocation_size;
+        if let cores @ 1.. = nvidia.shader_sm_count.max(amd.active_compute_unit_count) {
+            self.limits.cores = cores as usize;
+        }
+    }
+
+    /// The size of the largest device-local heap, and its free bytes if the driver tells.
+    pub(crate) fn memory(&self) -> (u64, Option<u64>) {
+        let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
+        let mut all = vk::PhysicalDeviceMemoryProperties2::default();
+        if self.reports_budget {
+            all = all.push_next(&mut budget);
+        }
+        // SAFETY: the budget is in the chain only if the device has its extension.
+        unsafe { self.instance.raw.get_physical_device_memory_properties2(self.raw, &mut all) };
+        let memory = all.memory_properties;
+        let heaps = memory.memory_heaps_as_slice().iter().enumerate();
+        let local = heaps.filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
+        local.max_by_key(|(_, heap)| heap.size).map_or((0, None), |(i, heap)| {
+            let free = budget.heap_budget[i].saturating_sub(budget.heap_usage[i]);
+            (heap.size, self.reports_budget.then_some(free))
+        })
+    }
+}
+
+impl Limits {
+    fn new(properties: &vk::PhysicalDeviceProperties) -> Self {
+        let limits = &properties.limits;
+        let threads = limits.max_compute_work_group_invocations;
+        Self {
+            cores: match properties.device_type {
+                vk::PhysicalDeviceType::DISCRETE_GPU => 32,
+                vk::PhysicalDeviceType::CPU => 2,
+                _ => 8,
+            },
+            workgroup_threads: threads.min(limits.max_compute_work_group_size[0]) as usize,
+            shared_bytes: limits.max_compute_shared_memory_size as usize,
+            push_constant_bytes: limits.max_push_constants_size.min(256) as usize,
+            uniform_alignment: limits.min_uniform_buffer_offset_alignment as usize,
+            allocation_bytes: 0,
+            software: properties.device_type == vk::PhysicalDeviceType::CPU,
+        }
+    }
+}
+
+fn text(name: Option<&CStr>) -> String {
+    name.unwrap_or_default().to_string_lossy().into_owned()
+}

@@ -1,0 +1,222 @@
+//! Recording commands, running them, and timing them.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
+
+use super::{ArgumentBuffer, Buffer, Device, Pipeline};
+use crate::error::{Error, Result};
+
+/// How long to poll a fence before sleeping on it. Waking costs some tens of microseconds, which
+/// only a short run notices.
+const SPIN: Duration = Duration::from_millis(3);
+
+/// A command buffer with a pool of its own, so that threads record without a lock.
+pub(crate) struct Commands {
+    device: Arc<Device>,
+    pool: vk::CommandPool,
+    raw: vk::CommandBuffer,
+}
+
+impl Commands {
+    pub(crate) fn new(device: &Arc<Device>) -> Result<Self> {
+        let family = device.adapter.queue_family;
+        let info = vk::CommandPoolCreateInfo::default().queue_family_index(family);
+        // SAFETY: the family is that of the device's queue, and `drop` destroys the pool.
+        let pool = unsafe { device.raw.create_command_pool(&info, None) }?;
+        let mut commands = Self { device: device.clone(), pool, raw: vk::CommandBuffer::null() };
+        let info = vk::CommandBufferAllocateInfo::default().command_pool(pool);
+        // SAFETY: nobody else has the pool.
+        commands.raw = unsafe { device.raw.allocate_command_buffers(&info.command_buffer_count(1)) }?[0];
+        Ok(commands)
+    }
+
+    /// Replaces the commands by those that `write` gives.
+    pub(crate) fn record(&mut self, write: impl FnOnce(&mut Recorder<'_>)) -> Result<()> {
+        let api = &self.device.raw;
+        // SAFETY: `&mut self` excludes other users of the pool, and no submission is pending.
+        unsafe {
+            api.reset_command_pool(self.pool, vk::CommandPoolResetFlags::empty())?;
+            api.begin_command_buffer(self.raw, &vk::CommandBufferBeginInfo::default())?;
+            write(&mut Recorder { device: &self.device, raw: self.raw });
+            Ok(api.end_command_buffer(self.raw)?)
+        }
+    }
+}
+
+impl Drop for Commands {
+    fn drop(&mut self) {
+        // SAFETY: submissions end before `Fence::run` returns, so the device is not using it.
+        unsafe { self.device.raw.destroy_command_pool(self.pool, None) };
+    }
+}
+
+/// A command buffer that is being recorded.
+pub(crate) struct Recorder<'a> {
+    device: &'a Device,
+    raw: vk::CommandBuffer,
+}
+
+impl Recorder<'_> {
+    /// Copies `len` bytes between two places, each a buffer and an offset.
+    pub(crate) fn copy(&mut self, from: (&Buffer, usize), to: (&Buffer, usize), len: usize) {
+        assert!(from.1 + len <= from.0.len() && to.1 + len <= to.0.len());
+        let (src_offset, dst_offset, size) = (from.1 as u64, to.1 as u64, len as u64);
+        if size > 0 {
+            let region = [vk::BufferCopy { src_offset, dst_offset, size }];
+            // SAFETY: recording is under way, and the region lies in both buffers.
+            unsafe { self.device.raw.cmd_copy_buffer(self.raw, from.0.raw, to.0.raw, &region) };
+        }
+    }
+
+    /// Gives the next dispatch its arguments as push constants.
+    pub(crate) fn push_arguments(&mut self, bytes: &[u8]) {
+        assert!(bytes.len() <= self.device.adapter.limits.push_constant_bytes);
+        let (api, stage) = (&self.device.raw, vk::ShaderStageFlags::COMPUTE);
+        // SAFETY: recording is under way, and the bytes fit the layout's range.
+        unsafe { api.cmd_push_constants(self.raw, api.pipeline_layout, stage, 0, bytes) };
+    }
+
+    /// Gives the next dispatch the block of arguments at `offset`.
+    pub(crate) fn bind_arguments(&mut self, buffer: &ArgumentBuffer, offset: u32) {
+        let (api, point) = (&self.device.raw, vk::PipelineBindPoint::COMPUTE);
+        let (layout, sets) = (api.pipeline_layout, [buffer.set]);
+        // SAFETY: recording is under way, and the set was made for this layout.
+        unsafe { api.cmd_bind_descriptor_sets(self.raw, point, layout, 0, &sets, &[offset]) };
+    }
+
+    pub(crate) fn dispatch(&mut self, pipeline: &Pipeline, [x, y]: [u32; 2]) {
+        let api = &self.device.raw;
+        // SAFETY: recording is under way, and the pipeline belongs to this device.
+        unsafe {
+            api.cmd_bind_pipeline(self.raw, vk::PipelineBindPoint::COMPUTE, pipeline.raw);
+            api.cmd_dispatch(self.raw, x, y, 1);
+        }
+    }
+
+    /// Later kernels wait for earlier ones, and see what they wrote.
+    pub(crate) fn kernel_barrier(&mut self) {
+        let (stage, access) = (Stage::COMPUTE_SHADER, Access::SHADER_READ | Access::SHADER_WRITE);
+        self.barrier((stage, Access::SHADER_WRITE), (stage, access));
+    }
+
+    /// Later kernels and copies wait for all earlier ones, those of other submissions included.
+    pub(crate) fn full_barrier(&mut self) {
+        let stages = Stage::COMPUTE_SHADER | Stage::TRANSFER;
+        let writes = Access::SHADER_WRITE | Access::TRANSFER_WRITE;
+        let reads = Access::SHADER_READ | Access::UNIFORM_READ | Access::TRANSFER_READ;
+        self.barrier((stages, writes), (stages, reads | writes));
+    }
+
+    /// The host sees what was written so far, once the fence has signalled.
+    pub(crate) fn host_barrier(&mut self) {
+        let stages = Stage::COMPUTE_SHADER | Stage::TRANSFER;
+        let writes = Access::SHADER_WRITE | Access::TRANSFER_WRITE;
+        self.barrier((stages, writes), (Stage::HOST, Access::HOST_READ));
+    }
+
+    fn barrier(&mut self, before: (Stage, Access), after: (Stage, Access)) {
+        let all = [vk::MemoryBarrier::default().src_access_mask(before.1).dst_access_mask(after.1)];
+        let (api, flags) = (&self.device.raw, vk::DependencyFlags::empty());
+        // SAFETY: recording is under way, and each access belongs to its stages.
+        unsafe { api.cmd_pipeline_barrier(self.raw, before.0, after.0, flags, &all, &[], &[]) };
+    }
+
+    /// Notes in slot `index` when all earlier commands have finished.
+    pub(crate) fn timestamp(&mut self, timestamps: &Timestamps, index: usize) {
+        assert!(index < timestamps.count);
+        let (api, index) = (&self.device.raw, index as u32);
+        // SAFETY: recording is under way, and the slot exists and is reset before it is written.
+        unsafe {
+            if index == 0 {
+                api.cmd_reset_query_pool(self.raw, timestamps.raw, 0, timestamps.count as u32);
+            }
+            api.cmd_write_timestamp(self.raw, Stage::BOTTOM_OF_PIPE, timestamps.raw, index);
+        }
+    }
+}
+
+/// Runs commands to their end.
+pub(crate) struct Fence {
+    device: Arc<Device>,
+    raw: vk::Fence,
+}
+
+impl Fence {
+    pub(crate) fn new(device: &Arc<Device>) -> Result<Self> {
+        // SAFETY: the default is a valid description, and `drop` destroys the fence.
+        let raw = unsafe { device.raw.create_fence(&vk::FenceCreateInfo::default(), None) }?;
+        Ok(Self { device: device.clone(), raw })
+    }
+
+    /// Submits `commands` together and waits for them.
+    ///
+    /// # Safety
+    /// Each must be recorded, and not running on another thread. Everything that they name, by
+    /// handle or by address, must be alive, and their kernels must stay within it. Nothing may
+    /// borrow the host memory that they write.
+    pub(crate) unsafe fn run<const N: usize>(&mut self, commands: [&Commands; N]) -> Result<()> {
+        let (api, commands) = (&self.device.raw, commands.map(|c| c.raw));
+        let submit = vk::SubmitInfo::default().command_buffers(&commands);
+        let spin = if self.device.adapter.limits.software { Duration::ZERO } else { SPIN };
+        // SAFETY: the caller vouches for the commands; the lock guards the queue, and `&mut self`
+        // the fence.
+        unsafe {
+            api.reset_fences(&[self.raw])?;
+            api.queue_submit(*self.device.queue.lock(), &[submit], self.raw)?;
+            let start = Instant::now();
+            while start.elapsed() < spin && api.get_fence_status(self.raw) == Ok(false) {
+                std::hint::spin_loop();
+            }
+            api.wait_for_fences(&[self.raw], true, u64::MAX)?;
+        }
+        self.device.adapter.instance.check()
+    }
+}
+
+impl Drop for Fence {
+    fn drop(&mut self) {
+        // SAFETY: submissions end before `run` returns, so the device is not using it.
+        unsafe { self.device.raw.destroy_fence(self.raw, None) };
+    }
+}
+
+/// Slots for readings of the device's clock. Slot 0 must be written first.
+pub(crate) struct Timestamps {
+    device: Arc<Device>,
+    raw: vk::QueryPool,
+    count: usize,
+}
+
+impl Timestamps {
+    pub(crate) fn new(device: &Arc<Device>, count: usize) -> Result<Self> {
+        if device.adapter.timestamp_bits == 0 {
+            return Err(Error::Driver("the device has no timestamps to profile with".into()));
+        }
+        let info = vk::QueryPoolCreateInfo::default().query_type(vk::QueryType::TIMESTAMP).query_count(count as u32);
+        // SAFETY: `info` is complete, and `drop` destroys the pool.
+        let raw = unsafe { device.raw.create_query_pool(&info, None) }?;
+        Ok(Self { device: device.clone(), raw, count })
+    }
+
+    /// The time from each slot to the next, after a run that wrote them all.
+    pub(crate) fn intervals(&self) -> Result<Vec<Duration>> {
+        let adapter = &self.device.adapter;
+        let mut ticks = vec![0u64; self.count];
+        let flags = vk::QueryResultFlags::TYPE_64;
+        // SAFETY: `ticks` has one 64-bit place for each slot.
+        unsafe { self.device.raw.get_query_pool_results(self.raw, 0, &mut ticks, flags) }?;
+        let mask = u64::MAX >> (64 - adapter.timestamp_bits);
+        let elapsed = ticks.windows(2).map(|pair| pair[1].wrapping_sub(pair[0]) & mask);
+        let nanoseconds = elapsed.map(|ticks| ticks as f64 * adapter.timestamp_nanoseconds);
+        Ok(nanoseconds.map(|n| Duration::from_nanos(n as u64)).collect())
+    }
+}
+
+impl Drop for Timestamps {
+    fn drop(&mut self) {
+        // SAFETY: submissions end before `Fence::run` returns, so the device is not using it.
+        unsafe { self.device.raw.destroy_query_pool(self.raw, None) };
+    }
+}

@@ -1,0 +1,123 @@
+//! An open device: its queue, its allocator, and the one layout that all pipelines share.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use ash::vk;
+use gpu_allocator::AllocationSizes;
+use gpu_allocator::vulkan::{Allocator, AllocatorCreateDesc};
+use parking_lot::Mutex;
+
+use super::Adapter;
+use crate::error::{Error, Result};
+
+const MIB: u64 = 1 << 20;
+
+pub(crate) struct Device {
+    pub(crate) adapter: Adapter,
+    pub(super) queue: Mutex<vk::Queue>,
+    pub(super) used: AtomicU64,
+    pub(super) peak: AtomicU64,
+    /// Declared before `raw`, so that it frees its blocks while the device still exists.
+    pub(super) allocator: Mutex<Allocator>,
+    pub(super) raw: Handles,
+}
+
+/// The device and its layouts, destroyed together.
+pub(super) struct Handles {
+    device: ash::Device,
+    pub(super) set_layout: vk::DescriptorSetLayout,
+    pub(super) pipeline_layout: vk::PipelineLayout,
+}
+
+impl Device {
+    pub(crate) fn open(adapter: Adapter) -> Result<Arc<Self>> {
+        if let Some(missing) = adapter.missing {
+            return Err(Error::Unsuitable { device: adapter.name, missing });
+        }
+        let mut raw = Handles::new(&adapter)?;
+        raw.create_layouts(adapter.limits.push_constant_bytes as u32)?;
+        let allocator = Allocator::new(&AllocatorCreateDesc {
+            instance: adapter.instance.raw.clone(),
+            device: raw.device.clone(),
+            physical_device: adapter.raw,
+            debug_settings: Default::default(),
+            buffer_device_address: true,
+            allocation_sizes: AllocationSizes::new(32 * MIB, 16 * MIB),
+        })
+        .map_err(|error| Error::Driver(error.to_string()))?;
+        // SAFETY: the device was created with one queue of this family.
+        let queue = Mutex::new(unsafe { raw.get_device_queue(adapter.queue_family, 0) });
+        Ok(Arc::new(Self { adapter, queue, used: 0.into(), peak: 0.into(), allocator: Mutex::new(allocator), raw }))
+    }
+
+    /// The bytes of all live buffers, and the most that there have been.
+    pub(crate) fn usage(&self) -> (u64, u64) {
+        (self.used.load(Relaxed), self.peak.load(Relaxed))
+    }
+}
+
+impl Handles {
+    fn new(adapter: &Adapter) -> Result<Self> {
+        let has = adapter.features;
+        let v10 = vk::PhysicalDeviceFeatures::default()
+            .shader_int16(has.int16)
+            .shader_int64(has.int64)
+            .shader_float64(has.float64);
+        let mut v11 = vk::PhysicalDeviceVulkan11Features::default().storage_buffer16_bit_access(has.int16);
+        let mut v12 = vk::PhysicalDeviceVulkan12Features::default()
+            .buffer_device_address(true)
+            .vulkan_memory_model(true)
+            .uniform_buffer_standard_layout(true)
+            .shader_int8(has.int8)
+            .storage_buffer8_bit_access(has.int8);
+        let queues =
+            [vk::DeviceQueueCreateInfo::default().queue_family_index(adapter.queue_family).queue_priorities(&[1.0])];
+        let info = vk::DeviceCreateInfo::default()
+            .queue_create_infos(&queues)
+            .enabled_features(&v10)
+            .push_next(&mut v11)
+            .push_next(&mut v12);
+        // SAFETY: only features that the adapter reported are enabled.
+        let device = unsafe { adapter.instance.raw.create_device(adapter.raw, &info, None) }?;
+        Ok(Self { device, set_layout: Default::default(), pipeline_layout: Default::default() })
+    }
+
+    /// A kernel's arguments are push constants or, if too many, a window of a uniform buffer.
+    fn create_layouts(&mut self, push_constant_bytes: u32) -> Result<()> {
+        let stage = vk::ShaderStageFlags::COMPUTE;
+        let bindings = [vk::DescriptorSetLayoutBinding::default()
+            .descriptor_type(vk::DescriptorType::UNIFORM_BUFFER_DYNAMIC)
+            .descriptor_count(1)
+            .stage_flags(stage)];
+        let info = vk::DescriptorSetLayoutCreateInfo::default().bindings(&bindings);
+        // SAFETY: `info` is complete, and `drop` destroys the result.
+        self.set_layout = unsafe { self.create_descriptor_set_layout(&info, None) }?;
+        let sets = [self.set_layout];
+        let ranges = [vk::PushConstantRange::default().stage_flags(stage).size(push_constant_bytes)];
+        let info = vk::PipelineLayoutCreateInfo::default().set_layouts(&sets).push_constant_ranges(&ranges);
+        // SAFETY: the range is within the device's limit, and `drop` destroys the result.
+        self.pipeline_layout = unsafe { self.create_pipeline_layout(&info, None) }?;
+        Ok(())
+    }
+}
+
+impl std::ops::Deref for Handles {
+    type Target = ash::Device;
+
+    fn deref(&self) -> &ash::Device {
+        &self.device
+    }
+}
+
+impl Drop for Handles {
+    fn drop(&mut self) {
+        // SAFETY: every other object of the device held an `Arc` of it, and so is gone; every
+        // submission was waited for. Destroying a null handle does nothing.
+        unsafe {
+            self.destroy_pipeline_layout(self.pipeline_layout, None);
+            self.destroy_descriptor_set_layout(self.set_layout, None);
+            self.destroy_device(None);
+        }
+    }
+}

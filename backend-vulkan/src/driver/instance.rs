@@ -1,0 +1,96 @@
+//! The loader and the instance, with or without the validation layer.
+
+use std::ffi::{CStr, c_void};
+use std::sync::OnceLock;
+
+use ash::vk;
+use parking_lot::Mutex;
+
+use super::Adapter;
+use crate::error::{Error, Result};
+
+const VALIDATION_LAYER: &CStr = c"VK_LAYER_KHRONOS_validation";
+
+/// The first complaint of the validation layer. It is never cleared, so no fault goes unseen.
+static COMPLAINT: Mutex<Option<String>> = Mutex::new(None);
+
+/// A connection to the machine's drivers.
+///
+/// It lasts as long as the process: destroying an instance unloads the drivers, which some do
+/// not survive while their threads or exit handlers are about.
+pub(crate) struct Instance {
+    entry: ash::Entry,
+    pub(super) raw: ash::Instance,
+    pub(crate) validates: bool,
+}
+
+impl Instance {
+    pub(crate) fn get(validate: bool) -> Result<&'static Self> {
+        static INSTANCES: [OnceLock<Result<Instance>>; 2] = [const { OnceLock::new() }; 2];
+        let instance = INSTANCES[usize::from(validate)].get_or_init(|| Self::new(validate));
+        instance.as_ref().map_err(Clone::clone)
+    }
+
+    fn new(validates: bool) -> Result<Self> {
+        // SAFETY: this loads the system's Vulkan loader, which has no demands on its caller.
+        let entry = unsafe { ash::Entry::load() }.map_err(|e| Error::NoDriver(e.to_string()))?;
+        let application = vk::ApplicationInfo::default().engine_name(c"ferrule").api_version(vk::API_VERSION_1_2);
+        let layers = [VALIDATION_LAYER.as_ptr()];
+        let extensions = [ash::ext::debug_utils::NAME.as_ptr(), ash::ext::validation_features::NAME.as_ptr()];
+        let checks = [vk::ValidationFeatureEnableEXT::SYNCHRONIZATION_VALIDATION];
+        let mut checks = vk::ValidationFeaturesEXT::default().enabled_validation_features(&checks);
+        let mut info = vk::InstanceCreateInfo::default().application_info(&application);
+        if validates {
+            info = info.enabled_layer_names(&layers).enabled_extension_names(&extensions).push_next(&mut checks);
+        }
+        // SAFETY: `info` and all that it points to outlive the call.
+        let raw = unsafe { entry.create_instance(&info, None) }.map_err(|code| match code {
+            vk::Result::ERROR_LAYER_NOT_PRESENT => Error::Validation(format!("{VALIDATION_LAYER:?} is not installed")),
+            _ => Error::NoDriver(format!("the loader answered {code:?}")),
+        })?;
+        let instance = Self { entry, raw, validates };
+        if validates {
+            instance.listen()?;
+        }
+        Ok(instance)
+    }
+
+    fn listen(&self) -> Result<()> {
+        use vk::DebugUtilsMessageSeverityFlagsEXT as Severity;
+        let info = vk::DebugUtilsMessengerCreateInfoEXT::default()
+            .message_severity(Severity::WARNING | Severity::ERROR)
+            .message_type(vk::DebugUtilsMessageTypeFlagsEXT::VALIDATION)
+            .pfn_user_callback(Some(complain));
+        let debug = ash::ext::debug_utils::Instance::new(&self.entry, &self.raw);
+        // SAFETY: the extension is enabled, and the messenger lives as long as the instance.
+        unsafe { debug.create_debug_utils_messenger(&info, None) }?;
+        Ok(())
+    }
+
+    /// The devices, in the loader's order. There is at least one.
+    pub(crate) fn adapters(&'static self) -> Result<Vec<Adapter>> {
+        // SAFETY: the instance is never destroyed.
+        match unsafe { self.raw.enumerate_physical_devices() } {
+            Ok(found) if !found.is_empty() => found.into_iter().map(|raw| Adapter::new(self, raw)).collect(),
+            _ => Err(Error::NoDriver("the loader lists no device".into())),
+        }
+    }
+
+    /// Fails if the validation layer has complained.
+    pub(crate) fn check(&self) -> Result<()> {
+        let complaint = self.validates.then(|| COMPLAINT.lock().clone()).flatten();
+        complaint.map_or(Ok(()), |text| Err(Error::Validation(text)))
+    }
+}
+
+unsafe extern "system" fn complain(
+    _: vk::DebugUtilsMessageSeverityFlagsEXT,
+    _: vk::DebugUtilsMessageTypeFlagsEXT,
+    data: *const vk::DebugUtilsMessengerCallbackDataEXT<'_>,
+    _: *mut c_void,
+) -> vk::Bool32 {
+    // SAFETY: the layer passes valid data, whose message ends in a NUL, for the length of the call.
+    let message = unsafe { (*data).message_as_c_str() }.unwrap_or_default();
+    COMPLAINT.lock().get_or_insert_with(|| message.to_string_lossy().into_owned());
+    vk::FALSE
+}

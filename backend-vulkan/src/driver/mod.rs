@@ -1,0 +1,19 @@
+//! Safe owners of Vulkan objects.
+//!
+//! Every object holds an `Arc` of its [`Device`], so they may be dropped in any order.
+
+#![allow(unsafe_code)]
+
+mod adapter;
+mod buffer;
+mod commands;
+mod device;
+mod instance;
+mod pipeline;
+
+pub(crate) use adapter::{Adapter, Limits};
+pub(crate) use buffer::{Buffer, Location, Region};
+pub(crate) use commands::{Commands, Fence, Recorder, Timestamps};
+pub(crate) use device::Device;
+pub(crate) use instance::Instance;
+pub(crate) use pipeline::{ArgumentBuffer, MAX_ARGUMENT_BYTES, Pipeline};

@@ -1,0 +1,85 @@
+//! Compute pipelines, and the buffer for arguments that outgrow the push constants.
+
+use std::sync::Arc;
+
+use ash::vk;
+
+use super::{Buffer, Device};
+use crate::error::Result;
+
+/// The most bytes of arguments that a kernel may have: the uniform range that every device allows.
+pub(crate) const MAX_ARGUMENT_BYTES: usize = 16384;
+
+pub(crate) struct Pipeline {
+    device: Arc<Device>,
+    pub(super) raw: vk::Pipeline,
+}
+
+impl Pipeline {
+    /// # Safety
+    /// `spirv` must be a valid module for this device, with a compute entry point called `main`.
+    pub(crate) unsafe fn new(device: &Arc<Device>, spirv: &[u32]) -> Result<Self> {
+        let api = &device.raw;
+        let info = vk::ShaderModuleCreateInfo::default().code(spirv);
+        // SAFETY: the caller vouches for the code.
+        let module = unsafe { api.create_shader_module(&info, None) }?;
+        let stage = vk::PipelineShaderStageCreateInfo::default()
+            .stage(vk::ShaderStageFlags::COMPUTE)
+            .module(module)
+            .name(c"main");
+        let info = vk::ComputePipelineCreateInfo::default().stage(stage).layout(api.pipeline_layout);
+        // SAFETY: the module is alive for the call, and a pipeline does not need it afterwards.
+        let created = unsafe {
+            let created = api.create_compute_pipelines(vk::PipelineCache::null(), &[info], None);
+            api.destroy_shader_module(module, None);
+            created
+        };
+        Ok(Self { device: device.clone(), raw: created.map_err(|(_, code)| code)?[0] })
+    }
+}
+
+impl Drop for Pipeline {
+    fn drop(&mut self) {
+        // SAFETY: submissions end before `Fence::run` returns, so the device is not using it.
+        unsafe { self.device.raw.destroy_pipeline(self.raw, None) };
+    }
+}
+
+/// A uniform buffer of argument blocks, one of which a dispatch selects by its offset.
+pub(crate) struct ArgumentBuffer {
+    device: Arc<Device>,
+    pool: vk::DescriptorPool,
+    pub(super) set: vk::DescriptorSet,
+    _buffer: Buffer,
+}
+
+impl ArgumentBuffer {
+    /// `buffer` must reach [`MAX_ARGUMENT_BYTES`] past the start of its last block.
+    pub(crate) fn new(device: &Arc<Device>, buffer: Buffer) -> Result<Self> {
+        let (api, kind) = (&device.raw, vk::DescriptorType::UNIFORM_BUFFER_DYNAMIC);
+        let sizes = [vk::DescriptorPoolSize { ty: kind, descriptor_count: 1 }];
+        let info = vk::DescriptorPoolCreateInfo::default().max_sets(1).pool_sizes(&sizes);
+        // SAFETY: `info` is complete, and `drop` destroys the pool.
+        let pool = unsafe { api.create_descriptor_pool(&info, None) }?;
+        let range = MAX_ARGUMENT_BYTES as u64;
+        let window = [vk::DescriptorBufferInfo { buffer: buffer.raw, offset: 0, range }];
+        let set = vk::DescriptorSet::null();
+        let mut this = Self { device: device.clone(), pool, set, _buffer: buffer };
+        let layouts = [api.set_layout];
+        let info = vk::DescriptorSetAllocateInfo::default().descriptor_pool(pool).set_layouts(&layouts);
+        // SAFETY: the pool has room for this one set, which `this` keeps together with its buffer.
+        unsafe {
+            this.set = api.allocate_descriptor_sets(&info)?[0];
+            let write = vk::WriteDescriptorSet::default().dst_set(this.set).descriptor_type(kind);
+            api.update_descriptor_sets(&[write.buffer_info(&window)], &[]);
+        }
+        Ok(this)
+    }
+}
+
+impl Drop for ArgumentBuffer {
+    fn drop(&mut self) {
+        // SAFETY: submissions end before `Fence::run` returns, so the device is not using it.
+        unsafe { self.device.raw.destroy_descriptor_pool(self.pool, None) };
+    }
+}

@@ -1,0 +1,68 @@
+//! What can go wrong between ferrule and a Vulkan driver.
+
+use ash::vk;
+
+/// A failure to find, open or use a Vulkan device.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The machine has no Vulkan loader, or the loader found no driver.
+    #[error("no Vulkan driver was found: {0}")]
+    NoDriver(String),
+    /// A device was asked for by a number that none has.
+    #[error("there is no Vulkan device {index}: this machine has {count}")]
+    NoSuchDevice {
+        /// The number asked for.
+        index: usize,
+        /// How many devices there are.
+        count: usize,
+    },
+    /// The device lacks something that every kernel needs.
+    #[error("the Vulkan device {device} cannot be used: it lacks {missing}")]
+    Unsuitable {
+        /// The device's name.
+        device: String,
+        /// The version or feature that it lacks.
+        missing: &'static str,
+    },
+    /// An allocation failed. The device remains usable.
+    #[error("the Vulkan device is out of memory: could not allocate {bytes} bytes")]
+    OutOfMemory {
+        /// The size of the allocation.
+        bytes: u64,
+    },
+    /// A tensor has more elements than the kernels' 32-bit indices reach.
+    #[error("{elements} elements are too many for one Vulkan kernel: the limit is 2^31 - 1")]
+    TooLarge {
+        /// The tensor's element count.
+        elements: usize,
+    },
+    /// The driver reset the device. Everything made on it must be made again.
+    #[error("the Vulkan device was lost: it hung, was reset or was removed")]
+    DeviceLost,
+    /// A kernel could not be compiled.
+    #[error("the kernel {kernel} did not compile: {reason}")]
+    Compile {
+        /// The kernel's name.
+        kernel: &'static str,
+        /// What the compiler said.
+        reason: String,
+    },
+    /// Validation was asked for, and could not start or found a fault.
+    #[error("Vulkan validation: {0}")]
+    Validation(String),
+    /// Any other failure of a Vulkan call.
+    #[error("the Vulkan driver failed: {0}")]
+    Driver(String),
+}
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl From<vk::Result> for Error {
+    fn from(code: vk::Result) -> Self {
+        match code {
+            vk::Result::ERROR_DEVICE_LOST => Self::DeviceLost,
+            _ => Self::Driver(format!("{code} ({code:?})")),
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! Runs ferrule graphs on any GPU with Vulkan 1.2.
+//!
+//! Kernels are written in cubecl and compiled to SPIR-V when a graph first meets a kind of shape. Each plan records
+//! its dispatches once, so a warm run is one submission. The Vulkan loader is opened at run time: a program that
+//! links this crate starts on any machine, and gets [`Error::NoDriver`] where there is no driver.
+//!
+//! ```
+//! use ferrule_backend_vulkan::Vulkan;
+//! use ferrule_runtime::{eval, graph::Tensor};
+//!
+//! let a = Tensor::new([2, 2], vec![1.0f32, 2.0, 3.0, 4.0])?;
+//! let square = eval(&Vulkan::new()?, [&a, &a], |[a, b]| a.matmul(b))?;
+//! assert_eq!(square.to_vec::<f32>()?, [7.0, 10.0, 15.0, 22.0]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! With `FERRULE_VULKAN_VALIDATE=1`, `spirv-val` and the Khronos validation layer check every kernel and every call,
+//! and a complaint of either is an [`Error`].
+
+// The backend's three stages, and what they hold.
+mod backend;
+mod context;
+mod error;
+mod executable;
+mod plan;
+mod resident;
+mod transfer;
+mod weights;
+
+// From a task down to the driver.
+mod access;
+mod dispatches;
+mod driver;
+mod kernels;
+mod lower;
+mod scalar;
+mod shader;
+
+pub use backend::Vulkan;
+pub use error::Error;
+
+#[cfg(test)]
+mod tests;

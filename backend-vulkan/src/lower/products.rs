@@ -1,0 +1,120 @@
+//! Matrix products.
+
+use cubecl::prelude::ComptimeOption;
+use ferrule_runtime::graph::DType;
+use ferrule_runtime::tensor_core::Layout;
+
+use super::{Lowering, common_width};
+use crate::access::{Axes, Divisor, Fusion, Memory, Strides, View};
+use crate::error::Result;
+use crate::kernels::gemm::{Gemm, Matrix, Patches};
+use crate::kernels::map::{Combine, Dot};
+use crate::kernels::tile::{Problem, Tiling};
+use crate::shader::Launch;
+
+/// A batch of products, ready to be tiled.
+pub(super) struct Product {
+    pub(super) problem: Problem,
+    pub(super) batches: Axes,
+    pub(super) left: Matrix,
+    pub(super) patches: Option<Patches>,
+    pub(super) right: Matrix,
+    /// Whether the output is `[rows, batches, columns]`, as the groups of a convolution are, and not batches first.
+    pub(super) interleaved: bool,
+}
+
+impl Product {
+    /// `[…, m, k] × […, k, n]`. The right operand may have more than `columns` columns, as padding.
+    pub(super) fn new(left: &View, right: &View, columns: usize) -> Self {
+        let rank = left.shape().len();
+        let leading = |view: &View| Layout::new(view.layout.axes().take(rank - 2), view.layout.offset());
+        let mut batches = [leading(left), leading(right)];
+        let axes = Axes::coalesce(&mut batches);
+        let (mut rows, mut row_stride) = (left.shape()[rank - 2], left.layout.strides()[rank - 2]);
+
+        // Matrices that lie one under the other and share their right operand are one tall matrix.
+        if let ([stride], [0]) = (batches[0].strides(), batches[1].strides()) {
+            row_stride = if rows == 1 { *stride } else { row_stride };
+            if *stride == row_stride * rows as isize {
+                rows *= batches[0].shape()[0];
+                batches = batches.map(|layout| Layout::new([(1, 0)], layout.offset()));
+            }
+        }
+        let matrix = |view: &View, batches: &Layout, stride: isize, depth_stride: isize| {
+            let width = if view.dtype == DType::F32 && view.has_vectors_along(rank - 1) { 4 } else { 1 };
+            let (memory, batches) = (Memory::reading(view, width), Strides::new(batches));
+            Matrix { memory, batches, stride: stride as usize, depth_stride: depth_stride as usize }
+        };
+        Self {
+            problem: Problem { batches: batches[0].shape().elements(), rows, columns, depth: left.shape()[rank - 1] },
+            batches: axes,
+            left: matrix(left, &batches[0], row_stride, left.layout.strides()[rank - 1]),
+            patches: None,
+            right: matrix(right, &batches[1], right.layout.strides()[rank - 1], right.layout.strides()[rank - 2]),
+            interleaved: false,
+        }
+    }
+
+    fn gemm(self, Tiling { tile, splits }: Tiling, output: &Fusion) -> Launch {
+        let Problem { batches, rows, columns, depth } = self.problem;
+        let [row_tiles, column_tiles] = self.problem.tiles(tile);
+        let workgroups = batches * splits * row_tiles * column_tiles;
+        let kernel = Gemm {
+            left: self.left,
+            patches: self.patches.map_or(ComptimeOption::None, ComptimeOption::Some),
+            right: self.right,
+            batches: self.batches,
+            rows,
+            columns,
+            depth,
+            share: self.problem.share(tile, splits),
+            column_tiles: Divisor::new(column_tiles),
+            row_tiles: Divisor::new(row_tiles),
+            splits: Divisor::new(splits),
+            workgroups,
+            row_step: if self.interleaved { batches * columns } else { columns },
+            split_step: batches * rows * columns,
+            batch_step: if self.interleaved { columns } else { rows * columns },
+            output: output.build(common_width(columns, &[output])),
+            tile,
+        };
+        Launch::new(kernel, workgroups)
+    }
+}
+
+impl Lowering<'_> {
+    pub(crate) fn matmul(&mut self, left: &View, right: &View, output: &Fusion) -> Result<()> {
+        let product = Product::new(left, right, output.shape()[output.shape().len() - 1]);
+        if left.dtype == DType::F32 {
+            return self.product(product, output);
+        }
+        let Product { problem, batches, left: a, right: b, .. } = product;
+        let kernel = Dot {
+            left: a,
+            right: b,
+            batches,
+            rows: Divisor::new(problem.rows),
+            columns: Divisor::new(problem.columns),
+            depth: problem.depth,
+            elements: output.elements(),
+            output: output.build(1),
+            dtype: left.dtype,
+        };
+        self.launches.push(Launch::over(kernel, output.elements()));
+        Ok(())
+    }
+
+    pub(super) fn product(&mut self, product: Product, output: &Fusion) -> Result<()> {
+        let tiling = self.forced.unwrap_or_else(|| product.problem.tiling(self.tiles, self.limits));
+        if tiling.splits == 1 {
+            self.launches.push(product.gemm(tiling, output));
+            return Ok(());
+        }
+        let (elements, width) = (output.elements(), output.widest());
+        let parts = self.workspace.take(DType::F32, &[tiling.splits * elements])?;
+        self.launches.push(product.gemm(tiling, &Fusion::store(&parts)));
+        let (parts, output) = (Memory::reading(&parts, width), output.build(width));
+        self.launches.push(Launch::over(Combine { parts, splits: tiling.splits, elements, output }, elements / width));
+        Ok(())
+    }
+}

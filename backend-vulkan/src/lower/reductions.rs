@@ -1,0 +1,124 @@
+//! Reductions, scans, softmax and normalisation.
+
+use cubecl::prelude::ComptimeOption;
+use ferrule_runtime::graph::{BinaryOp, DType, ReduceOp, Scalar};
+
+use super::{Lowering, common_width};
+use crate::access::{Constant, Divisor, Fusion};
+use crate::error::Result;
+use crate::kernels::reduce::{ArgFirst, Reduce, Scan};
+use crate::kernels::rows::{Normalise, RowOp};
+use crate::kernels::team::Team;
+use crate::scalar::Order;
+use crate::shader::Launch;
+
+/// The most elements that one thread folds in a row: it bounds the rounding error, and the time of a workgroup.
+const LONGEST_RUN: usize = 1024;
+/// The fewest that are worth a second launch.
+const SHORTEST_RUN: usize = 32;
+
+fn identity(op: BinaryOp, dtype: DType) -> Constant {
+    let value = match op {
+        BinaryOp::Mul => Scalar::Int(1),
+        BinaryOp::Min => Scalar::highest(dtype),
+        BinaryOp::Max => Scalar::lowest(dtype),
+        _ => Scalar::Int(0),
+    };
+    Constant::new(value, dtype)
+}
+
+/// The number of rows along the last axis, and their length.
+fn rows_of(fusion: &Fusion) -> (usize, usize) {
+    let len = fusion.shape().last().copied().unwrap_or(1);
+    (fusion.elements() / len, len)
+}
+
+/// A reduction of `[rows, len]`.
+#[derive(Clone, Copy)]
+struct Fold {
+    op: BinaryOp,
+    rows: usize,
+    len: usize,
+    team: Team,
+    /// What the result is divided by.
+    count: Option<usize>,
+}
+
+impl Fold {
+    fn launch(self, input: &Fusion, splits: usize, output: &Fusion) -> Launch {
+        let (Self { op, rows, len, team, count }, dtype) = (self, input.dtype());
+        let count = count.map(|count| Constant::new(Scalar::Int(count as i64), dtype));
+        let kernel = Reduce {
+            input: input.build(1),
+            rows: Divisor::new(rows),
+            len,
+            splits,
+            share: len.div_ceil(splits),
+            identity: identity(op, dtype),
+            count: count.map_or(ComptimeOption::None, ComptimeOption::Some),
+            output: output.build(1),
+            op,
+            dtype,
+            team,
+        };
+        Launch::over(kernel, rows * splits * team.size)
+    }
+}
+
+impl Lowering<'_> {
+    pub(crate) fn reduce(&mut self, op: ReduceOp, axes: &[usize], input: Fusion, output: &Fusion) -> Result<()> {
+        let (rows, len) = (output.elements(), axes.iter().map(|&axis| input.shape()[axis]).product());
+        let kept: Vec<usize> = (0..input.shape().len()).filter(|axis| !axes.contains(axis)).collect();
+        let dense_across = |view: &crate::access::View| {
+            kept.iter().any(|&axis| view.shape()[axis] >= 16 && view.layout.strides()[axis] == 1)
+        };
+        let team = match input.views().next().is_some_and(dense_across) {
+            true => Team { size: if len < 8 { 1 } else { 4 }, interleaved: true },
+            false => Team::along(len / 4),
+        };
+        let input = input.permute(&[&kept, axes].concat());
+        let count = (op == ReduceOp::Mean).then_some(len);
+        let op = match op {
+            ReduceOp::Sum | ReduceOp::Mean => BinaryOp::Add,
+            ReduceOp::Product => BinaryOp::Mul,
+            ReduceOp::Min => BinaryOp::Min,
+            ReduceOp::Max => BinaryOp::Max,
+            _ => {
+                let order = Order { dtype: input.dtype(), descending: op == ReduceOp::ArgMax, nan_first: true };
+                let team = if len > LONGEST_RUN { Team::along(len) } else { team };
+                let kernel = ArgFirst { input: input.build(1), rows, len, output: output.build(1), order, team };
+                self.launches.push(Launch::over(kernel, rows * team.size));
+                return Ok(());
+            }
+        };
+        self.fold(Fold { op, rows, len, team, count }, &input, output)
+    }
+
+    /// Rows that are very long, or too few to fill the device, are folded in parts first.
+    fn fold(&mut self, fold: Fold, input: &Fusion, output: &Fusion) -> Result<()> {
+        let run = fold.len.div_ceil(fold.team.size);
+        let to_fill = 4 * self.limits.cores / fold.rows.div_ceil(fold.team.count());
+        let splits = to_fill.min(run / SHORTEST_RUN).max(run.div_ceil(LONGEST_RUN));
+        if splits <= 1 {
+            self.launches.push(fold.launch(input, 1, output));
+            return Ok(());
+        }
+        let parts = self.workspace.take(input.dtype(), &[fold.rows, splits])?;
+        self.launches.push(Fold { count: None, ..fold }.launch(input, splits, &Fusion::store(&parts)));
+        self.fold(Fold { len: splits, team: Team::along(splits / 4), ..fold }, &Fusion::load(&parts), output)
+    }
+
+    pub(crate) fn scan(&mut self, op: BinaryOp, input: &Fusion, output: &Fusion) {
+        let ((rows, len), dtype) = (rows_of(input), input.dtype());
+        let (input, output, team) = (input.build(1), output.build(1), Team::along(len));
+        let kernel = Scan { input, rows, len, identity: identity(op, dtype), output, op, dtype, team };
+        self.launches.push(Launch::over(kernel, rows * team.size));
+    }
+
+    pub(crate) fn normalise(&mut self, op: RowOp, epsilon: f32, input: &Fusion, output: &Fusion) {
+        let (rows, len) = rows_of(input);
+        let width = common_width(len, &[input, output]);
+        let (input, output, team) = (input.build(width), output.build(width), Team::along(len / width));
+        self.launches.push(Launch::over(Normalise { input, rows, len, epsilon, output, op, team }, rows * team.size));
+    }
+}

@@ -1,0 +1,133 @@
+//! Gives a scheduled kernel its sizes and addresses, and hands it to the lowering.
+
+use ferrule_runtime::graph::{Bindings, Op, PoolOp, Window};
+use ferrule_runtime::schedule::{Kernel, Operand};
+use ferrule_runtime::tensor_core::Layout;
+
+use super::faults::Faults;
+use crate::access::{Fusion, View};
+use crate::context::Fault;
+use crate::driver::Region;
+use crate::error::Error;
+use crate::kernels::rows::RowOp;
+use crate::lower::{Geometry, Lookup, Lowering};
+
+/// Kernels count in 32 bits, and their division needs the top one clear.
+const MOST_ELEMENTS: usize = i32::MAX as usize;
+
+const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
+
+pub(super) struct Binder<'a> {
+    pub(super) sizes: &'a Bindings,
+    /// Where each buffer of the schedule lies, except a constant that is on the device only in packed form.
+    pub(super) regions: Vec<Option<Region>>,
+    pub(super) faults: &'a mut Faults,
+    pub(super) lowering: Lowering<'a>,
+}
+
+impl Binder<'_> {
+    /// `packed` stands in for the kernel's second input.
+    pub(super) fn kernel(&mut self, kernel: &Kernel, packed: Option<View>) -> Result<(), Fault> {
+        let outputs = self.views(&kernel.outputs)?;
+        if let Some(Op::Scatter { axis, combine }) = kernel.op {
+            let (indices, updates) = (self.view(&kernel.inputs[0])?, self.view(&kernel.inputs[1])?);
+            if updates.elements() > 0 {
+                let lookup = self.lookup(kernel, &outputs[0], axis, indices)?;
+                self.lowering.scatter(&outputs[0], &lookup, &updates, combine)?;
+            }
+            return Ok(());
+        }
+        if outputs[0].elements() == 0 {
+            return Ok(());
+        }
+        let (shape, operands) = (self.sizes.shape(&kernel.shape)?, self.views(&kernel.operands)?);
+        check_size(shape.elements())?;
+        let fusion = |outputs| Fusion::new(&kernel.program, &shape, (operands, outputs), |size| self.sizes.value(size));
+        match &kernel.op {
+            None => self.lowering.map(fusion(outputs)?),
+            Some(Op::Reduce { op, axes }) => {
+                self.lowering.reduce(*op, axes, fusion(Vec::new())?, &Fusion::store(&outputs[0]))?;
+            }
+            Some(op) => self.operation(op, kernel, packed, fusion(outputs)?)?,
+        }
+        Ok(())
+    }
+
+    /// An operation with inputs of its own, whose results go to `output`.
+    fn operation(&mut self, op: &Op, kernel: &Kernel, packed: Option<View>, output: Fusion) -> Result<(), Fault> {
+        let input = self.view(&kernel.inputs[0])?;
+        let image = || input.with(input.layout.permute(&CHANNELS_LAST));
+        match op {
+            Op::MatMul => {
+                let right = match packed {
+                    Some(matrix) => for_each_batch(&matrix, &input),
+                    None => self.view(&kernel.inputs[1])?,
+                };
+                self.lowering.matmul(&input, &right, &output)?;
+            }
+            Op::Conv { windows, groups } => {
+                let filters = match packed {
+                    Some(filters) => filters,
+                    None => self.lowering.pack_filters(&self.view(&kernel.inputs[1])?, *groups)?,
+                };
+                let geometry = self.geometry(windows)?;
+                self.lowering.conv([&image(), &filters], geometry, *groups, &output.permute(&CHANNELS_LAST))?;
+            }
+            Op::Pool { op, windows } => {
+                let geometry = self.geometry(windows)?;
+                self.lowering.pool(&image(), geometry, *op == PoolOp::Max, &output.permute(&CHANNELS_LAST));
+            }
+            Op::Softmax => self.lowering.normalise(RowOp::Softmax, 0.0, &Fusion::load(&input), &output),
+            Op::Norm { centered, epsilon } => {
+                let op = if *centered { RowOp::LayerNorm } else { RowOp::RmsNorm };
+                self.lowering.normalise(op, epsilon.to_f64() as f32, &Fusion::load(&input), &output);
+            }
+            Op::Scan(op) => self.lowering.scan(*op, &Fusion::load(&input), &output),
+            Op::Sort { descending } => self.lowering.sort(&input, *descending, &self.view(&kernel.outputs[0])?)?,
+            Op::Gather { axis } => {
+                let lookup = self.lookup(kernel, &input, *axis, self.view(&kernel.inputs[1])?)?;
+                self.lowering.gather(&input, &lookup, &output);
+            }
+            _ => return Err(ferrule_runtime::Error::Unsupported(format!("Vulkan has no {}", op.name())).into()),
+        }
+        Ok(())
+    }
+
+    fn view(&self, operand: &Operand) -> Result<View, Fault> {
+        let region = self.regions[operand.buffer].expect("a constant that is read as it is has been uploaded");
+        check_size(region.len / operand.dtype.bytes())?;
+        Ok(View { region, dtype: operand.dtype, layout: operand.bind(self.sizes)? })
+    }
+
+    fn views(&self, operands: &[Operand]) -> Result<Vec<View>, Fault> {
+        operands.iter().map(|operand| self.view(operand)).collect()
+    }
+
+    fn geometry(&self, windows: &[Window]) -> Result<[Geometry; 2], Fault> {
+        let axis = |window: &Window| -> Result<Geometry, Fault> {
+            let (padding, extent) = (self.sizes.size(&window.before)?, self.sizes.size(&window.extent())?);
+            check_size(padding.max(extent).max(self.sizes.size(&window.after)?))?;
+            Ok(Geometry { taps: window.size, step: window.stride, dilation: window.dilation, padding })
+        };
+        check_size(windows[0].size.saturating_mul(windows[1].size))?;
+        Ok([axis(&windows[0])?, axis(&windows[1])?])
+    }
+
+    fn lookup(&mut self, kernel: &Kernel, data: &View, axis: usize, indices: View) -> Result<Lookup, Fault> {
+        let (origin, size) = (&kernel.info.origins[0], data.shape()[axis]);
+        if size == 0 {
+            return Err(ferrule_runtime::Error::invalid(origin, "every index is out of range for a size of 0").into());
+        }
+        Ok(Lookup { axis, fault: self.faults.watch(origin, indices.dtype, size), indices })
+    }
+}
+
+fn check_size(elements: usize) -> Result<(), Error> {
+    if elements <= MOST_ELEMENTS { Ok(()) } else { Err(Error::TooLarge { elements }) }
+}
+
+/// One matrix, repeated for each matrix of `left`.
+fn for_each_batch(matrix: &View, left: &View) -> View {
+    let batches = left.shape()[..left.shape().len() - 2].iter().map(|&size| (size, 0));
+    matrix.with(Layout::new(batches.chain(matrix.layout.axes()), 0))
+}

@@ -1,0 +1,167 @@
+//! A graph with its sizes bound: its memory, and its kernels recorded once.
+//!
+//! A run is one submission of three command buffers. Only the first and the last, which copy the inputs and the
+//! outputs, are recorded anew, because their ends differ from call to call.
+
+mod bind;
+mod faults;
+mod ports;
+mod timing;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use ferrule_runtime::graph::{Bindings, Tensor};
+use ferrule_runtime::schedule::{MemoryPlan, Storage};
+use ferrule_runtime::{Call, Data, Plan, PlanStats};
+
+use self::bind::Binder;
+use self::faults::Faults;
+use self::ports::{Input, Output};
+use self::timing::{Step, Timing};
+use crate::context::{Context, Fault};
+use crate::dispatches::Dispatches;
+use crate::driver::{Buffer, Commands, Fence, Location, Recorder};
+use crate::executable::Compiled;
+use crate::lower::{Lowering, Workspace};
+use crate::weights::Weights;
+
+/// A cache line on every GPU.
+const ALIGNMENT: usize = 256;
+
+/// Everything that the kernels' addresses point into.
+struct Memory {
+    inputs: Vec<Input>,
+    outputs: Vec<Output>,
+    arena: Buffer,
+    workspace: Workspace,
+    faults: Faults,
+    weights: Arc<Weights>,
+}
+
+pub(crate) struct Recorded {
+    context: Arc<Context>,
+    memory: Memory,
+    dispatches: Dispatches,
+    steps: Vec<Step>,
+    upload: Commands,
+    kernels: Commands,
+    download: Commands,
+    fence: Fence,
+    /// Made for the first profile.
+    timing: Option<Timing>,
+}
+
+impl Memory {
+    fn new(compiled: &Compiled, sizes: &Bindings, layout: &MemoryPlan) -> Result<Self, Fault> {
+        let device = &compiled.context.device;
+        let inputs = compiled.inputs.iter();
+        let inputs = inputs.map(|ty| Input::new(device, Tensor::bytes_needed(ty.dtype, &sizes.shape(&ty.shape)?)?));
+        let outputs = compiled.outputs.iter().map(|ty| Output::new(device, ty.dtype, sizes.shape(&ty.shape)?));
+        Ok(Self {
+            inputs: inputs.collect::<Result<_, _>>()?,
+            outputs: outputs.collect::<Result<_, _>>()?,
+            arena: Buffer::new(device, layout.arena_bytes(), Location::Device)?,
+            workspace: Workspace::new(device.clone()),
+            faults: Faults::new(device, compiled.schedule.kernels.len())?,
+            weights: compiled.weights.clone(),
+        })
+    }
+
+    fn binder<'a>(&'a mut self, compiled: &'a Compiled, sizes: &'a Bindings, layout: &MemoryPlan) -> Binder<'a> {
+        let regions = compiled.schedule.buffers.iter().enumerate().map(|(i, buffer)| match buffer.storage {
+            Storage::Input(position) => Some(self.inputs[position].buffer.region()),
+            Storage::Output(position) => Some(self.outputs[position].buffer.region()),
+            Storage::Constant(_) => self.weights.plain(i),
+            Storage::Scratch => Some(self.arena.region().part(layout.range(i).start, layout.range(i).len())),
+        });
+        let (regions, Context { device, tiles, .. }) = (regions.collect(), &*compiled.context);
+        let lowering = Lowering {
+            limits: &device.adapter.limits,
+            tiles,
+            workspace: &mut self.workspace,
+            launches: Vec::new(),
+            forced: None,
+        };
+        Binder { sizes, regions, faults: &mut self.faults, lowering }
+    }
+}
+
+impl Recorded {
+    pub(crate) fn new(compiled: &Compiled, sizes: &Bindings) -> Result<Self, Fault> {
+        let (context, device) = (compiled.context.clone(), &compiled.context.device);
+        let layout = MemoryPlan::new(&compiled.schedule, sizes, ALIGNMENT)?;
+        let mut memory = Memory::new(compiled, sizes, &layout)?;
+        let mut binder = memory.binder(compiled, sizes, &layout);
+        let mut steps = Vec::new();
+        for (position, kernel) in compiled.schedule.kernels.iter().enumerate() {
+            let first = binder.lowering.launches.len();
+            binder.kernel(kernel, compiled.weights.packed(position))?;
+            let launches = first..binder.lowering.launches.len();
+            steps.push(Step { info: kernel.info.clone(), cost: kernel.cost(sizes)?, launches });
+        }
+        let dispatches = Dispatches::new(device, &context.pipelines, &binder.lowering.launches)?;
+
+        let mut kernels = Commands::new(device)?;
+        kernels.record(|recorder| dispatches.record(recorder, 0..dispatches.len()))?;
+        let (upload, download, fence) = (Commands::new(device)?, Commands::new(device)?, Fence::new(device)?);
+        Ok(Self { context, memory, dispatches, steps, upload, kernels, download, fence, timing: None })
+    }
+
+    #[allow(unsafe_code, reason = "submits commands")]
+    fn submit(&mut self, call: Call<'_>) -> Result<Vec<Data>, Fault> {
+        let (device, Memory { inputs, outputs, faults, .. }) = (&self.context.device, &mut self.memory);
+        if call.events.is_some() && self.timing.is_none() {
+            self.timing = Some(Timing::new(device, &self.dispatches, &self.steps)?);
+        }
+        let (timing, start) = (self.timing.as_ref().filter(|_| call.events.is_some()), Instant::now());
+        let uploads = inputs.iter_mut().zip(call.inputs).map(|(input, data)| input.stage(device, data));
+        let uploads = uploads.collect::<Result<Vec<_>, _>>()?;
+        let staging = start.elapsed();
+        self.upload.record(|recorder| {
+            timing.inspect(|timing| timing.begin(recorder));
+            copy_all(recorder, &uploads);
+            recorder.full_barrier();
+        })?;
+
+        let destinations = outputs.iter_mut().enumerate().map(|(i, output)| output.destination(device, call.keeps(i)));
+        let destinations = destinations.collect::<Result<Vec<_>, _>>()?;
+        let downloads: Vec<_> = outputs.iter().zip(&destinations).map(|(output, to)| output.ends(to)).collect();
+        self.download.record(|recorder| {
+            copy_all(recorder, &downloads);
+            recorder.host_barrier();
+            timing.inspect(|timing| timing.end(recorder));
+        })?;
+
+        let kernels = timing.map_or(&self.kernels, |timing| &timing.kernels);
+        // SAFETY: the plan owns all that its kernels address, and binding has checked that operands lie in their
+        // buffers. The copies' ends are borrowed until here, and no tensor shares a destination.
+        unsafe { self.fence.run([&self.upload, kernels, &self.download]) }?;
+        faults.check()?;
+
+        let (bytes, start) =
+            ([&uploads, &downloads].map(|all| all.iter().map(|ends| ends[0].len()).sum()), Instant::now());
+        let results = outputs.iter().zip(destinations).map(|(output, to)| output.deliver(&self.context, to)).collect();
+        if let (Some(timing), Some(events)) = (timing, call.events) {
+            events.extend(timing.events(&self.steps, [staging, start.elapsed()], bytes)?);
+        }
+        results
+    }
+}
+
+/// Copies each buffer to its partner, once all earlier work is done.
+fn copy_all(recorder: &mut Recorder<'_>, copies: &[[&Buffer; 2]]) {
+    recorder.full_barrier();
+    copies.iter().for_each(|[from, to]| recorder.copy((from, 0), (to, 0), from.len()));
+}
+
+impl Plan for Recorded {
+    fn run(&mut self, call: Call<'_>) -> ferrule_runtime::Result<Vec<Data>> {
+        self.submit(call).map_err(|fault| self.context.report(fault))
+    }
+
+    fn stats(&self) -> PlanStats {
+        let Memory { arena, workspace, weights, .. } = &self.memory;
+        PlanStats::new(weights.bytes(), arena.len() + workspace.bytes(), Some(self.dispatches.len()))
+    }
+}

@@ -1,0 +1,10 @@
+//! The graph's scalar functions as shader code, with the interpreter's meaning on every type.
+
+mod convert;
+mod elementary;
+mod operators;
+mod trigonometry;
+
+pub(crate) use convert::{cast, decode, encode};
+pub(crate) use elementary::{divide, exp};
+pub(crate) use operators::{Order, binary, fold, has_binary, has_unary, precedes, unary};

@@ -1,0 +1,54 @@
+//! The pipelines of one device, each compiled once.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::{Launch, compile};
+use crate::driver::{Device, Pipeline};
+use crate::error::{Error, Result};
+
+/// cubecl's passes recurse over the code.
+const STACK_BYTES: usize = 32 << 20;
+
+type Entry = Arc<OnceLock<Result<Arc<Pipeline>>>>;
+
+pub(crate) struct Pipelines {
+    device: Arc<Device>,
+    entries: Mutex<HashMap<Vec<u8>, Entry>>,
+}
+
+impl Pipelines {
+    pub(crate) fn new(device: Arc<Device>) -> Self {
+        Self { device, entries: Mutex::default() }
+    }
+
+    /// A pipeline for each launch. Those that are new are compiled side by side.
+    pub(crate) fn get(&self, launches: &[Launch]) -> Result<Vec<Arc<Pipeline>>> {
+        let entry = |launch: &Launch| self.entries.lock().entry(launch.arguments.key.clone()).or_default().clone();
+        let entries: Vec<Entry> = launches.iter().map(entry).collect();
+        let mut missing: Vec<_> = entries.iter().zip(launches).filter(|(entry, _)| entry.get().is_none()).collect();
+        missing.sort_by_key(|(entry, _)| Arc::as_ptr(entry));
+        missing.dedup_by_key(|(entry, _)| Arc::as_ptr(entry));
+
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(missing.len());
+        let queue = Mutex::new(missing);
+        let next = || queue.lock().pop();
+        let work = || {
+            while let Some((entry, launch)) = next() {
+                entry.get_or_init(|| compile::pipeline(&self.device, launch).map(Arc::new));
+            }
+        };
+        std::thread::scope(|scope| {
+            let spawn = |_| std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work).ok();
+            let workers: Vec<_> = (0..threads).filter_map(spawn).collect();
+            // A worker that panicked or never started leaves its entry empty, which is reported below.
+            workers.into_iter().for_each(|worker| drop(worker.join()));
+        });
+
+        let stopped = |kernel| Error::Compile { kernel, reason: "the compiler stopped".into() };
+        let results = entries.iter().zip(launches);
+        results.map(|(entry, launch)| entry.get().cloned().unwrap_or_else(|| Err(stopped(launch.name)))).collect()
+    }
+}

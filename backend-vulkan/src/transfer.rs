@@ -1,0 +1,55 @@
+//! Copies between host and device outside of a plan, as for weights.
+
+#![allow(unsafe_code, reason = "submits commands")]
+
+use std::sync::Arc;
+
+use crate::driver::{Buffer, Commands, Device, Fence, Location};
+use crate::error::Result;
+
+/// The most host memory that a transfer pins, whatever its size.
+const CHUNK: usize = 8 << 20;
+
+/// A staging buffer, and the means to copy through it.
+pub(crate) struct Transfer {
+    device: Arc<Device>,
+    staging: Buffer,
+    commands: Commands,
+    fence: Fence,
+}
+
+impl Transfer {
+    pub(crate) fn new(device: &Arc<Device>) -> Result<Self> {
+        let staging = Buffer::new(device, CHUNK, Location::Host)?;
+        Ok(Self { device: device.clone(), staging, commands: Commands::new(device)?, fence: Fence::new(device)? })
+    }
+
+    pub(crate) fn upload(&mut self, bytes: &[u8]) -> Result<Buffer> {
+        let buffer = Buffer::new(&self.device, bytes.len(), Location::Device)?;
+        for (i, chunk) in bytes.chunks(CHUNK).enumerate() {
+            self.staging.bytes_mut()[..chunk.len()].copy_from_slice(chunk);
+            self.commands.record(|recorder| {
+                recorder.full_barrier();
+                recorder.copy((&self.staging, 0), (&buffer, i * CHUNK), chunk.len());
+            })?;
+            // SAFETY: the commands name only two buffers, which are alive.
+            unsafe { self.fence.run([&self.commands]) }?;
+        }
+        Ok(buffer)
+    }
+
+    /// Fills `bytes` from the start of `buffer`.
+    pub(crate) fn download(&mut self, buffer: &Buffer, bytes: &mut [u8]) -> Result<()> {
+        for (i, chunk) in bytes.chunks_mut(CHUNK).enumerate() {
+            self.commands.record(|recorder| {
+                recorder.full_barrier();
+                recorder.copy((buffer, i * CHUNK), (&self.staging, 0), chunk.len());
+                recorder.host_barrier();
+            })?;
+            // SAFETY: the commands name only two buffers, which are alive, and `&mut self` excludes readers of staging.
+            unsafe { self.fence.run([&self.commands]) }?;
+            chunk.copy_from_slice(&self.staging.bytes()[..chunk.len()]);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,117 @@
+//! A graph's constants on the device.
+//!
+//! The right operand of a product is packed so that it is read in vectors along its columns. That layout does not
+//! depend on the tile, so one copy serves all sizes.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use ferrule_runtime::graph::{DType, Op, Size, Tensor};
+use ferrule_runtime::schedule::{Kernel, Operand, Schedule, Storage};
+use ferrule_runtime::tensor_core::{HostBuffer, Layout};
+
+use crate::access::View;
+use crate::context::Fault;
+use crate::driver::{Buffer, Region};
+use crate::lower::filter_order;
+use crate::transfer::Transfer;
+
+/// A buffer of the schedule, and the order in which its elements are wanted.
+type Packing = (usize, Layout);
+
+#[derive(Default)]
+pub(crate) struct Weights {
+    /// By their buffer in the schedule.
+    plain: HashMap<usize, Buffer>,
+    packed: HashMap<Packing, Buffer>,
+    /// How the second input of a kernel is packed, by the kernel's position.
+    packings: HashMap<usize, Packing>,
+}
+
+impl Weights {
+    pub(crate) fn upload(schedule: &Schedule, transfer: &mut Transfer) -> Result<Self, Fault> {
+        let mut weights = Self::default();
+        for (position, kernel) in schedule.kernels.iter().enumerate() {
+            for (number, operand) in kernel.reads().enumerate() {
+                let Storage::Constant(tensor) = &schedule.buffers[operand.buffer].storage else { continue };
+                if let Some(order) = packing(kernel).filter(|_| number == 1) {
+                    let key = (operand.buffer, order);
+                    weights.packings.insert(position, key.clone());
+                    if let Entry::Vacant(entry) = weights.packed.entry(key) {
+                        let packed = pack(tensor, &entry.key().1)?;
+                        entry.insert(transfer.upload(&packed)?);
+                    }
+                } else if let Entry::Vacant(entry) = weights.plain.entry(operand.buffer) {
+                    entry.insert(transfer.upload(tensor.bytes())?);
+                }
+                tensor.evict();
+            }
+        }
+        Ok(weights)
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.plain.values().chain(self.packed.values()).map(Buffer::len).sum()
+    }
+
+    /// A constant as it is, if some kernel reads it so.
+    pub(crate) fn plain(&self, buffer: usize) -> Option<Region> {
+        self.plain.get(&buffer).map(Buffer::region)
+    }
+
+    /// The second input of the kernel at `position`, if it is packed: dense, with its last axis padded.
+    pub(crate) fn packed(&self, position: usize) -> Option<View> {
+        let packing = self.packings.get(&position)?;
+        Some(View { region: self.packed[packing].region(), dtype: DType::F32, layout: padded(&packing.1) })
+    }
+}
+
+/// The order in which `kernel` wants its second input, where that is the same for all sizes.
+fn packing(kernel: &Kernel) -> Option<Layout> {
+    let right = kernel.inputs.get(1).filter(|right| right.dtype == DType::F32)?;
+    let order = match kernel.op.as_ref()? {
+        Op::Conv { groups, .. } => filter_order(&fixed_layout(right, 0)?, *groups),
+        Op::MatMul => {
+            let batch_axes = right.shape.rank() - 2;
+            let is_shared = (0..batch_axes).all(|axis| right.strides[axis] == 0 || right.shape[axis] == 1);
+            let is_ready = |matrix: &Layout| {
+                matrix.strides() == padded(matrix).strides() && matrix.offset() == 0 && matrix.shape()[1] % 4 == 0
+            };
+            fixed_layout(right, batch_axes).filter(|matrix| is_shared && !is_ready(matrix))?
+        }
+        _ => return None,
+    };
+    (order.shape().elements() > 0).then_some(order)
+}
+
+/// The axes of `operand` from `first` on, if no symbol is in them.
+fn fixed_layout(operand: &Operand, first: usize) -> Option<Layout> {
+    let axis = |(size, stride): (&Size, &Size)| Some((size.known()? as usize, stride.known()? as isize));
+    let axes = operand.shape.iter().zip(&operand.strides).skip(first).map(axis).collect::<Option<Vec<_>>>()?;
+    Some(Layout::new(axes, operand.offset.known()? as usize))
+}
+
+fn padded(order: &Layout) -> Layout {
+    let mut shape = order.shape().to_vec();
+    let last = shape.len() - 1;
+    shape[last] = shape[last].next_multiple_of(4);
+    Layout::dense(&shape)
+}
+
+fn pack(tensor: &Tensor, order: &Layout) -> Result<HostBuffer, Fault> {
+    let (values, padded) = (tensor.values::<f32>()?, padded(order));
+    let mut packed = HostBuffer::zeroed(Tensor::bytes_needed(DType::F32, padded.shape())?)?;
+    let last = order.strides().len() - 1;
+    let (columns, stride, pitch) = (order.shape()[last], order.strides()[last], padded.shape()[last]);
+    let starts: Vec<usize> = Layout::new(order.axes().take(last), order.offset()).positions().collect();
+    let rows: &mut [f32] = bytemuck::cast_slice_mut(&mut packed);
+    // Most packing is a transposition, so it goes a few columns at a time to keep their cache lines in use.
+    for first in (0..columns).step_by(16) {
+        for (row, &start) in rows.chunks_mut(pitch).zip(&starts) {
+            for (column, slot) in (first..).zip(&mut row[first..columns.min(first + 16)]) {
+                *slot = values[start.wrapping_add_signed(column as isize * stride)];
+            }
+        }
+    }
+    Ok(packed)
+}
