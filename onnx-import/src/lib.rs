@@ -1,1 +1,29 @@
 //! Reads ONNX models into ferrule graphs.
+//!
+//! A [`Model`] maps its file and checks it. As a [`Source`](ferrule_graph::Source) it then lowers the operators to
+//! the few of [`ferrule_graph`], with symbolic sizes, so that one graph serves every batch and length. Weights stay
+//! in the file.
+//!
+//! ```
+//! use ferrule_graph::{DType, Source, Tensor, interpret};
+//! use ferrule_onnx_import::Model;
+//!
+//! let model = Model::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../assets/upscaler.onnx"))?;
+//! assert!(model.summary().unsupported.is_empty());
+//! let graph = model.graph(None)?;
+//! let outputs = interpret(&graph, &[Tensor::zeros(DType::F32, [1, 3, 4, 4])?])?;
+//! assert!(outputs[0].shape()[2] > 4);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod error;
+mod file;
+mod lower;
+mod model;
+mod ops;
+mod summary;
+
+pub use error::{Error, Result};
+pub use file::{external_files, read_tensor};
+pub use model::Model;
+pub use summary::Summary;

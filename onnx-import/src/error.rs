@@ -1,0 +1,59 @@
+//! What can go wrong with a file.
+
+use std::path::{Path, PathBuf};
+
+/// A result whose error is this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A model or a tensor could not be read. `path` is `None` for one that came from memory.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the fields are the file and the rest of the message")]
+pub enum Error {
+    /// The file is missing, is not ONNX, or breaks the format's rules.
+    #[error("{}{reason}", prefix(path))]
+    Broken { path: Option<PathBuf>, reason: String },
+    /// The file is sound, but needs something that ferrule lacks.
+    #[error("{}{reason}", prefix(path))]
+    Unsupported { path: Option<PathBuf>, reason: String },
+    /// A shape override fits no input.
+    #[error("cannot override the shape of {input:?}: {reason}")]
+    Override { input: String, reason: String },
+}
+
+impl Error {
+    /// Blames `cause` on the file at `path`.
+    pub(crate) fn in_file(path: Option<&Path>, cause: &ferrule_graph::Error) -> Self {
+        let (path, reason) = (path.map(Path::to_path_buf), cause.to_string());
+        match cause.cause() {
+            ferrule_graph::Error::Unsupported(_) => Self::Unsupported { path, reason },
+            _ => Self::Broken { path, reason },
+        }
+    }
+}
+
+fn prefix(path: &Option<PathBuf>) -> String {
+    path.as_ref().map(|path| format!("{}: ", path.display())).unwrap_or_default()
+}
+
+/// A [`ferrule_graph::Error::Invalid`] with a formatted message.
+macro_rules! invalid {
+    ($($message:tt)*) => { ferrule_graph::Error::Invalid(format!($($message)*)) };
+}
+
+/// A [`ferrule_graph::Error::Unsupported`] that says what "is not supported".
+macro_rules! unsupported {
+    ($($what:tt)*) => { ferrule_graph::Error::Unsupported(format!("{} is not supported", format_args!($($what)*))) };
+}
+
+/// Returns [`invalid!`] unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)*) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::error::invalid!($($message)*));
+        }
+    };
+}
+
+pub(crate) use {ensure, invalid, unsupported};

@@ -1,0 +1,102 @@
+//! A model as read: its nodes in running order, and its weights as tensors.
+
+use std::collections::{BTreeMap, HashMap};
+
+use ferrule_graph::{Origin, Port, Result, Tensor};
+
+use crate::error::unsupported;
+
+/// The version of each operator set, by domain. The default domain is `""`.
+pub(crate) type Opsets = BTreeMap<String, i64>;
+
+pub(crate) struct Document {
+    pub(crate) ir_version: i64,
+    pub(crate) producer: String,
+    pub(crate) opsets: Opsets,
+    pub(crate) main: Body,
+    /// By [`Node::callee`].
+    pub(crate) functions: HashMap<String, Function>,
+    pub(crate) weight_bytes: u64,
+    pub(crate) external_files: Vec<String>,
+}
+
+/// The main graph, a subgraph, or what a function does.
+pub(crate) struct Body {
+    pub(crate) inputs: Vec<Declared>,
+    pub(crate) outputs: Vec<Declared>,
+    pub(crate) weights: HashMap<String, Stored>,
+    /// Each after those whose results it reads.
+    pub(crate) nodes: Vec<Node>,
+    /// The names that it reads from the graphs around it.
+    pub(crate) captures: Vec<String>,
+}
+
+pub(crate) struct Function {
+    pub(crate) body: Body,
+    pub(crate) opsets: Opsets,
+    pub(crate) defaults: Vec<(String, Attribute)>,
+}
+
+/// An input or output of a body.
+pub(crate) struct Declared {
+    pub(crate) port: Port,
+    /// Its type, if that is none that a graph's port can have.
+    pub(crate) foreign: Option<String>,
+}
+
+pub(crate) struct Node {
+    pub(crate) origin: Origin,
+    pub(crate) domain: String,
+    /// The operator with its domain and overload, as in `com.microsoft.Gelu`.
+    pub(crate) callee: String,
+    /// An empty name leaves one out.
+    pub(crate) inputs: Vec<String>,
+    pub(crate) outputs: Vec<String>,
+    pub(crate) attributes: Vec<(String, Attribute)>,
+}
+
+impl Node {
+    pub(crate) fn subgraphs(&self) -> impl Iterator<Item = &Body> {
+        self.attributes.iter().filter_map(|(_, attribute)| match attribute {
+            Attribute::Graph(body) => Some(&**body),
+            _ => None,
+        })
+    }
+
+    /// The names that it reads, itself or in its subgraphs.
+    pub(crate) fn reads(&self) -> impl Iterator<Item = &String> {
+        self.inputs.iter().filter(|name| !name.is_empty()).chain(self.subgraphs().flat_map(|body| &body.captures))
+    }
+}
+
+pub(crate) enum Attribute {
+    Int(i64),
+    Float(f32),
+    Text(String),
+    Ints(Vec<i64>),
+    Floats(Vec<f32>),
+    Texts(Vec<String>),
+    Tensor(Stored),
+    Graph(Box<Body>),
+    /// Stands for this attribute of the enclosing function's call.
+    Reference(String),
+    /// A type, or a list of tensors or graphs, none of which bears on a result.
+    Other,
+}
+
+/// A tensor in the file.
+#[derive(Clone)]
+pub(crate) enum Stored {
+    Tensor(Tensor),
+    /// One of this element type, which graphs lack. It is an error only if a node reads it.
+    Foreign(&'static str),
+}
+
+impl Stored {
+    pub(crate) fn tensor(&self) -> Result<Tensor> {
+        match self {
+            Self::Tensor(tensor) => Ok(tensor.clone()),
+            Self::Foreign(name) => Err(unsupported!("the element type {name}")),
+        }
+    }
+}

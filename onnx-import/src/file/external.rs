@@ -1,0 +1,111 @@
+//! Where the bytes of tensors lie: in the model's own file, or in files beside it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Component, Path, PathBuf};
+
+use bytes::Bytes;
+use ferrule_graph::tensor_core::MappedFile;
+use ferrule_graph::{DType, Result, Shape, Tensor};
+
+use super::{proto, without_path};
+use crate::error::{ensure, invalid};
+
+/// The files behind one model. By default there are none.
+#[derive(Default)]
+pub(super) struct Storage {
+    model: Option<(PathBuf, MappedFile)>,
+    external: BTreeMap<String, MappedFile>,
+}
+
+impl Storage {
+    pub(super) fn beside(path: &Path, file: &MappedFile) -> Self {
+        Self { model: Some((path.into(), file.clone())), external: BTreeMap::new() }
+    }
+
+    /// The external files that have been read.
+    pub(super) fn locations(&self) -> Vec<String> {
+        self.external.keys().cloned().collect()
+    }
+
+    /// A tensor over a part of the model's own bytes.
+    pub(super) fn inline(&self, dtype: DType, shape: Shape, bytes: Bytes) -> Result<Tensor> {
+        Ok(match &self.model {
+            Some((_, file)) => file.tensor(dtype, shape, bytes)?,
+            None => Tensor::from_bytes(dtype, shape, bytes)?,
+        })
+    }
+
+    /// A tensor over the part of another file that `entries` describe.
+    pub(super) fn external(&mut self, dtype: DType, shape: Shape, entries: &[proto::Entry]) -> Result<Tensor> {
+        let location = entry(entries, "location").ok_or_else(|| invalid!("its external data has no location"))?;
+        let number = |key: &str| {
+            let parse = |text: &str| text.parse().map_err(|_| invalid!("its external data has the {key} {text:?}"));
+            entry(entries, key).map(parse).transpose()
+        };
+        let start: usize = number("offset")?.unwrap_or(0);
+        let len = number("length")?.unwrap_or(Tensor::bytes_needed(dtype, &shape)?);
+        let file = self.open(location)?;
+        let (end, size) = (start.saturating_add(len), file.as_ref().len());
+        ensure!(end <= size, "its data ends at byte {end} of {location:?}, which is truncated to {size} bytes");
+        Ok(file.tensor(dtype, shape, file.bytes().slice(start..end))?)
+    }
+
+    fn open(&mut self, location: &str) -> Result<MappedFile> {
+        if let Some(file) = self.external.get(location) {
+            return Ok(file.clone());
+        }
+        let Some((model, _)) = &self.model else {
+            return Err(invalid!("its data is in the file {location:?}, so the model must be opened by its path"));
+        };
+        let file = MappedFile::open(resolve(model, location)?);
+        let file = file.map_err(|error| invalid!("cannot read its data file {location:?}: {}", without_path(error)))?;
+        self.external.insert(location.into(), file.clone());
+        Ok(file)
+    }
+}
+
+/// The real path of a data file. With links followed, it must lie below the model's folder or below that of the file
+/// which the model is a link to: a Hugging Face snapshot is all links into one folder of blobs.
+fn resolve(model: &Path, location: &str) -> Result<PathBuf> {
+    check_is_below(location)?;
+    let folder = model.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let real = folder.join(location).canonicalize();
+    let real = real.map_err(|error| invalid!("cannot read its data file {location:?}: {error}"))?;
+    let roots = [folder.canonicalize().ok(), model.canonicalize().ok().and_then(|model| Some(model.parent()?.into()))];
+    let is_inside = roots.iter().flatten().any(|root| real.starts_with(root));
+    ensure!(is_inside, "its data file {location:?} is a link that leads outside the model's folder");
+    Ok(real)
+}
+
+pub(super) fn check_is_below(location: &str) -> Result<()> {
+    let descends =
+        Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+    ensure!(descends, "the data file {location:?} lies outside the model's folder");
+    Ok(())
+}
+
+fn entry<'a>(entries: &'a [proto::Entry], key: &str) -> Option<&'a str> {
+    entries.iter().find(|entry| entry.key == key).map(|entry| entry.value.as_str())
+}
+
+/// Adds the name of every file that a tensor of `model` points to.
+pub(super) fn collect_locations(model: &proto::Model, locations: &mut BTreeSet<String>) {
+    let mut graphs: Vec<&proto::Graph> = model.graph.iter().collect();
+    let mut nodes: Vec<&proto::Node> = model.functions.iter().flat_map(|function| &function.node).collect();
+    let (mut dense, mut sparse) = (Vec::new(), Vec::new());
+    while !graphs.is_empty() || !nodes.is_empty() {
+        for graph in graphs.drain(..) {
+            dense.extend(&graph.initializer);
+            sparse.extend(&graph.sparse_initializer);
+            nodes.extend(&graph.node);
+        }
+        for attribute in nodes.drain(..).flat_map(|node| &node.attribute) {
+            dense.extend(attribute.tensor.as_deref());
+            sparse.extend(attribute.sparse_tensor.as_deref());
+            graphs.extend(attribute.graph.as_deref());
+        }
+    }
+    dense.extend(sparse.iter().flat_map(|sparse| sparse.values.iter().chain(&sparse.indices)));
+    let external = dense.into_iter().filter(|tensor| tensor.is_external);
+    locations.extend(external.filter_map(|tensor| entry(&tensor.external_data, "location")).map(String::from));
+}

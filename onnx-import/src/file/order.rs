@@ -1,0 +1,74 @@
+//! Putting nodes in running order, which the format demands but published models do not always keep.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, BinaryHeap, HashMap, HashSet};
+
+use ferrule_graph::Result;
+
+use super::Body;
+use crate::error::invalid;
+
+/// Sorts the nodes, keeping the file's order where it is free, and finds what the body captures.
+pub(super) fn arrange(mut body: Body) -> Result<Body> {
+    let producers = producers(&body)?;
+    let order = running_order(&body, &producers)?;
+
+    let given: HashSet<&String> = body.inputs.iter().map(|input| &input.port.name).chain(body.weights.keys()).collect();
+    let read = body.nodes.iter().flat_map(|node| node.reads()).chain(body.outputs.iter().map(|out| &out.port.name));
+    let is_outer = |name: &&String| !given.contains(name) && !producers.contains_key(name.as_str());
+    body.captures = read.filter(is_outer).cloned().collect::<BTreeSet<_>>().into_iter().collect();
+
+    let mut nodes: Vec<_> = body.nodes.into_iter().map(Some).collect();
+    body.nodes = order.into_iter().filter_map(|index| nodes[index].take()).collect();
+    Ok(body)
+}
+
+/// Checks that a body which has no graph around it reads only what it defines.
+pub(super) fn check_is_closed(body: &Body) -> Result<()> {
+    let Some(name) = body.captures.first() else { return Ok(()) };
+    Err(match body.nodes.iter().find(|node| node.reads().any(|read| read == name)) {
+        Some(node) => invalid!("it reads {name:?}, which nothing defines").at(&node.origin),
+        None => invalid!("nothing defines the output {name:?}"),
+    })
+}
+
+fn producers(body: &Body) -> Result<HashMap<&str, usize>> {
+    let mut producers = HashMap::new();
+    for (index, node) in body.nodes.iter().enumerate() {
+        for name in node.outputs.iter().filter(|name| !name.is_empty()) {
+            if producers.insert(name.as_str(), index).is_some() {
+                return Err(invalid!("the value {name:?} is defined twice").at(&node.origin));
+            }
+        }
+    }
+    Ok(producers)
+}
+
+fn running_order(body: &Body, producers: &HashMap<&str, usize>) -> Result<Vec<usize>> {
+    let sources = |index: usize| body.nodes[index].reads().filter_map(|name| producers.get(name.as_str()).copied());
+    let all = 0..body.nodes.len();
+    let mut waiting: Vec<usize> = all.clone().map(|index| sources(index).count()).collect();
+    let mut readers = vec![Vec::new(); all.len()];
+    all.clone().for_each(|index| sources(index).for_each(|source| readers[source].push(index)));
+
+    let mut ready: BinaryHeap<_> = all.clone().filter(|&index| waiting[index] == 0).map(Reverse).collect();
+    let mut order = Vec::with_capacity(all.len());
+    while let Some(Reverse(index)) = ready.pop() {
+        order.push(index);
+        for &reader in &readers[index] {
+            waiting[reader] -= 1;
+            if waiting[reader] == 0 {
+                ready.push(Reverse(reader));
+            }
+        }
+    }
+    // Every node that is left waits for another such node, so a long enough walk back ends inside a cycle.
+    let stuck = waiting.iter().position(|&count| count > 0);
+    let walk = std::iter::successors(stuck, |&index| sources(index).find(|&source| waiting[source] > 0));
+    match walk.take(all.len() + 1).last() {
+        Some(index) => {
+            Err(invalid!("it is part of a cycle: it depends on its own result").at(&body.nodes[index].origin))
+        }
+        None => Ok(order),
+    }
+}

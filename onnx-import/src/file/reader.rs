@@ -1,0 +1,151 @@
+//! Turns the decoded messages into a [`Document`], using them up so that no weight is held twice.
+
+use std::collections::HashMap;
+
+use bytes::Bytes;
+use ferrule_graph::{Dim, Origin, Port, Result};
+
+use super::external::Storage;
+use super::{Attribute, Body, Declared, Document, Function, Node, Opsets, Stored, order, proto, tensors};
+use crate::error::{ensure, invalid};
+
+struct Reader {
+    storage: Storage,
+    weight_bytes: u64,
+}
+
+pub(super) fn read(model: proto::Model, storage: Storage) -> Result<Document> {
+    let graph = model.graph.ok_or_else(|| invalid!("it holds no graph: it is truncated, or not an ONNX model"))?;
+    ensure!(!model.opset_import.is_empty(), "it names no opset: it is truncated, or older than opsets are");
+    let mut reader = Reader { storage, weight_bytes: 0 };
+    let mut main = reader.body(graph)?;
+    order::check_is_closed(&main)?;
+    for input in &mut main.inputs {
+        input.port.optional |= main.weights.contains_key(&input.port.name);
+    }
+    let functions = model.functions.into_iter().map(|function| reader.function(function)).collect::<Result<_>>()?;
+    Ok(Document {
+        ir_version: model.ir_version,
+        producer: format!("{} {}", text(&model.producer_name), text(&model.producer_version)).trim().into(),
+        opsets: opsets(model.opset_import),
+        main,
+        functions,
+        weight_bytes: reader.weight_bytes,
+        external_files: reader.storage.locations(),
+    })
+}
+
+impl Reader {
+    fn body(&mut self, graph: proto::Graph) -> Result<Body> {
+        let mut weights = HashMap::new();
+        for tensor in graph.initializer {
+            weights.insert(tensor.name.clone(), self.tensor(tensor)?);
+        }
+        for sparse in graph.sparse_initializer {
+            weights.extend([tensors::read_sparse(sparse, &mut self.storage)?]);
+        }
+        order::arrange(Body {
+            inputs: graph.input.into_iter().map(declared).collect(),
+            outputs: graph.output.into_iter().map(declared).collect(),
+            weights,
+            nodes: graph.node.into_iter().map(|node| self.node(node)).collect::<Result<_>>()?,
+            captures: Vec::new(),
+        })
+    }
+
+    fn function(&mut self, function: proto::Function) -> Result<(String, Function)> {
+        let untyped = |names: Vec<String>| names.into_iter().map(|name| proto::ValueInfo { name, ty: None }).collect();
+        let (input, output) = (untyped(function.input), untyped(function.output));
+        let body = self.body(proto::Graph { node: function.node, input, output, ..Default::default() })?;
+        order::check_is_closed(&body)?;
+        let defaults = self.attributes(function.defaults)?;
+        let name = callee(&domain(function.domain), &function.name, &function.overload);
+        Ok((name, Function { body, opsets: opsets(function.opset_import), defaults }))
+    }
+
+    fn node(&mut self, node: proto::Node) -> Result<Node> {
+        let name = std::iter::once(&node.name).chain(&node.output).find(|name| !name.is_empty());
+        let origin = Origin::new(name.unwrap_or(&node.op_type), &node.op_type);
+        let domain = domain(node.domain);
+        Ok(Node {
+            callee: callee(&domain, &node.op_type, &node.overload),
+            attributes: self.attributes(node.attribute).map_err(|error| error.at(&origin))?,
+            inputs: node.input,
+            outputs: node.output,
+            origin,
+            domain,
+        })
+    }
+
+    fn attributes(&mut self, attributes: Vec<proto::Attribute>) -> Result<Vec<(String, Attribute)>> {
+        attributes.into_iter().map(|attribute| Ok((attribute.name.clone(), self.attribute(attribute)?))).collect()
+    }
+
+    /// Old files give no kind, and some writers leave out a value that is zero, so both are looked at.
+    fn attribute(&mut self, attribute: proto::Attribute) -> Result<Attribute> {
+        let is = |kind: i32, present: bool| attribute.kind == kind || (attribute.kind == 0 && present);
+        Ok(match attribute {
+            proto::Attribute { reference, .. } if !reference.is_empty() => Attribute::Reference(reference),
+            proto::Attribute { float, .. } if is(1, float.is_some()) => Attribute::Float(float.unwrap_or_default()),
+            proto::Attribute { int, .. } if is(2, int.is_some()) => Attribute::Int(int.unwrap_or_default()),
+            proto::Attribute { text: s, .. } if is(3, s.is_some()) => Attribute::Text(text(&s.unwrap_or_default())),
+            proto::Attribute { floats, .. } if is(6, !floats.is_empty()) => Attribute::Floats(floats),
+            proto::Attribute { ints, .. } if is(7, !ints.is_empty()) => Attribute::Ints(ints),
+            proto::Attribute { texts, .. } if is(8, !texts.is_empty()) => {
+                Attribute::Texts(texts.iter().map(text).collect())
+            }
+            proto::Attribute { tensor: Some(tensor), .. } => Attribute::Tensor(self.tensor(*tensor)?),
+            proto::Attribute { graph: Some(graph), .. } => Attribute::Graph(Box::new(self.body(*graph)?)),
+            proto::Attribute { sparse_tensor: Some(sparse), .. } => {
+                Attribute::Tensor(tensors::read_sparse(*sparse, &mut self.storage)?.1)
+            }
+            _ => Attribute::Other,
+        })
+    }
+
+    fn tensor(&mut self, tensor: proto::Tensor) -> Result<Stored> {
+        let raw = tensor.raw_data.len();
+        let stored = tensors::read(tensor, &mut self.storage)?;
+        self.weight_bytes += stored.tensor().map_or(raw, |tensor| tensor.bytes().len()) as u64;
+        Ok(stored)
+    }
+}
+
+fn text(bytes: &Bytes) -> String {
+    String::from_utf8_lossy(bytes).into()
+}
+
+fn domain(name: String) -> String {
+    if name == "ai.onnx" { String::new() } else { name }
+}
+
+fn callee(domain: &str, operator: &str, overload: &str) -> String {
+    let parts = [domain, operator, overload].into_iter().filter(|part| !part.is_empty());
+    parts.collect::<Vec<_>>().join(".")
+}
+
+fn opsets(imports: Vec<proto::Opset>) -> Opsets {
+    imports.into_iter().map(|opset| (domain(opset.domain), opset.version)).collect()
+}
+
+fn declared(info: proto::ValueInfo) -> Declared {
+    let mut port = Port::new(info.name, None, None);
+    let mut ty = info.ty.unwrap_or_default();
+    if let Some(optional) = ty.optional {
+        (port.optional, ty) = (true, optional.element.unwrap_or_default());
+    }
+    let containers = [(&ty.sequence, "sequence"), (&ty.map, "map"), (&ty.sparse_tensor, "sparse tensor")];
+    let mut foreign = containers.iter().find(|(field, _)| field.is_some()).map(|(_, name)| *name);
+    if let Some(tensor) = ty.tensor {
+        let dtype = tensors::element_type(tensor.element_type.into());
+        foreign = dtype.err().filter(|_| tensor.element_type != 0);
+        port.dtype = dtype.ok();
+        port.shape = tensor.shape.map(|shape| shape.dims.into_iter().map(dim).collect());
+    }
+    Declared { port, foreign: foreign.map(String::from) }
+}
+
+/// Some exporters write −1 for a free size.
+fn dim(dimension: proto::Dimension) -> Dim {
+    dimension.value.and_then(|size| usize::try_from(size).ok()).map_or(Dim::Free(dimension.label), Dim::Fixed)
+}

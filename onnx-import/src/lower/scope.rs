@@ -1,0 +1,125 @@
+//! Running a body: looking up names, and inlining subgraphs and functions.
+
+use std::collections::HashMap;
+
+use ferrule_graph::{Origin, Result};
+
+use super::{Call, Context, Value};
+use crate::error::{ensure, invalid, unsupported};
+use crate::file::{Attribute, Body, Function, Node, Opsets};
+use crate::ops;
+
+/// How deep subgraphs and functions may nest.
+const DEEPEST: usize = 48;
+
+/// How many nodes a model may have once its functions are inlined and its loops unrolled.
+const MOST_NODES: usize = 500_000;
+
+pub(super) type Attributes<'g> = Vec<(&'g str, &'g Attribute)>;
+
+/// One run of a body.
+pub(super) struct Scope<'s, 'g> {
+    pub(super) context: &'s Context<'g>,
+    body: &'g Body,
+    values: HashMap<&'g str, Value<'g>>,
+    /// The scope whose names are visible too.
+    outer: Option<&'s Scope<'s, 'g>>,
+    opsets: &'g Opsets,
+    /// The attributes of the function call that this is part of.
+    arguments: Attributes<'g>,
+    /// The calls that led here, which tell apart the nodes of a function that is called twice.
+    prefix: String,
+    depth: usize,
+}
+
+impl<'s, 'g> Scope<'s, 'g> {
+    pub(super) fn main(context: &'s Context<'g>) -> Self {
+        let (body, opsets) = (&context.document.main, &context.document.opsets);
+        let (values, arguments, prefix) = Default::default();
+        Self { context, body, values, outer: None, opsets, arguments, prefix, depth: 0 }
+    }
+
+    /// A scope for a subgraph of one of this scope's nodes.
+    pub(super) fn inner(&'s self, body: &'g Body) -> Self {
+        let (arguments, prefix) = (self.arguments.clone(), self.prefix.clone());
+        Self { body, values: HashMap::new(), outer: Some(self), arguments, prefix, depth: self.depth + 1, ..*self }
+    }
+
+    /// The version of the operator set `domain`.
+    pub(super) fn opset(&self, domain: &str) -> Option<i64> {
+        self.opsets.get(domain).or(self.context.document.opsets.get(domain)).copied()
+    }
+
+    /// Lowers the body and gives its outputs.
+    pub(super) fn run(mut self, inputs: Vec<Option<Value<'g>>>) -> Result<Vec<Value<'g>>> {
+        let body = self.body;
+        ensure!(self.depth <= DEEPEST, "subgraphs or functions are nested more than {DEEPEST} deep");
+        ensure!(inputs.len() <= body.inputs.len(), "{} inputs are given for {}", inputs.len(), body.inputs.len());
+        let given = body.inputs.iter().zip(inputs);
+        self.values.extend(given.filter_map(|(declared, value)| Some((declared.port.name.as_str(), value?))));
+        for node in &body.nodes {
+            let origin = match self.prefix.as_str() {
+                "" => node.origin.clone(),
+                prefix => Origin::new(format!("{prefix}{}", node.origin.name()), node.origin.operator()),
+            };
+            self.lower(node, &origin).map_err(|error| error.at(&origin))?;
+        }
+        let output = |name: &str| self.find(name)?.ok_or_else(|| invalid!("the output {name:?} has no value"));
+        body.outputs.iter().map(|declared| output(&declared.port.name)).collect()
+    }
+
+    /// `None` for an input that is left out, here or in the call of a function.
+    fn find(&self, name: &str) -> Result<Option<Value<'g>>> {
+        if let Some(value) = self.values.get(name) {
+            return Ok(Some(value.clone()));
+        }
+        if let Some(stored) = self.body.weights.get(name) {
+            return self.context.constant(stored).map(Some);
+        }
+        self.outer.map_or(Ok(None), |outer| outer.find(name))
+    }
+
+    fn lower(&mut self, node: &'g Node, origin: &Origin) -> Result<()> {
+        let context = self.context;
+        if context.lowered.replace(context.lowered.get() + 1) >= MOST_NODES {
+            return Err(unsupported!("a model of over {MOST_NODES} nodes, with loops unrolled and functions inlined,"));
+        }
+        context.g.set_origin(origin.clone());
+        let input = |name: &String| if name.is_empty() { Ok(None) } else { self.find(name) };
+        let inputs = node.inputs.iter().map(input).collect::<Result<_>>()?;
+        let results = match context.document.functions.get(&node.callee) {
+            Some(function) => self.inline(function, node, origin).run(inputs)?,
+            None => {
+                let operator = ops::find(&node.callee).ok_or_else(|| unsupported!("the operator"))?;
+                Call::new(self, node, origin, inputs, self.attributes(node))?.apply(operator)?
+            }
+        };
+        let wanted = node.outputs.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+        ensure!(wanted <= results.len(), "it has {wanted} outputs, but the operator gives {}", results.len());
+        self.values.extend(node.outputs.iter().map(String::as_str).zip(results));
+        Ok(())
+    }
+
+    fn inline(&self, function: &'g Function, node: &'g Node, origin: &Origin) -> Self {
+        let defaults = function.defaults.iter().map(|(name, value)| (name.as_str(), value));
+        Self {
+            context: self.context,
+            body: &function.body,
+            values: HashMap::new(),
+            outer: None,
+            opsets: &function.opsets,
+            arguments: self.attributes(node).into_iter().chain(defaults).collect(),
+            prefix: format!("{}/", origin.name()),
+            depth: self.depth + 1,
+        }
+    }
+
+    /// The node's attributes. One that refers to an argument which was not given is left out.
+    fn attributes(&self, node: &'g Node) -> Attributes<'g> {
+        let resolve = |attribute: &'g Attribute| match attribute {
+            Attribute::Reference(to) => self.arguments.iter().find(|(name, _)| name == to).map(|(_, value)| *value),
+            _ => Some(attribute),
+        };
+        node.attributes.iter().filter_map(|(name, attribute)| Some((name.as_str(), resolve(attribute)?))).collect()
+    }
+}

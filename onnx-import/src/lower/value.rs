@@ -1,0 +1,108 @@
+//! What a name in a model stands for while it is lowered.
+
+use std::rc::Rc;
+
+use ferrule_graph::{Builder, DType, Result, Scalar, Shape, Size, Tensor, Var};
+
+use crate::error::invalid;
+
+#[derive(Clone)]
+pub(crate) enum Value<'g> {
+    Tensor(Var<'g>),
+    /// A tensor that is not in the graph unless tensor work reads it.
+    Sizes(Rc<Sizes>),
+    Sequence(Rc<[Value<'g>]>),
+    /// An optional that is empty. One that is not is its content.
+    Nothing,
+}
+
+impl<'g> From<Var<'g>> for Value<'g> {
+    fn from(var: Var<'g>) -> Self {
+        Self::Tensor(var)
+    }
+}
+
+impl<'g> Value<'g> {
+    /// The value as a tensor in the graph.
+    pub(crate) fn var(&self, g: &'g Builder) -> Result<Var<'g>> {
+        match self {
+            Self::Tensor(var) => Ok(*var),
+            Self::Sizes(sizes) => sizes.var(g),
+            Self::Sequence(_) => Err(invalid!("a tensor is needed where there is a sequence")),
+            Self::Nothing => Err(invalid!("a tensor is needed where there is an empty optional")),
+        }
+    }
+
+    /// The value as sizes, if it was computed from some or is a small constant that they can stand for.
+    pub(crate) fn as_sizes(&self) -> Option<Rc<Sizes>> {
+        match self {
+            Self::Sizes(sizes) => Some(sizes.clone()),
+            Self::Tensor(var) if var.is_constant() && Size::product(&var.shape()).known()? <= Sizes::MOST as i64 => {
+                Sizes::of(&var.fix_value().ok()?).map(Rc::new)
+            }
+            _ => None,
+        }
+    }
+}
+
+/// A small tensor whose elements are symbolic sizes. For a float type they are fractions, and for `Bool` 0 or 1.
+#[derive(Clone)]
+pub(crate) struct Sizes {
+    pub(crate) dtype: DType,
+    pub(crate) shape: Shape,
+    pub(crate) elements: Vec<Size>,
+    /// What each element is divided by: positive, and 1 unless the type is a float.
+    pub(crate) denominator: i64,
+}
+
+impl Sizes {
+    /// The most elements that are tracked.
+    pub(crate) const MOST: usize = 64;
+
+    /// Integers of this shape.
+    pub(crate) fn new(dtype: DType, shape: impl Into<Shape>, elements: Vec<Size>) -> Self {
+        Self { dtype, shape: shape.into(), elements, denominator: 1 }
+    }
+
+    /// Whether sizes can stand for values of this type. Narrower ones would wrap or round.
+    pub(crate) fn can_be(dtype: DType) -> bool {
+        matches!(dtype, DType::I64 | DType::I32 | DType::Bool | DType::F32 | DType::F64)
+    }
+
+    /// Floats qualify if they are short binary fractions, with which float arithmetic on sizes is exact.
+    fn of(tensor: &Tensor) -> Option<Self> {
+        let dtype = Some(tensor.dtype()).filter(|&dtype| Self::can_be(dtype))?;
+        if !dtype.is_float() {
+            return Some(Self::new(dtype, tensor.shape(), tensor.scalars().map(|n| n.to_i64().into()).collect()));
+        }
+        let scaled = |denominator: i64| tensor.scalars().map(move |value| value.to_f64() * denominator as f64);
+        let is_exact = |&denominator: &i64| scaled(denominator).all(|x| x.fract() == 0.0 && x.abs() < 1e7);
+        let denominator = (0..=8).map(|bits| 1 << bits).find(is_exact)?;
+        let elements = scaled(denominator).map(|x| (x as i64).into()).collect();
+        Some(Self { dtype, shape: tensor.shape().clone(), elements, denominator })
+    }
+
+    /// The value, which is an ordinary constant if no symbol is left.
+    pub(crate) fn into_value(mut self, g: &Builder) -> Result<Value<'_>> {
+        self.elements.iter_mut().for_each(|size| *size = g.simplest(size));
+        if self.elements.iter().all(|size| size.known().is_some()) {
+            return self.var(g).map(Value::Tensor);
+        }
+        Ok(Value::Sizes(Rc::new(self)))
+    }
+
+    /// The known elements as a constant, with each other one selected into its place, which fuses to one kernel.
+    fn var<'g>(&self, g: &'g Builder) -> Result<Var<'g>> {
+        let known = |i: usize| Scalar::Int(self.elements[i].known().unwrap_or(0));
+        let mut flat = g.constant(Tensor::from_fn(DType::I64, [self.elements.len()], known)?);
+        for (i, size) in self.elements.iter().enumerate().filter(|(_, size)| size.known().is_none()) {
+            let size = g.size(size)?;
+            flat = match self.elements.len() {
+                1 => size,
+                len => g.iota(len)?.equal(i as i64)?.select(size, flat)?,
+            };
+        }
+        let whole = flat.reshape(&self.shape)?.cast(self.dtype)?;
+        if self.denominator == 1 { Ok(whole) } else { whole / self.denominator }
+    }
+}

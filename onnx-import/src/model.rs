@@ -1,0 +1,109 @@
+//! A model that has been read, as a source of graphs.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use ferrule_graph::{Dim, Example, Graph, Signature, Source};
+
+use crate::file::{self, Document};
+use crate::lower::{self, FreedAxes};
+use crate::{Error, Result, Summary};
+
+/// An ONNX model. Clones share the file, but each has its own shape overrides.
+///
+/// Reading one checks the file, but not whether ferrule has all that it needs, so that any model can be inspected.
+#[derive(Clone)]
+pub struct Model {
+    path: Option<PathBuf>,
+    document: Arc<Document>,
+    summary: Arc<Summary>,
+    freed: FreedAxes,
+}
+
+impl Model {
+    /// Maps the model at `path` and its external data. The files must not change in place while it is in use.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Ok(Self::new(Some(path.as_ref().into()), file::open(path.as_ref())?))
+    }
+
+    /// Reads a model that has no external data. Its weights share `bytes`.
+    pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
+        Ok(Self::new(None, file::parse(bytes.into())?))
+    }
+
+    fn new(path: Option<PathBuf>, document: Document) -> Self {
+        Self { path, summary: Arc::new(Summary::of(&document)), document: Arc::new(document), freed: FreedAxes::new() }
+    }
+
+    /// What the file holds, and what ferrule lacks for it.
+    pub fn summary(&self) -> &Summary {
+        &self.summary
+    }
+
+    /// Fails with [`Error::Unsupported`], which lists all of [`Summary::unsupported`], unless that is empty.
+    pub fn check_supported(&self) -> Result<()> {
+        self.refusal().map_err(|cause| Error::in_file(self.path.as_deref(), &cause))
+    }
+
+    /// Lets `input` have `shape`, by freeing each axis where that differs from a size that the model declares.
+    /// Call it once for each shape that is to run.
+    ///
+    /// Constants that stand for a freed size, such as the target of a Reshape, follow it. Where it is not clear
+    /// how, making the graph fails and names the node.
+    pub fn override_shape(&mut self, input: &str, shape: &[usize]) -> Result<()> {
+        let refuse = |reason| Error::Override { input: input.into(), reason };
+        let ports = || self.document.main.inputs.iter().map(|declared| &declared.port);
+        let Some(port) = ports().find(|port| port.name == input) else {
+            let required: Vec<&str> = ports().filter(|port| !port.optional).map(|port| port.name.as_str()).collect();
+            return Err(refuse(format!("the model has no such input, only {required:?}")));
+        };
+        let Some(declared) = &port.shape else { return Ok(()) };
+        if declared.rank() != shape.len() {
+            return Err(refuse(format!("{shape:?} has {} axes, but {declared} has {}", shape.len(), declared.rank())));
+        }
+        let differs = |&axis: &usize| matches!(declared[axis], Dim::Fixed(size) if size != shape[axis]);
+        self.freed.extend((0..shape.len()).filter(differs).map(|axis| (input.to_string(), axis)));
+        Ok(())
+    }
+
+    fn refusal(&self) -> ferrule_graph::Result<()> {
+        match &self.summary.unsupported[..] {
+            [] => Ok(()),
+            missing => Err(ferrule_graph::Error::Unsupported(format!("not supported: {}", missing.join(", ")))),
+        }
+    }
+}
+
+impl Source for Model {
+    fn signature(&self) -> Signature {
+        let ports = |all: &[file::Declared]| all.iter().map(|declared| declared.port.clone()).collect();
+        let mut signature = Signature::new(ports(&self.document.main.inputs), ports(&self.document.main.outputs));
+        for port in &mut signature.inputs {
+            for (axis, dim) in port.shape.iter_mut().flat_map(|shape| shape.iter_mut().enumerate()) {
+                if self.freed.contains(&(port.name.clone(), axis)) {
+                    *dim = Dim::Free(String::new());
+                }
+            }
+        }
+        // The declared sizes of the outputs were worked out for those of the inputs.
+        let output_dims =
+            signature.outputs.iter_mut().flat_map(|port| &mut port.shape).flat_map(|shape| shape.iter_mut());
+        for dim in output_dims.filter(|dim| matches!(dim, Dim::Fixed(_)) && !self.freed.is_empty()) {
+            *dim = Dim::Free(String::new());
+        }
+        signature
+    }
+
+    fn graph(&self, example: Option<&Example>) -> ferrule_graph::Result<Graph> {
+        self.refusal()?;
+        lower::graph(&self.document, &self.freed, example)
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model").field("path", &self.path).field("summary", &self.summary).finish_non_exhaustive()
+    }
+}
