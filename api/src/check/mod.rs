@@ -1,0 +1,127 @@
+//! Test cases in the ONNX layout: a folder with `model.onnx` and `test_data_set_N/{input,output}_K.pb`.
+
+mod tolerance;
+
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fmt, fs, io};
+
+pub use tolerance::Tolerance;
+
+use crate::inputs::{self, numbered};
+use crate::runtime::Report;
+use crate::{Backend, Error, Model, Options, Result, Session};
+
+const MODEL: &str = "model.onnx";
+const DATA_SET: &str = "test_data_set_";
+
+/// How a case ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    /// Every output of every data set is within the tolerance.
+    Pass,
+    /// The model ran, with another result.
+    Wrong,
+    /// The model was refused, because ferrule or the device lacks something.
+    Unsupported,
+    /// Anything else.
+    Error,
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// The result of one case.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Verdict {
+    /// The name of the case's folder.
+    pub case: String,
+    /// How it ended.
+    pub status: Status,
+    /// Why, unless it passed.
+    pub message: String,
+    /// The nodes, counted by operator, that fell back to another device in a case that passed.
+    pub fallbacks: BTreeMap<String, usize>,
+}
+
+/// The cases directly in `folder`, by name. If there are none it is taken for a case, so that [`run`] says what it lacks.
+pub fn cases(folder: &Path) -> Vec<PathBuf> {
+    let is_case = |path: &Path| path.join(MODEL).exists() || path.join(format!("{DATA_SET}0")).exists();
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let visible = entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+    let mut cases: Vec<PathBuf> = visible.map(|entry| entry.path()).filter(|path| is_case(path)).collect();
+    cases.sort();
+    if cases.is_empty() || is_case(folder) { vec![folder.into()] } else { cases }
+}
+
+/// Loads a case's model once and runs its data sets in order. Whatever goes wrong, a panic included, is a verdict.
+pub fn run(case: &Path, backends: &[Arc<dyn Backend>], options: &Options, tolerance: Tolerance) -> Verdict {
+    let mut fallbacks = BTreeMap::new();
+    let (status, message) = match catch_unwind(AssertUnwindSafe(|| try_run(case, backends, options, tolerance))) {
+        Ok(Ok(report)) => {
+            fallbacks = report.fallback_operators();
+            (Status::Pass, String::new())
+        }
+        Ok(Err(Failure(status, message))) => (status, message),
+        Err(panic) => {
+            let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            (Status::Error, format!("a bug in ferrule: {}", text.unwrap_or("it panicked")))
+        }
+    };
+    let name = case.file_name().map(Into::into).or_else(|| Some(fs::canonicalize(case).ok()?.file_name()?.to_owned()));
+    Verdict { case: name.unwrap_or(case.into()).to_string_lossy().into(), status, message, fallbacks }
+}
+
+struct Failure(Status, String);
+
+impl<E: Into<Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        let error = error.into();
+        Self(if error.is_unsupported() { Status::Unsupported } else { Status::Error }, error.to_string())
+    }
+}
+
+fn try_run(
+    case: &Path,
+    backends: &[Arc<dyn Backend>],
+    options: &Options,
+    tolerance: Tolerance,
+) -> Result<Report, Failure> {
+    let data_sets = numbered(case, DATA_SET, "")?;
+    let tolerance = tolerance.or(stated_tolerance(&case.join("data.json"))?);
+    let session = Session::new(Model::load(case.join(MODEL))?, backends.to_vec(), options.clone())?;
+    if data_sets.is_empty() {
+        return Err(Error::file(case, format!("it has no {DATA_SET}0")).into());
+    }
+    data_sets.iter().try_for_each(|(number, folder)| {
+        run_data_set(&session, folder, tolerance)
+            .map_err(|Failure(status, message)| Failure(status, format!("data set {number}: {message}")))
+    })?;
+    Ok(session.report().unwrap_or_default())
+}
+
+fn stated_tolerance(path: &Path) -> Result<Tolerance> {
+    match fs::read(path) {
+        Ok(content) => serde_json::from_slice(&content).map_err(|error| Error::file(path, error)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Tolerance::default()),
+        Err(error) => Err(Error::file(path, error)),
+    }
+}
+
+fn run_data_set(session: &Session, folder: &Path, tolerance: Tolerance) -> Result<(), Failure> {
+    let outputs = session.run(inputs::from_data_set(session.signature(), folder)?)?;
+    let expected = inputs::read_numbered(&session.signature().outputs, folder, "output")?;
+    if expected.is_empty() {
+        return Err(Error::file(folder, "it has no output_0.pb to compare with").into());
+    }
+    expected.iter().try_for_each(|(name, expected)| match tolerance.difference(&outputs[name.as_str()], expected) {
+        Some(difference) => Err(Failure(Status::Wrong, format!("output {name:?}: {difference}"))),
+        None => Ok(()),
+    })
+}

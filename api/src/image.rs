@@ -1,0 +1,153 @@
+//! Pictures as tensors: `[1, channels, height, width]` floats, in [0, 1] before normalisation.
+
+use std::io::Cursor;
+use std::path::Path;
+
+use ::image::{DynamicImage, ExtendedColorType, ImageDecoder, ImageFormat, ImageReader, ImageResult};
+use ferrule_tensor_core::files::write_atomically;
+
+use crate::{DType, Error, Result, Tensor};
+
+/// The share of red, green and blue in grey, as JPEG and most training code have it (BT.601).
+const LUMA: [f32; 3] = [0.299, 0.587, 0.114];
+
+/// What a model expects of a channel: `(value − mean) / std`. The default changes nothing.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Normalization {
+    mean: Vec<f32>,
+    std: Vec<f32>,
+}
+
+impl Default for Normalization {
+    fn default() -> Self {
+        Self { mean: vec![0.0], std: vec![1.0] }
+    }
+}
+
+impl Normalization {
+    /// Each list has one figure for all channels, or one for each.
+    pub fn new(mean: &[f32], std: &[f32]) -> Result<Self> {
+        if mean.is_empty()
+            || std.is_empty()
+            || !mean.iter().all(|m| m.is_finite())
+            || !std.iter().all(|s| s.is_normal())
+        {
+            return Err(Error::Input(format!(
+                "the mean {mean:?} and std {std:?} must be finite, and the std not zero"
+            )));
+        }
+        Ok(Self { mean: mean.into(), std: std.into() })
+    }
+
+    /// The mean and the deviation of each channel, if the figures fit that many.
+    fn per_channel(&self, channels: usize) -> Option<Vec<(f32, f32)>> {
+        let fits = [&self.mean, &self.std].iter().all(|figures| [1, channels].contains(&figures.len()));
+        let pairs = self.mean.iter().copied().cycle().zip(self.std.iter().copied().cycle());
+        fits.then(|| pairs.take(channels).collect())
+    }
+}
+
+/// Whether the file's extension is that of a picture format.
+pub fn is_picture(path: impl AsRef<Path>) -> bool {
+    ImageFormat::from_path(path).is_ok()
+}
+
+fn decode(path: &Path) -> ImageResult<DynamicImage> {
+    let mut decoder = ImageReader::open(path)?.with_guessed_format()?.into_decoder()?;
+    ::image::Limits::default().reserve(decoder.total_bytes())?;
+    let orientation = decoder.orientation()?;
+    let mut picture = DynamicImage::from_decoder(decoder)?;
+    picture.apply_orientation(orientation);
+    Ok(picture)
+}
+
+/// Reads a PNG, JPEG or BMP file, upright, as `f32` with 1 (grey), 3 (RGB) or 4 (RGBA) channels.
+pub fn read(path: impl AsRef<Path>, channels: usize, normalization: &Normalization) -> Result<Tensor> {
+    let path = path.as_ref();
+    if ![1, 3, 4].contains(&channels) {
+        return Err(Error::file(path, format!("a picture has 1, 3 or 4 channels, but {channels} are needed")));
+    }
+    let figures = normalization.per_channel(channels);
+    let figures = figures.ok_or_else(|| Error::Input(format!("the mean and std must fit {channels} channels")))?;
+    let picture = decode(path).map_err(|error| Error::file(path, error))?.into_rgba32f();
+    let mut values = Vec::with_capacity(channels * picture.pixels().len());
+    for (channel, (mean, std)) in figures.into_iter().enumerate() {
+        let value = |pixel: [f32; 4]| match channels {
+            1 => LUMA.iter().zip(pixel).map(|(share, value)| share * value).sum(),
+            _ => pixel[channel],
+        };
+        values.extend(picture.pixels().map(|pixel| (value(pixel.0) - mean) / std));
+    }
+    Ok(Tensor::new([1, channels, picture.height() as usize, picture.width() as usize], values)?)
+}
+
+/// The reverse of [`read`], with 8 bits a channel, replacing the file in one step. Leading axes of size 1 are optional.
+///
+/// A normalisation with figures for another number of channels is not undone: it describes a model's RGB
+/// input, say, and not the grey mask that comes out.
+pub fn write(path: impl AsRef<Path>, tensor: &Tensor, normalization: &Normalization) -> Result<()> {
+    let (path, dtype, shape) = (path.as_ref(), tensor.dtype(), tensor.shape());
+    let not_a_picture =
+        || Error::file(path, format!("a picture is floats [1, 1 or 3 or 4, height, width], not {dtype} {shape}"));
+    let (channels, height, width) = match **shape {
+        [1, channels, height, width] | [channels, height, width] => (channels, height, width),
+        [height, width] => (1, height, width),
+        _ => return Err(not_a_picture()),
+    };
+    let color = match channels {
+        _ if !dtype.is_float() || tensor.is_empty() || u32::try_from(height.max(width)).is_err() => None,
+        1 => Some(ExtendedColorType::L8),
+        3 => Some(ExtendedColorType::Rgb8),
+        4 => Some(ExtendedColorType::Rgba8),
+        _ => None,
+    };
+    let color = color.ok_or_else(not_a_picture)?;
+    let figures = normalization.per_channel(channels).unwrap_or_else(|| vec![(0.0, 1.0); channels]);
+    let planes = tensor.cast(DType::F32)?.to_vec::<f32>()?;
+    let pixels: Vec<u8> = (0..height * width)
+        .flat_map(|pixel| planes[pixel..].iter().step_by(height * width).zip(&figures))
+        .map(|(value, (mean, std))| (255.0 * (value * std + mean)).round() as u8)
+        .collect();
+    let mut encoded = Cursor::new(Vec::new());
+    ImageFormat::from_path(path)
+        .and_then(|format| {
+            ::image::write_buffer_with_format(&mut encoded, &pixels, width as u32, height as u32, color, format)
+        })
+        .map_err(|error| Error::file(path, error))?;
+    Ok(write_atomically(path, encoded.get_ref())?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pixels_become_normalised_planes_and_come_back() {
+        let folder = tempfile::tempdir().unwrap();
+        let [first, second] = ["a.png", "b.png"].map(|name| folder.path().join(name));
+        let picture = ::image::RgbImage::from_raw(2, 1, vec![255, 0, 0, 0, 255, 255]).unwrap();
+        picture.save(&first).unwrap();
+
+        let normalization = Normalization::new(&[0.5, 0.0, 1.0], &[0.25]).unwrap();
+        let tensor = read(&first, 3, &normalization).unwrap();
+        assert_eq!(tensor, Tensor::new([1, 3, 1, 2], vec![2.0f32, -2.0, 0.0, 4.0, -4.0, 0.0]).unwrap());
+        write(&second, &tensor, &normalization).unwrap();
+        assert_eq!(::image::open(&second).unwrap().into_rgb8(), picture);
+
+        let grey = read(&first, 1, &Normalization::default()).unwrap().to_vec::<f32>().unwrap();
+        assert_eq!(grey, [0.299, 0.587 + 0.114]);
+        assert!(read(&first, 1, &normalization).unwrap_err().to_string().contains("fit 1 channels"));
+    }
+
+    #[test]
+    fn values_are_clamped_and_other_tensors_are_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, plain) = (folder.path().join("a.png"), Normalization::default());
+        write(&path, &Tensor::new([1, 3], vec![-1.0f32, 0.5, 7.0]).unwrap(), &plain).unwrap();
+        assert_eq!(::image::open(&path).unwrap().as_bytes(), [0, 128, 255]);
+        for (dtype, shape) in [(DType::F32, [2, 3, 4, 4]), (DType::F32, [1, 2, 4, 4]), (DType::I64, [1, 3, 4, 4])] {
+            let error = write(&path, &Tensor::zeros(dtype, shape).unwrap(), &plain).unwrap_err().to_string();
+            assert!(error.contains("a picture is floats"), "{error}");
+        }
+    }
+}

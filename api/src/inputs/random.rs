@@ -1,0 +1,190 @@
+//! Seeded inputs that a model accepts, for timing it.
+
+use std::cell::LazyCell;
+use std::collections::HashMap;
+
+use super::Inputs;
+use crate::graph::{Dim, Graph, Node, Op, Port, Source};
+use crate::{DType, Error, Result, Shape, Tensor};
+
+const PICTURE_SIDE: usize = 224;
+const SEQUENCE_LENGTH: usize = 128;
+
+/// Adds to `given` a seeded random tensor for each input that has one of `shapes`, or is required.
+///
+/// A size that is still open is that of an axis with the same label. Failing that, it is 1 for a batch, 0 for
+/// the past of a decoder, 224 for a picture's side and 128 for anything else.
+///
+/// Floats lie in [0, 1). Integers that index a table lie within it, and others are 0 or 1, except that the usual
+/// names get what they mean: a `mask` is all ones, `position`s count up, and `length`s are the sequence's length.
+pub fn random(model: &dyn Source, shapes: &[(String, Shape)], mut given: Inputs) -> Result<Inputs> {
+    let signature = model.signature();
+    let mut known = HashMap::new();
+    for (name, shape) in
+        shapes.iter().map(|(name, shape)| (name, shape)).chain(given.iter().map(|(n, t)| (n, t.shape())))
+    {
+        let port = super::port(&signature, name)?;
+        if let Some(other) = known.insert(&*port.name, shape.clone()).filter(|other| other != shape) {
+            return Err(Error::Input(format!(
+                "input {:?} has the shape {shape}, but {other} was asked for",
+                port.name
+            )));
+        }
+    }
+    let sizes = OpenSizes::new(&signature.inputs, &known);
+    let graph = LazyCell::new(|| model.graph(None).ok());
+    for (seed, port) in (0..).zip(&signature.inputs) {
+        if given.iter().any(|(name, _)| *name == port.name) || port.optional && !known.contains_key(&*port.name) {
+            continue;
+        }
+        let shape = known.get(&*port.name).cloned().map_or_else(|| sizes.shape(port), Ok)?;
+        let (dtype, row) = (port.dtype.unwrap_or(DType::F32), shape.last().copied().unwrap_or(1));
+        let named = |word: &str| port.name.to_lowercase().contains(word);
+        let noise = |index: usize| split_mix(seed << 48 ^ index as u64);
+        let tensor = if named("mask") && !dtype.is_float() {
+            Tensor::from_fn(dtype, shape, |_| 1i64)
+        } else if dtype.is_float() {
+            Tensor::from_fn(dtype, shape, |index| (noise(index) >> 40) as f64 / f64::from(1 << 24))
+        } else if dtype == DType::Bool {
+            Tensor::zeros(dtype, shape)
+        } else if named("position") {
+            Tensor::from_fn(dtype, shape, |index| (sizes.past + index % row) as i64)
+        } else if named("length") {
+            Tensor::from_fn(dtype, shape, |_| sizes.sequence as i64)
+        } else {
+            let rows = graph.as_ref().and_then(|graph| table_rows(graph, &port.name)).unwrap_or(2);
+            let limit = rows.clamp(1, 1 << (dtype.bits() - 1).min(31));
+            Tensor::from_fn(dtype, shape, |index| (noise(index) % limit) as i64)
+        };
+        given.push((
+            port.name.clone(),
+            tensor.map_err(|error| Error::Input(format!("input {:?}: {error}", port.name)))?,
+        ));
+    }
+    Ok(given)
+}
+
+/// The output of the SplitMix64 generator after `step` steps.
+fn split_mix(step: u64) -> u64 {
+    let x = step.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ x >> 31
+}
+
+/// The length of the shortest table that the input indexes, as it is or rearranged.
+fn table_rows(graph: &Graph, name: &str) -> Option<u64> {
+    let (_, input) = graph.inputs().find(|(own, _)| *own == name)?;
+    let is_input = |mut node: Node<'_>| {
+        while matches!(node.op(), Op::View(_)) || node.op().name() == "Cast" {
+            node = node.input(0);
+        }
+        node.value() == input.value()
+    };
+    let rows = graph.nodes().filter_map(|node| match node.op() {
+        Op::Gather { axis } if is_input(node.input(1)) => Some(node.input(0).shape()[*axis].known().unwrap_or(1)),
+        _ => None,
+    });
+    rows.min().map(i64::unsigned_abs)
+}
+
+/// Sizes for the axes that a model leaves open, in agreement with the shapes that are known.
+struct OpenSizes<'a> {
+    labelled: HashMap<&'a str, usize>,
+    batch: usize,
+    /// The number of new tokens.
+    sequence: usize,
+    /// The number of tokens in a decoder's cache.
+    past: usize,
+}
+
+impl<'a> OpenSizes<'a> {
+    fn new(ports: &'a [Port], known: &HashMap<&str, Shape>) -> Self {
+        let known = ports.iter().filter_map(|port| Some((port, port.shape.as_ref()?, known.get(&*port.name)?)));
+        let mut sizes = Self { labelled: HashMap::new(), batch: 1, sequence: SEQUENCE_LENGTH, past: 0 };
+        for (port, declared, shape) in known.rev() {
+            for (axis, (dim, &size)) in declared.iter().zip(shape).enumerate() {
+                let Dim::Free(label) = dim else { continue };
+                sizes.labelled.insert(label, size);
+                match axis {
+                    0 if shape.rank() > 1 => sizes.batch = size,
+                    _ if is_past(label) => sizes.past = size,
+                    1 if port.dtype.is_some_and(DType::is_integer) => sizes.sequence = size,
+                    _ => {}
+                }
+            }
+        }
+        sizes.labelled.remove("");
+        sizes
+    }
+
+    fn shape(&self, port: &Port) -> Result<Shape> {
+        let unknown =
+            || Error::Input(format!("the model does not declare the shape of input {:?}: give one", port.name));
+        let declared = port.shape.as_ref().ok_or_else(unknown)?;
+        let size = |(axis, dim): (usize, &Dim)| match dim {
+            Dim::Fixed(size) => *size,
+            Dim::Free(label) => match (axis, declared.rank()) {
+                _ if self.labelled.contains_key(&**label) => self.labelled[&**label],
+                (0, _) => self.batch,
+                _ if is_past(label) => self.past,
+                _ if port.name.contains("mask") => self.past.saturating_add(self.sequence),
+                (1, 4) => 3,
+                (_, 4) if !label.contains("seq") => PICTURE_SIDE,
+                _ => self.sequence,
+            },
+        };
+        Ok(declared.iter().enumerate().map(size).collect())
+    }
+}
+
+/// Exporters label a cache's length `past_sequence_length`, and the mask's `past_sequence_length + 1`.
+fn is_past(label: &str) -> bool {
+    label.starts_with("past") && !label.contains('+')
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::graph::{Builder, shape};
+
+    /// A decoder's inputs, with a vocabulary of 50.
+    fn decoder() -> Graph {
+        let g = Builder::new();
+        let (batch, new) = (g.symbol("batch"), g.symbol("sequence"));
+        let ids = g.input("input_ids", DType::I32, shape![batch.clone(), new.clone()]).unwrap();
+        g.input("attention_mask", DType::I64, shape![batch.clone(), g.symbol("total")]).unwrap();
+        g.input("position_ids", DType::I64, shape![batch.clone(), new]).unwrap();
+        g.input("cache", DType::F32, shape![batch, 2, g.symbol("past"), 4]).unwrap();
+        let table = g.constant(Tensor::zeros(DType::F32, [50, 8]).unwrap());
+        g.output("rows", table.gather(0, ids.cast(DType::I64).unwrap()).unwrap()).unwrap();
+        g.finish()
+    }
+
+    fn shapes(inputs: &Inputs) -> Vec<Vec<usize>> {
+        inputs.iter().map(|(_, tensor)| tensor.shape().to_vec()).collect()
+    }
+
+    #[test]
+    fn defaults_are_valid_and_repeatable() {
+        let inputs = random(&decoder(), &[], Vec::new()).unwrap();
+        assert_eq!(shapes(&inputs), [&[1, 128][..], &[1, 128], &[1, 128], &[1, 2, 0, 4]]);
+        let ids = inputs[0].1.to_vec::<i32>().unwrap();
+        assert!(ids.iter().all(|id| (0..50).contains(id)) && ids.iter().any(|&id| id > 40), "{ids:?}");
+        assert_eq!(inputs[1].1.to_vec::<i64>().unwrap(), [1; 128]);
+        assert_eq!(inputs, random(&decoder(), &[], Vec::new()).unwrap());
+    }
+
+    #[test]
+    fn other_inputs_follow_the_known_shapes() {
+        let ids = vec![("input_ids".to_string(), Tensor::zeros(DType::I32, [2, 3]).unwrap())];
+        let inputs = random(&decoder(), &[("cache".into(), [2, 2, 5, 4].into())], ids.clone()).unwrap();
+        assert_eq!(shapes(&inputs), [&[2, 3][..], &[2, 8], &[2, 3], &[2, 2, 5, 4]]);
+        assert_eq!(inputs[0], ids[0]);
+        assert_eq!(inputs[2].1.to_vec::<i64>().unwrap(), [5, 6, 7, 5, 6, 7]);
+        assert!(inputs[3].1.to_vec::<f32>().unwrap().iter().all(|x| (0.0..1.0).contains(x)));
+
+        let clash = random(&decoder(), &[("input_ids".into(), [1, 3].into())], ids).unwrap_err();
+        assert!(clash.to_string().contains("[2, 3], but [1, 3] was asked for"), "{clash}");
+    }
+}

@@ -1,0 +1,123 @@
+//! How long a model takes, from inputs in host memory to outputs in host memory, and where the time goes.
+
+mod breakdown;
+mod diagnosis;
+mod trace;
+
+use std::num::NonZeroUsize;
+use std::time::{Duration, Instant};
+
+pub use breakdown::{Breakdown, KernelTime, breakdown};
+pub use trace::chrome_trace;
+
+use crate::inputs::Inputs;
+use crate::runtime::{DeviceKind, Report};
+use crate::{Result, Session, Shape};
+
+/// The times of a model on one set of inputs.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Timing {
+    /// The very first run, which plans memory and may compile.
+    pub first_run: Duration,
+    /// The number of timed runs, which the next five figures describe.
+    pub runs: usize,
+    /// The median.
+    pub median: Duration,
+    /// The mean.
+    pub mean: Duration,
+    /// The shortest run.
+    pub min: Duration,
+    /// The longest run.
+    pub max: Duration,
+    /// The sample standard deviation.
+    pub deviation: Duration,
+    /// The shape of each output.
+    pub output_shapes: Vec<(String, Shape)>,
+    /// The splits and kernels that served these inputs.
+    pub report: Report,
+    /// The compute dispatches in a run, if it uses a GPU.
+    pub dispatches: Option<usize>,
+}
+
+impl Timing {
+    /// Runs a second, by the mean.
+    pub fn fps(&self) -> f64 {
+        self.mean.as_secs_f64().recip()
+    }
+}
+
+/// Runs `warmup` times, then times `runs` runs.
+pub fn time(session: &Session, inputs: &Inputs, warmup: usize, runs: NonZeroUsize) -> Result<Timing> {
+    let (mut times, mut output_shapes) = (Vec::new(), Vec::new());
+    for _ in 0..warmup.saturating_add(runs.get()) {
+        let started = Instant::now();
+        let outputs = session.run(inputs.iter().map(|(name, tensor)| (name, tensor)))?;
+        times.push(started.elapsed());
+        if output_shapes.is_empty() {
+            output_shapes = outputs.iter().map(|(name, tensor)| (name.into(), tensor.shape().clone())).collect();
+        }
+    }
+    let report = session.report().unwrap_or_default();
+    let dispatches = match report.splits.iter().all(|split| split.device.kind == DeviceKind::Cpu) {
+        true => None,
+        false => {
+            Some(session.profile(inputs.clone())?.1.splits.iter().filter_map(|split| split.stats.dispatches).sum())
+        }
+    };
+    Ok(Timing { output_shapes, report, dispatches, ..statistics(&times, warmup) })
+}
+
+fn statistics(times: &[Duration], warmup: usize) -> Timing {
+    let mut timed = times[warmup..].to_vec();
+    let runs = timed.len();
+    let mean = timed.iter().sum::<Duration>().div_f64(runs as f64);
+    let squares: f64 = timed.iter().map(|time| time.abs_diff(mean).as_secs_f64().powi(2)).sum();
+    Timing {
+        first_run: times[0],
+        runs,
+        median: median(&mut timed),
+        mean,
+        min: timed[0],
+        max: timed[runs - 1],
+        deviation: Duration::from_secs_f64((squares / (runs - 1).max(1) as f64).sqrt()),
+        output_shapes: Vec::new(),
+        report: Report::default(),
+        dispatches: None,
+    }
+}
+
+/// Sorts `times`, of which there is at least one.
+fn median(times: &mut [Duration]) -> Duration {
+    times.sort();
+    (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2
+}
+
+/// The host memory that this process has resident, in bytes. Known on Linux.
+pub fn resident_memory() -> Option<u64> {
+    process_status("VmRSS:")
+}
+
+/// The most host memory that this process has had resident, in bytes. Known on Linux.
+pub fn peak_memory() -> Option<u64> {
+    process_status("VmHWM:")
+}
+
+fn process_status(key: &str) -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    Some(1024 * status.split_once(key)?.1.split_whitespace().next()?.parse::<u64>().ok()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn statistics_leave_out_the_warm_up() {
+        let timing = statistics(&[900, 50, 16, 4, 12, 8].map(Duration::from_secs), 2);
+        let figures = [timing.first_run, timing.median, timing.mean, timing.min, timing.max];
+        assert_eq!((timing.runs, figures.map(|time| time.as_secs())), (4, [900, 10, 10, 4, 16]));
+        assert_eq!((timing.deviation.as_millis(), timing.fps()), (5163, 0.1));
+        assert_eq!(statistics(&[Duration::from_secs(1)], 0).deviation, Duration::ZERO);
+    }
+}

@@ -1,0 +1,53 @@
+//! The facade with a backend from outside: one that lacks an operator, and one that has a bug.
+
+#![cfg(feature = "onnx")]
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use ferrule_api::check::{self, Status, Tolerance};
+use ferrule_api::graph::{Graph, Node, Op};
+use ferrule_api::runtime::{self, DeviceInfo, DeviceKind, Executable, Reference};
+use ferrule_api::{Backend, Model, Options, Session, inputs, measure};
+
+const UPSCALER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../assets/upscaler.onnx");
+
+/// The interpreter under another name, which runs the nodes that the function accepts.
+struct Picky(fn(Node<'_>) -> bool);
+
+impl Backend for Picky {
+    fn device(&self) -> DeviceInfo {
+        DeviceInfo::new("picky", "a test device", DeviceKind::DiscreteGpu)
+    }
+
+    fn supports(&self, node: Node<'_>) -> bool {
+        self.0(node)
+    }
+
+    fn compile(&self, graph: &Graph, options: &Options) -> runtime::Result<Box<dyn Executable>> {
+        Reference.compile(graph, options)
+    }
+}
+
+#[test]
+fn the_diagnosis_names_a_fallback_and_its_round_trips() {
+    let model = Model::load(UPSCALER).unwrap();
+    let inputs = inputs::random(&model, &[("image".into(), [1, 3, 2, 2].into())], Vec::new()).unwrap();
+    let picky = Picky(|node| !matches!(node.op(), Op::Map(_)) || node.origins().iter().all(|o| o.operator() != "Relu"));
+    let session =
+        Session::new(model, [Arc::new(picky) as Arc<dyn Backend>, Arc::new(Reference)], Options::default()).unwrap();
+
+    let timing = measure::time(&session, &inputs, 0, NonZeroUsize::MIN).unwrap();
+    assert_eq!(timing.report.splits.len(), 9);
+    let diagnosis = measure::breakdown(&session, &inputs).unwrap().diagnosis;
+    assert!(diagnosis[0].contains("reference (Relu ×4). That makes 4 round trips"), "{diagnosis:#?}");
+}
+
+#[test]
+fn a_check_survives_a_panic() {
+    let case = tempfile::tempdir().unwrap();
+    std::fs::copy(UPSCALER, case.path().join("model.onnx")).unwrap();
+    let buggy = Arc::new(Picky(|_| panic!("a bug for the test")));
+    let verdict = check::run(case.path(), &[buggy], &Options::default(), Tolerance::default());
+    assert!(verdict.status == Status::Error && verdict.message.contains("a bug for the test"), "{verdict:?}");
+}
