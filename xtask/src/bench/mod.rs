@@ -64,7 +64,9 @@ fn method(options: &Options) -> Result<String> {
     let Options { models, threads, rounds, seconds, zoo, .. } = options;
     let devices = shell::ferrule().args(["devices", "--json"]).read()?;
     let cpu: Value = serde_json::from_str(devices.lines().next().unwrap_or_default())?;
-    let [name, features] = ["description", "features"].map(|key| cpu[key].as_str().unwrap_or_default());
+    let name = cpu["name"].as_str().unwrap_or_default();
+    let features: Vec<&str> = cpu["features"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
+    let features = features.join(", ");
     let versions = "from importlib.metadata import version as v; print('ONNX Runtime', v('onnxruntime'), 'and OpenVINO', v('openvino'))";
     let versions = zoo.python()?.args(["-c", versions]).read()?;
     let threads = threads.iter().map(u32::to_string).collect::<Vec<_>>().join(",");

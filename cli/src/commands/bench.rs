@@ -1,0 +1,132 @@
+//! `ferrule bench`, and the part of `profile` that is the same.
+
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use anyhow::Result;
+use ferrule_api::inputs::{self, Inputs};
+use ferrule_api::measure::{self, Timing};
+use ferrule_api::{Session, Shape};
+use serde_json::{Value, json};
+
+use crate::flags::ModelFlags;
+use crate::text::{self, milliseconds, ms, say};
+use crate::workload::{Workload, remark_on_fallbacks};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub(crate) struct Flags {
+    /// Runs before the timed ones
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    pub(super) warmup: usize,
+    /// Timed runs for each set of inputs
+    #[arg(long, value_name = "N", default_value = "10")]
+    pub(super) runs: NonZeroUsize,
+    #[command(flatten)]
+    pub(super) model: ModelFlags,
+}
+
+pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
+    let bench = Bench::new(flags)?;
+    let mut results = Vec::new();
+    for inputs in &bench.workload.input_sets {
+        let measured = bench.measure(inputs)?;
+        remark_on_fallbacks(&measured.timing.report);
+        if json {
+            text::json(bench.json(&measured))?;
+        }
+        results.push(measured);
+    }
+    if !json {
+        let device = bench.session.backends()[0].device();
+        say!(
+            "{} on {} ({}), loaded in {} ms",
+            flags.model.model.display(),
+            device.id,
+            device.name,
+            ms(bench.load_time)
+        );
+        bench.print_summary(&results)?;
+        say!("Peak memory of the process: {}", text::bytes(measure::peak_memory()));
+    }
+    Ok(())
+}
+
+/// A model that is loaded once, to be timed on each set of inputs.
+pub(super) struct Bench<'a> {
+    flags: &'a Flags,
+    pub(super) workload: Workload,
+    pub(super) session: Session,
+    pub(super) load_time: Duration,
+}
+
+/// The result for one set of inputs.
+pub(super) struct Measured {
+    pub(super) input_shapes: Vec<(String, Shape)>,
+    pub(super) timing: Timing,
+}
+
+impl<'a> Bench<'a> {
+    pub(super) fn new(flags: &'a Flags) -> Result<Self> {
+        let mut workload = Workload::load(&flags.model)?;
+        if workload.input_sets.is_empty() {
+            workload.input_sets.push(inputs::random(&workload.model, &[], Inputs::new())?);
+        }
+        let (session, load_time) = workload.compile(&flags.model.device)?;
+        Ok(Self { flags, workload, session, load_time })
+    }
+
+    pub(super) fn measure(&self, inputs: &Inputs) -> Result<Measured> {
+        let input_shapes = inputs.iter().map(|(name, tensor)| (name.clone(), tensor.shape().clone())).collect();
+        Ok(Measured { input_shapes, timing: measure::time(&self.session, inputs, self.flags.warmup, self.flags.runs)? })
+    }
+
+    pub(super) fn json(&self, Measured { input_shapes, timing }: &Measured) -> Value {
+        let shapes =
+            |shapes: &[(String, Shape)]| shapes.iter().map(|(name, shape)| (name, json!(**shape))).collect::<Value>();
+        let backend = &self.session.backends()[0];
+        let device = backend.device();
+        json!({
+            "device": device.id,
+            "device_name": device.name,
+            "load_ms": milliseconds(self.load_time),
+            "first_run_ms": milliseconds(timing.first_run),
+            "runs": timing.runs,
+            "median_ms": milliseconds(timing.median),
+            "mean_ms": milliseconds(timing.mean),
+            "min_ms": milliseconds(timing.min),
+            "max_ms": milliseconds(timing.max),
+            "sd_ms": milliseconds(timing.deviation),
+            "fps": timing.fps(),
+            "input_shapes": shapes(input_shapes),
+            "output_shapes": shapes(&timing.output_shapes),
+            "nodes": self.workload.model.summary().nodes,
+            "kernels": timing.report.kernels(),
+            "dispatches": timing.dispatches,
+            "splits": timing.report.splits.len(),
+            "cpu_only_ops": timing.report.fallback_operators(),
+            "peak_memory_bytes": measure::peak_memory(),
+            "peak_device_memory_bytes": backend.memory().peak,
+        })
+    }
+
+    pub(super) fn print_summary(&self, results: &[Measured]) -> Result<()> {
+        say!("Milliseconds over {} runs, after {} warm-ups:", self.flags.runs, self.flags.warmup);
+        let row = |Measured { input_shapes, timing: t }: &Measured| {
+            let [first, median, mean, min, max, sd] =
+                [t.first_run, t.median, t.mean, t.min, t.max, t.deviation].map(ms);
+            let [inputs, outputs] = [input_shapes, &t.output_shapes].map(|shapes| first_shape(shapes));
+            [inputs, first, median, mean, min, max, sd, format!("{:.1}", t.fps()), outputs]
+        };
+        let headings = ["input", "first run", "median", "mean", "min", "max", "sd", "FPS", "output"];
+        Ok(text::headed_table("<>>>>>>><", headings, results.iter().map(row))?)
+    }
+}
+
+fn first_shape(shapes: &[(String, Shape)]) -> String {
+    match shapes {
+        [] => "none".into(),
+        [(_, shape)] => shape.to_string(),
+        [(_, shape), others @ ..] => format!("{shape} and {} more", others.len()),
+    }
+}

@@ -1,0 +1,62 @@
+//! `ferrule check`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use ferrule_api::check::{self, Status, Tolerance};
+use serde_json::json;
+
+use crate::flags::DeviceFlags;
+use crate::text::{self, say};
+
+#[derive(clap::Args)]
+pub(crate) struct Flags {
+    /// A case (model.onnx and test_data_set_N), or a folder of cases
+    #[arg(value_name = "DIR", required = true)]
+    folders: Vec<PathBuf>,
+    /// The absolute tolerance of each element [default: that of the case's data.json, else 1e-7]
+    #[arg(long, value_parser = limit)]
+    atol: Option<f64>,
+    /// The relative tolerance of each element [default: that of data.json, else 1e-3]
+    #[arg(long, value_parser = limit)]
+    rtol: Option<f64>,
+    /// The relative tolerance of each output's norm [default: that of data.json, else none]
+    #[arg(long, value_parser = limit)]
+    l2: Option<f64>,
+    #[command(flatten)]
+    device: DeviceFlags,
+}
+
+fn limit(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|limit: &f64| *limit >= 0.0).ok_or("a tolerance is a number, and not negative")
+}
+
+pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
+    let (backends, options) = (flags.device.backends()?, flags.device.options());
+    let mut tolerance = Tolerance::default();
+    (tolerance.atol, tolerance.rtol, tolerance.l2) = (flags.atol, flags.rtol, flags.l2);
+
+    let mut statuses = Vec::new();
+    for case in flags.folders.iter().flat_map(|folder| check::cases(folder)) {
+        let verdict = check::run(&case, &backends, &options, tolerance);
+        let (case, status, message) = (&verdict.case, verdict.status, &verdict.message);
+        if json {
+            text::json(json!({"case": case, "status": status.to_string(), "message": message}))?;
+        } else {
+            say!("{status:12} {case}{}{message}", if message.is_empty() { "" } else { ": " });
+        }
+        if !verdict.fallbacks.is_empty() {
+            text::remark(format_args!("note: {case} fell back for {}", text::operators(&verdict.fallbacks)));
+        }
+        statuses.push(status);
+    }
+    let count = |wanted| statuses.iter().filter(|&&status| status == wanted).count();
+    let [passed, wrong, unsupported, errors] =
+        [Status::Pass, Status::Wrong, Status::Unsupported, Status::Error].map(count);
+    let summary = format!("{passed} of {} cases pass on {}", statuses.len(), backends[0].device().id);
+    ensure!(passed == statuses.len(), "{summary} (wrong: {wrong}, unsupported: {unsupported}, error: {errors})");
+    if !json {
+        say!("{summary}");
+    }
+    Ok(())
+}

@@ -1,0 +1,49 @@
+//! `ferrule devices`.
+
+use anyhow::Result;
+use ferrule_api::runtime::{DeviceInfo, DeviceKind, Memory};
+use serde_json::json;
+
+use crate::text::{self, say};
+
+pub(crate) fn execute(json: bool) -> Result<()> {
+    for device in ferrule_api::devices() {
+        match device {
+            Ok((device, memory)) if json => text::json(json!({
+                "device": device.id,
+                "name": device.name,
+                "kind": kind(&device),
+                "features": device.features,
+                "f16": device.f16,
+                "f64": device.f64,
+                "free_memory_bytes": memory.free,
+                "total_memory_bytes": memory.total,
+            }))?,
+            Ok((device, memory)) => describe(&device, memory)?,
+            Err(absence) if json => text::remark(absence),
+            Err(absence) => say!("{absence}"),
+        }
+    }
+    Ok(())
+}
+
+fn kind(device: &DeviceInfo) -> &'static str {
+    match device.kind {
+        DeviceKind::Cpu => "CPU",
+        DeviceKind::DiscreteGpu => "discrete GPU",
+        DeviceKind::IntegratedGpu => "integrated GPU",
+        DeviceKind::SoftwareGpu => "software GPU",
+        _ => "other",
+    }
+}
+
+pub(super) fn describe(device: &DeviceInfo, memory: Memory) -> Result<()> {
+    let yes_or_no = |has| if has { "yes" } else { "no" };
+    say!("{}: {} ({})", device.id, device.name, kind(device));
+    let rows = [
+        ["memory".into(), format!("{} free of {} total", text::bytes(memory.free), text::bytes(memory.total))],
+        ["features".into(), device.features.join(", ")],
+        ["types".into(), format!("f16: {}, f64: {}", yes_or_no(device.f16), yes_or_no(device.f64))],
+    ];
+    Ok(text::table("<<", rows.into_iter().filter(|[_, value]| !value.is_empty()))?)
+}

@@ -1,0 +1,8 @@
+//! One module for each command, with its flags and an `execute` function.
+
+pub(crate) mod bench;
+pub(crate) mod check;
+pub(crate) mod devices;
+pub(crate) mod inspect;
+pub(crate) mod profile;
+pub(crate) mod run;

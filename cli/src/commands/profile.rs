@@ -1,0 +1,132 @@
+//! `ferrule profile`.
+
+use std::cmp::Reverse;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use ferrule_api::measure::{self, Breakdown, KernelTime};
+use ferrule_api::tensor_core::files::write_atomically;
+use serde_json::{Value, json};
+
+use super::bench::{self, Bench, Measured};
+use super::{devices, inspect};
+use crate::text::{self, milliseconds, ms, say};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub(crate) struct Flags {
+    /// Write a trace for Chrome or Perfetto
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// List only the N slowest kernels [default: all]
+    #[arg(long, value_name = "N")]
+    top: Option<usize>,
+    #[command(flatten)]
+    bench: bench::Flags,
+}
+
+pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
+    let bench = Bench::new(&flags.bench)?;
+    if !json {
+        print_setting(&bench, flags)?;
+    }
+    let (mut results, mut breakdowns) = (Vec::<Measured>::new(), Vec::new());
+    for inputs in &bench.workload.input_sets {
+        let measured = bench.measure(inputs)?;
+        let breakdown = measure::breakdown(&bench.session, inputs)?;
+        if json {
+            text::json(add_breakdown(bench.json(&measured), &breakdown, &bench))?;
+        } else {
+            if results.is_empty() {
+                say!("\nPlan");
+                inspect::print_partition(&bench.workload.model, &bench.session, &measured.timing.report)?;
+            }
+            print_timing(&measured)?;
+            print_kernels(&breakdown, flags.top)?;
+        }
+        results.push(measured);
+        breakdowns.push(breakdown);
+    }
+    let labels: Vec<String> = results.iter().map(|measured| text::named_shapes(&measured.input_shapes)).collect();
+    if !json {
+        say!("\nSummary");
+        bench.print_summary(&results)?;
+        print_memory(&bench)?;
+        for (label, breakdown) in labels.iter().zip(&breakdowns) {
+            say!("\nDiagnosis for {label}\n  {}", breakdown.diagnosis.join("\n  "));
+        }
+    }
+    if let Some(path) = &flags.trace {
+        let runs = labels.iter().zip(&breakdowns).map(|(label, breakdown)| (&**label, &breakdown.profile));
+        write_atomically(path, measure::chrome_trace(runs).as_bytes())?;
+    }
+    Ok(())
+}
+
+fn print_setting(bench: &Bench<'_>, flags: &Flags) -> Result<()> {
+    let (backend, model) = (&bench.session.backends()[0], &bench.workload.model);
+    let [size, weights] = [model.file_bytes(), model.summary().weight_bytes].map(text::bytes);
+    devices::describe(&backend.device(), backend.memory())?;
+    say!("\nModel {}", flags.bench.model.model.display());
+    let rows = [
+        ["size".into(), format!("{size}, with {weights} of weights")],
+        ["load time".into(), format!("{} ms", ms(bench.load_time))],
+    ];
+    Ok(text::table("<<", rows)?)
+}
+
+fn print_timing(Measured { input_shapes, timing }: &Measured) -> Result<()> {
+    let [mean, min, max, sd] = [timing.mean, timing.min, timing.max, timing.deviation].map(ms);
+    say!("\nInput {} → output {}", text::named_shapes(input_shapes), text::named_shapes(&timing.output_shapes));
+    say!("  mean {mean} ms, min {min} ms, max {max} ms, standard deviation {sd} ms, {:.1} FPS", timing.fps());
+    Ok(())
+}
+
+fn print_kernels(breakdown: &Breakdown, top: Option<usize>) -> Result<()> {
+    let share = |time: Duration| format!("{:.1}%", 100.0 * time.div_duration_f64(breakdown.total));
+    let mut kernels: Vec<(usize, &KernelTime)> = (1..).zip(&breakdown.kernels).collect();
+    kernels.sort_by_key(|(_, kernel)| Reverse(kernel.time));
+    let rows = kernels.iter().take(top.unwrap_or(usize::MAX)).map(|(step, timed)| {
+        let [gflops, gbps] = [timed.gflops(), timed.gbps()].map(|rate| format!("{rate:.1}"));
+        let (name, nodes) = (timed.kernel.name.clone(), text::nodes(&timed.kernel.origins));
+        [step.to_string(), ms(timed.time), share(timed.time), gflops, gbps, timed.device.clone(), name, nodes]
+    });
+    text::headed_table(
+        ">>>>><<<",
+        ["step", "ms", "share", "GFLOP/s", "GB/s", "device", "kernel", "source nodes"],
+        rows,
+    )?;
+    let in_kernels = breakdown.kernels.iter().map(|kernel| kernel.time).sum();
+    let [total, in_kernels, up, down] = [breakdown.total, in_kernels, breakdown.upload, breakdown.download].map(ms);
+    say!("  Of a profiled run's {total} ms: kernels {in_kernels} ms; transfers {up} ms up and {down} ms down");
+    Ok(())
+}
+
+fn print_memory(bench: &Bench<'_>) -> Result<()> {
+    let row =
+        |name: String, used, peak| [name, format!("{} in use, {} at the peak", text::bytes(used), text::bytes(peak))];
+    let devices = bench.session.backends().iter().filter_map(|backend| {
+        let memory = backend.memory();
+        memory.used.is_some().then(|| row(backend.device().id, memory.used, memory.peak))
+    });
+    say!("\nMemory afterwards");
+    Ok(text::table("<<", devices.chain([row("process".into(), measure::resident_memory(), measure::peak_memory())]))?)
+}
+
+fn add_breakdown(mut object: Value, breakdown: &Breakdown, bench: &Bench<'_>) -> Value {
+    let kernel = |timed: &KernelTime| {
+        let mut kernel = inspect::kernel_json(&timed.device, &timed.kernel);
+        kernel["ms"] = json!(milliseconds(timed.time));
+        kernel["gflops"] = json!(timed.gflops());
+        kernel["gbps"] = json!(timed.gbps());
+        kernel
+    };
+    object["kernel_times"] = breakdown.kernels.iter().map(kernel).collect();
+    object["profiled_ms"] = json!(milliseconds(breakdown.total));
+    object["upload_ms"] = json!(milliseconds(breakdown.upload));
+    object["download_ms"] = json!(milliseconds(breakdown.download));
+    object["device_memory_bytes"] = json!(bench.session.backends()[0].memory().used);
+    object["diagnosis"] = json!(breakdown.diagnosis);
+    object
+}

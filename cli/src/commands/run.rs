@@ -1,0 +1,87 @@
+//! `ferrule run`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::error::ErrorKind;
+use ferrule_api::{Outputs, Tensor};
+use serde_json::json;
+
+use crate::flags::ModelFlags;
+use crate::text::{self, say};
+use crate::workload::{Workload, remark_on_fallbacks};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub(crate) struct Flags {
+    /// Write all outputs (.npz, .safetensors) or the only one (.npy, a picture) instead of a summary
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+pub(crate) fn execute(Flags { output, model: flags }: &Flags, json: bool) -> Result<()> {
+    if flags.data.len() > 1 || flags.shape.len() > 1 {
+        let message = "run takes one --data and one --shape; join the shapes of several inputs with commas\n";
+        clap::Error::raw(ErrorKind::ArgumentConflict, message).exit();
+    }
+    let mut workload = Workload::load(flags)?;
+    let (session, _) = workload.compile(&flags.device)?;
+    let outputs = session.run(workload.input_sets.pop().unwrap_or_default())?;
+    remark_on_fallbacks(&session.report().unwrap_or_default());
+    let device = session.backends()[0].device().id;
+    if let Some(path) = output {
+        ferrule_api::write_outputs(path, &outputs, &flags.normalization()?)?;
+    }
+    match output {
+        _ if json => print_json(&outputs, &device)?,
+        Some(path) => {
+            let shapes: Vec<_> = outputs.iter().map(|(name, tensor)| (name.into(), tensor.shape().clone())).collect();
+            say!("ran on {device} and wrote {}: {}", path.display(), text::named_shapes(&shapes));
+        }
+        None => print_summary(&outputs, &device)?,
+    }
+    Ok(())
+}
+
+/// The least, the mean and the greatest of the elements that are not NaN, and how many are.
+fn statistics(tensor: &Tensor) -> ([f64; 3], usize) {
+    let numbers = tensor.scalars().map(|value| value.to_f64()).filter(|value| !value.is_nan());
+    let (min, max) = (numbers.clone().fold(f64::NAN, f64::min), numbers.clone().fold(f64::NAN, f64::max));
+    let count = numbers.clone().count();
+    ([min, numbers.sum::<f64>() / count as f64, max], tensor.len() - count)
+}
+
+fn print_summary(outputs: &Outputs, device: &str) -> Result<()> {
+    say!("ran on {device}");
+    for (name, tensor) in outputs.iter() {
+        say!("{name}: {tensor}");
+        if tensor.len() > 1 {
+            let (figures, nans) = statistics(tensor);
+            let [min, mean, max] = figures.map(|figure| figure as f32);
+            say!(
+                "  min {min:?}, mean {mean:?}, max {max:?}{}",
+                if nans > 0 { format!(", {nans} NaN") } else { "".into() }
+            );
+        }
+    }
+    Ok(())
+}
+
+fn print_json(outputs: &Outputs, device: &str) -> Result<()> {
+    for (name, tensor) in outputs.iter() {
+        let ([min, mean, max], nans) = statistics(tensor);
+        text::json(json!({
+            "name": name,
+            "type": tensor.dtype().to_string(),
+            "shape": **tensor.shape(),
+            "min": min,
+            "mean": mean,
+            "max": max,
+            "nans": nans,
+            "device": device,
+        }))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,105 @@
+//! The flags that several commands share.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use ferrule_api::image::Normalization;
+use ferrule_api::{Backend, Options, Shape};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Device")]
+pub(crate) struct DeviceFlags {
+    /// auto (the default: the best real GPU, else the CPU), cpu, vulkan, vulkan:N or reference
+    #[arg(long, value_name = "D[,D…]")]
+    pub(crate) device: Option<String>,
+    /// Threads of the CPU [default: the physical cores that this process may use]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// f32 keeps the model's precision; f16 lets matrix work use half-precision operands
+    #[arg(long, default_value = "f32")]
+    precision: Precision,
+    /// Fail if any tensor work would fall back to another device
+    #[arg(long)]
+    strict: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Precision {
+    F32,
+    F16,
+}
+
+impl DeviceFlags {
+    pub(crate) fn backends(&self) -> Result<Vec<Arc<dyn Backend>>> {
+        Ok(ferrule_api::backends(self.device.as_deref().unwrap_or("auto"), self.threads)?)
+    }
+
+    pub(crate) fn options(&self) -> Options {
+        let mut options = Options::default();
+        options.strict = self.strict;
+        options.precision = match self.precision {
+            Precision::F32 => ferrule_api::Precision::F32,
+            Precision::F16 => ferrule_api::Precision::F16,
+        };
+        options
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct ModelFlags {
+    /// An .onnx file, or hf:OWNER/REPO[@REVISION][/FILE]
+    pub(crate) model: PathBuf,
+    /// An input: .npy, .pb or a picture; or all of them by name in an .npz or .safetensors file
+    #[arg(long, value_name = "[NAME=]FILE", help_heading = "Inputs")]
+    pub(crate) input: Vec<String>,
+    /// A test_data_set_N folder as the inputs
+    #[arg(long, value_name = "DIR", conflicts_with = "input", help_heading = "Inputs")]
+    pub(crate) data: Vec<PathBuf>,
+    /// Seeded random inputs of this shape, where no file gives them. Overrides a size that the model declares
+    #[arg(long, value_name = "[NAME=]1x3x224x224[,…]", value_parser = shapes, help_heading = "Inputs")]
+    pub(crate) shape: Vec<Shapes>,
+    /// Subtracted from a picture's values, which lie in [0, 1]: one figure, or one for each channel
+    #[arg(long, value_name = "M[,M,M]", value_delimiter = ',', default_value = "0", allow_hyphen_values = true)]
+    #[arg(help_heading = "Inputs")]
+    mean: Vec<f32>,
+    /// What a picture's values are then divided by
+    #[arg(long, value_name = "S[,S,S]", value_delimiter = ',', default_value = "1", help_heading = "Inputs")]
+    std: Vec<f32>,
+    #[command(flatten)]
+    pub(crate) device: DeviceFlags,
+}
+
+impl ModelFlags {
+    pub(crate) fn normalization(&self) -> Result<Normalization> {
+        Ok(Normalization::new(&self.mean, &self.std)?)
+    }
+}
+
+/// One `--shape` flag. An empty name stands for the model's only input.
+pub(crate) type Shapes = Vec<(String, Shape)>;
+
+fn shapes(text: &str) -> Result<Shapes, String> {
+    let shape = |item: &str| {
+        let (name, sizes) = item.rsplit_once('=').unwrap_or(("", item));
+        let sizes = if item.ends_with('=') { Ok(Shape::scalar()) } else { sizes.split('x').map(str::parse).collect() };
+        Ok((name.to_string(), sizes.map_err(|_| format!("{item:?} is not a shape such as input=1x3x224x224"))?))
+    };
+    text.split(',').map(shape).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shapes_have_optional_names_and_may_be_scalars() {
+        let expected: Shapes = vec![("a:0".into(), [1, 0].into()), ("b".into(), Shape::scalar())];
+        assert_eq!(shapes("a:0=1x0,b="), Ok(expected));
+        assert_eq!(shapes("7"), Ok(vec![(String::new(), [7].into())]));
+        for bad in ["", "a", "a=1x", "a=-1", "a=1,", "a=99999999999999999999"] {
+            assert!(shapes(bad).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! The `ferrule` program: it turns arguments into calls of `ferrule-api`, and results into text or JSON.
+
+mod commands;
+mod flags;
+mod text;
+mod workload;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::Parser;
+use ferrule_api::runtime;
+
+use commands::{bench, check, devices, inspect, profile, run};
+
+/// Runs ONNX models on CPU SIMD and on any Vulkan GPU.
+#[derive(Parser)]
+#[command(name = "ferrule", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Print one JSON object a line on standard output, and nothing else there
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// List the devices
+    Devices,
+    /// Show a model's inputs, outputs and operators; with --device, also its kernels and splits
+    Inspect(inspect::Flags),
+    /// Run a model once
+    Run(run::Flags),
+    /// Run test cases in the ONNX layout
+    Check(check::Flags),
+    /// Load a model once, then time each set of inputs
+    Bench(bench::Flags),
+    /// Like bench, with the time of each kernel and a diagnosis
+    Profile(profile::Flags),
+}
+
+fn main() -> ExitCode {
+    let Arguments { command, json } = Arguments::parse();
+    let result = match &command {
+        Command::Devices => devices::execute(json),
+        Command::Inspect(flags) => inspect::execute(flags, json),
+        Command::Run(flags) => run::execute(flags, json),
+        Command::Check(flags) => check::execute(flags, json),
+        Command::Bench(flags) => bench::execute(flags, json),
+        Command::Profile(flags) => profile::execute(flags, json),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        // The reader has seen enough, which is no failure. But a check that was cut short has not passed.
+        return ExitCode::from(u8::from(matches!(command, Command::Check(_))));
+    }
+    text::remark(format_args!("error: {error}{}", advice(&error)));
+    ExitCode::FAILURE
+}
+
+/// What to do about an error, where a flag is the answer.
+fn advice(error: &anyhow::Error) -> String {
+    let in_runtime = match error.downcast_ref() {
+        Some(ferrule_api::Error::Runtime(error)) => Some(error),
+        _ => error.downcast_ref(),
+    };
+    match in_runtime {
+        Some(runtime::Error::FixedSize { name, given, .. }) => {
+            format!("; to override the declared size, add --shape {name}={}", text::shape(given))
+        }
+        _ => String::new(),
+    }
+}

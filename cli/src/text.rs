@@ -1,0 +1,93 @@
+//! Writing to the terminal: lines, tables and figures.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::time::Duration;
+
+use ferrule_api::Shape;
+use ferrule_api::graph::Origin;
+use serde_json::Value;
+
+/// Like `println!`, but a closed pipe is an error for `main` instead of a panic.
+macro_rules! say {
+    ($($format:tt)*) => { $crate::text::write_line(std::io::stdout(), format_args!($($format)*))? };
+}
+
+pub(crate) use say;
+
+/// Names come from the model, so control characters are not passed on.
+pub(crate) fn write_line(mut out: impl Write, line: impl Display) -> io::Result<()> {
+    writeln!(out, "{}", line.to_string().replace(|c: char| c.is_control() && c != '\n', "\u{fffd}"))
+}
+
+/// A line on standard error.
+pub(crate) fn remark(line: impl Display) {
+    let _nobody_is_left_to_tell = write_line(io::stderr(), line);
+}
+
+pub(crate) fn json(object: Value) -> io::Result<()> {
+    writeln!(io::stdout(), "{object}")
+}
+
+/// Prints indented rows in columns. `alignment` has `<` (left) or `>` (right) for each column.
+pub(crate) fn table<const N: usize>(alignment: &str, rows: impl IntoIterator<Item = [String; N]>) -> io::Result<()> {
+    let rows: Vec<_> = rows.into_iter().collect();
+    let widths = (0..N).map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let columns: Vec<(usize, char)> = widths.zip(alignment.chars()).collect();
+    for row in &rows {
+        let cells = row.iter().zip(&columns).map(|(cell, &(width, side))| {
+            let padding = " ".repeat(width - cell.chars().count());
+            if side == '<' { format!("  {cell}{padding}") } else { format!("  {padding}{cell}") }
+        });
+        say!("{}", cells.collect::<String>().trim_end());
+    }
+    Ok(())
+}
+
+/// The same table under a row of headings.
+pub(crate) fn headed_table<const N: usize>(
+    alignment: &str,
+    headings: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> io::Result<()> {
+    table(alignment, std::iter::once(headings.map(String::from)).chain(rows))
+}
+
+pub(crate) fn milliseconds(time: Duration) -> f64 {
+    time.as_nanos() as f64 / 1e6
+}
+
+/// Milliseconds, without the unit.
+pub(crate) fn ms(time: Duration) -> String {
+    format!("{:.3}", milliseconds(time))
+}
+
+pub(crate) fn bytes(count: impl Into<Option<u64>>) -> String {
+    count.into().map_or("unknown".into(), |count| indicatif::HumanBytes(count).to_string())
+}
+
+/// As `--shape` takes it.
+pub(crate) fn shape(shape: &Shape) -> String {
+    shape.iter().map(usize::to_string).collect::<Vec<_>>().join("x")
+}
+
+/// The first few items, and how many more there are.
+fn abridged(items: impl ExactSizeIterator<Item = String>, shown: usize) -> String {
+    let more = items.len().saturating_sub(shown);
+    items.take(shown).chain((more > 0).then(|| format!("and {more} more"))).collect::<Vec<_>>().join(", ")
+}
+
+pub(crate) fn named_shapes(shapes: &[(String, Shape)]) -> String {
+    abridged(shapes.iter().map(|(name, shape)| format!("{name} {shape}")), 3)
+}
+
+pub(crate) fn nodes(origins: &[Origin]) -> String {
+    let name = |node: &Origin| if node.name().is_empty() { node.operator().into() } else { node.name().into() };
+    abridged(origins.iter().map(name), 3)
+}
+
+pub(crate) fn operators(counts: &BTreeMap<String, usize>) -> String {
+    let counts: Vec<String> = counts.iter().map(|(operator, count)| format!("{operator} ×{count}")).collect();
+    if counts.is_empty() { "none".into() } else { counts.join(", ") }
+}

@@ -1,0 +1,57 @@
+//! `check`.
+
+use serde_json::json;
+
+use crate::{Folder, floats, onnx};
+
+/// A case whose data sets all have the input [-1, 0, 2].
+fn case(folder: &Folder, name: &str, model: Vec<u8>, expected: &[[f32; 3]]) {
+    folder.write(&format!("{name}/model.onnx"), model);
+    for (number, expected) in expected.iter().enumerate() {
+        let set = format!("{name}/test_data_set_{number}");
+        folder.write(&format!("{set}/input_0.pb"), onnx::tensor("x", &floats(&[3], &[-1.0, 0.0, 2.0])));
+        folder.write(&format!("{set}/output_0.pb"), onnx::tensor("", &floats(&[3], expected)));
+    }
+}
+
+#[test]
+fn every_case_gets_its_own_verdict() {
+    let (folder, right) = (Folder::new(), [0.0, 0.0, 2.0]);
+    case(&folder, "all/a", b"garbage".to_vec(), &[right]);
+    case(&folder, "all/b", onnx::unknown_operators(), &[right]);
+    case(&folder, "all/c", onnx::unary("Relu"), &[right, [0.0, 0.0, 2.5]]);
+    case(&folder, "all/d", onnx::unary("Relu"), &[]);
+    case(&folder, "all/e", onnx::unary("Relu"), &[right]);
+    std::fs::remove_file(folder.path("all/e/test_data_set_0/output_0.pb")).unwrap();
+    case(&folder, "all/f", onnx::unary("Relu"), &[right, right]);
+
+    let ran = folder.ferrule("check gone all --json");
+    let expected = [
+        ("gone", "error", "No such file"),
+        ("a", "error", "model.onnx"),
+        ("b", "unsupported", "Frobnicate"),
+        ("c", "wrong", r#"data set 1: output "y": 1 of 3 elements differ; at [2] got 2.0, expected 2.5"#),
+        ("d", "error", "no test_data_set_0"),
+        ("e", "error", "no output_0.pb"),
+        ("f", "pass", ""),
+    ];
+    assert_eq!((ran.status, ran.json().len()), (Some(1), expected.len()), "{ran:#?}");
+    for (line, (case, status, message)) in ran.json().iter().zip(expected) {
+        assert!(line["case"] == case && line["status"] == status, "{line}");
+        assert!(line["message"].as_str().unwrap().contains(message), "{line}");
+    }
+    let alone = folder.ferrule("check all/f/ --json").succeeds().json();
+    assert_eq!(alone, [json!({"case": "f", "status": "pass", "message": ""})]);
+}
+
+#[test]
+fn flags_override_the_stated_tolerance() {
+    let folder = Folder::new();
+    case(&folder, "near", onnx::unary("Relu"), &[[0.0, 0.0, 2.1]]);
+    let status = |flags: &str| folder.ferrule(&format!("check near --json{flags}")).json()[0]["status"].clone();
+    assert_eq!([status(""), status(" --rtol 0.1")], ["wrong", "pass"]);
+    folder.write("near/data.json", r#"{"atol": 0.2, "model_name": "near"}"#);
+    assert_eq!([status(""), status(" --atol 0.01"), status(" --l2 0.01")], ["pass", "wrong", "wrong"]);
+    folder.write("near/data.json", "{");
+    assert_eq!(status(""), "error");
+}

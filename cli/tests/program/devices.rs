@@ -1,0 +1,30 @@
+//! Choosing devices, with and without a Vulkan driver.
+
+use crate::{Folder, Ran};
+
+fn without_driver(folder: &Folder, arguments: &str) -> Ran {
+    let none = folder.path("no-driver.json");
+    Ran::of(folder.command(arguments).env("VK_DRIVER_FILES", &none).env("VK_ICD_FILENAMES", &none))
+}
+
+#[test]
+fn without_a_driver_only_asking_for_vulkan_fails() {
+    let folder = Folder::new();
+    without_driver(&folder, "devices").prints(&["cpu: ", "Vulkan driver"]);
+    let listed = without_driver(&folder, "devices --json").succeeds().json();
+    assert_eq!(listed.iter().map(|device| &device["device"]).collect::<Vec<_>>(), ["cpu"]);
+    without_driver(&folder, "run relu.onnx --shape 3").prints(&["ran on cpu"]);
+    without_driver(&folder, "run relu.onnx --shape 3 --device vulkan").fails_with(&["Vulkan driver"]);
+}
+
+#[test]
+fn auto_settles_on_vulkan_only_with_a_real_gpu() {
+    let folder = Folder::new();
+    let listed = folder.ferrule("devices --json").succeeds().json();
+    assert_eq!(listed[1]["device"], "vulkan:0");
+    let has_real_gpu =
+        listed.iter().any(|device| device["kind"] == "discrete GPU" || device["kind"] == "integrated GPU");
+    folder.ferrule("run relu.onnx --shape 3").prints(&[if has_real_gpu { "ran on vulkan" } else { "ran on cpu" }]);
+    folder.ferrule("run relu.onnx --shape 3 --device vulkan:0").prints(&["ran on vulkan:0"]);
+    folder.ferrule("run relu.onnx --shape 3 --device vulkan:99").fails_with(&["vulkan:99"]);
+}
