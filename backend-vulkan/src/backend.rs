@@ -83,7 +83,7 @@ impl Backend for Vulkan {
             && match node.op() {
                 Op::Map(program) => self.runs_program(program),
                 Op::View(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Gather { .. } | Op::Scatter { .. } => true,
-                Op::Scan(_) | Op::Sort { .. } => true,
+                Op::Input | Op::Constant(_) | Op::Scan(_) | Op::Sort { .. } => true,
                 // The runtime widens these, which gives them the tiled kernel and partial sums in f32.
                 Op::MatMul | Op::Reduce { .. } if node.dtype().is_half() => false,
                 Op::MatMul | Op::Reduce { op: Sum | Mean | Product | Min | Max | ArgMin | ArgMax, .. } => true,

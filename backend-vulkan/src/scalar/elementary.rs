@@ -146,7 +146,7 @@ pub(super) fn pow(x: f32, y: f32) -> f32 {
             size *= base;
         }
     } else if (base == 0.0f32) || base.is_inf() || y.is_inf() {
-        size = select((base > 1.0f32) == (y > 0.0f32), f32::INFINITY, 0.0f32);
+        size = select((base - 1.0f32) * y > 0.0f32, f32::INFINITY, 0.0f32);
     } else {
         size = finite_power(base, y);
     }

@@ -24,6 +24,11 @@ impl Pipelines {
         Self { device, entries: Mutex::default() }
     }
 
+    #[cfg(test)]
+    pub(crate) fn len(&self) -> usize {
+        self.entries.lock().len()
+    }
+
     /// A pipeline for each launch. Those that are new are compiled side by side.
     pub(crate) fn get(&self, launches: &[Launch]) -> Result<Vec<Arc<Pipeline>>> {
         let entry = |launch: &Launch| self.entries.lock().entry(launch.arguments.key.clone()).or_default().clone();

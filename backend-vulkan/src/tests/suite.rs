@@ -1,15 +1,12 @@
 //! The suite that all backends share.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use ferrule_runtime::backend_suite;
 use ferrule_runtime::graph::{DType, Node, Op};
 use ferrule_runtime::suite::Suite;
 
-use crate::Vulkan;
-
-/// One device for all tests, so that they share compiled kernels.
-static VULKAN: LazyLock<Vulkan> = LazyLock::new(|| Vulkan::new().unwrap());
+use super::VULKAN;
 
 /// Everything runs on the device but the transcendental functions of `f64`.
 fn is_required(node: Node<'_>) -> bool {

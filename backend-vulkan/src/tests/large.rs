@@ -1,0 +1,32 @@
+//! Sizes at which work is spread over more launches, or over both axes of the grid.
+
+use ferrule_runtime::eval;
+use ferrule_runtime::graph::{BinaryOp, DType, ReduceOp, Tensor};
+
+use super::{VULKAN, check, noise};
+use crate::shader::THREADS;
+
+#[test]
+fn more_workgroups_than_one_axis_holds() {
+    let len = 65536 * THREADS + 1;
+    let x = Tensor::vector((0..len as u32).collect());
+    let doubled = eval(&*VULKAN, [&x], |[x]| x + x).unwrap();
+    assert!(doubled.values::<u32>().unwrap().iter().copied().eq((0..len as u32).map(|i| 2 * i)));
+}
+
+#[test]
+fn long_rows() {
+    check(&VULKAN, [noise(&[2, 300_001])], |[x]| x.abs()?.reduce(ReduceOp::Mean, &[1]));
+    check(&VULKAN, [noise(&[9001, 33])], |[x]| x.reduce(ReduceOp::Max, &[0]));
+    check(&VULKAN, [noise(&[100_003])], |[x]| x.reduce(ReduceOp::ArgMin, &[0]));
+    check(&VULKAN, [noise(&[2, 50_000])], |[x]| x.softmax(-1));
+}
+
+#[test]
+fn many_updates_of_few_rows_apply_in_order() {
+    let indices = Tensor::from_fn(DType::I32, [3001], |i| (i * i % 7) as i64 - 3).unwrap();
+    for combine in [None, Some(BinaryOp::Add)] {
+        let inputs = [noise(&[2, 5, 3]), indices.clone(), noise(&[2, 3001, 3])];
+        check(&VULKAN, inputs, |[data, indices, updates]| data.scatter(1, indices, updates, combine));
+    }
+}

@@ -1,0 +1,83 @@
+//! Memory, pipelines, missing features and lifetimes.
+
+use std::sync::Arc;
+
+use ferrule_runtime::graph::{Builder, DType, Tensor, shape};
+use ferrule_runtime::{Backend, Options, Session, eval};
+
+use super::{VULKAN, check, disguised, graph_of, noise};
+use crate::kernels::tile::TILES;
+use crate::{Error, Vulkan};
+
+fn session(vulkan: &Vulkan, graph: ferrule_runtime::graph::Graph) -> Session {
+    Session::new(graph, [Arc::new(vulkan.clone()) as _], Options::default()).unwrap()
+}
+
+#[test]
+fn a_device_that_does_not_exist_is_an_error() {
+    let count = Vulkan::devices().unwrap().len();
+    assert!(matches!(Vulkan::open(count), Err(Error::NoSuchDevice { .. })));
+}
+
+#[test]
+fn what_is_too_large_is_an_error_that_the_device_survives() {
+    let one = Tensor::scalar(1.0f32);
+    let huge = eval(&*VULKAN, [&one], |[x]| x.broadcast_to([1usize << 20, 1 << 20])? + 1.0);
+    assert!(huge.unwrap_err().to_string().contains("out of memory"));
+    let long = eval(&*VULKAN, [&one], |[x]| x.broadcast_to([1usize << 31])?.sum(&[0]));
+    assert!(long.unwrap_err().to_string().contains("too many"));
+    check(&VULKAN, [one], |[x]| x + 1.0);
+}
+
+#[test]
+fn outputs_that_are_held_stay_as_they_were_and_pin_bounded_memory() {
+    let (vulkan, len) = (disguised(TILES, |_| {}), 100_000);
+    let session = session(&vulkan, graph_of(&[noise(&[len])], |[x]| x + 1.0));
+    let run = |i: usize| session.run([("0", Tensor::vector(vec![i as f32; len]))]).unwrap().into_vec().remove(0);
+    let mut held: Vec<Tensor> = (0..5).map(run).collect();
+    let used = vulkan.memory().used;
+    held.extend((5..10).map(run));
+    assert_eq!(vulkan.memory().used, used);
+
+    drop(session);
+    for (i, output) in held.into_iter().enumerate() {
+        assert!(output == Tensor::vector(vec![i as f32 + 1.0; len]));
+    }
+    assert_eq!(vulkan.memory().used, Some(0));
+}
+
+#[test]
+fn a_tensor_of_another_device_is_copied() {
+    let x = noise(&[3, 5]);
+    let elsewhere = disguised(TILES, |_| {}).upload(&x).unwrap();
+    let outputs =
+        session(&VULKAN, graph_of(&[x.clone()], |[x]| x.transpose(0, 1)?.transpose(0, 1))).run([("0", elsewhere)]);
+    assert_eq!(outputs.unwrap()[0], x);
+}
+
+#[test]
+fn a_new_size_of_the_same_kind_compiles_nothing() {
+    let g = Builder::new();
+    let x = g.input("x", DType::F32, shape![g.symbol("rows"), 32]).unwrap();
+    g.output("y", x.matmul(g.constant(noise(&[32, 64]))).and_then(|y| y.softmax(-1)).unwrap()).unwrap();
+    let vulkan = disguised(&TILES[TILES.len() - 1..], |_| {});
+    let session = session(&vulkan, g.finish());
+    let compiled = [2, 3, 50, 301].map(|rows| {
+        session.run([("x", noise(&[rows, 32]))]).unwrap();
+        vulkan.context.pipelines.len()
+    });
+    assert_eq!(compiled, [2; 4]);
+}
+
+#[test]
+fn without_optional_features_floats_run_and_other_types_are_refused() {
+    let vulkan = disguised(TILES, |adapter| {
+        adapter.features = Default::default();
+        adapter.limits.push_constant_bytes = 4;
+    });
+    check(&vulkan, [noise(&[5, 8]), noise(&[8, 3])], |[a, b]| a.matmul(b)?.relu()?.softmax(-1));
+    for dtype in [DType::F64, DType::F16, DType::I64, DType::U8] {
+        let refused = eval(&vulkan, [&noise(&[4])], |[x]| x.cast(dtype)).unwrap_err();
+        assert!(refused.is_unsupported(), "{refused}");
+    }
+}

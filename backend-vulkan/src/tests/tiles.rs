@@ -1,0 +1,42 @@
+//! Every tile, whichever of them this device would choose.
+
+use ferrule_runtime::graph::Window;
+
+use super::{VULKAN, check, disguised, noise};
+use crate::driver::Limits;
+use crate::kernels::tile::{Problem, TILES};
+
+/// Enough cores that small products are split along their depth.
+const MANY_CORES: usize = 1000;
+
+#[test]
+fn every_tile_multiplies_and_convolves() {
+    for &tile in TILES {
+        assert!(tile.fits(&VULKAN.context.device.adapter.limits), "{tile:?} cannot be tested here");
+        let vulkan = disguised(&[tile], |adapter| adapter.limits.cores = 1);
+        let (rows, columns, depth) = (tile.height() + 1, 4 * tile.width() + 4, 2 * tile.depth + 4);
+        let operands = [noise(&[2, rows, depth]), noise(&[2, depth, columns]), noise(&[columns])];
+        check(&vulkan, operands, |[a, b, bias]| (a.matmul(b)? + bias)?.relu());
+
+        // Odd sizes take the scalar loads and stores.
+        let windows = [Window::new(3).padded(1, 1), Window::new(5).strided(2).padded(2, 1)];
+        check(&vulkan, [noise(&[2, 5, 9, 17]), noise(&[7, 5, 3, 5])], |[x, w]| x.conv(w, &windows, 1));
+    }
+}
+
+#[test]
+fn deep_products_are_split() {
+    let vulkan = disguised(TILES, |adapter| adapter.limits.cores = MANY_CORES);
+    let problem = Problem { batches: 2, rows: 5, columns: 12, depth: 4100 };
+    assert!(problem.tiling(&vulkan.context.tiles, &vulkan.context.device.adapter.limits).splits > 8);
+    check(&vulkan, [noise(&[2, 5, 4100]), noise(&[2, 4100, 12])], |[a, b]| a.matmul(b)?.tanh());
+    check(&vulkan, [noise(&[3, 4099]), noise(&[4099, 7])], |[a, b]| a.matmul(b)? + 1.0);
+    let same = [Window::new(3).padded(1, 1), Window::new(3).padded(1, 1)];
+    check(&vulkan, [noise(&[1, 1024, 3, 3]), noise(&[8, 512, 3, 3])], |[x, w]| x.conv(w, &same, 2)?.relu());
+}
+
+#[test]
+fn some_tile_fits_the_least_that_vulkan_promises() {
+    let least = Limits { workgroup_threads: 128, shared_bytes: 16384, ..VULKAN.context.device.adapter.limits };
+    assert!(TILES.iter().any(|tile| tile.fits(&least)));
+}
