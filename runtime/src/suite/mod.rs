@@ -1,1 +1,140 @@
-//! Holds a backend to the interpreter.
+//! Tests that hold any backend to the reference interpreter: every primitive and composite, every element type,
+//! awkward sizes, strided operands, changing sizes and random graphs.
+//!
+//! In a backend's `tests/suite.rs`, [`backend_suite!`](crate::backend_suite) makes one test of each [family](Suite::run):
+//!
+//! ```
+//! use std::sync::Arc;
+//! use ferrule_runtime::{Reference, backend_suite, suite::Suite};
+//!
+//! backend_suite!(Suite::new(Arc::new(Reference)));
+//! # Suite::new(Arc::new(Reference)).run("sessions").unwrap();
+//! ```
+
+mod case;
+mod layers;
+mod movement;
+mod pointwise;
+mod random;
+mod reductions;
+mod sessions;
+
+use std::sync::Arc;
+
+use ferrule_graph::{Graph, Node, Tensor, interpret};
+
+use self::case::{Case, compare};
+use crate::{Backend, Options, Reference, Result, Session};
+
+/// Defines a `#[test]` for each family of the [`Suite`](crate::suite::Suite) that the expression gives.
+#[macro_export]
+macro_rules! backend_suite {
+    ($suite:expr) => {
+        $crate::backend_suite!(
+            $suite; unary, binary, casts, broadcasting, views, indexing, reductions, rows, matmuls, convolutions,
+            pools, random_graphs, sessions
+        );
+    };
+    ($suite:expr; $($family:ident),*) => {$(
+        #[test]
+        fn $family() {
+            if let Err(failures) = $suite.run(stringify!($family)) {
+                panic!("{failures}");
+            }
+        }
+    )*};
+}
+
+/// The tests, aimed at one backend.
+pub struct Suite {
+    backend: Arc<dyn Backend>,
+    required: fn(Node<'_>) -> bool,
+}
+
+impl Suite {
+    /// Tests `backend`. What it does not support falls back to the interpreter, so a partial backend can pass.
+    pub fn new(backend: Arc<dyn Backend>) -> Self {
+        Self { backend, required: |_| false }
+    }
+
+    /// Makes a fallback a failure in each case whose nodes all meet `required`.
+    pub fn requiring(self, required: fn(Node<'_>) -> bool) -> Self {
+        Self { required, ..self }
+    }
+
+    /// Runs one family of cases: `unary`, `binary`, `casts`, `broadcasting`, `views`, `indexing`, `reductions`,
+    /// `rows`, `matmuls`, `convolutions`, `pools`, `random_graphs` or `sessions`. The error has a line for each
+    /// case that failed.
+    pub fn run(&self, family: &str) -> Result<(), String> {
+        let cases: fn(&mut Run<'_>) = match family {
+            "unary" => pointwise::unary,
+            "binary" => pointwise::binary,
+            "casts" => pointwise::casts,
+            "broadcasting" => pointwise::broadcasting,
+            "views" => movement::views,
+            "indexing" => movement::indexing,
+            "reductions" => reductions::reductions,
+            "rows" => reductions::rows,
+            "matmuls" => layers::matmuls,
+            "convolutions" => layers::convolutions,
+            "pools" => layers::pools,
+            "random_graphs" => random::random_graphs,
+            "sessions" => sessions::sessions,
+            _ => return Err(format!("the suite has no family {family:?}")),
+        };
+        let mut run = Run { suite: self, failures: Vec::new() };
+        cases(&mut run);
+        if run.failures.is_empty() { Ok(()) } else { Err(run.failures.join("\n")) }
+    }
+
+    /// Runs a graph of your own on each set of inputs in turn, and compares it with the interpreter. A float may
+    /// differ by a few rounding errors of its own size or of its output's root mean square.
+    pub fn check(&self, graph: &Graph, calls: &[Vec<Tensor>]) -> Result<(), String> {
+        self.check_with(graph, calls, None)
+    }
+
+    fn check_with(&self, graph: &Graph, calls: &[Vec<Tensor>], floor: Option<f64>) -> Result<(), String> {
+        let session = self.session(graph).map_err(|error| error.to_string())?;
+        for inputs in calls {
+            let expected = interpret(graph, inputs).map_err(|error| format!("the interpreter fails: {error}"))?;
+            let named = || graph.inputs().map(|(name, _)| name).zip(inputs);
+            let run = || session.run(named()).map_err(|error| error.to_string());
+            let outputs = run()?;
+            for ((name, got), expected) in outputs.iter().zip(&expected) {
+                compare(got, expected, floor).map_err(|difference| format!("output {name}: {difference}"))?;
+            }
+            if run()?.into_vec() != outputs.into_vec() {
+                return Err("a second run gives other bits".into());
+            }
+        }
+        Ok(())
+    }
+
+    fn session(&self, graph: &Graph) -> Result<Session> {
+        let options = Options { strict: graph.nodes().all(self.required), ..Options::default() };
+        Session::new(graph.clone(), [self.backend.clone(), Arc::new(Reference)], options)
+    }
+}
+
+/// One family being run.
+struct Run<'a> {
+    suite: &'a Suite,
+    failures: Vec<String>,
+}
+
+impl Run<'_> {
+    /// Builds a case, and holds the backend to the interpreter on it.
+    fn case(&mut self, name: impl std::fmt::Display, build: impl FnOnce(&Case) -> crate::graph::Result<()>) {
+        let case = Case::default();
+        let built = build(&case).map_err(|error| format!("cannot be built: {error}"));
+        let (graph, inputs, floor) = case.finish();
+        self.record(name, built.and_then(|()| self.suite.check_with(&graph, &[inputs], floor)));
+    }
+
+    fn record(&mut self, name: impl std::fmt::Display, outcome: Result<(), String>) {
+        self.failures.extend(outcome.err().map(|failure| format!("{name}: {failure}")));
+    }
+}
+
+#[cfg(test)]
+mod tests;

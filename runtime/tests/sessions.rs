@@ -1,0 +1,134 @@
+//! Sessions as their users see them: fallbacks, variants and errors.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use ferrule_runtime::graph::{self, Builder, DType, Example, Graph, Node, Signature, Source, Tensor, shape};
+use ferrule_runtime::{Backend, DeviceInfo, DeviceKind, Error, Executable, Options, Reference, Result, Session};
+
+/// Runs what `supports` allows, and checks that it is given nothing else.
+struct Picky(fn(Node<'_>) -> bool);
+
+impl Backend for Picky {
+    fn device(&self) -> DeviceInfo {
+        DeviceInfo::new("picky", "a backend that refuses things", DeviceKind::DiscreteGpu)
+    }
+
+    fn supports(&self, node: Node<'_>) -> bool {
+        self.0(node)
+    }
+
+    fn compile(&self, graph: &Graph, options: &Options) -> Result<Box<dyn Executable>> {
+        assert!(graph.nodes().filter(|node| node.inputs().len() > 0).all(self.0), "{graph}");
+        Reference.compile(graph, options)
+    }
+}
+
+fn layers(dtype: DType) -> Graph {
+    let g = Builder::new();
+    let build = || {
+        let x = g.input("x", dtype, shape![g.symbol("rows"), 2])?;
+        let weights = g.constant(Tensor::from_fn(dtype, [2, 2], |i| i as f64 / 4.0)?);
+        let hidden = x.matmul(weights)?;
+        g.output("y", (hidden.erf()? + (hidden * 2.0)?.erf())?.matmul(weights)?.softmax(1)?)
+    };
+    build().unwrap();
+    g.finish()
+}
+
+fn session(graph: &Graph, supports: fn(Node<'_>) -> bool, strict: bool) -> Result<Session> {
+    let mut options = Options::default();
+    options.strict = strict;
+    Session::new(graph.clone(), [Arc::new(Picky(supports)) as _, Arc::new(Reference) as _], options)
+}
+
+fn rows(dtype: DType) -> Tensor {
+    Tensor::from_fn(dtype, [3, 2], |i| i as f64 - 2.0).unwrap()
+}
+
+#[test]
+fn a_refused_operator_falls_back_once_and_is_reported() {
+    let graph = layers(DType::F32);
+    let session = session(&graph, |node| node.op().name() != "Erf", false).unwrap();
+    let outputs = session.run([("x", rows(DType::F32))]).unwrap();
+    assert_eq!(outputs.into_vec(), graph::interpret(&graph, &[rows(DType::F32)]).unwrap());
+
+    let report = session.report().unwrap();
+    let devices: Vec<&str> = report.splits.iter().map(|split| split.device.id.as_str()).collect();
+    assert_eq!(devices, ["picky", "reference", "picky"]);
+    assert_eq!(Vec::from_iter(report.fallback_operators()), [("Erf".into(), 2)]);
+    assert_eq!(report.primary_operators()["MatMul"], 2);
+}
+
+#[test]
+fn strict_names_all_that_would_fall_back() {
+    let refused = session(&layers(DType::F32), |node| !["Erf", "MatMul"].contains(&&*node.op().name()), true);
+    let error = refused.err().unwrap();
+    assert!(error.is_unsupported());
+    assert!(error.to_string().starts_with("picky cannot run Erf of f32 in node \"%"), "{error}");
+    assert!(error.to_string().contains("and 1 more; MatMul of f32"), "{error}");
+}
+
+#[test]
+fn composites_are_decomposed_and_halves_widened_before_anything_falls_back() {
+    let graph = layers(DType::F16);
+    let supports =
+        |node: Node<'_>| !node.op().is_composite() && (*node.op() != graph::Op::MatMul || !node.dtype().is_half());
+    let got = session(&graph, supports, true).unwrap().run([("x", rows(DType::F16))]).unwrap();
+    let expected = graph::interpret(&graph, &[rows(DType::F16)]).unwrap();
+    for (got, expected) in got["y"].scalars().zip(expected[0].scalars()) {
+        assert!((got.to_f64() - expected.to_f64()).abs() < 1e-3, "{got} for {expected}");
+    }
+}
+
+#[test]
+fn wrong_inputs_are_named() {
+    let session = session(&layers(DType::F32), |_| true, true).unwrap();
+    let x = rows(DType::F32);
+    let cases = [
+        (vec![], "input \"x\" (f32 [rows, 2]) is missing"),
+        (vec![("z", x.clone())], "the model has no input \"z\"; its inputs are [\"x\"]"),
+        (vec![("x", x.clone()), ("x", x.clone())], "input \"x\" is given twice"),
+        (vec![("x", rows(DType::I64))], "input \"x\" must be f32 [rows, 2], not i64 [3, 2]"),
+        (vec![("x", x.reshape([6]).unwrap())], "input \"x\" must be f32 [rows, 2], not f32 [6]"),
+        (vec![("x", x.reshape([2, 3]).unwrap())], "input \"x\" has the shape [2, 3], but the model declares [rows, 2]"),
+    ];
+    for (inputs, message) in cases {
+        assert_eq!(session.run(inputs).unwrap_err().to_string(), message);
+    }
+    assert!(matches!(session.run_keeping([("x", x)], &["z"]), Err(Error::Input(_))));
+}
+
+/// `(a + b)` summed along `axis`, where all three are inputs.
+struct SumAlong(Arc<AtomicUsize>);
+
+impl Source for SumAlong {
+    fn signature(&self) -> Signature {
+        let ports = |names: &[&str]| names.iter().map(|name| graph::Port::new(*name, None, None)).collect();
+        Signature::new(ports(&["a", "b", "axis"]), ports(&["y"]))
+    }
+
+    fn graph(&self, example: Option<&Example>) -> graph::Result<Graph> {
+        self.0.fetch_add(1, Ordering::Relaxed);
+        let g = example.map_or_else(Builder::new, Builder::for_example);
+        let a = g.input("a", DType::I64, shape![g.symbol("m"), 2])?;
+        let b = g.input("b", DType::I64, shape![g.symbol("n"), 2])?;
+        let axis = g.input("axis", DType::I64, shape![])?.fix_value()?.at(0).to_i64();
+        g.output("y", (a + b)?.sum(&[axis])?)?;
+        Ok(g.finish())
+    }
+}
+
+#[test]
+fn a_variant_is_made_only_when_an_assumption_breaks() {
+    let made = Arc::new(AtomicUsize::new(0));
+    let session = Session::new(SumAlong(made.clone()), [Arc::new(Reference) as _], Options::default()).unwrap();
+    let ones = |rows: usize| Tensor::from_fn(DType::I64, [rows, 2], |_| 1).unwrap();
+    let run = |m, n, axis: i64| session.run([("a", ones(m)), ("b", ones(n)), ("axis", Tensor::scalar(axis))]);
+    let calls = [(3, 3, 0, vec![6, 6], 2), (5, 5, 0, vec![10, 10], 2), (2, 1, 0, vec![4, 4], 3), (1, 1, 1, vec![4], 4)];
+    for (m, n, axis, expected, graphs) in calls {
+        assert_eq!(run(m, n, axis).unwrap()["y"], Tensor::vector::<i64>(expected));
+        assert_eq!(made.load(Ordering::Relaxed), graphs);
+    }
+    assert_eq!(run(2, 3, 0).unwrap_err().to_string(), "cannot broadcast [2, 2] with [3, 2]: 2 ≠ 3");
+}
