@@ -30,7 +30,7 @@ mod source;
 pub use ferrule_tensor_core as tensor_core;
 pub use ferrule_tensor_core::{DType, Scalar, Shape, Tensor};
 
-pub use builder::{Builder, IntoVar, Var};
+pub use builder::*;
 pub use error::{Error, Result};
 pub use interpreter::{interpret, interpret_bound};
 pub use ir::{

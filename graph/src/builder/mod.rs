@@ -14,6 +14,7 @@ use std::fmt;
 
 use smallvec::{SmallVec, smallvec};
 
+pub use layers::*;
 pub use pointwise::IntoVar;
 
 use crate::error::ensure;

@@ -13,7 +13,7 @@ use ferrule_graph::{Builder, Example, Graph, Result};
 
 pub(crate) use call::Call;
 pub(crate) use overrides::{FreedAxes, Overrides};
-pub(crate) use value::{Sizes, Value};
+pub(crate) use value::{Sizes, Value, quotient};
 
 use crate::file::{Document, Stored};
 use scope::Scope;

@@ -10,6 +10,7 @@ use std::ops::Range;
 
 use ferrule_graph::{Builder, Dim, Error, Result, Shape, Size};
 
+use super::quotient;
 use crate::error::invalid;
 use crate::file::Body;
 
@@ -77,11 +78,17 @@ impl Overrides {
                 (input.iter().map(|size| self.declared(size)).collect::<Shape<Size>>(), Shape::from(target));
             return Err(self.ambiguous(format_args!("reshaping {from} to {to} has a freed size built into it")));
         };
-        for parts in merges {
-            let mut merged = self.merged.borrow_mut();
-            merged.entry(Size::product(&parts)).or_insert(Some(parts.clone())).take_if(|known| *known != parts);
-        }
+        merges.iter().for_each(|axes| self.note_merge(axes));
         Ok(shape)
+    }
+
+    /// Remembers that `axes` have become one, so that a later Reshape may take them apart again.
+    pub(crate) fn note_merge(&self, axes: &[Size]) {
+        let whole = Size::product(axes);
+        let parts: Vec<Size> = axes.iter().filter(|size| **size != 1).flat_map(|size| self.unmerged(size)).collect();
+        if parts.len() > 1 && self.is_freed(&whole) {
+            self.merged.borrow_mut().entry(whole).or_insert(Some(parts.clone())).take_if(|known| *known != parts);
+        }
     }
 
     fn unmerged(&self, size: &Size) -> Vec<Size> {
@@ -175,7 +182,7 @@ impl<'a> Regrouping<'a> {
         if !is_freed(&elements) {
             self.result[places.clone()].clone_from_slice(&self.to[places]);
         } else if written.len() == 1 {
-            self.merges.extend((parts.len() > 1).then(|| parts.into()));
+            self.merges.push(parts.into());
             self.result[places.start] = elements;
         } else if !written.iter().any(is_freed) {
             let open = written.iter().position(|size| *size == -1)?;
@@ -183,12 +190,4 @@ impl<'a> Regrouping<'a> {
         }
         Some(())
     }
-}
-
-/// The quotient, if it is exact whatever the symbols are.
-fn quotient(whole: &Size, part: &Size) -> Option<Size> {
-    // The builder cancels common factors when it fills in a −1.
-    let g = Builder::new();
-    let rest = g.full(ferrule_graph::DType::Bool, [whole], false).ok()?.reshape([part.clone(), (-1).into()]).ok()?;
-    rest.size(1).ok().filter(|quotient| quotient * part == *whole)
 }

@@ -106,3 +106,11 @@ impl Sizes {
         if self.denominator == 1 { Ok(whole) } else { whole / self.denominator }
     }
 }
+
+/// The quotient, if it is exact whatever the symbols are.
+pub(crate) fn quotient(whole: &Size, part: &Size) -> Option<Size> {
+    // The builder cancels common factors when it fills in a −1.
+    let g = Builder::new();
+    let rest = g.full(DType::Bool, [whole], false).ok()?.reshape([part.clone(), (-1).into()]).ok()?;
+    rest.size(1).ok().filter(|quotient| quotient * part == *whole)
+}

@@ -1,19 +1,122 @@
 //! The operators. Each is one function and one row in the table of its family.
 
-use ferrule_graph::Result;
+mod activations;
+mod arithmetic;
+mod creation;
+mod linear;
+mod norms;
+mod reductions;
+mod shapes;
+mod sizes;
+mod slicing;
+mod windows;
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use ferrule_graph::{DType, Result, Var};
 
 use crate::lower::{Call, Value};
+use sizes::Tracking;
 
+/// The newest version of the default domain whose changes are known.
 pub(crate) const NEWEST_OPSET: i64 = 29;
 
-pub(crate) struct Operator;
+const FAMILIES: &[&[Operator]] = &[
+    activations::OPERATORS,
+    arithmetic::OPERATORS,
+    creation::OPERATORS,
+    linear::OPERATORS,
+    norms::OPERATORS,
+    reductions::OPERATORS,
+    shapes::OPERATORS,
+    slicing::OPERATORS,
+    windows::OPERATORS,
+];
+
+/// The operator called `name`, which starts with its domain unless that is the default one.
+pub(crate) fn find(name: &str) -> Option<&'static Operator> {
+    static BY_NAME: LazyLock<HashMap<&str, &Operator>> =
+        LazyLock::new(|| FAMILIES.iter().copied().flatten().map(|operator| (operator.name, operator)).collect());
+    BY_NAME.get(name).copied()
+}
+
+pub(crate) struct Operator {
+    name: &'static str,
+    lowering: Lowering,
+    tracking: Option<Tracking>,
+}
+
+type One = for<'g> fn(&Call<'_, 'g>) -> Result<Var<'g>>;
+type Many = for<'g> fn(&Call<'_, 'g>) -> Result<Vec<Var<'g>>>;
+type Values = for<'g> fn(&Call<'_, 'g>) -> Result<Vec<Value<'g>>>;
+
+#[derive(Clone, Copy)]
+enum Lowering {
+    One(One),
+    Many(Many),
+    Values(Values),
+}
+
+/// An operator that gives one tensor.
+const fn one(name: &'static str, lowering: One) -> Operator {
+    Operator { name, lowering: Lowering::One(lowering), tracking: None }
+}
+
+/// An operator that gives several tensors.
+const fn many(name: &'static str, lowering: Many) -> Operator {
+    Operator { name, lowering: Lowering::Many(lowering), tracking: None }
+}
+
+/// An operator that may give sizes, sequences or optionals.
+const fn values(name: &'static str, lowering: Values) -> Operator {
+    Operator { name, lowering: Lowering::Values(lowering), tracking: None }
+}
 
 impl Operator {
-    pub(crate) fn lower<'g>(&self, _: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
-        Ok(Vec::new())
+    /// The operator, with a way to apply it to symbolic sizes.
+    const fn tracking(self, tracking: Tracking) -> Self {
+        Self { tracking: Some(tracking), ..self }
+    }
+
+    pub(crate) fn lower<'g>(&self, c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
+        let tracked = self.tracking.map(|tracking| tracking.apply(c, self.lowering)).transpose()?;
+        tracked.flatten().map_or_else(|| self.lowering.apply(c), Ok)
     }
 }
 
-pub(crate) fn find(_: &str) -> Option<&'static Operator> {
-    None
+impl Lowering {
+    fn apply<'g>(self, c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
+        match self {
+            Self::One(lower) => Ok(vec![lower(c)?.into()]),
+            Self::Many(lower) => Ok(lower(c)?.into_iter().map(Value::from).collect()),
+            Self::Values(lower) => lower(c),
+        }
+    }
+}
+
+/// `x` in the type to compute with: `F32` for half precision, and else its own.
+fn widened(x: Var<'_>) -> Result<Var<'_>> {
+    if x.dtype().is_half() { x.cast(DType::F32) } else { Ok(x) }
+}
+
+/// A formula of several steps on the first input, rounded to its type only at the end.
+fn formula<'g>(c: &Call<'_, 'g>, steps: impl FnOnce(Var<'g>) -> Result<Var<'g>>) -> Result<Var<'g>> {
+    let x = c.input(0)?;
+    steps(widened(x)?)?.cast(x.dtype())
+}
+
+/// A vector with one value for each channel, shaped to broadcast against `[batch, channels, …]` of this rank.
+fn per_channel(vector: Var<'_>, rank: usize) -> Result<Var<'_>> {
+    vector.reshape((1..rank.max(2)).map(|axis| if axis == 1 { -1 } else { 1 }))
+}
+
+/// `x` plus `bias`, if there is one.
+fn biased<'g>(x: Var<'g>, bias: Option<Var<'g>>) -> Result<Var<'g>> {
+    bias.map_or(Ok(x), |bias| x + bias.cast(x.dtype()))
+}
+
+/// The axes of `x` from `first` on.
+fn axes_from(x: Var<'_>, first: usize) -> Vec<i64> {
+    (first as i64..x.rank() as i64).collect()
 }

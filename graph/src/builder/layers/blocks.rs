@@ -1,0 +1,44 @@
+//! Moving elements between the channels and the spatial axes: the pixel shuffle and its inverse.
+
+use crate::error::ensure;
+use crate::{Result, Size, Var, shape};
+
+/// How the channels of a tensor stand for channels of a larger picture and for places in its blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BlockOrder {
+    /// `[channel, row, column]`, as in a pixel shuffle.
+    ChannelsFirst,
+    /// `[row, column, channel]`.
+    BlocksFirst,
+}
+
+impl Var<'_> {
+    /// Turns `[batch, channels·block², height, width]` into `[batch, channels, height·block, width·block]`.
+    pub fn depth_to_space(self, block: usize, order: BlockOrder) -> Result<Self> {
+        let [batch, depth, height, width] = self.picture()?;
+        let channels = depth / (Size::from(block) * block);
+        let (split, axes) = match order {
+            BlockOrder::ChannelsFirst => (shape![batch, channels, block, block, height, width], [0, 1, 4, 2, 5, 3]),
+            BlockOrder::BlocksFirst => (shape![batch, block, block, channels, height, width], [0, 3, 4, 1, 5, 2]),
+        };
+        self.reshape(split)?.permute(&axes)?.reshape([batch, channels, height * block, width * block])
+    }
+
+    /// The inverse of [`depth_to_space`](Self::depth_to_space).
+    pub fn space_to_depth(self, block: usize, order: BlockOrder) -> Result<Self> {
+        let [batch, channels, height, width] = self.picture()?;
+        let (rows, columns) = (height / block, width / block);
+        let axes = match order {
+            BlockOrder::ChannelsFirst => [0, 1, 3, 5, 2, 4],
+            BlockOrder::BlocksFirst => [0, 3, 5, 1, 2, 4],
+        };
+        let blocks = self.reshape(shape![batch, channels, rows, block, columns, block])?;
+        blocks.permute(&axes)?.reshape([batch, channels * block * block, rows, columns])
+    }
+
+    fn picture(self) -> Result<[Size; 4]> {
+        ensure!(self.rank() == 4, "{} is not a batch, channels, a height and a width", self.shown());
+        let shape = self.shape();
+        Ok(std::array::from_fn(|axis| shape[axis].clone()))
+    }
+}

@@ -1,0 +1,44 @@
+//! Padding with a tensor's own elements.
+
+use crate::error::ensure;
+use crate::{Result, Size, Var};
+
+/// What lies beyond the ends of an axis `a b c`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Border {
+    /// `a a | a b c | c c`.
+    Edge,
+    /// `c b | a b c | b a`.
+    Reflect,
+    /// `b c | a b c | a b`.
+    Wrap,
+}
+
+impl Var<'_> {
+    /// Like [`pad`](Self::pad), but continues the tensor as `border` says, however far.
+    pub fn extend(self, padding: &[(Size, Size)], border: Border) -> Result<Self> {
+        let g = self.builder;
+        ensure!(padding.len() == self.rank(), "{} pairs of padding do not fit {}", padding.len(), self.shown());
+        let mut padded = (0..).zip(padding).filter(|(_, (before, after))| *before != 0 || *after != 0);
+        padded.try_fold(self, |x, (axis, (before, after))| {
+            let size = x.size(axis)?;
+            ensure!(g.assume_at_most(1, &size), "cannot extend the empty axis {axis} of {}", x.shown());
+            let indices = (g.iota(&size + before + after)? - before.clone())?;
+            x.gather(axis, indices.brought_inside(size, border)?)
+        })
+    }
+
+    /// The index in `0..size` whose element stands at each of these.
+    pub(super) fn brought_inside(self, size: Size, border: Border) -> Result<Self> {
+        match border {
+            Border::Edge => self.clamp(0, size - 1),
+            Border::Wrap => ((self % size.clone())? + size.clone())? % size,
+            Border::Reflect => {
+                let period = ((size - 1) * 2).max(1);
+                let phase = (self.abs()? % period.clone())?;
+                phase.minimum(self.builder.size(period)? - phase)
+            }
+        }
+    }
+}

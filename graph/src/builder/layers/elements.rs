@@ -1,0 +1,91 @@
+//! Gathering and scattering by single elements or by coordinates, through positions in the flattened tensor.
+
+use crate::error::ensure;
+use crate::{BinaryOp, Result, Size, Var};
+
+impl Var<'_> {
+    /// A tensor shaped like `indices`, each element from its own place but for its index along `axis`.
+    pub fn gather_elements(self, axis: i64, indices: Self) -> Result<Self> {
+        self.flattened(self.rank())?.gather(0, self.element_positions(axis, indices)?)
+    }
+
+    /// A copy in which each of `updates` goes where [`gather_elements`](Self::gather_elements) would read.
+    /// See [`Op::Scatter`](crate::Op::Scatter) for `combine`.
+    pub fn scatter_elements(self, axis: i64, indices: Self, updates: Self, combine: Option<BinaryOp>) -> Result<Self> {
+        self.scatter_rows(self.rank(), self.element_positions(axis, indices)?, updates, combine)
+    }
+
+    /// The slices whose leading coordinates lie along the last axis of `indices`. The first `batch_axes` of both
+    /// tensors go together, and the coordinates start after them.
+    pub fn gather_nd(self, indices: Self, batch_axes: usize) -> Result<Self> {
+        let (axes, positions) = self.slice_positions(indices, batch_axes)?;
+        self.flattened(axes)?.gather(0, positions)
+    }
+
+    /// A copy in which each slice of `updates` goes where [`gather_nd`](Self::gather_nd) would read.
+    pub fn scatter_nd(self, indices: Self, updates: Self, combine: Option<BinaryOp>) -> Result<Self> {
+        let (axes, positions) = self.slice_positions(indices, 0)?;
+        self.scatter_rows(axes, positions, updates, combine)
+    }
+
+    /// The `k` greatest or least elements along `axis`, in order, and their `I64` indices. Ties keep their order.
+    pub fn top_k(self, axis: i64, k: impl Into<Size>, greatest: bool) -> Result<(Self, Self)> {
+        let indices = self.argsort(axis, greatest)?.slice(axis, 0, k, 1)?;
+        Ok((self.gather_elements(axis, indices)?, indices))
+    }
+
+    /// The tensor with its first `axes` as one.
+    fn flattened(self, axes: usize) -> Result<Self> {
+        let shape = self.shape();
+        self.reshape([&[Size::product(&shape[..axes])], &shape[axes..]].concat())
+    }
+
+    fn scatter_rows(self, axes: usize, positions: Self, updates: Self, combine: Option<BinaryOp>) -> Result<Self> {
+        let (g, needed) = (self.builder, [&positions.shape(), &self.shape()[axes..]].concat());
+        let fits =
+            needed.len() == updates.rank() && needed.iter().zip(updates.shape()).all(|(a, b)| g.assume_equal(a, b));
+        ensure!(fits, "a scatter's updates must have the shape {}, not {}", g.shown(&needed), updates.shown());
+        let (rank, rows) = (positions.rank(), self.flattened(axes)?);
+        rows.scatter(0, positions.flattened(rank)?, updates.flattened(rank)?, combine)?.reshape(self.shape())
+    }
+
+    fn element_positions(self, axis: i64, indices: Self) -> Result<Self> {
+        let (g, axis, shape) = (self.builder, self.axis(axis)?, self.shape());
+        let is_inside = |(i, size): (usize, &Size)| i == axis || g.assume_at_most(size, &shape[i]);
+        let fits = indices.rank() == self.rank() && indices.shape().iter().enumerate().all(is_inside);
+        ensure!(fits, "indices {} do not fit {} beside axis {axis}", indices.shown(), self.shown());
+        let coordinate = |i: usize| if i == axis { indices.checked(&shape[i]) } else { indices.own_index(i) };
+        (0..shape.rank()).try_fold(g.size(0)?, |position, i| (position * shape[i].clone())? + coordinate(i))
+    }
+
+    /// The number of axes that are indexed, and the positions among them.
+    fn slice_positions(self, indices: Self, batch_axes: usize) -> Result<(usize, Self)> {
+        let (g, shape) = (self.builder, self.shape());
+        let axes = batch_axes.saturating_add(g.fix_size(&indices.size(-1)?)? as usize);
+        let fits = batch_axes < indices.rank()
+            && axes <= self.rank()
+            && shape[..batch_axes].iter().zip(indices.shape()).all(|(a, b)| g.assume_equal(a, b));
+        ensure!(fits, "indices {} with {batch_axes} batch axes do not fit {}", indices.shown(), self.shown());
+        let mut position = g.full(crate::DType::I64, &indices.shape()[..indices.rank() - 1], 0)?;
+        for (i, size) in shape[..axes].iter().enumerate() {
+            let coordinate = match i.checked_sub(batch_axes) {
+                Some(column) => indices.slice(-1, column, 1, 1)?.squeeze(&[-1])?.checked(size),
+                None => position.own_index(i),
+            };
+            position = ((position * size.clone())? + coordinate)?;
+        }
+        Ok((axes, position))
+    }
+
+    /// These indices counted from the start. Looking them up makes one that is out of range an error, where its
+    /// position would have fallen into the next row.
+    fn checked(self, size: &Size) -> Result<Self> {
+        self.builder.iota(size)?.gather(0, self)
+    }
+
+    /// The index of each element along `axis`, shaped to broadcast against the tensor.
+    pub(super) fn own_index(self, axis: usize) -> Result<Self> {
+        let len = self.shape()[axis].clone();
+        self.builder.iota(&len)?.reshape([vec![len], vec![Size::ONE; self.rank() - 1 - axis]].concat())
+    }
+}

@@ -1,0 +1,54 @@
+//! Averages over windows, and the windows themselves.
+
+use crate::error::ensure;
+use crate::{DType, PoolOp, Result, Scalar, Size, Var, Window};
+
+impl Var<'_> {
+    /// The mean of each window of `[batch, channels, spatial…]`. `counted` says how much of the padding before and
+    /// after each spatial axis counts as zeros; the rest is left out of the mean.
+    pub fn average_pool(self, windows: &[Window], counted: &[(Size, Size)]) -> Result<Self> {
+        self.check_is_float("an average")?;
+        ensure!(
+            counted.len() == windows.len(),
+            "{} pairs of padding do not fit {} windows",
+            counted.len(),
+            windows.len()
+        );
+        let wide = if self.dtype().is_half() { DType::F32 } else { self.dtype() };
+        let (g, sums) = (self.builder, self.cast(wide)?.pool(PoolOp::Sum, windows)?);
+        let mut count = g.size(1)?;
+        for (axis, (window, (before, after))) in (2..).zip(windows.iter().zip(counted)) {
+            if window.before == *before && window.after == *after {
+                count = (count * window.size as i64)?;
+                continue;
+            }
+            // Each window starts `first` into the counted range.
+            let first = ((sums.own_index(axis)? * window.stride as i64)? + (before - &window.before))?;
+            let taps_below = |index: Size| {
+                let distance = (g.size(index + (window.dilation - 1))? - first)?.relu()?;
+                (distance / window.dilation as i64)?.minimum(window.size as i64)
+            };
+            count = (count * (taps_below(self.size(axis as i64)? + before + after)? - taps_below(Size::ZERO)))?;
+        }
+        (sums / count.cast(wide))?.cast(self.dtype())
+    }
+
+    /// The taps of each window of `[batch, channels, spatial…]`, as `[batch, channels, taps, windows…]`.
+    /// Those in the padding are `filling`.
+    pub fn unfold(self, windows: &[Window], filling: impl Into<Scalar>) -> Result<Self> {
+        let g = self.builder;
+        let positions = g.full(DType::I32, self.shape(), 0)?.pool(PoolOp::Max, windows)?.shape();
+        let mut padding = vec![(Size::ZERO, Size::ZERO); 2];
+        padding.extend(windows.iter().map(|window| (window.before.clone(), window.after.clone())));
+        let mut taps = self.pad(&padding, filling)?;
+        for (i, window) in windows.iter().enumerate().rev() {
+            let offsets = (g.iota(window.size)? * window.dilation as i64)?.unsqueeze(1)?;
+            taps = taps.gather(i as i64 + 2, (offsets + g.iota(&positions[i + 2])? * window.stride as i64)?)?;
+        }
+        let spatial = 0..windows.len();
+        let order: Vec<usize> =
+            (0..2).chain(spatial.clone().map(|i| 2 + 2 * i)).chain(spatial.map(|i| 3 + 2 * i)).collect();
+        let count = windows.iter().fold(Size::ONE, |count, window| count * window.size);
+        taps.permute(&order)?.reshape([&positions[..2], &[count], &positions[2..]].concat())
+    }
+}

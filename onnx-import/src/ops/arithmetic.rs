@@ -1,0 +1,157 @@
+//! Element-wise arithmetic, comparisons, logic and casts.
+
+use std::f64::consts::{FRAC_PI_2, LN_2};
+
+use ferrule_graph::{BinaryOp, DType, Result, Scalar, UnaryOp, Var};
+
+use super::sizes::{self, Tracking::*};
+use super::{Operator, formula, one, widened};
+use crate::error::invalid;
+use crate::lower::Call;
+
+pub(super) const OPERATORS: &[Operator] = &[
+    one("Add", |c| c.input(0)? + c.input(1)).tracking(Computes(sizes::ADD)),
+    one("Sub", |c| c.input(0)? - c.input(1)).tracking(Computes(sizes::SUB)),
+    one("Mul", |c| c.input(0)? * c.input(1)).tracking(Computes(sizes::MUL)),
+    one("Div", |c| c.input(0)? / c.input(1)).tracking(Computes(sizes::DIV)),
+    one("Mod", modulo).tracking(Computes(sizes::MOD)),
+    one("Pow", pow),
+    one("Min", |c| fold(c, BinaryOp::Min)).tracking(Computes(sizes::MIN)),
+    one("Max", |c| fold(c, BinaryOp::Max)).tracking(Computes(sizes::MAX)),
+    one("Sum", |c| fold(c, BinaryOp::Add)).tracking(Computes(sizes::ADD)),
+    one("Mean", |c| fold(c, BinaryOp::Add)? / c.values().len() as i64),
+    one("Clip", clip),
+    one("Neg", |c| c.input(0)?.unary(UnaryOp::Neg)).tracking(Computes(sizes::NEG)),
+    one("Abs", |c| c.input(0)?.abs()).tracking(Computes(sizes::ABS)),
+    one("Sign", |c| sign(c.input(0)?)),
+    one("Floor", |c| c.input(0)?.floor()).tracking(Computes(sizes::FLOOR)),
+    one("Ceil", |c| c.input(0)?.ceil()).tracking(Computes(sizes::CEIL)),
+    one("Round", |c| c.input(0)?.round()),
+    one("Reciprocal", |c| c.input(0)?.recip()),
+    one("Sqrt", |c| c.input(0)?.sqrt()),
+    one("Exp", |c| c.input(0)?.exp()),
+    one("Expm1", |c| c.input(0)?.expm1()),
+    one("Log", |c| c.input(0)?.log()),
+    one("Log1p", |c| c.input(0)?.log1p()),
+    one("Erf", |c| c.input(0)?.erf()),
+    one("Sin", |c| c.input(0)?.sin()),
+    one("Cos", |c| c.input(0)?.cos()),
+    one("Tan", |c| formula(c, |x| x.sin()? / x.cos())),
+    one("Asin", |c| formula(c, |x| (x / ((1.0 - x)? * (x + 1))?.sqrt())?.atan())),
+    one("Acos", |c| formula(c, acos)),
+    one("Atan", |c| c.input(0)?.atan()),
+    one("Sinh", |c| formula(c, sinh)),
+    one("Cosh", |c| formula(c, |x| (x - LN_2)?.exp()? + (-LN_2 - x)?.exp())),
+    one("Tanh", |c| c.input(0)?.tanh()),
+    one("Asinh", |c| formula(c, asinh)),
+    one("Acosh", |c| formula(c, acosh)),
+    one("Atanh", |c| formula(c, |x| (x.log1p()? - (-x)?.log1p())? * 0.5)),
+    one("IsNaN", |c| c.input(0)?.is_nan()),
+    one("IsInf", is_inf),
+    one("Equal", |c| c.input(0)?.equal(c.input(1))).tracking(Tests(sizes::EQUAL)),
+    one("Less", |c| c.input(0)?.less(c.input(1))).tracking(Tests(sizes::LESS)),
+    one("LessOrEqual", |c| c.input(0)?.less_or_equal(c.input(1))).tracking(Tests(sizes::AT_MOST)),
+    one("Greater", |c| c.input(0)?.greater(c.input(1))).tracking(Tests(sizes::GREATER)),
+    one("GreaterOrEqual", |c| c.input(0)?.greater_or_equal(c.input(1))).tracking(Tests(sizes::AT_LEAST)),
+    one("Not", |c| c.input(0)?.unary(UnaryOp::Not)).tracking(Tests(sizes::NOT)),
+    one("And", |c| c.input(0)?.and(c.input(1))).tracking(Tests(sizes::MIN)),
+    one("Or", |c| c.input(0)?.or(c.input(1))).tracking(Tests(sizes::MAX)),
+    one("Xor", |c| c.input(0)?.xor(c.input(1))),
+    one("Where", |c| c.input(0)?.select(c.input(1)?, c.input(2))).tracking(Computes(sizes::WHERE)),
+    one("BitwiseNot", |c| c.input(0)?.unary(UnaryOp::Not)),
+    one("BitwiseAnd", |c| c.input(0)?.and(c.input(1))),
+    one("BitwiseOr", |c| c.input(0)?.or(c.input(1))),
+    one("BitwiseXor", |c| c.input(0)?.xor(c.input(1))),
+    one("BitShift", bit_shift),
+    one("Cast", |c| c.input(0)?.cast(cast_target(c)?)).tracking(Whole(|c, x| Ok(sizes::cast(c, x, cast_target(c)?)))),
+    one("CastLike", |c| c.input(0)?.cast(cast_target(c)?))
+        .tracking(Whole(|c, x| Ok(sizes::cast(c, x, cast_target(c)?)))),
+];
+
+fn fold<'g>(c: &Call<'_, 'g>, op: BinaryOp) -> Result<Var<'g>> {
+    c.inputs()?.into_iter().skip(1).try_fold(c.input(0)?, |total, x| total.binary(op, x))
+}
+
+/// Without `fmod`, the remainder has the divisor's sign.
+fn modulo<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let divisor = c.input(1)?;
+    let rest = (c.input(0)? % divisor)?;
+    if c.flag("fmod", false)? || rest.dtype().is_unsigned() {
+        return Ok(rest);
+    }
+    let has_other_sign = rest.less(0)?.xor(divisor.less(0))?.and(!rest.equal(0)?)?;
+    has_other_sign.select((rest + divisor)?, rest)
+}
+
+fn pow<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let (base, exponent) = (c.input(0)?, c.input(1)?);
+    if base.dtype() == exponent.dtype() {
+        return base.pow(exponent);
+    }
+    let wide =
+        if exponent.dtype().is_float() && base.dtype().is_integer() { base.cast(DType::F64) } else { widened(base) }?;
+    wide.pow(exponent.cast(wide.dtype()))?.cast(base.dtype())
+}
+
+fn clip<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let mut x = c.input(0)?;
+    for (name, index, op) in [("min", 1, BinaryOp::Max), ("max", 2, BinaryOp::Min)] {
+        if let Some(bound) = c.optional_float(name)? {
+            x = x.binary(op, bound)?;
+        } else if c.has(index) {
+            x = x.binary(op, c.scalar(index))?;
+        }
+    }
+    Ok(x)
+}
+
+/// Zero and NaN stay as they are.
+pub(super) fn sign(x: Var<'_>) -> Result<Var<'_>> {
+    let number = |value: i64| x.builder().scalar(x.dtype(), value);
+    x.greater(0)?.select(number(1)?, x.less(0)?.select(number(-1)?, x))
+}
+
+fn acos(x: Var<'_>) -> Result<Var<'_>> {
+    let half_angle = ((1.0 - x)? / (x + 1))?.sqrt()?.atan()?;
+    x.equal(-1)?.select(x.builder().scalar(x.dtype(), FRAC_PI_2)?, half_angle)? * 2
+}
+
+/// `2·sinh(x/2)·cosh(x/2)`, which neither cancels near zero nor overflows early.
+fn sinh(x: Var<'_>) -> Result<Var<'_>> {
+    let half = (x * 0.5)?;
+    ((half.expm1()? - (-half)?.expm1())? * 0.5)? * (half.exp()? + (-half)?.exp())
+}
+
+/// Above this, `√(x² ± 1)` is `x` in every float type.
+const LARGE: f64 = 1e9;
+
+fn asinh(x: Var<'_>) -> Result<Var<'_>> {
+    let (size, square) = (x.abs()?, (x * x)?);
+    let moderate = (size + square / ((square + 1)?.sqrt()? + 1))?.log1p();
+    size.greater(LARGE)?.select((size.log()? + LN_2)?, moderate)? * sign(x)
+}
+
+fn acosh(x: Var<'_>) -> Result<Var<'_>> {
+    let excess = (x - 1)?;
+    x.greater(LARGE)?.select((x.log()? + LN_2)?, (excess + excess.sqrt()? * (x + 1)?.sqrt())?.log1p())
+}
+
+fn is_inf<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let x = c.input(0)?;
+    let negative = x.equal(Scalar::lowest(x.dtype()))?.and(c.flag("detect_negative", true)?)?;
+    negative.or(x.equal(Scalar::highest(x.dtype()))?.and(c.flag("detect_positive", true)?))
+}
+
+fn bit_shift<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let op = c.choice(
+        "direction",
+        &[("", None), ("LEFT", Some(BinaryOp::ShiftLeft)), ("RIGHT", Some(BinaryOp::ShiftRight))],
+    )?;
+    c.input(0)?.binary(op.ok_or_else(|| invalid!("the attribute \"direction\" is missing"))?, c.input(1))
+}
+
+/// The two ignored attributes bear only on 8-bit floats.
+fn cast_target(c: &Call<'_, '_>) -> Result<DType> {
+    c.ignore(&["saturate", "round_mode"]);
+    c.dtype("to")?.map_or_else(|| Ok(c.input(1)?.dtype()), Ok)
+}

@@ -1,0 +1,168 @@
+//! Normalisation.
+
+use ferrule_graph::{DType, PoolOp, ReduceOp, Result, Size, Var, Window, shape};
+
+use super::{Operator, axes_from, biased, formula, many, one, per_channel, widened};
+use crate::error::{ensure, unsupported};
+use crate::lower::Call;
+
+pub(super) const OPERATORS: &[Operator] = &[
+    many("BatchNormalization", batch_norm),
+    one("InstanceNormalization", instance_norm),
+    one("GroupNormalization", group_norm),
+    many("LayerNormalization", |c| layer_norm(c, true)),
+    many("RMSNormalization", |c| layer_norm(c, false)),
+    many("SimplifiedLayerNormalization", |c| layer_norm(c, false)),
+    one("MeanVarianceNormalization", mean_variance_norm),
+    one("LpNormalization", lp_norm),
+    one("LRN", local_response_norm),
+    many("com.microsoft.SkipLayerNormalization", |c| skip_layer_norm(c, true)),
+    many("com.microsoft.SkipSimplifiedLayerNormalization", |c| skip_layer_norm(c, false)),
+    many("com.microsoft.EmbedLayerNormalization", embed_layer_norm),
+];
+
+/// The mean along `axes`, and the mean square of the distance from it.
+fn moments<'g>(x: Var<'g>, axes: &[i64]) -> Result<(Var<'g>, Var<'g>)> {
+    let mean = x.reduce(ReduceOp::Mean, axes)?;
+    Ok((mean, (x - mean)?.pow(2)?.reduce(ReduceOp::Mean, axes)?))
+}
+
+/// One product and one sum, whose operands are constants if the statistics are.
+fn batch_norm<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
+    let (input, momentum) = (c.input(0)?, c.float("momentum", 0.9)?);
+    let is_training = c.flag("training_mode", false)?;
+    if (c.opset < 14 && (1..5).any(|output| c.wants(output))) || (c.opset < 7 && !c.flag("is_test", false)?) {
+        return Err(unsupported!("training before opset 14"));
+    }
+    let (x, is_spatial) = (widened(input)?, c.flag("spatial", true)?);
+    let parameter = |index| {
+        let values = c.input(index)?.cast(x.dtype())?;
+        if is_spatial { per_channel(values, x.rank()) } else { Ok(values) }
+    };
+    let (mut mean, mut variance, mut running) = (parameter(3)?, parameter(4)?, Vec::new());
+    if is_training {
+        (mean, variance) = moments(x, &[vec![0], axes_from(x, 2)].concat())?;
+        for (index, current) in [(3, mean), (4, variance)] {
+            let blend = ((parameter(index)? * momentum)? + current * (1.0 - momentum))?;
+            running.push(blend.reshape([-1])?.cast(c.input(index)?.dtype())?);
+        }
+    }
+    let gain = (parameter(1)? / (variance + c.float("epsilon", 1e-5)?)?.sqrt())?;
+    let y = ((x * gain)? + (parameter(2)? - mean * gain))?;
+    Ok([vec![y.cast(input.dtype())?], running].concat())
+}
+
+/// Normalises each of `groups` runs of channels.
+fn normalized_groups<'g>(c: &Call<'_, 'g>, x: Var<'g>, groups: &Size) -> Result<Var<'g>> {
+    let (shape, channels) = (x.shape(), x.size(1)?);
+    let members = if channels == *groups { Size::ONE } else { channels / groups };
+    let rows = x.reshape(shape![shape[0], groups, members * Size::product(&shape[2..])])?;
+    rows.layer_norm(2, c.float("epsilon", 1e-5)?)
+}
+
+fn scale_channels<'g>(c: &Call<'_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
+    (x * per_channel(c.input(1)?, x.rank()))? + per_channel(c.input(2)?, x.rank())
+}
+
+fn instance_norm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let x = c.input(0)?;
+    scale_channels(c, normalized_groups(c, x, &x.size(1)?)?.reshape(x.shape())?)
+}
+
+/// Before opset 21, the scale and bias have one value for each group.
+fn group_norm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let (x, groups) = (c.input(0)?, c.count("num_groups", None)?);
+    let rows = normalized_groups(c, stashed(c, x)?, &groups.into())?.cast(x.dtype())?;
+    if c.opset < 21 && c.input(1)?.size(0)? == Size::from(groups) {
+        return scale_channels(c, rows)?.reshape(x.shape());
+    }
+    scale_channels(c, rows.reshape(x.shape())?)
+}
+
+/// The graph's norms work in at least `F32`, so only a wider type for the statistics needs a cast.
+fn stashed<'g>(c: &Call<'_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
+    if c.dtype("stash_type")? == Some(DType::F64) { x.cast(DType::F64) } else { Ok(x) }
+}
+
+/// Normalises the axes from `axis` on as one.
+fn normalized(x: Var<'_>, axis: usize, centered: bool, epsilon: f64) -> Result<Var<'_>> {
+    let shape = x.shape();
+    let rows = x.reshape([&shape[..axis], &[Size::product(&shape[axis..])]].concat())?;
+    if centered { rows.layer_norm(-1, epsilon) } else { rows.rms_norm(-1, epsilon) }?.reshape(shape)
+}
+
+/// The mean, if it is subtracted, and the factor by which a norm multiplies.
+fn statistics<'g>(x: Var<'g>, axes: &[i64], centered: bool, epsilon: f64) -> Result<(Var<'g>, Var<'g>)> {
+    let x = widened(x)?;
+    let (mean, variance) = moments(x, axes)?;
+    let spread = if centered { variance } else { (x * x)?.reduce(ReduceOp::Mean, axes)? };
+    Ok((mean, (spread + epsilon)?.sqrt()?.recip()?))
+}
+
+fn layer_norm<'g>(c: &Call<'_, 'g>, centered: bool) -> Result<Vec<Var<'g>>> {
+    let (x, scale, epsilon) = (stashed(c, c.input(0)?)?, c.input(1)?, c.float("epsilon", 1e-5)?);
+    let axis = x.axis(c.int("axis", -1)?)?;
+    let dtype = if centered { c.input(0)?.dtype() } else { scale.dtype() };
+    let y = (normalized(x, axis, centered, epsilon)?.cast(dtype)? * scale.cast(dtype))?;
+    let mut results = vec![biased(y, c.optional(2)?)?];
+    if c.output_count() > 1 {
+        let (mean, factor) = statistics(x, &axes_from(x, axis), centered, epsilon)?;
+        for statistic in centered.then_some(mean).into_iter().chain([factor]) {
+            results.push(statistic.cast(c.dtype("stash_type")?.unwrap_or(DType::F32))?);
+        }
+    }
+    Ok(results)
+}
+
+fn skip_layer_norm<'g>(c: &Call<'_, 'g>, centered: bool) -> Result<Vec<Var<'g>>> {
+    let (shift, bias) = if centered { (c.optional(3)?, c.optional(4)?) } else { (None, c.optional(3)?) };
+    let (sum, epsilon) = ((biased(c.input(0)?, bias)? + c.input(1))?, c.float("epsilon", 1e-12)?);
+    let y = biased((normalized(sum, sum.axis(-1)?, centered, epsilon)? * c.input(2))?, shift)?;
+    let (mean, factor) = statistics(sum, &[-1], centered, epsilon)?;
+    Ok(vec![y, mean.cast(DType::F32)?, factor.cast(DType::F32)?, sum])
+}
+
+/// Gives the normalised sum of the embeddings, the length of each unmasked sequence, and that sum.
+fn embed_layer_norm<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
+    c.ignore(&["mask_index_type"]);
+    let tokens = c.ranked(0, 2)?;
+    let places = c.optional(8)?.map_or_else(|| c.g.iota(tokens.size(1)?), Ok)?;
+    let mut sum = (c.input(2)?.gather(0, tokens)? + c.input(3)?.gather(0, places))?;
+    if let Some(segments) = c.optional(1)? {
+        sum = (sum + c.input(4)?.gather(0, segments))?;
+    }
+    let y = ((sum.layer_norm(-1, c.float("epsilon", 1e-12)?)? * c.input(5))? + c.input(6))?;
+    let lens = match c.optional(7)? {
+        Some(mask) => mask.equal(1)?.cast(DType::I32)?.sum(&[1])?,
+        None => c.g.full(DType::I32, [tokens.size(0)?], 0)?,
+    };
+    Ok(vec![y, lens, sum])
+}
+
+fn mean_variance_norm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    formula(c, |x| {
+        let (mean, variance) = moments(x, c.ints("axes")?.unwrap_or(&[0, 2, 3]))?;
+        (x - mean)? / (variance.sqrt()? + c.float("epsilon", 1e-9)?)
+    })
+}
+
+fn lp_norm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let (axes, p) = ([c.int("axis", -1)?], c.int("p", 2)?);
+    ensure!(p == 1 || p == 2, "p must be 1 or 2, not {p}");
+    formula(c, |x| {
+        let total = if p == 1 { x.abs()? } else { (x * x)? }.reduce(ReduceOp::Sum, &axes)?;
+        let norm = if p == 1 { total } else { total.sqrt()? };
+        (!norm.equal(0)?)?.select((x / norm)?, 0)
+    })
+}
+
+fn local_response_norm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let (size, alpha) = (c.count("size", None)?, c.float("alpha", 1e-4)?);
+    formula(c, |x| {
+        let (batch, channels) = (x.size(0)?, x.size(1)?);
+        let squares = (x * x)?.reshape(shape![batch, 1, channels, Size::product(&x.shape()[2..])])?;
+        let windows = [Window::new(size).padded((size - 1) / 2, size / 2), Window::new(1)];
+        let sums = squares.pool(PoolOp::Sum, &windows)?.reshape(x.shape())?;
+        x / ((sums * (alpha / size as f64))? + c.float("bias", 1.0)?)?.pow(c.float("beta", 0.75)?)
+    })
+}

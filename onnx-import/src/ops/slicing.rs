@@ -1,0 +1,221 @@
+//! Operators that take, place or add parts of a tensor.
+
+use ferrule_graph::{BinaryOp, Border, Builder, DType, Result, Scalar, Size, Var};
+
+use super::sizes::Tracking::Moves;
+use super::sizes::is_at_most;
+use super::{Operator, many, one};
+use crate::error::{ensure, invalid};
+use crate::lower::{Call, Value};
+
+pub(super) const OPERATORS: &[Operator] = &[
+    one("Slice", slice).tracking(Moves),
+    many("Split", split).tracking(Moves),
+    one("Gather", gather).tracking(Moves),
+    one("GatherElements", |c| c.input(0)?.gather_elements(c.int("axis", 0)?, c.input(1)?)).tracking(Moves),
+    one("GatherND", gather_nd),
+    one("Scatter", scatter_elements),
+    one("ScatterElements", scatter_elements),
+    one("ScatterND", |c| c.input(0)?.scatter_nd(c.input(1)?, c.input(2)?, combination(c)?)),
+    one("TensorScatter", tensor_scatter),
+    one("Pad", pad),
+    one("CenterCropPad", center_crop_pad),
+    one("ReverseSequence", reverse_sequence),
+];
+
+/// Constant indices up to this are taken to lie inside an axis of symbolic size.
+const NEAR: i64 = 8;
+
+/// Constant indices from this on are taken to lie beyond an axis of symbolic size.
+const FAR: i64 = 1 << 28;
+
+/// The index of each element along `axis`, shaped to broadcast against `x`.
+pub(super) fn positions(x: Var<'_>, axis: i64) -> Result<Var<'_>> {
+    let (len, later) = (x.size(axis)?, x.rank() - 1 - x.axis(axis)?);
+    x.builder().iota(&len)?.reshape([vec![len], vec![Size::ONE; later]].concat())
+}
+
+fn slice<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let mut x = c.input(0)?;
+    let bounds = c.list("starts", 1)?.zip(c.list("ends", 2)?);
+    let (starts, ends) = bounds.ok_or_else(|| invalid!("the starts or the ends are missing"))?;
+    let axes = c.axes(3)?.unwrap_or_else(|| (0..starts.len() as i64).collect());
+    let steps = if c.has(4) { c.fixed_ints(4)? } else { vec![1; starts.len()] };
+    let agree = [ends.len(), axes.len(), steps.len()] == [starts.len(); 3];
+    ensure!(agree, "the starts, ends, axes and steps differ in number");
+    for ((start, end), (axis, step)) in starts.iter().zip(&ends).zip(axes.into_iter().zip(steps)) {
+        ensure!(step != 0, "a slice's step cannot be 0");
+        let size = x.size(axis)?;
+        let (start, end) = (followed(c, start, &size)?, followed(c, end, &size)?);
+        // Backwards, the indices run from `size − 1` to just before 0.
+        let back = i64::from(step < 0);
+        let (start, end) = (bound(c.g, &start, &size, 0, -back), bound(c.g, &end, &size, -back, -back));
+        let step = step.clamp(-(1 << 48), 1 << 48);
+        let distance = (&end - &start) * step.signum();
+        let is_sound = is_at_most(c.g, 0, &distance) && (step > 0 || is_at_most(c.g, 1, &size));
+        x = if is_sound { x.slice(axis, start, distance.div_ceil(step.abs()), step) } else { x.slice(axis, 0, 0, 1) }?;
+    }
+    Ok(x)
+}
+
+/// An index into an axis whose size may have been overridden. One near either end keeps its distance from that end.
+fn followed(c: &Call<'_, '_>, index: &Size, size: &Size) -> Result<Size> {
+    let overrides = c.overrides();
+    let (Some(constant), true) = (index.known(), overrides.is_freed(size)) else { return Ok(index.clone()) };
+    let distance = constant.saturating_abs();
+    match overrides.declared(size).known() {
+        Some(declared) if distance >= declared => Ok(size * constant.signum()),
+        Some(declared) if distance > NEAR || distance * 2 >= declared => {
+            Err(overrides.ambiguous(format_args!("the index {constant} is fixed for an axis of {declared}")))
+        }
+        _ => Ok(index.clone()),
+    }
+}
+
+/// `index` counted from the start and limited to `least..=size + beyond`. Assuming which side of a limit it lies
+/// on keeps the sizes simple; that is done only where the other side is rare, since it would need a second graph.
+fn bound(g: &Builder, index: &Size, size: &Size, least: i64, beyond: i64) -> Size {
+    let (most, distance) = (size + beyond, index.known().map_or(0, i64::saturating_abs));
+    let from_end = !is_at_most(g, 0, index);
+    match (from_end, distance) {
+        (false, FAR..) if g.assume_at_most(&most, index) => most,
+        (true, FAR..) if g.assume_at_most(size + index, least) => least.into(),
+        (false, ..=NEAR) if g.assume_at_most(index, &most) => index.clone(),
+        (true, ..=NEAR) if g.assume_at_most(least, size + index) => size + index,
+        (false, _) => index.min(most),
+        (true, _) => (size + index).max(least),
+    }
+}
+
+fn split<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
+    let (x, axis) = (c.input(0)?, c.int("axis", 0)?);
+    let parts = c.count("num_outputs", Some(c.output_count() as i64))?;
+    ensure!(parts == c.output_count(), "it has {} outputs for {parts} parts", c.output_count());
+    let lens = match c.list("split", 1)?.filter(|lens| !lens.is_empty()) {
+        Some(lens) => lens,
+        None => {
+            let size = x.size(axis)?;
+            let len = size.div_ceil(parts);
+            if c.opset < 18 {
+                ensure!(c.g.assume_equal(&len * parts, &size), "{size} is not {parts} equal parts");
+                vec![len; parts]
+            } else {
+                let end = |part: usize| if is_at_most(c.g, &len * part, &size) { &len * part } else { size.clone() };
+                (0..parts)
+                    .map(|part| if part + 1 == parts { size.clone() } else { end(part + 1) } - end(part))
+                    .collect()
+            }
+        }
+    };
+    split_into(x, axis, &lens)
+}
+
+/// Consecutive parts that fill the axis.
+pub(super) fn split_into<'g>(x: Var<'g>, axis: i64, lens: &[Size]) -> Result<Vec<Var<'g>>> {
+    let (mut start, mut parts) = (Size::ZERO, Vec::new());
+    let total = lens.iter().fold(Size::ZERO, |total, len| total + len);
+    let g = x.builder();
+    ensure!(g.assume_equal(total, x.size(axis)?), "cannot split axis {axis} of {} into {lens:?}", g.shown(&x.shape()));
+    for len in lens {
+        parts.push(x.slice(axis, &start, len, 1)?);
+        start = start + len;
+    }
+    Ok(parts)
+}
+
+fn gather<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let (x, axis) = (c.input(0)?, c.int("axis", 0)?);
+    let constants = c.value(1).ok().and_then(Value::as_sizes);
+    for index in constants.iter().flat_map(|indices| &indices.elements) {
+        followed(c, index, &x.size(axis)?)?;
+    }
+    x.gather(axis, c.input(1)?)
+}
+
+fn gather_nd<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let shared = usize::try_from(c.int("batch_dims", 0)?).map_err(|_| invalid!("batch_dims is negative"))?;
+    c.input(0)?.gather_nd(c.input(1)?, shared)
+}
+
+fn scatter_elements<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    c.input(0)?.scatter_elements(c.int("axis", 0)?, c.input(1)?, c.input(2)?, combination(c)?)
+}
+
+fn combination(c: &Call<'_, '_>) -> Result<Option<BinaryOp>> {
+    use BinaryOp::{Add, Max, Min, Mul};
+    let (add, mul) = if c.input(0)?.dtype() == DType::Bool { (Max, Min) } else { (Add, Mul) };
+    let named = [("none", None), ("add", Some(add)), ("mul", Some(mul)), ("max", Some(Max)), ("min", Some(Min))];
+    c.choice("reduction", &named)
+}
+
+/// Writes each batch entry's update into its cache from a position of its own.
+fn tensor_scatter<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let (cache, update, axis) = (c.input(0)?, c.input(1)?, c.int("axis", -2)?);
+    let is_circular = c.choice("mode", &[("linear", false), ("circular", true)])?;
+    let mut places = positions(update, axis)?;
+    if let Some(starts) = c.optional(2)? {
+        places = (places + starts.reshape((0..update.rank()).map(|axis| if axis == 0 { -1 } else { 1 })))?;
+    }
+    if is_circular {
+        places = (places % cache.size(axis)?)?;
+    }
+    cache.scatter_elements(axis, places.broadcast_to(update.shape())?, update, None)
+}
+
+fn pad<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let (x, amounts) = (c.input(0)?, c.list("pads", 1)?.ok_or_else(|| invalid!("the pads are missing"))?);
+    let axes = c.axes(3)?.unwrap_or_else(|| super::axes_from(x, 0));
+    ensure!(amounts.len() == 2 * axes.len(), "{} pads do not fit {} axes", amounts.len(), axes.len());
+    let mut padding = vec![(Size::ZERO, Size::ZERO); x.rank()];
+    for (i, &axis) in axes.iter().enumerate() {
+        padding[x.axis(axis)?] = (amounts[i].clone(), amounts[i + axes.len()].clone());
+    }
+    let (x, padding) = cropped(x, padding)?;
+    let filling = c.float("value", 0.0)?;
+    let modes = [("edge", Some(Border::Edge)), ("reflect", Some(Border::Reflect)), ("wrap", Some(Border::Wrap))];
+    match (c.choice("mode", &[[("constant", None)].as_slice(), &modes].concat())?, c.optional(2)?) {
+        (Some(border), _) => x.extend(&padding, border),
+        (None, Some(value)) if Size::product(&value.shape()) != 0 => {
+            let value = value.reshape([0; 0])?;
+            if value.is_constant() {
+                return x.pad(&padding, value.fix_value()?.at(0));
+            }
+            let is_inside = c.g.full(DType::Bool, x.shape(), true)?.pad(&padding, false)?;
+            is_inside.select(x.pad(&padding, 0)?, value)
+        }
+        (None, _) => x.pad(&padding, filling),
+    }
+}
+
+/// Takes negative amounts off `x`, and gives the padding that remains.
+pub(super) fn cropped(mut x: Var<'_>, mut padding: Vec<(Size, Size)>) -> Result<(Var<'_>, Vec<(Size, Size)>)> {
+    for (axis, (before, after)) in (0..).zip(&mut padding) {
+        let cut = |amount: &mut Size| {
+            if is_at_most(x.builder(), 0, &*amount) { Size::ZERO } else { -std::mem::replace(amount, Size::ZERO) }
+        };
+        let (front, back) = (cut(before), cut(after));
+        x = x.slice(axis, &front, x.size(axis)? - &front - back, 1)?;
+    }
+    Ok((x, padding))
+}
+
+fn center_crop_pad<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let (x, sizes) = (c.input(0)?, c.sizes(1)?);
+    let axes = c.ints("axes")?.map_or_else(|| super::axes_from(x, 0), <[i64]>::to_vec);
+    ensure!(sizes.len() == axes.len(), "{} sizes do not fit {} axes", sizes.len(), axes.len());
+    let mut padding = vec![(Size::ZERO, Size::ZERO); x.rank()];
+    for (axis, size) in axes.into_iter().zip(sizes) {
+        let growth = size - x.size(axis)?;
+        let before = if is_at_most(c.g, 0, &growth) { &growth / 2 } else { -(-&growth / 2) };
+        padding[x.axis(axis)?] = (before.clone(), growth - before);
+    }
+    let (x, padding) = cropped(x, padding)?;
+    x.pad(&padding, Scalar::Int(0))
+}
+
+fn reverse_sequence<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let (x, time) = (c.input(0)?, c.int("time_axis", 0)?);
+    let lens = c.ranked(1, 1)?.cast(DType::I64)?.reshape(positions(x, c.int("batch_axis", 1)?)?.shape())?;
+    let steps = positions(x, time)?;
+    x.gather_elements(time, steps.less(lens)?.select(((lens - 1)? - steps)?, steps)?.broadcast_to(x.shape())?)
+}

@@ -1,0 +1,252 @@
+//! Convolution and pooling.
+
+use ferrule_graph::{DType, PoolOp, ReduceOp, Result, Scalar, Size, Var, Window, shape};
+
+use super::activations::{hard_sigmoid, leaky_relu};
+use super::{Operator, axes_from, biased, formula, many, one, per_channel};
+use crate::error::{ensure, invalid, unsupported};
+use crate::lower::Call;
+
+pub(super) const OPERATORS: &[Operator] = &[
+    one("Conv", conv),
+    one("ConvTranspose", conv_transpose),
+    many("MaxPool", max_pool),
+    one("AveragePool", average_pool),
+    one("LpPool", |c| lp(c, |x| Pooling::of(c)?.fold(x, PoolOp::Sum))),
+    one("GlobalMaxPool", |c| global(c.input(0)?, ReduceOp::Max)),
+    one("GlobalAveragePool", |c| global(c.input(0)?, ReduceOp::Mean)),
+    one("GlobalLpPool", |c| lp(c, |x| global(x, ReduceOp::Sum))),
+    one("MaxUnpool", max_unpool),
+    one("Col2Im", col2im),
+    one("com.microsoft.FusedConv", |c| fused_activation(c, biased(conv(c)?, c.optional(3)?)?)),
+];
+
+#[derive(Clone, Copy, PartialEq)]
+enum AutoPad {
+    Explicit,
+    Valid,
+    /// The odd element of padding goes after the input.
+    SameUpper,
+    SameLower,
+}
+
+impl AutoPad {
+    fn of(c: &Call<'_, '_>) -> Result<Self> {
+        let same = [("SAME_UPPER", Self::SameUpper), ("SAME_LOWER", Self::SameLower)];
+        c.choice("auto_pad", &[[("NOTSET", Self::Explicit), ("VALID", Self::Valid)], same].concat())
+    }
+
+    fn is_same(self) -> bool {
+        matches!(self, Self::SameUpper | Self::SameLower)
+    }
+
+    fn share_out(self, window: Window, total: Size) -> Window {
+        let (less, more) = (&total / 2, &total - &total / 2);
+        if self == Self::SameUpper { window.padded(less, more) } else { window.padded(more, less) }
+    }
+}
+
+/// An attribute with `len` values, each at least `least`, which is also the default.
+fn per_axis(c: &Call<'_, '_>, name: &str, len: usize, least: i64) -> Result<Vec<usize>> {
+    let values = c.ints(name)?.filter(|values| !values.is_empty()).map_or(vec![least; len], <[i64]>::to_vec);
+    let are_valid = values.len() == len && values.iter().all(|value| (least..1 << 31).contains(value));
+    ensure!(are_valid, "{name} must be {len} numbers of at least {least}, not {values:?}");
+    Ok(values.into_iter().map(|value| value as usize).collect())
+}
+
+/// The windows with the strides, dilations and pads that the node spells out.
+pub(super) fn written_windows(c: &Call<'_, '_>, kernel: &[i64]) -> Result<Vec<Window>> {
+    let rank = kernel.len();
+    ensure!(kernel.iter().all(|size| (1..1 << 31).contains(size)), "a window cannot have the shape {kernel:?}");
+    let (strides, dilations) = (per_axis(c, "strides", rank, 1)?, per_axis(c, "dilations", rank, 1)?);
+    let pads = per_axis(c, "pads", 2 * rank, 0)?;
+    let window = |i: usize| Window::new(kernel[i] as usize).strided(strides[i]).dilated(dilations[i]);
+    Ok((0..rank).map(|i| window(i).padded(pads[i], pads[rank + i])).collect())
+}
+
+fn spatial(x: Var<'_>, rank: usize) -> Result<Vec<Size>> {
+    let shape = x.shape();
+    ensure!(x.rank() == rank + 2, "{} is not a batch, channels and {rank} spatial axes", x.builder().shown(&shape));
+    Ok(shape[2..].into())
+}
+
+/// The windows with `auto_pad` applied.
+fn windows(c: &Call<'_, '_>, x: Var<'_>, kernel: &[i64]) -> Result<Vec<Window>> {
+    let auto = AutoPad::of(c)?;
+    let padded = |(window, size): (Window, Size)| match auto {
+        AutoPad::Explicit => window,
+        AutoPad::Valid => window.padded(0, 0),
+        _ => {
+            let total = (size.div_ceil(window.stride) - 1) * window.stride + window.extent() - size;
+            let may_skip = window.extent().known() < Some(window.stride as i64);
+            auto.share_out(window, if may_skip { total.max(0) } else { total })
+        }
+    };
+    Ok(written_windows(c, kernel)?.into_iter().zip(spatial(x, kernel.len())?).map(padded).collect())
+}
+
+/// The window's shape, as the weights give it.
+pub(super) fn kernel_of(c: &Call<'_, '_>, weights: Var<'_>) -> Result<Vec<i64>> {
+    let kernel = weights.shape().iter().skip(2).map(|size| c.g.fix_size(size)).collect::<Result<Vec<_>>>()?;
+    let stated = c.ints("kernel_shape")?.unwrap_or(&kernel);
+    ensure!(stated == kernel, "weights {} do not fit a window of {stated:?}", weights.shape());
+    Ok(kernel)
+}
+
+/// The convolution that the node's attributes describe, without a bias.
+pub(super) fn convolve<'g>(c: &Call<'_, 'g>, x: Var<'g>, weights: Var<'g>) -> Result<Var<'g>> {
+    x.conv(weights, &windows(c, x, &kernel_of(c, weights)?)?, c.count("group", Some(1))?)
+}
+
+pub(super) fn with_channel_bias<'g>(y: Var<'g>, bias: Option<Var<'g>>) -> Result<Var<'g>> {
+    biased(y, bias.map(|bias| per_channel(bias, y.rank())).transpose()?)
+}
+
+fn conv<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    with_channel_bias(convolve(c, c.input(0)?, c.input(1)?)?, c.optional(2)?)
+}
+
+fn conv_transpose<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let (x, weights, auto) = (c.input(0)?, c.input(1)?, AutoPad::of(c)?);
+    let mut windows = written_windows(c, &kernel_of(c, weights)?)?;
+    let (rank, sizes) = (windows.len(), spatial(x, windows.len())?);
+    let extra = per_axis(c, "output_padding", rank, 0)?;
+    let stated = c.ints("output_shape")?.filter(|shape| !shape.is_empty());
+    ensure!(stated.is_none_or(|shape| shape.len() >= rank), "the output_shape has fewer than {rank} sizes");
+    if stated.is_some() && sizes.iter().any(|size| c.overrides().is_freed(size)) {
+        return Err(c.overrides().ambiguous("its output_shape is fixed"));
+    }
+    for (i, window) in windows.iter_mut().enumerate() {
+        let full = (&sizes[i] - 1) * window.stride + window.extent() + extra[i];
+        let wanted = stated.map(|shape| shape[shape.len() - rank + i].into());
+        if let Some(wanted) = wanted.or(auto.is_same().then(|| &sizes[i] * window.stride)) {
+            let total = full - wanted;
+            let grows = !super::sizes::is_at_most(c.g, 0, &total);
+            *window = if grows { window.clone().padded(0, total) } else { auto.share_out(window.clone(), total) };
+        } else if auto == AutoPad::Valid {
+            *window = window.clone().padded(0, 0);
+        }
+        window.after = &window.after - extra[i];
+    }
+    with_channel_bias(x.conv_transpose(weights, &windows, c.count("group", Some(1))?)?, c.optional(2)?)
+}
+
+/// The activation that an optimiser has merged into a product.
+pub(super) fn fused_activation<'g>(c: &Call<'_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
+    let listed = c.floats("activation_params")?.unwrap_or_default();
+    let parameter = |i: usize, name: &str| {
+        let value = listed.get(i).map(|&value| f64::from(value)).or(c.optional_float(name)?);
+        value.ok_or_else(|| invalid!("parameter {i} of the activation is missing"))
+    };
+    let (alpha, beta) = (parameter(0, "activation_alpha"), parameter(1, "activation_beta"));
+    match c.optional_text("activation")?.unwrap_or_default() {
+        "" => Ok(x),
+        "Relu" => x.relu(),
+        "Tanh" => x.tanh(),
+        "Sigmoid" => x.sigmoid(),
+        "LeakyRelu" => leaky_relu(x, alpha?),
+        "Clip" => x.clamp(alpha?, beta?),
+        "HardSigmoid" => hard_sigmoid(x, alpha?, beta?),
+        "HardSwish" => x * hard_sigmoid(x, 1.0 / 6.0, 0.5),
+        other => Err(unsupported!("the activation {other:?}")),
+    }
+}
+
+fn global(x: Var<'_>, op: ReduceOp) -> Result<Var<'_>> {
+    x.reduce(op, &axes_from(x, 2))
+}
+
+/// The windows of a pooling node.
+struct Pooling {
+    /// With the padding that the node asks for.
+    written: Vec<Window>,
+    /// With the further padding that makes room for the last window of `ceil_mode`.
+    windows: Vec<Window>,
+    /// Whether one window covers the declared input, as it then should an overridden one.
+    is_global: bool,
+}
+
+impl Pooling {
+    fn of(c: &Call<'_, '_>) -> Result<Self> {
+        let x = c.input(0)?;
+        let kernel = c.ints("kernel_shape")?.ok_or_else(|| invalid!("the attribute \"kernel_shape\" is missing"))?;
+        let (written, sizes) = (windows(c, x, kernel)?, spatial(x, kernel.len())?);
+        let mut windows = written.clone();
+        if c.flag("ceil_mode", false)? && AutoPad::of(c)? == AutoPad::Explicit {
+            // A window may overhang by less than a stride, but must start before the padding does.
+            windows.iter_mut().for_each(|w| w.after = (&w.after + (w.stride - 1)).min(w.extent() - 1));
+        }
+        let covers = |(w, size): (&Window, &Size)| {
+            w.before == 0 && w.after == 0 && w.dilation == 1 && c.overrides().declared(size) == w.extent()
+        };
+        let is_global = written.iter().zip(&sizes).all(covers);
+        Ok(Self { written, windows, is_global })
+    }
+
+    fn fold<'g>(&self, x: Var<'g>, op: PoolOp) -> Result<Var<'g>> {
+        match (self.is_global, op) {
+            (true, PoolOp::Max) => global(x, ReduceOp::Max),
+            (true, _) => global(x, ReduceOp::Sum),
+            (false, _) => x.pool(op, &self.windows),
+        }
+    }
+}
+
+fn average_pool<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let (x, pooling, counts_padding) = (c.input(0)?, Pooling::of(c)?, c.flag("count_include_pad", false)?);
+    if pooling.is_global {
+        return global(x, ReduceOp::Mean);
+    }
+    let counted = |w: &Window| if counts_padding { (w.before.clone(), w.after.clone()) } else { (0.into(), 0.into()) };
+    x.average_pool(&pooling.windows, &pooling.written.iter().map(counted).collect::<Vec<_>>())
+}
+
+fn lp<'g>(c: &Call<'_, 'g>, sum: impl FnOnce(Var<'g>) -> Result<Var<'g>>) -> Result<Var<'g>> {
+    let p = c.count("p", Some(2))? as f64;
+    formula(c, |x| sum(x.abs()?.pow(p)?)?.pow(1.0 / p))
+}
+
+fn max_pool<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
+    let (x, pooling, is_column_major) = (c.input(0)?, Pooling::of(c)?, c.flag("storage_order", false)?);
+    let greatest = pooling.fold(x, PoolOp::Max)?;
+    if !c.wants(1) {
+        return Ok(vec![greatest]);
+    }
+    let mut order: Vec<usize> = (0..x.rank()).collect();
+    if is_column_major {
+        order[2..].reverse();
+    }
+    let count = Size::product(&x.shape());
+    let numbers = c.g.iota(&count)?.reshape(x.permute(&order)?.shape())?.permute(&order)?;
+    // Of equal elements the first in the window wins, whatever order the result counts in.
+    let taps = x.unfold(&pooling.windows, Scalar::lowest(x.dtype()))?;
+    let numbers = numbers.unfold(&pooling.windows, -1)?;
+    let is_greatest = taps.equal(greatest.unsqueeze(2))?.or(!taps.equal(taps)?)?.and(numbers.greater_or_equal(0))?;
+    let first = is_greatest.cast(DType::I32)?.reduce(ReduceOp::ArgMax, &[2])?;
+    Ok(vec![greatest, numbers.gather_elements(2, first)?.squeeze(&[2])?])
+}
+
+fn max_unpool<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let (x, indices) = (c.input(0)?, c.input(1)?);
+    let windows = written_windows(c, c.ints("kernel_shape")?.unwrap_or_default())?;
+    let grown = |(w, size): (&Window, Size)| (size - 1) * w.stride + w.extent() - &w.before - &w.after;
+    let inferred = windows.iter().zip(spatial(x, windows.len())?).map(grown);
+    let shape: Vec<Size> = if c.has(2) { c.sizes(2)? } else { x.shape().into_iter().take(2).chain(inferred).collect() };
+    let zeros = c.g.full(x.dtype(), [Size::product(&shape)], 0)?;
+    zeros.scatter(0, indices.reshape([-1])?, x.reshape([-1])?, None)?.reshape(shape)
+}
+
+/// Adds each tap of each window to the place that it would have been read from.
+fn col2im<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let (columns, sizes, kernel) = (c.ranked(0, 3)?, c.sizes(1)?, c.fixed_ints(2)?);
+    let windows = written_windows(c, &kernel)?;
+    let (batch, area) = (columns.size(0)?, Size::product(&sizes));
+    let channels = columns.size(1)? / Size::product(&kernel.iter().map(Size::from).collect::<Vec<_>>());
+    // Taps in the padding go to one place past the end.
+    let image = c.g.iota(&area)?.reshape([&[Size::ONE, Size::ONE], &sizes[..]].concat())?;
+    let places = image.unfold(&windows, -1)?.reshape([-1])?;
+    let updates = columns.reshape(shape![batch, channels, places.size(0)?])?;
+    let zeros = c.g.full(columns.dtype(), shape![batch, channels, &area + 1], 0)?;
+    let sums = zeros.scatter(2, places, updates, Some(ferrule_graph::BinaryOp::Add))?;
+    sums.slice(2, 0, area, 1)?.reshape([vec![batch, channels], sizes].concat())
+}
