@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use ferrule_graph::{Origin, Port, Result, Tensor};
 
+use super::tensors::Narrow;
 use crate::error::unsupported;
 
 /// The version of each operator set, by domain. The default domain is `""`.
@@ -88,6 +89,7 @@ pub(crate) enum Attribute {
 #[derive(Clone)]
 pub(crate) enum Stored {
     Tensor(Tensor),
+    Narrow(Narrow),
     /// One of this element type, which graphs lack. It is an error only if a node reads it.
     Foreign(&'static str),
 }
@@ -96,6 +98,7 @@ impl Stored {
     pub(crate) fn tensor(&self) -> Result<Tensor> {
         match self {
             Self::Tensor(tensor) => Ok(tensor.clone()),
+            Self::Narrow(narrow) => Err(unsupported!("the element type {}", narrow.name())),
             Self::Foreign(name) => Err(unsupported!("the element type {name}")),
         }
     }

@@ -106,7 +106,11 @@ impl Reader {
     fn tensor(&mut self, tensor: proto::Tensor) -> Result<Stored> {
         let raw = tensor.raw_data.len();
         let stored = tensors::read(tensor, &mut self.storage)?;
-        self.weight_bytes += stored.tensor().map_or(raw, |tensor| tensor.bytes().len()) as u64;
+        self.weight_bytes += match &stored {
+            Stored::Tensor(tensor) => tensor.bytes().len(),
+            Stored::Narrow(narrow) => narrow.bytes(),
+            Stored::Foreign(_) => raw,
+        } as u64;
         Ok(stored)
     }
 }

@@ -54,7 +54,10 @@ pub(super) fn read(tensor: proto::Tensor, storage: &mut Storage) -> Result<Store
     ensure!(tensor.data_type != 0, "tensor {name:?} has no element type");
     match element_type(tensor.data_type.into()) {
         Ok(dtype) => values(dtype, tensor, storage).map(Stored::Tensor).map_err(|error| named(&name, &error)),
-        Err(name) => Ok(Stored::Foreign(name)),
+        Err(kind @ ("int4" | "uint4" | "int2" | "uint2")) => {
+            Narrow::read(kind, tensor, storage).map(Stored::Narrow).map_err(|error| named(&name, &error))
+        }
+        Err(kind) => Ok(Stored::Foreign(kind)),
     }
 }
 
@@ -86,6 +89,52 @@ fn values(dtype: DType, tensor: proto::Tensor, storage: &mut Storage) -> Result<
             Tensor::from_bytes(dtype, shape, bytes.collect::<Vec<u8>>())
         }
     }?)
+}
+
+/// Integers that are packed two or four to a byte, lowest bits first.
+#[derive(Clone)]
+pub(crate) struct Narrow {
+    name: &'static str,
+    shape: Shape,
+    packed: Tensor,
+}
+
+impl Narrow {
+    fn read(name: &'static str, tensor: proto::Tensor, storage: &mut Storage) -> Result<Self> {
+        let shape = shape(&tensor.dims)?;
+        let bytes = Tensor::bytes_needed(DType::U8, &shape)?.div_ceil(8 / Self::bits(name));
+        Ok(Self {
+            name,
+            shape,
+            packed: values(DType::U8, proto::Tensor { dims: vec![bytes as i64], ..tensor }, storage)?,
+        })
+    }
+
+    fn bits(name: &str) -> usize {
+        if name.ends_with('4') { 4 } else { 2 }
+    }
+
+    pub(crate) fn name(&self) -> &'static str {
+        self.name
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.packed.len()
+    }
+
+    /// The same numbers as `I8` or `U8`.
+    pub(crate) fn widened(&self) -> Result<Tensor> {
+        let (bits, is_signed) = (Self::bits(self.name), self.name.starts_with('i'));
+        let mut wide = HostBuffer::zeroed(self.shape.elements())?;
+        for (codes, byte) in wide.chunks_mut(8 / bits).zip(self.packed.bytes()) {
+            for (i, code) in codes.iter_mut().enumerate() {
+                let at_top = byte << (8 - bits * (i + 1));
+                *code = if is_signed { (at_top as i8 >> (8 - bits)) as u8 } else { at_top >> (8 - bits) };
+            }
+        }
+        self.packed.evict();
+        Ok(Tensor::from_buffer(if is_signed { DType::I8 } else { DType::U8 }, &self.shape, wide)?)
+    }
 }
 
 /// The name and the dense form of a sparse tensor.

@@ -34,7 +34,10 @@ impl<'g> Context<'g> {
         if let Some(value) = self.constants.borrow().get(&std::ptr::from_ref(stored)) {
             return Ok(value.clone());
         }
-        let value = Value::Tensor(self.g.constant(stored.tensor()?));
+        let value = match stored {
+            Stored::Narrow(narrow) => Value::Narrow(self.g.constant(narrow.widened()?), narrow.name()),
+            _ => Value::Tensor(self.g.constant(stored.tensor()?)),
+        };
         self.constants.borrow_mut().insert(stored, value.clone());
         Ok(value)
     }

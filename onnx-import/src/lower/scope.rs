@@ -55,6 +55,10 @@ impl<'s, 'g> Scope<'s, 'g> {
         let body = self.body;
         ensure!(self.depth <= DEEPEST, "subgraphs or functions are nested more than {DEEPEST} deep");
         ensure!(inputs.len() <= body.inputs.len(), "{} inputs are given for {}", inputs.len(), body.inputs.len());
+        let lowered = &self.context.lowered;
+        if lowered.replace(lowered.get() + body.nodes.len() + 1) >= MOST_NODES {
+            return Err(unsupported!("a model of over {MOST_NODES} nodes, with loops unrolled and functions inlined,"));
+        }
         let given = body.inputs.iter().zip(inputs);
         self.values.extend(given.filter_map(|(declared, value)| Some((declared.port.name.as_str(), value?))));
         for node in &body.nodes {
@@ -81,9 +85,6 @@ impl<'s, 'g> Scope<'s, 'g> {
 
     fn lower(&mut self, node: &'g Node, origin: &Origin) -> Result<()> {
         let context = self.context;
-        if context.lowered.replace(context.lowered.get() + 1) >= MOST_NODES {
-            return Err(unsupported!("a model of over {MOST_NODES} nodes, with loops unrolled and functions inlined,"));
-        }
         context.g.set_origin(origin.clone());
         let input = |name: &String| if name.is_empty() { Ok(None) } else { self.find(name) };
         let inputs = node.inputs.iter().map(input).collect::<Result<_>>()?;

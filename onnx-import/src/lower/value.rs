@@ -4,13 +4,15 @@ use std::rc::Rc;
 
 use ferrule_graph::{Builder, DType, Result, Scalar, Shape, Size, Tensor, Var};
 
-use crate::error::invalid;
+use crate::error::{invalid, unsupported};
 
 #[derive(Clone)]
 pub(crate) enum Value<'g> {
     Tensor(Var<'g>),
     /// A tensor that is not in the graph unless tensor work reads it.
     Sizes(Rc<Sizes>),
+    /// Integers of the named type, which is narrower than a byte, widened to bytes.
+    Narrow(Var<'g>, &'static str),
     Sequence(Rc<[Value<'g>]>),
     /// An optional that is empty. One that is not is its content.
     Nothing,
@@ -28,6 +30,7 @@ impl<'g> Value<'g> {
         match self {
             Self::Tensor(var) => Ok(*var),
             Self::Sizes(sizes) => sizes.var(g),
+            Self::Narrow(_, name) => Err(unsupported!("the element type {name}, other than for quantised weights,")),
             Self::Sequence(_) => Err(invalid!("a tensor is needed where there is a sequence")),
             Self::Nothing => Err(invalid!("a tensor is needed where there is an empty optional")),
         }

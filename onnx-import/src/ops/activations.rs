@@ -98,11 +98,21 @@ fn split_gelu(x: Var<'_>) -> Result<Var<'_>> {
     x.slice(-1, 0, &half, 1)? * x.slice(-1, &half, &half, 1)?.gelu()
 }
 
+type RowFunction<'g> = fn(Var<'g>, i64) -> Result<Var<'g>>;
+
+fn along_rows<'g>(c: &Call<'_, 'g>, function: RowFunction<'g>) -> Result<Var<'g>> {
+    along_rows_since(c, c.opset, c.input(0)?, function)
+}
+
 /// Before opset 13, a row is all the axes from `axis` on.
-fn along_rows<'g>(c: &Call<'_, 'g>, function: fn(Var<'g>, i64) -> Result<Var<'g>>) -> Result<Var<'g>> {
-    let x = c.input(0)?;
-    let axis = x.axis(c.int("axis", if c.opset < 13 { 1 } else { -1 })?)?;
-    if c.opset >= 13 || axis + 1 == x.rank() {
+pub(super) fn along_rows_since<'g>(
+    c: &Call<'_, 'g>,
+    opset: i64,
+    x: Var<'g>,
+    function: RowFunction<'g>,
+) -> Result<Var<'g>> {
+    let axis = x.axis(c.int("axis", if opset < 13 { 1 } else { -1 })?)?;
+    if opset >= 13 || axis + 1 == x.rank() {
         return function(x, axis as i64);
     }
     let shape = x.shape();

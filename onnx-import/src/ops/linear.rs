@@ -1,13 +1,18 @@
 //! Matrix products.
 
-use ferrule_graph::{DType, Result, Var};
+use ferrule_graph::{DType, ReduceOp, Result, Var};
 
-use super::{Operator, one};
+use super::slicing::positions;
+use super::{Operator, biased, formula, one};
+use crate::error::{ensure, invalid};
 use crate::lower::Call;
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("MatMul", |c| c.input(0)?.matmul(c.input(1)?)),
     one("Gemm", gemm),
+    one("Einsum", einsum),
+    one("GroupedMatMul", grouped_matmul),
+    one("Det", |c| formula(c, determinant)),
     one("com.microsoft.FusedGemm", |c| super::windows::fused_activation(c, gemm(c)?)),
     one("com.microsoft.FusedMatMul", fused_matmul),
     one("com.microsoft.TransposeMatMul", fused_matmul),
@@ -21,13 +26,16 @@ fn scaled(x: Var<'_>, factor: f64) -> Result<Var<'_>> {
     }
 }
 
-fn transposed_if<'g>(c: &Call<'_, 'g>, flag: &str, x: Var<'g>) -> Result<Var<'g>> {
+pub(super) fn transposed_if<'g>(c: &Call<'_, 'g>, flag: &str, x: Var<'g>) -> Result<Var<'g>> {
     if c.flag(flag, false)? && x.rank() > 1 { x.transpose(-1, -2) } else { Ok(x) }
 }
 
 fn gemm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     c.ignore(&["broadcast"]);
-    let (a, b) = (transposed_if(c, "transA", c.ranked(0, 2)?)?, transposed_if(c, "transB", c.ranked(1, 2)?)?);
+    let (a, b) = (
+        transposed_if(c, "transA", if c.opset < 29 { c.ranked(0, 2)? } else { c.input(0)? })?,
+        transposed_if(c, "transB", c.ranked(1, 2)?)?,
+    );
     let (product, beta) = (scaled(a.matmul(b)?, c.float("alpha", 1.0)?)?, c.float("beta", 1.0)?);
     match c.optional(2)? {
         Some(bias) if beta != 0.0 => (product + scaled(bias, beta))?.broadcast_to(product.shape()),
@@ -46,4 +54,33 @@ fn fused_matmul<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     };
     let product = operand(0, "transBatchA", "transA")?.matmul(operand(1, "transBatchB", "transB")?)?;
     scaled(product, c.float("alpha", 1.0)?)
+}
+
+fn einsum<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let equation = c.optional_text("equation")?.ok_or_else(|| invalid!("the attribute \"equation\" is missing"))?;
+    c.g.einsum(equation, &c.inputs()?)
+}
+
+fn grouped_matmul<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let (rows, groups) = (c.ranked(0, 2)?.unsqueeze(1)?.unsqueeze(1)?, c.ranked(2, 2)?);
+    let weights = transposed_if(c, "transB", c.ranked(1, 3)?.gather(0, groups)?)?;
+    biased(rows.matmul(weights)?.squeeze(&[2])?, c.optional(3)?.map(|bias| bias.gather(0, groups)).transpose()?)
+}
+
+/// Gaussian elimination, one column at a time, with the greatest element of each as the pivot.
+fn determinant(mut x: Var<'_>) -> Result<Var<'_>> {
+    let (g, size) = (x.builder(), super::control::steps(x.builder(), &x.size(-1)?)?);
+    ensure!(g.assume_equal(x.size(-2)?, size), "the matrices {} are not square", g.shown(&x.shape()));
+    let mut product = g.full(x.dtype(), [&x.shape()[..x.rank() - 2], &ferrule_graph::shape![1, 1]].concat(), 1)?;
+    for rest in (0..size).rev() {
+        let (best, rows) = (x.slice(-1, 0, 1, 1)?.abs()?.reduce(ReduceOp::ArgMax, &[-2])?, positions(x, -2)?);
+        let swapped = rows.equal(0)?.select(best, (!rows.equal(best)?)?.select(rows, 0))?;
+        x = x.gather_elements(-2, swapped.broadcast_to(x.shape())?)?;
+        let (top, below) = (x.slice(-2, 0, 1, 1)?, x.slice(-2, 1, rest, 1)?);
+        let pivot = top.slice(-1, 0, 1, 1)?;
+        product = (product * best.equal(0)?.select(pivot, -pivot))?;
+        let factors = (!pivot.equal(0)?)?.select((below.slice(-1, 0, 1, 1)? / pivot)?, 0)?;
+        x = (below - factors * top)?.slice(-1, 1, rest, 1)?;
+    }
+    product.squeeze(&[-2, -1])
 }

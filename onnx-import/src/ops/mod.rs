@@ -2,13 +2,27 @@
 
 mod activations;
 mod arithmetic;
+mod attention;
+mod containers;
+mod control;
 mod creation;
+mod fused_attention;
 mod linear;
+mod losses;
 mod norms;
+mod packing;
+mod quantized;
+mod random;
+mod recurrent;
 mod reductions;
+mod resize;
+mod sampling;
+mod selection;
 mod shapes;
+mod signal;
 mod sizes;
 mod slicing;
+mod stateful;
 mod windows;
 
 use std::collections::HashMap;
@@ -25,12 +39,26 @@ pub(crate) const NEWEST_OPSET: i64 = 29;
 const FAMILIES: &[&[Operator]] = &[
     activations::OPERATORS,
     arithmetic::OPERATORS,
+    attention::OPERATORS,
+    containers::OPERATORS,
+    control::OPERATORS,
     creation::OPERATORS,
+    fused_attention::OPERATORS,
     linear::OPERATORS,
+    losses::OPERATORS,
     norms::OPERATORS,
+    packing::OPERATORS,
+    quantized::OPERATORS,
+    random::OPERATORS,
+    recurrent::OPERATORS,
     reductions::OPERATORS,
+    resize::OPERATORS,
+    sampling::OPERATORS,
+    selection::OPERATORS,
     shapes::OPERATORS,
+    signal::OPERATORS,
     slicing::OPERATORS,
+    stateful::OPERATORS,
     windows::OPERATORS,
 ];
 

@@ -141,7 +141,8 @@ fn embed_layer_norm<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
 
 fn mean_variance_norm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     formula(c, |x| {
-        let (mean, variance) = moments(x, c.ints("axes")?.unwrap_or(&[0, 2, 3]))?;
+        let axes = c.ints("axes")?.unwrap_or(&[0, 2, 3]);
+        let (mean, variance) = moments(x, &if axes.is_empty() { axes_from(x, 0) } else { axes.into() })?;
         (x - mean)? / (variance.sqrt()? + c.float("epsilon", 1e-9)?)
     })
 }

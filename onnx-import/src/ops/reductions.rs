@@ -3,7 +3,6 @@
 use ferrule_graph::{BinaryOp, DType, ReduceOp, Result, Size, Var};
 
 use super::sizes::{self, Tracking::Whole};
-use super::slicing::positions;
 use super::{Operator, axes_from, formula, many, one};
 use crate::error::invalid;
 use crate::lower::Call;
@@ -91,13 +90,12 @@ fn cumulative<'g>(c: &Call<'_, 'g>, op: BinaryOp, identity: i32) -> Result<Var<'
 
 /// Doubles the span of each sum at every step, since no one shift is safe for all the prefixes.
 fn log_cum_sum_exp<'g>(c: &Call<'_, 'g>, mut x: Var<'g>) -> Result<Var<'g>> {
-    let axis = c.int("axis", -1)?;
+    let axis = c.int("axis", 0)?;
     let (mut span, len) = (1, x.size(axis)?);
     while !sizes::is_at_most(c.g, &len, span) {
         let earlier = shifted(x, axis, span, f64::NEG_INFINITY)?;
         let greater = x.maximum(earlier)?;
-        let total = (greater + (x.minimum(earlier)? - finite_or_zero(greater))?.minimum(0)?.exp()?.log1p())?;
-        x = positions(x, axis)?.less(span)?.select(x, total)?;
+        x = (greater + (x.minimum(earlier)? - finite_or_zero(greater))?.minimum(0)?.exp()?.log1p())?;
         span *= 2;
     }
     Ok(x)

@@ -16,7 +16,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("GatherND", gather_nd),
     one("Scatter", scatter_elements),
     one("ScatterElements", scatter_elements),
-    one("ScatterND", |c| c.input(0)?.scatter_nd(c.input(1)?, c.input(2)?, combination(c)?)),
+    one("ScatterND", |c| scatter(c, |data, updates, combine| data.scatter_nd(c.input(1)?, updates, combine))),
     one("TensorScatter", tensor_scatter),
     one("Pad", pad),
     one("CenterCropPad", center_crop_pad),
@@ -138,14 +138,32 @@ fn gather_nd<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 }
 
 fn scatter_elements<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    c.input(0)?.scatter_elements(c.int("axis", 0)?, c.input(1)?, c.input(2)?, combination(c)?)
+    scatter(c, |data, updates, combine| data.scatter_elements(c.int("axis", 0)?, c.input(1)?, updates, combine))
 }
 
-fn combination(c: &Call<'_, '_>) -> Result<Option<BinaryOp>> {
+/// Lets `place` combine the updates with the data as the node's `reduction` says.
+fn scatter<'g>(
+    c: &Call<'_, 'g>,
+    place: impl Fn(Var<'g>, Var<'g>, Option<BinaryOp>) -> Result<Var<'g>>,
+) -> Result<Var<'g>> {
     use BinaryOp::{Add, Max, Min, Mul};
-    let (add, mul) = if c.input(0)?.dtype() == DType::Bool { (Max, Min) } else { (Add, Mul) };
-    let named = [("none", None), ("add", Some(add)), ("mul", Some(mul)), ("max", Some(Max)), ("min", Some(Min))];
-    c.choice("reduction", &named)
+    let (data, updates) = (c.input(0)?, c.input(2)?);
+    if c.optional_text("reduction")? != Some("mean") {
+        let (add, mul) = if data.dtype() == DType::Bool { (Max, Min) } else { (Add, Mul) };
+        let named = [("none", None), ("add", Some(add)), ("mul", Some(mul)), ("max", Some(Max)), ("min", Some(Min))];
+        return place(data, updates, c.choice("reduction", &named)?);
+    }
+    let wide = if data.dtype().is_signed() {
+        DType::I64
+    } else if data.dtype().is_unsigned() {
+        DType::U64
+    } else {
+        super::widened(data)?.dtype()
+    };
+    let sums = place(data.cast(wide)?, updates.cast(wide)?, Some(Add))?;
+    let counts = place(c.g.full(wide, data.shape(), 1)?, c.g.full(wide, updates.shape(), 1)?, Some(Add))?;
+    let rounds_up = if wide == DType::I64 { (sums % counts)?.less(0)?.cast(wide) } else { c.g.scalar(wide, 0) };
+    ((sums / counts)? - rounds_up)?.cast(data.dtype())
 }
 
 /// Writes each batch entry's update into its cache from a position of its own.

@@ -11,8 +11,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Conv", conv),
     one("ConvTranspose", conv_transpose),
     many("MaxPool", max_pool),
-    one("AveragePool", average_pool),
-    one("LpPool", |c| lp(c, |x| Pooling::of(c)?.fold(x, PoolOp::Sum))),
+    one("AveragePool", |c| average_pool(c, c.input(0)?)),
+    one("LpPool", |c| lp(c, |x| Pooling::of(c, x)?.fold(x, PoolOp::Sum))),
     one("GlobalMaxPool", |c| global(c.input(0)?, ReduceOp::Max)),
     one("GlobalAveragePool", |c| global(c.input(0)?, ReduceOp::Mean)),
     one("GlobalLpPool", |c| lp(c, |x| global(x, ReduceOp::Sum))),
@@ -167,8 +167,7 @@ struct Pooling {
 }
 
 impl Pooling {
-    fn of(c: &Call<'_, '_>) -> Result<Self> {
-        let x = c.input(0)?;
+    fn of(c: &Call<'_, '_>, x: Var<'_>) -> Result<Self> {
         let kernel = c.ints("kernel_shape")?.ok_or_else(|| invalid!("the attribute \"kernel_shape\" is missing"))?;
         let (written, sizes) = (windows(c, x, kernel)?, spatial(x, kernel.len())?);
         let mut windows = written.clone();
@@ -192,8 +191,8 @@ impl Pooling {
     }
 }
 
-fn average_pool<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, pooling, counts_padding) = (c.input(0)?, Pooling::of(c)?, c.flag("count_include_pad", false)?);
+pub(super) fn average_pool<'g>(c: &Call<'_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
+    let (pooling, counts_padding) = (Pooling::of(c, x)?, c.flag("count_include_pad", false)?);
     if pooling.is_global {
         return global(x, ReduceOp::Mean);
     }
@@ -207,7 +206,8 @@ fn lp<'g>(c: &Call<'_, 'g>, sum: impl FnOnce(Var<'g>) -> Result<Var<'g>>) -> Res
 }
 
 fn max_pool<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
-    let (x, pooling, is_column_major) = (c.input(0)?, Pooling::of(c)?, c.flag("storage_order", false)?);
+    let x = c.input(0)?;
+    let (pooling, is_column_major) = (Pooling::of(c, x)?, c.flag("storage_order", false)?);
     let greatest = pooling.fold(x, PoolOp::Max)?;
     if !c.wants(1) {
         return Ok(vec![greatest]);

@@ -11,6 +11,8 @@ pub enum Border {
     Edge,
     /// `c b | a b c | b a`.
     Reflect,
+    /// `b a | a b c | c b`.
+    Symmetric,
     /// `b c | a b c | a b`.
     Wrap,
 }
@@ -34,6 +36,10 @@ impl Var<'_> {
         match border {
             Border::Edge => self.clamp(0, size - 1),
             Border::Wrap => ((self % size.clone())? + size.clone())? % size,
+            Border::Symmetric => {
+                let phase = self.brought_inside(&size * 2, Border::Wrap)?;
+                phase.minimum(self.builder.size(size * 2 - 1)? - phase)
+            }
             Border::Reflect => {
                 let period = ((size - 1) * 2).max(1);
                 let phase = (self.abs()? % period.clone())?;

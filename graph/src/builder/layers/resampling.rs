@@ -1,0 +1,175 @@
+//! Reading a tensor between its elements: along one axis at even steps, or anywhere.
+
+use super::Border;
+use crate::error::ensure;
+use crate::{DType, ReduceOp, Result, Size, Var};
+
+/// How a value between elements is made from those around it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Interpolation {
+    /// The element at or before the place.
+    Floor,
+    /// A straight line through two elements.
+    Linear,
+    /// Keys' cubic through four elements, with this coefficient: −0.75 in OpenCV and PyTorch, −0.5 in Pillow.
+    Cubic(f64),
+}
+
+impl Interpolation {
+    /// How far from a place elements have weight.
+    fn radius(self) -> i64 {
+        if matches!(self, Self::Cubic(_)) { 2 } else { 1 }
+    }
+
+    fn weight(self, offset: Var<'_>) -> Result<Var<'_>> {
+        let x = offset.abs()?;
+        let Self::Cubic(a) = self else { return (1.0 - x)?.relu() };
+        let near = (((((x * (a + 2.0))? - (a + 3.0))? * x)? * x)? + 1.0)?;
+        let far = (((x - 1.0)? * (x - 2.0)?.pow(2))? * a)?;
+        x.less(1)?.select(near, x.less(2)?.select(far, 0))
+    }
+}
+
+/// The places at which [`Var::resample`] reads an axis: output `i` lies at `(i·step + offset) / divisor`.
+/// Integers keep that exact, so that rounding never picks the wrong neighbour.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Resampling {
+    /// The number of outputs.
+    pub len: Size,
+    /// The distance between outputs, times the divisor.
+    pub step: Size,
+    /// The place of the first output, times the divisor.
+    pub offset: Size,
+    /// Positive.
+    pub divisor: Size,
+    /// Against aliasing, the filter is widened by this numerator over this denominator, if that is above 1.
+    pub widening: Option<(Size, Size)>,
+    /// Whether places beyond the ends have no weight. If not, they repeat the elements at the ends.
+    pub excludes_outside: bool,
+}
+
+impl Resampling {
+    /// The `len` places `(i·step + offset) / divisor`.
+    pub fn new(len: Size, step: Size, offset: Size, divisor: Size) -> Self {
+        Self { len, step, offset, divisor, widening: None, excludes_outside: false }
+    }
+
+    /// The places that scale an axis of size `from` to `to`, with elements as cells whose outer edges stay.
+    pub fn scaling(from: &Size, to: &Size) -> Self {
+        Self::new(to.clone(), from * 2, from - to, to * 2)
+    }
+
+    /// How often each element is repeated, if that is all that rounding these places down does.
+    fn repeats(&self, size: &Size) -> Option<i64> {
+        let (step, offset, divisor) = (self.step.known()?, self.offset.known()?, self.divisor.known()?);
+        let times = divisor.checked_div(step).filter(|times| times * step == divisor)?;
+        ((0..step).contains(&offset) && self.len == size * times).then_some(times)
+    }
+}
+
+impl Var<'_> {
+    /// Scales one axis. Apply it to each in turn for a picture.
+    pub fn resample(self, axis: i64, places: &Resampling, interpolation: Interpolation) -> Result<Self> {
+        let (g, axis, size) = (self.builder, self.axis(axis)? as i64, self.size(axis)?);
+        match places.repeats(&size) {
+            Some(1) if places.offset == 0 && places.widening.is_none() => return Ok(self),
+            Some(times) if interpolation == Interpolation::Floor => return self.repeat_each(axis, times),
+            _ => {}
+        }
+        let scaled = ((g.iota(&places.len)? * places.step.clone())? + places.offset.clone())?;
+        let rest = (((scaled % places.divisor.clone())? + places.divisor.clone())? % places.divisor.clone())?;
+        let before = ((scaled - rest)? / places.divisor.clone())?;
+        if interpolation == Interpolation::Floor {
+            return self.gather(axis, before.clamp(0, size - 1)?);
+        }
+        self.check_is_float("interpolation")?;
+        let fraction = (rest.cast(self.dtype())? / places.divisor.clone())?;
+        self.filtered(axis, (before, fraction), places, interpolation)
+    }
+
+    /// Each element `times` over along `axis`: `a a b b`.
+    pub fn repeat_each(self, axis: i64, times: impl Into<Size>) -> Result<Self> {
+        let (axis, times) = (self.axis(axis)?, times.into());
+        let (mut spread, mut merged) = (self.shape().to_vec(), self.shape());
+        merged[axis] = &merged[axis] * &times;
+        spread.insert(axis + 1, times);
+        self.unsqueeze(axis as i64 + 1)?.broadcast_to(spread)?.reshape(merged)
+    }
+
+    /// The weighted sum of the taps around each place, which is an index and a fraction.
+    fn filtered(
+        self,
+        axis: i64,
+        place: (Self, Self),
+        places: &Resampling,
+        interpolation: Interpolation,
+    ) -> Result<Self> {
+        let (g, size) = (self.builder, self.size(axis)?);
+        let (wide, narrow) = places.widening.clone().map_or((Size::ONE, Size::ONE), |(a, b)| (a.max(&b), b));
+        let radius = (&wide * interpolation.radius()).div_ceil(&narrow);
+        let offsets = (g.iota(&radius * 2)? - (&radius - 1))?.unsqueeze(1)?;
+        let taps = (place.0 + offsets)?;
+        let inside = taps.clamp(0, size - 1)?;
+
+        let mut weights = interpolation.weight((((offsets.cast(self.dtype())? - place.1)? * narrow)? / wide)?)?;
+        if places.excludes_outside {
+            weights = taps.equal(inside)?.select(weights, 0)?;
+        }
+        if places.excludes_outside || places.widening.is_some() {
+            weights = (weights / weights.reduce(ReduceOp::Sum, &[0]))?;
+        }
+        let weights = (axis + 1..self.rank() as i64).try_fold(weights, |weights, _| weights.unsqueeze(-1))?;
+        let Some(few @ 1..=2) = radius.known() else { return (self.gather(axis, inside)? * weights)?.sum(&[axis]) };
+        // A few terms written out fuse into one map, and make no tensor of all the taps.
+        let row = |table: Self, tap: i64| table.slice(0, tap, 1, 1)?.squeeze(&[0]);
+        let term = |tap: i64| self.gather(axis, row(inside, tap)?)? * row(weights, tap);
+        (1..2 * few).try_fold(term(0)?, |sum, tap| sum + term(tap))
+    }
+
+    /// The channels of `[batch, channels, spatial…]` at arbitrary points, as `[points…, channels]`.
+    ///
+    /// `entries` gives each point's index in the batch, and `coordinates` its place along each spatial axis, counted
+    /// in elements; all of them broadcast. Without a `border`, the tensor is surrounded by zeros.
+    pub fn sample(
+        self,
+        entries: Self,
+        coordinates: &[Self],
+        interpolation: Interpolation,
+        border: Option<Border>,
+    ) -> Result<Self> {
+        ensure!(self.rank() == coordinates.len() + 2, "{} coordinates do not fit {}", coordinates.len(), self.shown());
+        ensure!(coordinates.len() <= 5, "cannot interpolate along {} axes", coordinates.len());
+        let (g, shape) = (self.builder, self.shape());
+        let channels_last = self.permute(&[0].into_iter().chain(2..self.rank()).chain([1]).collect::<Vec<_>>())?;
+        let rows = channels_last.reshape([&shape[0] * Size::product(&shape[2..]), shape[1].clone()])?;
+
+        let mut corners = vec![(entries.cast(DType::I64)?, g.scalar(self.dtype(), 1)?)];
+        for (coordinate, size) in coordinates.iter().zip(&shape[2..]) {
+            let taps = coordinate.taps(size, interpolation, border)?;
+            let pairs = corners.iter().flat_map(|corner| taps.iter().map(move |tap| (*corner, *tap)));
+            let extended = pairs.map(|((row, weight), (index, share))| {
+                Ok((((row * size.clone())? + index)?, (weight * share.cast(self.dtype()))?))
+            });
+            corners = extended.collect::<Result<_>>()?;
+        }
+        let term = |(row, weight): (Self, Self)| rows.gather(0, row)? * weight.unsqueeze(-1);
+        corners[1..].iter().try_fold(term(corners[0])?, |sum, &corner| sum + term(corner))
+    }
+
+    /// The indices and weights of the elements around each of these coordinates.
+    fn taps(self, size: &Size, interpolation: Interpolation, border: Option<Border>) -> Result<Vec<(Self, Self)>> {
+        const FAR: f64 = 1e15;
+        let (before, is_single) = (self.floor()?, interpolation == Interpolation::Floor);
+        let tap = |offset: i64| {
+            let index = (before.clamp(-FAR, FAR)?.cast(DType::I64)? + offset)?;
+            let inside = index.brought_inside(size.clone(), border.unwrap_or(Border::Edge))?;
+            let distance = ((self - before)? - offset)?;
+            let weight = if is_single { self.builder.scalar(self.dtype(), 1) } else { interpolation.weight(distance) }?;
+            Ok((inside, if border.is_some() { weight } else { index.equal(inside)?.select(weight, 0)? }))
+        };
+        let radius = interpolation.radius();
+        (1 - radius..=if is_single { 0 } else { radius }).map(tap).collect()
+    }
+}

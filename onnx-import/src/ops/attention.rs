@@ -1,0 +1,171 @@
+//! Attention and rotary embeddings of the default domain.
+
+use ferrule_graph::{DType, ReduceOp, Result, Size, Var};
+
+use super::{Operator, biased, many, one, widened};
+use crate::error::{ensure, invalid, unsupported};
+use crate::lower::Call;
+
+pub(super) const OPERATORS: &[Operator] = &[
+    many("Attention", attention),
+    one("ai.onnx.preview.FlexAttention", flex_attention),
+    one("RotaryEmbedding", rotary_embedding),
+];
+
+/// Queries, keys and values as `[batch, heads, positions, features]`, and what is added to their scores.
+pub(super) struct Heads<'g> {
+    pub(super) queries: Var<'g>,
+    pub(super) keys: Var<'g>,
+    pub(super) values: Var<'g>,
+    pub(super) bias: Option<Var<'g>>,
+}
+
+impl<'g> Heads<'g> {
+    pub(super) fn new(queries: Var<'g>, keys: Var<'g>, values: Var<'g>) -> Self {
+        Self { queries, keys, values, bias: None }
+    }
+
+    /// Puts cached keys and values before the new ones, and gives their number.
+    pub(super) fn prepend(&mut self, keys: Option<Var<'g>>, values: Option<Var<'g>>) -> Result<Size> {
+        ensure!(keys.is_some() == values.is_some(), "past keys and past values must be given together");
+        let (Some(keys), Some(values)) = (keys, values) else { return Ok(Size::ZERO) };
+        let g = keys.builder();
+        (self.keys, self.values) = (g.concat(&[keys, self.keys], 2)?, g.concat(&[values, self.values], 2)?);
+        keys.size(2)
+    }
+
+    pub(super) fn add_bias(&mut self, bias: Var<'g>) -> Result<()> {
+        self.bias = Some(biased(bias.cast(self.queries.dtype())?, self.bias)?);
+        Ok(())
+    }
+
+    /// Adds `penalty` to the scores that are not `allowed`.
+    pub(super) fn mask(&mut self, allowed: Var<'g>, penalty: f64) -> Result<()> {
+        self.add_bias(allowed.select(allowed.builder().scalar(self.queries.dtype(), 0)?, penalty)?)
+    }
+
+    pub(super) fn key_positions(&self) -> Result<Var<'g>> {
+        self.keys.builder().iota(self.keys.size(2)?)
+    }
+
+    /// How far each key lies behind each query, the first of which has the position `first`.
+    pub(super) fn distances(&self, first: Var<'g>) -> Result<Var<'g>> {
+        (first.builder().iota(self.queries.size(2)?)?.unsqueeze(1)? + first)? - self.key_positions()
+    }
+
+    /// The factor that is `given`, or else the usual one.
+    pub(super) fn scale(&self, given: Option<f64>) -> Result<f64> {
+        let usual = || Ok((self.queries.builder().fix_size(&self.queries.size(3)?)? as f64).sqrt().recip());
+        given.map_or_else(usual, Ok)
+    }
+
+    pub(super) fn scores(&self, scale: f64) -> Result<Var<'g>> {
+        self.queries.matmul_by_heads(self.keys.transpose(2, 3)?)? * scale
+    }
+
+    pub(super) fn attend(&self, scale: f64) -> Result<Var<'g>> {
+        self.queries.attention(self.keys, self.values.cast(self.queries.dtype())?, scale, self.bias)
+    }
+}
+
+/// `cap · tanh(scores / cap)`, or the scores themselves for a cap of 0.
+pub(super) fn soft_capped(scores: Var<'_>, cap: f64) -> Result<Var<'_>> {
+    if cap > 0.0 { (scores / cap)?.tanh()? * cap } else { Ok(scores) }
+}
+
+/// An input with its heads split off, unless they already are.
+pub(super) fn headed<'g>(c: &Call<'_, 'g>, x: Var<'g>, count: &str) -> Result<Var<'g>> {
+    c.ignore(&[count]);
+    if x.rank() == 4 { Ok(x) } else { x.split_heads(c.count(count, None)?) }
+}
+
+fn attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
+    let input = |index, count| headed(c, c.input(index)?, count);
+    let mut heads = Heads::new(input(0, "q_num_heads")?, input(1, "kv_num_heads")?, input(2, "kv_num_heads")?);
+    let past = heads.prepend(c.optional(4)?, c.optional(5)?)?;
+    apply_masks(c, &mut heads, past)?;
+
+    let (dtype, scale) = (heads.queries.dtype(), heads.scale(c.optional_float("scale")?)?);
+    let scores = heads.scores(scale)?;
+    let capped = soft_capped(scores, c.float("softcap", 0.0)?)?;
+    let logits = biased(capped, heads.bias)?;
+    let weights = logits.cast(c.dtype("softmax_precision")?.unwrap_or(dtype))?.softmax(-1)?.cast(dtype)?;
+    // A query that may see no key gives zeros, where the softmax gives NaN.
+    let zeroed = |x: Var<'g>| match heads.bias {
+        Some(bias) if [3, 6].iter().any(|&input| c.has(input)) || c.int("left_window_size", -1)? >= 0 => {
+            (!bias.reduce(ReduceOp::Max, &[-1])?.equal(f64::NEG_INFINITY)?)?.select(x, 0)
+        }
+        _ => Ok(x),
+    };
+    let y = zeroed(weights.matmul_by_heads(heads.values.cast(dtype)?)?)?;
+    let mode = c.int("qk_matmul_output_mode", 0)?;
+    let stage = [scores, capped, logits, zeroed(weights)?].get(mode as usize).copied();
+    let stage = stage.ok_or_else(|| unsupported!("the qk_matmul_output_mode {mode}"))?;
+    Ok(vec![if c.input(0)?.rank() == 3 { y.merge_heads()? } else { y }, heads.keys, heads.values, stage])
+}
+
+fn apply_masks<'g>(c: &Call<'_, 'g>, heads: &mut Heads<'g>, past: Size) -> Result<()> {
+    const NEVER: f64 = f64::NEG_INFINITY;
+    if let Some(mask) = c.optional(3)? {
+        let mut padding = vec![(Size::ZERO, Size::ZERO); mask.rank()];
+        if !c.g.assume_equal(mask.size(-1)?, heads.keys.size(2)?) {
+            padding[mask.axis(-1)?].1 = heads.keys.size(2)? - mask.size(-1)?;
+        }
+        match mask.dtype() {
+            DType::Bool => heads.mask(mask.pad(&padding, false)?, NEVER)?,
+            _ => heads.add_bias(mask.cast(heads.queries.dtype())?.pad(&padding, NEVER)?)?,
+        }
+    }
+    let mut first = c.g.size(past)?;
+    if let Some(lens) = c.optional(6)? {
+        let lens = lens.reshape([-1, 1, 1, 1])?;
+        heads.mask(heads.key_positions()?.less(lens)?, NEVER)?;
+        first = (lens - heads.queries.size(2)?)?;
+    }
+    let (behind, ahead) = (c.int("left_window_size", -1)?, c.int("right_window_size", -1)?);
+    let ahead = if c.flag("is_causal", false)? { 0 } else { ahead };
+    if ahead >= 0 {
+        heads.mask(heads.distances(first)?.greater_or_equal(-ahead)?, NEVER)?;
+    }
+    if behind >= 0 {
+        heads.mask(heads.distances(first)?.less_or_equal(behind)?, NEVER)?;
+    }
+    Ok(())
+}
+
+fn flex_attention<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let queries = c.ranked(0, 4)?;
+    let dtype = c.dtype("softmax_precision")?.unwrap_or(widened(queries)?.dtype());
+    let heads = Heads::new(queries.cast(dtype)?, c.ranked(1, 4)?.cast(dtype)?, c.ranked(2, 4)?.cast(dtype)?);
+    let modified = |name: &str, x: Var<'g>| match c.optional_graph(name)? {
+        Some(body) => c.run(body, vec![x.into()])?.first().ok_or_else(|| invalid!("{name} has no output"))?.var(c.g),
+        None => Ok(x),
+    };
+    let scores = modified("score_mod", heads.scores(heads.scale(c.optional_float("scale")?)?)?)?;
+    modified("prob_mod", scores.softmax(-1)?)?.matmul_by_heads(heads.values)?.cast(queries.dtype())
+}
+
+/// Rotates `[batch, heads, positions, features]`. The tables have a row for each of `positions`, or without those
+/// for each position of each batch entry.
+pub(super) fn rotated<'g>(
+    x: Var<'g>,
+    tables: [Var<'g>; 2],
+    positions: Option<Var<'g>>,
+    interleaved: bool,
+) -> Result<Var<'g>> {
+    let [cos, sin] = tables.map(|table| positions.map_or(Ok(table), |rows| table.gather(0, rows))?.unsqueeze(-3));
+    x.rotary(cos?, sin?, interleaved)
+}
+
+/// The tables of cosines and sines from input `first` on, cut to the features that rotate.
+pub(super) fn rotary_tables<'g>(c: &Call<'_, 'g>, first: usize) -> Result<[Var<'g>; 2]> {
+    let features = c.int("rotary_embedding_dim", 0)?;
+    let table = |index| if features > 0 { c.input(index)?.slice(-1, 0, features / 2, 1) } else { c.input(index) };
+    Ok([table(first)?, table(first + 1)?])
+}
+
+fn rotary_embedding<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let x = c.input(0)?;
+    let y = rotated(headed(c, x, "num_heads")?, rotary_tables(c, 1)?, c.optional(3)?, c.flag("interleaved", false)?)?;
+    if x.rank() == 3 { y.merge_heads() } else { Ok(y) }
+}

@@ -1,0 +1,198 @@
+//! The attention operators that ONNX Runtime's optimiser and model builder write.
+
+use ferrule_graph::{DType, Result, Size, Var, shape};
+
+use super::attention::{Heads, headed, rotary_tables, rotated, soft_capped};
+use super::sampling::pick;
+use super::slicing::{positions, split_into};
+use super::{Operator, biased, many, one};
+use crate::error::{ensure, unsupported};
+use crate::lower::Call;
+
+pub(super) const OPERATORS: &[Operator] = &[
+    many("com.microsoft.Attention", attention),
+    many("com.microsoft.MultiHeadAttention", multi_head_attention),
+    many("com.microsoft.GroupQueryAttention", group_query_attention),
+    one("com.microsoft.RotaryEmbedding", rotary_embedding),
+];
+
+/// Refuses the inputs from `first` on, and the attributes that switch on what is not implemented.
+fn refuse_extras(c: &Call<'_, '_>, first: usize, switches: &[&str]) -> Result<()> {
+    if let Some(index) = (first..c.values().len()).find(|&index| c.has(index)) {
+        return Err(unsupported!("input {index}"));
+    }
+    for switch in switches {
+        if c.flag(switch, false)? {
+            return Err(unsupported!("the attribute {switch:?}"));
+        }
+    }
+    Ok(())
+}
+
+/// A scale of 0 stands for the usual one.
+fn scale(c: &Call<'_, '_>, heads: &Heads<'_>) -> Result<f64> {
+    heads.scale(c.optional_float("scale")?.filter(|&scale| scale != 0.0))
+}
+
+/// Attends with the padding mask and the bias of these inputs, after `past` cached positions.
+fn masked_attention<'g>(
+    c: &Call<'_, 'g>,
+    heads: &mut Heads<'g>,
+    past: Size,
+    mask: usize,
+    bias: usize,
+) -> Result<Var<'g>> {
+    let penalty = c.float("mask_filter_value", -10000.0)?;
+    if let Some(mask) = c.optional(mask)? {
+        heads.mask(unpadded_keys(heads, mask)?, penalty)?;
+    }
+    if c.flag("unidirectional", false)? {
+        heads.mask(heads.distances(c.g.size(past)?)?.greater_or_equal(0)?, f64::NEG_INFINITY)?;
+    }
+    c.optional(bias)?.map(|bias| heads.add_bias(bias)).transpose()?;
+    heads.attend(scale(c, heads)?)?.merge_heads()
+}
+
+/// A mask holds each sequence's end, its end and its start, or a flag for each key or for each query and key.
+fn unpadded_keys<'g>(heads: &Heads<'g>, mask: Var<'g>) -> Result<Var<'g>> {
+    let (g, batch, keys) = (mask.builder(), heads.queries.size(0)?, heads.key_positions()?);
+    let bound = |start: &Size| mask.slice(0, start, &batch, 1)?.cast(DType::I64)?.reshape(shape![batch, 1, 1, 1]);
+    match mask.rank() {
+        1 if g.assume_equal(mask.size(0)?, &batch) => keys.less(bound(&Size::ZERO)),
+        1 if g.assume_equal(mask.size(0)?, &batch * 2) => {
+            keys.less(bound(&Size::ZERO))?.and(keys.greater_or_equal(bound(&batch)))
+        }
+        2 => mask.greater(0)?.unsqueeze(1)?.unsqueeze(1),
+        3 => mask.greater(0)?.unsqueeze(1),
+        _ => Err(unsupported!("a mask of shape {}", mask.shape())),
+    }
+}
+
+fn attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
+    refuse_extras(c, 6, &["do_rotary", "past_present_share_buffer"])?;
+    c.ignore(&["rotary_embedding_dim"]);
+    let projected = biased(c.ranked(0, 3)?.matmul(c.input(1)?)?, c.optional(2)?)?;
+    let thirds = vec![projected.size(2)? / 3; 3];
+    let widths = c.ints("qkv_hidden_sizes")?.map_or(thirds, |widths| widths.iter().map(Size::from).collect());
+    ensure!(widths.len() == 3, "qkv_hidden_sizes must have 3 elements");
+    let parts = split_into(projected, 2, &widths)?;
+    let part = |index: usize| headed(c, parts[index], "num_heads");
+    let mut heads = Heads::new(part(0)?, part(1)?, part(2)?);
+    let cached = |index| c.optional(4)?.map(|past| pick(past, 0, index)).transpose();
+    let past = heads.prepend(cached(0)?, cached(1)?)?;
+    let mut results = vec![masked_attention(c, &mut heads, past, 3, 5)?];
+    if c.wants(1) {
+        results.push(c.g.concat(&[heads.keys.unsqueeze(0)?, heads.values.unsqueeze(0)?], 0)?);
+    }
+    Ok(results)
+}
+
+fn multi_head_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
+    refuse_extras(c, 8, &[])?;
+    // Packed operands are `[batch, positions, heads, 2 or 3, features]`.
+    let unpacked =
+        |x: Var<'g>, index: usize| pick(x, 3, index)?.reshape([x.size(0)?, x.size(1)?, x.size(2)? * x.size(4)?]);
+    let (queries, keys) = (c.input(0)?, c.optional(1)?);
+    let operands = match keys {
+        None => [unpacked(queries, 0)?, unpacked(queries, 1)?, unpacked(queries, 2)?],
+        Some(keys) if keys.rank() == 5 => [queries, unpacked(keys, 0)?, unpacked(keys, 1)?],
+        Some(keys) => [queries, keys, c.input(2)?],
+    };
+    let operand = |index: usize| {
+        let x = operands[index];
+        // Keys and values that come with their heads split off have had their bias added.
+        let bias = c.optional(3)?.filter(|_| x.rank() == 3);
+        let bias = bias.map(|bias| bias.slice(0, operands[0].size(2)? * index, x.size(2)?, 1)).transpose()?;
+        headed(c, biased(x, bias)?, "num_heads")
+    };
+    let mut heads = Heads::new(operand(0)?, operand(1)?, operand(2)?);
+    let past = heads.prepend(c.optional(6)?, c.optional(7)?)?;
+    if c.wants(3) {
+        return Err(unsupported!("the output of the scores"));
+    }
+    Ok(vec![masked_attention(c, &mut heads, past, 4, 5)?, heads.keys, heads.values])
+}
+
+/// The cache grows by the new positions in each call. Each sequence's keys are packed at its front, and `seqlens_k`
+/// has the index of the last.
+fn group_query_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
+    refuse_extras(c, 12, &["qk_output", "sliding_window_cache"])?;
+    let mut heads = grouped_heads(c)?;
+    let (new, last) = (heads.queries.size(2)?, c.input(5)?.cast(DType::I64)?.reshape([-1, 1, 1, 1])?);
+    // A first prompt is padded at its end, so its queries start at 0 however long it is.
+    let first = (last - (&new - 1))?.relu()?;
+    let interleaved = c.flag("rotary_interleaved", false)?;
+    if c.flag("do_rotary", false)? {
+        let places = c.optional(9)?.map_or_else(|| first.reshape([-1, 1])? + c.g.iota(&new), Ok)?;
+        let rotate = |x| rotated(x, rotary_tables(c, 7)?, Some(places), interleaved);
+        (heads.queries, heads.keys) = (rotate(heads.queries)?, rotate(heads.keys)?);
+    }
+    let fresh = (heads.keys, heads.values);
+    heads.prepend(c.optional(3)?, c.optional(4)?)?;
+    (heads.keys, heads.values) = (packed(heads.keys, fresh.0, first)?, packed(heads.values, fresh.1, first)?);
+
+    let (distances, window) = (heads.distances(first)?, c.int("local_window_size", -1)?);
+    let is_visible = distances.greater_or_equal(0)?.or(!c.flag("causal", true)?)?;
+    let is_visible = is_visible.and(distances.less(if window > 0 { window } else { i64::MAX }))?;
+    heads.mask(
+        is_visible.and(heads.key_positions()?.less_or_equal(last.maximum(first + (new - 1))))?,
+        f64::NEG_INFINITY,
+    )?;
+    c.optional(10)?.map(|bias| heads.add_bias(bias)).transpose()?;
+
+    let logits = biased(soft_capped(heads.scores(scale(c, &heads)?)?, c.float("softcap", 0.0)?)?, heads.bias)?;
+    Ok(vec![softmax_with_sink(c, logits)?.matmul_by_heads(heads.values)?.merge_heads()?, heads.keys, heads.values])
+}
+
+fn grouped_heads<'g>(c: &Call<'_, 'g>) -> Result<Heads<'g>> {
+    let (many, few) = (c.count("num_heads", None)?, c.count("kv_num_heads", None)?);
+    if c.has(1) {
+        return Ok(Heads::new(
+            c.input(0)?.split_heads(many)?,
+            c.input(1)?.split_heads(few)?,
+            c.input(2)?.split_heads(few)?,
+        ));
+    }
+    let parts = split_into(c.input(0)?.split_heads(many + 2 * few)?, 1, &shape![many, few, few])?;
+    Ok(Heads::new(parts[0], parts[1], parts[2]))
+}
+
+/// The cache with the `fresh` positions at `first` in each sequence, and zeros after them.
+fn packed<'g>(cache: Var<'g>, fresh: Var<'g>, first: Var<'g>) -> Result<Var<'g>> {
+    if cache == fresh {
+        return Ok(cache);
+    }
+    let (places, count) = (positions(cache, 2)?, fresh.size(2)?);
+    let index = (places - first)?;
+    let rows = index.clamp(0, &count - 1)?.broadcast_to([&cache.shape()[..3], &[Size::ONE]].concat())?;
+    index.less(0)?.select(cache, index.less(count)?.select(fresh.gather_nd(rows, 2)?, 0))
+}
+
+/// A sink is one more score for each head, whose share of the softmax goes to no value.
+fn softmax_with_sink<'g>(c: &Call<'_, 'g>, logits: Var<'g>) -> Result<Var<'g>> {
+    let is_smooth = c.int("smooth_softmax", -1)? == 1;
+    let sink = match c.optional(11)? {
+        Some(sinks) => sinks.reshape([-1, 1, 1])?,
+        None if is_smooth => c.g.scalar(logits.dtype(), 0)?,
+        None => return logits.softmax(-1),
+    };
+    let column = sink.broadcast_to([&logits.shape()[..3], &[Size::ONE]].concat())?;
+    c.g.concat(&[logits, column], 3)?.softmax(-1)?.slice(3, 0, logits.size(3)?, 1)
+}
+
+fn rotary_embedding<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    refuse_extras(c, 4, &["is_packed_batching"])?;
+    if c.float("scale", 1.0)? != 1.0 {
+        return Err(unsupported!("a scale other than 1"));
+    }
+    let (x, tables, count) = (c.input(0)?, rotary_tables(c, 2)?, c.int("num_heads", 0)?);
+    let heads = match x.rank() {
+        4 => x,
+        _ if count > 0 => x.split_heads(count)?,
+        _ => x.split_heads(x.size(-1)? / (tables[0].size(-1)? * 2))?,
+    };
+    // A lone position is that of the first token.
+    let places = if c.input(1)?.rank() == 2 { c.input(1)? } else { (c.scalar(1)? + c.g.iota(heads.size(2)?))? };
+    let y = rotated(heads, tables, Some(places), c.flag("interleaved", false)?)?;
+    if x.rank() == 3 { y.merge_heads() } else { Ok(y) }
+}

@@ -1,0 +1,216 @@
+//! Quantisation. Products of integers are exact, in `I32`.
+
+use ferrule_graph::{DType, Result, Scalar, Size, Var, shape};
+
+use super::activations::{along_rows_since, leaky_relu};
+use super::linear::transposed_if;
+use super::packing::unpack_bits;
+use super::windows::{average_pool, convolve, with_channel_bias};
+use super::{Operator, axes_from, biased, many, one, per_channel, widened};
+use crate::error::{ensure, unsupported};
+use crate::lower::Call;
+
+pub(super) const OPERATORS: &[Operator] = &[
+    one("QuantizeLinear", quantize_linear),
+    one("DequantizeLinear", dequantize_linear),
+    many("DynamicQuantizeLinear", |c| Ok(quantize_dynamically(c.input(0)?)?.into())),
+    one("MatMulInteger", |c| integer_matmul([c.input(0)?, c.input(1)?], [c.optional(2)?, c.optional(3)?])),
+    one("ConvInteger", |c| integer_conv(c, [c.input(0)?, c.input(1)?], [c.optional(2)?, c.optional(3)?])),
+    one("QLinearMatMul", qlinear_matmul),
+    one("QLinearConv", qlinear_conv),
+    one("com.microsoft.QuantizeLinear", quantize_linear),
+    one("com.microsoft.DequantizeLinear", dequantize_linear),
+    one("com.microsoft.DynamicQuantizeMatMul", dynamic_quantize_matmul),
+    one("com.microsoft.MatMulIntegerToFloat", matmul_integer_to_float),
+    one("com.microsoft.QGemm", qgemm),
+    one("com.microsoft.MatMulNBits", matmul_n_bits),
+    one("com.microsoft.GatherBlockQuantized", gather_block_quantized),
+    one("com.microsoft.QLinearAdd", |c| requantized(c, 6, (real(c, 0)? + real(c, 3))?)),
+    one("com.microsoft.QLinearMul", |c| requantized(c, 6, (real(c, 0)? * real(c, 3))?)),
+    one("com.microsoft.QLinearSigmoid", |c| requantized(c, 3, real(c, 0)?.sigmoid()?)),
+    one("com.microsoft.QLinearLeakyRelu", |c| requantized(c, 3, leaky_relu(real(c, 0)?, c.float("alpha", 0.01)?)?)),
+    one("com.microsoft.QLinearSoftmax", |c| {
+        requantized(c, 3, along_rows_since(c, c.required_int("opset")?, real(c, 0)?, Var::softmax)?)
+    }),
+    one("com.microsoft.QLinearWhere", |c| requantized(c, 7, c.input(0)?.select(real(c, 1)?, real(c, 4))?)),
+    one("com.microsoft.QLinearConcat", qlinear_concat),
+    one("com.microsoft.QLinearAveragePool", |c| qlinear_pool(c, |x| average_pool(c, x))),
+    one("com.microsoft.QLinearGlobalAveragePool", |c| {
+        qlinear_pool(c, |x| x.reduce(ferrule_graph::ReduceOp::Mean, &axes_from(x, 2)))
+    }),
+];
+
+/// A scale or zero point for the whole tensor, for each index along an axis, or for each block of indices, shaped to
+/// broadcast against `x`.
+fn spread<'g>(c: &Call<'_, 'g>, parameter: Var<'g>, x: Var<'g>) -> Result<Var<'g>> {
+    let (axis, block) = (c.int("axis", 1)?, c.int("block_size", 0)?);
+    if block > 0 {
+        return by_blocks(parameter, axis, block, &x.size(axis)?);
+    }
+    if Size::product(&parameter.shape()) == 1 {
+        return parameter.reshape([0; 0]);
+    }
+    parameter.reshape(super::slicing::positions(x, axis)?.shape())
+}
+
+fn by_blocks<'g>(parameter: Var<'g>, axis: i64, block: i64, len: &Size) -> Result<Var<'g>> {
+    parameter.repeat_each(axis, block)?.slice(axis, 0, len, 1)
+}
+
+/// `x` minus its zero point, in `I32`.
+fn centered<'g>(x: Var<'g>, zero: Option<Var<'g>>) -> Result<Var<'g>> {
+    let is_zero =
+        |zero: &Var<'_>| zero.is_constant() && zero.fix_value().is_ok_and(|z| z.bytes().iter().all(|&b| b == 0));
+    zero.filter(|zero| !is_zero(zero)).map_or(x.cast(DType::I32), |zero| x.cast(DType::I32)? - zero.cast(DType::I32))
+}
+
+/// Rounds `steps`, shifts it by the zero point and limits it to `range`.
+fn saturated<'g>(steps: Var<'g>, zero: Option<Var<'g>>, dtype: DType, range: [Scalar; 2]) -> Result<Var<'g>> {
+    ensure!(dtype.is_integer(), "cannot quantise to {dtype}");
+    biased(widened(steps)?.round()?, zero)?.clamp(range[0], range[1])?.cast(dtype)
+}
+
+fn quantized<'g>(steps: Var<'g>, zero: Option<Var<'g>>, dtype: DType) -> Result<Var<'g>> {
+    saturated(steps, zero, dtype, [Scalar::lowest(dtype), Scalar::highest(dtype)])
+}
+
+fn quantize_linear<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    c.ignore(&["saturate"]);
+    let (x, scale) = (c.input(0)?, c.input(1)?);
+    let zero = c.optional(2)?.map(|zero| spread(c, zero, x)).transpose()?;
+    let precision = c.dtype("precision")?.unwrap_or(if scale.dtype().is_float() { scale.dtype() } else { DType::F64 });
+    let steps = (x.cast(precision)? / spread(c, scale, x)?.cast(precision))?;
+    quantized(steps, zero, c.dtype("output_dtype")?.or(zero.map(Var::dtype)).unwrap_or(DType::U8))
+}
+
+fn dequantize_linear<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let (x, scale) = (c.codes(0)?, c.input(1)?);
+    let zero = c.has(2).then(|| spread(c, c.codes(2)?, x)).transpose()?;
+    let wide = spread(c, widened(scale)?, x)?;
+    (centered(x, zero)?.cast(wide.dtype())? * wide)?.cast(c.dtype("output_dtype")?.unwrap_or(scale.dtype()))
+}
+
+/// The codes, the scale and the zero point that cover the range of `x` and zero.
+fn quantize_dynamically(x: Var<'_>) -> Result<[Var<'_>; 3]> {
+    let all = axes_from(x, 0);
+    let (low, high) = (x.min(&all)?.minimum(0)?, x.max(&all)?.relu()?);
+    let scale = high.greater(low)?.select(((high - low)? / 255)?, 1)?;
+    let zero = quantized(((-low)? / scale)?, None, DType::U8)?;
+    Ok([quantized((x / scale)?, Some(zero), DType::U8)?, scale, zero])
+}
+
+/// A vector on the left of a product has one value for each row.
+fn per_row(parameter: Var<'_>) -> Result<Var<'_>> {
+    if parameter.rank() == 1 && parameter.size(0)? != 1 { parameter.unsqueeze(1) } else { Ok(parameter) }
+}
+
+fn integer_matmul<'g>([a, b]: [Var<'g>; 2], [a_zero, b_zero]: [Option<Var<'g>>; 2]) -> Result<Var<'g>> {
+    centered(a, a_zero.map(per_row).transpose()?)?.matmul(centered(b, b_zero)?)
+}
+
+fn integer_conv<'g>(c: &Call<'_, 'g>, [x, w]: [Var<'g>; 2], [x_zero, w_zero]: [Option<Var<'g>>; 2]) -> Result<Var<'g>> {
+    let per_filter = w_zero.map(|zero| per_channel(zero, w.rank() + 1)).transpose()?;
+    convolve(c, centered(x, x_zero)?, centered(w, per_filter)?)
+}
+
+/// Integer sums times the product of two scales.
+fn rescaled<'g>(sums: Var<'g>, a: Var<'g>, b: Var<'g>) -> Result<Var<'g>> {
+    sums.cast(DType::F32)? * (a.cast(DType::F32)? * b.cast(DType::F32))
+}
+
+/// The input `first`, with the scale and the zero point that follow it applied.
+fn real<'g>(c: &Call<'_, 'g>, first: usize) -> Result<Var<'g>> {
+    centered(c.input(first)?, c.optional(first + 2)?)?.cast(DType::F32)? * c.input(first + 1)
+}
+
+/// `y` in the scale of input `scale` and the zero point after it.
+fn requantized<'g>(c: &Call<'_, 'g>, scale: usize, y: Var<'g>) -> Result<Var<'g>> {
+    let zero = c.optional(scale + 1)?;
+    quantized((y / c.input(scale)?.cast(DType::F32))?, zero, zero.map_or(c.input(0)?.dtype(), Var::dtype))
+}
+
+fn qlinear_matmul<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let sums = integer_matmul([c.input(0)?, c.input(3)?], [c.optional(2)?, c.optional(5)?])?;
+    requantized(c, 6, rescaled(sums, per_row(c.input(1)?)?, c.input(4)?)?)
+}
+
+fn qlinear_conv<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let sums = integer_conv(c, [c.input(0)?, c.input(3)?], [c.optional(2)?, c.optional(5)?])?;
+    let per_filter = per_channel(c.input(4)?, sums.rank())?;
+    requantized(c, 6, rescaled(with_channel_bias(sums, c.optional(8)?)?, c.input(1)?, per_filter)?)
+}
+
+fn dynamic_quantize_matmul<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let [a, scale, zero] = quantize_dynamically(c.input(0)?)?;
+    let sums = integer_matmul([a, c.input(1)?], [Some(zero), c.optional(3)?])?;
+    biased(rescaled(sums, scale, c.input(2)?)?, c.optional(4)?)
+}
+
+fn matmul_integer_to_float<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let sums = integer_matmul([c.input(0)?, c.input(1)?], [c.optional(4)?, c.optional(5)?])?;
+    biased(rescaled(sums, c.input(2)?, c.input(3)?)?, c.optional(6)?)?.cast(c.input(2)?.dtype())
+}
+
+fn qgemm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let operands = [transposed_if(c, "transA", c.input(0)?)?, transposed_if(c, "transB", c.input(3)?)?];
+    let sums = biased(integer_matmul(operands, [c.optional(2)?, c.optional(5)?])?, c.optional(6)?)?;
+    let y = rescaled(sums, (c.input(1)? * c.float("alpha", 1.0)?)?, c.input(4)?)?;
+    if c.has(7) { requantized(c, 7, y) } else { Ok(y) }
+}
+
+fn qlinear_concat<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let parts = (2..c.values().len()).step_by(3).map(|first| real(c, first)).collect::<Result<Vec<_>>>()?;
+    requantized(c, 0, c.g.concat(&parts, c.required_int("axis")?)?)
+}
+
+fn qlinear_pool<'g>(c: &Call<'_, 'g>, pool: impl FnOnce(Var<'g>) -> Result<Var<'g>>) -> Result<Var<'g>> {
+    let x = real(c, 0)?;
+    if !c.flag("channels_last", false)? {
+        return requantized(c, 3, pool(x)?);
+    }
+    let last = x.axis(-1)?;
+    let pooled = pool(super::sampling::channels_first(x)?)?;
+    requantized(c, 3, pooled.permute(&[0].into_iter().chain(2..=last).chain([1]).collect::<Vec<_>>())?)
+}
+
+/// The weights stay packed, as `[outputs, blocks, bytes]`, and are expanded in each call.
+fn matmul_n_bits<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    c.ignore(&["accuracy_level"]);
+    if c.has(4) || c.flag("weight_prepacked", false)? {
+        return Err(unsupported!("a reordered or prepacked weight"));
+    }
+    let (inputs, outputs) = (c.count("K", None)?, c.count("N", None)?);
+    let (bits, block) = (c.count("bits", Some(4))?, c.count("block_size", None)?);
+    let (x, blocks) = (c.input(0)?, inputs.div_ceil(block));
+    let per_block = |parameter: Var<'g>| parameter.reshape([outputs, blocks, 1])?.cast(x.dtype());
+    let codes = unpack_bits(c.input(1)?.reshape(shape![outputs, blocks, -1])?, bits, &block.into())?;
+    let zero = match c.optional(3)? {
+        Some(zero) if zero.dtype().is_float() => per_block(zero)?,
+        Some(zero) => per_block(unpack_bits(zero.reshape(shape![outputs, -1])?, bits, &blocks.into())?)?,
+        None => c.g.scalar(x.dtype(), 1 << (bits - 1))?,
+    };
+    let weights = ((codes.cast(x.dtype())? - zero)? * per_block(c.input(2)?))?.reshape([outputs, blocks * block])?;
+    biased(x.matmul(weights.slice(1, 0, inputs, 1)?.transpose(0, 1)?)?, c.optional(5)?)
+}
+
+/// Only the gathered rows are expanded. Bytes hold `bits` to a code along the last axis; 4-bit types hold one each.
+fn gather_block_quantized<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let (data, indices, scales) = (c.codes(0)?, c.input(1)?, c.input(2)?);
+    let (bits, block) = (c.count("bits", Some(4))?, c.count("block_size", Some(128))?);
+    let (gathered, quantized) = (data.axis(c.int("gather_axis", 0)?)?, data.axis(c.int("quantize_axis", 1)?)?);
+    if quantized <= gathered {
+        return Err(unsupported!("quantising along or before the gathered axis"));
+    }
+    let (is_packed, axis) = (c.input(0).is_ok(), quantized as i64 - data.rank() as i64);
+    let rows = |table: Var<'g>, len: Size| {
+        let rows = table.gather(gathered as i64, indices)?;
+        if is_packed { unpack_bits(rows, bits, &len) } else { Ok(rows) }
+    };
+    let codes = rows(data, data.size(-1)? * 8 / bits)?;
+    let spread = |parameter: Var<'g>| by_blocks(parameter, axis, block as i64, &codes.size(axis)?);
+    let zero = match c.has(3) {
+        true => spread(rows(c.codes(3)?, scales.size(-1)?)?)?,
+        false => c.g.scalar(DType::I32, if is_packed { 1 << (bits - 1) } else { 0 })?,
+    };
+    centered(codes, Some(zero))?.cast(scales.dtype())? * spread(scales.gather(gathered as i64, indices)?)
+}

@@ -1,0 +1,86 @@
+//! Random numbers, as a hash of the seed and each element's position. A model gives the same ones in every call.
+
+use std::f64::consts::TAU;
+
+use ferrule_graph::{BinaryOp, DType, ReduceOp, Result, Size, Var, shape};
+
+use super::{Operator, many, one, widened};
+use crate::error::{ensure, invalid};
+use crate::lower::Call;
+
+pub(super) const OPERATORS: &[Operator] = &[
+    one("RandomUniform", |c| shaped(c, uniform)),
+    one("RandomUniformLike", |c| like(c, uniform)),
+    one("RandomNormal", |c| shaped(c, normal)),
+    one("RandomNormalLike", |c| like(c, normal)),
+    one("Bernoulli", |c| like(c, |c, shape| unit(c, shape, seed(c)?)?.less(c.input(0)?.cast(DType::F32)))),
+    one("Multinomial", multinomial),
+    many("Dropout", dropout),
+];
+
+type Distribution = for<'g> fn(&Call<'_, 'g>, &[Size]) -> Result<Var<'g>>;
+
+/// Nodes without a seed get one from their name, so that they differ.
+fn seed(c: &Call<'_, '_>) -> Result<u32> {
+    Ok(c.optional_float("seed")?.map_or_else(|| name_seed(c), |seed| (seed as f32).to_bits()))
+}
+
+/// The FNV-1a hash.
+fn name_seed(c: &Call<'_, '_>) -> u32 {
+    c.name().bytes().fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
+}
+
+/// MurmurHash3's finaliser: a bijection in which each bit changes about half of the others.
+fn scrambled<'g>(x: Var<'g>) -> Result<Var<'g>> {
+    let folded = |x: Var<'g>, bits: i32| x.xor(x.binary(BinaryOp::ShiftRight, bits));
+    folded((folded((folded(x, 16)? * 0x85eb_ca6b_i64)?, 13)? * 0xc2b2_ae35_i64)?, 16)
+}
+
+/// `F32` numbers that are uniform strictly between 0 and 1.
+fn unit<'g>(c: &Call<'_, 'g>, shape: &[Size], seed: u32) -> Result<Var<'g>> {
+    let key = scrambled((c.g.scalar(DType::U32, i64::from(seed))? + 0x9e37_79b9_i64)?)?;
+    let bits = scrambled(scrambled((c.g.iota(Size::product(shape))?.cast(DType::U32)? + key)?)?.xor(key)?)?;
+    ((bits.binary(BinaryOp::ShiftRight, 9)?.cast(DType::F32)? + 0.5)? / (1 << 23))?.reshape(shape)
+}
+
+fn uniform<'g>(c: &Call<'_, 'g>, shape: &[Size]) -> Result<Var<'g>> {
+    let low = c.float("low", 0.0)?;
+    (unit(c, shape, seed(c)?)? * (c.float("high", 1.0)? - low))? + low
+}
+
+/// The Box–Muller transform.
+fn normal<'g>(c: &Call<'_, 'g>, shape: &[Size]) -> Result<Var<'g>> {
+    let radius = (unit(c, shape, seed(c)?)?.log()? * -2)?.sqrt()?;
+    let angle = (unit(c, shape, !seed(c)?)? * TAU)?;
+    ((radius * angle.cos())? * c.float("scale", 1.0)?)? + c.float("mean", 0.0)?
+}
+
+fn shaped<'g>(c: &Call<'_, 'g>, distribution: Distribution) -> Result<Var<'g>> {
+    let shape = c.ints("shape")?.ok_or_else(|| invalid!("the attribute \"shape\" is missing"))?;
+    ensure!(shape.iter().all(|&size| size >= 0), "a size in {shape:?} is negative");
+    distribution(c, &shape.iter().map(Size::from).collect::<Vec<_>>())?.cast(c.dtype("dtype")?.unwrap_or(DType::F32))
+}
+
+fn like<'g>(c: &Call<'_, 'g>, distribution: Distribution) -> Result<Var<'g>> {
+    let x = c.input(0)?;
+    distribution(c, &x.shape())?.cast(c.dtype("dtype")?.unwrap_or(x.dtype()))
+}
+
+/// The greatest of the log-probabilities plus Gumbel noise is a sample.
+fn multinomial<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let logits = c.ranked(0, 2)?.cast(DType::F32)?;
+    let shape = shape![logits.size(0)?, c.count("sample_size", Some(1))?, logits.size(1)?];
+    let noisy = (logits.unsqueeze(1)? - (-unit(c, &shape, seed(c)?)?.log()?)?.log())?;
+    noisy.reduce(ReduceOp::ArgMax, &[2])?.squeeze(&[2])?.cast(c.dtype("dtype")?.unwrap_or(DType::I32))
+}
+
+fn dropout<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
+    c.ignore(&["ratio", "is_test"]);
+    let (x, seed) = (c.input(0)?, c.optional_int("seed")?.map_or_else(|| name_seed(c), |seed| seed as u32));
+    if !c.has(2) || c.fixed_int(2)? == 0 {
+        return Ok(vec![x, c.g.full(if c.opset < 10 { x.dtype() } else { DType::Bool }, x.shape(), 1)?]);
+    }
+    let ratio = if c.has(1) { c.scalar(1)? } else { c.g.scalar(DType::F32, 0.5)? };
+    let (is_kept, wide) = (unit(c, &x.shape(), seed)?.greater_or_equal(ratio.cast(DType::F32))?, widened(x)?);
+    Ok(vec![is_kept.select((wide / (1.0 - ratio.cast(wide.dtype())?))?, 0)?.cast(x.dtype())?, is_kept])
+}

@@ -1,0 +1,192 @@
+//! Recurrent layers, unrolled over the length of the sequence. The inputs' share of all steps is one product.
+
+use ferrule_graph::{DType, Result, Size, Var, shape};
+
+use super::activations::{elu, hard_sigmoid, leaky_relu, softplus, softsign};
+use super::control::{stack, steps};
+use super::sampling::pick;
+use super::{Operator, biased, many, widened};
+use crate::error::{ensure, unsupported};
+use crate::lower::Call;
+
+pub(super) const OPERATORS: &[Operator] = &[
+    many("RNN", |c| recur(c, &Kind { gates: 1, states: 1, activations: &["Tanh"], step: rnn })),
+    many("GRU", |c| recur(c, &Kind { gates: 3, states: 1, activations: &["Sigmoid", "Tanh"], step: gru })),
+    many("LSTM", |c| recur(c, &Kind { gates: 4, states: 2, activations: &["Sigmoid", "Tanh", "Tanh"], step: lstm })),
+];
+
+struct Kind {
+    gates: usize,
+    states: usize,
+    /// The defaults, for one direction.
+    activations: &'static [&'static str],
+    step: Step,
+}
+
+/// From the input's share of the gates and the states, to the new states. The first is the output.
+type Step = for<'g> fn(&Call<'_, 'g>, &Cell<'g>, Var<'g>, &[Var<'g>]) -> Result<Vec<Var<'g>>>;
+
+/// An activation function's name, in lower case, and its two parameters.
+type Activation = (String, f64, f64);
+
+/// The weights and functions of one direction.
+struct Cell<'g> {
+    hidden: Size,
+    /// `[hidden, gates·hidden]`.
+    weights: Var<'g>,
+    bias: Option<Var<'g>>,
+    peepholes: Option<Var<'g>>,
+    activations: Vec<Activation>,
+    clip: Option<f64>,
+}
+
+impl<'g> Cell<'g> {
+    /// `count` gates from `first` on, along the last axis.
+    fn gates(&self, x: Var<'g>, first: usize, count: usize) -> Result<Var<'g>> {
+        x.slice(-1, &self.hidden * first, &self.hidden * count, 1)
+    }
+
+    /// The share of `state` in some gates.
+    fn recurrence(&self, state: Var<'g>, first: usize, count: usize) -> Result<Var<'g>> {
+        let bias = self.bias.map(|bias| self.gates(bias, first, count)).transpose()?;
+        biased(state.matmul(self.gates(self.weights, first, count)?)?, bias)
+    }
+
+    fn activate(&self, index: usize, x: Var<'g>) -> Result<Var<'g>> {
+        self.function(index, self.clip.map_or(Ok(x), |clip| x.clamp(-clip, clip))?)
+    }
+
+    fn function(&self, index: usize, x: Var<'g>) -> Result<Var<'g>> {
+        let &(ref name, alpha, beta) = &self.activations[index];
+        match name.as_str() {
+            "relu" => x.relu(),
+            "tanh" => x.tanh(),
+            "sigmoid" => x.sigmoid(),
+            "affine" => (x * alpha)? + beta,
+            "leakyrelu" => leaky_relu(x, alpha),
+            "thresholdedrelu" => x.greater(alpha)?.select(x, 0),
+            "scaledtanh" => (x * beta)?.tanh()? * alpha,
+            "hardsigmoid" => hard_sigmoid(x, alpha, beta),
+            "elu" => elu(x, alpha),
+            "softsign" => softsign(x),
+            "softplus" => softplus(x),
+            _ => Err(unsupported!("the activation {name:?}")),
+        }
+    }
+}
+
+fn rnn<'g>(_: &Call<'_, 'g>, cell: &Cell<'g>, input: Var<'g>, states: &[Var<'g>]) -> Result<Vec<Var<'g>>> {
+    Ok(vec![cell.activate(0, (input + cell.recurrence(states[0], 0, 1))?)?])
+}
+
+/// The gates are update, reset and candidate.
+fn gru<'g>(c: &Call<'_, 'g>, cell: &Cell<'g>, input: Var<'g>, states: &[Var<'g>]) -> Result<Vec<Var<'g>>> {
+    let state = states[0];
+    let both = cell.activate(0, (cell.gates(input, 0, 2)? + cell.recurrence(state, 0, 2))?)?;
+    let (update, reset) = (cell.gates(both, 0, 1)?, cell.gates(both, 1, 1)?);
+    let recalled = match c.flag("linear_before_reset", false)? {
+        true => reset * cell.recurrence(state, 2, 1),
+        false => cell.recurrence((reset * state)?, 2, 1),
+    };
+    let candidate = cell.activate(1, (cell.gates(input, 2, 1)? + recalled)?)?;
+    Ok(vec![(((1.0 - update)? * candidate)? + update * state)?])
+}
+
+/// The gates are input, output, forget and candidate.
+fn lstm<'g>(c: &Call<'_, 'g>, cell: &Cell<'g>, input: Var<'g>, states: &[Var<'g>]) -> Result<Vec<Var<'g>>> {
+    let all = (input + cell.recurrence(states[0], 0, 4))?;
+    let gate = |index: usize, memory: Var<'g>| {
+        let glimpse = cell.peepholes.map(|peepholes| cell.gates(peepholes, index, 1)? * memory).transpose()?;
+        cell.activate(0, biased(cell.gates(all, index, 1)?, glimpse)?)
+    };
+    let admitted = gate(0, states[1])?;
+    let kept = if c.flag("input_forget", false)? { 1.0 - admitted } else { gate(2, states[1]) }?;
+    let memory = ((kept * states[1])? + admitted * cell.activate(1, cell.gates(all, 3, 1)?))?;
+    Ok(vec![(gate(1, memory)? * cell.function(2, memory))?, memory])
+}
+
+/// The functions of all directions. Each takes the next of the listed parameters, if it has any.
+fn activations(c: &Call<'_, '_>, kind: &Kind, directions: usize) -> Result<Vec<Activation>> {
+    let names: Vec<String> = match c.texts("activations")? {
+        Some(names) => names.iter().map(|name| name.to_lowercase()).collect(),
+        None => kind.activations.repeat(directions).iter().map(|name| name.to_lowercase()).collect(),
+    };
+    ensure!(names.len() >= kind.activations.len() * directions, "{} activations are too few", names.len());
+    let mut alphas = c.floats("activation_alpha")?.unwrap_or_default().iter();
+    let mut betas = c.floats("activation_beta")?.unwrap_or_default().iter();
+    let with_parameters = |name: String| {
+        let (alpha, beta) = match name.as_str() {
+            "affine" => (Some(1.0), Some(0.0)),
+            "scaledtanh" => (Some(1.0), Some(1.0)),
+            "hardsigmoid" => (Some(0.2), Some(0.5)),
+            "leakyrelu" => (Some(0.01), None),
+            "thresholdedrelu" | "elu" => (Some(1.0), None),
+            _ => (None, None),
+        };
+        let alpha = alpha.map_or(0.0, |default| *alphas.next().unwrap_or(&default));
+        (name, alpha.into(), beta.map_or(0.0, |default| *betas.next().unwrap_or(&default)).into())
+    };
+    Ok(names.into_iter().map(with_parameters).collect())
+}
+
+fn recur<'g>(c: &Call<'_, 'g>, kind: &Kind) -> Result<Vec<Var<'g>>> {
+    c.ignore(&["hidden_size", "linear_before_reset", "input_forget"]);
+    let choices: [(&str, &[bool]); 3] =
+        [("forward", &[false]), ("reverse", &[true]), ("bidirectional", &[false, true])];
+    let (directions, batch_first) = (c.choice("direction", &choices)?, c.flag("layout", false)?);
+    let functions = activations(c, kind, directions.len())?;
+    let run = |((index, &reverse), functions): ((usize, &bool), &[Activation])| {
+        one_direction(c, kind, index, reverse, functions.into())
+    };
+    let runs = directions.iter().enumerate().zip(functions.chunks(kind.activations.len())).map(run);
+    let runs = runs.collect::<Result<Vec<_>>>()?;
+    let output = |index: usize| {
+        let joined = stack(c.g, &runs.iter().map(|run| run[index]).collect::<Vec<_>>(), -3)?;
+        let order: &[usize] = if index == 0 { &[2, 0, 1, 3] } else { &[1, 0, 2] };
+        if batch_first { joined.permute(order)? } else { joined }.cast(c.input(0)?.dtype())
+    };
+    (0..=kind.states).map(output).collect()
+}
+
+/// The outputs of all steps, and then the last states.
+fn one_direction<'g>(
+    c: &Call<'_, 'g>,
+    kind: &Kind,
+    direction: usize,
+    reverse: bool,
+    activations: Vec<Activation>,
+) -> Result<Vec<Var<'g>>> {
+    let batch_first = c.flag("layout", false)?;
+    let x = widened(c.ranked(0, 3)?)?.transpose(0, batch_first.into())?;
+    let own = |index: usize, axis: i64| c.optional(index)?.map(|all| widened(pick(all, axis, direction)?)).transpose();
+    let matrix = |index: usize| widened(pick(c.ranked(index, 3)?, 0, direction)?)?.transpose(0, 1);
+    let (batch, hidden) = (x.size(1)?, c.input(2)?.size(2)?);
+    let width = &hidden * kind.gates;
+    let bias = |half: usize| own(3, 0)?.map(|both| both.slice(0, &width * half, &width, 1)).transpose();
+    let zeros = c.g.full(x.dtype(), shape![batch, hidden], 0)?;
+    let cell = Cell {
+        hidden,
+        weights: matrix(2)?,
+        bias: bias(1)?,
+        peepholes: own(7, 0)?,
+        activations,
+        clip: c.optional_float("clip")?,
+    };
+
+    let inputs = biased(x.matmul(matrix(1)?)?, bias(0)?)?;
+    let initial = |state: usize| Ok(own(5 + state, batch_first.into())?.unwrap_or(zeros));
+    let mut states = (0..kind.states).map(initial).collect::<Result<Vec<_>>>()?;
+    let lens = c.optional(4)?.map(|lens| lens.cast(DType::I64)?.unsqueeze(1)).transpose()?;
+    let len = steps(c.g, &x.size(0)?)?;
+    let mut outputs = vec![zeros; len as usize];
+    for step in (0..len).map(|step| if reverse { len - 1 - step } else { step }) {
+        let next = (kind.step)(c, &cell, pick(inputs, 0, step)?, &states)?;
+        // A sequence that has ended keeps its state, and gives zeros.
+        let while_running =
+            |new: Var<'g>, old: Var<'g>| lens.map_or(Ok(new), |lens| lens.greater(step)?.select(new, old));
+        outputs[step as usize] = while_running(next[0], zeros)?;
+        states = next.into_iter().zip(states).map(|(new, old)| while_running(new, old)).collect::<Result<_>>()?;
+    }
+    let all = if len == 0 { zeros.unsqueeze(0)?.slice(0, 0, 0, 1) } else { stack(c.g, &outputs, 0) }?;
+    Ok([vec![all], states].concat())
+}

@@ -1,0 +1,203 @@
+//! Resizing. Scales are read as the simplest fractions that they round from, so that places are exact.
+
+use ferrule_graph::{DType, Interpolation, Resampling, Result, Size, Var};
+
+use super::slicing::positions;
+use super::{Operator, axes_from, one, sizes::is_at_most, widened};
+use crate::error::{ensure, invalid};
+use crate::lower::{Call, quotient};
+
+pub(super) const OPERATORS: &[Operator] = &[one("Resize", resize), one("Upsample", resize)];
+
+/// What becomes of one axis.
+struct Axis {
+    axis: i64,
+    from: Size,
+    to: Size,
+    /// The scale is `up / down`, which need not be `to / from`.
+    up: Size,
+    down: Size,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mapping {
+    HalfPixel,
+    HalfPixelSymmetric,
+    PytorchHalfPixel,
+    AlignCorners,
+    Asymmetric,
+    HalfPixelForNearest,
+    Crop,
+}
+
+const MAPPINGS: &[(&str, Mapping)] = &[
+    ("half_pixel", Mapping::HalfPixel),
+    ("half_pixel_symmetric", Mapping::HalfPixelSymmetric),
+    ("pytorch_half_pixel", Mapping::PytorchHalfPixel),
+    ("align_corners", Mapping::AlignCorners),
+    ("asymmetric", Mapping::Asymmetric),
+    ("tf_half_pixel_for_nn", Mapping::HalfPixelForNearest),
+    ("tf_crop_and_resize", Mapping::Crop),
+];
+
+/// What is added to a place before it is rounded down: halves of an element, and whether a tie stays below.
+type Rounding = (i64, bool);
+
+const FLOOR: Rounding = (0, false);
+const CEIL: Rounding = (2, true);
+const ROUNDINGS: &[(&str, Rounding)] =
+    &[("round_prefer_floor", (1, true)), ("round_prefer_ceil", (1, false)), ("floor", FLOOR), ("ceil", CEIL)];
+
+fn resize<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    use Interpolation::{Cubic, Floor, Linear};
+    let (input, cubic) = (c.input(0)?, Cubic(c.float("cubic_coeff_a", -0.75)?));
+    let filter = c.choice("mode", &[("nearest", Floor), ("linear", Linear), ("bilinear", Linear), ("cubic", cubic)])?;
+    let mapping =
+        if c.opset < 11 { Mapping::Asymmetric } else { c.choice("coordinate_transformation_mode", MAPPINGS)? };
+    let (rounding, filling) = (c.choice("nearest_mode", ROUNDINGS)?, c.float("extrapolation_value", 0.0)?);
+    let (antialias, excludes_outside) = (c.flag("antialias", false)?, c.flag("exclude_outside", false)?);
+
+    let rounds = filter != Floor && !input.dtype().is_float();
+    let mut x = if rounds {
+        input.cast(DType::F32)?
+    } else if filter == Floor {
+        input
+    } else {
+        widened(input)?
+    };
+    let (axes, mut is_inside) = (targets(c, input)?, c.g.scalar(DType::Bool, true)?);
+    let region = if mapping == Mapping::Crop {
+        c.fixed_floats(1)?
+    } else {
+        [0.0, 1.0].map(|end| vec![end; axes.len()]).concat()
+    };
+    ensure!(region.len() == 2 * axes.len(), "the region has {} numbers for {} axes", region.len(), axes.len());
+    for (i, axis) in axes.iter().enumerate() {
+        let ends = [region[i], region[axes.len() + i]];
+        if axis.up == axis.down && axis.from == axis.to && ends == [0.0, 1.0] {
+            continue;
+        }
+        let exact = axis.places(c, mapping, ends);
+        let shrinks = c.opset < 11 && !is_at_most(c.g, &axis.down, &axis.up);
+        let rounding = if c.opset >= 11 {
+            rounding
+        } else if shrinks {
+            CEIL
+        } else {
+            FLOOR
+        };
+        let mut places = if filter == Floor { rounded(&exact, rounding) } else { exact.clone() };
+        places.widening = antialias.then(|| (axis.down.clone(), axis.up.clone()));
+        places.excludes_outside = excludes_outside;
+        x = x.resample(axis.axis, &places, filter)?;
+        if mapping == Mapping::Crop {
+            let scaled = ((positions(x, axis.axis)? * exact.step)? + exact.offset)?;
+            is_inside = is_inside.and(scaled.equal(scaled.clamp(0, (&axis.from - 1) * exact.divisor)))?;
+        }
+    }
+    if mapping == Mapping::Crop {
+        x = is_inside.select(x, c.g.scalar(x.dtype(), filling))?;
+    }
+    if rounds { x.round()? } else { x }.cast(input.dtype())
+}
+
+fn rounded(places: &Resampling, (halves, stays_below): Rounding) -> Resampling {
+    let offset = &places.offset * 2 + &places.divisor * halves - i64::from(stays_below);
+    Resampling::new(places.len.clone(), &places.step * 2, offset, &places.divisor * 2)
+}
+
+impl Axis {
+    fn places(&self, c: &Call<'_, '_>, mapping: Mapping, region: [f64; 2]) -> Resampling {
+        let Self { from, to, up, down, .. } = self;
+        let places = |step: Size, offset: Size, divisor: Size| Resampling::new(to.clone(), step, offset, divisor);
+        match mapping {
+            Mapping::PytorchHalfPixel if !c.g.assume_unequal(to, 1) => places(Size::ZERO, Size::ZERO, Size::ONE),
+            Mapping::HalfPixel | Mapping::PytorchHalfPixel => places(down * 2, down - up, up * 2),
+            Mapping::HalfPixelSymmetric => places(down * 2, (from - 1) * up - (to - 1) * down, up * 2),
+            Mapping::Asymmetric => places(down.clone(), Size::ZERO, up.clone()),
+            Mapping::HalfPixelForNearest => places(down * 2, down.clone(), up * 2),
+            Mapping::AlignCorners => places(from - 1, Size::ZERO, (to - 1).max(1)),
+            Mapping::Crop => {
+                let [(start, p), (end, q)] = region.map(fraction);
+                let (start, end, whole) = ((from - 1) * start * q, (from - 1) * end * p, Size::from(p * q));
+                if c.g.assume_unequal(to, 1) {
+                    places(end - &start, start * (to - 1), whole * (to - 1))
+                } else {
+                    places(Size::ZERO, start + end, whole * 2)
+                }
+            }
+        }
+    }
+}
+
+/// The first convergent of the continued fraction that is the same `f32`, or the last with a modest denominator.
+fn fraction(value: f64) -> (i64, i64) {
+    let value = value.clamp(-1e9, 1e9);
+    let (mut earlier, mut best, mut rest) = ((1, 0), (value.floor() as i64, 1), value);
+    while (best.0 as f64 / best.1 as f64) as f32 != value as f32 {
+        rest = (rest - rest.floor()).recip();
+        let term = rest.min(1e6) as i64;
+        let next = (term * best.0 + earlier.0, term * best.1 + earlier.1);
+        if term == 0 || next.1 > 1 << 16 {
+            break;
+        }
+        (earlier, best) = (best, next);
+    }
+    best
+}
+
+fn targets(c: &Call<'_, '_>, x: Var<'_>) -> Result<Vec<Axis>> {
+    let axes = c.ints("axes")?.map_or_else(|| axes_from(x, 0), <[i64]>::to_vec);
+    let policies = [("stretch", None), ("not_larger", Some(false)), ("not_smaller", Some(true))];
+    let covers = c.choice("keep_aspect_ratio_policy", &policies)?;
+    let sizes = if c.has(3) { c.sizes(3)? } else { Vec::new() };
+    if sizes.is_empty() {
+        return by_scales(c, x, &axes);
+    }
+    ensure!(sizes.len() == axes.len(), "{} sizes do not fit {} axes", sizes.len(), axes.len());
+    let target = |(&axis, to): (&i64, Size)| {
+        let from = x.size(axis)?;
+        let to = followed(c, to, &from)?;
+        let ratio =
+            quotient(&to, &from).map(|up| (up, Size::ONE)).or(quotient(&from, &to).map(|down| (Size::ONE, down)));
+        let (up, down) = ratio.unwrap_or((to.clone(), from.clone()));
+        Ok(Axis { axis, from, to, up, down })
+    };
+    let mut targets = axes.iter().zip(sizes).map(target).collect::<Result<Vec<_>>>()?;
+    if let Some(covers) = covers {
+        let better =
+            |a: (Size, Size), b: (Size, Size)| if is_at_most(c.g, &a.0 * &b.1, &b.0 * &a.1) == covers { b } else { a };
+        let scales = targets.iter().map(|axis| (axis.up.clone(), axis.down.clone()));
+        let (up, down) = scales.reduce(better).unwrap_or((Size::ONE, Size::ONE));
+        for axis in &mut targets {
+            (axis.to, axis.up, axis.down) = ((&axis.from * &up * 2 + &down) / (&down * 2), up.clone(), down.clone());
+        }
+    }
+    Ok(targets)
+}
+
+/// A constant size that is a whole multiple of an overridden one stays that multiple.
+fn followed(c: &Call<'_, '_>, to: Size, from: &Size) -> Result<Size> {
+    let overrides = c.overrides();
+    if !overrides.is_freed(from) || to.known().is_none() {
+        return Ok(to);
+    }
+    let declared = overrides.declared(from);
+    let refuse = || overrides.ambiguous(format_args!("it scales an axis of {declared} to the fixed size {to}"));
+    Ok(from * quotient(&to, &declared).ok_or_else(refuse)?)
+}
+
+fn by_scales(c: &Call<'_, '_>, x: Var<'_>, axes: &[i64]) -> Result<Vec<Axis>> {
+    let scales = match c.floats("scales")? {
+        Some(scales) => scales.iter().map(|&scale| scale.into()).collect(),
+        None => c.fixed_floats(if c.opset < 11 { 1 } else { 2 })?,
+    };
+    ensure!(scales.len() == axes.len(), "{} scales do not fit {} axes", scales.len(), axes.len());
+    let target = |(&axis, scale): (&i64, f64)| {
+        let (up, down) =
+            Some(fraction(scale)).filter(|ratio| ratio.0 > 0).ok_or_else(|| invalid!("a scale is {scale}"))?;
+        let from = x.size(axis)?;
+        Ok(Axis { axis, to: &from * up / down, from, up: up.into(), down: down.into() })
+    };
+    axes.iter().zip(scales).map(target).collect()
+}

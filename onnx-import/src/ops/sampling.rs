@@ -1,0 +1,161 @@
+//! Operators that read pictures at computed places.
+
+use ferrule_graph::{Border, DType, Interpolation, Result, Size, Var, shape};
+
+use super::slicing::positions;
+use super::windows::{kernel_of, with_channel_bias, written_windows};
+use super::{Operator, formula, one, widened};
+use crate::error::ensure;
+use crate::lower::Call;
+
+pub(super) const OPERATORS: &[Operator] = &[
+    one("GridSample", grid_sample),
+    one("com.microsoft.GridSample", grid_sample),
+    one("AffineGrid", affine_grid),
+    one("RoiAlign", roi_align),
+    one("DeformConv", deform_conv),
+];
+
+/// Element `index` along `axis`, without that axis.
+pub(super) fn pick(x: Var<'_>, axis: i64, index: impl Into<Size>) -> Result<Var<'_>> {
+    x.slice(axis, index, 1, 1)?.squeeze(&[axis])
+}
+
+/// Moves the last axis to just after the first.
+pub(super) fn channels_first(x: Var<'_>) -> Result<Var<'_>> {
+    let last = x.axis(-1)?;
+    x.permute(&[0, last].into_iter().chain(1..last).collect::<Vec<_>>())
+}
+
+fn grid_sample<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    use Interpolation::{Cubic, Floor, Linear};
+    let (x, grid, aligns) = (c.input(0)?, widened(c.input(1)?)?, c.flag("align_corners", false)?);
+    let cubic = Cubic(-0.75);
+    let modes = [("linear", Linear), ("bilinear", Linear), ("nearest", Floor), ("cubic", cubic), ("bicubic", cubic)];
+    let (filter, mirror) = (c.choice("mode", &modes)?, if aligns { Border::Reflect } else { Border::Symmetric });
+    let border =
+        c.choice("padding_mode", &[("zeros", None), ("border", Some(Border::Edge)), ("reflection", Some(mirror))])?;
+    let fits = x.rank() > 2 && grid.rank() == x.rank() && c.g.assume_equal(grid.size(-1)?, x.rank() - 2);
+    ensure!(
+        fits && c.g.assume_equal(grid.size(0)?, x.size(0)?),
+        "the grid {} does not fit {}",
+        grid.shape(),
+        x.shape()
+    );
+
+    let coordinate = |axis: usize| {
+        let (unit, size) = ((pick(grid, -1, x.rank() - 1 - axis)? + 1)?, x.size(axis as i64)?);
+        let place = if aligns { (unit * 0.5)? * (size - 1) } else { ((unit * size)? - 1)? * 0.5 }?;
+        if filter == Floor { place.round() } else { Ok(place) }
+    };
+    let coordinates = (2..x.rank()).map(coordinate).collect::<Result<Vec<_>>>()?;
+    let wide = if x.dtype().is_float() { widened(x)? } else { x.cast(DType::F64)? };
+    channels_first(wide.sample(positions(coordinates[0], 0)?, &coordinates, filter, border)?)?.cast(x.dtype())
+}
+
+fn affine_grid<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let (sizes, aligns) = (c.sizes(1)?, c.flag("align_corners", false)?);
+    ensure!(matches!(sizes.len(), 4 | 5), "the size must have 4 or 5 elements, not {}", sizes.len());
+    let (spatial, rank) = (&sizes[2..], sizes.len() - 2);
+    formula(c, |theta| {
+        let matrices = theta.reshape([&sizes[..1], &vec![Size::ONE; rank], &shape![rank, rank + 1]].concat())?;
+        let points = c.g.full(DType::Bool, [spatial, &[Size::ONE]].concat(), false)?;
+        spatial.iter().enumerate().try_fold(pick(matrices, -1, rank)?, |sum, (axis, size)| {
+            let twice = (positions(points, axis as i64)? * 2)?;
+            let (from_start, span) = if aligns { (twice, (size - 1).max(1)) } else { ((twice + 1)?, size.clone()) };
+            let unit = ((from_start - span.clone())?.cast(theta.dtype())? / span)?;
+            sum + pick(matrices, -1, rank - 1 - axis)? * unit
+        })
+    })
+}
+
+/// The samples of all regions along one axis, as `[regions, bins, samples]`.
+struct Samples<'g> {
+    /// Limited to the picture.
+    places: Var<'g>,
+    /// False for a sample far outside the picture, which counts as zero, and for one beyond the region's number.
+    is_read: Var<'g>,
+    is_used: Var<'g>,
+}
+
+impl<'g> Samples<'g> {
+    /// `column` is where the regions' first coordinate along the axis stands.
+    fn along(c: &Call<'_, 'g>, column: usize, size: Size, bins: usize) -> Result<Self> {
+        let mappings = [("half_pixel", true), ("output_half_pixel", false)];
+        let is_centered = c.choice("coordinate_transformation_mode", &mappings)? && c.opset >= 16;
+        let regions = (widened(c.ranked(1, 2)?)? * c.float("spatial_scale", 1.0)?)?;
+        let edge = |column| (pick(regions, 1, column)? - if is_centered { 0.5 } else { 0.0 })?.reshape([-1, 1, 1]);
+        let extent = (edge(column + 2)? - edge(column))?;
+        let bin = (if is_centered { extent } else { extent.maximum(1)? } / bins as i64)?;
+        let (count, most) = match c.int("sampling_ratio", 0)? {
+            fixed @ 1.. => (c.g.scalar(bin.dtype(), fixed)?, fixed),
+            _ => (bin.ceil()?, bin.ceil()?.max(&[0, 1, 2])?.maximum(1)?.fix_value()?.at(0).to_i64()),
+        };
+        let (bins, steps) = (c.g.iota(bins)?.unsqueeze(1)?.cast(bin.dtype())?, c.g.iota(most)?.cast(bin.dtype())?);
+        let places = ((edge(column)? + bins * bin)? + ((steps + 0.5)? * bin)? / count.maximum(1))?;
+        let is_used = steps.less(count)?.broadcast_to(places.shape())?;
+        let is_read = places.equal(places.clamp(-1, size.clone()))?.and(is_used)?;
+        Ok(Self { places: places.clamp(0, size - 1)?, is_read, is_used })
+    }
+}
+
+/// Works on `[regions, bins down, samples down, bins across, samples across, channels]`.
+fn roi_align<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let (x, entries) = (widened(c.ranked(0, 4)?)?, c.input(2)?.reshape([-1, 1, 1, 1, 1])?);
+    let down = Samples::along(c, 1, x.size(2)?, c.count("output_height", Some(1))?)?;
+    let across = Samples::along(c, 0, x.size(3)?, c.count("output_width", Some(1))?)?;
+    let (rows, columns) = (|v: Var<'g>| v.unsqueeze(3)?.unsqueeze(4), |v: Var<'g>| v.unsqueeze(1)?.unsqueeze(2));
+    let places = [rows(down.places)?, columns(across.places)?];
+    let is_read = rows(down.is_read)?.and(columns(across.is_read))?.unsqueeze(-1)?;
+    let is_used = rows(down.is_used)?.and(columns(across.is_used))?.unsqueeze(-1)?;
+
+    let count = is_used.cast(x.dtype())?.sum(&[2, 4])?;
+    let pooled = if c.choice("mode", &[("avg", true), ("max", false)])? {
+        let samples = x.sample(entries, &places, Interpolation::Linear, Some(Border::Edge))?;
+        (is_read.select(samples, 0)?.sum(&[2, 4])? / count.maximum(1))?
+    } else {
+        let samples = is_read.select(greatest_corner(x, entries, places)?, 0)?;
+        count.greater(0)?.select(is_used.select(samples, f64::NEG_INFINITY)?.max(&[2, 4])?, 0)?
+    };
+    channels_first(pooled)?.cast(c.input(0)?.dtype())
+}
+
+/// The greatest of the four weighted terms of a linear interpolation, which is what RoiAlign's `max` takes.
+fn greatest_corner<'g>(x: Var<'g>, entries: Var<'g>, [row, column]: [Var<'g>; 2]) -> Result<Var<'g>> {
+    let term = |down: i32, across: i32| {
+        let corner = [(row.floor()? + down)?, (column.floor()? + across)?];
+        let weight = ((1.0 - (row - corner[0])?.abs()?)? * (1.0 - (column - corner[1])?.abs()?))?;
+        x.sample(entries, &corner, Interpolation::Floor, Some(Border::Edge))? * weight.unsqueeze(-1)
+    };
+    term(0, 0)?.maximum(term(0, 1))?.maximum(term(1, 0))?.maximum(term(1, 1))
+}
+
+/// Samples every tap of every window, and multiplies by the weights as one matrix for each group.
+fn deform_conv<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let (x, weights, offsets) = (widened(c.input(0)?)?, widened(c.input(1)?)?, widened(c.input(2)?)?);
+    let (groups, offset_groups) = (c.count("group", Some(1))?, c.count("offset_group", Some(1))?);
+    let windows = written_windows(c, &kernel_of(c, weights)?)?;
+    let (rank, shape, kernel) = (windows.len(), x.shape(), weights.shape());
+    ensure!(rank > 0 && x.rank() == rank + 2, "cannot convolve {shape} with weights {kernel}");
+    let outputs: Vec<Size> = windows.iter().zip(&shape[2..]).map(|(window, size)| window.outputs(size)).collect();
+    let (entries, taps, area) = (&shape[0] * offset_groups, Size::product(&kernel[2..]), Size::product(&outputs));
+
+    let offsets = offsets.reshape([&[entries.clone()], &kernel[2..], &[rank.into()], &outputs].concat())?;
+    let coordinate = |(i, window): (usize, &ferrule_graph::Window)| {
+        let offset = pick(offsets, 1 + rank as i64, i)?;
+        let tap = ((positions(offset, 1 + i as i64)? * window.dilation as i64)? - window.before.clone())?;
+        offset + (tap + positions(offset, (1 + rank + i) as i64)? * window.stride as i64)?.cast(offset.dtype())
+    };
+    let coordinates = windows.iter().enumerate().map(coordinate).collect::<Result<Vec<_>>>()?;
+    let pictures = x.reshape([&[entries.clone(), &shape[1] / offset_groups], &shape[2..]].concat())?;
+    let samples = pictures.sample(positions(coordinates[0], 0)?, &coordinates, Interpolation::Linear, None)?;
+    let mut columns = channels_first(samples)?.reshape(shape![entries, pictures.size(1)?, taps, area])?;
+    if let Some(mask) = c.optional(4)? {
+        columns = (columns * widened(mask)?.reshape(shape![entries, 1, taps, area]))?;
+    }
+    let inner = &kernel[1] * &taps;
+    let rows = weights.reshape(shape![groups, &kernel[0] / groups, inner])?;
+    let y = rows.matmul(columns.reshape(shape![shape[0], groups, inner, area])?)?;
+    with_channel_bias(y.reshape([&shape[..1], &kernel[..1], &outputs].concat())?, c.optional(3)?)?
+        .cast(c.input(0)?.dtype())
+}

@@ -1,0 +1,65 @@
+//! The layers of state-space and linear-attention decoders, which hand a state from call to call.
+
+use ferrule_graph::{DType, Result, Size, Var, Window, shape};
+
+use super::control::{stack, steps};
+use super::sampling::pick;
+use super::windows::with_channel_bias;
+use super::{Operator, many, widened};
+use crate::error::ensure;
+use crate::lower::Call;
+
+pub(super) const OPERATORS: &[Operator] =
+    &[many("CausalConvWithState", causal_conv), many("LinearAttention", linear_attention)];
+
+fn causal_conv<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
+    let (x, weights) = (c.ranked(0, 3)?, c.ranked(1, 3)?);
+    let is_gated = c.choice("activation", &[("none", false), ("silu", true), ("swish", true)])?;
+    let window = Window::new(c.g.fix_size(&weights.size(2)?)? as usize).dilated(c.count("dilation", Some(1))?);
+    let (channels, history) = (c.g.fix_size(&x.size(1)?)?, window.extent() - 1);
+    let past = c.optional(3)?.map_or_else(|| c.g.full(x.dtype(), shape![x.size(0)?, channels, history], 0), Ok)?;
+    let all = c.g.concat(&[past, x], 2)?;
+    let state = all.slice(2, x.size(2)?, history, 1)?;
+    if !c.g.assume_unequal(x.size(2)?, 0) {
+        return Ok(vec![x, state]);
+    }
+    let y = with_channel_bias(widened(all)?.conv(widened(weights)?, &[window], channels as usize)?, c.optional(2)?)?;
+    Ok(vec![if is_gated { y.silu()? } else { y }.cast(x.dtype())?, state])
+}
+
+/// Unrolled over the tokens. The state is `[batch, heads, key features, value features]`.
+fn linear_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
+    c.ignore(&["chunk_size"]);
+    let rules =
+        [("gated_delta", [true, true]), ("linear", [false, false]), ("gated", [true, false]), ("delta", [false, true])];
+    ensure!(c.choice("update_rule", &rules)? == [c.has(4), c.has(5)], "the decay and beta do not fit the update rule");
+    let (query_heads, key_heads) = (c.count("q_num_heads", None)?, c.count("kv_num_heads", None)?);
+    let heads = Some(c.int("v_num_heads", 0)?).filter(|&heads| heads != 0).unwrap_or(key_heads as i64);
+    let input = |index: usize, count: Size| c.input(index)?.cast(DType::F32)?.split_heads(count);
+    let repeated = |x: Var<'g>| x.repeat_each(1, (Size::from(heads) / x.size(1)?).max(1));
+    let (queries, keys) = (repeated(input(0, query_heads.into())?)?, repeated(input(1, key_heads.into())?)?);
+    let values = input(2, heads.into())?;
+    let decays = c.has(4).then(|| input(4, heads.into())?.exp()).transpose()?;
+    let rates = c.has(5).then(|| input(5, c.input(5)?.size(-1)?)).transpose()?;
+
+    let (dtype, past) = (c.input(0)?.dtype(), c.optional(3)?);
+    let state_shape = shape![keys.size(0)?, heads, keys.size(3)?, values.size(3)?];
+    let mut state = past.map_or_else(|| c.g.full(DType::F32, &state_shape, 0), |past| past.cast(DType::F32))?;
+    let mut outputs = vec![queries.matmul_by_heads(state)?.slice(2, 0, 0, 1)?];
+    let mut states = vec![state];
+    for step in 0..steps(c.g, &keys.size(2)?)? {
+        let row = |x: Var<'g>| x.slice(2, step, 1, 1);
+        let column = |x: Var<'g>| pick(x, 2, step)?.unsqueeze(-1);
+        state = decays.map_or(Ok(state), |decays| state * column(decays))?;
+        let update = rates.map_or(row(values), |rates| row(rates)? * (row(values)? - row(keys)?.matmul(state)))?;
+        state = (state + column(keys)? * update)?;
+        outputs.push(row(queries)?.matmul_by_heads(state)?);
+        states.push(state);
+    }
+    let usual = (c.g.fix_size(&keys.size(3)?)? as f64).sqrt().recip();
+    let scale = c.optional_float("scale")?.filter(|&scale| scale != 0.0).unwrap_or(usual);
+    let state_dtype = past.map_or(dtype, Var::dtype);
+    let trajectory = stack(c.g, &states, 1)?.slice(1, 1, states.len() - 1, 1)?;
+    let y = (c.g.concat(&outputs, 2)? * scale)?.merge_heads()?;
+    Ok(vec![y.cast(dtype)?, state.cast(state_dtype)?, trajectory.cast(state_dtype)?])
+}
