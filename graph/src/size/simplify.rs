@@ -92,7 +92,7 @@ impl Size {
     }
 
     /// The size that, times `divisor`, gives this one, if simple means find it.
-    pub(crate) fn cancel(&self, divisor: &Size) -> Option<Self> {
+    pub fn cancel(&self, divisor: &Size) -> Option<Self> {
         let (mut rest, mut quotient) = (self.clone(), Self::ZERO);
         let leading =
             |size: &Size| size.terms().into_iter().max_by_key(|term| (term.factors.len(), term.factors.clone()));

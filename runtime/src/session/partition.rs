@@ -65,7 +65,8 @@ impl<'a> Partition<'a> {
         // A view costs nothing, so it stays with its input rather than cause a round trip.
         let beside_input =
             producers().filter(|_| matches!(node.op(), Op::View(_))).map(|part| self.parts[part].backend);
-        let supporter = beside_input.chain(0..self.backends.len()).find(|&i| self.backends[i].supports(node));
+        let runs_it = |&backend: &usize| matches!(node.op(), Op::Constant(_)) || self.backends[backend].supports(node);
+        let supporter = beside_input.chain(0..self.backends.len()).find(runs_it);
         let earliest = producers().max().unwrap_or(0);
         if supporter.is_none() {
             self.refused.push(node);

@@ -1,0 +1,90 @@
+//! The CPU as a [`Backend`].
+
+use std::sync::Arc;
+
+use ferrule_runtime::graph::{DType, Graph, Node, Op};
+use ferrule_runtime::{Backend, DeviceInfo, DeviceKind, Error, Executable, Memory, Options, Result};
+
+use crate::executable::Compiled;
+use crate::launch::Engine;
+use crate::pool::Pool;
+use crate::{SimdLevel, machine};
+
+const ID: &str = "cpu";
+
+/// Names a level to use in place of the best one.
+const LEVEL_VARIABLE: &str = "FERRULE_SIMD";
+
+/// Far more threads than any machine has cores.
+const MOST_THREADS: usize = 1024;
+
+/// The host's processor. Clones share their threads.
+#[derive(Clone)]
+pub struct Cpu(Engine);
+
+impl Cpu {
+    /// Uses each physical core that the process may use.
+    pub fn new() -> Result<Self> {
+        Self::with_threads(machine::usable_cores())
+    }
+
+    /// Uses `threads` threads, the caller's included.
+    ///
+    /// It takes the best SIMD level, or the one that `FERRULE_SIMD` names: `portable`, `avx2` or `avx512`.
+    pub fn with_threads(threads: usize) -> Result<Self> {
+        if !(1..=MOST_THREADS).contains(&threads) {
+            return Err(Error::device(ID, format!("needs 1 to {MOST_THREADS} threads, not {threads}")));
+        }
+        let wanted = std::env::var(LEVEL_VARIABLE).unwrap_or_default();
+        let level = SimdLevel::available().into_iter().rfind(|level| wanted.is_empty() || level.to_string() == wanted);
+        let level = level.ok_or_else(|| lacks_level(&format!("{LEVEL_VARIABLE}={wanted}")))?;
+        let pool = Pool::new(threads).map_err(|error| Error::device(ID, format!("cannot start a thread: {error}")))?;
+        Ok(Self(Engine { level, pool: Arc::new(pool) }))
+    }
+
+    /// The same threads with the kernels of `level`, which the processor must have.
+    pub fn at_level(self, level: SimdLevel) -> Result<Self> {
+        let is_available = SimdLevel::available().contains(&level);
+        is_available.then_some(Self(Engine { level, ..self.0 })).ok_or_else(|| lacks_level(&level.to_string()))
+    }
+}
+
+fn lacks_level(wanted: &str) -> Error {
+    let levels: Vec<String> = SimdLevel::available().iter().map(SimdLevel::to_string).collect();
+    Error::device(ID, format!("cannot use {wanted}: this processor has {}", levels.join(", ")))
+}
+
+impl Backend for Cpu {
+    fn device(&self) -> DeviceInfo {
+        let mut device = DeviceInfo::new(ID, machine::processor_name(), DeviceKind::Cpu);
+        let threads = self.0.pool.threads();
+        device.features =
+            vec![self.0.level.to_string(), format!("{threads} thread{}", if threads == 1 { "" } else { "s" })];
+        (device.f16, device.f64) = (true, true);
+        device
+    }
+
+    fn memory(&self) -> Memory {
+        machine::memory()
+    }
+
+    fn supports(&self, node: Node<'_>) -> bool {
+        match node.op() {
+            Op::Map(_) | Op::View(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Gather { .. } => true,
+            Op::Reduce { .. } | Op::Scan(_) | Op::Sort { .. } | Op::Scatter { .. } | Op::MatMul => {
+                !node.dtypes().any(DType::is_half)
+            }
+            Op::Conv { windows, .. } | Op::Pool { windows, .. } => node.dtype() == DType::F32 && windows.len() == 2,
+            Op::Softmax | Op::Norm { .. } => node.dtype() == DType::F32,
+            _ => false,
+        }
+    }
+
+    fn compile(&self, graph: &Graph, _: &Options) -> Result<Box<dyn Executable>> {
+        let is_work = |node: &Node<'_>| !matches!(node.op(), Op::Input | Op::Constant(_));
+        if let Some(node) = graph.nodes().filter(is_work).find(|&node| !self.supports(node)) {
+            return Err(Error::Unsupported(format!("{ID} has no kernel for {node}")));
+        }
+        Ok(Box::new(Compiled::new(graph, self.0.clone())?))
+    }
+}

@@ -1,0 +1,107 @@
+//! Convolution as a matrix product that reads its windows in place.
+//!
+//! Each output pixel is a row. With channels last, the taps of one line of its window are adjacent, so they are one
+//! segment of that row. A padded layer first copies its picture into a frame of zeros, which costs far less than
+//! the layer and leaves the inner loop without edges.
+
+use ferrule_runtime::Result;
+use ferrule_runtime::graph::DType;
+
+use super::{CHANNELS_LAST, Geometry};
+use crate::epilogue::Epilogue;
+use crate::gemm::tasks::{MOST_ROWS, Sink, Tasks};
+use crate::gemm::{Gemm, Segment};
+use crate::launch::{Binder, Frame, Launch, View, Workspace};
+use crate::weights::Packed;
+
+struct Direct {
+    geometry: Geometry,
+    picture: View,
+    padded: Option<View>,
+    /// The height and width of the picture that windows are read from.
+    size: (usize, usize),
+    weights: Packed,
+    gemm: Gemm,
+    tasks: Tasks,
+    epilogue: Epilogue,
+}
+
+pub(super) fn bind(
+    binder: Binder<'_>,
+    picture: View,
+    weights: Packed,
+    workspace: &mut Workspace,
+) -> Result<Box<dyn Launch>> {
+    let geometry = Geometry::bind(binder, &picture)?;
+    let Geometry { batch, channels, filters, groups, down, across } = geometry;
+    let is_padded = down.is_padded() || across.is_padded();
+    let size = if is_padded { (down.reach(), across.reach()) } else { (down.input, across.input) };
+    let padded = is_padded.then(|| workspace.tensor(DType::F32, &[batch, size.0, size.1, channels]));
+
+    let mut segments: Vec<Segment> = Vec::new();
+    for (y, x) in (0..down.taps).flat_map(|y| (0..across.taps).map(move |x| (y, x))) {
+        let (start, len) = ((y * down.dilation * size.1 + x * across.dilation) * channels, channels / groups);
+        match segments.last_mut() {
+            Some(last) if last.start + last.len == start => last.len += len,
+            _ => segments.push(Segment { start, len }),
+        }
+    }
+    let gemm = Gemm::new(binder.engine.level, segments, filters / groups);
+    let tasks = Tasks::new(&gemm, groups, batch * down.output * across.output, binder.engine.pool.threads());
+    let epilogue = Epilogue::bind(binder, &CHANNELS_LAST, (1, tasks.block_elements(&gemm)), workspace)?;
+    Ok(Box::new(Direct { geometry, picture, padded, size, weights, gemm, tasks, epilogue }))
+}
+
+impl Direct {
+    fn pad(&self, frame: &Frame<'_>, padded: &View) {
+        let Geometry { batch, channels, down, across, .. } = self.geometry;
+        let (from, to, (height, width)) = (frame.start(&self.picture), frame.start(padded), self.size);
+        let left = across.before.min(width);
+        frame.engine.split(batch * height, width * channels, |lines, _| {
+            for line in lines {
+                let source = (line % height).checked_sub(down.before).filter(|&y| y < down.input);
+                let pixels = source.map_or(0, |_| across.input.min(width - left));
+                let source =
+                    from.at::<f32>((line / height * down.input + source.unwrap_or(0)) * across.input * channels);
+                let target = to.at::<f32>(line * width * channels);
+                // SAFETY: the three parts make up one line of the padded picture, the second from one of the input.
+                unsafe {
+                    target.write_bytes(0, left * channels);
+                    source.cast::<u8>().copy_to_nonoverlapping(
+                        target.add(left * channels).cast(),
+                        pixels * channels * size_of::<f32>(),
+                    );
+                    target.add((left + pixels) * channels).write_bytes(0, (width - left - pixels) * channels);
+                }
+            }
+        });
+    }
+}
+
+impl Launch for Direct {
+    fn run(&self, frame: &Frame<'_>) -> Result<(), String> {
+        let Geometry { channels, groups, down, across, .. } = self.geometry;
+        self.padded.iter().for_each(|padded| self.pad(frame, padded));
+        let (picture, weights) = (frame.start(self.padded.as_ref().unwrap_or(&self.picture)), self.weights.get(frame));
+        frame.engine.pool.run(self.tasks.count(), &|index, thread| {
+            let task = self.tasks.get(index);
+            let (mut line, mut x) = (task.rows.start / across.output, task.rows.start % across.output);
+            let start_of =
+                |line: usize| (line / down.output * self.size.0 + line % down.output * down.stride) * self.size.1;
+            let mut start = start_of(line);
+            let mut rows = [std::ptr::null::<f32>(); MOST_ROWS];
+            for row in &mut rows[..task.rows.len()] {
+                *row = picture.at((start + x * across.stride) * channels + task.matrix * (channels / groups));
+                x += 1;
+                if x == across.output {
+                    (line, x, start) = (line + 1, 0, start_of(line + 1));
+                }
+            }
+            let matrix = weights.at(task.matrix * self.gemm.matrix_floats());
+            let sink = Sink { frame, thread, epilogue: &self.epilogue, corner: (0, task.matrix * self.gemm.columns) };
+            // SAFETY: every window lies in the (padded) picture, and the matrix was packed for this product.
+            unsafe { task.run(&self.gemm, &rows[..task.rows.len()], matrix, sink) };
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,90 @@
+//! Transforms and packs 3×3 filters: for each of the 36 points, one matrix of channels by filters in panels.
+
+use ferrule_runtime::tensor_core::Layout;
+
+use super::{POINTS, transforms};
+use crate::SimdLevel;
+use crate::gemm::{Gemm, Segment};
+use crate::launch::Engine;
+use crate::memory::Address;
+use crate::simd::{MOST_LANES, Routine, Simd};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Filters {
+    /// `[filters, channels, 3, 3]`.
+    weights: Layout,
+    lanes: usize,
+}
+
+impl Filters {
+    pub(in crate::conv) fn new(weights: &Layout, level: SimdLevel) -> Self {
+        Self { weights: weights.clone(), lanes: level.lanes() }
+    }
+
+    pub(crate) fn floats(&self) -> usize {
+        POINTS.saturating_mul(self.weights.shape()[1] * self.weights.shape()[0].next_multiple_of(self.lanes))
+    }
+
+    /// # Safety
+    /// `from` is the start of the weights' buffer, and `to` has room for [`floats`](Self::floats).
+    pub(crate) unsafe fn pack(&self, engine: &Engine, from: Address, to: Address) {
+        let (filters, channels, strides) = (self.weights.shape()[0], self.weights.shape()[1], self.weights.strides());
+        let gemm = Gemm::new(engine.level, [Segment { start: 0, len: channels }], filters);
+        let transform = engine.level.entry::<Vector>();
+        engine.split(gemm.panels() * channels, POINTS * gemm.width(), |rows, _| {
+            for (panel, channel) in rows.map(|row| (gemm.columns_of(row / channels), row % channels)) {
+                let row = panel.start * channels + channel * panel.len().next_multiple_of(self.lanes);
+                for first in panel.clone().step_by(self.lanes) {
+                    let mut taps = [[0.0; MOST_LANES]; 9];
+                    for (lane, filter) in (first..panel.end).take(self.lanes).enumerate() {
+                        let start = filter as isize * strides[0] + channel as isize * strides[1];
+                        for (tap, lanes) in (0..).zip(&mut taps) {
+                            let offset = start + tap / 3 * strides[2] + tap % 3 * strides[3];
+                            // SAFETY: it is an element of the caller's weights.
+                            lanes[lane] =
+                                unsafe { from.at::<f32>(self.weights.offset()).offset(offset).read_unaligned() };
+                        }
+                    }
+                    // SAFETY: it writes one vector of this task's row in each of the caller's matrices.
+                    unsafe {
+                        transform(&Vector {
+                            taps,
+                            points: to.at(row + first - panel.start),
+                            point_stride: gemm.matrix_floats(),
+                        })
+                    };
+                }
+            }
+        });
+    }
+}
+
+/// One channel of a vector of filters.
+struct Vector {
+    taps: [[f32; MOST_LANES]; 9],
+    points: *mut f32,
+    point_stride: usize,
+}
+
+impl Routine for Vector {
+    type Args = Self;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(Self { taps, points, point_stride }: &Self) {
+        // SAFETY: the caller's.
+        unsafe {
+            let mut halfway = [[S::splat(0.0); 3]; 6];
+            for x in 0..3 {
+                let column = [S::load(taps[x].as_ptr()), S::load(taps[3 + x].as_ptr()), S::load(taps[6 + x].as_ptr())];
+                for (row, value) in halfway.iter_mut().zip(transforms::filter(column)) {
+                    row[x] = value;
+                }
+            }
+            for (y, &row) in halfway.iter().enumerate() {
+                for (x, value) in transforms::filter(row).iter().enumerate() {
+                    value.store(points.add((y * 6 + x) * point_stride));
+                }
+            }
+        }
+    }
+}

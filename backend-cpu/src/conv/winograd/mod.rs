@@ -1,0 +1,211 @@
+//! 3×3 convolution by Winograd's F(4×4, 3×3), which needs a quarter of the multiplications.
+//!
+//! The output is cut into tiles of 4×4 pixels. The 6×6 inputs of each tile, and each filter, are
+//! [transformed](transforms) to 36 points. At each point the layer is a plain matrix product of tiles by filters,
+//! and a last transform turns a tile's 36 products into its pixels. A task takes a few tiles through all three
+//! stages, so that nothing between them leaves the cache.
+
+mod filters;
+mod transforms;
+
+use std::ops::Range;
+
+use ferrule_runtime::Result;
+use ferrule_runtime::schedule::Kernel;
+use ferrule_runtime::tensor_core::Layout;
+
+pub(crate) use self::filters::Filters;
+use self::transforms::{InputTile, OutputTile};
+use super::{CHANNELS_LAST, Geometry, windows};
+use crate::epilogue::{Epilogue, Region, Target};
+use crate::gemm::{Gemm, Segment};
+use crate::launch::{Binder, Frame, Launch, View, Workspace, share};
+use crate::memory::{Address, Plane};
+use crate::simd::{Entry, MOST_LANES};
+use crate::weights::Packed;
+
+/// The output pixels along one side of a tile.
+const SIDE: usize = 4;
+const POINTS: usize = 36;
+/// The most tiles in a task: a multiple of every register tile's height.
+const MOST_TILES: usize = 24;
+
+/// Whether this algorithm suits the layer. The transforms must be small beside the products, and there must be
+/// enough tiles to pay for reading weights that are four times as large.
+pub(super) fn pays(kernel: &Kernel, weights: &Layout) -> bool {
+    let (windows, groups) = windows(kernel);
+    let is_plain = groups == 1 && windows.iter().all(|w| (w.size, w.stride, w.dilation) == (3, 1, 1));
+    let tiles =
+        kernel.shape[2..].iter().map(|size| size.typical().max(0) as usize / SIDE).fold(1, usize::saturating_mul);
+    let (filters, channels) = (weights.shape()[0], weights.shape()[1]);
+    is_plain && channels >= 16 && filters >= 8 && tiles >= 9
+}
+
+struct Winograd {
+    geometry: Geometry,
+    picture: View,
+    weights: Packed,
+    gemm: Gemm,
+    epilogue: Epilogue,
+    transform_input: Entry<InputTile>,
+    transform_output: Entry<OutputTile>,
+    /// The tiles down and across one picture.
+    tiles: (usize, usize),
+    /// Tasks are blocks of tiles times groups of panels.
+    blocks: usize,
+    groups: usize,
+    inputs: Stage,
+    products: Stage,
+}
+
+/// A thread's buffer of `[point][tile][channel]`.
+#[derive(Clone, Copy)]
+struct Stage {
+    offset: usize,
+    tile_stride: usize,
+    point_stride: usize,
+}
+
+impl Stage {
+    fn new(tiles: usize, channels: usize, workspace: &mut Workspace) -> Self {
+        let tile_stride = channels.next_multiple_of(MOST_LANES);
+        // An odd number of cache lines spreads the 36 points over the cache's sets.
+        let point_stride = (tiles * tile_stride / MOST_LANES | 1) * MOST_LANES;
+        Self { offset: workspace.local(POINTS * point_stride * size_of::<f32>()), tile_stride, point_stride }
+    }
+
+    fn at(self, frame: &Frame<'_>, thread: usize, point: usize, tile: usize) -> *mut f32 {
+        frame.local(thread, self.offset).at(point * self.point_stride + tile * self.tile_stride)
+    }
+}
+
+pub(super) fn bind(
+    binder: Binder<'_>,
+    picture: View,
+    weights: Packed,
+    workspace: &mut Workspace,
+) -> Result<Box<dyn Launch>> {
+    let geometry = Geometry::bind(binder, &picture)?;
+    let (level, threads) = (binder.engine.level, binder.engine.pool.threads());
+    let gemm = Gemm::new(level, [Segment { start: 0, len: geometry.channels }], geometry.filters);
+    let tiles = (geometry.down.output.div_ceil(SIDE), geometry.across.output.div_ceil(SIDE));
+    let count = geometry.batch * tiles.0 * tiles.1;
+    // With few tiles, threads share out the filters instead, and each transforms the inputs for itself.
+    let blocks = count.div_ceil(MOST_TILES);
+    let groups = if blocks < 2 * threads { threads.min(gemm.panels()) } else { 1 };
+    let blocks = blocks.next_multiple_of(threads.div_ceil(groups)).min(count);
+    let most = count.div_ceil(blocks);
+    Ok(Box::new(Winograd {
+        epilogue: Epilogue::bind(binder, &CHANNELS_LAST, (SIDE, most * SIDE * gemm.width()), workspace)?,
+        inputs: Stage::new(most, geometry.channels, workspace),
+        products: Stage::new(most, gemm.columns_of(0).len(), workspace),
+        transform_input: level.entry::<InputTile>(),
+        transform_output: level.entry::<OutputTile>(),
+        geometry,
+        picture,
+        weights,
+        gemm,
+        tiles,
+        blocks,
+        groups,
+    }))
+}
+
+impl Launch for Winograd {
+    fn run(&self, frame: &Frame<'_>) -> Result<(), String> {
+        let weights = self.weights.get(frame);
+        frame.engine.pool.run(self.blocks * self.groups, &|index, thread| {
+            let tiles = share(self.geometry.batch * self.tiles.0 * self.tiles.1, self.blocks, index % self.blocks);
+            // SAFETY: the stages are this thread's own, and no other task has these tiles with these panels.
+            unsafe {
+                self.transform_inputs(frame, thread, tiles.clone());
+                for panel in share(self.gemm.panels(), self.groups, index / self.blocks) {
+                    self.multiply(frame, thread, tiles.len(), weights, panel);
+                    self.transform_outputs(frame, thread, tiles.clone(), self.gemm.columns_of(panel));
+                }
+            }
+        });
+        Ok(())
+    }
+}
+
+impl Winograd {
+    /// A tile's picture, and the row and the column of its first pixel.
+    fn locate(&self, tile: usize) -> (usize, usize, usize) {
+        let (down, across) = self.tiles;
+        (tile / across / down, tile / across % down * SIDE, tile % across * SIDE)
+    }
+
+    unsafe fn transform_inputs(&self, frame: &Frame<'_>, thread: usize, tiles: Range<usize>) {
+        let Geometry { channels, down, across, .. } = self.geometry;
+        for (slot, (picture, y, x)) in tiles.map(|tile| self.locate(tile)).enumerate() {
+            let inside = |at: usize, axis: super::Axis| {
+                axis.before.saturating_sub(at)..(axis.before + axis.input).saturating_sub(at)
+            };
+            let corner = ((picture * down.input + y) * across.input + x)
+                .wrapping_sub(down.before * across.input + across.before);
+            let tile = InputTile {
+                corner: frame.start(&self.picture).at(corner.wrapping_mul(channels)),
+                line_stride: across.input * channels,
+                channels,
+                rows: inside(y, down),
+                columns: inside(x, across),
+                points: self.inputs.at(frame, thread, 0, slot),
+                point_stride: self.inputs.point_stride,
+            };
+            // SAFETY: it reads only the rows and columns that lie in the picture, and writes this tile's slot.
+            unsafe { (self.transform_input)(&tile) };
+        }
+    }
+
+    unsafe fn multiply(&self, frame: &Frame<'_>, thread: usize, tiles: usize, weights: Address, panel: usize) {
+        let matrix = |point: usize| weights.at::<f32>(point * self.gemm.matrix_floats()).cast_const();
+        for point in 0..POINTS {
+            let rows: [_; MOST_TILES] =
+                std::array::from_fn(|tile| self.inputs.at(frame, thread, point, tile).cast_const());
+            let products =
+                Plane::of_rows(self.products.at(frame, thread, point, 0), self.products.tile_stride as isize);
+            let next_panel = (panel + (point + 1) / POINTS) % self.gemm.panels();
+            let next =
+                matrix((point + 1) % POINTS).wrapping_add(next_panel * self.gemm.width() * self.geometry.channels);
+            // SAFETY: the stages hold these tiles, and the weights are one packed matrix for each point.
+            unsafe { self.gemm.multiply(&rows[..tiles], matrix(point), panel, Some(next), &Target::plain(products)) };
+        }
+    }
+
+    /// Takes the tiles in runs that lie side by side, whose lines are then blocks for the epilogue.
+    unsafe fn transform_outputs(&self, frame: &Frame<'_>, thread: usize, tiles: Range<usize>, columns: Range<usize>) {
+        let Geometry { down, across, .. } = self.geometry;
+        let mut first = tiles.start;
+        while first < tiles.end {
+            let (picture, y, x) = self.locate(first);
+            let run = (self.tiles.1 - x / SIDE).min(tiles.end - first);
+            let (lines, pixels) = (SIDE.min(down.output - y), (run * SIDE).min(across.output - x));
+            let regions: [Region; SIDE] = std::array::from_fn(|line| {
+                let start = (picture * down.output + y + line.min(lines - 1)) * across.output + x;
+                Region { rows: start..start + pixels, columns: columns.clone() }
+            });
+            let targets = std::array::from_fn(|line| self.epilogue.open(frame, thread, line, &regions[line]));
+            let mut tile = OutputTile {
+                points: std::ptr::null(),
+                point_stride: self.products.point_stride,
+                filters: columns.len(),
+                targets,
+                lines,
+                pixels: 0..0,
+            };
+            // SAFETY: each tile writes only its pixels in the open blocks.
+            unsafe {
+                for i in 0..run {
+                    tile.points = self.products.at(frame, thread, 0, first - tiles.start + i);
+                    tile.pixels = i * SIDE..pixels.min((i + 1) * SIDE);
+                    (self.transform_output)(&tile);
+                }
+                for (target, region) in tile.targets.iter().zip(&regions).take(lines) {
+                    self.epilogue.close(frame, thread, target, region);
+                }
+            }
+            first += run;
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! The three transforms of F(4, 3), each applied down the columns and then along the rows of a tile.
+//!
+//! They evaluate and interpolate polynomials at 0, ±A, ±B and infinity. Points near 1 whose product is near 1
+//! keep the matrices well conditioned: these two, which are exact in binary, give much smaller errors than the
+//! usual ±1 and ±2.
+
+use std::ops::Range;
+
+use super::SIDE;
+use crate::epilogue::{Corner, Target};
+use crate::simd::{Routine, Simd};
+
+const A: f32 = 0.625;
+const B: f32 = 1.5;
+
+#[inline(always)]
+fn input<S: Simd>(d: [S; 6]) -> [S; 6] {
+    let v = d[0];
+    let (product, sum) = (v.of(A * A * B * B), v.of(-(A * A + B * B)));
+    let (even_a, odd_a) = (d[2].mul_add(v.of(-B * B), d[4]), d[1].mul_add(v.of(-B * B), d[3]));
+    let (even_b, odd_b) = (d[2].mul_add(v.of(-A * A), d[4]), d[1].mul_add(v.of(-A * A), d[3]));
+    [
+        d[0].mul_add(product, d[2].mul_add(sum, d[4])),
+        odd_a.mul_add(v.of(A), even_a),
+        odd_a.mul_add(v.of(-A), even_a),
+        odd_b.mul_add(v.of(B), even_b),
+        odd_b.mul_add(v.of(-B), even_b),
+        d[1].mul_add(product, d[3].mul_add(sum, d[5])),
+    ]
+}
+
+#[inline(always)]
+pub(super) fn filter<S: Simd>(g: [S; 3]) -> [S; 6] {
+    let v = g[0];
+    let (scale_a, scale_b) = (v.of(0.5 / (A * A * (A * A - B * B))), v.of(0.5 / (B * B * (B * B - A * A))));
+    let (even_a, even_b) = (g[2].mul_add(v.of(A * A), g[0]), g[2].mul_add(v.of(B * B), g[0]));
+    [
+        g[0] * v.of(1.0 / (A * A * B * B)),
+        g[1].mul_add(v.of(A), even_a) * scale_a,
+        g[1].mul_add(v.of(-A), even_a) * scale_a,
+        g[1].mul_add(v.of(B), even_b) * scale_b,
+        g[1].mul_add(v.of(-B), even_b) * scale_b,
+        g[2],
+    ]
+}
+
+#[inline(always)]
+fn output<S: Simd>(m: [S; 6]) -> [S; SIDE] {
+    let v = m[0];
+    let (even_a, odd_a, even_b, odd_b) = (m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]);
+    [
+        m[0] + even_a + even_b,
+        odd_a.mul_add(v.of(A), odd_b * v.of(B)),
+        even_a.mul_add(v.of(A * A), even_b * v.of(B * B)),
+        odd_a.mul_add(v.of(A * A * A), odd_b.mul_add(v.of(B * B * B), m[5])),
+    ]
+}
+
+/// Takes all channels of a tile's 6×6 inputs to their 36 points.
+pub(super) struct InputTile {
+    /// The first input, which may lie in the padding.
+    pub(super) corner: *const f32,
+    pub(super) line_stride: usize,
+    pub(super) channels: usize,
+    /// The rows and the columns of the tile that lie in the picture.
+    pub(super) rows: Range<usize>,
+    pub(super) columns: Range<usize>,
+    pub(super) points: *mut f32,
+    pub(super) point_stride: usize,
+}
+
+impl Routine for InputTile {
+    type Args = Self;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(tile: &Self) {
+        let is_inside = [&tile.rows, &tile.columns].iter().all(|inside| inside.start == 0 && inside.end >= 6);
+        for channel in (0..tile.channels.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
+            // SAFETY: the caller's.
+            unsafe {
+                if is_inside && channel + S::LANES <= tile.channels {
+                    tile.vector::<S, true>(channel);
+                } else {
+                    tile.vector::<S, false>(channel);
+                }
+            }
+        }
+    }
+}
+
+impl InputTile {
+    #[inline(always)]
+    unsafe fn vector<S: Simd, const WHOLE: bool>(&self, channel: usize) {
+        let Self { corner, line_stride, channels, points, point_stride, .. } = *self;
+        // SAFETY: the caller's.
+        unsafe {
+            let mut halfway = [[S::splat(0.0); 6]; 6];
+            for x in 0..6 {
+                let mut column = [S::splat(0.0); 6];
+                for (y, value) in column.iter_mut().enumerate() {
+                    let address = corner.wrapping_add(y * line_stride + x * channels + channel);
+                    if WHOLE {
+                        *value = S::load(address);
+                    } else if self.rows.contains(&y) && self.columns.contains(&x) {
+                        *value = S::load_up_to(address, channels - channel);
+                    }
+                }
+                for (row, value) in halfway.iter_mut().zip(input(column)) {
+                    row[x] = value;
+                }
+            }
+            for (y, &row) in halfway.iter().enumerate() {
+                for (x, value) in input(row).iter().enumerate() {
+                    value.store(points.add((y * 6 + x) * point_stride + channel));
+                }
+            }
+        }
+    }
+}
+
+/// Takes a tile's 36 products, for the filters of one panel, to its pixels.
+pub(super) struct OutputTile {
+    pub(super) points: *const f32,
+    pub(super) point_stride: usize,
+    pub(super) filters: usize,
+    /// The block of each of the tile's lines, and how many of those exist.
+    pub(super) targets: [Target; SIDE],
+    pub(super) lines: usize,
+    /// The rows that the tile's pixels have in each block.
+    pub(super) pixels: Range<usize>,
+}
+
+impl Routine for OutputTile {
+    type Args = Self;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(tile: &Self) {
+        for filter in (0..tile.filters.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
+            // SAFETY: the caller's; the products are padded to whole vectors.
+            unsafe {
+                let mut halfway = [[S::splat(0.0); 6]; SIDE];
+                for x in 0..6 {
+                    let mut column = [S::splat(0.0); 6];
+                    for (y, value) in column.iter_mut().enumerate() {
+                        *value = S::load(tile.points.add((y * 6 + x) * tile.point_stride + filter));
+                    }
+                    for (row, value) in halfway.iter_mut().zip(output(column)) {
+                        row[x] = value;
+                    }
+                }
+                let corner = Corner { row: tile.pixels.start, column: filter, last_lanes: tile.filters - filter };
+                for (&row, target) in halfway.iter().zip(&tile.targets).take(tile.lines) {
+                    let [a, b, c, d] = output(row);
+                    if tile.pixels.len() == SIDE {
+                        target.store([[a], [b], [c], [d]], corner);
+                    } else {
+                        for (row, value) in tile.pixels.clone().zip([a, b, c]) {
+                            target.store([[value]], Corner { row, ..corner });
+                        }
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,270 @@
+//! What happens to an operation's results on their way to memory.
+//!
+//! The usual epilogue (a scale, a bias, a residual, a clamp, in that order) is applied to the accumulators while
+//! they are still in registers. For any other, the operation writes a block to a staging area, and the program
+//! runs over it while it is still in cache.
+
+use std::ops::Range;
+
+use ferrule_runtime::Result;
+use ferrule_runtime::graph::{BinaryOp, DType, Instr, Reg};
+use ferrule_runtime::schedule::Kernel;
+
+use crate::launch::{Binder, Frame, View, Workspace};
+use crate::map::{Code, Grid};
+use crate::memory::{Address, Plane};
+use crate::simd::{Simd, math};
+
+/// A kernel's program over its results, seen as a matrix whose columns are the innermost axis in memory.
+pub(crate) struct Epilogue {
+    grid: Grid,
+    /// `None` unless the program is the usual one.
+    usual: Option<Usual<usize>>,
+    code: Option<Code>,
+    /// Where the staging areas start in a thread's workspace, and the bytes in each.
+    staging: (usize, usize),
+}
+
+/// `clamp(x · scale + terms[0] + terms[1])`, where each part may be absent.
+#[derive(Clone, Copy, Default)]
+struct Usual<Operand> {
+    scale: Option<Term<Operand>>,
+    terms: [Option<Term<Operand>>; 2],
+    bounds: Option<(f32, f32)>,
+}
+
+#[derive(Clone, Copy)]
+enum Term<Operand> {
+    Number(f32),
+    Operand(Operand),
+}
+
+/// Where a block of results goes, with rows and columns counted from the block's corner.
+#[derive(Clone, Copy)]
+pub(crate) struct Target {
+    pub(crate) plane: Plane,
+    usual: Usual<Plane>,
+    is_staged: bool,
+}
+
+/// Some rows and columns of the results.
+#[derive(Clone)]
+pub(crate) struct Region {
+    pub(crate) rows: Range<usize>,
+    pub(crate) columns: Range<usize>,
+}
+
+impl Epilogue {
+    /// `order` lists the kernel's axes with the columns last. Each thread may have `blocks` blocks of up to
+    /// `elements` results open at once.
+    pub(crate) fn bind(
+        binder: Binder<'_>,
+        order: &[usize],
+        (blocks, elements): (usize, usize),
+        workspace: &mut Workspace,
+    ) -> Result<Self> {
+        let outputs = binder.kernel.outputs.iter().map(|output| View::bind(output, binder.sizes));
+        let views = Code::views(binder, outputs.collect::<Result<_>>()?)?;
+        let is_regular = views.iter().all(|view| view.dtype == DType::F32);
+        let grid = Grid::in_order(views.iter().map(|view| view.with_layout(view.layout.permute(order))).collect());
+        let is_regular = is_regular && (0..views.len()).all(|view| grid.has_adjacent_columns(view));
+        let usual = Usual::of(binder.kernel).filter(|_| is_regular);
+        // Even the usual program needs the general way for a block that spans planes.
+        let code = (usual.is_none() || grid.planes > 1).then(|| Code::new(binder, workspace)).transpose()?;
+        let bytes = if code.is_some() { elements * size_of::<f32>() } else { 0 };
+        Ok(Self { grid, usual, code, staging: (workspace.local(blocks * bytes), bytes) })
+    }
+
+    /// Says where to put the results of `region`, as this thread's open block number `block`.
+    pub(crate) fn open(&self, frame: &Frame<'_>, thread: usize, block: usize, region: &Region) -> Target {
+        let (plane, row) = (region.rows.start / self.grid.rows, region.rows.start % self.grid.rows);
+        let at = |view: usize| self.grid.plane_at(frame, view, plane, row, region.columns.start);
+        match &self.usual {
+            Some(usual) if row + region.rows.len() <= self.grid.rows => {
+                let bind = |term: Option<Term<usize>>| {
+                    term.map(|term| match term {
+                        Term::Number(number) => Term::Number(number),
+                        Term::Operand(operand) => Term::Operand(at(1 + operand)),
+                    })
+                };
+                let usual = Usual { scale: bind(usual.scale), terms: usual.terms.map(bind), bounds: usual.bounds };
+                Target { plane: at(0), usual, is_staged: false }
+            }
+            _ => {
+                let start: Address = frame.local(thread, self.staging.0 + block * self.staging.1);
+                Target { is_staged: true, ..Target::plain(Plane::of_rows(start.at(0), region.columns.len() as isize)) }
+            }
+        }
+    }
+
+    /// Completes a region whose results have all been stored through `target`.
+    ///
+    /// # Safety
+    /// `target` came from [`open`](Self::open) for this thread and region, which no other thread writes.
+    pub(crate) unsafe fn close(&self, frame: &Frame<'_>, thread: usize, target: &Target, region: &Region) {
+        let Some(code) = self.code.as_ref().filter(|_| target.is_staged) else { return };
+        let mut next = region.rows.start;
+        while next < region.rows.end {
+            let (plane, row) = (next / self.grid.rows, next % self.grid.rows);
+            let rows = (self.grid.rows - row).min(region.rows.end - next);
+            let mut planes = self.grid.planes_at(frame, plane, row, region.columns.start);
+            planes.push(target.plane.from(next - region.rows.start, 0, size_of::<f32>()));
+            // SAFETY: the caller's; these rows lie in one plane of the grid.
+            unsafe { code.run(frame, thread, &planes, rows, region.columns.len()) };
+            next += rows;
+        }
+    }
+}
+
+impl Usual<usize> {
+    /// The kernel's program in this form, if it has it.
+    fn of(kernel: &Kernel) -> Option<Self> {
+        let program = &kernel.program;
+        let term = |reg: Reg| match program.instr(reg) {
+            Instr::Const(value) => Some(Term::Number(value.to_f64() as f32)),
+            Instr::Operand(operand) => Some(Term::Operand(*operand)),
+            _ => None,
+        };
+        // The steps from the output back to the operation, each with its other operand.
+        let (&[mut reg], mut steps) = (program.outputs().as_array::<1>()?, Vec::new());
+        while *program.instr(reg) != Instr::Produced {
+            let Instr::Binary(op, a, b) = *program.instr(reg) else { return None };
+            let commuted = || term(a).filter(|_| !matches!(op, BinaryOp::Sub | BinaryOp::Div)).map(|other| (b, other));
+            let (inner, other) = term(b).map(|other| (a, other)).or_else(commuted)?;
+            steps.push(match (op, other) {
+                (BinaryOp::Div, Term::Number(n)) if is_power_of_two(n) => (BinaryOp::Mul, Term::Number(1.0 / n)),
+                step => step,
+            });
+            reg = inner;
+        }
+        let mut take = |wanted: BinaryOp| steps.pop_if(|(op, _)| *op == wanted).map(|(_, term)| term);
+        let (scale, terms) = (take(BinaryOp::Mul), [take(BinaryOp::Add), take(BinaryOp::Add)]);
+        let bound = |term: Option<Term<usize>>, absent: f32| match term {
+            Some(Term::Number(number)) => Some(number).filter(|number| !number.is_nan()),
+            Some(Term::Operand(_)) => None,
+            None => Some(absent),
+        };
+        let bounds = (bound(take(BinaryOp::Max), f32::NEG_INFINITY)?, bound(take(BinaryOp::Min), f32::INFINITY)?);
+        let bounds = Some(bounds).filter(|&bounds| bounds != (f32::NEG_INFINITY, f32::INFINITY));
+        steps.is_empty().then_some(Self { scale, terms, bounds })
+    }
+}
+
+/// Whether dividing by `x` is exactly multiplying by its inverse.
+fn is_power_of_two(x: f32) -> bool {
+    x.is_normal() && (1.0 / x).is_normal() && x.to_bits().trailing_zeros() >= f32::MANTISSA_DIGITS - 1
+}
+
+/// Where a tile of accumulators lies in a block.
+#[derive(Clone, Copy)]
+pub(crate) struct Corner {
+    pub(crate) row: usize,
+    pub(crate) column: usize,
+    /// The columns that exist in the tile's last vector; all of them if it is more than a vector has.
+    pub(crate) last_lanes: usize,
+}
+
+impl Corner {
+    /// The address of one vector of a tile in `plane`, whose columns are adjacent, and the lanes that it has.
+    #[inline(always)]
+    fn vector<S: Simd>(self, plane: Plane, row: usize, vector: usize, vectors: usize) -> (*mut f32, usize) {
+        let address = plane.at::<f32>(self.row + row, 0).wrapping_add(self.column + vector * S::LANES);
+        (address, if vector + 1 == vectors { self.last_lanes } else { S::LANES })
+    }
+
+    /// Combines each vector of a tile with that of a plane.
+    #[inline(always)]
+    pub(crate) unsafe fn combine<S: Simd, const ROWS: usize, const VECTORS: usize>(
+        self,
+        tile: &mut [[S; VECTORS]; ROWS],
+        plane: Plane,
+        op: impl Fn(S, S) -> S,
+    ) {
+        for (row, values) in tile.iter_mut().enumerate() {
+            for (vector, value) in values.iter_mut().enumerate() {
+                let (address, lanes) = self.vector::<S>(plane, row, vector, VECTORS);
+                // SAFETY: the caller's plane holds the tile.
+                *value = op(*value, unsafe { S::load_up_to(address, lanes) });
+            }
+        }
+    }
+
+    /// Stores a tile as it is.
+    #[inline(always)]
+    pub(crate) unsafe fn store<S: Simd, const ROWS: usize, const VECTORS: usize>(
+        self,
+        tile: &[[S; VECTORS]; ROWS],
+        plane: Plane,
+    ) {
+        for (row, values) in tile.iter().enumerate() {
+            for (vector, value) in values.iter().enumerate() {
+                let (address, lanes) = self.vector::<S>(plane, row, vector, VECTORS);
+                // SAFETY: the caller's plane holds the tile.
+                unsafe { value.store_up_to(address, lanes) };
+            }
+        }
+    }
+}
+
+impl Target {
+    /// A target that stores results as they are.
+    pub(crate) fn plain(plane: Plane) -> Self {
+        Self { plane, usual: Usual::default(), is_staged: false }
+    }
+
+    /// Finishes a tile of results and stores it.
+    ///
+    /// # Safety
+    /// The tile lies in the target's block.
+    #[inline(always)]
+    pub(crate) unsafe fn store<S: Simd, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        mut tile: [[S; VECTORS]; ROWS],
+        corner: Corner,
+    ) {
+        // SAFETY: the operands' planes cover the block as the output's does.
+        unsafe {
+            Self::apply(
+                &mut tile,
+                corner,
+                &self.usual.scale,
+                #[inline(always)]
+                |a, b| a * b,
+            );
+            for term in &self.usual.terms {
+                Self::apply(
+                    &mut tile,
+                    corner,
+                    term,
+                    #[inline(always)]
+                    |a, b| a + b,
+                );
+            }
+            if let Some((low, high)) = self.usual.bounds {
+                for value in tile.as_flattened_mut() {
+                    *value = math::clamp(*value, low, high);
+                }
+            }
+            corner.store(&tile, self.plane);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn apply<S: Simd, const ROWS: usize, const VECTORS: usize>(
+        tile: &mut [[S; VECTORS]; ROWS],
+        corner: Corner,
+        term: &Option<Term<Plane>>,
+        op: impl Fn(S, S) -> S,
+    ) {
+        match *term {
+            Some(Term::Number(number)) => {
+                for value in tile.as_flattened_mut() {
+                    *value = op(*value, value.of(number));
+                }
+            }
+            // SAFETY: the caller's.
+            Some(Term::Operand(plane)) => unsafe { corner.combine(tile, plane, op) },
+            None => {}
+        }
+    }
+}

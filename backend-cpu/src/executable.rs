@@ -1,0 +1,189 @@
+//! A compiled graph, and its plans: which kernel runs each step, and in what memory.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use ferrule_runtime::graph::{self, Bindings, DType, Graph, Node, Op, Origin, Shape, Size, Tensor};
+use ferrule_runtime::schedule::{MemoryPlan, Schedule, Storage};
+use ferrule_runtime::tensor_core::HostBuffer;
+use ferrule_runtime::{Call, Data, Error, Event, EventKind, Executable, KernelInfo, Plan, PlanStats, Result};
+use parking_lot::Mutex;
+
+use crate::launch::{Binder, Engine, Frame, Launch, Workspace, aligned};
+use crate::machine::FlushDenormals;
+use crate::memory::{Address, Block};
+use crate::weights::Weights;
+use crate::{conv, gemm, kernels, map};
+
+pub(crate) struct Compiled(Arc<Model>);
+
+struct Model {
+    engine: Engine,
+    schedule: Schedule,
+    weights: Weights,
+    inputs: Vec<(DType, Shape<Size>)>,
+    outputs: Vec<(DType, Shape<Size>)>,
+    /// Scratch memory that no call is using. Plans for all sizes share it.
+    arenas: Mutex<Vec<Block>>,
+}
+
+struct Bound {
+    model: Arc<Model>,
+    sizes: Bindings,
+    memory: MemoryPlan,
+    workspace: Workspace,
+    /// Each kernel that has something to write, with its position in the schedule.
+    launches: Vec<(usize, Box<dyn Launch>)>,
+    inputs: Vec<(DType, Shape)>,
+    outputs: Vec<(DType, Shape)>,
+}
+
+impl Compiled {
+    pub(crate) fn new(graph: &Graph, engine: Engine) -> Result<Self> {
+        let schedule = Schedule::new(graph, |node| node.dtype() == DType::F32 && *node.op() != Op::Softmax);
+        let weights = Weights::pack(&schedule, &engine)?;
+        let ty = |(_, node): (&str, Node<'_>)| (node.dtype(), node.shape().clone());
+        let (inputs, outputs) = (graph.inputs().map(ty).collect(), graph.outputs().map(ty).collect());
+        let mut model = Model { engine, schedule, weights, inputs, outputs, arenas: Mutex::default() };
+        model.weights.release_originals(&mut model.schedule);
+        Ok(Self(Arc::new(model)))
+    }
+}
+
+impl Executable for Compiled {
+    fn kernels(&self) -> Vec<KernelInfo> {
+        self.0.schedule.kernels.iter().map(|kernel| kernel.info.clone()).collect()
+    }
+
+    fn bind(&self, sizes: &Bindings) -> Result<Box<dyn Plan>> {
+        let model = &self.0;
+        let memory = MemoryPlan::new(&model.schedule, sizes, aligned(1))?;
+        let (mut launches, mut most) = (Vec::new(), Workspace::default());
+        for (step, kernel) in model.schedule.kernels.iter().enumerate() {
+            if sizes.shape(&kernel.outputs[0].shape)?.elements() == 0 {
+                continue;
+            }
+            let mut workspace = Workspace::default();
+            let binder = Binder { engine: &model.engine, kernel, sizes };
+            launches.push((step, bind_kernel(binder, model.weights.of(step), &mut workspace)?));
+            most.shared = most.shared.max(workspace.shared);
+            most.per_thread = most.per_thread.max(workspace.per_thread);
+        }
+        let bind = |types: &[(DType, Shape<Size>)]| -> Result<Vec<(DType, Shape)>> {
+            types.iter().map(|(dtype, shape)| Ok((*dtype, sizes.shape(shape)?))).collect()
+        };
+        let (inputs, outputs) = (bind(&model.inputs)?, bind(&model.outputs)?);
+        Ok(Box::new(Bound {
+            model: model.clone(),
+            sizes: sizes.clone(),
+            memory,
+            workspace: most,
+            launches,
+            inputs,
+            outputs,
+        }))
+    }
+}
+
+fn bind_kernel(binder: Binder<'_>, packed: Option<Address>, workspace: &mut Workspace) -> Result<Box<dyn Launch>> {
+    match &binder.kernel.op {
+        None => Ok(Box::new(map::Map::bind(binder, workspace)?)),
+        Some(Op::MatMul) if binder.kernel.inputs[0].dtype == DType::F32 => {
+            gemm::matmul::bind(binder, packed, workspace)
+        }
+        Some(Op::MatMul) => kernels::plain_matmul::bind(binder, workspace),
+        Some(Op::Conv { .. }) => conv::bind(binder, packed, workspace),
+        Some(Op::Pool { op, .. }) => conv::bind_pool(binder, *op, workspace),
+        Some(Op::Softmax) => kernels::softmax::bind(binder),
+        Some(Op::Norm { centered, epsilon }) => kernels::norm::bind(binder, *centered, epsilon.to_f64(), workspace),
+        Some(Op::Reduce { op, axes }) => kernels::reduce::bind(binder, *op, axes, workspace),
+        Some(Op::Scan(op)) => kernels::ordered::bind_scan(binder, *op),
+        Some(Op::Sort { descending }) => kernels::ordered::bind_sort(binder, *descending),
+        Some(Op::Gather { axis }) => kernels::indexing::bind_gather(binder, *axis),
+        Some(Op::Scatter { axis, combine }) => kernels::indexing::bind_scatter(binder, *axis, *combine),
+        Some(op) => Err(Error::Unsupported(format!("the CPU has no kernel for {}", op.name()))),
+    }
+}
+
+impl Plan for Bound {
+    fn run(&mut self, call: Call<'_>) -> Result<Vec<Data>> {
+        let inputs = call.inputs.iter().map(Data::to_host).collect::<Result<Vec<_>>>()?;
+        if !inputs
+            .iter()
+            .map(|input| (input.dtype(), input.shape()))
+            .eq(self.inputs.iter().map(|(dtype, shape)| (*dtype, shape)))
+        {
+            return Err(Error::Input(format!("the plan is bound for the inputs {:?}", self.inputs)));
+        }
+        let allocate = |(dtype, shape): &(DType, Shape)| Ok(HostBuffer::zeroed(Tensor::bytes_needed(*dtype, shape)?)?);
+        let mut outputs = self.outputs.iter().map(allocate).collect::<Result<Vec<_>>>().map_err(|e| self.blame(e))?;
+        let spare = self.model.arenas.lock().pop().filter(|arena| arena.len() >= self.scratch_bytes());
+        let arena = spare.map_or_else(|| Block::new(self.scratch_bytes()), Ok).map_err(|error| self.blame(error))?;
+
+        let outcome = self.launch(&inputs, &mut outputs, &arena, call.events);
+        self.model.arenas.lock().push(arena);
+        outcome?;
+        let freeze = |(buffer, (dtype, shape)): (HostBuffer, &(DType, Shape))| {
+            Ok(Tensor::from_buffer(*dtype, shape, buffer)?.into())
+        };
+        outputs.into_iter().zip(&self.outputs).map(freeze).collect()
+    }
+
+    fn stats(&self) -> PlanStats {
+        PlanStats::new(self.model.weights.bytes(&self.model.schedule), self.scratch_bytes(), None)
+    }
+}
+
+impl Bound {
+    fn scratch_bytes(&self) -> usize {
+        let local = self.workspace.per_thread.saturating_mul(self.model.engine.pool.threads());
+        aligned(self.memory.arena_bytes()).saturating_add(self.workspace.shared).saturating_add(local)
+    }
+
+    /// Names the node that needs the most memory in an error about running out of it.
+    fn blame(&self, error: Error) -> Error {
+        match (error, self.memory.largest(&self.model.schedule)) {
+            (Error::Graph(error), Some::<&Origin>(origin)) => graph::Error::at(error, origin).into(),
+            (error, _) => error,
+        }
+    }
+
+    fn launch(
+        &self,
+        inputs: &[Tensor],
+        outputs: &mut [HostBuffer],
+        arena: &Block,
+        mut events: Option<&mut Vec<Event>>,
+    ) -> Result<()> {
+        let Model { engine, schedule, .. } = &*self.model;
+        let buffers = schedule.buffers.iter().enumerate().map(|(index, buffer)| match &buffer.storage {
+            Storage::Input(position) => Address::of(inputs[*position].bytes()),
+            Storage::Output(position) => Address(outputs[*position].as_mut_ptr()),
+            Storage::Constant(tensor) => Address::of(tensor.bytes()),
+            Storage::Scratch => arena.start().plus(self.memory.range(index).start),
+        });
+        let buffers: Vec<Address> = buffers.collect();
+        let workspace = arena.start().plus(aligned(self.memory.arena_bytes()));
+        // SAFETY: the launches were bound with this memory plan and workspace, the inputs and outputs have the
+        // bound shapes, and the arena is this call's alone and holds `scratch_bytes`.
+        let frame = unsafe { Frame::new(engine, &buffers, workspace, self.workspace) };
+
+        let _flush = FlushDenormals::new();
+        let started = Instant::now();
+        for (step, launch) in &self.launches {
+            let kernel = &schedule.kernels[*step];
+            let start = events.is_some().then(|| started.elapsed());
+            launch.run(&frame).map_err(|message| Error::invalid(&kernel.info.origins[0], message))?;
+            if let (Some(events), Some(start)) = (&mut events, start) {
+                let duration = started.elapsed() - start;
+                events.push(Event::new(
+                    EventKind::Kernel(kernel.info.clone()),
+                    start,
+                    duration,
+                    kernel.cost(&self.sizes)?,
+                ));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,98 @@
+//! `MatMul` in `f32`.
+
+use ferrule_runtime::Result;
+use ferrule_runtime::tensor_core::Layout;
+
+use super::pack::Panels;
+use super::tasks::{MOST_ROWS, Sink, Tasks};
+use super::{Gemm, Segment};
+use crate::SimdLevel;
+use crate::epilogue::Epilogue;
+use crate::launch::{Binder, Frame, Launch, View, Workspace};
+use crate::map::Map;
+use crate::memory::Address;
+use crate::weights::{Packed, Packing};
+
+struct MatMul {
+    /// Makes the left-hand rows adjacent elements, where they are not.
+    gather_left: Option<Map>,
+    /// The start of each left-hand row, over all products.
+    left: View,
+    right: Packed,
+    /// Which packed matrix each product takes.
+    matrices: Layout,
+    /// The rows of one product. Neighbours in a batch that share their right-hand matrix count as one.
+    rows: usize,
+    gemm: Gemm,
+    tasks: Tasks,
+    epilogue: Epilogue,
+}
+
+/// The view with one index on each batch axis along which it only repeats.
+fn distinct(view: &Layout) -> Layout {
+    let batch = view.shape().rank() - 2;
+    let axes = view
+        .axes()
+        .enumerate()
+        .map(|(axis, (size, stride))| (if axis < batch && stride == 0 { 1 } else { size }, stride));
+    Layout::new(axes, view.offset())
+}
+
+/// A stack of matrices whose columns follow each other, and the copy that makes it, if `view` is not one already.
+pub(crate) fn with_adjacent_columns(view: View, workspace: &mut Workspace) -> (View, Option<Map>) {
+    if view.layout.axes().next_back().is_none_or(|(columns, stride)| columns <= 1 || stride == 1) {
+        return (view, None);
+    }
+    let source = view.with_layout(distinct(&view.layout));
+    let dense = workspace.tensor(view.dtype, source.layout.shape());
+    (dense.with_layout(dense.layout.broadcast(view.layout.shape())), Some(Map::copy(source, dense)))
+}
+
+/// The packing of a right-hand operand.
+pub(crate) fn panels(right: &Layout, level: SimdLevel) -> Panels {
+    Panels::new(&distinct(right), right.shape().rank() - 2, level)
+}
+
+pub(crate) fn bind(binder: Binder<'_>, packed: Option<Address>, workspace: &mut Workspace) -> Result<Box<dyn Launch>> {
+    let ((left, gather_left), right) = (with_adjacent_columns(binder.input(0)?, workspace), binder.input(1)?);
+    let (shape, level) = (left.layout.shape().clone(), binder.engine.level);
+    let last = shape.rank() - 1;
+    let mut starts = [left.layout.permute(&Vec::from_iter(0..last))];
+    Layout::coalesce(&mut starts);
+
+    let matrices = Layout::dense(&distinct(&right.layout).shape()[..last - 1]).broadcast(&shape[..last - 1]);
+    let separate = matrices.strides().iter().rposition(|&stride| stride != 0).map_or(0, |axis| axis + 1);
+    let (matrices, rows) = (matrices.permute(&Vec::from_iter(0..separate)), shape[separate..last].iter().product());
+
+    let gemm = Gemm::new(level, [Segment { start: 0, len: shape[last] }], right.layout.shape()[last]);
+    let tasks = Tasks::new(&gemm, matrices.shape().elements(), rows, binder.engine.pool.threads());
+    let epilogue = Epilogue::bind(binder, &Vec::from_iter(0..=last), (1, tasks.block_elements(&gemm)), workspace)?;
+    let right = Packed::new(packed, Packing::Panels(panels(&right.layout, level)), &right, workspace);
+    let [starts] = starts;
+    Ok(Box::new(MatMul { gather_left, left: left.with_layout(starts), right, matrices, rows, gemm, tasks, epilogue }))
+}
+
+impl Launch for MatMul {
+    fn run(&self, frame: &Frame<'_>) -> Result<(), String> {
+        self.gather_left.iter().for_each(|copy| copy.apply(frame));
+        let (left, right) = (frame.base(self.left.place), self.right.get(frame));
+        let (run, stride) = self.left.layout.axes().next_back().unwrap_or((1, 0));
+        frame.engine.pool.run(self.tasks.count(), &|index, thread| {
+            let task = self.tasks.get(index);
+            let first = task.matrix * self.rows;
+            let mut rows = [std::ptr::null::<f32>(); MOST_ROWS];
+            let (mut start, mut left_in_run) = (std::ptr::null::<f32>(), 0);
+            for (slot, row) in rows.iter_mut().zip(first + task.rows.start..first + task.rows.end) {
+                if left_in_run == 0 {
+                    (start, left_in_run) = (left.at(self.left.layout.position(row)), run - row % run);
+                }
+                (*slot, start, left_in_run) = (start, start.wrapping_offset(stride), left_in_run - 1);
+            }
+            let matrix = right.at(self.matrices.position(task.matrix) * self.gemm.matrix_floats());
+            let sink = Sink { frame, thread, epilogue: &self.epilogue, corner: (first, 0) };
+            // SAFETY: the rows are those of a checked operand, and the matrix was packed for this product.
+            unsafe { task.run(&self.gemm, &rows[..task.rows.len()], matrix, sink) };
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,97 @@
+//! Cutting products into tasks for the threads.
+
+use std::ops::Range;
+
+use super::{Gemm, SLAB_BYTES};
+use crate::epilogue::{Epilogue, Region};
+use crate::launch::{Frame, share};
+
+/// The most rows in a task. Each byte of a panel is then used often enough to hide fetching it from memory.
+pub(crate) const MOST_ROWS: usize = 256;
+
+/// The rows in a task whose weights stay in cache anyway: few enough for its results to stay there too.
+const FEW_ROWS: usize = 48;
+
+/// The fewest multiply-adds that are worth a task of their own.
+const TASK_WORK: usize = 1 << 18;
+
+/// How a stack of products is cut into tasks: blocks of rows, times groups of panels.
+pub(crate) struct Tasks {
+    matrices: usize,
+    rows: usize,
+    panels: usize,
+    blocks: usize,
+    groups: usize,
+}
+
+/// One block of rows of one product, times some panels.
+pub(crate) struct Task {
+    pub(crate) matrix: usize,
+    pub(crate) rows: Range<usize>,
+    pub(crate) panels: Range<usize>,
+}
+
+impl Tasks {
+    pub(crate) fn new(gemm: &Gemm, matrices: usize, rows: usize, threads: usize) -> Self {
+        let (panels, weights) = (gemm.panels(), gemm.matrix_floats() * size_of::<f32>());
+        let is_small = weights <= 2 * SLAB_BYTES;
+        let mut blocks = rows.div_ceil(if is_small { FEW_ROWS } else { MOST_ROWS });
+        let work = [matrices, rows, gemm.matrix_floats()].into_iter().fold(1, usize::saturating_mul);
+        let wanted = if threads == 1 { 1 } else { (work / TASK_WORK).clamp(1, 4 * threads) };
+        let mut groups = 1;
+        if matrices * blocks < wanted {
+            // Threads that share out the panels read each weight once; sharing out the rows makes up the rest.
+            groups = if is_small { 1 } else { wanted.div_ceil(matrices * blocks).min(panels) };
+            blocks = blocks.max(wanted.div_ceil(matrices * groups).min(rows.div_ceil(24)));
+        }
+        Self { matrices, rows, panels, blocks, groups }
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.matrices * self.blocks * self.groups
+    }
+
+    pub(crate) fn get(&self, index: usize) -> Task {
+        let (group, block) = (index % self.groups, index / self.groups % self.blocks);
+        let (rows, panels) = (share(self.rows, self.blocks, block), share(self.panels, self.groups, group));
+        Task { matrix: index / self.groups / self.blocks, rows, panels }
+    }
+
+    /// The most results in one panel of one task.
+    pub(crate) fn block_elements(&self, gemm: &Gemm) -> usize {
+        self.rows.div_ceil(self.blocks) * gemm.width()
+    }
+}
+
+impl Task {
+    /// Runs the task.
+    ///
+    /// # Safety
+    /// As for [`Gemm::multiply`], with one of `rows` for each of the task's; no other task has the same results.
+    pub(crate) unsafe fn run(&self, gemm: &Gemm, rows: &[*const f32], matrix: *const f32, sink: Sink<'_>) {
+        let Sink { frame, thread, epilogue, corner: (row, column) } = sink;
+        for panel in self.panels.clone() {
+            let columns = gemm.columns_of(panel);
+            let region = Region {
+                rows: row + self.rows.start..row + self.rows.end,
+                columns: column + columns.start..column + columns.end,
+            };
+            let target = epilogue.open(frame, thread, 0, &region);
+            // SAFETY: the caller's.
+            unsafe {
+                gemm.multiply(rows, matrix, panel, None, &target);
+                epilogue.close(frame, thread, &target, &region);
+            }
+        }
+    }
+}
+
+/// Where a task's results go.
+#[derive(Clone, Copy)]
+pub(crate) struct Sink<'a> {
+    pub(crate) frame: &'a Frame<'a>,
+    pub(crate) thread: usize,
+    pub(crate) epilogue: &'a Epilogue,
+    /// The row and the column, in the epilogue's matrix, of the product's first result.
+    pub(crate) corner: (usize, usize),
+}

@@ -1,0 +1,104 @@
+//! Gather and scatter. Every index is checked before any is used.
+
+use ferrule_runtime::Result;
+use ferrule_runtime::graph::{BinaryOp, DType};
+
+use super::launch;
+use crate::launch::{Binder, Frame, Launch, View};
+use crate::number::{Number, with_number};
+
+/// A tensor as `[outer, size, inner]`, and indices into its middle axis.
+struct Indexed {
+    data: View,
+    indices: View,
+    count: usize,
+    outer: usize,
+    size: usize,
+    inner: usize,
+}
+
+impl Indexed {
+    fn new(data: View, indices: View, axis: usize) -> Self {
+        let shape = data.layout.shape();
+        let (outer, size, inner) = (shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product());
+        Self { count: indices.layout.shape().elements(), data, indices, outer, size, inner }
+    }
+
+    #[inline]
+    fn index(&self, frame: &Frame<'_>, number: usize) -> i64 {
+        let indices = frame.start(&self.indices);
+        // SAFETY: the indices are dense, and callers stay below their count.
+        unsafe {
+            match self.indices.dtype {
+                DType::I32 => indices.at::<i32>(number).read_unaligned().into(),
+                _ => indices.at::<i64>(number).read_unaligned(),
+            }
+        }
+    }
+
+    fn check(&self, frame: &Frame<'_>) -> Result<(), String> {
+        let size = self.size as i64;
+        let wrong =
+            (0..self.count).map(|number| self.index(frame, number)).find(|index| !(-size..size).contains(index));
+        wrong.map_or(Ok(()), |index| Err(format!("index {index} is out of range for a size of {size}")))
+    }
+
+    /// Where, in the data, the slice starts that checked index `number` names.
+    #[inline]
+    fn position(&self, frame: &Frame<'_>, outer: usize, number: usize) -> usize {
+        let index = self.index(frame, number);
+        (outer * self.size + if index < 0 { index + self.size as i64 } else { index } as usize) * self.inner
+    }
+}
+
+pub(crate) fn bind_gather(binder: Binder<'_>, axis: usize) -> Result<Box<dyn Launch>> {
+    let (table, output) = (Indexed::new(binder.input(0)?, binder.input(1)?, axis), binder.output()?);
+    let gather = match output.dtype.bytes() {
+        1 => gather::<u8>,
+        2 => gather::<u16>,
+        4 => gather::<u32>,
+        _ => gather::<u64>,
+    };
+    Ok(launch(move |frame| table.check(frame).map(|()| gather(&table, &output, frame))))
+}
+
+fn gather<T: Copy>(table: &Indexed, output: &View, frame: &Frame<'_>) {
+    let (data, output, inner) = (frame.start(&table.data), frame.start(output), table.inner);
+    frame.engine.split(table.outer * table.count, inner + 4, |slices, _| {
+        let (mut outer, mut number) = (slices.start / table.count, slices.start % table.count);
+        for slice in slices {
+            let (from, to) = (data.at::<T>(table.position(frame, outer, number)), output.at::<T>(slice * inner));
+            // SAFETY: the index is checked, both tensors are dense, and each task has slices of its own.
+            unsafe {
+                match inner {
+                    1 => to.write(from.read_unaligned()),
+                    _ => from.cast::<u8>().copy_to_nonoverlapping(to.cast(), inner * size_of::<T>()),
+                }
+            }
+            (outer, number) = if number + 1 == table.count { (outer + 1, 0) } else { (outer, number + 1) };
+        }
+    });
+}
+
+pub(crate) fn bind_scatter(binder: Binder<'_>, axis: usize, combine: Option<BinaryOp>) -> Result<Box<dyn Launch>> {
+    let (table, updates) = (Indexed::new(binder.output()?, binder.input(0)?, axis), binder.input(1)?);
+    let scatter = with_number!(updates.dtype, T => scatter::<T> as fn(&Indexed, &View, _, &Frame<'_>))?;
+    Ok(launch(move |frame| table.check(frame).map(|()| scatter(&table, &updates, combine, frame))))
+}
+
+fn scatter<T: Number>(table: &Indexed, updates: &View, combine: Option<BinaryOp>, frame: &Frame<'_>) {
+    let (data, updates, inner) = (frame.start(&table.data), frame.start(updates), table.inner);
+    // Indices may repeat, so only the outer axis is shared out.
+    frame.engine.split(table.outer, table.count * inner, |outers, _| {
+        for (outer, number) in outers.flat_map(|outer| (0..table.count).map(move |number| (outer, number))) {
+            let (to, from) = (table.position(frame, outer, number), (outer * table.count + number) * inner);
+            for i in 0..inner {
+                // SAFETY: the index is checked, both tensors are dense, and each task has a part of its own.
+                unsafe {
+                    let (slot, update) = (data.at::<T>(to + i), updates.at::<T>(from + i).read_unaligned());
+                    slot.write(combine.map_or(update, |op| slot.read().fold(op, update)));
+                }
+            }
+        }
+    });
+}

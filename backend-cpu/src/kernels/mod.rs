@@ -1,0 +1,23 @@
+//! The kernels that are neither maps nor `f32` products.
+
+pub(crate) mod indexing;
+pub(crate) mod norm;
+pub(crate) mod ordered;
+pub(crate) mod plain_matmul;
+pub(crate) mod reduce;
+mod rows;
+pub(crate) mod softmax;
+
+use crate::launch::{Frame, Launch};
+
+/// A launch that is a closure.
+fn launch(run: impl Fn(&Frame<'_>) -> Result<(), String> + Send + Sync + 'static) -> Box<dyn Launch> {
+    struct Closure<F>(F);
+
+    impl<F: Fn(&Frame<'_>) -> Result<(), String> + Send + Sync> Launch for Closure<F> {
+        fn run(&self, frame: &Frame<'_>) -> Result<(), String> {
+            self.0(frame)
+        }
+    }
+    Box::new(Closure(run))
+}

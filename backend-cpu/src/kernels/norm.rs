@@ -1,0 +1,85 @@
+//! Layer and RMS normalisation. The variance is taken around the mean, in a second pass, so it never cancels.
+
+use ferrule_runtime::Result;
+
+use super::{launch, rows};
+use crate::epilogue::{Corner, Epilogue, Region, Target};
+use crate::launch::{Binder, Launch, Workspace};
+use crate::simd::{Routine, Simd};
+
+/// About how many elements go to the epilogue at once.
+const BLOCK: usize = 4096;
+
+struct Rows {
+    input: *const f32,
+    count: usize,
+    len: usize,
+    centered: bool,
+    epsilon: f64,
+    target: Target,
+}
+
+pub(crate) fn bind(
+    binder: Binder<'_>,
+    centered: bool,
+    epsilon: f64,
+    workspace: &mut Workspace,
+) -> Result<Box<dyn Launch>> {
+    let (input, (len, count)) = (binder.input(0)?, binder.rows()?);
+    let block = BLOCK.div_ceil(len);
+    let epilogue = Epilogue::bind(binder, &Vec::from_iter(0..binder.kernel.shape.rank()), (1, block * len), workspace)?;
+    let normalize = binder.engine.level.entry::<Rows>();
+    Ok(launch(move |frame| {
+        frame.engine.split(count, 2 * len, |rows, thread| {
+            for first in rows.clone().step_by(block) {
+                let region = Region { rows: first..rows.end.min(first + block), columns: 0..len };
+                let (input, target) = (frame.start(&input).at(first * len), epilogue.open(frame, thread, 0, &region));
+                // SAFETY: the input is dense, and each task has rows of its own.
+                unsafe {
+                    normalize(&Rows { input, count: region.rows.len(), len, centered, epsilon, target });
+                    epilogue.close(frame, thread, &target, &region);
+                }
+            }
+        });
+        Ok(())
+    }))
+}
+
+impl Routine for Rows {
+    type Args = Self;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&Self { input, count, len, centered, epsilon, ref target }: &Self) {
+        for row in 0..count {
+            // SAFETY: the caller's.
+            unsafe {
+                let input = input.add(row * len);
+                let sum = if centered {
+                    rows::sum::<S>(
+                        input,
+                        len,
+                        0.0,
+                        #[inline(always)]
+                        |x, _| x,
+                    )
+                } else {
+                    0.0
+                };
+                let center = (sum / len as f64) as f32;
+                let mean = S::splat(center);
+                let squares = rows::sum::<S>(
+                    input,
+                    len,
+                    center,
+                    #[inline(always)]
+                    |x, _| (x - mean) * (x - mean),
+                );
+                let scale = S::splat((squares / len as f64 + epsilon).sqrt().recip() as f32);
+                for column in (0..len.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
+                    let x = S::load_up_to(input.add(column), len - column);
+                    target.store([[(x - mean) * scale]], Corner { row, column, last_lanes: len - column });
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Products of integers and `f64`: each row of the result is a sum of scaled rows of the right-hand matrix.
+
+use std::marker::PhantomData;
+
+use ferrule_runtime::Result;
+
+use super::launch;
+use crate::gemm::matmul::with_adjacent_columns;
+use crate::launch::{Binder, Launch, Workspace};
+use crate::memory::{Address, Plane};
+use crate::number::{Number, with_number};
+use crate::simd::{Routine, Simd};
+
+/// One row of the result.
+struct Row {
+    /// One row.
+    left: Plane,
+    /// With adjacent columns.
+    right: Plane,
+    output: Address,
+    depth: usize,
+    columns: usize,
+}
+
+pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<dyn Launch>> {
+    let (left, output) = (binder.input(0)?, binder.output()?);
+    let (right, gather_right) = with_adjacent_columns(binder.input(1)?, workspace);
+    let (shape, (columns, count)) = (right.layout.shape().clone(), binder.rows()?);
+    let last = shape.rank() - 1;
+    let (depth, height, width) = (shape[last - 1], output.layout.shape()[last - 1], output.dtype.bytes());
+    let steps = (left.layout.strides()[last], right.layout.strides()[last - 1]);
+    let starts = [(left, last), (right, last - 1), (output.clone(), last)]
+        .map(|(view, axes)| view.with_layout(view.layout.permute(&Vec::from_iter(0..axes))));
+    let multiply = with_number!(output.dtype, T => binder.engine.level.entry::<Multiply<T>>())?;
+
+    Ok(launch(move |frame| {
+        gather_right.iter().for_each(|copy| copy.apply(frame));
+        let start = |view: usize, index: usize| {
+            frame.base(starts[view].place).plus(starts[view].layout.position(index) * width)
+        };
+        frame.engine.split(count, depth * columns / 4, |rows, _| {
+            for row in rows {
+                let left = Plane { start: start(0, row), row_stride: 0, column_stride: steps.0 };
+                let right = Plane { start: start(1, row / height), row_stride: steps.1, column_stride: 1 };
+                // SAFETY: all three lie in checked operands, and each task has rows of its own.
+                unsafe { multiply(&Row { left, right, output: start(2, row), depth, columns }) };
+            }
+        });
+        Ok(())
+    }))
+}
+
+struct Multiply<T>(PhantomData<T>);
+
+impl<T: Number> Routine for Multiply<T> {
+    type Args = Row;
+
+    /// The compiler vectorises it with the instructions of `S`.
+    #[inline(always)]
+    unsafe fn run<S: Simd>(row: &Row) {
+        // SAFETY: the caller's; outputs are aligned.
+        unsafe {
+            let sums = std::slice::from_raw_parts_mut(row.output.at::<T>(0), row.columns);
+            sums.fill(T::ZERO);
+            for step in 0..row.depth {
+                let (left, right) = (row.left.at::<T>(0, step).read_unaligned(), row.right.at::<T>(step, 0));
+                for (column, sum) in sums.iter_mut().enumerate() {
+                    *sum = sum.plus(left.times(right.add(column).read_unaligned()));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,237 @@
+//! Reductions. A prologue is run first, into the workspace; a plain operand is folded where it lies.
+//!
+//! Sums of `f32` are vectorised along whichever axis is adjacent in memory, whether it is folded or kept.
+
+use std::cmp::Ordering;
+
+use ferrule_runtime::graph::{BinaryOp, DType, ReduceOp};
+use ferrule_runtime::tensor_core::Layout;
+use ferrule_runtime::{Error, Result};
+
+use super::{launch, rows};
+use crate::launch::{Binder, Frame, Launch, View, Workspace};
+use crate::map::{Map, is_copy};
+use crate::memory::Address;
+use crate::number::{Number, with_number};
+use crate::simd::{MOST_LANES, Routine, Simd};
+
+/// Strided elements, as runs of evenly spaced ones.
+struct Runs {
+    starts: Layout,
+    len: usize,
+    stride: isize,
+}
+
+impl Runs {
+    fn of(layout: &Layout) -> Self {
+        let mut axes = layout.axes();
+        let (len, stride) = axes.next_back().unwrap_or((1, 0));
+        Self { starts: Layout::new(axes, layout.offset()), len, stride }
+    }
+
+    fn count(&self) -> usize {
+        self.starts.shape().elements() * self.len
+    }
+
+    fn positions(&self) -> impl Iterator<Item = usize> {
+        self.starts
+            .positions()
+            .flat_map(move |start| (0..self.len).map(move |i| start.wrapping_add_signed(i as isize * self.stride)))
+    }
+}
+
+struct Reduce {
+    op: ReduceOp,
+    prologue: Option<Map>,
+    /// The first element that each result folds, and the results, in one order.
+    source: View,
+    output: View,
+    /// The elements that one result folds, as differences from its first.
+    folded: Runs,
+}
+
+pub(crate) fn bind(
+    binder: Binder<'_>,
+    op: ReduceOp,
+    axes: &[usize],
+    workspace: &mut Workspace,
+) -> Result<Box<dyn Launch>> {
+    let (kernel, output) = (binder.kernel, binder.output()?);
+    let (source, prologue) = if is_copy(&kernel.program) {
+        (View::bind(&kernel.operands[0], binder.sizes)?, None)
+    } else {
+        let staged =
+            workspace.tensor(kernel.program.dtype(kernel.program.outputs()[0]), &binder.sizes.shape(&kernel.shape)?);
+        (staged.clone(), Some(Map::bind_to(binder, vec![staged], workspace)?))
+    };
+    let mut order: Vec<usize> = (0..kernel.shape.rank()).collect();
+    order.sort_by_key(|&axis| std::cmp::Reverse(source.layout.strides()[axis].unsigned_abs()));
+    let (folded, kept): (Vec<usize>, Vec<usize>) = order.into_iter().partition(|axis| axes.contains(axis));
+    let mut folded = [Layout::new(source.layout.permute(&folded).axes(), 0)];
+    let mut kept = [source.layout.permute(&kept), output.layout.permute(&kept)];
+    Layout::coalesce(&mut folded);
+    Layout::coalesce(&mut kept);
+    let [firsts, results] = kept;
+    let folded = Runs::of(&folded[0]);
+    let reduce =
+        Reduce { op, prologue, source: source.with_layout(firsts), output: output.with_layout(results), folded };
+
+    let is_sum = source.dtype == DType::F32 && matches!(op, ReduceOp::Sum | ReduceOp::Mean);
+    let fold: fn(&Reduce, &Frame<'_>) = match op {
+        _ if is_sum && reduce.folded.stride == 1 && reduce.folded.len >= 8 => Reduce::sum_rows,
+        _ if is_sum && reduce.source.layout.strides().last() == Some(&1) => Reduce::sum_columns,
+        ReduceOp::ArgMin | ReduceOp::ArgMax => with_number!(source.dtype, T => Reduce::find::<T> as _)?,
+        ReduceOp::Sum | ReduceOp::Mean | ReduceOp::Product | ReduceOp::Min | ReduceOp::Max => {
+            with_number!(source.dtype, T => Reduce::fold::<T> as _)?
+        }
+        _ => return Err(Error::Unsupported(format!("the CPU has no reduction {op:?}"))),
+    };
+    Ok(launch(move |frame| {
+        reduce.prologue.iter().for_each(|prologue| prologue.apply(frame));
+        fold(&reduce, frame);
+        Ok(())
+    }))
+}
+
+impl Reduce {
+    /// Sets each result to a function of the address of its first element.
+    fn each<T, U>(&self, frame: &Frame<'_>, result: impl Fn(*const T) -> U + Sync) {
+        let (source, output) = (frame.base(self.source.place), frame.base(self.output.place));
+        frame.engine.split(self.output.layout.shape().elements(), self.folded.count() + 8, |results, _| {
+            for i in results {
+                let value = result(source.at(self.source.layout.position(i)));
+                // SAFETY: it is an element of the output that no other task has.
+                unsafe { output.at::<U>(self.output.layout.position(i)).write(value) };
+            }
+        });
+    }
+
+    fn values<T: Number>(&self, first: *const T) -> impl Iterator<Item = T> {
+        // SAFETY: `first` comes from `each`, so these are elements of the source.
+        self.folded.positions().map(move |offset| unsafe { first.wrapping_add(offset).read_unaligned() })
+    }
+
+    fn finish<T: Number>(&self, total: T::Wide) -> T {
+        T::narrow(if self.op == ReduceOp::Mean { total.mean(self.folded.count()) } else { total })
+    }
+
+    fn fold<T: Number>(&self, frame: &Frame<'_>) {
+        let is_bool = self.source.dtype == DType::Bool;
+        self.each(frame, |first| {
+            let values = self.values::<T>(first).map(T::widen);
+            let highest = if is_bool { T::ONE } else { T::HIGHEST };
+            self.finish::<T>(match self.op {
+                ReduceOp::Product => values.fold(T::ONE.widen(), Number::times),
+                ReduceOp::Min => values.fold(highest.widen(), |least, x| Number::fold(least, BinaryOp::Min, x)),
+                ReduceOp::Max => values.fold(T::LOWEST.widen(), |most, x| Number::fold(most, BinaryOp::Max, x)),
+                _ => values.fold(T::ZERO.widen(), Number::plus),
+            })
+        });
+    }
+
+    fn find<T: Number>(&self, frame: &Frame<'_>) {
+        let better = Some(if self.op == ReduceOp::ArgMin { Ordering::Less } else { Ordering::Greater });
+        let beats = |new: T, old: T| !old.is_nan() && (new.is_nan() || new.partial_cmp(&old) == better);
+        self.each(frame, |first| {
+            let best =
+                self.values::<T>(first).enumerate().reduce(|old, new| if beats(new.1, old.1) { new } else { old });
+            best.map_or(0, |(index, _)| index as i64)
+        });
+    }
+
+    fn sum_rows(&self, frame: &Frame<'_>) {
+        let sum = frame.engine.level.entry::<RowSum>();
+        self.each(frame, |first: *const f32| {
+            let mut total = 0.0;
+            for start in self.folded.starts.positions() {
+                // SAFETY: it is a run of adjacent elements of the source.
+                unsafe { sum(&RowSum { row: first.wrapping_add(start), len: self.folded.len, total: &raw mut total }) };
+            }
+            self.finish::<f32>(total)
+        });
+    }
+
+    fn sum_columns(&self, frame: &Frame<'_>) {
+        let (source, output): (Address, Address) = (frame.base(self.source.place), frame.base(self.output.place));
+        let (firsts, results) = (Runs::of(&self.source.layout), Runs::of(&self.output.layout));
+        let (sum, strips) = (frame.engine.level.entry::<ColumnSums>(), firsts.len.div_ceil(STRIP));
+        frame.engine.split(firsts.starts.shape().elements() * strips, self.folded.count() * STRIP / 4, |tasks, _| {
+            for (run, column) in tasks.map(|task| (task / strips, task % strips * STRIP)) {
+                let (len, mut totals) = (STRIP.min(firsts.len - column), [0.0; STRIP]);
+                let first = source.at(firsts.starts.position(run) + column);
+                let start = output.at::<f32>(results.starts.position(run));
+                // SAFETY: the strip lies in the source, and its results are this task's own.
+                unsafe {
+                    sum(&ColumnSums { first, len, folded: &self.folded, totals: &raw mut totals });
+                    for (column, &total) in (column..).zip(&totals[..len]) {
+                        start.offset(column as isize * results.stride).write(self.finish(total));
+                    }
+                }
+            }
+        });
+    }
+}
+
+/// Adds a row to a total.
+struct RowSum {
+    row: *const f32,
+    len: usize,
+    total: *mut f64,
+}
+
+impl Routine for RowSum {
+    type Args = Self;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&Self { row, len, total }: &Self) {
+        // SAFETY: the caller's.
+        unsafe {
+            *total += rows::sum::<S>(
+                row,
+                len,
+                0.0,
+                #[inline(always)]
+                |x, _| x,
+            )
+        }
+    }
+}
+
+/// The most neighbouring results that are summed together.
+const STRIP: usize = 4 * MOST_LANES;
+
+/// Sums for `len` neighbouring results.
+struct ColumnSums {
+    first: *const f32,
+    len: usize,
+    folded: *const Runs,
+    totals: *mut [f64; STRIP],
+}
+
+impl Routine for ColumnSums {
+    type Args = Self;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&Self { first, len, folded, totals }: &Self) {
+        /// Sums are moved to `f64` after this many rows, so their error does not grow with the column.
+        const CHUNK: usize = 64;
+        // SAFETY: the caller's.
+        unsafe {
+            let (folded, totals) = (&*folded, &mut (&mut *totals)[..len]);
+            for start in folded.starts.positions() {
+                for chunk in (0..folded.len).step_by(CHUNK) {
+                    for (vector, totals) in totals.chunks_mut(S::LANES).enumerate() {
+                        let (column, mut sum) =
+                            (first.wrapping_add(start).wrapping_add(vector * S::LANES), S::splat(0.0));
+                        for row in chunk..folded.len.min(chunk + CHUNK) {
+                            sum = sum + S::load_up_to(column.offset(row as isize * folded.stride), totals.len());
+                        }
+                        for (total, lane) in totals.iter_mut().zip(sum.lanes()) {
+                            *total += f64::from(lane);
+                        }
+                    }
+                }
+            }
+        }
+    }
+}

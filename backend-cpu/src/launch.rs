@@ -1,0 +1,164 @@
+//! What every kernel is bound with, and what it runs in.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use ferrule_runtime::Result;
+use ferrule_runtime::graph::{Bindings, DType};
+use ferrule_runtime::schedule::{Kernel, Operand};
+use ferrule_runtime::tensor_core::Layout;
+
+use crate::SimdLevel;
+use crate::memory::Address;
+use crate::pool::Pool;
+
+/// The least work, in simple operations on elements, that is worth handing to another thread.
+const TASK_WORK: usize = 16_384;
+
+/// The instruction set and the threads that kernels use.
+#[derive(Clone)]
+pub(crate) struct Engine {
+    pub(crate) level: SimdLevel,
+    pub(crate) pool: Arc<Pool>,
+}
+
+impl Engine {
+    /// Cuts `0..len` into a few ranges for each thread, where an item costs `work`, and runs `task` on each with
+    /// the number of its thread.
+    pub(crate) fn split(&self, len: usize, work: usize, task: impl Fn(Range<usize>, usize) + Sync) {
+        let threads = self.pool.threads();
+        let most = if threads == 1 { 1 } else { 4 * threads };
+        let count = (len.saturating_mul(work) / TASK_WORK).clamp(1, most).min(len);
+        self.pool.run(count, &|index, thread| task(share(len, count, index), thread));
+    }
+}
+
+/// Part `index` of `0..len` cut into `parts` whose lengths differ by one at most.
+#[inline(always)]
+pub(crate) fn share(len: usize, parts: usize, index: usize) -> Range<usize> {
+    let start = |index: usize| index * (len / parts) + index.min(len % parts);
+    start(index)..start(index + 1)
+}
+
+/// One kernel of a schedule, about to be bound.
+#[derive(Clone, Copy)]
+pub(crate) struct Binder<'a> {
+    pub(crate) engine: &'a Engine,
+    pub(crate) kernel: &'a Kernel,
+    pub(crate) sizes: &'a Bindings,
+}
+
+impl Binder<'_> {
+    pub(crate) fn input(&self, index: usize) -> Result<View> {
+        View::bind(&self.kernel.inputs[index], self.sizes)
+    }
+
+    pub(crate) fn output(&self) -> Result<View> {
+        View::bind(&self.kernel.outputs[0], self.sizes)
+    }
+
+    /// The number of elements in a row, and the number of rows, of the kernel's shape.
+    pub(crate) fn rows(&self) -> Result<(usize, usize)> {
+        let shape = self.sizes.shape(&self.kernel.shape)?;
+        let len = shape.last().copied().unwrap_or(1);
+        Ok((len, shape.elements() / len))
+    }
+}
+
+/// Memory that a kernel reads or writes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Place {
+    /// One of the schedule's buffers.
+    Buffer(usize),
+    /// The shared workspace, from this byte on.
+    Workspace(usize),
+    /// No memory: an element's position is its value.
+    Position,
+}
+
+/// An operand with its sizes bound.
+#[derive(Clone, Debug)]
+pub(crate) struct View {
+    pub(crate) place: Place,
+    pub(crate) dtype: DType,
+    pub(crate) layout: Layout,
+}
+
+impl View {
+    pub(crate) fn bind(operand: &Operand, sizes: &Bindings) -> Result<Self> {
+        Ok(Self { place: Place::Buffer(operand.buffer), dtype: operand.dtype, layout: operand.bind(sizes)? })
+    }
+
+    pub(crate) fn with_layout(&self, layout: Layout) -> Self {
+        Self { place: self.place, dtype: self.dtype, layout }
+    }
+}
+
+/// The memory, in bytes, that a kernel needs only while it runs. It holds rubbish at the start.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Workspace {
+    pub(crate) shared: usize,
+    pub(crate) per_thread: usize,
+}
+
+impl Workspace {
+    /// Sets aside a dense tensor in the shared part.
+    pub(crate) fn tensor(&mut self, dtype: DType, shape: &[usize]) -> View {
+        let (layout, start) = (Layout::dense(shape), self.shared);
+        self.shared = aligned(start.saturating_add(layout.shape().elements().saturating_mul(dtype.bytes())));
+        View { place: Place::Workspace(start), dtype, layout }
+    }
+
+    /// Sets aside `bytes` in each thread's part, and gives their offset there.
+    pub(crate) fn local(&mut self, bytes: usize) -> usize {
+        let start = self.per_thread;
+        self.per_thread = aligned(start.saturating_add(bytes));
+        start
+    }
+}
+
+/// Rounded up to whole pairs of cache lines, or to a size that no allocation has.
+pub(crate) fn aligned(bytes: usize) -> usize {
+    bytes.checked_next_multiple_of(128).unwrap_or(usize::MAX)
+}
+
+/// The memory of one run. Only [`Frame::new`] is unsafe: holding a frame means that its addresses are valid.
+pub(crate) struct Frame<'a> {
+    pub(crate) engine: &'a Engine,
+    buffers: &'a [Address],
+    workspace: Address,
+    sizes: Workspace,
+}
+
+impl<'a> Frame<'a> {
+    /// # Safety
+    /// The frame is given only to launches that were bound for buffers of these sizes, and for no more workspace
+    /// than `sizes`; `workspace` has room for its shared part and for every thread's; nothing else uses the memory.
+    pub(crate) unsafe fn new(engine: &'a Engine, buffers: &'a [Address], workspace: Address, sizes: Workspace) -> Self {
+        Self { engine, buffers, workspace, sizes }
+    }
+
+    pub(crate) fn base(&self, place: Place) -> Address {
+        match place {
+            Place::Buffer(buffer) => self.buffers[buffer],
+            Place::Workspace(start) => self.workspace.plus(start),
+            Place::Position => Address::default(),
+        }
+    }
+
+    /// The address of a view's first element.
+    pub(crate) fn start(&self, view: &View) -> Address {
+        self.base(view.place).plus(view.layout.offset() * view.dtype.bytes())
+    }
+
+    /// The address of what [`Workspace::local`] set aside at `offset`, for one thread.
+    pub(crate) fn local(&self, thread: usize, offset: usize) -> Address {
+        self.workspace.plus(self.sizes.shared + thread * self.sizes.per_thread + offset)
+    }
+}
+
+/// A kernel with its sizes bound. Its outputs are not empty.
+pub(crate) trait Launch: Send + Sync {
+    /// Writes every element of the outputs. The error describes a value that the kernel cannot take.
+    fn run(&self, frame: &Frame<'_>) -> Result<(), String>;
+}

@@ -1,0 +1,102 @@
+//! Views of one shape, seen as a stack of planes of rows and columns.
+
+use ferrule_runtime::tensor_core::Layout;
+use smallvec::SmallVec;
+
+use crate::launch::{Frame, Place, View};
+use crate::memory::Plane;
+
+pub(crate) struct Grid {
+    pub(crate) planes: usize,
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+    layers: Vec<Layer>,
+}
+
+/// One view of a grid.
+struct Layer {
+    place: Place,
+    /// The bytes in an element.
+    width: usize,
+    /// Where each plane starts.
+    starts: Layout,
+    row_stride: isize,
+    column_stride: isize,
+}
+
+impl Grid {
+    /// The grid that is fastest to walk, in no particular order. Its columns are adjacent in the first view.
+    /// Where another view is transposed against that, the rows are adjacent in it.
+    pub(crate) fn for_map(views: Vec<View>) -> Self {
+        let mut order: Vec<usize> = (0..views[0].layout.shape().rank()).collect();
+        order.sort_by_key(|&axis| std::cmp::Reverse(views[0].layout.strides()[axis].unsigned_abs()));
+        let mut layouts: Vec<Layout> = views.iter().map(|view| view.layout.permute(&order)).collect();
+        Layout::coalesce(&mut layouts);
+
+        let mut order: Vec<usize> = (0..layouts[0].shape().rank()).collect();
+        let transposed = layouts.iter().find(|layout| layout.strides().last().is_some_and(|step| step.abs() > 1));
+        if let Some(axis) = transposed.and_then(|layout| layout.strides().iter().position(|step| step.abs() == 1)) {
+            let before_last = order.len() - 1;
+            order[axis..before_last].rotate_left(1);
+        }
+        Self::new(&views, layouts.iter().map(|layout| layout.permute(&order)))
+    }
+
+    /// The grid whose columns are the last axis, and whose rows keep the row-major order of the others.
+    pub(crate) fn in_order(views: Vec<View>) -> Self {
+        let last = views[0].layout.shape().rank() - 1;
+        let mut leading: Vec<Layout> = views.iter().map(|view| view.layout.permute(&Vec::from_iter(0..last))).collect();
+        Layout::coalesce(&mut leading);
+        let with_columns = |(leading, view): (&Layout, &View)| {
+            Layout::new(leading.axes().chain(view.layout.axes().skip(last)), leading.offset())
+        };
+        Self::new(&views, leading.iter().zip(&views).map(with_columns))
+    }
+
+    fn new(views: &[View], layouts: impl Iterator<Item = Layout>) -> Self {
+        let mut grid = Self { planes: 1, rows: 1, columns: 1, layers: Vec::new() };
+        for (view, layout) in views.iter().zip(layouts) {
+            let mut axes = layout.axes();
+            let (columns, column_stride) = axes.next_back().unwrap_or((1, 1));
+            let (rows, row_stride) = axes.next_back().unwrap_or((1, 0));
+            let starts = Layout::new(axes, layout.offset());
+            (grid.planes, grid.rows, grid.columns) = (starts.shape().elements(), rows, columns);
+            let width = if view.place == Place::Position { 1 } else { view.dtype.bytes() };
+            grid.layers.push(Layer { place: view.place, width, starts, row_stride, column_stride });
+        }
+        grid
+    }
+
+    /// Whether some view has its rows closer together than its columns.
+    pub(crate) fn transposes(&self) -> bool {
+        self.layers.iter().any(|layer| layer.row_stride != 0 && layer.row_stride.abs() < layer.column_stride.abs())
+    }
+
+    pub(crate) fn width(&self, view: usize) -> usize {
+        self.layers[view].width
+    }
+
+    /// Whether a view's columns follow each other.
+    pub(crate) fn has_adjacent_columns(&self, view: usize) -> bool {
+        self.layers[view].column_stride == 1 || self.columns == 1
+    }
+
+    /// One view's plane, starting at the given element.
+    #[inline]
+    pub(crate) fn plane_at(&self, frame: &Frame<'_>, view: usize, plane: usize, row: usize, column: usize) -> Plane {
+        let Layer { place, width, ref starts, row_stride, column_stride } = self.layers[view];
+        let start = frame.base(place).plus(starts.position(plane) * width);
+        Plane { start, row_stride, column_stride }.from(row, column, width)
+    }
+
+    /// Each view's plane, starting at the given element.
+    pub(crate) fn planes_at(
+        &self,
+        frame: &Frame<'_>,
+        plane: usize,
+        row: usize,
+        column: usize,
+    ) -> SmallVec<[Plane; 12]> {
+        (0..self.layers.len()).map(|view| self.plane_at(frame, view, plane, row, column)).collect()
+    }
+}

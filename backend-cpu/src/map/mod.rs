@@ -1,0 +1,89 @@
+//! Maps: scalar programs, run over blocks of a few hundred elements that stay in the first-level cache.
+//!
+//! Each instruction is one tight loop over a block, so the cost of interpreting it is shared by all its elements.
+
+mod code;
+mod grid;
+mod lanes;
+mod steps;
+
+use ferrule_runtime::Result;
+use ferrule_runtime::graph::{Instr, Program};
+
+pub(crate) use self::code::Code;
+pub(crate) use self::grid::Grid;
+use crate::copy::copy_plane;
+use crate::launch::{Binder, Frame, Launch, View, Workspace};
+
+/// The most elements in a block.
+const BLOCK: usize = 512;
+
+/// The most elements in a task. They are a rectangle, so that a transposition reads and writes whole cache lines.
+const PATCH: usize = 8 * BLOCK;
+
+pub(crate) struct Map {
+    /// `None` for a plain copy.
+    code: Option<Code>,
+    grid: Grid,
+    /// The rows and columns of a patch.
+    patch: (usize, usize),
+    work: usize,
+}
+
+impl Map {
+    /// The kernel's program, writing to the kernel's outputs.
+    pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Self> {
+        let outputs = binder.kernel.outputs.iter().map(|output| View::bind(output, binder.sizes));
+        Self::bind_to(binder, outputs.collect::<Result<_>>()?, workspace)
+    }
+
+    /// The kernel's program, writing to `outputs`.
+    pub(crate) fn bind_to(binder: Binder<'_>, outputs: Vec<View>, workspace: &mut Workspace) -> Result<Self> {
+        let views = Code::views(binder, outputs)?;
+        let code = (!is_copy(&binder.kernel.program)).then(|| Code::new(binder, workspace)).transpose()?;
+        Ok(Self::new(code, views, binder.kernel.program.instrs().len()))
+    }
+
+    /// Copies between two views of one shape.
+    pub(crate) fn copy(from: View, to: View) -> Self {
+        Self::new(None, vec![to, from], 1)
+    }
+
+    fn new(code: Option<Code>, views: Vec<View>, work: usize) -> Self {
+        let grid = Grid::for_map(views);
+        let columns = grid.columns.clamp(1, if grid.transposes() { 32 } else { PATCH });
+        Self { code, patch: (PATCH / columns, columns), grid, work }
+    }
+
+    pub(crate) fn apply(&self, frame: &Frame<'_>) {
+        let (grid, (height, width)) = (&self.grid, self.patch);
+        let (down, across) = (grid.rows.div_ceil(height), grid.columns.div_ceil(width));
+        let work = self.work * height.min(grid.rows) * width;
+        frame.engine.split(grid.planes * down * across, work, |patches, thread| {
+            for patch in patches {
+                let (row, column) = (patch / across % down * height, patch % across * width);
+                let (rows, columns) = (height.min(grid.rows - row), width.min(grid.columns - column));
+                let planes = grid.planes_at(frame, patch / across / down, row, column);
+                // SAFETY: the patch lies in every view, and no other patch writes its elements.
+                unsafe {
+                    match &self.code {
+                        Some(code) => code.run(frame, thread, &planes, rows, columns),
+                        None => copy_plane(planes[1], planes[0], rows, columns, grid.width(0)),
+                    }
+                }
+            }
+        });
+    }
+}
+
+/// Whether a program only passes its one operand on.
+pub(crate) fn is_copy(program: &Program) -> bool {
+    program.outputs().len() == 1 && program.instrs().map(|(instr, _)| instr).eq([&Instr::Operand(0)])
+}
+
+impl Launch for Map {
+    fn run(&self, frame: &Frame<'_>) -> Result<(), String> {
+        self.apply(frame);
+        Ok(())
+    }
+}

@@ -1,0 +1,190 @@
+//! The loop for each instruction and type.
+//!
+//! Common `f32` work uses the processor's best vectors. The rest are plain loops that the compiler may vectorise,
+//! and the rarest go through the interpreter's own scalar functions.
+
+use ferrule_runtime::graph::{BinaryOp, DType, Instr, Program, Scalar, UnaryOp};
+use ferrule_runtime::tensor_core::{bf16, f16};
+
+use super::lanes::lane;
+use crate::SimdLevel;
+use crate::memory::Address;
+use crate::number::{Number, with_number};
+use crate::simd::{Entry, Routine, Simd, math};
+
+/// The registers of a result and up to three operands, and the number of lanes in use.
+pub(super) struct Block {
+    registers: [Address; 4],
+    len: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Step {
+    Loop(Entry<Block>),
+    Unary(UnaryOp, unsafe fn(&Block, UnaryOp)),
+    Binary(BinaryOp, unsafe fn(&Block, BinaryOp)),
+}
+
+impl Step {
+    /// # Safety
+    /// The registers are aligned, hold whole vectors of the step's types, and the result's is none of the others.
+    #[inline]
+    pub(super) unsafe fn run(self, registers: [Address; 4], len: usize) {
+        let block = &Block { registers, len };
+        // SAFETY: the caller's.
+        unsafe {
+            match self {
+                Self::Loop(run) => run(block),
+                Self::Unary(op, run) => run(block, op),
+                Self::Binary(op, run) => run(block, op),
+            }
+        }
+    }
+}
+
+impl Block {
+    /// Sets each lane of the result to a function of the lane's number.
+    #[inline(always)]
+    unsafe fn set<T>(&self, lane: impl Fn(usize) -> T) {
+        // SAFETY: the contract of `Step::run`.
+        let result = unsafe { std::slice::from_raw_parts_mut(self.registers[0].at::<T>(0), self.len) };
+        result.iter_mut().enumerate().for_each(|(i, slot)| *slot = lane(i));
+    }
+
+    #[inline(always)]
+    unsafe fn operand<T>(&self, index: usize) -> &[T] {
+        // SAFETY: the contract of `Step::run`.
+        unsafe { std::slice::from_raw_parts(self.registers[index + 1].at::<T>(0), self.len) }
+    }
+}
+
+/// A step on `f32` that is written with [`Simd`]. It runs on to the end of the last vector.
+macro_rules! vectors {
+    ($level:expr, |$a:ident $(, $b:ident)?| $body:expr) => {{
+        struct Loop;
+
+        impl Routine for Loop {
+            type Args = Block;
+
+            #[inline(always)]
+            unsafe fn run<S: Simd>(&Block { registers, len }: &Block) {
+                for i in (0..len.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
+                    // SAFETY: the contract of `Step::run`.
+                    unsafe {
+                        let $a = S::load(registers[1].at(i));
+                        $(let $b = S::load(registers[2].at(i));)?
+                        S::store($body, registers[0].at(i));
+                    }
+                }
+            }
+        }
+        Step::Loop($level.entry::<Loop>())
+    }};
+}
+
+/// A step that is a plain loop over lanes.
+macro_rules! scalars {
+    (|$($name:ident: $lane:ty),*| $body:expr) => {
+        // SAFETY: the contract of `Step::run`.
+        Step::Loop(|block| unsafe {
+            let mut next = 0..;
+            $(let $name = block.operand::<$lane>(next.next().unwrap_or(0));)*
+            block.set(|i| {
+                $(let $name = $name[i];)*
+                $body
+            })
+        })
+    };
+}
+
+/// Matches a type's lanes to their Rust type.
+macro_rules! with_lane {
+    ($dtype:expr, $name:ident => $body:expr) => {
+        with_number!(lane($dtype), $name => $body).ok()
+    };
+}
+
+/// The step for an instruction that reads registers and gives `dtype`.
+pub(super) fn select(program: &Program, instr: &Instr, dtype: DType, level: SimdLevel) -> Option<Step> {
+    match *instr {
+        Instr::Cast(a) => cast(program.dtype(a), dtype),
+        Instr::Unary(op, a) => unary(op, program.dtype(a), level),
+        Instr::Binary(op, a, _) => binary(op, program.dtype(a), level),
+        Instr::Select(..) => with_lane!(dtype, T => scalars!(|test: u32, a: T, b: T| if test != 0 { a } else { b })),
+        _ => None,
+    }
+}
+
+#[allow(clippy::unnecessary_cast, reason = "one expression serves every pair of types")]
+fn cast(from: DType, to: DType) -> Option<Step> {
+    with_lane!(from, A => match to {
+        DType::Bool => Some(scalars!(|a: A| u32::from(a != A::ZERO))),
+        DType::F16 if lane(from) == DType::F32 => Some(scalars!(|a: f32| f16::from_f32(a).to_f32())),
+        DType::F16 => Some(scalars!(|a: A| f16::from_f64(a as f64).to_f32())),
+        DType::BF16 => Some(scalars!(|a: A| bf16::from_f32(a as f32).to_f32())),
+        _ => with_lane!(to, B => scalars!(|a: A| a as B)),
+    })?
+}
+
+fn unary(op: UnaryOp, dtype: DType, level: SimdLevel) -> Option<Step> {
+    Some(match (op, lane(dtype)) {
+        (UnaryOp::Exp, DType::F32) => vectors!(level, |a| math::exp(a)),
+        (UnaryOp::Tanh, DType::F32) => vectors!(level, |a| math::tanh(a)),
+        (UnaryOp::Erf, DType::F32) => vectors!(level, |a| math::erf(a)),
+        (UnaryOp::Sigmoid, DType::F32) => vectors!(level, |a| math::sigmoid(a)),
+        (UnaryOp::Neg, DType::F32) => scalars!(|a: f32| -a),
+        (UnaryOp::Abs, DType::F32) => scalars!(|a: f32| a.abs()),
+        (UnaryOp::Sqrt, DType::F32) => scalars!(|a: f32| a.sqrt()),
+        (UnaryOp::Log, DType::F32) => scalars!(|a: f32| a.ln()),
+        (UnaryOp::Sin, DType::F32) => scalars!(|a: f32| a.sin()),
+        (UnaryOp::Cos, DType::F32) => scalars!(|a: f32| a.cos()),
+        (UnaryOp::Round, DType::F32) => scalars!(|a: f32| round(a)),
+        (UnaryOp::Floor, DType::F32) => scalars!(|a: f32| if round(a) > a { round(a) - 1.0 } else { round(a) }),
+        (UnaryOp::Not, _) if dtype == DType::Bool => scalars!(|a: u32| a ^ 1),
+        (UnaryOp::IsNan, _) => with_lane!(dtype, T => scalars!(|a: T| u32::from(Number::is_nan(a))))?,
+        _ => with_lane!(dtype, T => Step::Unary(op, interpret_unary::<T>))?,
+    })
+}
+
+/// Rounds half to even in a way that vectorises everywhere: from 2²³ on, an `f32` has no bits for a fraction.
+#[inline(always)]
+fn round(x: f32) -> f32 {
+    const WHOLE: f32 = 8_388_608.0;
+    if x.abs() < WHOLE { (x.abs() + WHOLE - WHOLE).copysign(x) } else { x }
+}
+
+fn binary(op: BinaryOp, dtype: DType, level: SimdLevel) -> Option<Step> {
+    Some(match (op, lane(dtype)) {
+        (BinaryOp::Add, DType::F32) => vectors!(level, |a, b| a + b),
+        (BinaryOp::Sub, DType::F32) => vectors!(level, |a, b| a - b),
+        (BinaryOp::Mul, DType::F32) => vectors!(level, |a, b| a * b),
+        (BinaryOp::Div, DType::F32) => vectors!(level, |a, b| a / b),
+        (BinaryOp::Min, DType::F32) => vectors!(level, |a, b| a.min(b)),
+        (BinaryOp::Max, DType::F32) => vectors!(level, |a, b| a.max(b)),
+        (BinaryOp::And, DType::U32) => scalars!(|a: u32, b: u32| a & b),
+        (BinaryOp::Or, DType::U32) => scalars!(|a: u32, b: u32| a | b),
+        _ => with_lane!(dtype, T => match op {
+            BinaryOp::Add => scalars!(|a: T, b: T| a.plus(b)),
+            BinaryOp::Sub => scalars!(|a: T, b: T| a.minus(b)),
+            BinaryOp::Mul => scalars!(|a: T, b: T| a.times(b)),
+            BinaryOp::Min => scalars!(|a: T, b: T| a.fold(BinaryOp::Min, b)),
+            BinaryOp::Max => scalars!(|a: T, b: T| a.fold(BinaryOp::Max, b)),
+            BinaryOp::Equal => scalars!(|a: T, b: T| u32::from(a == b)),
+            BinaryOp::Less => scalars!(|a: T, b: T| u32::from(a < b)),
+            BinaryOp::LessOrEqual => scalars!(|a: T, b: T| u32::from(a <= b)),
+            _ => Step::Binary(op, interpret_binary::<T>),
+        })?,
+    })
+}
+
+unsafe fn interpret_unary<T: Number>(block: &Block, op: UnaryOp) {
+    // SAFETY: the contract of `Step::run`.
+    unsafe { block.set(|i| T::from_scalar(op.apply(block.operand::<T>(0)[i].to_scalar()))) }
+}
+
+unsafe fn interpret_binary<T: Number>(block: &Block, op: BinaryOp) {
+    // SAFETY: the contract of `Step::run`.
+    let operand = |index: usize, i: usize| -> Scalar { unsafe { block.operand::<T>(index)[i].to_scalar() } };
+    // SAFETY: as above.
+    unsafe { block.set(|i| T::from_scalar(op.apply(operand(0, i), operand(1, i)))) }
+}

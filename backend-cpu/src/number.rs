@@ -1,0 +1,120 @@
+//! Arithmetic on every element type, for the kernels that are not vectorised by hand.
+
+use std::cmp::Ordering;
+use std::ops::{Add, Mul, Sub};
+
+use ferrule_runtime::graph::{BinaryOp, Scalar};
+
+/// A Rust type that holds elements. `Bool` is `u8`; the half-precision types reach these kernels as `f32`.
+pub(crate) trait Number: Copy + PartialOrd + Send + Sync + 'static {
+    /// What sums of it accumulate in.
+    type Wide: Number;
+    const ZERO: Self;
+    const ONE: Self;
+    const LOWEST: Self;
+    const HIGHEST: Self;
+
+    fn widen(self) -> Self::Wide;
+    fn narrow(wide: Self::Wide) -> Self;
+    fn plus(self, other: Self) -> Self;
+    fn minus(self, other: Self) -> Self;
+    fn times(self, other: Self) -> Self;
+    fn to_scalar(self) -> Scalar;
+    fn from_scalar(scalar: Scalar) -> Self;
+    /// The mean of `count` values with this sum. Only floats have one.
+    fn mean(self, count: usize) -> Self;
+
+    #[inline(always)]
+    fn is_nan(self) -> bool {
+        self.partial_cmp(&self).is_none()
+    }
+
+    /// One step of a fold by `Add`, `Mul`, `Min` or `Max`.
+    #[inline(always)]
+    fn fold(self, op: BinaryOp, other: Self) -> Self {
+        match op {
+            BinaryOp::Add => self.plus(other),
+            BinaryOp::Mul => self.times(other),
+            BinaryOp::Min if self.is_nan() || self < other => self,
+            BinaryOp::Max if self.is_nan() || self > other => self,
+            _ => other,
+        }
+    }
+
+    /// The order in which NaN is the greatest.
+    fn order(self, other: Self) -> Ordering {
+        self.partial_cmp(&other).unwrap_or_else(|| self.is_nan().cmp(&other.is_nan()))
+    }
+}
+
+macro_rules! numbers {
+    ($kind:ident, $wide:ty, $low:ident, $high:ident, $plus:ident, $minus:ident, $times:ident: $($number:ty),*) => {$(
+        impl Number for $number {
+            type Wide = $wide;
+            const ZERO: Self = 0 as Self;
+            const ONE: Self = 1 as Self;
+            const LOWEST: Self = Self::$low;
+            const HIGHEST: Self = Self::$high;
+
+            #[inline(always)]
+            fn widen(self) -> Self::Wide {
+                self as _
+            }
+
+            #[inline(always)]
+            fn narrow(wide: Self::Wide) -> Self {
+                wide as _
+            }
+
+            #[inline(always)]
+            fn plus(self, other: Self) -> Self {
+                self.$plus(other)
+            }
+
+            #[inline(always)]
+            fn times(self, other: Self) -> Self {
+                self.$times(other)
+            }
+
+            #[inline(always)]
+            fn minus(self, other: Self) -> Self {
+                self.$minus(other)
+            }
+
+            fn to_scalar(self) -> Scalar {
+                Scalar::$kind(self.into())
+            }
+
+            fn from_scalar(scalar: Scalar) -> Self {
+                if let Scalar::Float(x) = scalar { x as Self } else { scalar.to_i64() as Self }
+            }
+
+            fn mean(self, count: usize) -> Self {
+                (self as f64 / count as f64) as Self
+            }
+        }
+    )*};
+}
+
+numbers!(Float, f64, NEG_INFINITY, INFINITY, add, sub, mul: f32, f64);
+numbers!(Int, Self, MIN, MAX, wrapping_add, wrapping_sub, wrapping_mul: i64, i32, i16, i8);
+numbers!(Uint, Self, MIN, MAX, wrapping_add, wrapping_sub, wrapping_mul: u64, u32, u16, u8);
+
+/// Evaluates an expression with a name bound to the [`Number`] type of a `DType`. Others are an error.
+macro_rules! with_number {
+    ($dtype:expr, $number:ident => $body:expr) => {
+        with_number!(@ $dtype, $number, $body; F64 f64, F32 f32, I64 i64, I32 i32, I16 i16, I8 i8, U64 u64, U32 u32,
+            U16 u16, U8 u8, Bool u8)
+    };
+    (@ $dtype:expr, $number:ident, $body:expr; $($variant:ident $rust:ty),*) => {
+        match $dtype {
+            $(ferrule_runtime::graph::DType::$variant => {
+                type $number = $rust;
+                Ok($body)
+            })*
+            other => Err(ferrule_runtime::Error::Unsupported(format!("the CPU has no such kernel for {other}"))),
+        }
+    };
+}
+
+pub(crate) use with_number;

@@ -1,0 +1,58 @@
+//! Transcendental functions of vectors, each within 4e-7 of its value. NaN gives NaN.
+//!
+//! The coefficients, lowest power first, are minimax fits for relative error over the clamped ranges.
+
+use super::Simd;
+
+#[inline(always)]
+fn polynomial<S: Simd, const TERMS: usize>(x: S, coefficients: [f32; TERMS]) -> S {
+    let mut sum = x.of(coefficients[TERMS - 1]);
+    for i in (0..TERMS - 1).rev() {
+        sum = sum.mul_add(x, x.of(coefficients[i]));
+    }
+    sum
+}
+
+/// Limits `x` to `low..=high`, and keeps NaN.
+#[inline(always)]
+pub(crate) fn clamp<S: Simd>(x: S, low: f32, high: f32) -> S {
+    x.of(high).min_or(x.of(low).max_or(x))
+}
+
+/// `eˣ = 2ⁿ · eʳ` with `|r| ≤ ln(2)/2`. The clamp leaves just enough room to reach zero and infinity.
+#[inline(always)]
+pub(crate) fn exp<S: Simd>(x: S) -> S {
+    // ln(2) in two parts, the first short enough for its product with `n` to be exact.
+    const LN_2_HIGH: f32 = 355.0 / 512.0;
+    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+    let x = clamp(x, -105.0, 89.0);
+    let n = (x * x.of(std::f32::consts::LOG2_E)).round();
+    let r = n.mul_add(x.of(-LN_2_LOW), n.mul_add(x.of(-LN_2_HIGH), x));
+    polynomial(r, [1.0, 1.0, 0.499_999_94, 0.166_665_21, 0.041_668_39, 0.008_368_71, 0.001_381_461_3]).scale(n)
+}
+
+#[inline(always)]
+pub(crate) fn sigmoid<S: Simd>(x: S) -> S {
+    x.of(1.0) / (x.of(1.0) + exp(x.of(0.0) - x))
+}
+
+/// `x · P(x²) / Q(x²)`, for an odd function that rounds to ±1 beyond `limit`.
+#[inline(always)]
+fn saturating<S: Simd, const TERMS: usize>(x: S, limit: f32, p: [f32; TERMS], q: [f32; TERMS]) -> S {
+    let inside = clamp(x, -limit, limit);
+    // Beyond the limit only the outer factor grows, which takes the result to exactly ±1.
+    clamp(x * polynomial(inside * inside, p) / polynomial(inside * inside, q), -1.0, 1.0)
+}
+
+#[inline(always)]
+pub(crate) fn tanh<S: Simd>(x: S) -> S {
+    let p = [1.0, 0.133_810_24, 0.003_495_586_8, 2.060_906e-5, 1.335_463_6e-8];
+    saturating(x, 9.0, p, [1.0, 0.467_143_4, 0.025_876_977, 3.285_632_7e-4, 7.776_547e-7])
+}
+
+#[inline(always)]
+pub(crate) fn erf<S: Simd>(x: S) -> S {
+    let slope = std::f32::consts::FRAC_2_SQRT_PI;
+    let p = [slope, 0.190_407_4, 0.052_748_85, 0.003_765_658_2, 2.848_839_2e-4, 2.050_083_4e-6];
+    saturating(x, 3.92, p, [1.0, 0.502_076_9, 0.114_109_5, 0.014_969_299, 0.001_162_546, 3.809_173_7e-5])
+}
