@@ -51,8 +51,8 @@ fn open(name: &str, threads: Option<NonZeroUsize>) -> Result<Arc<dyn Backend>> {
 
 #[cfg(feature = "cpu")]
 fn cpu(threads: Option<NonZeroUsize>) -> Result<Arc<dyn Backend>> {
-    let _ = threads;
-    Ok(Arc::new(Reference)) // PENDING
+    use crate::cpu::Cpu;
+    Ok(Arc::new(threads.map_or_else(Cpu::new, |threads| Cpu::with_threads(threads.get()))?))
 }
 
 #[cfg(not(feature = "cpu"))]
