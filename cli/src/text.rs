@@ -83,7 +83,10 @@ pub(crate) fn named_shapes(shapes: &[(String, Shape)]) -> String {
 }
 
 pub(crate) fn nodes(origins: &[Origin]) -> String {
-    let name = |node: &Origin| if node.name().is_empty() { node.operator().into() } else { node.name().into() };
+    let name = |node: &Origin| match node.name() {
+        name if name.to_lowercase().contains(&node.operator().to_lowercase()) => name.into(),
+        name => format!("{name} ({})", node.operator()),
+    };
     abridged(origins.iter().map(name), 3)
 }
 

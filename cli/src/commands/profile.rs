@@ -78,7 +78,7 @@ fn print_setting(bench: &Bench<'_>, flags: &Flags) -> Result<()> {
 
 fn print_timing(Measured { input_shapes, timing }: &Measured) -> Result<()> {
     let [mean, min, max, sd] = [timing.mean, timing.min, timing.max, timing.deviation].map(ms);
-    say!("\nInput {} → output {}", text::named_shapes(input_shapes), text::named_shapes(&timing.output_shapes));
+    say!("\n{} → {}", text::named_shapes(input_shapes), text::named_shapes(&timing.output_shapes));
     say!("  mean {mean} ms, min {min} ms, max {max} ms, standard deviation {sd} ms, {:.1} FPS", timing.fps());
     Ok(())
 }

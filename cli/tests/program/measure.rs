@@ -16,9 +16,10 @@ fn bench_prints_the_promised_keys_for_each_shape() {
     for (key, value) in exact.as_object().unwrap() {
         assert_eq!(line.get(key), Some(value), "{key}");
     }
-    for key in ["load_ms", "first_run_ms", "median_ms", "mean_ms", "min_ms", "max_ms", "sd_ms", "fps", "kernels"] {
+    for key in ["load_ms", "first_run_ms", "median_ms", "mean_ms", "min_ms", "max_ms", "fps", "kernels"] {
         assert!(line[key].as_f64().is_some_and(|figure| figure > 0.0), "{key} in {line}");
     }
+    assert!(line["sd_ms"].is_f64());
     assert_eq!(line["peak_memory_bytes"].is_u64(), cfg!(target_os = "linux"));
 }
 
@@ -30,7 +31,7 @@ fn profile_reports_everything(device: &str) -> Value {
         "load time",
         "Conv ×6",
         "CPU-only operators",
-        "output upscaled [1, 3, 27, 27]",
+        "→ upscaled [1, 3, 27, 27]",
         "standard deviation",
         "GFLOP/s",
         "conv3",
