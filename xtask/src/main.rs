@@ -6,6 +6,8 @@ mod test;
 mod tidy;
 mod zoo;
 
+use std::process::ExitCode;
+
 use clap::Parser;
 
 /// ferrule's test, benchmark and tidiness commands.
@@ -20,10 +22,13 @@ enum Task {
     Tidy,
 }
 
-fn main() -> anyhow::Result<()> {
-    match Task::parse() {
+fn main() -> ExitCode {
+    let result = match Task::parse() {
         Task::Test(options) => test::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Tidy => tidy::run(),
-    }
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
 }

@@ -98,5 +98,8 @@ def conformance(root: Path) -> None:
             write_values(folder / f"test_data_set_{n}", "input", list(map(encode, inputs, graph.input)))
             write_values(folder / f"test_data_set_{n}", "output", list(map(encode, outputs, graph.output)))
         onnx.save(case.model, folder / "model.onnx")
-        (folder / "data.json").write_text(json.dumps({"rtol": case.rtol, "atol": case.atol}))
+        # The suite's own runner allows bfloat16 two units in the last place.
+        coarse = any(info.type.tensor_type.elem_type == onnx.TensorProto.BFLOAT16 for info in graph.output)
+        rtol = max(case.rtol, 2**-6) if coarse else case.rtol
+        (folder / "data.json").write_text(json.dumps({"rtol": rtol, "atol": case.atol}))
     print(f"{len(cases)} cases of onnx {onnx.__version__} in {root}")
