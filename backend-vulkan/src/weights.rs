@@ -75,7 +75,9 @@ fn packing(kernel: &Kernel) -> Option<Layout> {
             let batch_axes = right.shape.rank() - 2;
             let is_shared = (0..batch_axes).all(|axis| right.strides[axis] == 0 || right.shape[axis] == 1);
             let is_ready = |matrix: &Layout| {
-                matrix.strides() == padded(matrix).strides() && matrix.offset() == 0 && matrix.shape()[1] % 4 == 0
+                matrix.strides() == padded(matrix).strides()
+                    && matrix.offset() == 0
+                    && matrix.shape()[1].is_multiple_of(4)
             };
             fixed_layout(right, batch_axes).filter(|matrix| is_shared && !is_ready(matrix))?
         }

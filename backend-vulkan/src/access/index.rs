@@ -3,7 +3,13 @@
 use cubecl::prelude::*;
 use ferrule_runtime::tensor_core::Layout;
 
+use crate::error::{Error, Result};
 use crate::shader::argument;
+
+/// Kernels count in 32 bits, and a [`Divisor`] needs the top one clear.
+pub(crate) fn check_size(elements: usize) -> Result<()> {
+    if i32::try_from(elements).is_ok() { Ok(()) } else { Err(Error::TooLarge { elements }) }
+}
 
 argument! {
     /// A number to divide by with a multiplication and a shift, since GPUs have no integer divider.

@@ -41,8 +41,8 @@ impl View {
             true => stride == 1 && size % 4 == 0,
             false => stride % 4 == 0 || size == 1,
         };
-        self.layout.offset() % 4 == 0
-            && self.region.address % (4 * self.dtype.bytes() as u64) == 0
+        self.layout.offset().is_multiple_of(4)
+            && self.region.address.is_multiple_of(4 * self.dtype.bytes() as u64)
             && self.layout.axes().enumerate().all(aligned)
     }
 }

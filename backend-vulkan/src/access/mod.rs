@@ -9,5 +9,5 @@ mod memory;
 pub(crate) use constant::Constant;
 pub(crate) use evaluate::Burst;
 pub(crate) use fused::{Fused, Fusion};
-pub(crate) use index::{Axes, Divisor, Strides, snapshot};
+pub(crate) use index::{Axes, Divisor, Strides, check_size, snapshot};
 pub(crate) use memory::{Memory, View, register_type};

@@ -111,7 +111,6 @@ impl Adapter {
         };
         let required = [
             (v12.buffer_device_address, "buffer device addresses"),
-            (v12.vulkan_memory_model, "the Vulkan memory model"),
             (v12.uniform_buffer_standard_layout, "the standard layout of uniform buffers"),
         ];
         self.missing = required.iter().find(|(has, _)| *has == 0).map(|(_, name)| *name);

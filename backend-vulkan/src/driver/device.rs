@@ -67,7 +67,6 @@ impl Handles {
         let mut v11 = vk::PhysicalDeviceVulkan11Features::default().storage_buffer16_bit_access(has.int16);
         let mut v12 = vk::PhysicalDeviceVulkan12Features::default()
             .buffer_device_address(true)
-            .vulkan_memory_model(true)
             .uniform_buffer_standard_layout(true)
             .shader_int8(has.int8)
             .storage_buffer8_bit_access(has.int8);

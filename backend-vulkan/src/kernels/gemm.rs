@@ -17,6 +17,9 @@ use crate::shader::{Kernel, argument, workgroup};
 
 type Quad = Vector<f32, Const<4>>;
 
+/// The vectors whose epilogues run together.
+const BURST: usize = 4;
+
 argument! {
     /// A batch of matrices. Vector memory means that it is read four elements at a time.
     struct Matrix {
@@ -60,6 +63,8 @@ argument! {
     }
     comptime {
         tile: Tile,
+        /// Whether a step is straight-line code, which is faster but takes longer to compile.
+        unroll: bool,
     }
 }
 
@@ -151,7 +156,7 @@ fn accumulate(
 ) {
     let origins = row_origins(this, block, tile);
     let mut left = Array::<Quad>::new(origins.len());
-    let mut right = Array::<Quad>::new(comptime![(tile.depth * tile.width()).div_ceil(tile.threads())]);
+    let mut right = Array::<Quad>::new(comptime![tile.fetches()[1]]);
     let mut start = block.start;
     let mut stage = 0usize;
     fetch_left(this, block, &origins, start, &mut left, tile);
@@ -162,7 +167,7 @@ fn accumulate(
         start += tile.depth;
         fetch_left(this, block, &origins, start, &mut left, tile);
         fetch_right(this, block, start, &mut right, tile);
-        multiply(&*shared, stage, seat, sums, tile);
+        multiply(&*shared, stage, seat, sums, tile, this.unroll);
         if comptime![tile.stages == 1] {
             sync_cube();
         } else {
@@ -177,7 +182,7 @@ fn row_origins(this: &Gemm, block: &Block, #[comptime] tile: Tile) -> Sequence<P
     let mut origins = Sequence::<Point>::new();
     let rows_at_once = comptime![tile.threads() / tile.quads()];
     #[unroll]
-    for i in 0..comptime![tile.height().div_ceil(rows_at_once)] {
+    for i in 0..comptime![tile.fetches()[0]] {
         let row = min(block.row + UNIT_POS as usize / comptime![tile.quads()] + i * rows_at_once, this.rows - 1);
         #[comptime]
         match &this.patches {
@@ -297,12 +302,19 @@ fn has_item(#[comptime] round: usize, #[comptime] items: usize, #[comptime] thre
 }
 
 #[cube]
-fn multiply(shared: &Shared<[Quad]>, stage: usize, seat: &Seat, sums: &mut Array<Quad>, #[comptime] tile: Tile) {
+fn multiply(
+    shared: &Shared<[Quad]>,
+    stage: usize,
+    seat: &Seat,
+    sums: &mut Array<Quad>,
+    #[comptime] tile: Tile,
+    #[comptime] unroll: bool,
+) {
     let (quads, pitch, width) = comptime![(tile.quads() / tile.slices, tile.pitch(), tile.width())];
     let left_start = stage + seat.row * pitch + seat.slice * quads;
     let right_start =
         stage + comptime![tile.height() * pitch] + seat.slice * comptime![4 * quads * width] + seat.vector;
-    #[unroll(tile.unroll)]
+    #[unroll(unroll)]
     for quad in 0..quads {
         let (left_at, right_at) = (left_start + quad, right_start + quad * comptime![4 * width]);
         let mut left = Sequence::<Quad>::new();
@@ -357,7 +369,7 @@ fn sum_slices(seat: &Seat, shared: &mut Shared<[Quad]>, sums: &mut Array<Quad>, 
 fn finish(this: &Gemm, block: &Block, seat: &Seat, sums: &mut Array<Quad>, #[comptime] tile: Tile) {
     let count = comptime![tile.accumulators() / tile.round()];
     let width = this.output.width();
-    let burst = comptime![if width == 4 { count.min(tile.burst) } else { 1 }];
+    let burst = comptime![if width == 4 { count.min(BURST) } else { 1 }];
     for turn in 0..comptime![count / burst] {
         let mut batch = Burst::<Quad>::new();
         let mut lanes = Burst::<f32>::new();

@@ -1,4 +1,4 @@
-//! How a matrix product is cut into workgroups, and the estimate that picks the cut.
+//! The shapes in which a matrix product is cut into workgroups.
 
 use crate::driver::Limits;
 
@@ -19,11 +19,26 @@ pub(crate) struct Tile {
     pub(crate) depth: usize,
     /// Copies of the operands in shared memory. With two, a step needs one barrier, not two.
     pub(crate) stages: usize,
-    pub(crate) unroll: bool,
-    pub(crate) burst: usize,
 }
 
+/// From most reuse to least. The small ones are deep, so that a step's arithmetic still covers the wait for the next
+/// one's operands. None takes more than 32 KiB of shared memory, and the comments give rows by columns.
+pub(crate) const TILES: &[Tile] = &[
+    Tile::new([16, 16, 1], [8, 2], 16, 1), // 128 × 128
+    Tile::new([16, 8, 1], [8, 2], 16, 2),  // 128 × 64
+    Tile::new([16, 8, 1], [8, 1], 16, 2),  // 128 × 32
+    Tile::new([8, 16, 2], [8, 1], 32, 1),  // 64 × 64
+    Tile::new([8, 16, 2], [4, 1], 64, 1),  // 32 × 64
+    Tile::new([8, 8, 4], [4, 1], 64, 1),   // 32 × 32
+    Tile::new([32, 4, 1], [4, 1], 16, 1),  // 128 × 16
+    Tile::new([2, 8, 8], [2, 1], 64, 1),   // 4 × 32
+];
+
 impl Tile {
+    const fn new([down, across, slices]: [usize; 3], [rows, vectors]: [usize; 2], depth: usize, stages: usize) -> Self {
+        Self { down, across, slices, rows, vectors, depth, stages }
+    }
+
     pub(crate) const fn threads(self) -> usize {
         self.down * self.across * self.slices
     }
@@ -56,6 +71,11 @@ impl Tile {
         self.rows * self.vectors
     }
 
+    /// The vectors of the left and of the right operand that a thread fetches for each step.
+    pub(crate) const fn fetches(self) -> [usize; 2] {
+        [(self.height() * self.quads()).div_ceil(self.threads()), (self.depth * self.width()).div_ceil(self.threads())]
+    }
+
     /// The accumulators that a thread hands in at each round of summing the slices.
     pub(crate) fn round(self) -> usize {
         self.slices.min(self.accumulators())
@@ -68,66 +88,5 @@ impl Tile {
 
     pub(crate) fn fits(self, limits: &Limits) -> bool {
         self.threads() <= limits.workgroup_threads && 16 * self.shared() <= limits.shared_bytes
-    }
-}
-
-/// The sizes of a batch of products.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Problem {
-    pub(crate) batches: usize,
-    pub(crate) rows: usize,
-    pub(crate) columns: usize,
-    pub(crate) depth: usize,
-}
-
-/// A tile, and the number of workgroups that share the depth of each.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Tiling {
-    pub(crate) tile: Tile,
-    pub(crate) splits: usize,
-}
-
-const fn tile([down, across, slices]: [usize; 3], [rows, vectors]: [usize; 2], depth: usize) -> Tile {
-    Tile { down, across, slices, rows, vectors, depth, stages: 1, unroll: true, burst: 4 }
-}
-
-pub(crate) const TILES: &[Tile] = &[
-    tile([16, 16, 1], [8, 2], 16),
-    tile([16, 8, 1], [8, 2], 16),
-    tile([8, 16, 2], [8, 1], 32),
-    tile([8, 8, 4], [4, 1], 64),
-    tile([32, 4, 1], [4, 1], 16),
-    tile([2, 8, 8], [2, 1], 64),
-];
-
-impl Problem {
-    pub(crate) fn tiles(self, tile: Tile) -> [usize; 2] {
-        [self.rows.div_ceil(tile.height()), self.columns.div_ceil(4 * tile.width())]
-    }
-
-    /// The depth that each of `splits` workgroups takes: whole steps.
-    pub(crate) fn share(self, tile: Tile, splits: usize) -> usize {
-        self.depth.div_ceil(splits).next_multiple_of(tile.depth).max(tile.depth)
-    }
-
-    /// The tiling with the least estimated time.
-    pub(crate) fn tiling(self, tiles: &[Tile], limits: &Limits) -> Tiling {
-        let tilings = tiles.iter().flat_map(|&tile| {
-            let splits = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256].into_iter();
-            splits.map(move |splits| Tiling { tile, splits: self.depth.div_ceil(self.share(tile, splits)).max(1) })
-        });
-        let best = tilings.min_by(|a, b| self.cycles(*a, limits).total_cmp(&self.cycles(*b, limits)));
-        best.expect("the smallest tile fits Vulkan's least limits")
-    }
-
-    fn cycles(self, Tiling { tile, splits }: Tiling, limits: &Limits) -> f64 {
-        let [down, across] = self.tiles(tile);
-        let waves = (self.batches * down * across * splits).div_ceil(limits.cores) as f64;
-        let steps = (self.share(tile, splits) / tile.depth) as f64;
-        let work = (tile.height() * tile.width() * 4 * tile.depth) as f64 / 128.0;
-        let step = work * (1.1 + 12.0 / (4 * tile.accumulators()) as f64);
-        let partials = (self.batches * self.rows * self.columns * splits) as f64 / limits.cores as f64;
-        let combine = if splits > 1 { 6000.0 + partials / 3.0 } else { 0.0 };
-        (waves * step).max(700.0) * (steps + 1.0) + combine
     }
 }

@@ -3,6 +3,7 @@
 mod indexing;
 mod products;
 mod reductions;
+mod tiling;
 mod windows;
 mod workspace;
 
@@ -25,7 +26,6 @@ pub(crate) struct Lowering<'a> {
     pub(crate) tiles: &'a [Tile],
     pub(crate) workspace: &'a mut Workspace,
     pub(crate) launches: Vec<Launch>,
-    pub(crate) forced: Option<crate::kernels::tile::Tiling>,
 }
 
 impl Lowering<'_> {

@@ -4,12 +4,12 @@ use cubecl::prelude::ComptimeOption;
 use ferrule_runtime::graph::DType;
 use ferrule_runtime::tensor_core::Layout;
 
+use super::tiling::{Problem, Tiling};
 use super::{Lowering, common_width};
 use crate::access::{Axes, Divisor, Fusion, Memory, Strides, View};
 use crate::error::Result;
 use crate::kernels::gemm::{Gemm, Matrix, Patches};
 use crate::kernels::map::{Combine, Dot};
-use crate::kernels::tile::{Problem, Tiling};
 use crate::shader::Launch;
 
 /// A batch of products, ready to be tiled.
@@ -40,13 +40,14 @@ impl Product {
                 batches = batches.map(|layout| Layout::new([(1, 0)], layout.offset()));
             }
         }
+        let width = |view: &View| if view.dtype == DType::F32 && view.has_vectors_along(rank - 1) { 4 } else { 1 };
         let matrix = |view: &View, batches: &Layout, stride: isize, depth_stride: isize| {
-            let width = if view.dtype == DType::F32 && view.has_vectors_along(rank - 1) { 4 } else { 1 };
-            let (memory, batches) = (Memory::reading(view, width), Strides::new(batches));
+            let (memory, batches) = (Memory::reading(view, width(view)), Strides::new(batches));
             Matrix { memory, batches, stride: stride as usize, depth_stride: depth_stride as usize }
         };
+        let (depth, widths) = (left.shape()[rank - 1], [left, right].map(width));
         Self {
-            problem: Problem { batches: batches[0].shape().elements(), rows, columns, depth: left.shape()[rank - 1] },
+            problem: Problem { batches: batches[0].shape().elements(), rows, columns, depth, widths },
             batches: axes,
             left: matrix(left, &batches[0], row_stride, left.layout.strides()[rank - 1]),
             patches: None,
@@ -55,8 +56,8 @@ impl Product {
         }
     }
 
-    fn gemm(self, Tiling { tile, splits }: Tiling, output: &Fusion) -> Launch {
-        let Problem { batches, rows, columns, depth } = self.problem;
+    fn gemm(self, Tiling { tile, splits }: Tiling, unroll: bool, output: &Fusion) -> Launch {
+        let Problem { batches, rows, columns, depth, .. } = self.problem;
         let [row_tiles, column_tiles] = self.problem.tiles(tile);
         let workgroups = batches * splits * row_tiles * column_tiles;
         let kernel = Gemm {
@@ -77,6 +78,7 @@ impl Product {
             batch_step: if self.interleaved { columns } else { rows * columns },
             output: output.build(common_width(columns, &[output])),
             tile,
+            unroll,
         };
         Launch::new(kernel, workgroups)
     }
@@ -105,14 +107,15 @@ impl Lowering<'_> {
     }
 
     pub(super) fn product(&mut self, product: Product, output: &Fusion) -> Result<()> {
-        let tiling = self.forced.unwrap_or_else(|| product.problem.tiling(self.tiles, self.limits));
+        let tiling = product.problem.tiling(self.tiles, self.limits);
+        let unroll = !self.limits.software;
         if tiling.splits == 1 {
-            self.launches.push(product.gemm(tiling, output));
+            self.launches.push(product.gemm(tiling, unroll, output));
             return Ok(());
         }
         let (elements, width) = (output.elements(), output.widest());
         let parts = self.workspace.take(DType::F32, &[tiling.splits * elements])?;
-        self.launches.push(product.gemm(tiling, &Fusion::store(&parts)));
+        self.launches.push(product.gemm(tiling, unroll, &Fusion::store(&parts)));
         let (parts, output) = (Memory::reading(&parts, width), output.build(width));
         self.launches.push(Launch::over(Combine { parts, splits: tiling.splits, elements, output }, elements / width));
         Ok(())

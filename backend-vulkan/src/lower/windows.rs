@@ -85,7 +85,7 @@ impl Lowering<'_> {
         product.interleaved = true;
         if !pointwise {
             let width = if image.has_vectors_along(3) && channels % 4 == 0 { 4 } else { 1 };
-            product.left.memory = Memory::reading(image, width);
+            (product.left.memory, product.problem.widths[0]) = (Memory::reading(image, width), width);
             product.patches =
                 Some(Patches { window: window(image, geometry, output), channels: Divisor::new(channels) });
         }
@@ -119,7 +119,7 @@ impl Lowering<'_> {
             elements,
             output: output.build(width),
             max,
-            burst: [9, 7, 5, 4, 3].into_iter().find(|burst| taps % burst == 0).unwrap_or(1),
+            burst: [9, 7, 5, 4, 3].into_iter().find(|&burst| taps.is_multiple_of(burst)).unwrap_or(1),
         };
         self.launches.push(Launch::over(kernel, elements / width));
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ferrule_runtime::graph::DType;
 use ferrule_runtime::tensor_core::Layout;
 
-use crate::access::View;
+use crate::access::{View, check_size};
 use crate::driver::{Buffer, Device, Location};
 use crate::error::Result;
 
@@ -31,7 +31,9 @@ impl Workspace {
 
     /// A dense tensor with arbitrary contents.
     pub(super) fn take(&mut self, dtype: DType, shape: &[usize]) -> Result<View> {
-        let bytes = dtype.bytes() * shape.iter().product::<usize>();
+        let elements = shape.iter().product();
+        check_size(elements)?;
+        let bytes = dtype.bytes() * elements;
         let free = self.buffers.len().saturating_sub(RESERVED);
         let reused = self.buffers.iter().take(free).position(|buffer| buffer.len() >= bytes);
         let buffer = match reused.and_then(|place| self.buffers.remove(place)) {

@@ -5,15 +5,11 @@ use ferrule_runtime::schedule::{Kernel, Operand};
 use ferrule_runtime::tensor_core::Layout;
 
 use super::faults::Faults;
-use crate::access::{Fusion, View};
+use crate::access::{Fusion, View, check_size};
 use crate::context::Fault;
 use crate::driver::Region;
-use crate::error::Error;
 use crate::kernels::rows::RowOp;
 use crate::lower::{Geometry, Lookup, Lowering};
-
-/// Kernels count in 32 bits, and their division needs the top one clear.
-const MOST_ELEMENTS: usize = i32::MAX as usize;
 
 const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
 
@@ -120,10 +116,6 @@ impl Binder<'_> {
         }
         Ok(Lookup { axis, fault: self.faults.watch(origin, indices.dtype, size), indices })
     }
-}
-
-fn check_size(elements: usize) -> Result<(), Error> {
-    if elements <= MOST_ELEMENTS { Ok(()) } else { Err(Error::TooLarge { elements }) }
 }
 
 /// One matrix, repeated for each matrix of `left`.

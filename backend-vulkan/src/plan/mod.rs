@@ -76,13 +76,8 @@ impl Memory {
             Storage::Scratch => Some(self.arena.region().part(layout.range(i).start, layout.range(i).len())),
         });
         let (regions, Context { device, tiles, .. }) = (regions.collect(), &*compiled.context);
-        let lowering = Lowering {
-            limits: &device.adapter.limits,
-            tiles,
-            workspace: &mut self.workspace,
-            launches: Vec::new(),
-            forced: None,
-        };
+        let lowering =
+            Lowering { limits: &device.adapter.limits, tiles, workspace: &mut self.workspace, launches: Vec::new() };
         Binder { sizes, regions, faults: &mut self.faults, lowering }
     }
 }

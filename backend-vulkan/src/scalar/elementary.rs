@@ -3,7 +3,7 @@
 //! Vulkan's own are allowed errors of up to 2^-11 and need not handle infinities, so only `sqrt` and a
 //! well-conditioned `exp` are taken from it.
 
-use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
 use cubecl::prelude::*;
 
@@ -17,7 +17,7 @@ const EXP: &[f32] = &[1.0 / 2.0, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0
 const ATANH: &[f32] = &[2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0];
 /// A least-squares fit of `erf(x) / x` in `x²` on [0, 1].
 const ERF_NEAR: &[f32] =
-    &[1.128_379_1, -0.376_126_26, 0.112_835_97, -0.026_854_329, 5.189_312e-3, -8.018_855e-4, 7.882_497e-5];
+    &[FRAC_2_SQRT_PI, -0.376_126_26, 0.112_835_97, -0.026_854_329, 5.189_312e-3, -8.018_855e-4, 7.882_497e-5];
 /// A least-squares fit of `ln erfc(1 + x)` on [0, 3], weighted by `erfc`.
 const ERF_FAR: &[f32] = &[-1.849_605_8, -2.638_944_6, -0.843_373_2, -0.040_541_61, 8.430_581e-3, -9.145_849_6e-4];
 

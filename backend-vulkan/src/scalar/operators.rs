@@ -222,7 +222,7 @@ fn integer_power<I: Int>(base: I, exponent: I) -> I {
     while bits > zero {
         power *= select(bits & one == one, square, one);
         square = square * square;
-        bits = bits >> one;
+        bits /= one + one;
     }
     power
 }

@@ -38,6 +38,7 @@ fn spirv(adapter: &Adapter, launch: &Launch) -> Result<Vec<u32>, String> {
 
     let mut module = Module::parse(&kernel.assembled_module);
     module.repair_shared_memory();
+    module.use_glsl_memory_model();
     module.round_to_even();
     module.inline_scalars().ok_or("its arguments are not laid out as expected")?;
     if adapter.features.preserves_nan {

@@ -1,6 +1,7 @@
 //! Edits to the SPIR-V that cubecl emits.
 
 const EXT_INST: u32 = 12;
+const MEMORY_MODEL: u32 = 14;
 const ENTRY_POINT: u32 = 15;
 const EXECUTION_MODE: u32 = 16;
 const CAPABILITY: u32 = 17;
@@ -14,6 +15,9 @@ const IN_BOUNDS_ACCESS_CHAIN: u32 = 66;
 const UNIFORM: u32 = 2;
 const WORKGROUP: u32 = 4;
 const PUSH_CONSTANT: u32 = 9;
+
+const GLSL_MEMORY_MODEL: u32 = 1;
+const VULKAN_MEMORY_MODEL_CAPABILITY: u32 = 5345;
 
 const GLSL_ROUND: u32 = 1;
 const GLSL_ROUND_EVEN: u32 = 2;
@@ -102,6 +106,13 @@ impl Module {
             *chain = vec![word_pointer, chain[1], field, chain[4]];
         }
         Some(())
+    }
+
+    /// Under Vulkan's memory model a barrier orders only accesses that are marked as shared, and cubecl marks none.
+    /// Under GLSL's it orders all of them.
+    pub(super) fn use_glsl_memory_model(&mut self) {
+        self.all(MEMORY_MODEL).for_each(|o| o[1] = GLSL_MEMORY_MODEL);
+        self.body.retain(|i| i.opcode != CAPABILITY || i.operands[0] != VULKAN_MEMORY_MODEL_CAPABILITY);
     }
 
     /// cubecl's `round` leaves it to the driver which way a half goes.

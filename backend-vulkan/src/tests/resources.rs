@@ -50,8 +50,8 @@ fn outputs_that_are_held_stay_as_they_were_and_pin_bounded_memory() {
 fn a_tensor_of_another_device_is_copied() {
     let x = noise(&[3, 5]);
     let elsewhere = disguised(TILES, |_| {}).upload(&x).unwrap();
-    let outputs =
-        session(&VULKAN, graph_of(&[x.clone()], |[x]| x.transpose(0, 1)?.transpose(0, 1))).run([("0", elsewhere)]);
+    let outputs = session(&VULKAN, graph_of(std::array::from_ref(&x), |[x]| x.transpose(0, 1)?.transpose(0, 1)))
+        .run([("0", elsewhere)]);
     assert_eq!(outputs.unwrap()[0], x);
 }
 

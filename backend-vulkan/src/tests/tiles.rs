@@ -4,7 +4,7 @@ use ferrule_runtime::graph::Window;
 
 use super::{VULKAN, check, disguised, noise};
 use crate::driver::Limits;
-use crate::kernels::tile::{Problem, TILES};
+use crate::kernels::tile::TILES;
 
 /// Enough cores that small products are split along their depth.
 const MANY_CORES: usize = 1000;
@@ -26,10 +26,9 @@ fn every_tile_multiplies_and_convolves() {
 
 #[test]
 fn deep_products_are_split() {
-    let vulkan = disguised(TILES, |adapter| adapter.limits.cores = MANY_CORES);
-    let problem = Problem { batches: 2, rows: 5, columns: 12, depth: 4100 };
-    assert!(problem.tiling(&vulkan.context.tiles, &vulkan.context.device.adapter.limits).splits > 8);
+    let vulkan = disguised(TILES, |adapter| (adapter.limits.cores, adapter.limits.software) = (MANY_CORES, false));
     check(&vulkan, [noise(&[2, 5, 4100]), noise(&[2, 4100, 12])], |[a, b]| a.matmul(b)?.tanh());
+    assert_eq!(vulkan.context.pipelines.len(), 2, "one kernel should make the parts, and one add them");
     check(&vulkan, [noise(&[3, 4099]), noise(&[4099, 7])], |[a, b]| a.matmul(b)? + 1.0);
     let same = [Window::new(3).padded(1, 1), Window::new(3).padded(1, 1)];
     check(&vulkan, [noise(&[1, 1024, 3, 3]), noise(&[8, 512, 3, 3])], |[x, w]| x.conv(w, &same, 2)?.relu());
