@@ -18,6 +18,7 @@ use ferrule_graph::tensor_core::{self, MappedFile};
 pub(crate) use document::{Attribute, Body, Declared, Document, Function, Node, Opsets, Stored};
 pub(crate) use tensors::dtype;
 
+use crate::error::unsupported;
 use crate::{Error, Result};
 use external::Storage;
 
@@ -34,17 +35,22 @@ pub(crate) fn parse(bytes: Bytes) -> Result<Document> {
     diagnose::decode(bytes, "model").and_then(read).map_err(|cause| Error::in_file(None, &cause))
 }
 
-/// Reads a `.pb` file that holds one `TensorProto`, and gives the name inside it, which may be empty.
+/// Reads a `.pb` file that holds one `TensorProto`, or an `OptionalProto` with one in it, and gives the name inside
+/// it, which may be empty.
 pub fn read_tensor(path: impl AsRef<Path>) -> Result<(String, Tensor)> {
     let path = path.as_ref();
     let file = map(path)?;
-    // A copy, because inputs are often overwritten while they are in use, and a map would not survive that.
-    let read = |proto: proto::Tensor| {
-        let name = proto.name.clone();
-        Ok((name, tensors::read(proto, &mut Storage::beside(path, &file))?.tensor()?))
+    let read = || {
+        // A copy, because an input file may be overwritten while its tensor is in use.
+        let bytes = Bytes::copy_from_slice(file.as_ref());
+        let proto = match diagnose::decode(bytes.clone(), "optional") {
+            Ok(proto::Optional { name, tensor: Some(tensor), .. }) => proto::Tensor { name, ..tensor },
+            Ok(proto::Optional { kind: 0, .. }) => return Err(unsupported!("an empty optional")),
+            _ => diagnose::decode(bytes, "tensor")?,
+        };
+        Ok((proto.name.clone(), tensors::read(proto, &mut Storage::beside(path, &file))?.tensor()?))
     };
-    let decoded = diagnose::decode(Bytes::copy_from_slice(file.as_ref()), "tensor");
-    decoded.and_then(read).map_err(|cause| Error::in_file(Some(path), &cause))
+    read().map_err(|cause| Error::in_file(Some(path), &cause))
 }
 
 /// The files in which the model at `path` keeps its weights, relative to its folder. They need not exist yet.

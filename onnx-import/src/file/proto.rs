@@ -144,6 +144,16 @@ pub(crate) struct SparseTensor {
 }
 
 #[derive(Clone, PartialEq, Message)]
+pub(crate) struct Optional {
+    #[prost(string, tag = "1")]
+    pub(crate) name: String,
+    #[prost(int32, tag = "2")]
+    pub(crate) kind: i32,
+    #[prost(message, optional, tag = "3")]
+    pub(crate) tensor: Option<Tensor>,
+}
+
+#[derive(Clone, PartialEq, Message)]
 pub(crate) struct Entry {
     #[prost(string, tag = "1")]
     pub(crate) key: String,

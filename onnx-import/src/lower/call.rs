@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use ferrule_graph::{Builder, DType, Origin, Result, Scalar, Size, Tensor, Var};
+use ferrule_graph::{Builder, DType, Error, Origin, Result, Scalar, Size, Tensor, Var};
 
 use super::scope::{Attributes, Scope};
 use super::{Overrides, Value};
@@ -58,6 +58,11 @@ impl<'s, 'g> Call<'s, 'g> {
 
     pub(crate) fn overrides(&self) -> &Overrides {
         &self.scope.context.overrides
+    }
+
+    /// An error that rests on a guess about the inputs. Unless an example bears the guess out, one is asked for.
+    pub(crate) fn doubtful(&self, error: Error) -> Error {
+        if self.scope.context.has_example { error } else { Error::NeedsExample }
     }
 
     /// The number of outputs, including those that are left out.

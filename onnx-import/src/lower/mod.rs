@@ -23,6 +23,7 @@ struct Context<'g> {
     g: &'g Builder,
     document: &'g Document,
     overrides: Overrides,
+    has_example: bool,
     /// The number of nodes so far, each counted as often as a loop or a function repeats it.
     lowered: Cell<usize>,
     /// By address, so that a weight is one node however often it is read.
@@ -48,7 +49,14 @@ pub(crate) fn graph(document: &Document, freed: &FreedAxes, example: Option<&Exa
     let g = example.map_or_else(Builder::new, Builder::for_example);
     let overrides = Overrides::new(&g, &document.main, freed);
     let inputs = inputs::declare(&g, &document.main, &overrides, example)?;
-    let context = Context { g: &g, document, overrides, lowered: Cell::new(0), constants: RefCell::default() };
+    let context = Context {
+        g: &g,
+        document,
+        overrides,
+        has_example: example.is_some(),
+        lowered: Cell::new(0),
+        constants: RefCell::default(),
+    };
     let results = Scope::main(&context).run(inputs)?;
     for (declared, result) in document.main.outputs.iter().zip(results) {
         g.output(&declared.port.name, result.var(&g)?)?;

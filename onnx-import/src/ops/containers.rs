@@ -98,5 +98,5 @@ fn sequence_map<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
 
 fn content<'g>(c: &Call<'_, 'g>) -> Result<Value<'g>> {
     let present = c.value(0).ok().filter(|value| !matches!(value, Value::Nothing));
-    present.cloned().ok_or_else(|| invalid!("the optional is empty"))
+    present.cloned().ok_or_else(|| c.doubtful(invalid!("the optional is empty")))
 }

@@ -38,7 +38,8 @@ fn holds<'g>(g: &'g Builder, condition: &Value<'g>) -> Result<bool> {
 
 fn branch<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
     let (then, otherwise) = (c.graph("then_branch")?, c.graph("else_branch")?);
-    c.run(if holds(c.g, c.value(0)?)? { then } else { otherwise }, Vec::new())
+    let results = c.run(if holds(c.g, c.value(0)?)? { then } else { otherwise }, Vec::new());
+    results.map_err(|error| if matches!(c.value(0), Ok(Value::Sizes(_))) { c.doubtful(error) } else { error })
 }
 
 fn repeat<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {

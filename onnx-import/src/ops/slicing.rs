@@ -1,6 +1,6 @@
 //! Operators that take, place or add parts of a tensor.
 
-use ferrule_graph::{BinaryOp, Border, Builder, DType, Result, Scalar, Size, Var};
+use ferrule_graph::{BinaryOp, Border, Builder, DType, Result, Size, Var};
 
 use super::sizes::Tracking::Moves;
 use super::sizes::is_at_most;
@@ -188,33 +188,34 @@ fn pad<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     for (i, &axis) in axes.iter().enumerate() {
         padding[x.axis(axis)?] = (amounts[i].clone(), amounts[i + axes.len()].clone());
     }
-    let (x, padding) = cropped(x, padding)?;
+    let (growth, cuts) = by_sign(c.g, &padding);
     let filling = c.float("value", 0.0)?;
     let modes = [("edge", Some(Border::Edge)), ("reflect", Some(Border::Reflect)), ("wrap", Some(Border::Wrap))];
-    match (c.choice("mode", &[[("constant", None)].as_slice(), &modes].concat())?, c.optional(2)?) {
-        (Some(border), _) => x.extend(&padding, border),
-        (None, Some(value)) if Size::product(&value.shape()) != 0 => {
-            let value = value.reshape([0; 0])?;
-            if value.is_constant() {
-                return x.pad(&padding, value.fix_value()?.at(0));
-            }
-            let is_inside = c.g.full(DType::Bool, x.shape(), true)?.pad(&padding, false)?;
-            is_inside.select(x.pad(&padding, 0)?, value)
-        }
-        (None, _) => x.pad(&padding, filling),
+    if let Some(border) = c.choice("mode", &[[("constant", None)].as_slice(), &modes].concat())? {
+        return cropped(x, &cuts)?.extend(&growth, border);
     }
+    let padded = match c.optional(2)?.filter(|value| Size::product(&value.shape()) != 0) {
+        Some(value) if value.is_constant() => x.pad(&growth, c.scalar(2)?.fix_value()?.at(0)),
+        Some(_) => c.g.full(DType::Bool, x.shape(), true)?.pad(&growth, false)?.select(x.pad(&growth, 0)?, c.scalar(2)),
+        None => x.pad(&growth, filling),
+    };
+    cropped(padded?, &cuts)
 }
 
-/// Takes negative amounts off `x`, and gives the padding that remains.
-pub(super) fn cropped(mut x: Var<'_>, mut padding: Vec<(Size, Size)>) -> Result<(Var<'_>, Vec<(Size, Size)>)> {
-    for (axis, (before, after)) in (0..).zip(&mut padding) {
-        let cut = |amount: &mut Size| {
-            if is_at_most(x.builder(), 0, &*amount) { Size::ZERO } else { -std::mem::replace(amount, Size::ZERO) }
-        };
-        let (front, back) = (cut(before), cut(after));
-        x = x.slice(axis, &front, x.size(axis)? - &front - back, 1)?;
-    }
-    Ok((x, padding))
+/// The amounts before and after each axis.
+type Margins = Vec<(Size, Size)>;
+
+/// What the positive amounts add, and what the negative ones take off.
+fn by_sign(g: &Builder, padding: &[(Size, Size)]) -> (Margins, Margins) {
+    let added = |amount: &Size| if is_at_most(g, 0, amount) { amount.clone() } else { Size::ZERO };
+    let both = |(before, after): &(Size, Size)| {
+        ((added(before), added(after)), (added(before) - before, added(after) - after))
+    };
+    padding.iter().map(both).unzip()
+}
+
+fn cropped<'g>(x: Var<'g>, cuts: &[(Size, Size)]) -> Result<Var<'g>> {
+    (0..).zip(cuts).try_fold(x, |x, (axis, (front, back))| x.slice(axis, front, x.size(axis)? - front - back, 1))
 }
 
 fn center_crop_pad<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
@@ -227,8 +228,8 @@ fn center_crop_pad<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         let before = if is_at_most(c.g, 0, &growth) { &growth / 2 } else { -(-&growth / 2) };
         padding[x.axis(axis)?] = (before.clone(), growth - before);
     }
-    let (x, padding) = cropped(x, padding)?;
-    x.pad(&padding, Scalar::Int(0))
+    let (growth, cuts) = by_sign(c.g, &padding);
+    cropped(x, &cuts)?.pad(&growth, 0)
 }
 
 fn reverse_sequence<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
