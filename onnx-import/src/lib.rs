@@ -27,3 +27,6 @@ pub use error::{Error, Result};
 pub use file::{external_files, read_tensor};
 pub use model::Model;
 pub use summary::Summary;
+
+#[cfg(test)]
+mod tests;

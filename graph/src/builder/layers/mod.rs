@@ -14,3 +14,6 @@ mod windows;
 pub use blocks::BlockOrder;
 pub use borders::Border;
 pub use resampling::{Interpolation, Resampling};
+
+#[cfg(test)]
+mod tests;

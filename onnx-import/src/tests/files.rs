@@ -1,0 +1,141 @@
+use std::fs;
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use super::*;
+use crate::{Error, external_files, read_tensor};
+
+fn adding(weight: proto::Tensor) -> proto::Model {
+    Draft::default().input("x", "2").stored(weight).nodes("y = Add x w").proto(21)
+}
+
+fn external(entries: &[(&str, &str)]) -> Vec<u8> {
+    let external_data =
+        entries.iter().map(|&(key, value)| proto::Entry { key: key.into(), value: value.into() }).collect();
+    let weight =
+        proto::Tensor { is_external: true, external_data, raw_data: Default::default(), ..stored("w", &ramp(&[2])) };
+    adding(weight).encode_to_vec()
+}
+
+#[test]
+fn broken_files_are_told_apart() {
+    let weight = stored("w", &ramp(&[2]));
+    let whole = adding(weight.clone()).encode_to_vec();
+    let wired = |nodes: &str| Draft::default().input("x", "2").nodes(nodes).proto(21).encode_to_vec();
+    let nested =
+        (0..40).fold(Draft::default(), |inner, _| Draft::default().nodes("y = If c").subgraph("then_branch", inner));
+    let cases: [(Vec<u8>, &str); _] = [
+        (Vec::new(), "empty"),
+        (whole[..whole.len() / 2].into(), "truncated"),
+        (b"version https://git-lfs.github.com/spec/v1\nsize 9\n".into(), "Git LFS"),
+        (b"\n<!DOCTYPE html>\n<html></html>".into(), "HTML"),
+        (b"PK\x03\x04\0\0\0\0".into(), "PyTorch"),
+        (nested.proto(21).encode_to_vec(), "nested"),
+        (adding(proto::Tensor { dims: vec![3], ..weight.clone() }).encode_to_vec(), "tensor \"w\": f32 [3] needs 12"),
+        (adding(proto::Tensor { dims: vec![(1 << 62) + 1, 2], ..weight.clone() }).encode_to_vec(), "overflows"),
+        (adding(proto::Tensor { dims: vec![-2], ..weight }).encode_to_vec(), "negative"),
+        (wired("y = Neg b; a = Add x b; b = Relu a"), "cycle"),
+        (wired("y = Add x ghost"), "node \"y\" (Add): it reads \"ghost\""),
+        (wired("y = Neg x; y = Abs x"), "defined twice"),
+        (wired("z = Neg x"), "nothing defines the output \"y\""),
+        (external(&[("location", "w.bin")]), "must be opened by its path"),
+    ];
+    for (bytes, expected) in cases {
+        let result = Model::from_bytes(bytes);
+        assert!(matches!(result, Err(Error::Broken { .. })), "{expected}");
+        assert_fails(result, expected);
+    }
+}
+
+#[test]
+fn all_that_is_missing_is_listed_at_once() {
+    let model = load(&Draft::default().input("x", "2").nodes("a = Frob x; b = acme.Nicate a; y = Frob b").proto(999));
+    assert_eq!((model.summary().nodes, model.summary().operators["Frob"]), (3, 2));
+    assert!(matches!(model.check_supported(), Err(Error::Unsupported { .. })));
+    assert_fails(model.graph(None), "opset 999 (the newest known is 29), operator Frob, operator acme.Nicate");
+}
+
+#[test]
+fn external_data_is_read_only_from_the_models_folder() {
+    let root = tempfile::tempdir().unwrap();
+    let (folder, data) = (root.path().join("model"), [&[7], floats(&[2], &[5.0, 6.0]).bytes()].concat());
+    fs::create_dir(&folder).unwrap();
+    fs::write(folder.join("w.bin"), &data).unwrap();
+    fs::write(root.path().join("outside.bin"), &data).unwrap();
+    let open = |location: &str, offset: &str| {
+        let path = tempfile::NamedTempFile::new_in(&folder).unwrap().into_temp_path();
+        fs::write(&path, external(&[("location", location), ("offset", offset)])).unwrap();
+        (external_files(&path), Model::open(&path))
+    };
+    let model = open("w.bin", "1").1.unwrap();
+    assert_eq!(apply(&model.graph(None).unwrap(), ramp(&[2])), floats(&[2], &[5.0, 7.0]));
+    assert_eq!((model.summary().weight_bytes, &model.summary().external_files[..]), (8, &["w.bin".to_string()][..]));
+
+    assert_eq!(open("absent.bin", "0").0.unwrap(), ["absent.bin"]);
+    assert_fails(open("absent.bin", "0").1, "cannot read its data file \"absent.bin\"");
+    assert_fails(open("w.bin", "2").1, "truncated to 9 bytes");
+    for location in ["../outside.bin", root.path().join("outside.bin").to_str().unwrap()] {
+        assert_fails(open(location, "1").0, "outside the model's folder");
+        assert_fails(open(location, "1").1, "outside the model's folder");
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn links_may_lead_to_the_models_own_blobs_and_nowhere_else() {
+    use std::os::unix::fs::symlink;
+    let root = tempfile::tempdir().unwrap();
+    let path = |name: &str| root.path().join(name);
+    ["blobs", "snapshot"].into_iter().for_each(|folder| fs::create_dir(path(folder)).unwrap());
+    fs::write(path("blobs/1"), external(&[("location", "w.bin")])).unwrap();
+    ["blobs/2", "other"].into_iter().for_each(|file| fs::write(path(file), [0; 8]).unwrap());
+    symlink("../blobs/1", path("snapshot/model.onnx")).unwrap();
+    symlink("../blobs/2", path("snapshot/w.bin")).unwrap();
+    Model::open(path("snapshot/model.onnx")).unwrap();
+
+    fs::remove_file(path("snapshot/w.bin")).unwrap();
+    symlink("../other", path("snapshot/w.bin")).unwrap();
+    assert_fails(Model::open(path("snapshot/model.onnx")), "a link that leads outside");
+}
+
+#[test]
+fn tensors_are_read_from_typed_fields() {
+    let typed =
+        |dtype, int32_data| proto::Tensor { dims: vec![2], data_type: code(dtype), int32_data, ..Default::default() };
+    let cases = [
+        (typed(DType::I8, vec![-128, 5]), Tensor::vector(vec![-128i8, 5])),
+        (typed(DType::Bool, vec![1, 0]), Tensor::vector(vec![true, false])),
+        (typed(DType::F16, vec![0x3c00, 0xc000]), floats(&[2], &[1.0, -2.0]).cast(DType::F16).unwrap()),
+    ];
+    for (proto, expected) in cases {
+        let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+        fs::write(&path, proto::Tensor { name: "t".into(), ..proto }.encode_to_vec()).unwrap();
+        assert_eq!(read_tensor(&path).unwrap(), ("t".into(), expected));
+    }
+}
+
+#[test]
+fn a_sparse_weight_is_made_dense() {
+    let mut draft = Draft::default().nodes("y = Identity w");
+    let coordinates = Tensor::new([2, 2], vec![0i64, 1, 1, 0]).unwrap();
+    let (values, indices) = (Some(stored("w", &floats(&[2], &[3.0, 4.0]))), Some(stored("", &coordinates)));
+    draft.0.sparse_initializer.push(proto::SparseTensor { values, indices, dims: vec![2, 2] });
+    assert_eq!(run(&draft.model(), &[]).unwrap(), [floats(&[2, 2], &[0.0, 3.0, 4.0, 0.0])]);
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn a_damaged_file_gives_an_error_or_a_graph_with_its_outputs(place: prop::sample::Index, byte: u8) {
+        let nodes = "c = Conv x w pads=[1,1,1,1] strides=[2,2]; p = MaxPool c kernel_shape=[2,2]; s = Shape p; \
+                     t = Slice s a b; u = Concat t a axis=0; r = Reshape p u; y = Softmax r axis=1";
+        let draft = Draft::default().input("x", "n 1 h 8").weight("w", ramp(&[2, 1, 1, 1])).ints("a", &[0]).ints("b", &[3]);
+        let mut bytes = draft.nodes(nodes).proto(21).encode_to_vec();
+        *place.get_mut(&mut bytes) = byte;
+        if let Ok(model) = Model::from_bytes(bytes) && let Ok(graph) = model.graph(None) {
+            prop_assert_eq!(graph.outputs().len(), model.signature().outputs.len());
+        }
+    }
+}

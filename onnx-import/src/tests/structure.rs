@@ -1,0 +1,85 @@
+use super::*;
+
+fn function(name: &str, nodes: &str) -> proto::Function {
+    let node = Draft::default().nodes(nodes).0.node;
+    proto::Function {
+        name: name.into(),
+        domain: "local".into(),
+        input: names("x"),
+        output: names("y"),
+        node,
+        ..Default::default()
+    }
+}
+
+fn calling(nodes: &str, functions: Vec<proto::Function>) -> Model {
+    load(&proto::Model { functions, ..Draft::default().input("x", "1").nodes(nodes).proto(21) })
+}
+
+#[test]
+fn functions_pass_attributes_and_have_defaults() {
+    let outer = proto::Function {
+        defaults: vec![attribute("amount=0.5")],
+        ..function("Outer", "y = local.Leak x slope=@amount")
+    };
+    let functions = vec![outer, function("Leak", "y = LeakyRelu x alpha=@slope"), function("Unused", "y = Frob x")];
+    let model = calling("y = local.Outer t; t = local.Outer x amount=0.25", functions);
+    assert_eq!(apply(&model.graph(None).unwrap(), floats(&[1], &[-8.0])), floats(&[1], &[-1.0]));
+}
+
+#[test]
+fn endless_expansion_meets_a_limit() {
+    assert_fails(calling("y = local.F x", vec![function("F", "y = local.F x")]).graph(None), "nested more than");
+
+    let doubling = (0..30).map(|i| function(&format!("F{i}"), &format!("t = local.F{0} x; y = local.F{0} t", i + 1)));
+    let functions = doubling.chain([function("F30", "y = Identity x")]).collect();
+    assert_fails(calling("y = local.F0 x", functions).graph(None), "a model of over");
+
+    let body = Draft::default().input("i", "").input("go", "").input("v", "").outputs("go v");
+    let forever = Draft::default().input("x", "1").nodes("y = Loop _ _ x").subgraph("body", body);
+    assert_fails(forever.model().graph(None), "unrolling more than");
+}
+
+#[test]
+fn an_initialiser_that_is_an_input_is_a_default() {
+    let model = Draft::default().input("x", "2").input("w", "2").weight("w", ramp(&[2])).nodes("y = Add x w").model();
+    assert!(model.signature().inputs[1].optional);
+    assert_eq!(apply(&model.graph(None).unwrap(), ramp(&[2])), floats(&[2], &[0.0, 2.0]));
+    let fed = run(&model, &[("x", ramp(&[2])), ("w", floats(&[2], &[5.0, 5.0]))]);
+    assert_eq!(fed.unwrap(), [floats(&[2], &[5.0, 6.0])]);
+}
+
+#[test]
+fn a_branch_on_a_size_is_guarded() {
+    let branch = |nodes: &str| Draft::default().nodes(nodes).outputs("r");
+    let draft = Draft::default().input("x", "n").ints("one", &[1]).nodes("y = If is_single");
+    let draft =
+        draft.subgraph("then_branch", branch("r = Squeeze later")).subgraph("else_branch", branch("r = Abs later"));
+    let model = draft.nodes("n = Shape x; is_single = Equal n one; later = Neg x").model();
+    let general = model.graph(None).unwrap();
+    assert_eq!(apply(&general, ramp(&[3])), ramp(&[3]));
+    assert_fails(general.bind(&[ramp(&[1])]), "node \"y\" (If)");
+    assert_eq!(run(&model, &[("x", floats(&[1], &[2.0]))]).unwrap(), [Tensor::scalar(-2f32)]);
+}
+
+#[test]
+fn a_loop_runs_until_its_condition_fails() {
+    let body = Draft::default().input("i", "").input("go", "").input("v", "");
+    let body = body.nodes("twice = Add v v; more = Less twice limit").outputs("more twice v");
+    let draft =
+        Draft::default().input("x", "").weight("limit", Tensor::scalar(5f32)).weight("yes", Tensor::scalar(true));
+    let model = draft.nodes("y all = Loop _ yes x").subgraph("body", body).outputs("y all").model();
+    let outputs = run(&model, &[("x", Tensor::scalar(1f32))]).unwrap();
+    assert_eq!(outputs, [Tensor::scalar(8f32), floats(&[3], &[1.0, 2.0, 4.0])]);
+}
+
+#[test]
+fn sequences_vanish_on_import() {
+    let nodes = "s = SplitToSequence x keepdims=0; last = SequenceAt s back; shorter = SequenceErase s; \
+                 rotated = SequenceInsert shorter last front; negated = SequenceMap rotated";
+    let draft =
+        Draft::default().input("x", "3 n").weight("back", Tensor::scalar(-1i64)).weight("front", Tensor::scalar(0i64));
+    let draft = draft.nodes(nodes).subgraph("body", Draft::default().input("v", "n").nodes("r = Neg v").outputs("r"));
+    let graph = draft.nodes("y = ConcatFromSequence negated axis=0").model().graph(None).unwrap();
+    assert_eq!(apply(&graph, floats(&[3, 1], &[1.0, 2.0, 3.0])), floats(&[3], &[-3.0, -1.0, -2.0]));
+}
