@@ -51,6 +51,7 @@ pub mod measure;
 mod model;
 #[cfg(feature = "image")]
 mod outputs;
+mod state;
 
 #[cfg(feature = "cpu")]
 pub use ferrule_backend_cpu as cpu;
@@ -67,6 +68,7 @@ pub use error::{Error, Result};
 pub use model::Model;
 #[cfg(feature = "image")]
 pub use outputs::write_outputs;
+pub use state::State;
 
 /// What the name of a model on the Hugging Face hub starts with.
 pub const HUB_PREFIX: &str = "hf:";

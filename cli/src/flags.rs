@@ -60,6 +60,9 @@ pub(crate) struct ModelFlags {
     /// Seeded random inputs of this shape, where no file gives them. Overrides a size that the model declares
     #[arg(long, value_name = "[NAME=]1x3x224x224[,…]", value_parser = shapes, help_heading = "Inputs")]
     pub(crate) shape: Vec<Shapes>,
+    /// Keep an output on the device as the next run's input; * matches the rest of a name
+    #[arg(long, value_name = "OUTPUT=INPUT", value_parser = tie, help_heading = "Inputs")]
+    pub(crate) state: Vec<(String, String)>,
     /// Subtracted from a picture's values, which lie in [0, 1]: one figure, or one for each channel
     #[arg(long, value_name = "M[,M,M]", value_delimiter = ',', default_value = "0", allow_hyphen_values = true)]
     #[arg(help_heading = "Inputs")]
@@ -75,6 +78,11 @@ impl ModelFlags {
     pub(crate) fn normalization(&self) -> Result<Normalization> {
         Ok(Normalization::new(&self.mean, &self.std)?)
     }
+}
+
+fn tie(text: &str) -> Result<(String, String), &'static str> {
+    let (output, input) = text.split_once('=').ok_or("expected OUTPUT=INPUT, such as present.*=past_key_values.*")?;
+    Ok((output.into(), input.into()))
 }
 
 /// One `--shape` flag. An empty name stands for the model's only input.

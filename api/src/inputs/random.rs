@@ -3,12 +3,10 @@
 use std::cell::LazyCell;
 use std::collections::HashMap;
 
-use super::Inputs;
-use crate::graph::{Dim, Graph, Node, Op, Port, Source};
+use super::sizes::OpenSizes;
+use super::{Inputs, Role};
+use crate::graph::{Graph, Node, Op, Source};
 use crate::{DType, Error, Result, Shape, Tensor};
-
-const PICTURE_SIDE: usize = 224;
-const SEQUENCE_LENGTH: usize = 128;
 
 /// Adds to `given` a seeded random tensor for each input that has one of `shapes`, or is required.
 ///
@@ -39,22 +37,18 @@ pub fn random(model: &dyn Source, shapes: &[(String, Shape)], mut given: Inputs)
         }
         let shape = known.get(&*port.name).cloned().map_or_else(|| sizes.shape(port), Ok)?;
         let (dtype, row) = (port.dtype.unwrap_or(DType::F32), shape.last().copied().unwrap_or(1));
-        let named = |word: &str| port.name.to_lowercase().contains(word);
         let noise = |index: usize| split_mix(seed << 48 ^ index as u64);
-        let tensor = if named("mask") && !dtype.is_float() {
-            Tensor::from_fn(dtype, shape, |_| 1i64)
-        } else if dtype.is_float() {
-            Tensor::from_fn(dtype, shape, |index| (noise(index) >> 40) as f64 / f64::from(1 << 24))
-        } else if dtype == DType::Bool {
-            Tensor::zeros(dtype, shape)
-        } else if named("position") {
-            Tensor::from_fn(dtype, shape, |index| (sizes.past + index % row) as i64)
-        } else if named("length") {
-            Tensor::from_fn(dtype, shape, |_| sizes.sequence as i64)
-        } else {
-            let rows = graph.as_ref().and_then(|graph| table_rows(graph, &port.name)).unwrap_or(2);
-            let limit = rows.clamp(1, 1 << (dtype.bits() - 1).min(31));
-            Tensor::from_fn(dtype, shape, |index| (noise(index) % limit) as i64)
+        let tensor = match Role::of(&port.name, dtype) {
+            Some(Role::Mask) => Tensor::from_fn(dtype, shape, |_| 1i64),
+            Some(Role::Positions) => Tensor::from_fn(dtype, shape, |index| (sizes.past + index % row) as i64),
+            Some(Role::Lengths) => Tensor::from_fn(dtype, shape, |_| sizes.sequence as i64),
+            None if dtype.is_float() => Tensor::from_fn(dtype, shape, |i| (noise(i) >> 40) as f64 / f64::from(1 << 24)),
+            None if dtype == DType::Bool => Tensor::zeros(dtype, shape),
+            None => {
+                let rows = graph.as_ref().and_then(|graph| table_rows(graph, &port.name)).unwrap_or(2);
+                let limit = rows.clamp(1, 1 << (dtype.bits() - 1).min(31));
+                Tensor::from_fn(dtype, shape, |index| (noise(index) % limit) as i64)
+            }
         };
         given.push((
             port.name.clone(),
@@ -86,61 +80,6 @@ fn table_rows(graph: &Graph, name: &str) -> Option<u64> {
         _ => None,
     });
     rows.min().map(i64::unsigned_abs)
-}
-
-/// Sizes for the axes that a model leaves open, in agreement with the shapes that are known.
-struct OpenSizes<'a> {
-    labelled: HashMap<&'a str, usize>,
-    batch: usize,
-    /// The number of new tokens.
-    sequence: usize,
-    /// The number of tokens in a decoder's cache.
-    past: usize,
-}
-
-impl<'a> OpenSizes<'a> {
-    fn new(ports: &'a [Port], known: &HashMap<&str, Shape>) -> Self {
-        let known = ports.iter().filter_map(|port| Some((port, port.shape.as_ref()?, known.get(&*port.name)?)));
-        let mut sizes = Self { labelled: HashMap::new(), batch: 1, sequence: SEQUENCE_LENGTH, past: 0 };
-        for (port, declared, shape) in known.rev() {
-            for (axis, (dim, &size)) in declared.iter().zip(shape).enumerate() {
-                let Dim::Free(label) = dim else { continue };
-                sizes.labelled.insert(label, size);
-                match axis {
-                    0 if shape.rank() > 1 => sizes.batch = size,
-                    _ if is_past(label) => sizes.past = size,
-                    1 if port.dtype.is_some_and(DType::is_integer) => sizes.sequence = size,
-                    _ => {}
-                }
-            }
-        }
-        sizes.labelled.remove("");
-        sizes
-    }
-
-    fn shape(&self, port: &Port) -> Result<Shape> {
-        let unknown =
-            || Error::Input(format!("the model does not declare the shape of input {:?}: give one", port.name));
-        let declared = port.shape.as_ref().ok_or_else(unknown)?;
-        let size = |(axis, dim): (usize, &Dim)| match dim {
-            Dim::Fixed(size) => *size,
-            Dim::Free(label) => match (axis, declared.rank()) {
-                _ if self.labelled.contains_key(&**label) => self.labelled[&**label],
-                (0, _) => self.batch,
-                _ if is_past(label) => self.past,
-                _ if port.name.contains("mask") => self.past.saturating_add(self.sequence),
-                (1, 4) => 3,
-                (_, 4) if !label.contains("seq") => PICTURE_SIDE,
-                _ => self.sequence,
-            },
-        };
-        Ok(declared.iter().enumerate().map(size).collect())
-    }
-}
-
-/// Exporters label a cache's length `past_sequence_length`, and the mask's `past_sequence_length + 1`.
-fn is_past(label: &str) -> bool {
-    label.starts_with("past") && !label.contains('+')
 }
 
 #[cfg(test)]

@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 pub use breakdown::{Breakdown, KernelTime, breakdown};
 pub use trace::chrome_trace;
 
-use crate::inputs::Inputs;
-use crate::runtime::{DeviceKind, Report};
-use crate::{Result, Session, Shape};
+use crate::inputs::{self, Inputs};
+use crate::runtime::{Data, DeviceKind, Report};
+use crate::{Result, Session, Shape, State};
 
 /// The times of a model on one set of inputs.
 #[derive(Clone, Debug)]
@@ -32,7 +32,7 @@ pub struct Timing {
     pub max: Duration,
     /// The sample standard deviation.
     pub deviation: Duration,
-    /// The shape of each output.
+    /// The shape of each output in the last run.
     pub output_shapes: Vec<(String, Shape)>,
     /// The splits and kernels that served these inputs.
     pub report: Report,
@@ -49,23 +49,44 @@ impl Timing {
 
 /// Runs `warmup` times, then times `runs` runs.
 pub fn time(session: &Session, inputs: &Inputs, warmup: usize, runs: NonZeroUsize) -> Result<Timing> {
-    let (mut times, mut output_shapes) = (Vec::new(), Vec::new());
+    time_steps(&mut State::new(session, &[("", ""); 0])?, inputs, warmup, runs)
+}
+
+/// Like [`time`], with each run a step of `state`. Where the state grows, as a decoder's cache does, integer inputs
+/// with `mask` or `position` in their names follow it.
+pub fn time_steps(state: &mut State<'_>, inputs: &Inputs, warmup: usize, runs: NonZeroUsize) -> Result<Timing> {
+    let (mut inputs, mut times, mut output_shapes) = (inputs.clone(), Vec::new(), Vec::new());
+    let mut arguments = state.arguments(inputs.clone())?;
     for _ in 0..warmup.saturating_add(runs.get()) {
-        let started = Instant::now();
-        let outputs = session.run(inputs.iter().map(|(name, tensor)| (name, tensor)))?;
+        let (given, started) = (inputs.clone(), Instant::now());
+        let outputs = state.run(given)?;
         times.push(started.elapsed());
-        if output_shapes.is_empty() {
-            output_shapes = outputs.iter().map(|(name, tensor)| (name.into(), tensor.shape().clone())).collect();
+        output_shapes = outputs.iter().map(|(name, data)| (name.into(), data.shape().clone())).collect();
+        if times.len() < warmup.saturating_add(runs.get()) {
+            let tokens = growth(&arguments, &state.arguments(inputs.clone())?);
+            for (name, tensor) in inputs.iter_mut().filter(|(name, _)| tokens > 0 && !state.is_tied(name)) {
+                *tensor = inputs::advance(name, tensor, tokens)?;
+            }
+            arguments = state.arguments(inputs.clone())?;
         }
     }
-    let report = session.report().unwrap_or_default();
+    let report = state.session.report().unwrap_or_default();
     let dispatches = match report.splits.iter().all(|split| split.device.kind == DeviceKind::Cpu) {
         true => None,
         false => {
-            Some(session.profile(inputs.clone())?.1.splits.iter().filter_map(|split| split.stats.dispatches).sum())
+            Some(state.session.profile(arguments)?.1.splits.iter().filter_map(|split| split.stats.dispatches).sum())
         }
     };
     Ok(Timing { output_shapes, report, dispatches, ..statistics(&times, warmup) })
+}
+
+/// The most that an axis of an input has grown from one step to the next.
+fn growth(before: &[(String, Data)], after: &[(String, Data)]) -> usize {
+    let grown = |(name, new): &(String, Data)| {
+        let (_, old) = before.iter().find(|(own, _)| own == name)?;
+        new.shape().iter().zip(old.shape()).map(|(new, old)| new.saturating_sub(*old)).max()
+    };
+    after.iter().filter_map(grown).max().unwrap_or(0)
 }
 
 fn statistics(times: &[Duration], warmup: usize) -> Timing {

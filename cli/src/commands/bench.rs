@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use ferrule_api::inputs::{self, Inputs};
 use ferrule_api::measure::{self, Timing};
-use ferrule_api::{Session, Shape};
+use ferrule_api::{Session, Shape, State};
 use serde_json::{Value, json};
 
 use crate::flags::ModelFlags;
@@ -78,7 +78,11 @@ impl<'a> Bench<'a> {
 
     pub(super) fn measure(&self, inputs: &Inputs) -> Result<Measured> {
         let input_shapes = inputs.iter().map(|(name, tensor)| (name.clone(), tensor.shape().clone())).collect();
-        Ok(Measured { input_shapes, timing: measure::time(&self.session, inputs, self.flags.warmup, self.flags.runs)? })
+        let mut state = State::new(&self.session, &self.flags.model.state)?;
+        Ok(Measured {
+            input_shapes,
+            timing: measure::time_steps(&mut state, inputs, self.flags.warmup, self.flags.runs)?,
+        })
     }
 
     pub(super) fn json(&self, Measured { input_shapes, timing }: &Measured) -> Value {

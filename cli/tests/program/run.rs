@@ -30,6 +30,27 @@ fn inputs_and_outputs_go_through_every_format() {
     );
 }
 
+fn state_carries_over(device: &str) {
+    let folder = Folder::new();
+    for (set, b) in [("one", [1.0, 2.0]), ("two", [10.0, 20.0])] {
+        folder.write(&format!("{set}/input_0.pb"), onnx::tensor("b", &floats(&[1, 2], &b)));
+    }
+    let flags = format!("sum.onnx --state sum=a --data one --data two --device {device}");
+    folder.ferrule(&format!("run {flags} --output last.npz")).succeeds();
+    assert_eq!(folder.load("last.npz"), [floats(&[1, 2], &[11.0, 22.0]), floats(&[1, 2], &[10.0, 40.0])]);
+    assert_eq!(folder.ferrule(&format!("bench {flags} --json")).succeeds().json().len(), 2);
+}
+
+#[test]
+fn state_carries_over_on_the_cpu() {
+    state_carries_over("cpu");
+}
+
+#[test]
+fn state_carries_over_on_vulkan() {
+    state_carries_over("vulkan --strict");
+}
+
 /// Each 3 × 3 block of the result must average to about the pixel that it came from, and have detail of its own.
 fn the_demo_upscales(device: &str) {
     let folder = Folder::new();

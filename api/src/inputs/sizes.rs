@@ -1,0 +1,64 @@
+//! Sizes for the axes that a model leaves open.
+
+use std::collections::HashMap;
+
+use crate::graph::{Dim, Port};
+use crate::{DType, Error, Result, Shape};
+
+const PICTURE_SIDE: usize = 224;
+const SEQUENCE_LENGTH: usize = 128;
+
+/// Sizes that agree with the shapes that are known.
+pub(super) struct OpenSizes<'a> {
+    labelled: HashMap<&'a str, usize>,
+    batch: usize,
+    /// The number of new tokens.
+    pub(super) sequence: usize,
+    /// The number of tokens in a decoder's cache.
+    pub(super) past: usize,
+}
+
+impl<'a> OpenSizes<'a> {
+    pub(super) fn new(ports: &'a [Port], known: &HashMap<&str, Shape>) -> Self {
+        let known = ports.iter().filter_map(|port| Some((port, port.shape.as_ref()?, known.get(&*port.name)?)));
+        let mut sizes = Self { labelled: HashMap::new(), batch: 1, sequence: SEQUENCE_LENGTH, past: 0 };
+        for (port, declared, shape) in known.rev() {
+            for (axis, (dim, &size)) in declared.iter().zip(shape).enumerate() {
+                let Dim::Free(label) = dim else { continue };
+                sizes.labelled.insert(label, size);
+                match axis {
+                    0 if shape.rank() > 1 => sizes.batch = size,
+                    _ if is_past(label) => sizes.past = size,
+                    1 if port.dtype.is_some_and(DType::is_integer) => sizes.sequence = size,
+                    _ => {}
+                }
+            }
+        }
+        sizes.labelled.remove("");
+        sizes
+    }
+
+    pub(super) fn shape(&self, port: &Port) -> Result<Shape> {
+        let unknown =
+            || Error::Input(format!("the model does not declare the shape of input {:?}: give one", port.name));
+        let declared = port.shape.as_ref().ok_or_else(unknown)?;
+        let size = |(axis, dim): (usize, &Dim)| match dim {
+            Dim::Fixed(size) => *size,
+            Dim::Free(label) => match (axis, declared.rank()) {
+                _ if self.labelled.contains_key(&**label) => self.labelled[&**label],
+                (0, _) => self.batch,
+                _ if is_past(label) => self.past,
+                _ if port.name.contains("mask") => self.past.saturating_add(self.sequence),
+                (1, 4) => 3,
+                (_, 4) if !label.contains("seq") => PICTURE_SIDE,
+                _ => self.sequence,
+            },
+        };
+        Ok(declared.iter().enumerate().map(size).collect())
+    }
+}
+
+/// Exporters label a cache's length `past_sequence_length`, and the mask's `past_sequence_length + 1`.
+fn is_past(label: &str) -> bool {
+    label.starts_with("past") && !label.contains('+')
+}
