@@ -71,6 +71,7 @@ impl Backend for Cpu {
     fn supports(&self, node: Node<'_>) -> bool {
         match node.op() {
             Op::Map(_) | Op::View(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Gather { .. } => true,
+            Op::MatMul if node.input(0).dtype() != node.dtype() => false,
             Op::Reduce { .. } | Op::Scan(_) | Op::Sort { .. } | Op::Scatter { .. } | Op::MatMul => {
                 !node.dtypes().any(DType::is_half)
             }

@@ -1,17 +1,18 @@
 //! The definition of each composite in terms of primitives.
 
-use crate::{DType, Op, PoolOp, ReduceOp, Result, Scalar, Size, Var, Window, shape};
+use crate::{BinaryOp, DType, Op, PoolOp, ReduceOp, Result, Scalar, Size, Tensor, Var, Window, shape};
 
-/// Builds a composite from primitives. Gives `None` for a primitive.
-pub(crate) fn decompose<'g>(op: &Op, inputs: &[Var<'g>]) -> Result<Option<Var<'g>>> {
+/// Builds a composite whose result is of `dtype` from primitives. Gives `None` for any other operation.
+pub(crate) fn decompose<'g>(op: &Op, inputs: &[Var<'g>], dtype: DType) -> Result<Option<Var<'g>>> {
     let result = match op {
-        Op::Conv { windows, groups } => conv(inputs[0], inputs[1], windows, *groups)?,
+        Op::Conv { windows, groups } => conv(inputs[0], inputs[1], windows, *groups, dtype)?,
+        Op::PackedMatMul { bits, block } => packed_matmul(inputs, *bits, *block)?,
         Op::Pool { op, windows } => pool(inputs[0], *op, windows)?,
         Op::Softmax => softmax(widened(inputs[0])?)?,
         Op::Norm { centered, epsilon } => norm(widened(inputs[0])?, *centered, *epsilon)?,
         _ => return Ok(None),
     };
-    result.cast(inputs[0].dtype()).map(Some)
+    result.cast(dtype).map(Some)
 }
 
 fn widened(x: Var<'_>) -> Result<Var<'_>> {
@@ -29,7 +30,7 @@ fn norm(x: Var<'_>, centered: bool, epsilon: Scalar) -> Result<Var<'_>> {
 }
 
 /// One matrix product for each group: filters by taps, times taps by positions.
-fn conv<'g>(x: Var<'g>, weights: Var<'g>, windows: &[Window], groups: usize) -> Result<Var<'g>> {
+fn conv<'g>(x: Var<'g>, weights: Var<'g>, windows: &[Window], groups: usize, dtype: DType) -> Result<Var<'g>> {
     let unfolded = unfold(x, windows, Scalar::Int(0))?;
     let spatial = 0..windows.len();
     let taps_then_positions = spatial.clone().map(|i| 2 + 2 * i).chain(spatial.map(|i| 3 + 2 * i));
@@ -40,7 +41,18 @@ fn conv<'g>(x: Var<'g>, weights: Var<'g>, windows: &[Window], groups: usize) -> 
     let taps = Size::product(&weights.shape()[1..]);
     let columns = columns.reshape(shape![batch, groups, taps, Size::product(&positions)])?;
     let rows = weights.reshape(shape![groups, &filters / groups, taps])?;
-    rows.matmul(columns)?.reshape([vec![batch, filters], positions].concat())
+    rows.matmul_giving(columns, dtype)?.reshape([vec![batch, filters], positions].concat())
+}
+
+fn packed_matmul<'g>(inputs: &[Var<'g>], bits: usize, block: usize) -> Result<Var<'g>> {
+    let (x, packed, g) = (widened(inputs[0])?, inputs[1], inputs[0].builder());
+    let (outputs, blocks) = (packed.size(0)?, packed.size(1)?);
+    let shifts = g.constant(Tensor::vector((0..8).step_by(bits).collect::<Vec<u8>>()));
+    let per_byte = |parameter: Var<'g>| widened(parameter)?.reshape(shape![outputs, blocks, 1, 1]);
+    let codes = packed.unsqueeze(3)?.binary(BinaryOp::ShiftRight, shifts)?.and((1 << bits) - 1)?.cast(x.dtype())?;
+    let zeros = inputs.get(3).map_or_else(|| g.scalar(x.dtype(), 1 << (bits - 1)), |&zeros| per_byte(zeros));
+    let weights = ((codes - zeros)? * per_byte(inputs[2]))?;
+    x.matmul(weights.reshape(shape![outputs, &blocks * block])?.transpose(0, 1)?)
 }
 
 fn pool<'g>(x: Var<'g>, op: PoolOp, windows: &[Window]) -> Result<Var<'g>> {

@@ -14,7 +14,8 @@ pub trait Source: Send + Sync {
     /// The inputs and outputs, as declared.
     fn signature(&self) -> Signature;
 
-    /// A variant of the graph, with the signature's outputs in order.
+    /// A variant of the graph, with the signature's outputs in order. A [sequence](Port::sequence) is its
+    /// items, and an optional output may be left out.
     ///
     /// Without an example it is the most general variant, which takes the required inputs; if there is none, the
     /// error's cause is [`Error::NeedsExample`](crate::Error::NeedsExample). With one, it takes exactly the
@@ -54,12 +55,19 @@ pub struct Port {
     pub shape: Option<Shape<Dim>>,
     /// Whether a call may leave this input out, because the model has a default for it.
     pub optional: bool,
+    /// Whether it is a sequence: any number of tensors of this type and shape, each called by its [item](Self::item).
+    pub sequence: bool,
 }
 
 impl Port {
     /// A required port.
     pub fn new(name: impl Into<String>, dtype: Option<DType>, shape: Option<Shape<Dim>>) -> Self {
-        Self { name: name.into(), dtype, shape, optional: false }
+        Self { name: name.into(), dtype, shape, optional: false, sequence: false }
+    }
+
+    /// The name of a sequence's tensor number `index`: `name[index]`.
+    pub fn item(&self, index: usize) -> String {
+        format!("{}[{index}]", self.name)
     }
 }
 
@@ -68,7 +76,7 @@ impl fmt::Display for Port {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let dtype = self.dtype.map_or("any type".into(), |dtype| dtype.to_string());
         let shape = self.shape.as_ref().map_or("of any shape".into(), Shape::to_string);
-        write!(f, "{dtype} {shape}")
+        write!(f, "{}{dtype} {shape}", if self.sequence { "a sequence of " } else { "" })
     }
 }
 
@@ -112,6 +120,16 @@ impl Argument for Tensor {
 
     fn equals(&self, tensor: &Tensor) -> bool {
         self == tensor
+    }
+}
+
+impl<S: Source + ?Sized> Source for std::sync::Arc<S> {
+    fn signature(&self) -> Signature {
+        (**self).signature()
+    }
+
+    fn graph(&self, example: Option<&Example>) -> Result<Graph> {
+        (**self).graph(example)
     }
 }
 

@@ -18,9 +18,10 @@ pub trait Backend: Send + Sync {
         Memory::default()
     }
 
-    /// Whether [`compile`](Self::compile) takes this node. Inputs and constants are not asked about.
+    /// Whether [`compile`](Self::compile) takes this node. Inputs, constants and structure are not asked about,
+    /// and storage types have been lowered to `U8`.
     ///
-    /// Say no freely. The runtime then offers half-precision work in `F32` and a composite's decomposition,
+    /// Say no freely. The runtime then offers narrow work in `F32` or `I32` and a composite's decomposition,
     /// and after that asks the next backend.
     fn supports(&self, node: Node<'_>) -> bool;
 

@@ -51,6 +51,11 @@ impl Error {
         graph::Error::Invalid(message.into()).at(origin).into()
     }
 
+    /// Blames the node `origin`, if the error is the graph's and names none yet.
+    pub fn at(self, origin: &Origin) -> Self {
+        if let Self::Graph(error) = self { error.at(origin).into() } else { self }
+    }
+
     /// Whether the model is sound and ferrule, or the chosen device, lacks something that it needs.
     pub fn is_unsupported(&self) -> bool {
         match self {

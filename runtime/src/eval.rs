@@ -1,5 +1,7 @@
 //! One result at once, without a session.
 
+use std::sync::Arc;
+
 use ferrule_graph::{Builder, Tensor, Var};
 
 use crate::session::Variant;
@@ -16,7 +18,7 @@ use crate::{Backend, Data, Options, Result, graph};
 /// # Ok::<(), ferrule_runtime::Error>(())
 /// ```
 pub fn eval<const INPUTS: usize>(
-    backend: &dyn Backend,
+    backend: &(impl Backend + Clone + 'static),
     inputs: [&Tensor; INPUTS],
     formula: impl for<'g> FnOnce([Var<'g>; INPUTS]) -> graph::Result<Var<'g>>,
 ) -> Result<Tensor> {
@@ -25,7 +27,7 @@ pub fn eval<const INPUTS: usize>(
     let vars = vars.collect::<graph::Result<Vec<_>>>()?;
     g.output("result", formula(std::array::from_fn(|i| vars[i]))?)?;
 
-    let variant = Variant::compile(&g.finish(), &[backend], &Options::default())?;
+    let variant = Variant::compile(&g.finish(), &[Arc::new(backend.clone())], &Options::default())?;
     let inputs = inputs.map(Data::from);
-    variant.run(&inputs, &variant.bind(&inputs)?, &[], None)?[0].to_host()
+    variant.run(&inputs, variant.bind(&inputs)?, &|_| false, None)?.into_result()?[0].to_host()
 }

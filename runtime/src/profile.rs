@@ -62,7 +62,7 @@ pub enum EventKind {
 pub struct Profile {
     /// The wall-clock time of the whole call.
     pub duration: Duration,
-    /// The parts of the model in the order in which they ran, as in the session's [`Report`](crate::Report).
+    /// The parts of the model in the order in which they ran. Each pass of a loop is a part.
     pub splits: Vec<SplitProfile>,
 }
 

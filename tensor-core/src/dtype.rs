@@ -5,9 +5,11 @@ use std::fmt;
 use half::{bf16, f16};
 
 /// The type of a tensor's elements.
+///
+/// Those from `F8E4M3FN` on are [storage types](Self::STORAGE), with the bit patterns that ONNX gives them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "named after the Rust types")]
+#[allow(missing_docs, reason = "named after the Rust types, or after their exponent and mantissa bits")]
 pub enum DType {
     F64,
     F32,
@@ -23,11 +25,28 @@ pub enum DType {
     U8,
     /// One byte: zero for false, one for true.
     Bool,
+    F8E4M3FN,
+    F8E4M3FNUZ,
+    F8E5M2,
+    F8E5M2FNUZ,
+    F8E8M0,
+    F4E2M1,
+    I4,
+    U4,
+    I2,
+    U2,
 }
 
 impl DType {
-    /// Every element type.
-    pub const ALL: &[DType] = {
+    /// The types that are only stored, moved and cast. Elements narrower than a byte are packed, the first in the
+    /// lowest bits.
+    pub const STORAGE: &[DType] = {
+        use DType::*;
+        &[F8E4M3FN, F8E4M3FNUZ, F8E5M2, F8E5M2FNUZ, F8E8M0, F4E2M1, I4, U4, I2, U2]
+    };
+
+    /// The types that graphs compute in.
+    pub const ARITHMETIC: &[DType] = {
         use DType::*;
         &[F64, F32, F16, BF16, I64, I32, I16, I8, U64, U32, U16, U8, Bool]
     };
@@ -39,22 +58,31 @@ impl DType {
             Self::F32 | Self::I32 | Self::U32 => 32,
             Self::F16 | Self::BF16 | Self::I16 | Self::U16 => 16,
             Self::I8 | Self::U8 | Self::Bool => 8,
+            Self::F8E4M3FN | Self::F8E4M3FNUZ | Self::F8E5M2 | Self::F8E5M2FNUZ | Self::F8E8M0 => 8,
+            Self::F4E2M1 | Self::I4 | Self::U4 => 4,
+            Self::I2 | Self::U2 => 2,
         }
     }
 
-    /// The bytes that one element takes.
+    /// The bytes that one element takes when it is not packed with others.
     pub const fn bytes(self) -> usize {
         self.bits().div_ceil(8)
     }
 
     /// The bytes that `elements` elements take, unless no allocation could be that large.
     pub fn bytes_for(self, elements: usize) -> Option<usize> {
-        elements.checked_mul(self.bytes()).filter(|&bytes| bytes <= isize::MAX as usize)
+        let unpacked = elements.checked_mul(self.bytes()).filter(|&bytes| bytes <= isize::MAX as usize)?;
+        Some(unpacked.div_ceil(8usize.div_ceil(self.bits())))
     }
 
     /// Whether this is a floating-point type.
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F64 | Self::F32 | Self::F16 | Self::BF16)
+        !self.is_integer() && !matches!(self, Self::Bool)
+    }
+
+    /// Whether this is one of [`STORAGE`](Self::STORAGE).
+    pub const fn is_storage(self) -> bool {
+        self as u8 > Self::Bool as u8
     }
 
     /// Whether this is `F16` or `BF16`.
@@ -64,12 +92,12 @@ impl DType {
 
     /// Whether this is a signed integer type.
     pub const fn is_signed(self) -> bool {
-        matches!(self, Self::I64 | Self::I32 | Self::I16 | Self::I8)
+        matches!(self, Self::I64 | Self::I32 | Self::I16 | Self::I8 | Self::I4 | Self::I2)
     }
 
     /// Whether this is an unsigned integer type.
     pub const fn is_unsigned(self) -> bool {
-        matches!(self, Self::U64 | Self::U32 | Self::U16 | Self::U8)
+        matches!(self, Self::U64 | Self::U32 | Self::U16 | Self::U8 | Self::U4 | Self::U2)
     }
 
     /// Whether this is an integer type. `Bool` is not one.

@@ -14,6 +14,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("{dtype} {shape} needs {needed} bytes, but {given} were given")]
     Length { dtype: DType, shape: Shape, needed: usize, given: usize },
+    #[error("cannot reshape {from} to {to}")]
+    Reshape { from: Shape, to: Shape },
     #[error("the tensor holds {actual}, not {wanted}")]
     Type { wanted: DType, actual: DType },
     #[error("the size of {dtype} {shape} overflows the address space")]

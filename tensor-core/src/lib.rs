@@ -13,6 +13,7 @@
 //! # Ok::<(), ferrule_tensor_core::Error>(())
 //! ```
 
+mod codes;
 mod dtype;
 mod error;
 #[cfg(feature = "files")]

@@ -6,7 +6,7 @@ use std::hash::{Hash, Hasher};
 use bytemuck::pod_read_unaligned as read;
 use half::{bf16, f16};
 
-use crate::DType;
+use crate::{DType, codes};
 
 /// One element, widened without loss to the largest type of its kind.
 ///
@@ -24,12 +24,12 @@ pub enum Scalar {
 }
 
 impl Scalar {
-    /// The least value of `dtype`; for floats, minus infinity.
+    /// The least value of `dtype`; for floats, minus infinity cast to it.
     pub fn lowest(dtype: DType) -> Self {
         if dtype == DType::Bool { Self::Bool(false) } else { Self::Float(f64::NEG_INFINITY).cast(dtype) }
     }
 
-    /// The greatest value of `dtype`; for floats, infinity.
+    /// The greatest value of `dtype`; for floats, infinity cast to it.
     pub fn highest(dtype: DType) -> Self {
         Self::Float(f64::INFINITY).cast(dtype)
     }
@@ -61,6 +61,8 @@ impl Scalar {
 
     /// The value that `dtype` holds for this one, by the rules of Rust's `as`: floats round to the nearest,
     /// integers wrap, and a float becomes an integer by truncating and saturating, with NaN as zero.
+    ///
+    /// Beyond its range, a float type without infinities gives NaN, or its greatest value if it has no NaN either.
     pub fn cast(self, dtype: DType) -> Self {
         macro_rules! via {
             ($narrow:ty, $kind:ident) => {
@@ -86,6 +88,7 @@ impl Scalar {
             DType::U16 => via!(u16, Uint),
             DType::U8 => via!(u8, Uint),
             DType::Bool => Self::Bool(self.to_bool()),
+            _ => codes::decode(dtype, codes::encode(dtype, self)),
         }
     }
 
@@ -105,6 +108,7 @@ impl Scalar {
             DType::U16 => Self::Uint(read::<u16>(bytes).into()),
             DType::U8 => Self::Uint(bytes[0].into()),
             DType::Bool => Self::Bool(bytes[0] != 0),
+            _ => codes::decode(dtype, bytes[0]),
         }
     }
 
@@ -116,6 +120,7 @@ impl Scalar {
             DType::F32 => bytes.copy_from_slice(&(value.to_f64() as f32).to_le_bytes()),
             DType::F16 => bytes.copy_from_slice(&f16::from_f64(value.to_f64()).to_le_bytes()),
             DType::BF16 => bytes.copy_from_slice(&bf16::from_f64(value.to_f64()).to_le_bytes()),
+            _ if dtype.is_storage() => bytes[0] = codes::encode(dtype, value),
             _ => bytes.copy_from_slice(&value.to_i64().to_le_bytes()[..bytes.len()]),
         }
     }
@@ -191,7 +196,7 @@ mod tests {
 
     #[test]
     fn extremes_survive_storage() {
-        for &dtype in DType::ALL {
+        for &dtype in DType::ARITHMETIC {
             for value in [Scalar::lowest(dtype), Scalar::highest(dtype)] {
                 let mut bytes = vec![0; dtype.bytes()];
                 value.store(dtype, &mut bytes);

@@ -59,11 +59,41 @@ impl Tensor {
         shape: impl Into<Shape>,
         mut element: impl FnMut(usize) -> S,
     ) -> Result<Self> {
-        Self::build(dtype, shape.into(), |bytes| {
+        let unpacked = if dtype.is_storage() { DType::U8 } else { dtype };
+        let tensor = Self::build(unpacked, shape.into(), |bytes| {
             for (i, slot) in bytes.chunks_exact_mut(dtype.bytes()).enumerate() {
                 element(i).into().store(dtype, slot);
             }
+        })?;
+        Self::from_codes(dtype, &tensor)
+    }
+
+    /// The inverse of [`codes`](Self::codes). Bits that `dtype` has no room for are ignored.
+    pub fn from_codes(dtype: DType, codes: &Tensor) -> Result<Self> {
+        if !dtype.is_storage() {
+            return Ok(codes.clone());
+        }
+        let (bits, values) = (dtype.bits(), codes.values::<u8>()?);
+        Self::build(dtype, codes.shape.clone(), |bytes| {
+            for (byte, codes) in bytes.iter_mut().zip(values.chunks(8 / bits)) {
+                *byte = codes.iter().enumerate().map(|(i, code)| code << (8 - bits) >> (8 - bits) << (i * bits)).sum();
+            }
         })
+    }
+
+    /// For a [storage type](DType::STORAGE), each element's bits as a `U8`. Any other tensor is returned as it is.
+    pub fn codes(&self) -> Result<Self> {
+        if !self.dtype.is_storage() {
+            return Ok(self.clone());
+        }
+        Self::build(DType::U8, self.shape.clone(), |codes| {
+            codes.iter_mut().enumerate().for_each(|(i, code)| *code = self.code(i));
+        })
+    }
+
+    fn code(&self, index: usize) -> u8 {
+        let (bits, first) = (self.dtype.bits(), index * self.dtype.bits());
+        self.bytes[first / 8] << (8 - bits - first % 8) >> (8 - bits)
     }
 
     /// A tensor over little-endian `bytes`, which need not be aligned. Any byte but zero is a true `Bool`.
@@ -146,18 +176,25 @@ impl Tensor {
     /// # Panics
     /// If the tensor has no such element.
     pub fn at(&self, index: usize) -> Scalar {
+        if self.dtype.is_storage() {
+            return Scalar::load(self.dtype, &[self.code(index)]);
+        }
         let width = self.dtype.bytes();
         Scalar::load(self.dtype, &self.bytes[index * width..][..width])
     }
 
     /// The elements in row-major order, whatever the type.
     pub fn scalars(&self) -> impl ExactSizeIterator<Item = Scalar> + Clone + '_ {
-        self.bytes.chunks_exact(self.dtype.bytes()).map(|bytes| Scalar::load(self.dtype, bytes))
+        (0..self.len()).map(|index| self.at(index))
     }
 
     /// The same elements under another shape, without a copy.
     pub fn reshape(&self, shape: impl Into<Shape>) -> Result<Self> {
-        Ok(Self { file: self.file.clone(), ..Self::from_bytes(self.dtype, shape, self.bytes.clone())? })
+        let (dtype, shape) = (self.dtype, shape.into());
+        if shape.elements() != self.len() {
+            return Err(Error::Reshape { from: self.shape.clone(), to: shape });
+        }
+        Ok(Self { file: self.file.clone(), ..Self::from_bytes(dtype, shape, self.bytes.clone())? })
     }
 
     /// Each element converted as by [`Scalar::cast`].
@@ -174,6 +211,9 @@ impl Tensor {
 
     /// The elements that `view` picks from this tensor's, as a dense tensor. A dense view shares the data.
     pub fn select(&self, view: &Layout) -> Result<Self> {
+        if self.dtype.bits() < 8 {
+            return Self::from_codes(self.dtype, &self.codes()?.select(view)?);
+        }
         let Some(span) = view.span().filter(|span| span.end <= self.len()) else {
             return Err(Error::OutOfBounds { view: view.shape().clone(), elements: self.len() });
         };
@@ -262,6 +302,15 @@ mod tests {
             let error = result.unwrap_err().to_string();
             assert!(error.contains(message), "{error}");
         }
+    }
+
+    #[test]
+    fn narrow_elements_are_packed() {
+        let tensor = Tensor::from_fn(DType::I4, [3], |i| [1, -2, 7][i]).unwrap();
+        assert_eq!(tensor.bytes(), [0xe1, 0x07]);
+        let reversed = tensor.select(&Layout::dense(&[3]).slice(0, 2, 3, -1)).unwrap();
+        assert_eq!(reversed.cast(DType::I8).unwrap(), Tensor::vector(vec![7i8, -2, 1]));
+        assert!(tensor.reshape([4]).is_err());
     }
 
     #[test]

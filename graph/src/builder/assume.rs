@@ -92,13 +92,16 @@ impl Builder {
 
     /// Replaces a symbol by the size that it equals in every type, so that passes see equal shapes as equal.
     fn equate(&self, a: &Size, b: &Size) {
+        let state = &mut *self.0.borrow_mut();
+        // A symbol may only give way to others that are bound no later than itself.
+        let time = |symbol: &Symbol| state.graph.late.get(&symbol.id);
         let replaceable = |size: &Size, by: &Size| -> Option<(Symbol, Size)> {
-            let symbol = size.as_symbol().filter(|symbol| !by.symbols().contains(symbol))?;
-            Some((symbol.clone(), by.clone()))
+            let symbol = size.as_symbol()?;
+            let is_sound = by.symbols().iter().all(|other| other != symbol && time(other) <= time(symbol));
+            is_sound.then(|| (symbol.clone(), by.clone()))
         };
         let choices = [replaceable(a, b), replaceable(b, a)];
         let Some((old, new)) = choices.into_iter().flatten().max_by_key(|(symbol, _)| symbol.id) else { return };
-        let state = &mut *self.0.borrow_mut();
         let types = state.graph.nodes.iter_mut().flat_map(|node| node.ty.shape.iter_mut());
         for size in types.chain(state.equated.values_mut()) {
             *size = size.substitute(&|symbol| (*symbol == old).then(|| new.clone()));

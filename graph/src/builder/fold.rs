@@ -1,8 +1,8 @@
 //! Evaluating values while the graph is built: constants always, and inputs where the graph's form depends on them.
 
-use super::{Builder, Var};
+use super::{Builder, State, Var};
 use crate::interpreter::{evaluate, evaluate_ancestors};
-use crate::{Bindings, Error, Op, Result, Size, Tensor, Type};
+use crate::{Bindings, Error, Op, Result, Size, Tensor, Type, Value};
 
 /// Results of up to this many elements are always folded.
 pub(super) const SMALL: i64 = 4096;
@@ -21,7 +21,7 @@ impl Builder {
     /// Views of large weights stay views, so that a backend packs straight from the file, and nothing is folded
     /// that would be much larger than its inputs.
     pub(super) fn fold(&self, op: &Op, inputs: &[Var<'_>], ty: &Type) -> Result<Option<Tensor>> {
-        if !inputs.iter().all(|input| input.is_constant()) || !is_static(op, ty) {
+        if !inputs.iter().all(|input| input.is_constant()) || !is_static(op, ty) || op.is_structure() {
             return Ok(None);
         }
         let elements = ty.elements().unwrap_or(i64::MAX);
@@ -30,14 +30,33 @@ impl Builder {
         let worthwhile = match op {
             Op::View(_) => elements <= SMALL,
             Op::MatMul => elements.saturating_mul(inputs[0].size(-1)?.known().unwrap_or(0)) <= PRODUCT_WORK,
-            Op::Conv { .. } | Op::Pool { .. } => elements.saturating_mul(read) <= PRODUCT_WORK,
+            Op::Conv { .. } | Op::Pool { .. } | Op::PackedMatMul { .. } => {
+                elements.saturating_mul(read) <= PRODUCT_WORK
+            }
             _ => true,
         };
-        if !worthwhile || elements.max(read) > stored.max(SMALL) {
+        let allowed = if let Op::Pad { .. } = op { stored.saturating_mul(2) } else { stored };
+        if !worthwhile || elements.max(read) > allowed.max(SMALL) {
             return Ok(None);
         }
         let tensors = inputs.iter().map(|input| input.fix_value()).collect::<Result<Vec<_>>>()?;
         evaluate(op, &tensors, ty, &Bindings::default()).map(Some)
+    }
+
+    /// Interprets what `vars` are for the example, which also binds the symbols that they bring in.
+    pub(super) fn in_the_example(&self, vars: &[Var<'_>]) -> Result<Vec<Tensor>> {
+        let State { graph, example, evaluated, .. } = &mut *self.0.borrow_mut();
+        let mut unbound = Bindings::default();
+        let bindings = example.as_mut().map_or(&mut unbound, |(example, bindings)| {
+            evaluated
+                .extend(graph.inputs.iter().filter_map(|input| Some((input.value, example.get(&input.name)?.clone()))));
+            bindings
+        });
+        let known = graph.nodes().map(|node| evaluated.get(&node.value()).cloned()).collect();
+        let roots: Vec<Value> = vars.iter().map(|var| var.value).collect();
+        let tensors = evaluate_ancestors(graph, known, &roots, bindings)?;
+        evaluated.extend(roots.into_iter().zip(tensors.iter().cloned()));
+        Ok(tensors)
     }
 }
 
@@ -58,19 +77,17 @@ impl Var<'_> {
         if self.is_constant() {
             return self.constant_value();
         }
-        let needed = self.builder.0.borrow().graph.ancestors([self.value]);
+        let needed = self.builder.0.borrow().graph.ancestors([self.value], |_| false);
         for size in self.sizes_in(&needed) {
             self.builder.fix_size(&size)?;
         }
-        let state = &mut *self.builder.0.borrow_mut();
-        let mut known = vec![None; needed.len()];
-        for input in state.graph.inputs.iter_mut().filter(|input| needed[input.value.0]) {
-            let (example, _) = state.example.as_ref().ok_or(Error::NeedsExample)?;
-            input.pinned = example.get(&input.name).cloned();
-            known[input.value.0].clone_from(&input.pinned);
+        {
+            let state = &mut *self.builder.0.borrow_mut();
+            for input in state.graph.inputs.iter_mut().filter(|input| needed[input.value.0]) {
+                input.pinned = state.example.as_ref().ok_or(Error::NeedsExample)?.0.get(&input.name).cloned();
+            }
         }
-        let bindings = state.example.as_ref().map(|(_, bindings)| bindings.clone()).unwrap_or_default();
-        Ok(evaluate_ancestors(&state.graph, known, &[self.value], &bindings)?.remove(0))
+        Ok(self.builder.in_the_example(&[self])?.remove(0))
     }
 
     /// The symbolic sizes in the marked nodes.

@@ -1,6 +1,7 @@
 //! Building graphs. Every method checks its types and shapes, so a mistake fails at the call that makes it.
 
 mod assume;
+mod control;
 mod fold;
 mod indexing;
 mod layers;
@@ -42,6 +43,8 @@ struct State {
     assumed: HashSet<(Size, Relation, Size)>,
     /// The call that the graph must hold for, and its sizes.
     example: Option<(Example, Bindings)>,
+    /// The values that nodes have for the example, where they were needed.
+    evaluated: HashMap<Value, Tensor>,
 }
 
 impl Builder {
@@ -57,7 +60,12 @@ impl Builder {
 
     /// An empty graph with the symbols and assumptions of `graph`.
     pub(crate) fn like(graph: &Graph) -> Self {
-        let graph = Graph { guards: graph.guards.clone(), symbols: graph.symbols, ..Graph::default() };
+        let graph = Graph {
+            guards: graph.guards.clone(),
+            symbols: graph.symbols,
+            late: graph.late.clone(),
+            ..Graph::default()
+        };
         Self(RefCell::new(State { graph, ..State::default() }))
     }
 
@@ -131,6 +139,10 @@ impl Builder {
     /// Adds a node whose type the caller has worked out and checked.
     pub(crate) fn push(&self, op: Op, inputs: &[Var<'_>], ty: Type) -> Result<Var<'_>> {
         self.own(inputs)?;
+        let stored = inputs.iter().map(|input| input.dtype()).chain([ty.dtype]).find(|dtype| dtype.is_storage());
+        if let Some(dtype) = stored.filter(|_| !op.takes_storage_types()) {
+            return Err(Error::Invalid(format!("{} is not defined for {dtype}, which must be cast first", op.name())));
+        }
         let ty = Type::new(ty.dtype, self.simplest_shape(&ty.shape));
         let extent = ty.shape.iter().filter_map(Size::known).try_fold(8i64, |bytes, n| bytes.checked_mul(n.max(1)));
         ensure!(extent.is_some(), "a result of shape {} is too large for any memory", ty.shape);

@@ -107,17 +107,18 @@ pub(super) fn sort(input: &Tensor, descending: bool) -> Result<Tensor> {
     Ok(Tensor::new(input.shape(), indices)?)
 }
 
-pub(super) fn matmul(a: &Tensor, b: &Tensor, shape: Shape) -> Result<Tensor> {
+pub(super) fn matmul(a: &Tensor, b: &Tensor, dtype: DType, shape: Shape) -> Result<Tensor> {
     if a.dtype().is_float() {
-        products(a, b, shape, Scalar::to_f64, |sum, x, y| sum + x * y)
+        products(a, b, dtype, shape, Scalar::to_f64, |sum, x, y| sum + x * y)
     } else {
-        products(a, b, shape, Scalar::to_i64, |sum, x, y| sum.wrapping_add(x.wrapping_mul(y)))
+        products(a, b, dtype, shape, Scalar::to_i64, |sum, x, y| sum.wrapping_add(x.wrapping_mul(y)))
     }
 }
 
 fn products<T: Copy + Default + Into<Scalar>>(
     a: &Tensor,
     b: &Tensor,
+    dtype: DType,
     shape: Shape,
     widen: impl Fn(Scalar) -> T,
     multiply_add: impl Fn(T, T, T) -> T,
@@ -134,5 +135,5 @@ fn products<T: Copy + Default + Into<Scalar>>(
             }
         }
     }
-    Ok(Tensor::from_fn(a.dtype(), shape, |i| sums[i])?)
+    Ok(Tensor::from_fn(dtype, shape, |i| sums[i])?)
 }

@@ -2,10 +2,12 @@
 
 mod arithmetic;
 mod movement;
+mod structure;
 
 use crate::decompose::decompose;
 use crate::error::ensure;
-use crate::{Bindings, Builder, DType, Error, Graph, Op, Result, Size, Tensor, Type, Value};
+use crate::passes::on_codes;
+use crate::{Bindings, Builder, DType, Error, Graph, Node, Op, Result, Size, Tensor, Type, Value};
 
 /// Runs `graph` on one tensor for each input, and returns one for each output.
 pub fn interpret(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
@@ -20,7 +22,11 @@ pub fn interpret_bound(graph: &Graph, inputs: &[Tensor], bindings: &Bindings) ->
         ensure!(fits, "input {name:?} must be {}, not {} {}", node.ty(), tensor.dtype(), tensor.shape());
         known[node.index()] = Some(tensor.clone());
     }
-    evaluate_ancestors(graph, known, &graph.outputs().map(|(_, node)| node.value()).collect::<Vec<_>>(), bindings)
+    let structure = graph.nodes().filter(|node| node.op().is_structure());
+    let roots: Vec<Value> = graph.outputs().map(|(_, node)| node).chain(structure).map(Node::value).collect();
+    let mut values = evaluate_ancestors(graph, known, &roots, &mut bindings.clone())?;
+    values.truncate(graph.outputs().len());
+    Ok(values)
 }
 
 /// The values of `roots`, given those of the inputs that they depend on. Other values go after their last use.
@@ -28,19 +34,29 @@ pub(crate) fn evaluate_ancestors(
     graph: &Graph,
     mut known: Vec<Option<Tensor>>,
     roots: &[Value],
-    bindings: &Bindings,
+    bindings: &mut Bindings,
 ) -> Result<Vec<Tensor>> {
-    let needed = graph.ancestors(roots.iter().copied());
+    let mut needed = graph.ancestors(roots.iter().copied(), |index| known[index].is_some());
+    needed.iter_mut().zip(&known).for_each(|(needed, known)| *needed &= known.is_none());
     let nodes = || graph.nodes().filter(|node| needed[node.index()]);
     let mut last_use = vec![0; graph.len()];
     nodes().for_each(|node| node.inputs().for_each(|input| last_use[input.index()] = node.index()));
     roots.iter().for_each(|root| last_use[root.index()] = usize::MAX);
 
     let missing = || Error::Invalid("an input is missing".into());
-    for node in nodes().filter(|node| *node.op() != Op::Input) {
+    // The results of the latest branch or loop, whose `Result` nodes follow it at once.
+    let mut results = Vec::new();
+    for node in nodes() {
         let inputs: Option<Vec<Tensor>> = node.inputs().map(|input| known[input.index()].clone()).collect();
-        let result = evaluate(node.op(), &inputs.ok_or_else(missing)?, node.ty(), bindings);
+        let inputs = inputs.ok_or_else(missing)?;
+        let result = match node.op() {
+            op if op.is_structure() => structure::evaluate(op, &inputs, &mut results, bindings),
+            op => evaluate(op, &inputs, node.ty(), bindings),
+        };
         known[node.index()] = Some(result.map_err(|error| error.at(&node.origins()[0]))?);
+        if node.op().is_structure() {
+            graph.check(bindings)?;
+        }
         for input in node.inputs().filter(|input| last_use[input.index()] == node.index()) {
             known[input.index()] = None;
         }
@@ -54,33 +70,38 @@ pub(crate) fn evaluate(op: &Op, inputs: &[Tensor], ty: &Type, bindings: &Binding
     if shape.elements() == 0 {
         return Ok(Tensor::zeros(dtype, shape)?);
     }
+    if dtype.is_storage() && matches!(op, Op::Pad { .. } | Op::Concat { .. }) {
+        let codes = inputs.iter().map(Tensor::codes).collect::<Result<Vec<_>, _>>()?;
+        let moved = evaluate(&on_codes(op, dtype)?, &codes, &Type::new(DType::U8, &ty.shape), bindings)?;
+        return Ok(Tensor::from_codes(dtype, &moved)?);
+    }
     match op {
-        Op::Input => Err(Error::NeedsExample),
+        Op::Input | Op::Measure(_) | Op::Control(_) | Op::Result { .. } => Err(Error::NeedsExample),
         Op::Constant(tensor) => Ok(tensor.clone()),
         Op::Map(program) => arithmetic::map(program, inputs, shape, bindings),
         Op::Reduce { op, axes } => arithmetic::reduce(*op, axes, &inputs[0], dtype, shape),
         Op::Scan(op) => arithmetic::scan(*op, &inputs[0]),
         Op::Sort { descending } => arithmetic::sort(&inputs[0], *descending),
-        Op::MatMul => arithmetic::matmul(&inputs[0], &inputs[1], shape),
+        Op::MatMul => arithmetic::matmul(&inputs[0], &inputs[1], dtype, shape),
         Op::View(view) => movement::view(view, &inputs[0], shape, bindings),
         Op::Pad { before, value } => movement::pad(&inputs[0], &bindings.shape(before)?, *value, shape),
         Op::Concat { axis } => movement::concat(inputs, *axis, shape),
         Op::Gather { axis } => movement::gather(&inputs[0], &inputs[1], *axis, shape),
         Op::Scatter { axis, combine } => movement::scatter(&inputs[0], &inputs[1], &inputs[2], *axis, *combine),
-        Op::Conv { .. } | Op::Pool { .. } => composite(op, inputs, bindings),
-        Op::Softmax | Op::Norm { .. } => Ok(composite(op, &[inputs[0].cast(DType::F64)?], bindings)?.cast(dtype)?),
+        Op::Conv { .. } | Op::Pool { .. } | Op::PackedMatMul { .. } => composite(op, inputs, dtype, bindings),
+        Op::Softmax | Op::Norm { .. } => composite(op, &[inputs[0].cast(DType::F64)?], dtype, bindings),
     }
 }
 
 /// Interprets the decomposition for these very sizes.
-fn composite(op: &Op, inputs: &[Tensor], bindings: &Bindings) -> Result<Tensor> {
+fn composite(op: &Op, inputs: &[Tensor], dtype: DType, bindings: &Bindings) -> Result<Tensor> {
     let mut op = op.clone();
     for size in op.sizes_mut() {
         *size = Size::from(bindings.value(size)?);
     }
     let g = Builder::new();
     let vars = inputs.iter().enumerate().map(|(i, tensor)| g.input(&i.to_string(), tensor.dtype(), tensor.shape()));
-    if let Some(result) = decompose(&op, &vars.collect::<Result<Vec<_>>>()?)? {
+    if let Some(result) = decompose(&op, &vars.collect::<Result<Vec<_>>>()?, dtype)? {
         g.output("result", result)?;
     }
     let result = interpret(&g.finish(), inputs)?.pop();

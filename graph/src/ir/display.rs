@@ -37,7 +37,10 @@ impl fmt::Display for Node<'_> {
             Op::Conv { windows, groups } => write!(f, " {} groups {groups}", Shape::from(&windows[..])),
             Op::Pool { windows, .. } => write!(f, " {}", Shape::from(&windows[..])),
             Op::Norm { epsilon, .. } => write!(f, " epsilon {epsilon}"),
-            Op::Input | Op::View(_) | Op::MatMul | Op::Softmax => Ok(()),
+            Op::PackedMatMul { bits, block } => write!(f, " bits {bits} block {block}"),
+            Op::Measure(size) => write!(f, " as {size}"),
+            Op::Result { index, .. } => write!(f, " number {index}"),
+            Op::Control(_) | Op::Input | Op::View(_) | Op::MatMul | Op::Softmax => Ok(()),
         }
     }
 }

@@ -1,15 +1,19 @@
 //! The intermediate representation: a list of nodes, each with one operation and one result.
 
+mod control;
 mod display;
 mod op;
 mod program;
 mod scalar_op;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+pub use control::Control;
+pub(crate) use control::Kind as ControlKind;
 pub use op::{Op, PoolOp, ReduceOp, View, Window};
 pub use program::{Instr, Program, Reg};
 pub use scalar_op::{BinaryOp, UnaryOp};
@@ -106,6 +110,8 @@ pub struct Graph {
     pub(crate) outputs: Vec<(String, Value)>,
     pub(crate) guards: Vec<Guard>,
     pub(crate) symbols: usize,
+    /// The ids of the symbols that structure binds, in the course of a run.
+    pub(crate) late: BTreeSet<usize>,
 }
 
 impl Graph {
@@ -160,31 +166,46 @@ impl Graph {
                 ensure!(argument.equals(tensor), "this graph holds only where input {name:?} is {tensor}");
             }
         }
-        self.guards.iter().try_for_each(|guard| guard.check(&bindings))?;
+        self.check(&bindings)?;
         Ok(bindings)
+    }
+
+    /// Checks what the graph assumes about the symbols that are bound. Call it again whenever a node of
+    /// [structure](Op::is_structure) has bound more.
+    pub fn check(&self, bindings: &Bindings) -> Result<()> {
+        self.guards.iter().try_for_each(|guard| guard.check(bindings))
     }
 
     /// The graph without its outputs, nodes and weights: all that [`bind`](Self::bind) needs.
     pub fn interface(self) -> Self {
-        Self { outputs: Vec::new(), ..self }.pruned()
+        Self { outputs: Vec::new(), ..self }.keeping(|_| false)
     }
 
-    /// For each node, whether one of `roots` depends on it.
-    pub(crate) fn ancestors(&self, roots: impl IntoIterator<Item = Value>) -> Vec<bool> {
+    /// For each node, whether one of `roots` depends on it other than through a node that `is_known`.
+    pub(crate) fn ancestors(
+        &self,
+        roots: impl IntoIterator<Item = Value>,
+        is_known: impl Fn(usize) -> bool,
+    ) -> Vec<bool> {
         let mut needed = vec![false; self.len()];
         roots.into_iter().for_each(|root| needed[root.0] = true);
         for (index, node) in self.nodes.iter().enumerate().rev() {
-            if needed[index] {
+            if needed[index] && !is_known(index) {
                 node.inputs.iter().for_each(|input| needed[input.0] = true);
             }
         }
         needed
     }
 
-    /// The graph without the nodes that no output needs. Inputs stay.
-    pub(crate) fn pruned(mut self) -> Self {
+    /// The graph without the nodes that no output needs. Inputs stay, and so does structure, which binds symbols.
+    pub(crate) fn pruned(self) -> Self {
+        self.keeping(Op::is_structure)
+    }
+
+    fn keeping(mut self, is_kept: fn(&Op) -> bool) -> Self {
+        let kept = self.nodes().filter(|node| is_kept(node.op())).map(Node::value);
         let ports = self.outputs.iter().map(|output| output.1).chain(self.inputs.iter().map(|input| input.value));
-        let needed = self.ancestors(ports);
+        let needed = self.ancestors(ports.chain(kept), |_| false);
         let mut moved = Vec::with_capacity(self.len());
         for (mut node, needed) in std::mem::take(&mut self.nodes).into_iter().zip(needed) {
             moved.push(Value(self.nodes.len()));

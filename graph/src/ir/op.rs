@@ -1,11 +1,12 @@
 //! The operations of a graph.
 
-use crate::{BinaryOp, Instr, Program, Scalar, Size, Tensor};
+use crate::{BinaryOp, Control, Instr, Program, Scalar, Shape, Size, Tensor};
 
 /// What a node computes. The shape of the result is part of the node's [`Type`](crate::Type), not of the operation.
 ///
 /// A complete backend runs the *primitives*. A *composite* exists because a dedicated kernel is much faster; each
-/// has one decomposition into primitives, which is its definition, its fallback and its test oracle.
+/// has one decomposition into primitives, which is its definition, its fallback and its test oracle. *Structure* is run
+/// by the runtime, between the parts that backends run.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Op {
@@ -59,9 +60,11 @@ pub enum Op {
         combine: Option<BinaryOp>,
     },
     /// `[…, m, k] × […, k, n]`, with the same leading axes in both inputs and the result. Integers wrap.
+    /// The result has the inputs' type, or is `I32` for inputs of `I16`.
     MatMul,
     /// Composite: the cross-correlation of `[batch, channels, spatial…]` with the weights
     /// `[filters, channels / groups, window…]`, padded with zeros. It has two or more spatial axes, and no bias.
+    /// Its types are those of a `MatMul`.
     Conv {
         /// One for each spatial axis.
         windows: Vec<Window>,
@@ -85,12 +88,48 @@ pub enum Op {
         /// A float.
         epsilon: Scalar,
     },
+    /// Composite: `x · wᵀ` for floats `x` of `[…, blocks·block]` and weights `w[n, b, i] = (code − zeros[n, b]) ·
+    /// scales[n, b]`. The inputs are `x`, the `U8` codes `[n, blocks, block·bits/8]` with the first in the lowest bits,
+    /// `scales` and perhaps `zeros`, which is otherwise `2^(bits − 1)`.
+    PackedMatMul {
+        /// The width of a code: 2, 4 or 8.
+        bits: usize,
+        /// The number of weights that share a scale.
+        block: usize,
+    },
+    /// Structure: binds this symbol to the value of its input, an `I64` with no axes. Its own result means nothing.
+    Measure(Size),
+    /// Structure: a branch or a loop. Its own result means nothing: a `Result` node follows it for each real one.
+    Control(Control),
+    /// Structure: one result of its input, a `Control` node.
+    Result {
+        /// Which of the results it is.
+        index: usize,
+        /// Its shape, whose new symbols it binds.
+        shape: Shape<Size>,
+    },
 }
 
 impl Op {
     /// Whether the operation has a decomposition into primitives.
     pub fn is_composite(&self) -> bool {
-        matches!(self, Self::Conv { .. } | Self::Pool { .. } | Self::Softmax | Self::Norm { .. })
+        matches!(
+            self,
+            Self::Conv { .. } | Self::Pool { .. } | Self::Softmax | Self::Norm { .. } | Self::PackedMatMul { .. }
+        )
+    }
+
+    /// Whether the runtime runs it, so that no backend ever sees it.
+    pub fn is_structure(&self) -> bool {
+        matches!(self, Self::Measure(_) | Self::Control(_) | Self::Result { .. })
+    }
+
+    /// Whether it only moves or casts elements, which is all that a storage type allows.
+    pub(crate) fn takes_storage_types(&self) -> bool {
+        match self {
+            Self::Map(program) => matches!(program.instr(program.outputs()[0]), Instr::Cast(_)),
+            _ => matches!(self, Self::View(_) | Self::Pad { .. } | Self::Concat { .. } | Self::Gather { .. }),
+        }
     }
 
     /// A short name. A `Map` of one step is named after it.
@@ -122,6 +161,10 @@ impl Op {
             Self::Softmax => "Softmax",
             Self::Norm { centered: true, .. } => "LayerNorm",
             Self::Norm { centered: false, .. } => "RmsNorm",
+            Self::PackedMatMul { .. } => "PackedMatMul",
+            Self::Measure(_) => "Measure",
+            Self::Control(control) => control.name(),
+            Self::Result { .. } => "Result",
         };
         name.into()
     }

@@ -1,14 +1,14 @@
 //! Rewrites the nodes that a backend lacks into ones that it has.
 //!
-//! Two rewrites are tried, and neither loses accuracy: half-precision work is done in `F32` between casts, and a
-//! composite is replaced by its definition.
+//! Two rewrites are tried, and neither loses accuracy: narrow operands are widened (half precision to `F32`, those
+//! of an integer product to `I32`), and a composite is replaced by its definition.
 
 use super::rewrite::rewrite;
 use crate::decompose::decompose;
 use crate::{Builder, DType, Graph, Node, Op, Result, Type, Var};
 
 /// The ways to build a node from others, best first.
-const REWRITES: [Rewrite; 2] = [in_f32, decomposed];
+const REWRITES: [Rewrite; 3] = [widened, decomposed, widened_and_decomposed];
 
 type Rewrite = for<'b> fn(Node<'_>, &[Var<'b>]) -> Result<Option<Var<'b>>>;
 
@@ -19,7 +19,7 @@ type Supports<'a> = &'a dyn Fn(Node<'_>) -> bool;
 /// can run stays.
 pub fn legalize(graph: &Graph, backends: &[&dyn Fn(Node<'_>) -> bool]) -> Result<Graph> {
     rewrite(graph, |new, node| {
-        if node.inputs().len() == 0 {
+        if node.inputs().len() == 0 || node.op().is_structure() {
             return Ok(None);
         }
         for &supports in backends {
@@ -46,16 +46,31 @@ fn makes_legal(rewrite: Rewrite, graph: &Graph, node: Node<'_>, supports: Suppor
     trial().unwrap_or(false)
 }
 
-fn in_f32<'b>(node: Node<'_>, inputs: &[Var<'b>]) -> Result<Option<Var<'b>>> {
-    if matches!(node.op(), Op::Map(_) | Op::View(_)) || !node.dtypes().any(DType::is_half) {
+fn widened<'b>(node: Node<'_>, inputs: &[Var<'b>]) -> Result<Option<Var<'b>>> {
+    let Some((inputs, dtype)) = wide_operands(node, inputs)? else { return Ok(None) };
+    inputs[0].builder().push(node.op().clone(), &inputs, Type::new(dtype, node.shape()))?.cast(node.dtype()).map(Some)
+}
+
+fn widened_and_decomposed<'b>(node: Node<'_>, inputs: &[Var<'b>]) -> Result<Option<Var<'b>>> {
+    let Some((inputs, dtype)) = wide_operands(node, inputs)? else { return Ok(None) };
+    decompose(node.op(), &inputs, dtype)?.map(|result| result.cast(node.dtype())).transpose()
+}
+
+/// The inputs cast to wider types, and the type of the result then, if any of them is narrow.
+fn wide_operands<'b>(node: Node<'_>, inputs: &[Var<'b>]) -> Result<Option<(Vec<Var<'b>>, DType)>> {
+    let is_product = matches!(node.op(), Op::MatMul | Op::Conv { .. });
+    let wide = |dtype: DType| match dtype {
+        DType::I16 if is_product => DType::I32,
+        _ if dtype.is_half() => DType::F32,
+        _ => dtype,
+    };
+    if matches!(node.op(), Op::Map(_) | Op::View(_)) || node.dtypes().all(|dtype| wide(dtype) == dtype) {
         return Ok(None);
     }
-    let wide = |dtype: DType| if dtype.is_half() { DType::F32 } else { dtype };
-    let widened = inputs.iter().map(|input| input.cast_under_views(wide(input.dtype()))).collect::<Result<Vec<_>>>()?;
-    let ty = Type::new(wide(node.dtype()), node.shape());
-    inputs[0].builder().push(node.op().clone(), &widened, ty)?.cast(node.dtype()).map(Some)
+    let inputs = inputs.iter().map(|input| input.cast_under_views(wide(input.dtype()))).collect::<Result<_>>()?;
+    Ok(Some((inputs, wide(node.dtype()))))
 }
 
 fn decomposed<'b>(node: Node<'_>, inputs: &[Var<'b>]) -> Result<Option<Var<'b>>> {
-    decompose(node.op(), inputs)
+    decompose(node.op(), inputs, node.dtype())
 }

@@ -4,9 +4,12 @@ mod legalize;
 mod norms;
 mod pattern;
 mod rewrite;
+mod storage;
 
 pub use legalize::legalize;
 pub use rewrite::extract;
+pub use storage::lower_storage_types;
+pub(crate) use storage::on_codes;
 
 use crate::{Graph, Result};
 

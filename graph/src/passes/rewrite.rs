@@ -11,6 +11,10 @@ pub(super) struct Rewriter<'b> {
 }
 
 impl<'b> Rewriter<'b> {
+    pub(super) fn builder(&self) -> &'b Builder {
+        self.builder
+    }
+
     /// The new value of an old node that comes before the current one.
     pub(super) fn var(&self, node: Node<'_>) -> Var<'b> {
         self.copies[node.index()]

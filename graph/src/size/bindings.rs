@@ -1,7 +1,8 @@
 //! The values of symbols in one call.
 
 use super::{Size, Symbol};
-use crate::{Error, Result, Shape};
+use crate::error::ensure;
+use crate::{Error, Result, Scalar, Shape, Tensor};
 
 /// A value for each symbol of a graph, as [`Graph::bind`](crate::Graph::bind) reads them off the inputs.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -22,6 +23,20 @@ impl Bindings {
     /// The value of each size of `shape`.
     pub fn shape(&self, shape: &[Size]) -> Result<Shape> {
         shape.iter().map(|size| self.size(size)).collect()
+    }
+
+    /// Binds the new symbols of a [`Result`](crate::Op::Result) node, from the shape that its value has.
+    pub fn observe(&mut self, declared: &[Size], actual: &[usize]) -> Result<()> {
+        let fits = self.unify(declared, actual);
+        ensure!(fits, "a result has the sizes {actual:?}, where {declared:?} were foreseen");
+        Ok(())
+    }
+
+    /// Binds the symbol of a [`Measure`](crate::Op::Measure) node to the value of its input.
+    pub fn measure(&mut self, symbol: &Size, value: &Tensor) -> Result<()> {
+        let value = value.scalars().next().map_or(0, Scalar::to_i64);
+        ensure!((0..=Symbol::LIMIT).contains(&value), "{value} cannot be a size");
+        self.observe(std::slice::from_ref(symbol), &[value as usize])
     }
 
     /// Takes the values of the still unbound symbols in `declared` from `actual`, and says if the two then agree.

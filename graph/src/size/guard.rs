@@ -64,8 +64,9 @@ pub(crate) struct Guard {
 }
 
 impl Guard {
+    /// A guard whose symbols are not all bound yet passes.
     pub(crate) fn check(&self, bindings: &Bindings) -> Result<()> {
-        let (left, right) = (bindings.value(&self.left)?, bindings.value(&self.right)?);
+        let Some((left, right)) = self.left.eval(bindings).zip(self.right.eval(bindings)) else { return Ok(()) };
         if self.relation.holds(left, right) {
             return Ok(());
         }

@@ -11,7 +11,9 @@ impl Kernel {
     pub fn cost(&self, sizes: &Bindings) -> Result<(u64, u64)> {
         let steps = self.program.instrs().filter(|(instr, _)| instr.reads().next().is_some()).count();
         let own = match &self.op {
-            Some(Op::MatMul) => 2 * sizes.size(&self.inputs[0].shape[self.shape.rank() - 1])?,
+            Some(Op::MatMul | Op::PackedMatMul { .. }) => {
+                2 * sizes.size(&self.inputs[0].shape[self.shape.rank() - 1])?
+            }
             Some(Op::Conv { .. }) => 2 * sizes.shape(&self.inputs[1].shape[1..])?.elements(),
             Some(Op::Pool { windows, .. }) => windows.iter().fold(1, |taps: usize, w| taps.saturating_mul(w.size)),
             Some(Op::Softmax | Op::Norm { .. }) => 5,

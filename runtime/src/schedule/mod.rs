@@ -85,7 +85,7 @@ pub enum Storage {
 /// | `MatMul` | any strides | epilogue | any strides, but 1 on the last axis |
 /// | `Conv` | dense channels-last; weights with any strides | epilogue | dense channels-last |
 /// | `Pool` | dense channels-last | epilogue | dense channels-last |
-/// | `Softmax`, `Norm` | dense | epilogue | dense |
+/// | `Softmax`, `Norm`, `PackedMatMul` | dense | epilogue | dense |
 /// | `Reduce` | none | prologue, whose one output is folded | any strides, with size 1 on the folded axes |
 /// | `Scan`, `Sort` | dense | none | dense |
 /// | `Gather` | data and indices, dense | none | dense |

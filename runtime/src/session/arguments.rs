@@ -4,45 +4,60 @@ use ferrule_graph::{Dim, Port, Signature};
 
 use crate::{Data, Error, Result};
 
-/// The inputs in the signature's order. Only optional ones may be absent.
+/// An input's position in the signature, and its index if that is a sequence.
+pub(super) type Key = (usize, usize);
+
+/// The inputs of a call, in the order of their keys.
+pub(super) type Arguments = Vec<(Key, Data)>;
+
+/// Checks and sorts the inputs. Only optional ones and sequences may be absent.
 pub(super) fn arrange(
     signature: &Signature,
     inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>,
-) -> Result<Vec<Option<Data>>> {
+) -> Result<Arguments> {
     let ports = &signature.inputs;
-    let mut arranged = vec![None; ports.len()];
+    let mut arguments = Arguments::new();
     for (usual, (name, data)) in inputs.into_iter().enumerate() {
         let (name, data) = (name.as_ref(), data.into());
-        let in_order = ports.get(usual).is_some_and(|port| port.name == name);
-        let at = if in_order { usual } else { position(ports, name, "input")? };
-        check(&ports[at], &data)?;
-        if arranged[at].replace(data).is_some() {
-            return Err(Error::Input(format!("input {name:?} is given twice")));
-        }
+        let in_order = ports.get(usual).is_some_and(|port| port.name == name && !port.sequence);
+        let key = if in_order { (usual, 0) } else { key(ports, name, "input")? };
+        check(&ports[key.0], &data)?;
+        arguments.push((key, data));
     }
-    let absent = ports.iter().zip(&arranged).filter(|(port, data)| data.is_none() && !port.optional);
+    arguments.sort_by_key(|(key, _)| *key);
+    let mut counts = vec![0; ports.len()];
+    for &((port, item), _) in &arguments {
+        if item != counts[port] {
+            let fault = if item < counts[port] { "is given twice" } else { "is missing" };
+            return Err(Error::Input(format!("input {:?} {fault}", name(ports, (port, item.min(counts[port]))))));
+        }
+        counts[port] += 1;
+    }
+    let absent = ports.iter().zip(counts).filter(|(port, count)| *count == 0 && !port.optional && !port.sequence);
     let missing: Vec<String> = absent.map(|(port, _)| format!("{:?} ({port})", port.name)).collect();
     match &missing[..] {
-        [] => Ok(arranged),
+        [] => Ok(arguments),
         [one] => Err(Error::Input(format!("input {one} is missing"))),
         _ => Err(Error::Input(format!("inputs are missing: {}", missing.join(", ")))),
     }
 }
 
-/// For each output, whether it is one of `names`.
-pub(super) fn select_outputs(signature: &Signature, names: &[&str]) -> Result<Vec<bool>> {
-    let mut selected = vec![false; signature.outputs.len()];
-    for name in names {
-        selected[position(&signature.outputs, name, "output")?] = true;
-    }
-    Ok(selected)
-}
-
-pub(super) fn position(ports: &[Port], name: &str, role: &str) -> Result<usize> {
-    ports.iter().position(|port| port.name == name).ok_or_else(|| {
-        let known: Vec<&str> = ports.iter().filter(|port| !port.optional).map(|port| port.name.as_str()).collect();
+/// The key of the tensor called `name`, where `role` says what the ports are.
+pub(super) fn key(ports: &[Port], name: &str, role: &str) -> Result<Key> {
+    let plain = ports.iter().position(|port| port.name == name && !port.sequence).map(|port| (port, 0));
+    let item = || {
+        let (sequence, index) = name.strip_suffix(']')?.rsplit_once('[')?;
+        Some((ports.iter().position(|port| port.name == sequence && port.sequence)?, index.parse().ok()?))
+    };
+    plain.or_else(item).ok_or_else(|| {
+        let shown = |port: &Port| if port.sequence { format!("{}[…]", port.name) } else { port.name.clone() };
+        let known: Vec<String> = ports.iter().filter(|port| !port.optional).map(shown).collect();
         Error::Input(format!("the model has no {role} {name:?}; its {role}s are {known:?}"))
     })
+}
+
+pub(super) fn name(ports: &[Port], (port, item): Key) -> String {
+    if ports[port].sequence { ports[port].item(item) } else { ports[port].name.clone() }
 }
 
 fn check(port: &Port, data: &Data) -> Result<()> {
@@ -52,6 +67,8 @@ fn check(port: &Port, data: &Data) -> Result<()> {
         return Err(Error::Input(format!("input {:?} must be {port}, not {dtype} {shape}", port.name)));
     }
     match &port.shape {
+        // Exporters declare for a sequence the shape of just one of its tensors.
+        _ if port.sequence => Ok(()),
         Some(declared) if declared.iter().zip(shape).any(|(dim, size)| matches!(dim, Dim::Fixed(n) if n != size)) => {
             Err(Error::FixedSize { name: port.name.clone(), declared: declared.clone(), given: shape.clone() })
         }

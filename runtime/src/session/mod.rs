@@ -5,19 +5,23 @@ mod outputs;
 mod partition;
 mod recent;
 mod report;
+mod segment;
 mod variant;
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use ferrule_graph::{Bindings, Graph, Signature, Source, Tensor};
+use ferrule_graph::{Bindings, Graph, Signature, Source};
 use parking_lot::Mutex;
 
 pub use outputs::Outputs;
 pub use report::{Report, Split};
 pub(crate) use variant::Variant;
 
+use self::arguments::{Arguments, Key, arrange};
 use self::recent::Recent;
+use self::segment::Recording;
+use self::variant::Outcome;
 use crate::{Backend, Data, Error, Options, Profile, Result, graph};
 
 /// The most variants of a model that stay compiled. Each may hold its own packed weights.
@@ -30,7 +34,6 @@ const VARIANTS: usize = 8;
 pub struct Session {
     source: Box<dyn Source>,
     signature: Signature,
-    output_names: Arc<[String]>,
     backends: Vec<Arc<dyn Backend>>,
     options: Options,
     variants: Mutex<Recent<Arc<Compiled>>>,
@@ -40,15 +43,16 @@ pub struct Session {
 
 struct Compiled {
     variant: Variant,
-    /// For each input of the variant, its position in the signature.
-    ports: Vec<usize>,
+    /// The key of each input of the variant.
+    inputs: Vec<Key>,
+    outputs: Arc<[String]>,
 }
 
-/// A variant that holds for a call, with that call's inputs and sizes.
-struct Ready {
-    compiled: Arc<Compiled>,
-    inputs: Vec<Data>,
-    sizes: Bindings,
+/// What a call asks for besides its inputs.
+struct Wishes<'a> {
+    /// Whether the output of this name stays on its device.
+    keep: &'a dyn Fn(&str) -> bool,
+    recording: Recording<'a>,
 }
 
 impl Session {
@@ -60,10 +64,8 @@ impl Session {
         backends: impl IntoIterator<Item = Arc<dyn Backend>>,
         options: Options,
     ) -> Result<Self> {
-        let signature = source.signature();
         let session = Self {
-            output_names: signature.outputs.iter().map(|port| port.name.clone()).collect(),
-            signature,
+            signature: source.signature(),
             source: Box::new(source),
             backends: backends.into_iter().collect(),
             options,
@@ -96,8 +98,10 @@ impl Session {
     }
 
     /// Runs the model on named inputs, and gives all outputs in host memory.
+    ///
+    /// A sequence goes in and comes out as its tensors, called `name[0]`, `name[1]` and so on.
     pub fn run(&self, inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>) -> Result<Outputs> {
-        self.call(&arguments::arrange(&self.signature, inputs)?, &[], None)?.to_host()
+        self.call(&arrange(&self.signature, inputs)?, Wishes { keep: &|_| false, recording: None })?.to_host()
     }
 
     /// Like [`run`](Self::run), but the outputs named in `keep` stay on their device, to be inputs of later calls.
@@ -106,8 +110,8 @@ impl Session {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>,
         keep: &[&str],
     ) -> Result<Outputs<Data>> {
-        let keep = arguments::select_outputs(&self.signature, keep)?;
-        self.call(&arguments::arrange(&self.signature, inputs)?, &keep, None)
+        keep.iter().try_for_each(|name| arguments::key(&self.signature.outputs, name, "output").map(drop))?;
+        self.call(&arrange(&self.signature, inputs)?, Wishes { keep: &|name| keep.contains(&name), recording: None })
     }
 
     /// Like [`run`](Self::run), and times each kernel and transfer, which slows the call a little.
@@ -115,54 +119,76 @@ impl Session {
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>,
     ) -> Result<(Outputs, Profile)> {
-        let mut profile = Profile::default();
-        let started = Instant::now();
-        let outputs = self.call(&arguments::arrange(&self.signature, inputs)?, &[], Some(&mut profile))?.to_host()?;
-        profile.duration = started.elapsed();
-        Ok((outputs, profile))
+        let mut recording = (Profile::default(), Instant::now());
+        let wishes = Wishes { keep: &|_| false, recording: Some(&mut recording) };
+        let outputs = self.call(&arrange(&self.signature, inputs)?, wishes)?.to_host()?;
+        Ok((outputs, Profile { duration: recording.1.elapsed(), ..recording.0 }))
     }
 
-    fn call(&self, arguments: &[Option<Data>], keep: &[bool], profile: Option<&mut Profile>) -> Result<Outputs<Data>> {
-        let ready = match self.find(arguments) {
-            Some(ready) => ready,
-            None => self.specialize(arguments)?,
-        };
-        let values = ready.compiled.variant.run(&ready.inputs, &ready.sizes, keep, profile)?;
-        Ok(Outputs::new(self.output_names.clone(), values))
+    /// Runs the body of a branch or a loop, whose values go by position and stay on their devices.
+    fn call_body(&self, inputs: Vec<Data>, recording: Recording<'_>) -> Result<Vec<Data>> {
+        let arguments = inputs.into_iter().enumerate().map(|(port, data)| ((port, 0), data)).collect();
+        Ok(self.call(&arguments, Wishes { keep: &|_| true, recording })?.into_vec())
     }
 
-    fn find(&self, arguments: &[Option<Data>]) -> Option<Ready> {
-        self.variants.lock().find_map(|compiled| Self::ready(compiled, arguments).ok())
-    }
-
-    fn ready(compiled: &Arc<Compiled>, arguments: &[Option<Data>]) -> Result<Ready> {
-        let inputs: Vec<Data> = compiled.ports.iter().filter_map(|&port| arguments[port].clone()).collect();
-        if inputs.len() != arguments.iter().flatten().count() {
-            return Err(Error::Input("the model's graph does not take all the inputs that were given".into()));
+    fn call(&self, arguments: &Arguments, mut wishes: Wishes<'_>) -> Result<Outputs<Data>> {
+        // Sizes that depend on data may refute a variant in mid-run, and then the next one is tried.
+        let mut refuted: Vec<Arc<Compiled>> = Vec::new();
+        loop {
+            let (Ready { compiled, inputs, sizes }, is_new) = match self.find(arguments, &refuted) {
+                Some(ready) => (ready, false),
+                None => self.specialize(arguments, &refuted)?,
+            };
+            let keep = |output: usize| (wishes.keep)(&compiled.outputs[output]);
+            match compiled.variant.run(&inputs, sizes, &keep, wishes.recording.as_deref_mut())? {
+                Outcome::Refuted(_) if !is_new => refuted.push(compiled),
+                outcome => return Ok(Outputs::new(compiled.outputs.clone(), outcome.into_result()?)),
+            }
         }
-        Ok(Ready { sizes: compiled.variant.bind(&inputs)?, compiled: compiled.clone(), inputs })
     }
 
-    /// Makes a variant that holds for these arguments.
-    fn specialize(&self, arguments: &[Option<Data>]) -> Result<Ready> {
+    fn find(&self, arguments: &Arguments, refuted: &[Arc<Compiled>]) -> Option<Ready> {
+        let is_refuted = |compiled: &Arc<Compiled>| refuted.iter().any(|other| Arc::ptr_eq(compiled, other));
+        self.variants.lock().find_map(|compiled| Ready::new(compiled, arguments).ok().filter(|_| !is_refuted(compiled)))
+    }
+
+    /// A variant that holds for these arguments, and whether it was made for them.
+    fn specialize(&self, arguments: &Arguments, refuted: &[Arc<Compiled>]) -> Result<(Ready, bool)> {
         let _one_at_a_time = self.compiling.lock();
-        if let Some(ready) = self.find(arguments) {
-            return Ok(ready);
+        if let Some(ready) = self.find(arguments, refuted) {
+            return Ok((ready, false));
         }
-        let given = self.signature.inputs.iter().zip(arguments).filter_map(|(port, data)| Some((port, data.as_ref()?)));
-        let named = |(port, data): (&graph::Port, &Data)| -> Result<(String, Tensor)> {
-            Ok((port.name.clone(), data.to_host()?))
-        };
-        let graph = self.source.graph(Some(&given.map(named).collect::<Result<_>>()?))?;
-        Self::ready(&self.compile(&graph)?, arguments)
+        let named = |(key, data): &(Key, Data)| Ok((arguments::name(&self.signature.inputs, *key), data.to_host()?));
+        let graph = self.source.graph(Some(&arguments.iter().map(named).collect::<Result<_>>()?))?;
+        Ok((Ready::new(&self.compile(&graph)?, arguments)?, true))
     }
 
     fn compile(&self, graph: &Graph) -> Result<Arc<Compiled>> {
-        let ports = graph.inputs().map(|(name, _)| arguments::position(&self.signature.inputs, name, "input"));
-        let ports = ports.collect::<Result<_>>()?;
-        let backends: Vec<&dyn Backend> = self.backends.iter().map(Arc::as_ref).collect();
-        let compiled = Arc::new(Compiled { variant: Variant::compile(graph, &backends, &self.options)?, ports });
+        let inputs = graph.inputs().map(|(name, _)| arguments::key(&self.signature.inputs, name, "input"));
+        let compiled = Arc::new(Compiled {
+            inputs: inputs.collect::<Result<_>>()?,
+            outputs: graph.outputs().map(|(name, _)| name.to_owned()).collect(),
+            variant: Variant::compile(graph, &self.backends, &self.options)?,
+        });
         self.variants.lock().insert(compiled.clone());
         Ok(compiled)
+    }
+}
+
+/// A variant that holds for a call, with that call's inputs and sizes.
+struct Ready {
+    compiled: Arc<Compiled>,
+    inputs: Vec<Data>,
+    sizes: Bindings,
+}
+
+impl Ready {
+    fn new(compiled: &Arc<Compiled>, arguments: &Arguments) -> Result<Self> {
+        let given = |key: &Key| Some(arguments[arguments.binary_search_by_key(key, |(key, _)| *key).ok()?].1.clone());
+        let inputs: Vec<Data> = compiled.inputs.iter().filter_map(given).collect();
+        if inputs.len() != arguments.len() {
+            return Err(Error::Input("the model's graph does not take all the inputs that were given".into()));
+        }
+        Ok(Self { sizes: compiled.variant.bind(&inputs)?, compiled: compiled.clone(), inputs })
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! A node goes to the first backend that supports it, and into the earliest part of that backend that comes after
 //! its inputs, so independent fallbacks share one round trip. Constants, and views of them, belong to no part: each
-//! part that reads one gets its own.
+//! part that reads one gets its own. A node of structure is a part by itself, and all that follows it in the graph
+//! runs after it, since it may use the symbols that it binds.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,12 +12,19 @@ use ferrule_graph::{Graph, Node, Op, Value};
 use crate::{Backend, Error, Result};
 
 pub(super) struct Part {
-    /// A position in the list of backends.
-    pub(super) backend: usize,
+    pub(super) runner: Runner,
     /// The values that it takes from the graph's inputs and from earlier parts.
     pub(super) inputs: BTreeSet<Value>,
     /// The values that later parts or the graph's outputs take from it.
     pub(super) outputs: BTreeSet<Value>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Runner {
+    /// The backend at this position in the list.
+    Backend(usize),
+    /// The runtime, which runs this node of structure.
+    Structure(Value),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -31,28 +39,25 @@ struct Partition<'a> {
     parts: Vec<Part>,
     places: Vec<Place>,
     refused: Vec<Node<'a>>,
+    /// The first part that may still take nodes.
+    first_open: usize,
 }
 
 /// The parts in running order: at least one. Every output of the graph is an input of it or an output of a part.
 pub(super) fn partition<'a>(graph: &'a Graph, backends: &'a [&'a dyn Backend]) -> Result<Vec<Part>> {
-    let mut partition = Partition { backends, parts: Vec::new(), places: Vec::new(), refused: Vec::new() };
+    let mut partition =
+        Partition { backends, parts: Vec::new(), places: Vec::new(), refused: Vec::new(), first_open: 0 };
     for node in graph.nodes() {
         let place = match node.op() {
             Op::Input => Place::Input,
             Op::Constant(_) => Place::Constant,
             Op::View(_) if partition.places[node.input(0).index()] == Place::Constant => Place::Constant,
+            op if op.is_structure() => Place::Part(partition.structure(node)),
             _ => Place::Part(partition.assign(node)),
         };
         partition.places.push(place);
     }
-    for (_, node) in graph.outputs() {
-        let part = match partition.places[node.index()] {
-            Place::Input => continue,
-            Place::Constant => partition.assign(node),
-            Place::Part(part) => part,
-        };
-        partition.parts[part].outputs.insert(node.value());
-    }
+    graph.outputs().for_each(|(_, node)| partition.hand_out(node));
     if partition.parts.is_empty() {
         partition.part_for(0, 0);
     }
@@ -63,11 +68,13 @@ impl<'a> Partition<'a> {
     fn assign(&mut self, node: Node<'a>) -> usize {
         let producers = || node.inputs().filter_map(|input| self.part_of(input));
         // A view costs nothing, so it stays with its input rather than cause a round trip.
-        let beside_input =
-            producers().filter(|_| matches!(node.op(), Op::View(_))).map(|part| self.parts[part].backend);
+        let beside_input = producers().filter_map(|part| match (self.parts[part].runner, node.op()) {
+            (Runner::Backend(backend), Op::View(_)) => Some(backend),
+            _ => None,
+        });
         let runs_it = |&backend: &usize| matches!(node.op(), Op::Constant(_)) || self.backends[backend].supports(node);
         let supporter = beside_input.chain(0..self.backends.len()).find(runs_it);
-        let earliest = producers().max().unwrap_or(0);
+        let earliest = producers().fold(self.first_open, usize::max);
         if supporter.is_none() {
             self.refused.push(node);
         }
@@ -84,13 +91,33 @@ impl<'a> Partition<'a> {
         part
     }
 
+    fn structure(&mut self, node: Node<'a>) -> usize {
+        node.inputs().for_each(|input| self.hand_out(input));
+        let (inputs, outputs) = (node.inputs().map(Node::value).collect(), [node.value()].into());
+        self.parts.push(Part { runner: Runner::Structure(node.value()), inputs, outputs });
+        self.first_open = self.parts.len();
+        self.first_open - 1
+    }
+
+    /// Makes a value available outside all backends.
+    fn hand_out(&mut self, node: Node<'a>) {
+        let part = match self.places[node.index()] {
+            Place::Input => return,
+            Place::Constant if self.parts.iter().any(|part| part.outputs.contains(&node.value())) => return,
+            Place::Constant => self.assign(node),
+            Place::Part(part) => part,
+        };
+        self.parts[part].outputs.insert(node.value());
+    }
+
     fn part_of(&self, node: Node<'_>) -> Option<usize> {
         if let Place::Part(part) = self.places[node.index()] { Some(part) } else { None }
     }
 
     fn part_for(&mut self, backend: usize, earliest: usize) -> usize {
-        (earliest..self.parts.len()).find(|&part| self.parts[part].backend == backend).unwrap_or_else(|| {
-            self.parts.push(Part { backend, inputs: BTreeSet::new(), outputs: BTreeSet::new() });
+        let runner = Runner::Backend(backend);
+        (earliest..self.parts.len()).find(|&part| self.parts[part].runner == runner).unwrap_or_else(|| {
+            self.parts.push(Part { runner, inputs: BTreeSet::new(), outputs: BTreeSet::new() });
             self.parts.len() - 1
         })
     }

@@ -14,7 +14,7 @@ pub struct Report {
     pub splits: Vec<Split>,
 }
 
-/// A part of a model that one device runs without a break.
+/// A part of a model that one device runs before another takes over.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Split {
@@ -29,6 +29,17 @@ pub struct Split {
 }
 
 impl Report {
+    /// Adds a part, which joins the last if the device stays the same.
+    pub(super) fn push(&mut self, split: Split) {
+        match self.splits.last_mut() {
+            Some(last) if last.device == split.device && last.is_fallback == split.is_fallback => {
+                last.nodes.extend(split.nodes);
+                last.kernels.extend(split.kernels);
+            }
+            _ => self.splits.push(split),
+        }
+    }
+
     /// The number of steps in a run.
     pub fn kernels(&self) -> usize {
         self.splits.iter().map(|split| split.kernels.len()).sum()

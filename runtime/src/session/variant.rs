@@ -1,62 +1,115 @@
-//! One graph, compiled for a list of backends, with the plans for the sizes that it has met.
+//! One graph, compiled for a list of backends: a list of steps that hand values to each other.
 
-use std::collections::{HashMap, HashSet};
-use std::time::Instant;
+use std::collections::HashMap;
+use std::sync::Arc;
 
-use ferrule_graph::passes::{canonicalize, extract, legalize};
-use ferrule_graph::{Bindings, Graph, Node, Op, Value};
-use parking_lot::Mutex;
+use ferrule_graph::passes::{canonicalize, extract, legalize, lower_storage_types};
+use ferrule_graph::{Bindings, DType, Graph, Node, Op, Origin, Tensor, Value};
 
-use super::partition::{Part, partition};
-use super::recent::Recent;
-use crate::{Backend, Call, Data, Error, Executable, Options, Plan, Profile, Report, Result, Split, SplitProfile};
-
-/// The most sets of plans that wait for another call with their sizes.
-const IDLE_PLANS: usize = 16;
+use super::partition::{Part, Runner, partition};
+use super::segment::{Recording, Segment};
+use crate::{Backend, Data, Error, Options, Report, Result, Session, graph};
 
 pub(crate) struct Variant {
     /// The graph's inputs and assumptions, without its nodes and weights.
     interface: Graph,
-    segments: Vec<Segment>,
-    /// The slot of each output. The first slots hold the inputs, and each segment adds one for each of its outputs.
-    outputs: Vec<usize>,
-    idle: Mutex<Recent<Bound>>,
+    steps: Vec<Step>,
+    /// The slot and the type of each output. The first slots hold the inputs, and each step adds its outputs.
+    outputs: Vec<(usize, DType)>,
 }
 
-struct Segment {
-    executable: Box<dyn Executable>,
-    split: Split,
+struct Step {
+    work: Work,
     /// The slot of each input.
     inputs: Vec<usize>,
-    /// For each output, the graph's outputs that it is.
-    outputs: Vec<Vec<usize>>,
 }
 
-/// A plan for each segment.
-struct Bound {
-    sizes: Bindings,
-    plans: Vec<Box<dyn Plan>>,
+enum Work {
+    Segment(Box<Segment>, Vec<Destination>),
+    /// A node of structure, with a session for each of its bodies.
+    Structure {
+        op: Op,
+        origin: Origin,
+        bodies: Vec<Session>,
+    },
+}
+
+/// Where an output of a segment is needed.
+struct Destination {
+    /// The graph's outputs that it is.
+    outputs: Vec<usize>,
+    /// Whether the host or another device reads it anyway.
+    leaves: bool,
+}
+
+/// How a run ends that meets no error.
+pub(crate) enum Outcome {
+    Done(Vec<Data>),
+    /// A size that depends on data broke one of the graph's assumptions, so another variant is needed.
+    Refuted(Error),
+}
+
+impl Outcome {
+    pub(crate) fn into_result(self) -> Result<Vec<Data>> {
+        match self {
+            Self::Done(outputs) => Ok(outputs),
+            Self::Refuted(error) => Err(error),
+        }
+    }
 }
 
 impl Variant {
-    pub(crate) fn compile(graph: &Graph, backends: &[&dyn Backend], options: &Options) -> Result<Self> {
-        let backends = if options.strict { &backends[..1] } else { backends };
-        let supports: Vec<_> = backends.iter().map(|backend| |node: Node<'_>| backend.supports(node)).collect();
-        let graph = legalize(&canonicalize(graph)?, &supports.iter().map(|ask| ask as _).collect::<Vec<_>>())?;
+    pub(crate) fn compile(source: &Graph, backends: &[Arc<dyn Backend>], options: &Options) -> Result<Self> {
+        let usable: Vec<&dyn Backend> =
+            backends.iter().map(Arc::as_ref).take(if options.strict { 1 } else { usize::MAX }).collect();
+        let supports: Vec<_> = usable.iter().map(|backend| |node: Node<'_>| backend.supports(node)).collect();
+        let mut graph = canonicalize(source)?;
+        if graph.nodes().flat_map(Node::dtypes).any(DType::is_storage) {
+            graph = lower_storage_types(&graph)?;
+        }
+        let graph = legalize(&graph, &supports.iter().map(|ask| ask as _).collect::<Vec<_>>())?;
+        let parts = partition(&graph, &usable)?;
 
         let mut slots: HashMap<Value, usize> = graph.inputs().map(|(_, node)| node.value()).zip(0..).collect();
-        let mut segments = Vec::new();
-        for part in partition(&graph, backends)? {
-            segments.push(Segment::compile(&graph, &part, &slots, backends[part.backend], options)?);
-            let first = slots.len();
-            slots.extend(part.outputs.into_iter().zip(first..));
+        let (mut steps, mut count) = (Vec::new(), slots.len());
+        for part in &parts {
+            let (mut inputs, outputs) = (Vec::from_iter(part.inputs.clone()), Vec::from_iter(part.outputs.clone()));
+            let work = match part.runner {
+                Runner::Backend(backend) => {
+                    let segment =
+                        Segment::compile(&extract(&graph, &inputs, &outputs), usable[backend], backend > 0, options)?;
+                    let destinations = outputs.iter().map(|&value| Destination::of(value, part, &parts, &graph));
+                    Work::Segment(Box::new(segment), destinations.collect())
+                }
+                Runner::Structure(value) => {
+                    inputs = graph.node(value).inputs().map(Node::value).collect();
+                    Work::structure(graph.node(value), backends, options)?
+                }
+            };
+            steps.push(Step { work, inputs: inputs.iter().map(|value| slots[value]).collect() });
+            slots.extend(outputs.iter().copied().zip(count..));
+            count += outputs.len();
         }
-        let outputs = graph.outputs().map(|(_, node)| slots[&node.value()]).collect();
-        Ok(Self { interface: graph.interface(), segments, outputs, idle: Mutex::new(Recent::new(IDLE_PLANS)) })
+        let outputs =
+            graph.outputs().zip(source.outputs()).map(|((_, new), (_, old))| (slots[&new.value()], old.dtype()));
+        Ok(Self { outputs: outputs.collect(), interface: source.clone().interface(), steps })
     }
 
     pub(super) fn report(&self) -> Report {
-        Report { splits: self.segments.iter().map(|segment| segment.split.clone()).collect() }
+        let mut report = Report::default();
+        for step in &self.steps {
+            match &step.work {
+                Work::Segment(segment, _) => report.push(segment.split.clone()),
+                Work::Structure { bodies, .. } => {
+                    bodies
+                        .iter()
+                        .filter_map(Session::report)
+                        .flat_map(|body| body.splits)
+                        .for_each(|split| report.push(split));
+                }
+            }
+        }
+        report
     }
 
     /// The sizes of a call with these inputs, if the graph holds for them.
@@ -64,90 +117,90 @@ impl Variant {
         Ok(self.interface.bind(inputs)?)
     }
 
+    /// Runs the steps. `keep` says whether the output at a position stays on its device.
     pub(crate) fn run(
         &self,
         inputs: &[Data],
-        sizes: &Bindings,
-        keep: &[bool],
-        profile: Option<&mut Profile>,
-    ) -> Result<Vec<Data>> {
-        let started = Instant::now();
-        let waiting = self.idle.lock().take(|bound| bound.sizes == *sizes);
-        let mut bound = match waiting {
-            Some(bound) => bound,
-            None => self.plan(sizes)?,
+        mut sizes: Bindings,
+        keep: &dyn Fn(usize) -> bool,
+        mut recording: Recording<'_>,
+    ) -> Result<Outcome> {
+        let as_codes = |input: &Data| {
+            Ok(if input.dtype().is_storage() { input.to_host()?.codes()?.into() } else { input.clone() })
         };
-        let outputs = self.run_plans(&mut bound.plans, inputs, keep, profile.map(|profile| (profile, started)));
-        self.idle.lock().insert(bound);
-        outputs
-    }
-
-    fn plan(&self, sizes: &Bindings) -> Result<Bound> {
-        let bind = || self.segments.iter().map(|segment| segment.executable.bind(sizes)).collect::<Result<_>>();
-        let plans = match bind() {
-            // Idle plans may hold the very memory that the device lacks.
-            Err(Error::Device { .. }) if self.idle.lock().clear() => bind(),
-            plans => plans,
-        };
-        Ok(Bound { sizes: sizes.clone(), plans: plans? })
-    }
-
-    fn run_plans(
-        &self,
-        plans: &mut [Box<dyn Plan>],
-        inputs: &[Data],
-        keep: &[bool],
-        mut profile: Option<(&mut Profile, Instant)>,
-    ) -> Result<Vec<Data>> {
-        let mut slots = inputs.to_vec();
-        for (segment, plan) in self.segments.iter().zip(plans) {
-            let inputs: Vec<Data> = segment.inputs.iter().map(|&slot| slots[slot].clone()).collect();
-            let is_kept = |outputs: &Vec<usize>| outputs.iter().any(|&output| keep.get(output) == Some(&true));
-            let keep: Vec<bool> = segment.outputs.iter().map(is_kept).collect();
-            let (begun, mut events) = (Instant::now(), Vec::new());
-            let outputs =
-                plan.run(Call { inputs: &inputs, keep: &keep, events: profile.is_some().then_some(&mut events) })?;
-            let device = &segment.split.device.id;
-            if outputs.len() != keep.len() {
-                return Err(Error::device(device, format!("gave {} outputs for {}", outputs.len(), keep.len())));
-            }
-            slots.extend(outputs);
-            if let Some((profile, started)) = &mut profile {
-                let (start, duration) = (begun - *started, begun.elapsed());
-                profile.splits.push(SplitProfile {
-                    device: device.clone(),
-                    start,
-                    duration,
-                    events,
-                    stats: plan.stats(),
-                });
+        let mut slots = inputs.iter().map(as_codes).collect::<Result<Vec<Data>>>()?;
+        // The results of the latest branch or loop, whose `Result` nodes follow it at once.
+        let mut results = Vec::new();
+        for step in &self.steps {
+            let inputs: Vec<Data> = step.inputs.iter().map(|&slot| slots[slot].clone()).collect();
+            match &step.work {
+                Work::Segment(segment, destinations) => {
+                    let keep: Vec<bool> = destinations.iter().map(|destination| destination.stays(keep)).collect();
+                    slots.extend(segment.run(&inputs, &sizes, &keep, recording.as_deref_mut())?);
+                }
+                Work::Structure { op, origin, bodies } => {
+                    let call = |body: usize, arguments| bodies[body].call_body(arguments, recording.as_deref_mut());
+                    let value = run_structure(op, &inputs, &mut results, &mut sizes, call);
+                    slots.push(value.map_err(|error| error.at(origin))?);
+                    if let Err(refuted) = self.interface.check(&sizes) {
+                        return Ok(Outcome::Refuted(refuted.into()));
+                    }
+                }
             }
         }
-        Ok(self.outputs.iter().map(|&slot| slots[slot].clone()).collect())
+        let output = |&(slot, dtype): &(usize, DType)| match &slots[slot] {
+            codes if dtype.is_storage() => Ok(Tensor::from_codes(dtype, &codes.to_host()?)?.into()),
+            value => Ok(value.clone()),
+        };
+        self.outputs.iter().map(output).collect::<Result<_>>().map(Outcome::Done)
     }
 }
 
-impl Segment {
-    fn compile(
-        whole: &Graph,
-        part: &Part,
-        slots: &HashMap<Value, usize>,
-        backend: &dyn Backend,
-        options: &Options,
-    ) -> Result<Self> {
-        let (inputs, outputs) = (Vec::from_iter(part.inputs.clone()), Vec::from_iter(part.outputs.clone()));
-        let graph = extract(whole, &inputs, &outputs);
-        let executable = backend.compile(&graph, options)?;
+impl Work {
+    fn structure(node: Node<'_>, backends: &[Arc<dyn Backend>], options: &Options) -> Result<Self> {
+        let sources = if let Op::Control(control) = node.op() { control.bodies() } else { &[] };
+        let bodies = sources.iter().map(|body| Session::new(body.clone(), backends.to_vec(), options.clone()));
+        Ok(Self::Structure {
+            op: node.op().clone(),
+            origin: node.origins()[0].clone(),
+            bodies: bodies.collect::<Result<_>>()?,
+        })
+    }
+}
 
-        let mut seen = HashSet::new();
-        let work = graph.nodes().filter(|node| !matches!(node.op(), Op::Input | Op::Constant(_)));
-        let nodes = work.flat_map(Node::origins).filter(|&origin| seen.insert(origin)).cloned().collect();
-        let split =
-            Split { device: backend.device(), is_fallback: part.backend > 0, nodes, kernels: executable.kernels() };
-        let positions = |value: Value| {
-            whole.outputs().enumerate().filter(|(_, (_, node))| node.value() == value).map(|(i, _)| i).collect()
+fn run_structure(
+    op: &Op,
+    inputs: &[Data],
+    results: &mut Vec<Data>,
+    sizes: &mut Bindings,
+    call: impl FnMut(usize, Vec<Data>) -> Result<Vec<Data>>,
+) -> Result<Data> {
+    match op {
+        Op::Measure(symbol) => sizes.measure(symbol, &inputs[0].to_host()?)?,
+        Op::Control(control) => *results = control.run(inputs, Data::to_host, call)?,
+        Op::Result { index, shape } => {
+            let result =
+                results.get(*index).ok_or_else(|| graph::Error::Invalid(format!("a body has no result {index}")))?;
+            sizes.observe(shape, result.shape())?;
+            return Ok(result.clone());
+        }
+        _ => return Err(Error::Unsupported(format!("the runtime cannot run {}", op.name()))),
+    }
+    Ok(inputs[0].clone())
+}
+
+impl Destination {
+    fn of(value: Value, producer: &Part, parts: &[Part], graph: &Graph) -> Self {
+        let is_elsewhere = |reader: &Part| match reader.runner {
+            Runner::Structure(_) => graph.node(value).shape().rank() == 0,
+            backend => backend != producer.runner,
         };
-        let inputs = inputs.iter().map(|value| slots[value]).collect();
-        Ok(Self { executable, split, inputs, outputs: outputs.into_iter().map(positions).collect() })
+        let positions = graph.outputs().enumerate().filter(|(_, (_, node))| node.value() == value);
+        let leaves = parts.iter().any(|reader| reader.inputs.contains(&value) && is_elsewhere(reader));
+        Self { outputs: positions.map(|(position, _)| position).collect(), leaves }
+    }
+
+    fn stays(&self, keep: &dyn Fn(usize) -> bool) -> bool {
+        if self.outputs.is_empty() { !self.leaves } else { self.outputs.iter().any(|&output| keep(output)) }
     }
 }

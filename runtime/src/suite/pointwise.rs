@@ -26,7 +26,7 @@ pub(super) fn unary(run: &mut Run<'_>) {
         // Half-precision maps compute in F32, so a few functions show that they are loaded and stored well.
         let is_tested =
             |dtype: &&DType| op.result(**dtype).is_some() && (!dtype.is_half() || matches!(op, Neg | IsNan | Tanh));
-        for &dtype in DType::ALL.iter().filter(is_tested) {
+        for &dtype in DType::ARITHMETIC.iter().filter(is_tested) {
             run.case(format!("{op:?} of {dtype}"), |case| {
                 case.judge_each_element(if matches!(op, Sin | Cos) { 0.1 } else { 0.0 });
                 let spread = if dtype.is_float() { Some((case.input(dtype, &[500])? * 6.0)?) } else { None };
@@ -43,7 +43,7 @@ pub(super) fn binary(run: &mut Run<'_>) {
     for op in ops {
         let is_tested =
             |dtype: &&DType| op.result(**dtype).is_some() && (!dtype.is_half() || matches!(op, Add | Max | Less));
-        for &dtype in DType::ALL.iter().filter(is_tested) {
+        for &dtype in DType::ARITHMETIC.iter().filter(is_tested) {
             run.case(format!("{op:?} of {dtype}"), |case| {
                 case.judge_each_element(0.0);
                 let (a, b) = (case.feed(edge_values(dtype)?)?, case.feed(edge_values(dtype)?)?);
@@ -51,7 +51,7 @@ pub(super) fn binary(run: &mut Run<'_>) {
             });
         }
     }
-    for &dtype in DType::ALL {
+    for &dtype in DType::ARITHMETIC {
         run.case(format!("Select of {dtype}"), |case| {
             let (a, b) = (case.input(dtype, &[3, 37])?, case.input(dtype, &[37])?);
             case.output(case.input(DType::Bool, &[3, 37])?.select(a, b))
@@ -61,9 +61,10 @@ pub(super) fn binary(run: &mut Run<'_>) {
 
 pub(super) fn casts(run: &mut Run<'_>) {
     let hubs = [DType::F32, DType::I64];
-    for (i, &from) in DType::ALL.iter().enumerate() {
-        let neighbour = DType::ALL[(i + 5) % DType::ALL.len()];
-        for &to in DType::ALL.iter().filter(|&to| hubs.contains(&from) || hubs.contains(to) || *to == neighbour) {
+    for (i, &from) in DType::ARITHMETIC.iter().enumerate() {
+        let neighbour = DType::ARITHMETIC[(i + 5) % DType::ARITHMETIC.len()];
+        for &to in DType::ARITHMETIC.iter().filter(|&to| hubs.contains(&from) || hubs.contains(to) || *to == neighbour)
+        {
             run.case(format!("{from} to {to}"), |case| {
                 case.judge_each_element(0.0);
                 case.output(case.feed(edge_values(from)?)?.cast(to))

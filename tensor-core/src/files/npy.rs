@@ -12,7 +12,7 @@ const MAGIC: &[u8] = b"\x93NUMPY";
 /// NumPy's name for a type, without the byte order.
 fn code(dtype: DType) -> Option<String> {
     let kind = match dtype {
-        DType::BF16 => return None,
+        _ if dtype == DType::BF16 || dtype.is_storage() => return None,
         DType::Bool => 'b',
         _ if dtype.is_float() => 'f',
         _ if dtype.is_signed() => 'i',
@@ -27,7 +27,8 @@ pub(super) fn read(mut source: impl Read, length: u64) -> Result<Tensor, Reason>
     let unsupported = || format!("NumPy's type {} is not supported", header.dtype().descr());
     let npyz::DType::Plain(element) = header.dtype() else { return Err(unsupported().into()) };
     let name = format!("{}{}", element.type_char().to_str(), element.size_field());
-    let dtype = *DType::ALL.iter().find(|&&dtype| code(dtype).as_ref() == Some(&name)).ok_or_else(unsupported)?;
+    let dtype =
+        *DType::ARITHMETIC.iter().find(|&&dtype| code(dtype).as_ref() == Some(&name)).ok_or_else(unsupported)?;
     let shape = header.shape().iter().map(|&size| usize::try_from(size)).collect::<Result<Shape, _>>()?;
 
     let (needed, present) = (Tensor::bytes_needed(dtype, &shape)?, length.saturating_sub(header_length));

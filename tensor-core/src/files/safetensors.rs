@@ -8,8 +8,8 @@ use safetensors::{Dtype, SafeTensors};
 use super::Reason;
 use crate::{DType, MappedFile, Tensor};
 
-fn stored_type(dtype: DType) -> Dtype {
-    match dtype {
+fn stored_type(dtype: DType) -> Option<Dtype> {
+    Some(match dtype {
         DType::F64 => Dtype::F64,
         DType::F32 => Dtype::F32,
         DType::F16 => Dtype::F16,
@@ -23,7 +23,11 @@ fn stored_type(dtype: DType) -> Dtype {
         DType::U16 => Dtype::U16,
         DType::U8 => Dtype::U8,
         DType::Bool => Dtype::BOOL,
-    }
+        DType::F8E4M3FN => Dtype::F8_E4M3,
+        DType::F8E5M2 => Dtype::F8_E5M2,
+        DType::F8E8M0 => Dtype::F8_E8M0,
+        _ => return None,
+    })
 }
 
 pub(super) fn read(file: &MappedFile) -> Result<Vec<(String, Tensor)>, Reason> {
@@ -33,7 +37,8 @@ pub(super) fn read(file: &MappedFile) -> Result<Vec<(String, Tensor)>, Reason> {
     let mut views = stored.tensors();
     views.sort_by(|(a, _), (b, _)| a.cmp(b));
     let tensors = views.into_iter().map(|(name, view)| {
-        let dtype = DType::ALL.iter().find(|&&dtype| stored_type(dtype) == view.dtype());
+        let dtype =
+            DType::ARITHMETIC.iter().chain(DType::STORAGE).find(|&&dtype| stored_type(dtype) == Some(view.dtype()));
         let dtype = *dtype.ok_or_else(|| format!("{name:?}: the type {} is not supported", view.dtype()))?;
         Ok((name, file.tensor(dtype, view.shape(), content.slice_ref(view.data()))?))
     });
@@ -42,7 +47,9 @@ pub(super) fn read(file: &MappedFile) -> Result<Vec<(String, Tensor)>, Reason> {
 
 pub(super) fn write(out: &mut impl Write, tensors: &[(String, Tensor)]) -> Result<(), Reason> {
     let views = tensors.iter().map(|(name, tensor)| {
-        TensorView::new(stored_type(tensor.dtype()), tensor.shape().to_vec(), tensor.bytes()).map(|view| (name, view))
+        let dtype = stored_type(tensor.dtype());
+        let dtype = dtype.ok_or_else(|| format!("{name:?}: cannot write {} to safetensors", tensor.dtype()))?;
+        Ok((name, TensorView::new(dtype, tensor.shape().to_vec(), tensor.bytes())?))
     });
-    Ok(out.write_all(&safetensors::serialize(views.collect::<Result<Vec<_>, _>>()?, None)?)?)
+    Ok(out.write_all(&safetensors::serialize(views.collect::<Result<Vec<_>, Reason>>()?, None)?)?)
 }

@@ -26,7 +26,7 @@ fn every_type_and_rank_survives_each_format() {
     let folder = tempfile::tempdir().unwrap();
     for (file, name) in [("t.npy", ""), ("t.npz", "layer/0"), ("t.safetensors", "layer/0")] {
         let path = folder.path().join(file);
-        for &dtype in DType::ALL.iter().filter(|&&dtype| dtype != DType::BF16 || file == "t.safetensors") {
+        for &dtype in DType::ARITHMETIC.iter().filter(|&&dtype| dtype != DType::BF16 || file == "t.safetensors") {
             for shape in [&[][..], &[5], &[2, 0], &[2, 3, 4]] {
                 let tensors = named(name, Tensor::from_fn(dtype, shape, |i| i as i64 % 7).unwrap());
                 write(&path, &tensors).unwrap();

@@ -7,6 +7,10 @@ impl Var<'_> {
     /// The matrix product as NumPy's `matmul`: leading axes broadcast, and a vector is a row on the left and a
     /// column on the right.
     pub fn matmul(self, other: Self) -> Result<Self> {
+        self.matmul_giving(other, self.dtype())
+    }
+
+    pub(crate) fn matmul_giving(self, other: Self, result: DType) -> Result<Self> {
         let g = self.builder;
         let dtype = self.dtype();
         ensure!(dtype == other.dtype() && dtype != DType::Bool, "cannot multiply {dtype} by {}", other.dtype());
@@ -26,7 +30,7 @@ impl Var<'_> {
         let batch = g.broadcast_shapes(&[leading(a), leading(b)]).map_err(|error| refuse(error.to_string()))?;
         let batched = |rows: Size, columns: Size| [&batch[..], &[rows, columns]].concat();
         let operands = [a.broadcast_to(batched(a.size(-2)?, left))?, b.broadcast_to(batched(right, b.size(-1)?))?];
-        let product = g.push(Op::MatMul, &operands, Type::new(dtype, batched(a.size(-2)?, b.size(-1)?)))?;
+        let product = g.push(Op::MatMul, &operands, Type::new(result, batched(a.size(-2)?, b.size(-1)?)))?;
 
         let vectors = [(self.rank() == 1).then_some(-2), (other.rank() == 1).then_some(-1)];
         product.squeeze(&vectors.into_iter().flatten().collect::<Vec<_>>())

@@ -7,6 +7,7 @@ mod einsum;
 mod elements;
 mod matmul;
 mod pooling;
+mod quantized;
 mod resampling;
 mod transposed;
 mod windows;

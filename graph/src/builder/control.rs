@@ -1,0 +1,139 @@
+//! Sizes, branches and loops that depend on data.
+
+use std::sync::Arc;
+
+use super::{Builder, Var};
+use crate::error::ensure;
+use crate::ir::ControlKind;
+use crate::{Control, DType, Error, Graph, Op, Result, Shape, Size, Source, Tensor, Type};
+
+/// A result's element type, and those of its sizes that are the same in every call.
+type Foreseen = (DType, Vec<Option<i64>>);
+
+impl Var<'_> {
+    /// The value of an integer with one element, as a size. It must not be negative.
+    ///
+    /// Unless the value is constant, the size is a new symbol, and a device must wait here for the host to read it.
+    pub fn to_size(self) -> Result<Size> {
+        let g = self.builder;
+        ensure!(!self.dtype().is_float(), "a size cannot be {}", self.dtype());
+        let value = self.cast(DType::I64)?.reshape([0; 0])?;
+        if value.is_constant() {
+            return Ok(g.checked_shape([value.fix_value()?.at(0).to_i64().into()].into())?[0].clone());
+        }
+        let size = g.late_symbol();
+        g.bind_in_example(&[g.push(Op::Measure(size.clone()), &[value], meaningless())?])?;
+        Ok(size)
+    }
+}
+
+impl Builder {
+    /// Runs the first of `bodies` on `arguments` where `condition` is true, and else the second.
+    ///
+    /// Both must have a general variant, and give results of the same types and ranks.
+    pub fn branch<'g>(
+        &'g self,
+        condition: Var<'g>,
+        bodies: [Arc<dyn Source>; 2],
+        arguments: &[Var<'g>],
+    ) -> Result<Vec<Var<'g>>> {
+        let [then, otherwise] = [results(&*bodies[0], arguments)?, results(&*bodies[1], arguments)?];
+        ensure!(then.len() == otherwise.len(), "the branches give {} and {} results", then.len(), otherwise.len());
+        let types = then.into_iter().zip(otherwise).map(|(a, b)| either(a, b)).collect::<Result<_>>()?;
+        self.control(ControlKind::Branch(bodies), &[&[truth(condition)?], arguments].concat(), types)
+    }
+
+    /// Runs `body` until it has made `limit` passes or `condition` is false.
+    ///
+    /// The body takes the pass's number (`I64`), the condition (`Bool`), the `carried` values and the `captured`
+    /// ones. It gives the next condition, the next carried values and any number of others. The results are the last
+    /// carried values, then each of the others stacked over the passes. The body must have a general variant, and
+    /// its signature must leave free each carried size that changes.
+    pub fn repeat<'g>(
+        &'g self,
+        limit: Var<'g>,
+        condition: Var<'g>,
+        body: Arc<dyn Source>,
+        carried: &[Var<'g>],
+        captured: &[Var<'g>],
+    ) -> Result<Vec<Var<'g>>> {
+        let inputs = [&[limit.cast(DType::I64)?.reshape([0; 0])?, truth(condition)?], carried, captured].concat();
+        let mut given = results(&*body, &inputs)?;
+        ensure!(
+            given.len() > carried.len(),
+            "the body has {} outputs for {} carried values",
+            given.len(),
+            carried.len()
+        );
+        let stacked = given.split_off(1 + carried.len());
+
+        let last = carried
+            .iter()
+            .zip(&given[1..])
+            .map(|(first, next)| either(foreseen(first.dtype(), &first.shape()), next.clone()));
+        let mut types = last.collect::<Result<Vec<_>>>()?;
+        let no_pass = |(dtype, sizes): &Foreseen| {
+            Tensor::zeros(
+                *dtype,
+                Shape::from_iter([0].into_iter().chain(sizes.iter().map(|n| n.unwrap_or(0) as usize))),
+            )
+        };
+        let empty = stacked.iter().map(no_pass).collect::<Result<_, _>>()?;
+        types.extend(stacked.into_iter().map(|(dtype, sizes)| (dtype, [vec![None], sizes].concat())));
+        self.control(ControlKind::Loop { body, carried: carried.len(), empty }, &inputs, types)
+    }
+
+    fn control<'g>(&'g self, kind: ControlKind, inputs: &[Var<'g>], types: Vec<Foreseen>) -> Result<Vec<Var<'g>>> {
+        let node = self.push(Op::Control(Control::new(kind)), inputs, meaningless())?;
+        let result = |(index, (dtype, sizes)): (usize, Foreseen)| {
+            let shape: Shape<Size> =
+                sizes.into_iter().map(|n| n.map_or_else(|| self.late_symbol(), Size::from)).collect();
+            self.push(Op::Result { index, shape: shape.clone() }, &[node], Type::new(dtype, shape))
+        };
+        let results = types.into_iter().enumerate().map(result).collect::<Result<Vec<_>>>()?;
+        self.bind_in_example(&results)?;
+        Ok(results)
+    }
+
+    fn late_symbol(&self) -> Size {
+        let id = self.0.borrow().graph.symbols;
+        self.0.borrow_mut().graph.late.insert(id);
+        self.symbol(&format!("size{id}"))
+    }
+
+    fn bind_in_example(&self, vars: &[Var<'_>]) -> Result<()> {
+        let has_example = self.0.borrow().example.is_some();
+        if has_example { self.in_the_example(vars).map(drop) } else { Ok(()) }
+    }
+}
+
+fn meaningless() -> Type {
+    Type::new(DType::Bool, [Size::ZERO])
+}
+
+fn truth(condition: Var<'_>) -> Result<Var<'_>> {
+    ensure!(condition.dtype() == DType::Bool, "a condition must be bool, not {}", condition.dtype());
+    condition.reshape([0; 0])
+}
+
+fn foreseen(dtype: DType, shape: &[Size]) -> Foreseen {
+    (dtype, shape.iter().map(Size::known).collect())
+}
+
+/// The results of a body, after checking that it takes `arguments`.
+fn results(body: &dyn Source, arguments: &[Var<'_>]) -> Result<Vec<Foreseen>> {
+    let graph: Graph = body.graph(None)?;
+    let takes = graph.inputs().map(|(_, node)| (node.dtype(), node.shape().rank()));
+    let fits = takes.eq(arguments.iter().map(|argument| (argument.dtype(), argument.rank())));
+    ensure!(fits, "a body that takes {:?} is given {arguments:?}", Vec::from_iter(graph.inputs().map(|input| input.1)));
+    Ok(graph.outputs().map(|(_, node)| foreseen(node.dtype(), node.shape())).collect())
+}
+
+/// What can be foreseen of a value that is one of two.
+fn either(a: Foreseen, b: Foreseen) -> Result<Foreseen> {
+    if a.0 != b.0 || a.1.len() != b.1.len() {
+        let kinds = [a, b].map(|(dtype, sizes)| format!("{dtype} of rank {}", sizes.len())).join(" or ");
+        return Err(Error::Unsupported(format!("a value that is {kinds}, depending on data, is not supported")));
+    }
+    Ok((a.0, a.1.into_iter().zip(b.1).map(|(a, b)| a.filter(|_| a == b)).collect()))
+}

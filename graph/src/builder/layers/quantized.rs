@@ -1,0 +1,75 @@
+//! Products of quantised values.
+//!
+//! A byte minus its zero point fits in `I16`, so integer products take that type: they need no correction for zero
+//! points, pad with plain zeros, and cannot saturate. Their depth is made even, since processors multiply pairs.
+
+use crate::error::ensure;
+use crate::{DType, Op, Result, Size, Type, Var, Window, shape};
+
+/// The most products of two such differences whose sum `F32` holds exactly.
+const EXACT_IN_F32: i64 = (1 << 24) / (255 * 255);
+
+impl<'g> Var<'g> {
+    /// Like [`matmul`](Self::matmul) for two `I16` tensors, with exact sums in `I32`.
+    pub fn matmul_integer(self, other: Self) -> Result<Self> {
+        check_i16(self, other)?;
+        let depth = if other.rank() == 1 { -1 } else { -2 };
+        if self.rank() > 0 && other.rank() > 0 && self.size(-1)? == other.size(depth)? {
+            return self.made_even(-1)?.matmul_giving(other.made_even(depth)?, DType::I32);
+        }
+        self.matmul_giving(other, DType::I32)
+    }
+
+    /// Like [`conv`](Self::conv) for two `I16` tensors of values in −255..=255, with exact sums in `I32`.
+    pub fn conv_integer(self, weights: Self, windows: &[Window], groups: usize) -> Result<Self> {
+        check_i16(self, weights)?;
+        let depth = weights.shape().get(1..).and_then(|sizes| Size::product(sizes).known());
+        if groups > 1 && depth.is_some_and(|depth| depth <= EXACT_IN_F32) {
+            // Too shallow for a matrix product to pay, and backends have depthwise kernels for floats.
+            return self.cast(DType::F32)?.conv(weights.cast(DType::F32)?, windows, groups)?.cast(DType::I32);
+        }
+        if groups == 1 && self.size(1)? == weights.size(1)? {
+            return self.made_even(1)?.conv_giving(weights.made_even(1)?, windows, 1, DType::I32);
+        }
+        self.conv_giving(weights, windows, groups, DType::I32)
+    }
+
+    /// Multiplies by the transpose of weights that stay packed; see [`Op::PackedMatMul`] for the operands.
+    /// The last block may reach beyond this tensor's last axis.
+    pub fn matmul_packed(self, codes: Self, bits: usize, scales: Self, zeros: Option<Self>) -> Result<Self> {
+        let (g, dtype) = (self.builder, self.dtype());
+        self.check_is_float("a product with packed weights")?;
+        ensure!([2, 4, 8].contains(&bits), "packed weights have 2, 4 or 8 bits, not {bits}");
+        let fits = codes.dtype() == DType::U8 && codes.rank() == 3;
+        ensure!(fits, "packed weights must be u8 [outputs, blocks, bytes], not {} {}", codes.dtype(), codes.shown());
+        let (outputs, blocks) = (codes.size(0)?, codes.size(1)?);
+        let block = g.fix_size(&codes.size(2)?)? as usize * (8 / bits);
+        let spare = &blocks * block - self.size(-1)?;
+        let fits = g.assume_at_most(0, &spare) && g.assume_at_most(&spare + 1, block);
+        ensure!(fits, "cannot multiply {} by {} blocks of {block} weights", self.shown(), g.shown_size(&blocks));
+
+        let mut inputs = vec![self.extended(-1, spare)?, codes];
+        for parameter in [scales].into_iter().chain(zeros) {
+            inputs.push(parameter.cast(dtype)?.reshape(shape![outputs, blocks])?);
+        }
+        let shape = [&self.shape()[..self.rank() - 1], &[outputs]].concat();
+        g.push(Op::PackedMatMul { bits, block }, &inputs, Type::new(dtype, shape))
+    }
+
+    fn made_even(self, axis: i64) -> Result<Self> {
+        self.extended(axis, self.size(axis)?.known().map_or(0, |size| size % 2).into())
+    }
+
+    /// With `zeros` more elements at the end of `axis`.
+    fn extended(self, axis: i64, zeros: Size) -> Result<Self> {
+        let mut padding = vec![(Size::ZERO, Size::ZERO); self.rank()];
+        padding[self.axis(axis)?].1 = zeros;
+        self.pad(&padding, 0)
+    }
+}
+
+fn check_i16(a: Var<'_>, b: Var<'_>) -> Result<()> {
+    let (a, b) = (a.dtype(), b.dtype());
+    ensure!(a == DType::I16 && b == DType::I16, "an integer product needs i16, not {a} and {b}");
+    Ok(())
+}

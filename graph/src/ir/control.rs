@@ -1,0 +1,114 @@
+//! Branches and loops whose course depends on data.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use ferrule_tensor_core::HostBuffer;
+
+use crate::error::ensure;
+use crate::{Error, Result, Shape, Source, Tensor};
+
+/// A branch or a loop, as [`Builder::branch`](crate::Builder::branch) and
+/// [`Builder::repeat`](crate::Builder::repeat) describe them.
+///
+/// A body is a [`Source`] with symbols of its own, so its sizes may change from one pass to the next.
+#[derive(Clone)]
+pub struct Control(Arc<Kind>);
+
+pub(crate) enum Kind {
+    /// The bodies for true and for false.
+    Branch([Arc<dyn Source>; 2]),
+    Loop {
+        body: Arc<dyn Source>,
+        carried: usize,
+        /// What each stacked result is after no pass.
+        empty: Vec<Tensor>,
+    },
+}
+
+impl Control {
+    pub(crate) fn new(kind: Kind) -> Self {
+        Self(Arc::new(kind))
+    }
+
+    pub(crate) fn name(&self) -> &'static str {
+        if let Kind::Branch(_) = *self.0 { "If" } else { "Loop" }
+    }
+
+    /// The bodies, which take their inputs by position.
+    pub fn bodies(&self) -> &[Arc<dyn Source>] {
+        match &*self.0 {
+            Kind::Branch(bodies) => bodies,
+            Kind::Loop { body, .. } => std::slice::from_ref(body),
+        }
+    }
+
+    /// Gives the results for the node's `inputs`, which may lie on any device. `read` brings a value to the host,
+    /// and `call` runs the body at a position of [`bodies`](Self::bodies).
+    pub fn run<T: Clone + From<Tensor>, E: From<Error>>(
+        &self,
+        inputs: &[T],
+        read: impl Fn(&T) -> Result<Tensor, E>,
+        mut call: impl FnMut(usize, Vec<T>) -> Result<Vec<T>, E>,
+    ) -> Result<Vec<T>, E> {
+        let number = |value: &T| -> Result<i64, E> { Ok(only_element(&read(value)?)?) };
+        let Kind::Loop { carried, empty, .. } = &*self.0 else {
+            return call(usize::from(number(&inputs[0])? == 0), inputs[1..].to_vec());
+        };
+        // The condition, then the carried values.
+        let (mut state, captured) = (inputs[1..2 + carried].to_vec(), &inputs[2 + carried..]);
+        let mut collected = vec![Vec::new(); empty.len()];
+        for pass in 0..number(&inputs[0])? {
+            if number(&state[0])? == 0 {
+                break;
+            }
+            let counters = [Tensor::scalar(pass).into(), Tensor::scalar(true).into()];
+            state = call(0, [&counters, &state[1..], captured].concat())?;
+            for (parts, part) in collected.iter_mut().zip(state.split_off(1 + carried)) {
+                parts.push(read(&part)?);
+            }
+        }
+        for (parts, empty) in collected.iter().zip(empty) {
+            state.push(if parts.is_empty() { empty.clone() } else { stack(parts)? }.into());
+        }
+        Ok(state.split_off(1))
+    }
+}
+
+fn only_element(tensor: &Tensor) -> Result<i64> {
+    ensure!(tensor.len() == 1, "a condition or a count must be one element, not {}", tensor.shape());
+    Ok(tensor.at(0).to_i64())
+}
+
+fn stack(parts: &[Tensor]) -> Result<Tensor> {
+    let (dtype, each) = (parts[0].dtype(), parts[0].shape());
+    let shape: Shape = [parts.len()].iter().chain(each).copied().collect();
+    let mut whole = HostBuffer::zeroed(Tensor::bytes_needed(dtype, &shape)?)?;
+    for (pass, part) in parts.iter().enumerate() {
+        let fits = (part.dtype(), part.shape()) == (dtype, each);
+        ensure!(fits, "pass {pass} gives {} {} to stack on {dtype} {each}", part.dtype(), part.shape());
+        whole[pass * part.bytes().len()..][..part.bytes().len()].copy_from_slice(part.bytes());
+    }
+    Ok(Tensor::from_buffer(dtype, shape, whole)?)
+}
+
+impl PartialEq for Control {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Control {}
+
+impl Hash for Control {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.0).hash(state);
+    }
+}
+
+impl fmt::Debug for Control {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}

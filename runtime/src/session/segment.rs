@@ -1,0 +1,67 @@
+//! One part of a graph, compiled for one backend, with the plans for the sizes that it has met.
+
+use std::collections::HashSet;
+use std::time::Instant;
+
+use ferrule_graph::{Bindings, Graph, Node, Op};
+use parking_lot::Mutex;
+
+use super::recent::Recent;
+use crate::{Backend, Call, Data, Error, Executable, Options, Plan, Profile, Result, Split, SplitProfile};
+
+/// The most plans that wait for another call with their sizes.
+const IDLE_PLANS: usize = 16;
+
+pub(super) struct Segment {
+    executable: Box<dyn Executable>,
+    pub(super) split: Split,
+    idle: Mutex<Recent<(Bindings, Box<dyn Plan>)>>,
+}
+
+/// A profile that is being taken, and when its call began.
+pub(crate) type Recording<'a> = Option<&'a mut (Profile, Instant)>;
+
+impl Segment {
+    pub(super) fn compile(graph: &Graph, backend: &dyn Backend, is_fallback: bool, options: &Options) -> Result<Self> {
+        let executable = backend.compile(graph, options)?;
+        let mut seen = HashSet::new();
+        let work = graph.nodes().filter(|node| !matches!(node.op(), Op::Input | Op::Constant(_)));
+        let nodes = work.flat_map(Node::origins).filter(|&origin| seen.insert(origin)).cloned().collect();
+        let split = Split { device: backend.device(), is_fallback, nodes, kernels: executable.kernels() };
+        Ok(Self { executable, split, idle: Mutex::new(Recent::new(IDLE_PLANS)) })
+    }
+
+    /// Runs it with one of `keep` for each output.
+    pub(super) fn run(
+        &self,
+        inputs: &[Data],
+        sizes: &Bindings,
+        keep: &[bool],
+        recording: Recording<'_>,
+    ) -> Result<Vec<Data>> {
+        let (sizes, mut plan) = self.plan(sizes)?;
+        let (begun, mut events, device) = (Instant::now(), Vec::new(), &self.split.device.id);
+        let outputs = plan.run(Call { inputs, keep, events: recording.is_some().then_some(&mut events) });
+        if let Some((profile, started)) = recording {
+            let (start, duration) = (begun - *started, begun.elapsed());
+            profile.splits.push(SplitProfile { device: device.clone(), start, duration, events, stats: plan.stats() });
+        }
+        self.idle.lock().insert((sizes, plan));
+        match outputs? {
+            outputs if outputs.len() == keep.len() => Ok(outputs),
+            outputs => Err(Error::device(device, format!("gave {} outputs for {}", outputs.len(), keep.len()))),
+        }
+    }
+
+    fn plan(&self, sizes: &Bindings) -> Result<(Bindings, Box<dyn Plan>)> {
+        if let Some(waiting) = self.idle.lock().take(|(own, _)| own == sizes) {
+            return Ok(waiting);
+        }
+        let plan = match self.executable.bind(sizes) {
+            // Idle plans may hold the very memory that the device lacks.
+            Err(Error::Device { .. }) if self.idle.lock().clear() => self.executable.bind(sizes),
+            plan => plan,
+        };
+        Ok((sizes.clone(), plan?))
+    }
+}
