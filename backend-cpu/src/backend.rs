@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use ferrule_runtime::graph::{DType, Graph, Node, Op};
+use ferrule_runtime::graph::{DType, Graph, Node, Op, Size};
 use ferrule_runtime::{Backend, DeviceInfo, DeviceKind, Error, Executable, Memory, Options, Result};
 
 use crate::executable::Compiled;
+use crate::gemm::quantized;
 use crate::launch::Engine;
 use crate::pool::Pool;
 use crate::{SimdLevel, machine};
@@ -69,9 +70,14 @@ impl Backend for Cpu {
     }
 
     fn supports(&self, node: Node<'_>) -> bool {
+        let is_widening = || node.input(0).dtype() != node.dtype();
+        let is_even = |size: &Size| size.known().is_some_and(|size| size % 2 == 0);
         match node.op() {
             Op::Map(_) | Op::View(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Gather { .. } => true,
-            Op::MatMul if node.input(0).dtype() != node.dtype() => false,
+            // Integer products multiply pairs of neighbours in depth.
+            Op::MatMul if is_widening() => node.input(0).shape().last().is_some_and(is_even),
+            Op::Conv { windows, .. } if is_widening() => windows.len() == 2 && is_even(&node.input(1).shape()[1]),
+            Op::PackedMatMul { bits, block } => node.dtype() == DType::F32 && quantized::supports(*bits, *block),
             Op::Reduce { .. } | Op::Scan(_) | Op::Sort { .. } | Op::Scatter { .. } | Op::MatMul => {
                 !node.dtypes().any(DType::is_half)
             }

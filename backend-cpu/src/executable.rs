@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use ferrule_runtime::graph::{self, Bindings, DType, Graph, Node, Op, Origin, Shape, Size, Tensor};
+use ferrule_runtime::graph::{Bindings, DType, Graph, Node, Op, Shape, Size, Tensor};
 use ferrule_runtime::schedule::{MemoryPlan, Schedule, Storage};
 use ferrule_runtime::tensor_core::HostBuffer;
 use ferrule_runtime::{Call, Data, Error, Event, EventKind, Executable, KernelInfo, Plan, PlanStats, Result};
@@ -40,7 +40,10 @@ struct Bound {
 
 impl Compiled {
     pub(crate) fn new(graph: &Graph, engine: Engine) -> Result<Self> {
-        let schedule = Schedule::new(graph, |node| node.dtype() == DType::F32 && *node.op() != Op::Softmax);
+        let schedule = Schedule::new(graph, |node| match node.op() {
+            Op::Softmax => false,
+            _ => node.dtype() == DType::F32 || node.dtype() != node.input(0).dtype(),
+        });
         let weights = Weights::pack(&schedule, &engine)?;
         let ty = |(_, node): (&str, Node<'_>)| (node.dtype(), node.shape().clone());
         let (inputs, outputs) = (graph.inputs().map(ty).collect(), graph.outputs().map(ty).collect());
@@ -64,8 +67,8 @@ impl Executable for Compiled {
                 continue;
             }
             let mut workspace = Workspace::default();
-            let binder = Binder { engine: &model.engine, kernel, sizes };
-            launches.push((step, bind_kernel(binder, model.weights.of(step), &mut workspace)?));
+            let binder = Binder { engine: &model.engine, weights: &model.weights, step, kernel, sizes };
+            launches.push((step, bind_kernel(binder, &mut workspace)?));
             most.shared = most.shared.max(workspace.shared);
             most.per_thread = most.per_thread.max(workspace.per_thread);
         }
@@ -85,14 +88,13 @@ impl Executable for Compiled {
     }
 }
 
-fn bind_kernel(binder: Binder<'_>, packed: Option<Address>, workspace: &mut Workspace) -> Result<Box<dyn Launch>> {
+fn bind_kernel(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<dyn Launch>> {
     match &binder.kernel.op {
         None => Ok(Box::new(map::Map::bind(binder, workspace)?)),
-        Some(Op::MatMul) if binder.kernel.inputs[0].dtype == DType::F32 => {
-            gemm::matmul::bind(binder, packed, workspace)
-        }
+        Some(Op::MatMul) if gemm::matmul::runs(binder.kernel) => gemm::matmul::bind(binder, workspace),
         Some(Op::MatMul) => kernels::plain_matmul::bind(binder, workspace),
-        Some(Op::Conv { .. }) => conv::bind(binder, packed, workspace),
+        Some(Op::Conv { .. }) => conv::bind(binder, workspace),
+        Some(Op::PackedMatMul { bits, block }) => gemm::quantized::bind(binder, *bits, *block, workspace),
         Some(Op::Pool { op, .. }) => conv::bind_pool(binder, *op, workspace),
         Some(Op::Softmax) => kernels::softmax::bind(binder),
         Some(Op::Norm { centered, epsilon }) => kernels::norm::bind(binder, *centered, epsilon.to_f64(), workspace),
@@ -142,10 +144,7 @@ impl Bound {
 
     /// Names the node that needs the most memory in an error about running out of it.
     fn blame(&self, error: Error) -> Error {
-        match (error, self.memory.largest(&self.model.schedule)) {
-            (Error::Graph(error), Some::<&Origin>(origin)) => graph::Error::at(error, origin).into(),
-            (error, _) => error,
-        }
+        self.memory.largest(&self.model.schedule).into_iter().fold(error, Error::at)
     }
 
     fn launch(

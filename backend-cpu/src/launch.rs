@@ -11,6 +11,7 @@ use ferrule_runtime::tensor_core::Layout;
 use crate::SimdLevel;
 use crate::memory::Address;
 use crate::pool::Pool;
+use crate::weights::Weights;
 
 /// The least work, in simple operations on elements, that is worth handing to another thread.
 const TASK_WORK: usize = 16_384;
@@ -44,6 +45,9 @@ pub(crate) fn share(len: usize, parts: usize, index: usize) -> Range<usize> {
 #[derive(Clone, Copy)]
 pub(crate) struct Binder<'a> {
     pub(crate) engine: &'a Engine,
+    pub(crate) weights: &'a Weights,
+    /// The kernel's position in the schedule.
+    pub(crate) step: usize,
     pub(crate) kernel: &'a Kernel,
     pub(crate) sizes: &'a Bindings,
 }

@@ -2,17 +2,19 @@
 
 use std::collections::HashMap;
 
-use ferrule_runtime::Result;
 use ferrule_runtime::graph::{Bindings, DType, Op, Size, Tensor};
-use ferrule_runtime::schedule::{Kernel, Operand, Schedule, Storage};
+use ferrule_runtime::schedule::{Kernel, Schedule, Storage};
 use ferrule_runtime::tensor_core::Layout;
+use ferrule_runtime::{Error, Result};
 
+use crate::SimdLevel;
 use crate::conv::{self, winograd};
-use crate::gemm::{self, pack::Panels};
-use crate::launch::{Engine, Frame, Place, View, Workspace, aligned};
+use crate::gemm::pack::Panels;
+use crate::gemm::{self, Words};
+use crate::launch::{Binder, Engine, Frame, View, Workspace, aligned};
 use crate::memory::{Address, Block};
 
-/// How the second input of a product or a convolution is rearranged.
+/// How an input of a product or a convolution is rearranged.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Packing {
     Panels(Panels),
@@ -20,6 +22,19 @@ pub(crate) enum Packing {
 }
 
 impl Packing {
+    /// The packing of a kernel's input, other than its first, that has this layout; `None` if it is read in place.
+    fn of(kernel: &Kernel, input: usize, layout: &Layout, level: SimdLevel) -> Option<Self> {
+        let dtype = kernel.inputs[input].dtype;
+        Some(match kernel.op.as_ref()? {
+            Op::MatMul if gemm::matmul::runs(kernel) => {
+                Self::Panels(gemm::matmul::panels(layout, Words::of(dtype), level))
+            }
+            Op::Conv { .. } => conv::packing(kernel, layout, level),
+            Op::PackedMatMul { .. } => Self::Panels(gemm::quantized::panels(layout, dtype.bytes(), level)),
+            _ => return None,
+        })
+    }
+
     fn floats(&self) -> usize {
         match self {
             Self::Panels(panels) => panels.floats(),
@@ -28,7 +43,7 @@ impl Packing {
     }
 
     /// # Safety
-    /// `from` is the start of the buffer that the packing's layout describes, and `to` has room for its floats.
+    /// `from` is the first element of the packing's layout, and `to` has room for its floats.
     unsafe fn run(&self, engine: &Engine, from: Address, to: Address) {
         // SAFETY: the caller's.
         unsafe {
@@ -43,43 +58,45 @@ impl Packing {
 /// The packed constants of a schedule.
 pub(crate) struct Weights {
     block: Block,
-    /// For each kernel, where its weights start in the block.
-    starts: Vec<Option<usize>>,
+    /// For each input of each kernel, where it starts in the block, if it is there.
+    starts: Vec<Vec<Option<usize>>>,
 }
 
 impl Weights {
     pub(crate) fn pack(schedule: &Schedule, engine: &Engine) -> Result<Self> {
         // Kernels that read one constant in one way, as the steps of an unrolled loop do, share its packed form.
         let (mut jobs, mut known, mut bytes) = (Vec::new(), HashMap::new(), 0usize);
-        let mut start_of = |kernel: &Kernel| {
-            let (tensor, packing) = constant_packing(schedule, kernel, engine)?;
-            Some(*known.entry((kernel.inputs[1].buffer, packing.clone())).or_insert_with(|| {
+        let mut start_of = |kernel: &Kernel, input: usize| {
+            let (tensor, offset, packing) = constant_packing(schedule, kernel, input, engine.level)?;
+            Some(*known.entry((kernel.inputs[input].buffer, offset, packing.clone())).or_insert_with(|| {
                 let start = bytes;
                 bytes = aligned(bytes.saturating_add(packing.floats().saturating_mul(size_of::<f32>())));
-                jobs.push((tensor, packing, start));
+                jobs.push((tensor, offset, packing, start));
                 start
             }))
         };
-        let starts = schedule.kernels.iter().map(&mut start_of).collect();
+        let starts_of = |kernel: &Kernel| (0..kernel.inputs.len()).map(|input| start_of(kernel, input)).collect();
+        let starts = schedule.kernels.iter().map(starts_of).collect();
         let block = Block::new(bytes)?;
-        for (tensor, packing, start) in jobs {
+        for (tensor, offset, packing, start) in jobs {
+            let from = Address::of(tensor.bytes()).plus(offset * tensor.dtype().bytes());
             // SAFETY: `constant_packing` checked the layout against the tensor, and the block was sized above.
-            unsafe { packing.run(engine, Address::of(tensor.bytes()), block.start().plus(start)) };
+            unsafe { packing.run(engine, from, block.start().plus(start)) };
             tensor.evict();
         }
         Ok(Self { block, starts })
     }
 
-    /// The packed weights of the kernel at `step`, if they are constant.
-    pub(crate) fn of(&self, step: usize) -> Option<Address> {
-        self.starts[step].map(|start| self.block.start().plus(start))
+    /// The packed form of an input of the kernel at `step`, if it is constant.
+    fn of(&self, step: usize, input: usize) -> Option<Address> {
+        self.starts[step][input].map(|start| self.block.start().plus(start))
     }
 
     /// Lets go of the constants that kernels read only in packed form.
     pub(crate) fn release_originals(&self, schedule: &mut Schedule) {
         let mut is_read = vec![false; schedule.buffers.len()];
-        for (kernel, start) in schedule.kernels.iter().zip(&self.starts) {
-            let unpacked = kernel.reads().enumerate().filter(|&(i, _)| i != 1 || start.is_none());
+        for (kernel, starts) in schedule.kernels.iter().zip(&self.starts) {
+            let unpacked = kernel.reads().enumerate().filter(|&(i, _)| starts.get(i).is_none_or(Option::is_none));
             unpacked.for_each(|(_, operand)| is_read[operand.buffer] = true);
         }
         for (buffer, _) in schedule.buffers.iter_mut().zip(is_read).filter(|(_, is_read)| !is_read) {
@@ -96,9 +113,14 @@ impl Weights {
     }
 }
 
-/// The tensor that a kernel multiplies by and its packing, if neither depends on the call.
-fn constant_packing(schedule: &Schedule, kernel: &Kernel, engine: &Engine) -> Option<(Tensor, Packing)> {
-    let mut operand: Operand = kernel.inputs.get(1).filter(|operand| operand.dtype == DType::F32)?.clone();
+/// The tensor behind a kernel's input, the input's offset in it and its packing, if none depends on the call.
+fn constant_packing(
+    schedule: &Schedule,
+    kernel: &Kernel,
+    input: usize,
+    level: SimdLevel,
+) -> Option<(Tensor, usize, Packing)> {
+    let mut operand = kernel.inputs.get(input).filter(|_| input > 0)?.clone();
     let Storage::Constant(tensor) = &schedule.buffers[operand.buffer].storage else { return None };
     if kernel.op == Some(Op::MatMul) {
         // The sizes of the batch axes that only repeat it do not matter.
@@ -107,39 +129,36 @@ fn constant_packing(schedule: &Schedule, kernel: &Kernel, engine: &Engine) -> Op
     }
     let layout: Layout = operand.bind(&Bindings::default()).ok()?;
     layout.span().filter(|span| span.end <= tensor.len())?;
-    let packing = match kernel.op.as_ref()? {
-        Op::MatMul => Packing::Panels(gemm::matmul::panels(&layout, engine.level)),
-        Op::Conv { .. } => conv::packing(kernel, &layout, engine.level),
-        _ => return None,
-    };
-    Some((tensor.clone(), packing))
+    Some((tensor.clone(), layout.offset(), Packing::of(kernel, input, &layout, level)?))
 }
 
-/// Where a launch finds its packed weights.
+/// Where a launch finds a packed input.
 pub(crate) enum Packed {
     Constant(Address),
-    /// They depend on the call, so each run packs them into its workspace.
-    EachRun {
-        packing: Packing,
-        from: Place,
-        to: View,
-    },
+    /// It depends on the call, so each run packs it into its workspace.
+    EachRun(Box<(Packing, View, View)>),
 }
 
 impl Packed {
-    pub(crate) fn new(constant: Option<Address>, packing: Packing, source: &View, workspace: &mut Workspace) -> Self {
-        constant.map_or_else(
-            || Self::EachRun { to: workspace.tensor(DType::F32, &[packing.floats()]), packing, from: source.place },
-            Self::Constant,
-        )
+    pub(crate) fn bind(binder: Binder<'_>, input: usize, workspace: &mut Workspace) -> Result<Self> {
+        if let Some(start) = binder.weights.of(binder.step, input) {
+            return Ok(Self::Constant(start));
+        }
+        let from = binder.input(input)?;
+        let packing = Packing::of(binder.kernel, input, &from.layout, binder.engine.level);
+        let packing =
+            packing.ok_or_else(|| Error::Unsupported(format!("{} packs nothing", binder.kernel.info.name)))?;
+        let to = workspace.tensor(DType::F32, &[packing.floats()]);
+        Ok(Self::EachRun(Box::new((packing, from, to))))
     }
 
     pub(crate) fn get(&self, frame: &Frame<'_>) -> Address {
         match self {
             Self::Constant(start) => *start,
-            Self::EachRun { packing, from, to } => {
+            Self::EachRun(job) => {
+                let (packing, from, to) = &**job;
                 // SAFETY: the packing was made for this operand, and its room was set aside in the workspace.
-                unsafe { packing.run(frame.engine, frame.base(*from), frame.start(to)) };
+                unsafe { packing.run(frame.engine, frame.start(from), frame.start(to)) };
                 frame.start(to)
             }
         }

@@ -132,3 +132,33 @@ fn a_variant_is_made_only_when_an_assumption_breaks() {
     }
     assert_eq!(run(2, 3, 0).unwrap_err().to_string(), "cannot broadcast [2, 2] with [3, 2]: 2 ≠ 3");
 }
+
+/// The positive elements of `x`, plus the vector `[10, 20]`.
+struct PositivePlusPair(Arc<AtomicUsize>);
+
+impl Source for PositivePlusPair {
+    fn signature(&self) -> Signature {
+        Signature::new(vec![graph::Port::new("x", None, None)], vec![graph::Port::new("y", None, None)])
+    }
+
+    fn graph(&self, example: Option<&Example>) -> graph::Result<Graph> {
+        self.0.fetch_add(1, Ordering::Relaxed);
+        let g = example.map_or_else(Builder::new, Builder::for_example);
+        let x = g.input("x", DType::I64, [3])?;
+        let count = x.greater(0)?.cast(DType::I64)?.sum(&[0])?.to_size()?;
+        g.output("y", (x.slice(0, 0, count, 1)? + g.constant(Tensor::vector(vec![10i64, 20])))?)?;
+        Ok(g.finish())
+    }
+}
+
+#[test]
+fn a_size_from_data_may_refute_a_variant_in_mid_run() {
+    let made = Arc::new(AtomicUsize::new(0));
+    let session = Session::new(PositivePlusPair(made.clone()), [Arc::new(Reference) as _], Options::default()).unwrap();
+    let run = |x: [i64; 3]| session.run([("x", Tensor::vector(x.to_vec()))]);
+    for (x, expected, graphs) in [([1, 2, 0], [11, 22], 1), ([5, 0, 0], [15, 25], 2), ([3, 4, 0], [13, 24], 2)] {
+        assert_eq!(run(x).unwrap()["y"], Tensor::vector::<i64>(expected.to_vec()));
+        assert_eq!(made.load(Ordering::Relaxed), graphs);
+    }
+    assert_eq!(run([1, 1, 1]).unwrap_err().to_string(), "cannot broadcast [3] with [2]: 3 ≠ 2");
+}

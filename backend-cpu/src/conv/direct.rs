@@ -10,11 +10,12 @@ use ferrule_runtime::graph::DType;
 use super::{CHANNELS_LAST, Geometry};
 use crate::epilogue::Epilogue;
 use crate::gemm::tasks::{MOST_ROWS, Sink, Tasks};
-use crate::gemm::{Gemm, Segment};
+use crate::gemm::{Gemm, Segment, Words};
 use crate::launch::{Binder, Frame, Launch, View, Workspace};
 use crate::weights::Packed;
 
 struct Direct {
+    /// With the channels counted in words.
     geometry: Geometry,
     picture: View,
     padded: Option<View>,
@@ -32,7 +33,8 @@ pub(super) fn bind(
     weights: Packed,
     workspace: &mut Workspace,
 ) -> Result<Box<dyn Launch>> {
-    let geometry = Geometry::bind(binder, &picture)?;
+    let (mut geometry, words) = (Geometry::bind(binder, &picture)?, Words::of(picture.dtype));
+    geometry.channels /= words.elements();
     let Geometry { batch, channels, filters, groups, down, across } = geometry;
     let is_padded = down.is_padded() || across.is_padded();
     let size = if is_padded { (down.reach(), across.reach()) } else { (down.input, across.input) };
@@ -46,7 +48,7 @@ pub(super) fn bind(
             _ => segments.push(Segment { start, len }),
         }
     }
-    let gemm = Gemm::new(binder.engine.level, segments, filters / groups);
+    let gemm = Gemm::new(binder.engine.level, words, segments, filters / groups);
     let tasks = Tasks::new(&gemm, groups, batch * down.output * across.output, binder.engine.pool.threads());
     let epilogue = Epilogue::bind(binder, &CHANNELS_LAST, (1, tasks.block_elements(&gemm)), workspace)?;
     Ok(Box::new(Direct { geometry, picture, padded, size, weights, gemm, tasks, epilogue }))
@@ -98,9 +100,12 @@ impl Launch for Direct {
                 }
             }
             let matrix = weights.at(task.matrix * self.gemm.matrix_floats());
+            let rows = &rows[..task.rows.len()];
             let sink = Sink { frame, thread, epilogue: &self.epilogue, corner: (0, task.matrix * self.gemm.columns) };
             // SAFETY: every window lies in the (padded) picture, and the matrix was packed for this product.
-            unsafe { task.run(&self.gemm, &rows[..task.rows.len()], matrix, sink) };
+            unsafe {
+                task.run(&self.gemm, sink, |panel, target| self.gemm.multiply(rows, matrix, panel, None, target))
+            };
         });
         Ok(())
     }

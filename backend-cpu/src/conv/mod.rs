@@ -18,9 +18,9 @@ use ferrule_runtime::schedule::Kernel;
 use ferrule_runtime::tensor_core::Layout;
 
 use crate::SimdLevel;
+use crate::gemm::Words;
 use crate::gemm::pack::Panels;
 use crate::launch::{Binder, Launch, View, Workspace};
-use crate::memory::Address;
 use crate::weights::{Packed, Packing};
 
 /// The axes of a picture in the order of memory.
@@ -102,25 +102,24 @@ fn is_channelwise(kernel: &Kernel, weights: &Layout) -> bool {
 
 /// The packing of a convolution's weights, which settles its algorithm. It depends on no size but theirs.
 pub(crate) fn packing(kernel: &Kernel, weights: &Layout, level: SimdLevel) -> Packing {
+    let words = Words::of(kernel.inputs[1].dtype);
     if winograd::pays(kernel, weights) {
         return Packing::Winograd(winograd::Filters::new(weights, level));
     }
     if is_channelwise(kernel, weights) {
-        return Packing::Panels(Panels::new(&weights.permute(&[2, 3, 0]), 0, level).uncut());
+        return Packing::Panels(Panels::new(&weights.permute(&[2, 3, 0]), 0, words, level).uncut());
     }
     let groups = windows(kernel).1;
     let (filters, stride) = (weights.shape()[0] / groups, weights.strides()[0]);
     let depth = weights.permute(&[2, 3, 1]);
     let axes = [(groups, stride * filters as isize)].into_iter().chain(depth.axes()).chain([(filters, stride)]);
-    Packing::Panels(Panels::new(&Layout::new(axes, weights.offset()), 1, level))
+    Packing::Panels(Panels::new(&Layout::new(axes, weights.offset()), 1, words, level))
 }
 
-pub(crate) fn bind(binder: Binder<'_>, packed: Option<Address>, workspace: &mut Workspace) -> Result<Box<dyn Launch>> {
+pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<dyn Launch>> {
     let (picture, weights) = (binder.input(0)?, binder.input(1)?);
-    let packing = packing(binder.kernel, &weights.layout, binder.engine.level);
-    let is_winograd = matches!(packing, Packing::Winograd(_));
-    let packed = Packed::new(packed, packing, &weights, workspace);
-    if is_winograd {
+    let packed = Packed::bind(binder, 1, workspace)?;
+    if winograd::pays(binder.kernel, &weights.layout) {
         winograd::bind(binder, picture, packed, workspace)
     } else if is_channelwise(binder.kernel, &weights.layout) {
         channelwise::bind(binder, picture, channelwise::Fold::Weighted(packed), workspace)

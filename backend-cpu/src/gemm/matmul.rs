@@ -1,17 +1,18 @@
-//! `MatMul` in `f32`.
+//! `MatMul` of `f32`, and of `i16` to `i32`.
 
 use ferrule_runtime::Result;
+use ferrule_runtime::graph::{DType, Instr};
+use ferrule_runtime::schedule::Kernel;
 use ferrule_runtime::tensor_core::Layout;
 
 use super::pack::Panels;
 use super::tasks::{MOST_ROWS, Sink, Tasks};
-use super::{Gemm, Segment};
+use super::{Gemm, Segment, Words};
 use crate::SimdLevel;
 use crate::epilogue::Epilogue;
 use crate::launch::{Binder, Frame, Launch, View, Workspace};
 use crate::map::Map;
-use crate::memory::Address;
-use crate::weights::{Packed, Packing};
+use crate::weights::Packed;
 
 struct MatMul {
     /// Makes the left-hand rows adjacent elements, where they are not.
@@ -26,6 +27,12 @@ struct MatMul {
     gemm: Gemm,
     tasks: Tasks,
     epilogue: Epilogue,
+}
+
+/// Whether this is the kernel for a `MatMul`.
+pub(crate) fn runs(kernel: &Kernel) -> bool {
+    let produced = kernel.program.instrs().find(|(instr, _)| **instr == Instr::Produced).map(|(_, dtype)| dtype);
+    matches!((kernel.inputs[0].dtype, produced), (DType::F32, _) | (DType::I16, Some(DType::I32)))
 }
 
 /// The view with one index on each batch axis along which it only repeats.
@@ -49,11 +56,11 @@ pub(crate) fn with_adjacent_columns(view: View, workspace: &mut Workspace) -> (V
 }
 
 /// The packing of a right-hand operand.
-pub(crate) fn panels(right: &Layout, level: SimdLevel) -> Panels {
-    Panels::new(&distinct(right), right.shape().rank() - 2, level)
+pub(crate) fn panels(right: &Layout, words: Words, level: SimdLevel) -> Panels {
+    Panels::new(&distinct(right), right.shape().rank() - 2, words, level)
 }
 
-pub(crate) fn bind(binder: Binder<'_>, packed: Option<Address>, workspace: &mut Workspace) -> Result<Box<dyn Launch>> {
+pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<dyn Launch>> {
     let ((left, gather_left), right) = (with_adjacent_columns(binder.input(0)?, workspace), binder.input(1)?);
     let (shape, level) = (left.layout.shape().clone(), binder.engine.level);
     let last = shape.rank() - 1;
@@ -64,10 +71,16 @@ pub(crate) fn bind(binder: Binder<'_>, packed: Option<Address>, workspace: &mut 
     let separate = matrices.strides().iter().rposition(|&stride| stride != 0).map_or(0, |axis| axis + 1);
     let (matrices, rows) = (matrices.permute(&Vec::from_iter(0..separate)), shape[separate..last].iter().product());
 
-    let gemm = Gemm::new(level, [Segment { start: 0, len: shape[last] }], right.layout.shape()[last]);
+    let words = Words::of(left.dtype);
+    let gemm = Gemm::new(
+        level,
+        words,
+        [Segment { start: 0, len: shape[last] / words.elements() }],
+        right.layout.shape()[last],
+    );
     let tasks = Tasks::new(&gemm, matrices.shape().elements(), rows, binder.engine.pool.threads());
     let epilogue = Epilogue::bind(binder, &Vec::from_iter(0..=last), (1, tasks.block_elements(&gemm)), workspace)?;
-    let right = Packed::new(packed, Packing::Panels(panels(&right.layout, level)), &right, workspace);
+    let right = Packed::bind(binder, 1, workspace)?;
     let [starts] = starts;
     Ok(Box::new(MatMul { gather_left, left: left.with_layout(starts), right, matrices, rows, gemm, tasks, epilogue }))
 }
@@ -77,6 +90,7 @@ impl Launch for MatMul {
         self.gather_left.iter().for_each(|copy| copy.apply(frame));
         let (left, right) = (frame.base(self.left.place), self.right.get(frame));
         let (run, stride) = self.left.layout.axes().next_back().unwrap_or((1, 0));
+        let bytes = self.left.dtype.bytes();
         frame.engine.pool.run(self.tasks.count(), &|index, thread| {
             let task = self.tasks.get(index);
             let first = task.matrix * self.rows;
@@ -84,14 +98,18 @@ impl Launch for MatMul {
             let (mut start, mut left_in_run) = (std::ptr::null::<f32>(), 0);
             for (slot, row) in rows.iter_mut().zip(first + task.rows.start..first + task.rows.end) {
                 if left_in_run == 0 {
-                    (start, left_in_run) = (left.at(self.left.layout.position(row)), run - row % run);
+                    (start, left_in_run) = (left.plus(self.left.layout.position(row) * bytes).at(0), run - row % run);
                 }
-                (*slot, start, left_in_run) = (start, start.wrapping_offset(stride), left_in_run - 1);
+                (*slot, start, left_in_run) =
+                    (start, start.wrapping_byte_offset(stride * bytes as isize), left_in_run - 1);
             }
             let matrix = right.at(self.matrices.position(task.matrix) * self.gemm.matrix_floats());
+            let rows = &rows[..task.rows.len()];
             let sink = Sink { frame, thread, epilogue: &self.epilogue, corner: (first, 0) };
             // SAFETY: the rows are those of a checked operand, and the matrix was packed for this product.
-            unsafe { task.run(&self.gemm, &rows[..task.rows.len()], matrix, sink) };
+            unsafe {
+                task.run(&self.gemm, sink, |panel, target| self.gemm.multiply(rows, matrix, panel, None, target))
+            };
         });
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! The `f32` matrix product that `MatMul` and every dense convolution come down to.
+//! The matrix product that `MatMul` and every dense convolution come down to.
 //!
 //! The right-hand matrix is [packed](pack) into panels as wide as a [register tile](tile). The left one is read in
 //! place, one broadcast element at a time, so its rows may lie anywhere and be cut into [`Segment`]s: that is how a
@@ -6,10 +6,13 @@
 
 pub(crate) mod matmul;
 pub(crate) mod pack;
+pub(crate) mod quantized;
 pub(crate) mod tasks;
 mod tile;
 
 use std::ops::Range;
+
+use ferrule_runtime::graph::DType;
 
 use self::tile::{Tile, Tiles};
 use crate::SimdLevel;
@@ -19,7 +22,26 @@ use crate::launch::share;
 /// The most bytes of a panel that are swept over all rows before the next: a part of the second-level cache.
 const SLAB_BYTES: usize = 128 << 10;
 
-/// A stretch of adjacent elements in each row of the left-hand matrix, relative to the row's start.
+/// What the 32-bit words of both operands hold. Depths, segments and strides within a product count words.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Words {
+    Floats,
+    /// Two `i16` that are neighbours in depth. The sums are `i32`.
+    Pairs,
+}
+
+impl Words {
+    pub(crate) fn of(dtype: DType) -> Self {
+        if dtype == DType::I16 { Self::Pairs } else { Self::Floats }
+    }
+
+    /// The elements in a word.
+    pub(crate) fn elements(self) -> usize {
+        if self == Self::Pairs { 2 } else { 1 }
+    }
+}
+
+/// A stretch of adjacent words in each row of the left-hand matrix, relative to the row's start.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Segment {
     pub(crate) start: usize,
@@ -36,8 +58,13 @@ pub(crate) struct Gemm {
 }
 
 impl Gemm {
-    pub(crate) fn new(level: SimdLevel, segments: impl IntoIterator<Item = Segment>, columns: usize) -> Self {
-        let tiles = Tiles::new(level);
+    pub(crate) fn new(
+        level: SimdLevel,
+        words: Words,
+        segments: impl IntoIterator<Item = Segment>,
+        columns: usize,
+    ) -> Self {
+        let tiles = Tiles::new(level, words);
         let segments: Vec<Segment> = segments.into_iter().collect();
         let depth: usize = segments.iter().map(|segment| segment.len).sum();
         let row_bytes = columns.clamp(1, tiles.width()) * size_of::<f32>();
@@ -91,32 +118,51 @@ impl Gemm {
         next: Option<*const f32>,
         target: &Target,
     ) {
-        let (columns, lanes) = (self.columns_of(panel), self.tiles.lanes);
-        let vectors = columns.len().div_ceil(lanes);
-        let count = rows.len().div_ceil(self.tiles.height(vectors));
-        let mut weights = matrix.wrapping_add(columns.start * self.depth);
-        for (slab, (segments, depth)) in self.slabs.iter().enumerate() {
-            let (floats, is_last) = (depth * vectors * lanes, slab + 1 == self.slabs.len());
-            let ahead = next.filter(|_| is_last).unwrap_or(weights.wrapping_add(floats));
-            // Each tile fetches its share of the next slab, a cache line for each step of its depth at most.
-            let ahead_step = (vectors * lanes).div_ceil(count).min(16);
-            for index in 0..count {
-                let range = share(rows.len(), count, index);
-                let tile = Tile {
-                    rows: &raw const rows[range.start],
-                    segments: &raw const **segments,
-                    weights,
-                    ahead: ahead.wrapping_add(index * depth * ahead_step),
-                    ahead_step,
-                    target,
-                    corner: Corner { row: range.start, column: 0, last_lanes: columns.len() - (vectors - 1) * lanes },
-                    continues: slab > 0,
-                    finishes: is_last,
-                };
-                // SAFETY: the caller's.
-                unsafe { self.tiles.entry(range.len(), vectors)(&tile) };
-            }
-            weights = weights.wrapping_add(floats);
+        let width = self.padded_width(panel);
+        let mut weights = matrix.wrapping_add(self.columns_of(panel).start * self.depth);
+        for (index, (segments, depth)) in self.slabs.iter().enumerate() {
+            let (end, finishes) = (weights.wrapping_add(depth * width), index + 1 == self.slabs.len());
+            let ahead = next.filter(|_| finishes).unwrap_or(end);
+            let slab = Slab { segments, depth: *depth, weights, ahead: (ahead, width), continues: index > 0, finishes };
+            // SAFETY: the caller's.
+            unsafe { self.sweep(rows, panel, &slab, target) };
+            weights = end;
         }
     }
+
+    /// The words in a row of one packed panel.
+    fn padded_width(&self, panel: usize) -> usize {
+        self.columns_of(panel).len().next_multiple_of(self.tiles.lanes)
+    }
+
+    /// Multiplies `rows` by one slab of a panel, under the conditions of [`multiply`](Self::multiply).
+    #[inline]
+    unsafe fn sweep(&self, rows: &[*const f32], panel: usize, slab: &Slab<'_>, target: &Target) {
+        let &Slab { segments, depth, weights, ahead: (ahead, ahead_width), continues, finishes } = slab;
+        let (columns, lanes) = (self.columns_of(panel).len(), self.tiles.lanes);
+        let vectors = columns.div_ceil(lanes);
+        let count = rows.len().div_ceil(self.tiles.height(vectors));
+        // Each tile fetches its share, a cache line for each step of its depth at most.
+        let ahead_step = ahead_width.div_ceil(count).min(16);
+        for index in 0..count {
+            let range = share(rows.len(), count, index);
+            let corner = Corner { row: range.start, column: 0, last_lanes: columns - (vectors - 1) * lanes };
+            let (rows, ahead) = (rows[range.clone()].as_ptr(), ahead.wrapping_add(index * depth * ahead_step));
+            let tile = Tile { rows, segments, weights, ahead, ahead_step, target, corner, continues, finishes };
+            // SAFETY: the caller's.
+            unsafe { self.tiles.entry(range.len(), vectors)(&tile) };
+        }
+    }
+}
+
+/// A part of a panel's depth.
+struct Slab<'a> {
+    segments: &'a [Segment],
+    depth: usize,
+    weights: *const f32,
+    /// What to fetch meanwhile, and how many of its words for each step of the depth.
+    ahead: (*const f32, usize),
+    /// Whether it has slabs before it, and whether it has none after it.
+    continues: bool,
+    finishes: bool,
 }

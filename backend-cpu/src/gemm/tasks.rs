@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Gemm, SLAB_BYTES};
-use crate::epilogue::{Epilogue, Region};
+use crate::epilogue::{Epilogue, Region, Target};
 use crate::launch::{Frame, share};
 
 /// The most rows in a task. Each byte of a panel is then used often enough to hide fetching it from memory.
@@ -64,11 +64,11 @@ impl Tasks {
 }
 
 impl Task {
-    /// Runs the task.
+    /// Runs the task, where `multiply` fills the target with its rows times a panel.
     ///
     /// # Safety
-    /// As for [`Gemm::multiply`], with one of `rows` for each of the task's; no other task has the same results.
-    pub(crate) unsafe fn run(&self, gemm: &Gemm, rows: &[*const f32], matrix: *const f32, sink: Sink<'_>) {
+    /// No other task has the same results.
+    pub(crate) unsafe fn run(&self, gemm: &Gemm, sink: Sink<'_>, multiply: impl Fn(usize, &Target)) {
         let Sink { frame, thread, epilogue, corner: (row, column) } = sink;
         for panel in self.panels.clone() {
             let columns = gemm.columns_of(panel);
@@ -77,11 +77,9 @@ impl Task {
                 columns: column + columns.start..column + columns.end,
             };
             let target = epilogue.open(frame, thread, 0, &region);
+            multiply(panel, &target);
             // SAFETY: the caller's.
-            unsafe {
-                gemm.multiply(rows, matrix, panel, None, &target);
-                epilogue.close(frame, thread, &target, &region);
-            }
+            unsafe { epilogue.close(frame, thread, &target, &region) };
         }
     }
 }

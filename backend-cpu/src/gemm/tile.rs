@@ -3,8 +3,10 @@
 //! Each step loads one row of the panel, broadcasts one element of each left-hand row, and multiplies every pair.
 //! With 32 registers a tile is 6 rows by 4 vectors, or 8 rows where the panel is narrower; with 16 it is 6 by 2.
 //! That fills three quarters of the registers, and needs fewer than one load for two multiply-adds.
+//!
+//! An integer product has the same loop: a word holds two `i16` that are neighbours in depth, and a lane an `i32` sum.
 
-use super::Segment;
+use super::{Segment, Words};
 use crate::SimdLevel;
 use crate::epilogue::{Corner, Target};
 use crate::simd::{Entry, Routine, Simd, prefetch, with_simd};
@@ -36,14 +38,14 @@ pub(super) struct Tiles {
 }
 
 impl Tiles {
-    pub(super) fn new(level: SimdLevel) -> Self {
-        with_simd!(level, S => Self::of::<S>())
+    pub(super) fn new(level: SimdLevel, words: Words) -> Self {
+        with_simd!(level, S => if words == Words::Pairs { Self::of::<S, true>() } else { Self::of::<S, false>() })
     }
 
-    fn of<S: Simd>() -> Self {
+    fn of<S: Simd, const PAIRS: bool>() -> Self {
         macro_rules! table {
             ($($vectors:literal: $($rows:literal)*;)*) => {
-                const { &[$(&[$(S::enter::<Shape<$rows, $vectors>> as Entry<Tile>),*] as &[_]),*] }
+                const { &[$(&[$(S::enter::<Shape<$rows, $vectors, PAIRS>> as Entry<Tile>),*] as &[_]),*] }
             };
         }
         let entries: &[&[Entry<Tile>]] = if const { S::REGISTERS >= 32 } {
@@ -69,9 +71,9 @@ impl Tiles {
     }
 }
 
-struct Shape<const ROWS: usize, const VECTORS: usize>;
+struct Shape<const ROWS: usize, const VECTORS: usize, const PAIRS: bool>;
 
-impl<const ROWS: usize, const VECTORS: usize> Routine for Shape<ROWS, VECTORS> {
+impl<const ROWS: usize, const VECTORS: usize, const PAIRS: bool> Routine for Shape<ROWS, VECTORS, PAIRS> {
     type Args = Tile;
 
     #[inline(always)]
@@ -93,7 +95,8 @@ impl<const ROWS: usize, const VECTORS: usize> Routine for Shape<ROWS, VECTORS> {
                     for (sums, row) in sums.iter_mut().zip(rows) {
                         let left = S::splat(row.add(step).read_unaligned());
                         for (sum, right) in sums.iter_mut().zip(right) {
-                            *sum = left.mul_add(right, *sum);
+                            *sum =
+                                if PAIRS { left.dot_pairs(right).add_words(*sum) } else { left.mul_add(right, *sum) };
                         }
                     }
                 }
@@ -104,10 +107,14 @@ impl<const ROWS: usize, const VECTORS: usize> Routine for Shape<ROWS, VECTORS> {
                     &mut sums,
                     target.plane,
                     #[inline(always)]
-                    |new, old| new + old,
+                    |new, old| if PAIRS { new.add_words(old) } else { new + old },
                 );
             }
-            if tile.finishes { target.store(sums, tile.corner) } else { tile.corner.store(&sums, target.plane) }
+            if tile.finishes && !PAIRS {
+                target.store(sums, tile.corner)
+            } else {
+                tile.corner.store(&sums, target.plane)
+            }
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The loop for each instruction and type.
 //!
-//! Common `f32` work uses the processor's best vectors. The rest are plain loops that the compiler may vectorise,
+//! Common `f32` work is vectorised by hand. The rest are plain loops that the compiler may vectorise,
 //! and the rarest go through the interpreter's own scalar functions.
 
 use ferrule_runtime::graph::{BinaryOp, DType, Instr, Program, Scalar, UnaryOp};
@@ -48,7 +48,9 @@ impl Block {
     unsafe fn set<T>(&self, lane: impl Fn(usize) -> T) {
         // SAFETY: the contract of `Step::run`.
         let result = unsafe { std::slice::from_raw_parts_mut(self.registers[0].at::<T>(0), self.len) };
-        result.iter_mut().enumerate().for_each(|(i, slot)| *slot = lane(i));
+        for (i, slot) in result.iter_mut().enumerate() {
+            *slot = lane(i);
+        }
     }
 
     #[inline(always)]
@@ -82,19 +84,29 @@ macro_rules! vectors {
     }};
 }
 
-/// A step that is a plain loop over lanes.
+/// A step that is a plain loop over lanes, which the compiler may vectorise for the level.
 macro_rules! scalars {
-    (|$($name:ident: $lane:ty),*| $body:expr) => {
-        // SAFETY: the contract of `Step::run`.
-        Step::Loop(|block| unsafe {
-            let mut next = 0..;
-            $(let $name = block.operand::<$lane>(next.next().unwrap_or(0));)*
-            block.set(|i| {
-                $(let $name = $name[i];)*
-                $body
-            })
-        })
-    };
+    ($level:expr, |$($name:ident: $lane:ty),*| $body:expr) => {{
+        struct Loop;
+
+        impl Routine for Loop {
+            type Args = Block;
+
+            #[inline(always)]
+            unsafe fn run<S: Simd>(block: &Block) {
+                // SAFETY: the contract of `Step::run`.
+                unsafe {
+                    let mut next = 0..;
+                    $(let $name = block.operand::<$lane>(next.next().unwrap_or(0));)*
+                    block.set(#[inline(always)] |i| {
+                        $(let $name = $name[i];)*
+                        $body
+                    })
+                }
+            }
+        }
+        Step::Loop($level.entry::<Loop>())
+    }};
 }
 
 /// Matches a type's lanes to their Rust type.
@@ -107,23 +119,36 @@ macro_rules! with_lane {
 /// The step for an instruction that reads registers and gives `dtype`.
 pub(super) fn select(program: &Program, instr: &Instr, dtype: DType, level: SimdLevel) -> Option<Step> {
     match *instr {
-        Instr::Cast(a) => cast(program.dtype(a), dtype),
+        Instr::Cast(a) => cast(program.dtype(a), dtype, level),
         Instr::Unary(op, a) => unary(op, program.dtype(a), level),
         Instr::Binary(op, a, _) => binary(op, program.dtype(a), level),
-        Instr::Select(..) => with_lane!(dtype, T => scalars!(|test: u32, a: T, b: T| if test != 0 { a } else { b })),
+        Instr::Select(..) => {
+            with_lane!(dtype, T => scalars!(level, |test: u32, a: T, b: T| if test != 0 { a } else { b }))
+        }
         _ => None,
     }
 }
 
 #[allow(clippy::unnecessary_cast, reason = "one expression serves every pair of types")]
-fn cast(from: DType, to: DType) -> Option<Step> {
+fn cast(from: DType, to: DType, level: SimdLevel) -> Option<Step> {
     with_lane!(from, A => match to {
-        DType::Bool => Some(scalars!(|a: A| u32::from(a != A::ZERO))),
-        DType::F16 if lane(from) == DType::F32 => Some(scalars!(|a: f32| f16::from_f32(a).to_f32())),
-        DType::F16 => Some(scalars!(|a: A| f16::from_f64(a as f64).to_f32())),
-        DType::BF16 => Some(scalars!(|a: A| bf16::from_f32(a as f32).to_f32())),
-        _ => with_lane!(to, B => scalars!(|a: A| a as B)),
+        _ if lane(from) == DType::F32 && to.is_integer() && to.bits() <= 16 => {
+            with_lane!(to, B => scalars!(level, |a: f32| truncate(a, B::LOWEST as f32, B::HIGHEST as f32) as B))
+        }
+        DType::Bool => Some(scalars!(level, |a: A| u32::from(a != A::ZERO))),
+        DType::F16 if lane(from) == DType::F32 => Some(scalars!(level, |a: f32| f16::from_f32(a).to_f32())),
+        DType::F16 => Some(scalars!(level, |a: A| f16::from_f64(a as f64).to_f32())),
+        DType::BF16 => Some(scalars!(level, |a: A| bf16::from_f32(a as f32).to_f32())),
+        _ => with_lane!(to, B => scalars!(level, |a: A| a as B)),
     })?
+}
+
+/// Rust's saturating cast, for bounds that an `f32` holds, in a way that vectorises.
+#[inline(always)]
+fn truncate(x: f32, low: f32, high: f32) -> i32 {
+    let limited = if x.is_nan() { 0.0 } else { x.clamp(low, high) };
+    // SAFETY: it is a number in the range of `i32`.
+    unsafe { limited.to_int_unchecked() }
 }
 
 fn unary(op: UnaryOp, dtype: DType, level: SimdLevel) -> Option<Step> {
@@ -132,16 +157,16 @@ fn unary(op: UnaryOp, dtype: DType, level: SimdLevel) -> Option<Step> {
         (UnaryOp::Tanh, DType::F32) => vectors!(level, |a| math::tanh(a)),
         (UnaryOp::Erf, DType::F32) => vectors!(level, |a| math::erf(a)),
         (UnaryOp::Sigmoid, DType::F32) => vectors!(level, |a| math::sigmoid(a)),
-        (UnaryOp::Neg, DType::F32) => scalars!(|a: f32| -a),
-        (UnaryOp::Abs, DType::F32) => scalars!(|a: f32| a.abs()),
-        (UnaryOp::Sqrt, DType::F32) => scalars!(|a: f32| a.sqrt()),
-        (UnaryOp::Log, DType::F32) => scalars!(|a: f32| a.ln()),
-        (UnaryOp::Sin, DType::F32) => scalars!(|a: f32| a.sin()),
-        (UnaryOp::Cos, DType::F32) => scalars!(|a: f32| a.cos()),
-        (UnaryOp::Round, DType::F32) => scalars!(|a: f32| round(a)),
-        (UnaryOp::Floor, DType::F32) => scalars!(|a: f32| if round(a) > a { round(a) - 1.0 } else { round(a) }),
-        (UnaryOp::Not, _) if dtype == DType::Bool => scalars!(|a: u32| a ^ 1),
-        (UnaryOp::IsNan, _) => with_lane!(dtype, T => scalars!(|a: T| u32::from(Number::is_nan(a))))?,
+        (UnaryOp::Neg, DType::F32) => scalars!(level, |a: f32| -a),
+        (UnaryOp::Abs, DType::F32) => scalars!(level, |a: f32| a.abs()),
+        (UnaryOp::Sqrt, DType::F32) => scalars!(level, |a: f32| a.sqrt()),
+        (UnaryOp::Log, DType::F32) => scalars!(level, |a: f32| a.ln()),
+        (UnaryOp::Sin, DType::F32) => scalars!(level, |a: f32| a.sin()),
+        (UnaryOp::Cos, DType::F32) => scalars!(level, |a: f32| a.cos()),
+        (UnaryOp::Round, DType::F32) => scalars!(level, |a: f32| round(a)),
+        (UnaryOp::Floor, DType::F32) => scalars!(level, |a: f32| if round(a) > a { round(a) - 1.0 } else { round(a) }),
+        (UnaryOp::Not, _) if dtype == DType::Bool => scalars!(level, |a: u32| a ^ 1),
+        (UnaryOp::IsNan, _) => with_lane!(dtype, T => scalars!(level, |a: T| u32::from(Number::is_nan(a))))?,
         _ => with_lane!(dtype, T => Step::Unary(op, interpret_unary::<T>))?,
     })
 }
@@ -161,17 +186,17 @@ fn binary(op: BinaryOp, dtype: DType, level: SimdLevel) -> Option<Step> {
         (BinaryOp::Div, DType::F32) => vectors!(level, |a, b| a / b),
         (BinaryOp::Min, DType::F32) => vectors!(level, |a, b| a.min(b)),
         (BinaryOp::Max, DType::F32) => vectors!(level, |a, b| a.max(b)),
-        (BinaryOp::And, DType::U32) => scalars!(|a: u32, b: u32| a & b),
-        (BinaryOp::Or, DType::U32) => scalars!(|a: u32, b: u32| a | b),
+        (BinaryOp::And, DType::U32) => scalars!(level, |a: u32, b: u32| a & b),
+        (BinaryOp::Or, DType::U32) => scalars!(level, |a: u32, b: u32| a | b),
         _ => with_lane!(dtype, T => match op {
-            BinaryOp::Add => scalars!(|a: T, b: T| a.plus(b)),
-            BinaryOp::Sub => scalars!(|a: T, b: T| a.minus(b)),
-            BinaryOp::Mul => scalars!(|a: T, b: T| a.times(b)),
-            BinaryOp::Min => scalars!(|a: T, b: T| a.fold(BinaryOp::Min, b)),
-            BinaryOp::Max => scalars!(|a: T, b: T| a.fold(BinaryOp::Max, b)),
-            BinaryOp::Equal => scalars!(|a: T, b: T| u32::from(a == b)),
-            BinaryOp::Less => scalars!(|a: T, b: T| u32::from(a < b)),
-            BinaryOp::LessOrEqual => scalars!(|a: T, b: T| u32::from(a <= b)),
+            BinaryOp::Add => scalars!(level, |a: T, b: T| a.plus(b)),
+            BinaryOp::Sub => scalars!(level, |a: T, b: T| a.minus(b)),
+            BinaryOp::Mul => scalars!(level, |a: T, b: T| a.times(b)),
+            BinaryOp::Min => scalars!(level, |a: T, b: T| a.fold(BinaryOp::Min, b)),
+            BinaryOp::Max => scalars!(level, |a: T, b: T| a.fold(BinaryOp::Max, b)),
+            BinaryOp::Equal => scalars!(level, |a: T, b: T| u32::from(a == b)),
+            BinaryOp::Less => scalars!(level, |a: T, b: T| u32::from(a < b)),
+            BinaryOp::LessOrEqual => scalars!(level, |a: T, b: T| u32::from(a <= b)),
             _ => Step::Binary(op, interpret_binary::<T>),
         })?,
     })

@@ -129,6 +129,13 @@ pub(crate) trait Simd:
     /// The sum of the lanes.
     fn sum(self) -> f32;
 
+    /// Reads the lanes' bits as pairs of `i16`, and gives those of the `i32` sums of their products.
+    fn dot_pairs(self, other: Self) -> Self;
+    /// Adds the lanes' bits as `i32`.
+    fn add_words(self, other: Self) -> Self;
+    /// The number in the `bits` bits of each lane from bit `first` on.
+    fn bit_field(self, first: u32, bits: u32) -> Self;
+
     /// A vector with `value` in every lane.
     #[inline(always)]
     fn of(self, value: f32) -> Self {

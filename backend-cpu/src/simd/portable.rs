@@ -111,4 +111,22 @@ impl Simd for Portable {
     fn sum(self) -> f32 {
         (self.0[0] + self.0[2]) + (self.0[1] + self.0[3])
     }
+
+    #[inline(always)]
+    fn dot_pairs(self, other: Self) -> Self {
+        let product = |a: f32, b: f32, half: u32| {
+            i32::from((a.to_bits() >> half) as i16) * i32::from((b.to_bits() >> half) as i16)
+        };
+        self.zip(other, |a, b| f32::from_bits(product(a, b, 0).wrapping_add(product(a, b, 16)) as u32))
+    }
+
+    #[inline(always)]
+    fn add_words(self, other: Self) -> Self {
+        self.zip(other, |a, b| f32::from_bits(a.to_bits().wrapping_add(b.to_bits())))
+    }
+
+    #[inline(always)]
+    fn bit_field(self, first: u32, bits: u32) -> Self {
+        Self(self.0.map(|lane| (lane.to_bits() >> first & ((1 << bits) - 1)) as i32 as f32))
+    }
 }

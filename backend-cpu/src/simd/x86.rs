@@ -76,6 +76,14 @@ impl Simd for Avx2 {
             let half = _mm256_srai_epi32::<1>(n);
             self * Self::power_of_two(half) * Self::power_of_two(_mm256_sub_epi32(n, half))
         };
+        fn dot_pairs(self, other: Self) -> Self =
+            Self(_mm256_castsi256_ps(_mm256_madd_epi16(_mm256_castps_si256(self.0), _mm256_castps_si256(other.0))));
+        fn add_words(self, other: Self) -> Self =
+            Self(_mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(self.0), _mm256_castps_si256(other.0))));
+        fn bit_field(self, first: u32, bits: u32) -> Self = {
+            let shifted = _mm256_srlv_epi32(_mm256_castps_si256(self.0), _mm256_set1_epi32(first as i32));
+            Self(_mm256_cvtepi32_ps(_mm256_and_si256(shifted, _mm256_set1_epi32((1 << bits) - 1))))
+        };
         fn sum(self) -> f32 = {
             let four = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
@@ -117,6 +125,14 @@ impl Simd for Avx512 {
             Self(_mm512_mask_mov_ps(other.0, _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(self.0, self.0), self.0));
         fn round(self) -> Self = Self(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0));
         fn scale(self, n: Self) -> Self = Self(_mm512_scalef_ps(self.0, n.0));
+        fn dot_pairs(self, other: Self) -> Self =
+            Self(_mm512_castsi512_ps(_mm512_madd_epi16(_mm512_castps_si512(self.0), _mm512_castps_si512(other.0))));
+        fn add_words(self, other: Self) -> Self =
+            Self(_mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(self.0), _mm512_castps_si512(other.0))));
+        fn bit_field(self, first: u32, bits: u32) -> Self = {
+            let shifted = _mm512_srlv_epi32(_mm512_castps_si512(self.0), _mm512_set1_epi32(first as i32));
+            Self(_mm512_cvtepi32_ps(_mm512_and_si512(shifted, _mm512_set1_epi32((1 << bits) - 1))))
+        };
         fn sum(self) -> f32 = _mm512_reduce_add_ps(self.0);
     }
 }

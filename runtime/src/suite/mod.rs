@@ -15,9 +15,11 @@ mod case;
 mod layers;
 mod movement;
 mod pointwise;
+mod quantized;
 mod random;
 mod reductions;
 mod sessions;
+mod structure;
 
 use std::sync::Arc;
 
@@ -32,7 +34,7 @@ macro_rules! backend_suite {
     ($suite:expr) => {
         $crate::backend_suite!(
             $suite; unary, binary, casts, broadcasting, views, indexing, reductions, rows, matmuls, convolutions,
-            pools, random_graphs, sessions
+            pools, quantized, random_graphs, structure, sessions
         );
     };
     ($suite:expr; $($family:ident),*) => {$(
@@ -63,7 +65,7 @@ impl Suite {
     }
 
     /// Runs one family of cases: `unary`, `binary`, `casts`, `broadcasting`, `views`, `indexing`, `reductions`,
-    /// `rows`, `matmuls`, `convolutions`, `pools`, `random_graphs` or `sessions`. The error has a line for each
+    /// `rows`, `matmuls`, `convolutions`, `pools`, `quantized`, `random_graphs`, `structure` or `sessions`. The error has a line for each
     /// case that failed.
     pub fn run(&self, family: &str) -> Result<(), String> {
         let cases: fn(&mut Run<'_>) = match family {
@@ -78,7 +80,9 @@ impl Suite {
             "matmuls" => layers::matmuls,
             "convolutions" => layers::convolutions,
             "pools" => layers::pools,
+            "quantized" => quantized::quantized,
             "random_graphs" => random::random_graphs,
+            "structure" => structure::structure,
             "sessions" => sessions::sessions,
             _ => return Err(format!("the suite has no family {family:?}")),
         };

@@ -4,7 +4,7 @@ use ferrule_runtime::tensor_core::Layout;
 
 use super::{POINTS, transforms};
 use crate::SimdLevel;
-use crate::gemm::{Gemm, Segment};
+use crate::gemm::{Gemm, Segment, Words};
 use crate::launch::Engine;
 use crate::memory::Address;
 use crate::simd::{MOST_LANES, Routine, Simd};
@@ -26,10 +26,10 @@ impl Filters {
     }
 
     /// # Safety
-    /// `from` is the start of the weights' buffer, and `to` has room for [`floats`](Self::floats).
+    /// `from` is the first weight, and `to` has room for [`floats`](Self::floats).
     pub(crate) unsafe fn pack(&self, engine: &Engine, from: Address, to: Address) {
         let (filters, channels, strides) = (self.weights.shape()[0], self.weights.shape()[1], self.weights.strides());
-        let gemm = Gemm::new(engine.level, [Segment { start: 0, len: channels }], filters);
+        let gemm = Gemm::new(engine.level, Words::Floats, [Segment { start: 0, len: channels }], filters);
         let transform = engine.level.entry::<Vector>();
         engine.split(gemm.panels() * channels, POINTS * gemm.width(), |rows, _| {
             for (panel, channel) in rows.map(|row| (gemm.columns_of(row / channels), row % channels)) {
@@ -41,8 +41,7 @@ impl Filters {
                         for (tap, lanes) in (0..).zip(&mut taps) {
                             let offset = start + tap / 3 * strides[2] + tap % 3 * strides[3];
                             // SAFETY: it is an element of the caller's weights.
-                            lanes[lane] =
-                                unsafe { from.at::<f32>(self.weights.offset()).offset(offset).read_unaligned() };
+                            lanes[lane] = unsafe { from.at::<f32>(0).offset(offset).read_unaligned() };
                         }
                     }
                     // SAFETY: it writes one vector of this task's row in each of the caller's matrices.

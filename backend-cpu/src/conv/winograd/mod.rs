@@ -11,6 +11,7 @@ mod transforms;
 use std::ops::Range;
 
 use ferrule_runtime::Result;
+use ferrule_runtime::graph::DType;
 use ferrule_runtime::schedule::Kernel;
 use ferrule_runtime::tensor_core::Layout;
 
@@ -18,7 +19,7 @@ pub(crate) use self::filters::Filters;
 use self::transforms::{InputTile, OutputTile};
 use super::{CHANNELS_LAST, Geometry, windows};
 use crate::epilogue::{Epilogue, Region, Target};
-use crate::gemm::{Gemm, Segment};
+use crate::gemm::{Gemm, Segment, Words};
 use crate::launch::{Binder, Frame, Launch, View, Workspace, share};
 use crate::memory::{Address, Plane};
 use crate::simd::{Entry, MOST_LANES};
@@ -38,7 +39,7 @@ pub(super) fn pays(kernel: &Kernel, weights: &Layout) -> bool {
     let tiles =
         kernel.shape[2..].iter().map(|size| size.typical().max(0) as usize / SIDE).fold(1, usize::saturating_mul);
     let (filters, channels) = (weights.shape()[0], weights.shape()[1]);
-    is_plain && channels >= 16 && filters >= 8 && tiles >= 9
+    is_plain && kernel.inputs[0].dtype == DType::F32 && channels >= 16 && filters >= 8 && tiles >= 9
 }
 
 struct Winograd {
@@ -87,7 +88,7 @@ pub(super) fn bind(
 ) -> Result<Box<dyn Launch>> {
     let geometry = Geometry::bind(binder, &picture)?;
     let (level, threads) = (binder.engine.level, binder.engine.pool.threads());
-    let gemm = Gemm::new(level, [Segment { start: 0, len: geometry.channels }], geometry.filters);
+    let gemm = Gemm::new(level, Words::Floats, [Segment { start: 0, len: geometry.channels }], geometry.filters);
     let tiles = (geometry.down.output.div_ceil(SIDE), geometry.across.output.div_ceil(SIDE));
     let count = geometry.batch * tiles.0 * tiles.1;
     // With few tiles, threads share out the filters instead, and each transforms the inputs for itself.

@@ -1,0 +1,71 @@
+//! Integer products, packed weights and the storage types.
+
+use ferrule_graph::{DType, Result, Size, Tensor, Var, Window};
+
+use super::Run;
+use super::case::Case;
+
+/// Differences of bytes, as an input or as a constant.
+fn differences<'g>(case: &'g Case, shape: &[usize], is_constant: bool) -> Result<Var<'g>> {
+    let tensor = Tensor::from_fn(DType::I16, shape, |_| case.random.below(511) as i64 - 255)?;
+    if is_constant { Ok(case.g.constant(tensor)) } else { case.feed(tensor) }
+}
+
+pub(super) fn quantized(run: &mut Run<'_>) {
+    integer_products(run);
+    packed_products(run);
+    storage_types(run);
+}
+
+fn integer_products(run: &mut Run<'_>) {
+    for [m, k, n] in [[1, 2, 1], [7, 33, 70], [50, 1200, 17]] {
+        run.case(format!("an integer product of {m}×{k}×{n}"), |case| {
+            let a = differences(case, &[2, m, k], false)?;
+            case.output(a.matmul_integer(differences(case, &[2, n, k], false)?.transpose(1, 2)?))?;
+            case.output(a.matmul_integer(differences(case, &[k, n], true)?)?.cast(DType::F32)? * case.weights(&[n]))
+        });
+    }
+    for (channels, filters, groups, size) in
+        [(3, 20, 1, 7), (32, 65, 1, 3), (18, 8, 1, 1), (64, 6, 2, 3), (62, 4, 2, 3), (9, 9, 9, 3)]
+    {
+        run.case(format!("an integer convolution of {channels} to {filters} in {groups} groups by {size}"), |case| {
+            let windows = [Window::new(size).padded(1, 2), Window::new(size).strided(2).padded(size / 2, 0)];
+            let weights = differences(case, &[filters, channels / groups, size, size], true)?;
+            let sums = differences(case, &[2, channels, 14, 25], false)?.conv_integer(weights, &windows, groups)?;
+            case.output((sums.cast(DType::F32)? / 4096.0)?.round()?.clamp(0, 255)?.cast(DType::U8))?;
+            case.output(Ok(sums))
+        });
+    }
+}
+
+fn packed_products(run: &mut Run<'_>) {
+    let problems =
+        [(1, 576, 70, 4, 32), (37, 300, 17, 4, 128), (3, 64, 130, 8, 16), (9, 50, 5, 2, 16), (2, 12, 3, 4, 2)];
+    for (rows, depth, columns, bits, block) in problems {
+        run.case(format!("{rows}×{depth} by {columns} columns of {bits} bits in blocks of {block}"), |case| {
+            let (x, blocks) = (case.floats(&[1, rows, depth])?, usize::div_ceil(depth, block));
+            let codes = case.random.tensor(DType::U8, &[columns, blocks, block * bits / 8])?;
+            let (scales, zeros) = (case.weights(&[columns, blocks])?, (case.weights(&[columns, blocks])? * 3.0)?);
+            case.output(
+                x.matmul_packed(case.g.constant(codes.clone()), bits, scales, None)? + case.weights(&[columns]),
+            )?;
+            case.output(x.matmul_packed(case.feed(codes)?, bits, scales, Some(zeros)))
+        });
+    }
+}
+
+fn storage_types(run: &mut Run<'_>) {
+    for &dtype in DType::STORAGE {
+        run.case(format!("casts and moves of {dtype}"), |case| {
+            case.judge_each_element(0.0);
+            let stored = case.feed(Tensor::from_codes(dtype, &Tensor::vector((1..=u8::MAX).collect()))?)?;
+            case.output(stored.cast(DType::F32))?;
+            case.output(case.g.concat(&[stored.flip(0)?, stored], 0)?.pad(&[(Size::ONE, Size::ZERO)], 1))?;
+
+            let edges = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, -0.0, 464.0, 465.0, -61_440.0, 0.25, 0.75, 2.5];
+            let spread = (0..300).map(|i| (-1.11f32).powi(i - 150));
+            case.output(case.feed(Tensor::vector(spread.chain(edges).collect()))?.cast(dtype))?;
+            case.output(case.input(DType::I8, &[40])?.cast(dtype))
+        });
+    }
+}
