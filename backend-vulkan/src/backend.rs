@@ -58,7 +58,7 @@ impl Vulkan {
         program.instrs().all(|(instr, dtype)| match *instr {
             _ if !self.has_type(dtype) => false,
             Instr::Unary(op, a) => has_unary(op, program.dtype(a)),
-            Instr::Binary(op, a, _) => has_binary(op, program.dtype(a)),
+            Instr::Binary(op, ..) => has_binary(op),
             Instr::Operand(_) | Instr::Const(_) | Instr::Index(_) | Instr::Size(_) => true,
             _ => matches!(instr, Instr::Cast(_) | Instr::Select(..)),
         })
@@ -83,10 +83,11 @@ impl Backend for Vulkan {
             && match node.op() {
                 Op::Map(program) => self.runs_program(program),
                 Op::View(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Gather { .. } | Op::Scatter { .. } => true,
-                Op::Input | Op::Constant(_) | Op::Scan(_) | Op::Sort { .. } => true,
+                Op::Scan(_) | Op::Sort { .. } => true,
                 // The runtime widens these, which gives them the tiled kernel and partial sums in f32.
                 Op::MatMul | Op::Reduce { .. } if node.dtype().is_half() => false,
-                Op::MatMul | Op::Reduce { op: Sum | Mean | Product | Min | Max | ArgMin | ArgMax, .. } => true,
+                Op::MatMul => node.input(0).dtype() == node.dtype(),
+                Op::Reduce { op: Sum | Mean | Product | Min | Max | ArgMin | ArgMax, .. } => true,
                 Op::Conv { windows, .. } | Op::Pool { op: PoolOp::Max | PoolOp::Sum, windows } => {
                     is_f32 && windows.len() == 2
                 }

@@ -17,8 +17,8 @@ pub(crate) struct Features {
     pub(crate) int64: bool,
     pub(crate) float64: bool,
     pub(crate) matrix_units: bool,
-    /// Whether a kernel may forbid optimisations that assume there is no NaN or infinity.
-    pub(crate) preserves_nan: bool,
+    /// Whether a kernel may forbid optimisations that assume there is no NaN or infinity, in `f32` and in `f64`.
+    pub(crate) preserves_nan: [bool; 2],
 }
 
 /// The sizes that tiles and dispatches are chosen from.
@@ -107,7 +107,7 @@ impl Adapter {
             int64: v10.shader_int64 != 0,
             float64: v10.shader_float64 != 0,
             matrix_units,
-            preserves_nan: false,
+            preserves_nan: [false; 2],
         };
         let required = [
             (v12.buffer_device_address, "buffer device addresses"),
@@ -132,7 +132,10 @@ impl Adapter {
         unsafe { self.instance.raw.get_physical_device_properties2(self.raw, &mut all) };
         let (name, version) = (v12.driver_name_as_c_str(), v12.driver_info_as_c_str());
         self.driver = format!("{} {}", text(name.ok()), text(version.ok()));
-        self.features.preserves_nan = v12.shader_signed_zero_inf_nan_preserve_float32 != 0;
+        self.features.preserves_nan = [
+            v12.shader_signed_zero_inf_nan_preserve_float32 != 0,
+            v12.shader_signed_zero_inf_nan_preserve_float64 != 0,
+        ];
         self.limits.allocation_bytes = v11.max_memory_allocation_size;
         if let cores @ 1.. = nvidia.shader_sm_count.max(amd.active_compute_unit_count) {
             self.limits.cores = cores as usize;

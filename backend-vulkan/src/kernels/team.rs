@@ -8,6 +8,9 @@ use ferrule_runtime::graph::{BinaryOp, DType};
 use crate::scalar::fold;
 use crate::shader::{THREADS, workgroup};
 
+/// So few rows leave a GPU idle anyway. Each gets a whole workgroup, and rows that grow then need no new pipeline.
+const FEW_ROWS: usize = 128;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Team {
     /// A power of two.
@@ -17,9 +20,10 @@ pub(crate) struct Team {
 }
 
 impl Team {
-    /// The team for a contiguous row of `len` items: one of a few sizes, so that few pipelines are needed.
-    pub(crate) fn along(len: usize) -> Self {
+    /// The team for contiguous rows of `len` items: one of a few sizes, so that few pipelines are needed.
+    pub(crate) fn along(rows: usize, len: usize) -> Self {
         let size = match len {
+            _ if rows <= FEW_ROWS => THREADS,
             0..=4 => 1,
             5..=16 => 8,
             17..=64 => 32,

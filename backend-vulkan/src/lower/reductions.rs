@@ -4,7 +4,7 @@ use cubecl::prelude::ComptimeOption;
 use ferrule_runtime::graph::{BinaryOp, DType, ReduceOp, Scalar};
 
 use super::{Lowering, common_width};
-use crate::access::{Constant, Divisor, Fusion};
+use crate::access::{Constant, Divisor, Fusion, View};
 use crate::error::Result;
 use crate::kernels::reduce::{ArgFirst, Reduce, Scan};
 use crate::kernels::rows::{Normalise, RowOp};
@@ -69,12 +69,11 @@ impl Lowering<'_> {
     pub(crate) fn reduce(&mut self, op: ReduceOp, axes: &[usize], input: Fusion, output: &Fusion) -> Result<()> {
         let (rows, len) = (output.elements(), axes.iter().map(|&axis| input.shape()[axis]).product());
         let kept: Vec<usize> = (0..input.shape().len()).filter(|axis| !axes.contains(axis)).collect();
-        let dense_across = |view: &crate::access::View| {
-            kept.iter().any(|&axis| view.shape()[axis] >= 16 && view.layout.strides()[axis] == 1)
-        };
+        let dense_across =
+            |view: &View| kept.iter().any(|&axis| view.shape()[axis] >= 16 && view.layout.strides()[axis] == 1);
         let team = match input.views().next().is_some_and(dense_across) {
             true => Team { size: if len < 8 { 1 } else { 4 }, interleaved: true },
-            false => Team::along(len / 4),
+            false => Team::along(rows, len / 4),
         };
         let input = input.permute(&[&kept, axes].concat());
         let count = (op == ReduceOp::Mean).then_some(len);
@@ -85,7 +84,7 @@ impl Lowering<'_> {
             ReduceOp::Max => BinaryOp::Max,
             _ => {
                 let order = Order { dtype: input.dtype(), descending: op == ReduceOp::ArgMax, nan_first: true };
-                let team = if len > LONGEST_RUN { Team::along(len) } else { team };
+                let team = if len > LONGEST_RUN { Team::along(rows, len) } else { team };
                 let kernel = ArgFirst { input: input.build(1), rows, len, output: output.build(1), order, team };
                 self.launches.push(Launch::over(kernel, rows * team.size));
                 return Ok(());
@@ -105,12 +104,12 @@ impl Lowering<'_> {
         }
         let parts = self.workspace.take(input.dtype(), &[fold.rows, splits])?;
         self.launches.push(Fold { count: None, ..fold }.launch(input, splits, &Fusion::store(&parts)));
-        self.fold(Fold { len: splits, team: Team::along(splits / 4), ..fold }, &Fusion::load(&parts), output)
+        self.fold(Fold { len: splits, team: Team::along(fold.rows, splits / 4), ..fold }, &Fusion::load(&parts), output)
     }
 
     pub(crate) fn scan(&mut self, op: BinaryOp, input: &Fusion, output: &Fusion) {
         let ((rows, len), dtype) = (rows_of(input), input.dtype());
-        let (input, output, team) = (input.build(1), output.build(1), Team::along(len));
+        let (input, output, team) = (input.build(1), output.build(1), Team::along(rows, len));
         let kernel = Scan { input, rows, len, identity: identity(op, dtype), output, op, dtype, team };
         self.launches.push(Launch::over(kernel, rows * team.size));
     }
@@ -118,7 +117,7 @@ impl Lowering<'_> {
     pub(crate) fn normalise(&mut self, op: RowOp, epsilon: f32, input: &Fusion, output: &Fusion) {
         let (rows, len) = rows_of(input);
         let width = common_width(len, &[input, output]);
-        let (input, output, team) = (input.build(width), output.build(width), Team::along(len / width));
+        let (input, output, team) = (input.build(width), output.build(width), Team::along(rows, len / width));
         self.launches.push(Launch::over(Normalise { input, rows, len, epsilon, output, op, team }, rows * team.size));
     }
 }

@@ -133,31 +133,10 @@ pub(super) fn erf(x: f32) -> f32 {
     select(x.abs() >= 1.0f32, with_sign(far, x), x * polynomial(x * x, ERF_NEAR))
 }
 
-/// C's `pow`.
+/// The power of a positive, finite `base`, as `2^(y·exponent) · e^(y·rest)`. The first product is formed in two exact
+/// parts, as its error would be magnified.
 #[cube]
-pub(super) fn pow(x: f32, y: f32) -> f32 {
-    let whole = y.floor() == y;
-    let odd = whole && ((y * 0.5f32).floor() * 2.0f32 != y);
-    let base = x.abs();
-    let mut size = 1.0f32;
-    if whole && (y > 0.0f32) && (y <= 8.0f32) {
-        // Exact where the result is, as for the squares of small integers.
-        for _ in 0..u32::cast_from(y) {
-            size *= base;
-        }
-    } else if (base == 0.0f32) || base.is_inf() || y.is_inf() {
-        size = select((base - 1.0f32) * y > 0.0f32, f32::INFINITY, 0.0f32);
-    } else {
-        size = finite_power(base, y);
-    }
-    let undefined = x.is_nan() || y.is_nan() || ((x < 0.0f32) && !whole && !x.is_inf());
-    let one = (y == 0.0f32) || (x == 1.0f32) || ((x == -1.0f32) && y.is_inf());
-    select(one, 1.0f32, select(undefined, f32::NAN, select(odd, with_sign(size, x), size)))
-}
-
-/// `2^(y·exponent) · e^(y·rest)`. The first product is formed in two exact parts, as its error would be magnified.
-#[cube]
-fn finite_power(base: f32, y: f32) -> f32 {
+pub(super) fn finite_power(base: f32, y: f32) -> f32 {
     let (exponent, rest) = split_log(base);
     let high = f32::reinterpret(u32::reinterpret(y) & 0xffff_f000u32);
     let twos = clamp(high * exponent, -1e6f32, 1e6f32);

@@ -1,6 +1,7 @@
 //! The graph's scalar functions as shader code, with the interpreter's meaning on every type.
 
 mod convert;
+mod double;
 mod elementary;
 mod operators;
 mod trigonometry;

@@ -4,54 +4,55 @@ use cubecl::ir::pliron::value::Value;
 use cubecl::prelude::*;
 use ferrule_runtime::graph::{BinaryOp, DType, UnaryOp};
 
-use super::elementary::{divide, erf, exp, expm1, log, log1p, pow, sigmoid, tanh};
-use super::trigonometry::{atan, cos, sin};
+use super::{double, elementary, trigonometry};
 use crate::access::register_type;
 
 define_scalar!(Operand);
 
-/// Vulkan has no transcendental functions of `f64`.
+/// The sine and cosine of `f64` are missing: reducing a large angle takes a thousand bits of π.
 pub(crate) fn has_unary(op: UnaryOp, dtype: DType) -> bool {
     use UnaryOp::*;
     match op {
         Neg | Abs | Not | IsNan | Floor | Ceil | Round | Sqrt => true,
-        Exp | Expm1 | Log | Log1p | Sin | Cos | Atan | Tanh | Erf | Sigmoid => dtype != DType::F64,
+        Exp | Expm1 | Log | Log1p | Atan | Tanh | Erf | Sigmoid => true,
+        Sin | Cos => dtype != DType::F64,
         _ => false,
     }
 }
 
-pub(crate) fn has_binary(op: BinaryOp, dtype: DType) -> bool {
+pub(crate) fn has_binary(op: BinaryOp) -> bool {
     use BinaryOp::*;
-    match op {
-        Add | Sub | Mul | Div | Rem | Min | Max | Equal | Less | LessOrEqual => true,
-        And | Or | Xor | ShiftLeft | ShiftRight => true,
-        Pow => dtype != DType::F64,
-        _ => false,
-    }
+    matches!(op, Add | Sub | Mul | Div | Rem | Pow | Min | Max | Equal | Less | LessOrEqual)
+        || matches!(op, And | Or | Xor | ShiftLeft | ShiftRight)
 }
 
 /// Applies an operator that [`has_unary`] admits to a value of type `dtype`.
 pub(crate) fn unary(scope: &Scope, op: UnaryOp, value: Value, dtype: DType) -> Value {
     scope.register_type::<Operand>(register_type(dtype));
     macro_rules! call {
-        ($function:ident $(::<$type:ty>)? $(, $argument:expr)*) => {
-            $function::expand$(::<$type>)?(scope, value.into() $(, $argument)*).read_value(scope)
+        ($($function:ident)::+ $(<$type:ty>)? $(, $argument:expr)*) => {
+            $($function::)+expand$(::<$type>)?(scope, value.into() $(, $argument)*).read_value(scope)
+        };
+    }
+    macro_rules! by_width {
+        ($module:ident::$function:ident) => {
+            if dtype == DType::F64 { call!(double::$function) } else { call!($module::$function) }
         };
     }
     match op {
-        UnaryOp::Exp => call!(exp),
-        UnaryOp::Expm1 => call!(expm1),
-        UnaryOp::Log => call!(log),
-        UnaryOp::Log1p => call!(log1p),
-        UnaryOp::Sin => call!(sin),
-        UnaryOp::Cos => call!(cos),
-        UnaryOp::Atan => call!(atan),
-        UnaryOp::Tanh => call!(tanh),
-        UnaryOp::Erf => call!(erf),
-        UnaryOp::Sigmoid => call!(sigmoid),
-        UnaryOp::IsNan => cast_value(scope, call!(is_nan::<Operand>), u32::__expand_as_type(scope)),
-        _ if dtype.is_float() => call!(float_unary::<Operand>, op),
-        _ => call!(integer_unary::<Operand>, op, dtype),
+        UnaryOp::Exp => by_width!(elementary::exp),
+        UnaryOp::Expm1 => by_width!(elementary::expm1),
+        UnaryOp::Log => by_width!(elementary::log),
+        UnaryOp::Log1p => by_width!(elementary::log1p),
+        UnaryOp::Sin => call!(trigonometry::sin),
+        UnaryOp::Cos => call!(trigonometry::cos),
+        UnaryOp::Atan => by_width!(trigonometry::atan),
+        UnaryOp::Tanh => by_width!(elementary::tanh),
+        UnaryOp::Erf => by_width!(elementary::erf),
+        UnaryOp::Sigmoid => by_width!(elementary::sigmoid),
+        UnaryOp::IsNan => cast_value(scope, call!(is_nan<Operand>), u32::__expand_as_type(scope)),
+        _ if dtype.is_float() => call!(float_unary<Operand>, op),
+        _ => call!(integer_unary<Operand>, op, dtype),
     }
 }
 
@@ -59,16 +60,16 @@ pub(crate) fn unary(scope: &Scope, op: UnaryOp, value: Value, dtype: DType) -> V
 pub(crate) fn binary(scope: &Scope, op: BinaryOp, [a, b]: [Value; 2], dtype: DType) -> Value {
     scope.register_type::<Operand>(register_type(dtype));
     macro_rules! call {
-        ($function:ident $(::<$type:ty>)? $(, $argument:expr)*) => {
-            $function::expand$(::<$type>)?(scope, a.into(), b.into() $(, $argument)*).read_value(scope)
+        ($($function:ident)::+ $(<$type:ty>)? $(, $argument:expr)*) => {
+            $($function::)+expand$(::<$type>)?(scope, a.into(), b.into() $(, $argument)*).read_value(scope)
         };
     }
     match op {
-        BinaryOp::Equal | BinaryOp::Less | BinaryOp::LessOrEqual => call!(compare::<Operand>, op),
-        BinaryOp::Pow if dtype.is_float() => call!(pow),
-        BinaryOp::Div if dtype.is_float() && dtype != DType::F64 => call!(divide),
-        _ if dtype.is_float() => call!(float_binary::<Operand>, op),
-        _ => call!(integer_binary::<Operand>, op, dtype),
+        BinaryOp::Equal | BinaryOp::Less | BinaryOp::LessOrEqual => call!(compare<Operand>, op),
+        BinaryOp::Pow if dtype.is_float() => call!(pow<Operand>, dtype),
+        BinaryOp::Div if dtype.is_float() && dtype != DType::F64 => call!(elementary::divide),
+        _ if dtype.is_float() => call!(float_binary<Operand>, op),
+        _ => call!(integer_binary<Operand>, op, dtype),
     }
 }
 
@@ -102,6 +103,11 @@ pub(crate) fn precedes<T: Float>(a: T, b: T, #[comptime] order: Order) -> bool {
 #[cube]
 pub(super) fn is_nan<F: Float>(x: F) -> bool {
     bool::cast_from(x.is_nan())
+}
+
+#[cube]
+fn is_infinite<F: Float>(x: F) -> bool {
+    bool::cast_from(x.is_inf())
 }
 
 #[cube]
@@ -155,13 +161,38 @@ fn float_binary<F: Float>(a: F, b: F, #[comptime] op: BinaryOp) -> F {
     }
 }
 
+/// C's `pow`.
+#[cube]
+fn pow<F: Float>(x: F, y: F, #[comptime] dtype: DType) -> F {
+    let (zero, one, base) = (F::from_int(0), F::from_int(1), F::cast_from(x.abs()));
+    let whole = y.floor() == y;
+    let mut size = one;
+    if whole && (y > zero) && (y <= F::from_int(8)) {
+        // Exact where the result is, as for the squares of small integers.
+        for _ in 0..u32::cast_from(y) {
+            size *= base;
+        }
+    } else if (base == zero) || is_infinite::<F>(base) || is_infinite::<F>(y) {
+        size = select((base - one) * y > zero, F::new(f32::INFINITY), zero);
+    } else if comptime![dtype == DType::F64] {
+        size = F::cast_from(double::exp(f64::cast_from(y) * double::log(f64::cast_from(base))));
+    } else {
+        size = F::cast_from(elementary::finite_power(f32::cast_from(base), f32::cast_from(y)));
+    }
+    let odd = whole && ((y * F::new(0.5f32)).floor() * F::from_int(2) != y);
+    let negative = odd && ((x < zero) || (one / x < zero));
+    let undefined = is_nan::<F>(x) || is_nan::<F>(y) || ((x < zero) && !whole && !is_infinite::<F>(x));
+    let trivial = (y == zero) || (x == one) || ((base == one) && is_infinite::<F>(y));
+    select(trivial, one, select(undefined, F::new(f32::NAN), select(negative, -size, size)))
+}
+
 /// C's `fmod`, by long division, which is exact where Vulkan's `a - b·trunc(a / b)` is not.
 #[cube]
 fn remainder<F: Float>(a: F, b: F) -> F {
     let (zero, two) = (F::from_int(0), F::from_int(2));
     let unit = F::cast_from(b.abs());
     let mut rest = F::cast_from(a.abs());
-    if (unit > zero) && !bool::cast_from(a.is_inf()) {
+    if (unit > zero) && !is_infinite::<F>(a) {
         let mut multiple = unit;
         let mut doublings = 0u32;
         while multiple * two <= rest {

@@ -41,8 +41,8 @@ fn spirv(adapter: &Adapter, launch: &Launch) -> Result<Vec<u32>, String> {
     module.use_glsl_memory_model();
     module.round_to_even();
     module.inline_scalars().ok_or("its arguments are not laid out as expected")?;
-    if adapter.features.preserves_nan {
-        module.preserve_nan();
+    for (bits, _) in [32, 64].into_iter().zip(adapter.features.preserves_nan).filter(|(_, able)| *able) {
+        module.preserve_nan(bits);
     }
     let code = module.assemble();
     if adapter.instance.validates {

@@ -5,6 +5,7 @@ const MEMORY_MODEL: u32 = 14;
 const ENTRY_POINT: u32 = 15;
 const EXECUTION_MODE: u32 = 16;
 const CAPABILITY: u32 = 17;
+const TYPE_FLOAT: u32 = 22;
 const TYPE_ARRAY: u32 = 28;
 const TYPE_STRUCT: u32 = 30;
 const TYPE_POINTER: u32 = 32;
@@ -120,10 +121,11 @@ impl Module {
         self.all(EXT_INST).filter(|o| o[3] == GLSL_ROUND).for_each(|o| o[3] = GLSL_ROUND_EVEN);
     }
 
-    /// Forbids the driver to optimise as if there were no NaN, infinity or negative zero among 32-bit floats.
-    pub(super) fn preserve_nan(&mut self) {
-        if let Some(entry) = self.position(ENTRY_POINT, |_| true) {
-            let operands = vec![self.body[entry].operands[1], PRESERVE_NAN_MODE, 32];
+    /// Forbids the driver to optimise as if there were no NaN, infinity or negative zero among floats of `bits`.
+    pub(super) fn preserve_nan(&mut self, bits: u32) {
+        let is_used = self.position(TYPE_FLOAT, |o| o[1] == bits).is_some();
+        if let Some(entry) = self.position(ENTRY_POINT, |_| is_used) {
+            let operands = vec![self.body[entry].operands[1], PRESERVE_NAN_MODE, bits];
             self.body.insert(entry + 1, Instruction { opcode: EXECUTION_MODE, operands });
             self.body.insert(0, Instruction { opcode: CAPABILITY, operands: vec![PRESERVE_NAN_CAPABILITY] });
         }

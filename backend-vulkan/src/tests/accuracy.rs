@@ -1,4 +1,4 @@
-//! The scalar functions over the whole range of `f32`, to a tighter bound than the shared suite's.
+//! The scalar functions over the whole range of their types, to a tighter bound than the shared suite's.
 
 use ferrule_runtime::graph::{DType, Scalar, Tensor, UnaryOp};
 use ferrule_runtime::{Reference, eval};
@@ -13,22 +13,32 @@ fn samples() -> Vec<f32> {
     (0..=u32::MAX).step_by(40_009).map(f32::from_bits).filter(|x| x.is_normal()).collect()
 }
 
+/// `least` is the smallest normal value: a device may flush what is below it to zero.
+fn assert_accurate(op: UnaryOp, x: &Tensor, ulp: f64, least: f64) {
+    let results = eval(&*VULKAN, [x], |[x]| x.unary(op)).unwrap();
+    for (value, got) in x.scalars().zip(results.scalars().map(Scalar::to_f64)) {
+        let expected = op.apply(value).cast(x.dtype()).to_f64();
+        let close = expected.is_finite() && (got - expected).abs() <= MOST_ULPS * ulp * expected.abs() + least;
+        let same = got == expected || (got.is_nan() && expected.is_nan());
+        assert!(close || same, "{op:?}({value}) = {got}, not {expected}");
+    }
+}
+
 #[test]
-fn functions_are_within_a_few_ulps() {
+fn functions_of_f32_are_within_a_few_ulps() {
     use UnaryOp::*;
-    let x = Tensor::vector(samples());
     for op in [Sqrt, Exp, Expm1, Log, Log1p, Sin, Cos, Atan, Tanh, Erf, Sigmoid] {
-        let results = eval(&*VULKAN, [&x], |[x]| x.unary(op)).unwrap();
-        for (x, got) in x.scalars().zip(results.scalars().map(Scalar::to_f64)) {
-            let expected = op.apply(x).cast(DType::F32).to_f64();
-            // A device may flush subnormal results to zero.
-            let bound = MOST_ULPS * f64::from(f32::EPSILON) * expected.abs() + f64::from(f32::MIN_POSITIVE);
-            let close = expected.is_finite() && (got - expected).abs() <= bound;
-            assert!(
-                close || got == expected || (got.is_nan() && expected.is_nan()),
-                "{op:?}({x}) = {got}, not {expected}"
-            );
-        }
+        assert_accurate(op, &Tensor::vector(samples()), f32::EPSILON.into(), f32::MIN_POSITIVE.into());
+    }
+}
+
+#[test]
+fn functions_of_f64_are_within_twenty_ulps() {
+    use UnaryOp::*;
+    let extremes = (0..=u64::MAX).step_by((1 << 50) + 12_345).map(f64::from_bits);
+    let x = Tensor::vector(extremes.chain(samples().into_iter().map(|x| f64::from(x) / 3.0)).collect());
+    for op in [Exp, Expm1, Log, Log1p, Atan, Tanh, Erf, Sigmoid] {
+        assert_accurate(op, &x, 4.0 * f64::EPSILON, f64::MIN_POSITIVE);
     }
 }
 

@@ -23,6 +23,17 @@ fn long_rows() {
 }
 
 #[test]
+fn many_rows_for_each_size_of_team() {
+    for len in [3, 14, 45, 130] {
+        let x = || [noise(&[131, len])];
+        check(&VULKAN, x(), |[x]| x.softmax(-1));
+        check(&VULKAN, x(), |[x]| x.sum(&[1]));
+        check(&VULKAN, x(), |[x]| x.reduce(ReduceOp::ArgMax, &[1]));
+        check(&VULKAN, x(), |[x]| x.scan(BinaryOp::Add, 1));
+    }
+}
+
+#[test]
 fn many_updates_of_few_rows_apply_in_order() {
     let indices = Tensor::from_fn(DType::I32, [3001], |i| (i * i % 7) as i64 - 3).unwrap();
     for combine in [None, Some(BinaryOp::Add)] {

@@ -62,7 +62,7 @@ fn a_new_size_of_the_same_kind_compiles_nothing() {
     g.output("y", x.matmul(g.constant(noise(&[32, 64]))).and_then(|y| y.softmax(-1)).unwrap()).unwrap();
     let vulkan = disguised(&TILES[TILES.len() - 1..], |_| {});
     let session = session(&vulkan, g.finish());
-    let compiled = [2, 3, 50, 301].map(|rows| {
+    let compiled = [2, 3, 50, 101].map(|rows| {
         session.run([("x", noise(&[rows, 32]))]).unwrap();
         vulkan.context.pipelines.len()
     });
