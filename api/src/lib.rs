@@ -51,7 +51,6 @@ pub mod measure;
 mod model;
 #[cfg(feature = "image")]
 mod outputs;
-mod state;
 
 #[cfg(feature = "cpu")]
 pub use ferrule_backend_cpu as cpu;
@@ -59,7 +58,7 @@ pub use ferrule_backend_cpu as cpu;
 pub use ferrule_backend_vulkan as vulkan;
 #[cfg(feature = "onnx")]
 pub use ferrule_onnx_import as onnx;
-pub use ferrule_runtime::{self as runtime, Backend, Options, Outputs, Precision, Session, eval, graph};
+pub use ferrule_runtime::{self as runtime, Backend, Options, Outputs, Precision, Session, Stream, eval, graph};
 pub use ferrule_tensor_core::{self as tensor_core, DType, Shape, Tensor};
 
 pub use devices::{backends, devices};
@@ -68,7 +67,6 @@ pub use error::{Error, Result};
 pub use model::Model;
 #[cfg(feature = "image")]
 pub use outputs::write_outputs;
-pub use state::State;
 
 /// What the name of a model on the Hugging Face hub starts with.
 pub const HUB_PREFIX: &str = "hf:";

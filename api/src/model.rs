@@ -50,6 +50,11 @@ impl Model {
         Ok(self.onnx.override_shape(input, shape)?)
     }
 
+    /// Makes the named values the outputs. Each may be any value of the main graph; what none needs is not computed.
+    pub fn select_outputs(&mut self, names: &[impl AsRef<str>]) -> Result<()> {
+        Ok(self.onnx.select_outputs(&names.iter().map(AsRef::as_ref).collect::<Vec<_>>())?)
+    }
+
     /// Compiles the model for the named devices, as [`backends`](crate::backends) reads them, with default options.
     /// For other choices, pass the model to [`Session::new`].
     pub fn session(&self, devices: &str) -> Result<Session> {

@@ -5,7 +5,7 @@
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use ferrule_api::check::{self, Status, Tolerance};
+use ferrule_api::check::{self, Settings, Status};
 use ferrule_api::graph::{Graph, Node, Op};
 use ferrule_api::runtime::{self, DeviceInfo, DeviceKind, Executable, Reference};
 use ferrule_api::{Backend, Model, Options, Session, inputs, measure};
@@ -48,6 +48,6 @@ fn a_check_survives_a_panic() {
     let case = tempfile::tempdir().unwrap();
     std::fs::copy(UPSCALER, case.path().join("model.onnx")).unwrap();
     let buggy = Arc::new(Picky(|_| panic!("a bug for the test")));
-    let verdict = check::run(case.path(), &[buggy], &Options::default(), Tolerance::default());
+    let verdict = check::run(case.path(), &[buggy], &Settings::default());
     assert!(verdict.status == Status::Error && verdict.message.contains("a bug for the test"), "{verdict:?}");
 }

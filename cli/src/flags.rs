@@ -51,6 +51,9 @@ impl DeviceFlags {
 pub(crate) struct ModelFlags {
     /// An .onnx file, or hf:OWNER/REPO[@REVISION][/FILE]
     pub(crate) model: PathBuf,
+    /// Make these values the outputs: any of the model's, inner ones too
+    #[arg(long, value_name = "NAME[,NAME…]", value_delimiter = ',')]
+    pub(crate) select: Vec<String>,
     /// An input: .npy, .pb or a picture; or all of them by name in an .npz or .safetensors file
     #[arg(long, value_name = "[NAME=]FILE", help_heading = "Inputs")]
     pub(crate) input: Vec<String>,
@@ -60,9 +63,8 @@ pub(crate) struct ModelFlags {
     /// Seeded random inputs of this shape, where no file gives them. Overrides a size that the model declares
     #[arg(long, value_name = "[NAME=]1x3x224x224[,…]", value_parser = shapes, help_heading = "Inputs")]
     pub(crate) shape: Vec<Shapes>,
-    /// Keep an output on the device as the next run's input; * matches the rest of a name
-    #[arg(long, value_name = "OUTPUT=INPUT", value_parser = tie, help_heading = "Inputs")]
-    pub(crate) state: Vec<(String, String)>,
+    #[command(flatten)]
+    pub(crate) stream: StreamFlags,
     /// Subtracted from a picture's values, which lie in [0, 1]: one figure, or one for each channel
     #[arg(long, value_name = "M[,M,M]", value_delimiter = ',', default_value = "0", allow_hyphen_values = true)]
     #[arg(help_heading = "Inputs")]
@@ -78,6 +80,13 @@ impl ModelFlags {
     pub(crate) fn normalization(&self) -> Result<Normalization> {
         Ok(Normalization::new(&self.mean, &self.std)?)
     }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct StreamFlags {
+    /// Keep an output on the device as the next run's input; * matches the rest of a name
+    #[arg(long, value_name = "OUTPUT=INPUT", value_parser = tie, help_heading = "Inputs")]
+    pub(crate) state: Vec<(String, String)>,
 }
 
 fn tie(text: &str) -> Result<(String, String), &'static str> {

@@ -28,11 +28,17 @@ impl Workload {
         let mut model = Model::load(path)?;
         let reading_time = started.elapsed();
 
+        if !flags.select.is_empty() {
+            model.select_outputs(&flags.select)?;
+        }
         let signature = model.signature();
-        let named =
-            |(name, shape): &(String, _)| Ok((inputs::port(&signature, name)?.name.clone(), Clone::clone(shape)));
+        let named = |(name, shape): &(String, _)| Ok((inputs::full_name(&signature, name)?, Clone::clone(shape)));
         let shapes = flags.shape.iter().map(|set| set.iter().map(named).collect()).collect::<Result<Vec<Shapes>>>()?;
-        shapes.iter().flatten().try_for_each(|(name, shape)| model.override_shape(name, shape))?;
+        // The items of a sequence are no ports, and may have any size.
+        let is_port = |name: &str| signature.inputs.iter().any(|port| port.name == name);
+        for (name, shape) in shapes.iter().flatten().filter(|(name, _)| is_port(name)) {
+            model.override_shape(name, shape)?;
+        }
         let input_sets = combine(&model, read_files(flags, &model)?, &shapes)?;
         Ok(Self { model, input_sets, reading_time })
     }

@@ -44,4 +44,4 @@ pub use eval::eval;
 pub use options::{Options, Precision};
 pub use profile::{Event, EventKind, KernelInfo, Profile, SplitProfile};
 pub use reference::Reference;
-pub use session::{Outputs, Report, Session, Split};
+pub use session::{Outputs, Report, Session, Split, Stream};

@@ -12,10 +12,22 @@ pub use tolerance::Tolerance;
 
 use crate::inputs::{self, numbered};
 use crate::runtime::Report;
-use crate::{Backend, Error, Model, Options, Result, Session};
+use crate::{Backend, Error, Model, Options, Result, Session, Stream};
 
 const MODEL: &str = "model.onnx";
 const DATA_SET: &str = "test_data_set_";
+
+/// How cases are run. Start from the default and set fields.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Settings {
+    /// How each model is compiled.
+    pub options: Options,
+    /// Figures that override those of each case.
+    pub tolerance: Tolerance,
+    /// Outputs and inputs as [`Stream::new`] ties them. The data sets are then steps, and only the first gives the state.
+    pub state: Vec<(String, String)>,
+}
 
 /// How a case ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,9 +73,9 @@ pub fn cases(folder: &Path) -> Vec<PathBuf> {
 }
 
 /// Loads a case's model once and runs its data sets in order. Whatever goes wrong, a panic included, is a verdict.
-pub fn run(case: &Path, backends: &[Arc<dyn Backend>], options: &Options, tolerance: Tolerance) -> Verdict {
+pub fn run(case: &Path, backends: &[Arc<dyn Backend>], settings: &Settings) -> Verdict {
     let mut fallbacks = BTreeMap::new();
-    let (status, message) = match catch_unwind(AssertUnwindSafe(|| try_run(case, backends, options, tolerance))) {
+    let (status, message) = match catch_unwind(AssertUnwindSafe(|| try_run(case, backends, settings))) {
         Ok(Ok(report)) => {
             fallbacks = report.fallback_operators();
             (Status::Pass, String::new())
@@ -87,20 +99,16 @@ impl<E: Into<Error>> From<E> for Failure {
     }
 }
 
-fn try_run(
-    case: &Path,
-    backends: &[Arc<dyn Backend>],
-    options: &Options,
-    tolerance: Tolerance,
-) -> Result<Report, Failure> {
+fn try_run(case: &Path, backends: &[Arc<dyn Backend>], settings: &Settings) -> Result<Report, Failure> {
     let data_sets = numbered(case, DATA_SET, "")?;
-    let tolerance = tolerance.or(stated_tolerance(&case.join("data.json"))?);
-    let session = Session::new(Model::load(case.join(MODEL))?, backends.to_vec(), options.clone())?;
+    let tolerance = settings.tolerance.or(stated_tolerance(&case.join("data.json"))?);
+    let session = Session::new(Model::load(case.join(MODEL))?, backends.to_vec(), settings.options.clone())?;
+    let mut stream = Stream::new(&session, &settings.state)?;
     if data_sets.is_empty() {
         return Err(Error::file(case, format!("it has no {DATA_SET}0")).into());
     }
     data_sets.iter().try_for_each(|(number, folder)| {
-        run_data_set(&session, folder, tolerance)
+        run_data_set(&mut stream, folder, tolerance)
             .map_err(|Failure(status, message)| Failure(status, format!("data set {number}: {message}")))
     })?;
     Ok(session.report().unwrap_or_default())
@@ -114,14 +122,25 @@ fn stated_tolerance(path: &Path) -> Result<Tolerance> {
     }
 }
 
-fn run_data_set(session: &Session, folder: &Path, tolerance: Tolerance) -> Result<(), Failure> {
-    let outputs = session.run(inputs::from_data_set(session.signature(), folder)?)?;
-    let expected = inputs::read_numbered(&session.signature().outputs, folder, "output")?;
+fn run_data_set(stream: &mut Stream<'_>, folder: &Path, tolerance: Tolerance) -> Result<(), Failure> {
+    let signature = stream.session().signature();
+    let given = inputs::with_initial_state(stream, inputs::from_data_set(signature, folder)?)?;
+    let outputs = stream.run(given)?.to_host()?;
+    let expected = inputs::read_numbered(&signature.outputs, folder, "output")?;
     if expected.is_empty() {
         return Err(Error::file(folder, "it has no output_0.pb to compare with").into());
     }
-    expected.iter().try_for_each(|(name, expected)| match tolerance.difference(&outputs[name.as_str()], expected) {
-        Some(difference) => Err(Failure(Status::Wrong, format!("output {name:?}: {difference}"))),
-        None => Ok(()),
-    })
+    for (port, expected) in expected {
+        let wrong = |name: &str, how: String| Failure(Status::Wrong, format!("output {name:?}: {how}"));
+        // A sequence, or an optional output, may have any number of tensors.
+        let got: Vec<_> =
+            outputs.iter().filter(|(name, _)| *name == port.name || inputs::is_item(port, name)).collect();
+        if got.len() != expected.len() {
+            return Err(wrong(&port.name, format!("got {} tensors, expected {}", got.len(), expected.len())));
+        }
+        for ((name, got), (_, expected)) in got.into_iter().zip(&expected) {
+            tolerance.difference(got, expected).map_or(Ok(()), |how| Err(wrong(name, how)))?;
+        }
+    }
+    Ok(())
 }

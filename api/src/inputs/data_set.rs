@@ -5,29 +5,36 @@ use std::path::{Path, PathBuf};
 
 use super::Inputs;
 use crate::graph::{Port, Signature};
-use crate::onnx::read_tensor;
+use crate::onnx::{read_tensor, read_value};
 use crate::{Error, Result, Tensor};
 
-/// Reads the files `input_K.pb` of a folder. Each is matched by the name inside it, or else by its position.
+/// Reads the files `input_K.pb` of a folder. A tensor is matched by the name inside it; failing that, and for a sequence
+/// or an optional, the position counts.
 pub fn from_data_set(signature: &Signature, folder: &Path) -> Result<Inputs> {
-    let inputs = read_numbered(&signature.inputs, folder, "input")?;
-    if inputs.is_empty() && signature.inputs.iter().any(|port| !port.optional) {
+    let values = read_numbered(&signature.inputs, folder, "input")?;
+    if values.is_empty() && signature.inputs.iter().any(|port| !port.optional) {
         return Err(Error::file(folder, "it has no input_0.pb: a data set is a test_data_set_N folder"));
     }
-    Ok(inputs)
+    Ok(values.into_iter().flat_map(|(_, tensors)| tensors).collect())
 }
 
-/// The tensors of the files `{role}_K.pb`, under the names of their ports.
-pub(crate) fn read_numbered(ports: &[Port], folder: &Path, role: &str) -> Result<Vec<(String, Tensor)>> {
-    let read = |(position, path): (usize, PathBuf)| {
-        let (name, tensor) = read_tensor(&path)?;
-        let by_position = || ports.iter().filter(|port| !port.optional).nth(position);
-        let port = ports.iter().find(|port| port.name == name).or_else(by_position);
-        let port = port
-            .ok_or_else(|| Error::file(&path, format!("the model has no {role} {name:?}, nor one at this position")))?;
-        Ok((port.name.clone(), tensor))
+/// For each file `{role}_K.pb`, its port and its tensors under the names that a call has for them.
+pub(crate) fn read_numbered<'a>(ports: &'a [Port], folder: &Path, role: &str) -> Result<Vec<(&'a Port, Inputs)>> {
+    let files = numbered(folder, &format!("{role}_"), ".pb")?;
+    // Inputs with defaults have no position, unless there is a file for every port.
+    let positioned = ports.iter().filter(|port| !port.optional || files.len() == ports.len());
+    let read = |(position, path): &(usize, PathBuf)| {
+        let named = |(name, tensor): (String, Tensor)| {
+            Some((ports.iter().find(|port| port.name == name && !port.sequence)?, vec![(name, tensor)]))
+        };
+        if let Some(found) = read_tensor(path).ok().and_then(named) {
+            return Ok(found);
+        }
+        let port = positioned.clone().nth(*position);
+        let port = port.ok_or_else(|| Error::file(path, format!("the model has no {role} of its name or position")))?;
+        Ok((port, read_value(path, port)?))
     };
-    numbered(folder, &format!("{role}_"), ".pb")?.into_iter().map(read).collect()
+    files.iter().map(read).collect()
 }
 
 /// The entries of a folder that are named `{prefix}N{suffix}`, by ascending `N`.

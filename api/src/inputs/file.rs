@@ -11,7 +11,7 @@ use crate::{Error, Result, Tensor};
 /// Reads the input `name` from an `.npy` or `.pb` file or a picture, which gets as many channels as the input has.
 ///
 /// With an empty name, the file's own names count, so that an `.npz` or `.safetensors` file gives several inputs.
-/// A lone tensor also serves a model that has one input.
+/// A lone tensor also serves a model that has one input. A `.pb` file for a sequence holds all its items.
 pub fn from_file(signature: &Signature, name: &str, path: &Path, normalization: &Normalization) -> Result<Inputs> {
     if !name.is_empty() {
         super::port(signature, name)?;
@@ -19,6 +19,11 @@ pub fn from_file(signature: &Signature, name: &str, path: &Path, normalization: 
     let is_input = |name: &str| signature.inputs.iter().any(|port| port.name == name);
     let mut tensors = match path.extension().map(|extension| extension.to_ascii_lowercase()).unwrap_or_default() {
         extension if extension == "pb" => {
+            if let Some(port) =
+                super::port(signature, name).ok().filter(|port| port.sequence && !super::is_item(port, name))
+            {
+                return Ok(crate::onnx::read_value(path, port)?);
+            }
             let (own, tensor) = crate::onnx::read_tensor(path)?;
             vec![(if is_input(&own) { own } else { String::new() }, tensor)]
         }
@@ -35,7 +40,7 @@ pub fn from_file(signature: &Signature, name: &str, path: &Path, normalization: 
         }
     }
     let named = |(own, tensor): (String, Tensor)| {
-        Ok((super::port(signature, if name.is_empty() { &own } else { name })?.name.clone(), tensor))
+        Ok((super::full_name(signature, if name.is_empty() { &own } else { name })?, tensor))
     };
     tensors.into_iter().map(named).collect()
 }

@@ -16,21 +16,37 @@ pub use file::from_file;
 pub use random::random;
 
 use crate::graph::{Port, Signature};
-use crate::{DType, Error, Result, Tensor};
+use crate::{DType, Error, Result, Stream, Tensor};
 
 /// The inputs of one call, with their names. [`Session::run`](crate::Session::run) takes them.
 pub type Inputs = Vec<(String, Tensor)>;
 
-/// The input called `name`. An empty name stands for the model's only required input.
-pub fn port<'a>(signature: &'a Signature, name: &str) -> Result<&'a Port> {
+/// The input called `name`, or the sequence that has an item `name[i]`.
+fn port<'a>(signature: &'a Signature, name: &str) -> Result<&'a Port> {
     let required: Vec<&Port> = signature.inputs.iter().filter(|port| !port.optional).collect();
     let known = || required.iter().map(|port| port.name.as_str()).collect::<Vec<_>>();
     match (name, &required[..]) {
         ("", [only]) => Ok(only),
         ("", _) => Err(Error::Input(format!("say which input is meant: the model's inputs are {:?}", known()))),
-        _ => (signature.inputs.iter().find(|port| port.name == name))
+        _ => (signature.inputs.iter().find(|port| port.name == name || is_item(port, name)))
             .ok_or_else(|| Error::Input(format!("the model has no input {name:?}; its inputs are {:?}", known()))),
     }
+}
+
+/// Whether `name` is that of a tensor in the sequence `port`.
+pub(crate) fn is_item(port: &Port, name: &str) -> bool {
+    let index = || name.strip_prefix(&port.name)?.strip_prefix('[')?.strip_suffix(']')?.parse::<usize>().ok();
+    port.sequence && index().is_some()
+}
+
+/// The name under which a session takes the input `name`. An empty name stands for the model's only required input,
+/// and that of a sequence for its first item.
+pub fn full_name(signature: &Signature, name: &str) -> Result<String> {
+    Ok(match port(signature, name)? {
+        port if is_item(port, name) => name.into(),
+        port if port.sequence => port.item(0),
+        port => port.name.clone(),
+    })
 }
 
 /// What an input that holds no floats means, by the names that exporters give.
@@ -48,9 +64,11 @@ impl Role {
     }
 }
 
-/// Adds zeros for those of the `wanted` inputs that are required and not given.
-pub(crate) fn with_zeros(signature: &Signature, mut given: Inputs, wanted: impl Fn(&str) -> bool) -> Result<Inputs> {
-    let known = given.iter().map(|(name, tensor)| (name.as_str(), tensor.shape().clone())).collect();
+/// Completes the inputs of a stream's first step: each tied input that is required and not given starts as zeros,
+/// with length 0 along an axis that is labelled `past…`.
+pub fn with_initial_state(stream: &Stream<'_>, mut given: Inputs) -> Result<Inputs> {
+    let (signature, wanted) = (stream.session().signature(), |name: &str| stream.state().any(|(tied, _)| tied == name));
+    let known = given.iter().map(|(name, tensor)| (name.clone(), tensor.shape().clone())).collect();
     let sizes = sizes::OpenSizes::new(&signature.inputs, &known);
     for port in signature.inputs.iter().filter(|port| !port.optional && wanted(&port.name)) {
         if given.iter().all(|(name, _)| *name != port.name) {
@@ -64,6 +82,7 @@ pub(crate) fn with_zeros(signature: &Signature, mut given: Inputs, wanted: impl 
 pub(crate) fn advance(name: &str, tensor: &Tensor, tokens: usize) -> Result<Tensor> {
     let (dtype, mut shape) = (tensor.dtype(), tensor.shape().clone());
     Ok(match (Role::of(name, dtype), shape.last_mut()) {
+        _ if tokens == 0 => tensor.clone(),
         (Some(Role::Mask), Some(length)) => {
             let (old, new) = (*length, *length + tokens);
             *length = new;

@@ -1,12 +1,12 @@
 //! Seeded inputs that a model accepts, for timing it.
 
 use std::cell::LazyCell;
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use super::sizes::OpenSizes;
 use super::{Inputs, Role};
-use crate::graph::{Graph, Node, Op, Source};
-use crate::{DType, Error, Result, Shape, Tensor};
+use crate::graph::{Graph, Node, Op, Port, Source};
+use crate::{DType, Error, Result, Shape, Tensor, tensor_core};
 
 /// Adds to `given` a seeded random tensor for each input that has one of `shapes`, or is required.
 ///
@@ -15,47 +15,56 @@ use crate::{DType, Error, Result, Shape, Tensor};
 ///
 /// Floats lie in [0, 1). Integers that index a table lie within it, and others are 0 or 1, except that the usual
 /// names get what they mean: a `mask` is all ones, `position`s count up, and `length`s are the sequence's length.
+/// A sequence gets the items `name[i]` that have a shape, or else one.
 pub fn random(model: &dyn Source, shapes: &[(String, Shape)], mut given: Inputs) -> Result<Inputs> {
     let signature = model.signature();
-    let mut known = HashMap::new();
-    for (name, shape) in
-        shapes.iter().map(|(name, shape)| (name, shape)).chain(given.iter().map(|(n, t)| (n, t.shape())))
-    {
-        let port = super::port(&signature, name)?;
-        if let Some(other) = known.insert(&*port.name, shape.clone()).filter(|other| other != shape) {
-            return Err(Error::Input(format!(
-                "input {:?} has the shape {shape}, but {other} was asked for",
-                port.name
-            )));
+    let mut known = BTreeMap::new();
+    for (name, shape) in shapes.iter().cloned().chain(given.iter().map(|(n, t)| (n.clone(), t.shape().clone()))) {
+        let name = super::full_name(&signature, &name)?;
+        if let Some(other) = known.get(&name).filter(|&other| *other != shape) {
+            return Err(Error::Input(format!("input {name:?} has the shape {shape}, but {other} was asked for")));
         }
+        known.insert(name, shape);
     }
     let sizes = OpenSizes::new(&signature.inputs, &known);
     let graph = LazyCell::new(|| model.graph(None).ok());
-    for (seed, port) in (0..).zip(&signature.inputs) {
-        if given.iter().any(|(name, _)| *name == port.name) || port.optional && !known.contains_key(&*port.name) {
-            continue;
+    for port in &signature.inputs {
+        let own = known.iter().filter(|(name, _)| **name == port.name || super::is_item(port, name));
+        let mut wanted: Vec<_> = own.map(|(name, shape)| (name.clone(), shape.clone())).collect();
+        if wanted.is_empty() && !port.optional {
+            wanted.push((super::full_name(&signature, &port.name)?, sizes.shape(port)?));
         }
-        let shape = known.get(&*port.name).cloned().map_or_else(|| sizes.shape(port), Ok)?;
-        let (dtype, row) = (port.dtype.unwrap_or(DType::F32), shape.last().copied().unwrap_or(1));
-        let noise = |index: usize| split_mix(seed << 48 ^ index as u64);
-        let tensor = match Role::of(&port.name, dtype) {
-            Some(Role::Mask) => Tensor::from_fn(dtype, shape, |_| 1i64),
-            Some(Role::Positions) => Tensor::from_fn(dtype, shape, |index| (sizes.past + index % row) as i64),
-            Some(Role::Lengths) => Tensor::from_fn(dtype, shape, |_| sizes.sequence as i64),
-            None if dtype.is_float() => Tensor::from_fn(dtype, shape, |i| (noise(i) >> 40) as f64 / f64::from(1 << 24)),
-            None if dtype == DType::Bool => Tensor::zeros(dtype, shape),
-            None => {
-                let rows = graph.as_ref().and_then(|graph| table_rows(graph, &port.name)).unwrap_or(2);
-                let limit = rows.clamp(1, 1 << (dtype.bits() - 1).min(31));
-                Tensor::from_fn(dtype, shape, |index| (noise(index) % limit) as i64)
-            }
-        };
-        given.push((
-            port.name.clone(),
-            tensor.map_err(|error| Error::Input(format!("input {:?}: {error}", port.name)))?,
-        ));
+        wanted.retain(|(name, _)| given.iter().all(|(other, _)| other != name));
+        for (name, shape) in wanted {
+            let rows = || table_rows(graph.as_ref()?, &name);
+            let tensor = fill(port, shape, &sizes, given.len() as u64, rows);
+            let tensor = tensor.map_err(|error| Error::Input(format!("input {name:?}: {error}")))?;
+            given.push((name, tensor));
+        }
     }
     Ok(given)
+}
+
+fn fill(
+    port: &Port,
+    shape: Shape,
+    sizes: &OpenSizes<'_>,
+    seed: u64,
+    table_rows: impl FnOnce() -> Option<u64>,
+) -> tensor_core::Result<Tensor> {
+    let (dtype, row) = (port.dtype.unwrap_or(DType::F32), shape.last().copied().unwrap_or(1));
+    let noise = |index: usize| split_mix(seed << 48 ^ index as u64);
+    match Role::of(&port.name, dtype) {
+        Some(Role::Mask) => Tensor::from_fn(dtype, shape, |_| 1i64),
+        Some(Role::Positions) => Tensor::from_fn(dtype, shape, |index| (sizes.past + index % row) as i64),
+        Some(Role::Lengths) => Tensor::from_fn(dtype, shape, |_| sizes.sequence as i64),
+        None if dtype.is_float() => Tensor::from_fn(dtype, shape, |i| (noise(i) >> 40) as f64 / f64::from(1 << 24)),
+        None if dtype == DType::Bool => Tensor::zeros(dtype, shape),
+        None => {
+            let limit = table_rows().unwrap_or(2).clamp(1, 1 << (dtype.bits() - 1).min(31));
+            Tensor::from_fn(dtype, shape, |index| (noise(index) % limit) as i64)
+        }
+    }
 }
 
 /// The output of the SplitMix64 generator after `step` steps.

@@ -1,6 +1,6 @@
 //! Sizes for the axes that a model leaves open.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use crate::graph::{Dim, Port};
 use crate::{DType, Error, Result, Shape};
@@ -10,7 +10,7 @@ const SEQUENCE_LENGTH: usize = 128;
 
 /// Sizes that agree with the shapes that are known.
 pub(super) struct OpenSizes<'a> {
-    labelled: HashMap<&'a str, usize>,
+    labelled: BTreeMap<&'a str, usize>,
     batch: usize,
     /// The number of new tokens.
     pub(super) sequence: usize,
@@ -19,9 +19,9 @@ pub(super) struct OpenSizes<'a> {
 }
 
 impl<'a> OpenSizes<'a> {
-    pub(super) fn new(ports: &'a [Port], known: &HashMap<&str, Shape>) -> Self {
+    pub(super) fn new(ports: &'a [Port], known: &BTreeMap<String, Shape>) -> Self {
         let known = ports.iter().filter_map(|port| Some((port, port.shape.as_ref()?, known.get(&*port.name)?)));
-        let mut sizes = Self { labelled: HashMap::new(), batch: 1, sequence: SEQUENCE_LENGTH, past: 0 };
+        let mut sizes = Self { labelled: BTreeMap::new(), batch: 1, sequence: SEQUENCE_LENGTH, past: 0 };
         for (port, declared, shape) in known.rev() {
             for (axis, (dim, &size)) in declared.iter().zip(shape).enumerate() {
                 let Dim::Free(label) = dim else { continue };

@@ -12,7 +12,7 @@ pub use trace::chrome_trace;
 
 use crate::inputs::{self, Inputs};
 use crate::runtime::{Data, DeviceKind, Report};
-use crate::{Result, Session, Shape, State};
+use crate::{Result, Session, Shape, Stream};
 
 /// The times of a model on one set of inputs.
 #[derive(Clone, Debug)]
@@ -49,44 +49,38 @@ impl Timing {
 
 /// Runs `warmup` times, then times `runs` runs.
 pub fn time(session: &Session, inputs: &Inputs, warmup: usize, runs: NonZeroUsize) -> Result<Timing> {
-    time_steps(&mut State::new(session, &[("", ""); 0])?, inputs, warmup, runs)
+    time_steps(&mut Stream::new(session, &[("", ""); 0])?, inputs, warmup, runs)
 }
 
-/// Like [`time`], with each run a step of `state`. Where the state grows, as a decoder's cache does, integer inputs
-/// with `mask` or `position` in their names follow it.
-pub fn time_steps(state: &mut State<'_>, inputs: &Inputs, warmup: usize, runs: NonZeroUsize) -> Result<Timing> {
-    let (mut inputs, mut times, mut output_shapes) = (inputs.clone(), Vec::new(), Vec::new());
-    let mut arguments = state.arguments(inputs.clone())?;
+/// Like [`time`], with each run a step of `stream`, and `inputs` those of the first. Where the state grows, as a
+/// decoder's cache does, integer inputs with `mask` or `position` in their names follow it.
+pub fn time_steps(stream: &mut Stream<'_>, inputs: &Inputs, warmup: usize, runs: NonZeroUsize) -> Result<Timing> {
+    let (mut times, mut output_shapes) = (Vec::new(), Vec::new());
     for _ in 0..warmup.saturating_add(runs.get()) {
-        let (given, started) = (inputs.clone(), Instant::now());
-        let outputs = state.run(given)?;
+        let tokens = growth(stream, inputs);
+        let advanced = inputs.iter().map(|(name, tensor)| Ok((name, inputs::advance(name, tensor, tokens)?)));
+        let (given, started) = (advanced.collect::<Result<Vec<_>>>()?, Instant::now());
+        let outputs = stream.run(given)?;
         times.push(started.elapsed());
         output_shapes = outputs.iter().map(|(name, data)| (name.into(), data.shape().clone())).collect();
-        if times.len() < warmup.saturating_add(runs.get()) {
-            let tokens = growth(&arguments, &state.arguments(inputs.clone())?);
-            for (name, tensor) in inputs.iter_mut().filter(|(name, _)| tokens > 0 && !state.is_tied(name)) {
-                *tensor = inputs::advance(name, tensor, tokens)?;
-            }
-            arguments = state.arguments(inputs.clone())?;
-        }
     }
-    let report = state.session.report().unwrap_or_default();
+    let (session, report) = (stream.session(), stream.session().report().unwrap_or_default());
     let dispatches = match report.splits.iter().all(|split| split.device.kind == DeviceKind::Cpu) {
         true => None,
         false => {
-            Some(state.session.profile(arguments)?.1.splits.iter().filter_map(|split| split.stats.dispatches).sum())
+            Some(session.profile(inputs.clone())?.1.splits.iter().filter_map(|split| split.stats.dispatches).sum())
         }
     };
     Ok(Timing { output_shapes, report, dispatches, ..statistics(&times, warmup) })
 }
 
-/// The most that an axis of an input has grown from one step to the next.
-fn growth(before: &[(String, Data)], after: &[(String, Data)]) -> usize {
-    let grown = |(name, new): &(String, Data)| {
-        let (_, old) = before.iter().find(|(own, _)| own == name)?;
-        new.shape().iter().zip(old.shape()).map(|(new, old)| new.saturating_sub(*old)).max()
+/// The most that an axis of the state has grown since the first step.
+fn growth(stream: &Stream<'_>, first: &Inputs) -> usize {
+    let grown = |(name, now): (&str, Option<&Data>)| {
+        let (_, then) = first.iter().find(|(own, _)| own == name)?;
+        now?.shape().iter().zip(then.shape()).map(|(now, then)| now.saturating_sub(*then)).max()
     };
-    after.iter().filter_map(grown).max().unwrap_or(0)
+    stream.state().filter_map(grown).max().unwrap_or(0)
 }
 
 fn statistics(times: &[Duration], warmup: usize) -> Timing {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use ferrule_api::inputs::{self, Inputs};
 use ferrule_api::measure::{self, Timing};
-use ferrule_api::{Session, Shape, State};
+use ferrule_api::{Session, Shape, Stream};
 use serde_json::{Value, json};
 
 use crate::flags::ModelFlags;
@@ -73,15 +73,19 @@ impl<'a> Bench<'a> {
             workload.input_sets.push(inputs::random(&workload.model, &[], Inputs::new())?);
         }
         let (session, load_time) = workload.compile(&flags.model.device)?;
+        let stream = Stream::new(&session, &flags.model.stream.state)?;
+        for set in &mut workload.input_sets {
+            *set = inputs::with_initial_state(&stream, std::mem::take(set))?;
+        }
         Ok(Self { flags, workload, session, load_time })
     }
 
     pub(super) fn measure(&self, inputs: &Inputs) -> Result<Measured> {
         let input_shapes = inputs.iter().map(|(name, tensor)| (name.clone(), tensor.shape().clone())).collect();
-        let mut state = State::new(&self.session, &self.flags.model.state)?;
+        let mut stream = Stream::new(&self.session, &self.flags.model.stream.state)?;
         Ok(Measured {
             input_shapes,
-            timing: measure::time_steps(&mut state, inputs, self.flags.warmup, self.flags.runs)?,
+            timing: measure::time_steps(&mut stream, inputs, self.flags.warmup, self.flags.runs)?,
         })
     }
 

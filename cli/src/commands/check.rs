@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use ferrule_api::check::{self, Status, Tolerance};
+use ferrule_api::check::{self, Settings, Status};
 use serde_json::json;
 
-use crate::flags::DeviceFlags;
+use crate::flags::{DeviceFlags, StreamFlags};
 use crate::text::{self, say};
 
 #[derive(clap::Args)]
@@ -24,6 +24,8 @@ pub(crate) struct Flags {
     #[arg(long, value_parser = limit)]
     l2: Option<f64>,
     #[command(flatten)]
+    stream: StreamFlags,
+    #[command(flatten)]
     device: DeviceFlags,
 }
 
@@ -32,13 +34,13 @@ fn limit(text: &str) -> Result<f64, &'static str> {
 }
 
 pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
-    let (backends, options) = (flags.device.backends()?, flags.device.options());
-    let mut tolerance = Tolerance::default();
-    (tolerance.atol, tolerance.rtol, tolerance.l2) = (flags.atol, flags.rtol, flags.l2);
+    let (backends, mut settings) = (flags.device.backends()?, Settings::default());
+    (settings.options, settings.state) = (flags.device.options(), flags.stream.state.clone());
+    (settings.tolerance.atol, settings.tolerance.rtol, settings.tolerance.l2) = (flags.atol, flags.rtol, flags.l2);
 
     let mut statuses = Vec::new();
     for case in flags.folders.iter().flat_map(|folder| check::cases(folder)) {
-        let verdict = check::run(&case, &backends, &options, tolerance);
+        let verdict = check::run(&case, &backends, &settings);
         let (case, status, message) = (&verdict.case, verdict.status, &verdict.message);
         if json {
             text::json(json!({"case": case, "status": status.to_string(), "message": message}))?;

@@ -126,6 +126,7 @@ fn port_json(port: &Port) -> Value {
         "type": port.dtype.map(|dtype| dtype.to_string()),
         "shape": port.shape.as_ref().map(|shape| shape.iter().map(size).collect::<Value>()),
         "optional": port.optional,
+        "sequence": port.sequence,
     })
 }
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::error::ErrorKind;
-use ferrule_api::{Outputs, State, Tensor};
+use ferrule_api::{Outputs, Stream, Tensor, inputs};
 use serde_json::json;
 
 use crate::flags::ModelFlags;
@@ -22,16 +22,16 @@ pub(crate) struct Flags {
 }
 
 pub(crate) fn execute(Flags { output, model: flags }: &Flags, json: bool) -> Result<()> {
-    if flags.data.len() > 1 && flags.state.is_empty() || flags.shape.len() > 1 {
+    if flags.data.len() > 1 && flags.stream.state.is_empty() || flags.shape.len() > 1 {
         let message =
             "run takes one --shape (commas join those of several inputs), and several --data only with --state\n";
         clap::Error::raw(ErrorKind::ArgumentConflict, message).exit();
     }
     let workload = Workload::load(flags)?;
     let (session, _) = workload.compile(&flags.device)?;
-    let (mut state, mut steps) = (State::new(&session, &flags.state)?, workload.input_sets.into_iter());
-    let first = state.run(steps.next().unwrap_or_default())?;
-    let outputs = steps.try_fold(first, |_, inputs| state.run(inputs))?.to_host()?;
+    let (mut stream, mut steps) = (Stream::new(&session, &flags.stream.state)?, workload.input_sets.into_iter());
+    let first = stream.run(inputs::with_initial_state(&stream, steps.next().unwrap_or_default())?)?;
+    let outputs = steps.try_fold(first, |_, inputs| stream.run(inputs))?.to_host()?;
     remark_on_fallbacks(&session.report().unwrap_or_default());
     let device = session.backends()[0].device().id;
     if let Some(path) = output {

@@ -55,3 +55,32 @@ fn flags_override_the_stated_tolerance() {
     folder.write("near/data.json", "{");
     assert_eq!(status(""), "error");
 }
+
+#[test]
+fn sequences_are_compared_item_by_item() {
+    let folder = Folder::new();
+    let [a, b, c] = [floats(&[1], &[1.0]), floats(&[2], &[2.0, 3.0]), floats(&[1], &[4.0])];
+    folder.write("case/model.onnx", onnx::append());
+    folder.write("case/test_data_set_0/input_0.pb", onnx::sequence(std::slice::from_ref(&a)));
+    folder.write("case/test_data_set_0/input_1.pb", onnx::tensor("x", &b));
+    for (expected, message) in [
+        (vec![a.clone(), b.clone()], ""),
+        (vec![a.clone()], r#"data set 0: output "longer": got 2 tensors, expected 1"#),
+        (vec![a, c], r#"data set 0: output "longer[1]": got f32 [2], expected f32 [1]"#),
+    ] {
+        folder.write("case/test_data_set_0/output_0.pb", onnx::sequence(&expected));
+        assert_eq!(folder.ferrule("check case --json").json()[0]["message"], message);
+    }
+    folder.ferrule("run case/model.onnx --shape list[0]=2,list[1]=3,x=4").prints(&["longer[1]: f32 [3]", "longer[2]"]);
+    folder
+        .ferrule("run case/model.onnx --input list=case/test_data_set_0/output_0.pb --shape x=4")
+        .prints(&["longer[2]"]);
+}
+
+#[test]
+fn with_state_the_data_sets_are_steps() {
+    let folder = Folder::new();
+    case(&folder, "twice", onnx::unary("Neg"), &[[1.0, 0.0, -2.0], [-1.0, 0.0, 2.0]]);
+    assert_eq!(folder.ferrule("check twice").status, Some(1));
+    folder.ferrule("check twice --state y=x").succeeds();
+}

@@ -28,6 +28,16 @@ fn value(name: &str, dims: &str) -> Vec<u8> {
     [bytes(1, name), bytes(2, bytes(1, [integer(1, 1), bytes(2, shape)].concat()))].concat()
 }
 
+/// A `SequenceProto` of tensors.
+pub(crate) fn sequence(items: &[Tensor]) -> Vec<u8> {
+    [bytes(1, "sequence"), integer(2, 1), items.iter().flat_map(|item| bytes(3, tensor("", item))).collect()].concat()
+}
+
+/// A `ValueInfoProto` of a sequence of floats.
+fn sequence_value(name: &str) -> Vec<u8> {
+    [bytes(1, name), bytes(2, bytes(4, bytes(1, bytes(1, integer(1, 1)))))].concat()
+}
+
 // The fields of a graph.
 
 fn input(name: &str, dims: &str) -> Vec<u8> {
@@ -65,6 +75,12 @@ pub(crate) fn unary(operator: &str) -> Vec<u8> {
 pub(crate) fn sum_and_product() -> Vec<u8> {
     let ports = [input("a", "n 2"), input("b", "n 2"), output("sum", "n 2"), output("product", "n 2")];
     model(&[ports.concat(), node("Add", "a b", "sum"), node("Mul", "a b", "product")])
+}
+
+/// `longer` is the sequence `list` with the tensor `x` at its end.
+pub(crate) fn append() -> Vec<u8> {
+    let ports = [bytes(11, sequence_value("list")), input("x", "n"), bytes(12, sequence_value("longer"))];
+    model(&[ports.concat(), node("SequenceInsert", "list x", "longer")])
 }
 
 /// Two operators that do not exist.

@@ -30,6 +30,15 @@ fn inputs_and_outputs_go_through_every_format() {
     );
 }
 
+#[test]
+fn an_inner_value_can_be_the_output() {
+    let folder = Folder::new();
+    folder.save("x.npy", &[("", Tensor::from_fn(DType::F32, [1, 4, 2, 2], |i| i as i64).unwrap())]);
+    folder.ferrule("run shuffle.onnx --input x.npy --select blocks --output blocks.npy").succeeds();
+    assert_eq!(folder.load("blocks.npy"), [folder.load("x.npy")[0].reshape([1, 1, 2, 2, 2, 2]).unwrap()]);
+    folder.ferrule("run shuffle.onnx --input x.npy --select y,nothing").fails_with(&["nothing"]);
+}
+
 fn state_carries_over(device: &str) {
     let folder = Folder::new();
     for (set, b) in [("one", [1.0, 2.0]), ("two", [10.0, 20.0])] {
@@ -103,7 +112,10 @@ fn inspect_shows_the_model_and_with_a_device_its_plan() {
     folder.ferrule("inspect upscaler.onnx").prints(&["f32 [batch, 3, height, width]", "17", "Conv ×6", "KiB"]);
     folder.ferrule("inspect upscaler.onnx --device cpu").prints(&["1 (cpu)", "CPU-only operators", "conv2"]);
     let line = &folder.ferrule("inspect sum.onnx --device cpu --json").succeeds().json()[0];
-    assert_eq!(line["inputs"][1], json!({"name": "b", "type": "f32", "shape": ["n", 2], "optional": false}));
+    assert_eq!(
+        line["inputs"][1],
+        json!({"name": "b", "type": "f32", "shape": ["n", 2], "optional": false, "sequence": false})
+    );
     assert_eq!([&line["operators"], &line["splits"]], [&json!({"Add": 1, "Mul": 1}), &json!(1)]);
 
     folder.write("odd.onnx", onnx::unknown_operators());

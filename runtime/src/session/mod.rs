@@ -6,6 +6,7 @@ mod partition;
 mod recent;
 mod report;
 mod segment;
+mod stream;
 mod variant;
 
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use parking_lot::Mutex;
 
 pub use outputs::Outputs;
 pub use report::{Report, Split};
+pub use stream::Stream;
 pub(crate) use variant::Variant;
 
 use self::arguments::{Arguments, Key, arrange};
