@@ -10,7 +10,7 @@ use ferrule_runtime::Result;
 use ferrule_runtime::graph::{BinaryOp, DType, Instr, Reg};
 use ferrule_runtime::schedule::Kernel;
 
-use crate::launch::{Binder, Frame, View, Workspace};
+use crate::launch::{Binder, Frame, Workspace};
 use crate::map::{Code, Grid};
 use crate::memory::{Address, Plane};
 use crate::simd::{Simd, math};
@@ -63,8 +63,7 @@ impl Epilogue {
         (blocks, elements): (usize, usize),
         workspace: &mut Workspace,
     ) -> Result<Self> {
-        let outputs = binder.kernel.outputs.iter().map(|output| View::bind(output, binder.sizes));
-        let views = Code::views(binder, outputs.collect::<Result<_>>()?)?;
+        let views = Code::views(binder, binder.outputs()?)?;
         let is_regular = views.iter().all(|view| view.dtype == DType::F32);
         let grid = Grid::in_order(views.iter().map(|view| view.with_layout(view.layout.permute(order))).collect());
         let is_regular = is_regular && (0..views.len()).all(|view| grid.has_adjacent_columns(view));

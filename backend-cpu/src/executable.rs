@@ -32,8 +32,8 @@ struct Bound {
     sizes: Bindings,
     memory: MemoryPlan,
     workspace: Workspace,
-    /// Each kernel that has something to write, with its position in the schedule.
-    launches: Vec<(usize, Box<dyn Launch>)>,
+    /// For each kernel that is its own twin and has something to write.
+    launches: Vec<Option<Box<dyn Launch>>>,
     inputs: Vec<(DType, Shape)>,
     outputs: Vec<(DType, Shape)>,
 }
@@ -63,12 +63,13 @@ impl Executable for Compiled {
         let memory = MemoryPlan::new(&model.schedule, sizes, aligned(1))?;
         let (mut launches, mut most) = (Vec::new(), Workspace::default());
         for (step, kernel) in model.schedule.kernels.iter().enumerate() {
-            if sizes.shape(&kernel.outputs[0].shape)?.elements() == 0 {
+            if model.schedule.twin(step) != step || sizes.shape(&kernel.outputs[0].shape)?.elements() == 0 {
+                launches.push(None);
                 continue;
             }
             let mut workspace = Workspace::default();
             let binder = Binder { engine: &model.engine, weights: &model.weights, step, kernel, sizes };
-            launches.push((step, bind_kernel(binder, &mut workspace)?));
+            launches.push(Some(bind_kernel(binder, &mut workspace)?));
             most.shared = most.shared.max(workspace.shared);
             most.per_thread = most.per_thread.max(workspace.per_thread);
         }
@@ -119,8 +120,11 @@ impl Plan for Bound {
         }
         let allocate = |(dtype, shape): &(DType, Shape)| Ok(HostBuffer::zeroed(Tensor::bytes_needed(*dtype, shape)?)?);
         let mut outputs = self.outputs.iter().map(allocate).collect::<Result<Vec<_>>>().map_err(|e| self.blame(e))?;
+        // A little more than is needed, which costs nothing until it is touched, lets a growing cache keep its arena.
         let spare = self.model.arenas.lock().pop().filter(|arena| arena.len() >= self.scratch_bytes());
-        let arena = spare.map_or_else(|| Block::new(self.scratch_bytes()), Ok).map_err(|error| self.blame(error))?;
+        let arena = spare
+            .map_or_else(|| Block::new(self.scratch_bytes().saturating_add(self.scratch_bytes() / 8)), Ok)
+            .map_err(|error| self.blame(error))?;
 
         let outcome = self.launch(&inputs, &mut outputs, &arena, call.events);
         self.model.arenas.lock().push(arena);
@@ -154,7 +158,7 @@ impl Bound {
         arena: &Block,
         mut events: Option<&mut Vec<Event>>,
     ) -> Result<()> {
-        let Model { engine, schedule, .. } = &*self.model;
+        let Model { engine, schedule, weights, .. } = &*self.model;
         let buffers = schedule.buffers.iter().enumerate().map(|(index, buffer)| match &buffer.storage {
             Storage::Input(position) => Address::of(inputs[*position].bytes()),
             Storage::Output(position) => Address(outputs[*position].as_mut_ptr()),
@@ -163,14 +167,17 @@ impl Bound {
         });
         let buffers: Vec<Address> = buffers.collect();
         let workspace = arena.start().plus(aligned(self.memory.arena_bytes()));
-        // SAFETY: the launches were bound with this memory plan and workspace, the inputs and outputs have the
-        // bound shapes, and the arena is this call's alone and holds `scratch_bytes`.
-        let frame = unsafe { Frame::new(engine, &buffers, workspace, self.workspace) };
 
         let _flush = FlushDenormals::new();
-        let started = Instant::now();
-        for (step, launch) in &self.launches {
-            let kernel = &schedule.kernels[*step];
+        let (started, mut slots) = (Instant::now(), Vec::new());
+        for (step, kernel) in schedule.kernels.iter().enumerate() {
+            let Some(launch) = &self.launches[schedule.twin(step)] else { continue };
+            let operands = kernel.reads().chain(&kernel.outputs).enumerate();
+            slots.clear();
+            slots.extend(operands.map(|(slot, operand)| weights.of(step, slot).unwrap_or(buffers[operand.buffer])));
+            // SAFETY: the launch was bound with this memory plan and workspace, the inputs and outputs have the
+            // bound shapes, and the arena is this call's alone and holds `scratch_bytes`.
+            let frame = unsafe { Frame::new(engine, &slots, workspace, self.workspace) };
             let start = events.is_some().then(|| started.elapsed());
             launch.run(&frame).map_err(|message| Error::invalid(&kernel.info.origins[0], message))?;
             if let (Some(events), Some(start)) = (&mut events, start) {

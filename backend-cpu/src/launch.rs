@@ -54,11 +54,26 @@ pub(crate) struct Binder<'a> {
 
 impl Binder<'_> {
     pub(crate) fn input(&self, index: usize) -> Result<View> {
-        View::bind(&self.kernel.inputs[index], self.sizes)
+        self.view(index, &self.kernel.inputs[index])
+    }
+
+    pub(crate) fn operand(&self, index: usize) -> Result<View> {
+        self.view(self.kernel.inputs.len() + index, &self.kernel.operands[index])
+    }
+
+    pub(crate) fn outputs(&self) -> Result<Vec<View>> {
+        (self.kernel.reads().count()..)
+            .zip(&self.kernel.outputs)
+            .map(|(slot, output)| self.view(slot, output))
+            .collect()
     }
 
     pub(crate) fn output(&self) -> Result<View> {
-        View::bind(&self.kernel.outputs[0], self.sizes)
+        self.view(self.kernel.reads().count(), &self.kernel.outputs[0])
+    }
+
+    fn view(&self, slot: usize, operand: &Operand) -> Result<View> {
+        Ok(View { place: Place::Buffer(slot), dtype: operand.dtype, layout: operand.bind(self.sizes)? })
     }
 
     /// The number of elements in a row, and the number of rows, of the kernel's shape.
@@ -72,7 +87,7 @@ impl Binder<'_> {
 /// Memory that a kernel reads or writes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Place {
-    /// One of the schedule's buffers.
+    /// The buffer at this position among the kernel's inputs, operands and outputs, so that twins share a launch.
     Buffer(usize),
     /// The shared workspace, from this byte on.
     Workspace(usize),
@@ -89,10 +104,6 @@ pub(crate) struct View {
 }
 
 impl View {
-    pub(crate) fn bind(operand: &Operand, sizes: &Bindings) -> Result<Self> {
-        Ok(Self { place: Place::Buffer(operand.buffer), dtype: operand.dtype, layout: operand.bind(sizes)? })
-    }
-
     pub(crate) fn with_layout(&self, layout: Layout) -> Self {
         Self { place: self.place, dtype: self.dtype, layout }
     }
@@ -126,7 +137,7 @@ pub(crate) fn aligned(bytes: usize) -> usize {
     bytes.checked_next_multiple_of(128).unwrap_or(usize::MAX)
 }
 
-/// The memory of one run. Only [`Frame::new`] is unsafe: holding a frame means that its addresses are valid.
+/// The memory of one kernel's run. Only [`Frame::new`] is unsafe: holding a frame means that its addresses are valid.
 pub(crate) struct Frame<'a> {
     pub(crate) engine: &'a Engine,
     buffers: &'a [Address],
@@ -136,7 +147,7 @@ pub(crate) struct Frame<'a> {
 
 impl<'a> Frame<'a> {
     /// # Safety
-    /// The frame is given only to launches that were bound for buffers of these sizes, and for no more workspace
+    /// The frame is given only to launches that were bound for buffers of these sizes and packings, and for no more workspace
     /// than `sizes`; `workspace` has room for its shared part and for every thread's; nothing else uses the memory.
     pub(crate) unsafe fn new(engine: &'a Engine, buffers: &'a [Address], workspace: Address, sizes: Workspace) -> Self {
         Self { engine, buffers, workspace, sizes }

@@ -11,7 +11,7 @@ use crate::SimdLevel;
 use crate::conv::{self, winograd};
 use crate::gemm::pack::Panels;
 use crate::gemm::{self, Words};
-use crate::launch::{Binder, Engine, Frame, View, Workspace, aligned};
+use crate::launch::{Binder, Engine, Frame, Place, View, Workspace, aligned};
 use crate::memory::{Address, Block};
 
 /// How an input of a product or a convolution is rearranged.
@@ -88,8 +88,8 @@ impl Weights {
     }
 
     /// The packed form of an input of the kernel at `step`, if it is constant.
-    fn of(&self, step: usize, input: usize) -> Option<Address> {
-        self.starts[step][input].map(|start| self.block.start().plus(start))
+    pub(crate) fn of(&self, step: usize, input: usize) -> Option<Address> {
+        self.starts[step].get(input)?.map(|start| self.block.start().plus(start))
     }
 
     /// Lets go of the constants that kernels read only in packed form.
@@ -134,15 +134,16 @@ fn constant_packing(
 
 /// Where a launch finds a packed input.
 pub(crate) enum Packed {
-    Constant(Address),
+    /// The frame holds the packed form in place of this input.
+    Constant(Place),
     /// It depends on the call, so each run packs it into its workspace.
     EachRun(Box<(Packing, View, View)>),
 }
 
 impl Packed {
     pub(crate) fn bind(binder: Binder<'_>, input: usize, workspace: &mut Workspace) -> Result<Self> {
-        if let Some(start) = binder.weights.of(binder.step, input) {
-            return Ok(Self::Constant(start));
+        if binder.weights.of(binder.step, input).is_some() {
+            return Ok(Self::Constant(Place::Buffer(input)));
         }
         let from = binder.input(input)?;
         let packing = Packing::of(binder.kernel, input, &from.layout, binder.engine.level);
@@ -154,7 +155,7 @@ impl Packed {
 
     pub(crate) fn get(&self, frame: &Frame<'_>) -> Address {
         match self {
-            Self::Constant(start) => *start,
+            Self::Constant(place) => frame.base(*place),
             Self::EachRun(job) => {
                 let (packing, from, to) = &**job;
                 // SAFETY: the packing was made for this operand, and its room was set aside in the workspace.

@@ -23,7 +23,7 @@ pub enum Error {
         /// The input's name.
         name: String,
         /// The shape in the model's signature.
-        declared: Shape<graph::Dim>,
+        declared: Box<Shape<graph::Dim>>,
         /// The shape in the call.
         given: Shape,
     },

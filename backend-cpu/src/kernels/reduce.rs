@@ -58,7 +58,7 @@ pub(crate) fn bind(
 ) -> Result<Box<dyn Launch>> {
     let (kernel, output) = (binder.kernel, binder.output()?);
     let (source, prologue) = if is_copy(&kernel.program) {
-        (View::bind(&kernel.operands[0], binder.sizes)?, None)
+        (binder.operand(0)?, None)
     } else {
         let staged =
             workspace.tensor(kernel.program.dtype(kernel.program.outputs()[0]), &binder.sizes.shape(&kernel.shape)?);

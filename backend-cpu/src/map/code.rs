@@ -33,8 +33,8 @@ impl Code {
     /// index it takes. An epilogue gets one more plane after those, with what its operation produced.
     pub(crate) fn views(binder: Binder<'_>, mut views: Vec<View>) -> Result<Vec<View>> {
         let Binder { kernel, sizes, .. } = binder;
-        for operand in &kernel.operands {
-            views.push(View::bind(operand, sizes)?);
+        for operand in 0..kernel.operands.len() {
+            views.push(binder.operand(operand)?);
         }
         let shape = sizes.shape(&kernel.shape)?;
         views.extend(indexed_axes(&kernel.program).map(|indexed| {

@@ -33,8 +33,7 @@ pub(crate) struct Map {
 impl Map {
     /// The kernel's program, writing to the kernel's outputs.
     pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Self> {
-        let outputs = binder.kernel.outputs.iter().map(|output| View::bind(output, binder.sizes));
-        Self::bind_to(binder, outputs.collect::<Result<_>>()?, workspace)
+        Self::bind_to(binder, binder.outputs()?, workspace)
     }
 
     /// The kernel's program, writing to `outputs`.

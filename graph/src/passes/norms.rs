@@ -53,3 +53,40 @@ fn centered(norm: Norm<'_>) -> Norm<'_> {
         _ => norm,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Builder, DType, ReduceOp, Tensor, Var, interpret};
+
+    /// Takes the mean and the variance along these axes, and divides `scaled` by the deviation.
+    fn spelled_out([center, spread]: [i64; 2], scaled: for<'g> fn(Var<'g>, Var<'g>) -> Var<'g>) -> Result<Graph> {
+        let g = Builder::new();
+        let x = g.input("x", DType::F64, [4, 4])?;
+        let difference = (x - x.reduce(ReduceOp::Mean, &[center]))?;
+        let deviation = (1e-3 + difference.pow(2)?.reduce(ReduceOp::Mean, &[spread])?)?.sqrt()?;
+        g.output("divided", (scaled(x, difference) / deviation)?)?;
+        g.output("multiplied", (deviation.recip()? * scaled(x, difference))?)?;
+        Ok(g.finish())
+    }
+
+    #[test]
+    fn only_the_definition_matches() -> Result<()> {
+        let cases = [
+            (spelled_out([1, 1], |_, difference| difference)?, vec!["LayerNorm"]),
+            (spelled_out([0, 0], |_, difference| difference)?, vec!["LayerNorm"]),
+            (spelled_out([0, 1], |_, difference| difference)?, vec!["RmsNorm"]),
+            (spelled_out([1, 1], |x, _| x)?, vec![]),
+        ];
+        let x = [Tensor::from_fn(DType::F64, [4, 4], |i| (i as f64).powi(2).sin())?];
+        for (graph, expected) in cases {
+            let recognized = recognize(&graph)?;
+            let composites = recognized.nodes().filter(|node| node.op().is_composite());
+            assert_eq!(composites.map(|node| node.op().name()).collect::<Vec<_>>(), expected, "{recognized}");
+            for (got, wanted) in interpret(&recognized, &x)?.iter().zip(interpret(&graph, &x)?) {
+                assert!(got.scalars().zip(wanted.scalars()).all(|(a, b)| (a.to_f64() - b.to_f64()).abs() < 1e-12));
+            }
+        }
+        Ok(())
+    }
+}

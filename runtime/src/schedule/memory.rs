@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use ferrule_graph::{Bindings, Origin, Tensor};
+use ferrule_graph::{Bindings, Origin, Size, Tensor};
 
-use super::{Schedule, Storage};
-use crate::{Result, graph};
+use super::{Operand, Schedule, Storage};
+use crate::{Error, Result, graph};
 
 /// The size of each buffer of a schedule for some sizes, and where the scratch buffers lie in one arena.
 #[derive(Clone, Debug)]
@@ -22,23 +22,25 @@ impl MemoryPlan {
         let mut ranges = vec![0..0; schedule.buffers.len()];
         let mut lives: Vec<Option<Range<usize>>> = vec![None; schedule.buffers.len()];
         for (step, kernel) in schedule.kernels.iter().enumerate() {
+            let blame = |error: Error| error.at(&kernel.info.origins[0]);
             for operand in kernel.reads().chain(&kernel.outputs) {
-                let blame = |error: graph::Error| error.at(&kernel.info.origins[0]);
-                let layout = operand.bind(sizes)?;
-                Tensor::bytes_needed(operand.dtype, layout.shape()).map_err(|error| blame(error.into()))?;
-                let len = sizes.size(&schedule.buffers[operand.buffer].len).map_err(blame)?;
-                if layout.span().is_none_or(|span| span.end > len) {
-                    return Err(blame(graph::Error::Invalid(format!("{operand} lies outside its buffer"))).into());
+                let len = &schedule.buffers[operand.buffer].len;
+                if schedule.twin(step) == step {
+                    check(operand, len, sizes).map_err(blame)?;
                 }
-                let bytes = Tensor::bytes_needed(operand.dtype, &[len].into()).map_err(|error| blame(error.into()))?;
-                ranges[operand.buffer] = 0..bytes;
-                lives[operand.buffer].get_or_insert(step..step).end = step + 1;
+                match &mut lives[operand.buffer] {
+                    Some(life) => life.end = step + 1,
+                    unborn => {
+                        *unborn = Some(step..step + 1);
+                        ranges[operand.buffer] = 0..sizes.size(len)? * operand.dtype.bytes();
+                    }
+                }
             }
         }
         let scratch = lives.into_iter().enumerate().filter_map(|(buffer, life)| {
             Some((buffer, life.filter(|_| matches!(schedule.buffers[buffer].storage, Storage::Scratch))?))
         });
-        let arena = place(scratch.collect(), &mut ranges, schedule.kernels.len(), alignment);
+        let arena = place(scratch.collect(), &mut ranges, alignment);
         Ok(Self { ranges, arena })
     }
 
@@ -61,26 +63,38 @@ impl MemoryPlan {
     }
 }
 
+/// Checks that an operand, and its buffer of `len` elements, can be addressed, and that it lies in the buffer.
+fn check(operand: &Operand, len: &Size, sizes: &Bindings) -> Result<()> {
+    let (layout, len) = (operand.bind(sizes)?, sizes.size(len)?);
+    Tensor::bytes_needed(operand.dtype, layout.shape())?;
+    Tensor::bytes_needed(operand.dtype, &[len].into())?;
+    let span = layout.span().filter(|span| span.end <= len);
+    span.map(drop).ok_or_else(|| graph::Error::Invalid(format!("{operand} lies outside its buffer")).into())
+}
+
 /// Moves each buffer, the largest first, to the lowest gap among those that live beside it. Returns the end.
-fn place(mut lives: Vec<(usize, Range<usize>)>, ranges: &mut [Range<usize>], steps: usize, alignment: usize) -> usize {
+fn place(mut lives: Vec<(usize, Range<usize>)>, ranges: &mut [Range<usize>], alignment: usize) -> usize {
+    /// Placed buffers are filed under each span of this many steps that they live in.
+    const SPAN: usize = 16;
     lives.sort_by_key(|(buffer, _)| std::cmp::Reverse(ranges[*buffer].len()));
-    let mut taken_at: Vec<Vec<(usize, usize)>> = vec![Vec::new(); steps];
-    let mut arena = 0;
-    for (buffer, life) in lives {
-        let bytes = ranges[buffer].len();
-        let mut taken = taken_at[life.clone()].concat();
+    let steps = lives.iter().map(|(_, life)| life.end).max().unwrap_or(0);
+    let mut placed: Vec<Vec<&(usize, Range<usize>)>> = vec![Vec::new(); steps.div_ceil(SPAN)];
+    let (mut taken, mut arena) = (Vec::new(), 0);
+    for entry @ (buffer, life) in &lives {
+        let spans = &mut placed[life.start / SPAN..life.end.div_ceil(SPAN)];
+        let beside = spans.iter().flatten().filter(|(_, other)| other.start < life.end && life.start < other.end);
+        taken.extend(beside.map(|&&(other, _)| (ranges[other].start, ranges[other].end)));
         taken.sort_unstable();
-        let mut start = 0usize;
-        for (from, to) in taken {
+        let (bytes, mut start) = (ranges[*buffer].len(), 0usize);
+        for (from, to) in taken.drain(..) {
             if start.saturating_add(bytes) <= from {
                 break;
             }
             start = start.max(to.checked_next_multiple_of(alignment).unwrap_or(usize::MAX));
         }
-        let end = start.saturating_add(bytes);
-        taken_at[life].iter_mut().for_each(|taken| taken.push((start, end)));
-        ranges[buffer] = start..end;
-        arena = arena.max(end);
+        ranges[*buffer] = start..start.saturating_add(bytes);
+        arena = arena.max(ranges[*buffer].end);
+        spans.iter_mut().for_each(|span| span.push(entry));
     }
     arena
 }

@@ -24,6 +24,7 @@ mod lower;
 mod memory;
 mod operand;
 
+use std::collections::HashMap;
 use std::fmt;
 
 use ferrule_graph::{DType, Graph, Node, Op, Program, Size, Tensor};
@@ -42,13 +43,40 @@ pub struct Schedule {
     pub buffers: Vec<Buffer>,
     /// The kernels, in an order in which they can run.
     pub kernels: Vec<Kernel>,
+    twins: Vec<usize>,
 }
 
 impl Schedule {
     /// Schedules `graph`. `carries_epilogue` is asked about `MatMul` and composite nodes: whether the backend's
     /// kernel for the node can apply a program to each element before it stores it.
     pub fn new(graph: &Graph, carries_epilogue: impl Fn(Node<'_>) -> bool) -> Self {
-        lower::lower(graph, &fuse::fuse(graph, &carries_epilogue))
+        let mut schedule = lower::lower(graph, &fuse::fuse(graph, &carries_epilogue));
+        schedule.twins = schedule.find_twins();
+        schedule
+    }
+
+    /// The position of the first kernel that does the same as the one at `step`, only in other buffers of the same
+    /// sizes, which are constant where its own are. A model's layers repeat, so a backend that binds only the kernels
+    /// which are their own twins binds a few dozen instead of hundreds.
+    pub fn twin(&self, step: usize) -> usize {
+        self.twins[step]
+    }
+
+    fn find_twins(&self) -> Vec<usize> {
+        let form = |operands: &[Operand]| -> Vec<_> {
+            let form = |operand: &Operand| {
+                let Buffer { storage, len, .. } = &self.buffers[operand.buffer];
+                (Operand { buffer: 0, ..operand.clone() }, len, matches!(storage, Storage::Constant(_)))
+            };
+            operands.iter().map(form).collect()
+        };
+        let mut firsts = HashMap::new();
+        let mut twins = Vec::with_capacity(self.kernels.len());
+        for Kernel { op, program, shape, inputs, operands, outputs, .. } in &self.kernels {
+            let work = (op, program, shape, form(inputs), form(operands), form(outputs));
+            twins.push(*firsts.entry(work).or_insert(twins.len()));
+        }
+        twins
     }
 }
 

@@ -8,7 +8,7 @@ use ferrule_graph::{Bindings, DType, Shape, Size, View};
 use crate::Result;
 
 /// A [`Layout`] with symbolic sizes, in one of a schedule's buffers.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Operand {
     /// A position in [`Schedule::buffers`](super::Schedule::buffers).

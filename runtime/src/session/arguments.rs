@@ -70,7 +70,11 @@ fn check(port: &Port, data: &Data) -> Result<()> {
         // Exporters declare for a sequence the shape of just one of its tensors.
         _ if port.sequence => Ok(()),
         Some(declared) if declared.iter().zip(shape).any(|(dim, size)| matches!(dim, Dim::Fixed(n) if n != size)) => {
-            Err(Error::FixedSize { name: port.name.clone(), declared: declared.clone(), given: shape.clone() })
+            Err(Error::FixedSize {
+                name: port.name.clone(),
+                declared: Box::new(declared.clone()),
+                given: shape.clone(),
+            })
         }
         _ => Ok(()),
     }
