@@ -19,6 +19,9 @@ pub enum Error {
     /// A shape override fits no input.
     #[error("cannot override the shape of {input:?}: {reason}")]
     Override { input: String, reason: String },
+    /// An output was asked for that the model's main graph does not compute.
+    #[error("the model has no value {name:?}")]
+    NoSuchValue { name: String },
 }
 
 impl Error {

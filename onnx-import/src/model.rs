@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ferrule_graph::{Dim, Example, Graph, Signature, Source};
+use ferrule_graph::{Dim, Example, Graph, Port, Signature, Source};
 
 use crate::file::{self, Document};
 use crate::lower::{self, FreedAxes};
 use crate::{Error, Result, Summary};
 
-/// An ONNX model. Clones share the file, but each has its own shape overrides.
+/// An ONNX model. Clones share the file, but each has its own shape overrides and outputs.
 ///
 /// Reading one checks the file, but not whether ferrule has all that it needs, so that any model can be inspected.
 #[derive(Clone)]
@@ -20,6 +20,7 @@ pub struct Model {
     document: Arc<Document>,
     summary: Arc<Summary>,
     freed: FreedAxes,
+    outputs: Vec<Port>,
 }
 
 impl Model {
@@ -34,7 +35,15 @@ impl Model {
     }
 
     fn new(path: Option<PathBuf>, document: Document) -> Self {
-        Self { path, summary: Arc::new(Summary::of(&document)), document: Arc::new(document), freed: FreedAxes::new() }
+        let (summary, outputs) =
+            (Summary::of(&document), document.main.outputs.iter().map(|output| output.port.clone()));
+        Self {
+            path,
+            summary: Arc::new(summary),
+            outputs: outputs.collect(),
+            document: Arc::new(document),
+            freed: FreedAxes::new(),
+        }
     }
 
     /// What the file holds, and what ferrule lacks for it.
@@ -68,6 +77,20 @@ impl Model {
         Ok(())
     }
 
+    /// Makes the values called `names` the outputs, in place of the present ones. Each may be any value of the main
+    /// graph, and what none of them needs is not computed.
+    pub fn select_outputs(&mut self, names: &[&str]) -> Result<()> {
+        let main = &self.document.main;
+        let port = |&name: &&str| {
+            let declared = main.outputs.iter().chain(&main.inputs).find(|declared| declared.port.name == name);
+            let mut computed = main.nodes.iter().flat_map(|node| &node.outputs).chain(main.weights.keys());
+            let inner = computed.any(|own| own == name && !name.is_empty()).then(|| Port::new(name, None, None));
+            declared.map(|declared| declared.port.clone()).or(inner).ok_or(Error::NoSuchValue { name: name.into() })
+        };
+        self.outputs = names.iter().map(port).collect::<Result<_>>()?;
+        Ok(())
+    }
+
     fn refusal(&self) -> ferrule_graph::Result<()> {
         match &self.summary.unsupported[..] {
             [] => Ok(()),
@@ -78,8 +101,8 @@ impl Model {
 
 impl Source for Model {
     fn signature(&self) -> Signature {
-        let ports = |all: &[file::Declared]| all.iter().map(|declared| declared.port.clone()).collect();
-        let mut signature = Signature::new(ports(&self.document.main.inputs), ports(&self.document.main.outputs));
+        let inputs = self.document.main.inputs.iter().map(|input| input.port.clone());
+        let mut signature = Signature::new(inputs.collect(), self.outputs.clone());
         for port in &mut signature.inputs {
             for (axis, dim) in port.shape.iter_mut().flat_map(|shape| shape.iter_mut().enumerate()) {
                 if self.freed.contains(&(port.name.clone(), axis)) {
@@ -98,7 +121,7 @@ impl Source for Model {
 
     fn graph(&self, example: Option<&Example>) -> ferrule_graph::Result<Graph> {
         self.refusal()?;
-        lower::graph(&self.document, &self.freed, example)
+        lower::graph(&self.document, &self.freed, &self.outputs, example)
     }
 }
 

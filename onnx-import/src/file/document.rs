@@ -1,10 +1,9 @@
 //! A model as read: its nodes in running order, and its weights as tensors.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use ferrule_graph::{Origin, Port, Result, Tensor};
 
-use super::tensors::Narrow;
 use crate::error::unsupported;
 
 /// The version of each operator set, by domain. The default domain is `""`.
@@ -30,6 +29,20 @@ pub(crate) struct Body {
     pub(crate) nodes: Vec<Node>,
     /// The names that it reads from the graphs around it.
     pub(crate) captures: Vec<String>,
+}
+
+impl Body {
+    /// The nodes that the values called `names` depend on, in running order.
+    pub(crate) fn needed_for(&self, names: &[&str]) -> impl Iterator<Item = &Node> + use<'_> {
+        let (mut wanted, mut needed) = (names.iter().copied().collect::<HashSet<_>>(), Vec::new());
+        for node in self.nodes.iter().rev() {
+            if node.outputs.iter().any(|name| wanted.contains(name.as_str())) {
+                wanted.extend(node.reads().map(String::as_str));
+                needed.push(node);
+            }
+        }
+        needed.into_iter().rev()
+    }
 }
 
 pub(crate) struct Function {
@@ -89,7 +102,6 @@ pub(crate) enum Attribute {
 #[derive(Clone)]
 pub(crate) enum Stored {
     Tensor(Tensor),
-    Narrow(Narrow),
     /// One of this element type, which graphs lack. It is an error only if a node reads it.
     Foreign(&'static str),
 }
@@ -98,7 +110,6 @@ impl Stored {
     pub(crate) fn tensor(&self) -> Result<Tensor> {
         match self {
             Self::Tensor(tensor) => Ok(tensor.clone()),
-            Self::Narrow(narrow) => Err(unsupported!("the element type {}", narrow.name())),
             Self::Foreign(name) => Err(unsupported!("the element type {name}")),
         }
     }

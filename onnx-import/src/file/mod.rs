@@ -12,13 +12,12 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use bytes::Bytes;
-use ferrule_graph::Tensor;
 use ferrule_graph::tensor_core::{self, MappedFile};
+use ferrule_graph::{Port, Tensor};
 
 pub(crate) use document::{Attribute, Body, Declared, Document, Function, Node, Opsets, Stored};
 pub(crate) use tensors::dtype;
 
-use crate::error::unsupported;
 use crate::{Error, Result};
 use external::Storage;
 
@@ -35,22 +34,37 @@ pub(crate) fn parse(bytes: Bytes) -> Result<Document> {
     diagnose::decode(bytes, "model").and_then(read).map_err(|cause| Error::in_file(None, &cause))
 }
 
-/// Reads a `.pb` file that holds one `TensorProto`, or an `OptionalProto` with one in it, and gives the name inside
-/// it, which may be empty.
+/// Reads a `.pb` file that holds one `TensorProto`, and gives the name inside it, which may be empty.
 pub fn read_tensor(path: impl AsRef<Path>) -> Result<(String, Tensor)> {
-    let path = path.as_ref();
-    let file = map(path)?;
-    let read = || {
-        // A copy, because an input file may be overwritten while its tensor is in use.
-        let bytes = Bytes::copy_from_slice(file.as_ref());
-        let proto = match diagnose::decode(bytes.clone(), "optional") {
-            Ok(proto::Optional { name, tensor: Some(tensor), .. }) => proto::Tensor { name, ..tensor },
-            Ok(proto::Optional { kind: 0, .. }) => return Err(unsupported!("an empty optional")),
-            _ => diagnose::decode(bytes, "tensor")?,
+    read_pb(path.as_ref(), |bytes, storage| {
+        let tensor: proto::Tensor = diagnose::decode(bytes, "tensor")?;
+        Ok((tensor.name.clone(), tensors::read(tensor, storage)?.tensor()?))
+    })
+}
+
+/// Reads the `.pb` file of a value for `port`: a tensor, a sequence or an optional, which a file does not tell apart
+/// by itself. Gives each tensor with the name that a call has for it: the port's own, or that of an [item](Port::item).
+pub fn read_value(path: impl AsRef<Path>, port: &Port) -> Result<Vec<(String, Tensor)>> {
+    read_pb(path.as_ref(), |bytes, storage| {
+        // The default of an optional port may be a weight, whose file is a plain tensor.
+        let plain = || diagnose::decode::<proto::Tensor>(bytes.clone(), "tensor");
+        let is_plain = !port.sequence && (!port.optional || plain().is_ok_and(|t| tensors::read(t, storage).is_ok()));
+        let tensors = if is_plain {
+            vec![plain()?]
+        } else {
+            let container: proto::Container = diagnose::decode(bytes, "sequence or optional")?;
+            container.sequences.into_iter().flat_map(|inner| inner.tensors).chain(container.tensors).collect()
         };
-        Ok((proto.name.clone(), tensors::read(proto, &mut Storage::beside(path, &file))?.tensor()?))
-    };
-    read().map_err(|cause| Error::in_file(Some(path), &cause))
+        let name = |index: usize| if port.sequence { port.item(index) } else { port.name.clone() };
+        tensors.into_iter().enumerate().map(|(i, t)| Ok((name(i), tensors::read(t, storage)?.tensor()?))).collect()
+    })
+}
+
+fn read_pb<T>(path: &Path, read: impl FnOnce(Bytes, &mut Storage) -> ferrule_graph::Result<T>) -> Result<T> {
+    let file = map(path)?;
+    // A copy, because an input file may be overwritten while its tensor is in use.
+    let result = read(Bytes::copy_from_slice(file.as_ref()), &mut Storage::beside(path, &file));
+    result.map_err(|cause| Error::in_file(Some(path), &cause))
 }
 
 /// The files in which the model at `path` keeps its weights, relative to its folder. They need not exist yet.

@@ -143,14 +143,15 @@ pub(crate) struct SparseTensor {
     pub(crate) dims: Vec<i64>,
 }
 
+/// A sequence or an optional, which differ only in how many things they may hold.
 #[derive(Clone, PartialEq, Message)]
-pub(crate) struct Optional {
+pub(crate) struct Container {
     #[prost(string, tag = "1")]
     pub(crate) name: String,
-    #[prost(int32, tag = "2")]
-    pub(crate) kind: i32,
-    #[prost(message, optional, tag = "3")]
-    pub(crate) tensor: Option<Tensor>,
+    #[prost(message, repeated, tag = "3")]
+    pub(crate) tensors: Vec<Tensor>,
+    #[prost(message, repeated, tag = "5")]
+    pub(crate) sequences: Vec<Container>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -174,18 +175,18 @@ pub(crate) struct ValueInfo {
 pub(crate) struct Type {
     #[prost(message, optional, tag = "1")]
     pub(crate) tensor: Option<TensorType>,
-    #[prost(bytes = "bytes", optional, tag = "4")]
-    pub(crate) sequence: Option<Bytes>,
+    #[prost(message, optional, boxed, tag = "4")]
+    pub(crate) sequence: Option<Box<ContainerType>>,
     #[prost(bytes = "bytes", optional, tag = "5")]
     pub(crate) map: Option<Bytes>,
     #[prost(bytes = "bytes", optional, tag = "8")]
     pub(crate) sparse_tensor: Option<Bytes>,
     #[prost(message, optional, boxed, tag = "9")]
-    pub(crate) optional: Option<Box<OptionalType>>,
+    pub(crate) optional: Option<Box<ContainerType>>,
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub(crate) struct OptionalType {
+pub(crate) struct ContainerType {
     #[prost(message, optional, tag = "1")]
     pub(crate) element: Option<Type>,
 }

@@ -106,11 +106,7 @@ impl Reader {
     fn tensor(&mut self, tensor: proto::Tensor) -> Result<Stored> {
         let raw = tensor.raw_data.len();
         let stored = tensors::read(tensor, &mut self.storage)?;
-        self.weight_bytes += match &stored {
-            Stored::Tensor(tensor) => tensor.bytes().len(),
-            Stored::Narrow(narrow) => narrow.bytes(),
-            Stored::Foreign(_) => raw,
-        } as u64;
+        self.weight_bytes += stored.tensor().map_or(raw, |tensor| tensor.bytes().len()) as u64;
         Ok(stored)
     }
 }
@@ -138,8 +134,12 @@ fn declared(info: proto::ValueInfo) -> Declared {
     if let Some(optional) = ty.optional {
         (port.optional, ty) = (true, optional.element.unwrap_or_default());
     }
-    let containers = [(&ty.sequence, "sequence"), (&ty.map, "map"), (&ty.sparse_tensor, "sparse tensor")];
-    let mut foreign = containers.iter().find(|(field, _)| field.is_some()).map(|(_, name)| *name);
+    if let Some(sequence) = ty.sequence {
+        (port.sequence, ty) = (true, sequence.element.unwrap_or_default());
+    }
+    let is_nested = ty.sequence.is_some() || ty.optional.is_some();
+    let others = [(is_nested, "nested container"), (ty.map.is_some(), "map"), (ty.sparse_tensor.is_some(), "sparse")];
+    let mut foreign = others.iter().find(|(is_it, _)| *is_it).map(|(_, name)| *name);
     if let Some(tensor) = ty.tensor {
         let dtype = tensors::element_type(tensor.element_type.into());
         foreign = dtype.err().filter(|_| tensor.element_type != 0);

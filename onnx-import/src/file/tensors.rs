@@ -26,16 +26,16 @@ const ELEMENT_TYPES: [Result<DType, &str>; 29] = [
     Err("complex64"),
     Err("complex128"),
     Ok(DType::BF16),
-    Err("float8e4m3fn"),
-    Err("float8e4m3fnuz"),
-    Err("float8e5m2"),
-    Err("float8e5m2fnuz"),
-    Err("uint4"),
-    Err("int4"),
-    Err("float4e2m1"),
-    Err("float8e8m0"),
-    Err("uint2"),
-    Err("int2"),
+    Ok(DType::F8E4M3FN),
+    Ok(DType::F8E4M3FNUZ),
+    Ok(DType::F8E5M2),
+    Ok(DType::F8E5M2FNUZ),
+    Ok(DType::U4),
+    Ok(DType::I4),
+    Ok(DType::F4E2M1),
+    Ok(DType::F8E8M0),
+    Ok(DType::U2),
+    Ok(DType::I2),
     Err("float6e2m3"),
     Err("float6e3m2"),
 ];
@@ -54,9 +54,6 @@ pub(super) fn read(tensor: proto::Tensor, storage: &mut Storage) -> Result<Store
     ensure!(tensor.data_type != 0, "tensor {name:?} has no element type");
     match element_type(tensor.data_type.into()) {
         Ok(dtype) => values(dtype, tensor, storage).map(Stored::Tensor).map_err(|error| named(&name, &error)),
-        Err(kind @ ("int4" | "uint4" | "int2" | "uint2")) => {
-            Narrow::read(kind, tensor, storage).map(Stored::Narrow).map_err(|error| named(&name, &error))
-        }
         Err(kind) => Ok(Stored::Foreign(kind)),
     }
 }
@@ -83,58 +80,12 @@ fn values(dtype: DType, tensor: proto::Tensor, storage: &mut Storage) -> Result<
         DType::I64 => Tensor::new(shape, tensor.int64_data),
         DType::U64 => Tensor::new(shape, tensor.uint64_data),
         DType::U32 => Tensor::new(shape, tensor.uint64_data.iter().map(|&value| value as u32).collect()),
-        // The narrower types, floats included, have their bits at the low end of an `i32`.
+        // The narrower types, floats included, have their bits at the low end of an `i32`; packed ones a byte in each.
         _ => {
             let bytes = tensor.int32_data.iter().flat_map(|bits| bits.to_le_bytes().into_iter().take(dtype.bytes()));
             Tensor::from_bytes(dtype, shape, bytes.collect::<Vec<u8>>())
         }
     }?)
-}
-
-/// Integers that are packed two or four to a byte, lowest bits first.
-#[derive(Clone)]
-pub(crate) struct Narrow {
-    name: &'static str,
-    shape: Shape,
-    packed: Tensor,
-}
-
-impl Narrow {
-    fn read(name: &'static str, tensor: proto::Tensor, storage: &mut Storage) -> Result<Self> {
-        let shape = shape(&tensor.dims)?;
-        let bytes = Tensor::bytes_needed(DType::U8, &shape)?.div_ceil(8 / Self::bits(name));
-        Ok(Self {
-            name,
-            shape,
-            packed: values(DType::U8, proto::Tensor { dims: vec![bytes as i64], ..tensor }, storage)?,
-        })
-    }
-
-    fn bits(name: &str) -> usize {
-        if name.ends_with('4') { 4 } else { 2 }
-    }
-
-    pub(crate) fn name(&self) -> &'static str {
-        self.name
-    }
-
-    pub(super) fn bytes(&self) -> usize {
-        self.packed.len()
-    }
-
-    /// The same numbers as `I8` or `U8`.
-    pub(crate) fn widened(&self) -> Result<Tensor> {
-        let (bits, is_signed) = (Self::bits(self.name), self.name.starts_with('i'));
-        let mut wide = HostBuffer::zeroed(self.shape.elements())?;
-        for (codes, byte) in wide.chunks_mut(8 / bits).zip(self.packed.bytes()) {
-            for (i, code) in codes.iter_mut().enumerate() {
-                let at_top = byte << (8 - bits * (i + 1));
-                *code = if is_signed { (at_top as i8 >> (8 - bits)) as u8 } else { at_top >> (8 - bits) };
-            }
-        }
-        self.packed.evict();
-        Ok(Tensor::from_buffer(if is_signed { DType::I8 } else { DType::U8 }, &self.shape, wide)?)
-    }
 }
 
 /// The name and the dense form of a sparse tensor.
@@ -143,7 +94,7 @@ pub(super) fn read_sparse(sparse: proto::SparseTensor, storage: &mut Storage) ->
         sparse.values.zip(sparse.indices).ok_or_else(|| invalid!("a sparse tensor is incomplete"))?;
     let name = values.name.clone();
     let stored = match read(values, storage)? {
-        Stored::Tensor(values) => {
+        Stored::Tensor(values) if values.dtype().bits() >= 8 => {
             let dense = densify(&values, &read(indices, storage)?.tensor()?, shape(&sparse.dims)?);
             Stored::Tensor(dense.map_err(|error| named(&name, &error))?)
         }

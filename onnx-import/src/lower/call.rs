@@ -107,14 +107,6 @@ impl<'g> Call<'_, 'g> {
         self.value(index)?.var(self.g)
     }
 
-    /// Like [`input`](Self::input), but integers narrower than a byte are accepted too, as bytes.
-    pub(crate) fn codes(&self, index: usize) -> Result<Var<'g>> {
-        match self.value(index)? {
-            Value::Narrow(codes, _) => Ok(*codes),
-            other => other.var(self.g),
-        }
-    }
-
     pub(crate) fn optional(&self, index: usize) -> Result<Option<Var<'g>>> {
         self.has(index).then(|| self.input(index)).transpose()
     }

@@ -8,38 +8,54 @@ use super::{Overrides, Value};
 use crate::error::{ensure, invalid};
 use crate::file::Body;
 
-/// The value of each input, or `None` where the model's own default holds.
+/// The value of each input, or `None` where the `body` has a default that holds.
 pub(super) fn declare<'g>(
     g: &'g Builder,
-    main: &Body,
+    body: &Body,
+    ports: &[Port],
     overrides: &Overrides,
     example: Option<&Example>,
 ) -> Result<Vec<Option<Value<'g>>>> {
-    let is_unknown = |name: &&String| main.inputs.iter().all(|input| input.port.name != **name);
-    if let Some(name) = example.and_then(|example| example.keys().find(is_unknown)) {
-        return Err(invalid!("the model has no input {name:?}"));
-    }
-    let mut symbols = Symbols { g, overrides, labelled: HashMap::new() };
+    let mut inputs = Inputs { g, overrides, labelled: HashMap::new(), unread: example.cloned().unwrap_or_default() };
     let mut declare = |port: &Port| {
-        let given = example.and_then(|example| example.get(&port.name));
+        if port.sequence {
+            return example.ok_or(Error::NeedsExample).and_then(|_| inputs.sequence(port).map(Some));
+        }
+        let given = inputs.unread.remove(&port.name);
         if given.is_none() && port.optional {
-            return Ok((!main.weights.contains_key(&port.name)).then_some(Value::Nothing));
+            return Ok((!body.weights.contains_key(&port.name)).then_some(Value::Nothing));
         }
         ensure!(given.is_some() || example.is_none(), "input {:?} is missing", port.name);
-        let dtype = port.dtype.or(given.map(Tensor::dtype)).ok_or(Error::NeedsExample)?;
-        Ok(Some(g.input(&port.name, dtype, symbols.shape(port, given)?)?.into()))
+        inputs.tensor(port, given.as_ref()).map(Some)
     };
-    main.inputs.iter().map(|input| declare(&input.port)).collect()
+    let values = ports.iter().map(&mut declare).collect::<Result<_>>()?;
+    inputs.unread.keys().next().map_or(Ok(values), |name| Err(invalid!("the model has no input {name:?}")))
 }
 
-struct Symbols<'a> {
-    g: &'a Builder,
+struct Inputs<'a, 'g> {
+    g: &'g Builder,
     overrides: &'a Overrides,
     /// By label and by the size in the example, since a label is no promise that sizes are equal.
     labelled: HashMap<(String, Option<usize>), Size>,
+    /// What is left of the example.
+    unread: Example,
 }
 
-impl Symbols<'_> {
+impl<'g> Inputs<'_, 'g> {
+    fn tensor(&mut self, port: &Port, given: Option<&Tensor>) -> Result<Value<'g>> {
+        let dtype = port.dtype.or(given.map(Tensor::dtype)).ok_or(Error::NeedsExample)?;
+        Ok(self.g.input(&port.name, dtype, self.shape(port, given)?)?.into())
+    }
+
+    /// Each item has sizes of its own, whatever is declared.
+    fn sequence(&mut self, port: &Port) -> Result<Value<'g>> {
+        let mut items = Vec::new();
+        while let Some((name, tensor)) = self.unread.remove_entry(&port.item(items.len())) {
+            items.push(self.tensor(&Port::new(name, port.dtype, None), Some(&tensor))?);
+        }
+        Ok(if items.is_empty() && port.optional { Value::Nothing } else { Value::Sequence(items.into()) })
+    }
+
     fn shape(&mut self, port: &Port, given: Option<&Tensor>) -> Result<Vec<Size>> {
         let unlabelled = |tensor: &Tensor| tensor.shape().iter().map(|_| Dim::Free(String::new())).collect();
         let dims = port.shape.clone().or(given.map(unlabelled)).ok_or(Error::NeedsExample)?;

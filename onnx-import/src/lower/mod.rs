@@ -9,11 +9,11 @@ mod value;
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
-use ferrule_graph::{Builder, Example, Graph, Result};
+use ferrule_graph::{Builder, Example, Graph, Port, Result};
 
 pub(crate) use call::Call;
 pub(crate) use overrides::{FreedAxes, Overrides};
-pub(crate) use value::{Sizes, Value, quotient};
+pub(crate) use value::{Sizes, Value};
 
 use crate::file::{Document, Stored};
 use scope::Scope;
@@ -35,20 +35,23 @@ impl<'g> Context<'g> {
         if let Some(value) = self.constants.borrow().get(&std::ptr::from_ref(stored)) {
             return Ok(value.clone());
         }
-        let value = match stored {
-            Stored::Narrow(narrow) => Value::Narrow(self.g.constant(narrow.widened()?), narrow.name()),
-            _ => Value::Tensor(self.g.constant(stored.tensor()?)),
-        };
+        let value = Value::Tensor(self.g.constant(stored.tensor()?));
         self.constants.borrow_mut().insert(stored, value.clone());
         Ok(value)
     }
 }
 
-/// The variant of the model that holds for `example`, or the most general one.
-pub(crate) fn graph(document: &Document, freed: &FreedAxes, example: Option<&Example>) -> Result<Graph> {
+/// The variant of the model that gives `outputs` and holds for `example`, or the most general one.
+pub(crate) fn graph(
+    document: &Document,
+    freed: &FreedAxes,
+    outputs: &[Port],
+    example: Option<&Example>,
+) -> Result<Graph> {
     let g = example.map_or_else(Builder::new, Builder::for_example);
     let overrides = Overrides::new(&g, &document.main, freed);
-    let inputs = inputs::declare(&g, &document.main, &overrides, example)?;
+    let ports: Vec<Port> = document.main.inputs.iter().map(|input| input.port.clone()).collect();
+    let inputs = inputs::declare(&g, &document.main, &ports, &overrides, example)?;
     let context = Context {
         g: &g,
         document,
@@ -57,9 +60,15 @@ pub(crate) fn graph(document: &Document, freed: &FreedAxes, example: Option<&Exa
         lowered: Cell::new(0),
         constants: RefCell::default(),
     };
-    let results = Scope::main(&context).run(inputs)?;
-    for (declared, result) in document.main.outputs.iter().zip(results) {
-        g.output(&declared.port.name, result.var(&g)?)?;
+    let names: Vec<&str> = outputs.iter().map(|port| port.name.as_str()).collect();
+    for (port, result) in outputs.iter().zip(Scope::main(&context).run_for(inputs, &names)?) {
+        match result {
+            Value::Nothing => {}
+            Value::Sequence(items) => {
+                items.iter().enumerate().try_for_each(|(index, item)| g.output(&port.item(index), item.var(&g)?))?;
+            }
+            tensor => g.output(&port.name, tensor.var(&g)?)?,
+        }
     }
     Ok(g.finish())
 }

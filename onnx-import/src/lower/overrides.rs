@@ -10,7 +10,6 @@ use std::ops::Range;
 
 use ferrule_graph::{Builder, Dim, Error, Result, Shape, Size};
 
-use super::quotient;
 use crate::error::invalid;
 use crate::file::Body;
 
@@ -113,7 +112,7 @@ impl<'a> Regrouping<'a> {
         let declared = |shape: &[Size]| shape.iter().map(|size| overrides.declared(size)).collect::<Vec<_>>();
         let (from, mut to) = (declared(input), declared(target));
         if let Some(open) = to.iter().position(|size| *size == -1) {
-            to[open] = quotient(&Size::product(&from), &-Size::product(&to))?;
+            to[open] = Size::product(&from).cancel(&-Size::product(&to))?;
         }
         Some(Self { overrides, input, target, from, to, result: target.into(), merges: Vec::new() })
     }
@@ -158,15 +157,15 @@ impl<'a> Regrouping<'a> {
 
     /// Finds a place for each freed axis that was declared as 1.
     fn place_units(&mut self, units: Range<usize>, slots: Range<usize>) -> bool {
-        let freed: Vec<usize> = units.clone().filter(|&i| self.input[i] != 1).collect();
-        let spelled = slots.clone().find(|&j| self.target[j] != 1);
+        if units.len() == slots.len() {
+            self.result[slots].clone_from_slice(&self.input[units]);
+            return true;
+        }
+        let freed: Vec<usize> = units.filter(|&i| self.input[i] != 1).collect();
+        let computed = slots.clone().find(|&j| self.target[j].known().is_none());
         let place = match freed[..] {
             [] => None,
-            [_] if spelled.is_some() => spelled,
-            _ if units.len() == slots.len() => {
-                self.result[slots].clone_from_slice(&self.input[units]);
-                return true;
-            }
+            [_] if computed.is_some() => computed,
             [only] if slots.len() == 1 || (only == 0 && !slots.is_empty()) => Some(slots.start),
             _ => return false,
         };
@@ -186,7 +185,11 @@ impl<'a> Regrouping<'a> {
             self.result[places.start] = elements;
         } else if !written.iter().any(is_freed) {
             let open = written.iter().position(|size| *size == -1)?;
-            self.result[places.start + open] = quotient(&elements, &-Size::product(written))?;
+            let fixed = -Size::product(written);
+            self.result[places.start + open] = elements.cancel(&fixed)?;
+            // The last axis then holds what is left of the first, and all the others.
+            let rest = parts[0].cancel(&fixed).filter(|_| open + 1 == written.len());
+            self.merges.extend(rest.map(|rest| [&[rest], &parts[1..]].concat()));
         }
         Some(())
     }

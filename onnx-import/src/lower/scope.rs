@@ -51,7 +51,13 @@ impl<'s, 'g> Scope<'s, 'g> {
     }
 
     /// Lowers the body and gives its outputs.
-    pub(super) fn run(mut self, inputs: Vec<Option<Value<'g>>>) -> Result<Vec<Value<'g>>> {
+    pub(super) fn run(self, inputs: Vec<Option<Value<'g>>>) -> Result<Vec<Value<'g>>> {
+        let outputs: Vec<&str> = self.body.outputs.iter().map(|output| output.port.name.as_str()).collect();
+        self.run_for(inputs, &outputs)
+    }
+
+    /// Lowers the nodes that the values called `outputs` depend on, and gives those.
+    pub(super) fn run_for(mut self, inputs: Vec<Option<Value<'g>>>, outputs: &[&str]) -> Result<Vec<Value<'g>>> {
         let body = self.body;
         ensure!(self.depth <= DEEPEST, "subgraphs or functions are nested more than {DEEPEST} deep");
         ensure!(inputs.len() <= body.inputs.len(), "{} inputs are given for {}", inputs.len(), body.inputs.len());
@@ -61,7 +67,7 @@ impl<'s, 'g> Scope<'s, 'g> {
         }
         let given = body.inputs.iter().zip(inputs);
         self.values.extend(given.filter_map(|(declared, value)| Some((declared.port.name.as_str(), value?))));
-        for node in &body.nodes {
+        for node in body.needed_for(outputs) {
             let origin = match self.prefix.as_str() {
                 "" => node.origin.clone(),
                 prefix => Origin::new(format!("{prefix}{}", node.origin.name()), node.origin.operator()),
@@ -69,7 +75,7 @@ impl<'s, 'g> Scope<'s, 'g> {
             self.lower(node, &origin).map_err(|error| error.at(&origin))?;
         }
         let output = |name: &str| self.find(name)?.ok_or_else(|| invalid!("the output {name:?} has no value"));
-        body.outputs.iter().map(|declared| output(&declared.port.name)).collect()
+        outputs.iter().map(|name| output(name)).collect()
     }
 
     /// `None` for an input that is left out, here or in the call of a function.

@@ -4,15 +4,13 @@ use std::rc::Rc;
 
 use ferrule_graph::{Builder, DType, Result, Scalar, Shape, Size, Tensor, Var};
 
-use crate::error::{invalid, unsupported};
+use crate::error::invalid;
 
 #[derive(Clone)]
 pub(crate) enum Value<'g> {
     Tensor(Var<'g>),
     /// A tensor that is not in the graph unless tensor work reads it.
     Sizes(Rc<Sizes>),
-    /// Integers of the named type, which is narrower than a byte, widened to bytes.
-    Narrow(Var<'g>, &'static str),
     Sequence(Rc<[Value<'g>]>),
     /// An optional that is empty. One that is not is its content.
     Nothing,
@@ -30,7 +28,6 @@ impl<'g> Value<'g> {
         match self {
             Self::Tensor(var) => Ok(*var),
             Self::Sizes(sizes) => sizes.var(g),
-            Self::Narrow(_, name) => Err(unsupported!("the element type {name}, other than for quantised weights,")),
             Self::Sequence(_) => Err(invalid!("a tensor is needed where there is a sequence")),
             Self::Nothing => Err(invalid!("a tensor is needed where there is an empty optional")),
         }
@@ -108,12 +105,4 @@ impl Sizes {
         let whole = flat.reshape(&self.shape)?.cast(self.dtype)?;
         if self.denominator == 1 { Ok(whole) } else { whole / self.denominator }
     }
-}
-
-/// The quotient, if it is exact whatever the symbols are.
-pub(crate) fn quotient(whole: &Size, part: &Size) -> Option<Size> {
-    // The builder cancels common factors when it fills in a −1.
-    let g = Builder::new();
-    let rest = g.full(DType::Bool, [whole], false).ok()?.reshape([part.clone(), (-1).into()]).ok()?;
-    rest.size(1).ok().filter(|quotient| quotient * part == *whole)
 }

@@ -1,4 +1,4 @@
-//! Element-wise arithmetic, comparisons, logic and casts.
+//! Element-wise arithmetic, comparisons and logic.
 
 use std::f64::consts::{FRAC_PI_2, LN_2};
 
@@ -63,9 +63,6 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("BitwiseOr", |c| c.input(0)?.or(c.input(1))),
     one("BitwiseXor", |c| c.input(0)?.xor(c.input(1))),
     one("BitShift", bit_shift),
-    one("Cast", |c| c.input(0)?.cast(cast_target(c)?)).tracking(Whole(|c, x| Ok(sizes::cast(c, x, cast_target(c)?)))),
-    one("CastLike", |c| c.input(0)?.cast(cast_target(c)?))
-        .tracking(Whole(|c, x| Ok(sizes::cast(c, x, cast_target(c)?)))),
 ];
 
 fn fold<'g>(c: &Call<'_, 'g>, op: BinaryOp) -> Result<Var<'g>> {
@@ -148,10 +145,4 @@ fn bit_shift<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         &[("", None), ("LEFT", Some(BinaryOp::ShiftLeft)), ("RIGHT", Some(BinaryOp::ShiftRight))],
     )?;
     c.input(0)?.binary(op.ok_or_else(|| invalid!("the attribute \"direction\" is missing"))?, c.input(1))
-}
-
-/// The two ignored attributes bear only on 8-bit floats.
-fn cast_target(c: &Call<'_, '_>) -> Result<DType> {
-    c.ignore(&["saturate", "round_mode"]);
-    c.dtype("to")?.map_or_else(|| Ok(c.input(1)?.dtype()), Ok)
 }

@@ -3,10 +3,12 @@
 mod activations;
 mod arithmetic;
 mod attention;
+mod casts;
 mod containers;
 mod control;
 mod creation;
 mod fused_attention;
+mod gguf;
 mod linear;
 mod losses;
 mod norms;
@@ -40,10 +42,12 @@ const FAMILIES: &[&[Operator]] = &[
     activations::OPERATORS,
     arithmetic::OPERATORS,
     attention::OPERATORS,
+    casts::OPERATORS,
     containers::OPERATORS,
     control::OPERATORS,
     creation::OPERATORS,
     fused_attention::OPERATORS,
+    gguf::OPERATORS,
     linear::OPERATORS,
     losses::OPERATORS,
     norms::OPERATORS,

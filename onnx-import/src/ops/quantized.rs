@@ -64,14 +64,10 @@ fn centered<'g>(x: Var<'g>, zero: Option<Var<'g>>) -> Result<Var<'g>> {
     zero.filter(|zero| !is_zero(zero)).map_or(x.cast(DType::I32), |zero| x.cast(DType::I32)? - zero.cast(DType::I32))
 }
 
-/// Rounds `steps`, shifts it by the zero point and limits it to `range`.
-fn saturated<'g>(steps: Var<'g>, zero: Option<Var<'g>>, dtype: DType, range: [Scalar; 2]) -> Result<Var<'g>> {
-    ensure!(dtype.is_integer(), "cannot quantise to {dtype}");
-    biased(widened(steps)?.round()?, zero)?.clamp(range[0], range[1])?.cast(dtype)
-}
-
+/// Rounds `steps`, shifts it by the zero point and limits it to the range of the integer type `dtype`.
 fn quantized<'g>(steps: Var<'g>, zero: Option<Var<'g>>, dtype: DType) -> Result<Var<'g>> {
-    saturated(steps, zero, dtype, [Scalar::lowest(dtype), Scalar::highest(dtype)])
+    ensure!(dtype.is_integer(), "cannot quantise to {dtype}");
+    biased(widened(steps)?.round()?, zero)?.clamp(Scalar::lowest(dtype), Scalar::highest(dtype))?.cast(dtype)
 }
 
 fn quantize_linear<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
@@ -80,12 +76,15 @@ fn quantize_linear<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let zero = c.optional(2)?.map(|zero| spread(c, zero, x)).transpose()?;
     let precision = c.dtype("precision")?.unwrap_or(if scale.dtype().is_float() { scale.dtype() } else { DType::F64 });
     let steps = (x.cast(precision)? / spread(c, scale, x)?.cast(precision))?;
-    quantized(steps, zero, c.dtype("output_dtype")?.or(zero.map(Var::dtype)).unwrap_or(DType::U8))
+    match c.dtype("output_dtype")?.or(zero.map(Var::dtype)).unwrap_or(DType::U8) {
+        dtype if dtype.is_float() => super::casts::convert(c, biased(steps, zero)?, dtype),
+        dtype => quantized(steps, zero, dtype),
+    }
 }
 
 fn dequantize_linear<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, scale) = (c.codes(0)?, c.input(1)?);
-    let zero = c.has(2).then(|| spread(c, c.codes(2)?, x)).transpose()?;
+    let (x, scale) = (c.input(0)?, c.input(1)?);
+    let zero = c.has(2).then(|| spread(c, c.input(2)?, x)).transpose()?;
     let wide = spread(c, widened(scale)?, x)?;
     (centered(x, zero)?.cast(wide.dtype())? * wide)?.cast(c.dtype("output_dtype")?.unwrap_or(scale.dtype()))
 }
@@ -195,13 +194,13 @@ fn matmul_n_bits<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 
 /// Only the gathered rows are expanded. Bytes hold `bits` to a code along the last axis; 4-bit types hold one each.
 fn gather_block_quantized<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (data, indices, scales) = (c.codes(0)?, c.input(1)?, c.input(2)?);
+    let (data, indices, scales) = (c.input(0)?, c.input(1)?, c.input(2)?);
     let (bits, block) = (c.count("bits", Some(4))?, c.count("block_size", Some(128))?);
     let (gathered, quantized) = (data.axis(c.int("gather_axis", 0)?)?, data.axis(c.int("quantize_axis", 1)?)?);
     if quantized <= gathered {
         return Err(unsupported!("quantising along or before the gathered axis"));
     }
-    let (is_packed, axis) = (c.input(0).is_ok(), quantized as i64 - data.rank() as i64);
+    let (is_packed, axis) = (data.dtype() == DType::U8, quantized as i64 - data.rank() as i64);
     let rows = |table: Var<'g>, len: Size| {
         let rows = table.gather(gathered as i64, indices)?;
         if is_packed { unpack_bits(rows, bits, &len) } else { Ok(rows) }
@@ -209,7 +208,7 @@ fn gather_block_quantized<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let codes = rows(data, data.size(-1)? * 8 / bits)?;
     let spread = |parameter: Var<'g>| by_blocks(parameter, axis, block as i64, &codes.size(axis)?);
     let zero = match c.has(3) {
-        true => spread(rows(c.codes(3)?, scales.size(-1)?)?)?,
+        true => spread(rows(c.input(3)?, scales.size(-1)?)?)?,
         false => c.g.scalar(DType::I32, if is_packed { 1 << (bits - 1) } else { 0 })?,
     };
     centered(codes, Some(zero))?.cast(scales.dtype())? * spread(scales.gather(gathered as i64, indices)?)

@@ -5,7 +5,7 @@ use ferrule_graph::{DType, Interpolation, Resampling, Result, Size, Var};
 use super::slicing::positions;
 use super::{Operator, axes_from, one, sizes::is_at_most, widened};
 use crate::error::{ensure, invalid};
-use crate::lower::{Call, quotient};
+use crate::lower::Call;
 
 pub(super) const OPERATORS: &[Operator] = &[one("Resize", resize), one("Upsample", resize)];
 
@@ -158,8 +158,7 @@ fn targets(c: &Call<'_, '_>, x: Var<'_>) -> Result<Vec<Axis>> {
     let target = |(&axis, to): (&i64, Size)| {
         let from = x.size(axis)?;
         let to = followed(c, to, &from)?;
-        let ratio =
-            quotient(&to, &from).map(|up| (up, Size::ONE)).or(quotient(&from, &to).map(|down| (Size::ONE, down)));
+        let ratio = to.cancel(&from).map(|up| (up, Size::ONE)).or(from.cancel(&to).map(|down| (Size::ONE, down)));
         let (up, down) = ratio.unwrap_or((to.clone(), from.clone()));
         Ok(Axis { axis, from, to, up, down })
     };
@@ -184,7 +183,7 @@ fn followed(c: &Call<'_, '_>, to: Size, from: &Size) -> Result<Size> {
     }
     let declared = overrides.declared(from);
     let refuse = || overrides.ambiguous(format_args!("it scales an axis of {declared} to the fixed size {to}"));
-    Ok(from * quotient(&to, &declared).ok_or_else(refuse)?)
+    Ok(from * to.cancel(&declared).ok_or_else(refuse)?)
 }
 
 fn by_scales(c: &Call<'_, '_>, x: Var<'_>, axes: &[i64]) -> Result<Vec<Axis>> {

@@ -13,6 +13,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("com.microsoft.GridSample", grid_sample),
     one("AffineGrid", affine_grid),
     one("RoiAlign", roi_align),
+    one("MaxRoiPool", max_roi_pool),
     one("DeformConv", deform_conv),
 ];
 
@@ -128,6 +129,28 @@ fn greatest_corner<'g>(x: Var<'g>, entries: Var<'g>, [row, column]: [Var<'g>; 2]
         x.sample(entries, &corner, Interpolation::Floor, Some(Border::Edge))? * weight.unsqueeze(-1)
     };
     term(0, 0)?.maximum(term(0, 1))?.maximum(term(1, 0))?.maximum(term(1, 1))
+}
+
+/// Masks each bin out of the whole picture, one axis after the other.
+fn max_roi_pool<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let (x, regions) = (c.ranked(0, 4)?, widened(c.ranked(1, 2)?)?);
+    let (bins, scale) = (c.ints("pooled_shape")?.unwrap_or_default(), c.float("spatial_scale", 1.0)?);
+    ensure!(bins.len() == 2, "the pooled_shape must have 2 sizes, not {}", bins.len());
+    let edge = |column: usize| {
+        let place = (pick(regions, 1, column)? * scale)?.reshape([-1, 1, 1, 1, 1])?;
+        (place.abs()? + 0.5)?.floor()? * super::arithmetic::sign(place)
+    };
+    // Turns `[regions, channels, a, b]` into `[regions, channels, b, bins of a]`.
+    let pool = |x: Var<'g>, column: usize, bins: i64| {
+        let step = (((edge(column + 2)? - edge(column))? + 1)?.maximum(1)? / bins)?;
+        let bin = c.g.iota(bins)?.cast(step.dtype())?.unsqueeze(1)?;
+        let index = (c.g.iota(x.size(2)?)?.cast(step.dtype())? - edge(column))?;
+        let is_inside = index.greater_or_equal((bin * step)?.floor())?.and(index.less(((bin + 1)? * step)?.ceil()))?;
+        is_inside.select(x.transpose(2, 3)?.unsqueeze(3)?, f64::NEG_INFINITY)?.max(&[4])
+    };
+    let pictures = x.gather(0, pick(regions, 1, 0)?.cast(DType::I64)?)?;
+    let greatest = pool(pool(pictures, 2, bins[0])?, 1, bins[1])?;
+    (!greatest.equal(f64::NEG_INFINITY)?)?.select(greatest, 0)
 }
 
 /// Samples every tap of every window, and multiplies by the weights as one matrix for each group.

@@ -18,7 +18,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Transpose", transpose).tracking(Moves),
     one("Expand", expand).tracking(Moves),
     one("Tile", tile).tracking(Moves),
-    one("Concat", |c| c.g.concat(&c.inputs()?, c.required_int("axis")?)).tracking(Joins),
+    one("Concat", concat).tracking(Joins),
     one("DepthToSpace", |c| c.input(0)?.depth_to_space(c.count("blocksize", None)?, block_order(c)?)),
     one("SpaceToDepth", |c| c.input(0)?.space_to_depth(c.count("blocksize", None)?, block_order(c)?)),
 ];
@@ -113,6 +113,19 @@ fn tile<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         repeated.push(size);
     }
     x.reshape(spaced)?.broadcast_to(repeated)?.reshape(result)
+}
+
+/// A part that was made for a batch of one, such as a class token, repeats for an overridden batch.
+fn concat<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let (mut parts, axis) = (c.inputs()?, c.required_int("axis")?);
+    let is_freed_one = |batch: &Size| *batch != 1 && c.overrides().declared(batch) == 1;
+    let batch = parts.iter().filter_map(|part| part.size(0).ok()).find(is_freed_one);
+    if let Some(batch) = batch.filter(|_| parts[0].axis(axis).is_ok_and(|axis| axis > 0)) {
+        for part in parts.iter_mut().filter(|part| part.size(0).is_ok_and(|size| size == 1)) {
+            *part = part.broadcast_to([std::slice::from_ref(&batch), &part.shape()[1..]].concat())?;
+        }
+    }
+    c.g.concat(&parts, axis)
 }
 
 fn block_order(c: &Call<'_, '_>) -> Result<ferrule_graph::BlockOrder> {

@@ -8,7 +8,7 @@ use ferrule_graph::tensor_core::Layout;
 use ferrule_graph::{Builder, DType, Result, Shape, Size, Tensor};
 
 use super::Lowering;
-use crate::lower::{Call, Sizes, Value, quotient};
+use crate::lower::{Call, Sizes, Value};
 
 /// Expressions that print longer than this are left to tensors, so that repeated products cannot explode.
 const LONGEST_EXPRESSION: usize = 2000;
@@ -147,7 +147,7 @@ pub(super) const DIV: Rule = |c, x| {
     if is_float(c) {
         return b.known().filter(|divisor| (1..1 << 24).contains(divisor)).map(|divisor| Fraction(a * *q, p * divisor));
     }
-    let exact = is_at_most(c.g, 1, b).then(|| quotient(a, b))?;
+    let exact = is_at_most(c.g, 1, b).then(|| a.cancel(b))?;
     whole(exact.unwrap_or_else(|| truncated(c.g, a, b)))
 };
 

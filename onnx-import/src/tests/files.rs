@@ -1,10 +1,11 @@
 use std::fs;
 
+use ferrule_graph::Port;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
-use crate::{Error, external_files, read_tensor};
+use crate::{Error, external_files, read_tensor, read_value};
 
 fn adding(weight: proto::Tensor) -> proto::Model {
     Draft::default().input("x", "2").stored(weight).nodes("y = Add x w").proto(21)
@@ -113,6 +114,26 @@ fn tensors_are_read_from_typed_fields() {
         fs::write(&path, proto::Tensor { name: "t".into(), ..proto }.encode_to_vec()).unwrap();
         assert_eq!(read_tensor(&path).unwrap(), ("t".into(), expected));
     }
+}
+
+#[test]
+fn a_value_is_read_as_its_port_says() {
+    let read = |bytes: Vec<u8>, optional: bool, sequence: bool| {
+        let (path, mut port) = (tempfile::NamedTempFile::new().unwrap().into_temp_path(), Port::new("p", None, None));
+        (port.optional, port.sequence) = (optional, sequence);
+        fs::write(&path, bytes).unwrap();
+        read_value(&path, &port).unwrap().into_iter().map(|(name, _)| name).collect::<Vec<_>>()
+    };
+    let holding =
+        |count| proto::Container { name: "p".into(), tensors: vec![stored("", &ramp(&[2])); count], sequences: vec![] };
+    assert_eq!(read(stored("", &ramp(&[2])).encode_to_vec(), true, false), ["p"]);
+    assert_eq!(read(holding(1).encode_to_vec(), true, false), ["p"]);
+    assert_eq!(read(holding(0).encode_to_vec(), true, false), [""; 0]);
+    assert_eq!(read(holding(2).encode_to_vec(), false, true), ["p[0]", "p[1]"]);
+    assert_eq!(
+        read(proto::Container { sequences: vec![holding(1)], ..holding(0) }.encode_to_vec(), true, true),
+        ["p[0]"]
+    );
 }
 
 #[test]

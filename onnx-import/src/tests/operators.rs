@@ -28,7 +28,7 @@ fn what_is_not_implemented_is_refused() {
     let cases = [
         ("y = Relu x flavour=3", "node \"y\" (Relu): the attribute \"flavour\" is not supported"),
         ("y = Gelu x approximate=roughly", "node \"y\" (Gelu): the approximate \"roughly\" is not supported"),
-        ("y = Cast x to=17", "node \"y\" (Cast): the element type float8e4m3fn is not supported"),
+        ("y = Cast x to=14", "node \"y\" (Cast): the element type complex64 is not supported"),
     ];
     for (nodes, expected) in cases {
         let error = on(ramp(&[2]), Draft::default().nodes(nodes), 21).unwrap_err();

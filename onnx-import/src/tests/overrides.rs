@@ -41,6 +41,8 @@ fn reshapes_keep_their_groups_of_axes() {
     check("1 5 12", &[&[5, 12]], &[2, 7, 12], &[14, 12]);
     check("1 5 12", &[&[5, 12], &[1, 5, 12]], &[2, 7, 12], &[2, 7, 12]);
     check("2 4 4", &[&[2, 16], &[2, 4, 4]], &[2, 3, 5], &[2, 3, 5]);
+    check("1 1 5", &[&[1, -1, 5]], &[2, 1, 5], &[2, 1, 5]);
+    check("1 4 3 3", &[&[1, 2, -1], &[1, 4, 3, 3]], &[2, 4, 5, 6], &[2, 4, 5, 6]);
     check("5 1 12", &[&[5, 3, 4], &[5, 1, 12]], &[7, 1, 12], &[7, 1, 12]);
 }
 
@@ -73,6 +75,13 @@ fn other_constants_that_stand_for_a_size_follow_it() {
     for (draft, expected) in cases {
         assert_eq!(*overridden(draft, &[1, 1, 30]).unwrap().shape(), expected);
     }
+}
+
+#[test]
+fn a_class_token_repeats_for_a_larger_batch() {
+    let draft = Draft::default().input("x", "1 1").weight("token", floats(&[1, 1], &[9.0]));
+    let joined = overridden(draft.nodes("y = Concat token x axis=1"), &[2, 1]).unwrap();
+    assert_eq!(joined, floats(&[2, 2], &[9.0, 0.0, 9.0, 1.0]));
 }
 
 #[test]

@@ -50,6 +50,15 @@ fn an_initialiser_that_is_an_input_is_a_default() {
 }
 
 #[test]
+fn any_value_can_be_an_output() {
+    let mut model = Draft::default().input("x", "2").nodes("inner = Neg x; y = MatMul inner x; z = Det y").model();
+    model.select_outputs(&["inner", "x"]).unwrap();
+    assert_eq!(model.signature().outputs[1].to_string(), "f32 [2]");
+    assert_eq!(run(&model, &[("x", floats(&[2], &[1.0, 2.0]))]).unwrap()[0], floats(&[2], &[-1.0, -2.0]));
+    assert_fails(model.select_outputs(&["ghost"]), "no value \"ghost\"");
+}
+
+#[test]
 fn a_branch_on_a_size_is_guarded() {
     let branch = |nodes: &str| Draft::default().nodes(nodes).outputs("r");
     let draft = Draft::default().input("x", "n").ints("one", &[1]).nodes("y = If is_single");
