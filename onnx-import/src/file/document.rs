@@ -1,6 +1,7 @@
 //! A model as read: its nodes in running order, and its weights as tensors.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
 
 use ferrule_graph::{Origin, Port, Result, Tensor};
 
@@ -83,6 +84,7 @@ impl Node {
     }
 }
 
+#[derive(Clone)]
 pub(crate) enum Attribute {
     Int(i64),
     Float(f32),
@@ -91,7 +93,7 @@ pub(crate) enum Attribute {
     Floats(Vec<f32>),
     Texts(Vec<String>),
     Tensor(Stored),
-    Graph(Box<Body>),
+    Graph(Arc<Body>),
     /// Stands for this attribute of the enclosing function's call.
     Reference(String),
     /// A type, or a list of tensors or graphs, none of which bears on a result.

@@ -1,6 +1,7 @@
 //! Turns the decoded messages into a [`Document`], using them up so that no weight is held twice.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use ferrule_graph::{Dim, Origin, Port, Result};
@@ -95,7 +96,7 @@ impl Reader {
                 Attribute::Texts(texts.iter().map(text).collect())
             }
             proto::Attribute { tensor: Some(tensor), .. } => Attribute::Tensor(self.tensor(*tensor)?),
-            proto::Attribute { graph: Some(graph), .. } => Attribute::Graph(Box::new(self.body(*graph)?)),
+            proto::Attribute { graph: Some(graph), .. } => Attribute::Graph(Arc::new(self.body(*graph)?)),
             proto::Attribute { sparse_tensor: Some(sparse), .. } => {
                 Attribute::Tensor(tensors::read_sparse(*sparse, &mut self.storage)?.1)
             }

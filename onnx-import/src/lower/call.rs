@@ -1,11 +1,13 @@
 //! One node as its operator sees it: inputs and attributes by type, with errors that name what is wrong.
 
 use std::cell::Cell;
+use std::rc::Rc;
+use std::sync::Arc;
 
 use ferrule_graph::{Builder, DType, Error, Origin, Result, Scalar, Size, Tensor, Var};
 
 use super::scope::{Attributes, Scope};
-use super::{Overrides, Value};
+use super::{Overrides, Quantized, Value};
 use crate::error::{ensure, invalid, unsupported};
 use crate::file::{self, Attribute, Body, Node, Stored};
 use crate::ops::Operator;
@@ -17,12 +19,12 @@ pub(crate) struct Call<'s, 'g> {
     pub(crate) g: &'g Builder,
     /// The version of the operator's domain.
     pub(crate) opset: i64,
-    scope: &'s Scope<'s, 'g>,
+    pub(super) scope: &'s Scope<'s, 'g>,
     node: &'g Node,
     origin: &'s Origin,
     inputs: Vec<Option<Value<'g>>>,
     /// With whether the operator has looked at each.
-    attributes: std::rc::Rc<[(&'g str, &'g Attribute, Cell<bool>)]>,
+    attributes: Rc<[(&'g str, &'g Attribute, Cell<bool>)]>,
 }
 
 impl<'s, 'g> Call<'s, 'g> {
@@ -52,17 +54,17 @@ impl<'s, 'g> Call<'s, 'g> {
         Self { inputs, attributes: self.attributes.clone(), ..*self }
     }
 
-    pub(crate) fn name(&self) -> &str {
-        self.origin.name()
+    pub(crate) fn origin(&self) -> &Origin {
+        self.origin
     }
 
     pub(crate) fn overrides(&self) -> &Overrides {
         &self.scope.context.overrides
     }
 
-    /// An error that rests on a guess about the inputs. Unless an example bears the guess out, one is asked for.
+    /// An error that rests on a guess about the inputs, which may ask for an example instead.
     pub(crate) fn doubtful(&self, error: Error) -> Error {
-        if self.scope.context.has_example { error } else { Error::NeedsExample }
+        self.scope.context.doubtful(error)
     }
 
     /// The number of outputs, including those that are left out.
@@ -116,6 +118,11 @@ impl<'g> Call<'_, 'g> {
         (0..self.inputs.len().max(1)).map(|index| self.input(index)).collect()
     }
 
+    /// An input that has not been dequantised yet.
+    pub(crate) fn quantized(&self, index: usize) -> Option<&Quantized<'g>> {
+        if let Ok(Value::Quantized(quantized)) = self.value(index) { Some(quantized) } else { None }
+    }
+
     /// An input that must have `rank` axes.
     pub(crate) fn ranked(&self, index: usize, rank: usize) -> Result<Var<'g>> {
         let x = self.input(index)?;
@@ -128,43 +135,40 @@ impl<'g> Call<'_, 'g> {
         self.input(index)?.reshape([0; 0])
     }
 
-    /// An integer input that gives sizes. They stay symbolic if they were computed from shapes.
+    /// An integer input that gives sizes. They are symbolic unless it is constant.
     pub(crate) fn sizes(&self, index: usize) -> Result<Vec<Size>> {
-        match self.value(index)? {
-            Value::Sizes(sizes) => Ok(sizes.elements.iter().map(|n| self.g.simplest(n) / sizes.denominator).collect()),
-            _ => Ok(self.fixed(index)?.scalars().map(|value| value.to_i64().into()).collect()),
-        }
+        self.sizes_in(self.value(index)?)
     }
 
     /// Like [`sizes`](Self::sizes), for an input of one element.
     pub(crate) fn size(&self, index: usize) -> Result<Size> {
-        let sizes = self.sizes(index)?;
-        ensure!(sizes.len() == 1, "input {index} must have one element, not {}", sizes.len());
-        Ok(sizes[0].clone())
+        only(index, self.sizes(index)?)
     }
 
     /// An integer input on which the graph's form depends.
     pub(crate) fn fixed_ints(&self, index: usize) -> Result<Vec<i64>> {
-        self.sizes(index)?.iter().map(|size| self.g.fix_size(size)).collect()
+        match self.value(index)? {
+            Value::Sizes(_) => self.sizes(index)?.iter().map(|size| self.g.fix_size(size)).collect(),
+            _ => Ok(self.fixed(self.input(index)?)?.scalars().map(Scalar::to_i64).collect()),
+        }
     }
 
     pub(crate) fn fixed_int(&self, index: usize) -> Result<i64> {
-        self.g.fix_size(&self.size(index)?)
+        only(index, self.fixed_ints(index)?)
     }
 
     /// A float input on which the graph's form depends.
     pub(crate) fn fixed_floats(&self, index: usize) -> Result<Vec<f64>> {
-        Ok(self.fixed(index)?.scalars().map(Scalar::to_f64).collect())
+        Ok(self.fixed(self.input(index)?)?.scalars().map(Scalar::to_f64).collect())
     }
 
     pub(crate) fn fixed_float(&self, index: usize) -> Result<f64> {
         Ok(self.scalar(index)?.fix_value()?.at(0).to_f64())
     }
 
-    fn fixed(&self, index: usize) -> Result<Tensor> {
-        let list = self.input(index)?;
+    pub(super) fn fixed(&self, list: Var<'g>) -> Result<Tensor> {
         let len = self.g.fix_size(&Size::product(&list.shape()))?;
-        ensure!(len <= LONGEST_LIST, "input {index} should be a short list, but has {len} elements");
+        ensure!(len <= LONGEST_LIST, "an input should be a short list, but has {len} elements");
         list.fix_value()
     }
 
@@ -176,9 +180,12 @@ impl<'g> Call<'_, 'g> {
         }
     }
 
-    /// The [`list`](Self::list) called `axes`.
+    /// Like [`list`](Self::list), for the one called `axes`, on which the graph's form depends.
     pub(crate) fn axes(&self, index: usize) -> Result<Option<Vec<i64>>> {
-        self.list("axes", index)?.map(|axes| axes.iter().map(|axis| self.g.fix_size(axis)).collect()).transpose()
+        match self.ints("axes")? {
+            Some(axes) => Ok(Some(axes.into())),
+            None => self.has(index).then(|| self.fixed_ints(index)).transpose(),
+        }
     }
 }
 
@@ -204,7 +211,7 @@ impl<'g> Call<'_, 'g> {
         floats: Floats, "a list of floats", &'g [f32], |value| value;
         texts: Texts, "a list of strings", &'g [String], |value| value;
         tensor: Tensor, "a tensor", &'g Stored, |value| value;
-        optional_graph: Graph, "a graph", &'g Body, |value| value;
+        optional_graph: Graph, "a graph", &'g Arc<Body>, |value| value;
     }
 
     fn attribute(&self, name: &str) -> Option<&'g Attribute> {
@@ -242,7 +249,7 @@ impl<'g> Call<'_, 'g> {
         Ok(self.optional_float(name)?.unwrap_or(default.into()))
     }
 
-    pub(crate) fn graph(&self, name: &str) -> Result<&'g Body> {
+    pub(crate) fn graph(&self, name: &str) -> Result<&'g Arc<Body>> {
         required(name, self.optional_graph(name)?)
     }
 
@@ -257,6 +264,11 @@ impl<'g> Call<'_, 'g> {
     pub(crate) fn dtype(&self, name: &str) -> Result<Option<DType>> {
         self.optional_int(name)?.filter(|&code| code != 0).map(file::dtype).transpose()
     }
+}
+
+fn only<T>(index: usize, mut list: Vec<T>) -> Result<T> {
+    ensure!(list.len() == 1, "input {index} must have one element, not {}", list.len());
+    Ok(list.remove(0))
 }
 
 fn required<T>(name: &str, value: Option<T>) -> Result<T> {

@@ -2,17 +2,23 @@
 
 mod call;
 mod inputs;
+mod measure;
 mod overrides;
+mod quantized;
 mod scope;
+mod subgraph;
 mod value;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use ferrule_graph::{Builder, Example, Graph, Port, Result};
+use ferrule_graph::{Builder, Error, Example, Graph, Port, Result, Size, Var};
 
 pub(crate) use call::Call;
 pub(crate) use overrides::{FreedAxes, Overrides};
+pub(crate) use quantized::{Quantized, centered};
+pub(crate) use subgraph::Role;
 pub(crate) use value::{Sizes, Value};
 
 use crate::file::{Document, Stored};
@@ -21,16 +27,36 @@ use scope::Scope;
 /// What all nodes of one lowering share.
 struct Context<'g> {
     g: &'g Builder,
-    document: &'g Document,
+    document: &'g Arc<Document>,
     overrides: Overrides,
     has_example: bool,
+    /// The number of branches and loops that run this graph.
+    nesting: usize,
     /// The number of nodes so far, each counted as often as a loop or a function repeats it.
     lowered: Cell<usize>,
     /// By address, so that a weight is one node however often it is read.
     constants: RefCell<HashMap<*const Stored, Value<'g>>>,
+    /// The sizes that each tensor has been read as.
+    measured: RefCell<Vec<(Var<'g>, Vec<Size>)>>,
 }
 
 impl<'g> Context<'g> {
+    fn new(
+        g: &'g Builder,
+        document: &'g Arc<Document>,
+        overrides: Overrides,
+        example: Option<&Example>,
+        nesting: usize,
+    ) -> Self {
+        let (lowered, constants, measured) = Default::default();
+        Self { g, document, overrides, has_example: example.is_some(), nesting, lowered, constants, measured }
+    }
+
+    /// An error that rests on a guess about the inputs. Unless an example bears the guess out, one is asked for.
+    fn doubtful(&self, error: Error) -> Error {
+        if self.has_example || !matches!(error.cause(), Error::Invalid(_)) { error } else { Error::NeedsExample }
+    }
+
     fn constant(&self, stored: &'g Stored) -> Result<Value<'g>> {
         if let Some(value) = self.constants.borrow().get(&std::ptr::from_ref(stored)) {
             return Ok(value.clone());
@@ -43,7 +69,7 @@ impl<'g> Context<'g> {
 
 /// The variant of the model that gives `outputs` and holds for `example`, or the most general one.
 pub(crate) fn graph(
-    document: &Document,
+    document: &Arc<Document>,
     freed: &FreedAxes,
     outputs: &[Port],
     example: Option<&Example>,
@@ -52,16 +78,10 @@ pub(crate) fn graph(
     let overrides = Overrides::new(&g, &document.main, freed);
     let ports: Vec<Port> = document.main.inputs.iter().map(|input| input.port.clone()).collect();
     let inputs = inputs::declare(&g, &document.main, &ports, &overrides, example)?;
-    let context = Context {
-        g: &g,
-        document,
-        overrides,
-        has_example: example.is_some(),
-        lowered: Cell::new(0),
-        constants: RefCell::default(),
-    };
+    let context = Context::new(&g, document, overrides, example, 0);
     let names: Vec<&str> = outputs.iter().map(|port| port.name.as_str()).collect();
-    for (port, result) in outputs.iter().zip(Scope::main(&context).run_for(inputs, &names)?) {
+    let blame = |error| if context.measured.borrow().is_empty() { error } else { context.doubtful(error) };
+    for (port, result) in outputs.iter().zip(Scope::main(&context).run_for(inputs, &names).map_err(blame)?) {
         match result {
             Value::Nothing => {}
             Value::Sequence(items) => {

@@ -41,6 +41,10 @@ impl Overrides {
         Self { symbols, as_declared, merged: RefCell::default() }
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.symbols.is_empty()
+    }
+
     pub(super) fn symbol(&self, input: &str, axis: usize) -> Option<Size> {
         self.symbols.get(&(input.into(), axis)).cloned()
     }

@@ -1,12 +1,13 @@
 //! Running a body: looking up names, and inlining subgraphs and functions.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use ferrule_graph::{Origin, Result};
 
 use super::{Call, Context, Value};
 use crate::error::{ensure, invalid, unsupported};
-use crate::file::{Attribute, Body, Function, Node, Opsets};
+use crate::file::{Attribute, Body, Document, Function, Node, Opsets};
 use crate::ops;
 
 /// How deep subgraphs and functions may nest.
@@ -32,6 +33,16 @@ pub(super) struct Scope<'s, 'g> {
     depth: usize,
 }
 
+/// What a subgraph needs of its scope, besides values, to be lowered after that scope has gone.
+pub(super) struct Surroundings {
+    pub(super) document: Arc<Document>,
+    pub(super) nesting: usize,
+    opsets: Opsets,
+    arguments: Vec<(String, Attribute)>,
+    prefix: String,
+    depth: usize,
+}
+
 impl<'s, 'g> Scope<'s, 'g> {
     pub(super) fn main(context: &'s Context<'g>) -> Self {
         let (body, opsets) = (&context.document.main, &context.document.opsets);
@@ -43,6 +54,28 @@ impl<'s, 'g> Scope<'s, 'g> {
     pub(super) fn inner(&'s self, body: &'g Body) -> Self {
         let (arguments, prefix) = (self.arguments.clone(), self.prefix.clone());
         Self { body, values: HashMap::new(), outer: Some(self), arguments, prefix, depth: self.depth + 1, ..*self }
+    }
+
+    pub(super) fn surroundings(&self) -> Surroundings {
+        Surroundings {
+            document: self.context.document.clone(),
+            nesting: self.context.nesting,
+            opsets: self.opsets.clone(),
+            arguments: self.arguments.iter().map(|&(name, value)| (name.into(), value.clone())).collect(),
+            prefix: self.prefix.clone(),
+            depth: self.depth,
+        }
+    }
+
+    /// A scope for a subgraph that becomes a graph of its own.
+    pub(super) fn detached(context: &'s Context<'g>, body: &'g Body, around: &'g Surroundings) -> Self {
+        let arguments = around.arguments.iter().map(|(name, value)| (name.as_str(), value)).collect();
+        let (opsets, prefix, depth) = (&around.opsets, around.prefix.clone(), around.depth + 1);
+        Self { context, body, values: HashMap::new(), outer: None, opsets, arguments, prefix, depth }
+    }
+
+    pub(super) fn define(&mut self, name: &'g str, value: Value<'g>) {
+        self.values.insert(name, value);
     }
 
     /// The version of the operator set `domain`.
@@ -79,7 +112,7 @@ impl<'s, 'g> Scope<'s, 'g> {
     }
 
     /// `None` for an input that is left out, here or in the call of a function.
-    fn find(&self, name: &str) -> Result<Option<Value<'g>>> {
+    pub(super) fn find(&self, name: &str) -> Result<Option<Value<'g>>> {
         if let Some(value) = self.values.get(name) {
             return Ok(Some(value.clone()));
         }

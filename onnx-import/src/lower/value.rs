@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use ferrule_graph::{Builder, DType, Result, Scalar, Shape, Size, Tensor, Var};
 
+use super::Quantized;
 use crate::error::invalid;
 
 #[derive(Clone)]
@@ -11,6 +12,9 @@ pub(crate) enum Value<'g> {
     Tensor(Var<'g>),
     /// A tensor that is not in the graph unless tensor work reads it.
     Sizes(Rc<Sizes>),
+    /// A short list of integers and the parts that it is joined from, of which some may be known and some are not.
+    Joined(Var<'g>, Rc<[Value<'g>]>),
+    Quantized(Rc<Quantized<'g>>),
     Sequence(Rc<[Value<'g>]>),
     /// An optional that is empty. One that is not is its content.
     Nothing,
@@ -22,11 +26,18 @@ impl<'g> From<Var<'g>> for Value<'g> {
     }
 }
 
+impl<'g> From<Quantized<'g>> for Value<'g> {
+    fn from(quantized: Quantized<'g>) -> Self {
+        Self::Quantized(Rc::new(quantized))
+    }
+}
+
 impl<'g> Value<'g> {
     /// The value as a tensor in the graph.
     pub(crate) fn var(&self, g: &'g Builder) -> Result<Var<'g>> {
         match self {
-            Self::Tensor(var) => Ok(*var),
+            Self::Tensor(var) | Self::Joined(var, _) => Ok(*var),
+            Self::Quantized(quantized) => quantized.real(),
             Self::Sizes(sizes) => sizes.var(g),
             Self::Sequence(_) => Err(invalid!("a tensor is needed where there is a sequence")),
             Self::Nothing => Err(invalid!("a tensor is needed where there is an empty optional")),
@@ -62,6 +73,10 @@ impl Sizes {
     /// Integers of this shape.
     pub(crate) fn new(dtype: DType, shape: impl Into<Shape>, elements: Vec<Size>) -> Self {
         Self { dtype, shape: shape.into(), elements, denominator: 1 }
+    }
+
+    pub(crate) fn symbolic(&self) -> impl Iterator<Item = &Size> {
+        self.elements.iter().filter(|size| size.known().is_none())
     }
 
     /// Whether sizes can stand for values of this type. Narrower ones would wrap or round.

@@ -3,15 +3,21 @@
 use ferrule_graph::{DType, Result, Var};
 
 use super::sizes::{self, Tracking};
-use super::{Operator, one};
-use crate::lower::Call;
+use super::{Operator, values};
+use crate::lower::{Call, Value};
 
 const ON_SIZES: Tracking = Tracking::Whole(|c, x| Ok(sizes::cast(c, x, target(c)?)));
 
-pub(super) const OPERATORS: &[Operator] = &[
-    one("Cast", |c| convert(c, c.input(0)?, target(c)?)).tracking(ON_SIZES),
-    one("CastLike", |c| convert(c, c.input(0)?, target(c)?)).tracking(ON_SIZES),
-];
+pub(super) const OPERATORS: &[Operator] =
+    &[values("Cast", cast).tracking(ON_SIZES), values("CastLike", cast).tracking(ON_SIZES)];
+
+fn cast<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
+    let result = convert(c, c.input(0)?, target(c)?)?;
+    Ok(vec![match c.value(0)? {
+        Value::Joined(_, parts) if result.dtype() == DType::I64 => Value::Joined(result, parts.clone()),
+        _ => result.into(),
+    }])
+}
 
 /// The two attributes bear only on 8-bit floats.
 fn target(c: &Call<'_, '_>) -> Result<DType> {

@@ -1,16 +1,20 @@
-//! Branches and loops, which are resolved at import: the branch taken is inlined, and a loop is unrolled.
+//! Branches and loops. What is known at import and short is inlined. The rest is decided in each call, unless its
+//! body cannot be a graph of its own: then it is inlined too, and the graph holds only for calls that go the same way.
 
-use ferrule_graph::{Builder, Dim, Result, Size, Var};
+use ferrule_graph::{Builder, DType, Dim, Result, Size, Var};
 
 use super::sampling::pick;
 use super::{Operator, many, values};
 use crate::error::{ensure, invalid, unsupported};
 use crate::file::Declared;
-use crate::lower::{Call, Value};
+use crate::lower::{Call, Role, Value};
 
 pub(super) const OPERATORS: &[Operator] = &[values("If", branch), values("Loop", repeat), many("Scan", scan)];
 
-/// The most iterations of a loop, or steps of a recurrent layer.
+/// The most passes that are unrolled by choice.
+pub(super) const SHORT: i64 = 32;
+
+/// The most passes that are unrolled where there is no other way.
 const MOST_STEPS: i64 = 10_000;
 
 /// The number of steps that a size asks for, to which the graph is then fixed.
@@ -28,56 +32,93 @@ pub(super) fn stack<'g>(g: &'g Builder, parts: &[Var<'g>], axis: i64) -> Result<
     g.concat(&parts.iter().map(|part| part.unsqueeze(axis)).collect::<Result<Vec<_>>>()?, axis)
 }
 
+/// Whether a condition needs no data.
+fn is_foreseen(condition: &Value<'_>) -> bool {
+    condition.as_sizes().is_some()
+}
+
 /// A condition on sizes is assumed to be what it is for middling ones, so that it needs no example.
 fn holds<'g>(g: &'g Builder, condition: &Value<'g>) -> Result<bool> {
     match condition {
         Value::Sizes(sizes) if sizes.elements.len() == 1 => Ok(super::sizes::is_at_most(g, 1, &sizes.elements[0])),
-        _ => Ok(condition.var(g)?.reshape([0; 0])?.fix_value()?.at(0).to_bool()),
+        _ => Ok(g.fix_size(&condition.var(g)?.cast(DType::Bool)?.to_size()?)? != 0),
     }
 }
 
+fn as_values(vars: Vec<Var<'_>>) -> Vec<Value<'_>> {
+    vars.into_iter().map(Value::from).collect()
+}
+
 fn branch<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
-    let (then, otherwise) = (c.graph("then_branch")?, c.graph("else_branch")?);
-    let results = c.run(if holds(c.g, c.value(0)?)? { then } else { otherwise }, Vec::new());
-    results.map_err(|error| if matches!(c.value(0), Ok(Value::Sizes(_))) { c.doubtful(error) } else { error })
+    let (condition, then, otherwise) = (c.value(0)?, c.graph("then_branch")?, c.graph("else_branch")?);
+    if !is_foreseen(condition)
+        && let Ok(results) = c.branch(c.input(0)?, [then, otherwise])
+    {
+        return Ok(as_values(results));
+    }
+    let results = c.run(if holds(c.g, condition)? { then } else { otherwise }, Vec::new());
+    results.map_err(|error| if matches!(condition, Value::Sizes(_)) { c.doubtful(error) } else { error })
 }
 
 fn repeat<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
+    ensure!(c.has(0) || c.has(1), "it has neither a limit nor a condition, and would never end");
+    let limit = if c.has(0) { c.scalar(0)?.cast(DType::I64)? } else { c.g.size(i64::MAX)? };
+    let is_short = limit.is_constant() && c.g.fix_size(&limit.to_size()?)? <= SHORT;
+    if is_short && let Some(results) = unroll(c, limit, false)? {
+        return Ok(results);
+    }
+    let in_each_call = || {
+        let condition = if c.has(1) { c.scalar(1)? } else { c.g.scalar(DType::Bool, true)? };
+        let carried = (2..c.values().len()).map(|index| c.input(index)).collect::<Result<Vec<_>>>()?;
+        let role = Role::Loop { is_conditional: c.has(1) };
+        c.repeat(c.graph("body")?, role, [&[limit, condition], &carried[..]].concat(), carried.len())
+    };
+    in_each_call().map(as_values).or_else(|_| Ok(unroll(c, limit, true)?.unwrap_or_default()))
+}
+
+/// Inlines every pass. Gives up at a condition that needs data, unless it `must` not.
+fn unroll<'g>(c: &Call<'_, 'g>, limit: Var<'g>, must: bool) -> Result<Option<Vec<Value<'g>>>> {
     let body = c.graph("body")?;
     let mut state = (2..c.values().len()).map(|index| c.value(index).cloned()).collect::<Result<Vec<_>>>()?;
     let carried = state.len();
     ensure!(body.outputs.len() > carried, "the body has {} outputs for {carried} carried values", body.outputs.len());
-    let limit = if c.has(0) { c.fixed_int(0)? } else { i64::MAX };
-    let mut condition =
-        if c.has(1) { c.value(1)?.clone() } else { c.g.scalar(ferrule_graph::DType::Bool, true)?.into() };
+    let limit = match c.value(0) {
+        Ok(Value::Sizes(_)) => c.size(0)?,
+        _ => limit.clamp(0, MOST_STEPS + 1)?.to_size()?,
+    };
+    let mut condition = if c.has(1) { c.value(1)?.clone() } else { c.g.scalar(DType::Bool, true)?.into() };
     let mut scanned = vec![Vec::new(); body.outputs.len() - 1 - carried];
-    for step in 0..limit {
+    for step in 0..c.g.fix_size(&limit)? {
+        if c.has(1) && !must && !is_foreseen(&condition) {
+            return Ok(None);
+        }
         if c.has(1) && !holds(c.g, &condition)? {
             break;
         }
         if step == MOST_STEPS {
             return Err(too_many_steps());
         }
-        state = c.run(body, [vec![c.g.size(step)?.into(), condition], state].concat())?;
+        let goes_on = c.g.scalar(DType::Bool, true)?;
+        state = c.run(body, [vec![c.g.size(step)?.into(), goes_on.into()], state].concat())?;
         condition = state.remove(0);
         for (parts, part) in scanned.iter_mut().zip(state.split_off(carried)) {
             parts.push(part.var(c.g)?);
         }
     }
     for (parts, declared) in scanned.iter().zip(&body.outputs[1 + carried..]) {
-        state.push(stacked(c.g, parts, 0, declared)?.into());
+        state.push(stacked(c.g, parts, declared)?.into());
     }
-    Ok(state)
+    Ok(Some(state))
 }
 
 /// With no step there is only the declared type to go by.
-fn stacked<'g>(g: &'g Builder, parts: &[Var<'g>], axis: i64, declared: &Declared) -> Result<Var<'g>> {
+fn stacked<'g>(g: &'g Builder, parts: &[Var<'g>], declared: &Declared) -> Result<Var<'g>> {
     if !parts.is_empty() {
-        return stack(g, parts, axis);
+        return stack(g, parts, 0);
     }
     let dtype = declared.port.dtype.ok_or_else(|| invalid!("no step is run, and an output declares no type"))?;
     let sizes = declared.port.shape.iter().flatten().map(|dim| if let Dim::Fixed(size) = dim { *size } else { 0 });
-    g.full(dtype, sizes, 0)?.unsqueeze(axis)?.slice(axis, 0, 0, 1)
+    g.full(dtype, [0].into_iter().chain(sizes), 0)
 }
 
 fn scan<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
@@ -99,27 +140,42 @@ fn scan_one<'g>(c: &Call<'_, 'g>, mut state: Vec<Var<'g>>, directions: &str) -> 
     let (body, count) = (c.graph("body")?, c.count("num_scan_inputs", None)?);
     let carried = state.len().checked_sub(count).filter(|&carried| carried <= body.outputs.len());
     let carried = carried.ok_or_else(|| invalid!("its inputs, num_scan_inputs and its body's outputs do not agree"))?;
-    let setting = |name: &str, index: usize| Ok(c.ints(name)?.and_then(|all| all.get(index).copied()).unwrap_or(0));
-    let oriented = |x: Var<'g>, axis: i64, direction: Result<i64>| if direction? == 0 { Ok(x) } else { x.flip(axis) };
+    let setting =
+        |name: &str, index: usize| Result::<_>::Ok(c.ints(name)?.and_then(|all| all.get(index).copied()).unwrap_or(0));
+    let oriented = |x: Var<'g>, direction: i64| if direction == 0 { Ok(x) } else { x.flip(0) };
     c.ignore(&["scan_output_axes", "scan_output_directions"]);
 
     let mut sequences = Vec::new();
     for (index, x) in state.split_off(carried).into_iter().enumerate() {
-        let axis = setting("scan_input_axes", index)?;
-        sequences.push((oriented(x, axis, setting(directions, index))?, axis, steps(c.g, &x.size(axis)?)?));
+        let axis = x.axis(setting("scan_input_axes", index)?)?;
+        let order: Vec<usize> = [axis].into_iter().chain((0..x.rank()).filter(|&other| other != axis)).collect();
+        sequences.push(oriented(x.permute(&order)?, setting(directions, index)?)?);
     }
-    ensure!(sequences.iter().all(|sequence| sequence.2 == sequences[0].2), "the scanned inputs differ in length");
+    let mut results = scan_rows(c, state, &sequences)?;
+    for (index, rows) in results[carried..].iter_mut().enumerate() {
+        let axis = rows.axis(setting("scan_output_axes", index)?)?;
+        let order: Vec<usize> = (1..=axis).chain([0]).chain(axis + 1..rows.rank()).collect();
+        *rows = oriented(*rows, setting("scan_output_directions", index)?)?.permute(&order)?;
+    }
+    Ok(results)
+}
+
+/// Scans forwards along the first axis of everything.
+fn scan_rows<'g>(c: &Call<'_, 'g>, mut state: Vec<Var<'g>>, sequences: &[Var<'g>]) -> Result<Vec<Var<'g>>> {
+    let (body, carried, len) = (c.graph("body")?, state.len(), sequences[0].size(0)?);
+    ensure!(sequences.iter().all(|x| c.g.assume_equal(&x.shape()[0], &len)), "the scanned inputs differ in length");
+    if !matches!(len.known(), Some(1..=SHORT)) {
+        let arguments = [&[c.g.size(&len)?, c.g.scalar(DType::Bool, true)?], &state[..], sequences].concat();
+        if let Ok(results) = c.repeat(body, Role::Scan { sequences: sequences.len() }, arguments, carried) {
+            return Ok(results);
+        }
+    }
     let mut scanned = vec![Vec::new(); body.outputs.len() - carried];
-    for step in 0..sequences[0].2 {
-        let slices = sequences.iter().map(|&(x, axis, _)| pick(x, axis, step));
-        let inputs = state.into_iter().map(Ok).chain(slices).map(|x| x.map(Value::from)).collect::<Result<_>>()?;
-        state = c.run(body, inputs)?.iter().map(|value| value.var(c.g)).collect::<Result<_>>()?;
+    for step in 0..steps(c.g, &len)? {
+        let rows = sequences.iter().map(|&x| pick(x, 0, step)).collect::<Result<_>>()?;
+        state = c.run(body, as_values([state, rows].concat()))?.iter().map(|x| x.var(c.g)).collect::<Result<_>>()?;
         scanned.iter_mut().zip(state.split_off(carried)).for_each(|(parts, part)| parts.push(part));
     }
-    for (index, parts) in scanned.iter().enumerate() {
-        let axis = setting("scan_output_axes", index)?;
-        let whole = stacked(c.g, parts, axis, &body.outputs[carried + index])?;
-        state.push(oriented(whole, axis, setting("scan_output_directions", index))?);
-    }
-    Ok(state)
+    let stacks = scanned.iter().zip(&body.outputs[carried..]).map(|(parts, declared)| stacked(c.g, parts, declared));
+    state.into_iter().map(Ok).chain(stacks).collect()
 }

@@ -2,6 +2,7 @@
 
 use ferrule_graph::{DType, Result, Scalar, Size, Tensor, Var};
 
+use super::arithmetic::sign;
 use super::sizes::is_at_most;
 use super::slicing::positions;
 use super::{Operator, one, values};
@@ -55,10 +56,13 @@ fn range<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 
 fn range_length(c: &Call<'_, '_>, dtype: DType) -> Result<Size> {
     let is_whole = |index| c.value(index).ok().and_then(Value::as_sizes).is_some_and(|sizes| sizes.denominator == 1);
-    if dtype.is_float() && !(0..3).all(is_whole) {
-        let len = ((c.fixed_float(1)? - c.fixed_float(0)?) / c.fixed_float(2)?).ceil();
-        ensure!(len.is_finite(), "the range has no end");
-        return Ok((len.max(0.0) as i64).into());
+    if !(0..3).all(is_whole) {
+        let wide = if dtype.is_float() { DType::F64 } else { DType::I64 };
+        let (distance, step) = ((c.scalar(1)?.cast(wide)? - c.scalar(0)?.cast(wide))?, c.scalar(2)?.cast(wide)?);
+        ensure!(!step.is_constant() || step.fix_value()?.at(0).to_bool(), "a range's step cannot be 0");
+        let steps =
+            if dtype.is_float() { (distance / step)?.ceil() } else { ((distance + step)? - sign(step))? / step };
+        return steps?.relu()?.cast(DType::I64)?.to_size();
     }
     let (distance, step) = (c.size(1)? - c.size(0)?, c.size(2)?);
     ensure!(c.g.assume_unequal(&step, 0), "a range's step cannot be 0");

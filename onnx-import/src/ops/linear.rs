@@ -2,13 +2,14 @@
 
 use ferrule_graph::{DType, ReduceOp, Result, Var};
 
+use super::quantized::quantized_matmul;
 use super::slicing::positions;
 use super::{Operator, biased, formula, one};
 use crate::error::{ensure, invalid};
 use crate::lower::Call;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("MatMul", |c| c.input(0)?.matmul(c.input(1)?)),
+    one("MatMul", |c| product(c, [false; 2])),
     one("Gemm", gemm),
     one("Einsum", einsum),
     one("GroupedMatMul", grouped_matmul),
@@ -30,13 +31,28 @@ pub(super) fn transposed_if<'g>(c: &Call<'_, 'g>, flag: &str, x: Var<'g>) -> Res
     if c.flag(flag, false)? && x.rank() > 1 { x.transpose(-1, -2) } else { Ok(x) }
 }
 
+/// The product of the first two inputs, either of which may be transposed first.
+fn product<'g>(c: &Call<'_, 'g>, transposes: [bool; 2]) -> Result<Var<'g>> {
+    let order = |index: usize, rank: usize| {
+        let mut order: Vec<usize> = (0..rank).collect();
+        order[rank.saturating_sub(if transposes[index] { 2 } else { 0 })..].reverse();
+        order
+    };
+    if let (Some(a), Some(b)) = (c.quantized(0), c.quantized(1)) {
+        let (a, b) = (a.permute(&order(0, a.codes.rank()))?, b.permute(&order(1, b.codes.rank()))?);
+        if let Some(product) = quantized_matmul(&a, &b)? {
+            return Ok(product);
+        }
+    }
+    let (a, b) = (c.input(0)?, c.input(1)?);
+    a.permute(&order(0, a.rank()))?.matmul(b.permute(&order(1, b.rank()))?)
+}
+
 fn gemm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     c.ignore(&["broadcast"]);
-    let (a, b) = (
-        transposed_if(c, "transA", if c.opset < 29 { c.ranked(0, 2)? } else { c.input(0)? })?,
-        transposed_if(c, "transB", c.ranked(1, 2)?)?,
-    );
-    let (product, beta) = (scaled(a.matmul(b)?, c.float("alpha", 1.0)?)?, c.float("beta", 1.0)?);
+    let product = product(c, [c.flag("transA", false)?, c.flag("transB", false)?])?;
+    ensure!(c.opset >= 29 || product.rank() == 2, "it needs matrices, and gives {}", c.g.shown(&product.shape()));
+    let (product, beta) = (scaled(product, c.float("alpha", 1.0)?)?, c.float("beta", 1.0)?);
     match c.optional(2)? {
         Some(bias) if beta != 0.0 => (product + scaled(bias, beta))?.broadcast_to(product.shape()),
         _ => Ok(product),

@@ -13,6 +13,7 @@ mod linear;
 mod losses;
 mod norms;
 mod packing;
+mod passes;
 mod quantized;
 mod random;
 mod recurrent;

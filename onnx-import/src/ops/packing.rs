@@ -25,6 +25,13 @@ pub(super) fn unpack_bits<'g>(bytes: Var<'g>, bits: usize, len: &Size) -> Result
     if ![1, 2, 4, 8].contains(&bits) {
         return Err(unsupported!("a width of {bits} bits"));
     }
+    if bytes.is_constant() {
+        // The result is larger than the bytes, so the builder would leave it to be computed in each call.
+        let (packed, per_byte) = (bytes.fix_value()?, 8 / bits);
+        let code = |i: usize| u64::from(packed.bytes()[i / per_byte] >> (i % per_byte * bits)) & ((1 << bits) - 1);
+        let codes = Tensor::from_fn(DType::U8, [&packed.shape()[..], &[per_byte]].concat(), code)?;
+        return merge_last(bytes.builder().constant(codes))?.slice(-1, 0, len, 1);
+    }
     let shifts = bytes.builder().constant(Tensor::vector((0..8u8).step_by(bits).collect()));
     let codes = bytes.unsqueeze(-1)?.binary(BinaryOp::ShiftRight, shifts)?.and((1 << bits) - 1)?;
     merge_last(codes)?.slice(-1, 0, len, 1)

@@ -6,20 +6,20 @@ use super::activations::{along_rows_since, leaky_relu};
 use super::linear::transposed_if;
 use super::packing::unpack_bits;
 use super::windows::{average_pool, convolve, with_channel_bias};
-use super::{Operator, axes_from, biased, many, one, per_channel, widened};
+use super::{Operator, axes_from, biased, many, one, per_channel, values, widened};
 use crate::error::{ensure, unsupported};
-use crate::lower::Call;
+use crate::lower::{Call, Quantized, Value, centered};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("QuantizeLinear", quantize_linear),
-    one("DequantizeLinear", dequantize_linear),
+    values("DequantizeLinear", dequantize_linear),
     many("DynamicQuantizeLinear", |c| Ok(quantize_dynamically(c.input(0)?)?.into())),
     one("MatMulInteger", |c| integer_matmul([c.input(0)?, c.input(1)?], [c.optional(2)?, c.optional(3)?])),
     one("ConvInteger", |c| integer_conv(c, [c.input(0)?, c.input(1)?], [c.optional(2)?, c.optional(3)?])),
     one("QLinearMatMul", qlinear_matmul),
     one("QLinearConv", qlinear_conv),
     one("com.microsoft.QuantizeLinear", quantize_linear),
-    one("com.microsoft.DequantizeLinear", dequantize_linear),
+    values("com.microsoft.DequantizeLinear", dequantize_linear),
     one("com.microsoft.DynamicQuantizeMatMul", dynamic_quantize_matmul),
     one("com.microsoft.MatMulIntegerToFloat", matmul_integer_to_float),
     one("com.microsoft.QGemm", qgemm),
@@ -57,13 +57,6 @@ fn by_blocks<'g>(parameter: Var<'g>, axis: i64, block: i64, len: &Size) -> Resul
     parameter.repeat_each(axis, block)?.slice(axis, 0, len, 1)
 }
 
-/// `x` minus its zero point, in `I32`.
-fn centered<'g>(x: Var<'g>, zero: Option<Var<'g>>) -> Result<Var<'g>> {
-    let is_zero =
-        |zero: &Var<'_>| zero.is_constant() && zero.fix_value().is_ok_and(|z| z.bytes().iter().all(|&b| b == 0));
-    zero.filter(|zero| !is_zero(zero)).map_or(x.cast(DType::I32), |zero| x.cast(DType::I32)? - zero.cast(DType::I32))
-}
-
 /// Rounds `steps`, shifts it by the zero point and limits it to the range of the integer type `dtype`.
 fn quantized<'g>(steps: Var<'g>, zero: Option<Var<'g>>, dtype: DType) -> Result<Var<'g>> {
     ensure!(dtype.is_integer(), "cannot quantise to {dtype}");
@@ -82,11 +75,34 @@ fn quantize_linear<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     }
 }
 
-fn dequantize_linear<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, scale) = (c.input(0)?, c.input(1)?);
-    let zero = c.has(2).then(|| spread(c, c.input(2)?, x)).transpose()?;
-    let wide = spread(c, widened(scale)?, x)?;
-    (centered(x, zero)?.cast(wide.dtype())? * wide)?.cast(c.dtype("output_dtype")?.unwrap_or(scale.dtype()))
+fn dequantize_linear<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
+    let (codes, scale) = (c.input(0)?, c.input(1)?);
+    let zero = c.optional(2)?.map(|zero| spread(c, zero, codes)).transpose()?;
+    let wide = spread(c, if scale.dtype() == DType::F64 { scale } else { scale.cast(DType::F32)? }, codes)?;
+    Ok(vec![Quantized::new(codes, zero, wide, c.dtype("output_dtype")?.unwrap_or(scale.dtype())).into()])
+}
+
+/// The product of two tensors that have not been dequantised yet, as integer work, if their scales allow that.
+pub(super) fn quantized_matmul<'g>(a: &Quantized<'g>, b: &Quantized<'g>) -> Result<Option<Var<'g>>> {
+    if !a.suits_product([-1]) || !b.suits_product([-2]) {
+        return Ok(None);
+    }
+    let sums = a.centered(DType::I16)?.matmul_integer(b.centered(DType::I16)?)?;
+    rescaled(sums, a.scale, b.scale)?.cast(a.dtype).map(Some)
+}
+
+/// Like [`quantized_matmul`] for the node's convolution.
+pub(super) fn quantized_conv<'g>(
+    c: &Call<'_, 'g>,
+    x: &Quantized<'g>,
+    weights: &Quantized<'g>,
+) -> Result<Option<Var<'g>>> {
+    let rank = x.codes.rank();
+    if !x.suits_product(-(rank as i64)..0) || !weights.suits_product(1 - rank as i64..0) {
+        return Ok(None);
+    }
+    let sums = convolve(c, x.centered(DType::I16)?, weights.centered(DType::I16)?, Var::conv_integer)?;
+    rescaled(sums, x.scale, per_channel(weights.scale, rank)?)?.cast(x.dtype).map(Some)
 }
 
 /// The codes, the scale and the zero point that cover the range of `x` and zero.
@@ -103,13 +119,20 @@ fn per_row(parameter: Var<'_>) -> Result<Var<'_>> {
     if parameter.rank() == 1 && parameter.size(0)? != 1 { parameter.unsqueeze(1) } else { Ok(parameter) }
 }
 
+fn centered_bytes<'g>(codes: Var<'g>, zero: Option<Var<'g>>) -> Result<Var<'g>> {
+    if !matches!(codes.dtype(), DType::I8 | DType::U8) {
+        return Err(unsupported!("an integer product of {}", codes.dtype()));
+    }
+    centered(codes, zero, DType::I16)
+}
+
 fn integer_matmul<'g>([a, b]: [Var<'g>; 2], [a_zero, b_zero]: [Option<Var<'g>>; 2]) -> Result<Var<'g>> {
-    centered(a, a_zero.map(per_row).transpose()?)?.matmul(centered(b, b_zero)?)
+    centered_bytes(a, a_zero.map(per_row).transpose()?)?.matmul_integer(centered_bytes(b, b_zero)?)
 }
 
 fn integer_conv<'g>(c: &Call<'_, 'g>, [x, w]: [Var<'g>; 2], [x_zero, w_zero]: [Option<Var<'g>>; 2]) -> Result<Var<'g>> {
     let per_filter = w_zero.map(|zero| per_channel(zero, w.rank() + 1)).transpose()?;
-    convolve(c, centered(x, x_zero)?, centered(w, per_filter)?)
+    convolve(c, centered_bytes(x, x_zero)?, centered_bytes(w, per_filter)?, Var::conv_integer)
 }
 
 /// Integer sums times the product of two scales.
@@ -119,7 +142,7 @@ fn rescaled<'g>(sums: Var<'g>, a: Var<'g>, b: Var<'g>) -> Result<Var<'g>> {
 
 /// The input `first`, with the scale and the zero point that follow it applied.
 fn real<'g>(c: &Call<'_, 'g>, first: usize) -> Result<Var<'g>> {
-    centered(c.input(first)?, c.optional(first + 2)?)?.cast(DType::F32)? * c.input(first + 1)
+    centered(c.input(first)?, c.optional(first + 2)?, DType::F32)? * c.input(first + 1)
 }
 
 /// `y` in the scale of input `scale` and the zero point after it.
@@ -172,7 +195,6 @@ fn qlinear_pool<'g>(c: &Call<'_, 'g>, pool: impl FnOnce(Var<'g>) -> Result<Var<'
     requantized(c, 3, pooled.permute(&[0].into_iter().chain(2..=last).chain([1]).collect::<Vec<_>>())?)
 }
 
-/// The weights stay packed, as `[outputs, blocks, bytes]`, and are expanded in each call.
 fn matmul_n_bits<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     c.ignore(&["accuracy_level"]);
     if c.has(4) || c.flag("weight_prepacked", false)? {
@@ -181,15 +203,15 @@ fn matmul_n_bits<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let (inputs, outputs) = (c.count("K", None)?, c.count("N", None)?);
     let (bits, block) = (c.count("bits", Some(4))?, c.count("block_size", None)?);
     let (x, blocks) = (c.input(0)?, inputs.div_ceil(block));
-    let per_block = |parameter: Var<'g>| parameter.reshape([outputs, blocks, 1])?.cast(x.dtype());
-    let codes = unpack_bits(c.input(1)?.reshape(shape![outputs, blocks, -1])?, bits, &block.into())?;
-    let zero = match c.optional(3)? {
-        Some(zero) if zero.dtype().is_float() => per_block(zero)?,
-        Some(zero) => per_block(unpack_bits(zero.reshape(shape![outputs, -1])?, bits, &blocks.into())?)?,
-        None => c.g.scalar(x.dtype(), 1 << (bits - 1))?,
+    ensure!(c.g.assume_equal(x.size(-1)?, inputs), "{} does not end in K = {inputs}", c.g.shown(&x.shape()));
+    let zeros = match c.optional(3)? {
+        Some(zeros) if !zeros.dtype().is_float() => {
+            Some(unpack_bits(zeros.reshape(shape![outputs, -1])?, bits, &blocks.into())?)
+        }
+        zeros => zeros,
     };
-    let weights = ((codes.cast(x.dtype())? - zero)? * per_block(c.input(2)?))?.reshape([outputs, blocks * block])?;
-    biased(x.matmul(weights.slice(1, 0, inputs, 1)?.transpose(0, 1)?)?, c.optional(5)?)
+    let codes = c.input(1)?.reshape([outputs, blocks, block * bits / 8])?;
+    biased(x.matmul_packed(codes, bits, c.input(2)?, zeros)?, c.optional(5)?)
 }
 
 /// Only the gathered rows are expanded. Bytes hold `bits` to a code along the last axis; 4-bit types hold one each.
@@ -211,5 +233,5 @@ fn gather_block_quantized<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         true => spread(rows(c.input(3)?, scales.size(-1)?)?)?,
         false => c.g.scalar(DType::I32, if is_packed { 1 << (bits - 1) } else { 0 })?,
     };
-    centered(codes, Some(zero))?.cast(scales.dtype())? * spread(scales.gather(gathered as i64, indices)?)
+    centered(codes, Some(zero), scales.dtype())? * spread(scales.gather(gathered as i64, indices)?)
 }

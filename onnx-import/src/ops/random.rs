@@ -27,7 +27,7 @@ fn seed(c: &Call<'_, '_>) -> Result<u32> {
 
 /// The FNV-1a hash.
 fn name_seed(c: &Call<'_, '_>) -> u32 {
-    c.name().bytes().fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
+    c.origin().name().bytes().fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
 }
 
 /// MurmurHash3's finaliser: a bijection in which each bit changes about half of the others.

@@ -1,18 +1,19 @@
-//! Recurrent layers, unrolled over the length of the sequence. The inputs' share of all steps is one product.
+//! Recurrent layers. The inputs' share of all steps is one product.
 
 use ferrule_graph::{DType, Result, Size, Var, shape};
 
 use super::activations::{elu, hard_sigmoid, leaky_relu, softplus, softsign};
-use super::control::{stack, steps};
+use super::control::stack;
+use super::passes::{Pass, recur};
 use super::sampling::pick;
 use super::{Operator, biased, many, widened};
 use crate::error::{ensure, unsupported};
 use crate::lower::Call;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    many("RNN", |c| recur(c, &Kind { gates: 1, states: 1, activations: &["Tanh"], step: rnn })),
-    many("GRU", |c| recur(c, &Kind { gates: 3, states: 1, activations: &["Sigmoid", "Tanh"], step: gru })),
-    many("LSTM", |c| recur(c, &Kind { gates: 4, states: 2, activations: &["Sigmoid", "Tanh", "Tanh"], step: lstm })),
+    many("RNN", |c| layer(c, &Kind { gates: 1, states: 1, activations: &["Tanh"], step: rnn })),
+    many("GRU", |c| layer(c, &Kind { gates: 3, states: 1, activations: &["Sigmoid", "Tanh"], step: gru })),
+    many("LSTM", |c| layer(c, &Kind { gates: 4, states: 2, activations: &["Sigmoid", "Tanh", "Tanh"], step: lstm })),
 ];
 
 struct Kind {
@@ -24,23 +25,27 @@ struct Kind {
 }
 
 /// From the input's share of the gates and the states, to the new states. The first is the output.
-type Step = for<'g> fn(&Call<'_, 'g>, &Cell<'g>, Var<'g>, &[Var<'g>]) -> Result<Vec<Var<'g>>>;
+type Step = for<'g> fn(&Cell<'_, 'g>, Var<'g>, &[Var<'g>]) -> Result<Vec<Var<'g>>>;
 
 /// An activation function's name, in lower case, and its two parameters.
 type Activation = (String, f64, f64);
 
 /// The weights and functions of one direction.
-struct Cell<'g> {
+struct Cell<'a, 'g> {
     hidden: Size,
     /// `[hidden, gates·hidden]`.
     weights: Var<'g>,
     bias: Option<Var<'g>>,
     peepholes: Option<Var<'g>>,
-    activations: Vec<Activation>,
+    activations: &'a [Activation],
     clip: Option<f64>,
+    /// Whether a GRU's reset gate applies after the product.
+    resets_last: bool,
+    /// Whether an LSTM forgets as much as it admits.
+    couples_gates: bool,
 }
 
-impl<'g> Cell<'g> {
+impl<'g> Cell<'_, 'g> {
     /// `count` gates from `first` on, along the last axis.
     fn gates(&self, x: Var<'g>, first: usize, count: usize) -> Result<Var<'g>> {
         x.slice(-1, &self.hidden * first, &self.hidden * count, 1)
@@ -75,16 +80,16 @@ impl<'g> Cell<'g> {
     }
 }
 
-fn rnn<'g>(_: &Call<'_, 'g>, cell: &Cell<'g>, input: Var<'g>, states: &[Var<'g>]) -> Result<Vec<Var<'g>>> {
+fn rnn<'g>(cell: &Cell<'_, 'g>, input: Var<'g>, states: &[Var<'g>]) -> Result<Vec<Var<'g>>> {
     Ok(vec![cell.activate(0, (input + cell.recurrence(states[0], 0, 1))?)?])
 }
 
 /// The gates are update, reset and candidate.
-fn gru<'g>(c: &Call<'_, 'g>, cell: &Cell<'g>, input: Var<'g>, states: &[Var<'g>]) -> Result<Vec<Var<'g>>> {
+fn gru<'g>(cell: &Cell<'_, 'g>, input: Var<'g>, states: &[Var<'g>]) -> Result<Vec<Var<'g>>> {
     let state = states[0];
     let both = cell.activate(0, (cell.gates(input, 0, 2)? + cell.recurrence(state, 0, 2))?)?;
     let (update, reset) = (cell.gates(both, 0, 1)?, cell.gates(both, 1, 1)?);
-    let recalled = match c.flag("linear_before_reset", false)? {
+    let recalled = match cell.resets_last {
         true => reset * cell.recurrence(state, 2, 1),
         false => cell.recurrence((reset * state)?, 2, 1),
     };
@@ -93,14 +98,14 @@ fn gru<'g>(c: &Call<'_, 'g>, cell: &Cell<'g>, input: Var<'g>, states: &[Var<'g>]
 }
 
 /// The gates are input, output, forget and candidate.
-fn lstm<'g>(c: &Call<'_, 'g>, cell: &Cell<'g>, input: Var<'g>, states: &[Var<'g>]) -> Result<Vec<Var<'g>>> {
+fn lstm<'g>(cell: &Cell<'_, 'g>, input: Var<'g>, states: &[Var<'g>]) -> Result<Vec<Var<'g>>> {
     let all = (input + cell.recurrence(states[0], 0, 4))?;
     let gate = |index: usize, memory: Var<'g>| {
         let glimpse = cell.peepholes.map(|peepholes| cell.gates(peepholes, index, 1)? * memory).transpose()?;
         cell.activate(0, biased(cell.gates(all, index, 1)?, glimpse)?)
     };
     let admitted = gate(0, states[1])?;
-    let kept = if c.flag("input_forget", false)? { 1.0 - admitted } else { gate(2, states[1]) }?;
+    let kept = if cell.couples_gates { 1.0 - admitted } else { gate(2, states[1]) }?;
     let memory = ((kept * states[1])? + admitted * cell.activate(1, cell.gates(all, 3, 1)?))?;
     Ok(vec![(gate(1, memory)? * cell.function(2, memory))?, memory])
 }
@@ -129,14 +134,14 @@ fn activations(c: &Call<'_, '_>, kind: &Kind, directions: usize) -> Result<Vec<A
     Ok(names.into_iter().map(with_parameters).collect())
 }
 
-fn recur<'g>(c: &Call<'_, 'g>, kind: &Kind) -> Result<Vec<Var<'g>>> {
-    c.ignore(&["hidden_size", "linear_before_reset", "input_forget"]);
+fn layer<'g>(c: &Call<'_, 'g>, kind: &Kind) -> Result<Vec<Var<'g>>> {
+    c.ignore(&["hidden_size"]);
     let choices: [(&str, &[bool]); 3] =
         [("forward", &[false]), ("reverse", &[true]), ("bidirectional", &[false, true])];
     let (directions, batch_first) = (c.choice("direction", &choices)?, c.flag("layout", false)?);
     let functions = activations(c, kind, directions.len())?;
     let run = |((index, &reverse), functions): ((usize, &bool), &[Activation])| {
-        one_direction(c, kind, index, reverse, functions.into())
+        one_direction(c, kind, index, reverse, functions)
     };
     let runs = directions.iter().enumerate().zip(functions.chunks(kind.activations.len())).map(run);
     let runs = runs.collect::<Result<Vec<_>>>()?;
@@ -154,7 +159,7 @@ fn one_direction<'g>(
     kind: &Kind,
     direction: usize,
     reverse: bool,
-    activations: Vec<Activation>,
+    activations: &[Activation],
 ) -> Result<Vec<Var<'g>>> {
     let batch_first = c.flag("layout", false)?;
     let x = widened(c.ranked(0, 3)?)?.transpose(0, batch_first.into())?;
@@ -164,29 +169,26 @@ fn one_direction<'g>(
     let width = &hidden * kind.gates;
     let bias = |half: usize| own(3, 0)?.map(|both| both.slice(0, &width * half, &width, 1)).transpose();
     let zeros = c.g.full(x.dtype(), shape![batch, hidden], 0)?;
-    let cell = Cell {
-        hidden,
-        weights: matrix(2)?,
-        bias: bias(1)?,
-        peepholes: own(7, 0)?,
-        activations,
-        clip: c.optional_float("clip")?,
-    };
-
-    let inputs = biased(x.matmul(matrix(1)?)?, bias(0)?)?;
-    let initial = |state: usize| Ok(own(5 + state, batch_first.into())?.unwrap_or(zeros));
-    let mut states = (0..kind.states).map(initial).collect::<Result<Vec<_>>>()?;
+    let initial = |state: usize| own(5 + state, batch_first.into())?.unwrap_or(zeros).broadcast_to(zeros.shape());
+    let states = (0..kind.states).map(initial).collect::<Result<_>>()?;
     let lens = c.optional(4)?.map(|lens| lens.cast(DType::I64)?.unsqueeze(1)).transpose()?;
-    let len = steps(c.g, &x.size(0)?)?;
-    let mut outputs = vec![zeros; len as usize];
-    for step in (0..len).map(|step| if reverse { len - 1 - step } else { step }) {
-        let next = (kind.step)(c, &cell, pick(inputs, 0, step)?, &states)?;
+    let shared = [Some(biased(x.matmul(matrix(1)?)?, bias(0)?)?), Some(matrix(2)?), bias(1)?, own(7, 0)?, lens];
+
+    let (clip, resets_last) = (c.optional_float("clip")?, c.flag("linear_before_reset", false)?);
+    let couples_gates = c.flag("input_forget", false)?;
+    let pass: Pass<'_> = &|number, states, shared| {
+        let &[Some(inputs), Some(weights), bias, peepholes, lens] = shared else { unreachable!("listed above") };
+        let cell =
+            Cell { hidden: weights.size(0)?, weights, bias, peepholes, activations, clip, resets_last, couples_gates };
+        let time = if reverse { ((-number)? + (inputs.size(0)? - 1))? } else { number };
+        let next = (kind.step)(&cell, inputs.gather(0, time)?, states)?;
         // A sequence that has ended keeps its state, and gives zeros.
-        let while_running =
-            |new: Var<'g>, old: Var<'g>| lens.map_or(Ok(new), |lens| lens.greater(step)?.select(new, old));
-        outputs[step as usize] = while_running(next[0], zeros)?;
-        states = next.into_iter().zip(states).map(|(new, old)| while_running(new, old)).collect::<Result<_>>()?;
-    }
-    let all = if len == 0 { zeros.unsqueeze(0)?.slice(0, 0, 0, 1) } else { stack(c.g, &outputs, 0) }?;
-    Ok([vec![all], states].concat())
+        let olds = [states, &[number.builder().scalar(inputs.dtype(), 0)?]].concat();
+        let news = next.iter().chain(&next[..1]);
+        news.zip(olds).map(|(&new, old)| lens.map_or(Ok(new), |lens| lens.greater(time)?.select(new, old))).collect()
+    };
+    let mut results = recur(c, &x.size(0)?, states, &shared, pass)?;
+    results.rotate_right(1);
+    results[0] = if reverse { results[0].flip(0)? } else { results[0] };
+    Ok(results)
 }

@@ -89,8 +89,8 @@ impl<'g> Samples<'g> {
         let extent = (edge(column + 2)? - edge(column))?;
         let bin = (if is_centered { extent } else { extent.maximum(1)? } / bins as i64)?;
         let (count, most) = match c.int("sampling_ratio", 0)? {
-            fixed @ 1.. => (c.g.scalar(bin.dtype(), fixed)?, fixed),
-            _ => (bin.ceil()?, bin.ceil()?.max(&[0, 1, 2])?.maximum(1)?.fix_value()?.at(0).to_i64()),
+            fixed @ 1.. => (c.g.scalar(bin.dtype(), fixed)?, fixed.into()),
+            _ => (bin.ceil()?, bin.ceil()?.max(&[0, 1, 2])?.maximum(1)?.cast(DType::I64)?.to_size()?),
         };
         let (bins, steps) = (c.g.iota(bins)?.unsqueeze(1)?.cast(bin.dtype())?, c.g.iota(most)?.cast(bin.dtype())?);
         let places = ((edge(column)? + bins * bin)? + ((steps + 0.5)? * bin)? / count.maximum(1))?;

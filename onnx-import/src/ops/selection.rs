@@ -1,36 +1,37 @@
-//! Operators whose result's size depends on values. A graph has no such sizes, so the selection is made at import,
-//! from an example, and the graph holds only for the inputs that it came from.
+//! Operators whose result's size depends on values. Each counts what it selects, and that count becomes a symbol.
 
-use std::cmp::Ordering;
+use ferrule_graph::{BinaryOp, DType, ReduceOp, Result, Size, Var, shape};
 
-use ferrule_graph::{BinaryOp, DType, Result, Scalar, Size, Tensor, Var};
-
+use super::passes::repeat;
+use super::sampling::pick;
+use super::slicing::positions;
 use super::{Operator, many, one};
 use crate::error::ensure;
 use crate::lower::Call;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("NonZero", non_zero),
+    one("NonZero", |c| non_zero(c.input(0)?)),
     one("Compress", compress),
     many("Unique", unique),
     one("NonMaxSuppression", non_max_suppression),
 ];
 
-fn indices<'g>(c: &Call<'_, 'g>, indices: impl IntoIterator<Item = usize>) -> Var<'g> {
-    c.g.constant(Tensor::vector(indices.into_iter().map(|index| index as i64).collect()))
-}
-
 /// The row-major positions of the elements that are not zero.
-fn set_positions<'g>(c: &Call<'_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
-    let values = x.fix_value()?;
-    Ok(indices(c, (0..values.len()).filter(|&i| values.at(i).to_bool())))
+fn set_positions(x: Var<'_>) -> Result<Var<'_>> {
+    let (g, len) = (x.builder(), Size::product(&x.shape()));
+    let is_set = x.cast(DType::Bool)?.reshape([&len])?;
+    let ones = is_set.cast(DType::I64)?;
+    let (seen, count, all) = (ones.scan(BinaryOp::Add, 0)?, ones.sum(&[0])?, g.iota(&len)?);
+    // The others go behind them, so that no place is written twice.
+    let places = is_set.select((seen - 1)?, (count + all)? - seen)?;
+    all.scatter(0, places, all, None)?.slice(0, 0, count.to_size()?, 1)
 }
 
-fn non_zero<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let x = c.input(0)?;
-    let (found, shape) = (set_positions(c, x)?.unsqueeze(0)?, x.shape());
+/// The coordinates of those elements, one axis to a row.
+fn non_zero(x: Var<'_>) -> Result<Var<'_>> {
+    let (found, shape) = (set_positions(x)?.unsqueeze(0)?, x.shape());
     let coordinates = (0..x.rank()).map(|axis| (found / Size::product(&shape[axis + 1..]))? % shape[axis].clone());
-    c.g.concat(&[found.slice(0, 0, 0, 1)].into_iter().chain(coordinates).collect::<Result<Vec<_>>>()?, 0)
+    x.builder().concat(&[found.slice(0, 0, 0, 1)].into_iter().chain(coordinates).collect::<Result<Vec<_>>>()?, 0)
 }
 
 /// The input and the axis to work along; without an axis, the input is flattened.
@@ -41,92 +42,84 @@ fn along_axis<'g>(c: &Call<'_, 'g>) -> Result<(Var<'g>, i64)> {
 
 fn compress<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let (x, axis) = along_axis(c)?;
-    x.gather(axis, set_positions(c, c.ranked(1, 1)?)?)
+    x.gather(axis, set_positions(c.ranked(1, 1)?)?)
 }
 
-/// NaN is the greatest, and equal to itself.
-fn order(a: Scalar, b: Scalar) -> Ordering {
-    let less = |a, b| BinaryOp::Less.apply(a, b).to_bool();
-    a.to_f64().is_nan().cmp(&b.to_f64().is_nan()).then(less(b, a).cmp(&less(a, b)))
-}
-
+/// Sorts the slices by one column after the other, from the last, and finds where each run of equal ones starts.
 fn unique<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     let (x, axis) = along_axis(c)?;
-    let first = x.axis(axis)?;
+    let (first, len) = (x.axis(axis)?, x.size(axis)?);
     let slices =
         x.permute(&[first].into_iter().chain((0..x.rank()).filter(|&other| other != first)).collect::<Vec<_>>())?;
-    let slices = slices.fix_value()?;
-    let count = slices.shape()[0];
-    let width = slices.len() / count.max(1);
-    let compare = |a: &usize, b: &usize| {
-        let orders = (0..width).map(|i| order(slices.at(a * width + i), slices.at(b * width + i)));
-        orders.into_iter().find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
-    };
-    let mut sorted: Vec<usize> = (0..count).collect();
-    sorted.sort_by(compare);
-    let mut groups: Vec<&[usize]> = sorted.chunk_by(|a, b| compare(a, b).is_eq()).collect();
+    let width = super::control::steps(c.g, &Size::product(&slices.shape()[1..]))?;
+    let (rows, all) = (slices.reshape(shape![len, width])?, c.g.iota(&len)?);
+    let by_column =
+        |order: Var<'g>, column| order.gather(0, pick(rows, 1, column)?.gather(0, order)?.argsort(0, false)?);
+    let order = (0..width).rev().try_fold(all, by_column)?;
+
+    let sorted = rows.gather(0, order)?;
+    let previous = sorted.gather(0, (all - 1)?.relu()?)?;
+    let are_numbers = sorted.equal(sorted)?.or(previous.equal(previous))?;
+    let starts_run = (!sorted.equal(previous)?)?.and(are_numbers)?.max(&[1])?.or(all.equal(0))?;
+    let starts = set_positions(starts_run)?;
+    let ends = c.g.concat(&[starts, c.g.size(len)?.unsqueeze(0)?], 0)?.slice(0, 1, starts.size(0)?, 1)?;
+    let (mut firsts, mut counts) = (order.gather(0, starts)?, (ends - starts)?);
+    let mut runs = all.scatter(0, order, (starts_run.cast(DType::I64)?.scan(BinaryOp::Add, 0)? - 1)?, None)?;
     if !c.flag("sorted", true)? {
-        groups.sort_by_key(|group| group[0]);
+        let as_met = firsts.argsort(0, false)?;
+        (firsts, counts) = (firsts.gather(0, as_met)?, counts.gather(0, as_met)?);
+        runs = as_met.argsort(0, false)?.gather(0, runs)?;
     }
-    let mut inverse = vec![0; count];
-    groups.iter().enumerate().for_each(|(number, group)| group.iter().for_each(|&member| inverse[member] = number));
-    let firsts = indices(c, groups.iter().map(|group| group[0]));
-    Ok(vec![x.gather(axis, firsts)?, firsts, indices(c, inverse), indices(c, groups.iter().map(|group| group.len()))])
+    Ok(vec![x.gather(axis, firsts)?, firsts, runs, counts])
 }
 
-/// The least and the greatest coordinate along each of the two axes.
-#[derive(Clone, Copy)]
-struct Rectangle([(f32, f32); 2]);
+/// The score of a box that is out of the running.
+const OUT: f64 = f64::NEG_INFINITY;
 
-impl Rectangle {
-    fn new(numbers: &[f32], is_centered: bool) -> Self {
-        Self([0, 1].map(|axis| {
-            let (a, b) = (numbers[axis], numbers[axis + 2]);
-            if is_centered { (a - b / 2.0, a + b / 2.0) } else { (a.min(b), a.max(b)) }
-        }))
-    }
-
-    fn area(self) -> f32 {
-        self.0.iter().map(|(low, high)| (high - low).max(0.0)).product()
-    }
-
-    fn overlaps(self, other: Self, threshold: f32) -> bool {
-        let common = Self([0, 1].map(|i| (self.0[i].0.max(other.0[i].0), self.0[i].1.min(other.0[i].1)))).area();
-        common > 0.0 && common / (self.area() + other.area() - common) > threshold
-    }
-}
-
+/// Each pass takes the best box that is left of every class, and puts those that overlap it out of the running.
 fn non_max_suppression<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let setting = |index: usize| {
-        Ok(c.has(index).then(|| c.fixed_floats(index)).transpose()?.and_then(|all| all.first().copied()))
+    let setting = |index: usize, dtype: DType| {
+        let given = c.optional(index)?.filter(|setting| Size::product(&setting.shape()) != 0);
+        given.map(|setting| setting.reshape([0; 0])?.cast(dtype)).transpose()
     };
-    let settings = (2..5).map(setting).collect::<Result<Vec<_>>>()?;
-    let (most, threshold) = (settings[0].unwrap_or(0.0) as usize, settings[1].unwrap_or(0.0) as f32);
-    let (boxes, scores) =
-        (c.ranked(0, 3)?.cast(DType::F32)?.fix_value()?, c.ranked(1, 3)?.cast(DType::F32)?.fix_value()?);
-    let (classes, count) = (scores.shape()[1], scores.shape()[2]);
-    ensure!(
-        *boxes.shape() == [scores.shape()[0], count, 4],
-        "boxes {} do not fit scores {}",
-        boxes.shape(),
-        scores.shape()
-    );
-    let is_centered = c.flag("center_point_box", false)?;
-    let boxes: Vec<Rectangle> = boxes.values()?.chunks(4).map(|numbers| Rectangle::new(numbers, is_centered)).collect();
+    let (boxes, scores) = (c.ranked(0, 3)?.cast(DType::F32)?, c.ranked(1, 3)?.cast(DType::F32)?);
+    let fits =
+        boxes.shape().iter().zip([scores.size(0)?, scores.size(2)?, 4.into()]).all(|(a, b)| c.g.assume_equal(a, b));
+    ensure!(fits, "boxes {} do not fit scores {}", c.g.shown(&boxes.shape()), c.g.shown(&scores.shape()));
+    let (a, b) = (boxes.slice(2, 0, 2, 1)?, boxes.slice(2, 2, 2, 1)?);
+    let corners = match c.flag("center_point_box", false)? {
+        true => [(a - b * 0.5)?, (a + b * 0.5)?],
+        false => [a.minimum(b)?, a.maximum(b)?],
+    };
+    let is_in = setting(4, DType::F32)?.map_or_else(|| scores.equal(scores), |least| scores.greater(least))?;
 
-    let mut selected = Vec::new();
-    for (row, scores) in scores.values::<f32>()?.chunks(count.max(1)).enumerate() {
-        let boxes = &boxes[row / classes * count..];
-        let mut candidates: Vec<usize> =
-            (0..count).filter(|&i| settings[2].is_none_or(|least| f64::from(scores[i]) > least)).collect();
-        candidates.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-        let mut kept: Vec<usize> = Vec::new();
-        for candidate in candidates {
-            if kept.len() < most && !kept.iter().any(|&other| boxes[candidate].overlaps(boxes[other], threshold)) {
-                kept.push(candidate);
-            }
-        }
-        selected.extend(kept.into_iter().flat_map(|index| [row / classes, row % classes, index]));
-    }
-    indices(c, selected).reshape([-1, 3])
+    // One more box, which is out, leaves something to pick from where there is none.
+    let one_more = [(0, 0), (0, 0), (0, 1)].map(|(before, after)| (Size::from(before), Size::from(after)));
+    let scores = is_in.select(scores.maximum(f32::MIN)?, OUT)?.pad(&one_more, OUT)?;
+    let corners = c.g.concat(&corners, 2)?.transpose(1, 2)?.pad(&one_more, 0)?;
+    let limit = setting(2, DType::I64)?.map_or_else(|| c.g.size(0), Ok)?;
+    let picks =
+        repeat(c, limit, &[scores], &[Some(corners), setting(3, DType::F32)?], &suppress)?[1].permute(&[1, 2, 0])?;
+
+    let places = non_zero(picks.greater_or_equal(0)?)?.transpose(0, 1)?;
+    c.g.concat(&[places.slice(1, 0, 2, 1)?, picks.gather_nd(places, 0)?.unsqueeze(1)?], 1)
+}
+
+/// Takes scores `[batch, classes, boxes]`, corners `[batch, 4, boxes]` and the overlap that is too much. Gives whether
+/// any box is left, the new scores, and the box taken of each class or −1.
+fn suppress<'g>(_: Var<'g>, states: &[Var<'g>], shared: &[Option<Var<'g>>]) -> Result<Vec<Var<'g>>> {
+    let (scores, g) = (states[0], states[0].builder());
+    let [corners, threshold] = [0, 1].map(|index| shared[index].map_or_else(|| g.scalar(DType::F32, 0), Ok));
+    let (corners, best) = (corners?, scores.reduce(ReduceOp::ArgMax, &[2])?);
+    let all = (0..4).map(|index| corners.slice(1, index, 1, 1)).collect::<Result<Vec<_>>>()?;
+    let taken =
+        all.iter().map(|edge| edge.squeeze(&[1])?.gather_nd(best, 1)?.unsqueeze(2)).collect::<Result<Vec<_>>>()?;
+
+    let area = |edges: &[Var<'g>]| (edges[2] - edges[0])? * (edges[3] - edges[1]);
+    let common = |axis: usize| (all[axis + 2].minimum(taken[axis + 2])? - all[axis].maximum(taken[axis]))?.relu();
+    let common = (common(0)? * common(1))?;
+    let overlaps = (common / ((area(&all)? + area(&taken))? - common))?.greater(threshold)?.and(common.greater(0))?;
+    let next = (!overlaps.or(positions(scores, 2)?.equal(best))?)?.select(scores, OUT)?;
+    let picked = scores.reduce(ReduceOp::Max, &[2])?.greater(OUT)?.select(best, -1)?.squeeze(&[2])?;
+    Ok(vec![next.max(&[0, 1, 2])?.greater(OUT)?, next, picked])
 }

@@ -15,10 +15,10 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Flatten", flatten).tracking(Moves),
     one("Squeeze", squeeze).tracking(Moves),
     one("Unsqueeze", unsqueeze).tracking(Moves),
-    one("Transpose", transpose).tracking(Moves),
+    values("Transpose", transpose).tracking(Moves),
     one("Expand", expand).tracking(Moves),
     one("Tile", tile).tracking(Moves),
-    one("Concat", concat).tracking(Joins),
+    values("Concat", concat).tracking(Joins),
     one("DepthToSpace", |c| c.input(0)?.depth_to_space(c.count("blocksize", None)?, block_order(c)?)),
     one("SpaceToDepth", |c| c.input(0)?.space_to_depth(c.count("blocksize", None)?, block_order(c)?)),
 ];
@@ -39,9 +39,13 @@ fn size_of<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
 fn reshape<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let x = c.input(0)?;
     let mut target = c.list("shape", 1)?.ok_or_else(|| invalid!("the new shape is missing"))?;
+    for size in target.iter_mut().filter(|size| *size.bounds().end() <= 0) {
+        *size = c.g.fix_size(size)?.into();
+    }
     if !c.flag("allowzero", false)? {
         for (size, own) in target.iter_mut().zip(x.shape()) {
-            if *size != own && !c.g.assume_unequal(&*size, 0) {
+            // A size that is a factor of the axis' own is 0 only where that is too.
+            if own.cancel(size).is_none() && !c.g.assume_unequal(&*size, 0) {
                 *size = own;
             }
         }
@@ -79,13 +83,13 @@ fn unsqueeze<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     places.into_iter().try_fold(x, Var::unsqueeze)
 }
 
-fn transpose<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let x = c.input(0)?;
+fn transpose<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
+    let x = c.quantized(0).map_or_else(|| c.input(0), |quantized| Ok(quantized.codes))?;
     let order: Vec<usize> = match c.ints("perm")? {
         Some(order) => order.iter().map(|&axis| x.axis(axis)).collect::<Result<_>>()?,
         None => (0..x.rank()).rev().collect(),
     };
-    x.permute(&order)
+    Ok(vec![c.quantized(0).map_or_else(|| x.permute(&order).map(Value::from), |x| x.permute(&order).map(Value::from))?])
 }
 
 fn expand<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
@@ -116,7 +120,7 @@ fn tile<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 }
 
 /// A part that was made for a batch of one, such as a class token, repeats for an overridden batch.
-fn concat<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+fn concat<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
     let (mut parts, axis) = (c.inputs()?, c.required_int("axis")?);
     let is_freed_one = |batch: &Size| *batch != 1 && c.overrides().declared(batch) == 1;
     let batch = parts.iter().filter_map(|part| part.size(0).ok()).find(is_freed_one);
@@ -125,7 +129,10 @@ fn concat<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
             *part = part.broadcast_to([std::slice::from_ref(&batch), &part.shape()[1..]].concat())?;
         }
     }
-    c.g.concat(&parts, axis)
+    let whole = c.g.concat(&parts, axis)?;
+    let may_be_a_shape = whole.rank() == 1 && matches!(whole.dtype(), DType::I64 | DType::I32) && !whole.is_constant();
+    let parts = c.values().iter().flatten().cloned();
+    Ok(vec![if may_be_a_shape { Value::Joined(whole, parts.collect()) } else { whole.into() }])
 }
 
 fn block_order(c: &Call<'_, '_>) -> Result<ferrule_graph::BlockOrder> {

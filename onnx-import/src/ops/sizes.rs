@@ -15,7 +15,7 @@ const LONGEST_EXPRESSION: usize = 2000;
 
 #[derive(Clone, Copy)]
 pub(super) enum Tracking {
-    /// The operator only rearranges the elements of its first input.
+    /// The operator only rearranges the elements of its first input. Quantised ones stay so, too.
     Moves,
     /// The operator only rearranges the elements of all its inputs.
     Joins,
@@ -37,6 +37,11 @@ impl Tracking {
     pub(super) fn apply<'g>(self, c: &Call<'_, 'g>, lowering: Lowering) -> Result<Option<Vec<Value<'g>>>> {
         let count = if matches!(self, Self::Moves | Self::Whole(_)) { 1 } else { usize::MAX };
         let data = || c.values().iter().take(count);
+        if let (Self::Moves, Some(quantized)) = (self, c.quantized(0).filter(|quantized| quantized.is_uniform())) {
+            let codes = [&[Some(quantized.codes.into())], &c.values()[1..]].concat();
+            let wrap = |moved: &Value<'g>| Ok(quantized.with_codes(moved.var(c.g)?).into());
+            return lowering.apply(&c.with_inputs(codes))?.iter().map(wrap).collect::<Result<_>>().map(Some);
+        }
         if !data().any(|value| matches!(value, Some(Value::Sizes(_)))) {
             return Ok(None);
         }

@@ -2,8 +2,7 @@
 
 use ferrule_graph::{DType, Result, Size, Var, Window, shape};
 
-use super::control::{stack, steps};
-use super::sampling::pick;
+use super::passes::{Pass, recur};
 use super::windows::with_channel_bias;
 use super::{Operator, many, widened};
 use crate::error::ensure;
@@ -27,7 +26,7 @@ fn causal_conv<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     Ok(vec![if is_gated { y.silu()? } else { y }.cast(x.dtype())?, state])
 }
 
-/// Unrolled over the tokens. The state is `[batch, heads, key features, value features]`.
+/// The state is `[batch, heads, key features, value features]`.
 fn linear_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     c.ignore(&["chunk_size"]);
     let rules =
@@ -44,22 +43,27 @@ fn linear_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
 
     let (dtype, past) = (c.input(0)?.dtype(), c.optional(3)?);
     let state_shape = shape![keys.size(0)?, heads, keys.size(3)?, values.size(3)?];
-    let mut state = past.map_or_else(|| c.g.full(DType::F32, &state_shape, 0), |past| past.cast(DType::F32))?;
-    let mut outputs = vec![queries.matmul_by_heads(state)?.slice(2, 0, 0, 1)?];
-    let mut states = vec![state];
-    for step in 0..steps(c.g, &keys.size(2)?)? {
-        let row = |x: Var<'g>| x.slice(2, step, 1, 1);
-        let column = |x: Var<'g>| pick(x, 2, step)?.unsqueeze(-1);
-        state = decays.map_or(Ok(state), |decays| state * column(decays))?;
-        let update = rates.map_or(row(values), |rates| row(rates)? * (row(values)? - row(keys)?.matmul(state)))?;
-        state = (state + column(keys)? * update)?;
-        outputs.push(row(queries)?.matmul_by_heads(state)?);
-        states.push(state);
-    }
+    let state = past.map_or_else(|| c.g.full(DType::F32, &state_shape, 0), |past| past.cast(DType::F32))?;
+    let keeps_states = c.wants(2);
+    let pass: Pass<'_> = &|token, states, shared| {
+        let rows = shared.iter().map(|x| x.map(|x| x.gather(2, token)?.unsqueeze(2)).transpose());
+        let [Some(query), Some(key), Some(value), decay, rate] = rows.collect::<Result<Vec<_>>>()?[..] else {
+            unreachable!("listed below")
+        };
+        let state = decay.map_or(Ok(states[0]), |decay| states[0] * decay.transpose(2, 3))?;
+        let update = rate.map_or(Ok(value), |rate| rate * (value - key.matmul(state)))?;
+        let state = (state + key.transpose(2, 3)? * update)?;
+        Ok([state, query.matmul_by_heads(state)?.squeeze(&[2])?]
+            .into_iter()
+            .chain(keeps_states.then_some(state))
+            .collect())
+    };
+    let results =
+        recur(c, &keys.size(2)?, vec![state], &[Some(queries), Some(keys), Some(values), decays, rates], pass)?;
+
     let usual = (c.g.fix_size(&keys.size(3)?)? as f64).sqrt().recip();
     let scale = c.optional_float("scale")?.filter(|&scale| scale != 0.0).unwrap_or(usual);
-    let state_dtype = past.map_or(dtype, Var::dtype);
-    let trajectory = stack(c.g, &states, 1)?.slice(1, 1, states.len() - 1, 1)?;
-    let y = (c.g.concat(&outputs, 2)? * scale)?.merge_heads()?;
-    Ok(vec![y.cast(dtype)?, state.cast(state_dtype)?, trajectory.cast(state_dtype)?])
+    let y = (results[1].permute(&[1, 2, 0, 3])? * scale)?.merge_heads()?.cast(dtype);
+    let states = [Ok(results[0])].into_iter().chain(results.get(2).map(|all| all.transpose(0, 1)));
+    [y].into_iter().chain(states.map(|state| state?.cast(past.map_or(dtype, Var::dtype)))).collect()
 }

@@ -3,6 +3,7 @@
 use ferrule_graph::{DType, PoolOp, ReduceOp, Result, Scalar, Size, Var, Window, shape};
 
 use super::activations::{hard_sigmoid, leaky_relu};
+use super::quantized::quantized_conv;
 use super::{Operator, axes_from, biased, formula, many, one, per_channel};
 use crate::error::{ensure, invalid, unsupported};
 use crate::lower::Call;
@@ -93,9 +94,11 @@ pub(super) fn kernel_of(c: &Call<'_, '_>, weights: Var<'_>) -> Result<Vec<i64>> 
     Ok(kernel)
 }
 
+type Convolution<'g> = fn(Var<'g>, Var<'g>, &[Window], usize) -> Result<Var<'g>>;
+
 /// The convolution that the node's attributes describe, without a bias.
-pub(super) fn convolve<'g>(c: &Call<'_, 'g>, x: Var<'g>, weights: Var<'g>) -> Result<Var<'g>> {
-    x.conv(weights, &windows(c, x, &kernel_of(c, weights)?)?, c.count("group", Some(1))?)
+pub(super) fn convolve<'g>(c: &Call<'_, 'g>, x: Var<'g>, weights: Var<'g>, conv: Convolution<'g>) -> Result<Var<'g>> {
+    conv(x, weights, &windows(c, x, &kernel_of(c, weights)?)?, c.count("group", Some(1))?)
 }
 
 pub(super) fn with_channel_bias<'g>(y: Var<'g>, bias: Option<Var<'g>>) -> Result<Var<'g>> {
@@ -103,7 +106,10 @@ pub(super) fn with_channel_bias<'g>(y: Var<'g>, bias: Option<Var<'g>>) -> Result
 }
 
 fn conv<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    with_channel_bias(convolve(c, c.input(0)?, c.input(1)?)?, c.optional(2)?)
+    let of_integers =
+        c.quantized(0).zip(c.quantized(1)).map_or(Ok(None), |(x, weights)| quantized_conv(c, x, weights))?;
+    let y = of_integers.map_or_else(|| convolve(c, c.input(0)?, c.input(1)?, Var::conv), Ok)?;
+    with_channel_bias(y, c.optional(2)?)
 }
 
 fn conv_transpose<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {

@@ -1,6 +1,7 @@
 //! Small models written in code and run by the interpreter. `cargo xtask conformance` covers each operator's results;
 //! these cover what that suite leaves out: symbolic sizes, overrides, structure and broken files.
 
+mod data;
 mod files;
 mod operators;
 mod overrides;

@@ -1,4 +1,4 @@
-use ferrule_graph::Error;
+use ferrule_graph::{Error, Op};
 
 use super::*;
 
@@ -66,6 +66,30 @@ fn packed_weights_are_expanded() {
     let draft = Draft::default().weight("w", codes).weight("scales", floats(&[2], &[1.0, 10.0]));
     let product = draft.nodes("y = com.microsoft.MatMulNBits x w scales K=3 N=1 block_size=2");
     assert_eq!(on(floats(&[1, 3], &[1.0, 2.0, 3.0]), product, 21).unwrap(), floats(&[1, 1], &[2.0 + 2.0 - 30.0]));
+}
+
+#[test]
+fn dequantised_operands_are_multiplied_as_integers() {
+    let bytes = |shape: &[usize]| Tensor::from_fn(DType::U8, shape, |i| (i * 37 % 256) as i64).unwrap();
+    let cases = [
+        ("w = DequantizeLinear codes scales axis=0; y = Gemm a w transB=1", vec![2, 3], true),
+        ("t = DequantizeLinear codes scales axis=0; w = Transpose t; y = MatMul a w", vec![2, 3], true),
+        ("w = DequantizeLinear codes scales axis=0; y = Conv a w pads=[1,1]", vec![2, 3, 2], true),
+        // These scales differ along the axis that is summed.
+        ("w = DequantizeLinear codes scales axis=1; y = Gemm a w transB=1", vec![3, 2], false),
+    ];
+    for (nodes, shape, is_integer) in cases {
+        let draft = Draft::default().typed("x", DType::U8, &"_ ".repeat(shape.len())).weight("codes", bytes(&shape));
+        let draft = draft.weight("scales", floats(&[2], &[0.5, 2.0])).weight("half", Tensor::scalar(0.5f32));
+        let draft = draft.weight("zero", Tensor::scalar(9u8)).nodes(nodes).nodes("real = DequantizeLinear x half zero");
+        let [lazy, eager] =
+            ["a = Identity real", "a = Max real"].map(|link| draft.clone().nodes(link).model().graph(None).unwrap());
+        let has_sums = |graph: &Graph| {
+            graph.nodes().any(|node| matches!(node.op(), Op::MatMul | Op::Conv { .. }) && node.dtype() == DType::I32)
+        };
+        assert_eq!((has_sums(&lazy), has_sums(&eager)), (is_integer, false), "{nodes}");
+        assert_eq!(apply(&lazy, bytes(&shape)), apply(&eager, bytes(&shape)), "{nodes}");
+    }
 }
 
 #[test]

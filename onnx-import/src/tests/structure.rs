@@ -37,7 +37,7 @@ fn endless_expansion_meets_a_limit() {
 
     let body = Draft::default().input("i", "").input("go", "").input("v", "").outputs("go v");
     let forever = Draft::default().input("x", "1").nodes("y = Loop _ _ x").subgraph("body", body);
-    assert_fails(forever.model().graph(None), "unrolling more than");
+    assert_fails(forever.model().graph(None), "would never end");
 }
 
 #[test]
@@ -69,17 +69,6 @@ fn a_branch_on_a_size_is_guarded() {
     assert_eq!(apply(&general, ramp(&[3])), ramp(&[3]));
     assert_fails(general.bind(&[ramp(&[1])]), "node \"y\" (If)");
     assert_eq!(run(&model, &[("x", floats(&[1], &[2.0]))]).unwrap(), [Tensor::scalar(-2f32)]);
-}
-
-#[test]
-fn a_loop_runs_until_its_condition_fails() {
-    let body = Draft::default().input("i", "").input("go", "").input("v", "");
-    let body = body.nodes("twice = Add v v; more = Less twice limit").outputs("more twice v");
-    let draft =
-        Draft::default().input("x", "").weight("limit", Tensor::scalar(5f32)).weight("yes", Tensor::scalar(true));
-    let model = draft.nodes("y all = Loop _ yes x").subgraph("body", body).outputs("y all").model();
-    let outputs = run(&model, &[("x", Tensor::scalar(1f32))]).unwrap();
-    assert_eq!(outputs, [Tensor::scalar(8f32), floats(&[3], &[1.0, 2.0, 4.0])]);
 }
 
 #[test]

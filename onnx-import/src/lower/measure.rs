@@ -1,0 +1,44 @@
+//! Reading an input as sizes. Those that depend on data become symbols that are bound in the course of each call.
+
+use ferrule_graph::{DType, Result, Size, Var};
+
+use super::{Call, Sizes, Value};
+
+/// The greatest value that a symbol can have.
+const GREATEST: i64 = 1 << 48;
+
+impl<'g> Call<'_, 'g> {
+    pub(super) fn sizes_in(&self, value: &Value<'g>) -> Result<Vec<Size>> {
+        match value {
+            Value::Sizes(sizes) => Ok(sizes.elements.iter().map(|n| self.g.simplest(n) / sizes.denominator).collect()),
+            Value::Joined(_, parts) => {
+                Ok(parts.iter().map(|part| self.sizes_in(part)).collect::<Result<Vec<_>>>()?.concat())
+            }
+            _ => {
+                let list = value.var(self.g)?;
+                match self.g.fix_size(&Size::product(&list.shape()))? {
+                    len if len <= Sizes::MOST as i64 && !list.is_constant() => self.measure(list.reshape([len])?, len),
+                    _ => Ok(self.fixed(list)?.scalars().map(|value| value.to_i64().into()).collect()),
+                }
+            }
+        }
+    }
+
+    /// A symbol is never negative, so each element is measured as two, one of which is assumed to be zero.
+    fn measure(&self, list: Var<'g>, len: i64) -> Result<Vec<Size>> {
+        let measured = &self.scope.context.measured;
+        if let Some((_, sizes)) = measured.borrow().iter().find(|(known, _)| *known == list) {
+            return Ok(sizes.iter().map(|size| self.g.simplest(size)).collect());
+        }
+        // All that is to be read comes first, so that the device is waited for once.
+        let whole = list.cast(DType::I64)?.clamp(-GREATEST, GREATEST)?;
+        let halves = [whole.relu()?, (-whole)?.relu()?];
+        let element = |i: i64| halves[i as usize % 2].slice(0, i / 2, 1, 1)?.reshape([0; 0]);
+        let elements = (0..2 * len).map(element).collect::<Result<Vec<_>>>()?;
+        let symbols = elements.into_iter().map(Var::to_size).collect::<Result<Vec<_>>>()?;
+        let signed = |pair: &[Size]| if self.g.assume_equal(&pair[1], 0) { pair[0].clone() } else { -&pair[1] };
+        let sizes: Vec<Size> = symbols.chunks(2).map(signed).collect();
+        measured.borrow_mut().push((list, sizes.clone()));
+        Ok(sizes)
+    }
+}

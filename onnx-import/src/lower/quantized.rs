@@ -1,0 +1,68 @@
+//! A tensor that is dequantised only if something other than an integer product reads it.
+
+use std::cell::OnceCell;
+
+use ferrule_graph::{DType, Result, Size, Var};
+
+/// `(codes − zero) · scale`, as `dtype`. The parameters broadcast against the codes.
+#[derive(Clone)]
+pub(crate) struct Quantized<'g> {
+    pub(crate) codes: Var<'g>,
+    pub(crate) scale: Var<'g>,
+    pub(crate) dtype: DType,
+    zero: Option<Var<'g>>,
+    real: OnceCell<Var<'g>>,
+}
+
+impl<'g> Quantized<'g> {
+    pub(crate) fn new(codes: Var<'g>, zero: Option<Var<'g>>, scale: Var<'g>, dtype: DType) -> Self {
+        Self { codes, scale, dtype, zero, real: OnceCell::new() }
+    }
+
+    /// The codes minus their zero point, as `dtype`.
+    pub(crate) fn centered(&self, dtype: DType) -> Result<Var<'g>> {
+        centered(self.codes, self.zero, dtype)
+    }
+
+    pub(crate) fn real(&self) -> Result<Var<'g>> {
+        if let Some(real) = self.real.get() {
+            return Ok(*real);
+        }
+        let exact = if self.codes.dtype() == DType::I32 { DType::I32 } else { self.scale.dtype() };
+        let real = (self.centered(exact)?.cast(self.scale.dtype())? * self.scale)?.cast(self.dtype)?;
+        Ok(*self.real.get_or_init(|| real))
+    }
+
+    /// Whether the codes are integers of at most a byte, with one scale along each of `axes`, counted from the end.
+    pub(crate) fn suits_product(&self, axes: impl IntoIterator<Item = i64>) -> bool {
+        let (dtype, mut sizes) = (self.codes.dtype(), axes.into_iter().filter_map(|axis| self.scale.size(axis).ok()));
+        dtype.is_integer() && dtype.bits() <= 8 && self.codes.rank() >= 2 && sizes.all(|size| size == 1)
+    }
+
+    /// Whether the parameters suit any arrangement of the codes.
+    pub(crate) fn is_uniform(&self) -> bool {
+        self.zero.iter().chain([&self.scale]).all(|parameter| parameter.rank() == 0)
+    }
+
+    pub(crate) fn with_codes(&self, codes: Var<'g>) -> Self {
+        Self::new(codes, self.zero, self.scale, self.dtype)
+    }
+
+    pub(crate) fn permute(&self, order: &[usize]) -> Result<Self> {
+        let permute = |x: Var<'g>| match x.rank() {
+            0 => Ok(x),
+            rank => {
+                x.reshape([&vec![Size::ONE; order.len().saturating_sub(rank)][..], &x.shape()].concat())?.permute(order)
+            }
+        };
+        Ok(Self::new(self.codes.permute(order)?, self.zero.map(permute).transpose()?, permute(self.scale)?, self.dtype))
+    }
+}
+
+/// `codes` minus their zero point, as `dtype`.
+pub(crate) fn centered<'g>(codes: Var<'g>, zero: Option<Var<'g>>, dtype: DType) -> Result<Var<'g>> {
+    let is_zero =
+        |zero: &Var<'_>| zero.is_constant() && zero.fix_value().is_ok_and(|z| z.bytes().iter().all(|&b| b == 0));
+    let codes = codes.cast(dtype)?;
+    zero.filter(|zero| !is_zero(zero)).map_or(Ok(codes), |zero| codes - zero.cast(dtype))
+}

@@ -1,0 +1,106 @@
+//! Loops inside the lowering of one operator, whose pass is written in code.
+
+use std::sync::Arc;
+
+use ferrule_graph::{Builder, DType, Result, Size, Var};
+
+use super::control::{SHORT, stack};
+use crate::lower::Call;
+
+/// From the number of the pass, the states and the values that all passes share, to the new states and then the
+/// pass's other results.
+pub(super) type Pass<'a> = &'a dyn for<'b> Fn(Var<'b>, &[Var<'b>], &[Option<Var<'b>>]) -> Result<Vec<Var<'b>>>;
+
+/// The last states after `len` passes, and each other result stacked. A few passes are unrolled.
+pub(super) fn recur<'g>(
+    c: &Call<'_, 'g>,
+    len: &Size,
+    mut states: Vec<Var<'g>>,
+    shared: &[Option<Var<'g>>],
+    pass: Pass<'_>,
+) -> Result<Vec<Var<'g>>> {
+    let Some(len @ 1..=SHORT) = len.known() else {
+        let endless: Pass<'_> = &|number, states, shared| {
+            Ok([vec![number.builder().scalar(DType::Bool, true)?], pass(number, states, shared)?].concat())
+        };
+        let mut results = repeat(c, c.g.size(len)?, &states, shared, endless)?;
+        for stacked in &mut results[states.len()..] {
+            *stacked = stacked.reshape([std::slice::from_ref(len), &stacked.shape()[1..]].concat())?;
+        }
+        return Ok(results);
+    };
+    let (carried, mut others) = (states.len(), Vec::new());
+    for number in 0..len {
+        states = pass(c.g.size(number)?, &states, shared)?;
+        others.push(states.split_off(carried));
+    }
+    for index in 0..others[0].len() {
+        states.push(stack(c.g, &others.iter().map(|results| results[index]).collect::<Vec<_>>(), 0)?);
+    }
+    Ok(states)
+}
+
+/// Like [`recur`] for up to `limit` passes, each of which first says whether to go on. States keep their shapes.
+pub(super) fn repeat<'g>(
+    c: &Call<'_, 'g>,
+    limit: Var<'g>,
+    states: &[Var<'g>],
+    shared: &[Option<Var<'g>>],
+    pass: Pass<'_>,
+) -> Result<Vec<Var<'g>>> {
+    let inner = Builder::new();
+    inner.set_origin(c.origin().clone());
+    let mut mirror = Mirror { inner: &inner, sizes: Vec::new(), inputs: 0 };
+    let yes = c.g.scalar(DType::Bool, true)?;
+    let leading = [&[c.g.size(0)?, yes], states].concat();
+    let leading = leading.into_iter().map(|var| mirror.input(var)).collect::<Result<Vec<_>>>()?;
+    let within = shared.iter().map(|var| var.map(|var| mirror.constant_or_input(var)).transpose());
+    let outputs = pass(leading[0], &leading[2..], &within.collect::<Result<Vec<_>>>()?)?;
+    outputs.iter().enumerate().try_for_each(|(index, &output)| inner.output(&index.to_string(), output))?;
+    let shapes: Vec<Vec<Option<Size>>> =
+        outputs[1..].iter().map(|output| output.shape().iter().map(|size| mirror.outer(size)).collect()).collect();
+
+    let captured: Vec<Var<'g>> = shared.iter().flatten().copied().filter(|var| !var.is_constant()).collect();
+    let results = c.g.repeat(limit, yes, Arc::new(inner.finish()), states, &captured)?;
+    // The loop gives new symbols for sizes that are in fact the outer graph's own.
+    let restore = |(result, sizes): (Var<'g>, Vec<Option<Size>>)| {
+        let mut shape = result.shape();
+        for (size, outer) in shape.iter_mut().rev().zip(sizes.into_iter().rev()) {
+            *size = outer.unwrap_or(size.clone());
+        }
+        result.reshape(shape)
+    };
+    results.into_iter().zip(shapes).map(restore).collect()
+}
+
+/// Brings values of the outer graph into a loop's body.
+struct Mirror<'b> {
+    inner: &'b Builder,
+    /// Each symbolic size outside, and its symbol inside.
+    sizes: Vec<(Size, Size)>,
+    inputs: usize,
+}
+
+impl<'b> Mirror<'b> {
+    fn input(&mut self, var: Var<'_>) -> Result<Var<'b>> {
+        let shape: Vec<Size> = var.shape().iter().map(|size| self.inner_size(size)).collect();
+        self.inputs += 1;
+        self.inner.input(&self.inputs.to_string(), var.dtype(), shape)
+    }
+
+    fn constant_or_input(&mut self, var: Var<'_>) -> Result<Var<'b>> {
+        if var.is_constant() { Ok(self.inner.constant(var.fix_value()?)) } else { self.input(var) }
+    }
+
+    fn inner_size(&mut self, size: &Size) -> Size {
+        if size.known().is_none() && self.sizes.iter().all(|(outer, _)| outer != size) {
+            self.sizes.push((size.clone(), self.inner.symbol(&size.to_string())));
+        }
+        self.sizes.iter().find(|(outer, _)| outer == size).map_or(size, |(_, inner)| inner).clone()
+    }
+
+    fn outer(&self, size: &Size) -> Option<Size> {
+        let mirrored = self.sizes.iter().find(|(_, inner)| self.inner.simplest(inner) == *size);
+        size.known().map(Size::from).or(mirrored.map(|(outer, _)| outer.clone()))
+    }
+}
