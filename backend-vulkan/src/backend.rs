@@ -11,6 +11,7 @@ use crate::context::Context;
 use crate::driver::{Adapter, Instance};
 use crate::error::{Error, Result};
 use crate::executable::Compiled;
+use crate::kernels::gemm::is_tiled;
 use crate::kernels::tile::TILES;
 use crate::resident::Resident;
 use crate::scalar::{has_binary, has_unary};
@@ -86,11 +87,13 @@ impl Backend for Vulkan {
                 Op::Scan(_) | Op::Sort { .. } => true,
                 // The runtime widens these, which gives them the tiled kernel and partial sums in f32.
                 Op::MatMul | Op::Reduce { .. } if node.dtype().is_half() => false,
-                Op::MatMul => node.input(0).dtype() == node.dtype(),
-                Op::Reduce { op: Sum | Mean | Product | Min | Max | ArgMin | ArgMax, .. } => true,
-                Op::Conv { windows, .. } | Op::Pool { op: PoolOp::Max | PoolOp::Sum, windows } => {
-                    is_f32 && windows.len() == 2
+                Op::MatMul => node.input(0).dtype() == node.dtype() || is_tiled(node.input(0).dtype(), node.dtype()),
+                Op::PackedMatMul { bits, block } => {
+                    is_f32 && (bits * block).is_multiple_of(32) && matches!(node.input(1).op(), Op::Constant(_))
                 }
+                Op::Conv { windows, .. } => is_tiled(node.input(0).dtype(), node.dtype()) && windows.len() == 2,
+                Op::Reduce { op: Sum | Mean | Product | Min | Max | ArgMin | ArgMax, .. } => true,
+                Op::Pool { op: PoolOp::Max | PoolOp::Sum, windows } => is_f32 && windows.len() == 2,
                 Op::Softmax | Op::Norm { .. } => is_f32,
                 _ => false,
             }

@@ -6,13 +6,14 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use ferrule_runtime::graph::{DType, Op, Size, Tensor};
+use ferrule_runtime::graph::{DType, Instr, Op, Size, Tensor};
 use ferrule_runtime::schedule::{Kernel, Operand, Schedule, Storage};
 use ferrule_runtime::tensor_core::{HostBuffer, Layout};
 
 use crate::access::View;
 use crate::context::Fault;
 use crate::driver::{Buffer, Region};
+use crate::kernels::gemm::is_tiled;
 use crate::lower::filter_order;
 use crate::transfer::Transfer;
 
@@ -23,7 +24,7 @@ type Packing = (usize, Layout);
 pub(crate) struct Weights {
     /// By their buffer in the schedule.
     plain: HashMap<usize, Buffer>,
-    packed: HashMap<Packing, Buffer>,
+    packed: HashMap<Packing, (Buffer, DType)>,
     /// How the second input of a kernel is packed, by the kernel's position.
     packings: HashMap<usize, Packing>,
 }
@@ -38,8 +39,9 @@ impl Weights {
                     let key = (operand.buffer, order);
                     weights.packings.insert(position, key.clone());
                     if let Entry::Vacant(entry) = weights.packed.entry(key) {
+                        let pack = if tensor.dtype().bytes() == 2 { pack::<2> } else { pack::<4> };
                         let packed = pack(tensor, &entry.key().1)?;
-                        entry.insert(transfer.upload(&packed)?);
+                        entry.insert((transfer.upload(&packed)?, tensor.dtype()));
                     }
                 } else if let Entry::Vacant(entry) = weights.plain.entry(operand.buffer) {
                     entry.insert(transfer.upload(tensor.bytes())?);
@@ -51,7 +53,7 @@ impl Weights {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.plain.values().chain(self.packed.values()).map(Buffer::len).sum()
+        self.plain.values().chain(self.packed.values().map(|(buffer, _)| buffer)).map(Buffer::len).sum()
     }
 
     /// A constant as it is, if some kernel reads it so.
@@ -62,15 +64,17 @@ impl Weights {
     /// The second input of the kernel at `position`, if it is packed: dense, with its last axis padded.
     pub(crate) fn packed(&self, position: usize) -> Option<View> {
         let packing = self.packings.get(&position)?;
-        Some(View { region: self.packed[packing].region(), dtype: DType::F32, layout: padded(&packing.1) })
+        let (buffer, dtype) = &self.packed[packing];
+        Some(View { region: buffer.region(), dtype: *dtype, layout: padded(&packing.1) })
     }
 }
 
 /// The order in which `kernel` wants its second input, where that is the same for all sizes.
 fn packing(kernel: &Kernel) -> Option<Layout> {
-    let right = kernel.inputs.get(1).filter(|right| right.dtype == DType::F32)?;
+    let produced = kernel.program.instrs().find(|(instr, _)| **instr == Instr::Produced);
+    let right = kernel.inputs.get(1).filter(|right| produced.is_some_and(|(_, sums)| is_tiled(right.dtype, sums)))?;
     let order = match kernel.op.as_ref()? {
-        Op::Conv { groups, .. } => filter_order(&fixed_layout(right, 0)?, *groups),
+        Op::Conv { groups, .. } => filter_order(&fixed_layout(right, 0)?, right.dtype, *groups),
         Op::MatMul => {
             let batch_axes = right.shape.rank() - 2;
             let is_shared = (0..batch_axes).all(|axis| right.strides[axis] == 0 || right.shape[axis] == 1);
@@ -100,13 +104,13 @@ fn padded(order: &Layout) -> Layout {
     Layout::dense(&shape)
 }
 
-fn pack(tensor: &Tensor, order: &Layout) -> Result<HostBuffer, Fault> {
-    let (values, padded) = (tensor.values::<f32>()?, padded(order));
-    let mut packed = HostBuffer::zeroed(Tensor::bytes_needed(DType::F32, padded.shape())?)?;
+fn pack<const BYTES: usize>(tensor: &Tensor, order: &Layout) -> Result<HostBuffer, Fault> {
+    let (values, padded) = (tensor.bytes().as_chunks::<BYTES>().0, padded(order));
+    let mut packed = HostBuffer::zeroed(Tensor::bytes_needed(tensor.dtype(), padded.shape())?)?;
     let last = order.strides().len() - 1;
     let (columns, stride, pitch) = (order.shape()[last], order.strides()[last], padded.shape()[last]);
     let starts: Vec<usize> = Layout::new(order.axes().take(last), order.offset()).positions().collect();
-    let rows: &mut [f32] = bytemuck::cast_slice_mut(&mut packed);
+    let rows = packed.as_chunks_mut::<BYTES>().0;
     // Most packing is a transposition, so it goes a few columns at a time to keep their cache lines in use.
     for first in (0..columns).step_by(16) {
         for (row, &start) in rows.chunks_mut(pitch).zip(&starts) {

@@ -115,6 +115,11 @@ impl Fusion {
         self.steps[self.results[0]].1
     }
 
+    /// The type of the value that the kernel hands to an epilogue.
+    pub(crate) fn produced(&self) -> DType {
+        self.steps.iter().find(|(step, _)| *step == Step::Produced).expect("an epilogue takes a value").1
+    }
+
     /// The outputs, then the operands.
     pub(crate) fn views(&self) -> impl Iterator<Item = &View> {
         self.outputs.iter().chain(&self.operands)

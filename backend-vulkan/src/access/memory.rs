@@ -94,8 +94,12 @@ impl Memory {
         intrinsic!(|_| self.width)
     }
 
+    /// The element or vector at `position`, converted to `T`.
     pub(crate) fn read<T: CubePrimitive>(&self, position: usize) -> T {
-        intrinsic!(|scope| decode(scope, self.load(scope, position), self.dtype).into())
+        intrinsic!(|scope| {
+            let value = decode(scope, self.load(scope, position), self.dtype);
+            cast_value(scope, value, T::__expand_as_type(scope)).into()
+        })
     }
 
     pub(crate) fn write<T: CubePrimitive>(&self, position: usize, value: T) {

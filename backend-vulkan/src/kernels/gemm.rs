@@ -9,13 +9,21 @@
 //! among workgroups. Partial sums are always added in the same order, so the result does not depend on timing.
 
 use cubecl::prelude::*;
+use ferrule_runtime::graph::DType;
 
+use super::Item;
 use super::tile::Tile;
 use super::window::{Point, Window};
-use crate::access::{Axes, Burst, Divisor, Fused, Memory, Strides, snapshot};
+use crate::access::{Axes, Burst, Divisor, Fused, Memory, Strides, register_type, snapshot};
 use crate::shader::{Kernel, argument, workgroup};
 
-type Quad = Vector<f32, Const<4>>;
+/// Four sums, or four operands widened to the type of the sums.
+type Quad = Vector<Item, Const<4>>;
+
+/// Whether there is a tiled product of `operands` that gives `sums`.
+pub(crate) fn is_tiled(operands: DType, sums: DType) -> bool {
+    matches!((operands, sums), (DType::F32, DType::F32) | (DType::I16 | DType::I32, DType::I32))
+}
 
 /// The vectors whose epilogues run together.
 const BURST: usize = 4;
@@ -62,6 +70,7 @@ argument! {
         output: Fused,
     }
     comptime {
+        sums: DType,
         tile: Tile,
         /// Whether a step is straight-line code, which is faster but takes longer to compile.
         unroll: bool,
@@ -76,6 +85,7 @@ impl Kernel for Gemm {
     }
 
     fn expand(scope: &Scope, this: &GemmExpand) {
+        scope.register_type::<Item>(register_type(this.sums));
         gemm::expand(scope, this, this.tile);
     }
 }
@@ -158,21 +168,16 @@ fn accumulate(
     let mut left = Array::<Quad>::new(origins.len());
     let mut right = Array::<Quad>::new(comptime![tile.fetches()[1]]);
     let mut start = block.start;
-    let mut stage = 0usize;
     fetch_left(this, block, &origins, start, &mut left, tile);
     fetch_right(this, block, start, &mut right, tile);
     while start < block.end {
-        stash(shared, stage, &left, &right, tile);
+        stash(shared, &left, &right, tile);
         sync_cube();
         start += tile.depth;
         fetch_left(this, block, &origins, start, &mut left, tile);
         fetch_right(this, block, start, &mut right, tile);
-        multiply(&*shared, stage, seat, sums, tile, this.unroll);
-        if comptime![tile.stages == 1] {
-            sync_cube();
-        } else {
-            stage = comptime![tile.stage()] - stage;
-        }
+        multiply(&*shared, seat, sums, tile, this.unroll);
+        sync_cube();
     }
 }
 
@@ -259,24 +264,24 @@ fn fetch_right(this: &Gemm, block: &Block, start: usize, right: &mut Array<Quad>
 fn fetch(memory: &Memory, position: usize, wanted: bool, into: &mut Quad, #[comptime] lane: usize) {
     let width = memory.width();
     if comptime![width == 4] {
-        *into = Quad::new(0.0);
+        *into = Quad::from_int(0);
         if wanted {
             *into = memory.read::<Quad>(position);
         }
     } else {
-        let mut value = 0.0f32;
+        let mut value = Item::from_int(0);
         if wanted {
-            value = memory.read::<f32>(position);
+            value = memory.read::<Item>(position);
         }
         into.insert(lane, value);
     }
 }
 
 #[cube]
-fn stash(shared: &mut Shared<[Quad]>, stage: usize, left: &Array<Quad>, right: &Array<Quad>, #[comptime] tile: Tile) {
+fn stash(shared: &mut Shared<[Quad]>, left: &Array<Quad>, right: &Array<Quad>, #[comptime] tile: Tile) {
     let unit = UNIT_POS as usize;
     let (threads, quads, pitch) = comptime![(tile.threads(), tile.quads(), tile.pitch())];
-    let first = stage + unit / quads * pitch + unit % quads;
+    let first = unit / quads * pitch + unit % quads;
     #[unroll]
     for i in 0..left.len() {
         if has_item(i, comptime![tile.height() * quads], threads) {
@@ -286,7 +291,7 @@ fn stash(shared: &mut Shared<[Quad]>, stage: usize, left: &Array<Quad>, right: &
     #[unroll]
     for i in 0..right.len() {
         if has_item(i, comptime![tile.depth * tile.width()], threads) {
-            shared[stage + unit + comptime![tile.height() * pitch + i * threads]] = right[i];
+            shared[unit + comptime![tile.height() * pitch + i * threads]] = right[i];
         }
     }
 }
@@ -304,16 +309,14 @@ fn has_item(#[comptime] round: usize, #[comptime] items: usize, #[comptime] thre
 #[cube]
 fn multiply(
     shared: &Shared<[Quad]>,
-    stage: usize,
     seat: &Seat,
     sums: &mut Array<Quad>,
     #[comptime] tile: Tile,
     #[comptime] unroll: bool,
 ) {
     let (quads, pitch, width) = comptime![(tile.quads() / tile.slices, tile.pitch(), tile.width())];
-    let left_start = stage + seat.row * pitch + seat.slice * quads;
-    let right_start =
-        stage + comptime![tile.height() * pitch] + seat.slice * comptime![4 * quads * width] + seat.vector;
+    let left_start = seat.row * pitch + seat.slice * quads;
+    let right_start = comptime![tile.height() * pitch] + seat.slice * comptime![4 * quads * width] + seat.vector;
     #[unroll(unroll)]
     for quad in 0..quads {
         let (left_at, right_at) = (left_start + quad, right_start + quad * comptime![4 * width]);
@@ -349,7 +352,9 @@ fn sum_slices(seat: &Seat, shared: &mut Shared<[Quad]>, sums: &mut Array<Quad>, 
     let first = seat.slice % round * threads + UNIT_POS as usize % grid;
     #[unroll]
     for i in 0..comptime![tile.accumulators() / round] {
-        sync_cube();
+        if comptime![i > 0] {
+            sync_cube();
+        }
         #[unroll]
         for j in 0..round {
             shared[UNIT_POS as usize + comptime![j * threads]] = sums[comptime![i * round + j]];
@@ -372,7 +377,7 @@ fn finish(this: &Gemm, block: &Block, seat: &Seat, sums: &mut Array<Quad>, #[com
     let burst = comptime![if width == 4 { count.min(BURST) } else { 1 }];
     for turn in 0..comptime![count / burst] {
         let mut batch = Burst::<Quad>::new();
-        let mut lanes = Burst::<f32>::new();
+        let mut lanes = Burst::<Item>::new();
         #[unroll]
         for i in 0..burst {
             let accumulator = (turn * burst + i) * comptime![tile.round()] + seat.slice;
@@ -393,7 +398,7 @@ fn finish(this: &Gemm, block: &Block, seat: &Seat, sums: &mut Array<Quad>, #[com
             }
         }
         this.output.write_all::<Quad>(&batch);
-        this.output.write_all::<f32>(&lanes);
+        this.output.write_all::<Item>(&lanes);
         #[unroll]
         for i in burst..count {
             sums[comptime![i - burst]] = sums[i];

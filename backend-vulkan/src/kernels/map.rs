@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 use ferrule_runtime::graph::DType;
 
 use super::gemm::Matrix;
-use super::{Item, Lanes, Width};
+use super::{Item, Width};
 use crate::access::{Axes, Divisor, Fused, Memory, register_type};
 use crate::shader::{Kernel, argument, thread};
 
@@ -41,6 +41,9 @@ argument! {
         elements: usize,
         output: Fused,
     }
+    comptime {
+        dtype: DType,
+    }
 }
 
 impl Kernel for Combine {
@@ -48,9 +51,12 @@ impl Kernel for Combine {
 
     fn expand(scope: &Scope, this: &CombineExpand) {
         scope.register_size::<Width>(this.output.width);
+        scope.register_type::<Item>(register_type(this.dtype));
         combine::expand(scope, this);
     }
 }
+
+type Sums = Vector<Item, Width>;
 
 /// The parts whose loads are in flight together.
 const BURST: usize = 8;
@@ -59,14 +65,14 @@ const BURST: usize = 8;
 fn combine(this: &Combine) {
     let index = thread() * this.output.width();
     if index < this.elements {
-        let mut total = Lanes::new(0.0);
+        let mut total = Sums::from_int(0);
         for turn in 0..this.splits.div_ceil(BURST) {
-            let mut parts = Array::<Lanes>::new(BURST);
+            let mut parts = Array::<Sums>::new(BURST);
             #[unroll]
             for i in 0..BURST {
-                parts[i] = Lanes::new(0.0);
+                parts[i] = Sums::from_int(0);
                 if turn * BURST + i < this.splits {
-                    parts[i] = this.parts.read::<Lanes>((turn * BURST + i) * this.elements + index);
+                    parts[i] = this.parts.read::<Sums>((turn * BURST + i) * this.elements + index);
                 }
             }
             #[unroll]
@@ -74,7 +80,7 @@ fn combine(this: &Combine) {
                 total += parts[i];
             }
         }
-        this.output.write::<Lanes>(index, total);
+        this.output.write::<Sums>(index, total);
     }
 }
 

@@ -5,6 +5,7 @@ use cubecl::prelude::*;
 pub(crate) mod gemm;
 pub(crate) mod indexed;
 pub(crate) mod map;
+pub(crate) mod packed;
 pub(crate) mod reduce;
 pub(crate) mod rows;
 pub(crate) mod sort;

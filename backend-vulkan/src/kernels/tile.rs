@@ -17,26 +17,23 @@ pub(crate) struct Tile {
     pub(crate) vectors: usize,
     /// The depth of one step.
     pub(crate) depth: usize,
-    /// Copies of the operands in shared memory. With two, a step needs one barrier, not two.
-    pub(crate) stages: usize,
 }
 
 /// From most reuse to least. The small ones are deep, so that a step's arithmetic still covers the wait for the next
 /// one's operands. None takes more than 32 KiB of shared memory, and the comments give rows by columns.
 pub(crate) const TILES: &[Tile] = &[
-    Tile::new([16, 16, 1], [8, 2], 16, 1), // 128 × 128
-    Tile::new([16, 8, 1], [8, 2], 16, 2),  // 128 × 64
-    Tile::new([16, 8, 1], [8, 1], 16, 2),  // 128 × 32
-    Tile::new([8, 16, 2], [8, 1], 32, 1),  // 64 × 64
-    Tile::new([8, 16, 2], [4, 1], 64, 1),  // 32 × 64
-    Tile::new([8, 8, 4], [4, 1], 64, 1),   // 32 × 32
-    Tile::new([32, 4, 1], [4, 1], 16, 1),  // 128 × 16
-    Tile::new([2, 8, 8], [2, 1], 64, 1),   // 4 × 32
+    Tile::new([16, 8, 1], [8, 2], 16), // 128 × 64
+    Tile::new([8, 16, 2], [8, 1], 32), // 64 × 64
+    Tile::new([16, 8, 1], [4, 1], 32), // 64 × 32
+    Tile::new([32, 4, 1], [4, 1], 16), // 128 × 16
+    Tile::new([8, 8, 4], [4, 1], 64),  // 32 × 32
+    Tile::new([4, 8, 4], [4, 1], 64),  // 16 × 32
+    Tile::new([2, 8, 8], [2, 1], 64),  // 4 × 32
 ];
 
 impl Tile {
-    const fn new([down, across, slices]: [usize; 3], [rows, vectors]: [usize; 2], depth: usize, stages: usize) -> Self {
-        Self { down, across, slices, rows, vectors, depth, stages }
+    const fn new([down, across, slices]: [usize; 3], [rows, vectors]: [usize; 2], depth: usize) -> Self {
+        Self { down, across, slices, rows, vectors, depth }
     }
 
     pub(crate) const fn threads(self) -> usize {
@@ -62,11 +59,6 @@ impl Tile {
         self.quads() + 1
     }
 
-    /// The vectors of one stage.
-    pub(crate) const fn stage(self) -> usize {
-        self.height() * self.pitch() + self.depth * self.width()
-    }
-
     pub(crate) const fn accumulators(self) -> usize {
         self.rows * self.vectors
     }
@@ -83,7 +75,7 @@ impl Tile {
 
     /// The vectors of shared memory.
     pub(crate) fn shared(self) -> usize {
-        (self.stages * self.stage()).max(self.threads() * self.round())
+        (self.height() * self.pitch() + self.depth * self.width()).max(self.threads() * self.round())
     }
 
     pub(crate) fn fits(self, limits: &Limits) -> bool {

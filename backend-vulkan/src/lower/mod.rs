@@ -1,6 +1,7 @@
 //! From tasks with known sizes to launches: which kernel, which of its variants, and how many workgroups.
 
 mod indexing;
+mod packed;
 mod products;
 mod reductions;
 mod tiling;

@@ -8,12 +8,13 @@ use super::tiling::{Problem, Tiling};
 use super::{Lowering, common_width};
 use crate::access::{Axes, Divisor, Fusion, Memory, Strides, View};
 use crate::error::Result;
-use crate::kernels::gemm::{Gemm, Matrix, Patches};
+use crate::kernels::gemm::{Gemm, Matrix, Patches, is_tiled};
 use crate::kernels::map::{Combine, Dot};
 use crate::shader::Launch;
 
 /// A batch of products, ready to be tiled.
 pub(super) struct Product {
+    sums: DType,
     pub(super) problem: Problem,
     pub(super) batches: Axes,
     pub(super) left: Matrix,
@@ -25,7 +26,7 @@ pub(super) struct Product {
 
 impl Product {
     /// `[…, m, k] × […, k, n]`. The right operand may have more than `columns` columns, as padding.
-    pub(super) fn new(left: &View, right: &View, columns: usize) -> Self {
+    pub(super) fn new(left: &View, right: &View, columns: usize, sums: DType) -> Self {
         let rank = left.shape().len();
         let leading = |view: &View| Layout::new(view.layout.axes().take(rank - 2), view.layout.offset());
         let mut batches = [leading(left), leading(right)];
@@ -40,13 +41,14 @@ impl Product {
                 batches = batches.map(|layout| Layout::new([(1, 0)], layout.offset()));
             }
         }
-        let width = |view: &View| if view.dtype == DType::F32 && view.has_vectors_along(rank - 1) { 4 } else { 1 };
+        let width = |view: &View| if is_tiled(view.dtype, sums) && view.has_vectors_along(rank - 1) { 4 } else { 1 };
         let matrix = |view: &View, batches: &Layout, stride: isize, depth_stride: isize| {
             let (memory, batches) = (Memory::reading(view, width(view)), Strides::new(batches));
             Matrix { memory, batches, stride: stride as usize, depth_stride: depth_stride as usize }
         };
         let (depth, widths) = (left.shape()[rank - 1], [left, right].map(width));
         Self {
+            sums,
             problem: Problem { batches: batches[0].shape().elements(), rows, columns, depth, widths },
             batches: axes,
             left: matrix(left, &batches[0], row_stride, left.layout.strides()[rank - 1]),
@@ -77,6 +79,7 @@ impl Product {
             split_step: batches * rows * columns,
             batch_step: if self.interleaved { columns } else { rows * columns },
             output: output.build(common_width(columns, &[output])),
+            sums: self.sums,
             tile,
             unroll,
         };
@@ -86,8 +89,8 @@ impl Product {
 
 impl Lowering<'_> {
     pub(crate) fn matmul(&mut self, left: &View, right: &View, output: &Fusion) -> Result<()> {
-        let product = Product::new(left, right, output.shape()[output.shape().len() - 1]);
-        if left.dtype == DType::F32 {
+        let product = Product::new(left, right, output.shape()[output.shape().len() - 1], output.produced());
+        if is_tiled(left.dtype, product.sums) {
             return self.product(product, output);
         }
         let Product { problem, batches, left: a, right: b, .. } = product;
@@ -113,11 +116,12 @@ impl Lowering<'_> {
             self.launches.push(product.gemm(tiling, unroll, output));
             return Ok(());
         }
-        let (elements, width) = (output.elements(), output.widest());
-        let parts = self.workspace.take(DType::F32, &[tiling.splits * elements])?;
+        let (elements, width, dtype) = (output.elements(), output.widest(), product.sums);
+        let parts = self.workspace.take(dtype, &[tiling.splits * elements])?;
         self.launches.push(product.gemm(tiling, unroll, &Fusion::store(&parts)));
         let (parts, output) = (Memory::reading(&parts, width), output.build(width));
-        self.launches.push(Launch::over(Combine { parts, splits: tiling.splits, elements, output }, elements / width));
+        self.launches
+            .push(Launch::over(Combine { parts, splits: tiling.splits, elements, output, dtype }, elements / width));
         Ok(())
     }
 }

@@ -13,13 +13,13 @@ const REGISTERS: usize = 65536;
 /// From asking memory for a step's operands to having them.
 const MEMORY_LATENCY: f64 = 800.0;
 /// The operand elements that reach a core from the cache in a cycle.
-const FETCH_RATE: f64 = 6.0;
+const FETCH_RATE: f64 = 6.5;
 /// What a workgroup that has the core to itself loses at the barriers of a step.
-const BARRIER: f64 = 200.0;
+const BARRIER: f64 = 100.0;
 /// A workgroup's first fetch and its epilogue, during which it computes nothing.
-const START_AND_END: f64 = 2500.0;
+const START_AND_END: f64 = 1000.0;
 /// A dependent dispatch that does next to nothing.
-const DISPATCH: f64 = 7000.0;
+const DISPATCH: f64 = 5500.0;
 /// The partial sums that a core writes and reads back in a cycle.
 const PARTS_A_CYCLE: f64 = 3.0;
 
@@ -72,7 +72,7 @@ impl Problem {
         let [down, across] = self.tiles(tile);
         let workgroups = (self.batches * down * across * splits).div_ceil(cores);
         let (steps, step) = ((self.share(tile, splits) / tile.depth) as f64, step_cycles(tile, self.widths));
-        let ends = (150 + 25 * tile.accumulators()) as f64 * tile.threads() as f64 / LANES;
+        let ends = (170 * tile.accumulators()) as f64 * tile.threads() as f64 / LANES;
         let fetching = ((tile.height() + 4 * tile.width()) * tile.depth) as f64 / FETCH_RATE;
         let issuing = workgroups as f64 * (steps * step.max(fetching) + ends) + START_AND_END;
         let alone = steps * (step + BARRIER).max(MEMORY_LATENCY) + ends + START_AND_END;
@@ -83,13 +83,13 @@ impl Problem {
     }
 }
 
-/// The cycles in which a core issues one step of one workgroup. A shared vector costs as much as four multiply-adds,
-/// and a load from memory, with its address and bounds, sixteen.
+/// The cycles in which a core issues one step of one workgroup. A shared vector costs as much as five multiply-adds,
+/// and a load from memory, with its address and bounds, thirty.
 fn step_cycles(tile: Tile, widths: [usize; 2]) -> f64 {
     let quads = tile.quads() / tile.slices;
     let (products, reads) = (16 * tile.accumulators() * quads, (tile.rows + 4 * tile.vectors) * quads);
     let loads: usize = tile.fetches().into_iter().zip(widths).map(|(vectors, width)| vectors * 4 / width).sum();
-    (products + 4 * reads + 16 * loads + 20) as f64 * tile.threads() as f64 / LANES
+    (products + 5 * reads + 30 * loads) as f64 * tile.threads() as f64 / LANES
 }
 
 /// The workgroups that a core holds at once.

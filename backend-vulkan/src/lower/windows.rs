@@ -23,16 +23,16 @@ pub(crate) struct Geometry {
 
 /// The order in which kernels read `[filters, channels, height, width]` weights: as
 /// `[groups, height, width, channels, filters of a group]`, except that depthwise filters all form one group.
-pub(crate) fn filter_order(weights: &Layout, groups: usize) -> Layout {
+pub(crate) fn filter_order(weights: &Layout, dtype: DType, groups: usize) -> Layout {
     let axes: Vec<_> = weights.axes().collect();
     let (filters, stride) = axes[0];
-    let groups = if is_depthwise(axes[1].0, filters, groups) { 1 } else { groups };
+    let groups = if is_depthwise(dtype, axes[1].0, filters, groups) { 1 } else { groups };
     let each = filters / groups;
     Layout::new([(groups, stride * each as isize), axes[2], axes[3], axes[1], (each, stride)], weights.offset())
 }
 
-fn is_depthwise(group_channels: usize, filters: usize, groups: usize) -> bool {
-    group_channels == 1 && filters == groups
+fn is_depthwise(dtype: DType, group_channels: usize, filters: usize, groups: usize) -> bool {
+    dtype == DType::F32 && group_channels == 1 && filters == groups
 }
 
 fn window(image: &View, [y, x]: [Geometry; 2], output: &Fusion) -> Window {
@@ -51,8 +51,8 @@ fn window(image: &View, [y, x]: [Geometry; 2], output: &Fusion) -> Window {
 impl Lowering<'_> {
     /// Copies weights that are known only at run time into their [`filter_order`].
     pub(crate) fn pack_filters(&mut self, weights: &View, groups: usize) -> Result<View> {
-        let source = weights.with(filter_order(&weights.layout, groups));
-        let packed = self.workspace.take(DType::F32, source.shape())?;
+        let source = weights.with(filter_order(&weights.layout, weights.dtype, groups));
+        let packed = self.workspace.take(weights.dtype, source.shape())?;
         self.map(Fusion::load(&source).stored_in(&packed));
         Ok(packed)
     }
@@ -66,7 +66,7 @@ impl Lowering<'_> {
         output: &Fusion,
     ) -> Result<()> {
         let (channels, columns) = (image.shape()[3] / groups, output.shape()[3] / groups);
-        if is_depthwise(channels, output.shape()[3], groups) {
+        if is_depthwise(image.dtype, channels, output.shape()[3], groups) {
             self.channelwise(image, geometry, Some(filters), false, output);
             return Ok(());
         }
@@ -81,7 +81,8 @@ impl Lowering<'_> {
         let rows = (output.shape()[..3].iter().product(), pixels[0].strides().last().copied().unwrap_or(0));
         let stride = image.layout.strides()[3];
         let axes = [(groups, stride * channels as isize), rows, (depth, stride)];
-        let mut product = Product::new(&image.with(Layout::new(axes, image.layout.offset())), &right, columns);
+        let mut product =
+            Product::new(&image.with(Layout::new(axes, image.layout.offset())), &right, columns, output.produced());
         product.interleaved = true;
         if !pointwise {
             let width = if image.has_vectors_along(3) && channels % 4 == 0 { 4 } else { 1 };

@@ -73,6 +73,9 @@ impl Binder<'_> {
                 let geometry = self.geometry(windows)?;
                 self.lowering.pool(&image(), geometry, *op == PoolOp::Max, &output.permute(&CHANNELS_LAST));
             }
+            Op::PackedMatMul { bits, .. } => {
+                self.lowering.packed_matmul(&self.views(&kernel.inputs)?, *bits, &output)?
+            }
             Op::Softmax => self.lowering.normalise(RowOp::Softmax, 0.0, &Fusion::load(&input), &output),
             Op::Norm { centered, epsilon } => {
                 let op = if *centered { RowOp::LayerNorm } else { RowOp::RmsNorm };

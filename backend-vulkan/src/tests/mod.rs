@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod large;
+mod packed;
 mod resources;
 mod suite;
 mod tiles;

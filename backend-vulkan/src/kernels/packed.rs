@@ -1,0 +1,121 @@
+//! Weights of 2, 4 or 8 bits, unpacked in registers.
+//!
+//! The weights of one output are a run of 32-bit words, each holding neighbours along the depth that share a scale.
+
+use cubecl::prelude::*;
+use ferrule_runtime::graph::{BinaryOp, DType};
+
+use super::team::{Team, member, team_fold, team_number};
+use crate::access::{Divisor, Fused, Memory};
+use crate::shader::{Kernel, argument, thread};
+
+argument! {
+    struct Packed {
+        /// Dense `u32`, `[outputs, words]`.
+        codes: Memory,
+        outputs: Divisor,
+        words: usize,
+        /// The words that share a scale and a zero point.
+        block: Divisor,
+        scales: Fused,
+        zeros: ComptimeOption<Fused>,
+    }
+    comptime {
+        bits: usize,
+    }
+}
+
+#[cube]
+impl Packed {
+    /// The weights in word number `word` of `output`.
+    fn weights(&self, output: usize, word: usize) -> Sequence<f32> {
+        let at = output * self.words + word;
+        let (codes, (block, _)) = (self.codes.read::<u32>(at), self.block.divide(at));
+        let scale = self.scales.read::<f32>(block);
+        let mut zero = comptime![(1 << (self.bits - 1)) as f32].runtime();
+        #[comptime]
+        if let ComptimeOption::Some(zeros) = &self.zeros {
+            zero = zeros.read::<f32>(block);
+        }
+        let mut weights = Sequence::<f32>::new();
+        #[unroll]
+        for i in 0..comptime![32 / self.bits] {
+            let code = (codes >> comptime![(i * self.bits) as u32]) & comptime![(1u32 << self.bits) - 1];
+            weights.push((f32::cast_from(code) - zero) * scale);
+        }
+        weights
+    }
+}
+
+argument! {
+    /// For few rows, where reading the weights is the cost: a team computes one result.
+    struct PackedDot {
+        input: Fused,
+        weights: Packed,
+        elements: usize,
+        output: Fused,
+    }
+    comptime {
+        team: Team,
+    }
+}
+
+impl Kernel for PackedDot {
+    const NAME: &'static str = "packed_dot";
+
+    fn expand(scope: &Scope, this: &PackedDotExpand) {
+        packed_dot::expand(scope, this, this.team);
+    }
+}
+
+#[cube]
+fn packed_dot(this: &PackedDot, #[comptime] team: Team) {
+    let index = team_number(team);
+    let (row, output) = this.weights.outputs.divide(index);
+    let words = select(index < this.elements, this.weights.words, 0usize);
+    let mut sum = 0.0f32;
+    for word in range_stepped(member(team), words, team.size) {
+        let weights = this.weights.weights(output, word);
+        let start = (row * words + word) * weights.len();
+        #[unroll]
+        for quad in 0..comptime![weights.len() / 4] {
+            let values = this.input.read::<Vector<f32, Const<4>>>(start + comptime![4 * quad]);
+            #[unroll]
+            for lane in 0..4usize {
+                sum = fma(values.extract(lane), weights[comptime![4 * quad + lane]], sum);
+            }
+        }
+    }
+    let total = team_fold::<f32>(sum, team, comptime![(BinaryOp::Add, DType::F32)]);
+    if (index < this.elements) && (member(team) == 0) {
+        this.output.write::<f32>(index, total);
+    }
+}
+
+argument! {
+    /// For many rows: writes the weights as a dense `[depth, outputs]` matrix for the tiled product.
+    struct Unpack {
+        weights: Packed,
+        matrix: Memory,
+    }
+}
+
+impl Kernel for Unpack {
+    const NAME: &'static str = "unpack";
+
+    fn expand(scope: &Scope, this: &UnpackExpand) {
+        unpack::expand(scope, this);
+    }
+}
+
+#[cube]
+fn unpack(this: &Unpack) {
+    let (word, output) = this.weights.outputs.divide(thread());
+    if word < this.weights.words {
+        let weights = this.weights.weights(output, word);
+        #[unroll]
+        for i in 0..weights.len() {
+            this.matrix.write::<f32>((word * weights.len() + i) * this.weights.outputs.value + output, weights[i]);
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Products with packed weights.
+
+use cubecl::prelude::ComptimeOption;
+use ferrule_runtime::graph::DType;
+use ferrule_runtime::tensor_core::Layout;
+
+use super::Lowering;
+use crate::access::{Divisor, Fusion, Memory, View};
+use crate::error::Result;
+use crate::kernels::packed::{Packed, PackedDot, Unpack};
+use crate::kernels::team::Team;
+use crate::shader::Launch;
+
+/// With more rows, unpacking once for the tiled product costs less than unpacking for each.
+const FEW_ROWS: usize = 8;
+
+impl Lowering<'_> {
+    /// `inputs` are dense, as in `Op::PackedMatMul`. The codes start their buffer, and a block is whole words.
+    pub(crate) fn packed_matmul(&mut self, inputs: &[View], bits: usize, output: &Fusion) -> Result<()> {
+        let (input, codes) = (&inputs[0], &inputs[1]);
+        let (outputs, block) = (codes.shape()[0], codes.shape()[2] / 4);
+        let (rows, words) = (output.elements() / outputs, codes.shape()[1] * block);
+        let load = |view: &View| Fusion::load(view).build(1);
+        let weights = Packed {
+            codes: Memory::reading(&View { dtype: DType::U32, ..codes.clone() }, 1),
+            outputs: Divisor::new(outputs),
+            words,
+            block: Divisor::new(block),
+            scales: load(&inputs[2]),
+            zeros: inputs.get(3).map(load).map_or(ComptimeOption::None, ComptimeOption::Some),
+            bits,
+        };
+        let depth = words * 32 / bits;
+        let input = input.with(Layout::new(Layout::dense(&[rows, depth]).axes(), input.layout.offset()));
+        if rows <= FEW_ROWS || words == 0 {
+            let (elements, team) = (output.elements(), Team { size: 32, interleaved: false });
+            let kernel =
+                PackedDot { input: Fusion::load(&input).build(4), weights, elements, output: output.build(1), team };
+            self.launches.push(Launch::over(kernel, elements * team.size));
+            return Ok(());
+        }
+        let matrix = self.workspace.take(DType::F32, &[depth, outputs])?;
+        self.launches.push(Launch::over(Unpack { weights, matrix: Memory::writing(&matrix, 1) }, words * outputs));
+        self.matmul(&input, &matrix, output)
+    }
+}
