@@ -23,6 +23,13 @@ pub struct Tensor {
     file: Option<MappedFile>,
 }
 
+/// The instance of a function for the width of a type's elements.
+macro_rules! by_width {
+    ($dtype:expr, $function:ident) => {
+        [$function::<1>, $function::<2>, $function::<4>, $function::<8>][$dtype.bytes().ilog2() as usize]
+    };
+}
+
 /// Lets [`Bytes`] own a typed vector.
 struct Values<T>(Vec<T>);
 
@@ -205,6 +212,10 @@ impl Tensor {
                 let halves = self.values::<f16>()?;
                 Self::build(dtype, self.shape.clone(), |out| halves.convert_to_f32_slice(bytemuck::cast_slice_mut(out)))
             }
+            (from, _) if from.bits() == 8 && !dtype.is_storage() && self.len() > 256 => {
+                let table = Self::from_bytes(from, [256], Vec::from_iter(0..=u8::MAX))?.cast(dtype)?;
+                Self::build(dtype, self.shape.clone(), |out| by_width!(dtype, look_up)(&table.bytes, &self.bytes, out))
+            }
             _ => Self::from_fn(dtype, self.shape.clone(), |i| self.at(i)),
         }
     }
@@ -223,12 +234,7 @@ impl Tensor {
                 Self::from_bytes(self.dtype, view.shape(), self.bytes.slice(span.start * width..span.end * width));
             return Ok(Self { file: self.file.clone(), ..part? });
         }
-        Self::build(self.dtype, view.shape().clone(), |out| match width {
-            1 => copy_strided::<1>(&self.bytes, view, out),
-            2 => copy_strided::<2>(&self.bytes, view, out),
-            4 => copy_strided::<4>(&self.bytes, view, out),
-            _ => copy_strided::<8>(&self.bytes, view, out),
-        })
+        Self::build(self.dtype, view.shape().clone(), |out| by_width!(self.dtype, copy_strided)(&self.bytes, view, out))
     }
 
     /// Gives the pages of a [`MappedFile`]'s tensor back to the system, as a backend does once it has packed
@@ -238,6 +244,11 @@ impl Tensor {
             file.evict(&self.bytes);
         }
     }
+}
+
+fn look_up<const WIDTH: usize>(table: &[u8], indices: &[u8], to: &mut [u8]) {
+    let table = table.as_chunks::<WIDTH>().0;
+    to.as_chunks_mut::<WIDTH>().0.iter_mut().zip(indices).for_each(|(slot, &index)| *slot = table[usize::from(index)]);
 }
 
 fn copy_strided<const WIDTH: usize>(from: &[u8], view: &Layout, to: &mut [u8]) {
@@ -311,6 +322,14 @@ mod tests {
         let reversed = tensor.select(&Layout::dense(&[3]).slice(0, 2, 3, -1)).unwrap();
         assert_eq!(reversed.cast(DType::I8).unwrap(), Tensor::vector(vec![7i8, -2, 1]));
         assert!(tensor.reshape([4]).is_err());
+    }
+
+    #[test]
+    fn long_casts_of_bytes_agree_with_single_ones() {
+        for dtype in [DType::I8, DType::Bool, DType::F8E5M2] {
+            let bytes = Tensor::from_fn(dtype, [300], |i| i as i64 - 150).unwrap();
+            assert!(bytes.cast(DType::F32).unwrap().scalars().eq(bytes.scalars().map(|x| x.cast(DType::F32))));
+        }
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Transformations of whole graphs. Each makes a new graph with the same inputs and outputs.
 
+mod hoist;
 mod legalize;
 mod norms;
 mod pattern;
@@ -13,8 +14,8 @@ pub(crate) use storage::on_codes;
 
 use crate::{Graph, Result};
 
-/// Brings a graph into the form that backends expect: composites that were spelled out are recognised.
-/// Constants are folded and repeats are shared, as in any graph that a [`Builder`](crate::Builder) makes.
+/// Brings a graph into the form that backends expect: composites that were spelled out are recognised, and
+/// maps stand where they can fuse. Constants are folded and repeats are shared, as in any graph.
 pub fn canonicalize(graph: &Graph) -> Result<Graph> {
-    norms::recognize(graph)
+    hoist::hoist_maps(&norms::recognize(graph)?)
 }
