@@ -13,7 +13,7 @@ use ferrule_runtime::schedule::Kernel;
 use crate::launch::{Binder, Frame, Workspace};
 use crate::map::{Code, Grid};
 use crate::memory::{Address, Plane};
-use crate::simd::{Simd, math};
+use crate::simd::{Simd, math, prefetch};
 
 /// A kernel's program over its results, seen as a matrix whose columns are the innermost axis in memory.
 pub(crate) struct Epilogue {
@@ -44,7 +44,8 @@ enum Term<Operand> {
 pub(crate) struct Target {
     pub(crate) plane: Plane,
     usual: Usual<Plane>,
-    is_staged: bool,
+    /// Whether the block lies in a thread's own workspace.
+    pub(crate) is_staged: bool,
 }
 
 /// Some rows and columns of the results.
@@ -91,7 +92,7 @@ impl Epilogue {
             }
             _ => {
                 let start: Address = frame.local(thread, self.staging.0 + block * self.staging.1);
-                Target { is_staged: true, ..Target::plain(Plane::of_rows(start.at(0), region.columns.len() as isize)) }
+                Target::plain(Plane::of_rows(start.at(0), region.columns.len() as isize))
             }
         }
     }
@@ -206,9 +207,25 @@ impl Corner {
 }
 
 impl Target {
-    /// A target that stores results as they are.
+    /// A target in a thread's own workspace, which stores results as they are.
     pub(crate) fn plain(plane: Plane) -> Self {
-        Self { plane, usual: Usual::default(), is_staged: false }
+        Self { plane, usual: Usual::default(), is_staged: true }
+    }
+
+    /// Starts fetching the memory that [`store`](Self::store) will touch for a tile of `rows` by `columns`.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, corner: Corner, rows: usize, columns: usize) {
+        const LINE: usize = 16;
+        let residual = match self.usual.terms {
+            [_, Some(Term::Operand(plane))] | [Some(Term::Operand(plane)), _] if plane.row_stride != 0 => plane,
+            _ => self.plane,
+        };
+        for row in corner.row..corner.row + rows {
+            for column in (0..columns.div_ceil(LINE)).map(|line| corner.column + line * LINE) {
+                prefetch(self.plane.at::<f32>(row, 0).wrapping_add(column));
+                prefetch(residual.at::<f32>(row, 0).wrapping_add(column));
+            }
+        }
     }
 
     /// Finishes a tile of results and stores it.

@@ -142,13 +142,25 @@ impl Gemm {
         let (columns, lanes) = (self.columns_of(panel).len(), self.tiles.lanes);
         let vectors = columns.div_ceil(lanes);
         let count = rows.len().div_ceil(self.tiles.height(vectors));
+        let fetches_results = finishes && !target.is_staged;
         // Each tile fetches its share, a cache line for each step of its depth at most.
         let ahead_step = ahead_width.div_ceil(count).min(16);
         for index in 0..count {
             let range = share(rows.len(), count, index);
             let corner = Corner { row: range.start, column: 0, last_lanes: columns - (vectors - 1) * lanes };
             let (rows, ahead) = (rows[range.clone()].as_ptr(), ahead.wrapping_add(index * depth * ahead_step));
-            let tile = Tile { rows, segments, weights, ahead, ahead_step, target, corner, continues, finishes };
+            let tile = Tile {
+                rows,
+                segments,
+                weights,
+                ahead,
+                ahead_step,
+                target,
+                corner,
+                continues,
+                finishes,
+                fetches_results,
+            };
             // SAFETY: the caller's.
             unsafe { self.tiles.entry(range.len(), vectors)(&tile) };
         }

@@ -27,6 +27,8 @@ pub(super) struct Tile {
     pub(super) continues: bool,
     /// Whether this is the last slab, so that the epilogue applies.
     pub(super) finishes: bool,
+    /// Whether the results' memory is likely not in cache.
+    pub(super) fetches_results: bool,
 }
 
 /// The tiles of one instruction set.
@@ -83,6 +85,10 @@ impl<const ROWS: usize, const VECTORS: usize, const PAIRS: bool> Routine for Sha
         unsafe {
             let rows = tile.rows.cast::<[*const f32; ROWS]>().read();
             let (mut weights, mut ahead) = (tile.weights, tile.ahead);
+            let target = &*tile.target;
+            if tile.fetches_results {
+                target.prefetch(tile.corner, ROWS, VECTORS * S::LANES);
+            }
             let mut sums = [[S::splat(0.0); VECTORS]; ROWS];
             for segment in &*tile.segments {
                 for step in segment.start..segment.start + segment.len {
@@ -101,7 +107,6 @@ impl<const ROWS: usize, const VECTORS: usize, const PAIRS: bool> Routine for Sha
                     }
                 }
             }
-            let target = &*tile.target;
             if tile.continues {
                 tile.corner.combine(
                     &mut sums,

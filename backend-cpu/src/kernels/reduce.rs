@@ -1,6 +1,7 @@
 //! Reductions. A prologue is run first, into the workspace; a plain operand is folded where it lies.
 //!
-//! Sums of `f32` are vectorised along whichever axis is adjacent in memory, whether it is folded or kept.
+//! Sums of `f32` are vectorised along whichever axis is adjacent in memory, whether it is folded or kept; minima
+//! and maxima along a folded one.
 
 use std::cmp::Ordering;
 
@@ -77,9 +78,11 @@ pub(crate) fn bind(
         Reduce { op, prologue, source: source.with_layout(firsts), output: output.with_layout(results), folded };
 
     let is_sum = source.dtype == DType::F32 && matches!(op, ReduceOp::Sum | ReduceOp::Mean);
+    let is_rows = reduce.folded.stride == 1 && reduce.folded.len >= 8;
     let fold: fn(&Reduce, &Frame<'_>) = match op {
-        _ if is_sum && reduce.folded.stride == 1 && reduce.folded.len >= 8 => Reduce::sum_rows,
+        _ if is_sum && is_rows => Reduce::sum_rows,
         _ if is_sum && reduce.source.layout.strides().last() == Some(&1) => Reduce::sum_columns,
+        ReduceOp::Min | ReduceOp::Max if source.dtype == DType::F32 && is_rows => Reduce::extreme_of_rows,
         ReduceOp::ArgMin | ReduceOp::ArgMax => with_number!(source.dtype, T => Reduce::find::<T> as _)?,
         ReduceOp::Sum | ReduceOp::Mean | ReduceOp::Product | ReduceOp::Min | ReduceOp::Max => {
             with_number!(source.dtype, T => Reduce::fold::<T> as _)?
@@ -151,6 +154,21 @@ impl Reduce {
         });
     }
 
+    fn extreme_of_rows(&self, frame: &Frame<'_>) {
+        let (greatest, sign) =
+            (frame.engine.level.entry::<RowMax>(), if self.op == ReduceOp::Max { 1.0 } else { -1.0 });
+        self.each(frame, |first: *const f32| {
+            let mut max = f32::NEG_INFINITY;
+            for start in self.folded.starts.positions() {
+                // SAFETY: it is a run of adjacent elements of the source.
+                unsafe {
+                    greatest(&RowMax { row: first.wrapping_add(start), len: self.folded.len, sign, max: &raw mut max })
+                };
+            }
+            sign * max
+        });
+    }
+
     fn sum_columns(&self, frame: &Frame<'_>) {
         let (source, output): (Address, Address) = (frame.base(self.source.place), frame.base(self.output.place));
         let (firsts, results) = (Runs::of(&self.source.layout), Runs::of(&self.output.layout));
@@ -194,6 +212,24 @@ impl Routine for RowSum {
                 |x, _| x,
             )
         }
+    }
+}
+
+/// Raises a maximum to that of a row times a sign.
+struct RowMax {
+    row: *const f32,
+    len: usize,
+    sign: f32,
+    max: *mut f32,
+}
+
+impl Routine for RowMax {
+    type Args = Self;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&Self { row, len, sign, max }: &Self) {
+        // SAFETY: the caller's.
+        unsafe { *max = Number::fold(*max, BinaryOp::Max, rows::max::<S>(row, len, sign)) }
     }
 }
 

@@ -46,25 +46,25 @@ pub(super) unsafe fn sum<S: Simd>(row: *const f32, len: usize, filling: f32, ter
     total
 }
 
-/// The greatest element, if the row has no NaN.
+/// The greatest of the elements times `sign`, which is 1 or −1; NaN if one is.
 ///
 /// # Safety
 /// The row holds `len` elements.
 #[inline(always)]
-pub(super) unsafe fn max<S: Simd>(row: *const f32, len: usize) -> f32 {
+pub(super) unsafe fn max<S: Simd>(row: *const f32, len: usize, sign: f32) -> f32 {
     let whole = len - len % S::LANES;
     // SAFETY: the caller's.
     let mut lanes = unsafe {
-        let mut max = load_filled::<S>(row.add(whole), len - whole, f32::NEG_INFINITY);
+        let mut max = load_filled::<S>(row.add(whole), len - whole, -sign * f32::INFINITY) * S::splat(sign);
         for vector in 0..len / S::LANES {
-            max = max.max_or(S::load(row.add(vector * S::LANES)));
+            max = max.max(S::load(row.add(vector * S::LANES)) * S::splat(sign));
         }
         max.lanes()
     };
     let mut half = S::LANES / 2;
     while half > 0 {
         for i in 0..half {
-            lanes[i] = if lanes[i] > lanes[i + half] { lanes[i] } else { lanes[i + half] };
+            lanes[i] = if lanes[i] > lanes[i + half] || lanes[i].is_nan() { lanes[i] } else { lanes[i + half] };
         }
         half /= 2;
     }

@@ -32,9 +32,9 @@ impl Routine for Row {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(&Self { input, output, len }: &Self) {
-        // SAFETY: the caller's. A NaN that the maximum misses still reaches the sum.
+        // SAFETY: the caller's.
         unsafe {
-            let max = S::splat(rows::max::<S>(input, len));
+            let max = S::splat(rows::max::<S>(input, len, 1.0));
             let sum = rows::sum::<S>(
                 input,
                 len,

@@ -1,12 +1,16 @@
 //! A program, compiled to a list of loops over registers that each hold a block of elements.
+//!
+//! Moving data costs more than most loops do, so it is avoided: a block that is dense in memory stands in for its
+//! register, and constants and operands that are the same in every row are loaded once for many blocks.
 
 use ferrule_runtime::graph::{DType, Instr, Program, Scalar};
 use ferrule_runtime::tensor_core::Layout;
 use ferrule_runtime::{Error, Result};
+use smallvec::SmallVec;
 
 use super::BLOCK;
-use super::lanes::{self, Transfer};
-use super::steps::{self, Step};
+use super::lanes::{self, Move, Transfer};
+use super::steps::{self, STRIDE, Step};
 use crate::launch::{Binder, Frame, Place, View, Workspace};
 use crate::memory::{Address, Plane};
 
@@ -14,18 +18,35 @@ use crate::memory::{Address, Plane};
 const REGISTER_BYTES: usize = BLOCK * size_of::<u64>() + 64;
 
 pub(crate) struct Code {
-    /// Each constant with its type and its register, which is filled before the first block.
+    /// Each constant with its type and its register.
     constants: Vec<(Scalar, DType, usize)>,
-    actions: Vec<Action>,
-    /// Where the registers start in a thread's workspace.
-    registers: usize,
+    loads: Vec<Port>,
+    /// Each step with the registers of its result and its operands.
+    steps: Vec<(Step, [usize; 4])>,
+    stores: Vec<Port>,
+    /// Where the registers start in a thread's workspace, and how many there are.
+    registers: (usize, usize),
 }
 
-enum Action {
-    /// Moves a block between a view and a register.
-    Transfer { transfer: Transfer, view: usize, width: usize, register: usize },
-    /// Runs a step on its result and its operands.
-    Compute { step: Step, registers: [usize; 4] },
+/// A view that a register is loaded from or stored to.
+struct Port {
+    view: usize,
+    register: usize,
+    transfer: Transfer,
+    /// The bytes in an element.
+    width: usize,
+    /// Whether the view's memory may stand in for the register.
+    may_stand_in: bool,
+}
+
+impl Port {
+    /// The address of a block, if steps can use it as it lies.
+    #[inline]
+    fn in_place(&self, block: Plane, rows: usize, columns: usize) -> Option<Address> {
+        let is_dense = block.column_stride == 1 && (rows == 1 || block.row_stride == columns as isize);
+        let is_whole = (rows * columns).is_multiple_of(STRIDE) && block.start.0.addr() & (self.width - 1) == 0;
+        (self.may_stand_in && is_dense && is_whole).then_some(block.start)
+    }
 }
 
 impl Code {
@@ -45,42 +66,54 @@ impl Code {
     }
 
     pub(crate) fn new(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Self> {
-        let program = &binder.kernel.program;
+        let (program, level) = (&binder.kernel.program, binder.engine.level);
         let (homes, count) = allocate(program);
         let first_index = program.outputs().len() + binder.kernel.operands.len();
         let indexed: Vec<usize> = indexed_axes(program).collect();
-        let (mut constants, mut actions) = (Vec::new(), Vec::new());
+        let registers = (workspace.local(count * REGISTER_BYTES), count);
+        let mut code =
+            Self { constants: Vec::new(), loads: Vec::new(), steps: Vec::new(), stores: Vec::new(), registers };
 
-        for (i, (instr, dtype)) in program.instrs().enumerate() {
-            let register = homes[i];
-            let transfer =
-                |transfer: Transfer, view: usize, width: usize| Action::Transfer { transfer, view, width, register };
+        for ((instr, dtype), &register) in program.instrs().zip(&homes) {
+            let (width, may_stand_in) = (dtype.bytes(), lanes::lane(dtype) == dtype);
+            let load = |view: usize| Port { view, register, transfer: lanes::load(dtype, level), width, may_stand_in };
             match instr {
-                Instr::Const(value) => constants.push((*value, dtype, register)),
-                Instr::Size(size) => constants.push((binder.sizes.value(size)?.into(), dtype, register)),
-                Instr::Operand(k) => {
-                    actions.push(transfer(lanes::load(dtype), program.outputs().len() + k, dtype.bytes()))
-                }
-                Instr::Produced => {
-                    actions.push(transfer(lanes::load(dtype), first_index + indexed.len(), dtype.bytes()))
-                }
+                Instr::Const(value) => code.constants.push((*value, dtype, register)),
+                Instr::Size(size) => code.constants.push((binder.sizes.value(size)?.into(), dtype, register)),
+                Instr::Operand(operand) => code.loads.push(load(program.outputs().len() + operand)),
+                Instr::Produced => code.loads.push(load(first_index + indexed.len())),
                 Instr::Index(axis) => {
                     let view = first_index + indexed.iter().take_while(|&known| known != axis).count();
-                    actions.push(transfer(lanes::load_positions, view, 1));
+                    code.loads.push(Port {
+                        view,
+                        register,
+                        transfer: lanes::load_positions,
+                        width: 1,
+                        may_stand_in: false,
+                    });
                 }
                 _ => {
-                    let step = steps::select(program, instr, dtype, binder.engine.level);
-                    let step =
-                        step.ok_or_else(|| Error::Unsupported(format!("the CPU cannot compute {instr:?} as {dtype}")))?;
+                    let unknown = || Error::Unsupported(format!("the CPU cannot compute {instr:?} as {dtype}"));
                     let mut registers = [register; 4];
                     registers[1..].iter_mut().zip(instr.reads()).for_each(|(slot, read)| *slot = homes[read.index()]);
-                    actions.push(Action::Compute { step, registers });
+                    code.steps.push((steps::select(program, instr, dtype, level).ok_or_else(unknown)?, registers));
                 }
             }
-            let outputs = program.outputs().iter().enumerate().filter(|(_, output)| output.index() == i);
-            actions.extend(outputs.map(|(view, _)| transfer(lanes::store(dtype), view, dtype.bytes())));
         }
-        Ok(Self { constants, actions, registers: workspace.local(count * REGISTER_BYTES) })
+        for (view, &output) in program.outputs().iter().enumerate() {
+            let (dtype, register) = (program.dtype(output), homes[output.index()]);
+            let is_computed =
+                program.instr(output).reads().next().is_some() && !program.outputs()[..view].contains(&output);
+            let may_stand_in = is_computed && lanes::lane(dtype) == dtype;
+            code.stores.push(Port {
+                view,
+                register,
+                transfer: lanes::store(dtype, level),
+                width: dtype.bytes(),
+                may_stand_in,
+            });
+        }
+        Ok(code)
     }
 
     /// Runs the program on `rows` by `columns` elements of `planes`, which are in the order of [`Self::views`].
@@ -88,25 +121,40 @@ impl Code {
     /// # Safety
     /// The planes are valid for that many elements, and no other thread uses the outputs' or has this number.
     pub(crate) unsafe fn run(&self, frame: &Frame<'_>, thread: usize, planes: &[Plane], rows: usize, columns: usize) {
-        let first = frame.local(thread, self.registers);
-        let address = |register: usize| -> Address { first.plus(register * REGISTER_BYTES) };
-        let width = columns.min(BLOCK);
-        let height = rows.min(BLOCK / width);
+        let first = frame.local(thread, self.registers.0);
+        let own = |register: usize| first.plus(register * REGISTER_BYTES);
+        let mut registers: SmallVec<[Address; 32]> = (0..self.registers.1).map(own).collect();
+        let (width, height) = (columns.min(BLOCK), rows.min(BLOCK / columns.min(BLOCK)));
         // SAFETY: blocks lie in the caller's planes and fit the registers, which are this thread's own.
         unsafe {
             for &(value, dtype, register) in &self.constants {
-                lanes::fill(address(register), value, dtype, width * height);
+                lanes::fill(frame.engine.level, own(register), value, dtype, width * height);
             }
-            for (row, column) in
-                (0..rows).step_by(height).flat_map(|row| (0..columns).step_by(width).map(move |c| (row, c)))
-            {
-                let (rows, columns) = (height.min(rows - row), width.min(columns - column));
-                for action in &self.actions {
-                    match *action {
-                        Action::Transfer { transfer, view, width, register } => {
-                            transfer(planes[view].from(row, column, width), address(register), rows, columns);
-                        }
-                        Action::Compute { step, registers } => step.run(registers.map(address), rows * columns),
+            for column in (0..columns).step_by(width) {
+                for row in (0..rows).step_by(height) {
+                    let (rows, columns) = (height.min(rows - row), width.min(columns - column));
+                    let block = |port: &Port| planes[port.view].from(row, column, port.width);
+                    let stale = self.loads.iter().filter(|port| row == 0 || planes[port.view].row_stride != 0);
+                    for port in stale {
+                        registers[port.register] = port.in_place(block(port), rows, columns).unwrap_or_else(|| {
+                            (port.transfer)(&Move { plane: block(port), register: own(port.register), rows, columns });
+                            own(port.register)
+                        });
+                    }
+                    for port in self.stores.iter().filter(|port| port.may_stand_in) {
+                        registers[port.register] =
+                            port.in_place(block(port), rows, columns).unwrap_or(own(port.register));
+                    }
+                    for (step, uses) in &self.steps {
+                        step.run(uses.map(|register| registers[register]), rows * columns);
+                    }
+                    for port in self.stores.iter().filter(|port| registers[port.register].0 != block(port).start.0) {
+                        (port.transfer)(&Move {
+                            plane: block(port),
+                            register: registers[port.register],
+                            rows,
+                            columns,
+                        });
                     }
                 }
             }
@@ -118,7 +166,8 @@ fn indexed_axes(program: &Program) -> impl Iterator<Item = usize> {
     program.instrs().filter_map(|(instr, _)| if let Instr::Index(axis) = instr { Some(*axis) } else { None })
 }
 
-/// A register for each instruction, never that of one of its operands, and the number of registers.
+/// A register for each instruction, and the number of registers. Only inner values share theirs, and never with
+/// one of their operands.
 fn allocate(program: &Program) -> (Vec<usize>, usize) {
     let mut last_read: Vec<usize> = (0..program.instrs().len()).collect();
     for (i, (instr, _)) in program.instrs().enumerate() {
@@ -127,10 +176,10 @@ fn allocate(program: &Program) -> (Vec<usize>, usize) {
     // For each register, the last instruction that needs what it holds.
     let mut busy_until: Vec<usize> = Vec::new();
     let home = |(i, (instr, _)): (usize, (&Instr, DType))| {
-        let is_constant = matches!(instr, Instr::Const(_) | Instr::Size(_));
-        let free = busy_until.iter().position(|&until| until < i && !is_constant).unwrap_or(busy_until.len());
+        let is_inner = instr.reads().next().is_some() && program.outputs().iter().all(|output| output.index() != i);
+        let free = busy_until.iter().position(|&until| until < i && is_inner).unwrap_or(busy_until.len());
         busy_until.resize(busy_until.len().max(free + 1), 0);
-        busy_until[free] = if is_constant { usize::MAX } else { last_read[i] };
+        busy_until[free] = if is_inner { last_read[i] } else { usize::MAX };
         free
     };
     let homes = program.instrs().enumerate().map(home).collect();

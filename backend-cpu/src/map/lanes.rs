@@ -6,11 +6,21 @@
 use ferrule_runtime::graph::{DType, Scalar};
 use ferrule_runtime::tensor_core::{bf16, f16};
 
+use crate::SimdLevel;
 use crate::copy::copy_plane;
 use crate::memory::{Address, Plane};
+use crate::simd::{Entry, Routine, Simd};
 
-/// Moves rows and columns between a plane and a register, where they are dense.
-pub(super) type Transfer = unsafe fn(Plane, Address, usize, usize);
+/// Rows and columns of a plane, and a register in which they are dense.
+pub(super) struct Move {
+    pub(super) plane: Plane,
+    pub(super) register: Address,
+    pub(super) rows: usize,
+    pub(super) columns: usize,
+}
+
+/// Carries out a move in one direction. Both sides must hold the block.
+pub(super) type Transfer = Entry<Move>;
 
 /// The type that a register of `dtype` holds.
 pub(super) fn lane(dtype: DType) -> DType {
@@ -21,38 +31,38 @@ pub(super) fn lane(dtype: DType) -> DType {
     }
 }
 
-pub(super) fn load(dtype: DType) -> Transfer {
-    // SAFETY: each is called with the contract of `Code::run`.
+pub(super) fn load(dtype: DType, level: SimdLevel) -> Transfer {
+    // SAFETY: each is called with the contract of `Transfer`.
     unsafe {
         match (dtype, dtype.bytes()) {
-            (DType::F16, _) => |plane, register, r, c| convert(plane, dense(register, c), r, c, f16::to_f32),
-            (DType::BF16, _) => |plane, register, r, c| convert(plane, dense(register, c), r, c, bf16::to_f32),
-            (DType::Bool, _) => |plane, register, r, c| convert(plane, dense(register, c), r, c, |x: u8| u32::from(x)),
-            (_, 1) => |plane, register, r, c| copy_plane(plane, dense(register, c), r, c, 1),
-            (_, 2) => |plane, register, r, c| copy_plane(plane, dense(register, c), r, c, 2),
-            (_, 4) => |plane, register, r, c| copy_plane(plane, dense(register, c), r, c, 4),
-            _ => |plane, register, r, c| copy_plane(plane, dense(register, c), r, c, 8),
+            (DType::F16, _) => |block| block.convert(block.plane, block.dense(), f16::to_f32),
+            (DType::BF16, _) => |block| block.convert(block.plane, block.dense(), bf16::to_f32),
+            (DType::Bool, _) => |block| block.convert(block.plane, block.dense(), |x: u8| u32::from(x)),
+            (_, 1) => level.entry::<Verbatim<1, true>>(),
+            (_, 2) => level.entry::<Verbatim<2, true>>(),
+            (_, 4) => level.entry::<Verbatim<4, true>>(),
+            _ => level.entry::<Verbatim<8, true>>(),
         }
     }
 }
 
-pub(super) fn store(dtype: DType) -> Transfer {
-    // SAFETY: each is called with the contract of `Code::run`.
+pub(super) fn store(dtype: DType, level: SimdLevel) -> Transfer {
+    // SAFETY: each is called with the contract of `Transfer`.
     unsafe {
         match (dtype, dtype.bytes()) {
-            (DType::F16, _) => |plane, register, r, c| convert(dense(register, c), plane, r, c, f16::from_f32),
-            (DType::BF16, _) => |plane, register, r, c| convert(dense(register, c), plane, r, c, bf16::from_f32),
-            (DType::Bool, _) => |plane, register, r, c| convert(dense(register, c), plane, r, c, |x: u32| x as u8),
-            (_, 1) => |plane, register, r, c| copy_plane(dense(register, c), plane, r, c, 1),
-            (_, 2) => |plane, register, r, c| copy_plane(dense(register, c), plane, r, c, 2),
-            (_, 4) => |plane, register, r, c| copy_plane(dense(register, c), plane, r, c, 4),
-            _ => |plane, register, r, c| copy_plane(dense(register, c), plane, r, c, 8),
+            (DType::F16, _) => |block| block.convert(block.dense(), block.plane, f16::from_f32),
+            (DType::BF16, _) => |block| block.convert(block.dense(), block.plane, bf16::from_f32),
+            (DType::Bool, _) => |block| block.convert(block.dense(), block.plane, |x: u32| x as u8),
+            (_, 1) => level.entry::<Verbatim<1, false>>(),
+            (_, 2) => level.entry::<Verbatim<2, false>>(),
+            (_, 4) => level.entry::<Verbatim<4, false>>(),
+            _ => level.entry::<Verbatim<8, false>>(),
         }
     }
 }
 
 /// Loads the position of each element of a plane that has no memory.
-pub(super) unsafe fn load_positions(plane: Plane, register: Address, rows: usize, columns: usize) {
+pub(super) unsafe fn load_positions(&Move { plane, register, rows, columns }: &Move) {
     for (row, column) in (0..rows).flat_map(|row| (0..columns).map(move |column| (row, column))) {
         // SAFETY: the caller's register holds the block.
         unsafe { register.at::<i64>(row * columns + column).write(plane.at::<u8>(row, column).addr() as i64) }
@@ -60,27 +70,59 @@ pub(super) unsafe fn load_positions(plane: Plane, register: Address, rows: usize
 }
 
 /// Sets the first `len` lanes of a register to `value`.
-pub(super) unsafe fn fill(register: Address, value: Scalar, dtype: DType, len: usize) {
-    let bytes = match lane(dtype) {
+pub(super) unsafe fn fill(level: SimdLevel, register: Address, value: Scalar, dtype: DType, len: usize) {
+    let bits = match lane(dtype) {
         DType::F64 => value.to_f64().to_bits(),
         DType::F32 => (value.to_f64() as f32).to_bits().into(),
         _ => value.to_i64() as u64,
-    }
-    .to_le_bytes();
-    let everywhere = Plane { start: Address::of(&bytes), row_stride: 0, column_stride: 0 };
+    };
+    let bytes = bits.to_le_bytes();
+    let plane = Plane { start: Address::of(&bytes), row_stride: 0, column_stride: 0 };
     // SAFETY: the source is one element, and the caller's register holds `len`.
-    unsafe { copy_plane(everywhere, dense(register, len), 1, len, lane(dtype).bytes()) }
+    unsafe { load(lane(dtype), level)(&Move { plane, register, rows: 1, columns: len }) }
 }
 
-fn dense(register: Address, columns: usize) -> Plane {
-    Plane { start: register, row_stride: columns as isize, column_stride: 1 }
+impl Move {
+    fn dense(&self) -> Plane {
+        Plane { start: self.register, row_stride: self.columns as isize, column_stride: 1 }
+    }
+
+    unsafe fn convert<A, B>(&self, from: Plane, to: Plane, convert: impl Fn(A) -> B) {
+        for row in 0..self.rows {
+            for column in 0..self.columns {
+                // SAFETY: the caller's planes hold the block.
+                unsafe { to.at::<B>(row, column).write_unaligned(convert(from.at::<A>(row, column).read_unaligned())) }
+            }
+        }
+    }
 }
 
-unsafe fn convert<A, B>(from: Plane, to: Plane, rows: usize, columns: usize, convert: impl Fn(A) -> B) {
-    for row in 0..rows {
-        for column in 0..columns {
-            // SAFETY: the caller's planes hold the block.
-            unsafe { to.at::<B>(row, column).write_unaligned(convert(from.at::<A>(row, column).read_unaligned())) }
+/// Moves elements of `WIDTH` bytes unchanged. A block's rows are short, so it is worth sparing each a call.
+struct Verbatim<const WIDTH: usize, const LOADS: bool>;
+
+impl<const WIDTH: usize, const LOADS: bool> Routine for Verbatim<WIDTH, LOADS> {
+    type Args = Move;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(block: &Move) {
+        let (from, to) = if LOADS { (block.plane, block.dense()) } else { (block.dense(), block.plane) };
+        let (words, repeats) =
+            (block.columns * WIDTH / size_of::<f32>(), WIDTH == size_of::<f32>() && from.column_stride == 0);
+        let is_words = (block.columns * WIDTH).is_multiple_of(size_of::<f32>()) && 2 * words >= S::LANES;
+        // SAFETY: the caller's.
+        unsafe {
+            if !is_words || to.column_stride != 1 || (from.column_stride != 1 && !repeats) {
+                return copy_plane(from, to, block.rows, block.columns, WIDTH);
+            }
+            for row in 0..block.rows {
+                let (from, to) =
+                    (from.from(row, 0, WIDTH).start.at::<f32>(0), to.from(row, 0, WIDTH).start.at::<f32>(0));
+                let first = S::splat(from.read_unaligned());
+                for at in (0..words.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
+                    let vector = if repeats { first } else { S::load_up_to(from.add(at), words - at) };
+                    vector.store_up_to(to.add(at), words - at);
+                }
+            }
         }
     }
 }

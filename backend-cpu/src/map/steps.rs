@@ -10,7 +10,10 @@ use super::lanes::lane;
 use crate::SimdLevel;
 use crate::memory::Address;
 use crate::number::{Number, with_number};
-use crate::simd::{Entry, Routine, Simd, math};
+use crate::simd::{Entry, MOST_LANES, Routine, Simd, math};
+
+/// Steps may run on to a multiple of this many lanes.
+pub(super) const STRIDE: usize = 4 * MOST_LANES;
 
 /// The registers of a result and up to three operands, and the number of lanes in use.
 pub(super) struct Block {
@@ -27,7 +30,7 @@ pub(super) enum Step {
 
 impl Step {
     /// # Safety
-    /// The registers are aligned, hold whole vectors of the step's types, and the result's is none of the others.
+    /// The registers are aligned, hold whole [`STRIDE`]s of the step's types, and the result's is none of the others.
     #[inline]
     pub(super) unsafe fn run(self, registers: [Address; 4], len: usize) {
         let block = &Block { registers, len };
@@ -60,7 +63,7 @@ impl Block {
     }
 }
 
-/// A step on `f32` that is written with [`Simd`]. It runs on to the end of the last vector.
+/// A step on `f32` that is written with [`Simd`].
 macro_rules! vectors {
     ($level:expr, |$a:ident $(, $b:ident)?| $body:expr) => {{
         struct Loop;
@@ -70,12 +73,14 @@ macro_rules! vectors {
 
             #[inline(always)]
             unsafe fn run<S: Simd>(&Block { registers, len }: &Block) {
-                for i in (0..len.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
-                    // SAFETY: the contract of `Step::run`.
-                    unsafe {
-                        let $a = S::load(registers[1].at(i));
-                        $(let $b = S::load(registers[2].at(i));)?
-                        S::store($body, registers[0].at(i));
+                for first in (0..len.div_ceil(4 * S::LANES)).map(|stride| stride * 4 * S::LANES) {
+                    for i in (0..4).map(|vector| first + vector * S::LANES) {
+                        // SAFETY: the contract of `Step::run`.
+                        unsafe {
+                            let $a = S::load(registers[1].at(i));
+                            $(let $b = S::load(registers[2].at(i));)?
+                            S::store($body, registers[0].at(i));
+                        }
                     }
                 }
             }
@@ -186,8 +191,9 @@ fn binary(op: BinaryOp, dtype: DType, level: SimdLevel) -> Option<Step> {
         (BinaryOp::Div, DType::F32) => vectors!(level, |a, b| a / b),
         (BinaryOp::Min, DType::F32) => vectors!(level, |a, b| a.min(b)),
         (BinaryOp::Max, DType::F32) => vectors!(level, |a, b| a.max(b)),
-        (BinaryOp::And, DType::U32) => scalars!(level, |a: u32, b: u32| a & b),
-        (BinaryOp::Or, DType::U32) => scalars!(level, |a: u32, b: u32| a | b),
+        (BinaryOp::And | BinaryOp::Or | BinaryOp::Xor | BinaryOp::ShiftLeft | BinaryOp::ShiftRight, lane) => {
+            return bitwise(op, lane, level);
+        }
         _ => with_lane!(dtype, T => match op {
             BinaryOp::Add => scalars!(level, |a: T, b: T| a.plus(b)),
             BinaryOp::Sub => scalars!(level, |a: T, b: T| a.minus(b)),
@@ -200,6 +206,24 @@ fn binary(op: BinaryOp, dtype: DType, level: SimdLevel) -> Option<Step> {
             _ => Step::Binary(op, interpret_binary::<T>),
         })?,
     })
+}
+
+fn bitwise(op: BinaryOp, lane: DType, level: SimdLevel) -> Option<Step> {
+    macro_rules! of {
+        ($($dtype:ident $lane:ident),*) => {
+            match (op, lane) {
+                $(
+                    (BinaryOp::And, DType::$dtype) => scalars!(level, |a: $lane, b: $lane| a & b),
+                    (BinaryOp::Or, DType::$dtype) => scalars!(level, |a: $lane, b: $lane| a | b),
+                    (BinaryOp::Xor, DType::$dtype) => scalars!(level, |a: $lane, b: $lane| a ^ b),
+                    (BinaryOp::ShiftLeft, DType::$dtype) => scalars!(level, |a: $lane, b: $lane| a.unbounded_shl(b.min(64) as _)),
+                    (BinaryOp::ShiftRight, DType::$dtype) => scalars!(level, |a: $lane, b: $lane| a.unbounded_shr(b.min(64) as _)),
+                )*
+                _ => with_lane!(lane, T => Step::Binary(op, interpret_binary::<T>))?,
+            }
+        };
+    }
+    Some(of!(U8 u8, U32 u32, U64 u64))
 }
 
 unsafe fn interpret_unary<T: Number>(block: &Block, op: UnaryOp) {

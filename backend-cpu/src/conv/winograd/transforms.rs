@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use super::SIDE;
 use crate::epilogue::{Corner, Target};
-use crate::simd::{Routine, Simd};
+use crate::simd::{Routine, Simd, prefetch};
 
 const A: f32 = 0.625;
 const B: f32 = 1.5;
@@ -101,6 +101,9 @@ impl InputTile {
                     let address = corner.wrapping_add(y * line_stride + x * channels + channel);
                     if WHOLE {
                         *value = S::load(address);
+                        if x >= 6 - SIDE {
+                            prefetch(address.wrapping_add(2 * SIDE * channels));
+                        }
                     } else if self.rows.contains(&y) && self.columns.contains(&x) {
                         *value = S::load_up_to(address, channels - channel);
                     }
