@@ -225,7 +225,7 @@ impl<'g> Var<'g> {
     }
 
     /// The operation that made this value, and its first input.
-    fn made_by(self) -> (Op, Option<Self>) {
+    pub(crate) fn made_by(self) -> (Op, Option<Self>) {
         self.read(|node| (node.op.clone(), node.inputs.first().map(|&value| Self { value, ..self })))
     }
 

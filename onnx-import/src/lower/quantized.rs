@@ -2,7 +2,8 @@
 
 use std::cell::OnceCell;
 
-use ferrule_graph::{DType, Result, Size, Var};
+use ferrule_graph::tensor_core::Layout;
+use ferrule_graph::{DType, Result, Size, Tensor, Var};
 
 /// `(codes − zero) · scale`, as `dtype`. The parameters broadcast against the codes.
 #[derive(Clone)]
@@ -61,8 +62,32 @@ impl<'g> Quantized<'g> {
 
 /// `codes` minus their zero point, as `dtype`.
 pub(crate) fn centered<'g>(codes: Var<'g>, zero: Option<Var<'g>>, dtype: DType) -> Result<Var<'g>> {
+    let is_stored = |bytes: Var<'_>| bytes.is_constant() && matches!(bytes.dtype(), DType::I8 | DType::U8);
+    if dtype == DType::I16 && is_stored(codes) && zero.is_none_or(is_stored) {
+        return centered_weights(codes, zero);
+    }
     let is_zero =
         |zero: &Var<'_>| zero.is_constant() && zero.fix_value().is_ok_and(|z| z.bytes().iter().all(|&b| b == 0));
     let codes = codes.cast(dtype)?;
     zero.filter(|zero| !is_zero(zero)).map_or(Ok(codes), |zero| codes - zero.cast(dtype))
+}
+
+/// What the builder would fold, done as plain loops: a model has tens of millions of these.
+fn centered_weights<'g>(codes: Var<'g>, zero: Option<Var<'g>>) -> Result<Var<'g>> {
+    let widened = |bytes: &Tensor| -> Vec<i16> {
+        let (all, is_signed) = (bytes.bytes().iter(), bytes.dtype().is_signed());
+        all.map(|&byte| if is_signed { (byte as i8).into() } else { byte.into() }).collect()
+    };
+    let stored = codes.fix_value()?;
+    let mut values = widened(&stored);
+    stored.evict();
+    if let Some(zero) = zero {
+        zero.broadcast_to(codes.shape())?;
+        let zero = zero.fix_value()?;
+        let (zeros, spread) = (widened(&zero), Layout::dense(zero.shape()).broadcast(stored.shape()));
+        if zeros.iter().any(|&zero| zero != 0) {
+            values.iter_mut().zip(spread.positions()).for_each(|(value, position)| *value -= zeros[position]);
+        }
+    }
+    Ok(codes.builder().constant(Tensor::new(stored.shape(), values)?))
 }

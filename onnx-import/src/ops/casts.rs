@@ -1,6 +1,6 @@
 //! Conversions between element types.
 
-use ferrule_graph::{DType, Result, Var};
+use ferrule_graph::{DType, Result, Scalar, Var};
 
 use super::sizes::{self, Tracking};
 use super::{Operator, values};
@@ -34,8 +34,14 @@ pub(super) fn convert<'g>(c: &Call<'_, 'g>, x: Var<'g>, dtype: DType) -> Result<
         DType::F8E4M3FN if saturates => 448.0,
         DType::F8E4M3FNUZ if saturates => 240.0,
         DType::F8E5M2 | DType::F8E5M2FNUZ if saturates => 57344.0,
-        // Beyond its range, a float wraps in the narrowest integers as the integer that it truncates to does.
-        DType::I4 | DType::U4 | DType::I2 | DType::U2 => return x.cast(DType::I32)?.cast(dtype),
+        // The result is undefined beyond the range; ONNX's own evaluator gives 0.
+        DType::I4 | DType::U4 | DType::I2 | DType::U2 if x.dtype().is_float() => {
+            let whole = x.cast(DType::I32)?;
+            return whole
+                .equal(whole.clamp(Scalar::lowest(dtype), Scalar::highest(dtype)))?
+                .select(whole, 0)?
+                .cast(dtype);
+        }
         _ => return x.cast(dtype),
     };
     x.cast(if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 })?.clamp(-greatest, greatest)?.cast(dtype)
