@@ -4,13 +4,15 @@
     python cases.py DIR          models that must run and give the expected outputs
     python cases.py --bad DIR    files that must be refused with a clear message
 
-Needs numpy and onnx. Everything is seeded; expected values come from plain numpy.
+Everything is seeded. Expected values come from plain numpy, except in the cases called
+drawn_*: single operators with random attributes, held to ONNX Runtime. --rounds says how
+many of each family to draw.
 
 Models use the standard ONNX test layout: DIR/NAME/model.onnx, and input_K.pb and
 output_K.pb in DIR/NAME/test_data_set_N. Every tensor file carries the name of its
 value. Load a model once and run its data sets in order. Shapes and element types must
 match exactly, as must integers and booleans; floats must match to the rtol and atol
-in DIR/NAME/data.json. No expected output holds a NaN or an infinity.
+in DIR/NAME/data.json.
 
 A file to refuse is DIR/NAME/model.onnx. Loading it, or else running it on
 DIR/NAME/test_data_set_0, must end in an error (no crash, no hang) whose text, in lower
@@ -20,9 +22,10 @@ case, contains the word in DIR/NAME/must_mention.txt. DIR/neighbour.bin is not a
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +33,7 @@ from onnx import (
     numpy_helper,
 )
 
-from caselib import numerics, refused, rewrites, shapes, structure
+from caselib import drawn, numerics, refused, rewrites, shapes, structure
 from caselib.build import (
     Case,
     Rng,
@@ -54,21 +57,28 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
         path.write_bytes(content)
 
 
-def write_cases(root: Path, makers: Sequence[Callable[[Rng], Case]]) -> None:
-    for make in makers:
-        case = make(np.random.default_rng(zlib.crc32(make.__name__.encode())))
+def write_case(folder: Path, case: Case) -> None:
+    half = any(value.dtype == np.float16 for _, outputs in case.data_sets for value in outputs.values())
+    tolerance = {"rtol": 1e-2, "atol": 1e-2} if half else {"rtol": 1e-3, "atol": 1e-5}
+    files = {"model.onnx": case.model.SerializeToString(), "data.json": json.dumps(tolerance).encode(), **case.files}
+    for n, (inputs, outputs) in enumerate(case.data_sets):
+        files |= tensor_files(n, "input", inputs) | tensor_files(n, "output", outputs)
+    write_files(folder, files)
+
+
+def seeded(name: str) -> Rng:
+    return np.random.default_rng(zlib.crc32(name.encode()))
+
+
+def write_cases(root: Path, rounds: int) -> None:
+    for make in CASES:
+        case = make(seeded(make.__name__))
         case.model.doc_string = make.__doc__ or ""
-        half = any(value.dtype == np.float16 for _, outputs in case.data_sets for value in outputs.values())
-        tolerance = {"rtol": 1e-2, "atol": 1e-2} if half else {"rtol": 1e-3, "atol": 1e-5}
-        files = {
-            "model.onnx": case.model.SerializeToString(),
-            "data.json": json.dumps(tolerance).encode(),
-            **case.files,
-        }
-        for n, (inputs, outputs) in enumerate(case.data_sets):
-            files |= tensor_files(n, "input", inputs) | tensor_files(n, "output", outputs)
-        write_files(root / make.__name__, files)
-    print(f"wrote {len(makers)} models to {root}")
+        write_case(root / make.__name__, case)
+    for family, number in itertools.product(drawn.MAKERS, range(rounds)):
+        name = f"drawn_{family.__name__}_{number}"
+        write_case(root / name, drawn.case_of(family, seeded(name)))
+    print(f"wrote {len(CASES) + len(drawn.MAKERS) * rounds} models to {root}")
 
 
 def write_bad_cases(root: Path) -> None:
@@ -82,12 +92,13 @@ def write_bad_cases(root: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--bad", action="store_true", help="write the files that must be refused")
+    parser.add_argument("--rounds", type=int, default=6, help="operators to draw from each family")
     parser.add_argument("dir", type=Path, metavar="DIR", help="folder to write into")
     args = parser.parse_args()
     if args.bad:
         write_bad_cases(args.dir)
     else:
-        write_cases(args.dir, CASES)
+        write_cases(args.dir, args.rounds)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,9 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
+/// The variable that turns on Vulkan's validation layers and `spirv-val`.
+pub(crate) const VALIDATE: &str = "FERRULE_VULKAN_VALIDATE";
+
 /// The workspace's folder.
 pub(crate) fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies inside the workspace")
@@ -37,7 +40,12 @@ pub(crate) fn cargo(arguments: &str) -> Command {
     cargo
 }
 
-/// The `ferrule` program of the release profile, once it is built.
+/// Builds the `ferrule` program in the release profile.
+pub(crate) fn build_ferrule() -> Result<()> {
+    cargo("build --release --locked --package ferrule-cli").run()
+}
+
+/// That program, once it is built.
 pub(crate) fn ferrule() -> Command {
     command(target().join("release/ferrule"))
 }

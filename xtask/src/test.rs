@@ -1,29 +1,26 @@
 //! `cargo xtask test`: every check, quick ones first. All Rust code is built once, in the release profile.
 
-use std::process::Command;
+use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail, ensure};
-use serde_json::Value;
+use anyhow::{Context, Result, ensure};
 
-use crate::shell::{self, Run, cargo};
-use crate::tidy;
+use crate::shell::{self, Run, VALIDATE, cargo};
 use crate::zoo::Zoo;
+use crate::{conformance, refusals, tidy};
 
 /// The models that must pass on every device. None of them needs PyTorch.
 const SAMPLE: &[&str] = &["super-resolution", "super-resolution-dynamic", "resnet50", "minilm"];
 /// Features of `api` that are built alone. Those with large dependencies are kept for `--all`.
 const LIGHT_FEATURES: &[&str] = &["", "cpu", "onnx", "files", "image"];
 const HEAVY_FEATURES: &[&str] = &["vulkan", "hub"];
-/// Turns on the validation layers in the `ferrule` program.
-const VALIDATE: &str = "FERRULE_VULKAN_VALIDATE";
 
 const NO_VULKAN: &str = "there is no Vulkan driver. On Debian, a software one and the tools that check it come with\n    \
     apt-get install mesa-vulkan-drivers libvulkan1 vulkan-validationlayers spirv-tools";
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Also check the rest of the zoo (3 GB; needs PyTorch), and build each heavy feature alone.
+    /// Also check the rest of the zoo (3 GB; needs PyTorch) and all node tests on Vulkan, and build each heavy feature alone.
     #[arg(long)]
     all: bool,
     #[command(flatten)]
@@ -45,11 +42,15 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     ensure!(vulkan || std::env::var_os("CI").is_none(), "{NO_VULKAN}");
     step("Rust tests", || rust_tests(vulkan))?;
     step("writing the models", || zoo.get(SAMPLE).map(drop))?;
+    step("files to refuse", || refusals::check(zoo))?;
     let mut devices = vec!["cpu"];
     devices.extend(vulkan.then_some("vulkan"));
     for device in devices {
-        step(&format!("real models on {device}"), || check(zoo, SAMPLE, device).run())?;
+        step(&format!("real models on {device}"), || {
+            check(device, SAMPLE.iter().map(|model| zoo.folder().join(model)))
+        })?;
         step(&format!("awkward models on {device}"), || awkward_models(zoo, device))?;
+        step(&format!("ONNX node tests on {device}"), || conformance::gate(zoo, device, *all || device == "cpu"))?;
         if *all {
             step(&format!("the rest of the zoo on {device}"), || rest_of_zoo(zoo, device))?;
         }
@@ -92,67 +93,18 @@ fn rust_tests(vulkan: bool) -> Result<()> {
     test.env(VALIDATE, "1").run()
 }
 
-fn check(zoo: &Zoo, models: &[impl AsRef<str>], device: &str) -> Command {
-    let mut check = shell::ferrule();
-    check.env(VALIDATE, "1").args(["check", "--device", device, "--strict"]);
-    check.args(models.iter().map(|model| zoo.folder().join(model.as_ref())));
-    check
+fn check(device: &str, folders: impl IntoIterator<Item = PathBuf>) -> Result<()> {
+    shell::ferrule().env(VALIDATE, "1").args(["check", "--device", device, "--strict"]).args(folders).run()
 }
 
-/// The models of `cases.py`, which other runtimes got wrong.
+/// The models of `cases.py`, which are easy to get wrong.
 fn awkward_models(zoo: &Zoo, device: &str) -> Result<()> {
     let folder = shell::target().join("cases");
     zoo.script("cases.py")?.arg(&folder).run()?;
-    passed_or_refused(shell::ferrule().env(VALIDATE, "1").args(["check", "--device", device]).arg(folder))
+    check(device, [folder])
 }
 
 fn rest_of_zoo(zoo: &Zoo, device: &str) -> Result<()> {
-    let mut models = zoo.get(&[""; 0])?;
-    models.retain(|model| !SAMPLE.contains(&model.as_str()));
-    passed_or_refused(&mut check(zoo, &models, device))
-}
-
-/// Runs `ferrule check` on cases that may need what ferrule lacks. It may say so, but must not be wrong.
-fn passed_or_refused(check: &mut Command) -> Result<()> {
-    let output = check.arg("--json").stderr(std::process::Stdio::inherit()).output()?;
-    ensure!(matches!(output.status.code(), Some(0 | 1)), "ferrule check ended with {}", output.status);
-    let (passed, refused) = tally(&String::from_utf8_lossy(&output.stdout))?;
-    eprintln!("{passed} cases pass, {refused} are unsupported");
-    Ok(())
-}
-
-/// How many lines of `ferrule check --json` say `pass` and `unsupported`. Any other status is an error.
-fn tally(lines: &str) -> Result<(usize, usize)> {
-    let (mut passed, mut refused, mut failures) = (0, 0, Vec::new());
-    for line in lines.lines() {
-        match serde_json::from_str::<Value>(line)?["status"].as_str() {
-            Some("pass") => passed += 1,
-            Some("unsupported") => {
-                eprintln!("{line}");
-                refused += 1;
-            }
-            _ => failures.push(line),
-        }
-    }
-    if !failures.is_empty() {
-        bail!("{}", failures.join("\n"));
-    }
-    ensure!(passed > 0, "no case passed");
-    Ok((passed, refused))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn refusals_are_counted_and_anything_else_fails() {
-        let tally_of = |statuses: &[&str]| {
-            tally(&statuses.iter().map(|status| format!("{{\"status\": \"{status}\"}}\n")).collect::<String>()).ok()
-        };
-        assert_eq!(tally_of(&["pass", "unsupported", "pass"]), Some((2, 1)));
-        for statuses in [&["pass", "wrong"][..], &["error", "pass"], &["unsupported"], &[]] {
-            assert_eq!(tally_of(statuses), None, "{statuses:?}");
-        }
-    }
+    let models = zoo.get(&[""; 0])?;
+    check(device, models.iter().filter(|model| !SAMPLE.contains(&model.as_str())).map(|model| zoo.folder().join(model)))
 }

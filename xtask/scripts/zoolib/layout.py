@@ -76,7 +76,10 @@ def get(name: str, model: Model, root: Path) -> Path:
 
 
 def conformance(root: Path) -> None:
-    """Write the onnx package's node test cases, each with its tolerances in data.json."""
+    """Write the onnx package's node test cases, each with its tolerances in data.json.
+
+    operators.json, which is written last, names the operator that each case is about.
+    """
     from onnx.backend.test.case.node import collect_testcases
 
     def encode(value: Any, info: onnx.ValueInfoProto) -> Any:
@@ -91,6 +94,7 @@ def conformance(root: Path) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # some cases overflow or divide by zero on purpose
         cases = collect_testcases()
+    operators = {}
     for case in cases:
         assert case.model is not None and case.data_sets is not None, "node cases carry their model and data"
         folder, graph = root / case.name, case.model.graph
@@ -102,4 +106,9 @@ def conformance(root: Path) -> None:
         coarse = any(info.type.tensor_type.elem_type == onnx.TensorProto.BFLOAT16 for info in graph.output)
         rtol = max(case.rtol, 2**-6) if coarse else case.rtol
         (folder / "data.json").write_text(json.dumps({"rtol": rtol, "atol": case.atol}))
+        tested = [node for node in graph.node if node.op_type != "Constant"] or graph.node
+        operators[case.name] = tested[-1].op_type
+    # An expanded case runs an operator's definition in terms of other operators.
+    operators = {name: operators.get(name.split("_expanded")[0], own) for name, own in operators.items()}
+    (root / "operators.json").write_text(json.dumps(operators, indent=0))
     print(f"{len(cases)} cases of onnx {onnx.__version__} in {root}")

@@ -40,7 +40,7 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    shell::cargo("build --release --locked --package ferrule-cli").run()?;
+    shell::build_ferrule()?;
     let models = options.zoo.get(&options.models)?;
     let mut sections = vec![method(options)?];
     for &threads in &options.threads {

@@ -1,0 +1,42 @@
+//! The page of operators.
+
+use std::collections::BTreeMap;
+
+use super::Verdict;
+
+const INTRODUCTION: &str = "\
+# Operators
+
+How many of ONNX's own node tests pass, by the operator that each is about. `cargo xtask conformance` writes this
+page, with the version of `onnx` in [requirements.txt](../xtask/scripts/requirements.txt). Vulkan runs with `--strict`,
+so nothing counts that falls back to the CPU. [Each failure is listed](../xtask/known-failures) with its reason.
+
+| Operator | Tests | CPU | Vulkan |
+| --- | --: | --: | --: |
+";
+
+/// `operators` gives each case's operator, and `results` the verdicts of the CPU and of Vulkan.
+pub(super) fn render(operators: &BTreeMap<String, String>, results: [&[Verdict]; 2]) -> String {
+    let mut rows = BTreeMap::<&str, [usize; 3]>::new();
+    operators.values().for_each(|operator| rows.entry(operator).or_default()[0] += 1);
+    for (column, verdicts) in (1..).zip(results) {
+        let passed = verdicts.iter().filter(|verdict| verdict.status == "pass");
+        passed.for_each(|verdict| rows.entry(&operators[&verdict.case]).or_default()[column] += 1);
+    }
+    let totals = [0, 1, 2].map(|column| rows.values().map(|row| row[column]).sum());
+    let line = |(name, [tests, cpu, vulkan]): (&str, [usize; 3])| format!("| {name} | {tests} | {cpu} | {vulkan} |\n");
+    [("**All**", totals)].into_iter().chain(rows).map(line).fold(INTRODUCTION.into(), |page, line| page + &line)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::known::tests::verdicts;
+    use super::*;
+
+    #[test]
+    fn passes_are_counted_by_operator_and_device() {
+        let operators = [("a", "Relu"), ("b", "Add"), ("c", "Add")].map(|(case, name)| (case.into(), name.into()));
+        let page = render(&operators.into(), [&verdicts(&["pass"; 3]), &verdicts(&["wrong", "pass", "unsupported"])]);
+        assert!(page.ends_with("| **All** | 3 | 3 | 1 |\n| Add | 2 | 2 | 1 |\n| Relu | 1 | 1 | 0 |\n"), "{page}");
+    }
+}

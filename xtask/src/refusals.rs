@@ -1,0 +1,58 @@
+//! The files of `cases.py --bad`: each must be refused soon, in bounded memory, with its cause named.
+
+use std::fs;
+use std::path::Path;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::shell::{self, Run};
+use crate::zoo::Zoo;
+
+/// Runs the arguments with 8 GiB of address space, where the system can limit that.
+const IN_BOUNDED_MEMORY: &str = r#"ulimit -v 8388608; exec "$@""#;
+/// Far more than a refusal takes: it only ends a hang.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub(crate) fn check(zoo: &Zoo) -> Result<()> {
+    let folder = shell::target().join("bad-files");
+    zoo.script("cases.py")?.arg("--bad").arg(&folder).run()?;
+    let entries = fs::read_dir(&folder)?.flatten().map(|entry| entry.path());
+    let cases: Vec<_> = entries.filter(|path| path.is_dir()).collect();
+    ensure!(!cases.is_empty(), "{} has no cases", folder.display());
+    cases.iter().try_for_each(|case| check_case(case).with_context(|| case.display().to_string()))
+}
+
+fn check_case(case: &Path) -> Result<()> {
+    let mut run = shell::command("sh");
+    run.current_dir(case).args(["-c", IN_BOUNDED_MEMORY, "sh"]).arg(shell::ferrule().get_program());
+    run.args(["run", "model.onnx", "--data", "test_data_set_0", "--device", "cpu"]).stderr(Stdio::piped());
+    let (mut child, started) = (run.spawn()?, Instant::now());
+    while child.try_wait()?.is_none() && started.elapsed() < PATIENCE {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    child.kill()?;
+    let output = child.wait_with_output()?;
+    let word = fs::read_to_string(case.join("must_mention.txt"))?;
+    judge(output.status.code(), &String::from_utf8_lossy(&output.stderr), word.trim())
+}
+
+fn judge(status: Option<i32>, message: &str, word: &str) -> Result<()> {
+    ensure!(status == Some(1), "the exit status is {status:?}, not 1: {message}");
+    ensure!(message.to_lowercase().contains(word), "the message lacks {word:?}: {message}");
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_status_1_with_the_cause_is_a_refusal() {
+        assert!(judge(Some(1), "a Git LFS pointer", "lfs").is_ok());
+        for (status, message) in [(Some(1), "bad file"), (Some(0), "lfs"), (Some(101), "lfs"), (None, "lfs")] {
+            assert!(judge(status, message, "lfs").is_err(), "{status:?} {message}");
+        }
+    }
+}
