@@ -24,7 +24,7 @@ mod ops;
 mod summary;
 
 pub use error::{Error, Result};
-pub use file::{external_files, read_tensor, read_value};
+pub use file::{encode_tensor, external_files, read_tensor, read_value};
 pub use model::Model;
 pub use summary::Summary;
 

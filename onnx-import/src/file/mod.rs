@@ -17,6 +17,7 @@ use ferrule_graph::{Port, Tensor};
 
 pub(crate) use document::{Attribute, Body, Declared, Document, Function, Node, Opsets, Stored};
 pub(crate) use tensors::dtype;
+pub use tensors::encode_tensor;
 
 use crate::{Error, Result};
 use external::Storage;

@@ -49,6 +49,18 @@ pub(crate) fn dtype(code: i64) -> Result<DType> {
     element_type(code).map_err(|name| unsupported!("the element type {name}"))
 }
 
+/// The content of a `.pb` file that holds `tensor` under `name`.
+pub fn encode_tensor(name: &str, tensor: &Tensor) -> Vec<u8> {
+    let code = (0..).zip(ELEMENT_TYPES).find(|(_, dtype)| *dtype == Ok(tensor.dtype()));
+    prost::Message::encode_to_vec(&proto::Tensor {
+        dims: tensor.shape().iter().map(|&size| size as i64).collect(),
+        data_type: code.map_or(0, |(code, _)| code),
+        name: name.into(),
+        raw_data: tensor.bytes().to_vec().into(),
+        ..Default::default()
+    })
+}
+
 pub(super) fn read(tensor: proto::Tensor, storage: &mut Storage) -> Result<Stored> {
     let name = tensor.name.clone();
     ensure!(tensor.data_type != 0, "tensor {name:?} has no element type");

@@ -33,6 +33,9 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("com.microsoft.Gelu", |c| formula(c, Var::gelu)),
     one("com.microsoft.BiasGelu", |c| formula(c, |x| biased(x, c.optional(1)?)?.gelu())),
     one("com.microsoft.FastGelu", |c| formula(c, |x| tanh_gelu(biased(x, c.optional(1)?)?))),
+    one("com.microsoft.GemmFastGelu", |c| {
+        tanh_gelu(biased(widened(c.input(0)?.matmul(c.input(1)?)?)?, c.optional(2)?)?)?.cast(c.input(0)?.dtype())
+    }),
     one("com.microsoft.QuickGelu", |c| formula(c, |x| swish(x, c.float("alpha", 1.702)?))),
     one("com.microsoft.BiasSplitGelu", |c| formula(c, |x| split_gelu(biased(x, c.optional(1)?)?))),
 ];

@@ -63,6 +63,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("BitwiseOr", |c| c.input(0)?.or(c.input(1))),
     one("BitwiseXor", |c| c.input(0)?.xor(c.input(1))),
     one("BitShift", bit_shift),
+    one("com.microsoft.BiasAdd", |c| fold(c, BinaryOp::Add)),
 ];
 
 fn fold<'g>(c: &Call<'_, 'g>, op: BinaryOp) -> Result<Var<'g>> {

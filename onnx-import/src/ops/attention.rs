@@ -87,9 +87,10 @@ fn attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
 
     let (dtype, scale) = (heads.queries.dtype(), heads.scale(c.optional_float("scale")?)?);
     let scores = heads.scores(scale)?;
-    let capped = soft_capped(scores, c.float("softcap", 0.0)?)?;
+    let (cap, precision) = (c.float("softcap", 0.0)?, c.dtype("softmax_precision")?.unwrap_or(dtype));
+    let capped = soft_capped(scores, cap)?;
     let logits = biased(capped, heads.bias)?;
-    let weights = logits.cast(c.dtype("softmax_precision")?.unwrap_or(dtype))?.softmax(-1)?.cast(dtype)?;
+    let weights = logits.cast(precision)?.softmax(-1)?.cast(dtype)?;
     // A query that may see no key gives zeros, where the softmax gives NaN.
     let zeroed = |x: Var<'g>| match heads.bias {
         Some(bias) if [3, 6].iter().any(|&input| c.has(input)) || c.int("left_window_size", -1)? >= 0 => {
@@ -97,7 +98,9 @@ fn attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
         }
         _ => Ok(x),
     };
-    let y = zeroed(weights.matmul_by_heads(heads.values.cast(dtype)?)?)?;
+    // The graph's softmax works in at least `F32`.
+    let is_plain = cap <= 0.0 && (precision == dtype || precision == widened(heads.queries)?.dtype());
+    let y = zeroed(if is_plain { heads.attend(scale) } else { weights.matmul_by_heads(heads.values.cast(dtype)?) }?)?;
     let mode = c.int("qk_matmul_output_mode", 0)?;
     let stage = [scores, capped, logits, zeroed(weights)?].get(mode as usize).copied();
     let stage = stage.ok_or_else(|| unsupported!("the qk_matmul_output_mode {mode}"))?;

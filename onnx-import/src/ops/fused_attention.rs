@@ -3,6 +3,7 @@
 use ferrule_graph::{DType, Result, Size, Var, shape};
 
 use super::attention::{Heads, headed, rotary_tables, rotated, soft_capped};
+use super::quantized::{integer_matmul, rescaled};
 use super::sampling::pick;
 use super::slicing::{positions, split_into};
 use super::{Operator, biased, many, one};
@@ -11,6 +12,7 @@ use crate::lower::Call;
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("com.microsoft.Attention", attention),
+    many("com.microsoft.QAttention", quantized_attention),
     many("com.microsoft.MultiHeadAttention", multi_head_attention),
     many("com.microsoft.GroupQueryAttention", group_query_attention),
     one("com.microsoft.RotaryEmbedding", rotary_embedding),
@@ -34,22 +36,22 @@ fn scale(c: &Call<'_, '_>, heads: &Heads<'_>) -> Result<f64> {
     heads.scale(c.optional_float("scale")?.filter(|&scale| scale != 0.0))
 }
 
-/// Attends with the padding mask and the bias of these inputs, after `past` cached positions.
+/// Attends with a padding mask and a bias, after `past` cached positions.
 fn masked_attention<'g>(
     c: &Call<'_, 'g>,
     heads: &mut Heads<'g>,
     past: Size,
-    mask: usize,
-    bias: usize,
+    mask: Option<Var<'g>>,
+    bias: Option<Var<'g>>,
 ) -> Result<Var<'g>> {
     let penalty = c.float("mask_filter_value", -10000.0)?;
-    if let Some(mask) = c.optional(mask)? {
+    if let Some(mask) = mask {
         heads.mask(unpadded_keys(heads, mask)?, penalty)?;
     }
     if c.flag("unidirectional", false)? {
         heads.mask(heads.distances(c.g.size(past)?)?.greater_or_equal(0)?, f64::NEG_INFINITY)?;
     }
-    c.optional(bias)?.map(|bias| heads.add_bias(bias)).transpose()?;
+    bias.map(|bias| heads.add_bias(bias)).transpose()?;
     heads.attend(scale(c, heads)?)?.merge_heads()
 }
 
@@ -69,18 +71,34 @@ fn unpadded_keys<'g>(heads: &Heads<'g>, mask: Var<'g>) -> Result<Var<'g>> {
 }
 
 fn attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
-    refuse_extras(c, 6, &["do_rotary", "past_present_share_buffer"])?;
-    c.ignore(&["rotary_embedding_dim"]);
+    refuse_extras(c, 6, &[])?;
     let projected = biased(c.ranked(0, 3)?.matmul(c.input(1)?)?, c.optional(2)?)?;
+    self_attention(c, projected, [c.optional(3)?, c.optional(4)?, c.optional(5)?])
+}
+
+fn quantized_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
+    let sums = integer_matmul([c.ranked(0, 3)?, c.input(1)?], [c.optional(6)?, c.optional(7)?])?;
+    let projected = (rescaled(sums, c.input(3)?, c.input(4)?)?.cast(c.input(2)?.dtype())? + c.input(2))?;
+    self_attention(c, projected, [c.optional(5)?, c.optional(8)?, None])
+}
+
+/// Attends within the `projected` queries, keys and values, which lie side by side.
+fn self_attention<'g>(
+    c: &Call<'_, 'g>,
+    projected: Var<'g>,
+    [mask, cache, bias]: [Option<Var<'g>>; 3],
+) -> Result<Vec<Var<'g>>> {
+    refuse_extras(c, 9, &["do_rotary", "past_present_share_buffer"])?;
+    c.ignore(&["rotary_embedding_dim"]);
     let thirds = vec![projected.size(2)? / 3; 3];
     let widths = c.ints("qkv_hidden_sizes")?.map_or(thirds, |widths| widths.iter().map(Size::from).collect());
     ensure!(widths.len() == 3, "qkv_hidden_sizes must have 3 elements");
     let parts = split_into(projected, 2, &widths)?;
     let part = |index: usize| headed(c, parts[index], "num_heads");
     let mut heads = Heads::new(part(0)?, part(1)?, part(2)?);
-    let cached = |index| c.optional(4)?.map(|past| pick(past, 0, index)).transpose();
+    let cached = |index| cache.map(|past| pick(past, 0, index)).transpose();
     let past = heads.prepend(cached(0)?, cached(1)?)?;
-    let mut results = vec![masked_attention(c, &mut heads, past, 3, 5)?];
+    let mut results = vec![masked_attention(c, &mut heads, past, mask, bias)?];
     if c.wants(1) {
         results.push(c.g.concat(&[heads.keys.unsqueeze(0)?, heads.values.unsqueeze(0)?], 0)?);
     }
@@ -110,14 +128,22 @@ fn multi_head_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     if c.wants(3) {
         return Err(unsupported!("the output of the scores"));
     }
-    Ok(vec![masked_attention(c, &mut heads, past, 4, 5)?, heads.keys, heads.values])
+    Ok(vec![masked_attention(c, &mut heads, past, c.optional(4)?, c.optional(5)?)?, heads.keys, heads.values])
 }
 
-/// The cache grows by the new positions in each call. Each sequence's keys are packed at its front, and `seqlens_k`
-/// has the index of the last.
+/// Each sequence's keys are packed at the front of the cache, and `seqlens_k` has the index of the last. The cache
+/// grows to the total length, unless it is a buffer that already has the room.
 fn group_query_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
-    refuse_extras(c, 12, &["qk_output", "sliding_window_cache"])?;
+    refuse_extras(c, 16, &["qk_output", "sliding_window_cache"])?;
+    c.choice("k_quant_type", &[("NONE", ())]).and(c.choice("v_quant_type", &[("NONE", ())]))?;
+    c.ignore(&["kv_cache_bit_width"]);
     let mut heads = grouped_heads(c)?;
+    let epsilon = c.float("qk_norm_epsilon", 1e-6)? as f32;
+    for (x, gain, name) in [(&mut heads.queries, 14, "q_norm_epsilon"), (&mut heads.keys, 15, "k_norm_epsilon")] {
+        if let (Some(gain), epsilon) = (c.optional(gain)?, c.float(name, epsilon)?) {
+            *x = (x.rms_norm(-1, epsilon)? * gain)?;
+        }
+    }
     let (new, last) = (heads.queries.size(2)?, c.input(5)?.cast(DType::I64)?.reshape([-1, 1, 1, 1])?);
     // A first prompt is padded at its end, so its queries start at 0 however long it is.
     let first = (last - (&new - 1))?.relu()?;
@@ -127,9 +153,16 @@ fn group_query_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
         let rotate = |x| rotated(x, rotary_tables(c, 7)?, Some(places), interleaved);
         (heads.queries, heads.keys) = (rotate(heads.queries)?, rotate(heads.keys)?);
     }
-    let fresh = (heads.keys, heads.values);
-    heads.prepend(c.optional(3)?, c.optional(4)?)?;
-    (heads.keys, heads.values) = (packed(heads.keys, fresh.0, first)?, packed(heads.values, fresh.1, first)?);
+    let total = c.size(6)?;
+    ensure!(c.has(3) == c.has(4), "past keys and past values must be given together");
+    if let Some((keys, values)) = c.optional(3)?.zip(c.optional(4)?) {
+        heads.keys = packed(keys, heads.keys, first, &total)?;
+        heads.values = packed(values, heads.values, first, &total)?;
+    }
+    let present = [heads.keys, heads.values];
+    if !c.g.assume_equal(heads.keys.size(2)?, &total) {
+        (heads.keys, heads.values) = (heads.keys.slice(2, 0, &total, 1)?, heads.values.slice(2, 0, &total, 1)?);
+    }
 
     let (distances, window) = (heads.distances(first)?, c.int("local_window_size", -1)?);
     let is_visible = distances.greater_or_equal(0)?.or(!c.flag("causal", true)?)?;
@@ -140,8 +173,14 @@ fn group_query_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     )?;
     c.optional(10)?.map(|bias| heads.add_bias(bias)).transpose()?;
 
-    let logits = biased(soft_capped(heads.scores(scale(c, &heads)?)?, c.float("softcap", 0.0)?)?, heads.bias)?;
-    Ok(vec![softmax_with_sink(c, logits)?.matmul_by_heads(heads.values)?.merge_heads()?, heads.keys, heads.values])
+    let (scale, cap, sink) = (scale(c, &heads)?, c.float("softcap", 0.0)?, sink(c, heads.queries.dtype())?);
+    let y = if cap > 0.0 || sink.is_some() {
+        let logits = biased(soft_capped(heads.scores(scale)?, cap)?, heads.bias)?;
+        sink.map_or_else(|| logits.softmax(-1), |sink| softmax_with_sink(logits, sink))?.matmul_by_heads(heads.values)
+    } else {
+        heads.attend(scale)
+    };
+    Ok(vec![y?.merge_heads()?, present[0], present[1]])
 }
 
 fn grouped_heads<'g>(c: &Call<'_, 'g>) -> Result<Heads<'g>> {
@@ -157,11 +196,15 @@ fn grouped_heads<'g>(c: &Call<'_, 'g>) -> Result<Heads<'g>> {
     Ok(Heads::new(parts[0], parts[1], parts[2]))
 }
 
-/// The cache with the `fresh` positions at `first` in each sequence, and zeros after them.
-fn packed<'g>(cache: Var<'g>, fresh: Var<'g>, first: Var<'g>) -> Result<Var<'g>> {
-    if cache == fresh {
-        return Ok(cache);
-    }
+/// The `past` cache with room for `total` positions, the `fresh` ones at `first` in each sequence, and zeros after them.
+fn packed<'g>(past: Var<'g>, fresh: Var<'g>, first: Var<'g>, total: &Size) -> Result<Var<'g>> {
+    let (g, held) = (past.builder(), past.size(2)?);
+    let cache = if g.assume_equal(total, &held + fresh.size(2)?) {
+        g.concat(&[past, fresh], 2)?
+    } else {
+        let growth = |axis| (Size::ZERO, if axis == 2 { (total - &held).max(0) } else { Size::ZERO });
+        past.pad(&[0, 1, 2, 3].map(growth), 0)?
+    };
     let (places, count) = (positions(cache, 2)?, fresh.size(2)?);
     let index = (places - first)?;
     let rows = index.clamp(0, &count - 1)?.broadcast_to([&cache.shape()[..3], &[Size::ONE]].concat())?;
@@ -169,15 +212,14 @@ fn packed<'g>(cache: Var<'g>, fresh: Var<'g>, first: Var<'g>) -> Result<Var<'g>>
 }
 
 /// A sink is one more score for each head, whose share of the softmax goes to no value.
-fn softmax_with_sink<'g>(c: &Call<'_, 'g>, logits: Var<'g>) -> Result<Var<'g>> {
-    let is_smooth = c.int("smooth_softmax", -1)? == 1;
-    let sink = match c.optional(11)? {
-        Some(sinks) => sinks.reshape([-1, 1, 1])?,
-        None if is_smooth => c.g.scalar(logits.dtype(), 0)?,
-        None => return logits.softmax(-1),
-    };
+fn sink<'g>(c: &Call<'_, 'g>, dtype: DType) -> Result<Option<Var<'g>>> {
+    let smooth = (c.int("smooth_softmax", -1)? == 1).then(|| c.g.scalar(dtype, 0));
+    c.optional(11)?.map(|sinks| sinks.reshape([-1, 1, 1])).or(smooth).transpose()
+}
+
+fn softmax_with_sink<'g>(logits: Var<'g>, sink: Var<'g>) -> Result<Var<'g>> {
     let column = sink.broadcast_to([&logits.shape()[..3], &[Size::ONE]].concat())?;
-    c.g.concat(&[logits, column], 3)?.softmax(-1)?.slice(3, 0, logits.size(3)?, 1)
+    logits.builder().concat(&[logits, column], 3)?.softmax(-1)?.slice(3, 0, logits.size(3)?, 1)
 }
 
 fn rotary_embedding<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {

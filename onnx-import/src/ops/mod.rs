@@ -3,6 +3,7 @@
 mod activations;
 mod arithmetic;
 mod attention;
+mod blockwise;
 mod casts;
 mod containers;
 mod control;
@@ -27,6 +28,7 @@ mod sizes;
 mod slicing;
 mod stateful;
 mod windows;
+mod withdrawn;
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -43,6 +45,7 @@ const FAMILIES: &[&[Operator]] = &[
     activations::OPERATORS,
     arithmetic::OPERATORS,
     attention::OPERATORS,
+    blockwise::OPERATORS,
     casts::OPERATORS,
     containers::OPERATORS,
     control::OPERATORS,
@@ -65,6 +68,7 @@ const FAMILIES: &[&[Operator]] = &[
     slicing::OPERATORS,
     stateful::OPERATORS,
     windows::OPERATORS,
+    withdrawn::OPERATORS,
 ];
 
 /// The operator called `name`, which starts with its domain unless that is the default one.

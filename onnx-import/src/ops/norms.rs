@@ -2,9 +2,10 @@
 
 use ferrule_graph::{DType, PoolOp, ReduceOp, Result, Size, Var, Window, shape};
 
+use super::sampling::in_channels_last;
 use super::{Operator, axes_from, biased, formula, many, one, per_channel, widened};
 use crate::error::{ensure, unsupported};
-use crate::lower::Call;
+use crate::lower::{self, Call};
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("BatchNormalization", batch_norm),
@@ -18,7 +19,14 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("LRN", local_response_norm),
     many("com.microsoft.SkipLayerNormalization", |c| skip_layer_norm(c, true)),
     many("com.microsoft.SkipSimplifiedLayerNormalization", |c| skip_layer_norm(c, false)),
-    many("com.microsoft.EmbedLayerNormalization", embed_layer_norm),
+    many("com.microsoft.EmbedLayerNormalization", |c| embed_layer_norm(c, c.optional(8)?, |_, rows| Ok(rows))),
+    many("com.microsoft.QEmbedLayerNormalization", |c| {
+        embed_layer_norm(c, None, |index, rows| {
+            lower::centered(rows, c.optional(index + 11)?, DType::F32)? * c.input(index + 6)
+        })
+    }),
+    one("com.microsoft.GroupNorm", |c| activated_group_norm(c, c.input(0)?)),
+    many("com.microsoft.SkipGroupNorm", skip_group_norm),
 ];
 
 /// The mean along `axes`, and the mean square of the distance from it.
@@ -79,6 +87,25 @@ fn group_norm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     scale_channels(c, rows.reshape(x.shape())?)
 }
 
+fn activated_group_norm<'g>(c: &Call<'_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
+    let layer = |x: Var<'g>| {
+        let rows = normalized_groups(c, x, &c.count("groups", None)?.into())?.reshape(x.shape())?;
+        let y = scale_channels(c, rows.cast(c.input(1)?.dtype())?)?;
+        if c.flag("activation", false)? { y.silu()? } else { y }.cast(x.dtype())
+    };
+    if c.flag("channels_last", true)? { in_channels_last(x, layer) } else { layer(x) }
+}
+
+fn skip_group_norm<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
+    if !c.flag("channels_last", true)? {
+        return Err(unsupported!("having the channels first"));
+    }
+    let skip = c.input(3)?;
+    let skip = if skip.rank() == 2 { skip.unsqueeze(1)?.unsqueeze(1)? } else { skip };
+    let sum = biased((c.ranked(0, 4)? + skip)?, c.optional(4)?)?;
+    Ok(vec![activated_group_norm(c, sum)?, sum])
+}
+
 /// The graph's norms work in at least `F32`, so only a wider type for the statistics needs a cast.
 fn stashed<'g>(c: &Call<'_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
     if c.dtype("stash_type")? == Some(DType::F64) { x.cast(DType::F64) } else { Ok(x) }
@@ -122,16 +149,21 @@ fn skip_layer_norm<'g>(c: &Call<'_, 'g>, centered: bool) -> Result<Vec<Var<'g>>>
     Ok(vec![y, mean.cast(DType::F32)?, factor.cast(DType::F32)?, sum])
 }
 
-/// Gives the normalised sum of the embeddings, the length of each unmasked sequence, and that sum.
-fn embed_layer_norm<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
+/// Gives the normalised sum of the embeddings, the length of each unmasked sequence, and that sum. `real` makes floats
+/// of what is taken from an input.
+fn embed_layer_norm<'g>(
+    c: &Call<'_, 'g>,
+    places: Option<Var<'g>>,
+    real: impl Fn(usize, Var<'g>) -> Result<Var<'g>>,
+) -> Result<Vec<Var<'g>>> {
     c.ignore(&["mask_index_type"]);
     let tokens = c.ranked(0, 2)?;
-    let places = c.optional(8)?.map_or_else(|| c.g.iota(tokens.size(1)?), Ok)?;
-    let mut sum = (c.input(2)?.gather(0, tokens)? + c.input(3)?.gather(0, places))?;
+    let rows = |table: usize, indices| real(table, c.input(table)?.gather(0, indices)?);
+    let mut sum = (rows(2, tokens)? + rows(3, places.map_or_else(|| c.g.iota(tokens.size(1)?), Ok)?))?;
     if let Some(segments) = c.optional(1)? {
-        sum = (sum + c.input(4)?.gather(0, segments))?;
+        sum = (sum + rows(4, segments))?;
     }
-    let y = ((sum.layer_norm(-1, c.float("epsilon", 1e-12)?)? * c.input(5))? + c.input(6))?;
+    let y = ((sum.layer_norm(-1, c.float("epsilon", 1e-12)?)? * real(5, c.input(5)?))? + real(6, c.input(6)?))?;
     let lens = match c.optional(7)? {
         Some(mask) => mask.equal(1)?.cast(DType::I32)?.sum(&[1])?,
         None => c.g.full(DType::I32, [tokens.size(0)?], 0)?,

@@ -1,10 +1,10 @@
 //! Quantisation. Products of integers are exact, in `I32`.
 
-use ferrule_graph::{DType, Result, Scalar, Size, Var, shape};
+use ferrule_graph::{DType, Result, Scalar, Size, Var};
 
 use super::activations::{along_rows_since, leaky_relu};
 use super::linear::transposed_if;
-use super::packing::unpack_bits;
+use super::sampling::in_channels_last;
 use super::windows::{average_pool, convolve, with_channel_bias};
 use super::{Operator, axes_from, biased, many, one, per_channel, values, widened};
 use crate::error::{ensure, unsupported};
@@ -23,8 +23,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("com.microsoft.DynamicQuantizeMatMul", dynamic_quantize_matmul),
     one("com.microsoft.MatMulIntegerToFloat", matmul_integer_to_float),
     one("com.microsoft.QGemm", qgemm),
-    one("com.microsoft.MatMulNBits", matmul_n_bits),
-    one("com.microsoft.GatherBlockQuantized", gather_block_quantized),
+    one("com.microsoft.QLinearConv", qlinear_conv),
     one("com.microsoft.QLinearAdd", |c| requantized(c, 6, (real(c, 0)? + real(c, 3))?)),
     one("com.microsoft.QLinearMul", |c| requantized(c, 6, (real(c, 0)? * real(c, 3))?)),
     one("com.microsoft.QLinearSigmoid", |c| requantized(c, 3, real(c, 0)?.sigmoid()?)),
@@ -53,7 +52,7 @@ fn spread<'g>(c: &Call<'_, 'g>, parameter: Var<'g>, x: Var<'g>) -> Result<Var<'g
     parameter.reshape(super::slicing::positions(x, axis)?.shape())
 }
 
-fn by_blocks<'g>(parameter: Var<'g>, axis: i64, block: i64, len: &Size) -> Result<Var<'g>> {
+pub(super) fn by_blocks<'g>(parameter: Var<'g>, axis: i64, block: i64, len: &Size) -> Result<Var<'g>> {
     parameter.repeat_each(axis, block)?.slice(axis, 0, len, 1)
 }
 
@@ -119,14 +118,14 @@ fn per_row(parameter: Var<'_>) -> Result<Var<'_>> {
     if parameter.rank() == 1 && parameter.size(0)? != 1 { parameter.unsqueeze(1) } else { Ok(parameter) }
 }
 
-fn centered_bytes<'g>(codes: Var<'g>, zero: Option<Var<'g>>) -> Result<Var<'g>> {
+pub(super) fn centered_bytes<'g>(codes: Var<'g>, zero: Option<Var<'g>>) -> Result<Var<'g>> {
     if !matches!(codes.dtype(), DType::I8 | DType::U8) {
         return Err(unsupported!("an integer product of {}", codes.dtype()));
     }
     centered(codes, zero, DType::I16)
 }
 
-fn integer_matmul<'g>([a, b]: [Var<'g>; 2], [a_zero, b_zero]: [Option<Var<'g>>; 2]) -> Result<Var<'g>> {
+pub(super) fn integer_matmul<'g>([a, b]: [Var<'g>; 2], [a_zero, b_zero]: [Option<Var<'g>>; 2]) -> Result<Var<'g>> {
     centered_bytes(a, a_zero.map(per_row).transpose()?)?.matmul_integer(centered_bytes(b, b_zero)?)
 }
 
@@ -136,7 +135,7 @@ fn integer_conv<'g>(c: &Call<'_, 'g>, [x, w]: [Var<'g>; 2], [x_zero, w_zero]: [O
 }
 
 /// Integer sums times the product of two scales.
-fn rescaled<'g>(sums: Var<'g>, a: Var<'g>, b: Var<'g>) -> Result<Var<'g>> {
+pub(super) fn rescaled<'g>(sums: Var<'g>, a: Var<'g>, b: Var<'g>) -> Result<Var<'g>> {
     sums.cast(DType::F32)? * (a.cast(DType::F32)? * b.cast(DType::F32))
 }
 
@@ -157,15 +156,21 @@ fn qlinear_matmul<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 }
 
 fn qlinear_conv<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let sums = integer_conv(c, [c.input(0)?, c.input(3)?], [c.optional(2)?, c.optional(5)?])?;
-    let per_filter = per_channel(c.input(4)?, sums.rank())?;
-    requantized(c, 6, rescaled(with_channel_bias(sums, c.optional(8)?)?, c.input(1)?, per_filter)?)
+    laid_out(c, c.input(0)?, |x| {
+        let sums = integer_conv(c, [x, c.input(3)?], [c.optional(2)?, c.optional(5)?])?;
+        let per_filter = per_channel(c.input(4)?, sums.rank())?;
+        requantized(c, 6, rescaled(with_channel_bias(sums, c.optional(8)?)?, c.input(1)?, per_filter)?)
+    })
+}
+
+/// Quantises `x` by its own range, and multiplies it by `I16` weights that have had their zero point taken off.
+pub(super) fn dynamic_product<'g>(x: Var<'g>, weights: Var<'g>, weight_scale: Var<'g>) -> Result<Var<'g>> {
+    let [codes, scale, zero] = quantize_dynamically(x)?;
+    rescaled(centered_bytes(codes, Some(zero))?.matmul_integer(weights)?, scale, weight_scale)
 }
 
 fn dynamic_quantize_matmul<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let [a, scale, zero] = quantize_dynamically(c.input(0)?)?;
-    let sums = integer_matmul([a, c.input(1)?], [Some(zero), c.optional(3)?])?;
-    biased(rescaled(sums, scale, c.input(2)?)?, c.optional(4)?)
+    biased(dynamic_product(c.input(0)?, centered_bytes(c.input(1)?, c.optional(3)?)?, c.input(2)?)?, c.optional(4)?)
 }
 
 fn matmul_integer_to_float<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
@@ -185,53 +190,11 @@ fn qlinear_concat<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     requantized(c, 0, c.g.concat(&parts, c.required_int("axis")?)?)
 }
 
+/// Applies `layer` to `x` in the layout that the node says.
+fn laid_out<'g>(c: &Call<'_, 'g>, x: Var<'g>, layer: impl FnOnce(Var<'g>) -> Result<Var<'g>>) -> Result<Var<'g>> {
+    if c.flag("channels_last", false)? { in_channels_last(x, layer) } else { layer(x) }
+}
+
 fn qlinear_pool<'g>(c: &Call<'_, 'g>, pool: impl FnOnce(Var<'g>) -> Result<Var<'g>>) -> Result<Var<'g>> {
-    let x = real(c, 0)?;
-    if !c.flag("channels_last", false)? {
-        return requantized(c, 3, pool(x)?);
-    }
-    let last = x.axis(-1)?;
-    let pooled = pool(super::sampling::channels_first(x)?)?;
-    requantized(c, 3, pooled.permute(&[0].into_iter().chain(2..=last).chain([1]).collect::<Vec<_>>())?)
-}
-
-fn matmul_n_bits<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    c.ignore(&["accuracy_level"]);
-    if c.has(4) || c.flag("weight_prepacked", false)? {
-        return Err(unsupported!("a reordered or prepacked weight"));
-    }
-    let (inputs, outputs) = (c.count("K", None)?, c.count("N", None)?);
-    let (bits, block) = (c.count("bits", Some(4))?, c.count("block_size", None)?);
-    let (x, blocks) = (c.input(0)?, inputs.div_ceil(block));
-    ensure!(c.g.assume_equal(x.size(-1)?, inputs), "{} does not end in K = {inputs}", c.g.shown(&x.shape()));
-    let zeros = match c.optional(3)? {
-        Some(zeros) if !zeros.dtype().is_float() => {
-            Some(unpack_bits(zeros.reshape(shape![outputs, -1])?, bits, &blocks.into())?)
-        }
-        zeros => zeros,
-    };
-    let codes = c.input(1)?.reshape([outputs, blocks, block * bits / 8])?;
-    biased(x.matmul_packed(codes, bits, c.input(2)?, zeros)?, c.optional(5)?)
-}
-
-/// Only the gathered rows are expanded. Bytes hold `bits` to a code along the last axis; 4-bit types hold one each.
-fn gather_block_quantized<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (data, indices, scales) = (c.input(0)?, c.input(1)?, c.input(2)?);
-    let (bits, block) = (c.count("bits", Some(4))?, c.count("block_size", Some(128))?);
-    let (gathered, quantized) = (data.axis(c.int("gather_axis", 0)?)?, data.axis(c.int("quantize_axis", 1)?)?);
-    if quantized <= gathered {
-        return Err(unsupported!("quantising along or before the gathered axis"));
-    }
-    let (is_packed, axis) = (data.dtype() == DType::U8, quantized as i64 - data.rank() as i64);
-    let rows = |table: Var<'g>, len: Size| {
-        let rows = table.gather(gathered as i64, indices)?;
-        if is_packed { unpack_bits(rows, bits, &len) } else { Ok(rows) }
-    };
-    let codes = rows(data, data.size(-1)? * 8 / bits)?;
-    let spread = |parameter: Var<'g>| by_blocks(parameter, axis, block as i64, &codes.size(axis)?);
-    let zero = match c.has(3) {
-        true => spread(rows(c.input(3)?, scales.size(-1)?)?)?,
-        false => c.g.scalar(DType::I32, if is_packed { 1 << (bits - 1) } else { 0 })?,
-    };
-    centered(codes, Some(zero), scales.dtype())? * spread(scales.gather(gathered as i64, indices)?)
+    requantized(c, 3, laid_out(c, real(c, 0)?, pool)?)
 }

@@ -5,16 +5,21 @@ use ferrule_graph::{DType, Result, Size, Var, shape};
 use super::activations::{elu, hard_sigmoid, leaky_relu, softplus, softsign};
 use super::control::stack;
 use super::passes::{Pass, recur};
+use super::quantized::{centered_bytes, dynamic_product};
 use super::sampling::pick;
 use super::{Operator, biased, many, widened};
 use crate::error::{ensure, unsupported};
 use crate::lower::Call;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    many("RNN", |c| layer(c, &Kind { gates: 1, states: 1, activations: &["Tanh"], step: rnn })),
-    many("GRU", |c| layer(c, &Kind { gates: 3, states: 1, activations: &["Sigmoid", "Tanh"], step: gru })),
-    many("LSTM", |c| layer(c, &Kind { gates: 4, states: 2, activations: &["Sigmoid", "Tanh", "Tanh"], step: lstm })),
+    many("RNN", |c| layer(c, &RNN)),
+    many("GRU", |c| layer(c, &Kind { gates: 3, activations: &["Sigmoid", "Tanh"], step: gru, ..RNN })),
+    many("LSTM", |c| layer(c, &LSTM)),
+    many("com.microsoft.DynamicQuantizeLSTM", |c| layer(c, &Kind { is_quantized: true, ..LSTM })),
 ];
+
+const RNN: Kind = Kind { gates: 1, states: 1, activations: &["Tanh"], step: rnn, is_quantized: false };
+const LSTM: Kind = Kind { gates: 4, states: 2, activations: &["Sigmoid", "Tanh", "Tanh"], step: lstm, ..RNN };
 
 struct Kind {
     gates: usize,
@@ -22,6 +27,8 @@ struct Kind {
     /// The defaults, for one direction.
     activations: &'static [&'static str],
     step: Step,
+    /// Whether the matrices are transposed bytes, whose scales and zero points are the inputs from 8 on.
+    is_quantized: bool,
 }
 
 /// From the input's share of the gates and the states, to the new states. The first is the output.
@@ -35,6 +42,8 @@ struct Cell<'a, 'g> {
     hidden: Size,
     /// `[hidden, gates·hidden]`.
     weights: Var<'g>,
+    /// For quantised weights.
+    scale: Option<Var<'g>>,
     bias: Option<Var<'g>>,
     peepholes: Option<Var<'g>>,
     activations: &'a [Activation],
@@ -54,7 +63,7 @@ impl<'g> Cell<'_, 'g> {
     /// The share of `state` in some gates.
     fn recurrence(&self, state: Var<'g>, first: usize, count: usize) -> Result<Var<'g>> {
         let bias = self.bias.map(|bias| self.gates(bias, first, count)).transpose()?;
-        biased(state.matmul(self.gates(self.weights, first, count)?)?, bias)
+        biased(product(state, self.gates(self.weights, first, count)?, self.scale)?, bias)
     }
 
     fn activate(&self, index: usize, x: Var<'g>) -> Result<Var<'g>> {
@@ -78,6 +87,10 @@ impl<'g> Cell<'_, 'g> {
             _ => Err(unsupported!("the activation {name:?}")),
         }
     }
+}
+
+fn product<'g>(x: Var<'g>, weights: Var<'g>, scale: Option<Var<'g>>) -> Result<Var<'g>> {
+    scale.map_or_else(|| x.matmul(weights), |scale| dynamic_product(x, weights, scale))
 }
 
 fn rnn<'g>(cell: &Cell<'_, 'g>, input: Var<'g>, states: &[Var<'g>]) -> Result<Vec<Var<'g>>> {
@@ -164,22 +177,32 @@ fn one_direction<'g>(
     let batch_first = c.flag("layout", false)?;
     let x = widened(c.ranked(0, 3)?)?.transpose(0, batch_first.into())?;
     let own = |index: usize, axis: i64| c.optional(index)?.map(|all| widened(pick(all, axis, direction)?)).transpose();
-    let matrix = |index: usize| widened(pick(c.ranked(index, 3)?, 0, direction)?)?.transpose(0, 1);
-    let (batch, hidden) = (x.size(1)?, c.input(2)?.size(2)?);
+    let matrix = |index: usize| {
+        let stored = pick(c.ranked(index, 3)?, 0, direction)?;
+        if kind.is_quantized {
+            centered_bytes(stored, own(7 + 2 * index, 0)?)
+        } else {
+            widened(stored)?.transpose(0, 1)
+        }
+    };
+    let scale = |index: usize| kind.is_quantized.then(|| pick(c.input(6 + 2 * index)?, 0, direction)).transpose();
+    let recurrent = matrix(2)?;
+    let (batch, hidden) = (x.size(1)?, recurrent.size(0)?);
     let width = &hidden * kind.gates;
     let bias = |half: usize| own(3, 0)?.map(|both| both.slice(0, &width * half, &width, 1)).transpose();
     let zeros = c.g.full(x.dtype(), shape![batch, hidden], 0)?;
     let initial = |state: usize| own(5 + state, batch_first.into())?.unwrap_or(zeros).broadcast_to(zeros.shape());
     let states = (0..kind.states).map(initial).collect::<Result<_>>()?;
     let lens = c.optional(4)?.map(|lens| lens.cast(DType::I64)?.unsqueeze(1)).transpose()?;
-    let shared = [Some(biased(x.matmul(matrix(1)?)?, bias(0)?)?), Some(matrix(2)?), bias(1)?, own(7, 0)?, lens];
+    let inputs = biased(product(x, matrix(1)?, scale(1)?)?, bias(0)?)?;
+    let shared = [Some(inputs), Some(recurrent), scale(2)?, bias(1)?, own(7, 0)?, lens];
 
     let (clip, resets_last) = (c.optional_float("clip")?, c.flag("linear_before_reset", false)?);
     let couples_gates = c.flag("input_forget", false)?;
     let pass: Pass<'_> = &|number, states, shared| {
-        let &[Some(inputs), Some(weights), bias, peepholes, lens] = shared else { unreachable!("listed above") };
-        let cell =
-            Cell { hidden: weights.size(0)?, weights, bias, peepholes, activations, clip, resets_last, couples_gates };
+        let &[Some(inputs), Some(weights), scale, bias, peepholes, lens] = shared else { unreachable!("listed above") };
+        let hidden = weights.size(0)?;
+        let cell = Cell { hidden, weights, scale, bias, peepholes, activations, clip, resets_last, couples_gates };
         let time = if reverse { ((-number)? + (inputs.size(0)? - 1))? } else { number };
         let next = (kind.step)(&cell, inputs.gather(0, time)?, states)?;
         // A sequence that has ended keeps its state, and gives zeros.

@@ -28,6 +28,12 @@ pub(super) fn channels_first(x: Var<'_>) -> Result<Var<'_>> {
     x.permute(&[0, last].into_iter().chain(1..last).collect::<Vec<_>>())
 }
 
+/// Applies a `layer` that wants its channels first to a tensor that has them last.
+pub(super) fn in_channels_last<'g>(x: Var<'g>, layer: impl FnOnce(Var<'g>) -> Result<Var<'g>>) -> Result<Var<'g>> {
+    let y = layer(channels_first(x)?)?;
+    y.permute(&[0].into_iter().chain(2..y.rank()).chain([1]).collect::<Vec<_>>())
+}
+
 fn grid_sample<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     use Interpolation::{Cubic, Floor, Linear};
     let (x, grid, aligns) = (c.input(0)?, widened(c.input(1)?)?, c.flag("align_corners", false)?);

@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use ferrule_graph::{Builder, DType, Result, Size, Tensor, Var};
+use ferrule_graph::{Builder, DType, Result, Size, Tensor, Var, shape};
 
 use super::{Operator, formula, one, widened};
 use crate::error::{ensure, unsupported};
@@ -17,8 +17,14 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("MelWeightMatrix", mel_weight_matrix),
 ];
 
-/// The longest transform. Its table has four times the square of this many elements.
-const LONGEST: i64 = 8192;
+/// The longest transform that is one product by choice. Its table has four times the square of this many elements.
+const DIRECT: usize = 512;
+
+/// The greatest prime factor of a length, which cannot be split.
+const GREATEST_FACTOR: usize = 8192;
+
+/// The longest transform.
+const LONGEST: i64 = 1 << 26;
 
 /// The cosine of `numerator / denominator` of a turn, exactly 0 at the odd quarters.
 fn cosine(numerator: usize, denominator: usize) -> f64 {
@@ -53,6 +59,15 @@ impl Transform {
         let (points, parts) = (g.fix_size(&x.size(-2)?)? as usize, g.fix_size(&x.size(-1)?)? as usize);
         ensure!(parts == 1 || parts == 2, "the last axis of {} is not a real or complex number", x.shape());
         let points = points.min(if is_real { half } else { self.len });
+        if self.len > DIRECT {
+            match (2..=self.len.isqrt()).rev().find(|&factor| self.len.is_multiple_of(factor)) {
+                Some(factor) => return self.in_two_stages(g, x.slice(-2, 0, points, 1)?, factor),
+                None if self.len > GREATEST_FACTOR => {
+                    return Err(unsupported!("a transform whose length has the prime factor {}", self.len));
+                }
+                None => {}
+            }
+        }
         let results = [if self.onesided && !self.inverse { half } else { self.len }, if is_real { 1 } else { 2 }];
         let columns = results[0] * results[1];
         let entry = |i: usize| {
@@ -65,14 +80,46 @@ impl Transform {
         rows.matmul(table)?.reshape([outer, &results.map(Size::from)].concat())
     }
 
+    /// Cooley and Tukey's way: the points as a matrix of `rows`, transformed down, turned, and transformed across.
+    fn in_two_stages<'g>(self, g: &'g Builder, mut x: Var<'g>, rows: usize) -> Result<Var<'g>> {
+        let (columns, outer) = (self.len / rows, x.shape()[..x.rank() - 2].to_vec());
+        let (points, parts) = (x.size(-2)?, x.size(-1)?);
+        if self.inverse && self.onesided {
+            let index = g.iota(&points)?.unsqueeze(1)?;
+            x = index.equal(0)?.or((index * 2)?.equal(self.len as i64))?.select(x, x * 2)?;
+        }
+        let mut padding = vec![(Size::ZERO, Size::ZERO); x.rank()];
+        padding[outer.len()].1 = -points + self.len;
+        let matrix = x.pad(&padding, 0)?.reshape(shape![Size::product(&outer), rows, columns, parts])?;
+        let stage = |len: usize, x: Var<'g>| Self { len, onesided: false, ..self }.apply(g, x.transpose(1, 2)?);
+
+        let down = stage(rows, matrix)?;
+        let turn = |to: usize| {
+            let entry = |i: usize| self.wave([i / rows, 0], [i % rows, to]);
+            Result::<_>::Ok(g.constant(Tensor::from_fn(x.dtype(), [columns, rows, 1], entry)?))
+        };
+        let (cos, sin, real, imaginary) = (turn(0)?, turn(1)?, down.slice(3, 0, 1, 1)?, down.slice(3, 1, 1, 1)?);
+        let turned = g.concat(&[((real * cos)? - imaginary * sin)?, ((real * sin)? + imaginary * cos)?], 3)?;
+        let all = stage(columns, turned)?.transpose(1, 2)?.reshape([&outer[..], &shape![self.len, 2]].concat())?;
+        match (self.onesided, self.inverse) {
+            (false, _) => Ok(all),
+            (true, false) => all.slice(-2, 0, self.len / 2 + 1, 1),
+            (true, true) => all.slice(-1, 0, 1, 1),
+        }
+    }
+
     /// What one part of one input adds to one part of one output.
-    fn factor(self, [input, from]: [usize; 2], [output, to]: [usize; 2]) -> f64 {
+    fn factor(self, [input, from]: [usize; 2], output: [usize; 2]) -> f64 {
+        let wave = self.wave([input, from], output);
+        let has_mirror_image = self.inverse && self.onesided && input != 0 && 2 * input != self.len;
+        wave * if has_mirror_image { 2.0 } else { 1.0 } / if self.inverse { self.len as f64 } else { 1.0 }
+    }
+
+    fn wave(self, [input, from]: [usize; 2], [output, to]: [usize; 2]) -> f64 {
         let turned = input * output % self.len;
         let turned = if self.inverse { turned } else { self.len - turned };
         // An imaginary input is a quarter of a turn ahead, and an imaginary output sees a quarter less.
-        let wave = cosine(4 * turned + (from + 3 * to) * self.len, 4 * self.len);
-        let has_mirror_image = self.inverse && self.onesided && input != 0 && 2 * input != self.len;
-        wave * if has_mirror_image { 2.0 } else { 1.0 } / if self.inverse { self.len as f64 } else { 1.0 }
+        cosine(4 * turned + (from + 3 * to) * self.len, 4 * self.len)
     }
 }
 

@@ -10,15 +10,18 @@ use crate::lower::{Call, Value};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("Slice", slice).tracking(Moves),
+    one("DynamicSlice", slice).tracking(Moves),
     many("Split", split).tracking(Moves),
     one("Gather", gather).tracking(Moves),
     one("GatherElements", |c| c.input(0)?.gather_elements(c.int("axis", 0)?, c.input(1)?)).tracking(Moves),
     one("GatherND", gather_nd),
+    one("com.microsoft.GatherND", gather_nd),
     one("Scatter", scatter_elements),
     one("ScatterElements", scatter_elements),
     one("ScatterND", |c| scatter(c, |data, updates, combine| data.scatter_nd(c.input(1)?, updates, combine))),
     one("TensorScatter", tensor_scatter),
     one("Pad", pad),
+    one("com.microsoft.Pad", pad),
     one("CenterCropPad", center_crop_pad),
     one("ReverseSequence", reverse_sequence),
 ];

@@ -8,10 +8,16 @@ use super::{Operator, many, widened};
 use crate::error::ensure;
 use crate::lower::Call;
 
-pub(super) const OPERATORS: &[Operator] =
-    &[many("CausalConvWithState", causal_conv), many("LinearAttention", linear_attention)];
+pub(super) const OPERATORS: &[Operator] = &[
+    many("CausalConvWithState", causal_conv),
+    many("LinearAttention", linear_attention),
+    many("com.microsoft.CausalConvWithState", causal_conv),
+    many("com.microsoft.LinearAttention", linear_attention),
+];
 
 fn causal_conv<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
+    // The rank of the input says the same.
+    c.ignore(&["ndim"]);
     let (x, weights) = (c.ranked(0, 3)?, c.ranked(1, 3)?);
     let is_gated = c.choice("activation", &[("none", false), ("silu", true), ("swish", true)])?;
     let window = Window::new(c.g.fix_size(&weights.size(2)?)? as usize).dilated(c.count("dilation", Some(1))?);

@@ -2,8 +2,9 @@
 
 use ferrule_graph::{DType, PoolOp, ReduceOp, Result, Scalar, Size, Var, Window, shape};
 
-use super::activations::{hard_sigmoid, leaky_relu};
+use super::activations::{elu, hard_sigmoid, leaky_relu, softplus, softsign};
 use super::quantized::quantized_conv;
+use super::sampling::{channels_first, in_channels_last};
 use super::{Operator, axes_from, biased, formula, many, one, per_channel};
 use crate::error::{ensure, invalid, unsupported};
 use crate::lower::Call;
@@ -20,6 +21,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("MaxUnpool", max_unpool),
     one("Col2Im", col2im),
     one("com.microsoft.FusedConv", |c| fused_activation(c, biased(conv(c)?, c.optional(3)?)?)),
+    one("com.microsoft.NhwcConv", nhwc_conv),
+    one("com.microsoft.NhwcMaxPool", |c| in_channels_last(c.input(0)?, |x| Pooling::of(c, x)?.fold(x, PoolOp::Max))),
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -112,6 +115,11 @@ fn conv<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     with_channel_bias(y, c.optional(2)?)
 }
 
+fn nhwc_conv<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    let weights = channels_first(c.input(1)?)?;
+    biased(in_channels_last(c.input(0)?, |x| convolve(c, x, weights, Var::conv))?, c.optional(2)?)
+}
+
 fn conv_transpose<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let (x, weights, auto) = (c.input(0)?, c.input(1)?, AutoPad::of(c)?);
     let mut windows = written_windows(c, &kernel_of(c, weights)?)?;
@@ -150,10 +158,15 @@ pub(super) fn fused_activation<'g>(c: &Call<'_, 'g>, x: Var<'g>) -> Result<Var<'
         "Relu" => x.relu(),
         "Tanh" => x.tanh(),
         "Sigmoid" => x.sigmoid(),
-        "LeakyRelu" => leaky_relu(x, alpha?),
+        "LeakyRelu" => leaky_relu(x, alpha.unwrap_or(0.01)),
         "Clip" => x.clamp(alpha?, beta?),
-        "HardSigmoid" => hard_sigmoid(x, alpha?, beta?),
+        "HardSigmoid" => hard_sigmoid(x, alpha.unwrap_or(0.2), beta.unwrap_or(0.5)),
         "HardSwish" => x * hard_sigmoid(x, 1.0 / 6.0, 0.5),
+        "Elu" => elu(x, alpha.unwrap_or(1.0)),
+        "Selu" => elu(x, alpha.unwrap_or(1.673_263_2))? * parameter(1, "activation_gamma").unwrap_or(1.050_701),
+        "Softplus" => softplus(x),
+        "Softsign" => softsign(x),
+        "ThresholdedRelu" => x.greater(alpha.unwrap_or(1.0))?.select(x, 0),
         other => Err(unsupported!("the activation {other:?}")),
     }
 }
@@ -202,8 +215,12 @@ pub(super) fn average_pool<'g>(c: &Call<'_, 'g>, x: Var<'g>) -> Result<Var<'g>> 
     if pooling.is_global {
         return global(x, ReduceOp::Mean);
     }
+    // ONNX counts what a `ceil_mode` window overhangs as padding. PyTorch does not, and the models that use the mode
+    // were trained there. PyTorch cannot dilate an average, so nothing speaks against ONNX for one that is dilated.
+    let is_dilated = pooling.windows.iter().any(|window| window.dilation > 1);
+    let padded = if is_dilated { &pooling.windows } else { &pooling.written };
     let counted = |w: &Window| if counts_padding { (w.before.clone(), w.after.clone()) } else { (0.into(), 0.into()) };
-    x.average_pool(&pooling.windows, &pooling.written.iter().map(counted).collect::<Vec<_>>())
+    x.average_pool(&pooling.windows, &padded.iter().map(counted).collect::<Vec<_>>())
 }
 
 fn lp<'g>(c: &Call<'_, 'g>, sum: impl FnOnce(Var<'g>) -> Result<Var<'g>>) -> Result<Var<'g>> {
