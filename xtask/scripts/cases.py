@@ -5,7 +5,7 @@
     python cases.py --bad DIR    files that must be refused with a clear message
 
 Everything is seeded. Expected values come from plain numpy, except in the cases called
-drawn_*: single operators with random attributes, held to ONNX Runtime. --rounds says how
+drawn_*: operators and graphs made at random, held to ONNX Runtime. --rounds says how
 many of each family to draw.
 
 Models use the standard ONNX test layout: DIR/NAME/model.onnx, and input_K.pb and
@@ -70,15 +70,17 @@ def seeded(name: str) -> Rng:
     return np.random.default_rng(zlib.crc32(name.encode()))
 
 
-def write_cases(root: Path, rounds: int) -> None:
-    for make in CASES:
+def write_cases(root: Path, rounds: int, only: str) -> None:
+    cases = [make for make in CASES if only in make.__name__]
+    families = [make for make in drawn.MAKERS if only in make.__name__]
+    for make in cases:
         case = make(seeded(make.__name__))
         case.model.doc_string = make.__doc__ or ""
         write_case(root / make.__name__, case)
-    for family, number in itertools.product(drawn.MAKERS, range(rounds)):
+    for family, number in itertools.product(families, range(rounds)):
         name = f"drawn_{family.__name__}_{number}"
         write_case(root / name, drawn.case_of(family, seeded(name)))
-    print(f"wrote {len(CASES) + len(drawn.MAKERS) * rounds} models to {root}")
+    print(f"wrote {len(cases) + len(families) * rounds} models to {root}")
 
 
 def write_bad_cases(root: Path) -> None:
@@ -93,12 +95,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--bad", action="store_true", help="write the files that must be refused")
     parser.add_argument("--rounds", type=int, default=6, help="operators to draw from each family")
+    parser.add_argument("--only", default="", metavar="TEXT", help="write the models whose name has this in it")
     parser.add_argument("dir", type=Path, metavar="DIR", help="folder to write into")
     args = parser.parse_args()
     if args.bad:
         write_bad_cases(args.dir)
     else:
-        write_cases(args.dir, args.rounds)
+        write_cases(args.dir, args.rounds, args.only)
 
 
 if __name__ == "__main__":

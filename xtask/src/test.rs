@@ -77,7 +77,7 @@ fn step(name: &str, work: impl FnOnce() -> Result<()>) -> Result<()> {
 fn features_alone(all: bool) -> Result<()> {
     LIGHT_FEATURES.iter().chain(if all { HEAVY_FEATURES } else { &[] }).try_for_each(|feature| {
         let mut clippy = cargo("clippy --release --locked --package ferrule-api --no-default-features --features");
-        clippy.env_remove("CARGO_RESOLVER_FEATURE_UNIFICATION").args([feature, "--", "--deny", "warnings"]).run()
+        clippy.args([feature, "--", "--deny", "warnings"]).run()
     })
 }
 

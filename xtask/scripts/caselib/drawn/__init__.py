@@ -1,8 +1,8 @@
-"""Single operators with attributes, shapes and opsets drawn at random, and ONNX Runtime's results for them."""
+"""Operators and graphs with attributes, shapes and opsets drawn at random, and ONNX Runtime's results for them."""
 
-from . import fused, layers, quantized, tensors
-from .trial import case_of
+from . import fused, graphs, layers, quantized, tensors
+from .trial import Maker, case_of
 
-MAKERS = [*tensors.MAKERS, *layers.MAKERS, *quantized.MAKERS, *fused.MAKERS]
+MAKERS: list[Maker] = [*tensors.MAKERS, *layers.MAKERS, *quantized.MAKERS, *fused.MAKERS, graphs.network]
 
 __all__ = ["MAKERS", "case_of"]

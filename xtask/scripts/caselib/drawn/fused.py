@@ -59,7 +59,9 @@ def group_query_attention(d: Draw) -> Trial:
         part *= (np.arange(past + spare) <= last[:, None] - new)[:, None, :, None]
     rotates = d.flag()
     tables = rotary_tables(d, 8) if rotates else [None, None]
-    extras = [None, d.one_of(None, None, d.floats(1, 1, new, past + new)), d.one_of(None, None, d.floats(few * run))]
+    extras: list[Operand] = [None]
+    extras += [d.one_of(None, None, d.floats(1, 1, new, past + new)), d.one_of(None, None, d.floats(few * run))]
+    extras += [None, None, *(Stored(d.floats(16)) for _ in range(d.one_of(0, 0, 2)))]
     attributes: Values = {"num_heads": few * run, "kv_num_heads": few, "do_rotary": rotates, "scale": d.maybe(0.3)}
     attributes |= {"rotary_interleaved": d.flag(), "local_window_size": d.maybe(3), "softcap": d.one_of(0.0, 0.0, 2.0)}
     total = np.array(past + new, np.int32)
@@ -82,7 +84,9 @@ def fused_norm(d: Draw) -> Trial:
     words, places, segments = (Stored(d.floats(9, 8)) for _ in range(3))
     tokens, kinds = (d.integers(0, 8, 2, 3, dtype=np.int32) for _ in range(2))
     mask, order = np.array([[1, 1, 1], [1, 1, 0]], np.int32), d.maybe(d.integers(0, 8, 2, 3, dtype=np.int32))
-    embeddings = d.one_of([tokens, kinds, words, places, segments], [tokens, None, words, places, None])
+    embeddings: list[Operand] = [tokens, kinds, words, places, segments]
+    if d.flag():
+        embeddings[1] = embeddings[4] = None
     return d.one_of(
         Trial(MS + "SkipLayerNormalization", 17, x, skip, gain, d.maybe(shift), d.maybe(bias), epsilon=d.maybe(0.1)),
         Trial(MS + "SkipSimplifiedLayerNormalization", 17, x, skip, gain, d.maybe(bias), epsilon=d.maybe(0.1)),
@@ -102,18 +106,36 @@ def fused_gelu(d: Draw) -> Trial:
 
 def fused_conv(d: Draw) -> Trial:
     plain = conv(d)
-    name, values = d.one_of(("Relu", None), ("Tanh", None), ("LeakyRelu", [0.1]), ("Clip", [-0.5, 0.5]), ("HardSigmoid", [0.2, 0.5]))
+    name, values = d.one_of(
+        ("Relu", None), ("Tanh", None), ("LeakyRelu", [0.1]), ("Clip", [-0.5, 0.5]), ("HardSigmoid", [0.2, 0.5])
+    )
     return Trial(MS + "FusedConv", 17, *plain.operands, activation=name, activation_params=values, **plain.attributes)
 
 
 def fused_product(d: Draw) -> Trial:
     flags: Values = {"transA": d.flag(), "transB": d.flag(), "alpha": d.maybe(0.5)}
     a, b = d.floats(3, 3, 3), d.floats(3, 3, 3)
+    name = d.one_of("LeakyRelu", "Elu", "Selu", "Softplus", "Softsign", "ThresholdedRelu")
+    activation: Values = {"activation": name, "activation_alpha": None if "Soft" in name else 0.1}
+    activation["activation_gamma"] = 1.5 if name == "Selu" else None
     return d.one_of(
         Trial(MS + "FusedMatMul", 17, a, d.weight(b), transBatchA=d.flag(), transBatchB=d.flag(), **flags),
-        Trial(MS + "FusedGemm", 17, a[0], d.weight(b[0]), b[1, 0], activation="LeakyRelu", activation_alpha=0.1, **flags),
+        Trial(MS + "FusedGemm", 17, a[0], d.weight(b[0]), b[1, 0], **activation, **flags),
     )
 
 
-MAKERS = [packed_attention, multi_head_attention, group_query_attention, rotary_embedding]
+def stateful(d: Draw) -> Trial:
+    steps, heads = d.one_of(1, 3, 40), d.between(1, 2)
+    q, k, v = (d.floats(2, steps, count * 4, scale=0.3) for count in (heads * d.between(1, 2), heads, heads))
+    gates = [-np.abs(d.floats(2, steps, heads * d.one_of(1, 4))), d.scales(2, steps, heads) * 9]
+    counts: Values = {"q_num_heads": q.shape[2] // 4, "kv_num_heads": heads}
+    taps: list[Operand] = [d.floats(2, 5, steps), Stored(d.floats(5, 1, 4))]
+    taps += [d.maybe(Stored(d.floats(5))), d.maybe(d.floats(2, 5, 3))]
+    return d.one_of(
+        Trial(MS + "LinearAttention", 17, q, k, v, d.maybe(d.floats(2, heads, 4, 4)), *gates, outputs=2, **counts),
+        Trial(MS + "CausalConvWithState", 17, *taps, outputs=2, activation=d.maybe("silu"), ndim=d.maybe(1)),
+    )
+
+
+MAKERS = [stateful, packed_attention, multi_head_attention, group_query_attention, rotary_embedding]
 MAKERS += [fused_norm, fused_gelu, fused_conv, fused_product]

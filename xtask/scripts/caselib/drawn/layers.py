@@ -140,4 +140,15 @@ def attention(d: Draw) -> Trial:
     return Trial("Attention", 23, q, k, v, d.one_of(None, mask, mask > 0), *cache, outputs=1 + len(cache), **attributes)
 
 
-MAKERS = [conv, conv_transpose, pool, resize, sample, suppress, norm, recurrent, attention]
+def withdrawn(d: Draw) -> Trial:
+    x = d.floats(2, 3, 6, 7)
+    return d.one_of(
+        Trial(d.one_of("Affine", "ScaledTanh", "ParametricSoftplus"), 8, x, alpha=0.5, beta=1.5),
+        Trial("Scale", 8, x, scale=0.3),
+        Trial("ImageScaler", 8, x, scale=0.3, bias=[1.0, 2.0, 3.0]),
+        Trial("Crop", 8, x, border=d.several(4, 0, 2), scale=d.maybe([2, 3])),
+        Trial("DynamicSlice", 8, x, d.indices([1]), d.indices([-1]), d.indices([d.between(1, 3)])),
+    )
+
+
+MAKERS = [withdrawn, conv, conv_transpose, pool, resize, sample, suppress, norm, recurrent, attention]

@@ -49,7 +49,12 @@ def integer_conv(d: Draw) -> Trial:
     dtype, attributes = d.one_of(np.uint8, np.int8), {"group": groups, **window(d, kernel)}
     x = codes(d, dtype, 2, groups * channels, *d.several(len(kernel), 5, 7))
     w = weights(d, [groups * filters, channels, *kernel], groups * filters)
-    rest = [*parameters(d, dtype), *w, *parameters(d, dtype, 9), d.maybe(Stored(codes(d, np.int8, groups * filters).astype(np.int32)))]
+    rest = [
+        *parameters(d, dtype),
+        *w,
+        *parameters(d, dtype, 9),
+        d.maybe(Stored(codes(d, np.int8, groups * filters).astype(np.int32))),
+    ]
     return d.one_of(
         Trial("ConvInteger", 10, x, w[0], d.maybe(codes(d, dtype)), **attributes),
         Trial("QLinearConv", 10, x, *rest, **attributes),
@@ -74,7 +79,10 @@ def integer_product(d: Draw) -> Trial:
 def qlinear(d: Draw) -> Trial:
     dtype, last = d.one_of(np.uint8, np.int8), d.flag()
     a, b = ([codes(d, dtype, 1, 3, 4, size), *parameters(d, dtype)] for size in (4, d.one_of(1, 4)))
-    y, unit = parameters(d, dtype), [Stored(np.array(1 / 256, np.float32)), Stored(np.array(np.iinfo(dtype).min, dtype))]
+    y, unit = (
+        parameters(d, dtype),
+        [Stored(np.array(1 / 256, np.float32)), Stored(np.array(np.iinfo(dtype).min, dtype))],
+    )
     return d.one_of(
         Trial(MS + "QLinearAdd", 17, *a, *b, *y),
         Trial(MS + "QLinearMul", 17, *a, *b, *y),
@@ -83,7 +91,15 @@ def qlinear(d: Draw) -> Trial:
         Trial(MS + "QLinearSoftmax", 17, *a, *unit, axis=d.between(1, 3), opset=d.one_of(11, 13)),
         Trial(MS + "QLinearWhere", 17, d.floats(4) > 0, *a, *b, *y),
         Trial(MS + "QLinearConcat", 17, *y, *a, *b, axis=3),
-        Trial(MS + "QLinearAveragePool", 17, *a, *y, kernel_shape=[2, 3], channels_last=last, **window(d, [2, 3], dilates=False)),
+        Trial(
+            MS + "QLinearAveragePool",
+            17,
+            *a,
+            *y,
+            kernel_shape=[2, 3],
+            channels_last=last,
+            **window(d, [2, 3], dilates=False),
+        ),
         Trial(MS + "QLinearGlobalAveragePool", 17, *a, *y, channels_last=last),
         Trial(MS + "NhwcMaxPool", 17, a[0], kernel_shape=[2, 3], **window(d, [2, 3], dilates=False)),
     )
@@ -95,14 +111,19 @@ def matmul_n_bits(d: Draw) -> Trial:
     b, scales = Stored(codes(d, np.uint8, n, blocks, block * bits // 8)), d.scales(n * blocks) / 2**bits
     zeros = d.one_of(None, Stored(codes(d, np.uint8, n * -(-blocks * bits // 8))), Stored(d.floats(n * blocks) + 8))
     x, bias = d.floats(*d.one_of((1,), (2, 5)), k), d.maybe(Stored(d.floats(n)))
-    return Trial(MS + "MatMulNBits", 17, x, b, Stored(scales), zeros, None, bias, K=k, N=n, bits=bits, block_size=block)
+    groups = d.one_of(None, None, Stored(d.rng.permutation(k).astype(np.int32) // block)) if bits == 4 else None
+    return Trial(
+        MS + "MatMulNBits", 17, x, b, Stored(scales), zeros, groups, bias, K=k, N=n, bits=bits, block_size=block
+    )
 
 
 def gather_block_quantized(d: Draw) -> Trial:
     bits, blocks = d.one_of(2, 4, 8), d.between(1, 3)
     table, scales = Stored(codes(d, np.uint8, 7, blocks * 16 * bits // 8)), Stored(d.scales(7, blocks))
     zeros = d.maybe(Stored(codes(d, np.uint8, 7, -(-blocks * bits // 8))))
-    return Trial(MS + "GatherBlockQuantized", 17, table, d.integers(-7, 6, 2, 3), scales, zeros, bits=bits, block_size=16)
+    return Trial(
+        MS + "GatherBlockQuantized", 17, table, d.integers(-7, 6, 2, 3), scales, zeros, bits=bits, block_size=16
+    )
 
 
 def matmul_bnb4(d: Draw) -> Trial:

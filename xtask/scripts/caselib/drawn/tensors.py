@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 import numpy as np
+from onnx import helper
 
 from ..build import INT64_MAX, INT64_MIN, f32, i64
 from .trial import Draw, Stored, Trial
@@ -149,12 +150,60 @@ def einsum(d: Draw) -> Trial:
 def fourier(d: Draw) -> Trial:
     points, parts = d.one_of(1, 7, 12, 30, 64, 100, 360, 1042, 9000), d.between(1, 2)
     x, length = d.floats(2, points, 3, parts, scale=0.1 / math.sqrt(points)), d.between(1, 2 * points)
-    onesided = d.flag() if parts == 1 else 0
+    onesided, axis = d.flag() if parts == 1 else 0, d.between(1, 2) if points < 100 else 1
     inverse, window = 0 if onesided else d.flag(), d.weight(d.floats(min(length, points)))
     return d.one_of(
-        Trial("DFT", 17, x, d.maybe(Stored(i64(length))), axis=d.between(1, 2), inverse=inverse, onesided=onesided),
+        Trial("DFT", 20, x[..., [0, -1]].copy(), d.maybe(Stored(i64(length))), Stored(i64(1)), inverse=1, onesided=1),
+        Trial("DFT", 17, x, d.maybe(Stored(i64(length))), axis=axis, inverse=inverse, onesided=onesided),
         Trial("STFT", 17, x[:, :, 0, :1].copy(), d.indices(d.between(1, 9) + points // 4), window, onesided=onesided),
     )
 
 
-MAKERS = [broadcast, reduce, along_an_axis, slices, pad, rearrange, gather, scatter, select, products, einsum, fourier]
+def unary(d: Draw) -> Trial:
+    """Over many magnitudes, and the values that are not numbers."""
+    x = d.floats(5, 7) * f32(10.0 ** d.integers(-3, 2, 5, 1))
+    x.flat[:4] = [0, np.inf, -np.inf, np.nan] if d.flag() else [0, 1, -1, 0.5]
+    names = (
+        "Abs Neg Sign Floor Ceil Round Reciprocal Sqrt Exp Log Erf Sin Cos Asin Acos Atan Sinh Cosh Asinh Acosh Atanh"
+    )
+    names += " IsNaN IsInf LeakyRelu Elu Selu ThresholdedRelu Softplus Softsign HardSigmoid Tanh Sigmoid"
+    return Trial(d.one_of(*names.split()), d.one_of(9, 13, 22), x.astype(d.one_of(np.float32, np.float16, np.float64)))
+
+
+def typed(d: Draw) -> Trial:
+    """The types that the suite seldom uses."""
+    types = [np.uint8, np.int8, np.uint16, np.int16, np.uint32, np.int32, np.uint64, np.int64, np.float16, np.float64]
+    dtype, other = d.one_of(*types), d.one_of(np.bool_, np.float32, *types)
+    a, b = (d.integers(1, 11, 3, 3, dtype=dtype) for _ in range(2))
+    return d.one_of(
+        Trial(
+            d.one_of("Add", "Sub", "Mul", "Div", "Max", "Greater", "Equal", "MatMul", "BitwiseXor"), 21, a, d.weight(b)
+        ),
+        Trial(d.one_of("Neg", "Abs", "Sign", "Relu", "ReduceMax", "ReduceSum", "ReduceL2", "ArgMin"), 21, a),
+        Trial("Cast", 21, a, to=helper.np_dtype_to_tensor_dtype(np.dtype(other))),
+        Trial("Clip", 13, a, d.maybe(d.weight(b[0, 0, ...])), d.maybe(d.weight(b[0, 1, ...]))),
+        Trial("Pow", 15, a, d.weight(d.integers(0, 2, 3, dtype=other))),
+        Trial("Where", 16, a > 5, a, d.weight(b[0])),
+        Trial("CumSum", 14, a, d.indices(1)),
+        Trial("TopK", 11, a, d.indices([2]), outputs=2),
+        Trial("Pad", 13, a, d.indices([1, 0, 0, 2]), d.weight(b[0, 0, ...])),
+        Trial("MaxPool", 12, a[None], kernel_shape=[2], pads=[1, 0]),
+    )
+
+
+MAKERS = [
+    unary,
+    typed,
+    broadcast,
+    reduce,
+    along_an_axis,
+    slices,
+    pad,
+    rearrange,
+    gather,
+    scatter,
+    select,
+    products,
+    einsum,
+    fourier,
+]

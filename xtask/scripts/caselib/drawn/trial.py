@@ -91,18 +91,23 @@ class Draw:
         return self.weight(np.array(values, np.int64))
 
 
-def case_of(make: Callable[[Draw], Trial], rng: Rng) -> Case:
-    """The first node drawn that ONNX Runtime runs. Some sizes of its inputs are declared free."""
+Maker = Callable[[Draw], Trial | Case]
+
+
+def case_of(make: Maker, rng: Rng) -> Case:
+    """The first node or graph drawn that ONNX Runtime runs. Some sizes of its inputs are declared free."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     onnxruntime.set_default_logger_severity(4)
     for _ in range(ATTEMPTS):
-        case = without_results(make(Draw(rng)), Draw(rng))
-        feed, results = case.data_sets[0]
+        drawn = make(Draw(rng))
+        case = without_results(drawn, Draw(rng)) if isinstance(drawn, Trial) else drawn
+        names = [output.name for output in case.model.graph.output]
         try:
             session = onnxruntime.InferenceSession(case.model.SerializeToString(), options)
-            results |= zip([output.name for output in case.model.graph.output], session.run(None, feed), strict=True)
+            for feed, results in case.data_sets:
+                results |= zip(names, session.run(None, feed), strict=True)
         except Exception as error:  # Its errors have no common base.
             refusal = error
             continue
@@ -120,6 +125,8 @@ def without_results(trial: Trial, draw: Draw) -> Case:
     inputs = [declare(name, [x], [draw.one_of(size, size, None) for size in x.shape]) for name, x in feed.items()]
     outputs = [f"y{index}" for index in range(trial.outputs)]
     node = helper.make_node(trial.op, names, outputs, domain=trial.domain, **trial.attributes)
-    graph = helper.make_graph([node], "main", inputs, [helper.make_empty_tensor_value_info(y) for y in outputs], weights)
+    graph = helper.make_graph(
+        [node], "main", inputs, [helper.make_empty_tensor_value_info(y) for y in outputs], weights
+    )
     opsets = [helper.make_opsetid("", trial.opset), helper.make_opsetid("com.microsoft", 1)]
     return Case(helper.make_model(graph, opset_imports=opsets, ir_version=10), [(feed, {})])
