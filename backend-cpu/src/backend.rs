@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use ferrule_runtime::graph::{DType, Graph, Node, Op, Size};
+use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::{Backend, DeviceInfo, DeviceKind, Error, Executable, Memory, Options, Result};
 
 use crate::executable::Compiled;
@@ -82,16 +83,20 @@ impl Backend for Cpu {
                 !node.dtypes().any(DType::is_half)
             }
             Op::Conv { windows, .. } | Op::Pool { windows, .. } => node.dtype() == DType::F32 && windows.len() == 2,
-            Op::Softmax | Op::Norm { .. } => node.dtype() == DType::F32,
+            Op::Softmax | Op::Norm { .. } | Op::Attention { .. } => node.dtype() == DType::F32,
             _ => false,
         }
     }
 
-    fn compile(&self, graph: &Graph, _: &Options) -> Result<Box<dyn Executable>> {
+    fn compile(&self, graph: &Graph, options: &Options) -> Result<Box<dyn Executable>> {
         let is_work = |node: &Node<'_>| !matches!(node.op(), Op::Input | Op::Constant(_));
         if let Some(node) = graph.nodes().filter(is_work).find(|&node| !self.supports(node)) {
             return Err(Error::Unsupported(format!("{ID} has no kernel for {node}")));
         }
-        Ok(Box::new(Compiled::new(graph, self.0.clone())?))
+        let schedule = Schedule::new(graph, options, |node| match node.op() {
+            Op::Softmax => false,
+            _ => node.dtype() == DType::F32 || node.dtype() != node.input(0).dtype(),
+        })?;
+        Ok(Box::new(Compiled::new(schedule, self.0.clone())?))
     }
 }

@@ -7,10 +7,9 @@
 use std::ops::Range;
 
 use ferrule_runtime::Result;
-use ferrule_runtime::graph::{BinaryOp, DType, Instr, Reg};
-use ferrule_runtime::schedule::Kernel;
+use ferrule_runtime::graph::{BinaryOp, DType, Instr, Program, Reg};
 
-use crate::launch::{Binder, Frame, Workspace};
+use crate::launch::{Binder, Frame, View, Workspace};
 use crate::map::{Code, Grid};
 use crate::memory::{Address, Plane};
 use crate::simd::{Simd, math, prefetch};
@@ -61,16 +60,27 @@ impl Epilogue {
     pub(crate) fn bind(
         binder: Binder<'_>,
         order: &[usize],
-        (blocks, elements): (usize, usize),
+        open: (usize, usize),
         workspace: &mut Workspace,
     ) -> Result<Self> {
         let views = Code::views(binder, binder.outputs()?)?;
-        let is_regular = views.iter().all(|view| view.dtype == DType::F32);
-        let grid = Grid::in_order(views.iter().map(|view| view.with_layout(view.layout.permute(order))).collect());
-        let is_regular = is_regular && (0..views.len()).all(|view| grid.has_adjacent_columns(view));
-        let usual = Usual::of(binder.kernel).filter(|_| is_regular);
+        let views: Vec<View> = views.iter().map(|view| view.with_layout(view.layout.permute(order))).collect();
+        Self::new(&binder.kernel.program, &views, open, |workspace| Code::new(binder, workspace), workspace)
+    }
+
+    /// The same for any program, over views as [`Code::views`] lists them. `code` compiles it if that is needed.
+    pub(crate) fn new(
+        program: &Program,
+        views: &[View],
+        (blocks, elements): (usize, usize),
+        code: impl FnOnce(&mut Workspace) -> Result<Code>,
+        workspace: &mut Workspace,
+    ) -> Result<Self> {
+        let grid = Grid::in_order(views.to_vec());
+        let is_regular = |(index, view): (usize, &View)| view.dtype == DType::F32 && grid.has_adjacent_columns(index);
+        let usual = Usual::of(program).filter(|_| views.iter().enumerate().all(is_regular));
         // Even the usual program needs the general way for a block that spans planes.
-        let code = (usual.is_none() || grid.planes > 1).then(|| Code::new(binder, workspace)).transpose()?;
+        let code = (usual.is_none() || grid.planes > 1).then(|| code(workspace)).transpose()?;
         let bytes = if code.is_some() { elements * size_of::<f32>() } else { 0 };
         Ok(Self { grid, usual, code, staging: (workspace.local(blocks * bytes), bytes) })
     }
@@ -102,24 +112,52 @@ impl Epilogue {
     /// # Safety
     /// `target` came from [`open`](Self::open) for this thread and region, which no other thread writes.
     pub(crate) unsafe fn close(&self, frame: &Frame<'_>, thread: usize, target: &Target, region: &Region) {
+        // SAFETY: the caller's.
+        unsafe { self.run_staged(frame, thread, target, region, None) }
+    }
+
+    /// Lets `produce` fill a region, whose finished results go to `output` in place of the first view.
+    ///
+    /// # Safety
+    /// `output` has adjacent columns, holds the region from its corner on, and is this thread's own.
+    pub(crate) unsafe fn apply_into(
+        &self,
+        frame: &Frame<'_>,
+        thread: usize,
+        region: &Region,
+        output: Plane,
+        produce: impl FnOnce(&Target),
+    ) {
+        let target = self.open(frame, thread, 0, region);
+        produce(&if target.is_staged { target } else { Target { plane: output, ..target } });
+        // SAFETY: the caller's.
+        unsafe { self.run_staged(frame, thread, &target, region, Some(output)) }
+    }
+
+    unsafe fn run_staged(
+        &self,
+        frame: &Frame<'_>,
+        thread: usize,
+        target: &Target,
+        region: &Region,
+        output: Option<Plane>,
+    ) {
         let Some(code) = self.code.as_ref().filter(|_| target.is_staged) else { return };
-        let mut next = region.rows.start;
-        while next < region.rows.end {
-            let (plane, row) = (next / self.grid.rows, next % self.grid.rows);
-            let rows = (self.grid.rows - row).min(region.rows.end - next);
-            let mut planes = self.grid.planes_at(frame, plane, row, region.columns.start);
-            planes.push(target.plane.from(next - region.rows.start, 0, size_of::<f32>()));
+        for (plane, rows) in self.grid.runs(region.rows.clone()) {
+            let mut planes = self.grid.planes_at(frame, plane, rows.start, region.columns.start);
+            let done = plane * self.grid.rows + rows.start - region.rows.start;
+            let from_here = |plane: Plane| plane.from(done, 0, size_of::<f32>());
+            planes[0] = output.map_or(planes[0], from_here);
+            planes.push(from_here(target.plane));
             // SAFETY: the caller's; these rows lie in one plane of the grid.
-            unsafe { code.run(frame, thread, &planes, rows, region.columns.len()) };
-            next += rows;
+            unsafe { code.run(frame, thread, &planes, rows.len(), region.columns.len()) };
         }
     }
 }
 
 impl Usual<usize> {
-    /// The kernel's program in this form, if it has it.
-    fn of(kernel: &Kernel) -> Option<Self> {
-        let program = &kernel.program;
+    /// The program in this form, if it has it.
+    fn of(program: &Program) -> Option<Self> {
         let term = |reg: Reg| match program.instr(reg) {
             Instr::Const(value) => Some(Term::Number(value.to_f64() as f32)),
             Instr::Operand(operand) => Some(Term::Operand(*operand)),

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use ferrule_runtime::graph::{Bindings, DType, Graph, Node, Op, Shape, Size, Tensor};
+use ferrule_runtime::graph::{Bindings, DType, Op, Shape, Size, Tensor};
 use ferrule_runtime::schedule::{MemoryPlan, Schedule, Storage};
 use ferrule_runtime::tensor_core::HostBuffer;
+use ferrule_runtime::tune::{Choices, Tunable};
 use ferrule_runtime::{Call, Data, Error, Event, EventKind, Executable, KernelInfo, Plan, PlanStats, Result};
 use parking_lot::Mutex;
 
@@ -21,8 +22,6 @@ struct Model {
     engine: Engine,
     schedule: Schedule,
     weights: Weights,
-    inputs: Vec<(DType, Shape<Size>)>,
-    outputs: Vec<(DType, Shape<Size>)>,
     /// Scratch memory that no call is using. Plans for all sizes share it.
     arenas: Mutex<Vec<Block>>,
 }
@@ -39,17 +38,9 @@ struct Bound {
 }
 
 impl Compiled {
-    pub(crate) fn new(graph: &Graph, engine: Engine) -> Result<Self> {
-        let schedule = Schedule::new(graph, |node| match node.op() {
-            Op::Softmax => false,
-            _ => node.dtype() == DType::F32 || node.dtype() != node.input(0).dtype(),
-        });
-        let weights = Weights::pack(&schedule, &engine)?;
-        let ty = |(_, node): (&str, Node<'_>)| (node.dtype(), node.shape().clone());
-        let (inputs, outputs) = (graph.inputs().map(ty).collect(), graph.outputs().map(ty).collect());
-        let mut model = Model { engine, schedule, weights, inputs, outputs, arenas: Mutex::default() };
-        model.weights.release_originals(&mut model.schedule);
-        Ok(Self(Arc::new(model)))
+    pub(crate) fn new(mut schedule: Schedule, engine: Engine) -> Result<Self> {
+        let weights = Weights::pack(&mut schedule, &engine)?;
+        Ok(Self(Arc::new(Model { engine, schedule, weights, arenas: Mutex::default() })))
     }
 }
 
@@ -59,6 +50,24 @@ impl Executable for Compiled {
     }
 
     fn bind(&self, sizes: &Bindings) -> Result<Box<dyn Plan>> {
+        self.bind_with(sizes, &Choices::default())
+    }
+
+    fn tunable(&self) -> Option<&dyn Tunable> {
+        Some(self)
+    }
+}
+
+impl Tunable for Compiled {
+    fn schedule(&self) -> &Schedule {
+        &self.0.schedule
+    }
+
+    fn compile(&self, schedule: Schedule) -> Result<Box<dyn Tunable>> {
+        Ok(Box::new(Self::new(schedule, self.0.engine.clone())?))
+    }
+
+    fn bind_with(&self, sizes: &Bindings, choices: &Choices) -> Result<Box<dyn Plan>> {
         let model = &self.0;
         let memory = MemoryPlan::new(&model.schedule, sizes, aligned(1))?;
         let (mut launches, mut most) = (Vec::new(), Workspace::default());
@@ -68,7 +77,8 @@ impl Executable for Compiled {
                 continue;
             }
             let mut workspace = Workspace::default();
-            let binder = Binder { engine: &model.engine, weights: &model.weights, step, kernel, sizes };
+            let (engine, weights, chooser) = (&model.engine, &model.weights, choices.of(step));
+            let binder = Binder { engine, weights, step, kernel, first_slot: 0, sizes, chooser };
             launches.push(Some(bind_kernel(binder, &mut workspace)?));
             most.shared = most.shared.max(workspace.shared);
             most.per_thread = most.per_thread.max(workspace.per_thread);
@@ -76,7 +86,7 @@ impl Executable for Compiled {
         let bind = |types: &[(DType, Shape<Size>)]| -> Result<Vec<(DType, Shape)>> {
             types.iter().map(|(dtype, shape)| Ok((*dtype, sizes.shape(shape)?))).collect()
         };
-        let (inputs, outputs) = (bind(&model.inputs)?, bind(&model.outputs)?);
+        let (inputs, outputs) = (bind(&model.schedule.inputs)?, bind(&model.schedule.outputs)?);
         Ok(Box::new(Bound {
             model: model.clone(),
             sizes: sizes.clone(),
@@ -96,6 +106,7 @@ fn bind_kernel(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<dyn 
         Some(Op::MatMul) => kernels::plain_matmul::bind(binder, workspace),
         Some(Op::Conv { .. }) => conv::bind(binder, workspace),
         Some(Op::PackedMatMul { bits, block }) => gemm::quantized::bind(binder, *bits, *block, workspace),
+        Some(Op::Attention { scores, guarded }) => gemm::attention::bind(binder, scores, *guarded, workspace),
         Some(Op::Pool { op, .. }) => conv::bind_pool(binder, *op, workspace),
         Some(Op::Softmax) => kernels::softmax::bind(binder),
         Some(Op::Norm { centered, epsilon }) => kernels::norm::bind(binder, *centered, epsilon.to_f64(), workspace),
@@ -163,6 +174,7 @@ impl Bound {
             Storage::Input(position) => Address::of(inputs[*position].bytes()),
             Storage::Output(position) => Address(outputs[*position].as_mut_ptr()),
             Storage::Constant(tensor) => Address::of(tensor.bytes()),
+            Storage::Derived(_) => unreachable!("packing has computed or freed every weight"),
             Storage::Scratch => arena.start().plus(self.memory.range(index).start),
         });
         let buffers: Vec<Address> = buffers.collect();
@@ -172,7 +184,7 @@ impl Bound {
         let (started, mut slots) = (Instant::now(), Vec::new());
         for (step, kernel) in schedule.kernels.iter().enumerate() {
             let Some(launch) = &self.launches[schedule.twin(step)] else { continue };
-            let operands = kernel.reads().chain(&kernel.outputs).enumerate();
+            let operands = kernel.touches().enumerate();
             slots.clear();
             slots.extend(operands.map(|(slot, operand)| weights.of(step, slot).unwrap_or(buffers[operand.buffer])));
             // SAFETY: the launch was bound with this memory plan and workspace, the inputs and outputs have the

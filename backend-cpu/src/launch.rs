@@ -7,6 +7,7 @@ use ferrule_runtime::Result;
 use ferrule_runtime::graph::{Bindings, DType};
 use ferrule_runtime::schedule::{Kernel, Operand};
 use ferrule_runtime::tensor_core::Layout;
+use ferrule_runtime::tune::Chooser;
 
 use crate::SimdLevel;
 use crate::memory::Address;
@@ -49,10 +50,18 @@ pub(crate) struct Binder<'a> {
     /// The kernel's position in the schedule.
     pub(crate) step: usize,
     pub(crate) kernel: &'a Kernel,
+    /// Where its operands start among the buffers of its [`Frame`].
+    pub(crate) first_slot: usize,
     pub(crate) sizes: &'a Bindings,
+    pub(crate) chooser: Chooser<'a>,
 }
 
 impl Binder<'_> {
+    pub(crate) fn prologue(self) -> Option<Self> {
+        let first_slot = self.kernel.reads().count() + self.kernel.outputs.len();
+        Some(Self { kernel: self.kernel.prologue.as_deref()?, first_slot, ..self })
+    }
+
     pub(crate) fn input(&self, index: usize) -> Result<View> {
         self.view(index, &self.kernel.inputs[index])
     }
@@ -73,7 +82,11 @@ impl Binder<'_> {
     }
 
     fn view(&self, slot: usize, operand: &Operand) -> Result<View> {
-        Ok(View { place: Place::Buffer(slot), dtype: operand.dtype, layout: operand.bind(self.sizes)? })
+        Ok(View {
+            place: Place::Buffer(self.first_slot + slot),
+            dtype: operand.dtype,
+            layout: operand.bind(self.sizes)?,
+        })
     }
 
     /// The number of elements in a row, and the number of rows, of the kernel's shape.
@@ -87,7 +100,7 @@ impl Binder<'_> {
 /// Memory that a kernel reads or writes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Place {
-    /// The buffer at this position among the kernel's inputs, operands and outputs, so that twins share a launch.
+    /// The buffer at this position among those that the kernel touches, so that twins share a launch.
     Buffer(usize),
     /// The shared workspace, from this byte on.
     Workspace(usize),

@@ -27,6 +27,7 @@ mod map;
 mod memory;
 mod number;
 mod pool;
+mod prologue;
 mod simd;
 mod weights;
 

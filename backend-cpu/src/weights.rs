@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ferrule_runtime::graph::{Bindings, DType, Op, Size, Tensor};
+use ferrule_runtime::graph::{Bindings, DType, Op, Size};
 use ferrule_runtime::schedule::{Kernel, Schedule, Storage};
 use ferrule_runtime::tensor_core::Layout;
 use ferrule_runtime::{Error, Result};
@@ -31,6 +31,7 @@ impl Packing {
             }
             Op::Conv { .. } => conv::packing(kernel, layout, level),
             Op::PackedMatMul { .. } => Self::Panels(gemm::quantized::panels(layout, dtype.bytes(), level)),
+            Op::Attention { .. } => Self::Panels(gemm::attention::panels(input, layout, level)?),
             _ => return None,
         })
     }
@@ -63,47 +64,41 @@ pub(crate) struct Weights {
 }
 
 impl Weights {
-    pub(crate) fn pack(schedule: &Schedule, engine: &Engine) -> Result<Self> {
+    /// Packs what kernels read in packed form, and lets go of the weights that they read in no other.
+    pub(crate) fn pack(schedule: &mut Schedule, engine: &Engine) -> Result<Self> {
         // Kernels that read one constant in one way, as the steps of an unrolled loop do, share its packed form.
         let (mut jobs, mut known, mut bytes) = (Vec::new(), HashMap::new(), 0usize);
         let mut start_of = |kernel: &Kernel, input: usize| {
-            let (tensor, offset, packing) = constant_packing(schedule, kernel, input, engine.level)?;
+            let (offset, packing) = constant_packing(schedule, kernel, input, engine.level)?;
             Some(*known.entry((kernel.inputs[input].buffer, offset, packing.clone())).or_insert_with(|| {
                 let start = bytes;
                 bytes = aligned(bytes.saturating_add(packing.floats().saturating_mul(size_of::<f32>())));
-                jobs.push((tensor, offset, packing, start));
+                jobs.push((kernel.inputs[input].buffer, offset, packing, start));
                 start
             }))
         };
         let starts_of = |kernel: &Kernel| (0..kernel.inputs.len()).map(|input| start_of(kernel, input)).collect();
         let starts = schedule.kernels.iter().map(starts_of).collect();
         let block = Block::new(bytes)?;
-        for (tensor, offset, packing, start) in jobs {
+        for (buffer, offset, packing, start) in jobs {
+            let Some(tensor) = schedule.buffers[buffer].weight()? else { continue };
             let from = Address::of(tensor.bytes()).plus(offset * tensor.dtype().bytes());
             // SAFETY: `constant_packing` checked the layout against the tensor, and the block was sized above.
             unsafe { packing.run(engine, from, block.start().plus(start)) };
             tensor.evict();
         }
-        Ok(Self { block, starts })
+        let (weights, mut is_read) = (Self { block, starts }, vec![false; schedule.buffers.len()]);
+        for (step, kernel) in schedule.kernels.iter().enumerate() {
+            let unpacked = kernel.touches().enumerate().filter(|&(slot, _)| weights.of(step, slot).is_none());
+            unpacked.for_each(|(_, operand)| is_read[operand.buffer] = true);
+        }
+        schedule.retain_weights(|buffer| is_read[buffer])?;
+        Ok(weights)
     }
 
     /// The packed form of an input of the kernel at `step`, if it is constant.
     pub(crate) fn of(&self, step: usize, input: usize) -> Option<Address> {
         self.starts[step].get(input)?.map(|start| self.block.start().plus(start))
-    }
-
-    /// Lets go of the constants that kernels read only in packed form.
-    pub(crate) fn release_originals(&self, schedule: &mut Schedule) {
-        let mut is_read = vec![false; schedule.buffers.len()];
-        for (kernel, starts) in schedule.kernels.iter().zip(&self.starts) {
-            let unpacked = kernel.reads().enumerate().filter(|&(i, _)| starts.get(i).is_none_or(Option::is_none));
-            unpacked.for_each(|(_, operand)| is_read[operand.buffer] = true);
-        }
-        for (buffer, _) in schedule.buffers.iter_mut().zip(is_read).filter(|(_, is_read)| !is_read) {
-            if let Storage::Constant(tensor) = &mut buffer.storage {
-                *tensor = Tensor::vector::<u8>(Vec::new());
-            }
-        }
     }
 
     /// The memory of all weights, packed or not.
@@ -113,23 +108,18 @@ impl Weights {
     }
 }
 
-/// The tensor behind a kernel's input, the input's offset in it and its packing, if none depends on the call.
-fn constant_packing(
-    schedule: &Schedule,
-    kernel: &Kernel,
-    input: usize,
-    level: SimdLevel,
-) -> Option<(Tensor, usize, Packing)> {
+/// The offset of a kernel's input in its weight and its packing, if none depends on the call.
+fn constant_packing(schedule: &Schedule, kernel: &Kernel, input: usize, level: SimdLevel) -> Option<(usize, Packing)> {
     let mut operand = kernel.inputs.get(input).filter(|_| input > 0)?.clone();
-    let Storage::Constant(tensor) = &schedule.buffers[operand.buffer].storage else { return None };
+    let len = Some(&schedule.buffers[operand.buffer]).filter(|buffer| buffer.is_weight())?.len.known()?;
     if kernel.op == Some(Op::MatMul) {
         // The sizes of the batch axes that only repeat it do not matter.
         let batch = operand.shape.iter_mut().zip(&operand.strides).rev().skip(2);
         batch.filter(|(_, stride)| **stride == 0).for_each(|(size, _)| *size = Size::ONE);
     }
     let layout: Layout = operand.bind(&Bindings::default()).ok()?;
-    layout.span().filter(|span| span.end <= tensor.len())?;
-    Some((tensor.clone(), layout.offset(), Packing::of(kernel, input, &layout, level)?))
+    layout.span().filter(|span| span.end as i64 <= len)?;
+    Some((layout.offset(), Packing::of(kernel, input, &layout, level)?))
 }
 
 /// Where a launch finds a packed input.

@@ -4,7 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use ash::vk::PhysicalDeviceType as Kind;
-use ferrule_runtime::graph::{DType, Graph, Instr, Node, Op, PoolOp, Program, ReduceOp, Tensor};
+use ferrule_runtime::graph::{DType, Graph, Instr, Node, Op, PoolOp, Program, ReduceOp, Size, Tensor};
+use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::{Backend, Data, DeviceInfo, DeviceKind, Executable, Memory, Options};
 
 use crate::context::Context;
@@ -12,6 +13,7 @@ use crate::driver::{Adapter, Instance};
 use crate::error::{Error, Result};
 use crate::executable::Compiled;
 use crate::kernels::gemm::is_tiled;
+use crate::kernels::sweep::Sweep;
 use crate::kernels::tile::TILES;
 use crate::resident::Resident;
 use crate::scalar::{has_binary, has_unary};
@@ -60,7 +62,7 @@ impl Vulkan {
             _ if !self.has_type(dtype) => false,
             Instr::Unary(op, a) => has_unary(op, program.dtype(a)),
             Instr::Binary(op, ..) => has_binary(op),
-            Instr::Operand(_) | Instr::Const(_) | Instr::Index(_) | Instr::Size(_) => true,
+            Instr::Operand(_) | Instr::Produced | Instr::Const(_) | Instr::Index(_) | Instr::Size(_) => true,
             _ => matches!(instr, Instr::Cast(_) | Instr::Select(..)),
         })
     }
@@ -95,6 +97,11 @@ impl Backend for Vulkan {
                 Op::Reduce { op: Sum | Mean | Product | Min | Max | ArgMin | ArgMax, .. } => true,
                 Op::Pool { op: PoolOp::Max | PoolOp::Sum, windows } => is_f32 && windows.len() == 2,
                 Op::Softmax | Op::Norm { .. } => is_f32,
+                Op::Attention { scores, .. } => {
+                    let features = |input| node.input(input).shape().last().and_then(Size::known).unwrap_or(0) as usize;
+                    let sweeps = Sweep::all([0, 2].map(features), &self.context.device.adapter.limits);
+                    self.runs_program(scores) && !sweeps.is_empty()
+                }
                 _ => false,
             }
     }
@@ -104,8 +111,8 @@ impl Backend for Vulkan {
     }
 
     /// Half precision is not used yet, whatever the options allow.
-    fn compile(&self, graph: &Graph, _: &Options) -> ferrule_runtime::Result<Box<dyn Executable>> {
-        Ok(Box::new(Compiled::new(&self.context, graph).map_err(|fault| self.context.report(fault))?))
+    fn compile(&self, graph: &Graph, options: &Options) -> ferrule_runtime::Result<Box<dyn Executable>> {
+        Ok(Box::new(Compiled::new(&self.context, Schedule::new(graph, options, |_| true)?, &options.cache)?))
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use crate::driver::{ArgumentBuffer, Device, MAX_ARGUMENT_BYTES, Pipeline, Recorder};
 use crate::error::Result;
-use crate::shader::{Launch, Pipelines};
+use crate::shader::Launch;
 use crate::transfer::Transfer;
 
 enum Block {
@@ -30,7 +30,7 @@ pub(crate) struct Dispatches {
 }
 
 impl Dispatches {
-    pub(crate) fn new(device: &Arc<Device>, pipelines: &Pipelines, launches: &[Launch]) -> Result<Self> {
+    pub(crate) fn new(device: &Arc<Device>, launches: &[Launch], pipelines: Vec<Arc<Pipeline>>) -> Result<Self> {
         let limits = &device.adapter.limits;
         let mut buffered = Vec::new();
         let mut place = |block: Vec<u8>| {
@@ -42,7 +42,7 @@ impl Dispatches {
             buffered.extend(block);
             Block::Buffered(offset as u32)
         };
-        let compiled = launches.iter().zip(pipelines.get(launches)?).zip(waves(launches));
+        let compiled = launches.iter().zip(pipelines).zip(waves(launches));
         let dispatches = compiled
             .map(|((launch, pipeline), wave)| Dispatch {
                 pipeline,
@@ -55,7 +55,7 @@ impl Dispatches {
             return Ok(Self { dispatches, arguments: None });
         }
         buffered.resize(buffered.len() + MAX_ARGUMENT_BYTES, 0);
-        let arguments = ArgumentBuffer::new(device, Transfer::new(device)?.upload(&buffered)?)?;
+        let arguments = ArgumentBuffer::new(device, Transfer::sized(device, buffered.len())?.upload(&buffered)?)?;
         Ok(Self { dispatches, arguments: Some(arguments) })
     }
 

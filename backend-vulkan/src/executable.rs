@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use ferrule_runtime::graph::{Bindings, DType, Graph, Tensor, Type};
-use ferrule_runtime::schedule::{Schedule, Storage};
-use ferrule_runtime::{Executable, KernelInfo, Plan};
+use ferrule_runtime::cache::Cache;
+use ferrule_runtime::graph::Bindings;
+use ferrule_runtime::schedule::{Kernel, Schedule};
+use ferrule_runtime::tune::{Choices, Tunable};
+use ferrule_runtime::{Executable, KernelInfo, Plan, Result};
 
 use crate::context::{Context, Fault};
 use crate::plan::Recorded;
@@ -13,34 +15,51 @@ use crate::weights::Weights;
 
 pub(crate) struct Compiled {
     pub(crate) context: Arc<Context>,
-    /// Its constants are empty, so that the host's copies may be freed.
+    pub(crate) cache: Cache,
+    /// Its weights are empty, so that the host's copies may be freed.
     pub(crate) schedule: Schedule,
+    /// One for each step.
+    pub(crate) infos: Vec<KernelInfo>,
     pub(crate) weights: Arc<Weights>,
-    pub(crate) inputs: Vec<Type>,
-    pub(crate) outputs: Vec<Type>,
 }
 
 impl Compiled {
-    pub(crate) fn new(context: &Arc<Context>, graph: &Graph) -> Result<Self, Fault> {
-        let mut schedule = Schedule::new(graph, |_| true);
-        let weights = Arc::new(Weights::upload(&schedule, &mut Transfer::new(&context.device)?)?);
-        for buffer in &mut schedule.buffers {
-            if let Storage::Constant(tensor) = &mut buffer.storage {
-                *tensor = Tensor::zeros(DType::U8, [0])?;
-            }
-        }
-        let inputs = graph.inputs().map(|(_, node)| node.ty().clone()).collect();
-        let outputs = graph.outputs().map(|(_, node)| node.ty().clone()).collect();
-        Ok(Self { context: context.clone(), schedule, weights, inputs, outputs })
+    pub(crate) fn new(context: &Arc<Context>, mut schedule: Schedule, cache: &Cache) -> Result<Self> {
+        let upload = || -> Result<_, Fault> { Weights::upload(&schedule, &mut Transfer::new(&context.device)?) };
+        let weights = Arc::new(upload().map_err(|fault| context.report(fault))?);
+        schedule.retain_weights(|_| false)?;
+        let info = |kernels: &[Kernel]| {
+            kernels[1..].iter().fold(kernels[0].info.clone(), |all, next| all.joined(&next.info, "&"))
+        };
+        let infos = schedule.steps().iter().map(|step| info(&schedule.kernels[step.clone()])).collect();
+        Ok(Self { context: context.clone(), cache: cache.clone(), schedule, infos, weights })
     }
 }
 
 impl Executable for Compiled {
     fn kernels(&self) -> Vec<KernelInfo> {
-        self.schedule.kernels.iter().map(|kernel| kernel.info.clone()).collect()
+        self.infos.clone()
     }
 
-    fn bind(&self, sizes: &Bindings) -> ferrule_runtime::Result<Box<dyn Plan>> {
-        Ok(Box::new(Recorded::new(self, sizes).map_err(|fault| self.context.report(fault))?))
+    fn bind(&self, sizes: &Bindings) -> Result<Box<dyn Plan>> {
+        self.bind_with(sizes, &Choices::default())
+    }
+
+    fn tunable(&self) -> Option<&dyn Tunable> {
+        Some(self)
+    }
+}
+
+impl Tunable for Compiled {
+    fn schedule(&self) -> &Schedule {
+        &self.schedule
+    }
+
+    fn bind_with(&self, sizes: &Bindings, choices: &Choices) -> Result<Box<dyn Plan>> {
+        Ok(Box::new(Recorded::new(self, sizes, choices).map_err(|fault| self.context.report(fault))?))
+    }
+
+    fn compile(&self, schedule: Schedule) -> Result<Box<dyn Tunable>> {
+        Ok(Box::new(Self::new(&self.context, schedule, &self.cache)?))
     }
 }

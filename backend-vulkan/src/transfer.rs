@@ -20,17 +20,22 @@ pub(crate) struct Transfer {
 
 impl Transfer {
     pub(crate) fn new(device: &Arc<Device>) -> Result<Self> {
-        let staging = Buffer::new(device, CHUNK, Location::Host)?;
+        Self::sized(device, CHUNK)
+    }
+
+    /// One that is cheaper to make, for about so many bytes.
+    pub(crate) fn sized(device: &Arc<Device>, bytes: usize) -> Result<Self> {
+        let staging = Buffer::new(device, bytes.clamp(1, CHUNK), Location::Host)?;
         Ok(Self { device: device.clone(), staging, commands: Commands::new(device)?, fence: Fence::new(device)? })
     }
 
     pub(crate) fn upload(&mut self, bytes: &[u8]) -> Result<Buffer> {
         let buffer = Buffer::new(&self.device, bytes.len(), Location::Device)?;
-        for (i, chunk) in bytes.chunks(CHUNK).enumerate() {
+        for (i, chunk) in bytes.chunks(self.staging.len()).enumerate() {
             self.staging.bytes_mut()[..chunk.len()].copy_from_slice(chunk);
             self.commands.record(|recorder| {
                 recorder.full_barrier();
-                recorder.copy((&self.staging, 0), (&buffer, i * CHUNK), chunk.len());
+                recorder.copy((&self.staging, 0), (&buffer, i * self.staging.len()), chunk.len());
             })?;
             // SAFETY: the commands name only two buffers, which are alive.
             unsafe { self.fence.run([&self.commands]) }?;
@@ -40,10 +45,10 @@ impl Transfer {
 
     /// Fills `bytes` from the start of `buffer`.
     pub(crate) fn download(&mut self, buffer: &Buffer, bytes: &mut [u8]) -> Result<()> {
-        for (i, chunk) in bytes.chunks_mut(CHUNK).enumerate() {
+        for (i, chunk) in bytes.chunks_mut(self.staging.len()).enumerate() {
             self.commands.record(|recorder| {
                 recorder.full_barrier();
-                recorder.copy((buffer, i * CHUNK), (&self.staging, 0), chunk.len());
+                recorder.copy((buffer, i * self.staging.len()), (&self.staging, 0), chunk.len());
                 recorder.host_barrier();
             })?;
             // SAFETY: the commands name only two buffers, which are alive, and `&mut self` excludes readers of staging.

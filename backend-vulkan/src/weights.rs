@@ -4,10 +4,9 @@
 //! depend on the tile, so one copy serves all sizes.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 
 use ferrule_runtime::graph::{DType, Instr, Op, Size, Tensor};
-use ferrule_runtime::schedule::{Kernel, Operand, Schedule, Storage};
+use ferrule_runtime::schedule::{Kernel, Operand, Schedule};
 use ferrule_runtime::tensor_core::{HostBuffer, Layout};
 
 use crate::access::View;
@@ -33,18 +32,21 @@ impl Weights {
     pub(crate) fn upload(schedule: &Schedule, transfer: &mut Transfer) -> Result<Self, Fault> {
         let mut weights = Self::default();
         for (position, kernel) in schedule.kernels.iter().enumerate() {
-            for (number, operand) in kernel.reads().enumerate() {
-                let Storage::Constant(tensor) = &schedule.buffers[operand.buffer].storage else { continue };
-                if let Some(order) = packing(kernel).filter(|_| number == 1) {
-                    let key = (operand.buffer, order);
-                    weights.packings.insert(position, key.clone());
-                    if let Entry::Vacant(entry) = weights.packed.entry(key) {
+            for (number, operand) in kernel.touches().enumerate() {
+                let key = packing(kernel).filter(|_| number == 1).map(|order| (operand.buffer, order));
+                let is_done = key
+                    .as_ref()
+                    .map_or(weights.plain.contains_key(&operand.buffer), |key| weights.packed.contains_key(key));
+                let buffer = &schedule.buffers[operand.buffer];
+                weights.packings.extend(key.clone().filter(|_| buffer.is_weight()).map(|key| (position, key)));
+                let Some(tensor) = (!is_done).then(|| buffer.weight()).transpose()?.flatten() else { continue };
+                match key {
+                    Some(key) => {
                         let pack = if tensor.dtype().bytes() == 2 { pack::<2> } else { pack::<4> };
-                        let packed = pack(tensor, &entry.key().1)?;
-                        entry.insert((transfer.upload(&packed)?, tensor.dtype()));
+                        let packed = transfer.upload(&pack(&tensor, &key.1)?)?;
+                        weights.packed.insert(key, (packed, tensor.dtype()));
                     }
-                } else if let Entry::Vacant(entry) = weights.plain.entry(operand.buffer) {
-                    entry.insert(transfer.upload(tensor.bytes())?);
+                    None => drop(weights.plain.insert(operand.buffer, transfer.upload(tensor.bytes())?)),
                 }
                 tensor.evict();
             }

@@ -1,6 +1,8 @@
 //! The definition of each composite in terms of primitives.
 
-use crate::{BinaryOp, DType, Op, PoolOp, ReduceOp, Result, Scalar, Size, Tensor, Var, Window, shape};
+use crate::{
+    BinaryOp, DType, Instr, Op, PoolOp, Program, ReduceOp, Result, Scalar, Size, Tensor, Var, View, Window, shape,
+};
 
 /// Builds a composite whose result is of `dtype` from primitives. Gives `None` for any other operation.
 pub(crate) fn decompose<'g>(op: &Op, inputs: &[Var<'g>], dtype: DType) -> Result<Option<Var<'g>>> {
@@ -8,6 +10,7 @@ pub(crate) fn decompose<'g>(op: &Op, inputs: &[Var<'g>], dtype: DType) -> Result
         Op::Conv { windows, groups } => conv(inputs[0], inputs[1], windows, *groups, dtype)?,
         Op::PackedMatMul { bits, block } => packed_matmul(inputs, *bits, *block)?,
         Op::Pool { op, windows } => pool(inputs[0], *op, windows)?,
+        Op::Attention { scores, guarded } => attention(inputs, scores, *guarded)?,
         Op::Softmax => softmax(widened(inputs[0])?)?,
         Op::Norm { centered, epsilon } => norm(widened(inputs[0])?, *centered, *epsilon)?,
         _ => return Ok(None),
@@ -27,6 +30,41 @@ fn softmax(x: Var<'_>) -> Result<Var<'_>> {
 fn norm(x: Var<'_>, centered: bool, epsilon: Scalar) -> Result<Var<'_>> {
     let x = if centered { (x - x.reduce(ReduceOp::Mean, &[-1]))? } else { x };
     x / ((x * x)?.reduce(ReduceOp::Mean, &[-1])? + epsilon)?.sqrt()
+}
+
+fn attention<'g>(inputs: &[Var<'g>], scores: &Program, guarded: bool) -> Result<Var<'g>> {
+    // A run of heads that share a matrix is one taller matrix.
+    let by_heads = |a: Var<'g>, b: Var<'g>| {
+        let (mut stacked, mut result, heads) = (a.shape(), a.shape(), a.rank() - 3);
+        if a.size(-3)? != b.size(-3)? {
+            stacked[heads + 1] = a.size(-3)? / b.size(-3)? * a.size(-2)?;
+            stacked[heads] = b.size(-3)?;
+        }
+        result[heads + 2] = b.size(-1)?;
+        a.view(View::Reshape, stacked)?.matmul(b)?.view(View::Reshape, result)
+    };
+    let products = by_heads(inputs[0], inputs[1].transpose(-1, -2)?)?;
+    let weights = softmax(spelled_out(scores, products, &inputs[3..])?.broadcast_to(products.shape())?)?;
+    let zero = weights.builder().scalar(weights.dtype(), 0)?;
+    by_heads(if guarded { weights.is_nan()?.select(zero, weights)? } else { weights }, inputs[2])
+}
+
+/// The output of a program that takes no index, with a map for each step.
+fn spelled_out<'g>(program: &Program, produced: Var<'g>, operands: &[Var<'g>]) -> Result<Var<'g>> {
+    let (g, mut values) = (produced.builder(), Vec::<Var<'g>>::new());
+    for (instr, dtype) in program.instrs() {
+        values.push(match *instr {
+            Instr::Produced | Instr::Index(_) => produced,
+            Instr::Operand(i) => operands[i],
+            Instr::Const(value) => g.scalar(dtype, value)?,
+            Instr::Size(ref size) => g.size(size)?,
+            Instr::Cast(a) => values[a.index()].cast(dtype)?,
+            Instr::Unary(op, a) => values[a.index()].unary(op)?,
+            Instr::Binary(op, a, b) => values[a.index()].binary(op, values[b.index()])?,
+            Instr::Select(test, a, b) => values[test.index()].select(values[a.index()], values[b.index()])?,
+        });
+    }
+    Ok(values[program.outputs()[0].index()])
 }
 
 /// One matrix product for each group: filters by taps, times taps by positions.

@@ -18,6 +18,12 @@ pub enum Error {
     /// The graph's form depends on its inputs, so it can be built only for an [`Example`](crate::Example).
     #[error("the graph's form depends on its inputs, which are not known yet")]
     NeedsExample,
+    /// A module was compiled with no variant that holds for a call.
+    #[error("the module has no variant for these inputs: {}", reasons.join("; another variant: "))]
+    NoVariant {
+        /// For each variant, the assumption that the call breaks.
+        reasons: Vec<String>,
+    },
     /// A tensor could not be made.
     #[error(transparent)]
     Tensor(#[from] ferrule_tensor_core::Error),

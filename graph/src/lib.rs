@@ -26,6 +26,7 @@ mod ir;
 pub mod passes;
 mod size;
 mod source;
+pub mod store;
 
 pub use ferrule_tensor_core as tensor_core;
 pub use ferrule_tensor_core::{DType, Scalar, Shape, Tensor};

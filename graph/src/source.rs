@@ -4,10 +4,10 @@
 //! gives an axis has a certain value. When a call breaks an assumption, a session asks the source for another
 //! variant, and shows it that call's inputs.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 
-use crate::{DType, Graph, Result, Shape, Tensor};
+use crate::{DType, Error, Graph, Result, Shape, Tensor};
 
 /// Something that makes graphs: an imported model, or a [`Graph`] itself.
 pub trait Source: Send + Sync {
@@ -18,9 +18,22 @@ pub trait Source: Send + Sync {
     /// items, and an optional output may be left out.
     ///
     /// Without an example it is the most general variant, which takes the required inputs; if there is none, the
-    /// error's cause is [`Error::NeedsExample`](crate::Error::NeedsExample). With one, it takes exactly the
+    /// error's cause is [`Error::NeedsExample`]. With one, it takes exactly the
     /// example's inputs and holds for them, or the error says why no graph can.
     fn graph(&self, example: Option<&Example>) -> Result<Graph>;
+
+    /// The variants that exist without a further example, the most general first. A module stores these.
+    fn variants(&self) -> Result<Vec<Graph>> {
+        match self.graph(None) {
+            Err(error) if matches!(error.cause(), Error::NeedsExample) => Ok(Vec::new()),
+            general => Ok(vec![general?]),
+        }
+    }
+
+    /// The tuning results that come with the model: the name of the best candidate, by the key of its problem.
+    fn tunings(&self) -> BTreeMap<String, String> {
+        BTreeMap::new()
+    }
 }
 
 /// The inputs of one call, by name.
@@ -130,6 +143,14 @@ impl<S: Source + ?Sized> Source for std::sync::Arc<S> {
 
     fn graph(&self, example: Option<&Example>) -> Result<Graph> {
         (**self).graph(example)
+    }
+
+    fn variants(&self) -> Result<Vec<Graph>> {
+        (**self).variants()
+    }
+
+    fn tunings(&self) -> BTreeMap<String, String> {
+        (**self).tunings()
     }
 }
 

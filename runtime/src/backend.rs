@@ -6,6 +6,7 @@
 
 use ferrule_graph::{Bindings, Graph, Node, Tensor};
 
+use crate::tune::Tunable;
 use crate::{Data, DeviceInfo, Event, KernelInfo, Memory, Options, Result};
 
 /// A device that runs graphs.
@@ -42,6 +43,11 @@ pub trait Executable: Send + Sync {
 
     /// Turns sizes into a memory plan and launch arguments. The result must stay valid after this is dropped.
     fn bind(&self, sizes: &Bindings) -> Result<Box<dyn Plan>>;
+
+    /// Itself, if it has more than one way to run some kernels.
+    fn tunable(&self) -> Option<&dyn Tunable> {
+        None
+    }
 }
 
 /// A compiled graph with its sizes bound. One caller at a time runs it; callers at the same time get one each.

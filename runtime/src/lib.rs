@@ -3,7 +3,7 @@
 //! A [`Session`] compiles a model for an ordered list of [`Backend`]s, each node for the first that runs it, and
 //! then serves any number of calls from any thread. [`eval`] gives one result at once. A backend's author
 //! implements three small traits, gets fusion and layouts from [`schedule`], and tests the result with `suite`
-//! (feature `suite`).
+//! (feature `suite`). A [`module`] stores compiled models, and [`verify`] finds where a device goes wrong.
 //!
 //! ```
 //! use std::sync::Arc;
@@ -21,10 +21,13 @@
 //! ```
 
 mod backend;
+pub mod cache;
 mod data;
 mod device;
+pub mod dump;
 mod error;
 mod eval;
+pub mod module;
 mod options;
 mod profile;
 mod reference;
@@ -32,6 +35,8 @@ pub mod schedule;
 mod session;
 #[cfg(any(test, feature = "suite"))]
 pub mod suite;
+pub mod tune;
+pub mod verify;
 
 pub use ferrule_graph as graph;
 pub use ferrule_graph::tensor_core;

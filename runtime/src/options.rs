@@ -1,13 +1,33 @@
 //! Choices about how a model is compiled.
 
+use crate::cache::Cache;
+use crate::tune::{Progress, Tune, Tunings};
+
 /// How a model is compiled. Start from the default and set fields.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
     /// The accuracy that the user asks for.
     pub precision: Precision,
     /// Whether it is an error for any work to fall back from the first backend to another.
     pub strict: bool,
+    /// Whether nodes are fused and weights reworked as a graph is scheduled. Turning it off helps to find a fault.
+    pub fuse: bool,
+    /// How hard to search for kernels.
+    pub tune: Tune,
+    /// Results of tuning to start from. New ones are added to it.
+    pub tunings: Tunings,
+    /// Where compiled kernels and results of tuning are kept between processes.
+    pub cache: Cache,
+    /// Who hears how far tuning is.
+    pub progress: Option<Progress>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let (precision, tune, tunings, cache) = Default::default();
+        Self { precision, strict: false, fuse: true, tune, tunings, cache, progress: None }
+    }
 }
 
 /// The accuracy of floating-point work.

@@ -19,6 +19,7 @@ mod error;
 #[cfg(feature = "files")]
 pub mod files;
 mod layout;
+mod replace;
 mod scalar;
 mod shape;
 mod storage;
@@ -30,6 +31,7 @@ pub use half::{bf16, f16};
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use layout::Layout;
+pub use replace::replace_file;
 pub use scalar::Scalar;
 pub use shape::Shape;
 pub use storage::{HostBuffer, MappedFile};

@@ -10,13 +10,15 @@ use ferrule_runtime::graph::DType;
 use super::{CHANNELS_LAST, Geometry};
 use crate::epilogue::Epilogue;
 use crate::gemm::tasks::{MOST_ROWS, Sink, Tasks};
-use crate::gemm::{Gemm, Segment, Words};
+use crate::gemm::{Blocking, Gemm, Segment, Words};
 use crate::launch::{Binder, Frame, Launch, View, Workspace};
+use crate::prologue::Prologue;
 use crate::weights::Packed;
 
 struct Direct {
     /// With the channels counted in words.
     geometry: Geometry,
+    prologue: Prologue,
     picture: View,
     padded: Option<View>,
     /// The height and width of the picture that windows are read from.
@@ -48,10 +50,13 @@ pub(super) fn bind(
             _ => segments.push(Segment { start, len }),
         }
     }
-    let gemm = Gemm::new(binder.engine.level, words, segments, filters / groups);
+    let gemm = Gemm::new(binder.engine.level, words, segments, filters / groups, Blocking::choose(binder));
     let tasks = Tasks::new(&gemm, groups, batch * down.output * across.output, binder.engine.pool.threads());
     let epilogue = Epilogue::bind(binder, &CHANNELS_LAST, (1, tasks.block_elements(&gemm)), workspace)?;
-    Ok(Box::new(Direct { geometry, picture, padded, size, weights, gemm, tasks, epilogue }))
+    let is_pointwise =
+        !is_padded && groups == 1 && [down, across].iter().all(|axis| axis.taps == 1 && axis.stride == 1);
+    let prologue = Prologue::bind(binder, (is_pointwise && tasks.own_their_rows()).then_some(channels), workspace)?;
+    Ok(Box::new(Direct { geometry, prologue, picture, padded, size, weights, gemm, tasks, epilogue }))
 }
 
 impl Direct {
@@ -83,6 +88,7 @@ impl Direct {
 impl Launch for Direct {
     fn run(&self, frame: &Frame<'_>) -> Result<(), String> {
         let Geometry { channels, groups, down, across, .. } = self.geometry;
+        self.prologue.begin(frame);
         self.padded.iter().for_each(|padded| self.pad(frame, padded));
         let (picture, weights) = (frame.start(self.padded.as_ref().unwrap_or(&self.picture)), self.weights.get(frame));
         frame.engine.pool.run(self.tasks.count(), &|index, thread| {
@@ -104,6 +110,7 @@ impl Launch for Direct {
             let sink = Sink { frame, thread, epilogue: &self.epilogue, corner: (0, task.matrix * self.gemm.columns) };
             // SAFETY: every window lies in the (padded) picture, and the matrix was packed for this product.
             unsafe {
+                self.prologue.make(frame, thread, task.rows.clone());
                 task.run(&self.gemm, sink, |panel, target| self.gemm.multiply(rows, matrix, panel, None, target))
             };
         });

@@ -21,6 +21,7 @@ use crate::SimdLevel;
 use crate::gemm::Words;
 use crate::gemm::pack::Panels;
 use crate::launch::{Binder, Launch, View, Workspace};
+use crate::prologue::Prologue;
 use crate::weights::{Packed, Packing};
 
 /// The axes of a picture in the order of memory.
@@ -120,9 +121,10 @@ pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<
     let (picture, weights) = (binder.input(0)?, binder.input(1)?);
     let packed = Packed::bind(binder, 1, workspace)?;
     if winograd::pays(binder.kernel, &weights.layout) {
-        winograd::bind(binder, picture, packed, workspace)
+        Prologue::before(winograd::bind(binder, picture, packed, workspace)?, binder, workspace)
     } else if is_channelwise(binder.kernel, &weights.layout) {
-        channelwise::bind(binder, picture, channelwise::Fold::Weighted(packed), workspace)
+        let fold = channelwise::Fold::Weighted(packed);
+        Prologue::before(channelwise::bind(binder, picture, fold, workspace)?, binder, workspace)
     } else {
         direct::bind(binder, picture, packed, workspace)
     }

@@ -7,14 +7,16 @@ use ferrule_runtime::tensor_core::Layout;
 
 use super::pack::Panels;
 use super::tasks::{MOST_ROWS, Sink, Tasks};
-use super::{Gemm, Segment, Words};
+use super::{Blocking, Gemm, Segment, Words};
 use crate::SimdLevel;
 use crate::epilogue::Epilogue;
 use crate::launch::{Binder, Frame, Launch, View, Workspace};
 use crate::map::Map;
+use crate::prologue::Prologue;
 use crate::weights::Packed;
 
 struct MatMul {
+    prologue: Prologue,
     /// Makes the left-hand rows adjacent elements, where they are not.
     gather_left: Option<Map>,
     /// The start of each left-hand row, over all products.
@@ -60,6 +62,12 @@ pub(crate) fn panels(right: &Layout, words: Words, level: SimdLevel) -> Panels {
     Panels::new(&distinct(right), right.shape().rank() - 2, words, level)
 }
 
+/// Which packed matrix each matrix of a right-hand operand is.
+pub(super) fn packed_positions(right: &Layout) -> Layout {
+    let batch = right.shape().rank() - 2;
+    Layout::dense(&distinct(right).shape()[..batch]).broadcast(&right.shape()[..batch])
+}
+
 pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<dyn Launch>> {
     let ((left, gather_left), right) = (with_adjacent_columns(binder.input(0)?, workspace), binder.input(1)?);
     let (shape, level) = (left.layout.shape().clone(), binder.engine.level);
@@ -67,7 +75,7 @@ pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<
     let mut starts = [left.layout.permute(&Vec::from_iter(0..last))];
     Layout::coalesce(&mut starts);
 
-    let matrices = Layout::dense(&distinct(&right.layout).shape()[..last - 1]).broadcast(&shape[..last - 1]);
+    let matrices = packed_positions(&right.layout);
     let separate = matrices.strides().iter().rposition(|&stride| stride != 0).map_or(0, |axis| axis + 1);
     let (matrices, rows) = (matrices.permute(&Vec::from_iter(0..separate)), shape[separate..last].iter().product());
 
@@ -77,16 +85,29 @@ pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<
         words,
         [Segment { start: 0, len: shape[last] / words.elements() }],
         right.layout.shape()[last],
+        Blocking::choose(binder),
     );
     let tasks = Tasks::new(&gemm, matrices.shape().elements(), rows, binder.engine.pool.threads());
     let epilogue = Epilogue::bind(binder, &Vec::from_iter(0..=last), (1, tasks.block_elements(&gemm)), workspace)?;
     let right = Packed::bind(binder, 1, workspace)?;
+    let prologue = Prologue::bind(binder, tasks.own_their_rows().then_some(shape[last]), workspace)?;
     let [starts] = starts;
-    Ok(Box::new(MatMul { gather_left, left: left.with_layout(starts), right, matrices, rows, gemm, tasks, epilogue }))
+    Ok(Box::new(MatMul {
+        prologue,
+        gather_left,
+        left: left.with_layout(starts),
+        right,
+        matrices,
+        rows,
+        gemm,
+        tasks,
+        epilogue,
+    }))
 }
 
 impl Launch for MatMul {
     fn run(&self, frame: &Frame<'_>) -> Result<(), String> {
+        self.prologue.begin(frame);
         self.gather_left.iter().for_each(|copy| copy.apply(frame));
         let (left, right) = (frame.base(self.left.place), self.right.get(frame));
         let (run, stride) = self.left.layout.axes().next_back().unwrap_or((1, 0));
@@ -108,6 +129,7 @@ impl Launch for MatMul {
             let sink = Sink { frame, thread, epilogue: &self.epilogue, corner: (first, 0) };
             // SAFETY: the rows are those of a checked operand, and the matrix was packed for this product.
             unsafe {
+                self.prologue.make(frame, thread, first + task.rows.start..first + task.rows.end);
                 task.run(&self.gemm, sink, |panel, target| self.gemm.multiply(rows, matrix, panel, None, target))
             };
         });

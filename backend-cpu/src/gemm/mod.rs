@@ -4,23 +4,24 @@
 //! place, one broadcast element at a time, so its rows may lie anywhere and be cut into [`Segment`]s: that is how a
 //! convolution reads its windows without copying them.
 
+pub(crate) mod attention;
+mod blocking;
 pub(crate) mod matmul;
 pub(crate) mod pack;
 pub(crate) mod quantized;
 pub(crate) mod tasks;
+mod thin;
 mod tile;
 
 use std::ops::Range;
 
 use ferrule_runtime::graph::DType;
 
+pub(crate) use self::blocking::Blocking;
 use self::tile::{Tile, Tiles};
 use crate::SimdLevel;
 use crate::epilogue::{Corner, Target};
 use crate::launch::share;
-
-/// The most bytes of a panel that are swept over all rows before the next: a part of the second-level cache.
-const SLAB_BYTES: usize = 128 << 10;
 
 /// What the 32-bit words of both operands hold. Depths, segments and strides within a product count words.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,6 +52,7 @@ pub(crate) struct Segment {
 /// A product with a given depth and number of columns.
 pub(crate) struct Gemm {
     tiles: Tiles,
+    blocking: Blocking,
     pub(crate) columns: usize,
     depth: usize,
     /// The depth, cut into slabs: each is its segments and their total length.
@@ -63,12 +65,13 @@ impl Gemm {
         words: Words,
         segments: impl IntoIterator<Item = Segment>,
         columns: usize,
+        blocking: Blocking,
     ) -> Self {
         let tiles = Tiles::new(level, words);
         let segments: Vec<Segment> = segments.into_iter().collect();
         let depth: usize = segments.iter().map(|segment| segment.len).sum();
         let row_bytes = columns.clamp(1, tiles.width()) * size_of::<f32>();
-        let slab_depth = depth.div_ceil(depth.div_ceil(SLAB_BYTES / row_bytes).max(1));
+        let slab_depth = depth.div_ceil(depth.div_ceil(blocking.slab_bytes / row_bytes).max(1));
 
         let mut slabs: Vec<(Vec<Segment>, usize)> = vec![(Vec::new(), 0)];
         for Segment { mut start, len } in segments {
@@ -83,7 +86,7 @@ impl Gemm {
                 (*filled, start) = (*filled + len, start + len);
             }
         }
-        Self { tiles, columns, depth, slabs }
+        Self { tiles, blocking, columns, depth, slabs }
     }
 
     /// The columns of a full panel.

@@ -52,7 +52,8 @@ pub(crate) fn bind(
     workspace: &mut Workspace,
 ) -> Result<Box<dyn Launch>> {
     let (level, blocks, (columns, rows)) = (binder.engine.level, binder.input(1)?.layout.shape()[1], binder.rows()?);
-    let gemm = Gemm::new(level, Words::Floats, [Segment { start: 0, len: blocks * block }], columns);
+    let gemm =
+        Gemm::new(level, Words::Floats, [Segment { start: 0, len: blocks * block }], columns, super::Blocking::USUAL);
     let tasks = Tasks::new(&gemm, 1, rows, binder.engine.pool.threads());
     // A slab that few rows read should stay in the first-level cache; many rows would rather store sums seldom.
     let slab_blocks = if rows <= 8 { 64usize } else { 256 }.div_ceil(block);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Gemm, SLAB_BYTES};
+use super::{Blocking, Gemm};
 use crate::epilogue::{Epilogue, Region, Target};
 use crate::launch::{Frame, share};
 
@@ -34,8 +34,8 @@ pub(crate) struct Task {
 impl Tasks {
     pub(crate) fn new(gemm: &Gemm, matrices: usize, rows: usize, threads: usize) -> Self {
         let (panels, weights) = (gemm.panels(), gemm.matrix_floats() * size_of::<f32>());
-        let is_small = weights <= 2 * SLAB_BYTES;
-        let mut blocks = rows.div_ceil(if is_small { FEW_ROWS } else { MOST_ROWS });
+        let is_small = weights <= 2 * Blocking::USUAL.slab_bytes;
+        let mut blocks = rows.div_ceil(gemm.blocking.rows.unwrap_or(if is_small { FEW_ROWS } else { MOST_ROWS }));
         let work = [matrices, rows, gemm.matrix_floats()].into_iter().fold(1, usize::saturating_mul);
         let wanted = if threads == 1 { 1 } else { (work / TASK_WORK).clamp(1, 4 * threads) };
         let mut groups = 1;
@@ -45,6 +45,11 @@ impl Tasks {
             blocks = blocks.max(wanted.div_ceil(matrices * groups).min(rows.div_ceil(24)));
         }
         Self { matrices, rows, panels, blocks, groups }
+    }
+
+    /// Whether no two tasks have the same rows.
+    pub(crate) fn own_their_rows(&self) -> bool {
+        self.groups == 1
     }
 
     pub(crate) fn count(&self) -> usize {

@@ -11,7 +11,7 @@ pub(crate) mod softmax;
 use crate::launch::{Frame, Launch};
 
 /// A launch that is a closure.
-fn launch(run: impl Fn(&Frame<'_>) -> Result<(), String> + Send + Sync + 'static) -> Box<dyn Launch> {
+pub(crate) fn launch(run: impl Fn(&Frame<'_>) -> Result<(), String> + Send + Sync + 'static) -> Box<dyn Launch> {
     struct Closure<F>(F);
 
     impl<F: Fn(&Frame<'_>) -> Result<(), String> + Send + Sync> Launch for Closure<F> {

@@ -6,10 +6,11 @@ use super::{launch, rows};
 use crate::launch::{Binder, Launch};
 use crate::simd::{Routine, Simd, math};
 
-struct Row {
-    input: *const f32,
-    output: *mut f32,
-    len: usize,
+/// The output may be the input.
+pub(crate) struct Row {
+    pub(crate) input: *const f32,
+    pub(crate) output: *mut f32,
+    pub(crate) len: usize,
 }
 
 pub(crate) fn bind(binder: Binder<'_>) -> Result<Box<dyn Launch>> {

@@ -66,9 +66,18 @@ impl Code {
     }
 
     pub(crate) fn new(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Self> {
-        let (program, level) = (&binder.kernel.program, binder.engine.level);
-        let (homes, count) = allocate(program);
-        let first_index = program.outputs().len() + binder.kernel.operands.len();
+        Self::of(binder, &binder.kernel.program, binder.kernel.operands.len(), workspace)
+    }
+
+    /// The code of a program with this many operands, which need not be the kernel's own.
+    pub(crate) fn of(
+        binder: Binder<'_>,
+        program: &Program,
+        operands: usize,
+        workspace: &mut Workspace,
+    ) -> Result<Self> {
+        let ((homes, count), level) = (allocate(program), binder.engine.level);
+        let first_index = program.outputs().len() + operands;
         let indexed: Vec<usize> = indexed_axes(program).collect();
         let registers = (workspace.local(count * REGISTER_BYTES), count);
         let mut code =

@@ -1,5 +1,7 @@
 //! Views of one shape, seen as a stack of planes of rows and columns.
 
+use std::ops::Range;
+
 use ferrule_runtime::tensor_core::Layout;
 use smallvec::SmallVec;
 
@@ -26,7 +28,8 @@ struct Layer {
 
 impl Grid {
     /// The grid that is fastest to walk, in no particular order. Its columns are adjacent in the first view.
-    /// Where another view is transposed against that, the rows are adjacent in it.
+    /// Where another view is transposed against that, the rows are adjacent in it; else, where a plane
+    /// would not fill a block, they are the longest axis.
     pub(crate) fn for_map(views: Vec<View>) -> Self {
         let mut order: Vec<usize> = (0..views[0].layout.shape().rank()).collect();
         order.sort_by_key(|&axis| std::cmp::Reverse(views[0].layout.strides()[axis].unsigned_abs()));
@@ -38,6 +41,11 @@ impl Grid {
         if let Some(axis) = transposed.and_then(|layout| layout.strides().iter().position(|step| step.abs() == 1)) {
             let before_last = order.len() - 1;
             order[axis..before_last].rotate_left(1);
+        } else if let [outer @ .., rows, columns] = &layouts[0].shape()[..]
+            && rows * columns < super::BLOCK
+            && let Some(axis) = (0..outer.len()).max_by_key(|&axis| outer[axis]).filter(|&axis| outer[axis] > *rows)
+        {
+            order[axis..=outer.len()].rotate_left(1);
         }
         Self::new(&views, layouts.iter().map(|layout| layout.permute(&order)))
     }
@@ -70,6 +78,15 @@ impl Grid {
     /// Whether some view has its rows closer together than its columns.
     pub(crate) fn transposes(&self) -> bool {
         self.layers.iter().any(|layer| layer.row_stride != 0 && layer.row_stride.abs() < layer.column_stride.abs())
+    }
+
+    /// Cuts rows that count through all planes into those of each plane.
+    pub(crate) fn runs(&self, rows: Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let of_plane = move |plane: usize| {
+            let first = plane * self.rows;
+            (plane, rows.start.max(first) - first..self.rows.min(rows.end - first))
+        };
+        (rows.start / self.rows..rows.end.div_ceil(self.rows)).map(of_plane)
     }
 
     pub(crate) fn width(&self, view: usize) -> usize {

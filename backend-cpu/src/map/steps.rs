@@ -162,6 +162,8 @@ fn unary(op: UnaryOp, dtype: DType, level: SimdLevel) -> Option<Step> {
         (UnaryOp::Tanh, DType::F32) => vectors!(level, |a| math::tanh(a)),
         (UnaryOp::Erf, DType::F32) => vectors!(level, |a| math::erf(a)),
         (UnaryOp::Sigmoid, DType::F32) => vectors!(level, |a| math::sigmoid(a)),
+        (UnaryOp::Gelu, DType::F32) => vectors!(level, |a| math::gelu(a)),
+        (UnaryOp::GeluTanh, DType::F32) => vectors!(level, |a| math::gelu_tanh(a)),
         (UnaryOp::Neg, DType::F32) => scalars!(level, |a: f32| -a),
         (UnaryOp::Abs, DType::F32) => scalars!(level, |a: f32| a.abs()),
         (UnaryOp::Sqrt, DType::F32) => scalars!(level, |a: f32| a.sqrt()),

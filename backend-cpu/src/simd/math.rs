@@ -2,6 +2,8 @@
 //!
 //! The coefficients, lowest power first, are minimax fits for relative error over the clamped ranges.
 
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
+
 use super::Simd;
 
 #[inline(always)]
@@ -26,7 +28,7 @@ pub(crate) fn exp<S: Simd>(x: S) -> S {
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
     let x = clamp(x, -105.0, 89.0);
-    let n = (x * x.of(std::f32::consts::LOG2_E)).round();
+    let n = (x * x.of(LOG2_E)).round();
     let r = n.mul_add(x.of(-LN_2_LOW), n.mul_add(x.of(-LN_2_HIGH), x));
     polynomial(r, [1.0, 1.0, 0.499_999_94, 0.166_665_21, 0.041_668_39, 0.008_368_71, 0.001_381_461_3]).scale(n)
 }
@@ -52,7 +54,19 @@ pub(crate) fn tanh<S: Simd>(x: S) -> S {
 
 #[inline(always)]
 pub(crate) fn erf<S: Simd>(x: S) -> S {
-    let slope = std::f32::consts::FRAC_2_SQRT_PI;
-    let p = [slope, 0.190_407_4, 0.052_748_85, 0.003_765_658_2, 2.848_839_2e-4, 2.050_083_4e-6];
+    let p = [FRAC_2_SQRT_PI, 0.190_407_4, 0.052_748_85, 0.003_765_658_2, 2.848_839_2e-4, 2.050_083_4e-6];
     saturating(x, 3.92, p, [1.0, 0.502_076_9, 0.114_109_5, 0.014_969_299, 0.001_162_546, 3.809_173_7e-5])
+}
+
+/// Within 4e-7 of `x`, since the gate cancels for negative `x`.
+#[inline(always)]
+pub(crate) fn gelu<S: Simd>(x: S) -> S {
+    x * erf(x * x.of(FRAC_1_SQRT_2)).mul_add(x.of(0.5), x.of(0.5))
+}
+
+/// `(1 + tanh(y))/2` is `sigmoid(2y)`, which does not cancel.
+#[inline(always)]
+pub(crate) fn gelu_tanh<S: Simd>(x: S) -> S {
+    const SLOPE: f32 = -SQRT_2 * FRAC_2_SQRT_PI;
+    x / (x.of(1.0) + exp(x * polynomial(x * x, [SLOPE, 0.044715 * SLOPE])))
 }

@@ -48,6 +48,13 @@ impl Fused {
         intrinsic!(|scope| join(scope, self.evaluate(scope, index, None).results.swap_remove(0)).into())
     }
 
+    /// The program's first result for `value` at element `index`.
+    pub(crate) fn transform<T: CubePrimitive>(&self, index: usize, value: T) -> T {
+        intrinsic!(|scope| {
+            join(scope, self.evaluate(scope, index, Some(value.read_value(scope))).results.swap_remove(0)).into()
+        })
+    }
+
     /// Runs a program that takes no value from the kernel, and stores its results.
     pub(crate) fn run(&self, index: usize) {
         intrinsic!(|scope| self.store(scope, self.evaluate(scope, index, None)))

@@ -3,6 +3,8 @@
 //! A kernel names an element only by its number in row-major order. Whatever strides the operands have, and whatever
 //! is computed on the way in or out, is the business of a [`Fused`]; a plain load or store is its simplest case.
 
+use std::cmp::Reverse;
+
 use cubecl::prelude::*;
 use ferrule_runtime::graph::{BinaryOp, DType, Instr, Program, Scalar as Number, UnaryOp};
 use ferrule_runtime::tensor_core::Layout;
@@ -79,6 +81,20 @@ impl Fusion {
         Self { steps: vec![(Step::Produced, view.dtype)], ..Self::empty(view.shape()) }.stored_in(view)
     }
 
+    /// Adds what the kernel produces to `view`.
+    pub(crate) fn accumulate(view: &View) -> Self {
+        let steps =
+            [Step::Produced, Step::Operand(0), Step::Binary(BinaryOp::Add, 1, 0)].map(|step| (step, view.dtype));
+        Self { steps: steps.into(), results: vec![2], operands: vec![view.clone()], ..Self::store(view) }
+    }
+
+    /// Writes zeros to `view`.
+    pub(crate) fn clear(view: &View) -> Self {
+        let mut fusion = Self::empty(view.shape());
+        fusion.constant(Number::Int(0).cast(view.dtype), view.dtype);
+        fusion.stored_in(view)
+    }
+
     /// Gives each element of `shape` its index along `axis`.
     pub(crate) fn iota(shape: &[usize], axis: usize, dtype: DType) -> Self {
         let mut fusion = Self::empty(shape);
@@ -100,6 +116,18 @@ impl Fusion {
         let views = self.operands.iter_mut().chain(&mut self.outputs).map(|view| &mut view.layout);
         views.chain(&mut self.indices).for_each(|layout| *layout = layout.permute(order));
         self
+    }
+
+    /// Runs the axes in the order that they have in the first output's memory.
+    pub(crate) fn in_order_of_output(self) -> Self {
+        let mut order = Vec::from_iter(0..self.shape.len());
+        order.sort_by_key(|&axis| self.views().next().map(|view| Reverse(view.layout.strides()[axis].unsigned_abs())));
+        self.permute(&order)
+    }
+
+    /// The program without its stores.
+    pub(crate) fn unstored(self) -> Self {
+        Self { outputs: Vec::new(), ..self }
     }
 
     pub(crate) fn shape(&self) -> &[usize] {

@@ -48,6 +48,7 @@ impl View {
 }
 
 /// A buffer that is accessed `width` elements at a time. Positions count elements whatever the width.
+#[derive(Clone)]
 pub(crate) struct Memory {
     region: Region,
     dtype: DType,
@@ -62,6 +63,12 @@ impl Memory {
 
     pub(crate) fn writing(view: &View, width: usize) -> Self {
         Self { written: true, ..Self::reading(view, width) }
+    }
+
+    /// Limits the width, and gives it.
+    pub(crate) fn narrow(&mut self, most: usize) -> usize {
+        self.width = self.width.min(most);
+        self.width
     }
 }
 

@@ -16,25 +16,28 @@ pub(crate) struct Pipeline {
 }
 
 impl Pipeline {
+    /// The pipeline, and what the driver wants kept for the next time, unless that is `kept` already.
+    ///
     /// # Safety
-    /// `spirv` must be a valid module for this device, with a compute entry point called `main`.
-    pub(crate) unsafe fn new(device: &Arc<Device>, spirv: &[u32]) -> Result<Self> {
+    /// `spirv` must be a valid module for this device, with a compute entry point called `main`. `kept` is empty,
+    /// or is what this function gave on this device and driver.
+    pub(crate) unsafe fn new(device: &Arc<Device>, spirv: &[u32], kept: &[u8]) -> Result<(Self, Option<Vec<u8>>)> {
         let api = &device.raw;
-        let info = vk::ShaderModuleCreateInfo::default().code(spirv);
-        // SAFETY: the caller vouches for the code.
-        let module = unsafe { api.create_shader_module(&info, None) }?;
-        let stage = vk::PipelineShaderStageCreateInfo::default()
-            .stage(vk::ShaderStageFlags::COMPUTE)
-            .module(module)
-            .name(c"main");
-        let info = vk::ComputePipelineCreateInfo::default().stage(stage).layout(api.pipeline_layout);
-        // SAFETY: the module is alive for the call, and a pipeline does not need it afterwards.
-        let created = unsafe {
-            let created = api.create_compute_pipelines(vk::PipelineCache::null(), &[info], None);
+        // SAFETY: the caller vouches for the code and the data. A pipeline needs neither its module nor its cache
+        // once it is made, and a null cache is allowed everywhere but in reading one.
+        unsafe {
+            let module = api.create_shader_module(&vk::ShaderModuleCreateInfo::default().code(spirv), None)?;
+            let cache =
+                api.create_pipeline_cache(&vk::PipelineCacheCreateInfo::default().initial_data(kept), None).ok();
+            let stage = vk::PipelineShaderStageCreateInfo::default().stage(vk::ShaderStageFlags::COMPUTE);
+            let info = vk::ComputePipelineCreateInfo::default().stage(stage.module(module).name(c"main"));
+            let created =
+                api.create_compute_pipelines(cache.unwrap_or_default(), &[info.layout(api.pipeline_layout)], None);
+            let to_keep = cache.filter(|_| kept.is_empty()).and_then(|cache| api.get_pipeline_cache_data(cache).ok());
+            api.destroy_pipeline_cache(cache.unwrap_or_default(), None);
             api.destroy_shader_module(module, None);
-            created
-        };
-        Ok(Self { device: device.clone(), raw: created.map_err(|(_, code)| code)?[0] })
+            Ok((Self { device: device.clone(), raw: created.map_err(|(_, code)| code)?[0] }, to_keep))
+        }
     }
 }
 

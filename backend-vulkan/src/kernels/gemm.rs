@@ -50,6 +50,8 @@ argument! {
 argument! {
     struct Gemm {
         left: Matrix,
+        /// Computes the elements of a dense left operand by their position, in place of reading them.
+        prologue: ComptimeOption<Fused>,
         patches: ComptimeOption<Patches>,
         right: Matrix,
         batches: Axes,
@@ -58,6 +60,8 @@ argument! {
         depth: usize,
         /// The depth that one workgroup covers.
         share: usize,
+        /// Where the depth of the first split starts.
+        start: usize,
         /// A workgroup's number counts column tiles fastest, then row tiles, splits and batches.
         column_tiles: Divisor,
         row_tiles: Divisor,
@@ -136,8 +140,8 @@ fn block(this: &Gemm, #[comptime] tile: Tile) -> Block {
     Block {
         row: row * comptime![tile.height()],
         column: column * comptime![4 * tile.width()],
-        start: split * this.share,
-        end: min((split + 1) * this.share, this.depth),
+        start: this.start + split * this.share,
+        end: min(this.start + (split + 1) * this.share, this.depth),
         left: this.left.batches.position(&coordinates),
         right: this.right.batches.position(&coordinates),
         output: batch * this.batch_step + split * this.split_step,
@@ -238,7 +242,7 @@ fn fetch_left(
         for i in 0..origins.len() {
             let origin = &origins[i];
             let wanted = (depth < block.end) && is_inside(this, origin, &offset);
-            fetch(&this.left.memory, origin.position + offset.position, wanted, &mut left[i], lane);
+            fetch(&this.left.memory, &this.prologue, origin.position + offset.position, wanted, &mut left[i], lane);
         }
     }
 }
@@ -254,26 +258,49 @@ fn fetch_right(this: &Gemm, block: &Block, start: usize, right: &mut Array<Quad>
         #[unroll]
         for i in 0..right.len() {
             let depth = first + comptime![i * tile.threads() / tile.width()];
-            fetch(&this.right.memory, origin + depth * this.right.depth_stride, depth < block.end, &mut right[i], lane);
+            fetch(
+                &this.right.memory,
+                &ComptimeOption::new_None(),
+                origin + depth * this.right.depth_stride,
+                depth < block.end,
+                &mut right[i],
+                lane,
+            );
         }
     }
 }
 
 /// Reads all of `into` from vector memory, or else one lane of it. What is not wanted is zero.
 #[cube]
-fn fetch(memory: &Memory, position: usize, wanted: bool, into: &mut Quad, #[comptime] lane: usize) {
+fn fetch(
+    memory: &Memory,
+    prologue: &ComptimeOption<Fused>,
+    position: usize,
+    wanted: bool,
+    into: &mut Quad,
+    #[comptime] lane: usize,
+) {
     let width = memory.width();
     if comptime![width == 4] {
         *into = Quad::from_int(0);
         if wanted {
-            *into = memory.read::<Quad>(position);
+            *into = read::<Quad>(memory, prologue, position);
         }
     } else {
         let mut value = Item::from_int(0);
         if wanted {
-            value = memory.read::<Item>(position);
+            value = read::<Item>(memory, prologue, position);
         }
         into.insert(lane, value);
+    }
+}
+
+#[cube]
+fn read<T: CubePrimitive>(memory: &Memory, prologue: &ComptimeOption<Fused>, position: usize) -> T {
+    #[comptime]
+    match prologue {
+        ComptimeOption::Some(program) => program.read::<T>(position),
+        ComptimeOption::None => memory.read::<T>(position),
     }
 }
 

@@ -9,10 +9,18 @@ use crate::access::{Axes, Divisor, Fused, Memory, register_type};
 use crate::shader::{Kernel, argument, thread};
 
 argument! {
-    /// A scalar program alone.
-    struct Map {
+    /// A scalar program, and the threads that run it.
+    struct Part {
         program: Fused,
-        elements: usize,
+        first: usize,
+        threads: usize,
+    }
+}
+
+argument! {
+    /// Scalar programs that are independent of each other.
+    struct Map {
+        parts: Sequence<Part>,
     }
 }
 
@@ -26,9 +34,14 @@ impl Kernel for Map {
 
 #[cube]
 fn map(this: &Map) {
-    let index = thread() * this.program.width();
-    if index < this.elements {
-        this.program.run(index);
+    #[unroll]
+    for i in 0..this.parts.len() {
+        let part = &this.parts[i];
+        // It wraps for the threads of earlier parts.
+        let number = thread() - part.first;
+        if number < part.threads {
+            part.program.run(number * part.program.width());
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use cubecl::prelude::*;
 
+pub(crate) mod attention;
 pub(crate) mod gemm;
 pub(crate) mod indexed;
 pub(crate) mod map;
@@ -9,6 +10,7 @@ pub(crate) mod packed;
 pub(crate) mod reduce;
 pub(crate) mod rows;
 pub(crate) mod sort;
+pub(crate) mod sweep;
 pub(crate) mod team;
 pub(crate) mod tile;
 pub(crate) mod window;

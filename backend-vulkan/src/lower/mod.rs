@@ -1,5 +1,6 @@
 //! From tasks with known sizes to launches: which kernel, which of its variants, and how many workgroups.
 
+mod attention;
 mod indexing;
 mod packed;
 mod products;
@@ -8,17 +9,19 @@ mod tiling;
 mod windows;
 mod workspace;
 
-use std::cmp::Reverse;
+use cubecl::prelude::Sequence;
+use ferrule_runtime::tune::Chooser;
 
+pub(crate) use attention::Attending;
 pub(crate) use indexing::Lookup;
 pub(crate) use windows::{Geometry, filter_order};
 pub(crate) use workspace::Workspace;
 
 use crate::access::Fusion;
 use crate::driver::Limits;
-use crate::kernels::map::Map;
+use crate::kernels::map::{Map, Part};
 use crate::kernels::tile::Tile;
-use crate::shader::Launch;
+use crate::shader::{Launch, THREADS};
 
 /// Collects the launches of one task, whose output must not be empty.
 pub(crate) struct Lowering<'a> {
@@ -26,20 +29,32 @@ pub(crate) struct Lowering<'a> {
     /// The tiles that products may use.
     pub(crate) tiles: &'a [Tile],
     pub(crate) workspace: &'a mut Workspace,
+    pub(crate) chooser: Chooser<'a>,
+    /// The map that makes the left operand of the task's product, until that takes it.
+    pub(crate) prologue: Option<Fusion>,
     pub(crate) launches: Vec<Launch>,
 }
 
 impl Lowering<'_> {
-    /// Neighbouring threads write neighbouring elements of the first output.
     pub(crate) fn map(&mut self, program: Fusion) {
-        let mut order: Vec<usize> = (0..program.shape().len()).collect();
-        if let Some(output) = program.views().next() {
-            order.sort_by_key(|&axis| Reverse(output.layout.strides()[axis].unsigned_abs()));
-        }
-        let program = program.permute(&order);
-        let (elements, width) = (program.elements(), program.widest());
-        self.launches.push(Launch::over(Map { program: program.build(width), elements }, elements / width));
+        self.launches.extend(maps([program]));
     }
+
+    /// Runs the prologue, if there is one, as a kernel of its own.
+    fn run_prologue(&mut self) {
+        self.launches.extend(maps(self.prologue.take()));
+    }
+}
+
+/// One launch for independent programs, if there are any. Neighbouring threads write neighbouring elements.
+pub(crate) fn maps(programs: impl IntoIterator<Item = Fusion>) -> Option<Launch> {
+    let (mut parts, mut first) = (Sequence::new(), 0);
+    for program in programs.into_iter().map(Fusion::in_order_of_output) {
+        let (width, threads) = (program.widest(), program.elements() / program.widest());
+        parts.push(Part { program: program.build(width), first, threads });
+        first += threads.next_multiple_of(THREADS);
+    }
+    (first > 0).then(|| Launch::over(Map { parts }, first))
 }
 
 /// The vector width for rows of `len` elements that pass through all of `fusions`.

@@ -49,7 +49,7 @@ impl Product {
         let (depth, widths) = (left.shape()[rank - 1], [left, right].map(width));
         Self {
             sums,
-            problem: Problem { batches: batches[0].shape().elements(), rows, columns, depth, widths },
+            problem: Problem { batches: batches[0].shape().elements(), rows, columns, depth, widths, prologue: None },
             batches: axes,
             left: matrix(left, &batches[0], row_stride, left.layout.strides()[rank - 1]),
             patches: None,
@@ -58,19 +58,26 @@ impl Product {
         }
     }
 
-    fn gemm(self, Tiling { tile, splits }: Tiling, unroll: bool, output: &Fusion) -> Launch {
+    /// The launch for one turn of a tiling, which is all of it unless it runs in turns.
+    fn gemm(&self, tiling: Tiling, turn: usize, prologue: Option<&Fusion>, unroll: bool, output: &Fusion) -> Launch {
+        let (tile, share) = (tiling.tile, self.problem.share(tiling.tile, tiling.splits));
+        let splits = if tiling.in_turns { 1 } else { tiling.splits };
+        let mut left = self.left.clone();
+        let width = left.memory.narrow(prologue.map_or(4, Fusion::widest));
         let Problem { batches, rows, columns, depth, .. } = self.problem;
         let [row_tiles, column_tiles] = self.problem.tiles(tile);
         let workgroups = batches * splits * row_tiles * column_tiles;
         let kernel = Gemm {
-            left: self.left,
-            patches: self.patches.map_or(ComptimeOption::None, ComptimeOption::Some),
-            right: self.right,
-            batches: self.batches,
+            prologue: prologue.map_or(ComptimeOption::None, |map| ComptimeOption::Some(map.build(width))),
+            left,
+            patches: self.patches.clone().map_or(ComptimeOption::None, ComptimeOption::Some),
+            right: self.right.clone(),
+            batches: self.batches.clone(),
             rows,
             columns,
             depth,
-            share: self.problem.share(tile, splits),
+            share,
+            start: turn * share,
             column_tiles: Divisor::new(column_tiles),
             row_tiles: Divisor::new(row_tiles),
             splits: Divisor::new(splits),
@@ -109,19 +116,28 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    pub(super) fn product(&mut self, product: Product, output: &Fusion) -> Result<()> {
-        let tiling = product.problem.tiling(self.tiles, self.limits);
+    pub(super) fn product(&mut self, mut product: Product, output: &Fusion) -> Result<()> {
+        product.problem.prologue = self.prologue.as_ref().map(Fusion::elements);
+        let tiling = product.problem.tiling(self.tiles, self.limits.cores, self.chooser);
+        let inlined = self.prologue.take_if(|_| tiling.inlines).map(|map| map.in_order_of_output().unstored());
+        self.run_prologue();
         let unroll = !self.limits.software;
+        let gemm = |turn, output: &Fusion| product.gemm(tiling, turn, inlined.as_ref(), unroll, output);
         if tiling.splits == 1 {
-            self.launches.push(product.gemm(tiling, unroll, output));
+            self.launches.push(gemm(0, output));
             return Ok(());
         }
         let (elements, width, dtype) = (output.elements(), output.widest(), product.sums);
-        let parts = self.workspace.take(dtype, &[tiling.splits * elements])?;
-        self.launches.push(product.gemm(tiling, unroll, &Fusion::store(&parts)));
+        let splits = if tiling.in_turns { 1 } else { tiling.splits };
+        let parts = self.workspace.take(dtype, &[splits * elements])?;
+        if tiling.in_turns {
+            let turn = |turn| gemm(turn, &Fusion::accumulate(&parts)).accumulating(&parts);
+            self.launches.extend((0..tiling.splits).map(turn));
+        } else {
+            self.launches.push(gemm(0, &Fusion::store(&parts)));
+        }
         let (parts, output) = (Memory::reading(&parts, width), output.build(width));
-        self.launches
-            .push(Launch::over(Combine { parts, splits: tiling.splits, elements, output, dtype }, elements / width));
+        self.launches.push(Launch::over(Combine { parts, splits, elements, output, dtype }, elements / width));
         Ok(())
     }
 }

@@ -67,6 +67,7 @@ impl Lowering<'_> {
     ) -> Result<()> {
         let (channels, columns) = (image.shape()[3] / groups, output.shape()[3] / groups);
         if is_depthwise(image.dtype, channels, output.shape()[3], groups) {
+            self.run_prologue();
             self.channelwise(image, geometry, Some(filters), false, output);
             return Ok(());
         }

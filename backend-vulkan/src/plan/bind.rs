@@ -9,7 +9,8 @@ use crate::access::{Fusion, View, check_size};
 use crate::context::Fault;
 use crate::driver::Region;
 use crate::kernels::rows::RowOp;
-use crate::lower::{Geometry, Lookup, Lowering};
+use crate::lower::{Attending, Geometry, Lookup, Lowering, maps};
+use crate::shader::Launch;
 
 const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
 
@@ -22,8 +23,32 @@ pub(super) struct Binder<'a> {
 }
 
 impl Binder<'_> {
-    /// `packed` stands in for the kernel's second input.
-    pub(super) fn kernel(&mut self, kernel: &Kernel, packed: Option<View>) -> Result<(), Fault> {
+    /// The launches of one step of the schedule. `packed` stands in for the second input of its kernel.
+    pub(super) fn step(&mut self, kernels: &[Kernel], packed: Option<View>) -> Result<Vec<Launch>, Fault> {
+        if kernels[0].op.is_none() {
+            let programs = kernels.iter().map(|kernel| self.map(kernel)).collect::<Result<Vec<_>, _>>()?;
+            return Ok(Vec::from_iter(maps(programs.into_iter().flatten())));
+        }
+        self.lowering.prologue = kernels[0].prologue.as_deref().map(|map| self.map(map)).transpose()?.flatten();
+        self.kernel(&kernels[0], packed)?;
+        // The clearing is recorded with the kernels, so that every run starts from zeros.
+        let sums = self.lowering.launches.iter().find_map(|launch| launch.accumulates.as_ref());
+        Ok(maps(sums.map(Fusion::clear)).into_iter().chain(self.lowering.launches.drain(..)).collect())
+    }
+
+    /// A kernel's program with its outputs, unless those are empty.
+    fn map(&self, kernel: &Kernel) -> Result<Option<Fusion>, Fault> {
+        let program = self.program(kernel, self.views(&kernel.outputs)?)?;
+        Ok(Some(program).filter(|program| program.elements() > 0))
+    }
+
+    fn program(&self, kernel: &Kernel, outputs: Vec<View>) -> Result<Fusion, Fault> {
+        let (shape, operands) = (self.sizes.shape(&kernel.shape)?, self.views(&kernel.operands)?);
+        check_size(shape.elements())?;
+        Ok(Fusion::new(&kernel.program, &shape, (operands, outputs), |size| self.sizes.value(size))?)
+    }
+
+    fn kernel(&mut self, kernel: &Kernel, packed: Option<View>) -> Result<(), Fault> {
         let outputs = self.views(&kernel.outputs)?;
         if let Some(Op::Scatter { axis, combine }) = kernel.op {
             let (indices, updates) = (self.view(&kernel.inputs[0])?, self.view(&kernel.inputs[1])?);
@@ -36,15 +61,12 @@ impl Binder<'_> {
         if outputs[0].elements() == 0 {
             return Ok(());
         }
-        let (shape, operands) = (self.sizes.shape(&kernel.shape)?, self.views(&kernel.operands)?);
-        check_size(shape.elements())?;
-        let fusion = |outputs| Fusion::new(&kernel.program, &shape, (operands, outputs), |size| self.sizes.value(size));
         match &kernel.op {
-            None => self.lowering.map(fusion(outputs)?),
+            None => self.lowering.map(self.program(kernel, outputs)?),
             Some(Op::Reduce { op, axes }) => {
-                self.lowering.reduce(*op, axes, fusion(Vec::new())?, &Fusion::store(&outputs[0]))?;
+                self.lowering.reduce(*op, axes, self.program(kernel, Vec::new())?, &Fusion::store(&outputs[0]))?;
             }
-            Some(op) => self.operation(op, kernel, packed, fusion(outputs)?)?,
+            Some(op) => self.operation(op, kernel, packed, self.program(kernel, outputs)?)?,
         }
         Ok(())
     }
@@ -75,6 +97,21 @@ impl Binder<'_> {
             }
             Op::PackedMatMul { bits, .. } => {
                 self.lowering.packed_matmul(&self.views(&kernel.inputs)?, *bits, &output)?
+            }
+            Op::Attention { scores, guarded } => {
+                let (keys, values) = (self.view(&kernel.inputs[1])?, self.view(&kernel.inputs[2])?);
+                let (mut shape, last) = (input.shape().to_vec(), input.shape().len() - 1);
+                shape[last] = keys.shape()[last - 1];
+                [shape.iter().product(), input.elements(), keys.elements(), values.elements()]
+                    .into_iter()
+                    .try_for_each(check_size)?;
+                let operands = (self.views(&kernel.inputs[3..])?, Vec::new());
+                let scores = Fusion::new(scores, &shape, operands, |size| self.sizes.value(size))?;
+                let keys_vary = kernel.inputs[1].shape[last - 1].known().is_none();
+                self.lowering.attention(
+                    &Attending { inputs: [input, keys, values], scores, guarded: *guarded, keys_vary },
+                    &output,
+                )?;
             }
             Op::Softmax => self.lowering.normalise(RowOp::Softmax, 0.0, &Fusion::load(&input), &output),
             Op::Norm { centered, epsilon } => {

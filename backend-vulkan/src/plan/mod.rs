@@ -13,6 +13,7 @@ use std::time::Instant;
 
 use ferrule_runtime::graph::{Bindings, Tensor};
 use ferrule_runtime::schedule::{MemoryPlan, Storage};
+use ferrule_runtime::tune::Choices;
 use ferrule_runtime::{Call, Data, Plan, PlanStats};
 
 use self::bind::Binder;
@@ -55,9 +56,11 @@ pub(crate) struct Recorded {
 impl Memory {
     fn new(compiled: &Compiled, sizes: &Bindings, layout: &MemoryPlan) -> Result<Self, Fault> {
         let device = &compiled.context.device;
-        let inputs = compiled.inputs.iter();
-        let inputs = inputs.map(|ty| Input::new(device, Tensor::bytes_needed(ty.dtype, &sizes.shape(&ty.shape)?)?));
-        let outputs = compiled.outputs.iter().map(|ty| Output::new(device, ty.dtype, sizes.shape(&ty.shape)?));
+        let inputs = compiled.schedule.inputs.iter();
+        let inputs =
+            inputs.map(|(dtype, shape)| Input::new(device, Tensor::bytes_needed(*dtype, &sizes.shape(shape)?)?));
+        let outputs =
+            compiled.schedule.outputs.iter().map(|(dtype, shape)| Output::new(device, *dtype, sizes.shape(shape)?));
         Ok(Self {
             inputs: inputs.collect::<Result<_, _>>()?,
             outputs: outputs.collect::<Result<_, _>>()?,
@@ -72,30 +75,34 @@ impl Memory {
         let regions = compiled.schedule.buffers.iter().enumerate().map(|(i, buffer)| match buffer.storage {
             Storage::Input(position) => Some(self.inputs[position].buffer.region()),
             Storage::Output(position) => Some(self.outputs[position].buffer.region()),
-            Storage::Constant(_) => self.weights.plain(i),
+            Storage::Constant(_) | Storage::Derived(_) => self.weights.plain(i),
             Storage::Scratch => Some(self.arena.region().part(layout.range(i).start, layout.range(i).len())),
         });
         let (regions, Context { device, tiles, .. }) = (regions.collect(), &*compiled.context);
-        let lowering =
-            Lowering { limits: &device.adapter.limits, tiles, workspace: &mut self.workspace, launches: Vec::new() };
+        let (limits, workspace, (chooser, prologue, launches)) =
+            (&device.adapter.limits, &mut self.workspace, Default::default());
+        let lowering = Lowering { limits, tiles, workspace, chooser, prologue, launches };
         Binder { sizes, regions, faults: &mut self.faults, lowering }
     }
 }
 
 impl Recorded {
-    pub(crate) fn new(compiled: &Compiled, sizes: &Bindings) -> Result<Self, Fault> {
+    pub(crate) fn new(compiled: &Compiled, sizes: &Bindings, choices: &Choices) -> Result<Self, Fault> {
         let (context, device) = (compiled.context.clone(), &compiled.context.device);
         let layout = MemoryPlan::new(&compiled.schedule, sizes, ALIGNMENT)?;
         let mut memory = Memory::new(compiled, sizes, &layout)?;
         let mut binder = memory.binder(compiled, sizes, &layout);
-        let mut steps = Vec::new();
-        for (position, kernel) in compiled.schedule.kernels.iter().enumerate() {
-            let first = binder.lowering.launches.len();
-            binder.kernel(kernel, compiled.weights.packed(position))?;
-            let launches = first..binder.lowering.launches.len();
-            steps.push(Step { info: kernel.info.clone(), cost: kernel.cost(sizes)?, launches });
+        let (mut steps, mut launches) = (Vec::new(), Vec::new());
+        for (step, info) in compiled.schedule.steps().iter().zip(&compiled.infos) {
+            let (kernels, first) = (&compiled.schedule.kernels[step.clone()], launches.len());
+            binder.lowering.chooser = choices.of(step.start);
+            launches.extend(binder.step(kernels, compiled.weights.packed(step.start))?);
+            let cost = kernels
+                .iter()
+                .try_fold((0, 0), |sum, kernel| kernel.cost(sizes).map(|own| (sum.0 + own.0, sum.1 + own.1)))?;
+            steps.push(Step { info: info.clone(), cost, launches: first..launches.len() });
         }
-        let dispatches = Dispatches::new(device, &context.pipelines, &binder.lowering.launches)?;
+        let dispatches = Dispatches::new(device, &launches, context.pipelines.get(&launches, &compiled.cache)?)?;
 
         let mut kernels = Commands::new(device)?;
         kernels.record(|recorder| dispatches.record(recorder, 0..dispatches.len()))?;

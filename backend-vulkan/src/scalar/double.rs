@@ -109,6 +109,16 @@ pub(super) fn sigmoid(x: f64) -> f64 {
     select(x < 0.0f64, small, 1.0f64) / (1.0f64 + small)
 }
 
+#[cube]
+pub(super) fn gelu(x: f64) -> f64 {
+    x * fma(erf(x * FRAC_1_SQRT_2), 0.5f64, 0.5f64)
+}
+
+#[cube]
+pub(super) fn gelu_tanh(x: f64) -> f64 {
+    x * sigmoid(x * fma(x * x, 0.044715f64, 1.0f64) * comptime![SQRT_2 * FRAC_2_SQRT_PI])
+}
+
 /// `2/√π · e^(−x²) · Σ 2ⁱ x^(2i+1) / (2i+1)!!`, whose terms have one sign and so do not cancel.
 #[cube]
 pub(super) fn erf(x: f64) -> f64 {

@@ -3,7 +3,7 @@
 //! Vulkan's own are allowed errors of up to 2^-11 and need not handle infinities, so only `sqrt` and a
 //! well-conditioned `exp` are taken from it.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 
 use cubecl::prelude::*;
 
@@ -131,6 +131,16 @@ pub(super) fn sigmoid(x: f32) -> f32 {
 pub(super) fn erf(x: f32) -> f32 {
     let far = 1.0f32 - polynomial(min(x.abs(), 4.0f32) - 1.0f32, ERF_FAR).exp();
     select(x.abs() >= 1.0f32, with_sign(far, x), x * polynomial(x * x, ERF_NEAR))
+}
+
+#[cube]
+pub(super) fn gelu(x: f32) -> f32 {
+    x * fma(erf(x * FRAC_1_SQRT_2), 0.5f32, 0.5f32)
+}
+
+#[cube]
+pub(super) fn gelu_tanh(x: f32) -> f32 {
+    x * sigmoid(x * fma(x * x, 0.044715f32, 1.0f32) * comptime![SQRT_2 * FRAC_2_SQRT_PI])
 }
 
 /// The power of a positive, finite `base`, as `2^(y·exponent) · e^(y·rest)`. The first product is formed in two exact

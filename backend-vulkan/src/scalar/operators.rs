@@ -14,7 +14,7 @@ pub(crate) fn has_unary(op: UnaryOp, dtype: DType) -> bool {
     use UnaryOp::*;
     match op {
         Neg | Abs | Not | IsNan | Floor | Ceil | Round | Sqrt => true,
-        Exp | Expm1 | Log | Log1p | Atan | Tanh | Erf | Sigmoid => true,
+        Exp | Expm1 | Log | Log1p | Atan | Tanh | Erf | Sigmoid | Gelu | GeluTanh => true,
         Sin | Cos => dtype != DType::F64,
         _ => false,
     }
@@ -50,6 +50,8 @@ pub(crate) fn unary(scope: &Scope, op: UnaryOp, value: Value, dtype: DType) -> V
         UnaryOp::Tanh => by_width!(elementary::tanh),
         UnaryOp::Erf => by_width!(elementary::erf),
         UnaryOp::Sigmoid => by_width!(elementary::sigmoid),
+        UnaryOp::Gelu => by_width!(elementary::gelu),
+        UnaryOp::GeluTanh => by_width!(elementary::gelu_tanh),
         UnaryOp::IsNan => cast_value(scope, call!(is_nan<Operand>), u32::__expand_as_type(scope)),
         _ if dtype.is_float() => call!(float_unary<Operand>, op),
         _ => call!(integer_unary<Operand>, op, dtype),

@@ -126,7 +126,7 @@ macro_rules! argument {
         $(comptime { $($(#[$fixed_doc:meta])* $fixed:ident: $fixed_type:ty),* $(,)? })?
     ) => {
         $(#[$doc])*
-        #[derive(CubeType)]
+        #[derive(Clone, CubeType)]
         pub(crate) struct $name {
             $($(#[$field_doc])* pub(crate) $field: $type,)*
             $($($(#[$fixed_doc])* #[cube(comptime)] pub(crate) $fixed: $fixed_type,)*)?

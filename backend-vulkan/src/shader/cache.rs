@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
+use ferrule_runtime::cache::Cache;
 use parking_lot::Mutex;
 
 use super::{Launch, compile};
@@ -30,7 +31,7 @@ impl Pipelines {
     }
 
     /// A pipeline for each launch. Those that are new are compiled side by side.
-    pub(crate) fn get(&self, launches: &[Launch]) -> Result<Vec<Arc<Pipeline>>> {
+    pub(crate) fn get(&self, launches: &[Launch], cache: &Cache) -> Result<Vec<Arc<Pipeline>>> {
         let entry = |launch: &Launch| self.entries.lock().entry(launch.arguments.key.clone()).or_default().clone();
         let entries: Vec<Entry> = launches.iter().map(entry).collect();
         let mut missing: Vec<_> = entries.iter().zip(launches).filter(|(entry, _)| entry.get().is_none()).collect();
@@ -42,7 +43,7 @@ impl Pipelines {
         let next = || queue.lock().pop();
         let work = || {
             while let Some((entry, launch)) = next() {
-                entry.get_or_init(|| compile::pipeline(&self.device, launch).map(Arc::new));
+                entry.get_or_init(|| compile::pipeline(&self.device, launch, cache).map(Arc::new));
             }
         };
         std::thread::scope(|scope| {

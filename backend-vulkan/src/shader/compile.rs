@@ -3,22 +3,47 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
+use std::time::Instant;
 
 use cubecl::{Compiler, VulkanCompilationOptions, WgpuCompilationOptions};
 use cubecl_spirv::SpirvCompiler;
+use ferrule_runtime::cache::{Cache, Kind};
+use ferrule_runtime::dump;
 
 use super::Launch;
 use super::spirv::Module;
 use crate::driver::{Adapter, Device, MAX_ARGUMENT_BYTES, Pipeline};
 use crate::error::{Error, Result};
 
+/// Both the SPIR-V and what the driver makes of it come from `cache` if they are there, and go there if not.
 #[allow(unsafe_code)]
-pub(super) fn pipeline(device: &Arc<Device>, launch: &Launch) -> Result<Pipeline> {
-    let code = spirv(&device.adapter, launch).map_err(|reason| Error::Compile { kernel: launch.name, reason })?;
-    // SAFETY: the code comes from cubecl's compiler, for types that the device supports.
-    let pipeline = unsafe { Pipeline::new(device, &code) }?;
+pub(super) fn pipeline(device: &Arc<Device>, launch: &Launch, cache: &Cache) -> Result<Pipeline> {
+    let (key, started) = (key(&device.adapter, launch), Instant::now());
+    let failed = |reason| Error::Compile { kernel: launch.name, reason };
+    let cached = cache.get(Kind::Kernel, &key).map(|bytes| bytemuck::pod_collect_to_vec(&bytes));
+    let compile =
+        || spirv(&device.adapter, launch).inspect(|code| cache.put(Kind::Kernel, &key, bytemuck::cast_slice(code)));
+    let code: Vec<u32> = cached.map_or_else(compile, Ok).map_err(failed)?;
+    dump::kernel(launch.name, "spv", bytemuck::cast_slice(&code));
+    if device.adapter.instance.validates {
+        validate(&code).map_err(|error| failed(format!("spirv-val: {error}")))?;
+    }
+    let (generated, kept) = (started.elapsed(), cache.get(Kind::Pipelines, &key).unwrap_or_default());
+    // SAFETY: the code comes from cubecl's compiler, for types that the device supports. The cache gives only what
+    // was put there, intact, under a key that holds the device and the driver.
+    let (pipeline, to_keep) = unsafe { Pipeline::new(device, &code, &kept) }?;
     device.adapter.instance.check()?;
+    to_keep.inspect(|data| cache.put(Kind::Pipelines, &key, data));
+    log::debug!("{} kernel: SPIR-V in {generated:.1?}, pipeline in {:.1?}", launch.name, started.elapsed() - generated);
     Ok(pipeline)
+}
+
+/// All that a kernel's code depends on.
+fn key(adapter: &Adapter, launch: &Launch) -> Vec<u8> {
+    let Adapter { name, driver, features, limits, .. } = adapter;
+    let build = concat!(env!("CARGO_PKG_VERSION"), " ", env!("SOURCE_HASH"));
+    [format!("{build} {name} {driver} {features:?} {}\n", limits.push_constant_bytes).as_bytes(), &launch.arguments.key]
+        .concat()
 }
 
 fn spirv(adapter: &Adapter, launch: &Launch) -> Result<Vec<u32>, String> {
@@ -44,11 +69,7 @@ fn spirv(adapter: &Adapter, launch: &Launch) -> Result<Vec<u32>, String> {
     for (bits, _) in [32, 64].into_iter().zip(adapter.features.preserves_nan).filter(|(_, able)| *able) {
         module.preserve_nan(bits);
     }
-    let code = module.assemble();
-    if adapter.instance.validates {
-        validate(&code).map_err(|error| format!("spirv-val: {error}"))?;
-    }
-    Ok(code)
+    Ok(module.assemble())
 }
 
 fn validate(code: &[u32]) -> std::io::Result<()> {

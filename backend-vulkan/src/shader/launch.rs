@@ -4,6 +4,7 @@ use cubecl::ir::settings::Dim3;
 use cubecl::prelude::*;
 
 use super::{Argument, Arguments};
+use crate::access::View;
 use crate::driver::Region;
 
 /// The most workgroups along one axis that every device allows.
@@ -46,6 +47,8 @@ pub(crate) struct Launch {
     pub(super) source: Box<dyn Source>,
     pub(super) arguments: Arguments,
     workgroups: usize,
+    /// What it adds to, which must hold zeros before the first launch of its task that does.
+    pub(crate) accumulates: Option<View>,
 }
 
 impl Launch {
@@ -54,13 +57,18 @@ impl Launch {
         let mut arguments = Arguments::default();
         arguments.specialise(&(K::NAME, kernel.threads()));
         kernel.collect(&mut arguments);
-        Self { name: K::NAME, source: Box::new(kernel), arguments, workgroups }
+        Self { name: K::NAME, source: Box::new(kernel), arguments, workgroups, accumulates: None }
     }
 
     /// A launch with one thread for each of `items`.
     pub(crate) fn over<K: Kernel>(kernel: K, items: usize) -> Self {
         let workgroups = items.div_ceil(kernel.threads());
         Self::new(kernel, workgroups)
+    }
+
+    /// Declares that it adds to `view`.
+    pub(crate) fn accumulating(self, view: &View) -> Self {
+        Self { accumulates: Some(view.clone()), ..self }
     }
 
     pub(crate) fn grid(&self) -> [u32; 2] {

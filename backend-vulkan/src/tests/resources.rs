@@ -2,15 +2,22 @@
 
 use std::sync::Arc;
 
-use ferrule_runtime::graph::{Builder, DType, Tensor, shape};
+use ferrule_runtime::cache::Cache;
+use ferrule_runtime::graph::{Builder, DType, Graph, Tensor, shape};
 use ferrule_runtime::{Backend, Options, Session, eval};
 
 use super::{VULKAN, check, disguised, graph_of, noise};
 use crate::kernels::tile::TILES;
 use crate::{Error, Vulkan};
 
-fn session(vulkan: &Vulkan, graph: ferrule_runtime::graph::Graph) -> Session {
-    Session::new(graph, [Arc::new(vulkan.clone()) as _], Options::default()).unwrap()
+fn session(vulkan: &Vulkan, graph: Graph) -> Session {
+    session_with(vulkan, graph, Cache::disabled())
+}
+
+fn session_with(vulkan: &Vulkan, graph: Graph, cache: Cache) -> Session {
+    let mut options = Options::default();
+    options.cache = cache;
+    Session::new(graph, [Arc::new(vulkan.clone()) as _], options).unwrap()
 }
 
 #[test]
@@ -67,6 +74,20 @@ fn a_new_size_of_the_same_kind_compiles_nothing() {
         vulkan.context.pipelines.len()
     });
     assert_eq!(compiled, [2; 4]);
+}
+
+#[test]
+fn kernels_from_the_disk_cache_give_the_same_results() {
+    let (folder, x) = (tempfile::tempdir().unwrap(), [noise(&[9, 12])]);
+    let cache = Cache::at(folder.path());
+    let process = || {
+        let graph = graph_of(&x, |[x]| x.matmul(x.transpose(0, 1)?)?.softmax(-1));
+        let outputs = session_with(&disguised(TILES, |_| {}), graph, cache.clone()).run([("0", &x[0])]).unwrap();
+        (outputs.into_vec(), cache.usage())
+    };
+    let (cold, warm) = (process(), process());
+    assert!(cold.1.iter().any(|usage| usage.entries > 0));
+    assert_eq!(cold, warm);
 }
 
 #[test]

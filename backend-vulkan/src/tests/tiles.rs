@@ -1,8 +1,11 @@
 //! Every tile, whichever of them this device would choose.
 
-use ferrule_runtime::graph::Window;
+use std::sync::Arc;
 
-use super::{VULKAN, check, disguised, noise};
+use ferrule_runtime::graph::Window;
+use ferrule_runtime::suite::Suite;
+
+use super::{VULKAN, check, disguised, graph_of, noise};
 use crate::driver::Limits;
 use crate::kernels::tile::TILES;
 
@@ -32,6 +35,20 @@ fn deep_products_are_split() {
     check(&vulkan, [noise(&[3, 4099]), noise(&[4099, 7])], |[a, b]| a.matmul(b)? + 1.0);
     let same = [Window::new(3).padded(1, 1), Window::new(3).padded(1, 1)];
     check(&vulkan, [noise(&[1, 1024, 3, 3]), noise(&[8, 512, 3, 3])], |[x, w]| x.conv(w, &same, 2)?.relu());
+}
+
+#[test]
+fn candidates_that_split_accumulate_and_inline_are_right() {
+    let vulkan = disguised(&TILES[TILES.len() - 1..], |adapter| adapter.limits.cores = 16);
+    let suite = Suite::new(Arc::new(vulkan)).requiring(|_| true);
+    let same = [Window::new(3).padded(1, 1), Window::new(3).padded(1, 1)];
+    let inputs = [noise(&[1, 64, 6, 6]), noise(&[8, 64, 3, 3]), noise(&[8, 1, 1])];
+    let graph = graph_of(&inputs, |[x, weights, bias]| ((x + 0.5)?.conv(weights, &same, 1)? + bias)?.tanh());
+    // Each plan runs twice, which shows a sum that was not cleared.
+    let names = suite.check_candidates(&graph, &[inputs.into()]).unwrap();
+    for kind in ["split", "turns", "inline"] {
+        assert!(names.iter().any(|name| name.contains(kind)), "no {kind} among {names:?}");
+    }
 }
 
 #[test]

@@ -11,7 +11,7 @@ pub(super) const SMALL: i64 = 4096;
 const PRODUCT_WORK: i64 = 1 << 26;
 
 /// Whether neither the operation nor its type holds a symbol.
-pub(super) fn is_static(op: &Op, ty: &Type) -> bool {
+pub(crate) fn is_static(op: &Op, ty: &Type) -> bool {
     ty.elements().is_some() && op.clone().sizes_mut().iter().all(|size| size.known().is_some())
 }
 
@@ -28,6 +28,7 @@ impl Builder {
         let stored = inputs.iter().map(|input| input.stored_elements()).fold(0, i64::saturating_add);
         let read = inputs.iter().filter_map(|input| input.read(|node| node.ty.elements())).max().unwrap_or(0);
         let worthwhile = match op {
+            _ if self.0.borrow().defers => elements <= SMALL,
             Op::View(_) => elements <= SMALL,
             Op::MatMul => elements.saturating_mul(inputs[0].size(-1)?.known().unwrap_or(0)) <= PRODUCT_WORK,
             Op::Conv { .. } | Op::Pool { .. } | Op::PackedMatMul { .. } => {

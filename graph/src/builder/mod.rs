@@ -15,6 +15,7 @@ use std::fmt;
 
 use smallvec::{SmallVec, smallvec};
 
+pub(crate) use fold::is_static;
 pub use layers::*;
 pub use pointwise::IntoVar;
 
@@ -45,6 +46,8 @@ struct State {
     example: Option<(Example, Bindings)>,
     /// The values that nodes have for the example, where they were needed.
     evaluated: HashMap<Value, Tensor>,
+    /// Whether only small results are folded.
+    defers: bool,
 }
 
 impl Builder {
@@ -67,6 +70,12 @@ impl Builder {
             ..Graph::default()
         };
         Self(RefCell::new(State { graph, ..State::default() }))
+    }
+
+    /// The builder, leaving work on large constants in the graph.
+    pub(crate) fn deferring(self) -> Self {
+        self.0.borrow_mut().defers = true;
+        self
     }
 
     /// A new unknown size, to be given by an input's shape. The name is only for people.

@@ -137,6 +137,11 @@ impl<'g> Var<'g> {
         let dtype = then.dtype();
         ensure!(self.dtype() == DType::Bool, "a condition must be bool, not {}", self.dtype());
         ensure!(dtype == otherwise.dtype(), "cannot select between {dtype} and {}", otherwise.dtype());
+        if let Some(holds) = self.settled_condition()? {
+            let shape = self.builder.broadcast_shapes(&[self.shape(), then.shape(), otherwise.shape()])?;
+            self.builder.own(&[then, otherwise])?;
+            return if holds { then } else { otherwise }.broadcast_to(shape);
+        }
         self.builder.map(&[self, then, otherwise], dtype, |regs| Instr::Select(regs[0], regs[1], regs[2]))
     }
 
@@ -147,7 +152,7 @@ impl<'g> Var<'g> {
 
     unary_methods!(
         abs Abs, is_nan IsNan, floor Floor, ceil Ceil, round Round, sqrt Sqrt, exp Exp, expm1 Expm1, log Log,
-        log1p Log1p, sin Sin, cos Cos, atan Atan, tanh Tanh, erf Erf, sigmoid Sigmoid
+        log1p Log1p, sin Sin, cos Cos, atan Atan, tanh Tanh, erf Erf, sigmoid Sigmoid, gelu Gelu
     );
 
     binary_methods!(
@@ -196,9 +201,16 @@ impl<'g> Var<'g> {
         self * self.sigmoid()
     }
 
-    /// The Gaussian error linear unit, in its exact form.
-    pub fn gelu(self) -> Result<Self> {
-        (self * 0.5)? * ((self * std::f64::consts::FRAC_1_SQRT_2)?.erf()? + 1.0)
+    /// What every element of a condition is, if it is a small constant whose elements agree.
+    fn settled_condition(self) -> Result<Option<bool>> {
+        if let Some(value) = self.uniform_value() {
+            return Ok(Some(value.to_bool()));
+        }
+        if !self.is_constant() || !matches!(Size::product(&self.shape()).known(), Some(1..=super::fold::SMALL)) {
+            return Ok(None);
+        }
+        let flags = self.fix_value()?;
+        Ok(flags.scalars().all(|flag| flag == flags.at(0)).then(|| flags.at(0).to_bool()))
     }
 
     /// The value of every element, if this is one constant, perhaps broadcast.

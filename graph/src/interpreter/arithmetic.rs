@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use ferrule_tensor_core::Layout;
+use ferrule_tensor_core::{HostBuffer, Layout};
 
 use super::filled;
 use crate::{BinaryOp, Bindings, DType, Instr, Program, ReduceOp, Result, Scalar, Shape, Tensor};
@@ -11,6 +11,9 @@ pub(super) fn map(program: &Program, inputs: &[Tensor], shape: Shape, bindings: 
     let output = program.outputs()[0];
     if let ([input], Instr::Cast(_), 2) = (inputs, program.instr(output), program.instrs().len()) {
         return Ok(input.cast(program.dtype(output))?);
+    }
+    if let Some(scaled) = scaled(program, inputs, &shape) {
+        return scaled;
     }
     let views: Vec<Layout> = inputs.iter().map(|input| Layout::dense(input.shape()).broadcast(&shape)).collect();
     let mut positions: Vec<_> = views.iter().map(Layout::positions).collect();
@@ -40,6 +43,36 @@ pub(super) fn map(program: &Program, inputs: &[Tensor], shape: Shape, bindings: 
         }
         regs[output.index()]
     })?)
+}
+
+/// The quick way for a tensor of `F32` times factors along one axis, which is how weights take in their scales.
+fn scaled(program: &Program, inputs: &[Tensor], shape: &Shape) -> Option<Result<Tensor>> {
+    let (&Instr::Binary(BinaryOp::Mul, a, b), [tensor, ..], 3) =
+        (program.instr(program.outputs()[0]), inputs, program.instrs().len())
+    else {
+        return None;
+    };
+    (tensor.dtype() == DType::F32 && tensor.shape() == shape && *program.instr(a) == Instr::Operand(0)).then_some(())?;
+    let (factors, run): (Vec<f32>, usize) = match (program.instr(b), inputs.get(1)) {
+        (Instr::Const(value), _) => (vec![value.to_f64() as f32], tensor.len()),
+        (_, Some(factors)) if factors.shape().first() == Some(&factors.len()) => {
+            let run = shape[shape.rank() + 1 - factors.shape().rank()..].iter().product();
+            (factors.scalars().map(|factor| factor.to_f64() as f32).collect(), run)
+        }
+        _ => return None,
+    };
+    Some(HostBuffer::zeroed(tensor.bytes().len()).map_err(Into::into).and_then(|mut result| {
+        let (to, from) = (result.as_chunks_mut::<4>().0, tensor.bytes().as_chunks::<4>().0);
+        let set = |((to, from), factor): ((&mut [u8; 4], &[u8; 4]), &f32)| {
+            *to = (f32::from_ne_bytes(*from) * factor).to_ne_bytes()
+        };
+        let len = if run == 1 { factors.len() } else { run };
+        for ((to, from), factor) in to.chunks_mut(len).zip(from.chunks(len)).zip(factors.iter().cycle()) {
+            let pairs = to.iter_mut().zip(from);
+            if run == 1 { pairs.zip(&factors).for_each(set) } else { pairs.for_each(|pair| set((pair, factor))) }
+        }
+        Ok(Tensor::from_buffer(DType::F32, shape, result)?)
+    }))
 }
 
 /// One step of a fold. Floats stay in `f64`.

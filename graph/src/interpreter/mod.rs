@@ -88,7 +88,9 @@ pub(crate) fn evaluate(op: &Op, inputs: &[Tensor], ty: &Type, bindings: &Binding
         Op::Concat { axis } => movement::concat(inputs, *axis, shape),
         Op::Gather { axis } => movement::gather(&inputs[0], &inputs[1], *axis, shape),
         Op::Scatter { axis, combine } => movement::scatter(&inputs[0], &inputs[1], &inputs[2], *axis, *combine),
-        Op::Conv { .. } | Op::Pool { .. } | Op::PackedMatMul { .. } => composite(op, inputs, dtype, bindings),
+        Op::Conv { .. } | Op::Pool { .. } | Op::PackedMatMul { .. } | Op::Attention { .. } => {
+            composite(op, inputs, dtype, bindings)
+        }
         Op::Softmax | Op::Norm { .. } => composite(op, &[inputs[0].cast(DType::F64)?], dtype, bindings),
     }
 }

@@ -30,10 +30,11 @@ pub(super) fn pad(input: &Tensor, before: &[usize], value: Scalar, shape: Shape)
 pub(super) fn concat(parts: &[Tensor], axis: usize, shape: Shape) -> Result<Tensor> {
     let dtype = parts[0].dtype();
     let mut result = HostBuffer::zeroed(Tensor::bytes_needed(dtype, &shape)?)?;
-    let mut start = 0;
-    for part in parts {
-        place(part, &Layout::dense(&shape).slice(axis, start, part.shape()[axis], 1), &mut result);
-        start += part.shape()[axis];
+    let (slice, mut start) = (shape[axis + 1..].iter().product::<usize>() * dtype.bytes(), 0);
+    for (part, len) in parts.iter().map(|part| (part, part.shape()[axis] * slice)).filter(|&(_, len)| len > 0) {
+        let rows = result.chunks_mut(shape[axis] * slice).zip(part.bytes().chunks(len));
+        rows.for_each(|(row, piece)| row[start..][..len].copy_from_slice(piece));
+        start += len;
     }
     Ok(Tensor::from_buffer(dtype, shape, result)?)
 }

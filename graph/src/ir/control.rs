@@ -32,6 +32,10 @@ impl Control {
         Self(Arc::new(kind))
     }
 
+    pub(crate) fn kind(&self) -> &Kind {
+        &self.0
+    }
+
     pub(crate) fn name(&self) -> &'static str {
         if let Kind::Branch(_) = *self.0 { "If" } else { "Loop" }
     }

@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use crate::{Bindings, Graph, Node, Op, Shape, Size, Type, View, Window};
+use crate::{Bindings, Graph, Node, Op, Origin, Shape, Size, Type, View, Window};
 
+/// The alternate form, `{:#}`, adds the source nodes that each node stands for.
 impl fmt::Display for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (name, node) in self.inputs() {
@@ -13,7 +14,8 @@ impl fmt::Display for Graph {
             writeln!(f, "assume {guard}")?;
         }
         for node in self.nodes().filter(|node| *node.op() != Op::Input) {
-            writeln!(f, "{node}")?;
+            let origins: Vec<&str> = node.origins().iter().map(Origin::name).collect();
+            if f.alternate() { writeln!(f, "{node}  # {}", origins.join(", ")) } else { writeln!(f, "{node}") }?;
         }
         self.outputs().try_for_each(|(name, node)| writeln!(f, "output {name:?} = %{}", node.index()))
     }
@@ -38,6 +40,7 @@ impl fmt::Display for Node<'_> {
             Op::Pool { windows, .. } => write!(f, " {}", Shape::from(&windows[..])),
             Op::Norm { epsilon, .. } => write!(f, " epsilon {epsilon}"),
             Op::PackedMatMul { bits, block } => write!(f, " bits {bits} block {block}"),
+            Op::Attention { scores, guarded } => write!(f, " scores {scores} guarded {guarded}"),
             Op::Measure(size) => write!(f, " as {size}"),
             Op::Result { index, .. } => write!(f, " number {index}"),
             Op::Control(_) | Op::Input | Op::View(_) | Op::MatMul | Op::Softmax => Ok(()),

@@ -4,6 +4,7 @@ mod control;
 mod display;
 mod op;
 mod program;
+mod reform;
 mod scalar_op;
 
 use std::collections::BTreeSet;
@@ -277,7 +278,10 @@ impl<'g> Node<'g> {
 
     /// Every element type that the node reads, computes in or writes. Some may repeat.
     pub fn dtypes(self) -> impl Iterator<Item = DType> {
-        let program = if let Op::Map(program) = self.op() { Some(program) } else { None };
+        let program = match self.op() {
+            Op::Map(program) | Op::Attention { scores: program, .. } => Some(program),
+            _ => None,
+        };
         let inner = program.into_iter().flat_map(|program| program.instrs().map(|(_, dtype)| dtype));
         self.inputs().map(Node::dtype).chain(inner).chain([self.dtype()])
     }

@@ -97,6 +97,16 @@ pub enum Op {
         /// The number of weights that share a scale.
         block: usize,
     },
+    /// Composite: `softmax(scores(q · kᵀ)) · v` in `F32`, for the inputs `q` of `[…, heads, m, d]`, `k` of
+    /// `[…, shared, n, d]` and `v` of `[…, shared, n, e]`. Each shared head serves a run of adjacent heads, whose
+    /// length is a constant.
+    Attention {
+        /// Makes a score from its product, [`Instr::Produced`], and has no [`Instr::Index`]. Its operands are the
+        /// inputs after `v`, which repeat as a `Map`'s do to fill `[…, heads, m, n]`.
+        scores: Program,
+        /// Whether a row whose softmax is NaN, as that of a query that may see no key is, gives zeros.
+        guarded: bool,
+    },
     /// Structure: binds this symbol to the value of its input, an `I64` with no axes. Its own result means nothing.
     Measure(Size),
     /// Structure: a branch or a loop. Its own result means nothing: a `Result` node follows it for each real one.
@@ -115,7 +125,12 @@ impl Op {
     pub fn is_composite(&self) -> bool {
         matches!(
             self,
-            Self::Conv { .. } | Self::Pool { .. } | Self::Softmax | Self::Norm { .. } | Self::PackedMatMul { .. }
+            Self::Conv { .. }
+                | Self::Pool { .. }
+                | Self::Softmax
+                | Self::Norm { .. }
+                | Self::PackedMatMul { .. }
+                | Self::Attention { .. }
         )
     }
 
@@ -162,6 +177,7 @@ impl Op {
             Self::Norm { centered: true, .. } => "LayerNorm",
             Self::Norm { centered: false, .. } => "RmsNorm",
             Self::PackedMatMul { .. } => "PackedMatMul",
+            Self::Attention { .. } => "Attention",
             Self::Measure(_) => "Measure",
             Self::Control(control) => control.name(),
             Self::Result { .. } => "Result",
@@ -172,7 +188,7 @@ impl Op {
     /// The sizes that the operation holds.
     pub(crate) fn sizes_mut(&mut self) -> Vec<&mut Size> {
         match self {
-            Self::Map(program) => program.sizes_mut().collect(),
+            Self::Map(program) | Self::Attention { scores: program, .. } => program.sizes_mut().collect(),
             Self::View(View::Slice { start, .. }) => vec![start],
             Self::Pad { before, .. } => before.iter_mut().collect(),
             Self::Conv { windows, .. } | Self::Pool { windows, .. } => {

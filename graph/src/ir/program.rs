@@ -123,6 +123,23 @@ impl Program {
         &self.outputs
     }
 
+    /// The program with `F32` for each half-precision value, its operands' too. A cast to such a type still rounds.
+    pub(crate) fn in_single_precision(&self) -> Self {
+        let (mut wide, mut regs) = (Self::default(), Vec::new());
+        for (instr, dtype) in self.instrs() {
+            let single = if dtype.is_half() { DType::F32 } else { dtype };
+            regs.push(match instr.renamed(&regs) {
+                Instr::Cast(a) if wide.dtype(a) == dtype => a,
+                cast @ Instr::Cast(_) if dtype.is_half() => {
+                    let rounded = wide.push(cast, dtype);
+                    wide.push(Instr::Cast(rounded), single)
+                }
+                instr => wide.push(instr, single),
+            });
+        }
+        Self { outputs: self.outputs.iter().map(|output| regs[output.0]).collect(), ..wide }
+    }
+
     pub(crate) fn sizes_mut(&mut self) -> impl Iterator<Item = &mut Size> {
         self.instrs.iter_mut().filter_map(|(instr, _)| if let Instr::Size(size) = instr { Some(size) } else { None })
     }

@@ -1,5 +1,7 @@
 //! The scalar functions, with their meaning on every type.
 
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
+
 use crate::{DType, Scalar};
 
 /// A function of one scalar. It takes floats only, unless it says otherwise.
@@ -42,6 +44,10 @@ pub enum UnaryOp {
     Erf,
     /// `1 / (1 + e⁻ˣ)`.
     Sigmoid,
+    /// `x · (1 + erf(x/√2)) / 2`.
+    Gelu,
+    /// `x · (1 + tanh(√(2/π) · (x + 0.044715·x³))) / 2`.
+    GeluTanh,
 }
 
 impl UnaryOp {
@@ -81,6 +87,8 @@ impl UnaryOp {
             (Self::Tanh, _) => x.tanh(),
             (Self::Erf, _) => libm::erf(x),
             (Self::Sigmoid, _) => 1.0 / (1.0 + (-x).exp()),
+            (Self::Gelu, _) => 0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2),
+            (Self::GeluTanh, _) => x / (1.0 + (-SQRT_2 * FRAC_2_SQRT_PI * (x + 0.044715 * x * x * x)).exp()),
         })
     }
 }

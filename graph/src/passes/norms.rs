@@ -4,7 +4,7 @@
 //! it, and that nothing is broadcast to a larger shape on the way. Inner values with other readers stay.
 
 use super::pattern::{Term, binary, commuted, mean, unary};
-use super::rewrite::rewrite;
+use super::rewrite::replace;
 use crate::{BinaryOp, Graph, Node, Result, UnaryOp};
 
 struct Norm<'g> {
@@ -12,36 +12,66 @@ struct Norm<'g> {
     axis: usize,
     centered: bool,
     epsilon: f64,
+    /// The scale and the bias, where the formula has them woven in.
+    affine: Option<[Node<'g>; 2]>,
     /// The nodes that spell it out.
     nodes: Vec<Node<'g>>,
 }
 
 pub(super) fn recognize(graph: &Graph) -> Result<Graph> {
-    rewrite(graph, |new, node| {
-        let Some(norm) = rms(node).map(centered).filter(|norm| norm.input.ty() == node.ty()) else { return Ok(None) };
-        new.stand_for(&norm.nodes);
-        new.var(norm.input).norm(norm.axis as i64, norm.centered, norm.epsilon).map(Some)
+    let find = |node| rms(node).map(centered).or_else(|| distributed(node)).filter(|norm| norm.input.ty() == node.ty());
+    replace(graph, find, |new, node, norm| {
+        new.stand_for(&[&norm.nodes[..], &[node]].concat());
+        let normalized = new.var(norm.input).norm(norm.axis as i64, norm.centered, norm.epsilon)?;
+        norm.affine.map_or(Ok(normalized), |[scale, bias]| (normalized * new.var(scale))? + new.var(bias))
     })
 }
 
-fn rms(node: Node<'_>) -> Option<Norm<'_>> {
-    let divided = binary(node, BinaryOp::Div).and_then(|(input, root)| scaled_by_root(node, input, root));
+fn rms<'g>(node: Node<'g>) -> Option<Norm<'g>> {
+    let of = |input: Term<'g>, norm: &Norm<'g>| input.node() == Some(norm.input);
+    let divided = binary(node, BinaryOp::Div).and_then(|(input, root)| deviation(root).filter(|norm| of(input, norm)));
     divided.or_else(|| {
-        commuted(node, BinaryOp::Mul, |input, inverse| {
-            let (one, root) = binary(inverse.node()?, BinaryOp::Div)?;
-            scaled_by_root(node, input, root).filter(|_| one.number() == Some(1.0))
+        commuted(node, BinaryOp::Mul, |input, inverse| inverse_deviation(inverse).filter(|norm| of(input, norm)))
+    })
+}
+
+/// `x·f + (bias − mean(x)·f)` with `f = scale / deviation`, as TensorFlow writes it.
+fn distributed<'g>(node: Node<'g>) -> Option<Norm<'g>> {
+    commuted(node, BinaryOp::Add, |scaled, shift| {
+        let (bias, scaled_mean) = binary(shift.node()?, BinaryOp::Sub)?;
+        commuted(scaled.node()?, BinaryOp::Mul, |x, factor| {
+            let other = |a: Term<'g>, b: Term<'g>| b.node().filter(|_| a == factor);
+            let average = commuted(scaled_mean.node()?, BinaryOp::Mul, other)?;
+            let (norm, scale) = commuted(factor.node()?, BinaryOp::Mul, |a, b| inverse_deviation(a).zip(b.node()))?;
+            let norm = Norm { affine: Some([scale, bias.node()?]), ..centered(norm) };
+            (norm.centered && x.node()? == norm.input && norm.nodes[0] == average).then_some(norm)
         })
     })
 }
 
-fn scaled_by_root<'g>(node: Node<'g>, input: Term<'g>, root: Term<'g>) -> Option<Norm<'g>> {
-    let root = root.node()?;
-    let shifted = unary(root, UnaryOp::Sqrt)?;
+/// The normalisation that multiplies by `term`.
+fn inverse_deviation(term: Term<'_>) -> Option<Norm<'_>> {
+    let node = term.node()?;
+    match (binary(node, BinaryOp::Div), binary(node, BinaryOp::Pow)) {
+        (Some((Term::Number(1.0), root)), _) => deviation(root),
+        (_, Some((shifted, Term::Number(-0.5)))) => variance(shifted.node()?, node),
+        _ => None,
+    }
+}
+
+/// The normalisation that divides by `term`.
+fn deviation(term: Term<'_>) -> Option<Norm<'_>> {
+    let root = term.node()?;
+    let half_power = || binary(root, BinaryOp::Pow).filter(|(_, power)| power.number() == Some(0.5))?.0.node();
+    variance(unary(root, UnaryOp::Sqrt).or_else(half_power)?, root)
+}
+
+fn variance<'g>(shifted: Node<'g>, root: Node<'g>) -> Option<Norm<'g>> {
     let (variance, epsilon) = commuted(shifted, BinaryOp::Add, |a, b| a.node().zip(b.number()))?;
     let (square, axis) = mean(variance)?;
-    let nodes = vec![square, variance, shifted, root, node];
-    let norm = Norm { input: input.node()?, axis, centered: false, epsilon, nodes };
-    (binary(square, BinaryOp::Mul)? == (input, input)).then_some(norm)
+    let (input, again) = binary(square, BinaryOp::Mul)?;
+    let nodes = vec![square, variance, shifted, root];
+    (input == again).then_some(Norm { input: input.node()?, axis, centered: false, epsilon, affine: None, nodes })
 }
 
 fn centered(norm: Norm<'_>) -> Norm<'_> {

@@ -1,6 +1,34 @@
 //! Looking at single-step maps, as the builder makes them, in order to recognise formulas.
 
-use crate::{BinaryOp, Instr, Node, Op, ReduceOp, Reg, UnaryOp};
+use crate::{BinaryOp, Graph, Instr, Node, Op, ReduceOp, Reg, UnaryOp};
+
+/// Who reads each node of a graph.
+pub(super) struct Readers<'g> {
+    /// By the node's index. `None` stands for an output of the graph.
+    readers: Vec<Vec<Option<Node<'g>>>>,
+}
+
+impl<'g> Readers<'g> {
+    pub(super) fn of(graph: &'g Graph) -> Self {
+        let mut readers = vec![Vec::new(); graph.len()];
+        graph.nodes().for_each(|node| node.inputs().for_each(|input| readers[input.index()].push(Some(node))));
+        graph.outputs().for_each(|(_, node)| readers[node.index()].push(None));
+        Self { readers }
+    }
+
+    pub(super) fn count(&self, node: Node<'_>) -> usize {
+        self.readers[node.index()].len()
+    }
+
+    pub(super) fn nodes(&self, node: Node<'_>) -> impl Iterator<Item = Node<'g>> {
+        self.readers[node.index()].iter().flatten().copied()
+    }
+
+    /// The node that reads `node`, if nothing else does.
+    pub(super) fn only(&self, node: Node<'_>) -> Option<Node<'g>> {
+        if let [reader] = self.readers[node.index()][..] { reader } else { None }
+    }
+}
 
 /// An operand of a map.
 #[derive(Clone, Copy, PartialEq)]
@@ -42,6 +70,14 @@ pub(super) fn unary(node: Node<'_>, wanted: UnaryOp) -> Option<Node<'_>> {
 pub(super) fn binary(node: Node<'_>, wanted: BinaryOp) -> Option<(Term<'_>, Term<'_>)> {
     match step(node)? {
         (&Instr::Binary(op, a, b), term) if op == wanted => term(a).zip(term(b)),
+        _ => None,
+    }
+}
+
+/// The condition and the two choices, if `node` selects.
+pub(super) fn select(node: Node<'_>) -> Option<[Term<'_>; 3]> {
+    match step(node)? {
+        (&Instr::Select(test, a, b), term) => Some([term(test)?, term(a)?, term(b)?]),
         _ => None,
     }
 }

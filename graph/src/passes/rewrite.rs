@@ -1,5 +1,8 @@
 //! The engine under every pass: copy a graph node by node, and let a rule build something else for some.
 
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashMap};
+
 use crate::ir::Input;
 use crate::{Builder, Graph, Node, Op, Result, Value, Var};
 
@@ -8,6 +11,8 @@ pub(super) struct Rewriter<'b> {
     builder: &'b Builder,
     /// The new value for each old node so far.
     copies: Vec<Var<'b>>,
+    /// What has been built once for an old node.
+    made: RefCell<HashMap<usize, Var<'b>>>,
 }
 
 impl<'b> Rewriter<'b> {
@@ -18,6 +23,21 @@ impl<'b> Rewriter<'b> {
     /// The new value of an old node that comes before the current one.
     pub(super) fn var(&self, node: Node<'_>) -> Var<'b> {
         self.copies[node.index()]
+    }
+
+    /// A new value of an old weight, wherever that stands. It is the same one each time.
+    pub(super) fn weight(&self, node: Node<'_>) -> Result<Var<'b>> {
+        self.once(node, || {
+            copy(self.builder, node, &node.inputs().map(|input| self.weight(input)).collect::<Result<Vec<_>>>()?)
+        })
+    }
+
+    /// What `make` gave when it was first asked for `node`.
+    pub(super) fn once(&self, node: Node<'_>, make: impl FnOnce() -> Result<Var<'b>>) -> Result<Var<'b>> {
+        let known = self.made.borrow().get(&node.index()).copied();
+        let var = known.map_or_else(make, Ok)?;
+        self.made.borrow_mut().insert(node.index(), var);
+        Ok(var)
     }
 
     /// The new values of an old node's inputs.
@@ -34,12 +54,20 @@ impl<'b> Rewriter<'b> {
 }
 
 /// Copies `graph`. Where `rule` returns a value for a node, that takes its place; it must have the node's type.
-pub(super) fn rewrite(
-    graph: &Graph,
-    rule: impl for<'b> Fn(&Rewriter<'b>, Node<'_>) -> Result<Option<Var<'b>>>,
+pub(super) fn rewrite<'g>(
+    graph: &'g Graph,
+    rule: impl for<'b> Fn(&Rewriter<'b>, Node<'g>) -> Result<Option<Var<'b>>>,
 ) -> Result<Graph> {
-    let builder = Builder::like(graph);
-    let mut rewriter = Rewriter { builder: &builder, copies: Vec::with_capacity(graph.len()) };
+    rewrite_with(Builder::like(graph), graph, rule)
+}
+
+fn rewrite_with<'g>(
+    builder: Builder,
+    graph: &'g Graph,
+    rule: impl for<'b> Fn(&Rewriter<'b>, Node<'g>) -> Result<Option<Var<'b>>>,
+) -> Result<Graph> {
+    let mut rewriter =
+        Rewriter { builder: &builder, copies: Vec::with_capacity(graph.len()), made: RefCell::default() };
     let mut inputs = graph.inputs.iter();
     for node in graph.nodes() {
         rewriter.stand_for(&[node]);
@@ -56,6 +84,37 @@ pub(super) fn rewrite(
     Ok(builder.finish())
 }
 
+/// Copies `graph` with what `build` makes in place of each node for which `find` has something.
+pub(super) fn replace<'g, T>(
+    graph: &'g Graph,
+    find: impl Fn(Node<'g>) -> Option<T>,
+    build: impl for<'b> Fn(&Rewriter<'b>, Node<'g>, &T) -> Result<Var<'b>>,
+) -> Result<Graph> {
+    replace_with(Builder::like(graph), graph, find, build)
+}
+
+/// Like [`replace`], but work on large constants stays in the graph.
+pub(super) fn replace_deferring<'g, T>(
+    graph: &'g Graph,
+    find: impl Fn(Node<'g>) -> Option<T>,
+    build: impl for<'b> Fn(&Rewriter<'b>, Node<'g>, &T) -> Result<Var<'b>>,
+) -> Result<Graph> {
+    replace_with(Builder::like(graph).deferring(), graph, find, build)
+}
+
+fn replace_with<'g, T>(
+    builder: Builder,
+    graph: &'g Graph,
+    find: impl Fn(Node<'g>) -> Option<T>,
+    build: impl for<'b> Fn(&Rewriter<'b>, Node<'g>, &T) -> Result<Var<'b>>,
+) -> Result<Graph> {
+    let found: HashMap<usize, T> = graph.nodes().filter_map(|node| Some((node.index(), find(node)?))).collect();
+    if found.is_empty() {
+        return Ok(graph.clone());
+    }
+    rewrite_with(builder, graph, |new, node| found.get(&node.index()).map(|found| build(new, node, found)).transpose())
+}
+
 fn copy<'b>(builder: &'b Builder, node: Node<'_>, inputs: &[Var<'b>]) -> Result<Var<'b>> {
     match node.op() {
         Op::Constant(tensor) => Ok(builder.constant(tensor.clone())),
@@ -68,7 +127,7 @@ fn copy<'b>(builder: &'b Builder, node: Node<'_>, inputs: &[Var<'b>]) -> Result<
 /// It shares the whole graph's symbols and checks none of its assumptions: run it with the whole graph's bindings.
 pub fn extract(graph: &Graph, inputs: &[Value], outputs: &[Value]) -> Graph {
     let mut part = Graph { symbols: graph.symbols, ..Graph::default() };
-    let mut moved = std::collections::HashMap::new();
+    let mut moved = HashMap::new();
     for &input in inputs {
         let mut node = graph.node(input).data().clone();
         (node.op, node.inputs) = (Op::Input, Default::default());
@@ -77,7 +136,7 @@ pub fn extract(graph: &Graph, inputs: &[Value], outputs: &[Value]) -> Graph {
         part.nodes.push(node);
         moved.insert(input, value);
     }
-    let (mut needed, mut pending) = (std::collections::BTreeSet::new(), outputs.to_vec());
+    let (mut needed, mut pending) = (BTreeSet::new(), outputs.to_vec());
     while let Some(value) = pending.pop() {
         if !moved.contains_key(&value) && needed.insert(value) {
             pending.extend(graph.node(value).inputs().map(Node::value));

@@ -6,6 +6,7 @@
 mod bindings;
 mod guard;
 mod operators;
+mod parts;
 mod simplify;
 
 use std::collections::BTreeMap;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 
 pub use bindings::Bindings;
 pub(crate) use guard::{Guard, Relation};
+pub(crate) use parts::Parts;
 
 /// An integer that may depend on symbols, such as `batch` or `(height + 1)/2`.
 ///

@@ -30,15 +30,20 @@ struct Fuser<'g> {
     reads: Vec<usize>,
 }
 
-/// Every node in exactly one group, and the groups in an order in which they can run.
-pub(super) fn fuse<'g>(graph: &'g Graph, carries_epilogue: &dyn Fn(Node<'_>) -> bool) -> Vec<Group<'g>> {
+/// Every node in exactly one group, and the groups in an order in which they can run. A weight is alone in its
+/// group, and without `carries_epilogue` every node is.
+pub(super) fn fuse<'g>(
+    graph: &'g Graph,
+    is_weight: &[bool],
+    carries_epilogue: Option<&dyn Fn(Node<'_>) -> bool>,
+) -> Vec<Group<'g>> {
     let mut reads = vec![0; graph.len()];
     let all_reads = graph.nodes().flat_map(Node::inputs).chain(graph.outputs().map(|(_, node)| node));
     all_reads.for_each(|node| reads[node.index()] += 1);
     let members = graph.nodes().map(|node| vec![node]).collect();
     let mut fuser = Fuser { members, last: (0..graph.len()).collect(), open: vec![false; graph.len()], reads };
 
-    for node in graph.nodes() {
+    for node in graph.nodes().filter(|node| !is_weight[node.index()]) {
         let is_map = matches!(node.op(), Op::Map(_));
         if is_map || matches!(node.op(), Op::Reduce { .. }) {
             // The latest input first: of two convolutions that meet in a sum, the later one then takes it.
@@ -48,7 +53,7 @@ pub(super) fn fuse<'g>(graph: &'g Graph, carries_epilogue: &dyn Fn(Node<'_>) -> 
         }
         fuser.close_inputs_of(node);
         let is_head = *node.op() == Op::MatMul || node.op().is_composite();
-        fuser.open[node.index()] = is_map || (is_head && carries_epilogue(node));
+        fuser.open[node.index()] = carries_epilogue.is_some_and(|carries| is_map || (is_head && carries(node)));
     }
     let groups = fuser.members.iter().filter(|nodes| !nodes.is_empty());
     groups.map(|nodes| Group { nodes: nodes.clone(), outputs: fuser.read_outside(nodes) }).collect()

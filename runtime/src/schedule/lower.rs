@@ -6,32 +6,49 @@
 
 use std::collections::HashMap;
 
-use ferrule_graph::{DType, Graph, Instr, Node, Op, Program, Reg, Scalar, Shape, Size, View};
+use ferrule_graph::passes::extract;
+use ferrule_graph::{DType, Graph, Instr, Node, Op, Program, Reg, Shape, Size, View};
 
+use super::destination::{borders, part};
 use super::fuse::Group;
 use super::operand::{channels_last, row_major};
 use super::{Buffer, Kernel, Operand, Schedule, Storage};
 use crate::KernelInfo;
 
-struct Lowering<'g> {
+pub(super) struct Lowering<'g> {
     schedule: Schedule,
     /// Where each node's value lies, by the node's index. Values inside a kernel lie nowhere.
-    places: HashMap<usize, Operand>,
+    pub(super) places: HashMap<usize, Operand>,
     /// The nodes that read each node, by its index.
-    readers: Vec<Vec<Node<'g>>>,
+    pub(super) readers: Vec<Vec<Node<'g>>>,
     /// Dense copies that have been made, by the node's index and the order.
     copies: HashMap<(usize, Vec<usize>), Operand>,
 }
 
-pub(super) fn lower<'g>(graph: &'g Graph, groups: &[Group<'g>]) -> Schedule {
+pub(super) fn lower<'g>(graph: &'g Graph, is_weight: &[bool], groups: &[Group<'g>]) -> Schedule {
     let mut readers = vec![Vec::new(); graph.len()];
     graph.nodes().for_each(|node| node.inputs().for_each(|input| readers[input.index()].push(node)));
-    let mut lowering =
-        Lowering { schedule: Schedule::default(), places: HashMap::new(), readers, copies: HashMap::new() };
+    let ty = |(_, node): (&str, Node<'_>)| (node.dtype(), node.shape().clone());
+    let (inputs, outputs) = (graph.inputs().map(ty).collect(), graph.outputs().map(ty).collect());
+    let schedule = Schedule { inputs, outputs, ..Schedule::default() };
+    let mut lowering = Lowering { schedule, places: HashMap::new(), readers, copies: HashMap::new() };
     for (position, (_, node)) in graph.inputs().enumerate() {
         lowering.place(node, Storage::Input(position), &row_major(node.shape().rank()));
     }
-    groups.iter().for_each(|group| lowering.group(group));
+    for group in groups {
+        let node = group.nodes[0];
+        let storage = match node.op() {
+            Op::Constant(tensor) => Storage::Constant(tensor.clone()),
+            Op::Map(_) | Op::Concat { .. } if is_weight[node.index()] => {
+                Storage::Derived(Box::new(extract(graph, &[], &[node.value()])))
+            }
+            _ => {
+                lowering.group(group);
+                continue;
+            }
+        };
+        lowering.place(node, storage, &row_major(node.shape().rank()));
+    }
     graph.outputs().enumerate().for_each(|(position, (_, node))| lowering.output(position, node));
     lowering.schedule
 }
@@ -41,12 +58,8 @@ impl<'g> Lowering<'g> {
         let node = group.nodes.iter().copied().find(|node| !matches!(node.op(), Op::Map(_))).unwrap_or(group.nodes[0]);
         match node.op() {
             Op::Input => {}
-            Op::Constant(tensor) => {
-                self.place(node, Storage::Constant(tensor.clone()), &row_major(node.shape().rank()));
-            }
             Op::View(view) => self.view(node, view),
-            Op::Pad { before, value } => self.pad(node, before, *value),
-            Op::Concat { axis } => self.concat(node, *axis),
+            Op::Pad { .. } | Op::Concat { .. } => self.join(node),
             Op::Scatter { .. } => self.scatter(node),
             _ => self.compute(group, node),
         }
@@ -62,24 +75,21 @@ impl<'g> Lowering<'g> {
         self.places.insert(node.index(), viewed);
     }
 
-    fn pad(&mut self, node: Node<'g>, before: &[Size], value: Scalar) {
-        let input = self.at(node.input(0));
-        let whole = self.place(node, Storage::Scratch, &order_like(std::slice::from_ref(&input), node.shape()));
-        self.map("Fill", Program::single(Instr::Const(value), node.dtype()), Vec::new(), whole.clone(), node);
-        let axes = before.iter().zip(&input.shape).enumerate();
-        let inside = axes.fold(whole, |view, (axis, (start, len))| view.slice(axis, start, len, 1));
-        self.copy(input, inside, node);
-    }
-
-    fn concat(&mut self, node: Node<'g>, axis: usize) {
+    /// Completes a concatenation or a padding with the parts that were not written in place.
+    fn join(&mut self, node: Node<'g>) {
         let parts: Vec<Operand> = node.inputs().map(|part| self.at(part)).collect();
-        let order = self.order_for_reader(node).unwrap_or_else(|| order_like(&parts, node.shape()));
-        let whole = self.place(node, Storage::Scratch, &order);
-        let mut start = Size::ZERO;
-        for part in parts {
-            let len = part.shape[axis].clone();
-            self.copy(part, whole.slice(axis, &start, &len, 1), node);
-            start = start + len;
+        let whole = self.whole(node, &order_like(&parts, node.shape()));
+        for (input, from) in parts.into_iter().enumerate().filter(|(_, from)| from.buffer != whole.buffer) {
+            self.copy(from, part(&whole, node, input), node);
+        }
+        if let Op::Pad { before, value } = node.op() {
+            for border in borders(&whole, before, node.input(0).shape()) {
+                let (program, info) = (
+                    Program::single(Instr::Const(*value), node.dtype()),
+                    KernelInfo::new("Fill", node.origins().into()),
+                );
+                self.schedule.kernels.push(Kernel::map(program, Vec::new(), border, info));
+            }
         }
     }
 
@@ -90,6 +100,7 @@ impl<'g> Lowering<'g> {
         self.copy(self.at(node.input(0)), output.clone(), node);
         self.schedule.kernels.push(Kernel {
             op: Some(node.op().clone()),
+            prologue: None,
             inputs,
             program: Program::single(Instr::Produced, node.dtype()),
             operands: Vec::new(),
@@ -108,13 +119,12 @@ impl<'g> Lowering<'g> {
         let (program, operands) = self.program(&group.nodes, results, shape);
 
         let wanted = self.order_for_reader(group.outputs[0]);
+        let by_rows = || wanted.clone().filter(|order| order[rank - 1] == rank - 1).unwrap_or_else(|| row_major(rank));
         let (inputs, order) = match main.op() {
             Op::Map(_) => (Vec::new(), wanted.unwrap_or_else(|| order_like(&operands, shape))),
             Op::Reduce { .. } => (Vec::new(), order_like(&operands, shape)),
-            Op::MatMul => {
-                let order = wanted.filter(|order| order[rank - 1] == rank - 1).unwrap_or_else(|| row_major(rank));
-                (main.inputs().map(|input| self.at(input)).collect(), order)
-            }
+            Op::MatMul => (main.inputs().map(|input| self.at(input)).collect(), by_rows()),
+            Op::Attention { .. } => (self.attention_inputs(main), by_rows()),
             Op::Conv { .. } | Op::Pool { .. } => {
                 let image = self.dense(main.input(0), &channels_last(rank), main);
                 let weights = main.inputs().skip(1).map(|weights| self.at(weights));
@@ -125,10 +135,39 @@ impl<'g> Lowering<'g> {
                 (inputs.collect(), row_major(rank))
             }
         };
-        let outputs = group.outputs.iter().map(|&node| self.place(node, Storage::Scratch, &order)).collect();
+        let outputs = self.outputs(group, main, &order);
         let op = Some(main.op()).filter(|op| !matches!(op, Op::Map(_))).cloned();
         let (shape, info) = (shape.clone(), info(&group.nodes));
-        self.schedule.kernels.push(Kernel { op, inputs, program, operands, shape, outputs, info });
+        self.schedule.kernels.push(Kernel { op, prologue: None, inputs, program, operands, shape, outputs, info });
+    }
+
+    fn attention_inputs(&mut self, node: Node<'g>) -> Vec<Operand> {
+        let (mut scores, last) = (node.shape().clone(), node.shape().rank() - 1);
+        scores[last] = node.input(1).shape()[last - 1].clone();
+        let input = |(position, input): (usize, Node<'g>)| match self.at(input) {
+            operand if position > 2 => operand.broadcast(&scores),
+            operand if operand.is_adjacent_along(last) => operand,
+            _ => self.dense(input, &row_major(last + 1), node),
+        };
+        node.inputs().enumerate().map(input).collect()
+    }
+
+    /// Places a group's outputs in `order`, or its only one where it is going if the kernel can write it there.
+    fn outputs(&mut self, group: &Group<'g>, main: Node<'g>, order: &[usize]) -> Vec<Operand> {
+        let takes_strides = |destination: &Operand| match main.op() {
+            Op::Map(_) | Op::Reduce { .. } => true,
+            Op::MatMul | Op::Attention { .. } | Op::Conv { .. } | Op::Pool { .. } => {
+                destination.is_adjacent_along(order[order.len() - 1])
+            }
+            _ => destination.is_dense_in(order),
+        };
+        if let [node] = group.outputs[..]
+            && let Some(destination) = self.destination(node, Some(order)).filter(takes_strides)
+        {
+            self.places.insert(node.index(), destination.clone());
+            return vec![destination];
+        }
+        group.outputs.iter().map(|&node| self.place(node, Storage::Scratch, order)).collect()
     }
 
     /// The maps among `nodes` as one program that gives `results`, and what it reads.
@@ -162,11 +201,11 @@ impl<'g> Lowering<'g> {
     }
 
     /// The order in which the first reader of `node` that cares would like to find it.
-    fn order_for_reader(&self, node: Node<'g>) -> Option<Vec<usize>> {
+    pub(super) fn order_for_reader(&self, node: Node<'g>) -> Option<Vec<usize>> {
         let rank = node.shape().rank();
         let wish = |reader: &Node<'g>| match reader.op() {
             Op::Conv { .. } | Op::Pool { .. } if reader.input(0) == node => Some(channels_last(rank)),
-            Op::Softmax | Op::Norm { .. } => Some(row_major(rank)),
+            Op::Softmax | Op::Norm { .. } | Op::Attention { .. } => Some(row_major(rank)),
             Op::View(View::Permute(order)) => {
                 let is_reshape = |next: &Node<'_>| *next.op() == Op::View(View::Reshape);
                 let next = &self.readers[reader.index()];
@@ -208,17 +247,10 @@ impl<'g> Lowering<'g> {
     }
 
     fn copy(&mut self, from: Operand, to: Operand, node: Node<'g>) {
-        let from = Operand { shape: to.shape.clone(), ..from };
-        self.map("Copy", Program::single(Instr::Operand(0), from.dtype), vec![from], to, node);
+        self.schedule.kernels.push(Kernel::copy(from, to, node.origins().into()));
     }
 
-    fn map(&mut self, name: &str, program: Program, operands: Vec<Operand>, output: Operand, node: Node<'g>) {
-        let (shape, info) = (output.shape.clone(), KernelInfo::new(name, node.origins().into()));
-        let kernel = Kernel { op: None, inputs: Vec::new(), program, operands, shape, outputs: vec![output], info };
-        self.schedule.kernels.push(kernel);
-    }
-
-    fn at(&self, node: Node<'g>) -> Operand {
+    pub(super) fn at(&self, node: Node<'g>) -> Operand {
         self.places[&node.index()].clone()
     }
 
@@ -228,7 +260,7 @@ impl<'g> Lowering<'g> {
         operand
     }
 
-    fn allocate(&mut self, storage: Storage, dtype: DType, shape: &Shape<Size>, order: &[usize]) -> Operand {
+    pub(super) fn allocate(&mut self, storage: Storage, dtype: DType, shape: &Shape<Size>, order: &[usize]) -> Operand {
         self.schedule.buffers.push(Buffer { storage, dtype, len: Size::product(shape) });
         Operand::dense(self.schedule.buffers.len() - 1, dtype, shape, order)
     }
@@ -239,7 +271,7 @@ fn order_like(operands: &[Operand], shape: &Shape<Size>) -> Vec<usize> {
     operands.iter().find(|operand| !operand.repeats()).map_or_else(|| row_major(shape.rank()), Operand::order)
 }
 
-fn info(nodes: &[Node<'_>]) -> KernelInfo {
+pub(super) fn info(nodes: &[Node<'_>]) -> KernelInfo {
     const NAMED: usize = 5;
     let mut nodes = nodes.to_vec();
     nodes.sort_by_key(|node| matches!(node.op(), Op::Map(_)));

@@ -15,17 +15,20 @@ pub struct MemoryPlan {
 }
 
 impl MemoryPlan {
-    /// Plans for kernels that run in the schedule's order. Each buffer starts at a multiple of `alignment` bytes.
+    /// Plans for [steps](Schedule::steps) that run in order. Each buffer starts at a multiple of `alignment` bytes.
     ///
     /// It also checks that every operand lies inside its buffer, so kernels need not.
     pub fn new(schedule: &Schedule, sizes: &Bindings, alignment: usize) -> Result<Self> {
         let mut ranges = vec![0..0; schedule.buffers.len()];
         let mut lives: Vec<Option<Range<usize>>> = vec![None; schedule.buffers.len()];
-        for (step, kernel) in schedule.kernels.iter().enumerate() {
+        let steps = schedule.steps().iter().enumerate();
+        for (step, position) in steps.flat_map(|(step, kernels)| kernels.clone().map(move |position| (step, position)))
+        {
+            let kernel = &schedule.kernels[position];
             let blame = |error: Error| error.at(&kernel.info.origins[0]);
-            for operand in kernel.reads().chain(&kernel.outputs) {
+            for operand in kernel.touches() {
                 let len = &schedule.buffers[operand.buffer].len;
-                if schedule.twin(step) == step {
+                if schedule.twin(position) == position {
                     check(operand, len, sizes).map_err(blame)?;
                 }
                 match &mut lives[operand.buffer] {

@@ -2,7 +2,8 @@
 //!
 //! A [`Schedule`] is a graph as a list of [`Kernel`]s that read and write [`Buffer`]s. Views have become the
 //! strides of [`Operand`]s, padding and concatenation have become maps that write into parts of a buffer, and each
-//! chain of maps has become one program, carried by the operation before it where the backend allows.
+//! chain of maps has become one program, carried by the operation before it where the backend allows. Scales have
+//! gone into weights, and products of one value with several weights have become one.
 //!
 //! ```
 //! use ferrule_runtime::graph::{Builder, DType, Op};
@@ -12,27 +13,35 @@
 //! let (x, w) = (g.input("x", DType::F32, [8, 16])?, g.input("w", DType::F32, [4, 16])?);
 //! g.output("y", (x.matmul(w.transpose(0, 1)?)? + 1.0)?.relu()?)?;
 //!
-//! let schedule = Schedule::new(&g.finish(), |node| *node.op() == Op::MatMul);
+//! let schedule = Schedule::new(&g.finish(), &Default::default(), |node| *node.op() == Op::MatMul)?;
 //! assert_eq!(schedule.kernels.len(), 1);
 //! assert_eq!(schedule.kernels[0].info.name, "MatMul+Add+Max");
 //! # Ok::<(), ferrule_runtime::Error>(())
 //! ```
 
 mod cost;
+mod destination;
 mod fuse;
+mod kernel;
 mod lower;
 mod memory;
 mod operand;
+mod problems;
+mod prologue;
+mod steps;
 
-use std::collections::HashMap;
 use std::fmt;
+use std::ops::Range;
 
-use ferrule_graph::{DType, Graph, Node, Op, Program, Size, Tensor};
+use ferrule_graph::passes::{PREPARING, weights};
+use ferrule_graph::{DType, Graph, Node, Op, Shape, Size, Tensor, interpret};
 
+pub use kernel::Kernel;
 pub use memory::MemoryPlan;
 pub use operand::Operand;
+pub(crate) use problems::problems;
 
-use crate::KernelInfo;
+use crate::{Options, Result};
 
 /// A graph as kernels over buffers, with sizes still symbolic.
 #[derive(Clone, Debug, Default)]
@@ -43,16 +52,38 @@ pub struct Schedule {
     pub buffers: Vec<Buffer>,
     /// The kernels, in an order in which they can run.
     pub kernels: Vec<Kernel>,
+    /// The type and the shape of each input of the graph.
+    pub inputs: Vec<(DType, Shape<Size>)>,
+    /// Those of each output.
+    pub outputs: Vec<(DType, Shape<Size>)>,
+    steps: Vec<Range<usize>>,
     twins: Vec<usize>,
 }
 
 impl Schedule {
     /// Schedules `graph`. `carries_epilogue` is asked about `MatMul` and composite nodes: whether the backend's
     /// kernel for the node can apply a program to each element before it stores it.
-    pub fn new(graph: &Graph, carries_epilogue: impl Fn(Node<'_>) -> bool) -> Self {
-        let mut schedule = lower::lower(graph, &fuse::fuse(graph, &carries_epilogue));
-        schedule.twins = schedule.find_twins();
-        schedule
+    pub fn new(graph: &Graph, options: &Options, carries_epilogue: impl Fn(Node<'_>) -> bool) -> Result<Self> {
+        let graph = prepared(graph, options)?;
+        let is_weight = weights(&graph);
+        let groups = fuse::fuse(&graph, &is_weight, options.fuse.then_some(&carries_epilogue));
+        let mut schedule = lower::lower(&graph, &is_weight, &groups);
+        if options.fuse {
+            prologue::attach(&mut schedule);
+        }
+        Ok(schedule.finished())
+    }
+
+    fn finished(mut self) -> Self {
+        self.kernels.iter_mut().enumerate().for_each(|(position, kernel)| kernel.info.position = position);
+        (self.steps, self.twins) = (steps::steps(&self.kernels), steps::twins(&self));
+        self
+    }
+
+    /// The kernels, cut into runs whose members may run at once: several independent maps, or one other kernel.
+    /// A device on which a launch is dear runs each in one.
+    pub fn steps(&self) -> &[Range<usize>] {
+        &self.steps
     }
 
     /// The position of the first kernel that does the same as the one at `step`, only in other buffers of the same
@@ -62,22 +93,20 @@ impl Schedule {
         self.twins[step]
     }
 
-    fn find_twins(&self) -> Vec<usize> {
-        let form = |operands: &[Operand]| -> Vec<_> {
-            let form = |operand: &Operand| {
-                let Buffer { storage, len, .. } = &self.buffers[operand.buffer];
-                (Operand { buffer: 0, ..operand.clone() }, len, matches!(storage, Storage::Constant(_)))
-            };
-            operands.iter().map(form).collect()
-        };
-        let mut firsts = HashMap::new();
-        let mut twins = Vec::with_capacity(self.kernels.len());
-        for Kernel { op, program, shape, inputs, operands, outputs, .. } in &self.kernels {
-            let work = (op, program, shape, form(inputs), form(operands), form(outputs));
-            twins.push(*firsts.entry(work).or_insert(twins.len()));
+    /// Keeps the weights in the buffers that are `wanted` as `Constant`s, and frees all others, which become empty.
+    pub fn retain_weights(&mut self, wanted: impl Fn(usize) -> bool) -> Result<()> {
+        for (index, buffer) in self.buffers.iter_mut().enumerate().filter(|(_, buffer)| buffer.is_weight()) {
+            let kept = if wanted(index) { buffer.weight()? } else { None };
+            buffer.storage = Storage::Constant(kept.unwrap_or_else(|| Tensor::vector::<u8>(Vec::new())));
         }
-        twins
+        Ok(())
     }
+}
+
+/// The graph with its weights reworked.
+fn prepared(graph: &Graph, options: &Options) -> Result<Graph> {
+    let mut passes = PREPARING.iter().filter(|_| options.fuse);
+    Ok(passes.try_fold(graph.clone(), |graph, pass| (pass.run)(&graph))?)
 }
 
 /// A flat array of elements.
@@ -92,6 +121,30 @@ pub struct Buffer {
     pub len: Size,
 }
 
+impl Buffer {
+    /// Whether it is the same in every call.
+    pub fn is_weight(&self) -> bool {
+        matches!(self.storage, Storage::Constant(_) | Storage::Derived(_))
+    }
+
+    /// Its contents, if it is a weight. A derived one is computed in each call of this.
+    pub fn weight(&self) -> Result<Option<Tensor>> {
+        Ok(match &self.storage {
+            Storage::Constant(tensor) => Some(tensor.clone()),
+            Storage::Derived(graph) => {
+                let weight = interpret(graph, &[])?.pop();
+                graph.nodes().for_each(|node| {
+                    if let Op::Constant(source) = node.op() {
+                        source.evict()
+                    }
+                });
+                weight
+            }
+            _ => None,
+        })
+    }
+}
+
 /// Who owns a [`Buffer`].
 #[derive(Clone, Debug)]
 pub enum Storage {
@@ -101,57 +154,15 @@ pub enum Storage {
     Output(usize),
     /// A weight. It is only read.
     Constant(Tensor),
+    /// A weight that is the output of this graph, which has no inputs. See [`Buffer::weight`].
+    Derived(Box<Graph>),
     /// An intermediate value, which a [`MemoryPlan`] places.
     Scratch,
 }
 
-/// An operation, a scalar program, or both, run as one step.
-///
-/// | `op` | `inputs` | `program` | `outputs` |
-/// | --- | --- | --- | --- |
-/// | none | none | the whole work | any strides |
-/// | `MatMul` | any strides | epilogue | any strides, but 1 on the last axis |
-/// | `Conv` | dense channels-last; weights with any strides | epilogue | dense channels-last |
-/// | `Pool` | dense channels-last | epilogue | dense channels-last |
-/// | `Softmax`, `Norm`, `PackedMatMul` | dense | epilogue | dense |
-/// | `Reduce` | none | prologue, whose one output is folded | any strides, with size 1 on the folded axes |
-/// | `Scan`, `Sort` | dense | none | dense |
-/// | `Gather` | data and indices, dense | none | dense |
-/// | `Scatter` | indices and updates, dense | none | dense; it already holds the data, and is updated in place |
-///
-/// "Dense" is row-major without gaps, from any offset; "channels-last" is that with axis 1 moved to the end. The
-/// stride of an axis of size 1 means nothing. All outputs of a kernel have the same shape and strides, and share no
-/// element with each other or with anything that it reads.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Kernel {
-    /// The operation, if the kernel is more than a map.
-    pub op: Option<Op>,
-    /// What the operation reads.
-    pub inputs: Vec<Operand>,
-    /// Gives one value for each output. An epilogue reads the operation's result as
-    /// [`Produced`](ferrule_graph::Instr::Produced), and a kernel that has none has the program that only does that.
-    pub program: Program,
-    /// What the program reads, each broadcast to `shape`.
-    pub operands: Vec<Operand>,
-    /// The shape that the program runs over: that of the outputs, or for `Reduce` that of what is folded.
-    pub shape: ferrule_graph::Shape<Size>,
-    /// Where the results go.
-    pub outputs: Vec<Operand>,
-    /// Its name and source nodes.
-    pub info: KernelInfo,
-}
-
-impl Kernel {
-    /// Everything that the kernel reads: its inputs, then its program's operands.
-    pub fn reads(&self) -> impl Iterator<Item = &Operand> {
-        self.inputs.iter().chain(&self.operands)
-    }
-}
-
 impl fmt::Display for Schedule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for kernel in &self.kernels {
+        for kernel in self.kernels.iter().flat_map(Kernel::parts) {
             writeln!(f, "{}: {}", kernel.info.name, kernel.program)?;
             for (role, operands) in
                 [("input", &kernel.inputs), ("operand", &kernel.operands), ("output", &kernel.outputs)]

@@ -49,6 +49,11 @@ impl Operand {
         self.varying_axes().all(|axis| self.strides[axis] == dense.strides[axis])
     }
 
+    /// Whether the elements along `axis` follow each other.
+    pub(super) fn is_adjacent_along(&self, axis: usize) -> bool {
+        self.strides[axis] == 1 || self.shape[axis] == 1
+    }
+
     /// The axes by falling stride, judged with every symbol at a typical size. Those of size 1 keep their places.
     pub(super) fn order(&self) -> Vec<usize> {
         let places: Vec<usize> = self.varying_axes().collect();

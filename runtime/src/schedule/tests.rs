@@ -7,7 +7,8 @@ fn schedule(build: impl FnOnce(&Builder) -> Result<Vec<Var<'_>>>) -> Schedule {
     for output in build(&g).unwrap() {
         g.output("y", output).unwrap();
     }
-    Schedule::new(&g.finish(), |node| matches!(node.op(), Op::MatMul | Op::Conv { .. }))
+    let carries = |node: Node<'_>| matches!(node.op(), Op::MatMul | Op::Conv { .. });
+    Schedule::new(&g.finish(), &Options::default(), carries).unwrap()
 }
 
 fn names(schedule: &Schedule) -> Vec<&str> {
@@ -27,7 +28,7 @@ fn a_residual_block_stays_channels_last_and_fuses_its_sum() {
         let second = (first.conv(weights(g, [8, 8, 3, 3])?, &windows, 1)? + weights(g, [8, 1, 1]))?;
         Ok(vec![(second + first)?.relu()?.mean(&[2, 3])?])
     });
-    assert_eq!(names(&schedule), ["Copy", "Conv+Max", "Conv+Add+Add+Max", "ReduceMean"]);
+    assert_eq!(names(&schedule), ["Conv+Max of Copy", "Conv+Add+Add+Max", "ReduceMean"]);
 }
 
 #[test]

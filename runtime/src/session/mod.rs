@@ -3,6 +3,7 @@
 mod arguments;
 mod outputs;
 mod partition;
+mod prepare;
 mod recent;
 mod report;
 mod segment;
@@ -16,6 +17,7 @@ use ferrule_graph::{Bindings, Graph, Signature, Source};
 use parking_lot::Mutex;
 
 pub use outputs::Outputs;
+pub(crate) use prepare::prepare;
 pub use report::{Report, Split};
 pub use stream::Stream;
 pub(crate) use variant::Variant;
@@ -66,6 +68,7 @@ impl Session {
         backends: impl IntoIterator<Item = Arc<dyn Backend>>,
         options: Options,
     ) -> Result<Self> {
+        options.tunings.extend(source.tunings());
         let session = Self {
             signature: source.signature(),
             source: Box::new(source),

@@ -7,15 +7,19 @@ use ferrule_graph::{Bindings, Graph, Node, Op};
 use parking_lot::Mutex;
 
 use super::recent::Recent;
-use crate::{Backend, Call, Data, Error, Executable, Options, Plan, Profile, Result, Split, SplitProfile};
+use crate::tune::Tuner;
+use crate::{Backend, Call, Data, Error, Executable, Options, Plan, Profile, Result, Split, SplitProfile, dump};
 
 /// The most plans that wait for another call with their sizes.
 const IDLE_PLANS: usize = 16;
 
 pub(super) struct Segment {
     executable: Box<dyn Executable>,
+    tuner: Tuner,
     pub(super) split: Split,
     idle: Mutex<Recent<(Bindings, Box<dyn Plan>)>>,
+    /// What its first run is to dump.
+    pub(super) dump: Mutex<Option<dump::Part>>,
 }
 
 /// A profile that is being taken, and when its call began.
@@ -28,7 +32,13 @@ impl Segment {
         let work = graph.nodes().filter(|node| !matches!(node.op(), Op::Input | Op::Constant(_)));
         let nodes = work.flat_map(Node::origins).filter(|&origin| seen.insert(origin)).cloned().collect();
         let split = Split { device: backend.device(), is_fallback, nodes, kernels: executable.kernels() };
-        Ok(Self { executable, split, idle: Mutex::new(Recent::new(IDLE_PLANS)) })
+        Ok(Self {
+            executable,
+            tuner: Tuner::new(&split.device, options),
+            split,
+            idle: Mutex::new(Recent::new(IDLE_PLANS)),
+            dump: Mutex::default(),
+        })
     }
 
     /// Runs it with one of `keep` for each output.
@@ -39,7 +49,7 @@ impl Segment {
         keep: &[bool],
         recording: Recording<'_>,
     ) -> Result<Vec<Data>> {
-        let (sizes, mut plan) = self.plan(sizes)?;
+        let (sizes, mut plan) = self.plan(sizes, inputs)?;
         let (begun, mut events, device) = (Instant::now(), Vec::new(), &self.split.device.id);
         let outputs = plan.run(Call { inputs, keep, events: recording.is_some().then_some(&mut events) });
         if let Some((profile, started)) = recording {
@@ -53,13 +63,18 @@ impl Segment {
         }
     }
 
-    fn plan(&self, sizes: &Bindings) -> Result<(Bindings, Box<dyn Plan>)> {
+    fn plan(&self, sizes: &Bindings, inputs: &[Data]) -> Result<(Bindings, Box<dyn Plan>)> {
         if let Some(waiting) = self.idle.lock().take(|(own, _)| own == sizes) {
             return Ok(waiting);
         }
-        let plan = match self.executable.bind(sizes) {
+        self.dump.lock().take().into_iter().for_each(|part| part.write(sizes));
+        let bind = || match self.executable.tunable() {
+            Some(tunable) => self.tuner.bind(tunable, sizes, inputs),
+            None => self.executable.bind(sizes),
+        };
+        let plan = match bind() {
             // Idle plans may hold the very memory that the device lacks.
-            Err(Error::Device { .. }) if self.idle.lock().clear() => self.executable.bind(sizes),
+            Err(Error::Device { .. }) if self.idle.lock().clear() => bind(),
             plan => plan,
         };
         Ok((sizes.clone(), plan?))

@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ferrule_graph::passes::{canonicalize, extract, legalize, lower_storage_types};
+use ferrule_graph::passes::extract;
 use ferrule_graph::{Bindings, DType, Graph, Node, Op, Origin, Tensor, Value};
 
 use super::partition::{Part, Runner, partition};
+use super::prepare::{prepare, usable};
 use super::segment::{Recording, Segment};
-use crate::{Backend, Data, Error, Options, Report, Result, Session, graph};
+use crate::{Backend, Data, Error, Options, Report, Result, Session, dump, graph};
 
 pub(crate) struct Variant {
     /// The graph's inputs and assumptions, without its nodes and weights.
@@ -60,14 +61,13 @@ impl Outcome {
 
 impl Variant {
     pub(crate) fn compile(source: &Graph, backends: &[Arc<dyn Backend>], options: &Options) -> Result<Self> {
-        let usable: Vec<&dyn Backend> =
-            backends.iter().map(Arc::as_ref).take(if options.strict { 1 } else { usize::MAX }).collect();
-        let supports: Vec<_> = usable.iter().map(|backend| |node: Node<'_>| backend.supports(node)).collect();
-        let mut graph = canonicalize(source)?;
-        if graph.nodes().flat_map(Node::dtypes).any(DType::is_storage) {
-            graph = lower_storage_types(&graph)?;
-        }
-        let graph = legalize(&graph, &supports.iter().map(|ask| ask as _).collect::<Vec<_>>())?;
+        let (dump, mut passes) = (dump::Folder::create(), 0..);
+        let mut show =
+            |pass: &str, graph: &Graph| dump.iter().zip(&mut passes).for_each(|(dump, n)| dump.graph(n, pass, graph));
+        show("source", source);
+        let graph =
+            prepare(source, backends, options, &mut |pass, result| result.iter().for_each(|graph| show(pass, graph)))?;
+        let usable = usable(backends, options);
         let parts = partition(&graph, &usable)?;
 
         let mut slots: HashMap<Value, usize> = graph.inputs().map(|(_, node)| node.value()).zip(0..).collect();
@@ -76,8 +76,10 @@ impl Variant {
             let (mut inputs, outputs) = (Vec::from_iter(part.inputs.clone()), Vec::from_iter(part.outputs.clone()));
             let work = match part.runner {
                 Runner::Backend(backend) => {
-                    let segment =
-                        Segment::compile(&extract(&graph, &inputs, &outputs), usable[backend], backend > 0, options)?;
+                    let own = extract(&graph, &inputs, &outputs);
+                    let segment = Segment::compile(&own, usable[backend], backend > 0, options)?;
+                    *segment.dump.lock() =
+                        dump.as_ref().map(|dump| dump.part(steps.len(), &segment.split.device.id, &own));
                     let destinations = outputs.iter().map(|&value| Destination::of(value, part, &parts, &graph));
                     Work::Segment(Box::new(segment), destinations.collect())
                 }

@@ -2,25 +2,66 @@
 
 use std::cell::{Cell, RefCell};
 
-use ferrule_graph::{Builder, DType, Graph, Result, Scalar, Shape, Tensor, Var};
+use ferrule_graph::{Builder, DType, Graph, Result, Scalar, Shape, Size, Tensor, Var};
+
+use super::Suite;
 
 /// A graph under construction, with data for its inputs.
 #[derive(Default)]
 pub(super) struct Case {
     pub(super) g: Builder,
     pub(super) random: Random,
-    inputs: RefCell<Vec<Tensor>>,
+    /// The inputs of two calls, which differ only where sizes vary.
+    calls: RefCell<[Vec<Tensor>; 2]>,
+    /// Each varying size, with its value in each call.
+    varying: RefCell<Vec<(Size, [usize; 2])>>,
     outputs: Cell<usize>,
     floor: Cell<Option<f64>>,
+    tries_each_candidate: Cell<bool>,
+}
+
+/// A graph, and how to judge a backend on it.
+#[derive(Clone, Copy)]
+pub(super) struct Trial<'a> {
+    pub(super) graph: &'a Graph,
+    pub(super) calls: &'a [Vec<Tensor>],
+    pub(super) floor: Option<f64>,
 }
 
 impl Case {
     /// An input that is fed `tensor`.
     pub(super) fn feed(&self, tensor: Tensor) -> Result<Var<'_>> {
-        let mut inputs = self.inputs.borrow_mut();
-        let var = self.g.input(&format!("x{}", inputs.len()), tensor.dtype(), tensor.shape());
-        inputs.push(tensor);
+        self.declare(&Vec::from_iter(tensor.shape().iter().map(|&size| size.into())), [tensor.clone(), tensor])
+    }
+
+    fn declare(&self, shape: &[Size], tensors: [Tensor; 2]) -> Result<Var<'_>> {
+        let mut calls = self.calls.borrow_mut();
+        let var = self.g.input(&format!("x{}", calls[0].len()), tensors[0].dtype(), shape);
+        calls.iter_mut().zip(tensors).for_each(|(call, tensor)| call.push(tensor));
         var
+    }
+
+    /// A size that has one value in a first call, and another in a second.
+    pub(super) fn varying(&self, name: &str, values: [usize; 2]) -> Size {
+        let size = self.g.symbol(name);
+        self.varying.borrow_mut().push((size.clone(), values));
+        size
+    }
+
+    fn values(&self, size: &Size) -> Option<[usize; 2]> {
+        let varying = || self.varying.borrow().iter().find(|(own, _)| own == size).map(|(_, values)| *values);
+        size.known().map(|fixed| [fixed as usize; 2]).or_else(varying)
+    }
+
+    /// Whether a size is fixed or [varying](Self::varying), and not made of such.
+    pub(super) fn can_draw(&self, size: &Size) -> bool {
+        self.values(size).is_some()
+    }
+
+    /// A random input of sizes that it [can draw](Self::can_draw).
+    pub(super) fn drawn(&self, dtype: DType, shape: &[Size]) -> Result<Var<'_>> {
+        let sizes = |call: usize| Vec::from_iter(shape.iter().filter_map(|size| Some(self.values(size)?[call])));
+        self.declare(shape, [self.random.tensor(dtype, &sizes(0))?, self.random.tensor(dtype, &sizes(1))?])
     }
 
     /// A random input.
@@ -47,8 +88,14 @@ impl Case {
         self.floor.set(Some(floor));
     }
 
-    pub(super) fn finish(self) -> (Graph, Vec<Tensor>, Option<f64>) {
-        (self.g.finish(), self.inputs.into_inner(), self.floor.get())
+    pub(super) fn try_each_candidate(&self) {
+        self.tries_each_candidate.set(true);
+    }
+
+    pub(super) fn check(self, suite: &Suite) -> Result<(), String> {
+        let calls = &self.calls.into_inner()[..if self.varying.into_inner().is_empty() { 1 } else { 2 }];
+        let trial = Trial { graph: &self.g.finish(), calls, floor: self.floor.get() };
+        if self.tries_each_candidate.get() { suite.try_candidates(trial).map(drop) } else { suite.run_trial(trial) }
     }
 }
 

@@ -54,15 +54,6 @@ pub(super) fn matmuls(run: &mut Run<'_>) {
         });
     }
     epilogues(run, "MatMul", |case| case.floats(&[2, 3, 25, 24])?.matmul(case.weights(&[24, 70])?));
-    run.case("attention", attention);
-}
-
-fn attention(case: &Case) -> Result<()> {
-    let x = case.floats(&[2, 21, 48])?;
-    let heads = || x.matmul((case.weights(&[48, 48])? * 0.3)?)?.reshape([2, 21, 3, 16])?.transpose(1, 2);
-    let scores = ((heads()?.matmul(heads()?.transpose(2, 3)?)? / 4.0)? + case.floats(&[2, 1, 1, 21]))?;
-    let mixed = scores.softmax(-1)?.matmul(heads()?)?.transpose(1, 2)?.reshape([2, 21, 48])?;
-    case.output((mixed.matmul(case.weights(&[48, 48])?)? + x)?.layer_norm(-1, 1e-5))
 }
 
 /// Follows an operation of rank 4 with operands along each axis, long chains, other types and several outputs.

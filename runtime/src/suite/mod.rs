@@ -11,7 +11,10 @@
 //! # Suite::new(Arc::new(Reference)).run("sessions").unwrap();
 //! ```
 
+mod attention;
+mod candidates;
 mod case;
+mod fusions;
 mod layers;
 mod movement;
 mod pointwise;
@@ -21,11 +24,14 @@ mod reductions;
 mod sessions;
 mod structure;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use ferrule_graph::{Graph, Node, Tensor, interpret};
 
-use self::case::{Case, compare};
+use self::candidates::Forcing;
+use self::case::{Case, Trial, compare};
+use crate::cache::Cache;
 use crate::{Backend, Options, Reference, Result, Session};
 
 /// Defines a `#[test]` for each family of the [`Suite`](crate::suite::Suite) that the expression gives.
@@ -34,7 +40,7 @@ macro_rules! backend_suite {
     ($suite:expr) => {
         $crate::backend_suite!(
             $suite; unary, binary, casts, broadcasting, views, indexing, reductions, rows, matmuls, convolutions,
-            pools, quantized, random_graphs, structure, sessions
+            pools, attention, quantized, fusions, random_graphs, structure, sessions
         );
     };
     ($suite:expr; $($family:ident),*) => {$(
@@ -65,8 +71,8 @@ impl Suite {
     }
 
     /// Runs one family of cases: `unary`, `binary`, `casts`, `broadcasting`, `views`, `indexing`, `reductions`,
-    /// `rows`, `matmuls`, `convolutions`, `pools`, `quantized`, `random_graphs`, `structure` or `sessions`. The error has a line for each
-    /// case that failed.
+    /// `rows`, `matmuls`, `convolutions`, `pools`, `attention`, `quantized`, `fusions`, `random_graphs`, `structure`
+    /// or `sessions`. The error has a line for each case that failed.
     pub fn run(&self, family: &str) -> Result<(), String> {
         let cases: fn(&mut Run<'_>) = match family {
             "unary" => pointwise::unary,
@@ -80,6 +86,8 @@ impl Suite {
             "matmuls" => layers::matmuls,
             "convolutions" => layers::convolutions,
             "pools" => layers::pools,
+            "attention" => attention::attention,
+            "fusions" => fusions::fusions,
             "quantized" => quantized::quantized,
             "random_graphs" => random::random_graphs,
             "structure" => structure::structure,
@@ -94,10 +102,36 @@ impl Suite {
     /// Runs a graph of your own on each set of inputs in turn, and compares it with the interpreter. A float may
     /// differ by a few rounding errors of its own size or of its output's root mean square.
     pub fn check(&self, graph: &Graph, calls: &[Vec<Tensor>]) -> Result<(), String> {
-        self.check_with(graph, calls, None)
+        self.run_trial(Trial { graph, calls, floor: None })
     }
 
-    fn check_with(&self, graph: &Graph, calls: &[Vec<Tensor>], floor: Option<f64>) -> Result<(), String> {
+    /// Like [`check`](Self::check), once for each [candidate](crate::tune) of each kernel. Gives their names.
+    pub fn check_candidates(&self, graph: &Graph, calls: &[Vec<Tensor>]) -> Result<BTreeSet<String>, String> {
+        self.try_candidates(Trial { graph, calls, floor: None })
+    }
+
+    fn try_candidates(&self, trial: Trial<'_>) -> Result<BTreeSet<String>, String> {
+        let mut names = BTreeSet::new();
+        for number in 0.. {
+            let forcing = Forcing::new(self.backend.clone(), number);
+            let outcome = Self { backend: Arc::new(forcing.clone()), ..*self }.run_trial(trial);
+            let forced = forcing.forced();
+            outcome.map_err(|failure| format!("with the candidates {forced:?}: {failure}\n{}", trial.graph))?;
+            if forced.is_empty() {
+                break;
+            }
+            names.extend(forced);
+        }
+        Ok(names)
+    }
+
+    fn check_case(&self, build: impl FnOnce(&Case) -> crate::graph::Result<()>) -> Result<(), String> {
+        let case = Case::default();
+        build(&case).map_err(|error| format!("cannot be built: {error}"))?;
+        case.check(self)
+    }
+
+    fn run_trial(&self, Trial { graph, calls, floor }: Trial<'_>) -> Result<(), String> {
         let session = self.session(graph).map_err(|error| error.to_string())?;
         for inputs in calls {
             let expected = interpret(graph, inputs).map_err(|error| format!("the interpreter fails: {error}"))?;
@@ -115,7 +149,8 @@ impl Suite {
     }
 
     fn session(&self, graph: &Graph) -> Result<Session> {
-        let options = Options { strict: graph.nodes().all(self.required), ..Options::default() };
+        let options =
+            Options { strict: graph.nodes().all(self.required), cache: Cache::disabled(), ..Options::default() };
         Session::new(graph.clone(), [self.backend.clone(), Arc::new(Reference)], options)
     }
 }
@@ -129,10 +164,7 @@ struct Run<'a> {
 impl Run<'_> {
     /// Builds a case, and holds the backend to the interpreter on it.
     fn case(&mut self, name: impl std::fmt::Display, build: impl FnOnce(&Case) -> crate::graph::Result<()>) {
-        let case = Case::default();
-        let built = build(&case).map_err(|error| format!("cannot be built: {error}"));
-        let (graph, inputs, floor) = case.finish();
-        self.record(name, built.and_then(|()| self.suite.check_with(&graph, &[inputs], floor)));
+        self.record(name, self.suite.check_case(build));
     }
 
     fn record(&mut self, name: impl std::fmt::Display, outcome: Result<(), String>) {

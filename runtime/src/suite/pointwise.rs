@@ -20,15 +20,17 @@ fn edge_values(dtype: DType) -> Result<Tensor> {
 
 pub(super) fn unary(run: &mut Run<'_>) {
     use UnaryOp::*;
-    let ops =
-        [Neg, Abs, Not, IsNan, Floor, Ceil, Round, Sqrt, Exp, Expm1, Log, Log1p, Sin, Cos, Atan, Tanh, Erf, Sigmoid];
+    let ops = [
+        Neg, Abs, Not, IsNan, Floor, Ceil, Round, Sqrt, Exp, Expm1, Log, Log1p, Sin, Cos, Atan, Tanh, Erf, Sigmoid,
+        Gelu, GeluTanh,
+    ];
     for op in ops {
         // Half-precision maps compute in F32, so a few functions show that they are loaded and stored well.
         let is_tested =
             |dtype: &&DType| op.result(**dtype).is_some() && (!dtype.is_half() || matches!(op, Neg | IsNan | Tanh));
         for &dtype in DType::ARITHMETIC.iter().filter(is_tested) {
             run.case(format!("{op:?} of {dtype}"), |case| {
-                case.judge_each_element(if matches!(op, Sin | Cos) { 0.1 } else { 0.0 });
+                case.judge_each_element(if matches!(op, Sin | Cos | Gelu | GeluTanh) { 0.1 } else { 0.0 });
                 let spread = if dtype.is_float() { Some((case.input(dtype, &[500])? * 6.0)?) } else { None };
                 let values: Vec<_> = [case.feed(edge_values(dtype)?)?].into_iter().chain(spread).collect();
                 case.output(case.g.concat(&values, 0)?.unary(op))

@@ -18,15 +18,11 @@ mod safetensors;
 mod tests;
 
 use std::collections::HashSet;
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::io::Write;
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::{Error, MappedFile, Result, Tensor};
-
-/// Why a file cannot be read or written. The public functions add its path.
-type Reason = Box<dyn std::error::Error>;
+use crate::replace::Reason;
+use crate::{Error, MappedFile, Result, Tensor, replace_file};
 
 enum Format {
     Npy,
@@ -74,43 +70,17 @@ pub fn write(path: impl AsRef<Path>, tensors: &[(String, Tensor)]) -> Result<()>
         return Err(in_file(path, format!("two tensors are named {name:?}")));
     }
     match (Format::of(path)?, tensors) {
-        (Format::Npy, [(_, tensor)]) => replace(path, |out| npy::write(out, tensor)),
+        (Format::Npy, [(_, tensor)]) => replace_file(path, |out| npy::write(out, tensor)),
         (Format::Npy, _) => Err(in_file(
             path,
             format!("an .npy file holds one tensor, not {}: use .npz or .safetensors", tensors.len()),
         )),
-        (Format::Npz, _) => replace(path, |out| npz::write(out, tensors)),
-        (Format::Safetensors, _) => replace(path, |out| safetensors::write(out, tensors)),
+        (Format::Npz, _) => replace_file(path, |out| npz::write(out, tensors)),
+        (Format::Safetensors, _) => replace_file(path, |out| safetensors::write(out, tensors)),
     }
 }
 
 /// Replaces a file in one step: readers see all of the old content or all of the new, and a failure keeps the old.
 pub fn write_atomically(path: impl AsRef<Path>, content: &[u8]) -> Result<()> {
-    replace(path.as_ref(), |out| Ok(out.write_all(content)?))
-}
-
-fn replace(path: &Path, fill: impl FnOnce(&mut BufWriter<File>) -> Result<(), Reason>) -> Result<()> {
-    static WRITES: AtomicU64 = AtomicU64::new(0);
-    let write_to = |file: io::Result<File>| -> Result<File, Reason> {
-        let mut out = BufWriter::new(file?);
-        fill(&mut out)?;
-        Ok(out.into_inner().map_err(io::IntoInnerError::into_error)?)
-    };
-    let old = fs::metadata(path).ok();
-    if old.as_ref().is_some_and(|old| !old.is_file()) {
-        // A pipe or a device is written to, never replaced.
-        return write_to(File::create(path)).map(drop).map_err(|reason| in_file(path, reason));
-    }
-    let target = fs::canonicalize(path).unwrap_or_else(|_| path.into());
-    let unique = format!(".ferrule-{}-{}.partial", std::process::id(), WRITES.fetch_add(1, Ordering::Relaxed));
-    let draft = target.with_file_name(unique);
-    let publish = |file: File| {
-        old.map_or(Ok(()), |old| file.set_permissions(old.permissions()))?;
-        file.sync_all()?;
-        Ok(fs::rename(&draft, &target)?)
-    };
-    write_to(File::create(&draft)).and_then(publish).map_err(|reason| {
-        let _may_not_exist = fs::remove_file(&draft);
-        in_file(path, reason)
-    })
+    replace_file(path.as_ref(), |out| Ok(out.write_all(content)?))
 }

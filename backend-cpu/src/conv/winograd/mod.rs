@@ -19,7 +19,7 @@ pub(crate) use self::filters::Filters;
 use self::transforms::{InputTile, OutputTile};
 use super::{CHANNELS_LAST, Geometry, windows};
 use crate::epilogue::{Epilogue, Region, Target};
-use crate::gemm::{Gemm, Segment, Words};
+use crate::gemm::{Blocking, Gemm, Segment, Words};
 use crate::launch::{Binder, Frame, Launch, View, Workspace, share};
 use crate::memory::{Address, Plane};
 use crate::simd::{Entry, MOST_LANES};
@@ -88,7 +88,13 @@ pub(super) fn bind(
 ) -> Result<Box<dyn Launch>> {
     let geometry = Geometry::bind(binder, &picture)?;
     let (level, threads) = (binder.engine.level, binder.engine.pool.threads());
-    let gemm = Gemm::new(level, Words::Floats, [Segment { start: 0, len: geometry.channels }], geometry.filters);
+    let gemm = Gemm::new(
+        level,
+        Words::Floats,
+        [Segment { start: 0, len: geometry.channels }],
+        geometry.filters,
+        Blocking::USUAL,
+    );
     let tiles = (geometry.down.output.div_ceil(SIDE), geometry.across.output.div_ceil(SIDE));
     let count = geometry.batch * tiles.0 * tiles.1;
     // With few tiles, threads share out the filters instead, and each transforms the inputs for itself.

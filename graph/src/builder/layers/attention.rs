@@ -1,7 +1,7 @@
 //! Attention over `[batch, heads, positions, features]`, and rotary position embeddings.
 
 use crate::error::ensure;
-use crate::{Result, Size, Var, shape};
+use crate::{Result, Size, Tensor, Var, shape};
 
 impl Var<'_> {
     /// `softmax(scale · self · keysᵀ + bias) · values`. Keys and values may have fewer heads than these queries:
@@ -39,16 +39,30 @@ impl Var<'_> {
     /// Rotates pairs of the first features by angles whose cosines and sines lie along the last axes of `cos` and
     /// `sin`. A pair is two neighbours if `interleaved`, and else one from each half. Later features stay.
     pub fn rotary(self, cos: Self, sin: Self, interleaved: bool) -> Result<Self> {
-        let (g, pairs) = (self.builder, cos.size(-1)?);
-        let (second_start, step) = if interleaved { (Size::ONE, 2) } else { (pairs.clone(), 1) };
-        let (a, b) = (self.slice(-1, 0, &pairs, step)?, self.slice(-1, second_start, &pairs, step)?);
-        let mut turned = vec![((a * cos)? - b * sin)?, ((a * sin)? + b * cos)?];
-        if interleaved {
-            let mut shape = turned[0].shape();
-            shape[turned[0].axis(-1)?] = &pairs * 2;
-            turned = vec![g.concat(&[turned[0].unsqueeze(-1)?, turned[1].unsqueeze(-1)?], -1)?.reshape(shape)?];
-        }
-        turned.push(self.slice(-1, &pairs * 2, self.size(-1)? - &pairs * 2, 1)?);
-        g.concat(&turned, -1)
+        let (rotating, axis) = (cos.size(-1)? * 2, pair_axis(interleaved));
+        let pairs = self.slice(-1, 0, &rotating, 1)?.in_pairs(interleaved)?;
+        let rotated = pairs.rotated(cos.unsqueeze(axis)?, sin.unsqueeze(axis)?, interleaved)?;
+        let rotated =
+            rotated.reshape([&rotated.shape()[..rotated.rank() - 2], std::slice::from_ref(&rotating)].concat())?;
+        self.builder.concat(&[rotated, self.slice(-1, &rotating, self.size(-1)? - &rotating, 1)?], -1)
     }
+
+    /// Splits the last axis in two, of which one tells the members of a pair apart.
+    pub(crate) fn in_pairs(self, interleaved: bool) -> Result<Self> {
+        let (pairs, two) = (self.size(-1)? / 2, Size::from(2));
+        self.reshape(
+            [&self.shape()[..self.rank() - 1], &if interleaved { [pairs, two] } else { [two, pairs] }].concat(),
+        )
+    }
+
+    /// Rotates features that are [in pairs](Self::in_pairs), in one map.
+    pub(crate) fn rotated(self, cos: Self, sin: Self, interleaved: bool) -> Result<Self> {
+        let signs = Tensor::from_fn(self.dtype(), if interleaved { [1, 2] } else { [2, 1] }, |i| 2 * i as i64 - 1)?;
+        let turned = (self.flip(pair_axis(interleaved))? * self.builder.constant(signs))?;
+        (self * cos)? + turned * sin
+    }
+}
+
+fn pair_axis(interleaved: bool) -> i64 {
+    if interleaved { -1 } else { -2 }
 }

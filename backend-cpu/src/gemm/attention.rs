@@ -1,0 +1,209 @@
+//! Attention, a block of queries at a time, so that their scores never leave the thread's cache.
+//!
+//! The heads that share keys and values are one *group*, whose queries are the rows of one product.
+
+use std::ops::Range;
+
+use ferrule_runtime::Result;
+use ferrule_runtime::graph::{DType, Program};
+use ferrule_runtime::tensor_core::Layout;
+
+use super::matmul::{self, packed_positions};
+use super::pack::Panels;
+use super::tasks::{Sink, Task};
+use super::thin::{self, Thin};
+use super::{Blocking, Gemm, Segment, Words};
+use crate::SimdLevel;
+use crate::epilogue::{Epilogue, Region, Target};
+use crate::kernels::softmax::Row;
+use crate::launch::{Binder, Frame, Launch, Place, View, Workspace, share};
+use crate::map::Code;
+use crate::memory::{Address, Plane};
+use crate::simd::{Entry, MOST_LANES};
+use crate::weights::Packed;
+
+const KEYS: usize = 1;
+const VALUES: usize = 2;
+
+/// The most queries in a block, and the scores beyond which it has fewer.
+const MOST_ROWS: usize = 48;
+const MOST_SCORES: usize = 64 << 10;
+
+struct Attention {
+    /// The start of each query.
+    queries: View,
+    keys: Factor,
+    values: Factor,
+    groups: usize,
+    /// The queries of a group, and the blocks that they are cut into.
+    rows: usize,
+    blocks: usize,
+    scores: Epilogue,
+    /// Where a block's scores lie in a thread's workspace, and the floats from one row of them to the next.
+    room: (usize, usize),
+    softmax: Entry<Row>,
+    guarded: bool,
+    epilogue: Epilogue,
+}
+
+/// The right-hand side of one of the two products, with a matrix for each group.
+struct Factor {
+    gemm: Gemm,
+    source: Source,
+}
+
+enum Source {
+    /// With the position of each group's among the packed matrices.
+    Packed(Packed, Layout),
+    /// The start of each matrix, and the strides of its rows and columns.
+    InPlace(View, [isize; 2], Entry<Thin>),
+}
+
+/// An input as the right-hand side of its product.
+fn as_factor(input: usize, layout: &Layout) -> Layout {
+    let mut order = Vec::from_iter(0..layout.shape().rank());
+    order[layout.shape().rank() - 2..].rotate_left(usize::from(input == KEYS));
+    layout.permute(&order)
+}
+
+/// The packing of the keys or the values; other inputs have none.
+pub(crate) fn panels(input: usize, layout: &Layout, level: SimdLevel) -> Option<Panels> {
+    (input <= VALUES).then(|| matmul::panels(&as_factor(input, layout), Words::Floats, level))
+}
+
+pub(crate) fn bind(
+    binder: Binder<'_>,
+    scores: &Program,
+    guarded: bool,
+    workspace: &mut Workspace,
+) -> Result<Box<dyn Launch>> {
+    let (queries, level) = (binder.input(0)?, binder.engine.level);
+    let (mut shape, keys) = (queries.layout.shape().clone(), binder.input(KEYS)?.layout.shape().clone());
+    let last = shape.rank() - 1;
+    let (groups, len) = (keys[..last - 1].iter().product::<usize>(), keys[last - 1]);
+    let rows = shape[..last].iter().product::<usize>() / groups;
+    let (keys, values) = (Factor::bind(binder, KEYS, rows, workspace)?, Factor::bind(binder, VALUES, rows, workspace)?);
+
+    let pitch = len.next_multiple_of(MOST_LANES);
+    let for_each_thread = (groups * rows).div_ceil(binder.engine.pool.threads());
+    let blocks = rows.div_ceil((MOST_SCORES / pitch.max(1)).clamp(12, MOST_ROWS).min(for_each_thread));
+    let height = rows.div_ceil(blocks);
+    let block = (1, height * keys.gemm.width());
+
+    shape[last] = len;
+    let nowhere = View { place: Place::Position, dtype: DType::F32, layout: Layout::dense(&[len]).broadcast(&shape) };
+    let operands = (VALUES + 1..binder.kernel.inputs.len()).map(|input| binder.input(input));
+    let views = [Ok(nowhere)].into_iter().chain(operands).collect::<Result<Vec<_>>>()?;
+    let code = |workspace: &mut Workspace| Code::of(binder, scores, views.len() - 1, workspace);
+    let mut starts = [queries.layout.permute(&Vec::from_iter(0..last))];
+    Layout::coalesce(&mut starts);
+    Ok(Box::new(Attention {
+        queries: queries.with_layout(starts[0].clone()),
+        keys,
+        values,
+        groups,
+        rows,
+        blocks,
+        scores: Epilogue::new(scores, &views, block, code, workspace)?,
+        room: (workspace.local((height * size_of::<f32>()).saturating_mul(pitch)), pitch),
+        softmax: level.entry::<Row>(),
+        guarded,
+        epilogue: Epilogue::bind(binder, &Vec::from_iter(0..=last), block, workspace)?,
+    }))
+}
+
+impl Factor {
+    fn bind(binder: Binder<'_>, input: usize, rows: usize, workspace: &mut Workspace) -> Result<Self> {
+        let (view, level) = (binder.input(input)?, binder.engine.level);
+        let layout = as_factor(input, &view.layout);
+        let mut axes = layout.axes();
+        let [(columns, column_stride), (depth, row_stride)] = [(); 2].map(|()| axes.next_back().unwrap_or((1, 1)));
+        let source = if rows <= thin::MOST_ROWS && binder.weights.of(binder.step, input).is_none() {
+            let strides = if input == KEYS { [1, column_stride] } else { [row_stride, 1] };
+            Source::InPlace(view.with_layout(Layout::new(axes, layout.offset())), strides, level.entry::<Thin>())
+        } else {
+            Source::Packed(Packed::bind(binder, input, workspace)?, packed_positions(&layout))
+        };
+        Ok(Self {
+            gemm: Gemm::new(level, Words::Floats, [Segment { start: 0, len: depth }], columns, Blocking::USUAL),
+            source,
+        })
+    }
+
+    /// Where the matrices are, once they are packed.
+    fn prepare(&self, frame: &Frame<'_>) -> Address {
+        match &self.source {
+            Source::Packed(packed, _) => packed.get(frame),
+            Source::InPlace(view, ..) => frame.base(view.place),
+        }
+    }
+
+    /// As [`Gemm::multiply`], with the matrix of `group` among those at `base`.
+    unsafe fn multiply(&self, rows: &[*const f32], (base, group): (Address, usize), panel: usize, target: &Target) {
+        let (gemm, bytes) = (&self.gemm, size_of::<f32>());
+        match &self.source {
+            Source::Packed(_, positions) => {
+                let matrix = base.at(positions.position(group) * gemm.matrix_floats());
+                // SAFETY: the caller's.
+                unsafe { gemm.multiply(rows, matrix, panel, None, target) }
+            }
+            &Source::InPlace(ref view, [row_stride, column_stride], run) => {
+                let (start, columns) = (base.plus(view.layout.position(group) * bytes), gemm.columns_of(panel));
+                let right = Plane { start, row_stride, column_stride }.from(0, columns.start, bytes);
+                // SAFETY: the caller's.
+                unsafe { run(&Thin { rows, right, depth: gemm.depth, columns: columns.len(), target }) }
+            }
+        }
+    }
+}
+
+impl Attention {
+    /// Leaves the weights of `rows`, which count through all groups, in the thread's room.
+    unsafe fn weigh(&self, frame: &Frame<'_>, thread: usize, rows: Range<usize>, keys: (Address, usize)) -> Plane {
+        let (room, len) =
+            (Plane::of_rows(frame.local(thread, self.room.0).at(0), self.room.1 as isize), self.keys.gemm.columns);
+        let (mut queries, base) = ([std::ptr::null::<f32>(); MOST_ROWS], frame.base(self.queries.place));
+        queries.iter_mut().zip(rows.clone()).for_each(|(slot, row)| *slot = base.at(self.queries.layout.position(row)));
+        // SAFETY: the queries are rows of a checked operand, and the room is this thread's and holds a block.
+        unsafe {
+            for panel in 0..self.keys.gemm.panels() {
+                let region = Region { rows: rows.clone(), columns: self.keys.gemm.columns_of(panel) };
+                let scores = room.from(0, region.columns.start, size_of::<f32>());
+                let multiply = |target: &Target| self.keys.multiply(&queries[..rows.len()], keys, panel, target);
+                self.scores.apply_into(frame, thread, &region, scores, multiply);
+            }
+            for row in (0..rows.len()).filter(|_| len > 0).map(|row| room.at::<f32>(row, 0)) {
+                (self.softmax)(&Row { input: row, output: row, len });
+                // One NaN makes the sum NaN, and so the whole row.
+                if self.guarded && row.read().is_nan() {
+                    row.write_bytes(0, len);
+                }
+            }
+        }
+        room
+    }
+}
+
+impl Launch for Attention {
+    fn run(&self, frame: &Frame<'_>) -> Result<(), String> {
+        let (keys, values, gemm) = (self.keys.prepare(frame), self.values.prepare(frame), &self.values.gemm);
+        let work = self.rows.div_ceil(self.blocks) * gemm.matrix_floats();
+        frame.engine.split(self.groups * self.blocks, work, |blocks, thread| {
+            for (group, rows) in blocks.map(|i| (i / self.blocks, share(self.rows, self.blocks, i % self.blocks))) {
+                let (first, height) = (group * self.rows, rows.len());
+                let sink = Sink { frame, thread, epilogue: &self.epilogue, corner: (first, 0) };
+                // SAFETY: both factors were bound for these rows, and no other block has their results.
+                unsafe {
+                    let room = self.weigh(frame, thread, first + rows.start..first + rows.end, (keys, group));
+                    let weights: [*const f32; MOST_ROWS] =
+                        std::array::from_fn(|row| room.at::<f32>(row, 0).cast_const());
+                    let multiply = |panel, target: &Target| {
+                        self.values.multiply(&weights[..height], (values, group), panel, target)
+                    };
+                    Task { matrix: group, rows, panels: 0..gemm.panels() }.run(gemm, sink, multiply);
+                }
+            }
+        });
+        Ok(())
+    }
+}

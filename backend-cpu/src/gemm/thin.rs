@@ -1,0 +1,83 @@
+//! The product of a few rows with a matrix that is read where it lies, since packing it would cost more.
+
+use crate::epilogue::{Corner, Target};
+use crate::memory::Plane;
+use crate::simd::{MOST_LANES, Routine, Simd};
+
+/// The most rows for which this beats packing.
+pub(super) const MOST_ROWS: usize = 4;
+
+/// `rows` times the matrix `right`, which has adjacent columns or else adjacent rows.
+pub(super) struct Thin {
+    pub(super) rows: *const [*const f32],
+    pub(super) right: Plane,
+    pub(super) depth: usize,
+    pub(super) columns: usize,
+    pub(super) target: *const Target,
+}
+
+impl Routine for Thin {
+    type Args = Self;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(this: &Self) {
+        // SAFETY: the caller's rows and matrix hold the depth and the columns, and so does the target.
+        unsafe {
+            let mut column = 0;
+            while column < this.columns {
+                let is_wide = this.right.column_stride == 1 && this.columns - column >= 4 * S::LANES;
+                let lanes = S::LANES.min(this.columns - column);
+                for (row, &left) in (*this.rows).iter().enumerate() {
+                    let (corner, target) = (Corner { row, column, last_lanes: lanes }, &*this.target);
+                    match this.right.column_stride {
+                        _ if is_wide => target.store([this.scaled_rows::<S, 4>(left, column, lanes)], corner),
+                        1 => target.store([this.scaled_rows::<S, 1>(left, column, lanes)], corner),
+                        _ => target.store([[this.dots::<S>(left, column, lanes)]], corner),
+                    }
+                }
+                column += if is_wide { 4 * S::LANES } else { lanes };
+            }
+        }
+    }
+}
+
+impl Thin {
+    /// Vectors of `lanes` results from `column` on, as the sum of the matrix's rows, each times an element of `left`.
+    #[inline(always)]
+    unsafe fn scaled_rows<S: Simd, const VECTORS: usize>(
+        &self,
+        left: *const f32,
+        column: usize,
+        lanes: usize,
+    ) -> [S; VECTORS] {
+        // SAFETY: the caller's.
+        unsafe {
+            let mut sums = [S::splat(0.0); VECTORS];
+            for step in 0..self.depth {
+                let (factor, row) = (S::splat(left.add(step).read_unaligned()), self.right.at::<f32>(step, column));
+                for (vector, sum) in sums.iter_mut().enumerate() {
+                    *sum = factor.mul_add(S::load_up_to(row.add(vector * S::LANES), lanes), *sum);
+                }
+            }
+            sums
+        }
+    }
+
+    /// The same, with each result as the dot product of `left` and a column.
+    #[inline(always)]
+    unsafe fn dots<S: Simd>(&self, left: *const f32, column: usize, lanes: usize) -> S {
+        let mut dots = [0.0; MOST_LANES];
+        // SAFETY: the caller's.
+        unsafe {
+            for (lane, dot) in dots[..lanes].iter_mut().enumerate() {
+                let (right, mut sum) = (self.right.at::<f32>(0, column + lane), S::splat(0.0));
+                for at in (0..self.depth.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
+                    let len = self.depth - at;
+                    sum = S::load_up_to(left.add(at), len).mul_add(S::load_up_to(right.add(at), len), sum);
+                }
+                *dot = sum.sum();
+            }
+            S::load(dots.as_ptr())
+        }
+    }
+}

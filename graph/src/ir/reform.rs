@@ -1,0 +1,76 @@
+//! A graph, or a part of one, with another interface.
+
+use super::{Graph, Input, Node, NodeData};
+use crate::size::Symbol;
+use crate::{Bindings, DType, Op, Origin, Result, Shape, Size, Tensor, Type, Value};
+
+impl Graph {
+    /// The graph with these outputs, and without the nodes that they do not need.
+    pub fn with_outputs(&self, outputs: impl IntoIterator<Item = (String, Value)>) -> Self {
+        Self { outputs: outputs.into_iter().collect(), ..self.clone() }.pruned()
+    }
+
+    /// The part that computes `outputs`, and the value of this graph that each of its inputs stands for.
+    ///
+    /// Whatever reads a node that `is_given` reads an input instead, even if that node is among the outputs.
+    /// Like an [extracted](crate::passes::extract) part, it needs the whole graph's bindings.
+    pub fn cut(&self, outputs: &[Value], is_given: impl Fn(Node<'_>) -> bool) -> (Self, Vec<Value>) {
+        let is_given = |node: Node<'_>| *node.op() == Op::Input || is_given(node);
+        let (mut given, mut computed) = (vec![false; self.len()], vec![false; self.len()]);
+        for &output in outputs {
+            let marks = if *self.node(output).op() == Op::Input { &mut given } else { &mut computed };
+            marks[output.0] = true;
+        }
+        for node in self.nodes().rev() {
+            for input in node.inputs() {
+                let is_needed = computed[node.index()];
+                let marks = if is_given(input) { &mut given } else { &mut computed };
+                marks[input.index()] |= is_needed;
+            }
+        }
+        let inputs: Vec<Value> = self.nodes().map(Node::value).filter(|value| given[value.0]).collect();
+        let mut part = crate::passes::extract(self, &inputs, &[]);
+        let mut read = vec![Value(0); self.len()];
+        inputs.iter().zip(&part.inputs).for_each(|(old, new)| read[old.0] = new.value);
+        let mut made = read.clone();
+        for node in self.nodes().filter(|node| computed[node.index()]) {
+            made[node.index()] = Value(part.len());
+            let inputs = node.inputs().map(|input| read[input.index()]).collect();
+            part.nodes.push(NodeData { inputs, ..node.data().clone() });
+            if !given[node.index()] {
+                read[node.index()] = made[node.index()];
+            }
+        }
+        part.outputs = outputs.iter().map(|output| (format!("%{}", output.0), made[output.0])).collect();
+        (part, inputs)
+    }
+
+    /// Makes a part of a graph a model of its own, for which a backend picks the same kernels.
+    ///
+    /// If it has symbols, it gets a last input `sizes`, whose shape gives each one that `sizes` binds. The second
+    /// result is then that input, which has no elements.
+    pub fn standing_alone(&self, sizes: &Bindings) -> Result<(Self, Option<Tensor>)> {
+        const NAME: &str = "sizes";
+        let mut graph = self.clone();
+        let mut symbols: Vec<Symbol> = graph.sizes_mut().flat_map(|size| size.symbols()).collect();
+        symbols.sort();
+        symbols.dedup();
+        if symbols.is_empty() {
+            return Ok((graph, None));
+        }
+        let bound = symbols.into_iter().map(Size::of_symbol).filter(|size| size.eval(sizes).is_some());
+        let declared: Shape<Size> = [Size::ZERO].into_iter().chain(bound).collect();
+        let (ty, origins) = (Type::new(DType::F32, &declared), [Origin::new(NAME, "Input")].into());
+        let tensor = Tensor::zeros(ty.dtype, sizes.shape(&declared)?)?;
+        graph.inputs.push(Input { name: NAME.into(), value: Value(graph.len()), declared, pinned: None });
+        graph.nodes.push(NodeData { op: Op::Input, inputs: Default::default(), ty, origins });
+        Ok((graph, Some(tensor)))
+    }
+
+    fn sizes_mut(&mut self) -> impl Iterator<Item = &mut Size> {
+        let in_nodes =
+            self.nodes.iter_mut().flat_map(|node| node.op.sizes_mut().into_iter().chain(node.ty.shape.iter_mut()));
+        let in_guards = self.guards.iter_mut().flat_map(|guard| [&mut guard.left, &mut guard.right]);
+        in_nodes.chain(in_guards).chain(self.inputs.iter_mut().flat_map(|input| input.declared.iter_mut()))
+    }
+}

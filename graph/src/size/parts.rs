@@ -1,0 +1,38 @@
+//! A size taken apart, for storing it.
+
+use super::{Factor, Function, Repr, Size, Symbol};
+
+/// The outermost step of a size's expression.
+pub(crate) enum Parts {
+    Known(i64),
+    Symbol(Symbol),
+    Div(Size, Size),
+    Min(Size, Size),
+    Max(Size, Size),
+    /// Each term is a coefficient and its factors, none of which is a sum.
+    Sum(Vec<(i64, Vec<Size>)>),
+}
+
+impl Size {
+    pub(crate) fn parts(&self) -> Parts {
+        let terms = match &self.0 {
+            Repr::Known(value) => return Parts::Known(*value),
+            Repr::Sum(terms) => terms,
+        };
+        match (&terms[0].factors[..], terms[0].coefficient, terms.len()) {
+            ([Factor::Symbol(symbol)], 1, 1) => Parts::Symbol(symbol.clone()),
+            ([Factor::Apply(function, a, b)], 1, 1) => {
+                let (a, b) = (Self(a.clone()), Self(b.clone()));
+                match function {
+                    Function::Div => Parts::Div(a, b),
+                    Function::Min => Parts::Min(a, b),
+                    Function::Max => Parts::Max(a, b),
+                }
+            }
+            _ => {
+                let factors = |factors: &[Factor]| factors.iter().cloned().map(Self::of_factor).collect();
+                Parts::Sum(terms.iter().map(|term| (term.coefficient, factors(&term.factors))).collect())
+            }
+        }
+    }
+}

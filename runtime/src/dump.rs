@@ -1,0 +1,106 @@
+//! What the compiler makes, written to the folder that `FERRULE_DUMP` names. `docs/debugging.md` lists the files.
+//!
+//! A dump never changes a result: what cannot be written is a warning in the log.
+
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+use std::{env, fmt, fs, io};
+
+use ferrule_graph::{Bindings, Dim, Example, Graph, Signature, Source};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::module::Module;
+use crate::schedule::problems;
+use crate::{Result, graph};
+
+static ROOT: LazyLock<Option<PathBuf>> =
+    LazyLock::new(|| env::var_os("FERRULE_DUMP").filter(|folder| !folder.is_empty()).map(PathBuf::from));
+
+/// For backends: writes a compiled kernel to `kernels/NAME-HASH.EXTENSION`, if a dump is asked for.
+pub fn kernel(name: &str, extension: &str, code: &[u8]) {
+    let Some(folder) = ROOT.as_ref().map(|root| root.join("kernels")) else { return };
+    let path = folder.join(format!("{}-{:016x}.{extension}", file_name(name), xxh3_64(code)));
+    or_warn(&path, fs::create_dir_all(folder).and_then(|()| fs::write(&path, code)));
+}
+
+/// The folder for one compiled graph.
+pub(crate) struct Folder(PathBuf);
+
+impl Folder {
+    /// The first `graph-N` that does not exist yet, if a dump is asked for.
+    pub(crate) fn create() -> Option<Self> {
+        let root = ROOT.as_ref()?;
+        let create = || {
+            fs::create_dir_all(root)?;
+            let attempt = |path: PathBuf| fs::create_dir(&path).map(|()| Self(path));
+            let mut attempts = (0..u32::MAX).map(|number| attempt(root.join(format!("graph-{number}"))));
+            let is_taken = |error: &io::Error| error.kind() == io::ErrorKind::AlreadyExists;
+            attempts.find(|made| !made.as_ref().is_err_and(is_taken)).transpose()
+        };
+        or_warn(root, create()).flatten()
+    }
+
+    /// Writes the graph as it is after pass number `position`.
+    pub(crate) fn graph(&self, position: usize, pass: &str, graph: &Graph) {
+        let path = self.0.join(format!("{position:02}-{}.txt", file_name(pass)));
+        or_warn(&path, fs::write(&path, format!("{graph:#}")));
+    }
+
+    /// The graph's part number `position`, to be written once its sizes are known.
+    pub(crate) fn part(&self, position: usize, device: &str, graph: &Graph) -> Part {
+        Part { folder: self.0.join(format!("part-{position}-{}", file_name(device))), graph: graph.clone() }
+    }
+}
+
+/// What one backend runs of a graph.
+pub(crate) struct Part {
+    folder: PathBuf,
+    graph: Graph,
+}
+
+impl Part {
+    /// Writes each fused problem as a module, for these sizes.
+    pub(crate) fn write(self, sizes: &Bindings) {
+        let Self { folder, graph } = self;
+        let problems = or_warn(&folder, fs::create_dir_all(&folder)).and_then(|()| or_warn(&folder, problems(&graph)));
+        for (step, (info, graph)) in (1..).zip(problems.unwrap_or_default()) {
+            let path = folder.join(format!("{step:03}-{}.ferrule", file_name(&info.name)));
+            or_warn(&path, save_problem(&path, &graph, sizes));
+        }
+    }
+}
+
+fn save_problem(path: &Path, problem: &Graph, sizes: &Bindings) -> Result<()> {
+    let (graph, _) = problem.standing_alone(sizes)?;
+    let mut signature = graph.signature();
+    for (port, (_, node)) in signature.inputs.iter_mut().zip(graph.inputs()) {
+        port.shape = Some(sizes.shape(node.shape())?.into_iter().map(Dim::Fixed).collect());
+    }
+    let mut module = Module::default();
+    module.insert(Module::MAIN, Problem { graph, signature });
+    module.save(path)
+}
+
+/// A graph with symbolic sizes, as it is in its model, that declares the sizes of one call.
+struct Problem {
+    graph: Graph,
+    signature: Signature,
+}
+
+impl Source for Problem {
+    fn signature(&self) -> Signature {
+        self.signature.clone()
+    }
+
+    fn graph(&self, example: Option<&Example>) -> graph::Result<Graph> {
+        self.graph.graph(example)
+    }
+}
+
+fn file_name(text: &str) -> String {
+    text.chars().take(60).map(|c| if c.is_ascii_alphanumeric() || "+_".contains(c) { c } else { '-' }).collect()
+}
+
+fn or_warn<T>(path: &Path, result: Result<T, impl fmt::Display>) -> Option<T> {
+    result.inspect_err(|error| log::warn!("FERRULE_DUMP: cannot write {}: {error}", path.display())).ok()
+}

@@ -1,0 +1,179 @@
+//! Modules: `.ferrule` files, which run on any device and need no importer.
+//!
+//! A module holds named functions, their weights and tuning results. A function is stored with the
+//! [variants](Source::variants) that its source has at that time; a [`Recorder`] collects those that calls need, in
+//! canonical form. `docs/modules.md` describes the format.
+//!
+//! ```
+//! use std::sync::Arc;
+//! use ferrule_runtime::graph::{Builder, DType, Tensor, shape};
+//! use ferrule_runtime::module::Module;
+//! use ferrule_runtime::{Options, Reference, Session};
+//!
+//! # let folder = tempfile::tempdir().unwrap();
+//! # let path = folder.path().join("double.ferrule");
+//! let g = Builder::new();
+//! let x = g.input("x", DType::I32, shape![g.symbol("n")])?;
+//! g.output("y", (x + x)?)?;
+//! let mut module = Module::default();
+//! module.insert("double", g.finish());
+//! module.save(&path)?;
+//!
+//! let double = Module::open(&path)?.function("double")?;
+//! let session = Session::new(double, [Arc::new(Reference) as _], Options::default())?;
+//! assert_eq!(session.run([("x", Tensor::vector(vec![1, 2]))])?["y"], Tensor::vector(vec![2, 4]));
+//! # Ok::<(), ferrule_runtime::Error>(())
+//! ```
+
+mod container;
+mod weights;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+
+use ferrule_graph::store::{self, TensorType, Tensors};
+use ferrule_graph::tensor_core::{self, Bytes, MappedFile, replace_file};
+use ferrule_graph::{Example, Graph, Signature, Source};
+use serde::{Deserialize, Serialize};
+
+pub use container::{FORMAT_VERSION, is_module};
+pub use ferrule_graph::store::Recorder;
+
+use crate::{Error, Result, graph};
+
+/// Why a module cannot be read or written. The public functions add its path.
+type Reason = Box<dyn std::error::Error>;
+
+/// Named functions, with tuning results and notes. Clones share the functions.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct Module {
+    functions: BTreeMap<String, Arc<dyn Source>>,
+    /// The name of the candidate that won, by the key of its problem and device.
+    pub tunings: BTreeMap<String, String>,
+    /// Text for people and tools, which has no bearing on results.
+    pub metadata: BTreeMap<String, String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Manifest {
+    metadata: BTreeMap<String, String>,
+    tunings: BTreeMap<String, String>,
+    tensors: Vec<TensorType>,
+    functions: BTreeMap<String, store::Function>,
+}
+
+impl Module {
+    /// The name of a function where nobody has chosen another.
+    pub const MAIN: &str = "main";
+
+    /// Checks the file at `path` and maps its weights. It must not change in place while they are in use.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let file = MappedFile::open(&path)?;
+        Self::read(file.bytes(), Some(&file)).map_err(|reason| {
+            tensor_core::Error::File { path: path.as_ref().into(), reason: reason.to_string() }.into()
+        })
+    }
+
+    /// Reads a module that has no file, such as one inside a program. Its weights share `bytes`.
+    pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
+        Self::read(bytes.into(), None).map_err(|reason| graph::Error::Invalid(reason.to_string()).into())
+    }
+
+    /// Writes the module, replacing any file at `path` in one step. Equal weights are stored once.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let (manifest, tensors) = self.encode()?;
+        Ok(replace_file(path.as_ref(), |out| write(out, &manifest, &tensors))?)
+    }
+
+    /// What [`save`](Self::save) would write.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let ((manifest, tensors), mut bytes) = (self.encode()?, Vec::new());
+        write(&mut bytes, &manifest, &tensors).map_err(|reason| graph::Error::Invalid(reason.to_string()))?;
+        Ok(bytes)
+    }
+
+    /// Adds a function, in the place of any other of that name, and takes over its tuning results.
+    pub fn insert(&mut self, name: &str, source: impl Source + 'static) {
+        self.tunings.extend(source.tunings());
+        self.functions.insert(name.into(), Arc::new(source));
+    }
+
+    /// The names of the functions, in alphabetical order.
+    pub fn names(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.functions.keys().map(String::as_str)
+    }
+
+    /// The function called `name`. A session for it uses the module's tuning results.
+    pub fn function(&self, name: &str) -> Result<Arc<dyn Source>> {
+        let known = || Vec::from_iter(self.names());
+        let missing = || Error::Input(format!("the module has no function {name:?}; its functions are {:?}", known()));
+        let source = self.functions.get(name).ok_or_else(missing)?.clone();
+        Ok(Arc::new(Tuned { source, tunings: self.tunings.clone() }))
+    }
+
+    fn read(bytes: Bytes, file: Option<&MappedFile>) -> Result<Self, Reason> {
+        let (manifest, weights) = container::read(&bytes, file)?;
+        let Manifest { metadata, tunings, tensors, functions } = serde_json::from_slice(&manifest)
+            .map_err(|error| format!("the module's manifest is not valid: {error}"))?;
+        let tensors = weights::read(&weights, &tensors, file)
+            .map_err(|error| format!("the module's weights are not valid: {error}"))?;
+        let decode = |(name, function): (String, store::Function)| match function.decode(&tensors) {
+            Ok(source) => Ok((name, source)),
+            Err(error) => Err(format!("the module's function {name:?} is not valid: {error}")),
+        };
+        Ok(Self { functions: functions.into_iter().map(decode).collect::<Result<_, _>>()?, tunings, metadata })
+    }
+
+    fn encode(&self) -> graph::Result<(Manifest, Tensors)> {
+        let (mut tensors, mut functions) = (Tensors::default(), BTreeMap::new());
+        for (name, source) in &self.functions {
+            functions.insert(name.clone(), store::Function::encode(source, &mut tensors)?);
+        }
+        let types = tensors.all().iter().map(TensorType::of).collect::<graph::Result<_>>()?;
+        let (metadata, tunings) = (self.metadata.clone(), self.tunings.clone());
+        Ok((Manifest { metadata, tunings, tensors: types, functions }, tensors))
+    }
+}
+
+fn write(out: &mut dyn Write, manifest: &Manifest, tensors: &Tensors) -> Result<(), Reason> {
+    let (header, ordered) = weights::arrange(tensors.all())?;
+    Ok(container::write(out, serde_json::to_vec(manifest)?, &header, &ordered)?)
+}
+
+impl fmt::Debug for Module {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Module").field("functions", &self.functions.keys()).finish_non_exhaustive()
+    }
+}
+
+/// A function with its module's tuning results.
+struct Tuned {
+    source: Arc<dyn Source>,
+    tunings: BTreeMap<String, String>,
+}
+
+impl Source for Tuned {
+    fn signature(&self) -> Signature {
+        self.source.signature()
+    }
+
+    fn graph(&self, example: Option<&Example>) -> graph::Result<Graph> {
+        self.source.graph(example)
+    }
+
+    fn variants(&self) -> graph::Result<Vec<Graph>> {
+        self.source.variants()
+    }
+
+    fn tunings(&self) -> BTreeMap<String, String> {
+        self.tunings.clone()
+    }
+}
+
+#[cfg(test)]
+mod tests;

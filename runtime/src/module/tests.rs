@@ -1,0 +1,216 @@
+use ferrule_graph::passes::canonicalize;
+use ferrule_graph::{
+    BinaryOp, Bindings, Builder, DType, Node, Op, PoolOp, Size, Tensor, Var, Window, interpret, shape,
+};
+
+use super::*;
+use crate::suite::Suite;
+use crate::{Backend, Call, Data, DeviceInfo, Executable, KernelInfo, Options, Plan, Reference, Session};
+
+/// [`sample`], as the first release wrote it. It must never change.
+const VERSION_1: &[u8] = include_bytes!("version-1.ferrule");
+
+fn ramp(shape: &[usize]) -> Tensor {
+    Tensor::from_fn(DType::F32, shape, |i| (i * 7 % 11) as f64 / 8.0 - 0.5).unwrap()
+}
+
+/// Has every operation that is no structure.
+fn layers() -> graph::Result<Graph> {
+    let g = Builder::new();
+    let x = g.input("x", DType::F32, shape![g.symbol("batch"), 2, g.symbol("height"), 4])?;
+    let windows = [Window::new(3).padded(1, 1), Window::new(1)];
+    let y = x.conv(g.constant(ramp(&[2, 2, 3, 1])), &windows, 1)?;
+    let y = y.pool(PoolOp::Max, &[Window::new(2).strided(2), Window::new(1)])?.layer_norm(-1, 1e-5)?;
+    let y = y.attention(x, x.flip(2)?, 0.5, None)?.matmul(g.constant(ramp(&[4, 4])))?;
+    let codes = g.constant(Tensor::from_fn(DType::U8, [3, 1, 2], |i| i as i64 * 37)?);
+    let y = y.matmul_packed(codes, 4, g.constant(ramp(&[3, 1])), None)?;
+    let y = y.pad(&[0, 0, 0, 1].map(|n| (Size::from(n), Size::ZERO)), -1.0)?.softmax(-1)?;
+    let row = g.concat(&[y, x], 2)?.sum(&[0, 1, 2])?.scan(BinaryOp::Add, 0)?;
+    let order = row.argsort(0, true)?;
+    g.output("y", row.scatter(0, order, row.gather(0, g.iota(4)?)?.tanh()?, Some(BinaryOp::Mul))?)?;
+    g.output("narrow", g.constant(Tensor::from_fn(DType::I4, [3], |i| i as i64 - 1)?))?;
+    canonicalize(&g.finish())
+}
+
+fn body(
+    dtypes: &[DType],
+    outputs: impl for<'g> Fn(&[Var<'g>]) -> graph::Result<Vec<Var<'g>>>,
+) -> graph::Result<Arc<dyn Source>> {
+    let g = Builder::new();
+    let inputs = (0..).zip(dtypes).map(|(i, &dtype)| g.input(&i.to_string(), dtype, [0; 0]));
+    outputs(&inputs.collect::<graph::Result<Vec<_>>>()?)?.into_iter().try_for_each(|y| g.output("y", y))?;
+    Ok(Arc::new(g.finish()))
+}
+
+/// Gives the first `n` powers of two, and `0..|n − 5|`.
+fn counting() -> graph::Result<Graph> {
+    let g = Builder::new();
+    let n = g.input("n", DType::I64, [0; 0])?;
+    let double = body(&[DType::I64, DType::Bool, DType::I64], |x| Ok(vec![x[1], (x[2] * 2)?, x[2]]))?;
+    g.output("powers", g.repeat(n, g.scalar(DType::Bool, true)?, double, &[g.scalar(DType::I64, 1)?], &[])?[1])?;
+    let sides = [body(&[DType::I64], |x| Ok(vec![(x[0] * -1)?]))?, body(&[DType::I64], |x| Ok(vec![x[0]]))?];
+    g.output("range", g.iota(g.branch(n.less(5)?, sides, &[(n - 5)?])?[0].to_size()?)?)?;
+    Ok(g.finish())
+}
+
+fn sample() -> Module {
+    let mut module = Module::default();
+    module.insert("layers", layers().unwrap());
+    module.insert("counting", counting().unwrap());
+    module.tunings.insert("a problem".into(), "a candidate".into());
+    module.metadata.insert("purpose".into(), "a test".into());
+    module
+}
+
+fn check_sample(module: &Module) {
+    let session = |name| Session::new(module.function(name).unwrap(), [Arc::new(Reference) as _], Options::default());
+    let counted = session("counting").unwrap().run([("n", Tensor::scalar(3i64))]).unwrap();
+    assert_eq!(counted.into_vec(), [Tensor::vector(vec![1i64, 2, 4]), Tensor::vector(vec![0i64, 1])]);
+    for x in [ramp(&[1, 2, 2, 4]), ramp(&[2, 2, 7, 4])] {
+        let expected = interpret(&layers().unwrap(), std::slice::from_ref(&x)).unwrap();
+        let got = session("layers").unwrap().run([("x", x)]).unwrap();
+        let errors = got[0].scalars().zip(expected[0].scalars()).map(|(a, b)| (a.to_f64() / b.to_f64() - 1.0).abs());
+        assert!(errors.sum::<f64>() < 1e-5 && got[0].len() == 4 && got[1] == expected[1], "{got:?}, not {expected:?}");
+    }
+    assert_eq!(module.function("layers").unwrap().tunings()["a problem"], "a candidate");
+    assert_eq!(module.metadata["purpose"], "a test");
+}
+
+#[test]
+fn a_module_of_the_first_version_loads() {
+    if std::env::var_os("WRITE_FIXTURE").is_some() {
+        sample().save(concat!(env!("CARGO_MANIFEST_DIR"), "/src/module/version-1.ferrule")).unwrap();
+    }
+    check_sample(&Module::from_bytes(VERSION_1).unwrap());
+}
+
+#[test]
+fn a_module_is_the_same_after_saving_and_loading() {
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    sample().save(&path).unwrap();
+    let module = Module::open(&path).unwrap();
+    check_sample(&module);
+    assert!(is_module(&path) && std::fs::read(&path).unwrap() == sample().to_bytes().unwrap());
+    // Its weights are mapped from the very file that it replaces.
+    module.save(&path).unwrap();
+    check_sample(&Module::open(&path).unwrap());
+    let missing = module.function("other").err().unwrap().to_string();
+    assert!(missing.contains(r#"["counting", "layers"]"#), "{missing}");
+}
+
+#[test]
+fn weights_are_aligned_safetensors_and_stored_once() {
+    let function = || {
+        let g = Builder::new();
+        g.output("odd", g.constant(Tensor::vector(vec![1u8, 2, 3]))).unwrap();
+        g.output("large", g.constant(ramp(&[64, 80]))).unwrap();
+        g.output("double", g.constant(Tensor::scalar(1f64))).unwrap();
+        g.finish()
+    };
+    let mut module = Module::default();
+    ["a", "b"].into_iter().for_each(|name| module.insert(name, function()));
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    module.save(&path).unwrap();
+
+    let (_, weights) = container::read(&std::fs::read(&path).unwrap().into(), None).unwrap();
+    let stored = safetensors::SafeTensors::deserialize(&weights).unwrap();
+    assert!(stored.len() == 3 && stored.tensor("1").unwrap().data() == ramp(&[64, 80]).bytes());
+    for node in Module::open(&path).unwrap().function("b").unwrap().graph(None).unwrap().nodes() {
+        let Op::Constant(tensor) = node.op() else { panic!("{node}") };
+        let alignment = if tensor.len() > 3 { 64 } else { tensor.dtype().bytes() };
+        assert_eq!(tensor.bytes().as_ptr().addr() % alignment, 0, "{tensor}");
+    }
+}
+
+fn refusal(bytes: &[u8]) -> String {
+    Module::from_bytes(bytes.to_vec()).unwrap_err().to_string()
+}
+
+#[test]
+fn damage_anywhere_is_an_error_that_says_so() {
+    for at in 0..VERSION_1.len() {
+        let mut flipped = VERSION_1.to_vec();
+        flipped[at] ^= 0x10;
+        let expected = match at {
+            0..8 => "not a ferrule module",
+            8..16 => "newer format version",
+            _ => "damaged",
+        };
+        assert!(refusal(&flipped).contains(expected), "byte {at}: {}", refusal(&flipped));
+        assert!(refusal(&VERSION_1[..at]).contains(if at == 0 { "empty" } else { "cut short" }), "{at} bytes");
+    }
+    assert!(refusal(&[VERSION_1, b"more"].concat()).contains("damaged"));
+}
+
+#[test]
+fn a_right_checksum_does_not_make_a_module_trusted() {
+    let (manifest, weights) = container::read(&VERSION_1.into(), None).unwrap();
+    let manifest = str::from_utf8(&manifest).unwrap();
+    let sealed = |manifest: String, weights: &[u8]| {
+        let mut bytes = Vec::new();
+        container::write(&mut bytes, manifest.into_bytes(), weights, &[]).unwrap();
+        refusal(&bytes)
+    };
+    let cases = [
+        (r#""groups":1"#, r#""groups":2"#, r#"function "layers" is not valid"#),
+        (r#""tanh""#, r#""tan""#, r#""tan" is unknown"#),
+        (r#""softmax""#, r#""hardmax""#, "manifest is not valid"),
+        (r#""carried":1"#, r#""carried":9"#, r#"function "counting" is not valid"#),
+        (r#""shape":[2,2,3,1]"#, r#""shape":[2,2,3,9]"#, "weights are not valid"),
+        (r#""shape":[2,2,3,1]"#, r#""shape":[2,2,1,3]"#, "weights are not valid"),
+    ];
+    for (old, new, expected) in cases {
+        let error = sealed(manifest.replacen(old, new, 1), &weights);
+        assert!(error.contains(expected), "{new}: {error}");
+    }
+    assert!(sealed(manifest.into(), &weights[..weights.len() - 1]).contains("weights are not valid"));
+    assert!(sealed("[".repeat(100_000), &weights).contains("manifest is not valid"));
+}
+
+/// The interpreter, on a graph that has been through a module.
+#[derive(Clone, Default)]
+struct Stored {
+    graph: Graph,
+    sizes: Option<Tensor>,
+}
+
+impl Backend for Stored {
+    fn device(&self) -> DeviceInfo {
+        Reference.device()
+    }
+
+    fn supports(&self, _: Node<'_>) -> bool {
+        true
+    }
+
+    fn compile(&self, graph: &Graph, _: &Options) -> Result<Box<dyn Executable>> {
+        Ok(Box::new(Self { graph: graph.clone(), sizes: None }))
+    }
+}
+
+impl Executable for Stored {
+    fn kernels(&self) -> Vec<KernelInfo> {
+        Vec::new()
+    }
+
+    fn bind(&self, sizes: &Bindings) -> Result<Box<dyn Plan>> {
+        let ((graph, sizes), mut module) = (self.graph.standing_alone(sizes)?, Module::default());
+        module.insert(Module::MAIN, graph.clone());
+        let loaded = Module::from_bytes(module.to_bytes()?)?.function(Module::MAIN)?.graph(None)?;
+        let nodes = |graph: &Graph| Vec::from_iter(graph.nodes().map(|node| (node.op().clone(), node.ty().clone())));
+        assert_eq!(nodes(&loaded), nodes(&graph));
+        Ok(Box::new(Self { graph: loaded, sizes }))
+    }
+}
+
+impl Plan for Stored {
+    fn run(&mut self, call: Call<'_>) -> Result<Vec<Data>> {
+        let inputs = call.inputs.iter().map(Data::to_host).chain(self.sizes.clone().map(Ok));
+        Ok(interpret(&self.graph, &inputs.collect::<Result<Vec<_>>>()?)?.into_iter().map(Data::Host).collect())
+    }
+}
+
+crate::backend_suite!(
+    Suite::new(Arc::new(Stored::default()));
+    unary, binary, casts, views, indexing, reductions, rows, pools, quantized, random_graphs
+);

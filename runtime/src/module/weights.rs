@@ -1,0 +1,70 @@
+//! A module's tensors as safetensors data, each named after its position.
+//!
+//! The manifest has their types and shapes, since safetensors lacks some of the narrow types. Those are stored as bytes.
+
+use std::cmp::Reverse;
+
+use ferrule_graph::store::TensorType;
+use ferrule_graph::tensor_core::{Bytes, MappedFile};
+use ferrule_graph::{DType, Tensor};
+use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::{Dtype, SafeTensors};
+
+use super::Reason;
+use super::container::ALIGNMENT;
+
+fn stored_as(tensor: &Tensor) -> (Dtype, Vec<usize>) {
+    let dtype = match tensor.dtype() {
+        DType::F64 => Dtype::F64,
+        DType::F32 => Dtype::F32,
+        DType::F16 => Dtype::F16,
+        DType::BF16 => Dtype::BF16,
+        DType::I64 => Dtype::I64,
+        DType::I32 => Dtype::I32,
+        DType::I16 => Dtype::I16,
+        DType::I8 => Dtype::I8,
+        DType::U64 => Dtype::U64,
+        DType::U32 => Dtype::U32,
+        DType::U16 => Dtype::U16,
+        DType::U8 => Dtype::U8,
+        DType::Bool => Dtype::BOOL,
+        _ => return (Dtype::U8, vec![tensor.bytes().len()]),
+    };
+    (dtype, tensor.shape().to_vec())
+}
+
+/// The safetensors header, and the tensors in the order in which their bytes follow it.
+///
+/// The format allows no gaps, so the roundest lengths come first: each tensor then starts as aligned as its length is.
+pub(super) fn arrange(tensors: &[Tensor]) -> Result<(Vec<u8>, Vec<&Tensor>), Reason> {
+    let mut ordered: Vec<(usize, &Tensor)> = tensors.iter().enumerate().collect();
+    ordered.sort_by_key(|(_, tensor)| Reverse((tensor.bytes().len() | ALIGNMENT).trailing_zeros()));
+    let mut end = 0;
+    let entries = ordered.iter().map(|(position, tensor)| {
+        let ((dtype, shape), start) = (stored_as(tensor), end);
+        end += tensor.bytes().len();
+        (position.to_string(), TensorInfo { dtype, shape, data_offsets: (start, end) })
+    });
+    let mut text = serde_json::to_vec(&Metadata::new(None, entries.collect())?)?;
+    text.resize((8 + text.len()).next_multiple_of(ALIGNMENT) - 8, b' ');
+    let header = [&(text.len() as u64).to_le_bytes()[..], &text].concat();
+    Ok((header, ordered.into_iter().map(|(_, tensor)| tensor).collect()))
+}
+
+/// A tensor for each of `types`, over the section's own bytes.
+pub(super) fn read(section: &Bytes, types: &[TensorType], file: Option<&MappedFile>) -> Result<Vec<Tensor>, Reason> {
+    let stored = SafeTensors::deserialize(section)?;
+    let read = |(position, ty): (usize, &TensorType)| {
+        let view = stored.tensor(&position.to_string())?;
+        let (dtype, shape, bytes) = (ty.dtype()?, ty.shape(), section.slice_ref(view.data()));
+        let tensor = match file {
+            Some(file) => file.tensor(dtype, shape, bytes)?,
+            None => Tensor::from_bytes(dtype, shape, bytes)?,
+        };
+        if stored_as(&tensor) != (view.dtype(), view.shape().to_vec()) {
+            return Err(format!("tensor {position} is not {dtype} {}", tensor.shape()).into());
+        }
+        Ok(tensor)
+    };
+    types.iter().enumerate().map(read).collect()
+}

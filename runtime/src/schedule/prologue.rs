@@ -1,0 +1,55 @@
+//! Hands a cheap map to the product or convolution that alone reads it, as its prologue.
+
+use ferrule_graph::{BinaryOp, DType, Instr, Op, Size, UnaryOp};
+
+use super::operand::{channels_last, row_major};
+use super::{Kernel, Schedule, Storage};
+
+/// The most steps in a prologue, and the most operands. A tiled kernel may repeat them for each tile.
+const MOST_STEPS: usize = 4;
+const MOST_OPERANDS: usize = 3;
+
+pub(super) fn attach(schedule: &mut Schedule) {
+    let (mut uses, mut writers) = (vec![0; schedule.buffers.len()], vec![0; schedule.buffers.len()]);
+    for (position, kernel) in schedule.kernels.iter().enumerate() {
+        kernel.touches().for_each(|operand| uses[operand.buffer] += 1);
+        kernel.outputs.iter().for_each(|output| writers[output.buffer] = position);
+    }
+    let mut kernels: Vec<Option<Kernel>> = std::mem::take(&mut schedule.kernels).into_iter().map(Some).collect();
+    for position in 0..kernels.len() {
+        let Some(buffer) = kernels[position].as_ref().and_then(|kernel| dense_input(kernel, schedule)) else {
+            continue;
+        };
+        let map = kernels[writers[buffer]].take_if(|map| uses[buffer] == 2 && is_cheap(map));
+        if let (Some(map), Some(kernel)) = (map, &mut kernels[position]) {
+            kernel.info = kernel.info.joined(&map.info, "of");
+            kernel.prologue = Some(Box::new(map));
+        }
+    }
+    schedule.kernels = kernels.into_iter().flatten().collect();
+}
+
+/// The scratch buffer that is, element for element, the first input of a product or a convolution in `F32`.
+fn dense_input(kernel: &Kernel, schedule: &Schedule) -> Option<usize> {
+    let input = kernel.inputs.first().filter(|input| input.dtype == DType::F32)?;
+    let order = match kernel.op.as_ref()? {
+        Op::MatMul => row_major(input.shape.rank()),
+        Op::Conv { .. } => channels_last(input.shape.rank()),
+        _ => return None,
+    };
+    let buffer = &schedule.buffers[input.buffer];
+    let fills_buffer = input.offset == 0 && input.is_dense_in(&order) && buffer.len == Size::product(&input.shape);
+    (fills_buffer && matches!(buffer.storage, Storage::Scratch)).then_some(input.buffer)
+}
+
+fn is_cheap(map: &Kernel) -> bool {
+    use BinaryOp::{Add, Less, Max, Min, Mul, Sub};
+    let steps = || map.program.instrs().map(|(instr, _)| instr).filter(|instr| instr.reads().next().is_some());
+    let is_simple = |instr: &Instr| match instr {
+        Instr::Binary(op, ..) => matches!(op, Add | Sub | Mul | Min | Max | Less),
+        Instr::Unary(op, _) => matches!(op, UnaryOp::Neg | UnaryOp::Abs),
+        _ => true,
+    };
+    let is_small = steps().count() <= MOST_STEPS && map.operands.len() <= MOST_OPERANDS;
+    map.op.is_none() && map.outputs.len() == 1 && is_small && steps().all(is_simple)
+}

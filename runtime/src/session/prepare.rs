@@ -1,0 +1,39 @@
+//! The passes that turn a source's graph into one for a list of backends.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use ferrule_graph::passes::{CANONICAL, legalize, lower_storage_types};
+use ferrule_graph::{DType, Graph, Node, Result};
+
+use crate::{Backend, Options};
+
+/// The backends that may get work.
+pub(super) fn usable<'a>(backends: &'a [Arc<dyn Backend>], options: &Options) -> Vec<&'a dyn Backend> {
+    backends.iter().map(Arc::as_ref).take(if options.strict { 1 } else { usize::MAX }).collect()
+}
+
+/// Runs the passes in order, and shows each one's name and result to `observe`.
+pub(crate) fn prepare(
+    source: &Graph,
+    backends: &[Arc<dyn Backend>],
+    options: &Options,
+    observe: &mut dyn FnMut(&str, &Result<Graph>),
+) -> Result<Graph> {
+    let mut apply = |graph: &Graph, name: &str, pass: &dyn Fn(&Graph) -> Result<Graph>| {
+        let started = Instant::now();
+        let result = pass(graph);
+        if let Ok(new) = &result {
+            log::info!("pass {name}: {} → {} nodes in {:.1?}", graph.len(), new.len(), started.elapsed());
+        }
+        observe(name, &result);
+        result
+    };
+    let mut graph = CANONICAL.iter().try_fold(source.clone(), |graph, pass| apply(&graph, pass.name, &pass.run))?;
+    if graph.nodes().flat_map(Node::dtypes).any(DType::is_storage) {
+        graph = apply(&graph, "storage", &lower_storage_types)?;
+    }
+    let usable = usable(backends, options);
+    let supports: Vec<_> = usable.iter().map(|backend| |node: Node<'_>| backend.supports(node)).collect();
+    apply(&graph, "legalize", &|graph| legalize(graph, &supports.iter().map(|ask| ask as _).collect::<Vec<_>>()))
+}

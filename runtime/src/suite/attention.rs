@@ -1,0 +1,82 @@
+//! Attention as exporters spell it out, at sizes on both sides of usual blocks.
+
+use ferrule_graph::{DType, Result, Size, Var, shape};
+
+use super::Run;
+use super::case::Case;
+
+pub(super) fn attention(run: &mut Run<'_>) {
+    // Heads, those of the keys, queries, keys, and the features of a key and of a value.
+    let sizes = [
+        [1, 1, 1, 1, 4, 4],
+        [2, 2, 5, 0, 8, 8],
+        [3, 3, 21, 21, 16, 16],
+        [2, 1, 70, 133, 32, 20],
+        [9, 3, 1, 300, 64, 64],
+        [1, 1, 3, 1100, 12, 128],
+        [4, 2, 7, 9, 5, 3],
+    ];
+    for [heads, shared, queries, keys, depth, width] in sizes {
+        run.case(format!("{heads}×{queries}×{depth} over {shared}×{keys}×{width}"), |case| {
+            let (q, k) = (case.floats(&[2, heads, queries, depth])?, case.floats(&[2, shared, keys, depth])?);
+            let (v, bias) = (case.floats(&[2, shared, keys, width])?, case.floats(&[2, 1, queries, keys])?);
+            case.output(q.attention(k, v, 0.4, Some(bias))?.merge_heads())
+        });
+    }
+    for guarded in [false, true] {
+        run.case(format!("rows that are masked whole, guarded: {guarded}"), |case| masked(case, guarded));
+    }
+    run.case("scores far apart", |case| {
+        let x = || case.floats(&[1, 2, 90, 8]);
+        let steps = (case.g.iota(90)? - 40)?.abs()?.cast(DType::F32)?;
+        case.output(x()?.attention(x()?, x()?, 1.0, Some((steps * -4.0)?)))
+    });
+    run.case("half precision", |case| {
+        let x = || case.input(DType::F16, &[1, 2, 19, 16]);
+        case.output(x()?.attention(x()?, x()?, 0.25, None))
+    });
+    run.case("an encoder layer", encoder);
+    for interleaved in [false, true] {
+        run.case(format!("a decoder layer, interleaved: {interleaved}"), |case| decoder(case, interleaved));
+    }
+}
+
+fn masked(case: &Case, guarded: bool) -> Result<()> {
+    case.try_each_candidate();
+    let (q, k, v) = (case.floats(&[3, 11, 8])?, case.floats(&[3, 8, 150])?, case.floats(&[3, 150, 8])?);
+    // The first row sees no key, and others see none in their first blocks.
+    let is_seen = (case.g.iota(150)? + case.g.iota(11)?.unsqueeze(1)? * 14)?.greater(149)?;
+    let weights = is_seen.select(q.matmul(k)?, f64::NEG_INFINITY)?.softmax(-1)?;
+    let zero = case.g.scalar(DType::F32, 0)?;
+    case.output(if guarded { weights.is_nan()?.select(zero, weights)? } else { weights }.matmul(v)?.tanh())
+}
+
+fn projection<'g>(case: &'g Case, x: Var<'g>, features: usize) -> Result<Var<'g>> {
+    x.matmul((case.weights(&[48, features])? * 0.3)?)? + case.weights(&[features])
+}
+
+fn encoder(case: &Case) -> Result<()> {
+    let x = case.floats(&[2, 21, 48])?;
+    let heads = || projection(case, x, 48)?.split_heads(3);
+    let scores = ((heads()?.matmul(heads()?.transpose(2, 3)?)? / 4.0)? + case.floats(&[2, 1, 1, 21]))?;
+    let mixed = scores.softmax(-1)?.matmul(heads()?)?.merge_heads()?;
+    case.output((projection(case, mixed, 48)? + x)?.layer_norm(-1, 1e-5))
+}
+
+/// With rotary positions, a cache that grows, and keys and values that are repeated for their heads.
+fn decoder(case: &Case, interleaved: bool) -> Result<()> {
+    let (new, past) = (case.varying("new", [5, 1]), case.varying("past", [0, 77]));
+    let x = case.drawn(DType::F32, &shape![1, new, 48])?;
+    let table = || case.drawn(DType::F32, &shape![new, 4]);
+    let (cos, sin) = (table()?, table()?);
+    let heads = |count: usize| projection(case, x, 8 * count)?.split_heads(count);
+    let cached = |latest| -> Result<Var<'_>> {
+        let all = case.g.concat(&[case.drawn(DType::F32, &shape![1, 2, past, 8])?, latest], 2)?;
+        case.output(Ok(all))?;
+        let len: Size = all.size(2)?;
+        all.unsqueeze(2)?.broadcast_to(shape![1, 2, 3, len, 8])?.reshape(shape![1, 6, len, 8])
+    };
+    let queries = heads(6)?.rotary(cos, sin, interleaved)?;
+    let (keys, values) = (cached(heads(2)?.rotary(cos, sin, interleaved)?)?, cached(heads(2)?)?);
+    case.output(queries.attention(keys, values, 0.2, None)?.merge_heads())
+}

@@ -1,0 +1,61 @@
+//! What a backend asks, as it binds each kernel.
+
+use std::sync::OnceLock;
+
+/// How each kernel of a schedule is to run. The default leaves all to the backend.
+#[derive(Debug, Default)]
+pub struct Choices {
+    /// The candidate that is wanted, by the kernel's position.
+    wishes: Vec<Option<String>>,
+    /// Where the candidates are to be listed, the names of each kernel's.
+    offers: Vec<OnceLock<Vec<String>>>,
+}
+
+/// Picks one of a kernel's candidates.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Chooser<'a> {
+    wish: Option<&'a str>,
+    offers: Option<&'a OnceLock<Vec<String>>>,
+}
+
+impl Choices {
+    pub(crate) fn wishing(wishes: Vec<Option<String>>) -> Self {
+        Self { wishes, offers: Vec::new() }
+    }
+
+    /// Choices that note what each of so many kernels offers.
+    pub(crate) fn listing(kernels: usize) -> Self {
+        Self { wishes: Vec::new(), offers: vec![OnceLock::new(); kernels] }
+    }
+
+    pub(crate) fn offers(&self, kernel: usize) -> &[String] {
+        self.offers[kernel].get().map_or(&[], Vec::as_slice)
+    }
+
+    /// The chooser for the kernel at this position of the schedule. [Twins](crate::schedule::Schedule::twin) get the
+    /// same answer, so a backend need only ask for the first.
+    pub fn of(&self, kernel: usize) -> Chooser<'_> {
+        Chooser { wish: self.wishes.get(kernel).and_then(Option::as_deref), offers: self.offers.get(kernel) }
+    }
+}
+
+impl Chooser<'_> {
+    /// One of the candidates: `best`, unless tuning wants another. Ask once for a kernel.
+    ///
+    /// `others` lists them by promise, and may repeat some. A candidate's `name` is what caches and modules store.
+    /// Neither is called unless there is tuning.
+    pub fn pick<T>(self, best: T, others: impl FnOnce() -> Vec<T>, name: impl Fn(&T) -> String) -> T {
+        if let Some(offers) = self.offers {
+            let mut names = vec![name(&best)];
+            for other in others().iter().map(name) {
+                if !names.contains(&other) {
+                    names.push(other);
+                }
+            }
+            offers.get_or_init(|| names);
+            return best;
+        }
+        let wish = self.wish.filter(|&wish| name(&best) != wish);
+        wish.and_then(|wish| others().into_iter().find(|other| name(other) == wish)).unwrap_or(best)
+    }
+}

@@ -1,0 +1,215 @@
+//! The search itself.
+//!
+//! Candidates are timed where they will run, in the whole plan with its real inputs and cold caches. Trial `i` gives
+//! every problem its `i`th candidate, so a search takes as many trials as one problem has candidates. A winner must
+//! then pass its [check](super::check), and all winners together must beat the untuned plan.
+
+use std::time::{Duration, Instant};
+
+use ferrule_graph::Bindings;
+
+use super::check::Checker;
+use super::problem::{Problem, problems};
+use super::{Choices, Tunable, Tune};
+use crate::cache::Kind;
+use crate::{Call, Data, DeviceInfo, EventKind, Options, Plan, Result};
+
+/// The candidates that a quick search tries for each problem.
+const QUICK_CANDIDATES: usize = 8;
+
+/// A plan is run until this much time has passed, within these counts.
+const TIMING: Duration = Duration::from_millis(60);
+const RUNS: std::ops::RangeInclusive<usize> = 3..=20;
+
+/// What is left of the first choice's time when another one is faster beyond noise.
+const MARGIN: f64 = 0.97;
+
+pub(crate) struct Tuner {
+    options: Options,
+    /// What a result depends on besides its problem.
+    device: String,
+}
+
+/// One search, over the problems that have no result yet.
+struct Search<'a> {
+    model: &'a dyn Tunable,
+    sizes: &'a Bindings,
+    inputs: &'a [Data],
+    /// The results that are known, by kernel.
+    known: &'a [Option<String>],
+    open: &'a [(Problem, Vec<String>)],
+}
+
+impl Tuner {
+    pub(crate) fn new(device: &DeviceInfo, options: &Options) -> Self {
+        let device = format!(
+            "{} {} ({}) {:?}",
+            env!("CARGO_PKG_VERSION"),
+            device.name,
+            device.features.join(", "),
+            options.precision
+        );
+        Self { options: options.clone(), device }
+    }
+
+    /// The plan for `sizes`, after a search on `inputs` if the options ask for one.
+    pub(crate) fn bind(&self, model: &dyn Tunable, sizes: &Bindings, inputs: &[Data]) -> Result<Box<dyn Plan>> {
+        let Options { tune, tunings, .. } = &self.options;
+        if *tune == Tune::Off && tunings.is_empty() {
+            return model.bind_with(sizes, &Choices::default());
+        }
+        let (mut wishes, mut unknown) = (vec![None; model.schedule().kernels.len()], Vec::new());
+        for problem in problems(model.schedule(), sizes, &self.device)? {
+            match self.recall(&problem.key) {
+                Some(winner) => problem.wish(&winner, &mut wishes),
+                None => unknown.extend((*tune != Tune::Off).then_some(problem)),
+            }
+        }
+        if !unknown.is_empty() {
+            let listing = Choices::listing(wishes.len());
+            drop(model.bind_with(sizes, &listing)?);
+            let most = if *tune == Tune::Quick { QUICK_CANDIDATES } else { usize::MAX };
+            let candidates =
+                |problem: &Problem| listing.offers(problem.kernels[0]).iter().take(most).cloned().collect();
+            let open: Vec<(Problem, Vec<String>)> = unknown
+                .into_iter()
+                .map(|problem| {
+                    let names = candidates(&problem);
+                    (problem, names)
+                })
+                .collect();
+            let winners = Search { model, sizes, inputs, known: &wishes, open: &open }.run(&self.options)?;
+            for ((problem, names), winner) in open.iter().zip(winners) {
+                let winner = names.get(winner).map_or("", String::as_str);
+                self.remember(&problem.key, winner);
+                problem.wish(winner, &mut wishes);
+            }
+        }
+        model.bind_with(sizes, &Choices::wishing(wishes))
+    }
+
+    /// The winner of a search that was at least as thorough as the options ask.
+    fn recall(&self, key: &str) -> Option<String> {
+        let Options { tune, tunings, cache, .. } = &self.options;
+        let winner = |entry: &str| match entry.split_once(": ")? {
+            ("Quick", winner) if *tune <= Tune::Quick => Some(winner.to_owned()),
+            (thoroughness, winner) => (thoroughness == "Exhaustive").then(|| winner.to_owned()),
+        };
+        tunings.get(key).and_then(|entry| winner(&entry)).or_else(|| {
+            let entry =
+                String::from_utf8((*tune != Tune::Off).then(|| cache.get(Kind::Tuning, key.as_bytes()))??).ok()?;
+            winner(&entry).inspect(|_| tunings.extend([(key.into(), entry.clone())]))
+        })
+    }
+
+    fn remember(&self, key: &str, winner: &str) {
+        let entry = format!("{:?}: {winner}", self.options.tune);
+        self.options.cache.put(Kind::Tuning, key.as_bytes(), entry.as_bytes());
+        self.options.tunings.extend([(key.into(), entry)]);
+    }
+}
+
+impl Problem {
+    fn wish(&self, candidate: &str, wishes: &mut [Option<String>]) {
+        self.kernels.iter().for_each(|&kernel| wishes[kernel] = Some(candidate.into()));
+    }
+}
+
+impl Search<'_> {
+    /// The position of each problem's winner among its candidates.
+    fn run(&self, options: &Options) -> Result<Vec<usize>> {
+        let untuned = vec![0; self.open.len()];
+        let trials = self.open.iter().map(|(_, names)| names.len()).max().unwrap_or(0);
+        if trials < 2 {
+            return Ok(untuned);
+        }
+        let report = |done: usize| options.progress.iter().for_each(|progress| (progress.0)(done, trials + 1));
+        report(0);
+        let mut first = self.plan(&untuned)?;
+        let mut times = vec![self.time(&mut *first)?];
+        for trial in 1..trials {
+            report(trial);
+            let timed = self.plan(&vec![trial; self.open.len()]).and_then(|mut plan| self.time(&mut *plan));
+            let failed = |error| {
+                log::warn!("tuning trial {trial} failed: {error}");
+                vec![Duration::MAX; self.open.len()]
+            };
+            times.push(timed.unwrap_or_else(failed));
+        }
+        report(trials);
+        // The device has warmed up since the first trial.
+        times[0] = self.time(&mut *first)?.into_iter().zip(&times[0]).map(|(a, b)| a.min(*b)).collect();
+        let winners: Vec<usize> = (0..self.open.len()).map(|problem| self.winner(problem, &times)).collect();
+        let is_gain = winners != untuned && self.is_faster(&mut *self.plan(&winners)?, &mut *first)?;
+        report(trials + 1);
+        Ok(if is_gain { winners } else { untuned })
+    }
+
+    /// The plan in which each problem has the candidate at this position, or else its first.
+    fn plan(&self, positions: &[usize]) -> Result<Box<dyn Plan>> {
+        let mut wishes = self.known.to_vec();
+        for ((problem, names), &position) in self.open.iter().zip(positions) {
+            names.get(position).into_iter().for_each(|name| problem.wish(name, &mut wishes));
+        }
+        self.model.bind_with(self.sizes, &Choices::wishing(wishes))
+    }
+
+    /// The time of each problem: the sum of the least times of its kernels.
+    fn time(&self, plan: &mut dyn Plan) -> Result<Vec<Duration>> {
+        let (mut least, started) = (vec![None::<Duration>; self.known.len()], Instant::now());
+        for _ in (0..*RUNS.end()).take_while(|run| run < RUNS.start() || started.elapsed() < TIMING) {
+            let mut events = Vec::new();
+            plan.run(Call { events: Some(&mut events), ..Call::new(self.inputs) })?;
+            for event in events {
+                let EventKind::Kernel(info) = event.kind else { continue };
+                least[info.position] =
+                    Some(least[info.position].map_or(event.duration, |least| least.min(event.duration)));
+            }
+        }
+        Ok(self
+            .open
+            .iter()
+            .map(|(problem, _)| problem.kernels.iter().filter_map(|&kernel| least[kernel]).sum())
+            .collect())
+    }
+
+    /// The fastest candidate that is right. `times` has each trial's.
+    fn winner(&self, index: usize, times: &[Vec<Duration>]) -> usize {
+        let ((problem, names), time) = (&self.open[index], |trial: usize| times[trial][index]);
+        let label = problem.key.rsplit(": ").next().unwrap_or_default();
+        names.iter().enumerate().for_each(|(trial, name)| log::info!("{label}: {name} takes {:.1?}", time(trial)));
+        let mut faster: Vec<usize> = (1..names.len()).filter(|&trial| time(trial) < time(0).mul_f64(MARGIN)).collect();
+        faster.sort_by_key(|&trial| time(trial));
+        let checker = (!faster.is_empty()).then(|| Checker::new(self.model, problem.kernels[0], self.sizes));
+        let Some(Ok(checker)) =
+            checker.map(|checker| checker.inspect_err(|error| log::warn!("{label} cannot be checked: {error}")))
+        else {
+            return 0;
+        };
+        let is_right = |&trial: &usize| {
+            let passes = checker.passes(&names[trial]);
+            let (level, verdict) = if passes {
+                (log::Level::Info, "wins")
+            } else {
+                (log::Level::Warn, "gives other results, and is rejected")
+            };
+            log::log!(level, "{label}: {} {verdict}", names[trial]);
+            passes
+        };
+        faster.into_iter().find(is_right).unwrap_or(0)
+    }
+
+    /// Compares whole runs, in turns. Kernels that were timed one by one overlap there.
+    fn is_faster<'p>(&self, tuned: &'p mut dyn Plan, untuned: &'p mut dyn Plan) -> Result<bool> {
+        let (mut plans, started) = ([(tuned, Duration::MAX), (untuned, Duration::MAX)], Instant::now());
+        for _ in (0..).take_while(|&run| run < 2 * RUNS.start() || started.elapsed() < 4 * TIMING) {
+            for (plan, least) in &mut plans {
+                let start = Instant::now();
+                plan.run(Call::new(self.inputs))?;
+                *least = start.elapsed().min(*least);
+            }
+        }
+        log::info!("a run takes {:.1?} tuned and {:.1?} untuned", plans[0].1, plans[1].1);
+        Ok(plans[0].1 < plans[1].1)
+    }
+}

@@ -1,0 +1,33 @@
+//! The results of tuning, in memory.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+/// The winner for each problem, as text that a module can store. Clones share their entries.
+///
+/// A key holds the device, its driver and ferrule's version, so an entry from elsewhere is never used.
+#[derive(Clone, Debug, Default)]
+pub struct Tunings(Arc<Mutex<BTreeMap<String, String>>>);
+
+impl Tunings {
+    /// All keys with their results, in order.
+    pub fn entries(&self) -> Vec<(String, String)> {
+        self.0.lock().clone().into_iter().collect()
+    }
+
+    /// Adds entries that [`entries`](Self::entries) gave.
+    pub fn extend(&self, entries: impl IntoIterator<Item = (String, String)>) {
+        self.0.lock().extend(entries);
+    }
+
+    /// Whether there is no entry.
+    pub fn is_empty(&self) -> bool {
+        self.0.lock().is_empty()
+    }
+
+    pub(super) fn get(&self, key: &str) -> Option<String> {
+        self.0.lock().get(key).cloned()
+    }
+}

@@ -1,0 +1,121 @@
+//! How far a value may be from the interpreter's.
+
+use ferrule_graph::{DType, Graph, Node, Scalar, Tensor};
+
+use crate::Precision;
+
+/// A float must satisfy `|got − expected| ≤ atol + rtol·(|expected| + rms)`, where `rms` is the root mean square of
+/// its tensor, since a sum's error goes with the size of its terms. Everything else must be equal.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Tolerance {
+    /// The default is 0, apart from denormal floats.
+    pub atol: Option<f64>,
+    /// The default follows the narrowest float that a value is computed from: 1e-9 for `f64`, 2e-4 for `f32`, 2e-2
+    /// for `f16` and 1e-1 for `bf16`.
+    pub rtol: Option<f64>,
+}
+
+/// A device's value beside the interpreter's.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Comparison {
+    /// The greatest `|got − expected| / (|expected| + rms)`.
+    pub error: f64,
+    /// How they differ, if by more than the tolerance.
+    pub difference: Option<String>,
+}
+
+/// The tolerance of each node of a graph.
+pub(super) struct Limits {
+    atol: f64,
+    rtol: Vec<f64>,
+}
+
+/// The tolerance of one value.
+#[derive(Clone, Copy)]
+pub(super) struct Limit {
+    pub(super) atol: f64,
+    pub(super) rtol: f64,
+    rms: f64,
+}
+
+fn default_rtol(dtype: DType) -> f64 {
+    match dtype {
+        DType::F64 => 1e-9,
+        DType::F32 => 2e-4,
+        DType::F16 => 2e-2,
+        DType::BF16 => 1e-1,
+        _ => 0.0,
+    }
+}
+
+impl Limits {
+    pub(super) fn new(graph: &Graph, tolerance: Tolerance, precision: Precision) -> Self {
+        let least = if precision == Precision::F16 { default_rtol(DType::F16) } else { 0.0 };
+        let mut rtol: Vec<f64> = Vec::with_capacity(graph.len());
+        for node in graph.nodes() {
+            let all = node.inputs().map(|input| rtol[input.index()]).chain(node.dtypes().map(default_rtol));
+            rtol.push(tolerance.rtol.unwrap_or(all.fold(least, f64::max)));
+        }
+        Self { atol: tolerance.atol.unwrap_or(0.0), rtol }
+    }
+
+    pub(super) fn of(&self, node: Node<'_>, expected: &Tensor) -> Limit {
+        let finite = expected.scalars().map(Scalar::to_f64).filter(|value| value.is_finite());
+        let (rms, rtol) =
+            (finite.fold(0.0, f64::hypot) / (expected.len().max(1) as f64).sqrt(), self.rtol[node.index()]);
+        let denormal = match expected.dtype() {
+            DType::F64 => f64::MIN_POSITIVE,
+            DType::F16 => 2f64.powi(-14),
+            _ => f32::MIN_POSITIVE.into(),
+        };
+        Limit { atol: self.atol + rtol * rms + denormal, rtol, rms }
+    }
+}
+
+impl Limit {
+    pub(super) fn around(&self, expected: f64) -> f64 {
+        self.atol + self.rtol * expected.abs()
+    }
+
+    /// With a `band`, an element may also be anywhere between `expected` and those two.
+    pub(super) fn compare(&self, got: &Tensor, expected: &Tensor, band: Option<&[Tensor; 2]>) -> Comparison {
+        let (dtype, shape) = (expected.dtype(), expected.shape());
+        if (got.dtype(), got.shape()) != (dtype, shape) {
+            let difference = format!("got {} {}, expected {dtype} {shape}", got.dtype(), got.shape());
+            return Comparison { error: f64::INFINITY, difference: Some(difference) };
+        }
+        let (mut greatest, mut strays, mut worst) = (0.0f64, 0, (0, -1.0));
+        for (index, (got, want)) in got.scalars().zip(expected.scalars()).enumerate().filter(|(_, (a, b))| a != b) {
+            let (got, want) = (got.to_f64(), want.to_f64());
+            if dtype.is_float() && (got == want || got.is_nan() && want.is_nan()) {
+                continue;
+            }
+            let error = Some((got - want).abs() / (want.abs() + self.rms)).filter(|error| !error.is_nan());
+            let error = error.unwrap_or(f64::INFINITY);
+            let ends = band.into_iter().flatten().map(|end| end.at(index).to_f64());
+            let (low, high) = ends.fold((want, want), |(low, high), end| (low.min(end), high.max(end)));
+            let is_close = match dtype.is_float() {
+                true => want.is_finite() && (low - self.around(low)..=high + self.around(high)).contains(&got),
+                false => low < high && (low..=high).contains(&got),
+            };
+            greatest = greatest.max(error);
+            if !is_close {
+                strays += 1;
+                worst = if error > worst.1 { (index, error) } else { worst };
+            }
+        }
+        let difference = (strays > 0).then(|| {
+            let index = worst.0;
+            let along = |axis: usize| index / shape[axis + 1..].iter().product::<usize>() % shape[axis];
+            let place: Vec<usize> = (0..shape.rank()).map(along).collect();
+            let [got, want] = [got, expected].map(|tensor| match dtype {
+                DType::F32 | DType::F16 | DType::BF16 => format!("{:?}", tensor.at(index).to_f64() as f32),
+                _ => tensor.at(index).to_string(),
+            });
+            format!("{strays} of {} elements differ; at {place:?} got {got}, expected {want}", expected.len())
+        });
+        Comparison { error: greatest, difference }
+    }
+}

@@ -1,0 +1,213 @@
+//! From a model that goes wrong to the node, the part and the step of compiling that are at fault.
+//!
+//! Making every value an output would undo the very fusions that are in doubt. So the graph is cut off after ever
+//! earlier nodes instead, by bisection, and only the values that cross the cut are compared. Then the start of the
+//! graph is replaced by the interpreter's values in the same way.
+
+use std::sync::Arc;
+
+use ferrule_graph::passes::PREPARING;
+use ferrule_graph::{Graph, Node, Op, Tensor, Value, interpret};
+
+use super::compare::Limits;
+use super::edges::Edges;
+use super::truth::{Part, Truth};
+use super::{Cause, Fault, Finding};
+use crate::session::prepare;
+use crate::tune::{Tune, Tunings};
+use crate::{Backend, Options, Result, Session};
+
+/// The most nodes that are taken out of a failing part one by one, to see whether it still fails.
+const MOST_SINGLE_CUTS: usize = 64;
+
+pub(super) struct Search<'a> {
+    truth: Truth<'a>,
+    limits: Limits,
+    edges: Edges,
+    backends: &'a [Arc<dyn Backend>],
+    options: &'a Options,
+}
+
+/// A part of the graph.
+#[derive(Clone)]
+struct Trial {
+    outputs: Vec<Value>,
+    /// For each node, whether its readers get the interpreter's value.
+    given: Vec<bool>,
+}
+
+/// The first output of a trial that differs, and how. An error is blamed on the last one.
+type Difference = (Value, String);
+
+impl<'a> Search<'a> {
+    pub(super) fn new(
+        truth: Truth<'a>,
+        limits: Limits,
+        backends: &'a [Arc<dyn Backend>],
+        options: &'a Options,
+    ) -> Result<Self> {
+        Ok(Self { edges: Edges::find(&truth, &limits)?, truth, limits, backends, options })
+    }
+
+    pub(super) fn run(&self) -> Result<Finding> {
+        let graph = self.truth.graph;
+        let whole = self.ending_before(graph.len());
+        let got = self.on_device(&self.part(&whole)?, self.options);
+        if self.difference(&whole, &got).is_none() {
+            let is_held = |value: &Value| self.edges.held[value.index()];
+            let mut values = whole.outputs.iter().zip(got.iter().flatten());
+            let first = values.find(|(value, got)| is_held(value) && *got != self.truth.of(**value));
+            let rounding = |(&value, _)| Finding::Rounding { first: graph.node(value).origins()[0].clone() };
+            return Ok(first.map_or(Finding::Elusive, rounding));
+        }
+        let end = first_where(graph.len(), |end| self.fails(&self.ending_before(end)))?;
+        let trial = self.ending_before(end);
+        let Some((culprit, _)) = self.attempt(&trial, self.options)? else { return Ok(Finding::Elusive) };
+        let trial = self.shrink(trial, culprit)?;
+        let Some((culprit, difference)) = self.attempt(&trial, self.options)? else { return Ok(Finding::Elusive) };
+
+        let (part, node) = (self.part(&trial)?, graph.node(culprit));
+        let limit = self.limits.of(node, self.truth.of(culprit));
+        let expected = trial.outputs.iter().map(|&value| self.truth.of(value).clone());
+        Ok(Finding::Fault(Box::new(Fault {
+            origins: node.origins().into(),
+            node: node.to_string(),
+            difference,
+            cause: self.cause(&trial, &part)?,
+            inputs: part.named_inputs(),
+            expected: part.graph.outputs().map(|(name, _)| name.to_owned()).zip(expected).collect(),
+            graph: part.graph,
+            atol: limit.atol,
+            rtol: limit.rtol,
+        })))
+    }
+
+    fn is_computed(&self, node: Node<'_>) -> bool {
+        self.truth.has(node) && *node.op() != Op::Input
+    }
+
+    /// The first `end` nodes, with each value that the rest of the graph takes from them, or that is held.
+    fn ending_before(&self, end: usize) -> Trial {
+        let (graph, mut leaves) = (self.truth.graph, self.edges.held.clone());
+        let is_outside = |node: &Node<'_>| node.index() >= end || matches!(node.op(), Op::Measure(_));
+        let read_outside = graph.nodes().filter(is_outside).flat_map(Node::inputs);
+        read_outside.chain(graph.outputs().map(|(_, node)| node)).for_each(|node| leaves[node.index()] = true);
+        let outputs = graph.nodes().take(end).filter(|&node| leaves[node.index()] && self.is_computed(node));
+        Trial { outputs: outputs.map(Node::value).collect(), given: self.edges.held.clone() }
+    }
+
+    /// Drops outputs, then the start of the graph, then single nodes, as long as the trial fails.
+    fn shrink(&self, mut trial: Trial, culprit: Value) -> Result<Trial> {
+        // The last node may be right itself, and yet spoil a kernel that it joins.
+        let mut with_last = Vec::from_iter([culprit].into_iter().chain(trial.outputs.last().copied()));
+        with_last.dedup();
+        for outputs in [vec![culprit], with_last] {
+            let fewer = Trial { outputs, ..trial.clone() };
+            if self.fails(&fewer)? {
+                trial = fewer;
+                break;
+            }
+        }
+        let starting_at = |start: usize| {
+            let mut later = trial.clone();
+            later.given[..start].fill(true);
+            later
+        };
+        let len = self.truth.graph.len();
+        let too_late = first_where(len + 1, |start| Ok(!self.fails(&starting_at(start))?))?;
+        let mut trial = starting_at(too_late - 1);
+
+        let (mut is_inside, mut cuts) = (vec![false; len], 0);
+        for node in self.truth.graph.nodes().rev() {
+            let (index, is_output) = (node.index(), trial.outputs.contains(&node.value()));
+            if is_inside[index] && !trial.given[index] && self.is_computed(node) && cuts < MOST_SINGLE_CUTS {
+                cuts += 1;
+                trial.given[index] = true;
+                trial.given[index] = self.fails(&trial)?;
+            }
+            if is_output || is_inside[index] && !(trial.given[index] && self.truth.has(node)) {
+                node.inputs().for_each(|input| is_inside[input.index()] = true);
+            }
+        }
+        Ok(trial)
+    }
+
+    fn cause(&self, trial: &Trial, part: &Part) -> Result<Cause> {
+        let mut blamed = None;
+        let mut observe = |pass: &str, result: &ferrule_graph::Result<Graph>| {
+            let is_right = |graph: &Graph| self.difference(trial, &self.interpreted(trial, part, graph)).is_none();
+            if blamed.is_none() && !result.as_ref().is_ok_and(is_right) {
+                blamed = Some(pass.to_owned());
+            }
+        };
+        let mut graph = prepare(&part.graph, self.backends, self.options, &mut observe);
+        for pass in PREPARING.iter().filter(|_| self.options.fuse) {
+            graph = graph.and_then(|graph| (pass.run)(&graph));
+            observe(pass.name, &graph);
+        }
+        let untuned = Options { tune: Tune::Off, tunings: Tunings::default(), ..self.options.clone() };
+        Ok(match blamed {
+            Some(pass) => Cause::Pass(pass),
+            None if self.attempt(trial, &untuned)?.is_none() => Cause::Tuning,
+            None if self.attempt(trial, &Options { fuse: false, ..untuned })?.is_none() => Cause::Fusion,
+            None => Cause::Kernel,
+        })
+    }
+
+    /// The interpreter's outputs for a later form of a part, in which storage types may have become their codes.
+    fn interpreted(&self, trial: &Trial, part: &Part, graph: &Graph) -> Result<Vec<Tensor>> {
+        let inputs = graph.inputs().zip(&part.inputs).map(|((_, node), input)| match node.dtype() == input.dtype() {
+            true => Ok(input.clone()),
+            false => input.codes(),
+        });
+        let outputs = interpret(graph, &inputs.collect::<Result<Vec<_>, _>>()?)?;
+        let restore = |(output, &value): (Tensor, &Value)| match self.truth.of(value).dtype() {
+            dtype if dtype == output.dtype() => Ok(output),
+            dtype => Ok(Tensor::from_codes(dtype, &output)?),
+        };
+        outputs.into_iter().zip(&trial.outputs).map(restore).collect()
+    }
+
+    fn part(&self, trial: &Trial) -> Result<Part> {
+        self.truth.part(&trial.outputs, |node| trial.given[node.index()])
+    }
+
+    fn on_device(&self, part: &Part, options: &Options) -> Result<Vec<Tensor>> {
+        let session = Session::new(part.graph.clone(), self.backends.to_vec(), options.clone())?;
+        Ok(session.run(part.named_inputs())?.into_vec())
+    }
+
+    fn attempt(&self, trial: &Trial, options: &Options) -> Result<Option<Difference>> {
+        let part = self.part(trial)?;
+        let difference = self.difference(trial, &self.on_device(&part, options));
+        log::debug!("a part of {} nodes {}", part.graph.len(), if difference.is_some() { "differs" } else { "agrees" });
+        Ok(difference)
+    }
+
+    fn fails(&self, trial: &Trial) -> Result<bool> {
+        Ok(self.attempt(trial, self.options)?.is_some())
+    }
+
+    fn difference(&self, trial: &Trial, got: &Result<Vec<Tensor>>) -> Option<Difference> {
+        let got = match got {
+            Ok(got) => got,
+            Err(error) => return Some((*trial.outputs.last()?, error.to_string())),
+        };
+        trial.outputs.iter().zip(got).find_map(|(&value, got)| {
+            let expected = self.truth.of(value);
+            let limit = self.limits.of(self.truth.graph.node(value), expected);
+            Some((value, limit.compare(got, expected, self.edges.bands.get(&value)).difference?))
+        })
+    }
+}
+
+/// A number in `1..=last` for which `test` holds, while it does not for the one before. Neither end is tested: it is
+/// taken to be false for 0 and true for `last`.
+fn first_where(last: usize, test: impl Fn(usize) -> Result<bool>) -> Result<usize> {
+    let (mut no, mut yes) = (0, last);
+    while yes - no > 1 {
+        let middle = no.midpoint(yes);
+        *(if test(middle)? { &mut yes } else { &mut no }) = middle;
+    }
+    Ok(yes)
+}

@@ -1,0 +1,70 @@
+//! All of the interpreter's values for one call, and parts of the graph that start from them.
+
+use ferrule_graph::{Bindings, Graph, Node, Op, Tensor, Value, interpret_bound};
+
+use crate::Result;
+
+pub(super) struct Truth<'g> {
+    pub(super) graph: &'g Graph,
+    /// By node. Weights, their views, and structure without a value have none.
+    values: Vec<Option<Tensor>>,
+    /// With those that depend on data.
+    sizes: Bindings,
+}
+
+/// A part of the graph as a model of its own.
+pub(super) struct Part {
+    pub(super) graph: Graph,
+    pub(super) inputs: Vec<Tensor>,
+    /// The value of the whole graph that each input is, but for one that only gives sizes.
+    pub(super) given: Vec<Value>,
+}
+
+impl<'g> Truth<'g> {
+    pub(super) fn new(graph: &'g Graph, inputs: &[Tensor]) -> Result<Self> {
+        let mut is_weight = Vec::with_capacity(graph.len());
+        for node in graph.nodes() {
+            let is_view_of_one = matches!(node.op(), Op::View(_)) && is_weight[node.input(0).index()];
+            is_weight.push(matches!(node.op(), Op::Constant(_)) || is_view_of_one);
+        }
+        let is_kept =
+            |node: &Node<'_>| !is_weight[node.index()] && !matches!(node.op(), Op::Measure(_) | Op::Control(_));
+        let kept = || graph.nodes().filter(is_kept).map(Node::value);
+        let (mut values, mut sizes) = (vec![None; graph.len()], graph.bind(inputs)?);
+        let tensors = interpret_bound(&graph.with_outputs(kept().map(|value| (String::new(), value))), inputs, &sizes)?;
+        kept().zip(tensors).for_each(|(value, tensor)| values[value.index()] = Some(tensor));
+        for node in graph.nodes() {
+            match (node.op(), &values[node.index()]) {
+                (Op::Result { shape, .. }, Some(result)) => sizes.observe(shape, result.shape())?,
+                (Op::Measure(symbol), _) => {
+                    values[node.input(0).index()].iter().try_for_each(|value| sizes.measure(symbol, value))?;
+                }
+                _ => {}
+            }
+        }
+        Ok(Self { graph, values, sizes })
+    }
+
+    pub(super) fn has(&self, node: Node<'_>) -> bool {
+        self.values[node.index()].is_some()
+    }
+
+    /// # Panics
+    /// Unless it [has](Self::has) the value.
+    pub(super) fn of(&self, value: Value) -> &Tensor {
+        self.values[value.index()].as_ref().expect("only computed values and inputs are asked for")
+    }
+
+    /// The part that computes `outputs` from the nodes that `is_given` picks. Weights stay weights.
+    pub(super) fn part(&self, outputs: &[Value], is_given: impl Fn(Node<'_>) -> bool) -> Result<Part> {
+        let (part, given) = self.graph.cut(outputs, |node| self.has(node) && is_given(node));
+        let (graph, sizes) = part.standing_alone(&self.sizes)?;
+        Ok(Part { graph, inputs: given.iter().map(|&value| self.of(value).clone()).chain(sizes).collect(), given })
+    }
+}
+
+impl Part {
+    pub(super) fn named_inputs(&self) -> Vec<(String, Tensor)> {
+        self.graph.inputs().map(|(name, _)| name.to_owned()).zip(self.inputs.iter().cloned()).collect()
+    }
+}
