@@ -58,7 +58,6 @@ impl Error {
         }
     }
 
-    #[cfg(any(feature = "onnx", feature = "image"))]
     pub(crate) fn file(path: impl Into<PathBuf>, reason: impl ToString) -> Self {
         Self::File { path: path.into(), reason: reason.to_string() }
     }

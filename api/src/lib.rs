@@ -26,13 +26,14 @@
 //! # Ok::<(), ferrule_api::Error>(())
 //! ```
 //!
-//! Whatever the `ferrule` program does, a call here does too: see [`inputs`], `check` and [`measure`].
+//! Whatever the `ferrule` program does, a call here does too: see [`inputs`], `check`, [`measure`], [`verify`]
+//! and [`Compilation`].
 //!
 //! | Feature | Brings | Default |
 //! | --- | --- | --- |
 //! | `cpu` | the device `cpu` | yes |
 //! | `vulkan` | the devices `vulkan:N`; without it, no GPU code is built | yes |
-//! | `onnx` | `Model`, and test cases in the ONNX layout | yes |
+//! | `onnx` | `.onnx` files, and test cases in the ONNX layout; modules load without it | yes |
 //! | `files` | `.npy`, `.npz` and `.safetensors` in `tensor_core::files` | yes |
 //! | `image` | pictures as tensors; with `onnx`, inputs from any kind of file | no |
 //! | `hub` | `hf:` names | no |
@@ -40,6 +41,7 @@
 #[cfg(feature = "onnx")]
 pub mod check;
 mod devices;
+mod drawing;
 mod error;
 #[cfg(feature = "hub")]
 pub mod hub;
@@ -47,10 +49,10 @@ pub mod hub;
 pub mod image;
 pub mod inputs;
 pub mod measure;
-#[cfg(feature = "onnx")]
 mod model;
 #[cfg(feature = "image")]
 mod outputs;
+pub mod verify;
 
 #[cfg(feature = "cpu")]
 pub use ferrule_backend_cpu as cpu;
@@ -58,13 +60,15 @@ pub use ferrule_backend_cpu as cpu;
 pub use ferrule_backend_vulkan as vulkan;
 #[cfg(feature = "onnx")]
 pub use ferrule_onnx_import as onnx;
+pub use ferrule_runtime::module::Module;
+pub use ferrule_runtime::tune::Tune;
 pub use ferrule_runtime::{self as runtime, Backend, Options, Outputs, Precision, Session, Stream, eval, graph};
 pub use ferrule_tensor_core::{self as tensor_core, DType, Shape, Tensor};
 
 pub use devices::{backends, devices};
+pub use drawing::dot;
 pub use error::{Error, Result};
-#[cfg(feature = "onnx")]
-pub use model::Model;
+pub use model::{Compilation, Model, Summary};
 #[cfg(feature = "image")]
 pub use outputs::write_outputs;
 

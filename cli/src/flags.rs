@@ -6,14 +6,16 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use ferrule_api::image::Normalization;
+use ferrule_api::runtime::tune::Progress;
 use ferrule_api::{Backend, Options, Shape};
+use indicatif::{ProgressBar, ProgressStyle};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
 pub(crate) struct DeviceFlags {
     /// auto (the default: the best real GPU, else the CPU), cpu, vulkan, vulkan:N or reference
     #[arg(long, value_name = "D[,D…]")]
-    pub(crate) device: Option<String>,
+    device: Option<String>,
     /// Threads of the CPU [default: the physical cores that this process may use]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
@@ -23,6 +25,16 @@ pub(crate) struct DeviceFlags {
     /// Fail if any tensor work would fall back to another device
     #[arg(long)]
     strict: bool,
+    /// How hard to search for kernels, in the first run with new sizes. Results are cached
+    #[arg(long, default_value = "off")]
+    tune: Tune,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Tune {
+    Off,
+    Quick,
+    Exhaustive,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -36,6 +48,15 @@ impl DeviceFlags {
         Ok(ferrule_api::backends(self.device.as_deref().unwrap_or("auto"), self.threads)?)
     }
 
+    /// Whether the flags say something that only compiling for a device can follow.
+    pub(crate) fn asks_for_a_device(&self) -> bool {
+        self.device.is_some() || self.strict || self.tunes()
+    }
+
+    pub(crate) fn tunes(&self) -> bool {
+        self.tune != Tune::Off
+    }
+
     pub(crate) fn options(&self) -> Options {
         let mut options = Options::default();
         options.strict = self.strict;
@@ -43,14 +64,38 @@ impl DeviceFlags {
             Precision::F32 => ferrule_api::Precision::F32,
             Precision::F16 => ferrule_api::Precision::F16,
         };
+        options.tune = match self.tune {
+            Tune::Off => ferrule_api::Tune::Off,
+            Tune::Quick => ferrule_api::Tune::Quick,
+            Tune::Exhaustive => ferrule_api::Tune::Exhaustive,
+        };
+        options.progress = Some(tuning_bar());
         options
     }
 }
 
+fn tuning_bar() -> Progress {
+    let style = ProgressStyle::with_template("tuning {wide_bar} {pos}/{len}, {eta}").expect("the template is valid");
+    let bar = ProgressBar::no_length().with_style(style);
+    Progress::new(move |done, all| {
+        if done == 0 {
+            bar.set_length(all as u64);
+            bar.reset();
+        }
+        bar.set_position(done as u64);
+        if done == all {
+            bar.finish_and_clear();
+        }
+    })
+}
+
 #[derive(clap::Args)]
 pub(crate) struct ModelFlags {
-    /// An .onnx file, or hf:OWNER/REPO[@REVISION][/FILE]
+    /// An .onnx file, a .ferrule module, or hf:OWNER/REPO[@REVISION][/FILE]
     pub(crate) model: PathBuf,
+    /// The function of a module [default: the only one, else main]
+    #[arg(long, value_name = "NAME")]
+    pub(crate) function: Option<String>,
     /// Make these values the outputs: any of the model's, inner ones too
     #[arg(long, value_name = "NAME[,NAME…]", value_delimiter = ',')]
     pub(crate) select: Vec<String>,
@@ -87,6 +132,10 @@ pub(crate) struct StreamFlags {
     /// Keep an output on the device as the next run's input; * matches the rest of a name
     #[arg(long, value_name = "OUTPUT=INPUT", value_parser = tie, help_heading = "Inputs")]
     pub(crate) state: Vec<(String, String)>,
+}
+
+pub(crate) fn limit(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|limit: &f64| *limit >= 0.0).ok_or("a tolerance is a number, and not negative")
 }
 
 fn tie(text: &str) -> Result<(String, String), &'static str> {

@@ -2,6 +2,7 @@
 
 mod commands;
 mod flags;
+mod logging;
 mod text;
 mod workload;
 
@@ -9,9 +10,9 @@ use std::io;
 use std::process::ExitCode;
 
 use clap::Parser;
-use ferrule_api::runtime;
+use ferrule_api::{graph, runtime};
 
-use commands::{bench, check, devices, inspect, profile, run};
+use commands::{bench, cache, check, compile, devices, inspect, profile, run, verify};
 
 /// Runs ONNX models on CPU SIMD and on any Vulkan GPU.
 #[derive(Parser)]
@@ -38,10 +39,17 @@ enum Command {
     Bench(bench::Flags),
     /// Like bench, with the time of each kernel and a diagnosis
     Profile(profile::Flags),
+    /// Compare a device with the reference interpreter, and find the first node that differs
+    Verify(verify::Flags),
+    /// Write a .ferrule module, which loads without the importer and runs on any device
+    Compile(compile::Flags),
+    /// Show or clear the compiled kernels and tuning results on disk
+    Cache(cache::Flags),
 }
 
 fn main() -> ExitCode {
     let Arguments { command, json } = Arguments::parse();
+    logging::start();
     let result = match &command {
         Command::Devices => devices::execute(json),
         Command::Inspect(flags) => inspect::execute(flags, json),
@@ -49,14 +57,22 @@ fn main() -> ExitCode {
         Command::Check(flags) => check::execute(flags, json),
         Command::Bench(flags) => bench::execute(flags, json),
         Command::Profile(flags) => profile::execute(flags, json),
+        Command::Verify(flags) => verify::execute(flags, json),
+        Command::Compile(flags) => compile::execute(flags, json),
+        Command::Cache(flags) => cache::execute(flags, json),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         // The reader has seen enough, which is no failure. But a check that was cut short has not passed.
-        return ExitCode::from(u8::from(matches!(command, Command::Check(_))));
+        return ExitCode::from(u8::from(matches!(command, Command::Check(_) | Command::Verify(_))));
     }
     text::remark(format_args!("error: {error}{}", advice(&error)));
     ExitCode::FAILURE
+}
+
+/// Exits with status 2, for a mistake that clap cannot see.
+fn wrong_usage(message: &str) -> ! {
+    clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, format!("{message}\n")).exit()
 }
 
 /// What to do about an error, where a flag is the answer.
@@ -69,6 +85,13 @@ fn advice(error: &anyhow::Error) -> String {
         Some(runtime::Error::FixedSize { name, given, .. }) => {
             format!("; to override the declared size, add --shape {name}={}", text::shape(given))
         }
+        Some(runtime::Error::Graph(error)) => match error.cause() {
+            graph::Error::NeedsExample => "; give some with --data, --input or --shape".into(),
+            graph::Error::NoVariant { .. } => {
+                "; if the model takes such inputs, compile it with a --data or --shape for them".into()
+            }
+            _ => String::new(),
+        },
         _ => String::new(),
     }
 }

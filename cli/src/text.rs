@@ -67,6 +67,11 @@ pub(crate) fn bytes(count: impl Into<Option<u64>>) -> String {
     count.into().map_or("unknown".into(), |count| indicatif::HumanBytes(count).to_string())
 }
 
+/// Such as `1 variant` or `2 variants`.
+pub(crate) fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
 /// As `--shape` takes it.
 pub(crate) fn shape(shape: &Shape) -> String {
     shape.iter().map(usize::to_string).collect::<Vec<_>>().join("x")

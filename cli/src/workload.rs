@@ -25,7 +25,10 @@ impl Workload {
     pub(crate) fn load(flags: &ModelFlags) -> Result<Self> {
         let path = locate(&flags.model)?;
         let started = Instant::now();
-        let mut model = Model::load(path)?;
+        let mut model = match &flags.function {
+            Some(function) => Model::load_function(path, function)?,
+            None => Model::load(path)?,
+        };
         let reading_time = started.elapsed();
 
         if !flags.select.is_empty() {
@@ -41,6 +44,14 @@ impl Workload {
         }
         let input_sets = combine(&model, read_files(flags, &model)?, &shapes)?;
         Ok(Self { model, input_sets, reading_time })
+    }
+
+    /// Makes up one set of inputs if the flags gave none.
+    pub(crate) fn fill_with_defaults(&mut self) -> Result<()> {
+        if self.input_sets.is_empty() {
+            self.input_sets.push(inputs::random(&self.model, &[], Inputs::new())?);
+        }
+        Ok(())
     }
 
     /// A session, and the time from the file to it. Opening the devices does not count.

@@ -1,4 +1,5 @@
-//! Test cases in the ONNX layout: a folder with `model.onnx` and `test_data_set_N/{input,output}_K.pb`.
+//! Test cases in the ONNX layout: a folder with `model.onnx` or `model.ferrule`, and
+//! `test_data_set_N/{input,output}_K.pb`.
 
 mod tolerance;
 
@@ -15,7 +16,9 @@ use crate::runtime::Report;
 use crate::{Backend, Error, Model, Options, Result, Session, Stream};
 
 const MODEL: &str = "model.onnx";
-const DATA_SET: &str = "test_data_set_";
+pub(crate) const MODULE: &str = "model.ferrule";
+pub(crate) const TOLERANCE: &str = "data.json";
+pub(crate) const DATA_SET: &str = "test_data_set_";
 
 /// How cases are run. Start from the default and set fields.
 #[derive(Clone, Debug, Default)]
@@ -64,7 +67,7 @@ pub struct Verdict {
 
 /// The cases directly in `folder`, by name. If there are none it is taken for a case, so that [`run`] says what it lacks.
 pub fn cases(folder: &Path) -> Vec<PathBuf> {
-    let is_case = |path: &Path| path.join(MODEL).exists() || path.join(format!("{DATA_SET}0")).exists();
+    let is_case = |path: &Path| model_of(path).exists() || path.join(format!("{DATA_SET}0")).exists();
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let visible = entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
     let mut cases: Vec<PathBuf> = visible.map(|entry| entry.path()).filter(|path| is_case(path)).collect();
@@ -90,6 +93,11 @@ pub fn run(case: &Path, backends: &[Arc<dyn Backend>], settings: &Settings) -> V
     Verdict { case: name.unwrap_or(case.into()).to_string_lossy().into(), status, message, fallbacks }
 }
 
+/// The ONNX file, unless there is only a module.
+fn model_of(case: &Path) -> PathBuf {
+    case.join(if !case.join(MODEL).exists() && case.join(MODULE).exists() { MODULE } else { MODEL })
+}
+
 struct Failure(Status, String);
 
 impl<E: Into<Error>> From<E> for Failure {
@@ -101,8 +109,8 @@ impl<E: Into<Error>> From<E> for Failure {
 
 fn try_run(case: &Path, backends: &[Arc<dyn Backend>], settings: &Settings) -> Result<Report, Failure> {
     let data_sets = numbered(case, DATA_SET, "")?;
-    let tolerance = settings.tolerance.or(stated_tolerance(&case.join("data.json"))?);
-    let session = Session::new(Model::load(case.join(MODEL))?, backends.to_vec(), settings.options.clone())?;
+    let tolerance = settings.tolerance.or(stated_tolerance(&case.join(TOLERANCE))?);
+    let session = Session::new(Model::load(model_of(case))?, backends.to_vec(), settings.options.clone())?;
     let mut stream = Stream::new(&session, &settings.state)?;
     if data_sets.is_empty() {
         return Err(Error::file(case, format!("it has no {DATA_SET}0")).into());

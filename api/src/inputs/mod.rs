@@ -22,7 +22,7 @@ use crate::{DType, Error, Result, Stream, Tensor};
 pub type Inputs = Vec<(String, Tensor)>;
 
 /// The input called `name`, or the sequence that has an item `name[i]`.
-fn port<'a>(signature: &'a Signature, name: &str) -> Result<&'a Port> {
+pub(crate) fn port<'a>(signature: &'a Signature, name: &str) -> Result<&'a Port> {
     let required: Vec<&Port> = signature.inputs.iter().filter(|port| !port.optional).collect();
     let known = || required.iter().map(|port| port.name.as_str()).collect::<Vec<_>>();
     match (name, &required[..]) {

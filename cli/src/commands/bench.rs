@@ -69,9 +69,7 @@ pub(super) struct Measured {
 impl<'a> Bench<'a> {
     pub(super) fn new(flags: &'a Flags) -> Result<Self> {
         let mut workload = Workload::load(&flags.model)?;
-        if workload.input_sets.is_empty() {
-            workload.input_sets.push(inputs::random(&workload.model, &[], Inputs::new())?);
-        }
+        workload.fill_with_defaults()?;
         let (session, load_time) = workload.compile(&flags.model.device)?;
         let stream = Stream::new(&session, &flags.model.stream.state)?;
         for set in &mut workload.input_sets {

@@ -6,12 +6,12 @@ use anyhow::{Result, ensure};
 use ferrule_api::check::{self, Settings, Status};
 use serde_json::json;
 
-use crate::flags::{DeviceFlags, StreamFlags};
+use crate::flags::{DeviceFlags, StreamFlags, limit};
 use crate::text::{self, say};
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
-    /// A case (model.onnx and test_data_set_N), or a folder of cases
+    /// A case (model.onnx or model.ferrule, and test_data_set_N), or a folder of cases
     #[arg(value_name = "DIR", required = true)]
     folders: Vec<PathBuf>,
     /// The absolute tolerance of each element [default: that of the case's data.json, else 1e-7]
@@ -27,10 +27,6 @@ pub(crate) struct Flags {
     stream: StreamFlags,
     #[command(flatten)]
     device: DeviceFlags,
-}
-
-fn limit(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|limit: &f64| *limit >= 0.0).ok_or("a tolerance is a number, and not negative")
 }
 
 pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {

@@ -13,14 +13,20 @@ use crate::workload::Workload;
 #[derive(clap::Args)]
 #[group(skip)]
 pub(crate) struct Flags {
+    /// Draw the graph for Graphviz instead; with --device, coloured by kernel and device
+    #[arg(long)]
+    dot: bool,
     #[command(flatten)]
     model: ModelFlags,
 }
 
-pub(crate) fn execute(Flags { model: flags }: &Flags, json: bool) -> Result<()> {
+pub(crate) fn execute(Flags { dot, model: flags }: &Flags, json: bool) -> Result<()> {
     let workload = Workload::load(flags)?;
+    if *dot {
+        return draw(workload, flags, json);
+    }
     // What the file says is shown even if the model does not compile: that is when it is most wanted.
-    let compiled = flags.device.device.is_some().then(|| compile(&workload, flags)).transpose();
+    let compiled = flags.device.asks_for_a_device().then(|| compile(&workload, flags)).transpose();
     let compiled_ok = compiled.as_ref().ok().and_then(Option::as_ref);
     if json {
         let mut object = model_json(&workload.model);
@@ -37,6 +43,24 @@ pub(crate) fn execute(Flags { model: flags }: &Flags, json: bool) -> Result<()> 
         }
     }
     compiled.map(drop)
+}
+
+fn draw(mut workload: Workload, flags: &ModelFlags, json: bool) -> Result<()> {
+    let compiled = flags.device.asks_for_a_device().then(|| compile(&workload, flags)).transpose()?;
+    let graph = match workload.model.variants()?.into_iter().next() {
+        Some(graph) if workload.input_sets.is_empty() => graph,
+        _ => {
+            workload.fill_with_defaults()?;
+            workload.model.graph(Some(&workload.input_sets.swap_remove(0).into_iter().collect()))?
+        }
+    };
+    let drawing = ferrule_api::dot(&graph, compiled.as_ref().map(|(_, report)| report));
+    if json {
+        text::json(json!({"dot": drawing}))?;
+    } else {
+        say!("{}", drawing.trim_end());
+    }
+    Ok(())
 }
 
 /// Inputs that were given choose the variant. Random ones do where the model has no general form.
@@ -74,7 +98,17 @@ fn print_model(model: &Model) -> Result<()> {
             if summary.unsupported.is_empty() { "nothing".into() } else { summary.unsupported.join(", ") },
         ],
     ];
-    Ok(text::table("<<", rows.into_iter().filter(|[_, value]| !value.trim().is_empty()))?)
+    text::table("<<", rows.into_iter().filter(|[_, value]| !value.trim().is_empty()))?;
+    if !summary.functions.is_empty() {
+        say!("Module");
+        let rows = [
+            ["functions".into(), summary.functions.join(", ")],
+            ["variants".into(), summary.variants.to_string()],
+            ["tuning results".into(), summary.tunings.to_string()],
+        ];
+        text::table("<<", rows)?;
+    }
+    Ok(())
 }
 
 /// Which device runs what.
@@ -113,6 +147,9 @@ fn model_json(model: &Model) -> Value {
         "nodes": summary.nodes,
         "operators": summary.operators,
         "unsupported": summary.unsupported,
+        "module": (!summary.functions.is_empty()).then(|| {
+            json!({"functions": summary.functions, "variants": summary.variants, "tunings": summary.tunings})
+        }),
     })
 }
 

@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::error::ErrorKind;
 use ferrule_api::{Outputs, Stream, Tensor, inputs};
 use serde_json::json;
 
@@ -23,9 +22,9 @@ pub(crate) struct Flags {
 
 pub(crate) fn execute(Flags { output, model: flags }: &Flags, json: bool) -> Result<()> {
     if flags.data.len() > 1 && flags.stream.state.is_empty() || flags.shape.len() > 1 {
-        let message =
-            "run takes one --shape (commas join those of several inputs), and several --data only with --state\n";
-        clap::Error::raw(ErrorKind::ArgumentConflict, message).exit();
+        crate::wrong_usage(
+            "run takes one --shape (commas join those of several inputs), and several --data only with --state",
+        );
     }
     let workload = Workload::load(flags)?;
     let (session, _) = workload.compile(&flags.device)?;

@@ -1,10 +1,13 @@
 //! The `ferrule` program from the outside. Tests with `on_vulkan` in their name need a Vulkan driver.
 
+mod cache;
 mod check;
+mod debugging;
 mod devices;
 mod errors;
 mod hub;
 mod measure;
+mod modules;
 mod onnx;
 mod run;
 
@@ -54,6 +57,7 @@ impl Folder {
     fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_ferrule"));
         command.current_dir(&self.0).args(arguments.split(' '));
+        command.env("FERRULE_CACHE_DIR", self.path("cache")).env_remove("FERRULE_LOG").env_remove("FERRULE_DUMP");
         command
     }
 

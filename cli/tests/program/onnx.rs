@@ -83,6 +83,13 @@ pub(crate) fn append() -> Vec<u8> {
     model(&[ports.concat(), node("SequenceInsert", "list x", "longer")])
 }
 
+/// `y` is `x` in the shape of the input `shape`, which is a list of any length.
+pub(crate) fn reshape_to_input() -> Vec<u8> {
+    let list = [bytes(1, "shape"), bytes(2, bytes(1, [integer(1, 7), bytes(2, bytes(1, bytes(2, "rank")))].concat()))];
+    let any = [bytes(1, "y"), bytes(2, bytes(1, integer(1, 1)))];
+    model(&[input("x", "n"), bytes(11, list.concat()), node("Reshape", "x shape", "y"), bytes(12, any.concat())])
+}
+
 /// Two operators that do not exist.
 pub(crate) fn unknown_operators() -> Vec<u8> {
     model(&[input("x", "3"), node("Frobnicate", "x", "t"), node("Twiddle", "t", "y"), output("y", "3")])

@@ -1,0 +1,104 @@
+//! A graph in Graphviz's DOT language.
+
+use std::collections::{BTreeSet, HashMap};
+
+use crate::graph::{Graph, Node, Op, Origin};
+use crate::runtime::Report;
+
+/// The number of colours in Graphviz's schemes `set312`, for kernels, and `dark28`, for devices.
+const FILLS: usize = 12;
+const OUTLINES: usize = 8;
+
+/// Draws the source model's nodes and the values between them, without weights.
+///
+/// With a `report`, a node is filled with the colours of the kernels that run it, and outlined in that of their device.
+/// A node that no kernel runs, such as a reshape, stays white.
+pub fn dot(graph: &Graph, report: Option<&Report>) -> String {
+    let plan = Plan::new(report);
+    let mut lines =
+        vec!["node [shape=box, fontname=sans, fontsize=10]".to_string(), "edge [fontname=sans, fontsize=9]".into()];
+    let (mut boxes, mut edges) = (HashMap::<&[Origin], String>::new(), BTreeSet::new());
+    // The box of each node; weights and their views have none.
+    let mut drawn: Vec<Option<String>> = vec![None; graph.len()];
+    for (position, (name, node)) in graph.inputs().enumerate() {
+        lines.push(format!("input{position} [shape=ellipse, label={}]", quoted(name)));
+        drawn[node.index()] = Some(format!("input{position}"));
+    }
+    let mut connect = |lines: &mut Vec<String>, from: &Option<String>, value: Node<'_>, to: &str| {
+        if let Some(from) = from.as_ref().filter(|&from| from != to && edges.insert((value.index(), to.to_owned()))) {
+            lines.push(format!("{from} -> {to} [label={}]", quoted(&value.ty().to_string())));
+        }
+    };
+    for node in graph.nodes() {
+        let is_weight_view = matches!(node.op(), Op::View(_)) && drawn[node.input(0).index()].is_none();
+        if is_weight_view || matches!(node.op(), Op::Input | Op::Constant(_)) {
+            continue;
+        }
+        let id = boxes.entry(node.origins()).or_insert_with(|| {
+            lines.push(format!("node{} [{}]", node.index(), plan.attributes(node.origins())));
+            format!("node{}", node.index())
+        });
+        node.inputs().for_each(|input| connect(&mut lines, &drawn[input.index()], input, id));
+        drawn[node.index()] = Some(id.clone());
+    }
+    for (position, (name, node)) in graph.outputs().enumerate() {
+        lines.push(format!("output{position} [shape=ellipse, label={}]", quoted(name)));
+        connect(&mut lines, &drawn[node.index()], node, &format!("output{position}"));
+    }
+    format!("digraph model {{\n  {}\n}}\n", lines.join("\n  "))
+}
+
+/// Which kernels and devices run each source node.
+#[derive(Default)]
+struct Plan<'a> {
+    devices: Vec<&'a str>,
+    /// The name of each kernel, and the position of its device.
+    kernels: Vec<(&'a str, usize)>,
+    kernels_of: HashMap<&'a Origin, Vec<usize>>,
+}
+
+impl<'a> Plan<'a> {
+    fn new(report: Option<&'a Report>) -> Self {
+        let mut plan = Self::default();
+        for split in report.iter().flat_map(|report| &report.splits) {
+            let device = plan.devices.iter().position(|id| *id == split.device.id).unwrap_or_else(|| {
+                plan.devices.push(&split.device.id);
+                plan.devices.len() - 1
+            });
+            for kernel in &split.kernels {
+                kernel
+                    .origins
+                    .iter()
+                    .for_each(|origin| plan.kernels_of.entry(origin).or_default().push(plan.kernels.len()));
+                plan.kernels.push((&kernel.name, device));
+            }
+        }
+        plan
+    }
+
+    fn attributes(&self, origins: &[Origin]) -> String {
+        let steps: BTreeSet<usize> =
+            origins.iter().filter_map(|origin| self.kernels_of.get(origin)).flatten().copied().collect();
+        let operators: Vec<&str> = origins.iter().map(Origin::operator).collect();
+        let mut label = vec![operators.join(", "), origins[0].name().into()];
+        label.extend(steps.iter().map(|&step| {
+            let (name, device) = self.kernels[step];
+            format!("kernel {} on {}: {name}", step + 1, self.devices[device])
+        }));
+        let label = quoted(&label.join("\n"));
+        let Some(device) = steps.iter().map(|&step| self.kernels[step].1).max() else {
+            return format!("label={label}");
+        };
+        let fills: Vec<String> = steps.iter().map(|step| format!("/set312/{}", step % FILLS + 1)).collect();
+        let (style, outline) = (if steps.len() > 1 { "striped" } else { "filled" }, device % OUTLINES + 1);
+        format!(
+            "label={label}, style={style}, fillcolor=\"{}\", color=\"/dark28/{outline}\", penwidth=3",
+            fills.join(":")
+        )
+    }
+}
+
+fn quoted(text: &str) -> String {
+    let escaped = text.replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;").replace('\n', "\\n");
+    format!("\"{}\"", escaped.replace(char::is_control, " "))
+}

@@ -1,0 +1,170 @@
+//! A model by its path or its name on the hub.
+
+mod compilation;
+mod stored;
+mod summary;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+pub use compilation::Compilation;
+pub use summary::Summary;
+
+use self::stored::Stored;
+use crate::graph::{self, Example, Graph, Signature, Source};
+use crate::runtime::module::{Module, is_module};
+use crate::{Error, HUB_PREFIX, Options, Result, Session};
+
+/// A model that has been read but not compiled for a device: an ONNX file, or one function of a module.
+/// Clones share the weights, which stay in the mapped file.
+///
+/// Loading checks the file, but not whether ferrule can run it, so that any model can be inspected.
+#[derive(Clone, Debug)]
+pub struct Model {
+    form: Form,
+    summary: Summary,
+    /// The model's file, and those with its weights.
+    files: Vec<PathBuf>,
+}
+
+#[derive(Clone, Debug)]
+enum Form {
+    #[cfg(feature = "onnx")]
+    Onnx(crate::onnx::Model),
+    Module(Stored),
+}
+
+impl Model {
+    /// Reads an `.onnx` file or a `.ferrule` module or, with the feature `hub`, downloads
+    /// `hf:OWNER/REPO[@REVISION][/FILE]` first. Of a module it takes the only function, or else `main`.
+    pub fn load(name: impl AsRef<Path>) -> Result<Self> {
+        Self::read(name.as_ref(), None)
+    }
+
+    /// Like [`load`](Self::load), for the function of a module that is called `function`.
+    pub fn load_function(name: impl AsRef<Path>, function: &str) -> Result<Self> {
+        Self::read(name.as_ref(), Some(function))
+    }
+
+    /// The function of `module` that is called `function`.
+    pub fn from_module(module: &Module, function: &str) -> Result<Self> {
+        let source = module.function(function)?;
+        let summary = Summary::of_function(module, function, &source)?;
+        Ok(Self { form: Form::Module(Stored::new(source)), summary, files: Vec::new() })
+    }
+
+    fn read(name: &Path, function: Option<&str>) -> Result<Self> {
+        let path = locate(name)?;
+        if is_module(&path) {
+            let module = Module::open(&path)?;
+            let only = module.names().next().filter(|_| module.names().len() == 1);
+            return Ok(Self {
+                files: vec![path],
+                ..Self::from_module(&module, function.or(only).unwrap_or(Module::MAIN))?
+            });
+        }
+        let model = Self::import(&path)?;
+        match function.filter(|&function| function != Module::MAIN) {
+            Some(function) => Err(Error::file(path, format!("it is no module, so it has no function {function:?}"))),
+            None => Ok(model),
+        }
+    }
+
+    #[cfg(feature = "onnx")]
+    fn import(path: &Path) -> Result<Self> {
+        let onnx = crate::onnx::Model::open(path)?;
+        let external = onnx.summary().external_files.iter().map(|name| path.with_file_name(name));
+        let files = external.chain([path.into()]).collect();
+        Ok(Self { summary: Summary::of_onnx(onnx.summary()), form: Form::Onnx(onnx), files })
+    }
+
+    #[cfg(not(feature = "onnx"))]
+    fn import(path: &Path) -> Result<Self> {
+        path.metadata().map_err(|error| Error::file(path, error))?;
+        Err(Error::file(path, "it is no module, and ferrule-api was built without its feature `onnx`"))
+    }
+
+    /// What the file holds, and what ferrule lacks for it.
+    pub fn summary(&self) -> &Summary {
+        &self.summary
+    }
+
+    /// The size of the model's file and its external data.
+    pub fn file_bytes(&self) -> u64 {
+        self.files.iter().filter_map(|path| Some(path.metadata().ok()?.len())).sum()
+    }
+
+    /// Lets `input` have `shape`, even though the model declares other sizes. Call it for each shape that is to run.
+    ///
+    /// Constants that stand for such a size follow it. Where they cannot, compiling or running fails and names the node.
+    /// A module has only the overrides that it was compiled with.
+    pub fn override_shape(&mut self, input: &str, shape: &[usize]) -> Result<()> {
+        match &mut self.form {
+            #[cfg(feature = "onnx")]
+            Form::Onnx(onnx) => Ok(onnx.override_shape(input, shape)?),
+            Form::Module(stored) => stored.check_shape(input, shape),
+        }
+    }
+
+    /// Makes the named values the outputs; what none needs is not computed. Each may be any value of an ONNX model's
+    /// main graph, or any output of a module.
+    pub fn select_outputs(&mut self, names: &[impl AsRef<str>]) -> Result<()> {
+        let names: Vec<&str> = names.iter().map(AsRef::as_ref).collect();
+        match &mut self.form {
+            #[cfg(feature = "onnx")]
+            Form::Onnx(onnx) => Ok(onnx.select_outputs(&names)?),
+            Form::Module(stored) => stored.select_outputs(&names),
+        }
+    }
+
+    /// Compiles the model for the named devices, as [`backends`](crate::backends) reads them, with default options.
+    /// For other choices, pass the model to [`Session::new`].
+    pub fn session(&self, devices: &str) -> Result<Session> {
+        Ok(Session::new(self.clone(), crate::backends(devices, None)?, Options::default())?)
+    }
+
+    /// Writes the model as a module. For one whose form depends on its inputs, or for tuning, use a [`Compilation`].
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let mut module = Module::default();
+        Compilation::new(self)?.add_to(&mut module, Module::MAIN)?;
+        Ok(module.save(path)?)
+    }
+
+    fn source(&self) -> &dyn Source {
+        match &self.form {
+            #[cfg(feature = "onnx")]
+            Form::Onnx(onnx) => onnx,
+            Form::Module(stored) => stored,
+        }
+    }
+}
+
+fn locate(name: &Path) -> Result<PathBuf> {
+    match name.to_str().filter(|name| name.starts_with(HUB_PREFIX)) {
+        #[cfg(feature = "hub")]
+        Some(name) => crate::hub::download(name, |_| ()),
+        #[cfg(not(feature = "hub"))]
+        Some(name) => {
+            Err(Error::Hub { name: name.into(), reason: "ferrule-api was built without its feature `hub`".into() })
+        }
+        None => Ok(name.into()),
+    }
+}
+
+impl Source for Model {
+    fn signature(&self) -> Signature {
+        self.source().signature()
+    }
+
+    fn graph(&self, example: Option<&Example>) -> graph::Result<Graph> {
+        self.source().graph(example)
+    }
+
+    fn variants(&self) -> graph::Result<Vec<Graph>> {
+        self.source().variants()
+    }
+
+    fn tunings(&self) -> BTreeMap<String, String> {
+        self.source().tunings()
+    }
+}

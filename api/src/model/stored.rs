@@ -1,0 +1,81 @@
+//! A function of a module, with what can still be chosen about it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::graph::{self, Dim, Example, Graph, Port, Signature, Source};
+use crate::inputs::is_item;
+use crate::{Error, Result, Shape};
+
+#[derive(Clone)]
+pub(super) struct Stored {
+    function: Arc<dyn Source>,
+    /// The outputs, if they are not the function's own.
+    selected: Option<Vec<Port>>,
+}
+
+impl Stored {
+    pub(super) fn new(function: Arc<dyn Source>) -> Self {
+        Self { function, selected: None }
+    }
+
+    pub(super) fn check_shape(&self, input: &str, shape: &[usize]) -> Result<()> {
+        let signature = self.function.signature();
+        let port = crate::inputs::port(&signature, input)?;
+        let (Some(declared), shape) = (&port.shape, Shape::from(shape)) else { return Ok(()) };
+        let refusal = format!("input {input:?} of the module is {port}, so it cannot be {shape}");
+        if declared.rank() != shape.rank() {
+            Err(Error::Input(refusal))
+        } else if declared.iter().zip(&shape).any(|(dim, size)| matches!(dim, Dim::Fixed(own) if own != size)) {
+            Err(Error::Input(format!(
+                "{refusal}; a size can be overridden only when a module is compiled from its model"
+            )))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn select_outputs(&mut self, names: &[&str]) -> Result<()> {
+        let ports = self.function.signature().outputs;
+        let port = |name: &&str| {
+            let known = || Vec::from_iter(ports.iter().map(|port| &port.name));
+            let missing = || Error::Input(format!("the module has no output {name:?}; its outputs are {:?}", known()));
+            ports.iter().find(|port| port.name == *name).cloned().ok_or_else(missing)
+        };
+        self.selected = Some(names.iter().map(port).collect::<Result<_>>()?);
+        Ok(())
+    }
+
+    fn narrowed(&self, graph: Graph) -> Graph {
+        let Some(ports) = &self.selected else { return graph };
+        let outputs =
+            ports.iter().flat_map(|port| graph.outputs().filter(|(name, _)| *name == port.name || is_item(port, name)));
+        graph.with_outputs(outputs.map(|(name, node)| (name.into(), node.value())))
+    }
+}
+
+impl Source for Stored {
+    fn signature(&self) -> Signature {
+        let own = self.function.signature();
+        Signature::new(own.inputs, self.selected.clone().unwrap_or(own.outputs))
+    }
+
+    fn graph(&self, example: Option<&Example>) -> graph::Result<Graph> {
+        Ok(self.narrowed(self.function.graph(example)?))
+    }
+
+    fn variants(&self) -> graph::Result<Vec<Graph>> {
+        Ok(self.function.variants()?.into_iter().map(|graph| self.narrowed(graph)).collect())
+    }
+
+    fn tunings(&self) -> BTreeMap<String, String> {
+        self.function.tunings()
+    }
+}
+
+impl fmt::Debug for Stored {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stored").field("signature", &self.signature()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,31 @@
+//! Holds a device to the reference interpreter, and writes what goes wrong as a test case.
+
+pub use crate::runtime::verify::*;
+
+/// Writes the failing part of a graph as a case for [`check`](crate::check), into a folder that is new or empty.
+///
+/// The case fails as long as the device has the fault, and passes on `reference` unless a pass is to blame.
+#[cfg(feature = "onnx")]
+pub fn write_case(fault: &Fault, folder: &std::path::Path) -> crate::Result<()> {
+    use std::fs;
+
+    use crate::check::{DATA_SET, MODULE, TOLERANCE};
+    use crate::{Error, Module};
+
+    if fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_some()) {
+        return Err(Error::file(folder, "the folder for the case is not empty"));
+    }
+    let data_set = folder.join(format!("{DATA_SET}0"));
+    fs::create_dir_all(&data_set).map_err(|error| Error::file(folder, error))?;
+    for (role, tensors) in [("input", &fault.inputs), ("output", &fault.expected)] {
+        for (position, (name, tensor)) in tensors.iter().enumerate() {
+            let path = data_set.join(format!("{role}_{position}.pb"));
+            fs::write(&path, crate::onnx::encode_tensor(name, tensor)).map_err(|error| Error::file(path, error))?;
+        }
+    }
+    let tolerance = serde_json::json!({"atol": fault.atol, "rtol": fault.rtol});
+    fs::write(folder.join(TOLERANCE), tolerance.to_string()).map_err(|error| Error::file(folder, error))?;
+    let mut module = Module::default();
+    module.insert(Module::MAIN, fault.graph.clone());
+    Ok(module.save(folder.join(MODULE))?)
+}
