@@ -2,7 +2,7 @@
 //!
 //! The coefficients, lowest power first, are minimax fits for relative error over the clamped ranges.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E, SQRT_2};
+use std::f32::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 
 use super::Simd;
 
@@ -58,10 +58,28 @@ pub(crate) fn erf<S: Simd>(x: S) -> S {
     saturating(x, 3.92, p, [1.0, 0.502_076_9, 0.114_109_5, 0.014_969_299, 0.001_162_546, 3.809_173_7e-5])
 }
 
-/// Within 4e-7 of `x`, since the gate cancels for negative `x`.
+/// `max(x, 0) − |x|·Φ(−|x|)`, with a fit of `log₂ Φ`, so that nothing cancels for negative `x`. Within 4e-7 of `x`,
+/// and within 1e-4 of its value down to −6.
 #[inline(always)]
 pub(crate) fn gelu<S: Simd>(x: S) -> S {
-    x * erf(x * x.of(FRAC_1_SQRT_2)).mul_add(x.of(0.5), x.of(0.5))
+    const LOG2_TAIL: [f32; 9] = [
+        -1.0,
+        -1.151_113_4,
+        -0.459_120_75,
+        -0.052_794_486,
+        0.007_519_076,
+        -4.895_135e-4,
+        -4.365_198e-5,
+        1.084_052_6e-5,
+        -6.040_737e-7,
+    ];
+    // The tail is 0 from here on, and must not meet +∞.
+    let (zero, limit) = (x.of(0.0), x.of(13.0));
+    let size = (zero - x).max_or(limit.min_or(x));
+    let power = polynomial(limit.min_or(size), LOG2_TAIL);
+    let n = power.round();
+    let tail = polynomial(power - n, [1.0, LN_2, 0.240_222_42, 0.055_507_336, 0.009_671_518, 0.001_326_474_2]);
+    zero.max_or(x) - size * tail.scale(n)
 }
 
 /// `(1 + tanh(y))/2` is `sigmoid(2y)`, which does not cancel.
