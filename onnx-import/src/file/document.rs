@@ -33,6 +33,12 @@ pub(crate) struct Body {
 }
 
 impl Body {
+    /// Whether a node or an output needs the value called `name`.
+    pub(crate) fn reads(&self, name: &str) -> bool {
+        let outputs = self.outputs.iter().map(|output| &output.port.name);
+        self.nodes.iter().flat_map(Node::reads).chain(outputs).any(|read| read == name)
+    }
+
     /// The nodes that the values called `names` depend on, in running order.
     pub(crate) fn needed_for(&self, names: &[&str]) -> impl Iterator<Item = &Node> + use<'_> {
         let (mut wanted, mut needed) = (names.iter().copied().collect::<HashSet<_>>(), Vec::new());

@@ -132,7 +132,7 @@ impl<'g> Call<'_, 'g> {
 
     /// An input of one element, without its axes.
     pub(crate) fn scalar(&self, index: usize) -> Result<Var<'g>> {
-        self.input(index)?.reshape([0; 0])
+        self.value(index)?.elements(self.g)?.reshape([0; 0])
     }
 
     /// An integer input that gives sizes. They are symbolic unless it is constant.

@@ -30,6 +30,8 @@ struct Context<'g> {
     document: &'g Arc<Document>,
     overrides: Overrides,
     has_example: bool,
+    /// Whether a branch or a loop may give a [`Value::Lone`].
+    allows_lone: bool,
     /// The number of branches and loops that run this graph.
     nesting: usize,
     /// The number of nodes so far, each counted as often as a loop or a function repeats it.
@@ -49,7 +51,8 @@ impl<'g> Context<'g> {
         nesting: usize,
     ) -> Self {
         let (lowered, constants, measured) = Default::default();
-        Self { g, document, overrides, has_example: example.is_some(), nesting, lowered, constants, measured }
+        let has_example = example.is_some();
+        Self { g, document, overrides, has_example, allows_lone: true, nesting, lowered, constants, measured }
     }
 
     /// An error that rests on a guess about the inputs. Unless an example bears the guess out, one is asked for.
@@ -74,11 +77,27 @@ pub(crate) fn graph(
     outputs: &[Port],
     example: Option<&Example>,
 ) -> Result<Graph> {
+    match attempt(document, freed, outputs, example, true) {
+        // The rank of a lone element matters after all, so the course that the example takes must be inlined.
+        Err(error) if example.is_some() && matches!(error.cause(), Error::NeedsExample) => {
+            attempt(document, freed, outputs, example, false)
+        }
+        result => result,
+    }
+}
+
+fn attempt(
+    document: &Arc<Document>,
+    freed: &FreedAxes,
+    outputs: &[Port],
+    example: Option<&Example>,
+    allows_lone: bool,
+) -> Result<Graph> {
     let g = example.map_or_else(Builder::new, Builder::for_example);
     let overrides = Overrides::new(&g, &document.main, freed);
     let ports: Vec<Port> = document.main.inputs.iter().map(|input| input.port.clone()).collect();
     let inputs = inputs::declare(&g, &document.main, &ports, &overrides, example)?;
-    let context = Context::new(&g, document, overrides, example, 0);
+    let context = Context { allows_lone, ..Context::new(&g, document, overrides, example, 0) };
     let names: Vec<&str> = outputs.iter().map(|port| port.name.as_str()).collect();
     let blame = |error| if context.measured.borrow().is_empty() { error } else { context.doubtful(error) };
     for (port, result) in outputs.iter().zip(Scope::main(&context).run_for(inputs, &names).map_err(blame)?) {

@@ -8,7 +8,7 @@ use ferrule_graph::{Builder, DType, Dim, Example, Graph, Port, Result, Signature
 use super::scope::{Scope, Surroundings};
 use super::{Call, Context, FreedAxes, Overrides, Sizes, Value, inputs};
 use crate::error::ensure;
-use crate::file::Body;
+use crate::file::{Body, Declared};
 
 /// How deep these may nest. Each level lowers its body a few times, so deeper ones are inlined.
 const DEEPEST: usize = 4;
@@ -34,6 +34,7 @@ enum Captured {
     Constant(Tensor),
     /// The next input.
     Tensor,
+    Lone,
     /// With their symbolic elements as the later sizes of the next input, which is empty.
     Sizes(Sizes),
     Nothing,
@@ -45,26 +46,39 @@ struct Subgraph {
     surroundings: Surroundings,
     captured: Vec<(String, Captured)>,
     ports: Vec<Port>,
-    general: OnceLock<Graph>,
+    /// The outputs that are [lone](Value::Lone) outside. A loop's body gets them so in its next pass, too.
+    lone: BTreeSet<usize>,
+    general: OnceLock<Lowered>,
+}
+
+struct Lowered {
+    graph: Graph,
+    /// The outputs that the body itself leaves lone.
+    lone: BTreeSet<usize>,
 }
 
 impl Source for Subgraph {
     fn signature(&self) -> Signature {
-        let count = self.general.get().map_or(0, |graph| graph.outputs().len());
+        let count = self.general.get().map_or(0, |general| general.graph.outputs().len());
         Signature::new(self.ports.clone(), (0..count).map(|index| Port::new(index.to_string(), None, None)).collect())
     }
 
     fn graph(&self, example: Option<&Example>) -> Result<Graph> {
-        match (example, self.general.get()) {
-            (None, Some(general)) => Ok(general.clone()),
-            (None, None) => self.lower(None).map(|graph| self.general.get_or_init(|| graph).clone()),
-            (Some(_), _) => self.lower(example),
+        if example.is_none() {
+            return Ok(self.general()?.graph.clone());
         }
+        let Lowered { graph, lone } = self.lower(example)?;
+        ensure!(lone.is_subset(&self.lone), "the rank of a subgraph's result depends on data");
+        Ok(graph)
     }
 }
 
 impl Subgraph {
-    fn lower(&self, example: Option<&Example>) -> Result<Graph> {
+    fn general(&self) -> Result<&Lowered> {
+        self.general.get().map_or_else(|| self.lower(None).map(|lowered| self.general.get_or_init(|| lowered)), Ok)
+    }
+
+    fn lower(&self, example: Option<&Example>) -> Result<Lowered> {
         let g = example.map_or_else(Builder::new, Builder::for_example);
         let overrides = Overrides::new(&g, &self.body, &FreedAxes::new());
         let declared = inputs::declare(&g, &self.body, &self.ports, &overrides, example)?;
@@ -74,22 +88,54 @@ impl Subgraph {
         for (name, captured) in self.captured.iter().rev() {
             scope.define(name, captured.value(&g, &mut inputs)?);
         }
-        let mut outputs = scope.run(self.arguments(inputs)?.into_iter().map(|var| Some(var.into())).collect())?;
+        let is_captured = |input: &Declared| self.captured.iter().any(|(name, _)| *name == input.port.name);
+        let mut arguments = self.arguments(inputs)?;
+        for (position, _) in self.body.inputs.iter().enumerate().filter(|(_, input)| is_captured(input)) {
+            arguments.insert(position, None);
+        }
+        let is_given = |output: usize| !self.body.inputs.get(output + 1).is_some_and(is_captured);
+        let outputs = scope.run(arguments)?.into_iter().enumerate().filter(|(output, _)| is_given(*output));
+        let mut outputs: Vec<Value<'_>> = outputs.map(|(_, value)| value).collect();
         let always = g.scalar(DType::Bool, true)?.into();
         match (self.role, outputs.first_mut()) {
             (Role::Scan { .. }, _) => outputs.insert(0, always),
             (Role::Loop { is_conditional: false }, Some(condition)) => *condition = always,
+            (Role::Loop { .. }, Some(condition)) => *condition = condition.elements(&g)?.into(),
             _ => {}
         }
-        outputs.iter().enumerate().try_for_each(|(index, output)| g.output(&index.to_string(), output.var(&g)?))?;
-        Ok(g.finish())
+        for (index, output) in outputs.iter().enumerate() {
+            let var = output.elements(&g)?;
+            g.output(&index.to_string(), if self.lone.contains(&index) { as_lone(var)? } else { var })?;
+        }
+        let lone = (0..outputs.len()).filter(|&index| outputs[index].is_lone()).collect();
+        Ok(Lowered { graph: g.finish(), lone })
     }
 
-    fn arguments<'g>(&self, inputs: Vec<Var<'g>>) -> Result<Vec<Var<'g>>> {
-        let Role::Scan { sequences } = self.role else { return Ok(inputs) };
-        let (state, sequences) = inputs[2..].split_at(inputs.len() - 2 - sequences);
-        state.iter().copied().map(Ok).chain(sequences.iter().map(|sequence| sequence.gather(0, inputs[0]))).collect()
+    fn arguments<'g>(&self, inputs: Vec<Var<'g>>) -> Result<Vec<Option<Value<'g>>>> {
+        let value = |port: usize| Ok(Some(marked(inputs[port], port > 0 && self.lone.contains(&(port - 1)))));
+        let Role::Scan { sequences } = self.role else { return (0..inputs.len()).map(value).collect() };
+        let state = 2..inputs.len() - sequences;
+        let rows = inputs[state.end..].iter().map(|sequence| Ok(Some(sequence.gather(0, inputs[0])?.into())));
+        state.map(value).chain(rows).collect()
     }
+}
+
+fn as_lone(var: Var<'_>) -> Result<Var<'_>> {
+    ensure!(var.rank() == 0 || var.shape()[..] == [Size::ONE], "the rank of a subgraph's result depends on data");
+    var.reshape([1])
+}
+
+fn marked(var: Var<'_>, is_lone: bool) -> Value<'_> {
+    if is_lone { Value::Lone(var) } else { var.into() }
+}
+
+fn is_positive_constant(scalar: Var<'_>) -> bool {
+    scalar.is_constant() && scalar.fix_value().is_ok_and(|value| value.at(0).to_i64() > 0)
+}
+
+/// Paddle's exporter, for one, does not tell these two shapes apart.
+fn are_scalar_and_vector(a: &[Size], b: &[Size]) -> bool {
+    a.len() + b.len() == 1 && a.iter().chain(b).all(|size| *size == 1)
 }
 
 impl Captured {
@@ -98,6 +144,10 @@ impl Captured {
         let is_a_shape = |sizes: &Sizes| sizes.symbolic().all(|size| *size.bounds().start() >= 0);
         match value {
             Value::Nothing => return Ok(Self::Nothing),
+            Value::Lone(var) => {
+                arguments.push(*var);
+                return Ok(Self::Lone);
+            }
             Value::Sizes(sizes) if is_a_shape(sizes) => {
                 arguments.push(g.full(DType::Bool, [&Size::ZERO].into_iter().chain(sizes.symbolic()), false)?);
                 return Ok(Self::Sizes(Sizes::clone(sizes)));
@@ -118,6 +168,7 @@ impl Captured {
             Self::Nothing => Ok(Value::Nothing),
             Self::Constant(tensor) => Ok(g.constant(tensor.clone()).into()),
             Self::Tensor => Ok(inputs.remove(inputs.len() - 1).into()),
+            Self::Lone => Ok(Value::Lone(inputs.remove(inputs.len() - 1))),
             Self::Sizes(outer) => {
                 let (mut sizes, carrier) = (outer.clone(), inputs.remove(inputs.len() - 1).shape());
                 let symbolic = sizes.elements.iter_mut().filter(|size| size.known().is_none());
@@ -139,29 +190,95 @@ fn ports(arguments: &[Var<'_>]) -> Vec<Port> {
 
 /// Each of these fails if the bodies cannot be graphs of their own, and the node can then still be inlined.
 impl<'g> Call<'_, 'g> {
-    pub(crate) fn branch(&self, condition: Var<'g>, bodies: [&Arc<Body>; 2]) -> Result<Vec<Var<'g>>> {
+    pub(crate) fn branch(&self, condition: Var<'g>, bodies: [&Arc<Body>; 2]) -> Result<Vec<Value<'g>>> {
         let mut arguments = Vec::new();
         let captured = self.capture(&bodies, &mut arguments)?;
-        let source = |body| Arc::new(self.subgraph(body, Role::Branch, &captured, ports(&arguments))) as _;
-        self.g.branch(condition, bodies.map(source), &arguments)
+        let source = |body, lone: &_| self.subgraph(body, Role::Branch, &captured, ports(&arguments), lone);
+        let mut sources = bodies.map(|body| source(body, &BTreeSet::new()));
+        let (then, otherwise) = (sources[0].general()?, sources[1].general()?);
+        let mut lone = &then.lone | &otherwise.lone;
+        let pairs = then.graph.outputs().zip(otherwise.graph.outputs()).enumerate();
+        lone.extend(
+            pairs.filter(|(_, (a, b))| are_scalar_and_vector(a.1.shape(), b.1.shape())).map(|(index, _)| index),
+        );
+        if !lone.is_empty() {
+            sources = bodies.map(|body| source(body, &lone));
+        }
+        self.results(0, &lone, || self.g.branch(condition, sources.map(|source| Arc::new(source) as _), &arguments))
     }
 
-    /// `arguments` are the limit and the condition, both without axes, then the `carried` values, then those scanned.
+    /// `course` is the limit and the condition, both without axes. Gives the last `carried` values, then the stacks.
     pub(crate) fn repeat(
         &self,
         body: &Arc<Body>,
         role: Role,
-        mut arguments: Vec<Var<'g>>,
-        carried: usize,
-    ) -> Result<Vec<Var<'g>>> {
-        let captured = self.capture(&[body], &mut arguments)?;
-        let mut ports = ports(&arguments);
-        let mut source = self.subgraph(body, role, &captured, ports.clone());
-        while free_what_changes(&mut ports[2..2 + carried], &source.graph(None)?) {
-            source = self.subgraph(body, role, &captured, ports.clone());
+        course: [Var<'g>; 2],
+        carried: &[Value<'g>],
+        scanned: &[Var<'g>],
+    ) -> Result<Vec<Value<'g>>> {
+        // What every pass hands on untouched is captured instead, so that weights stay constants.
+        let invariant = |index: usize| {
+            let (input, output) = (&body.inputs.get(2 + index)?.port.name, &body.outputs.get(1 + index)?.port.name);
+            (matches!(role, Role::Loop { .. }) && input == output).then_some(input)
+        };
+        let (changing, kept): (Vec<usize>, Vec<usize>) = (0..carried.len()).partition(|&i| invariant(i).is_none());
+        let mut arguments = course.to_vec();
+        for &index in &changing {
+            arguments.push(carried[index].elements(self.g)?);
         }
-        let (carried, rest) = arguments[2..].split_at(carried);
-        self.g.repeat(arguments[0], arguments[1], Arc::new(source), carried, rest)
+        arguments.extend(scanned);
+        let mut captured = self.capture(&[body], &mut arguments)?;
+        for (name, value) in kept.iter().filter_map(|&index| Some((invariant(index)?, &carried[index]))) {
+            captured.push((name.clone(), Captured::new(self.g, value, &mut arguments)?));
+        }
+
+        // Output `n` is the next pass's input `n + 1`.
+        let handed_on = 1..1 + changing.len();
+        let mut lone: BTreeSet<usize> = handed_on.clone().filter(|n| carried[changing[n - 1]].is_lone()).collect();
+        // Exporters start what a loop only writes with a placeholder of any type, which one pass makes irrelevant.
+        let is_overwritten = |n: usize| {
+            let input = body.inputs.get(2 + changing[n - 1]).filter(|_| matches!(role, Role::Loop { .. }));
+            course.iter().all(|&x| is_positive_constant(x)) && input.is_some_and(|input| !body.reads(&input.port.name))
+        };
+        let mut inputs = ports(&arguments);
+        let source = loop {
+            let source = self.subgraph(body, role, &captured, inputs.clone(), &lone);
+            let (general, mut is_steady) = (source.general()?, true);
+            ensure!(general.lone.iter().all(|n| handed_on.contains(n)), "the rank of a stacked result depends on data");
+            for (n, (_, next)) in general.graph.outputs().enumerate().filter(|(n, _)| handed_on.contains(n)) {
+                let first = arguments[n + 1];
+                arguments[n + 1] = if lone.contains(&n) {
+                    continue;
+                } else if (first.dtype(), first.rank()) != (next.dtype(), next.shape().rank()) && is_overwritten(n) {
+                    self.g.full(next.dtype(), next.shape().iter().map(|size| size.known().unwrap_or(0)), 0)?
+                } else if general.lone.contains(&n) || are_scalar_and_vector(&first.shape(), next.shape()) {
+                    lone.insert(n);
+                    as_lone(first)?
+                } else {
+                    continue;
+                };
+                (inputs[n + 1], is_steady) = (ports(&arguments).swap_remove(n + 1), false);
+            }
+            if is_steady && !free_what_changes(&mut inputs[2..2 + changing.len()], &general.graph) {
+                break source;
+            }
+        };
+        let (first, rest) = arguments[2..].split_at(changing.len());
+        let mut results =
+            self.results(1, &lone, || self.g.repeat(course[0], course[1], Arc::new(source), first, rest))?;
+        kept.into_iter().for_each(|index| results.insert(index, carried[index].clone()));
+        Ok(results)
+    }
+
+    /// The results of the node that `add` adds, which stand for the body's outputs from `first` on.
+    fn results(
+        &self,
+        first: usize,
+        lone: &BTreeSet<usize>,
+        add: impl FnOnce() -> Result<Vec<Var<'g>>>,
+    ) -> Result<Vec<Value<'g>>> {
+        ensure!(lone.is_empty() || self.scope.context.allows_lone, "the body must be inlined");
+        Ok((first..).zip(add()?).map(|(output, var)| marked(var, lone.contains(&output))).collect())
     }
 
     fn capture(&self, bodies: &[&Arc<Body>], arguments: &mut Vec<Var<'g>>) -> Result<Vec<(String, Captured)>> {
@@ -176,9 +293,24 @@ impl<'g> Call<'_, 'g> {
         Ok(captured)
     }
 
-    fn subgraph(&self, body: &Arc<Body>, role: Role, captured: &[(String, Captured)], ports: Vec<Port>) -> Subgraph {
-        let surroundings = self.scope.surroundings();
-        Subgraph { body: body.clone(), role, surroundings, captured: captured.into(), ports, general: OnceLock::new() }
+    fn subgraph(
+        &self,
+        body: &Arc<Body>,
+        role: Role,
+        captured: &[(String, Captured)],
+        ports: Vec<Port>,
+        lone: &BTreeSet<usize>,
+    ) -> Subgraph {
+        let (surroundings, lone) = (self.scope.surroundings(), lone.clone());
+        Subgraph {
+            body: body.clone(),
+            role,
+            surroundings,
+            captured: captured.into(),
+            ports,
+            lone,
+            general: OnceLock::new(),
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use ferrule_graph::{Builder, DType, Result, Scalar, Shape, Size, Tensor, Var};
+use ferrule_graph::{Builder, DType, Error, Result, Scalar, Shape, Size, Tensor, Var};
 
 use super::Quantized;
 use crate::error::invalid;
@@ -14,6 +14,8 @@ pub(crate) enum Value<'g> {
     Sizes(Rc<Sizes>),
     /// A short list of integers and the parts that it is joined from, of which some may be known and some are not.
     Joined(Var<'g>, Rc<[Value<'g>]>),
+    /// One element with no axis or with one, depending on the course of the call. The graph has it with one.
+    Lone(Var<'g>),
     Quantized(Rc<Quantized<'g>>),
     Sequence(Rc<[Value<'g>]>),
     /// An optional that is empty. One that is not is its content.
@@ -37,11 +39,21 @@ impl<'g> Value<'g> {
     pub(crate) fn var(&self, g: &'g Builder) -> Result<Var<'g>> {
         match self {
             Self::Tensor(var) | Self::Joined(var, _) => Ok(*var),
+            Self::Lone(_) => Err(Error::NeedsExample),
             Self::Quantized(quantized) => quantized.real(),
             Self::Sizes(sizes) => sizes.var(g),
             Self::Sequence(_) => Err(invalid!("a tensor is needed where there is a sequence")),
             Self::Nothing => Err(invalid!("a tensor is needed where there is an empty optional")),
         }
+    }
+
+    /// Like [`var`](Self::var), for a reader to which the rank of a single element makes no difference.
+    pub(crate) fn elements(&self, g: &'g Builder) -> Result<Var<'g>> {
+        if let Self::Lone(var) = self { Ok(*var) } else { self.var(g) }
+    }
+
+    pub(crate) fn is_lone(&self) -> bool {
+        matches!(self, Self::Lone(_))
     }
 
     /// The value as sizes, if it was computed from some or is a small constant that they can stand for.

@@ -12,9 +12,10 @@ pub(super) const OPERATORS: &[Operator] =
     &[values("Cast", cast).tracking(ON_SIZES), values("CastLike", cast).tracking(ON_SIZES)];
 
 fn cast<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
-    let result = convert(c, c.input(0)?, target(c)?)?;
+    let result = convert(c, c.value(0)?.elements(c.g)?, target(c)?)?;
     Ok(vec![match c.value(0)? {
         Value::Joined(_, parts) if result.dtype() == DType::I64 => Value::Joined(result, parts.clone()),
+        Value::Lone(_) => Value::Lone(result),
         _ => result.into(),
     }])
 }

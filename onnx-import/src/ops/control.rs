@@ -41,7 +41,7 @@ fn is_foreseen(condition: &Value<'_>) -> bool {
 fn holds<'g>(g: &'g Builder, condition: &Value<'g>) -> Result<bool> {
     match condition {
         Value::Sizes(sizes) if sizes.elements.len() == 1 => Ok(super::sizes::is_at_most(g, 1, &sizes.elements[0])),
-        _ => Ok(g.fix_size(&condition.var(g)?.cast(DType::Bool)?.to_size()?)? != 0),
+        _ => Ok(g.fix_size(&condition.elements(g)?.cast(DType::Bool)?.to_size()?)? != 0),
     }
 }
 
@@ -49,12 +49,16 @@ fn as_values(vars: Vec<Var<'_>>) -> Vec<Value<'_>> {
     vars.into_iter().map(Value::from).collect()
 }
 
+fn log_inlining(c: &Call<'_, '_>, why: &ferrule_graph::Error) {
+    log::info!("node {:?} is inlined, since its body cannot stand alone: {why}", c.origin().name());
+}
+
 fn branch<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
     let (condition, then, otherwise) = (c.value(0)?, c.graph("then_branch")?, c.graph("else_branch")?);
     if !is_foreseen(condition)
-        && let Ok(results) = c.branch(c.input(0)?, [then, otherwise])
+        && let Ok(results) = c.branch(c.scalar(0)?, [then, otherwise]).inspect_err(|why| log_inlining(c, why))
     {
-        return Ok(as_values(results));
+        return Ok(results);
     }
     let results = c.run(if holds(c.g, condition)? { then } else { otherwise }, Vec::new());
     results.map_err(|error| if matches!(condition, Value::Sizes(_)) { c.doubtful(error) } else { error })
@@ -69,11 +73,10 @@ fn repeat<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
     }
     let in_each_call = || {
         let condition = if c.has(1) { c.scalar(1)? } else { c.g.scalar(DType::Bool, true)? };
-        let carried = (2..c.values().len()).map(|index| c.input(index)).collect::<Result<Vec<_>>>()?;
-        let role = Role::Loop { is_conditional: c.has(1) };
-        c.repeat(c.graph("body")?, role, [&[limit, condition], &carried[..]].concat(), carried.len())
+        let carried = (2..c.values().len()).map(|index| c.value(index).cloned()).collect::<Result<Vec<_>>>()?;
+        c.repeat(c.graph("body")?, Role::Loop { is_conditional: c.has(1) }, [limit, condition], &carried, &[])
     };
-    in_each_call().map(as_values).or_else(|_| Ok(unroll(c, limit, true)?.unwrap_or_default()))
+    in_each_call().inspect_err(|why| log_inlining(c, why)).or_else(|_| Ok(unroll(c, limit, true)?.unwrap_or_default()))
 }
 
 /// Inlines every pass. Gives up at a condition that needs data, unless it `must` not.
@@ -165,8 +168,11 @@ fn scan_rows<'g>(c: &Call<'_, 'g>, mut state: Vec<Var<'g>>, sequences: &[Var<'g>
     let (body, carried, len) = (c.graph("body")?, state.len(), sequences[0].size(0)?);
     ensure!(sequences.iter().all(|x| c.g.assume_equal(&x.shape()[0], &len)), "the scanned inputs differ in length");
     if !matches!(len.known(), Some(1..=SHORT)) {
-        let arguments = [&[c.g.size(&len)?, c.g.scalar(DType::Bool, true)?], &state[..], sequences].concat();
-        if let Ok(results) = c.repeat(body, Role::Scan { sequences: sequences.len() }, arguments, carried) {
+        let (role, course) =
+            (Role::Scan { sequences: sequences.len() }, [c.g.size(&len)?, c.g.scalar(DType::Bool, true)?]);
+        let results = c.repeat(body, role, course, &as_values(state.clone()), sequences);
+        let results = results.and_then(|results| results.iter().map(|result| result.var(c.g)).collect());
+        if let Ok(results) = results.inspect_err(|why| log_inlining(c, why)) {
             return Ok(results);
         }
     }

@@ -117,8 +117,23 @@ impl Operator {
     }
 
     pub(crate) fn lower<'g>(&self, c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
+        if self.tracking.is_some_and(Tracking::is_elementwise) && c.values().iter().flatten().any(Value::is_lone) {
+            return self.lower_with_lone(c);
+        }
         let tracked = self.tracking.map(|tracking| tracking.apply(c, self.lowering)).transpose()?;
         tracked.flatten().map_or_else(|| self.lowering.apply(c), Ok)
+    }
+
+    /// Broadcasting settles the rank if another operand has an axis.
+    fn lower_with_lone<'g>(&self, c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
+        let (mut operands, mut is_settled) = (Vec::new(), false);
+        for index in 0..c.values().len() {
+            let operand = c.value(index)?.elements(c.g)?;
+            is_settled |= operand.rank() > 0 && !c.value(index)?.is_lone();
+            operands.push(Some(operand.into()));
+        }
+        let results = self.lowering.apply(&c.with_inputs(operands))?;
+        if is_settled { Ok(results) } else { results.iter().map(|result| result.var(c.g).map(Value::Lone)).collect() }
     }
 }
 

@@ -34,6 +34,10 @@ pub(super) type Rule = fn(&Call<'_, '_>, &[Fraction]) -> Option<Fraction>;
 pub(super) struct Fraction(Size, i64);
 
 impl Tracking {
+    pub(super) fn is_elementwise(self) -> bool {
+        matches!(self, Self::Computes(_) | Self::Tests(_))
+    }
+
     pub(super) fn apply<'g>(self, c: &Call<'_, 'g>, lowering: Lowering) -> Result<Option<Vec<Value<'g>>>> {
         let count = if matches!(self, Self::Moves | Self::Whole(_)) { 1 } else { usize::MAX };
         let data = || c.values().iter().take(count);

@@ -55,7 +55,7 @@ fn slice<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         let (start, end) = (bound(c.g, &start, &size, 0, -back), bound(c.g, &end, &size, -back, -back));
         let step = step.clamp(-(1 << 48), 1 << 48);
         let distance = (&end - &start) * step.signum();
-        let is_sound = is_at_most(c.g, 0, &distance) && (step > 0 || is_at_most(c.g, 1, &size));
+        let is_sound = c.g.assume_at_most(0, &distance) && (step > 0 || is_at_most(c.g, 1, &size));
         x = if is_sound { x.slice(axis, start, distance.div_ceil(step.abs()), step) } else { x.slice(axis, 0, 0, 1) }?;
     }
     Ok(x)
@@ -81,6 +81,7 @@ fn bound(g: &Builder, index: &Size, size: &Size, least: i64, beyond: i64) -> Siz
     let (most, distance) = (size + beyond, index.known().map_or(0, i64::saturating_abs));
     let from_end = !is_at_most(g, 0, index);
     match (from_end, distance) {
+        (false, _) if index.bounds().start() >= most.bounds().end() => most,
         (false, FAR..) if g.assume_at_most(&most, index) => most,
         (true, FAR..) if g.assume_at_most(size + index, least) => least.into(),
         (false, ..=NEAR) if g.assume_at_most(index, &most) => index.clone(),

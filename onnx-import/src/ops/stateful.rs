@@ -44,8 +44,10 @@ fn linear_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     let repeated = |x: Var<'g>| x.repeat_each(1, (Size::from(heads) / x.size(1)?).max(1));
     let (queries, keys) = (repeated(input(0, query_heads.into())?)?, repeated(input(1, key_heads.into())?)?);
     let values = input(2, heads.into())?;
-    let decays = c.has(4).then(|| input(4, heads.into())?.exp()).transpose()?;
-    let rates = c.has(5).then(|| input(5, c.input(5)?.size(-1)?)).transpose()?;
+    // These two may broadcast, which a pass must know beforehand.
+    let width = |index: usize| c.g.fix_size(&c.input(index)?.size(-1)?);
+    let decays = c.has(4).then(|| width(4).and_then(|_| input(4, heads.into())?.exp())).transpose()?;
+    let rates = c.has(5).then(|| input(5, width(5)?.into())).transpose()?;
 
     let (dtype, past) = (c.input(0)?.dtype(), c.optional(3)?);
     let state_shape = shape![keys.size(0)?, heads, keys.size(3)?, values.size(3)?];

@@ -80,6 +80,36 @@ fn branches_of_different_ranks_are_inlined() {
 }
 
 #[test]
+fn a_scalar_may_alternate_with_a_vector_of_one_while_that_does_not_show() {
+    let branch = |nodes: &str| Draft::default().nodes(nodes).outputs("r");
+    let body = Draft::default().input("i", "").input("go", "").input("step", "").input("v", "");
+    let body = body.nodes("is_small = Less v limit; next = If is_small");
+    let body = body.subgraph("then_branch", branch("r = Add v step")).subgraph("else_branch", branch("r = Neg limit"));
+    let draft = Draft::default().input("x", "").weight("limit", Tensor::scalar(5f32)).weight("two", vector(&[2.0]));
+    let draft = draft.typed("passes", DType::I64, "").nodes("same last = Loop passes _ two x");
+    let draft = draft.subgraph("body", body.outputs("go step next")).nodes("y = Mul last same");
+    let (graph, exact) = (general(draft.clone()), draft.outputs("last").model());
+    assert!(exact.graph(None).is_err());
+    for (passes, last) in [(0, Tensor::scalar(1f32)), (2, vector(&[5.0])), (3, Tensor::scalar(-5f32))] {
+        let inputs = [("x", Tensor::scalar(1f32)), ("passes", Tensor::scalar(passes as i64))];
+        let twice = vector(&[last.at(0).to_f64() as f32 * 2.0]);
+        assert_eq!(interpret(&graph, &inputs.clone().map(|(_, input)| input)).unwrap(), [twice]);
+        assert_eq!(run(&exact, &inputs).unwrap(), [last]);
+    }
+}
+
+#[test]
+fn what_a_loop_only_writes_may_start_as_anything() {
+    let body = Draft::default().input("i", "").input("go", "").input("v", "").input("unread", "");
+    let body = body.nodes("next = Add v v; total = ReduceSum next keepdims=0; more = Less total limit; copy = Neg v");
+    let draft = Draft::default().input("x", "n").weight("limit", Tensor::scalar(9f32));
+    let draft = draft.weight("yes", Tensor::scalar(true)).nodes("last y = Loop _ yes x yes");
+    let graph = general(draft.subgraph("body", body.outputs("more next copy")));
+    assert_eq!(apply(&graph, vector(&[1.0, 2.0])), vector(&[-2.0, -4.0]));
+    assert_eq!(apply(&graph, vector(&[7.0])), vector(&[-7.0]));
+}
+
+#[test]
 fn a_loop_may_grow_what_it_carries() {
     let body = Draft::default().input("i", "").input("go", "").input("v", "");
     let body = body.nodes("longer = Concat v x axis=0; sum = ReduceSum longer keepdims=0; more = Less sum limit");

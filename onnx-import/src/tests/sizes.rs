@@ -53,6 +53,20 @@ fn slices_of_a_symbolic_axis_agree_with_those_of_a_fixed_one() {
 }
 
 #[test]
+fn an_end_that_is_never_inside_needs_no_variant() {
+    let nodes = "n = Slice shape zero one; end = Add n three; y = Slice table zero end";
+    let draft = batch_of_rows().ints("three", &[3]).weight("table", ramp(&[3])).nodes(nodes);
+    assert_eq!(apply(&draft.model().graph(None).unwrap(), ramp(&[4, 1])), ramp(&[3]));
+}
+
+#[test]
+fn a_slice_is_not_taken_to_be_empty() {
+    let draft = batch_of_rows().ints("start", &[-3]).ints("end", &[99]).ints("target", &[0, -1]);
+    let graph = draft.nodes("tail = Slice x start end zero; y = Reshape tail target").model().graph(None).unwrap();
+    assert_eq!(apply(&graph, ramp(&[4, 1])), floats(&[3, 1], &[1.0, 2.0, 3.0]));
+}
+
+#[test]
 fn a_label_may_get_two_sizes() {
     let model = Draft::default().input("a", "n").input("b", "n").nodes("y = Concat a b axis=0").model();
     assert_fails(model.graph(None).unwrap().bind(&[ramp(&[1]), ramp(&[2])]), "must have the shape");
