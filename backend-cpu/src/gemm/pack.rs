@@ -99,12 +99,31 @@ impl Panels {
         unsafe {
             match self.words {
                 Words::Floats => copy_plane(from, words, rows, columns, size_of::<f32>()),
-                Words::Pairs => (0..2).for_each(|half| {
-                    let from = Plane { row_stride: 2 * from.row_stride, ..from.from(half, 0, size_of::<i16>()) };
-                    let start = words.start.plus(half * size_of::<i16>());
-                    let to = Plane { start, row_stride: 2 * words.row_stride, column_stride: 2 };
-                    copy_plane(from, to, rows, columns, size_of::<i16>());
-                }),
+                Words::Pairs if from.row_stride == 1 && from.column_stride % 2 == 0 => {
+                    let pairs = Plane { column_stride: from.column_stride / 2, ..from };
+                    copy_plane(pairs, words, rows, columns, size_of::<f32>());
+                }
+                // A constant stride lets the compiler interleave whole vectors.
+                Words::Pairs if from.column_stride == 1 => pair_rows(from, 1, words, rows, columns),
+                Words::Pairs => pair_rows(from, from.column_stride, words, rows, columns),
+            }
+        }
+    }
+}
+
+/// Interleaves each two rows of `i16`, whose elements are `stride` apart, into one of `rows` rows of words.
+///
+/// # Safety
+/// Both planes are valid for that many, and do not overlap.
+#[inline(always)]
+unsafe fn pair_rows(from: Plane, stride: isize, to: Plane, rows: usize, columns: usize) {
+    for row in 0..rows {
+        // SAFETY: the caller's.
+        unsafe {
+            let (sources, words) = ([0, 1].map(|half| from.at::<i16>(2 * row + half, 0)), to.at::<[i16; 2]>(row, 0));
+            for column in 0..columns {
+                let pair = sources.map(|source| source.offset(column as isize * stride).read_unaligned());
+                words.add(column).write_unaligned(pair);
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::cell::OnceCell;
 
-use ferrule_graph::tensor_core::Layout;
+use ferrule_graph::tensor_core::{HostBuffer, Layout};
 use ferrule_graph::{DType, Result, Size, Tensor, Var};
 
 /// `(codes − zero) · scale`, as `dtype`. The parameters broadcast against the codes.
@@ -74,20 +74,23 @@ pub(crate) fn centered<'g>(codes: Var<'g>, zero: Option<Var<'g>>, dtype: DType) 
 
 /// What the builder would fold, done as plain loops: a model has tens of millions of these.
 fn centered_weights<'g>(codes: Var<'g>, zero: Option<Var<'g>>) -> Result<Var<'g>> {
-    let widened = |bytes: &Tensor| -> Vec<i16> {
-        let (all, is_signed) = (bytes.bytes().iter(), bytes.dtype().is_signed());
-        all.map(|&byte| if is_signed { (byte as i8).into() } else { byte.into() }).collect()
-    };
     let stored = codes.fix_value()?;
-    let mut values = widened(&stored);
-    stored.evict();
-    if let Some(zero) = zero {
-        zero.broadcast_to(codes.shape())?;
-        let zero = zero.fix_value()?;
-        let (zeros, spread) = (widened(&zero), Layout::dense(zero.shape()).broadcast(stored.shape()));
-        if zeros.iter().any(|&zero| zero != 0) {
-            values.iter_mut().zip(spread.positions()).for_each(|(value, position)| *value -= zeros[position]);
-        }
+    let zero = zero.map(|zero| zero.broadcast_to(codes.shape()).and_then(|_| zero.fix_value())).transpose()?;
+    let zero = zero.unwrap_or(Tensor::scalar(0u8));
+    // With its top bit flipped, a signed byte is an unsigned one that is 128 greater.
+    let flip = if stored.dtype().is_signed() { 128 } else { 0 };
+    let zeros: Vec<i16> = zero.scalars().map(|zero| zero.to_i64() as i16 + i16::from(flip)).collect();
+    let set = |((to, &code), &zero): ((&mut [u8; 2], &u8), &i16)| *to = (i16::from(code ^ flip) - zero).to_ne_bytes();
+
+    let mut values = HostBuffer::zeroed(Tensor::bytes_needed(DType::I16, stored.shape())?)?;
+    let pairs = values.as_chunks_mut::<2>().0.iter_mut().zip(stored.bytes());
+    if zeros.iter().all(|&zero| zero == zeros[0]) {
+        let same = zeros.first().copied().unwrap_or_default();
+        pairs.for_each(|pair| set((pair, &same)));
+    } else {
+        let spread = Layout::dense(zero.shape()).broadcast(stored.shape());
+        pairs.zip(spread.positions().map(|position| &zeros[position])).for_each(set);
     }
-    Ok(codes.builder().constant(Tensor::new(stored.shape(), values)?))
+    stored.evict();
+    Ok(codes.builder().constant(Tensor::from_buffer(DType::I16, stored.shape(), values)?))
 }

@@ -38,11 +38,10 @@ fn product<'g>(c: &Call<'_, 'g>, transposes: [bool; 2]) -> Result<Var<'g>> {
         order[rank.saturating_sub(if transposes[index] { 2 } else { 0 })..].reverse();
         order
     };
-    if let (Some(a), Some(b)) = (c.quantized(0), c.quantized(1)) {
-        let (a, b) = (a.permute(&order(0, a.codes.rank()))?, b.permute(&order(1, b.codes.rank()))?);
-        if let Some(product) = quantized_matmul(&a, &b)? {
-            return Ok(product);
-        }
+    if let (Some(a), Some(b)) = (c.quantized(0), c.quantized(1))
+        && let Some(product) = quantized_matmul([a, b], [&order(0, a.codes.rank()), &order(1, b.codes.rank())])?
+    {
+        return Ok(product);
     }
     let (a, b) = (c.input(0)?, c.input(1)?);
     a.permute(&order(0, a.rank()))?.matmul(b.permute(&order(1, b.rank()))?)

@@ -82,11 +82,15 @@ fn dequantize_linear<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
 }
 
 /// The product of two tensors that have not been dequantised yet, as integer work, if their scales allow that.
-pub(super) fn quantized_matmul<'g>(a: &Quantized<'g>, b: &Quantized<'g>) -> Result<Option<Var<'g>>> {
+/// Each has its axes put in an order first.
+pub(super) fn quantized_matmul<'g>(stored: [&Quantized<'g>; 2], orders: [&[usize]; 2]) -> Result<Option<Var<'g>>> {
+    let (a, b) = (stored[0].permute(orders[0])?, stored[1].permute(orders[1])?);
     if !a.suits_product([-1]) || !b.suits_product([-2]) {
         return Ok(None);
     }
-    let sums = a.centered(DType::I16)?.matmul_integer(b.centered(DType::I16)?)?;
+    // Weights are widened as they lie, and transposed only when they are packed.
+    let operand = |index: usize| stored[index].centered(DType::I16)?.permute(orders[index]);
+    let sums = operand(0)?.matmul_integer(operand(1)?)?;
     rescaled(sums, a.scale, b.scale)?.cast(a.dtype).map(Some)
 }
 
