@@ -112,6 +112,8 @@ def matmul_n_bits(d: Draw) -> Trial:
     zeros = d.one_of(None, Stored(codes(d, np.uint8, n * -(-blocks * bits // 8))), Stored(d.floats(n * blocks) + 8))
     x, bias = d.floats(*d.one_of((1,), (2, 5)), k), d.maybe(Stored(d.floats(n)))
     groups = d.one_of(None, None, Stored(d.rng.permutation(k).astype(np.int32) // block)) if bits == 4 else None
+    if zeros is not None and zeros.value.dtype == np.uint8:
+        groups = None  # ONNX Runtime would ignore the zero points
     return Trial(
         MS + "MatMulNBits", 17, x, b, Stored(scales), zeros, groups, bias, K=k, N=n, bits=bits, block_size=block
     )

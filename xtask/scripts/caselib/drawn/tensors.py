@@ -167,7 +167,9 @@ def unary(d: Draw) -> Trial:
         "Abs Neg Sign Floor Ceil Round Reciprocal Sqrt Exp Log Erf Sin Cos Asin Acos Atan Sinh Cosh Asinh Acosh Atanh"
     )
     names += " IsNaN IsInf LeakyRelu Elu Selu ThresholdedRelu Softplus Softsign HardSigmoid Tanh Sigmoid"
-    return Trial(d.one_of(*names.split()), d.one_of(9, 13, 22), x.astype(d.one_of(np.float32, np.float16, np.float64)))
+    name, opset, dtype = d.one_of(*names.split()), d.one_of(9, 13, 22), d.one_of(np.float32, np.float16, np.float64)
+    is_cpu_only = name in ("Sin", "Cos") and dtype == np.float64  # `--strict` refuses these on Vulkan
+    return Trial(name, opset, x if is_cpu_only else x.astype(dtype))
 
 
 def typed(d: Draw) -> Trial:

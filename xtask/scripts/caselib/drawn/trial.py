@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 from ..build import Array, Case, Rng, Values, declare, normal
 
@@ -91,6 +92,9 @@ class Draw:
         return self.weight(np.array(values, np.int64))
 
 
+# ONNX Runtime's long transforms are inexact, and it misreads a half spectrum that is cut or padded.
+BY_ONNX_ITSELF = ("DFT", "STFT")
+
 Maker = Callable[[Draw], Trial | Case]
 
 
@@ -106,6 +110,8 @@ def case_of(make: Maker, rng: Rng) -> Case:
         names = [output.name for output in case.model.graph.output]
         try:
             session = onnxruntime.InferenceSession(case.model.SerializeToString(), options)
+            if isinstance(drawn, Trial) and drawn.op in BY_ONNX_ITSELF:
+                session = ReferenceEvaluator(case.model)
             for feed, results in case.data_sets:
                 results |= zip(names, session.run(None, feed), strict=True)
         except Exception as error:  # Its errors have no common base.
