@@ -3,7 +3,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, SQRT_2};
 
 use ferrule_graph::passes::{CANONICAL, PREPARING};
-use ferrule_graph::{Builder, DType, Graph, Op, Result, Tensor, Var, Window, interpret};
+use ferrule_graph::{Builder, DType, Graph, Op, Result, Size, Tensor, Var, Window, interpret};
 
 type Formula = for<'g> fn(&'g Builder, Var<'g>) -> Result<Var<'g>>;
 
@@ -152,6 +152,10 @@ fn repeated_heads_are_read_once() {
     assert!(attention.inputs().skip(1).all(|input| input.shape()[1] == 2), "{graph}");
 }
 
+fn rows(x: Var<'_>) -> Result<Var<'_>> {
+    x.reshape([32, 4])
+}
+
 fn convolved<'g>(g: &'g Builder, x: Var<'g>) -> Result<Var<'g>> {
     x.conv(weights(g, &[4, 4, 1, 1], 1), &[Window::new(1), Window::new(1)], 1)
 }
@@ -160,12 +164,14 @@ fn convolved<'g>(g: &'g Builder, x: Var<'g>) -> Result<Var<'g>> {
 fn scales() {
     let scales_at_run_time = |formula: Formula| {
         let graph = optimised(formula);
-        graph.nodes().any(|node| node.op().name() == "Mul" && node.shape()[0] == 2)
+        graph.nodes().any(|node| node.op().name() == "Mul" && Size::product(node.shape()) == 128)
     };
     assert!(!scales_at_run_time(|g, x| (convolved(g, x)? - weights(g, &[4, 1, 1], 2))? * weights(g, &[4, 1, 1], 3)));
-    assert!(!scales_at_run_time(|g, x| x.matmul(weights(g, &[4, 4], 1).transpose(0, 1)?)? * weights(g, &[4], 2)));
+    assert!(
+        !scales_at_run_time(|g, x| rows(x)?.matmul(weights(g, &[4, 4], 1).transpose(0, 1)?)? * weights(g, &[4], 2))
+    );
     assert!(scales_at_run_time(|g, x| convolved(g, x)? * weights(g, &[4], 2)));
-    assert!(scales_at_run_time(|g, x| x.matmul(weights(g, &[4, 4], 1))? * weights(g, &[4, 1], 2)));
+    assert!(scales_at_run_time(|g, x| rows(x)?.matmul(weights(g, &[4, 4], 1))? * weights(g, &[32, 1], 2)));
     assert!(scales_at_run_time(|g, x| (convolved(g, x)? * 3.0)? + convolved(g, x)));
 }
 
@@ -175,10 +181,10 @@ fn siblings() {
         1,
         "MatMul",
         &[
-            |g, x| x.matmul(weights(g, &[4, 6], 1))?.silu()? * x.matmul(weights(g, &[4, 6], 2)),
+            |g, x| rows(x)?.matmul(weights(g, &[4, 6], 1))?.silu()? * rows(x)?.matmul(weights(g, &[4, 6], 2)),
             |g, x| {
-                let biased = |width: usize| x.matmul(weights(g, &[4, width], width))? + weights(g, &[width], 9);
-                g.concat(&[biased(3)?, x.matmul(weights(g, &[4, 2], 1))?, biased(5)?], 3)
+                let biased = |width: usize| rows(x)?.matmul(weights(g, &[4, width], width))? + weights(g, &[width], 9);
+                g.concat(&[biased(3)?, rows(x)?.matmul(weights(g, &[4, 2], 1))?, biased(5)?], 1)
             },
         ],
     );
@@ -186,7 +192,7 @@ fn siblings() {
         2,
         "MatMul",
         &[
-            |g, x| x.matmul(weights(g, &[4, 6], 1))? * x.flip(3)?.matmul(weights(g, &[4, 6], 2)),
+            |g, x| rows(x)?.matmul(weights(g, &[4, 6], 1))? * rows(x)?.flip(1)?.matmul(weights(g, &[4, 6], 2)),
             |g, x| x.matmul(weights(g, &[4, 4, 6], 1))? * x.matmul(weights(g, &[4, 4, 6], 2)),
         ],
     );

@@ -49,23 +49,23 @@ fn rows(dtype: DType) -> Tensor {
 #[test]
 fn a_refused_operator_falls_back_once_and_is_reported() {
     let graph = layers(DType::F32);
-    let session = session(&graph, |node| node.op().name() != "Gelu", false).unwrap();
+    let session = session(&graph, |node| node.op().name() != "Erf", false).unwrap();
     let outputs = session.run([("x", rows(DType::F32))]).unwrap();
     assert_eq!(outputs.into_vec(), graph::interpret(&graph, &[rows(DType::F32)]).unwrap());
 
     let report = session.report().unwrap();
     let devices: Vec<&str> = report.splits.iter().map(|split| split.device.id.as_str()).collect();
     assert_eq!(devices, ["picky", "reference", "picky"]);
-    assert_eq!(Vec::from_iter(report.fallback_operators()), [("Gelu".into(), 2)]);
+    assert_eq!(Vec::from_iter(report.fallback_operators()), [("Erf".into(), 2)]);
     assert_eq!(report.primary_operators()["MatMul"], 2);
 }
 
 #[test]
 fn strict_names_all_that_would_fall_back() {
-    let refused = session(&layers(DType::F32), |node| !["Gelu", "MatMul"].contains(&&*node.op().name()), true);
+    let refused = session(&layers(DType::F32), |node| !["Erf", "MatMul"].contains(&&*node.op().name()), true);
     let error = refused.err().unwrap();
     assert!(error.is_unsupported());
-    assert!(error.to_string().starts_with("picky cannot run Gelu of f32 in node \"%"), "{error}");
+    assert!(error.to_string().starts_with("picky cannot run Erf of f32 in node \"%"), "{error}");
     assert!(error.to_string().contains("and 1 more; MatMul of f32"), "{error}");
 }
 

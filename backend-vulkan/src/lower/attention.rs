@@ -54,7 +54,9 @@ impl Lowering<'_> {
         let problem = Problem { groups, rows: output.elements() / width / groups, len: *len };
         let cores = self.limits.cores;
         let mut sweeps = Sweep::all([*depth, *width], self.limits);
-        sweeps.sort_by_key(|&sweep| problem.cycles(sweep, cores));
+        // The last step costs as much as a full one.
+        let walked = |sweep: Sweep| if *keys_vary { 1 } else { len.next_multiple_of(sweep.step()) };
+        sweeps.sort_by_key(|&sweep| problem.cycles(sweep, cores) * walked(sweep));
 
         let is_worth_splitting =
             |sweep: Sweep| 2 * problem.workgroups(sweep) <= cores && (*keys_vary || *len > 2 * sweep.step());

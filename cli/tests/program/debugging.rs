@@ -44,7 +44,9 @@ fn a_drawing_has_the_nodes_of_a_kernel_in_one_colour() {
     };
     let (convolutions, activations) = (fills("Conv"), fills("Relu"));
     assert!(activations.len() == 4 && activations[0] != activations[1], "{drawing}");
-    assert_eq!(convolutions[..4], activations);
+    // The first convolution also has a kernel that makes the picture channels-last.
+    assert!(convolutions[0].ends_with(&activations[0][1..]), "{drawing}");
+    assert_eq!(convolutions[1..4], activations[1..]);
 }
 
 #[test]

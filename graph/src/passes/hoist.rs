@@ -57,7 +57,10 @@ fn undo<'g>(view: &View, before: &Shape<Size>, after: &Shape<Size>, operand: Var
         View::Permute(order) => {
             let mut inverse = vec![0; order.len()];
             order.iter().enumerate().for_each(|(axis, &source)| inverse[source] = axis);
-            aligned.permute(&inverse).map(Some)
+            // An operand whose elements keep their order can still be reshaped further up.
+            let keeps_order = inverse.iter().filter(|&&axis| shape[axis] != 1).is_sorted();
+            let moved = inverse.iter().map(|&axis| shape[axis].clone()).collect();
+            if keeps_order { aligned.view(View::Reshape, moved) } else { aligned.permute(&inverse) }.map(Some)
         }
         View::Reshape => {
             let mut target = before.clone();

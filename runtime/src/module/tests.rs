@@ -78,9 +78,6 @@ fn check_sample(module: &Module) {
 
 #[test]
 fn a_module_of_the_first_version_loads() {
-    if std::env::var_os("WRITE_FIXTURE").is_some() {
-        sample().save(concat!(env!("CARGO_MANIFEST_DIR"), "/src/module/version-1.ferrule")).unwrap();
-    }
     check_sample(&Module::from_bytes(VERSION_1).unwrap());
 }
 

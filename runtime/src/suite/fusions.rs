@@ -1,6 +1,6 @@
 //! Work that a schedule moves: into a kernel's input, into its weights, and into the buffer that it goes to.
 
-use ferrule_graph::{DType, PoolOp, Result, Size, Var, Window};
+use ferrule_graph::{DType, PoolOp, Result, Size, Var, Window, shape};
 
 use super::Run;
 use super::case::Case;
@@ -31,6 +31,8 @@ pub(super) fn fusions(run: &mut Run<'_>) {
             case.output(operation(case, (case.floats(&SHAPE)?.transpose(1, 3)? + 1.0)?))
         });
         run.case(format!("{name} before constant scales"), |case| {
+            // A shift may cancel a product, whose errors are those of numbers near 1.
+            case.judge_each_element(1.0);
             for along in [&[16, 1, 1][..], &[16], &[13, 1], &[]] {
                 let centered = (operation(case, case.floats(&SHAPE)?)? - case.weights(along))?;
                 let scaled = ((centered / (case.weights(along)? + 2.0))? * case.weights(along))?;
@@ -49,7 +51,7 @@ pub(super) fn fusions(run: &mut Run<'_>) {
         });
     }
     run.case("products of one value", |case| {
-        let x = case.floats(&[2, 9, 40])?;
+        let x = case.drawn(DType::F32, &shape![case.varying("batch", [2, 1]), 9, 40])?;
         case.output(x.matmul(case.weights(&[40, 17])?)? + case.weights(&[17]))?;
         case.output(x.matmul(case.weights(&[40, 32])?))?;
         case.output((x.matmul(case.weights(&[40, 6])?)? + case.weights(&[6]))?.gelu())?;

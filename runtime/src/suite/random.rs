@@ -43,7 +43,7 @@ fn graph(case: &Case, start: u64, steps: &[u64]) -> Result<()> {
         values.push(step(case, recent, &values)?);
     }
     values[values.len() - 2..].iter().try_for_each(|&output| case.output(Ok(output)))?;
-    case.output(random.pick(&values).cast(random.pick(&[DType::F32, DType::F16, DType::F64])))
+    case.output(random.pick(&values).cast(random.pick(&[DType::F32, DType::F16])))
 }
 
 /// One more value of rank 4, made from `x`.

@@ -47,12 +47,12 @@ pub trait Tunable: Send + Sync {
     fn compile(&self, schedule: Schedule) -> Result<Box<dyn Tunable>>;
 }
 
-/// Hears how far a search is: the trials that are done, and how many there are.
+/// Hears how far a search is: the steps that are done, and how many there are.
 #[derive(Clone)]
 pub struct Progress(Arc<dyn Fn(usize, usize) + Send + Sync>);
 
 impl Progress {
-    /// Calls `report` before the first trial of each search, and after every one.
+    /// Calls `report` before the first step of each search, and after every one.
     pub fn new(report: impl Fn(usize, usize) + Send + Sync + 'static) -> Self {
         Self(Arc::new(report))
     }

@@ -21,6 +21,9 @@ const QUICK_CANDIDATES: usize = 8;
 const TIMING: Duration = Duration::from_millis(60);
 const RUNS: std::ops::RangeInclusive<usize> = 3..=20;
 
+/// A device is warm when its runs have not become faster for this long.
+const STEADY: Duration = Duration::from_millis(400);
+
 /// What is left of the first choice's time when another one is faster beyond noise.
 const MARGIN: f64 = 0.97;
 
@@ -123,25 +126,30 @@ impl Search<'_> {
         if trials < 2 {
             return Ok(untuned);
         }
-        let report = |done: usize| options.progress.iter().for_each(|progress| (progress.0)(done, trials + 1));
-        report(0);
-        let mut first = self.plan(&untuned)?;
+        let report = |done: usize| options.progress.iter().for_each(|progress| (progress.0)(done, 2 * trials));
+        let plan_of = |trial: usize| self.plan(&vec![trial; self.open.len()]);
+        // A GPU lowers its clock while it waits, so all that has to be compiled is compiled before anything is timed.
+        for trial in 0..trials {
+            report(trial);
+            drop(plan_of(trial));
+        }
+        let mut first = plan_of(0)?;
+        self.warm_up(&mut *first)?;
         let mut times = vec![self.time(&mut *first)?];
         for trial in 1..trials {
-            report(trial);
-            let timed = self.plan(&vec![trial; self.open.len()]).and_then(|mut plan| self.time(&mut *plan));
+            report(trials + trial - 1);
+            let timed = plan_of(trial).and_then(|mut plan| self.time(&mut *plan));
             let failed = |error| {
                 log::warn!("tuning trial {trial} failed: {error}");
                 vec![Duration::MAX; self.open.len()]
             };
             times.push(timed.unwrap_or_else(failed));
         }
-        report(trials);
-        // The device has warmed up since the first trial.
+        report(2 * trials - 1);
         times[0] = self.time(&mut *first)?.into_iter().zip(&times[0]).map(|(a, b)| a.min(*b)).collect();
         let winners: Vec<usize> = (0..self.open.len()).map(|problem| self.winner(problem, &times)).collect();
         let is_gain = winners != untuned && self.is_faster(&mut *self.plan(&winners)?, &mut *first)?;
-        report(trials + 1);
+        report(2 * trials);
         Ok(if is_gain { winners } else { untuned })
     }
 
@@ -152,6 +160,19 @@ impl Search<'_> {
             names.get(position).into_iter().for_each(|name| problem.wish(name, &mut wishes));
         }
         self.model.bind_with(self.sizes, &Choices::wishing(wishes))
+    }
+
+    /// Runs the plan until it has stopped getting faster.
+    fn warm_up(&self, plan: &mut dyn Plan) -> Result<()> {
+        let (started, mut improved, mut least) = (Instant::now(), Instant::now(), Duration::from_secs(u32::MAX.into()));
+        while improved.elapsed() < STEADY && started.elapsed() < 10 * STEADY {
+            let start = Instant::now();
+            plan.run(Call::new(self.inputs))?;
+            if start.elapsed() < least.mul_f64(MARGIN) {
+                (least, improved) = (start.elapsed(), Instant::now());
+            }
+        }
+        Ok(())
     }
 
     /// The time of each problem: the sum of the least times of its kernels.

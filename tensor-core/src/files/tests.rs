@@ -1,3 +1,5 @@
+use std::fs;
+
 use std::io::{Cursor, Write};
 
 use zip::write::SimpleFileOptions;
