@@ -12,6 +12,7 @@ mod views;
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::fmt;
+use std::hash::{BuildHasher, Hash, Hasher};
 
 use smallvec::{SmallVec, smallvec};
 
@@ -36,7 +37,7 @@ struct State {
     /// What new nodes stand for.
     origins: SmallVec<[Origin; 1]>,
     /// Each node by its content.
-    shared: HashMap<(Op, SmallVec<[Value; 2]>, Type), Value>,
+    shared: HashMap<Content, Value>,
     /// For each node, whether it is a constant or a view of one.
     constant: Vec<bool>,
     /// The symbols that are assumed equal to other sizes, by id.
@@ -48,6 +49,21 @@ struct State {
     evaluated: HashMap<Value, Tensor>,
     /// Whether only small results are folded.
     defers: bool,
+}
+
+/// What a node is, with a hash that is worked out once, and not again whenever the table grows.
+#[derive(PartialEq, Eq)]
+struct Content {
+    hash: u64,
+    op: Op,
+    inputs: SmallVec<[Value; 2]>,
+    ty: Type,
+}
+
+impl Hash for Content {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.hash);
+    }
 }
 
 impl Builder {
@@ -162,11 +178,12 @@ impl Builder {
     }
 
     fn share(&self, op: Op, inputs: SmallVec<[Value; 2]>, ty: Type) -> Var<'_> {
-        let content = (op, inputs, ty);
+        let hash = self.0.borrow().shared.hasher().hash_one((&op, &inputs, &ty));
+        let content = Content { hash, op, inputs, ty };
         if let Some(&value) = self.0.borrow().shared.get(&content) {
             return Var { builder: self, value };
         }
-        let var = self.append(content.0.clone(), content.1.clone(), content.2.clone());
+        let var = self.append(content.op.clone(), content.inputs.clone(), content.ty.clone());
         self.0.borrow_mut().shared.insert(content, var.value);
         var
     }
