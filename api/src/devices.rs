@@ -27,7 +27,13 @@ pub fn devices() -> Vec<Result<(DeviceInfo, Memory)>> {
 /// | `vulkan:N` | the one that [`devices`] lists under that name |
 /// | `reference` | the reference interpreter: slow, and plainly right |
 pub fn backends(names: &str, threads: Option<NonZeroUsize>) -> Result<Vec<Arc<dyn Backend>>> {
-    let mut backends = names.split(',').map(|name| open(name.trim(), threads)).collect::<Result<Vec<_>>>()?;
+    with_last_resort(names.split(',').map(|name| open(name.trim(), threads)).collect::<Result<_>>()?, threads)
+}
+
+pub(crate) fn with_last_resort(
+    mut backends: Vec<Arc<dyn Backend>>,
+    threads: Option<NonZeroUsize>,
+) -> Result<Vec<Arc<dyn Backend>>> {
     if cfg!(feature = "cpu") && backends.iter().all(|backend| backend.device().kind != DeviceKind::Cpu) {
         backends.push(cpu(threads)?);
     }
@@ -38,7 +44,13 @@ fn refusal(name: &str, reason: impl ToString) -> Error {
     Error::Device { name: name.into(), reason: reason.to_string() }
 }
 
-fn open(name: &str, threads: Option<NonZeroUsize>) -> Result<Arc<dyn Backend>> {
+/// Whether a name stands for the CPU.
+#[cfg(feature = "parallel")]
+pub(crate) fn is_cpu(name: &str) -> bool {
+    name == "cpu" || (name == "auto" && gpu::real().is_none())
+}
+
+pub(crate) fn open(name: &str, threads: Option<NonZeroUsize>) -> Result<Arc<dyn Backend>> {
     let index = name.strip_prefix("vulkan:").and_then(|index| index.parse().ok());
     match name {
         "cpu" => cpu(threads),
@@ -49,14 +61,18 @@ fn open(name: &str, threads: Option<NonZeroUsize>) -> Result<Arc<dyn Backend>> {
     }
 }
 
-#[cfg(feature = "cpu")]
 fn cpu(threads: Option<NonZeroUsize>) -> Result<Arc<dyn Backend>> {
-    use crate::cpu::Cpu;
-    Ok(Arc::new(threads.map_or_else(Cpu::new, |threads| Cpu::with_threads(threads.get()))?))
+    Ok(cpus(1, threads)?.remove(0))
+}
+
+#[cfg(feature = "cpu")]
+pub(crate) fn cpus(count: usize, threads: Option<NonZeroUsize>) -> Result<Vec<Arc<dyn Backend>>> {
+    let cpus = crate::cpu::Cpu::several(count, threads.map(NonZeroUsize::get))?;
+    Ok(cpus.into_iter().map(|cpu| Arc::new(cpu) as _).collect())
 }
 
 #[cfg(not(feature = "cpu"))]
-fn cpu(_: Option<NonZeroUsize>) -> Result<Arc<dyn Backend>> {
+pub(crate) fn cpus(_: usize, _: Option<NonZeroUsize>) -> Result<Vec<Arc<dyn Backend>>> {
     Err(refusal("cpu", "ferrule-api was built without its feature `cpu`"))
 }
 

@@ -35,6 +35,8 @@
 //! | `vulkan` | the devices `vulkan:N`; without it, no GPU code is built | yes |
 //! | `onnx` | `.onnx` files, and test cases in the ONNX layout; modules load without it | yes |
 //! | `files` | `.npy`, `.npz` and `.safetensors` in `tensor_core::files` | yes |
+//! | `parallel` | splits over devices: `split` and `parallel` | yes |
+//! | `mpi` | and over processes; it needs an MPI library and libclang | no |
 //! | `image` | pictures as tensors; with `onnx`, inputs from any kind of file | no |
 //! | `hub` | `hf:` names | no |
 
@@ -52,6 +54,8 @@ pub mod measure;
 mod model;
 #[cfg(feature = "image")]
 mod outputs;
+#[cfg(feature = "parallel")]
+mod split;
 pub mod verify;
 
 #[cfg(feature = "cpu")]
@@ -60,6 +64,8 @@ pub use ferrule_backend_cpu as cpu;
 pub use ferrule_backend_vulkan as vulkan;
 #[cfg(feature = "onnx")]
 pub use ferrule_onnx_import as onnx;
+#[cfg(feature = "parallel")]
+pub use ferrule_parallel as parallel;
 pub use ferrule_runtime::module::Module;
 pub use ferrule_runtime::tune::Tune;
 pub use ferrule_runtime::{self as runtime, Backend, Options, Outputs, Precision, Session, Stream, eval, graph};
@@ -71,6 +77,10 @@ pub use error::{Error, Result};
 pub use model::{Compilation, Model, Summary};
 #[cfg(feature = "image")]
 pub use outputs::write_outputs;
+#[cfg(feature = "parallel")]
+pub use split::split;
+#[cfg(feature = "mpi")]
+pub use split::split_across;
 
 /// What the name of a model on the Hugging Face hub starts with.
 pub const HUB_PREFIX: &str = "hf:";

@@ -6,6 +6,7 @@ use ferrule_runtime::graph::{DType, Graph, Node, Op, Size};
 use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::{Backend, DeviceInfo, DeviceKind, Error, Executable, Memory, Options, Result};
 
+use crate::cores::Cores;
 use crate::executable::Compiled;
 use crate::gemm::quantized;
 use crate::launch::Engine;
@@ -34,13 +35,31 @@ impl Cpu {
     ///
     /// It takes the best SIMD level, or the one that `FERRULE_SIMD` names: `portable`, `avx2` or `avx512`.
     pub fn with_threads(threads: usize) -> Result<Self> {
+        Self::on(threads, None)
+    }
+
+    /// `count` devices that work side by side, with `threads` threads each or else equal shares of the cores. Where
+    /// there are enough, each keeps to cores of its own.
+    pub fn several(count: usize, threads: Option<usize>) -> Result<Vec<Self>> {
+        let threads = threads.unwrap_or((machine::usable_cores() / count.max(1)).max(1));
+        let mut sets = (count > 1).then(|| Cores::divided(count, threads)).flatten().into_iter().flatten();
+        (0..count).map(|_| Self::on(threads, sets.next())).collect()
+    }
+
+    /// The threads for each of so many processes that share the machine.
+    pub fn threads_among(processes: usize) -> usize {
+        (num_cpus::get_physical() / processes.max(1)).clamp(1, machine::usable_cores())
+    }
+
+    fn on(threads: usize, cores: Option<Cores>) -> Result<Self> {
         if !(1..=MOST_THREADS).contains(&threads) {
             return Err(Error::device(ID, format!("needs 1 to {MOST_THREADS} threads, not {threads}")));
         }
         let wanted = std::env::var(LEVEL_VARIABLE).unwrap_or_default();
         let level = SimdLevel::available().into_iter().rfind(|level| wanted.is_empty() || level.to_string() == wanted);
         let level = level.ok_or_else(|| lacks_level(&format!("{LEVEL_VARIABLE}={wanted}")))?;
-        let pool = Pool::new(threads).map_err(|error| Error::device(ID, format!("cannot start a thread: {error}")))?;
+        let pool =
+            Pool::new(threads, cores).map_err(|error| Error::device(ID, format!("cannot start a thread: {error}")))?;
         Ok(Self(Engine { level, pool: Arc::new(pool) }))
     }
 

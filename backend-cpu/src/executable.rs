@@ -180,7 +180,7 @@ impl Bound {
         let buffers: Vec<Address> = buffers.collect();
         let workspace = arena.start().plus(aligned(self.memory.arena_bytes()));
 
-        let _flush = FlushDenormals::new();
+        let _while_it_runs = (FlushDenormals::new(), engine.pool.pin());
         let (started, mut slots) = (Instant::now(), Vec::new());
         for (step, kernel) in schedule.kernels.iter().enumerate() {
             let Some(launch) = &self.launches[schedule.twin(step)] else { continue };

@@ -17,6 +17,7 @@
 mod backend;
 mod conv;
 mod copy;
+mod cores;
 mod epilogue;
 mod executable;
 mod gemm;

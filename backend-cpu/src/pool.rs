@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use crate::cores::{Cores, Pinned};
 use crate::machine::FlushDenormals;
 
 /// How long an idle worker stays awake.
@@ -32,6 +33,7 @@ pub(crate) struct Pool {
     workers: Vec<JoinHandle<()>>,
     /// Held by the one caller who has the workers.
     turn: Mutex<()>,
+    cores: Option<Cores>,
 }
 
 struct Shared {
@@ -53,8 +55,8 @@ unsafe impl Sync for Shared {}
 struct Padded<T>(T);
 
 impl Pool {
-    /// A pool in which `threads` threads work, the caller being one.
-    pub(crate) fn new(threads: usize) -> std::io::Result<Self> {
+    /// A pool in which `threads` threads work, the caller being one, on `cores` if there are such.
+    pub(crate) fn new(threads: usize, cores: Option<Cores>) -> std::io::Result<Self> {
         let shared = Arc::new(Shared {
             state: Padded::default(),
             job: UnsafeCell::new(None),
@@ -62,13 +64,21 @@ impl Pool {
             panicked: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
         });
-        let mut pool = Self { shared, workers: Vec::new(), turn: Mutex::new(()) };
+        let mut pool = Self { shared, workers: Vec::new(), turn: Mutex::new(()), cores };
         for thread in 1..threads {
-            let shared = pool.shared.clone();
+            let (shared, cores) = (pool.shared.clone(), pool.cores.clone());
             let builder = std::thread::Builder::new().name(format!("ferrule-cpu-{thread}"));
-            pool.workers.push(builder.spawn(move || shared.serve(thread))?);
+            pool.workers.push(builder.spawn(move || {
+                let _pinned = cores.as_ref().map(Cores::pin);
+                shared.serve(thread);
+            })?);
         }
         Ok(pool)
+    }
+
+    /// Keeps the caller on the pool's cores.
+    pub(crate) fn pin(&self) -> Option<Pinned> {
+        self.cores.as_ref().map(Cores::pin)
     }
 
     pub(crate) fn threads(&self) -> usize {
@@ -178,7 +188,7 @@ mod tests {
 
     #[test]
     fn each_task_runs_once_whoever_calls() {
-        let pool = Pool::new(3).unwrap();
+        let pool = Pool::new(3, None).unwrap();
         let caller = || {
             for count in (0..40).cycle().take(2000) {
                 let (runs, busy): (Vec<AtomicUsize>, [AtomicBool; 3]) =
@@ -196,7 +206,7 @@ mod tests {
 
     #[test]
     fn a_parked_worker_wakes() {
-        let pool = Pool::new(2).unwrap();
+        let pool = Pool::new(2, None).unwrap();
         std::thread::sleep(20 * SPIN);
         let (meeting, met) = (std::sync::Barrier::new(2), AtomicUsize::new(0));
         pool.run(2, &|_, thread| {
@@ -208,7 +218,7 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_and_the_pool_lives_on() {
-        let pool = Pool::new(2).unwrap();
+        let pool = Pool::new(2, None).unwrap();
         assert!(catch_unwind(AssertUnwindSafe(|| pool.run(8, &|task, _| assert_ne!(task, 5)))).is_err());
         pool.run(8, &|_, _| ());
     }

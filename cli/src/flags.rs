@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use ferrule_api::image::Normalization;
+use ferrule_api::parallel::{Parallel, Strategy};
 use ferrule_api::runtime::tune::Progress;
 use ferrule_api::{Backend, Options, Shape};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -16,7 +17,7 @@ pub(crate) struct DeviceFlags {
     /// auto (the default: the best real GPU, else the CPU), cpu, vulkan, vulkan:N or reference
     #[arg(long, value_name = "D[,D…]")]
     device: Option<String>,
-    /// Threads of the CPU [default: the physical cores that this process may use]
+    /// Threads of each CPU device [default: its share of the physical cores that this process may use]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
     /// f32 keeps the model's precision; f16 lets matrix work use half-precision operands
@@ -25,6 +26,15 @@ pub(crate) struct DeviceFlags {
     /// Fail if any tensor work would fall back to another device
     #[arg(long)]
     strict: bool,
+    /// Share the model among the devices: pipeline, tensor, data, auto, or a mesh such as data=2,tensor=2
+    #[arg(long, value_name = "S")]
+    split: Option<Strategy>,
+    /// The parts in which a batch passes through a pipeline [default: as many as pay]
+    #[arg(long, value_name = "N")]
+    pub(crate) micro_batches: Option<NonZeroUsize>,
+    /// Share it among the processes that mpirun started, each with its --device [default split: auto]
+    #[arg(long)]
+    mpi: bool,
     /// How hard to search for kernels, in the first run with new sizes. Results are cached
     #[arg(long, default_value = "off")]
     tune: Tune,
@@ -45,12 +55,29 @@ enum Precision {
 
 impl DeviceFlags {
     pub(crate) fn backends(&self) -> Result<Vec<Arc<dyn Backend>>> {
-        Ok(ferrule_api::backends(self.device.as_deref().unwrap_or("auto"), self.threads)?)
+        Ok(match self.split.or(self.mpi.then_some(Strategy::Auto)) {
+            Some(strategy) => vec![Arc::new(self.parallel(strategy)?)],
+            None if self.micro_batches.is_some() => crate::wrong_usage("--micro-batches needs --split"),
+            None => ferrule_api::backends(self.names(), self.threads)?,
+        })
+    }
+
+    fn names(&self) -> &str {
+        self.device.as_deref().unwrap_or("auto")
+    }
+
+    /// The devices, sharing the work.
+    pub(crate) fn parallel(&self, strategy: Strategy) -> Result<Parallel> {
+        let devices = match self.mpi {
+            true => crate::ranks::join(self.names(), self.threads, strategy)?,
+            false => ferrule_api::split(self.names(), self.threads, strategy)?,
+        };
+        Ok(self.micro_batches.into_iter().fold(devices, Parallel::with_micro_batches))
     }
 
     /// Whether the flags say something that only compiling for a device can follow.
     pub(crate) fn asks_for_a_device(&self) -> bool {
-        self.device.is_some() || self.strict || self.tunes()
+        self.device.is_some() || self.strict || self.split.is_some() || self.mpi || self.tunes()
     }
 
     pub(crate) fn tunes(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::time::Instant;
 
-use log::LevelFilter;
+use log::{Level, LevelFilter};
 
 /// A bare level is for ferrule's own crates. Anything else is a filter as `env_logger` reads it.
 pub(crate) fn start() {
@@ -18,6 +18,10 @@ pub(crate) fn start() {
         },
     };
     builder.format(move |out, record| {
+        if record.level() == Level::Warn {
+            crate::text::remark(format_args!("note: {}", record.args()));
+            return Ok(());
+        }
         let (seconds, level) = (started.elapsed().as_secs_f64(), record.level().as_str().to_lowercase());
         crate::text::write_line(
             &mut *out,

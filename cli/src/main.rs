@@ -3,6 +3,7 @@
 mod commands;
 mod flags;
 mod logging;
+mod ranks;
 mod text;
 mod workload;
 
@@ -12,7 +13,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use ferrule_api::{graph, runtime};
 
-use commands::{bench, cache, check, compile, devices, inspect, profile, run, verify};
+use commands::{bench, cache, check, compile, devices, inspect, plan, profile, run, verify};
 
 /// Runs ONNX models on CPU SIMD and on any Vulkan GPU.
 #[derive(Parser)]
@@ -43,6 +44,8 @@ enum Command {
     Verify(verify::Flags),
     /// Write a .ferrule module, which loads without the importer and runs on any device
     Compile(compile::Flags),
+    /// Predict the time and memory of each way to split a model over real or described devices
+    Plan(plan::Flags),
     /// Show or clear the compiled kernels and tuning results on disk
     Cache(cache::Flags),
 }
@@ -59,14 +62,22 @@ fn main() -> ExitCode {
         Command::Profile(flags) => profile::execute(flags, json),
         Command::Verify(flags) => verify::execute(flags, json),
         Command::Compile(flags) => compile::execute(flags, json),
+        Command::Plan(flags) => plan::execute(flags, json),
         Command::Cache(flags) => cache::execute(flags, json),
     };
-    let Err(error) = result else { return ExitCode::SUCCESS };
+    let status = result.map_or_else(|error| failure(&error, &command), |()| ExitCode::SUCCESS);
+    ranks::leave();
+    status
+}
+
+/// Says what went wrong.
+fn failure(error: &anyhow::Error, command: &Command) -> ExitCode {
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         // The reader has seen enough, which is no failure. But a check that was cut short has not passed.
         return ExitCode::from(u8::from(matches!(command, Command::Check(_) | Command::Verify(_))));
     }
-    text::remark(format_args!("error: {error}{}", advice(&error)));
+    let rank = ranks::rank().map_or(String::new(), |rank| format!(" on rank {rank}"));
+    let _nobody_is_left_to_tell = text::write_line(io::stderr(), format_args!("error{rank}: {error}{}", advice(error)));
     ExitCode::FAILURE
 }
 

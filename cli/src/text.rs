@@ -9,25 +9,33 @@ use ferrule_api::Shape;
 use ferrule_api::graph::Origin;
 use serde_json::Value;
 
+use crate::ranks;
+
 /// Like `println!`, but a closed pipe is an error for `main` instead of a panic.
 macro_rules! say {
-    ($($format:tt)*) => { $crate::text::write_line(std::io::stdout(), format_args!($($format)*))? };
+    ($($format:tt)*) => { $crate::text::report(format_args!($($format)*))? };
 }
 
 pub(crate) use say;
 
 /// Names come from the model, so control characters are not passed on.
 pub(crate) fn write_line(mut out: impl Write, line: impl Display) -> io::Result<()> {
-    writeln!(out, "{}", line.to_string().replace(|c: char| c.is_control() && c != '\n', "\u{fffd}"))
+    // In one piece, since several ranks may share the terminal.
+    out.write_all(format!("{line}\n").replace(|c: char| c.is_control() && c != '\n', "\u{fffd}").as_bytes())
 }
 
-/// A line on standard error.
+/// A line on standard output, if this is the rank that reports.
+pub(crate) fn report(line: impl Display) -> io::Result<()> {
+    if ranks::reports() { write_line(io::stdout(), line) } else { Ok(()) }
+}
+
+/// The same on standard error.
 pub(crate) fn remark(line: impl Display) {
-    let _nobody_is_left_to_tell = write_line(io::stderr(), line);
+    let _nobody_is_left_to_tell = ranks::reports().then(|| write_line(io::stderr(), line));
 }
 
 pub(crate) fn json(object: Value) -> io::Result<()> {
-    writeln!(io::stdout(), "{object}")
+    if ranks::reports() { writeln!(io::stdout(), "{object}") } else { Ok(()) }
 }
 
 /// Prints indented rows in columns. `alignment` has `<` (left) or `>` (right) for each column.
@@ -78,7 +86,7 @@ pub(crate) fn shape(shape: &Shape) -> String {
 }
 
 /// The first few items, and how many more there are.
-fn abridged(items: impl ExactSizeIterator<Item = String>, shown: usize) -> String {
+pub(crate) fn abridged(items: impl ExactSizeIterator<Item = String>, shown: usize) -> String {
     let more = items.len().saturating_sub(shown);
     items.take(shown).chain((more > 0).then(|| format!("and {more} more"))).collect::<Vec<_>>().join(", ")
 }

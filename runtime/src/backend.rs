@@ -7,7 +7,7 @@
 use ferrule_graph::{Bindings, Graph, Node, Tensor};
 
 use crate::tune::Tunable;
-use crate::{Data, DeviceInfo, Event, KernelInfo, Memory, Options, Result};
+use crate::{Data, DeviceInfo, Event, KernelInfo, Memory, Options, Result, Split, SplitProfile};
 
 /// A device that runs graphs.
 pub trait Backend: Send + Sync {
@@ -44,6 +44,11 @@ pub trait Executable: Send + Sync {
     /// Turns sizes into a memory plan and launch arguments. The result must stay valid after this is dropped.
     fn bind(&self, sizes: &Bindings) -> Result<Box<dyn Plan>>;
 
+    /// If it hands its work on to other devices, what each of those runs.
+    fn splits(&self) -> Vec<Split> {
+        Vec::new()
+    }
+
     /// Itself, if it has more than one way to run some kernels.
     fn tunable(&self) -> Option<&dyn Tunable> {
         None
@@ -54,6 +59,11 @@ pub trait Executable: Send + Sync {
 pub trait Plan: Send {
     /// Computes the graph's outputs, in order. The plan must still be usable after an error.
     fn run(&mut self, call: Call<'_>) -> Result<Vec<Data>>;
+
+    /// If it hands its work on to other devices, what each of those did in the last timed run.
+    fn splits(&mut self) -> Vec<SplitProfile> {
+        Vec::new()
+    }
 
     /// What the plan holds and does.
     fn stats(&self) -> PlanStats {
@@ -96,11 +106,15 @@ pub struct PlanStats {
     pub scratch_bytes: usize,
     /// The compute dispatches in a run, on a device that has such a thing.
     pub dispatches: Option<usize>,
+    /// The tensors that devices which share the work handed to each other in the last timed run.
+    pub transfers: usize,
+    /// The bytes of those.
+    pub transfer_bytes: usize,
 }
 
 impl PlanStats {
     /// The figures of a plan.
     pub fn new(weight_bytes: usize, scratch_bytes: usize, dispatches: Option<usize>) -> Self {
-        Self { weight_bytes, scratch_bytes, dispatches }
+        Self { weight_bytes, scratch_bytes, dispatches, ..Self::default() }
     }
 }

@@ -1,6 +1,6 @@
 //! What limits a run, in plain words. Each function looks for one cause.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::{Breakdown, KernelTime};
@@ -44,11 +44,13 @@ fn software_driver(report: &Report) -> Option<String> {
 
 fn fallbacks(run: &Breakdown, report: &Report) -> Option<String> {
     let Some(fallback) = report.splits.iter().find(|split| split.is_fallback) else {
-        return Some(format!("Everything runs on {}, with no fallback.", report.splits.first()?.device.id));
+        let devices = BTreeSet::from_iter(report.splits.iter().map(|split| &*split.device.id));
+        return Some(format!("Everything runs on {}, with no fallback.", Vec::from_iter(devices).join(" and ")));
     };
     let operators: Vec<String> = report.fallback_operators().iter().map(|(name, n)| format!("{name} ×{n}")).collect();
-    let splits = report.splits.iter().zip(&run.profile.splits).filter(|(split, _)| split.is_fallback);
-    let (trips, time) = (splits.clone().count(), splits.map(|(_, timed)| timed.duration).sum());
+    let is_fallback = |device: &str| report.splits.iter().any(|split| split.is_fallback && split.device.id == device);
+    let splits = run.profile.splits.iter().filter(|timed| is_fallback(&timed.device));
+    let (trips, time) = (splits.clone().count(), splits.map(|timed| timed.duration).sum());
     Some(format!(
         "Work falls back to {} ({}). That makes {trips} round trip{} between the devices in each run; the work there \
          takes {} of it, and all transfers {}.",

@@ -11,7 +11,7 @@ pub use breakdown::{Breakdown, KernelTime, breakdown};
 pub use trace::chrome_trace;
 
 use crate::inputs::{self, Inputs};
-use crate::runtime::{Data, DeviceKind, Report};
+use crate::runtime::{Data, DeviceKind, PlanStats, Report};
 use crate::{Result, Session, Shape, Stream};
 
 /// The times of a model on one set of inputs.
@@ -38,6 +38,10 @@ pub struct Timing {
     pub report: Report,
     /// The compute dispatches in a run, if it uses a GPU.
     pub dispatches: Option<usize>,
+    /// The tensors that the devices of a split hand to each other in a run.
+    pub transfers: usize,
+    /// The bytes of those.
+    pub transfer_bytes: usize,
 }
 
 impl Timing {
@@ -65,13 +69,17 @@ pub fn time_steps(stream: &mut Stream<'_>, inputs: &Inputs, warmup: usize, runs:
         output_shapes = outputs.iter().map(|(name, data)| (name.into(), data.shape().clone())).collect();
     }
     let (session, report) = (stream.session(), stream.session().report().unwrap_or_default());
-    let dispatches = match report.splits.iter().all(|split| split.device.kind == DeviceKind::Cpu) {
-        true => None,
-        false => {
-            Some(session.profile(inputs.clone())?.1.splits.iter().filter_map(|split| split.stats.dispatches).sum())
+    let mut timing = Timing { output_shapes, report, ..statistics(&times, warmup) };
+    if session.backends().iter().any(|backend| backend.device().kind != DeviceKind::Cpu) {
+        for PlanStats { dispatches, transfers, transfer_bytes, .. } in
+            session.profile(inputs.clone())?.1.splits.iter().map(|split| split.stats)
+        {
+            timing.dispatches = dispatches.into_iter().chain(timing.dispatches).reduce(usize::saturating_add);
+            timing.transfers += transfers;
+            timing.transfer_bytes += transfer_bytes;
         }
-    };
-    Ok(Timing { output_shapes, report, dispatches, ..statistics(&times, warmup) })
+    }
+    Ok(timing)
 }
 
 /// The most that an axis of the state has grown since the first step.
@@ -99,6 +107,8 @@ fn statistics(times: &[Duration], warmup: usize) -> Timing {
         output_shapes: Vec::new(),
         report: Report::default(),
         dispatches: None,
+        transfers: 0,
+        transfer_bytes: 0,
     }
 }
 

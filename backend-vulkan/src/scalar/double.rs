@@ -29,6 +29,14 @@ fn with_sign(magnitude: f64, sign: f64) -> f64 {
     select(high_word(sign) < 0, -magnitude, magnitude)
 }
 
+/// Halves go to the even side, which lavapipe's own instruction gets wrong.
+#[cube]
+pub(super) fn round(x: f64) -> f64 {
+    let below = x.abs().floor();
+    let (rest, is_odd) = (x.abs() - below, (below * 0.5f64).floor() * 2.0f64 < below);
+    with_sign(below + select(rest > 0.5f64 || (rest >= 0.5f64 && is_odd), 1.0f64, 0.0f64), x)
+}
+
 #[cube]
 fn power_of_two(exponent: i32) -> f64 {
     with_high_word(0.0f64, (exponent + 1023) << 20)

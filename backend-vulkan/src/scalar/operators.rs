@@ -52,6 +52,7 @@ pub(crate) fn unary(scope: &Scope, op: UnaryOp, value: Value, dtype: DType) -> V
         UnaryOp::Sigmoid => by_width!(elementary::sigmoid),
         UnaryOp::Gelu => by_width!(elementary::gelu),
         UnaryOp::GeluTanh => by_width!(elementary::gelu_tanh),
+        UnaryOp::Round if dtype == DType::F64 => call!(double::round),
         UnaryOp::IsNan => cast_value(scope, call!(is_nan<Operand>), u32::__expand_as_type(scope)),
         _ if dtype.is_float() => call!(float_unary<Operand>, op),
         _ => call!(integer_unary<Operand>, op, dtype),

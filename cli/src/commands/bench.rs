@@ -47,6 +47,10 @@ pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
             ms(bench.load_time)
         );
         bench.print_summary(&results)?;
+        for Measured { timing, .. } in results.iter().filter(|measured| measured.timing.transfers > 0) {
+            let bytes = text::bytes(timing.transfer_bytes as u64);
+            say!("Between devices: {} of {bytes} in all", text::count(timing.transfers, "transfer"));
+        }
         say!("Peak memory of the process: {}", text::bytes(measure::peak_memory()));
     }
     Ok(())
@@ -64,6 +68,8 @@ pub(super) struct Bench<'a> {
 pub(super) struct Measured {
     pub(super) input_shapes: Vec<(String, Shape)>,
     pub(super) timing: Timing,
+    /// With MPI, the peak memory of each rank.
+    rank_memories: Option<Vec<u64>>,
 }
 
 impl<'a> Bench<'a> {
@@ -84,10 +90,11 @@ impl<'a> Bench<'a> {
         Ok(Measured {
             input_shapes,
             timing: measure::time_steps(&mut stream, inputs, self.flags.warmup, self.flags.runs)?,
+            rank_memories: crate::ranks::peak_memories()?,
         })
     }
 
-    pub(super) fn json(&self, Measured { input_shapes, timing }: &Measured) -> Value {
+    pub(super) fn json(&self, Measured { input_shapes, timing, rank_memories }: &Measured) -> Value {
         let shapes =
             |shapes: &[(String, Shape)]| shapes.iter().map(|(name, shape)| (name, json!(**shape))).collect::<Value>();
         let backend = &self.session.backends()[0];
@@ -110,15 +117,18 @@ impl<'a> Bench<'a> {
             "kernels": timing.report.kernels(),
             "dispatches": timing.dispatches,
             "splits": timing.report.splits.len(),
+            "transfers": timing.transfers,
+            "transfer_bytes": timing.transfer_bytes,
             "cpu_only_ops": timing.report.fallback_operators(),
             "peak_memory_bytes": measure::peak_memory(),
+            "rank_peak_memory_bytes": rank_memories,
             "peak_device_memory_bytes": backend.memory().peak,
         })
     }
 
     pub(super) fn print_summary(&self, results: &[Measured]) -> Result<()> {
         say!("Milliseconds over {} runs, after {} warm-ups:", self.flags.runs, self.flags.warmup);
-        let row = |Measured { input_shapes, timing: t }: &Measured| {
+        let row = |Measured { input_shapes, timing: t, .. }: &Measured| {
             let [first, median, mean, min, max, sd] =
                 [t.first_run, t.median, t.mean, t.min, t.max, t.deviation].map(ms);
             let [inputs, outputs] = [input_shapes, &t.output_shapes].map(|shapes| first_shape(shapes));

@@ -41,6 +41,9 @@ pub(crate) fn execute(Flags { output, name, append, model: flags }: &Flags, json
     }
     let name = name.as_deref().or(flags.function.as_deref()).unwrap_or(Module::MAIN);
     compilation.add_to(&mut module, name)?;
+    if !crate::ranks::reports() {
+        return Ok(());
+    }
     module.save(output)?;
 
     // Reading it back shows now, and not where it is deployed, that the file is sound.

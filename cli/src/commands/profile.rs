@@ -57,7 +57,7 @@ pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
             say!("\nDiagnosis for {label}\n  {}", breakdown.diagnosis.join("\n  "));
         }
     }
-    if let Some(path) = &flags.trace {
+    if let Some(path) = flags.trace.as_ref().filter(|_| crate::ranks::reports()) {
         let runs = labels.iter().zip(&breakdowns).map(|(label, breakdown)| (&**label, &breakdown.profile));
         write_atomically(path, measure::chrome_trace(runs).as_bytes())?;
     }
@@ -76,7 +76,7 @@ fn print_setting(bench: &Bench<'_>, flags: &Flags) -> Result<()> {
     Ok(text::table("<<", rows)?)
 }
 
-fn print_timing(Measured { input_shapes, timing }: &Measured) -> Result<()> {
+fn print_timing(Measured { input_shapes, timing, .. }: &Measured) -> Result<()> {
     let [mean, min, max, sd] = [timing.mean, timing.min, timing.max, timing.deviation].map(ms);
     say!("\n{} → {}", text::named_shapes(input_shapes), text::named_shapes(&timing.output_shapes));
     say!("  mean {mean} ms, min {min} ms, max {max} ms, standard deviation {sd} ms, {:.1} FPS", timing.fps());

@@ -10,6 +10,7 @@ mod measure;
 mod modules;
 mod onnx;
 mod run;
+mod splits;
 
 use std::fs;
 use std::path::{Path, PathBuf};

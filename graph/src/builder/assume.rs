@@ -74,7 +74,7 @@ impl Builder {
         size.eval(&self.0.borrow().example.as_ref()?.1)
     }
 
-    fn answer(&self, left: &Size, usual: Relation, right: &Size) -> bool {
+    pub(super) fn answer(&self, left: &Size, usual: Relation, right: &Size) -> bool {
         if let Some(proved) = usual.decided(left, right) {
             return proved;
         }

@@ -7,6 +7,7 @@ mod indexing;
 mod layers;
 mod pointwise;
 mod reductions;
+mod reuse;
 mod views;
 
 use std::cell::RefCell;
@@ -147,7 +148,8 @@ impl Builder {
         self.set_origins(&[origin]);
     }
 
-    pub(crate) fn set_origins(&self, origins: &[Origin]) {
+    /// Like [`set_origin`](Self::set_origin), for calls that stand for several nodes, or for none.
+    pub fn set_origins(&self, origins: &[Origin]) {
         self.0.borrow_mut().origins = origins.into();
     }
 

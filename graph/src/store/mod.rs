@@ -28,6 +28,7 @@ mod words;
 use std::collections::HashMap;
 
 pub use form::{Function, TensorType};
+pub(crate) use validate::requirements;
 pub use variants::Recorder;
 
 use crate::Tensor;

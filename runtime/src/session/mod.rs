@@ -3,6 +3,7 @@
 mod arguments;
 mod outputs;
 mod partition;
+mod piece;
 mod prepare;
 mod recent;
 mod report;
@@ -17,6 +18,7 @@ use ferrule_graph::{Bindings, Graph, Signature, Source};
 use parking_lot::Mutex;
 
 pub use outputs::Outputs;
+pub use piece::Piece;
 pub(crate) use prepare::prepare;
 pub use report::{Report, Split};
 pub use stream::Stream;

@@ -41,6 +41,11 @@ impl Segment {
         })
     }
 
+    pub(super) fn splits(&self) -> Vec<Split> {
+        let handed_on = self.executable.splits();
+        if handed_on.is_empty() { vec![self.split.clone()] } else { handed_on }
+    }
+
     /// Runs it with one of `keep` for each output.
     pub(super) fn run(
         &self,
@@ -55,6 +60,9 @@ impl Segment {
         if let Some((profile, started)) = recording {
             let (start, duration) = (begun - *started, begun.elapsed());
             profile.splits.push(SplitProfile { device: device.clone(), start, duration, events, stats: plan.stats() });
+            profile
+                .splits
+                .extend(plan.splits().into_iter().map(|own| SplitProfile { start: start + own.start, ..own }));
         }
         self.idle.lock().insert((sizes, plan));
         match outputs? {

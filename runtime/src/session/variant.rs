@@ -101,7 +101,7 @@ impl Variant {
         let mut report = Report::default();
         for step in &self.steps {
             match &step.work {
-                Work::Segment(segment, _) => report.push(segment.split.clone()),
+                Work::Segment(segment, _) => segment.splits().into_iter().for_each(|split| report.push(split)),
                 Work::Structure { bodies, .. } => {
                     bodies
                         .iter()

@@ -15,7 +15,8 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("runtime", &["graph"]),
     ("backend-cpu", &["runtime"]),
     ("backend-vulkan", &["runtime"]),
-    ("api", &["onnx-import", "backend-cpu", "backend-vulkan"]),
+    ("parallel", &["runtime"]),
+    ("api", &["onnx-import", "backend-cpu", "backend-vulkan", "parallel"]),
     ("cli", &["api"]),
     ("xtask", &[]),
 ];

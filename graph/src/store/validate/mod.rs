@@ -28,6 +28,13 @@ pub(super) fn validate(mut graph: Graph) -> Result<Graph> {
     Ok(graph)
 }
 
+/// Checks one primitive or composite, and gives what it needs of sizes and cannot prove.
+pub(crate) fn requirements(node: Node<'_>) -> Result<Vec<Guard>> {
+    let mut facts = Facts { known: HashSet::new(), guards: Vec::new(), origin: None };
+    operations::check(node, &mut facts)?;
+    Ok(facts.guards)
+}
+
 fn has_value(node: Node<'_>) -> bool {
     !matches!(node.op(), Op::Measure(_) | Op::Control(_))
 }

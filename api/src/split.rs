@@ -1,0 +1,49 @@
+//! Devices by name, sharing a model.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use crate::devices::{cpus, is_cpu, open, with_last_resort};
+use crate::parallel::{Parallel, Strategy};
+use crate::{Backend, Result};
+
+/// The named devices as one backend that splits a model over them. The names are those of [`backends`](crate::backends),
+/// and may repeat. Each CPU device has `threads` threads, or else an equal share of the cores.
+///
+/// ```
+/// # #[cfg(all(feature = "onnx", feature = "cpu"))] {
+/// use std::sync::Arc;
+/// use ferrule_api::parallel::Strategy;
+/// use ferrule_api::{DType, Model, Options, Session, Tensor, split};
+///
+/// # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../assets/upscaler.onnx");
+/// let devices = split("cpu,cpu", None, Strategy::Pipeline)?;
+/// let session = Session::new(Model::load(path)?, [Arc::new(devices) as _], Options::default())?;
+/// assert_eq!(*session.run([("image", Tensor::zeros(DType::F32, [1, 3, 8, 8])?)])?[0].shape(), [1, 3, 24, 24]);
+/// # }
+/// # Ok::<(), ferrule_api::Error>(())
+/// ```
+pub fn split(names: &str, threads: Option<NonZeroUsize>, strategy: Strategy) -> Result<Parallel> {
+    let names = Vec::from_iter(names.split(',').map(str::trim));
+    let count = names.iter().filter(|name| is_cpu(name)).count();
+    let mut cpus = if count > 0 { cpus(count, threads)? } else { Vec::new() }.into_iter();
+    let device = |name: &&str| -> Result<Vec<Arc<dyn Backend>>> {
+        let own = is_cpu(name).then(|| cpus.next()).flatten();
+        with_last_resort(vec![own.map_or_else(|| open(name, threads), Ok)?], threads)
+    };
+    Ok(Parallel::new(names.iter().map(device).collect::<Result<Vec<_>>>()?, strategy)?)
+}
+
+/// Like [`split`], where each MPI rank brings one device, and perhaps others to fall back to. The ranks on a machine
+/// share its cores.
+#[cfg(feature = "mpi")]
+pub fn split_across(
+    mpi: &crate::parallel::collective::Mpi,
+    names: &str,
+    threads: Option<NonZeroUsize>,
+    strategy: Strategy,
+) -> Result<Parallel> {
+    #[cfg(feature = "cpu")]
+    let threads = threads.or(NonZeroUsize::new(crate::cpu::Cpu::threads_among(mpi.neighbours())));
+    Ok(Parallel::across(mpi.clone(), crate::backends(names, threads)?, strategy)?)
+}

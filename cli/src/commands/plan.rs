@@ -1,0 +1,123 @@
+//! `ferrule plan`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use ferrule_api::parallel::{self, Cluster, Estimate, Forecast, Link, Mesh, Strategy};
+use serde_json::json;
+
+use crate::flags::ModelFlags;
+use crate::text::{self, milliseconds, ms, say};
+use crate::workload::Workload;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub(crate) struct Flags {
+    /// Predict for the devices that this TOML file describes, instead of measuring those of --device
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["device", "mpi"])]
+    cluster: Option<PathBuf>,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+pub(crate) fn execute(Flags { cluster, model: flags }: &Flags, json: bool) -> Result<()> {
+    let mut workload = Workload::load(flags)?;
+    workload.fill_with_defaults()?;
+    let cluster = match cluster {
+        Some(path) => read(path).map_err(|error| anyhow!("{}: {error}", path.display()))?,
+        None => flags.device.parallel(Strategy::Auto)?.measure()?,
+    };
+    if !json {
+        print_cluster(&cluster)?;
+    }
+    for inputs in &workload.input_sets {
+        let example = inputs.iter().cloned().collect();
+        let forecast = parallel::plan(&workload.model, &example, &cluster, flags.device.micro_batches)?;
+        if json {
+            print_json(&forecast, &cluster)?;
+        } else {
+            let shapes = Vec::from_iter(inputs.iter().map(|(name, tensor)| (name.clone(), tensor.shape().clone())));
+            say!("\nPredicted for {}:", text::named_shapes(&shapes));
+            print_forecast(&forecast)?;
+        }
+    }
+    Ok(())
+}
+
+fn read(path: &Path) -> Result<Cluster> {
+    Ok(fs::read_to_string(path)?.parse()?)
+}
+
+fn print_cluster(cluster: &Cluster) -> Result<()> {
+    let link = |Link { gbps, latency_us, .. }: Link| format!("{gbps:.1} GB/s after {latency_us:.0} µs");
+    let (count, device) = (text::count(cluster.devices.len(), "device"), &cluster.alone);
+    if !cluster.is_measured {
+        say!("A prediction from a description, with nothing measured: {count}, {} in a node", cluster.devices_per_node);
+        say!("  each: {} GFLOP/s, {} GB/s, {} GiB {}", device.gflops, device.gbps, device.memory_gib, device.name);
+        say!("  links: {} inside a node, {} between nodes", link(cluster.inside), link(cluster.between));
+        return Ok(());
+    }
+    say!("Measured on {count}, all working at once:");
+    let ranks = (0..).map(|rank: usize| rank.to_string()).zip(&cluster.devices).chain([("0 alone".into(), device)]);
+    let rows =
+        ranks.map(|(rank, own)| [rank, format!("{:.0}", own.gflops), format!("{:.0}", own.gbps), own.name.clone()]);
+    text::headed_table("<>><", ["rank", "GFLOP/s", "GB/s", "device"], rows)?;
+    say!("  link: {}", link(cluster.inside));
+    Ok(())
+}
+
+fn rows_a_second(forecast: &Forecast, estimate: &Estimate) -> f64 {
+    forecast.rows as f64 / estimate.latency.as_secs_f64()
+}
+
+fn print_forecast(forecast: &Forecast) -> Result<()> {
+    let speed = |own: &Estimate| forecast.estimates[0].latency.div_duration_f64(own.latency);
+    let row = |own: &Estimate| {
+        let mut memory = Vec::from_iter(own.memory_bytes.iter().map(|&bytes| text::bytes(bytes)));
+        memory.dedup();
+        let memory = text::abridged(memory.into_iter(), 4) + if own.fits { "" } else { " (too much)" };
+        let (rate, speed) = (format!("{:.1}", rows_a_second(forecast, own)), format!("{:.2}×", speed(own)));
+        let traffic = text::bytes(own.traffic_bytes);
+        [own.mesh.to_string(), ms(own.latency), rate, speed, own.micro_batches.to_string(), traffic, memory]
+    };
+    let headings = ["split", "ms a call", "rows/s", "speed", "micro-batches", "traffic", "memory of each device"];
+    text::headed_table("<>>>>><", headings, forecast.estimates.iter().map(row))?;
+    for same in forecast.refusals.chunk_by(|a, b| a.1 == b.1) {
+        say!("  not {}: {}", text::abridged(same.iter().map(|(mesh, _)| mesh.to_string()), 2), same[0].1);
+    }
+    match forecast.best() {
+        best if !best.fits => say!("The model fits in no way. It comes closest with {}.", best.mesh),
+        best if best.mesh == Mesh::SINGLE => say!("One device is better: no split is clearly faster."),
+        best => say!("The best is --split {}, at {:.2}× the speed of one device.", best.mesh, speed(best)),
+    }
+    Ok(())
+}
+
+fn print_json(forecast: &Forecast, cluster: &Cluster) -> Result<()> {
+    for own in &forecast.estimates {
+        let strategy = match (own.mesh.data, own.mesh.pipeline, own.mesh.tensor) {
+            (1, 1, 1) => "single",
+            (_, 1, 1) => "data",
+            (1, _, 1) => "pipeline",
+            (1, 1, _) => "tensor",
+            _ => "mesh",
+        };
+        text::json(json!({
+            "strategy": strategy,
+            "split": own.mesh.to_string(),
+            "devices": own.mesh.devices(),
+            "micro_batches": own.micro_batches,
+            "latency_ms": milliseconds(own.latency),
+            "rows_per_second": rows_a_second(forecast, own),
+            "traffic_bytes": own.traffic_bytes,
+            "memory_bytes": own.memory_bytes,
+            "fits": own.fits,
+            "best": own.mesh == forecast.best().mesh,
+            "measured_speeds": cluster.is_measured,
+        }))?;
+    }
+    let refusal = |(mesh, reason): &(Mesh, String)| text::remark(format_args!("note: not {mesh}: {reason}"));
+    forecast.refusals.iter().for_each(refusal);
+    Ok(())
+}

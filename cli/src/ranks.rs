@@ -1,0 +1,69 @@
+//! This process's place among MPI ranks. Only the first one reports.
+
+use std::num::NonZeroUsize;
+use std::sync::OnceLock;
+
+use anyhow::Result;
+use ferrule_api::parallel::{Parallel, Strategy};
+
+static RANK: OnceLock<usize> = OnceLock::new();
+
+/// `None` without `--mpi`.
+pub(crate) fn rank() -> Option<usize> {
+    RANK.get().copied()
+}
+
+pub(crate) fn reports() -> bool {
+    rank().is_none_or(|rank| rank == 0)
+}
+
+pub(crate) use world::{join, leave, peak_memories};
+
+#[cfg(feature = "mpi")]
+mod world {
+    use std::sync::{Mutex, MutexGuard, PoisonError};
+
+    use ferrule_api::parallel::collective::{Collectives, Mpi};
+    use ferrule_api::{Tensor, measure};
+
+    use super::*;
+
+    fn world() -> MutexGuard<'static, Option<Mpi>> {
+        static WORLD: Mutex<Option<Mpi>> = Mutex::new(None);
+        WORLD.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The devices of all ranks, of which these are this one's.
+    pub(crate) fn join(names: &str, threads: Option<NonZeroUsize>, strategy: Strategy) -> Result<Parallel> {
+        let mut world = world();
+        let mpi = world.take().map_or_else(Mpi::init, Ok)?;
+        RANK.get_or_init(|| mpi.rank());
+        Ok(ferrule_api::split_across(world.insert(mpi), names, threads, strategy)?)
+    }
+
+    /// Waits for the other ranks to end too.
+    pub(crate) fn leave() {
+        world().take();
+    }
+
+    /// The peak memory of each rank's process.
+    pub(crate) fn peak_memories() -> Result<Option<Vec<u64>>> {
+        let Some(mpi) = &*world() else { return Ok(None) };
+        Ok(Some(mpi.round().all_gather(&Tensor::vector(vec![measure::peak_memory().unwrap_or(0)]), 0)?.to_vec()?))
+    }
+}
+
+#[cfg(not(feature = "mpi"))]
+mod world {
+    use super::*;
+
+    pub(crate) fn join(_: &str, _: Option<NonZeroUsize>, _: Strategy) -> Result<Parallel> {
+        anyhow::bail!("this program was built without MPI; build it with `--features mpi`")
+    }
+
+    pub(crate) fn leave() {}
+
+    pub(crate) fn peak_memories() -> Result<Option<Vec<u64>>> {
+        Ok(None)
+    }
+}

@@ -1,0 +1,94 @@
+//! Building from other graphs: whole ones, and single nodes for passes outside this crate.
+
+use std::collections::HashMap;
+
+use super::{Builder, Var};
+use crate::error::ensure;
+use crate::ir::NodeData;
+use crate::size::Relation;
+use crate::store::requirements;
+use crate::{DType, Error, Graph, Op, Origin, Result, Shape, Size, Type, Value};
+
+impl Builder {
+    /// An empty graph with the symbols and assumptions of `graph`, for a pass that rebuilds it. Work on large constants
+    /// stays in the graph, so that no weight is read or copied.
+    pub fn rebuilding(graph: &Graph) -> Self {
+        Self::like(graph).deferring()
+    }
+
+    /// Adds any primitive or composite, with the type that its result is said to have. That is checked, and what it
+    /// needs of symbolic sizes is assumed.
+    pub fn node(&self, op: Op, inputs: &[Var<'_>], dtype: DType, shape: Shape<Size>) -> Result<Var<'_>> {
+        self.own(inputs)?;
+        ensure!(op != Op::Input && !op.is_structure(), "{} is no primitive or composite", op.name());
+        let (ty, origin) = (Type::new(dtype, shape), self.0.borrow().origins.first().cloned());
+        let origin = origin.unwrap_or_else(|| Origin::new("", op.name()));
+        let data = |op, inputs, ty| NodeData { op, inputs, ty, origins: [origin.clone()].into() };
+        let given = inputs.iter().map(|input| data(Op::Input, Default::default(), input.read(|node| node.ty.clone())));
+        let nodes = given.chain([data(op.clone(), (0..inputs.len()).map(Value).collect(), ty.clone())]).collect();
+        let alone = Graph { nodes, ..Graph::default() };
+        for guard in requirements(alone.node(Value(inputs.len()))).map_err(|error| error.at(&origin))? {
+            self.assume(&guard.left, guard.relation, &guard.right)?;
+        }
+        match op {
+            Op::Constant(tensor) => Ok(self.constant(tensor)),
+            Op::View(view) => Var { builder: self, value: inputs[0].value }.view(view, ty.shape),
+            op => self.push(op, inputs, ty),
+        }
+    }
+
+    /// Adds the nodes of `graph`, which has no [structure](Op::is_structure), and gives its outputs.
+    ///
+    /// Each of its inputs is what `given` has for that name, or else this graph's input of the name, which is added if
+    /// need be. The names of its source nodes get `prefix` in front.
+    pub fn inline<'g>(
+        &'g self,
+        graph: &Graph,
+        prefix: &str,
+        given: impl Fn(&str) -> Option<Var<'g>>,
+    ) -> Result<Vec<Var<'g>>> {
+        let given = |name: &str| given(name).or_else(|| self.input_called(name));
+        let mut sizes = HashMap::new();
+        for (input, var) in graph.inputs.iter().filter_map(|input| Some((input, given(&input.name)?))) {
+            let pairs = input.declared.iter().zip(var.shape());
+            sizes.extend(pairs.filter_map(|(declared, size)| Some((declared.as_symbol()?.id, size))));
+        }
+        for symbol in graph.inputs.iter().flat_map(|input| &input.declared).flat_map(Size::symbols) {
+            sizes.entry(symbol.id).or_insert_with(|| self.symbol(&symbol.name));
+        }
+        let own = |size: &Size| size.substitute(&|symbol| sizes.get(&symbol.id).cloned());
+        let own_shape = |shape: &Shape<Size>| -> Shape<Size> { shape.iter().map(own).collect() };
+
+        let mut copies = HashMap::new();
+        for input in &graph.inputs {
+            let (name, dtype, shape) = (&input.name, graph.node(input.value).dtype(), own_shape(&input.declared));
+            ensure!(input.pinned.is_none(), "the graph holds for only one value of its input {name:?}");
+            let var = given(name).map_or_else(|| self.input(name, dtype, &shape), Ok)?;
+            let agree = || var.shape().iter().zip(&shape).all(|(a, b)| self.assume_equal(a, b));
+            let fits = var.dtype() == dtype && var.rank() == shape.rank() && agree();
+            ensure!(fits, "{prefix}{name} must be {dtype} {shape}, not {} {}", var.dtype(), var.shown());
+            copies.insert(input.value, var);
+        }
+        graph.guards.iter().try_for_each(|guard| self.assume(&own(&guard.left), guard.relation, &own(&guard.right)))?;
+        for node in graph.nodes().filter(|node| *node.op() != Op::Input) {
+            let renamed = |origin: &Origin| Origin::new(format!("{prefix}{}", origin.name()), origin.operator());
+            self.set_origins(&Vec::from_iter(node.origins().iter().map(renamed)));
+            let mut op = node.op().clone();
+            op.sizes_mut().into_iter().for_each(|size| *size = own(size));
+            let inputs = Vec::from_iter(node.inputs().map(|input| copies[&input.value()]));
+            copies.insert(node.value(), self.node(op, &inputs, node.dtype(), own_shape(node.shape()))?);
+        }
+        self.set_origins(&[]);
+        Ok(graph.outputs().map(|(_, node)| copies[&node.value()]).collect())
+    }
+
+    fn input_called(&self, name: &str) -> Option<Var<'_>> {
+        let value = self.0.borrow().graph.inputs.iter().find(|input| input.name == name)?.value;
+        Some(Var { builder: self, value })
+    }
+
+    fn assume(&self, left: &Size, relation: Relation, right: &Size) -> Result<()> {
+        let holds = self.answer(&self.simplest(left), relation, &self.simplest(right));
+        if holds { Ok(()) } else { Err(Error::Invalid(format!("it needs {left} {relation} {right}"))) }
+    }
+}

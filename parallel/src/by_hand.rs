@@ -1,0 +1,41 @@
+//! Pipelines whose stages the user gives.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use ferrule_runtime::graph::{Builder, Graph, Node, Op, Var};
+use ferrule_runtime::{Backend, Options, Result, Session};
+
+use crate::cut::{earliest, floating};
+use crate::{Parallel, Strategy};
+
+/// A session for stages that are a device and a graph each, without branches or loops.
+///
+/// An input of a stage is the latest earlier output of its name, or else an input of the session. The outputs that no
+/// later stage reads are the session's. A source node `name` of stage 2 is called `stage 2/name`.
+pub fn pipeline(stages: impl IntoIterator<Item = (Arc<dyn Backend>, Graph)>, options: Options) -> Result<Session> {
+    let (g, mut devices, mut read) = (Builder::new(), Vec::new(), HashSet::new());
+    let mut made: Vec<(String, Var<'_>)> = Vec::new();
+    for (stage, (device, graph)) in stages.into_iter().enumerate() {
+        let latest = |name: &str| made.iter().rposition(|(own, _)| own == name);
+        read.extend(graph.inputs().filter_map(|(name, _)| latest(name)));
+        let outputs = g.inline(&graph, &format!("stage {stage}/"), |name| Some(made[latest(name)?].1))?;
+        made.extend(graph.outputs().map(|(name, _)| name.into()).zip(outputs));
+        devices.push(vec![device]);
+    }
+    let mut unread = made.iter().enumerate().filter(|(position, _)| !read.contains(position));
+    unread.try_for_each(|(_, (name, var))| g.output(name, *var))?;
+    let mut backend = Parallel::new(devices, Strategy::Pipeline)?;
+    backend.is_staged_by_hand = true;
+    Session::new(g.finish(), [Arc::new(backend) as _], options)
+}
+
+/// The stage of each node, by the names of its source nodes.
+pub(crate) fn stage_of(graph: &Graph) -> Vec<usize> {
+    let floats = floating(graph);
+    let named = |node: Node<'_>| {
+        let stage = |name: &str| name.strip_prefix("stage ")?.split_once('/')?.0.parse().ok();
+        node.origins().iter().filter_map(|origin| stage(origin.name())).max().unwrap_or(0)
+    };
+    earliest(graph, |node| if floats[node.index()] || *node.op() == Op::Input { 0 } else { named(node) })
+}

@@ -1,0 +1,175 @@
+//! A graph that is compiled for a team, and its calls.
+
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+use std::time::Instant;
+
+use ferrule_runtime::graph::{Bindings, Graph, Tensor};
+use ferrule_runtime::{
+    Call, Data, Executable, KernelInfo, Options, Piece, Plan, PlanStats, Result, Split, SplitProfile,
+};
+use parking_lot::Mutex;
+use xxhash_rust::xxh3::Xxh3;
+
+use crate::Parallel;
+use crate::collective::{Collectives, Traffic};
+use crate::cost::{Estimate, forecast, intensity};
+use crate::division::{Division, Portions};
+use crate::member::Turn;
+use crate::mesh::Mesh;
+use crate::routine::Routine;
+
+pub(crate) struct Compiled {
+    backend: Parallel,
+    state: Mutex<State>,
+}
+
+enum State {
+    /// The mesh is left to the first call's sizes.
+    Open(Box<(Graph, Options)>),
+    Divided(Arc<Divided>),
+}
+
+struct Divided {
+    backend: Parallel,
+    division: Division,
+    /// For each member of the team.
+    routines: Vec<Routine<Piece>>,
+    fingerprint: u64,
+    /// The last note, which is not repeated.
+    noted: Mutex<Option<String>>,
+}
+
+struct Bound {
+    divided: Arc<Divided>,
+    sizes: Bindings,
+    portions: Portions,
+    stats: PlanStats,
+    profile: Vec<SplitProfile>,
+}
+
+/// The same in every process.
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = Xxh3::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+impl Compiled {
+    pub(crate) fn new(backend: &Parallel, graph: &Graph, options: &Options) -> Result<Self> {
+        let state = match backend.mesh {
+            Some(mesh) => State::Divided(Divided::new(backend, graph, mesh, options)?),
+            None => State::Open(Box::new((graph.clone(), options.clone()))),
+        };
+        Ok(Self { backend: backend.clone(), state: Mutex::new(state) })
+    }
+
+    fn divided(&self, sizes: &Bindings) -> Result<Arc<Divided>> {
+        let mut state = self.state.lock();
+        let divided = match &*state {
+            State::Divided(divided) => return Ok(divided.clone()),
+            State::Open(open) => {
+                let forecast = forecast(&open.0, sizes, &self.backend.measure()?, self.backend.micro_batches)?;
+                let Estimate { mesh, latency, .. } = *forecast.best();
+                log::warn!("the best split is {mesh}, with a predicted {latency:.1?} for a call");
+                Divided::new(&self.backend, &open.0, mesh, &open.1)?
+            }
+        };
+        *state = State::Divided(divided.clone());
+        Ok(divided)
+    }
+}
+
+impl Divided {
+    fn new(backend: &Parallel, graph: &Graph, mesh: Mesh, options: &Options) -> Result<Arc<Self>> {
+        let (team, capacities) = (&backend.team, backend.capacities(mesh)?);
+        let (division, stages) = Division::new(graph, mesh, |graph| backend.stage_of(graph, &capacities));
+        let nodes = Vec::from_iter(graph.nodes().map(|node| (node.op().name(), node.ty())));
+        let fingerprint = hash((mesh, backend.micro_batches, nodes));
+        let compile = |member: usize, all: &dyn Collectives| {
+            let routine = match mesh.place(all.rank()) {
+                Some(place) => Routine::new(&stages[place.stage], mesh.tensor, place.shard)?,
+                None => Routine::new(&Graph::default(), 1, 0)?,
+            };
+            routine.compile(|piece| Piece::new(piece, &team.members[member].backends, options))
+        };
+        let routines = team.run(|| fingerprint, compile)?;
+        Ok(Arc::new(Self { backend: backend.clone(), division, routines, fingerprint, noted: Mutex::default() }))
+    }
+
+    /// What reports call a device of a member: its own, or one that it falls back to.
+    fn name(&self, member: usize, device: &str) -> String {
+        format!("{device} (rank {})", self.backend.team.members[member].rank)
+    }
+}
+
+impl Executable for Compiled {
+    fn kernels(&self) -> Vec<KernelInfo> {
+        self.splits().into_iter().flat_map(|split| split.kernels).collect()
+    }
+
+    fn splits(&self) -> Vec<Split> {
+        let State::Divided(divided) = &*self.state.lock() else { return Vec::new() };
+        let mut all = Vec::new();
+        for (member, routine) in divided.routines.iter().enumerate() {
+            for mut split in routine.pieces().flat_map(|piece| piece.report().splits) {
+                split.device.id = divided.name(member, &split.device.id);
+                all.push(split);
+            }
+        }
+        all
+    }
+
+    fn bind(&self, sizes: &Bindings) -> Result<Box<dyn Plan>> {
+        let divided = self.divided(sizes)?;
+        let intensity = intensity(self.backend.team.devices.iter().all(|device| device.is_cpu));
+        let portions = divided.division.portions(sizes, self.backend.micro_batches, intensity)?;
+        if let Some(note) = &portions.note
+            && divided.noted.lock().replace(note.clone()).as_ref() != Some(note)
+        {
+            log::warn!("{note}");
+        }
+        Ok(Box::new(Bound {
+            divided,
+            sizes: sizes.clone(),
+            portions,
+            stats: PlanStats::default(),
+            profile: Vec::new(),
+        }))
+    }
+}
+
+impl Plan for Bound {
+    fn run(&mut self, call: Call<'_>) -> Result<Vec<Data>> {
+        let Divided { backend: Parallel { team, .. }, division, routines, fingerprint, .. } = &*self.divided;
+        let (started, is_timed) = (Instant::now(), call.events.is_some());
+        let inputs = call.inputs.iter().map(Data::to_host).collect::<Result<Vec<_>>>()?;
+        let take_turn = |member: usize, all: &dyn Collectives| {
+            let (portions, sizes, inputs) = (&self.portions, &self.sizes, &inputs[..]);
+            let collectors = 0..if team.is_remote() { team.size() } else { 1 };
+            let turn = Turn { division, portions, sizes, inputs, all, collectors, traffic: Traffic::default() };
+            let mut profile = Vec::new();
+            let recording = is_timed.then_some((&mut profile, started));
+            turn.work(&routines[member], &*team.members[member].backends[0], recording)?;
+            profile.iter_mut().for_each(|split| split.device = self.divided.name(member, &split.device));
+            let (outputs, sent) = (turn.collect()?, Tensor::vector(turn.traffic.counts().into()));
+            let sent = if is_timed { all.all_reduce(&sent)? } else { sent };
+            Ok((outputs, profile, sent.to_vec::<u64>()?))
+        };
+        let contents = || Vec::from_iter(inputs.iter().map(Tensor::bytes));
+        let mut turns = team.run(|| hash((fingerprint, is_timed, &self.sizes, contents())), take_turn)?;
+        if is_timed {
+            self.profile = turns.iter_mut().flat_map(|(_, profile, _)| std::mem::take(profile)).collect();
+            (self.stats.transfers, self.stats.transfer_bytes) = (turns[0].2[0] as usize, turns[0].2[1] as usize);
+        }
+        Ok(turns.swap_remove(0).0.into_iter().map(Data::from).collect())
+    }
+
+    fn splits(&mut self) -> Vec<SplitProfile> {
+        std::mem::take(&mut self.profile)
+    }
+
+    fn stats(&self) -> PlanStats {
+        self.stats
+    }
+}

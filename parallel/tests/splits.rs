@@ -1,0 +1,240 @@
+//! Split models against the interpreter, on devices that are the interpreter.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use ferrule_parallel::{Cluster, Mesh, Parallel, pipeline, plan};
+use ferrule_runtime::graph::{self, Bindings, Builder, DType, Example, Graph, Node, Op, Tensor, Var, Window, shape};
+use ferrule_runtime::suite::Suite;
+use ferrule_runtime::{Backend, Call, Data, DeviceInfo, Error, Executable, KernelInfo, Options, Plan, Reference};
+use ferrule_runtime::{Result, Session};
+
+fn noise(shape: &[usize]) -> Tensor {
+    let scale = if let [depth, _] = shape { (*depth as f64).sqrt().recip() } else { 1.0 };
+    Tensor::from_fn(DType::F32, shape, |i| scale * ((i * i + 7 * shape[0]) as f64).sin()).unwrap()
+}
+
+fn split(strategy: &str, devices: usize) -> Parallel {
+    Parallel::new((0..devices).map(|_| vec![Arc::new(Reference) as _]), strategy.parse().unwrap()).unwrap()
+}
+
+fn session(graph: &Graph, backend: Parallel) -> Session {
+    Session::new(graph.clone(), [Arc::new(backend) as _], Options::default()).unwrap()
+}
+
+/// The transfers of a run, and their bytes.
+fn traffic(session: &Session, inputs: &[(&str, Tensor)]) -> (usize, usize) {
+    let stats = session.profile(inputs.to_vec()).unwrap().1.splits[0].stats;
+    (stats.transfers, stats.transfer_bytes)
+}
+
+/// A graph of an input `x`, whose first axis is a batch of any size.
+fn model(sizes: &[usize], formula: impl for<'g> Fn(Var<'g>) -> graph::Result<Var<'g>>) -> Graph {
+    let g = Builder::new();
+    let x = g.input("x", DType::F32, [g.symbol("batch")].into_iter().chain(sizes.iter().map(Into::into)));
+    g.output("y", formula(x.unwrap()).unwrap()).unwrap();
+    g.finish()
+}
+
+/// Weights that no other layer shares.
+fn linear(x: Var<'_>, columns: usize, seed: usize) -> graph::Result<Var<'_>> {
+    let weights = x.builder().constant(noise(&[x.size(-1)?.known().unwrap() as usize, columns + seed]));
+    x.matmul(x.builder().constant(weights.slice(1, seed, columns, 1)?.fix_value()?))
+}
+
+/// Layers with nine heads, and three for keys and values.
+fn transformer(layers: usize) -> Graph {
+    model(&[5, 36], |x| {
+        (0..layers).try_fold(x, |x, layer| {
+            let normed = x.rms_norm(-1, 1e-5)?;
+            let heads = |count: usize, seed: usize| linear(normed, 4 * count, 9 * layer + seed)?.split_heads(count);
+            let mixed = heads(9, 0)?.attention(heads(3, 1)?, heads(3, 2)?, 0.5, None)?.merge_heads()?;
+            let x = (x + linear(mixed, 36, 9 * layer + 3))?;
+            let hidden = linear(x.rms_norm(-1, 1e-5)?, 96, 9 * layer + 4)?;
+            x + linear((hidden.slice(-1, 0, 48, 1)?.silu()? * hidden.slice(-1, 48, 48, 1))?, 36, 9 * layer + 5)
+        })
+    })
+}
+
+fn convolutions() -> Graph {
+    model(&[3, 6, 6], |x| {
+        let (g, same) = (x.builder(), [Window::new(3).padded(1, 1), Window::new(3).padded(1, 1)]);
+        let wide = (x.conv(g.constant(noise(&[10, 3, 3, 3])), &same, 1)? + g.constant(noise(&[10, 1, 1])))?.relu()?;
+        let narrow = wide.conv(g.constant(noise(&[10, 1, 3, 3])), &same, 10)?;
+        linear(narrow.conv(g.constant(noise(&[8, 10, 3, 3])), &same, 1)?.mean(&[2, 3])?, 7, 0)
+    })
+}
+
+#[test]
+fn every_mesh_gives_the_interpreters_results() {
+    let meshes = [("pipeline", 3), ("tensor", 2), ("tensor", 4), ("data", 3), ("data=2,tensor=2", 4)];
+    for (strategy, devices) in meshes.into_iter().chain([("data=2,pipeline=2,tensor=2", 8)]) {
+        for (graph, sizes) in [(transformer(2), &[5, 36][..]), (convolutions(), &[3, 6, 6])] {
+            let backend = split(strategy, devices).with_micro_batches(NonZeroUsize::new(2).unwrap());
+            let calls = [5, 1, 0].map(|batch| vec![noise(&[&[batch], sizes].concat())]);
+            let outcome = Suite::new(Arc::new(backend)).requiring(|_| true).check(&graph, &calls);
+            outcome.unwrap_or_else(|failure| panic!("{strategy} on {devices}: {failure}"));
+        }
+    }
+}
+
+/// Whatever the rules make of a graph, the result stays.
+mod on_any_graph {
+    use super::*;
+
+    mod by_tensor {
+        use super::*;
+        ferrule_runtime::backend_suite!(
+            Suite::new(Arc::new(split("tensor", 3))); attention, quantized, fusions, random_graphs, structure, indexing
+        );
+    }
+
+    mod in_stages {
+        use super::*;
+        ferrule_runtime::backend_suite!(
+            Suite::new(Arc::new(split("pipeline", 3))); views, indexing, reductions, random_graphs, structure
+        );
+    }
+}
+
+#[test]
+fn a_transformer_layer_takes_two_sums() {
+    let (transfers, bytes) = traffic(&session(&transformer(3), split("tensor", 2)), &[("x", noise(&[1, 5, 36]))]);
+    // In each sum, each of the two ranks sends its term.
+    assert_eq!((transfers, bytes), (3 * 2 * 2, 3 * 2 * 2 * 5 * 36 * 4));
+}
+
+/// The interpreter, which notes the bytes of the weights that it is given, and may fail.
+#[derive(Clone, Default)]
+struct Watched {
+    weights: Arc<std::sync::atomic::AtomicUsize>,
+    fails: bool,
+}
+
+impl Backend for Watched {
+    fn device(&self) -> DeviceInfo {
+        Reference.device()
+    }
+
+    fn supports(&self, _: Node<'_>) -> bool {
+        true
+    }
+
+    fn compile(&self, graph: &Graph, options: &Options) -> Result<Box<dyn Executable>> {
+        let bytes = |node: Node<'_>| if let Op::Constant(tensor) = node.op() { tensor.bytes().len() } else { 0 };
+        self.weights.fetch_add(graph.nodes().map(bytes).sum(), std::sync::atomic::Ordering::Relaxed);
+        if self.fails { Ok(Box::new(self.clone())) } else { Reference.compile(graph, options) }
+    }
+}
+
+impl Executable for Watched {
+    fn kernels(&self) -> Vec<KernelInfo> {
+        Vec::new()
+    }
+
+    fn bind(&self, _: &Bindings) -> Result<Box<dyn Plan>> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+impl Plan for Watched {
+    fn run(&mut self, _: Call<'_>) -> Result<Vec<Data>> {
+        Err(Error::device("reference", "it is lost"))
+    }
+}
+
+fn watched(devices: &[Watched], strategy: &str) -> Parallel {
+    Parallel::new(devices.iter().map(|own| vec![Arc::new(own.clone()) as _]), strategy.parse().unwrap()).unwrap()
+}
+
+#[test]
+fn stages_are_even_hold_their_own_weights_and_hand_over_once() {
+    let (graph, devices) = (transformer(4), [Watched::default(), Watched::default()]);
+    let staged = session(&graph, watched(&devices, "pipeline").with_micro_batches(NonZeroUsize::new(3).unwrap()));
+    assert_eq!(traffic(&staged, &[("x", noise(&[6, 5, 36]))]), (3, 6 * 5 * 36 * 4));
+    let two_layers = 2 * 4 * (36 * (36 + 12 + 12 + 36 + 96) + 48 * 36);
+    for device in devices {
+        assert!(device.weights.load(std::sync::atomic::Ordering::Relaxed).abs_diff(two_layers) < 100);
+    }
+}
+
+#[test]
+fn a_device_that_fails_ends_the_call_and_is_named() {
+    for strategy in ["pipeline", "tensor", "data"] {
+        for failing in 0..3 {
+            let devices = [0, 1, 2].map(|rank| Watched { fails: rank == failing, ..Watched::default() });
+            let error = session(&transformer(3), watched(&devices, strategy)).run([("x", noise(&[3, 5, 36]))]);
+            assert_eq!(error.unwrap_err().to_string(), format!("reference (rank {failing}): it is lost"));
+        }
+    }
+}
+
+#[test]
+fn rows_that_interact_are_never_split() {
+    let graph = model(&[8], |x| {
+        let hidden = linear(x, 8, 0)?;
+        x.builder().set_origin(graph::Origin::new("centre", "ReduceMean"));
+        let centre = hidden.mean(&[0])?;
+        x.builder().set_origins(&[]);
+        linear((hidden - centre)?, 8, 1)
+    });
+    let by_data = session(&graph, split("data", 2));
+    let error = by_data.run([("x", noise(&[4, 8]))]).unwrap_err();
+    assert!(error.is_unsupported() && error.to_string().contains("interact in node \"centre\""), "{error}");
+    assert!(by_data.run([("x", noise(&[1, 8]))]).is_ok());
+    Suite::new(Arc::new(split("pipeline", 2))).check(&graph, &[vec![noise(&[4, 8])]]).unwrap();
+}
+
+#[test]
+fn light_work_across_rows_is_repeated_and_stays_right() {
+    let graph = model(&[8], |x| {
+        let row = x.builder().iota(x.size(0)?)?.cast(DType::F32)?.unsqueeze(1)?;
+        linear((((x - x.mean(&[0]))? + x.flip(0))? + row)?, 8, 0)
+    });
+    Suite::new(Arc::new(split("data", 3))).check(&graph, &[vec![noise(&[7, 8])]]).unwrap();
+}
+
+fn stage(input: &str, output: &str, seed: usize) -> (Arc<dyn Backend>, Graph) {
+    let g = Builder::new();
+    let x = g.input(input, DType::F32, shape![g.symbol("rows"), 8]).unwrap();
+    g.output(output, linear(x, 8, seed).and_then(Var::tanh).unwrap()).unwrap();
+    (Arc::new(Reference), g.finish())
+}
+
+#[test]
+fn stages_by_hand_are_joined_by_name() {
+    let stages = || [stage("x", "a", 0), stage("a", "b", 1), stage("a", "c", 2)];
+    let session = pipeline(stages(), Options::default()).unwrap();
+    let x = noise(&[3, 8]);
+    let [first, second, third] = stages().map(|(_, graph)| move |x: &[Tensor]| graph::interpret(&graph, x).unwrap());
+    let a = first(std::slice::from_ref(&x));
+    assert_eq!(session.run([("x", &x)]).unwrap().into_vec(), [second(&a), third(&a)].concat());
+    assert_eq!((session.report().unwrap().splits.len(), traffic(&session, &[("x", x)]).0), (3, 2));
+
+    let wide = (Arc::new(Reference) as _, model(&[9], |x| x.relu()));
+    let error = pipeline([stage("in", "x", 0), wide], Options::default()).err().unwrap().to_string();
+    assert!(error.contains("stage 1/x must be f32"), "{error}");
+}
+
+#[test]
+fn a_plan_follows_the_link_and_the_memory() {
+    let forecast = |batch: usize, memory_gib: f64, latency_us: f64| {
+        let text = format!(
+            "devices_per_node = 2\ninside = {{ gbps = 10, latency_us = {latency_us} }}\n\
+             device = {{ gflops = 0.01, gbps = 10, memory_gib = {memory_gib} }}"
+        );
+        let inputs = Example::from([("x".into(), noise(&[batch, 5, 36]))]);
+        plan(&transformer(4), &inputs, &text.parse().unwrap(), None).unwrap()
+    };
+    assert_eq!(forecast(8, 1.0, 1.0).best().mesh, Mesh::new(2, 1, 1));
+    assert_eq!(forecast(1, 1.0, 1.0).best().mesh, Mesh::new(1, 1, 2));
+    assert_eq!(forecast(1, 1.0, 1e5).best().mesh, Mesh::SINGLE);
+    assert_eq!(forecast(1, 1e-4, 1e5).best().mesh, Mesh::new(1, 2, 1));
+
+    let by_tensor = forecast(1, 1.0, 1.0).estimates.pop().unwrap();
+    let counted = traffic(&session(&transformer(4), split("tensor", 2)), &[("x", noise(&[1, 5, 36]))]);
+    assert_eq!(by_tensor.traffic_bytes, counted.1 as u64);
+    for bad in ["", "devices_per_node = 0", "nodes = 'many'"] {
+        assert!(bad.parse::<Cluster>().unwrap_err().to_string().contains("the cluster is not valid"));
+    }
+}
