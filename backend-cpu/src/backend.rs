@@ -60,7 +60,7 @@ impl Cpu {
         let level = level.ok_or_else(|| lacks_level(&format!("{LEVEL_VARIABLE}={wanted}")))?;
         let pool =
             Pool::new(threads, cores).map_err(|error| Error::device(ID, format!("cannot start a thread: {error}")))?;
-        Ok(Self(Engine { level, pool: Arc::new(pool) }))
+        Ok(Self(Engine { level, pool: Arc::new(pool), arenas: Default::default() }))
     }
 
     /// The same threads with the kernels of `level`, which the processor must have.

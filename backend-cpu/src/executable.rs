@@ -8,11 +8,10 @@ use ferrule_runtime::schedule::{MemoryPlan, Schedule, Storage};
 use ferrule_runtime::tensor_core::HostBuffer;
 use ferrule_runtime::tune::{Choices, Tunable};
 use ferrule_runtime::{Call, Data, Error, Event, EventKind, Executable, KernelInfo, Plan, PlanStats, Result};
-use parking_lot::Mutex;
 
 use crate::launch::{Binder, Engine, Frame, Launch, Workspace, aligned};
 use crate::machine::FlushDenormals;
-use crate::memory::{Address, Block};
+use crate::memory::{Address, Arenas, Block};
 use crate::weights::Weights;
 use crate::{conv, gemm, kernels, map};
 
@@ -22,8 +21,7 @@ struct Model {
     engine: Engine,
     schedule: Schedule,
     weights: Weights,
-    /// Scratch memory that no call is using. Plans for all sizes share it.
-    arenas: Mutex<Vec<Block>>,
+    arenas: Arc<Arenas>,
 }
 
 struct Bound {
@@ -40,7 +38,7 @@ struct Bound {
 impl Compiled {
     pub(crate) fn new(mut schedule: Schedule, engine: Engine) -> Result<Self> {
         let weights = Weights::pack(&mut schedule, &engine)?;
-        Ok(Self(Arc::new(Model { engine, schedule, weights, arenas: Mutex::default() })))
+        Ok(Self(Arc::new(Model { arenas: engine.arenas.get(), engine, schedule, weights })))
     }
 }
 

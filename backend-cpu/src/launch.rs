@@ -10,18 +10,19 @@ use ferrule_runtime::tensor_core::Layout;
 use ferrule_runtime::tune::Chooser;
 
 use crate::SimdLevel;
-use crate::memory::Address;
+use crate::memory::{Address, SharedArenas};
 use crate::pool::Pool;
 use crate::weights::Weights;
 
 /// The least work, in simple operations on elements, that is worth handing to another thread.
 const TASK_WORK: usize = 16_384;
 
-/// The instruction set and the threads that kernels use.
+/// The instruction set, the threads and the scratch memory that kernels use.
 #[derive(Clone)]
 pub(crate) struct Engine {
     pub(crate) level: SimdLevel,
     pub(crate) pool: Arc<Pool>,
+    pub(crate) arenas: SharedArenas,
 }
 
 impl Engine {

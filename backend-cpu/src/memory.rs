@@ -1,8 +1,11 @@
 //! Raw memory as kernels see it, and the large blocks that hold weights and scratch.
 
+use std::sync::{Arc, Weak};
+
 use ferrule_runtime::Result;
 use ferrule_runtime::tensor_core::Error;
 use memmap2::MmapMut;
+use parking_lot::Mutex;
 
 /// An address that threads may share. Who may touch what behind it is for each kernel to settle.
 #[derive(Clone, Copy, Debug, Default)]
@@ -62,6 +65,22 @@ impl Plane {
     #[inline(always)]
     pub(crate) fn index(self, row: usize, column: usize) -> isize {
         row as isize * self.row_stride + column as isize * self.column_stride
+    }
+}
+
+/// Scratch memory that no call is using.
+pub(crate) type Arenas = Mutex<Vec<Block>>;
+
+/// The arenas of a device, which all its executables share and which go with the last of them.
+#[derive(Clone, Default)]
+pub(crate) struct SharedArenas(Arc<Mutex<Weak<Arenas>>>);
+
+impl SharedArenas {
+    pub(crate) fn get(&self) -> Arc<Arenas> {
+        let mut known = self.0.lock();
+        let arenas = known.upgrade().unwrap_or_default();
+        *known = Arc::downgrade(&arenas);
+        arenas
     }
 }
 

@@ -80,6 +80,8 @@ impl Weights {
         let starts_of = |kernel: &Kernel| (0..kernel.inputs.len()).map(|input| start_of(kernel, input)).collect();
         let starts = schedule.kernels.iter().map(starts_of).collect();
         let block = Block::new(bytes)?;
+        // A weight is there twice while it is packed, which adds least to the peak if the largest come first.
+        jobs.sort_by_key(|(_, _, packing, _)| std::cmp::Reverse(packing.floats()));
         for (buffer, offset, packing, start) in jobs {
             let Some(tensor) = schedule.buffers[buffer].weight()? else { continue };
             let from = Address::of(tensor.bytes()).plus(offset * tensor.dtype().bytes());

@@ -1,5 +1,6 @@
 //! Several devices as one [`Backend`].
 
+use std::collections::HashSet;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
@@ -26,6 +27,8 @@ pub struct Parallel {
     pub(crate) micro_batches: Option<NonZeroUsize>,
     /// Whether nodes carry their stage in their names.
     pub(crate) is_staged_by_hand: bool,
+    /// What has been said, up to its colon, so that it is said once.
+    pub(crate) notes: Arc<Mutex<HashSet<String>>>,
     measured: Arc<Mutex<Option<Cluster>>>,
 }
 
@@ -44,7 +47,8 @@ impl Parallel {
 
     fn of(team: Team, strategy: Strategy) -> Result<Self> {
         let mesh = strategy.mesh(team.size())?;
-        Ok(Self { team: Arc::new(team), mesh, micro_batches: None, is_staged_by_hand: false, measured: Arc::default() })
+        let (notes, measured) = Default::default();
+        Ok(Self { team: Arc::new(team), mesh, micro_batches: None, is_staged_by_hand: false, notes, measured })
     }
 
     /// Cuts each copy's rows into so many micro-batches, instead of as many as pay.

@@ -93,10 +93,11 @@ impl Division {
         let rows = self.batch.as_ref().map_or(Ok(1), |batch| sizes.size(&batch.size))?;
         let refusal = self.batch.as_ref().and_then(|batch| batch.rows.as_ref().err()).filter(|_| rows > 1);
         if let Some(reason) = refusal {
-            if data > 1 || wanted.is_some_and(|count| count.get() > 1) {
+            // Light work, such as that between two sizes that depend on data, would gain nothing.
+            if self.flops != 0 && (data > 1 || wanted.is_some_and(|count| count.get() > 1)) {
                 return Err(Error::Unsupported(format!("the model cannot be split by rows: {reason}")));
             }
-            let note = Some(format!("the stages take turns on the whole batch: {reason}"));
+            let note = (data > 1 || self.flops != 0).then(|| format!("the batch stays whole: {reason}"));
             return Ok(Portions { copies: vec![vec![0..rows; 1]], rows, note });
         }
         let busy = data.min(rows).max(1);

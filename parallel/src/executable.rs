@@ -36,8 +36,6 @@ struct Divided {
     /// For each member of the team.
     routines: Vec<Routine<Piece>>,
     fingerprint: u64,
-    /// The last note, which is not repeated.
-    noted: Mutex<Option<String>>,
 }
 
 struct Bound {
@@ -94,7 +92,7 @@ impl Divided {
             routine.compile(|piece| Piece::new(piece, &team.members[member].backends, options))
         };
         let routines = team.run(|| fingerprint, compile)?;
-        Ok(Arc::new(Self { backend: backend.clone(), division, routines, fingerprint, noted: Mutex::default() }))
+        Ok(Arc::new(Self { backend: backend.clone(), division, routines, fingerprint }))
     }
 
     /// What reports call a device of a member: its own, or one that it falls back to.
@@ -125,7 +123,7 @@ impl Executable for Compiled {
         let intensity = intensity(self.backend.team.devices.iter().all(|device| device.is_cpu));
         let portions = divided.division.portions(sizes, self.backend.micro_batches, intensity)?;
         if let Some(note) = &portions.note
-            && divided.noted.lock().replace(note.clone()).as_ref() != Some(note)
+            && self.backend.notes.lock().insert(note.split(':').next().unwrap_or(note).into())
         {
             log::warn!("{note}");
         }

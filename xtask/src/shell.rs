@@ -50,6 +50,15 @@ pub(crate) fn ferrule() -> Command {
     command(target().join("release/ferrule"))
 }
 
+/// That program under Open MPI, on this machine alone.
+pub(crate) fn ferrule_on_two_ranks() -> Command {
+    let mut mpirun = command("mpirun");
+    mpirun.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
+    let flags = "-n 2 --oversubscribe --mca btl self,tcp --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo";
+    mpirun.args(flags.split(' ')).arg(ferrule().get_program());
+    mpirun
+}
+
 /// Running a command that must succeed.
 pub(crate) trait Run {
     /// Runs it with its output on the terminal.

@@ -1,6 +1,7 @@
 //! `cargo xtask test`: every check, quick ones first. All Rust code is built once, in the release profile.
 
 use std::path::PathBuf;
+use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -12,11 +13,18 @@ use crate::{conformance, refusals, tidy};
 /// The models that must pass on every device. None of them needs PyTorch.
 const SAMPLE: &[&str] = &["super-resolution", "super-resolution-dynamic", "resnet50", "minilm"];
 /// Features of `api` that are built alone. Those with large dependencies are kept for `--all`.
-const LIGHT_FEATURES: &[&str] = &["", "cpu", "onnx", "files", "image"];
+const LIGHT_FEATURES: &[&str] = &["", "cpu", "onnx", "files", "image", "parallel"];
 const HEAVY_FEATURES: &[&str] = &["vulkan", "hub"];
 
 const NO_VULKAN: &str = "there is no Vulkan driver. On Debian, a software one and the tools that check it come with\n    \
     apt-get install mesa-vulkan-drivers libvulkan1 vulkan-validationlayers spirv-tools";
+
+const NO_MPI: &str = "there is no MPI. On Debian, it and what its bindings need come with\n    \
+    apt-get install libopenmpi-dev openmpi-bin libclang-dev";
+
+/// The models that must pass under each split; with `--all`, the later ones too.
+const SPLIT_MODELS: &[&str] = &["minilm", "resnet50", "vit-base", "smollm2-135m"];
+const SPLITS: &[&str] = &["pipeline", "tensor", "data"];
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -34,13 +42,15 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     for tool in ["ruff format --check", "ruff check", "mypy"] {
         step(tool, || zoo.python()?.arg("-m").args(tool.split(' ')).run())?;
     }
-    step("clippy", || cargo("clippy --release --locked --workspace --all-targets -- --deny warnings").run())?;
+    let mpi = shell::command("mpicc").arg("-show").read().is_ok();
+    ensure!(mpi || std::env::var_os("CI").is_none(), "{NO_MPI}");
+    step("clippy", || on_workspace("clippy --all-targets", mpi).args(["--", "--deny", "warnings"]).run())?;
     step("each feature of api alone", || features_alone(*all))?;
-    step("build", || cargo("build --release --locked --workspace --all-targets").run())?;
+    step("build", || on_workspace("build --all-targets", mpi).run())?;
 
     let vulkan = has_vulkan()?;
     ensure!(vulkan || std::env::var_os("CI").is_none(), "{NO_VULKAN}");
-    step("Rust tests", || rust_tests(vulkan))?;
+    step("Rust tests", || rust_tests(vulkan, mpi))?;
     step("writing the models", || zoo.get(SAMPLE).map(drop))?;
     step("files to refuse", || refusals::check(zoo))?;
     let mut devices = vec!["cpu"];
@@ -55,15 +65,22 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             step(&format!("the rest of the zoo on {device}"), || rest_of_zoo(zoo, device))?;
         }
     }
+    step("split models", || split_models(zoo, *all, vulkan, mpi))?;
     for (model, note) in SAMPLE.iter().filter_map(|model| Some((model, zoo.stand_in(model)?))) {
         eprintln!("note: {model} was a stand-in: {note}");
     }
-    if vulkan {
-        eprintln!("\nAll checks passed.");
-    } else {
-        eprintln!("\nWARNING: ALL VULKAN TESTS WERE SKIPPED: {NO_VULKAN}\nThe other checks passed.");
+    for (_, name, reason) in [(vulkan, "VULKAN", NO_VULKAN), (mpi, "MPI", NO_MPI)].iter().filter(|(ran, ..)| !ran) {
+        eprintln!("\nWARNING: ALL {name} TESTS WERE SKIPPED: {reason}");
     }
+    eprintln!("\nAll {}checks passed.", if vulkan && mpi { "" } else { "other " });
     Ok(())
+}
+
+fn on_workspace(arguments: &str, mpi: bool) -> Command {
+    cargo(&format!(
+        "{arguments} --release --locked --workspace{}",
+        if mpi { " --features ferrule-cli/mpi" } else { "" }
+    ))
 }
 
 fn step(name: &str, work: impl FnOnce() -> Result<()>) -> Result<()> {
@@ -85,8 +102,8 @@ fn has_vulkan() -> Result<bool> {
     Ok(shell::ferrule().args(["devices", "--json"]).read()?.contains(r#""device":"vulkan"#))
 }
 
-fn rust_tests(vulkan: bool) -> Result<()> {
-    let mut test = cargo("test --release --locked --workspace --no-fail-fast");
+fn rust_tests(vulkan: bool, mpi: bool) -> Result<()> {
+    let mut test = on_workspace("test --no-fail-fast", mpi);
     if !vulkan {
         test.args(["--exclude", "ferrule-backend-vulkan", "--", "--skip", "on_vulkan"]);
     }
@@ -102,6 +119,26 @@ fn awkward_models(zoo: &Zoo, device: &str) -> Result<()> {
     let folder = shell::target().join("cases");
     zoo.script("cases.py")?.arg(&folder).run()?;
     check(device, [folder])
+}
+
+fn split_models(zoo: &Zoo, all: bool, vulkan: bool, mpi: bool) -> Result<()> {
+    let models = zoo.get(if all { SPLIT_MODELS } else { &SPLIT_MODELS[..2] })?;
+    let folders = Vec::from_iter(models.iter().map(|model| zoo.folder().join(model)));
+    let check = |mut ferrule: Command, flags: &str, folders: &[PathBuf]| {
+        ferrule.env(VALIDATE, "1").args(["check", "--strict"]).args(flags.split(' ')).args(folders).run()
+    };
+    for split in SPLITS {
+        check(shell::ferrule(), &format!("--device cpu,cpu --split {split}"), &folders)?;
+        if vulkan {
+            let sample = if all { &folders } else { &folders[..1] };
+            check(shell::ferrule(), &format!("--device vulkan,vulkan --split {split}"), sample)?;
+        }
+        if mpi {
+            check(shell::ferrule_on_two_ranks(), &format!("--device cpu --mpi --split {split}"), &folders)?;
+        }
+    }
+    check(shell::ferrule(), "--device cpu,cpu,cpu,cpu --split data=2,tensor=2", &folders)?;
+    check(shell::ferrule(), "--device cpu,cpu,cpu,cpu --split pipeline=2,tensor=2", &folders)
 }
 
 fn rest_of_zoo(zoo: &Zoo, device: &str) -> Result<()> {

@@ -5,6 +5,7 @@
 
 use ferrule_runtime::graph::{DType, Scalar};
 use ferrule_runtime::tensor_core::{bf16, f16};
+use half::slice::HalfFloatSliceExt;
 
 use crate::SimdLevel;
 use crate::copy::copy_plane;
@@ -35,7 +36,7 @@ pub(super) fn load(dtype: DType, level: SimdLevel) -> Transfer {
     // SAFETY: each is called with the contract of `Transfer`.
     unsafe {
         match (dtype, dtype.bytes()) {
-            (DType::F16, _) => |block| block.convert(block.plane, block.dense(), f16::to_f32),
+            (DType::F16, _) => |block| block.convert_rows(block.plane, block.dense(), <[f16]>::convert_to_f32_slice),
             (DType::BF16, _) => |block| block.convert(block.plane, block.dense(), bf16::to_f32),
             (DType::Bool, _) => |block| block.convert(block.plane, block.dense(), |x: u8| u32::from(x)),
             (_, 1) => level.entry::<Verbatim<1, true>>(),
@@ -50,7 +51,9 @@ pub(super) fn store(dtype: DType, level: SimdLevel) -> Transfer {
     // SAFETY: each is called with the contract of `Transfer`.
     unsafe {
         match (dtype, dtype.bytes()) {
-            (DType::F16, _) => |block| block.convert(block.dense(), block.plane, f16::from_f32),
+            (DType::F16, _) => |block| {
+                block.convert_rows(block.dense(), block.plane, |from, to: &mut [f16]| to.convert_from_f32_slice(from))
+            },
             (DType::BF16, _) => |block| block.convert(block.dense(), block.plane, bf16::from_f32),
             (DType::Bool, _) => |block| block.convert(block.dense(), block.plane, |x: u32| x as u8),
             (_, 1) => level.entry::<Verbatim<1, false>>(),
@@ -85,6 +88,27 @@ pub(super) unsafe fn fill(level: SimdLevel, register: Address, value: Scalar, dt
 impl Move {
     fn dense(&self) -> Plane {
         Plane { start: self.register, row_stride: self.columns as isize, column_stride: 1 }
+    }
+
+    /// Converts whole rows at once where their elements are adjacent and aligned, and else one element at a time.
+    unsafe fn convert_rows<A, B: Copy + Default>(&self, from: Plane, to: Plane, convert: impl Fn(&[A], &mut [B])) {
+        let is_aligned = from.at::<A>(0, 0).is_aligned() && to.at::<B>(0, 0).is_aligned();
+        if !is_aligned || from.column_stride != 1 || to.column_stride != 1 {
+            let one = |value: A| {
+                let mut result = [B::default()];
+                convert(&[value], &mut result);
+                result[0]
+            };
+            // SAFETY: the caller's.
+            return unsafe { self.convert(from, to, one) };
+        }
+        for row in 0..self.rows {
+            // SAFETY: the caller's planes hold the block, and one of them is a register of this thread.
+            unsafe {
+                let to = std::slice::from_raw_parts_mut(to.at::<B>(row, 0), self.columns);
+                convert(std::slice::from_raw_parts(from.at::<A>(row, 0), self.columns), to);
+            }
+        }
     }
 
     unsafe fn convert<A, B>(&self, from: Plane, to: Plane, convert: impl Fn(A) -> B) {

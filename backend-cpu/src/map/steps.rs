@@ -5,6 +5,7 @@
 
 use ferrule_runtime::graph::{BinaryOp, DType, Instr, Program, Scalar, UnaryOp};
 use ferrule_runtime::tensor_core::{bf16, f16};
+use half::slice::HalfFloatSliceExt;
 
 use super::lanes::lane;
 use crate::SimdLevel;
@@ -141,11 +142,22 @@ fn cast(from: DType, to: DType, level: SimdLevel) -> Option<Step> {
             with_lane!(to, B => scalars!(level, |a: f32| truncate(a, B::LOWEST as f32, B::HIGHEST as f32) as B))
         }
         DType::Bool => Some(scalars!(level, |a: A| u32::from(a != A::ZERO))),
-        DType::F16 if lane(from) == DType::F32 => Some(scalars!(level, |a: f32| f16::from_f32(a).to_f32())),
+        DType::F16 if lane(from) == DType::F32 => Some(Step::Loop(round_to_f16)),
         DType::F16 => Some(scalars!(level, |a: A| f16::from_f64(a as f64).to_f32())),
         DType::BF16 => Some(scalars!(level, |a: A| bf16::from_f32(a as f32).to_f32())),
         _ => with_lane!(to, B => scalars!(level, |a: A| a as B)),
     })?
+}
+
+/// In slices, which `half` converts with the processor's own instructions.
+unsafe fn round_to_f16(block: &Block) {
+    // SAFETY: the contract of `Step::run`.
+    let (from, to) = unsafe { (block.operand(0), std::slice::from_raw_parts_mut(block.registers[0].at(0), block.len)) };
+    let mut halves = [f16::ZERO; 256];
+    for (from, to) in from.chunks(halves.len()).zip(to.chunks_mut(halves.len())) {
+        halves[..from.len()].convert_from_f32_slice(from);
+        halves[..from.len()].convert_to_f32_slice(to);
+    }
 }
 
 /// Rust's saturating cast, for bounds that an `f32` holds, in a way that vectorises.

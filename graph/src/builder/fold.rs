@@ -2,7 +2,7 @@
 
 use super::{Builder, State, Var};
 use crate::interpreter::{evaluate, evaluate_ancestors};
-use crate::{Bindings, Error, Op, Result, Size, Tensor, Type, Value};
+use crate::{Bindings, DType, Error, Op, Result, Size, Tensor, Type, Value};
 
 /// Results of up to this many elements are always folded.
 pub(super) const SMALL: i64 = 4096;
@@ -18,8 +18,8 @@ pub(crate) fn is_static(op: &Op, ty: &Type) -> bool {
 impl Builder {
     /// The value of a node with constant inputs, if storing it is better than computing it in each call.
     ///
-    /// Views of large weights stay views, so that a backend packs straight from the file, and nothing is folded
-    /// that would be much larger than its inputs.
+    /// Views of large weights stay views, so that a backend packs straight from the file. So do the bytes of an
+    /// integer product stay bytes. Nothing is folded that would be much larger than its inputs.
     pub(super) fn fold(&self, op: &Op, inputs: &[Var<'_>], ty: &Type) -> Result<Option<Tensor>> {
         if !inputs.iter().all(|input| input.is_constant()) || !is_static(op, ty) || op.is_structure() {
             return Ok(None);
@@ -30,6 +30,9 @@ impl Builder {
         let worthwhile = match op {
             _ if self.0.borrow().defers => elements <= SMALL,
             Op::View(_) => elements <= SMALL,
+            Op::Map(_) if ty.dtype == DType::I16 && inputs.iter().all(|input| input.dtype().bits() == 8) => {
+                elements <= SMALL
+            }
             Op::MatMul => elements.saturating_mul(inputs[0].size(-1)?.known().unwrap_or(0)) <= PRODUCT_WORK,
             Op::Conv { .. } | Op::Pool { .. } | Op::PackedMatMul { .. } => {
                 elements.saturating_mul(read) <= PRODUCT_WORK

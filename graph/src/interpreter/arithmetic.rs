@@ -12,8 +12,8 @@ pub(super) fn map(program: &Program, inputs: &[Tensor], shape: Shape, bindings: 
     if let ([input], Instr::Cast(_), 2) = (inputs, program.instr(output), program.instrs().len()) {
         return Ok(input.cast(program.dtype(output))?);
     }
-    if let Some(scaled) = scaled(program, inputs, &shape) {
-        return scaled;
+    if let Some(quick) = scaled(program, inputs, &shape).or_else(|| centered(program, inputs, &shape)) {
+        return quick;
     }
     let views: Vec<Layout> = inputs.iter().map(|input| Layout::dense(input.shape()).broadcast(&shape)).collect();
     let mut positions: Vec<_> = views.iter().map(Layout::positions).collect();
@@ -43,6 +43,33 @@ pub(super) fn map(program: &Program, inputs: &[Tensor], shape: Shape, bindings: 
         }
         regs[output.index()]
     })?)
+}
+
+/// The quick way for bytes minus their zero points as `I16`, of which a quantised model has tens of millions.
+fn centered(program: &Program, inputs: &[Tensor], shape: &Shape) -> Option<Result<Tensor>> {
+    let output = program.outputs()[0];
+    let (&Instr::Binary(BinaryOp::Sub, a, b), [codes, zero]) = (program.instr(output), inputs) else { return None };
+    let widens = |reg, i| matches!(*program.instr(reg), Instr::Cast(byte) if *program.instr(byte) == Instr::Operand(i));
+    let are_bytes = inputs.iter().all(|input| matches!(input.dtype(), DType::I8 | DType::U8));
+    (program.dtype(output) == DType::I16 && widens(a, 0) && widens(b, 1) && are_bytes && codes.shape() == shape)
+        .then_some(())?;
+    // With its top bit flipped, a signed byte is an unsigned one that is 128 greater.
+    let flip = if codes.dtype().is_signed() { 128 } else { 0 };
+    let zeros: Vec<i16> = zero.scalars().map(|zero| zero.to_i64() as i16 + i16::from(flip)).collect();
+    let set = |((to, &code), &zero): ((&mut [u8; 2], &u8), &i16)| *to = (i16::from(code ^ flip) - zero).to_ne_bytes();
+    let build = || {
+        let mut values = HostBuffer::zeroed(Tensor::bytes_needed(DType::I16, shape)?)?;
+        let pairs = values.as_chunks_mut::<2>().0.iter_mut().zip(codes.bytes());
+        if zeros.iter().all(|&zero| zero == zeros[0]) {
+            let same = zeros.first().copied().unwrap_or_default();
+            pairs.for_each(|pair| set((pair, &same)));
+        } else {
+            let spread = Layout::dense(zero.shape()).broadcast(shape);
+            pairs.zip(spread.positions().map(|position| &zeros[position])).for_each(set);
+        }
+        Ok(Tensor::from_buffer(DType::I16, shape, values)?)
+    };
+    Some(build())
 }
 
 /// The quick way for a tensor of `F32` times factors along one axis, which is how weights take in their scales.

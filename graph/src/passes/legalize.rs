@@ -3,7 +3,7 @@
 //! Two rewrites are tried, and neither loses accuracy: narrow operands are widened (half precision to `F32`, those
 //! of an integer product to `I32`), and a composite is replaced by its definition.
 
-use super::rewrite::rewrite;
+use super::rewrite::rewrite_with;
 use crate::decompose::decompose;
 use crate::{Builder, DType, Graph, Node, Op, Result, Type, Var};
 
@@ -18,7 +18,8 @@ type Supports<'a> = &'a dyn Fn(Node<'_>) -> bool;
 /// Rewrites each node for the first of `backends` that runs it, as it is or rewritten. A node that none of them
 /// can run stays.
 pub fn legalize(graph: &Graph, backends: &[&dyn Fn(Node<'_>) -> bool]) -> Result<Graph> {
-    rewrite(graph, |new, node| {
+    // Large weights are widened later, one at a time, as a backend packs them.
+    rewrite_with(Builder::rebuilding(graph), graph, |new, node| {
         if node.inputs().len() == 0 || node.op().is_structure() {
             return Ok(None);
         }

@@ -61,7 +61,7 @@ pub(super) fn rewrite<'g>(
     rewrite_with(Builder::like(graph), graph, rule)
 }
 
-fn rewrite_with<'g>(
+pub(super) fn rewrite_with<'g>(
     builder: Builder,
     graph: &'g Graph,
     rule: impl for<'b> Fn(&Rewriter<'b>, Node<'g>) -> Result<Option<Var<'b>>>,

@@ -5,7 +5,7 @@ use super::rewrite::Rewriter;
 use crate::builder::is_static;
 use crate::{Graph, Node, Op, Result, Var, View};
 
-/// For each node, whether it is a constant, or is made of such by views, maps and joins that repeat no weight.
+/// For each node, whether it is a constant, or is made of such by views, maps, joins and paddings that repeat no weight.
 ///
 /// The passes that [rework weights](super::PREPARING) leave those maps and joins in the graph, so that a backend
 /// can compute, pack and free one at a time.
@@ -15,12 +15,18 @@ pub fn weights(graph: &Graph) -> Vec<bool> {
         let keeps_size = || match node.op() {
             Op::Map(_) => node.inputs().any(|input| input.shape() == node.shape()),
             Op::View(view) => *view != View::Broadcast,
+            Op::Pad { .. } => is_small_pad(node),
             op => matches!(op, Op::Constant(_) | Op::Concat { .. }),
         };
         is_weight[node.index()] =
             node.inputs().all(|input| is_weight[input.index()]) && keeps_size() && is_static(node.op(), node.ty());
     }
     is_weight
+}
+
+/// Whether a padding at most doubles its input.
+fn is_small_pad(node: Node<'_>) -> bool {
+    node.ty().elements().zip(node.input(0).ty().elements()).is_some_and(|(padded, own)| padded / 2 <= own)
 }
 
 /// A graph with what the passes over its weights ask about it.

@@ -2,8 +2,7 @@
 
 use std::cell::OnceCell;
 
-use ferrule_graph::tensor_core::{HostBuffer, Layout};
-use ferrule_graph::{DType, Result, Size, Tensor, Var};
+use ferrule_graph::{BinaryOp, DType, Instr, Op, Program, Result, Size, Var};
 
 /// `(codes − zero) · scale`, as `dtype`. The parameters broadcast against the codes.
 #[derive(Clone)]
@@ -72,25 +71,15 @@ pub(crate) fn centered<'g>(codes: Var<'g>, zero: Option<Var<'g>>, dtype: DType) 
     zero.filter(|zero| !is_zero(zero)).map_or(Ok(codes), |zero| codes - zero.cast(dtype))
 }
 
-/// What the builder would fold, done as plain loops: a model has tens of millions of these.
+/// One map from the bytes, which stays in the graph until a backend packs it.
 fn centered_weights<'g>(codes: Var<'g>, zero: Option<Var<'g>>) -> Result<Var<'g>> {
-    let stored = codes.fix_value()?;
-    let zero = zero.map(|zero| zero.broadcast_to(codes.shape()).and_then(|_| zero.fix_value())).transpose()?;
-    let zero = zero.unwrap_or(Tensor::scalar(0u8));
-    // With its top bit flipped, a signed byte is an unsigned one that is 128 greater.
-    let flip = if stored.dtype().is_signed() { 128 } else { 0 };
-    let zeros: Vec<i16> = zero.scalars().map(|zero| zero.to_i64() as i16 + i16::from(flip)).collect();
-    let set = |((to, &code), &zero): ((&mut [u8; 2], &u8), &i16)| *to = (i16::from(code ^ flip) - zero).to_ne_bytes();
-
-    let mut values = HostBuffer::zeroed(Tensor::bytes_needed(DType::I16, stored.shape())?)?;
-    let pairs = values.as_chunks_mut::<2>().0.iter_mut().zip(stored.bytes());
-    if zeros.iter().all(|&zero| zero == zeros[0]) {
-        let same = zeros.first().copied().unwrap_or_default();
-        pairs.for_each(|pair| set((pair, &same)));
-    } else {
-        let spread = Layout::dense(zero.shape()).broadcast(stored.shape());
-        pairs.zip(spread.positions().map(|position| &zeros[position])).for_each(set);
-    }
-    stored.evict();
-    Ok(codes.builder().constant(Tensor::from_buffer(DType::I16, stored.shape(), values)?))
+    let (g, mut program) = (codes.builder(), Program::default());
+    let inputs = [codes, zero.map_or_else(|| g.scalar(codes.dtype(), 0), Ok)?];
+    let [wide, zero] = [0, 1].map(|i| {
+        let byte = program.push(Instr::Operand(i), inputs[i].dtype());
+        program.push(Instr::Cast(byte), DType::I16)
+    });
+    let difference = program.push(Instr::Binary(BinaryOp::Sub, wide, zero), DType::I16);
+    program.push_output(difference);
+    g.node(Op::Map(program), &inputs, DType::I16, codes.shape())
 }

@@ -169,7 +169,7 @@ fn deform_conv<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let outputs: Vec<Size> = windows.iter().zip(&shape[2..]).map(|(window, size)| window.outputs(size)).collect();
     let (entries, taps, area) = (&shape[0] * offset_groups, Size::product(&kernel[2..]), Size::product(&outputs));
 
-    let offsets = offsets.reshape([&[entries.clone()], &kernel[2..], &[rank.into()], &outputs].concat())?;
+    let offsets = offsets.reshape([std::slice::from_ref(&entries), &kernel[2..], &[rank.into()], &outputs].concat())?;
     let coordinate = |(i, window): (usize, &ferrule_graph::Window)| {
         let offset = pick(offsets, 1 + rank as i64, i)?;
         let tap = ((positions(offset, 1 + i as i64)? * window.dilation as i64)? - window.before.clone())?;

@@ -50,6 +50,8 @@ pub struct Speed {
     pub gflops: f64,
     /// That of a 3×3 convolution, if it differs.
     pub conv_gflops: Option<f64>,
+    /// That of attention, if it differs.
+    pub attention_gflops: Option<f64>,
     /// The rate at which it reads its memory, in GB/s.
     pub gbps: f64,
     /// Its memory in GiB.
@@ -118,9 +120,11 @@ impl FromStr for Cluster {
         }
         let between = between.or((count == devices_per_node).then_some(inside));
         let between = between.ok_or_else(|| refuse("several nodes need the link `between`"))?;
-        let Speed { gflops, conv_gflops, gbps, memory_gib, host_gbps, kernel_us, call_us, .. } = device;
-        let mut rates =
-            [gflops, gbps, memory_gib, inside.gbps, between.gbps].into_iter().chain(conv_gflops).chain(host_gbps);
+        let Speed { gflops, conv_gflops, attention_gflops, gbps, memory_gib, host_gbps, kernel_us, call_us, .. } =
+            device;
+        let mut rates = [gflops, gbps, memory_gib, inside.gbps, between.gbps]
+            .into_iter()
+            .chain([conv_gflops, attention_gflops, host_gbps].into_iter().flatten());
         let times = [kernel_us, call_us, inside.latency_us, between.latency_us];
         if !rates.all(|rate| (1e-6..1e12).contains(&rate)) || !times.iter().all(|time| (0.0..1e9).contains(time)) {
             return Err(refuse("rates and memory must be positive, and times not negative"));

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use ferrule_runtime::graph::{Bindings, Graph, Node, Op};
+use ferrule_runtime::graph::{Bindings, Graph, Node, Op, Window};
 use ferrule_runtime::schedule::{Kernel, MemoryPlan, Schedule};
 use ferrule_runtime::{Options, Result};
 
@@ -112,9 +112,8 @@ impl Cost {
         self.seconds += (device.call_us + device.kernel_us * schedule.steps().len() as f64) * 1e-6;
         for kernel in schedule.kernels.iter().flat_map(Kernel::parts) {
             let (flops, bytes) = kernel.cost(sizes)?;
-            let gflops = device.conv_gflops.filter(|_| is_three_by_three(kernel)).unwrap_or(device.gflops);
             // Arithmetic and memory overlap, though not fully.
-            self.seconds += 1e-9 * (flops as f64 / gflops).hypot(bytes as f64 / device.gbps);
+            self.seconds += 1e-9 * (flops as f64 / gflops(kernel, device)).hypot(bytes as f64 / device.gbps);
         }
         // A share of a weight is a view of all of it, of which the device keeps only what it reads.
         let mut read = HashMap::<usize, f64>::new();
@@ -127,13 +126,19 @@ impl Cost {
             let held = if buffer.is_weight() { elements.min(sizes.size(&buffer.len)? as f64) } else { 0.0 };
             self.weights += held * buffer.dtype.bytes() as f64;
         }
-        // Each piece keeps its own working memory.
-        self.scratch += MemoryPlan::new(&schedule, sizes, 64)?.arena_bytes() as f64;
+        // A CPU's pieces share their working memory, and a GPU's record the addresses of their own.
+        let arena = MemoryPlan::new(&schedule, sizes, 64)?.arena_bytes() as f64;
+        self.scratch = if device.host_gbps.is_none() { self.scratch.max(arena) } else { self.scratch + arena };
         Ok(())
     }
 }
 
-fn is_three_by_three(kernel: &Kernel) -> bool {
-    let Some(Op::Conv { windows, groups: 1 }) = &kernel.op else { return false };
-    windows.iter().all(|window| (window.size, window.stride, window.dilation) == (3, 1, 1))
+fn gflops(kernel: &Kernel, device: &Speed) -> f64 {
+    let is_plain_three = |window: &Window| (window.size, window.stride, window.dilation) == (3, 1, 1);
+    let own = match &kernel.op {
+        Some(Op::Conv { windows, groups: 1 }) if windows.iter().all(is_plain_three) => device.conv_gflops,
+        Some(Op::Attention { .. }) => device.attention_gflops,
+        _ => None,
+    };
+    own.unwrap_or(device.gflops)
 }

@@ -48,6 +48,7 @@ struct Sample {
 struct Probes {
     product: Probe,
     convolution: Probe,
+    attention: Probe,
     /// A row by more weights than a cache holds.
     memory: Probe,
     copy: Probe,
@@ -116,6 +117,7 @@ impl Probes {
             convolution: Probe::new(backends, (&[1, 128, 28, 28], 8), 4, |x| {
                 x.conv(x.builder().constant(filled(&[128, 128, 3, 3], 1e-3)?), &same, 1)
             })?,
+            attention: Probe::new(backends, (&[1, 8, 192, 64], 8), 2, |x| x.attention(x, x, 0.125, None))?,
             memory: product(2048, (1, 1), 6)?,
             copy: Probe::new(backends, (&[1 << 19], 0), 1, |x| x + 1.0)?,
             one_kernel: product(8, (1, 1), 1)?,
@@ -140,6 +142,7 @@ impl Probes {
             name: device.name.clone(),
             gflops: gflops(product),
             conv_gflops: Some(gflops(convolution)),
+            attention_gflops: Some(gflops(time(&self.attention)?)),
             gbps,
             memory_gib: device.memory_bytes / f64::from(1 << 30),
             host_gbps: (!device.is_cpu).then(|| giga(copy.bytes, copy.seconds - copy.kernel_seconds - one.seconds)),

@@ -1,12 +1,13 @@
 //! Cuts a graph into parts that one backend each runs, one after the other.
 //!
 //! A node goes to the first backend that supports it, and into the earliest part of that backend that comes after
-//! its inputs, so independent fallbacks share one round trip. Constants, and views of them, belong to no part: each
+//! its inputs, so independent fallbacks share one round trip. Weights, and views of them, belong to no part: each
 //! part that reads one gets its own. A node of structure is a part by itself, and all that follows it in the graph
 //! runs after it, since it may use the symbols that it binds.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use ferrule_graph::passes::weights;
 use ferrule_graph::{Graph, Node, Op, Value};
 
 use crate::{Backend, Error, Result};
@@ -47,11 +48,17 @@ struct Partition<'a> {
 pub(super) fn partition<'a>(graph: &'a Graph, backends: &'a [&'a dyn Backend]) -> Result<Vec<Part>> {
     let mut partition =
         Partition { backends, parts: Vec::new(), places: Vec::new(), refused: Vec::new(), first_open: 0 };
+    let is_weight = weights(graph);
     for node in graph.nodes() {
+        let is_made_anywhere = || {
+            let from_constants = node.inputs().all(|input| partition.places[input.index()] == Place::Constant);
+            is_weight[node.index()] && from_constants && backends.iter().all(|backend| backend.supports(node))
+        };
         let place = match node.op() {
             Op::Input => Place::Input,
             Op::Constant(_) => Place::Constant,
             Op::View(_) if partition.places[node.input(0).index()] == Place::Constant => Place::Constant,
+            _ if is_made_anywhere() => Place::Constant,
             op if op.is_structure() => Place::Part(partition.structure(node)),
             _ => Place::Part(partition.assign(node)),
         };

@@ -71,7 +71,7 @@ impl Stage {
     fn new(tiles: usize, channels: usize, workspace: &mut Workspace) -> Self {
         let tile_stride = channels.next_multiple_of(MOST_LANES);
         // An odd number of cache lines spreads the 36 points over the cache's sets.
-        let point_stride = (tiles * tile_stride / MOST_LANES | 1) * MOST_LANES;
+        let point_stride = ((tiles * tile_stride / MOST_LANES) | 1) * MOST_LANES;
         Self { offset: workspace.local(POINTS * point_stride * size_of::<f32>()), tile_stride, point_stride }
     }
 
