@@ -56,7 +56,7 @@ impl Parallel {
         Self { micro_batches: Some(count), ..self }
     }
 
-    /// The speeds of the devices and of the link between them. The first call measures them, for a second or two.
+    /// The speeds of the devices and of the link between them. The first call measures them, for a few seconds.
     pub fn measure(&self) -> Result<Cluster> {
         let mut measured = self.measured.lock();
         let cluster = measured.take().map_or_else(|| cost::measure(&self.team), Ok)?;

@@ -45,7 +45,8 @@ fn software_driver(report: &Report) -> Option<String> {
 fn fallbacks(run: &Breakdown, report: &Report) -> Option<String> {
     let Some(fallback) = report.splits.iter().find(|split| split.is_fallback) else {
         let devices = BTreeSet::from_iter(report.splits.iter().map(|split| &*split.device.id));
-        return Some(format!("Everything runs on {}, with no fallback.", Vec::from_iter(devices).join(" and ")));
+        let devices = devices.into_iter().map(String::from).reduce(|all, next| format!("{all} and {next}"))?;
+        return Some(format!("Everything runs on {devices}, with no fallback."));
     };
     let operators: Vec<String> = report.fallback_operators().iter().map(|(name, n)| format!("{name} ×{n}")).collect();
     let is_fallback = |device: &str| report.splits.iter().any(|split| split.is_fallback && split.device.id == device);

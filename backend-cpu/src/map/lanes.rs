@@ -7,6 +7,7 @@ use ferrule_runtime::graph::{DType, Scalar};
 use ferrule_runtime::tensor_core::{bf16, f16};
 use half::slice::HalfFloatSliceExt;
 
+use super::BLOCK;
 use crate::SimdLevel;
 use crate::copy::copy_plane;
 use crate::memory::{Address, Plane};
@@ -36,7 +37,7 @@ pub(super) fn load(dtype: DType, level: SimdLevel) -> Transfer {
     // SAFETY: each is called with the contract of `Transfer`.
     unsafe {
         match (dtype, dtype.bytes()) {
-            (DType::F16, _) => |block| block.convert_rows(block.plane, block.dense(), <[f16]>::convert_to_f32_slice),
+            (DType::F16, _) => level.entry::<Halves<true>>(),
             (DType::BF16, _) => |block| block.convert(block.plane, block.dense(), bf16::to_f32),
             (DType::Bool, _) => |block| block.convert(block.plane, block.dense(), |x: u8| u32::from(x)),
             (_, 1) => level.entry::<Verbatim<1, true>>(),
@@ -51,9 +52,7 @@ pub(super) fn store(dtype: DType, level: SimdLevel) -> Transfer {
     // SAFETY: each is called with the contract of `Transfer`.
     unsafe {
         match (dtype, dtype.bytes()) {
-            (DType::F16, _) => |block| {
-                block.convert_rows(block.dense(), block.plane, |from, to: &mut [f16]| to.convert_from_f32_slice(from))
-            },
+            (DType::F16, _) => level.entry::<Halves<false>>(),
             (DType::BF16, _) => |block| block.convert(block.dense(), block.plane, bf16::from_f32),
             (DType::Bool, _) => |block| block.convert(block.dense(), block.plane, |x: u32| x as u8),
             (_, 1) => level.entry::<Verbatim<1, false>>(),
@@ -90,32 +89,35 @@ impl Move {
         Plane { start: self.register, row_stride: self.columns as isize, column_stride: 1 }
     }
 
-    /// Converts whole rows at once where their elements are adjacent and aligned, and else one element at a time.
-    unsafe fn convert_rows<A, B: Copy + Default>(&self, from: Plane, to: Plane, convert: impl Fn(&[A], &mut [B])) {
-        let is_aligned = from.at::<A>(0, 0).is_aligned() && to.at::<B>(0, 0).is_aligned();
-        if !is_aligned || from.column_stride != 1 || to.column_stride != 1 {
-            let one = |value: A| {
-                let mut result = [B::default()];
-                convert(&[value], &mut result);
-                result[0]
-            };
-            // SAFETY: the caller's.
-            return unsafe { self.convert(from, to, one) };
-        }
-        for row in 0..self.rows {
-            // SAFETY: the caller's planes hold the block, and one of them is a register of this thread.
-            unsafe {
-                let to = std::slice::from_raw_parts_mut(to.at::<B>(row, 0), self.columns);
-                convert(std::slice::from_raw_parts(from.at::<A>(row, 0), self.columns), to);
-            }
-        }
-    }
-
     unsafe fn convert<A, B>(&self, from: Plane, to: Plane, convert: impl Fn(A) -> B) {
         for row in 0..self.rows {
             for column in 0..self.columns {
                 // SAFETY: the caller's planes hold the block.
                 unsafe { to.at::<B>(row, column).write_unaligned(convert(from.at::<A>(row, column).read_unaligned())) }
+            }
+        }
+    }
+}
+
+/// Moves `f16` by way of a dense copy, which `half` converts with the processor's own instructions.
+struct Halves<const LOADS: bool>;
+
+impl<const LOADS: bool> Routine for Halves<LOADS> {
+    type Args = Move;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(block: &Move) {
+        let (mut halves, len) = ([f16::ZERO; BLOCK], block.rows * block.columns);
+        let halves = &mut halves[..len];
+        // SAFETY: the caller's register is aligned and holds the block, as `halves` does.
+        unsafe {
+            let floats = std::slice::from_raw_parts_mut(block.register.at::<f32>(0), len);
+            if !LOADS {
+                halves.convert_from_f32_slice(floats);
+            }
+            Verbatim::<2, LOADS>::run::<S>(&Move { register: Address(halves.as_mut_ptr().cast()), ..*block });
+            if LOADS {
+                halves.convert_to_f32_slice(floats);
             }
         }
     }

@@ -111,9 +111,12 @@ impl FromStr for Cluster {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let refuse = |reason: &str| Error::Input(format!("the cluster is not valid: {}", reason.trim_end()));
-        let Described { nodes, devices_per_node, device, inside, between } =
-            toml::from_str(text).map_err(|error| refuse(&error.to_string()))?;
+        let refuse = |reason: &str| Error::Input(format!("the cluster is not valid: {reason}"));
+        let Described { nodes, devices_per_node, device, inside, between } = toml::from_str(text).map_err(|error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).filter(|before| !before.is_empty());
+            let line = before.map_or(String::new(), |before| format!(" in line {}", before.split('\n').count()));
+            refuse(&format!("{}{line}", error.message()))
+        })?;
         let count = nodes.unwrap_or(1).saturating_mul(devices_per_node);
         if !(1..=MOST_DEVICES).contains(&count) {
             return Err(refuse(&format!("it must have 1 to {MOST_DEVICES} devices, not {count}")));

@@ -12,7 +12,9 @@ use crate::team::{Description, Team, barrier, share_with_all};
 
 /// A probe grows until a run takes this long, and is then timed for that long.
 const LONG_ENOUGH: f64 = 4e-3;
-const TIMING: Duration = Duration::from_millis(100);
+const TIMING: Duration = Duration::from_millis(30);
+/// The probes take turns so many times, since a machine's speed drifts.
+const ROUNDS: usize = 5;
 
 pub(crate) fn measure(team: &Team) -> Result<Cluster> {
     let on_rank = |member: usize, all: &dyn Collectives| {
@@ -93,14 +95,12 @@ impl Probe {
         Ok(sample)
     }
 
-    /// The run of median length.
-    fn time(&self) -> Result<Sample> {
+    fn time(&self) -> Result<Vec<Sample>> {
         let (mut samples, started) = (vec![self.run()?], Instant::now());
         while started.elapsed() < TIMING {
             samples.push(self.run()?);
         }
-        samples.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
-        Ok(samples[samples.len() / 2])
+        Ok(samples)
     }
 }
 
@@ -127,9 +127,18 @@ impl Probes {
 
     /// `start` is called before each probe, so that all ranks can run it at once.
     fn speed(&self, device: &Description, start: &dyn Fn() -> Result<()>) -> Result<Speed> {
-        let time = |probe: &Probe| start().and_then(|()| probe.time());
-        let (product, convolution, memory) = (time(&self.product)?, time(&self.convolution)?, time(&self.memory)?);
-        let (copy, one, many) = (time(&self.copy)?, time(&self.one_kernel)?, time(&self.many_kernels)?);
+        let Self { product, convolution, attention, memory, copy, one_kernel, many_kernels } = self;
+        let mut timed =
+            [product, convolution, attention, memory, copy, one_kernel, many_kernels].map(|own| (own, vec![]));
+        for _ in 0..ROUNDS {
+            for (probe, samples) in &mut timed {
+                samples.extend(start().and_then(|()| probe.time())?);
+            }
+        }
+        let [product, convolution, attention, memory, copy, one, many] = timed.map(|(_, mut samples)| {
+            samples.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+            samples[samples.len() / 2]
+        });
         let giga = |work: f64, seconds: f64| (1e-9 * work / seconds.max(1e-9)).max(1e-6);
         let gbps = giga(memory.bytes, memory.kernel_seconds);
         // The inverse of the estimate's roofline.
@@ -142,7 +151,7 @@ impl Probes {
             name: device.name.clone(),
             gflops: gflops(product),
             conv_gflops: Some(gflops(convolution)),
-            attention_gflops: Some(gflops(time(&self.attention)?)),
+            attention_gflops: Some(gflops(attention)),
             gbps,
             memory_gib: device.memory_bytes / f64::from(1 << 30),
             host_gbps: (!device.is_cpu).then(|| giga(copy.bytes, copy.seconds - copy.kernel_seconds - one.seconds)),
