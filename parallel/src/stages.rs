@@ -78,7 +78,7 @@ struct Loads {
     time: Vec<f64>,
     /// The weights that it is the first to read.
     memory: Vec<f64>,
-    /// The bytes that cross a cut just before it.
+    /// The cost, in bytes that cross, of a cut just before it.
     crossing: Vec<f64>,
 }
 
@@ -104,6 +104,12 @@ impl Loads {
             let bytes = typical_bytes(node);
             loads.crossing[node.index() + 1..=last_read[node.index()]].iter_mut().for_each(|sum| *sum += bytes);
         }
+        // A cut before a map parts an epilogue from its product, which costs another pass over the value.
+        let mut is_before_map = false;
+        for node in graph.nodes().rev() {
+            is_before_map = if floats[node.index()] { is_before_map } else { matches!(node.op(), Op::Map(_)) };
+            loads.crossing[node.index()] *= if is_before_map { 2.0 } else { 1.0 };
+        }
         loads
     }
 
@@ -121,7 +127,6 @@ impl Loads {
         for own in &sizes[..sizes.len() - 1] {
             target += own / size;
             let loss = |&end: &usize| (before[end] - target).abs() + price * self.crossing[end];
-            // Of equal cuts the last leaves an epilogue with its product.
             let later = (ends.last().copied().unwrap_or(0)..self.time.len()).rev();
             ends.push(later.min_by(|a, b| loss(a).total_cmp(&loss(b))).unwrap_or(0));
         }
