@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use ferrule_runtime::graph::{Builder, Graph, Node, Op, Var};
+use ferrule_runtime::graph::{Builder, Graph, Var};
 use ferrule_runtime::{Backend, Options, Result, Session};
 
-use crate::cut::{earliest, floating};
+use crate::cut::placed;
 use crate::{Parallel, Strategy};
 
 /// A session for stages that are a device and a graph each, without branches or loops.
@@ -32,10 +32,6 @@ pub fn pipeline(stages: impl IntoIterator<Item = (Arc<dyn Backend>, Graph)>, opt
 
 /// The stage of each node, by the names of its source nodes.
 pub(crate) fn stage_of(graph: &Graph) -> Vec<usize> {
-    let floats = floating(graph);
-    let named = |node: Node<'_>| {
-        let stage = |name: &str| name.strip_prefix("stage ")?.split_once('/')?.0.parse().ok();
-        node.origins().iter().filter_map(|origin| stage(origin.name())).max().unwrap_or(0)
-    };
-    earliest(graph, |node| if floats[node.index()] || *node.op() == Op::Input { 0 } else { named(node) })
+    let stage = |name: &str| name.strip_prefix("stage ")?.split_once('/')?.0.parse().ok();
+    placed(graph, |node| node.origins().iter().filter_map(|origin| stage(origin.name())).max().unwrap_or(0))
 }

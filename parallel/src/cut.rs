@@ -12,13 +12,19 @@ pub(crate) struct Part {
     pub(crate) outputs: Vec<Value>,
 }
 
-/// For each node, whether it belongs to no part: a view, or what no input bears on. Each part that reads such a node
-/// makes its own, so neither weights nor broadcasts ever cross.
-pub(crate) fn floating(graph: &Graph) -> Vec<bool> {
+/// For each node, whether an input bears on it.
+pub(crate) fn varying(graph: &Graph) -> Vec<bool> {
     let mut varies = vec![false; graph.len()];
     for node in graph.nodes() {
         varies[node.index()] = *node.op() == Op::Input || node.inputs().any(|input| varies[input.index()]);
     }
+    varies
+}
+
+/// For each node, whether it belongs to no part: a view, or what no input bears on. Each part that reads such a node
+/// makes its own, so neither weights nor broadcasts ever cross.
+pub(crate) fn floating(graph: &Graph) -> Vec<bool> {
+    let varies = varying(graph);
     graph.nodes().map(|node| !varies[node.index()] || matches!(node.op(), Op::View(_))).collect()
 }
 
@@ -29,6 +35,12 @@ pub(crate) fn earliest(graph: &Graph, wishes: impl Fn(Node<'_>) -> usize) -> Vec
         parts[node.index()] = node.inputs().map(|input| parts[input.index()]).fold(wishes(node), usize::max);
     }
     parts
+}
+
+/// Like [`earliest`], but inputs and [floating] nodes have no wish of their own.
+pub(crate) fn placed(graph: &Graph, wishes: impl Fn(Node<'_>) -> usize) -> Vec<usize> {
+    let floats = floating(graph);
+    earliest(graph, |node| if floats[node.index()] || *node.op() == Op::Input { 0 } else { wishes(node) })
 }
 
 /// `count` parts, from the part of each node. Each output of the graph is made by the part that its node has.

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use ferrule_runtime::graph::{Graph, Node, Op, Size};
 
-use crate::cut::{earliest, floating};
+use crate::cut::{floating, placed};
 use crate::mesh::Mesh;
 
 /// The arithmetic that a device does in the time of reading a byte, and of handing one to another device.
@@ -68,9 +68,7 @@ pub(crate) fn balanced(graph: &Graph, devices: &[Capacity]) -> Vec<usize> {
     };
     let fits = devices.iter().enumerate().all(|(stage, device)| held(stage) <= 0.8 * device.bytes);
     let ends = if fits { by_time } else { loads.ends(1.0, &Vec::from_iter(devices.iter().map(|device| device.bytes))) };
-    let floats = floating(graph);
-    let stage = |node: Node<'_>| ends.partition_point(|&end| end <= node.index());
-    earliest(graph, |node| if floats[node.index()] || *node.op() == Op::Input { 0 } else { stage(node) })
+    placed(graph, |node| ends.partition_point(|&end| end <= node.index()))
 }
 
 /// By node, at typical sizes.

@@ -7,6 +7,7 @@ use ferrule_runtime::graph::{Bindings, Builder, Graph, Node, Op, Size};
 
 use super::rewrite::Rewrite;
 use super::{Demand, Mode, Shard, is_heavy};
+use crate::cut::varying;
 
 /// A graph's batch: the first axis of an input.
 pub(crate) struct Batch {
@@ -77,10 +78,7 @@ fn rewritten(graph: &Graph, batch: &Size) -> Result<(Rows, Graph), String> {
 
 /// Light work on all rows, such as a mask's, is repeated for each run of rows. Heavy work on all rows is refused.
 fn modes(graph: &Graph, wanted: &[Option<Shard>]) -> Result<Vec<Mode>, String> {
-    let mut varies = vec![false; graph.len()];
-    for node in graph.nodes() {
-        varies[node.index()] = *node.op() == Op::Input || node.inputs().any(|input| varies[input.index()]);
-    }
+    let varies = varying(graph);
     let (mut demands, mut modes) = (vec![Demand::Nothing; graph.len()], vec![Mode::Whole; graph.len()]);
     graph.outputs().zip(wanted).for_each(|((_, node), shard)| demands[node.index()].add(shard.clone()));
     // For each node, the reader because of which it is needed whole.
