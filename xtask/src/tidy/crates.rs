@@ -16,8 +16,12 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("backend-cpu", &["runtime"]),
     ("backend-vulkan", &["runtime"]),
     ("parallel", &["runtime"]),
-    ("api", &["onnx-import", "backend-cpu", "backend-vulkan", "parallel"]),
+    ("train", &["runtime"]),
+    ("api", &["onnx-import", "backend-cpu", "backend-vulkan", "parallel", "train"]),
     ("cli", &["api"]),
+    ("burn", &["api"]),
+    ("c", &["api"]),
+    ("python", &["api"]),
     ("xtask", &[]),
 ];
 

@@ -1,0 +1,1 @@
+//! ferrule as a backend for Burn.

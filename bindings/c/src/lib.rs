@@ -1,0 +1,1 @@
+//! ferrule's C interface.

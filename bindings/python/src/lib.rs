@@ -1,0 +1,1 @@
+//! ferrule for Python.

@@ -1,0 +1,1 @@
+//! Gradients, losses, optimisers and checkpoints for ferrule graphs.
