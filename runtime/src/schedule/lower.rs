@@ -37,9 +37,13 @@ pub(super) fn lower<'g>(graph: &'g Graph, is_weight: &[bool], groups: &[Group<'g
     }
     for group in groups {
         let node = group.nodes[0];
+        let needs_kernel = || match node.op() {
+            Op::View(view) => lowering.at(node.input(0)).view(view, node.shape()).is_none(),
+            _ => true,
+        };
         let storage = match node.op() {
             Op::Constant(tensor) => Storage::Constant(tensor.clone()),
-            Op::Map(_) | Op::Concat { .. } if is_weight[node.index()] => {
+            _ if is_weight[node.index()] && needs_kernel() => {
                 Storage::Derived(Box::new(extract(graph, &[], &[node.value()])))
             }
             _ => {
@@ -67,12 +71,31 @@ impl<'g> Lowering<'g> {
 
     fn view(&mut self, node: Node<'g>, view: &View) {
         let source = node.input(0);
-        let viewed = self.at(source).view(view, node.shape()).unwrap_or_else(|| {
-            let dense = self.dense(source, &row_major(source.shape().rank()), node);
-            let reshaped = Operand::dense(dense.buffer, dense.dtype, node.shape(), &row_major(node.shape().rank()));
-            Operand { offset: dense.offset, ..reshaped }
-        });
+        let viewed =
+            self.at(source).view(view, node.shape()).or_else(|| self.reshaped_picture(node)).unwrap_or_else(|| {
+                let dense = self.dense(source, &row_major(source.shape().rank()), node);
+                let reshaped = Operand::dense(dense.buffer, dense.dtype, node.shape(), &row_major(node.shape().rank()));
+                Operand { offset: dense.offset, ..reshaped }
+            });
         self.places.insert(node.index(), viewed);
+    }
+
+    /// Copies a channels-last picture into a reshape that keeps its channels, as a resizing or a pixel shuffle does,
+    /// so that it stays channels-last.
+    fn reshaped_picture(&mut self, node: Node<'g>) -> Option<Operand> {
+        let (from, shape) = (self.at(node.input(0)), node.shape());
+        let channels = shape.get(1).filter(|channels| shape.rank() > 2 && **channels != 1)?;
+        let axis = (1..from.shape.rank()).find(|&axis| from.shape[axis] != 1)?;
+        (from.shape[0] == shape[0] && from.shape[axis] == *channels && from.strides[axis] == 1).then_some(())?;
+        let order = channels_last(shape.rank());
+        self.order_for_reader(node).is_none_or(|wanted| wanted == order).then_some(())?;
+        let as_source = |place: &Operand| place.view(&View::Reshape, &from.shape);
+        as_source(&Operand::dense(0, node.dtype(), shape, &order))?;
+        let destination = self.destination(node, Some(&order)).filter(|place| as_source(place).is_some());
+        let place = destination.unwrap_or_else(|| self.allocate(Storage::Scratch, node.dtype(), shape, &order));
+        let to = as_source(&place)?;
+        self.copy(from, to, node);
+        Some(place)
     }
 
     /// Completes a concatenation or a padding with the parts that were not written in place.

@@ -22,7 +22,7 @@ impl Var<'_> {
         let taps = |w: &Window| ((w.size - 1) * w.dilation + 1).div_ceil(w.stride);
         let dense: Vec<Window> = windows.iter().map(taps).map(|n| Window::new(n).padded(n - 1, n - 1)).collect();
         let phases = self.conv(weights.by_phase(windows, &dense, groups)?, &dense, groups)?;
-        let mut result = phases.interleaved(weights.size(1)? * groups, windows)?;
+        let mut result = phases.interleaved(groups, weights.size(1)?, windows)?;
 
         let mut padding = vec![(Size::ZERO, Size::ZERO); self.rank()];
         for (axis, window) in (2..).zip(windows) {
@@ -34,7 +34,8 @@ impl Var<'_> {
         result.pad(&padding, 0)
     }
 
-    /// The weights as `[filters · phases, channels / groups, taps…]`.
+    /// The weights as `[groups · phases · filters, channels / groups, taps…]`. With the filters innermost, the shuffle
+    /// moves whole pixels of a channels-last picture, and along one axis it moves nothing.
     fn by_phase(self, windows: &[Window], dense: &[Window], groups: usize) -> Result<Self> {
         let (channels, filters) = (self.size(0)? / groups, self.size(1)?);
         let (mut weights, mut split) = (self, vec![groups.into(), channels.clone(), filters.clone()]);
@@ -48,7 +49,7 @@ impl Var<'_> {
         }
         let tap_axes = (0..windows.len()).map(|i| 3 + 2 * i);
         let flipped = tap_axes.clone().try_fold(weights.reshape(split)?, |weights, axis| weights.flip(axis as i64))?;
-        let order = [0, 2].into_iter().chain(tap_axes.clone().map(|axis| axis + 1)).chain([1]).chain(tap_axes);
+        let order = [0].into_iter().chain(tap_axes.clone().map(|axis| axis + 1)).chain([2, 1]).chain(tap_axes);
         let all_filters = windows.iter().fold(filters * groups, |count, window| count * window.stride);
         let shape = [all_filters, channels].into_iter().chain(dense.iter().map(|window| window.size.into()));
         flipped.permute(&order.collect::<Vec<_>>())?.reshape(shape)
@@ -65,14 +66,16 @@ impl Var<'_> {
         g.concat(&[self, zeros], axis)
     }
 
-    /// Turns `[batch, filters · phases, spatial…]` into `[batch, filters, spatial · stride…]`.
-    fn interleaved(self, filters: Size, windows: &[Window]) -> Result<Self> {
-        let (leading, rank) = ([self.size(0)?, filters], windows.len());
+    /// Turns `[batch, groups · phases · filters, spatial…]` into `[batch, groups · filters, spatial · stride…]`.
+    fn interleaved(self, groups: usize, filters: Size, windows: &[Window]) -> Result<Self> {
+        let (batch, rank) = (self.size(0)?, windows.len());
         let (spatial, strides) = (&self.shape()[2..], windows.iter().map(|w| w.stride.into()).collect::<Vec<Size>>());
-        let order: Vec<usize> = (0..2).chain((2..2 + rank).flat_map(|axis| [axis + rank, axis])).collect();
+        let pairs = (2..2 + rank).flat_map(|axis| [axis + rank + 1, axis]);
+        let order: Vec<usize> = [0, 1, 2 + rank].into_iter().chain(pairs).collect();
         let grown: Vec<Size> = spatial.iter().zip(&strides).map(|(size, stride)| size * stride).collect();
-        self.reshape([&leading, &strides[..], spatial].concat())?
+        let whole = [&[batch.clone(), &filters * groups], &grown[..]].concat();
+        self.reshape([&[batch, groups.into()], &strides[..], &[filters], spatial].concat())?
             .permute(&order)?
-            .reshape([&leading, &grown[..]].concat())
+            .reshape(whole)
     }
 }
