@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ferrule_runtime::graph::passes::multiply_bytes;
 use ferrule_runtime::graph::{DType, Graph, Node, Op, Size};
 use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::{Backend, DeviceInfo, DeviceKind, Error, Executable, Memory, Options, Result};
@@ -33,7 +34,7 @@ impl Cpu {
 
     /// Uses `threads` threads, the caller's included.
     ///
-    /// It takes the best SIMD level, or the one that `FERRULE_SIMD` names: `portable`, `avx2` or `avx512`.
+    /// It takes the best SIMD level, or the one that `FERRULE_SIMD` names, such as `portable` or `avx2`.
     pub fn with_threads(threads: usize) -> Result<Self> {
         Self::on(threads, None)
     }
@@ -112,10 +113,14 @@ impl Backend for Cpu {
         if let Some(node) = graph.nodes().filter(is_work).find(|&node| !self.supports(node)) {
             return Err(Error::Unsupported(format!("{ID} has no kernel for {node}")));
         }
-        let schedule = Schedule::new(graph, options, |node| match node.op() {
+        let has_integers = graph.nodes().any(|node| node.dtype() == DType::I16);
+        let limit = self.0.level.byte_limit().filter(|_| has_integers);
+        let with_bytes = limit.map(|limit| multiply_bytes(graph, limit)).transpose()?;
+        let schedule = Schedule::new(with_bytes.as_ref().unwrap_or(graph), options, |node| match node.op() {
             Op::Softmax => false,
             _ => node.dtype() == DType::F32 || node.dtype() != node.input(0).dtype(),
         })?;
+        drop(with_bytes);
         Ok(Box::new(Compiled::new(schedule, self.0.clone())?))
     }
 }

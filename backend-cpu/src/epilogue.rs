@@ -9,7 +9,8 @@ use std::ops::Range;
 use ferrule_runtime::Result;
 use ferrule_runtime::graph::{BinaryOp, DType, Instr, Program, Reg};
 
-use crate::launch::{Binder, Frame, View, Workspace};
+use crate::chain::is_power_of_two;
+use crate::launch::{Binder, Frame, Place, View, Workspace};
 use crate::map::{Code, Grid};
 use crate::memory::{Address, Plane};
 use crate::simd::{Simd, math, prefetch};
@@ -22,6 +23,19 @@ pub(crate) struct Epilogue {
     code: Option<Code>,
     /// Where the staging areas start in a thread's workspace, and the bytes in each.
     staging: (usize, usize),
+    /// The first few views that have an element in memory for each result.
+    large: Vec<usize>,
+}
+
+/// The most planes whose lines a tile fetches.
+const MOST_FETCHED: usize = 4;
+
+/// How closely a program's divisions by a number are followed.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Division {
+    Exact,
+    /// A product with the inverse will do.
+    Close,
 }
 
 /// `clamp(x · scale + terms[0] + terms[1])`, where each part may be absent.
@@ -44,7 +58,9 @@ pub(crate) struct Target {
     pub(crate) plane: Plane,
     usual: Usual<Plane>,
     /// Whether the block lies in a thread's own workspace.
-    pub(crate) is_staged: bool,
+    is_staged: bool,
+    /// The planes that finishing the block touches, each with the bytes in an element; 0 after the last.
+    fetched: [(Plane, usize); MOST_FETCHED],
 }
 
 /// Some rows and columns of the results.
@@ -65,12 +81,18 @@ impl Epilogue {
     ) -> Result<Self> {
         let views = Code::views(binder, binder.outputs()?)?;
         let views: Vec<View> = views.iter().map(|view| view.with_layout(view.layout.permute(order))).collect();
-        Self::new(&binder.kernel.program, &views, open, |workspace| Code::new(binder, workspace), workspace)
+        Self::new(
+            (&binder.kernel.program, Division::Exact),
+            &views,
+            open,
+            |workspace| Code::new(binder, workspace),
+            workspace,
+        )
     }
 
     /// The same for any program, over views as [`Code::views`] lists them. `code` compiles it if that is needed.
     pub(crate) fn new(
-        program: &Program,
+        (program, division): (&Program, Division),
         views: &[View],
         (blocks, elements): (usize, usize),
         code: impl FnOnce(&mut Workspace) -> Result<Code>,
@@ -78,17 +100,24 @@ impl Epilogue {
     ) -> Result<Self> {
         let grid = Grid::in_order(views.to_vec());
         let is_regular = |(index, view): (usize, &View)| view.dtype == DType::F32 && grid.has_adjacent_columns(index);
-        let usual = Usual::of(program).filter(|_| views.iter().enumerate().all(is_regular));
+        let usual = Usual::of(program, division).filter(|_| views.iter().enumerate().all(is_regular));
         // Even the usual program needs the general way for a block that spans planes.
         let code = (usual.is_none() || grid.planes > 1).then(|| code(workspace)).transpose()?;
         let bytes = if code.is_some() { elements * size_of::<f32>() } else { 0 };
-        Ok(Self { grid, usual, code, staging: (workspace.local(blocks * bytes), bytes) })
+        let is_large = |&view: &usize| {
+            let View { place, layout, .. } = &views[view];
+            *place != Place::Position && layout.axes().all(|(size, stride)| size == 1 || stride != 0)
+        };
+        let large = (0..views.len()).filter(is_large).take(MOST_FETCHED).collect();
+        Ok(Self { grid, usual, code, staging: (workspace.local(blocks * bytes), bytes), large })
     }
 
     /// Says where to put the results of `region`, as this thread's open block number `block`.
     pub(crate) fn open(&self, frame: &Frame<'_>, thread: usize, block: usize, region: &Region) -> Target {
         let (plane, row) = (region.rows.start / self.grid.rows, region.rows.start % self.grid.rows);
         let at = |view: usize| self.grid.plane_at(frame, view, plane, row, region.columns.start);
+        let mut fetched = [(Plane::default(), 0); MOST_FETCHED];
+        fetched.iter_mut().zip(&self.large).for_each(|(slot, &view)| *slot = (at(view), self.grid.width(view)));
         match &self.usual {
             Some(usual) if row + region.rows.len() <= self.grid.rows => {
                 let bind = |term: Option<Term<usize>>| {
@@ -98,11 +127,11 @@ impl Epilogue {
                     })
                 };
                 let usual = Usual { scale: bind(usual.scale), terms: usual.terms.map(bind), bounds: usual.bounds };
-                Target { plane: at(0), usual, is_staged: false }
+                Target { plane: at(0), usual, is_staged: false, fetched }
             }
             _ => {
                 let start: Address = frame.local(thread, self.staging.0 + block * self.staging.1);
-                Target::plain(Plane::of_rows(start.at(0), region.columns.len() as isize))
+                Target { fetched, ..Target::plain(Plane::of_rows(start.at(0), region.columns.len() as isize)) }
             }
         }
     }
@@ -157,7 +186,7 @@ impl Epilogue {
 
 impl Usual<usize> {
     /// The program in this form, if it has it.
-    fn of(program: &Program) -> Option<Self> {
+    fn of(program: &Program, division: Division) -> Option<Self> {
         let term = |reg: Reg| match program.instr(reg) {
             Instr::Const(value) => Some(Term::Number(value.to_f64() as f32)),
             Instr::Operand(operand) => Some(Term::Operand(*operand)),
@@ -170,7 +199,11 @@ impl Usual<usize> {
             let commuted = || term(a).filter(|_| !matches!(op, BinaryOp::Sub | BinaryOp::Div)).map(|other| (b, other));
             let (inner, other) = term(b).map(|other| (a, other)).or_else(commuted)?;
             steps.push(match (op, other) {
-                (BinaryOp::Div, Term::Number(n)) if is_power_of_two(n) => (BinaryOp::Mul, Term::Number(1.0 / n)),
+                (BinaryOp::Div, Term::Number(n))
+                    if is_power_of_two(n) || (division == Division::Close && (1.0 / n).is_normal()) =>
+                {
+                    (BinaryOp::Mul, Term::Number(1.0 / n))
+                }
                 step => step,
             });
             reg = inner;
@@ -186,11 +219,6 @@ impl Usual<usize> {
         let bounds = Some(bounds).filter(|&bounds| bounds != (f32::NEG_INFINITY, f32::INFINITY));
         steps.is_empty().then_some(Self { scale, terms, bounds })
     }
-}
-
-/// Whether dividing by `x` is exactly multiplying by its inverse.
-fn is_power_of_two(x: f32) -> bool {
-    x.is_normal() && (1.0 / x).is_normal() && x.to_bits().trailing_zeros() >= f32::MANTISSA_DIGITS - 1
 }
 
 /// Where a tile of accumulators lies in a block.
@@ -247,21 +275,23 @@ impl Corner {
 impl Target {
     /// A target in a thread's own workspace, which stores results as they are.
     pub(crate) fn plain(plane: Plane) -> Self {
-        Self { plane, usual: Usual::default(), is_staged: true }
+        Self { plane, usual: Usual::default(), is_staged: true, fetched: Default::default() }
     }
 
-    /// Starts fetching the memory that [`store`](Self::store) will touch for a tile of `rows` by `columns`.
+    /// Starts fetching the memory that finishing a tile of `rows` by `columns` will touch.
     #[inline(always)]
     pub(crate) fn prefetch(&self, corner: Corner, rows: usize, columns: usize) {
-        const LINE: usize = 16;
-        let residual = match self.usual.terms {
-            [_, Some(Term::Operand(plane))] | [Some(Term::Operand(plane)), _] if plane.row_stride != 0 => plane,
-            _ => self.plane,
-        };
-        for row in corner.row..corner.row + rows {
-            for column in (0..columns.div_ceil(LINE)).map(|line| corner.column + line * LINE) {
-                prefetch(self.plane.at::<f32>(row, 0).wrapping_add(column));
-                prefetch(residual.at::<f32>(row, 0).wrapping_add(column));
+        for &(plane, width) in &self.fetched {
+            if width == 0 {
+                break;
+            }
+            let start = plane.from(corner.row, corner.column, width).start.0;
+            for line in 0..(columns * width).div_ceil(64) {
+                for row in 0..rows as isize {
+                    prefetch(
+                        start.wrapping_offset(row * plane.row_stride * width as isize).wrapping_add(64 * line).cast(),
+                    );
+                }
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Runs ferrule graphs on the host's processor, with SIMD kernels chosen at run time.
 //!
-//! AVX-512 and AVX2 with FMA have kernels of their own; every other processor gets a portable set.
+//! AVX-512, AVX2 and NEON have kernels of their own; every other processor gets a portable set.
 //!
 //! ```
 //! use ferrule_backend_cpu::Cpu;
@@ -15,6 +15,7 @@
 #![allow(unsafe_code, reason = "kernels work on raw memory, which `MemoryPlan` has checked when binding")]
 
 mod backend;
+mod chain;
 mod conv;
 mod copy;
 mod cores;

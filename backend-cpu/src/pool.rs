@@ -116,7 +116,7 @@ impl Shared {
         let _flush = FlushDenormals::new();
         let (mut served, mut idle_since, mut patience) = (0, Instant::now(), Patience::default());
         while !self.stopping.load(Relaxed) {
-            let state = self.state.0.load(Relaxed);
+            let mut state = self.state.0.load(Relaxed);
             if state / SERIAL == served {
                 if patience.wait() && idle_since.elapsed() > SPIN {
                     std::thread::park();
@@ -124,11 +124,10 @@ impl Shared {
                 continue;
             }
             if state & OPEN != 0 {
-                if self.state.0.compare_exchange_weak(state, state + 1, Acquire, Relaxed).is_err() {
-                    continue;
-                }
-                // SAFETY: this thread is inside the job.
-                if let Some((task, count)) = unsafe { *self.job.get() } {
+                // Entering first and looking then spares many workers from retrying against each other.
+                state = self.state.0.fetch_add(1, Acquire);
+                // SAFETY: this thread is inside the job, which is open.
+                if let Some((task, count)) = (state & OPEN != 0).then(|| unsafe { *self.job.get() }).flatten() {
                     self.work(task, count, thread);
                 }
                 self.state.0.fetch_sub(1, Release);

@@ -10,7 +10,7 @@ use ferrule_runtime::{Error, Result};
 use crate::SimdLevel;
 use crate::conv::{self, winograd};
 use crate::gemm::pack::Panels;
-use crate::gemm::{self, Words};
+use crate::gemm::{self, Half, Words};
 use crate::launch::{Binder, Engine, Frame, Place, View, Workspace, aligned};
 use crate::memory::{Address, Block};
 
@@ -19,6 +19,8 @@ use crate::memory::{Address, Block};
 pub(crate) enum Packing {
     Panels(Panels),
     Winograd(winograd::Filters),
+    IntegerWinograd(winograd::integers::Filters),
+    Lines(winograd::line::Filters),
 }
 
 impl Packing {
@@ -40,25 +42,43 @@ impl Packing {
         match self {
             Self::Panels(panels) => panels.floats(),
             Self::Winograd(filters) => filters.floats(),
+            Self::IntegerWinograd(filters) => filters.floats(),
+            Self::Lines(filters) => filters.floats(),
         }
     }
 
     /// # Safety
     /// `from` is the first element of the packing's layout, and `to` has room for its floats.
-    unsafe fn run(&self, engine: &Engine, from: Address, to: Address) {
+    unsafe fn run(&self, engine: &Engine, from: Address, to: Address, half: Option<Half>) {
         // SAFETY: the caller's.
         unsafe {
             match self {
-                Self::Panels(panels) => panels.pack(engine, from, to),
+                Self::Panels(panels) => panels.pack(engine, from, to, half),
                 Self::Winograd(filters) => filters.pack(engine, from, to),
+                Self::IntegerWinograd(filters) => filters.pack(engine, from, to),
+                Self::Lines(filters) => filters.pack(engine, from, to),
             }
         }
     }
 }
 
+/// The bytes before a packed constant. They hold its `Option<Half>`, in which kernels that share a launch may differ.
+const HEADER: usize = 128;
+
+/// A constant and the way to pack it.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Job {
+    buffer: usize,
+    offset: usize,
+    packing: Packing,
+    may_halve: bool,
+}
+
 /// The packed constants of a schedule.
 pub(crate) struct Weights {
     block: Block,
+    /// The bytes of the block that are in use.
+    used: usize,
     /// For each input of each kernel, where it starts in the block, if it is there.
     starts: Vec<Vec<Option<usize>>>,
 }
@@ -67,29 +87,36 @@ impl Weights {
     /// Packs what kernels read in packed form, and lets go of the weights that they read in no other.
     pub(crate) fn pack(schedule: &mut Schedule, engine: &Engine) -> Result<Self> {
         // Kernels that read one constant in one way, as the steps of an unrolled loop do, share its packed form.
-        let (mut jobs, mut known, mut bytes) = (Vec::new(), HashMap::new(), 0usize);
-        let mut start_of = |kernel: &Kernel, input: usize| {
-            let (offset, packing) = constant_packing(schedule, kernel, input, engine.level)?;
-            Some(*known.entry((kernel.inputs[input].buffer, offset, packing.clone())).or_insert_with(|| {
-                let start = bytes;
-                bytes = aligned(bytes.saturating_add(packing.floats().saturating_mul(size_of::<f32>())));
-                jobs.push((kernel.inputs[input].buffer, offset, packing, start));
-                start
+        let (mut jobs, mut known) = (Vec::new(), HashMap::new());
+        let mut job_of = |kernel: &Kernel, input: usize| {
+            let job = Job::of(schedule, kernel, input, engine.level)?;
+            Some(*known.entry(job.clone()).or_insert_with(|| {
+                jobs.push((jobs.len(), job));
+                jobs.len() - 1
             }))
         };
-        let starts_of = |kernel: &Kernel| (0..kernel.inputs.len()).map(|input| start_of(kernel, input)).collect();
-        let starts = schedule.kernels.iter().map(starts_of).collect();
-        let block = Block::new(bytes)?;
+        let jobs_of = |kernel: &Kernel| (0..kernel.inputs.len()).map(|input| job_of(kernel, input)).collect();
+        let mut starts: Vec<Vec<Option<usize>>> = schedule.kernels.iter().map(jobs_of).collect();
+        let room = |job: &Job, width: usize| aligned(job.packing.floats().saturating_mul(width).saturating_add(HEADER));
+        let block = Block::new(jobs.iter().map(|(_, job)| room(job, size_of::<f32>())).fold(0, usize::saturating_add))?;
         // A weight is there twice while it is packed, which adds least to the peak if the largest come first.
-        jobs.sort_by_key(|(_, _, packing, _)| std::cmp::Reverse(packing.floats()));
-        for (buffer, offset, packing, start) in jobs {
-            let Some(tensor) = schedule.buffers[buffer].weight()? else { continue };
-            let from = Address::of(tensor.bytes()).plus(offset * tensor.dtype().bytes());
-            // SAFETY: `constant_packing` checked the layout against the tensor, and the block was sized above.
-            unsafe { packing.run(engine, from, block.start().plus(start)) };
+        jobs.sort_by_cached_key(|(_, job)| std::cmp::Reverse(job.packing.floats()));
+        let (mut places, mut used) = (vec![0; jobs.len()], 0);
+        for (index, job) in jobs {
+            let Some(tensor) = schedule.buffers[job.buffer].weight()? else { continue };
+            let from = Address::of(tensor.bytes()).plus(job.offset * tensor.dtype().bytes());
+            let half = job.may_halve.then(|| Half::holding(tensor.bytes(), engine)).flatten();
+            places[index] = used + HEADER;
+            // SAFETY: `Job::of` checked the layout against the tensor, and the block was sized above.
+            unsafe {
+                block.start().plus(used).at::<Option<Half>>(0).write(half);
+                job.packing.run(engine, from, block.start().plus(places[index]), half);
+            }
+            used += room(&job, half.map_or(size_of::<f32>(), |_| size_of::<u16>()));
             tensor.evict();
         }
-        let (weights, mut is_read) = (Self { block, starts }, vec![false; schedule.buffers.len()]);
+        starts.iter_mut().flatten().flatten().for_each(|job| *job = places[*job]);
+        let (weights, mut is_read) = (Self { block, used, starts }, vec![false; schedule.buffers.len()]);
         for (step, kernel) in schedule.kernels.iter().enumerate() {
             let unpacked = kernel.touches().enumerate().filter(|&(slot, _)| weights.of(step, slot).is_none());
             unpacked.for_each(|(_, operand)| is_read[operand.buffer] = true);
@@ -106,22 +133,28 @@ impl Weights {
     /// The memory of all weights, packed or not.
     pub(crate) fn bytes(&self, schedule: &Schedule) -> usize {
         let size = |storage: &Storage| if let Storage::Constant(tensor) = storage { tensor.bytes().len() } else { 0 };
-        self.block.len() + schedule.buffers.iter().map(|buffer| size(&buffer.storage)).sum::<usize>()
+        self.used + schedule.buffers.iter().map(|buffer| size(&buffer.storage)).sum::<usize>()
     }
 }
 
-/// The offset of a kernel's input in its weight and its packing, if none depends on the call.
-fn constant_packing(schedule: &Schedule, kernel: &Kernel, input: usize, level: SimdLevel) -> Option<(usize, Packing)> {
-    let mut operand = kernel.inputs.get(input).filter(|_| input > 0)?.clone();
-    let len = Some(&schedule.buffers[operand.buffer]).filter(|buffer| buffer.is_weight())?.len.known()?;
-    if kernel.op == Some(Op::MatMul) {
-        // The sizes of the batch axes that only repeat it do not matter.
-        let batch = operand.shape.iter_mut().zip(&operand.strides).rev().skip(2);
-        batch.filter(|(_, stride)| **stride == 0).for_each(|(size, _)| *size = Size::ONE);
+impl Job {
+    /// That for a kernel's input, if nothing about it depends on the call.
+    fn of(schedule: &Schedule, kernel: &Kernel, input: usize, level: SimdLevel) -> Option<Self> {
+        let mut operand = kernel.inputs.get(input).filter(|_| input > 0)?.clone();
+        let len = Some(&schedule.buffers[operand.buffer]).filter(|buffer| buffer.is_weight())?.len.known()?;
+        if kernel.op == Some(Op::MatMul) {
+            // The sizes of the batch axes that only repeat it do not matter.
+            let batch = operand.shape.iter_mut().zip(&operand.strides).rev().skip(2);
+            batch.filter(|(_, stride)| **stride == 0).for_each(|(size, _)| *size = Size::ONE);
+        }
+        let layout: Layout = operand.bind(&Bindings::default()).ok()?;
+        layout.span().filter(|span| span.end as i64 <= len)?;
+        // Widening takes a few percent of a product with many rows, which gains nothing from it.
+        let has_many_rows = || kernel.shape.iter().rev().nth(1).and_then(Size::known).is_some_and(|rows| rows > 64);
+        let may_halve = kernel.op == Some(Op::MatMul) && operand.dtype == DType::F32 && !has_many_rows();
+        let packing = Packing::of(kernel, input, &layout, level)?;
+        Some(Self { buffer: operand.buffer, offset: layout.offset(), packing, may_halve })
     }
-    let layout: Layout = operand.bind(&Bindings::default()).ok()?;
-    layout.span().filter(|span| span.end as i64 <= len)?;
-    Some((layout.offset(), Packing::of(kernel, input, &layout, level)?))
 }
 
 /// Where a launch finds a packed input.
@@ -145,13 +178,20 @@ impl Packed {
         Ok(Self::EachRun(Box::new((packing, from, to))))
     }
 
+    /// The format, if it is stored in 16 bits.
+    pub(crate) fn half(&self, frame: &Frame<'_>) -> Option<Half> {
+        let Self::Constant(place) = self else { return None };
+        // SAFETY: `Weights::pack` has written a header before each constant.
+        unsafe { frame.base(*place).0.sub(HEADER).cast::<Option<Half>>().read() }
+    }
+
     pub(crate) fn get(&self, frame: &Frame<'_>) -> Address {
         match self {
             Self::Constant(place) => frame.base(*place),
             Self::EachRun(job) => {
                 let (packing, from, to) = &**job;
                 // SAFETY: the packing was made for this operand, and its room was set aside in the workspace.
-                unsafe { packing.run(frame.engine, frame.start(from), frame.start(to)) };
+                unsafe { packing.run(frame.engine, frame.start(from), frame.start(to), None) };
                 frame.start(to)
             }
         }

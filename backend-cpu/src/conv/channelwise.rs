@@ -2,12 +2,13 @@
 //!
 //! A vector holds neighbouring channels. Away from the sides, eight pixels of a line are folded at once, so that
 //! they share each load of a weight and hide each other's latency. Taps in the padding are skipped.
+//! The common sizes of a depthwise window have [loops of their own](Sliding), which load each input once for all taps.
 
 use std::ops::Range;
 
 use ferrule_runtime::Result;
 
-use super::{CHANNELS_LAST, Geometry};
+use super::{Axis, CHANNELS_LAST, Geometry};
 use crate::epilogue::{Corner, Epilogue, Region, Target};
 use crate::launch::{Binder, Frame, Launch, View, Workspace};
 use crate::simd::{Entry, Routine, Simd};
@@ -52,10 +53,15 @@ pub(super) fn bind(
     workspace: &mut Workspace,
 ) -> Result<Box<dyn Launch>> {
     let (geometry, level) = (Geometry::bind(binder, &picture)?, binder.engine.level);
-    let entry = match fold {
-        Fold::Weighted(_) => level.entry::<Folding<WEIGHTED>>(),
-        Fold::Sum => level.entry::<Folding<SUM>>(),
-        Fold::Max => level.entry::<Folding<MAX>>(),
+    let entry = match (&fold, geometry.across) {
+        (Fold::Weighted(_), Axis { taps: 3, stride: 1, dilation: 1, .. }) => level.entry::<Sliding<3, 1>>(),
+        (Fold::Weighted(_), Axis { taps: 3, stride: 2, dilation: 1, .. }) => level.entry::<Sliding<3, 2>>(),
+        (Fold::Weighted(_), Axis { taps: 5, stride: 1, dilation: 1, .. }) => level.entry::<Sliding<5, 1>>(),
+        (Fold::Weighted(_), Axis { taps: 5, stride: 2, dilation: 1, .. }) => level.entry::<Sliding<5, 2>>(),
+        (Fold::Weighted(_), Axis { taps: 7, stride: 1, dilation: 1, .. }) => level.entry::<Sliding<7, 1>>(),
+        (Fold::Weighted(_), _) => level.entry::<Folding<WEIGHTED>>(),
+        (Fold::Sum, _) => level.entry::<Folding<SUM>>(),
+        (Fold::Max, _) => level.entry::<Folding<MAX>>(),
     };
     let across = geometry.across;
     let ends_inside = (across.before + across.input).saturating_sub((across.taps - 1) * across.dilation);
@@ -143,5 +149,83 @@ impl<const FOLD: u8> Folding<FOLD> {
             }
         }
         PIXELS
+    }
+}
+
+/// A weighted window of `TAPS` adjacent taps in each line, which moves by `STRIDE`.
+struct Sliding<const TAPS: usize, const STRIDE: usize>;
+
+/// The pixels that it computes at once.
+const RUN: usize = 8;
+
+impl<const TAPS: usize, const STRIDE: usize> Routine for Sliding<TAPS, STRIDE> {
+    type Args = Line;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(line: &Line) {
+        let Geometry { channels, down, across, .. } = line.geometry;
+        let rows = down.taps_inside(line.y);
+        for x in (0..across.output).step_by(RUN) {
+            let is_inside = line.interior.start <= x && x + RUN <= line.interior.end;
+            let whole = if is_inside { channels - channels % S::LANES } else { 0 };
+            // SAFETY: the caller's; inputs are taken unchecked only where all are inside.
+            unsafe {
+                Self::pixels::<S, true>(line, x, &rows, 0..whole);
+                Self::pixels::<S, false>(line, x, &rows, whole..channels);
+            }
+        }
+    }
+}
+
+impl<const TAPS: usize, const STRIDE: usize> Sliding<TAPS, STRIDE> {
+    /// Computes some channels of a run of pixels from `x` on, from these rows of their windows.
+    #[inline(always)]
+    unsafe fn pixels<S: Simd, const WHOLE: bool>(line: &Line, x: usize, rows: &Range<usize>, part: Range<usize>) {
+        let Geometry { channels, down, across, .. } = line.geometry;
+        let (padded_channels, first_x) =
+            (channels.next_multiple_of(S::LANES), (x * STRIDE).wrapping_sub(across.before));
+        for channel in (0..part.len().div_ceil(S::LANES)).map(|vector| part.start + vector * S::LANES) {
+            let lanes = if WHOLE { S::LANES } else { channels - channel };
+            // SAFETY: the caller's.
+            unsafe {
+                let mut sums = [[S::splat(0.0)]; RUN];
+                for row in rows.clone() {
+                    let input_y = line.y * down.stride + row * down.dilation - down.before;
+                    let pixel = (input_y * across.input).wrapping_add(first_x);
+                    let first = line.picture.wrapping_add(pixel.wrapping_mul(channels)).wrapping_add(channel);
+                    let mut weights = [S::splat(0.0); TAPS];
+                    for (tap, weight) in weights.iter_mut().enumerate() {
+                        *weight = S::load(line.weights.add((row * TAPS + tap) * padded_channels + channel));
+                    }
+                    // Spelled out, so that it is known which sums each input goes to.
+                    macro_rules! columns {
+                        ($($column:literal)*) => {$(
+                            if $column < (RUN - 1) * STRIDE + TAPS && (WHOLE || first_x.wrapping_add($column) < across.input) {
+                                let value = S::load_up_to(first.wrapping_add($column * channels), lanes);
+                                for (pixel, [sum]) in sums.iter_mut().enumerate() {
+                                    if let Some(&weight) = weights.get(usize::wrapping_sub($column, pixel * STRIDE)) {
+                                        *sum = value.mul_add(weight, *sum);
+                                    }
+                                }
+                            }
+                        )*};
+                    }
+                    columns!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18);
+                }
+                let corner = Corner { row: x, column: channel, last_lanes: lanes };
+                let [a, b, c, d, e, f, g, _] = sums;
+                match across.output - x {
+                    left if WHOLE || left >= RUN => line.target.store(sums, corner),
+                    7 => line.target.store([a, b, c, d, e, f, g], corner),
+                    6 => line.target.store([a, b, c, d, e, f], corner),
+                    4 => line.target.store([a, b, c, d], corner),
+                    left => {
+                        for (row, sum) in (x..).zip([a, b, c, d, e]).take(left) {
+                            line.target.store([sum], Corner { row, ..corner });
+                        }
+                    }
+                }
+            }
+        }
     }
 }

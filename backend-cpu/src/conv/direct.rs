@@ -10,7 +10,7 @@ use ferrule_runtime::graph::DType;
 use super::{CHANNELS_LAST, Geometry};
 use crate::epilogue::Epilogue;
 use crate::gemm::tasks::{MOST_ROWS, Sink, Tasks};
-use crate::gemm::{Blocking, Gemm, Segment, Words};
+use crate::gemm::{Blocking, Gemm, Matrix, Segment, Words};
 use crate::launch::{Binder, Frame, Launch, View, Workspace};
 use crate::prologue::Prologue;
 use crate::weights::Packed;
@@ -105,13 +105,13 @@ impl Launch for Direct {
                     (line, x, start) = (line + 1, 0, start_of(line + 1));
                 }
             }
-            let matrix = weights.at(task.matrix * self.gemm.matrix_floats());
+            let matrix = Matrix::of_words(weights.at(task.matrix * self.gemm.matrix_floats()));
             let rows = &rows[..task.rows.len()];
             let sink = Sink { frame, thread, epilogue: &self.epilogue, corner: (0, task.matrix * self.gemm.columns) };
             // SAFETY: every window lies in the (padded) picture, and the matrix was packed for this product.
             unsafe {
                 self.prologue.make(frame, thread, task.rows.clone());
-                task.run(&self.gemm, sink, |panel, target| self.gemm.multiply(rows, matrix, panel, None, target))
+                task.run(&self.gemm, sink, |panels, target| self.gemm.multiply(rows, matrix, panels, target))
             };
         });
         Ok(())

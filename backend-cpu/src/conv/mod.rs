@@ -4,6 +4,7 @@
 //! | --- | --- |
 //! | One filter for each channel, and pooling | [`channelwise`] |
 //! | 3×3 without stride, dilation or groups, where it pays | [`winograd`] |
+//! | Other windows of three or more taps in a line, without stride or groups | [`winograd::line`] |
 //! | Any other | [`direct`] |
 
 mod channelwise;
@@ -13,7 +14,7 @@ pub(crate) mod winograd;
 use std::ops::Range;
 
 use ferrule_runtime::Result;
-use ferrule_runtime::graph::{Op, PoolOp, Window};
+use ferrule_runtime::graph::{DType, Op, PoolOp, Window};
 use ferrule_runtime::schedule::Kernel;
 use ferrule_runtime::tensor_core::Layout;
 
@@ -104,8 +105,14 @@ fn is_channelwise(kernel: &Kernel, weights: &Layout) -> bool {
 /// The packing of a convolution's weights, which settles its algorithm. It depends on no size but theirs.
 pub(crate) fn packing(kernel: &Kernel, weights: &Layout, level: SimdLevel) -> Packing {
     let words = Words::of(kernel.inputs[1].dtype);
-    if winograd::pays(kernel, weights) {
-        return Packing::Winograd(winograd::Filters::new(weights, level));
+    if winograd::pays(kernel, weights, level) {
+        return match kernel.inputs[1].dtype {
+            DType::F32 => Packing::Winograd(winograd::Filters::new(weights, level)),
+            dtype => Packing::IntegerWinograd(winograd::integers::Filters::new(weights, dtype, level)),
+        };
+    }
+    if winograd::line::pays(kernel, weights) {
+        return Packing::Lines(winograd::line::Filters::new(weights, level));
     }
     if is_channelwise(kernel, weights) {
         return Packing::Panels(Panels::new(&weights.permute(&[2, 3, 0]), 0, words, level).uncut());
@@ -120,8 +127,10 @@ pub(crate) fn packing(kernel: &Kernel, weights: &Layout, level: SimdLevel) -> Pa
 pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<dyn Launch>> {
     let (picture, weights) = (binder.input(0)?, binder.input(1)?);
     let packed = Packed::bind(binder, 1, workspace)?;
-    if winograd::pays(binder.kernel, &weights.layout) {
+    if winograd::pays(binder.kernel, &weights.layout, binder.engine.level) {
         Prologue::before(winograd::bind(binder, picture, packed, workspace)?, binder, workspace)
+    } else if winograd::line::pays(binder.kernel, &weights.layout) {
+        Prologue::before(winograd::line::bind(binder, picture, packed, workspace)?, binder, workspace)
     } else if is_channelwise(binder.kernel, &weights.layout) {
         let fold = channelwise::Fold::Weighted(packed);
         Prologue::before(channelwise::bind(binder, picture, fold, workspace)?, binder, workspace)

@@ -12,10 +12,10 @@ use super::matmul::{self, packed_positions};
 use super::pack::Panels;
 use super::tasks::{Sink, Task};
 use super::thin::{self, Thin};
-use super::{Blocking, Gemm, Segment, Words};
+use super::{Blocking, Gemm, Matrix, Segment, Words};
 use crate::SimdLevel;
-use crate::epilogue::{Epilogue, Region, Target};
-use crate::kernels::softmax::Row;
+use crate::epilogue::{Division, Epilogue, Region, Target};
+use crate::kernels::softmax::Rows;
 use crate::launch::{Binder, Frame, Launch, Place, View, Workspace, share};
 use crate::map::Code;
 use crate::memory::{Address, Plane};
@@ -41,7 +41,7 @@ struct Attention {
     scores: Epilogue,
     /// Where a block's scores lie in a thread's workspace, and the floats from one row of them to the next.
     room: (usize, usize),
-    softmax: Entry<Row>,
+    softmax: Entry<Rows>,
     guarded: bool,
     epilogue: Epilogue,
 }
@@ -84,11 +84,12 @@ pub(crate) fn bind(
     let rows = shape[..last].iter().product::<usize>() / groups;
     let (keys, values) = (Factor::bind(binder, KEYS, rows, workspace)?, Factor::bind(binder, VALUES, rows, workspace)?);
 
-    let pitch = len.next_multiple_of(MOST_LANES);
+    // An odd number of cache lines spreads the rows over the cache's sets.
+    let pitch = (len.div_ceil(MOST_LANES) | 1) * MOST_LANES;
     let for_each_thread = (groups * rows).div_ceil(binder.engine.pool.threads());
-    let blocks = rows.div_ceil((MOST_SCORES / pitch.max(1)).clamp(12, MOST_ROWS).min(for_each_thread));
+    let blocks = rows.div_ceil((MOST_SCORES / pitch).clamp(12, MOST_ROWS).min(for_each_thread));
     let height = rows.div_ceil(blocks);
-    let block = (1, height * keys.gemm.width());
+    let block = (1, keys.gemm.block_elements(height));
 
     shape[last] = len;
     let nowhere = View { place: Place::Position, dtype: DType::F32, layout: Layout::dense(&[len]).broadcast(&shape) };
@@ -104,9 +105,9 @@ pub(crate) fn bind(
         groups,
         rows,
         blocks,
-        scores: Epilogue::new(scores, &views, block, code, workspace)?,
+        scores: Epilogue::new((scores, Division::Close), &views, block, code, workspace)?,
         room: (workspace.local((height * size_of::<f32>()).saturating_mul(pitch)), pitch),
-        softmax: level.entry::<Row>(),
+        softmax: level.entry::<Rows>(),
         guarded,
         epilogue: Epilogue::bind(binder, &Vec::from_iter(0..=last), block, workspace)?,
     }))
@@ -139,16 +140,22 @@ impl Factor {
     }
 
     /// As [`Gemm::multiply`], with the matrix of `group` among those at `base`.
-    unsafe fn multiply(&self, rows: &[*const f32], (base, group): (Address, usize), panel: usize, target: &Target) {
+    unsafe fn multiply(
+        &self,
+        rows: &[*const f32],
+        (base, group): (Address, usize),
+        panels: Range<usize>,
+        target: &Target,
+    ) {
         let (gemm, bytes) = (&self.gemm, size_of::<f32>());
         match &self.source {
             Source::Packed(_, positions) => {
                 let matrix = base.at(positions.position(group) * gemm.matrix_floats());
                 // SAFETY: the caller's.
-                unsafe { gemm.multiply(rows, matrix, panel, None, target) }
+                unsafe { gemm.multiply(rows, Matrix::of_words(matrix), panels, target) }
             }
             &Source::InPlace(ref view, [row_stride, column_stride], run) => {
-                let (start, columns) = (base.plus(view.layout.position(group) * bytes), gemm.columns_of(panel));
+                let (start, columns) = (base.plus(view.layout.position(group) * bytes), gemm.columns_in(&panels));
                 let right = Plane { start, row_stride, column_stride }.from(0, columns.start, bytes);
                 // SAFETY: the caller's.
                 unsafe { run(&Thin { rows, right, depth: gemm.depth, columns: columns.len(), target }) }
@@ -166,14 +173,15 @@ impl Attention {
         queries.iter_mut().zip(rows.clone()).for_each(|(slot, row)| *slot = base.at(self.queries.layout.position(row)));
         // SAFETY: the queries are rows of a checked operand, and the room is this thread's and holds a block.
         unsafe {
-            for panel in 0..self.keys.gemm.panels() {
-                let region = Region { rows: rows.clone(), columns: self.keys.gemm.columns_of(panel) };
+            for panels in self.keys.gemm.spans(rows.len(), 0..self.keys.gemm.panels()) {
+                let region = Region { rows: rows.clone(), columns: self.keys.gemm.columns_in(&panels) };
                 let scores = room.from(0, region.columns.start, size_of::<f32>());
-                let multiply = |target: &Target| self.keys.multiply(&queries[..rows.len()], keys, panel, target);
+                let multiply = |target: &Target| self.keys.multiply(&queries[..rows.len()], keys, panels, target);
                 self.scores.apply_into(frame, thread, &region, scores, multiply);
             }
-            for row in (0..rows.len()).filter(|_| len > 0).map(|row| room.at::<f32>(row, 0)) {
-                (self.softmax)(&Row { input: row, output: row, len });
+            let (start, count) = (room.at::<f32>(0, 0), if len > 0 { rows.len() } else { 0 });
+            (self.softmax)(&Rows { input: start, output: start, len, count, pitch: self.room.1 });
+            for row in (0..count).map(|row| room.at::<f32>(row, 0)) {
                 // One NaN makes the sum NaN, and so the whole row.
                 if self.guarded && row.read().is_nan() {
                     row.write_bytes(0, len);
@@ -197,8 +205,8 @@ impl Launch for Attention {
                     let room = self.weigh(frame, thread, first + rows.start..first + rows.end, (keys, group));
                     let weights: [*const f32; MOST_ROWS] =
                         std::array::from_fn(|row| room.at::<f32>(row, 0).cast_const());
-                    let multiply = |panel, target: &Target| {
-                        self.values.multiply(&weights[..height], (values, group), panel, target)
+                    let multiply = |panels, target: &Target| {
+                        self.values.multiply(&weights[..height], (values, group), panels, target)
                     };
                     Task { matrix: group, rows, panels: 0..gemm.panels() }.run(gemm, sink, multiply);
                 }

@@ -1,4 +1,4 @@
-//! `MatMul` of `f32`, and of `i16` to `i32`.
+//! `MatMul` of `f32`, and of `i16` or bytes to `i32`.
 
 use ferrule_runtime::Result;
 use ferrule_runtime::graph::{DType, Instr};
@@ -7,7 +7,7 @@ use ferrule_runtime::tensor_core::Layout;
 
 use super::pack::Panels;
 use super::tasks::{MOST_ROWS, Sink, Tasks};
-use super::{Blocking, Gemm, Segment, Words};
+use super::{Blocking, Gemm, Matrix, Segment, Words};
 use crate::SimdLevel;
 use crate::epilogue::Epilogue;
 use crate::launch::{Binder, Frame, Launch, View, Workspace};
@@ -22,6 +22,8 @@ struct MatMul {
     /// The start of each left-hand row, over all products.
     left: View,
     right: Packed,
+    /// Where a thread widens a slab of weights that are stored in 16 bits.
+    room: usize,
     /// Which packed matrix each product takes.
     matrices: Layout,
     /// The rows of one product. Neighbours in a batch that share their right-hand matrix count as one.
@@ -34,7 +36,7 @@ struct MatMul {
 /// Whether this is the kernel for a `MatMul`.
 pub(crate) fn runs(kernel: &Kernel) -> bool {
     let produced = kernel.program.instrs().find(|(instr, _)| **instr == Instr::Produced).map(|(_, dtype)| dtype);
-    matches!((kernel.inputs[0].dtype, produced), (DType::F32, _) | (DType::I16, Some(DType::I32)))
+    matches!((kernel.inputs[0].dtype, produced), (DType::F32, _) | (DType::I16 | DType::U8, Some(DType::I32)))
 }
 
 /// The view with one index on each batch axis along which it only repeats.
@@ -97,6 +99,7 @@ pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<
         gather_left,
         left: left.with_layout(starts),
         right,
+        room: workspace.local(gemm.slab_floats() * size_of::<f32>()),
         matrices,
         rows,
         gemm,
@@ -111,7 +114,7 @@ impl Launch for MatMul {
         self.gather_left.iter().for_each(|copy| copy.apply(frame));
         let (left, right) = (frame.base(self.left.place), self.right.get(frame));
         let (run, stride) = self.left.layout.axes().next_back().unwrap_or((1, 0));
-        let bytes = self.left.dtype.bytes();
+        let (bytes, half) = (self.left.dtype.bytes(), self.right.half(frame));
         frame.engine.pool.run(self.tasks.count(), &|index, thread| {
             let task = self.tasks.get(index);
             let first = task.matrix * self.rows;
@@ -124,13 +127,16 @@ impl Launch for MatMul {
                 (*slot, start, left_in_run) =
                     (start, start.wrapping_byte_offset(stride * bytes as isize), left_in_run - 1);
             }
-            let matrix = right.at(self.matrices.position(task.matrix) * self.gemm.matrix_floats());
+            let halves = half.map(|half| (half, frame.local(thread, self.room).at(0)));
+            let all = Matrix { start: right.at(0), halves, next: None };
+            let matrix =
+                Matrix { start: all.at(self.matrices.position(task.matrix) * self.gemm.matrix_floats()), ..all };
             let rows = &rows[..task.rows.len()];
             let sink = Sink { frame, thread, epilogue: &self.epilogue, corner: (first, 0) };
             // SAFETY: the rows are those of a checked operand, and the matrix was packed for this product.
             unsafe {
                 self.prologue.make(frame, thread, first + task.rows.start..first + task.rows.end);
-                task.run(&self.gemm, sink, |panel, target| self.gemm.multiply(rows, matrix, panel, None, target))
+                task.run(&self.gemm, sink, |panels, target| self.gemm.multiply(rows, matrix, panels, target))
             };
         });
         Ok(())

@@ -6,39 +6,56 @@
 
 pub(crate) mod attention;
 mod blocking;
+mod halves;
 pub(crate) mod matmul;
 pub(crate) mod pack;
 pub(crate) mod quantized;
+mod streams;
 pub(crate) mod tasks;
 mod thin;
 mod tile;
+mod words;
 
 use std::ops::Range;
 
-use ferrule_runtime::graph::DType;
-
 pub(crate) use self::blocking::Blocking;
-use self::tile::{Tile, Tiles};
+pub(crate) use self::halves::Half;
+use self::halves::Widen;
+use self::streams::Streams;
+use self::tile::{Column, Tiles};
+pub(crate) use self::words::Words;
 use crate::SimdLevel;
 use crate::epilogue::{Corner, Target};
-use crate::launch::share;
+use crate::simd::Entry;
 
-/// What the 32-bit words of both operands hold. Depths, segments and strides within a product count words.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Words {
-    Floats,
-    /// Two `i16` that are neighbours in depth. The sums are `i32`.
-    Pairs,
+/// The results that an epilogue takes at once, unless there are many rows: half of the first-level cache.
+const BLOCK: usize = 4096;
+
+/// The deepest product whose sums are made in one go, without slabs to keep their error down.
+const DEEPEST_STREAM: usize = 1 << 14;
+
+/// A packed right-hand matrix.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix {
+    start: *const u8,
+    /// If it is stored in 16 bits, their format, and the thread's room for a slab as `f32`.
+    halves: Option<(Half, *mut f32)>,
+    /// What will be read after it, if that does not follow it in memory.
+    next: Option<*const f32>,
 }
 
-impl Words {
-    pub(crate) fn of(dtype: DType) -> Self {
-        if dtype == DType::I16 { Self::Pairs } else { Self::Floats }
+impl Matrix {
+    pub(crate) fn of_words(start: *const f32) -> Self {
+        Self { start: start.cast(), halves: None, next: None }
     }
 
-    /// The elements in a word.
-    pub(crate) fn elements(self) -> usize {
-        if self == Self::Pairs { 2 } else { 1 }
+    pub(crate) fn followed_by(self, next: *const f32) -> Self {
+        Self { next: Some(next), ..self }
+    }
+
+    /// The address of a word.
+    fn at(self, index: usize) -> *const u8 {
+        self.start.wrapping_add(index * if self.halves.is_some() { 2 } else { 4 })
     }
 }
 
@@ -51,6 +68,8 @@ pub(crate) struct Segment {
 
 /// A product with a given depth and number of columns.
 pub(crate) struct Gemm {
+    level: SimdLevel,
+    words: Words,
     tiles: Tiles,
     blocking: Blocking,
     pub(crate) columns: usize,
@@ -67,7 +86,7 @@ impl Gemm {
         columns: usize,
         blocking: Blocking,
     ) -> Self {
-        let tiles = Tiles::new(level, words);
+        let tiles = words.select::<Tiles>(level);
         let segments: Vec<Segment> = segments.into_iter().collect();
         let depth: usize = segments.iter().map(|segment| segment.len).sum();
         let row_bytes = columns.clamp(1, tiles.width()) * size_of::<f32>();
@@ -86,7 +105,7 @@ impl Gemm {
                 (*filled, start) = (*filled + len, start + len);
             }
         }
-        Self { tiles, blocking, columns, depth, slabs }
+        Self { level, words, tiles, blocking, columns, depth, slabs }
     }
 
     /// The columns of a full panel.
@@ -108,29 +127,91 @@ impl Gemm {
         self.depth * self.columns.next_multiple_of(self.tiles.lanes)
     }
 
-    /// Multiplies `rows` by one panel of the packed `matrix`, into the block of `target`. Meanwhile it fetches what
-    /// follows the panel in memory, or else what lies at `next`.
+    /// The columns of some panels.
+    pub(crate) fn columns_in(&self, panels: &Range<usize>) -> Range<usize> {
+        panels.start * self.width()..self.columns.min(panels.end * self.width())
+    }
+
+    /// The position of a panel's first word in its matrix.
+    pub(crate) fn panel_start(&self, panel: usize) -> usize {
+        panel * self.width() * self.depth
+    }
+
+    /// The panels that are together as wide as a [chain](crate::chain)'s tile.
+    pub(crate) fn least_span(&self) -> usize {
+        crate::chain::VECTORS * self.tiles.lanes / self.width()
+    }
+
+    /// Cuts `panels` into the runs whose results, for so many rows, an epilogue takes at once.
+    pub(crate) fn spans(&self, rows: usize, panels: Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
+        let span = (BLOCK / (rows * self.width() * self.least_span())).max(1) * self.least_span();
+        panels.clone().step_by(span).map(move |first| first..panels.end.min(first + span))
+    }
+
+    /// The most results in one of the [`spans`](Self::spans) of up to so many rows.
+    pub(crate) fn block_elements(&self, rows: usize) -> usize {
+        BLOCK.max(rows * self.width() * self.least_span())
+    }
+
+    /// The floats in the largest slab.
+    fn slab_floats(&self) -> usize {
+        self.slabs[0].1 * self.width()
+    }
+
+    /// Multiplies `rows` by some panels of `matrix`, into the block of `target`. Meanwhile it fetches what comes next.
     ///
     /// # Safety
     /// Each row holds the product's segments, the matrix is packed for this product, and the target holds the block.
-    pub(crate) unsafe fn multiply(
-        &self,
-        rows: &[*const f32],
-        matrix: *const f32,
-        panel: usize,
-        next: Option<*const f32>,
-        target: &Target,
-    ) {
-        let width = self.padded_width(panel);
-        let mut weights = matrix.wrapping_add(self.columns_of(panel).start * self.depth);
-        for (index, (segments, depth)) in self.slabs.iter().enumerate() {
-            let (end, finishes) = (weights.wrapping_add(depth * width), index + 1 == self.slabs.len());
-            let ahead = next.filter(|_| finishes).unwrap_or(end);
-            let slab = Slab { segments, depth: *depth, weights, ahead: (ahead, width), continues: index > 0, finishes };
-            // SAFETY: the caller's.
-            unsafe { self.sweep(rows, panel, &slab, target) };
-            weights = end;
+    pub(crate) unsafe fn multiply(&self, rows: &[*const f32], matrix: Matrix, panels: Range<usize>, target: &Target) {
+        // SAFETY: the caller's.
+        let streamed = unsafe { self.stream(rows, matrix, &panels, target) };
+        for panel in panels.start + streamed..panels.end {
+            let (width, mut word) = (self.padded_width(panel), self.panel_start(panel));
+            for (index, (segments, depth)) in self.slabs.iter().enumerate() {
+                let (len, finishes) = (depth * width, index + 1 == self.slabs.len());
+                let ahead = matrix.next.filter(|_| finishes && panel + 1 == panels.end);
+                let ahead = (ahead.unwrap_or(matrix.at(word + len).cast()), width);
+                let weights = matrix.at(word).cast();
+                let mut slab = Slab { segments, depth: *depth, weights, ahead, continues: index > 0, finishes };
+                // SAFETY: the caller's.
+                unsafe {
+                    if let Some((half, room)) = matrix.halves {
+                        half.select::<Entry<Widen>>(self.level)(&Widen { from: matrix.at(word), to: room, len });
+                        (slab.weights, slab.ahead.1) = (room, width / 2);
+                    }
+                    self.sweep(rows, (panel, panel - panels.start), &slab, target);
+                }
+                word += len;
+            }
         }
+    }
+
+    /// If the rows are few, multiplies them by the full panels, and says how many those are.
+    unsafe fn stream(&self, rows: &[*const f32], matrix: Matrix, panels: &Range<usize>, target: &Target) -> usize {
+        let full = self.columns_in(panels).len() / self.width();
+        if !(1..=streams::MOST_ROWS).contains(&rows.len())
+            || full < 2
+            || self.depth > DEEPEST_STREAM
+            || !self.is_contiguous()
+        {
+            return 0;
+        }
+        let entries: streams::Entries = match matrix.halves {
+            Some((half, _)) => half.select(self.level),
+            None => self.words.select(self.level),
+        };
+        let weights = matrix.at(self.panel_start(panels.start));
+        // SAFETY: the caller's.
+        unsafe {
+            entries[rows.len() - 1](&Streams { rows: rows.as_ptr(), weights, depth: self.depth, panels: full, target })
+        };
+        full
+    }
+
+    /// Whether the segments are the first words of a row, without gaps.
+    fn is_contiguous(&self) -> bool {
+        let mut segments = self.slabs.iter().flat_map(|(segments, _)| segments);
+        segments.try_fold(0, |end, segment| (segment.start == end).then_some(end + segment.len)).is_some()
     }
 
     /// The words in a row of one packed panel.
@@ -138,34 +219,35 @@ impl Gemm {
         self.columns_of(panel).len().next_multiple_of(self.tiles.lanes)
     }
 
-    /// Multiplies `rows` by one slab of a panel, under the conditions of [`multiply`](Self::multiply).
+    /// Multiplies `rows` by one slab of a panel, which has this `place` among those of the target's block, under the
+    /// conditions of [`multiply`](Self::multiply).
     #[inline]
-    unsafe fn sweep(&self, rows: &[*const f32], panel: usize, slab: &Slab<'_>, target: &Target) {
-        let &Slab { segments, depth, weights, ahead: (ahead, ahead_width), continues, finishes } = slab;
+    unsafe fn sweep(&self, rows: &[*const f32], (panel, place): (usize, usize), slab: &Slab<'_>, target: &Target) {
         let (columns, lanes) = (self.columns_of(panel).len(), self.tiles.lanes);
         let vectors = columns.div_ceil(lanes);
         let count = rows.len().div_ceil(self.tiles.height(vectors));
-        let fetches_results = finishes && !target.is_staged;
         // Each tile fetches its share, a cache line for each step of its depth at most.
-        let ahead_step = ahead_width.div_ceil(count).min(16);
-        for index in 0..count {
-            let range = share(rows.len(), count, index);
-            let corner = Corner { row: range.start, column: 0, last_lanes: columns - (vectors - 1) * lanes };
-            let (rows, ahead) = (rows[range.clone()].as_ptr(), ahead.wrapping_add(index * depth * ahead_step));
-            let tile = Tile {
-                rows,
-                segments,
-                weights,
-                ahead,
-                ahead_step,
-                target,
-                corner,
-                continues,
-                finishes,
-                fetches_results,
-            };
+        let ahead_step = slab.ahead.1.div_ceil(count).min(16);
+        let mut column = Column {
+            rows: rows.as_ptr(),
+            tiles: 0,
+            segments: slab.segments,
+            weights: slab.weights,
+            ahead: slab.ahead.0,
+            ahead_step,
+            target,
+            corner: Corner { row: 0, column: place * self.width(), last_lanes: columns - (vectors - 1) * lanes },
+            continues: slab.continues,
+            finishes: slab.finishes,
+        };
+        // The tiles' heights differ by one at most.
+        let (low, taller) = (rows.len() / count, rows.len() % count);
+        for (height, tiles) in [(low + 1, taller), (low, count - taller)].into_iter().filter(|&(_, tiles)| tiles > 0) {
+            column.tiles = tiles;
             // SAFETY: the caller's.
-            unsafe { self.tiles.entry(range.len(), vectors)(&tile) };
+            unsafe { self.tiles.entry(height, vectors)(&column) };
+            column.corner.row += height * tiles;
+            column.ahead = column.ahead.wrapping_add(tiles * slab.depth * ahead_step);
         }
     }
 }

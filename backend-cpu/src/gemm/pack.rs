@@ -5,12 +5,13 @@
 
 use ferrule_runtime::tensor_core::Layout;
 
-use super::Words;
 use super::tile::Tiles;
+use super::{Half, Words};
 use crate::SimdLevel;
 use crate::copy::copy_plane;
 use crate::launch::Engine;
 use crate::memory::{Address, Plane};
+use crate::simd::prefetch;
 
 /// How to pack a stack of strided matrices.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -29,9 +30,9 @@ pub(crate) struct Panels {
 
 impl Panels {
     /// Packs for a [`Gemm`](super::Gemm) a view whose first `stacked` axes count matrices, whose last counts
-    /// columns, and whose others count rows. For pairs, the last of those has an even size.
+    /// columns, and whose others count rows. The last of those holds whole words.
     pub(crate) fn new(view: &Layout, stacked: usize, words: Words, level: SimdLevel) -> Self {
-        let tiles = Tiles::new(level, words);
+        let tiles = words.select::<Tiles>(level);
         let mut axes = view.axes();
         let columns = axes.next_back().unwrap_or((1, 0));
         let mut depth = [Layout::new(axes.clone().skip(stacked), 0)];
@@ -59,72 +60,102 @@ impl Panels {
         self.columns.0.next_multiple_of(self.lanes)
     }
 
+    /// Packs the words as they are, or floats as `half`, which takes half the room.
+    ///
     /// # Safety
     /// `from` is the view's first element, and `to` has room for [`floats`](Self::floats).
-    pub(crate) unsafe fn pack(&self, engine: &Engine, from: Address, to: Address) {
+    pub(crate) unsafe fn pack(&self, engine: &Engine, from: Address, to: Address, half: Option<Half>) {
         let (panels, depth) = (self.columns.0.div_ceil(self.width), self.depth());
-        let bytes = size_of::<f32>() / self.words.elements();
         engine.split(self.matrices.shape().elements() * panels, depth * self.width, |range, _| {
+            let mut floats = vec![0.0; half.map_or(0, |_| depth * self.width)];
             for (matrix, first) in range.map(|index| (index / panels, index % panels * self.width)) {
-                let columns = self.width.min(self.columns.0 - first);
-                let width = columns.next_multiple_of(self.lanes);
-                let panel = to.at::<f32>((matrix * self.padded_columns() + first) * depth);
-                let start = self.matrices.position(matrix);
+                let start = (matrix * self.padded_columns() + first) * depth;
+                let len = depth * self.width.min(self.padded_columns() - first);
                 // SAFETY: the caller's; each task writes panels of its own.
                 unsafe {
-                    if width != columns {
-                        panel.write_bytes(0, depth * width);
-                    }
-                    for (run, offset) in self.runs.positions().enumerate() {
-                        let start = from.plus(start.wrapping_add(offset).wrapping_mul(bytes));
-                        let source = Plane { start, row_stride: self.rows.1, column_stride: self.columns.1 };
-                        let rows = self.rows.0 / self.words.elements();
-                        self.copy_run(
-                            source.from(0, first, bytes),
-                            panel.add(run * rows * width),
-                            rows,
-                            columns,
-                            width,
-                        );
+                    self.pack_panel(from, matrix, first, half.map_or(to.at(start), |_| floats.as_mut_ptr()));
+                    if let Some(half) = half {
+                        half.narrow(&floats[..len], std::slice::from_raw_parts_mut(to.at(start), len));
                     }
                 }
             }
         });
     }
 
-    /// Fills `rows` rows of words, which are `width` apart.
-    unsafe fn copy_run(&self, from: Plane, to: *mut f32, rows: usize, columns: usize, width: usize) {
-        let words = Plane::of_rows(to, width as isize);
+    /// Packs the panel of a matrix that starts at column `first`.
+    unsafe fn pack_panel(&self, from: Address, matrix: usize, first: usize, panel: *mut f32) {
+        let (bytes, rows) = (size_of::<f32>() / self.words.elements(), self.rows.0 / self.words.elements());
+        let (columns, start) = (self.width.min(self.columns.0 - first), self.matrices.position(matrix));
+        let width = columns.next_multiple_of(self.lanes);
         // SAFETY: the caller's.
         unsafe {
-            match self.words {
-                Words::Floats => copy_plane(from, words, rows, columns, size_of::<f32>()),
-                Words::Pairs if from.row_stride == 1 && from.column_stride % 2 == 0 => {
-                    let pairs = Plane { column_stride: from.column_stride / 2, ..from };
-                    copy_plane(pairs, words, rows, columns, size_of::<f32>());
+            if width != columns {
+                panel.write_bytes(0, self.depth() * width);
+            }
+            for (run, offset) in self.runs.positions().enumerate() {
+                let start = from.plus(start.wrapping_add(offset).wrapping_mul(bytes));
+                let source =
+                    Plane { start, row_stride: self.rows.1, column_stride: self.columns.1 }.from(0, first, bytes);
+                let words = Plane::of_rows(panel.add(run * rows * width), width as isize);
+                match self.words {
+                    Words::Floats => copy_floats(source, words, rows, columns),
+                    Words::Pairs => interleave::<u16, 2>(source, words, rows, columns),
+                    Words::Quads => interleave::<u8, 4>(source, words, rows, columns),
                 }
-                // A constant stride lets the compiler interleave whole vectors.
-                Words::Pairs if from.column_stride == 1 => pair_rows(from, 1, words, rows, columns),
-                Words::Pairs => pair_rows(from, from.column_stride, words, rows, columns),
             }
         }
     }
 }
 
-/// Interleaves each two rows of `i16`, whose elements are `stride` apart, into one of `rows` rows of words.
+/// Copies a part of a panel. Its short pieces lie far apart in the source, where the processor does not foresee them.
+unsafe fn copy_floats(from: Plane, to: Plane, rows: usize, columns: usize) {
+    const LINE: usize = 16;
+    if from.row_stride == 1 && rows <= 16 * LINE {
+        for column in columns..2 * columns {
+            (0..rows).step_by(LINE).for_each(|row| prefetch(from.at(row, column)));
+        }
+    }
+    // SAFETY: the caller's.
+    unsafe {
+        if from.column_stride != 1 || !columns.is_multiple_of(LINE) {
+            return copy_plane(from, to, rows, columns, size_of::<f32>());
+        }
+        for row in 0..rows {
+            for column in (0..columns / LINE).map(|line| line * LINE) {
+                prefetch(from.at(row + LINE, column));
+                let line = from.at::<f32>(row, column).cast::<[f32; LINE]>().read_unaligned();
+                to.at::<f32>(row, column).cast::<[f32; LINE]>().write_unaligned(line);
+            }
+        }
+    }
+}
+
+/// Interleaves each `N` rows of `T` into one of `rows` rows of words.
 ///
 /// # Safety
 /// Both planes are valid for that many, and do not overlap.
-#[inline(always)]
-unsafe fn pair_rows(from: Plane, stride: isize, to: Plane, rows: usize, columns: usize) {
-    for row in 0..rows {
-        // SAFETY: the caller's.
-        unsafe {
-            let (sources, words) = ([0, 1].map(|half| from.at::<i16>(2 * row + half, 0)), to.at::<[i16; 2]>(row, 0));
+unsafe fn interleave<T: Copy, const N: usize>(from: Plane, to: Plane, rows: usize, columns: usize) {
+    let with_stride = |stride: isize| {
+        for row in 0..rows {
+            let (sources, words): ([_; N], _) =
+                (std::array::from_fn(|i| from.at::<T>(N * row + i, 0)), to.at::<[T; N]>(row, 0));
             for column in 0..columns {
-                let pair = sources.map(|source| source.offset(column as isize * stride).read_unaligned());
-                words.add(column).write_unaligned(pair);
+                // SAFETY: the caller's.
+                unsafe {
+                    words
+                        .add(column)
+                        .write_unaligned(sources.map(|source| source.offset(column as isize * stride).read_unaligned()))
+                };
             }
         }
+    };
+    match (from.row_stride, from.column_stride) {
+        // SAFETY: the caller's; the words lie in the source as they are.
+        (1, stride) if stride % N as isize == 0 => unsafe {
+            copy_plane(Plane { column_stride: stride / N as isize, ..from }, to, rows, columns, size_of::<f32>())
+        },
+        // A constant stride lets the compiler interleave whole vectors.
+        (_, 1) => with_stride(1),
+        (_, stride) => with_stride(stride),
     }
 }

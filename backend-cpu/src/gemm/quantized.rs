@@ -2,18 +2,21 @@
 //!
 //! Codes, scales and zero points are each kept in panels, the codes as words of several steps of depth. A task
 //! expands one slab of a panel at a time into a buffer that stays in cache, and sweeps the `f32` tiles over that.
+//! A few rows are instead multiplied by the codes in registers, and each block's sum is then shifted and scaled.
+
+use std::ops::Range;
 
 use ferrule_runtime::Result;
 use ferrule_runtime::tensor_core::Layout;
 
 use super::pack::Panels;
 use super::tasks::{MOST_ROWS, Sink, Tasks};
-use super::{Gemm, Segment, Slab, Words};
+use super::{Gemm, Segment, Slab, Words, streams};
 use crate::SimdLevel;
-use crate::epilogue::{Epilogue, Target};
+use crate::epilogue::{Corner, Epilogue, Target};
 use crate::launch::{Binder, Frame, Launch, View, Workspace};
 use crate::memory::Address;
-use crate::simd::{Entry, Routine, Simd};
+use crate::simd::{Entry, Routine, Simd, prefetch};
 use crate::weights::Packed;
 
 const WORD_BITS: usize = 32;
@@ -40,6 +43,9 @@ struct Quantized {
     slab_blocks: usize,
     expanded: usize,
     expand: Entry<Expand>,
+    /// Where a thread keeps the sum of each block of a few rows.
+    totals: usize,
+    dot: Entry<Dot>,
     gemm: Gemm,
     tasks: Tasks,
     epilogue: Epilogue,
@@ -66,6 +72,8 @@ pub(crate) fn bind(
         expanded: workspace.local(slab_blocks * block * gemm.width() * size_of::<f32>()),
         epilogue: Epilogue::bind(binder, &order, (1, tasks.block_elements(&gemm)), workspace)?,
         expand: level.entry::<Expand>(),
+        totals: workspace.local(streams::MOST_ROWS * blocks * size_of::<f32>()),
+        dot: level.entry::<Dot>(),
         bits,
         block,
         blocks,
@@ -86,9 +94,18 @@ impl Launch for Quantized {
             }
             let (rows, expanded) = (&rows[..task.rows.len()], frame.local(thread, self.expanded).at(0));
             let sink = Sink { frame, thread, epilogue: &self.epilogue, corner: (0, 0) };
-            // SAFETY: the left operand is dense, the weights were packed for this product, and the buffer is this thread's.
+            let totals = (rows.len() <= streams::MOST_ROWS).then(|| frame.local(thread, self.totals).at(0));
+            // SAFETY: the left operand is dense, the weights were packed for this product, and the buffers are this thread's.
             unsafe {
-                task.run(&self.gemm, sink, |panel, target| self.multiply(rows, &weights, panel, expanded, target))
+                totals.iter().for_each(|&totals| self.add_blocks(rows, totals));
+                task.run(&self.gemm, sink, |panels: Range<usize>, target| {
+                    for panel in panels.clone().zip(0..) {
+                        match totals {
+                            Some(totals) => self.dots(rows, &weights, panel, totals, target),
+                            None => self.multiply(rows, &weights, panel, expanded, target),
+                        }
+                    }
+                })
             };
         });
         Ok(())
@@ -96,11 +113,50 @@ impl Launch for Quantized {
 }
 
 impl Quantized {
+    unsafe fn add_blocks(&self, rows: &[*const f32], totals: *mut f32) {
+        let blocks = rows.iter().flat_map(|row| (0..self.blocks).map(|block| row.wrapping_add(block * self.block)));
+        for (index, block) in blocks.enumerate() {
+            // SAFETY: the caller's; a block is whole words of codes, and so a multiple of four.
+            unsafe {
+                let fours = (0..self.block / 4).map(|four| block.cast::<[f32; 4]>().add(four).read_unaligned());
+                let sums = fours.fold([0.0; 4], |sums, four| std::array::from_fn(|i| sums[i] + four[i]));
+                totals.add(index).write(sums.iter().sum());
+            }
+        }
+    }
+
+    unsafe fn dots(
+        &self,
+        rows: &[*const f32],
+        weights: &[Address],
+        (panel, place): (usize, usize),
+        totals: *const f32,
+        target: &Target,
+    ) {
+        let (columns, words) = (self.gemm.columns_of(panel), self.block * self.bits / WORD_BITS);
+        let at =
+            |start: &Address, per_block: usize| start.at::<f32>(columns.start * self.blocks * per_block).cast_const();
+        let panel = Panel {
+            codes: at(&weights[0], words),
+            scales: at(&weights[1], 1),
+            zeros: weights.get(2).map(|zeros| at(zeros, 1)),
+            bits: self.bits,
+            words,
+            blocks: self.blocks,
+            width: self.gemm.padded_width(panel),
+        };
+        for (row, &left) in rows.iter().enumerate() {
+            let corner = Corner { row, column: place * self.gemm.width(), last_lanes: columns.len() };
+            // SAFETY: the caller's.
+            unsafe { (self.dot)(&Dot { panel, left, totals: totals.add(row * self.blocks), corner, target }) };
+        }
+    }
+
     unsafe fn multiply(
         &self,
         rows: &[*const f32],
         weights: &[Address],
-        panel: usize,
+        (panel, place): (usize, usize),
         expanded: *mut f32,
         target: &Target,
     ) {
@@ -124,23 +180,48 @@ impl Quantized {
             };
             // SAFETY: the caller's.
             unsafe {
-                (self.expand)(&Expand { codes, scales, zeros, expanded, bits: self.bits, words, blocks, width });
-                self.gemm.sweep(rows, panel, &slab, target);
+                (self.expand)(&Expand {
+                    panel: Panel { codes, scales, zeros, bits: self.bits, words, blocks, width },
+                    expanded,
+                });
+                self.gemm.sweep(rows, (panel, place), &slab, target);
             }
         }
     }
 }
 
-/// Expands some blocks of a panel, each of `words` rows of codes.
-struct Expand {
+/// Some blocks of a panel, each of `words` rows of codes.
+#[derive(Clone, Copy)]
+struct Panel {
     codes: *const f32,
     scales: *const f32,
     zeros: Option<*const f32>,
-    expanded: *mut f32,
     bits: usize,
     words: usize,
     blocks: usize,
     width: usize,
+}
+
+impl Panel {
+    /// The scales and the zero points of a vector of columns in a block.
+    #[inline(always)]
+    unsafe fn parameters<S: Simd>(&self, block: usize, column: usize) -> (S, S) {
+        let at = block * self.width + column;
+        // SAFETY: the caller's; panels are padded to whole vectors.
+        unsafe {
+            let zero = match self.zeros {
+                Some(zeros) => S::load(zeros.add(at)),
+                None => S::splat((1 << (self.bits - 1)) as f32),
+            };
+            (S::load(self.scales.add(at)), zero)
+        }
+    }
+}
+
+/// Expands a panel's blocks.
+struct Expand {
+    panel: Panel,
+    expanded: *mut f32,
 }
 
 impl Routine for Expand {
@@ -150,7 +231,7 @@ impl Routine for Expand {
     unsafe fn run<S: Simd>(slab: &Self) {
         // SAFETY: the caller's.
         unsafe {
-            match slab.bits {
+            match slab.panel.bits {
                 2 => slab.expand::<S, 2>(),
                 4 => slab.expand::<S, 4>(),
                 _ => slab.expand::<S, 8>(),
@@ -162,26 +243,106 @@ impl Routine for Expand {
 impl Expand {
     #[inline(always)]
     unsafe fn expand<S: Simd, const BITS: u32>(&self) {
-        let &Self { codes, scales, zeros, expanded, words, blocks, width, .. } = self;
+        let &Self { panel: Panel { codes, words, blocks, width, .. }, expanded } = self;
         let per_word = WORD_BITS / BITS as usize;
         for block in 0..blocks {
             for column in (0..width / S::LANES).map(|vector| vector * S::LANES) {
                 // SAFETY: the caller's; panels are padded to whole vectors.
                 unsafe {
-                    let scale = S::load(scales.add(block * width + column));
-                    let zero = match zeros {
-                        Some(zeros) => S::load(zeros.add(block * width + column)),
-                        None => S::splat((1 << (BITS - 1)) as f32),
-                    };
+                    let (scale, zero) = self.panel.parameters::<S>(block, column);
                     for row in block * words..(block + 1) * words {
                         let word = S::load(codes.add(row * width + column));
                         for code in 0..per_word {
-                            let weight = (word.bit_field(code as u32 * BITS, BITS) - zero) * scale;
+                            let code_value =
+                                word.shift_right(code as u32 * BITS).and((1 << BITS) - 1).words_to_floats();
+                            let weight = (code_value - zero) * scale;
                             weight.store(expanded.add((row * per_word + code) * width + column));
                         }
                     }
                 }
             }
+        }
+    }
+}
+
+/// Multiplies one row by a whole panel.
+struct Dot {
+    panel: Panel,
+    left: *const f32,
+    /// The sum of each block of the row.
+    totals: *const f32,
+    /// With all the panel's columns as its last lanes.
+    corner: Corner,
+    target: *const Target,
+}
+
+impl Routine for Dot {
+    type Args = Self;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(dot: &Self) {
+        // SAFETY: the caller's.
+        unsafe {
+            match dot.panel.bits {
+                2 => dot.columns::<S, 2, 4>(),
+                4 => dot.columns::<S, 4, 4>(),
+                _ => dot.columns::<S, 8, 2>(),
+            }
+        }
+    }
+}
+
+impl Dot {
+    #[inline(always)]
+    unsafe fn columns<S: Simd, const BITS: u32, const PLACES: usize>(&self) {
+        for column in (0..self.panel.width).step_by(2 * S::LANES) {
+            // SAFETY: the caller's.
+            unsafe {
+                match self.panel.width - column > S::LANES {
+                    true => self.vectors::<S, BITS, PLACES, 2>(column),
+                    false => self.vectors::<S, BITS, PLACES, 1>(column),
+                }
+            }
+        }
+    }
+
+    /// Codes are masked out of their word without a shift, `PLACES` at a time. Each place has a sum of its own, which
+    /// is too large by a power of two until the block ends.
+    #[inline(always)]
+    unsafe fn vectors<S: Simd, const BITS: u32, const PLACES: usize, const VECTORS: usize>(&self, column: usize) {
+        const AHEAD: usize = 512;
+        let Panel { codes, words, blocks, width, .. } = self.panel;
+        // SAFETY: the caller's; panels are padded to whole vectors.
+        unsafe {
+            let (mut results, mut left, mut codes) = ([S::splat(0.0); VECTORS], self.left, codes.add(column));
+            for block in 0..blocks {
+                let mut sums = [[S::splat(0.0); PLACES]; VECTORS];
+                for _ in 0..words {
+                    prefetch(codes.wrapping_add(AHEAD));
+                    for shift in (0..32 / (PLACES as u32 * BITS)).map(|part| part * PLACES as u32 * BITS) {
+                        for (vector, sums) in sums.iter_mut().enumerate() {
+                            let word = S::load(codes.add(vector * S::LANES)).shift_right(shift);
+                            for (place, sum) in sums.iter_mut().enumerate() {
+                                let code = word.and(((1 << BITS) - 1) << (place as u32 * BITS)).words_to_floats();
+                                *sum = code.mul_add(S::splat(left.add(place).read_unaligned()), *sum);
+                            }
+                        }
+                        left = left.add(PLACES);
+                    }
+                    codes = codes.wrapping_add(width);
+                }
+                let total = S::splat(-self.totals.add(block).read());
+                for (vector, (result, sums)) in results.iter_mut().zip(sums).enumerate() {
+                    let (scale, zero) = self.panel.parameters::<S>(block, column + vector * S::LANES);
+                    let mut sum = sums[PLACES - 1];
+                    for place in (0..PLACES - 1).rev() {
+                        sum = sum.mul_add(sum.of(1.0 / (1 << BITS) as f32), sums[place]);
+                    }
+                    *result = zero.mul_add(total, sum).mul_add(scale, *result);
+                }
+            }
+            let last_lanes = self.corner.last_lanes - column - (VECTORS - 1) * S::LANES;
+            (*self.target).store([results], Corner { column: self.corner.column + column, last_lanes, ..self.corner });
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Blocking, Gemm};
+use super::{Blocking, Gemm, streams};
 use crate::epilogue::{Epilogue, Region, Target};
 use crate::launch::{Frame, share};
 
@@ -36,13 +36,22 @@ impl Tasks {
         let (panels, weights) = (gemm.panels(), gemm.matrix_floats() * size_of::<f32>());
         let is_small = weights <= 2 * Blocking::USUAL.slab_bytes;
         let mut blocks = rows.div_ceil(gemm.blocking.rows.unwrap_or(if is_small { FEW_ROWS } else { MOST_ROWS }));
-        let work = [matrices, rows, gemm.matrix_floats()].into_iter().fold(1, usize::saturating_mul);
+        // Reading a weight takes as long as multiplying it by a dozen rows.
+        let work = [matrices, rows.max(12), gemm.matrix_floats()].into_iter().fold(1, usize::saturating_mul);
         let wanted = if threads == 1 { 1 } else { (work / TASK_WORK).clamp(1, 4 * threads) };
         let mut groups = 1;
-        if matrices * blocks < wanted {
+        if matrices * blocks < wanted && rows <= streams::MOST_ROWS {
+            // Long runs of panels stream best.
+            let turns = (panels / (16 * threads)).clamp(1, 4);
+            groups = wanted.min(turns * threads).div_ceil(matrices).min(panels);
+        } else if matrices * blocks < wanted {
             // Threads that share out the panels read each weight once; sharing out the rows makes up the rest.
-            groups = if is_small { 1 } else { wanted.div_ceil(matrices * blocks).min(panels) };
-            blocks = blocks.max(wanted.div_ceil(matrices * groups).min(rows.div_ceil(24)));
+            groups = if is_small && rows >= 24 * threads { 1 } else { wanted.div_ceil(matrices * blocks).min(panels) };
+            let most = blocks.max((2 * wanted).div_ceil(matrices * groups).min(rows.div_ceil(12)));
+            let least = blocks.max((wanted / 2).div_ceil(matrices * groups)).min(most);
+            // The time until the last thread is done, where a task costs a few rows more than it has.
+            let time = |&blocks: &usize| (matrices * blocks * groups).div_ceil(threads) * (rows.div_ceil(blocks) + 4);
+            blocks = (least..=most).min_by_key(time).unwrap_or(blocks);
         }
         Self { matrices, rows, panels, blocks, groups }
     }
@@ -62,27 +71,27 @@ impl Tasks {
         Task { matrix: index / self.groups / self.blocks, rows, panels }
     }
 
-    /// The most results in one panel of one task.
+    /// The most results that a task hands to its epilogue at once.
     pub(crate) fn block_elements(&self, gemm: &Gemm) -> usize {
-        self.rows.div_ceil(self.blocks) * gemm.width()
+        gemm.block_elements(self.rows.div_ceil(self.blocks))
     }
 }
 
 impl Task {
-    /// Runs the task, where `multiply` fills the target with its rows times a panel.
+    /// Runs the task, where `multiply` fills the target with its rows times some panels.
     ///
     /// # Safety
     /// No other task has the same results.
-    pub(crate) unsafe fn run(&self, gemm: &Gemm, sink: Sink<'_>, multiply: impl Fn(usize, &Target)) {
+    pub(crate) unsafe fn run(&self, gemm: &Gemm, sink: Sink<'_>, multiply: impl Fn(Range<usize>, &Target)) {
         let Sink { frame, thread, epilogue, corner: (row, column) } = sink;
-        for panel in self.panels.clone() {
-            let columns = gemm.columns_of(panel);
+        for panels in gemm.spans(self.rows.len(), self.panels.clone()) {
+            let columns = gemm.columns_in(&panels);
             let region = Region {
                 rows: row + self.rows.start..row + self.rows.end,
                 columns: column + columns.start..column + columns.end,
             };
             let target = epilogue.open(frame, thread, 0, &region);
-            multiply(panel, &target);
+            multiply(panels, &target);
             // SAFETY: the caller's.
             unsafe { epilogue.close(frame, thread, &target, &region) };
         }

@@ -75,7 +75,15 @@ impl Routine for Rows {
                     |x, _| (x - mean) * (x - mean),
                 );
                 let scale = S::splat((squares / len as f64 + epsilon).sqrt().recip() as f32);
-                for column in (0..len.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
+                let wide = len - len % (4 * S::LANES);
+                for column in (0..wide).step_by(4 * S::LANES) {
+                    let mut vectors = [mean; 4];
+                    for (i, vector) in vectors.iter_mut().enumerate() {
+                        *vector = (S::load(input.add(column + i * S::LANES)) - mean) * scale;
+                    }
+                    target.store([vectors], Corner { row, column, last_lanes: S::LANES });
+                }
+                for column in (wide..len).step_by(S::LANES) {
                     let x = S::load_up_to(input.add(column), len - column);
                     target.store([[(x - mean) * scale]], Corner { row, column, last_lanes: len - column });
                 }

@@ -8,10 +8,9 @@ const CHUNK: usize = 2048;
 /// Loads the last `len` elements of a row, with `filling` in the other lanes.
 #[inline(always)]
 unsafe fn load_filled<S: Simd>(from: *const f32, len: usize, filling: f32) -> S {
-    let mut fill = [0.0; 2 * MOST_LANES];
-    fill[MOST_LANES..].fill(filling);
-    // SAFETY: the caller's row holds `len < LANES` elements, and the array a vector from that point on.
-    unsafe { S::load_part(from, len) + S::load(fill.as_ptr().add(MOST_LANES - len)) }
+    static LANE_NUMBERS: [f32; MOST_LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+    // SAFETY: the caller's row holds `len < LANES` elements.
+    unsafe { S::load(LANE_NUMBERS.as_ptr()).if_less(S::splat(len as f32), S::load_part(from, len), S::splat(filling)) }
 }
 
 /// The sum of `term(x, index)` over the row. Lanes beyond its end hold `filling`, for which the term must be zero.
@@ -46,27 +45,59 @@ pub(super) unsafe fn sum<S: Simd>(row: *const f32, len: usize, filling: f32, ter
     total
 }
 
-/// The greatest of the elements times `sign`, which is 1 or −1; NaN if one is.
+/// Folds a row, which is not empty, by an operation such as the maximum, for which order and repeats do not matter.
 ///
 /// # Safety
 /// The row holds `len` elements.
 #[inline(always)]
-pub(super) unsafe fn max<S: Simd>(row: *const f32, len: usize, sign: f32) -> f32 {
-    let whole = len - len % S::LANES;
+pub(super) unsafe fn fold<S: Simd>(row: *const f32, len: usize, op: impl Fn(S, S) -> S) -> f32 {
     // SAFETY: the caller's.
-    let mut lanes = unsafe {
-        let mut max = load_filled::<S>(row.add(whole), len - whole, -sign * f32::INFINITY) * S::splat(sign);
-        for vector in 0..len / S::LANES {
-            max = max.max(S::load(row.add(vector * S::LANES)) * S::splat(sign));
+    unsafe {
+        let last = match len.checked_sub(S::LANES) {
+            Some(start) => S::load(row.add(start)),
+            None => load_filled(row, len, row.read_unaligned()),
+        };
+        let (mut folds, mut at) = ([last; 4], 0);
+        while at + 4 * S::LANES <= len {
+            for (i, fold) in folds.iter_mut().enumerate() {
+                *fold = op(*fold, S::load(row.add(at + i * S::LANES)));
+            }
+            at += 4 * S::LANES;
         }
-        max.lanes()
-    };
-    let mut half = S::LANES / 2;
-    while half > 0 {
-        for i in 0..half {
-            lanes[i] = if lanes[i] > lanes[i + half] || lanes[i].is_nan() { lanes[i] } else { lanes[i + half] };
+        while at + S::LANES <= len {
+            (folds[0], at) = (op(folds[0], S::load(row.add(at))), at + S::LANES);
         }
-        half /= 2;
+        let all = op(op(folds[0], folds[1]), op(folds[2], folds[3]));
+        let (lanes, mut all) = (all.lanes(), all);
+        for &lane in &lanes[1..S::LANES] {
+            all = op(all, all.of(lane));
+        }
+        all.lanes()[0]
     }
-    lanes[0]
+}
+
+/// The greatest of the elements times `sign`, which is 1 or −1; NaN if one is.
+///
+/// # Safety
+/// The row holds `len` elements, and is not empty.
+#[inline(always)]
+pub(super) unsafe fn max<S: Simd>(row: *const f32, len: usize, sign: f32) -> f32 {
+    // SAFETY: the caller's.
+    unsafe {
+        if sign > 0.0 {
+            fold::<S>(
+                row,
+                len,
+                #[inline(always)]
+                |a, b| a.max(b),
+            )
+        } else {
+            -fold::<S>(
+                row,
+                len,
+                #[inline(always)]
+                |a, b| a.min(b),
+            )
+        }
+    }
 }

@@ -6,50 +6,76 @@ use super::{launch, rows};
 use crate::launch::{Binder, Launch};
 use crate::simd::{Routine, Simd, math};
 
-/// The output may be the input.
-pub(crate) struct Row {
+/// The rows that go through each pass together, so that the waits at their ends overlap.
+const TOGETHER: usize = 4;
+
+/// `count` rows, `pitch` apart. The output may be the input.
+pub(crate) struct Rows {
     pub(crate) input: *const f32,
     pub(crate) output: *mut f32,
     pub(crate) len: usize,
+    pub(crate) count: usize,
+    pub(crate) pitch: usize,
 }
 
 pub(crate) fn bind(binder: Binder<'_>) -> Result<Box<dyn Launch>> {
     let (input, output, (len, count)) = (binder.input(0)?, binder.output()?, binder.rows()?);
-    let softmax = binder.engine.level.entry::<Row>();
+    let softmax = binder.engine.level.entry::<Rows>();
     Ok(launch(move |frame| {
         let (input, output) = (frame.start(&input), frame.start(&output));
         frame.engine.split(count, 4 * len, |rows, _| {
+            let (input, output) = (input.at(rows.start * len), output.at(rows.start * len));
             // SAFETY: both operands are dense, and each task has rows of its own.
-            rows.for_each(|row| unsafe {
-                softmax(&Row { input: input.at(row * len), output: output.at(row * len), len })
-            });
+            unsafe { softmax(&Rows { input, output, len, count: rows.len(), pitch: len }) };
         });
         Ok(())
     }))
 }
 
-impl Routine for Row {
+impl Routine for Rows {
     type Args = Self;
 
     #[inline(always)]
-    unsafe fn run<S: Simd>(&Self { input, output, len }: &Self) {
-        // SAFETY: the caller's.
-        unsafe {
-            let max = S::splat(rows::max::<S>(input, len, 1.0));
-            let sum = rows::sum::<S>(
-                input,
-                len,
-                f32::NEG_INFINITY,
-                #[inline(always)]
-                |x, at| {
-                    let power = math::exp(x - max);
-                    power.store_up_to(output.add(at), len - at);
-                    power
-                },
-            );
-            let scale = S::splat(sum.recip() as f32);
-            for at in (0..len.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
-                (S::load_up_to(output.add(at), len - at) * scale).store_up_to(output.add(at), len - at);
+    unsafe fn run<S: Simd>(&Self { input, output, len, count, pitch }: &Self) {
+        let together = if len <= 1024 { TOGETHER } else { 1 };
+        for first in (0..count).step_by(together) {
+            let (mut numbers, group) = ([0.0; TOGETHER], first..count.min(first + together));
+            // SAFETY: the caller's.
+            unsafe {
+                for (row, max) in group.clone().zip(&mut numbers) {
+                    // A NaN that this misses still spoils the sum.
+                    *max = rows::fold::<S>(
+                        input.add(row * pitch),
+                        len,
+                        #[inline(always)]
+                        |max, x| max.max_or(x),
+                    );
+                }
+                for (row, number) in group.clone().zip(&mut numbers) {
+                    let (max, output) = (S::splat(*number), output.add(row * pitch));
+                    let sum = rows::sum::<S>(
+                        input.add(row * pitch),
+                        len,
+                        f32::NEG_INFINITY,
+                        #[inline(always)]
+                        |x, at| {
+                            let power = math::exp_of_negative(x - max);
+                            power.store_up_to(output.add(at), len - at);
+                            power
+                        },
+                    );
+                    *number = sum.recip() as f32;
+                }
+                for (row, scale) in group.zip(numbers) {
+                    let (output, scale, whole) = (output.add(row * pitch), S::splat(scale), len - len % S::LANES);
+                    for at in (0..len / S::LANES).map(|vector| vector * S::LANES) {
+                        (S::load(output.add(at)) * scale).store(output.add(at));
+                    }
+                    if whole < len {
+                        (S::load_part(output.add(whole), len - whole) * scale)
+                            .store_part(output.add(whole), len - whole);
+                    }
+                }
             }
         }
     }

@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use super::BLOCK;
 use super::lanes::{self, Move, Transfer};
 use super::steps::{self, STRIDE, Step};
+use crate::chain::Chain;
 use crate::launch::{Binder, Frame, Place, View, Workspace};
 use crate::memory::{Address, Plane};
 
@@ -18,6 +19,8 @@ use crate::memory::{Address, Plane};
 const REGISTER_BYTES: usize = BLOCK * size_of::<u64>() + 64;
 
 pub(crate) struct Code {
+    /// The faster way, for the programs and blocks that it takes.
+    chain: Option<Chain>,
     /// Each constant with its type and its register.
     constants: Vec<(Scalar, DType, usize)>,
     loads: Vec<Port>,
@@ -80,8 +83,9 @@ impl Code {
         let first_index = program.outputs().len() + operands;
         let indexed: Vec<usize> = indexed_axes(program).collect();
         let registers = (workspace.local(count * REGISTER_BYTES), count);
+        let chain = Chain::new(program, operands, level);
         let mut code =
-            Self { constants: Vec::new(), loads: Vec::new(), steps: Vec::new(), stores: Vec::new(), registers };
+            Self { chain, constants: Vec::new(), loads: Vec::new(), steps: Vec::new(), stores: Vec::new(), registers };
 
         for ((instr, dtype), &register) in program.instrs().zip(&homes) {
             let (width, may_stand_in) = (dtype.bytes(), lanes::lane(dtype) == dtype);
@@ -130,6 +134,10 @@ impl Code {
     /// # Safety
     /// The planes are valid for that many elements, and no other thread uses the outputs' or has this number.
     pub(crate) unsafe fn run(&self, frame: &Frame<'_>, thread: usize, planes: &[Plane], rows: usize, columns: usize) {
+        // SAFETY: the caller's.
+        if self.chain.as_ref().is_some_and(|chain| unsafe { chain.run(planes, rows, columns) }) {
+            return;
+        }
         let first = frame.local(thread, self.registers.0);
         let own = |register: usize| first.plus(register * REGISTER_BYTES);
         let mut registers: SmallVec<[Address; 32]> = (0..self.registers.1).map(own).collect();

@@ -6,6 +6,9 @@ use std::f32::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 
 use super::Simd;
 
+/// Adding this rounds to an integer `n` and leaves `n + 127` in the low bits, which a shift makes the exponent of `2ⁿ`.
+const SHIFT: f32 = 12_582_912.0 + 127.0;
+
 #[inline(always)]
 fn polynomial<S: Simd, const TERMS: usize>(x: S, coefficients: [f32; TERMS]) -> S {
     let mut sum = x.of(coefficients[TERMS - 1]);
@@ -24,13 +27,27 @@ pub(crate) fn clamp<S: Simd>(x: S, low: f32, high: f32) -> S {
 /// `eˣ = 2ⁿ · eʳ` with `|r| ≤ ln(2)/2`. The clamp leaves just enough room to reach zero and infinity.
 #[inline(always)]
 pub(crate) fn exp<S: Simd>(x: S) -> S {
+    let x = clamp(x, -105.0, 89.0);
+    let n = (x * x.of(LOG2_E)).round();
+    exp_of_rest(x, n).scale(n)
+}
+
+/// `eʳ` for `r = x − n·ln(2)`.
+#[inline(always)]
+fn exp_of_rest<S: Simd>(x: S, n: S) -> S {
     // ln(2) in two parts, the first short enough for its product with `n` to be exact.
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
-    let x = clamp(x, -105.0, 89.0);
-    let n = (x * x.of(LOG2_E)).round();
     let r = n.mul_add(x.of(-LN_2_LOW), n.mul_add(x.of(-LN_2_HIGH), x));
-    polynomial(r, [1.0, 1.0, 0.499_999_94, 0.166_665_21, 0.041_668_39, 0.008_368_71, 0.001_381_461_3]).scale(n)
+    polynomial(r, [1.0, 1.0, 0.499_999_94, 0.166_665_21, 0.041_668_39, 0.008_368_71, 0.001_381_461_3])
+}
+
+/// `eˣ` for `x ≤ 0`, with half the work. Results below 2⁻¹²⁶ are 0.
+#[inline(always)]
+pub(crate) fn exp_of_negative<S: Simd>(x: S) -> S {
+    let x = x.of(-88.0).max_or(x);
+    let shifted = x.mul_add(x.of(LOG2_E), x.of(SHIFT));
+    exp_of_rest(x, shifted - x.of(SHIFT)) * shifted.shift_left(23)
 }
 
 #[inline(always)]
@@ -76,10 +93,13 @@ pub(crate) fn gelu<S: Simd>(x: S) -> S {
     // The tail is 0 from here on, and must not meet +∞.
     let (zero, limit) = (x.of(0.0), x.of(13.0));
     let size = (zero - x).max_or(limit.min_or(x));
-    let power = polynomial(limit.min_or(size), LOG2_TAIL);
-    let n = power.round();
-    let tail = polynomial(power - n, [1.0, LN_2, 0.240_222_42, 0.055_507_336, 0.009_671_518, 0.001_326_474_2]);
-    zero.max_or(x) - size * tail.scale(n)
+    let power = x.of(-127.0).max_or(polynomial(limit.min_or(size), LOG2_TAIL));
+    let shifted = power + x.of(SHIFT);
+    let tail = polynomial(
+        power - (shifted - x.of(SHIFT)),
+        [1.0, LN_2, 0.240_222_42, 0.055_507_336, 0.009_671_518, 0.001_326_474_2],
+    );
+    zero.max_or(x) - size * (tail * shifted.shift_left(23))
 }
 
 /// `(1 + tanh(y))/2` is `sigmoid(2y)`, which does not cancel.

@@ -3,7 +3,12 @@
 //! A kernel is a [`Routine`] whose body is inlined into [`Simd::enter`], the one function that is compiled with
 //! an instruction set's features. So all that it calls must be `#[inline(always)]`, closures too.
 
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[macro_use]
+mod intrinsics;
 pub(crate) mod math;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -11,6 +16,8 @@ mod x86;
 use std::fmt;
 use std::ops::{Add, Div, Mul, Sub};
 
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use x86::{Avx2, Avx512};
@@ -19,26 +26,44 @@ pub(crate) use x86::{Avx2, Avx512};
 pub(crate) const MOST_LANES: usize = 16;
 
 /// A set of SIMD instructions for which there are kernels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum SimdLevel {
     /// Plain Rust, vectorised by the compiler for the build's target.
     Portable,
-    /// AVX2 with FMA.
+    /// The vectors of 64-bit Arm.
+    Neon,
+    /// AVX2 with FMA and F16C.
     Avx2,
+    /// The same with AVX-VNNI, for integer products.
+    Avx2Vnni,
     /// AVX-512 F, BW, DQ and VL.
     Avx512,
+    /// The same with VNNI.
+    Avx512Vnni,
 }
 
 impl SimdLevel {
     /// The levels that this processor has, the best last.
     pub fn available() -> Vec<Self> {
+        let mut levels = vec![Self::Portable];
         #[cfg(target_arch = "x86_64")]
-        let levels =
-            [(Self::Portable, true), (Self::Avx2, Avx2::is_available()), (Self::Avx512, Avx512::is_available())];
-        #[cfg(not(target_arch = "x86_64"))]
-        let levels = [(Self::Portable, true)];
-        levels.into_iter().filter_map(|(level, available)| available.then_some(level)).collect()
+        levels.extend(x86::levels());
+        levels.extend(cfg!(target_arch = "aarch64").then_some(Self::Neon));
+        levels
+    }
+
+    pub(crate) fn has_vnni(self) -> bool {
+        matches!(self, Self::Avx2Vnni | Self::Avx512Vnni)
+    }
+
+    /// The size of the largest weight for which [`Simd::add_quads`] is exact, if it is faster than pairs.
+    pub(crate) fn byte_limit(self) -> Option<i8> {
+        match self {
+            Self::Portable | Self::Neon => None,
+            Self::Avx2 | Self::Avx512 => Some(64),
+            Self::Avx2Vnni | Self::Avx512Vnni => Some(i8::MAX),
+        }
     }
 
     pub(crate) fn lanes(self) -> usize {
@@ -53,7 +78,7 @@ impl SimdLevel {
 
 impl fmt::Display for SimdLevel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
+        f.pad(&format!("{self:?}").to_lowercase().replace("vnni", "-vnni"))
     }
 }
 
@@ -62,13 +87,18 @@ macro_rules! with_simd {
     ($level:expr, $simd:ident => $body:expr) => {
         match $level {
             #[cfg(target_arch = "x86_64")]
-            $crate::SimdLevel::Avx512 => {
+            $crate::SimdLevel::Avx512 | $crate::SimdLevel::Avx512Vnni => {
                 type $simd = $crate::simd::Avx512;
                 $body
             }
             #[cfg(target_arch = "x86_64")]
-            $crate::SimdLevel::Avx2 => {
+            $crate::SimdLevel::Avx2 | $crate::SimdLevel::Avx2Vnni => {
                 type $simd = $crate::simd::Avx2;
+                $body
+            }
+            #[cfg(target_arch = "aarch64")]
+            $crate::SimdLevel::Neon => {
+                type $simd = $crate::simd::Neon;
                 $body
             }
             _ => {
@@ -102,9 +132,17 @@ pub(crate) trait Simd:
     const LANES: usize;
     /// The number of vector registers.
     const REGISTERS: usize;
+    /// Whether it multiplies bytes, and has a form with VNNI.
+    const HAS_QUADS: bool = false;
 
     /// Runs a routine with this instruction set enabled.
     unsafe fn enter<R: Routine>(args: &R::Args);
+
+    /// The same with VNNI, which the processor must have.
+    unsafe fn enter_with_vnni<R: Routine>(args: &R::Args) {
+        // SAFETY: the caller's.
+        unsafe { Self::enter::<R>(args) }
+    }
 
     unsafe fn splat(value: f32) -> Self;
     unsafe fn load(from: *const f32) -> Self;
@@ -114,6 +152,18 @@ pub(crate) trait Simd:
     /// Writes only the first `len < LANES` lanes.
     unsafe fn store_part(self, to: *mut f32, len: usize);
 
+    /// These read a narrower element for each lane, and give its value.
+    unsafe fn load_u8(from: *const u8) -> Self;
+    unsafe fn load_i8(from: *const u8) -> Self;
+    unsafe fn load_i16(from: *const u8) -> Self;
+    unsafe fn load_f16(from: *const u8) -> Self;
+    unsafe fn load_bf16(from: *const u8) -> Self;
+    /// Writes the low byte of each lane's value, which is an integer in −128..=255.
+    unsafe fn store_bytes(self, to: *mut u8);
+    /// Writes each lane's value, which is an `i16`.
+    unsafe fn store_i16(self, to: *mut u8);
+    unsafe fn store_f16(self, to: *mut u8);
+
     /// `self · factor + term`, rounded once where the processor can.
     fn mul_add(self, factor: Self, term: Self) -> Self;
     /// The greater; `other` if either is NaN.
@@ -122,19 +172,43 @@ pub(crate) trait Simd:
     fn min_or(self, other: Self) -> Self;
     /// `self` where it is NaN, and else `other`.
     fn nan_or(self, other: Self) -> Self;
-    /// The nearest integer, for values below 2²² in size.
+    /// `then` where `self < other`, and else `otherwise`.
+    fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self;
+    /// `then` where `self ≤ other`, and else `otherwise`.
+    fn if_at_most(self, other: Self, then: Self, otherwise: Self) -> Self;
+    /// The nearest integer, and for a half the even one.
     fn round(self) -> Self;
+    /// The next integer towards zero.
+    fn truncate(self) -> Self;
+    /// The nearest `f16`.
+    fn round_to_f16(self) -> Self;
+    fn sqrt(self) -> Self;
     /// `self · 2ⁿ`, for integers `n` in −252..=254.
     fn scale(self, n: Self) -> Self;
     /// The sum of the lanes.
     fn sum(self) -> f32;
 
-    /// Reads the lanes' bits as pairs of `i16`, and gives those of the `i32` sums of their products.
-    fn dot_pairs(self, other: Self) -> Self;
-    /// Adds the lanes' bits as `i32`.
+    /// These read the lanes' bits as `i32`, and wrap.
     fn add_words(self, other: Self) -> Self;
-    /// The number in the `bits` bits of each lane from bit `first` on.
-    fn bit_field(self, first: u32, bits: u32) -> Self;
+    fn sub_words(self, other: Self) -> Self;
+    fn words_to_floats(self) -> Self;
+    fn shift_right_signed(self, bits: u32) -> Self;
+    /// These read the lanes' bits as `u32`.
+    fn and(self, mask: u32) -> Self;
+    fn shift_left(self, bits: u32) -> Self;
+    fn shift_right(self, bits: u32) -> Self;
+
+    /// Adds to each word the products of the two `i16` in each lane of `left` and `right`.
+    ///
+    /// # Safety
+    /// With `VNNI`, it runs under [`enter_with_vnni`](Self::enter_with_vnni).
+    unsafe fn add_pairs<const VNNI: bool>(self, left: Self, right: Self) -> Self;
+
+    /// Likewise for the four `u8` of `left` and the four `i8` of `right`, which are within
+    /// [the level's limit](SimdLevel::byte_limit).
+    unsafe fn add_quads<const VNNI: bool>(self, _left: Self, _right: Self) -> Self {
+        unreachable!("no product of bytes is made for a level without a limit for them")
+    }
 
     /// A vector with `value` in every lane.
     #[inline(always)]
@@ -187,6 +261,11 @@ pub(crate) fn prefetch(address: *const f32) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }

@@ -1,6 +1,8 @@
-//! Vectors as plain arrays, which the compiler turns into the target's baseline SIMD, such as SSE2 or NEON.
+//! Vectors as plain arrays, which the compiler turns into the target's baseline SIMD, such as SSE2.
 
 use std::array::from_fn;
+
+use half::{bf16, f16};
 
 use super::{Routine, Simd};
 
@@ -11,6 +13,23 @@ impl Portable {
     #[inline(always)]
     fn zip(self, other: Self, op: impl Fn(f32, f32) -> f32) -> Self {
         Self(from_fn(|i| op(self.0[i], other.0[i])))
+    }
+
+    #[inline(always)]
+    fn zip_words(self, other: Self, op: impl Fn(u32, u32) -> u32) -> Self {
+        self.zip(other, |a, b| f32::from_bits(op(a.to_bits(), b.to_bits())))
+    }
+
+    #[inline(always)]
+    unsafe fn load_as<T>(from: *const u8, widen: impl Fn(T) -> f32) -> Self {
+        // SAFETY: the caller's.
+        Self(unsafe { from.cast::<[T; 4]>().read_unaligned() }.map(widen))
+    }
+
+    #[inline(always)]
+    unsafe fn store_as<T>(self, to: *mut u8, narrow: impl Fn(f32) -> T) {
+        // SAFETY: the caller's.
+        unsafe { to.cast::<[T; 4]>().write_unaligned(self.0.map(narrow)) }
     }
 }
 
@@ -27,11 +46,22 @@ macro_rules! operators {
     )*};
 }
 
+/// Defines methods that only pass their caller's conditions on.
+macro_rules! methods {
+    ($($(#[$unsafety:tt])? fn $name:ident($($argument:tt)*) -> $result:ty = $body:expr;)*) => {$(
+        #[inline(always)]
+        $($unsafety)? fn $name($($argument)*) -> $result {
+            // SAFETY: the caller's.
+            $($unsafety)? { $body }
+        }
+    )*};
+}
+
 operators!(Add add, Sub sub, Mul mul, Div div);
 
 impl Simd for Portable {
     const LANES: usize = 4;
-    const REGISTERS: usize = if cfg!(target_arch = "aarch64") { 32 } else { 16 };
+    const REGISTERS: usize = 16;
 
     unsafe fn enter<R: Routine>(args: &R::Args) {
         // SAFETY: the caller's.
@@ -96,9 +126,9 @@ impl Simd for Portable {
 
     #[inline(always)]
     fn round(self) -> Self {
-        // Adding 1.5 · 2²³ leaves no bits for a fraction.
-        let shift = self.of(12_582_912.0);
-        self + shift - shift
+        // From 2²³ on, an `f32` has no bits for a fraction.
+        const WHOLE: f32 = 8_388_608.0;
+        Self(self.0.map(|x| if x.abs() < WHOLE { (x.abs() + WHOLE - WHOLE).copysign(x) } else { x }))
     }
 
     #[inline(always)]
@@ -113,20 +143,33 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn dot_pairs(self, other: Self) -> Self {
-        let product = |a: f32, b: f32, half: u32| {
-            i32::from((a.to_bits() >> half) as i16) * i32::from((b.to_bits() >> half) as i16)
-        };
-        self.zip(other, |a, b| f32::from_bits(product(a, b, 0).wrapping_add(product(a, b, 16)) as u32))
+    unsafe fn add_pairs<const VNNI: bool>(self, left: Self, right: Self) -> Self {
+        let product = |a: u32, b: u32, half: u32| i32::from((a >> half) as i16) * i32::from((b >> half) as i16);
+        self.add_words(left.zip_words(right, |a, b| product(a, b, 0).wrapping_add(product(a, b, 16)) as u32))
     }
 
-    #[inline(always)]
-    fn add_words(self, other: Self) -> Self {
-        self.zip(other, |a, b| f32::from_bits(a.to_bits().wrapping_add(b.to_bits())))
-    }
-
-    #[inline(always)]
-    fn bit_field(self, first: u32, bits: u32) -> Self {
-        Self(self.0.map(|lane| (lane.to_bits() >> first & ((1 << bits) - 1)) as i32 as f32))
+    methods! {
+        #[unsafe] fn load_u8(from: *const u8) -> Self = Self::load_as::<u8>(from, f32::from);
+        #[unsafe] fn load_i8(from: *const u8) -> Self = Self::load_as::<i8>(from, f32::from);
+        #[unsafe] fn load_i16(from: *const u8) -> Self = Self::load_as::<i16>(from, f32::from);
+        #[unsafe] fn load_f16(from: *const u8) -> Self = Self::load_as(from, f16::to_f32);
+        #[unsafe] fn load_bf16(from: *const u8) -> Self = Self::load_as(from, bf16::to_f32);
+        #[unsafe] fn store_bytes(self, to: *mut u8) -> () = self.store_as(to, |x| x as i32 as u8);
+        #[unsafe] fn store_i16(self, to: *mut u8) -> () = self.store_as(to, |x| x as i16);
+        #[unsafe] fn store_f16(self, to: *mut u8) -> () = self.store_as(to, f16::from_f32);
+        fn round_to_f16(self) -> Self = Self(self.0.map(|x| f16::from_f32(x).to_f32()));
+        fn truncate(self) -> Self = Self(self.0.map(f32::trunc));
+        fn sqrt(self) -> Self = Self(self.0.map(f32::sqrt));
+        fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self =
+            Self(from_fn(|i| if self.0[i] < other.0[i] { then.0[i] } else { otherwise.0[i] }));
+        fn if_at_most(self, other: Self, then: Self, otherwise: Self) -> Self =
+            Self(from_fn(|i| if self.0[i] <= other.0[i] { then.0[i] } else { otherwise.0[i] }));
+        fn add_words(self, other: Self) -> Self = self.zip_words(other, u32::wrapping_add);
+        fn sub_words(self, other: Self) -> Self = self.zip_words(other, u32::wrapping_sub);
+        fn shift_right_signed(self, bits: u32) -> Self = self.zip_words(self, |word, _| (word as i32 >> bits) as u32);
+        fn words_to_floats(self) -> Self = Self(self.0.map(|lane| lane.to_bits() as i32 as f32));
+        fn and(self, mask: u32) -> Self = self.zip_words(self, |word, _| word & mask);
+        fn shift_left(self, bits: u32) -> Self = self.zip_words(self, |word, _| word << bits);
+        fn shift_right(self, bits: u32) -> Self = self.zip_words(self, |word, _| word >> bits);
     }
 }

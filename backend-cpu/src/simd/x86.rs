@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Routine, Simd};
+use super::{Routine, Simd, SimdLevel};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(__m256);
@@ -10,40 +10,38 @@ pub(crate) struct Avx2(__m256);
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512(__m512);
 
-/// Defines methods whose bodies are intrinsics.
-macro_rules! intrinsics {
-    ($($(#[$unsafety:tt])? fn $name:ident($($argument:tt)*) -> $result:ty = $body:expr;)*) => {$(
-        #[inline(always)]
-        $($unsafety)? fn $name($($argument)*) -> $result {
-            // SAFETY: a vector proves that the instructions exist; for the rest, the function's caller vouches.
-            unsafe { $body }
-        }
-    )*};
-}
-
-macro_rules! operators {
-    ($vector:ident: $($operator:ident $method:ident $intrinsic:ident),*) => {$(
-        impl std::ops::$operator for $vector {
-            type Output = Self;
-
-            intrinsics! {
-                fn $method(self, other: Self) -> Self = Self($intrinsic(self.0, other.0));
-            }
-        }
-    )*};
-}
-
 operators!(Avx2: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
 operators!(Avx512: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
 
-impl Avx2 {
-    pub(super) fn is_available() -> bool {
-        is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")
+/// Those that this processor has.
+pub(super) fn levels() -> impl Iterator<Item = SimdLevel> {
+    macro_rules! has {
+        ($($feature:tt),*) => { $(is_x86_feature_detected!($feature))&&* };
     }
+    let avx2 = has!("avx2", "fma", "f16c");
+    let avx512 = avx2 && has!("avx512f", "avx512bw", "avx512dq", "avx512vl");
+    let levels = [
+        (SimdLevel::Avx2, avx2),
+        (SimdLevel::Avx2Vnni, avx2 && has!("avxvnni")),
+        (SimdLevel::Avx512, avx512),
+        (SimdLevel::Avx512Vnni, avx512 && has!("avx512vnni")),
+    ];
+    levels.into_iter().filter_map(|(level, is_there)| is_there.then_some(level))
+}
 
+const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+const TOWARDS_ZERO: i32 = _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC;
+
+impl Avx2 {
     intrinsics! {
         #[unsafe] fn first(len: usize) -> __m256i =
             _mm256_cmpgt_epi32(_mm256_set1_epi32(len as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+        fn words(self) -> __m256i = _mm256_castps_si256(self.0);
+        #[unsafe] fn of_words(words: __m256i) -> Self = Self(_mm256_castsi256_ps(words));
+        fn to_i16(self) -> __m128i = {
+            let words = _mm256_cvttps_epi32(self.0);
+            _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256::<1>(words))
+        };
         #[unsafe] fn power_of_two(n: __m256i) -> Self =
             Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_add_epi32(n, _mm256_set1_epi32(127)))));
     }
@@ -52,11 +50,45 @@ impl Avx2 {
 impl Simd for Avx2 {
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
+    const HAS_QUADS: bool = true;
 
-    #[target_feature(enable = "avx2,fma")]
+    #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+    unsafe fn enter_with_vnni<R: Routine>(args: &R::Args) {
+        // SAFETY: the caller's.
+        unsafe { R::run::<Self>(args) }
+    }
+
+    #[target_feature(enable = "avx2,fma,f16c")]
     unsafe fn enter<R: Routine>(args: &R::Args) {
         // SAFETY: the caller's.
         unsafe { R::run::<Self>(args) }
+    }
+
+    #[inline(always)]
+    unsafe fn add_pairs<const VNNI: bool>(self, left: Self, right: Self) -> Self {
+        let (sums, left, right) = (self.words(), left.words(), right.words());
+        // SAFETY: the caller's.
+        unsafe {
+            Self::of_words(match VNNI {
+                true => _mm256_dpwssd_avx_epi32(sums, left, right),
+                false => _mm256_add_epi32(sums, _mm256_madd_epi16(left, right)),
+            })
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn add_quads<const VNNI: bool>(self, left: Self, right: Self) -> Self {
+        let (sums, left, right) = (self.words(), left.words(), right.words());
+        // SAFETY: the caller's.
+        unsafe {
+            Self::of_words(match VNNI {
+                true => _mm256_dpbusd_avx_epi32(sums, left, right),
+                // Two products are added as `i16`, which saturates for weights beyond the limit.
+                false => {
+                    _mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_maddubs_epi16(left, right), _mm256_set1_epi16(1)))
+                }
+            })
+        }
     }
 
     intrinsics! {
@@ -70,20 +102,37 @@ impl Simd for Avx2 {
         fn min_or(self, other: Self) -> Self = Self(_mm256_min_ps(self.0, other.0));
         fn nan_or(self, other: Self) -> Self =
             Self(_mm256_blendv_ps(other.0, self.0, _mm256_cmp_ps::<_CMP_UNORD_Q>(self.0, self.0)));
-        fn round(self) -> Self = Self(_mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0));
+        fn round(self) -> Self = Self(_mm256_round_ps::<NEAREST>(self.0));
         fn scale(self, n: Self) -> Self = {
             let n = _mm256_cvtps_epi32(n.0);
             let half = _mm256_srai_epi32::<1>(n);
             self * Self::power_of_two(half) * Self::power_of_two(_mm256_sub_epi32(n, half))
         };
-        fn dot_pairs(self, other: Self) -> Self =
-            Self(_mm256_castsi256_ps(_mm256_madd_epi16(_mm256_castps_si256(self.0), _mm256_castps_si256(other.0))));
-        fn add_words(self, other: Self) -> Self =
-            Self(_mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(self.0), _mm256_castps_si256(other.0))));
-        fn bit_field(self, first: u32, bits: u32) -> Self = {
-            let shifted = _mm256_srlv_epi32(_mm256_castps_si256(self.0), _mm256_set1_epi32(first as i32));
-            Self(_mm256_cvtepi32_ps(_mm256_and_si256(shifted, _mm256_set1_epi32((1 << bits) - 1))))
-        };
+        #[unsafe] fn load_u8(from: *const u8) -> Self = Self(_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()))));
+        #[unsafe] fn load_i8(from: *const u8) -> Self = Self(_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()))));
+        #[unsafe] fn load_i16(from: *const u8) -> Self = Self(_mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(_mm_loadu_si128(from.cast()))));
+        #[unsafe] fn load_f16(from: *const u8) -> Self = Self(_mm256_cvtph_ps(_mm_loadu_si128(from.cast())));
+        #[unsafe] fn load_bf16(from: *const u8) -> Self = Self::of_words(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))).shift_left(16);
+        #[unsafe] fn store_bytes(self, to: *mut u8) -> () =
+            _mm_storel_epi64(to.cast(), _mm_shuffle_epi8(self.to_i16(), _mm_set1_epi64x(0x0e0c_0a08_0604_0200)));
+        #[unsafe] fn store_i16(self, to: *mut u8) -> () = _mm_storeu_si128(to.cast(), self.to_i16());
+        #[unsafe] fn store_f16(self, to: *mut u8) -> () =
+            _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0));
+        fn round_to_f16(self) -> Self = Self(_mm256_cvtph_ps(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0)));
+        fn truncate(self) -> Self = Self(_mm256_round_ps::<TOWARDS_ZERO>(self.0));
+        fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self =
+            Self(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0)));
+        fn if_at_most(self, other: Self, then: Self, otherwise: Self) -> Self =
+            Self(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LE_OQ>(self.0, other.0)));
+        fn sqrt(self) -> Self = Self(_mm256_sqrt_ps(self.0));
+        fn add_words(self, other: Self) -> Self = Self::of_words(_mm256_add_epi32(self.words(), other.words()));
+        fn sub_words(self, other: Self) -> Self = Self::of_words(_mm256_sub_epi32(self.words(), other.words()));
+        fn shift_right_signed(self, bits: u32) -> Self =
+            Self::of_words(_mm256_srav_epi32(self.words(), _mm256_set1_epi32(bits as i32)));
+        fn words_to_floats(self) -> Self = Self(_mm256_cvtepi32_ps(self.words()));
+        fn and(self, mask: u32) -> Self = Self::of_words(_mm256_and_si256(self.words(), _mm256_set1_epi32(mask as i32)));
+        fn shift_left(self, bits: u32) -> Self = Self::of_words(_mm256_sllv_epi32(self.words(), _mm256_set1_epi32(bits as i32)));
+        fn shift_right(self, bits: u32) -> Self = Self::of_words(_mm256_srlv_epi32(self.words(), _mm256_set1_epi32(bits as i32)));
         fn sum(self) -> f32 = {
             let four = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
@@ -93,23 +142,54 @@ impl Simd for Avx2 {
 }
 
 impl Avx512 {
-    pub(super) fn is_available() -> bool {
-        Avx2::is_available()
-            && is_x86_feature_detected!("avx512f")
-            && is_x86_feature_detected!("avx512bw")
-            && is_x86_feature_detected!("avx512dq")
-            && is_x86_feature_detected!("avx512vl")
+    intrinsics! {
+        fn words(self) -> __m512i = _mm512_castps_si512(self.0);
+        #[unsafe] fn of_words(words: __m512i) -> Self = Self(_mm512_castsi512_ps(words));
     }
 }
 
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
+    const HAS_QUADS: bool = true;
 
-    #[target_feature(enable = "avx2,fma,avx512f,avx512bw,avx512dq,avx512vl")]
+    #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+    unsafe fn enter_with_vnni<R: Routine>(args: &R::Args) {
+        // SAFETY: the caller's.
+        unsafe { R::run::<Self>(args) }
+    }
+
+    #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")]
     unsafe fn enter<R: Routine>(args: &R::Args) {
         // SAFETY: the caller's.
         unsafe { R::run::<Self>(args) }
+    }
+
+    #[inline(always)]
+    unsafe fn add_pairs<const VNNI: bool>(self, left: Self, right: Self) -> Self {
+        let (sums, left, right) = (self.words(), left.words(), right.words());
+        // SAFETY: the caller's.
+        unsafe {
+            Self::of_words(match VNNI {
+                true => _mm512_dpwssd_epi32(sums, left, right),
+                false => _mm512_add_epi32(sums, _mm512_madd_epi16(left, right)),
+            })
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn add_quads<const VNNI: bool>(self, left: Self, right: Self) -> Self {
+        let (sums, left, right) = (self.words(), left.words(), right.words());
+        // SAFETY: the caller's.
+        unsafe {
+            Self::of_words(match VNNI {
+                true => _mm512_dpbusd_epi32(sums, left, right),
+                // Two products are added as `i16`, which saturates for weights beyond the limit.
+                false => {
+                    _mm512_add_epi32(sums, _mm512_madd_epi16(_mm512_maddubs_epi16(left, right), _mm512_set1_epi16(1)))
+                }
+            })
+        }
     }
 
     intrinsics! {
@@ -123,16 +203,33 @@ impl Simd for Avx512 {
         fn min_or(self, other: Self) -> Self = Self(_mm512_min_ps(self.0, other.0));
         fn nan_or(self, other: Self) -> Self =
             Self(_mm512_mask_mov_ps(other.0, _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(self.0, self.0), self.0));
-        fn round(self) -> Self = Self(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0));
+        fn round(self) -> Self = Self(_mm512_roundscale_ps::<NEAREST>(self.0));
         fn scale(self, n: Self) -> Self = Self(_mm512_scalef_ps(self.0, n.0));
-        fn dot_pairs(self, other: Self) -> Self =
-            Self(_mm512_castsi512_ps(_mm512_madd_epi16(_mm512_castps_si512(self.0), _mm512_castps_si512(other.0))));
-        fn add_words(self, other: Self) -> Self =
-            Self(_mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(self.0), _mm512_castps_si512(other.0))));
-        fn bit_field(self, first: u32, bits: u32) -> Self = {
-            let shifted = _mm512_srlv_epi32(_mm512_castps_si512(self.0), _mm512_set1_epi32(first as i32));
-            Self(_mm512_cvtepi32_ps(_mm512_and_si512(shifted, _mm512_set1_epi32((1 << bits) - 1))))
-        };
+        #[unsafe] fn load_u8(from: *const u8) -> Self = Self(_mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()))));
+        #[unsafe] fn load_i8(from: *const u8) -> Self = Self(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))));
+        #[unsafe] fn load_i16(from: *const u8) -> Self = Self(_mm512_cvtepi32_ps(_mm512_cvtepi16_epi32(_mm256_loadu_si256(from.cast()))));
+        #[unsafe] fn load_f16(from: *const u8) -> Self = Self(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast())));
+        #[unsafe] fn load_bf16(from: *const u8) -> Self = Self::of_words(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))).shift_left(16);
+        #[unsafe] fn store_bytes(self, to: *mut u8) -> () =
+            _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(_mm512_cvttps_epi32(self.0)));
+        #[unsafe] fn store_i16(self, to: *mut u8) -> () =
+            _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(_mm512_cvttps_epi32(self.0)));
+        #[unsafe] fn store_f16(self, to: *mut u8) -> () = _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<NEAREST>(self.0));
+        fn round_to_f16(self) -> Self = Self(_mm512_cvtph_ps(_mm512_cvtps_ph::<NEAREST>(self.0)));
+        fn truncate(self) -> Self = Self(_mm512_roundscale_ps::<TOWARDS_ZERO>(self.0));
+        fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self =
+            Self(_mm512_mask_mov_ps(otherwise.0, _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0), then.0));
+        fn if_at_most(self, other: Self, then: Self, otherwise: Self) -> Self =
+            Self(_mm512_mask_mov_ps(otherwise.0, _mm512_cmp_ps_mask::<_CMP_LE_OQ>(self.0, other.0), then.0));
+        fn sqrt(self) -> Self = Self(_mm512_sqrt_ps(self.0));
+        fn add_words(self, other: Self) -> Self = Self::of_words(_mm512_add_epi32(self.words(), other.words()));
+        fn sub_words(self, other: Self) -> Self = Self::of_words(_mm512_sub_epi32(self.words(), other.words()));
+        fn shift_right_signed(self, bits: u32) -> Self =
+            Self::of_words(_mm512_srav_epi32(self.words(), _mm512_set1_epi32(bits as i32)));
+        fn words_to_floats(self) -> Self = Self(_mm512_cvtepi32_ps(self.words()));
+        fn and(self, mask: u32) -> Self = Self::of_words(_mm512_and_si512(self.words(), _mm512_set1_epi32(mask as i32)));
+        fn shift_left(self, bits: u32) -> Self = Self::of_words(_mm512_sllv_epi32(self.words(), _mm512_set1_epi32(bits as i32)));
+        fn shift_right(self, bits: u32) -> Self = Self::of_words(_mm512_srlv_epi32(self.words(), _mm512_set1_epi32(bits as i32)));
         fn sum(self) -> f32 = _mm512_reduce_add_ps(self.0);
     }
 }

@@ -1,6 +1,7 @@
 //! Transformations of whole graphs. Each makes a new graph with the same inputs and outputs.
 
 mod attention;
+mod bytes;
 mod gelu;
 mod hoist;
 mod legalize;
@@ -13,6 +14,7 @@ mod siblings;
 mod storage;
 mod weights;
 
+pub use bytes::multiply_bytes;
 pub use legalize::legalize;
 pub use rewrite::extract;
 pub use storage::lower_storage_types;

@@ -3,9 +3,11 @@
 //! The output is cut into tiles of 4×4 pixels. The 6×6 inputs of each tile, and each filter, are
 //! [transformed](transforms) to 36 points. At each point the layer is a plain matrix product of tiles by filters,
 //! and a last transform turns a tile's 36 products into its pixels. A task takes a few tiles through all three
-//! stages, so that nothing between them leaves the cache.
+//! stages, so that nothing between them leaves the cache. [Integers](integers) go the same way in smaller tiles.
 
 mod filters;
+pub(crate) mod integers;
+pub(crate) mod line;
 mod transforms;
 
 use std::ops::Range;
@@ -16,16 +18,18 @@ use ferrule_runtime::schedule::Kernel;
 use ferrule_runtime::tensor_core::Layout;
 
 pub(crate) use self::filters::Filters;
+use self::integers::{Inputs, Outputs};
 use self::transforms::{InputTile, OutputTile};
 use super::{CHANNELS_LAST, Geometry, windows};
+use crate::SimdLevel;
 use crate::epilogue::{Epilogue, Region, Target};
-use crate::gemm::{Blocking, Gemm, Segment, Words};
+use crate::gemm::{Blocking, Gemm, Matrix, Segment, Words};
 use crate::launch::{Binder, Frame, Launch, View, Workspace, share};
 use crate::memory::{Address, Plane};
 use crate::simd::{Entry, MOST_LANES};
 use crate::weights::Packed;
 
-/// The output pixels along one side of a tile.
+/// The output pixels along one side of a tile of floats.
 const SIDE: usize = 4;
 const POINTS: usize = 36;
 /// The most tiles in a task: a multiple of every register tile's height.
@@ -33,17 +37,21 @@ const MOST_TILES: usize = 24;
 
 /// Whether this algorithm suits the layer. The transforms must be small beside the products, and there must be
 /// enough tiles to pay for reading weights that are four times as large.
-pub(super) fn pays(kernel: &Kernel, weights: &Layout) -> bool {
+pub(super) fn pays(kernel: &Kernel, weights: &Layout, level: SimdLevel) -> bool {
     let (windows, groups) = windows(kernel);
     let is_plain = groups == 1 && windows.iter().all(|w| (w.size, w.stride, w.dilation) == (3, 1, 1));
     let tiles =
         kernel.shape[2..].iter().map(|size| size.typical().max(0) as usize / SIDE).fold(1, usize::saturating_mul);
     let (filters, channels) = (weights.shape()[0], weights.shape()[1]);
-    is_plain && kernel.inputs[0].dtype == DType::F32 && channels >= 16 && filters >= 8 && tiles >= 9
+    let is_typed = kernel.inputs[0].dtype == DType::F32 || integers::suits(kernel.inputs[0].dtype, channels, level);
+    is_plain && is_typed && channels >= 16 && filters >= 8 && tiles >= 9
 }
 
 struct Winograd {
     geometry: Geometry,
+    /// The output pixels along one side of a tile, and its points.
+    side: usize,
+    points: usize,
     picture: View,
     weights: Packed,
     gemm: Gemm,
@@ -55,6 +63,8 @@ struct Winograd {
     /// Tasks are blocks of tiles times groups of panels.
     blocks: usize,
     groups: usize,
+    /// The panels whose products are transformed together.
+    span: usize,
     inputs: Stage,
     products: Stage,
 }
@@ -68,11 +78,11 @@ struct Stage {
 }
 
 impl Stage {
-    fn new(tiles: usize, channels: usize, workspace: &mut Workspace) -> Self {
+    fn new(points: usize, tiles: usize, channels: usize, workspace: &mut Workspace) -> Self {
         let tile_stride = channels.next_multiple_of(MOST_LANES);
-        // An odd number of cache lines spreads the 36 points over the cache's sets.
+        // An odd number of cache lines spreads the points over the cache's sets.
         let point_stride = ((tiles * tile_stride / MOST_LANES) | 1) * MOST_LANES;
-        Self { offset: workspace.local(POINTS * point_stride * size_of::<f32>()), tile_stride, point_stride }
+        Self { offset: workspace.local(points * point_stride * size_of::<f32>()), tile_stride, point_stride }
     }
 
     fn at(self, frame: &Frame<'_>, thread: usize, point: usize, tile: usize) -> *mut f32 {
@@ -88,26 +98,29 @@ pub(super) fn bind(
 ) -> Result<Box<dyn Launch>> {
     let geometry = Geometry::bind(binder, &picture)?;
     let (level, threads) = (binder.engine.level, binder.engine.pool.threads());
-    let gemm = Gemm::new(
-        level,
-        Words::Floats,
-        [Segment { start: 0, len: geometry.channels }],
-        geometry.filters,
-        Blocking::USUAL,
-    );
-    let tiles = (geometry.down.output.div_ceil(SIDE), geometry.across.output.div_ceil(SIDE));
+    let (side, words, transform_input, transform_output) = match picture.dtype {
+        DType::F32 => (SIDE, Words::Floats, level.entry::<InputTile>(), level.entry::<OutputTile>()),
+        DType::U8 => (integers::SIDE, Words::Pairs, level.entry::<Inputs<1>>(), level.entry::<Outputs>()),
+        _ => (integers::SIDE, Words::Pairs, level.entry::<Inputs<2>>(), level.entry::<Outputs>()),
+    };
+    let (points, depth) = ((side + 2).pow(2), geometry.channels / words.elements());
+    let gemm = Gemm::new(level, words, [Segment { start: 0, len: depth }], geometry.filters, Blocking::USUAL);
+    let tiles = (geometry.down.output.div_ceil(side), geometry.across.output.div_ceil(side));
     let count = geometry.batch * tiles.0 * tiles.1;
     // With few tiles, threads share out the filters instead, and each transforms the inputs for itself.
     let blocks = count.div_ceil(MOST_TILES);
     let groups = if blocks < 2 * threads { threads.min(gemm.panels()) } else { 1 };
     let blocks = blocks.next_multiple_of(threads.div_ceil(groups)).min(count);
-    let most = count.div_ceil(blocks);
+    let (most, span) = (count.div_ceil(blocks), if words == Words::Floats { 1 } else { gemm.least_span() });
+    let width = gemm.columns.min(span * gemm.width());
     Ok(Box::new(Winograd {
-        epilogue: Epilogue::bind(binder, &CHANNELS_LAST, (SIDE, most * SIDE * gemm.width()), workspace)?,
-        inputs: Stage::new(most, geometry.channels, workspace),
-        products: Stage::new(most, gemm.columns_of(0).len(), workspace),
-        transform_input: level.entry::<InputTile>(),
-        transform_output: level.entry::<OutputTile>(),
+        epilogue: Epilogue::bind(binder, &CHANNELS_LAST, (side, most * side * width), workspace)?,
+        inputs: Stage::new(points, most, depth, workspace),
+        products: Stage::new(points, most, width, workspace),
+        transform_input,
+        transform_output,
+        side,
+        points,
         geometry,
         picture,
         weights,
@@ -115,6 +128,7 @@ pub(super) fn bind(
         tiles,
         blocks,
         groups,
+        span,
     }))
 }
 
@@ -126,9 +140,10 @@ impl Launch for Winograd {
             // SAFETY: the stages are this thread's own, and no other task has these tiles with these panels.
             unsafe {
                 self.transform_inputs(frame, thread, tiles.clone());
-                for panel in share(self.gemm.panels(), self.groups, index / self.blocks) {
-                    self.multiply(frame, thread, tiles.len(), weights, panel);
-                    self.transform_outputs(frame, thread, tiles.clone(), self.gemm.columns_of(panel));
+                let panels = share(self.gemm.panels(), self.groups, index / self.blocks);
+                for panels in panels.clone().step_by(self.span).map(|first| first..panels.end.min(first + self.span)) {
+                    self.multiply(frame, thread, tiles.len(), weights, panels.clone());
+                    self.transform_outputs(frame, thread, tiles.clone(), self.gemm.columns_in(&panels));
                 }
             }
         });
@@ -140,7 +155,7 @@ impl Winograd {
     /// A tile's picture, and the row and the column of its first pixel.
     fn locate(&self, tile: usize) -> (usize, usize, usize) {
         let (down, across) = self.tiles;
-        (tile / across / down, tile / across % down * SIDE, tile % across * SIDE)
+        (tile / across / down, tile / across % down * self.side, tile % across * self.side)
     }
 
     unsafe fn transform_inputs(&self, frame: &Frame<'_>, thread: usize, tiles: Range<usize>) {
@@ -152,7 +167,10 @@ impl Winograd {
             let corner = ((picture * down.input + y) * across.input + x)
                 .wrapping_sub(down.before * across.input + across.before);
             let tile = InputTile {
-                corner: frame.start(&self.picture).at(corner.wrapping_mul(channels)),
+                corner: frame
+                    .start(&self.picture)
+                    .plus(corner.wrapping_mul(channels * self.picture.dtype.bytes()))
+                    .at(0),
                 line_stride: across.input * channels,
                 channels,
                 rows: inside(y, down),
@@ -165,18 +183,18 @@ impl Winograd {
         }
     }
 
-    unsafe fn multiply(&self, frame: &Frame<'_>, thread: usize, tiles: usize, weights: Address, panel: usize) {
+    unsafe fn multiply(&self, frame: &Frame<'_>, thread: usize, tiles: usize, weights: Address, panels: Range<usize>) {
         let matrix = |point: usize| weights.at::<f32>(point * self.gemm.matrix_floats()).cast_const();
-        for point in 0..POINTS {
-            let rows: [_; MOST_TILES] =
-                std::array::from_fn(|tile| self.inputs.at(frame, thread, point, tile).cast_const());
+        for point in 0..self.points {
+            let first = self.inputs.at(frame, thread, point, 0).cast_const();
+            let rows: [_; MOST_TILES] = std::array::from_fn(|tile| first.wrapping_add(tile * self.inputs.tile_stride));
             let products =
                 Plane::of_rows(self.products.at(frame, thread, point, 0), self.products.tile_stride as isize);
-            let next_panel = (panel + (point + 1) / POINTS) % self.gemm.panels();
-            let next =
-                matrix((point + 1) % POINTS).wrapping_add(next_panel * self.gemm.width() * self.geometry.channels);
+            let next_panel = if point + 1 < self.points { panels.start } else { panels.end % self.gemm.panels() };
+            let next = matrix((point + 1) % self.points).wrapping_add(self.gemm.panel_start(next_panel));
+            let matrix = Matrix::of_words(matrix(point)).followed_by(next);
             // SAFETY: the stages hold these tiles, and the weights are one packed matrix for each point.
-            unsafe { self.gemm.multiply(&rows[..tiles], matrix(point), panel, Some(next), &Target::plain(products)) };
+            unsafe { self.gemm.multiply(&rows[..tiles], matrix, panels.clone(), &Target::plain(products)) };
         }
     }
 
@@ -186,13 +204,14 @@ impl Winograd {
         let mut first = tiles.start;
         while first < tiles.end {
             let (picture, y, x) = self.locate(first);
-            let run = (self.tiles.1 - x / SIDE).min(tiles.end - first);
-            let (lines, pixels) = (SIDE.min(down.output - y), (run * SIDE).min(across.output - x));
+            let run = (self.tiles.1 - x / self.side).min(tiles.end - first);
+            let (lines, pixels) = (self.side.min(down.output - y), (run * self.side).min(across.output - x));
             let regions: [Region; SIDE] = std::array::from_fn(|line| {
                 let start = (picture * down.output + y + line.min(lines - 1)) * across.output + x;
                 Region { rows: start..start + pixels, columns: columns.clone() }
             });
-            let targets = std::array::from_fn(|line| self.epilogue.open(frame, thread, line, &regions[line]));
+            let open = |line: usize| (line < lines).then(|| self.epilogue.open(frame, thread, line, &regions[line]));
+            let targets = std::array::from_fn(|line| open(line).unwrap_or(Target::plain(Plane::default())));
             let mut tile = OutputTile {
                 points: std::ptr::null(),
                 point_stride: self.products.point_stride,
@@ -205,7 +224,7 @@ impl Winograd {
             unsafe {
                 for i in 0..run {
                     tile.points = self.products.at(frame, thread, 0, first - tiles.start + i);
-                    tile.pixels = i * SIDE..pixels.min((i + 1) * SIDE);
+                    tile.pixels = i * self.side..pixels.min((i + 1) * self.side);
                     (self.transform_output)(&tile);
                 }
                 for (target, region) in tile.targets.iter().zip(&regions).take(lines) {

@@ -13,7 +13,9 @@ impl Var<'_> {
     pub(crate) fn matmul_giving(self, other: Self, result: DType) -> Result<Self> {
         let g = self.builder;
         let dtype = self.dtype();
-        ensure!(dtype == other.dtype() && dtype != DType::Bool, "cannot multiply {dtype} by {}", other.dtype());
+        let is_bytes = (dtype, other.dtype(), result) == (DType::U8, DType::I8, DType::I32);
+        let agree = is_bytes || (dtype == other.dtype() && dtype != DType::Bool);
+        ensure!(agree, "cannot multiply {dtype} by {}", other.dtype());
         let refuse =
             |why: String| Error::Invalid(format!("cannot multiply {} by {}: {why}", self.shown(), other.shown()));
         if self.rank() == 0 || other.rank() == 0 {

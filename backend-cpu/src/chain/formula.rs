@@ -1,0 +1,201 @@
+//! A program in the operations that a chain has.
+//!
+//! Casts that change no value vanish, and the runs of instructions that spell a clamp, a leaky rectifier or a
+//! quantisation become one operation. Every result keeps the bits that the program gives it.
+
+use ferrule_runtime::graph::{BinaryOp, DType, Instr, Program, Reg, Scalar, UnaryOp};
+
+/// The position of a term in its formula.
+pub(super) type Id = usize;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Term {
+    Number(f32),
+    /// The element of a view.
+    Read(usize, DType),
+    Unary(Unary, Id),
+    Binary(Binary, Id, Id),
+    /// The second where the first is not 0, and else the third.
+    Select(Id, Id, Id),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Unary {
+    Function(UnaryOp),
+    WordToFloat,
+    ToHalf,
+    /// Towards zero and into these bounds; 0 for NaN.
+    ToInteger(f32, f32),
+    Clamp(f32, f32),
+    /// Multiplies what is negative by this.
+    Leaky(f32),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Binary {
+    /// Comparisons give 0 or 1.
+    Function(BinaryOp),
+    AddWords,
+    SubWords,
+    /// The first, rounded, plus the second, within these bounds; 0 for NaN.
+    Quantize(f32, f32),
+}
+
+#[derive(Default)]
+pub(super) struct Formula {
+    pub(super) terms: Vec<Term>,
+    /// The term and the type of each output.
+    pub(super) outputs: Vec<(Id, DType)>,
+    /// The least and the greatest value of each term that is known to be an integer.
+    ranges: Vec<Option<(f32, f32)>>,
+}
+
+/// Those of an integer type that lanes hold as `f32`.
+fn range_of(dtype: DType) -> Option<(f32, f32)> {
+    let bounds = || (Scalar::lowest(dtype).to_f64() as f32, Scalar::highest(dtype).to_f64() as f32);
+    matches!(dtype, DType::Bool | DType::U8 | DType::I8 | DType::I16).then(bounds)
+}
+
+fn is_float(dtype: DType) -> bool {
+    matches!(dtype, DType::F32 | DType::F16)
+}
+
+fn is_within((least, most): (f32, f32), dtype: DType) -> bool {
+    range_of(dtype).is_some_and(|(low, high)| low <= least && most <= high)
+}
+
+/// Whether dividing by `x` is exactly multiplying by its inverse.
+pub(crate) fn is_power_of_two(x: f32) -> bool {
+    x.is_normal() && (1.0 / x).is_normal() && x.to_bits().trailing_zeros() >= f32::MANTISSA_DIGITS - 1
+}
+
+impl Formula {
+    /// `view` says which view an instruction reads, if any.
+    pub(super) fn of(program: &Program, view: impl Fn(&Instr) -> Option<usize>) -> Option<Self> {
+        let (mut formula, mut ids) = (Self::default(), Vec::new());
+        for (instr, dtype) in program.instrs() {
+            (is_float(dtype) || dtype == DType::I32 || range_of(dtype).is_some()).then_some(())?;
+            let id = |reg: Reg| ids[reg.index()];
+            ids.push(match *instr {
+                Instr::Const(value) => formula.number(value, dtype),
+                Instr::Cast(a) => formula.cast(id(a), program.dtype(a), dtype)?,
+                Instr::Unary(op, a) if is_float(program.dtype(a)) => formula.unary(op, id(a))?,
+                Instr::Binary(op, a, b) => formula.binary(op, id(a), id(b), program.dtype(a))?,
+                Instr::Select(test, a, b) => formula.select(id(test), id(a), id(b), dtype),
+                _ => formula.push(Term::Read(view(instr)?, dtype), range_of(dtype)),
+            });
+        }
+        formula.outputs = program.outputs().iter().map(|&reg| (ids[reg.index()], program.dtype(reg))).collect();
+        Some(formula)
+    }
+
+    fn push(&mut self, term: Term, range: Option<(f32, f32)>) -> Id {
+        self.terms.push(term);
+        self.ranges.push(range);
+        self.terms.len() - 1
+    }
+
+    fn number(&mut self, value: Scalar, dtype: DType) -> Id {
+        if dtype == DType::I32 {
+            return self.push(Term::Number(f32::from_bits(value.to_i64() as u32)), None);
+        }
+        let number = value.to_f64() as f32;
+        let is_integer = number.fract() == 0.0 && number.to_bits() != (-0.0f32).to_bits();
+        self.push(Term::Number(number), is_integer.then_some((number, number)))
+    }
+
+    fn number_at(&self, id: Id) -> Option<f32> {
+        if let Term::Number(number) = self.terms[id] { Some(number).filter(|number| !number.is_nan()) } else { None }
+    }
+
+    fn cast(&mut self, a: Id, from: DType, to: DType) -> Option<Id> {
+        Some(match (from, to) {
+            (DType::I32, DType::F32) => self.push(Term::Unary(Unary::WordToFloat, a), None),
+            (DType::I32, _) | (_, DType::I32 | DType::Bool) => return None,
+            (_, DType::F32) => a,
+            (_, DType::F16) => match self.terms[a] {
+                Term::Unary(Unary::ToHalf, _) | Term::Read(_, DType::F16) => a,
+                _ => self.push(Term::Unary(Unary::ToHalf, a), None),
+            },
+            _ if self.ranges[a].is_some_and(|range| is_within(range, to)) => a,
+            _ if is_float(from) => {
+                let (low, high) = range_of(to)?;
+                let term = self.quantization(a, to).unwrap_or(Term::Unary(Unary::ToInteger(low, high), a));
+                self.push(term, Some((low, high)))
+            }
+            _ => return None,
+        })
+    }
+
+    /// The cast of `a`, if that is a rounded value plus an integer, clamped to integers of the type.
+    fn quantization(&mut self, a: Id, to: DType) -> Option<Term> {
+        let Term::Unary(Unary::Clamp(low, high), inner) = self.terms[a] else { return None };
+        (is_within((low, high), to) && low.fract() == 0.0 && high.fract() == 0.0).then_some(())?;
+        let (rounded, zero) = match self.terms[inner] {
+            Term::Binary(Binary::Function(BinaryOp::Add), rounded, zero) => (rounded, self.ranges[zero].map(|_| zero)?),
+            _ => (inner, self.push(Term::Number(0.0), None)),
+        };
+        let Term::Unary(Unary::Function(UnaryOp::Round), x) = self.terms[rounded] else { return None };
+        Some(Term::Binary(Binary::Quantize(low, high), x, zero))
+    }
+
+    fn unary(&mut self, op: UnaryOp, a: Id) -> Option<Id> {
+        use UnaryOp::{Abs, Erf, Exp, Gelu, GeluTanh, Neg, Round, Sigmoid, Sqrt, Tanh};
+        matches!(op, Neg | Abs | Round | Sqrt | Exp | Tanh | Erf | Sigmoid | Gelu | GeluTanh)
+            .then(|| self.push(Term::Unary(Unary::Function(op), a), None))
+    }
+
+    fn binary(&mut self, op: BinaryOp, a: Id, b: Id, dtype: DType) -> Option<Id> {
+        use BinaryOp::{Add, Div, Less, LessOrEqual, Max, Min, Mul, Sub};
+        let plain = Term::Binary(Binary::Function(op), a, b);
+        let (term, range) = match (op, self.number_at(b)) {
+            (Add, _) if dtype == DType::I32 => (Term::Binary(Binary::AddWords, a, b), None),
+            (Sub, _) if dtype == DType::I32 => (Term::Binary(Binary::SubWords, a, b), None),
+            _ if dtype == DType::I32 => return None,
+            (Less | LessOrEqual, _) => (plain, Some((0.0, 1.0))),
+            (Min | Max, _) if !is_float(dtype) => (plain, range_of(dtype)),
+            // Integers are added only where they cannot wrap.
+            (Add | Sub, _) if !is_float(dtype) => {
+                let (a, b) = self.ranges[a].zip(self.ranges[b])?;
+                let range = if op == Add { (a.0 + b.0, a.1 + b.1) } else { (a.0 - b.1, a.1 - b.0) };
+                (plain, Some(is_within(range, dtype).then_some(range)?))
+            }
+            _ if !is_float(dtype) => return None,
+            (Max, Some(low)) => (Term::Unary(Unary::Clamp(low, f32::INFINITY), a), None),
+            (Min, Some(high)) => match self.terms[a] {
+                Term::Unary(Unary::Clamp(low, f32::INFINITY), x) => (Term::Unary(Unary::Clamp(low, high), x), None),
+                _ => (Term::Unary(Unary::Clamp(f32::NEG_INFINITY, high), a), None),
+            },
+            (Div, Some(divisor)) if is_power_of_two(divisor) => {
+                (Term::Binary(Binary::Function(Mul), a, self.push(Term::Number(1.0 / divisor), None)), None)
+            }
+            (Add | Sub | Mul | Div | Min | Max, _) => (plain, None),
+            _ => return None,
+        };
+        Some(self.push(term, range))
+    }
+
+    fn select(&mut self, test: Id, then: Id, otherwise: Id, dtype: DType) -> Id {
+        let number_with = |id: Id, wanted: BinaryOp| match self.terms[id] {
+            Term::Binary(Binary::Function(op), a, b) if op == wanted && a == otherwise => self.number_at(b),
+            _ => None,
+        };
+        let term = match (number_with(test, BinaryOp::Less), number_with(then, BinaryOp::Mul)) {
+            (Some(0.0), Some(slope)) => Term::Unary(Unary::Leaky(slope), otherwise),
+            _ => Term::Select(test, then, otherwise),
+        };
+        self.push(term, range_of(dtype))
+    }
+}
+
+impl Term {
+    pub(super) fn reads(self) -> impl Iterator<Item = Id> {
+        let ids = match self {
+            Self::Number(_) | Self::Read(..) => [None; 3],
+            Self::Unary(_, a) => [Some(a), None, None],
+            Self::Binary(_, a, b) => [Some(a), Some(b), None],
+            Self::Select(a, b, c) => [Some(a), Some(b), Some(c)],
+        };
+        ids.into_iter().flatten()
+    }
+}

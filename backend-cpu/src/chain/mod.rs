@@ -1,0 +1,122 @@
+//! Scalar programs that run in registers.
+//!
+//! Most maps and epilogues are a chain: each step takes the last one's result and perhaps one other value. A tile of
+//! eight vectors goes through all steps without touching memory, so a step costs little more than its arithmetic.
+//! Lanes are `f32`, which also holds every `f16`, `Bool` and integer of up to 16 bits, or else the bits of an `i32`.
+//! A program or a block that does not fit is left to the [block interpreter](crate::map).
+
+mod formula;
+mod machine;
+mod steps;
+
+use ferrule_runtime::graph::{Instr, Program};
+use smallvec::SmallVec;
+
+use self::formula::Formula;
+pub(crate) use self::formula::is_power_of_two;
+pub(crate) use self::machine::VECTORS;
+use self::machine::{Pass, Port};
+use self::steps::Step;
+use crate::SimdLevel;
+use crate::memory::Plane;
+use crate::simd::{Entry, MOST_LANES};
+
+pub(crate) struct Chain {
+    steps: Vec<Step>,
+    /// The bytes in an element of each view, or 0 if the program does not use it. The outputs come first.
+    widths: Vec<usize>,
+    outputs: usize,
+    lanes: usize,
+    entry: Entry<Pass>,
+}
+
+impl Chain {
+    /// The chain for views in the order of [`Code::views`](crate::map::Code::views), if the program is one.
+    pub(crate) fn new(program: &Program, operands: usize, level: SimdLevel) -> Option<Self> {
+        let outputs = program.outputs().len();
+        let view = |instr: &Instr| match instr {
+            Instr::Operand(operand) => Some(outputs + operand),
+            Instr::Produced => Some(outputs + operands),
+            _ => None,
+        };
+        let steps = steps::of(&Formula::of(program, view)?)?;
+        let mut widths = Vec::from_iter(program.outputs().iter().map(|&output| program.dtype(output).bytes()));
+        widths.resize(outputs + operands + 1, 0);
+        for (view, dtype) in program.instrs().filter_map(|(instr, dtype)| Some((view(instr)?, dtype))) {
+            widths[view] = dtype.bytes();
+        }
+        Some(Self { steps, widths, outputs, lanes: level.lanes(), entry: level.entry::<Pass>() })
+    }
+
+    /// Runs it as [`Code::run`](crate::map::Code::run) does, or does nothing and returns `false`.
+    pub(crate) unsafe fn run(&self, planes: &[Plane], mut rows: usize, mut columns: usize) -> bool {
+        let (lanes, tile) = (self.lanes, VECTORS * self.lanes);
+        let used = || planes.iter().zip(&self.widths).filter(|(_, width)| **width > 0).map(|(plane, _)| plane);
+        if used().all(|plane| plane.row_stride == plane.column_stride * columns as isize) {
+            (rows, columns) = (1, rows * columns);
+        }
+        let (written, read) = planes.split_at(self.outputs);
+        let has_tiles = columns >= tile || (columns >= lanes && rows >= VECTORS);
+        let is_regular = used().all(|plane| matches!(plane.column_stride, 0 | 1));
+        // Tiles at the edges overlap their neighbours, which must then have left the operands as they were.
+        let is_in_place = written.iter().any(|output| read.iter().any(|operand| operand.start.0 == output.start.0));
+        if !has_tiles || !is_regular || (is_in_place && !columns.is_multiple_of(tile)) {
+            return false;
+        }
+        let varies_by_row = rows > 1 && used().any(|plane| plane.column_stride == 0 && plane.row_stride != 0);
+        if varies_by_row && columns < tile {
+            return false;
+        }
+        // SAFETY: the caller's.
+        unsafe {
+            match varies_by_row {
+                true => (0..rows).for_each(|row| self.block(planes, row, 1, columns)),
+                false => self.block(planes, 0, rows, columns),
+            }
+        }
+        true
+    }
+
+    /// Runs `rows` rows from `first` on, in which a plane without a step between columns is one number.
+    unsafe fn block(&self, planes: &[Plane], first: usize, rows: usize, columns: usize) {
+        let (lanes, tile) = (self.lanes, VECTORS * self.lanes);
+        let mut numbers: SmallVec<[[u32; MOST_LANES]; 12]> = SmallVec::with_capacity(planes.len());
+        let mut ports: SmallVec<[Port; 12]> = SmallVec::new();
+        for (plane, &width) in planes.iter().zip(&self.widths) {
+            let mut start = plane.from(first, 0, width).start.0;
+            let (mut row_bytes, column_bytes) =
+                (plane.row_stride * width as isize, plane.column_stride * width as isize);
+            if plane.column_stride == 0 && width > 0 {
+                // SAFETY: it is an element of the caller's plane.
+                numbers.push([unsafe { repeated(start, width) }; MOST_LANES]);
+                (start, row_bytes) = (numbers.as_mut_ptr().wrapping_add(numbers.len() - 1).cast(), 0);
+            }
+            ports.push(Port { start, row_bytes, column_bytes, stride: column_bytes * lanes as isize });
+        }
+        // Tiles lie along the rows, and what is left of those is covered by tiles that stand upright.
+        let along = if rows < VECTORS { columns } else { columns - columns % tile };
+        let pass = |ports: &[Port], span, tile| {
+            // SAFETY: the tiles lie in the caller's planes.
+            unsafe { (self.entry)(&Pass { steps: &*self.steps, ports: ports.as_ptr(), rows, columns: span, tile }) }
+        };
+        if along > 0 {
+            pass(&ports, 0..along, (1, tile));
+        }
+        if along < columns {
+            ports.iter_mut().for_each(|port| port.stride = port.row_bytes);
+            pass(&ports, along..columns, (VECTORS, lanes));
+        }
+    }
+}
+
+/// A word that is full of the element of `width` bytes at `from`.
+unsafe fn repeated(from: *const u8, width: usize) -> u32 {
+    // SAFETY: the caller's.
+    unsafe {
+        match width {
+            1 => u32::from(from.read()) * 0x0101_0101,
+            2 => u32::from(from.cast::<u16>().read_unaligned()) * 0x0001_0001,
+            _ => from.cast::<u32>().read_unaligned(),
+        }
+    }
+}

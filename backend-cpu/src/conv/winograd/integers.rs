@@ -1,0 +1,159 @@
+//! F(2×2, 3×3) for integers, at the points 0, ±1 and infinity: exact, with 16 multiplications in place of 36.
+//!
+//! The filters' transform is doubled along each axis, so that it has no fractions. Transformed inputs and filters then
+//! fit `i16`, and four times a result fits `i32`.
+
+use ferrule_runtime::graph::DType;
+use ferrule_runtime::tensor_core::Layout;
+
+use super::transforms::{InputTile, OutputTile};
+use crate::SimdLevel;
+use crate::epilogue::Corner;
+use crate::gemm::{Blocking, Gemm, Segment, Words};
+use crate::launch::Engine;
+use crate::memory::Address;
+use crate::simd::{MOST_LANES, Routine, Simd};
+
+pub(super) const SIDE: usize = 2;
+const POINTS: usize = 16;
+
+/// Whether it is exact for values in −255..=255, and faster than the level's direct product.
+pub(super) fn suits(dtype: DType, channels: usize, level: SimdLevel) -> bool {
+    let is_exact = channels <= i32::MAX as usize / (4 * 9 * 255 * 255);
+    let is_faster = dtype == DType::I16 || (dtype == DType::U8 && !level.has_vnni());
+    is_exact && is_faster && channels >= 32 && channels.is_multiple_of(MOST_LANES)
+}
+
+/// For each point, a packed matrix of channels by filters.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Filters {
+    /// `[filters, channels, 3, 3]`, of `I8` or `I16`.
+    weights: Layout,
+    dtype: DType,
+    level: SimdLevel,
+}
+
+impl Filters {
+    pub(in crate::conv) fn new(weights: &Layout, dtype: DType, level: SimdLevel) -> Self {
+        Self { weights: weights.clone(), dtype, level }
+    }
+
+    fn gemm(&self) -> Gemm {
+        let shape = self.weights.shape();
+        Gemm::new(self.level, Words::Pairs, [Segment { start: 0, len: shape[1] / 2 }], shape[0], Blocking::USUAL)
+    }
+
+    pub(crate) fn floats(&self) -> usize {
+        POINTS.saturating_mul(self.gemm().matrix_floats())
+    }
+
+    /// # Safety
+    /// `from` is the first weight, and `to` has room for [`floats`](Self::floats).
+    pub(crate) unsafe fn pack(&self, engine: &Engine, from: Address, to: Address) {
+        let (gemm, strides, pairs) = (self.gemm(), self.weights.strides(), self.weights.shape()[1] / 2);
+        let weight = |index: [usize; 4]| {
+            let offset = index.into_iter().zip(strides).map(|(index, stride)| index as isize * stride).sum();
+            // SAFETY: it is an element of the caller's weights.
+            unsafe {
+                match self.dtype {
+                    DType::I8 => from.at::<i8>(0).offset(offset).read().into(),
+                    _ => from.at::<i16>(0).offset(offset).read_unaligned(),
+                }
+            }
+        };
+        let transform = |[a, b, c]: [i16; 3]| {
+            [a.wrapping_mul(2), a.wrapping_add(c).wrapping_add(b), a.wrapping_add(c).wrapping_sub(b), c.wrapping_mul(2)]
+        };
+        let matrix = gemm.matrix_floats();
+        engine.split(gemm.panels() * pairs, POINTS * gemm.width(), |rows, _| {
+            for (panel, pair) in rows.map(|row| (gemm.columns_of(row / pairs), row % pairs)) {
+                let width = panel.len().next_multiple_of(self.level.lanes());
+                for (filter, half) in (panel.start..panel.start + width).flat_map(|filter| [(filter, 0), (filter, 1)]) {
+                    let tap = |y, x| if filter < panel.end { weight([filter, 2 * pair + half, y, x]) } else { 0 };
+                    let columns = [0, 1, 2].map(|x| transform([0, 1, 2].map(|y| tap(y, x))));
+                    let points = [0, 1, 2, 3].map(|y| transform(columns.map(|column| column[y])));
+                    let word = panel.start * pairs + pair * width + filter - panel.start;
+                    for (point, &value) in points.as_flattened().iter().enumerate() {
+                        // SAFETY: it is in this task's row of one of the caller's matrices.
+                        unsafe { to.at::<i16>(2 * (point * matrix + word) + half).write(value) };
+                    }
+                }
+            }
+        });
+    }
+}
+
+/// Takes a tile's 4×4 inputs, which are `u8` or else `i16`, to their points. It adds them as floats, which is exact.
+pub(super) struct Inputs<const BYTES: usize>;
+
+impl<const BYTES: usize> Routine for Inputs<BYTES> {
+    type Args = InputTile;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(tile: &InputTile) {
+        #[inline(always)]
+        fn transform<S: Simd>([a, b, c, d]: [S; 4]) -> [S; 4] {
+            [a - c, b + c, c - b, d - b]
+        }
+        let InputTile { corner, line_stride, channels, points, point_stride, .. } = *tile;
+        let is_inside = [&tile.rows, &tile.columns].iter().all(|inside| inside.start == 0 && inside.end >= 4);
+        for channel in (0..channels / S::LANES).map(|vector| vector * S::LANES) {
+            // SAFETY: the caller's; the channels are whole vectors.
+            unsafe {
+                let mut halfway = [[S::splat(0.0); 4]; 4];
+                for x in 0..4 {
+                    let mut column = [S::splat(0.0); 4];
+                    for (y, value) in column.iter_mut().enumerate() {
+                        if is_inside || (tile.rows.contains(&y) && tile.columns.contains(&x)) {
+                            let from =
+                                corner.cast::<u8>().wrapping_add((y * line_stride + x * channels + channel) * BYTES);
+                            *value = if BYTES == 1 { S::load_u8(from) } else { S::load_i16(from) };
+                        }
+                    }
+                    for (row, value) in halfway.iter_mut().zip(transform(column)) {
+                        row[x] = value;
+                    }
+                }
+                for (y, &row) in halfway.iter().enumerate() {
+                    for (x, value) in transform(row).iter().enumerate() {
+                        value.store_i16(points.add((y * 4 + x) * point_stride + channel / 2).cast());
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Takes a tile's 16 sums to its pixels.
+pub(super) struct Outputs;
+
+impl Routine for Outputs {
+    type Args = OutputTile;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(tile: &OutputTile) {
+        #[inline(always)]
+        fn transform<S: Simd>([a, b, c, d]: [S; 4]) -> [S; SIDE] {
+            [a.add_words(b).add_words(c), b.sub_words(c).add_words(d)]
+        }
+        for filter in (0..tile.filters.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
+            // SAFETY: the caller's; the products are padded to whole vectors.
+            unsafe {
+                let mut halfway = [[S::splat(0.0); 4]; SIDE];
+                for x in 0..4 {
+                    let mut column = [S::splat(0.0); 4];
+                    for (y, value) in column.iter_mut().enumerate() {
+                        *value = S::load(tile.points.add((y * 4 + x) * tile.point_stride + filter));
+                    }
+                    [halfway[0][x], halfway[1][x]] = transform(column);
+                }
+                for (&line, target) in halfway.iter().zip(&tile.targets).take(tile.lines) {
+                    for (row, value) in tile.pixels.clone().zip(transform(line)) {
+                        let corner = Corner { row, column: filter, last_lanes: tile.filters - filter };
+                        corner.store(&[[value.shift_right_signed(2)]], target.plane);
+                    }
+                }
+            }
+        }
+    }
+}

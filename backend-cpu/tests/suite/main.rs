@@ -1,0 +1,79 @@
+//! The backend suite, and cases for the CPU's own kernels, at each SIMD level that this processor has.
+
+mod chains;
+mod integers;
+mod products;
+mod windows;
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use ferrule_backend_cpu::{Cpu, SimdLevel};
+use ferrule_runtime::graph::{Builder, DType, Result, Scalar, Tensor, Var};
+use ferrule_runtime::suite::Suite;
+
+/// Runs a test at every level, or at the one that `FERRULE_SIMD` names, with several numbers of threads.
+fn at_every_level(test: impl Fn(Suite) -> Result<(), String>) -> Result<(), String> {
+    let is_wanted = |level: &SimdLevel| std::env::var("FERRULE_SIMD").ok().is_none_or(|name| name == level.to_string());
+    let best_first = SimdLevel::available().into_iter().rev().filter(is_wanted);
+    best_first.zip([3, 1, 2].into_iter().cycle()).try_for_each(|(level, threads)| {
+        let cpu = Cpu::with_threads(threads).unwrap().at_level(level).unwrap();
+        test(Suite::new(Arc::new(cpu)).requiring(|_| true)).map_err(|failures| format!("{level}:\n{failures}"))
+    })
+}
+
+struct EveryLevel;
+
+impl EveryLevel {
+    fn run(&self, family: &str) -> Result<(), String> {
+        at_every_level(|suite| suite.run(family))
+    }
+}
+
+ferrule_runtime::backend_suite!(EveryLevel);
+
+/// A graph under construction, with seeded data.
+struct Case {
+    g: Builder,
+    random: RefCell<fastrand::Rng>,
+    inputs: RefCell<Vec<Tensor>>,
+}
+
+impl Case {
+    /// Floats in −1..1; integers over their whole range.
+    fn tensor(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+        let random = &mut *self.random.borrow_mut();
+        Ok(Tensor::from_fn(dtype, shape, |_| match dtype {
+            DType::Bool => Scalar::Bool(random.bool()),
+            _ if dtype.is_float() => Scalar::Float(2.0 * random.f64() - 1.0),
+            _ => Scalar::Uint(random.u64(..)),
+        })?)
+    }
+
+    fn feed(&self, tensor: Tensor) -> Result<Var<'_>> {
+        let input = self.g.input(&format!("x{}", self.inputs.borrow().len()), tensor.dtype(), tensor.shape());
+        self.inputs.borrow_mut().push(tensor);
+        input
+    }
+
+    fn input(&self, dtype: DType, shape: &[usize]) -> Result<Var<'_>> {
+        self.feed(self.tensor(dtype, shape)?)
+    }
+
+    fn weights(&self, shape: &[usize]) -> Result<Var<'_>> {
+        Ok(self.g.constant(self.tensor(DType::F32, shape)?))
+    }
+}
+
+/// Holds every level to the interpreter on the outputs that `build` gives.
+#[track_caller]
+fn check(name: impl std::fmt::Debug, build: impl for<'g> FnOnce(&'g Case) -> Result<Vec<Var<'g>>>) {
+    let case = Case { g: Builder::new(), random: fastrand::Rng::with_seed(1).into(), inputs: RefCell::default() };
+    for (position, output) in build(&case).unwrap().into_iter().enumerate() {
+        case.g.output(&position.to_string(), output).unwrap();
+    }
+    let (graph, calls) = (case.g.finish(), [case.inputs.into_inner()]);
+    if let Err(failure) = at_every_level(|suite| suite.check(&graph, &calls)) {
+        panic!("{name:?} at {failure}");
+    }
+}

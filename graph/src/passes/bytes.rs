@@ -1,0 +1,200 @@
+//! Turns integer products of `I16` into products of `U8` by `I8`, for a device that multiplies four bytes at once.
+//!
+//! Where the left-hand side is bytes minus one zero point, `Σ (x − zero)·w = Σ x·w − zero·Σ w`, and the last sum is a
+//! constant for each column. Sums wrap, so this is exact. A convolution must then be padded with its zero point.
+
+use super::pattern::{Term, binary};
+use super::rewrite::{Rewriter, extract, replace_deferring};
+use super::weights::weights;
+use crate::{BinaryOp, DType, Graph, Instr, Node, Op, Result, Scalar, Size, Tensor, Type, Var, View, interpret};
+
+/// The bytes in a word, of which the depth becomes a multiple.
+const WORD: i64 = 4;
+
+/// A value as views and paddings, the outermost first, of `source`.
+struct Arranged<'g> {
+    steps: Vec<Node<'g>>,
+    source: Node<'g>,
+}
+
+/// A left-hand side: its source minus `zero`, once a signed source has been made unsigned.
+struct Codes<'g> {
+    bytes: Arranged<'g>,
+    zero: i64,
+    /// A byte that is subtracted too, and is known only in a call.
+    varying_zero: Option<Node<'g>>,
+}
+
+struct Product<'g> {
+    left: Codes<'g>,
+    right: Arranged<'g>,
+    /// The source of the right-hand side, as `I8`.
+    weights: Tensor,
+    /// The sum of each column or filter, unless the zero point is 0.
+    totals: Option<Tensor>,
+}
+
+/// Rewrites the products whose weights are constants of at most `limit` in size. With 127 it takes −128 too.
+///
+/// The result is for a backend's own schedule: no other graph has such products.
+pub fn multiply_bytes(graph: &Graph, limit: i8) -> Result<Graph> {
+    let is_weight = weights(graph);
+    replace_deferring(
+        graph,
+        |node| Product::of(graph, node, &is_weight, limit),
+        |new, node, found| found.build(new, node),
+    )
+}
+
+fn is_byte(node: &Node<'_>) -> bool {
+    matches!(node.dtype(), DType::U8 | DType::I8)
+}
+
+fn cast_from(node: Node<'_>) -> Option<Node<'_>> {
+    let Op::Map(program) = node.op() else { return None };
+    let instrs = Vec::from_iter(program.instrs().map(|(instr, _)| instr));
+    matches!(instrs[..], [Instr::Operand(0), Instr::Cast(_)]).then(|| node.input(0))
+}
+
+impl<'g> Arranged<'g> {
+    fn of(mut source: Node<'g>) -> Self {
+        let mut steps = Vec::new();
+        while matches!(source.op(), Op::View(_)) || matches!(source.op(), Op::Pad { value, .. } if value.to_i64() == 0)
+        {
+            steps.push(source);
+            source = source.input(0);
+        }
+        Self { steps, source }
+    }
+
+    fn is_padded(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step.op(), Op::Pad { .. }))
+    }
+
+    /// The same arrangement of another source.
+    fn apply<'b>(&self, source: Var<'b>, filling: i64) -> Result<Var<'b>> {
+        self.steps.iter().rev().try_fold(source, |var, step| {
+            let op = match step.op().clone() {
+                Op::Pad { before, .. } => Op::Pad { before, value: Scalar::Int(filling).cast(var.dtype()) },
+                view => view,
+            };
+            var.builder().push(op, &[var], Type::new(var.dtype(), step.shape()))
+        })
+    }
+}
+
+impl<'g> Codes<'g> {
+    fn of(node: Node<'g>) -> Option<Self> {
+        let Arranged { steps, source } = Arranged::of(node);
+        let (wide, zero) = binary(source, BinaryOp::Sub).unwrap_or((Term::Node(source), Term::Number(0.0)));
+        let bytes = cast_from(wide.node()?).filter(|bytes| is_byte(bytes) && bytes.shape() == source.shape())?;
+        let varying_zero = match zero.node() {
+            Some(zero) => {
+                let zero = Arranged::of(zero);
+                let is_one = |byte: &Node<'_>| is_byte(byte) && byte.ty().elements() == Some(1) && !zero.is_padded();
+                Some(cast_from(zero.source).filter(is_one)?)
+            }
+            None => None,
+        };
+        let zero = zero.number().unwrap_or(0.0) as i64 + if bytes.dtype() == DType::I8 { 128 } else { 0 };
+        (0..=255).contains(&zero).then_some(Self { bytes: Arranged { steps, source: bytes }, zero, varying_zero })
+    }
+
+    fn unsigned<'b>(&self, new: &Rewriter<'b>) -> Result<Var<'b>> {
+        let mut bytes = new.var(self.bytes.source);
+        if bytes.dtype() == DType::I8 {
+            bytes = (bytes.cast(DType::I16)? + 128)?.cast(DType::U8)?;
+        }
+        self.bytes.apply(bytes, self.zero)
+    }
+}
+
+impl<'g> Product<'g> {
+    fn of(graph: &'g Graph, node: Node<'g>, is_weight: &[bool], limit: i8) -> Option<Self> {
+        let (is_padded, depth_axis) = match node.op() {
+            Op::MatMul => (false, node.shape().rank() - 1),
+            Op::Conv { windows, groups: 1 } => (windows.iter().any(|w| w.before != 0 || w.after != 0), 1),
+            _ => return None,
+        };
+        (node.input(0).dtype() == DType::I16 && node.dtype() == DType::I32).then_some(())?;
+        node.input(0).shape()[depth_axis].known().filter(|&depth| depth > 0)?;
+        let left = Codes::of(node.input(0)).filter(|left| left.varying_zero.is_none() || !left.bytes.is_padded())?;
+        let mut matrix = node.input(1);
+        if *node.op() == Op::MatMul && *matrix.op() == Op::View(View::Broadcast) {
+            matrix = Some(matrix.input(0)).filter(|own| matrix.shape().ends_with(own.shape()))?;
+        }
+        let is_one_matrix = *node.op() != Op::MatMul || matrix.shape().rank() == 2;
+        (is_weight[matrix.index()] && is_one_matrix && !(is_padded && left.varying_zero.is_some())).then_some(())?;
+
+        let right = Arranged::of(matrix);
+        let weights = narrowed(graph, right.source, limit)?;
+        let totals = match left.zero != 0 || left.varying_zero.is_some() {
+            true => Some(totals(&right, &weights, *node.op() == Op::MatMul).ok()?),
+            false => None,
+        };
+        weights.evict();
+        Some(Self { left, right, weights, totals })
+    }
+
+    fn build<'b>(&self, new: &Rewriter<'b>, node: Node<'_>) -> Result<Var<'b>> {
+        let (g, left) = (new.builder(), self.left.unsigned(new)?);
+        let right = self.right.apply(new.once(self.right.source, || Ok(g.constant(self.weights.clone())))?, 0)?;
+        let to_whole_words = |var: Var<'b>, axis: usize| {
+            let mut padding = vec![(Size::ZERO, Size::ZERO); var.rank()];
+            padding[axis].1 = var.shape()[axis].known().map_or(0, |depth| (-depth).rem_euclid(WORD)).into();
+            padding
+        };
+        let sums = match node.op().clone() {
+            Op::Conv { mut windows, groups } => {
+                let mut padding = to_whole_words(left, 1);
+                for (sides, window) in padding[2..].iter_mut().zip(&mut windows).filter(|_| self.left.zero != 0) {
+                    *sides = (window.before.clone(), window.after.clone());
+                    (window.before, window.after) = (Size::ZERO, Size::ZERO);
+                }
+                let inputs = [left.pad(&padding, self.left.zero)?, right.pad(&to_whole_words(right, 1), 0)?];
+                g.push(Op::Conv { windows, groups }, &inputs, node.ty().clone())?
+            }
+            _ => {
+                let left = left.pad(&to_whole_words(left, left.rank() - 1), 0)?;
+                left.matmul_giving(right.pad(&to_whole_words(right, 0), 0)?, DType::I32)?
+            }
+        };
+        let Some(totals) = self.totals.clone().map(|totals| g.constant(totals)) else { return Ok(sums) };
+        sums - match self.left.varying_zero {
+            Some(zero) => totals * (new.var(zero).reshape([0; 0])?.cast(DType::I32)? + self.left.zero),
+            None => totals * self.left.zero,
+        }
+    }
+}
+
+/// The value of an `I16` weight as `I8`, if it is within the limit.
+fn narrowed(graph: &Graph, weight: Node<'_>, limit: i8) -> Option<Tensor> {
+    let (high, low) = (i16::from(limit), if limit == i8::MAX { -128 } else { -i16::from(limit) });
+    let wide = interpret(&extract(graph, &[], &[weight.value()]), &[]).ok()?.pop()?;
+    let constants =
+        || weight.inputs().filter_map(|input| if let Op::Constant(own) = input.op() { Some(own) } else { None });
+    let values = wide.values::<i16>().ok()?;
+    let (least, most) = values.iter().fold((0, 0), |(least, most), &value| (value.min(least), value.max(most)));
+    let bytes = Tensor::new(wide.shape(), values.iter().map(|&value| value as i8).collect()).ok()?;
+    // Bytes without a zero point can stay in their file.
+    let is_same = |own: &&Tensor| (own.dtype(), own.shape(), own.bytes()) == (DType::I8, bytes.shape(), bytes.bytes());
+    let stored = constants().find(is_same).cloned();
+    constants().for_each(Tensor::evict);
+    (low <= least && most <= high).then(|| stored.unwrap_or(bytes))
+}
+
+/// The sum of each column of a matrix, or else of each filter, shaped to broadcast against the product.
+fn totals(right: &Arranged<'_>, source: &Tensor, by_columns: bool) -> Result<Tensor> {
+    let g = crate::Builder::new();
+    let weights = right.apply(g.constant(source.clone()), 0)?.fix_value()?;
+    let (values, shape) = (weights.values::<i8>()?, weights.shape());
+    let add = |total: i32, value: &i8| total.wrapping_add((*value).into());
+    let rows = values.chunks((values.len() / shape[0].max(1)).max(1));
+    if by_columns {
+        let mut totals = vec![0; shape[1]];
+        rows.for_each(|row| totals.iter_mut().zip(row).for_each(|(total, value)| *total = add(*total, value)));
+        return Ok(Tensor::vector(totals));
+    }
+    let along_filters = Vec::from_iter([shape[0]].into_iter().chain(shape[2..].iter().map(|_| 1)));
+    Ok(Tensor::new(along_filters, rows.map(|row| row.iter().fold(0, add)).collect())?)
+}
