@@ -28,9 +28,9 @@ repositories that `list` names (MIT or Apache-2.0), and the photographs from sci
 `bench` holds the engine to float32 and prints one line of JSON:
 
     load_ms, first_ms           from the file to ready to run; the first run
-    runs, median_ms, min_ms     wall time after two warm-up runs
+    runs, median_ms, min_ms     wall time after three warm-up runs
     median_cpu_ms               CPU time of all threads for one run
-    base_rss_mb, peak_rss_mb    peak resident MiB before loading and after the runs (Linux only)
+    base_rss_mb, peak_rss_mb    peak resident MiB before loading and after two runs (Linux only)
     ok, error                   within tolerance; the largest absolute difference
 """
 
@@ -60,7 +60,8 @@ def main() -> None:
     timer.add_argument("--threads", type=int, default=1)
     timer.add_argument("--data-set", type=int, default=0)
     timer.add_argument("--static", action="store_true", help="tell the engine the input shapes when it loads the model")
-    timer.add_argument("--seconds", type=float, default=3.0, help="how long to measure (at least 5 runs)")
+    timer.add_argument("--seconds", type=float, default=3.0, help="how long to measure (at least 3 runs)")
+    timer.add_argument("--turns", action="store_true", help="print a line once loaded, then time for each input line")
     for command in getter, suite, timer:
         command.add_argument("--dir", type=Path, required=True)
     args = parser.parse_args()
@@ -82,8 +83,12 @@ def main() -> None:
     elif args.command == "conformance":
         conformance(args.dir)
     else:
-        result = bench(args.dir / args.name, args.engine, args.threads, args.data_set, args.static, args.seconds)
-        print(json.dumps(result))
+        lines = bench(args.dir / args.name, args.engine, args.threads, args.data_set, args.static, args.seconds)
+        loaded = next(lines)
+        if args.turns:
+            print(json.dumps(loaded), flush=True)
+        for _ in sys.stdin if args.turns else ["once"]:
+            print(json.dumps(next(lines)), flush=True)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 mod bench;
 mod conformance;
+mod neon;
 mod refusals;
 mod shell;
 mod test;

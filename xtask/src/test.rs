@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::shell::{self, Run, VALIDATE, cargo};
 use crate::zoo::Zoo;
-use crate::{conformance, refusals, tidy};
+use crate::{conformance, neon, refusals, tidy};
 
 /// The models that must pass on every device. None of them needs PyTorch.
 const SAMPLE: &[&str] = &["super-resolution", "super-resolution-dynamic", "resnet50", "minilm"];
@@ -51,6 +51,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let vulkan = has_vulkan()?;
     ensure!(vulkan || std::env::var_os("CI").is_none(), "{NO_VULKAN}");
     step("Rust tests", || rust_tests(vulkan, mpi))?;
+    let arm = !neon::IS_FOREIGN || neon::is_installed();
+    if arm && neon::IS_FOREIGN {
+        step("NEON kernels under qemu", neon::test)?;
+    }
     step("writing the models", || zoo.get(SAMPLE).map(drop))?;
     step("files to refuse", || refusals::check(zoo))?;
     let mut devices = vec!["cpu"];
@@ -69,10 +73,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     for (model, note) in SAMPLE.iter().filter_map(|model| Some((model, zoo.stand_in(model)?))) {
         eprintln!("note: {model} was a stand-in: {note}");
     }
-    for (_, name, reason) in [(vulkan, "VULKAN", NO_VULKAN), (mpi, "MPI", NO_MPI)].iter().filter(|(ran, ..)| !ran) {
+    let optional = [(vulkan, "VULKAN", NO_VULKAN), (mpi, "MPI", NO_MPI), (arm, "NEON", neon::MISSING)];
+    for (_, name, reason) in optional.iter().filter(|(ran, ..)| !ran) {
         eprintln!("\nWARNING: ALL {name} TESTS WERE SKIPPED: {reason}");
     }
-    eprintln!("\nAll {}checks passed.", if vulkan && mpi { "" } else { "other " });
+    eprintln!("\nAll {}checks passed.", if optional.iter().all(|(ran, ..)| *ran) { "" } else { "other " });
     Ok(())
 }
 

@@ -6,7 +6,7 @@ import json
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -99,8 +99,11 @@ def compare(results: Sequence[np.ndarray], data: Path) -> tuple[bool, float | No
     return ok, float(f"{error:.2g}")
 
 
-def bench(folder: Path, engine: str, threads: int, data_set: int, static: bool, seconds: float) -> dict[str, Any]:
-    """Time one data set. `zoo.py --help` explains the keys."""
+def bench(
+    folder: Path, engine: str, threads: int, data_set: int, static: bool, seconds: float
+) -> Iterator[dict[str, Any]]:
+    """Load a model and give what that took; then time one data set each time the next item is asked for.
+    `zoo.py --help` explains the keys."""
     data = folder / f"test_data_set_{data_set}"
     if not data.is_dir():
         sys.exit(f"{data} does not exist: run `get` first, or choose another data set")
@@ -112,20 +115,28 @@ def bench(folder: Path, engine: str, threads: int, data_set: int, static: bool, 
     run()
     load_ms, first_ms = 1e3 * (loaded - start), 1e3 * (time.perf_counter() - loaded)
     run()
+    peak = peak_rss_mb()  # before the expected outputs are read
+    ok, error = compare(run(), data)
+    facts = {
+        "model": folder.name, "data_set": data_set, "engine": engine, "version": version, "threads": threads,
+        "static": static, "load_ms": round(load_ms, 1), "first_ms": round(first_ms, 3), "base_rss_mb": base,
+        "peak_rss_mb": peak, "ok": ok, "error": error,
+    }  # fmt: skip
+    yield facts
+    while True:
+        yield facts | times(run, seconds)
+
+
+def times(run: Runner, seconds: float) -> dict[str, Any]:
     wall: list[float] = []
     cpu: list[float] = []
     deadline = time.perf_counter() + seconds
-    while len(wall) < 5 or time.perf_counter() < deadline:
+    while len(wall) < 3 or time.perf_counter() < deadline:
         start, start_cpu = time.perf_counter(), time.process_time()
         run()
         wall.append(1e3 * (time.perf_counter() - start))
         cpu.append(1e3 * (time.process_time() - start_cpu))
-    peak = peak_rss_mb()  # before the expected outputs are read
-    ok, error = compare(run(), data)
     return {
-        "model": folder.name, "data_set": data_set, "engine": engine, "version": version, "threads": threads,
-        "static": static, "load_ms": round(load_ms, 1), "first_ms": round(first_ms, 3), "runs": len(wall),
-        "median_ms": round(statistics.median(wall), 3), "min_ms": round(min(wall), 3),
-        "median_cpu_ms": round(statistics.median(cpu), 3), "base_rss_mb": base, "peak_rss_mb": peak,
-        "ok": ok, "error": error,
+        "runs": len(wall), "median_ms": round(statistics.median(wall), 3), "min_ms": round(min(wall), 3),
+        "median_cpu_ms": round(statistics.median(cpu), 3),
     }  # fmt: skip

@@ -1,11 +1,13 @@
 //! `cargo xtask bench`: the zoo on the CPU, beside ONNX Runtime and OpenVINO.
 //!
-//! Every measurement is a process of its own. The engines take turns within a round, in an order that
-//! rotates, so that a machine whose speed drifts favours none of them.
+//! Each engine has a process of its own. They take short turns, in an order that rotates, so that a machine whose
+//! speed drifts favours none of them.
 
+mod peer;
 mod table;
 
 use std::fs;
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -13,6 +15,7 @@ use serde_json::Value;
 
 use crate::shell::{self, Run};
 use crate::zoo::Zoo;
+use peer::Peer;
 use table::{Outcome, Row, Sample};
 
 /// The peers as `zoo.py` names them. They follow ferrule in every row.
@@ -26,12 +29,18 @@ pub(crate) struct Options {
     /// The thread counts to measure.
     #[arg(long, value_delimiter = ',', default_value = "1,2", value_parser = clap::value_parser!(u32).range(1..))]
     threads: Vec<u32>,
-    /// How many times each engine is started for a figure.
+    /// How many turns each engine takes for a figure.
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// How long each engine is timed in a round.
     #[arg(long, default_value_t = 2.0)]
     seconds: f64,
+    /// The data set to run; 1 is a decoder's prefill. Only the tables of 0 go into docs/performance.md.
+    #[arg(long, default_value_t = 0)]
+    data_set: u32,
+    /// A program to time in place of this workspace's own.
+    #[arg(long, value_name = "PROGRAM")]
+    ferrule: Option<PathBuf>,
     /// Print the table, but leave docs/performance.md as it is.
     #[arg(long)]
     no_write: bool,
@@ -39,8 +48,16 @@ pub(crate) struct Options {
     zoo: Zoo,
 }
 
+impl Options {
+    fn program(&self) -> Command {
+        self.ferrule.as_ref().map_or_else(shell::ferrule, Command::new)
+    }
+}
+
 pub(crate) fn run(options: &Options) -> Result<()> {
-    shell::build_ferrule()?;
+    if options.ferrule.is_none() {
+        shell::build_ferrule()?;
+    }
     let models = options.zoo.get(&options.models)?;
     let mut sections = vec![method(options)?];
     for &threads in &options.threads {
@@ -52,7 +69,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     sections.extend(notes);
     let text = sections.join("\n\n");
     println!("{text}");
-    if !options.no_write {
+    if !options.no_write && options.data_set == 0 {
         let page = shell::root().join("docs/performance.md");
         fs::write(&page, table::splice(&fs::read_to_string(&page)?, &text).context("docs/performance.md")?)?;
     }
@@ -62,7 +79,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 /// The hardware, the versions and the command, in words.
 fn method(options: &Options) -> Result<String> {
     let Options { models, threads, rounds, seconds, zoo, .. } = options;
-    let devices = shell::ferrule().args(["devices", "--json"]).read()?;
+    let devices = options.program().args(["devices", "--json"]).read()?;
     let cpu: Value = serde_json::from_str(devices.lines().next().unwrap_or_default())?;
     let name = cpu["name"].as_str().unwrap_or_default();
     let features: Vec<&str> = cpu["features"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
@@ -71,9 +88,10 @@ fn method(options: &Options) -> Result<String> {
     let versions = zoo.python()?.args(["-c", versions]).read()?;
     let threads = threads.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
     let models: String = models.iter().map(|model| format!(" {model}")).collect();
+    let data_set = if options.data_set == 0 { String::new() } else { format!(" --data-set {}", options.data_set) };
     Ok(format!(
         "Measured on {name} ({features}) against {}, with\n\
-         `cargo xtask bench{models} --threads {threads} --rounds {rounds} --seconds {seconds}`.",
+         `cargo xtask bench{models}{data_set} --threads {threads} --rounds {rounds} --seconds {seconds}`.",
         versions.trim()
     ))
 }
@@ -87,35 +105,42 @@ struct Job<'a> {
 
 impl Job<'_> {
     fn row(&self) -> Result<Row> {
-        eprintln!("{}, {} threads", self.model, self.threads);
         let mut outcomes = [(); 3].map(|()| Outcome::Timed(Vec::new()));
-        let runs = self.ferrule_runs()?.unwrap_or_else(|status| {
+        let mut peers = PEERS.iter().map(|engine| self.start_peer(engine)).collect::<Result<Vec<_>>>()?;
+        let status = self.check_ferrule()?;
+        peers.iter_mut().for_each(Peer::wait);
+        let runs = self.ferrule_runs(status)?.unwrap_or_else(|status| {
             outcomes[0] = Outcome::Failed(status);
             0
         });
         for round in 0..self.options.rounds as usize {
             for engine in (0..outcomes.len()).map(|turn| (turn + round) % 3) {
                 let Outcome::Timed(samples) = &mut outcomes[engine] else { continue };
-                match if engine == 0 { self.time_ferrule(runs)? } else { self.time_peer(PEERS[engine - 1])? } {
+                match if engine == 0 { self.time_ferrule(runs)? } else { peer_sample(&peers[engine - 1].turn()) } {
                     Ok(sample) => samples.push(sample),
                     Err(status) => outcomes[engine] = Outcome::Failed(status),
                 }
             }
         }
-        Ok(Row { model: self.model.into(), outcomes })
+        let row = Row { model: self.model.into(), outcomes };
+        eprintln!("{} threads {}", self.threads, row.render());
+        Ok(row)
     }
 
     fn ferrule(&self, command: &str) -> Command {
-        let mut ferrule = shell::ferrule();
+        let mut ferrule = self.options.program();
         ferrule.args([command, "--json", "--device", "cpu", "--threads", &self.threads.to_string()]);
         ferrule
     }
 
-    /// Checks ferrule's results, then finds how many runs fill a round.
-    fn ferrule_runs(&self) -> Result<Verdict<u64>> {
-        let checked = json_line(self.ferrule("check").arg(self.options.zoo.folder().join(self.model)))?;
+    fn check_ferrule(&self) -> Result<Value> {
+        json_line(self.ferrule("check").arg(self.options.zoo.folder().join(self.model)))
+    }
+
+    /// If ferrule's results are right, finds how many runs fill a turn.
+    fn ferrule_runs(&self, checked: Value) -> Result<Verdict<u64>> {
         Ok(match checked["status"].as_str().unwrap_or("error") {
-            "pass" => self.time_ferrule(3)?.map(|trial| ((1e3 * self.options.seconds / trial.ms) as u64).max(5)),
+            "pass" => self.time_ferrule(1)?.map(|trial| ((1e3 * self.options.seconds / trial.ms) as u64).max(3)),
             status => {
                 eprintln!("  ferrule: {status}: {}", checked["message"].as_str().unwrap_or_default());
                 Err(status.into())
@@ -126,19 +151,25 @@ impl Job<'_> {
     fn time_ferrule(&self, runs: u64) -> Result<Verdict<Sample>> {
         let folder = self.options.zoo.folder().join(self.model);
         let mut bench = self.ferrule("bench");
-        bench.arg(folder.join("model.onnx")).arg("--data").arg(folder.join("test_data_set_0"));
-        let line = json_line(bench.args(["--warmup", "2", "--runs", &runs.to_string()]))?;
+        bench
+            .arg(folder.join("model.onnx"))
+            .arg("--data")
+            .arg(folder.join(format!("test_data_set_{}", self.options.data_set)));
+        let line = json_line(bench.args(["--warmup", "1", "--runs", &runs.to_string()]))?;
         Ok(sample(&line, line["peak_memory_bytes"].as_f64().map(|bytes| bytes / MIB)))
     }
 
-    fn time_peer(&self, engine: &str) -> Result<Verdict<Sample>> {
+    fn start_peer(&self, engine: &str) -> Result<Peer> {
         let mut bench = self.options.zoo.script("zoo.py")?;
         bench.args(["bench", self.model, "--engine", engine, "--dir"]).arg(self.options.zoo.folder());
         bench.args(["--threads", &self.threads.to_string(), "--seconds", &self.options.seconds.to_string()]);
-        let line = json_line(&mut bench)?;
-        let memory = line["peak_rss_mb"].as_f64().zip(line["base_rss_mb"].as_f64()).map(|(peak, base)| peak - base);
-        Ok(if line["ok"] == false { Err("wrong".into()) } else { sample(&line, memory) })
+        Peer::start(bench.args(["--data-set", &self.options.data_set.to_string()]))
     }
+}
+
+fn peer_sample(line: &Value) -> Verdict<Sample> {
+    let memory = line["peak_rss_mb"].as_f64().zip(line["base_rss_mb"].as_f64()).map(|(peak, base)| peak - base);
+    if line["ok"] == false { Err("wrong".into()) } else { sample(line, memory) }
 }
 
 /// A figure, or the word that the table shows in its place.

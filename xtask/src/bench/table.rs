@@ -5,7 +5,10 @@ use anyhow::{Context, Result};
 const START: &str = "<!-- cargo xtask bench: start -->";
 const END: &str = "<!-- cargo xtask bench: end -->";
 
-/// What one process measured.
+/// The peers of each column of speeds.
+const RIVALS: [&[usize]; 3] = [&[1], &[2], &[1, 2]];
+
+/// What one turn measured.
 #[derive(Clone, Copy)]
 pub(super) struct Sample {
     pub(super) ms: f64,
@@ -48,14 +51,14 @@ impl Outcome {
 }
 
 impl Row {
-    /// ferrule's speed as a multiple of a peer's.
-    fn ratio(&self, peer: usize) -> Option<f64> {
-        Some(self.outcomes[peer].ms()? / self.outcomes[0].ms()?)
+    /// ferrule's speed as a multiple of that of the fastest among some peers.
+    fn ratio(&self, peers: &[usize]) -> Option<f64> {
+        Some(peers.iter().filter_map(|&peer| self.outcomes[peer].ms()).reduce(f64::min)? / self.outcomes[0].ms()?)
     }
 
-    fn render(&self) -> String {
+    pub(super) fn render(&self) -> String {
         let times = self.outcomes.each_ref().map(Outcome::time_cell).join(" | ");
-        let ratios = [1, 2].map(|peer| cell(self.ratio(peer), |ratio| format!("{ratio:.2}×"))).join(" | ");
+        let ratios = RIVALS.map(|peers| cell(self.ratio(peers), |ratio| format!("{ratio:.2}×"))).join(" | ");
         let memory = |outcome: &Outcome| cell(outcome.median(|sample| sample.memory_mib), |mib| format!("{mib:.0}"));
         format!("| {} | {times} | {ratios} | {} |", self.model, self.outcomes.each_ref().map(memory).join(" / "))
     }
@@ -65,9 +68,9 @@ fn cell(figure: Option<f64>, show: impl Fn(f64) -> String) -> String {
     figure.map_or("–".into(), show)
 }
 
-/// The geometric mean of the ratios to a peer. It says so if some models have none.
-fn mean_cell(rows: &[Row], peer: usize) -> String {
-    let logs: Vec<f64> = rows.iter().filter_map(|row| row.ratio(peer)).map(f64::ln).collect();
+/// The geometric mean of the ratios to some peers. It says so if some models have none.
+fn mean_cell(rows: &[Row], peers: &[usize]) -> String {
+    let logs: Vec<f64> = rows.iter().filter_map(|row| row.ratio(peers)).map(f64::ln).collect();
     let mean = (logs.iter().sum::<f64>() / logs.len() as f64).exp();
     match logs.len() {
         0 => "–".into(),
@@ -81,12 +84,12 @@ pub(super) fn render(threads: u32, rows: &[Row]) -> String {
     let mut lines = vec![
         format!(
             "| {threads} thread{plural} | ferrule, ms | ONNX Runtime, ms | OpenVINO, ms | Speed against ONNX Runtime \
-             | Against OpenVINO | Peak MiB of the three |"
+             | Against OpenVINO | Against the faster | Peak MiB of the three |"
         ),
-        format!("| --- |{}", " --: |".repeat(6)),
+        format!("| --- |{}", " --: |".repeat(7)),
     ];
     lines.extend(rows.iter().map(Row::render));
-    lines.push(format!("| **Geometric mean** | | | | {} | {} | |", mean_cell(rows, 1), mean_cell(rows, 2)));
+    lines.push(format!("| **Geometric mean** | | | | {} | |", RIVALS.map(|peers| mean_cell(rows, peers)).join(" | ")));
     lines.join("\n")
 }
 
@@ -115,10 +118,10 @@ mod tests {
         ];
         let table = render(2, &rows);
         let expected = [
-            "| a | 5.00 | 40.0 | wrong | 8.00× | – | 10 / 80 / – |",
-            "| b | 200 | 100 | error | 0.50× | – | 400 / 200 / – |",
-            "| c | unsupported | 1.00 | 2.00 | – | – | – / 2 / 4 |",
-            "| **Geometric mean** | | | | **2.00×** (2 of 3) | – | |",
+            "| a | 5.00 | 40.0 | wrong | 8.00× | – | 8.00× | 10 / 80 / – |",
+            "| b | 200 | 100 | error | 0.50× | – | 0.50× | 400 / 200 / – |",
+            "| c | unsupported | 1.00 | 2.00 | – | – | – | – / 2 / 4 |",
+            "| **Geometric mean** | | | | **2.00×** (2 of 3) | – | **2.00×** (2 of 3) | |",
         ];
         assert_eq!(table.lines().skip(2).collect::<Vec<_>>(), expected);
     }
