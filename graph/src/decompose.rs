@@ -1,21 +1,36 @@
 //! The definition of each composite in terms of primitives.
 
 use crate::{
-    BinaryOp, DType, Instr, Op, PoolOp, Program, ReduceOp, Result, Scalar, Size, Tensor, Var, View, Window, shape,
+    BinaryOp, Builder, DType, Instr, Loop, Op, PoolOp, Program, ReduceOp, Reg, Result, Scalar, Size, Statement, Tensor,
+    Type, Var, View, Window, shape,
 };
 
-/// Builds a composite whose result is of `dtype` from primitives. Gives `None` for any other operation.
-pub(crate) fn decompose<'g>(op: &Op, inputs: &[Var<'g>], dtype: DType) -> Result<Option<Var<'g>>> {
+/// Builds a composite whose result is of the type `ty` from primitives, or a user's operator as it says. Gives `None`
+/// for any other operation.
+pub(crate) fn decompose<'g>(g: &'g Builder, op: &Op, inputs: &[Var<'g>], ty: &Type) -> Result<Option<Var<'g>>> {
     let result = match op {
-        Op::Conv { windows, groups } => conv(inputs[0], inputs[1], windows, *groups, dtype)?,
+        Op::Conv { windows, groups } => conv(inputs[0], inputs[1], windows, *groups, ty.dtype)?,
         Op::PackedMatMul { bits, block } => packed_matmul(inputs, *bits, *block)?,
         Op::Pool { op, windows } => pool(inputs[0], *op, windows)?,
-        Op::Attention { scores, guarded } => attention(inputs, scores, *guarded)?,
+        Op::Attention { scores, guarded } => attention(inputs, scores, *guarded, softmax)?,
         Op::Softmax => softmax(widened(inputs[0])?)?,
         Op::Norm { centered, epsilon } => norm(widened(inputs[0])?, *centered, *epsilon)?,
+        Op::Formula { program, tables } => {
+            let (operands, tables) = inputs.split_at(inputs.len() - tables);
+            Spelling::new(g, program, &ty.shape, operands, tables, None).result()?
+        }
+        Op::Custom(operator) => return operator.decomposed(inputs, ty),
         _ => return Ok(None),
     };
-    result.cast(dtype).map(Some)
+    result.cast(ty.dtype).map(Some)
+}
+
+/// Like [`decompose`], but it keeps the composites that a composite is made of.
+pub(crate) fn define<'g>(g: &'g Builder, op: &Op, inputs: &[Var<'g>], ty: &Type) -> Result<Option<Var<'g>>> {
+    match op {
+        Op::Attention { scores, guarded } => attention(inputs, scores, *guarded, |x| x.softmax(-1)).map(Some),
+        _ => decompose(g, op, inputs, ty),
+    }
 }
 
 fn widened(x: Var<'_>) -> Result<Var<'_>> {
@@ -32,7 +47,12 @@ fn norm(x: Var<'_>, centered: bool, epsilon: Scalar) -> Result<Var<'_>> {
     x / ((x * x)?.reduce(ReduceOp::Mean, &[-1])? + epsilon)?.sqrt()
 }
 
-fn attention<'g>(inputs: &[Var<'g>], scores: &Program, guarded: bool) -> Result<Var<'g>> {
+fn attention<'g>(
+    inputs: &[Var<'g>],
+    scores: &Program,
+    guarded: bool,
+    softmax: fn(Var<'g>) -> Result<Var<'g>>,
+) -> Result<Var<'g>> {
     // A run of heads that share a matrix is one taller matrix.
     let by_heads = |a: Var<'g>, b: Var<'g>| {
         let (mut stacked, mut result, heads) = (a.shape(), a.shape(), a.rank() - 3);
@@ -44,27 +64,88 @@ fn attention<'g>(inputs: &[Var<'g>], scores: &Program, guarded: bool) -> Result<
         a.view(View::Reshape, stacked)?.matmul(b)?.view(View::Reshape, result)
     };
     let products = by_heads(inputs[0], inputs[1].transpose(-1, -2)?)?;
-    let weights = softmax(spelled_out(scores, products, &inputs[3..])?.broadcast_to(products.shape())?)?;
+    let weights = softmax(
+        Spelling::new(products.builder(), scores, &products.shape(), &inputs[3..], &[], Some(products)).result()?,
+    )?;
     let zero = weights.builder().scalar(weights.dtype(), 0)?;
     by_heads(if guarded { weights.is_nan()?.select(zero, weights)? } else { weights }, inputs[2])
 }
 
-/// The output of a program that takes no index, with a map for each step.
-fn spelled_out<'g>(program: &Program, produced: Var<'g>, operands: &[Var<'g>]) -> Result<Var<'g>> {
-    let (g, mut values) = (produced.builder(), Vec::<Var<'g>>::new());
-    for (instr, dtype) in program.instrs() {
-        values.push(match *instr {
-            Instr::Produced | Instr::Index(_) => produced,
-            Instr::Operand(i) => operands[i],
-            Instr::Const(value) => g.scalar(dtype, value)?,
-            Instr::Size(ref size) => g.size(size)?,
-            Instr::Cast(a) => values[a.index()].cast(dtype)?,
-            Instr::Unary(op, a) => values[a.index()].unary(op)?,
-            Instr::Binary(op, a, b) => values[a.index()].binary(op, values[b.index()])?,
-            Instr::Select(test, a, b) => values[test.index()].select(values[a.index()], values[b.index()])?,
-        });
+/// A scalar program as a map for each step. Each level of sums is an axis in front of the result's.
+struct Spelling<'a, 'g> {
+    g: &'g Builder,
+    program: &'a Program,
+    shape: &'a [Size],
+    operands: &'a [Var<'g>],
+    tables: &'a [Var<'g>],
+    produced: Option<Var<'g>>,
+    values: Vec<Option<Var<'g>>>,
+}
+
+impl<'a, 'g> Spelling<'a, 'g> {
+    fn new(
+        g: &'g Builder,
+        program: &'a Program,
+        shape: &'a [Size],
+        operands: &'a [Var<'g>],
+        tables: &'a [Var<'g>],
+        produced: Option<Var<'g>>,
+    ) -> Self {
+        Self { g, program, shape, operands, tables, produced, values: vec![None; program.instrs().len()] }
     }
-    Ok(values[program.outputs()[0].index()])
+
+    fn result(mut self) -> Result<Var<'g>> {
+        self.block(&self.program.statements(), None)?;
+        let result = self.value(self.program.outputs()[0]);
+        let summed = result.rank().saturating_sub(self.shape.len());
+        result.view(View::Reshape, result.shape()[summed..].into())?.broadcast_to(self.shape)
+    }
+
+    fn value(&self, reg: Reg) -> Var<'g> {
+        self.values[reg.index()].expect("statements are in running order")
+    }
+
+    /// `0..len` along the axis that has `inner` after it.
+    fn along(&self, len: &Size, inner: usize) -> Result<Var<'g>> {
+        self.g.iota(len)?.reshape([vec![len.clone()], vec![Size::ONE; inner]].concat())
+    }
+
+    fn block(&mut self, statements: &[Statement], counter: Option<Var<'g>>) -> Result<()> {
+        statements.iter().try_for_each(|statement| match statement {
+            Statement::Step(reg) => self.step(*reg, counter).map(|value| self.values[reg.index()] = value),
+            Statement::Loop(inner) => self.sums(inner),
+        })
+    }
+
+    fn sums(&mut self, Loop { level, count, body, sums }: &Loop) -> Result<()> {
+        let counter = self.along(&count.max(0), self.shape.len() + level)?;
+        self.block(body, Some(counter))?;
+        for &(sum, term) in sums {
+            let term = self.value(term);
+            let terms = term.broadcast_to(self.g.broadcast_shapes(&[term.shape(), counter.shape()])?)?;
+            self.values[sum.index()] = Some(terms.reduce(ReduceOp::Sum, &[-(counter.rank() as i64)])?);
+        }
+        Ok(())
+    }
+
+    fn step(&self, reg: Reg, counter: Option<Var<'g>>) -> Result<Option<Var<'g>>> {
+        let (g, dtype, value) = (self.g, self.program.dtype(reg), |reg| self.value(reg));
+        Ok(Some(match *self.program.instr(reg) {
+            Instr::Produced => return Ok(self.produced),
+            Instr::Counter(_) | Instr::Sum { .. } => return Ok(counter),
+            Instr::Operand(i) => self.operands[i],
+            Instr::Const(value) => g.scalar(dtype, value)?,
+            Instr::Index(axis) => self.along(&self.shape[axis], self.shape.len() - 1 - axis)?,
+            Instr::Size(ref size) => g.size(size)?,
+            Instr::Cast(a) => value(a).cast(dtype)?,
+            Instr::Unary(op, a) => value(a).unary(op)?,
+            Instr::Binary(op, a, b) => value(a).binary(op, value(b))?,
+            Instr::Select(test, a, b) => value(test).select(value(a), value(b))?,
+            Instr::Load { table, index } => {
+                self.tables[table].gather(0, value(index).clamp(0, self.tables[table].size(0)? - 1)?)?
+            }
+        }))
+    }
 }
 
 /// One matrix product for each group: filters by taps, times taps by positions.

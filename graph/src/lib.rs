@@ -35,8 +35,8 @@ pub use builder::*;
 pub use error::{Error, Result};
 pub use interpreter::{interpret, interpret_bound};
 pub use ir::{
-    BinaryOp, Control, Graph, Instr, Node, Op, Origin, PoolOp, Program, ReduceOp, Reg, Type, UnaryOp, Value, View,
-    Window,
+    BinaryOp, Control, Graph, Instr, Loop, Node, Op, Operator, Origin, PoolOp, Program, ReduceOp, Reg, Statement, Type,
+    UnaryOp, Value, View, Window,
 };
 pub use size::{Bindings, Size};
 pub use source::{Argument, Dim, Example, Port, Signature, Source};

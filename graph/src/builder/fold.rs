@@ -28,6 +28,7 @@ impl Builder {
         let stored = inputs.iter().map(|input| input.stored_elements()).fold(0, i64::saturating_add);
         let read = inputs.iter().filter_map(|input| input.read(|node| node.ty.elements())).max().unwrap_or(0);
         let worthwhile = match op {
+            Op::Formula { .. } | Op::Custom(_) => false,
             _ if self.0.borrow().defers => elements <= SMALL,
             Op::View(_) => elements <= SMALL,
             Op::Map(_) if ty.dtype == DType::I16 && inputs.iter().all(|input| input.dtype().bits() == 8) => {

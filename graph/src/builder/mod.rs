@@ -3,6 +3,7 @@
 mod assume;
 mod control;
 mod fold;
+mod formula;
 mod indexing;
 mod layers;
 mod pointwise;
@@ -18,6 +19,7 @@ use std::hash::{BuildHasher, Hash, Hasher};
 use smallvec::{SmallVec, smallvec};
 
 pub(crate) use fold::is_static;
+pub use formula::{Expr, Formula, IntoExpr, Table};
 pub use layers::*;
 pub use pointwise::IntoVar;
 
@@ -87,12 +89,6 @@ impl Builder {
             ..Graph::default()
         };
         Self(RefCell::new(State { graph, ..State::default() }))
-    }
-
-    /// The builder, leaving work on large constants in the graph.
-    pub(crate) fn deferring(self) -> Self {
-        self.0.borrow_mut().defers = true;
-        self
     }
 
     /// A new unknown size, to be given by an input's shape. The name is only for people.
@@ -218,6 +214,11 @@ impl<'g> Var<'g> {
     /// The builder that it belongs to.
     pub fn builder(self) -> &'g Builder {
         self.builder
+    }
+
+    /// The element type and the shape.
+    pub fn ty(self) -> Type {
+        self.read(|node| node.ty.clone())
     }
 
     /// The element type.

@@ -214,7 +214,7 @@ impl<'g> Var<'g> {
     }
 
     /// The value of every element, if this is one constant, perhaps broadcast.
-    fn uniform_value(self) -> Option<Scalar> {
+    pub(super) fn uniform_value(self) -> Option<Scalar> {
         match self.made_by() {
             (Op::Constant(tensor), _) if tensor.len() == 1 => Some(tensor.at(0)),
             (Op::View(crate::View::Broadcast), Some(source)) => source.uniform_value(),

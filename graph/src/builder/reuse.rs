@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::{Builder, Var};
+use crate::decompose::define;
 use crate::error::ensure;
 use crate::ir::NodeData;
 use crate::size::Relation;
@@ -13,7 +14,9 @@ impl Builder {
     /// An empty graph with the symbols and assumptions of `graph`, for a pass that rebuilds it. Work on large constants
     /// stays in the graph, so that no weight is read or copied.
     pub fn rebuilding(graph: &Graph) -> Self {
-        Self::like(graph).deferring()
+        let builder = Self::like(graph);
+        builder.0.borrow_mut().defers = true;
+        builder
     }
 
     /// Adds any primitive or composite, with the type that its result is said to have. That is checked, and what it
@@ -47,6 +50,18 @@ impl Builder {
         prefix: &str,
         given: impl Fn(&str) -> Option<Var<'g>>,
     ) -> Result<Vec<Var<'g>>> {
+        self.inline_replacing(graph, prefix, given, |_, _| Ok(None))
+    }
+
+    /// Like [`inline`](Self::inline), but where `replace` gives a value for an operation and its inputs, that takes its
+    /// place.
+    pub fn inline_replacing<'g>(
+        &'g self,
+        graph: &Graph,
+        prefix: &str,
+        given: impl Fn(&str) -> Option<Var<'g>>,
+        replace: impl Fn(&Op, &[Var<'g>]) -> Result<Option<Var<'g>>>,
+    ) -> Result<Vec<Var<'g>>> {
         let given = |name: &str| given(name).or_else(|| self.input_called(name));
         let mut sizes = HashMap::new();
         for (input, var) in graph.inputs.iter().filter_map(|input| Some((input, given(&input.name)?))) {
@@ -76,7 +91,10 @@ impl Builder {
             let mut op = node.op().clone();
             op.sizes_mut().into_iter().for_each(|size| *size = own(size));
             let inputs = Vec::from_iter(node.inputs().map(|input| copies[&input.value()]));
-            copies.insert(node.value(), self.node(op, &inputs, node.dtype(), own_shape(node.shape()))?);
+            let copy = replace(&op, &inputs)
+                .transpose()
+                .unwrap_or_else(|| self.node(op, &inputs, node.dtype(), own_shape(node.shape())));
+            copies.insert(node.value(), copy.map_err(|error| error.at(&node.origins()[0]))?);
         }
         self.set_origins(&[]);
         Ok(graph.outputs().map(|(_, node)| copies[&node.value()]).collect())
@@ -90,5 +108,33 @@ impl Builder {
     fn assume(&self, left: &Size, relation: Relation, right: &Size) -> Result<()> {
         let holds = self.answer(&self.simplest(left), relation, &self.simplest(right));
         if holds { Ok(()) } else { Err(Error::Invalid(format!("it needs {left} {relation} {right}"))) }
+    }
+}
+
+/// For transformations that work inside a builder, as differentiation does.
+impl Var<'_> {
+    /// Its position among the builder's values, which is greater than those of its inputs.
+    pub fn index(self) -> usize {
+        self.value.0
+    }
+
+    /// The operation that makes it.
+    pub fn op(self) -> Op {
+        self.read(|node| node.op.clone())
+    }
+
+    /// What that operation reads.
+    pub fn inputs(self) -> Vec<Self> {
+        self.read(|node| node.inputs.iter().map(|&value| Self { value, ..self }).collect())
+    }
+
+    /// The source nodes that it stands for: at least one.
+    pub fn origins(self) -> Vec<Origin> {
+        self.read(|node| node.origins.to_vec())
+    }
+
+    /// The same value by the definition of its operation in terms of simpler ones, if there is such.
+    pub fn definition(self) -> Result<Option<Self>> {
+        define(self.builder, &self.op(), &self.inputs(), &self.ty())
     }
 }

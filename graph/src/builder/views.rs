@@ -31,7 +31,7 @@ impl Builder {
             .or_else(|| self.assume_equal(&b, 1).then_some(a))
     }
 
-    pub(super) fn checked_shape(&self, shape: Shape<Size>) -> Result<Shape<Size>> {
+    pub(crate) fn checked_shape(&self, shape: Shape<Size>) -> Result<Shape<Size>> {
         ensure!(shape.iter().all(|size| self.assume_at_most(0, size)), "a size in {} is negative", self.shown(&shape));
         Ok(shape)
     }

@@ -15,34 +15,7 @@ pub(super) fn map(program: &Program, inputs: &[Tensor], shape: Shape, bindings: 
     if let Some(quick) = scaled(program, inputs, &shape).or_else(|| centered(program, inputs, &shape)) {
         return quick;
     }
-    let views: Vec<Layout> = inputs.iter().map(|input| Layout::dense(input.shape()).broadcast(&shape)).collect();
-    let mut positions: Vec<_> = views.iter().map(Layout::positions).collect();
-    let dense = Layout::dense(&shape);
-    let initial = |instr: &Instr| match instr {
-        Instr::Const(value) => Ok(*value),
-        Instr::Size(size) => bindings.value(size).map(Scalar::Int),
-        _ => Ok(Scalar::Int(0)),
-    };
-    let mut regs = program.instrs().map(|(instr, _)| initial(instr)).collect::<Result<Vec<_>>>()?;
-    let mut operands = vec![Scalar::Int(0); inputs.len()];
-    Ok(Tensor::from_fn(program.dtype(output), &shape, |element| {
-        for ((operand, input), positions) in operands.iter_mut().zip(inputs).zip(&mut positions) {
-            *operand = input.at(positions.next().unwrap_or_default());
-        }
-        for (i, (instr, dtype)) in program.instrs().enumerate() {
-            let value = match *instr {
-                Instr::Const(_) | Instr::Size(_) | Instr::Produced => continue,
-                Instr::Operand(i) => operands[i],
-                Instr::Index(axis) => Scalar::Int((element / dense.strides()[axis] as usize % shape[axis]) as i64),
-                Instr::Cast(a) => regs[a.index()],
-                Instr::Unary(op, a) => op.apply(regs[a.index()]),
-                Instr::Binary(op, a, b) => op.apply(regs[a.index()], regs[b.index()]),
-                Instr::Select(test, a, b) => regs[if regs[test.index()].to_bool() { a } else { b }.index()],
-            };
-            regs[i] = value.cast(dtype);
-        }
-        regs[output.index()]
-    })?)
+    super::program::run(program, inputs, 0, shape, bindings)
 }
 
 /// The quick way for bytes minus their zero points as `I16`, of which a quantised model has tens of millions.

@@ -2,12 +2,13 @@
 
 mod arithmetic;
 mod movement;
+mod program;
 mod structure;
 
 use crate::decompose::decompose;
 use crate::error::ensure;
 use crate::passes::on_codes;
-use crate::{Bindings, Builder, DType, Error, Graph, Node, Op, Result, Size, Tensor, Type, Value};
+use crate::{Bindings, Builder, DType, Error, Graph, Node, Op, Result, Shape, Size, Tensor, Type, Value};
 
 /// Runs `graph` on one tensor for each input, and returns one for each output.
 pub fn interpret(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
@@ -79,6 +80,8 @@ pub(crate) fn evaluate(op: &Op, inputs: &[Tensor], ty: &Type, bindings: &Binding
         Op::Input | Op::Measure(_) | Op::Control(_) | Op::Result { .. } => Err(Error::NeedsExample),
         Op::Constant(tensor) => Ok(tensor.clone()),
         Op::Map(program) => arithmetic::map(program, inputs, shape, bindings),
+        Op::Formula { program, tables } => program::run(program, inputs, *tables, shape, bindings),
+        Op::Custom(operator) if operator.has_function() => operator.call(inputs, dtype, &shape),
         Op::Reduce { op, axes } => arithmetic::reduce(*op, axes, &inputs[0], dtype, shape),
         Op::Scan(op) => arithmetic::scan(*op, &inputs[0]),
         Op::Sort { descending } => arithmetic::sort(&inputs[0], *descending),
@@ -88,22 +91,23 @@ pub(crate) fn evaluate(op: &Op, inputs: &[Tensor], ty: &Type, bindings: &Binding
         Op::Concat { axis } => movement::concat(inputs, *axis, shape),
         Op::Gather { axis } => movement::gather(&inputs[0], &inputs[1], *axis, shape),
         Op::Scatter { axis, combine } => movement::scatter(&inputs[0], &inputs[1], &inputs[2], *axis, *combine),
-        Op::Conv { .. } | Op::Pool { .. } | Op::PackedMatMul { .. } | Op::Attention { .. } => {
-            composite(op, inputs, dtype, bindings)
+        Op::Conv { .. } | Op::Pool { .. } | Op::PackedMatMul { .. } | Op::Attention { .. } | Op::Custom(_) => {
+            composite(op, inputs, dtype, &shape, bindings)
         }
-        Op::Softmax | Op::Norm { .. } => composite(op, &[inputs[0].cast(DType::F64)?], dtype, bindings),
+        Op::Softmax | Op::Norm { .. } => composite(op, &[inputs[0].cast(DType::F64)?], dtype, &shape, bindings),
     }
 }
 
 /// Interprets the decomposition for these very sizes.
-fn composite(op: &Op, inputs: &[Tensor], dtype: DType, bindings: &Bindings) -> Result<Tensor> {
+fn composite(op: &Op, inputs: &[Tensor], dtype: DType, shape: &Shape, bindings: &Bindings) -> Result<Tensor> {
     let mut op = op.clone();
     for size in op.sizes_mut() {
         *size = Size::from(bindings.value(size)?);
     }
     let g = Builder::new();
     let vars = inputs.iter().enumerate().map(|(i, tensor)| g.input(&i.to_string(), tensor.dtype(), tensor.shape()));
-    if let Some(result) = decompose(&op, &vars.collect::<Result<Vec<_>>>()?, dtype)? {
+    let ty = Type::new(dtype, Shape::from_iter(shape.iter().map(Size::from)));
+    if let Some(result) = decompose(&g, &op, &vars.collect::<Result<Vec<_>>>()?, &ty)? {
         g.output("result", result)?;
     }
     let result = interpret(&g.finish(), inputs)?.pop();

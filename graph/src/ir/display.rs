@@ -27,7 +27,7 @@ impl fmt::Display for Node<'_> {
         write!(f, "%{}: {} = {}({})", self.index(), self.ty(), self.op().name(), inputs.join(", "))?;
         match self.op() {
             Op::Constant(tensor) => write!(f, " {tensor}"),
-            Op::Map(program) => write!(f, " {program}"),
+            Op::Map(program) | Op::Formula { program, .. } => write!(f, " {program}"),
             Op::View(View::Permute(order)) => write!(f, " order {order:?}"),
             Op::View(View::Slice { axis, start, step }) => write!(f, " axis {axis} from {start} step {step}"),
             Op::Pad { before, value } => write!(f, " before {before:?} with {value}"),
@@ -43,7 +43,7 @@ impl fmt::Display for Node<'_> {
             Op::Attention { scores, guarded } => write!(f, " scores {scores} guarded {guarded}"),
             Op::Measure(size) => write!(f, " as {size}"),
             Op::Result { index, .. } => write!(f, " number {index}"),
-            Op::Control(_) | Op::Input | Op::View(_) | Op::MatMul | Op::Softmax => Ok(()),
+            Op::Control(_) | Op::Custom(_) | Op::Input | Op::View(_) | Op::MatMul | Op::Softmax => Ok(()),
         }
     }
 }

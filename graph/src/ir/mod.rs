@@ -2,7 +2,9 @@
 
 mod control;
 mod display;
+mod loops;
 mod op;
+mod operator;
 mod program;
 mod reform;
 mod scalar_op;
@@ -15,7 +17,10 @@ use smallvec::SmallVec;
 
 pub use control::Control;
 pub(crate) use control::Kind as ControlKind;
+pub(crate) use loops::DEEPEST as DEEPEST_LOOP;
+pub use loops::{Loop, Statement};
 pub use op::{Op, PoolOp, ReduceOp, View, Window};
+pub use operator::Operator;
 pub use program::{Instr, Program, Reg};
 pub use scalar_op::{BinaryOp, UnaryOp};
 
@@ -45,7 +50,8 @@ pub struct Type {
 }
 
 impl Type {
-    pub(crate) fn new(dtype: DType, shape: impl Into<Shape<Size>>) -> Self {
+    /// The type of a tensor of `dtype` and `shape`.
+    pub fn new(dtype: DType, shape: impl Into<Shape<Size>>) -> Self {
         Self { dtype, shape: shape.into() }
     }
 
@@ -279,7 +285,7 @@ impl<'g> Node<'g> {
     /// Every element type that the node reads, computes in or writes. Some may repeat.
     pub fn dtypes(self) -> impl Iterator<Item = DType> {
         let program = match self.op() {
-            Op::Map(program) | Op::Attention { scores: program, .. } => Some(program),
+            Op::Map(program) | Op::Formula { program, .. } | Op::Attention { scores: program, .. } => Some(program),
             _ => None,
         };
         let inner = program.into_iter().flat_map(|program| program.instrs().map(|(_, dtype)| dtype));

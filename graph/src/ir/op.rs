@@ -1,6 +1,6 @@
 //! The operations of a graph.
 
-use crate::{BinaryOp, Control, Instr, Program, Scalar, Shape, Size, Tensor};
+use crate::{BinaryOp, Control, Instr, Operator, Program, Scalar, Shape, Size, Tensor};
 
 /// What a node computes. The shape of the result is part of the node's [`Type`](crate::Type), not of the operation.
 ///
@@ -108,6 +108,15 @@ pub enum Op {
         /// Whether a row whose softmax is NaN, as that of a query that may see no key is, gives zeros.
         guarded: bool,
     },
+    /// Composite: a `Map` whose program may have sums and look-ups.
+    Formula {
+        /// It has one output.
+        program: Program,
+        /// The number of inputs, at the end, that are tables: vectors with at least one element.
+        tables: usize,
+    },
+    /// A user's own operation.
+    Custom(Operator),
     /// Structure: binds this symbol to the value of its input, an `I64` with no axes. Its own result means nothing.
     Measure(Size),
     /// Structure: a branch or a loop. Its own result means nothing: a `Result` node follows it for each real one.
@@ -132,6 +141,7 @@ impl Op {
                 | Self::Norm { .. }
                 | Self::PackedMatMul { .. }
                 | Self::Attention { .. }
+                | Self::Formula { .. }
         )
     }
 
@@ -152,6 +162,7 @@ impl Op {
     pub fn name(&self) -> String {
         let name = match self {
             Self::Map(program) => match program.instr(program.outputs()[0]) {
+                last if last.reads().any(|read| program.instr(read).reads().next().is_some()) => "Map",
                 Instr::Unary(op, _) => return format!("{op:?}"),
                 Instr::Binary(op, ..) => return format!("{op:?}"),
                 Instr::Cast(_) => "Cast",
@@ -179,6 +190,8 @@ impl Op {
             Self::Norm { centered: false, .. } => "RmsNorm",
             Self::PackedMatMul { .. } => "PackedMatMul",
             Self::Attention { .. } => "Attention",
+            Self::Formula { .. } => "Formula",
+            Self::Custom(operator) => operator.name(),
             Self::Measure(_) => "Measure",
             Self::Control(control) => control.name(),
             Self::Result { .. } => "Result",
@@ -189,7 +202,9 @@ impl Op {
     /// The sizes that the operation holds.
     pub(crate) fn sizes_mut(&mut self) -> Vec<&mut Size> {
         match self {
-            Self::Map(program) | Self::Attention { scores: program, .. } => program.sizes_mut().collect(),
+            Self::Map(program) | Self::Formula { program, .. } | Self::Attention { scores: program, .. } => {
+                program.sizes_mut().collect()
+            }
             Self::View(View::Slice { start, .. }) => vec![start],
             Self::Pad { before, .. } => before.iter_mut().collect(),
             Self::Conv { windows, .. } | Self::Pool { windows, .. } => {

@@ -5,7 +5,7 @@ use std::fmt;
 use crate::{BinaryOp, DType, Scalar, Size, UnaryOp};
 
 /// The result of one instruction of a [`Program`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Reg(usize);
 
 impl Reg {
@@ -37,6 +37,24 @@ pub enum Instr {
     Binary(BinaryOp, Reg, Reg),
     /// The second value where the first, a `Bool`, is true, and else the third.
     Select(Reg, Reg, Reg),
+    /// In a formula, an element of one of its tables.
+    Load {
+        /// The table's position among them.
+        table: usize,
+        /// An `I64`. One that is out of range stands for the nearer end.
+        index: Reg,
+    },
+    /// In a formula, the `I64` counter of the sum around it that has this level.
+    Counter(usize),
+    /// In a formula, the sum of a term over the values of a counter, in order. See [`Program::statements`].
+    Sum {
+        /// The term depends on no counter of a higher level.
+        level: usize,
+        /// The counter runs from 0 to one less than this.
+        count: Size,
+        /// Neither `Bool` nor of half precision.
+        term: Reg,
+    },
 }
 
 impl Instr {
@@ -44,6 +62,7 @@ impl Instr {
     pub fn reads(&self) -> impl Iterator<Item = Reg> + use<> {
         let regs = match *self {
             Self::Cast(a) | Self::Unary(_, a) => [Some(a), None, None],
+            Self::Load { index: a, .. } | Self::Sum { term: a, .. } => [Some(a), None, None],
             Self::Binary(_, a, b) => [Some(a), Some(b), None],
             Self::Select(a, b, c) => [Some(a), Some(b), Some(c)],
             _ => [None; 3],
@@ -51,18 +70,20 @@ impl Instr {
         regs.into_iter().flatten()
     }
 
-    fn renamed(&self, regs: &[Reg]) -> Self {
+    pub(crate) fn renamed(&self, regs: &[Reg]) -> Self {
         match *self {
             Self::Cast(a) => Self::Cast(regs[a.0]),
             Self::Unary(op, a) => Self::Unary(op, regs[a.0]),
             Self::Binary(op, a, b) => Self::Binary(op, regs[a.0], regs[b.0]),
             Self::Select(a, b, c) => Self::Select(regs[a.0], regs[b.0], regs[c.0]),
+            Self::Load { table, index } => Self::Load { table, index: regs[index.0] },
+            Self::Sum { level, ref count, term } => Self::Sum { level, count: count.clone(), term: regs[term.0] },
             _ => self.clone(),
         }
     }
 }
 
-/// A straight-line scalar program in single-assignment form, run once for each element of a shape.
+/// A scalar program in single-assignment form, run once for each element of a shape.
 ///
 /// A backend may keep `F16` and `BF16` values in `F32` between steps, but a `Cast` always takes effect.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -88,14 +109,59 @@ impl Program {
 
     /// Appends the steps of `other`, whose operand `i` is `operands[i]`, and returns its outputs.
     pub fn inline(&mut self, other: &Program, operands: &[Reg]) -> Vec<Reg> {
+        self.inline_with_tables(other, operands, &[])
+    }
+
+    /// Like [`inline`](Self::inline), where table `i` of `other` is table number `tables[i]` here.
+    pub fn inline_with_tables(&mut self, other: &Program, operands: &[Reg], tables: &[usize]) -> Vec<Reg> {
         let mut regs = Vec::with_capacity(other.instrs.len());
         for (instr, dtype) in other.instrs() {
             regs.push(match instr {
                 Instr::Operand(i) => operands[*i],
+                Instr::Load { table, index } => {
+                    self.push(Instr::Load { table: tables[*table], index: regs[index.0] }, dtype)
+                }
                 _ => self.push(instr.renamed(&regs), dtype),
             });
         }
         other.outputs.iter().map(|output| regs[output.0]).collect()
+    }
+
+    /// The steps that `result` needs, and which of the old operands and tables are the new program's.
+    pub(crate) fn pruned(&self, result: Reg) -> (Self, Vec<usize>, Vec<usize>) {
+        let mut needed = vec![false; self.instrs.len()];
+        needed[result.0] = true;
+        for (position, (instr, _)) in self.instrs.iter().enumerate().rev() {
+            instr.reads().for_each(|read| needed[read.0] |= needed[position]);
+        }
+        let (mut new, mut regs, mut operands, mut tables) = (Self::default(), Vec::new(), Vec::new(), Vec::new());
+        let renumbered = |list: &mut Vec<usize>, old: usize| {
+            list.iter().position(|&known| known == old).unwrap_or_else(|| {
+                list.push(old);
+                list.len() - 1
+            })
+        };
+        for ((instr, dtype), needed) in self.instrs().zip(needed) {
+            regs.push(match instr.renamed(&regs) {
+                _ if !needed => Reg(0),
+                Instr::Operand(old) => new.push(Instr::Operand(renumbered(&mut operands, old)), dtype),
+                Instr::Load { table, index } => {
+                    new.push(Instr::Load { table: renumbered(&mut tables, table), index }, dtype)
+                }
+                instr => new.push(instr, dtype),
+            });
+        }
+        new.push_output(regs[result.0]);
+        (new, operands, tables)
+    }
+
+    pub(crate) fn replace(&mut self, reg: Reg, instr: Instr) {
+        self.instrs[reg.0].0 = instr;
+    }
+
+    /// The register of each instruction so far.
+    pub fn regs(&self) -> impl DoubleEndedIterator<Item = Reg> + use<> {
+        (0..self.instrs.len()).map(Reg)
     }
 
     /// Makes `reg` the next output.
@@ -141,7 +207,10 @@ impl Program {
     }
 
     pub(crate) fn sizes_mut(&mut self) -> impl Iterator<Item = &mut Size> {
-        self.instrs.iter_mut().filter_map(|(instr, _)| if let Instr::Size(size) = instr { Some(size) } else { None })
+        self.instrs.iter_mut().filter_map(|(instr, _)| match instr {
+            Instr::Size(size) | Instr::Sum { count: size, .. } => Some(size),
+            _ => None,
+        })
     }
 }
 
@@ -154,6 +223,7 @@ impl fmt::Display for Program {
             Instr::Const(value) => value.to_string(),
             Instr::Index(axis) => format!("index({axis})"),
             Instr::Size(size) => format!("size({size})"),
+            Instr::Counter(level) => format!("i{level}"),
             _ => format!("r{}", reg.0),
         };
         let list = |regs: &mut dyn Iterator<Item = Reg>| regs.map(name).collect::<Vec<_>>().join(", ");
@@ -163,6 +233,8 @@ impl fmt::Display for Program {
                 Instr::Unary(op, _) => format!("{op:?}"),
                 Instr::Binary(op, ..) => format!("{op:?}"),
                 Instr::Select(..) => "Select".into(),
+                Instr::Load { table, .. } => format!("table{table}"),
+                Instr::Sum { level, count, .. } => format!("Sum[i{level} < {count}]"),
                 _ => return None,
             };
             Some(format!("r{i} = {function}({})", list(&mut instr.reads())))

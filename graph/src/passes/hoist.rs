@@ -19,6 +19,7 @@ pub(super) fn hoist_maps(graph: &Graph) -> Result<Graph> {
         follows_operation[node.index()] = match node.op() {
             Op::View(View::Reshape | View::Permute(_)) => follows_operation[node.input(0).index()],
             Op::Map(_) => node.inputs().any(|input| follows_operation[input.index()] && input.shape() == node.shape()),
+            Op::Formula { .. } => false,
             op => *op == Op::MatMul || op.is_composite(),
         };
     }

@@ -54,7 +54,8 @@ fn widened<'b>(node: Node<'_>, inputs: &[Var<'b>]) -> Result<Option<Var<'b>>> {
 
 fn widened_and_decomposed<'b>(node: Node<'_>, inputs: &[Var<'b>]) -> Result<Option<Var<'b>>> {
     let Some((inputs, dtype)) = wide_operands(node, inputs)? else { return Ok(None) };
-    decompose(node.op(), &inputs, dtype)?.map(|result| result.cast(node.dtype())).transpose()
+    let result = decompose(inputs[0].builder(), node.op(), &inputs, &Type::new(dtype, node.shape()))?;
+    result.map(|result| result.cast(node.dtype())).transpose()
 }
 
 /// The inputs cast to wider types, and the type of the result then, if any of them is narrow.
@@ -65,7 +66,9 @@ fn wide_operands<'b>(node: Node<'_>, inputs: &[Var<'b>]) -> Result<Option<(Vec<V
         _ if dtype.is_half() => DType::F32,
         _ => dtype,
     };
-    if matches!(node.op(), Op::Map(_) | Op::View(_)) || node.dtypes().all(|dtype| wide(dtype) == dtype) {
+    if matches!(node.op(), Op::Map(_) | Op::View(_) | Op::Formula { .. } | Op::Custom(_))
+        || node.dtypes().all(|dtype| wide(dtype) == dtype)
+    {
         return Ok(None);
     }
     let inputs = inputs.iter().map(|input| input.cast_under_views(wide(input.dtype()))).collect::<Result<_>>()?;
@@ -73,5 +76,5 @@ fn wide_operands<'b>(node: Node<'_>, inputs: &[Var<'b>]) -> Result<Option<(Vec<V
 }
 
 fn decomposed<'b>(node: Node<'_>, inputs: &[Var<'b>]) -> Result<Option<Var<'b>>> {
-    decompose(node.op(), inputs, node.dtype())
+    decompose(inputs[0].builder(), node.op(), inputs, node.ty())
 }

@@ -6,6 +6,7 @@ mod gelu;
 mod hoist;
 mod legalize;
 mod norms;
+mod operators;
 mod pattern;
 mod rewrite;
 mod rotary;
@@ -16,6 +17,7 @@ mod weights;
 
 pub use bytes::multiply_bytes;
 pub use legalize::legalize;
+pub(crate) use operators::expand_operators;
 pub use rewrite::extract;
 pub use storage::lower_storage_types;
 pub(crate) use storage::on_codes;

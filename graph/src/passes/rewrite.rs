@@ -99,7 +99,7 @@ pub(super) fn replace_deferring<'g, T>(
     find: impl Fn(Node<'g>) -> Option<T>,
     build: impl for<'b> Fn(&Rewriter<'b>, Node<'g>, &T) -> Result<Var<'b>>,
 ) -> Result<Graph> {
-    replace_with(Builder::like(graph).deferring(), graph, find, build)
+    replace_with(Builder::rebuilding(graph), graph, find, build)
 }
 
 fn replace_with<'g, T>(

@@ -163,6 +163,9 @@ impl Decoder<'_> {
             form::Op::Attention { steps, result, guarded } => {
                 Op::Attention { scores: self.program(steps, *result)?, guarded: *guarded }
             }
+            form::Op::Formula { steps, result, tables } => {
+                Op::Formula { program: self.program(steps, *result)?, tables: *tables }
+            }
             form::Op::Measure(symbol) => Op::Measure(self.size(*symbol)?),
             form::Op::If(bodies) => {
                 Op::Control(Control::new(ControlKind::Branch([self.body(&bodies[0])?, self.body(&bodies[1])?])))
@@ -193,6 +196,11 @@ impl Decoder<'_> {
                 form::Step::Unary(op, a) => Instr::Unary(Spelled::named(op)?, reg(a)?),
                 form::Step::Binary(op, a, b) => Instr::Binary(Spelled::named(op)?, reg(a)?, reg(b)?),
                 form::Step::Select(a, b, c) => Instr::Select(reg(a)?, reg(b)?, reg(c)?),
+                form::Step::Load { table, index } => Instr::Load { table: *table, index: reg(index)? },
+                form::Step::Counter(level) => Instr::Counter(*level),
+                form::Step::Sum { level, count, term } => {
+                    Instr::Sum { level: *level, count: self.size(*count)?, term: reg(term)? }
+                }
             };
             regs.push(program.push(instr, dtype));
         }

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use super::words::{Spelled, literal};
 use super::{Tensors, form};
 use crate::ir::ControlKind;
+use crate::passes::expand_operators;
 use crate::size::{Guard, Parts};
 use crate::{Dim, Error, Graph, Instr, Node, Op, Origin, Port, Program, Result, Size, Source, Tensor, View, Window};
 
@@ -44,6 +45,7 @@ fn port(port: &Port) -> Result<form::Port> {
 }
 
 fn encode(graph: &Graph, tensors: &mut Tensors) -> Result<form::Graph> {
+    let graph = &expand_operators(graph)?;
     let stored = form::Graph { symbols: vec![String::new(); graph.symbols], ..form::Graph::default() };
     let mut encoder = Encoder { graph, stored, tensors, sizes: HashMap::new(), origins: HashMap::new() };
     let nodes = graph.nodes().map(|node| encoder.node(node)).collect::<Result<_>>()?;
@@ -108,6 +110,10 @@ impl Encoder<'_> {
                 result: scores.outputs()[0].index(),
                 guarded: *guarded,
             },
+            Op::Formula { program, tables } => {
+                form::Op::Formula { steps: self.steps(program)?, result: program.outputs()[0].index(), tables: *tables }
+            }
+            Op::Custom(operator) => return Err(Error::Unsupported(format!("{operator:?} cannot be stored"))),
             Op::Measure(symbol) => form::Op::Measure(self.size(symbol)),
             Op::Control(control) => self.control(control.kind())?,
             Op::Result { index, shape } => form::Op::Result { index: *index, shape: self.shape(shape) },
@@ -141,6 +147,11 @@ impl Encoder<'_> {
             Instr::Unary(op, a) => form::Step::Unary(op.word()?, a.index()),
             Instr::Binary(op, a, b) => form::Step::Binary(op.word()?, a.index(), b.index()),
             Instr::Select(a, b, c) => form::Step::Select(a.index(), b.index(), c.index()),
+            Instr::Load { table, index } => form::Step::Load { table, index: index.index() },
+            Instr::Counter(level) => form::Step::Counter(level),
+            Instr::Sum { level, ref count, term } => {
+                form::Step::Sum { level, count: self.size(count), term: term.index() }
+            }
         })
     }
 

@@ -121,13 +121,14 @@ pub(super) enum Op {
     Norm { centered: bool, epsilon: Literal },
     PackedMatmul { bits: usize, block: usize },
     Attention { steps: Vec<(Step, Word)>, result: usize, guarded: bool },
+    Formula { steps: Vec<(Step, Word)>, result: usize, tables: usize },
     Measure(SizeId),
     If(Box<[Function; 2]>),
     Loop { body: Box<Function>, carried: usize, empty: Vec<TensorId> },
     Result { index: usize, shape: Vec<SizeId> },
 }
 
-/// One step of a scalar program. The numbers in the last four are the positions of earlier steps.
+/// One step of a scalar program. It names earlier steps by their positions.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Step {
@@ -140,6 +141,9 @@ pub(super) enum Step {
     Unary(Word, usize),
     Binary(Word, usize, usize),
     Select(usize, usize, usize),
+    Load { table: usize, index: usize },
+    Counter(usize),
+    Sum { level: usize, count: SizeId, term: usize },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -8,6 +8,7 @@ mod elements;
 mod matmul;
 mod pooling;
 mod quantized;
+mod random;
 mod resampling;
 mod transposed;
 mod windows;

@@ -2,6 +2,7 @@
 
 use super::{Facts, inputs};
 use crate::error::ensure;
+use crate::ir::DEEPEST_LOOP;
 use crate::{BinaryOp, DType, Error, Instr, Node, Op, Program, ReduceOp, Result, Size, View, Window, shape};
 
 pub(super) fn check(node: Node<'_>, facts: &mut Facts) -> Result<()> {
@@ -35,6 +36,11 @@ pub(super) fn check(node: Node<'_>, facts: &mut Facts) -> Result<()> {
         }
         Op::PackedMatMul { bits, block } => packed_matmul(node, *bits, *block, facts)?,
         Op::Attention { scores, .. } => attention(node, scores, facts)?,
+        Op::Formula { program, tables } => formula(node, program, *tables, facts)?,
+        Op::Custom(operator) => {
+            let ty = operator.result(&Vec::from_iter(node.inputs().map(|input| input.ty().clone())))?;
+            facts.same_shape(&ty.shape, node.shape()).map(|()| ty.dtype)?
+        }
         Op::Input | Op::Measure(_) | Op::Control(_) | Op::Result { .. } => node.dtype(),
     };
     ensure!(dtype == node.dtype(), "it gives {dtype}, not {}", node.dtype());
@@ -46,7 +52,7 @@ pub(super) fn check(node: Node<'_>, facts: &mut Facts) -> Result<()> {
 fn map(node: Node<'_>, program: &Program, facts: &mut Facts) -> Result<DType> {
     node.inputs().try_for_each(|input| facts.broadcasts(input.shape(), node.shape()))?;
     let operands: Vec<DType> = node.inputs().map(Node::dtype).collect();
-    let dtype = steps(program, &operands, None, node.shape().rank())?;
+    let dtype = steps(program, &operands, None, None, node.shape().rank())?;
     if node.dtypes().any(DType::is_storage) {
         let steps: Vec<&Instr> = program.instrs().map(|(instr, _)| instr).collect();
         let is_cast = matches!(steps[..], [Instr::Operand(0) | Instr::Const(_), Instr::Cast(_)]);
@@ -55,8 +61,33 @@ fn map(node: Node<'_>, program: &Program, facts: &mut Facts) -> Result<DType> {
     Ok(dtype)
 }
 
-/// Checks the type of each step of a program that may index `rank` axes, and gives that of its result.
-fn steps(program: &Program, operands: &[DType], produced: Option<DType>, rank: usize) -> Result<DType> {
+fn formula(node: Node<'_>, program: &Program, tables: usize, facts: &mut Facts) -> Result<DType> {
+    ensure!(tables <= node.inputs().len(), "it lacks some of its {tables} tables");
+    let (first, dtypes) = (node.inputs().len() - tables, Vec::from_iter(node.inputs().map(Node::dtype)));
+    node.inputs().take(first).try_for_each(|operand| facts.broadcasts(operand.shape(), node.shape()))?;
+    for table in node.inputs().skip(first) {
+        ensure!(table.shape().rank() == 1, "a table must be a vector, not {}", table.shape());
+        facts.at_most(1, &table.shape()[0])?;
+    }
+    let dtype = steps(program, &dtypes[..first], Some(&dtypes[first..]), None, node.shape().rank())?;
+    let counters = program.counters();
+    let is_closed = |(instr, _): (&Instr, DType)| !matches!(instr, Instr::Sum { level, term, .. } if counters[term.index()] >> (level + 1) != 0);
+    ensure!(
+        counters[program.outputs()[0].index()] == 0 && program.instrs().all(is_closed),
+        "a counter lies outside its sum"
+    );
+    Ok(dtype)
+}
+
+/// Checks the type of each step of a program that may index `rank` axes, and gives that of its result. Only a formula
+/// has `tables`, and sums.
+fn steps(
+    program: &Program,
+    operands: &[DType],
+    tables: Option<&[DType]>,
+    produced: Option<DType>,
+    rank: usize,
+) -> Result<DType> {
     for (position, (instr, dtype)) in program.instrs().enumerate() {
         let of = |reg| program.dtype(reg);
         let result = match *instr {
@@ -68,6 +99,13 @@ fn steps(program: &Program, operands: &[DType], produced: Option<DType>, rank: u
             Instr::Unary(op, a) => op.result(of(a)),
             Instr::Binary(op, a, b) => op.result(of(a)).filter(|_| of(a) == of(b)),
             Instr::Select(condition, a, b) => (of(condition) == DType::Bool && of(a) == of(b)).then(|| of(a)),
+            Instr::Load { table, index } => {
+                tables.and_then(|all| all.get(table).copied()).filter(|_| of(index) == DType::I64)
+            }
+            Instr::Counter(level) => tables.and(Some(DType::I64)).filter(|_| level < DEEPEST_LOOP),
+            Instr::Sum { level, term, .. } => {
+                tables.and(BinaryOp::Add.result(of(term))).filter(|_| level < DEEPEST_LOOP && !dtype.is_half())
+            }
         };
         ensure!(result == Some(dtype), "step {position} cannot give {dtype}");
     }
@@ -94,7 +132,7 @@ fn attention(node: Node<'_>, scores: &Program, facts: &mut Facts) -> Result<DTyp
     let all = [batch, &shape![heads, queries, keys]].concat();
     node.inputs().skip(3).try_for_each(|operand| facts.broadcasts(operand.shape(), &all))?;
     let operands: Vec<DType> = node.inputs().skip(3).map(Node::dtype).collect();
-    ensure!(steps(scores, &operands, Some(DType::F32), 0)? == DType::F32, "its scores must be f32");
+    ensure!(steps(scores, &operands, None, Some(DType::F32), 0)? == DType::F32, "its scores must be f32");
     Ok(DType::F32)
 }
 

@@ -1,0 +1,201 @@
+//! Portable kernels: a closure over symbolic scalars becomes one scalar program.
+
+mod expr;
+mod spread;
+
+use std::cell::{Cell, RefCell};
+
+pub use expr::{Expr, IntoExpr, Table};
+
+use super::{Builder, Var, sizes};
+use crate::error::ensure;
+use crate::ir::DEEPEST_LOOP;
+use crate::{DType, Error, Instr, Op, Program, Reg, Result, Scalar, Shape, Size, Type, Value};
+
+/// A formula that is being written: see [`Builder::formula`].
+///
+/// Arithmetic on its [`Expr`]s gives no `Result`. The first mistake is kept, and is the error of the whole formula.
+pub struct Formula {
+    /// The address of the builder.
+    owner: usize,
+    program: RefCell<Program>,
+    operands: RefCell<Vec<Value>>,
+    tables: RefCell<Vec<Value>>,
+    /// The number of sums that are open.
+    depth: Cell<usize>,
+    mistake: RefCell<Option<Error>>,
+}
+
+/// A finished formula.
+struct Traced<'g> {
+    program: Program,
+    operands: Vec<Var<'g>>,
+    tables: Vec<Var<'g>>,
+    shape: Shape<Size>,
+}
+
+impl Builder {
+    /// A kernel of your own that runs on every backend, fuses, has gradients and can be stored.
+    ///
+    /// `write` runs once, now, and gives the formula for one element. The result has the shape that the tensors of
+    /// [`Formula::each`] broadcast to. The terms of a [sum](Formula::sum) are never stored, and where there are too few
+    /// elements to fill a device, its threads share the outermost sums.
+    ///
+    /// ```
+    /// use ferrule_graph::{Builder, DType, Tensor, interpret, shape};
+    ///
+    /// let g = Builder::new();
+    /// let (x, terms) = (g.input("x", DType::F64, [2])?, g.input("terms", DType::F64, shape![g.symbol("n")])?);
+    /// let series = g.formula(|f| {
+    ///     let (x, terms) = (f.each(x), f.table(terms));
+    ///     f.sum(terms.len(), |k| terms.at(k) * (x * k.cast(DType::F64)).cos())
+    /// })?;
+    /// g.output("y", series)?;
+    /// let inputs = [Tensor::vector(vec![0.0, std::f64::consts::PI]), Tensor::vector(vec![1.0, 2.0, 4.0])];
+    /// assert_eq!(interpret(&g.finish(), &inputs)?[0].to_vec::<f64>()?, [7.0, 3.0]);
+    /// # Ok::<(), ferrule_graph::Error>(())
+    /// ```
+    pub fn formula(&self, write: impl FnOnce(&Formula) -> Expr<'_>) -> Result<Var<'_>> {
+        self.spread(self.trace(None, write)?)
+    }
+
+    /// Like [`formula`](Self::formula) with a result of `shape`, each of whose elements one thread computes alone.
+    pub fn formula_over(
+        &self,
+        shape: impl IntoIterator<Item: Into<Size>>,
+        write: impl FnOnce(&Formula) -> Expr<'_>,
+    ) -> Result<Var<'_>> {
+        let traced = self.trace(Some(self.checked_shape(sizes(shape))?), write)?;
+        self.formula_node(&traced, traced.program.outputs()[0])
+    }
+
+    fn trace(&self, shape: Option<Shape<Size>>, write: impl FnOnce(&Formula) -> Expr<'_>) -> Result<Traced<'_>> {
+        let (program, operands, tables, depth, mistake) = Default::default();
+        let f = Formula { owner: std::ptr::from_ref(self).addr(), program, operands, tables, depth, mistake };
+        let result = f.own(write(&f));
+        f.mistake.take().map_or(Ok(()), Err)?;
+        let mut program = f.program.take();
+        ensure!(program.counters()[result.index()] == 0, "the counter of a sum is used outside it");
+        program.push_output(result);
+
+        let vars = |values: Vec<Value>| Vec::from_iter(values.into_iter().map(|value| Var { builder: self, value }));
+        let operands = vars(f.operands.take());
+        let shapes = Vec::from_iter(shape.clone().into_iter().chain(operands.iter().map(|operand| operand.shape())));
+        let whole = self.broadcast_shapes(&shapes)?;
+        let fits = shape.as_ref().is_none_or(|shape| self.simplest_shape(shape) == whole);
+        ensure!(fits, "a formula over {} cannot read tensors of {whole}", shapes[0]);
+        for (instr, _) in program.instrs() {
+            ensure!(!matches!(instr, Instr::Index(axis) if *axis >= whole.rank()), "{whole} has no {instr:?}");
+        }
+        let operands = operands.iter().map(|operand| operand.ready_to_broadcast(&whole)).collect::<Result<_>>()?;
+        Ok(Traced { program, operands, tables: vars(f.tables.take()), shape: whole })
+    }
+
+    /// The node that computes `result`, with only the inputs that it needs.
+    fn formula_node<'g>(&'g self, traced: &Traced<'g>, result: Reg) -> Result<Var<'g>> {
+        let (program, operands, tables) = traced.program.pruned(result);
+        let mut inputs = Vec::from_iter(operands.into_iter().map(|operand| traced.operands[operand]));
+        match program.instr(program.outputs()[0]) {
+            Instr::Operand(_) => return inputs[0].broadcast_to(&traced.shape),
+            Instr::Const(value) => return self.full(traced.program.dtype(result), &traced.shape, *value),
+            _ => inputs.extend(tables.iter().map(|&table| traced.tables[table])),
+        }
+        let ty = Type::new(traced.program.dtype(result), &traced.shape);
+        let is_plain = tables.is_empty() && !program.has_loops();
+        self.push(if is_plain { Op::Map(program) } else { Op::Formula { program, tables: tables.len() } }, &inputs, ty)
+    }
+}
+
+impl Formula {
+    /// The element of `tensor` that goes with the result's.
+    pub fn each(&self, tensor: Var<'_>) -> Expr<'_> {
+        match tensor.uniform_value().filter(|_| tensor.rank() == 0) {
+            Some(value) => self.number(tensor.dtype(), value),
+            None => self.push(Instr::Operand(self.position(&self.operands, tensor)), tensor.dtype()),
+        }
+    }
+
+    /// A vector, which must not be empty, to look values up in.
+    pub fn table(&self, vector: Var<'_>) -> Table<'_> {
+        let len = vector.shape().first().cloned().unwrap_or(Size::ZERO);
+        if vector.rank() != 1 || !vector.builder.assume_at_most(1, &len) {
+            self.refuse(format!("a table must be a vector with an element, not {}", vector.shown()));
+        }
+        Table { formula: self, number: self.position(&self.tables, vector), dtype: vector.dtype(), len }
+    }
+
+    /// A constant.
+    pub fn number(&self, dtype: DType, value: impl Into<Scalar>) -> Expr<'_> {
+        self.push(Instr::Const(value.into().cast(dtype)), dtype)
+    }
+
+    /// The value of a size, as `I64`.
+    pub fn size(&self, size: impl Into<Size>) -> Expr<'_> {
+        let size = size.into();
+        self.push(size.known().map_or(Instr::Size(size), |known| Instr::Const(known.into())), DType::I64)
+    }
+
+    /// The `I64` index of the result's element along an axis.
+    pub fn index(&self, axis: usize) -> Expr<'_> {
+        self.push(Instr::Index(axis), DType::I64)
+    }
+
+    /// The sum of `term(i)` for the `I64` counter `i` from 0 to `count − 1`, in the term's type. What does not depend on
+    /// the counter is computed before the loop.
+    pub fn sum<'f>(&'f self, count: impl Into<Size>, term: impl FnOnce(Expr<'f>) -> Expr<'f>) -> Expr<'f> {
+        self.sums(count, |counter| vec![term(counter)])[0]
+    }
+
+    /// Several sums over one counter.
+    pub fn sums<'f>(&'f self, count: impl Into<Size>, terms: impl FnOnce(Expr<'f>) -> Vec<Expr<'f>>) -> Vec<Expr<'f>> {
+        let (count, depth) = (count.into(), self.depth.get());
+        if depth == DEEPEST_LOOP {
+            self.refuse(format!("sums are nested more than {DEEPEST_LOOP} deep"));
+        }
+        let level = depth.min(DEEPEST_LOOP - 1);
+        self.depth.set(depth + 1);
+        let terms = terms(self.push(Instr::Counter(level), DType::I64));
+        self.depth.set(depth);
+        let sum = |term: Expr<'f>| {
+            let (dtype, term) = (term.dtype(), self.own(term));
+            if dtype == DType::Bool || dtype.is_half() {
+                self.refuse(format!("a sum cannot accumulate in {dtype}: cast its terms"));
+            }
+            if self.program.borrow().counters()[term.index()] >> (level + 1) != 0 {
+                self.refuse("the counter of a sum is used outside it".into());
+            }
+            self.push(Instr::Sum { level, count: count.clone(), term }, dtype)
+        };
+        terms.into_iter().map(sum).collect()
+    }
+
+    fn push(&self, instr: Instr, dtype: DType) -> Expr<'_> {
+        if dtype.is_storage() {
+            self.refuse(format!("a formula is not defined for {dtype}, which must be cast first"));
+        }
+        Expr { formula: self, reg: self.program.borrow_mut().push(instr, dtype) }
+    }
+
+    fn position(&self, list: &RefCell<Vec<Value>>, var: Var<'_>) -> usize {
+        if std::ptr::from_ref(var.builder).addr() != self.owner {
+            self.refuse("a value belongs to another builder".into());
+        }
+        let mut list = list.borrow_mut();
+        list.iter().position(|&known| known == var.value).unwrap_or_else(|| {
+            list.push(var.value);
+            list.len() - 1
+        })
+    }
+
+    fn own(&self, expr: Expr<'_>) -> Reg {
+        if std::ptr::eq(expr.formula, self) {
+            return expr.reg;
+        }
+        self.refuse("an expression belongs to another formula".into());
+        self.number(expr.dtype(), 0).reg
+    }
+
+    fn refuse(&self, mistake: String) {
+        self.mistake.borrow_mut().get_or_insert(Error::Invalid(mistake));
+    }
+}

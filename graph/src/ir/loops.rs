@@ -1,0 +1,139 @@
+//! The loops of a scalar program.
+//!
+//! In a [`Program`] a sum is an expression like any other, and nothing says when a step runs. Here each step is put into
+//! the outermost loop that its operands allow, and independent sums over one range share a loop.
+
+use std::collections::BTreeSet;
+
+use crate::{Instr, Program, Reg, Size};
+
+/// The most sums that can lie inside each other.
+pub(crate) const DEEPEST: usize = 16;
+
+/// One part of a [`Program`], in running order. A step may stand in several loops.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Statement {
+    /// An instruction that is no sum.
+    Step(Reg),
+    /// A loop.
+    Loop(Loop),
+}
+
+/// A loop that computes some [sums](Instr::Sum).
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Loop {
+    /// That of its [`Counter`](Instr::Counter).
+    pub level: usize,
+    /// The number of turns.
+    pub count: Size,
+    /// One turn.
+    pub body: Vec<Statement>,
+    /// Each sum, which starts at zero, with the term that is added to it after each turn.
+    pub sums: Vec<(Reg, Reg)>,
+}
+
+impl Program {
+    /// Whether any step is a sum.
+    pub fn has_loops(&self) -> bool {
+        self.instrs().any(|(instr, _)| matches!(instr, Instr::Sum { .. }))
+    }
+
+    /// For each step, the counters that it depends on: bit `l` stands for that of level `l`.
+    pub fn counters(&self) -> Vec<u32> {
+        let mut counters: Vec<u32> = Vec::with_capacity(self.instrs().len());
+        for (instr, _) in self.instrs() {
+            let read = instr.reads().fold(0, |all, read| all | counters[read.index()]);
+            counters.push(match *instr {
+                Instr::Counter(level) => 1 << level,
+                Instr::Sum { level, .. } => read & !(1 << level),
+                _ => read,
+            });
+        }
+        counters
+    }
+
+    /// The steps in running order.
+    pub fn statements(&self) -> Vec<Statement> {
+        if self.instrs().all(|(instr, _)| !matches!(instr, Instr::Sum { .. } | Instr::Counter(_))) {
+            return self.regs().map(Statement::Step).collect();
+        }
+        let depths = Vec::from_iter(self.counters().into_iter().map(u32::checked_ilog2));
+        let mut nest = Nest { program: self, depths, needs: Vec::new() };
+        for (instr, _) in self.instrs() {
+            nest.needs.push(match *instr {
+                Instr::Sum { level, term, .. } => nest.reach(&[term], Some(level as u32)).1,
+                _ => instr.reads().collect(),
+            });
+        }
+        nest.block(self.outputs(), None)
+    }
+
+    /// The turns that all loops make for one element.
+    pub fn turns(&self) -> Size {
+        fn turns(block: &[Statement]) -> Size {
+            block.iter().fold(Size::ZERO, |all, statement| match statement {
+                Statement::Loop(inner) => all + inner.count.max(0) * (turns(&inner.body) + 1),
+                Statement::Step(_) => all,
+            })
+        }
+        turns(&self.statements())
+    }
+}
+
+struct Nest<'p> {
+    program: &'p Program,
+    /// For each step, the level of the innermost counter that it depends on.
+    depths: Vec<Option<u32>>,
+    /// What must be computed before each step. For a sum, that is all that its loop reads from outside.
+    needs: Vec<Vec<Reg>>,
+}
+
+impl Nest<'_> {
+    /// What `roots` need: the steps at `depth` in order, and the shallower ones that those read.
+    fn reach(&self, roots: &[Reg], depth: Option<u32>) -> (Vec<Reg>, Vec<Reg>) {
+        let (mut seen, mut pending) = (BTreeSet::new(), roots.to_vec());
+        let is_inside = |reg: &Reg| self.depths[reg.index()] >= depth;
+        while let Some(reg) = pending.pop() {
+            if seen.insert(reg) && is_inside(&reg) {
+                pending.extend(&self.needs[reg.index()]);
+            }
+        }
+        seen.into_iter().partition(is_inside)
+    }
+
+    /// Steps go in stages: first those that wait for no sum, then the sums that can start, and so on.
+    fn block(&self, roots: &[Reg], depth: Option<u32>) -> Vec<Statement> {
+        let (mut regs, mut stages) = (self.reach(roots, depth).0, vec![0; self.depths.len()]);
+        let is_sum = |reg: &Reg| matches!(self.program.instr(*reg), Instr::Sum { .. });
+        for reg in &regs {
+            let own = self.needs[reg.index()].iter().filter(|need| self.depths[need.index()] == depth);
+            stages[reg.index()] = own.map(|need| stages[need.index()] + usize::from(is_sum(need))).max().unwrap_or(0);
+        }
+        regs.sort_by_key(|reg| (stages[reg.index()], is_sum(reg)));
+        let mut block = Vec::new();
+        for stage in regs.chunk_by(|a, b| stages[a.index()] == stages[b.index()]) {
+            let mut loops: Vec<Loop> = Vec::new();
+            for &reg in stage {
+                let Instr::Sum { level, count, term } = self.program.instr(reg) else {
+                    block.push(Statement::Step(reg));
+                    continue;
+                };
+                match loops.iter_mut().find(|other| other.level == *level && other.count == *count) {
+                    Some(other) => other.sums.push((reg, *term)),
+                    None => loops.push(Loop {
+                        level: *level,
+                        count: count.clone(),
+                        body: Vec::new(),
+                        sums: vec![(reg, *term)],
+                    }),
+                }
+            }
+            block.extend(loops.into_iter().map(|own| {
+                let terms = Vec::from_iter(own.sums.iter().map(|(_, term)| *term));
+                Statement::Loop(Loop { body: self.block(&terms, Some(own.level as u32)), ..own })
+            }));
+        }
+        block
+    }
+}
