@@ -80,6 +80,9 @@ pub struct Call<'a> {
     pub inputs: &'a [Data],
     /// For each output, whether it should stay on the device. Those beyond the end go to the host.
     pub keep: &'a [bool],
+    /// For each output, an input that nothing else needs. The plan may write the one over the other, if that is a
+    /// device tensor of its own and its schedule [allows](crate::schedule::Schedule::overwrites) it.
+    pub replaces: &'a [Option<usize>],
     /// If present, the run is timed, and its kernels and transfers are added here.
     pub events: Option<&'a mut Vec<Event>>,
 }
@@ -87,7 +90,12 @@ pub struct Call<'a> {
 impl<'a> Call<'a> {
     /// An untimed call with all outputs on the host.
     pub fn new(inputs: &'a [Data]) -> Self {
-        Self { inputs, keep: &[], events: None }
+        Self { inputs, keep: &[], replaces: &[], events: None }
+    }
+
+    /// Each output that may take the place of an input, with that input.
+    pub fn replacements(&self) -> impl Iterator<Item = (usize, usize)> + use<'a> {
+        self.replaces.iter().enumerate().filter_map(|(output, input)| Some((output, (*input)?)))
     }
 
     /// Whether output number `output` should stay on the device.

@@ -8,7 +8,9 @@ use ferrule_graph::{Argument, DType, Shape, Tensor};
 
 use crate::Result;
 
-/// An immutable tensor in a device's memory, which it keeps alive. A backend implements it for a type of its own.
+/// A tensor in a device's memory, which it keeps alive. A backend implements it for a type of its own.
+///
+/// It never changes, unless it is part of a [`State`](crate::State), which hands none out.
 pub trait DeviceTensor: Any + Send + Sync {
     /// The element type.
     fn dtype(&self) -> DType;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ferrule_graph::{Builder, Tensor, Var};
 
-use crate::session::Variant;
+use crate::session::{Variant, Wanted};
 use crate::{Backend, Data, Options, Result, graph};
 
 /// Computes `formula` of `inputs` on `backend`. It compiles in every call: for a loop, keep a [`Session`](crate::Session).
@@ -29,5 +29,5 @@ pub fn eval<const INPUTS: usize>(
 
     let variant = Variant::compile(&g.finish(), &[Arc::new(backend.clone())], &Options::default())?;
     let inputs = inputs.map(Data::from);
-    variant.run(&inputs, variant.bind(&inputs)?, &|_| false, None)?.into_result()?[0].to_host()
+    variant.run(&inputs, variant.bind(&inputs)?, Wanted::default(), None)?.into_result()?[0].to_host()
 }

@@ -49,4 +49,4 @@ pub use eval::eval;
 pub use options::{Options, Precision};
 pub use profile::{Event, EventKind, KernelInfo, Profile, SplitProfile};
 pub use reference::Reference;
-pub use session::{Outputs, Piece, Report, Session, Split, Stream};
+pub use session::{Outputs, Piece, Report, Session, Split, State, Stream};

@@ -31,6 +31,11 @@ pub fn is_module(path: impl AsRef<Path>) -> bool {
     is_read && start == *MAGIC || path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("ferrule"))
 }
 
+/// Whether `bytes` start as a module does.
+pub fn starts_a_module(bytes: &[u8]) -> bool {
+    bytes.starts_with(MAGIC)
+}
+
 /// The weights are `weights_header` and then the bytes of `tensors`.
 pub(super) fn write(
     out: &mut dyn Write,

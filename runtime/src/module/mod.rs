@@ -39,7 +39,7 @@ use ferrule_graph::tensor_core::{self, Bytes, MappedFile, replace_file};
 use ferrule_graph::{Example, Graph, Signature, Source};
 use serde::{Deserialize, Serialize};
 
-pub use container::{FORMAT_VERSION, is_module};
+pub use container::{FORMAT_VERSION, is_module, starts_a_module};
 pub use ferrule_graph::store::Recorder;
 
 use crate::{Error, Result, graph};

@@ -10,6 +10,8 @@ impl Kernel {
     /// and writes.
     pub fn cost(&self, sizes: &Bindings) -> Result<(u64, u64)> {
         let steps = self.program.instrs().filter(|(instr, _)| instr.reads().next().is_some()).count();
+        // As if each step were in the innermost loop.
+        let steps = steps.saturating_mul(sizes.size(&self.program.turns())?.max(1));
         let own = match &self.op {
             Some(Op::MatMul | Op::PackedMatMul { .. }) => {
                 2 * sizes.size(&self.inputs[0].shape[self.shape.rank() - 1])?

@@ -5,12 +5,14 @@
 //! outside has read from it before, so a group is *open* to new members only until something does. Its values that
 //! are read later become extra outputs: nothing is ever computed twice.
 
-use ferrule_graph::{Graph, Node, Op};
+use ferrule_graph::{Graph, Node, Op, Program};
 
-/// Bounds the size of generated kernels and the time to compile them.
+/// Bounds the size of generated kernels and the time to compile them. An epilogue has at most so many steps.
 const MOST_NODES: usize = 48;
 /// Bounds the number of buffers that a kernel takes, which a GPU passes in a small block of constants.
 const MOST_BUFFERS: usize = 10;
+/// The same for a kernel that is only a map, and has no other constants. An optimiser's update fits.
+const MOST_BUFFERS_OF_A_MAP: usize = 14;
 
 pub(super) struct Group<'g> {
     /// In the graph's order.
@@ -44,7 +46,7 @@ pub(super) fn fuse<'g>(
     let mut fuser = Fuser { members, last: (0..graph.len()).collect(), open: vec![false; graph.len()], reads };
 
     for node in graph.nodes().filter(|node| !is_weight[node.index()]) {
-        let is_map = matches!(node.op(), Op::Map(_));
+        let is_map = program_of(node).is_some();
         if is_map || matches!(node.op(), Op::Reduce { .. }) {
             // The latest input first: of two convolutions that meet in a sum, the later one then takes it.
             let mut inputs: Vec<Node<'_>> = node.inputs().collect();
@@ -69,12 +71,23 @@ impl<'g> Fuser<'g> {
         let mut nodes = [&self.members[from][..], &self.members[to]].concat();
         nodes.sort_by_key(|node| node.index());
         let outputs = self.read_outside(&nodes);
-        let operations = nodes.iter().filter(|node| !matches!(node.op(), Op::Map(_))).count();
+        let operations = nodes.iter().filter(|node| program_of(**node).is_none()).count();
+        let programs = || nodes.iter().filter_map(|node| program_of(*node));
+        let is_too_much_to_carry = || {
+            let steps = programs().flat_map(Program::instrs).filter(|(instr, _)| instr.reads().next().is_some());
+            programs().any(Program::has_loops)
+                || (steps.count() > MOST_NODES && !matches!(node.op(), Op::Reduce { .. }))
+        };
+        let makes_a_table = nodes.iter().flat_map(|member| tables_of(*member)).any(|table| nodes.contains(&table));
+        if makes_a_table || (operations > 0 && is_too_much_to_carry()) {
+            return;
+        }
         let fits = match node.op() {
             Op::Reduce { .. } => outputs == [node],
             _ => input.shape() == node.shape(),
         };
-        let is_small = nodes.len() <= MOST_NODES && outputs.len() + external_inputs(&nodes).len() <= MOST_BUFFERS;
+        let buffers = if operations == 0 { MOST_BUFFERS_OF_A_MAP } else { MOST_BUFFERS };
+        let is_small = nodes.len() <= MOST_NODES && outputs.len() + external_inputs(&nodes).len() <= buffers;
         if fits && is_small && operations <= 1 {
             nodes.iter().for_each(|member| self.last[member.index()] = to);
             (self.members[from], self.members[to]) = (Vec::new(), nodes);
@@ -90,6 +103,17 @@ impl<'g> Fuser<'g> {
             |node: &Node<'g>| nodes.iter().flat_map(|user| user.inputs()).filter(|input| input == node).count();
         nodes.iter().filter(|node| self.reads[node.index()] > inside(node)).copied().collect()
     }
+}
+
+/// The program of a map or a formula.
+pub(super) fn program_of(node: Node<'_>) -> Option<&Program> {
+    if let Op::Map(program) | Op::Formula { program, .. } = node.op() { Some(program) } else { None }
+}
+
+/// The inputs that a formula takes as tables.
+pub(super) fn tables_of(node: Node<'_>) -> impl ExactSizeIterator<Item = Node<'_>> {
+    let tables = if let Op::Formula { tables, .. } = node.op() { *tables } else { 0 };
+    node.inputs().skip(node.inputs().len() - tables)
 }
 
 fn external_inputs(nodes: &[Node<'_>]) -> Vec<usize> {

@@ -18,6 +18,7 @@ use crate::KernelInfo;
 /// | `Reduce` | none | prologue, whose one output is folded | any strides, with size 1 on the folded axes |
 /// | `Scan`, `Sort` | dense | none | dense |
 /// | `Gather` | data and indices, dense | none | dense |
+/// | `Custom` | dense | none | dense |
 /// | `Scatter` | indices and updates, dense | none | dense; it already holds the data, and is updated in place |
 ///
 /// "Dense" is row-major without gaps, from any offset; "channels-last" is that with axis 1 moved to the end. The
@@ -38,6 +39,8 @@ pub struct Kernel {
     pub program: Program,
     /// What the program reads, each broadcast to `shape`.
     pub operands: Vec<Operand>,
+    /// The dense vectors in which it [looks values up](Instr::Load). Only a plain map has a program with loops.
+    pub tables: Vec<Operand>,
     /// The shape that the program runs over: that of the outputs, or for `Reduce` that of what is folded.
     pub shape: Shape<Size>,
     /// Where the results go.
@@ -49,8 +52,8 @@ pub struct Kernel {
 impl Kernel {
     /// A program with one output, and no operation.
     pub(super) fn map(program: Program, operands: Vec<Operand>, output: Operand, info: KernelInfo) -> Self {
-        let shape = output.shape.clone();
-        Self { op: None, prologue: None, inputs: Vec::new(), program, operands, shape, outputs: vec![output], info }
+        let (shape, (inputs, tables)) = (output.shape.clone(), Default::default());
+        Self { op: None, prologue: None, inputs, program, operands, tables, shape, outputs: vec![output], info }
     }
 
     pub(super) fn copy(from: Operand, to: Operand, origins: Vec<Origin>) -> Self {
@@ -58,9 +61,9 @@ impl Kernel {
         Self::map(Program::single(Instr::Operand(0), from.dtype), vec![from], to, KernelInfo::new("Copy", origins))
     }
 
-    /// Everything that the kernel itself reads: its inputs, then its program's operands.
+    /// Everything that the kernel itself reads: its inputs, then its program's operands and tables.
     pub fn reads(&self) -> impl Iterator<Item = &Operand> {
-        self.inputs.iter().chain(&self.operands)
+        self.inputs.iter().chain(&self.operands).chain(&self.tables)
     }
 
     /// The kernel, and then its prologue if it has one.
@@ -74,7 +77,8 @@ impl Kernel {
     }
 
     pub(super) fn renumber(&mut self, new: &dyn Fn(usize) -> usize) {
-        let operands = self.inputs.iter_mut().chain(&mut self.operands).chain(&mut self.outputs);
+        let operands =
+            self.inputs.iter_mut().chain(&mut self.operands).chain(&mut self.tables).chain(&mut self.outputs);
         operands.for_each(|operand| operand.buffer = new(operand.buffer));
         self.prologue.iter_mut().for_each(|prologue| prologue.renumber(new));
     }

@@ -10,7 +10,7 @@ use ferrule_graph::passes::extract;
 use ferrule_graph::{DType, Graph, Instr, Node, Op, Program, Reg, Shape, Size, View};
 
 use super::destination::{borders, part};
-use super::fuse::Group;
+use super::fuse::{Group, program_of, tables_of};
 use super::operand::{channels_last, row_major};
 use super::{Buffer, Kernel, Operand, Schedule, Storage};
 use crate::KernelInfo;
@@ -59,7 +59,7 @@ pub(super) fn lower<'g>(graph: &'g Graph, is_weight: &[bool], groups: &[Group<'g
 
 impl<'g> Lowering<'g> {
     fn group(&mut self, group: &Group<'g>) {
-        let node = group.nodes.iter().copied().find(|node| !matches!(node.op(), Op::Map(_))).unwrap_or(group.nodes[0]);
+        let node = group.nodes.iter().copied().find(|&node| program_of(node).is_none()).unwrap_or(group.nodes[0]);
         match node.op() {
             Op::Input => {}
             Op::View(view) => self.view(node, view),
@@ -127,6 +127,7 @@ impl<'g> Lowering<'g> {
             inputs,
             program: Program::single(Instr::Produced, node.dtype()),
             operands: Vec::new(),
+            tables: Vec::new(),
             shape: node.shape().clone(),
             outputs: vec![output],
             info: info(&[node]),
@@ -139,12 +140,16 @@ impl<'g> Lowering<'g> {
         let is_reduce = matches!(main.op(), Op::Reduce { .. });
         let shape = if is_reduce { main.input(0).shape() } else { main.shape() };
         let results = if is_reduce { &[main.input(0)][..] } else { &group.outputs };
-        let (program, operands) = self.program(&group.nodes, results, shape);
+        let mut tables = Vec::from_iter(group.nodes.iter().flat_map(|&node| tables_of(node)));
+        tables.sort_by_key(|table| table.index());
+        tables.dedup();
+        let (program, operands) = self.program(&group.nodes, &tables, results, shape);
+        let tables = tables.into_iter().map(|table| self.dense(table, &[0], main)).collect();
 
         let wanted = self.order_for_reader(group.outputs[0]);
         let by_rows = || wanted.clone().filter(|order| order[rank - 1] == rank - 1).unwrap_or_else(|| row_major(rank));
         let (inputs, order) = match main.op() {
-            Op::Map(_) => (Vec::new(), wanted.unwrap_or_else(|| order_like(&operands, shape))),
+            Op::Map(_) | Op::Formula { .. } => (Vec::new(), wanted.unwrap_or_else(|| order_like(&operands, shape))),
             Op::Reduce { .. } => (Vec::new(), order_like(&operands, shape)),
             Op::MatMul => (main.inputs().map(|input| self.at(input)).collect(), by_rows()),
             Op::Attention { .. } => (self.attention_inputs(main), by_rows()),
@@ -159,9 +164,19 @@ impl<'g> Lowering<'g> {
             }
         };
         let outputs = self.outputs(group, main, &order);
-        let op = Some(main.op()).filter(|op| !matches!(op, Op::Map(_))).cloned();
+        let op = Some(main.op()).filter(|_| program_of(main).is_none()).cloned();
         let (shape, info) = (shape.clone(), info(&group.nodes));
-        self.schedule.kernels.push(Kernel { op, prologue: None, inputs, program, operands, shape, outputs, info });
+        self.schedule.kernels.push(Kernel {
+            op,
+            prologue: None,
+            inputs,
+            program,
+            operands,
+            tables,
+            shape,
+            outputs,
+            info,
+        });
     }
 
     fn attention_inputs(&mut self, node: Node<'g>) -> Vec<Operand> {
@@ -178,7 +193,7 @@ impl<'g> Lowering<'g> {
     /// Places a group's outputs in `order`, or its only one where it is going if the kernel can write it there.
     fn outputs(&mut self, group: &Group<'g>, main: Node<'g>, order: &[usize]) -> Vec<Operand> {
         let takes_strides = |destination: &Operand| match main.op() {
-            Op::Map(_) | Op::Reduce { .. } => true,
+            Op::Map(_) | Op::Formula { .. } | Op::Reduce { .. } => true,
             Op::MatMul | Op::Attention { .. } | Op::Conv { .. } | Op::Pool { .. } => {
                 destination.is_adjacent_along(order[order.len() - 1])
             }
@@ -194,7 +209,13 @@ impl<'g> Lowering<'g> {
     }
 
     /// The maps among `nodes` as one program that gives `results`, and what it reads.
-    fn program(&self, nodes: &[Node<'g>], results: &[Node<'g>], shape: &Shape<Size>) -> (Program, Vec<Operand>) {
+    fn program(
+        &self,
+        nodes: &[Node<'g>],
+        tables: &[Node<'g>],
+        results: &[Node<'g>],
+        shape: &Shape<Size>,
+    ) -> (Program, Vec<Operand>) {
         let (mut program, mut operands) = (Program::default(), Vec::new());
         let mut regs = HashMap::<usize, Reg>::new();
         let mut read = |node: Node<'g>, program: &mut Program, regs: &HashMap<usize, Reg>| {
@@ -207,9 +228,12 @@ impl<'g> Lowering<'g> {
         };
         for &node in nodes {
             let reg = match node.op() {
-                Op::Map(step) => {
-                    let inputs: Vec<Reg> = node.inputs().map(|input| read(input, &mut program, &regs)).collect();
-                    program.inline(step, &inputs)[0]
+                Op::Map(step) | Op::Formula { program: step, .. } => {
+                    let own =
+                        Vec::from_iter(tables_of(node).filter_map(|own| tables.iter().position(|table| *table == own)));
+                    let inputs = node.inputs().take(node.inputs().len() - own.len());
+                    let inputs: Vec<Reg> = inputs.map(|input| read(input, &mut program, &regs)).collect();
+                    program.inline_with_tables(step, &inputs, &own)[0]
                 }
                 Op::Reduce { .. } => continue,
                 _ => program.push(Instr::Produced, node.dtype()),

@@ -26,6 +26,7 @@ mod kernel;
 mod lower;
 mod memory;
 mod operand;
+mod overwrite;
 mod problems;
 mod prologue;
 mod steps;
@@ -58,6 +59,7 @@ pub struct Schedule {
     pub outputs: Vec<(DType, Shape<Size>)>,
     steps: Vec<Range<usize>>,
     twins: Vec<usize>,
+    ports: overwrite::Ports,
 }
 
 impl Schedule {
@@ -77,6 +79,7 @@ impl Schedule {
     fn finished(mut self) -> Self {
         self.kernels.iter_mut().enumerate().for_each(|(position, kernel)| kernel.info.position = position);
         (self.steps, self.twins) = (steps::steps(&self.kernels), steps::twins(&self));
+        self.ports = overwrite::Ports::of(&self);
         self
     }
 

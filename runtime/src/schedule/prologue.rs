@@ -48,7 +48,7 @@ fn is_cheap(map: &Kernel) -> bool {
     let is_simple = |instr: &Instr| match instr {
         Instr::Binary(op, ..) => matches!(op, Add | Sub | Mul | Min | Max | Less),
         Instr::Unary(op, _) => matches!(op, UnaryOp::Neg | UnaryOp::Abs),
-        _ => true,
+        _ => matches!(instr, Instr::Cast(_) | Instr::Select(..)),
     };
     let is_small = steps().count() <= MOST_STEPS && map.operands.len() <= MOST_OPERANDS;
     map.op.is_none() && map.outputs.len() == 1 && is_small && steps().all(is_simple)

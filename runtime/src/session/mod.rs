@@ -8,6 +8,7 @@ mod prepare;
 mod recent;
 mod report;
 mod segment;
+mod state;
 mod stream;
 mod variant;
 
@@ -21,8 +22,9 @@ pub use outputs::Outputs;
 pub use piece::Piece;
 pub(crate) use prepare::prepare;
 pub use report::{Report, Split};
+pub use state::State;
 pub use stream::Stream;
-pub(crate) use variant::Variant;
+pub(crate) use variant::{Variant, Wanted};
 
 use self::arguments::{Arguments, Key, arrange};
 use self::recent::Recent;
@@ -58,7 +60,15 @@ struct Compiled {
 struct Wishes<'a> {
     /// Whether the output of this name stays on its device.
     keep: &'a dyn Fn(&str) -> bool,
+    /// The input whose memory that output may take.
+    replaces: &'a dyn Fn(&str) -> Option<Key>,
     recording: Recording<'a>,
+}
+
+impl Default for Wishes<'_> {
+    fn default() -> Self {
+        Self { keep: &|_| false, replaces: &|_| None, recording: None }
+    }
 }
 
 impl Session {
@@ -108,7 +118,7 @@ impl Session {
     ///
     /// A sequence goes in and comes out as its tensors, called `name[0]`, `name[1]` and so on.
     pub fn run(&self, inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>) -> Result<Outputs> {
-        self.call(&arrange(&self.signature, inputs)?, Wishes { keep: &|_| false, recording: None })?.to_host()
+        self.call(&arrange(&self.signature, inputs)?, Wishes::default())?.to_host()
     }
 
     /// Like [`run`](Self::run), but the outputs named in `keep` stay on their device, to be inputs of later calls.
@@ -118,7 +128,10 @@ impl Session {
         keep: &[&str],
     ) -> Result<Outputs<Data>> {
         keep.iter().try_for_each(|name| arguments::key(&self.signature.outputs, name, "output").map(drop))?;
-        self.call(&arrange(&self.signature, inputs)?, Wishes { keep: &|name| keep.contains(&name), recording: None })
+        self.call(
+            &arrange(&self.signature, inputs)?,
+            Wishes { keep: &|name| keep.contains(&name), ..Wishes::default() },
+        )
     }
 
     /// Like [`run`](Self::run), and times each kernel and transfer, which slows the call a little.
@@ -127,7 +140,7 @@ impl Session {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>,
     ) -> Result<(Outputs, Profile)> {
         let mut recording = (Profile::default(), Instant::now());
-        let wishes = Wishes { keep: &|_| false, recording: Some(&mut recording) };
+        let wishes = Wishes { recording: Some(&mut recording), ..Wishes::default() };
         let outputs = self.call(&arrange(&self.signature, inputs)?, wishes)?.to_host()?;
         Ok((outputs, Profile { duration: recording.1.elapsed(), ..recording.0 }))
     }
@@ -135,7 +148,7 @@ impl Session {
     /// Runs the body of a branch or a loop, whose values go by position and stay on their devices.
     fn call_body(&self, inputs: Vec<Data>, recording: Recording<'_>) -> Result<Vec<Data>> {
         let arguments = inputs.into_iter().enumerate().map(|(port, data)| ((port, 0), data)).collect();
-        Ok(self.call(&arguments, Wishes { keep: &|_| true, recording })?.into_vec())
+        Ok(self.call(&arguments, Wishes { keep: &|_| true, recording, ..Wishes::default() })?.into_vec())
     }
 
     fn call(&self, arguments: &Arguments, mut wishes: Wishes<'_>) -> Result<Outputs<Data>> {
@@ -146,8 +159,20 @@ impl Session {
                 Some(ready) => (ready, false),
                 None => self.specialize(arguments, &refuted)?,
             };
-            let keep = |output: usize| (wishes.keep)(&compiled.outputs[output]);
-            match compiled.variant.run(&inputs, sizes, &keep, wishes.recording.as_deref_mut())? {
+            let keep = Vec::from_iter(compiled.outputs.iter().map(|name| (wishes.keep)(name)));
+            let replaced = |name: &String| {
+                (wishes.replaces)(name).and_then(|key| compiled.inputs.iter().position(|own| *own == key))
+            };
+            let mut replaces = Vec::from_iter(compiled.outputs.iter().map(replaced));
+            if replaces.iter().all(Option::is_none) {
+                replaces.clear();
+            }
+            match compiled.variant.run(
+                &inputs,
+                sizes,
+                Wanted { keep: &keep, replaces: &replaces },
+                wishes.recording.as_deref_mut(),
+            )? {
                 Outcome::Refuted(_) if !is_new => refuted.push(compiled),
                 outcome => return Ok(Outputs::new(compiled.outputs.clone(), outcome.into_result()?)),
             }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use ferrule_graph::{Bindings, Graph};
 
-use super::Variant;
+use super::{Variant, Wanted};
 use crate::{Backend, Data, Options, Profile, Report, Result, SplitProfile};
 
 /// A part of a graph, compiled as a [`Session`](super::Session) would: with fallbacks, tuning and kept plans. Its
@@ -33,7 +33,7 @@ impl Piece {
         profile: Option<(&mut Vec<SplitProfile>, Instant)>,
     ) -> Result<Vec<Data>> {
         let mut recording = profile.as_ref().map(|(_, started)| (Profile::default(), *started));
-        let outcome = self.0.run(inputs, sizes.clone(), &|output| keep.get(output) == Some(&true), recording.as_mut());
+        let outcome = self.0.run(inputs, sizes.clone(), Wanted { keep, replaces: &[] }, recording.as_mut());
         profile.into_iter().zip(recording).for_each(|((all, _), (own, _))| all.extend(own.splits));
         outcome?.into_result()
     }

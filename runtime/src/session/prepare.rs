@@ -4,13 +4,26 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ferrule_graph::passes::{CANONICAL, legalize, lower_storage_types};
-use ferrule_graph::{DType, Graph, Node, Result};
+use ferrule_graph::{DType, Graph, Node, Op, Result};
 
-use crate::{Backend, Options};
+use crate::{Backend, DeviceKind, Error, Options};
 
 /// The backends that may get work.
 pub(super) fn usable<'a>(backends: &'a [Arc<dyn Backend>], options: &Options) -> Vec<&'a dyn Backend> {
     backends.iter().map(Arc::as_ref).take(if options.strict { 1 } else { usize::MAX }).collect()
+}
+
+/// Refuses a GPU without `F64` for a graph that asks for that type, in its interface or in a formula. Where it only
+/// occurs on the way, as exporters leave it, those nodes fall back.
+pub(super) fn check_precision(graph: &Graph, backend: &dyn Backend) -> crate::Result<()> {
+    let ports = graph.inputs().chain(graph.outputs()).map(|(_, node)| node);
+    let formulas = graph.nodes().filter(|node| matches!(node.op(), Op::Formula { .. }));
+    let Some(node) = ports.chain(formulas).find(|node| node.dtype() == DType::F64) else { return Ok(()) };
+    let device = backend.device();
+    if device.f64 || matches!(device.kind, DeviceKind::Cpu | DeviceKind::Several) {
+        return Ok(());
+    }
+    Err(Error::Unsupported(format!("{} ({}) has no f64, which {} needs", device.id, device.name, node.origins()[0])))
 }
 
 /// Runs the passes in order, and shows each one's name and result to `observe`.

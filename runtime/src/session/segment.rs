@@ -6,6 +6,7 @@ use std::time::Instant;
 use ferrule_graph::{Bindings, Graph, Node, Op};
 use parking_lot::Mutex;
 
+use super::Wanted;
 use super::recent::Recent;
 use crate::tune::Tuner;
 use crate::{Backend, Call, Data, Error, Executable, Options, Plan, Profile, Result, Split, SplitProfile, dump};
@@ -51,12 +52,12 @@ impl Segment {
         &self,
         inputs: &[Data],
         sizes: &Bindings,
-        keep: &[bool],
+        Wanted { keep, replaces }: Wanted<'_>,
         recording: Recording<'_>,
     ) -> Result<Vec<Data>> {
         let (sizes, mut plan) = self.plan(sizes, inputs)?;
         let (begun, mut events, device) = (Instant::now(), Vec::new(), &self.split.device.id);
-        let outputs = plan.run(Call { inputs, keep, events: recording.is_some().then_some(&mut events) });
+        let outputs = plan.run(Call { inputs, keep, replaces, events: recording.is_some().then_some(&mut events) });
         if let Some((profile, started)) = recording {
             let (start, duration) = (begun - *started, begun.elapsed());
             profile.splits.push(SplitProfile { device: device.clone(), start, duration, events, stats: plan.stats() });

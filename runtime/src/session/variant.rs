@@ -7,7 +7,7 @@ use ferrule_graph::passes::extract;
 use ferrule_graph::{Bindings, DType, Graph, Node, Op, Origin, Tensor, Value};
 
 use super::partition::{Part, Runner, partition};
-use super::prepare::{prepare, usable};
+use super::prepare::{check_precision, prepare, usable};
 use super::segment::{Recording, Segment};
 use crate::{Backend, Data, Error, Options, Report, Result, Session, dump, graph};
 
@@ -43,6 +43,13 @@ struct Destination {
     leaves: bool,
 }
 
+/// What becomes of each output, as in a [`Call`](crate::Call).
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Wanted<'a> {
+    pub(crate) keep: &'a [bool],
+    pub(crate) replaces: &'a [Option<usize>],
+}
+
 /// How a run ends that meets no error.
 pub(crate) enum Outcome {
     Done(Vec<Data>),
@@ -65,6 +72,7 @@ impl Variant {
         let mut show =
             |pass: &str, graph: &Graph| dump.iter().zip(&mut passes).for_each(|(dump, n)| dump.graph(n, pass, graph));
         show("source", source);
+        check_precision(source, &*backends[0])?;
         let graph =
             prepare(source, backends, options, &mut |pass, result| result.iter().for_each(|graph| show(pass, graph)))?;
         let usable = usable(backends, options);
@@ -119,12 +127,12 @@ impl Variant {
         Ok(self.interface.bind(inputs)?)
     }
 
-    /// Runs the steps. `keep` says whether the output at a position stays on its device.
+    /// Runs the steps.
     pub(crate) fn run(
         &self,
         inputs: &[Data],
         mut sizes: Bindings,
-        keep: &dyn Fn(usize) -> bool,
+        wanted: Wanted<'_>,
         mut recording: Recording<'_>,
     ) -> Result<Outcome> {
         let as_codes = |input: &Data| {
@@ -133,12 +141,22 @@ impl Variant {
         let mut slots = inputs.iter().map(as_codes).collect::<Result<Vec<Data>>>()?;
         // The results of the latest branch or loop, whose `Result` nodes follow it at once.
         let mut results = Vec::new();
-        for step in &self.steps {
+        for (position, step) in self.steps.iter().enumerate() {
             let inputs: Vec<Data> = step.inputs.iter().map(|&slot| slots[slot].clone()).collect();
             match &step.work {
                 Work::Segment(segment, destinations) => {
-                    let keep: Vec<bool> = destinations.iter().map(|destination| destination.stays(keep)).collect();
-                    slots.extend(segment.run(&inputs, &sizes, &keep, recording.as_deref_mut())?);
+                    let keep: Vec<bool> =
+                        destinations.iter().map(|destination| destination.stays(wanted.keep)).collect();
+                    // Only the last step may overwrite, since later ones could still read an input, or fail.
+                    let may_replace = position + 1 == self.steps.len() && !wanted.replaces.is_empty();
+                    let replaces =
+                        if may_replace { self.replacements(step, destinations, wanted.replaces) } else { Vec::new() };
+                    slots.extend(segment.run(
+                        &inputs,
+                        &sizes,
+                        Wanted { keep: &keep, replaces: &replaces },
+                        recording.as_deref_mut(),
+                    )?);
                 }
                 Work::Structure { op, origin, bodies } => {
                     let call = |body: usize, arguments| bodies[body].call_body(arguments, recording.as_deref_mut());
@@ -155,6 +173,19 @@ impl Variant {
             value => Ok(value.clone()),
         };
         self.outputs.iter().map(output).collect::<Result<_>>().map(Outcome::Done)
+    }
+
+    /// For each output of a step, the input of the step whose place it may take.
+    fn replacements(&self, step: &Step, destinations: &[Destination], wanted: &[Option<usize>]) -> Vec<Option<usize>> {
+        let mut positions: HashMap<usize, usize> = step.inputs.iter().copied().zip(0..).collect();
+        for (slot, _) in &self.outputs {
+            positions.remove(slot);
+        }
+        let replaced = |destination: &Destination| match destination.outputs[..] {
+            [output] => positions.remove(&(*wanted.get(output)?)?),
+            _ => None,
+        };
+        destinations.iter().map(replaced).collect()
     }
 }
 
@@ -202,7 +233,11 @@ impl Destination {
         Self { outputs: positions.map(|(position, _)| position).collect(), leaves }
     }
 
-    fn stays(&self, keep: &dyn Fn(usize) -> bool) -> bool {
-        if self.outputs.is_empty() { !self.leaves } else { self.outputs.iter().any(|&output| keep(output)) }
+    fn stays(&self, keep: &[bool]) -> bool {
+        if self.outputs.is_empty() {
+            !self.leaves
+        } else {
+            self.outputs.iter().any(|&output| keep.get(output) == Some(&true))
+        }
     }
 }

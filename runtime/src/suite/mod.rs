@@ -14,6 +14,8 @@
 mod attention;
 mod candidates;
 mod case;
+mod double;
+mod formulas;
 mod fusions;
 mod layers;
 mod movement;
@@ -27,7 +29,7 @@ mod structure;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use ferrule_graph::{Graph, Node, Tensor, interpret};
+use ferrule_graph::{DType, Graph, Node, Tensor, interpret};
 
 use self::candidates::Forcing;
 use self::case::{Case, Trial, compare};
@@ -40,7 +42,7 @@ macro_rules! backend_suite {
     ($suite:expr) => {
         $crate::backend_suite!(
             $suite; unary, binary, casts, broadcasting, views, indexing, reductions, rows, matmuls, convolutions,
-            pools, attention, quantized, fusions, random_graphs, structure, sessions
+            pools, attention, quantized, fusions, formulas, random_graphs, structure, sessions
         );
     };
     ($suite:expr; $($family:ident),*) => {$(
@@ -71,7 +73,7 @@ impl Suite {
     }
 
     /// Runs one family of cases: `unary`, `binary`, `casts`, `broadcasting`, `views`, `indexing`, `reductions`,
-    /// `rows`, `matmuls`, `convolutions`, `pools`, `attention`, `quantized`, `fusions`, `random_graphs`, `structure`
+    /// `rows`, `matmuls`, `convolutions`, `pools`, `attention`, `quantized`, `fusions`, `formulas`, `random_graphs`, `structure`
     /// or `sessions`. The error has a line for each case that failed.
     pub fn run(&self, family: &str) -> Result<(), String> {
         let cases: fn(&mut Run<'_>) = match family {
@@ -88,6 +90,7 @@ impl Suite {
             "pools" => layers::pools,
             "attention" => attention::attention,
             "fusions" => fusions::fusions,
+            "formulas" => formulas::formulas,
             "quantized" => quantized::quantized,
             "random_graphs" => random::random_graphs,
             "structure" => structure::structure,
@@ -151,7 +154,10 @@ impl Suite {
     fn session(&self, graph: &Graph) -> Result<Session> {
         let options =
             Options { strict: graph.nodes().all(self.required), cache: Cache::disabled(), ..Options::default() };
-        Session::new(graph.clone(), [self.backend.clone(), Arc::new(Reference)], options)
+        let backends = [self.backend.clone(), Arc::new(Reference)];
+        // A GPU without `F64` is refused for such a graph, so there the interpreter stands in.
+        let lacks_type = !self.backend.device().f64 && graph.nodes().any(|node| node.dtype() == DType::F64);
+        Session::new(graph.clone(), backends.into_iter().skip(usize::from(lacks_type && !options.strict)), options)
     }
 }
 

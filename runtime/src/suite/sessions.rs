@@ -5,18 +5,19 @@ use ferrule_graph::{Builder, DType, Graph, Tensor, Window, interpret, shape};
 use super::Run;
 use super::case::{Random, compare};
 use crate::suite::Suite;
-use crate::{Data, EventKind};
+use crate::{Data, EventKind, State};
 
 type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
 type Test = fn(&Suite) -> Outcome;
 
 pub(super) fn sessions(run: &mut Run<'_>) {
-    let tests: [(&str, Test); 6] = [
+    let tests: [(&str, Test); 7] = [
         ("changing lengths", changing_lengths),
         ("changing pictures", changing_pictures),
         ("an index out of range", index_out_of_range),
         ("many threads", many_threads),
         ("state on the device", state_on_the_device),
+        ("state in place", state_in_place),
         ("a profile", profile),
     ];
     for (name, test) in tests {
@@ -124,4 +125,35 @@ fn profile(suite: &Suite) -> Outcome {
     let mut events = profile.splits.iter().flat_map(|split| &split.events);
     let is_timed = events.any(|event| matches!(event.kind, EventKind::Kernel(_)) && !event.duration.is_zero());
     if is_timed { Ok(()) } else { Err("no kernel was timed".into()) }
+}
+
+/// Updates that may overwrite their inputs, and others that would destroy what is still to be read.
+fn state_in_place(suite: &Suite) -> Outcome {
+    let g = Builder::new();
+    let names = ["momentum", "weights", "mirrored", "squared", "left", "right"];
+    let vars = names.iter().map(|name| g.input(name, DType::F32, [32, 32])).collect::<Result<Vec<_>, _>>()?;
+    let rows = vars[1].gather(0, g.input("rows", DType::I32, shape![g.symbol("n")])?)?.mean(&[0])?;
+    let momentum = ((vars[0] * 0.5)? + rows)?;
+    let (weights, mirrored) = ((vars[1] - (momentum * vars[0])?)?, (vars[2].transpose(0, 1)? + rows)?);
+    let new = [momentum, weights, mirrored, vars[3].matmul(vars[3])?.tanh()?, (vars[5] + 1.0)?, (vars[4] * rows)?];
+    names.iter().zip(new).try_for_each(|(name, value)| g.output(&format!("new {name}"), value))?;
+    let (graph, random, mut state) = (g.finish(), Random::default(), State::default());
+    let session = suite.session(&graph)?;
+
+    let mut expected = Vec::new();
+    for name in names {
+        expected.push(random.tensor(DType::F32, &[32, 32])?);
+        state.insert(name, Some(&format!("new {name}")), expected[expected.len() - 1].clone());
+    }
+    for rows in [vec![1, 2], vec![3, 4], vec![32, 0], vec![5], vec![6, 7]].map(Tensor::vector) {
+        let wanted = interpret(&graph, &[&expected[..], std::slice::from_ref(&rows)].concat());
+        if session.step(&mut state, [("rows", rows)]).is_ok() != wanted.is_ok() {
+            return Err("only the step with an index out of range must fail".into());
+        }
+        for (name, wanted) in names.iter().zip(wanted.unwrap_or(expected)) {
+            compare(&state.get(name)?, &wanted, None).map_err(|difference| format!("{name}: {difference}"))?;
+        }
+        expected = names.iter().map(|name| state.get(name)).collect::<Result<_, _>>()?;
+    }
+    Ok(())
 }

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 /// How each kernel of a schedule is to run. The default leaves all to the backend.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Choices {
     /// The candidate that is wanted, by the kernel's position.
     wishes: Vec<Option<String>>,
