@@ -94,6 +94,8 @@ impl Backend for Cpu {
         let is_widening = || node.input(0).dtype() != node.dtype();
         let is_even = |size: &Size| size.known().is_some_and(|size| size % 2 == 0);
         match node.op() {
+            Op::Custom(operator) => operator.has_function(),
+            Op::Formula { .. } => true,
             Op::Map(_) | Op::View(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Gather { .. } => true,
             // Integer products multiply pairs of neighbours in depth.
             Op::MatMul if is_widening() => node.input(0).shape().last().is_some_and(is_even),

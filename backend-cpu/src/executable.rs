@@ -12,6 +12,7 @@ use ferrule_runtime::{Call, Data, Error, Event, EventKind, Executable, KernelInf
 use crate::launch::{Binder, Engine, Frame, Launch, Workspace, aligned};
 use crate::machine::FlushDenormals;
 use crate::memory::{Address, Arenas, Block};
+use crate::resident::{Held, Resident};
 use crate::weights::Weights;
 use crate::{conv, gemm, kernels, map};
 
@@ -33,6 +34,13 @@ struct Bound {
     launches: Vec<Option<Box<dyn Launch>>>,
     inputs: Vec<(DType, Shape)>,
     outputs: Vec<(DType, Shape)>,
+}
+
+/// Where a run writes an output.
+enum Written {
+    Fresh(HostBuffer),
+    /// In the place of the input at this position.
+    Over(usize),
 }
 
 impl Compiled {
@@ -113,35 +121,55 @@ fn bind_kernel(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<dyn 
         Some(Op::Sort { descending }) => kernels::ordered::bind_sort(binder, *descending),
         Some(Op::Gather { axis }) => kernels::indexing::bind_gather(binder, *axis),
         Some(Op::Scatter { axis, combine }) => kernels::indexing::bind_scatter(binder, *axis, *combine),
+        Some(Op::Custom(operator)) => kernels::custom::bind(binder, operator.clone()),
         Some(op) => Err(Error::Unsupported(format!("the CPU has no kernel for {}", op.name()))),
     }
 }
 
 impl Plan for Bound {
     fn run(&mut self, call: Call<'_>) -> Result<Vec<Data>> {
-        let inputs = call.inputs.iter().map(Data::to_host).collect::<Result<Vec<_>>>()?;
-        if !inputs
+        if !call
+            .inputs
             .iter()
             .map(|input| (input.dtype(), input.shape()))
             .eq(self.inputs.iter().map(|(dtype, shape)| (*dtype, shape)))
         {
             return Err(Error::Input(format!("the plan is bound for the inputs {:?}", self.inputs)));
         }
-        let allocate = |(dtype, shape): &(DType, Shape)| Ok(HostBuffer::zeroed(Tensor::bytes_needed(*dtype, shape)?)?);
-        let mut outputs = self.outputs.iter().map(allocate).collect::<Result<Vec<_>>>().map_err(|e| self.blame(e))?;
+        let (mut inputs, mut overwritten) = (call.inputs.to_vec(), vec![false; call.inputs.len()]);
+        let mut results = Vec::from_iter(self.outputs.iter().map(|_| Written::Fresh(HostBuffer::default())));
+        for (output, input) in call.replacements() {
+            if self.model.schedule.overwrites(output, input).is_some() && !overwritten[input] {
+                (inputs[input], overwritten[input]) = (Resident::from(&inputs[input])?, true);
+                results[output] = Written::Over(input);
+            }
+        }
+        let mut held =
+            inputs.iter().zip(overwritten).map(|(data, is_it)| Held::new(data, is_it)).collect::<Result<Vec<_>>>()?;
+        let sources = Vec::from_iter(held.iter_mut().map(Held::address));
+        let place = |(result, (dtype, shape)): (&mut Written, &(DType, Shape))| match result {
+            Written::Over(input) => Ok(sources[*input]),
+            Written::Fresh(buffer) => {
+                *buffer = HostBuffer::zeroed(Tensor::bytes_needed(*dtype, shape)?)?;
+                Ok(Address(buffer.as_mut_ptr()))
+            }
+        };
+        let targets =
+            results.iter_mut().zip(&self.outputs).map(place).collect::<Result<Vec<_>>>().map_err(|e| self.blame(e))?;
         // A little more than is needed, which costs nothing until it is touched, lets a growing cache keep its arena.
         let spare = self.model.arenas.lock().pop().filter(|arena| arena.len() >= self.scratch_bytes());
         let arena = spare
             .map_or_else(|| Block::new(self.scratch_bytes().saturating_add(self.scratch_bytes() / 8)), Ok)
             .map_err(|error| self.blame(error))?;
 
-        let outcome = self.launch(&inputs, &mut outputs, &arena, call.events);
+        let outcome = self.launch(&sources, &targets, &arena, call.events);
         self.model.arenas.lock().push(arena);
         outcome?;
-        let freeze = |(buffer, (dtype, shape)): (HostBuffer, &(DType, Shape))| {
-            Ok(Tensor::from_buffer(*dtype, shape, buffer)?.into())
+        let freeze = |(result, (dtype, shape)): (Written, &(DType, Shape))| match result {
+            Written::Over(input) => Ok(inputs[input].clone()),
+            Written::Fresh(buffer) => Ok(Tensor::from_buffer(*dtype, shape, buffer)?.into()),
         };
-        outputs.into_iter().zip(&self.outputs).map(freeze).collect()
+        results.into_iter().zip(&self.outputs).map(freeze).collect()
     }
 
     fn stats(&self) -> PlanStats {
@@ -162,15 +190,15 @@ impl Bound {
 
     fn launch(
         &self,
-        inputs: &[Tensor],
-        outputs: &mut [HostBuffer],
+        inputs: &[Address],
+        outputs: &[Address],
         arena: &Block,
         mut events: Option<&mut Vec<Event>>,
     ) -> Result<()> {
         let Model { engine, schedule, weights, .. } = &*self.model;
         let buffers = schedule.buffers.iter().enumerate().map(|(index, buffer)| match &buffer.storage {
-            Storage::Input(position) => Address::of(inputs[*position].bytes()),
-            Storage::Output(position) => Address(outputs[*position].as_mut_ptr()),
+            Storage::Input(position) => inputs[*position],
+            Storage::Output(position) => outputs[*position],
             Storage::Constant(tensor) => Address::of(tensor.bytes()),
             Storage::Derived(_) => unreachable!("packing has computed or freed every weight"),
             Storage::Scratch => arena.start().plus(self.memory.range(index).start),

@@ -71,6 +71,10 @@ impl Binder<'_> {
         self.view(self.kernel.inputs.len() + index, &self.kernel.operands[index])
     }
 
+    pub(crate) fn table(&self, index: usize) -> Result<View> {
+        self.view(self.kernel.inputs.len() + self.kernel.operands.len() + index, &self.kernel.tables[index])
+    }
+
     pub(crate) fn outputs(&self) -> Result<Vec<View>> {
         (self.kernel.reads().count()..)
             .zip(&self.kernel.outputs)

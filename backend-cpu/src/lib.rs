@@ -30,6 +30,7 @@ mod memory;
 mod number;
 mod pool;
 mod prologue;
+mod resident;
 mod simd;
 mod weights;
 

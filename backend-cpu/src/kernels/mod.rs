@@ -1,5 +1,6 @@
 //! The kernels that are neither maps nor `f32` products.
 
+pub(crate) mod custom;
 pub(crate) mod indexing;
 pub(crate) mod norm;
 pub(crate) mod ordered;
@@ -7,6 +8,7 @@ pub(crate) mod plain_matmul;
 pub(crate) mod reduce;
 mod rows;
 pub(crate) mod softmax;
+mod summed_map;
 
 use crate::launch::{Frame, Launch};
 

@@ -1,4 +1,5 @@
-//! Reductions. A prologue is run first, into the workspace; a plain operand is folded where it lies.
+//! Reductions. A plain operand is folded where it lies. A prologue is [summed](super::summed_map) as it runs, or else
+//! run first, into the workspace.
 //!
 //! Sums of `f32` are vectorised along whichever axis is adjacent in memory, whether it is folded or kept; minima
 //! and maxima along a folded one.
@@ -9,7 +10,7 @@ use ferrule_runtime::graph::{BinaryOp, DType, ReduceOp};
 use ferrule_runtime::tensor_core::Layout;
 use ferrule_runtime::{Error, Result};
 
-use super::{launch, rows};
+use super::{launch, rows, summed_map};
 use crate::launch::{Binder, Frame, Launch, View, Workspace};
 use crate::map::{Map, is_copy};
 use crate::memory::Address;
@@ -61,6 +62,11 @@ pub(crate) fn bind(
     let (source, prologue) = if is_copy(&kernel.program) {
         (binder.operand(0)?, None)
     } else {
+        if matches!(op, ReduceOp::Sum | ReduceOp::Mean)
+            && let Some(fused) = summed_map::bind(binder, op == ReduceOp::Mean, workspace)?
+        {
+            return Ok(fused);
+        }
         let staged =
             workspace.tensor(kernel.program.dtype(kernel.program.outputs()[0]), &binder.sizes.shape(&kernel.shape)?);
         (staged.clone(), Some(Map::bind_to(binder, vec![staged], workspace)?))

@@ -3,14 +3,15 @@
 //! Moving data costs more than most loops do, so it is avoided: a block that is dense in memory stands in for its
 //! register, and constants and operands that are the same in every row are loaded once for many blocks.
 
+use ferrule_runtime::Result;
 use ferrule_runtime::graph::{DType, Instr, Program, Scalar};
 use ferrule_runtime::tensor_core::Layout;
-use ferrule_runtime::{Error, Result};
 use smallvec::SmallVec;
 
 use super::BLOCK;
+use super::actions::{Action, Planner, perform};
 use super::lanes::{self, Move, Transfer};
-use super::steps::{self, STRIDE, Step};
+use super::steps::STRIDE;
 use crate::chain::Chain;
 use crate::launch::{Binder, Frame, Place, View, Workspace};
 use crate::memory::{Address, Plane};
@@ -24,8 +25,7 @@ pub(crate) struct Code {
     /// Each constant with its type and its register.
     constants: Vec<(Scalar, DType, usize)>,
     loads: Vec<Port>,
-    /// Each step with the registers of its result and its operands.
-    steps: Vec<(Step, [usize; 4])>,
+    actions: Vec<Action>,
     stores: Vec<Port>,
     /// Where the registers start in a thread's workspace, and how many there are.
     registers: (usize, usize),
@@ -79,13 +79,14 @@ impl Code {
         operands: usize,
         workspace: &mut Workspace,
     ) -> Result<Self> {
-        let ((homes, count), level) = (allocate(program), binder.engine.level);
+        let (mut planner, level) = (Planner::new(binder, program), binder.engine.level);
+        let actions = planner.block(&program.statements(), &[])?;
+        let Planner { homes, count, .. } = planner;
         let first_index = program.outputs().len() + operands;
         let indexed: Vec<usize> = indexed_axes(program).collect();
         let registers = (workspace.local(count * REGISTER_BYTES), count);
         let chain = Chain::new(program, operands, level);
-        let mut code =
-            Self { chain, constants: Vec::new(), loads: Vec::new(), steps: Vec::new(), stores: Vec::new(), registers };
+        let mut code = Self { chain, constants: Vec::new(), loads: Vec::new(), actions, stores: Vec::new(), registers };
 
         for ((instr, dtype), &register) in program.instrs().zip(&homes) {
             let (width, may_stand_in) = (dtype.bytes(), lanes::lane(dtype) == dtype);
@@ -105,12 +106,7 @@ impl Code {
                         may_stand_in: false,
                     });
                 }
-                _ => {
-                    let unknown = || Error::Unsupported(format!("the CPU cannot compute {instr:?} as {dtype}"));
-                    let mut registers = [register; 4];
-                    registers[1..].iter_mut().zip(instr.reads()).for_each(|(slot, read)| *slot = homes[read.index()]);
-                    code.steps.push((steps::select(program, instr, dtype, level).ok_or_else(unknown)?, registers));
-                }
+                _ => {}
             }
         }
         for (view, &output) in program.outputs().iter().enumerate() {
@@ -142,6 +138,10 @@ impl Code {
         let own = |register: usize| first.plus(register * REGISTER_BYTES);
         let mut registers: SmallVec<[Address; 32]> = (0..self.registers.1).map(own).collect();
         let (width, height) = (columns.min(BLOCK), rows.min(BLOCK / columns.min(BLOCK)));
+        // An output that takes the place of an operand must wait in its register until all steps have read that.
+        let is_loaded =
+            |store: &Port| self.loads.iter().any(|load| planes[load.view].start.0 == planes[store.view].start.0);
+        let overwrites = self.stores.iter().any(is_loaded);
         // SAFETY: blocks lie in the caller's planes and fit the registers, which are this thread's own.
         unsafe {
             for &(value, dtype, register) in &self.constants {
@@ -158,13 +158,11 @@ impl Code {
                             own(port.register)
                         });
                     }
-                    for port in self.stores.iter().filter(|port| port.may_stand_in) {
+                    for port in self.stores.iter().filter(|port| port.may_stand_in && !overwrites) {
                         registers[port.register] =
                             port.in_place(block(port), rows, columns).unwrap_or(own(port.register));
                     }
-                    for (step, uses) in &self.steps {
-                        step.run(uses.map(|register| registers[register]), rows * columns);
-                    }
+                    perform(&self.actions, frame, &registers, rows * columns, 0);
                     for port in self.stores.iter().filter(|port| registers[port.register].0 != block(port).start.0) {
                         (port.transfer)(&Move {
                             plane: block(port),
@@ -181,24 +179,4 @@ impl Code {
 
 fn indexed_axes(program: &Program) -> impl Iterator<Item = usize> {
     program.instrs().filter_map(|(instr, _)| if let Instr::Index(axis) = instr { Some(*axis) } else { None })
-}
-
-/// A register for each instruction, and the number of registers. Only inner values share theirs, and never with
-/// one of their operands.
-fn allocate(program: &Program) -> (Vec<usize>, usize) {
-    let mut last_read: Vec<usize> = (0..program.instrs().len()).collect();
-    for (i, (instr, _)) in program.instrs().enumerate() {
-        instr.reads().for_each(|read| last_read[read.index()] = i);
-    }
-    // For each register, the last instruction that needs what it holds.
-    let mut busy_until: Vec<usize> = Vec::new();
-    let home = |(i, (instr, _)): (usize, (&Instr, DType))| {
-        let is_inner = instr.reads().next().is_some() && program.outputs().iter().all(|output| output.index() != i);
-        let free = busy_until.iter().position(|&until| until < i && is_inner).unwrap_or(busy_until.len());
-        busy_until.resize(busy_until.len().max(free + 1), 0);
-        busy_until[free] = if is_inner { last_read[i] } else { usize::MAX };
-        free
-    };
-    let homes = program.instrs().enumerate().map(home).collect();
-    (homes, busy_until.len())
 }

@@ -80,8 +80,67 @@ pub(super) unsafe fn fill(level: SimdLevel, register: Address, value: Scalar, dt
     };
     let bytes = bits.to_le_bytes();
     let plane = Plane { start: Address::of(&bytes), row_stride: 0, column_stride: 0 };
+    if lane(dtype).bytes() == size_of::<u64>() {
+        // SAFETY: the caller's register is aligned and holds `len`.
+        return unsafe { std::slice::from_raw_parts_mut(register.at::<u64>(0), len) }.fill(bits);
+    }
     // SAFETY: the source is one element, and the caller's register holds `len`.
     unsafe { load(lane(dtype), level)(&Move { plane, register, rows: 1, columns: len }) }
+}
+
+/// Elements of a table, for `len` lanes of a register.
+pub(super) struct LookUp {
+    pub(super) table: Address,
+    /// The table's last index.
+    pub(super) last: i64,
+    /// A register of `i64`. Without one, each index is `counter`.
+    pub(super) indices: Option<Address>,
+    pub(super) counter: i64,
+    pub(super) register: Address,
+    pub(super) len: usize,
+}
+
+pub(super) fn look_up(dtype: DType, level: SimdLevel) -> Entry<LookUp> {
+    // SAFETY: each is called with a table that holds its last index, and registers that hold the lanes.
+    unsafe {
+        match (dtype, dtype.bytes()) {
+            (DType::F16, _) => |all| all.read(f16::to_f32),
+            (DType::BF16, _) => |all| all.read(bf16::to_f32),
+            (DType::Bool, _) => |all| all.read(|x: u8| u32::from(x)),
+            (_, 1) => level.entry::<Elements<u8>>(),
+            (_, 2) => level.entry::<Elements<u16>>(),
+            (_, 4) => level.entry::<Elements<u32>>(),
+            _ => level.entry::<Elements<u64>>(),
+        }
+    }
+}
+
+impl LookUp {
+    #[inline(always)]
+    unsafe fn read<A, B: Copy>(&self, convert: impl Fn(A) -> B) {
+        // SAFETY: the caller's, and indices are kept inside the table.
+        unsafe {
+            let at = |index: i64| convert(self.table.at::<A>(index.min(self.last).max(0) as usize).read_unaligned());
+            let lanes = std::slice::from_raw_parts_mut(self.register.at::<B>(0), self.len);
+            match self.indices {
+                Some(indices) => (0..).zip(lanes).for_each(|(i, lane)| *lane = at(indices.at::<i64>(i).read())),
+                None => lanes.fill(at(self.counter)),
+            }
+        }
+    }
+}
+
+/// Looks up elements that lie in a register as they do in memory.
+struct Elements<T>(T);
+
+impl<T: Copy> Routine for Elements<T> {
+    type Args = LookUp;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(all: &LookUp) {
+        // SAFETY: the caller's.
+        unsafe { all.read(|element: T| element) }
+    }
 }
 
 impl Move {

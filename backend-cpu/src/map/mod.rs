@@ -2,7 +2,9 @@
 //!
 //! Each instruction is one tight loop over a block, so the cost of interpreting it is shared by all its elements.
 
+mod actions;
 mod code;
+mod double;
 mod grid;
 mod lanes;
 mod steps;
@@ -19,7 +21,7 @@ use crate::launch::{Binder, Frame, Launch, View, Workspace};
 const BLOCK: usize = 512;
 
 /// The most elements in a task. They are a rectangle, so that a transposition reads and writes whole cache lines.
-const PATCH: usize = 8 * BLOCK;
+pub(crate) const PATCH: usize = 8 * BLOCK;
 
 pub(crate) struct Map {
     /// `None` for a plain copy.
@@ -40,7 +42,14 @@ impl Map {
     pub(crate) fn bind_to(binder: Binder<'_>, outputs: Vec<View>, workspace: &mut Workspace) -> Result<Self> {
         let views = Code::views(binder, outputs)?;
         let code = (!is_copy(&binder.kernel.program)).then(|| Code::new(binder, workspace)).transpose()?;
-        Ok(Self::new(code, views, binder.kernel.program.instrs().len()))
+        let turns = binder.sizes.size(&binder.kernel.program.turns())?;
+        let map = Self::new(code, views, binder.kernel.program.instrs().len().saturating_mul(turns.max(1)));
+        if turns == 0 {
+            return Ok(map);
+        }
+        // Loops make a single block worth a task, and want all their registers in the first-level cache.
+        let columns = map.patch.1.min(BLOCK / 2);
+        Ok(Self { patch: (BLOCK / 2 / columns, columns), ..map })
     }
 
     /// Copies between two views of one shape.
@@ -57,7 +66,7 @@ impl Map {
     pub(crate) fn apply(&self, frame: &Frame<'_>) {
         let (grid, (height, width)) = (&self.grid, self.patch);
         let (down, across) = (grid.rows.div_ceil(height), grid.columns.div_ceil(width));
-        let work = self.work * height.min(grid.rows) * width;
+        let work = self.work.saturating_mul(height.min(grid.rows) * width);
         frame.engine.split(grid.planes * down * across, work, |patches, thread| {
             for patch in patches {
                 let (row, column) = (patch / across % down * height, patch % across * width);

@@ -7,6 +7,7 @@ use ferrule_runtime::graph::{BinaryOp, DType, Instr, Program, Scalar, UnaryOp};
 use ferrule_runtime::tensor_core::{bf16, f16};
 use half::slice::HalfFloatSliceExt;
 
+use super::double;
 use super::lanes::lane;
 use crate::SimdLevel;
 use crate::memory::Address;
@@ -115,6 +116,36 @@ macro_rules! scalars {
     }};
 }
 
+/// A step by a function of `f64` that vectorises where an operand `holds`, and by the library's elsewhere.
+macro_rules! doubles {
+    ($level:expr, $lane:ty, $function:ident or $library:ident, |$a:ident| $holds:expr) => {{
+        struct Loop;
+
+        impl Routine for Loop {
+            type Args = Block;
+
+            #[inline(always)]
+            #[allow(clippy::unnecessary_cast, reason = "one expression serves both types")]
+            unsafe fn run<S: Simd>(block: &Block) {
+                // SAFETY: the contract of `Step::run`.
+                unsafe {
+                    let (operand, holds) = (block.operand::<$lane>(0), |$a: f64| $holds);
+                    block.set(
+                        #[inline(always)]
+                        |i| double::$function(operand[i] as f64) as $lane,
+                    );
+                    if !operand.iter().fold(true, |all, &a| all & holds(a as f64)) {
+                        for (i, &a) in operand.iter().enumerate().filter(|(_, a)| !holds(**a as f64)) {
+                            block.registers[0].at::<$lane>(i).write(a.$library());
+                        }
+                    }
+                }
+            }
+        }
+        Step::Loop($level.entry::<Loop>())
+    }};
+}
+
 /// Matches a type's lanes to their Rust type.
 macro_rules! with_lane {
     ($dtype:expr, $name:ident => $body:expr) => {
@@ -133,6 +164,24 @@ pub(super) fn select(program: &Program, instr: &Instr, dtype: DType, level: Simd
         }
         _ => None,
     }
+}
+
+/// The step that adds its operand to its result's register.
+pub(super) fn accumulate(dtype: DType, level: SimdLevel) -> Option<Step> {
+    struct Add<T>(T);
+
+    impl<T: Number> Routine for Add<T> {
+        type Args = Block;
+
+        #[inline(always)]
+        unsafe fn run<S: Simd>(block: &Block) {
+            // SAFETY: the contract of `Step::run`.
+            let (totals, terms) =
+                unsafe { (std::slice::from_raw_parts_mut(block.registers[0].at::<T>(0), block.len), block.operand(0)) };
+            totals.iter_mut().zip(terms).for_each(|(total, &term)| *total = total.plus(term));
+        }
+    }
+    with_lane!(dtype, T => Step::Loop(level.entry::<Add<T>>()))
 }
 
 #[allow(clippy::unnecessary_cast, reason = "one expression serves every pair of types")]
@@ -179,9 +228,17 @@ fn unary(op: UnaryOp, dtype: DType, level: SimdLevel) -> Option<Step> {
         (UnaryOp::Neg, DType::F32) => scalars!(level, |a: f32| -a),
         (UnaryOp::Abs, DType::F32) => scalars!(level, |a: f32| a.abs()),
         (UnaryOp::Sqrt, DType::F32) => scalars!(level, |a: f32| a.sqrt()),
-        (UnaryOp::Log, DType::F32) => scalars!(level, |a: f32| a.ln()),
-        (UnaryOp::Sin, DType::F32) => scalars!(level, |a: f32| a.sin()),
-        (UnaryOp::Cos, DType::F32) => scalars!(level, |a: f32| a.cos()),
+        (UnaryOp::Log, DType::F32) => doubles!(level, f32, log or ln, |a| (f64::MIN_POSITIVE..=f64::MAX).contains(&a)),
+        (UnaryOp::Sin, DType::F32) => doubles!(level, f32, sin or sin, |a| a.abs() <= double::LARGEST_ANGLE),
+        (UnaryOp::Cos, DType::F32) => doubles!(level, f32, cos or cos, |a| a.abs() <= double::LARGEST_ANGLE),
+        (UnaryOp::Log, DType::F64) => doubles!(level, f64, log or ln, |a| (f64::MIN_POSITIVE..=f64::MAX).contains(&a)),
+        (UnaryOp::Sin, DType::F64) => doubles!(level, f64, sin or sin, |a| a.abs() <= double::LARGEST_ANGLE),
+        (UnaryOp::Cos, DType::F64) => doubles!(level, f64, cos or cos, |a| a.abs() <= double::LARGEST_ANGLE),
+        (UnaryOp::Exp, DType::F64) => scalars!(level, |a: f64| double::exp(a)),
+        (UnaryOp::Neg, DType::F64) => scalars!(level, |a: f64| -a),
+        (UnaryOp::Abs, DType::F64) => scalars!(level, |a: f64| a.abs()),
+        (UnaryOp::Sqrt, DType::F64) => scalars!(level, |a: f64| a.sqrt()),
+        (UnaryOp::Floor, DType::F64) => scalars!(level, |a: f64| a.floor()),
         (UnaryOp::Round, DType::F32) => scalars!(level, |a: f32| round(a)),
         (UnaryOp::Floor, DType::F32) => scalars!(level, |a: f32| if round(a) > a { round(a) - 1.0 } else { round(a) }),
         (UnaryOp::Not, _) if dtype == DType::Bool => scalars!(level, |a: u32| a ^ 1),
@@ -205,6 +262,9 @@ fn binary(op: BinaryOp, dtype: DType, level: SimdLevel) -> Option<Step> {
         (BinaryOp::Div, DType::F32) => vectors!(level, |a, b| a / b),
         (BinaryOp::Min, DType::F32) => vectors!(level, |a, b| a.min(b)),
         (BinaryOp::Max, DType::F32) => vectors!(level, |a, b| a.max(b)),
+        (BinaryOp::Div, DType::F64) => scalars!(level, |a: f64, b: f64| a / b),
+        (BinaryOp::Div, DType::I64) => scalars!(level, |a: i64, b: i64| if b == 0 { 0 } else { a.wrapping_div(b) }),
+        (BinaryOp::Rem, DType::I64) => scalars!(level, |a: i64, b: i64| a.checked_rem(b).unwrap_or(0)),
         (BinaryOp::And | BinaryOp::Or | BinaryOp::Xor | BinaryOp::ShiftLeft | BinaryOp::ShiftRight, lane) => {
             return bitwise(op, lane, level);
         }

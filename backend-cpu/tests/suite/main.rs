@@ -32,6 +32,11 @@ impl EveryLevel {
 
 ferrule_runtime::backend_suite!(EveryLevel);
 
+#[test]
+fn functions_of_f64_are_within_a_few_ulps() {
+    at_every_level(|suite| suite.check_double_precision()).unwrap();
+}
+
 /// A graph under construction, with seeded data.
 struct Case {
     g: Builder,

@@ -1,0 +1,149 @@
+//! The sum of a map's results, which are never stored.
+//!
+//! Each thread takes an equal run of the map's patches, computes one at a time in its cache, and adds it to totals of its
+//! own in `f64`. Those are added in the order of the runs, so the result does not depend on timing.
+
+use ferrule_runtime::Result;
+use ferrule_runtime::graph::DType;
+use ferrule_runtime::tensor_core::Layout;
+
+use super::rows;
+use crate::launch::{Binder, Frame, Launch, Place, View, Workspace, share};
+use crate::map::{Code, Grid, PATCH};
+use crate::memory::Plane;
+use crate::simd::{Entry, Routine, Simd};
+
+/// With fewer terms in a sum, the totals would be about as large as the map.
+const FEWEST_TERMS: usize = 32;
+
+struct SummedMap {
+    code: Code,
+    /// The first view only sets the order of the walk. The last one gives each element's place among the totals.
+    grid: Grid,
+    patch: (usize, usize),
+    staging: usize,
+    runs: usize,
+    /// `[runs, results]`.
+    totals: View,
+    output: View,
+    factor: f64,
+    add: Entry<Patch>,
+}
+
+/// The kernel for a sum or a mean of `F32` with a prologue, if it pays.
+pub(super) fn bind(binder: Binder<'_>, is_mean: bool, workspace: &mut Workspace) -> Result<Option<Box<dyn Launch>>> {
+    let (output, shape) = (binder.output()?, binder.sizes.shape(&binder.kernel.shape)?);
+    let results = output.layout.shape().elements();
+    let terms = shape.elements() / results;
+    if output.dtype != DType::F32 || terms < FEWEST_TERMS {
+        return Ok(None);
+    }
+    let mut views = Code::views(binder, Vec::new())?;
+    let is_whole = |view: &&View| view.layout.axes().all(|(size, stride)| size == 1 || stride != 0);
+    let order = views.iter().find(is_whole).map_or_else(|| Layout::dense(&shape), |view| view.layout.clone());
+    let positions = |layout| View { place: Place::Position, dtype: DType::F32, layout };
+    views.insert(0, positions(order));
+    views.push(positions(Layout::dense(output.layout.shape()).broadcast(&shape)));
+
+    let grid = Grid::for_map(views);
+    let columns = grid.columns.clamp(1, if grid.transposes() { 64 } else { PATCH });
+    let runs = binder.engine.pool.threads().min(shape.elements().div_ceil(4 * PATCH)).min(terms / FEWEST_TERMS);
+    Ok(Some(Box::new(SummedMap {
+        code: Code::new(binder, workspace)?,
+        grid,
+        patch: (PATCH / columns, columns),
+        staging: workspace.local(PATCH * size_of::<f32>()),
+        runs,
+        totals: workspace.tensor(DType::F64, &[runs, results]),
+        output,
+        factor: if is_mean { 1.0 / terms as f64 } else { 1.0 },
+        add: binder.engine.level.entry::<Patch>(),
+    })))
+}
+
+impl Launch for SummedMap {
+    fn run(&self, frame: &Frame<'_>) -> Result<(), String> {
+        let (grid, (height, width), results) = (&self.grid, self.patch, self.totals.layout.shape()[1]);
+        let (down, across, totals) =
+            (grid.rows.div_ceil(height), grid.columns.div_ceil(width), frame.start(&self.totals));
+        frame.engine.pool.run(self.runs, &|run, thread| {
+            let (own, terms) = (totals.at::<f64>(run * results), frame.local(thread, self.staging).at::<f32>(0));
+            // SAFETY: these totals are this run's own.
+            unsafe { own.write_bytes(0, results) };
+            for patch in share(grid.planes * down * across, self.runs, run) {
+                let (row, column) = (patch / across % down * height, patch % across * width);
+                let (rows, columns) = (height.min(grid.rows - row), width.min(grid.columns - column));
+                let mut planes = grid.planes_at(frame, patch / across / down, row, column);
+                let places = planes[planes.len() - 1];
+                planes[0] = Plane::of_rows(terms, columns as isize);
+                // SAFETY: the patch lies in every view and fits the staging area, and its places are among the totals.
+                unsafe {
+                    self.code.run(frame, thread, &planes, rows, columns);
+                    (self.add)(&Patch { terms, rows, columns, totals: own, places });
+                }
+            }
+        });
+        let output = frame.base(self.output.place);
+        for (result, position) in self.output.layout.positions().enumerate() {
+            // SAFETY: every run has written its totals, and it is an element of the output.
+            unsafe {
+                let total: f64 = (0..self.runs).map(|run| totals.at::<f64>(run * results + result).read()).sum();
+                output.at::<f32>(position).write((total * self.factor) as f32);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Adds dense terms to their totals.
+struct Patch {
+    terms: *const f32,
+    rows: usize,
+    columns: usize,
+    totals: *mut f64,
+    /// A plane without memory, whose positions are those among the totals.
+    places: Plane,
+}
+
+impl Routine for Patch {
+    type Args = Self;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&Self { terms, rows, columns, totals, places }: &Self) {
+        // SAFETY: the caller's.
+        unsafe {
+            let total = |row: usize, column: usize| totals.add(places.at::<u8>(row, column).addr());
+            match (places.row_stride, places.column_stride) {
+                (_, 0) => {
+                    for row in 0..rows {
+                        *total(row, 0) += rows::sum::<S>(
+                            terms.add(row * columns),
+                            columns,
+                            0.0,
+                            #[inline(always)]
+                            |x, _| x,
+                        );
+                    }
+                }
+                (0, _) if rows > 1 => {
+                    for first in (0..columns.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
+                        let mut sum = S::splat(0.0);
+                        for row in 0..rows {
+                            sum = sum + S::load_up_to(terms.add(row * columns + first), columns - first);
+                        }
+                        for (column, lane) in (first..columns).zip(&sum.lanes()[..S::LANES]) {
+                            *total(0, column) += f64::from(*lane);
+                        }
+                    }
+                }
+                _ => {
+                    for row in 0..rows {
+                        for column in 0..columns {
+                            *total(row, column) += f64::from(terms.add(row * columns + column).read());
+                        }
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! The computing part of a program, as actions on registers.
+
+use ferrule_runtime::graph::{DType, Instr, Loop, Program, Reg, Scalar, Statement};
+use ferrule_runtime::{Error, Result};
+
+use super::lanes::{self, LookUp};
+use super::steps::{self, Step};
+use crate::launch::{Binder, Frame, View};
+use crate::memory::Address;
+
+pub(super) enum Action {
+    /// With the registers of its result and its operands.
+    Step(Step, [usize; 4]),
+    /// Sets a register to the counter of the innermost loop.
+    Count(usize),
+    LookUp {
+        read: unsafe fn(&LookUp),
+        table: View,
+        /// The register of the indices, unless each is the counter.
+        indices: Option<usize>,
+        register: usize,
+    },
+    Loop {
+        count: i64,
+        /// The register and the type of each sum.
+        sums: Vec<(usize, DType)>,
+        /// It ends with the steps that add the terms.
+        body: Vec<Action>,
+    },
+}
+
+/// Runs `actions` on `len` lanes.
+///
+/// # Safety
+/// The registers are those that the actions were planned for, and meet the contract of [`Step::run`].
+pub(super) unsafe fn perform(actions: &[Action], frame: &Frame<'_>, registers: &[Address], len: usize, counter: i64) {
+    let level = frame.engine.level;
+    // SAFETY: the caller's; tables are dense and not empty, and look-ups keep their indices inside.
+    unsafe {
+        for action in actions {
+            match action {
+                Action::Step(step, uses) => step.run(uses.map(|register| registers[register]), len),
+                Action::Count(register) => lanes::fill(level, registers[*register], counter.into(), DType::I64, len),
+                Action::LookUp { read, table, indices, register } => read(&LookUp {
+                    table: frame.start(table),
+                    last: table.layout.shape()[0] as i64 - 1,
+                    indices: indices.map(|indices| registers[indices]),
+                    counter,
+                    register: registers[*register],
+                    len,
+                }),
+                Action::Loop { count, sums, body } => {
+                    sums.iter()
+                        .for_each(|&(sum, dtype)| lanes::fill(level, registers[sum], Scalar::Int(0), dtype, len));
+                    (0..*count).for_each(|turn| perform(body, frame, registers, len, turn));
+                }
+            }
+        }
+    }
+}
+
+/// Gives each value a register. Only inner values share theirs, and never with one of their operands.
+pub(super) struct Planner<'a> {
+    binder: Binder<'a>,
+    program: &'a Program,
+    /// The register of each value at this point of the program.
+    pub(super) homes: Vec<usize>,
+    pub(super) count: usize,
+    free: Vec<usize>,
+}
+
+impl<'a> Planner<'a> {
+    pub(super) fn new(binder: Binder<'a>, program: &'a Program) -> Self {
+        let mut planner = Self { binder, program, homes: vec![0; program.instrs().len()], count: 0, free: Vec::new() };
+        for reg in program.regs() {
+            if !planner.is_inner(reg) {
+                (planner.homes[reg.index()], planner.count) = (planner.count, planner.count + 1);
+            }
+        }
+        planner
+    }
+
+    fn is_inner(&self, reg: Reg) -> bool {
+        let instr = self.program.instr(reg);
+        (instr.reads().next().is_some() || matches!(instr, Instr::Counter(_))) && !self.program.outputs().contains(&reg)
+    }
+
+    fn define(&mut self, reg: Reg) -> usize {
+        if self.is_inner(reg) {
+            self.homes[reg.index()] = self.free.pop().unwrap_or(self.count);
+            self.count = self.count.max(self.homes[reg.index()] + 1);
+        }
+        self.homes[reg.index()]
+    }
+
+    /// The actions of a block, after each run of which the terms are added to their `sums`.
+    pub(super) fn block(&mut self, statements: &[Statement], sums: &[(Reg, Reg)]) -> Result<Vec<Action>> {
+        let mut last_use = vec![None; self.homes.len()];
+        for (position, statement) in statements.iter().enumerate() {
+            self.visit_reads(statement, &mut |read| last_use[read.index()] = Some(position));
+        }
+        sums.iter().for_each(|(_, term)| last_use[term.index()] = Some(statements.len()));
+        let (mut actions, mut live) = (Vec::new(), Vec::new());
+        for (position, statement) in statements.iter().enumerate() {
+            match statement {
+                Statement::Step(reg) => {
+                    actions.extend(self.step(*reg, last_use[reg.index()].is_some())?);
+                    live.push(*reg);
+                }
+                Statement::Loop(inner) => {
+                    actions.push(self.sums(inner)?);
+                    live.extend(inner.sums.iter().map(|(sum, _)| *sum));
+                }
+            }
+            self.release(live.extract_if(.., |reg| last_use[reg.index()] <= Some(position)).collect());
+        }
+        for (sum, term) in sums {
+            let (total, term) = (self.homes[sum.index()], self.homes[term.index()]);
+            let step = steps::accumulate(self.program.dtype(*sum), self.binder.engine.level);
+            actions.push(Action::Step(step.ok_or_else(|| self.refusal(*sum))?, [total, term, term, term]));
+        }
+        self.release(live);
+        Ok(actions)
+    }
+
+    fn release(&mut self, regs: Vec<Reg>) {
+        for reg in regs {
+            if self.is_inner(reg) {
+                self.free.push(self.homes[reg.index()]);
+            }
+        }
+    }
+
+    fn visit_reads(&self, statement: &Statement, visit: &mut dyn FnMut(Reg)) {
+        match statement {
+            Statement::Step(reg) if self.is_read_by_counter(*reg) => {}
+            Statement::Step(reg) => self.program.instr(*reg).reads().for_each(visit),
+            Statement::Loop(inner) => {
+                inner.body.iter().for_each(|statement| self.visit_reads(statement, visit));
+                inner.sums.iter().for_each(|(_, term)| visit(*term));
+            }
+        }
+    }
+
+    /// Whether it is a look-up that gives every lane the same element.
+    fn is_read_by_counter(&self, reg: Reg) -> bool {
+        matches!(*self.program.instr(reg), Instr::Load { index, .. } if matches!(self.program.instr(index), Instr::Counter(_)))
+    }
+
+    fn sums(&mut self, inner: &Loop) -> Result<Action> {
+        let sums = inner.sums.iter().map(|&(sum, _)| (self.define(sum), self.program.dtype(sum))).collect();
+        Ok(Action::Loop {
+            count: self.binder.sizes.value(&inner.count)?,
+            sums,
+            body: self.block(&inner.body, &inner.sums)?,
+        })
+    }
+
+    fn step(&mut self, reg: Reg, is_read: bool) -> Result<Option<Action>> {
+        let (instr, dtype, level) = (self.program.instr(reg), self.program.dtype(reg), self.binder.engine.level);
+        let register = self.define(reg);
+        Ok(match *instr {
+            Instr::Counter(_) => is_read.then_some(Action::Count(register)),
+            Instr::Load { table, index } => Some(Action::LookUp {
+                read: lanes::look_up(dtype, level),
+                table: self.binder.table(table)?,
+                indices: (!self.is_read_by_counter(reg)).then_some(self.homes[index.index()]),
+                register,
+            }),
+            _ if instr.reads().next().is_none() => None,
+            _ => {
+                let mut registers = [register; 4];
+                registers[1..].iter_mut().zip(instr.reads()).for_each(|(slot, read)| *slot = self.homes[read.index()]);
+                let step = steps::select(self.program, instr, dtype, level);
+                Some(Action::Step(step.ok_or_else(|| self.refusal(reg))?, registers))
+            }
+        })
+    }
+
+    fn refusal(&self, reg: Reg) -> Error {
+        Error::Unsupported(format!(
+            "the CPU cannot compute {:?} as {}",
+            self.program.instr(reg),
+            self.program.dtype(reg)
+        ))
+    }
+}

@@ -1,0 +1,73 @@
+//! Tensors that a run may change: the state that is updated in place.
+
+use std::sync::Arc;
+
+use ferrule_runtime::graph::{DType, Shape, Tensor};
+use ferrule_runtime::tensor_core::HostBuffer;
+use ferrule_runtime::{Data, DeviceTensor, Error, Result};
+use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use crate::memory::Address;
+
+pub(crate) struct Resident {
+    dtype: DType,
+    shape: Shape,
+    bytes: RwLock<HostBuffer>,
+}
+
+impl Resident {
+    /// `data` if it is one of these, and else a copy that is.
+    pub(crate) fn from(data: &Data) -> Result<Data> {
+        if data.downcast::<Self>().is_some() {
+            return Ok(data.clone());
+        }
+        let tensor = data.to_host()?;
+        let bytes = RwLock::new(copy_of(tensor.bytes())?);
+        tensor.evict();
+        Ok(Data::Device(Arc::new(Self { dtype: tensor.dtype(), shape: tensor.shape().clone(), bytes })))
+    }
+}
+
+impl DeviceTensor for Resident {
+    fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    fn download(&self) -> Result<Tensor> {
+        Ok(Tensor::from_buffer(self.dtype, &self.shape, copy_of(&self.bytes.read())?)?)
+    }
+}
+
+pub(crate) fn copy_of(bytes: &[u8]) -> Result<HostBuffer> {
+    let mut copy = HostBuffer::zeroed(bytes.len())?;
+    copy.copy_from_slice(bytes);
+    Ok(copy)
+}
+
+/// The memory of an input for the length of a run.
+pub(crate) enum Held<'a> {
+    Tensor(Tensor),
+    Reading(RwLockReadGuard<'a, HostBuffer>),
+    Writing(RwLockWriteGuard<'a, HostBuffer>),
+}
+
+impl<'a> Held<'a> {
+    pub(crate) fn new(data: &'a Data, is_overwritten: bool) -> Result<Self> {
+        let Some(Resident { bytes, .. }) = data.downcast() else { return data.to_host().map(Self::Tensor) };
+        let held =
+            if is_overwritten { bytes.try_write().map(Self::Writing) } else { bytes.try_read().map(Self::Reading) };
+        held.ok_or_else(|| Error::Input("a tensor that is being updated in place is also in use elsewhere".into()))
+    }
+
+    pub(crate) fn address(&mut self) -> Address {
+        match self {
+            Self::Tensor(tensor) => Address::of(tensor.bytes()),
+            Self::Reading(bytes) => Address::of(bytes),
+            Self::Writing(bytes) => Address(bytes.as_mut_ptr()),
+        }
+    }
+}
