@@ -9,6 +9,7 @@ use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::{Backend, Data, DeviceInfo, DeviceKind, Executable, Memory, Options};
 
 use crate::context::Context;
+use crate::custom::CubeKernel;
 use crate::driver::{Adapter, Instance};
 use crate::error::{Error, Result};
 use crate::executable::Compiled;
@@ -20,6 +21,9 @@ use crate::scalar::{has_binary, has_unary};
 
 /// The variable that, set to 1, has every kernel and every Vulkan call checked.
 const VALIDATE: &str = "FERRULE_VULKAN_VALIDATE";
+
+/// The variable that lists optional features to do without, as if the device lacked them.
+const MASK: &str = "FERRULE_VULKAN_MASK";
 
 /// One Vulkan device as a [`Backend`]. Clones share the device and its compiled kernels.
 #[derive(Clone)]
@@ -60,9 +64,10 @@ impl Vulkan {
     fn runs_program(&self, program: &Program) -> bool {
         program.instrs().all(|(instr, dtype)| match *instr {
             _ if !self.has_type(dtype) => false,
-            Instr::Unary(op, a) => has_unary(op, program.dtype(a)),
+            Instr::Unary(op, _) => has_unary(op),
             Instr::Binary(op, ..) => has_binary(op),
             Instr::Operand(_) | Instr::Produced | Instr::Const(_) | Instr::Index(_) | Instr::Size(_) => true,
+            Instr::Load { .. } | Instr::Counter(_) | Instr::Sum { .. } => true,
             _ => matches!(instr, Instr::Cast(_) | Instr::Select(..)),
         })
     }
@@ -84,7 +89,8 @@ impl Backend for Vulkan {
         let is_f32 = node.dtype() == DType::F32;
         node.dtypes().all(|dtype| self.has_type(dtype))
             && match node.op() {
-                Op::Map(program) => self.runs_program(program),
+                Op::Map(program) | Op::Formula { program, .. } => self.runs_program(program),
+                Op::Custom(operator) => operator.kernel::<CubeKernel>().is_some(),
                 Op::View(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Gather { .. } | Op::Scatter { .. } => true,
                 Op::Scan(_) | Op::Sort { .. } => true,
                 // The runtime widens these, which gives them the tiled kernel and partial sums in f32.
@@ -124,7 +130,24 @@ impl fmt::Debug for Vulkan {
 
 /// The crate's own tests validate unless the variable is 0.
 pub(crate) fn adapters() -> Result<Vec<Adapter>> {
-    Instance::get(std::env::var_os(VALIDATE).map_or(cfg!(test), |value| value == "1"))?.adapters()
+    let mut adapters =
+        Instance::get(std::env::var_os(VALIDATE).map_or(cfg!(test), |value| value == "1"))?.adapters()?;
+    for name in std::env::var(MASK).unwrap_or_default().split(',').map(str::trim).filter(|name| !name.is_empty()) {
+        adapters.iter_mut().try_for_each(|adapter| mask(adapter, name))?;
+    }
+    Ok(adapters)
+}
+
+fn mask(adapter: &mut Adapter, name: &str) -> Result<()> {
+    let features = &mut adapter.features;
+    match name {
+        "f64" => features.float64 = false,
+        "i64" => features.int64 = false,
+        "i16" => features.int16 = false,
+        "i8" => features.int8 = false,
+        _ => return Err(Error::Driver(format!("{MASK} names {name:?}, which is no optional feature"))),
+    }
+    Ok(())
 }
 
 pub(crate) fn best(adapters: &[Adapter]) -> usize {

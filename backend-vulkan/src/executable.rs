@@ -13,13 +13,14 @@ use crate::plan::Recorded;
 use crate::transfer::Transfer;
 use crate::weights::Weights;
 
+#[derive(Clone)]
 pub(crate) struct Compiled {
     pub(crate) context: Arc<Context>,
     pub(crate) cache: Cache,
     /// Its weights are empty, so that the host's copies may be freed.
-    pub(crate) schedule: Schedule,
+    pub(crate) schedule: Arc<Schedule>,
     /// One for each step.
-    pub(crate) infos: Vec<KernelInfo>,
+    pub(crate) infos: Arc<[KernelInfo]>,
     pub(crate) weights: Arc<Weights>,
 }
 
@@ -32,13 +33,13 @@ impl Compiled {
             kernels[1..].iter().fold(kernels[0].info.clone(), |all, next| all.joined(&next.info, "&"))
         };
         let infos = schedule.steps().iter().map(|step| info(&schedule.kernels[step.clone()])).collect();
-        Ok(Self { context: context.clone(), cache: cache.clone(), schedule, infos, weights })
+        Ok(Self { context: context.clone(), cache: cache.clone(), schedule: Arc::new(schedule), infos, weights })
     }
 }
 
 impl Executable for Compiled {
     fn kernels(&self) -> Vec<KernelInfo> {
-        self.infos.clone()
+        self.infos.to_vec()
     }
 
     fn bind(&self, sizes: &Bindings) -> Result<Box<dyn Plan>> {
@@ -56,7 +57,7 @@ impl Tunable for Compiled {
     }
 
     fn bind_with(&self, sizes: &Bindings, choices: &Choices) -> Result<Box<dyn Plan>> {
-        Ok(Box::new(Recorded::new(self, sizes, choices).map_err(|fault| self.context.report(fault))?))
+        Ok(Box::new(Recorded::new(self, sizes, choices, Vec::new()).map_err(|fault| self.context.report(fault))?))
     }
 
     fn compile(&self, schedule: Schedule) -> Result<Box<dyn Tunable>> {

@@ -36,7 +36,11 @@ mod lower;
 mod scalar;
 mod shader;
 
+pub mod custom;
+
 pub use backend::Vulkan;
+/// The language of kernels, in the version that [`custom`] needs.
+pub use cubecl;
 pub use error::Error;
 
 #[cfg(test)]

@@ -13,14 +13,14 @@ use crate::transfer::Transfer;
 
 pub(crate) struct Resident {
     pub(crate) context: Arc<Context>,
-    pub(crate) buffer: Buffer,
+    pub(crate) buffer: Arc<Buffer>,
     pub(crate) dtype: DType,
     pub(crate) shape: Shape,
 }
 
 impl Resident {
     pub(crate) fn upload(context: &Arc<Context>, tensor: &Tensor) -> Result<Self> {
-        let buffer = Transfer::new(&context.device)?.upload(tensor.bytes())?;
+        let buffer = Arc::new(Transfer::sized(&context.device, tensor.bytes().len())?.upload(tensor.bytes())?);
         Ok(Self { context: context.clone(), buffer, dtype: tensor.dtype(), shape: tensor.shape().clone() })
     }
 }
@@ -36,7 +36,8 @@ impl DeviceTensor for Resident {
 
     fn download(&self) -> ferrule_runtime::Result<Tensor> {
         let mut bytes = HostBuffer::zeroed(self.buffer.len())?;
-        let copied = Transfer::new(&self.context.device).and_then(|mut t| t.download(&self.buffer, &mut bytes));
+        let copied =
+            Transfer::sized(&self.context.device, bytes.len()).and_then(|mut t| t.download(&self.buffer, &mut bytes));
         copied.map_err(|error| self.context.report(error))?;
         Ok(Tensor::from_buffer(self.dtype, &self.shape, bytes)?)
     }

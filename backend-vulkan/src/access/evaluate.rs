@@ -3,14 +3,16 @@
 //! Memory is read and written in vectors where it can be, but the program runs on each lane in turn: a GPU's
 //! arithmetic is scalar anyway.
 
+use cubecl::ir::ExpandValue;
+use cubecl::ir::dialect::memory::StoreOp;
 use cubecl::ir::dialect::vector::{CompositeConstructOp, CompositeExtractOp};
 use cubecl::ir::pliron::r#type::Typed;
 use cubecl::ir::pliron::value::Value;
 use cubecl::ir::types::VectorType;
 use cubecl::prelude::*;
-use ferrule_runtime::graph::DType;
+use ferrule_runtime::graph::{BinaryOp, DType};
 
-use super::fused::{Fused, FusedExpand, PortExpand, Step};
+use super::fused::{Fused, FusedExpand, PortExpand, Step, Table};
 use super::{Strides, snapshot};
 use crate::scalar::{binary, cast, decode, encode, unary};
 
@@ -80,6 +82,9 @@ impl Fused {
 /// One value for each element of a vector.
 type Lanes = Vec<Value>;
 
+/// An element's coordinates, and what the kernel has produced for it.
+type Element<'a> = (&'a SequenceExpand<usize>, Option<Value>);
+
 struct Evaluated {
     coordinates: SequenceExpand<usize>,
     results: Vec<Lanes>,
@@ -88,16 +93,23 @@ struct Evaluated {
 impl FusedExpand {
     fn evaluate(&self, scope: &Scope, index: NativeExpand<usize>, produced: Option<Value>) -> Evaluated {
         let coordinates = self.axes.__expand_coordinates_method(scope, index);
-        let each = |lane: &dyn Fn(usize) -> Value| (0..self.width).map(lane).collect::<Lanes>();
         let mut values: Vec<Lanes> = Vec::with_capacity(self.steps.len());
-        for &(step, dtype) in &self.steps {
+        self.run_until(scope, self.steps.len(), (&coordinates, produced), &mut values);
+        Evaluated { coordinates, results: self.results.iter().map(|&step| values[step].clone()).collect() }
+    }
+
+    /// Adds the values of the steps before `end`.
+    fn run_until(&self, scope: &Scope, end: usize, element: Element<'_>, values: &mut Vec<Lanes>) {
+        let (coordinates, produced) = element;
+        let each = |lane: &dyn Fn(usize) -> Value| (0..self.width).map(lane).collect::<Lanes>();
+        while let Some(&(step, dtype)) = self.steps[..end].get(values.len()) {
             let dtype_of = |step: usize| self.steps[step].1;
             values.push(match step {
                 Step::Produced => split(scope, produced.expect("only an epilogue has a produced value"), self.width),
-                Step::Operand(i) => self.operands[i].load(scope, &coordinates, self.width),
+                Step::Operand(i) => self.operands[i].load(scope, coordinates, self.width),
                 Step::Constant(i) => vec![self.constants[i].value(scope); self.width],
                 Step::Index(i) => each(&|lane| {
-                    let position = lane_position::expand(scope, &self.indices[i], &coordinates, lane);
+                    let position = lane_position::expand(scope, &self.indices[i], coordinates, lane);
                     cast(scope, position.read_value(scope), DType::U32, dtype)
                 }),
                 Step::Cast(a) => each(&|lane| cast(scope, values[a][lane], dtype_of(a), dtype)),
@@ -109,9 +121,47 @@ impl FusedExpand {
                     let [test, a, b] = [test, a, b].map(|step| values[step][lane]);
                     choose::expand::<f32>(scope, test.into(), a.into(), b.into()).read_value(scope)
                 }),
+                Step::LookUp(table, index) => each(&|lane| {
+                    let position = table_position::expand(scope, &self.tables[table], values[index][lane].into());
+                    decode(scope, self.tables[table].memory.load(scope, position), dtype)
+                }),
+                Step::Loop { count, steps } => {
+                    self.repeat(scope, self.counts[count], values.len() + 1 + steps, element, values);
+                    continue;
+                }
+                Step::Sum(_) => unreachable!("a loop takes the sums that follow it"),
             });
         }
-        Evaluated { coordinates, results: self.results.iter().map(|&step| values[step].clone()).collect() }
+    }
+
+    /// Adds the values of a loop whose body ends before step `end`, and of its sums. A program with loops has one lane.
+    fn repeat(
+        &self,
+        scope: &Scope,
+        count: NativeExpand<usize>,
+        end: usize,
+        element: Element<'_>,
+        values: &mut Vec<Lanes>,
+    ) {
+        let sum = |&(step, dtype): &(Step, DType)| {
+            let Step::Sum(term) = step else { return None };
+            let zero = cast(scope, zero::expand(scope).read_value(scope), DType::U32, dtype);
+            let ty = zero.get_type(scope.ctx());
+            let total = scope.create_local_mut(ty, None);
+            scope.register(&StoreOp::new(scope.ctx_mut(), total, zero));
+            Some((total, term, dtype))
+        };
+        let sums = Vec::from_iter(self.steps[end..].iter().map_while(sum));
+        for_expand(scope, RangeExpand::new(0usize.into(), count), false, |scope, turn| {
+            values.push(vec![cast(scope, turn.read_value(scope), DType::U32, DType::I64)]);
+            self.run_until(scope, end, element, values);
+            for &(total, term, dtype) in &sums {
+                let new =
+                    binary(scope, BinaryOp::Add, [ExpandValue::from(total).read_value(scope), values[term][0]], dtype);
+                scope.register(&StoreOp::new(scope.ctx_mut(), total, new));
+            }
+        });
+        values.extend(sums.iter().map(|&(total, ..)| vec![ExpandValue::from(total).read_value(scope)]));
     }
 
     fn store(&self, scope: &Scope, element: Evaluated) {
@@ -144,6 +194,16 @@ impl PortExpand {
 #[cube]
 fn lane_position(strides: &Strides, coordinates: &Sequence<usize>, #[comptime] lane: usize) -> usize {
     strides.position(coordinates) + strides.steps[0] * lane
+}
+
+#[cube]
+fn table_position(table: &Table, index: i64) -> usize {
+    table.offset + usize::cast_from(clamp(index, 0i64, i64::cast_from(table.last)))
+}
+
+#[cube]
+fn zero() -> u32 {
+    0u32.runtime()
 }
 
 /// A selection has the type of its values, whatever `T` is.

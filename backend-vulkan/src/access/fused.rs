@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 
 use cubecl::prelude::*;
-use ferrule_runtime::graph::{BinaryOp, DType, Instr, Program, Scalar as Number, UnaryOp};
+use ferrule_runtime::graph::{BinaryOp, DType, Instr, Program, Reg, Scalar as Number, Size, Statement, UnaryOp};
 use ferrule_runtime::tensor_core::Layout;
 
 use super::{Axes, Constant, Memory, Strides, View};
@@ -25,6 +25,15 @@ pub(crate) enum Step {
     Unary(UnaryOp, usize),
     Binary(BinaryOp, usize, usize),
     Select(usize, usize, usize),
+    /// The element of a table at an index.
+    LookUp(usize, usize),
+    /// Repeats so many following steps as often as one of the counts says. Its value is the counter.
+    Loop {
+        count: usize,
+        steps: usize,
+    },
+    /// After a loop, the sum of one of its steps.
+    Sum(usize),
 }
 
 /// The description of a [`Fused`], before its vector width is chosen.
@@ -37,6 +46,8 @@ pub(crate) struct Fusion {
     indices: Vec<Layout>,
     operands: Vec<View>,
     outputs: Vec<View>,
+    tables: Vec<View>,
+    counts: Vec<usize>,
 }
 
 impl Fusion {
@@ -45,30 +56,64 @@ impl Fusion {
         program: &Program,
         shape: &[usize],
         (operands, outputs): (Vec<View>, Vec<View>),
-        size: impl Fn(&ferrule_runtime::graph::Size) -> Result<i64, E>,
+        size: impl Fn(&Size) -> Result<i64, E>,
     ) -> Result<Self, E> {
-        let results = program.outputs().iter().map(|reg| reg.index()).collect();
-        let mut fusion = Self { results, operands, outputs, ..Self::empty(shape) };
-        for (instr, dtype) in program.instrs() {
-            match *instr {
-                Instr::Const(value) => fusion.constant(value, dtype),
-                Instr::Size(ref value) => fusion.constant(Number::Int(size(value)?), dtype),
-                Instr::Index(axis) => fusion.index(axis, dtype),
-                Instr::Operand(i) => fusion.push(Step::Operand(i), dtype),
-                Instr::Produced => fusion.push(Step::Produced, dtype),
-                Instr::Cast(a) => fusion.push(Step::Cast(a.index()), dtype),
-                Instr::Unary(op, a) => fusion.push(Step::Unary(op, a.index()), dtype),
-                Instr::Binary(op, a, b) => fusion.push(Step::Binary(op, a.index(), b.index()), dtype),
-                Instr::Select(a, b, c) => fusion.push(Step::Select(a.index(), b.index(), c.index()), dtype),
-                _ => unreachable!("the backend does not claim a map with {instr:?}"),
+        let (mut fusion, mut places) =
+            (Self { operands, outputs, ..Self::empty(shape) }, vec![0; program.instrs().len()]);
+        fusion.block(program, &program.statements(), 0, &mut places, &size)?;
+        Ok(Self { results: program.outputs().iter().map(|reg| places[reg.index()]).collect(), ..fusion })
+    }
+
+    /// With the dense vectors that the program looks values up in.
+    pub(crate) fn with_tables(self, tables: Vec<View>) -> Self {
+        Self { tables, ..self }
+    }
+
+    /// Adds the steps of `statements`, and notes the place of each. `counter` is that of their loop.
+    fn block<E>(
+        &mut self,
+        program: &Program,
+        statements: &[Statement],
+        counter: usize,
+        places: &mut [usize],
+        size: &impl Fn(&Size) -> Result<i64, E>,
+    ) -> Result<(), E> {
+        for statement in statements {
+            let reg = match statement {
+                Statement::Step(reg) => *reg,
+                Statement::Loop(inner) => {
+                    let (start, count) = (self.push(Step::Produced, DType::I64), self.counts.len());
+                    self.counts.push(size(&inner.count)?.max(0) as usize);
+                    self.block(program, &inner.body, start, places, size)?;
+                    self.steps[start].0 = Step::Loop { count, steps: self.steps.len() - start - 1 };
+                    for &(sum, term) in &inner.sums {
+                        places[sum.index()] = self.push(Step::Sum(places[term.index()]), program.dtype(sum));
+                    }
+                    continue;
+                }
+            };
+            let (dtype, at) = (program.dtype(reg), |reg: Reg| places[reg.index()]);
+            places[reg.index()] = match *program.instr(reg) {
+                Instr::Const(value) => self.constant(value, dtype),
+                Instr::Size(ref value) => self.constant(Number::Int(size(value)?), dtype),
+                Instr::Index(axis) => self.index(axis, dtype),
+                Instr::Counter(_) => counter,
+                Instr::Operand(i) => self.push(Step::Operand(i), dtype),
+                Instr::Produced => self.push(Step::Produced, dtype),
+                Instr::Cast(a) => self.push(Step::Cast(at(a)), dtype),
+                Instr::Unary(op, a) => self.push(Step::Unary(op, at(a)), dtype),
+                Instr::Binary(op, a, b) => self.push(Step::Binary(op, at(a), at(b)), dtype),
+                Instr::Select(a, b, c) => self.push(Step::Select(at(a), at(b), at(c)), dtype),
+                Instr::Load { table, index } => self.push(Step::LookUp(table, at(index)), dtype),
+                ref instr => unreachable!("the backend does not claim a map with {instr:?}"),
             };
         }
-        Ok(fusion)
+        Ok(())
     }
 
     fn empty(shape: &[usize]) -> Self {
-        let (steps, constants, indices, operands, outputs) = Default::default();
-        Self { shape: shape.to_vec(), steps, results: vec![0], constants, indices, operands, outputs }
+        let (steps, constants, indices, operands, outputs, tables, counts) = Default::default();
+        Self { shape: shape.to_vec(), steps, results: vec![0], constants, indices, operands, outputs, tables, counts }
     }
 
     /// Reads the elements of `view`.
@@ -177,10 +222,10 @@ impl Fusion {
         (Axes::coalesce(&mut layouts), layouts)
     }
 
-    /// Four if that many neighbours always lie along one axis, and else one.
+    /// Four if that many neighbours always lie along one axis, and else one. Loops want all the threads they can get.
     pub(crate) fn widest(&self) -> usize {
         let (_, layouts) = self.layouts();
-        if layouts[0].shape().last().is_some_and(|size| size % 4 == 0) { 4 } else { 1 }
+        if layouts[0].shape().last().is_some_and(|size| size % 4 == 0) && self.counts.is_empty() { 4 } else { 1 }
     }
 
     /// The form for a kernel that handles `width` elements at a time: one, or [`widest`](Self::widest).
@@ -196,6 +241,8 @@ impl Fusion {
             operands: ports(&self.operands, Memory::reading),
             indices: layouts.take(self.indices.len()).map(|layout| Strides::new(&layout)).collect(),
             constants: self.constants.iter().map(|&(value, dtype)| Constant::new(value, dtype)).collect(),
+            tables: self.tables.iter().map(Table::new).collect(),
+            counts: self.counts.clone(),
             steps: self.steps.clone(),
             results: self.results.clone(),
             width,
@@ -224,12 +271,29 @@ impl Port {
 }
 
 argument! {
+    /// A dense vector that is not empty.
+    struct Table {
+        memory: Memory,
+        offset: usize,
+        last: usize,
+    }
+}
+
+impl Table {
+    fn new(view: &View) -> Self {
+        Self { memory: Memory::reading(view, 1), offset: view.layout.offset(), last: view.elements() - 1 }
+    }
+}
+
+argument! {
     struct Fused {
         axes: Axes,
         outputs: Vec<Port>,
         operands: Vec<Port>,
         indices: Vec<Strides>,
         constants: Vec<Constant>,
+        tables: Vec<Table>,
+        counts: Vec<usize>,
     }
     comptime {
         steps: Vec<(Step, DType)>,

@@ -7,12 +7,16 @@ use ferrule_runtime::tensor_core::Layout;
 use super::faults::Faults;
 use crate::access::{Fusion, View, check_size};
 use crate::context::Fault;
+use crate::custom::CubeKernel;
 use crate::driver::Region;
 use crate::kernels::rows::RowOp;
 use crate::lower::{Attending, Geometry, Lookup, Lowering, maps};
 use crate::shader::Launch;
 
 const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
+
+/// Lavapipe ends a thread's loops after 65,535 turns without saying so. Some are left for the scalar functions.
+const SOFTWARE_TURNS: usize = 60_000;
 
 pub(super) struct Binder<'a> {
     pub(super) sizes: &'a Bindings,
@@ -45,7 +49,17 @@ impl Binder<'_> {
     fn program(&self, kernel: &Kernel, outputs: Vec<View>) -> Result<Fusion, Fault> {
         let (shape, operands) = (self.sizes.shape(&kernel.shape)?, self.views(&kernel.operands)?);
         check_size(shape.elements())?;
-        Ok(Fusion::new(&kernel.program, &shape, (operands, outputs), |size| self.sizes.value(size))?)
+        if kernel.program.has_loops() {
+            let turns = self.sizes.size(&kernel.program.turns())?;
+            check_size(turns)?;
+            if self.lowering.limits.software && turns > SOFTWARE_TURNS {
+                let reason =
+                    format!("its sums take {turns} turns in one thread, and a software driver allows {SOFTWARE_TURNS}");
+                return Err(ferrule_runtime::Error::invalid(&kernel.info.origins[0], reason).into());
+            }
+        }
+        let fusion = Fusion::new(&kernel.program, &shape, (operands, outputs), |size| self.sizes.value(size))?;
+        Ok(fusion.with_tables(self.views(&kernel.tables)?))
     }
 
     fn kernel(&mut self, kernel: &Kernel, packed: Option<View>) -> Result<(), Fault> {
@@ -65,6 +79,9 @@ impl Binder<'_> {
             None => self.lowering.map(self.program(kernel, outputs)?),
             Some(Op::Reduce { op, axes }) => {
                 self.lowering.reduce(*op, axes, self.program(kernel, Vec::new())?, &Fusion::store(&outputs[0]))?;
+            }
+            Some(Op::Custom(operator)) if let Some(own) = operator.kernel::<CubeKernel>() => {
+                self.lowering.launches.push(own.launch(&self.views(&kernel.inputs)?, &outputs[0]));
             }
             Some(op) => self.operation(op, kernel, packed, self.program(kernel, outputs)?)?,
         }

@@ -38,6 +38,10 @@ impl Faults {
         View { region, dtype, layout: Layout::dense(&[1]) }
     }
 
+    pub(super) fn watches_any(&self) -> bool {
+        !self.watched.is_empty()
+    }
+
     /// Reports the first fault of the last run, and forgets them all.
     pub(super) fn check(&mut self) -> ferrule_runtime::Result<()> {
         let mut slots = self.slots.bytes().chunks(SLOT_BYTES).zip(&self.watched);

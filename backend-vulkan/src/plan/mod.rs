@@ -5,6 +5,7 @@
 
 mod bind;
 mod faults;
+mod links;
 mod ports;
 mod timing;
 
@@ -18,6 +19,7 @@ use ferrule_runtime::{Call, Data, Plan, PlanStats};
 
 use self::bind::Binder;
 use self::faults::Faults;
+use self::links::Link;
 use self::ports::{Input, Output};
 use self::timing::{Step, Timing};
 use crate::context::{Context, Fault};
@@ -42,10 +44,16 @@ struct Memory {
 
 pub(crate) struct Recorded {
     context: Arc<Context>,
+    /// What it was recorded from.
+    source: (Compiled, Bindings, Choices),
+    links: Vec<Link>,
     memory: Memory,
     dispatches: Dispatches,
     steps: Vec<Step>,
     upload: Commands,
+    /// The kernels before the first that changes a linked buffer, if one may meet an index out of range. They are
+    /// submitted by themselves, so that a failed run changes nothing.
+    harmless: Option<Commands>,
     kernels: Commands,
     download: Commands,
     fence: Fence,
@@ -54,13 +62,18 @@ pub(crate) struct Recorded {
 }
 
 impl Memory {
-    fn new(compiled: &Compiled, sizes: &Bindings, layout: &MemoryPlan) -> Result<Self, Fault> {
+    fn new(compiled: &Compiled, sizes: &Bindings, layout: &MemoryPlan, links: &[Link]) -> Result<Self, Fault> {
         let device = &compiled.context.device;
-        let inputs = compiled.schedule.inputs.iter();
-        let inputs =
-            inputs.map(|(dtype, shape)| Input::new(device, Tensor::bytes_needed(*dtype, &sizes.shape(shape)?)?));
-        let outputs =
-            compiled.schedule.outputs.iter().map(|(dtype, shape)| Output::new(device, *dtype, sizes.shape(shape)?));
+        let inputs = compiled.schedule.inputs.iter().enumerate().map(|(i, (dtype, shape))| {
+            Input::new(
+                device,
+                Tensor::bytes_needed(*dtype, &sizes.shape(shape)?)?,
+                links.iter().find(|link| link.input == i),
+            )
+        });
+        let outputs = compiled.schedule.outputs.iter().enumerate().map(|(i, (dtype, shape))| {
+            Output::new(device, *dtype, sizes.shape(shape)?, links.iter().find(|link| link.output == i))
+        });
         Ok(Self {
             inputs: inputs.collect::<Result<_, _>>()?,
             outputs: outputs.collect::<Result<_, _>>()?,
@@ -87,13 +100,18 @@ impl Memory {
 }
 
 impl Recorded {
-    pub(crate) fn new(compiled: &Compiled, sizes: &Bindings, choices: &Choices) -> Result<Self, Fault> {
+    pub(crate) fn new(
+        compiled: &Compiled,
+        sizes: &Bindings,
+        choices: &Choices,
+        links: Vec<Link>,
+    ) -> Result<Self, Fault> {
         let (context, device) = (compiled.context.clone(), &compiled.context.device);
         let layout = MemoryPlan::new(&compiled.schedule, sizes, ALIGNMENT)?;
-        let mut memory = Memory::new(compiled, sizes, &layout)?;
+        let mut memory = Memory::new(compiled, sizes, &layout, &links)?;
         let mut binder = memory.binder(compiled, sizes, &layout);
         let (mut steps, mut launches) = (Vec::new(), Vec::new());
-        for (step, info) in compiled.schedule.steps().iter().zip(&compiled.infos) {
+        for (step, info) in compiled.schedule.steps().iter().zip(&*compiled.infos) {
             let (kernels, first) = (&compiled.schedule.kernels[step.clone()], launches.len());
             binder.lowering.chooser = choices.of(step.start);
             launches.extend(binder.step(kernels, compiled.weights.packed(step.start))?);
@@ -104,20 +122,55 @@ impl Recorded {
         }
         let dispatches = Dispatches::new(device, &launches, context.pipelines.get(&launches, &compiled.cache)?)?;
 
-        let mut kernels = Commands::new(device)?;
-        kernels.record(|recorder| dispatches.record(recorder, 0..dispatches.len()))?;
+        let record = |launches| -> Result<Commands, Fault> {
+            let mut commands = Commands::new(device)?;
+            commands.record(|recorder| {
+                recorder.full_barrier();
+                dispatches.record(recorder, launches);
+                recorder.host_barrier();
+            })?;
+            Ok(commands)
+        };
+        let first_change =
+            links.iter().map(|link| steps[link.step].launches.start).min().filter(|_| memory.faults.watches_any());
+        let harmless = first_change.map(|end| record(0..end)).transpose()?;
+        let kernels = match first_change {
+            Some(start) => record(start..dispatches.len())?,
+            None => {
+                let mut kernels = Commands::new(device)?;
+                kernels.record(|recorder| dispatches.record(recorder, 0..dispatches.len())).map(|()| kernels)?
+            }
+        };
+        let source = (compiled.clone(), sizes.clone(), choices.clone());
         let (upload, download, fence) = (Commands::new(device)?, Commands::new(device)?, Fence::new(device)?);
-        Ok(Self { context, memory, dispatches, steps, upload, kernels, download, fence, timing: None })
+        Ok(Self {
+            context,
+            source,
+            links,
+            memory,
+            dispatches,
+            steps,
+            upload,
+            harmless,
+            kernels,
+            download,
+            fence,
+            timing: None,
+        })
     }
 
     #[allow(unsafe_code, reason = "submits commands")]
     fn submit(&mut self, call: Call<'_>) -> Result<Vec<Data>, Fault> {
+        let (links, given) = Link::all(&self.source.0, &call)?;
+        if links != self.links {
+            *self = Self::new(&self.source.0, &self.source.1, &self.source.2, links)?;
+        }
         let (device, Memory { inputs, outputs, faults, .. }) = (&self.context.device, &mut self.memory);
         if call.events.is_some() && self.timing.is_none() {
             self.timing = Some(Timing::new(device, &self.dispatches, &self.steps)?);
         }
         let (timing, start) = (self.timing.as_ref().filter(|_| call.events.is_some()), Instant::now());
-        let uploads = inputs.iter_mut().zip(call.inputs).map(|(input, data)| input.stage(device, data));
+        let uploads = inputs.iter_mut().zip(&given).map(|(input, data)| input.stage(device, data));
         let uploads = uploads.collect::<Result<Vec<_>, _>>()?;
         let staging = start.elapsed();
         self.upload.record(|recorder| {
@@ -138,7 +191,16 @@ impl Recorded {
         let kernels = timing.map_or(&self.kernels, |timing| &timing.kernels);
         // SAFETY: the plan owns all that its kernels address, and binding has checked that operands lie in their
         // buffers. The copies' ends are borrowed until here, and no tensor shares a destination.
-        unsafe { self.fence.run([&self.upload, kernels, &self.download]) }?;
+        unsafe {
+            match self.harmless.as_ref().filter(|_| timing.is_none()) {
+                Some(harmless) => {
+                    self.fence.run([&self.upload, harmless])?;
+                    faults.check()?;
+                    self.fence.run([kernels, &self.download])?;
+                }
+                None => self.fence.run([&self.upload, kernels, &self.download])?,
+            }
+        }
         faults.check()?;
 
         let (bytes, start) =
@@ -154,7 +216,8 @@ impl Recorded {
 /// Copies each buffer to its partner, once all earlier work is done.
 fn copy_all(recorder: &mut Recorder<'_>, copies: &[[&Buffer; 2]]) {
     recorder.full_barrier();
-    copies.iter().for_each(|[from, to]| recorder.copy((from, 0), (to, 0), from.len()));
+    let needed = copies.iter().filter(|[from, to]| !std::ptr::eq(*from, *to));
+    needed.for_each(|[from, to]| recorder.copy((from, 0), (to, 0), from.len()));
 }
 
 impl Plan for Recorded {

@@ -6,6 +6,7 @@ use ferrule_runtime::Data;
 use ferrule_runtime::graph::{DType, Shape, Tensor};
 use ferrule_runtime::tensor_core::{Bytes, HostBuffer};
 
+use super::links::Link;
 use crate::context::{Context, Fault};
 use crate::driver::{Buffer, Device, Location};
 use crate::resident::Resident;
@@ -20,14 +21,14 @@ const MOST_THREADS: usize = 6;
 
 pub(super) struct Input {
     /// What the kernels read.
-    pub(super) buffer: Buffer,
+    pub(super) buffer: Arc<Buffer>,
     /// Made when the first tensor comes from the host.
     staging: Option<Buffer>,
 }
 
 impl Input {
-    pub(super) fn new(device: &Arc<Device>, bytes: usize) -> Result<Self, Fault> {
-        Ok(Self { buffer: Buffer::new(device, bytes, Location::Device)?, staging: None })
+    pub(super) fn new(device: &Arc<Device>, bytes: usize, link: Option<&Link>) -> Result<Self, Fault> {
+        Ok(Self { buffer: Link::buffer_or_new(link, device, bytes)?, staging: None })
     }
 
     /// Puts `data` where the device can copy it from, and returns both ends of that copy.
@@ -54,7 +55,9 @@ impl Input {
 
 pub(super) struct Output {
     /// What the kernels write.
-    pub(super) buffer: Buffer,
+    pub(super) buffer: Arc<Buffer>,
+    /// Whether that is the caller's own, so that nothing is copied.
+    is_linked: bool,
     dtype: DType,
     shape: Shape,
     staging: Vec<Arc<Buffer>>,
@@ -62,21 +65,24 @@ pub(super) struct Output {
 
 /// Where one run copies an output to.
 pub(super) enum Destination {
-    Kept(Buffer),
+    Kept(Arc<Buffer>),
     /// The staging buffer of this number.
     Staged(usize),
 }
 
 impl Output {
-    pub(super) fn new(device: &Arc<Device>, dtype: DType, shape: Shape) -> Result<Self, Fault> {
-        let buffer = Buffer::new(device, Tensor::bytes_needed(dtype, &shape)?, Location::Device)?;
-        Ok(Self { buffer, dtype, shape, staging: Vec::new() })
+    pub(super) fn new(device: &Arc<Device>, dtype: DType, shape: Shape, link: Option<&Link>) -> Result<Self, Fault> {
+        let buffer = Link::buffer_or_new(link, device, Tensor::bytes_needed(dtype, &shape)?)?;
+        Ok(Self { buffer, is_linked: link.is_some(), dtype, shape, staging: Vec::new() })
     }
 
     /// A place that nothing else refers to.
     pub(super) fn destination(&mut self, device: &Arc<Device>, keep: bool) -> Result<Destination, Fault> {
+        if self.is_linked {
+            return Ok(Destination::Kept(self.buffer.clone()));
+        }
         if keep {
-            return Ok(Destination::Kept(Buffer::new(device, self.buffer.len(), Location::Device)?));
+            return Ok(Destination::Kept(Arc::new(Buffer::new(device, self.buffer.len(), Location::Device)?)));
         }
         let free = self.staging.iter_mut().position(|staging| Arc::get_mut(staging).is_some());
         if free.is_none() {

@@ -9,6 +9,47 @@ use cubecl::prelude::*;
 const LN_2_HIGH: f64 = f64::from_bits(LN_2.to_bits() >> 21 << 21);
 const LN_2_LOW: f64 = 1.908_214_929_270_587_7e-10;
 
+/// Taylor's series of `(2·atanh(s) − 2s) / s³` in `s²`.
+const ATANH: &[f64] = &{
+    let (mut terms, mut i) = ([0.0; 11], 0);
+    while i < terms.len() {
+        terms[i] = 2.0 / (2 * i + 3) as f64;
+        i += 1;
+    }
+    terms
+};
+
+/// Taylor's series of `erf(x) / x` in `x²`.
+const ERF_NEAR: &[f64] = &{
+    let (mut terms, mut factor, mut i) = ([0.0; 18], FRAC_2_SQRT_PI, 0);
+    while i < terms.len() {
+        terms[i] = factor / (2 * i + 1) as f64;
+        i += 1;
+        factor /= -(i as f64);
+    }
+    terms
+};
+
+/// A Chebyshev fit of `erfc(x) · e^(x²)` in `2 / (2 + x) − ½`, for `x` from 1 to 6.
+const ERF_FAR: &[f64] = &[
+    0.2553956763105057,
+    0.854371694827917,
+    0.9666327769699505,
+    0.6318286481257015,
+    0.059726278426503174,
+    -0.2239187756544184,
+    -0.05421715986825813,
+    0.12569307026868115,
+    0.01114947932113378,
+    -0.0892747635571545,
+    0.028221801222838593,
+    0.05660821057927752,
+    -0.05802532482710367,
+    -0.01523242915782166,
+    0.0679330149706709,
+    0.007301134995856917,
+];
+
 /// The low and the high half of a value's bits, which need no 64-bit integers.
 type Words = Vector<i32, Const<2>>;
 
@@ -20,8 +61,33 @@ fn with_high_word(x: f64, high: i32) -> f64 {
 }
 
 #[cube]
-fn high_word(x: f64) -> i32 {
+pub(super) fn high_word(x: f64) -> i32 {
     Words::reinterpret(x).extract(1usize)
+}
+
+#[cube]
+pub(super) fn low_word(x: f64) -> u32 {
+    u32::reinterpret(Words::reinterpret(x).extract(0usize))
+}
+
+/// `x` with only its first 26 bits, so that products of such are exact.
+#[cube]
+fn shortened(x: f64) -> f64 {
+    let mut words = Words::reinterpret(x);
+    words.insert(0usize, i32::reinterpret(low_word(x) & 0xf800_0000u32));
+    f64::reinterpret(words)
+}
+
+/// Horner's rule. The constant term comes first.
+#[cube]
+pub(super) fn polynomial(x: f64, #[comptime] coefficients: &'static [f64]) -> f64 {
+    let last = comptime![coefficients.len() - 1];
+    let mut sum = comptime![coefficients[last]].runtime();
+    #[unroll]
+    for i in 0..last {
+        sum = fma(sum, x, comptime![coefficients[last - 1 - i]].runtime());
+    }
+    sum
 }
 
 #[cube]
@@ -42,7 +108,7 @@ fn power_of_two(exponent: i32) -> f64 {
     with_high_word(0.0f64, (exponent + 1023) << 20)
 }
 
-/// `Σ xⁱ / (2i + 1)`, which is `atanh(s) / s` for `x = s²` and `atan(s) / s` for `x = −s²`.
+/// `Σ xⁱ / (2i + 1)`, which is `atan(s) / s` for `x = −s²`.
 #[cube]
 fn odd_series(x: f64, #[comptime] terms: usize) -> f64 {
     let mut sum = 0.0f64;
@@ -70,8 +136,14 @@ fn reduce(x: f64) -> (f64, i32) {
 #[cube]
 pub(super) fn exp(x: f64) -> f64 {
     let (fraction, exponent) = reduce(x);
+    select(x.is_nan(), x, scale(1.0f64 + fraction, exponent))
+}
+
+/// `x · 2^exponent`, in two steps so that the result may overflow or vanish.
+#[cube]
+fn scale(x: f64, exponent: i32) -> f64 {
     let half = exponent >> 1;
-    select(x.is_nan(), x, (1.0f64 + fraction) * power_of_two(half) * power_of_two(exponent - half))
+    x * power_of_two(half) * power_of_two(exponent - half)
 }
 
 #[cube]
@@ -85,16 +157,43 @@ pub(super) fn expm1(x: f64) -> f64 {
 #[cube]
 fn log_near_one(x: f64) -> f64 {
     let s = x / (2.0f64 + x);
-    2.0f64 * s * odd_series(s * s, 11usize)
+    x - s * (x - s * s * polynomial(s * s, ATANH))
 }
 
+/// A positive, finite `x` as `2^exponent · (1 + rest)`, with `1 + rest` between √½ and √2.
 #[cube]
-pub(super) fn log(x: f64) -> f64 {
+fn split(x: f64) -> (f64, f64) {
     let subnormal = x < f64::MIN_POSITIVE;
     let normal = select(subnormal, x * power_of_two(64i32), x);
     let exponent = (high_word(normal) - comptime![(FRAC_1_SQRT_2.to_bits() >> 32) as i32]) >> 20;
     let mantissa = with_high_word(normal, high_word(normal) - (exponent << 20));
-    let finite = fma(f64::cast_from(select(subnormal, exponent - 64, exponent)), LN_2, log_near_one(mantissa - 1.0f64));
+    (f64::cast_from(select(subnormal, exponent - 64, exponent)), mantissa - 1.0f64)
+}
+
+/// The power of a positive, finite `base`. The logarithm's error would be magnified, so its leading terms are multiplied
+/// exactly, and each part of the product gets an exponential of its own.
+#[cube]
+pub(super) fn finite_power(base: f64, y: f64) -> f64 {
+    let (exponent, f) = split(base);
+    let y = clamp(y, -1e19f64, 1e19f64);
+    let (s, y_high, f_high) = (f / (2.0f64 + f), shortened(y), shortened(f));
+    let s_high = shortened(s);
+    let s_low = fma(-s_high, f - f_high, fma(-s_high, f_high, fma(s_high, -2.0f64, f))) / (2.0f64 + f);
+    let tail = fma(s * s * s, polynomial(s * s, ATANH), 2.0f64 * s_low);
+
+    let twos = clamp(y_high * exponent, -1e5f64, 1e5f64);
+    let whole = twos.round();
+    let small = fma(y - y_high, exponent, twos - whole) * LN_2 + fma(y - y_high, 2.0f64 * s_high, y * tail);
+    let (first, first_twos) = reduce(y_high * 2.0f64 * s_high);
+    let (second, second_twos) = reduce(clamp(small, -30.0f64, 30.0f64));
+    let all = clamp(i32::cast_from(whole) + first_twos + second_twos, -1100i32, 1100i32);
+    scale(1.0f64 + fma(first, second, first + second), all)
+}
+
+#[cube]
+pub(super) fn log(x: f64) -> f64 {
+    let (exponent, rest) = split(x);
+    let finite = fma(exponent, LN_2_HIGH, fma(exponent, LN_2_LOW, log_near_one(rest)));
     let unsigned = select(x.is_nan() || x.is_inf(), x, finite);
     select(x == 0.0f64, f64::NEG_INFINITY, select(x < 0.0f64, f64::NAN, unsigned))
 }
@@ -127,20 +226,11 @@ pub(super) fn gelu_tanh(x: f64) -> f64 {
     x * sigmoid(x * fma(x * x, 0.044715f64, 1.0f64) * comptime![SQRT_2 * FRAC_2_SQRT_PI])
 }
 
-/// `2/√π · e^(−x²) · Σ 2ⁱ x^(2i+1) / (2i+1)!!`, whose terms have one sign and so do not cancel.
 #[cube]
 pub(super) fn erf(x: f64) -> f64 {
     let size = min(x.abs(), 6.0f64);
-    let mut term = size;
-    let mut sum = size;
-    let mut odd = 1.0f64;
-    while term > sum * 1e-17f64 {
-        odd += 2.0f64;
-        term *= 2.0f64 * size * size / odd;
-        sum += term;
-    }
-    let magnitude = select(size < 6.0f64, min(FRAC_2_SQRT_PI * exp(-size * size) * sum, 1.0f64), 1.0f64);
-    select(x.is_nan(), x, with_sign(magnitude, x))
+    let far = 1.0f64 - exp(-size * size) * polynomial(2.0f64 / (2.0f64 + size) - 0.5f64, ERF_FAR);
+    select(x.abs() >= 1.0f64, with_sign(far, x), x * polynomial(x * x, ERF_NEAR))
 }
 
 #[cube]

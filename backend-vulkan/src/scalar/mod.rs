@@ -2,6 +2,7 @@
 
 mod convert;
 mod double;
+mod double_angles;
 mod elementary;
 mod operators;
 mod trigonometry;

@@ -4,20 +4,15 @@ use cubecl::ir::pliron::value::Value;
 use cubecl::prelude::*;
 use ferrule_runtime::graph::{BinaryOp, DType, UnaryOp};
 
-use super::{double, elementary, trigonometry};
+use super::{double, double_angles, elementary, trigonometry};
 use crate::access::register_type;
 
 define_scalar!(Operand);
 
-/// The sine and cosine of `f64` are missing: reducing a large angle takes a thousand bits of π.
-pub(crate) fn has_unary(op: UnaryOp, dtype: DType) -> bool {
+pub(crate) fn has_unary(op: UnaryOp) -> bool {
     use UnaryOp::*;
-    match op {
-        Neg | Abs | Not | IsNan | Floor | Ceil | Round | Sqrt => true,
-        Exp | Expm1 | Log | Log1p | Atan | Tanh | Erf | Sigmoid | Gelu | GeluTanh => true,
-        Sin | Cos => dtype != DType::F64,
-        _ => false,
-    }
+    matches!(op, Neg | Abs | Not | IsNan | Floor | Ceil | Round | Sqrt | Sin | Cos)
+        || matches!(op, Exp | Expm1 | Log | Log1p | Atan | Tanh | Erf | Sigmoid | Gelu | GeluTanh)
 }
 
 pub(crate) fn has_binary(op: BinaryOp) -> bool {
@@ -44,6 +39,8 @@ pub(crate) fn unary(scope: &Scope, op: UnaryOp, value: Value, dtype: DType) -> V
         UnaryOp::Expm1 => by_width!(elementary::expm1),
         UnaryOp::Log => by_width!(elementary::log),
         UnaryOp::Log1p => by_width!(elementary::log1p),
+        UnaryOp::Sin if dtype == DType::F64 => call!(double_angles::sin),
+        UnaryOp::Cos if dtype == DType::F64 => call!(double_angles::cos),
         UnaryOp::Sin => call!(trigonometry::sin),
         UnaryOp::Cos => call!(trigonometry::cos),
         UnaryOp::Atan => by_width!(trigonometry::atan),
@@ -178,7 +175,7 @@ fn pow<F: Float>(x: F, y: F, #[comptime] dtype: DType) -> F {
     } else if (base == zero) || is_infinite::<F>(base) || is_infinite::<F>(y) {
         size = select((base - one) * y > zero, F::new(f32::INFINITY), zero);
     } else if comptime![dtype == DType::F64] {
-        size = F::cast_from(double::exp(f64::cast_from(y) * double::log(f64::cast_from(base))));
+        size = F::cast_from(double::finite_power(f64::cast_from(base), f64::cast_from(y)));
     } else {
         size = F::cast_from(elementary::finite_power(f32::cast_from(base), f32::cast_from(y)));
     }

@@ -19,6 +19,7 @@ use crate::error::{Error, Result};
 #[allow(unsafe_code)]
 pub(super) fn pipeline(device: &Arc<Device>, launch: &Launch, cache: &Cache) -> Result<Pipeline> {
     let (key, started) = (key(&device.adapter, launch), Instant::now());
+    let cache = if launch.is_cached { cache } else { &Cache::disabled() };
     let failed = |reason| Error::Compile { kernel: launch.name, reason };
     let cached = cache.get(Kind::Kernel, &key).map(|bytes| bytemuck::pod_collect_to_vec(&bytes));
     let compile =

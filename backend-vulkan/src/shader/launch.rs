@@ -47,6 +47,8 @@ pub(crate) struct Launch {
     pub(super) source: Box<dyn Source>,
     pub(super) arguments: Arguments,
     workgroups: usize,
+    /// Whether its key says all about its code, so that the disk cache may hold that.
+    pub(super) is_cached: bool,
     /// What it adds to, which must hold zeros before the first launch of its task that does.
     pub(crate) accumulates: Option<View>,
 }
@@ -57,13 +59,17 @@ impl Launch {
         let mut arguments = Arguments::default();
         arguments.specialise(&(K::NAME, kernel.threads()));
         kernel.collect(&mut arguments);
-        Self { name: K::NAME, source: Box::new(kernel), arguments, workgroups, accumulates: None }
+        Self { name: K::NAME, source: Box::new(kernel), arguments, workgroups, is_cached: true, accumulates: None }
     }
 
     /// A launch with one thread for each of `items`.
     pub(crate) fn over<K: Kernel>(kernel: K, items: usize) -> Self {
         let workgroups = items.div_ceil(kernel.threads());
         Self::new(kernel, workgroups)
+    }
+
+    pub(crate) fn uncached(self) -> Self {
+        Self { is_cached: false, ..self }
     }
 
     /// Declares that it adds to `view`.

@@ -33,13 +33,8 @@ fn functions_of_f32_are_within_a_few_ulps() {
 }
 
 #[test]
-fn functions_of_f64_are_within_twenty_ulps() {
-    use UnaryOp::*;
-    let extremes = (0..=u64::MAX).step_by((1 << 50) + 12_345).map(f64::from_bits);
-    let x = Tensor::vector(extremes.chain(samples().into_iter().map(|x| f64::from(x) / 3.0)).collect());
-    for op in [Exp, Expm1, Log, Log1p, Atan, Tanh, Erf, Sigmoid] {
-        assert_accurate(op, &x, 4.0 * f64::EPSILON, f64::MIN_POSITIVE);
-    }
+fn functions_of_f64_are_within_a_few_ulps() {
+    ferrule_runtime::suite::Suite::new(std::sync::Arc::new(VULKAN.clone())).check_double_precision().unwrap();
 }
 
 #[test]
