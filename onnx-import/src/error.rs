@@ -22,6 +22,9 @@ pub enum Error {
     /// An output was asked for that the model's main graph does not compute.
     #[error("the model has no value {name:?}")]
     NoSuchValue { name: String },
+    /// An initialiser cannot be exposed or replaced.
+    #[error("weight {name:?}: {reason}")]
+    Weight { name: String, reason: String },
 }
 
 impl Error {

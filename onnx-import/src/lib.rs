@@ -16,13 +16,16 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod custom;
 mod error;
 mod file;
 mod lower;
 mod model;
 mod ops;
 mod summary;
+mod weights;
 
+pub use custom::Node;
 pub use error::{Error, Result};
 pub use file::{encode_tensor, external_files, read_tensor, read_value};
 pub use model::Model;

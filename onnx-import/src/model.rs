@@ -1,15 +1,16 @@
 //! A model that has been read, as a source of graphs.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ferrule_graph::{Dim, Example, Graph, Port, Signature, Source};
+use ferrule_graph::{Dim, Example, Graph, Port, Signature, Source, Var};
 
 use crate::file::{self, Document};
 use crate::lower::{self, FreedAxes};
-use crate::{Error, Result, Summary};
+use crate::{Error, Node, Result, Summary};
 
 /// An ONNX model. Clones share the file, but each has its own shape overrides and outputs.
 ///
@@ -17,7 +18,7 @@ use crate::{Error, Result, Summary};
 #[derive(Clone)]
 pub struct Model {
     path: Option<PathBuf>,
-    document: Arc<Document>,
+    pub(crate) document: Arc<Document>,
     summary: Arc<Summary>,
     freed: FreedAxes,
     outputs: Vec<Port>,
@@ -91,6 +92,17 @@ impl Model {
         Ok(())
     }
 
+    /// Has `lower` build the outputs of each node of an operator, in place of any lowering that ferrule has for it.
+    /// The name starts with the domain unless that is the default one, as in `org.example.Mish`.
+    pub fn register(
+        &mut self,
+        operator: &str,
+        lower: impl for<'g> Fn(&Node<'_, 'g>) -> ferrule_graph::Result<Vec<Var<'g>>> + Send + Sync + 'static,
+    ) {
+        Arc::make_mut(&mut self.document).registered.insert(operator.into(), Arc::new(lower));
+        self.summary = Arc::new(Summary::of(&self.document));
+    }
+
     fn refusal(&self) -> ferrule_graph::Result<()> {
         match &self.summary.unsupported[..] {
             [] => Ok(()),
@@ -122,6 +134,19 @@ impl Source for Model {
     fn graph(&self, example: Option<&Example>) -> ferrule_graph::Result<Graph> {
         self.refusal()?;
         lower::graph(&self.document, &self.freed, &self.outputs, example)
+    }
+}
+
+/// All that its graphs depend on. A registered operator counts by its address.
+impl Hash for Model {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let Document { bytes, main, registered, external_files, is_edited, .. } = &*self.document;
+        (&bytes[..], format!("{:?}", self.signature())).hash(state);
+        registered.iter().for_each(|(name, lower)| (name, Arc::as_ptr(lower).addr()).hash(state));
+        self.path.iter().filter(|_| !external_files.is_empty()).for_each(|path| path.hash(state));
+        let mut weights = Vec::from_iter(main.weights.iter().filter(|_| *is_edited || !external_files.is_empty()));
+        weights.sort_by_key(|(name, _)| *name);
+        weights.iter().flat_map(|(_, stored)| stored.tensor()).for_each(|tensor| tensor.bytes().hash(state));
     }
 }
 

@@ -67,6 +67,7 @@ fn missing_operators(document: &Document) -> Vec<String> {
             bodies.extend(node.subgraphs());
             match document.functions.get(&node.callee) {
                 Some(function) => bodies.extend(called.insert(&node.callee).then_some(&function.body)),
+                None if document.registered.contains_key(&node.callee) => {}
                 None => missing.extend(ops::find(&node.callee).is_none().then_some(&node.callee)),
             }
         }

@@ -3,18 +3,27 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use bytes::Bytes;
 use ferrule_graph::{Origin, Port, Result, Tensor};
 
+use crate::custom::Lowering;
 use crate::error::unsupported;
 
 /// The version of each operator set, by domain. The default domain is `""`.
 pub(crate) type Opsets = BTreeMap<String, i64>;
 
+#[derive(Clone)]
 pub(crate) struct Document {
     pub(crate) ir_version: i64,
     pub(crate) producer: String,
     pub(crate) opsets: Opsets,
     pub(crate) main: Body,
+    /// The model's own file.
+    pub(crate) bytes: Bytes,
+    /// Whether weights have been replaced.
+    pub(crate) is_edited: bool,
+    /// The user's operators, by [`Node::callee`].
+    pub(crate) registered: BTreeMap<String, Lowering>,
     /// By [`Node::callee`].
     pub(crate) functions: HashMap<String, Function>,
     pub(crate) weight_bytes: u64,
@@ -22,6 +31,7 @@ pub(crate) struct Document {
 }
 
 /// The main graph, a subgraph, or what a function does.
+#[derive(Clone)]
 pub(crate) struct Body {
     pub(crate) inputs: Vec<Declared>,
     pub(crate) outputs: Vec<Declared>,
@@ -52,6 +62,7 @@ impl Body {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Function {
     pub(crate) body: Body,
     pub(crate) opsets: Opsets,
@@ -59,12 +70,14 @@ pub(crate) struct Function {
 }
 
 /// An input or output of a body.
+#[derive(Clone)]
 pub(crate) struct Declared {
     pub(crate) port: Port,
     /// Its type, if that is none that a graph's port can have.
     pub(crate) foreign: Option<String>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Node {
     pub(crate) origin: Origin,
     pub(crate) domain: String,

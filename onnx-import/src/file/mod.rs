@@ -7,6 +7,7 @@ mod order;
 pub(crate) mod proto;
 mod reader;
 mod tensors;
+mod writer;
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -18,6 +19,7 @@ use ferrule_graph::{Port, Tensor};
 pub(crate) use document::{Attribute, Body, Declared, Document, Function, Node, Opsets, Stored};
 pub(crate) use tensors::dtype;
 pub use tensors::encode_tensor;
+pub(crate) use writer::rewrite;
 
 use crate::{Error, Result};
 use external::Storage;
@@ -25,14 +27,14 @@ use external::Storage;
 /// Reads the model at `path`.
 pub(crate) fn open(path: &Path) -> Result<Document> {
     let file = map(path)?;
-    let read = |model| reader::read(model, Storage::beside(path, &file));
+    let read = |model| reader::read(model, file.bytes(), Storage::beside(path, &file));
     diagnose::decode(file.bytes(), "model").and_then(read).map_err(|cause| Error::in_file(Some(path), &cause))
 }
 
 /// Reads a model that has no file.
 pub(crate) fn parse(bytes: Bytes) -> Result<Document> {
-    let read = |model| reader::read(model, Storage::default());
-    diagnose::decode(bytes, "model").and_then(read).map_err(|cause| Error::in_file(None, &cause))
+    let read = |model| reader::read(model, bytes.clone(), Storage::default());
+    diagnose::decode(bytes.clone(), "model").and_then(read).map_err(|cause| Error::in_file(None, &cause))
 }
 
 /// Reads a `.pb` file that holds one `TensorProto`, and gives the name inside it, which may be empty.
@@ -84,7 +86,7 @@ fn map(path: &Path) -> Result<MappedFile> {
     MappedFile::open(path).map_err(|error| Error::Broken { path: Some(path.into()), reason: without_path(error) })
 }
 
-fn without_path(error: tensor_core::Error) -> String {
+pub(crate) fn without_path(error: tensor_core::Error) -> String {
     match error {
         tensor_core::Error::File { reason, .. } => reason,
         other => other.to_string(),

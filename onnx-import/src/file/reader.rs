@@ -15,7 +15,7 @@ struct Reader {
     weight_bytes: u64,
 }
 
-pub(super) fn read(model: proto::Model, storage: Storage) -> Result<Document> {
+pub(super) fn read(model: proto::Model, bytes: Bytes, storage: Storage) -> Result<Document> {
     let graph = model.graph.ok_or_else(|| invalid!("it holds no graph: it is truncated, or not an ONNX model"))?;
     ensure!(!model.opset_import.is_empty(), "it names no opset: it is truncated, or older than opsets are");
     let mut reader = Reader { storage, weight_bytes: 0 };
@@ -30,6 +30,9 @@ pub(super) fn read(model: proto::Model, storage: Storage) -> Result<Document> {
         producer: format!("{} {}", text(&model.producer_name), text(&model.producer_version)).trim().into(),
         opsets: opsets(model.opset_import),
         main,
+        bytes,
+        is_edited: false,
+        registered: Default::default(),
         functions,
         weight_bytes: reader.weight_bytes,
         external_files: reader.storage.locations(),

@@ -10,7 +10,6 @@ use super::scope::{Attributes, Scope};
 use super::{Overrides, Quantized, Value};
 use crate::error::{ensure, invalid, unsupported};
 use crate::file::{self, Attribute, Body, Node, Stored};
-use crate::ops::Operator;
 
 /// The most elements in a list of axes, sizes or scales.
 const LONGEST_LIST: i64 = 1 << 16;
@@ -41,8 +40,8 @@ impl<'s, 'g> Call<'s, 'g> {
     }
 
     /// Lowers the node. An attribute that the operator never looks at might change the result, so it is refused.
-    pub(super) fn apply(self, operator: &Operator) -> Result<Vec<Value<'g>>> {
-        let results = operator.lower(&self)?;
+    pub(super) fn apply(self, lower: impl FnOnce(&Self) -> Result<Vec<Value<'g>>>) -> Result<Vec<Value<'g>>> {
+        let results = lower(&self)?;
         match self.attributes.iter().find(|(name, _, seen)| !seen.get() && !name.starts_with('_')) {
             Some((name, ..)) => Err(unsupported!("the attribute {name:?}")),
             None => Ok(results),
@@ -95,6 +94,10 @@ impl<'g> Call<'_, 'g> {
     /// All inputs as they are, with `None` for those that are left out.
     pub(crate) fn values(&self) -> &[Option<Value<'g>>] {
         &self.inputs
+    }
+
+    pub(crate) fn input_name(&self, index: usize) -> Option<&'g str> {
+        self.node.inputs.get(index).map(String::as_str).filter(|name| !name.is_empty())
     }
 
     pub(crate) fn has(&self, index: usize) -> bool {

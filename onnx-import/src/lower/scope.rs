@@ -127,13 +127,18 @@ impl<'s, 'g> Scope<'s, 'g> {
         context.g.set_origin(origin.clone());
         let input = |name: &String| if name.is_empty() { Ok(None) } else { self.find(name) };
         let inputs = node.inputs.iter().map(input).collect::<Result<_>>()?;
-        let results = match context.document.functions.get(&node.callee) {
-            Some(function) => self.inline(function, node, origin).run(inputs)?,
-            None => {
-                let operator = ops::find(&node.callee).ok_or_else(|| unsupported!("the operator"))?;
-                Call::new(self, node, origin, inputs, self.attributes(node))?.apply(operator)?
-            }
-        };
+        let call = |inputs| Call::new(self, node, origin, inputs, self.attributes(node));
+        let results =
+            match (context.document.registered.get(&node.callee), context.document.functions.get(&node.callee)) {
+                (Some(own), _) => {
+                    call(inputs)?.apply(|c| Ok(own(&crate::Node(c))?.into_iter().map(Value::from).collect()))?
+                }
+                (None, Some(function)) => self.inline(function, node, origin).run(inputs)?,
+                (None, None) => {
+                    let operator = ops::find(&node.callee).ok_or_else(|| unsupported!("the operator"))?;
+                    call(inputs)?.apply(|c| operator.lower(c))?
+                }
+            };
         let wanted = node.outputs.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
         ensure!(wanted <= results.len(), "it has {wanted} outputs, but the operator gives {}", results.len());
         self.values.extend(node.outputs.iter().map(String::as_str).zip(results));

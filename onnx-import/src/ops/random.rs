@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use ferrule_graph::{BinaryOp, DType, ReduceOp, Result, Size, Var, shape};
+use ferrule_graph::{DType, ReduceOp, Result, Size, Var, shape};
 
 use super::{Operator, many, one, widened};
 use crate::error::{ensure, invalid};
@@ -30,17 +30,9 @@ fn name_seed(c: &Call<'_, '_>) -> u32 {
     c.origin().name().bytes().fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
 }
 
-/// MurmurHash3's finaliser: a bijection in which each bit changes about half of the others.
-fn scrambled<'g>(x: Var<'g>) -> Result<Var<'g>> {
-    let folded = |x: Var<'g>, bits: i32| x.xor(x.binary(BinaryOp::ShiftRight, bits));
-    folded((folded((folded(x, 16)? * 0x85eb_ca6b_i64)?, 13)? * 0xc2b2_ae35_i64)?, 16)
-}
-
 /// `F32` numbers that are uniform strictly between 0 and 1.
 fn unit<'g>(c: &Call<'_, 'g>, shape: &[Size], seed: u32) -> Result<Var<'g>> {
-    let key = scrambled((c.g.scalar(DType::U32, i64::from(seed))? + 0x9e37_79b9_i64)?)?;
-    let bits = scrambled(scrambled((c.g.iota(Size::product(shape))?.cast(DType::U32)? + key)?)?.xor(key)?)?;
-    ((bits.binary(BinaryOp::ShiftRight, 9)?.cast(DType::F32)? + 0.5)? / (1 << 23))?.reshape(shape)
+    c.g.scalar(DType::U32, i64::from(seed))?.uniform(shape, None)
 }
 
 fn uniform<'g>(c: &Call<'_, 'g>, shape: &[Size]) -> Result<Var<'g>> {

@@ -1,0 +1,103 @@
+//! Getting at a model's weights, for training them and putting them back.
+
+use std::collections::HashSet;
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+
+use ferrule_graph::tensor_core::replace_file;
+use ferrule_graph::{Dim, Port, Tensor};
+
+use crate::file::{self, Declared, Stored};
+use crate::{Error, Model, Result};
+
+/// Operators whose float inputs from some position on are settings or statistics, and nothing to learn.
+const SETTINGS: &[(&str, usize)] = &[
+    ("BatchNormalization", 3),
+    ("Clip", 1),
+    ("DequantizeLinear", 1),
+    ("Dropout", 1),
+    ("NonMaxSuppression", 2),
+    ("OneHot", 1),
+    ("Pad", 1),
+    ("Pow", 1),
+    ("QuantizeLinear", 1),
+    ("Range", 0),
+    ("Resize", 1),
+    ("RotaryEmbedding", 1),
+    ("Upsample", 1),
+    ("com.microsoft.GroupQueryAttention", 7),
+    ("com.microsoft.MatMulNBits", 1),
+    ("com.microsoft.RotaryEmbedding", 1),
+];
+
+impl Model {
+    /// The initialisers of the main graph that can be learnt, in the order of their first use: floats with at least one
+    /// axis that are no setting of an operator, as the scales of a `Resize` and the statistics of a batch norm are.
+    pub fn weights(&self) -> Vec<(String, Tensor)> {
+        let main = &self.document.main;
+        let settings = main.nodes.iter().flat_map(|node| {
+            let first = SETTINGS.iter().find(|(operator, _)| *operator == node.callee).map_or(usize::MAX, |own| own.1);
+            node.inputs.iter().skip(first)
+        });
+        let mut seen: HashSet<&String> = settings.collect();
+        let read = main.nodes.iter().flat_map(|node| node.reads()).filter(|name| seen.insert(name));
+        let stored = read.filter_map(|name| Some((name.clone(), main.weights.get(name)?.tensor().ok()?)));
+        stored
+            .filter(|(_, tensor)| {
+                tensor.dtype().is_float() && !tensor.dtype().is_storage() && tensor.shape().rank() > 0
+            })
+            .collect()
+    }
+
+    /// Makes initialisers required inputs of the same names.
+    pub fn expose_weights<'a>(&mut self, names: impl IntoIterator<Item = &'a str>) -> Result<()> {
+        for name in names {
+            let tensor = self.initializer(name)?;
+            let port =
+                Port::new(name, Some(tensor.dtype()), Some(tensor.shape().iter().copied().map(Dim::Fixed).collect()));
+            let main = &mut Arc::make_mut(&mut self.document).main;
+            main.weights.remove(name);
+            main.inputs.retain(|input| input.port.name != name);
+            main.inputs.push(Declared { port, foreign: None });
+        }
+        Ok(())
+    }
+
+    /// Gives initialisers new values of the same shapes, which are converted to their types. An error changes nothing.
+    pub fn set_weights(&mut self, weights: &[(String, Tensor)]) -> Result<()> {
+        let fitted = |(name, new): &(String, Tensor)| {
+            let (old, refuse) = (self.initializer(name)?, |reason| Error::Weight { name: name.clone(), reason });
+            if old.shape() != new.shape() || old.dtype().is_float() != new.dtype().is_float() {
+                return Err(refuse(format!(
+                    "it is {} {}, not {} {}",
+                    old.dtype(),
+                    old.shape(),
+                    new.dtype(),
+                    new.shape()
+                )));
+            }
+            Ok((name.clone(), Stored::Tensor(new.cast(old.dtype()).map_err(|error| refuse(error.to_string()))?)))
+        };
+        let fitted = weights.iter().map(fitted).collect::<Result<Vec<_>>>()?;
+        let document = Arc::make_mut(&mut self.document);
+        document.main.weights.extend(fitted);
+        document.is_edited = true;
+        Ok(())
+    }
+
+    /// Writes the ONNX file that was read with the present weights, replacing any file at `path` in one step. All else in
+    /// it stays as it was, except that external weights move into it, so it must stay under ONNX's limit of 2 GiB.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let bytes = file::rewrite(&self.document).map_err(|cause| Error::in_file(Some(path.as_ref()), &cause))?;
+        let saved = replace_file(path.as_ref(), |out| Ok(out.write_all(&bytes)?));
+        saved.map_err(|error| Error::Broken { path: Some(path.as_ref().into()), reason: file::without_path(error) })
+    }
+
+    fn initializer(&self, name: &str) -> Result<Tensor> {
+        let refuse = |reason: String| Error::Weight { name: name.into(), reason };
+        let stored =
+            self.document.main.weights.get(name).ok_or_else(|| refuse("the model has no such initialiser".into()))?;
+        stored.tensor().map_err(|error| refuse(error.to_string()))
+    }
+}
