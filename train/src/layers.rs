@@ -1,0 +1,120 @@
+//! The layers that differ between training and inference.
+
+use ferrule_runtime::graph::{DType, Operator, ReduceOp, Result, Size, Tensor, Var};
+
+use crate::error::ensure;
+use crate::net::{Net, Purpose, Role};
+
+/// A batch norm's running statistics and settings.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BatchNorm {
+    /// The name of the running mean, and the value that it starts from.
+    pub mean: (String, Tensor),
+    /// Those of the running variance.
+    pub variance: (String, Tensor),
+    /// The share of each batch in those.
+    pub momentum: f64,
+    /// What is added to the variance.
+    pub epsilon: f64,
+}
+
+impl BatchNorm {
+    /// PyTorch's defaults, with the statistics `NAME.running_mean` and `NAME.running_var`.
+    pub fn new(name: &str, channels: usize) -> Result<Self> {
+        let statistic = |kind: &str, value: f64| {
+            Tensor::from_fn(DType::F32, [channels], |_| value).map(|all| (format!("{name}.{kind}"), all))
+        };
+        Ok(Self {
+            mean: statistic("running_mean", 0.0)?,
+            variance: statistic("running_var", 1.0)?,
+            momentum: 0.1,
+            epsilon: 1e-5,
+        })
+    }
+}
+
+/// Stands for one of these layers in the graph of a [`Network`](crate::Network), until a [`Net`] embeds that.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Layer {
+    /// [`Net::dropout`] of its input at this rate.
+    Dropout(f64),
+    /// [`Net::batch_norm`] of its input, scale and bias.
+    BatchNorm(BatchNorm),
+}
+
+impl Layer {
+    /// Adds the layer to the graph of `x`.
+    pub fn apply<'g>(self, x: Var<'g>, parameters: &[Var<'g>]) -> Result<Var<'g>> {
+        let (name, count) = if let Self::Dropout(_) = self { ("Dropout", 0) } else { ("BatchNorm", 2) };
+        ensure!(parameters.len() == count, "{name} takes {count} parameters, not {}", parameters.len());
+        x.builder()
+            .apply(&Operator::new(name, |inputs| Ok(inputs[0].clone())).with_kernel(self), &[&[x], parameters].concat())
+    }
+
+    pub(crate) fn build<'g>(&self, net: &Net<'g>, inputs: &[Var<'g>]) -> Result<Var<'g>> {
+        match self {
+            Self::Dropout(rate) => net.dropout(inputs[0], *rate),
+            Self::BatchNorm(norm) => net.batch_norm(inputs[0], inputs[1], inputs[2], norm),
+        }
+    }
+}
+
+impl<'g> Net<'g> {
+    /// In training, zeroes each element with the probability `rate` and scales the others up.
+    ///
+    /// The choice follows from the recipe's seed, the number of batches so far and the element's place in the whole
+    /// batch, so it is the same on any device, on any number of them, and after a resumption.
+    pub fn dropout(&self, x: Var<'g>, rate: f64) -> Result<Var<'g>> {
+        ensure!((0.0..1.0).contains(&rate), "dropout needs a rate from 0 to under 1, not {rate}");
+        let Purpose::Training { recipe, batches, .. } = self.purpose else { return Ok(x) };
+        if rate == 0.0 {
+            return Ok(x);
+        }
+        let layer = self.draws.replace(self.draws.get() + 1);
+        let key = (self.g.scalar(DType::U32, i64::from(recipe.seed))?.scrambled()? + i64::from(layer))?.scrambled()?;
+        let first = self.first_element(&x.shape())?;
+        let is_kept = (batches.cast(DType::U32)? + key)?.uniform(&x.shape(), first)?.greater_or_equal(rate)?;
+        is_kept.select((x * (1.0 / (1.0 - rate)))?, 0)
+    }
+
+    /// Normalises each channel of `[batch, channels, …]`, then applies its `scale` and `bias`.
+    ///
+    /// Training uses the statistics of the whole batch, over all replicas, and updates the running ones as PyTorch does.
+    /// Inference uses the running ones, and so does a training whose recipe freezes them.
+    pub fn batch_norm(&self, x: Var<'g>, scale: Var<'g>, bias: Var<'g>, norm: &BatchNorm) -> Result<Var<'g>> {
+        let (dtype, channels) = (if x.dtype().is_half() { DType::F32 } else { x.dtype() }, x.size(1)?);
+        let per_channel = |values: Var<'g>| {
+            values.cast(dtype)?.reshape([vec![channels.clone()], vec![Size::ONE; x.rank() - 2]].concat())
+        };
+        let running =
+            [self.slot(&norm.mean.0, norm.mean.1.clone())?, self.slot(&norm.variance.0, norm.variance.1.clone())?];
+        let (wide, axes) = (x.cast(dtype)?, Vec::from_iter([0].into_iter().chain(2..x.rank() as i64)));
+
+        let (mut mean, mut variance) = (per_channel(running[0])?, per_channel(running[1])?);
+        if !running.iter().all(|statistic| statistic.is_constant()) {
+            let own = self.g.size(Size::product(&x.shape()[2..]) * x.size(0)?)?.cast(dtype)?;
+            let count = self.total(own)?;
+            let average = |terms: Var<'g>| self.total(terms.reduce(ReduceOp::Sum, &axes)?)? / count;
+            mean = average(wide)?;
+            variance = average((wide - mean)?.pow(2)?)?;
+            let unbiased = (variance * (count / (count - 1)?.maximum(1)))?;
+            for (old, new) in running.into_iter().zip([mean, unbiased]) {
+                self.blend(old, new.reshape(old.shape())?.cast(old.dtype())?, norm.momentum)?;
+            }
+        }
+        let gain = (per_channel(scale)? / (variance + norm.epsilon)?.sqrt())?;
+        (((wide - mean)? * gain)? + per_channel(bias))?.cast(x.dtype())
+    }
+
+    /// Moves a running statistic towards the batch's.
+    fn blend(&self, statistic: Var<'g>, batch: Var<'g>, momentum: f64) -> Result<()> {
+        for slot in self.slots.borrow_mut().iter_mut().filter(|slot| slot.var == statistic && !statistic.is_constant())
+        {
+            let old = if let Role::Statistic(updated) = slot.role { updated } else { statistic };
+            slot.role = Role::Statistic((old + ((batch - old)? * momentum))?);
+        }
+        Ok(())
+    }
+}

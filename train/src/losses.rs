@@ -1,0 +1,46 @@
+//! Losses. Each is a mean over the batch, with no axes.
+
+use ferrule_runtime::graph::{DType, ReduceOp, Result, Var};
+
+use crate::error::ensure;
+use crate::{Net, without_gradient};
+
+/// The label that [`Net::cross_entropy`] leaves out, as PyTorch's does.
+pub const IGNORED_LABEL: i64 = -100;
+
+fn widened(x: Var<'_>) -> Result<Var<'_>> {
+    if x.dtype().is_half() { x.cast(DType::F32) } else { Ok(x) }
+}
+
+fn all_axes(x: Var<'_>) -> Vec<i64> {
+    (0..x.rank() as i64).collect()
+}
+
+impl<'g> Net<'g> {
+    /// The mean square of the differences between two tensors of one shape.
+    pub fn mean_squared_error(&self, predicted: Var<'g>, target: Var<'g>) -> Result<Var<'g>> {
+        let agree = || predicted.shape().iter().zip(target.shape()).all(|(a, b)| self.g.assume_equal(a, b));
+        ensure!(predicted.rank() == target.rank() && agree(), "cannot compare {} with {}", predicted.ty(), target.ty());
+        (widened(predicted)? - widened(target))?.pow(2)?.mean(&all_axes(target))
+    }
+
+    /// The mean negative logarithm of the probability that the softmax of `logits`, along their last axis, gives each of
+    /// the integer `labels`. A label that is neither a class nor [`IGNORED_LABEL`] is an error of its step.
+    pub fn cross_entropy(&self, logits: Var<'g>, labels: Var<'g>) -> Result<Var<'g>> {
+        let agree = || logits.shape().iter().zip(labels.shape()).all(|(a, b)| self.g.assume_equal(a, b));
+        let fits = labels.dtype().is_integer() && labels.rank() + 1 == logits.rank() && agree();
+        ensure!(fits, "{} are not the labels for the logits {}", labels.ty(), logits.ty());
+        let (logits, labels) = (widened(logits)?, labels.cast(DType::I64)?);
+        let is_ignored = labels.equal(IGNORED_LABEL)?;
+        // A negative index would count from the end, so it is moved out of range.
+        let classes = is_ignored
+            .select(self.g.scalar(DType::I64, 0)?, labels.less(0)?.select((labels - logits.size(-1)?)?, labels))?;
+
+        let shifted = (logits - without_gradient(logits.reduce(ReduceOp::Max, &[-1])?))?;
+        let picked = shifted.gather_elements(-1, classes.unsqueeze(-1)?)?.squeeze(&[-1])?;
+        let losses = (!is_ignored)?.select((shifted.exp()?.sum(&[-1])?.log()? - picked)?, 0)?;
+        let counted = (!is_ignored)?.cast(logits.dtype())?.sum(&all_axes(labels))?;
+        // Replicas may count different numbers of labels in a row.
+        losses.sum(&all_axes(labels))? / (self.total(counted)? * self.share(logits.dtype()))
+    }
+}

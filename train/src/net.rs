@@ -1,0 +1,157 @@
+//! Describing what is trained: inputs, parameters and embedded networks.
+
+use std::cell::{Cell, RefCell};
+
+use ferrule_runtime::graph::{Builder, DType, Graph, Op, Result, Size, Tensor, Var};
+
+use crate::error::ensure;
+use crate::recipe::matches;
+use crate::replica::Exchanges;
+use crate::{Layer, Recipe};
+
+/// Tensors by name.
+pub type Weights = Vec<(String, Tensor)>;
+
+/// A graph some of whose inputs are weights, such as an imported model. It may hold [`Layer`]s.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Network {
+    /// The computation.
+    pub graph: Graph,
+    /// The inputs that are weights, with the values that training starts from.
+    pub weights: Weights,
+}
+
+impl Network {
+    /// A network whose inputs called as in `weights` are those.
+    pub fn new(graph: Graph, weights: Weights) -> Self {
+        Self { graph, weights }
+    }
+}
+
+/// A model that is being described, for a [`Training`](crate::Training) or for [`inference`].
+pub struct Net<'g> {
+    pub(crate) g: &'g Builder,
+    pub(crate) purpose: Purpose<'g>,
+    pub(crate) slots: RefCell<Vec<Slot<'g>>>,
+    /// The size of the first input's first axis.
+    pub(crate) rows: RefCell<Option<Size>>,
+    /// The number of layers so far that draw random numbers.
+    pub(crate) draws: Cell<u32>,
+}
+
+pub(crate) enum Purpose<'g> {
+    Training {
+        recipe: &'g Recipe,
+        /// The number of batches so far, as `I32`.
+        batches: Var<'g>,
+        exchanges: Option<Exchanges<'g>>,
+    },
+    Inference(&'g [(String, Tensor)]),
+}
+
+/// A tensor of the model that has a name.
+pub(crate) struct Slot<'g> {
+    pub(crate) name: String,
+    pub(crate) initial: Tensor,
+    pub(crate) var: Var<'g>,
+    pub(crate) role: Role<'g>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Role<'g> {
+    Learnt,
+    Frozen,
+    /// A running statistic, with its value after this batch.
+    Statistic(Var<'g>),
+}
+
+/// The graph of a model with trained `weights` as constants, dropout off, and batch norms on their running statistics.
+///
+/// `describe` calls what the training's own description did, and names results with [`Net::output`].
+pub fn inference(weights: &[(String, Tensor)], describe: impl for<'g> FnOnce(&Net<'g>) -> Result<()>) -> Result<Graph> {
+    let g = Builder::new();
+    let net = Net::new(&g, Purpose::Inference(weights));
+    describe(&net)?;
+    drop(net);
+    Ok(g.finish())
+}
+
+impl<'g> Net<'g> {
+    pub(crate) fn new(g: &'g Builder, purpose: Purpose<'g>) -> Self {
+        let (slots, rows, draws) = Default::default();
+        Self { g, purpose, slots, rows, draws }
+    }
+
+    /// The graph that is being built, for constants, symbols and formulas.
+    pub fn builder(&self) -> &'g Builder {
+        self.g
+    }
+
+    /// Adds a part of a batch. The first axis of the first one counts the batch's rows.
+    pub fn input(&self, name: &str, dtype: DType, shape: impl IntoIterator<Item: Into<Size>>) -> Result<Var<'g>> {
+        let input = self.g.input(name, dtype, shape)?;
+        self.rows.borrow_mut().get_or_insert_with(|| input.size(0).unwrap_or(Size::ONE));
+        Ok(input)
+    }
+
+    /// Makes a value an output, which in training each [`Step`](crate::Step) then has.
+    pub fn output(&self, name: &str, value: Var<'g>) -> Result<()> {
+        self.g.output(name, value)
+    }
+
+    /// A tensor that is learnt, starting from `initial`, unless the recipe freezes it. The same name gives the same
+    /// parameter. One of half precision is kept and updated in `F32`.
+    pub fn parameter(&self, name: &str, initial: Tensor) -> Result<Var<'g>> {
+        let dtype = initial.dtype();
+        ensure!(dtype.is_float(), "parameter {name:?} must be of floats, not {dtype}");
+        self.slot(name, initial)?.cast(dtype)
+    }
+
+    /// Adds a network on these inputs, with its weights as parameters, and gives its outputs.
+    pub fn embed(&self, network: &Network, inputs: &[(&str, Var<'g>)]) -> Result<Vec<Var<'g>>> {
+        let mut given = inputs.to_vec();
+        for (name, _) in inputs {
+            ensure!(network.graph.inputs().any(|(own, _)| own == *name), "the network has no input {name:?}");
+        }
+        for (name, initial) in &network.weights {
+            given.push((name, self.parameter(name, initial.clone())?));
+        }
+        let given = |name: &str| given.iter().find(|(own, _)| *own == name).map(|(_, var)| *var);
+        self.g.inline_replacing(&network.graph, "", given, |op, inputs| match op {
+            Op::Custom(operator) => operator.kernel::<Layer>().map(|layer| layer.build(self, inputs)).transpose(),
+            _ => Ok(None),
+        })
+    }
+
+    /// The value of a named tensor: an input where it changes, and else a constant.
+    pub(crate) fn slot(&self, name: &str, initial: Tensor) -> Result<Var<'g>> {
+        if let Some(known) = self.slots.borrow().iter().find(|slot| slot.name == name) {
+            ensure!(
+                known.initial.shape() == initial.shape(),
+                "{name:?} is {} and {}",
+                known.initial.shape(),
+                initial.shape()
+            );
+            return Ok(known.var);
+        }
+        let (initial, role) = match self.purpose {
+            Purpose::Inference(weights) => {
+                let trained = weights.iter().find(|(own, tensor)| own == name && tensor.shape() == initial.shape());
+                ensure!(trained.is_some(), "there is no weight {name:?} of the shape {}", initial.shape());
+                (trained.map_or(initial, |(_, tensor)| tensor.clone()), Role::Frozen)
+            }
+            Purpose::Training { recipe, .. } if recipe.frozen.iter().any(|pattern| matches(pattern, name)) => {
+                (initial, Role::Frozen)
+            }
+            Purpose::Training { .. } if initial.dtype().is_half() => (initial.cast(DType::F32)?, Role::Learnt),
+            Purpose::Training { .. } => (initial, Role::Learnt),
+        };
+        let var = match role {
+            Role::Frozen => self.g.constant(initial.clone()),
+            _ => self.g.input(name, initial.dtype(), initial.shape())?,
+        };
+        self.slots.borrow_mut().push(Slot { name: name.into(), initial, var, role });
+        Ok(var)
+    }
+}

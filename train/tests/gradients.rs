@@ -1,0 +1,269 @@
+//! Every rule against central differences in `f64`.
+
+use ferrule_runtime::graph::{
+    BinaryOp, Builder, DType, Graph, Operator, PoolOp, ReduceOp, Result, Size, Tensor, UnaryOp, Var, Window, interpret,
+    passes, shape,
+};
+use ferrule_train::{gradients, without_gradient};
+
+/// Distinct values from 0.2 to 1.2 in size, of both signs.
+fn noise(shape: &[usize], seed: usize) -> Tensor {
+    let value = |i: usize| {
+        let unit = ((i + 1) as f64 * 0.754_877_666_246_692_8 + seed as f64 * 0.569_840_290_998_053_2).fract();
+        (0.2 + (unit * 7.0).fract()) * if unit < 0.5 { -1.0 } else { 1.0 }
+    };
+    Tensor::from_fn(DType::F64, shape, value).unwrap()
+}
+
+type Function<'a> = &'a dyn for<'g> Fn(&[Var<'g>]) -> Result<Var<'g>>;
+
+/// The graph of a weighted sum of the function's elements, and then of its gradients. With `open`, sizes are symbols.
+fn graph(inputs: &[Tensor], open: &[usize], function: Function<'_>) -> Result<Graph> {
+    let g = Builder::new();
+    let size = |input: usize, (axis, &size): (usize, &usize)| {
+        if input == 0 && open.contains(&axis) { g.symbol("n") } else { size.into() }
+    };
+    let declare = |(i, x): (usize, &Tensor)| {
+        g.input(&i.to_string(), x.dtype(), x.shape().iter().enumerate().map(|axis| size(i, axis)))
+    };
+    let vars = inputs.iter().enumerate().map(declare).collect::<Result<Vec<_>>>()?;
+    let y = function(&vars)?;
+    let weights = (g.iota(Size::product(&y.shape()))?.cast(y.dtype())? + 0.5)?.sin()?.reshape(y.shape())?;
+    g.output("sum", (y * weights)?.sum(&Vec::from_iter(0..y.rank() as i64))?)?;
+    gradients(y, Some(weights), &vars)?.into_iter().try_for_each(|gradient| g.output("gradient", gradient))?;
+    Ok(g.finish())
+}
+
+#[track_caller]
+fn check_at(name: &str, inputs: &[Tensor], open: &[usize], function: Function<'_>) {
+    const STEP: f64 = 1e-6;
+    let graph = graph(inputs, open, function).unwrap_or_else(|error| panic!("{name}: {error}"));
+    let results = interpret(&graph, inputs).unwrap_or_else(|error| panic!("{name}: {error}"));
+    let forward = graph.with_outputs(graph.outputs().take(1).map(|(name, node)| (name.into(), node.value())));
+    for (input, gradient) in results[1..].iter().enumerate() {
+        assert_eq!(gradient.shape(), inputs[input].shape(), "{name}");
+        for element in 0..gradient.len() {
+            let moved = |step: f64| {
+                let (mut inputs, mut values) = (inputs.to_vec(), inputs[input].to_vec::<f64>().unwrap());
+                values[element] += step;
+                inputs[input] = Tensor::new(gradient.shape(), values).unwrap();
+                interpret(&forward, &inputs).unwrap()[0].at(0).to_f64()
+            };
+            let (got, expected) = (gradient.at(element).to_f64(), (moved(STEP) - moved(-STEP)) / (2.0 * STEP));
+            assert!(
+                (got - expected).abs() <= 1e-6 * (1.0 + expected.abs()),
+                "{name}: element {element} of input {input} has {got}, not {expected}"
+            );
+        }
+    }
+}
+
+#[track_caller]
+fn check(name: &str, shapes: &[&[usize]], function: Function<'_>) {
+    check_at(name, &Vec::from_iter(shapes.iter().enumerate().map(|(seed, shape)| noise(shape, seed))), &[], function);
+}
+
+fn indices<'g>(beside: Var<'g>, shape: &[usize], values: &[i64]) -> Var<'g> {
+    beside.builder().constant(Tensor::new(shape, values.to_vec()).unwrap())
+}
+
+#[test]
+fn scalar_functions() {
+    use UnaryOp::*;
+    for op in [Neg, Abs, Floor, Ceil, Round, Exp, Expm1, Sin, Cos, Atan, Tanh, Erf, Sigmoid, Gelu, GeluTanh] {
+        check(&format!("{op:?}"), &[&[7]], &|x| (x[0] * 2)?.unary(op));
+    }
+    for op in [Sqrt, Log, Log1p] {
+        check(&format!("{op:?}"), &[&[7]], &|x| x[0].abs()?.unary(op));
+    }
+    for op in [BinaryOp::Add, BinaryOp::Sub, BinaryOp::Mul, BinaryOp::Div, BinaryOp::Rem, BinaryOp::Min, BinaryOp::Max]
+    {
+        check(&format!("{op:?}"), &[&[2, 1, 3], &[4, 1]], &|x| x[0].binary(op, x[1]));
+        check(&format!("{op:?} with a constant"), &[&[6]], &|x| x[0].binary(op, 0.37));
+    }
+    check("one operand twice", &[&[5]], &|x| x[0].maximum(x[0])? * x[0].pow(2));
+    check("Pow", &[&[5], &[5]], &|x| x[0].abs()?.pow(x[1])? + x[1].pow(4));
+    check("Select", &[&[2, 3], &[3], &[]], &|x| x[0].less(x[1])?.select(x[0], x[2]));
+    check("a path through integers", &[&[4]], &|x| x[0] * (x[0] * 3)?.cast(DType::I32)?.cast(DType::F64));
+}
+
+#[test]
+fn movement() {
+    check("views", &[&[2, 3, 4]], &|x| x[0].permute(&[2, 0, 1])?.reshape([4, 1, 6])?.broadcast_to([2, 4, 3, 6]));
+    for (start, len, step) in [(1, 3, 1), (5, 4, -1), (0, 3, 3), (6, 3, -2), (2, 0, 1)] {
+        check(&format!("a slice by {step}"), &[&[2, 7]], &|x| x[0].slice(1, start, len, step));
+    }
+    check("Pad", &[&[2, 3]], &|x| x[0].pad(&[(1.into(), 0.into()), (2.into(), 1.into())], 3.0));
+    check("Concat", &[&[2, 1], &[2, 3]], &|x| x[0].builder().concat(&[x[0], x[1], x[0]], 1));
+    check("Gather", &[&[2, 4, 3]], &|x| x[0].gather(1, indices(x[0], &[2, 3], &[0, 3, -1, 1, 0, 0])));
+    check("TopK", &[&[2, 5]], &|x| Ok(x[0].top_k(1, 3, true)?.0));
+    for combine in [None, Some(BinaryOp::Add), Some(BinaryOp::Mul), Some(BinaryOp::Min), Some(BinaryOp::Max)] {
+        let scatter: Function<'_> = &|x| x[0].scatter(1, indices(x[0], &[4], &[3, 0, -1, 3]), x[1], combine);
+        check(&format!("Scatter by {combine:?}"), &[&[2, 4, 2], &[2, 4, 2]], scatter);
+    }
+}
+
+#[test]
+fn along_axes() {
+    for op in [ReduceOp::Sum, ReduceOp::Mean, ReduceOp::Product, ReduceOp::Min, ReduceOp::Max] {
+        check(&format!("{op:?}"), &[&[2, 3, 2]], &|x| x[0].reduce(op, &[0, 2]));
+    }
+    for op in [BinaryOp::Add, BinaryOp::Mul, BinaryOp::Min, BinaryOp::Max] {
+        check(&format!("a scan by {op:?}"), &[&[5, 2]], &|x| x[0].scan(op, 0));
+    }
+    let with_zeros = [Tensor::new([3, 4], vec![2.0, 0.0, 3.0, 5.0, 0.0, 2.0, 0.0, 3.0, 2.0, 3.0, 4.0, 0.0]).unwrap()];
+    check_at("a product with zeros", &with_zeros, &[], &|x| x[0].reduce(ReduceOp::Product, &[1]));
+    check_at("a running product with zeros", &with_zeros, &[], &|x| x[0].scan(BinaryOp::Mul, 1));
+    check("Softmax", &[&[3, 4]], &|x| x[0].softmax(0));
+    check("LayerNorm", &[&[2, 5]], &|x| x[0].layer_norm(1, 0.1));
+    check("RmsNorm", &[&[2, 5]], &|x| x[0].rms_norm(1, 0.1));
+}
+
+#[test]
+fn products() {
+    let pairs: [[&[usize]; 2]; 5] =
+        [[&[2, 3], &[3, 4]], [&[2, 2, 3], &[3, 2]], [&[2, 3], &[2, 3, 2]], [&[2, 1, 2, 3], &[2, 3, 1]], [&[3], &[3]]];
+    for shapes in pairs {
+        check(&format!("MatMul of {shapes:?}"), &shapes, &|x| x[0].matmul(x[1]));
+    }
+    check("a transposed matrix", &[&[2, 2, 3], &[4, 3]], &|x| x[0].matmul(x[1].transpose(0, 1)?));
+}
+
+fn windows() -> Vec<[Window; 2]> {
+    let new = Window::new;
+    vec![
+        [new(3).padded(1, 1), new(3).padded(1, 1)],
+        [new(1), new(1)],
+        [new(1).strided(2), new(1).strided(3)],
+        [new(3).strided(2).padded(1, 0), new(2).strided(2)],
+        [new(2).dilated(2).padded(0, 1), new(3).dilated(2).strided(2).padded(2, 1)],
+        [new(5), new(2).strided(3).padded(1, 1)],
+    ]
+}
+
+#[test]
+fn convolutions() {
+    for windows in windows().into_iter().chain([[Window::new(2).padded(3, 2), Window::new(1)]]) {
+        for (channels, filters, groups) in [(2, 3, 1), (4, 2, 2), (2, 2, 2), (2, 4, 2)] {
+            let weights = [filters, channels / groups, windows[0].size, windows[1].size];
+            let inputs = [noise(&[2, channels, 5, 6], 0), noise(&weights, 1)];
+            for open in [&[][..], &[0, 3]].into_iter().take(if groups == 1 { 2 } else { 1 }) {
+                check_at(&format!("{windows:?} in {groups} groups, open {open:?}"), &inputs, open, &|x| {
+                    x[0].conv(x[1], &windows, groups)
+                });
+            }
+        }
+    }
+    check("one spatial axis", &[&[1, 2, 6], &[2, 2, 3]], &|x| x[0].conv(x[1], &[Window::new(3).strided(2)], 1));
+    check("three", &[&[1, 2, 3, 2, 3], &[2, 2, 2, 2, 2]], &|x| x[0].conv(x[1], &[const { 2 }; 3].map(Window::new), 1));
+    check("transposed", &[&[1, 2, 3], &[2, 3, 3]], &|x| {
+        x[0].conv_transpose(x[1], &[Window::new(3).strided(2).padded(1, 0)], 1)
+    });
+}
+
+#[test]
+fn pools() {
+    for op in [PoolOp::Max, PoolOp::Sum] {
+        for windows in windows() {
+            for open in [&[][..], &[2]] {
+                check_at(&format!("{op:?} {windows:?}"), &[noise(&[1, 2, 5, 6], 0)], open, &|x| {
+                    x[0].pool(op, &windows)
+                });
+            }
+        }
+        check(&format!("a long {op:?}"), &[&[1, 1, 45]], &|x| x[0].pool(op, &[Window::new(40).strided(2)]));
+    }
+}
+
+#[test]
+fn a_pool_gives_a_tie_to_its_first_element() -> Result<()> {
+    let g = Builder::new();
+    let x = g.input("x", DType::F32, [1, 1, 2, 2])?;
+    g.output("gradient", gradients(x.pool(PoolOp::Max, &[Window::new(2), Window::new(2)])?, None, &[x])?[0])?;
+    let found = interpret(&g.finish(), &[Tensor::new([1, 1, 2, 2], vec![0.0f32, 1.0, 1.0, 1.0])?])?;
+    assert_eq!(found[0].to_vec::<f32>()?, [0.0, 1.0, 0.0, 0.0]);
+    Ok(())
+}
+
+#[test]
+fn formulas() {
+    check("nested sums and tables", &[&[3], &[2, 1], &[4]], &|x| {
+        x[0].builder().formula(|f| {
+            let (a, b, table) = (f.each(x[0]), f.each(x[1]), f.table(x[2]));
+            let outer = f.sums(3, |i| {
+                let inner = f.sum(4, |j| (table.at(j) * a + table.at(i)).sin() * table.at(i + j - 1));
+                vec![inner.square() * b, f.sum(2, |_| inner) + table.at(i) * a.exp()]
+            });
+            (outer[0] * f.sum(4, |k| table.at(k).square())).tanh() * outer[1]
+        })
+    });
+    check("a sum that threads share", &[&[2], &[3]], &|x| {
+        x[0].builder()
+            .formula(|f| f.sum(301, |i| (f.each(x[0]) * f.table(x[1]).at(i % 3) + i.cast(DType::F64)).cos()).square())
+    });
+    check("interpolation", &[&[5], &[6]], &|x| {
+        x[0].builder().formula(|f| {
+            let (place, table) = (f.each(x[0]) * 3.1 + 2.5, f.table(x[1]));
+            let below = place.floor().cast(DType::I64);
+            table.at(below) + (table.at(below + 1) - table.at(below)) * (place - place.floor())
+        })
+    });
+}
+
+#[test]
+fn operators() {
+    let cube = || Operator::new("Cube", |inputs| Ok(inputs[0].clone()));
+    let function =
+        |inputs: &[Tensor]| Ok(Tensor::from_fn(DType::F64, inputs[0].shape(), |i| inputs[0].at(i).to_f64().powi(3))?);
+    let with_rule = cube()
+        .with_function(function)
+        .with_gradient(|x, gradient| Ok(vec![Some(((x[0] * x[0])? * 3)? * gradient).transpose()?]));
+    let with_decomposition = cube().with_function(function).with_decomposition(|x| x[0].pow(3));
+    for operator in [with_rule, with_decomposition] {
+        check("an operator", &[&[4]], &|x| x[0].builder().apply(&operator, x));
+    }
+    let bare = cube().with_function(function);
+    let error = graph(&[noise(&[4], 0)], &[], &|x| x[0].builder().apply(&bare, x)).unwrap_err().to_string();
+    assert!(error.contains("Cube has no gradient"), "{error}");
+    let stopped =
+        graph(&[noise(&[1], 0)], &[], &|x| without_gradient(x[0].builder().apply(&bare, x)?)? * x[0]).unwrap();
+    assert_eq!(interpret(&stopped, &[Tensor::vector(vec![2.0])]).unwrap()[1].at(0).to_f64(), 8.0 * 0.5f64.sin());
+}
+
+/// Attention is a composite only in `f32`, so it is held to the gradient of its spelled-out form.
+#[test]
+fn attention() -> Result<()> {
+    let shapes: [&[usize]; 4] = [&[2, 4, 3, 5], &[2, 2, 6, 5], &[2, 2, 6, 4], &[3, 6]];
+    let attend: Function<'_> = &|x| x[0].attention(x[1], x[2], 0.7, Some(x[3]));
+    check("attention", &shapes, attend);
+
+    let inputs =
+        Vec::from_iter(shapes.iter().enumerate().map(|(seed, shape)| noise(shape, seed).cast(DType::F32).unwrap()));
+    let g = Builder::new();
+    let vars = (0..4).map(|i| g.input(&i.to_string(), DType::F32, shapes[i])).collect::<Result<Vec<_>>>()?;
+    g.output("y", attend(&vars)?)?;
+    let canonical = passes::canonicalize(&g.finish())?;
+    assert!(canonical.nodes().any(|node| node.op().name() == "Attention"));
+    let fused = graph(&inputs, &[], &|x| {
+        Ok(x[0].builder().inline(&canonical, "", |name| Some(x[name.parse::<usize>().ok()?]))?[0])
+    })?;
+    for (got, expected) in interpret(&fused, &inputs)?.iter().zip(interpret(&graph(&inputs, &[], attend)?, &inputs)?) {
+        assert!(got.scalars().zip(expected.scalars()).all(|(a, b)| (a.to_f64() - b.to_f64()).abs() < 1e-5));
+    }
+    Ok(())
+}
+
+#[test]
+fn what_has_no_gradient_is_refused() -> Result<()> {
+    let g = Builder::new();
+    let (x, count) = (g.input("x", DType::F32, shape![2])?, g.input("count", DType::I32, shape![2])?);
+    let constant = g.constant(Tensor::vector(vec![1.0f32, 2.0]));
+    let y = (x * constant)?;
+    for (output, input, reason) in
+        [(count, x, "i32 [2] has no gradient"), (y, count, "respect to i32"), (y, constant, "a constant")]
+    {
+        let error = gradients(output, None, &[input]).unwrap_err().to_string();
+        assert!(error.contains(reason), "{error}");
+    }
+    Ok(())
+}

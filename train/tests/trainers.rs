@@ -1,0 +1,232 @@
+//! Updates against their formulas, and what a trainer promises about its state.
+
+use std::sync::Arc;
+
+use ferrule_runtime::graph::{self, DType, Tensor, Var, interpret, shape};
+use ferrule_runtime::module::Module;
+use ferrule_runtime::{Options, Reference, Session, State};
+use ferrule_train::{
+    BatchNorm, Error, IGNORED_LABEL, Net, Optimizer, Recipe, Result, Schedule, Trainer, Training, inference,
+};
+
+const NOTHING: [(&str, Tensor); 0] = [];
+
+fn start(training: Result<Training>) -> Trainer {
+    training.unwrap().start([Arc::new(Reference) as _], Options::default()).unwrap()
+}
+
+/// The loss `(w − target)²`, from `w = 1`.
+fn parabola(recipe: &Recipe) -> Result<Training> {
+    Training::new(recipe, |net| {
+        let w = net.parameter("w", Tensor::vector(vec![1.0f64]))?;
+        net.mean_squared_error(w, net.input("target", DType::F64, [1])?)
+    })
+}
+
+fn target(value: f64) -> [(&'static str, Tensor); 1] {
+    [("target", Tensor::vector(vec![value]))]
+}
+
+fn changed(mut recipe: Recipe, change: impl FnOnce(&mut Recipe)) -> Recipe {
+    change(&mut recipe);
+    recipe
+}
+
+#[test]
+fn updates_follow_their_formulas() {
+    let with_all =
+        |recipe| changed(recipe, |own| (own.weight_decay, own.clip_norm, own.accumulation) = (0.1, Some(3.0), 2));
+    let momentum = changed(Recipe::sgd(0.1), |own| own.optimizer = Optimizer::Sgd { momentum: 0.8 });
+    for recipe in [Recipe::sgd(0.1), momentum, Recipe::adam(0.1), Recipe::adamw(0.1)]
+        .into_iter()
+        .flat_map(|own| [own.clone(), with_all(own)])
+    {
+        let (mut trainer, mut w, mut mean, mut square) = (start(parabola(&recipe)), 1.0f64, 0.0, 0.0);
+        for (number, targets) in (1..).zip([4.0, -2.0, 7.0, 5.0, 0.5, 1.5].chunks(recipe.accumulation)) {
+            let mut gradient = 0.0;
+            for &value in targets {
+                assert!((trainer.step(target(value)).unwrap().loss - (w - value).powi(2)).abs() < 1e-12, "{recipe:?}");
+                gradient += 2.0 * (w - value) / targets.len() as f64;
+            }
+            gradient *= recipe.clip_norm.map_or(1.0, |most| (most / (gradient.abs() + 1e-6)).min(1.0));
+            match recipe.optimizer {
+                Optimizer::AdamW { .. } => w *= 1.0 - 0.1 * recipe.weight_decay,
+                _ => gradient += recipe.weight_decay * w,
+            }
+            if let Optimizer::Sgd { momentum } = recipe.optimizer {
+                mean = momentum * mean + gradient;
+                w -= 0.1 * mean;
+            } else {
+                (mean, square) = (0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient * gradient);
+                w -=
+                    0.1 * mean / (1.0 - 0.9f64.powi(number)) / ((square / (1.0 - 0.999f64.powi(number))).sqrt() + 1e-8);
+            }
+            assert!((trainer.weights().unwrap()[0].1.at(0).to_f64() - w).abs() < 1e-12, "{recipe:?}");
+        }
+    }
+}
+
+#[test]
+fn schedules_give_their_rates() {
+    let cases = [
+        (Schedule::Constant, [0.5, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0]),
+        (Schedule::Linear { end: 6 }, [0.5, 1.0, 1.0, 0.75, 0.5, 0.25, 0.0]),
+        (Schedule::Cosine { end: 5 }, [0.5, 1.0, 1.0, 0.75, 0.25, 0.0, 0.0]),
+        (Schedule::Steps { every: 3, factor: 0.1 }, [0.5, 1.0, 1.0, 0.1, 0.1, 0.1, 0.01]),
+    ];
+    for (schedule, rates) in cases {
+        let mut trainer =
+            start(parabola(&changed(Recipe::sgd(0.25), |own| (own.warmup, own.schedule) = (2, schedule))));
+        for rate in rates {
+            assert!((trainer.step(target(0.0)).unwrap().learning_rate - 0.25 * rate).abs() < 1e-12, "{schedule:?}");
+        }
+    }
+}
+
+fn hidden<'g>(net: &Net<'g>) -> graph::Result<Var<'g>> {
+    let ramp = |shape: &[usize]| Tensor::from_fn(DType::F32, shape, |i| (i as f64 * 0.7 + 0.3).sin());
+    let x = net
+        .input("x", DType::F32, shape![net.builder().symbol("rows"), 3])?
+        .matmul(net.parameter("first.w", ramp(&[3, 4])?)?)?;
+    let (scale, bias) = (net.parameter("norm.scale", ramp(&[4])?)?, net.parameter("norm.bias", ramp(&[4])?)?);
+    net.dropout(net.batch_norm(x, scale, bias, &BatchNorm::new("norm", 4)?)?, 0.25)
+}
+
+fn classifier(recipe: &Recipe) -> Result<Training> {
+    Training::new(recipe, |net| {
+        let logits = hidden(net)?;
+        net.output("logits", logits)?;
+        net.cross_entropy(logits, net.input("labels", DType::I64, [logits.size(0)?])?)
+    })
+}
+
+fn batch(number: usize) -> [(&'static str, Tensor); 2] {
+    let x = Tensor::from_fn(DType::F32, [5, 3], |i| ((i * i + 3 * number) as f64).cos()).unwrap();
+    [("x", x), ("labels", Tensor::vector(vec![0, 3, IGNORED_LABEL, 1, number as i64 % 4]))]
+}
+
+fn resumable() -> Recipe {
+    changed(Recipe::adamw(0.05), |own| (own.accumulation, own.warmup, own.seed) = (2, 3, 7))
+}
+
+#[test]
+fn a_resumed_run_continues_bit_for_bit() {
+    let (folder, mut first, mut second) =
+        (tempfile::tempdir().unwrap(), start(classifier(&resumable())), start(classifier(&resumable())));
+    let path = folder.path().join("run.safetensors");
+    (0..3).for_each(|number| drop(first.step(batch(number)).unwrap()));
+    first.save(&path).unwrap();
+    second.resume(&path).unwrap();
+    assert_eq!(second.batches().unwrap(), 3);
+    for number in 3..8 {
+        assert_eq!(first.step(batch(number)).unwrap().loss, second.step(batch(number)).unwrap().loss);
+    }
+    assert_eq!(first.weights().unwrap(), second.weights().unwrap());
+
+    let error = start(classifier(&Recipe::sgd(0.1))).resume(&path).unwrap_err().to_string();
+    assert!(error.contains("run.safetensors") && error.contains("does not change"), "{error}");
+    assert!(start(parabola(&resumable())).resume(&path).unwrap_err().to_string().contains("lacks"));
+}
+
+/// The fixture was written after three batches, and never changes.
+#[test]
+fn a_checkpoint_of_version_1_resumes() {
+    let (mut resumed, mut fresh) = (start(classifier(&resumable())), start(classifier(&resumable())));
+    (0..3).for_each(|number| drop(fresh.step(batch(number)).unwrap()));
+    resumed.resume(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/version-1.safetensors")).unwrap();
+    for number in 3..6 {
+        assert!((resumed.step(batch(number)).unwrap().loss - fresh.step(batch(number)).unwrap().loss).abs() < 1e-5);
+    }
+}
+
+#[test]
+fn a_bad_batch_changes_nothing() {
+    let (mut troubled, mut calm) = (start(classifier(&resumable())), start(classifier(&resumable())));
+    for number in 0..4 {
+        let [x, labels] = batch(number);
+        let poison = ("x", Tensor::from_fn(DType::F32, [5, 3], |_| f64::NAN).unwrap());
+        assert!(
+            matches!(troubled.step([poison, labels]), Err(Error::NotFinite { updates, .. }) if updates == number / 2)
+        );
+        for label in [4i64, -1] {
+            let error = troubled.step([x.clone(), ("labels", Tensor::vector(vec![label; 5]))]).unwrap_err().to_string();
+            assert!(error.contains("out of range"), "{error}");
+        }
+        assert_eq!(troubled.step(batch(number)).unwrap().loss, calm.step(batch(number)).unwrap().loss);
+    }
+    assert_eq!(troubled.weights().unwrap(), calm.weights().unwrap());
+
+    let root = Training::new(&Recipe::sgd(0.1), |net| net.parameter("w", Tensor::scalar(0.0f32))?.sqrt());
+    assert!(matches!(start(root).step(NOTHING), Err(Error::NotFinite { loss: 0.0, .. })));
+}
+
+#[test]
+fn frozen_parameters_stay() {
+    let mut trainer =
+        start(classifier(&changed(Recipe::adamw(0.1), |own| own.frozen = vec!["f*.w".into(), "*running*".into()])));
+    let before = trainer.weights().unwrap();
+    trainer.step(batch(0)).unwrap();
+    let moved =
+        before.iter().zip(trainer.weights().unwrap()).filter(|(old, new)| **old != *new).map(|(old, _)| &*old.0);
+    assert_eq!(Vec::from_iter(moved), ["norm.scale", "norm.bias"]);
+}
+
+#[test]
+fn recipes_that_cannot_work_are_refused() {
+    let cases: [(fn(&mut Recipe), &str); 5] = [
+        (|own| own.frozen = vec!["frist.*".into()], "\"frist.*\""),
+        (|own| own.frozen = vec!["*".into()], "no parameter"),
+        (|own| own.rate = f64::NAN, "learning rate"),
+        (|own| own.accumulation = 0, "0 batches"),
+        (|own| own.schedule = Schedule::Linear { end: 0 }, "warm-up"),
+    ];
+    for (change, reason) in cases {
+        let error = classifier(&changed(Recipe::adam(0.1), change)).unwrap_err().to_string();
+        assert!(error.contains(reason), "{error}");
+    }
+}
+
+#[test]
+fn dropout_draws_anew_and_keeps_the_mean() {
+    let mut trainer = start(Training::new(&Recipe::sgd(0.0), |net| {
+        let dropped = net.dropout(net.parameter("ones", Tensor::from_fn(DType::F32, [40, 100], |_| 1.0)?)?, 0.25)?;
+        net.output("dropped", dropped)?;
+        dropped.mean(&[0, 1])
+    }));
+    let [first, second] = [(); 2].map(|()| trainer.step(NOTHING).unwrap());
+    assert!((first.loss - 1.0).abs() < 0.04 && first.outputs["dropped"] != second.outputs["dropped"]);
+    assert!(first.outputs["dropped"].to_vec::<f32>().unwrap().iter().all(|&x| x == 0.0 || x == 4.0 / 3.0));
+}
+
+#[test]
+fn inference_uses_the_running_statistics() {
+    fn normalised<'g>(net: &Net<'g>) -> graph::Result<Var<'g>> {
+        let (scale, bias) = (
+            net.parameter("scale", Tensor::vector(vec![2.0f32]))?,
+            net.parameter("bias", Tensor::vector(vec![1.0f32]))?,
+        );
+        net.batch_norm(net.input("x", DType::F32, [2, 1])?, scale, bias, &BatchNorm::new("norm", 1)?)
+    }
+    let mut trainer = start(Training::new(&Recipe::sgd(0.0), |net| normalised(net)?.pow(2)?.mean(&[0, 1])));
+    let x = Tensor::new([2, 1], vec![1.0f32, 5.0]).unwrap();
+    assert!((trainer.step([("x", &x)]).unwrap().loss - 5.0).abs() < 1e-4);
+    let graph =
+        inference(&trainer.weights().unwrap(), |net| net.output("y", net.dropout(normalised(net)?, 0.5)?)).unwrap();
+    let (mean, variance) = (0.3, 0.9 + 0.1 * 8.0f64);
+    let y = interpret(&graph, &[x]).unwrap()[0].at(1).to_f64();
+    assert!((y - ((5.0 - mean) / variance.sqrt() * 2.0 + 1.0)).abs() < 1e-4, "{y}");
+}
+
+#[test]
+fn a_module_trains_without_a_trainer() -> Result<()> {
+    let module = Module::from_bytes(classifier(&resumable())?.module()?.to_bytes()?)?;
+    let session = |name: &str| Session::new(module.function(name)?, [Arc::new(Reference) as _], Options::default());
+    let (mut state, step, mut trainer) = (State::default(), session("step")?, start(classifier(&resumable())));
+    for (name, value) in session("start")?.run(NOTHING)?.iter() {
+        state.insert(name, Some(&format!("next.{name}")), value.clone());
+    }
+    for number in 0..5 {
+        assert_eq!(step.step(&mut state, batch(number))?["loss"].at(0).to_f64(), trainer.step(batch(number))?.loss);
+    }
+    Ok(())
+}
