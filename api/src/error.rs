@@ -18,6 +18,10 @@ pub enum Error {
     #[cfg(feature = "onnx")]
     #[error(transparent)]
     Onnx(#[from] crate::onnx::Error),
+    /// A training could not be built, or a step of it taken.
+    #[cfg(feature = "train")]
+    #[error(transparent)]
+    Train(#[from] crate::train::Error),
     /// No device has the name, or it cannot be opened.
     #[error("device {name:?}: {reason}")]
     Device {

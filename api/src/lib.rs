@@ -36,12 +36,14 @@
 //! | `onnx` | `.onnx` files, and test cases in the ONNX layout; modules load without it | yes |
 //! | `files` | `.npy`, `.npz` and `.safetensors` in `tensor_core::files` | yes |
 //! | `parallel` | splits over devices: `split` and `parallel` | yes |
+//! | `train` | gradients and training: `train`; with `parallel`, on several devices | yes |
 //! | `mpi` | and over processes; it needs an MPI library and libclang | no |
 //! | `image` | pictures as tensors; with `onnx`, inputs from any kind of file | no |
 //! | `hub` | `hf:` names | no |
 
 #[cfg(feature = "onnx")]
 pub mod check;
+mod device;
 mod devices;
 mod drawing;
 mod error;
@@ -56,6 +58,8 @@ mod model;
 mod outputs;
 #[cfg(feature = "parallel")]
 mod split;
+#[cfg(feature = "train")]
+pub mod train;
 pub mod verify;
 
 #[cfg(feature = "cpu")]
@@ -71,6 +75,7 @@ pub use ferrule_runtime::tune::Tune;
 pub use ferrule_runtime::{self as runtime, Backend, Options, Outputs, Precision, Session, Stream, eval, graph};
 pub use ferrule_tensor_core::{self as tensor_core, DType, Shape, Tensor};
 
+pub use device::Device;
 pub use devices::{backends, devices};
 pub use drawing::dot;
 pub use error::{Error, Result};

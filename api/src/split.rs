@@ -24,6 +24,11 @@ use crate::{Backend, Result};
 /// # Ok::<(), ferrule_api::Error>(())
 /// ```
 pub fn split(names: &str, threads: Option<NonZeroUsize>, strategy: Strategy) -> Result<Parallel> {
+    Ok(Parallel::new(side_by_side(names, threads)?, strategy)?)
+}
+
+/// The backends of each named device, for devices that work at the same time.
+pub(crate) fn side_by_side(names: &str, threads: Option<NonZeroUsize>) -> Result<Vec<Vec<Arc<dyn Backend>>>> {
     let names = Vec::from_iter(names.split(',').map(str::trim));
     let count = names.iter().filter(|name| is_cpu(name)).count();
     let mut cpus = if count > 0 { cpus(count, threads)? } else { Vec::new() }.into_iter();
@@ -31,7 +36,7 @@ pub fn split(names: &str, threads: Option<NonZeroUsize>, strategy: Strategy) -> 
         let own = is_cpu(name).then(|| cpus.next()).flatten();
         with_last_resort(vec![own.map_or_else(|| open(name, threads), Ok)?], threads)
     };
-    Ok(Parallel::new(names.iter().map(device).collect::<Result<Vec<_>>>()?, strategy)?)
+    names.iter().map(device).collect()
 }
 
 /// Like [`split`], where each MPI rank brings one device, and perhaps others to fall back to. The ranks on a machine

@@ -1,11 +1,15 @@
 //! A model by its path or its name on the hub.
 
 mod compilation;
+mod content;
+#[cfg(feature = "onnx")]
+mod editing;
 mod stored;
 mod summary;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 pub use compilation::Compilation;
 pub use summary::Summary;
@@ -15,8 +19,8 @@ use crate::graph::{self, Example, Graph, Signature, Source};
 use crate::runtime::module::{Module, is_module};
 use crate::{Error, HUB_PREFIX, Options, Result, Session};
 
-/// A model that has been read but not compiled for a device: an ONNX file, or one function of a module.
-/// Clones share the weights, which stay in the mapped file.
+/// The description of a model, with nothing compiled: an ONNX file, one function of a module, or a graph.
+/// Clones share the weights, which stay in the mapped file. It can be serialised and sent to another process.
 ///
 /// Loading checks the file, but not whether ferrule can run it, so that any model can be inspected.
 #[derive(Clone, Debug)]
@@ -25,6 +29,8 @@ pub struct Model {
     summary: Summary,
     /// The model's file, and those with its weights.
     files: Vec<PathBuf>,
+    /// A hash of its content, once that has been needed.
+    key: Arc<OnceLock<u128>>,
 }
 
 #[derive(Clone, Debug)]
@@ -50,18 +56,37 @@ impl Model {
     pub fn from_module(module: &Module, function: &str) -> Result<Self> {
         let source = module.function(function)?;
         let summary = Summary::of_function(module, function, &source)?;
-        Ok(Self { form: Form::Module(Stored::new(source)), summary, files: Vec::new() })
+        Ok(Self::of(Form::Module(Stored::new(source)), summary))
+    }
+
+    /// The model of a graph that was built in code.
+    pub fn from_graph(graph: Graph) -> Result<Self> {
+        let mut module = Module::default();
+        module.insert(Module::MAIN, graph);
+        Self::from_module(&module, Module::MAIN)
+    }
+
+    fn of(form: Form, summary: Summary) -> Self {
+        Self { form, summary, files: Vec::new(), key: Arc::default() }
+    }
+
+    /// The named function of `module`; without a name its only one, or else `main`.
+    fn pick(module: &Module, function: Option<&str>) -> Result<Self> {
+        let only = module.names().next().filter(|_| module.names().len() == 1);
+        Self::from_module(module, function.or(only).unwrap_or(Module::MAIN))
+    }
+
+    /// The form, for a change of content.
+    fn edit(&mut self) -> &mut Form {
+        self.key = Arc::default();
+        &mut self.form
     }
 
     fn read(name: &Path, function: Option<&str>) -> Result<Self> {
         let path = locate(name)?;
         if is_module(&path) {
-            let module = Module::open(&path)?;
-            let only = module.names().next().filter(|_| module.names().len() == 1);
-            return Ok(Self {
-                files: vec![path],
-                ..Self::from_module(&module, function.or(only).unwrap_or(Module::MAIN))?
-            });
+            let model = Self::pick(&Module::open(&path)?, function)?;
+            return Ok(Self { files: vec![path], ..model });
         }
         let model = Self::import(&path)?;
         match function.filter(|&function| function != Module::MAIN) {
@@ -75,7 +100,7 @@ impl Model {
         let onnx = crate::onnx::Model::open(path)?;
         let external = onnx.summary().external_files.iter().map(|name| path.with_file_name(name));
         let files = external.chain([path.into()]).collect();
-        Ok(Self { summary: Summary::of_onnx(onnx.summary()), form: Form::Onnx(onnx), files })
+        Ok(Self { files, ..onnx.into() })
     }
 
     #[cfg(not(feature = "onnx"))]
@@ -99,7 +124,7 @@ impl Model {
     /// Constants that stand for such a size follow it. Where they cannot, compiling or running fails and names the node.
     /// A module has only the overrides that it was compiled with.
     pub fn override_shape(&mut self, input: &str, shape: &[usize]) -> Result<()> {
-        match &mut self.form {
+        match self.edit() {
             #[cfg(feature = "onnx")]
             Form::Onnx(onnx) => Ok(onnx.override_shape(input, shape)?),
             Form::Module(stored) => stored.check_shape(input, shape),
@@ -110,7 +135,7 @@ impl Model {
     /// main graph, or any output of a module.
     pub fn select_outputs(&mut self, names: &[impl AsRef<str>]) -> Result<()> {
         let names: Vec<&str> = names.iter().map(AsRef::as_ref).collect();
-        match &mut self.form {
+        match self.edit() {
             #[cfg(feature = "onnx")]
             Form::Onnx(onnx) => Ok(onnx.select_outputs(&names)?),
             Form::Module(stored) => stored.select_outputs(&names),
@@ -125,9 +150,12 @@ impl Model {
 
     /// Writes the model as a module. For one whose form depends on its inputs, or for tuning, use a [`Compilation`].
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        Ok(self.to_module()?.save(path)?)
+    }
+
+    fn to_module(&self) -> Result<Module> {
         let mut module = Module::default();
-        Compilation::new(self)?.add_to(&mut module, Module::MAIN)?;
-        Ok(module.save(path)?)
+        Compilation::new(self)?.add_to(&mut module, Module::MAIN).map(|()| module)
     }
 
     fn source(&self) -> &dyn Source {

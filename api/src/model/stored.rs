@@ -20,6 +20,16 @@ impl Stored {
         Self { function, selected: None }
     }
 
+    pub(super) fn has_operators(&self) -> bool {
+        let variants = self.function.variants().unwrap_or_default();
+        variants.iter().flat_map(Graph::nodes).any(|node| matches!(node.op(), graph::Op::Custom(_)))
+    }
+
+    /// What tells it from every other function that is alive.
+    pub(super) fn identity(&self) -> impl std::hash::Hash {
+        (Arc::as_ptr(&self.function).addr(), format!("{:?}", self.selected))
+    }
+
     pub(super) fn check_shape(&self, input: &str, shape: &[usize]) -> Result<()> {
         let signature = self.function.signature();
         let port = crate::inputs::port(&signature, input)?;

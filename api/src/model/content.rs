@@ -1,0 +1,62 @@
+//! A model as bytes, and the key by which devices know its programs.
+
+use std::hash::Hash;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+use xxhash_rust::xxh3::Xxh3;
+
+use super::{Form, Model};
+use crate::Result;
+use crate::runtime::module::Module;
+use crate::tensor_core::Bytes;
+
+impl Model {
+    /// Reads a module, as [`load`](Self::load) does, or an ONNX model without external data. Its weights share `bytes`.
+    pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
+        let bytes = bytes.into();
+        #[cfg(feature = "onnx")]
+        if !crate::runtime::module::starts_a_module(&bytes) {
+            return Ok(crate::onnx::Model::from_bytes(bytes)?.into());
+        }
+        Self::pick(&Module::from_bytes(bytes)?, None)
+    }
+
+    /// What [`save`](Self::save) would write.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        Ok(self.to_module()?.to_bytes()?)
+    }
+
+    /// The same for models of equal content, element types included, and for no others.
+    pub(crate) fn key(&self) -> u128 {
+        *self.key.get_or_init(|| {
+            let mut hasher = Xxh3::new();
+            match &self.form {
+                #[cfg(feature = "onnx")]
+                Form::Onnx(onnx) => onnx.hash(&mut hasher),
+                Form::Module(stored) => {
+                    let mut module = Module::default();
+                    module.insert(Module::MAIN, stored.clone());
+                    // A function that holds a user's operator is equal only to its clones.
+                    match module.to_bytes().ok().filter(|_| !stored.has_operators()) {
+                        Some(bytes) => bytes.hash(&mut hasher),
+                        None => stored.identity().hash(&mut hasher),
+                    }
+                }
+            }
+            hasher.digest128()
+        })
+    }
+}
+
+/// As [`Model::to_bytes`].
+impl Serialize for Model {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.to_bytes().map_err(ser::Error::custom)?.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Model {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::from_bytes(Vec::<u8>::deserialize(deserializer)?).map_err(de::Error::custom)
+    }
+}

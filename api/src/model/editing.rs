@@ -1,0 +1,52 @@
+//! What only an ONNX model can do: take users' operators and new weights, and be written as ONNX again.
+
+use std::path::Path;
+
+use super::{Form, Model, Summary};
+use crate::graph::{self, Var};
+use crate::{Error, Result, Tensor, onnx};
+
+impl From<onnx::Model> for Model {
+    fn from(onnx: onnx::Model) -> Self {
+        let summary = Summary::of_onnx(onnx.summary());
+        Self::of(Form::Onnx(onnx), summary)
+    }
+}
+
+impl Model {
+    /// Has `lower` build each ONNX node of an operator, whose name starts with its domain: `org.example.Mish`.
+    /// It may call any method of the builder, and [`apply`](graph::Builder::apply) an [`Operator`](graph::Operator).
+    pub fn register(
+        &mut self,
+        operator: &str,
+        lower: impl for<'g> Fn(&onnx::Node<'_, 'g>) -> graph::Result<Vec<Var<'g>>> + Send + Sync + 'static,
+    ) -> Result<()> {
+        let mut onnx = self.onnx()?.clone();
+        onnx.register(operator, lower);
+        self.summary = Summary::of_onnx(onnx.summary());
+        *self.edit() = Form::Onnx(onnx);
+        Ok(())
+    }
+
+    /// Gives initialisers of an ONNX model new values, such as trained ones. An error changes nothing.
+    pub fn set_weights(&mut self, weights: &[(String, Tensor)]) -> Result<()> {
+        let mut onnx = self.onnx()?.clone();
+        onnx.set_weights(weights)?;
+        *self.edit() = Form::Onnx(onnx);
+        Ok(())
+    }
+
+    /// Writes the ONNX file that the model came from, with its present weights. See [`onnx::Model::save`].
+    pub fn save_onnx(&self, path: impl AsRef<Path>) -> Result<()> {
+        Ok(self.onnx()?.save(path)?)
+    }
+
+    pub(crate) fn onnx(&self) -> Result<&onnx::Model> {
+        match &self.form {
+            Form::Onnx(onnx) => Ok(onnx),
+            Form::Module(_) => {
+                Err(Error::Input("that needs an ONNX model: a module has no names for operators and weights".into()))
+            }
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! Training: all of `ferrule-train`, ONNX models as its networks, and trainers on several devices.
+//!
+#![cfg_attr(all(feature = "onnx", feature = "cpu", feature = "parallel"), doc = include_str!("../../../docs/training.md"))]
+
+#[cfg(feature = "onnx")]
+mod imported;
+#[cfg(feature = "parallel")]
+mod replicas;
+
+pub use ferrule_train::*;
+#[cfg(feature = "onnx")]
+pub use imported::Mode;
+#[cfg(feature = "parallel")]
+pub use replicas::{Replicas, rows_of};
