@@ -1,6 +1,5 @@
 //! Training: all of `ferrule-train`, ONNX models as its networks, and trainers on several devices.
-//!
-#![cfg_attr(all(feature = "onnx", feature = "cpu", feature = "parallel"), doc = include_str!("../../../docs/training.md"))]
+//! `docs/training.md` is the guide.
 
 #[cfg(feature = "onnx")]
 mod imported;

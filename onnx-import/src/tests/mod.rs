@@ -2,6 +2,7 @@
 //! these cover what that suite leaves out: symbolic sizes, overrides, structure and broken files.
 
 mod data;
+mod editing;
 mod files;
 mod operators;
 mod overrides;
