@@ -3,14 +3,11 @@
 use ferrule_runtime::graph::{DType, ReduceOp, Result, Var};
 
 use crate::error::ensure;
+use crate::gradient::widened;
 use crate::{Net, without_gradient};
 
 /// The label that [`Net::cross_entropy`] leaves out, as PyTorch's does.
 pub const IGNORED_LABEL: i64 = -100;
-
-fn widened(x: Var<'_>) -> Result<Var<'_>> {
-    if x.dtype().is_half() { x.cast(DType::F32) } else { Ok(x) }
-}
 
 fn all_axes(x: Var<'_>) -> Vec<i64> {
     (0..x.rank() as i64).collect()

@@ -28,7 +28,9 @@ from torch import nn
 from torch.nn import functional
 
 UPSCALER = Path(__file__).parents[2] / "assets/upscaler.onnx"
-STEPS, RATE, TOLERANCE = 10, 1e-4, 1e-3
+STEPS, TOLERANCE = 10, 1e-3
+# At 1e-4, ResNet learns its batch by heart within three steps, and PyTorch's own losses in f32 and f64 part by 5e-4.
+RATES = {"upscaler": 1e-4, "minilm": 1e-4, "resnet18": 1e-5}
 Batch = dict[str, torch.Tensor]
 
 
@@ -118,7 +120,7 @@ def peer(task: str, folder: Path, device: str, threads: int) -> dict[str, Any]:
     model.load_state_dict(load_file(folder / "weights.safetensors"))
     # MiniLM is exported without its dropout.
     model.to(device).train(task != "minilm")
-    optimiser, losses, times = torch.optim.AdamW(model.parameters(), RATE), [], []
+    optimiser, losses, times = torch.optim.AdamW(model.parameters(), RATES[task]), [], []
     truth = batch.pop("target" if "target" in batch else "labels")
     criterion = functional.mse_loss if truth.is_floating_point() else functional.cross_entropy
     for _ in range(STEPS):
@@ -137,7 +139,7 @@ def compare(task: str, args: argparse.Namespace) -> bool:
     folder.mkdir(parents=True, exist_ok=True)
     model, flags = prepare(task, folder), ["--device", args.device, "--threads", str(args.threads)]
     commands = (
-        [args.program, model, folder / "batch.safetensors", "--steps", str(STEPS), "--rate", str(RATE), *flags],
+        [args.program, model, folder / "batch.safetensors", "--steps", str(STEPS), "--rate", str(RATES[task]), *flags],
         [sys.executable, __file__, "--peer", args.program, task, "--dir", args.dir, *flags],
     )
     ours, theirs = (json.loads(subprocess.check_output(command)) for command in commands)

@@ -116,9 +116,9 @@ macro_rules! scalars {
     }};
 }
 
-/// A step by a function of `f64` that vectorises where an operand `holds`, and by the library's elsewhere.
+/// A step by a function of `f64` that vectorises where an operand `holds`, and as the interpreter has it elsewhere.
 macro_rules! doubles {
-    ($level:expr, $lane:ty, $function:ident or $library:ident, |$a:ident| $holds:expr) => {{
+    ($level:expr, $lane:ty, $function:ident or $op:ident, |$a:ident| $holds:expr) => {{
         struct Loop;
 
         impl Routine for Loop {
@@ -136,7 +136,8 @@ macro_rules! doubles {
                     );
                     if !operand.iter().fold(true, |all, &a| all & holds(a as f64)) {
                         for (i, &a) in operand.iter().enumerate().filter(|(_, a)| !holds(**a as f64)) {
-                            block.registers[0].at::<$lane>(i).write(a.$library());
+                            let value = UnaryOp::$op.apply(Scalar::Float(a as f64)).to_f64();
+                            block.registers[0].at::<$lane>(i).write(value as $lane);
                         }
                     }
                 }
@@ -228,12 +229,12 @@ fn unary(op: UnaryOp, dtype: DType, level: SimdLevel) -> Option<Step> {
         (UnaryOp::Neg, DType::F32) => scalars!(level, |a: f32| -a),
         (UnaryOp::Abs, DType::F32) => scalars!(level, |a: f32| a.abs()),
         (UnaryOp::Sqrt, DType::F32) => scalars!(level, |a: f32| a.sqrt()),
-        (UnaryOp::Log, DType::F32) => doubles!(level, f32, log or ln, |a| (f64::MIN_POSITIVE..=f64::MAX).contains(&a)),
-        (UnaryOp::Sin, DType::F32) => doubles!(level, f32, sin or sin, |a| a.abs() <= double::LARGEST_ANGLE),
-        (UnaryOp::Cos, DType::F32) => doubles!(level, f32, cos or cos, |a| a.abs() <= double::LARGEST_ANGLE),
-        (UnaryOp::Log, DType::F64) => doubles!(level, f64, log or ln, |a| (f64::MIN_POSITIVE..=f64::MAX).contains(&a)),
-        (UnaryOp::Sin, DType::F64) => doubles!(level, f64, sin or sin, |a| a.abs() <= double::LARGEST_ANGLE),
-        (UnaryOp::Cos, DType::F64) => doubles!(level, f64, cos or cos, |a| a.abs() <= double::LARGEST_ANGLE),
+        (UnaryOp::Log, DType::F32) => doubles!(level, f32, log or Log, |a| (f64::MIN_POSITIVE..=f64::MAX).contains(&a)),
+        (UnaryOp::Sin, DType::F32) => doubles!(level, f32, sin or Sin, |a| a.abs() <= double::LARGEST_ANGLE),
+        (UnaryOp::Cos, DType::F32) => doubles!(level, f32, cos or Cos, |a| a.abs() <= double::LARGEST_ANGLE),
+        (UnaryOp::Log, DType::F64) => doubles!(level, f64, log or Log, |a| (f64::MIN_POSITIVE..=f64::MAX).contains(&a)),
+        (UnaryOp::Sin, DType::F64) => doubles!(level, f64, sin or Sin, |a| a.abs() <= double::LARGEST_ANGLE),
+        (UnaryOp::Cos, DType::F64) => doubles!(level, f64, cos or Cos, |a| a.abs() <= double::LARGEST_ANGLE),
         (UnaryOp::Exp, DType::F64) => scalars!(level, |a: f64| double::exp(a)),
         (UnaryOp::Neg, DType::F64) => scalars!(level, |a: f64| -a),
         (UnaryOp::Abs, DType::F64) => scalars!(level, |a: f64| a.abs()),

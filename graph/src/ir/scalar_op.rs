@@ -81,8 +81,9 @@ impl UnaryOp {
             (Self::Expm1, _) => x.exp_m1(),
             (Self::Log, _) => x.ln(),
             (Self::Log1p, _) => x.ln_1p(),
-            (Self::Sin, _) => x.sin(),
-            (Self::Cos, _) => x.cos(),
+            // The system's library is off by 8 units in the last place at some huge angles.
+            (Self::Sin, _) => libm::sin(x),
+            (Self::Cos, _) => libm::cos(x),
             (Self::Atan, _) => x.atan(),
             (Self::Tanh, _) => x.tanh(),
             (Self::Erf, _) => libm::erf(x),

@@ -11,8 +11,8 @@ use super::case::Random;
 const MOST_ULPS: f64 = 4.0;
 
 impl Suite {
-    /// Holds each transcendental function of `F64`, and its power, to within 4 units in the last place of the host's
-    /// library. A device may flush subnormal results to zero.
+    /// Holds each transcendental function of `F64`, and its power, to within 4 units in the last place of the
+    /// interpreter. A device may flush subnormal results to zero.
     pub fn check_double_precision(&self) -> Result<(), String> {
         use UnaryOp::{Atan, Cos, Erf, Exp, Expm1, Log, Log1p, Sigmoid, Sin, Sqrt, Tanh};
         let units = || Random::default().tensor(DType::F64, &[30_000]).and_then(|all| Ok(all.to_vec::<f64>()?));

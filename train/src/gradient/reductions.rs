@@ -2,7 +2,7 @@
 
 use ferrule_runtime::graph::{BinaryOp, DType, ReduceOp, Result, Size, Var};
 
-use super::zeros_like;
+use super::{widened, zeros_like};
 
 /// One where `flags` are true and else zero, in the type of `like`.
 pub(super) fn indicator<'g>(flags: Var<'g>, like: Var<'g>) -> Result<Var<'g>> {
@@ -51,10 +51,6 @@ pub(super) fn scan<'g>(y: Var<'g>, op: BinaryOp, gradient: Var<'g>) -> Result<Va
             zeros_like(x)?.scatter_elements(-1, sources, gradient, Some(BinaryOp::Add))
         }
     }
-}
-
-fn widened(x: Var<'_>) -> Result<Var<'_>> {
-    if x.dtype().is_half() { x.cast(DType::F32) } else { Ok(x) }
 }
 
 pub(super) fn softmax<'g>(y: Var<'g>, gradient: Var<'g>) -> Result<Var<'g>> {
