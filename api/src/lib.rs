@@ -78,7 +78,7 @@ pub use ferrule_tensor_core::{self as tensor_core, DType, Shape, Tensor};
 pub use device::Device;
 pub use devices::{backends, devices};
 pub use drawing::dot;
-pub use error::{Error, Result};
+pub use error::{Error, ErrorKind, Result};
 pub use model::{Compilation, Model, Summary};
 #[cfg(feature = "image")]
 pub use outputs::write_outputs;

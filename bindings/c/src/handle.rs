@@ -1,0 +1,49 @@
+//! Handles. Each is a serial number in the shape of a pointer, so a stale or mistaken one is an error, not a crash.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use parking_lot::RwLock;
+
+use crate::status::{Failure, Result, Status, guard};
+
+static LIVE: RwLock<BTreeMap<usize, Arc<dyn Any + Send + Sync>>> = RwLock::new(BTreeMap::new());
+static SERIAL: AtomicUsize = AtomicUsize::new(1);
+
+/// Something that C holds by a handle.
+pub(crate) trait Object: Any + Send + Sync + Sized {
+    /// What messages call it.
+    const KIND: &str;
+
+    fn into_handle(self) -> *mut Self {
+        // Aligned, as C assumes of any pointer.
+        let address = SERIAL.fetch_add(1, Ordering::Relaxed).wrapping_mul(align_of::<u128>());
+        LIVE.write().insert(address, Arc::new(self));
+        std::ptr::without_provenance_mut(address)
+    }
+
+    /// The object, which outlives its handle for as long as the caller keeps it.
+    fn get(handle: *const Self) -> Result<Arc<Self>> {
+        let object = LIVE.read().get(&handle.addr()).cloned();
+        object.and_then(|object| object.downcast().ok()).ok_or_else(|| match handle.is_null() {
+            true => Failure::argument(format!("the {} is null", Self::KIND)),
+            false => Failure::argument(format!("the handle is no {}, or has been released", Self::KIND)),
+        })
+    }
+
+    fn release(handle: *const Self) -> Status {
+        guard(|| {
+            // Dropped after the lock, since that may wait for a device.
+            let _object = Self::get(handle)?;
+            let mut live = LIVE.write();
+            live.remove(&handle.addr());
+            if live.is_empty() {
+                // Frees the root node, which leak checkers would report.
+                live.clear();
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,101 @@
+//! Model files, as named functions.
+
+use std::ffi::{CString, c_char, c_void};
+use std::ptr::{null, null_mut};
+
+use ferrule_api::Model;
+use ferrule_api::runtime::module::{self, is_module};
+use ferrule_api::tensor_core::{Bytes, HostBuffer};
+
+use crate::handle::Object;
+use crate::pointer::{c_string, items, nth, slot, text};
+use crate::status::{Failure, Status, guard};
+
+/// Named functions that are not compiled for any device: a `.ferrule` module, or an ONNX model as the function "main".
+pub struct Module {
+    pub(crate) functions: module::Module,
+    names: Vec<CString>,
+}
+
+impl Object for Module {
+    const KIND: &str = "module";
+}
+
+impl From<module::Module> for Module {
+    fn from(functions: module::Module) -> Self {
+        Self { names: functions.names().map(c_string).collect(), functions }
+    }
+}
+
+impl From<Model> for Module {
+    fn from(model: Model) -> Self {
+        let mut functions = module::Module::default();
+        functions.insert(module::Module::MAIN, model);
+        functions.into()
+    }
+}
+
+/// Loads a `.ferrule` or `.onnx` file. It is mapped, and must not change in place while the module or a function from
+/// it lives.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferrule_module_from_file(path: *const c_char, module: *mut *mut Module) -> Status {
+    guard(|| {
+        // SAFETY: the header's rule for pointers.
+        let (module, path) = unsafe { (slot(module, null_mut(), "module")?, text(path, "path")?) };
+        let loaded = match is_module(path) {
+            true => Module::from(module::Module::open(path).map_err(Failure::of_model)?),
+            false => Model::load(path).map_err(Failure::of_model)?.into(),
+        };
+        *module = loaded.into_handle();
+        Ok(())
+    })
+}
+
+/// Loads the content of a `.ferrule` file, or of an `.onnx` file without external data. The bytes are copied.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferrule_module_from_memory(
+    data: *const c_void,
+    bytes: usize,
+    module: *mut *mut Module,
+) -> Status {
+    guard(|| {
+        // SAFETY: the header's rule for pointers.
+        let (module, data) = unsafe { (slot(module, null_mut(), "module")?, items(data.cast::<u8>(), bytes, "data")?) };
+        let mut copy = HostBuffer::zeroed(data.len())?;
+        copy.copy_from_slice(data);
+        let copy = Bytes::from_owner(copy);
+        // `Model` knows both formats, and so says best why these bytes are neither.
+        let functions = module::Module::from_bytes(copy.clone()).map(Module::from);
+        let loaded = functions.or_else(|_| Model::from_bytes(copy).map(Module::from));
+        *module = loaded.map_err(Failure::of_model)?.into_handle();
+        Ok(())
+    })
+}
+
+/// Gives the number of a module's functions.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferrule_module_count(module: *const Module, count: *mut usize) -> Status {
+    guard(|| {
+        // SAFETY: the header's rule for pointers.
+        let count = unsafe { slot(count, 0, "count") }?;
+        *count = Module::get(module)?.names.len();
+        Ok(())
+    })
+}
+
+/// Gives the name of function number `index`, in alphabetical order. It is valid until the module is released.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferrule_module_name(module: *const Module, index: usize, name: *mut *const c_char) -> Status {
+    guard(|| {
+        // SAFETY: the header's rule for pointers.
+        let name = unsafe { slot(name, null(), "name") }?;
+        *name = nth(&Module::get(module)?.names, index, "functions")?.as_ptr();
+        Ok(())
+    })
+}
+
+/// Releases a module.
+#[unsafe(no_mangle)]
+pub extern "C" fn ferrule_module_release(module: *mut Module) -> Status {
+    Module::release(module)
+}
