@@ -53,6 +53,12 @@ impl AsRef<[u8]> for HostBuffer {
     }
 }
 
+impl From<HostBuffer> for Bytes {
+    fn from(HostBuffer { bytes, start, len }: HostBuffer) -> Self {
+        Self::from(bytes).slice(start..start + len)
+    }
+}
+
 /// A file mapped read-only, whose tensors take memory only once they are read.
 ///
 /// The file must not be changed in place or cut short while it, or a tensor from it, lives. Replacing it by

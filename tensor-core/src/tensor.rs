@@ -118,7 +118,7 @@ impl Tensor {
 
     /// A tensor that takes over `buffer`.
     pub fn from_buffer(dtype: DType, shape: impl Into<Shape>, buffer: HostBuffer) -> Result<Self> {
-        Self::from_bytes(dtype, shape, Bytes::from_owner(buffer))
+        Self::from_bytes(dtype, shape, buffer)
     }
 
     /// The bytes that a tensor of this type and shape takes.
@@ -163,6 +163,12 @@ impl Tensor {
     /// The elements' bytes. Those of a mapped file may not be aligned.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
+    }
+
+    /// Like [`bytes`](Self::bytes). If they came from a [`HostBuffer`] and nothing else shares them,
+    /// [`Bytes::try_into_mut`] makes them writable without a copy.
+    pub fn into_bytes(self) -> Bytes {
+        self.bytes
     }
 
     /// The elements in row-major order, borrowed unless they are misaligned or `bool`.
@@ -313,6 +319,14 @@ mod tests {
             let error = result.unwrap_err().to_string();
             assert!(error.contains(message), "{error}");
         }
+    }
+
+    #[test]
+    fn only_the_last_owner_may_write_to_a_buffer() {
+        let tensor = Tensor::zeros(DType::F32, [5]).unwrap();
+        let start = tensor.bytes().as_ptr();
+        assert!(tensor.clone().into_bytes().try_into_mut().is_err());
+        assert_eq!(tensor.into_bytes().try_into_mut().unwrap().as_ptr(), start);
     }
 
     #[test]
