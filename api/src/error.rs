@@ -65,6 +65,8 @@ pub enum ErrorKind {
     Device,
     /// The host has run out of memory.
     OutOfMemory,
+    /// The caller stopped it.
+    Interrupted,
 }
 
 impl Error {
@@ -76,6 +78,7 @@ impl Error {
             #[cfg(feature = "onnx")]
             Self::Onnx(crate::onnx::Error::Broken { .. }) => ErrorKind::File,
             Self::Device { .. } | Self::Runtime(runtime::Error::Device { .. }) => ErrorKind::Device,
+            Self::Runtime(runtime::Error::Interrupted) => ErrorKind::Interrupted,
             Self::Runtime(runtime::Error::Graph(error)) => match error.cause() {
                 graph::Error::Tensor(tensor_core::Error::File { .. }) => ErrorKind::File,
                 graph::Error::Tensor(tensor_core::Error::OutOfMemory { .. }) => ErrorKind::OutOfMemory,

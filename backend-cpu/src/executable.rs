@@ -7,7 +7,9 @@ use ferrule_runtime::graph::{Bindings, DType, Op, Shape, Size, Tensor};
 use ferrule_runtime::schedule::{MemoryPlan, Schedule, Storage};
 use ferrule_runtime::tensor_core::HostBuffer;
 use ferrule_runtime::tune::{Choices, Tunable};
-use ferrule_runtime::{Call, Data, Error, Event, EventKind, Executable, KernelInfo, Plan, PlanStats, Result};
+use ferrule_runtime::{
+    Call, Data, Error, Event, EventKind, Executable, Interrupt, KernelInfo, Plan, PlanStats, Result,
+};
 
 use crate::launch::{Binder, Engine, Frame, Launch, Workspace, aligned};
 use crate::machine::FlushDenormals;
@@ -162,7 +164,7 @@ impl Plan for Bound {
             .map_or_else(|| Block::new(self.scratch_bytes().saturating_add(self.scratch_bytes() / 8)), Ok)
             .map_err(|error| self.blame(error))?;
 
-        let outcome = self.launch(&sources, &targets, &arena, call.events);
+        let outcome = self.launch(&sources, &targets, &arena, call.events, call.interrupt);
         self.model.arenas.lock().push(arena);
         outcome?;
         let freeze = |(result, (dtype, shape)): (Written, &(DType, Shape))| match result {
@@ -194,6 +196,7 @@ impl Bound {
         outputs: &[Address],
         arena: &Block,
         mut events: Option<&mut Vec<Event>>,
+        interrupt: &Interrupt,
     ) -> Result<()> {
         let Model { engine, schedule, weights, .. } = &*self.model;
         let buffers = schedule.buffers.iter().enumerate().map(|(index, buffer)| match &buffer.storage {
@@ -210,6 +213,7 @@ impl Bound {
         let (started, mut slots) = (Instant::now(), Vec::new());
         for (step, kernel) in schedule.kernels.iter().enumerate() {
             let Some(launch) = &self.launches[schedule.twin(step)] else { continue };
+            interrupt.check()?;
             let operands = kernel.touches().enumerate();
             slots.clear();
             slots.extend(operands.map(|(slot, operand)| weights.of(step, slot).unwrap_or(buffers[operand.buffer])));

@@ -7,7 +7,7 @@
 use ferrule_graph::{Bindings, Graph, Node, Tensor};
 
 use crate::tune::Tunable;
-use crate::{Data, DeviceInfo, Event, KernelInfo, Memory, Options, Result, Split, SplitProfile};
+use crate::{Data, DeviceInfo, Event, Interrupt, KernelInfo, Memory, Options, Result, Split, SplitProfile};
 
 /// A device that runs graphs.
 pub trait Backend: Send + Sync {
@@ -85,12 +85,14 @@ pub struct Call<'a> {
     pub replaces: &'a [Option<usize>],
     /// If present, the run is timed, and its kernels and transfers are added here.
     pub events: Option<&'a mut Vec<Event>>,
+    /// To be checked wherever the run can stop.
+    pub interrupt: &'a Interrupt,
 }
 
 impl<'a> Call<'a> {
     /// An untimed call with all outputs on the host.
     pub fn new(inputs: &'a [Data]) -> Self {
-        Self { inputs, keep: &[], replaces: &[], events: None }
+        Self { inputs, keep: &[], replaces: &[], events: None, interrupt: &Interrupt::NEVER }
     }
 
     /// Each output that may take the place of an input, with that input.

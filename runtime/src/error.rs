@@ -30,6 +30,9 @@ pub enum Error {
     /// No backend that may be used runs some of the nodes.
     #[error("{0}")]
     Unsupported(String),
+    /// The session's [`Interrupt`](crate::Interrupt) stopped the call.
+    #[error("the call was interrupted")]
+    Interrupted,
     /// The device failed: it is lost, out of memory, or its driver refused something.
     #[error("{device}: {cause}")]
     Device {

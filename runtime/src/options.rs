@@ -1,5 +1,6 @@
 //! Choices about how a model is compiled.
 
+use crate::Interrupt;
 use crate::cache::Cache;
 use crate::tune::{Progress, Tune, Tunings};
 
@@ -21,12 +22,14 @@ pub struct Options {
     pub cache: Cache,
     /// Who hears how far tuning is.
     pub progress: Option<Progress>,
+    /// What may stop a call before it is done.
+    pub interrupt: Interrupt,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        let (precision, tune, tunings, cache) = Default::default();
-        Self { precision, strict: false, fuse: true, tune, tunings, cache, progress: None }
+        let (precision, tune, tunings, cache, interrupt) = Default::default();
+        Self { precision, strict: false, fuse: true, tune, tunings, cache, progress: None, interrupt }
     }
 }
 

@@ -152,6 +152,7 @@ impl Session {
     }
 
     fn call(&self, arguments: &Arguments, mut wishes: Wishes<'_>) -> Result<Outputs<Data>> {
+        self.options.interrupt.check()?;
         // Sizes that depend on data may refute a variant in mid-run, and then the next one is tried.
         let mut refuted: Vec<Arc<Compiled>> = Vec::new();
         loop {

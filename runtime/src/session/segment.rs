@@ -9,7 +9,9 @@ use parking_lot::Mutex;
 use super::Wanted;
 use super::recent::Recent;
 use crate::tune::Tuner;
-use crate::{Backend, Call, Data, Error, Executable, Options, Plan, Profile, Result, Split, SplitProfile, dump};
+use crate::{
+    Backend, Call, Data, Error, Executable, Interrupt, Options, Plan, Profile, Result, Split, SplitProfile, dump,
+};
 
 /// The most plans that wait for another call with their sizes.
 const IDLE_PLANS: usize = 16;
@@ -17,6 +19,7 @@ const IDLE_PLANS: usize = 16;
 pub(super) struct Segment {
     executable: Box<dyn Executable>,
     tuner: Tuner,
+    interrupt: Interrupt,
     pub(super) split: Split,
     idle: Mutex<Recent<(Bindings, Box<dyn Plan>)>>,
     /// What its first run is to dump.
@@ -36,6 +39,7 @@ impl Segment {
         Ok(Self {
             executable,
             tuner: Tuner::new(&split.device, options),
+            interrupt: options.interrupt.clone(),
             split,
             idle: Mutex::new(Recent::new(IDLE_PLANS)),
             dump: Mutex::default(),
@@ -57,7 +61,10 @@ impl Segment {
     ) -> Result<Vec<Data>> {
         let (sizes, mut plan) = self.plan(sizes, inputs)?;
         let (begun, mut events, device) = (Instant::now(), Vec::new(), &self.split.device.id);
-        let outputs = plan.run(Call { inputs, keep, replaces, events: recording.is_some().then_some(&mut events) });
+        // State that is overwritten in place must not be left half done.
+        let interrupt = if replaces.iter().any(Option::is_some) { &Interrupt::NEVER } else { &self.interrupt };
+        let outputs =
+            plan.run(Call { inputs, keep, replaces, events: recording.is_some().then_some(&mut events), interrupt });
         if let Some((profile, started)) = recording {
             let (start, duration) = (begun - *started, begun.elapsed());
             profile.splits.push(SplitProfile { device: device.clone(), start, duration, events, stats: plan.stats() });
