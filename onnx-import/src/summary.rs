@@ -13,6 +13,10 @@ pub struct Summary {
     pub ir_version: i64,
     /// The name and version of the program that wrote it.
     pub producer: String,
+    /// The ONNX fields `producer_name`, `domain`, `model_version`, `doc_string`, `graph.name` and `graph.doc_string`.
+    pub header: BTreeMap<String, String>,
+    /// What the exporter has noted in `metadata_props`, such as the names of classes.
+    pub properties: BTreeMap<String, String>,
     /// The version of each operator set, by domain. The default domain is `""`.
     pub opsets: BTreeMap<String, i64>,
     /// The number of nodes, those of subgraphs and functions included.
@@ -35,6 +39,8 @@ impl Summary {
         Self {
             ir_version: document.ir_version,
             producer: document.producer.clone(),
+            header: document.header.clone(),
+            properties: document.properties.clone(),
             opsets: document.opsets.clone(),
             nodes: operators.values().sum(),
             operators,

@@ -8,12 +8,16 @@ use crate::runtime::module::Module;
 
 /// Facts about a model's file. They are known even if the model cannot run.
 ///
-/// A module remembers the producer, the opsets and the operators of the file that it was compiled from.
+/// A module remembers the producer, header, properties, opsets and operators of the file that it was compiled from.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Summary {
     /// The name and version of the program that exported the model.
     pub producer: String,
+    /// The ONNX fields `producer_name`, `domain`, `model_version`, `doc_string`, `graph.name` and `graph.doc_string`.
+    pub header: BTreeMap<String, String>,
+    /// What the exporter has noted in `metadata_props`, such as the names of classes.
+    pub properties: BTreeMap<String, String>,
     /// The version of each ONNX operator set, by domain. The default domain is `""`.
     pub opsets: BTreeMap<String, i64>,
     /// The number of nodes, those of subgraphs and functions included.
@@ -37,6 +41,8 @@ pub struct Summary {
 #[serde(default)]
 struct Remembered {
     producer: String,
+    header: BTreeMap<String, String>,
+    properties: BTreeMap<String, String>,
     opsets: BTreeMap<String, i64>,
     operators: BTreeMap<String, usize>,
 }
@@ -48,20 +54,31 @@ fn key(function: &str) -> String {
 impl Summary {
     #[cfg(feature = "onnx")]
     pub(super) fn of_onnx(summary: &crate::onnx::Summary) -> Self {
-        let crate::onnx::Summary { producer, opsets, nodes, operators, weight_bytes, unsupported, .. } =
-            summary.clone();
-        Self { producer, opsets, nodes, operators, weight_bytes, unsupported, ..Self::default() }
+        let crate::onnx::Summary {
+            producer,
+            header,
+            properties,
+            opsets,
+            nodes,
+            operators,
+            weight_bytes,
+            unsupported,
+            ..
+        } = summary.clone();
+        Self { producer, header, properties, opsets, nodes, operators, weight_bytes, unsupported, ..Self::default() }
     }
 
     pub(super) fn of_function(module: &Module, name: &str, function: &dyn Source) -> Result<Self> {
         let variants = function.variants()?;
         let remembered = module.metadata.get(&key(name)).and_then(|text| serde_json::from_str(text).ok());
-        let Remembered { producer, opsets, operators } =
+        let Remembered { producer, header, properties, opsets, operators } =
             remembered.unwrap_or_else(|| Remembered { operators: count_operators(&variants), ..Remembered::default() });
         let mut weights = HashSet::new();
         collect_weights(&variants, &mut weights)?;
         Ok(Self {
             producer,
+            header,
+            properties,
             opsets,
             nodes: operators.values().fold(0, |sum, count| sum.saturating_add(*count)),
             operators,
@@ -74,10 +91,11 @@ impl Summary {
     }
 
     pub(super) fn remember_in(&self, module: &mut Module, function: &str) {
-        let Self { producer, opsets, operators, .. } = self.clone();
-        module
-            .metadata
-            .insert(key(function), serde_json::json!(Remembered { producer, opsets, operators }).to_string());
+        let Self { producer, header, properties, opsets, operators, .. } = self.clone();
+        module.metadata.insert(
+            key(function),
+            serde_json::json!(Remembered { producer, header, properties, opsets, operators }).to_string(),
+        );
     }
 }
 

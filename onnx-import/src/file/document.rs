@@ -16,6 +16,8 @@ pub(crate) type Opsets = BTreeMap<String, i64>;
 pub(crate) struct Document {
     pub(crate) ir_version: i64,
     pub(crate) producer: String,
+    pub(crate) header: BTreeMap<String, String>,
+    pub(crate) properties: BTreeMap<String, String>,
     pub(crate) opsets: Opsets,
     pub(crate) main: Body,
     /// The model's own file.

@@ -1,4 +1,4 @@
-//! The protobuf messages of the ONNX format, with only the fields that bear on results.
+//! The protobuf messages of the ONNX format, with only the fields that bear on results or describe a model.
 
 use bytes::Bytes;
 use prost::Message;
@@ -11,12 +11,29 @@ pub(crate) struct Model {
     pub(crate) producer_name: Bytes,
     #[prost(bytes = "bytes", tag = "3")]
     pub(crate) producer_version: Bytes,
+    #[prost(bytes = "bytes", tag = "4")]
+    pub(crate) domain: Bytes,
+    #[prost(int64, tag = "5")]
+    pub(crate) model_version: i64,
+    #[prost(bytes = "bytes", tag = "6")]
+    pub(crate) doc_string: Bytes,
     #[prost(message, optional, tag = "7")]
     pub(crate) graph: Option<Graph>,
     #[prost(message, repeated, tag = "8")]
     pub(crate) opset_import: Vec<Opset>,
+    #[prost(message, repeated, tag = "14")]
+    pub(crate) metadata_props: Vec<Property>,
     #[prost(message, repeated, tag = "25")]
     pub(crate) functions: Vec<Function>,
+}
+
+/// An [`Entry`] that need not be UTF-8, since nothing depends on it.
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Property {
+    #[prost(bytes = "bytes", tag = "1")]
+    pub(crate) key: Bytes,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub(crate) value: Bytes,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -31,8 +48,12 @@ pub(crate) struct Opset {
 pub(crate) struct Graph {
     #[prost(message, repeated, tag = "1")]
     pub(crate) node: Vec<Node>,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub(crate) name: Bytes,
     #[prost(message, repeated, tag = "5")]
     pub(crate) initializer: Vec<Tensor>,
+    #[prost(bytes = "bytes", tag = "10")]
+    pub(crate) doc_string: Bytes,
     #[prost(message, repeated, tag = "11")]
     pub(crate) input: Vec<ValueInfo>,
     #[prost(message, repeated, tag = "12")]

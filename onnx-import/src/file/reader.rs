@@ -18,6 +18,14 @@ struct Reader {
 pub(super) fn read(model: proto::Model, bytes: Bytes, storage: Storage) -> Result<Document> {
     let graph = model.graph.ok_or_else(|| invalid!("it holds no graph: it is truncated, or not an ONNX model"))?;
     ensure!(!model.opset_import.is_empty(), "it names no opset: it is truncated, or older than opsets are");
+    let header = [
+        ("producer_name", text(&model.producer_name)),
+        ("domain", text(&model.domain)),
+        ("model_version", model.model_version.to_string()),
+        ("doc_string", text(&model.doc_string)),
+        ("graph.name", text(&graph.name)),
+        ("graph.doc_string", text(&graph.doc_string)),
+    ];
     let mut reader = Reader { storage, weight_bytes: 0 };
     let mut main = reader.body(graph)?;
     order::check_is_closed(&main)?;
@@ -28,6 +36,8 @@ pub(super) fn read(model: proto::Model, bytes: Bytes, storage: Storage) -> Resul
     Ok(Document {
         ir_version: model.ir_version,
         producer: format!("{} {}", text(&model.producer_name), text(&model.producer_version)).trim().into(),
+        header: header.into_iter().map(|(field, value)| (field.into(), value)).collect(),
+        properties: model.metadata_props.iter().map(|entry| (text(&entry.key), text(&entry.value))).collect(),
         opsets: opsets(model.opset_import),
         main,
         bytes,
