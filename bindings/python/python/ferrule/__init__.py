@@ -1,0 +1,45 @@
+"""Runs ONNX models on CPU SIMD and on any Vulkan GPU.
+
+The interface is ONNX Runtime's, so most scripts need only `import ferrule as onnxruntime`.
+"""
+
+from ._native import VERSION, Value
+from .compat import (
+    ExecutionMode,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+    get_available_providers,
+    get_device,
+    set_default_logger_severity,
+)
+from .errors import DeviceError, FallbackWarning, FerruleError, InputError, ModelError, UnsupportedError
+from .reports import Device, Kernel, ModelMetadata, NodeArg, Profile, Split, devices
+from .session import InferenceSession
+
+__version__ = VERSION
+
+__all__ = [
+    "Device",
+    "DeviceError",
+    "ExecutionMode",
+    "FallbackWarning",
+    "FerruleError",
+    "GraphOptimizationLevel",
+    "InferenceSession",
+    "InputError",
+    "Kernel",
+    "ModelError",
+    "ModelMetadata",
+    "NodeArg",
+    "Profile",
+    "RunOptions",
+    "SessionOptions",
+    "Split",
+    "UnsupportedError",
+    "Value",
+    "devices",
+    "get_available_providers",
+    "get_device",
+    "set_default_logger_severity",
+]

@@ -1,0 +1,93 @@
+"""What scripts for ONNX Runtime use around a session. Settings that mean nothing to ferrule are accepted and unused."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+from .errors import DeviceError, FallbackWarning
+from .reports import devices
+
+CPU = "CPUExecutionProvider"
+VULKAN = "VulkanExecutionProvider"
+_GPUS = {
+    f"{name}ExecutionProvider"
+    for name in ("CUDA", "CoreML", "Dml", "MIGraphX", "NvTensorRTRTX", "ROCM", "Tensorrt", "Vulkan", "WebGpu")
+}
+
+Provider = str | tuple[str, Mapping[str, Any]]
+
+
+class GraphOptimizationLevel(IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+@dataclass
+class SessionOptions:
+    """Only `intra_op_num_threads` has an effect. With 0, the CPU gets a thread for each physical core."""
+
+    intra_op_num_threads: int = 0
+    inter_op_num_threads: int = 0
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    log_severity_level: int = -1
+    _entries: dict[str, str] = field(default_factory=dict, repr=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        return self._entries[key]
+
+
+@dataclass
+class RunOptions:
+    """Has no effect."""
+
+    log_severity_level: int = -1
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """Has no effect."""
+
+
+def get_device() -> str:
+    """Whether the machine has a real "GPU", or only its "CPU"."""
+    return "GPU" if any(device.is_gpu for device in devices()) else "CPU"
+
+
+def get_available_providers() -> list[str]:
+    """The providers that have a device here, the best first."""
+    return [VULKAN, CPU] if get_device() == "GPU" else [CPU]
+
+
+def device_for(providers: Sequence[Provider], options: Sequence[Mapping[str, Any]] | None) -> str:
+    """The device of the first provider that has one here. Any GPU's provider stands for Vulkan."""
+    for position, provider in enumerate(providers):
+        name, own = (provider, options[position] if options else {}) if isinstance(provider, str) else provider
+        if name == CPU:
+            return "cpu"
+        gpus = [device.id for device in devices() if device.is_gpu] if name in _GPUS else []
+        if gpus and "device_id" not in own:
+            return "auto"
+        if gpus and not 0 <= int(own["device_id"]) < len(gpus):
+            raise DeviceError(f"{name} has no device_id {own['device_id']}: the GPUs are {gpus}")
+        if gpus:
+            return gpus[int(own["device_id"])]
+        reason = "no GPU has a Vulkan driver here" if name in _GPUS else "ferrule has nothing like it"
+        warnings.warn(f"passing over {name}: {reason}", FallbackWarning, stacklevel=3)
+    return "cpu"

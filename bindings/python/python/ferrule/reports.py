@@ -1,0 +1,91 @@
+"""Descriptions of devices, models and runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from . import _native
+
+
+@dataclass(frozen=True)
+class Device:
+    """A device. Sizes are in bytes, where they are known."""
+
+    id: str
+    """What `device=` takes, such as "cpu" or "vulkan:0"."""
+    name: str
+    is_gpu: bool
+    """False for the CPU and for a software driver."""
+    features: list[str]
+    total_memory: int | None
+    free_memory: int | None
+
+
+def devices() -> list[Device]:
+    """The CPU, then each Vulkan device."""
+    return [Device(**device) for device in _native.devices()]
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or output, as the model declares it."""
+
+    name: str
+    type: str
+    """Such as "tensor(float)" or "seq(tensor(int64))"."""
+    shape: list[int | str | None]
+    """For each axis its size, or else its label if it has one."""
+    optional: bool
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    """What a model's file says about itself."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Split:
+    """A part of a model that one device runs."""
+
+    device: str
+    is_fallback: bool
+    """Whether the work came here because the session's first device lacks it."""
+    operators: dict[str, int]
+    """The number of the model's nodes, by operator."""
+    kernels: list[str]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One step of a run, timed by its device's own clock."""
+
+    name: str
+    device: str
+    nodes: list[str]
+    """The model's nodes that it stands for."""
+    ms: float
+    gflops: float
+    gbps: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Where the time of a run goes. Each figure is the median of several runs."""
+
+    ms: float
+    upload_ms: float
+    download_ms: float
+    kernels: list[Kernel]
+    """In running order."""
+    diagnosis: list[str]
+    """What limits the speed, in plain sentences."""
+    trace: str = field(repr=False)
+    """The JSON of a trace that Chrome and Perfetto open."""

@@ -1,0 +1,150 @@
+"""A model that is ready to run."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from numpy.typing import ArrayLike
+
+from . import _native, compat
+from ._settings import Settings, locate
+from .errors import FallbackWarning, InputError
+from .reports import Device, Kernel, ModelMetadata, NodeArg, Profile, Split
+
+
+class InferenceSession:
+    """An ONNX model or a `.ferrule` module, compiled for a device. Any number of threads may run it at once.
+
+    Its pickle holds the model's path or bytes and these arguments, and compiles again as it is loaded.
+
+    Args:
+        path_or_bytes: The model's file, or its content.
+        sess_options: ONNX Runtime's way to give `threads`.
+        providers: ONNX Runtime's way to give `device`: the first that has a device here counts.
+        provider_options: For each provider, perhaps its `device_id`.
+        device: "auto" (the default: the best real GPU, else the CPU), "cpu", "vulkan", "vulkan:N" or "reference".
+            Several, with commas between, are an order of fallbacks or the devices of a `split`.
+        threads: For each CPU device. The default is its share of the physical cores.
+        precision: "f16" lets matrix work use half-precision operands.
+        strict: Makes it an error, not a warning, if work would fall back to another device.
+        tune: How hard to search for kernels, in the first run with new sizes. Results are cached on disk.
+        split: Shares the model among the devices: "pipeline", "tensor", "data", "auto", or a mesh such as
+            "data=2,tensor=2".
+        micro_batches: The parts in which a batch passes through a pipeline.
+        function: The function of a module that has several.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: str | os.PathLike[str] | bytes,
+        sess_options: compat.SessionOptions | None = None,
+        providers: Sequence[compat.Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        device: str | None = None,
+        threads: int | None = None,
+        precision: Literal["f32", "f16"] = "f32",
+        strict: bool = False,
+        tune: Literal["off", "quick", "exhaustive"] = "off",
+        split: str | None = None,
+        micro_batches: int | None = None,
+        function: str | None = None,
+    ) -> None:
+        if isinstance(providers, str):
+            providers = [providers]
+        if providers and provider_options and len(providers) != len(provider_options):
+            raise InputError("provider_options must have one entry for each provider")
+        if device is None:
+            device = compat.device_for(providers, provider_options) if providers else "auto"
+        if threads is None and sess_options is not None:
+            threads = sess_options.intra_op_num_threads or None
+        model = locate(path_or_bytes)
+        self.__setstate__(Settings(model, function, device, threads, split, micro_batches, precision, strict, tune))
+
+    def __getstate__(self) -> Settings:
+        return self._settings
+
+    def __setstate__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._session = _native.Session(settings)
+        self._look_for_fallbacks(stacklevel=4)
+
+    def _look_for_fallbacks(self, stacklevel: int) -> None:
+        # A model whose form depends on its inputs is compiled in its first run.
+        self._has_looked = self._session.is_compiled()
+        fallbacks = [split for split in self.splits() if split.is_fallback]
+        if fallbacks:
+            operators = sum((Counter(split.operators) for split in fallbacks), Counter[str]())
+            listed = ", ".join(f"{name} ({count})" for name, count in operators.items())
+            warnings.warn(f"falling back to {fallbacks[0].device} for {listed}", FallbackWarning, stacklevel=stacklevel)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: compat.RunOptions | None = None,
+        *,
+        keep: Sequence[str] = (),
+    ) -> list[Any]:
+        """Computes the named outputs, or all of them, as new arrays. Those in `keep` stay on the device, as `Value`s.
+
+        A feed is an array of the model's type, a `Value`, or Python's numbers. A sequence is a list of those, and
+        an empty optional is None. A contiguous array is read in place, so leave it alone until the run ends.
+        """
+        feeds = input_feed if type(input_feed) is dict else dict(input_feed)
+        outputs = self._session.run(output_names or (), feeds, keep)
+        if not self._has_looked:
+            self._look_for_fallbacks(stacklevel=3)
+        return outputs
+
+    def upload(self, array: ArrayLike) -> _native.Value:
+        """Copies an array to the session's device, where it can feed many runs."""
+        return self._session.upload(array)
+
+    def profile(self, input_feed: Mapping[str, Any]) -> Profile:
+        """Runs the model a few times, and times each kernel and transfer."""
+        fields = self._session.profile(dict(input_feed))
+        fields["kernels"] = [Kernel(**kernel) for kernel in fields["kernels"]]
+        return Profile(**fields)
+
+    def splits(self) -> list[Split]:
+        """What each device runs, in order. It is one part where one device does all, and may be none before a run."""
+        return [Split(**split) for split in self._session.splits()]
+
+    def devices(self) -> list[Device]:
+        """The session's device, then those that it may fall back to."""
+        return [Device(**device) for device in self._session.devices()]
+
+    def get_inputs(self) -> list[NodeArg]:
+        """The inputs that a run needs."""
+        return [NodeArg(**port) for port in self._session.ports()[0] if not port["optional"]]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that a run may leave out."""
+        return [NodeArg(**port) for port in self._session.ports()[0] if port["optional"]]
+
+    def get_outputs(self) -> list[NodeArg]:
+        """The outputs, in the order in which a run gives them."""
+        return [NodeArg(**port) for port in self._session.ports()[1]]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        """What the model's file says about itself."""
+        header, properties = self._session.metadata()
+        return ModelMetadata(
+            producer_name=header.get("producer_name", ""),
+            graph_name=header.get("graph.name", ""),
+            domain=header.get("domain", ""),
+            description=header.get("doc_string", ""),
+            graph_description=header.get("graph.doc_string", ""),
+            version=int(header.get("model_version", 0)),
+            custom_metadata_map=properties,
+        )
+
+    def get_providers(self) -> list[str]:
+        """The session's devices, under the names of providers."""
+        on_vulkan = any("vulkan" in part.device for part in self.splits()) or "vulkan" in self.devices()[0].id
+        return [compat.VULKAN, compat.CPU] if on_vulkan else [compat.CPU]

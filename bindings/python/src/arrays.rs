@@ -1,0 +1,128 @@
+//! NumPy arrays as tensors and back, without a copy where that is sound.
+
+#![allow(unsafe_code, reason = "arrays and tensors share their memory through NumPy's C interface")]
+
+use std::collections::BTreeMap;
+use std::ptr::null_mut;
+
+use bytes::{Bytes, BytesMut};
+use ferrule_api::graph::{self, Example, Graph, Signature, Source};
+use ferrule_api::{DType, Model, Tensor};
+use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, npy_intp};
+use numpy::{PY_ARRAY_API, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+
+use crate::errors::{self, InputError};
+use crate::types;
+
+/// The elements of a dense array, which it keeps alive.
+struct Lent {
+    _array: Py<PyUntypedArray>,
+    elements: *const [u8],
+}
+
+// SAFETY: the pointer is only read, and `Py` may be dropped on any thread.
+unsafe impl Send for Lent {}
+
+impl AsRef<[u8]> for Lent {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: NumPy neither frees nor moves the elements of an array to which there is a reference. As with any
+        // extension that releases the GIL, it is for the caller not to write to them during a call.
+        unsafe { &*self.elements }
+    }
+}
+
+/// Anything that NumPy takes for an array, as a tensor that shares a dense array's memory. Its owner may change that
+/// after the call, so whatever keeps the tensor for longer needs [`owned`]. Python's own numbers become `declared`.
+pub(crate) fn borrow(value: &Bound<'_, PyAny>, declared: impl FnOnce() -> Option<DType>) -> PyResult<Tensor> {
+    static DENSE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let is_dense = |array: &&Bound<'_, PyUntypedArray>| {
+        array.is_c_contiguous() && array.is_aligned() && array.dtype().is_native_byteorder() != Some(false)
+    };
+    let (py, copy);
+    let array = match value.cast::<PyUntypedArray>().ok().filter(is_dense) {
+        Some(array) => array,
+        None => {
+            py = value.py();
+            let declared = declared().map(|dtype| types::to_numpy(py, dtype)).transpose()?;
+            copy = DENSE.import(py, "ferrule._arrays", "dense")?.call1((value, declared))?;
+            Some(copy.cast()?).filter(is_dense).ok_or_else(|| InputError::new_err("it cannot be made contiguous"))?
+        }
+    };
+    let descr = array.dtype();
+    let dtype = types::from_numpy(&descr)?.ok_or_else(|| InputError::new_err(format!("no tensor holds {descr}")))?;
+    if array.is_empty() {
+        return Tensor::zeros(dtype, array.shape()).map_err(errors::of_call);
+    }
+    // SAFETY: the object is an array.
+    let start = unsafe { (*npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data };
+    let elements = std::ptr::slice_from_raw_parts(start.cast_const().cast(), array.len() * descr.itemsize());
+    let bytes = Bytes::from_owner(Lent { _array: array.clone().unbind(), elements });
+    // NumPy gives each element a byte of its own.
+    let tensor = match dtype.bits() < 8 {
+        true => Tensor::from_bytes(DType::U8, array.shape(), bytes).and_then(|codes| Tensor::from_codes(dtype, &codes)),
+        false => Tensor::from_bytes(dtype, array.shape(), bytes),
+    };
+    tensor.map_err(errors::of_call)
+}
+
+/// The tensor in memory that nothing else has, which is a copy only if need be.
+pub(crate) fn owned(tensor: Tensor) -> graph::Result<Tensor> {
+    let (dtype, shape) = (tensor.dtype(), tensor.shape().clone());
+    Ok(Tensor::from_bytes(dtype, shape, BytesMut::from(tensor.into_bytes()))?)
+}
+
+/// The memory behind an array.
+#[pyclass(frozen, module = "ferrule._native")]
+struct Memory {
+    _bytes: BytesMut,
+}
+
+/// A writable array, which takes over the tensor's memory unless something else shares that.
+pub(crate) fn to_array(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
+    let descr = types::to_numpy(py, tensor.dtype())?.clone();
+    let mut sizes = Vec::from_iter(tensor.shape().iter().map(|&size| size as npy_intp));
+    let tensor = if tensor.dtype().bits() < 8 { tensor.codes().map_err(errors::of_call)? } else { tensor };
+    let mut bytes = BytesMut::from(tensor.into_bytes());
+    let (start, memory) = (bytes.as_mut_ptr(), Bound::new(py, Memory { _bytes: bytes })?);
+    // SAFETY: `start` has the elements of a dense array of this type and shape, and only the array will touch them. It
+    // takes over the references to `descr` and to `memory`, which keeps them alive.
+    unsafe {
+        let class = npyffi::get_type_object(py, NpyTypes::PyArray_Type);
+        let (descr, rank, sizes, none) = (descr.into_dtype_ptr(), sizes.len() as _, sizes.as_mut_ptr(), null_mut());
+        let array = PY_ARRAY_API.PyArray_NewFromDescr(
+            py,
+            class,
+            descr,
+            rank,
+            sizes,
+            none,
+            start.cast(),
+            NPY_ARRAY_WRITEABLE,
+            null_mut(),
+        );
+        let array = Bound::from_owned_ptr_or_err(py, array)?;
+        PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_ptr().cast(), memory.into_ptr());
+        Ok(array)
+    }
+}
+
+/// A model that sees only copies of its callers' arrays, since a variant keeps the inputs on which its form depends.
+pub(crate) struct Insulated(pub(crate) Model);
+
+impl Source for Insulated {
+    fn signature(&self) -> Signature {
+        self.0.signature()
+    }
+
+    fn graph(&self, example: Option<&Example>) -> graph::Result<Graph> {
+        let copy = |(name, tensor): (&String, &Tensor)| Ok((name.clone(), owned(tensor.clone())?));
+        let example = example.map(|example| example.iter().map(copy).collect::<graph::Result<Example>>());
+        self.0.graph(example.transpose()?.as_ref())
+    }
+
+    fn tunings(&self) -> BTreeMap<String, String> {
+        self.0.tunings()
+    }
+}

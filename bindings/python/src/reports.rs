@@ -1,0 +1,124 @@
+//! Descriptions, as dictionaries with the fields of the classes in `ferrule.reports`.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use ferrule_api::graph::{self, Dim, Origin};
+use ferrule_api::measure::{self, Breakdown, KernelTime};
+use ferrule_api::runtime::{self, DeviceInfo, DeviceKind, Memory};
+use pyo3::prelude::*;
+
+use crate::types;
+
+#[derive(IntoPyObject)]
+pub(crate) struct Device {
+    id: String,
+    name: String,
+    is_gpu: bool,
+    features: Vec<String>,
+    total_memory: Option<u64>,
+    free_memory: Option<u64>,
+}
+
+impl Device {
+    pub(crate) fn new((device, memory): (DeviceInfo, Memory)) -> Self {
+        let DeviceInfo { id, name, kind, features, .. } = device;
+        let is_gpu = matches!(kind, DeviceKind::DiscreteGpu | DeviceKind::IntegratedGpu);
+        Self { id, name, is_gpu, features, total_memory: memory.total, free_memory: memory.free }
+    }
+}
+
+#[pyfunction]
+pub(crate) fn devices(py: Python<'_>) -> Vec<Device> {
+    py.detach(|| ferrule_api::devices().into_iter().flatten().map(Device::new).collect())
+}
+
+#[derive(IntoPyObject)]
+enum Size {
+    Fixed(usize),
+    Free(Option<String>),
+}
+
+#[derive(IntoPyObject)]
+pub(crate) struct Port {
+    name: String,
+    #[pyo3(item("type"))]
+    ty: String,
+    shape: Vec<Size>,
+    optional: bool,
+}
+
+impl Port {
+    pub(crate) fn new(port: &graph::Port) -> PyResult<Self> {
+        let tensor = format!("tensor({})", port.dtype.map_or(Ok("undefined"), types::onnx_name)?);
+        let size = |dim: &Dim| match dim {
+            Dim::Fixed(size) => Size::Fixed(*size),
+            Dim::Free(label) => Size::Free(Some(label.clone()).filter(|label| !label.is_empty())),
+        };
+        Ok(Self {
+            name: port.name.clone(),
+            ty: if port.sequence { format!("seq({tensor})") } else { tensor },
+            shape: port.shape.iter().flatten().map(size).collect(),
+            optional: port.optional,
+        })
+    }
+}
+
+#[derive(IntoPyObject)]
+pub(crate) struct Split {
+    device: String,
+    is_fallback: bool,
+    operators: BTreeMap<String, usize>,
+    kernels: Vec<String>,
+}
+
+impl From<runtime::Split> for Split {
+    fn from(split: runtime::Split) -> Self {
+        let mut operators = BTreeMap::new();
+        split.nodes.iter().for_each(|node| *operators.entry(node.operator().into()).or_default() += 1);
+        let kernels = split.kernels.into_iter().map(|kernel| kernel.name).collect();
+        Self { device: split.device.id, is_fallback: split.is_fallback, operators, kernels }
+    }
+}
+
+#[derive(IntoPyObject)]
+struct Kernel {
+    name: String,
+    device: String,
+    nodes: Vec<String>,
+    ms: f64,
+    gflops: f64,
+    gbps: f64,
+}
+
+#[derive(IntoPyObject)]
+pub(crate) struct Profile {
+    ms: f64,
+    upload_ms: f64,
+    download_ms: f64,
+    kernels: Vec<Kernel>,
+    diagnosis: Vec<String>,
+    trace: String,
+}
+
+impl From<Breakdown> for Profile {
+    fn from(breakdown: Breakdown) -> Self {
+        let ms = |time: Duration| 1e3 * time.as_secs_f64();
+        let kernel = |timed: &KernelTime| Kernel {
+            name: timed.kernel.name.clone(),
+            device: timed.device.clone(),
+            nodes: timed.kernel.origins.iter().map(Origin::name).map(Into::into).collect(),
+            ms: ms(timed.time),
+            gflops: timed.gflops(),
+            gbps: timed.gbps(),
+        };
+        Self {
+            ms: ms(breakdown.total),
+            upload_ms: ms(breakdown.upload),
+            download_ms: ms(breakdown.download),
+            kernels: breakdown.kernels.iter().map(kernel).collect(),
+            trace: measure::chrome_trace([("run", &breakdown.profile)]),
+            diagnosis: breakdown.diagnosis,
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! A compiled model, and the way of a call's values in and out.
+
+use std::collections::BTreeMap;
+
+use ferrule_api::graph::Port;
+use ferrule_api::runtime::Data;
+use ferrule_api::{Outputs, Summary, measure};
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+use pyo3::types::{PyDict, PyList, PyTuple};
+
+use crate::arrays::{self, Insulated};
+use crate::errors::{self, InputError};
+use crate::reports::{self, Device};
+use crate::settings::Settings;
+use crate::signals::interruptible;
+use crate::value::Value;
+
+#[pyclass(frozen, module = "ferrule._native")]
+pub(crate) struct Session {
+    compiled: ferrule_api::Session,
+    summary: Summary,
+}
+
+#[pymethods]
+impl Session {
+    #[new]
+    fn new(py: Python<'_>, settings: Settings) -> PyResult<Self> {
+        py.detach(|| {
+            let (options, backends) = (settings.options()?, settings.backends()?);
+            let model = settings.model().map_err(errors::of_model)?;
+            let summary = model.summary().clone();
+            let compiled = ferrule_api::Session::new(Insulated(model), backends, options).map_err(errors::of_model)?;
+            Ok(Self { compiled, summary })
+        })
+    }
+
+    /// Gives the outputs called `names`, or all if there are none. Those in `keep` stay on the device.
+    fn run<'py>(
+        &self,
+        names: Vec<PyBackedStr>,
+        feeds: &Bound<'py, PyDict>,
+        keep: Vec<PyBackedStr>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let (py, ports, inputs) = (feeds.py(), &self.compiled.signature().outputs, self.inputs(feeds)?);
+        let wanted: Vec<&Port> = match names.is_empty() {
+            true => ports.iter().collect(),
+            false => names.iter().map(|name| self.output(name)).collect::<PyResult<_>>()?,
+        };
+        // What nobody wants need not come to the host.
+        let unwanted = ports.iter().filter(|port| !names.is_empty() && !port.sequence && !has(&names, &port.name));
+        let staying = Vec::from_iter(keep.iter().map(|name| &**name).chain(unwanted.map(|port| &*port.name)));
+        let results = interruptible(py, || {
+            let outputs =
+                self.compiled.run_keeping(inputs.iter().map(|(name, data)| (name, data.clone())), &staying)?;
+            wanted.iter().map(|port| tensors_of(port, &outputs, has(&keep, &port.name))).collect::<Result<Vec<_>, _>>()
+        })?;
+
+        let object = |(port, mut tensors): (&&Port, Vec<Data>)| {
+            let one = |data: Data| match data {
+                Data::Host(tensor) if !has(&keep, &port.name) => arrays::to_array(py, tensor),
+                kept => Value::new(kept)?.into_bound_py_any(py),
+            };
+            match port.sequence && !(port.optional && tensors.is_empty()) {
+                true => tensors.into_iter().map(one).collect::<PyResult<Vec<_>>>()?.into_bound_py_any(py),
+                false => tensors.pop().map(one).transpose()?.into_bound_py_any(py),
+            }
+        };
+        wanted.iter().zip(results).map(object).collect()
+    }
+
+    fn upload(&self, array: &Bound<'_, PyAny>) -> PyResult<Value> {
+        let tensor = arrays::borrow(array, || None)?;
+        // The runtime unpacks storage types on the host.
+        let upload = || {
+            if tensor.dtype().is_storage() { Ok((&tensor).into()) } else { self.compiled.backends()[0].upload(&tensor) }
+        };
+        Value::new(array.py().detach(upload).map_err(errors::of_call)?)
+    }
+
+    fn profile(&self, feeds: &Bound<'_, PyDict>) -> PyResult<reports::Profile> {
+        let inputs = self.inputs(feeds)?;
+        interruptible(feeds.py(), || {
+            let on_host = inputs.iter().map(|(name, data)| Ok((name.clone(), data.to_host()?)));
+            let on_host = on_host.collect::<ferrule_api::Result<Vec<_>>>()?;
+            self.compiled.run(on_host.clone())?;
+            Ok(measure::breakdown(&self.compiled, &on_host)?.into())
+        })
+    }
+
+    fn splits(&self) -> Vec<reports::Split> {
+        self.compiled.report().unwrap_or_default().splits.into_iter().map(Into::into).collect()
+    }
+
+    fn is_compiled(&self) -> bool {
+        self.compiled.report().is_some()
+    }
+
+    fn devices(&self) -> Vec<Device> {
+        self.compiled.backends().iter().map(|backend| Device::new((backend.device(), backend.memory()))).collect()
+    }
+
+    fn ports(&self) -> PyResult<(Vec<reports::Port>, Vec<reports::Port>)> {
+        let describe = |ports: &[Port]| ports.iter().map(reports::Port::new).collect::<PyResult<_>>();
+        Ok((describe(&self.compiled.signature().inputs)?, describe(&self.compiled.signature().outputs)?))
+    }
+
+    fn metadata(&self) -> (&BTreeMap<String, String>, &BTreeMap<String, String>) {
+        (&self.summary.header, &self.summary.properties)
+    }
+}
+
+impl Session {
+    fn output(&self, name: &str) -> PyResult<&Port> {
+        let ports = &self.compiled.signature().outputs;
+        ports.iter().find(|port| port.name == name).ok_or_else(|| {
+            let known = Vec::from_iter(ports.iter().map(|port| &port.name));
+            InputError::new_err(format!("the model has no output {name:?}; its outputs are {known:?}"))
+        })
+    }
+
+    /// The feeds as named tensors. A list for a sequence is its items, and `None` is no input.
+    fn inputs(&self, feeds: &Bound<'_, PyDict>) -> PyResult<Vec<(String, Data)>> {
+        let mut inputs = Vec::with_capacity(feeds.len());
+        for (name, value) in feeds.iter().filter(|(_, value)| !value.is_none()) {
+            let name: String =
+                name.extract().map_err(|_| InputError::new_err(format!("the name {name} is no string")))?;
+            let port = || self.compiled.signature().inputs.iter().find(|port| port.name == name);
+            let data = |value: &Bound<'_, PyAny>| match value.cast::<Value>() {
+                Ok(value) => Ok(value.get().0.clone()),
+                Err(_) => arrays::borrow(value, || port()?.dtype)
+                    .map(Data::from)
+                    .map_err(|error| blame(value.py(), &name, error)),
+            };
+            let is_list = value.is_instance_of::<PyList>() || value.is_instance_of::<PyTuple>();
+            if let Some(sequence) = is_list.then(port).flatten().filter(|port| port.sequence) {
+                for (index, item) in value.try_iter()?.enumerate() {
+                    inputs.push((sequence.item(index), data(&item?)?));
+                }
+            } else {
+                let data = data(&value)?;
+                inputs.push((name, data));
+            }
+        }
+        Ok(inputs)
+    }
+}
+
+fn has(names: &[PyBackedStr], name: &str) -> bool {
+    names.iter().any(|own| own == name)
+}
+
+/// A sequence's items, or else one tensor, or none of an empty optional.
+fn tensors_of(port: &Port, outputs: &Outputs<Data>, is_kept: bool) -> ferrule_api::Result<Vec<Data>> {
+    let items = (0..).map_while(|index| outputs.get(&port.sequence.then(|| port.item(index))?));
+    let place = |data: &Data| Ok(if is_kept { data.clone() } else { data.to_host()?.into() });
+    outputs.get(&port.name).into_iter().chain(items).map(place).collect()
+}
+
+/// Names the input in an error about a value that is no tensor.
+fn blame(py: Python<'_>, name: &str, error: PyErr) -> PyErr {
+    let is_refusal = error.is_instance_of::<PyValueError>(py)
+        || error.is_instance_of::<PyTypeError>(py)
+        || error.is_instance_of::<PyOverflowError>(py);
+    if is_refusal { InputError::new_err(format!("input {name:?}: {}", error.value(py))) } else { error }
+}

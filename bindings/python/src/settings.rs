@@ -1,0 +1,73 @@
+//! What `InferenceSession` is asked for, as a model, backends and options.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use ferrule_api::parallel::Parallel;
+use ferrule_api::{Backend, Model, Module, Options, Precision, Result, Tune};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+
+use crate::errors::{self, InputError};
+use crate::signals;
+
+#[derive(FromPyObject)]
+enum Location {
+    Memory(PyBackedBytes),
+    File(PathBuf),
+}
+
+/// The fields of `ferrule._settings.Settings`.
+#[derive(FromPyObject)]
+pub(crate) struct Settings {
+    model: Location,
+    function: Option<String>,
+    device: String,
+    threads: Option<NonZeroUsize>,
+    split: Option<String>,
+    micro_batches: Option<NonZeroUsize>,
+    precision: String,
+    strict: bool,
+    tune: String,
+}
+
+impl Settings {
+    pub(crate) fn model(self) -> Result<Model> {
+        match (self.model, &self.function) {
+            (Location::File(path), None) => Model::load(path),
+            (Location::File(path), Some(function)) => Model::load_function(path, function),
+            (Location::Memory(bytes), None) => Model::from_bytes(Bytes::from_owner(bytes)),
+            (Location::Memory(bytes), Some(function)) => {
+                Model::from_module(&Module::from_bytes(Bytes::from_owner(bytes))?, function)
+            }
+        }
+    }
+
+    pub(crate) fn backends(&self) -> PyResult<Vec<Arc<dyn Backend>>> {
+        let Some(split) = &self.split else {
+            return ferrule_api::backends(&self.device, self.threads).map_err(errors::of_call);
+        };
+        let strategy = split.parse().map_err(|reason| InputError::new_err(format!("split {split:?}: {reason}")))?;
+        let devices = ferrule_api::split(&self.device, self.threads, strategy).map_err(errors::of_call)?;
+        Ok(vec![Arc::new(self.micro_batches.into_iter().fold(devices, Parallel::with_micro_batches))])
+    }
+
+    pub(crate) fn options(&self) -> PyResult<Options> {
+        let mut options = Options::default();
+        options.strict = self.strict;
+        options.precision = choose("precision", &self.precision, &[("f32", Precision::F32), ("f16", Precision::F16)])?;
+        let efforts = [("off", Tune::Off), ("quick", Tune::Quick), ("exhaustive", Tune::Exhaustive)];
+        options.tune = choose("tune", &self.tune, &efforts)?;
+        options.interrupt = signals::interrupt();
+        Ok(options)
+    }
+}
+
+fn choose<T: Copy>(setting: &str, given: &str, choices: &[(&str, T)]) -> PyResult<T> {
+    choices.iter().find(|(name, _)| *name == given).map(|(_, choice)| *choice).ok_or_else(|| {
+        let names = Vec::from_iter(choices.iter().map(|(name, _)| name));
+        InputError::new_err(format!("{setting} must be one of {names:?}, not {given:?}"))
+    })
+}

@@ -1,0 +1,51 @@
+"""The `onnx.backend` adapter, under ONNX's own test runner."""
+
+from __future__ import annotations
+
+import unittest
+import warnings
+
+import numpy as np
+import onnx
+from onnx.backend.test import BackendTest
+
+import ferrule
+from ferrule import backend
+from models import ARITHMETIC, REPOSITORY
+
+
+def status(case: unittest.TestCase) -> str:
+    """How a case ends, in the words of `ferrule check`."""
+    try:
+        case.debug()
+    except ferrule.UnsupportedError:
+        return "unsupported"
+    except AssertionError:
+        return "wrong"
+    except ferrule.FerruleError as error:
+        return f"error: {error}"
+    return "pass"
+
+
+def test_the_runner_agrees_with_ferrule_check() -> None:
+    """`cargo xtask test` holds `ferrule check` to the same list."""
+    lines = (REPOSITORY / "xtask/known-failures/cpu.txt").read_text(encoding="utf-8").splitlines()
+    known = {line.split()[0]: line.split()[1] for line in lines if not line.startswith("#")}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # some cases overflow or divide by zero on purpose
+        cases = BackendTest(backend.Backend, __name__).test_cases["OnnxBackendNodeModelTest"]
+    names = [name for name in unittest.defaultTestLoader.getTestCaseNames(cases) if name.endswith("_cpu")]
+    statuses = {name.removesuffix("_cpu"): status(cases(name)) for name in names}
+    assert {name: own for name, own in statuses.items() if own != "pass"} == known
+
+
+def test_inputs_and_outputs_go_by_name_or_in_order(device: str) -> None:
+    assert backend.supports_device(device.upper()) and not backend.supports_device("CUDA")
+    model, row = backend.prepare(onnx.load_from_string(ARITHMETIC), device), np.array([[1, 2, 3]], np.float32)
+    assert model.run([row, row])[0].tolist() == [[2, 4, 6]]
+    assert model.run({"b": row, "a": row})["product"].tolist() == [[1, 4, 9]]  # type: ignore[call-overload]
+
+
+def test_a_node_runs_alone() -> None:
+    node = onnx.helper.make_node("Clip", ["x", "", "most"], ["y"])
+    assert backend.run_node(node, [np.array([1, 5], np.int32), np.int32(3)])[0].tolist() == [1, 3]

@@ -1,0 +1,61 @@
+"""Threads and signals during a run."""
+
+from __future__ import annotations
+
+import faulthandler
+import signal
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import pytest
+
+import ferrule
+from models import ARITHMETIC, COUNTER, parse
+
+
+@pytest.fixture(autouse=True)
+def _no_hang() -> Iterator[None]:
+    faulthandler.dump_traceback_later(120, exit=True)
+    yield
+    faulthandler.cancel_dump_traceback_later()
+
+
+def press_ctrl_c_during(session: ferrule.InferenceSession, feeds: dict[str, Any]) -> None:
+    """Another thread raises the signal, which it can do only if the run has released the GIL."""
+    threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            session.run(None, feeds)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def test_ctrl_c_stops_an_endless_loop(device: str) -> None:
+    session = ferrule.InferenceSession(COUNTER, device=device)
+    press_ctrl_c_during(session, {"passes": 2**62, "start": 0})
+    assert session.run(None, {"passes": 5, "start": 1})[0] == 6
+
+
+def test_ctrl_c_stops_the_cpu_between_kernels() -> None:
+    # Thousands of products, which would take far longer than this test may.
+    products = "\n".join(f"x{i + 1} = MatMul(x{i}, x0)" for i in range(2000))
+    session = ferrule.InferenceSession(
+        parse(f"power (float[n, n] x0) => (float[n, n] x2000) {{ {products} }}"), device="cpu", threads=1
+    )
+    press_ctrl_c_during(session, {"x0": np.eye(2048, dtype=np.float32)})
+    assert session.run(None, {"x0": [[-1]]})[0] == -1
+
+
+def test_threads_share_a_session(device: str) -> None:
+    session = ferrule.InferenceSession(ARITHMETIC, device=device)
+
+    def agrees(number: int) -> bool:
+        array = np.full((1 + number % 5, 3), number, np.float32)
+        return np.array_equal(session.run(["product"], {"a": array, "b": array})[0], array * array)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(agrees, range(200)))
