@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use ferrule_api::{graph, runtime};
 
-use commands::{bench, cache, check, compile, devices, inspect, plan, profile, run, verify};
+use commands::{bench, cache, check, compile, completions, devices, inspect, plan, profile, run, verify};
 
 /// Runs ONNX models on CPU SIMD and on any Vulkan GPU.
 #[derive(Parser)]
@@ -48,6 +48,8 @@ enum Command {
     Plan(plan::Flags),
     /// Show or clear the compiled kernels and tuning results on disk
     Cache(cache::Flags),
+    /// Print the script with which a shell completes commands and flags
+    Completions(completions::Flags),
 }
 
 fn main() -> ExitCode {
@@ -64,6 +66,7 @@ fn main() -> ExitCode {
         Command::Compile(flags) => compile::execute(flags, json),
         Command::Plan(flags) => plan::execute(flags, json),
         Command::Cache(flags) => cache::execute(flags, json),
+        Command::Completions(flags) => completions::execute(flags, json),
     };
     let status = result.map_or_else(|error| failure(&error, &command), |()| ExitCode::SUCCESS);
     ranks::leave();

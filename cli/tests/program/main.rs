@@ -2,6 +2,7 @@
 
 mod cache;
 mod check;
+mod completions;
 mod debugging;
 mod devices;
 mod errors;
