@@ -60,13 +60,7 @@ struct Repository<'a> {
 /// `FILE` defaults to `onnx/model.onnx`, then `model.onnx`. `HF_HOME`, `HF_TOKEN`, `HF_ENDPOINT` and `HF_HUB_OFFLINE`
 /// work as in the hub's other clients.
 pub fn download(name: &str, on_progress: impl Fn(&Progress) + Send + Sync + 'static) -> Result<PathBuf> {
-    let failure = |reason: String| Error::Hub { name: name.into(), reason };
-    let parsed = name.strip_prefix(HUB_PREFIX).and_then(Name::parse);
-    let Name { owner, repository, revision, file } =
-        parsed.ok_or_else(|| failure("expected hf:OWNER/REPO[@REVISION][/FILE]".into()))?;
-    let client = HFClientSync::new().map_err(|error| failure(error.to_string()))?.model(owner, repository);
-    let repository = Repository { label: name, client, revision, on_progress: Arc::new(on_progress) };
-
+    let (repository, file) = Repository::open(name, Arc::new(on_progress))?;
     let candidates = file.map_or(DEFAULT_FILES.to_vec(), |file| vec![file]);
     for file in &candidates {
         let Some(path) = repository.get(file)? else { continue };
@@ -80,11 +74,28 @@ pub fn download(name: &str, on_progress: impl Fn(&Progress) + Send + Sync + 'sta
     Err(repository.lacks(&candidates.join(" or ")))
 }
 
+/// Like [`download`] for any one file that `name` ends with, such as a tokenizer.
+pub fn download_file(name: &str, on_progress: impl Fn(&Progress) + Send + Sync + 'static) -> Result<PathBuf> {
+    let (repository, file) = Repository::open(name, Arc::new(on_progress))?;
+    let file = file.ok_or_else(|| repository.failure("expected hf:OWNER/REPO[@REVISION]/FILE".into()))?;
+    repository.get(file)?.ok_or_else(|| repository.lacks(file))
+}
+
 fn offline() -> bool {
     std::env::var("HF_HUB_OFFLINE").is_ok_and(|value| ["1", "on", "true", "yes"].contains(&&*value.to_lowercase()))
 }
 
-impl Repository<'_> {
+impl<'a> Repository<'a> {
+    /// The repository that `name` is in, and the file if it names one.
+    fn open(name: &'a str, on_progress: OnProgress) -> Result<(Self, Option<&'a str>)> {
+        let failure = |reason: String| Error::Hub { name: name.into(), reason };
+        let parsed = name.strip_prefix(HUB_PREFIX).and_then(Name::parse);
+        let Name { owner, repository, revision, file } =
+            parsed.ok_or_else(|| failure("expected hf:OWNER/REPO[@REVISION][/FILE]".into()))?;
+        let client = HFClientSync::new().map_err(|error| failure(error.to_string()))?.model(owner, repository);
+        Ok((Self { label: name, client, revision, on_progress }, file))
+    }
+
     fn failure(&self, reason: String) -> Error {
         Error::Hub { name: self.label.into(), reason }
     }
