@@ -1,8 +1,13 @@
 //! The project's own commands, run as `cargo xtask COMMAND`. What they need, they set up under `target/`.
 
 mod bench;
+mod c;
 mod conformance;
+mod dist;
+mod examples;
+mod manual;
 mod neon;
+mod python;
 mod refusals;
 mod shell;
 mod test;
@@ -13,7 +18,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-/// ferrule's test, benchmark, conformance and tidiness commands.
+/// ferrule's test, benchmark, conformance, tidiness and packaging commands.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
@@ -25,6 +30,16 @@ enum Task {
     Conformance(conformance::Options),
     /// Check the rules of the codebase that a machine can check.
     Tidy,
+    /// Write an archive of the program and the C library into target/dist, and try it out.
+    Dist(dist::Options),
+    /// Build and run the C program that trains from a module.
+    CExample(c::Options),
+    /// Rewrite bindings/c/include/ferrule.h.
+    CHeader,
+    /// Build the Python extension, and run its tests.
+    Pytest(python::Options),
+    /// Run the examples in the manual's pages.
+    Manual(manual::Options),
 }
 
 fn main() -> ExitCode {
@@ -33,6 +48,11 @@ fn main() -> ExitCode {
         Task::Bench(options) => bench::run(&options),
         Task::Conformance(options) => conformance::run(&options),
         Task::Tidy => tidy::run(),
+        Task::Dist(options) => dist::run(&options),
+        Task::CExample(options) => c::run(&options),
+        Task::CHeader => c::write_header(),
+        Task::Pytest(options) => python::run(&options),
+        Task::Manual(options) => manual::run(&options),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     eprintln!("error: {error:#}");

@@ -1,9 +1,9 @@
 //! Where the workspace is, and running programs in it.
 
-use std::env;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
@@ -18,6 +18,35 @@ pub(crate) fn root() -> &'static Path {
 /// Cargo's build folder.
 pub(crate) fn target() -> PathBuf {
     root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}
+
+/// The workspace's files that git does not ignore, and that match a pattern of its.
+pub(crate) fn files(pattern: &str) -> Result<Vec<String>> {
+    let listed =
+        command("git").args(["ls-files", "-z", "--cached", "--others", "--exclude-standard", pattern]).read()?;
+    // Git still lists a file whose deletion is not staged.
+    Ok(listed.split_terminator('\0').filter(|path| root().join(path).is_file()).map(Into::into).collect())
+}
+
+/// Makes a folder, in the place of any that is there.
+pub(crate) fn empty_folder(folder: PathBuf) -> Result<PathBuf> {
+    if folder.exists() {
+        fs::remove_dir_all(&folder)?;
+    }
+    fs::create_dir_all(&folder)?;
+    Ok(folder)
+}
+
+/// Writes a file, and the folders above it.
+pub(crate) fn write(path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
+    path.as_ref().parent().map_or(Ok(()), fs::create_dir_all)?;
+    Ok(fs::write(path, content)?)
+}
+
+/// Copies a file, and makes the folders above the copy.
+pub(crate) fn copy(from: PathBuf, to: PathBuf) -> Result<()> {
+    to.parent().map_or(Ok(()), fs::create_dir_all)?;
+    fs::copy(&from, to).map(drop).with_context(|| format!("cannot copy {}", from.display()))
 }
 
 /// A command that starts in the workspace's folder.
@@ -50,7 +79,12 @@ pub(crate) fn ferrule() -> Command {
     command(target().join("release/ferrule"))
 }
 
-/// That program under Open MPI, on this machine alone.
+/// An example of the workspace, once it is built.
+pub(crate) fn example(name: &str) -> Command {
+    command(target().join("release/examples").join(name))
+}
+
+/// The `ferrule` program under Open MPI, on this machine alone.
 pub(crate) fn ferrule_on_two_ranks() -> Command {
     let mut mpirun = command("mpirun");
     mpirun.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);

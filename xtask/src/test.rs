@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::shell::{self, Run, VALIDATE, cargo};
 use crate::zoo::Zoo;
-use crate::{conformance, neon, refusals, tidy};
+use crate::{c, conformance, dist, examples, manual, neon, python, refusals, tidy};
 
 /// The models that must pass on every device. None of them needs PyTorch.
 const SAMPLE: &[&str] = &["super-resolution", "super-resolution-dynamic", "resnet50", "minilm"];
@@ -28,7 +28,7 @@ const SPLITS: &[&str] = &["pipeline", "tensor", "data"];
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Also check the rest of the zoo (3 GB; needs PyTorch) and all node tests on Vulkan, and build each heavy feature alone.
+    /// Also check the rest of the zoo (3 GB; needs PyTorch) and all node tests on Vulkan, and build each heavy feature and the minimal C library alone.
     #[arg(long)]
     all: bool,
     #[command(flatten)]
@@ -39,14 +39,15 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let Options { all, zoo } = options;
     step("rustfmt", || cargo("fmt --all --check").run())?;
     step("tidy", tidy::run)?;
+    step("the C header", c::check_header)?;
     for tool in ["ruff format --check", "ruff check", "mypy"] {
         step(tool, || zoo.python()?.arg("-m").args(tool.split(' ')).run())?;
     }
-    let mpi = shell::command("mpicc").arg("-show").read().is_ok();
+    let mpi = has_mpi();
     ensure!(mpi || std::env::var_os("CI").is_none(), "{NO_MPI}");
     step("clippy", || on_workspace("clippy --all-targets", mpi).args(["--", "--deny", "warnings"]).run())?;
     step("each feature of api alone", || features_alone(*all))?;
-    step("build", || on_workspace("build --all-targets", mpi).run())?;
+    step("build", || build(mpi).run())?;
 
     let vulkan = has_vulkan()?;
     ensure!(vulkan || std::env::var_os("CI").is_none(), "{NO_VULKAN}");
@@ -55,7 +56,12 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     if arm && neon::IS_FOREIGN {
         step("NEON kernels under qemu", neon::test)?;
     }
+    step("the C example", || c_example(vulkan))?;
+    step("Python tests", || python::pytest(zoo)?.args((!vulkan).then_some("-k not vulkan")).run())?;
+    step("Python stubs", || python::check_stubs(zoo))?;
+    step("the manual's examples", || manual::check(zoo, &[], mpi))?;
     step("writing the models", || zoo.get(SAMPLE).map(drop))?;
+    step("examples with pretrained models", || examples::check(zoo, *all))?;
     step("files to refuse", || refusals::check(zoo))?;
     let mut devices = vec!["cpu"];
     devices.extend(vulkan.then_some("vulkan"));
@@ -70,6 +76,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         }
     }
     step("split models", || split_models(zoo, *all, vulkan, mpi))?;
+    if *all {
+        step("the minimal C library", || dist::run(&dist::Options { minimal: true }))?;
+    }
     for (model, note) in SAMPLE.iter().filter_map(|model| Some((model, zoo.stand_in(model)?))) {
         eprintln!("note: {model} was a stand-in: {note}");
     }
@@ -79,6 +88,15 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     eprintln!("\nAll {}checks passed.", if optional.iter().all(|(ran, ..)| *ran) { "" } else { "other " });
     Ok(())
+}
+
+pub(crate) fn has_mpi() -> bool {
+    shell::command("mpicc").arg("-show").read().is_ok()
+}
+
+/// Builds all that the tests run.
+pub(crate) fn build(mpi: bool) -> Command {
+    on_workspace("build --all-targets", mpi)
 }
 
 fn on_workspace(arguments: &str, mpi: bool) -> Command {
@@ -113,6 +131,19 @@ fn rust_tests(vulkan: bool, mpi: bool) -> Result<()> {
         test.args(["--exclude", "ferrule-backend-vulkan", "--", "--skip", "on_vulkan"]);
     }
     test.env(VALIDATE, "1").run()
+}
+
+fn c_example(vulkan: bool) -> Result<()> {
+    let example = c::Example::build()?;
+    example.check("cpu", false)?;
+    if vulkan {
+        example.check("vulkan", false)?;
+    }
+    if std::env::var_os("CI").is_none() && shell::command("valgrind").arg("--version").read().is_err() {
+        eprintln!("WARNING: there is no valgrind, so nothing has looked for leaks");
+        return Ok(());
+    }
+    example.check("cpu", true)
 }
 
 fn check(device: &str, folders: impl IntoIterator<Item = PathBuf>) -> Result<()> {

@@ -1,5 +1,6 @@
-//! Rules for crates: their names, and which may depend on which.
+//! Rules for crates: their names and metadata, which may depend on which, and what they bring along.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -28,6 +29,10 @@ const LAYERS: &[(&str, &[&str])] = &[
 /// Crates that a build for the CPU alone must not need, with their families (`cubecl-core`).
 const GPU_CRATES: &[&str] = &["ferrule-backend-vulkan", "ash", "cubecl", "gpu-allocator", "wgpu"];
 
+/// The crates with which someone runs graphs of their own on the CPU, and what those must stay under with all they need.
+const CORE: &str = "--package ferrule-graph --package ferrule-runtime --package ferrule-backend-cpu";
+const CORE_CRATES: usize = 50;
+
 #[derive(Deserialize)]
 struct Metadata {
     packages: Vec<Package>,
@@ -38,6 +43,8 @@ struct Package {
     name: String,
     manifest_path: PathBuf,
     license: Option<String>,
+    description: Option<String>,
+    readme: Option<PathBuf>,
     dependencies: Vec<Dependency>,
 }
 
@@ -48,13 +55,16 @@ struct Dependency {
 
 pub(super) fn check() -> Result<Vec<String>> {
     let metadata: Metadata = serde_json::from_str(&shell::cargo("metadata --no-deps --format-version 1").read()?)?;
-    let mut tree = shell::cargo(
-        "tree --locked --package ferrule-api --no-default-features --features cpu,onnx,files,image,hub \
-         --edges normal,build --prefix none",
-    );
+    let facade = tree("--package ferrule-api --no-default-features --features cpu,onnx,files,image,hub")?;
+    let weights = [gpu_crates(&facade), heavy_core(&tree(CORE)?)];
+    Ok(metadata.packages.iter().flat_map(check_package).chain(weights.into_iter().flatten()).collect())
+}
+
+/// A line for each crate that some packages need.
+fn tree(packages: &str) -> Result<String> {
+    let mut tree = shell::cargo(&format!("tree --locked --edges normal,build --prefix none {packages}"));
     // As a user's build sees it: without the features that the rest of the workspace turns on.
-    let tree = tree.env_remove("CARGO_RESOLVER_FEATURE_UNIFICATION").read()?;
-    Ok(metadata.packages.iter().flat_map(check_package).chain(gpu_crates(&tree)).collect())
+    tree.env_remove("CARGO_RESOLVER_FEATURE_UNIFICATION").read()
 }
 
 fn beneath(folder: &str) -> Option<&'static [&'static str]> {
@@ -81,6 +91,9 @@ fn check_package(package: &Package) -> Vec<String> {
     if package.license.as_deref() != Some(env!("CARGO_PKG_LICENSE")) {
         problems.push(format!("{name}: use the workspace's licence"));
     }
+    if folder != "xtask" && (package.description.is_none() || package.readme.is_none()) {
+        problems.push(format!("{name}: give it a description and a README.md"));
+    }
     let ours = package.dependencies.iter().filter_map(|dependency| dependency.name.strip_prefix("ferrule-"));
     // A crate names itself to turn a feature on for its tests.
     let forbidden = ours.filter(|&other| other != folder && !may_use(folder, other));
@@ -94,6 +107,14 @@ fn gpu_crates(tree: &str) -> Option<String> {
     Some(format!("ferrule-api: builds {name} without its feature `vulkan`"))
 }
 
+fn heavy_core(tree: &str) -> Option<String> {
+    let crates = BTreeSet::from_iter(tree.lines().filter(|line| !line.is_empty()).map(|line| line.split(" (").next()));
+    let is_heavy = crates.len() >= CORE_CRATES || gpu_crates(tree).is_some() || tree.contains("prost");
+    is_heavy.then(|| {
+        format!("graph, runtime and backend-cpu must need under {CORE_CRATES} crates, and no GPU or protobuf code")
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -103,6 +124,8 @@ mod tests {
             name: format!("ferrule-{folder}"),
             manifest_path: format!("{folder}/Cargo.toml").into(),
             license: Some("MIT OR Apache-2.0".into()),
+            description: Some("A crate".into()),
+            readme: Some("README.md".into()),
             dependencies: vec![Dependency { name: format!("ferrule-{dependency}") }],
         }
     }
@@ -126,10 +149,18 @@ mod tests {
             (package("extras", "graph"), "LAYERS"),
             (Package { name: "graph".into(), ..package("graph", "tensor-core") }, "must be named"),
             (Package { license: None, ..package("graph", "tensor-core") }, "licence"),
+            (Package { readme: None, ..package("graph", "tensor-core") }, "README"),
         ];
         for (package, problem) in cases {
             assert!(check_package(&package)[0].contains(problem), "{problem}");
         }
+    }
+
+    #[test]
+    fn the_core_stays_light() {
+        let crates = |count| String::from_iter((0..count).map(|n| format!("a{n} v1.0.0\na{n} v1.0.0 (*)\n\n")));
+        assert_eq!(heavy_core(&crates(CORE_CRATES - 1)), None);
+        assert!([&*crates(CORE_CRATES), "prost v0.14.0", "ash v0.38.0"].iter().all(|tree| heavy_core(tree).is_some()));
     }
 
     #[test]

@@ -44,11 +44,12 @@ fn starts_a_word(line: &str, start: &str) -> bool {
     line.match_indices(start).any(|(at, _)| !line[..at].ends_with(|c: char| c.is_alphanumeric() || "._}".contains(c)))
 }
 
-/// Whether the crate's opening comment has a code block that `cargo test` runs.
+/// Whether the crate's opening comment has a code block that `cargo test` runs, or is a README, whose examples are run.
 fn opens_with_example(text: &str) -> bool {
     let comment = text.lines().map_while(|line| line.strip_prefix("//!"));
     let fences = comment.filter_map(|line| line.trim().strip_prefix("```"));
     fences.step_by(2).any(|language| ["", "rust"].contains(&language))
+        || text.contains(r#"include_str!("../README.md")"#)
 }
 
 #[cfg(test)]

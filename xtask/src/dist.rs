@@ -1,0 +1,86 @@
+//! `cargo xtask dist`: an archive of the program and the C library, tried out away from the checkout.
+
+use std::env::consts::{ARCH, EXE_SUFFIX, OS};
+use std::path::Path;
+use std::{env, fs, process};
+
+use anyhow::{Result, ensure};
+
+use crate::c::{self, Example, Linking, Prefix};
+use crate::shell::{self, Run, cargo};
+
+/// What the shared library may weigh with only the CPU and modules.
+const MINIMAL_BYTES: u64 = 5_000_000;
+
+const DOCUMENTS: &[&str] = &[
+    "LICENSE-APACHE",
+    "LICENSE-MIT",
+    "docs/cli.md",
+    "docs/c.md",
+    c::EXAMPLE,
+    "assets/upscaler.onnx",
+    "assets/lighthouse.png",
+];
+
+/// Where each shell looks, under `share`.
+const COMPLETIONS: &[(&str, &str)] = &[
+    ("bash", "bash-completion/completions/ferrule"),
+    ("fish", "fish/vendor_completions.d/ferrule.fish"),
+    ("zsh", "zsh/site-functions/_ferrule"),
+];
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Only the C library, with the CPU and modules but neither Vulkan nor ONNX. It must stay under 5 MB.
+    #[arg(long)]
+    pub(crate) minimal: bool,
+}
+
+pub(crate) fn run(&Options { minimal }: &Options) -> Result<()> {
+    // By itself, so that it gets none of the program's features.
+    let mut library = cargo("build --release --locked --package ferrule-c");
+    library.args(minimal.then_some("--no-default-features")).args(["--lib", "--examples"]).run()?;
+    let name = format!("ferrule-{}-{ARCH}-{OS}{}", env!("CARGO_PKG_VERSION"), if minimal { "-minimal" } else { "" });
+    let (folder, archive) = (shell::target().join("dist"), format!("{name}.tar.gz"));
+    let prefix = Prefix::install(folder.join(&name))?;
+    let bytes = prefix.library(Linking::Shared).metadata()?.len();
+    eprintln!("the shared library has {:.2} MB", bytes as f64 / 1e6);
+    ensure!(!minimal || bytes < MINIMAL_BYTES, "that is not under {MINIMAL_BYTES} bytes");
+    if !minimal {
+        add_program(&prefix.0)?;
+    }
+    for document in DOCUMENTS.iter().map(Path::new) {
+        let copy = prefix.0.join("share/doc/ferrule").join(document.file_name().unwrap_or_default());
+        shell::copy(shell::root().join(document), copy)?;
+    }
+    shell::command("tar").current_dir(&folder).args(["-czf", &archive, &name]).run()?;
+
+    let elsewhere = shell::empty_folder(env::temp_dir().join(format!("ferrule-dist-{}", process::id())))?;
+    shell::command("tar").current_dir(&elsewhere).arg("-xzf").arg(folder.join(&archive)).run()?;
+    let tried = try_out(&elsewhere.join(name), minimal);
+    fs::remove_dir_all(elsewhere)?;
+    tried.map(|()| println!("{}", folder.join(archive).display()))
+}
+
+fn add_program(prefix: &Path) -> Result<()> {
+    shell::build_ferrule()?;
+    let program = format!("ferrule{EXE_SUFFIX}");
+    shell::copy(shell::target().join("release").join(&program), prefix.join("bin").join(program))?;
+    COMPLETIONS.iter().try_for_each(|(name, path)| {
+        shell::write(prefix.join("share").join(path), shell::ferrule().args(["completions", name]).read()?)
+    })
+}
+
+fn try_out(prefix: &Path, minimal: bool) -> Result<()> {
+    for linking in [Linking::Shared, Linking::Static] {
+        Example::build_in(Prefix(prefix.into()), linking)?.check("cpu", false)?;
+    }
+    if !minimal {
+        let mut ferrule = shell::command(prefix.join("bin/ferrule"));
+        ferrule
+            .current_dir(prefix.join("share/doc/ferrule"))
+            .args(["run", "upscaler.onnx", "--input", "lighthouse.png"])
+            .run()?;
+    }
+    Ok(())
+}

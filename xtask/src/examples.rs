@@ -1,0 +1,30 @@
+//! Runs the examples that use pretrained models, and looks at their answers.
+
+use anyhow::{Result, ensure};
+
+use crate::shell::{self, Run};
+use crate::zoo::Zoo;
+
+const PASSAGES: &str =
+    "Knead the dough, then let it rise.\n\nThe striker scored twice.\n\nInterest rates fell again.\n";
+
+pub(crate) fn check(zoo: &Zoo, all: bool) -> Result<()> {
+    let passages = shell::target().join("tmp/passages.txt");
+    shell::write(&passages, PASSAGES)?;
+    let passages = passages.to_string_lossy();
+    expect(zoo, "search", "minilm", &[&passages, "--top=1", "--query=a football match"], "striker")?;
+    let picture = ["assets/lighthouse.png", "--top=1", "--model=hf:microsoft/resnet-50"];
+    expect(zoo, "classify", "resnet50", &picture, "lighthouse, beacon light")?;
+    if all {
+        expect(zoo, "generate", "smollm2-135m", &["What is the capital of France?", "--tokens=16"], "Paris")?;
+    }
+    Ok(())
+}
+
+fn expect(zoo: &Zoo, example: &str, model: &str, arguments: &[&str], answer: &str) -> Result<()> {
+    zoo.get(&[model])?;
+    let onnx = zoo.folder().join(model).join("model.onnx");
+    let output = shell::example(example).args(arguments).arg("--onnx").arg(onnx).read()?;
+    ensure!(output.contains(answer), "the example {example} did not say {answer:?}:\n{output}");
+    Ok(())
+}
