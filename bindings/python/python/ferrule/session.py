@@ -146,5 +146,4 @@ class InferenceSession:
 
     def get_providers(self) -> list[str]:
         """The session's devices, under the names of providers."""
-        on_vulkan = any("vulkan" in part.device for part in self.splits()) or "vulkan" in self.devices()[0].id
-        return [compat.VULKAN, compat.CPU] if on_vulkan else [compat.CPU]
+        return [compat.VULKAN, compat.CPU] if "vulkan" in self.devices()[0].id else [compat.CPU]
