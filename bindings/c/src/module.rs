@@ -4,8 +4,8 @@ use std::ffi::{CString, c_char, c_void};
 use std::ptr::{null, null_mut};
 
 use ferrule_api::Model;
-use ferrule_api::runtime::module::{self, is_module};
-use ferrule_api::tensor_core::{Bytes, HostBuffer};
+use ferrule_api::runtime::module::{self, is_module, starts_a_module};
+use ferrule_api::tensor_core::HostBuffer;
 
 use crate::handle::Object;
 use crate::pointer::{c_string, items, nth, slot, text};
@@ -63,11 +63,11 @@ pub unsafe extern "C" fn ferrule_module_from_memory(
         let (module, data) = unsafe { (slot(module, null_mut(), "module")?, items(data.cast::<u8>(), bytes, "data")?) };
         let mut copy = HostBuffer::zeroed(data.len())?;
         copy.copy_from_slice(data);
-        let copy = Bytes::from_owner(copy);
-        // `Model` knows both formats, and so says best why these bytes are neither.
-        let functions = module::Module::from_bytes(copy.clone()).map(Module::from);
-        let loaded = functions.or_else(|_| Model::from_bytes(copy).map(Module::from));
-        *module = loaded.map_err(Failure::of_model)?.into_handle();
+        let loaded = match starts_a_module(&copy) {
+            true => Module::from(module::Module::from_bytes(copy).map_err(Failure::of_model)?),
+            false => Model::from_bytes(copy).map_err(Failure::of_model)?.into(),
+        };
+        *module = loaded.into_handle();
         Ok(())
     })
 }
