@@ -136,7 +136,7 @@ mod tests {
 
     #[test]
     fn it_gets_what_it_claims() {
-        let expected = ["accelerator: MatMul", "reference: Map", "accelerator: MatMul, Softmax"];
+        let expected = ["accelerator: MatMul", "reference: Tanh", "accelerator: MatMul, Softmax"];
         assert_eq!(parts(&classifier().unwrap()), expected);
     }
 }

@@ -66,12 +66,12 @@ impl Linking {
 pub(crate) struct Prefix(pub(crate) PathBuf);
 
 impl Prefix {
-    /// Fills `folder` anew with the libraries that were built last.
-    pub(crate) fn install(folder: PathBuf) -> Result<Self> {
+    /// Fills `folder` anew with the libraries that were built last in a profile.
+    pub(crate) fn install(profile: &str, folder: PathBuf) -> Result<Self> {
         let prefix = Self(shell::empty_folder(folder)?);
         let import_library = cfg!(target_env = "msvc").then(|| "ferrule_c.dll.lib".into());
         for name in [Linking::Shared, Linking::Static].map(Linking::library).into_iter().chain(import_library) {
-            shell::copy(shell::target().join("release").join(&name), prefix.0.join("lib").join(name))?;
+            shell::copy(shell::target().join(profile).join(&name), prefix.0.join("lib").join(name))?;
         }
         shell::write(prefix.0.join("include/ferrule.h"), generate_header()?)?;
         let description = format!(
@@ -128,7 +128,7 @@ pub(crate) struct Example {
 impl Example {
     /// Cargo must have built the library and its examples.
     pub(crate) fn build() -> Result<Self> {
-        Self::build_in(Prefix::install(shell::target().join("c-example"))?, Linking::Shared)
+        Self::build_in(Prefix::install("release", shell::target().join("c-example"))?, Linking::Shared)
     }
 
     pub(crate) fn build_in(prefix: Prefix, linking: Linking) -> Result<Self> {

@@ -37,15 +37,18 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(&Options { minimal }: &Options) -> Result<()> {
-    // By itself, so that it gets none of the program's features.
-    let mut library = cargo("build --release --locked --package ferrule-c");
-    library.args(minimal.then_some("--no-default-features")).args(["--lib", "--examples"]).run()?;
+    // By itself, so that it gets no features from the program or the examples. An rlib would rule out LTO.
+    let profile = if minimal { "minimal" } else { "release" };
+    let mut library = cargo("rustc --locked --package ferrule-c --lib --crate-type cdylib,staticlib --profile");
+    library.arg(profile).args(minimal.then_some("--no-default-features")).run()?;
     let name = format!("ferrule-{}-{ARCH}-{OS}{}", env!("CARGO_PKG_VERSION"), if minimal { "-minimal" } else { "" });
     let (folder, archive) = (shell::target().join("dist"), format!("{name}.tar.gz"));
-    let prefix = Prefix::install(folder.join(&name))?;
+    let prefix = Prefix::install(profile, folder.join(&name))?;
     let bytes = prefix.library(Linking::Shared).metadata()?.len();
     eprintln!("the shared library has {:.2} MB", bytes as f64 / 1e6);
     ensure!(!minimal || bytes < MINIMAL_BYTES, "that is not under {MINIMAL_BYTES} bytes");
+    let others = if minimal { "--no-default-features" } else { "--package ferrule-cli --bins" };
+    cargo(&format!("build --release --locked --package ferrule-c --examples {others}")).run()?;
     if !minimal {
         add_program(&prefix.0)?;
     }
@@ -63,7 +66,6 @@ pub(crate) fn run(&Options { minimal }: &Options) -> Result<()> {
 }
 
 fn add_program(prefix: &Path) -> Result<()> {
-    shell::build_ferrule()?;
     let program = format!("ferrule{EXE_SUFFIX}");
     shell::copy(shell::target().join("release").join(&program), prefix.join("bin").join(program))?;
     COMPLETIONS.iter().try_for_each(|(name, path)| {

@@ -13,8 +13,16 @@ pub(crate) fn check(zoo: &Zoo, all: bool) -> Result<()> {
     shell::write(&passages, PASSAGES)?;
     let passages = passages.to_string_lossy();
     expect(zoo, "search", "minilm", &[&passages, "--top=1", "--query=a football match"], "striker")?;
-    let picture = ["assets/lighthouse.png", "--top=1", "--model=hf:microsoft/resnet-50"];
-    expect(zoo, "classify", "resnet50", &picture, "lighthouse, beacon light")?;
+    let photo = shell::target().join("tmp/coffee.png");
+    let save = "import sys, skimage; skimage.io.imsave(sys.argv[1], skimage.data.coffee())";
+    zoo.python()?.args(["-c", save]).arg(&photo).run()?;
+    expect(
+        zoo,
+        "classify",
+        "resnet50",
+        &[&photo.to_string_lossy(), "--top=1", "--model=hf:microsoft/resnet-50"],
+        "espresso",
+    )?;
     if all {
         expect(zoo, "generate", "smollm2-135m", &["What is the capital of France?", "--tokens=16"], "Paris")?;
     }

@@ -32,7 +32,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 
 pub(crate) fn check(zoo: &Zoo, chosen: &[String], mpi: bool) -> Result<()> {
     let libraries = Libraries::read(&test::build(mpi).arg("--message-format=json-render-diagnostics").read()?)?;
-    let (prefix, all) = (Prefix::install(shell::target().join("manual/c"))?, shell::files("*.md")?);
+    let (prefix, all) = (Prefix::install("release", shell::target().join("manual/c"))?, shell::files("*.md")?);
     // `cargo test` runs the Rust in a page that is also a crate's documentation.
     let included = shell::command("git").args(["grep", "-h", "include_str!", "--", "*.rs"]).read()?;
     for page in if chosen.is_empty() { &all } else { chosen } {

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import unittest
 import warnings
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,6 +14,20 @@ from onnx.backend.test import BackendTest
 import ferrule
 from ferrule import backend
 from models import ARITHMETIC, REPOSITORY
+
+
+class Runner(BackendTest):
+    """ONNX's own compares a sequence's tensors row by row, and so cannot take one that has no axes."""
+
+    @classmethod
+    def assert_similar_outputs(
+        cls, ref_outputs: Sequence[Any], outputs: Sequence[Any], rtol: float, atol: float, model_dir: str | None = None
+    ) -> None:
+        assert len(outputs) == len(ref_outputs)
+        for expected, got in zip(ref_outputs, outputs, strict=True):
+            assert isinstance(got, list) == isinstance(expected, list)
+            wanted, own = (expected, got) if isinstance(expected, list) else ([expected], [got])
+            super().assert_similar_outputs(wanted, own, rtol, atol, model_dir)
 
 
 def status(case: unittest.TestCase) -> str:
@@ -33,7 +49,7 @@ def test_the_runner_agrees_with_ferrule_check() -> None:
     known = {line.split()[0]: line.split()[1] for line in lines if not line.startswith("#")}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # some cases overflow or divide by zero on purpose
-        cases = BackendTest(backend.Backend, __name__).test_cases["OnnxBackendNodeModelTest"]
+        cases = Runner(backend.Backend, __name__).test_cases["OnnxBackendNodeModelTest"]
     names = [name for name in unittest.defaultTestLoader.getTestCaseNames(cases) if name.endswith("_cpu")]
     statuses = {name.removesuffix("_cpu"): status(cases(name)) for name in names}
     assert {name: own for name, own in statuses.items() if own != "pass"} == known

@@ -20,7 +20,7 @@ ROW = np.ones((1, 3), np.float32)
     [
         ("absent.onnx", {}, ModelError, "absent.onnx"),
         (ARITHMETIC[:40], {}, ModelError, "truncated"),
-        (b"", {}, ModelError, "no graph"),
+        (b"", {}, ModelError, "empty"),
         (parse("g (float[2] x) => (float[2] y) { y = other.Frobnicate(x) }"), {}, UnsupportedError, "Frobnicate"),
         (parse("g (float[2, 3] x) => (float[] y) { y = MatMul(x, x) }"), {}, ModelError, "cannot multiply"),
         (7, {}, TypeError, "a path or bytes, not int"),
