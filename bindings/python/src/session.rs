@@ -1,9 +1,11 @@
 //! A compiled model, and the way of a call's values in and out.
 
 use std::collections::BTreeMap;
+use std::process;
+use std::sync::Arc;
 
 use ferrule_api::graph::Port;
-use ferrule_api::runtime::Data;
+use ferrule_api::runtime::{Data, DeviceKind};
 use ferrule_api::{Outputs, Summary, measure};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
@@ -12,7 +14,7 @@ use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyDict, PyList, PyTuple};
 
 use crate::arrays::{self, Insulated};
-use crate::errors::{self, InputError};
+use crate::errors::{self, DeviceError, InputError};
 use crate::reports::{self, Device};
 use crate::settings::Settings;
 use crate::signals::interruptible;
@@ -20,8 +22,19 @@ use crate::value::Value;
 
 #[pyclass(frozen, module = "ferrule._native")]
 pub(crate) struct Session {
-    compiled: ferrule_api::Session,
+    compiled: Arc<ferrule_api::Session>,
     summary: Summary,
+    /// The process that made it. A fork's child has none of its threads, which only a lone CPU can do without.
+    process: u32,
+    survives_a_fork: bool,
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        if self.process != process::id() {
+            std::mem::forget(self.compiled.clone());
+        }
+    }
 }
 
 #[pymethods]
@@ -33,7 +46,8 @@ impl Session {
             let model = settings.model().map_err(errors::of_model)?;
             let summary = model.summary().clone();
             let compiled = ferrule_api::Session::new(Insulated(model), backends, options).map_err(errors::of_model)?;
-            Ok(Self { compiled, summary })
+            let survives_a_fork = compiled.backends().iter().all(|backend| backend.device().kind == DeviceKind::Cpu);
+            Ok(Self { compiled: Arc::new(compiled), summary, process: process::id(), survives_a_fork })
         })
     }
 
@@ -44,6 +58,7 @@ impl Session {
         feeds: &Bound<'py, PyDict>,
         keep: Vec<PyBackedStr>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        self.check_process()?;
         let (py, ports, inputs) = (feeds.py(), &self.compiled.signature().outputs, self.inputs(feeds)?);
         let wanted: Vec<&Port> = match names.is_empty() {
             true => ports.iter().collect(),
@@ -72,6 +87,7 @@ impl Session {
     }
 
     fn upload(&self, array: &Bound<'_, PyAny>) -> PyResult<Value> {
+        self.check_process()?;
         let tensor = arrays::borrow(array, || None)?;
         // The runtime unpacks storage types on the host.
         let upload = || {
@@ -81,6 +97,7 @@ impl Session {
     }
 
     fn profile(&self, feeds: &Bound<'_, PyDict>) -> PyResult<reports::Profile> {
+        self.check_process()?;
         let inputs = self.inputs(feeds)?;
         interruptible(feeds.py(), || {
             let on_host = inputs.iter().map(|(name, data)| Ok((name.clone(), data.to_host()?)));
@@ -113,6 +130,11 @@ impl Session {
 }
 
 impl Session {
+    fn check_process(&self) -> PyResult<()> {
+        let advice = "a session on a GPU or on several devices does not survive a fork: start processes with \"spawn\"";
+        if self.survives_a_fork || self.process == process::id() { Ok(()) } else { Err(DeviceError::new_err(advice)) }
+    }
+
     fn output(&self, name: &str) -> PyResult<&Port> {
         let ports = &self.compiled.signature().outputs;
         ports.iter().find(|port| port.name == name).ok_or_else(|| {

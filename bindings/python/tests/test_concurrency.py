@@ -1,9 +1,12 @@
-"""Threads and signals during a run."""
+"""Threads, signals and forks."""
 
 from __future__ import annotations
 
 import faulthandler
+import multiprocessing
+import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -59,3 +62,22 @@ def test_threads_share_a_session(device: str) -> None:
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(agrees, range(200)))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="the system cannot fork")
+def test_after_a_fork_the_cpu_runs_and_a_gpu_refuses(device: str) -> None:
+    sessions, feeds = [ferrule.InferenceSession(COUNTER, device=device, threads=2)], {"passes": 2, "start": 1}
+
+    def child() -> None:
+        if device == "cpu":
+            assert sessions[0].run(None, feeds)[0] == 3
+        else:
+            with pytest.raises(ferrule.DeviceError, match="fork"):
+                sessions[0].run(None, feeds)
+        sys.unraisablehook = lambda _: os._exit(1)
+        sessions.clear()
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join()
+    assert process.exitcode == 0
