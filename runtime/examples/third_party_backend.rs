@@ -1,5 +1,5 @@
-//! A backend as another crate would write it, against `ferrule-runtime` alone. It claims `f32` matrix products and
-//! softmaxes, and the session gives the rest to the next backend. Its tests are the suite that every backend passes.
+//! A backend as another crate would write it, against `ferrule-runtime` alone. It claims `f32` matrix products,
+//! softmaxes and views, and the session gives the rest to the next backend. Its tests are the suite for all backends.
 //!
 //!     cargo run -p ferrule-runtime --features suite --example third_party_backend
 //!     cargo test -p ferrule-runtime --features suite --example third_party_backend
@@ -7,7 +7,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use ferrule_runtime::graph::{self, Bindings, Builder, DType, Graph, Node, Op, Shape, Tensor, shape};
+use ferrule_runtime::graph::{self, Bindings, Builder, DType, Graph, Node, Op, Shape, Tensor, View, shape};
+use ferrule_runtime::tensor_core::Layout;
 use ferrule_runtime::{
     Backend, Call, Data, DeviceInfo, DeviceKind, Error, Event, EventKind, Executable, KernelInfo, Options, Plan,
     Reference, Result, Session,
@@ -22,7 +23,7 @@ impl Backend for Accelerator {
 
     /// The runtime also offers what it can bring into this form, such as half-precision products.
     fn supports(&self, node: Node<'_>) -> bool {
-        matches!(node.op(), Op::MatMul | Op::Softmax) && node.dtypes().all(|dtype| dtype == DType::F32)
+        matches!(node.op(), Op::MatMul | Op::Softmax | Op::View(_)) && node.dtypes().all(|dtype| dtype == DType::F32)
     }
 
     /// Once for each part of a model. A real device would pack and upload the constants here.
@@ -41,7 +42,7 @@ impl Executable for Compiled {
     /// Once for each set of input sizes.
     fn bind(&self, sizes: &Bindings) -> Result<Box<dyn Plan>> {
         let shapes = self.0.nodes().map(|node| sizes.shape(node.shape())).collect::<graph::Result<_>>()?;
-        Ok(Box::new(Bound { graph: self.0.clone(), shapes }))
+        Ok(Box::new(Bound { graph: self.0.clone(), sizes: sizes.clone(), shapes }))
     }
 }
 
@@ -52,6 +53,7 @@ fn kernel(node: Node<'_>) -> Option<KernelInfo> {
 
 struct Bound {
     graph: Arc<Graph>,
+    sizes: Bindings,
     /// That of each node.
     shapes: Vec<Shape>,
 }
@@ -68,6 +70,7 @@ impl Plan for Bound {
                 _ if shape.elements() == 0 => Tensor::zeros(DType::F32, shape)?,
                 (Op::MatMul, _) => matmul(operand(0), operand(1), shape)?,
                 (Op::Softmax, _) => softmax(operand(0))?,
+                (Op::View(how), _) => view(operand(0), how, shape, &self.sizes)?,
                 _ => return Err(Error::Unsupported(format!("the accelerator has no kernel for {node}"))),
             };
             values.push(value);
@@ -101,6 +104,18 @@ fn softmax(input: &Tensor) -> Result<Tensor> {
         row.iter_mut().for_each(|value| *value = (weight(*value) / total) as f32);
     }
     Ok(Tensor::new(shape, values)?)
+}
+
+/// By a copy. The schedules of `ferrule_runtime::schedule` turn views into strides instead.
+fn view(input: &Tensor, how: &View, shape: &Shape, sizes: &Bindings) -> Result<Tensor> {
+    let dense = Layout::dense(input.shape());
+    Ok(input.select(&match how {
+        View::Reshape => Layout::dense(shape),
+        View::Broadcast => dense.broadcast(shape),
+        View::Permute(order) => dense.permute(order),
+        View::Slice { axis, start, step } => dense.slice(*axis, sizes.size(start)?, shape[*axis], *step as isize),
+        _ => return Err(Error::Unsupported(format!("the accelerator lacks the view {how:?}"))),
+    })?)
 }
 
 /// A small classifier, of which the accelerator lacks the activation.
