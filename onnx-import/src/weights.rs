@@ -34,6 +34,9 @@ const SETTINGS: &[(&str, usize)] = &[
 impl Model {
     /// The initialisers of the main graph that can be learnt, in the order of their first use: floats with at least one
     /// axis that are no setting of an operator, as the scales of a `Resize` and the statistics of a batch norm are.
+    ///
+    /// Some exporters write weights as `Constant` nodes. In a model without such initialisers, those with more than one
+    /// element count instead.
     pub fn weights(&self) -> Vec<(String, Tensor)> {
         let main = &self.document.main;
         let settings = main.nodes.iter().flat_map(|node| {
@@ -42,12 +45,17 @@ impl Model {
         });
         let mut seen: HashSet<&String> = settings.collect();
         let read = main.nodes.iter().flat_map(|node| node.reads()).filter(|name| seen.insert(name));
-        let stored = read.filter_map(|name| Some((name.clone(), main.weights.get(name)?.tensor().ok()?)));
-        stored
+        let stored = read.filter_map(|name| Some((name.clone(), main.stored(name)?.tensor().ok()?)));
+        let (initializers, constants): (Vec<_>, Vec<_>) = stored
             .filter(|(_, tensor)| {
                 tensor.dtype().is_float() && !tensor.dtype().is_storage() && tensor.shape().rank() > 0
             })
-            .collect()
+            .partition(|(name, _)| main.weights.contains_key(name));
+        if initializers.is_empty() {
+            constants.into_iter().filter(|(_, tensor)| tensor.len() > 1).collect()
+        } else {
+            initializers
+        }
     }
 
     /// Makes initialisers required inputs of the same names.
@@ -57,7 +65,7 @@ impl Model {
             let port =
                 Port::new(name, Some(tensor.dtype()), Some(tensor.shape().iter().copied().map(Dim::Fixed).collect()));
             let main = &mut Arc::make_mut(&mut self.document).main;
-            main.weights.remove(name);
+            main.remove_stored(name);
             main.inputs.retain(|input| input.port.name != name);
             main.inputs.push(Declared { port, foreign: None });
         }
@@ -81,7 +89,7 @@ impl Model {
         };
         let fitted = weights.iter().map(fitted).collect::<Result<Vec<_>>>()?;
         let document = Arc::make_mut(&mut self.document);
-        document.main.weights.extend(fitted);
+        fitted.into_iter().for_each(|(name, stored)| document.main.set_stored(name, stored));
         document.is_edited = true;
         Ok(())
     }
@@ -97,7 +105,7 @@ impl Model {
     fn initializer(&self, name: &str) -> Result<Tensor> {
         let refuse = |reason: String| Error::Weight { name: name.into(), reason };
         let stored =
-            self.document.main.weights.get(name).ok_or_else(|| refuse("the model has no such initialiser".into()))?;
+            self.document.main.stored(name).ok_or_else(|| refuse("the model has no such initialiser".into()))?;
         stored.tensor().map_err(|error| refuse(error.to_string()))
     }
 }

@@ -1,8 +1,9 @@
 //! Recovers parameters from a measurement by Levenberg and Marquardt's method, on exact derivatives.
 //!
-//! The fringes of a form factor give χ² many minima, so the search also starts from the best of a coarse scan of sizes.
+//! The fringes of a form factor give χ² many minima, so the search also starts from the best of a coarse scan of sizes,
+//! and then hops from fringe to fringe.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use ferrule_api::Device;
 
 use crate::intensity::{Calculator, Description, Points};
@@ -11,6 +12,8 @@ use crate::parameters::Parameters;
 
 /// The scan covers sizes from so many times less to so many times more than the given ones.
 const SCAN_REACH: f64 = 8.0;
+/// A hop looks so many times `1 / q` to each side of a size, for the greatest q. Minima lie π or 2π of those apart.
+const HOP_REACH: i32 = 32;
 const MOST_STEPS: usize = 100;
 
 pub(crate) struct Fit {
@@ -48,13 +51,17 @@ pub(crate) fn fit(
     let problem = Problem { data, free, values, slopes: calculator(description.clone())? };
     let ends = problem.starts(start)?.into_iter().map(|start| problem.descend(start)).collect::<Result<Vec<_>>>()?;
     let best = ends.into_iter().filter(|fit| fit.reduced_chi_square.is_finite());
-    best.min_by(|a, b| a.reduced_chi_square.total_cmp(&b.reduced_chi_square))
-        .ok_or_else(|| anyhow::anyhow!("the model is not finite at the start"))
+    let best = best.min_by(|a, b| a.reduced_chi_square.total_cmp(&b.reduced_chi_square));
+    problem.hop(best.context("the model is not finite at the start")?)
 }
 
 impl Problem<'_> {
     fn is_free(&self, name: &str) -> bool {
         self.free.iter().any(|own| own == name)
+    }
+
+    fn free_sizes(&self, parameters: &Parameters) -> Vec<&'static str> {
+        parameters.particle.sizes().iter().map(|(name, _)| *name).filter(|name| self.is_free(name)).collect()
     }
 
     fn curve(&self, parameters: &Parameters) -> Result<Vec<f64>> {
@@ -83,8 +90,7 @@ impl Problem<'_> {
 
     /// `given`, and the best few points of the scan.
     fn starts(&self, given: &Parameters) -> Result<Vec<Parameters>> {
-        let sizes =
-            Vec::from_iter(given.particle.sizes().iter().map(|(name, _)| *name).filter(|name| self.is_free(name)));
+        let sizes = self.free_sizes(given);
         let steps: usize = if sizes.len() == 1 { 97 } else { 15 };
         let mut scanned = Vec::new();
         for point in 0..steps.pow(sizes.len() as u32) {
@@ -102,6 +108,28 @@ impl Problem<'_> {
             .chain(scanned.into_iter().take(4))
             .map(|(_, trial)| trial)
             .collect())
+    }
+
+    /// Moves on to a neighbouring minimum along one size for as long as there is a lower one.
+    fn hop(&self, mut best: Fit) -> Result<Fit> {
+        let step = self.data.q.iter().fold(0.0, |most, q| q.abs().max(most)).recip();
+        for _ in 0..MOST_STEPS {
+            let mut lowest = (self.chi_square(&best.intensity) * 0.999, None);
+            for name in self.free_sizes(&best.parameters) {
+                let sizes = (-HOP_REACH..=HOP_REACH).map(|k| best.parameters.get(name) + f64::from(k) * step);
+                for size in sizes.filter(|size| size.is_normal() && *size > 0.0) {
+                    let mut trial = best.parameters.clone();
+                    trial.set(name, size)?;
+                    let (chi_square, trial) = self.levelled(trial)?;
+                    if chi_square < lowest.0 {
+                        lowest = (chi_square, Some(trial));
+                    }
+                }
+            }
+            let Some(start) = lowest.1 else { break };
+            best = self.descend(start)?;
+        }
+        Ok(best)
     }
 
     /// With the best scale and background, as far as they are free, and its χ².

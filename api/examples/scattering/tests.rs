@@ -57,10 +57,11 @@ fn a_fit_recovers_sizes_from_afar() -> Result<()> {
             "scale background radius radius_pd",
         ),
         (Particle::Cylinder, "radius=35 length=170 scale=0.5", "", "scale background radius length"),
+        (Particle::Cylinder, "radius=33 length=250", "", "scale background radius length"),
         (Particle::Ellipsoid, "radius_polar=30 radius_equatorial=150", "", "radius_polar radius_equatorial"),
     ];
     for (particle, truth, start, free) in cases {
-        let (truth, q) = (parameters(particle, truth)?, Vec::from_iter((1..=60).map(|i| 0.003 * f64::from(i))));
+        let (truth, q) = (parameters(particle, truth)?, Vec::from_iter((0..60).map(|i| 0.003 * 1.086f64.powi(i))));
         let intensity = intensities(&device, DType::F64, &truth, &q)?;
         let data =
             Measurement { error: intensity.iter().map(|value| 0.02 * value).collect(), q, intensity, skipped: 0 };

@@ -51,6 +51,30 @@ impl Body {
         self.nodes.iter().flat_map(Node::reads).chain(outputs).any(|read| read == name)
     }
 
+    /// The initialiser, or the tensor of the `Constant` node, that is called `name`.
+    pub(crate) fn stored(&self, name: &str) -> Option<&Stored> {
+        self.weights.get(name).or_else(
+            || match &self.nodes.iter().find(|node| node.is_constant(name))?.attributes[..] {
+                [(_, Attribute::Tensor(stored))] => Some(stored),
+                _ => None,
+            },
+        )
+    }
+
+    /// Replaces that.
+    pub(crate) fn set_stored(&mut self, name: String, stored: Stored) {
+        match self.nodes.iter_mut().find(|node| node.is_constant(&name)) {
+            Some(node) => node.attributes = vec![("value".into(), Attribute::Tensor(stored))],
+            None => drop(self.weights.insert(name, stored)),
+        }
+    }
+
+    /// Takes that out.
+    pub(crate) fn remove_stored(&mut self, name: &str) {
+        self.weights.remove(name);
+        self.nodes.retain(|node| !node.is_constant(name));
+    }
+
     /// The nodes that the values called `names` depend on, in running order.
     pub(crate) fn needed_for(&self, names: &[&str]) -> impl Iterator<Item = &Node> + use<'_> {
         let (mut wanted, mut needed) = (names.iter().copied().collect::<HashSet<_>>(), Vec::new());
@@ -92,6 +116,10 @@ pub(crate) struct Node {
 }
 
 impl Node {
+    fn is_constant(&self, name: &str) -> bool {
+        self.callee == "Constant" && self.outputs == [name]
+    }
+
     pub(crate) fn subgraphs(&self) -> impl Iterator<Item = &Body> {
         self.attributes.iter().filter_map(|(_, attribute)| match attribute {
             Attribute::Graph(body) => Some(&**body),

@@ -9,17 +9,25 @@ use prost::encoding::{self, DecodeContext, WireType};
 use super::{Document, diagnose, encode_tensor, external, proto};
 use crate::error::{ensure, invalid, unsupported};
 
-/// The numbers of `ModelProto.graph` and `GraphProto.initializer`.
+/// The numbers of `ModelProto.graph`, `GraphProto.node` and `.initializer`, `NodeProto.attribute` and `AttributeProto.t`.
 const GRAPH: u32 = 7;
+const NODE: u32 = 1;
 const INITIALIZER: u32 = 5;
+const ATTRIBUTE: u32 = 5;
+const TENSOR: u32 = 5;
 
 pub(crate) fn rewrite(document: &Document) -> Result<Bytes> {
-    let initializer = |old: Bytes| -> Result<Bytes> {
-        let name = diagnose::decode::<proto::Tensor>(old.clone(), "tensor")?.name;
-        let tensor = document.main.weights.get(&name).and_then(|stored| stored.tensor().ok());
-        Ok(tensor.map_or(old, |tensor| encode_tensor(&name, &tensor).into()))
+    let present = |name: &str, old: Bytes| {
+        let tensor = document.main.stored(name).and_then(|stored| stored.tensor().ok());
+        Ok(tensor.map_or(old, |tensor| encode_tensor(name, &tensor).into()))
     };
-    let model = replace(document.bytes.clone(), GRAPH, |graph| replace(graph, INITIALIZER, initializer))?;
+    let initializer = |old: Bytes| present(&diagnose::decode::<proto::Tensor>(old.clone(), "tensor")?.name, old);
+    let node = |old: Bytes| match &diagnose::decode::<proto::Node>(old.clone(), "node")?.output[..] {
+        [name] => replace(old, ATTRIBUTE, |attribute| replace(attribute, TENSOR, |tensor| present(name, tensor))),
+        _ => Ok(old),
+    };
+    let graph = |old: Bytes| replace(replace(old, INITIALIZER, initializer)?, NODE, node);
+    let model = replace(document.bytes.clone(), GRAPH, graph)?;
     ensure!(i32::try_from(model.len()).is_ok(), "it would have {} bytes, and ONNX allows 2 GiB", model.len());
     let mut outside = BTreeSet::new();
     external::collect_locations(&diagnose::decode(model.clone(), "model")?, &mut outside);

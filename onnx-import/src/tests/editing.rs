@@ -30,3 +30,23 @@ fn new_weights_are_written_into_the_file() {
     model.save(&path).unwrap();
     assert_eq!(run(&Model::open(&path).unwrap(), &[("x", ramp(&[2]))]).unwrap(), [floats(&[1, 2], &[9.0, 25.0])]);
 }
+
+#[test]
+fn constant_nodes_are_the_weights_of_a_model_without_others() {
+    let mut draft = Draft::default().input("x", "2").nodes("w = Constant value=0; y = Add x w");
+    let value =
+        proto::Attribute { name: "value".into(), tensor: Some(stored("", &ramp(&[2])).into()), ..Default::default() };
+    draft.0.node[0].attribute = vec![value];
+    let mixed = draft.clone().weight("v", ramp(&[2])).nodes("z = Mul y v").outputs("z");
+    assert_eq!(mixed.model().weights(), [("v".into(), ramp(&[2]))]);
+
+    let (mut model, new) = (draft.model(), [("w".to_owned(), floats(&[2], &[3.0, 4.0]))]);
+    model.set_weights(&new).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    model.save(folder.path().join("model.onnx")).unwrap();
+    let mut model = Model::open(folder.path().join("model.onnx")).unwrap();
+    assert_eq!(model.weights(), new);
+
+    model.expose_weights(["w"]).unwrap();
+    assert_eq!(run(&model, &[("x", ramp(&[2])), ("w", ramp(&[2]))]).unwrap(), [floats(&[2], &[0.0, 2.0])]);
+}
