@@ -76,7 +76,9 @@ def check(program: list[str], cases: int) -> bool:
         particle, is_planar = list(SIZES)[case % 3], case % 2 == 1
         parameters = draw(rng, particle, is_planar)
         q = list(rng.uniform(-0.2, 0.2, (2, 40))) if is_planar else [np.geomspace(1e-4, 0.8, 40)]
-        errors = np.abs(np.array(ours(program, particle, parameters, q)["intensity"]) / peer(particle, parameters, q) - 1)
+        errors = np.abs(
+            np.array(ours(program, particle, parameters, q)["intensity"]) / peer(particle, parameters, q) - 1
+        )
         errors = errors if is_planar else errors[converged(particle, parameters, q[0])]
         if not errors.max() <= TOLERANCE:
             print(f"{particle} {parameters} in {len(q)}-D is off by {errors.max():.1e}")

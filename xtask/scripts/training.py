@@ -144,9 +144,10 @@ def compare(task: str, args: argparse.Namespace) -> bool:
     )
     ours, theirs = (json.loads(subprocess.check_output(command)) for command in commands)
     error = max(abs(own / other - 1) for own, other in zip(ours["losses"], theirs["losses"], strict=True))
+    speed = theirs["median_ms"] / ours["median_ms"]
     print(
         f"{task}: losses from {ours['losses'][0]:.4g} to {ours['losses'][-1]:.4g}, off by {error:.1e}; "
-        f"{ours['median_ms']:.2f} ms against {theirs['median_ms']:.2f} ({theirs['median_ms'] / ours['median_ms']:.2f}x); "
+        f"{ours['median_ms']:.2f} ms against {theirs['median_ms']:.2f} ({speed:.2f}x); "
         f"{ours['peak_memory_bytes'] >> 20} MiB against {theirs['peak_memory_bytes'] >> 20}",
         flush=True,
     )

@@ -12,6 +12,7 @@ mod refusals;
 mod shell;
 mod test;
 mod tidy;
+mod training;
 mod zoo;
 
 use std::process::ExitCode;

@@ -84,12 +84,12 @@ pub(crate) fn example(name: &str) -> Command {
     command(target().join("release/examples").join(name))
 }
 
-/// The `ferrule` program under Open MPI, on this machine alone.
-pub(crate) fn ferrule_on_two_ranks() -> Command {
+/// A program under Open MPI, on this machine alone.
+pub(crate) fn on_two_ranks(program: &Command) -> Command {
     let mut mpirun = command("mpirun");
     mpirun.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
     let flags = "-n 2 --oversubscribe --mca btl self,tcp --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo";
-    mpirun.args(flags.split(' ')).arg(ferrule().get_program());
+    mpirun.args(flags.split(' ')).arg(program.get_program());
     mpirun
 }
 

@@ -8,12 +8,12 @@ use anyhow::{Context, Result, ensure};
 
 use crate::shell::{self, Run, VALIDATE, cargo};
 use crate::zoo::Zoo;
-use crate::{c, conformance, dist, examples, manual, neon, python, refusals, tidy};
+use crate::{c, conformance, dist, examples, manual, neon, python, refusals, tidy, training};
 
 /// The models that must pass on every device. None of them needs PyTorch.
 const SAMPLE: &[&str] = &["super-resolution", "super-resolution-dynamic", "resnet50", "minilm"];
 /// Features of `api` that are built alone. Those with large dependencies are kept for `--all`.
-const LIGHT_FEATURES: &[&str] = &["", "cpu", "onnx", "files", "image", "parallel"];
+const LIGHT_FEATURES: &[&str] = &["", "cpu", "onnx", "files", "image", "parallel", "train"];
 const HEAVY_FEATURES: &[&str] = &["vulkan", "hub"];
 
 const NO_VULKAN: &str = "there is no Vulkan driver. On Debian, a software one and the tools that check it come with\n    \
@@ -71,12 +71,17 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         })?;
         step(&format!("awkward models on {device}"), || awkward_models(zoo, device))?;
         step(&format!("ONNX node tests on {device}"), || conformance::gate(zoo, device, *all || device == "cpu"))?;
+        step(&format!("scattering on {device}"), || examples::scattering(zoo, device, *all || device == "cpu"))?;
         if *all {
             step(&format!("the rest of the zoo on {device}"), || rest_of_zoo(zoo, device))?;
         }
     }
     step("split models", || split_models(zoo, *all, vulkan, mpi))?;
+    if mpi {
+        step("training over MPI", training::ranks_equal_one_device)?;
+    }
     if *all {
+        step("training beside PyTorch", || training::follows_pytorch(zoo))?;
         step("the minimal C library", || dist::run(&dist::Options { minimal: true }))?;
     }
     for (model, note) in SAMPLE.iter().filter_map(|model| Some((model, zoo.stand_in(model)?))) {
@@ -170,7 +175,7 @@ fn split_models(zoo: &Zoo, all: bool, vulkan: bool, mpi: bool) -> Result<()> {
             check(shell::ferrule(), &format!("--device vulkan,vulkan --split {split}"), sample)?;
         }
         if mpi {
-            check(shell::ferrule_on_two_ranks(), &format!("--device cpu --mpi --split {split}"), &folders)?;
+            check(shell::on_two_ranks(&shell::ferrule()), &format!("--device cpu --mpi --split {split}"), &folders)?;
         }
     }
     check(shell::ferrule(), "--device cpu,cpu,cpu,cpu --split data=2,tensor=2", &folders)?;

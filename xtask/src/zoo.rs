@@ -42,6 +42,11 @@ impl Zoo {
         self.python_with("requirements.txt")
     }
 
+    /// Python with PyTorch too.
+    pub(crate) fn python_with_pytorch(&self) -> Result<Command> {
+        self.python_with("requirements-export.txt")
+    }
+
     /// One of the scripts in `xtask/scripts`.
     pub(crate) fn script(&self, name: &str) -> Result<Command> {
         let mut python = self.python()?;
@@ -85,7 +90,7 @@ impl Zoo {
         };
         let missing: Vec<&String> = names.iter().filter(|name| !folder.join(name).exists()).collect();
         if listed.iter().any(|model| model.needs_pytorch && missing.contains(&&model.name)) {
-            self.python_with("requirements-export.txt")?;
+            self.python_with_pytorch()?;
         }
         if !missing.is_empty() {
             self.script("zoo.py")?.args(["get", "--dir"]).arg(folder).args(missing).run()?;

@@ -21,11 +21,11 @@ pub(crate) struct Pretrained {
     onnx: Option<String>,
     /// auto, cpu, vulkan or vulkan:N
     #[arg(long, default_value = "auto")]
-    device: String,
+    pub(crate) device: String,
 }
 
 impl Pretrained {
-    pub(crate) fn session(&self) -> Result<Session> {
+    pub(crate) fn model(&self) -> Result<Model> {
         let folder = Path::new(&self.model);
         let path = match &self.onnx {
             Some(file) if Path::new(file).is_absolute() || !self.is_on_hub() => folder.join(file),
@@ -34,7 +34,11 @@ impl Pretrained {
             None if folder.join("onnx").is_dir() => folder.join("onnx/model.onnx"),
             None => folder.join("model.onnx"),
         };
-        let session = Model::load(path)?.session(&self.device)?;
+        Ok(Model::load(path)?)
+    }
+
+    pub(crate) fn session(&self) -> Result<Session> {
+        let session = self.model()?.session(&self.device)?;
         eprintln!("running on {}", session.backends()[0].device().name);
         for (operator, nodes) in session.report().unwrap_or_default().fallback_operators() {
             eprintln!("note: {nodes} {operator} nodes fall back to the CPU");

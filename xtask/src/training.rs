@@ -1,0 +1,42 @@
+//! Checks of training that need programs of their own.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use crate::shell::{self, Run};
+use crate::zoo::Zoo;
+
+/// Two MPI ranks, with two rows and with three, follow the losses of one device.
+pub(crate) fn ranks_equal_one_device() -> Result<()> {
+    let batch = shell::target().join("tmp/batch.safetensors");
+    shell::write(&batch, pictures(&[("image", 8), ("target", 24)]))?;
+    let losses = |mut program: std::process::Command, flags: &[&str]| -> Result<Vec<f64>> {
+        let report = program.arg("assets/upscaler.onnx").arg(&batch).args(flags).read()?;
+        let report: Value = serde_json::from_str(&report)?;
+        Ok(report["losses"].as_array().context("there are no losses")?.iter().filter_map(Value::as_f64).collect())
+    };
+    let alone = losses(shell::example("train_steps"), &[])?;
+    let shared = losses(shell::on_two_ranks(&shell::example("train_steps")), &["--mpi", "--threads=1"])?;
+    let agree = alone.len() == shared.len() && alone.iter().zip(&shared).all(|(a, b)| (a / b - 1.0).abs() < 1e-4);
+    ensure!(agree && alone.last() < alone.first(), "one device has the losses {alone:?}, and two ranks {shared:?}");
+    Ok(())
+}
+
+/// Ten steps on three models follow PyTorch's losses.
+pub(crate) fn follows_pytorch(zoo: &Zoo) -> Result<()> {
+    let mut script = zoo.python_with_pytorch()?;
+    script.arg("xtask/scripts/training.py").arg(shell::example("train_steps").get_program());
+    script.arg("--dir").arg(shell::target().join("training")).run()
+}
+
+/// A safetensors file with five square pictures under each name.
+fn pictures(sides: &[(&str, usize)]) -> Vec<u8> {
+    let (mut header, mut data) = (json!({}), Vec::new());
+    for &(name, side) in sides {
+        let start = data.len();
+        data.extend((0..5 * 3 * side * side).flat_map(|i| (i as f32 * 0.01).sin().abs().to_le_bytes()));
+        header[name] = json!({ "dtype": "F32", "shape": [5, 3, side, side], "data_offsets": [start, data.len()] });
+    }
+    let header = header.to_string().into_bytes();
+    [(header.len() as u64).to_le_bytes().into(), header, data].concat()
+}
