@@ -41,7 +41,7 @@ pub enum Layer {
     /// [`Net::dropout`] of its input at this rate.
     Dropout(f64),
     /// [`Net::batch_norm`] of its input, scale and bias.
-    BatchNorm(BatchNorm),
+    BatchNorm(Box<BatchNorm>),
 }
 
 impl Layer {

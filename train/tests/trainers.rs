@@ -173,7 +173,8 @@ fn frozen_parameters_stay() {
 
 #[test]
 fn recipes_that_cannot_work_are_refused() {
-    let cases: [(fn(&mut Recipe), &str); 5] = [
+    type Mistake = fn(&mut Recipe);
+    let cases: [(Mistake, &str); 5] = [
         (|own| own.frozen = vec!["frist.*".into()], "\"frist.*\""),
         (|own| own.frozen = vec!["*".into()], "no parameter"),
         (|own| own.rate = f64::NAN, "learning rate"),

@@ -97,8 +97,11 @@ impl Classifier {
     }
 }
 
-/// The labels, and each text with the number of its label.
-fn examples(table: &str) -> Result<(Vec<String>, Vec<(usize, &str)>)> {
+/// The number of a label, and a text.
+type Example<'a> = (usize, &'a str);
+
+/// The labels, and the examples.
+fn examples(table: &str) -> Result<(Vec<String>, Vec<Example<'_>>)> {
     let (mut labels, mut examples) = (Vec::<String>::new(), Vec::new());
     for (number, line) in (1..).zip(table.lines()).filter(|(_, line)| !line.trim().is_empty()) {
         let (label, text) =

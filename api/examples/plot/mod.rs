@@ -156,7 +156,7 @@ pub(crate) fn heat_map(path: &Path, axes: [Axis<'_>; 2], points: &[[f64; 2]], va
         (Canvas::new(), (side / (2.0 * (points.len() as f64).sqrt() - 2.0).max(8.0)).ceil() as i32);
     canvas.axes(&x, &y);
     for (point, &value) in points.iter().zip(values) {
-        let level = shade.pixel(value).max(0.0).min(2.999);
+        let level = shade.pixel(value).clamp(0.0, 2.999);
         let (from, to) = (COLOURS[level as usize], COLOURS[level as usize + 1]);
         let colour = [0, 1, 2].map(|plane| from[plane] + (to[plane] - from[plane]) * level.fract() as f32);
         for row in -reach..=reach {

@@ -64,5 +64,5 @@ fn batch_norm<'g>(node: &onnx::Node<'_, 'g>) -> graph::Result<Vec<Var<'g>>> {
     (norm.mean, norm.variance) = (statistic(3)?, statistic(4)?);
     norm.momentum = node.float("momentum")?.map_or(norm.momentum, |kept| 1.0 - kept);
     norm.epsilon = node.float("epsilon")?.unwrap_or(norm.epsilon);
-    alone(node, Layer::BatchNorm(norm).apply(required(node, 0)?, &[required(node, 1)?, required(node, 2)?])?)
+    alone(node, Layer::BatchNorm(norm.into()).apply(required(node, 0)?, &[required(node, 1)?, required(node, 2)?])?)
 }

@@ -70,6 +70,7 @@ const SINE: &[f64] = &{
 };
 
 #[cube]
+#[allow(clippy::needless_range_loop, reason = "cubecl unrolls only ranges")]
 fn table_word(number: u32) -> u32 {
     let mut word = 0u32;
     #[unroll]
@@ -118,6 +119,7 @@ fn reduce_large(x: f64, #[comptime] quarters: u32) -> f64 {
 
 /// The sine of `|x|` plus no quarter turn, or one.
 #[cube]
+#[allow(clippy::needless_range_loop, reason = "cubecl unrolls only ranges")]
 fn shifted_sine(x: f64, #[comptime] quarters: u32) -> f64 {
     let (size, shift) = (x.abs(), comptime![f64::from(quarters) / 2.0].runtime());
     let turns = (min(size, LARGE) * FRAC_1_PI + shift + 0.5f64).floor();
