@@ -23,7 +23,7 @@ pub(crate) struct Epilogue {
     code: Option<Code>,
     /// Where the staging areas start in a thread's workspace, and the bytes in each.
     staging: (usize, usize),
-    /// The first few views that have an element in memory for each result.
+    /// The first few views that have an element in memory for each result, and are too large to stay in cache.
     large: Vec<usize>,
 }
 
@@ -105,8 +105,10 @@ impl Epilogue {
         let code = (usual.is_none() || grid.planes > 1).then(|| code(workspace)).transpose()?;
         let bytes = if code.is_some() { elements * size_of::<f32>() } else { 0 };
         let is_large = |&view: &usize| {
-            let View { place, layout, .. } = &views[view];
-            *place != Place::Position && layout.axes().all(|(size, stride)| size == 1 || stride != 0)
+            let View { place, layout, dtype } = &views[view];
+            layout.shape().elements() >= (1 << 20) / dtype.bytes()
+                && *place != Place::Position
+                && layout.axes().all(|(size, stride)| size == 1 || stride != 0)
         };
         let large = (0..views.len()).filter(is_large).take(MOST_FETCHED).collect();
         Ok(Self { grid, usual, code, staging: (workspace.local(blocks * bytes), bytes), large })
@@ -276,6 +278,11 @@ impl Target {
     /// A target in a thread's own workspace, which stores results as they are.
     pub(crate) fn plain(plane: Plane) -> Self {
         Self { plane, usual: Usual::default(), is_staged: true, fetched: Default::default() }
+    }
+
+    /// Whether it stores results as they are.
+    pub(crate) fn is_plain(&self) -> bool {
+        self.is_staged
     }
 
     /// Starts fetching the memory that finishing a tile of `rows` by `columns` will touch.

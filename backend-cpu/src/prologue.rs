@@ -26,7 +26,8 @@ impl Prologue {
         if order.last().is_some_and(|&axis| Some(output.shape()[axis]) == row) {
             let in_memory = |view: &View| view.with_layout(view.layout.permute(&order));
             let grid = Grid::in_order(views.iter().map(in_memory).collect());
-            if !grid.transposes() && grid.columns > 0 {
+            // Each plane costs a start, which a few rows do not pay for.
+            if !grid.transposes() && grid.columns > 0 && (grid.planes == 1 || grid.rows >= 16) {
                 return Ok(Self::ByRows(Box::new((grid, Code::new(binder, workspace)?))));
             }
         }

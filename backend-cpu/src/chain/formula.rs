@@ -29,6 +29,17 @@ pub(super) enum Unary {
     Clamp(f32, f32),
     /// Multiplies what is negative by this.
     Leaky(f32),
+    Requantize(Steps),
+}
+
+/// A quantisation to `0..=high` whose parameters are numbers. It can limit its input first, and needs no division.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Steps {
+    pub(super) scale: f32,
+    pub(super) inverse: f32,
+    pub(super) zero: f32,
+    /// The inputs that give the least and the greatest code.
+    pub(super) bounds: (f32, f32),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -136,6 +147,15 @@ impl Formula {
             _ => (inner, self.push(Term::Number(0.0), None)),
         };
         let Term::Unary(Unary::Function(UnaryOp::Round), x) = self.terms[rounded] else { return None };
+        if let (Term::Binary(Binary::Function(BinaryOp::Div), real, scale), Some(zero)) =
+            (self.terms[x], self.number_at(zero))
+            && let Some(scale) = self.number_at(scale).filter(|scale| (1e-20..1e20).contains(scale))
+            && low == 0.0
+            && (0.0..=high).contains(&zero)
+        {
+            let bounds = (-zero * scale, (high - zero) * scale);
+            return Some(Term::Unary(Unary::Requantize(Steps { scale, inverse: scale.recip(), zero, bounds }), real));
+        }
         Some(Term::Binary(Binary::Quantize(low, high), x, zero))
     }
 

@@ -3,8 +3,12 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
+use ferrule_runtime::graph::UnaryOp;
+
+use super::formula::Steps;
 use super::steps::{Source, Step};
-use crate::simd::{Routine, Simd, math};
+use crate::SimdLevel;
+use crate::simd::{Entry, GROUP, Group, Routine, Simd, math};
 
 /// The vectors in a tile: enough to hide each step's latency, and half of the fewest registers.
 pub(crate) const VECTORS: usize = 8;
@@ -32,11 +36,14 @@ pub(super) struct Pass {
     pub(super) tile: (usize, usize),
 }
 
-impl Routine for Pass {
-    type Args = Self;
+/// Takes passes through chains that have calls, or none. A call saves all registers, which other steps should not pay for.
+pub(super) struct Machine<const CALLS: bool>;
+
+impl<const CALLS: bool> Routine for Machine<CALLS> {
+    type Args = Pass;
 
     #[inline(always)]
-    unsafe fn run<S: Simd>(pass: &Self) {
+    unsafe fn run<S: Simd>(pass: &Pass) {
         let (mut slots, (height, width)) = (MaybeUninit::<[[S; VECTORS]; SLOTS]>::uninit(), pass.tile);
         let mut row = 0;
         while row < pass.rows {
@@ -46,7 +53,8 @@ impl Routine for Pass {
                 let (ports, slots) = (pass.ports, slots.as_mut_ptr().cast());
                 // SAFETY: the caller's; a slot is read only after a step has saved to it.
                 unsafe {
-                    Place::<S> { ports, slots, row: first_row as _, column: first_column as _ }.run(&*pass.steps)
+                    Place::<S> { ports, slots, row: first_row as _, column: first_column as _ }
+                        .run::<CALLS>(&*pass.steps)
                 };
                 column += width;
             }
@@ -89,7 +97,7 @@ impl<S: Simd> Place<S> {
     }
 
     #[inline(always)]
-    unsafe fn run(self, steps: &[Step]) {
+    unsafe fn run<const CALLS: bool>(self, steps: &[Step]) {
         // SAFETY: the caller's views hold the tile.
         unsafe {
             let (zero, one) = (S::splat(0.0), S::splat(1.0));
@@ -168,6 +176,7 @@ impl<S: Simd> Place<S> {
                         with!(source, |x, y| (x.round() + y).max_or(zero).min_or(x.of(high)))
                     }
                     Step::Quantize(source, low, high) => with!(source, |x, y| limited(x.round() + y, low, high)),
+                    Step::Requantize(steps) => each!(|x| requantized(x, steps)),
                     Step::Select(a, b) => each!(|x, i| zero.if_less(x, self.vector(a, i), self.vector(b, i))),
                     Step::WordToFloat => each!(|x| x.words_to_floats()),
                     Step::ToHalf => each!(|x| x.round_to_f16()),
@@ -177,12 +186,12 @@ impl<S: Simd> Place<S> {
                     Step::Abs => each!(|x| x.and(u32::MAX >> 1)),
                     Step::Round => each!(|x| x.round()),
                     Step::Sqrt => each!(|x| x.sqrt()),
-                    Step::Exp => each!(|x| math::exp(x)),
-                    Step::Tanh => each!(|x| math::tanh(x)),
-                    Step::Erf => each!(|x| math::erf(x)),
-                    Step::Sigmoid => each!(|x| math::sigmoid(x)),
-                    Step::Gelu => each!(|x| math::gelu(x)),
-                    Step::GeluTanh => each!(|x| math::gelu_tanh(x)),
+                    Step::Call(_) if !CALLS => {}
+                    Step::Call(function) => {
+                        let mut saved = tile;
+                        function(&Tile(saved.as_mut_ptr().cast()));
+                        each!(|_, i| saved[i])
+                    }
                 }
             }
         }
@@ -193,4 +202,48 @@ impl<S: Simd> Place<S> {
 #[inline(always)]
 fn limited<S: Simd>(x: S, low: f32, high: f32) -> S {
     x.if_at_most(x, math::clamp(x, low, high), x.of(0.0))
+}
+
+#[inline(always)]
+fn requantized<S: Simd>(x: S, Steps { scale, inverse, zero, bounds }: Steps) -> S {
+    let x = x.max_or(x.of(bounds.0)).min_or(x.of(bounds.1));
+    // One correction by the exact remainder makes the product with a rounded inverse the rounded quotient.
+    let estimate = x * x.of(inverse);
+    let quotient =
+        if S::FUSES { estimate.mul_add(x.of(-scale), x).mul_add(x.of(inverse), estimate) } else { x / x.of(scale) };
+    quotient.round() + x.of(zero)
+}
+
+/// A tile in memory.
+pub(super) struct Tile(*mut f32);
+
+/// The routine that applies a function to a tile.
+pub(super) fn function(op: UnaryOp, level: SimdLevel) -> Option<Entry<Tile>> {
+    macro_rules! routine {
+        ($function:path) => {{
+            struct Function;
+
+            impl Routine for Function {
+                type Args = Tile;
+
+                #[inline(always)]
+                unsafe fn run<S: Simd>(&Tile(start): &Tile) {
+                    for at in (0..VECTORS / GROUP).map(|group| start.wrapping_add(group * GROUP * S::LANES)) {
+                        // SAFETY: the caller's.
+                        unsafe { $function(Group::<S>::load(at)).store(at) }
+                    }
+                }
+            }
+            Some(level.entry::<Function>())
+        }};
+    }
+    match op {
+        UnaryOp::Exp => routine!(math::exp),
+        UnaryOp::Tanh => routine!(math::tanh),
+        UnaryOp::Erf => routine!(math::erf),
+        UnaryOp::Sigmoid => routine!(math::sigmoid),
+        UnaryOp::Gelu => routine!(math::gelu),
+        UnaryOp::GeluTanh => routine!(math::gelu_tanh),
+        _ => None,
+    }
 }

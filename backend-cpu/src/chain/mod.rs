@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 use self::formula::Formula;
 pub(crate) use self::formula::is_power_of_two;
 pub(crate) use self::machine::VECTORS;
-use self::machine::{Pass, Port};
+use self::machine::{Machine, Pass, Port};
 use self::steps::Step;
 use crate::SimdLevel;
 use crate::memory::Plane;
@@ -39,13 +39,15 @@ impl Chain {
             Instr::Produced => Some(outputs + operands),
             _ => None,
         };
-        let steps = steps::of(&Formula::of(program, view)?)?;
+        let steps = steps::of(&Formula::of(program, view)?, level)?;
         let mut widths = Vec::from_iter(program.outputs().iter().map(|&output| program.dtype(output).bytes()));
         widths.resize(outputs + operands + 1, 0);
         for (view, dtype) in program.instrs().filter_map(|(instr, dtype)| Some((view(instr)?, dtype))) {
             widths[view] = dtype.bytes();
         }
-        Some(Self { steps, widths, outputs, lanes: level.lanes(), entry: level.entry::<Pass>() })
+        let calls = steps.iter().any(|step| matches!(step, Step::Call(_)));
+        let entry = if calls { level.entry::<Machine<true>>() } else { level.entry::<Machine<false>>() };
+        Some(Self { steps, widths, outputs, lanes: level.lanes(), entry })
     }
 
     /// Runs it as [`Code::run`](crate::map::Code::run) does, or does nothing and returns `false`.

@@ -2,8 +2,10 @@
 
 use ferrule_runtime::graph::{BinaryOp, DType, UnaryOp};
 
-use super::formula::{Binary, Formula, Id, Term, Unary};
-use super::machine::SLOTS;
+use super::formula::{Binary, Formula, Id, Steps, Term, Unary};
+use super::machine::{self, SLOTS, Tile};
+use crate::SimdLevel;
+use crate::simd::Entry;
 
 /// A value that is not in the tile.
 #[derive(Clone, Copy)]
@@ -43,6 +45,7 @@ pub(super) enum Step {
     AddWords(Source),
     SubWords(Source),
     Quantize(Source, f32, f32),
+    Requantize(Steps),
     /// The first where `x` is not 0.
     Select(Source, Source),
     WordToFloat,
@@ -53,16 +56,13 @@ pub(super) enum Step {
     Abs,
     Round,
     Sqrt,
-    Exp,
-    Tanh,
-    Erf,
-    Sigmoid,
-    Gelu,
-    GeluTanh,
+    /// Calls a long function, whose registers are then not in the way of the other steps'.
+    Call(Entry<Tile>),
 }
 
 struct Writer<'a> {
     terms: &'a [Term],
+    level: SimdLevel,
     steps: Vec<Step>,
     /// The term that the tile holds.
     held: Option<Id>,
@@ -75,7 +75,7 @@ struct Writer<'a> {
 }
 
 /// `None` if too many values live at once.
-pub(super) fn of(formula: &Formula) -> Option<Vec<Step>> {
+pub(super) fn of(formula: &Formula, level: SimdLevel) -> Option<Vec<Step>> {
     let terms = &formula.terms[..];
     let mut uses = vec![0; terms.len()];
     formula.outputs.iter().for_each(|&(id, _)| uses[id] += 1);
@@ -91,7 +91,7 @@ pub(super) fn of(formula: &Formula) -> Option<Vec<Step>> {
     };
     terms.iter().all(|term| !matches!(term, Term::Read(256.., _))).then_some(())?;
     let homes = terms.iter().map(home).collect();
-    let mut writer = Writer { terms, steps: Vec::new(), held: None, homes, uses, slots: [None; SLOTS] };
+    let mut writer = Writer { terms, level, steps: Vec::new(), held: None, homes, uses, slots: [None; SLOTS] };
     for id in 0..terms.len() {
         if writer.uses[id] > 0 {
             writer.compute(id)?;
@@ -117,7 +117,7 @@ impl Writer<'_> {
     fn compute(&mut self, id: Id) -> Option<()> {
         let (first, step) = match self.terms[id] {
             Term::Number(_) | Term::Read(..) => return Some(()),
-            Term::Unary(op, a) => (a, unary(op)?),
+            Term::Unary(op, a) => (a, unary(op, self.level)?),
             Term::Binary(op, a, b) => match reversed(op) {
                 Some(step) if self.held == Some(b) || self.homes[b].is_none() => (b, step(self.source(a)?)),
                 _ => (a, binary(op, self.source(b)?)?),
@@ -171,24 +171,19 @@ impl Writer<'_> {
     }
 }
 
-fn unary(op: Unary) -> Option<Step> {
+fn unary(op: Unary, level: SimdLevel) -> Option<Step> {
     Some(match op {
         Unary::WordToFloat => Step::WordToFloat,
         Unary::ToHalf => Step::ToHalf,
         Unary::ToInteger(low, high) => Step::ToInteger(low, high),
         Unary::Clamp(low, high) => Step::Clamp(low, high),
+        Unary::Requantize(steps) => Step::Requantize(steps),
         Unary::Leaky(slope) => Step::Leaky(slope),
         Unary::Function(UnaryOp::Neg) => Step::Mul(Source::Number(-1.0)),
         Unary::Function(UnaryOp::Abs) => Step::Abs,
         Unary::Function(UnaryOp::Round) => Step::Round,
         Unary::Function(UnaryOp::Sqrt) => Step::Sqrt,
-        Unary::Function(UnaryOp::Exp) => Step::Exp,
-        Unary::Function(UnaryOp::Tanh) => Step::Tanh,
-        Unary::Function(UnaryOp::Erf) => Step::Erf,
-        Unary::Function(UnaryOp::Sigmoid) => Step::Sigmoid,
-        Unary::Function(UnaryOp::Gelu) => Step::Gelu,
-        Unary::Function(UnaryOp::GeluTanh) => Step::GeluTanh,
-        Unary::Function(_) => return None,
+        Unary::Function(op) => Step::Call(machine::function(op, level)?),
     })
 }
 

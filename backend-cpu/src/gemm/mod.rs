@@ -226,8 +226,8 @@ impl Gemm {
         let (columns, lanes) = (self.columns_of(panel).len(), self.tiles.lanes);
         let vectors = columns.div_ceil(lanes);
         let count = rows.len().div_ceil(self.tiles.height(vectors));
-        // Each tile fetches its share, a cache line for each step of its depth at most.
-        let ahead_step = slab.ahead.1.div_ceil(count).min(16);
+        // Each tile fetches its share, a cache line for each turn of its loop at most.
+        let ahead_step = (slab.ahead.1 * self.tiles.turn).div_ceil(count).min(16);
         let mut column = Column {
             rows: rows.as_ptr(),
             tiles: 0,
@@ -247,7 +247,7 @@ impl Gemm {
             // SAFETY: the caller's.
             unsafe { self.tiles.entry(height, vectors)(&column) };
             column.corner.row += height * tiles;
-            column.ahead = column.ahead.wrapping_add(tiles * slab.depth * ahead_step);
+            column.ahead = column.ahead.wrapping_add(tiles * (slab.depth >> self.tiles.turn.ilog2()) * ahead_step);
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::launch::{Frame, share};
 pub(crate) const MOST_ROWS: usize = 256;
 
 /// The rows in a task whose weights stay in cache anyway: few enough for its results to stay there too.
-const FEW_ROWS: usize = 48;
+const FEW_ROWS: usize = 96;
 
 /// The fewest multiply-adds that are worth a task of their own.
 const TASK_WORK: usize = 1 << 18;

@@ -19,7 +19,7 @@ pub(super) struct Column {
     pub(super) segments: *const [Segment],
     /// The slab of the panel.
     pub(super) weights: *const f32,
-    /// What to prefetch, and how many floats further on in each step.
+    /// What to prefetch, and how many floats further on in each turn.
     pub(super) ahead: *const f32,
     pub(super) ahead_step: usize,
     pub(super) target: *const Target,
@@ -35,6 +35,7 @@ pub(super) struct Column {
 #[derive(Clone, Copy)]
 pub(super) struct Tiles {
     pub(super) lanes: usize,
+    pub(super) turn: usize,
     /// By the number of vectors, then of rows, both from 1.
     entries: &'static [&'static [Entry<Column>]],
 }
@@ -51,7 +52,7 @@ impl ForProduct for Tiles {
         } else {
             table! { 1: 1 2 3 4 5 6 7 8; 2: 1 2 3 4 5 6; }
         };
-        Self { lanes: S::LANES, entries }
+        Self { lanes: S::LANES, turn: turn::<S, P>(), entries }
     }
 }
 
@@ -90,19 +91,18 @@ impl<P: Product, const ROWS: usize, const VECTORS: usize> Routine for Shape<P, R
                 }
                 let mut sums = [[S::splat(0.0); VECTORS]; ROWS];
                 for segment in &*column.segments {
-                    for step in segment.start..segment.start + segment.len {
-                        let mut right = [S::splat(0.0); VECTORS];
-                        for (vector, right) in right.iter_mut().enumerate() {
-                            *right = S::load(weights.add(vector * S::LANES));
-                        }
+                    let (mut step, end) = (segment.start, segment.start + segment.len);
+                    while step + turn::<S, P>() <= end {
                         prefetch(ahead);
-                        (weights, ahead) = (weights.add(VECTORS * S::LANES), ahead.wrapping_add(column.ahead_step));
-                        for (sums, row) in sums.iter_mut().zip(rows) {
-                            let left = S::splat(row.add(step).read_unaligned());
-                            for (sum, right) in sums.iter_mut().zip(right) {
-                                *sum = P::add(*sum, left, right);
-                            }
+                        ahead = ahead.wrapping_add(column.ahead_step);
+                        for _ in 0..turn::<S, P>() {
+                            Self::add(&mut sums, rows, step, weights);
+                            (step, weights) = (step + 1, weights.add(VECTORS * S::LANES));
                         }
+                    }
+                    if turn::<S, P>() > 1 && step < end {
+                        Self::add(&mut sums, rows, step, weights);
+                        weights = weights.add(VECTORS * S::LANES);
                     }
                 }
                 if column.continues {
@@ -122,4 +122,34 @@ impl<P: Product, const ROWS: usize, const VECTORS: usize> Routine for Shape<P, R
             corner.row += ROWS;
         }
     }
+}
+
+impl<P: Product, const ROWS: usize, const VECTORS: usize> Shape<P, ROWS, VECTORS> {
+    /// One step of the depth.
+    #[inline(always)]
+    unsafe fn add<S: Simd>(
+        sums: &mut [[S; VECTORS]; ROWS],
+        rows: [*const f32; ROWS],
+        step: usize,
+        weights: *const f32,
+    ) {
+        // SAFETY: the caller's.
+        unsafe {
+            let mut right = [S::splat(0.0); VECTORS];
+            for (vector, right) in right.iter_mut().enumerate() {
+                *right = S::load(weights.add(vector * S::LANES));
+            }
+            for (sums, row) in sums.iter_mut().zip(rows) {
+                let left = S::splat(row.add(step).read_unaligned());
+                for (sum, right) in sums.iter_mut().zip(right) {
+                    *sum = P::add(*sum, left, right);
+                }
+            }
+        }
+    }
+}
+
+/// The steps in one turn of the loop. Those of a small tile of floats are so short that the loop's own work shows.
+const fn turn<S: Simd, P: Product>() -> usize {
+    if S::REGISTERS < 32 && !P::IS_INTEGER { 2 } else { 1 }
 }

@@ -3,7 +3,7 @@
 use crate::simd::{MOST_LANES, Simd};
 
 /// Sums are moved to `f64` after this many elements, so their error does not grow with the row.
-const CHUNK: usize = 2048;
+pub(super) const CHUNK: usize = 2048;
 
 /// Loads the last `len` elements of a row, with `filling` in the other lanes.
 #[inline(always)]

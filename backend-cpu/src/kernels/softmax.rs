@@ -4,7 +4,7 @@ use ferrule_runtime::Result;
 
 use super::{launch, rows};
 use crate::launch::{Binder, Launch};
-use crate::simd::{Routine, Simd, math};
+use crate::simd::{GROUP, Group, Routine, Simd, math};
 
 /// The rows that go through each pass together, so that the waits at their ends overlap.
 const TOGETHER: usize = 4;
@@ -52,19 +52,8 @@ impl Routine for Rows {
                     );
                 }
                 for (row, number) in group.clone().zip(&mut numbers) {
-                    let (max, output) = (S::splat(*number), output.add(row * pitch));
-                    let sum = rows::sum::<S>(
-                        input.add(row * pitch),
-                        len,
-                        f32::NEG_INFINITY,
-                        #[inline(always)]
-                        |x, at| {
-                            let power = math::exp_of_negative(x - max);
-                            power.store_up_to(output.add(at), len - at);
-                            power
-                        },
-                    );
-                    *number = sum.recip() as f32;
+                    *number = exponentials(input.add(row * pitch), output.add(row * pitch), len, S::splat(*number))
+                        .recip() as f32;
                 }
                 for (row, scale) in group.zip(numbers) {
                     let (output, scale, whole) = (output.add(row * pitch), S::splat(scale), len - len % S::LANES);
@@ -78,5 +67,38 @@ impl Routine for Rows {
                 }
             }
         }
+    }
+}
+
+/// Writes `exp(x − max)` for a row, and gives the sum.
+#[inline(always)]
+unsafe fn exponentials<S: Simd>(input: *const f32, output: *mut f32, len: usize, max: S) -> f64 {
+    let (step, mut total) = (GROUP * S::LANES, 0.0);
+    let whole = len - len % step;
+    // SAFETY: the caller's.
+    unsafe {
+        for first in (0..whole).step_by(rows::CHUNK) {
+            let mut sum = max.of(0.0);
+            for at in (0..rows::CHUNK.min(whole - first) / step).map(|group| first + group * step) {
+                let powers @ Group([a, b, c, d]) =
+                    math::exp_of_negative(Group::load(input.add(at)) - Group([max; GROUP]));
+                powers.store(output.add(at));
+                sum = sum + ((a + b) + (c + d));
+            }
+            total += f64::from(sum.sum());
+        }
+        let (output, rest) = (output.add(whole), len - whole);
+        total
+            + rows::sum::<S>(
+                input.add(whole),
+                rest,
+                f32::NEG_INFINITY,
+                #[inline(always)]
+                |x, at| {
+                    let power = math::exp_of_negative(x - max);
+                    power.store_up_to(output.add(at), rest - at);
+                    power
+                },
+            )
     }
 }

@@ -4,13 +4,13 @@
 
 use std::f32::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 
-use super::Simd;
+use super::group::Lanes;
 
 /// Adding this rounds to an integer `n` and leaves `n + 127` in the low bits, which a shift makes the exponent of `2ⁿ`.
 const SHIFT: f32 = 12_582_912.0 + 127.0;
 
 #[inline(always)]
-fn polynomial<S: Simd, const TERMS: usize>(x: S, coefficients: [f32; TERMS]) -> S {
+fn polynomial<S: Lanes, const TERMS: usize>(x: S, coefficients: [f32; TERMS]) -> S {
     let mut sum = x.of(coefficients[TERMS - 1]);
     for i in (0..TERMS - 1).rev() {
         sum = sum.mul_add(x, x.of(coefficients[i]));
@@ -20,13 +20,13 @@ fn polynomial<S: Simd, const TERMS: usize>(x: S, coefficients: [f32; TERMS]) -> 
 
 /// Limits `x` to `low..=high`, and keeps NaN.
 #[inline(always)]
-pub(crate) fn clamp<S: Simd>(x: S, low: f32, high: f32) -> S {
+pub(crate) fn clamp<S: Lanes>(x: S, low: f32, high: f32) -> S {
     x.of(high).min_or(x.of(low).max_or(x))
 }
 
 /// `eˣ = 2ⁿ · eʳ` with `|r| ≤ ln(2)/2`. The clamp leaves just enough room to reach zero and infinity.
 #[inline(always)]
-pub(crate) fn exp<S: Simd>(x: S) -> S {
+pub(crate) fn exp<S: Lanes>(x: S) -> S {
     let x = clamp(x, -105.0, 89.0);
     let n = (x * x.of(LOG2_E)).round();
     exp_of_rest(x, n).scale(n)
@@ -34,7 +34,7 @@ pub(crate) fn exp<S: Simd>(x: S) -> S {
 
 /// `eʳ` for `r = x − n·ln(2)`.
 #[inline(always)]
-fn exp_of_rest<S: Simd>(x: S, n: S) -> S {
+fn exp_of_rest<S: Lanes>(x: S, n: S) -> S {
     // ln(2) in two parts, the first short enough for its product with `n` to be exact.
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
@@ -44,33 +44,33 @@ fn exp_of_rest<S: Simd>(x: S, n: S) -> S {
 
 /// `eˣ` for `x ≤ 0`, with half the work. Results below 2⁻¹²⁶ are 0.
 #[inline(always)]
-pub(crate) fn exp_of_negative<S: Simd>(x: S) -> S {
+pub(crate) fn exp_of_negative<S: Lanes>(x: S) -> S {
     let x = x.of(-88.0).max_or(x);
     let shifted = x.mul_add(x.of(LOG2_E), x.of(SHIFT));
     exp_of_rest(x, shifted - x.of(SHIFT)) * shifted.shift_left(23)
 }
 
 #[inline(always)]
-pub(crate) fn sigmoid<S: Simd>(x: S) -> S {
+pub(crate) fn sigmoid<S: Lanes>(x: S) -> S {
     x.of(1.0) / (x.of(1.0) + exp(x.of(0.0) - x))
 }
 
 /// `x · P(x²) / Q(x²)`, for an odd function that rounds to ±1 beyond `limit`.
 #[inline(always)]
-fn saturating<S: Simd, const TERMS: usize>(x: S, limit: f32, p: [f32; TERMS], q: [f32; TERMS]) -> S {
+fn saturating<S: Lanes, const TERMS: usize>(x: S, limit: f32, p: [f32; TERMS], q: [f32; TERMS]) -> S {
     let inside = clamp(x, -limit, limit);
     // Beyond the limit only the outer factor grows, which takes the result to exactly ±1.
     clamp(x * polynomial(inside * inside, p) / polynomial(inside * inside, q), -1.0, 1.0)
 }
 
 #[inline(always)]
-pub(crate) fn tanh<S: Simd>(x: S) -> S {
+pub(crate) fn tanh<S: Lanes>(x: S) -> S {
     let p = [1.0, 0.133_810_24, 0.003_495_586_8, 2.060_906e-5, 1.335_463_6e-8];
     saturating(x, 9.0, p, [1.0, 0.467_143_4, 0.025_876_977, 3.285_632_7e-4, 7.776_547e-7])
 }
 
 #[inline(always)]
-pub(crate) fn erf<S: Simd>(x: S) -> S {
+pub(crate) fn erf<S: Lanes>(x: S) -> S {
     let p = [FRAC_2_SQRT_PI, 0.190_407_4, 0.052_748_85, 0.003_765_658_2, 2.848_839_2e-4, 2.050_083_4e-6];
     saturating(x, 3.92, p, [1.0, 0.502_076_9, 0.114_109_5, 0.014_969_299, 0.001_162_546, 3.809_173_7e-5])
 }
@@ -78,7 +78,7 @@ pub(crate) fn erf<S: Simd>(x: S) -> S {
 /// `max(x, 0) − |x|·Φ(−|x|)`, with a fit of `log₂ Φ`, so that nothing cancels for negative `x`. Within 4e-7 of `x`,
 /// and within 1e-4 of its value down to −6.
 #[inline(always)]
-pub(crate) fn gelu<S: Simd>(x: S) -> S {
+pub(crate) fn gelu<S: Lanes>(x: S) -> S {
     const LOG2_TAIL: [f32; 9] = [
         -1.0,
         -1.151_113_4,
@@ -104,7 +104,7 @@ pub(crate) fn gelu<S: Simd>(x: S) -> S {
 
 /// `(1 + tanh(y))/2` is `sigmoid(2y)`, which does not cancel.
 #[inline(always)]
-pub(crate) fn gelu_tanh<S: Simd>(x: S) -> S {
+pub(crate) fn gelu_tanh<S: Lanes>(x: S) -> S {
     const SLOPE: f32 = -SQRT_2 * FRAC_2_SQRT_PI;
     x / (x.of(1.0) + exp(x * polynomial(x * x, [SLOPE, 0.044715 * SLOPE])))
 }

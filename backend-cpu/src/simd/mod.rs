@@ -3,6 +3,7 @@
 //! A kernel is a [`Routine`] whose body is inlined into [`Simd::enter`], the one function that is compiled with
 //! an instruction set's features. So all that it calls must be `#[inline(always)]`, closures too.
 
+mod group;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[macro_use]
 mod intrinsics;
@@ -16,6 +17,7 @@ mod x86;
 use std::fmt;
 use std::ops::{Add, Div, Mul, Sub};
 
+pub(crate) use group::{GROUP, Group};
 #[cfg(target_arch = "aarch64")]
 pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
@@ -132,6 +134,8 @@ pub(crate) trait Simd:
     const LANES: usize;
     /// The number of vector registers.
     const REGISTERS: usize;
+    /// Whether [`mul_add`](Self::mul_add) rounds only once.
+    const FUSES: bool = true;
     /// Whether it multiplies bytes, and has a form with VNNI.
     const HAS_QUADS: bool = false;
 

@@ -62,6 +62,7 @@ operators!(Add add, Sub sub, Mul mul, Div div);
 impl Simd for Portable {
     const LANES: usize = 4;
     const REGISTERS: usize = 16;
+    const FUSES: bool = cfg!(any(target_arch = "aarch64", target_feature = "fma"));
 
     unsafe fn enter<R: Routine>(args: &R::Args) {
         // SAFETY: the caller's.
@@ -102,11 +103,7 @@ impl Simd for Portable {
     #[inline(always)]
     fn mul_add(self, factor: Self, term: Self) -> Self {
         // Without the instruction, `f32::mul_add` is a slow call.
-        if cfg!(any(target_arch = "aarch64", target_feature = "fma")) {
-            Self(from_fn(|i| self.0[i].mul_add(factor.0[i], term.0[i])))
-        } else {
-            self * factor + term
-        }
+        if Self::FUSES { Self(from_fn(|i| self.0[i].mul_add(factor.0[i], term.0[i]))) } else { self * factor + term }
     }
 
     #[inline(always)]

@@ -50,3 +50,19 @@ fn values_are_kept_for_later_steps() {
         });
     }
 }
+
+#[test]
+fn requantisation_rounds_as_a_division_does() {
+    for (scale, zero) in [(0.018_658_448f32, 114), (0.209_216_64, 0), (3.0, 255), (1.999_999_9e-7, 7)] {
+        check((scale, zero), |case| {
+            // Each point halfway between two codes, with its neighbours.
+            let near_a_half = |i: usize| {
+                let half = ((i / 7) as f32 - 300.5) * scale;
+                f32::from_bits(half.to_bits() + i as u32 % 7 - 3)
+            };
+            let values = (0..7 * 600).map(near_a_half).chain([f32::NAN, f32::INFINITY, f32::NEG_INFINITY, -0.0]);
+            let codes = ((case.feed(Tensor::vector(values.collect()))? / scale)?.round()? + zero)?;
+            Ok(vec![codes.clamp(0, 255)?.cast(DType::U8)?])
+        });
+    }
+}

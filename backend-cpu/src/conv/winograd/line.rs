@@ -186,7 +186,21 @@ impl Launch for Lines {
                 for panels in panels.clone().step_by(span).map(|first| first..panels.end.min(first + span)) {
                     let region = Region { rows: rows.clone(), columns: self.gemm.columns_in(&panels) };
                     let target = self.epilogue.open(frame, thread, 0, &region);
-                    self.multiply(frame, thread, strips.len() * self.geometry.across.dilation, weights, panels);
+                    for point in 0..POINTS {
+                        let rows = share(rows.len(), POINTS, point);
+                        target.prefetch(
+                            Corner { row: rows.start, column: 0, last_lanes: 0 },
+                            rows.len(),
+                            region.columns.len(),
+                        );
+                        self.multiply(
+                            frame,
+                            thread,
+                            strips.len() * self.geometry.across.dilation,
+                            (weights, point),
+                            panels.clone(),
+                        );
+                    }
                     self.transform_outputs(frame, thread, strips.clone(), region.columns.len(), &target);
                     self.epilogue.close(frame, thread, &target, &region);
                 }
@@ -236,19 +250,23 @@ impl Lines {
         }
     }
 
-    unsafe fn multiply(&self, frame: &Frame<'_>, thread: usize, tiles: usize, weights: Address, panels: Range<usize>) {
+    unsafe fn multiply(
+        &self,
+        frame: &Frame<'_>,
+        thread: usize,
+        tiles: usize,
+        (weights, point): (Address, usize),
+        panels: Range<usize>,
+    ) {
         let matrix = |point: usize| weights.at::<f32>(point * self.gemm.matrix_floats()).cast_const();
-        for point in 0..POINTS {
-            let first = self.inputs.at(frame, thread, point, 0).cast_const();
-            let rows: [_; MOST_TILES] = std::array::from_fn(|tile| first.wrapping_add(tile * self.inputs.tile_stride));
-            let products =
-                Plane::of_rows(self.products.at(frame, thread, point, 0), self.products.tile_stride as isize);
-            let next_panel = if point + 1 < POINTS { panels.start } else { panels.end % self.gemm.panels() };
-            let next = matrix((point + 1) % POINTS).wrapping_add(self.gemm.panel_start(next_panel));
-            let matrix = Matrix::of_words(matrix(point)).followed_by(next);
-            // SAFETY: the stages hold these tiles, and the weights are one packed matrix for each point.
-            unsafe { self.gemm.multiply(&rows[..tiles], matrix, panels.clone(), &Target::plain(products)) };
-        }
+        let first = self.inputs.at(frame, thread, point, 0).cast_const();
+        let rows: [_; MOST_TILES] = std::array::from_fn(|tile| first.wrapping_add(tile * self.inputs.tile_stride));
+        let products = Plane::of_rows(self.products.at(frame, thread, point, 0), self.products.tile_stride as isize);
+        let next_panel = if point + 1 < POINTS { panels.start } else { panels.end % self.gemm.panels() };
+        let next = matrix((point + 1) % POINTS).wrapping_add(self.gemm.panel_start(next_panel));
+        let matrix = Matrix::of_words(matrix(point)).followed_by(next);
+        // SAFETY: the stages hold these tiles, and the weights are one packed matrix for each point.
+        unsafe { self.gemm.multiply(&rows[..tiles], matrix, panels.clone(), &Target::plain(products)) };
     }
 
     unsafe fn transform_outputs(
@@ -352,6 +370,9 @@ impl Routine for Outputs {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(&Self { points, stage, filters, dilation, outputs, ref rows, target }: &Self) {
+        // SAFETY: the caller's.
+        let (target, rows) = (unsafe { &*target }, rows.clone());
+        let (is_plain, plane) = (target.is_plain(), target.plane);
         for tile in 0..dilation.min(rows.len()) {
             for column in (0..filters.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
                 // SAFETY: the caller's; the products are padded to whole vectors.
@@ -366,7 +387,12 @@ impl Routine for Outputs {
                     let (mut next, mut end) = ([m[1] - m[2], (m[3] - m[4]) * b, (m[5] - m[6]) * c], m[0]);
                     let mut corner = Corner { row: rows.start + tile, column, last_lanes: filters - column };
                     for output in 0..outputs {
-                        (*target).store([[(now[0] + now[1]) + (now[2] + end)]], corner);
+                        let pixel = [[(now[0] + now[1]) + (now[2] + end)]];
+                        if is_plain {
+                            corner.store(&pixel, plane)
+                        } else {
+                            target.store(pixel, corner)
+                        }
                         (now, next) = (next, [now[0], now[1] * (b * b), now[2] * (c * c)]);
                         end = if output + 2 == outputs { m[7] } else { b.of(0.0) };
                         corner.row += dilation;

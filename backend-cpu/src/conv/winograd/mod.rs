@@ -111,7 +111,10 @@ pub(super) fn bind(
     let blocks = count.div_ceil(MOST_TILES);
     let groups = if blocks < 2 * threads { threads.min(gemm.panels()) } else { 1 };
     let blocks = blocks.next_multiple_of(threads.div_ceil(groups)).min(count);
-    let (most, span) = (count.div_ceil(blocks), if words == Words::Floats { 1 } else { gemm.least_span() });
+    let (most, span) = (
+        count.div_ceil(blocks),
+        if words == Words::Floats { 32usize.div_ceil(gemm.width()) } else { gemm.least_span() },
+    );
     let width = gemm.columns.min(span * gemm.width());
     Ok(Box::new(Winograd {
         epilogue: Epilogue::bind(binder, &CHANNELS_LAST, (side, most * side * width), workspace)?,

@@ -1,0 +1,102 @@
+//! Several vectors that go through each step of a formula together.
+//!
+//! A polynomial is one long chain of dependent steps. A processor looks too few instructions ahead to overlap enough
+//! such chains by itself, so they are interleaved here.
+
+use std::ops::{Add, Div, Mul, Sub};
+
+use super::Simd;
+
+/// What [the functions of vectors](super::math) are made of. Each means what it does in [`Simd`].
+pub(crate) trait Lanes:
+    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+{
+    fn of(self, value: f32) -> Self;
+    fn mul_add(self, factor: Self, term: Self) -> Self;
+    fn max_or(self, other: Self) -> Self;
+    fn min_or(self, other: Self) -> Self;
+    fn round(self) -> Self;
+    fn scale(self, n: Self) -> Self;
+    fn shift_left(self, bits: u32) -> Self;
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Group<S>(pub(crate) [S; GROUP]);
+
+pub(crate) const GROUP: usize = 4;
+
+impl<S: Simd> Group<S> {
+    /// # Safety
+    /// There are so many adjacent vectors.
+    #[inline(always)]
+    pub(crate) unsafe fn load(from: *const f32) -> Self {
+        // SAFETY: the caller's.
+        unsafe {
+            Self([
+                S::load(from),
+                S::load(from.add(S::LANES)),
+                S::load(from.add(2 * S::LANES)),
+                S::load(from.add(3 * S::LANES)),
+            ])
+        }
+    }
+
+    /// # Safety
+    /// As for [`load`](Self::load).
+    #[inline(always)]
+    pub(crate) unsafe fn store(self, to: *mut f32) {
+        for (i, vector) in self.0.into_iter().enumerate() {
+            // SAFETY: the caller's.
+            unsafe { vector.store(to.add(i * S::LANES)) }
+        }
+    }
+}
+
+/// Defines methods that call those of a vector. A group passes each its own part of the `vectors`.
+macro_rules! forward {
+    ($over:ident: $($owner:ident::$name:ident($($vector:ident),*; $($other:ident: $kind:ty)?))*) => {$(
+        #[inline(always)]
+        fn $name(self, $($vector: Self,)* $($other: $kind)?) -> Self {
+            forward!(@ $over $owner::$name, [self $($vector)*] [$($other)?])
+        }
+    )*};
+    (@ vector $function:path, [$($vector:ident)*] [$($other:ident)?]) => { $function($($vector,)* $($other)?) };
+    (@ group $function:path, $vectors:tt $other:tt) => {
+        Self([
+            forward!(@ 0 $function, $vectors $other),
+            forward!(@ 1 $function, $vectors $other),
+            forward!(@ 2 $function, $vectors $other),
+            forward!(@ 3 $function, $vectors $other),
+        ])
+    };
+    (@ $index:literal $function:path, [$($vector:ident)*] [$($other:ident)?]) => {
+        $function($($vector.0[$index],)* $($other)?)
+    };
+}
+
+macro_rules! lanes {
+    ($over:ident) => {
+        forward!($over: Simd::of(; value: f32) Simd::mul_add(factor, term;) Simd::max_or(other;) Simd::min_or(other;));
+        forward!($over: Simd::round(;) Simd::scale(n;) Simd::shift_left(; bits: u32));
+    };
+}
+
+impl<S: Simd> Lanes for S {
+    lanes!(vector);
+}
+
+impl<S: Simd> Lanes for Group<S> {
+    lanes!(group);
+}
+
+macro_rules! arithmetic {
+    ($($operator:ident $method:ident),*) => {$(
+        impl<S: Simd> $operator for Group<S> {
+            type Output = Self;
+
+            forward!(group: $operator::$method(other;));
+        }
+    )*};
+}
+
+arithmetic!(Add add, Sub sub, Mul mul, Div div);
