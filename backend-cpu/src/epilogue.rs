@@ -23,7 +23,7 @@ pub(crate) struct Epilogue {
     code: Option<Code>,
     /// Where the staging areas start in a thread's workspace, and the bytes in each.
     staging: (usize, usize),
-    /// The first few views that have an element in memory for each result, and are too large to stay in cache.
+    /// The first few views that have an element in memory for each result.
     large: Vec<usize>,
 }
 
@@ -105,10 +105,8 @@ impl Epilogue {
         let code = (usual.is_none() || grid.planes > 1).then(|| code(workspace)).transpose()?;
         let bytes = if code.is_some() { elements * size_of::<f32>() } else { 0 };
         let is_large = |&view: &usize| {
-            let View { place, layout, dtype } = &views[view];
-            layout.shape().elements() >= (1 << 20) / dtype.bytes()
-                && *place != Place::Position
-                && layout.axes().all(|(size, stride)| size == 1 || stride != 0)
+            let View { place, layout, .. } = &views[view];
+            *place != Place::Position && layout.axes().all(|(size, stride)| size == 1 || stride != 0)
         };
         let large = (0..views.len()).filter(is_large).take(MOST_FETCHED).collect();
         Ok(Self { grid, usual, code, staging: (workspace.local(blocks * bytes), bytes), large })
@@ -293,12 +291,13 @@ impl Target {
                 break;
             }
             let start = plane.from(corner.row, corner.column, width).start.0;
-            for line in 0..(columns * width).div_ceil(64) {
+            // A line of narrow elements is fetched by the first of the tiles that share it.
+            let mut line = (corner.column * width).wrapping_neg() % 64;
+            while line < columns * width {
                 for row in 0..rows as isize {
-                    prefetch(
-                        start.wrapping_offset(row * plane.row_stride * width as isize).wrapping_add(64 * line).cast(),
-                    );
+                    prefetch(start.wrapping_offset(row * plane.row_stride * width as isize).wrapping_add(line).cast());
                 }
+                line += 64;
             }
         }
     }

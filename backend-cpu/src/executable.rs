@@ -1,20 +1,22 @@
 //! A compiled graph, and its plans: which kernel runs each step, and in what memory.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
 use ferrule_runtime::graph::{Bindings, DType, Op, Shape, Size, Tensor};
 use ferrule_runtime::schedule::{MemoryPlan, Schedule, Storage};
-use ferrule_runtime::tensor_core::HostBuffer;
 use ferrule_runtime::tune::{Choices, Tunable};
 use ferrule_runtime::{
     Call, Data, Error, Event, EventKind, Executable, Interrupt, KernelInfo, Plan, PlanStats, Result,
 };
 
+use crate::growing::{Append, Growing, Lines};
 use crate::launch::{Binder, Engine, Frame, Launch, Workspace, aligned};
 use crate::machine::FlushDenormals;
 use crate::memory::{Address, Arenas, Block};
 use crate::resident::{Held, Resident};
+use crate::spares::{Lent, Spares};
 use crate::weights::Weights;
 use crate::{conv, gemm, kernels, map};
 
@@ -25,6 +27,8 @@ struct Model {
     schedule: Schedule,
     weights: Weights,
     arenas: Arc<Arenas>,
+    spares: Spares,
+    appends: Vec<Append>,
 }
 
 struct Bound {
@@ -36,11 +40,23 @@ struct Bound {
     launches: Vec<Option<Box<dyn Launch>>>,
     inputs: Vec<(DType, Shape)>,
     outputs: Vec<(DType, Shape)>,
+    growth: Growth,
+}
+
+/// How a plan runs while some of its outputs [grow in place](crate::growing).
+#[derive(Default)]
+struct Growth {
+    /// Those that the last call asked for, and those that do: all or none.
+    wanted: Vec<(Append, Lines)>,
+    growing: Vec<(Append, Lines)>,
+    /// For each step that touches them, what takes the place of its launch.
+    launches: HashMap<usize, Option<Arc<dyn Launch>>>,
 }
 
 /// Where a run writes an output.
 enum Written {
-    Fresh(HostBuffer),
+    Fresh(Lent),
+    Grown(Growing),
     /// In the place of the input at this position.
     Over(usize),
 }
@@ -48,7 +64,29 @@ enum Written {
 impl Compiled {
     pub(crate) fn new(mut schedule: Schedule, engine: Engine) -> Result<Self> {
         let weights = Weights::pack(&mut schedule, &engine)?;
-        Ok(Self(Arc::new(Model { arenas: engine.arenas.get(), engine, schedule, weights })))
+        let (arenas, appends) = (engine.arenas.get(), Append::all(&schedule));
+        Ok(Self(Arc::new(Model { engine, schedule, weights, arenas, spares: Spares::default(), appends })))
+    }
+}
+
+impl Model {
+    /// The launch for a step, unless it has nothing to write. It widens `most` to the workspace that it needs.
+    fn bind(
+        &self,
+        step: usize,
+        (sizes, choices): (&Bindings, &Choices),
+        growing: &[(Append, Lines)],
+        most: &mut Workspace,
+    ) -> Result<Option<Box<dyn Launch>>> {
+        let (kernel, mut workspace) = (&self.schedule.kernels[step], Workspace::default());
+        if sizes.shape(&kernel.outputs[0].shape)?.elements() == 0 {
+            return Ok(None);
+        }
+        let (engine, weights, chooser) = (&self.engine, &self.weights, choices.of(step));
+        let binder = Binder { engine, weights, step, kernel, first_slot: 0, sizes, chooser, growing };
+        let launch = bind_kernel(binder, &mut workspace)?;
+        *most = most.max(workspace);
+        Ok(Some(launch))
     }
 }
 
@@ -79,17 +117,9 @@ impl Tunable for Compiled {
         let model = &self.0;
         let memory = MemoryPlan::new(&model.schedule, sizes, aligned(1))?;
         let (mut launches, mut most) = (Vec::new(), Workspace::default());
-        for (step, kernel) in model.schedule.kernels.iter().enumerate() {
-            if model.schedule.twin(step) != step || sizes.shape(&kernel.outputs[0].shape)?.elements() == 0 {
-                launches.push(None);
-                continue;
-            }
-            let mut workspace = Workspace::default();
-            let (engine, weights, chooser) = (&model.engine, &model.weights, choices.of(step));
-            let binder = Binder { engine, weights, step, kernel, first_slot: 0, sizes, chooser };
-            launches.push(Some(bind_kernel(binder, &mut workspace)?));
-            most.shared = most.shared.max(workspace.shared);
-            most.per_thread = most.per_thread.max(workspace.per_thread);
+        for step in 0..model.schedule.kernels.len() {
+            let is_own = model.schedule.twin(step) == step;
+            launches.push(if is_own { model.bind(step, (sizes, choices), &[], &mut most)? } else { None });
         }
         let bind = |types: &[(DType, Shape<Size>)]| -> Result<Vec<(DType, Shape)>> {
             types.iter().map(|(dtype, shape)| Ok((*dtype, sizes.shape(shape)?))).collect()
@@ -103,6 +133,7 @@ impl Tunable for Compiled {
             launches,
             inputs,
             outputs,
+            growth: Growth::default(),
         }))
     }
 }
@@ -139,25 +170,29 @@ impl Plan for Bound {
             return Err(Error::Input(format!("the plan is bound for the inputs {:?}", self.inputs)));
         }
         let (mut inputs, mut overwritten) = (call.inputs.to_vec(), vec![false; call.inputs.len()]);
-        let mut results = Vec::from_iter(self.outputs.iter().map(|_| Written::Fresh(HostBuffer::default())));
+        let mut results = Vec::from_iter(self.outputs.iter().map(|_| None));
         for (output, input) in call.replacements() {
             if self.model.schedule.overwrites(output, input).is_some() && !overwritten[input] {
                 (inputs[input], overwritten[input]) = (Resident::from(&inputs[input])?, true);
-                results[output] = Written::Over(input);
+                results[output] = Some(Written::Over(input));
             }
         }
+        self.prepare_growth(|append| call.keeps(append.output) && !overwritten[append.input]);
+        for &(Append { input, output, .. }, lines) in &self.growth.growing {
+            let grown =
+                Growing::extending(&inputs[input], &self.outputs[output].1, lines).map_err(|e| self.blame(e))?;
+            // No kernel reads the input any more.
+            (results[output], inputs[input]) = (Some(Written::Grown(grown)), Tensor::scalar(0u8).into());
+        }
+        let mut results = self.with_fresh(results).map_err(|error| self.blame(error))?;
         let mut held =
             inputs.iter().zip(overwritten).map(|(data, is_it)| Held::new(data, is_it)).collect::<Result<Vec<_>>>()?;
         let sources = Vec::from_iter(held.iter_mut().map(Held::address));
-        let place = |(result, (dtype, shape)): (&mut Written, &(DType, Shape))| match result {
-            Written::Over(input) => Ok(sources[*input]),
-            Written::Fresh(buffer) => {
-                *buffer = HostBuffer::zeroed(Tensor::bytes_needed(*dtype, shape)?)?;
-                Ok(Address(buffer.as_mut_ptr()))
-            }
-        };
-        let targets =
-            results.iter_mut().zip(&self.outputs).map(place).collect::<Result<Vec<_>>>().map_err(|e| self.blame(e))?;
+        let targets = Vec::from_iter(results.iter_mut().map(|result| match result {
+            Written::Fresh(memory) => memory.start(),
+            Written::Grown(tensor) => tensor.start(),
+            Written::Over(input) => sources[*input],
+        }));
         // A little more than is needed, which costs nothing until it is touched, lets a growing cache keep its arena.
         let spare = self.model.arenas.lock().pop().filter(|arena| arena.len() >= self.scratch_bytes());
         let arena = spare
@@ -169,7 +204,8 @@ impl Plan for Bound {
         outcome?;
         let freeze = |(result, (dtype, shape)): (Written, &(DType, Shape))| match result {
             Written::Over(input) => Ok(inputs[input].clone()),
-            Written::Fresh(buffer) => Ok(Tensor::from_buffer(*dtype, shape, buffer)?.into()),
+            Written::Fresh(memory) => Ok(memory.into_tensor(*dtype, shape)?.into()),
+            Written::Grown(tensor) => Ok(Data::Device(Arc::new(tensor))),
         };
         results.into_iter().zip(&self.outputs).map(freeze).collect()
     }
@@ -180,6 +216,48 @@ impl Plan for Bound {
 }
 
 impl Bound {
+    /// Makes the outputs for which `may_grow` holds grow in place, if all kernels can take them so.
+    fn prepare_growth(&mut self, may_grow: impl Fn(&Append) -> bool) {
+        let with_lines = |append: &Append| Some((*append, append.lines(&self.outputs[append.output].1)?));
+        let wanted = Vec::from_iter(self.model.appends.iter().filter(|append| may_grow(append)).filter_map(with_lines));
+        if wanted != self.growth.wanted {
+            self.growth = match self.bind_growing(&wanted) {
+                Ok(launches) => Growth { growing: wanted.clone(), wanted, launches },
+                Err(_) => Growth { wanted, ..Growth::default() },
+            };
+        }
+    }
+
+    fn bind_growing(&mut self, growing: &[(Append, Lines)]) -> Result<HashMap<usize, Option<Arc<dyn Launch>>>> {
+        let mut launches = HashMap::from_iter(growing.iter().map(|(append, _)| (append.step, None)));
+        let lines = HashMap::<_, _>::from_iter(growing.iter().map(|&(append, lines)| (append.buffer, lines)));
+        let mut known: Vec<(_, Option<Arc<dyn Launch>>)> = Vec::new();
+        for (step, kernel) in self.model.schedule.kernels.iter().enumerate() {
+            let own = Vec::from_iter(kernel.touches().map(|operand| lines.get(&operand.buffer)));
+            if launches.contains_key(&step) || own.iter().all(Option::is_none) {
+                continue;
+            }
+            // Twins still share a launch where they are stored alike.
+            let form = (self.model.schedule.twin(step), own);
+            let position = known.iter().position(|(other, _)| *other == form).unwrap_or(known.len());
+            if position == known.len() {
+                let launch = self.model.bind(step, (&self.sizes, &Choices::default()), growing, &mut self.workspace)?;
+                known.push((form, launch.map(Arc::from)));
+            }
+            launches.insert(step, known[position].1.clone());
+        }
+        Ok(launches)
+    }
+
+    /// Gives fresh memory to each output that has no place yet.
+    fn with_fresh(&self, places: Vec<Option<Written>>) -> Result<Vec<Written>> {
+        let fresh = self.outputs.iter().zip(&places).filter(|(_, place)| place.is_none());
+        let sizes =
+            fresh.map(|((dtype, shape), _)| Tensor::bytes_needed(*dtype, shape)).collect::<Result<Vec<_>, _>>()?;
+        let mut memory = self.model.spares.take(&sizes)?.into_iter().map(Written::Fresh);
+        Ok(places.into_iter().filter_map(|place| place.or_else(|| memory.next())).collect())
+    }
+
     fn scratch_bytes(&self) -> usize {
         let local = self.workspace.per_thread.saturating_mul(self.model.engine.pool.threads());
         aligned(self.memory.arena_bytes()).saturating_add(self.workspace.shared).saturating_add(local)
@@ -212,7 +290,8 @@ impl Bound {
         let _while_it_runs = (FlushDenormals::new(), engine.pool.pin());
         let (started, mut slots) = (Instant::now(), Vec::new());
         for (step, kernel) in schedule.kernels.iter().enumerate() {
-            let Some(launch) = &self.launches[schedule.twin(step)] else { continue };
+            let usual = || self.launches[schedule.twin(step)].as_deref();
+            let Some(launch) = self.growth.launches.get(&step).map_or_else(usual, Option::as_deref) else { continue };
             interrupt.check()?;
             let operands = kernel.touches().enumerate();
             slots.clear();

@@ -3,13 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ferrule_runtime::Result;
 use ferrule_runtime::graph::{Bindings, DType};
 use ferrule_runtime::schedule::{Kernel, Operand};
 use ferrule_runtime::tensor_core::Layout;
 use ferrule_runtime::tune::Chooser;
+use ferrule_runtime::{Error, Result};
 
 use crate::SimdLevel;
+use crate::growing::{Append, Lines};
 use crate::memory::{Address, SharedArenas};
 use crate::pool::Pool;
 use crate::weights::Weights;
@@ -55,6 +56,8 @@ pub(crate) struct Binder<'a> {
     pub(crate) first_slot: usize,
     pub(crate) sizes: &'a Bindings,
     pub(crate) chooser: Chooser<'a>,
+    /// The buffers that are stored with room to [grow](crate::growing).
+    pub(crate) growing: &'a [(Append, Lines)],
 }
 
 impl Binder<'_> {
@@ -87,11 +90,11 @@ impl Binder<'_> {
     }
 
     fn view(&self, slot: usize, operand: &Operand) -> Result<View> {
-        Ok(View {
-            place: Place::Buffer(self.first_slot + slot),
-            dtype: operand.dtype,
-            layout: operand.bind(self.sizes)?,
-        })
+        let mut layout = operand.bind(self.sizes)?;
+        if let Some((_, lines)) = self.growing.iter().find(|(append, _)| append.buffer == operand.buffer) {
+            layout = lines.spread(&layout).ok_or_else(|| Error::Unsupported("a view crosses growing lines".into()))?;
+        }
+        Ok(View { place: Place::Buffer(self.first_slot + slot), dtype: operand.dtype, layout })
     }
 
     /// The number of elements in a row, and the number of rows, of the kernel's shape.
@@ -135,6 +138,11 @@ pub(crate) struct Workspace {
 }
 
 impl Workspace {
+    /// Room for the kernels of both, one at a time.
+    pub(crate) fn max(self, other: Self) -> Self {
+        Self { shared: self.shared.max(other.shared), per_thread: self.per_thread.max(other.per_thread) }
+    }
+
     /// Sets aside a dense tensor in the shared part.
     pub(crate) fn tensor(&mut self, dtype: DType, shape: &[usize]) -> View {
         let (layout, start) = (Layout::dense(shape), self.shared);

@@ -22,6 +22,7 @@ mod cores;
 mod epilogue;
 mod executable;
 mod gemm;
+mod growing;
 mod kernels;
 mod launch;
 mod machine;
@@ -32,6 +33,7 @@ mod pool;
 mod prologue;
 mod resident;
 mod simd;
+mod spares;
 mod weights;
 
 pub use backend::Cpu;

@@ -2,6 +2,7 @@
 
 mod chains;
 mod integers;
+mod outputs;
 mod products;
 mod windows;
 

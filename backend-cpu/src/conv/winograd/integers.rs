@@ -3,6 +3,8 @@
 //! The filters' transform is doubled along each axis, so that it has no fractions. Transformed inputs and filters then
 //! fit `i16`, and four times a result fits `i32`.
 
+use std::array::from_fn;
+
 use ferrule_runtime::graph::DType;
 use ferrule_runtime::tensor_core::Layout;
 
@@ -51,31 +53,41 @@ impl Filters {
     /// `from` is the first weight, and `to` has room for [`floats`](Self::floats).
     pub(crate) unsafe fn pack(&self, engine: &Engine, from: Address, to: Address) {
         let (gemm, strides, pairs) = (self.gemm(), self.weights.strides(), self.weights.shape()[1] / 2);
-        let weight = |index: [usize; 4]| {
-            let offset = index.into_iter().zip(strides).map(|(index, stride)| index as isize * stride).sum();
-            // SAFETY: it is an element of the caller's weights.
-            unsafe {
-                match self.dtype {
-                    DType::I8 => from.at::<i8>(0).offset(offset).read().into(),
-                    _ => from.at::<i16>(0).offset(offset).read_unaligned(),
-                }
-            }
-        };
-        let transform = |[a, b, c]: [i16; 3]| {
-            [a.wrapping_mul(2), a.wrapping_add(c).wrapping_add(b), a.wrapping_add(c).wrapping_sub(b), c.wrapping_mul(2)]
+        // A row of the panel at a time, in loops that the compiler vectorises.
+        type Row = [i16; 2 * 4 * MOST_LANES];
+        let transform = |[a, b, c]: [&Row; 3]| -> [Row; 4] {
+            [
+                from_fn(|i| a[i].wrapping_mul(2)),
+                from_fn(|i| a[i].wrapping_add(c[i]).wrapping_add(b[i])),
+                from_fn(|i| a[i].wrapping_add(c[i]).wrapping_sub(b[i])),
+                from_fn(|i| c[i].wrapping_mul(2)),
+            ]
         };
         let matrix = gemm.matrix_floats();
         engine.split(gemm.panels() * pairs, POINTS * gemm.width(), |rows, _| {
             for (panel, pair) in rows.map(|row| (gemm.columns_of(row / pairs), row % pairs)) {
                 let width = panel.len().next_multiple_of(self.level.lanes());
-                for (filter, half) in (panel.start..panel.start + width).flat_map(|filter| [(filter, 0), (filter, 1)]) {
-                    let tap = |y, x| if filter < panel.end { weight([filter, 2 * pair + half, y, x]) } else { 0 };
-                    let columns = [0, 1, 2].map(|x| transform([0, 1, 2].map(|y| tap(y, x))));
-                    let points = [0, 1, 2, 3].map(|y| transform(columns.map(|column| column[y])));
-                    let word = panel.start * pairs + pair * width + filter - panel.start;
-                    for (point, &value) in points.as_flattened().iter().enumerate() {
-                        // SAFETY: it is in this task's row of one of the caller's matrices.
-                        unsafe { to.at::<i16>(2 * (point * matrix + word) + half).write(value) };
+                let mut taps: [Row; 9] = [[0; _]; 9];
+                for lane in 0..2 * panel.len() {
+                    let start =
+                        (panel.start + lane / 2) as isize * strides[0] + (2 * pair + lane % 2) as isize * strides[1];
+                    for (tap, row) in (0..).zip(&mut taps) {
+                        let offset = start + tap / 3 * strides[2] + tap % 3 * strides[3];
+                        // SAFETY: it is an element of the caller's weights.
+                        row[lane] = unsafe {
+                            match self.dtype {
+                                DType::I8 => from.at::<i8>(0).offset(offset).read().into(),
+                                _ => from.at::<i16>(0).offset(offset).read_unaligned(),
+                            }
+                        };
+                    }
+                }
+                let columns = [0, 1, 2].map(|x| transform([0, 3, 6].map(|y| &taps[y + x])));
+                for y in 0..4 {
+                    for (x, row) in transform(columns.each_ref().map(|column| &column[y])).iter().enumerate() {
+                        let word = (y * 4 + x) * matrix + panel.start * pairs + pair * width;
+                        // SAFETY: it is this task's row of one of the caller's matrices.
+                        unsafe { to.at::<i16>(2 * word).copy_from_nonoverlapping(row.as_ptr(), 2 * width) };
                     }
                 }
             }

@@ -89,11 +89,11 @@ impl Filters {
             for (panel, row) in rows.map(|row| (gemm.columns_of(row / depth), row % depth)) {
                 let (line, first) = (row / channels / cut.chunks, row / channels % cut.chunks * cut.taps);
                 let width = panel.len().next_multiple_of(lanes);
+                let start = (row % channels) as isize * strides[1] + line as isize * strides[2];
                 for filter in panel.start..panel.start + width {
                     let mut points = [0.0; POINTS];
                     for (tap, factors) in (first..shape[3]).zip(&factors).filter(|_| filter < panel.end) {
-                        let offset = [filter, row % channels, line, tap].into_iter().zip(strides);
-                        let offset = offset.map(|(index, stride)| index as isize * stride).sum();
+                        let offset = start + filter as isize * strides[0] + tap as isize * strides[3];
                         // SAFETY: it is an element of the caller's weights.
                         let weight = f64::from(unsafe { from.at::<f32>(0).offset(offset).read_unaligned() });
                         points.iter_mut().zip(factors).for_each(|(point, factor)| *point += weight * factor);

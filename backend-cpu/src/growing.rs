@@ -1,0 +1,176 @@
+//! Outputs that are an input with more at the end of one axis, such as a key-value cache, and grow in place.
+//!
+//! Such an output that stays on the device is stored with room after each of its *lines*: the elements for one index
+//! of the axes before the growing one. The next run writes into that room, and copies nothing. What a tensor holds
+//! never changes, since only the first run that extends it gets its room; any other starts from a copy.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use ferrule_runtime::graph::{DType, Op, Shape, Size, Tensor};
+use ferrule_runtime::schedule::{Kernel, Operand, Schedule, Storage};
+use ferrule_runtime::tensor_core::{HostBuffer, Layout};
+use ferrule_runtime::{Data, DeviceTensor, Result};
+
+use crate::map::is_copy;
+use crate::memory::Address;
+
+/// A kernel that only copies an input to the start of an output.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Append {
+    pub(crate) step: usize,
+    pub(crate) input: usize,
+    pub(crate) output: usize,
+    /// The output's buffer.
+    pub(crate) buffer: usize,
+    axis: usize,
+}
+
+impl Append {
+    /// Those whose input nothing else reads, and whose output only kernels that take any strides touch.
+    pub(crate) fn all(schedule: &Schedule) -> Vec<Self> {
+        let mut users = vec![Vec::new(); schedule.buffers.len()];
+        for kernel in schedule.kernels.iter().flat_map(Kernel::parts) {
+            kernel.reads().chain(&kernel.outputs).for_each(|operand| users[operand.buffer].push(&kernel.op));
+        }
+        let takes_strides = |op: &&Option<Op>| matches!(op, None | Some(Op::MatMul | Op::Attention { .. }));
+        let append = |(step, kernel): (usize, &Kernel)| {
+            (kernel.op.is_none() && is_copy(&kernel.program)).then_some(())?;
+            let (from, to) = (&kernel.operands[0], &kernel.outputs[0]);
+            let (&Storage::Input(input), &Storage::Output(output)) =
+                (&schedule.buffers[from.buffer].storage, &schedule.buffers[to.buffer].storage)
+            else {
+                return None;
+            };
+            let (old, new) = (&schedule.inputs[input].1, &schedule.outputs[output].1);
+            let axis = (0..old.rank()).find(|&axis| Some(&old[axis]) != new.get(axis))?;
+            let is_start = from.shape == *old && old.rank() == new.rank() && old[axis + 1..] == new[axis + 1..];
+            let is_free = users[from.buffer].len() == 1 && users[to.buffer].iter().all(takes_strides);
+            let is_table = |kernel: &Kernel| kernel.tables.iter().any(|table| table.buffer == to.buffer);
+            let is_sound = is_start && is_free && starts(from, old) && starts(to, new);
+            (is_sound && !schedule.kernels.iter().flat_map(Kernel::parts).any(is_table)).then_some(Self {
+                step,
+                input,
+                output,
+                buffer: to.buffer,
+                axis,
+            })
+        };
+        schedule.kernels.iter().enumerate().filter_map(append).collect()
+    }
+
+    /// How an output of this shape is stored, unless it is too small to be worth it.
+    pub(crate) fn lines(&self, shape: &Shape) -> Option<Lines> {
+        (shape.elements() > 0 && shape[self.axis..].iter().product::<usize>() > 1).then_some(())?;
+        let (len, inner) = (shape[self.axis], shape[self.axis + 1..].iter().product::<usize>());
+        // Up to a half more, so that moving to a larger room costs a few copies of each element in all.
+        let capacity = len.next_multiple_of((len.next_power_of_two() / 4).max(32));
+        Some(Lines {
+            count: shape[..self.axis].iter().product(),
+            len: len * inner,
+            pitch: capacity.saturating_mul(inner),
+        })
+    }
+}
+
+/// Whether an operand is the first elements along each axis of a dense tensor of this shape.
+fn starts(operand: &Operand, shape: &Shape<Size>) -> bool {
+    let is_dense = |axis: usize| shape[axis] == 1 || operand.strides[axis] == Size::product(&shape[axis + 1..]);
+    operand.offset == 0 && (0..shape.rank()).all(is_dense)
+}
+
+/// The lines of a tensor, the elements in each, and the distance from one to the next.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Lines {
+    count: usize,
+    len: usize,
+    pitch: usize,
+}
+
+impl Lines {
+    /// A view of the dense tensor as one of the lines, if no axis of it runs from one line into the next.
+    pub(crate) fn spread(self, view: &Layout) -> Option<Layout> {
+        if view.shape().elements() == 0 {
+            return Some(view.clone());
+        }
+        let mut last = view.offset() % self.len;
+        let moved = |position: usize| position / self.len * self.pitch + position % self.len;
+        let axis = |(size, stride): (usize, isize)| {
+            let stride = usize::try_from(stride).ok()?;
+            last += (size - 1) * (stride % self.len);
+            Some((size, moved(stride) as isize))
+        };
+        let axes = view.axes().map(axis).collect::<Option<Vec<_>>>()?;
+        (last < self.len).then(|| Layout::new(axes, moved(view.offset())))
+    }
+}
+
+/// The memory that a tensor shares with the longer ones that are made from it.
+struct Room {
+    start: Address,
+    _memory: HostBuffer,
+    /// The elements of each line that some tensor has.
+    taken: AtomicUsize,
+}
+
+pub(crate) struct Growing {
+    dtype: DType,
+    shape: Shape,
+    lines: Lines,
+    room: Arc<Room>,
+}
+
+impl Growing {
+    /// A tensor of `shape` whose lines start with those of `old`. The caller must write the rest before anyone reads it.
+    pub(crate) fn extending(old: &Data, shape: &Shape, lines: Lines) -> Result<Self> {
+        let (dtype, own) = (old.dtype(), old.downcast::<Self>());
+        let (own, len) = (own.filter(|own| own.lines.count == lines.count), old.shape().elements() / lines.count);
+        let takes = |own: &&Self| {
+            own.lines.pitch == lines.pitch && own.room.taken.compare_exchange(len, lines.len, Relaxed, Relaxed).is_ok()
+        };
+        if let Some(own) = own.filter(takes) {
+            return Ok(Self { dtype, shape: shape.clone(), lines, room: own.room.clone() });
+        }
+        let mut memory = HostBuffer::zeroed(Tensor::bytes_needed(dtype, &[lines.count, lines.pitch].into())?)?;
+        match own {
+            Some(own) => own.copy_to(&mut memory, lines.pitch),
+            None => {
+                let (host, width) = (old.to_host()?, dtype.bytes());
+                let pairs = memory.chunks_mut(lines.pitch * width).zip(host.bytes().chunks((len * width).max(1)));
+                pairs.for_each(|(to, from)| to[..from.len()].copy_from_slice(from));
+            }
+        }
+        let room = Room { start: Address(memory.as_mut_ptr()), _memory: memory, taken: lines.len.into() };
+        Ok(Self { dtype, shape: shape.clone(), lines, room: Arc::new(room) })
+    }
+
+    pub(crate) fn start(&self) -> Address {
+        self.room.start
+    }
+
+    fn copy_to(&self, memory: &mut [u8], pitch: usize) {
+        let (width, Lines { len, pitch: own_pitch, .. }) = (self.dtype.bytes(), self.lines);
+        for (line, to) in memory.chunks_mut(pitch * width).enumerate().take(self.lines.count) {
+            // SAFETY: the line lies in the room, and runs write only after the elements that a tensor has.
+            let from = unsafe { std::slice::from_raw_parts(self.start().at(line * own_pitch * width), len * width) };
+            to[..from.len()].copy_from_slice(from);
+        }
+    }
+}
+
+impl DeviceTensor for Growing {
+    fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    fn download(&self) -> Result<Tensor> {
+        let mut memory = HostBuffer::zeroed(Tensor::bytes_needed(self.dtype, &self.shape)?)?;
+        self.copy_to(&mut memory, self.lines.len);
+        Ok(Tensor::from_buffer(self.dtype, &self.shape, memory)?)
+    }
+}

@@ -1,0 +1,78 @@
+//! The memory of large outputs, which comes back when the caller drops them.
+//!
+//! Fresh pages cost a fault each and must be zeroed, which takes several times as long as a kernel that fills them.
+
+use std::sync::{Arc, Weak};
+
+use ferrule_runtime::Result;
+use ferrule_runtime::graph::{DType, Shape, Tensor};
+use ferrule_runtime::tensor_core::{Bytes, HostBuffer};
+use parking_lot::Mutex;
+
+use crate::memory::Address;
+
+/// The allocator is as good at reusing anything smaller.
+const LEAST_BYTES: usize = 32 << 10;
+
+/// The buffers that an executable's next run may write. They are at most as many as its last run took.
+#[derive(Default)]
+pub(crate) struct Spares(Arc<Mutex<Shelf>>);
+
+#[derive(Default)]
+struct Shelf {
+    buffers: Vec<HostBuffer>,
+    most: usize,
+}
+
+/// The memory of one output. It holds rubbish at the start.
+pub(crate) struct Lent {
+    buffer: HostBuffer,
+    len: usize,
+    shelf: Weak<Mutex<Shelf>>,
+}
+
+impl Spares {
+    /// Memory for outputs of these sizes. Spares that suit none of them are freed.
+    pub(crate) fn take(&self, sizes: &[usize]) -> Result<Vec<Lent>> {
+        let most = sizes.iter().filter(|&&len| len >= LEAST_BYTES).count();
+        let mut spares = std::mem::replace(&mut *self.0.lock(), Shelf { buffers: Vec::new(), most }).buffers;
+        let lend = |&len: &usize| {
+            if len < LEAST_BYTES {
+                return Ok(Lent { buffer: HostBuffer::zeroed(len)?, len, shelf: Weak::new() });
+            }
+            let suits = |spare: &HostBuffer| (len..=len.saturating_add(len / 4)).contains(&spare.len());
+            let spare = spares.iter().position(suits).map(|position| spares.swap_remove(position));
+            // A little more lets an output that grows from call to call keep its buffer.
+            let buffer = spare.map_or_else(|| HostBuffer::zeroed(len.saturating_add(len / 8)), Ok)?;
+            Ok(Lent { buffer, len, shelf: Arc::downgrade(&self.0) })
+        };
+        sizes.iter().map(lend).collect()
+    }
+}
+
+impl Lent {
+    pub(crate) fn start(&mut self) -> Address {
+        Address(self.buffer.as_mut_ptr())
+    }
+
+    pub(crate) fn into_tensor(self, dtype: DType, shape: &Shape) -> Result<Tensor> {
+        Ok(Tensor::from_bytes(dtype, shape, Bytes::from_owner(self))?)
+    }
+}
+
+impl AsRef<[u8]> for Lent {
+    fn as_ref(&self) -> &[u8] {
+        &self.buffer[..self.len]
+    }
+}
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        if let Some(shelf) = self.shelf.upgrade() {
+            let mut shelf = shelf.lock();
+            if shelf.buffers.len() < shelf.most {
+                shelf.buffers.push(std::mem::take(&mut self.buffer));
+            }
+        }
+    }
+}
