@@ -12,6 +12,7 @@ use crate::executable::Compiled;
 use crate::gemm::quantized;
 use crate::launch::Engine;
 use crate::pool::Pool;
+use crate::spares::Spares;
 use crate::{SimdLevel, machine};
 
 const ID: &str = "cpu";
@@ -123,6 +124,6 @@ impl Backend for Cpu {
             _ => node.dtype() == DType::F32 || node.dtype() != node.input(0).dtype(),
         })?;
         drop(with_bytes);
-        Ok(Box::new(Compiled::new(schedule, self.0.clone())?))
+        Ok(Box::new(Compiled::new(schedule, self.0.clone(), Spares::new(options.reuse_outputs))?))
     }
 }

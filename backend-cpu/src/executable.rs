@@ -62,10 +62,10 @@ enum Written {
 }
 
 impl Compiled {
-    pub(crate) fn new(mut schedule: Schedule, engine: Engine) -> Result<Self> {
+    pub(crate) fn new(mut schedule: Schedule, engine: Engine, spares: Spares) -> Result<Self> {
         let weights = Weights::pack(&mut schedule, &engine)?;
         let (arenas, appends) = (engine.arenas.get(), Append::all(&schedule));
-        Ok(Self(Arc::new(Model { engine, schedule, weights, arenas, spares: Spares::default(), appends })))
+        Ok(Self(Arc::new(Model { engine, schedule, weights, arenas, spares, appends })))
     }
 }
 
@@ -110,7 +110,7 @@ impl Tunable for Compiled {
     }
 
     fn compile(&self, schedule: Schedule) -> Result<Box<dyn Tunable>> {
-        Ok(Box::new(Self::new(schedule, self.0.engine.clone())?))
+        Ok(Box::new(Self::new(schedule, self.0.engine.clone(), Spares::new(true))?))
     }
 
     fn bind_with(&self, sizes: &Bindings, choices: &Choices) -> Result<Box<dyn Plan>> {

@@ -15,8 +15,11 @@ use crate::memory::Address;
 const LEAST_BYTES: usize = 32 << 10;
 
 /// The buffers that an executable's next run may write. They are at most as many as its last run took.
-#[derive(Default)]
-pub(crate) struct Spares(Arc<Mutex<Shelf>>);
+pub(crate) struct Spares {
+    shelf: Arc<Mutex<Shelf>>,
+    /// The size from which outputs come back.
+    least: usize,
+}
 
 #[derive(Default)]
 struct Shelf {
@@ -32,19 +35,23 @@ pub(crate) struct Lent {
 }
 
 impl Spares {
+    pub(crate) fn new(reuses: bool) -> Self {
+        Self { shelf: Arc::default(), least: if reuses { LEAST_BYTES } else { usize::MAX } }
+    }
+
     /// Memory for outputs of these sizes. Spares that suit none of them are freed.
     pub(crate) fn take(&self, sizes: &[usize]) -> Result<Vec<Lent>> {
-        let most = sizes.iter().filter(|&&len| len >= LEAST_BYTES).count();
-        let mut spares = std::mem::replace(&mut *self.0.lock(), Shelf { buffers: Vec::new(), most }).buffers;
+        let most = sizes.iter().filter(|&&len| len >= self.least).count();
+        let mut spares = std::mem::replace(&mut *self.shelf.lock(), Shelf { buffers: Vec::new(), most }).buffers;
         let lend = |&len: &usize| {
-            if len < LEAST_BYTES {
+            if len < self.least {
                 return Ok(Lent { buffer: HostBuffer::zeroed(len)?, len, shelf: Weak::new() });
             }
             let suits = |spare: &HostBuffer| (len..=len.saturating_add(len / 4)).contains(&spare.len());
             let spare = spares.iter().position(suits).map(|position| spares.swap_remove(position));
             // A little more lets an output that grows from call to call keep its buffer.
             let buffer = spare.map_or_else(|| HostBuffer::zeroed(len.saturating_add(len / 8)), Ok)?;
-            Ok(Lent { buffer, len, shelf: Arc::downgrade(&self.0) })
+            Ok(Lent { buffer, len, shelf: Arc::downgrade(&self.shelf) })
         };
         sizes.iter().map(lend).collect()
     }
@@ -55,7 +62,10 @@ impl Lent {
         Address(self.buffer.as_mut_ptr())
     }
 
-    pub(crate) fn into_tensor(self, dtype: DType, shape: &Shape) -> Result<Tensor> {
+    pub(crate) fn into_tensor(mut self, dtype: DType, shape: &Shape) -> Result<Tensor> {
+        if self.shelf.strong_count() == 0 && self.buffer.len() == self.len {
+            return Ok(Tensor::from_buffer(dtype, shape, std::mem::take(&mut self.buffer))?);
+        }
         Ok(Tensor::from_bytes(dtype, shape, Bytes::from_owner(self))?)
     }
 }

@@ -14,6 +14,9 @@ pub struct Options {
     pub strict: bool,
     /// Whether nodes are fused and weights reworked as a graph is scheduled. Turning it off helps to find a fault.
     pub fuse: bool,
+    /// Whether the memory of a large output goes back to its backend when it is dropped, for a later call to write.
+    /// Turn it off to take that memory over with [`Tensor::into_bytes`](ferrule_graph::Tensor::into_bytes).
+    pub reuse_outputs: bool,
     /// How hard to search for kernels.
     pub tune: Tune,
     /// Results of tuning to start from. New ones are added to it.
@@ -29,7 +32,17 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         let (precision, tune, tunings, cache, interrupt) = Default::default();
-        Self { precision, strict: false, fuse: true, tune, tunings, cache, progress: None, interrupt }
+        Self {
+            precision,
+            strict: false,
+            fuse: true,
+            reuse_outputs: true,
+            tune,
+            tunings,
+            cache,
+            progress: None,
+            interrupt,
+        }
     }
 }
 

@@ -56,6 +56,8 @@ impl Settings {
 
     pub(crate) fn options(&self) -> PyResult<Options> {
         let mut options = Options::default();
+        // Arrays take over the memory of outputs.
+        options.reuse_outputs = false;
         options.strict = self.strict;
         options.precision = choose("precision", &self.precision, &[("f32", Precision::F32), ("f16", Precision::F16)])?;
         let efforts = [("off", Tune::Off), ("quick", Tune::Quick), ("exhaustive", Tune::Exhaustive)];
