@@ -1,11 +1,9 @@
 //! Element-wise arithmetic, comparisons and logic.
 
-use std::f64::consts::{FRAC_PI_2, LN_2};
-
 use ferrule_graph::{BinaryOp, DType, Result, Scalar, UnaryOp, Var};
 
 use super::sizes::{self, Tracking::*};
-use super::{Operator, formula, one, widened};
+use super::{Operator, one, widened};
 use crate::error::invalid;
 use crate::lower::Call;
 
@@ -23,7 +21,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Clip", clip),
     one("Neg", |c| c.input(0)?.unary(UnaryOp::Neg)).tracking(Computes(sizes::NEG)),
     one("Abs", |c| c.input(0)?.abs()).tracking(Computes(sizes::ABS)),
-    one("Sign", |c| sign(c.input(0)?)),
+    one("Sign", |c| c.input(0)?.sign()),
     one("Floor", |c| c.input(0)?.floor()).tracking(Computes(sizes::FLOOR)),
     one("Ceil", |c| c.input(0)?.ceil()).tracking(Computes(sizes::CEIL)),
     one("Round", |c| c.input(0)?.round()),
@@ -36,16 +34,16 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Erf", |c| c.input(0)?.erf()),
     one("Sin", |c| c.input(0)?.sin()),
     one("Cos", |c| c.input(0)?.cos()),
-    one("Tan", |c| formula(c, |x| x.sin()? / x.cos())),
-    one("Asin", |c| formula(c, |x| (x / ((1.0 - x)? * (x + 1))?.sqrt())?.atan())),
-    one("Acos", |c| formula(c, acos)),
+    one("Tan", |c| c.input(0)?.tan()),
+    one("Asin", |c| c.input(0)?.asin()),
+    one("Acos", |c| c.input(0)?.acos()),
     one("Atan", |c| c.input(0)?.atan()),
-    one("Sinh", |c| formula(c, sinh)),
-    one("Cosh", |c| formula(c, |x| (x - LN_2)?.exp()? + (-LN_2 - x)?.exp())),
+    one("Sinh", |c| c.input(0)?.sinh()),
+    one("Cosh", |c| c.input(0)?.cosh()),
     one("Tanh", |c| c.input(0)?.tanh()),
-    one("Asinh", |c| formula(c, asinh)),
-    one("Acosh", |c| formula(c, acosh)),
-    one("Atanh", |c| formula(c, |x| (x.log1p()? - (-x)?.log1p())? * 0.5)),
+    one("Asinh", |c| c.input(0)?.asinh()),
+    one("Acosh", |c| c.input(0)?.acosh()),
+    one("Atanh", |c| c.input(0)?.atanh()),
     one("IsNaN", |c| c.input(0)?.is_nan()),
     one("IsInf", is_inf),
     one("Equal", |c| c.input(0)?.equal(c.input(1))).tracking(Tests(sizes::EQUAL)),
@@ -72,13 +70,8 @@ fn fold<'g>(c: &Call<'_, 'g>, op: BinaryOp) -> Result<Var<'g>> {
 
 /// Without `fmod`, the remainder has the divisor's sign.
 fn modulo<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let divisor = c.input(1)?;
-    let rest = (c.input(0)? % divisor)?;
-    if c.flag("fmod", false)? || rest.dtype().is_unsigned() {
-        return Ok(rest);
-    }
-    let has_other_sign = rest.less(0)?.xor(divisor.less(0))?.and(!rest.equal(0)?)?;
-    has_other_sign.select((rest + divisor)?, rest)
+    let (x, divisor) = (c.input(0)?, c.input(1)?);
+    if c.flag("fmod", false)? { x % divisor } else { x.modulo(divisor) }
 }
 
 fn pow<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
@@ -101,37 +94,6 @@ fn clip<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         }
     }
     Ok(x)
-}
-
-/// Zero and NaN stay as they are.
-pub(super) fn sign(x: Var<'_>) -> Result<Var<'_>> {
-    let number = |value: i64| x.builder().scalar(x.dtype(), value);
-    x.greater(0)?.select(number(1)?, x.less(0)?.select(number(-1)?, x))
-}
-
-fn acos(x: Var<'_>) -> Result<Var<'_>> {
-    let half_angle = ((1.0 - x)? / (x + 1))?.sqrt()?.atan()?;
-    x.equal(-1)?.select(x.builder().scalar(x.dtype(), FRAC_PI_2)?, half_angle)? * 2
-}
-
-/// `2·sinh(x/2)·cosh(x/2)`, which neither cancels near zero nor overflows early.
-fn sinh(x: Var<'_>) -> Result<Var<'_>> {
-    let half = (x * 0.5)?;
-    ((half.expm1()? - (-half)?.expm1())? * 0.5)? * (half.exp()? + (-half)?.exp())
-}
-
-/// Above this, `√(x² ± 1)` is `x` in every float type.
-const LARGE: f64 = 1e9;
-
-fn asinh(x: Var<'_>) -> Result<Var<'_>> {
-    let (size, square) = (x.abs()?, (x * x)?);
-    let moderate = (size + square / ((square + 1)?.sqrt()? + 1))?.log1p();
-    size.greater(LARGE)?.select((size.log()? + LN_2)?, moderate)? * sign(x)
-}
-
-fn acosh(x: Var<'_>) -> Result<Var<'_>> {
-    let excess = (x - 1)?;
-    x.greater(LARGE)?.select((x.log()? + LN_2)?, (excess + excess.sqrt()? * (x + 1)?.sqrt())?.log1p())
 }
 
 fn is_inf<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {

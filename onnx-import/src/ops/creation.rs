@@ -2,7 +2,6 @@
 
 use ferrule_graph::{DType, Result, Scalar, Size, Tensor, Var};
 
-use super::arithmetic::sign;
 use super::sizes::is_at_most;
 use super::slicing::positions;
 use super::{Operator, one, values};
@@ -61,7 +60,7 @@ fn range_length(c: &Call<'_, '_>, dtype: DType) -> Result<Size> {
         let (distance, step) = ((c.scalar(1)?.cast(wide)? - c.scalar(0)?.cast(wide))?, c.scalar(2)?.cast(wide)?);
         ensure!(!step.is_constant() || step.fix_value()?.at(0).to_bool(), "a range's step cannot be 0");
         let steps =
-            if dtype.is_float() { (distance / step)?.ceil() } else { ((distance + step)? - sign(step))? / step };
+            if dtype.is_float() { (distance / step)?.ceil() } else { ((distance + step)? - step.sign())? / step };
         return steps?.relu()?.cast(DType::I64)?.to_size();
     }
     let (distance, step) = (c.size(1)? - c.size(0)?, c.size(2)?);

@@ -33,7 +33,7 @@ mod withdrawn;
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use ferrule_graph::{DType, Result, Var};
+use ferrule_graph::{Result, Var};
 
 use crate::lower::{Call, Value};
 use sizes::Tracking;
@@ -149,13 +149,12 @@ impl Lowering {
 
 /// `x` in the type to compute with: `F32` for half precision, and else its own.
 fn widened(x: Var<'_>) -> Result<Var<'_>> {
-    if x.dtype().is_half() { x.cast(DType::F32) } else { Ok(x) }
+    x.widened()
 }
 
 /// A formula of several steps on the first input, rounded to its type only at the end.
 fn formula<'g>(c: &Call<'_, 'g>, steps: impl FnOnce(Var<'g>) -> Result<Var<'g>>) -> Result<Var<'g>> {
-    let x = c.input(0)?;
-    steps(widened(x)?)?.cast(x.dtype())
+    c.input(0)?.in_full_precision(steps)
 }
 
 /// A vector with one value for each channel, shaped to broadcast against `[batch, channels, …]` of this rank.

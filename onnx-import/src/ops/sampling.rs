@@ -144,7 +144,7 @@ fn max_roi_pool<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     ensure!(bins.len() == 2, "the pooled_shape must have 2 sizes, not {}", bins.len());
     let edge = |column: usize| {
         let place = (pick(regions, 1, column)? * scale)?.reshape([-1, 1, 1, 1, 1])?;
-        (place.abs()? + 0.5)?.floor()? * super::arithmetic::sign(place)
+        (place.abs()? + 0.5)?.floor()? * place.sign()
     };
     // Turns `[regions, channels, a, b]` into `[regions, channels, b, bins of a]`.
     let pool = |x: Var<'g>, column: usize, bins: i64| {
@@ -159,32 +159,11 @@ fn max_roi_pool<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     (!greatest.equal(f64::NEG_INFINITY)?)?.select(greatest, 0)
 }
 
-/// Samples every tap of every window, and multiplies by the weights as one matrix for each group.
 fn deform_conv<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let (x, weights, offsets) = (widened(c.input(0)?)?, widened(c.input(1)?)?, widened(c.input(2)?)?);
     let (groups, offset_groups) = (c.count("group", Some(1))?, c.count("offset_group", Some(1))?);
     let windows = written_windows(c, &kernel_of(c, weights)?)?;
-    let (rank, shape, kernel) = (windows.len(), x.shape(), weights.shape());
-    ensure!(rank > 0 && x.rank() == rank + 2, "cannot convolve {shape} with weights {kernel}");
-    let outputs: Vec<Size> = windows.iter().zip(&shape[2..]).map(|(window, size)| window.outputs(size)).collect();
-    let (entries, taps, area) = (&shape[0] * offset_groups, Size::product(&kernel[2..]), Size::product(&outputs));
-
-    let offsets = offsets.reshape([std::slice::from_ref(&entries), &kernel[2..], &[rank.into()], &outputs].concat())?;
-    let coordinate = |(i, window): (usize, &ferrule_graph::Window)| {
-        let offset = pick(offsets, 1 + rank as i64, i)?;
-        let tap = ((positions(offset, 1 + i as i64)? * window.dilation as i64)? - window.before.clone())?;
-        offset + (tap + positions(offset, (1 + rank + i) as i64)? * window.stride as i64)?.cast(offset.dtype())
-    };
-    let coordinates = windows.iter().enumerate().map(coordinate).collect::<Result<Vec<_>>>()?;
-    let pictures = x.reshape([&[entries.clone(), &shape[1] / offset_groups], &shape[2..]].concat())?;
-    let samples = pictures.sample(positions(coordinates[0], 0)?, &coordinates, Interpolation::Linear, None)?;
-    let mut columns = channels_first(samples)?.reshape(shape![entries, pictures.size(1)?, taps, area])?;
-    if let Some(mask) = c.optional(4)? {
-        columns = (columns * widened(mask)?.reshape(shape![entries, 1, taps, area]))?;
-    }
-    let inner = &kernel[1] * &taps;
-    let rows = weights.reshape(shape![groups, &kernel[0] / groups, inner])?;
-    let y = rows.matmul(columns.reshape(shape![shape[0], groups, inner, area])?)?;
-    with_channel_bias(y.reshape([&shape[..1], &kernel[..1], &outputs].concat())?, c.optional(3)?)?
-        .cast(c.input(0)?.dtype())
+    let mask = c.optional(4)?.map(widened).transpose()?;
+    let y = x.deformed_taps(offsets, mask, &windows, offset_groups)?.conv_taps(weights, groups)?;
+    with_channel_bias(y, c.optional(3)?)?.cast(c.input(0)?.dtype())
 }

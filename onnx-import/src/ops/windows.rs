@@ -1,6 +1,6 @@
 //! Convolution and pooling.
 
-use ferrule_graph::{DType, PoolOp, ReduceOp, Result, Scalar, Size, Var, Window, shape};
+use ferrule_graph::{PoolOp, ReduceOp, Result, Size, Var, Window, shape};
 
 use super::activations::{elu, hard_sigmoid, leaky_relu, softplus, softsign};
 use super::quantized::quantized_conv;
@@ -241,12 +241,7 @@ fn max_pool<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     }
     let count = Size::product(&x.shape());
     let numbers = c.g.iota(&count)?.reshape(x.permute(&order)?.shape())?.permute(&order)?;
-    // Of equal elements the first in the window wins, whatever order the result counts in.
-    let taps = x.unfold(&pooling.windows, Scalar::lowest(x.dtype()))?;
-    let numbers = numbers.unfold(&pooling.windows, -1)?;
-    let is_greatest = taps.equal(greatest.unsqueeze(2))?.or(!taps.equal(taps)?)?.and(numbers.greater_or_equal(0))?;
-    let first = is_greatest.cast(DType::I32)?.reduce(ReduceOp::ArgMax, &[2])?;
-    Ok(vec![greatest, numbers.gather_elements(2, first)?.squeeze(&[2])?])
+    Ok(vec![greatest, x.at_greatest(numbers, &pooling.windows)?])
 }
 
 fn max_unpool<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {

@@ -3,8 +3,11 @@
 mod attention;
 mod blocks;
 mod borders;
+mod deformable;
 mod einsum;
 mod elements;
+mod fourier;
+mod functions;
 mod matmul;
 mod pooling;
 mod quantized;
@@ -15,6 +18,7 @@ mod windows;
 
 pub use blocks::BlockOrder;
 pub use borders::Border;
+pub use fourier::Fourier;
 pub use resampling::{Interpolation, Resampling};
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! Averages over windows, and the windows themselves.
 
 use crate::error::ensure;
-use crate::{DType, PoolOp, Result, Scalar, Size, Var, Window};
+use crate::{DType, PoolOp, ReduceOp, Result, Scalar, Size, Var, Window};
 
 impl Var<'_> {
     /// The mean of each window of `[batch, channels, spatial…]`. `counted` says how much of the padding before and
@@ -31,6 +31,16 @@ impl Var<'_> {
             count = (count * (taps_below(self.size(axis as i64)? + before + after)? - taps_below(Size::ZERO)))?;
         }
         (sums / count.cast(wide))?.cast(self.dtype())
+    }
+
+    /// For each window of `[batch, channels, spatial…]`, the one of `labels` that stands where its greatest element
+    /// does, or the first of equal ones. Labels are signed integers from 0 up, and broadcast over batch and channels.
+    pub fn at_greatest(self, labels: Self, windows: &[Window]) -> Result<Self> {
+        let greatest = self.pool(PoolOp::Max, windows)?.unsqueeze(2)?;
+        let (taps, labels) = (self.unfold(windows, Scalar::lowest(self.dtype()))?, labels.unfold(windows, -1)?);
+        let is_greatest = taps.equal(greatest)?.or(!taps.equal(taps)?)?.and(labels.greater_or_equal(0))?;
+        let first = is_greatest.cast(DType::I32)?.reduce(ReduceOp::ArgMax, &[2])?;
+        labels.broadcast_to(taps.shape())?.gather_elements(2, first)?.squeeze(&[2])
     }
 
     /// The taps of each window of `[batch, channels, spatial…]`, as `[batch, channels, taps, windows…]`.

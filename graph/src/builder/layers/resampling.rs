@@ -1,5 +1,7 @@
 //! Reading a tensor between its elements: along one axis at even steps, or anywhere.
 
+use std::f64::consts::PI;
+
 use super::Border;
 use crate::error::ensure;
 use crate::{DType, ReduceOp, Result, Size, Var};
@@ -14,16 +16,26 @@ pub enum Interpolation {
     Linear,
     /// Keys' cubic through four elements, with this coefficient: −0.75 in OpenCV and PyTorch, −0.5 in Pillow.
     Cubic(f64),
+    /// Lanczos' windowed sinc through six elements. Its weights add up to 1 only where they are normalised.
+    Lanczos3,
 }
 
 impl Interpolation {
     /// How far from a place elements have weight.
     fn radius(self) -> i64 {
-        if matches!(self, Self::Cubic(_)) { 2 } else { 1 }
+        match self {
+            Self::Floor | Self::Linear => 1,
+            Self::Cubic(_) => 2,
+            Self::Lanczos3 => 3,
+        }
     }
 
-    fn weight(self, offset: Var<'_>) -> Result<Var<'_>> {
+    fn weight<'g>(self, offset: Var<'g>) -> Result<Var<'g>> {
         let x = offset.abs()?;
+        if self == Self::Lanczos3 {
+            let sinc = |angle: Var<'g>| (!angle.equal(0)?)?.select((angle.sin()? / angle)?, 1);
+            return x.less(3)?.select((sinc((x * PI)?)? * sinc((x * (PI / 3.0))?))?, 0);
+        }
         let Self::Cubic(a) = self else { return (1.0 - x)?.relu() };
         let near = (((((x * (a + 2.0))? - (a + 3.0))? * x)? * x)? + 1.0)?;
         let far = (((x - 1.0)? * (x - 2.0)?.pow(2))? * a)?;
@@ -162,11 +174,17 @@ impl Var<'_> {
     fn taps(self, size: &Size, interpolation: Interpolation, border: Option<Border>) -> Result<Vec<(Self, Self)>> {
         const FAR: f64 = 1e15;
         let (before, is_single) = (self.floor()?, interpolation == Interpolation::Floor);
+        let fraction = (self - before)?;
         let tap = |offset: i64| {
             let index = (before.clamp(-FAR, FAR)?.cast(DType::I64)? + offset)?;
             let inside = index.brought_inside(size.clone(), border.unwrap_or(Border::Edge))?;
-            let distance = ((self - before)? - offset)?;
-            let weight = if is_single { self.builder.scalar(self.dtype(), 1) } else { interpolation.weight(distance) }?;
+            let weight = match (interpolation, offset) {
+                (Interpolation::Floor, _) => self.builder.scalar(self.dtype(), 1),
+                // Without a kink at whole coordinates, the gradient there is that towards the next element.
+                (Interpolation::Linear, 0) => 1.0 - fraction,
+                (Interpolation::Linear, _) => Ok(fraction),
+                _ => interpolation.weight((fraction - offset)?),
+            }?;
             Ok((inside, if border.is_some() { weight } else { index.equal(inside)?.select(weight, 0)? }))
         };
         let radius = interpolation.radius();
