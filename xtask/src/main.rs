@@ -1,6 +1,7 @@
 //! The project's own commands, run as `cargo xtask COMMAND`. What they need, they set up under `target/`.
 
 mod bench;
+mod burn;
 mod c;
 mod conformance;
 mod dist;
@@ -29,6 +30,8 @@ enum Task {
     Bench(bench::Options),
     /// Run the ONNX node tests against the lists of known failures, and rewrite docs/operators.md.
     Conformance(conformance::Options),
+    /// Run Burn's own backend tests on ferrule-burn, against the list of known failures.
+    Burn(burn::Options),
     /// Check the rules of the codebase that a machine can check.
     Tidy,
     /// Write an archive of the program and the C library into target/dist, and try it out.
@@ -48,6 +51,7 @@ fn main() -> ExitCode {
         Task::Test(options) => test::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Conformance(options) => conformance::run(&options),
+        Task::Burn(options) => burn::run(&options),
         Task::Tidy => tidy::run(),
         Task::Dist(options) => dist::run(&options),
         Task::CExample(options) => c::run(&options),
