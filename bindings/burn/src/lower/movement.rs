@@ -1,0 +1,73 @@
+//! Slicing, joining and indexing.
+
+use burn_backend::Slice;
+use burn_backend::ops::unfold::calculate_unfold_windows;
+use burn_backend::tensor::IndexingUpdateOp;
+use ferrule_api::graph::{BinaryOp, DType, Error, Result, Var};
+
+use super::len;
+
+/// Burn takes any integers as indices.
+pub(crate) fn index(indices: Var<'_>) -> Result<Var<'_>> {
+    if indices.dtype() == DType::I32 { Ok(indices) } else { indices.cast(DType::I64) }
+}
+
+pub(crate) fn combination(update: IndexingUpdateOp) -> Option<BinaryOp> {
+    match update {
+        IndexingUpdateOp::Assign => None,
+        IndexingUpdateOp::Add => Some(BinaryOp::Add),
+        IndexingUpdateOp::Mul => Some(BinaryOp::Mul),
+        IndexingUpdateOp::Min => Some(BinaryOp::Min),
+        IndexingUpdateOp::Max => Some(BinaryOp::Max),
+    }
+}
+
+pub(crate) fn flip<'g>(x: Var<'g>, axes: &[usize]) -> Result<Var<'g>> {
+    axes.iter().try_fold(x, |x, &axis| x.flip(axis as i64))
+}
+
+/// The first index that `slice` takes, their number and the step. A negative one starts from the range's end.
+fn span(x: Var<'_>, axis: i64, slice: &Slice) -> Result<(usize, usize, i64)> {
+    let size = len(x, axis)?;
+    let (range, count) = (slice.to_range(size), slice.output_size(size));
+    Ok((if slice.step < 0 && count > 0 { range.end - 1 } else { range.start }, count, slice.step as i64))
+}
+
+pub(crate) fn slice<'g>(x: Var<'g>, slices: &[Slice]) -> Result<Var<'g>> {
+    (0..).zip(slices).try_fold(x, |x, (axis, slice)| {
+        let (start, count, step) = span(x, axis, slice)?;
+        x.slice(axis, start, count, step)
+    })
+}
+
+/// `x` with `value` in the place of `slices`, the first of which is along `axis`.
+pub(crate) fn assign<'g>(x: Var<'g>, axis: i64, slices: &[Slice], value: Var<'g>) -> Result<Var<'g>> {
+    let Some((slice, others)) = slices.split_first() else { return value.broadcast_to(x.shape()) };
+    let (g, (start, count, step)) = (x.builder(), span(x, axis, slice)?);
+    let inner = assign(x.slice(axis, start, count, step)?, axis + 1, others, value)?;
+    if step != 1 {
+        return x.scatter(axis, ((g.iota(count)? * step)? + start as i64)?, inner, None);
+    }
+    let end = start + count;
+    g.concat(&[x.slice(axis, 0, start, 1)?, inner, x.slice(axis, end, len(x, axis)? - end, 1)?], axis)
+}
+
+pub(crate) fn join<'g>(parts: &[Var<'g>], axis: usize) -> Result<Var<'g>> {
+    let first = parts.first().ok_or_else(|| Error::Invalid("there is nothing to concatenate".into()))?;
+    first.builder().concat(parts, axis as i64)
+}
+
+/// The whole tensor `times` over along `axis`: `a b a b`.
+pub(crate) fn repeat(x: Var<'_>, axis: usize, times: usize) -> Result<Var<'_>> {
+    let (mut spread, mut merged) = (x.shape().to_vec(), x.shape());
+    merged[axis] = x.size(axis as i64)? * times;
+    spread.insert(axis, times.into());
+    x.unsqueeze(axis as i64)?.broadcast_to(spread)?.reshape(merged)
+}
+
+/// The windows along `axis` in its place, with their elements along a new last axis.
+pub(crate) fn unfold(x: Var<'_>, axis: usize, size: usize, step: usize) -> Result<Var<'_>> {
+    let (g, windows) = (x.builder(), calculate_unfold_windows(len(x, axis as i64)?, size, step));
+    let taps = x.gather(axis as i64, ((g.iota(windows)? * step as i64)?.unsqueeze(1)? + g.iota(size))?)?;
+    taps.permute(&Vec::from_iter((0..taps.rank()).filter(|&other| other != axis + 1).chain([axis + 1])))
+}

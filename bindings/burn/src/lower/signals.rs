@@ -1,0 +1,43 @@
+//! Interpolation and Fourier transforms.
+
+use burn_backend::ops::{InterpolateMode, InterpolateOptions};
+use ferrule_api::graph::{Fourier, Interpolation, Resampling, Result, Size, Var};
+
+use super::len;
+
+pub(crate) fn interpolate<'g>(x: Var<'g>, size: [usize; 2], options: &InterpolateOptions) -> Result<Var<'g>> {
+    let filter = match options.mode {
+        InterpolateMode::Nearest => Interpolation::Floor,
+        InterpolateMode::Bilinear => Interpolation::Linear,
+        InterpolateMode::Bicubic => Interpolation::Cubic(-0.75),
+        InterpolateMode::Lanczos3 => Interpolation::Lanczos3,
+    };
+    let along = |x: Var<'g>, axis: i64, to: Size| {
+        let from = x.size(axis)?;
+        let mut places = match filter {
+            Interpolation::Floor => Resampling::new(to.clone(), from, Size::ZERO, to),
+            _ if options.align_corners => Resampling::new(to.clone(), from - 1, Size::ZERO, (to - 1).max(1)),
+            _ => Resampling::scaling(&from, &to),
+        };
+        places.excludes_outside = filter == Interpolation::Lanczos3;
+        x.resample(axis, &places, filter)
+    };
+    x.in_full_precision(|x| along(along(x, 2, size[0].into())?, 3, size[1].into()))
+}
+
+/// The first half of the spectrum of `points` real numbers along `axis`, with its two parts along a new last axis.
+pub(crate) fn spectrum(signal: Var<'_>, axis: i64, points: Option<usize>) -> Result<Var<'_>> {
+    let transform = Fourier::new(points.unwrap_or(len(signal, axis)?) as i64, false, true)?;
+    transformed(signal.unsqueeze(-1)?, axis, transform)
+}
+
+/// The inverse of [`spectrum`].
+pub(crate) fn signal<'g>(real: Var<'g>, imaginary: Var<'g>, axis: i64, points: Option<usize>) -> Result<Var<'g>> {
+    let transform = Fourier::new(points.unwrap_or(2 * len(real, axis)?.saturating_sub(1)) as i64, true, true)?;
+    let parts = real.builder().concat(&[real.unsqueeze(-1)?, imaginary.unsqueeze(-1)?], -1)?;
+    transformed(parts, axis, transform)?.squeeze(&[-1])
+}
+
+fn transformed(x: Var<'_>, axis: i64, transform: Fourier) -> Result<Var<'_>> {
+    x.in_full_precision(|x| x.transpose(axis, -2)?.fourier(transform)?.transpose(axis, -2))
+}

@@ -1,0 +1,78 @@
+//! Burn's operation traits. An operation is one row of a table; those without a row keep Burn's own definitions.
+
+/// Defines functions that record an operation. A row has Burn's signature, and a body that builds the result from what
+/// the [arguments](crate::lazy::Argument) become in a graph.
+macro_rules! operations {
+    ($($name:ident($($argument:ident: $type:ty),*) => $body:expr;)*) => {$(
+        fn $name($($argument: $type),*) -> crate::FerruleTensor {
+            let mut call = crate::lazy::Call::new(stringify!($name));
+            let arguments = ($(crate::lazy::Argument::record($argument, &mut call),)*);
+            call.finish(arguments, |($($argument,)*), inputs| {
+                $(let $argument = crate::lazy::Recorded::lower($argument, inputs);)*
+                $body
+            })
+        }
+    )*};
+}
+
+/// Defines the functions that move one kind of tensor in, out and between devices.
+macro_rules! transfers {
+    ($from_data:ident, $into_data:ident, $device:ident, $to_device:ident) => {
+        fn $from_data(data: burn_backend::TensorData, device: &FerruleDevice) -> Tensor {
+            Tensor::from_host(crate::convert::tensor(data), *device)
+        }
+
+        async fn $into_data(x: Tensor) -> Result<burn_backend::TensorData, burn_backend::ExecutionError> {
+            x.into_data()
+        }
+
+        fn $device(x: &Tensor) -> FerruleDevice {
+            x.device()
+        }
+
+        fn $to_device(x: Tensor, device: &FerruleDevice) -> Tensor {
+            x.moved_to(*device)
+        }
+    };
+}
+
+mod activations;
+mod booleans;
+mod floats;
+mod integers;
+mod modules;
+mod quantized;
+
+use burn_backend::ops::TransactionOps;
+use burn_backend::{DType, Distribution, IntDType, Scalar, Shape, get_device_settings};
+
+pub use quantized::NoQuantizedTensor;
+
+use crate::{Ferrule, FerruleDevice, FerruleTensor as Tensor, convert, random};
+
+/// A filled tensor of up to this many elements is stored, so that a new bias is like any other from its first use.
+const MOST_STORED: usize = 4096;
+
+/// The first read runs the work of all the others, so nothing is gained by reading together.
+impl TransactionOps<Self> for Ferrule {}
+
+operations! {
+    repeated(number: Tensor, shape: Shape) => number.broadcast_to(shape);
+}
+
+fn full(shape: Shape, value: impl Into<Scalar>, device: &FerruleDevice, dtype: impl Into<DType>) -> Tensor {
+    let (value, dtype) = (convert::scalar(value.into()), convert::dtype(dtype));
+    if ferrule_api::Shape::from(&shape[..]).elements() > MOST_STORED {
+        return repeated(Tensor::number(value, dtype, *device), shape);
+    }
+    Tensor::from_host(convert::or_panic("full", ferrule_api::Tensor::from_fn(dtype, &shape[..], |_| value)), *device)
+}
+
+fn drawn(shape: Shape, distribution: Distribution, device: &FerruleDevice, dtype: impl Into<DType>) -> Tensor {
+    Tensor::from_host(random::draw(distribution, convert::dtype(dtype), &shape), *device)
+}
+
+/// The type of indices into `x`, where Burn does not name one.
+fn index_type(x: &Tensor) -> IntDType {
+    get_device_settings::<Ferrule>(&x.device()).int_dtype
+}
