@@ -130,18 +130,20 @@ pub unsafe extern "C" fn ferrule_function_counts(
 /// Describes input number `index`. Inputs are in the model's order, except that the optional ones come last.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferrule_function_input(function: *const Function, index: usize, port: *mut Port) -> Status {
-    // SAFETY: the header's rule for pointers.
     guard(|| {
-        unsafe { slot(port, nth(&Function::get(function)?.inputs, index, "inputs")?.describe()?, "port") }.map(drop)
+        let described = nth(&Function::get(function)?.inputs, index, "inputs")?.describe()?;
+        // SAFETY: the header's rule for pointers.
+        unsafe { slot(port, described, "port") }.map(drop)
     })
 }
 
 /// Describes output number `index`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferrule_function_output(function: *const Function, index: usize, port: *mut Port) -> Status {
-    // SAFETY: the header's rule for pointers.
     guard(|| {
-        unsafe { slot(port, nth(&Function::get(function)?.outputs, index, "outputs")?.describe()?, "port") }.map(drop)
+        let described = nth(&Function::get(function)?.outputs, index, "outputs")?.describe()?;
+        // SAFETY: the header's rule for pointers.
+        unsafe { slot(port, described, "port") }.map(drop)
     })
 }
 
