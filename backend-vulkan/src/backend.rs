@@ -6,14 +6,15 @@ use std::sync::Arc;
 use ash::vk::PhysicalDeviceType as Kind;
 use ferrule_runtime::graph::{DType, Graph, Instr, Node, Op, PoolOp, Program, ReduceOp, Size, Tensor};
 use ferrule_runtime::schedule::Schedule;
-use ferrule_runtime::{Backend, Data, DeviceInfo, DeviceKind, Executable, Memory, Options};
+use ferrule_runtime::{Backend, Data, DeviceInfo, DeviceKind, Executable, Memory, Options, Precision};
 
 use crate::context::Context;
 use crate::custom::CubeKernel;
 use crate::driver::{Adapter, Instance};
 use crate::error::{Error, Result};
-use crate::executable::Compiled;
-use crate::kernels::gemm::is_tiled;
+use crate::executable::Model;
+use crate::halves::store_rounded;
+use crate::kernels::product::is_tiled;
 use crate::kernels::sweep::Sweep;
 use crate::kernels::tile::TILES;
 use crate::resident::Resident;
@@ -86,7 +87,7 @@ impl Backend for Vulkan {
 
     fn supports(&self, node: Node<'_>) -> bool {
         use ReduceOp::{ArgMax, ArgMin, Max, Mean, Min, Product, Sum};
-        let is_f32 = node.dtype() == DType::F32;
+        let is_float = matches!(node.dtype(), DType::F32 | DType::F16);
         node.dtypes().all(|dtype| self.has_type(dtype))
             && match node.op() {
                 Op::Map(program) | Op::Formula { program, .. } => self.runs_program(program),
@@ -94,15 +95,16 @@ impl Backend for Vulkan {
                 Op::View(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Gather { .. } | Op::Scatter { .. } => true,
                 Op::Scan(_) | Op::Sort { .. } => true,
                 // The runtime widens these, which gives them the tiled kernel and partial sums in f32.
-                Op::MatMul | Op::Reduce { .. } if node.dtype().is_half() => false,
+                Op::MatMul if node.dtype() == DType::BF16 => false,
+                Op::Reduce { .. } if node.dtype().is_half() => false,
                 Op::MatMul => node.input(0).dtype() == node.dtype() || is_tiled(node.input(0).dtype(), node.dtype()),
                 Op::PackedMatMul { bits, block } => {
-                    is_f32 && (bits * block).is_multiple_of(32) && matches!(node.input(1).op(), Op::Constant(_))
+                    is_float && (bits * block).is_multiple_of(32) && matches!(node.input(1).op(), Op::Constant(_))
                 }
                 Op::Conv { windows, .. } => is_tiled(node.input(0).dtype(), node.dtype()) && windows.len() == 2,
                 Op::Reduce { op: Sum | Mean | Product | Min | Max | ArgMin | ArgMax, .. } => true,
-                Op::Pool { op: PoolOp::Max | PoolOp::Sum, windows } => is_f32 && windows.len() == 2,
-                Op::Softmax | Op::Norm { .. } => is_f32,
+                Op::Pool { op: PoolOp::Max | PoolOp::Sum, windows } => is_float && windows.len() == 2,
+                Op::Softmax | Op::Norm { .. } => is_float,
                 Op::Attention { scores, .. } => {
                     let features = |input| node.input(input).shape().last().and_then(Size::known).unwrap_or(0) as usize;
                     let sweeps = Sweep::all([0, 2].map(features), &self.context.device.adapter.limits);
@@ -116,9 +118,12 @@ impl Backend for Vulkan {
         Resident::upload(&self.context, tensor).map(Data::from).map_err(|error| self.context.report(error))
     }
 
-    /// Half precision is not used yet, whatever the options allow.
     fn compile(&self, graph: &Graph, options: &Options) -> ferrule_runtime::Result<Box<dyn Executable>> {
-        Ok(Box::new(Compiled::new(&self.context, Schedule::new(graph, options, |_| true)?, &options.cache)?))
+        // Converting by integer arithmetic would cost more than the halves save.
+        let precision = if self.context.device.adapter.features.float16 { options.precision } else { Precision::F32 };
+        let mut schedule = Schedule::new(graph, options, |_| true)?;
+        store_rounded(&mut schedule, precision);
+        Ok(Box::new(Model::new(&self.context, schedule, precision, &options.cache)?))
     }
 }
 
@@ -143,7 +148,10 @@ fn mask(adapter: &mut Adapter, name: &str) -> Result<()> {
     match name {
         "f64" => features.float64 = false,
         "i64" => features.int64 = false,
-        "i16" => features.int16 = false,
+        "i16" => (features.int16, features.float16) = (false, false),
+        "f16" => features.float16 = false,
+        "subgroups" => features.subgroups = false,
+        "matrices" => features.matrix_units = false,
         "i8" => features.int8 = false,
         _ => return Err(Error::Driver(format!("{MASK} names {name:?}, which is no optional feature"))),
     }
@@ -174,7 +182,7 @@ fn describe(id: String, adapter: &Adapter) -> DeviceInfo {
         Some(missing) => format!("unusable without {missing}"),
         None => format!("driver {}", adapter.driver),
     });
-    info.features.push(if adapter.features.matrix_units { "matrix units" } else { "no matrix units" }.into());
+    info.features.push(if adapter.fragment().is_some() { "matrix units" } else { "no matrix units" }.into());
     info
 }
 

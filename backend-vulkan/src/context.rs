@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::driver::{Adapter, Device};
 use crate::error::{Error, Result};
+use crate::kernels::cooperative::tile::MatrixTile;
 use crate::kernels::tile::Tile;
 use crate::shader::Pipelines;
 
@@ -14,13 +15,17 @@ pub(crate) struct Context {
     pub(crate) pipelines: Pipelines,
     /// The tiles that products may use. All fit the device.
     pub(crate) tiles: Vec<Tile>,
+    /// Likewise on matrix units. A device without those has none.
+    pub(crate) matrix_tiles: Vec<MatrixTile>,
 }
 
 impl Context {
     pub(crate) fn new(id: String, adapter: Adapter, tiles: &[Tile]) -> Result<Arc<Self>> {
         let tiles = tiles.iter().copied().filter(|tile| tile.fits(&adapter.limits)).collect();
+        let fragment = adapter.fragment().into_iter();
+        let matrix_tiles = fragment.flat_map(|fragment| MatrixTile::all(fragment, &adapter.limits)).collect();
         let device = Device::open(adapter)?;
-        Ok(Arc::new(Self { id, pipelines: Pipelines::new(device.clone()), device, tiles }))
+        Ok(Arc::new(Self { id, pipelines: Pipelines::new(device.clone()), device, tiles, matrix_tiles }))
     }
 
     /// Says which device failed.

@@ -6,10 +6,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::driver::{ArgumentBuffer, Device, MAX_ARGUMENT_BYTES, Pipeline, Recorder};
+use crate::driver::{ArgumentBuffer, Buffer, Device, Location, MAX_ARGUMENT_BYTES, Pipeline, Recorder, Region};
 use crate::error::Result;
 use crate::shader::Launch;
-use crate::transfer::Transfer;
 
 enum Block {
     Pushed(Vec<u8>),
@@ -26,41 +25,65 @@ struct Dispatch {
 
 pub(crate) struct Dispatches {
     dispatches: Vec<Dispatch>,
-    arguments: Option<ArgumentBuffer>,
+    arguments: Option<Arguments>,
+}
+
+/// The blocks that are not pushed.
+struct Arguments {
+    buffer: ArgumentBuffer,
+    /// The host's copy, and whether the device's differs from it.
+    staging: Buffer,
+    is_stale: bool,
+    /// Each place that has the address of a port, with the number of that.
+    ports: Vec<(usize, usize)>,
 }
 
 impl Dispatches {
-    pub(crate) fn new(device: &Arc<Device>, launches: &[Launch], pipelines: Vec<Arc<Pipeline>>) -> Result<Self> {
-        let limits = &device.adapter.limits;
-        let mut buffered = Vec::new();
-        let mut place = |block: Vec<u8>| {
-            if block.len() <= limits.push_constant_bytes {
-                return Block::Pushed(block);
+    pub(crate) fn new(device: &Arc<Device>, launches: &[Launch], pipelines: &[Arc<Pipeline>]) -> Result<Self> {
+        let (limits, mut buffered, mut ports) = (&device.adapter.limits, Vec::new(), Vec::new());
+        let mut place = |launch: &Launch| {
+            if launch.is_pushed(limits) {
+                return Block::Pushed(launch.block());
             }
             let offset = buffered.len().next_multiple_of(limits.uniform_alignment);
             buffered.resize(offset, 0);
-            buffered.extend(block);
+            buffered.extend(launch.block());
+            ports.extend(launch.ports().map(|(at, port)| (offset + at, port)));
             Block::Buffered(offset as u32)
         };
-        let compiled = launches.iter().zip(pipelines).zip(waves(launches));
+        let compiled = launches.iter().zip(pipelines.iter().cloned()).zip(waves(launches));
         let dispatches = compiled
-            .map(|((launch, pipeline), wave)| Dispatch {
-                pipeline,
-                block: place(launch.block()),
-                grid: launch.grid(),
-                wave,
-            })
+            .map(|((launch, pipeline), wave)| Dispatch { pipeline, block: place(launch), grid: launch.grid(), wave })
             .collect();
         if buffered.is_empty() {
             return Ok(Self { dispatches, arguments: None });
         }
-        buffered.resize(buffered.len() + MAX_ARGUMENT_BYTES, 0);
-        let arguments = ArgumentBuffer::new(device, Transfer::sized(device, buffered.len())?.upload(&buffered)?)?;
+        let mut staging = Buffer::recycled(device, buffered.len(), Location::Host)?;
+        staging.bytes_mut().copy_from_slice(&buffered);
+        let buffer = Buffer::recycled(device, buffered.len() + MAX_ARGUMENT_BYTES, Location::Device)?;
+        let arguments = Arguments { buffer: ArgumentBuffer::new(device, buffer)?, staging, is_stale: true, ports };
         Ok(Self { dispatches, arguments: Some(arguments) })
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.dispatches.len()
+    /// Says where each port is in the next run.
+    pub(crate) fn point_at(&mut self, regions: &[Region]) {
+        let Some(Arguments { staging, is_stale, ports, .. }) = &mut self.arguments else { return };
+        let bytes = staging.bytes_mut();
+        for &(at, port) in &*ports {
+            let (slot, address) = (&mut bytes[at..at + size_of::<u64>()], regions[port].address.to_ne_bytes());
+            *is_stale |= *slot != address;
+            slot.copy_from_slice(&address);
+        }
+    }
+
+    /// Both ends of a copy that must come before the next run.
+    pub(crate) fn arguments_to_copy(&self) -> Option<[&Buffer; 2]> {
+        let arguments = self.arguments.as_ref().filter(|arguments| arguments.is_stale)?;
+        Some([&arguments.staging, &arguments.buffer.contents])
+    }
+
+    pub(crate) fn arguments_are_copied(&mut self) {
+        self.arguments.iter_mut().for_each(|arguments| arguments.is_stale = false);
     }
 
     /// Records some of the launches, with barriers between their waves but none before or after.
@@ -74,7 +97,7 @@ impl Dispatches {
             match &dispatch.block {
                 Block::Pushed(bytes) => recorder.push_arguments(bytes),
                 Block::Buffered(offset) => {
-                    recorder.bind_arguments(self.arguments.as_ref().expect("a block is buffered"), *offset);
+                    recorder.bind_arguments(&self.arguments.as_ref().expect("a block is buffered").buffer, *offset);
                 }
             }
             recorder.dispatch(&dispatch.pipeline, dispatch.grid);

@@ -22,6 +22,7 @@ mod backend;
 mod context;
 mod error;
 mod executable;
+mod halves;
 mod plan;
 mod resident;
 mod transfer;

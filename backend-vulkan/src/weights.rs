@@ -1,23 +1,33 @@
 //! A graph's constants on the device.
 //!
 //! The right operand of a product is packed so that it is read in vectors along its columns. That layout does not
-//! depend on the tile, so one copy serves all sizes.
+//! depend on the tile, so one copy serves all sizes. Where half precision is allowed it is also rounded, unless a weight
+//! is too large for that.
 
 use std::collections::HashMap;
 
+use ferrule_runtime::Precision;
 use ferrule_runtime::graph::{DType, Instr, Op, Size, Tensor};
 use ferrule_runtime::schedule::{Kernel, Operand, Schedule};
 use ferrule_runtime::tensor_core::{HostBuffer, Layout};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
 
-use crate::access::View;
+use crate::access::{CHUNK, View};
 use crate::context::Fault;
 use crate::driver::{Buffer, Region};
-use crate::kernels::gemm::is_tiled;
+use crate::halves::rounded;
+use crate::kernels::product::is_tiled;
 use crate::lower::filter_order;
 use crate::transfer::Transfer;
 
-/// A buffer of the schedule, and the order in which its elements are wanted.
-type Packing = (usize, Layout);
+/// How a buffer of the schedule is wanted.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Packing {
+    buffer: usize,
+    order: Layout,
+    dtype: DType,
+}
 
 #[derive(Default)]
 pub(crate) struct Weights {
@@ -29,11 +39,11 @@ pub(crate) struct Weights {
 }
 
 impl Weights {
-    pub(crate) fn upload(schedule: &Schedule, transfer: &mut Transfer) -> Result<Self, Fault> {
+    pub(crate) fn upload(schedule: &Schedule, precision: Precision, transfer: &mut Transfer) -> Result<Self, Fault> {
         let mut weights = Self::default();
         for (position, kernel) in schedule.kernels.iter().enumerate() {
             for (number, operand) in kernel.touches().enumerate() {
-                let key = packing(kernel).filter(|_| number == 1).map(|order| (operand.buffer, order));
+                let key = (number == 1).then(|| packing(kernel, precision)).flatten();
                 let is_done = key
                     .as_ref()
                     .map_or(weights.plain.contains_key(&operand.buffer), |key| weights.packed.contains_key(key));
@@ -42,9 +52,11 @@ impl Weights {
                 let Some(tensor) = (!is_done).then(|| buffer.weight()).transpose()?.flatten() else { continue };
                 match key {
                     Some(key) => {
-                        let pack = if tensor.dtype().bytes() == 2 { pack::<2> } else { pack::<4> };
-                        let packed = transfer.upload(&pack(&tensor, &key.1)?)?;
-                        weights.packed.insert(key, (packed, tensor.dtype()));
+                        let halves = if key.dtype == tensor.dtype() { None } else { halved(&tensor)? };
+                        let source = halves.as_ref().unwrap_or(&tensor);
+                        let pack = if source.dtype().bytes() == 2 { pack::<2> } else { pack::<4> };
+                        let packed = transfer.upload(&pack(source, &key.order)?)?;
+                        weights.packed.insert(key, (packed, source.dtype()));
                     }
                     None => drop(weights.plain.insert(operand.buffer, transfer.upload(tensor.bytes())?)),
                 }
@@ -67,29 +79,35 @@ impl Weights {
     pub(crate) fn packed(&self, position: usize) -> Option<View> {
         let packing = self.packings.get(&position)?;
         let (buffer, dtype) = &self.packed[packing];
-        Some(View { region: buffer.region(), dtype: *dtype, layout: padded(&packing.1) })
+        Some(View { region: buffer.region(), dtype: *dtype, layout: padded(&packing.order, *dtype) })
     }
 }
 
-/// The order in which `kernel` wants its second input, where that is the same for all sizes.
-fn packing(kernel: &Kernel) -> Option<Layout> {
+/// How `kernel` wants its second input, where that is the same for all sizes.
+fn packing(kernel: &Kernel, precision: Precision) -> Option<Packing> {
     let produced = kernel.program.instrs().find(|(instr, _)| **instr == Instr::Produced);
     let right = kernel.inputs.get(1).filter(|right| produced.is_some_and(|(_, sums)| is_tiled(right.dtype, sums)))?;
+    let dtype = if rounded(kernel, precision).is_empty() { right.dtype } else { DType::F16 };
     let order = match kernel.op.as_ref()? {
         Op::Conv { groups, .. } => filter_order(&fixed_layout(right, 0)?, right.dtype, *groups),
         Op::MatMul => {
             let batch_axes = right.shape.rank() - 2;
             let is_shared = (0..batch_axes).all(|axis| right.strides[axis] == 0 || right.shape[axis] == 1);
-            let is_ready = |matrix: &Layout| {
-                matrix.strides() == padded(matrix).strides()
-                    && matrix.offset() == 0
-                    && matrix.shape()[1].is_multiple_of(4)
-            };
+            let is_ready = |matrix: &Layout| dtype == right.dtype && *matrix == padded(matrix, dtype);
             fixed_layout(right, batch_axes).filter(|matrix| is_shared && !is_ready(matrix))?
         }
         _ => return None,
     };
-    (order.shape().elements() > 0).then_some(order)
+    (order.shape().elements() > 0).then_some(Packing { buffer: right.buffer, order, dtype })
+}
+
+/// `f32` weights in half precision, if none of them overflows.
+fn halved(tensor: &Tensor) -> Result<Option<Tensor>, Fault> {
+    let mut bytes = HostBuffer::zeroed(Tensor::bytes_needed(DType::F16, tensor.shape())?)?;
+    let halves: &mut [f16] = bytemuck::cast_slice_mut(&mut bytes);
+    halves.convert_from_f32_slice(&tensor.values::<f32>()?);
+    let overflows = halves.iter().fold(false, |any, half| any | half.is_infinite());
+    Ok((!overflows).then(|| Tensor::from_buffer(DType::F16, tensor.shape(), bytes)).transpose()?)
 }
 
 /// The axes of `operand` from `first` on, if no symbol is in them.
@@ -99,15 +117,15 @@ fn fixed_layout(operand: &Operand, first: usize) -> Option<Layout> {
     Some(Layout::new(axes, operand.offset.known()? as usize))
 }
 
-fn padded(order: &Layout) -> Layout {
+fn padded(order: &Layout, dtype: DType) -> Layout {
     let mut shape = order.shape().to_vec();
     let last = shape.len() - 1;
-    shape[last] = shape[last].next_multiple_of(4);
+    shape[last] = shape[last].next_multiple_of(if dtype == DType::F16 { CHUNK } else { 4 });
     Layout::dense(&shape)
 }
 
 fn pack<const BYTES: usize>(tensor: &Tensor, order: &Layout) -> Result<HostBuffer, Fault> {
-    let (values, padded) = (tensor.bytes().as_chunks::<BYTES>().0, padded(order));
+    let (values, padded) = (tensor.bytes().as_chunks::<BYTES>().0, padded(order, tensor.dtype()));
     let mut packed = HostBuffer::zeroed(Tensor::bytes_needed(tensor.dtype(), padded.shape())?)?;
     let last = order.strides().len() - 1;
     let (columns, stride, pitch) = (order.shape()[last], order.strides()[last], padded.shape()[last]);

@@ -7,6 +7,7 @@ Nothing is downloaded: each network is built with seeded weights and exported to
 test layout, with PyTorch's f32 result as the expected output. Needs torch (CUDA), torchvision,
 transformers and onnx; with onnxruntime and onnxruntime-ep-webgpu, the Vulkan peer is timed too.
 Figures are median milliseconds. "wrong" means that the engine's result missed the tolerance.
+The workload "product" is the rate of a 4096-cube matrix product alone, by the device's clock.
 """
 
 from __future__ import annotations
@@ -27,10 +28,12 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 from torch import nn
 
 PEAK_TOLERANCE = {"f32": 5e-5, "f16": 1e-2}  # share of the largest expected magnitude
+PRODUCT_SIDE = 4096
+PRODUCT_CHAIN = 16  # products in a run, so that the GPU is busy enough to keep its clock up
 Figure = float | str
 
 
@@ -167,12 +170,20 @@ def webgpu_runner(folder: Path, x: torch.Tensor) -> Callable[[], np.ndarray]:
     return lambda: session.run(None, {"x": x.numpy()})[0]
 
 
-def time_ferrule(binary: str, folder: Path, expected: np.ndarray, precision: str) -> Figure:
+def device_flags(precision: str) -> list[str]:
+    return ["--device", "vulkan", "--strict", "--precision", precision]
+
+
+def is_right(binary: str, folder: Path, expected: np.ndarray, precision: str) -> bool:
     (folder / "data.json").write_text(json.dumps({"rtol": 0, "atol": tolerance(expected, precision)}))
-    flags = ["--device", "vulkan", "--strict", "--precision", precision]
-    if subprocess.run([binary, "check", folder, *flags], check=False).returncode:
+    return subprocess.run([binary, "check", folder, *device_flags(precision)], check=False).returncode == 0
+
+
+def time_ferrule(binary: str, folder: Path, expected: np.ndarray, precision: str) -> Figure:
+    if not is_right(binary, folder, expected, precision):
         return "wrong"
-    command = [binary, "bench", f"{folder}/model.onnx", "--data", f"{folder}/test_data_set_0", "--runs", "50", "--json"]
+    command = [binary, "bench", f"{folder}/model.onnx", "--data", f"{folder}/test_data_set_0", "--json"]
+    flags = ["--warmup", "30", "--runs", "100", *device_flags(precision)]
     return float(json.loads(subprocess.check_output(command + flags))["median_ms"])
 
 
@@ -205,9 +216,55 @@ def compare(name: str, root: Path, ferrule: str | None) -> dict[str, Figure]:
     return row
 
 
+def product_rates(root: Path, ferrule: str, precision: str) -> tuple[Figure, float]:
+    """The TFLOP/s of ferrule, which learns the sizes only at run time, and of PyTorch."""
+    folder = root / f"product-{precision}"
+    data = folder / "test_data_set_0"
+    data.mkdir(parents=True, exist_ok=True)
+    dtype = {"f32": torch.float32, "f16": torch.float16}[precision]
+    torch.manual_seed(0)
+    x, w = (torch.randn(2, PRODUCT_SIDE, PRODUCT_SIDE, device="cuda") / PRODUCT_SIDE**0.5).to(dtype)
+
+    def chain(y: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+        for _ in range(PRODUCT_CHAIN):
+            y = y @ w
+        return y
+
+    arrays = {"input_0": x, "input_1": w, "output_0": chain(x.double(), w.double()).to(dtype)}
+    protos = [numpy_helper.from_array(array.cpu().numpy()) for array in arrays.values()]
+    for name, proto in zip(arrays, protos, strict=True):
+        onnx.save_tensor(proto, data / f"{name}.pb")
+    nodes = [helper.make_node("MatMul", [f"x{i}", "w"], [f"x{i + 1}"]) for i in range(PRODUCT_CHAIN)]
+    shapes = {"x0": ["m", "n"], "w": ["n", "n"], f"x{PRODUCT_CHAIN}": ["m", "n"]}
+    ports = [helper.make_tensor_value_info(name, protos[0].data_type, shape) for name, shape in shapes.items()]
+    graph = helper.make_graph(nodes, "product", ports[:2], ports[2:])
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), folder / "model.onnx")
+
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    chain(x, w)
+    start.record()
+    chain(x, w)
+    end.record()
+    end.synchronize()
+    peer = PRODUCT_CHAIN * 2 * PRODUCT_SIDE**3 / start.elapsed_time(end) / 1e9
+    if not is_right(ferrule, folder, arrays["output_0"].cpu().numpy(), precision):
+        return "wrong", peer
+    command = [ferrule, "profile", f"{folder}/model.onnx", "--data", str(data), "--json", *device_flags(precision)]
+    kernels = json.loads(subprocess.check_output(command))["kernel_times"]
+    return statistics.median(kernel["gflops"] for kernel in kernels) / 1e3, peer
+
+
+def print_speeds(table: dict[str, dict[str, Figure]], precision: str) -> None:
+    pairs = [(row[f"graph {precision}"], row[f"ferrule {precision}"]) for row in table.values()]
+    speeds = [peer / own for peer, own in pairs if isinstance(peer, float) and isinstance(own, float)]
+    if len(speeds) == len(table):
+        mean = statistics.geometric_mean(speeds)
+        print(f"{precision} against the graph: geometric mean {mean:.2f}x, least {min(speeds):.2f}x")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join([*WORKLOADS, "product"]))
     parser.add_argument("--ferrule", metavar="BINARY")
     parser.add_argument("--dir", type=Path, default=Path("gpu-workloads"))
     parser.add_argument("--json", type=Path, metavar="FILE")
@@ -216,11 +273,19 @@ def main() -> None:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     torch.set_grad_enabled(False)
 
-    table = {name: compare(name, args.dir, args.ferrule) for name in args.workloads or WORKLOADS}
+    names = args.workloads or [*WORKLOADS, "product"]
+    table = {name: compare(name, args.dir, args.ferrule) for name in names if name != "product"}
     print(f"{torch.cuda.get_device_name()}; webgpu is ONNX Runtime; eager and graph are PyTorch {torch.__version__}")
-    print(" " * 14 + "".join(f"{engine:>13}" for engine in next(iter(table.values()))))
+    print(" " * 14 + "".join(f"{engine:>13}" for engine in next(iter(table.values()), {})))
     for name, row in table.items():
-        print(f"{name:14}" + "".join(f"{v:>13}" if isinstance(v, str) else f"{v:13.2f}" for v in row.values()))
+        print(f"{name:14}" + "".join(f"{v:>13}" if isinstance(v, str) else f"{v:13.3f}" for v in row.values()))
+    for precision in PEAK_TOLERANCE if args.ferrule else []:
+        if table:
+            print_speeds(table, precision)
+        if "product" in names:
+            own, peer = product_rates(args.dir, args.ferrule, precision)
+            rate = own if isinstance(own, str) else f"{own:.1f}"
+            print(f"{precision} product in TFLOP/s: ferrule {rate}, PyTorch {peer:.1f}")
     if args.json:
         args.json.write_text(json.dumps(table, indent=1))
 

@@ -212,12 +212,12 @@ fn choose<T: CubePrimitive>(test: u32, a: T, b: T) -> T {
     select(test != 0, a, b)
 }
 
-fn split(scope: &Scope, vector: Value, width: usize) -> Lanes {
+pub(super) fn split(scope: &Scope, vector: Value, width: usize) -> Lanes {
     let lane = |lane: usize| scope.register_with_result(&CompositeExtractOp::new(scope.ctx_mut(), vector, lane));
     if width == 1 { vec![vector] } else { (0..width).map(lane).collect() }
 }
 
-fn join(scope: &Scope, lanes: Lanes) -> Value {
+pub(super) fn join(scope: &Scope, lanes: Lanes) -> Value {
     if let [only] = lanes[..] {
         return only;
     }

@@ -10,9 +10,14 @@ use cubecl::prelude::*;
 use ferrule_runtime::graph::DType;
 use ferrule_runtime::tensor_core::Layout;
 
+use super::evaluate::{join, split};
 use crate::driver::Region;
 use crate::scalar::{decode, encode};
 use crate::shader::{Argument, Arguments};
+
+/// The bits of [`CHUNK`] half-precision floats, which is the most that one instruction loads.
+pub(crate) type Chunk = Vector<u32, Const<4>>;
+pub(crate) const CHUNK: usize = 8;
 
 /// A strided tensor in device memory.
 #[derive(Clone, Debug)]
@@ -37,17 +42,27 @@ impl View {
 
     /// Whether every four neighbours along `axis`, from a multiple of four on, are one aligned vector.
     pub(crate) fn has_vectors_along(&self, axis: usize) -> bool {
+        self.has_runs_along(axis, 4)
+    }
+
+    /// Whether it can be read in [`Chunk`]s along `axis`.
+    pub(crate) fn has_chunks_along(&self, axis: usize) -> bool {
+        self.dtype == DType::F16 && self.has_runs_along(axis, CHUNK)
+    }
+
+    fn has_runs_along(&self, axis: usize, len: usize) -> bool {
         let aligned = |(i, (size, stride)): (usize, (usize, isize))| match i == axis {
-            true => stride == 1 && size % 4 == 0,
-            false => stride % 4 == 0 || size == 1,
+            true => stride == 1 && size % len == 0,
+            false => stride % len as isize == 0 || size == 1,
         };
-        self.layout.offset().is_multiple_of(4)
-            && self.region.address.is_multiple_of(4 * self.dtype.bytes() as u64)
+        self.layout.offset().is_multiple_of(len)
+            && self.region.address.is_multiple_of((len * self.dtype.bytes()) as u64)
             && self.layout.axes().enumerate().all(aligned)
     }
 }
 
 /// A buffer that is accessed `width` elements at a time. Positions count elements whatever the width.
+/// With a width of [`CHUNK`] it is only read, and its bits are not decoded.
 #[derive(Clone)]
 pub(crate) struct Memory {
     region: Region,
@@ -88,8 +103,9 @@ impl Argument for Memory {
     fn declare(&self, builder: &mut KernelBuilder) -> MemoryExpand {
         define_scalar!(Stored);
         define_size!(Width);
-        builder.register_type::<Stored>(stored_type(self.dtype));
-        builder.register_size::<Width>(self.width);
+        let (dtype, width) = if self.width == CHUNK { (DType::U32, 4) } else { (self.dtype, self.width) };
+        builder.register_type::<Stored>(stored_type(dtype));
+        builder.register_size::<Width>(width);
         let element = Vector::<Stored, Width>::__expand_as_type(builder);
         MemoryExpand { buffer: builder.buffer(element), dtype: self.dtype, width: self.width }
     }
@@ -104,9 +120,14 @@ impl Memory {
     /// The element or vector at `position`, converted to `T`.
     pub(crate) fn read<T: CubePrimitive>(&self, position: usize) -> T {
         intrinsic!(|scope| {
-            let value = decode(scope, self.load(scope, position), self.dtype);
+            let lanes = split(scope, self.load(scope, position), self.width);
+            let value = join(scope, lanes.into_iter().map(|bits| decode(scope, bits, self.dtype)).collect());
             cast_value(scope, value, T::__expand_as_type(scope)).into()
         })
+    }
+
+    pub(crate) fn chunk(&self, position: usize) -> Chunk {
+        intrinsic!(|scope| self.load(scope, position).into())
     }
 
     pub(crate) fn write<T: CubePrimitive>(&self, position: usize, value: T) {

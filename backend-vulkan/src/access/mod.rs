@@ -10,4 +10,4 @@ pub(crate) use constant::Constant;
 pub(crate) use evaluate::Burst;
 pub(crate) use fused::{Fused, Fusion};
 pub(crate) use index::{Axes, Divisor, Strides, check_size, snapshot};
-pub(crate) use memory::{Memory, View, register_type};
+pub(crate) use memory::{CHUNK, Chunk, Memory, View, register_type};

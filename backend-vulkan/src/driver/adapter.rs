@@ -16,9 +16,26 @@ pub(crate) struct Features {
     pub(crate) int16: bool,
     pub(crate) int64: bool,
     pub(crate) float64: bool,
+    /// Conversions to and from `f16` in one instruction, which rounds a tie to the even side.
+    pub(crate) float16: bool,
+    /// Whether a kernel may ask for those to keep subnormal numbers.
+    pub(crate) preserves_small_halves: bool,
+    /// Sums and shuffles within subgroups, all of which are full.
+    pub(crate) subgroups: bool,
+    /// Cooperative matrices that multiply `f16` and add in `f32`. See [`Adapter::fragment`].
     pub(crate) matrix_units: bool,
     /// Whether a kernel may forbid optimisations that assume there is no NaN or infinity, in `f32` and in `f64`.
     pub(crate) preserves_nan: [bool; 2],
+}
+
+/// The product that a subgroup's matrix unit does at once: `[rows, depth] × [depth, columns]`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Fragment {
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+    pub(crate) depth: usize,
+    /// The threads that hold it.
+    pub(crate) subgroup: usize,
 }
 
 /// The sizes that tiles and dispatches are chosen from.
@@ -27,6 +44,7 @@ pub(crate) struct Limits {
     /// Cores that run workgroups side by side; a guess where the driver does not say.
     pub(crate) cores: usize,
     pub(crate) workgroup_threads: usize,
+    pub(crate) subgroup: usize,
     pub(crate) shared_bytes: usize,
     pub(crate) push_constant_bytes: usize,
     pub(crate) uniform_alignment: usize,
@@ -52,6 +70,7 @@ pub(crate) struct Adapter {
     pub(super) timestamp_bits: u32,
     pub(super) timestamp_nanoseconds: f64,
     reports_budget: bool,
+    fragment: Option<Fragment>,
 }
 
 impl Adapter {
@@ -81,24 +100,40 @@ impl Adapter {
             timestamp_bits: family.map_or(0, |f| families[f].timestamp_valid_bits),
             timestamp_nanoseconds: properties.limits.timestamp_period.into(),
             reports_budget: has(ash::ext::memory_budget::NAME),
+            fragment: None,
         };
         if properties.api_version < vk::API_VERSION_1_2 {
             adapter.missing = Some("Vulkan 1.2");
         } else if family.is_none() {
             adapter.missing = Some("a compute queue");
         } else {
-            adapter.query_features(has(ash::khr::cooperative_matrix::NAME));
+            adapter.query_features(has);
             adapter.query_properties(has);
+            adapter.query_fragment();
             adapter.heap_bytes = adapter.memory().0;
         }
         Ok(adapter)
     }
 
-    fn query_features(&mut self, matrix_units: bool) {
+    /// The shape of the matrix units, if the device has them and all that their kernels need.
+    pub(crate) fn fragment(&self) -> Option<Fragment> {
+        let Features { matrix_units, float16, subgroups, .. } = self.features;
+        self.fragment.filter(|_| matrix_units && float16 && subgroups)
+    }
+
+    fn query_features(&mut self, has: impl Fn(&CStr) -> bool) {
+        let mut matrices = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default();
+        let mut subgroups = vk::PhysicalDeviceSubgroupSizeControlFeatures::default();
         let mut v11 = vk::PhysicalDeviceVulkan11Features::default();
         let mut v12 = vk::PhysicalDeviceVulkan12Features::default();
         let mut all = vk::PhysicalDeviceFeatures2::default().push_next(&mut v11).push_next(&mut v12);
-        // SAFETY: the device has Vulkan 1.2, so it knows every structure of the chain.
+        if has(ash::khr::cooperative_matrix::NAME) {
+            all = all.push_next(&mut matrices);
+        }
+        if has(ash::ext::subgroup_size_control::NAME) {
+            all = all.push_next(&mut subgroups);
+        }
+        // SAFETY: the chain holds only structures of Vulkan 1.2 and of the device's extensions.
         unsafe { self.instance.raw.get_physical_device_features2(self.raw, &mut all) };
         let v10 = all.features;
         self.features = Features {
@@ -106,8 +141,10 @@ impl Adapter {
             int16: v10.shader_int16 & v11.storage_buffer16_bit_access != 0,
             int64: v10.shader_int64 != 0,
             float64: v10.shader_float64 != 0,
-            matrix_units,
-            preserves_nan: [false; 2],
+            float16: v12.shader_float16 & v10.shader_int16 & v11.storage_buffer16_bit_access != 0,
+            subgroups: subgroups.compute_full_subgroups != 0,
+            matrix_units: matrices.cooperative_matrix & v12.vulkan_memory_model != 0,
+            ..Features::default()
         };
         let required = [
             (v12.buffer_device_address, "buffer device addresses"),
@@ -136,10 +173,40 @@ impl Adapter {
             v12.shader_signed_zero_inf_nan_preserve_float32 != 0,
             v12.shader_signed_zero_inf_nan_preserve_float64 != 0,
         ];
+        let is_independent = |modes| modes != vk::ShaderFloatControlsIndependence::NONE;
+        self.features.float16 &=
+            v12.shader_rounding_mode_rte_float16 != 0 && is_independent(v12.rounding_mode_independence);
+        self.features.preserves_small_halves =
+            v12.shader_denorm_preserve_float16 != 0 && is_independent(v12.denorm_behavior_independence);
+        let operations = vk::SubgroupFeatureFlags::ARITHMETIC | vk::SubgroupFeatureFlags::SHUFFLE;
+        self.features.subgroups &= v11.subgroup_supported_operations.contains(operations);
+        self.limits.subgroup = v11.subgroup_size as usize;
         self.limits.allocation_bytes = v11.max_memory_allocation_size;
         if let cores @ 1.. = nvidia.shader_sm_count.max(amd.active_compute_unit_count) {
             self.limits.cores = cores as usize;
         }
+    }
+
+    /// Takes the largest shape whose sides are 8 or 16, as a kernel moves operands eight elements at a time.
+    fn query_fragment(&mut self) {
+        use vk::ComponentTypeKHR as Type;
+        if !self.features.matrix_units {
+            return;
+        }
+        let api = ash::khr::cooperative_matrix::Instance::new(&self.instance.entry, &self.instance.raw);
+        // SAFETY: the device has the extension.
+        let shapes = unsafe { api.get_physical_device_cooperative_matrix_properties(self.raw) }.unwrap_or_default();
+        let sides = |shape: &vk::CooperativeMatrixPropertiesKHR<'_>| {
+            let types = [shape.a_type, shape.b_type, shape.c_type, shape.result_type];
+            let sides = [shape.m_size, shape.n_size, shape.k_size].map(|side| side as usize);
+            let is_usable = types == [Type::FLOAT16, Type::FLOAT16, Type::FLOAT32, Type::FLOAT32]
+                && shape.scope == vk::ScopeKHR::SUBGROUP
+                && sides.iter().all(|side| matches!(side, 8 | 16));
+            is_usable.then_some(sides)
+        };
+        let subgroup = self.limits.subgroup;
+        let largest = shapes.iter().filter_map(sides).max();
+        self.fragment = largest.map(|[rows, columns, depth]| Fragment { rows, columns, depth, subgroup });
     }
 
     /// The size of the largest device-local heap, and its free bytes if the driver tells.
@@ -172,6 +239,7 @@ impl Limits {
                 _ => 8,
             },
             workgroup_threads: threads.min(limits.max_compute_work_group_size[0]) as usize,
+            subgroup: 1,
             shared_bytes: limits.max_compute_shared_memory_size as usize,
             push_constant_bytes: limits.max_push_constants_size.min(256) as usize,
             uniform_alignment: limits.min_uniform_buffer_offset_alignment as usize,

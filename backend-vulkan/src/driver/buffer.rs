@@ -1,5 +1,6 @@
 //! Memory that kernels reach by its address.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -12,6 +13,11 @@ use crate::error::{Error, Result};
 
 /// A multiple of every vector's size and of every device's cache line.
 const ALIGNMENT: u64 = 256;
+
+/// The largest buffer that is kept for reuse, and how many and how much may be.
+const LARGEST_SPARE: usize = 4 << 20;
+const MOST_SPARES: usize = 256;
+const MOST_SPARE_BYTES: usize = 128 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Location {
@@ -28,7 +34,22 @@ pub(crate) struct Region {
     pub(crate) len: usize,
 }
 
+/// No device has addresses from here to twice this, since their top bits are all alike.
+const STAND_INS: u64 = 1 << 62;
+const STAND_IN_SPACING: u64 = 1 << 40;
+
 impl Region {
+    /// Stands for the memory of a port, which is an input or an output of a plan, until a run tells where that is.
+    pub(crate) fn stand_in(port: usize, len: usize) -> Self {
+        Self { address: STAND_INS + port as u64 * STAND_IN_SPACING, len }
+    }
+
+    /// The port that it stands for, if any.
+    pub(crate) fn port(self) -> Option<usize> {
+        let is_stand_in = (STAND_INS..2 * STAND_INS).contains(&self.address);
+        is_stand_in.then(|| ((self.address - STAND_INS) / STAND_IN_SPACING) as usize)
+    }
+
     pub(crate) fn part(self, offset: usize, len: usize) -> Self {
         assert!(offset + len <= self.len);
         Self { address: self.address + offset as u64, len }
@@ -41,19 +62,90 @@ impl Region {
 
 pub(crate) struct Buffer {
     device: Arc<Device>,
-    pub(super) raw: vk::Buffer,
-    allocation: Allocation,
-    address: u64,
+    block: Block,
     len: usize,
 }
 
+/// A Vulkan buffer with its memory.
+#[derive(Default)]
+struct Block {
+    raw: vk::Buffer,
+    allocation: Allocation,
+    address: u64,
+    /// Where it lies and how large it is, if it may be used again.
+    class: Option<(Location, usize)>,
+}
+
+/// Blocks that wait to be used again, the latest last. A decoder asks for dozens in every call.
+#[derive(Default)]
+pub(super) struct Spares {
+    blocks: VecDeque<Block>,
+    bytes: usize,
+}
+
+impl Spares {
+    fn take(&mut self, position: usize) -> Option<Block> {
+        self.blocks.remove(position).inspect(|block| self.bytes -= block.allocation.size() as usize)
+    }
+}
+
+impl Device {
+    pub(super) fn free_spares(&self) {
+        std::mem::take(&mut *self.spares.lock()).blocks.into_iter().for_each(|block| self.free(block));
+    }
+
+    fn free(&self, block: Block) {
+        // SAFETY: submissions end before `Fence::run` returns, so the device is not using it.
+        unsafe { self.raw.destroy_buffer(block.raw, None) };
+        // Freeing fails only for an allocation of another allocator.
+        let _ = self.allocator.lock().free(block.allocation);
+    }
+
+    fn count(&self, block: &Block) {
+        let size = block.allocation.size();
+        self.peak.fetch_max(self.used.fetch_add(size, Relaxed) + size, Relaxed);
+    }
+}
+
 impl Buffer {
+    /// Fails if no buffer can be so large.
+    pub(crate) fn check_len(device: &Device, len: usize) -> Result<()> {
+        let (bytes, adapter) = (len as u64, &device.adapter);
+        if bytes <= adapter.limits.allocation_bytes.min(adapter.heap_bytes) {
+            Ok(())
+        } else {
+            Err(Error::OutOfMemory { bytes })
+        }
+    }
+
     pub(crate) fn new(device: &Arc<Device>, len: usize, location: Location) -> Result<Self> {
+        Self::check_len(device, len)?;
+        Self::allocate(device, len, location).or_else(|_| {
+            device.free_spares();
+            Self::allocate(device, len, location)
+        })
+    }
+
+    /// One for short use. If it is small it has up to an eighth more room, so that it can serve again.
+    pub(crate) fn recycled(device: &Arc<Device>, len: usize, location: Location) -> Result<Self> {
+        if len > LARGEST_SPARE {
+            return Self::new(device, len, location);
+        }
+        let room = len.next_multiple_of((len.next_power_of_two() / 16).max(16 * ALIGNMENT as usize));
+        let (class, mut spares) = (Some((location, room)), device.spares.lock());
+        let spare = spares.blocks.iter().rposition(|block| block.class == class).and_then(|at| spares.take(at));
+        drop(spares);
+        let mut buffer = match spare.inspect(|block| device.count(block)) {
+            Some(block) => Self { device: device.clone(), block, len },
+            None => Self::new(device, room, location)?,
+        };
+        (buffer.len, buffer.block.class) = (len, class);
+        Ok(buffer)
+    }
+
+    fn allocate(device: &Arc<Device>, len: usize, location: Location) -> Result<Self> {
         use vk::BufferUsageFlags as Usage;
         let bytes = len as u64;
-        if bytes > device.adapter.limits.allocation_bytes.min(device.adapter.heap_bytes) {
-            return Err(Error::OutOfMemory { bytes });
-        }
         let usage = Usage::STORAGE_BUFFER | Usage::UNIFORM_BUFFER | Usage::SHADER_DEVICE_ADDRESS;
         let info = vk::BufferCreateInfo::default()
             .size(bytes.max(1).next_multiple_of(ALIGNMENT))
@@ -63,16 +155,15 @@ impl Buffer {
             vk::Result::ERROR_OUT_OF_DEVICE_MEMORY => Error::OutOfMemory { bytes },
             _ => code.into(),
         })?;
-        let allocation = Allocation::default();
-        let mut buffer = Self { device: device.clone(), raw, allocation, address: 0, len };
+        let mut buffer = Self { device: device.clone(), block: Block { raw, ..Block::default() }, len };
         buffer.bind(location)?;
         Ok(buffer)
     }
 
     fn bind(&mut self, location: Location) -> Result<()> {
-        let api = &self.device.raw;
+        let (api, block) = (&self.device.raw, &mut self.block);
         // SAFETY: the buffer belongs to this device.
-        let needs = unsafe { api.get_buffer_memory_requirements(self.raw) };
+        let needs = unsafe { api.get_buffer_memory_requirements(block.raw) };
         let request = AllocationCreateDesc {
             name: "",
             requirements: needs.alignment(needs.alignment.max(ALIGNMENT)),
@@ -83,19 +174,26 @@ impl Buffer {
             linear: true,
             allocation_scheme: AllocationScheme::GpuAllocatorManaged,
         };
-        self.allocation = self.device.allocator.lock().allocate(&request).map_err(|e| match e {
+        block.allocation = self.device.allocator.lock().allocate(&request).map_err(|e| match e {
             AllocationError::OutOfMemory => Error::OutOfMemory { bytes: needs.size },
             _ => Error::Driver(e.to_string()),
         })?;
-        let size = self.allocation.size();
-        self.device.peak.fetch_max(self.device.used.fetch_add(size, Relaxed) + size, Relaxed);
-        let info = vk::BufferDeviceAddressInfo::default().buffer(self.raw);
+        self.device.count(block);
+        let info = vk::BufferDeviceAddressInfo::default().buffer(block.raw);
         // SAFETY: the allocation meets the buffer's requirements and is freed only with it.
         unsafe {
-            api.bind_buffer_memory(self.raw, self.allocation.memory(), self.allocation.offset())?;
-            self.address = api.get_buffer_device_address(&info);
+            api.bind_buffer_memory(block.raw, block.allocation.memory(), block.allocation.offset())?;
+            block.address = api.get_buffer_device_address(&info);
         }
         Ok(())
+    }
+
+    pub(super) fn raw(&self) -> vk::Buffer {
+        self.block.raw
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -103,7 +201,7 @@ impl Buffer {
     }
 
     pub(crate) fn region(&self) -> Region {
-        Region { address: self.address, len: self.len }
+        Region { address: self.block.address, len: self.len }
     }
 
     pub(crate) fn is_on(&self, device: &Arc<Device>) -> bool {
@@ -112,21 +210,27 @@ impl Buffer {
 
     /// The contents of a buffer in [`Location::Host`].
     pub(crate) fn bytes(&self) -> &[u8] {
-        &self.allocation.mapped_slice().expect("host buffers are mapped")[..self.len]
+        &self.block.allocation.mapped_slice().expect("host buffers are mapped")[..self.len]
     }
 
     /// The contents of a buffer in [`Location::Host`].
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
-        &mut self.allocation.mapped_slice_mut().expect("host buffers are mapped")[..self.len]
+        &mut self.block.allocation.mapped_slice_mut().expect("host buffers are mapped")[..self.len]
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        // SAFETY: submissions end before `Fence::run` returns, so the device is not using it.
-        unsafe { self.device.raw.destroy_buffer(self.raw, None) };
-        self.device.used.fetch_sub(self.allocation.size(), Relaxed);
-        // Freeing fails only for an allocation of another allocator.
-        let _ = self.device.allocator.lock().free(std::mem::take(&mut self.allocation));
+        let (device, block) = (&self.device, std::mem::take(&mut self.block));
+        device.used.fetch_sub(block.allocation.size(), Relaxed);
+        if block.class.is_none() {
+            return device.free(block);
+        }
+        let mut spares = device.spares.lock();
+        spares.bytes += block.allocation.size() as usize;
+        spares.blocks.push_back(block);
+        while spares.blocks.len() > MOST_SPARES || spares.bytes > MOST_SPARE_BYTES {
+            spares.take(0).into_iter().for_each(|oldest| device.free(oldest));
+        }
     }
 }

@@ -12,6 +12,9 @@ use crate::error::{Error, Result};
 /// only a short run notices.
 const SPIN: Duration = Duration::from_millis(3);
 
+/// A new pool costs calls into the operating system, so some are kept for the next plan.
+const MOST_SPARE_POOLS: usize = 32;
+
 /// A command buffer with a pool of its own, so that threads record without a lock.
 pub(crate) struct Commands {
     device: Arc<Device>,
@@ -21,6 +24,9 @@ pub(crate) struct Commands {
 
 impl Commands {
     pub(crate) fn new(device: &Arc<Device>) -> Result<Self> {
+        if let Some((pool, raw)) = device.spare_pools.lock().pop() {
+            return Ok(Self { device: device.clone(), pool, raw });
+        }
         let family = device.adapter.queue_family;
         let info = vk::CommandPoolCreateInfo::default().queue_family_index(family);
         // SAFETY: the family is that of the device's queue, and `drop` destroys the pool.
@@ -43,10 +49,34 @@ impl Commands {
             Ok(api.end_command_buffer(self.raw)?)
         }
     }
+
+    /// Starts them, and does not wait.
+    ///
+    /// # Safety
+    /// As for [`Fence::run`], until a later call of that has returned.
+    pub(crate) unsafe fn submit(&self) -> Result<()> {
+        // SAFETY: the caller vouches for the commands.
+        unsafe { submit(&self.device, &[self.raw], vk::Fence::null()) }
+    }
+}
+
+/// If it fails, all earlier work has ended.
+///
+/// # Safety
+/// As for [`Fence::run`]. `fence` is null, or is not signalled.
+unsafe fn submit(device: &Device, commands: &[vk::CommandBuffer], fence: vk::Fence) -> Result<()> {
+    let info = [vk::SubmitInfo::default().command_buffers(commands)];
+    // SAFETY: the caller vouches for the commands and the fence, and the lock guards the queue.
+    let outcome = unsafe { device.raw.queue_submit(*device.queue.lock(), &info, fence) };
+    Ok(outcome.inspect_err(|_| device.wait())?)
 }
 
 impl Drop for Commands {
     fn drop(&mut self) {
+        let mut spares = self.device.spare_pools.lock();
+        if spares.len() < MOST_SPARE_POOLS && self.raw != vk::CommandBuffer::null() {
+            return spares.push((self.pool, self.raw));
+        }
         // SAFETY: submissions end before `Fence::run` returns, so the device is not using it.
         unsafe { self.device.raw.destroy_command_pool(self.pool, None) };
     }
@@ -66,7 +96,7 @@ impl Recorder<'_> {
         if size > 0 {
             let region = [vk::BufferCopy { src_offset, dst_offset, size }];
             // SAFETY: recording is under way, and the region lies in both buffers.
-            unsafe { self.device.raw.cmd_copy_buffer(self.raw, from.0.raw, to.0.raw, &region) };
+            unsafe { self.device.raw.cmd_copy_buffer(self.raw, from.0.raw(), to.0.raw(), &region) };
         }
     }
 
@@ -156,15 +186,13 @@ impl Fence {
     /// Each must be recorded, and not running on another thread. Everything that they name, by
     /// handle or by address, must be alive, and their kernels must stay within it. Nothing may
     /// borrow the host memory that they write.
-    pub(crate) unsafe fn run<const N: usize>(&mut self, commands: [&Commands; N]) -> Result<()> {
-        let (api, commands) = (&self.device.raw, commands.map(|c| c.raw));
-        let submit = vk::SubmitInfo::default().command_buffers(&commands);
+    pub(crate) unsafe fn run<'a>(&mut self, commands: impl IntoIterator<Item = &'a Commands>) -> Result<()> {
+        let (api, commands) = (&self.device.raw, Vec::from_iter(commands.into_iter().map(|commands| commands.raw)));
         let spin = if self.device.adapter.limits.software { Duration::ZERO } else { SPIN };
-        // SAFETY: the caller vouches for the commands; the lock guards the queue, and `&mut self`
-        // the fence.
+        // SAFETY: the caller vouches for the commands, and `&mut self` guards the fence.
         unsafe {
-            api.reset_fences(&[self.raw])?;
-            api.queue_submit(*self.device.queue.lock(), &[submit], self.raw)?;
+            api.reset_fences(&[self.raw]).inspect_err(|_| self.device.wait())?;
+            submit(&self.device, &commands, self.raw)?;
             let start = Instant::now();
             while start.elapsed() < spin && api.get_fence_status(self.raw) == Ok(false) {
                 std::hint::spin_loop();
@@ -172,6 +200,27 @@ impl Fence {
             api.wait_for_fences(&[self.raw], true, u64::MAX)?;
         }
         self.device.adapter.instance.check()
+    }
+
+    /// Like [`run`](Self::run), with a submission for each of `parts`. `first` and `last` go with the outer ones.
+    ///
+    /// # Safety
+    /// As for `run`.
+    pub(crate) unsafe fn run_in_parts(
+        &mut self,
+        mut first: Option<&Commands>,
+        parts: &[Commands],
+        last: Option<&Commands>,
+    ) -> Result<()> {
+        let (early, late) = parts.split_at(parts.len().saturating_sub(1));
+        // SAFETY: the caller vouches for the commands, and a fence signals after all earlier submissions too.
+        unsafe {
+            for part in early {
+                let commands = Vec::from_iter(first.take().into_iter().chain([part]).map(|commands| commands.raw));
+                submit(&self.device, &commands, vk::Fence::null())?;
+            }
+            self.run(first.into_iter().chain(late).chain(last))
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use gpu_allocator::vulkan::{Allocator, AllocatorCreateDesc};
 use parking_lot::Mutex;
 
 use super::Adapter;
+use super::buffer::Spares;
 use crate::error::{Error, Result};
 
 const MIB: u64 = 1 << 20;
@@ -18,6 +19,8 @@ pub(crate) struct Device {
     pub(super) queue: Mutex<vk::Queue>,
     pub(super) used: AtomicU64,
     pub(super) peak: AtomicU64,
+    pub(super) spares: Mutex<Spares>,
+    pub(super) spare_pools: Mutex<Vec<(vk::CommandPool, vk::CommandBuffer)>>,
     /// Declared before `raw`, so that it frees its blocks while the device still exists.
     pub(super) allocator: Mutex<Allocator>,
     pub(super) raw: Handles,
@@ -48,7 +51,22 @@ impl Device {
         .map_err(|error| Error::Driver(error.to_string()))?;
         // SAFETY: the device was created with one queue of this family.
         let queue = Mutex::new(unsafe { raw.get_device_queue(adapter.queue_family, 0) });
-        Ok(Arc::new(Self { adapter, queue, used: 0.into(), peak: 0.into(), allocator: Mutex::new(allocator), raw }))
+        Ok(Arc::new(Self {
+            adapter,
+            queue,
+            used: 0.into(),
+            peak: 0.into(),
+            spares: Mutex::default(),
+            spare_pools: Mutex::default(),
+            allocator: Mutex::new(allocator),
+            raw,
+        }))
+    }
+
+    /// Waits for all submitted work, after something has failed.
+    pub(crate) fn wait(&self) {
+        // SAFETY: the lock guards the queue. The call fails only if the device is lost, and then nothing runs.
+        let _ = unsafe { self.raw.queue_wait_idle(*self.queue.lock()) };
     }
 
     /// The bytes of all live buffers, and the most that there have been.
@@ -57,9 +75,19 @@ impl Device {
     }
 }
 
+impl Drop for Device {
+    fn drop(&mut self) {
+        self.free_spares();
+        for (pool, _) in self.spare_pools.get_mut().drain(..) {
+            // SAFETY: nothing uses a spare pool.
+            unsafe { self.raw.destroy_command_pool(pool, None) };
+        }
+    }
+}
+
 impl Handles {
     fn new(adapter: &Adapter) -> Result<Self> {
-        let has = adapter.features;
+        let (has, matrix_units) = (adapter.features, adapter.fragment().is_some());
         let v10 = vk::PhysicalDeviceFeatures::default()
             .shader_int16(has.int16)
             .shader_int64(has.int64)
@@ -68,15 +96,29 @@ impl Handles {
         let mut v12 = vk::PhysicalDeviceVulkan12Features::default()
             .buffer_device_address(true)
             .uniform_buffer_standard_layout(true)
+            .shader_float16(has.float16)
+            .vulkan_memory_model(matrix_units)
             .shader_int8(has.int8)
             .storage_buffer8_bit_access(has.int8);
         let queues =
             [vk::DeviceQueueCreateInfo::default().queue_family_index(adapter.queue_family).queue_priorities(&[1.0])];
-        let info = vk::DeviceCreateInfo::default()
+        let mut subgroups = vk::PhysicalDeviceSubgroupSizeControlFeatures::default().compute_full_subgroups(true);
+        let mut matrices = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
+        let mut extensions = Vec::new();
+        let mut info = vk::DeviceCreateInfo::default()
             .queue_create_infos(&queues)
             .enabled_features(&v10)
             .push_next(&mut v11)
             .push_next(&mut v12);
+        if has.subgroups {
+            extensions.push(ash::ext::subgroup_size_control::NAME.as_ptr());
+            info = info.push_next(&mut subgroups);
+        }
+        if matrix_units {
+            extensions.push(ash::khr::cooperative_matrix::NAME.as_ptr());
+            info = info.push_next(&mut matrices);
+        }
+        let info = info.enabled_extension_names(&extensions);
         // SAFETY: only features that the adapter reported are enabled.
         let device = unsafe { adapter.instance.raw.create_device(adapter.raw, &info, None) }?;
         Ok(Self { device, set_layout: Default::default(), pipeline_layout: Default::default() })

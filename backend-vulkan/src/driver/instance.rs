@@ -19,7 +19,7 @@ static COMPLAINT: Mutex<Option<String>> = Mutex::new(None);
 /// It lasts as long as the process: destroying an instance unloads the drivers, which some do
 /// not survive while their threads or exit handlers are about.
 pub(crate) struct Instance {
-    entry: ash::Entry,
+    pub(super) entry: ash::Entry,
     pub(super) raw: ash::Instance,
     pub(crate) validates: bool,
 }

@@ -11,7 +11,7 @@ mod device;
 mod instance;
 mod pipeline;
 
-pub(crate) use adapter::{Adapter, Limits};
+pub(crate) use adapter::{Adapter, Features, Fragment, Limits};
 pub(crate) use buffer::{Buffer, Location, Region};
 pub(crate) use commands::{Commands, Fence, Recorder, Timestamps};
 pub(crate) use device::Device;

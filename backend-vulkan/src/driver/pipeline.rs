@@ -20,8 +20,14 @@ impl Pipeline {
     ///
     /// # Safety
     /// `spirv` must be a valid module for this device, with a compute entry point called `main`. `kept` is empty,
-    /// or is what this function gave on this device and driver.
-    pub(crate) unsafe fn new(device: &Arc<Device>, spirv: &[u32], kept: &[u8]) -> Result<(Self, Option<Vec<u8>>)> {
+    /// or is what this function gave on this device and driver. `full_subgroups` needs that feature, and
+    /// workgroups of a multiple of the subgroup's size.
+    pub(crate) unsafe fn new(
+        device: &Arc<Device>,
+        spirv: &[u32],
+        full_subgroups: bool,
+        kept: &[u8],
+    ) -> Result<(Self, Option<Vec<u8>>)> {
         let api = &device.raw;
         // SAFETY: the caller vouches for the code and the data. A pipeline needs neither its module nor its cache
         // once it is made, and a null cache is allowed everywhere but in reading one.
@@ -29,7 +35,10 @@ impl Pipeline {
             let module = api.create_shader_module(&vk::ShaderModuleCreateInfo::default().code(spirv), None)?;
             let cache =
                 api.create_pipeline_cache(&vk::PipelineCacheCreateInfo::default().initial_data(kept), None).ok();
-            let stage = vk::PipelineShaderStageCreateInfo::default().stage(vk::ShaderStageFlags::COMPUTE);
+            let mut stage = vk::PipelineShaderStageCreateInfo::default().stage(vk::ShaderStageFlags::COMPUTE);
+            if full_subgroups {
+                stage.flags = vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS;
+            }
             let info = vk::ComputePipelineCreateInfo::default().stage(stage.module(module).name(c"main"));
             let created =
                 api.create_compute_pipelines(cache.unwrap_or_default(), &[info.layout(api.pipeline_layout)], None);
@@ -53,7 +62,7 @@ pub(crate) struct ArgumentBuffer {
     device: Arc<Device>,
     pool: vk::DescriptorPool,
     pub(super) set: vk::DescriptorSet,
-    _buffer: Buffer,
+    pub(crate) contents: Buffer,
 }
 
 impl ArgumentBuffer {
@@ -65,9 +74,9 @@ impl ArgumentBuffer {
         // SAFETY: `info` is complete, and `drop` destroys the pool.
         let pool = unsafe { api.create_descriptor_pool(&info, None) }?;
         let range = MAX_ARGUMENT_BYTES as u64;
-        let window = [vk::DescriptorBufferInfo { buffer: buffer.raw, offset: 0, range }];
+        let window = [vk::DescriptorBufferInfo { buffer: buffer.raw(), offset: 0, range }];
         let set = vk::DescriptorSet::null();
-        let mut this = Self { device: device.clone(), pool, set, _buffer: buffer };
+        let mut this = Self { device: device.clone(), pool, set, contents: buffer };
         let layouts = [api.set_layout];
         let info = vk::DescriptorSetAllocateInfo::default().descriptor_pool(pool).set_layouts(&layouts);
         // SAFETY: the pool has room for this one set, which `this` keeps together with its buffer.

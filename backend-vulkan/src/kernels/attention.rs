@@ -270,7 +270,7 @@ fn weigh(
 
 /// `e^(score − greatest)`, and 0 for a score of −∞. The device's own `exp` is accurate wherever a weight matters.
 #[cube]
-fn weight(score: f32, greatest: f32) -> f32 {
+pub(super) fn weight(score: f32, greatest: f32) -> f32 {
     let power = score - select(greatest == f32::NEG_INFINITY, 0.0f32, greatest);
     select(power < -87.0f32, 0.0f32, select(power.is_nan(), power, power.exp()))
 }
@@ -345,7 +345,7 @@ fn finish(this: &Attention, seat: &Seat, exchange: &mut Shared<[f32]>, running: 
 }
 
 #[cube]
-fn ended(sums: Quad, total: f32, #[comptime] ending: Ending) -> Quad {
+pub(super) fn ended(sums: Quad, total: f32, #[comptime] ending: Ending) -> Quad {
     let mut result = sums;
     if comptime![ending != Ending::Partial] {
         let undefined = comptime![if ending == Ending::Guarded { 0.0f32 } else { f32::NAN }].runtime();

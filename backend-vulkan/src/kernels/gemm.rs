@@ -1,9 +1,8 @@
-//! The tiled product behind both matmul and convolution.
+//! The tiled product on ordinary lanes, for `f32` and for integers.
 //!
 //! A workgroup walks along the depth in steps. It stages a step of both operands in shared memory as vectors of four
 //! (the left one along the depth, the right one along the columns), and fetches the next step into registers while it
-//! multiplies this one. A convolution differs only in how the left operand is addressed: its rows are output pixels,
-//! and its depth is the window's taps times the channels.
+//! multiplies this one.
 //!
 //! A product too small to fill the device is also cut along its depth, first among the slices of a workgroup and then
 //! among workgroups. Partial sums are always added in the same order, so the result does not depend on timing.
@@ -12,66 +11,18 @@ use cubecl::prelude::*;
 use ferrule_runtime::graph::DType;
 
 use super::Item;
+use super::product::{Block, Quad, Work, fetch, has_item};
 use super::tile::Tile;
-use super::window::{Point, Window};
-use crate::access::{Axes, Burst, Divisor, Fused, Memory, Strides, register_type, snapshot};
+use super::window::Point;
+use crate::access::{Burst, register_type, snapshot};
 use crate::shader::{Kernel, argument, workgroup};
-
-/// Four sums, or four operands widened to the type of the sums.
-type Quad = Vector<Item, Const<4>>;
-
-/// Whether there is a tiled product of `operands` that gives `sums`.
-pub(crate) fn is_tiled(operands: DType, sums: DType) -> bool {
-    matches!((operands, sums), (DType::F32, DType::F32) | (DType::I16 | DType::I32, DType::I32))
-}
 
 /// The vectors whose epilogues run together.
 const BURST: usize = 4;
 
 argument! {
-    /// A batch of matrices. Vector memory means that it is read four elements at a time.
-    struct Matrix {
-        memory: Memory,
-        batches: Strides,
-        /// From one row of the left operand, or one column of the right one, to the next.
-        stride: usize,
-        depth_stride: usize,
-    }
-}
-
-argument! {
-    /// Makes the left operand the patches of an image, whose channels are `depth_stride` apart.
-    struct Patches {
-        window: Window,
-        channels: Divisor,
-    }
-}
-
-argument! {
     struct Gemm {
-        left: Matrix,
-        /// Computes the elements of a dense left operand by their position, in place of reading them.
-        prologue: ComptimeOption<Fused>,
-        patches: ComptimeOption<Patches>,
-        right: Matrix,
-        batches: Axes,
-        rows: usize,
-        columns: usize,
-        depth: usize,
-        /// The depth that one workgroup covers.
-        share: usize,
-        /// Where the depth of the first split starts.
-        start: usize,
-        /// A workgroup's number counts column tiles fastest, then row tiles, splits and batches.
-        column_tiles: Divisor,
-        row_tiles: Divisor,
-        splits: Divisor,
-        workgroups: usize,
-        /// What a row, a split and a batch add to the number of an element of `output`.
-        row_step: usize,
-        split_step: usize,
-        batch_step: usize,
-        output: Fused,
+        work: Work,
     }
     comptime {
         sums: DType,
@@ -90,20 +41,8 @@ impl Kernel for Gemm {
 
     fn expand(scope: &Scope, this: &GemmExpand) {
         scope.register_type::<Item>(register_type(this.sums));
-        gemm::expand(scope, this, this.tile);
+        gemm::expand(scope, &this.work, this.tile, this.unroll);
     }
-}
-
-/// The part of the problem that a workgroup has.
-#[derive(CubeType)]
-struct Block {
-    row: usize,
-    column: usize,
-    start: usize,
-    end: usize,
-    left: usize,
-    right: usize,
-    output: usize,
 }
 
 /// A thread's place in its workgroup.
@@ -115,36 +54,19 @@ struct Seat {
 }
 
 #[cube]
-fn gemm(this: &Gemm, #[comptime] tile: Tile) {
+fn gemm(this: &Work, #[comptime] tile: Tile, #[comptime] unroll: bool) {
     let mut shared = Shared::<[Quad]>::new_slice(comptime![tile.shared()]);
     if workgroup() < this.workgroups {
-        let block = block(this, tile);
+        let block = this.block(comptime![(tile.height(), 4 * tile.width())]);
         let seat = seat(tile);
         let mut sums = Array::<Quad>::new(comptime![tile.accumulators()]);
-        accumulate(this, &block, &seat, &mut shared, &mut sums, tile);
+        accumulate(this, &block, &seat, &mut shared, &mut sums, tile, unroll);
         if comptime![tile.slices > 1] {
             sum_slices(&seat, &mut shared, &mut sums, tile);
         }
         if seat.slice < comptime![tile.round()] {
             finish(this, &block, &seat, &mut sums, tile);
         }
-    }
-}
-
-#[cube]
-fn block(this: &Gemm, #[comptime] tile: Tile) -> Block {
-    let (rest, column) = this.column_tiles.divide(workgroup());
-    let (rest, row) = this.row_tiles.divide(rest);
-    let (batch, split) = this.splits.divide(rest);
-    let coordinates = this.batches.coordinates(batch);
-    Block {
-        row: row * comptime![tile.height()],
-        column: column * comptime![4 * tile.width()],
-        start: this.start + split * this.share,
-        end: min(this.start + (split + 1) * this.share, this.depth),
-        left: this.left.batches.position(&coordinates),
-        right: this.right.batches.position(&coordinates),
-        output: batch * this.batch_step + split * this.split_step,
     }
 }
 
@@ -161,14 +83,16 @@ fn seat(#[comptime] tile: Tile) -> Seat {
 
 #[cube]
 fn accumulate(
-    this: &Gemm,
+    this: &Work,
     block: &Block,
     seat: &Seat,
     shared: &mut Shared<[Quad]>,
     sums: &mut Array<Quad>,
     #[comptime] tile: Tile,
+    #[comptime] unroll: bool,
 ) {
-    let origins = row_origins(this, block, tile);
+    let rows = comptime![(tile.fetches()[0], tile.threads() / tile.quads())];
+    let origins = this.row_origins(block, UNIT_POS as usize / comptime![tile.quads()], rows);
     let mut left = Array::<Quad>::new(origins.len());
     let mut right = Array::<Quad>::new(comptime![tile.fetches()[1]]);
     let mut start = block.start;
@@ -180,53 +104,14 @@ fn accumulate(
         start += tile.depth;
         fetch_left(this, block, &origins, start, &mut left, tile);
         fetch_right(this, block, start, &mut right, tile);
-        multiply(&*shared, seat, sums, tile, this.unroll);
+        multiply(&*shared, seat, sums, tile, unroll);
         sync_cube();
-    }
-}
-
-/// Where the rows that this thread fetches begin. Rows past the end repeat the last one, and are never stored.
-#[cube]
-fn row_origins(this: &Gemm, block: &Block, #[comptime] tile: Tile) -> Sequence<Point> {
-    let mut origins = Sequence::<Point>::new();
-    let rows_at_once = comptime![tile.threads() / tile.quads()];
-    #[unroll]
-    for i in 0..comptime![tile.fetches()[0]] {
-        let row = min(block.row + UNIT_POS as usize / comptime![tile.quads()] + i * rows_at_once, this.rows - 1);
-        #[comptime]
-        match &this.patches {
-            ComptimeOption::Some(patches) => origins.push(patches.window.origin(row, block.left)),
-            ComptimeOption::None => origins.push(Point { position: block.left + row * this.left.stride, y: 0, x: 0 }),
-        }
-    }
-    origins
-}
-
-/// How far from a row's origin the element at `depth` lies.
-#[cube]
-fn depth_offset(this: &Gemm, depth: usize) -> Point {
-    #[comptime]
-    match &this.patches {
-        ComptimeOption::Some(patches) => {
-            let (tap, channel) = patches.channels.divide(depth);
-            patches.window.tap(tap, channel * this.left.depth_stride)
-        }
-        ComptimeOption::None => Point { position: depth * this.left.depth_stride, y: 0, x: 0 },
-    }
-}
-
-#[cube]
-fn is_inside(this: &Gemm, origin: &Point, offset: &Point) -> bool {
-    #[comptime]
-    match &this.patches {
-        ComptimeOption::Some(patches) => patches.window.contains(origin, offset),
-        ComptimeOption::None => true.runtime(),
     }
 }
 
 #[cube]
 fn fetch_left(
-    this: &Gemm,
+    this: &Work,
     block: &Block,
     origins: &Sequence<Point>,
     start: usize,
@@ -237,18 +122,18 @@ fn fetch_left(
     #[unroll]
     for lane in 0..comptime![4 / width] {
         let depth = start + UNIT_POS as usize % comptime![tile.quads()] * 4 + lane;
-        let offset = depth_offset(this, depth);
+        let offset = this.depth_offset(depth);
         #[unroll]
         for i in 0..origins.len() {
             let origin = &origins[i];
-            let wanted = (depth < block.end) && is_inside(this, origin, &offset);
+            let wanted = (depth < block.end) && this.is_inside(origin, &offset);
             fetch(&this.left.memory, &this.prologue, origin.position + offset.position, wanted, &mut left[i], lane);
         }
     }
 }
 
 #[cube]
-fn fetch_right(this: &Gemm, block: &Block, start: usize, right: &mut Array<Quad>, #[comptime] tile: Tile) {
+fn fetch_right(this: &Work, block: &Block, start: usize, right: &mut Array<Quad>, #[comptime] tile: Tile) {
     let width = this.right.memory.width();
     let first = start + UNIT_POS as usize / comptime![tile.width()];
     #[unroll]
@@ -270,40 +155,6 @@ fn fetch_right(this: &Gemm, block: &Block, start: usize, right: &mut Array<Quad>
     }
 }
 
-/// Reads all of `into` from vector memory, or else one lane of it. What is not wanted is zero.
-#[cube]
-fn fetch(
-    memory: &Memory,
-    prologue: &ComptimeOption<Fused>,
-    position: usize,
-    wanted: bool,
-    into: &mut Quad,
-    #[comptime] lane: usize,
-) {
-    let width = memory.width();
-    if comptime![width == 4] {
-        *into = Quad::from_int(0);
-        if wanted {
-            *into = read::<Quad>(memory, prologue, position);
-        }
-    } else {
-        let mut value = Item::from_int(0);
-        if wanted {
-            value = read::<Item>(memory, prologue, position);
-        }
-        into.insert(lane, value);
-    }
-}
-
-#[cube]
-fn read<T: CubePrimitive>(memory: &Memory, prologue: &ComptimeOption<Fused>, position: usize) -> T {
-    #[comptime]
-    match prologue {
-        ComptimeOption::Some(program) => program.read::<T>(position),
-        ComptimeOption::None => memory.read::<T>(position),
-    }
-}
-
 #[cube]
 fn stash(shared: &mut Shared<[Quad]>, left: &Array<Quad>, right: &Array<Quad>, #[comptime] tile: Tile) {
     let unit = UNIT_POS as usize;
@@ -320,16 +171,6 @@ fn stash(shared: &mut Shared<[Quad]>, left: &Array<Quad>, right: &Array<Quad>, #
         if has_item(i, comptime![tile.depth * tile.width()], threads) {
             shared[unit + comptime![tile.height() * pitch + i * threads]] = right[i];
         }
-    }
-}
-
-/// Whether this thread gets one of `items` in round `round` of dealing them out.
-#[cube]
-fn has_item(#[comptime] round: usize, #[comptime] items: usize, #[comptime] threads: usize) -> bool {
-    if comptime![(round + 1) * threads <= items] {
-        true.runtime()
-    } else {
-        (UNIT_POS as usize) < comptime![items - round * threads]
     }
 }
 
@@ -398,34 +239,25 @@ fn sum_slices(seat: &Seat, shared: &mut Shared<[Quad]>, sums: &mut Array<Quad>, 
 /// Runs the epilogue, a burst of vectors at a time so that their operands are fetched together. The loop is a real
 /// one, which keeps the code short; as registers cannot be indexed, the sums move up after each burst.
 #[cube]
-fn finish(this: &Gemm, block: &Block, seat: &Seat, sums: &mut Array<Quad>, #[comptime] tile: Tile) {
+fn finish(this: &Work, block: &Block, seat: &Seat, sums: &mut Array<Quad>, #[comptime] tile: Tile) {
     let count = comptime![tile.accumulators() / tile.round()];
     let width = this.output.width();
     let burst = comptime![if width == 4 { count.min(BURST) } else { 1 }];
     for turn in 0..comptime![count / burst] {
         let mut batch = Burst::<Quad>::new();
-        let mut lanes = Burst::<Item>::new();
         #[unroll]
         for i in 0..burst {
             let accumulator = (turn * burst + i) * comptime![tile.round()] + seat.slice;
             let row = block.row + seat.row + accumulator / tile.vectors * tile.down;
             let column = block.column + 4 * (seat.vector + accumulator % tile.vectors * tile.across);
-            let index = block.output + row * this.row_step + column;
             if comptime![width == 4] {
+                let index = block.output + row * this.row_step + column;
                 batch.push(index, (row < this.rows) && (column < this.columns), sums[i]);
             } else {
-                #[unroll]
-                for lane in 0..4usize {
-                    lanes.push(
-                        index + lane,
-                        (row < this.rows) && (column + lane < this.columns),
-                        sums[i].extract(lane),
-                    );
-                }
+                this.write(block, row, column, sums[i]);
             }
         }
         this.output.write_all::<Quad>(&batch);
-        this.output.write_all::<Item>(&lanes);
         #[unroll]
         for i in burst..count {
             sums[comptime![i - burst]] = sums[i];

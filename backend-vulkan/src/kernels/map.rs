@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 use ferrule_runtime::graph::DType;
 
-use super::gemm::Matrix;
+use super::product::Matrix;
 use super::{Item, Width};
 use crate::access::{Axes, Divisor, Fused, Memory, register_type};
 use crate::shader::{Kernel, argument, thread};

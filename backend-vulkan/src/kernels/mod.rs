@@ -3,10 +3,13 @@
 use cubecl::prelude::*;
 
 pub(crate) mod attention;
+pub(crate) mod cooperative;
 pub(crate) mod gemm;
 pub(crate) mod indexed;
 pub(crate) mod map;
+pub(crate) mod matvec;
 pub(crate) mod packed;
+pub(crate) mod product;
 pub(crate) mod reduce;
 pub(crate) mod rows;
 pub(crate) mod sort;

@@ -80,6 +80,8 @@ argument! {
     comptime {
         order: Order,
         team: Team,
+        /// The elements whose loads a thread has in flight together.
+        burst: usize,
     }
 }
 
@@ -103,12 +105,16 @@ fn arg_first<T: Float>(this: &ArgFirst, #[comptime] team: Team, #[comptime] orde
     }
     let mut at = member(team);
     while at < len {
-        let value = this.input.read::<T>(row * len + at);
-        if precedes::<T>(value, best, order) {
-            best = value;
-            index = at;
+        #[unroll]
+        for i in 0..this.burst {
+            // Past the end it is the last element again, which cannot precede itself.
+            let next = min(at + comptime![i * team.size], len - 1);
+            let value = this.input.read::<T>(row * len + next);
+            let is_better = precedes::<T>(value, best, order);
+            best = select(is_better, value, best);
+            index = select(is_better, next, index);
         }
-        at += team.size;
+        at += comptime![this.burst * team.size];
     }
 
     let unit = UNIT_POS as usize;

@@ -1,16 +1,17 @@
 //! Softmax and normalisation along the last axis.
 //!
 //! A team passes over its row three times: twice for the statistics, and once to write. Only the first pass waits for
-//! memory, as the row then lies in the nearest cache.
+//! memory, as the row then lies in the nearest cache. A norm's row that fits the registers of one subgroup is read once,
+//! and needs no barrier.
 
 use cubecl::prelude::*;
 use ferrule_runtime::graph::{BinaryOp, DType};
 
 use super::team::{Team, member, team_fold, team_number};
 use super::{Lanes, Width};
-use crate::access::Fused;
+use crate::access::{Burst, Fused};
 use crate::scalar::{divide, exp};
-use crate::shader::{Kernel, argument};
+use crate::shader::{Kernel, THREADS, argument, workgroup};
 
 const SUM: (BinaryOp, DType) = (BinaryOp::Add, DType::F32);
 const MAX: (BinaryOp, DType) = (BinaryOp::Max, DType::F32);
@@ -115,4 +116,66 @@ fn shifted(this: &Normalise, index: usize, centre: f32, #[comptime] op: RowOp) -
         }
     }
     values
+}
+
+argument! {
+    /// A norm with one subgroup for each row, which is made of whole vectors.
+    struct HeldNorm {
+        input: Fused,
+        rows: usize,
+        len: usize,
+        epsilon: f32,
+        output: Fused,
+    }
+    comptime {
+        centered: bool,
+        subgroup: usize,
+        /// The vectors that a thread holds.
+        held: usize,
+    }
+}
+
+impl Kernel for HeldNorm {
+    const NAME: &'static str = "held_norm";
+    const SUBGROUPS: bool = true;
+
+    fn expand(scope: &Scope, this: &HeldNormExpand) {
+        scope.register_size::<Width>(4);
+        held_norm::expand(scope, this, this.subgroup);
+    }
+}
+
+#[cube]
+fn held_norm(this: &HeldNorm, #[comptime] subgroup: usize) {
+    let row = workgroup() * comptime![THREADS / subgroup] + PLANE_POS as usize;
+    if row < this.rows {
+        let (first, start, zeros) = (row * this.len, 4 * UNIT_POS_PLANE as usize, Lanes::new(0.0));
+        let mut values = Array::<Lanes>::new(this.held);
+        let mut sums = zeros;
+        #[unroll]
+        for i in 0..this.held {
+            let at = start + comptime![4 * i * subgroup];
+            values[i] = select(at < this.len, this.input.read::<Lanes>(first + min(at, this.len - 4)), zeros);
+            sums += values[i];
+        }
+        let mut centre = zeros;
+        if comptime![this.centered] {
+            centre = Lanes::new(divide(plane_sum(sums.vector_sum()), f32::cast_from(this.len)));
+        }
+        let mut squares = zeros;
+        #[unroll]
+        for i in 0..this.held {
+            values[i] = select(start + comptime![4 * i * subgroup] < this.len, values[i] - centre, zeros);
+            squares += values[i] * values[i];
+        }
+        let spread = (plane_sum(squares.vector_sum()) / f32::cast_from(this.len) + this.epsilon).sqrt();
+        let factor = Lanes::new(divide(1.0f32, spread));
+        let mut batch = Burst::<Lanes>::new();
+        #[unroll]
+        for i in 0..this.held {
+            let at = start + comptime![4 * i * subgroup];
+            batch.push(first + at, at < this.len, values[i] * factor);
+        }
+        this.output.write_all::<Lanes>(&batch);
+    }
 }

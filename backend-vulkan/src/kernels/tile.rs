@@ -22,13 +22,15 @@ pub(crate) struct Tile {
 /// From most reuse to least. The small ones are deep, so that a step's arithmetic still covers the wait for the next
 /// one's operands. None takes more than 32 KiB of shared memory, and the comments give rows by columns.
 pub(crate) const TILES: &[Tile] = &[
-    Tile::new([16, 8, 1], [8, 2], 16), // 128 × 64
-    Tile::new([8, 16, 2], [8, 1], 32), // 64 × 64
-    Tile::new([16, 8, 1], [4, 1], 32), // 64 × 32
-    Tile::new([32, 4, 1], [4, 1], 16), // 128 × 16
-    Tile::new([8, 8, 4], [4, 1], 64),  // 32 × 32
-    Tile::new([4, 8, 4], [4, 1], 64),  // 16 × 32
-    Tile::new([2, 8, 8], [2, 1], 64),  // 4 × 32
+    Tile::new([16, 16, 1], [8, 2], 16), // 128 × 128
+    Tile::new([16, 16, 1], [8, 2], 32), // 128 × 128
+    Tile::new([16, 8, 1], [8, 2], 16),  // 128 × 64
+    Tile::new([8, 16, 2], [8, 1], 32),  // 64 × 64
+    Tile::new([16, 8, 1], [4, 1], 32),  // 64 × 32
+    Tile::new([32, 4, 1], [4, 1], 16),  // 128 × 16
+    Tile::new([8, 8, 4], [4, 1], 64),   // 32 × 32
+    Tile::new([4, 8, 4], [4, 1], 64),   // 16 × 32
+    Tile::new([2, 8, 8], [2, 1], 64),   // 4 × 32
 ];
 
 impl Tile {

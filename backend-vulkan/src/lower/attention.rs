@@ -1,16 +1,21 @@
 //! Attention.
 
 use ferrule_runtime::graph::DType;
+use ferrule_runtime::tensor_core::Layout;
 
-use super::Lowering;
-use crate::access::{Divisor, Fusion, Memory, View};
+use super::{Lowering, common_width};
+use crate::access::{Axes, CHUNK, Divisor, Fusion, Memory, Strides, View};
 use crate::error::Result;
 use crate::kernels::attention::{Attention, Ending, Merge};
+use crate::kernels::cooperative::attention::{MatrixAttention, Rows};
+use crate::kernels::cooperative::sweep::MatrixSweep;
 use crate::kernels::sweep::Sweep;
 use crate::shader::Launch;
 
 /// The most workgroups that share the keys of one query.
 const MOST_SPLITS: usize = 32;
+/// The most keys that matrix units walk past without a split, where there are too few queries to fill the device.
+const LONGEST_WALK: usize = 2048;
 
 /// The operation, with its sizes bound.
 pub(crate) struct Attending {
@@ -42,6 +47,15 @@ impl Problem {
             (scoring + mixing) * (21 * sweep.rows + 20) + 250 * sweep.rows + 8 * sweep.step() * sweep.pitch() / 16;
         (self.workgroups(sweep).div_ceil(cores) * step).max(step + 1500) / sweep.step()
     }
+
+    /// Likewise for all keys on matrix units, where the softmax costs more than the products.
+    fn matrix_cycles(self, sweep: MatrixSweep, cores: usize) -> usize {
+        let workgroups = (self.groups * self.rows.div_ceil(sweep.height())).div_ceil(cores);
+        let step = sweep.step * (5 * sweep.height() + (sweep.depth + sweep.width) / 2) / 16;
+        let alone = 2 * step * 128 / sweep.threads() + 800;
+        self.len.div_ceil(sweep.step)
+            * (workgroups * step).max(workgroups.div_ceil((3072 / sweep.shared()).max(1)) * alone)
+    }
 }
 
 impl Lowering<'_> {
@@ -52,7 +66,16 @@ impl Lowering<'_> {
         };
         let groups: usize = groups.iter().product();
         let problem = Problem { groups, rows: output.elements() / width / groups, len: *len };
+        let ending = if *guarded || problem.len == 0 { Ending::Guarded } else { Ending::Plain };
         let cores = self.limits.cores;
+        let on_units = self.units_for(&inputs.each_ref()).filter(|fragment| {
+            let fills_device = 2 * groups * problem.rows >= cores * fragment.rows;
+            problem.rows >= fragment.rows && *len > 0 && (fills_device || *len <= LONGEST_WALK)
+        });
+        let sweeps = on_units.map_or(Vec::new(), |fragment| MatrixSweep::all([*depth, *width], fragment, self.limits));
+        if !sweeps.is_empty() {
+            return self.matrix_attention(attending, problem, sweeps, ending, output);
+        }
         let mut sweeps = Sweep::all([*depth, *width], self.limits);
         // The last step costs as much as a full one.
         let walked = |sweep: Sweep| if *keys_vary { 1 } else { len.next_multiple_of(sweep.step()) };
@@ -70,7 +93,6 @@ impl Lowering<'_> {
         let wanted = if is_split { (cores / problem.workgroups(sweep)).clamp(2, MOST_SPLITS) } else { 1 };
         let share = problem.len.div_ceil(wanted).max(1).next_multiple_of(sweep.step());
         let splits = problem.len.div_ceil(share).max(1);
-        let ending = if *guarded || problem.len == 0 { Ending::Guarded } else { Ending::Plain };
         let [queries, keys, values] = inputs.each_ref().map(|view| Fusion::load(view).build(4));
         let (workgroups, unroll) = (problem.workgroups(sweep) * splits, !self.limits.software);
         let kernel = |output: &Fusion, ending: Ending| Attention {
@@ -100,4 +122,39 @@ impl Lowering<'_> {
             .push(Launch::over(Merge { parts, splits, width, vectors, output: output.build(4), ending }, vectors));
         Ok(())
     }
+
+    fn matrix_attention(
+        &mut self,
+        attending: &Attending,
+        problem: Problem,
+        mut sweeps: Vec<MatrixSweep>,
+        ending: Ending,
+        output: &Fusion,
+    ) -> Result<()> {
+        sweeps.sort_by_key(|&sweep| problem.matrix_cycles(sweep, self.limits.cores));
+        let name = |sweep: &MatrixSweep| format!("{}x{} matrices {}", sweep.height(), sweep.step, sweep.threads());
+        let sweep = self.chooser.pick(sweeps[0], || sweeps.clone(), name);
+        let mut rows = |input: usize| self.in_chunks(&attending.inputs[input]).map(|view| rows(&view));
+        let (blocks, scores) = (problem.rows.div_ceil(sweep.height()), &attending.scores);
+        let kernel = MatrixAttention {
+            queries: rows(0)?,
+            keys: rows(1)?,
+            values: rows(2)?,
+            scores: scores.build(common_width(problem.len, &[scores])),
+            rows: problem.rows,
+            len: problem.len,
+            blocks: Divisor::new(blocks),
+            workgroups: problem.groups * blocks,
+            output: output.build(4),
+            sweep,
+            ending,
+        };
+        self.launches.push(Launch::new(kernel, problem.groups * blocks));
+        Ok(())
+    }
+}
+
+fn rows(view: &View) -> Rows {
+    let mut starts = [Layout::new(view.layout.axes().take(view.shape().len() - 1), view.layout.offset())];
+    Rows { memory: Memory::reading(view, CHUNK), axes: Axes::coalesce(&mut starts), strides: Strides::new(&starts[0]) }
 }

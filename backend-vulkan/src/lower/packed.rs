@@ -39,7 +39,9 @@ impl Lowering<'_> {
             self.launches.push(Launch::over(kernel, elements * team.size));
             return Ok(());
         }
-        let matrix = self.workspace.take(DType::F32, &[depth, outputs])?;
+        let matrix = self
+            .workspace
+            .take(if self.rounds || input.dtype == DType::F16 { DType::F16 } else { DType::F32 }, &[depth, outputs])?;
         self.launches.push(Launch::over(Unpack { weights, matrix: Memory::writing(&matrix, 1) }, words * outputs));
         self.matmul(&input, &matrix, output)
     }

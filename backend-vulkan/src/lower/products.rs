@@ -4,13 +4,29 @@ use cubecl::prelude::ComptimeOption;
 use ferrule_runtime::graph::DType;
 use ferrule_runtime::tensor_core::Layout;
 
-use super::tiling::{Problem, Tiling};
+use super::tiling::{Cut, Problem, Tiling};
 use super::{Lowering, common_width};
-use crate::access::{Axes, Divisor, Fusion, Memory, Strides, View};
+use crate::access::{Axes, CHUNK, Divisor, Fusion, Memory, Strides, View};
 use crate::error::Result;
-use crate::kernels::gemm::{Gemm, Matrix, Patches, is_tiled};
+use crate::kernels::cooperative::product::MatrixProduct;
+use crate::kernels::gemm::Gemm;
 use crate::kernels::map::{Combine, Dot};
+use crate::kernels::matvec::{Matvec, STRIPS};
+use crate::kernels::product::{Matrix, Patches, Work, is_tiled};
 use crate::shader::Launch;
+
+/// An operand that matrix units use so many times is worth copying into chunks first.
+const MUCH_REUSE: usize = 512;
+
+/// The most elements that one load can take from runs of `len` along the last axis of `view`.
+pub(super) fn widest_load(view: &View, len: usize) -> usize {
+    let last = view.shape().len() - 1;
+    let widths = [(CHUNK, view.has_chunks_along(last)), (4, view.has_vectors_along(last))];
+    widths
+        .into_iter()
+        .find(|&(width, is_aligned)| is_aligned && len.is_multiple_of(width))
+        .map_or(1, |(width, _)| width)
+}
 
 /// A batch of products, ready to be tiled.
 pub(super) struct Product {
@@ -27,7 +43,7 @@ pub(super) struct Product {
 impl Product {
     /// `[…, m, k] × […, k, n]`. The right operand may have more than `columns` columns, as padding.
     pub(super) fn new(left: &View, right: &View, columns: usize, sums: DType) -> Self {
-        let rank = left.shape().len();
+        let (rank, sums) = (left.shape().len(), if sums.is_half() { DType::F32 } else { sums });
         let leading = |view: &View| Layout::new(view.layout.axes().take(rank - 2), view.layout.offset());
         let mut batches = [leading(left), leading(right)];
         let axes = Axes::coalesce(&mut batches);
@@ -41,7 +57,8 @@ impl Product {
                 batches = batches.map(|layout| Layout::new([(1, 0)], layout.offset()));
             }
         }
-        let width = |view: &View| if is_tiled(view.dtype, sums) && view.has_vectors_along(rank - 1) { 4 } else { 1 };
+        let width =
+            |view: &View| if is_tiled(view.dtype, sums) { widest_load(view, view.shape()[rank - 1]) } else { 1 };
         let matrix = |view: &View, batches: &Layout, stride: isize, depth_stride: isize| {
             let (memory, batches) = (Memory::reading(view, width(view)), Strides::new(batches));
             Matrix { memory, batches, stride: stride as usize, depth_stride: depth_stride as usize }
@@ -59,19 +76,20 @@ impl Product {
     }
 
     /// The launch for one turn of a tiling, which is all of it unless it runs in turns.
-    fn gemm(&self, tiling: Tiling, turn: usize, prologue: Option<&Fusion>, unroll: bool, output: &Fusion) -> Launch {
-        let (tile, share) = (tiling.tile, self.problem.share(tiling.tile, tiling.splits));
+    fn launch(&self, tiling: Tiling, turn: usize, prologue: Option<&Fusion>, unroll: bool, output: &Fusion) -> Launch {
+        let (cut, share) = (tiling.cut, self.problem.share(tiling.cut, tiling.splits));
         let splits = if tiling.in_turns { 1 } else { tiling.splits };
-        let mut left = self.left.clone();
-        let width = left.memory.narrow(prologue.map_or(4, Fusion::widest));
+        let (mut left, mut right, widest) = (self.left.clone(), self.right.clone(), cut.widest_loads());
+        let width = left.memory.narrow(prologue.map_or(CHUNK, Fusion::widest).min(widest[0]));
+        right.memory.narrow(widest[1]);
         let Problem { batches, rows, columns, depth, .. } = self.problem;
-        let [row_tiles, column_tiles] = self.problem.tiles(tile);
+        let [row_tiles, column_tiles] = self.problem.tiles(cut);
         let workgroups = batches * splits * row_tiles * column_tiles;
-        let kernel = Gemm {
+        let work = Work {
             prologue: prologue.map_or(ComptimeOption::None, |map| ComptimeOption::Some(map.build(width))),
             left,
             patches: self.patches.clone().map_or(ComptimeOption::None, ComptimeOption::Some),
-            right: self.right.clone(),
+            right,
             batches: self.batches.clone(),
             rows,
             columns,
@@ -86,19 +104,29 @@ impl Product {
             split_step: batches * rows * columns,
             batch_step: if self.interleaved { columns } else { rows * columns },
             output: output.build(common_width(columns, &[output])),
-            sums: self.sums,
-            tile,
-            unroll,
         };
-        Launch::new(kernel, workgroups)
+        match cut {
+            Cut::Lanes(tile) => Launch::new(Gemm { work, sums: self.sums, tile, unroll }, workgroups),
+            Cut::Matrices(tile) => {
+                Launch::new(MatrixProduct { work, tile, is_whole: depth.is_multiple_of(tile.depth()) }, workgroups)
+            }
+            Cut::Strip(strip) => Launch::new(Matvec { work, strip }, workgroups),
+        }
     }
 }
 
 impl Lowering<'_> {
     pub(crate) fn matmul(&mut self, left: &View, right: &View, output: &Fusion) -> Result<()> {
-        let product = Product::new(left, right, output.shape()[output.shape().len() - 1], output.produced());
+        let (columns, on_units) = (output.shape()[output.shape().len() - 1], self.units_for(&[left, right]).is_some());
+        let mut product = Product::new(left, right, columns, output.produced());
+        if on_units && product.problem.rows > 1 {
+            let mut operand =
+                |view: &View, uses| if uses < MUCH_REUSE { Ok(view.clone()) } else { self.in_chunks(view) };
+            let (left, right) = (operand(left, columns)?, operand(right, product.problem.rows)?);
+            product = Product::new(&left, &right, columns, output.produced());
+        }
         if is_tiled(left.dtype, product.sums) {
-            return self.product(product, output);
+            return self.product(product, on_units, output);
         }
         let Product { problem, batches, left: a, right: b, .. } = product;
         let kernel = Dot {
@@ -116,13 +144,26 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    pub(super) fn product(&mut self, mut product: Product, output: &Fusion) -> Result<()> {
+    /// The ways in which `product` can be cut into workgroups.
+    fn cuts(&self, product: &Product, on_units: bool) -> Vec<Cut> {
+        let Product { sums, problem, patches, .. } = product;
+        if problem.rows == 1 && problem.widths[1] > 1 && *sums == DType::F32 && patches.is_none() {
+            let strips = STRIPS.iter().filter(|strip| strip.threads() <= self.limits.workgroup_threads);
+            strips.copied().map(Cut::Strip).collect()
+        } else if on_units {
+            self.context.matrix_tiles.iter().copied().map(Cut::Matrices).collect()
+        } else {
+            self.context.tiles.iter().copied().map(Cut::Lanes).collect()
+        }
+    }
+
+    pub(super) fn product(&mut self, mut product: Product, on_units: bool, output: &Fusion) -> Result<()> {
         product.problem.prologue = self.prologue.as_ref().map(Fusion::elements);
-        let tiling = product.problem.tiling(self.tiles, self.limits.cores, self.chooser);
+        let tiling = product.problem.tiling(&self.cuts(&product, on_units), self.limits.cores, self.chooser);
         let inlined = self.prologue.take_if(|_| tiling.inlines).map(|map| map.in_order_of_output().unstored());
         self.run_prologue();
         let unroll = !self.limits.software;
-        let gemm = |turn, output: &Fusion| product.gemm(tiling, turn, inlined.as_ref(), unroll, output);
+        let gemm = |turn, output: &Fusion| product.launch(tiling, turn, inlined.as_ref(), unroll, output);
         if tiling.splits == 1 {
             self.launches.push(gemm(0, output));
             return Ok(());

@@ -7,7 +7,7 @@ use super::{Lowering, common_width};
 use crate::access::{Constant, Divisor, Fusion, View};
 use crate::error::Result;
 use crate::kernels::reduce::{ArgFirst, Reduce, Scan};
-use crate::kernels::rows::{Normalise, RowOp};
+use crate::kernels::rows::{HeldNorm, Normalise, RowOp};
 use crate::kernels::team::Team;
 use crate::scalar::Order;
 use crate::shader::Launch;
@@ -16,6 +16,10 @@ use crate::shader::Launch;
 const LONGEST_RUN: usize = 1024;
 /// The fewest that are worth a second launch.
 const SHORTEST_RUN: usize = 32;
+/// The loads in flight for each thread that searches a long row, such as the logits of a decoder.
+const LONG_BURST: usize = 24;
+/// The most vectors of a row that one thread keeps in registers.
+const MOST_HELD: usize = 8;
 
 fn identity(op: BinaryOp, dtype: DType) -> Constant {
     let value = match op {
@@ -84,8 +88,8 @@ impl Lowering<'_> {
             ReduceOp::Max => BinaryOp::Max,
             _ => {
                 let order = Order { dtype: input.dtype(), descending: op == ReduceOp::ArgMax, nan_first: true };
-                let team = if len > LONGEST_RUN { Team::along(rows, len) } else { team };
-                let kernel = ArgFirst { input: input.build(1), rows, len, output: output.build(1), order, team };
+                let (team, burst) = if len > LONGEST_RUN { (Team::along(rows, len), LONG_BURST) } else { (team, 1) };
+                let kernel = ArgFirst { input: input.build(1), rows, len, output: output.build(1), order, team, burst };
                 self.launches.push(Launch::over(kernel, rows * team.size));
                 return Ok(());
             }
@@ -118,6 +122,15 @@ impl Lowering<'_> {
         let (rows, len) = rows_of(input);
         let width = common_width(len, &[input, output]);
         let (input, output, team) = (input.build(width), output.build(width), Team::along(rows, len / width));
-        self.launches.push(Launch::over(Normalise { input, rows, len, epsilon, output, op, team }, rows * team.size));
+        let (subgroup, has_subgroups) = (self.limits.subgroup, self.context.device.adapter.features.subgroups);
+        let (held, centered) = (len.div_ceil(4 * subgroup), op == RowOp::LayerNorm);
+        // A softmax's length often changes from call to call, and each would need a pipeline.
+        let is_held = op != RowOp::Softmax && has_subgroups && width == 4 && len >= 2 * subgroup && held <= MOST_HELD;
+        self.launches.push(match is_held {
+            true => {
+                Launch::over(HeldNorm { input, rows, len, epsilon, output, centered, subgroup, held }, rows * subgroup)
+            }
+            false => Launch::over(Normalise { input, rows, len, epsilon, output, op, team }, rows * team.size),
+        });
     }
 }

@@ -4,11 +4,11 @@ use cubecl::prelude::ComptimeOption;
 use ferrule_runtime::graph::DType;
 use ferrule_runtime::tensor_core::Layout;
 
-use super::products::Product;
+use super::products::{Product, widest_load};
 use super::{Lowering, common_width};
 use crate::access::{Divisor, Fusion, Memory, View};
 use crate::error::Result;
-use crate::kernels::gemm::Patches;
+use crate::kernels::product::Patches;
 use crate::kernels::window::{Channelwise, Slide, Window};
 use crate::shader::Launch;
 
@@ -32,7 +32,7 @@ pub(crate) fn filter_order(weights: &Layout, dtype: DType, groups: usize) -> Lay
 }
 
 fn is_depthwise(dtype: DType, group_channels: usize, filters: usize, groups: usize) -> bool {
-    dtype == DType::F32 && group_channels == 1 && filters == groups
+    dtype.is_float() && group_channels == 1 && filters == groups
 }
 
 fn window(image: &View, [y, x]: [Geometry; 2], output: &Fusion) -> Window {
@@ -86,12 +86,12 @@ impl Lowering<'_> {
             Product::new(&image.with(Layout::new(axes, image.layout.offset())), &right, columns, output.produced());
         product.interleaved = true;
         if !pointwise {
-            let width = if image.has_vectors_along(3) && channels % 4 == 0 { 4 } else { 1 };
+            let width = widest_load(image, channels);
             (product.left.memory, product.problem.widths[0]) = (Memory::reading(image, width), width);
             product.patches =
                 Some(Patches { window: window(image, geometry, output), channels: Divisor::new(channels) });
         }
-        self.product(product, output)
+        self.product(product, self.units_for(&[image, filters]).is_some(), output)
     }
 
     pub(crate) fn pool(&mut self, image: &View, geometry: [Geometry; 2], max: bool, output: &Fusion) {

@@ -12,7 +12,7 @@ use crate::error::Result;
 
 /// So many of the latest buffers are not handed out again. One task needs at most this many at once, and independent
 /// tasks that follow each other can then run side by side.
-const RESERVED: usize = 2;
+const RESERVED: usize = 3;
 
 pub(crate) struct Workspace {
     device: Arc<Device>,
@@ -38,7 +38,7 @@ impl Workspace {
         let reused = self.buffers.iter().take(free).position(|buffer| buffer.len() >= bytes);
         let buffer = match reused.and_then(|place| self.buffers.remove(place)) {
             Some(buffer) => buffer,
-            None => Buffer::new(&self.device, bytes.next_power_of_two(), Location::Device)?,
+            None => Buffer::recycled(&self.device, bytes, Location::Device)?,
         };
         let view = View { region: buffer.region(), dtype, layout: Layout::dense(shape) };
         self.buffers.push_back(buffer);

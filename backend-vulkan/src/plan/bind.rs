@@ -1,6 +1,7 @@
 //! Gives a scheduled kernel its sizes and addresses, and hands it to the lowering.
 
-use ferrule_runtime::graph::{Bindings, Op, PoolOp, Window};
+use ferrule_runtime::Precision;
+use ferrule_runtime::graph::{Bindings, DType, Op, PoolOp, Window};
 use ferrule_runtime::schedule::{Kernel, Operand};
 use ferrule_runtime::tensor_core::Layout;
 
@@ -9,6 +10,7 @@ use crate::access::{Fusion, View, check_size};
 use crate::context::Fault;
 use crate::custom::CubeKernel;
 use crate::driver::Region;
+use crate::halves::rounded;
 use crate::kernels::rows::RowOp;
 use crate::lower::{Attending, Geometry, Lookup, Lowering, maps};
 use crate::shader::Launch;
@@ -20,6 +22,7 @@ const SOFTWARE_TURNS: usize = 60_000;
 
 pub(super) struct Binder<'a> {
     pub(super) sizes: &'a Bindings,
+    pub(super) precision: Precision,
     /// Where each buffer of the schedule lies, except a constant that is on the device only in packed form.
     pub(super) regions: Vec<Option<Region>>,
     pub(super) faults: &'a mut Faults,
@@ -33,6 +36,8 @@ impl Binder<'_> {
             let programs = kernels.iter().map(|kernel| self.map(kernel)).collect::<Result<Vec<_>, _>>()?;
             return Ok(Vec::from_iter(maps(programs.into_iter().flatten())));
         }
+        let has_large_weights = packed.as_ref().is_some_and(|weights| weights.dtype != DType::F16);
+        self.lowering.rounds = !rounded(&kernels[0], self.precision).is_empty() && !has_large_weights;
         self.lowering.prologue = kernels[0].prologue.as_deref().map(|map| self.map(map)).transpose()?.flatten();
         self.kernel(&kernels[0], packed)?;
         // The clearing is recorded with the kernels, so that every run starts from zeros.

@@ -26,7 +26,7 @@ pub(super) struct Faults {
 
 impl Faults {
     pub(super) fn new(device: &Arc<Device>, capacity: usize) -> Result<Self> {
-        let mut slots = Buffer::new(device, capacity * SLOT_BYTES, Location::Host)?;
+        let mut slots = Buffer::recycled(device, capacity * SLOT_BYTES, Location::Host)?;
         slots.bytes_mut().fill(0);
         Ok(Self { slots, watched: Vec::new() })
     }

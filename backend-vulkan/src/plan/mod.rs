@@ -1,15 +1,16 @@
 //! A graph with its sizes bound: its memory, and its kernels recorded once.
 //!
-//! A run is one submission of three command buffers. Only the first and the last, which copy the inputs and the
-//! outputs, are recorded anew, because their ends differ from call to call.
+//! Only the copies between host and device are recorded for each run, because their ends differ from call to call.
 
 mod bind;
 mod faults;
+mod foresight;
 mod links;
 mod ports;
+mod recording;
 mod timing;
+mod twins;
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use ferrule_runtime::graph::{Bindings, Tensor};
@@ -19,214 +20,144 @@ use ferrule_runtime::{Call, Data, Plan, PlanStats};
 
 use self::bind::Binder;
 use self::faults::Faults;
+pub(crate) use self::foresight::Foresight;
 use self::links::Link;
-use self::ports::{Input, Output};
-use self::timing::{Step, Timing};
-use crate::context::{Context, Fault};
-use crate::dispatches::Dispatches;
-use crate::driver::{Buffer, Commands, Fence, Location, Recorder};
+use self::ports::{Inlet, Input, Outlet, Output};
+use self::recording::{Kernels, Recording};
+use self::timing::Timing;
+use crate::context::Fault;
+use crate::driver::{Buffer, Commands, Fence, Location, Recorder, Region};
 use crate::executable::Compiled;
 use crate::lower::{Lowering, Workspace};
-use crate::weights::Weights;
 
 /// A cache line on every GPU.
 const ALIGNMENT: usize = 256;
 
-/// Everything that the kernels' addresses point into.
-struct Memory {
+pub(crate) struct Recorded {
+    compiled: Compiled,
+    kernels: Kernels,
     inputs: Vec<Input>,
     outputs: Vec<Output>,
     arena: Buffer,
     workspace: Workspace,
     faults: Faults,
-    weights: Arc<Weights>,
-}
-
-pub(crate) struct Recorded {
-    context: Arc<Context>,
-    /// What it was recorded from.
-    source: (Compiled, Bindings, Choices),
-    links: Vec<Link>,
-    memory: Memory,
-    dispatches: Dispatches,
-    steps: Vec<Step>,
+    recording: Recording,
     upload: Commands,
-    /// The kernels before the first that changes a linked buffer, if one may meet an index out of range. They are
-    /// submitted by themselves, so that a failed run changes nothing.
-    harmless: Option<Commands>,
-    kernels: Commands,
     download: Commands,
     fence: Fence,
-    /// Made for the first profile.
-    timing: Option<Timing>,
-}
-
-impl Memory {
-    fn new(compiled: &Compiled, sizes: &Bindings, layout: &MemoryPlan, links: &[Link]) -> Result<Self, Fault> {
-        let device = &compiled.context.device;
-        let inputs = compiled.schedule.inputs.iter().enumerate().map(|(i, (dtype, shape))| {
-            Input::new(
-                device,
-                Tensor::bytes_needed(*dtype, &sizes.shape(shape)?)?,
-                links.iter().find(|link| link.input == i),
-            )
-        });
-        let outputs = compiled.schedule.outputs.iter().enumerate().map(|(i, (dtype, shape))| {
-            Output::new(device, *dtype, sizes.shape(shape)?, links.iter().find(|link| link.output == i))
-        });
-        Ok(Self {
-            inputs: inputs.collect::<Result<_, _>>()?,
-            outputs: outputs.collect::<Result<_, _>>()?,
-            arena: Buffer::new(device, layout.arena_bytes(), Location::Device)?,
-            workspace: Workspace::new(device.clone()),
-            faults: Faults::new(device, compiled.schedule.kernels.len())?,
-            weights: compiled.weights.clone(),
-        })
-    }
-
-    fn binder<'a>(&'a mut self, compiled: &'a Compiled, sizes: &'a Bindings, layout: &MemoryPlan) -> Binder<'a> {
-        let regions = compiled.schedule.buffers.iter().enumerate().map(|(i, buffer)| match buffer.storage {
-            Storage::Input(position) => Some(self.inputs[position].buffer.region()),
-            Storage::Output(position) => Some(self.outputs[position].buffer.region()),
-            Storage::Constant(_) | Storage::Derived(_) => self.weights.plain(i),
-            Storage::Scratch => Some(self.arena.region().part(layout.range(i).start, layout.range(i).len())),
-        });
-        let (regions, Context { device, tiles, .. }) = (regions.collect(), &*compiled.context);
-        let (limits, workspace, (chooser, prologue, launches)) =
-            (&device.adapter.limits, &mut self.workspace, Default::default());
-        let lowering = Lowering { limits, tiles, workspace, chooser, prologue, launches };
-        Binder { sizes, regions, faults: &mut self.faults, lowering }
-    }
 }
 
 impl Recorded {
-    pub(crate) fn new(
-        compiled: &Compiled,
-        sizes: &Bindings,
-        choices: &Choices,
-        links: Vec<Link>,
-    ) -> Result<Self, Fault> {
-        let (context, device) = (compiled.context.clone(), &compiled.context.device);
-        let layout = MemoryPlan::new(&compiled.schedule, sizes, ALIGNMENT)?;
-        let mut memory = Memory::new(compiled, sizes, &layout, &links)?;
-        let mut binder = memory.binder(compiled, sizes, &layout);
-        let (mut steps, mut launches) = (Vec::new(), Vec::new());
-        for (step, info) in compiled.schedule.steps().iter().zip(&*compiled.infos) {
-            let (kernels, first) = (&compiled.schedule.kernels[step.clone()], launches.len());
-            binder.lowering.chooser = choices.of(step.start);
-            launches.extend(binder.step(kernels, compiled.weights.packed(step.start))?);
-            let cost = kernels
-                .iter()
-                .try_fold((0, 0), |sum, kernel| kernel.cost(sizes).map(|own| (sum.0 + own.0, sum.1 + own.1)))?;
-            steps.push(Step { info: info.clone(), cost, launches: first..launches.len() });
-        }
-        let dispatches = Dispatches::new(device, &launches, context.pipelines.get(&launches, &compiled.cache)?)?;
+    pub(crate) fn new(compiled: &Compiled, sizes: &Bindings, choices: &Choices) -> Result<Self, Fault> {
+        let (Compiled { context, schedule, weights, .. }, device) = (compiled, &compiled.context.device);
+        let inputs = schedule.inputs.iter();
+        let inputs =
+            inputs.map(|(dtype, shape)| Input::new(device, Tensor::bytes_needed(*dtype, &sizes.shape(shape)?)?));
+        let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
+        let outputs = schedule.outputs.iter().map(|(dtype, shape)| Output::new(device, *dtype, sizes.shape(shape)?));
+        let outputs = outputs.collect::<Result<Vec<_>, _>>()?;
 
-        let record = |launches| -> Result<Commands, Fault> {
-            let mut commands = Commands::new(device)?;
-            commands.record(|recorder| {
-                recorder.full_barrier();
-                dispatches.record(recorder, launches);
-                recorder.host_barrier();
-            })?;
-            Ok(commands)
-        };
-        let first_change =
-            links.iter().map(|link| steps[link.step].launches.start).min().filter(|_| memory.faults.watches_any());
-        let harmless = first_change.map(|end| record(0..end)).transpose()?;
-        let kernels = match first_change {
-            Some(start) => record(start..dispatches.len())?,
-            None => {
-                let mut kernels = Commands::new(device)?;
-                kernels.record(|recorder| dispatches.record(recorder, 0..dispatches.len())).map(|()| kernels)?
-            }
-        };
-        let source = (compiled.clone(), sizes.clone(), choices.clone());
+        let layout = MemoryPlan::new(schedule, sizes, ALIGNMENT)?;
+        let arena = Buffer::recycled(device, layout.arena_bytes(), Location::Device)?;
+        let regions = schedule.buffers.iter().enumerate().map(|(i, buffer)| match buffer.storage {
+            Storage::Input(position) => Some(Region::stand_in(position, inputs[position].bytes)),
+            Storage::Output(position) => Some(Region::stand_in(inputs.len() + position, outputs[position].bytes)),
+            Storage::Constant(_) | Storage::Derived(_) => weights.plain(i),
+            Storage::Scratch => Some(arena.region().part(layout.range(i).start, layout.range(i).len())),
+        });
+        let (mut workspace, mut faults) =
+            (Workspace::new(device.clone()), Faults::new(device, schedule.kernels.len())?);
+        let (regions, lowering) = (regions.collect(), Lowering::new(context, &mut workspace));
+        let mut binder = Binder { sizes, precision: compiled.precision, regions, faults: &mut faults, lowering };
+        let kernels = twins::bind_all(compiled, &mut binder, choices)?;
+
         let (upload, download, fence) = (Commands::new(device)?, Commands::new(device)?, Fence::new(device)?);
-        Ok(Self {
-            context,
-            source,
-            links,
-            memory,
-            dispatches,
-            steps,
-            upload,
-            harmless,
-            kernels,
-            download,
-            fence,
-            timing: None,
-        })
+        let (compiled, recording) = (compiled.clone(), Recording::new(device, &kernels, Vec::new(), false)?);
+        Ok(Self { compiled, kernels, inputs, outputs, arena, workspace, faults, recording, upload, download, fence })
+    }
+
+    /// Points the kernels at where they are to find each input and leave each output of `call`.
+    fn route(&mut self, call: &Call<'_>) -> Result<(Vec<Inlet>, Vec<Outlet>), Fault> {
+        let ((links, given), device) = (Link::all(&self.compiled, call)?, &self.compiled.context.device);
+        if links != self.recording.links {
+            self.recording = Recording::new(device, &self.kernels, links, self.faults.watches_any())?;
+        }
+        let inlets = self.inputs.iter_mut().zip(&given).map(|(input, data)| input.inlet(device, data));
+        let inlets = inlets.collect::<Result<Vec<_>, _>>()?;
+        let outlets = self.outputs.iter_mut().enumerate().map(|(i, output)| {
+            match self.recording.links.iter().find(|link| link.output == i) {
+                Some(link) => Ok(Outlet::kept(inlets[link.input].buffer.clone())),
+                None => output.outlet(device, call.keeps(i)),
+            }
+        });
+        let outlets = outlets.collect::<Result<Vec<_>, _>>()?;
+        let buffers = inlets.iter().map(|inlet| &inlet.buffer).chain(outlets.iter().map(|outlet| &outlet.buffer));
+        self.recording.dispatches.point_at(&Vec::from_iter(buffers.map(|buffer| buffer.region())));
+        Ok((inlets, outlets))
     }
 
     #[allow(unsafe_code, reason = "submits commands")]
     fn submit(&mut self, call: Call<'_>) -> Result<Vec<Data>, Fault> {
-        let (links, given) = Link::all(&self.source.0, &call)?;
-        if links != self.links {
-            *self = Self::new(&self.source.0, &self.source.1, &self.source.2, links)?;
+        let ((inlets, outlets), context) = (self.route(&call)?, &self.compiled.context);
+        let (device, steps, recording) = (&context.device, &self.kernels.steps, &mut self.recording);
+        if call.events.is_some() && recording.timing.is_none() {
+            recording.timing = Some(Timing::new(device, &recording.dispatches, steps)?);
         }
-        let (device, Memory { inputs, outputs, faults, .. }) = (&self.context.device, &mut self.memory);
-        if call.events.is_some() && self.timing.is_none() {
-            self.timing = Some(Timing::new(device, &self.dispatches, &self.steps)?);
-        }
-        let (timing, start) = (self.timing.as_ref().filter(|_| call.events.is_some()), Instant::now());
-        let uploads = inputs.iter_mut().zip(&given).map(|(input, data)| input.stage(device, data));
-        let uploads = uploads.collect::<Result<Vec<_>, _>>()?;
-        let staging = start.elapsed();
+        let timing = recording.timing.as_ref().filter(|_| call.events.is_some());
         self.upload.record(|recorder| {
             timing.inspect(|timing| timing.begin(recorder));
-            copy_all(recorder, &uploads);
+            let copies = self.inputs.iter().zip(&inlets).filter_map(|(input, inlet)| input.ends(inlet));
+            copy_all(recorder, copies.chain(recording.dispatches.arguments_to_copy()));
             recorder.full_barrier();
         })?;
-
-        let destinations = outputs.iter_mut().enumerate().map(|(i, output)| output.destination(device, call.keeps(i)));
-        let destinations = destinations.collect::<Result<Vec<_>, _>>()?;
-        let downloads: Vec<_> = outputs.iter().zip(&destinations).map(|(output, to)| output.ends(to)).collect();
         self.download.record(|recorder| {
-            copy_all(recorder, &downloads);
+            copy_all(recorder, self.outputs.iter().zip(&outlets).filter_map(|(output, outlet)| output.ends(outlet)));
             recorder.host_barrier();
             timing.inspect(|timing| timing.end(recorder));
         })?;
 
-        let kernels = timing.map_or(&self.kernels, |timing| &timing.kernels);
-        // SAFETY: the plan owns all that its kernels address, and binding has checked that operands lie in their
-        // buffers. The copies' ends are borrowed until here, and no tensor shares a destination.
+        let start = Instant::now();
+        // SAFETY: a failed submission waits for the queue, and otherwise the fence is waited for below.
+        self.inputs.iter_mut().zip(&inlets).try_for_each(|(input, inlet)| unsafe { input.stage(inlet) })?;
+        let staging = start.elapsed();
+        let [harmless, rest] =
+            timing.map_or_else(|| recording.parts(), |timing| [&[], std::slice::from_ref(&timing.kernels)]);
+        // SAFETY: the plan or the routes hold all that the commands name, the arguments point at it, and
+        // binding has checked that operands lie in their buffers. No tensor shares a destination.
         unsafe {
-            match self.harmless.as_ref().filter(|_| timing.is_none()) {
-                Some(harmless) => {
-                    self.fence.run([&self.upload, harmless])?;
-                    faults.check()?;
-                    self.fence.run([kernels, &self.download])?;
-                }
-                None => self.fence.run([&self.upload, kernels, &self.download])?,
+            if !harmless.is_empty() {
+                self.fence.run_in_parts(Some(&self.upload), harmless, None)?;
+                self.faults.check()?;
             }
+            self.fence.run_in_parts(Some(&self.upload).filter(|_| harmless.is_empty()), rest, Some(&self.download))?;
         }
-        faults.check()?;
+        self.faults.check()?;
 
-        let (bytes, start) =
-            ([&uploads, &downloads].map(|all| all.iter().map(|ends| ends[0].len()).sum()), Instant::now());
-        let results = outputs.iter().zip(destinations).map(|(output, to)| output.deliver(&self.context, to)).collect();
+        let bytes = [inlets.iter().map(Inlet::copied_bytes).sum(), outlets.iter().map(Outlet::copied_bytes).sum()];
+        let start = Instant::now();
+        let results =
+            self.outputs.iter().zip(outlets).map(|(output, outlet)| output.deliver(context, outlet)).collect();
         if let (Some(timing), Some(events)) = (timing, call.events) {
-            events.extend(timing.events(&self.steps, [staging, start.elapsed()], bytes)?);
+            events.extend(timing.events(steps, &self.compiled.infos, [staging, start.elapsed()], bytes)?);
         }
+        recording.dispatches.arguments_are_copied();
         results
     }
 }
 
 /// Copies each buffer to its partner, once all earlier work is done.
-fn copy_all(recorder: &mut Recorder<'_>, copies: &[[&Buffer; 2]]) {
+fn copy_all<'a>(recorder: &mut Recorder<'_>, copies: impl Iterator<Item = [&'a Buffer; 2]>) {
     recorder.full_barrier();
-    let needed = copies.iter().filter(|[from, to]| !std::ptr::eq(*from, *to));
-    needed.for_each(|[from, to]| recorder.copy((from, 0), (to, 0), from.len()));
+    copies.for_each(|[from, to]| recorder.copy((from, 0), (to, 0), from.len()));
 }
 
 impl Plan for Recorded {
     fn run(&mut self, call: Call<'_>) -> ferrule_runtime::Result<Vec<Data>> {
-        self.submit(call).map_err(|fault| self.context.report(fault))
+        self.submit(call).map_err(|fault| self.compiled.context.report(fault))
     }
 
     fn stats(&self) -> PlanStats {
-        let Memory { arena, workspace, weights, .. } = &self.memory;
-        PlanStats::new(weights.bytes(), arena.len() + workspace.bytes(), Some(self.dispatches.len()))
+        let scratch = self.arena.len() + self.workspace.bytes();
+        PlanStats::new(self.compiled.weights.bytes(), scratch, Some(self.kernels.launches.len()))
     }
 }

@@ -1,115 +1,183 @@
 //! The ways into and out of a plan.
+//!
+//! Kernels work straight on tensors that are on the device, or are to stay there. Only those from or for the host
+//! pass through buffers of the plan's own.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use ferrule_runtime::Data;
 use ferrule_runtime::graph::{DType, Shape, Tensor};
 use ferrule_runtime::tensor_core::{Bytes, HostBuffer};
+use parking_lot::Mutex;
 
-use super::links::Link;
 use crate::context::{Context, Fault};
-use crate::driver::{Buffer, Device, Location};
+use crate::driver::{Buffer, Commands, Device, Location};
+use crate::error::Error;
 use crate::resident::Resident;
 
 /// An output of this many bytes is not copied out of its staging buffer: the caller's tensor borrows the buffer.
 const LEAST_LENT_BYTES: usize = 32 << 10;
 /// Bounds the pinned memory that a caller who keeps all outputs can hold. Beyond it outputs are copied.
 const MOST_LENT: usize = 3;
-/// The bytes that are worth a thread of their own to copy, and the threads beyond which memory is no faster.
-const THREAD_BYTES: usize = 2 << 20;
+/// The pieces in which large tensors are copied. The device fetches each of an input's as soon as it is staged.
+const PIECE_BYTES: usize = 2 << 20;
+/// The threads beyond which memory is no faster.
 const MOST_THREADS: usize = 6;
 
+/// The buffer in `slot`, made if there is none yet.
+fn own(slot: &mut Option<Arc<Buffer>>, device: &Arc<Device>, bytes: usize) -> Result<Arc<Buffer>, Error> {
+    let buffer = slot.take().map_or_else(|| Buffer::recycled(device, bytes, Location::Device).map(Arc::new), Ok)?;
+    Ok(slot.insert(buffer).clone())
+}
+
 pub(super) struct Input {
+    pub(super) bytes: usize,
+    own: Option<Arc<Buffer>>,
+    /// Made when the first tensor comes from the host.
+    staging: Option<Staging>,
+}
+
+struct Staging {
+    buffer: Buffer,
+    /// For a large input, the copy of each piece to the plan's own buffer.
+    pieces: Vec<Commands>,
+}
+
+/// The way of an input in one run.
+pub(super) struct Inlet {
     /// What the kernels read.
     pub(super) buffer: Arc<Buffer>,
-    /// Made when the first tensor comes from the host.
-    staging: Option<Buffer>,
+    /// What is to be copied there.
+    host: Option<Tensor>,
+}
+
+impl Inlet {
+    pub(super) fn copied_bytes(&self) -> usize {
+        self.host.as_ref().map_or(0, |tensor| tensor.bytes().len())
+    }
 }
 
 impl Input {
-    pub(super) fn new(device: &Arc<Device>, bytes: usize, link: Option<&Link>) -> Result<Self, Fault> {
-        Ok(Self { buffer: Link::buffer_or_new(link, device, bytes)?, staging: None })
+    pub(super) fn new(device: &Device, bytes: usize) -> Result<Self, Fault> {
+        Buffer::check_len(device, bytes)?;
+        Ok(Self { bytes, own: None, staging: None })
     }
 
-    /// Puts `data` where the device can copy it from, and returns both ends of that copy.
-    pub(super) fn stage<'a>(&'a mut self, device: &Arc<Device>, data: &'a Data) -> Result<[&'a Buffer; 2], Fault> {
-        if let Some(resident) = data.downcast::<Resident>().filter(|resident| resident.buffer.is_on(device)) {
-            self.check(resident.buffer.len())?;
-            return Ok([&resident.buffer, &self.buffer]);
+    pub(super) fn inlet(&mut self, device: &Arc<Device>, data: &Data) -> Result<Inlet, Fault> {
+        if let Some(Resident { buffer, .. }) = data.downcast::<Resident>().filter(|own| own.buffer.is_on(device)) {
+            self.check(buffer.len())?;
+            return Ok(Inlet { buffer: buffer.clone(), host: None });
         }
         let tensor = data.to_host()?;
         self.check(tensor.bytes().len())?;
-        let staging = match self.staging.take() {
-            Some(staging) => self.staging.insert(staging),
-            None => self.staging.insert(Buffer::new(device, self.buffer.len(), Location::Host)?),
+        let buffer = own(&mut self.own, device, self.bytes)?;
+        if self.staging.is_none() {
+            self.staging = Some(Staging::new(device, &buffer)?);
+        }
+        Ok(Inlet { buffer, host: Some(tensor) })
+    }
+
+    /// Both ends of the copy that the run must begin with, if any.
+    pub(super) fn ends<'a>(&'a self, inlet: &'a Inlet) -> Option<[&'a Buffer; 2]> {
+        let staging = self.staging.as_ref().filter(|staging| inlet.host.is_some() && staging.pieces.is_empty())?;
+        Some([&staging.buffer, &inlet.buffer])
+    }
+
+    /// Puts a host tensor where the device can copy it from, and sets a large one on its way.
+    ///
+    /// # Safety
+    /// If it succeeds, the caller must wait for the queue before `self` is used again or dropped.
+    #[allow(unsafe_code, reason = "submits commands")]
+    pub(super) unsafe fn stage(&mut self, inlet: &Inlet) -> Result<(), Error> {
+        let (Some(tensor), Some(Staging { buffer, pieces })) = (&inlet.host, &mut self.staging) else {
+            return Ok(());
         };
-        copy(tensor.bytes(), staging.bytes_mut());
-        Ok([staging, &self.buffer])
+        // SAFETY: each piece is submitted once, when its bytes are in place, and names two buffers of `self`.
+        let submit = |number: usize| pieces.get(number).map_or(Ok(()), |piece| unsafe { piece.submit() });
+        copy(tensor.bytes(), buffer.bytes_mut(), submit).inspect_err(|_| buffer.device().wait())
     }
 
     fn check(&self, bytes: usize) -> ferrule_runtime::Result<()> {
-        let wrong = || format!("an input has {bytes} bytes, but the plan was bound for {}", self.buffer.len());
-        if bytes == self.buffer.len() { Ok(()) } else { Err(ferrule_runtime::Error::Input(wrong())) }
+        let wrong = || format!("an input has {bytes} bytes, but the plan was bound for {}", self.bytes);
+        if bytes == self.bytes { Ok(()) } else { Err(ferrule_runtime::Error::Input(wrong())) }
+    }
+}
+
+impl Staging {
+    fn new(device: &Arc<Device>, target: &Buffer) -> Result<Self, Error> {
+        let buffer = Buffer::recycled(device, target.len(), Location::Host)?;
+        let piece = |start: usize| {
+            let (mut commands, len) = (Commands::new(device)?, PIECE_BYTES.min(target.len() - start));
+            commands.record(|recorder| recorder.copy((&buffer, start), (target, start), len))?;
+            Ok(commands)
+        };
+        let starts = (0..target.len()).step_by(PIECE_BYTES).filter(|_| target.len() > PIECE_BYTES);
+        Ok(Self { pieces: starts.map(piece).collect::<Result<_, Error>>()?, buffer })
     }
 }
 
 pub(super) struct Output {
-    /// What the kernels write.
-    pub(super) buffer: Arc<Buffer>,
-    /// Whether that is the caller's own, so that nothing is copied.
-    is_linked: bool,
+    pub(super) bytes: usize,
     dtype: DType,
     shape: Shape,
+    own: Option<Arc<Buffer>>,
     staging: Vec<Arc<Buffer>>,
 }
 
-/// Where one run copies an output to.
-pub(super) enum Destination {
-    Kept(Arc<Buffer>),
-    /// The staging buffer of this number.
-    Staged(usize),
+/// The way of an output in one run.
+pub(super) struct Outlet {
+    /// What the kernels write.
+    pub(super) buffer: Arc<Buffer>,
+    /// The number of the staging buffer that it is copied to, unless it stays.
+    staged: Option<usize>,
+}
+
+impl Outlet {
+    pub(super) fn kept(buffer: Arc<Buffer>) -> Self {
+        Self { buffer, staged: None }
+    }
+
+    pub(super) fn copied_bytes(&self) -> usize {
+        self.staged.map_or(0, |_| self.buffer.len())
+    }
 }
 
 impl Output {
-    pub(super) fn new(device: &Arc<Device>, dtype: DType, shape: Shape, link: Option<&Link>) -> Result<Self, Fault> {
-        let buffer = Link::buffer_or_new(link, device, Tensor::bytes_needed(dtype, &shape)?)?;
-        Ok(Self { buffer, is_linked: link.is_some(), dtype, shape, staging: Vec::new() })
+    pub(super) fn new(device: &Device, dtype: DType, shape: Shape) -> Result<Self, Fault> {
+        let bytes = Tensor::bytes_needed(dtype, &shape)?;
+        Buffer::check_len(device, bytes)?;
+        Ok(Self { bytes, dtype, shape, own: None, staging: Vec::new() })
     }
 
-    /// A place that nothing else refers to.
-    pub(super) fn destination(&mut self, device: &Arc<Device>, keep: bool) -> Result<Destination, Fault> {
-        if self.is_linked {
-            return Ok(Destination::Kept(self.buffer.clone()));
-        }
+    /// The way to a place that nothing else refers to.
+    pub(super) fn outlet(&mut self, device: &Arc<Device>, keep: bool) -> Result<Outlet, Error> {
+        let new = |location| Buffer::recycled(device, self.bytes, location).map(Arc::new);
         if keep {
-            return Ok(Destination::Kept(Arc::new(Buffer::new(device, self.buffer.len(), Location::Device)?)));
+            return new(Location::Device).map(Outlet::kept);
         }
         let free = self.staging.iter_mut().position(|staging| Arc::get_mut(staging).is_some());
         if free.is_none() {
-            self.staging.push(Arc::new(Buffer::new(device, self.buffer.len(), Location::Host)?));
+            self.staging.push(new(Location::Host)?);
         }
-        Ok(Destination::Staged(free.unwrap_or(self.staging.len() - 1)))
+        Ok(Outlet { buffer: own(&mut self.own, device, self.bytes)?, staged: free.or(Some(self.staging.len() - 1)) })
     }
 
-    /// Both ends of the copy to `destination`.
-    pub(super) fn ends<'a>(&'a self, destination: &'a Destination) -> [&'a Buffer; 2] {
-        match destination {
-            Destination::Kept(buffer) => [&self.buffer, buffer],
-            Destination::Staged(number) => [&self.buffer, &self.staging[*number]],
-        }
+    /// Both ends of the copy that the run must end with, if any.
+    pub(super) fn ends<'a>(&'a self, outlet: &'a Outlet) -> Option<[&'a Buffer; 2]> {
+        Some([&outlet.buffer, &self.staging[outlet.staged?]])
     }
 
-    /// The result, once it has been copied to `destination`.
-    pub(super) fn deliver(&self, context: &Arc<Context>, destination: Destination) -> Result<Data, Fault> {
+    /// The result, once the run has ended.
+    pub(super) fn deliver(&self, context: &Arc<Context>, outlet: Outlet) -> Result<Data, Fault> {
         let (dtype, shape) = (self.dtype, self.shape.clone());
-        Ok(match destination {
-            Destination::Kept(buffer) => Resident { context: context.clone(), buffer, dtype, shape }.into(),
-            Destination::Staged(number) if number < MOST_LENT && self.buffer.len() >= LEAST_LENT_BYTES => {
+        Ok(match outlet.staged {
+            None => Resident { context: context.clone(), buffer: outlet.buffer, dtype, shape }.into(),
+            Some(number) if number < MOST_LENT && self.bytes >= LEAST_LENT_BYTES => {
                 Tensor::from_bytes(dtype, shape, Bytes::from_owner(Loan(self.staging[number].clone())))?.into()
             }
-            Destination::Staged(number) => {
-                let mut bytes = HostBuffer::zeroed(self.buffer.len())?;
-                copy(self.staging[number].bytes(), &mut bytes);
+            Some(number) => {
+                let mut bytes = HostBuffer::zeroed(self.bytes)?;
+                copy(self.staging[number].bytes(), &mut bytes, |_| Ok(()))?;
                 Tensor::from_buffer(dtype, shape, bytes)?.into()
             }
         })
@@ -124,19 +192,23 @@ impl AsRef<[u8]> for Loan {
     }
 }
 
-/// One core copies at a fraction of the speed of the bus, so large copies are shared out.
-fn copy(from: &[u8], to: &mut [u8]) {
-    if from.len() < 2 * THREAD_BYTES {
-        return to.copy_from_slice(from);
-    }
-    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
-    let pieces = parking_lot::Mutex::new(from.chunks(THREAD_BYTES / 4).zip(to.chunks_mut(THREAD_BYTES / 4)));
-    let next = || pieces.lock().next();
-    let work = || std::iter::from_fn(next).for_each(|(from, to)| to.copy_from_slice(from));
+/// Copies, and calls `done` with the number of each piece. One core copies at a fraction of the speed of the bus, so
+/// many pieces are shared out.
+fn copy(from: &[u8], to: &mut [u8], done: impl Fn(usize) -> Result<(), Error> + Sync) -> Result<(), Error> {
+    static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
+    let pieces = Mutex::new(from.chunks(PIECE_BYTES).zip(to.chunks_mut(PIECE_BYTES)).enumerate());
+    let (next, outcome) = (|| pieces.lock().next(), Mutex::new(Ok(())));
+    let work = || {
+        while let Some((number, (from, to))) = next() {
+            to.copy_from_slice(from);
+            done(number).unwrap_or_else(|error| *outcome.lock() = Err(error));
+        }
+    };
     std::thread::scope(|scope| {
         // A helper that cannot start leaves its share to the others.
-        (1..threads.min(from.len() / THREAD_BYTES))
+        (1..(from.len() / PIECE_BYTES).min(MOST_THREADS).min(*CORES))
             .for_each(|_| drop(std::thread::Builder::new().spawn_scoped(scope, work)));
         work();
     });
+    outcome.into_inner()
 }

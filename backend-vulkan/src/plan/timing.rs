@@ -1,22 +1,14 @@
 //! The profiled form of a plan, in which kernels run one at a time between readings of the device's clock.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferrule_runtime::{Event, EventKind, KernelInfo};
 
+use super::recording::Step;
 use crate::dispatches::Dispatches;
 use crate::driver::{Commands, Device, Recorder, Timestamps};
 use crate::error::Result;
-
-/// A kernel of the schedule.
-pub(super) struct Step {
-    pub(super) info: KernelInfo,
-    /// Its flops and bytes.
-    pub(super) cost: (u64, u64),
-    pub(super) launches: Range<usize>,
-}
 
 pub(super) struct Timing {
     pub(super) kernels: Commands,
@@ -50,11 +42,17 @@ impl Timing {
 
     /// The events of the run just finished. `host` is the host's part of the upload and of the download, and `bytes`
     /// is what they moved.
-    pub(super) fn events(&self, steps: &[Step], host: [Duration; 2], bytes: [usize; 2]) -> Result<Vec<Event>> {
+    pub(super) fn events(
+        &self,
+        steps: &[Step],
+        infos: &[KernelInfo],
+        host: [Duration; 2],
+        bytes: [usize; 2],
+    ) -> Result<Vec<Event>> {
         let mut durations = self.timestamps.intervals()?;
         durations[0] += host[0];
         durations[self.last - 1] += host[1];
-        let kernels = steps.iter().map(|step| (EventKind::Kernel(step.info.clone()), step.cost));
+        let kernels = steps.iter().zip(infos).map(|(step, info)| (EventKind::Kernel(info.clone()), step.cost));
         let all = [(EventKind::Upload, (0, bytes[0] as u64))].into_iter().chain(kernels);
         let mut clock = Duration::ZERO;
         let event = |((kind, cost), duration)| {

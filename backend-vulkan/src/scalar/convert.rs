@@ -1,17 +1,35 @@
 //! Conversions between types, and between a type's forms in memory and in registers.
 
+use cubecl::ir::FloatKind;
 use cubecl::ir::pliron::value::Value;
 use cubecl::prelude::*;
 use ferrule_runtime::graph::{DType, Scalar as Number};
+use half::f16;
 
 use super::operators::is_nan;
 use crate::access::register_type;
 
 define_scalar!(From);
 define_scalar!(To);
+// Registered only where the device converts `f16` itself.
+define_scalar!(NativeHalf);
+
+/// Has the kernel load and store `f16` with the device's conversions, in place of a dozen integer instructions.
+pub(crate) fn use_native_halves(scope: &Scope) {
+    scope.register_type::<NativeHalf>(FloatKind::F16.into());
+}
+
+fn has_native_halves(scope: &Scope) -> bool {
+    scope.resolve_type::<NativeHalf>().is_some()
+}
 
 /// Converts as [`Number::cast`] does.
 pub(crate) fn cast(scope: &Scope, value: Value, from: DType, to: DType) -> Value {
+    if to == DType::F16 {
+        // A driver may drop its own conversions where one undoes the other.
+        let bits = encode_f16::expand(scope, cast(scope, value, from, DType::F32).into());
+        return decode_f16::expand(scope, bits).read_value(scope);
+    }
     if to.is_half() {
         return decode(scope, encode(scope, cast(scope, value, from, DType::F32), to), to);
     }
@@ -30,6 +48,7 @@ pub(crate) fn cast(scope: &Scope, value: Value, from: DType, to: DType) -> Value
 /// From an element's bits in memory to its value in a register.
 pub(crate) fn decode(scope: &Scope, bits: Value, dtype: DType) -> Value {
     match dtype {
+        DType::F16 if has_native_halves(scope) => widen::expand(scope, bits.into()).read_value(scope),
         DType::F16 => decode_f16::expand(scope, bits.into()).read_value(scope),
         DType::BF16 => decode_bf16::expand(scope, bits.into()).read_value(scope),
         DType::Bool => is_true::expand::<u8>(scope, bits.into()).read_value(scope),
@@ -40,6 +59,7 @@ pub(crate) fn decode(scope: &Scope, bits: Value, dtype: DType) -> Value {
 /// The inverse of [`decode`], rounding to the nearest and a tie to the even.
 pub(crate) fn encode(scope: &Scope, value: Value, dtype: DType) -> Value {
     match dtype {
+        DType::F16 if has_native_halves(scope) => narrow::expand(scope, value.into()).read_value(scope),
         DType::F16 => encode_f16::expand(scope, value.into()).read_value(scope),
         DType::BF16 => encode_bf16::expand(scope, value.into()).read_value(scope),
         DType::Bool => cast_value(scope, value, u8::__expand_as_type(scope)),
@@ -58,6 +78,16 @@ fn saturate<F: Float, I: Int>(value: F, #[comptime] least: f32, #[comptime] beyo
     let (low, high) = (value <= F::new(least), value >= F::new(beyond));
     let inside = I::cast_from(select(low || high || is_nan::<F>(value), F::from_int(0), value));
     select(low, I::min_value(), select(high, I::max_value(), inside))
+}
+
+#[cube]
+fn widen(half: u16) -> f32 {
+    f32::cast_from(f16::reinterpret(half))
+}
+
+#[cube]
+fn narrow(value: f32) -> u16 {
+    u16::reinterpret(f16::cast_from(value))
 }
 
 /// The difference between the exponent biases of `f32` and `f16`, in its place in an `f32`.

@@ -7,6 +7,6 @@ mod elementary;
 mod operators;
 mod trigonometry;
 
-pub(crate) use convert::{cast, decode, encode};
+pub(crate) use convert::{cast, decode, encode, use_native_halves};
 pub(crate) use elementary::{divide, exp};
 pub(crate) use operators::{Order, binary, fold, has_binary, has_unary, precedes, unary};

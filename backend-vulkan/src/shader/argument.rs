@@ -7,7 +7,7 @@ use cubecl::prelude::*;
 use crate::driver::Region;
 
 /// The fields of a kernel, flattened.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Arguments {
     /// Everything that the shader's code depends on.
     pub(super) key: Vec<u8>,

@@ -32,13 +32,15 @@ impl Pipelines {
 
     /// A pipeline for each launch. Those that are new are compiled side by side.
     pub(crate) fn get(&self, launches: &[Launch], cache: &Cache) -> Result<Vec<Arc<Pipeline>>> {
-        let entry = |launch: &Launch| self.entries.lock().entry(launch.arguments.key.clone()).or_default().clone();
+        let entry =
+            |launch: &Launch| self.entries.lock().entry(launch.key(&self.device.adapter.limits)).or_default().clone();
         let entries: Vec<Entry> = launches.iter().map(entry).collect();
         let mut missing: Vec<_> = entries.iter().zip(launches).filter(|(entry, _)| entry.get().is_none()).collect();
         missing.sort_by_key(|(entry, _)| Arc::as_ptr(entry));
         missing.dedup_by_key(|(entry, _)| Arc::as_ptr(entry));
 
-        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(missing.len());
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = if missing.len() > 1 { cores().min(missing.len()) } else { missing.len() };
         let queue = Mutex::new(missing);
         let next = || queue.lock().pop();
         let work = || {

@@ -32,7 +32,7 @@ pub(super) fn pipeline(device: &Arc<Device>, launch: &Launch, cache: &Cache) -> 
     let (generated, kept) = (started.elapsed(), cache.get(Kind::Pipelines, &key).unwrap_or_default());
     // SAFETY: the code comes from cubecl's compiler, for types that the device supports. The cache gives only what
     // was put there, intact, under a key that holds the device and the driver.
-    let (pipeline, to_keep) = unsafe { Pipeline::new(device, &code, &kept) }?;
+    let (pipeline, to_keep) = unsafe { Pipeline::new(device, &code, launch.subgroups, &kept) }?;
     device.adapter.instance.check()?;
     to_keep.inspect(|data| cache.put(Kind::Pipelines, &key, data));
     log::debug!("{} kernel: SPIR-V in {generated:.1?}, pipeline in {:.1?}", launch.name, started.elapsed() - generated);
@@ -43,8 +43,7 @@ pub(super) fn pipeline(device: &Arc<Device>, launch: &Launch, cache: &Cache) -> 
 fn key(adapter: &Adapter, launch: &Launch) -> Vec<u8> {
     let Adapter { name, driver, features, limits, .. } = adapter;
     let build = concat!(env!("CARGO_PKG_VERSION"), " ", env!("SOURCE_HASH"));
-    [format!("{build} {name} {driver} {features:?} {}\n", limits.push_constant_bytes).as_bytes(), &launch.arguments.key]
-        .concat()
+    [format!("{build} {name} {driver} {features:?}\n").into_bytes(), launch.key(limits)].concat()
 }
 
 fn spirv(adapter: &Adapter, launch: &Launch) -> Result<Vec<u32>, String> {
@@ -56,15 +55,18 @@ fn spirv(adapter: &Adapter, launch: &Launch) -> Result<Vec<u32>, String> {
         max_spirv_version: (1, 5),
         max_vector_size: 4,
         // cubecl counts only the addresses, so the choice is made for it.
-        push_constant_size: if bytes <= adapter.limits.push_constant_bytes { usize::MAX } else { 0 },
+        push_constant_size: if launch.is_pushed(&adapter.limits) { usize::MAX } else { 0 },
         ..Default::default()
     };
     let options = WgpuCompilationOptions { supports_vulkan_compiler: true, vulkan, ..Default::default() };
-    let kernel = SpirvCompiler.compile(launch.source.define(), &options).map_err(|error| error.to_string())?;
+    let kernel =
+        SpirvCompiler.compile(launch.source.define(adapter.features), &options).map_err(|error| error.to_string())?;
 
     let mut module = Module::parse(&kernel.assembled_module);
     module.repair_shared_memory();
-    module.use_glsl_memory_model();
+    module.separate_built_ins().ok_or("its built-ins are not laid out as expected")?;
+    module.order_shared_memory();
+    module.convert_halves_exactly(adapter.features.preserves_small_halves);
     module.round_to_even();
     module.inline_scalars().ok_or("its arguments are not laid out as expected")?;
     for (bits, _) in [32, 64].into_iter().zip(adapter.features.preserves_nan).filter(|(_, able)| *able) {

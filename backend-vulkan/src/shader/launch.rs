@@ -1,11 +1,14 @@
 //! One dispatch of one kernel.
 
+use std::sync::Arc;
+
 use cubecl::ir::settings::Dim3;
 use cubecl::prelude::*;
 
 use super::{Argument, Arguments};
 use crate::access::View;
-use crate::driver::Region;
+use crate::driver::{Features, Limits, Region};
+use crate::scalar::use_native_halves;
 
 /// The most workgroups along one axis that every device allows.
 const MAX_GROUPS: usize = 65535;
@@ -16,6 +19,8 @@ pub(crate) const THREADS: usize = 128;
 /// A `#[cube]` function together with its arguments.
 pub(crate) trait Kernel: Argument + Send + Sync + 'static {
     const NAME: &'static str;
+    /// Whether the threads of a subgroup work together, so that each must be full.
+    const SUBGROUPS: bool = false;
 
     /// The threads of one workgroup.
     fn threads(&self) -> usize {
@@ -28,24 +33,29 @@ pub(crate) trait Kernel: Argument + Send + Sync + 'static {
 
 /// A [`Kernel`] without its type.
 pub(super) trait Source: Send + Sync {
-    fn define(&self) -> KernelDefinition;
+    fn define(&self, features: Features) -> KernelDefinition;
 }
 
 impl<K: Kernel> Source for K {
-    fn define(&self) -> KernelDefinition {
+    fn define(&self, features: Features) -> KernelDefinition {
         let threads = Dim3::new_1d(self.threads() as u32);
         let settings = KernelSettings::new(threads, ExecutionMode::Unchecked, AddressType::U32);
         let mut builder = KernelBuilder::new(settings.kernel_name("main"));
+        if features.float16 {
+            use_native_halves(&builder);
+        }
         let this = self.declare(&mut builder);
         K::expand(&builder, &this);
         builder.build()
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Launch {
     pub(super) name: &'static str,
-    pub(super) source: Box<dyn Source>,
+    pub(super) source: Arc<dyn Source>,
     pub(super) arguments: Arguments,
+    pub(super) subgroups: bool,
     workgroups: usize,
     /// Whether its key says all about its code, so that the disk cache may hold that.
     pub(super) is_cached: bool,
@@ -59,7 +69,15 @@ impl Launch {
         let mut arguments = Arguments::default();
         arguments.specialise(&(K::NAME, kernel.threads()));
         kernel.collect(&mut arguments);
-        Self { name: K::NAME, source: Box::new(kernel), arguments, workgroups, is_cached: true, accumulates: None }
+        Self {
+            name: K::NAME,
+            source: Arc::new(kernel),
+            arguments,
+            subgroups: K::SUBGROUPS,
+            workgroups,
+            is_cached: true,
+            accumulates: None,
+        }
     }
 
     /// A launch with one thread for each of `items`.
@@ -77,6 +95,13 @@ impl Launch {
         Self { accumulates: Some(view.clone()), ..self }
     }
 
+    /// The same work in other memory.
+    pub(crate) fn moved(&self, place: impl Fn(Region) -> Region) -> Self {
+        let mut launch = self.clone();
+        launch.arguments.regions.iter_mut().for_each(|(region, _)| *region = place(*region));
+        launch
+    }
+
     pub(crate) fn grid(&self) -> [u32; 2] {
         let rows = self.workgroups.div_ceil(MAX_GROUPS).max(1);
         [self.workgroups.div_ceil(rows) as u32, rows as u32]
@@ -87,6 +112,23 @@ impl Launch {
         let Arguments { regions, words, .. } = &self.arguments;
         let addresses = regions.iter().flat_map(|(region, _)| region.address.to_ne_bytes());
         addresses.chain(words.iter().flat_map(|word| word.to_ne_bytes())).collect()
+    }
+
+    /// Where its block has the address of a [port](Region::port), with the number of that.
+    pub(crate) fn ports(&self) -> impl Iterator<Item = (usize, usize)> {
+        let regions = self.arguments.regions.iter().enumerate();
+        regions.filter_map(|(i, (region, _))| Some((i * size_of::<u64>(), region.port()?)))
+    }
+
+    /// Whether its block is recorded with it. Otherwise that lies in a buffer, which has more room and can change.
+    pub(crate) fn is_pushed(&self, limits: &Limits) -> bool {
+        let Arguments { regions, words, .. } = &self.arguments;
+        8 * regions.len() + 4 * words.len() <= limits.push_constant_bytes && self.ports().next().is_none()
+    }
+
+    /// What tells its pipeline from the others of a device.
+    pub(super) fn key(&self, limits: &Limits) -> Vec<u8> {
+        [&self.arguments.key[..], &[self.is_pushed(limits).into()]].concat()
     }
 
     /// Whether either launch writes memory that the other one uses.

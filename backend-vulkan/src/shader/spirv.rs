@@ -1,5 +1,7 @@
 //! Edits to the SPIR-V that cubecl emits.
 
+use std::collections::{HashMap, HashSet};
+
 const EXT_INST: u32 = 12;
 const MEMORY_MODEL: u32 = 14;
 const ENTRY_POINT: u32 = 15;
@@ -9,22 +11,40 @@ const TYPE_FLOAT: u32 = 22;
 const TYPE_ARRAY: u32 = 28;
 const TYPE_STRUCT: u32 = 30;
 const TYPE_POINTER: u32 = 32;
+const CONSTANT: u32 = 43;
 const VARIABLE: u32 = 59;
 const LOAD: u32 = 61;
+const STORE: u32 = 62;
 const IN_BOUNDS_ACCESS_CHAIN: u32 = 66;
+const DECORATE: u32 = 71;
+const MEMBER_DECORATE: u32 = 72;
+const CONTROL_BARRIER: u32 = 224;
+const MATRIX_LOAD: u32 = 4457;
+const MATRIX_STORE: u32 = 4458;
 
+const INPUT: u32 = 1;
 const UNIFORM: u32 = 2;
 const WORKGROUP: u32 = 4;
 const PUSH_CONSTANT: u32 = 9;
 
+const BUILT_IN: u32 = 11;
+const SUBGROUP_ID: u32 = 40;
+const SUBGROUPS_CAPABILITY: u32 = 61;
+
 const GLSL_MEMORY_MODEL: u32 = 1;
 const VULKAN_MEMORY_MODEL_CAPABILITY: u32 = 5345;
+
+const MAKE_AVAILABLE: u32 = 0x08;
+const MAKE_VISIBLE: u32 = 0x10;
+const NON_PRIVATE: u32 = 0x20;
 
 const GLSL_ROUND: u32 = 1;
 const GLSL_ROUND_EVEN: u32 = 2;
 
-const PRESERVE_NAN_CAPABILITY: u32 = 4466;
-const PRESERVE_NAN_MODE: u32 = 4461;
+/// Each is a capability and an execution mode.
+const PRESERVE_SUBNORMALS: [u32; 2] = [4464, 4459];
+const PRESERVE_NAN: [u32; 2] = [4466, 4461];
+const ROUND_TIES_TO_EVEN: [u32; 2] = [4467, 4462];
 
 /// The place in the header of the first unused id.
 const ID_BOUND: usize = 3;
@@ -73,6 +93,41 @@ impl Module {
         self.all(opcode).find(|operands| operands[0] == id)
     }
 
+    fn new_id(&mut self) -> u32 {
+        self.header[ID_BOUND] += 1;
+        self.header[ID_BOUND] - 1
+    }
+
+    /// cubecl makes the built-ins members of one struct, which the number of a subgroup may not be. Where that is among
+    /// them, this gives each a variable of its own.
+    pub(super) fn separate_built_ins(&mut self) -> Option<()> {
+        let Some(at) = self.position(MEMBER_DECORATE, |o| o[2..] == [BUILT_IN, SUBGROUP_ID]) else { return Some(()) };
+        let (block, mut at) = (self.body[at].operands[0], self.position(VARIABLE, |o| o[2] == INPUT)?);
+        let (old, types) = (self.body.remove(at).operands[1], self.definition(TYPE_STRUCT, block)?.split_off(1));
+        let mut variables = Vec::new();
+        for member in types {
+            let [pointer, variable] = [self.new_id(), self.new_id()];
+            let declarations =
+                [(TYPE_POINTER, vec![pointer, INPUT, member]), (VARIABLE, vec![pointer, variable, INPUT])];
+            self.body.splice(at..at, declarations.map(|(opcode, operands)| Instruction { opcode, operands }));
+            at += 2;
+            variables.push(variable);
+        }
+        for decoration in self.body.iter_mut().filter(|i| i.opcode == MEMBER_DECORATE && i.operands[0] == block) {
+            let operands = [&[variables[decoration.operands[1] as usize]], &decoration.operands[2..]].concat();
+            *decoration = Instruction { opcode: DECORATE, operands };
+        }
+        let constants: HashMap<u32, u32> = self.all(CONSTANT).map(|o| (o[1], o[2])).collect();
+        for chain in self.all(IN_BOUNDS_ACCESS_CHAIN).filter(|o| o[2] == old) {
+            chain[2] = variables[*constants.get(&chain.remove(3))? as usize];
+        }
+        let interface = self.all(ENTRY_POINT).next()?;
+        let at = interface.iter().rposition(|&id| id == old)?;
+        interface.splice(at..=at, variables);
+        self.body.insert(0, Instruction { opcode: CAPABILITY, operands: vec![SUBGROUPS_CAPABILITY] });
+        Some(())
+    }
+
     /// cubecl gives a shared variable the type of a pointer to its pointer, which is invalid. This removes one level.
     pub(super) fn repair_shared_memory(&mut self) {
         let pointers: Vec<_> = self.all(TYPE_POINTER).filter(|o| o[1] == WORKGROUP).map(|o| (o[0], o[2])).collect();
@@ -96,8 +151,7 @@ impl Module {
 
         let field_pointer = self.position(TYPE_POINTER, |o| o[1..] == [class, address])?;
         self.body[field_pointer].operands[2] = array;
-        let word_pointer = self.header[ID_BOUND];
-        self.header[ID_BOUND] += 1;
+        let word_pointer = self.new_id();
         let operands = vec![word_pointer, class, word];
         self.body.insert(field_pointer, Instruction { opcode: TYPE_POINTER, operands });
 
@@ -110,8 +164,35 @@ impl Module {
     }
 
     /// Under Vulkan's memory model a barrier orders only accesses that are marked as shared, and cubecl marks none.
-    /// Under GLSL's it orders all of them.
-    pub(super) fn use_glsl_memory_model(&mut self) {
+    /// Under GLSL's it orders all of them, but there are no cooperative matrices.
+    pub(super) fn order_shared_memory(&mut self) {
+        match self.position(MATRIX_LOAD, |_| true).and(self.position(CONTROL_BARRIER, |_| true)) {
+            Some(barrier) => self.mark_shared_accesses(self.body[barrier].operands[1]),
+            None => self.use_glsl_memory_model(),
+        }
+    }
+
+    /// `scope` is the id of the workgroup's scope.
+    fn mark_shared_accesses(&mut self, scope: u32) {
+        let types: Vec<u32> = self.all(TYPE_POINTER).filter(|o| o[1] == WORKGROUP).map(|o| o[0]).collect();
+        let pointers: HashSet<u32> =
+            self.all(IN_BOUNDS_ACCESS_CHAIN).filter(|o| types.contains(&o[0])).map(|o| o[1]).collect();
+        // The places of the pointer and of the mask, which is there because cubecl gives every access an alignment.
+        let accesses = [
+            (LOAD, 2, 3, MAKE_VISIBLE),
+            (STORE, 0, 2, MAKE_AVAILABLE),
+            (MATRIX_LOAD, 2, 5, MAKE_VISIBLE),
+            (MATRIX_STORE, 0, 4, MAKE_AVAILABLE),
+        ];
+        for (opcode, pointer, mask, flag) in accesses {
+            for operands in self.all(opcode).filter(|o| pointers.contains(&o[pointer])) {
+                operands[mask] |= flag | NON_PRIVATE;
+                operands.push(scope);
+            }
+        }
+    }
+
+    fn use_glsl_memory_model(&mut self) {
         self.all(MEMORY_MODEL).for_each(|o| o[1] = GLSL_MEMORY_MODEL);
         self.body.retain(|i| i.opcode != CAPABILITY || i.operands[0] != VULKAN_MEMORY_MODEL_CAPABILITY);
     }
@@ -123,11 +204,23 @@ impl Module {
 
     /// Forbids the driver to optimise as if there were no NaN, infinity or negative zero among floats of `bits`.
     pub(super) fn preserve_nan(&mut self, bits: u32) {
+        self.control_floats(bits, PRESERVE_NAN);
+    }
+
+    /// Without this a conversion to `f16` may round towards zero, and flush what is below 6·10⁻⁵.
+    pub(super) fn convert_halves_exactly(&mut self, can_preserve: bool) {
+        self.control_floats(16, ROUND_TIES_TO_EVEN);
+        if can_preserve {
+            self.control_floats(16, PRESERVE_SUBNORMALS);
+        }
+    }
+
+    fn control_floats(&mut self, bits: u32, [capability, mode]: [u32; 2]) {
         let is_used = self.position(TYPE_FLOAT, |o| o[1] == bits).is_some();
         if let Some(entry) = self.position(ENTRY_POINT, |_| is_used) {
-            let operands = vec![self.body[entry].operands[1], PRESERVE_NAN_MODE, bits];
+            let operands = vec![self.body[entry].operands[1], mode, bits];
             self.body.insert(entry + 1, Instruction { opcode: EXECUTION_MODE, operands });
-            self.body.insert(0, Instruction { opcode: CAPABILITY, operands: vec![PRESERVE_NAN_CAPABILITY] });
+            self.body.insert(0, Instruction { opcode: CAPABILITY, operands: vec![capability] });
         }
     }
 }

@@ -1,6 +1,8 @@
 //! Tests that need a Vulkan device. They run under the validation layer and `spirv-val`.
 
 mod accuracy;
+mod decoding;
+mod halves;
 mod large;
 mod packed;
 mod resources;

@@ -7,6 +7,7 @@ use ferrule_runtime::suite::Suite;
 
 use super::{VULKAN, check, disguised, graph_of, noise};
 use crate::driver::Limits;
+use crate::kernels::matvec::STRIPS;
 use crate::kernels::tile::TILES;
 
 /// Enough cores that small products are split along their depth.
@@ -25,6 +26,15 @@ fn every_tile_multiplies_and_convolves() {
         let windows = [Window::new(3).padded(1, 1), Window::new(5).strided(2).padded(2, 1)];
         check(&vulkan, [noise(&[2, 5, 9, 17]), noise(&[7, 5, 3, 5])], |[x, w]| x.conv(w, &windows, 1));
     }
+}
+
+#[test]
+fn every_strip_multiplies_one_row() {
+    let inputs = [noise(&[2, 1, 1601]), noise(&[2, 1601, 68])];
+    let graph = graph_of(&inputs, |[a, b]| (a + 0.5)?.matmul(b)?.relu());
+    let suite = Suite::new(Arc::new(VULKAN.clone())).requiring(|_| true);
+    let names = suite.check_candidates(&graph, &[inputs.into()]).unwrap();
+    assert!(names.iter().all(|name| name.contains("strip")) && names.len() >= STRIPS.len(), "{names:?}");
 }
 
 #[test]

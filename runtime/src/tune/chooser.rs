@@ -32,6 +32,11 @@ impl Choices {
         self.offers[kernel].get().map_or(&[], Vec::as_slice)
     }
 
+    /// Whether they leave all to the backend.
+    pub fn are_default(&self) -> bool {
+        self.wishes.is_empty() && self.offers.is_empty()
+    }
+
     /// The chooser for the kernel at this position of the schedule. [Twins](crate::schedule::Schedule::twin) get the
     /// same answer, so a backend need only ask for the first.
     pub fn of(&self, kernel: usize) -> Chooser<'_> {

@@ -1,0 +1,69 @@
+//! Kernels on matrix units, which multiply `f16` and add in `f32`.
+//!
+//! Vulkan does not say which thread holds which element of a cooperative matrix. So operands reach the units through
+//! shared memory, and results leave through it. One array of [`Chunk`]s serves both, holding eight halves or four sums
+//! in each. Its rows have an odd pitch, so that the eight rows of one access lie in different banks.
+
+pub(crate) mod attention;
+pub(crate) mod product;
+pub(crate) mod sweep;
+pub(crate) mod tile;
+
+use cubecl::prelude::cmma::{Matrix, MatrixIdent, MatrixLayout};
+use cubecl::prelude::*;
+use half::f16;
+
+use crate::access::Chunk;
+use crate::driver::Fragment;
+
+type Floats = Vector<f32, Const<4>>;
+
+/// Rounds eight values.
+#[cube]
+fn pack(low: Floats, high: Floats) -> Chunk {
+    let mut chunk = Chunk::new(0u32);
+    #[unroll]
+    for word in 0..4usize {
+        let values = if comptime![word < 2] { low } else { high };
+        let mut pair = Vector::<f32, Const<2>>::new(values.extract(comptime![word % 2 * 2]));
+        pair.insert(1usize, values.extract(comptime![word % 2 * 2 + 1]));
+        chunk.insert(word, u32::reinterpret(Vector::<f16, Const<2>>::cast_from(pair)));
+    }
+    chunk
+}
+
+#[cube]
+fn zeros(#[comptime] fragment: Fragment) -> Matrix<f32> {
+    let (m, n, k) = comptime![(fragment.rows, fragment.columns, fragment.depth)];
+    Matrix::<f32>::from_value(MatrixIdent::Accumulator, m, n, k, MatrixLayout::Undefined, 0.0f32)
+}
+
+/// The part that a matrix plays, and how it lies in shared memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Side {
+    Left,
+    Right,
+    RightTransposed,
+}
+
+/// The fragment that starts at chunk `at`, in rows that are `pitch` chunks apart.
+#[cube]
+fn load(
+    shared: &Shared<[Chunk]>,
+    at: usize,
+    #[comptime] pitch: usize,
+    #[comptime] side: Side,
+    #[comptime] fragment: Fragment,
+) -> Matrix<f16> {
+    let (m, n, k) = comptime![(fragment.rows, fragment.columns, fragment.depth)];
+    let ident = comptime![if side == Side::Left { MatrixIdent::A } else { MatrixIdent::B }];
+    let layout = comptime![if side == Side::RightTransposed { MatrixLayout::ColMajor } else { MatrixLayout::RowMajor }];
+    let mut matrix = Matrix::<f16>::from_value(ident, m, n, k, layout, f16::from_int(0));
+    cmma::load(&mut matrix, &shared[at..at + 1], comptime![4 * pitch as u32]);
+    matrix
+}
+
+#[cube]
+fn store(shared: &mut Shared<[Chunk]>, at: usize, #[comptime] pitch: usize, sums: &Matrix<f32>) {
+    cmma::store(&mut shared[at..at + 1], sums, comptime![4 * pitch as u32], MatrixLayout::RowMajor);
+}

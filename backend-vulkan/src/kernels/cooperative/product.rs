@@ -1,0 +1,306 @@
+//! The tiled product on matrix units.
+//!
+//! As on ordinary lanes, a workgroup walks along the depth, and fetches the next steps into registers while it
+//! multiplies this one. Aligned halves are moved as they are, a chunk at a time; any other operand is rounded on its way.
+
+use cubecl::prelude::cmma::Matrix;
+use cubecl::prelude::*;
+use ferrule_runtime::graph::DType;
+use half::f16;
+
+use super::tile::MatrixTile;
+use super::{Floats, Side, load, pack, store, zeros};
+use crate::access::{Burst, CHUNK, Chunk, register_type};
+use crate::kernels::Item;
+use crate::kernels::product::{Block, Quad, Work, fetch, has_item};
+use crate::kernels::window::Point;
+use crate::shader::{Kernel, argument, workgroup};
+
+argument! {
+    struct MatrixProduct {
+        work: Work,
+    }
+    comptime {
+        tile: MatrixTile,
+        /// Whether all elements of all steps exist, so that none need be replaced by zero.
+        is_whole: bool,
+    }
+}
+
+impl Kernel for MatrixProduct {
+    const NAME: &'static str = "matrix_product";
+    const SUBGROUPS: bool = true;
+
+    fn threads(&self) -> usize {
+        self.tile.threads()
+    }
+
+    fn expand(scope: &Scope, this: &MatrixProductExpand) {
+        scope.register_type::<Item>(register_type(DType::F32));
+        product::expand(scope, &this.work, this.tile, this.is_whole);
+    }
+}
+
+/// A subgroup's place in its workgroup. Its rows of fragments are `down + i·tile.down`, so that the same `i` of all
+/// subgroups make a band of neighbouring rows.
+#[derive(CubeType)]
+struct Seat {
+    down: usize,
+    across: usize,
+    slice: usize,
+}
+
+#[cube]
+fn product(this: &Work, #[comptime] tile: MatrixTile, #[comptime] is_whole: bool) {
+    let mut shared = Shared::<[Chunk]>::new_slice(comptime![tile.shared()]);
+    if workgroup() < this.workgroups {
+        let block = this.block(comptime![(tile.height(), tile.width())]);
+        let seat = Seat {
+            down: PLANE_POS as usize / tile.across % tile.down,
+            across: PLANE_POS as usize % tile.across,
+            slice: PLANE_POS as usize / comptime![tile.down * tile.across],
+        };
+        let mut sums = Sequence::<Matrix<f32>>::new();
+        #[unroll]
+        for _ in 0..comptime![tile.rows * tile.columns] {
+            sums.push(zeros(tile.fragment));
+        }
+        accumulate(this, &block, &seat, &mut shared, &sums, tile, is_whole);
+        for band in 0..comptime![tile.bands()] {
+            if band > 0 {
+                sync_cube();
+            }
+            hand_over(&seat, &mut shared, &sums, band, tile);
+            sync_cube();
+            finish(this, &block, &shared, band, tile);
+        }
+    }
+}
+
+#[cube]
+fn accumulate(
+    this: &Work,
+    block: &Block,
+    seat: &Seat,
+    shared: &mut Shared<[Chunk]>,
+    sums: &Sequence<Matrix<f32>>,
+    #[comptime] tile: MatrixTile,
+    #[comptime] is_whole: bool,
+) {
+    let (depth, chunks) = comptime![(tile.depth(), tile.depth() / CHUNK)];
+    let rows = comptime![(tile.fetches()[0], tile.threads() / chunks)];
+    let origins = this.row_origins(block, UNIT_POS as usize / chunks, rows);
+    let mut left = Sequence::<Array<Chunk>>::new();
+    let mut right = Sequence::<Array<Chunk>>::new();
+    #[unroll]
+    for slot in 0..tile.ahead {
+        left.push(Array::<Chunk>::new(origins.len()));
+        right.push(Array::<Chunk>::new(comptime![tile.fetches()[1]]));
+        let start = block.start + comptime![slot * depth];
+        if start < block.end {
+            fetch_left(this, block, &origins, start, left.index_mut(slot), tile, is_whole);
+            fetch_right(this, block, start, right.index_mut(slot), tile, is_whole);
+        }
+    }
+    for first in range_stepped(block.start, block.end, comptime![tile.ahead * depth]) {
+        #[unroll]
+        for slot in 0..tile.ahead {
+            if comptime![slot == 0].runtime() || (first + comptime![slot * depth] < block.end) {
+                stash(shared, &left[slot], tile, 0usize);
+                stash(shared, &right[slot], tile, 1usize);
+                sync_cube();
+                let start = first + comptime![(slot + tile.ahead) * depth];
+                if start < block.end {
+                    fetch_left(this, block, &origins, start, left.index_mut(slot), tile, is_whole);
+                    fetch_right(this, block, start, right.index_mut(slot), tile, is_whole);
+                }
+                multiply(&*shared, seat, sums, tile);
+                sync_cube();
+            }
+        }
+    }
+}
+
+#[cube]
+fn fetch_left(
+    this: &Work,
+    block: &Block,
+    origins: &Sequence<Point>,
+    start: usize,
+    left: &mut Array<Chunk>,
+    #[comptime] tile: MatrixTile,
+    #[comptime] is_whole: bool,
+) {
+    let width = this.left.memory.width();
+    let first = start + UNIT_POS as usize % comptime![tile.depth() / CHUNK] * CHUNK;
+    let mut quads = Array::<Quad>::new(comptime![2 * tile.fetches()[0]]);
+    #[unroll]
+    for piece in 0..comptime![CHUNK / width] {
+        let lane = comptime![piece * width];
+        let offset = this.depth_offset(first + lane);
+        #[unroll]
+        for i in 0..origins.len() {
+            let origin = &origins[i];
+            let wanted = (is_whole.runtime() || (first + lane < block.end)) && this.is_inside(origin, &offset);
+            let position = origin.position + offset.position;
+            if comptime![width == CHUNK] {
+                left[i] = Chunk::new(0u32);
+                if wanted {
+                    left[i] = this.left.memory.chunk(position);
+                }
+            } else {
+                let into = &mut quads[comptime![2 * i + lane / 4]];
+                fetch(&this.left.memory, &this.prologue, position, wanted, into, comptime![lane % 4]);
+            }
+        }
+    }
+    if comptime![width < CHUNK] {
+        pack_all(&quads, left);
+    }
+}
+
+#[cube]
+fn fetch_right(
+    this: &Work,
+    block: &Block,
+    start: usize,
+    right: &mut Array<Chunk>,
+    #[comptime] tile: MatrixTile,
+    #[comptime] is_whole: bool,
+) {
+    let (width, chunks) = (this.right.memory.width(), comptime![tile.width() / CHUNK]);
+    let first = start + UNIT_POS as usize / chunks;
+    let mut quads = Array::<Quad>::new(comptime![2 * tile.fetches()[1]]);
+    #[unroll]
+    for piece in 0..comptime![CHUNK / width] {
+        let lane = comptime![piece * width];
+        let column = min(block.column + UNIT_POS as usize % chunks * CHUNK + lane, this.columns - 1);
+        let origin = block.right + column * this.right.stride;
+        #[unroll]
+        for i in 0..right.len() {
+            let depth = first + comptime![i * tile.threads() / chunks];
+            let is_sure = comptime![is_whole && (i + 1) * tile.threads() <= tile.depth() * chunks];
+            let (position, wanted) =
+                (origin + depth * this.right.depth_stride, is_sure.runtime() || (depth < block.end));
+            if comptime![width == CHUNK] {
+                right[i] = Chunk::new(0u32);
+                if wanted {
+                    right[i] = this.right.memory.chunk(position);
+                }
+            } else {
+                let into = &mut quads[comptime![2 * i + lane / 4]];
+                fetch(&this.right.memory, &ComptimeOption::new_None(), position, wanted, into, comptime![lane % 4]);
+            }
+        }
+    }
+    if comptime![width < CHUNK] {
+        pack_all(&quads, right);
+    }
+}
+
+#[cube]
+fn pack_all(quads: &Array<Quad>, chunks: &mut Array<Chunk>) {
+    #[unroll]
+    for i in 0..chunks.len() {
+        chunks[i] = pack(Floats::cast_from(quads[comptime![2 * i]]), Floats::cast_from(quads[comptime![2 * i + 1]]));
+    }
+}
+
+/// Shares what was fetched of the left (0) or the right (1) `operand`.
+#[cube]
+fn stash(shared: &mut Shared<[Chunk]>, held: &Array<Chunk>, #[comptime] tile: MatrixTile, #[comptime] operand: usize) {
+    let (rows, chunks) = comptime![tile.blocks()[operand]];
+    let (pitch, threads) = comptime![(tile.pitches()[operand], tile.threads())];
+    let first = comptime![operand * tile.right_at()] + UNIT_POS as usize / chunks * pitch + UNIT_POS as usize % chunks;
+    #[unroll]
+    for i in 0..held.len() {
+        if has_item(i, comptime![rows * chunks], threads) {
+            shared[first + comptime![i * threads / chunks * pitch]] = held[i];
+        }
+    }
+}
+
+#[cube]
+fn multiply(shared: &Shared<[Chunk]>, seat: &Seat, sums: &Sequence<Matrix<f32>>, #[comptime] tile: MatrixTile) {
+    let (fragment, layers) = comptime![(tile.fragment, tile.layers / tile.slices)];
+    let (left_pitch, right_pitch) = comptime![(tile.pitches()[0], tile.pitches()[1])];
+    // From one fragment to the next, along the rows and the depth on the left, and the depth and columns on the right.
+    let (down, left_deeper) = comptime![(fragment.rows * left_pitch, fragment.depth / CHUNK)];
+    let (right_deeper, across) = comptime![(fragment.depth * right_pitch, fragment.columns / CHUNK)];
+    let left_at = seat.down * down + seat.slice * comptime![layers * left_deeper];
+    let right_at = seat.slice * comptime![layers * right_deeper] + seat.across * comptime![tile.columns * across];
+    #[unroll]
+    for layer in 0..layers {
+        let mut right = Sequence::<Matrix<f16>>::new();
+        #[unroll]
+        for j in 0..tile.columns {
+            let at = right_at + comptime![tile.right_at() + layer * right_deeper + j * across];
+            right.push(load(shared, at, right_pitch, Side::Right, fragment));
+        }
+        #[unroll]
+        for i in 0..tile.rows {
+            let at = left_at + comptime![i * tile.down * down + layer * left_deeper];
+            let left = load(shared, at, left_pitch, Side::Left, fragment);
+            #[unroll]
+            for j in 0..tile.columns {
+                let sum = &sums[comptime![i * tile.columns + j]];
+                cmma::execute(&left, &right[j], sum, sum);
+            }
+        }
+    }
+}
+
+/// Stores a band of the sums in shared memory, as `[slices, rows, columns]`.
+#[cube]
+fn hand_over(
+    seat: &Seat,
+    shared: &mut Shared<[Chunk]>,
+    sums: &Sequence<Matrix<f32>>,
+    band: usize,
+    #[comptime] tile: MatrixTile,
+) {
+    let (fragment, pitch, rows) = comptime![(tile.fragment, tile.sums_pitch(), tile.rows / tile.bands())];
+    let row = seat.slice * comptime![tile.band_height()] + seat.down * fragment.rows;
+    let first = row * pitch + seat.across * comptime![tile.columns * fragment.columns / 4];
+    #[unroll]
+    for i in 0..tile.rows {
+        if band == comptime![i / rows] {
+            #[unroll]
+            for j in 0..tile.columns {
+                let offset = comptime![i % rows * tile.down * fragment.rows * pitch + j * fragment.columns / 4];
+                store(shared, first + offset, pitch, &sums[comptime![i * tile.columns + j]]);
+            }
+        }
+    }
+}
+
+/// Adds up the slices of a band, and runs the epilogue. Neighbouring threads write neighbouring columns.
+#[cube]
+fn finish(this: &Work, block: &Block, shared: &Shared<[Chunk]>, band: usize, #[comptime] tile: MatrixTile) {
+    let (height, quads, pitch) = comptime![(tile.band_height(), tile.width() / 4, tile.sums_pitch())];
+    let width = this.output.width();
+    let count = comptime![(height * quads).div_ceil(tile.threads())];
+    let burst = comptime![if width == 4 { count } else { 1 }];
+    for turn in 0..comptime![count / burst] {
+        let mut batch = Burst::<Quad>::new();
+        #[unroll]
+        for i in 0..burst {
+            let item = UNIT_POS as usize + (turn * burst + i) * comptime![tile.threads()];
+            let is_dealt = has_item(i, comptime![height * quads], comptime![tile.threads()]);
+            let at = item / quads % height * pitch + item % quads;
+            let mut sums = Floats::reinterpret(shared[at]);
+            #[unroll]
+            for slice in 1..tile.slices {
+                sums += Floats::reinterpret(shared[at + comptime![slice * height * pitch]]);
+            }
+            let (row, column) = (block.row + band * height + item / quads, block.column + item % quads * 4);
+            if comptime![width == 4] {
+                let index = block.output + row * this.row_step + column;
+                batch.push(index, is_dealt && (row < this.rows) && (column < this.columns), Quad::cast_from(sums));
+            } else if is_dealt {
+                this.write(block, row, column, Quad::cast_from(sums));
+            }
+        }
+        this.output.write_all::<Quad>(&batch);
+    }
+}

@@ -1,0 +1,147 @@
+//! The shapes in which a product on matrix units is cut into workgroups.
+
+use crate::access::CHUNK;
+use crate::driver::{Fragment, Limits};
+
+/// The vectors of four sums whose epilogues a thread runs together.
+const BURST: usize = 8;
+
+/// The share of a product that one workgroup computes, and how its subgroups divide it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct MatrixTile {
+    pub(crate) fragment: Fragment,
+    /// Subgroups along the rows and along the columns.
+    pub(crate) down: usize,
+    pub(crate) across: usize,
+    /// Copies of that grid of subgroups, each of which takes a part of every step of the depth.
+    pub(crate) slices: usize,
+    /// The fragments that a subgroup accumulates.
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+    /// The fragments along the depth of one step.
+    pub(crate) layers: usize,
+    /// The steps whose operands are on their way to registers at once.
+    pub(crate) ahead: usize,
+}
+
+/// Subgroups, fragments of each, layers and steps ahead. The comments give rows by columns by depth for fragments of 16.
+const SHAPES: &[([usize; 3], [usize; 2], usize, usize)] = &[
+    ([2, 2, 1], [4, 4], 2, 1),
+    ([2, 2, 1], [4, 4], 2, 2),
+    ([2, 4, 1], [4, 2], 2, 1),
+    ([2, 4, 1], [4, 2], 2, 2),
+    ([2, 4, 1], [4, 4], 2, 1),
+    ([2, 4, 1], [4, 4], 2, 2),
+    ([4, 2, 1], [4, 4], 2, 2),
+    ([2, 2, 1], [4, 4], 4, 1),
+    ([2, 4, 1], [4, 2], 4, 1),
+    ([2, 4, 1], [4, 2], 4, 2),
+    ([2, 2, 1], [4, 2], 2, 1),
+    ([2, 2, 1], [4, 2], 2, 2),
+    ([2, 2, 1], [4, 2], 2, 3),
+    ([2, 2, 1], [2, 4], 2, 2),
+    ([2, 2, 1], [2, 2], 2, 1),
+    ([2, 2, 1], [2, 2], 2, 2),
+    ([2, 2, 1], [2, 2], 2, 4),
+    ([2, 2, 1], [2, 2], 4, 1),
+    ([2, 2, 1], [2, 2], 4, 2),
+    ([2, 2, 2], [2, 2], 8, 1),
+    ([2, 2, 2], [2, 2], 8, 2),
+    ([2, 1, 2], [2, 2], 4, 2),
+    ([2, 1, 4], [2, 2], 8, 1),
+    ([2, 1, 4], [2, 2], 8, 2),
+    ([1, 1, 4], [2, 2], 8, 1),
+    ([1, 1, 4], [2, 2], 8, 2),
+    ([1, 1, 4], [2, 2], 4, 3),
+    ([1, 1, 8], [2, 2], 16, 1),
+    ([1, 1, 4], [1, 2], 16, 1),
+    ([1, 1, 4], [1, 2], 8, 3),
+    ([4, 1, 1], [2, 2], 2, 1),
+    ([4, 1, 1], [2, 2], 2, 2),
+    ([4, 1, 1], [2, 2], 4, 1),
+    ([4, 1, 1], [2, 1], 2, 2),
+    ([4, 1, 1], [2, 1], 4, 1),
+];
+
+impl MatrixTile {
+    /// Those that fit a device.
+    pub(crate) fn all(fragment: Fragment, limits: &Limits) -> impl Iterator<Item = Self> {
+        let tiles = SHAPES.iter().map(move |&([down, across, slices], [rows, columns], layers, ahead)| Self {
+            fragment,
+            down,
+            across,
+            slices,
+            rows,
+            columns,
+            layers,
+            ahead,
+        });
+        tiles.filter(|tile| {
+            // A thread keeps its column as it fetches.
+            let is_dealt_evenly = tile.threads() >= tile.depth().max(tile.width()) / CHUNK;
+            is_dealt_evenly && tile.threads() <= limits.workgroup_threads && 16 * tile.shared() <= limits.shared_bytes
+        })
+    }
+
+    pub(crate) const fn threads(self) -> usize {
+        self.down * self.across * self.slices * self.fragment.subgroup
+    }
+
+    pub(crate) const fn height(self) -> usize {
+        self.down * self.rows * self.fragment.rows
+    }
+
+    pub(crate) const fn width(self) -> usize {
+        self.across * self.columns * self.fragment.columns
+    }
+
+    pub(crate) const fn depth(self) -> usize {
+        self.layers * self.fragment.depth
+    }
+
+    /// The rows, and the chunks in each, of a step of the left operand and of the right one.
+    pub(crate) const fn blocks(self) -> [(usize, usize); 2] {
+        [(self.height(), self.depth() / CHUNK), (self.depth(), self.width() / CHUNK)]
+    }
+
+    /// The chunks of each that a thread fetches.
+    pub(crate) fn fetches(self) -> [usize; 2] {
+        self.blocks().map(|(rows, chunks)| (rows * chunks).div_ceil(self.threads()))
+    }
+
+    /// The chunks between rows of each in shared memory.
+    pub(crate) fn pitches(self) -> [usize; 2] {
+        self.blocks().map(|(_, chunks)| chunks | 1)
+    }
+
+    /// Where the right operand starts.
+    pub(crate) fn right_at(self) -> usize {
+        self.height() * self.pitches()[0]
+    }
+
+    /// The chunks of both operands.
+    pub(crate) fn stage(self) -> usize {
+        self.right_at() + self.depth() * self.pitches()[1]
+    }
+
+    /// The chunks between rows of sums. Units store pairs of sums, which an even pitch keeps in different banks.
+    pub(crate) const fn sums_pitch(self) -> usize {
+        self.width() / 4 + 2
+    }
+
+    /// The turns in which the sums pass through shared memory, a band of rows in each.
+    pub(crate) fn bands(self) -> usize {
+        let by_space = (self.slices * self.height() * self.sums_pitch()).div_ceil(self.stage());
+        let by_burst = (self.height() * self.width() / 4).div_ceil(BURST * self.threads());
+        by_space.max(by_burst).next_power_of_two().min(self.rows)
+    }
+
+    pub(crate) fn band_height(self) -> usize {
+        self.height() / self.bands()
+    }
+
+    /// The chunks of shared memory.
+    pub(crate) fn shared(self) -> usize {
+        self.stage().max(self.slices * self.band_height() * self.sums_pitch())
+    }
+}

@@ -1,0 +1,101 @@
+//! The time of a product in cycles of a typical GPU core. It need only rank the ways to run one.
+
+use super::tiling::{Cut, Problem, Tiling};
+use crate::access::CHUNK;
+use crate::kernels::cooperative::tile::MatrixTile;
+use crate::kernels::matvec::Strip;
+use crate::kernels::tile::Tile;
+
+/// The threads whose instructions a core issues in a cycle.
+const LANES: f64 = 128.0;
+/// The 32-bit registers of a core, which bound how many workgroups it holds.
+const REGISTERS: usize = 65536;
+/// From asking memory for a step's operands to having them.
+const MEMORY_LATENCY: f64 = 800.0;
+/// The operand elements that reach a core from the cache in a cycle.
+const FETCH_RATE: f64 = 6.5;
+/// What a workgroup that has the core to itself loses at the barriers of a step.
+const BARRIER: f64 = 100.0;
+/// A workgroup's first fetch and its epilogue, during which it computes nothing.
+const START_AND_END: f64 = 1000.0;
+/// A dependent dispatch that does next to nothing.
+const DISPATCH: f64 = 5500.0;
+/// The partial sums that a core writes and reads back in a cycle.
+const PARTS_A_CYCLE: f64 = 3.0;
+
+/// What a workgroup costs its core.
+struct Load {
+    /// The cycles for which one step keeps the core busy, and those that it takes if the core does nothing else.
+    busy: f64,
+    alone: f64,
+    /// The cycles of its epilogue.
+    ending: f64,
+    /// The workgroups that a core holds at once.
+    resident: usize,
+}
+
+impl Problem {
+    /// The busiest core is bound either by the work of all its workgroups, or by the waits of those that it must run
+    /// one after another.
+    pub(super) fn cycles(self, tiling: Tiling, cores: usize) -> f64 {
+        let Tiling { cut, splits, in_turns, inlines } = tiling;
+        let turns = if in_turns { splits } else { 1 };
+        let workgroups = (self.workgroups(cut) * splits / turns).div_ceil(cores);
+        let steps = (self.share(cut, splits) / cut.sizes()[2]) as f64;
+        let load = match cut {
+            Cut::Lanes(tile) => on_lanes(tile, self.widths.map(|width| width.min(4)), inlines),
+            Cut::Matrices(tile) => on_units(tile, self.widths),
+            Cut::Strip(strip) => in_strips(strip, self.depth),
+        };
+        let issuing = workgroups as f64 * (steps * load.busy + load.ending) + START_AND_END;
+        let waiting = workgroups.div_ceil(load.resident) as f64 * (steps * load.alone + load.ending + START_AND_END);
+
+        let apart = self.prologue.filter(|_| !inlines);
+        let before = apart.map_or(0.0, |elements| DISPATCH + elements as f64 / cores as f64 / PARTS_A_CYCLE);
+        let joining = turns as f64 * DISPATCH + self.parts(tiling) / cores as f64 / PARTS_A_CYCLE;
+        before + turns as f64 * issuing.max(waiting) + if splits > 1 { joining } else { 0.0 }
+    }
+}
+
+/// A shared vector costs as much as five multiply-adds, and a load from memory, with its address and bounds, thirty.
+fn on_lanes(tile: Tile, widths: [usize; 2], inlines: bool) -> Load {
+    let (quads, warps) = (tile.quads() / tile.slices, tile.threads() as f64 / LANES);
+    let (products, reads) = (16 * tile.accumulators() * quads, (tile.rows + 4 * tile.vectors) * quads);
+    let loads: usize = tile.fetches().into_iter().zip(widths).map(|(vectors, width)| vectors * 4 / width).sum();
+    // A prologue's arithmetic waits for its loads, so that little else hides their latency.
+    let prologue = if inlines { (160 * tile.fetches()[0]) as f64 * warps + MEMORY_LATENCY / 2.0 } else { 0.0 };
+    let step = (products + 5 * reads + 30 * loads) as f64 * warps + prologue;
+    let vectors = tile.accumulators() + tile.rows + tile.vectors + tile.fetches().iter().sum::<usize>();
+    Load {
+        busy: step.max(((tile.height() + 4 * tile.width()) * tile.depth) as f64 / FETCH_RATE),
+        alone: (step + BARRIER).max(MEMORY_LATENCY),
+        ending: (170 * tile.accumulators()) as f64 * warps,
+        resident: resident(tile.threads(), 4 * vectors + 32),
+    }
+}
+
+fn on_units(tile: MatrixTile, widths: [usize; 2]) -> Load {
+    let (area, edge, depth) = (tile.height() * tile.width(), tile.height() + tile.width(), tile.depth());
+    let reread = (tile.height() * tile.across + tile.width() * tile.down) * depth;
+    let loads: usize = tile.fetches().into_iter().zip(widths).map(|(chunks, width)| chunks * CHUNK / width).sum();
+    let fetching = (12 * loads * tile.threads()) as f64 / LANES;
+    let busy = ((area * depth) as f64 / 900.0 + fetching).max((reread + 2 * edge * depth) as f64 / 50.0);
+    let registers = area * tile.slices / tile.threads() + 4 * tile.ahead * tile.fetches().iter().sum::<usize>() + 56;
+    Load {
+        busy: busy.max((edge * depth) as f64 / 20.0),
+        alone: (1.3 * busy + 3.0 * BARRIER).max(1.6 * MEMORY_LATENCY / tile.ahead as f64),
+        ending: (area * (tile.slices + 3)) as f64 / 40.0,
+        resident: resident(tile.threads(), registers).min((3072 / tile.shared()).max(1)),
+    }
+}
+
+fn in_strips(strip: Strip, depth: usize) -> Load {
+    let rows = depth.min(strip.slices * strip.burst);
+    let busy = (rows * strip.across.max(4) * 4) as f64 / 20.0 + (20 * strip.burst * strip.threads()) as f64 / LANES;
+    Load { busy, alone: busy + MEMORY_LATENCY, ending: BARRIER, resident: resident(strip.threads(), 64) }
+}
+
+/// The workgroups that a core holds, if each thread needs so many `registers`.
+fn resident(threads: usize, registers: usize) -> usize {
+    (REGISTERS / (threads * registers)).max(1)
+}

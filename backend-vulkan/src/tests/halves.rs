@@ -1,0 +1,145 @@
+//! Half precision, on matrix units where the device has them. Operands are multiples of 1/8, which rounding leaves
+//! alone, so that products are held to the accuracy of `f32`.
+
+use std::sync::Arc;
+
+use ferrule_runtime::cache::Cache;
+use ferrule_runtime::graph::{self, DType, Graph, ReduceOp, Tensor, Var, Window, interpret};
+use ferrule_runtime::suite::Suite;
+use ferrule_runtime::{Options, Precision, Session};
+
+use super::{VULKAN, disguised, graph_of, noise};
+use crate::Vulkan;
+use crate::driver::Features;
+use crate::kernels::tile::TILES;
+
+/// A software driver takes seconds to compile each kernel on matrix units, so it gets a sample of them.
+fn is_software() -> bool {
+    VULKAN.context.device.adapter.limits.software
+}
+
+fn eighths(shape: &[usize]) -> Tensor {
+    let noise = noise(shape);
+    Tensor::from_fn(DType::F32, shape, |i| (8.0 * noise.at(i).to_f64()).round() / 8.0).unwrap()
+}
+
+fn session(vulkan: &Vulkan, graph: Graph) -> Session {
+    let mut options = Options::default();
+    (options.precision, options.cache, options.strict) = (Precision::F16, Cache::disabled(), true);
+    Session::new(graph, [Arc::new(vulkan.clone()) as _], options).unwrap()
+}
+
+fn run(session: &Session, inputs: &[Tensor]) -> Tensor {
+    session.run(inputs.iter().enumerate().map(|(i, input)| (i.to_string(), input))).unwrap().into_vec().remove(0)
+}
+
+/// The greatest error in half precision, as a share of the greatest result.
+fn error<const N: usize>(
+    vulkan: &Vulkan,
+    inputs: [Tensor; N],
+    formula: impl for<'g> FnOnce([Var<'g>; N]) -> graph::Result<Var<'g>>,
+) -> f64 {
+    let graph = graph_of(&inputs, formula);
+    let expected = interpret(&graph, &inputs).unwrap().remove(0);
+    let got = run(&session(vulkan, graph), &inputs);
+    let errors = got.scalars().zip(expected.scalars()).map(|(a, b)| (a.to_f64() - b.to_f64()).abs());
+    let greatest = expected.scalars().map(|value| value.to_f64().abs()).fold(0.0, f64::max);
+    errors.max_by(f64::total_cmp).unwrap() / greatest
+}
+
+#[test]
+fn every_matrix_tile_multiplies_and_convolves() {
+    let is_required = std::env::var_os("FERRULE_TEST_MATRIX_UNITS").is_some();
+    assert!(!is_required || !VULKAN.context.matrix_tiles.is_empty(), "the device has no matrix units");
+    for (number, &tile) in VULKAN.context.matrix_tiles.iter().enumerate().step_by(if is_software() { 4 } else { 1 }) {
+        let mut vulkan = disguised(TILES, |adapter| adapter.limits.cores = 1);
+        Arc::get_mut(&mut vulkan.context).unwrap().matrix_tiles = vec![tile];
+        let (rows, columns, depth) = (tile.height() + 1, tile.width() + 8, 3 * tile.depth() + 8 * (number % 3));
+        let operands = [eighths(&[2, rows, depth]), eighths(&[columns])];
+        let aligned = error(&vulkan, operands, |[a, bias]| {
+            (a.abs()?.matmul(a.builder().constant(eighths(&[depth, columns])))? + bias)?.relu()
+        });
+        assert_eq!(aligned, 0.0, "{tile:?}");
+        if is_software() && number == 0 {
+            continue;
+        }
+        // Odd sizes take the scalar loads and stores.
+        let windows = [Window::new(3).padded(1, 1), Window::new(5).strided(2).padded(2, 1)];
+        let odd = error(&vulkan, [eighths(&[2, 5, 9, 17]), eighths(&[7, 5, 3, 5])], |[x, w]| x.conv(w, &windows, 1));
+        assert_eq!(odd, 0.0, "{tile:?}");
+    }
+}
+
+#[test]
+fn operands_of_any_layout_are_exact() {
+    let many_cores = disguised(TILES, |adapter| adapter.limits.cores = 1000);
+    let errors = [
+        error(&VULKAN, [eighths(&[3, 20]), eighths(&[20, 12])], |[a, b]| a.matmul(b)),
+        error(&VULKAN, [eighths(&[2, 520, 24]), eighths(&[520, 24])], |[a, b]| a.matmul(b.transpose(0, 1)?)),
+        error(&VULKAN, [eighths(&[1, 900])], |[a]| a.matmul(a.builder().constant(eighths(&[900, 37])))),
+        error(&many_cores, [eighths(&[5, 8200]), eighths(&[8200, 12])], |[a, b]| a.matmul(b)? + 1.0),
+        error(&VULKAN, [eighths(&[2, 16, 7, 9])], |[x]| {
+            let same = [Window::new(3).padded(1, 1), Window::new(3).strided(2).padded(1, 1)];
+            x.conv(x.builder().constant(eighths(&[20, 8, 3, 3])), &same, 2)
+        }),
+    ];
+    assert_eq!(errors, [0.0; 5]);
+}
+
+#[test]
+fn what_would_overflow_is_not_rounded() {
+    let large = || Tensor::from_fn(DType::F32, [32, 8], |i| 1e5 * (i % 5) as f64).unwrap();
+    let errors = [
+        error(&VULKAN, [eighths(&[4, 32])], |[a]| a.matmul(a.builder().constant(large()))),
+        error(&VULKAN, [eighths(&[4, 32]), eighths(&[32, 8])], |[a, b]| (a.matmul(b)? * 1e6)?.softmax(-1)),
+        error(&VULKAN, [eighths(&[4, 2]), eighths(&[2, 8])], |[a, b]| (a * 1e6)?.matmul(b)),
+    ];
+    assert!(errors.iter().all(|&error| error < 1e-5), "{errors:?}");
+}
+
+fn attend<'g>([queries, keys, values, mask]: [Var<'g>; 4]) -> graph::Result<Var<'g>> {
+    let mask = (mask.less(0.5)?.cast(mask.dtype())? - 1.0)? * 60000.0;
+    ((queries.matmul(keys.transpose(1, 2)?)? * 0.125)? + mask?)?.softmax(-1)?.matmul(values)
+}
+
+#[test]
+fn every_sweep_attends() {
+    let suite = Suite::new(Arc::new(VULKAN.clone())).requiring(|_| true);
+    let inputs = |len: usize| [[2, 37, 32], [2, len, 32], [2, len, 48], [1, 37, len]].map(|shape| noise(&shape));
+    let error = error(&VULKAN, inputs(131), attend);
+    assert!(error < 2e-3, "{error}");
+    if !VULKAN.context.matrix_tiles.is_empty() && !is_software() {
+        let halves = inputs(140).map(|input| input.cast(DType::F16).unwrap());
+        let names = suite.check_candidates(&graph_of(&halves, attend), &[halves.into()]).unwrap();
+        assert!(names.iter().any(|name| name.contains("matrices")), "{names:?}");
+    }
+}
+
+fn layer<'g>([x, weights]: [Var<'g>; 2]) -> graph::Result<Var<'g>> {
+    let normal = (x / ((x * x)?.reduce(ReduceOp::Mean, &[2])? + 1e-5)?.sqrt()?)?;
+    let heads = (normal.matmul(weights)? * 0.1)?;
+    heads.matmul(heads.transpose(1, 2)?)?.softmax(-1)?.matmul(heads)? + x
+}
+
+#[test]
+fn each_missing_feature_has_a_fallback() {
+    let masks: [fn(&mut Features); 3] = [
+        |features| features.matrix_units = false,
+        |features| features.subgroups = false,
+        |features| features.float16 = false,
+    ];
+    for mask in masks {
+        let vulkan = disguised(TILES, |adapter| mask(&mut adapter.features));
+        let error = error(&vulkan, [noise(&[2, 20, 64]), noise(&[64, 64])], layer);
+        assert!(vulkan.context.matrix_tiles.is_empty() && error < 2e-3, "{error}");
+    }
+}
+
+#[test]
+fn repeats_give_the_same_bits() {
+    let (batch, repeats) = if is_software() { (1, 3) } else { (64, 1000) };
+    let inputs = [noise(&[batch, 197, 64]), noise(&[64, 64])];
+    let session = session(&VULKAN, graph_of(&inputs, layer));
+    let first = run(&session, &inputs);
+    assert!((0..repeats).all(|_| run(&session, &inputs) == first));
+}
