@@ -126,12 +126,16 @@ impl Buffer {
         })
     }
 
-    /// One for short use. If it is small it has up to an eighth more room, so that it can serve again.
+    /// One for short use. If it is small it has some more room, so that it can serve again.
     pub(crate) fn recycled(device: &Arc<Device>, len: usize, location: Location) -> Result<Self> {
         if len > LARGEST_SPARE {
             return Self::new(device, len, location);
         }
-        let room = len.next_multiple_of((len.next_power_of_two() / 16).max(16 * ALIGNMENT as usize));
+        let room = len.max(1).next_multiple_of((len.next_power_of_two() / 8).max(if len > 4 << 10 {
+            32 << 10
+        } else {
+            4 << 10
+        }));
         let (class, mut spares) = (Some((location, room)), device.spares.lock());
         let spare = spares.blocks.iter().rposition(|block| block.class == class).and_then(|at| spares.take(at));
         drop(spares);

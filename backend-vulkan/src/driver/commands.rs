@@ -5,15 +5,13 @@ use std::time::{Duration, Instant};
 
 use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
 
+use super::device::MOST_SPARE_POOLS;
 use super::{ArgumentBuffer, Buffer, Device, Pipeline};
 use crate::error::{Error, Result};
 
 /// How long to poll a fence before sleeping on it. Waking costs some tens of microseconds, which
 /// only a short run notices.
 const SPIN: Duration = Duration::from_millis(3);
-
-/// A new pool costs calls into the operating system, so some are kept for the next plan.
-const MOST_SPARE_POOLS: usize = 32;
 
 /// A command buffer with a pool of its own, so that threads record without a lock.
 pub(crate) struct Commands {

@@ -14,6 +14,9 @@ use crate::error::{Error, Result};
 
 const MIB: u64 = 1 << 20;
 
+/// A new pool of commands or descriptors costs calls into the operating system, so some are kept for the next plan.
+pub(super) const MOST_SPARE_POOLS: usize = 32;
+
 pub(crate) struct Device {
     pub(crate) adapter: Adapter,
     pub(super) queue: Mutex<vk::Queue>,
@@ -21,6 +24,7 @@ pub(crate) struct Device {
     pub(super) peak: AtomicU64,
     pub(super) spares: Mutex<Spares>,
     pub(super) spare_pools: Mutex<Vec<(vk::CommandPool, vk::CommandBuffer)>>,
+    pub(super) spare_sets: Mutex<Vec<(vk::DescriptorPool, vk::DescriptorSet)>>,
     /// Declared before `raw`, so that it frees its blocks while the device still exists.
     pub(super) allocator: Mutex<Allocator>,
     pub(super) raw: Handles,
@@ -58,6 +62,7 @@ impl Device {
             peak: 0.into(),
             spares: Mutex::default(),
             spare_pools: Mutex::default(),
+            spare_sets: Mutex::default(),
             allocator: Mutex::new(allocator),
             raw,
         }))
@@ -78,9 +83,10 @@ impl Device {
 impl Drop for Device {
     fn drop(&mut self) {
         self.free_spares();
-        for (pool, _) in self.spare_pools.get_mut().drain(..) {
-            // SAFETY: nothing uses a spare pool.
-            unsafe { self.raw.destroy_command_pool(pool, None) };
+        // SAFETY: nothing uses a spare pool.
+        unsafe {
+            self.spare_pools.get_mut().iter().for_each(|(pool, _)| self.raw.destroy_command_pool(*pool, None));
+            self.spare_sets.get_mut().iter().for_each(|(pool, _)| self.raw.destroy_descriptor_pool(*pool, None));
         }
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use ash::vk;
 
+use super::device::MOST_SPARE_POOLS;
 use super::{Buffer, Device};
 use crate::error::Result;
 
@@ -69,28 +70,34 @@ impl ArgumentBuffer {
     /// `buffer` must reach [`MAX_ARGUMENT_BYTES`] past the start of its last block.
     pub(crate) fn new(device: &Arc<Device>, buffer: Buffer) -> Result<Self> {
         let (api, kind) = (&device.raw, vk::DescriptorType::UNIFORM_BUFFER_DYNAMIC);
-        let sizes = [vk::DescriptorPoolSize { ty: kind, descriptor_count: 1 }];
-        let info = vk::DescriptorPoolCreateInfo::default().max_sets(1).pool_sizes(&sizes);
-        // SAFETY: `info` is complete, and `drop` destroys the pool.
-        let pool = unsafe { api.create_descriptor_pool(&info, None) }?;
-        let range = MAX_ARGUMENT_BYTES as u64;
-        let window = [vk::DescriptorBufferInfo { buffer: buffer.raw(), offset: 0, range }];
-        let set = vk::DescriptorSet::null();
-        let mut this = Self { device: device.clone(), pool, set, contents: buffer };
-        let layouts = [api.set_layout];
-        let info = vk::DescriptorSetAllocateInfo::default().descriptor_pool(pool).set_layouts(&layouts);
-        // SAFETY: the pool has room for this one set, which `this` keeps together with its buffer.
+        let spare = device.spare_sets.lock().pop();
+        let (pool, set) = spare.map_or_else(|| Self::new_set(device, kind), Ok)?;
+        let window = [vk::DescriptorBufferInfo { buffer: buffer.raw(), offset: 0, range: MAX_ARGUMENT_BYTES as u64 }];
+        let write = vk::WriteDescriptorSet::default().dst_set(set).descriptor_type(kind);
+        // SAFETY: no commands that will still run name the set, which is kept together with its buffer.
+        unsafe { api.update_descriptor_sets(&[write.buffer_info(&window)], &[]) };
+        Ok(Self { device: device.clone(), pool, set, contents: buffer })
+    }
+
+    fn new_set(device: &Device, kind: vk::DescriptorType) -> Result<(vk::DescriptorPool, vk::DescriptorSet)> {
+        let (api, sizes) = (&device.raw, [vk::DescriptorPoolSize { ty: kind, descriptor_count: 1 }]);
+        let (info, layouts) =
+            (vk::DescriptorPoolCreateInfo::default().max_sets(1).pool_sizes(&sizes), [api.set_layout]);
+        // SAFETY: the pool has room for this one set. It is destroyed here or when that is no longer wanted.
         unsafe {
-            this.set = api.allocate_descriptor_sets(&info)?[0];
-            let write = vk::WriteDescriptorSet::default().dst_set(this.set).descriptor_type(kind);
-            api.update_descriptor_sets(&[write.buffer_info(&window)], &[]);
+            let pool = api.create_descriptor_pool(&info, None)?;
+            let info = vk::DescriptorSetAllocateInfo::default().descriptor_pool(pool).set_layouts(&layouts);
+            Ok((pool, api.allocate_descriptor_sets(&info).inspect_err(|_| api.destroy_descriptor_pool(pool, None))?[0]))
         }
-        Ok(this)
     }
 }
 
 impl Drop for ArgumentBuffer {
     fn drop(&mut self) {
+        let mut spares = self.device.spare_sets.lock();
+        if spares.len() < MOST_SPARE_POOLS {
+            return spares.push((self.pool, self.set));
+        }
         // SAFETY: submissions end before `Fence::run` returns, so the device is not using it.
         unsafe { self.device.raw.destroy_descriptor_pool(self.pool, None) };
     }

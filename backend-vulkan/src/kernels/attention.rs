@@ -9,7 +9,7 @@
 use cubecl::prelude::*;
 
 use super::sweep::Sweep;
-use crate::access::{Divisor, Fused, Memory, snapshot};
+use crate::access::{Axes, Divisor, Fused, Memory, Strides, snapshot};
 use crate::scalar::divide;
 use crate::shader::{Kernel, THREADS, argument, thread, workgroup};
 
@@ -23,6 +23,23 @@ pub(crate) enum Ending {
     Guarded,
     /// They are stored as they are, followed by a vector with the greatest score and the total of the weights.
     Partial,
+}
+
+argument! {
+    /// Queries, keys or values whose features lie side by side.
+    struct Rows {
+        memory: Memory,
+        axes: Axes,
+        strides: Strides,
+    }
+}
+
+#[cube]
+impl Rows {
+    /// The position of the first feature of a row.
+    pub(super) fn start(&self, row: usize) -> usize {
+        self.strides.position(&self.axes.coordinates(row))
+    }
 }
 
 argument! {

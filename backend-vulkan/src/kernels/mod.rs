@@ -5,6 +5,7 @@ use cubecl::prelude::*;
 pub(crate) mod attention;
 pub(crate) mod cooperative;
 pub(crate) mod gemm;
+pub(crate) mod glance;
 pub(crate) mod indexed;
 pub(crate) mod map;
 pub(crate) mod matvec;

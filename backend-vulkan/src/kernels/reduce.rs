@@ -70,18 +70,23 @@ fn reduce<T: Numeric>(this: &Reduce, #[comptime] team: Team, #[comptime] how: (B
 }
 
 argument! {
-    /// The index of the element of each row that comes first in an order; of equals, the earliest.
+    /// The index of the element of each row that comes first in an order; of equals, the earliest. A team searches one
+    /// of the `splits` parts of a row, and the output is `[rows, splits]`.
     struct ArgFirst {
         input: Fused,
         rows: usize,
         len: usize,
+        /// The output of an earlier search, whose rows are searched in place of all elements.
+        finalists: ComptimeOption<Fused>,
+        /// The elements or finalists of a row, and of a part. No part is empty.
+        count: usize,
+        share: usize,
+        splits: Divisor,
         output: Fused,
     }
     comptime {
         order: Order,
         team: Team,
-        /// The elements whose loads a thread has in flight together.
-        burst: usize,
     }
 }
 
@@ -94,45 +99,53 @@ impl Kernel for ArgFirst {
     }
 }
 
+/// The index of what is number `at` among those that are searched in `row`.
+#[cube]
+fn candidate(this: &ArgFirst, row: usize, at: usize) -> usize {
+    #[comptime]
+    match &this.finalists {
+        ComptimeOption::Some(finalists) => usize::cast_from(finalists.read::<i64>(row * this.count + at)),
+        ComptimeOption::None => at,
+    }
+}
+
 #[cube]
 fn arg_first<T: Float>(this: &ArgFirst, #[comptime] team: Team, #[comptime] order: Order) {
-    let row = team_number(team);
-    let len = select(row < this.rows, this.len, 0usize);
+    let (row, split) = this.splits.divide(team_number(team));
+    let (start, end) = (split * this.share, select(row < this.rows, min((split + 1) * this.share, this.count), 0usize));
     let mut best = T::from_int(0);
     let mut index = 0usize;
-    if len > 0 {
-        best = this.input.read::<T>(row * len);
+    if start < end {
+        index = candidate(this, row, start);
+        best = this.input.read::<T>(row * this.len + index);
     }
-    let mut at = member(team);
-    while at < len {
-        #[unroll]
-        for i in 0..this.burst {
-            // Past the end it is the last element again, which cannot precede itself.
-            let next = min(at + comptime![i * team.size], len - 1);
-            let value = this.input.read::<T>(row * len + next);
-            let is_better = precedes::<T>(value, best, order);
-            best = select(is_better, value, best);
-            index = select(is_better, next, index);
+    for at in range_stepped(start + member(team), end, team.size) {
+        let own = candidate(this, row, at);
+        let value = this.input.read::<T>(row * this.len + own);
+        if precedes::<T>(value, best, order) {
+            best = value;
+            index = own;
         }
-        at += comptime![this.burst * team.size];
     }
 
     let unit = UNIT_POS as usize;
     let mut values = Shared::<[T]>::new_slice(THREADS);
     let mut indices = Shared::<[u32]>::new_slice(THREADS);
-    values[unit] = best;
-    indices[unit] = index as u32;
-    sync_cube();
-    if (row < this.rows) && (member(team) == 0) {
-        for i in 1..team.size {
-            let other = unit + i * comptime![team.spacing()];
-            let (value, at) = (values[other], indices[other] as usize);
-            if precedes::<T>(value, best, order) || (!precedes::<T>(best, value, order) && (at < index)) {
-                best = value;
-                index = at;
-            }
+    #[unroll]
+    for round in 0..comptime![team.size.ilog2() as usize] {
+        values[unit] = best;
+        indices[unit] = index as u32;
+        sync_cube();
+        let other = unit ^ comptime![team.spacing() << round];
+        let (value, at) = (values[other], indices[other] as usize);
+        if precedes::<T>(value, best, order) || (!precedes::<T>(best, value, order) && (at < index)) {
+            best = value;
+            index = at;
         }
-        this.output.write::<i64>(row, i64::cast_from(index));
+        sync_cube();
+    }
+    if (row < this.rows) && (member(team) == 0) {
+        this.output.write::<i64>(team_number(team), i64::cast_from(index));
     }
 }
 

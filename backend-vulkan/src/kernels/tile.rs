@@ -23,7 +23,6 @@ pub(crate) struct Tile {
 /// one's operands. None takes more than 32 KiB of shared memory, and the comments give rows by columns.
 pub(crate) const TILES: &[Tile] = &[
     Tile::new([16, 16, 1], [8, 2], 16), // 128 × 128
-    Tile::new([16, 16, 1], [8, 2], 32), // 128 × 128
     Tile::new([16, 8, 1], [8, 2], 16),  // 128 × 64
     Tile::new([8, 16, 2], [8, 1], 32),  // 64 × 64
     Tile::new([16, 8, 1], [4, 1], 32),  // 64 × 32

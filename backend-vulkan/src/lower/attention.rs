@@ -5,10 +5,12 @@ use ferrule_runtime::tensor_core::Layout;
 
 use super::{Lowering, common_width};
 use crate::access::{Axes, CHUNK, Divisor, Fusion, Memory, Strides, View};
+use crate::driver::Limits;
 use crate::error::Result;
-use crate::kernels::attention::{Attention, Ending, Merge};
-use crate::kernels::cooperative::attention::{MatrixAttention, Rows};
+use crate::kernels::attention::{Attention, Ending, Merge, Rows};
+use crate::kernels::cooperative::attention::MatrixAttention;
 use crate::kernels::cooperative::sweep::MatrixSweep;
+use crate::kernels::glance::{Gaze, Glance};
 use crate::kernels::sweep::Sweep;
 use crate::shader::Launch;
 
@@ -16,6 +18,8 @@ use crate::shader::Launch;
 const MOST_SPLITS: usize = 32;
 /// The most keys that matrix units walk past without a split, where there are too few queries to fill the device.
 const LONGEST_WALK: usize = 2048;
+/// The most steps of a workgroup with one query. Beyond them a split is faster, though it takes a second dispatch.
+const LONGEST_GLANCE: usize = 4;
 
 /// The operation, with its sizes bound.
 pub(crate) struct Attending {
@@ -49,12 +53,12 @@ impl Problem {
     }
 
     /// Likewise for all keys on matrix units, where the softmax costs more than the products.
-    fn matrix_cycles(self, sweep: MatrixSweep, cores: usize) -> usize {
-        let workgroups = (self.groups * self.rows.div_ceil(sweep.height())).div_ceil(cores);
+    fn matrix_cycles(self, sweep: MatrixSweep, limits: &Limits) -> usize {
+        let workgroups = (self.groups * self.rows.div_ceil(sweep.height())).div_ceil(limits.cores);
         let step = sweep.step * (5 * sweep.height() + (sweep.depth + sweep.width) / 2) / 16;
         let alone = 2 * step * 128 / sweep.threads() + 800;
         self.len.div_ceil(sweep.step)
-            * (workgroups * step).max(workgroups.div_ceil((3072 / sweep.shared()).max(1)) * alone)
+            * (workgroups * step).max(workgroups.div_ceil(limits.shared_bytes / (16 * sweep.shared())) * alone)
     }
 }
 
@@ -75,6 +79,18 @@ impl Lowering<'_> {
         let sweeps = on_units.map_or(Vec::new(), |fragment| MatrixSweep::all([*depth, *width], fragment, self.limits));
         if !sweeps.is_empty() {
             return self.matrix_attention(attending, problem, sweeps, ending, output);
+        }
+        let (queries, has_subgroups) = (groups * problem.rows, self.context.device.adapter.features.subgroups);
+        let gaze = Gaze::new([*depth, *width], self.limits).filter(|gaze| {
+            let is_aligned = inputs.iter().all(|input| input.has_vectors_along(input.shape().len() - 1));
+            has_subgroups && is_aligned && queries <= 2 * cores && (1..=LONGEST_GLANCE * gaze.step()).contains(len)
+        });
+        if let Some(gaze) = gaze {
+            let ([queries, keys, values], count) = (inputs.each_ref().map(|view| rows(view, 4)), queries);
+            let (scores, rows, output) = (scores.build(1), Divisor::new(problem.rows), output.build(4));
+            let kernel = Glance { queries, keys, values, scores, rows, len: *len, count, output, gaze, ending };
+            self.launches.push(Launch::new(kernel, count));
+            return Ok(());
         }
         let mut sweeps = Sweep::all([*depth, *width], self.limits);
         // The last step costs as much as a full one.
@@ -131,10 +147,10 @@ impl Lowering<'_> {
         ending: Ending,
         output: &Fusion,
     ) -> Result<()> {
-        sweeps.sort_by_key(|&sweep| problem.matrix_cycles(sweep, self.limits.cores));
+        sweeps.sort_by_key(|&sweep| problem.matrix_cycles(sweep, self.limits));
         let name = |sweep: &MatrixSweep| format!("{}x{} matrices {}", sweep.height(), sweep.step, sweep.threads());
         let sweep = self.chooser.pick(sweeps[0], || sweeps.clone(), name);
-        let mut rows = |input: usize| self.in_chunks(&attending.inputs[input]).map(|view| rows(&view));
+        let mut rows = |input: usize| self.in_chunks(&attending.inputs[input]).map(|view| rows(&view, CHUNK));
         let (blocks, scores) = (problem.rows.div_ceil(sweep.height()), &attending.scores);
         let kernel = MatrixAttention {
             queries: rows(0)?,
@@ -154,7 +170,7 @@ impl Lowering<'_> {
     }
 }
 
-fn rows(view: &View) -> Rows {
+fn rows(view: &View, width: usize) -> Rows {
     let mut starts = [Layout::new(view.layout.axes().take(view.shape().len() - 1), view.layout.offset())];
-    Rows { memory: Memory::reading(view, CHUNK), axes: Axes::coalesce(&mut starts), strides: Strides::new(&starts[0]) }
+    Rows { memory: Memory::reading(view, width), axes: Axes::coalesce(&mut starts), strides: Strides::new(&starts[0]) }
 }

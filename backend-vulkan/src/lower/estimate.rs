@@ -2,6 +2,7 @@
 
 use super::tiling::{Cut, Problem, Tiling};
 use crate::access::CHUNK;
+use crate::driver::Limits;
 use crate::kernels::cooperative::tile::MatrixTile;
 use crate::kernels::matvec::Strip;
 use crate::kernels::tile::Tile;
@@ -23,6 +24,10 @@ const DISPATCH: f64 = 5500.0;
 /// The partial sums that a core writes and reads back in a cycle.
 const PARTS_A_CYCLE: f64 = 3.0;
 
+/// The products that a core's matrix units add in a cycle, and the halves that reach it from the cache.
+const MATRIX_RATE: f64 = 780.0;
+const HALVES_RATE: f64 = 15.0;
+
 /// What a workgroup costs its core.
 struct Load {
     /// The cycles for which one step keeps the core busy, and those that it takes if the core does nothing else.
@@ -37,14 +42,14 @@ struct Load {
 impl Problem {
     /// The busiest core is bound either by the work of all its workgroups, or by the waits of those that it must run
     /// one after another.
-    pub(super) fn cycles(self, tiling: Tiling, cores: usize) -> f64 {
+    pub(super) fn cycles(self, tiling: Tiling, limits: &Limits) -> f64 {
         let Tiling { cut, splits, in_turns, inlines } = tiling;
-        let turns = if in_turns { splits } else { 1 };
+        let (turns, cores) = (if in_turns { splits } else { 1 }, limits.cores);
         let workgroups = (self.workgroups(cut) * splits / turns).div_ceil(cores);
         let steps = (self.share(cut, splits) / cut.sizes()[2]) as f64;
         let load = match cut {
             Cut::Lanes(tile) => on_lanes(tile, self.widths.map(|width| width.min(4)), inlines),
-            Cut::Matrices(tile) => on_units(tile, self.widths),
+            Cut::Matrices(tile) => on_units(tile, self.widths, limits),
             Cut::Strip(strip) => in_strips(strip, self.depth),
         };
         let issuing = workgroups as f64 * (steps * load.busy + load.ending) + START_AND_END;
@@ -74,18 +79,18 @@ fn on_lanes(tile: Tile, widths: [usize; 2], inlines: bool) -> Load {
     }
 }
 
-fn on_units(tile: MatrixTile, widths: [usize; 2]) -> Load {
+/// The factors are fitted to the times of all tiles on the layers of three networks.
+fn on_units(tile: MatrixTile, widths: [usize; 2], limits: &Limits) -> Load {
     let (area, edge, depth) = (tile.height() * tile.width(), tile.height() + tile.width(), tile.depth());
-    let reread = (tile.height() * tile.across + tile.width() * tile.down) * depth;
     let loads: usize = tile.fetches().into_iter().zip(widths).map(|(chunks, width)| chunks * CHUNK / width).sum();
-    let fetching = (12 * loads * tile.threads()) as f64 / LANES;
-    let busy = ((area * depth) as f64 / 900.0 + fetching).max((reread + 2 * edge * depth) as f64 / 50.0);
-    let registers = area * tile.slices / tile.threads() + 4 * tile.ahead * tile.fetches().iter().sum::<usize>() + 56;
+    let issuing = (area * depth) as f64 / MATRIX_RATE + (23 * loads * tile.threads()) as f64 / LANES;
+    let busy = issuing.max((edge * depth) as f64 / HALVES_RATE);
+    let registers = area * tile.slices / tile.threads() + 4 * tile.fetches().iter().sum::<usize>() + 56;
     Load {
-        busy: busy.max((edge * depth) as f64 / 20.0),
-        alone: (1.3 * busy + 3.0 * BARRIER).max(1.6 * MEMORY_LATENCY / tile.ahead as f64),
-        ending: (area * (tile.slices + 3)) as f64 / 40.0,
-        resident: resident(tile.threads(), registers).min((3072 / tile.shared()).max(1)),
+        busy,
+        alone: 0.45 * busy + MEMORY_LATENCY + 2.0 * BARRIER,
+        ending: (area * (tile.slices + 4)) as f64 / 25.0,
+        resident: resident(tile.threads(), registers).min(limits.shared_bytes / (16 * tile.shared())),
     }
 }
 

@@ -30,7 +30,7 @@ use crate::shader::{Launch, THREADS};
 /// Collects the launches of one task, whose output must not be empty.
 pub(crate) struct Lowering<'a> {
     context: &'a Context,
-    limits: &'a Limits,
+    pub(crate) limits: &'a Limits,
     workspace: &'a mut Workspace,
     /// Whether the task may round its inputs to half precision.
     pub(crate) rounds: bool,

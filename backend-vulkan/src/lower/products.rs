@@ -159,7 +159,7 @@ impl Lowering<'_> {
 
     pub(super) fn product(&mut self, mut product: Product, on_units: bool, output: &Fusion) -> Result<()> {
         product.problem.prologue = self.prologue.as_ref().map(Fusion::elements);
-        let tiling = product.problem.tiling(&self.cuts(&product, on_units), self.limits.cores, self.chooser);
+        let tiling = product.problem.tiling(&self.cuts(&product, on_units), self.limits, self.chooser);
         let inlined = self.prologue.take_if(|_| tiling.inlines).map(|map| map.in_order_of_output().unstored());
         self.run_prologue();
         let unroll = !self.limits.software;

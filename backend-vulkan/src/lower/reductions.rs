@@ -16,8 +16,6 @@ use crate::shader::Launch;
 const LONGEST_RUN: usize = 1024;
 /// The fewest that are worth a second launch.
 const SHORTEST_RUN: usize = 32;
-/// The loads in flight for each thread that searches a long row, such as the logits of a decoder.
-const LONG_BURST: usize = 24;
 /// The most vectors of a row that one thread keeps in registers.
 const MOST_HELD: usize = 8;
 
@@ -88,13 +86,40 @@ impl Lowering<'_> {
             ReduceOp::Max => BinaryOp::Max,
             _ => {
                 let order = Order { dtype: input.dtype(), descending: op == ReduceOp::ArgMax, nan_first: true };
-                let (team, burst) = if len > LONGEST_RUN { (Team::along(rows, len), LONG_BURST) } else { (team, 1) };
-                let kernel = ArgFirst { input: input.build(1), rows, len, output: output.build(1), order, team, burst };
-                self.launches.push(Launch::over(kernel, rows * team.size));
-                return Ok(());
+                let team = if len > LONGEST_RUN { Team::along(rows, len) } else { team };
+                return self.search(order, team, (rows, len), &input, output);
             }
         };
         self.fold(Fold { op, rows, len, team, count }, &input, output)
+    }
+
+    /// Rows that are long and too few to fill the device, such as a decoder's logits, are searched in parts first.
+    fn search(
+        &mut self,
+        order: Order,
+        team: Team,
+        (rows, len): (usize, usize),
+        input: &Fusion,
+        output: &Fusion,
+    ) -> Result<()> {
+        let launch = |finalists: Option<&View>, share: usize, output: &Fusion| {
+            let count = finalists.map_or(len, |finalists| finalists.shape()[1]);
+            let finalists =
+                finalists.map_or(ComptimeOption::None, |view| ComptimeOption::Some(Fusion::load(view).build(1)));
+            let (input, splits, output) = (input.build(1), Divisor::new(count.div_ceil(share)), output.build(1));
+            let threads = rows * splits.value * team.size;
+            Launch::over(ArgFirst { input, rows, len, finalists, count, share, splits, output, order, team }, threads)
+        };
+        let splits = (self.limits.cores / rows).min(len / team.size);
+        if splits <= 1 || len < SHORTEST_RUN * team.size.max(SHORTEST_RUN) {
+            self.launches.push(launch(None, len.max(1), output));
+            return Ok(());
+        }
+        let share = len.div_ceil(splits);
+        let finalists = self.workspace.take(DType::I64, &[rows, len.div_ceil(share)])?;
+        self.launches
+            .extend([launch(None, share, &Fusion::store(&finalists)), launch(Some(&finalists), splits, output)]);
+        Ok(())
     }
 
     /// Rows that are very long, or too few to fill the device, are folded in parts first.

@@ -8,6 +8,7 @@ use std::fmt;
 use ferrule_runtime::tune::Chooser;
 
 use crate::access::CHUNK;
+use crate::driver::Limits;
 use crate::kernels::cooperative::tile::MatrixTile;
 use crate::kernels::matvec::Strip;
 use crate::kernels::tile::Tile;
@@ -81,7 +82,7 @@ impl fmt::Display for Tiling {
         write!(f, "{rows}x{columns}x{depth}")?;
         match self.cut {
             Cut::Lanes(_) => {}
-            Cut::Matrices(tile) => write!(f, " matrices {}x{}", tile.threads(), tile.ahead)?,
+            Cut::Matrices(tile) => write!(f, " matrices {}", tile.threads())?,
             Cut::Strip(strip) => write!(f, " strip {}", strip.threads())?,
         }
         if self.splits > 1 {
@@ -108,12 +109,13 @@ impl Problem {
     }
 
     /// All ways to run it, each with its estimate.
-    fn tilings(self, cuts: &[Cut], cores: usize) -> impl Iterator<Item = (f64, Tiling)> {
+    fn tilings(self, cuts: &[Cut], limits: &Limits) -> impl Iterator<Item = (f64, Tiling)> {
         let fewest = self.depth.div_ceil(DEEPEST).max(1);
         let tilings = cuts.iter().flat_map(move |&cut| {
             let (workgroups, steps) = (self.workgroups(cut), self.depth.div_ceil(cut.sizes()[2]));
-            let is_useful =
-                move |&splits: &usize| splits == 1 || (splits <= steps && splits * workgroups <= CROWDED * cores);
+            let is_useful = move |&splits: &usize| {
+                splits == 1 || (splits <= steps && splits * workgroups <= CROWDED * limits.cores)
+            };
             let in_turns = [1, 2].into_iter().filter(move |_| fewest > 1 || matches!(cut, Cut::Lanes(_)));
             let ways = SPLITS.into_iter().take_while(is_useful).map(|splits| (splits, false));
             ways.chain(in_turns.map(|splits| (splits, true))).map(move |(splits, turns)| {
@@ -131,14 +133,14 @@ impl Problem {
             .flat_map(with_prologue)
             .flatten()
             .filter(has_room)
-            .map(move |tiling| (self.cycles(tiling, cores), tiling))
+            .map(move |tiling| (self.cycles(tiling, limits), tiling))
     }
 
-    pub(super) fn tiling(self, cuts: &[Cut], cores: usize, chooser: Chooser<'_>) -> Tiling {
-        let best = self.tilings(cuts, cores).min_by(|a, b| a.0.total_cmp(&b.0));
+    pub(super) fn tiling(self, cuts: &[Cut], limits: &Limits, chooser: Chooser<'_>) -> Tiling {
+        let best = self.tilings(cuts, limits).min_by(|a, b| a.0.total_cmp(&b.0));
         let (least, best) = best.expect("the smallest tile fits every device");
         let others = || {
-            let mut all = Vec::from_iter(self.tilings(cuts, cores));
+            let mut all = Vec::from_iter(self.tilings(cuts, limits));
             all.sort_by(|a, b| a.0.total_cmp(&b.0));
             all.into_iter().filter(|(cycles, _)| *cycles <= HOPELESS * least).map(|(_, tiling)| tiling).collect()
         };

@@ -10,7 +10,6 @@ use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 
 use ferrule_runtime::graph::Bindings;
-use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::tune::Choices;
 use ferrule_runtime::{Call, Data, Plan, PlanStats};
 use parking_lot::Mutex;
@@ -73,21 +72,21 @@ impl State {
         let axes =
             self.axes.iter().zip(&self.step).map(|(size, step)| size.checked_add_signed(step.checked_mul(steps)?));
         let axes = axes.collect::<Option<Vec<_>>>()?;
-        let sizes = bindings(&compiled.schedule, &axes)?;
         let worker = if self.workers.len() < AHEAD { Arc::new(Worker::start()?) } else { self.workers.pop_front()? };
-        let ((sender, plan), compiled) = (channel(), compiled.clone());
-        worker.run(move || drop(sender.send(Recorded::new(&compiled, &sizes, &Choices::default()).ok())));
+        let ((sender, plan), compiled, own) = (channel(), compiled.clone(), axes.clone());
+        worker.run(move || drop(sender.send(plan_for(&compiled, &own))));
         self.workers.push_back(worker);
         self.coming.push_back((axes, plan));
         Some(())
     }
 }
 
-/// The values of the symbols that give the inputs these `axes`.
-fn bindings(schedule: &Schedule, axes: &[usize]) -> Option<Bindings> {
-    let declared = Vec::from_iter(schedule.inputs.iter().flat_map(|(_, shape)| shape.iter().cloned()));
+/// The plan for inputs with these `axes`. If there is none, the call that needs it finds out why.
+fn plan_for(compiled: &Compiled, axes: &[usize]) -> Option<Recorded> {
+    let declared = Vec::from_iter(compiled.schedule.inputs.iter().flat_map(|(_, shape)| shape.iter().cloned()));
     let mut sizes = Bindings::default();
-    sizes.observe(&declared, axes).ok().map(|()| sizes)
+    sizes.observe(&declared, axes).ok()?;
+    Recorded::new(compiled, &sizes, &Choices::default()).ok()
 }
 
 type Job = Box<dyn FnOnce() + Send>;

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use ferrule_runtime::graph::{Builder, DType, Graph, Result, Tensor, shape};
 use ferrule_runtime::{Backend, Data, Options, Reference, Session, Stream, eval};
 
-use super::{VULKAN, noise};
+use super::{VULKAN, check, disguised, noise};
+use crate::kernels::tile::TILES;
 
 /// Three equal layers, each of which attends to a cache and adds a row to it.
 fn decoder() -> Result<Graph> {
@@ -59,4 +60,15 @@ fn an_input_of_several_pieces_arrives_whole() {
     let x = Tensor::vector((0..1_500_001).collect::<Vec<i32>>());
     let negated = eval(&*VULKAN, [&x], |[x]| -x).unwrap();
     assert!(negated.values::<i32>().unwrap().iter().copied().eq((0..1_500_001).map(|i| -i)));
+}
+
+#[test]
+fn few_queries_attend_to_caches_of_any_length() {
+    let vulkan = disguised(TILES, |adapter| adapter.limits.cores = 64);
+    for (len, depth, width) in [(1, 64, 64), (257, 64, 64), (300, 8, 80), (700, 128, 4), (1100, 64, 64)] {
+        let inputs = [[2, 3, depth], [2, len, depth], [2, len, width], [1, 1, len]].map(|shape| noise(&shape));
+        check(&vulkan, inputs, |[queries, keys, values, bias]| {
+            (queries.matmul(keys.transpose(1, 2)?)? + bias)?.softmax(-1)?.matmul(values)
+        });
+    }
 }

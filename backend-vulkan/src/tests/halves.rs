@@ -51,7 +51,7 @@ fn error<const N: usize>(
 fn every_matrix_tile_multiplies_and_convolves() {
     let is_required = std::env::var_os("FERRULE_TEST_MATRIX_UNITS").is_some();
     assert!(!is_required || !VULKAN.context.matrix_tiles.is_empty(), "the device has no matrix units");
-    for (number, &tile) in VULKAN.context.matrix_tiles.iter().enumerate().step_by(if is_software() { 4 } else { 1 }) {
+    for (number, &tile) in VULKAN.context.matrix_tiles.iter().enumerate().step_by(if is_software() { 3 } else { 1 }) {
         let mut vulkan = disguised(TILES, |adapter| adapter.limits.cores = 1);
         Arc::get_mut(&mut vulkan.context).unwrap().matrix_tiles = vec![tile];
         let (rows, columns, depth) = (tile.height() + 1, tile.width() + 8, 3 * tile.depth() + 8 * (number % 3));

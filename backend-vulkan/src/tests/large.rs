@@ -1,9 +1,10 @@
 //! Sizes at which work is spread over more launches, or over both axes of the grid.
 
 use ferrule_runtime::eval;
-use ferrule_runtime::graph::{BinaryOp, DType, ReduceOp, Tensor};
+use ferrule_runtime::graph::{BinaryOp, DType, ReduceOp, Tensor, UnaryOp};
 
-use super::{VULKAN, check, noise};
+use super::{VULKAN, check, disguised, noise};
+use crate::kernels::tile::TILES;
 use crate::shader::THREADS;
 
 #[test]
@@ -19,6 +20,9 @@ fn long_rows() {
     check(&VULKAN, [noise(&[2, 300_001])], |[x]| x.abs()?.reduce(ReduceOp::Mean, &[1]));
     check(&VULKAN, [noise(&[9001, 33])], |[x]| x.reduce(ReduceOp::Max, &[0]));
     check(&VULKAN, [noise(&[100_003])], |[x]| x.reduce(ReduceOp::ArgMin, &[0]));
+    // Many elements are equal to the greatest.
+    let many_cores = disguised(TILES, |adapter| adapter.limits.cores = 50);
+    check(&many_cores, [noise(&[3, 20_011])], |[x]| (x * 500.0)?.unary(UnaryOp::Floor)?.reduce(ReduceOp::ArgMax, &[1]));
     check(&VULKAN, [noise(&[2, 50_000])], |[x]| x.softmax(-1));
 }
 

@@ -10,22 +10,14 @@ use half::f16;
 
 use super::sweep::MatrixSweep;
 use super::{Floats, Side, load, pack, store, zeros};
-use crate::access::{Axes, Burst, CHUNK, Chunk, Divisor, Fused, Memory, Strides};
-use crate::kernels::attention::{Ending, ended, weight};
+use crate::access::{Burst, CHUNK, Chunk, Divisor, Fused};
+use crate::kernels::attention::{Ending, Rows, ended, weight};
 use crate::kernels::product::has_item;
 use crate::shader::{Kernel, argument, workgroup};
 
 argument! {
-    /// Rows of halves that are read in chunks.
-    struct Rows {
-        memory: Memory,
-        axes: Axes,
-        strides: Strides,
-    }
-}
-
-argument! {
     struct MatrixAttention {
+        /// All three are read in chunks.
         queries: Rows,
         keys: Rows,
         values: Rows,
@@ -170,7 +162,7 @@ fn fetch(
     for i in 0..held.len() {
         let item = UNIT_POS as usize + comptime![i * sweep.threads()];
         let row = start + item / chunks;
-        let position = source.strides.position(&source.axes.coordinates(first + row)) + item % chunks * CHUNK;
+        let position = source.start(first + row) + item % chunks * CHUNK;
         held[i] = Chunk::new(0u32);
         if row < end {
             held[i] = source.memory.chunk(position);

@@ -1,6 +1,6 @@
 //! The tiled product on matrix units.
 //!
-//! As on ordinary lanes, a workgroup walks along the depth, and fetches the next steps into registers while it
+//! As on ordinary lanes, a workgroup walks along the depth, and fetches the next step into registers while it
 //! multiplies this one. Aligned halves are moved as they are, a chunk at a time; any other operand is rounded on its way.
 
 use cubecl::prelude::cmma::Matrix;
@@ -90,34 +90,24 @@ fn accumulate(
     let (depth, chunks) = comptime![(tile.depth(), tile.depth() / CHUNK)];
     let rows = comptime![(tile.fetches()[0], tile.threads() / chunks)];
     let origins = this.row_origins(block, UNIT_POS as usize / chunks, rows);
-    let mut left = Sequence::<Array<Chunk>>::new();
-    let mut right = Sequence::<Array<Chunk>>::new();
-    #[unroll]
-    for slot in 0..tile.ahead {
-        left.push(Array::<Chunk>::new(origins.len()));
-        right.push(Array::<Chunk>::new(comptime![tile.fetches()[1]]));
-        let start = block.start + comptime![slot * depth];
-        if start < block.end {
-            fetch_left(this, block, &origins, start, left.index_mut(slot), tile, is_whole);
-            fetch_right(this, block, start, right.index_mut(slot), tile, is_whole);
-        }
+    let mut left = Array::<Chunk>::new(origins.len());
+    let mut right = Array::<Chunk>::new(comptime![tile.fetches()[1]]);
+    let mut start = block.start;
+    if start < block.end {
+        fetch_left(this, block, &origins, start, &mut left, tile, is_whole);
+        fetch_right(this, block, start, &mut right, tile, is_whole);
     }
-    for first in range_stepped(block.start, block.end, comptime![tile.ahead * depth]) {
-        #[unroll]
-        for slot in 0..tile.ahead {
-            if comptime![slot == 0].runtime() || (first + comptime![slot * depth] < block.end) {
-                stash(shared, &left[slot], tile, 0usize);
-                stash(shared, &right[slot], tile, 1usize);
-                sync_cube();
-                let start = first + comptime![(slot + tile.ahead) * depth];
-                if start < block.end {
-                    fetch_left(this, block, &origins, start, left.index_mut(slot), tile, is_whole);
-                    fetch_right(this, block, start, right.index_mut(slot), tile, is_whole);
-                }
-                multiply(&*shared, seat, sums, tile);
-                sync_cube();
-            }
+    while start < block.end {
+        stash(shared, &left, tile, 0usize);
+        stash(shared, &right, tile, 1usize);
+        sync_cube();
+        start += depth;
+        if start < block.end {
+            fetch_left(this, block, &origins, start, &mut left, tile, is_whole);
+            fetch_right(this, block, start, &mut right, tile, is_whole);
         }
+        multiply(&*shared, seat, sums, tile);
+        sync_cube();
     }
 }
 

@@ -21,18 +21,7 @@ pub(crate) struct MatrixSweep {
 impl MatrixSweep {
     /// Those that fit a device, for queries and values with so many features, from most reuse to least.
     pub(crate) fn all([depth, width]: [usize; 2], fragment: Fragment, limits: &Limits) -> Vec<Self> {
-        let shapes = [
-            (4, 1, 64),
-            (4, 2, 64),
-            (4, 1, 32),
-            (2, 2, 64),
-            (2, 4, 128),
-            (2, 2, 32),
-            (2, 1, 32),
-            (1, 2, 32),
-            (1, 4, 128),
-            (1, 4, 64),
-        ];
+        let shapes = [(4, 2, 64), (4, 1, 32), (2, 2, 64), (2, 4, 128), (2, 2, 32), (1, 4, 128), (1, 4, 64), (1, 2, 32)];
         let sweeps = shapes.into_iter().map(|(down, across, step)| Self { fragment, down, across, step, depth, width });
         let is_whole = depth.is_multiple_of(fragment.depth) && width.is_multiple_of(fragment.columns);
         let fits = |sweep: &Self| {

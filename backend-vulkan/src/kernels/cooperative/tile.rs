@@ -20,53 +20,32 @@ pub(crate) struct MatrixTile {
     pub(crate) columns: usize,
     /// The fragments along the depth of one step.
     pub(crate) layers: usize,
-    /// The steps whose operands are on their way to registers at once.
-    pub(crate) ahead: usize,
 }
 
-/// Subgroups, fragments of each, layers and steps ahead. The comments give rows by columns by depth for fragments of 16.
-const SHAPES: &[([usize; 3], [usize; 2], usize, usize)] = &[
-    ([2, 2, 1], [4, 4], 2, 1),
-    ([2, 2, 1], [4, 4], 2, 2),
-    ([2, 4, 1], [4, 2], 2, 1),
-    ([2, 4, 1], [4, 2], 2, 2),
-    ([2, 4, 1], [4, 4], 2, 1),
-    ([2, 4, 1], [4, 4], 2, 2),
-    ([4, 2, 1], [4, 4], 2, 2),
-    ([2, 2, 1], [4, 4], 4, 1),
-    ([2, 4, 1], [4, 2], 4, 1),
-    ([2, 4, 1], [4, 2], 4, 2),
-    ([2, 2, 1], [4, 2], 2, 1),
-    ([2, 2, 1], [4, 2], 2, 2),
-    ([2, 2, 1], [4, 2], 2, 3),
-    ([2, 2, 1], [2, 4], 2, 2),
-    ([2, 2, 1], [2, 2], 2, 1),
-    ([2, 2, 1], [2, 2], 2, 2),
-    ([2, 2, 1], [2, 2], 2, 4),
-    ([2, 2, 1], [2, 2], 4, 1),
-    ([2, 2, 1], [2, 2], 4, 2),
-    ([2, 2, 2], [2, 2], 8, 1),
-    ([2, 2, 2], [2, 2], 8, 2),
-    ([2, 1, 2], [2, 2], 4, 2),
-    ([2, 1, 4], [2, 2], 8, 1),
-    ([2, 1, 4], [2, 2], 8, 2),
-    ([1, 1, 4], [2, 2], 8, 1),
-    ([1, 1, 4], [2, 2], 8, 2),
-    ([1, 1, 4], [2, 2], 4, 3),
-    ([1, 1, 8], [2, 2], 16, 1),
-    ([1, 1, 4], [1, 2], 16, 1),
-    ([1, 1, 4], [1, 2], 8, 3),
-    ([4, 1, 1], [2, 2], 2, 1),
-    ([4, 1, 1], [2, 2], 2, 2),
-    ([4, 1, 1], [2, 2], 4, 1),
-    ([4, 1, 1], [2, 1], 2, 2),
-    ([4, 1, 1], [2, 1], 4, 1),
+/// Subgroups, fragments of each, and layers. The comments give rows by columns by depth for fragments of 16.
+///
+/// Large products are bound by the cache, which wide tiles spare. Their steps are shallow, because a core holds only as
+/// many workgroups as fit its shared memory, and those hide each other's waits. Small products have a core to
+/// themselves, and want few, deep steps.
+const SHAPES: &[([usize; 3], [usize; 2], usize)] = &[
+    ([2, 2, 1], [4, 4], 2),  // 128 × 128 × 32
+    ([2, 4, 1], [4, 2], 4),  // 128 × 128 × 64
+    ([2, 2, 1], [4, 2], 2),  // 128 × 64 × 32
+    ([2, 2, 1], [2, 2], 2),  // 64 × 64 × 32
+    ([2, 2, 1], [2, 2], 4),  // 64 × 64 × 64
+    ([2, 2, 2], [2, 2], 8),  // 64 × 64 × 128
+    ([4, 1, 1], [2, 2], 4),  // 128 × 32 × 64
+    ([4, 1, 1], [2, 1], 2),  // 128 × 16 × 32
+    ([2, 1, 2], [2, 2], 4),  // 64 × 32 × 64
+    ([1, 1, 4], [2, 2], 8),  // 32 × 32 × 128
+    ([1, 1, 8], [2, 2], 16), // 32 × 32 × 256
+    ([1, 1, 4], [1, 2], 16), // 16 × 32 × 256
 ];
 
 impl MatrixTile {
     /// Those that fit a device.
     pub(crate) fn all(fragment: Fragment, limits: &Limits) -> impl Iterator<Item = Self> {
-        let tiles = SHAPES.iter().map(move |&([down, across, slices], [rows, columns], layers, ahead)| Self {
+        let tiles = SHAPES.iter().map(move |&([down, across, slices], [rows, columns], layers)| Self {
             fragment,
             down,
             across,
@@ -74,7 +53,6 @@ impl MatrixTile {
             rows,
             columns,
             layers,
-            ahead,
         });
         tiles.filter(|tile| {
             // A thread keeps its column as it fetches.
@@ -120,7 +98,7 @@ impl MatrixTile {
     }
 
     /// The chunks of both operands.
-    pub(crate) fn stage(self) -> usize {
+    fn operands(self) -> usize {
         self.right_at() + self.depth() * self.pitches()[1]
     }
 
@@ -131,7 +109,7 @@ impl MatrixTile {
 
     /// The turns in which the sums pass through shared memory, a band of rows in each.
     pub(crate) fn bands(self) -> usize {
-        let by_space = (self.slices * self.height() * self.sums_pitch()).div_ceil(self.stage());
+        let by_space = (self.slices * self.height() * self.sums_pitch()).div_ceil(self.operands());
         let by_burst = (self.height() * self.width() / 4).div_ceil(BURST * self.threads());
         by_space.max(by_burst).next_power_of_two().min(self.rows)
     }
@@ -142,6 +120,6 @@ impl MatrixTile {
 
     /// The chunks of shared memory.
     pub(crate) fn shared(self) -> usize {
-        self.stage().max(self.slices * self.band_height() * self.sums_pitch())
+        self.operands().max(self.slices * self.band_height() * self.sums_pitch())
     }
 }

@@ -1,0 +1,151 @@
+//! Attention for a few queries, as in a step of a decoder, where the time goes into waiting.
+//!
+//! A workgroup has one query. In each step a thread scores one key, and then takes one vector of some of the values. It
+//! asks for all of that before it needs any, so that a step waits for memory only once.
+
+use cubecl::prelude::*;
+
+use super::attention::{Ending, Rows, ended, weight};
+use crate::access::{Divisor, Fused, snapshot};
+use crate::driver::Limits;
+use crate::shader::{Kernel, argument, workgroup};
+
+type Quad = Vector<f32, Const<4>>;
+
+/// The vectors of values that a thread holds.
+const HELD: usize = 16;
+
+/// How the threads of a workgroup divide a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Gaze {
+    threads: usize,
+    subgroups: usize,
+    /// The vectors of four in a query or a key, and in a value.
+    depth: usize,
+    width: usize,
+}
+
+impl Gaze {
+    /// The one for queries and values with so many features, which are whole vectors, if those fit in registers.
+    pub(crate) fn new(features: [usize; 2], limits: &Limits) -> Option<Self> {
+        let (threads, [depth, width]) = (limits.workgroup_threads.min(256), features.map(|features| features / 4));
+        let gaze = Self { threads, subgroups: threads / limits.subgroup, depth, width };
+        (depth.max(width) <= 2 * HELD && threads.is_multiple_of(limits.subgroup)).then_some(gaze)
+    }
+
+    /// The threads that share each vector of the result.
+    fn slices(self) -> usize {
+        (self.threads / self.width).min(self.threads / HELD)
+    }
+
+    /// The keys of a step.
+    pub(crate) fn step(self) -> usize {
+        self.slices() * HELD
+    }
+}
+
+argument! {
+    struct Glance {
+        /// All three are read in vectors.
+        queries: Rows,
+        keys: Rows,
+        values: Rows,
+        scores: Fused,
+        /// The queries and the keys of a group. There is a key.
+        rows: Divisor,
+        len: usize,
+        /// The queries of all groups.
+        count: usize,
+        output: Fused,
+    }
+    comptime {
+        gaze: Gaze,
+        /// Not partial.
+        ending: Ending,
+    }
+}
+
+impl Kernel for Glance {
+    const NAME: &'static str = "glance";
+    const SUBGROUPS: bool = true;
+
+    fn threads(&self) -> usize {
+        self.gaze.threads
+    }
+
+    fn expand(scope: &Scope, this: &GlanceExpand) {
+        glance::expand(scope, this, this.gaze);
+    }
+}
+
+#[cube]
+fn glance(this: &Glance, #[comptime] gaze: Gaze) {
+    // Each thread's score, and then the greatest of each subgroup's.
+    let mut scores = Shared::<[f32]>::new_slice(comptime![gaze.threads + gaze.subgroups]);
+    let mut parts = Shared::<[Quad]>::new_slice(gaze.threads);
+    if workgroup() < this.count {
+        let (unit, slices) = (UNIT_POS as usize, comptime![gaze.slices()]);
+        let (slice, vector) = (min(unit / gaze.width, comptime![slices - 1]), unit % gaze.width);
+        let (group, _) = this.rows.divide(workgroup());
+        let mut greatest = f32::NEG_INFINITY.runtime();
+        let mut total = 0.0f32;
+        let mut sums = Quad::new(0.0);
+        for start in range_stepped(0usize, this.len, comptime![gaze.step()]) {
+            let mut values = Array::<Quad>::new(HELD);
+            #[unroll]
+            for i in 0..HELD {
+                let row = group * this.len + min(start + slice + comptime![i * slices], this.len - 1);
+                values[i] = this.values.memory.read::<Quad>(this.values.start(row) + 4 * vector);
+            }
+            let own = score(this, group, start, gaze);
+            let best = plane_max(select(own.is_nan(), f32::NEG_INFINITY, own));
+            scores[unit] = own;
+            if UNIT_POS_PLANE == 0 {
+                scores[gaze.threads + PLANE_POS as usize] = best;
+            }
+            sync_cube();
+            let before = snapshot::<f32>(greatest);
+            #[unroll]
+            for i in 0..gaze.subgroups {
+                greatest = max(greatest, scores[comptime![gaze.threads + i]]);
+            }
+            let fading = weight(before, greatest);
+            total *= fading;
+            sums *= Quad::new(fading);
+            #[unroll]
+            for i in 0..HELD {
+                let key = slice + comptime![i * slices];
+                let share = weight(scores[key], greatest);
+                total += share;
+                sums = select(start + key < this.len, fma(Quad::new(share), values[i], sums), sums);
+            }
+            sync_cube();
+        }
+        parts[unit] = sums;
+        scores[unit] = total;
+        sync_cube();
+        if unit < gaze.width {
+            #[unroll]
+            for i in 1..slices {
+                sums += parts[unit + comptime![i * gaze.width]];
+                total += scores[unit + comptime![i * gaze.width]];
+            }
+            this.output.write::<Quad>(4 * (workgroup() * gaze.width + unit), ended(sums, total, this.ending));
+        }
+    }
+}
+
+/// The score of this thread's key in the step from `start` on, and −∞ if it has none.
+#[cube]
+fn score(this: &Glance, group: usize, start: usize, #[comptime] gaze: Gaze) -> f32 {
+    let key = min(start + UNIT_POS as usize, this.len - 1);
+    let (query_at, key_at) = (this.queries.start(workgroup()), this.keys.start(group * this.len + key));
+    let mut products = Quad::new(0.0);
+    #[unroll]
+    for i in 0..gaze.depth {
+        let query = this.queries.memory.read::<Quad>(query_at + comptime![4 * i]);
+        products = fma(query, this.keys.memory.read::<Quad>(key_at + comptime![4 * i]), products);
+    }
+    let score = this.scores.transform::<f32>(workgroup() * this.len + key, products.vector_sum());
+    select(UNIT_POS as usize + start < min(start + comptime![gaze.step()], this.len), score, f32::NEG_INFINITY)
+}
