@@ -7,6 +7,7 @@ mod conformance;
 mod dist;
 mod examples;
 mod manual;
+mod matrices;
 mod neon;
 mod python;
 mod refusals;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::shell::{self, Run, VALIDATE, cargo};
 use crate::zoo::Zoo;
-use crate::{c, conformance, dist, examples, manual, neon, python, refusals, tidy, training};
+use crate::{c, conformance, dist, examples, manual, matrices, neon, python, refusals, tidy, training};
 
 /// The models that must pass on every device. None of them needs PyTorch.
 const SAMPLE: &[&str] = &["super-resolution", "super-resolution-dynamic", "resnet50", "minilm"];
@@ -52,6 +52,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let vulkan = has_vulkan()?;
     ensure!(vulkan || std::env::var_os("CI").is_none(), "{NO_VULKAN}");
     step("Rust tests", || rust_tests(vulkan, mpi))?;
+    let units = vulkan && matrices::is_installed();
+    if units {
+        step("Vulkan kernels on matrix units", || matrices::test(on_workspace("test", mpi)))?;
+    }
     let arm = !neon::IS_FOREIGN || neon::is_installed();
     if arm && neon::IS_FOREIGN {
         step("NEON kernels under qemu", neon::test)?;
@@ -87,7 +91,12 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     for (model, note) in SAMPLE.iter().filter_map(|model| Some((model, zoo.stand_in(model)?))) {
         eprintln!("note: {model} was a stand-in: {note}");
     }
-    let optional = [(vulkan, "VULKAN", NO_VULKAN), (mpi, "MPI", NO_MPI), (arm, "NEON", neon::MISSING)];
+    let optional = [
+        (vulkan, "VULKAN", NO_VULKAN),
+        (units, "MATRIX UNIT", matrices::MISSING),
+        (mpi, "MPI", NO_MPI),
+        (arm, "NEON", neon::MISSING),
+    ];
     for (_, name, reason) in optional.iter().filter(|(ran, ..)| !ran) {
         eprintln!("\nWARNING: ALL {name} TESTS WERE SKIPPED: {reason}");
     }
