@@ -4,9 +4,9 @@
 use std::sync::Arc;
 
 use ferrule_runtime::cache::Cache;
-use ferrule_runtime::graph::{self, DType, Graph, ReduceOp, Tensor, Var, Window, interpret};
+use ferrule_runtime::graph::{self, DType, Graph, Node, ReduceOp, Tensor, Var, Window, interpret};
 use ferrule_runtime::suite::Suite;
-use ferrule_runtime::{Options, Precision, Session};
+use ferrule_runtime::{Backend, DeviceInfo, Executable, Options, Precision, Session};
 
 use super::{VULKAN, disguised, graph_of, noise};
 use crate::Vulkan;
@@ -102,9 +102,28 @@ fn attend<'g>([queries, keys, values, mask]: [Var<'g>; 4]) -> graph::Result<Var<
     ((queries.matmul(keys.transpose(1, 2)?)? * 0.125)? + mask?)?.softmax(-1)?.matmul(values)
 }
 
+/// The device with half precision allowed, which the suite's options do not ask for.
+struct Rounding;
+
+impl Backend for Rounding {
+    fn device(&self) -> DeviceInfo {
+        VULKAN.device()
+    }
+
+    fn supports(&self, node: Node<'_>) -> bool {
+        VULKAN.supports(node)
+    }
+
+    fn compile(&self, graph: &Graph, options: &Options) -> ferrule_runtime::Result<Box<dyn Executable>> {
+        let mut options = options.clone();
+        options.precision = Precision::F16;
+        VULKAN.compile(graph, &options)
+    }
+}
+
 #[test]
 fn every_sweep_attends() {
-    let suite = Suite::new(Arc::new(VULKAN.clone())).requiring(|_| true);
+    let suite = Suite::new(Arc::new(Rounding)).requiring(|_| true);
     let inputs = |len: usize| [[2, 37, 32], [2, len, 32], [2, len, 48], [1, 37, len]].map(|shape| noise(&shape));
     let error = error(&VULKAN, inputs(131), attend);
     assert!(error < 2e-3, "{error}");
