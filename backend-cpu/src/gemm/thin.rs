@@ -2,10 +2,14 @@
 
 use crate::epilogue::{Corner, Target};
 use crate::memory::Plane;
-use crate::simd::{MOST_LANES, Routine, Simd};
+use crate::simd::{MOST_LANES, Routine, Simd, prefetch};
 
 /// The most rows for which this beats packing.
 pub(super) const MOST_ROWS: usize = 4;
+
+/// How many keys or values ahead it fetches. Each is a few cache lines, too few for the processor to see a stream.
+const AHEAD: usize = 16;
+const LINE: usize = 16;
 
 /// `rows` times the matrix `right`, which has adjacent columns or else adjacent rows.
 pub(super) struct Thin {
@@ -30,7 +34,7 @@ impl Routine for Thin {
                 for (row, &left) in (*this.rows).iter().enumerate() {
                     let (corner, target) = (Corner { row, column, last_lanes: lanes }, &*this.target);
                     match this.right.column_stride {
-                        _ if is_wide => target.store([this.scaled_rows::<S, 4>(left, column, lanes)], corner),
+                        _ if is_wide => target.store([this.scaled_rows::<S, 4>(left, column, S::LANES)], corner),
                         1 => target.store([this.scaled_rows::<S, 1>(left, column, lanes)], corner),
                         _ => target.store([[this.dots::<S>(left, column, lanes)]], corner),
                     }
@@ -55,6 +59,9 @@ impl Thin {
             let mut sums = [S::splat(0.0); VECTORS];
             for step in 0..self.depth {
                 let (factor, row) = (S::splat(left.add(step).read_unaligned()), self.right.at::<f32>(step, column));
+                for line in 0..(VECTORS * S::LANES).div_ceil(LINE) {
+                    prefetch(row.wrapping_offset(AHEAD as isize * self.right.row_stride).wrapping_add(line * LINE));
+                }
                 for (vector, sum) in sums.iter_mut().enumerate() {
                     *sum = factor.mul_add(S::load_up_to(row.add(vector * S::LANES), lanes), *sum);
                 }
@@ -69,13 +76,25 @@ impl Thin {
         let mut dots = [0.0; MOST_LANES];
         // SAFETY: the caller's.
         unsafe {
-            for (lane, dot) in dots[..lanes].iter_mut().enumerate() {
-                let (right, mut sum) = (self.right.at::<f32>(0, column + lane), S::splat(0.0));
+            // Four columns at a time share the loads of `left`. The last stands in for those that do not exist.
+            for first in (0..lanes).step_by(4) {
+                let (mut rights, mut sums) = ([left; 4], [S::splat(0.0); 4]);
+                for (lane, right) in (first..).zip(&mut rights) {
+                    *right = self.right.at(0, column + lane.min(lanes - 1));
+                }
                 for at in (0..self.depth.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
                     let len = self.depth - at;
-                    sum = S::load_up_to(left.add(at), len).mul_add(S::load_up_to(right.add(at), len), sum);
+                    let factor = S::load_up_to(left.add(at), len);
+                    for (sum, right) in sums.iter_mut().zip(rights) {
+                        if at % LINE == 0 {
+                            prefetch(right.wrapping_offset(AHEAD as isize * self.right.column_stride).wrapping_add(at));
+                        }
+                        *sum = factor.mul_add(S::load_up_to(right.add(at), len), *sum);
+                    }
                 }
-                *dot = sum.sum();
+                for (dot, sum) in dots[first..first + 4].iter_mut().zip(sums) {
+                    *dot = sum.sum();
+                }
             }
             S::load(dots.as_ptr())
         }
