@@ -86,7 +86,7 @@ impl Thin {
                     let len = self.depth - at;
                     let factor = S::load_up_to(left.add(at), len);
                     for (sum, right) in sums.iter_mut().zip(rights) {
-                        if at % LINE == 0 {
+                        if at.is_multiple_of(LINE) {
                             prefetch(right.wrapping_offset(AHEAD as isize * self.right.column_stride).wrapping_add(at));
                         }
                         *sum = factor.mul_add(S::load_up_to(right.add(at), len), *sum);

@@ -53,7 +53,7 @@ fn values_are_kept_for_later_steps() {
 
 #[test]
 fn requantisation_rounds_as_a_division_does() {
-    for (scale, zero) in [(0.018_658_448f32, 114), (0.209_216_64, 0), (3.0, 255), (1.999_999_9e-7, 7)] {
+    for (scale, zero) in [(0.018_658_448f32, 114), (0.209_216_64, 0), (3.0, 255), (2e-7, 7)] {
         check((scale, zero), |case| {
             // Each point halfway between two codes, with its neighbours.
             let near_a_half = |i: usize| {

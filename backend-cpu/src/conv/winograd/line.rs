@@ -322,7 +322,7 @@ impl Routine for Inputs {
                         if is_inside || x.wrapping_add(i * dilation) < width {
                             *value = S::load_up_to(address, lanes);
                         }
-                        if channel % 16 == 0 {
+                        if channel.is_multiple_of(16) {
                             prefetch(address.wrapping_add(ahead));
                         }
                     }
