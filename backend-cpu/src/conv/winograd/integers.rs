@@ -152,6 +152,7 @@ impl Routine for Outputs {
             // SAFETY: the caller's; the products are padded to whole vectors.
             unsafe {
                 let mut halfway = [[S::splat(0.0); 4]; SIDE];
+                #[allow(clippy::needless_range_loop, reason = "it writes a column of both lines")]
                 for x in 0..4 {
                     let mut column = [S::splat(0.0); 4];
                     for (y, value) in column.iter_mut().enumerate() {
