@@ -44,18 +44,18 @@ impl Model {
             node.inputs.iter().skip(first)
         });
         let mut seen: HashSet<&String> = settings.collect();
-        let read = main.nodes.iter().flat_map(|node| node.reads()).filter(|name| seen.insert(name));
-        let stored = read.filter_map(|name| Some((name.clone(), main.stored(name)?.tensor().ok()?)));
-        let (initializers, constants): (Vec<_>, Vec<_>) = stored
-            .filter(|(_, tensor)| {
-                tensor.dtype().is_float() && !tensor.dtype().is_storage() && tensor.shape().rank() > 0
-            })
-            .partition(|(name, _)| main.weights.contains_key(name));
-        if initializers.is_empty() {
-            constants.into_iter().filter(|(_, tensor)| tensor.len() > 1).collect()
-        } else {
-            initializers
+        let read = Vec::from_iter(main.nodes.iter().flat_map(|node| node.reads()).filter(|name| seen.insert(name)));
+        let learnable = |name: &String, stored: &Stored| {
+            let tensor = stored.tensor().ok()?;
+            let is_float = tensor.dtype().is_float() && !tensor.dtype().is_storage();
+            (is_float && tensor.shape().rank() > 0).then(|| (name.clone(), tensor))
+        };
+        let initializers = Vec::from_iter(read.iter().filter_map(|&name| learnable(name, main.weights.get(name)?)));
+        if !initializers.is_empty() {
+            return initializers;
         }
+        let constants = read.iter().filter_map(|&name| learnable(name, main.stored(name)?));
+        constants.filter(|(_, tensor)| tensor.len() > 1).collect()
     }
 
     /// Makes initialisers required inputs of the same names.
