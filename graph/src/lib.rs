@@ -17,6 +17,12 @@
 //! assert_eq!(outputs[0].to_vec::<f32>()?, [3.5, 0.0]);
 //! # Ok::<(), ferrule_graph::Error>(())
 //! ```
+//!
+//! # How the IR grows
+//!
+//! [`Op`], [`View`], [`Instr`] and the enums of scalar operations get new variants, and a variant never gets a new
+//! field or meaning. So a backend that declines each variant which it does not know stays right with later releases.
+//! What these pages leave out serves ferrule's other crates, and may change in any release.
 
 mod builder;
 mod decompose;
@@ -26,6 +32,7 @@ mod ir;
 pub mod passes;
 mod size;
 mod source;
+#[doc(hidden)]
 pub mod store;
 
 pub use ferrule_tensor_core as tensor_core;
@@ -35,8 +42,10 @@ pub use builder::*;
 pub use error::{Error, Result};
 pub use interpreter::{interpret, interpret_bound};
 pub use ir::{
-    BinaryOp, Control, Graph, Instr, Loop, Node, Op, Operator, Origin, PoolOp, Program, ReduceOp, Reg, Statement, Type,
-    UnaryOp, Value, View, Window,
+    BinaryOp, Control, Graph, Instr, Node, Op, Operator, Origin, PoolOp, Program, ReduceOp, Reg, Type, UnaryOp, Value,
+    View, Window,
 };
+#[doc(hidden)]
+pub use ir::{Loop, Statement};
 pub use size::{Bindings, Size};
 pub use source::{Argument, Dim, Example, Port, Signature, Source};

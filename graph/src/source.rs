@@ -93,7 +93,7 @@ impl fmt::Display for Port {
     }
 }
 
-/// The declared size of one axis.
+/// The declared size of one axis. There will be no third kind.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Dim {
     /// Always this size.

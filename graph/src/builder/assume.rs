@@ -47,6 +47,7 @@ impl Builder {
     }
 
     /// `shape` for a message: in numbers, where an example gives them.
+    #[doc(hidden)]
     pub fn shown(&self, shape: &[Size]) -> Shape<Size> {
         shape.iter().map(|size| self.shown_size(size)).collect()
     }

@@ -13,6 +13,7 @@ use crate::{DType, Error, Graph, Op, Origin, Result, Shape, Size, Type, Value};
 impl Builder {
     /// An empty graph with the symbols and assumptions of `graph`, for a pass that rebuilds it. Work on large constants
     /// stays in the graph, so that no weight is read or copied.
+    #[doc(hidden)]
     pub fn rebuilding(graph: &Graph) -> Self {
         let builder = Self::like(graph);
         builder.0.borrow_mut().defers = true;
@@ -55,6 +56,7 @@ impl Builder {
 
     /// Like [`inline`](Self::inline), but where `replace` gives a value for an operation and its inputs, that takes its
     /// place.
+    #[doc(hidden)]
     pub fn inline_replacing<'g>(
         &'g self,
         graph: &Graph,

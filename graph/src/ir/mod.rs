@@ -179,11 +179,13 @@ impl Graph {
 
     /// Checks what the graph assumes about the symbols that are bound. Call it again whenever a node of
     /// [structure](Op::is_structure) has bound more.
+    #[doc(hidden)]
     pub fn check(&self, bindings: &Bindings) -> Result<()> {
         self.guards.iter().try_for_each(|guard| guard.check(bindings))
     }
 
     /// The graph without its outputs, nodes and weights: all that [`bind`](Self::bind) needs.
+    #[doc(hidden)]
     pub fn interface(self) -> Self {
         Self { outputs: Vec::new(), ..self }.keeping(|_| false)
     }

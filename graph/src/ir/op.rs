@@ -60,8 +60,7 @@ pub enum Op {
         combine: Option<BinaryOp>,
     },
     /// `[…, m, k] × […, k, n]`, with the same leading axes in both inputs and the result. Integers wrap.
-    /// The result has the inputs' type, or is `I32` for inputs of `I16`, and for the `U8` by `I8` of
-    /// [`multiply_bytes`](crate::passes::multiply_bytes).
+    /// The result has the inputs' type, or is `I32` for inputs of `I16`.
     MatMul,
     /// Composite: the cross-correlation of `[batch, channels, spatial…]` with the weights
     /// `[filters, channels / groups, window…]`, padded with zeros. It has two or more spatial axes, and no bias.

@@ -46,7 +46,7 @@ pub enum Instr {
     },
     /// In a formula, the `I64` counter of the sum around it that has this level.
     Counter(usize),
-    /// In a formula, the sum of a term over the values of a counter, in order. See [`Program::statements`].
+    /// In a formula, the sum of a term over the values of a counter, in order.
     Sum {
         /// The term depends on no counter of a higher level.
         level: usize,
@@ -108,11 +108,13 @@ impl Program {
     }
 
     /// Appends the steps of `other`, whose operand `i` is `operands[i]`, and returns its outputs.
+    #[doc(hidden)]
     pub fn inline(&mut self, other: &Program, operands: &[Reg]) -> Vec<Reg> {
         self.inline_with_tables(other, operands, &[])
     }
 
     /// Like [`inline`](Self::inline), where table `i` of `other` is table number `tables[i]` here.
+    #[doc(hidden)]
     pub fn inline_with_tables(&mut self, other: &Program, operands: &[Reg], tables: &[usize]) -> Vec<Reg> {
         let mut regs = Vec::with_capacity(other.instrs.len());
         for (instr, dtype) in other.instrs() {

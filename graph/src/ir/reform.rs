@@ -14,6 +14,7 @@ impl Graph {
     ///
     /// Whatever reads a node that `is_given` reads an input instead, even if that node is among the outputs.
     /// Like an [extracted](crate::passes::extract) part, it needs the whole graph's bindings.
+    #[doc(hidden)]
     pub fn cut(&self, outputs: &[Value], is_given: impl Fn(Node<'_>) -> bool) -> (Self, Vec<Value>) {
         let is_given = |node: Node<'_>| *node.op() == Op::Input || is_given(node);
         let (mut given, mut computed) = (vec![false; self.len()], vec![false; self.len()]);
@@ -49,6 +50,7 @@ impl Graph {
     ///
     /// If it has symbols, it gets a last input `sizes`, whose shape gives each one that `sizes` binds. The second
     /// result is then that input, which has no elements.
+    #[doc(hidden)]
     pub fn standing_alone(&self, sizes: &Bindings) -> Result<(Self, Option<Tensor>)> {
         const NAME: &str = "sizes";
         let mut graph = self.clone();

@@ -37,6 +37,7 @@ struct Product<'g> {
 /// Rewrites the products whose weights are constants of at most `limit` in size. With 127 it takes −128 too.
 ///
 /// The result is for a backend's own schedule: no other graph has such products.
+#[doc(hidden)]
 pub fn multiply_bytes(graph: &Graph, limit: i8) -> Result<Graph> {
     let is_weight = weights(graph);
     replace_deferring(

@@ -17,6 +17,7 @@ type Supports<'a> = &'a dyn Fn(Node<'_>) -> bool;
 
 /// Rewrites each node for the first of `backends` that runs it, as it is or rewritten. A node that none of them
 /// can run stays.
+#[doc(hidden)]
 pub fn legalize(graph: &Graph, backends: &[&dyn Fn(Node<'_>) -> bool]) -> Result<Graph> {
     // Large weights are widened later, one at a time, as a backend packs them.
     rewrite_with(Builder::rebuilding(graph), graph, |new, node| {

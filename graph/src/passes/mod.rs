@@ -27,7 +27,7 @@ use crate::{Graph, Result};
 
 /// A transformation with a name, for logs, dumps and for finding the one that changed a result.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
+#[doc(hidden)]
 pub struct Pass {
     /// One lower-case word.
     pub name: &'static str,
@@ -36,6 +36,7 @@ pub struct Pass {
 }
 
 /// The passes of [`canonicalize`], in order.
+#[doc(hidden)]
 pub const CANONICAL: &[Pass] = &[
     Pass { name: "norms", run: norms::recognize },
     Pass { name: "gelu", run: gelu::recognize },
@@ -45,6 +46,7 @@ pub const CANONICAL: &[Pass] = &[
 ];
 
 /// The passes that rework [`weights`], which a backend runs on its own part of a graph as it schedules it.
+#[doc(hidden)]
 pub const PREPARING: &[Pass] =
     &[Pass { name: "scales", run: scales::fold }, Pass { name: "siblings", run: siblings::merge }];
 

@@ -7,6 +7,7 @@ use super::rewrite::rewrite;
 use crate::{DType, Graph, Instr, Node, Op, Result, Scalar, Tensor, Type, Var};
 
 /// The graph on [codes](Tensor::codes), which its inputs and outputs of storage types then are too.
+#[doc(hidden)]
 pub fn lower_storage_types(graph: &Graph) -> Result<Graph> {
     let mut retyped = graph.clone();
     for input in &mut retyped.inputs {

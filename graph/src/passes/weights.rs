@@ -7,7 +7,7 @@ use crate::{Graph, Node, Op, Result, Var, View};
 
 /// For each node, whether it is a constant, or is made of such by views, maps, joins and paddings that repeat no weight.
 ///
-/// The passes that [rework weights](super::PREPARING) leave those maps and joins in the graph, so that a backend
+/// The passes that rework weights leave those maps and joins in the graph, so that a backend
 /// can compute, pack and free one at a time.
 pub fn weights(graph: &Graph) -> Vec<bool> {
     let mut is_weight = vec![false; graph.len()];

@@ -26,6 +26,7 @@ impl Bindings {
     }
 
     /// Binds the new symbols of a [`Result`](crate::Op::Result) node, from the shape that its value has.
+    #[doc(hidden)]
     pub fn observe(&mut self, declared: &[Size], actual: &[usize]) -> Result<()> {
         let fits = self.unify(declared, actual);
         ensure!(fits, "a result has the sizes {actual:?}, where {declared:?} were foreseen");
@@ -33,6 +34,7 @@ impl Bindings {
     }
 
     /// Binds the symbol of a [`Measure`](crate::Op::Measure) node to the value of its input.
+    #[doc(hidden)]
     pub fn measure(&mut self, symbol: &Size, value: &Tensor) -> Result<()> {
         let value = value.scalars().next().map_or(0, Scalar::to_i64);
         ensure!((0..=Symbol::LIMIT).contains(&value), "{value} cannot be a size");

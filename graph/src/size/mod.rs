@@ -95,6 +95,7 @@ impl Size {
     }
 
     /// The value with every symbol at a middling size: for choices that bear on speed, never on results.
+    #[doc(hidden)]
     pub fn typical(&self) -> i64 {
         self.substitute(&|_| Some(256.into())).known().unwrap_or(0)
     }

@@ -58,6 +58,7 @@ impl MemoryPlan {
     }
 
     /// The node that writes the largest buffer: the one to name when memory runs out.
+    #[doc(hidden)]
     pub fn largest<'s>(&self, schedule: &'s Schedule) -> Option<&'s Origin> {
         let kernel = schedule.kernels.iter().min_by_key(|kernel| {
             std::cmp::Reverse(kernel.outputs.iter().map(|output| self.ranges[output.buffer].len()).max())

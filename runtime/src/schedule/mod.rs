@@ -5,6 +5,9 @@
 //! chain of maps has become one program, carried by the operation before it where the backend allows. Scales have
 //! gone into weights, and products of one value with several weights have become one.
 //!
+//! A kernel's operation is one that the backend has said it supports, so new operations never reach an old backend.
+//! Which nodes share a kernel, and where values lie within the rules of [`Kernel`], may change in any release.
+//!
 //! ```
 //! use ferrule_runtime::graph::{Builder, DType, Op};
 //! use ferrule_runtime::schedule::Schedule;
@@ -148,7 +151,7 @@ impl Buffer {
     }
 }
 
-/// Who owns a [`Buffer`].
+/// Who owns a [`Buffer`]. A backend must place every kind, so there will be no other.
 #[derive(Clone, Debug)]
 pub enum Storage {
     /// The graph's input at this position. It is only read.

@@ -5,6 +5,7 @@ use crate::{Result, Size, Var, shape};
 
 /// How the channels of a tensor stand for channels of a larger picture and for places in its blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum BlockOrder {
     /// `[channel, row, column]`, as in a pixel shuffle.
     ChannelsFirst,

@@ -24,6 +24,7 @@ impl Var<'_> {
     }
 
     /// MurmurHash3's finaliser of each `U32`: a bijection in which each bit changes about half of the others.
+    #[doc(hidden)]
     pub fn scrambled(self) -> Result<Self> {
         let folded = |x: Self, bits: i32| x.xor(x.binary(BinaryOp::ShiftRight, bits));
         folded((folded((folded(self, 16)? * 0x85eb_ca6b_i64)?, 13)? * 0xc2b2_ae35_i64)?, 16)
