@@ -46,6 +46,8 @@ pub use ir::{
     View, Window,
 };
 #[doc(hidden)]
-pub use ir::{Loop, Statement};
+pub use ir::{LateGuards, Loop, Statement};
 pub use size::{Bindings, Size};
+#[doc(hidden)]
+pub use source::with_variant;
 pub use source::{Argument, Dim, Example, Port, Signature, Source};

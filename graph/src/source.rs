@@ -39,6 +39,28 @@ pub trait Source: Send + Sync {
 /// The inputs of one call, by name.
 pub type Example = HashMap<String, Tensor>;
 
+/// What `attempt` gives for the variant of `source` that holds for `example`, and for that variant's inputs in order.
+/// As in a session, that is the most general variant unless the attempt fails on it.
+pub fn with_variant<T>(
+    source: &dyn Source,
+    example: &Example,
+    attempt: impl Fn(&Graph, &[Tensor]) -> Result<T>,
+) -> Result<(Graph, Vec<Tensor>, T)> {
+    let run = |graph: Graph| {
+        let inputs = graph.arrange(example);
+        attempt(&graph, &inputs).map(|result| (graph, inputs, result))
+    };
+    let general = source.graph(None).ok().filter(|graph| graph.inputs().len() == example.len());
+    general.and_then(|graph| run(graph).ok()).map_or_else(|| run(source.graph(Some(example))?), Ok)
+}
+
+impl Graph {
+    /// The tensors that `example` has for its inputs, in order.
+    fn arrange(&self, example: &Example) -> Vec<Tensor> {
+        self.inputs().filter_map(|(name, _)| example.get(name).cloned()).collect()
+    }
+}
+
 /// The declared inputs and outputs of a model.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -107,7 +129,7 @@ impl fmt::Display for Dim {
         match self {
             Self::Fixed(size) => write!(f, "{size}"),
             Self::Free(label) if label.is_empty() => f.write_str("?"),
-            Self::Free(label) => f.write_str(label),
+            Self::Free(label) => label.escape_debug().fmt(f),
         }
     }
 }
@@ -169,8 +191,7 @@ impl Source for Graph {
 
     fn graph(&self, example: Option<&Example>) -> Result<Graph> {
         if let Some(example) = example {
-            let inputs: Vec<Tensor> = self.inputs().filter_map(|(name, _)| example.get(name).cloned()).collect();
-            self.bind(&inputs)?;
+            self.bind(&self.arrange(example))?;
         }
         Ok(self.clone())
     }

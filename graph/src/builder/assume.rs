@@ -3,7 +3,10 @@
 //! Each has an answer. It is proved if possible; if not, it is read off the example; without one, the usual case
 //! is assumed. An answer that is not proved becomes a guard, which [`Graph::bind`](crate::Graph::bind) checks.
 
+use std::collections::{HashMap, HashSet};
+
 use super::Builder;
+use crate::ir::NodeData;
 use crate::size::{Guard, Relation, Symbol};
 use crate::{Error, Result, Shape, Size};
 
@@ -42,7 +45,7 @@ impl Builder {
 
     /// `size` with what has been assumed equal since it was made taken into account.
     pub fn simplest(&self, size: &Size) -> Size {
-        let equated = &self.0.borrow().equated;
+        let equated = &self.0.borrow().equated.sizes;
         if equated.is_empty() { size.clone() } else { size.substitute(&|symbol| equated.get(&symbol.id).cloned()) }
     }
 
@@ -103,10 +106,49 @@ impl Builder {
         };
         let choices = [replaceable(a, b), replaceable(b, a)];
         let Some((old, new)) = choices.into_iter().flatten().max_by_key(|(symbol, _)| symbol.id) else { return };
-        let types = state.graph.nodes.iter_mut().flat_map(|node| node.ty.shape.iter_mut());
-        for size in types.chain(state.equated.values_mut()) {
-            *size = size.substitute(&|symbol| (*symbol == old).then(|| new.clone()));
+        state.equated.insert(&old, new, &mut state.graph.nodes);
+    }
+}
+
+/// The symbols that are assumed equal to other sizes, and where the others stand.
+#[derive(Default)]
+pub(super) struct Equated {
+    /// By the symbol's id. No size here holds such a symbol.
+    sizes: HashMap<usize, Size>,
+    /// What holds each symbol, by its id.
+    holders: HashMap<usize, HashSet<Holder>>,
+    /// The number of nodes that `holders` covers.
+    filed: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Holder {
+    /// The type of the node at this position.
+    Node(usize),
+    /// The size that stands for the symbol with this id.
+    Symbol(usize),
+}
+
+impl Equated {
+    fn insert(&mut self, old: &Symbol, new: Size, nodes: &mut [NodeData]) {
+        for (position, node) in nodes.iter().enumerate().skip(self.filed) {
+            for symbol in Size::symbols_in(&node.ty.shape) {
+                self.holders.entry(symbol.id).or_default().insert(Holder::Node(position));
+            }
         }
-        state.equated.insert(old.id, new);
+        self.filed = nodes.len();
+        let mut holders = self.holders.remove(&old.id).unwrap_or_default();
+        let replace = |size: &mut Size| *size = size.substitute(&|symbol| (symbol == old).then(|| new.clone()));
+        for holder in &holders {
+            match holder {
+                Holder::Node(position) => nodes[*position].ty.shape.iter_mut().for_each(replace),
+                Holder::Symbol(id) => self.sizes.get_mut(id).into_iter().for_each(replace),
+            }
+        }
+        holders.insert(Holder::Symbol(old.id));
+        for symbol in Size::symbols_in([&new]) {
+            self.holders.entry(symbol.id).or_default().extend(&holders);
+        }
+        self.sizes.insert(old.id, new);
     }
 }

@@ -1,8 +1,10 @@
 //! Evaluating values while the graph is built: constants always, and inputs where the graph's form depends on them.
 
+use std::collections::BTreeSet;
+
 use super::{Builder, State, Var};
 use crate::interpreter::{evaluate, evaluate_ancestors};
-use crate::{Bindings, DType, Error, Op, Result, Size, Tensor, Type, Value};
+use crate::{Bindings, DType, Error, Node, Op, Result, Size, Tensor, Type, Value};
 
 /// Results of up to this many elements are always folded.
 pub(super) const SMALL: i64 = 4096;
@@ -25,7 +27,6 @@ impl Builder {
             return Ok(None);
         }
         let elements = ty.elements().unwrap_or(i64::MAX);
-        let stored = inputs.iter().map(|input| input.stored_elements()).fold(0, i64::saturating_add);
         let read = inputs.iter().filter_map(|input| input.read(|node| node.ty.elements())).max().unwrap_or(0);
         let worthwhile = match op {
             Op::Formula { .. } | Op::Custom(_) => false,
@@ -40,8 +41,9 @@ impl Builder {
             }
             _ => true,
         };
-        let allowed = if let Op::Pad { .. } = op { stored.saturating_mul(2) } else { stored };
-        if !worthwhile || elements.max(read) > allowed.max(SMALL) {
+        let stored = || inputs.iter().map(|input| input.stored_elements()).fold(0, i64::saturating_add);
+        let allowed = || if let Op::Pad { .. } = op { stored().saturating_mul(2) } else { stored() };
+        if !worthwhile || elements.max(read) > allowed().max(SMALL) {
             return Ok(None);
         }
         let tensors = inputs.iter().map(|input| input.fix_value()).collect::<Result<Vec<_>>>()?;
@@ -52,14 +54,17 @@ impl Builder {
     pub(super) fn in_the_example(&self, vars: &[Var<'_>]) -> Result<Vec<Tensor>> {
         let State { graph, example, evaluated, .. } = &mut *self.0.borrow_mut();
         let mut unbound = Bindings::default();
-        let bindings = example.as_mut().map_or(&mut unbound, |(example, bindings)| {
-            evaluated
-                .extend(graph.inputs.iter().filter_map(|input| Some((input.value, example.get(&input.name)?.clone()))));
-            bindings
-        });
-        let known = graph.nodes().map(|node| evaluated.get(&node.value()).cloned()).collect();
+        let bindings = example.as_mut().map_or(&mut unbound, |(_, bindings)| bindings);
+        // Small values are kept, so that the next question need not start from the inputs again.
+        let mut small = Vec::new();
+        let keep = |node: Node<'_>, tensor: &Tensor, _: &Bindings| {
+            let is_kept = tensor.len() <= SMALL as usize && !node.op().is_structure();
+            small.extend(is_kept.then(|| (node.value(), tensor.clone())));
+            Ok(())
+        };
         let roots: Vec<Value> = vars.iter().map(|var| var.value).collect();
-        let tensors = evaluate_ancestors(graph, known, &roots, bindings)?;
+        let tensors = evaluate_ancestors(graph, evaluated, &roots, bindings, keep)?;
+        evaluated.extend(small);
         evaluated.extend(roots.into_iter().zip(tensors.iter().cloned()));
         Ok(tensors)
     }
@@ -82,25 +87,34 @@ impl Var<'_> {
         if self.is_constant() {
             return self.constant_value();
         }
-        let needed = self.builder.0.borrow().graph.ancestors([self.value], |_| false);
+        let needed = {
+            let State { graph, fixed, .. } = &*self.builder.0.borrow();
+            graph.ancestors(&[self.value], |value| fixed.contains(&value))
+        };
         for size in self.sizes_in(&needed) {
             self.builder.fix_size(&size)?;
         }
         {
-            let state = &mut *self.builder.0.borrow_mut();
-            for input in state.graph.inputs.iter_mut().filter(|input| needed[input.value.0]) {
-                input.pinned = state.example.as_ref().ok_or(Error::NeedsExample)?.0.get(&input.name).cloned();
+            let State { graph, example, fixed, .. } = &mut *self.builder.0.borrow_mut();
+            for value in &needed {
+                let Ok(position) = graph.inputs.binary_search_by_key(value, |input| input.value) else { continue };
+                let input = &mut graph.inputs[position];
+                input.pinned = example.as_ref().ok_or(Error::NeedsExample)?.0.get(&input.name).cloned();
             }
+            fixed.extend(needed);
         }
         Ok(self.builder.in_the_example(&[self])?.remove(0))
     }
 
-    /// The symbolic sizes in the marked nodes.
-    fn sizes_in(self, marked: &[bool]) -> Vec<Size> {
-        let nodes = &mut self.builder.0.borrow_mut().graph.nodes;
-        let marked = nodes.iter_mut().zip(marked).filter(|(_, marked)| **marked);
-        let sizes = marked.flat_map(|(node, _)| node.op.sizes_mut().into_iter().chain(node.ty.shape.iter_mut()));
-        sizes.filter(|size| size.known().is_none()).map(|size| size.clone()).collect()
+    /// The symbolic sizes in the nodes of `values`.
+    fn sizes_in(self, values: &BTreeSet<Value>) -> Vec<Size> {
+        let (nodes, mut sizes) = (&mut self.builder.0.borrow_mut().graph.nodes, Vec::new());
+        for value in values {
+            let node = &mut nodes[value.0];
+            let own = node.op.sizes_mut().into_iter().chain(node.ty.shape.iter_mut());
+            sizes.extend(own.filter(|size| size.known().is_none()).map(|size| size.clone()));
+        }
+        sizes
     }
 
     /// This value and those that it is a view of, ending with the one that is no view.

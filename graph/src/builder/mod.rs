@@ -43,13 +43,16 @@ struct State {
     shared: HashMap<Content, Value>,
     /// For each node, whether it is a constant or a view of one.
     constant: Vec<bool>,
-    /// The symbols that are assumed equal to other sizes, by id.
-    equated: HashMap<usize, Size>,
+    /// Each input by its name.
+    inputs: HashMap<String, Value>,
+    equated: assume::Equated,
     assumed: HashSet<(Size, Relation, Size)>,
     /// The call that the graph must hold for, and its sizes.
     example: Option<(Example, Bindings)>,
     /// The values that nodes have for the example, where they were needed.
     evaluated: HashMap<Value, Tensor>,
+    /// The nodes whose sizes and inputs have been [fixed](Var::fix_value).
+    fixed: HashSet<Value>,
     /// Whether only small results are folded.
     defers: bool,
 }
@@ -104,7 +107,7 @@ impl Builder {
         ensure!(shape.iter().all(|size| *size.bounds().end() >= 0), "input {name:?} has a negative size: {shape}");
         {
             let state = &mut *self.0.borrow_mut();
-            ensure!(state.graph.inputs.iter().all(|input| input.name != name), "two inputs are called {name:?}");
+            ensure!(!state.inputs.contains_key(name), "two inputs are called {name:?}");
             if let Some((example, bindings)) = &mut state.example {
                 let tensor = example.get(name).ok_or_else(|| Error::Invalid(format!("input {name:?} is missing")))?;
                 let (given, actual) = (tensor.dtype(), tensor.shape());
@@ -118,7 +121,11 @@ impl Builder {
 
     pub(crate) fn declare(&self, input: Input, ty: Type) -> Var<'_> {
         let var = self.append(Op::Input, SmallVec::new(), ty);
-        self.0.borrow_mut().graph.inputs.push(Input { value: var.value, ..input });
+        let state = &mut *self.0.borrow_mut();
+        let given = state.example.as_ref().and_then(|(example, _)| example.get(&input.name));
+        state.evaluated.extend(given.map(|tensor| (var.value, tensor.clone())));
+        state.inputs.insert(input.name.clone(), var.value);
+        state.graph.inputs.push(Input { value: var.value, ..input });
         var
     }
 

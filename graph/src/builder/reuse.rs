@@ -83,7 +83,13 @@ impl Builder {
             let var = given(name).map_or_else(|| self.input(name, dtype, &shape), Ok)?;
             let agree = || var.shape().iter().zip(&shape).all(|(a, b)| self.assume_equal(a, b));
             let fits = var.dtype() == dtype && var.rank() == shape.rank() && agree();
-            ensure!(fits, "{prefix}{name} must be {dtype} {shape}, not {} {}", var.dtype(), var.shown());
+            ensure!(
+                fits,
+                "{prefix}{} must be {dtype} {shape}, not {} {}",
+                name.escape_debug(),
+                var.dtype(),
+                var.shown()
+            );
             copies.insert(input.value, var);
         }
         graph.guards.iter().try_for_each(|guard| self.assume(&own(&guard.left), guard.relation, &own(&guard.right)))?;
@@ -103,7 +109,7 @@ impl Builder {
     }
 
     fn input_called(&self, name: &str) -> Option<Var<'_>> {
-        let value = self.0.borrow().graph.inputs.iter().find(|input| input.name == name)?.value;
+        let value = *self.0.borrow().inputs.get(name)?;
         Some(Var { builder: self, value })
     }
 

@@ -5,10 +5,12 @@ mod movement;
 mod program;
 mod structure;
 
+use std::collections::HashMap;
+
 use crate::decompose::decompose;
 use crate::error::ensure;
 use crate::passes::on_codes;
-use crate::{Bindings, Builder, DType, Error, Graph, Node, Op, Result, Shape, Size, Tensor, Type, Value};
+use crate::{Bindings, Builder, DType, Error, Graph, LateGuards, Node, Op, Result, Shape, Size, Tensor, Type, Value};
 
 /// Runs `graph` on one tensor for each input, and returns one for each output.
 pub fn interpret(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
@@ -17,52 +19,55 @@ pub fn interpret(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 
 /// Like [`interpret`] with sizes that are already bound, as they are for a part of a larger graph.
 pub fn interpret_bound(graph: &Graph, inputs: &[Tensor], bindings: &Bindings) -> Result<Vec<Tensor>> {
-    let mut known = vec![None; graph.len()];
+    let mut known = HashMap::new();
     for ((name, node), tensor) in graph.inputs().zip(inputs) {
         let fits = tensor.dtype() == node.dtype() && *tensor.shape() == bindings.shape(node.shape())?;
         ensure!(fits, "input {name:?} must be {}, not {} {}", node.ty(), tensor.dtype(), tensor.shape());
-        known[node.index()] = Some(tensor.clone());
+        known.insert(node.value(), tensor.clone());
     }
     let structure = graph.nodes().filter(|node| node.op().is_structure());
     let roots: Vec<Value> = graph.outputs().map(|(_, node)| node).chain(structure).map(Node::value).collect();
-    let mut values = evaluate_ancestors(graph, known, &roots, &mut bindings.clone())?;
+    let guards = LateGuards::of(graph);
+    let check = |node: Node<'_>, _: &Tensor, bindings: &Bindings| guards.check(node.op(), bindings);
+    let mut values = evaluate_ancestors(graph, &known, &roots, &mut bindings.clone(), check)?;
     values.truncate(graph.outputs().len());
     Ok(values)
 }
 
 /// The values of `roots`, given those of the inputs that they depend on. Other values go after their last use.
+/// `observe` sees each node as soon as it has run.
 pub(crate) fn evaluate_ancestors(
     graph: &Graph,
-    mut known: Vec<Option<Tensor>>,
+    known: &HashMap<Value, Tensor>,
     roots: &[Value],
     bindings: &mut Bindings,
+    mut observe: impl FnMut(Node<'_>, &Tensor, &Bindings) -> Result<()>,
 ) -> Result<Vec<Tensor>> {
-    let mut needed = graph.ancestors(roots.iter().copied(), |index| known[index].is_some());
-    needed.iter_mut().zip(&known).for_each(|(needed, known)| *needed &= known.is_none());
-    let nodes = || graph.nodes().filter(|node| needed[node.index()]);
-    let mut last_use = vec![0; graph.len()];
-    nodes().for_each(|node| node.inputs().for_each(|input| last_use[input.index()] = node.index()));
-    roots.iter().for_each(|root| last_use[root.index()] = usize::MAX);
+    let needed = graph.ancestors(roots, |value| known.contains_key(&value));
+    let nodes = || needed.iter().map(|&value| graph.node(value));
+    let reads = nodes().flat_map(|node| node.inputs().map(move |input| (input.value(), node.index())));
+    let last_use: HashMap<Value, usize> = reads.chain(roots.iter().map(|&root| (root, usize::MAX))).collect();
 
-    let missing = || Error::Invalid("an input is missing".into());
+    let mut live = HashMap::new();
+    let value_of = |value: Value, live: &HashMap<Value, Tensor>| {
+        live.get(&value).or_else(|| known.get(&value)).cloned().expect("a value stays until its last use")
+    };
     // The results of the latest branch or loop, whose `Result` nodes follow it at once.
     let mut results = Vec::new();
     for node in nodes() {
-        let inputs: Option<Vec<Tensor>> = node.inputs().map(|input| known[input.index()].clone()).collect();
-        let inputs = inputs.ok_or_else(missing)?;
+        let inputs = Vec::from_iter(node.inputs().map(|input| value_of(input.value(), &live)));
         let result = match node.op() {
             op if op.is_structure() => structure::evaluate(op, &inputs, &mut results, bindings),
             op => evaluate(op, &inputs, node.ty(), bindings),
         };
-        known[node.index()] = Some(result.map_err(|error| error.at(&node.origins()[0]))?);
-        if node.op().is_structure() {
-            graph.check(bindings)?;
-        }
-        for input in node.inputs().filter(|input| last_use[input.index()] == node.index()) {
-            known[input.index()] = None;
+        let result = result.map_err(|error| error.at(&node.origins()[0]))?;
+        observe(node, &result, bindings)?;
+        live.insert(node.value(), result);
+        for input in node.inputs().filter(|input| last_use[&input.value()] == node.index()) {
+            live.remove(&input.value());
         }
     }
-    roots.iter().map(|root| known[root.index()].clone().ok_or_else(missing)).collect()
+    Ok(roots.iter().map(|&root| value_of(root, &live)).collect())
 }
 
 /// The result of one operation.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Bindings, Graph, Node, Op, Origin, Shape, Size, Type, View, Window};
+use crate::{Bindings, Graph, Node, Op, Shape, Size, Type, View, Window};
 
 /// The alternate form, `{:#}`, adds the source nodes that each node stands for.
 impl fmt::Display for Graph {
@@ -14,8 +14,8 @@ impl fmt::Display for Graph {
             writeln!(f, "assume {guard}")?;
         }
         for node in self.nodes().filter(|node| *node.op() != Op::Input) {
-            let origins: Vec<&str> = node.origins().iter().map(Origin::name).collect();
-            if f.alternate() { writeln!(f, "{node}  # {}", origins.join(", ")) } else { writeln!(f, "{node}") }?;
+            let origins = || Vec::from_iter(node.origins().iter().map(|own| own.name().escape_debug().to_string()));
+            if f.alternate() { writeln!(f, "{node}  # {}", origins().join(", ")) } else { writeln!(f, "{node}") }?;
         }
         self.outputs().try_for_each(|(name, node)| writeln!(f, "output {name:?} = %{}", node.index()))
     }

@@ -2,6 +2,7 @@
 
 mod control;
 mod display;
+mod late;
 mod loops;
 mod op;
 mod operator;
@@ -17,6 +18,7 @@ use smallvec::SmallVec;
 
 pub use control::Control;
 pub(crate) use control::Kind as ControlKind;
+pub use late::LateGuards;
 pub(crate) use loops::DEEPEST as DEEPEST_LOOP;
 pub use loops::{Loop, Statement};
 pub use op::{Op, PoolOp, ReduceOp, View, Window};
@@ -173,15 +175,8 @@ impl Graph {
                 ensure!(argument.equals(tensor), "this graph holds only where input {name:?} is {tensor}");
             }
         }
-        self.check(&bindings)?;
+        self.guards.iter().try_for_each(|guard| guard.check(&bindings))?;
         Ok(bindings)
-    }
-
-    /// Checks what the graph assumes about the symbols that are bound. Call it again whenever a node of
-    /// [structure](Op::is_structure) has bound more.
-    #[doc(hidden)]
-    pub fn check(&self, bindings: &Bindings) -> Result<()> {
-        self.guards.iter().try_for_each(|guard| guard.check(bindings))
     }
 
     /// The graph without its outputs, nodes and weights: all that [`bind`](Self::bind) needs.
@@ -190,17 +185,12 @@ impl Graph {
         Self { outputs: Vec::new(), ..self }.keeping(|_| false)
     }
 
-    /// For each node, whether one of `roots` depends on it other than through a node that `is_known`.
-    pub(crate) fn ancestors(
-        &self,
-        roots: impl IntoIterator<Item = Value>,
-        is_known: impl Fn(usize) -> bool,
-    ) -> Vec<bool> {
-        let mut needed = vec![false; self.len()];
-        roots.into_iter().for_each(|root| needed[root.0] = true);
-        for (index, node) in self.nodes.iter().enumerate().rev() {
-            if needed[index] && !is_known(index) {
-                node.inputs.iter().for_each(|input| needed[input.0] = true);
+    /// `roots` and all that they depend on, short of each node that `is_known`. It takes no time for the other nodes.
+    pub(crate) fn ancestors(&self, roots: &[Value], is_known: impl Fn(Value) -> bool) -> BTreeSet<Value> {
+        let (mut needed, mut pending) = (BTreeSet::new(), roots.to_vec());
+        while let Some(value) = pending.pop() {
+            if !is_known(value) && needed.insert(value) {
+                pending.extend(&self.nodes[value.0].inputs);
             }
         }
         needed
@@ -212,9 +202,12 @@ impl Graph {
     }
 
     fn keeping(mut self, is_kept: fn(&Op) -> bool) -> Self {
-        let kept = self.nodes().filter(|node| is_kept(node.op())).map(Node::value);
+        let mut needed = Vec::from_iter(self.nodes.iter().map(|node| is_kept(&node.op)));
         let ports = self.outputs.iter().map(|output| output.1).chain(self.inputs.iter().map(|input| input.value));
-        let needed = self.ancestors(ports.chain(kept), |_| false);
+        ports.for_each(|port| needed[port.0] = true);
+        for (index, node) in self.nodes.iter().enumerate().rev() {
+            node.inputs.iter().for_each(|input| needed[input.0] |= needed[index]);
+        }
         let mut moved = Vec::with_capacity(self.len());
         for (mut node, needed) in std::mem::take(&mut self.nodes).into_iter().zip(needed) {
             moved.push(Value(self.nodes.len()));

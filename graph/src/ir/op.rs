@@ -190,7 +190,7 @@ impl Op {
             Self::PackedMatMul { .. } => "PackedMatMul",
             Self::Attention { .. } => "Attention",
             Self::Formula { .. } => "Formula",
-            Self::Custom(operator) => operator.name(),
+            Self::Custom(operator) => return operator.name().escape_debug().to_string(),
             Self::Measure(_) => "Measure",
             Self::Control(control) => control.name(),
             Self::Result { .. } => "Result",

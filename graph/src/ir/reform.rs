@@ -1,7 +1,6 @@
 //! A graph, or a part of one, with another interface.
 
 use super::{Graph, Input, Node, NodeData};
-use crate::size::Symbol;
 use crate::{Bindings, DType, Op, Origin, Result, Shape, Size, Tensor, Type, Value};
 
 impl Graph {
@@ -53,14 +52,11 @@ impl Graph {
     #[doc(hidden)]
     pub fn standing_alone(&self, sizes: &Bindings) -> Result<(Self, Option<Tensor>)> {
         const NAME: &str = "sizes";
-        let mut graph = self.clone();
-        let mut symbols: Vec<Symbol> = graph.sizes_mut().flat_map(|size| size.symbols()).collect();
-        symbols.sort();
-        symbols.dedup();
+        let (mut graph, symbols) = (self.clone(), self.symbols());
         if symbols.is_empty() {
             return Ok((graph, None));
         }
-        let bound = symbols.into_iter().map(Size::of_symbol).filter(|size| size.eval(sizes).is_some());
+        let bound = symbols.into_iter().filter(|size| size.eval(sizes).is_some());
         let declared: Shape<Size> = [Size::ZERO].into_iter().chain(bound).collect();
         let (ty, origins) = (Type::new(DType::F32, &declared), [Origin::new(NAME, "Input")].into());
         let tensor = Tensor::zeros(ty.dtype, sizes.shape(&declared)?)?;
@@ -69,10 +65,14 @@ impl Graph {
         Ok((graph, Some(tensor)))
     }
 
-    fn sizes_mut(&mut self) -> impl Iterator<Item = &mut Size> {
-        let in_nodes =
-            self.nodes.iter_mut().flat_map(|node| node.op.sizes_mut().into_iter().chain(node.ty.shape.iter_mut()));
-        let in_guards = self.guards.iter_mut().flat_map(|guard| [&mut guard.left, &mut guard.right]);
-        in_nodes.chain(in_guards).chain(self.inputs.iter_mut().flat_map(|input| input.declared.iter_mut()))
+    /// Each symbol in its nodes, inputs and guards.
+    #[doc(hidden)]
+    pub fn symbols(&self) -> Vec<Size> {
+        let mut ops = Vec::from_iter(self.nodes.iter().map(|node| node.op.clone()));
+        let in_ops = ops.iter_mut().flat_map(Op::sizes_mut).map(|size| &*size);
+        let in_types = self.nodes.iter().flat_map(|node| &node.ty.shape);
+        let in_guards = self.guards.iter().flat_map(|guard| [&guard.left, &guard.right]);
+        let all = in_ops.chain(in_types).chain(in_guards).chain(self.inputs.iter().flat_map(|input| &input.declared));
+        Size::symbols_in(all).into_iter().map(Size::of_symbol).collect()
     }
 }

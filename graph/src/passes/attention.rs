@@ -89,8 +89,8 @@ fn scores<'g>(node: Node<'g>, readers: &Readers<'g>, steps: usize) -> Option<Vec
 fn build<'b>(new: &Rewriter<'b>, node: Node<'_>, found: &Attention<'_>, readers: &Readers<'_>) -> Result<Var<'b>> {
     let Attention { scores, softmax, guarded, shape, run } = found;
     new.stand_for(&[&scores[..], &[*softmax, node]].concat());
-    let (queries, query_scale) = unscaled(new, scores[0].input(0), readers)?;
-    let (keys, key_scale) = unscaled(new, scores[0].input(1), readers)?;
+    let (queries, query_scale) = unscaled(new, scores[0].input(0), readers, MOST_STEPS)?;
+    let (keys, key_scale) = unscaled(new, scores[0].input(1), readers, MOST_STEPS)?;
     let (program, operands) = score_program(new, scores, query_scale * key_scale)?;
 
     let [batch @ .., heads, rows, columns] = &shape[..] else { unreachable!("the scores have three axes or more") };
@@ -136,16 +136,16 @@ fn score_program<'b>(new: &Rewriter<'b>, scores: &[Node<'_>], scale: f64) -> Res
     Ok((program, operands))
 }
 
-/// The value of `node` as a tensor times a number, which is found through views.
-fn unscaled<'b>(new: &Rewriter<'b>, node: Node<'_>, readers: &Readers<'_>) -> Result<(Var<'b>, f64)> {
+/// The value of `node` as a tensor times a number, which is found through at most so many `views`.
+fn unscaled<'b>(new: &Rewriter<'b>, node: Node<'_>, readers: &Readers<'_>, views: usize) -> Result<(Var<'b>, f64)> {
     let times = commuted(node, BinaryOp::Mul, |x, factor| x.node().zip(factor.number()));
     let over = binary(node, BinaryOp::Div).and_then(|(x, divisor)| Some((x.node()?, divisor.number()?.recip())));
     let is_moderate = |factor: f64| (1e-4..1e4).contains(&factor.abs());
     match (times.or(over), node.op()) {
         _ if readers.count(node) != 1 => {}
         (Some((x, factor)), _) if x.ty() == node.ty() && is_moderate(factor) => return Ok((new.var(x), factor)),
-        (_, Op::View(view)) => {
-            let (source, factor) = unscaled(new, node.input(0), readers)?;
+        (_, Op::View(view)) if views > 0 => {
+            let (source, factor) = unscaled(new, node.input(0), readers, views - 1)?;
             return Ok((source.view(view.clone(), node.shape().clone())?, factor));
         }
         _ => {}

@@ -39,7 +39,7 @@ pub fn legalize(graph: &Graph, backends: &[&dyn Fn(Node<'_>) -> bool]) -> Result
 /// Tries a rewrite on a graph of its own.
 fn makes_legal(rewrite: Rewrite, graph: &Graph, node: Node<'_>, supports: Supports<'_>) -> bool {
     let trial = || -> Result<bool> {
-        let g = Builder::like(graph);
+        let g = Builder::like(&Graph { symbols: graph.symbols, ..Graph::default() });
         let inputs = node.inputs().enumerate().map(|(i, input)| g.input(&i.to_string(), input.dtype(), input.shape()));
         let Some(result) = rewrite(node, &inputs.collect::<Result<Vec<_>>>()?)? else { return Ok(false) };
         g.output("result", result)?;

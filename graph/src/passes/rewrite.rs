@@ -1,7 +1,7 @@
 //! The engine under every pass: copy a graph node by node, and let a rule build something else for some.
 
 use std::cell::RefCell;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 
 use crate::ir::Input;
 use crate::{Builder, Graph, Node, Op, Result, Value, Var};
@@ -25,7 +25,7 @@ impl<'b> Rewriter<'b> {
         self.copies[node.index()]
     }
 
-    /// A new value of an old weight, wherever that stands. It is the same one each time.
+    /// A new value of an old [weight](super::weights()), wherever that stands. It is the same one each time.
     pub(super) fn weight(&self, node: Node<'_>) -> Result<Var<'b>> {
         self.once(node, || {
             copy(self.builder, node, &node.inputs().map(|input| self.weight(input)).collect::<Result<Vec<_>>>()?)
@@ -136,13 +136,7 @@ pub fn extract(graph: &Graph, inputs: &[Value], outputs: &[Value]) -> Graph {
         part.nodes.push(node);
         moved.insert(input, value);
     }
-    let (mut needed, mut pending) = (BTreeSet::new(), outputs.to_vec());
-    while let Some(value) = pending.pop() {
-        if !moved.contains_key(&value) && needed.insert(value) {
-            pending.extend(graph.node(value).inputs().map(Node::value));
-        }
-    }
-    for value in needed {
+    for value in graph.ancestors(outputs, |value| moved.contains_key(&value)) {
         let mut node = graph.node(value).data().clone();
         node.inputs.iter_mut().for_each(|input| *input = moved[input]);
         moved.insert(value, Value(part.len()));

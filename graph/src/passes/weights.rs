@@ -5,12 +5,15 @@ use super::rewrite::Rewriter;
 use crate::builder::is_static;
 use crate::{Graph, Node, Op, Result, Var, View};
 
-/// For each node, whether it is a constant, or is made of such by views, maps, joins and paddings that repeat no weight.
+/// The most steps from a constant to a weight. It bounds every walk from a weight to what it is made of.
+const DEEPEST: u8 = 32;
+
+/// For each node, whether it is a constant, or is made of such by a few views, maps, joins and paddings that repeat no weight.
 ///
 /// The passes that rework weights leave those maps and joins in the graph, so that a backend
 /// can compute, pack and free one at a time.
 pub fn weights(graph: &Graph) -> Vec<bool> {
-    let mut is_weight = vec![false; graph.len()];
+    let mut depths: Vec<Option<u8>> = Vec::with_capacity(graph.len());
     for node in graph.nodes() {
         let keeps_size = || match node.op() {
             Op::Map(_) => node.inputs().any(|input| input.shape() == node.shape()),
@@ -18,10 +21,10 @@ pub fn weights(graph: &Graph) -> Vec<bool> {
             Op::Pad { .. } => is_small_pad(node),
             op => matches!(op, Op::Constant(_) | Op::Concat { .. }),
         };
-        is_weight[node.index()] =
-            node.inputs().all(|input| is_weight[input.index()]) && keeps_size() && is_static(node.op(), node.ty());
+        let depth = node.inputs().try_fold(0, |depth, input| Some(depth.max(depths[input.index()]? + 1)));
+        depths.push(depth.filter(|&depth| depth <= DEEPEST && keeps_size() && is_static(node.op(), node.ty())));
     }
-    is_weight
+    depths.iter().map(Option::is_some).collect()
 }
 
 /// Whether a padding at most doubles its input.

@@ -6,7 +6,10 @@ use crate::{Error, Result, Scalar, Shape, Tensor};
 
 /// A value for each symbol of a graph, as [`Graph::bind`](crate::Graph::bind) reads them off the inputs.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Bindings(Vec<Option<i64>>);
+pub struct Bindings {
+    /// The id of each bound symbol with its value, sorted.
+    values: Vec<(usize, i64)>,
+}
 
 impl Bindings {
     /// The value of `size`, which may be negative.
@@ -41,20 +44,34 @@ impl Bindings {
         self.observe(std::slice::from_ref(symbol), &[value as usize])
     }
 
+    /// The values of these [symbols](crate::Graph::symbols) alone.
+    #[doc(hidden)]
+    pub fn of(&self, symbols: &[Size]) -> Self {
+        let value = |size: &Size| size.as_symbol().and_then(|symbol| Some((symbol.id, self.get(symbol)?)));
+        Self { values: symbols.iter().filter_map(value).collect() }
+    }
+
     /// Takes the values of the still unbound symbols in `declared` from `actual`, and says if the two then agree.
     pub(crate) fn unify(&mut self, declared: &[Size], actual: &[usize]) -> bool {
         for (size, &value) in declared.iter().zip(actual) {
             if let Some(symbol) = size.as_symbol()
                 && value <= Symbol::LIMIT as usize
+                && let Err(place) = self.position(symbol)
             {
-                self.0.resize(self.0.len().max(symbol.id + 1), None);
-                self.0[symbol.id].get_or_insert(value as i64);
+                self.values.insert(place, (symbol.id, value as i64));
             }
         }
         self.shape(declared).is_ok_and(|shape| *shape == *actual)
     }
 
     pub(super) fn get(&self, symbol: &Symbol) -> Option<i64> {
-        self.0.get(symbol.id).copied().flatten()
+        Some(self.values[self.position(symbol).ok()?].1)
+    }
+
+    fn position(&self, symbol: &Symbol) -> Result<usize, usize> {
+        match self.values.get(symbol.id) {
+            Some(&(id, _)) if id == symbol.id => Ok(id),
+            _ => self.values.binary_search_by_key(&symbol.id, |&(id, _)| id),
+        }
     }
 }

@@ -9,7 +9,7 @@ mod operators;
 mod parts;
 mod simplify;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -140,6 +140,12 @@ impl Size {
         symbols.collect()
     }
 
+    /// The distinct symbols of `sizes`, in order.
+    pub(crate) fn symbols_in<'a>(sizes: impl IntoIterator<Item = &'a Size>) -> BTreeSet<Symbol> {
+        let distinct: HashSet<&Size> = sizes.into_iter().filter(|size| size.known().is_none()).collect();
+        distinct.into_iter().flat_map(Size::symbols).collect()
+    }
+
     /// How long the expression is; of two equal sizes, a graph keeps the shorter.
     pub(crate) fn length(&self) -> usize {
         let length = |factor: &Factor| match factor {
@@ -228,7 +234,7 @@ impl fmt::Display for Repr {
 impl fmt::Display for Factor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Symbol(symbol) => f.write_str(&symbol.name),
+            Self::Symbol(symbol) => symbol.name.escape_debug().fmt(f),
             Self::Apply(Function::Div, a, b @ Repr::Known(_)) => write!(f, "⌊({a})/{b}⌋"),
             Self::Apply(Function::Div, a, b) => write!(f, "⌊({a})/({b})⌋"),
             Self::Apply(Function::Min, a, b) => write!(f, "min({a}, {b})"),

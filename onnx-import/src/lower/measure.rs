@@ -27,7 +27,7 @@ impl<'g> Call<'_, 'g> {
     /// A symbol is never negative, so each element is measured as two, one of which is assumed to be zero.
     fn measure(&self, list: Var<'g>, len: i64) -> Result<Vec<Size>> {
         let measured = &self.scope.context.measured;
-        if let Some((_, sizes)) = measured.borrow().iter().find(|(known, _)| *known == list) {
+        if let Some(sizes) = measured.borrow().get(&list.index()) {
             return Ok(sizes.iter().map(|size| self.g.simplest(size)).collect());
         }
         // All that is to be read comes first, so that the device is waited for once.
@@ -38,7 +38,7 @@ impl<'g> Call<'_, 'g> {
         let symbols = elements.into_iter().map(Var::to_size).collect::<Result<Vec<_>>>()?;
         let signed = |pair: &[Size]| if self.g.assume_equal(&pair[1], 0) { pair[0].clone() } else { -&pair[1] };
         let sizes: Vec<Size> = symbols.chunks(2).map(signed).collect();
-        measured.borrow_mut().push((list, sizes.clone()));
+        measured.borrow_mut().insert(list.index(), sizes.clone());
         Ok(sizes)
     }
 }

@@ -13,7 +13,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ferrule_graph::{Builder, Error, Example, Graph, Port, Result, Size, Var};
+use ferrule_graph::{Builder, Error, Example, Graph, Port, Result, Size};
 
 pub(crate) use call::Call;
 pub(crate) use overrides::{FreedAxes, Overrides};
@@ -38,8 +38,8 @@ struct Context<'g> {
     lowered: Cell<usize>,
     /// By address, so that a weight is one node however often it is read.
     constants: RefCell<HashMap<*const Stored, Value<'g>>>,
-    /// The sizes that each tensor has been read as.
-    measured: RefCell<Vec<(Var<'g>, Vec<Size>)>>,
+    /// The sizes that each tensor has been read as, by its index.
+    measured: RefCell<HashMap<usize, Vec<Size>>>,
 }
 
 impl<'g> Context<'g> {

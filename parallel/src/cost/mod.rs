@@ -8,7 +8,7 @@ use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use ferrule_runtime::graph::passes::{canonicalize, lower_storage_types};
-use ferrule_runtime::graph::{Bindings, Example, Graph, Source, Tensor};
+use ferrule_runtime::graph::{Bindings, Example, Graph, Source, with_variant};
 use ferrule_runtime::{Error, Result};
 
 pub use cluster::{Cluster, Link, Speed};
@@ -68,11 +68,7 @@ pub fn plan(
     cluster: &Cluster,
     micro_batches: Option<NonZeroUsize>,
 ) -> Result<Forecast> {
-    let bound = |graph: Graph| {
-        let given: Vec<Tensor> = graph.inputs().filter_map(|(name, _)| inputs.get(name).cloned()).collect();
-        graph.bind(&given).map(|sizes| (graph, sizes))
-    };
-    let (graph, sizes) = model.graph(None).and_then(bound).or_else(|_| bound(model.graph(Some(inputs))?))?;
+    let (graph, _, sizes) = with_variant(model, inputs, |graph, inputs| graph.bind(inputs))?;
     if let Some(node) = graph.nodes().find(|node| node.op().is_structure()) {
         return Err(Error::Unsupported(format!(
             "no time can be predicted: it depends on data in {}",

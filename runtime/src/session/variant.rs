@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use ferrule_graph::passes::extract;
-use ferrule_graph::{Bindings, DType, Graph, Node, Op, Origin, Tensor, Value};
+use ferrule_graph::{Bindings, DType, Graph, LateGuards, Node, Op, Origin, Tensor, Value};
 
 use super::partition::{Part, Runner, partition};
 use super::prepare::{check_precision, prepare, usable};
@@ -14,6 +14,7 @@ use crate::{Backend, Data, Error, Options, Report, Result, Session, dump, graph}
 pub(crate) struct Variant {
     /// The graph's inputs and assumptions, without its nodes and weights.
     interface: Graph,
+    late_guards: LateGuards,
     steps: Vec<Step>,
     /// The slot and the type of each output. The first slots hold the inputs, and each step adds its outputs.
     outputs: Vec<(usize, DType)>,
@@ -102,7 +103,12 @@ impl Variant {
         }
         let outputs =
             graph.outputs().zip(source.outputs()).map(|((_, new), (_, old))| (slots[&new.value()], old.dtype()));
-        Ok(Self { outputs: outputs.collect(), interface: source.clone().interface(), steps })
+        Ok(Self {
+            outputs: outputs.collect(),
+            interface: source.clone().interface(),
+            late_guards: LateGuards::of(source),
+            steps,
+        })
     }
 
     pub(super) fn report(&self) -> Report {
@@ -162,7 +168,7 @@ impl Variant {
                     let call = |body: usize, arguments| bodies[body].call_body(arguments, recording.as_deref_mut());
                     let value = run_structure(op, &inputs, &mut results, &mut sizes, call);
                     slots.push(value.map_err(|error| error.at(origin))?);
-                    if let Err(refuted) = self.interface.check(&sizes) {
+                    if let Err(refuted) = self.late_guards.check(op, &sizes) {
                         return Ok(Outcome::Refuted(refuted.into()));
                     }
                 }

@@ -24,7 +24,7 @@ use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
-use ferrule_graph::{Example, Graph, Node, Op, Origin, Source, Tensor, interpret};
+use ferrule_graph::{Graph, Node, Op, Origin, Source, Tensor, interpret, with_variant};
 
 pub use compare::{Comparison, Tolerance};
 
@@ -146,7 +146,7 @@ pub fn verify(
         }
         got => got,
     };
-    let (graph, inputs, expected) = reference(&*source, &inputs.iter().cloned().collect())?;
+    let (graph, inputs, expected) = with_variant(&*source, &inputs.iter().cloned().collect(), interpret)?;
     let limits = Limits::new(&graph, tolerance, options.precision);
     let mut outputs = Vec::new();
     if let Ok(got) = &got {
@@ -164,19 +164,6 @@ pub fn verify(
         }
     };
     Ok(Verification { outputs, failure, report, finding })
-}
-
-/// The variant that a session takes for `example`, with its inputs in order and the interpreter's outputs.
-fn reference(source: &dyn Source, example: &Example) -> Result<(Graph, Vec<Tensor>, Vec<Tensor>)> {
-    let run = |graph: Graph| {
-        let inputs: Vec<Tensor> = graph.inputs().filter_map(|(name, _)| example.get(name).cloned()).collect();
-        interpret(&graph, &inputs).map(|outputs| (graph, inputs, outputs))
-    };
-    let general = source.graph(None).ok().filter(|graph| graph.inputs().len() == example.len());
-    match general.map(run) {
-        Some(Ok(done)) => Ok(done),
-        _ => Ok(run(source.graph(Some(example))?)?),
-    }
 }
 
 #[cfg(test)]
