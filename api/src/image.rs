@@ -3,13 +3,16 @@
 use std::io::Cursor;
 use std::path::Path;
 
-use ::image::{DynamicImage, ExtendedColorType, ImageDecoder, ImageFormat, ImageReader, ImageResult};
+use ::image::{DynamicImage, ExtendedColorType, ImageDecoder, ImageFormat, ImageReader};
 use ferrule_tensor_core::files::write_atomically;
 
 use crate::{DType, Error, Result, Tensor};
 
 /// The share of red, green and blue in grey, as JPEG and most training code have it (BT.601).
 const LUMA: [f32; 3] = [0.299, 0.587, 0.114];
+
+/// Beyond any camera. A small file can describe a picture that would fill the memory.
+const MAX_PIXELS: u64 = 1 << 28;
 
 /// What a model expects of a channel: `(value − mean) / std`. The default changes nothing.
 #[derive(Clone, Debug, PartialEq)]
@@ -52,16 +55,20 @@ pub fn is_picture(path: impl AsRef<Path>) -> bool {
     ImageFormat::from_path(path).is_ok()
 }
 
-fn decode(path: &Path) -> ImageResult<DynamicImage> {
+fn decode(path: &Path) -> Result<DynamicImage, Box<dyn std::error::Error>> {
     let mut decoder = ImageReader::open(path)?.with_guessed_format()?.into_decoder()?;
-    ::image::Limits::default().reserve(decoder.total_bytes())?;
+    let (width, height) = decoder.dimensions();
+    if u64::from(width) * u64::from(height) > MAX_PIXELS {
+        return Err(format!("{width} × {height} pixels are more than the limit of {MAX_PIXELS}").into());
+    }
     let orientation = decoder.orientation()?;
     let mut picture = DynamicImage::from_decoder(decoder)?;
     picture.apply_orientation(orientation);
     Ok(picture)
 }
 
-/// Reads a PNG, JPEG or BMP file, upright, as `f32` with 1 (grey), 3 (RGB) or 4 (RGBA) channels.
+/// Reads a PNG, JPEG or BMP file, upright, as `f32` with 1 (grey), 3 (RGB) or 4 (RGBA) channels. All 16 bits of a
+/// deep picture count, and alpha is dropped unless there is a channel for it.
 pub fn read(path: impl AsRef<Path>, channels: usize, normalization: &Normalization) -> Result<Tensor> {
     let path = path.as_ref();
     if ![1, 3, 4].contains(&channels) {
@@ -69,16 +76,20 @@ pub fn read(path: impl AsRef<Path>, channels: usize, normalization: &Normalizati
     }
     let figures = normalization.per_channel(channels);
     let figures = figures.ok_or_else(|| Error::Input(format!("the mean and std must fit {channels} channels")))?;
-    let picture = decode(path).map_err(|error| Error::file(path, error))?.into_rgba32f();
-    let mut values = Vec::with_capacity(channels * picture.pixels().len());
-    for (channel, (mean, std)) in figures.into_iter().enumerate() {
-        let value = |pixel: [f32; 4]| match channels {
-            1 => LUMA.iter().zip(pixel).map(|(share, value)| share * value).sum(),
-            _ => pixel[channel],
+    let picture = decode(path).map_err(|error| Error::file(path, error))?.into_rgba16();
+    let (pixels, shape) = (picture.as_chunks::<4>().0, [1, channels, picture.height() as _, picture.width() as _]);
+    let element = |i: usize| {
+        let (channel, pixel) = (i / pixels.len(), pixels[i % pixels.len()]);
+        let values = pixel.map(|value| f32::from(value) / f32::from(u16::MAX));
+        let is_grey = pixel[0] == pixel[1] && pixel[1] == pixel[2];
+        let value = match channels {
+            1 if !is_grey => LUMA.iter().zip(values).map(|(share, value)| share * value).sum(),
+            _ => values[channel],
         };
-        values.extend(picture.pixels().map(|pixel| (value(pixel.0) - mean) / std));
-    }
-    Ok(Tensor::new([1, channels, picture.height() as usize, picture.width() as usize], values)?)
+        let (mean, std) = figures[channel];
+        f64::from((value - mean) / std)
+    };
+    Ok(Tensor::from_fn(DType::F32, shape, element)?)
 }
 
 /// The reverse of [`read`], with 8 bits a channel, replacing the file in one step. Leading axes of size 1 are optional.
@@ -119,6 +130,9 @@ pub fn write(path: impl AsRef<Path>, tensor: &Tensor, normalization: &Normalizat
 
 #[cfg(test)]
 mod tests {
+    use ::image::codecs::{bmp::BmpEncoder, jpeg::JpegEncoder};
+    use ::image::{ImageBuffer, ImageEncoder, Luma, LumaA, Rgba};
+
     use super::*;
 
     #[test]
@@ -137,6 +151,60 @@ mod tests {
         let grey = read(&first, 1, &Normalization::default()).unwrap().to_vec::<f32>().unwrap();
         assert_eq!(grey, [0.299, 0.587 + 0.114]);
         assert!(read(&first, 1, &normalization).unwrap_err().to_string().contains("fit 1 channels"));
+    }
+
+    #[test]
+    fn grey_deep_and_transparent_pictures_keep_their_values() {
+        let folder = tempfile::tempdir().unwrap();
+        let deep = 1000.0 / 65535.0;
+        let cases: [(DynamicImage, [f32; 4]); 4] = [
+            (ImageBuffer::from_pixel(1, 1, Luma([51u8])).into(), [0.2, 0.2, 0.2, 1.0]),
+            (ImageBuffer::from_pixel(1, 1, LumaA([51u8, 0])).into(), [0.2, 0.2, 0.2, 0.0]),
+            (ImageBuffer::from_pixel(1, 1, Luma([1000u16])).into(), [deep, deep, deep, 1.0]),
+            (ImageBuffer::from_pixel(1, 1, Rgba([1000u16, 0, 65535, 0])).into(), [deep, 0.0, 1.0, 0.0]),
+        ];
+        for (picture, expected) in cases {
+            let path = folder.path().join("À la mer.PNG");
+            picture.save(&path).unwrap();
+            let values = |channels| read(&path, channels, &Normalization::default()).unwrap().to_vec::<f32>().unwrap();
+            assert_eq!((values(3), values(4)), (expected[..3].to_vec(), expected.to_vec()));
+            assert!(picture.color().has_color() || values(1) == expected[..1]);
+        }
+    }
+
+    #[test]
+    fn a_palette_is_looked_up() {
+        let (file, mut content) = (tempfile::NamedTempFile::new().unwrap(), Vec::new());
+        let palette = [[255, 0, 0], [0, 0, 51]];
+        BmpEncoder::new(&mut content)
+            .encode_with_palette(&[1, 0], 2, 1, ExtendedColorType::L8, Some(&palette))
+            .unwrap();
+        std::fs::write(&file, content).unwrap();
+        let values = read(&file, 3, &Normalization::default()).unwrap().to_vec::<f32>().unwrap();
+        assert_eq!(values, [0.0, 1.0, 0.0, 0.0, 0.2, 0.0]);
+    }
+
+    #[test]
+    fn a_photo_that_was_taken_sideways_is_turned_upright() {
+        let (file, mut content) = (tempfile::NamedTempFile::new().unwrap(), Vec::new());
+        // One tag: the orientation 6, which is a quarter turn clockwise.
+        let exif = b"II*\0\x08\0\0\0\x01\0\x12\x01\x03\0\x01\0\0\0\x06\0\0\0\0\0\0\0";
+        let mut encoder = JpegEncoder::new(&mut content);
+        encoder.set_exif_metadata(exif.to_vec()).unwrap();
+        encoder.encode_image(&ImageBuffer::from_fn(16, 8, |x, _| Luma([if x < 8 { 255u8 } else { 0 }]))).unwrap();
+        std::fs::write(&file, content).unwrap();
+        let upright = read(&file, 1, &Normalization::default()).unwrap();
+        assert_eq!(upright, Tensor::from_fn(DType::F32, [1, 1, 16, 8], |i| i64::from(i < 64)).unwrap());
+    }
+
+    #[test]
+    fn a_header_that_promises_too_many_pixels_is_refused() {
+        let (file, mut content) = (tempfile::NamedTempFile::new().unwrap(), Vec::new());
+        BmpEncoder::new(&mut content).encode(&[0], 1, 1, ExtendedColorType::L8).unwrap();
+        content[18..26].copy_from_slice([30_000u32.to_le_bytes(); 2].as_flattened());
+        std::fs::write(&file, content).unwrap();
+        let error = read(&file, 3, &Normalization::default()).unwrap_err().to_string();
+        assert!(error.contains("30000 × 30000 pixels are more than the limit"), "{error}");
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! The flags that several commands share.
 
+use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,8 +9,10 @@ use anyhow::Result;
 use ferrule_api::image::Normalization;
 use ferrule_api::parallel::{Parallel, Strategy};
 use ferrule_api::runtime::tune::Progress;
-use ferrule_api::{Backend, Options, Shape};
+use ferrule_api::{Backend, Options};
 use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::shapes::{self, Shapes};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
@@ -128,12 +131,12 @@ pub(crate) struct ModelFlags {
     pub(crate) select: Vec<String>,
     /// An input: .npy, .pb or a picture; or all of them by name in an .npz or .safetensors file
     #[arg(long, value_name = "[NAME=]FILE", help_heading = "Inputs")]
-    pub(crate) input: Vec<String>,
+    pub(crate) input: Vec<OsString>,
     /// A test_data_set_N folder as the inputs
     #[arg(long, value_name = "DIR", conflicts_with = "input", help_heading = "Inputs")]
     pub(crate) data: Vec<PathBuf>,
     /// Seeded random inputs of this shape, where no file gives them. Overrides a size that the model declares
-    #[arg(long, value_name = "[NAME=]1x3x224x224[,…]", value_parser = shapes, help_heading = "Inputs")]
+    #[arg(long, value_name = "[NAME=]1x3x224x224[,…]", value_parser = shapes::parse, help_heading = "Inputs")]
     pub(crate) shape: Vec<Shapes>,
     #[command(flatten)]
     pub(crate) stream: StreamFlags,
@@ -168,31 +171,4 @@ pub(crate) fn limit(text: &str) -> Result<f64, &'static str> {
 fn tie(text: &str) -> Result<(String, String), &'static str> {
     let (output, input) = text.split_once('=').ok_or("expected OUTPUT=INPUT, such as present.*=past_key_values.*")?;
     Ok((output.into(), input.into()))
-}
-
-/// One `--shape` flag. An empty name stands for the model's only input.
-pub(crate) type Shapes = Vec<(String, Shape)>;
-
-fn shapes(text: &str) -> Result<Shapes, String> {
-    let shape = |item: &str| {
-        let (name, sizes) = item.rsplit_once('=').unwrap_or(("", item));
-        let sizes = if item.ends_with('=') { Ok(Shape::scalar()) } else { sizes.split('x').map(str::parse).collect() };
-        Ok((name.to_string(), sizes.map_err(|_| format!("{item:?} is not a shape such as input=1x3x224x224"))?))
-    };
-    text.split(',').map(shape).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn shapes_have_optional_names_and_may_be_scalars() {
-        let expected: Shapes = vec![("a:0".into(), [1, 0].into()), ("b".into(), Shape::scalar())];
-        assert_eq!(shapes("a:0=1x0,b="), Ok(expected));
-        assert_eq!(shapes("7"), Ok(vec![(String::new(), [7].into())]));
-        for bad in ["", "a", "a=1x", "a=-1", "a=1,", "a=99999999999999999999"] {
-            assert!(shapes(bad).is_err(), "{bad}");
-        }
-    }
 }

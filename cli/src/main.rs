@@ -4,6 +4,7 @@ mod commands;
 mod flags;
 mod logging;
 mod ranks;
+mod shapes;
 mod text;
 mod workload;
 

@@ -18,10 +18,20 @@ macro_rules! say {
 
 pub(crate) use say;
 
-/// Names come from the model, so control characters are not passed on.
+/// Whether a terminal would obey a character instead of showing it. Some reverse the order of the text.
+fn is_command(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Names come from the model, so nothing in a line may command the terminal or start another line.
 pub(crate) fn write_line(mut out: impl Write, line: impl Display) -> io::Result<()> {
     // In one piece, since several ranks may share the terminal.
-    out.write_all(format!("{line}\n").replace(|c: char| c.is_control() && c != '\n', "\u{fffd}").as_bytes())
+    out.write_all((line.to_string().replace(is_command, "\u{fffd}") + "\n").as_bytes())
+}
+
+/// A heading, after an empty line.
+pub(crate) fn section(title: impl Display) -> io::Result<()> {
+    report("").and_then(|()| report(title))
 }
 
 /// A line on standard output, if this is the rank that reports.
@@ -35,7 +45,8 @@ pub(crate) fn remark(line: impl Display) {
 }
 
 pub(crate) fn json(object: Value) -> io::Result<()> {
-    if ranks::reports() { writeln!(io::stdout(), "{object}") } else { Ok(()) }
+    let escaped = |c: char| if is_command(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+    report(object.to_string().chars().map(escaped).collect::<String>())
 }
 
 /// Prints indented rows in columns. `alignment` has `<` (left) or `>` (right) for each column.

@@ -1,16 +1,19 @@
 //! From the flags to a model, its sets of inputs, and a session.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use clap_lex::OsStrExt;
 use ferrule_api::graph::Source;
 use ferrule_api::inputs::{self, Inputs};
 use ferrule_api::runtime::Report;
 use ferrule_api::{HUB_PREFIX, Model, Session, hub};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::flags::{DeviceFlags, ModelFlags, Shapes};
+use crate::flags::{DeviceFlags, ModelFlags};
+use crate::shapes::Shapes;
 use crate::text;
 
 /// A model with what it is to run on.
@@ -95,8 +98,9 @@ fn read_files(flags: &ModelFlags, model: &Model) -> Result<Vec<Inputs>> {
     let mut set = Inputs::new();
     for flag in &flags.input {
         // A path may have an equals sign of its own.
-        let (name, path) = flag.split_once('=').filter(|_| !Path::new(flag).exists()).unwrap_or(("", flag));
-        set.extend(inputs::from_file(&signature, name, Path::new(path), &normalization)?);
+        let named = flag.split_once("=").filter(|_| !Path::new(flag).exists());
+        let (name, path) = named.unwrap_or((OsStr::new(""), flag));
+        set.extend(inputs::from_file(&signature, &name.to_string_lossy(), path, &normalization)?);
     }
     Ok(vec![set])
 }

@@ -1,9 +1,9 @@
 //! Writing a file so that nobody sees half of it.
 
 use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufWriter};
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::{Error, Result};
 
@@ -11,13 +11,12 @@ use crate::{Error, Result};
 pub(crate) type Reason = Box<dyn std::error::Error>;
 
 /// Replaces a file in one step with what `fill` writes: readers see all of the old content or all of the new, and
-/// a failure keeps the old.
+/// a failure keeps the old. So does a kill, which may leave a `.ferrule-….partial` file beside it.
 pub fn replace_file(
     path: &Path,
     fill: impl FnOnce(&mut BufWriter<File>) -> Result<(), Box<dyn std::error::Error>>,
 ) -> Result<()> {
     let in_file = |reason: Reason| Error::File { path: path.into(), reason: reason.to_string() };
-    static WRITES: AtomicU64 = AtomicU64::new(0);
     let write_to = |file: io::Result<File>| -> Result<File, Reason> {
         let mut out = BufWriter::new(file?);
         fill(&mut out)?;
@@ -29,14 +28,14 @@ pub fn replace_file(
         return write_to(File::create(path)).map(drop).map_err(in_file);
     }
     let target = fs::canonicalize(path).unwrap_or_else(|_| path.into());
-    let unique = format!(".ferrule-{}-{}.partial", std::process::id(), WRITES.fetch_add(1, Ordering::Relaxed));
-    let draft = target.with_file_name(unique);
+    // Random, as processes in different containers may share a folder and a process id.
+    let draft = target.with_file_name(format!(".ferrule-{:016x}.partial", RandomState::new().hash_one(())));
+    let create = |file: File| old.map_or(Ok(()), |old| file.set_permissions(old.permissions())).map(|()| file);
     let publish = |file: File| {
-        old.map_or(Ok(()), |old| file.set_permissions(old.permissions()))?;
         file.sync_all()?;
         Ok(fs::rename(&draft, &target)?)
     };
-    write_to(File::create(&draft)).and_then(publish).map_err(|reason| {
+    write_to(File::create_new(&draft).and_then(create)).and_then(publish).map_err(|reason| {
         let _may_not_exist = fs::remove_file(&draft);
         in_file(reason)
     })

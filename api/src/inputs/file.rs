@@ -5,55 +5,78 @@ use std::path::Path;
 use super::Inputs;
 use crate::graph::{Dim, Port, Signature};
 use crate::image::{self, Normalization};
-use crate::tensor_core::files;
+use crate::tensor_core::{Layout, files};
 use crate::{Error, Result, Tensor};
 
-/// Reads the input `name` from an `.npy` or `.pb` file or a picture, which gets as many channels as the input has.
+/// Reads the input `name` from an `.npy` or `.pb` file or a picture, which gets the input's channels, first or last.
 ///
 /// With an empty name, the file's own names count, so that an `.npz` or `.safetensors` file gives several inputs.
 /// A lone tensor also serves a model that has one input. A `.pb` file for a sequence holds all its items.
-pub fn from_file(signature: &Signature, name: &str, path: &Path, normalization: &Normalization) -> Result<Inputs> {
-    if !name.is_empty() {
-        super::port(signature, name)?;
-    }
-    let is_input = |name: &str| signature.inputs.iter().any(|port| port.name == name);
-    let mut tensors = match path.extension().map(|extension| extension.to_ascii_lowercase()).unwrap_or_default() {
-        extension if extension == "pb" => {
-            if let Some(port) =
-                super::port(signature, name).ok().filter(|port| port.sequence && !super::is_item(port, name))
-            {
-                return Ok(crate::onnx::read_value(path, port)?);
-            }
-            let (own, tensor) = crate::onnx::read_tensor(path)?;
-            vec![(if is_input(&own) { own } else { String::new() }, tensor)]
+///
+/// Floats of another width than the input's are converted with a warning in the log, and so are integers, since
+/// NumPy saves 64 bits unless it is told otherwise. A value that is out of the new type's range is an error.
+pub fn from_file(
+    signature: &Signature,
+    name: &str,
+    path: impl AsRef<Path>,
+    normalization: &Normalization,
+) -> Result<Inputs> {
+    let (path, port) = (path.as_ref(), super::port(signature, name));
+    let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+    let mut tensors = match (extension.to_str().unwrap_or_default(), port) {
+        (_, Err(unknown)) if !name.is_empty() => return Err(unknown),
+        ("pb", Ok(port)) if port.sequence && !super::is_item(port, name) => {
+            return Ok(crate::onnx::read_value(path, port)?);
         }
-        extension if ["npy", "npz", "safetensors"].iter().any(|known| extension == *known) => files::read(path)?,
-        _ if image::is_picture(path) => {
-            vec![(String::new(), picture(super::port(signature, name)?, path, normalization)?)]
-        }
+        ("pb", _) => vec![crate::onnx::read_tensor(path)?],
+        ("npy" | "npz" | "safetensors", _) => files::read(path)?,
+        (_, port) if image::is_picture(path) => vec![(String::new(), picture(port?, path, normalization)?)],
         _ => return Err(Error::file(path, "an input is an .npy, .npz, .safetensors or .pb file, or a picture")),
     };
-    if !name.is_empty() && tensors.len() != 1 {
-        tensors.retain(|(own, _)| own == name);
-        if tensors.is_empty() {
-            return Err(Error::file(path, format!("it has no tensor {name:?}")));
-        }
+    let is_input = |name: &str| super::port(signature, name).is_ok();
+    match &mut tensors[..] {
+        [(own, _)] if !name.is_empty() || !is_input(own) && is_input("") => *own = name.into(),
+        _ if name.is_empty() => {}
+        _ => tensors.retain(|(own, _)| own == name),
     }
-    let named = |(own, tensor): (String, Tensor)| {
-        Ok((super::full_name(signature, if name.is_empty() { &own } else { name })?, tensor))
+    if tensors.is_empty() && !name.is_empty() {
+        return Err(Error::file(path, format!("it has no tensor {name:?}")));
+    }
+    let fit = |(own, tensor): (String, Tensor)| {
+        Ok((super::full_name(signature, &own)?, converted(tensor, super::port(signature, &own)?, path)?))
     };
-    tensors.into_iter().map(named).collect()
+    tensors.into_iter().map(fit).collect()
+}
+
+/// A tensor of another kind than the input's stays as it is, for the session to refuse.
+fn converted(tensor: Tensor, port: &Port, path: &Path) -> Result<Tensor> {
+    let (given, wanted) = (tensor.dtype(), port.dtype.unwrap_or(tensor.dtype()));
+    let is_alike = given.is_float() && wanted.is_float() || given.is_integer() && wanted.is_integer();
+    if given == wanted || !is_alike || wanted.is_storage() {
+        return Ok(tensor);
+    }
+    let result = tensor.cast(wanted)?;
+    let survives = |old: f64, new: f64| if given.is_float() { old.is_finite() == new.is_finite() } else { old == new };
+    let lost = tensor.scalars().zip(result.scalars()).find(|(old, new)| !survives(old.to_f64(), new.to_f64()));
+    if let Some((value, _)) = lost {
+        let reason = format!("input {:?} takes {wanted}, which cannot hold the file's {given} {value}", port.name);
+        return Err(Error::file(path, reason));
+    }
+    log::warn!("{}: converted from {given} to {wanted} for input {:?}", path.display(), port.name);
+    Ok(result)
 }
 
 fn picture(port: &Port, path: &Path, normalization: &Normalization) -> Result<Tensor> {
-    let channels = match port.shape.as_deref() {
-        Some([_, Dim::Fixed(channels @ (1 | 3 | 4)), _, _]) => *channels,
-        Some([_, Dim::Free(_), _, _]) | None => 3,
+    let (channels, order) = match port.shape.as_deref() {
+        Some([_, Dim::Fixed(channels @ (1 | 3 | 4)), _, _]) => (*channels, [0, 1, 2, 3]),
+        Some([_, _, _, Dim::Fixed(channels @ (1 | 3 | 4))]) => (*channels, [0, 2, 3, 1]),
+        Some([_, Dim::Free(_), _, _]) | None => (3, [0, 1, 2, 3]),
         _ => {
             let reason = format!("a picture is [1, channels, height, width], but input {:?} is {port}", port.name);
             return Err(Error::file(path, reason));
         }
     };
-    let tensor = image::read(path, channels, normalization)?;
+    let planes = image::read(path, channels, normalization)?;
+    let tensor = planes.select(&Layout::dense(planes.shape()).permute(&order))?;
     Ok(port.dtype.filter(|dtype| dtype.is_float()).map_or(Ok(tensor.clone()), |dtype| tensor.cast(dtype))?)
 }

@@ -37,7 +37,7 @@ pub(crate) fn execute(Flags { dot, model: flags }: &Flags, json: bool) -> Result
     } else {
         print_model(&workload.model)?;
         if let Some((session, report)) = compiled_ok {
-            say!("\nPlan");
+            text::section("Plan")?;
             print_partition(&workload.model, session, report)?;
             print_kernels(report)?;
         }
@@ -58,7 +58,7 @@ fn draw(mut workload: Workload, flags: &ModelFlags, json: bool) -> Result<()> {
     if json {
         text::json(json!({"dot": drawing}))?;
     } else {
-        say!("{}", drawing.trim_end());
+        drawing.lines().try_for_each(text::report)?;
     }
     Ok(())
 }
@@ -131,7 +131,7 @@ fn kernels(report: &Report) -> impl Iterator<Item = (&String, &KernelInfo)> {
 }
 
 fn print_kernels(report: &Report) -> Result<()> {
-    say!("\nKernels");
+    text::section("Kernels")?;
     let rows =
         kernels(report).map(|(device, kernel)| [device.clone(), kernel.name.clone(), text::nodes(&kernel.origins)]);
     Ok(text::headed_table("<<<", ["device", "kernel", "source nodes"], rows)?)

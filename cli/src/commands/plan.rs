@@ -38,7 +38,7 @@ pub(crate) fn execute(Flags { cluster, model: flags }: &Flags, json: bool) -> Re
             print_json(&forecast, &cluster)?;
         } else {
             let shapes = Vec::from_iter(inputs.iter().map(|(name, tensor)| (name.clone(), tensor.shape().clone())));
-            say!("\nPredicted for {}:", text::named_shapes(&shapes));
+            text::section(format_args!("Predicted for {}:", text::named_shapes(&shapes)))?;
             print_forecast(&forecast)?;
         }
     }

@@ -39,7 +39,7 @@ pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
             text::json(add_breakdown(bench.json(&measured), &breakdown, &bench))?;
         } else {
             if results.is_empty() {
-                say!("\nPlan");
+                text::section("Plan")?;
                 inspect::print_partition(&bench.workload.model, &bench.session, &measured.timing.report)?;
             }
             print_timing(&measured)?;
@@ -50,11 +50,12 @@ pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
     }
     let labels: Vec<String> = results.iter().map(|measured| text::named_shapes(&measured.input_shapes)).collect();
     if !json {
-        say!("\nSummary");
+        text::section("Summary")?;
         bench.print_summary(&results)?;
         print_memory(&bench)?;
         for (label, breakdown) in labels.iter().zip(&breakdowns) {
-            say!("\nDiagnosis for {label}\n  {}", breakdown.diagnosis.join("\n  "));
+            text::section(format_args!("Diagnosis for {label}"))?;
+            text::table("<", breakdown.diagnosis.iter().map(|finding| [finding.clone()]))?;
         }
     }
     if let Some(path) = flags.trace.as_ref().filter(|_| crate::ranks::reports()) {
@@ -68,7 +69,7 @@ fn print_setting(bench: &Bench<'_>, flags: &Flags) -> Result<()> {
     let (backend, model) = (&bench.session.backends()[0], &bench.workload.model);
     let [size, weights] = [model.file_bytes(), model.summary().weight_bytes].map(text::bytes);
     devices::describe(&backend.device(), backend.memory())?;
-    say!("\nModel {}", flags.bench.model.model.display());
+    text::section(format_args!("Model {}", flags.bench.model.model.display()))?;
     let rows = [
         ["size".into(), format!("{size}, with {weights} of weights")],
         ["load time".into(), format!("{} ms", ms(bench.load_time))],
@@ -78,7 +79,11 @@ fn print_setting(bench: &Bench<'_>, flags: &Flags) -> Result<()> {
 
 fn print_timing(Measured { input_shapes, timing, .. }: &Measured) -> Result<()> {
     let [mean, min, max, sd] = [timing.mean, timing.min, timing.max, timing.deviation].map(ms);
-    say!("\n{} → {}", text::named_shapes(input_shapes), text::named_shapes(&timing.output_shapes));
+    text::section(format_args!(
+        "{} → {}",
+        text::named_shapes(input_shapes),
+        text::named_shapes(&timing.output_shapes)
+    ))?;
     say!("  mean {mean} ms, min {min} ms, max {max} ms, standard deviation {sd} ms, {:.1} FPS", timing.fps());
     Ok(())
 }
@@ -110,7 +115,7 @@ fn print_memory(bench: &Bench<'_>) -> Result<()> {
         let memory = backend.memory();
         memory.used.is_some().then(|| row(backend.device().id, memory.used, memory.peak))
     });
-    say!("\nMemory afterwards");
+    text::section("Memory afterwards")?;
     Ok(text::table("<<", devices.chain([row("process".into(), measure::resident_memory(), measure::peak_memory())]))?)
 }
 

@@ -6,9 +6,11 @@ mod completions;
 mod debugging;
 mod devices;
 mod errors;
+mod files;
 mod hub;
 mod measure;
 mod modules;
+mod names;
 mod onnx;
 mod run;
 mod splits;
@@ -18,7 +20,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use ferrule_api::Tensor;
-use ferrule_api::tensor_core::files;
+use ferrule_api::tensor_core::files::{read, write};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -48,11 +50,11 @@ impl Folder {
 
     fn save(&self, name: &str, tensors: &[(&str, Tensor)]) {
         let tensors: Vec<_> = tensors.iter().map(|(name, tensor)| (name.to_string(), tensor.clone())).collect();
-        files::write(self.path(name), &tensors).unwrap();
+        write(self.path(name), &tensors).unwrap();
     }
 
     fn load(&self, name: &str) -> Vec<Tensor> {
-        files::read(self.path(name)).unwrap().into_iter().map(|(_, tensor)| tensor).collect()
+        read(self.path(name)).unwrap().into_iter().map(|(_, tensor)| tensor).collect()
     }
 
     /// The program with space-separated arguments.

@@ -71,6 +71,17 @@ pub(crate) fn unary(operator: &str) -> Vec<u8> {
     model(&[input("x", "3"), node(operator, "x", "y"), output("y", "3")])
 }
 
+/// A copy of a picture whose channels come last.
+pub(crate) fn channels_last() -> Vec<u8> {
+    model(&[input("x", "n height width 3"), node("Identity", "x", "y"), output("y", "n height width 3")])
+}
+
+/// A `Relu` whose input, output, node and size are all called after `name`, which has no space.
+pub(crate) fn named_after(name: &str) -> Vec<u8> {
+    let [x, y] = ["x", "y"].map(|port| format!("{name}{port}"));
+    model(&[input(&x, name), node("Relu", &x, &y), output(&y, name)])
+}
+
 /// Two inputs and two outputs of `n` × 2 floats.
 pub(crate) fn sum_and_product() -> Vec<u8> {
     let ports = [input("a", "n 2"), input("b", "n 2"), output("sum", "n 2"), output("product", "n 2")];

@@ -14,6 +14,9 @@ pub(super) fn read(content: &[u8]) -> Result<Vec<(String, Tensor)>, Reason> {
     let mut tensors = Vec::new();
     for index in 0..archive.len() {
         let mut member = archive.by_index(index)?;
+        if member.is_dir() {
+            continue;
+        }
         let (name, length) = (member.name()?.to_string(), member.size());
         let in_member = |reason: Reason| format!("{name:?}: {reason}");
         let tensor = npy::read(&mut member, length).map_err(in_member)?;
@@ -28,6 +31,10 @@ pub(super) fn write(out: impl Write + Seek, tensors: &[(String, Tensor)]) -> Res
     let mut archive = ZipWriter::new(out);
     let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(true);
     for (name, tensor) in tensors {
+        // Somebody may unpack the archive. NumPy also ends a name at a NUL.
+        if name.split(['/', '\\']).any(|part| part == "..") || name.contains('\0') {
+            return Err(format!("{name:?} is not safe as a name in an archive: use .safetensors").into());
+        }
         archive.start_file(format!("{name}.npy"), options)?;
         npy::write(&mut archive, tensor).map_err(|reason| format!("{name:?}: {reason}"))?;
     }
