@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::{graph, runtime, tensor_core};
+use crate::{ErrorKind, graph, runtime, tensor_core};
 
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -51,24 +51,6 @@ pub enum Error {
     Input(String),
 }
 
-/// What sort of fault an [`Error`] is, for a caller that treats them differently.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ErrorKind {
-    /// A file is missing or broken, or cannot be written.
-    File,
-    /// Names, types, shapes or values do not fit: the model's own while it compiles, and else those of a call.
-    Invalid,
-    /// The request is sound, and ferrule or the chosen device lacks something that it needs.
-    Unsupported,
-    /// A device is absent, or has failed.
-    Device,
-    /// The host has run out of memory.
-    OutOfMemory,
-    /// The caller stopped it.
-    Interrupted,
-}
-
 impl Error {
     /// What sort of fault it is.
     pub fn kind(&self) -> ErrorKind {
@@ -77,13 +59,8 @@ impl Error {
             Self::File { .. } | Self::Hub { .. } => ErrorKind::File,
             #[cfg(feature = "onnx")]
             Self::Onnx(crate::onnx::Error::Broken { .. }) => ErrorKind::File,
-            Self::Device { .. } | Self::Runtime(runtime::Error::Device { .. }) => ErrorKind::Device,
-            Self::Runtime(runtime::Error::Interrupted) => ErrorKind::Interrupted,
-            Self::Runtime(runtime::Error::Graph(error)) => match error.cause() {
-                graph::Error::Tensor(tensor_core::Error::File { .. }) => ErrorKind::File,
-                graph::Error::Tensor(tensor_core::Error::OutOfMemory { .. }) => ErrorKind::OutOfMemory,
-                _ => ErrorKind::Invalid,
-            },
+            Self::Device { .. } => ErrorKind::Device,
+            Self::Runtime(error) => error.kind(),
             _ => ErrorKind::Invalid,
         }
     }

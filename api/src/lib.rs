@@ -72,13 +72,15 @@ pub use ferrule_onnx_import as onnx;
 pub use ferrule_parallel as parallel;
 pub use ferrule_runtime::module::Module;
 pub use ferrule_runtime::tune::Tune;
-pub use ferrule_runtime::{self as runtime, Backend, Options, Outputs, Precision, Session, Stream, eval, graph};
+pub use ferrule_runtime::{
+    self as runtime, Backend, Budget, ErrorKind, Interrupt, Options, Outputs, Precision, Session, Stream, eval, graph,
+};
 pub use ferrule_tensor_core::{self as tensor_core, DType, Shape, Tensor};
 
 pub use device::Device;
 pub use devices::{backends, devices};
 pub use drawing::dot;
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, Result};
 pub use model::{Compilation, Model, Summary};
 #[cfg(feature = "image")]
 pub use outputs::write_outputs;

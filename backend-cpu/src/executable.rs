@@ -6,10 +6,9 @@ use std::time::Instant;
 
 use ferrule_runtime::graph::{Bindings, DType, Op, Shape, Size, Tensor};
 use ferrule_runtime::schedule::{MemoryPlan, Schedule, Storage};
+use ferrule_runtime::tensor_core::limits;
 use ferrule_runtime::tune::{Choices, Tunable};
-use ferrule_runtime::{
-    Call, Data, Error, Event, EventKind, Executable, Interrupt, KernelInfo, Plan, PlanStats, Result,
-};
+use ferrule_runtime::{Call, Data, Error, Event, EventKind, Executable, KernelInfo, Plan, PlanStats, Result};
 
 use crate::growing::{Append, Growing, Lines};
 use crate::launch::{Binder, Engine, Frame, Launch, Workspace, aligned};
@@ -193,14 +192,10 @@ impl Plan for Bound {
             Written::Grown(tensor) => tensor.start(),
             Written::Over(input) => sources[*input],
         }));
-        // A little more than is needed, which costs nothing until it is touched, lets a growing cache keep its arena.
-        let spare = self.model.arenas.lock().pop().filter(|arena| arena.len() >= self.scratch_bytes());
-        let arena = spare
-            .map_or_else(|| Block::new(self.scratch_bytes().saturating_add(self.scratch_bytes() / 8)), Ok)
-            .map_err(|error| self.blame(error))?;
+        let arena = self.model.arenas.take(self.scratch_bytes()).map_err(|error| self.blame(error))?;
 
-        let outcome = self.launch(&sources, &targets, &arena, call.events, call.interrupt);
-        self.model.arenas.lock().push(arena);
+        let outcome = self.launch(&sources, &targets, &arena, call.events);
+        self.model.arenas.put(arena);
         outcome?;
         let freeze = |(result, (dtype, shape)): (Written, &(DType, Shape))| match result {
             Written::Over(input) => Ok(inputs[input].clone()),
@@ -274,7 +269,6 @@ impl Bound {
         outputs: &[Address],
         arena: &Block,
         mut events: Option<&mut Vec<Event>>,
-        interrupt: &Interrupt,
     ) -> Result<()> {
         let Model { engine, schedule, weights, .. } = &*self.model;
         let buffers = schedule.buffers.iter().enumerate().map(|(index, buffer)| match &buffer.storage {
@@ -292,7 +286,7 @@ impl Bound {
         for (step, kernel) in schedule.kernels.iter().enumerate() {
             let usual = || self.launches[schedule.twin(step)].as_deref();
             let Some(launch) = self.growth.launches.get(&step).map_or_else(usual, Option::as_deref) else { continue };
-            interrupt.check()?;
+            limits::check()?;
             let operands = kernel.touches().enumerate();
             slots.clear();
             slots.extend(operands.map(|(slot, operand)| weights.of(step, slot).unwrap_or(buffers[operand.buffer])));

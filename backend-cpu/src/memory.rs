@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use ferrule_runtime::Result;
-use ferrule_runtime::tensor_core::Error;
+use ferrule_runtime::tensor_core::limits::{self, Budget, Charge, Idle};
 use memmap2::MmapMut;
 use parking_lot::Mutex;
 
@@ -69,18 +69,50 @@ impl Plane {
 }
 
 /// Scratch memory that no call is using.
-pub(crate) type Arenas = Mutex<Vec<Block>>;
+#[derive(Default)]
+pub(crate) struct Arenas(Mutex<Vec<Block>>);
 
-/// The arenas of a device, which all its executables share and which go with the last of them.
+impl Arenas {
+    /// One of at least `bytes`.
+    pub(crate) fn take(&self, bytes: usize) -> Result<Block> {
+        let spare = self.0.lock().pop();
+        spare.filter(|arena| arena.len() >= bytes).map_or_else(|| with_slack(bytes, Block::new), Ok)
+    }
+
+    pub(crate) fn put(&self, arena: Block) {
+        self.0.lock().push(arena);
+    }
+}
+
+impl Idle for Arenas {
+    fn free(&self) {
+        self.0.lock().clear();
+    }
+}
+
+/// Allocates a little more than `bytes` if it can. That costs nothing until it is touched, and lets a value that grows
+/// from call to call keep its memory.
+pub(crate) fn with_slack<T, E>(bytes: usize, allocate: impl Fn(usize) -> Result<T, E>) -> Result<T, E> {
+    allocate(bytes.saturating_add(bytes / 8)).or_else(|_| allocate(bytes))
+}
+
+/// The arenas of a device. All its executables with one budget share theirs, which go with the last of them.
 #[derive(Clone, Default)]
-pub(crate) struct SharedArenas(Arc<Mutex<Weak<Arenas>>>);
+pub(crate) struct SharedArenas(Arc<Mutex<Vec<Claim>>>);
+
+type Claim = (Option<Budget>, Weak<Arenas>);
 
 impl SharedArenas {
+    /// Those for this thread's budget.
     pub(crate) fn get(&self) -> Arc<Arenas> {
-        let mut known = self.0.lock();
-        let arenas = known.upgrade().unwrap_or_default();
-        *known = Arc::downgrade(&arenas);
-        arenas
+        let (mut known, budget) = (self.0.lock(), Budget::current());
+        known.retain(|(_, arenas)| arenas.strong_count() > 0);
+        known.iter().filter(|(own, _)| *own == budget).find_map(|(_, arenas)| arenas.upgrade()).unwrap_or_else(|| {
+            let arenas = Arc::<Arenas>::default();
+            limits::offer_idle(Arc::downgrade(&arenas) as _);
+            known.push((budget, Arc::downgrade(&arenas)));
+            arenas
+        })
     }
 }
 
@@ -88,15 +120,16 @@ impl SharedArenas {
 pub(crate) struct Block {
     pages: MmapMut,
     start: Address,
+    _charge: Charge,
 }
 
 impl Block {
     pub(crate) fn new(bytes: usize) -> Result<Self> {
-        let mut pages = MmapMut::map_anon(bytes.max(1)).map_err(|_| Error::OutOfMemory { bytes })?;
+        let (mut pages, _charge) = limits::allocate(bytes, || MmapMut::map_anon(bytes.max(1)).ok())?;
         // Kernels stream through far more memory than the address cache covers in small pages.
         #[cfg(target_os = "linux")]
         let _advice_may_be_ignored = pages.advise(memmap2::Advice::HugePage);
-        Ok(Self { start: Address(pages.as_mut_ptr()), pages })
+        Ok(Self { start: Address(pages.as_mut_ptr()), pages, _charge })
     }
 
     pub(crate) fn start(&self) -> Address {

@@ -6,23 +6,33 @@ use std::sync::{Arc, Weak};
 
 use ferrule_runtime::Result;
 use ferrule_runtime::graph::{DType, Shape, Tensor};
+use ferrule_runtime::tensor_core::limits::{self, Idle};
 use ferrule_runtime::tensor_core::{Bytes, HostBuffer};
 use parking_lot::Mutex;
 
-use crate::memory::Address;
+use crate::memory::{Address, with_slack};
 
 /// The allocator is as good at reusing anything smaller.
 const LEAST_BYTES: usize = 32 << 10;
 
 /// The buffers that an executable's next run may write. They are at most as many as its last run took.
 pub(crate) struct Spares {
-    shelf: Arc<Mutex<Shelf>>,
+    shelf: Arc<Shelf>,
     /// The size from which outputs come back.
     least: usize,
 }
 
 #[derive(Default)]
-struct Shelf {
+struct Shelf(Mutex<Stock>);
+
+impl Idle for Shelf {
+    fn free(&self) {
+        self.0.lock().buffers.clear();
+    }
+}
+
+#[derive(Default)]
+struct Stock {
     buffers: Vec<HostBuffer>,
     most: usize,
 }
@@ -31,26 +41,33 @@ struct Shelf {
 pub(crate) struct Lent {
     buffer: HostBuffer,
     len: usize,
-    shelf: Weak<Mutex<Shelf>>,
+    shelf: Weak<Shelf>,
 }
 
 impl Spares {
     pub(crate) fn new(reuses: bool) -> Self {
-        Self { shelf: Arc::default(), least: if reuses { LEAST_BYTES } else { usize::MAX } }
+        let shelf = Arc::<Shelf>::default();
+        limits::offer_idle(Arc::downgrade(&shelf) as _);
+        Self { shelf, least: if reuses { LEAST_BYTES } else { usize::MAX } }
     }
 
     /// Memory for outputs of these sizes. Spares that suit none of them are freed.
     pub(crate) fn take(&self, sizes: &[usize]) -> Result<Vec<Lent>> {
         let most = sizes.iter().filter(|&&len| len >= self.least).count();
-        let mut spares = std::mem::replace(&mut *self.shelf.lock(), Shelf { buffers: Vec::new(), most }).buffers;
+        let mut spares = std::mem::replace(&mut *self.shelf.0.lock(), Stock { buffers: Vec::new(), most }).buffers;
+        let spare_for = |&len: &usize| {
+            let suits =
+                |spare: &HostBuffer| len >= self.least && (len..=len.saturating_add(len / 4)).contains(&spare.len());
+            spares.iter().position(suits).map(|position| spares.swap_remove(position))
+        };
+        let mut suiting = if most == 0 { Vec::new() } else { Vec::from_iter(sizes.iter().map(spare_for)) }.into_iter();
+        drop(spares);
         let lend = |&len: &usize| {
+            let spare = suiting.next().flatten();
             if len < self.least {
                 return Ok(Lent { buffer: HostBuffer::zeroed(len)?, len, shelf: Weak::new() });
             }
-            let suits = |spare: &HostBuffer| (len..=len.saturating_add(len / 4)).contains(&spare.len());
-            let spare = spares.iter().position(suits).map(|position| spares.swap_remove(position));
-            // A little more lets an output that grows from call to call keep its buffer.
-            let buffer = spare.map_or_else(|| HostBuffer::zeroed(len.saturating_add(len / 8)), Ok)?;
+            let buffer = spare.map_or_else(|| with_slack(len, HostBuffer::zeroed), Ok)?;
             Ok(Lent { buffer, len, shelf: Arc::downgrade(&self.shelf) })
         };
         sizes.iter().map(lend).collect()
@@ -79,7 +96,7 @@ impl AsRef<[u8]> for Lent {
 impl Drop for Lent {
     fn drop(&mut self) {
         if let Some(shelf) = self.shelf.upgrade() {
-            let mut shelf = shelf.lock();
+            let mut shelf = shelf.0.lock();
             if shelf.buffers.len() < shelf.most {
                 shelf.buffers.push(std::mem::take(&mut self.buffer));
             }

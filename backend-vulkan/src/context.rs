@@ -31,6 +31,11 @@ impl Context {
     /// Says which device failed.
     pub(crate) fn report(&self, fault: impl Into<Fault>) -> ferrule_runtime::Error {
         match fault.into() {
+            Fault::Device(Error::Stopped(stop)) => stop.into(),
+            Fault::Device(Error::DeviceLost) => ferrule_runtime::Error::DeviceLost { device: self.id.clone() },
+            Fault::Device(Error::OutOfMemory { bytes }) => {
+                ferrule_runtime::Error::OutOfMemory { device: self.id.clone(), bytes: bytes as usize }
+            }
             Fault::Device(error) => ferrule_runtime::Error::device(&self.id, error),
             Fault::Runtime(error) => error,
         }

@@ -31,6 +31,9 @@ pub enum Error {
         /// The size of the allocation.
         bytes: u64,
     },
+    /// The caller's memory budget has too little left.
+    #[error(transparent)]
+    Stopped(#[from] ferrule_runtime::tensor_core::limits::Stop),
     /// A tensor has more elements than the kernels' 32-bit indices reach.
     #[error("{elements} elements are too many for one Vulkan kernel: the limit is 2^31 - 1")]
     TooLarge {

@@ -55,6 +55,12 @@ impl Error {
     }
 }
 
+impl From<ferrule_tensor_core::limits::Stop> for Error {
+    fn from(stop: ferrule_tensor_core::limits::Stop) -> Self {
+        Self::Tensor(stop.into())
+    }
+}
+
 /// Returns [`Error::Invalid`] with a formatted message unless the condition holds.
 macro_rules! ensure {
     ($condition:expr, $($message:tt)*) => {

@@ -5,6 +5,7 @@ use std::sync::mpsc;
 use std::time::Instant;
 
 use ferrule_runtime::graph::{Bindings, Tensor};
+use ferrule_runtime::tensor_core::limits::Limits;
 use ferrule_runtime::{Backend, Data, DeviceKind, Piece, Result, SplitProfile};
 
 use crate::collective::tensors::{join, part};
@@ -97,7 +98,8 @@ impl Turn<'_> {
         std::thread::scope(|scope| {
             let (ready, fetched) = mpsc::sync_channel(0);
             let upload = move |rows| ready.send(fetch(rows, &|tensor| device.upload(tensor))).ok();
-            scope.spawn(move || micro_batches.iter().try_for_each(upload));
+            let limits = Limits::current();
+            scope.spawn(move || limits.apply(|| micro_batches.iter().try_for_each(upload)));
             micro_batches.iter().zip(fetched).try_for_each(|(rows, inputs)| compute(rows, inputs?))
         })
     }

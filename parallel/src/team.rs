@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 
 use ferrule_runtime::graph::Tensor;
+use ferrule_runtime::tensor_core::limits::Limits;
 use ferrule_runtime::{Backend, DeviceInfo, DeviceKind, Error, Result};
 use parking_lot::Mutex;
 
@@ -98,6 +99,7 @@ impl Team {
             let _ = first_error.set(match error {
                 Error::Device { ref device, .. } if is_passed_on || self.names.contains(device) => error,
                 Error::Device { cause, .. } => Error::Device { device: name.clone(), cause },
+                _ if error.kind().is_limit() || matches!(error, Error::DeviceLost { .. }) => error,
                 _ if error.is_unsupported() => Error::Unsupported(format!("{name}: {error}")),
                 _ => Error::device(name, error),
             });
@@ -125,10 +127,11 @@ impl Team {
 /// The first rank runs on this thread.
 fn side_by_side<T: Send>(ranks: Vec<Endpoint>, work: impl Fn(&Endpoint) -> Option<T> + Sync) -> Vec<Option<T>> {
     let (mut ranks, work) = (ranks.into_iter(), &work);
-    let first = ranks.next();
+    let (first, limits) = (ranks.next(), &Limits::current());
     std::thread::scope(|scope| {
-        let others =
-            Vec::from_iter(ranks.map(|all| std::thread::Builder::new().spawn_scoped(scope, move || work(&all))));
+        let others = Vec::from_iter(
+            ranks.map(|all| std::thread::Builder::new().spawn_scoped(scope, move || limits.apply(|| work(&all)))),
+        );
         let own = first.and_then(|all| work(&all));
         [own].into_iter().chain(others.into_iter().map(|thread| thread.ok()?.join().ok()?)).collect()
     })

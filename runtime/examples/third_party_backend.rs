@@ -62,7 +62,7 @@ impl Plan for Bound {
     fn run(&mut self, mut call: Call<'_>) -> Result<Vec<Data>> {
         let (started, mut values) = (Instant::now(), Vec::<Tensor>::new());
         for (node, shape) in self.graph.nodes().zip(&self.shapes) {
-            call.interrupt.check()?;
+            ferrule_runtime::tensor_core::limits::check()?;
             let (start, operand) = (started.elapsed(), |position| &values[node.input(position).index()]);
             let value = match (node.op(), self.graph.inputs().position(|(_, input)| input.index() == node.index())) {
                 (_, Some(position)) => call.inputs[position].to_host()?,

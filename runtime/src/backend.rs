@@ -3,11 +3,14 @@
 //! ```text
 //! Backend ──compile, once for a graph──▶ Executable ──bind, once for a shape──▶ Plan ──run, in each call
 //! ```
+//!
+//! A backend keeps to its caller's [`limits`](crate::tensor_core::limits): it takes a charge for the memory that it
+//! allocates, and checks for an interrupt wherever a run can stop.
 
 use ferrule_graph::{Bindings, Graph, Node, Tensor};
 
 use crate::tune::Tunable;
-use crate::{Data, DeviceInfo, Event, Interrupt, KernelInfo, Memory, Options, Result, Split, SplitProfile};
+use crate::{Data, DeviceInfo, Event, KernelInfo, Memory, Options, Result, Split, SplitProfile};
 
 /// A device that runs graphs.
 pub trait Backend: Send + Sync {
@@ -86,14 +89,12 @@ pub struct Call<'a> {
     pub replaces: &'a [Option<usize>],
     /// If present, the run is timed, and its kernels and transfers are added here.
     pub events: Option<&'a mut Vec<Event>>,
-    /// To be checked wherever the run can stop.
-    pub interrupt: &'a Interrupt,
 }
 
 impl<'a> Call<'a> {
     /// An untimed call with all outputs on the host.
     pub fn new(inputs: &'a [Data]) -> Self {
-        Self { inputs, keep: &[], replaces: &[], events: None, interrupt: &Interrupt::NEVER }
+        Self { inputs, keep: &[], replaces: &[], events: None }
     }
 
     /// Each output that may take the place of an input, with that input.

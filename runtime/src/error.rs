@@ -1,5 +1,6 @@
 //! What can go wrong while compiling or running.
 
+use ferrule_graph::tensor_core::limits::Stop;
 use ferrule_graph::{Origin, Shape, tensor_core};
 
 use crate::graph;
@@ -7,7 +8,7 @@ use crate::graph;
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A model could not be compiled or run.
+/// A model could not be compiled or run. [`kind`](Self::kind) tells the sorts of fault apart.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -30,10 +31,21 @@ pub enum Error {
     /// No backend that may be used runs some of the nodes.
     #[error("{0}")]
     Unsupported(String),
-    /// The session's [`Interrupt`](crate::Interrupt) stopped the call.
-    #[error("the call was interrupted")]
-    Interrupted,
-    /// The device failed: it is lost, out of memory, or its driver refused something.
+    /// A device has too little memory left. It can still be used.
+    #[error("{device}: out of memory: cannot allocate {bytes} bytes")]
+    OutOfMemory {
+        /// The device's [`id`](crate::DeviceInfo::id).
+        device: String,
+        /// The size of the allocation.
+        bytes: usize,
+    },
+    /// A device is gone, with all that was on it. It may be opened again, for new sessions.
+    #[error("{device}: the device was lost: it hung, was reset or was removed")]
+    DeviceLost {
+        /// The device's [`id`](crate::DeviceInfo::id).
+        device: String,
+    },
+    /// A device failed in another way.
     #[error("{device}: {cause}")]
     Device {
         /// The device's [`id`](crate::DeviceInfo::id).
@@ -43,7 +55,59 @@ pub enum Error {
     },
 }
 
+/// What sort of fault an error is, for a caller that treats them differently.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A file is missing or broken, or cannot be written.
+    File,
+    /// Names, types, shapes or values do not fit: the model's own while it compiles, and else those of a call.
+    Invalid,
+    /// The request is sound, and ferrule or the chosen device lacks something that it needs.
+    Unsupported,
+    /// A device is absent, or has failed.
+    Device,
+    /// A device is gone, and its sessions with it.
+    DeviceLost,
+    /// The host or a device has run out of memory.
+    OutOfMemory,
+    /// The work needs more memory than its [`Budget`](crate::Budget) has left.
+    OverBudget,
+    /// The session's timeout, or the deadline of an [`Interrupt`](crate::Interrupt), has passed.
+    DeadlinePassed,
+    /// An [`Interrupt`](crate::Interrupt) was cancelled.
+    Cancelled,
+}
+
+impl ErrorKind {
+    /// Whether memory or time ran out, so that the same request may succeed later.
+    pub fn is_limit(self) -> bool {
+        matches!(self, Self::OutOfMemory | Self::OverBudget | Self::DeadlinePassed | Self::Cancelled)
+    }
+}
+
 impl Error {
+    /// What sort of fault it is.
+    pub fn kind(&self) -> ErrorKind {
+        use tensor_core::Error::{File, OutOfMemory, Stopped};
+        match self {
+            Self::Graph(error) => match error.cause() {
+                graph::Error::Unsupported(_) => ErrorKind::Unsupported,
+                graph::Error::Tensor(File { .. }) => ErrorKind::File,
+                graph::Error::Tensor(OutOfMemory { .. }) => ErrorKind::OutOfMemory,
+                graph::Error::Tensor(Stopped(Stop::OverBudget { .. })) => ErrorKind::OverBudget,
+                graph::Error::Tensor(Stopped(Stop::DeadlinePassed)) => ErrorKind::DeadlinePassed,
+                graph::Error::Tensor(Stopped(_)) => ErrorKind::Cancelled,
+                _ => ErrorKind::Invalid,
+            },
+            Self::Input(_) | Self::FixedSize { .. } => ErrorKind::Invalid,
+            Self::Unsupported(_) => ErrorKind::Unsupported,
+            Self::OutOfMemory { .. } => ErrorKind::OutOfMemory,
+            Self::DeviceLost { .. } => ErrorKind::DeviceLost,
+            Self::Device { .. } => ErrorKind::Device,
+        }
+    }
+
     /// A failure of the device called `device`.
     pub fn device(device: impl Into<String>, cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self::Device { device: device.into(), cause: cause.into() }
@@ -61,10 +125,17 @@ impl Error {
 
     /// Whether the model is sound and ferrule, or the chosen device, lacks something that it needs.
     pub fn is_unsupported(&self) -> bool {
-        match self {
-            Self::Graph(error) => matches!(error.cause(), graph::Error::Unsupported(_)),
-            _ => matches!(self, Self::Unsupported(_)),
-        }
+        self.kind() == ErrorKind::Unsupported
+    }
+
+    pub(crate) fn lacks_memory(&self) -> bool {
+        matches!(self.kind(), ErrorKind::OutOfMemory | ErrorKind::OverBudget)
+    }
+}
+
+impl From<Stop> for Error {
+    fn from(stop: Stop) -> Self {
+        Self::Graph(stop.into())
     }
 }
 

@@ -27,7 +27,6 @@ mod device;
 pub mod dump;
 mod error;
 mod eval;
-mod interrupt;
 pub mod module;
 mod options;
 mod profile;
@@ -41,13 +40,13 @@ pub mod verify;
 
 pub use ferrule_graph as graph;
 pub use ferrule_graph::tensor_core;
+pub use ferrule_graph::tensor_core::limits::{Budget, Interrupt};
 
 pub use backend::{Backend, Call, Executable, Plan, PlanStats};
 pub use data::{Data, DeviceTensor};
 pub use device::{DeviceInfo, DeviceKind, Memory};
-pub use error::{Error, Result};
+pub use error::{Error, ErrorKind, Result};
 pub use eval::eval;
-pub use interrupt::Interrupt;
 pub use options::{Options, Precision};
 pub use profile::{Event, EventKind, KernelInfo, Profile, SplitProfile};
 pub use reference::Reference;

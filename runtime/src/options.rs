@@ -1,10 +1,12 @@
-//! Choices about how a model is compiled.
+//! Choices about how a model is compiled and run.
 
-use crate::Interrupt;
+use std::time::Duration;
+
 use crate::cache::Cache;
 use crate::tune::{Progress, Tune, Tunings};
+use crate::{Budget, Interrupt};
 
-/// How a model is compiled. Start from the default and set fields.
+/// How a model is compiled and run. Start from the default and set fields.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
@@ -25,13 +27,17 @@ pub struct Options {
     pub cache: Cache,
     /// Who hears how far tuning is.
     pub progress: Option<Progress>,
-    /// What may stop a call before it is done.
-    pub interrupt: Interrupt,
+    /// The most memory that the session may allocate, on the host and its devices. Sessions may share one.
+    pub budget: Option<Budget>,
+    /// The longest that compiling may take, and each call.
+    pub timeout: Option<Duration>,
+    /// Stops the compiling and all calls. To stop one call, let an interrupt [watch](Interrupt::watch) it.
+    pub interrupt: Option<Interrupt>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        let (precision, tune, tunings, cache, interrupt) = Default::default();
+        let (precision, tune, tunings, cache) = Default::default();
         Self {
             precision,
             strict: false,
@@ -41,8 +47,29 @@ impl Default for Options {
             tunings,
             cache,
             progress: None,
-            interrupt,
+            budget: None,
+            timeout: None,
+            interrupt: None,
         }
+    }
+}
+
+impl Options {
+    /// Does `work` within the budget, the timeout and the interrupt.
+    pub(crate) fn limit<T>(&self, work: impl FnOnce() -> T) -> T {
+        let timeout = self.timeout.map(Interrupt::after);
+        let watched = || watch(timeout.as_ref(), || watch(self.interrupt.as_ref(), work));
+        match &self.budget {
+            Some(budget) => budget.cover(watched),
+            None => watched(),
+        }
+    }
+}
+
+fn watch<T>(interrupt: Option<&Interrupt>, work: impl FnOnce() -> T) -> T {
+    match interrupt {
+        Some(interrupt) => interrupt.watch(work),
+        None => work(),
     }
 }
 

@@ -22,6 +22,8 @@ pub enum Error {
     TooLarge { dtype: DType, shape: Shape },
     #[error("out of memory: cannot allocate {bytes} bytes")]
     OutOfMemory { bytes: usize },
+    #[error(transparent)]
+    Stopped(#[from] crate::limits::Stop),
     #[error("a view of shape {view} reaches outside the {elements} elements of its tensor")]
     OutOfBounds { view: Shape, elements: usize },
     #[error("{}: {reason}", path.display())]

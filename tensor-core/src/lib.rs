@@ -19,6 +19,7 @@ mod error;
 #[cfg(feature = "files")]
 pub mod files;
 mod layout;
+pub mod limits;
 mod replace;
 mod scalar;
 mod shape;

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use memmap2::Mmap;
 
+use crate::limits::{self, Charge};
 use crate::{DType, Error, Result, Shape, Tensor};
 
 /// A cache line, and the widest SIMD vector.
@@ -21,15 +22,16 @@ pub struct HostBuffer {
     bytes: Vec<u8>,
     start: usize,
     len: usize,
+    pub(crate) charge: Charge,
 }
 
 impl HostBuffer {
-    /// `len` zero bytes. Running out of memory is an error, not an abort.
+    /// `len` zero bytes. Running out of memory, or over the thread's [budget](limits::Budget), is an error.
     pub fn zeroed(len: usize) -> Result<Self> {
-        let bytes: Vec<u8> = bytemuck::allocation::try_zeroed_vec(len.saturating_add(ALIGNMENT))
-            .map_err(|()| Error::OutOfMemory { bytes: len })?;
+        let allocate = || bytemuck::allocation::try_zeroed_vec::<u8>(len.saturating_add(ALIGNMENT)).ok();
+        let (bytes, charge) = limits::allocate(len, allocate)?;
         let start = bytes.as_ptr().align_offset(ALIGNMENT);
-        Ok(Self { bytes, start, len })
+        Ok(Self { bytes, start, len, charge })
     }
 }
 
@@ -53,8 +55,9 @@ impl AsRef<[u8]> for HostBuffer {
     }
 }
 
+/// The bytes no longer count against a budget.
 impl From<HostBuffer> for Bytes {
-    fn from(HostBuffer { bytes, start, len }: HostBuffer) -> Self {
+    fn from(HostBuffer { bytes, start, len, .. }: HostBuffer) -> Self {
         Self::from(bytes).slice(start..start + len)
     }
 }

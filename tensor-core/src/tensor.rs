@@ -8,6 +8,7 @@ use bytes::Bytes;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
+use crate::limits::{self, Charge};
 use crate::{DType, Element, Error, HostBuffer, Layout, MappedFile, Result, Scalar, Shape};
 
 const _: () = assert!(cfg!(target_endian = "little"), "tensors share their bytes with little-endian files");
@@ -20,8 +21,24 @@ pub struct Tensor {
     dtype: DType,
     shape: Shape,
     bytes: Bytes,
-    file: Option<MappedFile>,
+    backing: Backing,
 }
+
+/// What a tensor knows about its memory.
+#[derive(Clone)]
+enum Backing {
+    Heap { _charge: Charge },
+    File(MappedFile),
+}
+
+impl Default for Backing {
+    fn default() -> Self {
+        Self::Heap { _charge: Charge::default() }
+    }
+}
+
+/// The elements that are computed between two looks at the thread's [interrupts](limits::Interrupt).
+const UNCHECKED: usize = 4096;
 
 /// The instance of a function for the width of a type's elements.
 macro_rules! by_width {
@@ -47,7 +64,12 @@ impl Tensor {
 
     /// A tensor with one axis.
     pub fn vector<T: Element>(values: Vec<T>) -> Self {
-        Self { dtype: T::DTYPE, shape: [values.len()].into(), bytes: Bytes::from_owner(Values(values)), file: None }
+        Self {
+            dtype: T::DTYPE,
+            shape: [values.len()].into(),
+            bytes: Bytes::from_owner(Values(values)),
+            backing: Backing::default(),
+        }
     }
 
     /// A tensor with no axes.
@@ -67,12 +89,15 @@ impl Tensor {
         mut element: impl FnMut(usize) -> S,
     ) -> Result<Self> {
         let unpacked = if dtype.is_storage() { DType::U8 } else { dtype };
-        let tensor = Self::build(unpacked, shape.into(), |bytes| {
-            for (i, slot) in bytes.chunks_exact_mut(dtype.bytes()).enumerate() {
-                element(i).into().store(dtype, slot);
+        let shape = shape.into();
+        let mut bytes = HostBuffer::zeroed(Self::bytes_needed(unpacked, &shape)?)?;
+        for (i, slot) in bytes.chunks_exact_mut(dtype.bytes()).enumerate() {
+            if (i + 1).is_multiple_of(UNCHECKED) {
+                limits::check()?;
             }
-        })?;
-        Self::from_codes(dtype, &tensor)
+            element(i).into().store(dtype, slot);
+        }
+        Self::from_codes(dtype, &Self::from_buffer(unpacked, shape, bytes)?)
     }
 
     /// The inverse of [`codes`](Self::codes). Bits that `dtype` has no room for are ignored.
@@ -113,12 +138,13 @@ impl Tensor {
         if dtype == DType::Bool && bytes.iter().any(|&byte| byte > 1) {
             bytes = bytes.iter().map(|&byte| byte.min(1)).collect();
         }
-        Ok(Self { dtype, shape, bytes, file: None })
+        Ok(Self { dtype, shape, bytes, backing: Backing::default() })
     }
 
     /// A tensor that takes over `buffer`.
-    pub fn from_buffer(dtype: DType, shape: impl Into<Shape>, buffer: HostBuffer) -> Result<Self> {
-        Self::from_bytes(dtype, shape, buffer)
+    pub fn from_buffer(dtype: DType, shape: impl Into<Shape>, mut buffer: HostBuffer) -> Result<Self> {
+        let backing = Backing::Heap { _charge: std::mem::take(&mut buffer.charge) };
+        Ok(Self { backing, ..Self::from_bytes(dtype, shape, buffer)? })
     }
 
     /// The bytes that a tensor of this type and shape takes.
@@ -137,7 +163,7 @@ impl Tensor {
     }
 
     pub(crate) fn mapped_from(self, file: MappedFile) -> Self {
-        Self { file: Some(file), ..self }
+        Self { backing: Backing::File(file), ..self }
     }
 
     /// The type of the elements.
@@ -166,7 +192,7 @@ impl Tensor {
     }
 
     /// Like [`bytes`](Self::bytes). If they came from a [`HostBuffer`] and nothing else shares them,
-    /// [`Bytes::try_into_mut`] makes them writable without a copy.
+    /// [`Bytes::try_into_mut`] makes them writable without a copy. They no longer count against a budget.
     pub fn into_bytes(self) -> Bytes {
         self.bytes
     }
@@ -207,7 +233,7 @@ impl Tensor {
         if shape.elements() != self.len() {
             return Err(Error::Reshape { from: self.shape.clone(), to: shape });
         }
-        Ok(Self { file: self.file.clone(), ..Self::from_bytes(dtype, shape, self.bytes.clone())? })
+        Ok(Self { backing: self.backing.clone(), ..Self::from_bytes(dtype, shape, self.bytes.clone())? })
     }
 
     /// Each element converted as by [`Scalar::cast`].
@@ -238,7 +264,7 @@ impl Tensor {
         if view.is_dense() {
             let part =
                 Self::from_bytes(self.dtype, view.shape(), self.bytes.slice(span.start * width..span.end * width));
-            return Ok(Self { file: self.file.clone(), ..part? });
+            return Ok(Self { backing: self.backing.clone(), ..part? });
         }
         Self::build(self.dtype, view.shape().clone(), |out| by_width!(self.dtype, copy_strided)(&self.bytes, view, out))
     }
@@ -246,7 +272,7 @@ impl Tensor {
     /// Gives the pages of a [`MappedFile`]'s tensor back to the system, as a backend does once it has packed
     /// a weight. The tensor stays valid: reading it brings them back. Other tensors are left alone.
     pub fn evict(&self) {
-        if let Some(file) = &self.file {
+        if let Backing::File(file) = &self.backing {
             file.evict(&self.bytes);
         }
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use ash::vk;
+use ferrule_runtime::tensor_core::limits::{self, Charge};
 use gpu_allocator::vulkan::{Allocation, AllocationCreateDesc, AllocationScheme};
 use gpu_allocator::{AllocationError, MemoryLocation};
 
@@ -64,6 +65,7 @@ pub(crate) struct Buffer {
     device: Arc<Device>,
     block: Block,
     len: usize,
+    charge: Charge,
 }
 
 /// A Vulkan buffer with its memory.
@@ -120,10 +122,14 @@ impl Buffer {
 
     pub(crate) fn new(device: &Arc<Device>, len: usize, location: Location) -> Result<Self> {
         Self::check_len(device, len)?;
-        Self::allocate(device, len, location).or_else(|_| {
+        let charge = Charge::new(len)?;
+        let mut buffer = Self::allocate(device, len, location).or_else(|_| {
+            limits::free_idle();
             device.free_spares();
             Self::allocate(device, len, location)
-        })
+        })?;
+        buffer.charge = charge;
+        Ok(buffer)
     }
 
     /// One for short use. If it is small it has some more room, so that it can serve again.
@@ -136,12 +142,16 @@ impl Buffer {
         } else {
             4 << 10
         }));
+        let charge = Charge::new(room)?;
         let (class, mut spares) = (Some((location, room)), device.spares.lock());
         let spare = spares.blocks.iter().rposition(|block| block.class == class).and_then(|at| spares.take(at));
         drop(spares);
         let mut buffer = match spare.inspect(|block| device.count(block)) {
-            Some(block) => Self { device: device.clone(), block, len },
-            None => Self::new(device, room, location)?,
+            Some(block) => Self { device: device.clone(), block, len, charge },
+            None => {
+                drop(charge);
+                Self::new(device, room, location)?
+            }
         };
         (buffer.len, buffer.block.class) = (len, class);
         Ok(buffer)
@@ -159,7 +169,8 @@ impl Buffer {
             vk::Result::ERROR_OUT_OF_DEVICE_MEMORY => Error::OutOfMemory { bytes },
             _ => code.into(),
         })?;
-        let mut buffer = Self { device: device.clone(), block: Block { raw, ..Block::default() }, len };
+        let mut buffer =
+            Self { device: device.clone(), block: Block { raw, ..Block::default() }, len, charge: Charge::default() };
         buffer.bind(location)?;
         Ok(buffer)
     }

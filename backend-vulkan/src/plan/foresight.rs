@@ -11,7 +11,7 @@ use std::thread::JoinHandle;
 
 use ferrule_runtime::graph::Bindings;
 use ferrule_runtime::tune::Choices;
-use ferrule_runtime::{Call, Data, Plan, PlanStats};
+use ferrule_runtime::{Budget, Call, Data, Plan, PlanStats};
 use parking_lot::Mutex;
 
 use super::Recorded;
@@ -50,7 +50,8 @@ impl Foresight {
         if awaited.is_none() {
             state.coming.clear();
         }
-        if is_steady && plan.stats().scratch_bytes <= MOST_SCRATCH_BYTES {
+        // A guess must not take memory that a call needs.
+        if is_steady && Budget::current().is_none() && plan.stats().scratch_bytes <= MOST_SCRATCH_BYTES {
             while state.coming.len() < AHEAD && state.foresee(compiled).is_some() {}
         }
         Ok(Box::new(Retiring(Some(plan), state.workers.front().map_or_else(Weak::new, Arc::downgrade))))

@@ -52,7 +52,7 @@ impl<E: Into<Error>> From<E> for Failure {
         let status = match error.kind() {
             ErrorKind::File => Status::Model,
             ErrorKind::Unsupported => Status::Unsupported,
-            ErrorKind::Device => Status::Device,
+            ErrorKind::Device | ErrorKind::DeviceLost => Status::Device,
             ErrorKind::OutOfMemory => Status::Memory,
             _ => Status::Argument,
         };

@@ -23,7 +23,7 @@ fn exception(error: &Error, invalid: fn(String) -> PyErr) -> PyErr {
     let class = match error.kind() {
         ErrorKind::File => ModelError::new_err,
         ErrorKind::Unsupported => UnsupportedError::new_err,
-        ErrorKind::Device => DeviceError::new_err,
+        ErrorKind::Device | ErrorKind::DeviceLost => DeviceError::new_err,
         ErrorKind::OutOfMemory => PyMemoryError::new_err,
         _ => invalid,
     };

@@ -11,7 +11,6 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
 use crate::errors::{self, InputError};
-use crate::signals;
 
 #[derive(FromPyObject)]
 enum Location {
@@ -62,7 +61,6 @@ impl Settings {
         options.precision = choose("precision", &self.precision, &[("f32", Precision::F32), ("f16", Precision::F16)])?;
         let efforts = [("off", Tune::Off), ("quick", Tune::Quick), ("exhaustive", Tune::Exhaustive)];
         options.tune = choose("tune", &self.tune, &efforts)?;
-        options.interrupt = signals::interrupt();
         Ok(options)
     }
 }

@@ -18,26 +18,24 @@ thread_local! {
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
 }
 
-/// Runs Python's signal handlers now and then, and stops the run if one raises.
-pub(crate) fn interrupt() -> Interrupt {
-    Interrupt::new(|| {
-        if LOOKED.get().is_none_or(|looked| looked.elapsed() < INTERVAL) {
-            return false;
-        }
-        let raised = Python::try_attach(|py| py.check_signals().err()).flatten();
-        LOOKED.set(Some(Instant::now()));
-        raised.map(|error| RAISED.set(Some(error))).is_some()
-    })
+/// Runs Python's signal handlers now and then, and says whether one has raised.
+fn has_raised() -> bool {
+    if LOOKED.get().is_none_or(|looked| looked.elapsed() < INTERVAL) {
+        return false;
+    }
+    let raised = Python::try_attach(|py| py.check_signals().err()).flatten();
+    LOOKED.set(Some(Instant::now()));
+    raised.map(|error| RAISED.set(Some(error))).is_some()
 }
 
-/// Does `work` without the GIL. A session that has the [`interrupt`] stops for a signal.
+/// Does `work` without the GIL. It stops for a signal.
 pub(crate) fn interruptible<T: Send>(
     py: Python<'_>,
     work: impl FnOnce() -> ferrule_api::Result<T> + Send,
 ) -> PyResult<T> {
     // A handler may start a run of its own.
     let outer = LOOKED.replace(Some(Instant::now()));
-    let result = py.detach(work);
+    let result = py.detach(|| Interrupt::when(has_raised).watch(work));
     LOOKED.set(outer);
     RAISED.take().map_or_else(|| result.map_err(errors::of_call), Err)
 }

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use ferrule_tensor_core::{HostBuffer, Layout};
+use ferrule_tensor_core::{HostBuffer, Layout, limits};
 
 use super::filled;
 use crate::{BinaryOp, Bindings, DType, Instr, Program, ReduceOp, Result, Scalar, Shape, Tensor};
@@ -131,13 +131,14 @@ pub(super) fn scan(op: BinaryOp, input: &Tensor) -> Result<Tensor> {
 
 pub(super) fn sort(input: &Tensor, descending: bool) -> Result<Tensor> {
     let len = row_length(input);
-    let mut indices = filled(0i64, input.len())?;
+    let (mut indices, _charge) = filled(0i64, input.len())?;
     for (row, indices) in indices.chunks_mut(len).enumerate() {
+        limits::check()?;
         indices.iter_mut().zip(0..).for_each(|(slot, index)| *slot = index);
         let at = |index: &i64| input.at(row * len + *index as usize);
         indices.sort_by(|a, b| if descending { order(at(b), at(a)) } else { order(at(a), at(b)) });
     }
-    Ok(Tensor::new(input.shape(), indices)?)
+    Ok(Tensor::from_fn(DType::I64, input.shape(), |i| indices[i])?)
 }
 
 pub(super) fn matmul(a: &Tensor, b: &Tensor, dtype: DType, shape: Shape) -> Result<Tensor> {
@@ -157,11 +158,12 @@ fn products<T: Copy + Default + Into<Scalar>>(
     multiply_add: impl Fn(T, T, T) -> T,
 ) -> Result<Tensor> {
     let (m, k, n) = (shape[shape.rank() - 2], row_length(a), shape[shape.rank() - 1]);
-    let mut right = filled(T::default(), k * n)?;
-    let mut sums = filled(T::default(), shape.elements())?;
+    let (mut right, _charge) = filled(T::default(), k * n)?;
+    let (mut sums, _charge) = filled(T::default(), shape.elements())?;
     for (batch, matrix) in sums.chunks_mut(m * n).enumerate() {
         right.iter_mut().enumerate().for_each(|(i, value)| *value = widen(b.at(batch * k * n + i)));
         for (i, row) in matrix.chunks_mut(n).enumerate() {
+            limits::check()?;
             for (p, right_row) in right.chunks(n).enumerate() {
                 let x = widen(a.at((batch * m + i) * k + p));
                 row.iter_mut().zip(right_row).for_each(|(sum, &y)| *sum = multiply_add(*sum, x, y));

@@ -6,6 +6,7 @@ mod program;
 mod structure;
 
 use std::collections::HashMap;
+use ferrule_tensor_core::limits::{self, Charge};
 
 use crate::decompose::decompose;
 use crate::error::ensure;
@@ -72,6 +73,7 @@ pub(crate) fn evaluate_ancestors(
 
 /// The result of one operation.
 pub(crate) fn evaluate(op: &Op, inputs: &[Tensor], ty: &Type, bindings: &Bindings) -> Result<Tensor> {
+    limits::check()?;
     let (dtype, shape) = (ty.dtype, bindings.shape(&ty.shape)?);
     if shape.elements() == 0 {
         return Ok(Tensor::zeros(dtype, shape)?);
@@ -119,11 +121,10 @@ fn composite(op: &Op, inputs: &[Tensor], dtype: DType, shape: &Shape, bindings: 
     result.ok_or_else(|| Error::Unsupported(format!("{} has no decomposition", op.name())))
 }
 
-/// `len` copies of `value`, or an error if memory runs out.
-fn filled<T: Clone>(value: T, len: usize) -> Result<Vec<T>> {
+/// `len` copies of `value`, which count against the budget until the charge is dropped.
+fn filled<T: Clone>(value: T, len: usize) -> Result<(Vec<T>, Charge)> {
     let mut values = Vec::new();
-    let bytes = len.saturating_mul(size_of::<T>());
-    values.try_reserve_exact(len).map_err(|_| ferrule_tensor_core::Error::OutOfMemory { bytes })?;
+    let ((), charge) = limits::allocate(len.saturating_mul(size_of::<T>()), || values.try_reserve_exact(len).ok())?;
     values.resize(len, value);
-    Ok(values)
+    Ok((values, charge))
 }

@@ -50,13 +50,16 @@ fn place(part: &Tensor, view: &Layout, whole: &mut [u8]) {
 /// Maps the elements of a tensor whose `axis` is indexed by `indices` to positions in `data`.
 fn indexed(data: &Tensor, indices: &Tensor, axis: usize) -> Result<impl Fn(usize) -> usize> {
     let size = data.shape()[axis];
-    let mut rows = filled(0, indices.len())?;
+    let (mut rows, charge) = filled(0, indices.len())?;
     for (row, index) in rows.iter_mut().zip(indices.scalars().map(Scalar::to_i64)) {
         ensure!((-(size as i64)..size as i64).contains(&index), "index {index} is out of range for a size of {size}");
         *row = index.rem_euclid(size as i64) as usize;
     }
     let inner: usize = data.shape()[axis + 1..].iter().product();
-    Ok(move |i: usize| (i / inner / rows.len() * size + rows[i / inner % rows.len()]) * inner + i % inner)
+    Ok(move |i: usize| {
+        let _with_the_rows = &charge;
+        (i / inner / rows.len() * size + rows[i / inner % rows.len()]) * inner + i % inner
+    })
 }
 
 pub(super) fn gather(data: &Tensor, indices: &Tensor, axis: usize, shape: Shape) -> Result<Tensor> {
@@ -72,7 +75,7 @@ pub(super) fn scatter(
     combine: Option<BinaryOp>,
 ) -> Result<Tensor> {
     let position = indexed(data, indices, axis)?;
-    let mut values = filled(Scalar::Int(0), data.len())?;
+    let (mut values, _charge) = filled(Scalar::Int(0), data.len())?;
     values.iter_mut().zip(data.scalars()).for_each(|(slot, value)| *slot = value);
     for (i, update) in updates.scalars().enumerate() {
         let slot = &mut values[position(i)];

@@ -1,6 +1,6 @@
 //! Scalar programs, one element at a time.
 
-use ferrule_tensor_core::Layout;
+use ferrule_tensor_core::{Layout, limits};
 
 use super::arithmetic::accumulate;
 use crate::error::ensure;
@@ -15,6 +15,8 @@ struct Machine<'a> {
     regs: Vec<Scalar>,
     operands: Vec<Scalar>,
     element: usize,
+    /// Once the work is interrupted, no loop takes another turn.
+    progress: Result<(), limits::Stop>,
 }
 
 /// Runs `program` over `shape`. The last `tables` of the inputs are its tables.
@@ -36,16 +38,19 @@ pub(super) fn run(
     };
     let fixed = program.instrs().map(|(instr, _)| fixed(instr)).collect::<Result<Vec<_>>>()?;
     let (dense, operands) = (Layout::dense(&shape), vec![Scalar::Int(0); inputs.len()]);
-    let mut machine = Machine { program, tables, dense, regs: fixed.clone(), fixed, operands, element: 0 };
+    let mut machine =
+        Machine { program, tables, dense, regs: fixed.clone(), fixed, operands, element: 0, progress: Ok(()) };
     let (statements, output) = (program.statements(), program.outputs()[0]);
-    Ok(Tensor::from_fn(program.dtype(output), &shape, |element| {
+    let result = Tensor::from_fn(program.dtype(output), &shape, |element| {
         for ((operand, input), positions) in machine.operands.iter_mut().zip(inputs).zip(&mut positions) {
             *operand = input.at(positions.next().unwrap_or_default());
         }
         machine.element = element;
         machine.block(&statements, 0);
         machine.regs[output.index()]
-    })?)
+    })?;
+    machine.progress?;
+    Ok(result)
 }
 
 impl Machine<'_> {
@@ -61,6 +66,12 @@ impl Machine<'_> {
                     let (dtypes, mut totals): (Vec<_>, Vec<_>) =
                         dtypes().map(|dtype| (dtype, Scalar::Int(0).cast(dtype))).unzip();
                     for turn in 0..self.fixed[inner.sums[0].0.index()].to_i64() {
+                        if turn % 256 == 0 {
+                            self.progress = self.progress.and_then(|()| limits::check());
+                        }
+                        if self.progress.is_err() {
+                            return;
+                        }
                         self.block(&inner.body, turn);
                         for ((total, (_, term)), &dtype) in totals.iter_mut().zip(&inner.sums).zip(&dtypes) {
                             *total = accumulate(BinaryOp::Add, *total, self.regs[term.index()], dtype);

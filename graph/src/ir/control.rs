@@ -4,10 +4,10 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use ferrule_tensor_core::HostBuffer;
+use ferrule_tensor_core::{HostBuffer, limits};
 
 use crate::error::ensure;
-use crate::{Error, Result, Shape, Source, Tensor};
+use crate::{DType, Error, Result, Shape, Source, Tensor};
 
 /// A branch or a loop, as [`Builder::branch`](crate::Builder::branch) and
 /// [`Builder::repeat`](crate::Builder::repeat) describe them.
@@ -64,19 +64,20 @@ impl Control {
         };
         // The condition, then the carried values.
         let (mut state, captured) = (inputs[1..2 + carried].to_vec(), &inputs[2 + carried..]);
-        let mut collected = vec![Vec::new(); empty.len()];
+        let mut collected = Vec::from_iter(empty.iter().map(Stack::new));
         for pass in 0..number(&inputs[0])? {
+            limits::check().map_err(Error::from)?;
             if number(&state[0])? == 0 {
                 break;
             }
             let counters = [Tensor::scalar(pass).into(), Tensor::scalar(true).into()];
             state = call(0, [&counters, &state[1..], captured].concat())?;
-            for (parts, part) in collected.iter_mut().zip(state.split_off(1 + carried)) {
-                parts.push(read(&part)?);
+            for (stack, part) in collected.iter_mut().zip(state.split_off(1 + carried)) {
+                stack.push(&read(&part)?)?;
             }
         }
-        for (parts, empty) in collected.iter().zip(empty) {
-            state.push(if parts.is_empty() { empty.clone() } else { stack(parts)? }.into());
+        for (stack, empty) in collected.into_iter().zip(empty) {
+            state.push(if stack.passes == 0 { empty.clone() } else { stack.finish()? }.into());
         }
         Ok(state.split_off(1))
     }
@@ -87,16 +88,50 @@ fn only_element(tensor: &Tensor) -> Result<i64> {
     Ok(tensor.at(0).to_i64())
 }
 
-fn stack(parts: &[Tensor]) -> Result<Tensor> {
-    let (dtype, each) = (parts[0].dtype(), parts[0].shape());
-    let shape: Shape = [parts.len()].iter().chain(each).copied().collect();
-    let mut whole = HostBuffer::zeroed(Tensor::bytes_needed(dtype, &shape)?)?;
-    for (pass, part) in parts.iter().enumerate() {
-        let fits = (part.dtype(), part.shape()) == (dtype, each);
-        ensure!(fits, "pass {pass} gives {} {} to stack on {dtype} {each}", part.dtype(), part.shape());
-        whole[pass * part.bytes().len()..][..part.bytes().len()].copy_from_slice(part.bytes());
+/// The values that the passes of a loop give for one result, one after the other.
+struct Stack {
+    dtype: DType,
+    each: Shape,
+    passes: usize,
+    /// With room for more.
+    bytes: HostBuffer,
+}
+
+impl Stack {
+    fn new(empty: &Tensor) -> Self {
+        Self { dtype: empty.dtype(), each: Shape::scalar(), passes: 0, bytes: HostBuffer::default() }
     }
-    Ok(Tensor::from_buffer(dtype, shape, whole)?)
+
+    fn push(&mut self, part: &Tensor) -> Result<()> {
+        if self.passes == 0 {
+            (self.dtype, self.each) = (part.dtype(), part.shape().clone());
+        }
+        let Self { dtype, each, passes, .. } = &*self;
+        let fits = (part.dtype(), part.shape()) == (*dtype, each);
+        ensure!(fits, "pass {passes} gives {} {} to stack on {dtype} {each}", part.dtype(), part.shape());
+        let codes = part.codes()?;
+        let (start, len) = (passes * codes.bytes().len(), codes.bytes().len());
+        if start + len > self.bytes.len() {
+            self.resize(start + start.max(len))?;
+        }
+        self.bytes[start..][..len].copy_from_slice(codes.bytes());
+        self.passes += 1;
+        Ok(())
+    }
+
+    fn resize(&mut self, len: usize) -> Result<()> {
+        let (mut bytes, kept) = (HostBuffer::zeroed(len)?, len.min(self.bytes.len()));
+        bytes[..kept].copy_from_slice(&self.bytes[..kept]);
+        self.bytes = bytes;
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<Tensor> {
+        let shape: Shape = [self.passes].iter().chain(&self.each).copied().collect();
+        let unpacked = if self.dtype.is_storage() { DType::U8 } else { self.dtype };
+        self.resize(Tensor::bytes_needed(unpacked, &shape)?)?;
+        Ok(Tensor::from_codes(self.dtype, &Tensor::from_buffer(unpacked, shape, self.bytes)?)?)
+    }
 }
 
 impl PartialEq for Control {

@@ -13,8 +13,9 @@ mod stream;
 mod variant;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use ferrule_graph::tensor_core::limits;
 use ferrule_graph::{Bindings, Graph, Signature, Source};
 use parking_lot::Mutex;
 
@@ -30,10 +31,13 @@ use self::arguments::{Arguments, Key, arrange};
 use self::recent::Recent;
 use self::segment::Recording;
 use self::variant::Outcome;
-use crate::{Backend, Data, Error, Options, Profile, Result, graph};
+use crate::{Backend, Data, Error, ErrorKind, Options, Profile, Result, graph};
 
 /// The most variants of a model that stay compiled. Each may hold its own packed weights.
 const VARIANTS: usize = 8;
+
+/// How often a caller who waits for another's variant looks at its own interrupts.
+const PATIENCE: Duration = Duration::from_millis(10);
 
 /// A model that is ready to run. Any number of threads may call it at once; they share its weights.
 ///
@@ -92,10 +96,10 @@ impl Session {
         if session.backends.is_empty() {
             return Err(Error::Unsupported("a session needs at least one backend".into()));
         }
-        match session.source.graph(None) {
-            Err(error) if matches!(error.cause(), graph::Error::NeedsExample) => {}
-            general => drop(session.compile(&general?)?),
-        }
+        session.limited(|| match session.source.graph(None) {
+            Err(error) if matches!(error.cause(), graph::Error::NeedsExample) => Ok(()),
+            general => session.compile(&general?).map(drop),
+        })?;
         Ok(session)
     }
 
@@ -118,7 +122,8 @@ impl Session {
     ///
     /// A sequence goes in and comes out as its tensors, called `name[0]`, `name[1]` and so on.
     pub fn run(&self, inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>) -> Result<Outputs> {
-        self.call(&arrange(&self.signature, inputs)?, Wishes::default())?.to_host()
+        let arguments = arrange(&self.signature, inputs)?;
+        self.limited(|| self.call(&arguments, Wishes::default())?.to_host())
     }
 
     /// Like [`run`](Self::run), but the outputs named in `keep` stay on their device, to be inputs of later calls.
@@ -128,10 +133,8 @@ impl Session {
         keep: &[&str],
     ) -> Result<Outputs<Data>> {
         keep.iter().try_for_each(|name| arguments::key(&self.signature.outputs, name, "output").map(drop))?;
-        self.call(
-            &arrange(&self.signature, inputs)?,
-            Wishes { keep: &|name| keep.contains(&name), ..Wishes::default() },
-        )
+        let arguments = arrange(&self.signature, inputs)?;
+        self.limited(|| self.call(&arguments, Wishes { keep: &|name| keep.contains(&name), ..Wishes::default() }))
     }
 
     /// Like [`run`](Self::run), and times each kernel and transfer, which slows the call a little.
@@ -141,7 +144,8 @@ impl Session {
     ) -> Result<(Outputs, Profile)> {
         let mut recording = (Profile::default(), Instant::now());
         let wishes = Wishes { recording: Some(&mut recording), ..Wishes::default() };
-        let outputs = self.call(&arrange(&self.signature, inputs)?, wishes)?.to_host()?;
+        let arguments = arrange(&self.signature, inputs)?;
+        let outputs = self.limited(|| self.call(&arguments, wishes)?.to_host())?;
         Ok((outputs, Profile { duration: recording.1.elapsed(), ..recording.0 }))
     }
 
@@ -151,10 +155,21 @@ impl Session {
         Ok(self.call(&arguments, Wishes { keep: &|_| true, recording, ..Wishes::default() })?.into_vec())
     }
 
+    /// Does `work` within the limits of the options.
+    fn limited<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.options.limit(|| {
+            limits::check()?;
+            // Work that is cut short may fail in a way of its own.
+            work().map_err(|error| match limits::check() {
+                Err(stop) if error.kind() == ErrorKind::Invalid => stop.into(),
+                _ => error,
+            })
+        })
+    }
+
     fn call(&self, arguments: &Arguments, mut wishes: Wishes<'_>) -> Result<Outputs<Data>> {
-        self.options.interrupt.check()?;
         // Sizes that depend on data may refute a variant in mid-run, and then the next one is tried.
-        let mut refuted: Vec<Arc<Compiled>> = Vec::new();
+        let (mut refuted, mut has_retried) = (Vec::new(), false);
         loop {
             let (Ready { compiled, inputs, sizes }, is_new) = match self.find(arguments, &refuted) {
                 Some(ready) => (ready, false),
@@ -168,14 +183,16 @@ impl Session {
             if replaces.iter().all(Option::is_none) {
                 replaces.clear();
             }
-            match compiled.variant.run(
-                &inputs,
-                sizes,
-                Wanted { keep: &keep, replaces: &replaces },
-                wishes.recording.as_deref_mut(),
-            )? {
-                Outcome::Refuted(_) if !is_new => refuted.push(compiled),
-                outcome => return Ok(Outputs::new(compiled.outputs.clone(), outcome.into_result()?)),
+            let wanted = Wanted { keep: &keep, replaces: &replaces };
+            match compiled.variant.run(&inputs, sizes, wanted, wishes.recording.as_deref_mut()) {
+                Ok(Outcome::Refuted(_)) if !is_new => refuted.push(compiled),
+                // A call that may have overwritten state cannot be made again, but the next one finds the room.
+                Err(error) if error.lacks_memory() && self.forget_variants(Some(&compiled)) && replaces.is_empty() => {
+                    if std::mem::replace(&mut has_retried, true) {
+                        return Err(error);
+                    }
+                }
+                outcome => return Ok(Outputs::new(compiled.outputs.clone(), outcome?.into_result()?)),
             }
         }
     }
@@ -187,13 +204,29 @@ impl Session {
 
     /// A variant that holds for these arguments, and whether it was made for them.
     fn specialize(&self, arguments: &Arguments, refuted: &[Arc<Compiled>]) -> Result<(Ready, bool)> {
-        let _one_at_a_time = self.compiling.lock();
+        let _one_at_a_time = loop {
+            match self.compiling.try_lock_for(PATIENCE) {
+                Some(turn) => break turn,
+                None => limits::check()?,
+            }
+        };
         if let Some(ready) = self.find(arguments, refuted) {
             return Ok((ready, false));
         }
         let named = |(key, data): &(Key, Data)| Ok((arguments::name(&self.signature.inputs, *key), data.to_host()?));
-        let graph = self.source.graph(Some(&arguments.iter().map(named).collect::<Result<_>>()?))?;
-        Ok((Ready::new(&self.compile(&graph)?, arguments)?, true))
+        let make = || self.compile(&self.source.graph(Some(&arguments.iter().map(named).collect::<Result<_>>()?))?);
+        let compiled = match make() {
+            Err(error) if error.lacks_memory() && self.forget_variants(None) => make(),
+            compiled => compiled,
+        };
+        Ok((Ready::new(&compiled?, arguments)?, true))
+    }
+
+    /// Frees the weights of all variants but the one that is `needed`, and says whether there were any.
+    fn forget_variants(&self, needed: Option<&Arc<Compiled>>) -> bool {
+        let is_spare = |compiled: &Arc<Compiled>| needed.is_none_or(|needed| !Arc::ptr_eq(compiled, needed));
+        let forgotten = self.variants.lock().remove(is_spare);
+        !forgotten.is_empty()
     }
 
     fn compile(&self, graph: &Graph) -> Result<Arc<Compiled>> {
@@ -203,7 +236,7 @@ impl Session {
             outputs: graph.outputs().map(|(name, _)| name.to_owned()).collect(),
             variant: Variant::compile(graph, &self.backends, &self.options)?,
         });
-        self.variants.lock().insert(compiled.clone());
+        let _outside_the_lock = self.variants.lock().insert(compiled.clone());
         Ok(compiled)
     }
 }

@@ -17,9 +17,10 @@ impl<T> Recent<T> {
         self.items.iter()
     }
 
-    pub(super) fn insert(&mut self, item: T) {
+    /// Gives the item that has to make room, if one has.
+    pub(super) fn insert(&mut self, item: T) -> Option<T> {
         self.items.push_front(item);
-        self.items.truncate(self.capacity);
+        if self.items.len() > self.capacity { self.items.pop_back() } else { None }
     }
 
     /// Removes the first item that is `wanted`.
@@ -35,8 +36,10 @@ impl<T> Recent<T> {
         Some(answer)
     }
 
-    /// Forgets every item, and says whether there was one.
-    pub(super) fn clear(&mut self) -> bool {
-        !std::mem::take(&mut self.items).is_empty()
+    /// Removes every item that is `unwanted`.
+    pub(super) fn remove(&mut self, unwanted: impl Fn(&T) -> bool) -> VecDeque<T> {
+        let removed;
+        (removed, self.items) = std::mem::take(&mut self.items).into_iter().partition(unwanted);
+        removed
     }
 }

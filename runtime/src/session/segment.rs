@@ -1,17 +1,17 @@
 //! One part of a graph, compiled for one backend, with the plans for the sizes that it has met.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Instant;
 
+use ferrule_graph::tensor_core::limits::{self, Idle};
 use ferrule_graph::{Bindings, Graph, Node, Op};
 use parking_lot::Mutex;
 
 use super::Wanted;
 use super::recent::Recent;
 use crate::tune::Tuner;
-use crate::{
-    Backend, Call, Data, Error, Executable, Interrupt, Options, Plan, Profile, Result, Split, SplitProfile, dump,
-};
+use crate::{Backend, Call, Data, Error, Executable, Options, Plan, Profile, Result, Split, SplitProfile, dump};
 
 /// The most plans that wait for another call with their sizes.
 const IDLE_PLANS: usize = 16;
@@ -19,11 +19,18 @@ const IDLE_PLANS: usize = 16;
 pub(super) struct Segment {
     executable: Box<dyn Executable>,
     tuner: Tuner,
-    interrupt: Interrupt,
     pub(super) split: Split,
-    idle: Mutex<Recent<(Bindings, Box<dyn Plan>)>>,
+    idle: Arc<IdlePlans>,
     /// What its first run is to dump.
     pub(super) dump: Mutex<Option<dump::Part>>,
+}
+
+struct IdlePlans(Mutex<Recent<(Bindings, Box<dyn Plan>)>>);
+
+impl Idle for IdlePlans {
+    fn free(&self) {
+        let _outside_the_lock = self.0.lock().remove(|_| true);
+    }
 }
 
 /// A profile that is being taken, and when its call began.
@@ -36,14 +43,9 @@ impl Segment {
         let work = graph.nodes().filter(|node| !matches!(node.op(), Op::Input | Op::Constant(_)));
         let nodes = work.flat_map(Node::origins).filter(|&origin| seen.insert(origin)).cloned().collect();
         let split = Split { device: backend.device(), is_fallback, nodes, kernels: executable.kernels() };
-        Ok(Self {
-            executable,
-            tuner: Tuner::new(&split.device, options),
-            interrupt: options.interrupt.clone(),
-            split,
-            idle: Mutex::new(Recent::new(IDLE_PLANS)),
-            dump: Mutex::default(),
-        })
+        let idle = Arc::new(IdlePlans(Mutex::new(Recent::new(IDLE_PLANS))));
+        limits::offer_idle(Arc::downgrade(&idle) as _);
+        Ok(Self { executable, tuner: Tuner::new(&split.device, options), split, idle, dump: Mutex::default() })
     }
 
     pub(super) fn splits(&self) -> Vec<Split> {
@@ -59,12 +61,13 @@ impl Segment {
         Wanted { keep, replaces }: Wanted<'_>,
         recording: Recording<'_>,
     ) -> Result<Vec<Data>> {
+        limits::check()?;
         let (sizes, mut plan) = self.plan(sizes, inputs)?;
         let (begun, mut events, device) = (Instant::now(), Vec::new(), &self.split.device.id);
+        let call = Call { inputs, keep, replaces, events: recording.is_some().then_some(&mut events) };
         // State that is overwritten in place must not be left half done.
-        let interrupt = if replaces.iter().any(Option::is_some) { &Interrupt::NEVER } else { &self.interrupt };
-        let outputs =
-            plan.run(Call { inputs, keep, replaces, events: recording.is_some().then_some(&mut events), interrupt });
+        let overwrites = replaces.iter().any(Option::is_some);
+        let outputs = if overwrites { limits::uninterrupted(|| plan.run(call)) } else { plan.run(call) };
         if let Some((profile, started)) = recording {
             let (start, duration) = (begun - *started, begun.elapsed());
             profile.splits.push(SplitProfile { device: device.clone(), start, duration, events, stats: plan.stats() });
@@ -72,7 +75,7 @@ impl Segment {
                 .splits
                 .extend(plan.splits().into_iter().map(|own| SplitProfile { start: start + own.start, ..own }));
         }
-        self.idle.lock().insert((sizes, plan));
+        let _outside_the_lock = self.idle.0.lock().insert((sizes, plan));
         match outputs? {
             outputs if outputs.len() == keep.len() => Ok(outputs),
             outputs => Err(Error::device(device, format!("gave {} outputs for {}", outputs.len(), keep.len()))),
@@ -80,18 +83,13 @@ impl Segment {
     }
 
     fn plan(&self, sizes: &Bindings, inputs: &[Data]) -> Result<(Bindings, Box<dyn Plan>)> {
-        if let Some(waiting) = self.idle.lock().take(|(own, _)| own == sizes) {
+        if let Some(waiting) = self.idle.0.lock().take(|(own, _)| own == sizes) {
             return Ok(waiting);
         }
         self.dump.lock().take().into_iter().for_each(|part| part.write(sizes));
-        let bind = || match self.executable.tunable() {
+        let plan = match self.executable.tunable() {
             Some(tunable) => self.tuner.bind(tunable, sizes, inputs),
             None => self.executable.bind(sizes),
-        };
-        let plan = match bind() {
-            // Idle plans may hold the very memory that the device lacks.
-            Err(Error::Device { .. }) if self.idle.lock().clear() => bind(),
-            plan => plan,
         };
         Ok((sizes.clone(), plan?))
     }

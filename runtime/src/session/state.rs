@@ -83,7 +83,7 @@ impl Session {
             arrange(&self.signature, given.chain(state.0.iter().map(|own| (&*own.input, own.value.clone()))))?;
         let wishes =
             Wishes { keep: &|name| tied.contains_key(name), replaces: &|name| tied.get(name)?.1, recording: None };
-        let outputs = self.call(&arguments, wishes)?;
+        let outputs = self.limited(|| self.call(&arguments, wishes))?;
 
         let (mut updates, mut names, mut others) = (Vec::new(), Vec::new(), Vec::new());
         for (name, value) in outputs.iter() {

@@ -82,6 +82,8 @@ impl Tuner {
                 })
                 .collect();
             let winners = Search { model, sizes, inputs, known: &wishes, open: &open }.run(&self.options)?;
+            // An interrupt spoils the trials.
+            crate::tensor_core::limits::check()?;
             for ((problem, names), winner) in open.iter().zip(winners) {
                 let winner = names.get(winner).map_or("", String::as_str);
                 self.remember(&problem.key, winner);

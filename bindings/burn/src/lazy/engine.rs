@@ -67,7 +67,7 @@ impl Engine {
     pub(super) fn run(&self, trace: &Trace) -> Result<()> {
         match self.attempt(trace) {
             // Other programs may hold the very memory that the device lacks.
-            Err(Error::Runtime(runtime::Error::Device { .. })) if self.forget_programs() => self.attempt(trace),
+            Err(Error::Runtime(runtime::Error::OutOfMemory { .. })) if self.forget_programs() => self.attempt(trace),
             outcome => outcome,
         }
     }

@@ -1,0 +1,126 @@
+//! Counting memory against a limit.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Stop, free_idle, idle, scoped, with_current};
+use crate::Error;
+
+/// The most memory that some work may hold at once, on the host and on devices together. Clones share the count.
+///
+/// Memory counts from before it is allocated until it is freed, so an output counts for as long as its caller keeps it.
+#[derive(Clone, Debug)]
+pub struct Budget(Arc<Account>);
+
+#[derive(Debug)]
+struct Account {
+    bytes: usize,
+    used: AtomicUsize,
+}
+
+impl Budget {
+    /// A budget of `bytes`, of which none are used.
+    pub fn new(bytes: usize) -> Self {
+        Self(Arc::new(Account { bytes, used: AtomicUsize::new(0) }))
+    }
+
+    /// The budget that [covers](Self::cover) this thread's work.
+    pub fn current() -> Option<Self> {
+        with_current(|limits| limits.budget.clone())
+    }
+
+    /// The bytes that count against it at this moment.
+    pub fn used(&self) -> usize {
+        self.0.used.load(Relaxed)
+    }
+
+    /// Does `work`, whose allocations count against this budget in place of any other.
+    pub fn cover<T>(&self, work: impl FnOnce() -> T) -> T {
+        scoped(|limits| limits.budget.replace(self.clone()), |limits, outer| limits.budget = outer, work)
+    }
+
+    fn take(&self, bytes: usize) -> Result<(), Stop> {
+        let budget = self.0.bytes;
+        let fitting = |used: usize| used.checked_add(bytes).filter(|&total| total <= budget);
+        self.0.used.try_update(Relaxed, Relaxed, fitting).map(drop).map_err(|used| Stop::OverBudget {
+            bytes,
+            used,
+            budget,
+        })
+    }
+}
+
+/// A budget is equal only to its clones.
+impl PartialEq for Budget {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Budget {}
+
+/// Bytes that count against a budget until this and its clones are dropped. Keep it beside the memory.
+#[derive(Clone, Debug, Default)]
+pub struct Charge {
+    _debt: Option<Arc<Debt>>,
+}
+
+#[derive(Debug)]
+struct Debt(Budget, usize);
+
+impl Charge {
+    /// Counts `bytes` against this thread's budget, if it has one. [Idle](super::Idle) memory is freed to make room.
+    pub fn new(bytes: usize) -> Result<Self, Stop> {
+        let Some(budget) = Budget::current() else { return Ok(Self::default()) };
+        budget.take(bytes).or_else(|refusal| {
+            if bytes > budget.0.bytes {
+                return Err(refusal);
+            }
+            idle::free(|owner| owner == Some(&budget));
+            budget.take(bytes)
+        })?;
+        Ok(Self { _debt: Some(Arc::new(Debt(budget, bytes))) })
+    }
+}
+
+impl Drop for Debt {
+    fn drop(&mut self) {
+        self.0.0.used.fetch_sub(self.1, Relaxed);
+    }
+}
+
+/// Charges `bytes` of host memory, and gets them from `attempt`. If that gives none, idle memory is freed for another try.
+pub fn allocate<T>(bytes: usize, mut attempt: impl FnMut() -> Option<T>) -> crate::Result<(T, Charge)> {
+    let charge = Charge::new(bytes)?;
+    let memory = attempt().or_else(|| {
+        free_idle();
+        attempt()
+    });
+    Ok((memory.ok_or(Error::OutOfMemory { bytes })?, charge))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{DType, Layout, Tensor};
+
+    #[test]
+    fn a_tensor_counts_until_its_last_view_is_dropped() {
+        let budget = Budget::new(1000);
+        let zeros = |len: usize| budget.cover(|| Tensor::zeros(DType::U8, [len]));
+        let view = zeros(600).unwrap().reshape([2, 300]).unwrap().select(&Layout::dense(&[5])).unwrap();
+        let refusal = Stop::OverBudget { bytes: 500, used: 600, budget: 1000 };
+        assert!(matches!(zeros(500), Err(Error::Stopped(stop)) if stop == refusal));
+        assert!(Tensor::zeros(DType::U8, [5000]).is_ok());
+        drop(view);
+        assert_eq!(budget.used(), 0);
+        assert!(zeros(1000).is_ok());
+    }
+
+    #[test]
+    fn a_panic_ends_the_cover() {
+        assert!(std::panic::catch_unwind(|| Budget::new(0).cover(|| panic!("on purpose"))).is_err());
+        assert_eq!(Budget::current(), None);
+    }
+}

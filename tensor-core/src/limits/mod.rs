@@ -1,0 +1,95 @@
+//! Limits on the memory and the time that work may take.
+//!
+//! A limit belongs to a thread for the length of a closure, so it reaches all that the closure calls: an importer, the
+//! interpreter, a backend's kernels. Users set a [`Budget`] and an [`Interrupt`]. Whoever allocates memory whose size
+//! comes from a model or an input takes a [`Charge`], and whoever works for long calls [`check`] now and then.
+//!
+//! ```
+//! use ferrule_tensor_core::limits::{Budget, Interrupt};
+//! use ferrule_tensor_core::{DType, Tensor};
+//!
+//! let budget = Budget::new(1000);
+//! assert!(budget.cover(|| Tensor::zeros(DType::U8, [2000])).is_err());
+//!
+//! let interrupt = Interrupt::new();
+//! interrupt.cancel();
+//! assert!(interrupt.watch(|| Tensor::from_fn(DType::F32, [1 << 20], |i| i as f64)).is_err());
+//! ```
+
+mod budget;
+mod idle;
+mod interrupt;
+
+use std::cell::RefCell;
+
+pub use budget::{Budget, Charge, allocate};
+pub use idle::{Idle, free_idle, offer_idle};
+pub use interrupt::{Interrupt, check, uninterrupted};
+
+/// The limit at which work has stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Stop {
+    /// A [`Budget`] has too little left.
+    #[error("over the memory budget of {budget} bytes: {bytes} are needed, and {used} are in use")]
+    OverBudget {
+        /// The size of the allocation that was refused.
+        bytes: usize,
+        /// What was allocated already.
+        used: usize,
+        /// The budget.
+        budget: usize,
+    },
+    /// The time of an [`Interrupt`] is up.
+    #[error("the deadline has passed")]
+    DeadlinePassed,
+    /// An [`Interrupt`] was cancelled.
+    #[error("the work was cancelled")]
+    Cancelled,
+}
+
+/// The limits of one thread, for others to which it hands part of its work.
+#[derive(Clone, Debug, Default)]
+pub struct Limits {
+    budget: Option<Budget>,
+    interrupts: Vec<Interrupt>,
+}
+
+thread_local! {
+    static CURRENT: RefCell<Limits> = const { RefCell::new(Limits { budget: None, interrupts: Vec::new() }) };
+}
+
+impl Limits {
+    /// Those of this thread.
+    pub fn current() -> Self {
+        with_current(|limits| limits.clone())
+    }
+
+    /// Does `work` within these limits, in place of the thread's own.
+    pub fn apply<T>(&self, work: impl FnOnce() -> T) -> T {
+        scoped(|limits| std::mem::replace(limits, self.clone()), |limits, own| *limits = own, work)
+    }
+}
+
+/// A thread that is ending has no limits.
+fn with_current<T: Default>(action: impl FnOnce(&mut Limits) -> T) -> T {
+    CURRENT.try_with(|limits| action(&mut limits.borrow_mut())).unwrap_or_default()
+}
+
+/// Does `work` between a change to the thread's limits and its undoing, which a panic does not skip.
+fn scoped<S: Default, T>(
+    change: impl FnOnce(&mut Limits) -> S,
+    undo: fn(&mut Limits, S),
+    work: impl FnOnce() -> T,
+) -> T {
+    struct Undo<S: Default>(S, fn(&mut Limits, S));
+
+    impl<S: Default> Drop for Undo<S> {
+        fn drop(&mut self) {
+            with_current(|limits| self.1(limits, std::mem::take(&mut self.0)));
+        }
+    }
+
+    let _at_the_end = Undo(with_current(change), undo);
+    work()
+}
