@@ -5,8 +5,8 @@ mod movement;
 mod program;
 mod structure;
 
-use std::collections::HashMap;
 use ferrule_tensor_core::limits::{self, Charge};
+use std::collections::HashMap;
 
 use crate::decompose::decompose;
 use crate::error::ensure;
