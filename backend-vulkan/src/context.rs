@@ -34,7 +34,10 @@ impl Context {
             Fault::Device(Error::Stopped(stop)) => stop.into(),
             Fault::Device(Error::DeviceLost) => ferrule_runtime::Error::DeviceLost { device: self.id.clone() },
             Fault::Device(Error::OutOfMemory { bytes }) => {
-                ferrule_runtime::Error::OutOfMemory { device: self.id.clone(), bytes: bytes as usize }
+                ferrule_runtime::Error::OutOfMemory { device: self.id.clone(), bytes: Some(bytes as usize) }
+            }
+            Fault::Device(Error::DriverOutOfMemory) => {
+                ferrule_runtime::Error::OutOfMemory { device: self.id.clone(), bytes: None }
             }
             Fault::Device(error) => ferrule_runtime::Error::device(&self.id, error),
             Fault::Runtime(error) => error,

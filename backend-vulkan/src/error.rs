@@ -31,6 +31,9 @@ pub enum Error {
         /// The size of the allocation.
         bytes: u64,
     },
+    /// The driver lacked memory for its own needs, on the host or on the device. The device remains usable.
+    #[error("the Vulkan driver is out of memory")]
+    DriverOutOfMemory,
     /// The caller's memory budget has too little left.
     #[error(transparent)]
     Stopped(#[from] ferrule_runtime::tensor_core::limits::Stop),
@@ -65,6 +68,7 @@ impl From<vk::Result> for Error {
     fn from(code: vk::Result) -> Self {
         match code {
             vk::Result::ERROR_DEVICE_LOST => Self::DeviceLost,
+            vk::Result::ERROR_OUT_OF_HOST_MEMORY | vk::Result::ERROR_OUT_OF_DEVICE_MEMORY => Self::DriverOutOfMemory,
             _ => Self::Driver(format!("{code} ({code:?})")),
         }
     }

@@ -32,12 +32,12 @@ pub enum Error {
     #[error("{0}")]
     Unsupported(String),
     /// A device has too little memory left. It can still be used.
-    #[error("{device}: out of memory: cannot allocate {bytes} bytes")]
+    #[error("{device}: out of memory{}", bytes.map_or(String::new(), |bytes| format!(": cannot allocate {bytes} bytes")))]
     OutOfMemory {
         /// The device's [`id`](crate::DeviceInfo::id).
         device: String,
-        /// The size of the allocation.
-        bytes: usize,
+        /// The size of the allocation, unless it was the driver's own.
+        bytes: Option<usize>,
     },
     /// A device is gone, with all that was on it. It may be opened again, for new sessions.
     #[error("{device}: the device was lost: it hung, was reset or was removed")]

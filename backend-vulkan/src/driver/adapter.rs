@@ -20,6 +20,8 @@ pub(crate) struct Features {
     pub(crate) float16: bool,
     /// Whether a kernel may ask for those to keep subnormal numbers.
     pub(crate) preserves_small_halves: bool,
+    /// Whether `f64` must take the same rounding mode as `f16`, and the same treatment of subnormal numbers.
+    pub(crate) doubles_follow_halves: [bool; 2],
     /// Sums and shuffles within subgroups, all of which are full.
     pub(crate) subgroups: bool,
     /// Cooperative matrices that multiply `f16` and add in `f32`. See [`Adapter::fragment`].
@@ -69,6 +71,8 @@ pub(crate) struct Adapter {
     pub(super) queue_family: u32,
     pub(super) timestamp_bits: u32,
     pub(super) timestamp_nanoseconds: f64,
+    /// Whether it is layered over another interface, which whoever opens it must acknowledge.
+    pub(super) is_subset: bool,
     reports_budget: bool,
     fragment: Option<Fragment>,
 }
@@ -99,6 +103,7 @@ impl Adapter {
             queue_family: family.unwrap_or(0) as u32,
             timestamp_bits: family.map_or(0, |f| families[f].timestamp_valid_bits),
             timestamp_nanoseconds: properties.limits.timestamp_period.into(),
+            is_subset: has(ash::khr::portability_subset::NAME),
             reports_budget: has(ash::ext::memory_budget::NAME),
             fragment: None,
         };
@@ -158,7 +163,11 @@ impl Adapter {
         let mut v12 = vk::PhysicalDeviceVulkan12Properties::default();
         let mut nvidia = vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV::default();
         let mut amd = vk::PhysicalDeviceShaderCoreProperties2AMD::default();
+        let mut buffers = vk::PhysicalDeviceMaintenance4Properties::default().max_buffer_size(u64::MAX);
         let mut all = vk::PhysicalDeviceProperties2::default().push_next(&mut v11).push_next(&mut v12);
+        if has(ash::khr::maintenance4::NAME) {
+            all = all.push_next(&mut buffers);
+        }
         if has(ash::nv::shader_sm_builtins::NAME) {
             all = all.push_next(&mut nvidia);
         }
@@ -178,10 +187,12 @@ impl Adapter {
             v12.shader_rounding_mode_rte_float16 != 0 && is_independent(v12.rounding_mode_independence);
         self.features.preserves_small_halves =
             v12.shader_denorm_preserve_float16 != 0 && is_independent(v12.denorm_behavior_independence);
+        self.features.doubles_follow_halves = [v12.rounding_mode_independence, v12.denorm_behavior_independence]
+            .map(|modes| modes == vk::ShaderFloatControlsIndependence::TYPE_32_ONLY);
         let operations = vk::SubgroupFeatureFlags::ARITHMETIC | vk::SubgroupFeatureFlags::SHUFFLE;
         self.features.subgroups &= v11.subgroup_supported_operations.contains(operations);
         self.limits.subgroup = v11.subgroup_size as usize;
-        self.limits.allocation_bytes = v11.max_memory_allocation_size;
+        self.limits.allocation_bytes = v11.max_memory_allocation_size.min(buffers.max_buffer_size);
         if let cores @ 1.. = nvidia.shader_sm_count.max(amd.active_compute_unit_count) {
             self.limits.cores = cores as usize;
         }

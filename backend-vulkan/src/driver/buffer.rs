@@ -113,7 +113,7 @@ impl Buffer {
     /// Fails if no buffer can be so large.
     pub(crate) fn check_len(device: &Device, len: usize) -> Result<()> {
         let (bytes, adapter) = (len as u64, &device.adapter);
-        if bytes <= adapter.limits.allocation_bytes.min(adapter.heap_bytes) {
+        if bytes <= adapter.limits.allocation_bytes.min(adapter.heap_bytes) / ALIGNMENT * ALIGNMENT {
             Ok(())
         } else {
             Err(Error::OutOfMemory { bytes })
@@ -165,10 +165,7 @@ impl Buffer {
             .size(bytes.max(1).next_multiple_of(ALIGNMENT))
             .usage(usage | Usage::TRANSFER_SRC | Usage::TRANSFER_DST);
         // SAFETY: the size is not zero, and `drop` destroys the buffer.
-        let raw = unsafe { device.raw.create_buffer(&info, None) }.map_err(|code| match code {
-            vk::Result::ERROR_OUT_OF_DEVICE_MEMORY => Error::OutOfMemory { bytes },
-            _ => code.into(),
-        })?;
+        let raw = unsafe { device.raw.create_buffer(&info, None) }?;
         let mut buffer =
             Self { device: device.clone(), block: Block { raw, ..Block::default() }, len, charge: Charge::default() };
         buffer.bind(location)?;
@@ -190,7 +187,10 @@ impl Buffer {
             allocation_scheme: AllocationScheme::GpuAllocatorManaged,
         };
         block.allocation = self.device.allocator.lock().allocate(&request).map_err(|e| match e {
-            AllocationError::OutOfMemory => Error::OutOfMemory { bytes: needs.size },
+            // The allocator calls it internal if the host's memory, or the number of allocations, runs out.
+            AllocationError::OutOfMemory | AllocationError::FailedToMap(_) | AllocationError::Internal(_) => {
+                Error::OutOfMemory { bytes: needs.size }
+            }
             _ => Error::Driver(e.to_string()),
         })?;
         self.device.count(block);

@@ -63,10 +63,11 @@ impl Commands {
 /// # Safety
 /// As for [`Fence::run`]. `fence` is null, or is not signalled.
 unsafe fn submit(device: &Device, commands: &[vk::CommandBuffer], fence: vk::Fence) -> Result<()> {
+    device.check().inspect_err(|_| device.wait())?;
     let info = [vk::SubmitInfo::default().command_buffers(commands)];
     // SAFETY: the caller vouches for the commands and the fence, and the lock guards the queue.
     let outcome = unsafe { device.raw.queue_submit(*device.queue.lock(), &info, fence) };
-    Ok(outcome.inspect_err(|_| device.wait())?)
+    outcome.map_err(|code| device.failure(code))
 }
 
 impl Drop for Commands {
@@ -186,16 +187,19 @@ impl Fence {
     /// borrow the host memory that they write.
     pub(crate) unsafe fn run<'a>(&mut self, commands: impl IntoIterator<Item = &'a Commands>) -> Result<()> {
         let (api, commands) = (&self.device.raw, Vec::from_iter(commands.into_iter().map(|commands| commands.raw)));
+        let failure = |code| self.device.failure(code);
         let spin = if self.device.adapter.limits.software { Duration::ZERO } else { SPIN };
         // SAFETY: the caller vouches for the commands, and `&mut self` guards the fence.
         unsafe {
-            api.reset_fences(&[self.raw]).inspect_err(|_| self.device.wait())?;
+            api.reset_fences(&[self.raw]).map_err(failure)?;
             submit(&self.device, &commands, self.raw)?;
             let start = Instant::now();
-            while start.elapsed() < spin && api.get_fence_status(self.raw) == Ok(false) {
+            while start.elapsed() < spin && !api.get_fence_status(self.raw).map_err(failure)? {
                 std::hint::spin_loop();
             }
-            api.wait_for_fences(&[self.raw], true, u64::MAX)?;
+            api.wait_for_fences(&[self.raw], true, u64::MAX).map_err(failure)?;
+            // A wait may succeed because the device was lost.
+            api.get_fence_status(self.raw).map_err(failure)?;
         }
         self.device.adapter.instance.check()
     }

@@ -1,7 +1,7 @@
 //! An open device: its queue, its allocator, and the one layout that all pipelines share.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use ash::vk;
 use gpu_allocator::AllocationSizes;
@@ -20,6 +20,7 @@ pub(super) const MOST_SPARE_POOLS: usize = 32;
 pub(crate) struct Device {
     pub(crate) adapter: Adapter,
     pub(super) queue: Mutex<vk::Queue>,
+    is_lost: AtomicBool,
     pub(super) used: AtomicU64,
     pub(super) peak: AtomicU64,
     pub(super) spares: Mutex<Spares>,
@@ -58,6 +59,7 @@ impl Device {
         Ok(Arc::new(Self {
             adapter,
             queue,
+            is_lost: false.into(),
             used: 0.into(),
             peak: 0.into(),
             spares: Mutex::default(),
@@ -66,6 +68,18 @@ impl Device {
             allocator: Mutex::new(allocator),
             raw,
         }))
+    }
+
+    /// Fails if the device is known to be lost. Its calls may go on succeeding, with results that mean nothing.
+    pub(super) fn check(&self) -> Result<()> {
+        if self.is_lost.load(Relaxed) { Err(Error::DeviceLost) } else { Ok(()) }
+    }
+
+    /// The error of a call that has failed while work may be under way. That work has ended when this returns.
+    pub(super) fn failure(&self, code: vk::Result) -> Error {
+        self.is_lost.fetch_or(code == vk::Result::ERROR_DEVICE_LOST, Relaxed);
+        self.wait();
+        code.into()
     }
 
     /// Waits for all submitted work, after something has failed.
@@ -124,9 +138,12 @@ impl Handles {
             extensions.push(ash::khr::cooperative_matrix::NAME.as_ptr());
             info = info.push_next(&mut matrices);
         }
+        extensions.extend(adapter.is_subset.then_some(ash::khr::portability_subset::NAME.as_ptr()));
         let info = info.enabled_extension_names(&extensions);
         // SAFETY: only features that the adapter reported are enabled.
         let device = unsafe { adapter.instance.raw.create_device(adapter.raw, &info, None) }?;
+        #[cfg(test)]
+        let device = super::faulty::wrap(adapter, device);
         Ok(Self { device, set_layout: Default::default(), pipeline_layout: Default::default() })
     }
 

@@ -36,13 +36,23 @@ impl Instance {
         let entry = unsafe { ash::Entry::load() }.map_err(|e| Error::NoDriver(e.to_string()))?;
         let application = vk::ApplicationInfo::default().engine_name(c"ferrule").api_version(vk::API_VERSION_1_2);
         let layers = [VALIDATION_LAYER.as_ptr()];
-        let extensions = [ash::ext::debug_utils::NAME.as_ptr(), ash::ext::validation_features::NAME.as_ptr()];
+        let mut extensions = Vec::new();
         let checks = [vk::ValidationFeatureEnableEXT::SYNCHRONIZATION_VALIDATION];
         let mut checks = vk::ValidationFeaturesEXT::default().enabled_validation_features(&checks);
         let mut info = vk::InstanceCreateInfo::default().application_info(&application);
         if validates {
-            info = info.enabled_layer_names(&layers).enabled_extension_names(&extensions).push_next(&mut checks);
+            extensions.extend([ash::ext::debug_utils::NAME.as_ptr(), ash::ext::validation_features::NAME.as_ptr()]);
+            info = info.enabled_layer_names(&layers).push_next(&mut checks);
         }
+        // The loader hides a driver that is layered over another interface, such as Metal, unless it is asked for.
+        let portability = ash::khr::portability_enumeration::NAME;
+        // SAFETY: the call has no demands on its caller.
+        let offered = unsafe { entry.enumerate_instance_extension_properties(None) }.unwrap_or_default();
+        if offered.iter().any(|extension| extension.extension_name_as_c_str() == Ok(portability)) {
+            extensions.push(portability.as_ptr());
+            info = info.flags(vk::InstanceCreateFlags::ENUMERATE_PORTABILITY_KHR);
+        }
+        let info = info.enabled_extension_names(&extensions);
         // SAFETY: `info` and all that it points to outlive the call.
         let raw = unsafe { entry.create_instance(&info, None) }.map_err(|code| match code {
             vk::Result::ERROR_LAYER_NOT_PRESENT => Error::Validation(format!("{VALIDATION_LAYER:?} is not installed")),

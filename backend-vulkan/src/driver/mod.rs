@@ -8,6 +8,8 @@ mod adapter;
 mod buffer;
 mod commands;
 mod device;
+#[cfg(test)]
+pub(crate) mod faulty;
 mod instance;
 mod pipeline;
 

@@ -13,6 +13,9 @@ use crate::error::{Error, Result};
 /// cubecl's passes recurse over the code.
 const STACK_BYTES: usize = 32 << 20;
 
+/// Beyond so many, those that no plan holds are dropped now and then, as a server may see ever new models.
+const MOST_PIPELINES: usize = 2048;
+
 type Entry = Arc<OnceLock<Result<Arc<Pipeline>>>>;
 
 pub(crate) struct Pipelines {
@@ -30,10 +33,23 @@ impl Pipelines {
         self.entries.lock().len()
     }
 
+    /// A failure is not remembered, since its cause may have passed.
+    fn entry(&self, key: Vec<u8>) -> Entry {
+        let mut entries = self.entries.lock();
+        if entries.len() >= MOST_PIPELINES && entries.len() == entries.capacity() {
+            let is_in_use = |pipeline: &Arc<Pipeline>| Arc::strong_count(pipeline) > 1;
+            entries.retain(|_, entry| entry.get().is_none_or(|compiled| compiled.as_ref().is_ok_and(is_in_use)));
+        }
+        let entry = entries.entry(key).or_default();
+        if entry.get().is_some_and(Result::is_err) {
+            *entry = Entry::default();
+        }
+        entry.clone()
+    }
+
     /// A pipeline for each launch. Those that are new are compiled side by side.
     pub(crate) fn get(&self, launches: &[Launch], cache: &Cache) -> Result<Vec<Arc<Pipeline>>> {
-        let entry =
-            |launch: &Launch| self.entries.lock().entry(launch.key(&self.device.adapter.limits)).or_default().clone();
+        let entry = |launch: &Launch| self.entry(launch.key(&self.device.adapter.limits));
         let entries: Vec<Entry> = launches.iter().map(entry).collect();
         let mut missing: Vec<_> = entries.iter().zip(launches).filter(|(entry, _)| entry.get().is_none()).collect();
         missing.sort_by_key(|(entry, _)| Arc::as_ptr(entry));

@@ -2,6 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
+use crate::driver::Features;
+
 const EXT_INST: u32 = 12;
 const MEMORY_MODEL: u32 = 14;
 const ENTRY_POINT: u32 = 15;
@@ -208,10 +210,17 @@ impl Module {
     }
 
     /// Without this a conversion to `f16` may round towards zero, and flush what is below 6·10⁻⁵.
-    pub(super) fn convert_halves_exactly(&mut self, can_preserve: bool) {
-        self.control_floats(16, ROUND_TIES_TO_EVEN);
-        if can_preserve {
-            self.control_floats(16, PRESERVE_SUBNORMALS);
+    pub(super) fn convert_halves_exactly(&mut self, features: Features) {
+        if self.position(TYPE_FLOAT, |o| o[1] == 16).is_none() {
+            return;
+        }
+        let controls =
+            [ROUND_TIES_TO_EVEN].into_iter().chain(features.preserves_small_halves.then_some(PRESERVE_SUBNORMALS));
+        for (control, doubles_follow) in controls.zip(features.doubles_follow_halves) {
+            self.control_floats(16, control);
+            if doubles_follow {
+                self.control_floats(64, control);
+            }
         }
     }
 

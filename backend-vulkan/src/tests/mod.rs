@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod decoding;
+mod faults;
 mod halves;
 mod large;
 mod packed;
