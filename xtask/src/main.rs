@@ -11,6 +11,7 @@ mod matrices;
 mod neon;
 mod python;
 mod refusals;
+mod semver;
 mod shell;
 mod test;
 mod tidy;
@@ -35,6 +36,8 @@ enum Task {
     Burn(burn::Options),
     /// Check the rules of the codebase that a machine can check.
     Tidy,
+    /// Check that the crates and the C header keep what an earlier revision promised.
+    Semver(semver::Options),
     /// Write an archive of the program and the C library into target/dist, and try it out.
     Dist(dist::Options),
     /// Build and run the C program that trains from a module.
@@ -54,6 +57,7 @@ fn main() -> ExitCode {
         Task::Conformance(options) => conformance::run(&options),
         Task::Burn(options) => burn::run(&options),
         Task::Tidy => tidy::run(),
+        Task::Semver(options) => semver::run(&options),
         Task::Dist(options) => dist::run(&options),
         Task::CExample(options) => c::run(&options),
         Task::CHeader => c::write_header(),
