@@ -33,12 +33,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 pub(crate) fn check(zoo: &Zoo, chosen: &[String], mpi: bool) -> Result<()> {
     let libraries = Libraries::read(&test::build(mpi).arg("--message-format=json-render-diagnostics").read()?)?;
     let (prefix, all) = (Prefix::install("release", shell::target().join("manual/c"))?, shell::files("*.md")?);
-    // `cargo test` runs the Rust in a page that is also a crate's documentation.
-    let included = shell::command("git").args(["grep", "-h", "include_str!", "--", "*.rs"]).read()?;
     for page in if chosen.is_empty() { &all } else { chosen } {
         let text = fs::read_to_string(shell::root().join(page)).with_context(|| format!("cannot read {page}"))?;
-        let is_doctest = |language| language == "rust" && page.starts_with("docs/") && included.contains(page.as_str());
-        for (language, blocks) in examples(&text).into_iter().filter(|(language, _)| !is_doctest(*language)) {
+        for (language, blocks) in examples(&text) {
             eprintln!("{page}: {language}");
             let folder = playground()?;
             let (source, program) = (folder.join("example"), folder.join(format!("program{EXE_SUFFIX}")));

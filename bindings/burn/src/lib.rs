@@ -25,7 +25,3 @@ pub use device::FerruleDevice;
 pub use ferrule_api::{Error, Options, Precision, Result, Tune};
 pub use lazy::{FerruleTensor, Statistics, statistics};
 pub use ops::NoQuantizedTensor;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/burn.md")]
-struct Manual;
