@@ -27,7 +27,8 @@ pub fn devices() -> Vec<Result<(DeviceInfo, Memory)>> {
 /// | `vulkan:N` | the one that [`devices`] lists under that name |
 /// | `reference` | the reference interpreter: slow, and plainly right |
 pub fn backends(names: &str, threads: Option<NonZeroUsize>) -> Result<Vec<Arc<dyn Backend>>> {
-    with_last_resort(names.split(',').map(|name| open(name.trim(), threads)).collect::<Result<_>>()?, threads)
+    let open = |name: &str| open_unless_cpu(name.trim())?.map_or_else(|| cpu(threads), Ok);
+    with_last_resort(names.split(',').map(open).collect::<Result<_>>()?, threads)
 }
 
 pub(crate) fn with_last_resort(
@@ -44,19 +45,14 @@ fn refusal(name: &str, reason: impl ToString) -> Error {
     Error::Device { name: name.into(), reason: reason.to_string() }
 }
 
-/// Whether a name stands for the CPU.
-#[cfg(feature = "parallel")]
-pub(crate) fn is_cpu(name: &str) -> bool {
-    name == "cpu" || (name == "auto" && gpu::real().is_none())
-}
-
-pub(crate) fn open(name: &str, threads: Option<NonZeroUsize>) -> Result<Arc<dyn Backend>> {
+/// Opens a device, unless its name stands for the CPU, whose threads depend on the other devices.
+pub(crate) fn open_unless_cpu(name: &str) -> Result<Option<Arc<dyn Backend>>> {
     let index = name.strip_prefix("vulkan:").and_then(|index| index.parse().ok());
     match name {
-        "cpu" => cpu(threads),
-        "reference" => Ok(Arc::new(Reference)),
-        "auto" => gpu::real().unwrap_or_else(|| cpu(threads)),
-        _ if name == "vulkan" || index.is_some() => gpu::open(index).map_err(|reason| refusal(name, reason)),
+        "cpu" => Ok(None),
+        "reference" => Ok(Some(Arc::new(Reference))),
+        "auto" => gpu::real().transpose(),
+        _ if name == "vulkan" || index.is_some() => gpu::open(index).map(Some).map_err(|reason| refusal(name, reason)),
         _ => Err(refusal(name, "expected auto, cpu, vulkan, vulkan:N or reference")),
     }
 }

@@ -55,24 +55,24 @@ impl Error {
     /// What sort of fault it is.
     pub fn kind(&self) -> ErrorKind {
         match self {
-            _ if self.is_unsupported() => ErrorKind::Unsupported,
-            Self::File { .. } | Self::Hub { .. } => ErrorKind::File,
+            Self::Runtime(error) => error.kind(),
+            #[cfg(feature = "onnx")]
+            Self::Onnx(crate::onnx::Error::Unsupported { .. }) => ErrorKind::Unsupported,
             #[cfg(feature = "onnx")]
             Self::Onnx(crate::onnx::Error::Broken { .. }) => ErrorKind::File,
+            #[cfg(feature = "train")]
+            Self::Train(crate::train::Error::Runtime(error)) => error.kind(),
+            #[cfg(feature = "train")]
+            Self::Train(crate::train::Error::Checkpoint { .. }) => ErrorKind::File,
+            Self::File { .. } | Self::Hub { .. } => ErrorKind::File,
             Self::Device { .. } => ErrorKind::Device,
-            Self::Runtime(error) => error.kind(),
             _ => ErrorKind::Invalid,
         }
     }
 
     /// Whether the request is sound, and ferrule or the chosen device lacks something that it needs.
     pub fn is_unsupported(&self) -> bool {
-        match self {
-            Self::Runtime(error) => error.is_unsupported(),
-            #[cfg(feature = "onnx")]
-            Self::Onnx(error) => matches!(error, crate::onnx::Error::Unsupported { .. }),
-            _ => false,
-        }
+        self.kind() == ErrorKind::Unsupported
     }
 
     pub(crate) fn file(path: impl Into<PathBuf>, reason: impl ToString) -> Self {

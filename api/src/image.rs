@@ -1,10 +1,9 @@
 //! Pictures as tensors: `[1, channels, height, width]` floats, in [0, 1] before normalisation.
 
-use std::io::Cursor;
 use std::path::Path;
 
 use ::image::{DynamicImage, ExtendedColorType, ImageDecoder, ImageFormat, ImageReader};
-use ferrule_tensor_core::files::write_atomically;
+use ferrule_tensor_core::replace_file;
 
 use crate::{DType, Error, Result, Tensor};
 
@@ -119,13 +118,9 @@ pub fn write(path: impl AsRef<Path>, tensor: &Tensor, normalization: &Normalizat
         .flat_map(|pixel| planes[pixel..].iter().step_by(height * width).zip(&figures))
         .map(|(value, (mean, std))| (255.0 * (value * std + mean)).round() as u8)
         .collect();
-    let mut encoded = Cursor::new(Vec::new());
-    ImageFormat::from_path(path)
-        .and_then(|format| {
-            ::image::write_buffer_with_format(&mut encoded, &pixels, width as u32, height as u32, color, format)
-        })
-        .map_err(|error| Error::file(path, error))?;
-    Ok(write_atomically(path, encoded.get_ref())?)
+    let format = ImageFormat::from_path(path).map_err(|error| Error::file(path, error))?;
+    let (width, height) = (width as u32, height as u32);
+    Ok(replace_file(path, |out| Ok(::image::write_buffer_with_format(out, &pixels, width, height, color, format)?))?)
 }
 
 #[cfg(test)]

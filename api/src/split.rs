@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use crate::devices::{cpus, is_cpu, open, with_last_resort};
+use crate::devices::{cpus, open_unless_cpu, with_last_resort};
 use crate::parallel::{Parallel, Strategy};
 use crate::{Backend, Result};
 
@@ -29,14 +29,10 @@ pub fn split(names: &str, threads: Option<NonZeroUsize>, strategy: Strategy) -> 
 
 /// The backends of each named device, for devices that work at the same time.
 pub(crate) fn side_by_side(names: &str, threads: Option<NonZeroUsize>) -> Result<Vec<Vec<Arc<dyn Backend>>>> {
-    let names = Vec::from_iter(names.split(',').map(str::trim));
-    let count = names.iter().filter(|name| is_cpu(name)).count();
+    let opened = names.split(',').map(|name| open_unless_cpu(name.trim())).collect::<Result<Vec<_>>>()?;
+    let count = opened.iter().filter(|device| device.is_none()).count();
     let mut cpus = if count > 0 { cpus(count, threads)? } else { Vec::new() }.into_iter();
-    let device = |name: &&str| -> Result<Vec<Arc<dyn Backend>>> {
-        let own = is_cpu(name).then(|| cpus.next()).flatten();
-        with_last_resort(vec![own.map_or_else(|| open(name, threads), Ok)?], threads)
-    };
-    names.iter().map(device).collect()
+    opened.into_iter().map(|device| with_last_resort(Vec::from_iter(device.or_else(|| cpus.next())), threads)).collect()
 }
 
 /// Like [`split`], where each MPI rank brings one device, and perhaps others to fall back to. The ranks on a machine

@@ -6,12 +6,13 @@ pub use crate::runtime::verify::*;
 ///
 /// The case fails as long as the device has the fault, and passes on `reference` unless a pass is to blame.
 #[cfg(feature = "onnx")]
-pub fn write_case(fault: &Fault, folder: &std::path::Path) -> crate::Result<()> {
+pub fn write_case(fault: &Fault, folder: impl AsRef<std::path::Path>) -> crate::Result<()> {
     use std::fs;
 
     use crate::check::{DATA_SET, MODULE, TOLERANCE};
     use crate::{Error, Module};
 
+    let folder = folder.as_ref();
     if fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_some()) {
         return Err(Error::file(folder, "the folder for the case is not empty"));
     }

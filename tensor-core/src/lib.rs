@@ -32,6 +32,7 @@ pub use half::{bf16, f16};
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use layout::Layout;
+#[doc(hidden)]
 pub use replace::replace_file;
 pub use scalar::Scalar;
 pub use shape::Shape;

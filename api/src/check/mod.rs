@@ -34,6 +34,7 @@ pub struct Settings {
 
 /// How a case ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Status {
     /// Every output of every data set is within the tolerance.
     Pass,
@@ -66,7 +67,8 @@ pub struct Verdict {
 }
 
 /// The cases directly in `folder`, by name. If there are none it is taken for a case, so that [`run`] says what it lacks.
-pub fn cases(folder: &Path) -> Vec<PathBuf> {
+pub fn cases(folder: impl AsRef<Path>) -> Vec<PathBuf> {
+    let folder = folder.as_ref();
     let is_case = |path: &Path| model_of(path).exists() || path.join(format!("{DATA_SET}0")).exists();
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let visible = entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
@@ -76,8 +78,8 @@ pub fn cases(folder: &Path) -> Vec<PathBuf> {
 }
 
 /// Loads a case's model once and runs its data sets in order. Whatever goes wrong, a panic included, is a verdict.
-pub fn run(case: &Path, backends: &[Arc<dyn Backend>], settings: &Settings) -> Verdict {
-    let mut fallbacks = BTreeMap::new();
+pub fn run(case: impl AsRef<Path>, backends: &[Arc<dyn Backend>], settings: &Settings) -> Verdict {
+    let (case, mut fallbacks) = (case.as_ref(), BTreeMap::new());
     let (status, message) = match catch_unwind(AssertUnwindSafe(|| try_run(case, backends, settings))) {
         Ok(Ok(report)) => {
             fallbacks = report.fallback_operators();

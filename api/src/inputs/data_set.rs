@@ -10,7 +10,8 @@ use crate::{Error, Result, Tensor};
 
 /// Reads the files `input_K.pb` of a folder. A tensor is matched by the name inside it; failing that, and for a sequence
 /// or an optional, the position counts.
-pub fn from_data_set(signature: &Signature, folder: &Path) -> Result<Inputs> {
+pub fn from_data_set(signature: &Signature, folder: impl AsRef<Path>) -> Result<Inputs> {
+    let folder = folder.as_ref();
     let values = read_numbered(&signature.inputs, folder, "input")?;
     if values.is_empty() && signature.inputs.iter().any(|port| !port.optional) {
         return Err(Error::file(folder, "it has no input_0.pb: a data set is a test_data_set_N folder"));

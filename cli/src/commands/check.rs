@@ -35,7 +35,7 @@ pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
     (settings.tolerance.atol, settings.tolerance.rtol, settings.tolerance.l2) = (flags.atol, flags.rtol, flags.l2);
 
     let mut statuses = Vec::new();
-    for case in flags.folders.iter().flat_map(|folder| check::cases(folder)) {
+    for case in flags.folders.iter().flat_map(check::cases) {
         let verdict = check::run(&case, &backends, &settings);
         let (case, status, message) = (&verdict.case, verdict.status, &verdict.message);
         if json {

@@ -1,12 +1,13 @@
 //! `ferrule profile`.
 
 use std::cmp::Reverse;
+use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
 use ferrule_api::measure::{self, Breakdown, KernelTime};
-use ferrule_api::tensor_core::files::write_atomically;
+use ferrule_api::tensor_core::replace_file;
 use serde_json::{Value, json};
 
 use super::bench::{self, Bench, Measured};
@@ -60,7 +61,7 @@ pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
     }
     if let Some(path) = flags.trace.as_ref().filter(|_| crate::ranks::reports()) {
         let runs = labels.iter().zip(&breakdowns).map(|(label, breakdown)| (&**label, &breakdown.profile));
-        write_atomically(path, measure::chrome_trace(runs).as_bytes())?;
+        replace_file(path, |out| Ok(out.write_all(measure::chrome_trace(runs).as_bytes())?))?;
     }
     Ok(())
 }

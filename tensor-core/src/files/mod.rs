@@ -18,7 +18,6 @@ mod safetensors;
 mod tests;
 
 use std::collections::HashSet;
-use std::io::Write;
 use std::path::Path;
 
 use crate::replace::Reason;
@@ -62,7 +61,9 @@ pub fn read(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
     tensors.map_err(|reason| in_file(path, reason))
 }
 
-/// Writes named tensors as [`write_atomically`] does. An `.npy` file takes exactly one, and drops its name.
+/// Writes named tensors. An `.npy` file takes exactly one, and drops its name.
+///
+/// The file is replaced in one step: readers see all of the old content or all of the new, and a failure keeps the old.
 pub fn write(path: impl AsRef<Path>, tensors: &[(String, Tensor)]) -> Result<()> {
     let path = path.as_ref();
     let mut names = HashSet::new();
@@ -78,9 +79,4 @@ pub fn write(path: impl AsRef<Path>, tensors: &[(String, Tensor)]) -> Result<()>
         (Format::Npz, _) => replace_file(path, |out| npz::write(out, tensors)),
         (Format::Safetensors, _) => replace_file(path, |out| safetensors::write(out, tensors)),
     }
-}
-
-/// Replaces a file in one step: readers see all of the old content or all of the new, and a failure keeps the old.
-pub fn write_atomically(path: impl AsRef<Path>, content: &[u8]) -> Result<()> {
-    replace_file(path.as_ref(), |out| Ok(out.write_all(content)?))
 }
