@@ -55,7 +55,11 @@ pub fn is_picture(path: impl AsRef<Path>) -> bool {
 }
 
 fn decode(path: &Path) -> Result<DynamicImage, Box<dyn std::error::Error>> {
-    let mut decoder = ImageReader::open(path)?.with_guessed_format()?.into_decoder()?;
+    let reader = ImageReader::open(path)?.with_guessed_format()?;
+    if let Some(format) = reader.format().filter(|format| !format.reading_enabled()) {
+        return Err(format!("the format {format:?} is not supported: save it as PNG, JPEG or BMP").into());
+    }
+    let mut decoder = reader.into_decoder()?;
     let (width, height) = decoder.dimensions();
     if u64::from(width) * u64::from(height) > MAX_PIXELS {
         return Err(format!("{width} × {height} pixels are more than the limit of {MAX_PIXELS}").into());
