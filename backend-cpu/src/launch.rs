@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use ferrule_runtime::graph::{Bindings, DType};
 use ferrule_runtime::schedule::{Kernel, Operand};
+pub(crate) use ferrule_runtime::share;
 use ferrule_runtime::tensor_core::Layout;
 use ferrule_runtime::tune::Chooser;
 use ferrule_runtime::{Error, Result};
@@ -35,13 +36,6 @@ impl Engine {
         let count = (len.saturating_mul(work) / TASK_WORK).clamp(1, most).min(len);
         self.pool.run(count, &|index, thread| task(share(len, count, index), thread));
     }
-}
-
-/// Part `index` of `0..len` cut into `parts` whose lengths differ by one at most.
-#[inline(always)]
-pub(crate) fn share(len: usize, parts: usize, index: usize) -> Range<usize> {
-    let start = |index: usize| index * (len / parts) + index.min(len % parts);
-    start(index)..start(index + 1)
 }
 
 /// One kernel of a schedule, about to be bound.

@@ -113,3 +113,18 @@ fn constants_fold_and_repeats_are_shared_but_large_views_stay() -> Result<()> {
     assert_eq!(work, ["Permute", "Exp", "Add", "Add"], "{graph}");
     Ok(())
 }
+
+#[test]
+fn names_print_as_text() {
+    const NAME: &str = "a\"b\\c\n\u{1b}[2J\u{202e}../d";
+    let g = Builder::new();
+    let x = g.input(NAME, DType::F32, [g.symbol(NAME)]).unwrap();
+    g.set_origin(ferrule_graph::Origin::new(NAME, NAME));
+    g.output(NAME, x.slice(0, 0, 2, 1).unwrap()).unwrap();
+    let graph = g.finish();
+    let error = graph.bind(&[Tensor::vector(vec![0.0f32])]).unwrap_err();
+    let port = ferrule_graph::Port::new("x", None, Some([ferrule_graph::Dim::Free(NAME.into())].into()));
+    for line in format!("{graph:#}{error}\n{port}").lines() {
+        assert!(line.contains(r#"a\"b\\c\n\u{1b}[2J\u{202e}../d"#) && !line.contains(['\u{1b}', '\u{202e}']), "{line}");
+    }
+}

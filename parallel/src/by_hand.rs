@@ -1,6 +1,6 @@
 //! Pipelines whose stages the user gives.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use ferrule_runtime::graph::{Builder, Graph, Var};
@@ -15,11 +15,12 @@ use crate::{Parallel, Strategy};
 /// later stage reads are the session's. A source node `name` of stage 2 is called `stage 2/name`.
 pub fn pipeline(stages: impl IntoIterator<Item = (Arc<dyn Backend>, Graph)>, options: Options) -> Result<Session> {
     let (g, mut devices, mut read) = (Builder::new(), Vec::new(), HashSet::new());
-    let mut made: Vec<(String, Var<'_>)> = Vec::new();
+    let (mut made, mut positions) = (Vec::<(String, Var<'_>)>::new(), HashMap::<String, usize>::new());
     for (stage, (device, graph)) in stages.into_iter().enumerate() {
-        let latest = |name: &str| made.iter().rposition(|(own, _)| own == name);
+        let latest = |name: &str| positions.get(name).copied();
         read.extend(graph.inputs().filter_map(|(name, _)| latest(name)));
         let outputs = g.inline(&graph, &format!("stage {stage}/"), |name| Some(made[latest(name)?].1))?;
+        positions.extend(graph.outputs().map(|(name, _)| name.into()).zip(made.len()..));
         made.extend(graph.outputs().map(|(name, _)| name.into()).zip(outputs));
         devices.push(vec![device]);
     }

@@ -1,13 +1,14 @@
 //! A graph divided over a mesh. It depends on no device, so every rank works out the same.
 
+use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 
 use ferrule_runtime::graph::{Bindings, Graph, Size, Value};
-use ferrule_runtime::{Error, Result};
+use ferrule_runtime::{Error, Result, share};
 
 use crate::cut::{Part, cut};
-use crate::mesh::{Mesh, share};
+use crate::mesh::Mesh;
 use crate::shard::{Batch, Rows, by_rows};
 use crate::stages::{flops, weight_bytes};
 
@@ -56,13 +57,14 @@ impl Division {
 
         let stage_of = stage_of(graph);
         let parts = cut(graph, &stage_of, mesh.pipeline);
-        let source = |value: &Value| match graph.inputs().position(|(_, input)| input.value() == *value) {
-            Some(position) => Source::Input(position),
+        let positions: HashMap<Value, usize> = graph.inputs().map(|(_, input)| input.value()).zip(0..).collect();
+        let source = |value: &Value| match positions.get(value) {
+            Some(&position) => Source::Input(position),
             None => Source::Stage(stage_of[value.index()]),
         };
         let readers = |value: &Value| {
             let is_sent = matches!(source(value), Source::Stage(_));
-            (0..parts.len()).filter(|&stage| is_sent && parts[stage].inputs.contains(value)).collect()
+            (0..parts.len()).filter(|&stage| is_sent && parts[stage].inputs.binary_search(value).is_ok()).collect()
         };
         let stage = |Part { inputs, outputs, .. }: &Part| Stage {
             inputs: inputs.iter().map(source).collect(),

@@ -1,7 +1,6 @@
 //! Ways to arrange devices.
 
 use std::fmt;
-use std::ops::Range;
 use std::str::FromStr;
 
 use ferrule_runtime::{Error, Result};
@@ -91,12 +90,6 @@ impl Strategy {
             }
         }))
     }
-}
-
-/// Part `index` of `0..len` cut into `parts`, of which the first are longer by one where they cannot be equal.
-pub(crate) fn share(len: usize, parts: usize, index: usize) -> Range<usize> {
-    let start = |index: usize| index * (len / parts) + index.min(len % parts);
-    start(index)..start(index + 1)
 }
 
 impl fmt::Display for Mesh {

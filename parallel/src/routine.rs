@@ -1,6 +1,6 @@
 //! What one rank does for a stage: pieces of graph, with exchanges between them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use ferrule_runtime::graph::{Bindings, Graph, Node, Size, Tensor, Value};
 use ferrule_runtime::{Data, Result};
@@ -39,14 +39,15 @@ impl Routine<Graph> {
         let results = inputs.split_off(stage.inputs().len());
         let leaving = Vec::from_iter(graph.outputs().map(|(_, node)| node.value()));
         let (operands, outputs) = leaving.split_at(exchanges.len());
+        let [leaves, lasts] = [&leaving, outputs].map(|values| HashSet::<&Value>::from_iter(values));
 
         let after = |node: Node<'_>| results.binary_search(&node.value()).map_or(0, |exchange| exchange + 1);
         let parts = cut(&graph, &earliest(&graph, after), exchanges.len() + 1);
         let (mut steps, mut exchanges) = (Vec::new(), exchanges.into_iter().zip(operands).zip(&results));
         let step = |work, reads, writes| Step { work, reads, writes, frees: Vec::new() };
         for part in parts {
-            if part.outputs.iter().any(|output| !part.inputs.contains(output)) {
-                let keep = part.outputs.iter().map(|output| !leaving.contains(output)).collect();
+            if part.outputs.iter().any(|output| part.inputs.binary_search(output).is_err()) {
+                let keep = part.outputs.iter().map(|output| !leaves.contains(output)).collect();
                 steps.push(step(Work::Compute(part.graph, keep), part.inputs, part.outputs));
             }
             steps.extend(exchanges.next().map(|((exchange, &operand), &result)| {
@@ -56,7 +57,7 @@ impl Routine<Graph> {
         }
         let reads = steps.iter().enumerate().flat_map(|(at, step)| step.reads.iter().map(move |&value| (value, at)));
         for (value, last) in HashMap::<Value, usize>::from_iter(reads) {
-            steps[last].frees.extend((!outputs.contains(&value)).then_some(value));
+            steps[last].frees.extend((!lasts.contains(&value)).then_some(value));
         }
         Ok(Self { inputs, steps, outputs: outputs.to_vec() })
     }

@@ -86,11 +86,11 @@ impl Loads {
         let (mut loads, mut seen) = (Self { time: zeros(), memory: zeros(), crossing: zeros() }, HashSet::new());
         let mut last_read = Vec::from_iter(0..graph.len());
         for node in graph.nodes().filter(|node| !floats[node.index()] && *node.op() != Op::Input) {
-            let (mut pending, mut own) = (Vec::from_iter(node.inputs()), HashSet::new());
+            let mut pending = Vec::from_iter(node.inputs());
             while let Some(input) = pending.pop() {
                 last_read[input.index()] = node.index();
-                if floats[input.index()] && own.insert(input.index()) {
-                    loads.memory[node.index()] += if seen.insert(input.index()) { weight_bytes(input) } else { 0.0 };
+                if floats[input.index()] && seen.insert(input.index()) {
+                    loads.memory[node.index()] += weight_bytes(input);
                     pending.extend(input.inputs());
                 }
             }
@@ -98,9 +98,20 @@ impl Loads {
             let passes = if matches!(node.op(), Op::Map(_)) { 0.25 } else { 1.0 };
             loads.time[node.index()] = flops(node).typical() as f64 + passes * FLOPS_A_BYTE * typical_bytes(node);
         }
+        // What a view is made of is read wherever the view is.
+        for node in graph.nodes().rev().filter(|node| floats[node.index()]) {
+            let own = last_read[node.index()];
+            let is_read = seen.contains(&node.index());
+            node.inputs()
+                .filter(|_| is_read)
+                .for_each(|input| last_read[input.index()] = own.max(last_read[input.index()]));
+        }
         for node in graph.nodes().filter(|node| !floats[node.index()] && *node.op() != Op::Input) {
-            let bytes = typical_bytes(node);
-            loads.crossing[node.index() + 1..=last_read[node.index()]].iter_mut().for_each(|sum| *sum += bytes);
+            loads.crossing[node.index() + 1] += typical_bytes(node);
+            loads.crossing[last_read[node.index()] + 1] -= typical_bytes(node);
+        }
+        for cut in 1..loads.crossing.len() {
+            loads.crossing[cut] = (loads.crossing[cut - 1] + loads.crossing[cut]).max(0.0);
         }
         // A cut before a map parts an epilogue from its product, which costs another pass over the value.
         let mut is_before_map = false;

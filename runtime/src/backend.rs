@@ -35,8 +35,8 @@ pub trait Backend: Send + Sync {
     }
 
     /// Does all the work that does not depend on the symbols' values, such as fusing and packing weights.
-    /// The graph holds only supported nodes, and views of constants, which every backend must take. The result must
-    /// stay valid after the backend is dropped.
+    /// The graph holds only inputs, constants and supported nodes. The result must stay valid after the backend is
+    /// dropped.
     fn compile(&self, graph: &Graph, options: &Options) -> Result<Box<dyn Executable>>;
 }
 

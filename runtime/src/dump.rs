@@ -104,3 +104,12 @@ fn file_name(text: &str) -> String {
 fn or_warn<T>(path: &Path, result: Result<T, impl fmt::Display>) -> Option<T> {
     result.inspect_err(|error| log::warn!("FERRULE_DUMP: cannot write {}: {error}", path.display())).ok()
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_name_cannot_leave_the_folder_or_outgrow_a_file_name() {
+        assert_eq!(super::file_name("../a\\b\0\u{1b}é+c"), "---a-b---+c");
+        assert_eq!(super::file_name(&"x".repeat(1000)).len(), 60);
+    }
+}

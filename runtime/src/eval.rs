@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ferrule_graph::passes::CANONICAL;
 use ferrule_graph::{Builder, Tensor, Var};
 
 use crate::session::{Variant, Wanted};
@@ -27,7 +28,7 @@ pub fn eval<const INPUTS: usize>(
     let vars = vars.collect::<graph::Result<Vec<_>>>()?;
     g.output("result", formula(std::array::from_fn(|i| vars[i]))?)?;
 
-    let variant = Variant::compile(&g.finish(), &[Arc::new(backend.clone())], &Options::default())?;
+    let variant = Variant::compile(&g.finish(), CANONICAL, &[Arc::new(backend.clone())], &Options::default())?;
     let inputs = inputs.map(Data::from);
     variant.run(&inputs, variant.bind(&inputs)?, Wanted::default(), None)?.into_result()?[0].to_host()
 }

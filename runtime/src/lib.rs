@@ -33,6 +33,7 @@ mod profile;
 mod reference;
 pub mod schedule;
 mod session;
+mod share;
 #[cfg(any(test, feature = "suite"))]
 pub mod suite;
 pub mod tune;
@@ -51,3 +52,5 @@ pub use options::{Options, Precision};
 pub use profile::{Event, EventKind, KernelInfo, Profile, SplitProfile};
 pub use reference::Reference;
 pub use session::{Outputs, Piece, Report, Session, Split, State, Stream};
+#[doc(hidden)]
+pub use share::share;

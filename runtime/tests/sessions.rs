@@ -61,6 +61,18 @@ fn a_refused_operator_falls_back_once_and_is_reported() {
 }
 
 #[test]
+fn a_backend_without_views_gets_none_of_a_weight() -> Result<()> {
+    let g = Builder::new();
+    let weights = g.constant(Tensor::from_fn(DType::F32, [3000, 2], |i| i as f64)?);
+    g.output("y", g.input("x", DType::F32, [3, 2])?.matmul(weights.transpose(0, 1)?)?)?;
+    let (graph, x) = (g.finish(), rows(DType::F32));
+    let supports = |node: Node<'_>| !matches!(node.op(), graph::Op::View(_));
+    assert_eq!(session(&graph, supports, false)?.run([("x", &x)])?.into_vec(), graph::interpret(&graph, &[x])?);
+    assert!(session(&graph, supports, true).is_err_and(|error| error.to_string().contains("cannot run Permute")));
+    Ok(())
+}
+
+#[test]
 fn strict_names_all_that_would_fall_back() {
     let refused = session(&layers(DType::F32), |node| !["Erf", "MatMul"].contains(&&*node.op().name()), true);
     let error = refused.err().unwrap();

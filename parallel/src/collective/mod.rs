@@ -13,6 +13,8 @@
 //! # Ok::<(), ferrule_runtime::Error>(())
 //! ```
 
+#[cfg(feature = "mpi")]
+mod courier;
 mod endpoint;
 mod group;
 mod mailbox;
@@ -20,8 +22,8 @@ mod mailbox;
 mod mpi;
 pub(crate) mod tensors;
 
-use ferrule_runtime::Result;
 use ferrule_runtime::graph::Tensor;
+use ferrule_runtime::{Result, share};
 
 pub(crate) use self::endpoint::named_threads;
 pub use self::endpoint::{Endpoint, threads};
@@ -29,7 +31,6 @@ pub(crate) use self::group::{Group, Traffic};
 #[cfg(feature = "mpi")]
 pub use self::mpi::Mpi;
 use self::tensors::{join, part, sum};
-use crate::mesh::share;
 
 /// Up to this size, one round of messages beats less traffic.
 const SMALL_BYTES: usize = 16 << 10;

@@ -90,13 +90,17 @@ impl Mode {
     }
 }
 
+/// The most views of a weight that a share is followed through.
+const MOST_VIEWS: u8 = 16;
+
 /// For each node, whether it is a weight or a view of one. Each reader makes its own share of those.
 fn fixed(graph: &Graph) -> Vec<bool> {
-    let mut is_fixed = weights(graph);
+    let mut views = Vec::from_iter(weights(graph).into_iter().map(|is_weight| is_weight.then_some(0)));
     for view in graph.nodes().filter(|node| matches!(node.op(), Op::View(_))) {
-        is_fixed[view.index()] |= is_fixed[view.input(0).index()];
+        let further = views[view.input(0).index()].filter(|&count| count < MOST_VIEWS).map(|count| count + 1);
+        views[view.index()] = views[view.index()].or(further);
     }
-    is_fixed
+    views.iter().map(Option::is_some).collect()
 }
 
 /// Whether a node does much work for each of its elements.

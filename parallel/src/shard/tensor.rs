@@ -6,12 +6,11 @@
 
 use std::collections::HashSet;
 
-use ferrule_runtime::Result;
 use ferrule_runtime::graph::{Builder, Graph, Node, Op, Size};
+use ferrule_runtime::{Result, share};
 
 use super::rewrite::{Exchange, Rewrite};
 use super::{Demand, Mode, Shard, fixed, is_heavy, rules};
-use crate::mesh::share;
 
 /// A product of less depth is no more work than gathering it.
 const LEAST_DEPTH: i64 = 8;

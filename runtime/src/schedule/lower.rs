@@ -4,12 +4,12 @@
 //! after a map, and that of its reader where a transposition follows. A copy is made only where a kernel needs an
 //! order that its input lacks, or where strides cannot express a reshape.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use ferrule_graph::passes::extract;
 use ferrule_graph::{DType, Graph, Instr, Node, Op, Program, Reg, Shape, Size, View};
 
-use super::destination::{borders, part};
+use super::destination::borders;
 use super::fuse::{Group, program_of, tables_of};
 use super::operand::{channels_last, row_major};
 use super::{Buffer, Kernel, Operand, Schedule, Storage};
@@ -19,19 +19,24 @@ pub(super) struct Lowering<'g> {
     schedule: Schedule,
     /// Where each node's value lies, by the node's index. Values inside a kernel lie nowhere.
     pub(super) places: HashMap<usize, Operand>,
-    /// The nodes that read each node, by its index.
-    pub(super) readers: Vec<Vec<Node<'g>>>,
+    /// The nodes that read each node, by its index, and as which of their inputs.
+    pub(super) readers: Vec<Vec<(Node<'g>, usize)>>,
+    /// Where each input of a concatenation starts, by the node's index.
+    pub(super) starts: HashMap<usize, Vec<Size>>,
     /// Dense copies that have been made, by the node's index and the order.
     copies: HashMap<(usize, Vec<usize>), Operand>,
 }
 
 pub(super) fn lower<'g>(graph: &'g Graph, is_weight: &[bool], groups: &[Group<'g>]) -> Schedule {
     let mut readers = vec![Vec::new(); graph.len()];
-    graph.nodes().for_each(|node| node.inputs().for_each(|input| readers[input.index()].push(node)));
+    for node in graph.nodes() {
+        node.inputs().enumerate().for_each(|(position, input)| readers[input.index()].push((node, position)));
+    }
     let ty = |(_, node): (&str, Node<'_>)| (node.dtype(), node.shape().clone());
     let (inputs, outputs) = (graph.inputs().map(ty).collect(), graph.outputs().map(ty).collect());
     let schedule = Schedule { inputs, outputs, ..Schedule::default() };
-    let mut lowering = Lowering { schedule, places: HashMap::new(), readers, copies: HashMap::new() };
+    let (places, starts, copies) = Default::default();
+    let mut lowering = Lowering { schedule, places, readers, starts, copies };
     for (position, (_, node)) in graph.inputs().enumerate() {
         lowering.place(node, Storage::Input(position), &row_major(node.shape().rank()));
     }
@@ -91,7 +96,7 @@ impl<'g> Lowering<'g> {
         self.order_for_reader(node).is_none_or(|wanted| wanted == order).then_some(())?;
         let as_source = |place: &Operand| place.view(&View::Reshape, &from.shape);
         as_source(&Operand::dense(0, node.dtype(), shape, &order))?;
-        let destination = self.destination(node, Some(&order)).filter(|place| as_source(place).is_some());
+        let destination = self.destination(node, &order).filter(|place| as_source(place).is_some());
         let place = destination.unwrap_or_else(|| self.allocate(Storage::Scratch, node.dtype(), shape, &order));
         let to = as_source(&place)?;
         self.copy(from, to, node);
@@ -103,7 +108,8 @@ impl<'g> Lowering<'g> {
         let parts: Vec<Operand> = node.inputs().map(|part| self.at(part)).collect();
         let whole = self.whole(node, &order_like(&parts, node.shape()));
         for (input, from) in parts.into_iter().enumerate().filter(|(_, from)| from.buffer != whole.buffer) {
-            self.copy(from, part(&whole, node, input), node);
+            let to = self.part(&whole, node, input);
+            self.copy(from, to, node);
         }
         if let Op::Pad { before, value } = node.op() {
             for border in borders(&whole, before, node.input(0).shape()) {
@@ -200,7 +206,7 @@ impl<'g> Lowering<'g> {
             _ => destination.is_dense_in(order),
         };
         if let [node] = group.outputs[..]
-            && let Some(destination) = self.destination(node, Some(order)).filter(takes_strides)
+            && let Some(destination) = self.destination(node, order).filter(takes_strides)
         {
             self.places.insert(node.index(), destination.clone());
             return vec![destination];
@@ -250,11 +256,11 @@ impl<'g> Lowering<'g> {
     /// The order in which the first reader of `node` that cares would like to find it.
     pub(super) fn order_for_reader(&self, node: Node<'g>) -> Option<Vec<usize>> {
         let rank = node.shape().rank();
-        let wish = |reader: &Node<'g>| match reader.op() {
+        let wish = |(reader, _): &(Node<'g>, usize)| match reader.op() {
             Op::Conv { .. } | Op::Pool { .. } if reader.input(0) == node => Some(channels_last(rank)),
             Op::Softmax | Op::Norm { .. } | Op::Attention { .. } => Some(row_major(rank)),
             Op::View(View::Permute(order)) => {
-                let is_reshape = |next: &Node<'_>| *next.op() == Op::View(View::Reshape);
+                let is_reshape = |(next, _): &(Node<'_>, usize)| *next.op() == Op::View(View::Reshape);
                 let next = &self.readers[reader.index()];
                 (self.readers[node.index()].len() == 1 && next.iter().all(is_reshape)).then(|| order.clone())
             }
@@ -324,11 +330,7 @@ pub(super) fn info(nodes: &[Node<'_>]) -> KernelInfo {
     nodes.sort_by_key(|node| matches!(node.op(), Op::Map(_)));
     let mut names: Vec<String> = nodes.iter().take(NAMED).map(|node| node.op().name()).collect();
     names.extend((nodes.len() > NAMED).then(|| format!("{} more", nodes.len() - NAMED)));
-    let mut origins = Vec::new();
-    for origin in nodes.iter().flat_map(|node| node.origins()) {
-        if !origins.contains(origin) {
-            origins.push(origin.clone());
-        }
-    }
-    KernelInfo::new(names.join("+"), origins)
+    let mut seen = HashSet::new();
+    let origins = nodes.iter().flat_map(|node| node.origins()).filter(|&origin| seen.insert(origin));
+    KernelInfo::new(names.join("+"), origins.cloned().collect())
 }

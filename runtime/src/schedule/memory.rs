@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use ferrule_graph::{Bindings, Origin, Size, Tensor};
 
+use super::placement::{Life, place};
 use super::{Operand, Schedule, Storage};
 use crate::{Error, Result, graph};
 
@@ -41,7 +42,8 @@ impl MemoryPlan {
             }
         }
         let scratch = lives.into_iter().enumerate().filter_map(|(buffer, life)| {
-            Some((buffer, life.filter(|_| matches!(schedule.buffers[buffer].storage, Storage::Scratch))?))
+            let is_scratch = matches!(schedule.buffers[buffer].storage, Storage::Scratch);
+            Some(Life { buffer, steps: life.filter(|_| is_scratch)? })
         });
         let arena = place(scratch.collect(), &mut ranges, alignment);
         Ok(Self { ranges, arena })
@@ -74,31 +76,4 @@ fn check(operand: &Operand, len: &Size, sizes: &Bindings) -> Result<()> {
     Tensor::bytes_needed(operand.dtype, &[len].into())?;
     let span = layout.span().filter(|span| span.end <= len);
     span.map(drop).ok_or_else(|| graph::Error::Invalid(format!("{operand} lies outside its buffer")).into())
-}
-
-/// Moves each buffer, the largest first, to the lowest gap among those that live beside it. Returns the end.
-fn place(mut lives: Vec<(usize, Range<usize>)>, ranges: &mut [Range<usize>], alignment: usize) -> usize {
-    /// Placed buffers are filed under each span of this many steps that they live in.
-    const SPAN: usize = 16;
-    lives.sort_by_key(|(buffer, _)| std::cmp::Reverse(ranges[*buffer].len()));
-    let steps = lives.iter().map(|(_, life)| life.end).max().unwrap_or(0);
-    let mut placed: Vec<Vec<&(usize, Range<usize>)>> = vec![Vec::new(); steps.div_ceil(SPAN)];
-    let (mut taken, mut arena) = (Vec::new(), 0);
-    for entry @ (buffer, life) in &lives {
-        let spans = &mut placed[life.start / SPAN..life.end.div_ceil(SPAN)];
-        let beside = spans.iter().flatten().filter(|(_, other)| other.start < life.end && life.start < other.end);
-        taken.extend(beside.map(|&&(other, _)| (ranges[other].start, ranges[other].end)));
-        taken.sort_unstable();
-        let (bytes, mut start) = (ranges[*buffer].len(), 0usize);
-        for (from, to) in taken.drain(..) {
-            if start.saturating_add(bytes) <= from {
-                break;
-            }
-            start = start.max(to.checked_next_multiple_of(alignment).unwrap_or(usize::MAX));
-        }
-        ranges[*buffer] = start..start.saturating_add(bytes);
-        arena = arena.max(ranges[*buffer].end);
-        spans.iter_mut().for_each(|span| span.push(entry));
-    }
-    arena
 }

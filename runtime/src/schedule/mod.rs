@@ -30,6 +30,7 @@ mod lower;
 mod memory;
 mod operand;
 mod overwrite;
+mod placement;
 mod problems;
 mod prologue;
 mod steps;

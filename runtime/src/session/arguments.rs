@@ -1,5 +1,7 @@
 //! Checks a call's named arguments against the model's signature.
 
+use std::collections::HashMap;
+
 use ferrule_graph::{Dim, Port, Signature};
 
 use crate::{Data, Error, Result};
@@ -10,50 +12,87 @@ pub(super) type Key = (usize, usize);
 /// The inputs of a call, in the order of their keys.
 pub(super) type Arguments = Vec<(Key, Data)>;
 
-/// Checks and sorts the inputs. Only optional ones and sequences may be absent.
-pub(super) fn arrange(
-    signature: &Signature,
-    inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>,
-) -> Result<Arguments> {
-    let ports = &signature.inputs;
-    let mut arguments = Arguments::new();
-    for (usual, (name, data)) in inputs.into_iter().enumerate() {
-        let (name, data) = (name.as_ref(), data.into());
-        let in_order = ports.get(usual).is_some_and(|port| port.name == name && !port.sequence);
-        let key = if in_order { (usual, 0) } else { key(ports, name, "input")? };
-        check(&ports[key.0], &data)?;
-        arguments.push((key, data));
+/// A signature whose ports are found by name.
+pub(super) struct Interface {
+    pub(super) signature: Signature,
+    inputs: Positions,
+    outputs: Positions,
+}
+
+/// The position of each plain port by its name, and that of each sequence.
+struct Positions([HashMap<String, usize>; 2]);
+
+impl Interface {
+    pub(super) fn new(signature: Signature) -> Self {
+        Self { inputs: Positions::of(&signature.inputs), outputs: Positions::of(&signature.outputs), signature }
     }
-    arguments.sort_by_key(|(key, _)| *key);
-    let mut counts = vec![0; ports.len()];
-    for &((port, item), _) in &arguments {
-        if item != counts[port] {
-            let fault = if item < counts[port] { "is given twice" } else { "is missing" };
-            return Err(Error::Input(format!("input {:?} {fault}", name(ports, (port, item.min(counts[port]))))));
+
+    /// The key of the input called `name`.
+    pub(super) fn input(&self, name: &str) -> Result<Key> {
+        self.inputs.key(name).ok_or_else(|| unknown(&self.signature.inputs, name, "input"))
+    }
+
+    /// The key of the output called `name`.
+    pub(super) fn output(&self, name: &str) -> Result<Key> {
+        self.outputs.key(name).ok_or_else(|| unknown(&self.signature.outputs, name, "output"))
+    }
+
+    /// Checks and sorts the inputs. Only optional ones and sequences may be absent.
+    pub(super) fn arrange(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>,
+    ) -> Result<Arguments> {
+        let ports = &self.signature.inputs;
+        let mut arguments = Arguments::new();
+        for (usual, (name, data)) in inputs.into_iter().enumerate() {
+            let (name, data) = (name.as_ref(), data.into());
+            let in_order = ports.get(usual).is_some_and(|port| port.name == name && !port.sequence);
+            let key = if in_order { (usual, 0) } else { self.input(name)? };
+            check(&ports[key.0], &data)?;
+            arguments.push((key, data));
         }
-        counts[port] += 1;
-    }
-    let absent = ports.iter().zip(counts).filter(|(port, count)| *count == 0 && !port.optional && !port.sequence);
-    let missing: Vec<String> = absent.map(|(port, _)| format!("{:?} ({port})", port.name)).collect();
-    match &missing[..] {
-        [] => Ok(arguments),
-        [one] => Err(Error::Input(format!("input {one} is missing"))),
-        _ => Err(Error::Input(format!("inputs are missing: {}", missing.join(", ")))),
+        arguments.sort_by_key(|(key, _)| *key);
+        let mut counts = vec![0; ports.len()];
+        for &((port, item), _) in &arguments {
+            if item != counts[port] {
+                let fault = if item < counts[port] { "is given twice" } else { "is missing" };
+                return Err(Error::Input(format!("input {:?} {fault}", name(ports, (port, item.min(counts[port]))))));
+            }
+            counts[port] += 1;
+        }
+        let absent = ports.iter().zip(counts).filter(|(port, count)| *count == 0 && !port.optional && !port.sequence);
+        let missing: Vec<String> = absent.map(|(port, _)| format!("{:?} ({port})", port.name)).collect();
+        match &missing[..] {
+            [] => Ok(arguments),
+            [one] => Err(Error::Input(format!("input {one} is missing"))),
+            _ => Err(Error::Input(format!("inputs are missing: {}", missing.join(", ")))),
+        }
     }
 }
 
-/// The key of the tensor called `name`, where `role` says what the ports are.
-pub(super) fn key(ports: &[Port], name: &str, role: &str) -> Result<Key> {
-    let plain = ports.iter().position(|port| port.name == name && !port.sequence).map(|port| (port, 0));
-    let item = || {
-        let (sequence, index) = name.strip_suffix(']')?.rsplit_once('[')?;
-        Some((ports.iter().position(|port| port.name == sequence && port.sequence)?, index.parse().ok()?))
-    };
-    plain.or_else(item).ok_or_else(|| {
-        let shown = |port: &Port| if port.sequence { format!("{}[…]", port.name) } else { port.name.clone() };
-        let known: Vec<String> = ports.iter().filter(|port| !port.optional).map(shown).collect();
-        Error::Input(format!("the model has no {role} {name:?}; its {role}s are {known:?}"))
-    })
+impl Positions {
+    fn of(ports: &[Port]) -> Self {
+        let mut positions = [HashMap::new(), HashMap::new()];
+        for (position, port) in ports.iter().enumerate() {
+            positions[usize::from(port.sequence)].entry(port.name.clone()).or_insert(position);
+        }
+        Self(positions)
+    }
+
+    fn key(&self, name: &str) -> Option<Key> {
+        let [plain, sequences] = &self.0;
+        plain.get(name).map(|&port| (port, 0)).or_else(|| {
+            let (sequence, index) = name.strip_suffix(']')?.rsplit_once('[')?;
+            Some((*sequences.get(sequence)?, index.parse().ok()?))
+        })
+    }
+}
+
+/// `role` says what the ports are.
+fn unknown(ports: &[Port], name: &str, role: &str) -> Error {
+    let shown = |port: &Port| if port.sequence { format!("{}[…]", port.name) } else { port.name.clone() };
+    let known: Vec<String> = ports.iter().filter(|port| !port.optional).map(shown).collect();
+    Error::Input(format!("the model has no {role} {name:?}; its {role}s are {known:?}"))
 }
 
 pub(super) fn name(ports: &[Port], (port, item): Key) -> String {

@@ -12,9 +12,11 @@ mod state;
 mod stream;
 mod variant;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ferrule_graph::passes::CANONICAL;
 use ferrule_graph::tensor_core::limits;
 use ferrule_graph::{Bindings, Graph, Signature, Source};
 use parking_lot::Mutex;
@@ -27,7 +29,7 @@ pub use state::State;
 pub use stream::Stream;
 pub(crate) use variant::{Variant, Wanted};
 
-use self::arguments::{Arguments, Key, arrange};
+use self::arguments::{Arguments, Interface, Key};
 use self::recent::Recent;
 use self::segment::Recording;
 use self::variant::Outcome;
@@ -45,7 +47,7 @@ const PATIENCE: Duration = Duration::from_millis(10);
 /// its [`Source`] for another variant, and keeps that too.
 pub struct Session {
     source: Box<dyn Source>,
-    signature: Signature,
+    interface: Interface,
     backends: Vec<Arc<dyn Backend>>,
     options: Options,
     variants: Mutex<Recent<Arc<Compiled>>>,
@@ -55,8 +57,9 @@ pub struct Session {
 
 struct Compiled {
     variant: Variant,
-    /// The key of each input of the variant.
+    /// The key of each input of the variant, and the position of each key.
     inputs: Vec<Key>,
+    positions: HashMap<Key, usize>,
     outputs: Arc<[String]>,
 }
 
@@ -86,7 +89,7 @@ impl Session {
     ) -> Result<Self> {
         options.tunings.extend(source.tunings());
         let session = Self {
-            signature: source.signature(),
+            interface: Interface::new(source.signature()),
             source: Box::new(source),
             backends: backends.into_iter().collect(),
             options,
@@ -105,7 +108,7 @@ impl Session {
 
     /// The model's inputs and outputs.
     pub fn signature(&self) -> &Signature {
-        &self.signature
+        &self.interface.signature
     }
 
     /// The backends, in order of preference.
@@ -122,7 +125,7 @@ impl Session {
     ///
     /// A sequence goes in and comes out as its tensors, called `name[0]`, `name[1]` and so on.
     pub fn run(&self, inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>) -> Result<Outputs> {
-        let arguments = arrange(&self.signature, inputs)?;
+        let arguments = self.interface.arrange(inputs)?;
         self.limited(|| self.call(&arguments, Wishes::default())?.to_host())
     }
 
@@ -132,8 +135,8 @@ impl Session {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>,
         keep: &[&str],
     ) -> Result<Outputs<Data>> {
-        keep.iter().try_for_each(|name| arguments::key(&self.signature.outputs, name, "output").map(drop))?;
-        let arguments = arrange(&self.signature, inputs)?;
+        keep.iter().try_for_each(|name| self.interface.output(name).map(drop))?;
+        let arguments = self.interface.arrange(inputs)?;
         self.limited(|| self.call(&arguments, Wishes { keep: &|name| keep.contains(&name), ..Wishes::default() }))
     }
 
@@ -144,7 +147,7 @@ impl Session {
     ) -> Result<(Outputs, Profile)> {
         let mut recording = (Profile::default(), Instant::now());
         let wishes = Wishes { recording: Some(&mut recording), ..Wishes::default() };
-        let arguments = arrange(&self.signature, inputs)?;
+        let arguments = self.interface.arrange(inputs)?;
         let outputs = self.limited(|| self.call(&arguments, wishes)?.to_host())?;
         Ok((outputs, Profile { duration: recording.1.elapsed(), ..recording.0 }))
     }
@@ -176,9 +179,8 @@ impl Session {
                 None => self.specialize(arguments, &refuted)?,
             };
             let keep = Vec::from_iter(compiled.outputs.iter().map(|name| (wishes.keep)(name)));
-            let replaced = |name: &String| {
-                (wishes.replaces)(name).and_then(|key| compiled.inputs.iter().position(|own| *own == key))
-            };
+            let replaced =
+                |name: &String| (wishes.replaces)(name).and_then(|key| compiled.positions.get(&key).copied());
             let mut replaces = Vec::from_iter(compiled.outputs.iter().map(replaced));
             if replaces.iter().all(Option::is_none) {
                 replaces.clear();
@@ -213,7 +215,7 @@ impl Session {
         if let Some(ready) = self.find(arguments, refuted) {
             return Ok((ready, false));
         }
-        let named = |(key, data): &(Key, Data)| Ok((arguments::name(&self.signature.inputs, *key), data.to_host()?));
+        let named = |(key, data): &(Key, Data)| Ok((arguments::name(&self.signature().inputs, *key), data.to_host()?));
         let make = || self.compile(&self.source.graph(Some(&arguments.iter().map(named).collect::<Result<_>>()?))?);
         let compiled = match make() {
             Err(error) if error.lacks_memory() && self.forget_variants(None) => make(),
@@ -230,11 +232,13 @@ impl Session {
     }
 
     fn compile(&self, graph: &Graph) -> Result<Arc<Compiled>> {
-        let inputs = graph.inputs().map(|(name, _)| arguments::key(&self.signature.inputs, name, "input"));
+        let inputs = graph.inputs().map(|(name, _)| self.interface.input(name));
+        let inputs: Vec<Key> = inputs.collect::<Result<_>>()?;
         let compiled = Arc::new(Compiled {
-            inputs: inputs.collect::<Result<_>>()?,
+            positions: inputs.iter().copied().zip(0..).collect(),
+            inputs,
             outputs: graph.outputs().map(|(name, _)| name.to_owned()).collect(),
-            variant: Variant::compile(graph, &self.backends, &self.options)?,
+            variant: Variant::compile(graph, CANONICAL, &self.backends, &self.options)?,
         });
         let _outside_the_lock = self.variants.lock().insert(compiled.clone());
         Ok(compiled)

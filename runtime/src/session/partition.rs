@@ -2,10 +2,10 @@
 //!
 //! A node goes to the first backend that supports it, and into the earliest part of that backend that comes after
 //! its inputs, so independent fallbacks share one round trip. Weights, and views of them, belong to no part: each
-//! part that reads one gets its own. A node of structure is a part by itself, and all that follows it in the graph
-//! runs after it, since it may use the symbols that it binds.
+//! part that reads one makes its own, if its backend can. A node of structure is a part by itself, and all that follows
+//! it in the graph runs after it, since it may use the symbols that it binds.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use ferrule_graph::passes::weights;
 use ferrule_graph::{Graph, Node, Op, Value};
@@ -28,39 +28,37 @@ pub(super) enum Runner {
     Structure(Value),
 }
 
-#[derive(Clone, Copy, PartialEq)]
 enum Place {
     Input,
-    Constant,
+    /// A weight or a view of one, with the backends that can make it: at least one.
+    Constant(Vec<usize>),
     Part(usize),
 }
 
 struct Partition<'a> {
     backends: &'a [&'a dyn Backend],
     parts: Vec<Part>,
+    /// For each backend, its parts that may still take nodes.
+    open: Vec<Vec<usize>>,
     places: Vec<Place>,
+    /// The part that hands out a constant, for each that is needed outside the backends that can make it.
+    handed_out: HashMap<Value, usize>,
     refused: Vec<Node<'a>>,
-    /// The first part that may still take nodes.
-    first_open: usize,
 }
 
 /// The parts in running order: at least one. Every output of the graph is an input of it or an output of a part.
 pub(super) fn partition<'a>(graph: &'a Graph, backends: &'a [&'a dyn Backend]) -> Result<Vec<Part>> {
+    let (parts, places, handed_out, refused) = Default::default();
     let mut partition =
-        Partition { backends, parts: Vec::new(), places: Vec::new(), refused: Vec::new(), first_open: 0 };
+        Partition { backends, parts, open: vec![Vec::new(); backends.len()], places, handed_out, refused };
     let is_weight = weights(graph);
     for node in graph.nodes() {
-        let is_made_anywhere = || {
-            let from_constants = node.inputs().all(|input| partition.places[input.index()] == Place::Constant);
-            is_weight[node.index()] && from_constants && backends.iter().all(|backend| backend.supports(node))
-        };
         let place = match node.op() {
             Op::Input => Place::Input,
-            Op::Constant(_) => Place::Constant,
-            Op::View(_) if partition.places[node.input(0).index()] == Place::Constant => Place::Constant,
-            _ if is_made_anywhere() => Place::Constant,
             op if op.is_structure() => Place::Part(partition.structure(node)),
-            _ => Place::Part(partition.assign(node)),
+            _ => {
+                partition.constant(node, is_weight[node.index()]).unwrap_or_else(|| Place::Part(partition.assign(node)))
+            }
         };
         partition.places.push(place);
     }
@@ -72,27 +70,40 @@ pub(super) fn partition<'a>(graph: &'a Graph, backends: &'a [&'a dyn Backend]) -
 }
 
 impl<'a> Partition<'a> {
+    /// The place of a node that belongs to no part. Computing a weight must suit every backend, and a view only one.
+    fn constant(&self, node: Node<'a>, is_weight: bool) -> Option<Place> {
+        let is_view = matches!(node.op(), Op::View(_));
+        (is_view || is_weight).then_some(())?;
+        let makes = |&backend: &usize| {
+            node.inputs().all(|input| self.makes(backend, input))
+                && (matches!(node.op(), Op::Constant(_)) || self.backends[backend].supports(node))
+        };
+        let makers = Vec::from_iter((0..self.backends.len()).filter(makes));
+        (makers.len() >= if is_view { 1 } else { self.backends.len() }).then_some(Place::Constant(makers))
+    }
+
+    fn makes(&self, backend: usize, node: Node<'_>) -> bool {
+        matches!(&self.places[node.index()], Place::Constant(makers) if makers.contains(&backend))
+    }
+
     fn assign(&mut self, node: Node<'a>) -> usize {
-        let producers = || node.inputs().filter_map(|input| self.part_of(input));
         // A view costs nothing, so it stays with its input rather than cause a round trip.
-        let beside_input = producers().filter_map(|part| match (self.parts[part].runner, node.op()) {
-            (Runner::Backend(backend), Op::View(_)) => Some(backend),
+        let beside_input = node.inputs().filter_map(|input| match (&self.places[input.index()], node.op()) {
+            (&Place::Part(part), Op::View(_)) if let Runner::Backend(backend) = self.parts[part].runner => {
+                Some(backend)
+            }
             _ => None,
         });
-        let runs_it = |&backend: &usize| matches!(node.op(), Op::Constant(_)) || self.backends[backend].supports(node);
-        let supporter = beside_input.chain(0..self.backends.len()).find(runs_it);
-        let earliest = producers().fold(self.first_open, usize::max);
+        let supporter = beside_input.chain(0..self.backends.len()).find(|&own| self.backends[own].supports(node));
         if supporter.is_none() {
             self.refused.push(node);
         }
-        let part = self.part_for(supporter.unwrap_or(0), earliest);
-        for input in node.inputs() {
-            match self.places[input.index()] {
-                Place::Constant => continue,
-                Place::Part(producer) if producer == part => continue,
-                Place::Part(producer) => drop(self.parts[producer].outputs.insert(input.value())),
-                Place::Input => {}
-            }
+        let backend = supporter.unwrap_or(0);
+        let taken = Vec::from_iter(node.inputs().filter(|&input| !self.makes(backend, input)));
+        let producers = Vec::from_iter(taken.iter().map(|&input| self.producer(input)));
+        let part = self.part_for(backend, producers.iter().flatten().copied().max().unwrap_or(0));
+        for (input, _) in taken.into_iter().zip(producers).filter(|(_, producer)| *producer != Some(part)) {
+            self.hand_out(input);
             self.parts[part].inputs.insert(input.value());
         }
         part
@@ -102,31 +113,42 @@ impl<'a> Partition<'a> {
         node.inputs().for_each(|input| self.hand_out(input));
         let (inputs, outputs) = (node.inputs().map(Node::value).collect(), [node.value()].into());
         self.parts.push(Part { runner: Runner::Structure(node.value()), inputs, outputs });
-        self.first_open = self.parts.len();
-        self.first_open - 1
+        self.open.iter_mut().for_each(Vec::clear);
+        self.parts.len() - 1
     }
 
-    /// Makes a value available outside all backends.
+    /// Makes a value available outside its part.
     fn hand_out(&mut self, node: Node<'a>) {
-        let part = match self.places[node.index()] {
-            Place::Input => return,
-            Place::Constant if self.parts.iter().any(|part| part.outputs.contains(&node.value())) => return,
-            Place::Constant => self.assign(node),
-            Place::Part(part) => part,
+        if let Some(part) = self.producer(node) {
+            self.parts[part].outputs.insert(node.value());
+        }
+    }
+
+    /// The part from which others get a value, unless that is an input of the graph.
+    fn producer(&mut self, node: Node<'a>) -> Option<usize> {
+        let backend = match &self.places[node.index()] {
+            Place::Input => return None,
+            Place::Part(part) => return Some(*part),
+            Place::Constant(makers) => makers[0],
         };
-        self.parts[part].outputs.insert(node.value());
+        let part = self.handed_out.get(&node.value()).copied().unwrap_or_else(|| self.part_for(backend, 0));
+        self.handed_out.insert(node.value(), part);
+        Some(part)
     }
 
-    fn part_of(&self, node: Node<'_>) -> Option<usize> {
-        if let Place::Part(part) = self.places[node.index()] { Some(part) } else { None }
-    }
-
+    /// The first open part of `backend` that is not before `earliest`, which may be a new one.
     fn part_for(&mut self, backend: usize, earliest: usize) -> usize {
-        let runner = Runner::Backend(backend);
-        (earliest..self.parts.len()).find(|&part| self.parts[part].runner == runner).unwrap_or_else(|| {
-            self.parts.push(Part { runner, inputs: BTreeSet::new(), outputs: BTreeSet::new() });
-            self.parts.len() - 1
-        })
+        let open = &mut self.open[backend];
+        let position = open.partition_point(|&part| part < earliest);
+        if position == open.len() {
+            open.push(self.parts.len());
+            self.parts.push(Part {
+                runner: Runner::Backend(backend),
+                inputs: BTreeSet::new(),
+                outputs: BTreeSet::new(),
+            });
+        }
+        open[position]
     }
 
     /// Lists every kind of work that is refused, each with its first node.

@@ -13,9 +13,9 @@ use crate::{Backend, Data, Options, Profile, Report, Result, SplitProfile};
 pub struct Piece(Variant);
 
 impl Piece {
-    /// Compiles `graph` for `backends`: each node goes to the first one that runs it.
+    /// Compiles `graph`, which is canonical already, for `backends`: each node goes to the first one that runs it.
     pub fn new(graph: &Graph, backends: &[Arc<dyn Backend>], options: &Options) -> Result<Self> {
-        Variant::compile(graph, backends, options).map(Self)
+        Variant::compile(graph, &[], backends, options).map(Self)
     }
 
     /// How it is split over the backends.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use ferrule_graph::passes::{CANONICAL, legalize, lower_storage_types};
+use ferrule_graph::passes::{Pass, legalize, lower_storage_types};
 use ferrule_graph::{DType, Graph, Node, Op, Result};
 
 use crate::{Backend, DeviceKind, Error, Options};
@@ -26,9 +26,10 @@ pub(super) fn check_precision(graph: &Graph, backend: &dyn Backend) -> crate::Re
     Err(Error::Unsupported(format!("{} ({}) has no f64, which {} needs", device.id, device.name, node.origins()[0])))
 }
 
-/// Runs the passes in order, and shows each one's name and result to `observe`.
+/// Runs `passes` and then those for the backends, and shows each one's name and result to `observe`.
 pub(crate) fn prepare(
     source: &Graph,
+    passes: &[Pass],
     backends: &[Arc<dyn Backend>],
     options: &Options,
     observe: &mut dyn FnMut(&str, &Result<Graph>),
@@ -42,7 +43,7 @@ pub(crate) fn prepare(
         observe(name, &result);
         result
     };
-    let mut graph = CANONICAL.iter().try_fold(source.clone(), |graph, pass| apply(&graph, pass.name, &pass.run))?;
+    let mut graph = passes.iter().try_fold(source.clone(), |graph, pass| apply(&graph, pass.name, &pass.run))?;
     if graph.nodes().flat_map(Node::dtypes).any(DType::is_storage) {
         graph = apply(&graph, "storage", &lower_storage_types)?;
     }

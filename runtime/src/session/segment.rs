@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ferrule_graph::tensor_core::limits::{self, Idle};
-use ferrule_graph::{Bindings, Graph, Node, Op};
+use ferrule_graph::{Bindings, Graph, Node, Op, Size};
 use parking_lot::Mutex;
 
 use super::Wanted;
@@ -18,6 +18,8 @@ const IDLE_PLANS: usize = 16;
 
 pub(super) struct Segment {
     executable: Box<dyn Executable>,
+    /// Those of its graph. Its plans depend on no others.
+    symbols: Vec<Size>,
     tuner: Tuner,
     pub(super) split: Split,
     idle: Arc<IdlePlans>,
@@ -45,7 +47,14 @@ impl Segment {
         let split = Split { device: backend.device(), is_fallback, nodes, kernels: executable.kernels() };
         let idle = Arc::new(IdlePlans(Mutex::new(Recent::new(IDLE_PLANS))));
         limits::offer_idle(Arc::downgrade(&idle) as _);
-        Ok(Self { executable, tuner: Tuner::new(&split.device, options), split, idle, dump: Mutex::default() })
+        Ok(Self {
+            executable,
+            symbols: graph.symbols(),
+            tuner: Tuner::new(&split.device, options),
+            split,
+            idle,
+            dump: Mutex::default(),
+        })
     }
 
     pub(super) fn splits(&self) -> Vec<Split> {
@@ -62,7 +71,7 @@ impl Segment {
         recording: Recording<'_>,
     ) -> Result<Vec<Data>> {
         limits::check()?;
-        let (sizes, mut plan) = self.plan(sizes, inputs)?;
+        let (sizes, mut plan) = self.plan(sizes.of(&self.symbols), inputs)?;
         let (begun, mut events, device) = (Instant::now(), Vec::new(), &self.split.device.id);
         let call = Call { inputs, keep, replaces, events: recording.is_some().then_some(&mut events) };
         // State that is overwritten in place must not be left half done.
@@ -82,15 +91,15 @@ impl Segment {
         }
     }
 
-    fn plan(&self, sizes: &Bindings, inputs: &[Data]) -> Result<(Bindings, Box<dyn Plan>)> {
-        if let Some(waiting) = self.idle.0.lock().take(|(own, _)| own == sizes) {
+    fn plan(&self, sizes: Bindings, inputs: &[Data]) -> Result<(Bindings, Box<dyn Plan>)> {
+        if let Some(waiting) = self.idle.0.lock().take(|(own, _)| *own == sizes) {
             return Ok(waiting);
         }
-        self.dump.lock().take().into_iter().for_each(|part| part.write(sizes));
+        self.dump.lock().take().into_iter().for_each(|part| part.write(&sizes));
         let plan = match self.executable.tunable() {
-            Some(tunable) => self.tuner.bind(tunable, sizes, inputs),
-            None => self.executable.bind(sizes),
+            Some(tunable) => self.tuner.bind(tunable, &sizes, inputs),
+            None => self.executable.bind(&sizes),
         };
-        Ok((sizes.clone(), plan?))
+        Ok((sizes, plan?))
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ferrule_graph::Tensor;
 
 use super::Wishes;
-use super::arguments::{Key, arrange, key};
+use super::arguments::Key;
 use crate::{Data, Error, Outputs, Result, Session};
 
 /// Inputs of a model that each call replaces by outputs, as a training step does its weights. They stay on the device,
@@ -31,7 +31,11 @@ use crate::{Data, Error, Outputs, Result, Session};
 /// # Ok::<(), ferrule_runtime::Error>(())
 /// ```
 #[derive(Debug, Default)]
-pub struct State(Vec<Entry>);
+pub struct State {
+    entries: Vec<Entry>,
+    /// The position of each entry, by its input.
+    positions: HashMap<String, usize>,
+}
 
 #[derive(Debug)]
 struct Entry {
@@ -44,15 +48,16 @@ impl State {
     /// Gives `input` a value, which each step replaces by that of `output` if there is one.
     pub fn insert(&mut self, input: &str, output: Option<&str>, value: Tensor) {
         let entry = Entry { input: input.into(), output: output.map(Into::into), value: value.into() };
-        match self.0.iter_mut().find(|old| old.input == input) {
+        let position = *self.positions.entry(input.into()).or_insert(self.entries.len());
+        match self.entries.get_mut(position) {
             Some(old) => *old = entry,
-            None => self.0.push(entry),
+            None => self.entries.push(entry),
         }
     }
 
     /// A copy of the present value of `input`.
     pub fn get(&self, input: &str) -> Result<Tensor> {
-        let entry = self.0.iter().find(|entry| entry.input == input);
+        let entry = self.positions.get(input).map(|&position| &self.entries[position]);
         entry.ok_or_else(|| Error::Input(format!("the state has no {input:?}")))?.value.to_host()
     }
 }
@@ -67,12 +72,12 @@ impl Session {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>,
     ) -> Result<Outputs> {
         let mut tied: HashMap<&str, (usize, Option<Key>)> = HashMap::new();
-        for (position, Entry { input, output, value }) in state.0.iter().enumerate() {
+        for (position, Entry { input, output, value }) in state.entries.iter().enumerate() {
             let Some(output) = output else { continue };
-            key(&self.signature.outputs, output, "output")?;
+            self.interface.output(output)?;
             // Two inputs that were given one output share its memory.
             let is_alone = !matches!(value, Data::Device(tensor) if Arc::strong_count(tensor) > 1);
-            let replaced = Some(key(&self.signature.inputs, input, "input")?).filter(|_| is_alone);
+            let replaced = Some(self.interface.input(input)?).filter(|_| is_alone);
             if tied.insert(output, (position, replaced)).is_some() {
                 return Err(Error::Input(format!("output {output:?} replaces two inputs")));
             }
@@ -80,7 +85,7 @@ impl Session {
         let given: Vec<(_, Data)> = inputs.into_iter().map(|(name, data)| (name, data.into())).collect();
         let given = given.iter().map(|(name, data)| (name.as_ref(), data.clone()));
         let arguments =
-            arrange(&self.signature, given.chain(state.0.iter().map(|own| (&*own.input, own.value.clone()))))?;
+            self.interface.arrange(given.chain(state.entries.iter().map(|own| (&*own.input, own.value.clone()))))?;
         let wishes =
             Wishes { keep: &|name| tied.contains_key(name), replaces: &|name| tied.get(name)?.1, recording: None };
         let outputs = self.limited(|| self.call(&arguments, wishes))?;
@@ -95,7 +100,7 @@ impl Session {
                 }
             }
         }
-        updates.into_iter().for_each(|(position, value)| state.0[position].value = value);
+        updates.into_iter().for_each(|(position, value)| state.entries[position].value = value);
         Ok(Outputs::new(names.into(), others))
     }
 }

@@ -1,8 +1,6 @@
 //! Outputs that stay on the device as the next call's inputs.
 
-use ferrule_graph::Signature;
-
-use super::arguments::key;
+use super::arguments::Interface;
 use crate::{Data, Error, Outputs, Result, Session};
 
 /// A series of calls in which some outputs become the next call's inputs without leaving the device: a decoder's
@@ -43,7 +41,7 @@ impl<'s> Stream<'s> {
     pub fn new(session: &'s Session, ties: &[(impl AsRef<str>, impl AsRef<str>)]) -> Result<Self> {
         let mut all: Vec<Tie> = Vec::new();
         for (output, input) in ties {
-            for tie in expand(session.signature(), output.as_ref(), input.as_ref())? {
+            for tie in expand(&session.interface, output.as_ref(), input.as_ref())? {
                 if all.iter().any(|other| other.input == tie.input) {
                     return Err(Error::Input(format!("input {:?} is tied to two outputs", tie.input)));
                 }
@@ -86,13 +84,13 @@ impl<'s> Stream<'s> {
     }
 }
 
-fn expand(signature: &Signature, output: &str, input: &str) -> Result<Vec<Tie>> {
+fn expand(interface: &Interface, output: &str, input: &str) -> Result<Vec<Tie>> {
     let tie = |output: &str, input: String| {
-        key(&signature.outputs, output, "output")?;
-        key(&signature.inputs, &input, "input")?;
+        interface.output(output)?;
+        interface.input(&input)?;
         Ok(Tie { output: output.into(), input, value: None })
     };
-    let matching = signature.outputs.iter().filter_map(|port| {
+    let matching = interface.signature.outputs.iter().filter_map(|port| {
         let (start, end) = output.split_once('*')?;
         Some(tie(&port.name, input.replacen('*', port.name.strip_prefix(start)?.strip_suffix(end)?, 1)))
     });

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ferrule_graph::passes::extract;
+use ferrule_graph::passes::{Pass, extract};
 use ferrule_graph::{Bindings, DType, Graph, LateGuards, Node, Op, Origin, Tensor, Value};
 
 use super::partition::{Part, Runner, partition};
@@ -37,6 +37,7 @@ enum Work {
 }
 
 /// Where an output of a segment is needed.
+#[derive(Default)]
 struct Destination {
     /// The graph's outputs that it is.
     outputs: Vec<usize>,
@@ -68,19 +69,26 @@ impl Outcome {
 }
 
 impl Variant {
-    pub(crate) fn compile(source: &Graph, backends: &[Arc<dyn Backend>], options: &Options) -> Result<Self> {
-        let (dump, mut passes) = (dump::Folder::create(), 0..);
+    /// Compiles `source` after these first `passes`.
+    pub(crate) fn compile(
+        source: &Graph,
+        passes: &[Pass],
+        backends: &[Arc<dyn Backend>],
+        options: &Options,
+    ) -> Result<Self> {
+        let (dump, mut numbers) = (dump::Folder::create(), 0..);
         let mut show =
-            |pass: &str, graph: &Graph| dump.iter().zip(&mut passes).for_each(|(dump, n)| dump.graph(n, pass, graph));
+            |pass: &str, graph: &Graph| dump.iter().zip(&mut numbers).for_each(|(dump, n)| dump.graph(n, pass, graph));
         show("source", source);
         check_precision(source, &*backends[0])?;
-        let graph =
-            prepare(source, backends, options, &mut |pass, result| result.iter().for_each(|graph| show(pass, graph)))?;
+        let graph = prepare(source, passes, backends, options, &mut |pass, result| {
+            result.iter().for_each(|graph| show(pass, graph))
+        })?;
         let usable = usable(backends, options);
         let parts = partition(&graph, &usable)?;
 
         let mut slots: HashMap<Value, usize> = graph.inputs().map(|(_, node)| node.value()).zip(0..).collect();
-        let (mut steps, mut count) = (Vec::new(), slots.len());
+        let (mut steps, mut count, mut destinations) = (Vec::new(), slots.len(), Destination::all(&parts, &graph));
         for part in &parts {
             let (mut inputs, outputs) = (Vec::from_iter(part.inputs.clone()), Vec::from_iter(part.outputs.clone()));
             let work = match part.runner {
@@ -89,7 +97,7 @@ impl Variant {
                     let segment = Segment::compile(&own, usable[backend], backend > 0, options)?;
                     *segment.dump.lock() =
                         dump.as_ref().map(|dump| dump.part(steps.len(), &segment.split.device.id, &own));
-                    let destinations = outputs.iter().map(|&value| Destination::of(value, part, &parts, &graph));
+                    let destinations = outputs.iter().map(|value| destinations.remove(value).unwrap_or_default());
                     Work::Segment(Box::new(segment), destinations.collect())
                 }
                 Runner::Structure(value) => {
@@ -229,14 +237,22 @@ fn run_structure(
 }
 
 impl Destination {
-    fn of(value: Value, producer: &Part, parts: &[Part], graph: &Graph) -> Self {
-        let is_elsewhere = |reader: &Part| match reader.runner {
-            Runner::Structure(_) => graph.node(value).shape().rank() == 0,
-            backend => backend != producer.runner,
-        };
-        let positions = graph.outputs().enumerate().filter(|(_, (_, node))| node.value() == value);
-        let leaves = parts.iter().any(|reader| reader.inputs.contains(&value) && is_elsewhere(reader));
-        Self { outputs: positions.map(|(position, _)| position).collect(), leaves }
+    /// That of each value which a part hands out.
+    fn all(parts: &[Part], graph: &Graph) -> HashMap<Value, Self> {
+        let (mut all, mut producers) = (HashMap::<Value, Self>::new(), HashMap::new());
+        for Part { runner, inputs, outputs } in parts {
+            for &value in inputs {
+                all.entry(value).or_default().leaves |= match runner {
+                    Runner::Structure(_) => graph.node(value).shape().rank() == 0,
+                    backend => producers.get(&value) != Some(&backend),
+                };
+            }
+            producers.extend(outputs.iter().map(|&value| (value, runner)));
+        }
+        for (position, (_, node)) in graph.outputs().enumerate() {
+            all.entry(node.value()).or_default().outputs.push(position);
+        }
+        all
     }
 
     fn stays(&self, keep: &[bool]) -> bool {

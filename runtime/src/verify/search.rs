@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use ferrule_graph::passes::PREPARING;
+use ferrule_graph::passes::{CANONICAL, PREPARING};
 use ferrule_graph::{Graph, Node, Op, Tensor, Value, interpret};
 
 use super::compare::Limits;
@@ -140,7 +140,7 @@ impl<'a> Search<'a> {
                 blamed = Some(pass.to_owned());
             }
         };
-        let mut graph = prepare(&part.graph, self.backends, self.options, &mut observe);
+        let mut graph = prepare(&part.graph, CANONICAL, self.backends, self.options, &mut observe);
         for pass in PREPARING.iter().filter(|_| self.options.fuse) {
             graph = graph.and_then(|graph| (pass.run)(&graph));
             observe(pass.name, &graph);
