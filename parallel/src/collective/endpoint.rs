@@ -49,13 +49,13 @@ impl Collectives for Endpoint {
 
     fn send(&self, to: usize, tensor: &Tensor) -> Result<()> {
         self.check(to)?;
-        self.post.post(to, Letter::Tensor(self.round, tensor.clone()));
+        self.post.post(to, Letter::Tensor(self.round, Ok(tensor.clone())));
         Ok(())
     }
 
     fn receive(&self, from: usize) -> Result<Tensor> {
         self.check(from)?;
-        self.post.mailbox().take(from, self.round).map_err(|(rank, reason)| Error::device(&self.names[rank], reason))
+        self.post.mailbox().take(from, self.round, &self.names)
     }
 }
 

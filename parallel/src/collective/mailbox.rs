@@ -6,14 +6,19 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use ferrule_runtime::graph::Tensor;
+use ferrule_runtime::tensor_core::limits;
+use ferrule_runtime::{Error, Result};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 /// How long a receiver stays awake. Waking it takes longer than many layers do.
 const SPIN: Duration = Duration::from_micros(300);
 
-#[derive(Clone)]
+/// How often a sleeping receiver looks at its interrupts, since a rank that hangs sends nothing.
+const PATIENCE: Duration = Duration::from_millis(10);
+
 pub(super) enum Letter {
-    Tensor(u64, Tensor),
+    /// A tensor, or why its receiver could not take it.
+    Tensor(u64, Result<Tensor>),
     /// The sender cannot finish this round, for a reason.
     Failed(u64, String),
     /// The sender is gone for good.
@@ -25,19 +30,16 @@ pub(super) struct Mailbox {
     arrival: Condvar,
 }
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct Sender {
-    tensors: VecDeque<(u64, Tensor)>,
+    tensors: VecDeque<(u64, Result<Tensor>)>,
     failures: VecDeque<(u64, String)>,
     has_left: bool,
 }
 
-/// A rank that keeps a letter from coming, and how.
-pub(super) type Blame = (usize, String);
-
 impl Mailbox {
     pub(super) fn new(ranks: usize) -> Self {
-        Self { senders: Mutex::new(vec![Sender::default(); ranks]), arrival: Condvar::new() }
+        Self { senders: Mutex::new((0..ranks).map(|_| Sender::default()).collect()), arrival: Condvar::new() }
     }
 
     pub(super) fn deliver(&self, from: usize, letter: Letter) {
@@ -50,33 +52,33 @@ impl Mailbox {
         self.arrival.notify_all();
     }
 
-    /// Waits for the next tensor, until it is certain that none will come.
-    pub(super) fn take(&self, from: usize, round: u64) -> Result<Tensor, Blame> {
+    /// Waits for the next tensor, until it is certain that none will come. `names` are those of the ranks.
+    pub(super) fn take(&self, from: usize, round: u64, names: &[String]) -> Result<Tensor> {
         let (mut senders, started) = (self.senders.lock(), Instant::now());
         loop {
-            if let Some(outcome) = outcome(&mut senders, from, round) {
+            if let Some(outcome) = outcome(&mut senders, from, round, names) {
                 return outcome;
             } else if started.elapsed() < SPIN {
                 MutexGuard::unlocked(&mut senders, std::thread::yield_now);
-            } else {
-                self.arrival.wait(&mut senders);
+            } else if self.arrival.wait_for(&mut senders, PATIENCE).timed_out() {
+                MutexGuard::unlocked(&mut senders, limits::check)?;
             }
         }
     }
 }
 
-fn outcome(senders: &mut [Sender], from: usize, round: u64) -> Option<Result<Tensor, Blame>> {
+fn outcome(senders: &mut [Sender], from: usize, round: u64, names: &[String]) -> Option<Result<Tensor>> {
     for (rank, sender) in senders.iter_mut().enumerate() {
         sender.failures.retain(|(own, _)| *own >= round);
         if let Some((_, reason)) = sender.failures.front().filter(|(own, _)| *own == round) {
-            return Some(Err((rank, reason.clone())));
+            return Some(Err(Error::device(&names[rank], reason.clone())));
         }
     }
     let Sender { tensors, failures, has_left } = &mut senders[from];
     while tensors.pop_front_if(|(own, _)| *own < round).is_some() {}
     if let Some((_, tensor)) = tensors.pop_front_if(|(own, _)| *own == round) {
-        return Some(Ok(tensor));
+        return Some(tensor);
     }
     let is_over = *has_left || !tensors.is_empty() || !failures.is_empty();
-    is_over.then(|| Err((from, "it has ended without sending what was expected".into())))
+    is_over.then(|| Err(Error::device(&names[from], "it has ended without sending what was expected")))
 }

@@ -1,4 +1,7 @@
+use std::time::Duration;
+
 use ferrule_runtime::graph::DType;
+use ferrule_runtime::{ErrorKind, Interrupt};
 
 use super::mailbox::{Letter, Mailbox};
 use super::*;
@@ -53,12 +56,20 @@ fn a_rank_that_fails_or_ends_is_named_to_those_who_wait() {
 }
 
 #[test]
+fn a_deadline_ends_the_wait_for_a_rank_that_hangs() {
+    let ranks = threads(2);
+    let error = Interrupt::after(Duration::from_millis(1)).watch(|| ranks[0].receive(1)).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::DeadlinePassed);
+}
+
+#[test]
 fn a_failed_round_leaves_nothing_to_the_next() {
-    let (mailbox, letter) = (Mailbox::new(1), |round: u64| Letter::Tensor(round, Tensor::scalar(round)));
+    let (mailbox, letter) = (Mailbox::new(1), |round: u64| Letter::Tensor(round, Ok(Tensor::scalar(round))));
     for letter in [letter(0), Letter::Failed(0, "no".into()), letter(1), letter(2)] {
         mailbox.deliver(0, letter);
     }
-    assert_eq!(mailbox.take(0, 0), Err((0, "no".into())));
-    assert_eq!(mailbox.take(0, 1), Ok(Tensor::scalar(1u64)));
-    assert!(mailbox.take(0, 1).is_err());
+    let take = |round| mailbox.take(0, round, &["rank 0".into()]).map_err(|error| error.to_string());
+    assert_eq!(take(0), Err("rank 0: no".into()));
+    assert_eq!(take(1), Ok(Tensor::scalar(1u64)));
+    assert!(take(1).is_err());
 }

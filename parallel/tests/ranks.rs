@@ -1,0 +1,55 @@
+//! Two processes under Open MPI, on this machine alone.
+
+use std::process::Command;
+
+use ferrule_parallel::collective::{Collectives, Mpi};
+use ferrule_runtime::Result;
+use ferrule_runtime::graph::Tensor;
+
+/// Starts itself again as the ranks.
+#[test]
+fn ranks_talk_fail_and_leave() -> Result<()> {
+    if std::env::var_os("OMPI_COMM_WORLD_RANK").is_some() {
+        return as_a_rank();
+    }
+    let flags =
+        "-n 2 --oversubscribe --timeout 120 --mca btl self,tcp --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo";
+    let mut mpirun = Command::new("mpirun");
+    mpirun.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
+    let output = mpirun.args(flags.split(' ')).arg(std::env::current_exe().unwrap()).output().unwrap();
+    let [out, errors] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
+    assert!(output.status.success() && out.matches("1 passed").count() == 2, "{out}{errors}");
+    Ok(())
+}
+
+fn as_a_rank() -> Result<()> {
+    let mpi = Mpi::init()?;
+    assert!(Mpi::init().is_err_and(|error| error.to_string().contains("already started")));
+    let (rank, other) = (mpi.rank(), 1 - mpi.rank());
+
+    // Both send before either receives: nothing, one element, and several chunks with a rest.
+    let (all, lens) = (mpi.round(), [0, 1, (33 << 20) + 5]);
+    let pattern = |len: usize, rank: usize| {
+        let mut bytes = Vec::from_iter(0..251 - rank as u8).repeat(len / 250 + 1);
+        bytes.truncate(len);
+        Tensor::vector(bytes)
+    };
+    lens.iter().try_for_each(|&len| all.send(other, &pattern(len, rank)))?;
+    for len in lens {
+        assert!(all.receive(other)? == pattern(len, other), "{len} bytes");
+    }
+
+    // A failure wakes who waits, and what is left of its round does not reach the next.
+    let all = mpi.round();
+    all.send(other, &Tensor::scalar(0))?;
+    if rank == 1 {
+        all.fail("it is on fire");
+    }
+    assert_eq!(all.receive(rank).unwrap_err().to_string(), "rank 1: it is on fire");
+    assert_eq!(mpi.round().all_reduce(&Tensor::scalar(rank as i32 + 1))?, Tensor::scalar(3));
+
+    if rank == 0 {
+        assert!(mpi.round().receive(1).unwrap_err().to_string().starts_with("rank 1: it has ended"));
+    }
+    Ok(())
+}
