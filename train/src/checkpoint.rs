@@ -6,7 +6,7 @@ use std::path::Path;
 use ferrule_runtime::graph::Tensor;
 use ferrule_tensor_core::files;
 
-use crate::update::next;
+use crate::update::{BATCHES, next};
 use crate::{Error, Result, Trainer};
 
 /// The tensor that holds the format's version.
@@ -28,14 +28,14 @@ impl Trainer {
     pub fn resume(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let refuse = |reason: String| Error::Checkpoint { path: path.as_ref().into(), reason };
         let mut stored: BTreeMap<String, Tensor> = files::read(&path)?.into_iter().collect();
-        match stored.remove(VERSION).and_then(|version| version.scalars().next().map(|number| number.to_i64())) {
-            Some(1) => {}
-            Some(version) => {
-                return Err(refuse(format!(
-                    "it has format version {version}, and the newest known is {FORMAT_VERSION}"
-                )));
+        let version =
+            stored.remove(VERSION).ok_or_else(|| refuse(format!("it is no checkpoint, as it lacks {VERSION:?}")))?;
+        match version.to_vec::<i32>().as_deref() {
+            Ok([FORMAT_VERSION]) => {}
+            Ok(&[newer]) if newer > FORMAT_VERSION => {
+                return Err(refuse(format!("it has format version {newer}, and the newest known is {FORMAT_VERSION}")));
             }
-            None => return Err(refuse(format!("it is no checkpoint, as it lacks {VERSION:?}"))),
+            _ => return Err(refuse(format!("it is damaged: {VERSION:?} is {version}"))),
         }
         let mut values = Vec::new();
         for held in self.held.iter().filter(|held| held.frozen.is_none()) {
@@ -43,6 +43,9 @@ impl Trainer {
             let tensor = stored.remove(name).ok_or_else(|| refuse(format!("it lacks {name:?}")))?;
             if (tensor.dtype(), tensor.shape()) != (*dtype, shape) {
                 return Err(refuse(format!("{name:?} is {} {}, not {dtype} {shape}", tensor.dtype(), tensor.shape())));
+            }
+            if name == BATCHES && tensor.at(0).to_i64() < 0 {
+                return Err(refuse(format!("it is damaged: {name:?} is {tensor}")));
             }
             values.push((name, tensor));
         }

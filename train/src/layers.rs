@@ -100,21 +100,23 @@ impl<'g> Net<'g> {
             mean = average(wide)?;
             variance = average((wide - mean)?.pow(2)?)?;
             let unbiased = (variance * (count / (count - 1)?.maximum(1)))?;
-            for (old, new) in running.into_iter().zip([mean, unbiased]) {
-                self.blend(old, new.reshape(old.shape())?.cast(old.dtype())?, norm.momentum)?;
+            for (name, old, new) in [(&norm.mean.0, running[0], mean), (&norm.variance.0, running[1], unbiased)] {
+                self.blend(name, new.reshape(old.shape())?.cast(old.dtype())?, norm.momentum)?;
             }
         }
         let gain = (per_channel(scale)? / (variance + norm.epsilon)?.sqrt())?;
         (((wide - mean)? * gain)? + per_channel(bias))?.cast(x.dtype())
     }
 
-    /// Moves a running statistic towards the batch's.
-    fn blend(&self, statistic: Var<'g>, batch: Var<'g>, momentum: f64) -> Result<()> {
-        for slot in self.slots.borrow_mut().iter_mut().filter(|slot| slot.var == statistic && !statistic.is_constant())
-        {
-            let old = if let Role::Statistic(updated) = slot.role { updated } else { statistic };
-            slot.role = Role::Statistic((old + ((batch - old)? * momentum))?);
-        }
+    /// Moves the running statistic called `name` towards the batch's, unless it is frozen.
+    fn blend(&self, name: &str, batch: Var<'g>, momentum: f64) -> Result<()> {
+        let slot = &mut self.slots.borrow_mut()[self.positions.borrow()[name]];
+        let old = match slot.role {
+            Role::Frozen => return Ok(()),
+            Role::Learnt => slot.var,
+            Role::Statistic(updated) => updated,
+        };
+        slot.role = Role::Statistic((old + ((batch - old)? * momentum))?);
         Ok(())
     }
 }

@@ -1,6 +1,7 @@
 //! Describing what is trained: inputs, parameters and embedded networks.
 
 use std::cell::{Cell, RefCell};
+use std::collections::{HashMap, HashSet};
 
 use ferrule_runtime::graph::{Builder, DType, Graph, Op, Result, Size, Tensor, Var};
 
@@ -34,6 +35,8 @@ pub struct Net<'g> {
     pub(crate) g: &'g Builder,
     pub(crate) purpose: Purpose<'g>,
     pub(crate) slots: RefCell<Vec<Slot<'g>>>,
+    /// The position of each slot, by its name.
+    pub(crate) positions: RefCell<HashMap<String, usize>>,
     /// The size of the first input's first axis.
     pub(crate) rows: RefCell<Option<Size>>,
     /// The number of layers so far that draw random numbers.
@@ -47,7 +50,7 @@ pub(crate) enum Purpose<'g> {
         batches: Var<'g>,
         exchanges: Option<Exchanges<'g>>,
     },
-    Inference(&'g [(String, Tensor)]),
+    Inference(HashMap<&'g str, &'g Tensor>),
 }
 
 /// A tensor of the model that has a name.
@@ -71,7 +74,7 @@ pub(crate) enum Role<'g> {
 /// `describe` calls what the training's own description did, and names results with [`Net::output`].
 pub fn inference(weights: &[(String, Tensor)], describe: impl for<'g> FnOnce(&Net<'g>) -> Result<()>) -> Result<Graph> {
     let g = Builder::new();
-    let net = Net::new(&g, Purpose::Inference(weights));
+    let net = Net::new(&g, Purpose::Inference(weights.iter().map(|(name, tensor)| (&**name, tensor)).collect()));
     describe(&net)?;
     drop(net);
     Ok(g.finish())
@@ -79,8 +82,8 @@ pub fn inference(weights: &[(String, Tensor)], describe: impl for<'g> FnOnce(&Ne
 
 impl<'g> Net<'g> {
     pub(crate) fn new(g: &'g Builder, purpose: Purpose<'g>) -> Self {
-        let (slots, rows, draws) = Default::default();
-        Self { g, purpose, slots, rows, draws }
+        let (slots, positions, rows, draws) = Default::default();
+        Self { g, purpose, slots, positions, rows, draws }
     }
 
     /// The graph that is being built, for constants, symbols and formulas.
@@ -110,14 +113,15 @@ impl<'g> Net<'g> {
 
     /// Adds a network on these inputs, with its weights as parameters, and gives its outputs.
     pub fn embed(&self, network: &Network, inputs: &[(&str, Var<'g>)]) -> Result<Vec<Var<'g>>> {
-        let mut given = inputs.to_vec();
+        let mut given: HashMap<&str, Var<'g>> = inputs.iter().copied().collect();
+        let taken: HashSet<&str> = network.graph.inputs().map(|(name, _)| name).collect();
         for (name, _) in inputs {
-            ensure!(network.graph.inputs().any(|(own, _)| own == *name), "the network has no input {name:?}");
+            ensure!(taken.contains(name), "the network has no input {name:?}");
         }
         for (name, initial) in &network.weights {
-            given.push((name, self.parameter(name, initial.clone())?));
+            given.entry(name).or_insert(self.parameter(name, initial.clone())?);
         }
-        let given = |name: &str| given.iter().find(|(own, _)| *own == name).map(|(_, var)| *var);
+        let given = |name: &str| given.get(name).copied();
         self.g.inline_replacing(&network.graph, "", given, |op, inputs| match op {
             Op::Custom(operator) => operator.kernel::<Layer>().map(|layer| layer.build(self, inputs)).transpose(),
             _ => Ok(None),
@@ -126,7 +130,8 @@ impl<'g> Net<'g> {
 
     /// The value of a named tensor: an input where it changes, and else a constant.
     pub(crate) fn slot(&self, name: &str, initial: Tensor) -> Result<Var<'g>> {
-        if let Some(known) = self.slots.borrow().iter().find(|slot| slot.name == name) {
+        if let Some(&position) = self.positions.borrow().get(name) {
+            let known = &self.slots.borrow()[position];
             ensure!(
                 known.initial.shape() == initial.shape(),
                 "{name:?} is {} and {}",
@@ -135,11 +140,11 @@ impl<'g> Net<'g> {
             );
             return Ok(known.var);
         }
-        let (initial, role) = match self.purpose {
+        let (initial, role) = match &self.purpose {
             Purpose::Inference(weights) => {
-                let trained = weights.iter().find(|(own, tensor)| own == name && tensor.shape() == initial.shape());
+                let trained = weights.get(name).filter(|tensor| tensor.shape() == initial.shape());
                 ensure!(trained.is_some(), "there is no weight {name:?} of the shape {}", initial.shape());
-                (trained.map_or(initial, |(_, tensor)| tensor.clone()), Role::Frozen)
+                (trained.map_or(initial, |&tensor| tensor.clone()), Role::Frozen)
             }
             Purpose::Training { recipe, .. } if recipe.frozen.iter().any(|pattern| matches(pattern, name)) => {
                 (initial, Role::Frozen)
@@ -151,6 +156,7 @@ impl<'g> Net<'g> {
             Role::Frozen => self.g.constant(initial.clone()),
             _ => self.g.input(name, initial.dtype(), initial.shape())?,
         };
+        self.positions.borrow_mut().insert(name.into(), self.slots.borrow().len());
         self.slots.borrow_mut().push(Slot { name: name.into(), initial, var, role });
         Ok(var)
     }

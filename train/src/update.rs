@@ -96,8 +96,9 @@ pub(crate) fn finish<'g>(net: &Net<'g>, recipe: &Recipe, batches: Var<'g>, loss:
     let reports = [(LOSS, loss), (GRADIENT_NORM, norm), (LEARNING_RATE, shared.rate), (UPDATES, (after / per_update)?)];
     reports.into_iter().try_for_each(|(name, value)| g.output(name, value))?;
 
+    let mut positions = learnt.iter().enumerate().peekable();
     for slot in &slots {
-        let position = learnt.iter().position(|own| own.name == slot.name);
+        let position = positions.next_if(|(_, own)| own.name == slot.name).map(|(position, _)| position);
         let new = match (slot.role, position) {
             (Role::Statistic(new), _) => Some(is_finite.select(new, slot.var)?),
             (Role::Learnt, Some(position)) => Some(update.parameter(slot, gradients[position], shared)?),

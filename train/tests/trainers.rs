@@ -1,10 +1,13 @@
 //! Updates against their formulas, and what a trainer promises about its state.
 
+use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 
 use ferrule_runtime::graph::{self, DType, Tensor, Var, interpret, shape};
 use ferrule_runtime::module::Module;
 use ferrule_runtime::{Options, Reference, Session, State};
+use ferrule_tensor_core::files;
 use ferrule_train::{
     BatchNorm, Error, IGNORED_LABEL, Net, Optimizer, Recipe, Result, Schedule, Trainer, Training, inference,
 };
@@ -128,15 +131,73 @@ fn a_resumed_run_continues_bit_for_bit() {
     assert!(start(parabola(&resumable())).resume(&path).unwrap_err().to_string().contains("lacks"));
 }
 
-/// The fixture was written after three batches, and never changes.
+/// It was written after three batches, and never changes.
+const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/version-1.safetensors");
+
+fn tensors(path: impl AsRef<Path>) -> BTreeMap<String, Tensor> {
+    files::read(path).unwrap().into_iter().collect()
+}
+
 #[test]
 fn a_checkpoint_of_version_1_resumes() {
     let (mut resumed, mut fresh) = (start(classifier(&resumable())), start(classifier(&resumable())));
     (0..3).for_each(|number| drop(fresh.step(batch(number)).unwrap()));
-    resumed.resume(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/version-1.safetensors")).unwrap();
+    resumed.resume(FIXTURE).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let saved = |trainer: &Trainer| {
+        let path = folder.path().join("run.safetensors");
+        trainer.save(&path).unwrap();
+        tensors(&path)
+    };
+    let (stored, anew) = (tensors(FIXTURE), saved(&fresh));
+    assert_eq!(saved(&resumed), stored);
+    assert!(anew.keys().eq(stored.keys()));
+    for (name, tensor) in &stored {
+        let mut pairs = tensor.scalars().zip(anew[name].scalars());
+        assert!(pairs.all(|(a, b)| (a.to_f64() - b.to_f64()).abs() < 1e-5), "{name}");
+    }
     for number in 3..6 {
         assert!((resumed.step(batch(number)).unwrap().loss - fresh.step(batch(number)).unwrap().loss).abs() < 1e-5);
     }
+}
+
+#[test]
+fn damaged_foreign_and_newer_checkpoints_are_refused_and_change_nothing() {
+    let (folder, mut trainer) = (tempfile::tempdir().unwrap(), start(classifier(&resumable())));
+    let (path, before) = (folder.path().join("odd.safetensors"), trainer.weights().unwrap());
+    let mut refusal = || trainer.resume(&path).unwrap_err().to_string();
+    let cases = [
+        ("ferrule.checkpoint_version", Some(Tensor::scalar(2)), "version 2, and the newest known is 1"),
+        ("ferrule.checkpoint_version", Some(Tensor::scalar(1.5f32)), "it is damaged"),
+        ("ferrule.checkpoint_version", None, "it is no checkpoint"),
+        ("ferrule.batches", Some(Tensor::scalar(-1)), "it is damaged"),
+        ("ferrule.mean.first.w", None, "it lacks \"ferrule.mean.first.w\""),
+        ("norm.bias", Some(Tensor::vector(vec![0.0f32; 5])), "is f32 [5], not f32 [4]"),
+        ("\u{1b}[2J", Some(Tensor::scalar(0)), "it has \"\\u{1b}[2J\""),
+    ];
+    for (name, tensor, reason) in cases {
+        let others = tensors(FIXTURE).into_iter().filter(|(own, _)| own != name);
+        files::write(&path, &Vec::from_iter(others.chain(tensor.map(|tensor| (name.into(), tensor))))).unwrap();
+        assert!(refusal().contains(reason), "{}", refusal());
+    }
+    let whole = std::fs::read(FIXTURE).unwrap();
+    for content in [&[][..], &whole[..100], &whole[..whole.len() - 1], b"PK\x03\x04 and the rest of an archive"] {
+        std::fs::write(&path, content).unwrap();
+        assert!(refusal().contains("odd.safetensors"), "{}", refusal());
+    }
+    assert_eq!((trainer.weights().unwrap(), trainer.batches().unwrap()), (before, 0));
+}
+
+/// The old file is never written to, so no failure can spoil it.
+#[test]
+fn saving_replaces_a_checkpoint_in_one_step() {
+    let folder = tempfile::tempdir().unwrap();
+    let [path, link] = ["run.safetensors", "link"].map(|name| folder.path().join(name));
+    std::fs::copy(FIXTURE, &path).and_then(|_| std::fs::hard_link(&path, &link)).unwrap();
+    start(classifier(&resumable())).save(&path).unwrap();
+    assert_eq!(std::fs::read(link).unwrap(), std::fs::read(FIXTURE).unwrap());
+    assert_eq!(tensors(path)["ferrule.batches"], Tensor::scalar(0));
+    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 2);
 }
 
 #[test]

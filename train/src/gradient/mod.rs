@@ -133,7 +133,7 @@ fn shares<'g>(node: Var<'g>, gradient: Var<'g>, wanted: &[bool]) -> Result<Vec<(
         Op::Formula { program, tables } => each(&|input| programs::gradient(node, program, *tables, input, gradient)),
         Op::View(view) => only(movement::view(view, inputs[0], gradient)),
         Op::Pad { before, .. } => only(movement::pad(before, inputs[0], gradient)),
-        Op::Concat { axis } => each(&|input| movement::concat(*axis, &inputs, input, gradient).map(Some)),
+        Op::Concat { axis } => movement::concat(*axis, &inputs, gradient, wanted),
         Op::Gather { axis } => only(movement::gather(*axis, inputs[0], inputs[1], gradient)),
         Op::Scatter { axis, combine } => {
             each(&|input| movement::scatter(node, *axis, *combine, input, gradient).map(Some))

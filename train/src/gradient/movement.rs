@@ -40,9 +40,22 @@ pub(super) fn pad<'g>(before: &[Size], x: Var<'g>, gradient: Var<'g>) -> Result<
         .try_fold(gradient, |rest, (axis, (start, len))| rest.slice(axis, start, len, 1))
 }
 
-pub(super) fn concat<'g>(axis: usize, parts: &[Var<'g>], part: usize, gradient: Var<'g>) -> Result<Var<'g>> {
-    let start = parts[..part].iter().fold(Size::ZERO, |start, part| start + &part.shape()[axis]);
-    gradient.slice(axis as i64, start, &parts[part].shape()[axis], 1)
+/// The share of each part that is `wanted`.
+pub(super) fn concat<'g>(
+    axis: usize,
+    parts: &[Var<'g>],
+    gradient: Var<'g>,
+    wanted: &[bool],
+) -> Result<Vec<(Var<'g>, Var<'g>)>> {
+    let (mut shares, mut start) = (Vec::new(), Size::ZERO);
+    for (&part, &is_wanted) in parts.iter().zip(wanted) {
+        let len = part.size(axis as i64)?;
+        if is_wanted {
+            shares.push((part, gradient.slice(axis as i64, &start, &len, 1)?));
+        }
+        start = start + len;
+    }
+    Ok(shares)
 }
 
 pub(super) fn gather<'g>(axis: usize, data: Var<'g>, indices: Var<'g>, gradient: Var<'g>) -> Result<Var<'g>> {
