@@ -11,6 +11,7 @@ mod matrices;
 mod neon;
 mod python;
 mod refusals;
+mod scaling;
 mod semver;
 mod shell;
 mod test;
@@ -30,6 +31,8 @@ enum Task {
     Test(test::Options),
     /// Time the zoo beside ONNX Runtime and OpenVINO, and rewrite the table in docs/performance.md.
     Bench(bench::Options),
+    /// Measure how the time and memory of compiling grow, on graphs of up to 100,000 nodes.
+    Scaling(scaling::Options),
     /// Run the ONNX node tests against the lists of known failures, and rewrite docs/operators.md.
     Conformance(conformance::Options),
     /// Run Burn's own backend tests on ferrule-burn, against the list of known failures.
@@ -54,6 +57,7 @@ fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Test(options) => test::run(&options),
         Task::Bench(options) => bench::run(&options),
+        Task::Scaling(options) => scaling::run(&options),
         Task::Conformance(options) => conformance::run(&options),
         Task::Burn(options) => burn::run(&options),
         Task::Tidy => tidy::run(),
