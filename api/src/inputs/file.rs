@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::Inputs;
+use super::{Inputs, Ports};
 use crate::graph::{Dim, Port, Signature};
 use crate::image::{self, Normalization};
 use crate::tensor_core::{Layout, files};
@@ -21,9 +21,9 @@ pub fn from_file(
     path: impl AsRef<Path>,
     normalization: &Normalization,
 ) -> Result<Inputs> {
-    let (path, port) = (path.as_ref(), super::port(signature, name));
+    let (path, ports) = (path.as_ref(), Ports::of(signature));
     let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-    let mut tensors = match (extension.to_str().unwrap_or_default(), port) {
+    let mut tensors = match (extension.to_str().unwrap_or_default(), ports.get(name)) {
         (_, Err(unknown)) if !name.is_empty() => return Err(unknown),
         ("pb", Ok(port)) if port.sequence && !super::is_item(port, name) => {
             return Ok(crate::onnx::read_value(path, port)?);
@@ -33,7 +33,7 @@ pub fn from_file(
         (_, port) if image::is_picture(path) => vec![(String::new(), picture(port?, path, normalization)?)],
         _ => return Err(Error::file(path, "an input is an .npy, .npz, .safetensors or .pb file, or a picture")),
     };
-    let is_input = |name: &str| super::port(signature, name).is_ok();
+    let is_input = |name: &str| ports.get(name).is_ok();
     match &mut tensors[..] {
         [(own, _)] if !name.is_empty() || !is_input(own) && is_input("") => *own = name.into(),
         _ if name.is_empty() => {}
@@ -42,9 +42,8 @@ pub fn from_file(
     if tensors.is_empty() && !name.is_empty() {
         return Err(Error::file(path, format!("it has no tensor {name:?}")));
     }
-    let fit = |(own, tensor): (String, Tensor)| {
-        Ok((super::full_name(signature, &own)?, converted(tensor, super::port(signature, &own)?, path)?))
-    };
+    let fit =
+        |(own, tensor): (String, Tensor)| Ok((ports.full_name(&own)?, converted(tensor, ports.get(&own)?, path)?));
     tensors.into_iter().map(fit).collect()
 }
 

@@ -7,6 +7,8 @@ mod file;
 mod random;
 mod sizes;
 
+use std::collections::HashMap;
+
 #[cfg(feature = "onnx")]
 pub use data_set::from_data_set;
 #[cfg(feature = "onnx")]
@@ -21,15 +23,36 @@ use crate::{DType, Error, Result, Stream, Tensor};
 /// The inputs of one call, with their names. [`Session::run`](crate::Session::run) takes them.
 pub type Inputs = Vec<(String, Tensor)>;
 
-/// The input called `name`, or the sequence that has an item `name[i]`.
-pub(crate) fn port<'a>(signature: &'a Signature, name: &str) -> Result<&'a Port> {
-    let required: Vec<&Port> = signature.inputs.iter().filter(|port| !port.optional).collect();
-    let known = || required.iter().map(|port| port.name.as_str()).collect::<Vec<_>>();
-    match (name, &required[..]) {
-        ("", [only]) => Ok(only),
-        ("", _) => Err(Error::Input(format!("say which input is meant: the model's inputs are {:?}", known()))),
-        _ => (signature.inputs.iter().find(|port| port.name == name || is_item(port, name)))
-            .ok_or_else(|| Error::Input(format!("the model has no input {name:?}; its inputs are {:?}", known()))),
+/// A model's inputs, found by name.
+pub(crate) struct Ports<'a> {
+    by_name: HashMap<&'a str, &'a Port>,
+    required: Vec<&'a Port>,
+}
+
+impl<'a> Ports<'a> {
+    pub(crate) fn of(signature: &'a Signature) -> Self {
+        let by_name = signature.inputs.iter().rev().map(|port| (port.name.as_str(), port)).collect();
+        Self { by_name, required: signature.inputs.iter().filter(|port| !port.optional).collect() }
+    }
+
+    /// The input called `name`, or the sequence that has an item `name[i]`.
+    pub(crate) fn get(&self, name: &str) -> Result<&'a Port> {
+        let known = || Vec::from_iter(self.required.iter().map(|port| port.name.as_str()));
+        let sequence = || self.by_name.get(name.rsplit_once('[')?.0).filter(|port| is_item(port, name));
+        match (name, &self.required[..]) {
+            ("", [only]) => Ok(only),
+            ("", _) => Err(Error::Input(format!("say which input is meant: the model's inputs are {:?}", known()))),
+            _ => (self.by_name.get(name).or_else(sequence).copied())
+                .ok_or_else(|| Error::Input(format!("the model has no input {name:?}; its inputs are {:?}", known()))),
+        }
+    }
+
+    fn full_name(&self, name: &str) -> Result<String> {
+        Ok(match self.get(name)? {
+            port if is_item(port, name) => name.into(),
+            port if port.sequence => port.item(0),
+            port => port.name.clone(),
+        })
     }
 }
 
@@ -42,11 +65,7 @@ pub(crate) fn is_item(port: &Port, name: &str) -> bool {
 /// The name under which a session takes the input `name`. An empty name stands for the model's only required input,
 /// and that of a sequence for its first item.
 pub fn full_name(signature: &Signature, name: &str) -> Result<String> {
-    Ok(match port(signature, name)? {
-        port if is_item(port, name) => name.into(),
-        port if port.sequence => port.item(0),
-        port => port.name.clone(),
-    })
+    Ports::of(signature).full_name(name)
 }
 
 /// What an input that holds no floats means, by the names that exporters give.

@@ -1,10 +1,10 @@
 //! Seeded inputs that a model accepts, for timing it.
 
 use std::cell::LazyCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::sizes::OpenSizes;
-use super::{Inputs, Role};
+use super::{Inputs, Ports, Role};
 use crate::graph::{Graph, Node, Op, Port, Source};
 use crate::{DType, Error, Result, Shape, Tensor, tensor_core};
 
@@ -18,9 +18,9 @@ use crate::{DType, Error, Result, Shape, Tensor, tensor_core};
 /// A sequence gets the items `name[i]` that have a shape, or else one.
 pub fn random(model: &dyn Source, shapes: &[(String, Shape)], mut given: Inputs) -> Result<Inputs> {
     let signature = model.signature();
-    let mut known = BTreeMap::new();
+    let (ports, mut known) = (Ports::of(&signature), BTreeMap::new());
     for (name, shape) in shapes.iter().cloned().chain(given.iter().map(|(n, t)| (n.clone(), t.shape().clone()))) {
-        let name = super::full_name(&signature, &name)?;
+        let name = ports.full_name(&name)?;
         if let Some(other) = known.get(&name).filter(|&other| *other != shape) {
             return Err(Error::Input(format!("input {name:?} has the shape {shape}, but {other} was asked for")));
         }
@@ -28,13 +28,17 @@ pub fn random(model: &dyn Source, shapes: &[(String, Shape)], mut given: Inputs)
     }
     let sizes = OpenSizes::new(&signature.inputs, &known);
     let graph = LazyCell::new(|| model.graph(None).ok());
+    let mut by_port = HashMap::<&str, Vec<(String, Shape)>>::new();
+    for (name, shape) in known {
+        by_port.entry(&ports.get(&name)?.name).or_default().push((name, shape));
+    }
+    let present: HashSet<String> = given.iter().map(|(name, _)| name.clone()).collect();
     for port in &signature.inputs {
-        let own = known.iter().filter(|(name, _)| **name == port.name || super::is_item(port, name));
-        let mut wanted: Vec<_> = own.map(|(name, shape)| (name.clone(), shape.clone())).collect();
+        let mut wanted = by_port.remove(&*port.name).unwrap_or_default();
         if wanted.is_empty() && !port.optional {
-            wanted.push((super::full_name(&signature, &port.name)?, sizes.shape(port)?));
+            wanted.push((ports.full_name(&port.name)?, sizes.shape(port)?));
         }
-        wanted.retain(|(name, _)| given.iter().all(|(other, _)| other != name));
+        wanted.retain(|(name, _)| !present.contains(name));
         for (name, shape) in wanted {
             let rows = || table_rows(graph.as_ref()?, &name);
             let tensor = fill(port, shape, &sizes, given.len() as u64, rows);

@@ -32,7 +32,7 @@ impl Stored {
 
     pub(super) fn check_shape(&self, input: &str, shape: &[usize]) -> Result<()> {
         let signature = self.function.signature();
-        let port = crate::inputs::port(&signature, input)?;
+        let port = crate::inputs::Ports::of(&signature).get(input)?;
         let (Some(declared), shape) = (&port.shape, Shape::from(shape)) else { return Ok(()) };
         let refusal = format!("input {input:?} of the module is {port}, so it cannot be {shape}");
         if declared.rank() != shape.rank() {
