@@ -29,6 +29,7 @@ mod decompose;
 mod error;
 mod interpreter;
 mod ir;
+pub mod limits;
 pub mod passes;
 mod size;
 mod source;

@@ -10,6 +10,9 @@ use crate::ir::NodeData;
 use crate::size::{Guard, Relation, Symbol};
 use crate::{Error, Result, Shape, Size};
 
+/// A symbol stays where replacing it could make a size longer than this: each of a chain of them might square it.
+const LONGEST_REPLACED: usize = 1024;
+
 impl Builder {
     /// Whether two sizes are equal, assuming that they are if nothing tells. From then on they are one size.
     pub fn assume_equal(&self, a: impl Into<Size>, b: impl Into<Size>) -> bool {
@@ -137,6 +140,14 @@ impl Equated {
             }
         }
         self.filed = nodes.len();
+        let longest = |holder: &Holder| match holder {
+            Holder::Node(position) => nodes[*position].ty.shape.iter().map(Size::length).max(),
+            Holder::Symbol(id) => self.sizes.get(id).map(Size::length),
+        };
+        let mut lengths = self.holders.get(&old.id).into_iter().flatten().filter_map(longest);
+        if new.length() > 1 && lengths.any(|length| length * new.length() > LONGEST_REPLACED) {
+            return;
+        }
         let mut holders = self.holders.remove(&old.id).unwrap_or_default();
         let replace = |size: &mut Size| *size = size.substitute(&|symbol| (symbol == old).then(|| new.clone()));
         for holder in &holders {

@@ -4,10 +4,13 @@ use std::collections::BTreeSet;
 
 use super::{Builder, State, Var};
 use crate::interpreter::{evaluate, evaluate_ancestors};
-use crate::{Bindings, DType, Error, Node, Op, Result, Size, Tensor, Type, Value};
+use crate::{Bindings, DType, Error, Node, Op, Result, Size, Tensor, Type, Value, limits};
 
 /// Results of up to this many elements are always folded.
 pub(super) const SMALL: i64 = 4096;
+
+/// Steps on so few elements are folded even past [`limits::FOLDING`], since the form of a graph may depend on them.
+const TINY: i64 = 64;
 
 /// The most multiplications that are spent on folding one product.
 const PRODUCT_WORK: i64 = 1 << 26;
@@ -28,6 +31,15 @@ impl Builder {
         }
         let elements = ty.elements().unwrap_or(i64::MAX);
         let read = inputs.iter().filter_map(|input| input.read(|node| node.ty.elements())).max().unwrap_or(0);
+        let steps = match op {
+            Op::MatMul => elements.saturating_mul(inputs[0].size(-1)?.known().unwrap_or(0)),
+            Op::Conv { windows, .. } | Op::Pool { windows, .. } => {
+                let padding = Size::product(&Vec::from_iter(windows.iter().map(|w| &w.before + &w.after + 1)));
+                elements.saturating_mul(read.max(padding.known().unwrap_or(0)))
+            }
+            Op::PackedMatMul { .. } | Op::Attention { .. } => elements.saturating_mul(read),
+            _ => elements.max(read),
+        };
         let worthwhile = match op {
             Op::Formula { .. } | Op::Custom(_) => false,
             _ if self.0.borrow().defers => elements <= SMALL,
@@ -35,9 +47,8 @@ impl Builder {
             Op::Map(_) if ty.dtype == DType::I16 && inputs.iter().all(|input| input.dtype().bits() == 8) => {
                 elements <= SMALL
             }
-            Op::MatMul => elements.saturating_mul(inputs[0].size(-1)?.known().unwrap_or(0)) <= PRODUCT_WORK,
-            Op::Conv { .. } | Op::Pool { .. } | Op::PackedMatMul { .. } => {
-                elements.saturating_mul(read) <= PRODUCT_WORK
+            Op::MatMul | Op::Conv { .. } | Op::Pool { .. } | Op::PackedMatMul { .. } | Op::Attention { .. } => {
+                steps <= PRODUCT_WORK
             }
             _ => true,
         };
@@ -46,6 +57,10 @@ impl Builder {
         if !worthwhile || elements.max(read) > allowed().max(SMALL) {
             return Ok(None);
         }
+        if steps > TINY && self.0.borrow().folded > limits::FOLDING {
+            return Ok(None);
+        }
+        self.0.borrow_mut().folded += steps;
         let tensors = inputs.iter().map(|input| input.fix_value()).collect::<Result<Vec<_>>>()?;
         evaluate(op, &tensors, ty, &Bindings::default()).map(Some)
     }
@@ -136,5 +151,20 @@ impl Var<'_> {
             tensors = vec![var.read(|node| evaluate(&node.op, &tensors, &node.ty, &Bindings::default()))?];
         }
         Ok(tensors.remove(0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn past_the_limit_only_tiny_steps_are_folded() {
+        let g = Builder::new();
+        let [tiny, long] = [2, 100].map(|len| g.constant(Tensor::vector(vec![1i32; len])));
+        g.0.borrow_mut().folded = limits::FOLDING - 150;
+        let sums = std::iter::successors(Some(long), |sum| (-*sum).ok()).skip(1);
+        assert_eq!(Vec::from_iter(sums.take(3).map(Var::is_constant)), [true, true, false]);
+        assert!((tiny + 1).unwrap().is_constant());
     }
 }

@@ -26,7 +26,9 @@ pub use pointwise::IntoVar;
 use crate::error::ensure;
 use crate::ir::{Input, NodeData};
 use crate::size::{Relation, Symbol};
-use crate::{Bindings, DType, Error, Example, Graph, Op, Origin, Result, Shape, Size, Tensor, Type, Value};
+use crate::{
+    Bindings, DType, Error, Example, Graph, Op, Origin, Result, Shape, Size, Tensor, Type, Value, limits, tensor_core,
+};
 
 /// A graph under construction. See the [crate's example](crate).
 ///
@@ -55,6 +57,8 @@ struct State {
     fixed: HashSet<Value>,
     /// Whether only small results are folded.
     defers: bool,
+    /// The steps that folding has taken, less those that the given constants have earned.
+    folded: i64,
 }
 
 /// What a node is, with a hash that is worked out once, and not again whenever the table grows.
@@ -98,12 +102,13 @@ impl Builder {
     pub fn symbol(&self, name: &str) -> Size {
         let graph = &mut self.0.borrow_mut().graph;
         graph.symbols += 1;
-        Size::of_symbol(Symbol { id: graph.symbols - 1, name: name.into() })
+        Size::of_symbol(Symbol::new(graph.symbols - 1, name))
     }
 
     /// Adds the next input.
     pub fn input(&self, name: &str, dtype: DType, shape: impl IntoIterator<Item: Into<Size>>) -> Result<Var<'_>> {
         let shape = sizes(shape);
+        limits::check_shape(&shape).map_err(|error| Error::Unsupported(format!("input {name:?}: {error}")))?;
         ensure!(shape.iter().all(|size| *size.bounds().end() >= 0), "input {name:?} has a negative size: {shape}");
         {
             let state = &mut *self.0.borrow_mut();
@@ -131,6 +136,11 @@ impl Builder {
 
     /// Adds a fixed tensor.
     pub fn constant(&self, tensor: Tensor) -> Var<'_> {
+        self.0.borrow_mut().folded -= tensor.len() as i64 * limits::FOLDING_PER_ELEMENT;
+        self.store(tensor)
+    }
+
+    fn store(&self, tensor: Tensor) -> Var<'_> {
         let ty = Type::new(tensor.dtype(), sizes(tensor.shape()));
         if tensor.len() <= fold::SMALL as usize {
             self.share(Op::Constant(tensor), SmallVec::new(), ty)
@@ -174,10 +184,14 @@ impl Builder {
             return Err(Error::Invalid(format!("{} is not defined for {dtype}, which must be cast first", op.name())));
         }
         let ty = Type::new(ty.dtype, self.simplest_shape(&ty.shape));
-        let extent = ty.shape.iter().filter_map(Size::known).try_fold(8i64, |bytes, n| bytes.checked_mul(n.max(1)));
-        ensure!(extent.is_some(), "a result of shape {} is too large for any memory", ty.shape);
+        limits::check_shape(&ty.shape)?;
+        match self.0.borrow().graph.len() {
+            limits::NODES.. => return Err(limits::exceeded("the graph", limits::NODES, "nodes")),
+            len if len % 16 == 0 => tensor_core::limits::check()?,
+            _ => {}
+        }
         Ok(match self.fold(&op, inputs, &ty)? {
-            Some(tensor) => self.constant(tensor),
+            Some(tensor) => self.store(tensor),
             None => self.share(op, inputs.iter().map(|input| input.value).collect(), ty),
         })
     }

@@ -126,6 +126,7 @@ impl Var<'_> {
             g.shown_size(&start),
         );
         let step = if *len.bounds().end() <= 1 { 1 } else { step };
+        let start = if len == 0 { Size::ZERO } else { start };
         shape[axis] = len;
         self.view(View::Slice { axis, start, step }, shape)
     }

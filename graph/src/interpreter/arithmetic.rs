@@ -9,7 +9,9 @@ use crate::{BinaryOp, Bindings, DType, Instr, Program, ReduceOp, Result, Scalar,
 
 pub(super) fn map(program: &Program, inputs: &[Tensor], shape: Shape, bindings: &Bindings) -> Result<Tensor> {
     let output = program.outputs()[0];
-    if let ([input], Instr::Cast(_), 2) = (inputs, program.instr(output), program.instrs().len()) {
+    if let ([input], &Instr::Cast(a), 2) = (inputs, program.instr(output), program.instrs().len())
+        && (program.instr(a), input.shape()) == (&Instr::Operand(0), &shape)
+    {
         return Ok(input.cast(program.dtype(output))?);
     }
     if let Some(quick) = scaled(program, inputs, &shape).or_else(|| centered(program, inputs, &shape)) {
@@ -55,7 +57,7 @@ fn scaled(program: &Program, inputs: &[Tensor], shape: &Shape) -> Option<Result<
     (tensor.dtype() == DType::F32 && tensor.shape() == shape && *program.instr(a) == Instr::Operand(0)).then_some(())?;
     let (factors, run): (Vec<f32>, usize) = match (program.instr(b), inputs.get(1)) {
         (Instr::Const(value), _) => (vec![value.to_f64() as f32], tensor.len()),
-        (_, Some(factors)) if factors.shape().first() == Some(&factors.len()) => {
+        (Instr::Operand(1), Some(factors)) if factors.shape().first() == Some(&factors.len()) => {
             let run = shape[shape.rank() + 1 - factors.shape().rank()..].iter().product();
             (factors.scalars().map(|factor| factor.to_f64() as f32).collect(), run)
         }

@@ -2,7 +2,7 @@
 
 use super::{Size, Symbol};
 use crate::error::ensure;
-use crate::{Error, Result, Scalar, Shape, Tensor};
+use crate::{Error, Result, Scalar, Shape, Tensor, limits};
 
 /// A value for each symbol of a graph, as [`Graph::bind`](crate::Graph::bind) reads them off the inputs.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -23,9 +23,11 @@ impl Bindings {
         usize::try_from(value).map_err(|_| Error::Invalid(format!("the size {size} is negative: {value}")))
     }
 
-    /// The value of each size of `shape`.
+    /// The value of each size of `shape`, which must be within [`limits::ELEMENTS`].
     pub fn shape(&self, shape: &[Size]) -> Result<Shape> {
-        shape.iter().map(|size| self.size(size)).collect()
+        let shape = shape.iter().map(|size| self.size(size)).collect::<Result<Shape>>()?;
+        limits::check_elements(shape.iter().map(|&size| size as i64), format_args!("the shape {shape}"))?;
+        Ok(shape)
     }
 
     /// Binds the new symbols of a [`Result`](crate::Op::Result) node, from the shape that its value has.

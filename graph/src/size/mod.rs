@@ -1,7 +1,8 @@
 //! Sizes that are expressions over symbols.
 //!
 //! A size is kept as a polynomial in canonical form, so two sizes that the rules of arithmetic make equal
-//! compare equal. Division, minimum and maximum are simplified where possible and are otherwise opaque factors.
+//! compare equal. Division, minimum and maximum are simplified where possible and are otherwise opaque factors. So
+//! is a product that would be very long if it were multiplied out.
 
 mod bindings;
 mod guard;
@@ -45,6 +46,7 @@ enum Factor {
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 enum Function {
+    Mul,
     Div,
     Min,
     Max,
@@ -59,7 +61,12 @@ pub(crate) struct Symbol {
 
 impl Symbol {
     /// Above any real axis, and low enough to tell that `i64::MAX` as a slice's end is beyond it.
-    pub(crate) const LIMIT: i64 = 1 << 48;
+    pub(crate) const LIMIT: i64 = crate::limits::ELEMENTS;
+
+    /// A long name is cut, since a message may repeat it thousands of times.
+    pub(crate) fn new(id: usize, name: &str) -> Self {
+        Self { id, name: name[..name.floor_char_boundary(256)].into() }
+    }
 }
 
 /// A [`Shape`](crate::Shape) of [`Size`]s from a mix of integers and sizes, which are cloned: `shape![batch, 3, 224]`.
@@ -147,12 +154,14 @@ impl Size {
     }
 
     /// How long the expression is; of two equal sizes, a graph keeps the shorter.
-    pub(crate) fn length(&self) -> usize {
-        let length = |factor: &Factor| match factor {
-            Factor::Symbol(_) => 1,
-            Factor::Apply(_, a, b) => 2 + Self(a.clone()).length() + Self(b.clone()).length(),
-        };
-        self.terms().iter().flat_map(|term| &term.factors).map(length).sum()
+    #[doc(hidden)]
+    pub fn length(&self) -> usize {
+        self.0.length()
+    }
+
+    /// How deep opaque factors lie inside each other.
+    pub(crate) fn nesting(&self) -> usize {
+        self.0.nesting()
     }
 
     fn of_factor(factor: Factor) -> Self {
@@ -184,6 +193,23 @@ impl Size {
 }
 
 impl Repr {
+    fn factors(&self) -> impl Iterator<Item = &Factor> {
+        let terms: &[Term] = if let Self::Sum(terms) = self { terms } else { &[] };
+        terms.iter().flat_map(|term| &term.factors)
+    }
+
+    fn length(&self) -> usize {
+        let length =
+            |factor: &Factor| if let Factor::Apply(_, a, b) = factor { 2 + a.length() + b.length() } else { 1 };
+        self.factors().map(length).sum()
+    }
+
+    fn nesting(&self) -> usize {
+        let nesting =
+            |factor: &Factor| if let Factor::Apply(_, a, b) = factor { 1 + a.nesting().max(b.nesting()) } else { 0 };
+        self.factors().map(nesting).max().unwrap_or(0)
+    }
+
     fn eval(&self, bindings: &Bindings) -> Option<i64> {
         let terms = match self {
             Self::Known(value) => return Some(*value),
@@ -204,6 +230,7 @@ impl Repr {
 impl Function {
     fn eval(self, a: i64, b: i64) -> i64 {
         match self {
+            Self::Mul => a.saturating_mul(b),
             Self::Div if b == 0 => 0,
             Self::Div => a.saturating_div(b) - i64::from(a.wrapping_rem(b) != 0 && (a < 0) != (b < 0)),
             Self::Min => a.min(b),
@@ -235,6 +262,7 @@ impl fmt::Display for Factor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Symbol(symbol) => symbol.name.escape_debug().fmt(f),
+            Self::Apply(Function::Mul, a, b) => write!(f, "({a})·({b})"),
             Self::Apply(Function::Div, a, b @ Repr::Known(_)) => write!(f, "⌊({a})/{b}⌋"),
             Self::Apply(Function::Div, a, b) => write!(f, "⌊({a})/({b})⌋"),
             Self::Apply(Function::Min, a, b) => write!(f, "min({a}, {b})"),

@@ -4,6 +4,9 @@ use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use super::{Function, Repr, Size, Term};
 
+/// The longest product of sums that is multiplied out. Without a bound, each further sum would double the terms.
+const LONGEST_PRODUCT: usize = 2048;
+
 macro_rules! conversions {
     ($($integer:ty),*) => {$(
         impl From<$integer> for Size {
@@ -42,8 +45,12 @@ fn mul(a: &Size, b: &Size) -> Size {
         (Some(1), _) => b.clone(),
         (_, Some(1)) => a.clone(),
         _ => {
-            let (a, b) = (a.terms(), b.terms());
-            Size::of_terms(a.iter().flat_map(|x| b.iter().map(move |y| (x, y))).map(|(x, y)| Term {
+            let (left, right) = (a.terms(), b.terms());
+            let length = a.length() * right.len() + b.length() * left.len();
+            if length > LONGEST_PRODUCT.max(a.length() + b.length()) {
+                return Size::opaque(Function::Mul, a, b);
+            }
+            Size::of_terms(left.iter().flat_map(|x| right.iter().map(move |y| (x, y))).map(|(x, y)| Term {
                 factors: [&x.factors[..], &y.factors[..]].concat(),
                 coefficient: x.coefficient.saturating_mul(y.coefficient),
             }))

@@ -9,7 +9,7 @@ pub(crate) enum Parts {
     Div(Size, Size),
     Min(Size, Size),
     Max(Size, Size),
-    /// Each term is a coefficient and its factors, none of which is a sum.
+    /// Each term is a coefficient and its factors.
     Sum(Vec<(i64, Vec<Size>)>),
 }
 
@@ -24,6 +24,7 @@ impl Size {
             ([Factor::Apply(function, a, b)], 1, 1) => {
                 let (a, b) = (Self(a.clone()), Self(b.clone()));
                 match function {
+                    Function::Mul => Parts::Sum(vec![(1, vec![a, b])]),
                     Function::Div => Parts::Div(a, b),
                     Function::Min => Parts::Min(a, b),
                     Function::Max => Parts::Max(a, b),

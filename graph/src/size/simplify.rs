@@ -36,6 +36,7 @@ impl Size {
             return function.eval(a, b).into();
         }
         let simpler = match (function, b.known()) {
+            (Function::Mul, _) => Some(a * b),
             (Function::Div, Some(0)) => Some(Self::ZERO),
             (Function::Div, Some(divisor @ 1..)) => Some(a.divide_by_number(divisor)),
             (Function::Div, Some(divisor)) => divisor.checked_neg().map(|divisor| (-a).divide_by_number(divisor)),
@@ -43,10 +44,12 @@ impl Size {
             (Function::Min, _) => ordered(a, b).map(|(least, _)| least.clone()),
             (Function::Max, _) => ordered(a, b).map(|(_, greatest)| greatest.clone()),
         };
-        simpler.unwrap_or_else(|| {
-            let (a, b) = if function != Function::Div && b.0 < a.0 { (b, a) } else { (a, b) };
-            Self::of_factor(Factor::Apply(function, a.0.clone(), b.0.clone()))
-        })
+        simpler.unwrap_or_else(|| Self::opaque(function, a, b))
+    }
+
+    pub(super) fn opaque(function: Function, a: &Size, b: &Size) -> Self {
+        let (a, b) = if function != Function::Div && b.0 < a.0 { (b, a) } else { (a, b) };
+        Self::of_factor(Factor::Apply(function, a.0.clone(), b.0.clone()))
     }
 
     /// Uses ⌊(d·q + r)/d⌋ = q + ⌊r/d⌋, with a constant in `r` that lies in `0..d`.
@@ -152,6 +155,7 @@ impl Factor {
         let Self::Apply(function, a, b) = self else { return (0, Symbol::LIMIT.into()) };
         let (a, b) = (a.bounds(), b.bounds());
         match function {
+            Function::Mul => multiply(a, b),
             Function::Min => (a.0.min(b.0), a.1.min(b.1)),
             Function::Max => (a.0.max(b.0), a.1.max(b.1)),
             Function::Div if b.0 == b.1 && b.0 > 0 => (a.0.div_euclid(b.0), a.1.div_euclid(b.0)),

@@ -8,15 +8,11 @@ use super::variants::Stored;
 use super::words::{Spelled, parse};
 use crate::error::ensure;
 use crate::ir::{ControlKind, Input, NodeData};
-use crate::size::{Guard, Parts, Relation, Symbol};
+use crate::size::{Guard, Relation, Symbol};
 use crate::{
     Control, DType, Dim, Error, Graph, Instr, Op, Origin, Port, Program, Result, Shape, Signature, Size, Source,
-    Tensor, Type, Value, View, Window,
+    Tensor, Type, Value, View, Window, limits,
 };
-
-/// Sizes refer to each other, so a few entries could spell an expression that fills the stack or the memory.
-const DEEPEST_SIZE: usize = 128;
-const LONGEST_SIZE: usize = 1 << 14;
 
 impl form::TensorType {
     /// The element type.
@@ -58,6 +54,9 @@ fn look_up<T: Clone>(table: &[T], position: usize, what: &str) -> Result<T> {
 }
 
 fn decode(stored: &form::Graph, tensors: &[Tensor]) -> Result<Graph> {
+    if stored.nodes.len() > limits::NODES {
+        return Err(limits::exceeded("a graph", limits::NODES, "nodes"));
+    }
     let origins = stored.origins.iter().map(|(name, operator)| Origin::new(name, operator)).collect();
     let graph = Graph { symbols: stored.symbols.len(), ..Graph::default() };
     let mut decoder = Decoder { graph, sizes: sizes(stored)?, origins, tensors };
@@ -71,42 +70,27 @@ fn decode(stored: &form::Graph, tensors: &[Tensor]) -> Result<Graph> {
 }
 
 /// Works each size out with today's arithmetic, which brings it into today's canonical form.
+///
+/// Sizes refer to each other, so without the limits a few entries could spell one that fills the stack or the memory.
 fn sizes(stored: &form::Graph) -> Result<Vec<Size>> {
-    let mut table: Vec<(Size, usize)> = Vec::new();
-    let bounded = |size: Size| {
-        ensure!(size.length() <= LONGEST_SIZE, "the expression of a size is too long");
-        Ok(size)
-    };
+    let mut table: Vec<Size> = Vec::new();
+    let bounded = |size: Size| limits::check_size(&size).map(|()| size);
     for entry in &stored.sizes {
-        let mut depth = 0;
-        let mut earlier = |id: usize| {
-            let (size, below) = look_up(&table, id, "earlier size")?;
-            depth = depth.max(below + 1);
-            ensure!(depth <= DEEPEST_SIZE, "the expression of a size is nested too deeply");
-            Ok(size)
-        };
+        let earlier = |id: usize| look_up(&table, id, "earlier size");
         let size = match *entry {
             form::Size::Known(value) => value.into(),
-            form::Size::Symbol(id) => {
-                Size::of_symbol(Symbol { id, name: look_up(&stored.symbols, id, "symbol")?.into() })
-            }
+            form::Size::Symbol(id) => Size::of_symbol(Symbol::new(id, &look_up(&stored.symbols, id, "symbol")?)),
             form::Size::Div(a, b) => earlier(a)? / earlier(b)?,
             form::Size::Min(a, b) => earlier(a)?.min(earlier(b)?),
             form::Size::Max(a, b) => earlier(a)?.max(earlier(b)?),
             form::Size::Sum(ref terms) => terms.iter().try_fold(Size::ZERO, |sum, (coefficient, factors)| {
-                let term = factors.iter().try_fold(Size::from(coefficient), |term, &id| {
-                    let factor = earlier(id)?;
-                    // The encoder multiplies sums out. Doing that here could take any amount of time.
-                    let is_sum = matches!(factor.parts(), Parts::Sum(_));
-                    ensure!(!is_sum, "the factor of a size is too long");
-                    bounded(term * factor)
-                });
-                bounded(sum + term?)
+                let product = factors.iter().try_fold(Size::ONE, |product, &id| bounded(product * earlier(id)?));
+                bounded(sum + product? * coefficient)
             })?,
         };
-        table.push((bounded(size)?, depth));
+        table.push(bounded(size)?);
     }
-    Ok(table.into_iter().map(|(size, _)| size).collect())
+    Ok(table)
 }
 
 struct Decoder<'a> {

@@ -75,7 +75,7 @@ fn a_size_cannot_fill_the_memory() {
     let first = sizes.len() - 1;
     sizes.extend((first..first + 64).map(|last| json!({"sum": [[1, [last, last]], [1, []]]})));
     let error = load(&stored, &tensors).err().unwrap();
-    assert!(error.to_string().contains("too long"), "{error}");
+    assert!(error.to_string().contains("the limit is 65536 symbols"), "{error}");
 }
 
 /// Sums `x` along the axis that another input gives.

@@ -1,7 +1,7 @@
 //! Decoding, and telling what a file is when it is not what it should be.
 
 use bytes::Bytes;
-use ferrule_graph::Result;
+use ferrule_graph::{Result, limits};
 use prost::Message;
 
 use crate::error::{ensure, invalid};
@@ -36,7 +36,9 @@ pub(super) fn decode<M: Message + Default>(bytes: Bytes, kind: &str) -> Result<M
         let detail = error.to_string();
         match impostor(&bytes) {
             Some(what) => invalid!("this is not an ONNX {kind} but {what}"),
-            None if detail.contains("recursion limit") => invalid!("its subgraphs are nested too deeply"),
+            None if detail.contains("recursion limit") => {
+                limits::exceeded("the nesting of its subgraphs or types", limits::NESTING, "levels")
+            }
             None if detail.contains("buffer underflow") && bytes[0] == FIRST_FIELD => {
                 invalid!("the file is truncated: it ends after {} bytes, in the middle of the {kind}", bytes.len())
             }

@@ -40,6 +40,8 @@ pub(crate) struct Body {
     pub(crate) weights: HashMap<String, Stored>,
     /// Each after those whose results it reads.
     pub(crate) nodes: Vec<Node>,
+    /// The position of each `Constant` node, by the name of its value.
+    pub(crate) constants: HashMap<String, usize>,
     /// The names that it reads from the graphs around it.
     pub(crate) captures: Vec<String>,
 }
@@ -53,26 +55,27 @@ impl Body {
 
     /// The initialiser, or the tensor of the `Constant` node, that is called `name`.
     pub(crate) fn stored(&self, name: &str) -> Option<&Stored> {
-        self.weights.get(name).or_else(
-            || match &self.nodes.iter().find(|node| node.is_constant(name))?.attributes[..] {
-                [(_, Attribute::Tensor(stored))] => Some(stored),
-                _ => None,
-            },
-        )
+        match self.constants.get(name).map(|&position| &self.nodes[position].attributes[..]) {
+            Some([(_, Attribute::Tensor(stored))]) => Some(stored),
+            Some(_) => None,
+            None => self.weights.get(name),
+        }
     }
 
     /// Replaces that.
     pub(crate) fn set_stored(&mut self, name: String, stored: Stored) {
-        match self.nodes.iter_mut().find(|node| node.is_constant(&name)) {
-            Some(node) => node.attributes = vec![("value".into(), Attribute::Tensor(stored))],
+        match self.constants.get(&name) {
+            Some(&position) => self.nodes[position].attributes = vec![("value".into(), Attribute::Tensor(stored))],
             None => drop(self.weights.insert(name, stored)),
         }
     }
 
-    /// Takes that out.
+    /// Takes that out. A node stays in its place, and defines nothing.
     pub(crate) fn remove_stored(&mut self, name: &str) {
         self.weights.remove(name);
-        self.nodes.retain(|node| !node.is_constant(name));
+        if let Some(position) = self.constants.remove(name) {
+            self.nodes[position].outputs.clear();
+        }
     }
 
     /// The nodes that the values called `names` depend on, in running order.
@@ -107,7 +110,7 @@ pub(crate) struct Declared {
 pub(crate) struct Node {
     pub(crate) origin: Origin,
     pub(crate) domain: String,
-    /// The operator with its domain and overload, as in `com.microsoft.Gelu`.
+    /// The operator with its domain and overload, as in `com.microsoft.Gelu` or `local.Layer:second`.
     pub(crate) callee: String,
     /// An empty name leaves one out.
     pub(crate) inputs: Vec<String>,
@@ -116,8 +119,9 @@ pub(crate) struct Node {
 }
 
 impl Node {
-    fn is_constant(&self, name: &str) -> bool {
-        self.callee == "Constant" && self.outputs == [name]
+    /// The name of its value, if it is a `Constant`.
+    pub(crate) fn constant(&self) -> Option<&String> {
+        self.outputs.first().filter(|_| self.callee == "Constant")
     }
 
     pub(crate) fn subgraphs(&self) -> impl Iterator<Item = &Body> {

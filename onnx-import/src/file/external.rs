@@ -64,17 +64,28 @@ impl Storage {
     }
 }
 
-/// The real path of a data file. With links followed, it must lie below the model's folder or below that of the file
-/// which the model is a link to: a Hugging Face snapshot is all links into one folder of blobs.
+/// The real path of a data file. With links followed, it must lie below the model's folder, beside the file that the
+/// model is itself a link to, or among the blobs of the Hugging Face cache that holds the model.
 fn resolve(model: &Path, location: &str) -> Result<PathBuf> {
     check_is_below(location)?;
     let folder = model.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let real = folder.join(location).canonicalize();
-    let real = real.map_err(|error| invalid!("cannot read its data file {location:?}: {error}"))?;
-    let roots = [folder.canonicalize().ok(), model.canonicalize().ok().and_then(|model| Some(model.parent()?.into()))];
-    let is_inside = roots.iter().flatten().any(|root| real.starts_with(root));
+    let resolved =
+        |path: &Path| path.canonicalize().map_err(|error| invalid!("cannot read its data file {location:?}: {error}"));
+    let (real, folder, model) = (resolved(&folder.join(location))?, resolved(folder)?, resolved(model)?);
+    let is_inside = real.starts_with(&folder) || real.parent() == model.parent() || is_blob(&real, &folder);
     ensure!(is_inside, "its data file {location:?} is a link that leads outside the model's folder");
     Ok(real)
+}
+
+/// Whether `folder` lies in `CACHE/REPOSITORY/snapshots`, and `file` in `CACHE/REPOSITORY/blobs` or in the marked store
+/// `CACHE/blobs/PREFIX` that all repositories share.
+fn is_blob(file: &Path, folder: &Path) -> bool {
+    let mut repositories = folder.ancestors().filter(|above| above.ends_with("snapshots")).filter_map(Path::parent);
+    repositories.any(|repository| {
+        let shared = repository.with_file_name("blobs");
+        file.parent() == Some(&repository.join("blobs"))
+            || file.ancestors().nth(2) == Some(&shared) && shared.join(".huggingface-shared-blobs").is_file()
+    })
 }
 
 pub(super) fn check_is_below(location: &str) -> Result<()> {
@@ -93,13 +104,14 @@ pub(super) fn collect_locations(model: &proto::Model, locations: &mut BTreeSet<S
     let mut graphs: Vec<&proto::Graph> = model.graph.iter().collect();
     let mut nodes: Vec<&proto::Node> = model.functions.iter().flat_map(|function| &function.node).collect();
     let (mut dense, mut sparse) = (Vec::new(), Vec::new());
-    while !graphs.is_empty() || !nodes.is_empty() {
+    let mut attributes: Vec<_> = model.functions.iter().flat_map(|function| &function.defaults).collect();
+    while !graphs.is_empty() || !nodes.is_empty() || !attributes.is_empty() {
         for graph in graphs.drain(..) {
             dense.extend(&graph.initializer);
             sparse.extend(&graph.sparse_initializer);
             nodes.extend(&graph.node);
         }
-        for attribute in nodes.drain(..).flat_map(|node| &node.attribute) {
+        for attribute in nodes.drain(..).flat_map(|node| &node.attribute).chain(attributes.drain(..)) {
             dense.extend(attribute.tensor.as_deref());
             sparse.extend(attribute.sparse_tensor.as_deref());
             graphs.extend(attribute.graph.as_deref());

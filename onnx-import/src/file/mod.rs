@@ -2,6 +2,7 @@
 
 mod diagnose;
 mod document;
+mod expansion;
 mod external;
 mod order;
 pub(crate) mod proto;
@@ -13,14 +14,16 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use bytes::Bytes;
-use ferrule_graph::tensor_core::{self, MappedFile};
+use ferrule_graph::tensor_core::{self, HostBuffer, MappedFile};
 use ferrule_graph::{Port, Tensor};
 
 pub(crate) use document::{Attribute, Body, Declared, Document, Function, Node, Opsets, Stored};
+pub(crate) use expansion::check_nesting;
 pub(crate) use tensors::dtype;
 pub use tensors::encode_tensor;
 pub(crate) use writer::rewrite;
 
+use crate::error::{ensure, unsupported};
 use crate::{Error, Result};
 use external::Storage;
 
@@ -55,18 +58,32 @@ pub fn read_value(path: impl AsRef<Path>, port: &Port) -> Result<Vec<(String, Te
         let tensors = if is_plain {
             vec![plain()?]
         } else {
-            let container: proto::Container = diagnose::decode(bytes, "sequence or optional")?;
-            container.sequences.into_iter().flat_map(|inner| inner.tensors).chain(container.tensors).collect()
+            contents(diagnose::decode(bytes, "sequence or optional")?, port.optional)?
         };
+        ensure!(port.sequence || tensors.len() <= 1, "it holds {} tensors, where one is needed", tensors.len());
         let name = |index: usize| if port.sequence { port.item(index) } else { port.name.clone() };
         tensors.into_iter().enumerate().map(|(i, t)| Ok((name(i), tensors::read(t, storage)?.tensor()?))).collect()
     })
 }
 
+/// The tensors of a sequence or an optional. Only the latter may hold a sequence.
+fn contents(mut container: proto::Container, is_optional: bool) -> ferrule_graph::Result<Vec<proto::Tensor>> {
+    let proto::Container { tensors, sparse_tensors, sequences, maps, optionals, .. } = &mut container;
+    match (tensors.len(), sequences.len(), sparse_tensors.len() + maps.len() + optionals.len()) {
+        (_, 0, 0) => Ok(container.tensors),
+        (0, 1, 0) if is_optional => contents(sequences.remove(0), false),
+        _ => Err(unsupported!("a container of anything but tensors")),
+    }
+}
+
 fn read_pb<T>(path: &Path, read: impl FnOnce(Bytes, &mut Storage) -> ferrule_graph::Result<T>) -> Result<T> {
     let file = map(path)?;
     // A copy, because an input file may be overwritten while its tensor is in use.
-    let result = read(Bytes::copy_from_slice(file.as_ref()), &mut Storage::beside(path, &file));
+    let copy = HostBuffer::zeroed(file.as_ref().len()).map_err(Into::into);
+    let result = copy.and_then(|mut copy| {
+        copy.copy_from_slice(file.as_ref());
+        read(copy.into(), &mut Storage::beside(path, &file))
+    });
     result.map_err(|cause| Error::in_file(Some(path), &cause))
 }
 

@@ -6,20 +6,23 @@ use std::collections::{BTreeSet, BinaryHeap, HashMap, HashSet};
 use ferrule_graph::Result;
 
 use super::Body;
-use crate::error::invalid;
+use crate::error::{ensure, invalid};
 
 /// Sorts the nodes, keeping the file's order where it is free, and finds what the body captures.
 pub(super) fn arrange(mut body: Body) -> Result<Body> {
-    let producers = producers(&body)?;
+    let given = given(&body)?;
+    let producers = producers(&body, &given)?;
     let order = running_order(&body, &producers)?;
 
-    let given: HashSet<&String> = body.inputs.iter().map(|input| &input.port.name).chain(body.weights.keys()).collect();
     let read = body.nodes.iter().flat_map(|node| node.reads()).chain(body.outputs.iter().map(|out| &out.port.name));
     let is_outer = |name: &&String| !given.contains(name) && !producers.contains_key(name.as_str());
     body.captures = read.filter(is_outer).cloned().collect::<BTreeSet<_>>().into_iter().collect();
 
     let mut nodes: Vec<_> = body.nodes.into_iter().map(Some).collect();
     body.nodes = order.into_iter().filter_map(|index| nodes[index].take()).collect();
+    let constants =
+        body.nodes.iter().zip(0..).filter_map(|(node, position)| Some((node.constant()?.clone(), position)));
+    body.constants = constants.collect();
     Ok(body)
 }
 
@@ -32,11 +35,22 @@ pub(super) fn check_is_closed(body: &Body) -> Result<()> {
     })
 }
 
-fn producers(body: &Body) -> Result<HashMap<&str, usize>> {
+/// The names of the inputs and the initialisers.
+fn given(body: &Body) -> Result<HashSet<&String>> {
+    let mut given = HashSet::new();
+    for name in body.inputs.iter().map(|input| &input.port.name) {
+        ensure!(given.insert(name) || name.is_empty(), "two inputs are called {name:?}");
+    }
+    given.extend(body.weights.keys());
+    Ok(given)
+}
+
+/// A `Constant` may repeat a name that is given, as it does where a converter has written a weight in both ways.
+fn producers<'b>(body: &'b Body, given: &HashSet<&String>) -> Result<HashMap<&'b str, usize>> {
     let mut producers = HashMap::new();
     for (index, node) in body.nodes.iter().enumerate() {
         for name in node.outputs.iter().filter(|name| !name.is_empty()) {
-            if producers.insert(name.as_str(), index).is_some() {
+            if producers.insert(name.as_str(), index).is_some() || given.contains(name) && node.constant().is_none() {
                 return Err(invalid!("the value {name:?} is defined twice").at(&node.origin));
             }
         }

@@ -171,8 +171,14 @@ pub(crate) struct Container {
     pub(crate) name: String,
     #[prost(message, repeated, tag = "3")]
     pub(crate) tensors: Vec<Tensor>,
+    #[prost(bytes = "bytes", repeated, tag = "4")]
+    pub(crate) sparse_tensors: Vec<Bytes>,
     #[prost(message, repeated, tag = "5")]
     pub(crate) sequences: Vec<Container>,
+    #[prost(bytes = "bytes", repeated, tag = "6")]
+    pub(crate) maps: Vec<Bytes>,
+    #[prost(bytes = "bytes", repeated, tag = "7")]
+    pub(crate) optionals: Vec<Bytes>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -200,6 +206,8 @@ pub(crate) struct Type {
     pub(crate) sequence: Option<Box<ContainerType>>,
     #[prost(bytes = "bytes", optional, tag = "5")]
     pub(crate) map: Option<Bytes>,
+    #[prost(bytes = "bytes", optional, tag = "7")]
+    pub(crate) opaque: Option<Bytes>,
     #[prost(bytes = "bytes", optional, tag = "8")]
     pub(crate) sparse_tensor: Option<Bytes>,
     #[prost(message, optional, boxed, tag = "9")]

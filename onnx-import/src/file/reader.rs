@@ -1,18 +1,20 @@
 //! Turns the decoded messages into a [`Document`], using them up so that no weight is held twice.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use ferrule_graph::{Dim, Origin, Port, Result};
 
 use super::external::Storage;
-use super::{Attribute, Body, Declared, Document, Function, Node, Opsets, Stored, order, proto, tensors};
+use super::{Attribute, Body, Declared, Document, Function, Node, Opsets, Stored, expansion, order, proto, tensors};
 use crate::error::{ensure, invalid};
 
 struct Reader {
     storage: Storage,
     weight_bytes: u64,
+    /// Whether attributes may refer to those of a call.
+    is_in_function: bool,
 }
 
 pub(super) fn read(model: proto::Model, bytes: Bytes, storage: Storage) -> Result<Document> {
@@ -26,14 +28,14 @@ pub(super) fn read(model: proto::Model, bytes: Bytes, storage: Storage) -> Resul
         ("graph.name", text(&graph.name)),
         ("graph.doc_string", text(&graph.doc_string)),
     ];
-    let mut reader = Reader { storage, weight_bytes: 0 };
+    let mut reader = Reader { storage, weight_bytes: 0, is_in_function: false };
     let mut main = reader.body(graph)?;
     order::check_is_closed(&main)?;
     for input in &mut main.inputs {
         input.port.optional |= main.weights.contains_key(&input.port.name);
     }
-    let functions = model.functions.into_iter().map(|function| reader.function(function)).collect::<Result<_>>()?;
-    Ok(Document {
+    let functions = reader.functions(model.functions)?;
+    let document = Document {
         ir_version: model.ir_version,
         producer: format!("{} {}", text(&model.producer_name), text(&model.producer_version)).trim().into(),
         header: header.into_iter().map(|(field, value)| (field.into(), value)).collect(),
@@ -46,7 +48,8 @@ pub(super) fn read(model: proto::Model, bytes: Bytes, storage: Storage) -> Resul
         functions,
         weight_bytes: reader.weight_bytes,
         external_files: reader.storage.locations(),
-    })
+    };
+    expansion::check(&document).map(|()| document)
 }
 
 impl Reader {
@@ -56,25 +59,40 @@ impl Reader {
             weights.insert(tensor.name.clone(), self.tensor(tensor)?);
         }
         for sparse in graph.sparse_initializer {
-            weights.extend([tensors::read_sparse(sparse, &mut self.storage)?]);
+            weights.extend([self.sparse(sparse)?]);
         }
         order::arrange(Body {
             inputs: graph.input.into_iter().map(declared).collect(),
             outputs: graph.output.into_iter().map(declared).collect(),
             weights,
             nodes: graph.node.into_iter().map(|node| self.node(node)).collect::<Result<_>>()?,
+            constants: HashMap::new(),
             captures: Vec::new(),
         })
     }
 
-    fn function(&mut self, function: proto::Function) -> Result<(String, Function)> {
+    /// Some exporters write a function once for each call, which is harmless if the copies are equal.
+    fn functions(&mut self, functions: Vec<proto::Function>) -> Result<HashMap<String, Function>> {
+        let mut distinct = BTreeMap::new();
+        for function in functions {
+            let name = callee(&domain(function.domain.clone()), &function.name, &function.overload);
+            ensure!(
+                distinct.get(&name).is_none_or(|other| *other == function),
+                "the function {name:?} is defined twice"
+            );
+            distinct.insert(name, function);
+        }
+        self.is_in_function = true;
+        distinct.into_iter().map(|(name, function)| Ok((name, self.function(function)?))).collect()
+    }
+
+    fn function(&mut self, function: proto::Function) -> Result<Function> {
         let untyped = |names: Vec<String>| names.into_iter().map(|name| proto::ValueInfo { name, ty: None }).collect();
         let (input, output) = (untyped(function.input), untyped(function.output));
         let body = self.body(proto::Graph { node: function.node, input, output, ..Default::default() })?;
         order::check_is_closed(&body)?;
         let defaults = self.attributes(function.defaults)?;
-        let name = callee(&domain(function.domain), &function.name, &function.overload);
-        Ok((name, Function { body, opsets: opsets(function.opset_import), defaults }))
+        Ok(Function { body, opsets: opsets(function.opset_import), defaults })
     }
 
     fn node(&mut self, node: proto::Node) -> Result<Node> {
@@ -99,7 +117,10 @@ impl Reader {
     fn attribute(&mut self, attribute: proto::Attribute) -> Result<Attribute> {
         let is = |kind: i32, present: bool| attribute.kind == kind || (attribute.kind == 0 && present);
         Ok(match attribute {
-            proto::Attribute { reference, .. } if !reference.is_empty() => Attribute::Reference(reference),
+            proto::Attribute { reference, .. } if !reference.is_empty() => {
+                ensure!(self.is_in_function, "an attribute refers to {reference:?}, but lies in no function");
+                Attribute::Reference(reference)
+            }
             proto::Attribute { float, .. } if is(1, float.is_some()) => Attribute::Float(float.unwrap_or_default()),
             proto::Attribute { int, .. } if is(2, int.is_some()) => Attribute::Int(int.unwrap_or_default()),
             proto::Attribute { text: s, .. } if is(3, s.is_some()) => Attribute::Text(text(&s.unwrap_or_default())),
@@ -110,9 +131,7 @@ impl Reader {
             }
             proto::Attribute { tensor: Some(tensor), .. } => Attribute::Tensor(self.tensor(*tensor)?),
             proto::Attribute { graph: Some(graph), .. } => Attribute::Graph(Arc::new(self.body(*graph)?)),
-            proto::Attribute { sparse_tensor: Some(sparse), .. } => {
-                Attribute::Tensor(tensors::read_sparse(*sparse, &mut self.storage)?.1)
-            }
+            proto::Attribute { sparse_tensor: Some(sparse), .. } => Attribute::Tensor(self.sparse(*sparse)?.1),
             _ => Attribute::Other,
         })
     }
@@ -122,6 +141,12 @@ impl Reader {
         let stored = tensors::read(tensor, &mut self.storage)?;
         self.weight_bytes += stored.tensor().map_or(raw, |tensor| tensor.bytes().len()) as u64;
         Ok(stored)
+    }
+
+    fn sparse(&mut self, sparse: proto::SparseTensor) -> Result<(String, Stored)> {
+        let (name, stored) = tensors::read_sparse(sparse, &mut self.storage)?;
+        self.weight_bytes += stored.tensor().map_or(0, |tensor| tensor.bytes().len()) as u64;
+        Ok((name, stored))
     }
 }
 
@@ -134,11 +159,13 @@ fn domain(name: String) -> String {
 }
 
 fn callee(domain: &str, operator: &str, overload: &str) -> String {
-    let parts = [domain, operator, overload].into_iter().filter(|part| !part.is_empty());
-    parts.collect::<Vec<_>>().join(".")
+    let between = |mark, part: &str| if part.is_empty() { "" } else { mark };
+    [domain, between(".", domain), operator, between(":", overload), overload].concat()
 }
 
-fn opsets(imports: Vec<proto::Opset>) -> Opsets {
+/// Of several versions of one domain, the highest counts.
+fn opsets(mut imports: Vec<proto::Opset>) -> Opsets {
+    imports.sort_by_key(|opset| opset.version);
     imports.into_iter().map(|opset| (domain(opset.domain), opset.version)).collect()
 }
 
@@ -152,7 +179,12 @@ fn declared(info: proto::ValueInfo) -> Declared {
         (port.sequence, ty) = (true, sequence.element.unwrap_or_default());
     }
     let is_nested = ty.sequence.is_some() || ty.optional.is_some();
-    let others = [(is_nested, "nested container"), (ty.map.is_some(), "map"), (ty.sparse_tensor.is_some(), "sparse")];
+    let others = [
+        (is_nested, "nested container"),
+        (ty.map.is_some(), "map"),
+        (ty.sparse_tensor.is_some(), "sparse"),
+        (ty.opaque.is_some(), "opaque"),
+    ];
     let mut foreign = others.iter().find(|(is_it, _)| *is_it).map(|(_, name)| *name);
     if let Some(tensor) = ty.tensor {
         let dtype = tensors::element_type(tensor.element_type.into());

@@ -1,7 +1,7 @@
 //! Element types, and the several ways in which a file holds a tensor's values.
 
 use ferrule_graph::tensor_core::HostBuffer;
-use ferrule_graph::{DType, Error, Result, Shape, Tensor};
+use ferrule_graph::{DType, Error, Result, Shape, Size, Tensor, limits};
 
 use super::external::Storage;
 use super::{Stored, proto};
@@ -75,6 +75,7 @@ fn named(name: &str, error: &Error) -> Error {
 }
 
 fn shape(dims: &[i64]) -> Result<Shape> {
+    limits::check_shape(&dims.iter().map(Size::from).collect())?;
     dims.iter().map(|&size| usize::try_from(size).map_err(|_| invalid!("a size in {dims:?} is negative"))).collect()
 }
 
@@ -102,12 +103,12 @@ fn values(dtype: DType, tensor: proto::Tensor, storage: &mut Storage) -> Result<
 
 /// The name and the dense form of a sparse tensor.
 pub(super) fn read_sparse(sparse: proto::SparseTensor, storage: &mut Storage) -> Result<(String, Stored)> {
-    let (values, indices) =
-        sparse.values.zip(sparse.indices).ok_or_else(|| invalid!("a sparse tensor is incomplete"))?;
+    let values = sparse.values.ok_or_else(|| invalid!("a sparse tensor has no values"))?;
     let name = values.name.clone();
     let stored = match read(values, storage)? {
         Stored::Tensor(values) if values.dtype().bits() >= 8 => {
-            let dense = densify(&values, &read(indices, storage)?.tensor()?, shape(&sparse.dims)?);
+            let indices = sparse.indices.map(|indices| read(indices, storage)?.tensor()).transpose()?;
+            let dense = densify(&values, &indices.unwrap_or(Tensor::vector(Vec::<i64>::new())), shape(&sparse.dims)?);
             Stored::Tensor(dense.map_err(|error| named(&name, &error))?)
         }
         _ => Stored::Foreign("of this sparse tensor"),
@@ -117,6 +118,8 @@ pub(super) fn read_sparse(sparse: proto::SparseTensor, storage: &mut Storage) ->
 
 /// `indices` holds a position or a row of coordinates for each value.
 fn densify(values: &Tensor, indices: &Tensor, shape: Shape) -> Result<Tensor> {
+    limits::check_table(&shape)?;
+    ensure!(indices.dtype().is_integer(), "its indices are {}", indices.dtype());
     let mut dense = HostBuffer::zeroed(Tensor::bytes_needed(values.dtype(), &shape)?)?;
     let sizes = if indices.shape().rank() == 2 { shape.to_vec() } else { vec![shape.elements()] };
     ensure!(indices.len() == values.len() * sizes.len(), "its indices and values differ in number");

@@ -4,15 +4,12 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use ferrule_graph::{Builder, DType, Error, Origin, Result, Scalar, Size, Tensor, Var};
+use ferrule_graph::{Builder, DType, Error, Origin, Result, Scalar, Size, Tensor, Var, limits};
 
 use super::scope::{Attributes, Scope};
 use super::{Overrides, Quantized, Value};
 use crate::error::{ensure, invalid, unsupported};
 use crate::file::{self, Attribute, Body, Node, Stored};
-
-/// The most elements in a list of axes, sizes or scales.
-const LONGEST_LIST: i64 = 1 << 16;
 
 pub(crate) struct Call<'s, 'g> {
     pub(crate) g: &'g Builder,
@@ -171,7 +168,9 @@ impl<'g> Call<'_, 'g> {
 
     pub(super) fn fixed(&self, list: Var<'g>) -> Result<Tensor> {
         let len = self.g.fix_size(&Size::product(&list.shape()))?;
-        ensure!(len <= LONGEST_LIST, "an input should be a short list, but has {len} elements");
+        if len > limits::LIST_ELEMENTS {
+            return Err(limits::exceeded(format_args!("a list of {len}"), limits::LIST_ELEMENTS, "elements"));
+        }
         list.fix_value()
     }
 

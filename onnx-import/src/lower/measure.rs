@@ -1,11 +1,9 @@
 //! Reading an input as sizes. Those that depend on data become symbols that are bound in the course of each call.
 
+use ferrule_graph::limits::ELEMENTS;
 use ferrule_graph::{DType, Result, Size, Var};
 
 use super::{Call, Sizes, Value};
-
-/// The greatest value that a symbol can have.
-const GREATEST: i64 = 1 << 48;
 
 impl<'g> Call<'_, 'g> {
     pub(super) fn sizes_in(&self, value: &Value<'g>) -> Result<Vec<Size>> {
@@ -31,7 +29,7 @@ impl<'g> Call<'_, 'g> {
             return Ok(sizes.iter().map(|size| self.g.simplest(size)).collect());
         }
         // All that is to be read comes first, so that the device is waited for once.
-        let whole = list.cast(DType::I64)?.clamp(-GREATEST, GREATEST)?;
+        let whole = list.cast(DType::I64)?.clamp(-ELEMENTS, ELEMENTS)?;
         let halves = [whole.relu()?, (-whole)?.relu()?];
         let element = |i: i64| halves[i as usize % 2].slice(0, i / 2, 1, 1)?.reshape([0; 0]);
         let elements = (0..2 * len).map(element).collect::<Result<Vec<_>>>()?;

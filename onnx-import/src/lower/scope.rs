@@ -3,18 +3,15 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ferrule_graph::{Origin, Result};
+use ferrule_graph::{Origin, Result, limits, tensor_core};
 
 use super::{Call, Context, Value};
 use crate::error::{ensure, invalid, unsupported};
-use crate::file::{Attribute, Body, Document, Function, Node, Opsets};
+use crate::file::{Attribute, Body, Document, Function, Node, Opsets, check_nesting};
 use crate::ops;
 
-/// How deep subgraphs and functions may nest.
-const DEEPEST: usize = 48;
-
-/// How many nodes a model may have once its functions are inlined and its loops unrolled.
-const MOST_NODES: usize = 500_000;
+/// The bytes that are kept, from its end, of the name of a node in a function. Each call makes a copy.
+const LONGEST_NAME: usize = 1024;
 
 pub(super) type Attributes<'g> = Vec<(&'g str, &'g Attribute)>;
 
@@ -92,18 +89,21 @@ impl<'s, 'g> Scope<'s, 'g> {
     /// Lowers the nodes that the values called `outputs` depend on, and gives those.
     pub(super) fn run_for(mut self, inputs: Vec<Option<Value<'g>>>, outputs: &[&str]) -> Result<Vec<Value<'g>>> {
         let body = self.body;
-        ensure!(self.depth <= DEEPEST, "subgraphs or functions are nested more than {DEEPEST} deep");
+        check_nesting(self.depth)?;
         ensure!(inputs.len() <= body.inputs.len(), "{} inputs are given for {}", inputs.len(), body.inputs.len());
+        tensor_core::limits::check()?;
         let lowered = &self.context.lowered;
-        if lowered.replace(lowered.get() + body.nodes.len() + 1) >= MOST_NODES {
-            return Err(unsupported!("a model of over {MOST_NODES} nodes, with loops unrolled and functions inlined,"));
+        if lowered.replace(lowered.get() + body.nodes.len() + 1) >= limits::NODES {
+            return Err(limits::exceeded("the model, with its loops unrolled,", limits::NODES, "nodes"));
         }
         let given = body.inputs.iter().zip(inputs);
         self.values.extend(given.filter_map(|(declared, value)| Some((declared.port.name.as_str(), value?))));
         for node in body.needed_for(outputs) {
             let origin = match self.prefix.as_str() {
                 "" => node.origin.clone(),
-                prefix => Origin::new(format!("{prefix}{}", node.origin.name()), node.origin.operator()),
+                prefix => {
+                    Origin::new([ending(prefix), ending(node.origin.name())].concat(), ending(node.origin.operator()))
+                }
             };
             self.lower(node, &origin).map_err(|error| error.at(&origin))?;
         }
@@ -133,7 +133,7 @@ impl<'s, 'g> Scope<'s, 'g> {
                 (Some(own), _) => {
                     call(inputs)?.apply(|c| Ok(own(&crate::Node(c))?.into_iter().map(Value::from).collect()))?
                 }
-                (None, Some(function)) => self.inline(function, node, origin).run(inputs)?,
+                (None, Some(function)) => self.inline(function, node, origin)?.run(inputs)?,
                 (None, None) => {
                     let operator = ops::find(&node.callee).ok_or_else(|| unsupported!("the operator"))?;
                     call(inputs)?.apply(|c| operator.lower(c))?
@@ -145,9 +145,13 @@ impl<'s, 'g> Scope<'s, 'g> {
         Ok(())
     }
 
-    fn inline(&self, function: &'g Function, node: &'g Node, origin: &Origin) -> Self {
+    fn inline(&self, function: &'g Function, node: &'g Node, origin: &Origin) -> Result<Self> {
+        // Such a graph would look its names up where it is used, and not where it is written.
+        if node.subgraphs().any(|graph| !graph.captures.is_empty()) {
+            return Err(unsupported!("giving a function a graph that reads the caller's values"));
+        }
         let defaults = function.defaults.iter().map(|(name, value)| (name.as_str(), value));
-        Self {
+        Ok(Self {
             context: self.context,
             body: &function.body,
             values: HashMap::new(),
@@ -156,7 +160,7 @@ impl<'s, 'g> Scope<'s, 'g> {
             arguments: self.attributes(node).into_iter().chain(defaults).collect(),
             prefix: format!("{}/", origin.name()),
             depth: self.depth + 1,
-        }
+        })
     }
 
     /// The node's attributes. One that refers to an argument which was not given is left out.
@@ -167,4 +171,8 @@ impl<'s, 'g> Scope<'s, 'g> {
         };
         node.attributes.iter().filter_map(|(name, attribute)| Some((name.as_str(), resolve(attribute)?))).collect()
     }
+}
+
+fn ending(name: &str) -> &str {
+    &name[name.ceil_char_boundary(name.len().saturating_sub(LONGEST_NAME))..]
 }

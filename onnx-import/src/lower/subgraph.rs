@@ -91,6 +91,7 @@ impl Subgraph {
         let is_captured = |input: &Declared| self.captured.iter().any(|(name, _)| *name == input.port.name);
         let mut arguments = self.arguments(inputs)?;
         for (position, _) in self.body.inputs.iter().enumerate().filter(|(_, input)| is_captured(input)) {
+            ensure!(position <= arguments.len(), "the body has more inputs than it is given");
             arguments.insert(position, None);
         }
         let is_given = |output: usize| !self.body.inputs.get(output + 1).is_some_and(is_captured);
@@ -222,6 +223,10 @@ impl<'g> Call<'_, 'g> {
             (matches!(role, Role::Loop { .. }) && input == output).then_some(input)
         };
         let (changing, kept): (Vec<usize>, Vec<usize>) = (0..carried.len()).partition(|&i| invariant(i).is_none());
+        ensure!(
+            body.outputs.len() >= carried.len() + usize::from(matches!(role, Role::Loop { .. })),
+            "the body lacks outputs"
+        );
         let mut arguments = course.to_vec();
         for &index in &changing {
             arguments.push(carried[index].elements(self.g)?);

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use ferrule_graph::{Builder, DType, Error, Result, Scalar, Shape, Size, Tensor, Var};
 
 use super::Quantized;
-use crate::error::invalid;
+use crate::error::{invalid, unsupported};
 
 #[derive(Clone)]
 pub(crate) enum Value<'g> {
@@ -50,6 +50,27 @@ impl<'g> Value<'g> {
     /// Like [`var`](Self::var), for a reader to which the rank of a single element makes no difference.
     pub(crate) fn elements(&self, g: &'g Builder) -> Result<Var<'g>> {
         if let Self::Lone(var) = self { Ok(*var) } else { self.var(g) }
+    }
+
+    /// A sequence, which holds only tensors.
+    pub(crate) fn sequence(items: Vec<Self>) -> Result<Self> {
+        let are_tensors = items.iter().all(|item| !matches!(item, Self::Sequence(_) | Self::Nothing));
+        if are_tensors {
+            Ok(Self::Sequence(items.into()))
+        } else {
+            Err(unsupported!("a sequence of anything but tensors"))
+        }
+    }
+
+    /// A list of integers, which remembers its `parts` if they are few. No part is itself joined.
+    pub(crate) fn joined<'a>(whole: Var<'g>, parts: impl Iterator<Item = &'a Self>) -> Self
+    where
+        'g: 'a,
+    {
+        let plain =
+            parts.flat_map(|part| if let Self::Joined(_, inner) = part { inner } else { std::slice::from_ref(part) });
+        let parts: Rc<[Self]> = plain.take(Sizes::MOST + 1).cloned().collect();
+        if parts.len() <= Sizes::MOST { Self::Joined(whole, parts) } else { whole.into() }
     }
 
     pub(crate) fn is_lone(&self) -> bool {

@@ -1,5 +1,6 @@
 //! Weights of a few bits, with a scale for each block.
 
+use ferrule_graph::tensor_core::HostBuffer;
 use ferrule_graph::{DType, Result, Size, Tensor, Var, shape};
 
 use super::packing::unpack_bits;
@@ -52,17 +53,18 @@ fn order_by_block(groups: &Tensor, inputs: usize, block: usize) -> Result<Vec<i6
 /// `[outputs, blocks, bytes]` with the codes of each output taken in `order`.
 fn reordered<'g>(codes: Var<'g>, bits: usize, order: &[i64]) -> Result<Var<'g>> {
     ensure!([2, 4, 8].contains(&bits), "packed weights have 2, 4 or 8 bits, not {bits}");
+    ensure!(codes.dtype() == DType::U8, "packed weights must be u8, not {}", codes.dtype());
     let (stored, per_byte) = (codes.fix_value()?, 8 / bits);
     let row_bytes = stored.len() / stored.shape()[0];
     ensure!(order.len() <= row_bytes * per_byte, "the weights {} are too few", stored.shape());
-    let mut bytes = vec![0u8; stored.len()];
+    let mut bytes = HostBuffer::zeroed(stored.len())?;
     for (new, old) in bytes.chunks_mut(row_bytes).zip(stored.bytes().chunks(row_bytes)) {
         for (to, from) in order.iter().map(|&from| from as usize).enumerate() {
             let code = (old[from / per_byte] >> (from % per_byte * bits)) & (u8::MAX >> (8 - bits));
             new[to / per_byte] |= code << (to % per_byte * bits);
         }
     }
-    Ok(codes.builder().constant(Tensor::new(stored.shape(), bytes)?))
+    Ok(codes.builder().constant(Tensor::from_buffer(DType::U8, stored.shape(), bytes)?))
 }
 
 /// The magnitudes of bitsandbytes' 4-bit float, in twelfths. The highest bit is the sign.
@@ -98,12 +100,16 @@ fn matmul_bnb4<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         other => return Err(unsupported!("the quant_type {other}")),
     };
     let (x, codes, len) = (c.input(0)?, c.input(1)?.fix_value()?, shape[0] * shape[1]);
-    let scales: Vec<f32> = c.input(2)?.fix_value()?.scalars().map(|scale| scale.to_f64() as f32).collect();
+    let scales = c.input(2)?.fix_value()?.cast(DType::F32)?;
+    let scales = scales.values::<f32>()?;
     let fits = codes.dtype() == DType::U8 && codes.len() == len.div_ceil(2) && scales.len() == len.div_ceil(block);
     ensure!(fits, "{} bytes and {} scales are not {shape:?} weights in blocks of {block}", codes.len(), scales.len());
-    let nibbles = codes.bytes().iter().flat_map(|byte| [byte >> 4, byte & 15]).take(len);
-    let values = nibbles.enumerate().map(|(i, code)| table[usize::from(code)] * scales[i / block]);
-    let weights = c.g.constant(Tensor::new(shape, values.collect::<Vec<f32>>())?).cast(x.dtype())?;
+    let nibbles = codes.bytes().iter().flat_map(|byte| [byte >> 4, byte & 15]);
+    let mut values = HostBuffer::zeroed(Tensor::bytes_needed(DType::F32, &shape.into())?)?;
+    for (i, (value, code)) in values.as_chunks_mut().0.iter_mut().zip(nibbles).enumerate() {
+        *value = (table[usize::from(code)] * scales[i / block]).to_le_bytes();
+    }
+    let weights = c.g.constant(Tensor::from_buffer(DType::F32, shape, values)?).cast(x.dtype())?;
     x.matmul(if c.flag("transB", true)? { weights.transpose(0, 1)? } else { weights })
 }
 

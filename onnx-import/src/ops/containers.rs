@@ -30,7 +30,7 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 fn sequence(items: Vec<Value<'_>>) -> Result<Vec<Value<'_>>> {
-    Ok(vec![Value::Sequence(items.into())])
+    Ok(vec![Value::sequence(items)?])
 }
 
 fn items<'c, 'g>(c: &'c Call<'_, 'g>, index: usize) -> Result<&'c [Value<'g>]> {
@@ -93,7 +93,7 @@ fn sequence_map<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
         let outputs = c.run(body, (0..c.values().len()).map(argument).collect::<Result<_>>()?)?;
         results.iter_mut().zip(outputs).for_each(|(items, item)| items.push(item));
     }
-    Ok(results.into_iter().map(|items| Value::Sequence(items.into())).collect())
+    results.into_iter().map(Value::sequence).collect()
 }
 
 fn content<'g>(c: &Call<'_, 'g>) -> Result<Value<'g>> {

@@ -1,12 +1,13 @@
 //! Branches and loops. What is known at import and short is inlined. The rest is decided in each call, unless its
 //! body cannot be a graph of its own: then it is inlined too, and the graph holds only for calls that go the same way.
 
+use ferrule_graph::limits::{self, UNROLLED_PASSES};
 use ferrule_graph::{Builder, DType, Dim, Result, Size, Var};
 
 use super::sampling::pick;
 use super::{Operator, many, values};
 use crate::error::{ensure, invalid, unsupported};
-use crate::file::Declared;
+use crate::file::{Body, Declared};
 use crate::lower::{Call, Role, Value};
 
 pub(super) const OPERATORS: &[Operator] = &[values("If", branch), values("Loop", repeat), many("Scan", scan)];
@@ -14,17 +15,14 @@ pub(super) const OPERATORS: &[Operator] = &[values("If", branch), values("Loop",
 /// The most passes that are unrolled by choice.
 pub(super) const SHORT: i64 = 32;
 
-/// The most passes that are unrolled where there is no other way.
-const MOST_STEPS: i64 = 10_000;
-
 /// The number of steps that a size asks for, to which the graph is then fixed.
 pub(super) fn steps(g: &Builder, size: &Size) -> Result<i64> {
     let steps = g.fix_size(size)?;
-    if steps > MOST_STEPS { Err(too_many_steps()) } else { Ok(steps) }
+    if steps > UNROLLED_PASSES { Err(too_many_steps()) } else { Ok(steps) }
 }
 
 fn too_many_steps() -> ferrule_graph::Error {
-    unsupported!("unrolling more than {MOST_STEPS} steps")
+    limits::exceeded("a loop that must be unrolled", UNROLLED_PASSES, "passes")
 }
 
 /// The parts along a new axis.
@@ -55,6 +53,8 @@ fn log_inlining(c: &Call<'_, '_>, why: &ferrule_graph::Error) {
 
 fn branch<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
     let (condition, then, otherwise) = (c.value(0)?, c.graph("then_branch")?, c.graph("else_branch")?);
+    let takes_inputs = |body: &Body| body.inputs.iter().any(|input| !body.weights.contains_key(&input.port.name));
+    ensure!(!takes_inputs(then) && !takes_inputs(otherwise), "a branch cannot have inputs");
     if !is_foreseen(condition)
         && let Ok(results) = c.branch(c.scalar(0)?, [then, otherwise]).inspect_err(|why| log_inlining(c, why))
     {
@@ -87,7 +87,7 @@ fn unroll<'g>(c: &Call<'_, 'g>, limit: Var<'g>, must: bool) -> Result<Option<Vec
     ensure!(body.outputs.len() > carried, "the body has {} outputs for {carried} carried values", body.outputs.len());
     let limit = match c.value(0) {
         Ok(Value::Sizes(_)) => c.size(0)?,
-        _ => limit.clamp(0, MOST_STEPS + 1)?.to_size()?,
+        _ => limit.clamp(0, UNROLLED_PASSES + 1)?.to_size()?,
     };
     let mut condition = if c.has(1) { c.value(1)?.clone() } else { c.g.scalar(DType::Bool, true)?.into() };
     let mut scanned = vec![Vec::new(); body.outputs.len() - 1 - carried];
@@ -98,7 +98,7 @@ fn unroll<'g>(c: &Call<'_, 'g>, limit: Var<'g>, must: bool) -> Result<Option<Vec
         if c.has(1) && !holds(c.g, &condition)? {
             break;
         }
-        if step == MOST_STEPS {
+        if step == UNROLLED_PASSES {
             return Err(too_many_steps());
         }
         let goes_on = c.g.scalar(DType::Bool, true)?;

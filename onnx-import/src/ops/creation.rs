@@ -1,6 +1,6 @@
 //! Operators that make tensors from attributes and sizes.
 
-use ferrule_graph::{DType, Result, Scalar, Size, Tensor, Var};
+use ferrule_graph::{DType, Result, Scalar, Size, Tensor, Var, limits};
 
 use super::sizes::is_at_most;
 use super::slicing::positions;
@@ -18,9 +18,6 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("OneHot", one_hot),
 ];
 
-/// More elements than any machine holds.
-const TOO_MANY: i64 = 1 << 42;
-
 fn constant<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
     if let Some(stored) = c.tensor("value")?.or(c.tensor("sparse_value")?) {
         return Ok(vec![c.constant(stored)?]);
@@ -28,26 +25,33 @@ fn constant<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
     let forms = [
         c.optional_int("value_int")?.map(Tensor::scalar),
         c.optional_float("value_float")?.map(|value| Tensor::scalar(value as f32)),
-        c.ints("value_ints")?.map(|values| Tensor::vector(values.to_vec())),
-        c.floats("value_floats")?.map(|values| Tensor::vector(values.to_vec())),
+        c.ints("value_ints")?.map(|all| Tensor::from_fn(DType::I64, [all.len()], |i| all[i])).transpose()?,
+        c.floats("value_floats")?.map(|all| Tensor::from_fn(DType::F32, [all.len()], |i| all[i])).transpose()?,
     ];
     let tensor = forms.into_iter().flatten().next();
     Ok(vec![c.g.constant(tensor.ok_or_else(|| crate::error::unsupported!("a constant that is not numeric"))?).into()])
+}
+
+/// Such a tensor takes no memory itself, so without this the error would name whichever node reads it.
+fn check_filling(shape: &[Size]) -> Result<()> {
+    if Size::product(shape).known().is_some_and(|elements| elements > limits::FILLED_ELEMENTS) {
+        return Err(limits::exceeded(format_args!("the shape {shape:?}"), limits::FILLED_ELEMENTS, "elements"));
+    }
+    Ok(())
 }
 
 fn constant_of_shape<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let value = c.tensor("value")?.map_or(Ok(Tensor::scalar(0f32)), |stored| stored.tensor())?;
     ensure!(value.len() == 1, "the value must have one element, not {}", value.len());
     let shape = c.sizes(0)?;
-    let fits = Size::product(&shape).known().is_none_or(|elements| elements < TOO_MANY);
-    ensure!(fits, "a result of shape {shape:?} is too large for any memory");
+    check_filling(&shape)?;
     c.g.full(value.dtype(), shape, value.at(0))
 }
 
 fn range<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let (start, step) = (c.scalar(0)?, c.scalar(2)?);
     let len = range_length(c, start.dtype())?;
-    ensure!(len.known().is_none_or(|len| len < TOO_MANY), "a range of {len} elements is too large for any memory");
+    check_filling(std::slice::from_ref(&len))?;
     let stash = c.dtype("stash_type")?.unwrap_or(DType::F32);
     let wide = if start.dtype().is_half() { stash } else { start.dtype() };
     ((c.g.iota(len)?.cast(wide)? * step.cast(wide))? + start.cast(wide))?.cast(start.dtype())

@@ -1,7 +1,7 @@
 //! DequantizePacked: the block formats of GGUF files, decoded at import. Those with large codebooks are refused.
 
 use ferrule_graph::tensor_core::f16;
-use ferrule_graph::{DType, Result, Shape, Tensor, Var};
+use ferrule_graph::{DType, Result, Shape, Size, Tensor, Var, limits};
 
 use super::{Operator, one};
 use crate::error::{ensure, invalid, unsupported};
@@ -81,6 +81,7 @@ fn dequantize_packed<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let sizes = c.ints("shape")?.unwrap_or_default().iter();
     let shape: Shape =
         sizes.map(|&n| usize::try_from(n).map_err(|_| invalid!("a size is {n}"))).collect::<Result<_>>()?;
+    limits::check_shape(&shape.iter().map(Size::from).collect())?;
     let packed = c.ranked(0, 1)?.fix_value()?;
     let fits = packed.dtype() == DType::U8
         && shape.last().is_some_and(|last| last % elements == 0)

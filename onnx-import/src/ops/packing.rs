@@ -16,7 +16,7 @@ fn bit_cast<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         return x.cast(dtype);
     }
     let tensor = x.fix_value()?;
-    Ok(c.g.constant(Tensor::from_bytes(dtype, tensor.shape(), tensor.bytes().to_vec())?))
+    Ok(c.g.constant(Tensor::from_bytes(dtype, tensor.shape().clone(), tensor.into_bytes())?))
 }
 
 /// The first `len` codes of `bits` each in the bytes along the last axis, lowest bits first.

@@ -1,6 +1,6 @@
 //! Operators that fold, scan or sort along axes.
 
-use ferrule_graph::{BinaryOp, DType, ReduceOp, Result, Size, Var};
+use ferrule_graph::{BinaryOp, DType, ReduceOp, Result, Size, Var, limits};
 
 use super::sizes::{self, Tracking::Whole};
 use super::{Operator, axes_from, formula, many, one};
@@ -92,7 +92,7 @@ fn cumulative<'g>(c: &Call<'_, 'g>, op: BinaryOp, identity: i32) -> Result<Var<'
 fn log_cum_sum_exp<'g>(c: &Call<'_, 'g>, mut x: Var<'g>) -> Result<Var<'g>> {
     let axis = c.int("axis", 0)?;
     let (mut span, len) = (1, x.size(axis)?);
-    while !sizes::is_at_most(c.g, &len, span) {
+    while span < limits::ELEMENTS && !sizes::is_at_most(c.g, &len, span) {
         let earlier = shifted(x, axis, span, f64::NEG_INFINITY)?;
         let greater = x.maximum(earlier)?;
         x = (greater + (x.minimum(earlier)? - finite_or_zero(greater))?.minimum(0)?.exp()?.log1p())?;

@@ -131,8 +131,7 @@ fn concat<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
     }
     let whole = c.g.concat(&parts, axis)?;
     let may_be_a_shape = whole.rank() == 1 && matches!(whole.dtype(), DType::I64 | DType::I32) && !whole.is_constant();
-    let parts = c.values().iter().flatten().cloned();
-    Ok(vec![if may_be_a_shape { Value::Joined(whole, parts.collect()) } else { whole.into() }])
+    Ok(vec![if may_be_a_shape { Value::joined(whole, c.values().iter().flatten()) } else { whole.into() }])
 }
 
 fn block_order(c: &Call<'_, '_>) -> Result<ferrule_graph::BlockOrder> {

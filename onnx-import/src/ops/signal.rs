@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use ferrule_graph::{DType, Fourier, Result, Tensor, Var};
+use ferrule_graph::{DType, Fourier, Result, Shape, Tensor, Var, limits};
 
 use super::{Operator, formula, one, widened};
 use crate::error::ensure;
@@ -43,9 +43,9 @@ fn stft<'g>(c: &Call<'_, 'g>, signal: Var<'g>) -> Result<Var<'g>> {
 }
 
 fn table<'g>(c: &Call<'_, 'g>, shape: &[i64], entry: impl FnMut(usize) -> f64) -> Result<Var<'g>> {
-    let elements = shape.iter().try_fold(1i64, |product, &size| product.checked_mul(size).filter(|_| size >= 0));
-    ensure!(elements.is_some_and(|elements| elements < 1 << 28), "cannot make a table of shape {shape:?}");
-    let shape: Vec<usize> = shape.iter().map(|&size| size as usize).collect();
+    ensure!(shape.iter().all(|&size| size >= 0), "cannot make a table of shape {shape:?}");
+    let shape: Shape = shape.iter().map(|&size| size as usize).collect();
+    limits::check_table(&shape)?;
     Ok(c.g.constant(Tensor::from_fn(c.dtype("output_datatype")?.unwrap_or(DType::F32), shape, entry)?))
 }
 

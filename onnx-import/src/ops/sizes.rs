@@ -10,8 +10,8 @@ use ferrule_graph::{Builder, DType, Result, Shape, Size, Tensor};
 use super::Lowering;
 use crate::lower::{Call, Sizes, Value};
 
-/// Expressions that print longer than this are left to tensors, so that repeated products cannot explode.
-const LONGEST_EXPRESSION: usize = 2000;
+/// Longer expressions are left to tensors, so that repeated arithmetic stays far within the limit on them.
+const LONGEST_EXPRESSION: usize = 500;
 
 #[derive(Clone, Copy)]
 pub(super) enum Tracking {
@@ -87,9 +87,7 @@ fn each(c: &Call<'_, '_>, inputs: &[Rc<Sizes>], rule: Rule, dtype: DType) -> Opt
             let position = Layout::dense(&input.shape).broadcast(&shape).position(i);
             Fraction(c.g.simplest(&input.elements[position]), input.denominator)
         };
-        let Fraction(size, denominator) = rule(c, &inputs.iter().map(operand).collect::<Vec<_>>())?;
-        let is_short = size.known().is_some() || size.to_string().len() <= LONGEST_EXPRESSION;
-        is_short.then_some(Fraction(size, denominator))
+        rule(c, &inputs.iter().map(operand).collect::<Vec<_>>()).filter(|fraction| is_short(&fraction.0))
     };
     // Floats round a third, and what follows must see that. Only rounding it to an integer is safe.
     let are_exact = inputs.len() == 1 || inputs.iter().all(|input| input.denominator.count_ones() == 1);
@@ -97,6 +95,10 @@ fn each(c: &Call<'_, '_>, inputs: &[Rc<Sizes>], rule: Rule, dtype: DType) -> Opt
         return None;
     }
     gathered(dtype, shape.clone(), (0..shape.elements()).map(element).collect::<Option<_>>()?)
+}
+
+fn is_short(size: &Size) -> bool {
+    size.length() <= LONGEST_EXPRESSION
 }
 
 fn fractions(sizes: &Sizes) -> impl Iterator<Item = Fraction> {
@@ -205,7 +207,8 @@ pub(super) fn cast(c: &Call<'_, '_>, x: &Sizes, dtype: DType) -> Option<Sizes> {
         }
         _ => None,
     };
-    gathered(dtype, x.shape.clone(), fractions(x).map(convert).collect::<Option<_>>()?)
+    let converted = fractions(x).map(|fraction| convert(fraction).filter(|fraction| is_short(&fraction.0)));
+    gathered(dtype, x.shape.clone(), converted.collect::<Option<_>>()?)
 }
 
 /// Folds a vector of integers into one.
@@ -214,5 +217,5 @@ pub(super) fn reduce(c: &Call<'_, '_>, x: &Sizes, fold: fn(Size, Size) -> Size) 
     let folds = matches!(axes[..], [0 | -1]) | (!c.flag("noop_with_empty_axes", false)? && axes.is_empty());
     let shape = vec![1; usize::from(c.flag("keepdims", true)?)];
     let total = x.elements.iter().cloned().reduce(fold).filter(|_| folds && x.shape.rank() == 1 && !x.dtype.is_float());
-    Ok(total.map(|total| Sizes::new(x.dtype, shape, vec![total])))
+    Ok(total.filter(is_short).map(|total| Sizes::new(x.dtype, shape, vec![total])))
 }

@@ -1,6 +1,6 @@
 //! Operators that take, place or add parts of a tensor.
 
-use ferrule_graph::{BinaryOp, Border, Builder, DType, Result, Size, Var};
+use ferrule_graph::{BinaryOp, Border, Builder, DType, Result, Size, Var, limits};
 
 use super::sizes::Tracking::Moves;
 use super::sizes::is_at_most;
@@ -53,7 +53,7 @@ fn slice<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         // Backwards, the indices run from `size − 1` to just before 0.
         let back = i64::from(step < 0);
         let (start, end) = (bound(c.g, &start, &size, 0, -back), bound(c.g, &end, &size, -back, -back));
-        let step = step.clamp(-(1 << 48), 1 << 48);
+        let step = step.clamp(-limits::ELEMENTS, limits::ELEMENTS);
         let distance = (&end - &start) * step.signum();
         let is_sound = c.g.assume_at_most(0, &distance) && (step > 0 || is_at_most(c.g, 1, &size));
         x = if is_sound { x.slice(axis, start, distance.div_ceil(step.abs()), step) } else { x.slice(axis, 0, 0, 1) }?;

@@ -32,19 +32,22 @@ fn broken_files_are_told_apart() {
         (b"version https://git-lfs.github.com/spec/v1\nsize 9\n".into(), "Git LFS"),
         (b"\n<!DOCTYPE html>\n<html></html>".into(), "HTML"),
         (b"PK\x03\x04\0\0\0\0".into(), "PyTorch"),
-        (nested.proto(21).encode_to_vec(), "nested"),
+        (nested.proto(21).encode_to_vec(), "the limit is 30 levels"),
         (adding(proto::Tensor { dims: vec![3], ..weight.clone() }).encode_to_vec(), "tensor \"w\": f32 [3] needs 12"),
-        (adding(proto::Tensor { dims: vec![(1 << 62) + 1, 2], ..weight.clone() }).encode_to_vec(), "overflows"),
+        (adding(proto::Tensor { dims: vec![(1 << 62) + 1, 2], ..weight.clone() }).encode_to_vec(), "is too large"),
         (adding(proto::Tensor { dims: vec![-2], ..weight }).encode_to_vec(), "negative"),
         (wired("y = Neg b; a = Add x b; b = Relu a"), "cycle"),
         (wired("y = Add x ghost"), "node \"y\" (Add): it reads \"ghost\""),
         (wired("y = Neg x; y = Abs x"), "defined twice"),
+        (wired("x = RandomNormal shape=[2]; y = Neg x"), "\"x\" is defined twice"),
+        (wired("y = Elu x alpha=@slope"), "lies in no function"),
+        (Draft::default().input("y", "2").input("y", "2").proto(21).encode_to_vec(), "two inputs"),
         (wired("z = Neg x"), "nothing defines the output \"y\""),
         (external(&[("location", "w.bin")]), "must be opened by its path"),
     ];
     for (bytes, expected) in cases {
         let result = Model::from_bytes(bytes);
-        assert!(matches!(result, Err(Error::Broken { .. })), "{expected}");
+        assert!(matches!(result, Err(Error::Broken { .. })) || expected.contains("limit"), "{expected}");
         assert_fails(result, expected);
     }
 }
@@ -55,6 +58,20 @@ fn all_that_is_missing_is_listed_at_once() {
     assert_eq!((model.summary().nodes, model.summary().operators["Frob"]), (3, 2));
     assert!(matches!(model.check_supported(), Err(Error::Unsupported { .. })));
     assert_fails(model.graph(None), "opset 999 (the newest known is 29), operator Frob, operator acme.Nicate");
+}
+
+#[test]
+fn the_highest_version_of_a_domain_counts() {
+    let mut model = Draft::default().input("x", "2").nodes("y = Neg x").proto(21);
+    model.opset_import.push(proto::Opset { domain: "ai.onnx".into(), version: 9 });
+    assert_eq!(load(&model).summary().opsets[""], 21);
+}
+
+#[test]
+fn an_opaque_input_is_not_taken_for_a_tensor() {
+    let mut draft = Draft::default().input("x", "2").nodes("y = Neg x");
+    draft.0.input[0].ty = Some(proto::Type { opaque: Some(Default::default()), ..Default::default() });
+    assert_eq!(draft.model().summary().unsupported, ["type opaque of input \"x\""]);
 }
 
 #[test]
@@ -76,7 +93,15 @@ fn external_data_is_read_only_from_the_models_folder() {
     assert_eq!(open("absent.bin", "0").0.unwrap(), ["absent.bin"]);
     assert_fails(open("absent.bin", "0").1, "cannot read its data file \"absent.bin\"");
     assert_fails(open("w.bin", "2").1, "truncated to 9 bytes");
-    for location in ["../outside.bin", root.path().join("outside.bin").to_str().unwrap()] {
+    assert_fails(open("w.bin", "18446744073709551615").1, "truncated to 9 bytes");
+    assert_fails(open("w.bin", "-1").1, "has the offset \"-1\"");
+    assert_fails(open(".", "0").1, "not a regular file");
+    for (length, expected) in [("4", "needs 8 bytes"), ("18446744073709551615", "truncated")] {
+        fs::write(folder.join(length), external(&[("location", "w.bin"), ("offset", "1"), ("length", length)]))
+            .unwrap();
+        assert_fails(Model::open(folder.join(length)), expected);
+    }
+    for location in ["../outside.bin", "absent/../../outside.bin", root.path().join("outside.bin").to_str().unwrap()] {
         assert_fails(open(location, "1").0, "outside the model's folder");
         assert_fails(open(location, "1").1, "outside the model's folder");
     }
@@ -98,6 +123,59 @@ fn links_may_lead_to_the_models_own_blobs_and_nowhere_else() {
     fs::remove_file(path("snapshot/w.bin")).unwrap();
     symlink("../other", path("snapshot/w.bin")).unwrap();
     assert_fails(Model::open(path("snapshot/model.onnx")), "a link that leads outside");
+}
+
+#[cfg(unix)]
+#[test]
+fn links_in_a_hugging_face_cache_may_lead_to_its_blobs() {
+    use std::os::unix::fs::symlink;
+    let root = tempfile::tempdir().unwrap();
+    let write = |name: &str, content: &[u8]| {
+        fs::create_dir_all(root.path().join(name).parent().unwrap()).unwrap();
+        fs::write(root.path().join(name), content).unwrap();
+    };
+    let files =
+        ["repo/blobs/own", "blobs/ab/shared", "other/blobs/secret", "repo/refs/main", "repo/snapshots/1/onnx/x"];
+    files.into_iter().for_each(|name| write(name, &[0; 8]));
+    write("blobs/cd/model", &external(&[("location", "w.bin")]));
+    let folder = root.path().join("repo/snapshots/1/onnx");
+    symlink("../../blobs/ab/shared", root.path().join("repo/blobs/link")).unwrap();
+    symlink("../../../../blobs/cd/model", folder.join("model.onnx")).unwrap();
+    let open = |target: &str| {
+        let _there_is_none_at_first = fs::remove_file(folder.join("w.bin"));
+        symlink(format!("../../../{target}"), folder.join("w.bin")).unwrap();
+        Model::open(folder.join("model.onnx"))
+    };
+    assert_fails(open("blobs/link"), "a link that leads outside");
+    write("blobs/.huggingface-shared-blobs", b"1");
+    assert!(open("blobs/own").is_ok() && open("blobs/link").is_ok());
+    for target in ["refs/main", "../other/blobs/secret"] {
+        assert_fails(open(target), "a link that leads outside");
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn external_data_is_no_pipe_or_device_and_no_linked_folder_leads_out() {
+    use std::os::unix::fs::symlink;
+    let root = tempfile::tempdir().unwrap();
+    let folder = root.path().join("model");
+    fs::create_dir(&folder).unwrap();
+    fs::write(root.path().join("outside.bin"), [0; 8]).unwrap();
+    assert!(std::process::Command::new("mkfifo").arg(folder.join("pipe")).status().unwrap().success());
+    for (link, target) in [("device", "/dev/zero"), ("above", ".."), ("circle", "circle")] {
+        symlink(target, folder.join(link)).unwrap();
+    }
+    let cases = [
+        ("pipe", "not a regular file"),
+        ("device", "outside"),
+        ("above/outside.bin", "outside"),
+        ("circle", "cannot read"),
+    ];
+    for (location, expected) in cases {
+        fs::write(folder.join("model.onnx"), external(&[("location", location)])).unwrap();
+        assert_fails(Model::open(folder.join("model.onnx")), expected);
+    }
 }
 
 #[test]
@@ -124,8 +202,11 @@ fn a_value_is_read_as_its_port_says() {
         fs::write(&path, bytes).unwrap();
         read_value(&path, &port).unwrap().into_iter().map(|(name, _)| name).collect::<Vec<_>>()
     };
-    let holding =
-        |count| proto::Container { name: "p".into(), tensors: vec![stored("", &ramp(&[2])); count], sequences: vec![] };
+    let holding = |count| proto::Container {
+        name: "p".into(),
+        tensors: vec![stored("", &ramp(&[2])); count],
+        ..Default::default()
+    };
     assert_eq!(read(stored("", &ramp(&[2])).encode_to_vec(), true, false), ["p"]);
     assert_eq!(read(holding(1).encode_to_vec(), true, false), ["p"]);
     assert_eq!(read(holding(0).encode_to_vec(), true, false), [""; 0]);
@@ -134,6 +215,17 @@ fn a_value_is_read_as_its_port_says() {
         read(proto::Container { sequences: vec![holding(1)], ..holding(0) }.encode_to_vec(), true, true),
         ["p[0]"]
     );
+}
+
+#[test]
+fn a_container_of_other_things_is_not_taken_for_an_empty_one() {
+    let (path, mut port) = (tempfile::NamedTempFile::new().unwrap().into_temp_path(), Port::new("p", None, None));
+    port.sequence = true;
+    let of_maps = proto::Container { maps: vec![Default::default()], ..Default::default() };
+    for container in [proto::Container { sequences: vec![Default::default()], ..Default::default() }, of_maps] {
+        fs::write(&path, container.encode_to_vec()).unwrap();
+        assert_fails(read_value(&path, &port), "a container of anything but tensors");
+    }
 }
 
 #[test]

@@ -4,6 +4,7 @@
 mod data;
 mod editing;
 mod files;
+mod limits;
 mod operators;
 mod overrides;
 mod sizes;

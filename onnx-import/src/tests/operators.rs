@@ -46,7 +46,7 @@ fn errors_name_the_node_and_the_shapes() {
         .nodes("y = GatherElements x i axis=1");
     assert_fails(on(ramp(&[2, 3]), beyond, 21), "index 3 is out of range for a size of 3");
     let vast = Draft::default().ints("shape", &[1 << 24, 1 << 24]).nodes("y = ConstantOfShape shape");
-    assert_fails(on(ramp(&[1]), vast, 21), "(ConstantOfShape): a result of shape");
+    assert_fails(on(ramp(&[1]), vast, 21), "(ConstantOfShape): the shape [16777216, 16777216] is too large");
 }
 
 #[test]

@@ -1,6 +1,6 @@
 use super::*;
 
-fn function(name: &str, nodes: &str) -> proto::Function {
+pub(super) fn function(name: &str, nodes: &str) -> proto::Function {
     let node = Draft::default().nodes(nodes).0.node;
     proto::Function {
         name: name.into(),
@@ -12,8 +12,8 @@ fn function(name: &str, nodes: &str) -> proto::Function {
     }
 }
 
-fn calling(nodes: &str, functions: Vec<proto::Function>) -> Model {
-    load(&proto::Model { functions, ..Draft::default().input("x", "1").nodes(nodes).proto(21) })
+pub(super) fn calling(nodes: &str, functions: Vec<proto::Function>) -> proto::Model {
+    proto::Model { functions, ..Draft::default().input("x", "1").nodes(nodes).proto(21) }
 }
 
 #[test]
@@ -23,18 +23,25 @@ fn functions_pass_attributes_and_have_defaults() {
         ..function("Outer", "y = local.Leak x slope=@amount")
     };
     let functions = vec![outer, function("Leak", "y = LeakyRelu x alpha=@slope"), function("Unused", "y = Frob x")];
-    let model = calling("y = local.Outer t; t = local.Outer x amount=0.25", functions);
+    let model = load(&calling("y = local.Outer t; t = local.Outer x amount=0.25", functions));
     assert_eq!(apply(&model.graph(None).unwrap(), floats(&[1], &[-8.0])), floats(&[1], &[-1.0]));
 }
 
 #[test]
-fn endless_expansion_meets_a_limit() {
-    assert_fails(calling("y = local.F x", vec![function("F", "y = local.F x")]).graph(None), "nested more than");
+fn a_function_has_one_meaning() {
+    let twice = |second: &str| calling("y = local.F x", vec![function("F", "y = Neg x"), function("F", second)]);
+    assert!(load(&twice("y = Neg x")).graph(None).is_ok());
+    assert_fails(Model::from_bytes(twice("y = Abs x").encode_to_vec()), "defined twice");
 
-    let doubling = (0..30).map(|i| function(&format!("F{i}"), &format!("t = local.F{0} x; y = local.F{0} t", i + 1)));
-    let functions = doubling.chain([function("F30", "y = Identity x")]).collect();
-    assert_fails(calling("y = local.F0 x", functions).graph(None), "a model of over");
+    // Inside the function, the `x` that this graph reads would be another value.
+    let caller = Draft::default().input("x", "1").nodes("t = Neg x; y = local.F t");
+    let caller = caller.subgraph("body", Draft::default().nodes("z = Abs x").outputs("z"));
+    let model = proto::Model { functions: vec![function("F", "y = SequenceMap x body=@body")], ..caller.proto(21) };
+    assert_fails(load(&model).graph(None), "reads the caller's values");
+}
 
+#[test]
+fn a_loop_needs_a_limit_or_a_condition() {
     let body = Draft::default().input("i", "").input("go", "").input("v", "").outputs("go v");
     let forever = Draft::default().input("x", "1").nodes("y = Loop _ _ x").subgraph("body", body);
     assert_fails(forever.model().graph(None), "would never end");

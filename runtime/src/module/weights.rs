@@ -4,33 +4,21 @@
 
 use std::cmp::Reverse;
 
+use ferrule_graph::Tensor;
 use ferrule_graph::store::TensorType;
 use ferrule_graph::tensor_core::{Bytes, MappedFile};
-use ferrule_graph::{DType, Tensor};
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensors};
 
 use super::Reason;
 use super::container::ALIGNMENT;
 
-fn stored_as(tensor: &Tensor) -> (Dtype, Vec<usize>) {
-    let dtype = match tensor.dtype() {
-        DType::F64 => Dtype::F64,
-        DType::F32 => Dtype::F32,
-        DType::F16 => Dtype::F16,
-        DType::BF16 => Dtype::BF16,
-        DType::I64 => Dtype::I64,
-        DType::I32 => Dtype::I32,
-        DType::I16 => Dtype::I16,
-        DType::I8 => Dtype::I8,
-        DType::U64 => Dtype::U64,
-        DType::U32 => Dtype::U32,
-        DType::U16 => Dtype::U16,
-        DType::U8 => Dtype::U8,
-        DType::Bool => Dtype::BOOL,
-        _ => return (Dtype::U8, vec![tensor.bytes().len()]),
-    };
-    (dtype, tensor.shape().to_vec())
+/// Safetensors names the arithmetic types as the manifest does, in capitals.
+fn stored_as(tensor: &Tensor) -> Result<(Dtype, Vec<usize>), Reason> {
+    if tensor.dtype().is_storage() {
+        return Ok((Dtype::U8, vec![tensor.bytes().len()]));
+    }
+    Ok((serde_json::from_value(tensor.dtype().to_string().to_uppercase().into())?, tensor.shape().to_vec()))
 }
 
 /// The safetensors header, and the tensors in the order in which their bytes follow it.
@@ -41,11 +29,11 @@ pub(super) fn arrange(tensors: &[Tensor]) -> Result<(Vec<u8>, Vec<&Tensor>), Rea
     ordered.sort_by_key(|(_, tensor)| Reverse((tensor.bytes().len() | ALIGNMENT).trailing_zeros()));
     let mut end = 0;
     let entries = ordered.iter().map(|(position, tensor)| {
-        let ((dtype, shape), start) = (stored_as(tensor), end);
+        let ((dtype, shape), start) = (stored_as(tensor)?, end);
         end += tensor.bytes().len();
-        (position.to_string(), TensorInfo { dtype, shape, data_offsets: (start, end) })
+        Ok((position.to_string(), TensorInfo { dtype, shape, data_offsets: (start, end) }))
     });
-    let mut text = serde_json::to_vec(&Metadata::new(None, entries.collect())?)?;
+    let mut text = serde_json::to_vec(&Metadata::new(None, entries.collect::<Result<_, Reason>>()?)?)?;
     text.resize((8 + text.len()).next_multiple_of(ALIGNMENT) - 8, b' ');
     let header = [&(text.len() as u64).to_le_bytes()[..], &text].concat();
     Ok((header, ordered.into_iter().map(|(_, tensor)| tensor).collect()))
@@ -61,7 +49,7 @@ pub(super) fn read(section: &Bytes, types: &[TensorType], file: Option<&MappedFi
             Some(file) => file.tensor(dtype, shape, bytes)?,
             None => Tensor::from_bytes(dtype, shape, bytes)?,
         };
-        if stored_as(&tensor) != (view.dtype(), view.shape().to_vec()) {
+        if stored_as(&tensor)? != (view.dtype(), view.shape().to_vec()) {
             return Err(format!("tensor {position} is not {dtype} {}", tensor.shape()).into());
         }
         Ok(tensor)

@@ -5,7 +5,7 @@
 //! them. Nothing is multiplied by the zeros that the textbook form puts between the inputs.
 
 use crate::error::ensure;
-use crate::{Result, Size, Tensor, Var, Window};
+use crate::{Result, Size, Tensor, Var, Window, limits};
 
 impl Var<'_> {
     /// Spreads `[batch, channels, spatial…]` by the weights `[channels, filters / groups, window…]`: the gradient of
@@ -60,7 +60,10 @@ impl Var<'_> {
         let (g, mut shape) = (self.builder, self.shape());
         shape[self.axis(axis)?] = len - self.size(axis)?;
         let zeros = match shape.iter().map(|size| usize::try_from(size.known()?).ok()).collect::<Option<Vec<_>>>() {
-            Some(shape) if self.is_constant() => g.constant(Tensor::zeros(self.dtype(), shape)?),
+            Some(shape) if self.is_constant() => {
+                limits::check_table(&shape[..].into())?;
+                g.constant(Tensor::zeros(self.dtype(), shape)?)
+            }
             _ => g.full(self.dtype(), shape, 0)?,
         };
         g.concat(&[self, zeros], axis)

@@ -1,7 +1,7 @@
 //! Layers that slide a window: convolution and pooling.
 
 use crate::error::ensure;
-use crate::{DType, Op, PoolOp, Result, Size, Type, Var, Window};
+use crate::{DType, Op, PoolOp, Result, Size, Type, Var, Window, limits};
 
 impl Var<'_> {
     /// Convolves `[batch, channels, spatial…]` with `[filters, channels / groups, window…]`, with one of
@@ -60,6 +60,7 @@ impl Var<'_> {
             ensure!(fits, "the window {window} is larger than its axis of {}", self.shown());
             Ok(window.outputs(&size))
         };
+        limits::check_padded(&self.shape(), windows)?;
         windows.iter().zip(self.shape().into_iter().skip(2)).map(outputs).collect()
     }
 }

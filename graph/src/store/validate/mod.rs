@@ -10,7 +10,7 @@ use std::collections::HashSet;
 
 use crate::error::ensure;
 use crate::size::{Guard, Relation};
-use crate::{Error, Graph, Node, Op, Origin, Result, Size};
+use crate::{Error, Graph, Node, Op, Origin, Result, Size, limits};
 
 pub(super) fn validate(mut graph: Graph) -> Result<Graph> {
     let assumed = graph.guards.iter().map(|guard| (guard.left.clone(), guard.relation, guard.right.clone()));
@@ -42,6 +42,7 @@ fn has_value(node: Node<'_>) -> bool {
 fn check(graph: &Graph, node: Node<'_>, facts: &mut Facts) -> Result<()> {
     let (op, shape) = (node.op(), node.shape());
     ensure!(matches!(op, Op::Result { .. }) || node.inputs().all(has_value), "an input has no value");
+    limits::check_shape(shape)?;
     shape.iter().try_for_each(|size| facts.at_most(0, size))?;
     if let Some(dtype) = node.dtypes().find(|dtype| dtype.is_storage()) {
         ensure!(matches!(op, Op::Input | Op::Constant(_)) || op.takes_storage_types(), "it cannot take {dtype}");
@@ -51,8 +52,6 @@ fn check(graph: &Graph, node: Node<'_>, facts: &mut Facts) -> Result<()> {
         ensure!(node.inputs().len() == 0, "an input reads nothing");
         return own.try_for_each(|input| facts.same_shape(&input.declared, shape));
     }
-    let extent = shape.iter().filter_map(Size::known).try_fold(8i64, |bytes, n| bytes.checked_mul(n.max(1)));
-    ensure!(extent.is_some(), "the shape {shape} is too large for any memory");
     if op.is_structure() { structure::check(graph, node, facts) } else { operations::check(node, facts) }
 }
 

@@ -3,7 +3,7 @@
 use super::{Facts, inputs};
 use crate::error::ensure;
 use crate::ir::DEEPEST_LOOP;
-use crate::{BinaryOp, DType, Error, Instr, Node, Op, Program, ReduceOp, Result, Size, View, Window, shape};
+use crate::{BinaryOp, DType, Error, Instr, Node, Op, Program, ReduceOp, Result, Size, View, Window, limits, shape};
 
 pub(super) fn check(node: Node<'_>, facts: &mut Facts) -> Result<()> {
     let dtype = match node.op() {
@@ -300,5 +300,6 @@ fn window_outputs(x: Node<'_>, windows: &[Window], facts: &mut Facts) -> Result<
         facts.at_most(window.extent(), size + &window.before + &window.after)?;
         Ok(window.outputs(size))
     };
+    limits::check_padded(x.shape(), windows)?;
     windows.iter().zip(&x.shape()[2..]).map(outputs).collect()
 }
