@@ -6,6 +6,7 @@ mod c;
 mod conformance;
 mod dist;
 mod examples;
+mod fuzz;
 mod manual;
 mod matrices;
 mod neon;
@@ -37,6 +38,8 @@ enum Task {
     Conformance(conformance::Options),
     /// Run Burn's own backend tests on ferrule-burn, against the list of known failures.
     Burn(burn::Options),
+    /// Fuzz what ferrule reads from files, with cargo-fuzz.
+    Fuzz(fuzz::Options),
     /// Check the rules of the codebase that a machine can check.
     Tidy,
     /// Check that the crates and the C header keep what an earlier revision promised.
@@ -60,6 +63,7 @@ fn main() -> ExitCode {
         Task::Scaling(options) => scaling::run(&options),
         Task::Conformance(options) => conformance::run(&options),
         Task::Burn(options) => burn::run(&options),
+        Task::Fuzz(options) => fuzz::run(&options),
         Task::Tidy => tidy::run(),
         Task::Semver(options) => semver::run(&options),
         Task::Dist(options) => dist::run(&options),

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::shell::{self, Run, VALIDATE, cargo};
 use crate::zoo::Zoo;
-use crate::{c, conformance, dist, examples, manual, matrices, neon, python, refusals, tidy, training};
+use crate::{c, conformance, dist, examples, fuzz, manual, matrices, neon, python, refusals, tidy, training};
 
 /// The models that must pass on every device. None of them needs PyTorch.
 const SAMPLE: &[&str] = &["super-resolution", "super-resolution-dynamic", "resnet50", "minilm"];
@@ -46,6 +46,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let mpi = has_mpi();
     ensure!(mpi || std::env::var_os("CI").is_none(), "{NO_MPI}");
     step("clippy", || on_workspace("clippy --all-targets", mpi).args(["--", "--deny", "warnings"]).run())?;
+    step("the fuzz targets' lints", fuzz::lint)?;
     step("each feature of api alone", || features_alone(*all))?;
     step("build", || build(mpi).run())?;
 

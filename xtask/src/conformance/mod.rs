@@ -81,14 +81,22 @@ fn expect_none(surprises: &[String]) -> Result<()> {
     Ok(())
 }
 
+/// The file in which `zoo.py` lists the operators of each node test.
+const INDEX: &str = "operators.json";
+
+/// The folder of the node tests, which are written if they are missing.
+pub(crate) fn node_tests(zoo: &Zoo) -> Result<PathBuf> {
+    let folder = shell::target().join("conformance");
+    if !folder.join(INDEX).exists() {
+        zoo.script("zoo.py")?.args(["conformance", "--dir"]).arg(&folder).run()?;
+    }
+    Ok(folder)
+}
+
 impl Suite {
     fn get(zoo: &Zoo) -> Result<Self> {
-        let folder = shell::target().join("conformance");
-        let index = folder.join("operators.json");
-        if !index.exists() {
-            zoo.script("zoo.py")?.args(["conformance", "--dir"]).arg(&folder).run()?;
-        }
-        Ok(Self { operators: serde_json::from_slice(&fs::read(index)?)?, folder })
+        let folder = node_tests(zoo)?;
+        Ok(Self { operators: serde_json::from_slice(&fs::read(folder.join(INDEX))?)?, folder })
     }
 
     /// One process for each core, since most of the time goes into compiling kernels.

@@ -1,0 +1,61 @@
+//! Telling a hang from honest work: a few bytes may ask for a product that takes hours, and that is no fault.
+
+use ferrule_runtime::graph::{Bindings, Graph, Node, Op, Size};
+use ferrule_runtime::{Backend, Data, DeviceInfo, Error, Executable, KernelInfo, Options, Plan, Result};
+
+/// The most steps of arithmetic that are worth waiting for.
+const MOST_STEPS: i64 = 1 << 22;
+
+/// A backend that compiles and binds anything, but runs only what is soon done.
+pub(crate) struct Impatient<B>(pub(crate) B);
+
+impl<B: Backend> Backend for Impatient<B> {
+    fn device(&self) -> DeviceInfo {
+        self.0.device()
+    }
+
+    fn supports(&self, node: Node<'_>) -> bool {
+        self.0.supports(node)
+    }
+
+    fn upload(&self, tensor: &ferrule_runtime::graph::Tensor) -> Result<Data> {
+        self.0.upload(tensor)
+    }
+
+    fn compile(&self, graph: &Graph, options: &Options) -> Result<Box<dyn Executable>> {
+        Ok(Box::new(Weighed { graph: graph.clone(), executable: self.0.compile(graph, options)? }))
+    }
+}
+
+struct Weighed {
+    graph: Graph,
+    executable: Box<dyn Executable>,
+}
+
+impl Executable for Weighed {
+    fn kernels(&self) -> Vec<KernelInfo> {
+        self.executable.kernels()
+    }
+
+    fn bind(&self, sizes: &Bindings) -> Result<Box<dyn Plan>> {
+        let plan = self.executable.bind(sizes)?;
+        let steps = self.graph.nodes().fold(0i64, |sum, node| sum.saturating_add(steps(node, sizes)));
+        if steps > MOST_STEPS { Err(Error::Unsupported(format!("{steps} steps take too long"))) } else { Ok(plan) }
+    }
+}
+
+fn steps(node: Node<'_>, sizes: &Bindings) -> i64 {
+    let product =
+        |shape: &[Size]| shape.iter().fold(1i64, |all, size| all.saturating_mul(size.eval(sizes).unwrap_or(1)));
+    let last =
+        |input: usize, axes: usize| product(&node.input(input).shape()[node.input(input).shape().rank() - axes..]);
+    let for_each_element = match node.op() {
+        Op::MatMul | Op::PackedMatMul { .. } => last(0, 1),
+        Op::Attention { .. } => last(1, 2),
+        Op::Conv { .. } => product(&node.input(1).shape()[1..]),
+        Op::Pool { windows, .. } => product(&Vec::from_iter(windows.iter().map(|window| window.size.into()))),
+        Op::Formula { program, .. } => product(&[program.turns()]),
+        _ => 1,
+    };
+    product(node.shape()).saturating_mul(for_each_element.max(1))
+}

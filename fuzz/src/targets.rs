@@ -1,0 +1,157 @@
+//! What is done with each kind of file.
+
+use std::hint::black_box;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::{env, fs, process};
+
+use ferrule_backend_cpu::Cpu;
+use ferrule_onnx_import::{Model, read_tensor, read_value};
+use ferrule_parallel::{Cluster, plan};
+use ferrule_runtime::cache::{Cache, Kind};
+use ferrule_runtime::graph::{self, Builder, DType, Example, Graph, Port, Source, Tensor, shape};
+use ferrule_runtime::module::Module;
+use ferrule_runtime::tune::Tune;
+use ferrule_runtime::{Backend, Budget, Interrupt, Options, Session};
+use ferrule_tensor_core::files;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::inputs::fitting;
+use crate::mutate::{TensorFormat, protobuf};
+use crate::patience::Impatient;
+
+/// How often a session may ask whether it is to stop. A count ends an endless loop at the same place in every run.
+const MOST_CHECKS: usize = 2000;
+const BUDGET: usize = 16 << 20;
+
+static CPU: LazyLock<Arc<dyn Backend>> = LazyLock::new(|| Arc::new(Impatient(cpu())));
+
+fn cpu() -> Cpu {
+    Cpu::with_threads(1).expect("the host has a processor")
+}
+
+/// A path in this process's own folder.
+fn scratch(name: &str) -> PathBuf {
+    let folder = env::temp_dir().join(format!("ferrule-fuzz-{}", process::id()));
+    fs::create_dir_all(&folder).expect("the temporary folder can be written");
+    folder.join(name)
+}
+
+/// A new file, since an old one may still be mapped.
+fn written(path: PathBuf, content: &[u8]) -> PathBuf {
+    let _may_be_missing = fs::remove_file(&path);
+    fs::write(&path, content).expect("the temporary folder can be written");
+    path
+}
+
+fn options() -> Options {
+    let (mut options, checks) = (Options::default(), AtomicUsize::new(0));
+    (options.cache, options.budget) = (Cache::disabled(), Some(Budget::new(BUDGET)));
+    options.interrupt = Some(Interrupt::when(move || checks.fetch_add(1, Ordering::Relaxed) > MOST_CHECKS));
+    options
+}
+
+/// Compiles a model, and runs it with the sizes of `given` and with one other for all that are free.
+fn run(source: impl Source + 'static, given: &Example, choice: u64) {
+    let session = match Session::new(source, [CPU.clone()], options()) {
+        Ok(session) => session,
+        Err(error) => return drop(black_box(error.to_string())),
+    };
+    let other = [0, 1, 2, 8, 17][choice as usize % 5];
+    let [first, second] = [None, Some(other)].map(|free| fitting(session.signature(), given, free));
+    for inputs in first.iter().chain(second.iter().filter(|_| first != second)) {
+        black_box(session.run(inputs.clone()).map(drop).map_err(|error| error.to_string())).ok();
+    }
+}
+
+/// An ONNX model, with its inputs in [a field of their own](protobuf::INPUTS): imported, compiled and run.
+pub fn onnx(file: &[u8]) {
+    let Ok(mut model) = Budget::new(BUDGET).cover(|| Model::from_bytes(file.to_vec())) else { return };
+    let read = |tensor: Vec<u8>| read_tensor(written(scratch("input.pb"), &tensor)).ok();
+    let given: Example = protobuf::inputs(file).into_iter().filter_map(read).collect();
+    for (name, tensor) in &given {
+        let _may_not_fit = model.override_shape(name, tensor.shape());
+    }
+    black_box(model.weights());
+    run(model, &given, xxh3_64(file));
+}
+
+/// A module: opened, and each of its functions compiled and run.
+pub fn module(file: &[u8]) {
+    let Ok(module) = Module::from_bytes(file.to_vec()) else { return };
+    for name in module.names() {
+        run(module.function(name).expect("it lists that name"), &Example::new(), xxh3_64(file));
+    }
+}
+
+/// A file of tensors in any of the four formats: read, and the ends of each tensor looked at.
+pub fn tensors(file: &[u8]) {
+    let format = TensorFormat::of(file);
+    let path = written(scratch("tensors").with_extension(format.extension()), file);
+    let tensors = match format {
+        TensorFormat::Protobuf => protobuf_values(&path),
+        _ => files::read(&path).unwrap_or_default(),
+    };
+    for (_, tensor) in tensors {
+        black_box((tensor.to_string(), tensor.len().checked_sub(1).map(|last| tensor.at(last))));
+    }
+}
+
+fn protobuf_values(path: &Path) -> Vec<(String, Tensor)> {
+    let [mut sequence, mut optional] = ["sequence", "optional"].map(|name| Port::new(name, None, None));
+    (sequence.sequence, optional.optional) = (true, true);
+    let contained = [sequence, optional].into_iter().flat_map(|port| read_value(path, &port).unwrap_or_default());
+    contained.chain(read_tensor(path).ok()).collect()
+}
+
+/// Two products with weights, and inputs for them.
+fn small_model() -> graph::Result<(Graph, Example)> {
+    let (g, ones) = (Builder::new(), |shape: [usize; 2]| Tensor::from_fn(DType::F32, shape, |_| 1.0));
+    let hidden = g.input("x", DType::F32, shape![g.symbol("rows"), 8])?.matmul(g.constant(ones([8, 32])?))?.relu()?;
+    g.output("y", hidden.matmul(g.constant(ones([32, 4])?))?)?;
+    Ok((g.finish(), [("x".into(), ones([16, 8])?)].into()))
+}
+
+static SMALL_MODEL: LazyLock<(Graph, Example)> = LazyLock::new(|| small_model().expect("the model is sound"));
+
+/// Runs the small model as tuned by `cache`, checks its answer, and gives the keys of its problems.
+fn run_tuned(cache: &Cache) -> Vec<String> {
+    static TUNABLE: LazyLock<Arc<dyn Backend>> = LazyLock::new(|| Arc::new(cpu()));
+    let ((graph, inputs), mut options) = (SMALL_MODEL.clone(), Options::default());
+    (options.tune, options.cache) = (Tune::Quick, cache.clone());
+    let tunings = options.tunings.clone();
+    let outputs = Session::new(graph, [TUNABLE.clone()], options).and_then(|session| session.run(inputs));
+    assert!(outputs.expect("no cache makes a run fail")["y"].scalars().all(|y| y.to_f64() == 256.0));
+    tunings.entries().into_iter().map(|(key, _)| key).collect()
+}
+
+/// The content of a cache: first as an entry's whole file, then as a tuning result under a right checksum.
+pub fn cache(content: &[u8]) {
+    static TUNED: LazyLock<(Cache, Vec<String>)> = LazyLock::new(|| {
+        let cache = Cache::at(scratch("cache"));
+        let keys = run_tuned(&cache);
+        assert!(!keys.is_empty(), "the model has nothing to tune");
+        (cache, keys)
+    });
+    let (cache, keys) = &*TUNED;
+    cache.put(Kind::Kernel, b"key", b"value");
+    let entries = fs::read_dir(scratch("cache").join(Kind::Kernel.to_string())).expect("an entry was written");
+    for entry in entries.flatten() {
+        // The input is laid over the entry, so that part of it stays right.
+        let whole = fs::read(entry.path()).expect("the entry can be read");
+        let damaged = Vec::from_iter(content.iter().zip(whole.iter().chain([0].iter().cycle())).map(|(a, b)| a ^ b));
+        written(entry.path(), &damaged);
+        assert_eq!(cache.get(Kind::Kernel, b"key").as_deref(), (damaged == whole).then_some(&b"value"[..]));
+    }
+    keys.iter().for_each(|key| cache.put(Kind::Tuning, key.as_bytes(), content));
+    run_tuned(cache);
+}
+
+/// The description of a cluster: read, and a split of a small model over it foreseen.
+pub fn cluster(file: &[u8]) {
+    let Ok(cluster) = String::from_utf8_lossy(file).parse::<Cluster>() else { return };
+    if let Ok(forecast) = plan(&SMALL_MODEL.0, &SMALL_MODEL.1, &cluster, None) {
+        black_box(forecast.best());
+    }
+}
