@@ -2,7 +2,7 @@
 
 use ferrule_api::graph::{self, Builder, Graph, Var, interpret, shape};
 use ferrule_api::parallel::Strategy;
-use ferrule_api::train::gradients;
+use ferrule_api::train::{Recipe, Training, gradients};
 use ferrule_api::{DType, Model, Options, Result, Session, Tensor, backends, dot, split};
 
 /// No function's frame is so small that this many fit.
@@ -50,19 +50,23 @@ fn pass_through(chain: Chain) -> Result<()> {
     Ok(())
 }
 
-fn on_a_small_stack(chain: Chain) {
-    let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || pass_through(chain).unwrap());
+fn on_a_small_stack(work: impl FnOnce() -> Result<()> + Send + 'static) {
+    let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || work().unwrap());
     thread.unwrap().join().unwrap();
+}
+
+fn check(chain: Chain) {
+    on_a_small_stack(move || pass_through(chain));
 }
 
 #[test]
 fn maps() {
-    on_a_small_stack(|x| repeated(x, |x| -x));
+    check(|x| repeated(x, |x| -x));
 }
 
 #[test]
 fn views_into_a_join() {
-    on_a_small_stack(|x| {
+    check(|x| {
         let turned = repeated(x.tanh()?.reshape([-1, 2, 4])?, |x| x.transpose(1, 2)?.reshape([-1, 2, 4]))?;
         x.builder().concat(&[turned.reshape([-1, 8])?, x], 1)
     });
@@ -70,21 +74,34 @@ fn views_into_a_join() {
 
 #[test]
 fn nested_paddings() {
-    on_a_small_stack(|x| {
-        repeated(x.sum(&[1])?.unsqueeze(1)?, |x| x.pad(&[(0.into(), 0.into()), (1.into(), 0.into())], 0))
-    });
+    check(|x| repeated(x.sum(&[1])?.unsqueeze(1)?, |x| x.pad(&[(0.into(), 0.into()), (1.into(), 0.into())], 0)));
 }
 
 #[test]
 fn views_of_a_weight() {
-    on_a_small_stack(|x| x.matmul(repeated(x.builder().constant(noise([8, 520])), |weights| weights.flip(0))?));
+    check(|x| x.matmul(repeated(x.builder().constant(noise([8, 520])), |weights| weights.flip(0))?));
 }
 
 #[test]
 fn views_before_attention() {
-    on_a_small_stack(|x| {
+    check(|x| {
         let queries = repeated(x.reshape([-1, 2, 4])?.tanh()?, |x| x.flip(2))?;
         let keys = x.reshape([-1, 2, 4])?;
         queries.matmul(keys.transpose(1, 2)?)?.softmax(-1)?.matmul(keys)
+    });
+}
+
+#[test]
+fn training_many_parameters() {
+    on_a_small_stack(|| {
+        let training = Training::new(&Recipe::sgd(0.25), |net| {
+            let zero = net.input("x", DType::F32, [0; 0])?;
+            (0..LAYERS).try_fold(zero, |sum, layer| sum + net.parameter(&layer.to_string(), Tensor::scalar(1.0f32)))
+        })?;
+        let mut trainer = training.start(backends("cpu", None)?, Options::default())?;
+        for each in [1.0, 0.75] {
+            assert_eq!(trainer.step([("x", Tensor::scalar(0.0f32))])?.loss, each * LAYERS as f64);
+        }
+        Ok(())
     });
 }

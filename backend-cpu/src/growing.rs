@@ -30,11 +30,15 @@ pub(crate) struct Append {
 impl Append {
     /// Those whose input nothing else reads, and whose output only kernels that take any strides touch.
     pub(crate) fn all(schedule: &Schedule) -> Vec<Self> {
-        let mut users = vec![Vec::new(); schedule.buffers.len()];
+        // How many operands lie in each buffer, and whether all of those may have gaps.
+        let (mut users, mut takes_strides) = (vec![0; schedule.buffers.len()], vec![true; schedule.buffers.len()]);
         for kernel in schedule.kernels.iter().flat_map(Kernel::parts) {
-            kernel.reads().chain(&kernel.outputs).for_each(|operand| users[operand.buffer].push(&kernel.op));
+            for operand in kernel.reads().chain(&kernel.outputs) {
+                users[operand.buffer] += 1;
+                takes_strides[operand.buffer] &= matches!(kernel.op, None | Some(Op::MatMul | Op::Attention { .. }));
+            }
+            kernel.tables.iter().for_each(|table| takes_strides[table.buffer] = false);
         }
-        let takes_strides = |op: &&Option<Op>| matches!(op, None | Some(Op::MatMul | Op::Attention { .. }));
         let append = |(step, kernel): (usize, &Kernel)| {
             (kernel.op.is_none() && is_copy(&kernel.program)).then_some(())?;
             let (from, to) = (&kernel.operands[0], &kernel.outputs[0]);
@@ -46,16 +50,9 @@ impl Append {
             let (old, new) = (&schedule.inputs[input].1, &schedule.outputs[output].1);
             let axis = (0..old.rank()).find(|&axis| Some(&old[axis]) != new.get(axis))?;
             let is_start = from.shape == *old && old.rank() == new.rank() && old[axis + 1..] == new[axis + 1..];
-            let is_free = users[from.buffer].len() == 1 && users[to.buffer].iter().all(takes_strides);
-            let is_table = |kernel: &Kernel| kernel.tables.iter().any(|table| table.buffer == to.buffer);
+            let is_free = users[from.buffer] == 1 && takes_strides[to.buffer];
             let is_sound = is_start && is_free && starts(from, old) && starts(to, new);
-            (is_sound && !schedule.kernels.iter().flat_map(Kernel::parts).any(is_table)).then_some(Self {
-                step,
-                input,
-                output,
-                buffer: to.buffer,
-                axis,
-            })
+            is_sound.then_some(Self { step, input, output, buffer: to.buffer, axis })
         };
         schedule.kernels.iter().enumerate().filter_map(append).collect()
     }

@@ -73,6 +73,20 @@ fn a_backend_without_views_gets_none_of_a_weight() -> Result<()> {
 }
 
 #[test]
+fn a_long_chain_changes_its_device_at_each_node_on_a_small_stack() {
+    const LAYERS: usize = 3000;
+    let run = || -> Result<()> {
+        let g = Builder::new();
+        g.output("y", (0..LAYERS).try_fold(g.input("x", DType::F32, [3, 2])?, |x, _| -x.abs()?)?)?;
+        let session = session(&g.finish(), |node| node.op().name() != "Neg", false)?;
+        assert_eq!(session.run([("x", rows(DType::F32))])?["y"].to_vec::<f32>()?, [-2.0, -1.0, 0.0, -1.0, -2.0, -3.0]);
+        assert_eq!(session.report().unwrap().splits.len(), 2 * LAYERS);
+        Ok(())
+    };
+    std::thread::Builder::new().stack_size(256 << 10).spawn(move || run().unwrap()).unwrap().join().unwrap();
+}
+
+#[test]
 fn strict_names_all_that_would_fall_back() {
     let refused = session(&layers(DType::F32), |node| !["Erf", "MatMul"].contains(&&*node.op().name()), true);
     let error = refused.err().unwrap();

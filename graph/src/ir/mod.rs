@@ -149,6 +149,11 @@ impl Graph {
         self.inputs.iter().map(|input| (input.name.as_str(), self.node(input.value)))
     }
 
+    /// The input that `value` is, if any. Inputs are in the order of their nodes.
+    pub(crate) fn input_at(&self, value: Value) -> Option<&Input> {
+        Some(&self.inputs[self.inputs.binary_search_by_key(&value, |input| input.value).ok()?])
+    }
+
     /// The outputs, in order.
     pub fn outputs(&self) -> impl ExactSizeIterator<Item = (&str, Node<'_>)> {
         self.outputs.iter().map(|(name, value)| (name.as_str(), self.node(*value)))

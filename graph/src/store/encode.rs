@@ -77,7 +77,7 @@ impl Encoder<'_> {
     fn op(&mut self, node: Node<'_>) -> Result<form::Op> {
         Ok(match node.op() {
             Op::Input => {
-                let input = self.graph.inputs.iter().find(|input| input.value == node.value());
+                let input = self.graph.input_at(node.value());
                 let input = input.ok_or_else(|| Error::Invalid("an input has no name".into()))?;
                 let pinned = input.pinned.as_ref().map(|tensor| self.tensors.position(tensor));
                 form::Op::Input { name: input.name.clone(), declared: self.shape(&input.declared), pinned }

@@ -1,6 +1,7 @@
 //! Sources that hold a list of variants: one that collects them from a model, and one that has only what was stored.
 
 use std::collections::BTreeMap;
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::error::ensure;
@@ -116,8 +117,9 @@ fn general(variants: &[Graph], has_general: bool) -> Result<Graph> {
 fn bind(graph: &Graph, example: &Example) -> Result<(Vec<Tensor>, Bindings)> {
     let given = |name: &str| example.get(name).cloned().ok_or_else(|| Error::Invalid(format!("needs input {name:?}")));
     let inputs = graph.inputs().map(|(name, _)| given(name)).collect::<Result<Vec<Tensor>>>()?;
+    let taken: HashSet<&str> = graph.inputs().map(|(name, _)| name).collect();
     for name in example.keys() {
-        ensure!(graph.inputs().any(|(own, _)| own == name), "does not take input {name:?}");
+        ensure!(taken.contains(name.as_str()), "does not take input {name:?}");
     }
     let sizes = graph.bind(&inputs)?;
     Ok((inputs, sizes))

@@ -6,11 +6,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-/// Placed buffers are filed under each span of this many steps that they live in.
+/// Placed buffers are filed under spans of this many steps.
 const SPAN: usize = 16;
 
 /// The comparisons that tight packing may take: so many, and some more for each buffer.
-const COMPARISONS: usize = 1 << 25;
+const COMPARISONS: usize = 1 << 24;
 const COMPARISONS_A_BUFFER: usize = 128;
 
 pub(super) struct Life {
@@ -35,18 +35,19 @@ pub(super) fn place(mut lives: Vec<Life>, ranges: &mut [Range<usize>], alignment
     lives.iter().map(|life| ranges[life.buffer].end).max().unwrap_or(0)
 }
 
-/// The pairs of buffers that share a span, over all spans.
+/// The pairs of buffers that share a span, and the spans of each.
 fn comparisons(lives: &[Life], spans: usize) -> usize {
-    let mut changes = vec![0isize; spans + 1];
+    let (mut births, mut deaths) = (vec![0; spans], vec![0; spans + 1]);
     for Range { start, end } in lives.iter().map(Life::spans) {
-        changes[start] += 1;
-        changes[end] -= 1;
+        births[start] += 1;
+        deaths[end] += 1;
     }
-    let counts = changes.iter().scan(0, |count, change| {
-        *count += change;
-        Some(count.unsigned_abs())
-    });
-    counts.fold(0, |pairs, count| pairs.saturating_add(count.saturating_mul(count) / 2))
+    let (mut living, mut total) = (0usize, 0usize);
+    for (born, dead) in births.into_iter().zip(deaths) {
+        living = living + born - dead;
+        total = total.saturating_add(living.saturating_mul(born + 1));
+    }
+    total
 }
 
 fn aligned(bytes: usize, alignment: usize) -> usize {
@@ -56,10 +57,12 @@ fn aligned(bytes: usize, alignment: usize) -> usize {
 /// Each buffer takes the lowest gap among those that live beside it.
 fn largest_first(lives: &mut [Life], spans: usize, ranges: &mut [Range<usize>], alignment: usize) {
     lives.sort_by_key(|life| std::cmp::Reverse(ranges[life.buffer].len()));
-    let (mut placed, mut taken) = (vec![Vec::<&Life>::new(); spans], Vec::new());
+    // The placed buffers that live in each span, and those that are born in it.
+    let (mut living, mut born, mut taken) = (vec![Vec::<&Life>::new(); spans], vec![Vec::new(); spans], Vec::new());
     for life @ Life { buffer, steps } in &*lives {
-        let spans = &mut placed[life.spans()];
-        let beside = spans.iter().flatten().filter(|own| own.steps.start < steps.end && steps.start < own.steps.end);
+        let Range { start: first, end } = life.spans();
+        let near = living[first].iter().chain(born[first + 1..end].iter().flatten());
+        let beside = near.filter(|other| other.steps.start < steps.end && steps.start < other.steps.end);
         taken.extend(beside.map(|other| (ranges[other.buffer].start, ranges[other.buffer].end)));
         taken.sort_unstable();
         let (bytes, mut start) = (ranges[*buffer].len(), 0usize);
@@ -70,7 +73,8 @@ fn largest_first(lives: &mut [Life], spans: usize, ranges: &mut [Range<usize>], 
             start = start.max(aligned(to, alignment));
         }
         ranges[*buffer] = start..start.saturating_add(bytes);
-        spans.iter_mut().for_each(|span| span.push(life));
+        living[first..end].iter_mut().for_each(|span| span.push(life));
+        born[first].push(life);
     }
 }
 

@@ -272,10 +272,60 @@ def data_shapes(g: Sketch) -> str:
 
 
 @kind
-def two_precisions(g: Sketch) -> str:
-    """A GPU without f64, or one that lacks such a sine, hands every other layer to the CPU."""
+def shrinking(g: Sketch) -> str:
+    """Each layer drops a row, as long as there is one."""
+    start, end = g.constant(i64([1])), g.constant(i64([INT64_MAX]))
+    return g.chain(g.input("n", 2), lambda x: g.add("Tanh", g.add("Slice", x, start, end)))
+
+
+@kind
+def halving(g: Sketch) -> str:
+    """Each layer halves a picture of any size, and doubles it again."""
+    scales = g.constant(f32([1, 1, 2, 2]))
 
     def layer(x: str) -> str:
-        return g.add("Softmax", g.add("Cast", g.add("Sin", g.add("Cast", x, to=TensorProto.DOUBLE)), to=FLOAT))
+        return g.add("Resize", g.add("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2]), "", scales)
+
+    return g.chain(g.input(1, 2, "height", "width"), layer)
+
+
+@kind
+def shared_weight(g: Sketch) -> str:
+    weight = g.weight(128, 128)
+    return g.chain(g.input(1, 128), lambda x: g.add("Tanh", g.add("MatMul", x, weight)))
+
+
+@kind
+def quantized(g: Sketch) -> str:
+    scale, zero = g.constant(f32(0.01)), g.constant(np.array(128, np.uint8))
+
+    def layer(x: str) -> str:
+        weight = g.add("DequantizeLinear", g.constant(np.int8(g.noise(8, 8) * 100)), scale)
+        return g.add("MatMul", g.add("DequantizeLinear", g.add("QuantizeLinear", x, scale, zero), scale, zero), weight)
 
     return g.chain(g.input(4, 8), layer)
+
+
+@kind
+def data_axes(g: Sketch) -> str:
+    """An axis comes from the input, so the graph can be built only for an example."""
+    x = g.input(4, 8)
+    axis = g.add("Cast", g.add("ReduceMax", x, keepdims=0), to=TensorProto.INT64)
+    return g.chain(x, lambda y: g.add("Tanh", g.add("CumSum", y, g.add("Mul", axis, g.constant(i64(len(g.nodes)))))))
+
+
+@kind
+def loops(g: Sketch) -> str:
+    passes, truth = g.constant(i64(2)), g.constant(np.array(True))
+    ports = [info("i", [], TensorProto.INT64), info("go", [], TensorProto.BOOL), info("old", [4, 8])]
+    steps = [node("Identity", "go", "again"), node("Tanh", "old", "new")]
+    body = helper.make_graph(steps, "body", ports, [info("again", [], TensorProto.BOOL), info("new", [4, 8])])
+    g.size //= 3
+    return g.chain(g.input(4, 8), lambda x: g.add("Loop", passes, truth, x, body=body))
+
+
+@kind
+def sequence(g: Sketch) -> str:
+    x = g.input(1, 8)
+    items = g.chain(g.add("SequenceEmpty"), lambda old: g.add("SequenceInsert", old, g.add("Add", x, g.weight(8))))
+    return g.add("ConcatFromSequence", items, axis=0)

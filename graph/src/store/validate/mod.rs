@@ -48,9 +48,8 @@ fn check(graph: &Graph, node: Node<'_>, facts: &mut Facts) -> Result<()> {
         ensure!(matches!(op, Op::Input | Op::Constant(_)) || op.takes_storage_types(), "it cannot take {dtype}");
     }
     if *op == Op::Input {
-        let mut own = graph.inputs.iter().filter(|input| input.value == node.value());
         ensure!(node.inputs().len() == 0, "an input reads nothing");
-        return own.try_for_each(|input| facts.same_shape(&input.declared, shape));
+        return graph.input_at(node.value()).map_or(Ok(()), |input| facts.same_shape(&input.declared, shape));
     }
     if op.is_structure() { structure::check(graph, node, facts) } else { operations::check(node, facts) }
 }
