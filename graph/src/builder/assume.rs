@@ -3,6 +3,7 @@
 //! Each has an answer. It is proved if possible; if not, it is read off the example; without one, the usual case
 //! is assumed. An answer that is not proved becomes a guard, which [`Graph::bind`](crate::Graph::bind) checks.
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
 use super::Builder;
@@ -12,6 +13,8 @@ use crate::{Error, Result, Shape, Size};
 
 /// A symbol stays where replacing it could make a size longer than this: each of a chain of them might square it.
 const LONGEST_REPLACED: usize = 1024;
+
+const MANY_TYPES: usize = 256;
 
 impl Builder {
     /// Whether two sizes are equal, assuming that they are if nothing tells. From then on they are one size.
@@ -108,7 +111,10 @@ impl Builder {
             is_sound.then(|| (symbol.clone(), by.clone()))
         };
         let choices = [replaceable(a, b), replaceable(b, a)];
-        let Some((old, new)) = choices.into_iter().flatten().max_by_key(|(symbol, _)| symbol.id) else { return };
+        state.equated.file(&state.graph.nodes);
+        // The later symbol gives way, unless that rewrites many more types.
+        let rank = |(symbol, _): &(Symbol, Size)| (Reverse(state.equated.holders(symbol) / MANY_TYPES), symbol.id);
+        let Some((old, new)) = choices.into_iter().flatten().max_by_key(rank) else { return };
         state.equated.insert(&old, new, &mut state.graph.nodes);
     }
 }
@@ -133,13 +139,22 @@ enum Holder {
 }
 
 impl Equated {
-    fn insert(&mut self, old: &Symbol, new: Size, nodes: &mut [NodeData]) {
+    /// Notes the symbols of the nodes that are new.
+    fn file(&mut self, nodes: &[NodeData]) {
         for (position, node) in nodes.iter().enumerate().skip(self.filed) {
             for symbol in Size::symbols_in(&node.ty.shape) {
                 self.holders.entry(symbol.id).or_default().insert(Holder::Node(position));
             }
         }
         self.filed = nodes.len();
+    }
+
+    fn holders(&self, symbol: &Symbol) -> usize {
+        self.holders.get(&symbol.id).map_or(0, HashSet::len)
+    }
+
+    /// All `nodes` must have been filed.
+    fn insert(&mut self, old: &Symbol, new: Size, nodes: &mut [NodeData]) {
         let longest = |holder: &Holder| match holder {
             Holder::Node(position) => nodes[*position].ty.shape.iter().map(Size::length).max(),
             Holder::Symbol(id) => self.sizes.get(id).map(Size::length),

@@ -44,7 +44,24 @@ impl Size {
             (Function::Min, _) => ordered(a, b).map(|(least, _)| least.clone()),
             (Function::Max, _) => ordered(a, b).map(|(_, greatest)| greatest.clone()),
         };
-        simpler.unwrap_or_else(|| Self::opaque(function, a, b))
+        let flat = || a.flattened(function, b).or_else(|| b.flattened(function, a));
+        simpler.or_else(flat).unwrap_or_else(|| Self::opaque(function, a, b))
+    }
+
+    /// `max(max(a, b) + k, c) = max(a + k, max(b + k, c))` for numbers `b`, `k` and `c`, and the same for `min`. That
+    /// keeps a chain of crops one level deep.
+    fn flattened(&self, function: Function, c: &Size) -> Option<Self> {
+        let (Repr::Sum(terms), Function::Min | Function::Max) = (&self.0, function) else { return None };
+        let (k, factors) = match &terms[..] {
+            [Term { factors, coefficient: 1 }] => (0, factors),
+            [constant, Term { factors, coefficient: 1 }] if constant.factors.is_empty() => {
+                (constant.coefficient, factors)
+            }
+            _ => return None,
+        };
+        let [Factor::Apply(inner, Repr::Known(b), a)] = &factors[..] else { return None };
+        let limit = function.eval(b.checked_add(k)?, c.known().filter(|_| *inner == function)?);
+        Some(Self::apply(function, &(Self(a.clone()) + k), &limit.into()))
     }
 
     pub(super) fn opaque(function: Function, a: &Size, b: &Size) -> Self {

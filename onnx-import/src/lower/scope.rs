@@ -1,5 +1,6 @@
 //! Running a body: looking up names, and inlining subgraphs and functions.
 
+use std::cell::LazyCell;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -98,7 +99,12 @@ impl<'s, 'g> Scope<'s, 'g> {
         }
         let given = body.inputs.iter().zip(inputs);
         self.values.extend(given.filter_map(|(declared, value)| Some((declared.port.name.as_str(), value?))));
-        for node in body.needed_for(outputs) {
+        let last_reads = LazyCell::new(|| {
+            let reads =
+                body.needed_for(outputs).zip(0..).flat_map(|(node, at)| node.reads().map(move |name| (&**name, at)));
+            HashMap::<&str, usize>::from_iter(reads.chain(outputs.iter().map(|&name| (name, usize::MAX))))
+        });
+        for (position, node) in body.needed_for(outputs).enumerate() {
             let origin = match self.prefix.as_str() {
                 "" => node.origin.clone(),
                 prefix => {
@@ -106,6 +112,12 @@ impl<'s, 'g> Scope<'s, 'g> {
                 }
             };
             self.lower(node, &origin).map_err(|error| error.at(&origin))?;
+            // Each change of a sequence copies it, so old ones must not pile up.
+            for name in node.reads().map(String::as_str) {
+                if matches!(self.values.get(name), Some(Value::Sequence(_))) && last_reads[name] == position {
+                    self.values.remove(name);
+                }
+            }
         }
         let output = |name: &str| self.find(name)?.ok_or_else(|| invalid!("the output {name:?} has no value"));
         outputs.iter().map(|name| output(name)).collect()

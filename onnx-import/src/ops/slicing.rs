@@ -52,9 +52,14 @@ fn slice<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         let (start, end) = (followed(c, start, &size)?, followed(c, end, &size)?);
         // Backwards, the indices run from `size − 1` to just before 0.
         let back = i64::from(step < 0);
-        let (start, end) = (bound(c.g, &start, &size, 0, -back), bound(c.g, &end, &size, -back, -back));
+        let (index, start, end) =
+            (start.known(), bound(c.g, &start, &size, 0, -back), bound(c.g, &end, &size, -back, -back));
         let step = step.clamp(-limits::ELEMENTS, limits::ELEMENTS);
-        let distance = (&end - &start) * step.signum();
+        let distance = match index {
+            // This form holds the size once, so that it does not double in length with each slice of a chain.
+            Some(index @ 0..) if step > 0 && end == size && start != index && start != size => (&size - index).max(0),
+            _ => (&end - &start) * step.signum(),
+        };
         let is_sound = c.g.assume_at_most(0, &distance) && (step > 0 || is_at_most(c.g, 1, &size));
         x = if is_sound { x.slice(axis, start, distance.div_ceil(step.abs()), step) } else { x.slice(axis, 0, 0, 1) }?;
     }
@@ -86,6 +91,9 @@ fn bound(g: &Builder, index: &Size, size: &Size, least: i64, beyond: i64) -> Siz
         (true, FAR..) if g.assume_at_most(size + index, least) => least.into(),
         (false, ..=NEAR) if g.assume_at_most(index, &most) => index.clone(),
         (true, ..=NEAR) if g.assume_at_most(least, size + index) => size + index,
+        // The opposite has just been assumed.
+        (false, ..=NEAR) => most,
+        (true, ..=NEAR) => least.into(),
         (false, _) => index.min(most),
         (true, _) => (size + index).max(least),
     }

@@ -76,6 +76,19 @@ fn the_expression_of_a_size_is_limited() {
 }
 
 #[test]
+fn a_long_chain_of_crops_meets_no_limit_on_a_small_stack() {
+    let import = || {
+        let draft = Draft::default().input("v0", "n").ints("one", &[1]).ints("far", &[16]).ints("back", &[-16]);
+        let crops = "a# = Slice $ one end; b# = Slice a# far end; out = Slice b# zero back";
+        let model = draft.ints("zero", &[0]).ints("end", &[i64::MAX]).nodes(&chain(500, crops)).model();
+        for (len, left) in [(33 * 500 + 2, &[17.0 * 500.0, 17.0 * 500.0 + 1.0][..]), (40, &[])] {
+            assert_eq!(run(&model, &[("v0", ramp(&[len]))]).unwrap(), [floats(&[left.len()], left)]);
+        }
+    };
+    std::thread::Builder::new().stack_size(256 << 10).spawn(import).unwrap().join().unwrap();
+}
+
+#[test]
 fn values_do_not_nest() {
     let joins = chain(10_000, "out = Concat $ axis=0").replace("y = Identity", "y = ConstantOfShape");
     let model = Draft::default().typed("v0", DType::I64, "1").nodes(&joins).model();

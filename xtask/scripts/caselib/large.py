@@ -229,6 +229,12 @@ def free_inputs(g: Sketch) -> str:
 
 
 @kind
+def free_inputs_reversed(g: Sketch) -> str:
+    names = [g.input(f"n{index}") for index in range(g.size + 1)]
+    return g.chain(names.pop(), lambda x: g.add("Add", x, names.pop()))
+
+
+@kind
 def outputs(g: Sketch) -> list[str]:
     x = g.input(8)
     return g.many(lambda: g.add("Add", x, g.weight(8)))
@@ -276,6 +282,13 @@ def shrinking(g: Sketch) -> str:
     """Each layer drops a row, as long as there is one."""
     start, end = g.constant(i64([1])), g.constant(i64([INT64_MAX]))
     return g.chain(g.input("n", 2), lambda x: g.add("Tanh", g.add("Slice", x, start, end)))
+
+
+@kind
+def crops(g: Sketch) -> str:
+    """Each layer drops 16 rows at either end, as long as there are any."""
+    zero, start, back, end = (g.constant(i64([index])) for index in (0, 16, -16, INT64_MAX))
+    return g.chain(g.input("n", 2), lambda x: g.add("Tanh", g.add("Slice", g.add("Slice", x, start, end), zero, back)))
 
 
 @kind
