@@ -60,9 +60,10 @@ impl Cpu {
         let wanted = std::env::var(LEVEL_VARIABLE).unwrap_or_default();
         let level = SimdLevel::available().into_iter().rfind(|level| wanted.is_empty() || level.to_string() == wanted);
         let level = level.ok_or_else(|| lacks_level(&format!("{LEVEL_VARIABLE}={wanted}")))?;
-        let pool =
-            Pool::new(threads, cores).map_err(|error| Error::device(ID, format!("cannot start a thread: {error}")))?;
-        Ok(Self(Engine { level, pool: Arc::new(pool), arenas: Default::default() }))
+        let own = cores.clone();
+        let pool = Pool::new(threads, move || (own.as_ref().map(Cores::pin), machine::FlushDenormals::new()))
+            .map_err(|error| Error::device(ID, format!("cannot start a thread: {error}")))?;
+        Ok(Self(Engine { level, pool: Arc::new(pool), cores, arenas: Default::default() }))
     }
 
     /// The same threads with the kernels of `level`, which the processor must have.

@@ -6,16 +6,18 @@ use std::time::Instant;
 
 use ferrule_runtime::graph::{Bindings, DType, Op, Shape, Size, Tensor};
 use ferrule_runtime::schedule::{MemoryPlan, Schedule, Storage};
-use ferrule_runtime::tensor_core::limits;
 use ferrule_runtime::tune::{Choices, Tunable};
 use ferrule_runtime::{Call, Data, Error, Event, EventKind, Executable, KernelInfo, Plan, PlanStats, Result};
 
+use crate::cores::Cores;
 use crate::growing::{Append, Growing, Lines};
+use crate::isolation::{IS_ISOLATED, Isolated};
 use crate::launch::{Binder, Engine, Frame, Launch, Workspace, aligned};
 use crate::machine::FlushDenormals;
 use crate::memory::{Address, Arenas, Block};
 use crate::resident::{Held, Resident};
 use crate::spares::{Lent, Spares};
+use crate::watch::Watch;
 use crate::weights::Weights;
 use crate::{conv, gemm, kernels, map};
 
@@ -278,23 +280,27 @@ impl Bound {
             Storage::Derived(_) => unreachable!("packing has computed or freed every weight"),
             Storage::Scratch => arena.start().plus(self.memory.range(index).start),
         });
-        let buffers: Vec<Address> = buffers.collect();
+        let mut buffers: Vec<Address> = buffers.collect();
+        let isolates = IS_ISOLATED && self.growth.growing.is_empty();
+        // SAFETY: the inputs and outputs have the bound shapes, and only those that grow are not dense.
+        let _copies = isolates.then(|| unsafe { Isolated::new(schedule, &self.sizes, &mut buffers) }).transpose()?;
         let workspace = arena.start().plus(aligned(self.memory.arena_bytes()));
 
-        let _while_it_runs = (FlushDenormals::new(), engine.pool.pin());
-        let (started, mut slots) = (Instant::now(), Vec::new());
+        let _while_it_runs = (FlushDenormals::new(), engine.cores.as_ref().map(Cores::pin));
+        let (started, watch, mut slots) = (Instant::now(), Watch::new(), Vec::new());
         for (step, kernel) in schedule.kernels.iter().enumerate() {
             let usual = || self.launches[schedule.twin(step)].as_deref();
             let Some(launch) = self.growth.launches.get(&step).map_or_else(usual, Option::as_deref) else { continue };
-            limits::check()?;
+            watch.check()?;
             let operands = kernel.touches().enumerate();
             slots.clear();
             slots.extend(operands.map(|(slot, operand)| weights.of(step, slot).unwrap_or(buffers[operand.buffer])));
             // SAFETY: the launch was bound with this memory plan and workspace, the inputs and outputs have the
             // bound shapes, and the arena is this call's alone and holds `scratch_bytes`.
-            let frame = unsafe { Frame::new(engine, &slots, workspace, self.workspace) };
+            let frame = unsafe { Frame::new(engine, &watch, &slots, workspace, self.workspace) };
             let start = events.is_some().then(|| started.elapsed());
-            launch.run(&frame).map_err(|message| Error::invalid(&kernel.info.origins[0], message))?;
+            launch.run(&frame).map_err(|error| error.at(&kernel.info.origins[0]))?;
+            watch.outcome()?;
             if let (Some(events), Some(start)) = (&mut events, start) {
                 let duration = started.elapsed() - start;
                 events.push(Event::new(

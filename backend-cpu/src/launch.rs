@@ -11,9 +11,11 @@ use ferrule_runtime::tune::Chooser;
 use ferrule_runtime::{Error, Result};
 
 use crate::SimdLevel;
+use crate::cores::Cores;
 use crate::growing::{Append, Lines};
 use crate::memory::{Address, SharedArenas};
 use crate::pool::Pool;
+use crate::watch::{UNWATCHED, Watch};
 use crate::weights::Weights;
 
 /// The least work, in simple operations on elements, that is worth handing to another thread.
@@ -24,6 +26,8 @@ const TASK_WORK: usize = 16_384;
 pub(crate) struct Engine {
     pub(crate) level: SimdLevel,
     pub(crate) pool: Arc<Pool>,
+    /// The cores that its threads keep to, if any.
+    pub(crate) cores: Option<Cores>,
     pub(crate) arenas: SharedArenas,
 }
 
@@ -31,10 +35,14 @@ impl Engine {
     /// Cuts `0..len` into a few ranges for each thread, where an item costs `work`, and runs `task` on each with
     /// the number of its thread.
     pub(crate) fn split(&self, len: usize, work: usize, task: impl Fn(Range<usize>, usize) + Sync) {
+        let count = self.parts(len, work);
+        self.pool.run(count, &|index, thread| task(share(len, count, index), thread), &|| ());
+    }
+
+    fn parts(&self, len: usize, work: usize) -> usize {
         let threads = self.pool.threads();
         let most = if threads == 1 { 1 } else { 4 * threads };
-        let count = (len.saturating_mul(work) / TASK_WORK).clamp(1, most).min(len);
-        self.pool.run(count, &|index, thread| task(share(len, count, index), thread));
+        (len.saturating_mul(work) / TASK_WORK).clamp(1, most).min(len)
     }
 }
 
@@ -160,6 +168,7 @@ pub(crate) fn aligned(bytes: usize) -> usize {
 /// The memory of one kernel's run. Only [`Frame::new`] is unsafe: holding a frame means that its addresses are valid.
 pub(crate) struct Frame<'a> {
     pub(crate) engine: &'a Engine,
+    pub(crate) watch: &'a Watch,
     buffers: &'a [Address],
     workspace: Address,
     sizes: Workspace,
@@ -169,8 +178,38 @@ impl<'a> Frame<'a> {
     /// # Safety
     /// The frame is given only to launches that were bound for buffers of these sizes and packings, and for no more workspace
     /// than `sizes`; `workspace` has room for its shared part and for every thread's; nothing else uses the memory.
-    pub(crate) unsafe fn new(engine: &'a Engine, buffers: &'a [Address], workspace: Address, sizes: Workspace) -> Self {
-        Self { engine, buffers, workspace, sizes }
+    pub(crate) unsafe fn new(
+        engine: &'a Engine,
+        watch: &'a Watch,
+        buffers: &'a [Address],
+        workspace: Address,
+        sizes: Workspace,
+    ) -> Self {
+        Self { engine, watch, buffers, workspace, sizes }
+    }
+
+    /// Shares out tasks `0..count`, unless the run is stopped. A task that may be long watches for that itself.
+    pub(crate) fn run(&self, count: usize, task: impl Fn(usize, usize) + Sync) {
+        let watched = |index: usize, thread: usize| {
+            if !self.watch.stops(index, UNWATCHED / 16) {
+                task(index, thread);
+            }
+        };
+        self.engine.pool.run(count, &watched, &|| self.watch.look());
+    }
+
+    /// Like [`Engine::split`], unless the run is stopped. A long range comes in pieces.
+    pub(crate) fn split(&self, len: usize, work: usize, task: impl Fn(Range<usize>, usize) + Sync) {
+        let count = self.engine.parts(len, work);
+        let most = if len.saturating_mul(work) <= UNWATCHED { len } else { UNWATCHED.div_ceil(work) };
+        self.run(count, |index, thread| {
+            let Range { mut start, end } = share(len, count, index);
+            while start < end && !self.watch.stops(0, (end - start).saturating_mul(work)) {
+                let piece = start..end.min(start + most);
+                start = piece.end;
+                task(piece, thread);
+            }
+        });
     }
 
     pub(crate) fn base(&self, place: Place) -> Address {
@@ -194,6 +233,6 @@ impl<'a> Frame<'a> {
 
 /// A kernel with its sizes bound. Its outputs are not empty.
 pub(crate) trait Launch: Send + Sync {
-    /// Writes every element of the outputs. The error describes a value that the kernel cannot take.
-    fn run(&self, frame: &Frame<'_>) -> Result<(), String>;
+    /// Writes every element of the outputs, unless the run is stopped.
+    fn run(&self, frame: &Frame<'_>) -> Result<()>;
 }

@@ -23,6 +23,7 @@ mod epilogue;
 mod executable;
 mod gemm;
 mod growing;
+mod isolation;
 mod kernels;
 mod launch;
 mod machine;
@@ -34,6 +35,7 @@ mod prologue;
 mod resident;
 mod simd;
 mod spares;
+mod watch;
 mod weights;
 
 pub use backend::Cpu;

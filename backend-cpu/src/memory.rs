@@ -1,11 +1,15 @@
 //! Raw memory as kernels see it, and the large blocks that hold weights and scratch.
 
+use std::alloc::Layout;
 use std::sync::{Arc, Weak};
 
 use ferrule_runtime::Result;
 use ferrule_runtime::tensor_core::limits::{self, Budget, Charge, Idle};
 use memmap2::MmapMut;
 use parking_lot::Mutex;
+
+use crate::isolation::IS_ISOLATED;
+use crate::launch::aligned;
 
 /// An address that threads may share. Who may touch what behind it is for each kernel to settle.
 #[derive(Clone, Copy, Debug, Default)]
@@ -76,7 +80,7 @@ impl Arenas {
     /// One of at least `bytes`.
     pub(crate) fn take(&self, bytes: usize) -> Result<Block> {
         let spare = self.0.lock().pop();
-        spare.filter(|arena| arena.len() >= bytes).map_or_else(|| with_slack(bytes, Block::new), Ok)
+        spare.filter(|arena| arena.len() >= bytes && !IS_ISOLATED).map_or_else(|| with_slack(bytes, Block::new), Ok)
     }
 
     pub(crate) fn put(&self, arena: Block) {
@@ -93,7 +97,7 @@ impl Idle for Arenas {
 /// Allocates a little more than `bytes` if it can. That costs nothing until it is touched, and lets a value that grows
 /// from call to call keep its memory.
 pub(crate) fn with_slack<T, E>(bytes: usize, allocate: impl Fn(usize) -> Result<T, E>) -> Result<T, E> {
-    allocate(bytes.saturating_add(bytes / 8)).or_else(|_| allocate(bytes))
+    allocate(bytes.saturating_add(if IS_ISOLATED { 0 } else { bytes / 8 })).or_else(|_| allocate(bytes))
 }
 
 /// The arenas of a device. All its executables with one budget share theirs, which go with the last of them.
@@ -118,18 +122,24 @@ impl SharedArenas {
 
 /// Zeroed pages straight from the system, which gets them back when the block is dropped.
 pub(crate) struct Block {
-    pages: MmapMut,
+    _pages: Pages,
     start: Address,
+    len: usize,
     _charge: Charge,
 }
 
+enum Pages {
+    Mapped {
+        _map: MmapMut,
+    },
+    /// In an [isolated](crate::isolation) build, where a checker knows the exact end.
+    Heap(Address, Layout),
+}
+
 impl Block {
-    pub(crate) fn new(bytes: usize) -> Result<Self> {
-        let (mut pages, _charge) = limits::allocate(bytes, || MmapMut::map_anon(bytes.max(1)).ok())?;
-        // Kernels stream through far more memory than the address cache covers in small pages.
-        #[cfg(target_os = "linux")]
-        let _advice_may_be_ignored = pages.advise(memmap2::Advice::HugePage);
-        Ok(Self { start: Address(pages.as_mut_ptr()), pages, _charge })
+    pub(crate) fn new(len: usize) -> Result<Self> {
+        let ((_pages, start), _charge) = limits::allocate(len, || Pages::new(len.max(1)))?;
+        Ok(Self { _pages, start, len, _charge })
     }
 
     pub(crate) fn start(&self) -> Address {
@@ -137,6 +147,32 @@ impl Block {
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.pages.len()
+        self.len
+    }
+}
+
+impl Pages {
+    fn new(bytes: usize) -> Option<(Self, Address)> {
+        if IS_ISOLATED {
+            let layout = Layout::from_size_align(bytes, aligned(1)).ok()?;
+            // SAFETY: the size is not zero.
+            let start = Address(unsafe { std::alloc::alloc_zeroed(layout) });
+            return (!start.0.is_null()).then(|| (Self::Heap(start, layout), start));
+        }
+        let mut map = MmapMut::map_anon(bytes).ok()?;
+        // Kernels stream through far more memory than the address cache covers in small pages.
+        #[cfg(target_os = "linux")]
+        let _advice_may_be_ignored = map.advise(memmap2::Advice::HugePage);
+        let start = Address(map.as_mut_ptr());
+        Some((Self::Mapped { _map: map }, start))
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        if let Self::Heap(start, layout) = *self {
+            // SAFETY: `new` allocated it with this layout.
+            unsafe { std::alloc::dealloc(start.0, layout) };
+        }
     }
 }

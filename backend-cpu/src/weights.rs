@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use ferrule_runtime::graph::{Bindings, DType, Op, Size};
 use ferrule_runtime::schedule::{Kernel, Schedule, Storage};
-use ferrule_runtime::tensor_core::Layout;
+use ferrule_runtime::tensor_core::{Layout, limits};
 use ferrule_runtime::{Error, Result};
 
 use crate::SimdLevel;
@@ -49,11 +49,11 @@ impl Packing {
 
     /// # Safety
     /// `from` is the first element of the packing's layout, and `to` has room for its floats.
-    unsafe fn run(&self, engine: &Engine, from: Address, to: Address, half: Option<Half>) {
+    unsafe fn run(&self, engine: &Engine, from: Address, to: Address) {
         // SAFETY: the caller's.
         unsafe {
             match self {
-                Self::Panels(panels) => panels.pack(engine, from, to, half),
+                Self::Panels(panels) => panels.pack(engine, from, to),
                 Self::Winograd(filters) => filters.pack(engine, from, to),
                 Self::IntegerWinograd(filters) => filters.pack(engine, from, to),
                 Self::Lines(filters) => filters.pack(engine, from, to),
@@ -103,14 +103,19 @@ impl Weights {
         jobs.sort_by_cached_key(|(_, job)| std::cmp::Reverse(job.packing.floats()));
         let (mut places, mut used) = (vec![0; jobs.len()], 0);
         for (index, job) in jobs {
+            limits::check()?;
             let Some(tensor) = schedule.buffers[job.buffer].weight()? else { continue };
             let from = Address::of(tensor.bytes()).plus(job.offset * tensor.dtype().bytes());
             let half = job.may_halve.then(|| Half::holding(tensor.bytes(), engine)).flatten();
             places[index] = used + HEADER;
+            let to = block.start().plus(places[index]);
             // SAFETY: `Job::of` checked the layout against the tensor, and the block was sized above.
             unsafe {
                 block.start().plus(used).at::<Option<Half>>(0).write(half);
-                job.packing.run(engine, from, block.start().plus(places[index]), half);
+                match (&job.packing, half) {
+                    (Packing::Panels(panels), Some(half)) => panels.pack_halves(engine, from, to, half)?,
+                    (packing, _) => packing.run(engine, from, to),
+                }
             }
             used += room(&job, half.map_or(size_of::<f32>(), |_| size_of::<u16>()));
             tensor.evict();
@@ -191,7 +196,7 @@ impl Packed {
             Self::EachRun(job) => {
                 let (packing, from, to) = &**job;
                 // SAFETY: the packing was made for this operand, and its room was set aside in the workspace.
-                unsafe { packing.run(frame.engine, frame.start(from), frame.start(to), None) };
+                unsafe { packing.run(frame.engine, frame.start(from), frame.start(to)) };
                 frame.start(to)
             }
         }

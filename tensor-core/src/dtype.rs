@@ -120,8 +120,11 @@ pub trait Element: sealed::Sealed + bytemuck::NoUninit + Send + Sync {
 
 mod sealed {
     pub trait Sealed: Clone {
-        /// The values that `bytes` hold, borrowed where their alignment allows.
-        fn view(bytes: &[u8]) -> std::borrow::Cow<'_, [Self]>;
+        /// The values that `bytes` hold, if they can be used where they lie.
+        fn view(bytes: &[u8]) -> Option<&[Self]>;
+
+        /// The value in the bytes of one element.
+        fn read(bytes: &[u8]) -> Self;
     }
 }
 
@@ -132,8 +135,12 @@ macro_rules! elements {
         }
 
         impl sealed::Sealed for $rust {
-            fn view(bytes: &[u8]) -> std::borrow::Cow<'_, [Self]> {
-                bytemuck::try_cast_slice(bytes).map_or_else(|_| bytemuck::pod_collect_to_vec(bytes).into(), Into::into)
+            fn view(bytes: &[u8]) -> Option<&[Self]> {
+                bytemuck::try_cast_slice(bytes).ok()
+            }
+
+            fn read(bytes: &[u8]) -> Self {
+                bytemuck::pod_read_unaligned(bytes)
             }
         }
     )*};
@@ -149,7 +156,11 @@ impl Element for bool {
 }
 
 impl sealed::Sealed for bool {
-    fn view(bytes: &[u8]) -> std::borrow::Cow<'_, [Self]> {
-        bytes.iter().map(|&byte| byte != 0).collect()
+    fn view(bytes: &[u8]) -> Option<&[Self]> {
+        bytemuck::checked::try_cast_slice(bytes).ok()
+    }
+
+    fn read(bytes: &[u8]) -> Self {
+        bytes[0] != 0
     }
 }

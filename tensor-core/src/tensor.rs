@@ -130,13 +130,13 @@ impl Tensor {
 
     /// A tensor over little-endian `bytes`, which need not be aligned. Any byte but zero is a true `Bool`.
     pub fn from_bytes(dtype: DType, shape: impl Into<Shape>, bytes: impl Into<Bytes>) -> Result<Self> {
-        let (shape, mut bytes) = (shape.into(), bytes.into());
+        let (shape, bytes): (Shape, Bytes) = (shape.into(), bytes.into());
         let needed = Self::bytes_needed(dtype, &shape)?;
         if needed != bytes.len() {
             return Err(Error::Length { dtype, shape, needed, given: bytes.len() });
         }
         if dtype == DType::Bool && bytes.iter().any(|&byte| byte > 1) {
-            bytes = bytes.iter().map(|&byte| byte.min(1)).collect();
+            return Self::build(dtype, shape, |truths| truths.iter_mut().zip(&bytes).for_each(|(to, from)| *to = 1.min(*from)));
         }
         Ok(Self { dtype, shape, bytes, backing: Backing::default() })
     }
@@ -197,17 +197,26 @@ impl Tensor {
         self.bytes
     }
 
-    /// The elements in row-major order, borrowed unless they are misaligned or `bool`.
+    /// The elements in row-major order, borrowed unless they are misaligned.
     pub fn values<T: Element>(&self) -> Result<Cow<'_, [T]>> {
         if T::DTYPE != self.dtype {
             return Err(Error::Type { wanted: T::DTYPE, actual: self.dtype });
         }
-        Ok(T::view(&self.bytes))
+        T::view(&self.bytes).map_or_else(|| self.copied().map(Cow::Owned), |values| Ok(values.into()))
     }
 
     /// A copy of the elements in row-major order.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        self.values().map(Cow::into_owned)
+        match self.values()? {
+            Cow::Borrowed(_) => self.copied(),
+            Cow::Owned(values) => Ok(values),
+        }
+    }
+
+    fn copied<T: Element>(&self) -> Result<Vec<T>> {
+        let (mut values, _no_longer_ours) = limits::reserve(self.len())?;
+        values.extend(self.bytes.chunks_exact(size_of::<T>()).map(T::read));
+        Ok(values)
     }
 
     /// Element number `index` in row-major order, whatever the type.

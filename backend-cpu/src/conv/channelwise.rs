@@ -71,12 +71,12 @@ pub(super) fn bind(
 }
 
 impl Launch for Channelwise {
-    fn run(&self, frame: &Frame<'_>) -> Result<(), String> {
+    fn run(&self, frame: &Frame<'_>) -> Result<()> {
         let geometry @ Geometry { batch, channels, down, across, .. } = self.geometry;
         let pictures = frame.start(&self.picture);
         let weights = if let Fold::Weighted(packed) = &self.fold { packed.get(frame) } else { pictures };
         let work = (across.output * channels).saturating_mul(down.taps * across.taps) / 4;
-        frame.engine.split(batch * down.output, work, |lines, thread| {
+        frame.split(batch * down.output, work, |lines, thread| {
             for line in lines {
                 let region = Region { rows: line * across.output..(line + 1) * across.output, columns: 0..channels };
                 let target = self.epilogue.open(frame, thread, 0, &region);

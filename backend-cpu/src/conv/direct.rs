@@ -6,6 +6,7 @@
 
 use ferrule_runtime::Result;
 use ferrule_runtime::graph::DType;
+use ferrule_runtime::tensor_core::limits;
 
 use super::{CHANNELS_LAST, Geometry};
 use crate::epilogue::Epilogue;
@@ -42,7 +43,7 @@ pub(super) fn bind(
     let size = if is_padded { (down.reach(), across.reach()) } else { (down.input, across.input) };
     let padded = is_padded.then(|| workspace.tensor(DType::F32, &[batch, size.0, size.1, channels]));
 
-    let mut segments: Vec<Segment> = Vec::new();
+    let (mut segments, _charge) = limits::reserve::<Segment>(down.taps.saturating_mul(across.taps))?;
     for (y, x) in (0..down.taps).flat_map(|y| (0..across.taps).map(move |x| (y, x))) {
         let (start, len) = ((y * down.dilation * size.1 + x * across.dilation) * channels, channels / groups);
         match segments.last_mut() {
@@ -50,7 +51,7 @@ pub(super) fn bind(
             _ => segments.push(Segment { start, len }),
         }
     }
-    let gemm = Gemm::new(binder.engine.level, words, segments, filters / groups, Blocking::choose(binder));
+    let gemm = Gemm::new(binder.engine.level, words, segments, filters / groups, Blocking::choose(binder))?;
     let tasks = Tasks::new(&gemm, groups, batch * down.output * across.output, binder.engine.pool.threads());
     let epilogue = Epilogue::bind(binder, &CHANNELS_LAST, (1, tasks.block_elements(&gemm)), workspace)?;
     let is_pointwise =
@@ -64,7 +65,7 @@ impl Direct {
         let Geometry { batch, channels, down, across, .. } = self.geometry;
         let (from, to, (height, width)) = (frame.start(&self.picture), frame.start(padded), self.size);
         let left = across.before.min(width);
-        frame.engine.split(batch * height, width * channels, |lines, _| {
+        frame.split(batch * height, width * channels, |lines, _| {
             for line in lines {
                 let source = (line % height).checked_sub(down.before).filter(|&y| y < down.input);
                 let pixels = source.map_or(0, |_| across.input.min(width - left));
@@ -86,12 +87,12 @@ impl Direct {
 }
 
 impl Launch for Direct {
-    fn run(&self, frame: &Frame<'_>) -> Result<(), String> {
+    fn run(&self, frame: &Frame<'_>) -> Result<()> {
         let Geometry { channels, groups, down, across, .. } = self.geometry;
         self.prologue.begin(frame);
         self.padded.iter().for_each(|padded| self.pad(frame, padded));
         let (picture, weights) = (frame.start(self.padded.as_ref().unwrap_or(&self.picture)), self.weights.get(frame));
-        frame.engine.pool.run(self.tasks.count(), &|index, thread| {
+        frame.run(self.tasks.count(), |index, thread| {
             let task = self.tasks.get(index);
             let (mut line, mut x) = (task.rows.start / across.output, task.rows.start % across.output);
             let start_of =

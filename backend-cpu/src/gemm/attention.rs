@@ -126,7 +126,7 @@ impl Factor {
             Source::Packed(Packed::bind(binder, input, workspace)?, packed_positions(&layout))
         };
         Ok(Self {
-            gemm: Gemm::new(level, Words::Floats, [Segment { start: 0, len: depth }], columns, Blocking::USUAL),
+            gemm: Gemm::new(level, Words::Floats, [Segment { start: 0, len: depth }], columns, Blocking::USUAL)?,
             source,
         })
     }
@@ -193,10 +193,10 @@ impl Attention {
 }
 
 impl Launch for Attention {
-    fn run(&self, frame: &Frame<'_>) -> Result<(), String> {
+    fn run(&self, frame: &Frame<'_>) -> Result<()> {
         let (keys, values, gemm) = (self.keys.prepare(frame), self.values.prepare(frame), &self.values.gemm);
         let work = self.rows.div_ceil(self.blocks) * gemm.matrix_floats();
-        frame.engine.split(self.groups * self.blocks, work, |blocks, thread| {
+        frame.split(self.groups * self.blocks, work, |blocks, thread| {
             for (group, rows) in blocks.map(|i| (i / self.blocks, share(self.rows, self.blocks, i % self.blocks))) {
                 let (first, height) = (group * self.rows, rows.len());
                 let sink = Sink { frame, thread, epilogue: &self.epilogue, corner: (first, 0) };

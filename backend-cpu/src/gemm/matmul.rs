@@ -88,7 +88,7 @@ pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<
         [Segment { start: 0, len: shape[last] / words.elements() }],
         right.layout.shape()[last],
         Blocking::choose(binder),
-    );
+    )?;
     let tasks = Tasks::new(&gemm, matrices.shape().elements(), rows, binder.engine.pool.threads());
     let epilogue = Epilogue::bind(binder, &Vec::from_iter(0..=last), (1, tasks.block_elements(&gemm)), workspace)?;
     let right = Packed::bind(binder, 1, workspace)?;
@@ -109,13 +109,13 @@ pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<
 }
 
 impl Launch for MatMul {
-    fn run(&self, frame: &Frame<'_>) -> Result<(), String> {
+    fn run(&self, frame: &Frame<'_>) -> Result<()> {
         self.prologue.begin(frame);
         self.gather_left.iter().for_each(|copy| copy.apply(frame));
         let (left, right) = (frame.base(self.left.place), self.right.get(frame));
         let (run, stride) = self.left.layout.axes().next_back().unwrap_or((1, 0));
         let (bytes, half) = (self.left.dtype.bytes(), self.right.half(frame));
-        frame.engine.pool.run(self.tasks.count(), &|index, thread| {
+        frame.run(self.tasks.count(), |index, thread| {
             let task = self.tasks.get(index);
             let first = task.matrix * self.rows;
             let mut rows = [std::ptr::null::<f32>(); MOST_ROWS];

@@ -18,6 +18,9 @@ mod words;
 
 use std::ops::Range;
 
+use ferrule_runtime::Result;
+use ferrule_runtime::tensor_core::limits::{self, Charge};
+
 pub(crate) use self::blocking::Blocking;
 pub(crate) use self::halves::Half;
 use self::halves::Widen;
@@ -74,38 +77,63 @@ pub(crate) struct Gemm {
     blocking: Blocking,
     pub(crate) columns: usize,
     depth: usize,
-    /// The depth, cut into slabs: each is its segments and their total length.
-    slabs: Vec<(Vec<Segment>, usize)>,
+    /// The segments, cut where a slab ends.
+    pieces: Vec<Segment>,
+    /// The depth, cut into slabs: each is some pieces and their total length.
+    slabs: Vec<(Range<usize>, usize)>,
+    _charges: [Charge; 2],
 }
 
 impl Gemm {
     pub(crate) fn new(
         level: SimdLevel,
         words: Words,
-        segments: impl IntoIterator<Item = Segment>,
+        segments: impl AsRef<[Segment]>,
         columns: usize,
         blocking: Blocking,
-    ) -> Self {
-        let tiles = words.select::<Tiles>(level);
-        let segments: Vec<Segment> = segments.into_iter().collect();
-        let depth: usize = segments.iter().map(|segment| segment.len).sum();
-        let row_bytes = columns.clamp(1, tiles.width()) * size_of::<f32>();
-        let slab_depth = depth.div_ceil(depth.div_ceil(blocking.slab_bytes / row_bytes).max(1));
+    ) -> Result<Self> {
+        let depth = segments.as_ref().iter().map(|segment| segment.len).sum();
+        Self { blocking, ..Self::for_packing(level, words, depth, columns) }.over(segments.as_ref())
+    }
 
-        let mut slabs: Vec<(Vec<Segment>, usize)> = vec![(Vec::new(), 0)];
-        for Segment { mut start, len } in segments {
+    /// One that knows the form of its packed matrix, but cannot multiply yet.
+    pub(crate) fn for_packing(level: SimdLevel, words: Words, depth: usize, columns: usize) -> Self {
+        let (tiles, (pieces, slabs, _charges)) = (words.select::<Tiles>(level), Default::default());
+        Self { level, words, tiles, blocking: Blocking::USUAL, columns, depth, pieces, slabs, _charges }
+    }
+
+    /// The same, ready to multiply rows that are one segment.
+    pub(crate) fn over_whole_rows(self) -> Result<Self> {
+        let whole = [Segment { start: 0, len: self.depth }];
+        self.over(&whole)
+    }
+
+    fn over(self, segments: &[Segment]) -> Result<Self> {
+        let row_bytes = self.columns.clamp(1, self.width()) * size_of::<f32>();
+        let count = self.depth.div_ceil(self.blocking.slab_bytes / row_bytes).max(1);
+        let slab_depth = self.depth.div_ceil(count);
+        let ((mut pieces, first), (mut slabs, second)) =
+            (limits::reserve(segments.len() + count)?, limits::reserve(count)?);
+        let (mut slab, mut filled) = (0..0, 0);
+        for &Segment { mut start, len } in segments {
             let end = start + len;
             while start < end {
-                if slabs.last().is_some_and(|(_, filled)| *filled == slab_depth) {
-                    slabs.push((Vec::new(), 0));
+                if filled == slab_depth {
+                    slabs.push((slab.clone(), filled));
+                    (slab.start, filled) = (slab.end, 0);
                 }
-                let Some((segments, filled)) = slabs.last_mut() else { break };
-                let len = (end - start).min(slab_depth - *filled);
-                segments.push(Segment { start, len });
-                (*filled, start) = (*filled + len, start + len);
+                let len = (end - start).min(slab_depth - filled);
+                pieces.push(Segment { start, len });
+                (slab.end, filled, start) = (pieces.len(), filled + len, start + len);
             }
         }
-        Self { level, words, tiles, blocking, columns, depth, slabs }
+        slabs.push((slab, filled));
+        Ok(Self { pieces, slabs, _charges: [first, second], ..self })
+    }
+
+    /// The cost of so many rows times some panels, in simple operations, of which a vector's multiply-add is one.
+    pub(crate) fn work(&self, rows: usize, panels: &Range<usize>) -> usize {
+        self.depth.saturating_mul(rows * panels.len() * self.width() / 8)
     }
 
     /// The columns of a full panel.
@@ -167,7 +195,8 @@ impl Gemm {
         let streamed = unsafe { self.stream(rows, matrix, &panels, target) };
         for panel in panels.start + streamed..panels.end {
             let (width, mut word) = (self.padded_width(panel), self.panel_start(panel));
-            for (index, (segments, depth)) in self.slabs.iter().enumerate() {
+            for (index, (pieces, depth)) in self.slabs.iter().enumerate() {
+                let segments = &self.pieces[pieces.clone()];
                 let (len, finishes) = (depth * width, index + 1 == self.slabs.len());
                 let ahead = matrix.next.filter(|_| finishes && panel + 1 == panels.end);
                 let ahead = (ahead.unwrap_or(matrix.at(word + len).cast()), width);
@@ -210,8 +239,7 @@ impl Gemm {
 
     /// Whether the segments are the first words of a row, without gaps.
     fn is_contiguous(&self) -> bool {
-        let mut segments = self.slabs.iter().flat_map(|(segments, _)| segments);
-        segments.try_fold(0, |end, segment| (segment.start == end).then_some(end + segment.len)).is_some()
+        self.pieces.iter().try_fold(0, |end, segment| (segment.start == end).then_some(end + segment.len)).is_some()
     }
 
     /// The words in a row of one packed panel.

@@ -3,6 +3,9 @@
 //! A matrix is cut into panels of columns. Each panel holds its rows one after the other, so a tile reads it as one
 //! stream. The last panel is only as wide as it needs to be, padded with zeros to whole vectors.
 
+use std::ops::Range;
+
+use ferrule_runtime::Result;
 use ferrule_runtime::tensor_core::Layout;
 
 use super::tile::Tiles;
@@ -10,7 +13,7 @@ use super::{Half, Words};
 use crate::SimdLevel;
 use crate::copy::copy_plane;
 use crate::launch::Engine;
-use crate::memory::{Address, Plane};
+use crate::memory::{Address, Block, Plane};
 use crate::simd::prefetch;
 
 /// How to pack a stack of strided matrices.
@@ -60,24 +63,43 @@ impl Panels {
         self.columns.0.next_multiple_of(self.lanes)
     }
 
-    /// Packs the words as they are, or floats as `half`, which takes half the room.
+    /// Packs the words as they are.
     ///
     /// # Safety
     /// `from` is the view's first element, and `to` has room for [`floats`](Self::floats).
-    pub(crate) unsafe fn pack(&self, engine: &Engine, from: Address, to: Address, half: Option<Half>) {
+    pub(crate) unsafe fn pack(&self, engine: &Engine, from: Address, to: Address) {
+        // SAFETY: the caller's; each task writes panels of its own.
+        self.each_panel(engine, |matrix, first, place, _| unsafe {
+            self.pack_panel(from, matrix, first, to.at(place.start))
+        });
+    }
+
+    /// Packs floats as `half`.
+    ///
+    /// # Safety
+    /// As for [`pack`](Self::pack), with half the room.
+    pub(crate) unsafe fn pack_halves(&self, engine: &Engine, from: Address, to: Address, half: Half) -> Result<()> {
+        let each = self.depth() * self.width.min(self.padded_columns());
+        let staging = Block::new(each.saturating_mul(engine.pool.threads() * size_of::<f32>()))?;
+        self.each_panel(engine, |matrix, first, place, thread| {
+            let floats = staging.start().at::<f32>(thread * each);
+            // SAFETY: the caller's; each task writes panels of its own, through its thread's part of the staging area.
+            unsafe {
+                self.pack_panel(from, matrix, first, floats);
+                let halves = std::slice::from_raw_parts_mut(to.at(place.start), place.len());
+                half.narrow(std::slice::from_raw_parts(floats, place.len()), halves);
+            }
+        });
+        Ok(())
+    }
+
+    /// Gives `task` the matrix and the first column of each panel, its place among the packed words, and its thread.
+    fn each_panel(&self, engine: &Engine, task: impl Fn(usize, usize, Range<usize>, usize) + Sync) {
         let (panels, depth) = (self.columns.0.div_ceil(self.width), self.depth());
-        engine.split(self.matrices.shape().elements() * panels, depth * self.width, |range, _| {
-            let mut floats = vec![0.0; half.map_or(0, |_| depth * self.width)];
+        engine.split(self.matrices.shape().elements() * panels, depth * self.width, |range, thread| {
             for (matrix, first) in range.map(|index| (index / panels, index % panels * self.width)) {
                 let start = (matrix * self.padded_columns() + first) * depth;
-                let len = depth * self.width.min(self.padded_columns() - first);
-                // SAFETY: the caller's; each task writes panels of its own.
-                unsafe {
-                    self.pack_panel(from, matrix, first, half.map_or(to.at(start), |_| floats.as_mut_ptr()));
-                    if let Some(half) = half {
-                        half.narrow(&floats[..len], std::slice::from_raw_parts_mut(to.at(start), len));
-                    }
-                }
+                task(matrix, first, start..start + depth * self.width.min(self.padded_columns() - first), thread);
             }
         });
     }

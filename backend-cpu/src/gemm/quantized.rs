@@ -59,7 +59,7 @@ pub(crate) fn bind(
 ) -> Result<Box<dyn Launch>> {
     let (level, blocks, (columns, rows)) = (binder.engine.level, binder.input(1)?.layout.shape()[1], binder.rows()?);
     let gemm =
-        Gemm::new(level, Words::Floats, [Segment { start: 0, len: blocks * block }], columns, super::Blocking::USUAL);
+        Gemm::new(level, Words::Floats, [Segment { start: 0, len: blocks * block }], columns, super::Blocking::USUAL)?;
     let tasks = Tasks::new(&gemm, 1, rows, binder.engine.pool.threads());
     // A slab that few rows read should stay in the first-level cache; many rows would rather store sums seldom.
     let slab_blocks = if rows <= 8 { 64usize } else { 256 }.div_ceil(block);
@@ -84,9 +84,9 @@ pub(crate) fn bind(
 }
 
 impl Launch for Quantized {
-    fn run(&self, frame: &Frame<'_>) -> Result<(), String> {
+    fn run(&self, frame: &Frame<'_>) -> Result<()> {
         let weights: Vec<Address> = self.weights.iter().map(|packed| packed.get(frame)).collect();
-        frame.engine.pool.run(self.tasks.count(), &|index, thread| {
+        frame.run(self.tasks.count(), |index, thread| {
             let task = self.tasks.get(index);
             let mut rows = [std::ptr::null::<f32>(); MOST_ROWS];
             for (slot, row) in rows.iter_mut().zip(task.rows.clone()) {

@@ -84,7 +84,10 @@ impl Task {
     /// No other task has the same results.
     pub(crate) unsafe fn run(&self, gemm: &Gemm, sink: Sink<'_>, multiply: impl Fn(Range<usize>, &Target)) {
         let Sink { frame, thread, epilogue, corner: (row, column) } = sink;
-        for panels in gemm.spans(self.rows.len(), self.panels.clone()) {
+        for (step, panels) in gemm.spans(self.rows.len(), self.panels.clone()).enumerate() {
+            if frame.watch.stops(step, gemm.work(self.rows.len(), &panels)) {
+                return;
+            }
             let columns = gemm.columns_in(&panels);
             let region = Region {
                 rows: row + self.rows.start..row + self.rows.end,

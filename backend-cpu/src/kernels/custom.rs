@@ -10,7 +10,7 @@ use crate::resident::copy_of;
 pub(crate) fn bind(binder: Binder<'_>, operator: Operator) -> Result<Box<dyn Launch>> {
     let inputs = (0..binder.kernel.inputs.len()).map(|input| binder.input(input)).collect::<Result<Vec<_>>>()?;
     let output = binder.output()?;
-    Ok(launch(move |frame| call(&operator, &inputs, &output, frame).map_err(|error| error.to_string())))
+    Ok(launch(move |frame| call(&operator, &inputs, &output, frame)))
 }
 
 fn call(operator: &Operator, inputs: &[View], output: &View, frame: &Frame<'_>) -> Result<()> {

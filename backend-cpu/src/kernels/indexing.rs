@@ -1,7 +1,7 @@
 //! Gather and scatter. Every index is checked before any is used.
 
 use ferrule_runtime::Result;
-use ferrule_runtime::graph::{BinaryOp, DType};
+use ferrule_runtime::graph::{BinaryOp, DType, Error};
 
 use super::launch;
 use crate::launch::{Binder, Frame, Launch, View};
@@ -36,11 +36,13 @@ impl Indexed {
         }
     }
 
-    fn check(&self, frame: &Frame<'_>) -> Result<(), String> {
+    fn check(&self, frame: &Frame<'_>) -> Result<()> {
         let size = self.size as i64;
         let wrong =
             (0..self.count).map(|number| self.index(frame, number)).find(|index| !(-size..size).contains(index));
-        wrong.map_or(Ok(()), |index| Err(format!("index {index} is out of range for a size of {size}")))
+        wrong.map_or(Ok(()), |index| {
+            Err(Error::Invalid(format!("index {index} is out of range for a size of {size}")).into())
+        })
     }
 
     /// Where, in the data, the slice starts that checked index `number` names.
@@ -64,7 +66,7 @@ pub(crate) fn bind_gather(binder: Binder<'_>, axis: usize) -> Result<Box<dyn Lau
 
 fn gather<T: Copy>(table: &Indexed, output: &View, frame: &Frame<'_>) {
     let (data, output, inner) = (frame.start(&table.data), frame.start(output), table.inner);
-    frame.engine.split(table.outer * table.count, inner + 4, |slices, _| {
+    frame.split(table.outer * table.count, inner + 4, |slices, _| {
         let (mut outer, mut number) = (slices.start / table.count, slices.start % table.count);
         for slice in slices {
             let (from, to) = (data.at::<T>(table.position(frame, outer, number)), output.at::<T>(slice * inner));
@@ -89,7 +91,7 @@ pub(crate) fn bind_scatter(binder: Binder<'_>, axis: usize, combine: Option<Bina
 fn scatter<T: Number>(table: &Indexed, updates: &View, combine: Option<BinaryOp>, frame: &Frame<'_>) {
     let (data, updates, inner) = (frame.start(&table.data), frame.start(updates), table.inner);
     // Indices may repeat, so only the outer axis is shared out.
-    frame.engine.split(table.outer, table.count * inner, |outers, _| {
+    frame.split(table.outer, table.count * inner, |outers, _| {
         for (outer, number) in outers.flat_map(|outer| (0..table.count).map(move |number| (outer, number))) {
             let (to, from) = (table.position(frame, outer, number), (outer * table.count + number) * inner);
             for i in 0..inner {

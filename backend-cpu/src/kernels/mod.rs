@@ -10,14 +10,16 @@ mod rows;
 pub(crate) mod softmax;
 mod summed_map;
 
+use ferrule_runtime::Result;
+
 use crate::launch::{Frame, Launch};
 
 /// A launch that is a closure.
-pub(crate) fn launch(run: impl Fn(&Frame<'_>) -> Result<(), String> + Send + Sync + 'static) -> Box<dyn Launch> {
+pub(crate) fn launch(run: impl Fn(&Frame<'_>) -> Result<()> + Send + Sync + 'static) -> Box<dyn Launch> {
     struct Closure<F>(F);
 
-    impl<F: Fn(&Frame<'_>) -> Result<(), String> + Send + Sync> Launch for Closure<F> {
-        fn run(&self, frame: &Frame<'_>) -> Result<(), String> {
+    impl<F: Fn(&Frame<'_>) -> Result<()> + Send + Sync> Launch for Closure<F> {
+        fn run(&self, frame: &Frame<'_>) -> Result<()> {
             self.0(frame)
         }
     }

@@ -30,7 +30,7 @@ pub(crate) fn bind(
     let epilogue = Epilogue::bind(binder, &Vec::from_iter(0..binder.kernel.shape.rank()), (1, block * len), workspace)?;
     let normalize = binder.engine.level.entry::<Rows>();
     Ok(launch(move |frame| {
-        frame.engine.split(count, 2 * len, |rows, thread| {
+        frame.split(count, 2 * len, |rows, thread| {
             for first in rows.clone().step_by(block) {
                 let region = Region { rows: first..rows.end.min(first + block), columns: 0..len };
                 let (input, target) = (frame.start(&input).at(first * len), epilogue.open(frame, thread, 0, &region));

@@ -52,7 +52,7 @@ fn each_row<T, U>(
 ) -> Result<Box<dyn Launch>> {
     let (input, output, (len, count)) = (binder.input(0)?, binder.output()?, binder.rows()?);
     Ok(launch(move |frame| {
-        frame.engine.split(count, 8 * len, |rows, _| {
+        frame.split(count, 8 * len, |rows, _| {
             for row in rows {
                 // SAFETY: the output is dense and aligned, and each task has rows of its own.
                 let results = unsafe { std::slice::from_raw_parts_mut(frame.start(&output).at(row * len), len) };

@@ -38,7 +38,7 @@ pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<
         let start = |view: usize, index: usize| {
             frame.base(starts[view].place).plus(starts[view].layout.position(index) * width)
         };
-        frame.engine.split(count, depth * columns / 4, |rows, _| {
+        frame.split(count, depth * columns / 4, |rows, _| {
             for row in rows {
                 let left = Plane { start: start(0, row), row_stride: 0, column_stride: steps.0 };
                 let right = Plane { start: start(1, row / height), row_stride: steps.1, column_stride: 1 };

@@ -16,6 +16,7 @@ use crate::map::{Map, is_copy};
 use crate::memory::Address;
 use crate::number::{Number, with_number};
 use crate::simd::{MOST_LANES, Routine, Simd};
+use crate::watch::{UNWATCHED, Watch};
 
 /// Strided elements, as runs of evenly spaced ones.
 struct Runs {
@@ -35,10 +36,20 @@ impl Runs {
         self.starts.shape().elements() * self.len
     }
 
-    fn positions(&self) -> impl Iterator<Item = usize> {
-        self.starts
-            .positions()
-            .flat_map(move |start| (0..self.len).map(move |i| start.wrapping_add_signed(i as isize * self.stride)))
+    /// Where each run starts, until the work is stopped. A broadcast can have far more elements than any memory.
+    fn starts(&self, watch: &Watch) -> impl Iterator<Item = usize> {
+        let starts = self.starts.positions().enumerate();
+        starts.take_while(|(run, _)| !watch.stops(*run, self.len)).map(|(_, start)| start)
+    }
+
+    fn positions(&self, watch: &Watch) -> impl Iterator<Item = usize> {
+        let piece = move |first: usize| first..self.len.min(first + UNWATCHED);
+        let goes_on = move |&number: &usize| number == 0 || !watch.stops(0, UNWATCHED);
+        self.starts(watch).flat_map(move |start| {
+            let elements =
+                (0..self.len.div_ceil(UNWATCHED)).take_while(goes_on).flat_map(move |n| piece(n * UNWATCHED));
+            elements.map(move |i| start.wrapping_add_signed(i as isize * self.stride))
+        })
     }
 }
 
@@ -106,7 +117,7 @@ impl Reduce {
     /// Sets each result to a function of the address of its first element.
     fn each<T, U>(&self, frame: &Frame<'_>, result: impl Fn(*const T) -> U + Sync) {
         let (source, output) = (frame.base(self.source.place), frame.base(self.output.place));
-        frame.engine.split(self.output.layout.shape().elements(), self.folded.count() + 8, |results, _| {
+        frame.split(self.output.layout.shape().elements(), self.folded.count() + 8, |results, _| {
             for i in results {
                 let value = result(source.at(self.source.layout.position(i)));
                 // SAFETY: it is an element of the output that no other task has.
@@ -115,9 +126,9 @@ impl Reduce {
         });
     }
 
-    fn values<T: Number>(&self, first: *const T) -> impl Iterator<Item = T> {
+    fn values<T: Number>(&self, frame: &Frame<'_>, first: *const T) -> impl Iterator<Item = T> {
         // SAFETY: `first` comes from `each`, so these are elements of the source.
-        self.folded.positions().map(move |offset| unsafe { first.wrapping_add(offset).read_unaligned() })
+        self.folded.positions(frame.watch).map(move |offset| unsafe { first.wrapping_add(offset).read_unaligned() })
     }
 
     fn finish<T: Number>(&self, total: T::Wide) -> T {
@@ -127,7 +138,7 @@ impl Reduce {
     fn fold<T: Number>(&self, frame: &Frame<'_>) {
         let is_bool = self.source.dtype == DType::Bool;
         self.each(frame, |first| {
-            let values = self.values::<T>(first).map(T::widen);
+            let values = self.values::<T>(frame, first).map(T::widen);
             let highest = if is_bool { T::ONE } else { T::HIGHEST };
             self.finish::<T>(match self.op {
                 ReduceOp::Product => values.fold(T::ONE.widen(), Number::times),
@@ -142,8 +153,10 @@ impl Reduce {
         let better = Some(if self.op == ReduceOp::ArgMin { Ordering::Less } else { Ordering::Greater });
         let beats = |new: T, old: T| !old.is_nan() && (new.is_nan() || new.partial_cmp(&old) == better);
         self.each(frame, |first| {
-            let best =
-                self.values::<T>(first).enumerate().reduce(|old, new| if beats(new.1, old.1) { new } else { old });
+            let best = self
+                .values::<T>(frame, first)
+                .enumerate()
+                .reduce(|old, new| if beats(new.1, old.1) { new } else { old });
             best.map_or(0, |(index, _)| index as i64)
         });
     }
@@ -152,7 +165,7 @@ impl Reduce {
         let sum = frame.engine.level.entry::<RowSum>();
         self.each(frame, |first: *const f32| {
             let mut total = 0.0;
-            for start in self.folded.starts.positions() {
+            for start in self.folded.starts(frame.watch) {
                 // SAFETY: it is a run of adjacent elements of the source.
                 unsafe { sum(&RowSum { row: first.wrapping_add(start), len: self.folded.len, total: &raw mut total }) };
             }
@@ -165,7 +178,7 @@ impl Reduce {
             (frame.engine.level.entry::<RowMax>(), if self.op == ReduceOp::Max { 1.0 } else { -1.0 });
         self.each(frame, |first: *const f32| {
             let mut max = f32::NEG_INFINITY;
-            for start in self.folded.starts.positions() {
+            for start in self.folded.starts(frame.watch) {
                 // SAFETY: it is a run of adjacent elements of the source.
                 unsafe {
                     greatest(&RowMax { row: first.wrapping_add(start), len: self.folded.len, sign, max: &raw mut max })
@@ -179,14 +192,14 @@ impl Reduce {
         let (source, output): (Address, Address) = (frame.base(self.source.place), frame.base(self.output.place));
         let (firsts, results) = (Runs::of(&self.source.layout), Runs::of(&self.output.layout));
         let (sum, strips) = (frame.engine.level.entry::<ColumnSums>(), firsts.len.div_ceil(STRIP));
-        frame.engine.split(firsts.starts.shape().elements() * strips, self.folded.count() * STRIP / 4, |tasks, _| {
+        frame.split(firsts.starts.shape().elements() * strips, self.folded.count() * STRIP / 4, |tasks, _| {
             for (run, column) in tasks.map(|task| (task / strips, task % strips * STRIP)) {
                 let (len, mut totals) = (STRIP.min(firsts.len - column), [0.0; STRIP]);
                 let first = source.at(firsts.starts.position(run) + column);
                 let start = output.at::<f32>(results.starts.position(run));
                 // SAFETY: the strip lies in the source, and its results are this task's own.
                 unsafe {
-                    sum(&ColumnSums { first, len, folded: &self.folded, totals: &raw mut totals });
+                    sum(&ColumnSums { first, len, folded: &self.folded, watch: frame.watch, totals: &raw mut totals });
                     for (column, &total) in (column..).zip(&totals[..len]) {
                         start.offset(column as isize * results.stride).write(self.finish(total));
                     }
@@ -247,6 +260,7 @@ struct ColumnSums {
     first: *const f32,
     len: usize,
     folded: *const Runs,
+    watch: *const Watch,
     totals: *mut [f64; STRIP],
 }
 
@@ -254,14 +268,17 @@ impl Routine for ColumnSums {
     type Args = Self;
 
     #[inline(always)]
-    unsafe fn run<S: Simd>(&Self { first, len, folded, totals }: &Self) {
+    unsafe fn run<S: Simd>(&Self { first, len, folded, watch, totals }: &Self) {
         /// Sums are moved to `f64` after this many rows, so their error does not grow with the column.
         const CHUNK: usize = 64;
         // SAFETY: the caller's.
         unsafe {
             let (folded, totals) = (&*folded, &mut (&mut *totals)[..len]);
-            for start in folded.starts.positions() {
+            for start in folded.starts(&*watch) {
                 for chunk in (0..folded.len).step_by(CHUNK) {
+                    if (*watch).stops(chunk / CHUNK, CHUNK * STRIP) {
+                        return;
+                    }
                     for (vector, totals) in totals.chunks_mut(S::LANES).enumerate() {
                         let (column, mut sum) =
                             (first.wrapping_add(start).wrapping_add(vector * S::LANES), S::splat(0.0));

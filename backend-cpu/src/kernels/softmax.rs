@@ -23,7 +23,7 @@ pub(crate) fn bind(binder: Binder<'_>) -> Result<Box<dyn Launch>> {
     let softmax = binder.engine.level.entry::<Rows>();
     Ok(launch(move |frame| {
         let (input, output) = (frame.start(&input), frame.start(&output));
-        frame.engine.split(count, 4 * len, |rows, _| {
+        frame.split(count, 4 * len, |rows, _| {
             let (input, output) = (input.at(rows.start * len), output.at(rows.start * len));
             // SAFETY: both operands are dense, and each task has rows of its own.
             unsafe { softmax(&Rows { input, output, len, count: rows.len(), pitch: len }) };

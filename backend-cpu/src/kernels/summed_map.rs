@@ -62,15 +62,18 @@ pub(super) fn bind(binder: Binder<'_>, is_mean: bool, workspace: &mut Workspace)
 }
 
 impl Launch for SummedMap {
-    fn run(&self, frame: &Frame<'_>) -> Result<(), String> {
+    fn run(&self, frame: &Frame<'_>) -> Result<()> {
         let (grid, (height, width), results) = (&self.grid, self.patch, self.totals.layout.shape()[1]);
         let (down, across, totals) =
             (grid.rows.div_ceil(height), grid.columns.div_ceil(width), frame.start(&self.totals));
-        frame.engine.pool.run(self.runs, &|run, thread| {
+        frame.run(self.runs, |run, thread| {
             let (own, terms) = (totals.at::<f64>(run * results), frame.local(thread, self.staging).at::<f32>(0));
             // SAFETY: these totals are this run's own.
             unsafe { own.write_bytes(0, results) };
             for patch in share(grid.planes * down * across, self.runs, run) {
+                if frame.watch.stops(patch, 8 * PATCH) {
+                    return;
+                }
                 let (row, column) = (patch / across % down * height, patch % across * width);
                 let (rows, columns) = (height.min(grid.rows - row), width.min(grid.columns - column));
                 let mut planes = grid.planes_at(frame, patch / across / down, row, column);

@@ -3,6 +3,7 @@
 use ferrule_runtime::graph::{DType, Instr, Loop, Program, Reg, Scalar, Statement};
 use ferrule_runtime::{Error, Result};
 
+use super::BLOCK;
 use super::lanes::{self, LookUp};
 use super::steps::{self, Step};
 use crate::launch::{Binder, Frame, View};
@@ -22,6 +23,8 @@ pub(super) enum Action {
     },
     Loop {
         count: i64,
+        /// The cost of one turn on a block.
+        work: usize,
         /// The register and the type of each sum.
         sums: Vec<(usize, DType)>,
         /// It ends with the steps that add the terms.
@@ -49,10 +52,11 @@ pub(super) unsafe fn perform(actions: &[Action], frame: &Frame<'_>, registers: &
                     register: registers[*register],
                     len,
                 }),
-                Action::Loop { count, sums, body } => {
+                Action::Loop { count, work, sums, body } => {
                     sums.iter()
                         .for_each(|&(sum, dtype)| lanes::fill(level, registers[sum], Scalar::Int(0), dtype, len));
-                    (0..*count).for_each(|turn| perform(body, frame, registers, len, turn));
+                    let turns = (0..*count).take_while(|&turn| !frame.watch.stops(turn as usize, *work));
+                    turns.for_each(|turn| perform(body, frame, registers, len, turn));
                 }
             }
         }
@@ -149,11 +153,12 @@ impl<'a> Planner<'a> {
 
     fn sums(&mut self, inner: &Loop) -> Result<Action> {
         let sums = inner.sums.iter().map(|&(sum, _)| (self.define(sum), self.program.dtype(sum))).collect();
-        Ok(Action::Loop {
-            count: self.binder.sizes.value(&inner.count)?,
-            sums,
-            body: self.block(&inner.body, &inner.sums)?,
-        })
+        let (count, body) = (self.binder.sizes.value(&inner.count)?, self.block(&inner.body, &inner.sums)?);
+        let cost = |action: &Action| match *action {
+            Action::Loop { count, work, .. } => work.saturating_mul(count.max(1) as usize),
+            _ => BLOCK / 2,
+        };
+        Ok(Action::Loop { count, work: body.iter().map(cost).fold(0, usize::saturating_add), sums, body })
     }
 
     fn step(&mut self, reg: Reg, is_read: bool) -> Result<Option<Action>> {

@@ -67,7 +67,7 @@ impl Map {
         let (grid, (height, width)) = (&self.grid, self.patch);
         let (down, across) = (grid.rows.div_ceil(height), grid.columns.div_ceil(width));
         let work = self.work.saturating_mul(height.min(grid.rows) * width);
-        frame.engine.split(grid.planes * down * across, work, |patches, thread| {
+        frame.split(grid.planes * down * across, work, |patches, thread| {
             for patch in patches {
                 let (row, column) = (patch / across % down * height, patch % across * width);
                 let (rows, columns) = (height.min(grid.rows - row), width.min(grid.columns - column));
@@ -90,7 +90,7 @@ pub(crate) fn is_copy(program: &Program) -> bool {
 }
 
 impl Launch for Map {
-    fn run(&self, frame: &Frame<'_>) -> Result<(), String> {
+    fn run(&self, frame: &Frame<'_>) -> Result<()> {
         self.apply(frame);
         Ok(())
     }

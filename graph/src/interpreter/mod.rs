@@ -123,8 +123,7 @@ fn composite(op: &Op, inputs: &[Tensor], dtype: DType, shape: &Shape, bindings: 
 
 /// `len` copies of `value`, which count against the budget until the charge is dropped.
 fn filled<T: Clone>(value: T, len: usize) -> Result<(Vec<T>, Charge)> {
-    let mut values = Vec::new();
-    let ((), charge) = limits::allocate(len.saturating_mul(size_of::<T>()), || values.try_reserve_exact(len).ok())?;
+    let (mut values, charge) = limits::reserve(len)?;
     values.resize(len, value);
     Ok((values, charge))
 }

@@ -100,6 +100,13 @@ pub fn allocate<T>(bytes: usize, mut attempt: impl FnMut() -> Option<T>) -> crat
     Ok((memory.ok_or(Error::OutOfMemory { bytes })?, charge))
 }
 
+/// An empty vector with room for `len` items, which is [allocated](allocate) within the limits.
+pub fn reserve<T>(len: usize) -> crate::Result<(Vec<T>, Charge)> {
+    let mut items = Vec::new();
+    let ((), charge) = allocate(len.saturating_mul(size_of::<T>()), || items.try_reserve_exact(len).ok())?;
+    Ok((items, charge))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -46,7 +46,7 @@ impl Interrupt {
         scoped(|limits| limits.interrupts.push(self.clone()), |limits, ()| drop(limits.interrupts.pop()), work)
     }
 
-    fn check(&self) -> Result<(), Stop> {
+    pub(super) fn check(&self) -> Result<(), Stop> {
         let State { is_cancelled, deadline, is_due } = &*self.0;
         if is_cancelled.load(Relaxed) || is_due.as_ref().is_some_and(|is_due| is_due()) {
             self.cancel();
@@ -66,8 +66,8 @@ impl fmt::Debug for Interrupt {
 /// Fails if an interrupt that watches this thread is due.
 pub fn check() -> Result<(), Stop> {
     // Each is asked outside the borrow, since its function may itself do watched work.
-    let watching = (0..).map_while(|depth| with_current(|limits| limits.interrupts.get(depth).cloned()));
-    watching.into_iter().try_for_each(|interrupt| interrupt.check())
+    let mut watching = (0..).map_while(|depth| with_current(|limits| limits.interrupts.get(depth).cloned()));
+    watching.try_for_each(|interrupt| interrupt.check())
 }
 
 /// Does `work` that must not be left half done, whatever is due.

@@ -22,7 +22,7 @@ mod interrupt;
 
 use std::cell::RefCell;
 
-pub use budget::{Budget, Charge, allocate};
+pub use budget::{Budget, Charge, allocate, reserve};
 pub use idle::{Idle, free_idle, offer_idle};
 pub use interrupt::{Interrupt, check, uninterrupted};
 
@@ -63,6 +63,11 @@ impl Limits {
     /// Those of this thread.
     pub fn current() -> Self {
         with_current(|limits| limits.clone())
+    }
+
+    /// Like [`check`], on any thread.
+    pub fn check(&self) -> Result<(), Stop> {
+        self.interrupts.iter().try_for_each(Interrupt::check)
     }
 
     /// Does `work` within these limits, in place of the thread's own.

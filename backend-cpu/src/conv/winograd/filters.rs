@@ -4,7 +4,7 @@ use ferrule_runtime::tensor_core::Layout;
 
 use super::{POINTS, transforms};
 use crate::SimdLevel;
-use crate::gemm::{Blocking, Gemm, Segment, Words};
+use crate::gemm::{Gemm, Words};
 use crate::launch::Engine;
 use crate::memory::Address;
 use crate::simd::{MOST_LANES, Routine, Simd};
@@ -29,8 +29,7 @@ impl Filters {
     /// `from` is the first weight, and `to` has room for [`floats`](Self::floats).
     pub(crate) unsafe fn pack(&self, engine: &Engine, from: Address, to: Address) {
         let (filters, channels, strides) = (self.weights.shape()[0], self.weights.shape()[1], self.weights.strides());
-        let gemm =
-            Gemm::new(engine.level, Words::Floats, [Segment { start: 0, len: channels }], filters, Blocking::USUAL);
+        let gemm = Gemm::for_packing(engine.level, Words::Floats, channels, filters);
         let transform = engine.level.entry::<Vector>();
         engine.split(gemm.panels() * channels, POINTS * gemm.width(), |rows, _| {
             for (panel, channel) in rows.map(|row| (gemm.columns_of(row / channels), row % channels)) {

@@ -11,7 +11,7 @@ use ferrule_runtime::tensor_core::Layout;
 use super::transforms::{InputTile, OutputTile};
 use crate::SimdLevel;
 use crate::epilogue::Corner;
-use crate::gemm::{Blocking, Gemm, Segment, Words};
+use crate::gemm::{Gemm, Words};
 use crate::launch::Engine;
 use crate::memory::Address;
 use crate::simd::{MOST_LANES, Routine, Simd};
@@ -42,7 +42,7 @@ impl Filters {
 
     fn gemm(&self) -> Gemm {
         let shape = self.weights.shape();
-        Gemm::new(self.level, Words::Pairs, [Segment { start: 0, len: shape[1] / 2 }], shape[0], Blocking::USUAL)
+        Gemm::for_packing(self.level, Words::Pairs, shape[1] / 2, shape[0])
     }
 
     pub(crate) fn floats(&self) -> usize {

@@ -18,7 +18,7 @@ use super::Stage;
 use crate::SimdLevel;
 use crate::conv::{CHANNELS_LAST, Geometry, windows};
 use crate::epilogue::{Corner, Epilogue, Region, Target};
-use crate::gemm::{Blocking, Gemm, Matrix, Segment, Words};
+use crate::gemm::{Gemm, Matrix, Words};
 use crate::launch::{Binder, Engine, Frame, Launch, View, Workspace, share};
 use crate::memory::{Address, Plane};
 use crate::simd::{Entry, Routine, Simd, prefetch};
@@ -72,7 +72,7 @@ impl Filters {
     fn gemm(&self) -> Gemm {
         let shape = self.weights.shape();
         let len = shape[2] * Cut::of(shape[3]).chunks * shape[1];
-        Gemm::new(self.level, Words::Floats, [Segment { start: 0, len }], shape[0], Blocking::USUAL)
+        Gemm::for_packing(self.level, Words::Floats, len, shape[0])
     }
 
     pub(crate) fn floats(&self) -> usize {
@@ -147,7 +147,7 @@ pub(in crate::conv) fn bind(
 ) -> Result<Box<dyn Launch>> {
     let geometry @ Geometry { batch, channels, down, across, .. } = Geometry::bind(binder, &picture)?;
     let (level, threads, cut) = (binder.engine.level, binder.engine.pool.threads(), Cut::of(across.taps));
-    let gemm = Filters::new(&binder.input(1)?.layout, level).gemm();
+    let gemm = Filters::new(&binder.input(1)?.layout, level).gemm().over_whole_rows()?;
     let in_line = across.output.div_ceil(cut.outputs * across.dilation);
     let count = batch * down.output * in_line;
     // Few tiles keep the stages in cache, and many make up for weights that do not fit there.
@@ -174,9 +174,9 @@ pub(in crate::conv) fn bind(
 }
 
 impl Launch for Lines {
-    fn run(&self, frame: &Frame<'_>) -> Result<(), String> {
+    fn run(&self, frame: &Frame<'_>) -> Result<()> {
         let weights = self.weights.get(frame);
-        frame.engine.pool.run(self.blocks * self.groups, &|index, thread| {
+        frame.run(self.blocks * self.groups, |index, thread| {
             let strips = share(self.strips.1, self.blocks, index % self.blocks);
             let (panels, span) = (share(self.gemm.panels(), self.groups, index / self.blocks), self.gemm.least_span());
             let rows = self.first_row(strips.start)..self.first_row(strips.end);
@@ -184,6 +184,9 @@ impl Launch for Lines {
             unsafe {
                 self.transform_inputs(frame, thread, strips.clone());
                 for panels in panels.clone().step_by(span).map(|first| first..panels.end.min(first + span)) {
+                    if frame.watch.stops(panels.start / span, self.gemm.work(rows.len(), &panels)) {
+                        return;
+                    }
                     let region = Region { rows: rows.clone(), columns: self.gemm.columns_in(&panels) };
                     let target = self.epilogue.open(frame, thread, 0, &region);
                     for point in 0..POINTS {

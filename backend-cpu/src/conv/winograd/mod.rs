@@ -104,7 +104,7 @@ pub(super) fn bind(
         _ => (integers::SIDE, Words::Pairs, level.entry::<Inputs<2>>(), level.entry::<Outputs>()),
     };
     let (points, depth) = ((side + 2).pow(2), geometry.channels / words.elements());
-    let gemm = Gemm::new(level, words, [Segment { start: 0, len: depth }], geometry.filters, Blocking::USUAL);
+    let gemm = Gemm::new(level, words, [Segment { start: 0, len: depth }], geometry.filters, Blocking::USUAL)?;
     let tiles = (geometry.down.output.div_ceil(side), geometry.across.output.div_ceil(side));
     let count = geometry.batch * tiles.0 * tiles.1;
     // With few tiles, threads share out the filters instead, and each transforms the inputs for itself.
@@ -136,15 +136,18 @@ pub(super) fn bind(
 }
 
 impl Launch for Winograd {
-    fn run(&self, frame: &Frame<'_>) -> Result<(), String> {
+    fn run(&self, frame: &Frame<'_>) -> Result<()> {
         let weights = self.weights.get(frame);
-        frame.engine.pool.run(self.blocks * self.groups, &|index, thread| {
+        frame.run(self.blocks * self.groups, |index, thread| {
             let tiles = share(self.geometry.batch * self.tiles.0 * self.tiles.1, self.blocks, index % self.blocks);
             // SAFETY: the stages are this thread's own, and no other task has these tiles with these panels.
             unsafe {
                 self.transform_inputs(frame, thread, tiles.clone());
                 let panels = share(self.gemm.panels(), self.groups, index / self.blocks);
                 for panels in panels.clone().step_by(self.span).map(|first| first..panels.end.min(first + self.span)) {
+                    if frame.watch.stops(panels.start / self.span, POINTS * self.gemm.work(tiles.len(), &panels)) {
+                        return;
+                    }
                     self.multiply(frame, thread, tiles.len(), weights, panels.clone());
                     self.transform_outputs(frame, thread, tiles.clone(), self.gemm.columns_in(&panels));
                 }

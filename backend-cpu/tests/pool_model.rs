@@ -1,0 +1,96 @@
+//! The thread pool's own protocol under loom, which tries the orders and the stale reads that the memory model allows.
+//!
+//! It finds a data race on the job or on a task's results, a task that runs twice or never, and a worker that sleeps
+//! for ever. `LOOM_MAX_PREEMPTIONS` deepens the search.
+
+#![allow(unsafe_code, reason = "the protocol shares a job between threads")]
+
+#[path = "../src/pool/protocol.rs"]
+mod protocol;
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+
+use loom::cell::UnsafeCell;
+use loom::sync::atomic;
+use loom::thread;
+use protocol::Pool;
+
+/// Every wait is a long one, so a worker parks as soon as it is idle.
+#[derive(Default)]
+struct Patience {}
+
+impl Patience {
+    fn wait(&mut self) -> bool {
+        thread::yield_now();
+        true
+    }
+}
+
+/// A count without any synchronisation of its own.
+#[derive(Default)]
+struct Plain(UnsafeCell<usize>);
+
+// SAFETY: loom fails the test on any access that the pool has not ordered, before it happens.
+unsafe impl Sync for Plain {}
+
+impl Plain {
+    fn add(&self, amount: usize) -> usize {
+        // SAFETY: as for `Sync`.
+        self.0.with_mut(|count| unsafe {
+            *count += amount;
+            *count
+        })
+    }
+}
+
+fn model(preemptions: usize, scenario: fn()) {
+    let mut checker = loom::model::Builder::new();
+    checker.preemption_bound.get_or_insert(preemptions);
+    checker.check(scenario);
+}
+
+/// Runs a job whose tasks each write a result, and their thread's scratch memory.
+fn job(pool: &Pool, count: usize) {
+    let plain = |len: usize| Vec::from_iter((0..len).map(|_| Plain::default()));
+    let (results, scratch) = (plain(count), plain(pool.threads()));
+    pool.run(count, &|task, thread| _ = (results[task].add(1), scratch[thread].add(1)), &|| ());
+    assert!(results.iter().all(|result| result.add(0) == 1));
+    assert_eq!(scratch.iter().map(|own| own.add(0)).sum::<usize>(), count);
+}
+
+#[test]
+fn one_job_follows_another() {
+    model(3, || {
+        let pool = Pool::new(2, || ()).unwrap();
+        job(&pool, 3);
+        job(&pool, 2);
+    });
+}
+
+#[test]
+fn two_workers_share_a_job() {
+    model(2, || job(&Pool::new(3, || ()).unwrap(), 3));
+}
+
+#[test]
+fn two_callers_compete_for_the_worker() {
+    model(2, || {
+        let pool = Arc::new(Pool::new(2, || ()).unwrap());
+        let shared = pool.clone();
+        let other = thread::spawn(move || job(&shared, 2));
+        job(&pool, 2);
+        other.join().unwrap();
+    });
+}
+
+#[test]
+fn a_panic_reaches_its_own_caller_only() {
+    model(2, || {
+        let pool = Pool::new(2, || ()).unwrap();
+        let failing =
+            || pool.run(2, &|task, _| (task == 0).then_some(()).unwrap_or_else(|| resume_unwind(Box::new(7))), &|| ());
+        assert_eq!(catch_unwind(AssertUnwindSafe(failing)).unwrap_err().downcast_ref(), Some(&7));
+        job(&pool, 2);
+    });
+}
