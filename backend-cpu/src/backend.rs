@@ -49,6 +49,7 @@ impl Cpu {
     }
 
     /// The threads for each of so many processes that share the machine.
+    #[doc(hidden)]
     pub fn threads_among(processes: usize) -> usize {
         (num_cpus::get_physical() / processes.max(1)).clamp(1, machine::usable_cores())
     }

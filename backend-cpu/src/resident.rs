@@ -22,7 +22,7 @@ impl Resident {
             return Ok(data.clone());
         }
         let tensor = data.to_host()?;
-        let bytes = RwLock::new(copy_of(tensor.bytes())?);
+        let bytes = RwLock::new(HostBuffer::copy_of(tensor.bytes())?);
         tensor.evict();
         Ok(Data::Device(Arc::new(Self { dtype: tensor.dtype(), shape: tensor.shape().clone(), bytes })))
     }
@@ -38,14 +38,8 @@ impl DeviceTensor for Resident {
     }
 
     fn download(&self) -> Result<Tensor> {
-        Ok(Tensor::from_buffer(self.dtype, &self.shape, copy_of(&self.bytes.read())?)?)
+        Ok(Tensor::from_buffer(self.dtype, &self.shape, HostBuffer::copy_of(&self.bytes.read())?)?)
     }
-}
-
-pub(crate) fn copy_of(bytes: &[u8]) -> Result<HostBuffer> {
-    let mut copy = HostBuffer::zeroed(bytes.len())?;
-    copy.copy_from_slice(bytes);
-    Ok(copy)
 }
 
 /// The memory of an input for the length of a run.

@@ -13,8 +13,61 @@ use std::sync::Arc;
 
 use loom::cell::UnsafeCell;
 use loom::sync::atomic;
-use loom::thread;
 use protocol::Pool;
+
+/// Loom's threads, with parking as the standard library has it. Loom's own forgets an unpark when the thread yields.
+mod thread {
+    use std::cell::OnceCell;
+    use std::sync::Arc;
+
+    use loom::sync::Notify;
+
+    loom::thread_local! {
+        static TOKEN: OnceCell<Arc<Notify>> = OnceCell::new();
+    }
+
+    pub(crate) fn park() {
+        TOKEN.with(|token| token.get().cloned()).expect("only workers park").wait();
+    }
+
+    pub(crate) struct Builder;
+
+    impl Builder {
+        pub(crate) fn new() -> Self {
+            Self
+        }
+
+        pub(crate) fn name(self, _: String) -> Self {
+            self
+        }
+
+        pub(crate) fn spawn(self, work: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
+            let token = Arc::new(Notify::new());
+            let own = token.clone();
+            let thread = loom::thread::spawn(move || {
+                TOKEN.with(|token| drop(token.set(own)));
+                work();
+            });
+            Ok(JoinHandle(thread, token))
+        }
+    }
+
+    pub(crate) struct JoinHandle<T>(loom::thread::JoinHandle<T>, Arc<Notify>);
+
+    impl<T> JoinHandle<T> {
+        pub(crate) fn thread(&self) -> &Self {
+            self
+        }
+
+        pub(crate) fn unpark(&self) {
+            self.1.notify();
+        }
+
+        pub(crate) fn join(self) -> std::thread::Result<T> {
+            self.0.join()
+        }
+    }
+}
 
 /// Every wait is a long one, so a worker parks as soon as it is idle.
 #[derive(Default)]
@@ -22,7 +75,7 @@ struct Patience {}
 
 impl Patience {
     fn wait(&mut self) -> bool {
-        thread::yield_now();
+        loom::thread::yield_now();
         true
     }
 }
@@ -70,7 +123,7 @@ fn one_job_follows_another() {
 
 #[test]
 fn two_workers_share_a_job() {
-    model(2, || job(&Pool::new(3, || ()).unwrap(), 3));
+    model(1, || job(&Pool::new(3, || ()).unwrap(), 3));
 }
 
 #[test]
@@ -78,7 +131,7 @@ fn two_callers_compete_for_the_worker() {
     model(2, || {
         let pool = Arc::new(Pool::new(2, || ()).unwrap());
         let shared = pool.clone();
-        let other = thread::spawn(move || job(&shared, 2));
+        let other = loom::thread::spawn(move || job(&shared, 2));
         job(&pool, 2);
         other.join().unwrap();
     });

@@ -4,12 +4,13 @@ use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use ferrule_api::image::Normalization;
 use ferrule_api::parallel::{Parallel, Strategy};
 use ferrule_api::runtime::tune::Progress;
-use ferrule_api::{Backend, Options};
+use ferrule_api::{Backend, Budget, Options};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::shapes::{self, Shapes};
@@ -41,6 +42,12 @@ pub(crate) struct DeviceFlags {
     /// How hard to search for kernels, in the first run with new sizes. Results are cached
     #[arg(long, default_value = "off")]
     tune: Tune,
+    /// The most memory that a model may take, on the host and the devices together, such as 500M or 2G
+    #[arg(long, value_name = "BYTES", value_parser = bytes)]
+    memory_budget: Option<usize>,
+    /// The longest that compiling may take, and each run
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -99,6 +106,8 @@ impl DeviceFlags {
             Tune::Quick => ferrule_api::Tune::Quick,
             Tune::Exhaustive => ferrule_api::Tune::Exhaustive,
         };
+        options.budget = self.memory_budget.map(Budget::new);
+        options.timeout = self.timeout;
         options.progress = Some(tuning_bar());
         options
     }
@@ -166,6 +175,22 @@ pub(crate) struct StreamFlags {
 
 pub(crate) fn limit(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|limit: &f64| *limit >= 0.0).ok_or("a tolerance is a number, and not negative")
+}
+
+fn bytes(text: &str) -> Result<usize, &'static str> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = unit.to_uppercase();
+    let power = ["", "K", "M", "G", "T"].iter().position(|own| *own == unit.strip_suffix('B').unwrap_or(&unit));
+    let bytes = number.trim().parse::<f64>().ok().zip(power).map(|(number, power)| number * 1000f64.powi(power as i32));
+    bytes
+        .filter(|&bytes| bytes >= 1.0)
+        .map(|bytes| bytes as usize)
+        .ok_or("expected bytes, such as 1000000, 500M or 1.5G")
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|&seconds: &f64| seconds > 0.0);
+    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or("expected a positive number of seconds")
 }
 
 fn tie(text: &str) -> Result<(String, String), &'static str> {

@@ -1,7 +1,8 @@
 //! The backend trait, and what runs graphs on it: sessions, partitioning, fusion, memory plans and profiles.
 //!
 //! A [`Session`] compiles a model for an ordered list of [`Backend`]s, each node for the first that runs it, and
-//! then serves any number of calls from any thread. [`eval`] gives one result at once. A backend's author
+//! then serves any number of calls from any thread. A [`Budget`] and an [`Interrupt`] limit their memory and time.
+//! [`eval`] gives one result at once. A backend's author
 //! implements three small traits, gets fusion and layouts from [`schedule`], and tests the result with `suite`
 //! (feature `suite`). A [`module`] stores compiled models, and [`verify`] finds where a device goes wrong.
 //!
@@ -51,6 +52,8 @@ pub use eval::eval;
 pub use options::{Options, Precision};
 pub use profile::{Event, EventKind, KernelInfo, Profile, SplitProfile};
 pub use reference::Reference;
-pub use session::{Outputs, Piece, Report, Session, Split, State, Stream};
+#[doc(hidden)]
+pub use session::Piece;
+pub use session::{Outputs, Report, Session, Split, State, Stream};
 #[doc(hidden)]
 pub use share::share;

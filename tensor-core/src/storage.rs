@@ -33,6 +33,13 @@ impl HostBuffer {
         let start = bytes.as_ptr().align_offset(ALIGNMENT);
         Ok(Self { bytes, start, len, charge })
     }
+
+    /// A copy of `bytes`, which is allocated likewise.
+    pub fn copy_of(bytes: &[u8]) -> Result<Self> {
+        let mut copy = Self::zeroed(bytes.len())?;
+        copy.copy_from_slice(bytes);
+        Ok(copy)
+    }
 }
 
 impl Deref for HostBuffer {

@@ -136,7 +136,9 @@ impl Tensor {
             return Err(Error::Length { dtype, shape, needed, given: bytes.len() });
         }
         if dtype == DType::Bool && bytes.iter().any(|&byte| byte > 1) {
-            return Self::build(dtype, shape, |truths| truths.iter_mut().zip(&bytes).for_each(|(to, from)| *to = 1.min(*from)));
+            return Self::build(dtype, shape, |truths| {
+                truths.iter_mut().zip(&bytes).for_each(|(to, from)| *to = 1.min(*from))
+            });
         }
         Ok(Self { dtype, shape, bytes, backing: Backing::default() })
     }

@@ -12,6 +12,7 @@ mod matrices;
 mod neon;
 mod python;
 mod refusals;
+mod sanitize;
 mod scaling;
 mod semver;
 mod shell;
@@ -40,6 +41,8 @@ enum Task {
     Burn(burn::Options),
     /// Fuzz what ferrule reads from files, with cargo-fuzz.
     Fuzz(fuzz::Options),
+    /// Run the CPU kernels' tests under AddressSanitizer, with each buffer in an allocation of its own.
+    Sanitize(sanitize::Options),
     /// Check the rules of the codebase that a machine can check.
     Tidy,
     /// Check that the crates and the C header keep what an earlier revision promised.
@@ -64,6 +67,7 @@ fn main() -> ExitCode {
         Task::Conformance(options) => conformance::run(&options),
         Task::Burn(options) => burn::run(&options),
         Task::Fuzz(options) => fuzz::run(&options),
+        Task::Sanitize(options) => sanitize::run(&options),
         Task::Tidy => tidy::run(),
         Task::Semver(options) => semver::run(&options),
         Task::Dist(options) => dist::run(&options),

@@ -1,19 +1,34 @@
 //! Sessions that run out of time or memory, or whose kernels panic, fail clearly and serve the next call.
 
+/// Makes a test of a function for each of the named devices.
+macro_rules! on_devices {
+    ($test:ident: $($device:ident)*) => {
+        mod $test {$(
+            #[test]
+            fn $device() -> ferrule_api::Result<()> {
+                super::$test(stringify!($device).trim_start_matches("on_"))
+            }
+        )*}
+    };
+}
+
+mod faults;
 mod memory;
+mod scarce;
 mod time;
 
+use std::num::NonZero;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
-use ferrule_api::graph::{self, Builder, Graph, Var, shape};
+use ferrule_api::graph::{self, Builder, Graph, Operator, Var, Window, shape};
 use ferrule_api::{DType, Error, ErrorKind, Options, Result, Session, Tensor, backends};
-
-const DEVICES: [&str; 3] = ["reference", "cpu", "vulkan"];
 
 fn session(device: &str, graph: Graph, choose: impl FnOnce(&mut Options)) -> Result<Session> {
     let mut options = Options::default();
     choose(&mut options);
-    Ok(Session::new(graph, backends(device, std::num::NonZero::new(2))?, options)?)
+    Ok(Session::new(graph, backends(device, NonZero::new(2))?, options)?)
 }
 
 fn kind<T>(result: Result<T, impl Into<Error>>) -> Option<ErrorKind> {

@@ -1,4 +1,4 @@
-//! Timeouts, deadlines and cancelling. Work that is not stopped here would take hours.
+//! Timeouts, deadlines and cancelling.
 
 use std::time::Duration;
 
@@ -9,19 +9,16 @@ use super::*;
 
 const SOON: Duration = Duration::from_millis(50);
 
-#[test]
-fn an_endless_loop_stops_for_its_own_call_only() -> Result<()> {
-    for device in DEVICES {
-        let (session, other) = (session(device, counter(false)?, |_| ())?, Interrupt::new());
-        std::thread::scope(|scope| {
-            let endless = scope.spawn(|| kind(other.watch(|| session.run(passes(i64::MAX)))));
-            let own = kind(Interrupt::after(SOON).watch(|| session.run(passes(i64::MAX))));
-            let is_running = !endless.is_finished();
-            other.cancel();
-            assert_eq!((own, is_running, endless.join().unwrap()), (Some(DeadlinePassed), true, Some(Cancelled)));
-        });
-        assert_eq!(session.run(passes(3))?[0], Tensor::scalar(3.0f32), "{device}");
-    }
+fn an_endless_loop_stops_for_its_own_call_only(device: &str) -> Result<()> {
+    let (session, other) = (session(device, counter(false)?, |_| ())?, Interrupt::new());
+    std::thread::scope(|scope| {
+        let endless = scope.spawn(|| kind(other.watch(|| session.run(passes(i64::MAX)))));
+        let own = kind(Interrupt::after(SOON).watch(|| session.run(passes(i64::MAX))));
+        let is_running = !endless.is_finished();
+        other.cancel();
+        assert_eq!((own, is_running, endless.join().unwrap()), (Some(DeadlinePassed), true, Some(Cancelled)));
+    });
+    assert_eq!(session.run(passes(3))?[0], Tensor::scalar(3.0f32));
     Ok(())
 }
 
@@ -61,3 +58,52 @@ fn a_loop_stops_while_a_variant_is_built() -> Result<()> {
     assert_eq!(kind(Interrupt::after(SOON).watch(|| Shaped.graph(Some(&example)))), Some(DeadlinePassed));
     Ok(())
 }
+
+/// Single kernels whose work grows far faster than their operands.
+fn long_kernels() -> Result<Vec<(&'static str, Graph)>> {
+    fn spread<'g>(x: Var<'g>, axes: usize) -> graph::Result<Var<'g>> {
+        x.slice(0, 0, 1, 1)?.broadcast_to(vec![x.shape()[0].clone(); axes])
+    }
+    Ok(vec![
+        ("a sum", function(|x| spread(x, 2)?.sum(&[0, 1]))?),
+        ("a maximum", function(|x| spread(x, 2)?.max(&[0]))?),
+        ("the sum of a map", function(|x| (x.unsqueeze(0)? - x.unsqueeze(1)?)?.sin()?.sum(&[0, 1]))?),
+        (
+            "a formula",
+            function(|x| x.builder().formula(|f| f.sum(f.table(x).len(), |i| f.table(x).at(i) * f.each(x))))?,
+        ),
+        (
+            "attention",
+            function(|x| {
+                let rows = x.reshape(shape![1, 1, x.shape()[0].clone(), 1])?;
+                rows.attention(rows, rows, 1.0, None)
+            })?,
+        ),
+        (
+            "a convolution",
+            function(|x| {
+                let line = x.reshape(shape![1, 1, x.shape()[0].clone()])?;
+                let taps = x.builder().constant(Tensor::new([1, 1, 1 << 12], vec![0.5f32; 1 << 12])?);
+                line.conv(taps, &[Window::new(1 << 12).padded(1 << 12, 1 << 12)], 1)
+            })?,
+        ),
+    ])
+}
+
+#[test]
+fn one_long_kernel_stops_midway() -> Result<()> {
+    for (name, graph) in long_kernels()? {
+        for threads in [1, 2] {
+            let session = Session::new(graph.clone(), backends("cpu", NonZero::new(threads))?, Options::default())?;
+            let (inputs, started) = (ones(1 << 16), std::time::Instant::now());
+            // It is due only at a look from inside the kernel, since the three before it do not count.
+            let looks = AtomicUsize::new(0);
+            let outcome = Interrupt::when(move || looks.fetch_add(1, Relaxed) > 4).watch(|| session.run(inputs));
+            assert_eq!(kind(outcome), Some(Cancelled), "{name}");
+            println!("{name}, {threads} threads: stopped after {:.0?}", started.elapsed());
+        }
+    }
+    Ok(())
+}
+
+on_devices!(an_endless_loop_stops_for_its_own_call_only: on_reference on_cpu on_vulkan);

@@ -2,10 +2,10 @@
 
 use ferrule_runtime::Result;
 use ferrule_runtime::graph::{Operator, Tensor};
+use ferrule_runtime::tensor_core::HostBuffer;
 
 use super::launch;
 use crate::launch::{Binder, Frame, Launch, View};
-use crate::resident::copy_of;
 
 pub(crate) fn bind(binder: Binder<'_>, operator: Operator) -> Result<Box<dyn Launch>> {
     let inputs = (0..binder.kernel.inputs.len()).map(|input| binder.input(input)).collect::<Result<Vec<_>>>()?;
@@ -18,7 +18,7 @@ fn call(operator: &Operator, inputs: &[View], output: &View, frame: &Frame<'_>) 
         let len = view.layout.shape().elements() * view.dtype.bytes();
         // SAFETY: the operand is dense, and binding has checked that it lies in its buffer.
         let bytes = if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(frame.start(view).0, len) } };
-        Ok(Tensor::from_buffer(view.dtype, view.layout.shape(), copy_of(bytes)?)?)
+        Ok(Tensor::from_buffer(view.dtype, view.layout.shape(), HostBuffer::copy_of(bytes)?)?)
     };
     let inputs = inputs.iter().map(tensor).collect::<Result<Vec<_>>>()?;
     let result = operator.call(&inputs, output.dtype, output.layout.shape())?;

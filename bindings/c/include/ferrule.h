@@ -5,9 +5,9 @@
 //   sets each handle that it would have made to NULL. No call unwinds into its caller.
 //
 // Handles
-//   A device, session, module, function or buffer is a handle, which its release call frees. Handles may be released
-//   in any order: each keeps alive what it needs. A handle that is NULL, released already or of another kind gives
-//   FERRULE_STATUS_ARGUMENT, also in a release call.
+//   A device, session, module, function, buffer or interrupt is a handle, which its release call frees. Handles may be
+//   released in any order: each keeps alive what it needs. A handle that is NULL, released already or of another kind
+//   gives FERRULE_STATUS_ARGUMENT, also in a release call.
 //
 // Other pointers
 //   Each must be NULL or valid for the size that goes with it, and is used only during the call. NULL is an error
@@ -41,10 +41,18 @@ enum FerruleStatus
   FERRULE_STATUS_UNSUPPORTED = 3,
   // The device is absent, or has failed.
   FERRULE_STATUS_DEVICE = 4,
-  // The host has run out of memory.
+  // The host or the device has run out of memory.
   FERRULE_STATUS_MEMORY = 5,
   // A bug in ferrule.
   FERRULE_STATUS_BUG = 6,
+  // The device is gone. Release what was made on it, and create it again.
+  FERRULE_STATUS_DEVICE_LOST = 7,
+  // The call needs more memory than the session's budget has left.
+  FERRULE_STATUS_OVER_BUDGET = 8,
+  // The session's timeout, or an interrupt's deadline, has passed.
+  FERRULE_STATUS_DEADLINE_PASSED = 9,
+  // An interrupt was cancelled.
+  FERRULE_STATUS_CANCELLED = 10,
 };
 #ifndef __cplusplus
 #if __STDC_VERSION__ >= 202311L
@@ -124,6 +132,9 @@ typedef struct FerruleDevice FerruleDevice;
 
 // A function of a module, compiled for a session's device.
 typedef struct FerruleFunction FerruleFunction;
+
+// A cancel handle, which may have a deadline. Make one for each request: once it is due, it stays so.
+typedef struct FerruleInterrupt FerruleInterrupt;
 
 // Named functions that are not compiled for any device: a `.ferrule` module, or an ONNX model as the function "main".
 typedef struct FerruleModule FerruleModule;
@@ -240,8 +251,25 @@ FerruleStatus ferrule_function_call(const FerruleFunction *function,
                                     FerruleBuffer **outputs,
                                     size_t output_count);
 
+// Like `ferrule_function_call`, but fails once `interrupt` is due, unless that is NULL. Other calls go on.
+FerruleStatus ferrule_function_call_watched(const FerruleFunction *function,
+                                            const FerruleInterrupt *interrupt,
+                                            FerruleBuffer *const *inputs,
+                                            size_t input_count,
+                                            FerruleBuffer **outputs,
+                                            size_t output_count);
+
 // Releases a function.
 FerruleStatus ferrule_function_release(FerruleFunction *function);
+
+// Makes an interrupt whose deadline is `timeout_ms` from now. With 0 it has none.
+FerruleStatus ferrule_interrupt_create(uint64_t timeout_ms, FerruleInterrupt **interrupt);
+
+// Stops the calls that it watches, and does not wait for them. It is not safe in a signal handler.
+FerruleStatus ferrule_interrupt_cancel(const FerruleInterrupt *interrupt);
+
+// Releases an interrupt, which does not cancel it.
+FerruleStatus ferrule_interrupt_release(FerruleInterrupt *interrupt);
 
 // Loads a `.ferrule` or `.onnx` file. It is mapped, and must not change in place while the module or a function from
 // it lives.
@@ -261,6 +289,16 @@ FerruleStatus ferrule_module_release(FerruleModule *module);
 
 // Makes a session on a device. `flags` is 0 or some `FerruleFlag`s.
 FerruleStatus ferrule_session_create(const FerruleDevice *device, uint32_t flags, FerruleSession **session);
+
+// Makes a session like `session`, with these limits in the place of its own. 0 or NULL means none.
+//
+// All functions that are found with it share `budget_bytes` of host and device memory, for their weights, their calls
+// and the outputs that are not released yet. Finding one, and each call, may take `timeout_ms`. `interrupt` stops them all.
+FerruleStatus ferrule_session_with_limits(const FerruleSession *session,
+                                          size_t budget_bytes,
+                                          uint64_t timeout_ms,
+                                          const FerruleInterrupt *interrupt,
+                                          FerruleSession **limited);
 
 // Releases a session.
 FerruleStatus ferrule_session_release(FerruleSession *session);

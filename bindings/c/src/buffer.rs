@@ -75,9 +75,7 @@ pub unsafe extern "C" fn ferrule_buffer_create(
         if needed != bytes {
             return Err(tensor_core::Error::Length { dtype, shape, needed, given: bytes }.into());
         }
-        let mut copy = HostBuffer::zeroed(bytes)?;
-        copy.copy_from_slice(data);
-        let tensor = Tensor::from_buffer(dtype, shape, copy)?;
+        let tensor = Tensor::from_buffer(dtype, shape, HostBuffer::copy_of(data)?)?;
         // The runtime unpacks storage types on the host.
         let data = if dtype.is_storage() { tensor.into() } else { device.0[0].upload(&tensor)? };
         *buffer = Buffer::new(data).into_handle();

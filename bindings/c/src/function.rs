@@ -1,14 +1,14 @@
 //! Compiled functions: their signatures, and calls.
 
 use std::ffi::{CString, c_char};
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 
 use ferrule_api::graph::{self, Dim};
 
 use crate::handle::Object;
 use crate::pointer::{c_string, items, nth, slot, slots, text};
 use crate::status::{Failure, Result, Status, guard};
-use crate::{Buffer, Module, Session, Type};
+use crate::{Buffer, Interrupt, Module, Session, Type};
 
 /// A function of a module, compiled for a session's device.
 pub struct Function {
@@ -169,12 +169,28 @@ pub unsafe extern "C" fn ferrule_function_call(
     outputs: *mut *mut Buffer,
     output_count: usize,
 ) -> Status {
+    // SAFETY: the header's rule for pointers.
+    unsafe { ferrule_function_call_watched(function, null(), inputs, input_count, outputs, output_count) }
+}
+
+/// Like `ferrule_function_call`, but fails once `interrupt` is due, unless that is NULL. Other calls go on.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferrule_function_call_watched(
+    function: *const Function,
+    interrupt: *const Interrupt,
+    inputs: *const *mut Buffer,
+    input_count: usize,
+    outputs: *mut *mut Buffer,
+    output_count: usize,
+) -> Status {
     guard(|| {
         // SAFETY: the header's rule for pointers.
         let outputs = unsafe { slots(outputs, output_count, "outputs") }?;
         let outputs = Vec::from_iter(outputs.iter_mut().map(|output| output.write(null_mut())));
         // SAFETY: likewise.
-        let results = Function::get(function)?.call(unsafe { items(inputs, input_count, "inputs") }?, output_count)?;
+        let (function, inputs) = (Function::get(function)?, unsafe { items(inputs, input_count, "inputs") }?);
+        let call = || function.call(inputs, output_count);
+        let results = Interrupt::optional(interrupt)?.map_or_else(call, |interrupt| interrupt.watch(call))?;
         for (output, result) in outputs.into_iter().zip(results) {
             *output = result.map_or(null_mut(), Buffer::into_handle);
         }

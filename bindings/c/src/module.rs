@@ -61,8 +61,7 @@ pub unsafe extern "C" fn ferrule_module_from_memory(
     guard(|| {
         // SAFETY: the header's rule for pointers.
         let (module, data) = unsafe { (slot(module, null_mut(), "module")?, items(data.cast::<u8>(), bytes, "data")?) };
-        let mut copy = HostBuffer::zeroed(data.len())?;
-        copy.copy_from_slice(data);
+        let copy = HostBuffer::copy_of(data)?;
         let loaded = match starts_a_module(&copy) {
             true => Module::from(module::Module::from_bytes(copy).map_err(Failure::of_model)?),
             false => Model::from_bytes(copy).map_err(Failure::of_model)?.into(),

@@ -3,12 +3,13 @@
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use ferrule_api::{Backend, Options, Precision, Tune};
+use ferrule_api::{Backend, Budget, Options, Precision, Tune};
 
-use crate::Device;
 use crate::handle::Object;
+use crate::interrupt::timeout;
 use crate::pointer::slot;
 use crate::status::{Failure, Status, guard};
+use crate::{Device, Interrupt};
 
 /// A device, and how functions are compiled for it.
 pub struct Session {
@@ -23,6 +24,7 @@ impl Object for Session {
 /// What `ferrule_session_create` can be asked for. Join them with `|`.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Flag {
     /// Work that the device lacks is an error, and does not fall back to the CPU.
     Strict = 1,
@@ -51,6 +53,30 @@ pub unsafe extern "C" fn ferrule_session_create(
         options.precision = if has(Flag::Half) { Precision::F16 } else { Precision::F32 };
         options.tune = if has(Flag::Tune) { Tune::Quick } else { Tune::Off };
         *session = Session { backends, options }.into_handle();
+        Ok(())
+    })
+}
+
+/// Makes a session like `session`, with these limits in the place of its own. 0 or NULL means none.
+///
+/// All functions that are found with it share `budget_bytes` of host and device memory, for their weights, their calls
+/// and the outputs that are not released yet. Finding one, and each call, may take `timeout_ms`. `interrupt` stops them all.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferrule_session_with_limits(
+    session: *const Session,
+    budget_bytes: usize,
+    timeout_ms: u64,
+    interrupt: *const Interrupt,
+    limited: *mut *mut Session,
+) -> Status {
+    guard(|| {
+        // SAFETY: the header's rule for pointers.
+        let (limited, session) = (unsafe { slot(limited, null_mut(), "limited") }?, Session::get(session)?);
+        let mut options = session.options.clone();
+        options.budget = (budget_bytes > 0).then(|| Budget::new(budget_bytes));
+        options.timeout = timeout(timeout_ms);
+        options.interrupt = Interrupt::optional(interrupt)?;
+        *limited = Session { backends: session.backends.clone(), options }.into_handle();
         Ok(())
     })
 }

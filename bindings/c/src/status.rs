@@ -11,6 +11,7 @@ use crate::pointer::c_string;
 /// How a call ended. `ferrule_message` names the cause of anything but success.
 #[repr(i32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Status {
     /// Success.
     Ok = 0,
@@ -22,10 +23,18 @@ pub enum Status {
     Unsupported = 3,
     /// The device is absent, or has failed.
     Device = 4,
-    /// The host has run out of memory.
+    /// The host or the device has run out of memory.
     Memory = 5,
     /// A bug in ferrule.
     Bug = 6,
+    /// The device is gone. Release what was made on it, and create it again.
+    DeviceLost = 7,
+    /// The call needs more memory than the session's budget has left.
+    OverBudget = 8,
+    /// The session's timeout, or an interrupt's deadline, has passed.
+    DeadlinePassed = 9,
+    /// An interrupt was cancelled.
+    Cancelled = 10,
 }
 
 pub(crate) struct Failure(pub(crate) Status, pub(crate) String);
@@ -52,7 +61,11 @@ impl<E: Into<Error>> From<E> for Failure {
         let status = match error.kind() {
             ErrorKind::File => Status::Model,
             ErrorKind::Unsupported => Status::Unsupported,
-            ErrorKind::Device | ErrorKind::DeviceLost => Status::Device,
+            ErrorKind::Device => Status::Device,
+            ErrorKind::DeviceLost => Status::DeviceLost,
+            ErrorKind::OverBudget => Status::OverBudget,
+            ErrorKind::DeadlinePassed => Status::DeadlinePassed,
+            ErrorKind::Cancelled => Status::Cancelled,
             ErrorKind::OutOfMemory => Status::Memory,
             _ => Status::Argument,
         };

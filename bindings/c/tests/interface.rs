@@ -314,3 +314,31 @@ fn threads_share_handles_but_not_messages() {
     std::thread::scope(|scope| (1..5).for_each(|rows| drop(scope.spawn(move || caller(rows)))));
     assert_eq!(string(ferrule_message()), "the module is null");
 }
+
+#[test]
+fn limits_have_statuses_of_their_own() {
+    let bytes = module_bytes();
+    let device = made(|out| unsafe { ferrule_device_create(c"cpu".as_ptr(), 1, out) });
+    let module = made(|out| unsafe { ferrule_module_from_memory(bytes.as_ptr().cast(), bytes.len(), out) });
+    let [shutdown, request, hurried] =
+        [0, 0, 1].map(|timeout| made(|out| unsafe { ferrule_interrupt_create(timeout, out) }));
+    let session = made(|out| unsafe { ferrule_session_create(device, 0, out) });
+    let limited = made(|out| unsafe { ferrule_session_with_limits(session, 100_000, 600_000, shutdown, out) });
+    let square = made(|out| unsafe { ferrule_function_find(limited, module, c"square".as_ptr(), out) });
+    let (small, large) = (upload(device, &[1, 2], &[2.0, 3.0]), upload(device, &[20_000, 2], &[0.0; 40_000]));
+    let call = |interrupt: *const Interrupt, input: *mut Buffer| unsafe {
+        ferrule_function_call_watched(square, interrupt, &input, 1, [null_mut(); 2].as_mut_ptr(), 2)
+    };
+
+    fails(call(null(), large), Status::OverBudget, "budget of 100000 bytes");
+    std::thread::sleep(std::time::Duration::from_millis(2));
+    fails(call(hurried, small), Status::DeadlinePassed, "deadline");
+    ok(call(request, small));
+    ok(ferrule_interrupt_cancel(request));
+    fails(call(request, small), Status::Cancelled, "cancelled");
+    ok(ferrule_interrupt_release(request));
+    fails(call(request, small), Status::Argument, "no interrupt");
+    ok(call(null(), small));
+    ok(ferrule_interrupt_cancel(shutdown));
+    fails(call(null(), small), Status::Cancelled, "cancelled");
+}

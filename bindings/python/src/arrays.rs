@@ -7,6 +7,7 @@ use std::ptr::null_mut;
 
 use bytes::{Bytes, BytesMut};
 use ferrule_api::graph::{self, Example, Graph, Signature, Source};
+use ferrule_api::tensor_core::HostBuffer;
 use ferrule_api::{DType, Model, Tensor};
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, npy_intp};
 use numpy::{PY_ARRAY_API, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
@@ -70,7 +71,12 @@ pub(crate) fn borrow(value: &Bound<'_, PyAny>, declared: impl FnOnce() -> Option
 /// The tensor in memory that nothing else has, which is a copy only if need be.
 pub(crate) fn owned(tensor: Tensor) -> graph::Result<Tensor> {
     let (dtype, shape) = (tensor.dtype(), tensor.shape().clone());
-    Ok(Tensor::from_bytes(dtype, shape, BytesMut::from(tensor.into_bytes()))?)
+    Ok(Tensor::from_bytes(dtype, shape, writable(tensor)?)?)
+}
+
+/// The tensor's memory, or a copy if something else shares it.
+fn writable(tensor: Tensor) -> graph::Result<BytesMut> {
+    tensor.into_bytes().try_into_mut().or_else(|shared| Ok(Bytes::from(HostBuffer::copy_of(&shared)?).into()))
 }
 
 /// The memory behind an array.
@@ -84,7 +90,7 @@ pub(crate) fn to_array(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyA
     let descr = types::to_numpy(py, tensor.dtype())?.clone();
     let mut sizes = Vec::from_iter(tensor.shape().iter().map(|&size| size as npy_intp));
     let tensor = if tensor.dtype().bits() < 8 { tensor.codes().map_err(errors::of_call)? } else { tensor };
-    let mut bytes = BytesMut::from(tensor.into_bytes());
+    let mut bytes = writable(tensor).map_err(errors::of_call)?;
     let (start, memory) = (bytes.as_mut_ptr(), Bound::new(py, Memory { _bytes: bytes })?);
     // SAFETY: `start` has the elements of a dense array of this type and shape, and only the array will touch them. It
     // takes over the references to `descr` and to `memory`, which keeps them alive.

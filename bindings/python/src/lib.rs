@@ -5,17 +5,17 @@
 
 mod arrays;
 mod errors;
+mod interrupt;
 mod reports;
 mod session;
 mod settings;
-mod signals;
 mod types;
 mod value;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::{reports::devices, session::Session, value::Value};
+    use crate::{interrupt::Interrupt, reports::devices, session::Session, value::Value};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -15,9 +15,9 @@ use pyo3::types::{PyDict, PyList, PyTuple};
 
 use crate::arrays::{self, Insulated};
 use crate::errors::{self, DeviceError, InputError};
+use crate::interrupt::{self, Interrupt, interruptible, watched};
 use crate::reports::{self, Device};
 use crate::settings::Settings;
-use crate::signals::interruptible;
 use crate::value::Value;
 
 #[pyclass(frozen, module = "ferrule._native")]
@@ -41,11 +41,11 @@ impl Drop for Session {
 impl Session {
     #[new]
     fn new(py: Python<'_>, settings: Settings) -> PyResult<Self> {
-        py.detach(|| {
-            let (options, backends) = (settings.options()?, settings.backends()?);
-            let model = settings.model().map_err(errors::of_model)?;
+        let (options, backends) = (settings.options()?, py.detach(|| settings.backends())?);
+        interruptible(py, errors::of_model, || {
+            let model = settings.model()?;
             let summary = model.summary().clone();
-            let compiled = ferrule_api::Session::new(Insulated(model), backends, options).map_err(errors::of_model)?;
+            let compiled = ferrule_api::Session::new(Insulated(model), backends, options)?;
             let survives_a_fork = compiled.backends().iter().all(|backend| backend.device().kind == DeviceKind::Cpu);
             Ok(Self { compiled: Arc::new(compiled), summary, process: process::id(), survives_a_fork })
         })
@@ -57,6 +57,8 @@ impl Session {
         names: Vec<PyBackedStr>,
         feeds: &Bound<'py, PyDict>,
         keep: Vec<PyBackedStr>,
+        cancel: Option<&Bound<'py, Interrupt>>,
+        timeout: Option<f64>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         self.check_process()?;
         let (py, ports, inputs) = (feeds.py(), &self.compiled.signature().outputs, self.inputs(feeds)?);
@@ -67,9 +69,11 @@ impl Session {
         // What nobody wants need not come to the host.
         let unwanted = ports.iter().filter(|port| !names.is_empty() && !port.sequence && !has(&names, &port.name));
         let staying = Vec::from_iter(keep.iter().map(|name| &**name).chain(unwanted.map(|port| &*port.name)));
-        let results = interruptible(py, || {
-            let outputs =
-                self.compiled.run_keeping(inputs.iter().map(|(name, data)| (name, data.clone())), &staying)?;
+        let deadline = timeout.map(interrupt::timeout).transpose()?.map(ferrule_api::Interrupt::after);
+        let interrupts = [deadline, cancel.map(|cancel| cancel.get().0.clone())];
+        let results = interruptible(py, errors::of_call, || {
+            let inputs = inputs.iter().map(|(name, data)| (name, data.clone()));
+            let outputs = watched(&interrupts, || self.compiled.run_keeping(inputs, &staying))?;
             wanted.iter().map(|port| tensors_of(port, &outputs, has(&keep, &port.name))).collect::<Result<Vec<_>, _>>()
         })?;
 
@@ -99,7 +103,7 @@ impl Session {
     fn profile(&self, feeds: &Bound<'_, PyDict>) -> PyResult<reports::Profile> {
         self.check_process()?;
         let inputs = self.inputs(feeds)?;
-        interruptible(feeds.py(), || {
+        interruptible(feeds.py(), errors::of_call, || {
             let on_host = inputs.iter().map(|(name, data)| Ok((name.clone(), data.to_host()?)));
             let on_host = on_host.collect::<ferrule_api::Result<Vec<_>>>()?;
             self.compiled.run(on_host.clone())?;

@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use ferrule_api::parallel::Parallel;
-use ferrule_api::{Backend, Model, Module, Options, Precision, Result, Tune};
+use ferrule_api::{Backend, Budget, Model, Module, Options, Precision, Result, Tune};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
 use crate::errors::{self, InputError};
+use crate::interrupt::timeout;
 
 #[derive(FromPyObject)]
 enum Location {
@@ -30,6 +31,8 @@ pub(crate) struct Settings {
     precision: String,
     strict: bool,
     tune: String,
+    memory_budget: Option<usize>,
+    timeout: Option<f64>,
 }
 
 impl Settings {
@@ -61,6 +64,8 @@ impl Settings {
         options.precision = choose("precision", &self.precision, &[("f32", Precision::F32), ("f16", Precision::F16)])?;
         let efforts = [("off", Tune::Off), ("quick", Tune::Quick), ("exhaustive", Tune::Exhaustive)];
         options.tune = choose("tune", &self.tune, &efforts)?;
+        options.budget = self.memory_budget.map(Budget::new);
+        options.timeout = self.timeout.map(timeout).transpose()?;
         Ok(options)
     }
 }

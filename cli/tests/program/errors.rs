@@ -90,3 +90,13 @@ fn a_closed_pipe_ends_the_program_quietly() {
         assert_eq!((ran.status, &*ran.stderr), (Some(status), ""), "{arguments}");
     }
 }
+
+#[test]
+fn a_model_keeps_to_its_budget_and_its_timeout() {
+    let folder = Folder::new();
+    let run = |flags: &str| folder.ferrule(&format!("run sum.onnx --device cpu --shape a=100000x2,b=100000x2 {flags}"));
+    run("--memory-budget 1M").fails_with(&["memory budget of 1000000 bytes"]);
+    run("--timeout 1e-9").fails_with(&["deadline"]);
+    run("--memory-budget 0.5GB --timeout 600").succeeds();
+    assert_eq!(["--memory-budget lots", "--timeout 0"].map(|flags| run(flags).status), [Some(2); 2]);
+}

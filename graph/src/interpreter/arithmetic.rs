@@ -30,9 +30,10 @@ fn centered(program: &Program, inputs: &[Tensor], shape: &Shape) -> Option<Resul
         .then_some(())?;
     // With its top bit flipped, a signed byte is an unsigned one that is 128 greater.
     let flip = if codes.dtype().is_signed() { 128 } else { 0 };
-    let zeros: Vec<i16> = zero.scalars().map(|zero| zero.to_i64() as i16 + i16::from(flip)).collect();
     let set = |((to, &code), &zero): ((&mut [u8; 2], &u8), &i16)| *to = (i16::from(code ^ flip) - zero).to_ne_bytes();
     let build = || {
+        let (mut zeros, _charge) = limits::reserve(zero.len())?;
+        zeros.extend(zero.scalars().map(|zero| zero.to_i64() as i16 + i16::from(flip)));
         let mut values = HostBuffer::zeroed(Tensor::bytes_needed(DType::I16, shape)?)?;
         let pairs = values.as_chunks_mut::<2>().0.iter_mut().zip(codes.bytes());
         if zeros.iter().all(|&zero| zero == zeros[0]) {
@@ -55,15 +56,16 @@ fn scaled(program: &Program, inputs: &[Tensor], shape: &Shape) -> Option<Result<
         return None;
     };
     (tensor.dtype() == DType::F32 && tensor.shape() == shape && *program.instr(a) == Instr::Operand(0)).then_some(())?;
-    let (factors, run): (Vec<f32>, usize) = match (program.instr(b), inputs.get(1)) {
-        (Instr::Const(value), _) => (vec![value.to_f64() as f32], tensor.len()),
+    let (factors, run): (Tensor, usize) = match (program.instr(b), inputs.get(1)) {
+        (Instr::Const(value), _) => (Tensor::scalar(value.to_f64() as f32), tensor.len()),
         (Instr::Operand(1), Some(factors)) if factors.shape().first() == Some(&factors.len()) => {
             let run = shape[shape.rank() + 1 - factors.shape().rank()..].iter().product();
-            (factors.scalars().map(|factor| factor.to_f64() as f32).collect(), run)
+            (factors.clone(), run)
         }
         _ => return None,
     };
     Some(HostBuffer::zeroed(tensor.bytes().len()).map_err(Into::into).and_then(|mut result| {
+        let factors = factors.values::<f32>()?;
         let (to, from) = (result.as_chunks_mut::<4>().0, tensor.bytes().as_chunks::<4>().0);
         let set = |((to, from), factor): ((&mut [u8; 4], &[u8; 4]), &f32)| {
             *to = (f32::from_ne_bytes(*from) * factor).to_ne_bytes()
@@ -71,7 +73,7 @@ fn scaled(program: &Program, inputs: &[Tensor], shape: &Shape) -> Option<Result<
         let len = if run == 1 { factors.len() } else { run };
         for ((to, from), factor) in to.chunks_mut(len).zip(from.chunks(len)).zip(factors.iter().cycle()) {
             let pairs = to.iter_mut().zip(from);
-            if run == 1 { pairs.zip(&factors).for_each(set) } else { pairs.for_each(|pair| set((pair, factor))) }
+            if run == 1 { pairs.zip(&*factors).for_each(set) } else { pairs.for_each(|pair| set((pair, factor))) }
         }
         Ok(Tensor::from_buffer(DType::F32, shape, result)?)
     }))
@@ -138,7 +140,8 @@ pub(super) fn sort(input: &Tensor, descending: bool) -> Result<Tensor> {
         limits::check()?;
         indices.iter_mut().zip(0..).for_each(|(slot, index)| *slot = index);
         let at = |index: &i64| input.at(row * len + *index as usize);
-        indices.sort_by(|a, b| if descending { order(at(b), at(a)) } else { order(at(a), at(b)) });
+        let by_value = |a: &i64, b: &i64| if descending { order(at(b), at(a)) } else { order(at(a), at(b)) };
+        indices.sort_unstable_by(|a, b| by_value(a, b).then(a.cmp(b)));
     }
     Ok(Tensor::from_fn(DType::I64, input.shape(), |i| indices[i])?)
 }

@@ -6,6 +6,7 @@
 use super::pattern::{Term, binary};
 use super::rewrite::{Rewriter, extract, replace_deferring};
 use super::weights::weights;
+use crate::tensor_core::HostBuffer;
 use crate::{BinaryOp, DType, Graph, Instr, Node, Op, Result, Scalar, Size, Tensor, Type, Var, View, interpret};
 
 /// The bytes in a word, of which the depth becomes a multiple.
@@ -176,7 +177,9 @@ fn narrowed(graph: &Graph, weight: Node<'_>, limit: i8) -> Option<Tensor> {
         || weight.inputs().filter_map(|input| if let Op::Constant(own) = input.op() { Some(own) } else { None });
     let values = wide.values::<i16>().ok()?;
     let (least, most) = values.iter().fold((0, 0), |(least, most), &value| (value.min(least), value.max(most)));
-    let bytes = Tensor::new(wide.shape(), values.iter().map(|&value| value as i8).collect()).ok()?;
+    let mut bytes = HostBuffer::zeroed(values.len()).ok()?;
+    bytes.iter_mut().zip(&*values).for_each(|(byte, &value)| *byte = value as u8);
+    let bytes = Tensor::from_buffer(DType::I8, wide.shape(), bytes).ok()?;
     // Bytes without a zero point can stay in their file.
     let is_same = |own: &&Tensor| (own.dtype(), own.shape(), own.bytes()) == (DType::I8, bytes.shape(), bytes.bytes());
     let stored = constants().find(is_same).cloned();

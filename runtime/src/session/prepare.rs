@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ferrule_graph::passes::{Pass, legalize, lower_storage_types};
+use ferrule_graph::tensor_core::limits;
 use ferrule_graph::{DType, Graph, Node, Op, Result};
 
 use crate::{Backend, DeviceKind, Error, Options};
@@ -35,6 +36,7 @@ pub(crate) fn prepare(
     observe: &mut dyn FnMut(&str, &Result<Graph>),
 ) -> Result<Graph> {
     let mut apply = |graph: &Graph, name: &str, pass: &dyn Fn(&Graph) -> Result<Graph>| {
+        limits::check()?;
         let started = Instant::now();
         let result = pass(graph);
         if let Ok(new) = &result {

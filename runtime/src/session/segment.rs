@@ -70,7 +70,6 @@ impl Segment {
         Wanted { keep, replaces }: Wanted<'_>,
         recording: Recording<'_>,
     ) -> Result<Vec<Data>> {
-        limits::check()?;
         let (sizes, mut plan) = self.plan(sizes.of(&self.symbols), inputs)?;
         let (begun, mut events, device) = (Instant::now(), Vec::new(), &self.split.device.id);
         let call = Call { inputs, keep, replaces, events: recording.is_some().then_some(&mut events) };

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use ferrule_graph::passes::{Pass, extract};
+use ferrule_graph::tensor_core::limits;
 use ferrule_graph::{Bindings, DType, Graph, LateGuards, Node, Op, Origin, Tensor, Value};
 
 use super::partition::{Part, Runner, partition};
@@ -156,6 +157,10 @@ impl Variant {
         // The results of the latest branch or loop, whose `Result` nodes follow it at once.
         let mut results = Vec::new();
         for (position, step) in self.steps.iter().enumerate() {
+            // The caller has just looked.
+            if position > 0 {
+                limits::check()?;
+            }
             let inputs: Vec<Data> = step.inputs.iter().map(|&slot| slots[slot].clone()).collect();
             match &step.work {
                 Work::Segment(segment, destinations) => {

@@ -103,14 +103,14 @@ impl Tuner {
         tunings.get(key).and_then(|entry| winner(&entry)).or_else(|| {
             let entry =
                 String::from_utf8((*tune != Tune::Off).then(|| cache.get(Kind::Tuning, key.as_bytes()))??).ok()?;
-            winner(&entry).inspect(|_| tunings.extend([(key.into(), entry.clone())]))
+            winner(&entry).inspect(|_| tunings.remember(key, entry.clone()))
         })
     }
 
     fn remember(&self, key: &str, winner: &str) {
         let entry = format!("{:?}: {winner}", self.options.tune);
         self.options.cache.put(Kind::Tuning, key.as_bytes(), entry.as_bytes());
-        self.options.tunings.extend([(key.into(), entry)]);
+        self.options.tunings.remember(key, entry);
     }
 }
 

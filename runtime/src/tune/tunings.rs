@@ -5,6 +5,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+/// The most results that searches keep in memory, as a server may see ever new sizes. Later ones are only on disk.
+const MOST: usize = 1 << 16;
+
 /// The winner for each problem, as text that a module can store. Clones share their entries.
 ///
 /// A key holds the device, its driver and ferrule's version, so an entry from elsewhere is never used.
@@ -25,6 +28,13 @@ impl Tunings {
     /// Whether there is no entry.
     pub fn is_empty(&self) -> bool {
         self.0.lock().is_empty()
+    }
+
+    pub(super) fn remember(&self, key: &str, entry: String) {
+        let mut entries = self.0.lock();
+        if entries.len() < MOST {
+            entries.insert(key.into(), entry);
+        }
     }
 
     pub(super) fn get(&self, key: &str) -> Option<String> {

@@ -141,7 +141,11 @@ pub fn verify(
         outputs
     });
     let got = match got {
-        Err(error) if error.is_unsupported() || matches!(error, Error::Input(_) | Error::FixedSize { .. }) => {
+        Err(error)
+            if error.is_unsupported()
+                || error.kind().is_limit()
+                || matches!(error, Error::Input(_) | Error::FixedSize { .. }) =>
+        {
             return Err(error);
         }
         got => got,

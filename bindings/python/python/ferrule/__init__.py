@@ -13,15 +13,30 @@ from .compat import (
     get_device,
     set_default_logger_severity,
 )
-from .errors import DeviceError, FallbackWarning, FerruleError, InputError, ModelError, UnsupportedError
+from .errors import (
+    BudgetError,
+    CancelledError,
+    DeadlineError,
+    DeviceError,
+    DeviceLostError,
+    FallbackWarning,
+    FerruleError,
+    InputError,
+    ModelError,
+    UnsupportedError,
+)
 from .reports import Device, Kernel, ModelMetadata, NodeArg, Profile, Split, devices
 from .session import InferenceSession
 
 __version__ = VERSION
 
 __all__ = [
+    "BudgetError",
+    "CancelledError",
+    "DeadlineError",
     "Device",
     "DeviceError",
+    "DeviceLostError",
     "ExecutionMode",
     "FallbackWarning",
     "FerruleError",

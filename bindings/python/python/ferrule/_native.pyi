@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ._settings import Settings
 
-__all__ = ["VERSION", "Session", "Value", "devices"]
+__all__ = ["VERSION", "Interrupt", "Session", "Value", "devices"]
 
 VERSION: str
 
@@ -25,9 +25,21 @@ class Value:
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]: ...
 
 @final
+class Interrupt:
+    def __new__(cls) -> Interrupt: ...
+    def cancel(self) -> None: ...
+
+@final
 class Session:
     def __new__(cls, settings: Settings) -> Session: ...
-    def run(self, names: Sequence[str], feeds: dict[str, Any], keep: Sequence[str]) -> list[Any]: ...
+    def run(
+        self,
+        names: Sequence[str],
+        feeds: dict[str, Any],
+        keep: Sequence[str],
+        cancel: Interrupt | None,
+        timeout: float | None,
+    ) -> list[Any]: ...
     def upload(self, array: ArrayLike) -> Value: ...
     def profile(self, feeds: dict[str, Any]) -> dict[str, Any]: ...
     def splits(self) -> list[dict[str, Any]]: ...

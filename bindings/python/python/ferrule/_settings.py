@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,11 +21,15 @@ class Settings:
     precision: str
     strict: bool
     tune: str
+    memory_budget: int | None
+    timeout: float | None
 
     def __post_init__(self) -> None:
         for name, count in (("threads", self.threads), ("micro_batches", self.micro_batches)):
             if count is not None and not 0 < count < 2**32:
                 raise InputError(f"{name} must be a positive count, not {count}")
+        if self.memory_budget is not None and not 0 < self.memory_budget <= sys.maxsize:
+            raise InputError(f"memory_budget must be a positive number of bytes, not {self.memory_budget}")
         if self.micro_batches is not None and self.split is None:
             raise InputError("micro_batches needs a split")
 

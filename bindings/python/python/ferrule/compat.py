@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
+from ._native import Interrupt
 from .errors import DeviceError, FallbackWarning
 from .reports import devices
 
@@ -54,11 +55,26 @@ class SessionOptions:
         return self._entries[key]
 
 
-@dataclass
 class RunOptions:
-    """Has no effect."""
+    """A cancel handle for the runs that are given it. Only `terminate` has an effect."""
 
-    log_severity_level: int = -1
+    def __init__(self) -> None:
+        self.log_severity_level = -1
+        self._terminate = False
+        self._interrupt = Interrupt()
+
+    @property
+    def terminate(self) -> bool:
+        """Set it, from any thread, to end those runs with `CancelledError`. Clear it to use the options again."""
+        return self._terminate
+
+    @terminate.setter
+    def terminate(self, value: bool) -> None:
+        if value:
+            self._interrupt.cancel()
+        elif self._terminate:
+            self._interrupt = Interrupt()
+        self._terminate = value
 
 
 def set_default_logger_severity(severity: int) -> None:

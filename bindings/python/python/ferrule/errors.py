@@ -1,4 +1,4 @@
-"""What ferrule raises. Running out of host memory is Python's own `MemoryError`."""
+"""What ferrule raises. Running out of memory, on the host or on a device, is Python's own `MemoryError`."""
 
 
 class FerruleError(Exception):
@@ -19,6 +19,22 @@ class UnsupportedError(FerruleError, NotImplementedError):
 
 class DeviceError(FerruleError, RuntimeError):
     """A device is absent, or has failed."""
+
+
+class DeviceLostError(DeviceError):
+    """A device is gone, with its sessions and values. A new session opens it again."""
+
+
+class BudgetError(FerruleError, MemoryError):
+    """The work needs more memory than the session's `memory_budget` has left."""
+
+
+class DeadlineError(FerruleError, TimeoutError):
+    """The `timeout` of the session or of the run has passed."""
+
+
+class CancelledError(FerruleError):
+    """The run's `RunOptions.terminate` was set."""
 
 
 class FallbackWarning(UserWarning):

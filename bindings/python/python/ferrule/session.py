@@ -36,6 +36,8 @@ class InferenceSession:
             "data=2,tensor=2".
         micro_batches: The parts in which a batch passes through a pipeline.
         function: The function of a module that has several.
+        memory_budget: The most bytes that the session may allocate, on the host and its devices together.
+        timeout: The most seconds that compiling may take, and each run.
     """
 
     def __init__(
@@ -53,6 +55,8 @@ class InferenceSession:
         split: str | None = None,
         micro_batches: int | None = None,
         function: str | None = None,
+        memory_budget: int | None = None,
+        timeout: float | None = None,
     ) -> None:
         if isinstance(providers, str):
             providers = [providers]
@@ -63,7 +67,11 @@ class InferenceSession:
         if threads is None and sess_options is not None:
             threads = sess_options.intra_op_num_threads or None
         model = locate(path_or_bytes)
-        self.__setstate__(Settings(model, function, device, threads, split, micro_batches, precision, strict, tune))
+        self.__setstate__(
+            Settings(
+                model, function, device, threads, split, micro_batches, precision, strict, tune, memory_budget, timeout
+            )
+        )
 
     def __getstate__(self) -> Settings:
         return self._settings
@@ -89,14 +97,17 @@ class InferenceSession:
         run_options: compat.RunOptions | None = None,
         *,
         keep: Sequence[str] = (),
+        timeout: float | None = None,
     ) -> list[Any]:
         """Computes the named outputs, or all of them, as new arrays. Those in `keep` stay on the device, as `Value`s.
 
         A feed is an array of the model's type, a `Value`, or Python's numbers. A sequence is a list of those, and
         an empty optional is None. A contiguous array is read in place, so leave it alone until the run ends.
+        `timeout`, in seconds, and `run_options.terminate` stop this run and no other.
         """
         feeds = input_feed if type(input_feed) is dict else dict(input_feed)
-        outputs = self._session.run(output_names or (), feeds, keep)
+        cancel = None if run_options is None else run_options._interrupt
+        outputs = self._session.run(output_names or (), feeds, keep, cancel, timeout)
         if not self._has_looked:
             self._look_for_fallbacks(stacklevel=3)
         return outputs
