@@ -1,65 +1,30 @@
-//! A compiled graph, and its plans: which kernel runs each step, and in what memory.
+//! A compiled graph: its schedule, its packed weights, and which kernel runs each step.
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
 
-use ferrule_runtime::graph::{Bindings, DType, Op, Shape, Size, Tensor};
-use ferrule_runtime::schedule::{MemoryPlan, Schedule, Storage};
+use ferrule_runtime::graph::{Bindings, Op};
+use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::tune::{Choices, Tunable};
-use ferrule_runtime::{Call, Data, Error, Event, EventKind, Executable, KernelInfo, Plan, PlanStats, Result};
+use ferrule_runtime::{Error, Executable, KernelInfo, Plan, Result};
 
-use crate::cores::Cores;
-use crate::growing::{Append, Growing, Lines};
-use crate::isolation::{IS_ISOLATED, Isolated};
-use crate::launch::{Binder, Engine, Frame, Launch, Workspace, aligned};
-use crate::machine::FlushDenormals;
-use crate::memory::{Address, Arenas, Block};
-use crate::resident::{Held, Resident};
-use crate::spares::{Lent, Spares};
-use crate::watch::Watch;
+use crate::growing::{Append, Lines};
+use crate::launch::{Binder, Engine, Launch, Workspace};
+use crate::memory::Arenas;
+use crate::plan::Bound;
+use crate::spares::Spares;
 use crate::weights::Weights;
 use crate::{conv, gemm, kernels, map};
 
 pub(crate) struct Compiled(Arc<Model>);
 
-struct Model {
-    engine: Engine,
-    schedule: Schedule,
-    weights: Weights,
-    arenas: Arc<Arenas>,
-    spares: Spares,
-    appends: Vec<Append>,
-}
-
-struct Bound {
-    model: Arc<Model>,
-    sizes: Bindings,
-    memory: MemoryPlan,
-    workspace: Workspace,
-    /// For each kernel that is its own twin and has something to write.
-    launches: Vec<Option<Box<dyn Launch>>>,
-    inputs: Vec<(DType, Shape)>,
-    outputs: Vec<(DType, Shape)>,
-    growth: Growth,
-}
-
-/// How a plan runs while some of its outputs [grow in place](crate::growing).
-#[derive(Default)]
-struct Growth {
-    /// Those that the last call asked for, and those that do: all or none.
-    wanted: Vec<(Append, Lines)>,
-    growing: Vec<(Append, Lines)>,
-    /// For each step that touches them, what takes the place of its launch.
-    launches: HashMap<usize, Option<Arc<dyn Launch>>>,
-}
-
-/// Where a run writes an output.
-enum Written {
-    Fresh(Lent),
-    Grown(Growing),
-    /// In the place of the input at this position.
-    Over(usize),
+/// What all plans of an executable share.
+pub(crate) struct Model {
+    pub(crate) engine: Engine,
+    pub(crate) schedule: Schedule,
+    pub(crate) weights: Weights,
+    pub(crate) arenas: Arc<Arenas>,
+    pub(crate) spares: Spares,
+    pub(crate) appends: Vec<Append>,
 }
 
 impl Compiled {
@@ -72,7 +37,7 @@ impl Compiled {
 
 impl Model {
     /// The launch for a step, unless it has nothing to write. It widens `most` to the workspace that it needs.
-    fn bind(
+    pub(crate) fn bind(
         &self,
         step: usize,
         (sizes, choices): (&Bindings, &Choices),
@@ -115,27 +80,7 @@ impl Tunable for Compiled {
     }
 
     fn bind_with(&self, sizes: &Bindings, choices: &Choices) -> Result<Box<dyn Plan>> {
-        let model = &self.0;
-        let memory = MemoryPlan::new(&model.schedule, sizes, aligned(1))?;
-        let (mut launches, mut most) = (Vec::new(), Workspace::default());
-        for step in 0..model.schedule.kernels.len() {
-            let is_own = model.schedule.twin(step) == step;
-            launches.push(if is_own { model.bind(step, (sizes, choices), &[], &mut most)? } else { None });
-        }
-        let bind = |types: &[(DType, Shape<Size>)]| -> Result<Vec<(DType, Shape)>> {
-            types.iter().map(|(dtype, shape)| Ok((*dtype, sizes.shape(shape)?))).collect()
-        };
-        let (inputs, outputs) = (bind(&model.schedule.inputs)?, bind(&model.schedule.outputs)?);
-        Ok(Box::new(Bound {
-            model: model.clone(),
-            sizes: sizes.clone(),
-            memory,
-            workspace: most,
-            launches,
-            inputs,
-            outputs,
-            growth: Growth::default(),
-        }))
+        Ok(Box::new(Bound::new(&self.0, sizes, choices)?))
     }
 }
 
@@ -157,160 +102,5 @@ fn bind_kernel(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<dyn 
         Some(Op::Scatter { axis, combine }) => kernels::indexing::bind_scatter(binder, *axis, *combine),
         Some(Op::Custom(operator)) => kernels::custom::bind(binder, operator.clone()),
         Some(op) => Err(Error::Unsupported(format!("the CPU has no kernel for {}", op.name()))),
-    }
-}
-
-impl Plan for Bound {
-    fn run(&mut self, call: Call<'_>) -> Result<Vec<Data>> {
-        if !call
-            .inputs
-            .iter()
-            .map(|input| (input.dtype(), input.shape()))
-            .eq(self.inputs.iter().map(|(dtype, shape)| (*dtype, shape)))
-        {
-            return Err(Error::Input(format!("the plan is bound for the inputs {:?}", self.inputs)));
-        }
-        let (mut inputs, mut overwritten) = (call.inputs.to_vec(), vec![false; call.inputs.len()]);
-        let mut results = Vec::from_iter(self.outputs.iter().map(|_| None));
-        for (output, input) in call.replacements() {
-            if self.model.schedule.overwrites(output, input).is_some() && !overwritten[input] {
-                (inputs[input], overwritten[input]) = (Resident::from(&inputs[input])?, true);
-                results[output] = Some(Written::Over(input));
-            }
-        }
-        self.prepare_growth(|append| call.keeps(append.output) && !overwritten[append.input]);
-        for &(Append { input, output, .. }, lines) in &self.growth.growing {
-            let grown =
-                Growing::extending(&inputs[input], &self.outputs[output].1, lines).map_err(|e| self.blame(e))?;
-            // No kernel reads the input any more.
-            (results[output], inputs[input]) = (Some(Written::Grown(grown)), Tensor::scalar(0u8).into());
-        }
-        let mut results = self.with_fresh(results).map_err(|error| self.blame(error))?;
-        let mut held =
-            inputs.iter().zip(overwritten).map(|(data, is_it)| Held::new(data, is_it)).collect::<Result<Vec<_>>>()?;
-        let sources = Vec::from_iter(held.iter_mut().map(Held::address));
-        let targets = Vec::from_iter(results.iter_mut().map(|result| match result {
-            Written::Fresh(memory) => memory.start(),
-            Written::Grown(tensor) => tensor.start(),
-            Written::Over(input) => sources[*input],
-        }));
-        let arena = self.model.arenas.take(self.scratch_bytes()).map_err(|error| self.blame(error))?;
-
-        let outcome = self.launch(&sources, &targets, &arena, call.events);
-        self.model.arenas.put(arena);
-        outcome?;
-        let freeze = |(result, (dtype, shape)): (Written, &(DType, Shape))| match result {
-            Written::Over(input) => Ok(inputs[input].clone()),
-            Written::Fresh(memory) => Ok(memory.into_tensor(*dtype, shape)?.into()),
-            Written::Grown(tensor) => Ok(Data::Device(Arc::new(tensor))),
-        };
-        results.into_iter().zip(&self.outputs).map(freeze).collect()
-    }
-
-    fn stats(&self) -> PlanStats {
-        PlanStats::new(self.model.weights.bytes(&self.model.schedule), self.scratch_bytes(), None)
-    }
-}
-
-impl Bound {
-    /// Makes the outputs for which `may_grow` holds grow in place, if all kernels can take them so.
-    fn prepare_growth(&mut self, may_grow: impl Fn(&Append) -> bool) {
-        let with_lines = |append: &Append| Some((*append, append.lines(&self.outputs[append.output].1)?));
-        let wanted = Vec::from_iter(self.model.appends.iter().filter(|append| may_grow(append)).filter_map(with_lines));
-        if wanted != self.growth.wanted {
-            self.growth = match self.bind_growing(&wanted) {
-                Ok(launches) => Growth { growing: wanted.clone(), wanted, launches },
-                Err(_) => Growth { wanted, ..Growth::default() },
-            };
-        }
-    }
-
-    fn bind_growing(&mut self, growing: &[(Append, Lines)]) -> Result<HashMap<usize, Option<Arc<dyn Launch>>>> {
-        let mut launches = HashMap::from_iter(growing.iter().map(|(append, _)| (append.step, None)));
-        let lines = HashMap::<_, _>::from_iter(growing.iter().map(|&(append, lines)| (append.buffer, lines)));
-        let mut known: Vec<(_, Option<Arc<dyn Launch>>)> = Vec::new();
-        for (step, kernel) in self.model.schedule.kernels.iter().enumerate() {
-            let own = Vec::from_iter(kernel.touches().map(|operand| lines.get(&operand.buffer)));
-            if launches.contains_key(&step) || own.iter().all(Option::is_none) {
-                continue;
-            }
-            // Twins still share a launch where they are stored alike.
-            let form = (self.model.schedule.twin(step), own);
-            let position = known.iter().position(|(other, _)| *other == form).unwrap_or(known.len());
-            if position == known.len() {
-                let launch = self.model.bind(step, (&self.sizes, &Choices::default()), growing, &mut self.workspace)?;
-                known.push((form, launch.map(Arc::from)));
-            }
-            launches.insert(step, known[position].1.clone());
-        }
-        Ok(launches)
-    }
-
-    /// Gives fresh memory to each output that has no place yet.
-    fn with_fresh(&self, places: Vec<Option<Written>>) -> Result<Vec<Written>> {
-        let fresh = self.outputs.iter().zip(&places).filter(|(_, place)| place.is_none());
-        let sizes =
-            fresh.map(|((dtype, shape), _)| Tensor::bytes_needed(*dtype, shape)).collect::<Result<Vec<_>, _>>()?;
-        let mut memory = self.model.spares.take(&sizes)?.into_iter().map(Written::Fresh);
-        Ok(places.into_iter().filter_map(|place| place.or_else(|| memory.next())).collect())
-    }
-
-    fn scratch_bytes(&self) -> usize {
-        let local = self.workspace.per_thread.saturating_mul(self.model.engine.pool.threads());
-        aligned(self.memory.arena_bytes()).saturating_add(self.workspace.shared).saturating_add(local)
-    }
-
-    /// Names the node that needs the most memory in an error about running out of it.
-    fn blame(&self, error: Error) -> Error {
-        self.memory.largest(&self.model.schedule).into_iter().fold(error, Error::at)
-    }
-
-    fn launch(
-        &self,
-        inputs: &[Address],
-        outputs: &[Address],
-        arena: &Block,
-        mut events: Option<&mut Vec<Event>>,
-    ) -> Result<()> {
-        let Model { engine, schedule, weights, .. } = &*self.model;
-        let buffers = schedule.buffers.iter().enumerate().map(|(index, buffer)| match &buffer.storage {
-            Storage::Input(position) => inputs[*position],
-            Storage::Output(position) => outputs[*position],
-            Storage::Constant(tensor) => Address::of(tensor.bytes()),
-            Storage::Derived(_) => unreachable!("packing has computed or freed every weight"),
-            Storage::Scratch => arena.start().plus(self.memory.range(index).start),
-        });
-        let mut buffers: Vec<Address> = buffers.collect();
-        let isolates = IS_ISOLATED && self.growth.growing.is_empty();
-        // SAFETY: the inputs and outputs have the bound shapes, and only those that grow are not dense.
-        let _copies = isolates.then(|| unsafe { Isolated::new(schedule, &self.sizes, &mut buffers) }).transpose()?;
-        let workspace = arena.start().plus(aligned(self.memory.arena_bytes()));
-
-        let _while_it_runs = (FlushDenormals::new(), engine.cores.as_ref().map(Cores::pin));
-        let (started, watch, mut slots) = (Instant::now(), Watch::new(), Vec::new());
-        for (step, kernel) in schedule.kernels.iter().enumerate() {
-            let usual = || self.launches[schedule.twin(step)].as_deref();
-            let Some(launch) = self.growth.launches.get(&step).map_or_else(usual, Option::as_deref) else { continue };
-            watch.check()?;
-            let operands = kernel.touches().enumerate();
-            slots.clear();
-            slots.extend(operands.map(|(slot, operand)| weights.of(step, slot).unwrap_or(buffers[operand.buffer])));
-            // SAFETY: the launch was bound with this memory plan and workspace, the inputs and outputs have the
-            // bound shapes, and the arena is this call's alone and holds `scratch_bytes`.
-            let frame = unsafe { Frame::new(engine, &watch, &slots, workspace, self.workspace) };
-            let start = events.is_some().then(|| started.elapsed());
-            launch.run(&frame).map_err(|error| error.at(&kernel.info.origins[0]))?;
-            watch.outcome()?;
-            if let (Some(events), Some(start)) = (&mut events, start) {
-                let duration = started.elapsed() - start;
-                events.push(Event::new(
-                    EventKind::Kernel(kernel.info.clone()),
-                    start,
-                    duration,
-                    kernel.cost(&self.sizes)?,
-                ));
-            }
-        }
-        Ok(())
     }
 }

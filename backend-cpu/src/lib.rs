@@ -30,6 +30,7 @@ mod machine;
 mod map;
 mod memory;
 mod number;
+mod plan;
 mod pool;
 mod prologue;
 mod resident;

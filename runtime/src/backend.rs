@@ -5,7 +5,8 @@
 //! ```
 //!
 //! A backend keeps to its caller's [`limits`](crate::tensor_core::limits): it takes a charge for the memory that it
-//! allocates, and checks for an interrupt wherever a run can stop.
+//! allocates, has idle memory freed before it gives up on an allocation, and checks for an interrupt wherever a run
+//! can stop.
 
 use ferrule_graph::{Bindings, Graph, Node, Tensor};
 

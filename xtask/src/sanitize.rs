@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::shell::{self, Run, cargo};
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub(crate) struct Options {
     /// Arguments for the tests, after `--`.
     #[arg(last = true)]

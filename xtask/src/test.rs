@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::shell::{self, Run, VALIDATE, cargo};
 use crate::zoo::Zoo;
-use crate::{c, conformance, dist, examples, fuzz, manual, matrices, neon, python, refusals, tidy, training};
+use crate::{c, conformance, dist, examples, fuzz, manual, matrices, neon, python, refusals, sanitize, tidy, training};
 
 /// The models that must pass on every device. None of them needs PyTorch.
 const SAMPLE: &[&str] = &["super-resolution", "super-resolution-dynamic", "resnet50", "minilm"];
@@ -87,6 +87,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     if *all {
         step("training beside PyTorch", || training::follows_pytorch(zoo))?;
+        step("CPU kernels under AddressSanitizer", || sanitize::run(&sanitize::Options::default()))?;
         step("the minimal C library", || dist::run(&dist::Options { minimal: true }))?;
     }
     for (model, note) in SAMPLE.iter().filter_map(|model| Some((model, zoo.stand_in(model)?))) {

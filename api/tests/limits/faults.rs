@@ -1,9 +1,13 @@
-//! Kernels that panic, and state that must stay whole.
+//! Kernels that panic, devices that fail, and state that must stay whole.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
 
-use ferrule_api::runtime::State;
-use ferrule_api::{Interrupt, Shape};
+use ferrule_api::graph::{Bindings, Node};
+use ferrule_api::parallel::Parallel;
+use ferrule_api::runtime::{self, Call, Data, DeviceInfo, Executable, KernelInfo, Plan, Reference, State};
+use ferrule_api::{Backend, Budget, Interrupt, Shape};
+use parking_lot::Mutex;
 
 use super::*;
 
@@ -38,6 +42,74 @@ fn an_interrupted_step_updates_all_state_or_none(device: &str) -> Result<()> {
         assert_eq!([state.get("a")?, state.get("b")?].map(|value| value.at(0).to_i64()), [steps; 2]);
     }
     assert!((1..16).contains(&steps));
+    Ok(())
+}
+
+/// Something of the interpreter's, whose next run fails with the error that is waiting.
+struct Failing<T>(T, Arc<Mutex<Option<runtime::Error>>>);
+
+impl Backend for Failing<Reference> {
+    fn device(&self) -> DeviceInfo {
+        self.0.device()
+    }
+
+    fn supports(&self, _: Node<'_>) -> bool {
+        true
+    }
+
+    fn compile(&self, graph: &Graph, options: &Options) -> runtime::Result<Box<dyn Executable>> {
+        Ok(Box::new(Failing(self.0.compile(graph, options)?, self.1.clone())))
+    }
+}
+
+impl Executable for Failing<Box<dyn Executable>> {
+    fn kernels(&self) -> Vec<KernelInfo> {
+        self.0.kernels()
+    }
+
+    fn bind(&self, sizes: &Bindings) -> runtime::Result<Box<dyn Plan>> {
+        Ok(Box::new(Failing(self.0.bind(sizes)?, self.1.clone())))
+    }
+}
+
+impl Plan for Failing<Box<dyn Plan>> {
+    fn run(&mut self, call: Call<'_>) -> runtime::Result<Vec<Data>> {
+        let fault = self.1.lock().take();
+        fault.map_or_else(|| self.0.run(call), Err)
+    }
+}
+
+#[test]
+fn a_devices_fault_keeps_its_kind_also_in_a_split() -> Result<()> {
+    let next = Arc::new(Mutex::new(None));
+    let failing: Arc<dyn Backend> = Arc::new(Failing(Reference, next.clone()));
+    let split = Parallel::new([vec![Arc::new(Reference) as _], vec![failing.clone()]], "data".parse().unwrap())?;
+    for backend in [failing, Arc::new(split)] {
+        let session = Session::new(function(|x| x + x)?, [backend], Options::default())?;
+        let faults = [
+            (runtime::Error::OutOfMemory { device: "reference".into(), bytes: None }, ErrorKind::OutOfMemory),
+            (runtime::Error::DeviceLost { device: "reference".into() }, ErrorKind::DeviceLost),
+        ];
+        for (fault, expected) in faults {
+            assert_eq!(session.run(ones(4))?[0].to_vec::<f32>()?, [2.0; 4]);
+            *next.lock() = Some(fault);
+            assert_eq!(kind(session.run(ones(4))), Some(expected));
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn limits_reach_every_device_of_a_split() -> Result<()> {
+    let (budget, mut options) = (Budget::new(1 << 20), Options::default());
+    options.budget = Some(budget.clone());
+    let devices = ferrule_api::split("cpu,cpu", NonZero::new(1), "data".parse().unwrap())?;
+    let graph = function(|x| x.unsqueeze(1)?.broadcast_to(shape![x.shape()[0].clone(), 1024]))?;
+    let session = Session::new(graph, [Arc::new(devices) as _], options)?;
+    // The whole result fits, but not beside both its halves.
+    assert_eq!(kind(session.run(ones(144))), Some(ErrorKind::OverBudget));
+    assert_eq!(kind(Interrupt::after(Duration::ZERO).watch(|| session.run(ones(2)))), Some(ErrorKind::DeadlinePassed));
+    assert_eq!(*session.run(ones(2))?[0].shape(), [2, 1024]);
     Ok(())
 }
 

@@ -33,7 +33,7 @@ use self::arguments::{Arguments, Interface, Key};
 use self::recent::Recent;
 use self::segment::Recording;
 use self::variant::Outcome;
-use crate::{Backend, Data, Error, ErrorKind, Options, Profile, Result, graph};
+use crate::{Backend, Data, DeviceKind, Error, ErrorKind, Options, Profile, Result, graph};
 
 /// The most variants of a model that stay compiled. Each may hold its own packed weights.
 const VARIANTS: usize = 8;
@@ -181,15 +181,13 @@ impl Session {
             let keep = Vec::from_iter(compiled.outputs.iter().map(|name| (wishes.keep)(name)));
             let replaced =
                 |name: &String| (wishes.replaces)(name).and_then(|key| compiled.positions.get(&key).copied());
-            let mut replaces = Vec::from_iter(compiled.outputs.iter().map(replaced));
-            if replaces.iter().all(Option::is_none) {
-                replaces.clear();
-            }
+            let overwrites = compiled.outputs.iter().any(|name| replaced(name).is_some());
+            let replaces = if overwrites { compiled.outputs.iter().map(replaced).collect() } else { Vec::new() };
             let wanted = Wanted { keep: &keep, replaces: &replaces };
             match compiled.variant.run(&inputs, sizes, wanted, wishes.recording.as_deref_mut()) {
                 Ok(Outcome::Refuted(_)) if !is_new => refuted.push(compiled),
                 // A call that may have overwritten state cannot be made again, but the next one finds the room.
-                Err(error) if error.lacks_memory() && self.forget_variants(Some(&compiled)) && replaces.is_empty() => {
+                Err(error) if error.lacks_memory() && self.forget_variants(Some(&compiled)) && !overwrites => {
                     if std::mem::replace(&mut has_retried, true) {
                         return Err(error);
                     }
@@ -226,6 +224,10 @@ impl Session {
 
     /// Frees the weights of all variants but the one that is `needed`, and says whether there were any.
     fn forget_variants(&self, needed: Option<&Arc<Compiled>>) -> bool {
+        // The other ranks of a split would not join in a second attempt.
+        if self.backends.iter().any(|backend| backend.device().kind == DeviceKind::Several) {
+            return false;
+        }
         let is_spare = |compiled: &Arc<Compiled>| needed.is_none_or(|needed| !Arc::ptr_eq(compiled, needed));
         let forgotten = self.variants.lock().remove(is_spare);
         !forgotten.is_empty()
