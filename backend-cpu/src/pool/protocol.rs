@@ -102,7 +102,9 @@ impl Pool {
         }
         let panic = shared.panic.lock().take();
         self.is_taken.store(false, Release);
-        panic.into_iter().for_each(|panic| resume_unwind(panic));
+        if let Some(panic) = panic {
+            resume_unwind(panic);
+        }
     }
 }
 
