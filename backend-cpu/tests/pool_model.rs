@@ -141,8 +141,17 @@ fn two_callers_compete_for_the_worker() {
 fn a_panic_reaches_its_own_caller_only() {
     model(2, || {
         let pool = Pool::new(2, || ()).unwrap();
-        let failing =
-            || pool.run(2, &|task, _| (task == 0).then_some(()).unwrap_or_else(|| resume_unwind(Box::new(7))), &|| ());
+        let failing = || {
+            pool.run(
+                2,
+                &|task, _| {
+                    if task == 1 {
+                        resume_unwind(Box::new(7))
+                    }
+                },
+                &|| (),
+            )
+        };
         assert_eq!(catch_unwind(AssertUnwindSafe(failing)).unwrap_err().downcast_ref(), Some(&7));
         job(&pool, 2);
     });

@@ -38,7 +38,7 @@ fn an_interrupted_step_updates_all_state_or_none(device: &str) -> Result<()> {
     for patience in (0..8).chain(0..8) {
         let looks = AtomicUsize::new(0);
         let interrupt = Interrupt::when(move || looks.fetch_add(1, Relaxed) >= patience);
-        steps += i64::from(interrupt.watch(|| session.step(&mut state, [("", Tensor::scalar(0)); 0])).is_ok());
+        steps += i64::from(interrupt.watch(|| session.step(&mut state, None::<(&str, Tensor)>)).is_ok());
         assert_eq!([state.get("a")?, state.get("b")?].map(|value| value.at(0).to_i64()), [steps; 2]);
     }
     assert!((1..16).contains(&steps));
