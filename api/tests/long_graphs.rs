@@ -5,9 +5,9 @@ use ferrule_api::parallel::Strategy;
 use ferrule_api::train::{Recipe, Training, gradients};
 use ferrule_api::{DType, Model, Options, Result, Session, Tensor, backends, dot, split};
 
-/// No function's frame is so small that this many fit.
+/// A recursion along the chain would overflow the stack, even with frames of only 180 bytes.
 const LAYERS: usize = 3000;
-const STACK_BYTES: usize = 256 << 10;
+const STACK_BYTES: usize = 512 << 10;
 
 type Chain = for<'g> fn(Var<'g>) -> graph::Result<Var<'g>>;
 

@@ -13,8 +13,8 @@ pub(crate) fn decompose<'g>(g: &'g Builder, op: &Op, inputs: &[Var<'g>], ty: &Ty
         Op::PackedMatMul { bits, block } => packed_matmul(inputs, *bits, *block)?,
         Op::Pool { op, windows } => pool(inputs[0], *op, windows)?,
         Op::Attention { scores, guarded } => attention(inputs, scores, *guarded, softmax)?,
-        Op::Softmax => softmax(widened(inputs[0])?)?,
-        Op::Norm { centered, epsilon } => norm(widened(inputs[0])?, *centered, *epsilon)?,
+        Op::Softmax => softmax(inputs[0].widened()?)?,
+        Op::Norm { centered, epsilon } => norm(inputs[0].widened()?, *centered, *epsilon)?,
         Op::Formula { program, tables } => {
             let (operands, tables) = inputs.split_at(inputs.len() - tables);
             Spelling::new(g, program, &ty.shape, operands, tables, None).result()?
@@ -31,10 +31,6 @@ pub(crate) fn define<'g>(g: &'g Builder, op: &Op, inputs: &[Var<'g>], ty: &Type)
         Op::Attention { scores, guarded } => attention(inputs, scores, *guarded, |x| x.softmax(-1)).map(Some),
         _ => decompose(g, op, inputs, ty),
     }
-}
-
-fn widened(x: Var<'_>) -> Result<Var<'_>> {
-    if x.dtype().is_half() { x.cast(DType::F32) } else { Ok(x) }
 }
 
 fn softmax(x: Var<'_>) -> Result<Var<'_>> {
@@ -164,10 +160,10 @@ fn conv<'g>(x: Var<'g>, weights: Var<'g>, windows: &[Window], groups: usize, dty
 }
 
 fn packed_matmul<'g>(inputs: &[Var<'g>], bits: usize, block: usize) -> Result<Var<'g>> {
-    let (x, packed, g) = (widened(inputs[0])?, inputs[1], inputs[0].builder());
+    let (x, packed, g) = (inputs[0].widened()?, inputs[1], inputs[0].builder());
     let (outputs, blocks) = (packed.size(0)?, packed.size(1)?);
     let shifts = g.constant(Tensor::vector((0..8).step_by(bits).collect::<Vec<u8>>()));
-    let per_byte = |parameter: Var<'g>| widened(parameter)?.reshape(shape![outputs, blocks, 1, 1]);
+    let per_byte = |parameter: Var<'g>| parameter.widened()?.reshape(shape![outputs, blocks, 1, 1]);
     let codes = packed.unsqueeze(3)?.binary(BinaryOp::ShiftRight, shifts)?.and((1 << bits) - 1)?.cast(x.dtype())?;
     let zeros = inputs.get(3).map_or_else(|| g.scalar(x.dtype(), 1 << (bits - 1)), |&zeros| per_byte(zeros));
     let weights = ((codes - zeros)? * per_byte(inputs[2]))?;

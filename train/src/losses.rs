@@ -3,7 +3,6 @@
 use ferrule_runtime::graph::{DType, ReduceOp, Result, Var};
 
 use crate::error::ensure;
-use crate::gradient::widened;
 use crate::{Net, without_gradient};
 
 /// The label that [`Net::cross_entropy`] leaves out, as PyTorch's does.
@@ -18,7 +17,7 @@ impl<'g> Net<'g> {
     pub fn mean_squared_error(&self, predicted: Var<'g>, target: Var<'g>) -> Result<Var<'g>> {
         let agree = || predicted.shape().iter().zip(target.shape()).all(|(a, b)| self.g.assume_equal(a, b));
         ensure!(predicted.rank() == target.rank() && agree(), "cannot compare {} with {}", predicted.ty(), target.ty());
-        (widened(predicted)? - widened(target))?.pow(2)?.mean(&all_axes(target))
+        (predicted.widened()? - target.widened())?.pow(2)?.mean(&all_axes(target))
     }
 
     /// The mean negative logarithm of the probability that the softmax of `logits`, along their last axis, gives each of
@@ -27,7 +26,7 @@ impl<'g> Net<'g> {
         let agree = || logits.shape().iter().zip(labels.shape()).all(|(a, b)| self.g.assume_equal(a, b));
         let fits = labels.dtype().is_integer() && labels.rank() + 1 == logits.rank() && agree();
         ensure!(fits, "{} are not the labels for the logits {}", labels.ty(), logits.ty());
-        let (logits, labels) = (widened(logits)?, labels.cast(DType::I64)?);
+        let (logits, labels) = (logits.widened()?, labels.cast(DType::I64)?);
         let is_ignored = labels.equal(IGNORED_LABEL)?;
         // A negative index would count from the end, so it is moved out of range.
         let classes = is_ignored

@@ -98,13 +98,13 @@ impl Size {
 
     /// The value under `bindings`, if they bind every symbol in it.
     pub fn eval(&self, bindings: &Bindings) -> Option<i64> {
-        self.0.eval(bindings)
+        self.0.eval(&|symbol| bindings.get(symbol))
     }
 
     /// The value with every symbol at a middling size: for choices that bear on speed, never on results.
     #[doc(hidden)]
     pub fn typical(&self) -> i64 {
-        self.substitute(&|_| Some(256.into())).known().unwrap_or(0)
+        self.0.eval(&|_| Some(256)).unwrap_or(0)
     }
 
     /// The size with each symbol that `value_of` knows replaced.
@@ -139,12 +139,15 @@ impl Size {
 
     /// Every occurrence of a symbol.
     pub(crate) fn symbols(&self) -> Vec<Symbol> {
-        let factors = self.terms().into_iter().flat_map(|term| term.factors);
-        let symbols = factors.flat_map(|factor| match factor {
-            Factor::Symbol(symbol) => vec![symbol],
-            Factor::Apply(_, a, b) => [Self(a).symbols(), Self(b).symbols()].concat(),
-        });
-        symbols.collect()
+        let (mut symbols, mut pending) = (Vec::new(), Vec::from_iter(self.0.factors()));
+        while let Some(factor) = pending.pop() {
+            match factor {
+                Factor::Symbol(symbol) => symbols.push(symbol.clone()),
+                Factor::Apply(_, a, b) => pending.extend(a.factors().chain(b.factors())),
+            }
+        }
+        symbols.reverse();
+        symbols
     }
 
     /// The distinct symbols of `sizes`, in order.
@@ -210,7 +213,7 @@ impl Repr {
         self.factors().map(nesting).max().unwrap_or(0)
     }
 
-    fn eval(&self, bindings: &Bindings) -> Option<i64> {
+    fn eval(&self, value_of: &impl Fn(&Symbol) -> Option<i64>) -> Option<i64> {
         let terms = match self {
             Self::Known(value) => return Some(*value),
             Self::Sum(terms) => terms,
@@ -218,8 +221,8 @@ impl Repr {
         terms.iter().try_fold(0i64, |sum, term| {
             let product = term.factors.iter().try_fold(term.coefficient, |product, factor| {
                 Some(product.saturating_mul(match factor {
-                    Factor::Symbol(symbol) => bindings.get(symbol)?,
-                    Factor::Apply(function, a, b) => function.eval(a.eval(bindings)?, b.eval(bindings)?),
+                    Factor::Symbol(symbol) => value_of(symbol)?,
+                    Factor::Apply(function, a, b) => function.eval(a.eval(value_of)?, b.eval(value_of)?),
                 }))
             })?;
             Some(sum.saturating_add(product))

@@ -82,8 +82,10 @@ impl<'g> Rewrite<'g> {
     fn build(&mut self, node: Node<'_>, mode: &Mode) -> Result<Var<'g>> {
         let needs = mode.needs(node).expect("a node is given only a mode that it can run in");
         // A rank without units still asks for its inputs, since all must make the same exchanges.
-        let mut inputs =
-            node.inputs().zip(needs).map(|(input, need)| self.get(input, need)).collect::<Result<Vec<_>>>()?;
+        let mut inputs = Vec::new();
+        for (input, need) in node.inputs().zip(needs) {
+            inputs.push(self.get(input, need)?);
+        }
         self.g.set_origins(node.origins());
         let (op, shape) = match mode {
             Mode::Share(shard) => (rules::operation(node, shard, &self.len(shard)), self.shape(node, Some(shard))),

@@ -8,6 +8,7 @@ mod check;
 mod chooser;
 mod problem;
 mod search;
+mod tuner;
 mod tunings;
 
 use std::fmt;
@@ -16,7 +17,7 @@ use std::sync::Arc;
 use ferrule_graph::Bindings;
 
 pub use chooser::{Choices, Chooser};
-pub(crate) use search::Tuner;
+pub(crate) use tuner::Tuner;
 pub use tunings::Tunings;
 
 use crate::schedule::Schedule;

@@ -15,6 +15,12 @@ pub(super) struct Problem {
     pub(super) kernels: Vec<usize>,
 }
 
+impl Problem {
+    pub(super) fn wish(&self, candidate: &str, wishes: &mut [Option<String>]) {
+        self.kernels.iter().for_each(|&kernel| wishes[kernel] = Some(candidate.into()));
+    }
+}
+
 /// The problems of all kernels that have an operation. `device` starts each key.
 pub(super) fn problems(schedule: &Schedule, sizes: &Bindings, device: &str) -> Result<Vec<Problem>> {
     let (mut problems, mut by_key, mut by_twin) = (Vec::<Problem>::new(), HashMap::new(), HashMap::new());

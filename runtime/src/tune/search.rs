@@ -9,13 +9,9 @@ use std::time::{Duration, Instant};
 use ferrule_graph::Bindings;
 
 use super::check::Checker;
-use super::problem::{Problem, problems};
-use super::{Choices, Tunable, Tune};
-use crate::cache::Kind;
-use crate::{Call, Data, DeviceInfo, EventKind, Options, Plan, Result};
-
-/// The candidates that a quick search tries for each problem.
-const QUICK_CANDIDATES: usize = 8;
+use super::problem::Problem;
+use super::{Choices, Tunable};
+use crate::{Call, Data, EventKind, Options, Plan, Result};
 
 /// A plan is run until this much time has passed, within these counts.
 const TIMING: Duration = Duration::from_millis(60);
@@ -27,102 +23,19 @@ const STEADY: Duration = Duration::from_millis(400);
 /// What is left of the first choice's time when another one is faster beyond noise.
 const MARGIN: f64 = 0.97;
 
-pub(crate) struct Tuner {
-    options: Options,
-    /// What a result depends on besides its problem.
-    device: String,
-}
-
 /// One search, over the problems that have no result yet.
-struct Search<'a> {
-    model: &'a dyn Tunable,
-    sizes: &'a Bindings,
-    inputs: &'a [Data],
+pub(super) struct Search<'a> {
+    pub(super) model: &'a dyn Tunable,
+    pub(super) sizes: &'a Bindings,
+    pub(super) inputs: &'a [Data],
     /// The results that are known, by kernel.
-    known: &'a [Option<String>],
-    open: &'a [(Problem, Vec<String>)],
-}
-
-impl Tuner {
-    pub(crate) fn new(device: &DeviceInfo, options: &Options) -> Self {
-        let device = format!(
-            "{} {} ({}) {:?}",
-            env!("CARGO_PKG_VERSION"),
-            device.name,
-            device.features.join(", "),
-            options.precision
-        );
-        Self { options: options.clone(), device }
-    }
-
-    /// The plan for `sizes`, after a search on `inputs` if the options ask for one.
-    pub(crate) fn bind(&self, model: &dyn Tunable, sizes: &Bindings, inputs: &[Data]) -> Result<Box<dyn Plan>> {
-        let Options { tune, tunings, .. } = &self.options;
-        if *tune == Tune::Off && tunings.is_empty() {
-            return model.bind_with(sizes, &Choices::default());
-        }
-        let (mut wishes, mut unknown) = (vec![None; model.schedule().kernels.len()], Vec::new());
-        for problem in problems(model.schedule(), sizes, &self.device)? {
-            match self.recall(&problem.key) {
-                Some(winner) => problem.wish(&winner, &mut wishes),
-                None => unknown.extend((*tune != Tune::Off).then_some(problem)),
-            }
-        }
-        if !unknown.is_empty() {
-            let listing = Choices::listing(wishes.len());
-            drop(model.bind_with(sizes, &listing)?);
-            let most = if *tune == Tune::Quick { QUICK_CANDIDATES } else { usize::MAX };
-            let candidates =
-                |problem: &Problem| listing.offers(problem.kernels[0]).iter().take(most).cloned().collect();
-            let open: Vec<(Problem, Vec<String>)> = unknown
-                .into_iter()
-                .map(|problem| {
-                    let names = candidates(&problem);
-                    (problem, names)
-                })
-                .collect();
-            let winners = Search { model, sizes, inputs, known: &wishes, open: &open }.run(&self.options)?;
-            // An interrupt spoils the trials.
-            crate::tensor_core::limits::check()?;
-            for ((problem, names), winner) in open.iter().zip(winners) {
-                let winner = names.get(winner).map_or("", String::as_str);
-                self.remember(&problem.key, winner);
-                problem.wish(winner, &mut wishes);
-            }
-        }
-        model.bind_with(sizes, &Choices::wishing(wishes))
-    }
-
-    /// The winner of a search that was at least as thorough as the options ask.
-    fn recall(&self, key: &str) -> Option<String> {
-        let Options { tune, tunings, cache, .. } = &self.options;
-        let winner = |entry: &str| match entry.split_once(": ")? {
-            ("Quick", winner) if *tune <= Tune::Quick => Some(winner.to_owned()),
-            (thoroughness, winner) => (thoroughness == "Exhaustive").then(|| winner.to_owned()),
-        };
-        tunings.get(key).and_then(|entry| winner(&entry)).or_else(|| {
-            let entry =
-                String::from_utf8((*tune != Tune::Off).then(|| cache.get(Kind::Tuning, key.as_bytes()))??).ok()?;
-            winner(&entry).inspect(|_| tunings.remember(key, entry.clone()))
-        })
-    }
-
-    fn remember(&self, key: &str, winner: &str) {
-        let entry = format!("{:?}: {winner}", self.options.tune);
-        self.options.cache.put(Kind::Tuning, key.as_bytes(), entry.as_bytes());
-        self.options.tunings.remember(key, entry);
-    }
-}
-
-impl Problem {
-    fn wish(&self, candidate: &str, wishes: &mut [Option<String>]) {
-        self.kernels.iter().for_each(|&kernel| wishes[kernel] = Some(candidate.into()));
-    }
+    pub(super) known: &'a [Option<String>],
+    pub(super) open: &'a [(Problem, Vec<String>)],
 }
 
 impl Search<'_> {
     /// The position of each problem's winner among its candidates.
-    fn run(&self, options: &Options) -> Result<Vec<usize>> {
+    pub(super) fn run(&self, options: &Options) -> Result<Vec<usize>> {
         let untuned = vec![0; self.open.len()];
         let trials = self.open.iter().map(|(_, names)| names.len()).max().unwrap_or(0);
         if trials < 2 {

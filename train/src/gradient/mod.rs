@@ -12,7 +12,7 @@ mod windows;
 
 use std::collections::{BTreeMap, HashMap};
 
-use ferrule_runtime::graph::{DType, Error, Op, Operator, Origin, ReduceOp, Result, Size, Var, View};
+use ferrule_runtime::graph::{Error, Op, Operator, Origin, ReduceOp, Result, Size, Var, View};
 
 use crate::error::ensure;
 
@@ -177,9 +177,4 @@ fn summed_to<'g>(gradient: Var<'g>, shape: &[Size]) -> Result<Var<'g>> {
     let repeats = |&axis: &usize| whole[axis] != 1 && (axis < added || shape[axis - added] == 1);
     let axes = Vec::from_iter((0..whole.rank()).filter(repeats).map(|axis| axis as i64));
     gradient.reduce(ReduceOp::Sum, &axes)?.reshape(shape)
-}
-
-/// Half precision as `F32`, in which sums keep their digits.
-pub(crate) fn widened(x: Var<'_>) -> Result<Var<'_>> {
-    if x.dtype().is_half() { x.cast(DType::F32) } else { Ok(x) }
 }

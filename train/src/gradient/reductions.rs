@@ -2,7 +2,7 @@
 
 use ferrule_runtime::graph::{BinaryOp, DType, ReduceOp, Result, Size, Var};
 
-use super::{widened, zeros_like};
+use super::zeros_like;
 
 /// One where `flags` are true and else zero, in the type of `like`.
 pub(super) fn indicator<'g>(flags: Var<'g>, like: Var<'g>) -> Result<Var<'g>> {
@@ -24,7 +24,7 @@ pub(super) fn reduce<'g>(y: Var<'g>, op: ReduceOp, axes: &[usize], gradient: Var
     );
     match op {
         ReduceOp::Sum => gradient.broadcast_to(x.shape()),
-        ReduceOp::Mean => (widened(gradient)? / count)?.cast(x.dtype())?.broadcast_to(x.shape()),
+        ReduceOp::Mean => (gradient.widened()? / count)?.cast(x.dtype())?.broadcast_to(x.shape()),
         ReduceOp::Product => {
             let is_zero = indicator(x.equal(0)?, x)?;
             of_factor(x, (x + is_zero)?.reduce(op, &axes)?, is_zero.reduce(ReduceOp::Sum, &axes)?)? * gradient
@@ -54,12 +54,12 @@ pub(super) fn scan<'g>(y: Var<'g>, op: BinaryOp, gradient: Var<'g>) -> Result<Va
 }
 
 pub(super) fn softmax<'g>(y: Var<'g>, gradient: Var<'g>) -> Result<Var<'g>> {
-    let (weights, gradient) = (widened(y)?, widened(gradient)?);
+    let (weights, gradient) = (y.widened()?, gradient.widened()?);
     (weights * (gradient - (gradient * weights)?.reduce(ReduceOp::Sum, &[-1])))?.cast(y.dtype())
 }
 
 pub(super) fn norm<'g>(node: Var<'g>, centered: bool, epsilon: f64, gradient: Var<'g>) -> Result<Var<'g>> {
-    let (x, y, gradient) = (widened(node.inputs()[0])?, widened(node)?, widened(gradient)?);
+    let (x, y, gradient) = (node.inputs()[0].widened()?, node.widened()?, gradient.widened()?);
     let mean = |terms: Var<'g>| terms.reduce(ReduceOp::Mean, &[-1]);
     let centre = |terms: Var<'g>| if centered { terms - mean(terms) } else { Ok(terms) };
     let scale = (mean(centre(x)?.pow(2)?)? + epsilon)?.sqrt()?.recip()?;

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from .build import FLOAT, INT64_MAX, Array, Dims, f32, i64, info, make_model, node
+from .build import INT64_MAX, Array, Dims, f32, i64, info, make_model, node
 
 
 class Sketch:
@@ -313,7 +313,7 @@ def quantized(g: Sketch) -> str:
     scale, zero = g.constant(f32(0.01)), g.constant(np.array(128, np.uint8))
 
     def layer(x: str) -> str:
-        weight = g.add("DequantizeLinear", g.constant(np.int8(g.noise(8, 8) * 100)), scale)
+        weight = g.add("DequantizeLinear", g.constant((g.noise(8, 8) * 100).astype(np.int8)), scale)
         return g.add("MatMul", g.add("DequantizeLinear", g.add("QuantizeLinear", x, scale, zero), scale, zero), weight)
 
     return g.chain(g.input(4, 8), layer)

@@ -1,0 +1,89 @@
+//! Binds a plan with the results that are known, after a search for those that are not.
+
+use ferrule_graph::Bindings;
+
+use super::problem::{Problem, problems};
+use super::search::Search;
+use super::{Choices, Tunable, Tune};
+use crate::cache::Kind;
+use crate::{Data, DeviceInfo, Options, Plan, Result};
+
+/// The candidates that a quick search tries for each problem.
+const QUICK_CANDIDATES: usize = 8;
+
+pub(crate) struct Tuner {
+    options: Options,
+    /// What a result depends on besides its problem.
+    device: String,
+}
+
+impl Tuner {
+    pub(crate) fn new(device: &DeviceInfo, options: &Options) -> Self {
+        let device = format!(
+            "{} {} ({}) {:?}",
+            env!("CARGO_PKG_VERSION"),
+            device.name,
+            device.features.join(", "),
+            options.precision
+        );
+        Self { options: options.clone(), device }
+    }
+
+    /// The plan for `sizes`, after a search on `inputs` if the options ask for one.
+    pub(crate) fn bind(&self, model: &dyn Tunable, sizes: &Bindings, inputs: &[Data]) -> Result<Box<dyn Plan>> {
+        let Options { tune, tunings, .. } = &self.options;
+        if *tune == Tune::Off && tunings.is_empty() {
+            return model.bind_with(sizes, &Choices::default());
+        }
+        let (mut wishes, mut unknown) = (vec![None; model.schedule().kernels.len()], Vec::new());
+        for problem in problems(model.schedule(), sizes, &self.device)? {
+            match self.recall(&problem.key) {
+                Some(winner) => problem.wish(&winner, &mut wishes),
+                None => unknown.extend((*tune != Tune::Off).then_some(problem)),
+            }
+        }
+        if !unknown.is_empty() {
+            let listing = Choices::listing(wishes.len());
+            drop(model.bind_with(sizes, &listing)?);
+            let most = if *tune == Tune::Quick { QUICK_CANDIDATES } else { usize::MAX };
+            let candidates =
+                |problem: &Problem| listing.offers(problem.kernels[0]).iter().take(most).cloned().collect();
+            let open: Vec<(Problem, Vec<String>)> = unknown
+                .into_iter()
+                .map(|problem| {
+                    let names = candidates(&problem);
+                    (problem, names)
+                })
+                .collect();
+            let winners = Search { model, sizes, inputs, known: &wishes, open: &open }.run(&self.options)?;
+            // An interrupt spoils the trials.
+            crate::tensor_core::limits::check()?;
+            for ((problem, names), winner) in open.iter().zip(winners) {
+                let winner = names.get(winner).map_or("", String::as_str);
+                self.remember(&problem.key, winner);
+                problem.wish(winner, &mut wishes);
+            }
+        }
+        model.bind_with(sizes, &Choices::wishing(wishes))
+    }
+
+    /// The winner of a search that was at least as thorough as the options ask.
+    fn recall(&self, key: &str) -> Option<String> {
+        let Options { tune, tunings, cache, .. } = &self.options;
+        let winner = |entry: &str| match entry.split_once(": ")? {
+            ("Quick", winner) if *tune <= Tune::Quick => Some(winner.to_owned()),
+            (thoroughness, winner) => (thoroughness == "Exhaustive").then(|| winner.to_owned()),
+        };
+        tunings.get(key).and_then(|entry| winner(&entry)).or_else(|| {
+            let entry =
+                String::from_utf8((*tune != Tune::Off).then(|| cache.get(Kind::Tuning, key.as_bytes()))??).ok()?;
+            winner(&entry).inspect(|_| tunings.remember(key, entry.clone()))
+        })
+    }
+
+    fn remember(&self, key: &str, winner: &str) {
+        let entry = format!("{:?}: {winner}", self.options.tune);
+        self.options.cache.put(Kind::Tuning, key.as_bytes(), entry.as_bytes());
+        self.options.tunings.remember(key, entry);
+    }
+}
