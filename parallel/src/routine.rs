@@ -39,7 +39,7 @@ impl Routine<Graph> {
         let results = inputs.split_off(stage.inputs().len());
         let leaving = Vec::from_iter(graph.outputs().map(|(_, node)| node.value()));
         let (operands, outputs) = leaving.split_at(exchanges.len());
-        let [leaves, lasts] = [&leaving, outputs].map(|values| HashSet::<&Value>::from_iter(values));
+        let [leaves, lasts] = [&leaving, outputs].map(HashSet::<&Value>::from_iter);
 
         let after = |node: Node<'_>| results.binary_search(&node.value()).map_or(0, |exchange| exchange + 1);
         let parts = cut(&graph, &earliest(&graph, after), exchanges.len() + 1);
