@@ -16,7 +16,7 @@ pub mod targets;
 #[macro_export]
 macro_rules! program {
     ($name:ident) => {
-        libfuzzer_sys::fuzz_target!(|file: &[u8]| $crate::targets::$name(file));
+        libfuzzer_sys::fuzz_target!(|file: &[u8]| -> libfuzzer_sys::Corpus { $crate::targets::$name(file).into() });
         libfuzzer_sys::fuzz_mutator!(|buffer: &mut [u8], size: usize, room: usize, seed: u32| {
             let changed = $crate::mutate::apply($crate::mutate::$name, &buffer[..size], None, seed);
             $crate::mutate::store(changed, &mut buffer[..room])

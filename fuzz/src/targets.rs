@@ -1,4 +1,6 @@
 //! What is done with each kind of file.
+//!
+//! A model or a module that does not compile is left out of the corpus, since what is made from it seldom does.
 
 use std::hint::black_box;
 use std::path::{Path, PathBuf};
@@ -15,6 +17,7 @@ use ferrule_runtime::module::Module;
 use ferrule_runtime::tune::Tune;
 use ferrule_runtime::{Backend, Budget, Interrupt, Options, Session};
 use ferrule_tensor_core::files;
+use libfuzzer_sys::Corpus;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::inputs::fitting;
@@ -53,36 +56,33 @@ fn options() -> Options {
 }
 
 /// Compiles a model, and runs it with the sizes of `given` and with one other for all that are free.
-fn run(source: impl Source + 'static, given: &Example, choice: u64) {
-    let session = match Session::new(source, [CPU.clone()], options()) {
-        Ok(session) => session,
-        Err(error) => return drop(black_box(error.to_string())),
-    };
+fn run(source: impl Source + 'static, given: &Example, choice: u64) -> Corpus {
+    let Ok(session) = Session::new(source, [CPU.clone()], options()) else { return Corpus::Reject };
     let other = [0, 1, 2, 8, 17][choice as usize % 5];
     let [first, second] = [None, Some(other)].map(|free| fitting(session.signature(), given, free));
     for inputs in first.iter().chain(second.iter().filter(|_| first != second)) {
-        black_box(session.run(inputs.clone()).map(drop).map_err(|error| error.to_string())).ok();
+        let _an_error_is_no_finding = black_box(session.run(inputs.clone()));
     }
+    if session.report().is_some() { Corpus::Keep } else { Corpus::Reject }
 }
 
 /// An ONNX model, with its inputs in [a field of their own](protobuf::INPUTS): imported, compiled and run.
-pub fn onnx(file: &[u8]) {
-    let Ok(mut model) = Budget::new(BUDGET).cover(|| Model::from_bytes(file.to_vec())) else { return };
+pub fn onnx(file: &[u8]) -> Corpus {
+    let Ok(mut model) = Budget::new(BUDGET).cover(|| Model::from_bytes(file.to_vec())) else { return Corpus::Reject };
     let read = |tensor: Vec<u8>| read_tensor(written(scratch("input.pb"), &tensor)).ok();
     let given: Example = protobuf::inputs(file).into_iter().filter_map(read).collect();
     for (name, tensor) in &given {
         let _may_not_fit = model.override_shape(name, tensor.shape());
     }
     black_box(model.weights());
-    run(model, &given, xxh3_64(file));
+    run(model, &given, xxh3_64(file))
 }
 
 /// A module: opened, and each of its functions compiled and run.
-pub fn module(file: &[u8]) {
-    let Ok(module) = Module::from_bytes(file.to_vec()) else { return };
-    for name in module.names() {
-        run(module.function(name).expect("it lists that name"), &Example::new(), xxh3_64(file));
-    }
+pub fn module(file: &[u8]) -> Corpus {
+    let Ok(module) = Module::from_bytes(file.to_vec()) else { return Corpus::Reject };
+    let functions = module.names().map(|name| module.function(name).expect("it lists that name"));
+    functions.fold(Corpus::Reject, |_, function| run(function, &Example::new(), xxh3_64(file)))
 }
 
 /// A file of tensors in any of the four formats: read, and the ends of each tensor looked at.

@@ -35,6 +35,7 @@ mod size;
 mod source;
 #[doc(hidden)]
 pub mod store;
+mod summary;
 
 pub use ferrule_tensor_core as tensor_core;
 pub use ferrule_tensor_core::{DType, Scalar, Shape, Tensor};
@@ -52,3 +53,4 @@ pub use size::{Bindings, Size};
 #[doc(hidden)]
 pub use source::with_variant;
 pub use source::{Argument, Dim, Example, Port, Signature, Source};
+pub use summary::Summary;

@@ -29,7 +29,6 @@ pub use custom::Node;
 pub use error::{Error, Result};
 pub use file::{encode_tensor, external_files, read_tensor, read_value};
 pub use model::Model;
-pub use summary::Summary;
 
 #[cfg(test)]
 mod tests;

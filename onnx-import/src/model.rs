@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ferrule_graph::{Dim, Example, Graph, Port, Signature, Source, Var};
+use ferrule_graph::{Dim, Example, Graph, Port, Signature, Source, Summary, Var};
 
 use crate::file::{self, Document};
 use crate::lower::{self, FreedAxes};
-use crate::{Error, Node, Result, Summary};
+use crate::{Error, Node, Result, summary};
 
 /// An ONNX model. Clones share the file, but each has its own shape overrides and outputs.
 ///
@@ -37,7 +37,7 @@ impl Model {
 
     fn new(path: Option<PathBuf>, document: Document) -> Self {
         let (summary, outputs) =
-            (Summary::of(&document), document.main.outputs.iter().map(|output| output.port.clone()));
+            (summary::of(&document), document.main.outputs.iter().map(|output| output.port.clone()));
         Self {
             path,
             summary: Arc::new(summary),
@@ -100,7 +100,7 @@ impl Model {
         lower: impl for<'g> Fn(&Node<'_, 'g>) -> ferrule_graph::Result<Vec<Var<'g>>> + Send + Sync + 'static,
     ) {
         Arc::make_mut(&mut self.document).registered.insert(operator.into(), Arc::new(lower));
-        self.summary = Arc::new(Summary::of(&self.document));
+        self.summary = Arc::new(summary::of(&self.document));
     }
 
     fn refusal(&self) -> ferrule_graph::Result<()> {

@@ -2,53 +2,21 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use ferrule_graph::Summary;
+
 use crate::file::{Body, Document};
 use crate::ops;
 
-/// Facts about a model's file. They are known even if the model cannot run.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Summary {
-    /// The version of the file format.
-    pub ir_version: i64,
-    /// The name and version of the program that wrote it.
-    pub producer: String,
-    /// The ONNX fields `producer_name`, `domain`, `model_version`, `doc_string`, `graph.name` and `graph.doc_string`.
-    pub header: BTreeMap<String, String>,
-    /// What the exporter has noted in `metadata_props`, such as the names of classes.
-    pub properties: BTreeMap<String, String>,
-    /// The version of each operator set, by domain. The default domain is `""`.
-    pub opsets: BTreeMap<String, i64>,
-    /// The number of nodes, those of subgraphs and functions included.
-    pub nodes: usize,
-    /// The number of nodes of each operator. Those of another domain are named as in `com.microsoft.Gelu`.
-    pub operators: BTreeMap<String, usize>,
-    /// The bytes of all stored tensors.
-    pub weight_bytes: u64,
-    /// The files beside the model that hold weights.
-    pub external_files: Vec<String>,
-    /// Each operator, opset and type of an input or output that ferrule lacks, as in `operator Frobnicate`.
-    pub unsupported: Vec<String>,
-}
-
-impl Summary {
-    pub(crate) fn of(document: &Document) -> Self {
-        let mut operators = BTreeMap::new();
-        count(&document.main, &mut operators);
-        document.functions.values().for_each(|function| count(&function.body, &mut operators));
-        Self {
-            ir_version: document.ir_version,
-            producer: document.producer.clone(),
-            header: document.header.clone(),
-            properties: document.properties.clone(),
-            opsets: document.opsets.clone(),
-            nodes: operators.values().sum(),
-            operators,
-            weight_bytes: document.weight_bytes,
-            external_files: document.external_files.clone(),
-            unsupported: [newer_opsets(document), missing_operators(document), foreign_ports(document)].concat(),
-        }
-    }
+pub(crate) fn of(document: &Document) -> Summary {
+    let mut summary = Summary::default();
+    count(&document.main, &mut summary.operators);
+    document.functions.values().for_each(|function| count(&function.body, &mut summary.operators));
+    summary.nodes = summary.operators.values().sum();
+    (summary.producer, summary.header) = (document.producer.clone(), document.header.clone());
+    (summary.properties, summary.opsets) = (document.properties.clone(), document.opsets.clone());
+    (summary.weight_bytes, summary.external_files) = (document.weight_bytes, document.external_files.clone());
+    summary.unsupported = [newer_opsets(document), missing_operators(document), foreign_ports(document)].concat();
+    summary
 }
 
 fn count(body: &Body, operators: &mut BTreeMap<String, usize>) {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Model, Summary};
+use super::{Model, Summary, summary};
 use crate::graph::{self, Source};
 use crate::runtime::module::{Module, Recorder};
 use crate::{Backend, Options, Result, Session};
@@ -55,7 +55,7 @@ impl Compilation {
         if self.recorder.variants()?.is_empty() {
             return Err(graph::Error::NeedsExample.into());
         }
-        self.summary.remember_in(module, name);
+        summary::remember(&self.summary, module, name);
         module.insert(name, self.recorder);
         module.tunings.extend(self.options.iter().flat_map(|options| options.tunings.entries()));
         Ok(())

@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use super::{Form, Model, Summary};
+use super::{Form, Model};
 use crate::graph::{self, Var};
 use crate::{Error, Result, Tensor, onnx};
 
 impl From<onnx::Model> for Model {
     fn from(onnx: onnx::Model) -> Self {
-        let summary = Summary::of_onnx(onnx.summary());
+        let summary = onnx.summary().clone();
         Self::of(Form::Onnx(onnx), summary)
     }
 }
@@ -23,7 +23,7 @@ impl Model {
     ) -> Result<()> {
         let mut onnx = self.onnx()?.clone();
         onnx.register(operator, lower);
-        self.summary = Summary::of_onnx(onnx.summary());
+        self.summary = onnx.summary().clone();
         *self.edit() = Form::Onnx(onnx);
         Ok(())
     }

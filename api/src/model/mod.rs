@@ -11,8 +11,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+pub use crate::graph::Summary;
 pub use compilation::Compilation;
-pub use summary::Summary;
 
 use self::stored::Stored;
 use crate::graph::{self, Example, Graph, Signature, Source};
@@ -55,7 +55,7 @@ impl Model {
     /// The function of `module` that is called `function`.
     pub fn from_module(module: &Module, function: &str) -> Result<Self> {
         let source = module.function(function)?;
-        let summary = Summary::of_function(module, function, &source)?;
+        let summary = summary::of_function(module, function, &source)?;
         Ok(Self::of(Form::Module(Stored::new(source)), summary))
     }
 

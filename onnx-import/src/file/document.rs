@@ -14,7 +14,6 @@ pub(crate) type Opsets = BTreeMap<String, i64>;
 
 #[derive(Clone)]
 pub(crate) struct Document {
-    pub(crate) ir_version: i64,
     pub(crate) producer: String,
     pub(crate) header: BTreeMap<String, String>,
     pub(crate) properties: BTreeMap<String, String>,

@@ -36,7 +36,6 @@ pub(super) fn read(model: proto::Model, bytes: Bytes, storage: Storage) -> Resul
     }
     let functions = reader.functions(model.functions)?;
     let document = Document {
-        ir_version: model.ir_version,
         producer: format!("{} {}", text(&model.producer_name), text(&model.producer_version)).trim().into(),
         header: header.into_iter().map(|(field, value)| (field.into(), value)).collect(),
         properties: model.metadata_props.iter().map(|entry| (text(&entry.key), text(&entry.value))).collect(),

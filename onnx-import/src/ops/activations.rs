@@ -4,7 +4,7 @@ use std::f64::consts::PI;
 
 use ferrule_graph::{DType, Result, Size, Var, shape};
 
-use super::{Operator, biased, formula, one, widened};
+use super::{Operator, biased, formula, one};
 use crate::error::{ensure, unsupported};
 use crate::lower::Call;
 
@@ -25,8 +25,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Softplus", |c| formula(c, softplus)),
     one("Softsign", |c| formula(c, softsign)),
     one("Gelu", |c| formula(c, |x| gelu(c, x))),
-    one("GeGLU", |c| formula(c, |x| gelu(c, x)? * widened(c.input(1)?))),
-    one("SwiGLU", |c| formula(c, |x| swish(x, c.float("alpha", 1.0)?)? * widened(c.input(1)?))),
+    one("GeGLU", |c| formula(c, |x| gelu(c, x)? * c.input(1)?.widened())),
+    one("SwiGLU", |c| formula(c, |x| swish(x, c.float("alpha", 1.0)?)? * c.input(1)?.widened())),
     one("Softmax", |c| along_rows(c, Var::softmax)),
     one("LogSoftmax", |c| along_rows(c, log_softmax)),
     one("Hardmax", |c| along_rows(c, hardmax)),
@@ -34,7 +34,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("com.microsoft.BiasGelu", |c| formula(c, |x| biased(x, c.optional(1)?)?.gelu())),
     one("com.microsoft.FastGelu", |c| formula(c, |x| tanh_gelu(biased(x, c.optional(1)?)?))),
     one("com.microsoft.GemmFastGelu", |c| {
-        tanh_gelu(biased(widened(c.input(0)?.matmul(c.input(1)?)?)?, c.optional(2)?)?)?.cast(c.input(0)?.dtype())
+        tanh_gelu(biased(c.input(0)?.matmul(c.input(1)?)?.widened()?, c.optional(2)?)?)?.cast(c.input(0)?.dtype())
     }),
     one("com.microsoft.QuickGelu", |c| formula(c, |x| swish(x, c.float("alpha", 1.702)?))),
     one("com.microsoft.BiasSplitGelu", |c| formula(c, |x| split_gelu(biased(x, c.optional(1)?)?))),
@@ -125,7 +125,7 @@ pub(super) fn along_rows_since<'g>(
 /// One term of the sum is exactly 1. Leaving it out keeps the digits of a probability near 1.
 pub(super) fn log_softmax(x: Var<'_>, axis: i64) -> Result<Var<'_>> {
     use ferrule_graph::ReduceOp::{Max, Sum};
-    let wide = widened(x)?;
+    let wide = x.widened()?;
     let shifted = (wide - wide.reduce(Max, &[axis]))?;
     let is_greatest = shifted.equal(0)?;
     let others = (!is_greatest)?.select(shifted.exp()?, 0)?.reduce(Sum, &[axis])?;

@@ -3,7 +3,7 @@
 use ferrule_graph::{BinaryOp, DType, Result, Scalar, UnaryOp, Var};
 
 use super::sizes::{self, Tracking::*};
-use super::{Operator, one, widened};
+use super::{Operator, one};
 use crate::error::invalid;
 use crate::lower::Call;
 
@@ -80,7 +80,7 @@ fn pow<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         return base.pow(exponent);
     }
     let wide =
-        if exponent.dtype().is_float() && base.dtype().is_integer() { base.cast(DType::F64) } else { widened(base) }?;
+        if exponent.dtype().is_float() && base.dtype().is_integer() { base.cast(DType::F64) } else { base.widened() }?;
     wide.pow(exponent.cast(wide.dtype()))?.cast(base.dtype())
 }
 

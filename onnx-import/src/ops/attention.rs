@@ -2,7 +2,7 @@
 
 use ferrule_graph::{DType, ReduceOp, Result, Size, Var};
 
-use super::{Operator, biased, many, one, widened};
+use super::{Operator, biased, many, one};
 use crate::error::{ensure, invalid, unsupported};
 use crate::lower::Call;
 
@@ -99,7 +99,7 @@ fn attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
         _ => Ok(x),
     };
     // The graph's softmax works in at least `F32`.
-    let is_plain = cap <= 0.0 && (precision == dtype || precision == widened(heads.queries)?.dtype());
+    let is_plain = cap <= 0.0 && (precision == dtype || precision == heads.queries.widened()?.dtype());
     let y = zeroed(if is_plain { heads.attend(scale) } else { weights.matmul_by_heads(heads.values.cast(dtype)?) }?)?;
     let mode = c.int("qk_matmul_output_mode", 0)?;
     let stage = [scores, capped, logits, zeroed(weights)?].get(mode as usize).copied();
@@ -138,7 +138,7 @@ fn apply_masks<'g>(c: &Call<'_, 'g>, heads: &mut Heads<'g>, past: Size) -> Resul
 
 fn flex_attention<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let queries = c.ranked(0, 4)?;
-    let dtype = c.dtype("softmax_precision")?.unwrap_or(widened(queries)?.dtype());
+    let dtype = c.dtype("softmax_precision")?.unwrap_or(queries.widened()?.dtype());
     let heads = Heads::new(queries.cast(dtype)?, c.ranked(1, 4)?.cast(dtype)?, c.ranked(2, 4)?.cast(dtype)?);
     let modified = |name: &str, x: Var<'g>| match c.optional_graph(name)? {
         Some(body) => c.run(body, vec![x.into()])?.first().ok_or_else(|| invalid!("{name} has no output"))?.var(c.g),

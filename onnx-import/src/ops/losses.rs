@@ -3,7 +3,7 @@
 use ferrule_graph::{DType, Result, Var};
 
 use super::activations::log_softmax;
-use super::{Operator, axes_from, formula, many, one, widened};
+use super::{Operator, axes_from, formula, many, one};
 use crate::lower::Call;
 
 pub(super) const OPERATORS: &[Operator] = &[
@@ -37,6 +37,6 @@ fn negative_log_likelihood<'g>(c: &Call<'_, 'g>, log_probabilities: Var<'g>) -> 
 
 fn softmax_cross_entropy<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     let scores = c.input(0)?;
-    let log_probabilities = log_softmax(widened(scores)?, 1)?;
+    let log_probabilities = log_softmax(scores.widened()?, 1)?;
     [negative_log_likelihood(c, log_probabilities)?, log_probabilities].iter().map(|y| y.cast(scores.dtype())).collect()
 }

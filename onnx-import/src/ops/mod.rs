@@ -147,11 +147,6 @@ impl Lowering {
     }
 }
 
-/// `x` in the type to compute with: `F32` for half precision, and else its own.
-fn widened(x: Var<'_>) -> Result<Var<'_>> {
-    x.widened()
-}
-
 /// A formula of several steps on the first input, rounded to its type only at the end.
 fn formula<'g>(c: &Call<'_, 'g>, steps: impl FnOnce(Var<'g>) -> Result<Var<'g>>) -> Result<Var<'g>> {
     c.input(0)?.in_full_precision(steps)

@@ -3,7 +3,7 @@
 use ferrule_graph::{DType, PoolOp, ReduceOp, Result, Size, Var, Window, shape};
 
 use super::sampling::in_channels_last;
-use super::{Operator, axes_from, biased, formula, many, one, per_channel, widened};
+use super::{Operator, axes_from, biased, formula, many, one, per_channel};
 use crate::error::{ensure, unsupported};
 use crate::lower::{self, Call};
 
@@ -42,7 +42,7 @@ fn batch_norm<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     if (c.opset < 14 && (1..5).any(|output| c.wants(output))) || (c.opset < 7 && !c.flag("is_test", false)?) {
         return Err(unsupported!("training before opset 14"));
     }
-    let (x, is_spatial) = (widened(input)?, c.flag("spatial", true)?);
+    let (x, is_spatial) = (input.widened()?, c.flag("spatial", true)?);
     let parameter = |index| {
         let values = c.input(index)?.cast(x.dtype())?;
         if is_spatial { per_channel(values, x.rank()) } else { Ok(values) }
@@ -120,7 +120,7 @@ fn normalized(x: Var<'_>, axis: usize, centered: bool, epsilon: f64) -> Result<V
 
 /// The mean, if it is subtracted, and the factor by which a norm multiplies.
 fn statistics<'g>(x: Var<'g>, axes: &[i64], centered: bool, epsilon: f64) -> Result<(Var<'g>, Var<'g>)> {
-    let x = widened(x)?;
+    let x = x.widened()?;
     let (mean, variance) = moments(x, axes)?;
     let spread = if centered { variance } else { (x * x)?.reduce(ReduceOp::Mean, axes)? };
     Ok((mean, (spread + epsilon)?.sqrt()?.recip()?))

@@ -6,7 +6,7 @@ use super::activations::{along_rows_since, leaky_relu};
 use super::linear::transposed_if;
 use super::sampling::in_channels_last;
 use super::windows::{average_pool, convolve, with_channel_bias};
-use super::{Operator, axes_from, biased, many, one, per_channel, values, widened};
+use super::{Operator, axes_from, biased, many, one, per_channel, values};
 use crate::error::{ensure, unsupported};
 use crate::lower::{Call, Quantized, Value, centered};
 
@@ -59,7 +59,7 @@ pub(super) fn by_blocks<'g>(parameter: Var<'g>, axis: i64, block: i64, len: &Siz
 /// Rounds `steps`, shifts it by the zero point and limits it to the range of the integer type `dtype`.
 fn quantized<'g>(steps: Var<'g>, zero: Option<Var<'g>>, dtype: DType) -> Result<Var<'g>> {
     ensure!(dtype.is_integer(), "cannot quantise to {dtype}");
-    biased(widened(steps)?.round()?, zero)?.clamp(Scalar::lowest(dtype), Scalar::highest(dtype))?.cast(dtype)
+    biased(steps.widened()?.round()?, zero)?.clamp(Scalar::lowest(dtype), Scalar::highest(dtype))?.cast(dtype)
 }
 
 fn quantize_linear<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {

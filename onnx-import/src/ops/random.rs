@@ -4,7 +4,7 @@ use std::f64::consts::TAU;
 
 use ferrule_graph::{DType, ReduceOp, Result, Size, Var, shape};
 
-use super::{Operator, many, one, widened};
+use super::{Operator, many, one};
 use crate::error::{ensure, invalid};
 use crate::lower::Call;
 
@@ -73,6 +73,6 @@ fn dropout<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
         return Ok(vec![x, c.g.full(if c.opset < 10 { x.dtype() } else { DType::Bool }, x.shape(), 1)?]);
     }
     let ratio = if c.has(1) { c.scalar(1)? } else { c.g.scalar(DType::F32, 0.5)? };
-    let (is_kept, wide) = (unit(c, &x.shape(), seed)?.greater_or_equal(ratio.cast(DType::F32))?, widened(x)?);
+    let (is_kept, wide) = (unit(c, &x.shape(), seed)?.greater_or_equal(ratio.cast(DType::F32))?, x.widened()?);
     Ok(vec![is_kept.select((wide / (1.0 - ratio.cast(wide.dtype())?))?, 0)?.cast(x.dtype())?, is_kept])
 }

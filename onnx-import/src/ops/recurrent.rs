@@ -7,7 +7,7 @@ use super::control::stack;
 use super::passes::{Pass, recur};
 use super::quantized::{centered_bytes, dynamic_product};
 use super::sampling::pick;
-use super::{Operator, biased, many, widened};
+use super::{Operator, biased, many};
 use crate::error::{ensure, unsupported};
 use crate::lower::Call;
 
@@ -175,14 +175,14 @@ fn one_direction<'g>(
     activations: &[Activation],
 ) -> Result<Vec<Var<'g>>> {
     let batch_first = c.flag("layout", false)?;
-    let x = widened(c.ranked(0, 3)?)?.transpose(0, batch_first.into())?;
-    let own = |index: usize, axis: i64| c.optional(index)?.map(|all| widened(pick(all, axis, direction)?)).transpose();
+    let x = c.ranked(0, 3)?.widened()?.transpose(0, batch_first.into())?;
+    let own = |index: usize, axis: i64| c.optional(index)?.map(|all| pick(all, axis, direction)?.widened()).transpose();
     let matrix = |index: usize| {
         let stored = pick(c.ranked(index, 3)?, 0, direction)?;
         if kind.is_quantized {
             centered_bytes(stored, own(7 + 2 * index, 0)?)
         } else {
-            widened(stored)?.transpose(0, 1)
+            stored.widened()?.transpose(0, 1)
         }
     };
     let scale = |index: usize| kind.is_quantized.then(|| pick(c.input(6 + 2 * index)?, 0, direction)).transpose();

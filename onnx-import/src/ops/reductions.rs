@@ -18,7 +18,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("ReduceMean", |c| reduce(c, mean)),
     one("ReduceL1", |c| reduce(c, |x, axes| sum(x.abs()?, axes))),
     one("ReduceL2", |c| reduce(c, |x, axes| in_floats(x, |x| sum((x * x)?, axes)?.sqrt()))),
-    one("ReduceSumSquare", |c| reduce(c, |x, axes| super::widened(x).and_then(|x| sum((x * x)?, axes)))),
+    one("ReduceSumSquare", |c| reduce(c, |x, axes| x.widened().and_then(|x| sum((x * x)?, axes)))),
     one("ReduceLogSum", |c| reduce(c, |x, axes| in_floats(x, |x| sum(x, axes)?.log()))),
     one("ReduceLogSumExp", |c| reduce(c, |x, axes| in_floats(x, |x| log_sum_exp(x, axes)))),
     one("ArgMin", |c| arg_extreme(c, ReduceOp::ArgMin)),
@@ -39,7 +39,7 @@ fn reduce<'g>(c: &Call<'_, 'g>, fold: fn(Var<'g>, &[i64]) -> Result<Var<'g>>) ->
 }
 
 fn in_floats<'g>(x: Var<'g>, steps: impl FnOnce(Var<'g>) -> Result<Var<'g>>) -> Result<Var<'g>> {
-    steps(if x.dtype().is_float() { super::widened(x)? } else { x.cast(DType::F64)? })
+    steps(if x.dtype().is_float() { x.widened()? } else { x.cast(DType::F64)? })
 }
 
 fn sum<'g>(x: Var<'g>, axes: &[i64]) -> Result<Var<'g>> {

@@ -3,7 +3,7 @@
 use ferrule_graph::{DType, Interpolation, Resampling, Result, Size, Var};
 
 use super::slicing::positions;
-use super::{Operator, axes_from, one, sizes::is_at_most, widened};
+use super::{Operator, axes_from, one, sizes::is_at_most};
 use crate::error::{ensure, invalid};
 use crate::lower::Call;
 
@@ -63,7 +63,7 @@ fn resize<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     } else if filter == Floor {
         input
     } else {
-        widened(input)?
+        input.widened()?
     };
     let (axes, mut is_inside) = (targets(c, input)?, c.g.scalar(DType::Bool, true)?);
     let region = if mapping == Mapping::Crop {

@@ -4,7 +4,7 @@ use ferrule_graph::{Border, DType, Interpolation, Result, Size, Var, shape};
 
 use super::slicing::positions;
 use super::windows::{kernel_of, with_channel_bias, written_windows};
-use super::{Operator, formula, one, widened};
+use super::{Operator, formula, one};
 use crate::error::ensure;
 use crate::lower::Call;
 
@@ -36,7 +36,7 @@ pub(super) fn in_channels_last<'g>(x: Var<'g>, layer: impl FnOnce(Var<'g>) -> Re
 
 fn grid_sample<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     use Interpolation::{Cubic, Floor, Linear};
-    let (x, grid, aligns) = (c.input(0)?, widened(c.input(1)?)?, c.flag("align_corners", false)?);
+    let (x, grid, aligns) = (c.input(0)?, c.input(1)?.widened()?, c.flag("align_corners", false)?);
     let cubic = Cubic(-0.75);
     let modes = [("linear", Linear), ("bilinear", Linear), ("nearest", Floor), ("cubic", cubic), ("bicubic", cubic)];
     let (filter, mirror) = (c.choice("mode", &modes)?, if aligns { Border::Reflect } else { Border::Symmetric });
@@ -56,7 +56,7 @@ fn grid_sample<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         if filter == Floor { place.round() } else { Ok(place) }
     };
     let coordinates = (2..x.rank()).map(coordinate).collect::<Result<Vec<_>>>()?;
-    let wide = if x.dtype().is_float() { widened(x)? } else { x.cast(DType::F64)? };
+    let wide = if x.dtype().is_float() { x.widened()? } else { x.cast(DType::F64)? };
     channels_first(wide.sample(positions(coordinates[0], 0)?, &coordinates, filter, border)?)?.cast(x.dtype())
 }
 
@@ -90,7 +90,7 @@ impl<'g> Samples<'g> {
     fn along(c: &Call<'_, 'g>, column: usize, size: Size, bins: usize) -> Result<Self> {
         let mappings = [("half_pixel", true), ("output_half_pixel", false)];
         let is_centered = c.choice("coordinate_transformation_mode", &mappings)? && c.opset >= 16;
-        let regions = (widened(c.ranked(1, 2)?)? * c.float("spatial_scale", 1.0)?)?;
+        let regions = (c.ranked(1, 2)?.widened()? * c.float("spatial_scale", 1.0)?)?;
         let edge = |column| (pick(regions, 1, column)? - if is_centered { 0.5 } else { 0.0 })?.reshape([-1, 1, 1]);
         let extent = (edge(column + 2)? - edge(column))?;
         let bin = (if is_centered { extent } else { extent.maximum(1)? } / bins as i64)?;
@@ -108,7 +108,7 @@ impl<'g> Samples<'g> {
 
 /// Works on `[regions, bins down, samples down, bins across, samples across, channels]`.
 fn roi_align<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, entries) = (widened(c.ranked(0, 4)?)?, c.input(2)?.reshape([-1, 1, 1, 1, 1])?);
+    let (x, entries) = (c.ranked(0, 4)?.widened()?, c.input(2)?.reshape([-1, 1, 1, 1, 1])?);
     let down = Samples::along(c, 1, x.size(2)?, c.count("output_height", Some(1))?)?;
     let across = Samples::along(c, 0, x.size(3)?, c.count("output_width", Some(1))?)?;
     let (rows, columns) = (|v: Var<'g>| v.unsqueeze(3)?.unsqueeze(4), |v: Var<'g>| v.unsqueeze(1)?.unsqueeze(2));
@@ -139,7 +139,7 @@ fn greatest_corner<'g>(x: Var<'g>, entries: Var<'g>, [row, column]: [Var<'g>; 2]
 
 /// Masks each bin out of the whole picture, one axis after the other.
 fn max_roi_pool<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, regions) = (c.ranked(0, 4)?, widened(c.ranked(1, 2)?)?);
+    let (x, regions) = (c.ranked(0, 4)?, c.ranked(1, 2)?.widened()?);
     let (bins, scale) = (c.ints("pooled_shape")?.unwrap_or_default(), c.float("spatial_scale", 1.0)?);
     ensure!(bins.len() == 2, "the pooled_shape must have 2 sizes, not {}", bins.len());
     let edge = |column: usize| {
@@ -160,10 +160,10 @@ fn max_roi_pool<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 }
 
 fn deform_conv<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, weights, offsets) = (widened(c.input(0)?)?, widened(c.input(1)?)?, widened(c.input(2)?)?);
+    let (x, weights, offsets) = (c.input(0)?.widened()?, c.input(1)?.widened()?, c.input(2)?.widened()?);
     let (groups, offset_groups) = (c.count("group", Some(1))?, c.count("offset_group", Some(1))?);
     let windows = written_windows(c, &kernel_of(c, weights)?)?;
-    let mask = c.optional(4)?.map(widened).transpose()?;
+    let mask = c.optional(4)?.map(Var::widened).transpose()?;
     let y = x.deformed_taps(offsets, mask, &windows, offset_groups)?.conv_taps(weights, groups)?;
     with_channel_bias(y, c.optional(3)?)?.cast(c.input(0)?.dtype())
 }

@@ -4,7 +4,7 @@ use std::f64::consts::TAU;
 
 use ferrule_graph::{DType, Fourier, Result, Shape, Tensor, Var, limits};
 
-use super::{Operator, formula, one, widened};
+use super::{Operator, formula, one};
 use crate::error::ensure;
 use crate::lower::Call;
 
@@ -38,7 +38,7 @@ fn stft<'g>(c: &Call<'_, 'g>, signal: Var<'g>) -> Result<Var<'g>> {
     ensure!(c.g.assume_at_most(1, &hop), "the step between frames must be positive");
     let starts = (c.g.iota((signal.size(1)? - len) / &hop + 1)? * hop)?;
     let frames = signal.gather(1, (starts.unsqueeze(1)? + c.g.iota(len))?)?;
-    let frames = window.map_or(Ok(frames), |window| frames * widened(window)?.unsqueeze(1))?;
+    let frames = window.map_or(Ok(frames), |window| frames * window.widened()?.unsqueeze(1))?;
     frames.fourier(Fourier::new(len, false, c.flag("onesided", true)?)?)
 }
 

@@ -170,7 +170,7 @@ fn scatter<'g>(
     } else if data.dtype().is_unsigned() {
         DType::U64
     } else {
-        super::widened(data)?.dtype()
+        data.widened()?.dtype()
     };
     let sums = place(data.cast(wide)?, updates.cast(wide)?, Some(Add))?;
     let counts = place(c.g.full(wide, data.shape(), 1)?, c.g.full(wide, updates.shape(), 1)?, Some(Add))?;

@@ -4,7 +4,7 @@ use ferrule_graph::{DType, Result, Size, Var, Window, shape};
 
 use super::passes::{Pass, recur};
 use super::windows::with_channel_bias;
-use super::{Operator, many, widened};
+use super::{Operator, many};
 use crate::error::ensure;
 use crate::lower::Call;
 
@@ -28,7 +28,7 @@ fn causal_conv<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     if !c.g.assume_unequal(x.size(2)?, 0) {
         return Ok(vec![x, state]);
     }
-    let y = with_channel_bias(widened(all)?.conv(widened(weights)?, &[window], channels as usize)?, c.optional(2)?)?;
+    let y = with_channel_bias(all.widened()?.conv(weights.widened()?, &[window], channels as usize)?, c.optional(2)?)?;
     Ok(vec![if is_gated { y.silu()? } else { y }.cast(x.dtype())?, state])
 }
 
