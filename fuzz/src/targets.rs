@@ -144,7 +144,10 @@ pub fn cache(content: &[u8]) {
         written(entry.path(), &damaged);
         assert_eq!(cache.get(Kind::Kernel, b"key").as_deref(), (damaged == whole).then_some(&b"value"[..]));
     }
-    keys.iter().for_each(|key| cache.put(Kind::Tuning, key.as_bytes(), content));
+    // A result that is not understood starts a search, which takes long, so most are made to look like one.
+    let plausible = format!("Quick: {}", String::from_utf8_lossy(content));
+    let result = if xxh3_64(content).is_multiple_of(256) { content } else { plausible.as_bytes() };
+    keys.iter().for_each(|key| cache.put(Kind::Tuning, key.as_bytes(), result));
     run_tuned(cache);
 }
 

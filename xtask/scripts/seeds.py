@@ -106,7 +106,7 @@ def main() -> None:
         "onnx": ((case.name, models[case]) for case in cases),
         "module": modules(some, args.ferrule, args.dir),
         "tensors": tensor_files(cases),
-        "cache": iter([("quick", b"Quick: 6x16"), ("exhaustive", b"Exhaustive: rows"), ("whole", bytes(46))]),
+        "cache": iter([("slab", b"128 KiB"), ("rows", b"256 KiB by 6 rows"), ("whole", bytes(46))]),
         "cluster": iter([("nodes", CLUSTER.encode())]),
     }
     for target, seeds in targets.items():

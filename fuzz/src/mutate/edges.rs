@@ -10,9 +10,15 @@ pub(super) fn integer(old: i64, rng: &mut Rng) -> i64 {
         3..=5 => rng.i64(-3..=5),
         6 => [7, 8, 16, 17, 31, 32, 33, 64, 65, 100, 256][rng.usize(..11)],
         7 => [i64::MAX, i64::MIN, i64::MAX - 1, i64::MIN + 1, i32::MAX.into(), i32::MIN.into()][rng.usize(..6)],
-        8 => (1i64 << [15, 16, 24, 30, 31, 32, 40, 47, 48, 61, 62][rng.usize(..11)]) - rng.i64(0..=1),
+        8 => large(rng),
         _ => (1i64 << rng.u8(..63)) * if rng.u8(..4) == 0 { -1 } else { 1 },
     }
+}
+
+/// A power of two near which types and limits end, or one less.
+pub(super) fn large(rng: &mut Rng) -> i64 {
+    const BITS: [u8; 15] = [8, 12, 15, 16, 20, 22, 24, 30, 31, 31, 32, 40, 46, 48, 62];
+    (1 << BITS[rng.usize(..BITS.len())]) - rng.i64(0..=1)
 }
 
 pub(super) fn float(rng: &mut Rng) -> f64 {

@@ -21,6 +21,8 @@ const GRAPH_INPUTS: u64 = 11;
 const GRAPH_OUTPUTS: u64 = 12;
 const NODE_INPUTS: u64 = 1;
 const NODE_OUTPUTS: u64 = 2;
+const NODE_ATTRIBUTES: u64 = 5;
+const ATTRIBUTE_INTEGERS: [u64; 2] = [3, 8];
 const PORT_NAME: u64 = 1;
 const ELEMENT_TYPE: u64 = 1;
 const DIM_VALUE: u64 = 1;
@@ -29,6 +31,9 @@ const TENSOR_DIMS: u64 = 1;
 const TENSOR_TYPE: u64 = 2;
 const TENSOR_NAME: u64 = 8;
 const TENSOR_BYTES: u64 = 9;
+
+/// Where sizes stand.
+const SIZES: [(Kind, u64); 2] = [(Kind::Tensor, TENSOR_DIMS), (Kind::Dim, DIM_VALUE)];
 
 /// The encoded tensors in a model's field [`INPUTS`].
 pub(crate) fn inputs(model: &[u8]) -> Vec<Vec<u8>> {
@@ -39,7 +44,7 @@ pub(crate) fn inputs(model: &[u8]) -> Vec<Vec<u8>> {
 pub(super) fn mutate(kind: Kind, file: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
     use Kind::*;
     let (mut root, donor) = (Message::decode(kind, file)?, Message::decode(kind, donor)?);
-    match rng.u8(..if kind == Model { 20 } else { 14 }) {
+    match rng.u8(..if kind == Model { 26 } else { 14 }) {
         0..8 => {
             let often = [Attribute, Attribute, Attribute, Attribute, Node, Node, Node, Opset, Tensor, Shape, Dim];
             let seldom = [Model, Function, Graph, Sparse, Sequence, Port, Type, TensorType];
@@ -54,6 +59,8 @@ pub(super) fn mutate(kind: Kind, file: &[u8], donor: &[u8], rng: &mut Rng) -> Op
         16 => free_sizes(&mut root, rng),
         17 => make_constant(&mut root, rng),
         18 => change_one(&mut root, Node, rng, |node, rng| add_field(node, &donor, rng)),
+        19..22 => change_one(&mut root, Node, rng, change_attributes),
+        22 | 23 => hollow_out(&mut root, rng),
         _ => append(&mut root, donor, rng),
     }?;
     Some(root.encode())
@@ -96,6 +103,21 @@ fn change_field(message: &mut Message, donor: &Message, rng: &mut Rng) -> Option
                 rng.choice(Vec::from_iter(donor.of_kind(kind).into_iter().flat_map(|own| own.all(wired))))?.clone();
         }
     }
+    Some(())
+}
+
+/// Gives many integers of a node one value, since a huge padding, say, is valid only beside a huge stride or window.
+fn change_attributes(node: &mut Message, rng: &mut Rng) -> Option<()> {
+    let new = edges::large(rng);
+    node.messages(NODE_ATTRIBUTES).next()?;
+    node.visit(&mut |attribute| {
+        let (is_chosen, is_whole) = (attribute.kind == Kind::Attribute && rng.bool(), rng.bool());
+        for (_, field) in attribute.fields.iter_mut().filter(|(number, _)| ATTRIBUTE_INTEGERS.contains(number)) {
+            if is_chosen && (is_whole || rng.bool()) {
+                *field = Field::Integer(new);
+            }
+        }
+    });
     Some(())
 }
 
@@ -166,7 +188,16 @@ fn any_integer(model: &Message, kind: Kind, number: u64, rng: &mut Rng) -> Optio
 
 fn resize(model: &mut Message, rng: &mut Rng) -> Option<()> {
     let old = any_integer(model, Kind::Tensor, TENSOR_DIMS, rng)?;
-    replace_everywhere(model, [(Kind::Tensor, TENSOR_DIMS), (Kind::Dim, DIM_VALUE)], old, edges::integer(old, rng));
+    replace_everywhere(model, SIZES, old, edges::integer(old, rng));
+    Some(())
+}
+
+/// Makes one size zero, so that another can be huge.
+fn hollow_out(model: &mut Message, rng: &mut Rng) -> Option<()> {
+    for new in [0, edges::large(rng)].into_iter().take(rng.usize(1..=2)) {
+        let old = any_integer(model, Kind::Tensor, TENSOR_DIMS, rng)?;
+        replace_everywhere(model, SIZES, old, new);
+    }
     Some(())
 }
 
