@@ -12,6 +12,7 @@ macro_rules! on_devices {
     };
 }
 
+mod emptiness;
 mod faults;
 mod memory;
 mod scarce;

@@ -38,6 +38,10 @@ pub(super) fn bind(
 ) -> Result<Box<dyn Launch>> {
     let (mut geometry, words) = (Geometry::bind(binder, &picture)?, Words::of(picture.dtype));
     geometry.channels /= words.elements();
+    // Without channels nothing is read, and no memory bounds the taps or the padding that would be walked.
+    for axis in [&mut geometry.down, &mut geometry.across].into_iter().filter(|_| geometry.channels == 0) {
+        (axis.input, axis.taps, axis.stride, axis.before) = (axis.output, 1, 1, 0);
+    }
     let Geometry { batch, channels, filters, groups, down, across } = geometry;
     let is_padded = down.is_padded() || across.is_padded();
     let size = if is_padded { (down.reach(), across.reach()) } else { (down.input, across.input) };

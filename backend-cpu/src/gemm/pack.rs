@@ -95,7 +95,9 @@ impl Panels {
 
     /// Gives `task` the matrix and the first column of each panel, its place among the packed words, and its thread.
     fn each_panel(&self, engine: &Engine, task: impl Fn(usize, usize, Range<usize>, usize) + Sync) {
-        let (panels, depth) = (self.columns.0.div_ceil(self.width), self.depth());
+        // Without rows, no memory bounds the runs or the columns that would be walked.
+        let panels = if self.floats() == 0 { 0 } else { self.columns.0.div_ceil(self.width) };
+        let depth = self.depth();
         engine.split(self.matrices.shape().elements() * panels, depth * self.width, |range, thread| {
             for (matrix, first) in range.map(|index| (index / panels, index % panels * self.width)) {
                 let start = (matrix * self.padded_columns() + first) * depth;

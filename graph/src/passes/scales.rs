@@ -8,6 +8,9 @@ use super::rewrite::{Rewriter, replace_deferring};
 use super::weights::Survey;
 use crate::{BinaryOp, DType, Graph, Node, Op, Result, Tensor, Var};
 
+/// Weights without elements may claim any number of channels, which must not size a vector.
+const MOST_CHANNELS: i64 = 1 << 20;
+
 /// `product · scale + shift`, with an entry for each channel.
 #[derive(Clone)]
 struct Affine<'g> {
@@ -33,7 +36,8 @@ fn longest<'g>(product: Node<'g>, survey: &Survey<'g>) -> Option<Affine<'g>> {
         Op::Conv { .. } if survey.is_private(product.input(1)) => 1,
         _ => survey.matrix(product).map(|_| product.shape().rank() - 1)?,
     };
-    let channels = product.shape()[axis].known().filter(|_| product.dtype() == DType::F32)? as usize;
+    let channels =
+        product.shape()[axis].known().filter(|&n| product.dtype() == DType::F32 && n <= MOST_CHANNELS)? as usize;
     let mut affine =
         Affine { product, axis, scale: vec![1.0; channels], shift: vec![0.0; channels], steps: Vec::new() };
     while affine.extend(survey).is_some() {}
