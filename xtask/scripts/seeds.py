@@ -18,7 +18,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 import safetensors.numpy
-from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 # The fuzzer spends its time better on many small files than on a few large ones.
@@ -57,7 +56,7 @@ def with_inputs(case: Path) -> bytes:
             tensor = onnx.load_tensor(file)
             # Raw bytes are the one form whose values the mutator changes.
             encoded = numpy_helper.from_array(numpy_helper.to_array(tensor), tensor.name).SerializeToString()
-        except (DecodeError, KeyError, NotImplementedError, TypeError, ValueError):
+        except Exception:  # It is a sequence or an optional.
             continue
         content += varint(INPUTS << 3 | 2) + varint(len(encoded)) + encoded
     return content
@@ -67,7 +66,7 @@ def modules(cases: list[Path], ferrule: Path, folder: Path) -> Seeds:
     draft = folder / "draft.ferrule"
     for case in cases:
         command = [ferrule, "compile", case / "model.onnx", "--data", case / "test_data_set_0", "--output", draft]
-        if subprocess.run([*command, "--device", "cpu", "--threads", "1"], capture_output=True).returncode == 0:
+        if subprocess.run([*map(str, command), "--device", "cpu"], capture_output=True).returncode == 0:
             yield case.name, draft.read_bytes()
             draft.unlink()
 
