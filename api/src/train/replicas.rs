@@ -9,6 +9,7 @@ use parking_lot::RwLock;
 use super::{Net, Recipe, Replica, Step, Trainer, Training};
 use crate::graph::{self, Var};
 use crate::parallel::collective::{self, Collectives, Endpoint};
+use crate::runtime::share;
 use crate::tensor_core::Layout;
 use crate::{Backend, Error, Options, Result, Tensor};
 
@@ -111,6 +112,6 @@ pub fn rows_of(tensor: &Tensor, number: usize, count: usize) -> Result<Tensor> {
     if len < count || number >= count {
         return Err(Error::Input(format!("{len} rows leave none for replica {number} of {count}")));
     }
-    let (start, end) = (number * len / count, (number + 1) * len / count);
-    Ok(tensor.select(&Layout::dense(tensor.shape()).slice(0, start, end - start, 1))?)
+    let rows = share(len, count, number);
+    Ok(tensor.select(&Layout::dense(tensor.shape()).slice(0, rows.start, rows.len(), 1))?)
 }
