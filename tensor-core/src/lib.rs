@@ -21,6 +21,9 @@ pub mod files;
 mod layout;
 pub mod limits;
 mod replace;
+#[cfg(feature = "safetensors")]
+#[doc(hidden)]
+pub mod safetensors_header;
 mod scalar;
 mod shape;
 mod storage;

@@ -4,21 +4,19 @@
 
 use std::cmp::Reverse;
 
-use ferrule_graph::Tensor;
 use ferrule_graph::store::TensorType;
-use ferrule_graph::tensor_core::{Bytes, MappedFile};
-use safetensors::tensor::{Metadata, TensorInfo};
+use ferrule_tensor_core::safetensors_header::{self, stored_type};
+use ferrule_tensor_core::{Bytes, MappedFile, Tensor};
 use safetensors::{Dtype, SafeTensors};
 
 use super::Reason;
 use super::container::ALIGNMENT;
 
-/// Safetensors names the arithmetic types as the manifest does, in capitals.
-fn stored_as(tensor: &Tensor) -> Result<(Dtype, Vec<usize>), Reason> {
-    if tensor.dtype().is_storage() {
-        return Ok((Dtype::U8, vec![tensor.bytes().len()]));
+fn stored_as(tensor: &Tensor) -> (Dtype, Vec<usize>) {
+    match stored_type(tensor.dtype()).filter(|_| !tensor.dtype().is_storage()) {
+        Some(dtype) => (dtype, tensor.shape().to_vec()),
+        None => (Dtype::U8, vec![tensor.bytes().len()]),
     }
-    Ok((serde_json::from_value(tensor.dtype().to_string().to_uppercase().into())?, tensor.shape().to_vec()))
 }
 
 /// The safetensors header, and the tensors in the order in which their bytes follow it.
@@ -27,15 +25,11 @@ fn stored_as(tensor: &Tensor) -> Result<(Dtype, Vec<usize>), Reason> {
 pub(super) fn arrange(tensors: &[Tensor]) -> Result<(Vec<u8>, Vec<&Tensor>), Reason> {
     let mut ordered: Vec<(usize, &Tensor)> = tensors.iter().enumerate().collect();
     ordered.sort_by_key(|(_, tensor)| Reverse((tensor.bytes().len() | ALIGNMENT).trailing_zeros()));
-    let mut end = 0;
     let entries = ordered.iter().map(|(position, tensor)| {
-        let ((dtype, shape), start) = (stored_as(tensor)?, end);
-        end += tensor.bytes().len();
-        Ok((position.to_string(), TensorInfo { dtype, shape, data_offsets: (start, end) }))
+        let (dtype, shape) = stored_as(tensor);
+        (position.to_string(), dtype, shape, tensor.bytes())
     });
-    let mut text = serde_json::to_vec(&Metadata::new(None, entries.collect::<Result<_, Reason>>()?)?)?;
-    text.resize((8 + text.len()).next_multiple_of(ALIGNMENT) - 8, b' ');
-    let header = [&(text.len() as u64).to_le_bytes()[..], &text].concat();
+    let header = safetensors_header::encode(entries, ALIGNMENT)?;
     Ok((header, ordered.into_iter().map(|(_, tensor)| tensor).collect()))
 }
 
@@ -49,7 +43,7 @@ pub(super) fn read(section: &Bytes, types: &[TensorType], file: Option<&MappedFi
             Some(file) => file.tensor(dtype, shape, bytes)?,
             None => Tensor::from_bytes(dtype, shape, bytes)?,
         };
-        if stored_as(&tensor)? != (view.dtype(), view.shape().to_vec()) {
+        if stored_as(&tensor) != (view.dtype(), view.shape().to_vec()) {
             return Err(format!("tensor {position} is not {dtype} {}", tensor.shape()).into());
         }
         Ok(tensor)

@@ -1,34 +1,13 @@
 //! The safetensors format: a JSON header, then each tensor's little-endian bytes.
 
+use std::cmp::Reverse;
 use std::io::Write;
 
-use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
+use safetensors::SafeTensors;
 
 use super::Reason;
+use crate::safetensors_header::{self, stored_type};
 use crate::{DType, MappedFile, Tensor};
-
-fn stored_type(dtype: DType) -> Option<Dtype> {
-    Some(match dtype {
-        DType::F64 => Dtype::F64,
-        DType::F32 => Dtype::F32,
-        DType::F16 => Dtype::F16,
-        DType::BF16 => Dtype::BF16,
-        DType::I64 => Dtype::I64,
-        DType::I32 => Dtype::I32,
-        DType::I16 => Dtype::I16,
-        DType::I8 => Dtype::I8,
-        DType::U64 => Dtype::U64,
-        DType::U32 => Dtype::U32,
-        DType::U16 => Dtype::U16,
-        DType::U8 => Dtype::U8,
-        DType::Bool => Dtype::BOOL,
-        DType::F8E4M3FN => Dtype::F8_E4M3,
-        DType::F8E5M2 => Dtype::F8_E5M2,
-        DType::F8E8M0 => Dtype::F8_E8M0,
-        _ => return None,
-    })
-}
 
 pub(super) fn read(file: &MappedFile) -> Result<Vec<(String, Tensor)>, Reason> {
     let content = file.bytes();
@@ -45,11 +24,15 @@ pub(super) fn read(file: &MappedFile) -> Result<Vec<(String, Tensor)>, Reason> {
     tensors.collect()
 }
 
+/// The format allows no gaps, so the widest types come first, which aligns each tensor.
 pub(super) fn write(out: &mut impl Write, tensors: &[(String, Tensor)]) -> Result<(), Reason> {
-    let views = tensors.iter().map(|(name, tensor)| {
+    let mut ordered = Vec::from_iter(tensors);
+    ordered.sort_by_key(|(name, tensor)| (Reverse(tensor.dtype().bytes()), name));
+    let entries = ordered.iter().map(|(name, tensor)| {
         let dtype = stored_type(tensor.dtype());
         let dtype = dtype.ok_or_else(|| format!("{name:?}: cannot write {} to safetensors", tensor.dtype()))?;
-        Ok((name, TensorView::new(dtype, tensor.shape().to_vec(), tensor.bytes())?))
+        Ok((name.clone(), dtype, tensor.shape().to_vec(), tensor.bytes()))
     });
-    Ok(out.write_all(&safetensors::serialize(views.collect::<Result<Vec<_>, Reason>>()?, None)?)?)
+    out.write_all(&safetensors_header::encode(entries.collect::<Result<Vec<_>, Reason>>()?, size_of::<u64>())?)?;
+    Ok(ordered.iter().try_for_each(|(_, tensor)| out.write_all(tensor.bytes()))?)
 }

@@ -39,6 +39,22 @@ fn every_type_and_rank_survives_each_format() {
 }
 
 #[test]
+fn safetensors_aligns_each_tensor_and_keeps_its_reserved_name() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("t.safetensors");
+    let types = [DType::F8E4M3FNUZ, DType::F16, DType::F8E5M2FNUZ, DType::F64, DType::F32];
+    let tensor = |dtype| Tensor::from_fn(dtype, [3], |i| i as i64).unwrap();
+    let tensors = Vec::from_iter(types.into_iter().enumerate().map(|(i, dtype)| (i.to_string(), tensor(dtype))));
+    write(&path, &tensors).unwrap();
+    let mapped = read(&path).unwrap();
+    assert_eq!(mapped, tensors);
+    assert!(mapped.iter().all(|(_, tensor)| tensor.bytes().as_ptr().addr() % tensor.dtype().bytes() == 0));
+
+    let error = write(&path, &named("__metadata__", tensor(DType::F32))).unwrap_err().to_string();
+    assert!(error.contains("keeps the name"), "{error}");
+}
+
+#[test]
 fn fortran_order_and_big_endian_are_converted() {
     let file = npy_file("'>i2'", "True", "(2, 3)", &[0, 1, 0, 4, 0, 2, 0, 5, 0, 3, 1, 0]);
     let expected = Tensor::new([2, 3], vec![1i16, 2, 3, 4, 5, 256]).unwrap();
