@@ -1,4 +1,5 @@
-//! Writes text with a language model, token by token. The cache of keys and values never leaves the device.
+//! Writes text with a language model, token by token. Neither the cache of keys and values nor the
+//! scores leave the device: a second, small graph draws each token there.
 //!
 //!     cargo run --release --example generate -- "Why is the sky blue?"
 
@@ -9,14 +10,16 @@ use std::time::Instant;
 
 use anyhow::{Context, Error, Result, ensure};
 use clap::Parser;
-use ferrule_api::{DType, Stream, Tensor, inputs};
+use ferrule_api::graph::{Builder, ReduceOp, shape};
+use ferrule_api::runtime::Data;
+use ferrule_api::{DType, Options, Session, Stream, Tensor, inputs};
 use serde::Deserialize;
 use tokenizers::Tokenizer;
 
-use pretrained::{Pretrained, best, takes};
+use pretrained::{Pretrained, takes};
 
-/// Sampling considers this many of the likeliest tokens.
-const CANDIDATES: usize = 40;
+/// A token is drawn only if it is at least this share as likely as the likeliest.
+const LEAST_SHARE: f64 = 0.05;
 
 /// Answers a prompt, or continues it with a model that is not trained to chat.
 #[derive(Parser)]
@@ -32,7 +35,7 @@ struct Flags {
     tokens: usize,
     /// 0 takes the likeliest token each time; more is more varied
     #[arg(long, default_value_t = 0.0)]
-    temperature: f32,
+    temperature: f64,
     /// For the random choices
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -62,8 +65,8 @@ struct Decoder<'s> {
 }
 
 impl Decoder<'_> {
-    /// Reads `tokens`, and gives the score of each token that could follow.
-    fn advance(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
+    /// Reads `tokens`, and gives for each the scores of the tokens that could follow.
+    fn advance(&mut self, tokens: &[u32]) -> Result<Data> {
         let (start, end) = (self.length, self.length + tokens.len());
         let mut given = vec![
             ("input_ids".to_owned(), Tensor::from_fn(DType::I64, [1, tokens.len()], |i| i64::from(tokens[i]))?),
@@ -75,18 +78,27 @@ impl Decoder<'_> {
         if start == 0 {
             given = inputs::with_initial_state(&self.stream, given)?;
         }
-        let logits = self.stream.run(given)?.get("logits").context("the model has no output \"logits\"")?.to_host()?;
+        let logits = self.stream.run(given)?["logits"].clone();
         self.length = end;
-        let vocabulary = *logits.shape().last().context("the logits have no axes")?;
-        Ok(logits.cast(DType::F32)?.values::<f32>()?[logits.len() - vocabulary..].to_vec())
+        Ok(logits)
     }
 }
 
-fn sample(logits: &[f32], temperature: f32, random: &mut fastrand::Rng) -> u32 {
-    // With Gumbel noise added, the greatest logit is a draw from their softmax.
-    let noisy = |(token, logit): (usize, f32)| (token, logit - temperature * (-random.f32().max(1e-9).ln()).ln());
-    let drawn = best(logits, CANDIDATES).into_iter().map(noisy).max_by(|a, b| a.1.total_cmp(&b.1));
-    drawn.map_or(0, |(token, _)| token as u32)
+/// The graph that draws a token from the last row of scores like `logits`, with the noise of a `seed`.
+fn sampler(decoder: &Session, logits: &Data, temperature: f64) -> Result<Session> {
+    let (g, vocabulary) = (Builder::new(), *logits.shape().last().context("the logits have no axes")?);
+    let rows = g.symbol("rows");
+    let logits = g.input("logits", logits.dtype(), shape![1, rows.clone(), vocabulary])?;
+    let (mut scores, seed) =
+        (logits.slice(1, rows - 1, 1, 1)?.cast(DType::F32)?, g.input("seed", DType::U32, shape![])?);
+    if temperature > 0.0 {
+        let relative = ((scores - scores.reduce(ReduceOp::Max, &[2])?)? / temperature)?;
+        // With Gumbel noise added, the greatest score is a draw from their softmax.
+        let noisy = (relative - (-seed.uniform(&relative.shape(), None)?.log()?)?.log()?)?;
+        scores = relative.less(LEAST_SHARE.ln())?.select(g.constant(Tensor::scalar(f32::NEG_INFINITY)), noisy)?;
+    }
+    g.output("token", scores.reduce(ReduceOp::ArgMax, &[2])?)?;
+    Ok(Session::new(g.finish(), decoder.backends().to_vec(), Options::default())?)
 }
 
 fn encode(tokenizer: &Tokenizer, flags: &Flags) -> Result<Vec<u32>> {
@@ -104,14 +116,17 @@ fn main() -> Result<()> {
     let (prompt, context) = (encode(&tokenizer, &flags)?, config.max_position_embeddings.unwrap_or(usize::MAX));
     ensure!((1..=context).contains(&prompt.len()), "the prompt has {} tokens, not 1 to {context}", prompt.len());
     let session = flags.pretrained.session()?;
-    let mut decoder = Decoder { stream: Stream::new(&session, &[("present.*", "past_key_values.*")])?, length: 0 };
+    let stream = Stream::new(&session, &[("present.*", "past_key_values.*")])?.keeping("logits")?;
+    let mut decoder = Decoder { stream, length: 0 };
 
     let started = Instant::now();
     let mut logits = decoder.advance(&prompt)?;
+    let sampler = sampler(&session, &logits, flags.temperature)?;
     let reading = started.elapsed();
     let (mut text, mut random) = (tokenizer.decode_stream(true), fastrand::Rng::with_seed(flags.seed));
     for written in 1..=flags.tokens {
-        let token = sample(&logits, flags.temperature, &mut random);
+        let token = sampler.run([("logits", logits), ("seed", Tensor::scalar(random.u32(..)).into())])?["token"]
+            .values::<i64>()?[0] as u32;
         if config.ends_text(token) {
             break;
         }

@@ -122,6 +122,9 @@ impl Backend for Vulkan {
         // Converting by integer arithmetic would cost more than the halves save.
         let precision = if self.context.device.adapter.features.float16 { options.precision } else { Precision::F32 };
         let mut schedule = Schedule::new(graph, options, |_| true)?;
+        if options.fuse {
+            schedule = schedule.with_row_prologues();
+        }
         store_rounded(&mut schedule, precision);
         Ok(Box::new(Model::new(&self.context, schedule, precision, &options.cache)?))
     }

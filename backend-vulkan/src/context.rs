@@ -17,6 +17,9 @@ pub(crate) struct Context {
     pub(crate) tiles: Vec<Tile>,
     /// Likewise on matrix units. A device without those has none.
     pub(crate) matrix_tiles: Vec<MatrixTile>,
+    /// The number of parts of each recording that has been made.
+    #[cfg(test)]
+    pub(crate) recordings: parking_lot::Mutex<Vec<usize>>,
 }
 
 impl Context {
@@ -25,7 +28,15 @@ impl Context {
         let fragment = adapter.fragment().into_iter();
         let matrix_tiles = fragment.flat_map(|fragment| MatrixTile::all(fragment, &adapter.limits)).collect();
         let device = Device::open(adapter)?;
-        Ok(Arc::new(Self { id, pipelines: Pipelines::new(device.clone()), device, tiles, matrix_tiles }))
+        Ok(Arc::new(Self {
+            id,
+            pipelines: Pipelines::new(device.clone()),
+            device,
+            tiles,
+            matrix_tiles,
+            #[cfg(test)]
+            recordings: Default::default(),
+        }))
     }
 
     /// Says which device failed.

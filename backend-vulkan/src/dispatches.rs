@@ -8,7 +8,10 @@ use std::sync::Arc;
 
 use crate::driver::{ArgumentBuffer, Buffer, Device, Location, MAX_ARGUMENT_BYTES, Pipeline, Recorder, Region};
 use crate::error::Result;
-use crate::shader::Launch;
+use crate::shader::{Launch, grid};
+
+/// A launch is compared with so many before it, and follows all that are older. That keeps long plans quick to make.
+const WINDOW: usize = 256;
 
 enum Block {
     Pushed(Vec<u8>),
@@ -19,7 +22,7 @@ enum Block {
 struct Dispatch {
     pipeline: Arc<Pipeline>,
     block: Block,
-    grid: [u32; 2],
+    workgroups: usize,
     wave: usize,
 }
 
@@ -39,7 +42,11 @@ struct Arguments {
 }
 
 impl Dispatches {
-    pub(crate) fn new(device: &Arc<Device>, launches: &[Launch], pipelines: &[Arc<Pipeline>]) -> Result<Self> {
+    pub(crate) fn new(
+        device: &Arc<Device>,
+        launches: &[Launch],
+        pipelines: impl Iterator<Item = Arc<Pipeline>>,
+    ) -> Result<Self> {
         let (limits, mut buffered, mut ports) = (&device.adapter.limits, Vec::new(), Vec::new());
         let mut place = |launch: &Launch| {
             if launch.is_pushed(limits) {
@@ -51,18 +58,41 @@ impl Dispatches {
             ports.extend(launch.ports().map(|(at, port)| (offset + at, port)));
             Block::Buffered(offset as u32)
         };
-        let compiled = launches.iter().zip(pipelines.iter().cloned()).zip(waves(launches));
+        let compiled = launches.iter().zip(pipelines).zip(waves(launches));
         let dispatches = compiled
-            .map(|((launch, pipeline), wave)| Dispatch { pipeline, block: place(launch), grid: launch.grid(), wave })
+            .map(|((launch, pipeline), wave)| Dispatch {
+                pipeline,
+                block: place(launch),
+                workgroups: launch.workgroups,
+                wave,
+            })
             .collect();
         if buffered.is_empty() {
             return Ok(Self { dispatches, arguments: None });
         }
         let mut staging = Buffer::recycled(device, buffered.len(), Location::Host)?;
         staging.bytes_mut().copy_from_slice(&buffered);
-        let buffer = Buffer::recycled(device, buffered.len() + MAX_ARGUMENT_BYTES, Location::Device)?;
+        let buffer = Buffer::new(device, buffered.len() + MAX_ARGUMENT_BYTES, Location::Device)?;
         let arguments = Arguments { buffer: ArgumentBuffer::new(device, buffer)?, staging, is_stale: true, ports };
         Ok(Self { dispatches, arguments: Some(arguments) })
+    }
+
+    pub(crate) fn argument_bytes(&self) -> usize {
+        self.arguments.as_ref().map_or(0, |arguments| arguments.buffer.contents.room())
+    }
+
+    pub(crate) fn workgroups(&self, launch: usize) -> usize {
+        self.dispatches[launch].workgroups
+    }
+
+    /// Gives an adjustable launch the scalars of `new`, which is otherwise the same.
+    pub(crate) fn adjust(&mut self, launch: usize, new: &Launch) {
+        let (Block::Buffered(offset), Some(arguments)) = (&self.dispatches[launch].block, &mut self.arguments) else {
+            unreachable!("an adjustable launch has its arguments in the buffer")
+        };
+        let (start, words) = new.words();
+        arguments.staging.bytes_mut()[*offset as usize + start..][..words.len()].copy_from_slice(words);
+        arguments.is_stale = true;
     }
 
     /// Says where each port is in the next run.
@@ -94,24 +124,35 @@ impl Dispatches {
             if i > 0 && sorted[i - 1].wave != dispatch.wave {
                 recorder.kernel_barrier();
             }
-            match &dispatch.block {
-                Block::Pushed(bytes) => recorder.push_arguments(bytes),
-                Block::Buffered(offset) => {
-                    recorder.bind_arguments(&self.arguments.as_ref().expect("a block is buffered").buffer, *offset);
-                }
-            }
-            recorder.dispatch(&dispatch.pipeline, dispatch.grid);
+            let [columns, rows] = grid(dispatch.workgroups, 1);
+            self.dispatch(recorder, dispatch, columns, 0..rows);
         }
+    }
+
+    /// Records one row of a launch's grid.
+    pub(crate) fn record_row(&self, recorder: &mut Recorder<'_>, launch: usize, columns: u32, row: u32) {
+        self.dispatch(recorder, &self.dispatches[launch], columns, row..row + 1);
+    }
+
+    fn dispatch(&self, recorder: &mut Recorder<'_>, dispatch: &Dispatch, columns: u32, rows: Range<u32>) {
+        match &dispatch.block {
+            Block::Pushed(bytes) => recorder.push_arguments(bytes),
+            Block::Buffered(offset) => {
+                recorder.bind_arguments(&self.arguments.as_ref().expect("a block is buffered").buffer, *offset);
+            }
+        }
+        recorder.dispatch(&dispatch.pipeline, columns, rows);
     }
 }
 
 fn waves(launches: &[Launch]) -> Vec<usize> {
-    let mut waves: Vec<usize> = Vec::with_capacity(launches.len());
-    for launch in launches {
+    let (mut waves, mut earliest) = (Vec::<usize>::with_capacity(launches.len()), 0);
+    for (number, launch) in launches.iter().enumerate() {
+        earliest = earliest.max(number.checked_sub(WINDOW + 1).map_or(0, |old| waves[old] + 1));
         let later = |wave: usize, (earlier, &its): (&Launch, &usize)| {
             if its >= wave && launch.conflicts_with(earlier) { its + 1 } else { wave }
         };
-        waves.push(launches.iter().zip(&waves).rev().fold(0, later));
+        waves.push(launches.iter().zip(&waves).rev().take(WINDOW).fold(earliest, later));
     }
     waves
 }

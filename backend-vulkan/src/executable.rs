@@ -8,9 +8,8 @@ use ferrule_runtime::schedule::{Kernel, Schedule};
 use ferrule_runtime::tune::{Choices, Tunable};
 use ferrule_runtime::{Executable, KernelInfo, Plan, Precision, Result};
 
-use crate::context::{Context, Fault};
-use crate::plan::{Foresight, Recorded};
-use crate::transfer::Transfer;
+use crate::context::Context;
+use crate::plan::{Growth, Step};
 use crate::weights::Weights;
 
 #[derive(Clone)]
@@ -22,13 +21,13 @@ pub(crate) struct Compiled {
     pub(crate) schedule: Arc<Schedule>,
     /// One for each step.
     pub(crate) infos: Arc<[KernelInfo]>,
+    pub(crate) steps: Arc<[Step]>,
     pub(crate) weights: Arc<Weights>,
 }
 
-/// What the runtime holds. Plans hold only the first part, so that those under way do not keep it alive.
 pub(crate) struct Model {
     compiled: Compiled,
-    foresight: Foresight,
+    growth: Arc<Growth>,
 }
 
 impl Model {
@@ -38,9 +37,7 @@ impl Model {
         precision: Precision,
         cache: &Cache,
     ) -> Result<Self> {
-        let upload =
-            || -> Result<_, Fault> { Weights::upload(&schedule, precision, &mut Transfer::new(&context.device)?) };
-        let weights = Arc::new(upload().map_err(|fault| context.report(fault))?);
+        let weights = Arc::new(Weights::upload(context, &schedule, precision).map_err(|fault| context.report(fault))?);
         schedule.retain_weights(|_| false)?;
         let info = |kernels: &[Kernel]| {
             kernels[1..].iter().fold(kernels[0].info.clone(), |all, next| all.joined(&next.info, "&"))
@@ -50,11 +47,12 @@ impl Model {
             context: context.clone(),
             cache: cache.clone(),
             precision,
+            steps: Step::all(&schedule, &weights).into(),
             schedule: Arc::new(schedule),
             infos,
             weights,
         };
-        Ok(Self { compiled, foresight: Foresight::default() })
+        Ok(Self { growth: Growth::new(&compiled.schedule), compiled })
     }
 }
 
@@ -78,11 +76,7 @@ impl Tunable for Model {
     }
 
     fn bind_with(&self, sizes: &Bindings, choices: &Choices) -> Result<Box<dyn Plan>> {
-        let plan = match choices.are_default() {
-            true => self.foresight.bind(&self.compiled, sizes),
-            false => Recorded::new(&self.compiled, sizes, choices).map(|plan| Box::new(plan) as _),
-        };
-        plan.map_err(|fault| self.compiled.context.report(fault))
+        self.growth.bind(&self.compiled, sizes, choices).map_err(|fault| self.compiled.context.report(fault))
     }
 
     fn compile(&self, schedule: Schedule) -> Result<Box<dyn Tunable>> {

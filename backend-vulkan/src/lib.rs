@@ -24,6 +24,7 @@ mod error;
 mod executable;
 mod halves;
 mod plan;
+mod ranges;
 mod resident;
 mod transfer;
 mod weights;

@@ -2,7 +2,7 @@
 //!
 //! The right operand of a product is packed so that it is read in vectors along its columns. That layout does not
 //! depend on the tile, so one copy serves all sizes. Where half precision is allowed it is also rounded, unless a weight
-//! is too large for that.
+//! is too large for that. [Small integers](crate::ranges) become halves too, for matrix units.
 
 use std::collections::HashMap;
 
@@ -14,11 +14,12 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use crate::access::{CHUNK, View};
-use crate::context::Fault;
+use crate::context::{Context, Fault};
 use crate::driver::{Buffer, Region};
 use crate::halves::rounded;
 use crate::kernels::product::is_tiled;
 use crate::lower::filter_order;
+use crate::ranges::{is_small, small_buffers};
 use crate::transfer::Transfer;
 
 /// How a buffer of the schedule is wanted.
@@ -39,11 +40,14 @@ pub(crate) struct Weights {
 }
 
 impl Weights {
-    pub(crate) fn upload(schedule: &Schedule, precision: Precision, transfer: &mut Transfer) -> Result<Self, Fault> {
-        let mut weights = Self::default();
+    pub(crate) fn upload(context: &Context, schedule: &Schedule, precision: Precision) -> Result<Self, Fault> {
+        let (mut weights, mut transfer) = (Self::default(), Transfer::new(&context.device)?);
+        let small = if context.matrix_tiles.is_empty() { Vec::new() } else { small_buffers(schedule) };
         for (position, kernel) in schedule.kernels.iter().enumerate() {
+            let takes_halves = !rounded(kernel, precision).is_empty()
+                || kernel.inputs.first().is_some_and(|left| small.get(left.buffer) == Some(&true));
             for (number, operand) in kernel.touches().enumerate() {
-                let key = (number == 1).then(|| packing(kernel, precision)).flatten();
+                let key = (number == 1).then(|| packing(kernel, takes_halves)).flatten();
                 let is_done = key
                     .as_ref()
                     .map_or(weights.plain.contains_key(&operand.buffer), |key| weights.packed.contains_key(key));
@@ -84,10 +88,10 @@ impl Weights {
 }
 
 /// How `kernel` wants its second input, where that is the same for all sizes.
-fn packing(kernel: &Kernel, precision: Precision) -> Option<Packing> {
+fn packing(kernel: &Kernel, takes_halves: bool) -> Option<Packing> {
     let produced = kernel.program.instrs().find(|(instr, _)| **instr == Instr::Produced);
     let right = kernel.inputs.get(1).filter(|right| produced.is_some_and(|(_, sums)| is_tiled(right.dtype, sums)))?;
-    let dtype = if rounded(kernel, precision).is_empty() { right.dtype } else { DType::F16 };
+    let dtype = if takes_halves { DType::F16 } else { right.dtype };
     let order = match kernel.op.as_ref()? {
         Op::Conv { groups, .. } => filter_order(&fixed_layout(right, 0)?, right.dtype, *groups),
         Op::MatMul => {
@@ -101,8 +105,15 @@ fn packing(kernel: &Kernel, precision: Precision) -> Option<Packing> {
     (order.shape().elements() > 0).then_some(Packing { buffer: right.buffer, order, dtype })
 }
 
-/// `f32` weights in half precision, if none of them overflows.
+/// Weights in half precision, if no float overflows and every integer is small.
 fn halved(tensor: &Tensor) -> Result<Option<Tensor>, Fault> {
+    if tensor.dtype() == DType::I16 {
+        let Some(values) = is_small(tensor).then(|| tensor.values::<i16>()).transpose()? else { return Ok(None) };
+        return Ok(Some(Tensor::new(
+            tensor.shape(),
+            values.iter().map(|&value| f16::from_f32(value.into())).collect(),
+        )?));
+    }
     let mut bytes = HostBuffer::zeroed(Tensor::bytes_needed(DType::F16, tensor.shape())?)?;
     let halves: &mut [f16] = bytemuck::cast_slice_mut(&mut bytes);
     halves.convert_from_f32_slice(&tensor.values::<f32>()?);

@@ -117,6 +117,8 @@ pub struct PlanStats {
     pub weight_bytes: usize,
     /// The device memory that a run needs for its intermediate values.
     pub scratch_bytes: usize,
+    /// The most memory that values need at once, inputs and outputs included, on a device that works it out.
+    pub live_bytes: Option<usize>,
     /// The compute dispatches in a run, on a device that has such a thing.
     pub dispatches: Option<usize>,
     /// The tensors that devices which share the work handed to each other in the last timed run.

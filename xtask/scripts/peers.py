@@ -7,6 +7,7 @@ Nothing is downloaded: each network is built with seeded weights and exported to
 test layout, with PyTorch's f32 result as the expected output. Needs torch (CUDA), torchvision,
 transformers and onnx; with onnxruntime and onnxruntime-ep-webgpu, the Vulkan peer is timed too.
 Figures are median milliseconds. "wrong" means that the engine's result missed the tolerance.
+"memory" is what ferrule holds beside weights and staging, over the largest set of live values.
 The workload "product" is the rate of a 4096-cube matrix product alone, by the device's clock.
 """
 
@@ -179,12 +180,17 @@ def is_right(binary: str, folder: Path, expected: np.ndarray, precision: str) ->
     return subprocess.run([binary, "check", folder, *device_flags(precision)], check=False).returncode == 0
 
 
-def time_ferrule(binary: str, folder: Path, expected: np.ndarray, precision: str) -> Figure:
+def time_ferrule(binary: str, folder: Path, expected: np.ndarray, precision: str, row: dict[str, Figure]) -> Figure:
+    """Also adds its device memory to the row."""
     if not is_right(binary, folder, expected, precision):
         return "wrong"
     command = [binary, "bench", f"{folder}/model.onnx", "--data", f"{folder}/test_data_set_0", "--json"]
     flags = ["--warmup", "30", "--runs", "100", *device_flags(precision)]
-    return float(json.loads(subprocess.check_output(command + flags))["median_ms"])
+    result = json.loads(subprocess.check_output(command + flags))
+    memory = result["device_memory_bytes"]
+    row[f"live MiB {precision}"] = memory["live"] / 2**20
+    row[f"memory {precision}"] = memory["scratch"] / memory["live"]
+    return float(result["median_ms"])
 
 
 def compare(name: str, root: Path, ferrule: str | None) -> dict[str, Figure]:
@@ -198,6 +204,7 @@ def compare(name: str, root: Path, ferrule: str | None) -> dict[str, Figure]:
     def time_cuda(precision: str, replay: bool) -> Figure:
         return measure(cuda_runner(net, x, precision, replay), expected, precision)
 
+    row: dict[str, Figure] = {}
     engines: dict[str, Callable[[], Figure]] = {
         "webgpu f32": lambda: measure(webgpu_runner(folder, x), expected, "f32")
     }
@@ -205,8 +212,7 @@ def compare(name: str, root: Path, ferrule: str | None) -> dict[str, Figure]:
         engines[f"eager {p}"] = partial(time_cuda, p, replay=False)
         engines[f"graph {p}"] = partial(time_cuda, p, replay=True)
         if ferrule:
-            engines[f"ferrule {p}"] = partial(time_ferrule, ferrule, folder, expected, p)
-    row: dict[str, Figure] = {}
+            engines[f"ferrule {p}"] = partial(time_ferrule, ferrule, folder, expected, p, row)
     for engine, timer in engines.items():
         try:
             row[engine] = timer()
@@ -276,9 +282,11 @@ def main() -> None:
     names = args.workloads or [*WORKLOADS, "product"]
     table = {name: compare(name, args.dir, args.ferrule) for name in names if name != "product"}
     print(f"{torch.cuda.get_device_name()}; webgpu is ONNX Runtime; eager and graph are PyTorch {torch.__version__}")
-    print(" " * 14 + "".join(f"{engine:>13}" for engine in next(iter(table.values()), {})))
+    columns = list(dict.fromkeys(column for row in table.values() for column in row))
+    print(" " * 14 + "".join(f"{column:>13}" for column in columns))
     for name, row in table.items():
-        print(f"{name:14}" + "".join(f"{v:>13}" if isinstance(v, str) else f"{v:13.3f}" for v in row.values()))
+        cells = [row.get(column, "") for column in columns]
+        print(f"{name:14}" + "".join(f"{v:>13}" if isinstance(v, str) else f"{v:13.3f}" for v in cells))
     for precision in PEAK_TOLERANCE if args.ferrule else []:
         if table:
             print_speeds(table, precision)

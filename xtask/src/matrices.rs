@@ -1,4 +1,4 @@
-//! The Vulkan backend's tests of half precision, on a software driver that has cooperative matrices.
+//! The Vulkan backend's tests of half precision and of bytes, on a software driver that has cooperative matrices.
 //!
 //! Debian's is too old for those, and so are its checking tools.
 
@@ -34,5 +34,7 @@ pub(crate) fn test(mut test: Command) -> Result<()> {
     let [path, libraries] = variables.map(|(name, value): (_, PathBuf)| format!("{name}={}", value.display()));
     test.arg("--config").arg(format!("target.'cfg(all())'.runner = ['env', {path:?}, {libraries:?}]"));
     test.env("VK_DRIVER_FILES", driver()).env("VK_LAYER_PATH", prefix().join("share/vulkan/explicit_layer.d"));
-    test.envs([(VALIDATE, "1"), ("FERRULE_TEST_MATRIX_UNITS", "1")]).args(["--lib", "tests::halves::"]).run()
+    test.envs([(VALIDATE, "1"), ("FERRULE_TEST_MATRIX_UNITS", "1")])
+        .args(["--lib", "--", "tests::halves::", "tests::integers::"])
+        .run()
 }

@@ -38,6 +38,8 @@ pub struct Timing {
     pub report: Report,
     /// The compute dispatches in a run, if it uses a GPU.
     pub dispatches: Option<usize>,
+    /// On a GPU, the bytes of its weights, those of all else but staging, and the most that values need at once.
+    pub device_memory: Option<[usize; 3]>,
     /// The tensors that the devices of a split hand to each other in a run.
     pub transfers: usize,
     /// The bytes of those.
@@ -71,10 +73,14 @@ pub fn time_steps(stream: &mut Stream<'_>, inputs: &Inputs, warmup: usize, runs:
     let (session, report) = (stream.session(), stream.session().report().unwrap_or_default());
     let mut timing = Timing { output_shapes, report, ..statistics(&times, warmup) };
     if session.backends().iter().any(|backend| backend.device().kind != DeviceKind::Cpu) {
-        for PlanStats { dispatches, transfers, transfer_bytes, .. } in
+        for PlanStats { weight_bytes, scratch_bytes, live_bytes, dispatches, transfers, transfer_bytes, .. } in
             session.profile(inputs.clone())?.1.splits.iter().map(|split| split.stats)
         {
             timing.dispatches = dispatches.into_iter().chain(timing.dispatches).reduce(usize::saturating_add);
+            if let Some(live_bytes) = live_bytes {
+                let [weights, scratch, live] = timing.device_memory.unwrap_or_default();
+                timing.device_memory = Some([weights + weight_bytes, scratch + scratch_bytes, live.max(live_bytes)]);
+            }
             timing.transfers += transfers;
             timing.transfer_bytes += transfer_bytes;
         }
@@ -107,6 +113,7 @@ fn statistics(times: &[Duration], warmup: usize) -> Timing {
         output_shapes: Vec::new(),
         report: Report::default(),
         dispatches: None,
+        device_memory: None,
         transfers: 0,
         transfer_bytes: 0,
     }

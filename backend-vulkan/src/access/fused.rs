@@ -193,6 +193,18 @@ impl Fusion {
         self.steps.iter().find(|(step, _)| *step == Step::Produced).expect("an epilogue takes a value").1
     }
 
+    /// Roughly the instructions that an element takes.
+    pub(crate) fn work(&self) -> usize {
+        let work = |(step, _): &(Step, DType)| match step {
+            Step::Produced | Step::Constant(_) => 0,
+            Step::Unary(UnaryOp::Neg | UnaryOp::Abs, _) => 1,
+            Step::Unary(..) | Step::Binary(BinaryOp::Div | BinaryOp::Pow, ..) => 25,
+            Step::Operand(_) | Step::LookUp(..) => 4,
+            _ => 1,
+        };
+        self.steps.iter().map(work).sum()
+    }
+
     /// The outputs, then the operands.
     pub(crate) fn views(&self) -> impl Iterator<Item = &View> {
         self.outputs.iter().chain(&self.operands)

@@ -215,6 +215,11 @@ impl Buffer {
         self.len
     }
 
+    /// The memory that it takes.
+    pub(crate) fn room(&self) -> usize {
+        self.block.allocation.size() as usize
+    }
+
     pub(crate) fn region(&self) -> Region {
         Region { address: self.block.address, len: self.len }
     }

@@ -115,12 +115,13 @@ impl Recorder<'_> {
         unsafe { api.cmd_bind_descriptor_sets(self.raw, point, layout, 0, &sets, &[offset]) };
     }
 
-    pub(crate) fn dispatch(&mut self, pipeline: &Pipeline, [x, y]: [u32; 2]) {
+    /// Runs some `rows` of a grid of workgroups.
+    pub(crate) fn dispatch(&mut self, pipeline: &Pipeline, columns: u32, rows: std::ops::Range<u32>) {
         let api = &self.device.raw;
-        // SAFETY: recording is under way, and the pipeline belongs to this device.
+        // SAFETY: recording is under way, and the pipeline belongs to this device and allows a base.
         unsafe {
             api.cmd_bind_pipeline(self.raw, vk::PipelineBindPoint::COMPUTE, pipeline.raw);
-            api.cmd_dispatch(self.raw, x, y, 1);
+            api.cmd_dispatch_base(self.raw, 0, rows.start, 0, columns, rows.len() as u32, 1);
         }
     }
 

@@ -40,7 +40,9 @@ impl Pipeline {
             if full_subgroups {
                 stage.flags = vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS;
             }
-            let info = vk::ComputePipelineCreateInfo::default().stage(stage.module(module).name(c"main"));
+            let info = vk::ComputePipelineCreateInfo::default()
+                .flags(vk::PipelineCreateFlags::DISPATCH_BASE)
+                .stage(stage.module(module).name(c"main"));
             let created =
                 api.create_compute_pipelines(cache.unwrap_or_default(), &[info.layout(api.pipeline_layout)], None);
             let to_keep = cache.filter(|_| kept.is_empty()).and_then(|cache| api.get_pipeline_cache_data(cache).ok());

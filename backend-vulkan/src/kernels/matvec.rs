@@ -8,6 +8,8 @@ use ferrule_runtime::graph::DType;
 
 use super::Item;
 use super::product::{Quad, Work, read};
+use super::rows::{InlineNorm, normed, register_norm, statistics};
+use super::team::Team;
 use crate::access::register_type;
 use crate::shader::{Kernel, argument, workgroup};
 
@@ -46,6 +48,7 @@ argument! {
     /// The left operand has scalar memory and no patches, and the right one has vector memory.
     struct Matvec {
         work: Work,
+        norm: ComptimeOption<InlineNorm>,
     }
     comptime {
         strip: Strip,
@@ -61,28 +64,31 @@ impl Kernel for Matvec {
 
     fn expand(scope: &Scope, this: &MatvecExpand) {
         scope.register_type::<Item>(register_type(DType::F32));
-        matvec::expand(scope, &this.work, this.strip);
+        register_norm(scope, &this.norm);
+        matvec::expand(scope, &this.work, &this.norm, this.strip);
     }
 }
 
 #[cube]
-fn matvec(this: &Work, #[comptime] strip: Strip) {
+fn matvec(this: &Work, norm: &ComptimeOption<InlineNorm>, #[comptime] strip: Strip) {
     let mut shared = Shared::<[Quad]>::new_slice(comptime![strip.threads()]);
     if workgroup() < this.workgroups {
         let block = this.block(comptime![(1, 4 * strip.across)]);
         let unit = UNIT_POS as usize;
         let (slice, column) = (unit / strip.across, block.column + unit % strip.across * 4);
         let origin = block.right + min(column, this.columns - 1);
+        let row = statistics(norm, block.left, comptime![Team { size: strip.threads(), interleaved: false }]);
         let mut sums = Quad::from_int(0);
         for first in range_stepped(block.start + slice, block.end, comptime![strip.slices * strip.burst]) {
             #[unroll]
             for i in 0..strip.burst {
                 let wanted = first + comptime![i * strip.slices];
                 let depth = min(wanted, block.end - 1);
-                let factor =
-                    read::<Item>(&this.left.memory, &this.prologue, block.left + depth * this.left.depth_stride);
+                let position = block.left + depth * this.left.depth_stride;
+                let value = read::<Vector<f32, Const<1>>>(&this.left.memory, &this.prologue, position);
+                let factor = normed::<Const<1>>(norm, &row, position, value);
                 let weights = this.right.memory.read::<Quad>(origin + depth * this.right.depth_stride);
-                sums = select(wanted < block.end, fma(Quad::new(factor), weights, sums), sums);
+                sums = select(wanted < block.end, fma(Quad::cast_from(factor), weights, sums), sums);
             }
         }
         shared[unit] = sums;

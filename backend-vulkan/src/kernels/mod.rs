@@ -18,6 +18,7 @@ pub(crate) mod sweep;
 pub(crate) mod team;
 pub(crate) mod tile;
 pub(crate) mod window;
+pub(crate) mod winograd;
 
 // Each kernel that uses these says what they stand for before it is generated.
 define_scalar!(pub(crate) Item);

@@ -5,6 +5,7 @@
 use cubecl::prelude::*;
 use ferrule_runtime::graph::{BinaryOp, DType};
 
+use super::rows::{InlineNorm, normed, register_norm, statistics};
 use super::team::{Team, member, team_fold, team_number};
 use crate::access::{Divisor, Fused, Memory};
 use crate::shader::{Kernel, argument, thread};
@@ -51,6 +52,7 @@ argument! {
     /// For few rows, where reading the weights is the cost: a team computes one result.
     struct PackedDot {
         input: Fused,
+        norm: ComptimeOption<InlineNorm>,
         weights: Packed,
         elements: usize,
         output: Fused,
@@ -64,6 +66,7 @@ impl Kernel for PackedDot {
     const NAME: &'static str = "packed_dot";
 
     fn expand(scope: &Scope, this: &PackedDotExpand) {
+        register_norm(scope, &this.norm);
         packed_dot::expand(scope, this, this.team);
     }
 }
@@ -73,13 +76,16 @@ fn packed_dot(this: &PackedDot, #[comptime] team: Team) {
     let index = team_number(team);
     let (row, output) = this.weights.outputs.divide(index);
     let words = select(index < this.elements, this.weights.words, 0usize);
+    let first = row * this.weights.words * comptime![32 / this.weights.bits];
+    let statistics = statistics(&this.norm, first, team);
     let mut sum = 0.0f32;
     for word in range_stepped(member(team), words, team.size) {
         let weights = this.weights.weights(output, word);
-        let start = (row * words + word) * weights.len();
+        let start = first + word * weights.len();
         #[unroll]
         for quad in 0..comptime![weights.len() / 4] {
-            let values = this.input.read::<Vector<f32, Const<4>>>(start + comptime![4 * quad]);
+            let at = start + comptime![4 * quad];
+            let values = normed::<Const<4>>(&this.norm, &statistics, at, this.input.read::<Vector<f32, Const<4>>>(at));
             #[unroll]
             for lane in 0..4usize {
                 sum = fma(values.extract(lane), weights[comptime![4 * quad + lane]], sum);

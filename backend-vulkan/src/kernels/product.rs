@@ -14,10 +14,10 @@ use crate::shader::{argument, workgroup};
 /// Four sums, or four operands widened to the type of the sums.
 pub(super) type Quad = Vector<Item, Const<4>>;
 
-/// Whether there is a tiled product of `operands` that gives `sums`.
+/// Whether there is a tiled product of `operands` that gives `sums`. Small integers may be stored as `F16`.
 pub(crate) fn is_tiled(operands: DType, sums: DType) -> bool {
     use DType::{F16, F32, I16, I32};
-    matches!((operands, sums), (F32 | F16, F32 | F16) | (I16 | I32, I32))
+    matches!((operands, sums), (F32 | F16, F32 | F16) | (F16 | I16 | I32, I32))
 }
 
 argument! {
@@ -77,6 +77,23 @@ pub(super) struct Block {
     pub(super) left: usize,
     pub(super) right: usize,
     pub(super) output: usize,
+}
+
+#[cube]
+impl Block {
+    /// With at most `len` of its depth, from `start` on.
+    pub(super) fn part(&self, start: usize, #[comptime] len: usize) -> Block {
+        let end = min(start + len, self.end);
+        Block {
+            row: self.row,
+            column: self.column,
+            start,
+            end,
+            left: self.left,
+            right: self.right,
+            output: self.output,
+        }
+    }
 }
 
 #[cube]

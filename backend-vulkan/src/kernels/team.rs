@@ -13,7 +13,7 @@ const FEW_ROWS: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Team {
-    /// A power of two.
+    /// A power of two. One above [`THREADS`] is a whole workgroup.
     pub(crate) size: usize,
     /// Whether neighbouring threads belong to different teams, as suits rows that lie side by side in memory.
     pub(crate) interleaved: bool,
@@ -67,7 +67,7 @@ pub(super) fn team_fold<T: Numeric>(value: T, #[comptime] team: Team, #[comptime
     for round in 0..comptime![team.size.ilog2().div_ceil(3) as usize] {
         let radix = comptime![(team.size >> (3 * round)).min(8)];
         let step = comptime![team.spacing() << (3 * round)];
-        let mut shared = Shared::<[T]>::new_slice(THREADS);
+        let mut shared = Shared::<[T]>::new_slice(comptime![team.size.max(THREADS)]);
         shared[UNIT_POS as usize] = total;
         sync_cube();
         let first = UNIT_POS as usize - UNIT_POS as usize / step % radix * step;

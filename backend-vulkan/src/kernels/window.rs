@@ -52,6 +52,11 @@ impl Window {
     /// From the first tap to number `tap`, and then `extra` elements on in memory.
     pub(crate) fn tap(&self, tap: usize, extra: usize) -> Point {
         let (row, column) = self.columns.divide(tap);
+        self.shift(row, column, extra)
+    }
+
+    /// Likewise to the tap in a `row` and a `column` of the window.
+    pub(crate) fn shift(&self, row: usize, column: usize, extra: usize) -> Point {
         let y = row * self.y.dilation;
         let x = column * self.x.dilation;
         Point { position: extra + y * self.y.stride + x * self.x.stride, y, x }

@@ -131,7 +131,7 @@ impl Lowering<'_> {
             self.launches.push(Launch::new(kernel(output, ending), workgroups));
             return Ok(());
         }
-        let parts = self.workspace.take(DType::F32, &[groups * problem.rows * splits * (width + 4)])?;
+        let parts = self.temporary(DType::F32, &[groups * problem.rows * splits * (width + 4)])?;
         self.launches.push(Launch::new(kernel(&Fusion::store(&parts), Ending::Partial), workgroups));
         let (parts, vectors, width) = (Memory::reading(&parts, 4), output.elements() / 4, Divisor::new(sweep.width));
         self.launches

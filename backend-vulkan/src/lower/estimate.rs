@@ -1,5 +1,6 @@
 //! The time of a product in cycles of a typical GPU core. It need only rank the ways to run one.
 
+use super::prologue::Burden;
 use super::tiling::{Cut, Problem, Tiling};
 use crate::access::CHUNK;
 use crate::driver::Limits;
@@ -23,6 +24,8 @@ const START_AND_END: f64 = 1000.0;
 const DISPATCH: f64 = 5500.0;
 /// The partial sums that a core writes and reads back in a cycle.
 const PARTS_A_CYCLE: f64 = 3.0;
+/// The `f32` that it moves to or from memory in a cycle.
+const STREAM_RATE: f64 = 3.5;
 
 /// The products that a core's matrix units add in a cycle, and the halves that reach it from the cache.
 const MATRIX_RATE: f64 = 780.0;
@@ -47,28 +50,31 @@ impl Problem {
         let (turns, cores) = (if in_turns { splits } else { 1 }, limits.cores);
         let workgroups = (self.workgroups(cut) * splits / turns).div_ceil(cores);
         let steps = (self.share(cut, splits) / cut.sizes()[2]) as f64;
+        let inlined = self.prologue.filter(|_| inlines);
         let load = match cut {
-            Cut::Lanes(tile) => on_lanes(tile, self.widths.map(|width| width.min(4)), inlines),
+            Cut::Lanes(tile) => on_lanes(tile, self.widths.map(|width| width.min(4)), inlined),
             Cut::Matrices(tile) => on_units(tile, self.widths, limits),
-            Cut::Strip(strip) => in_strips(strip, self.depth),
+            Cut::Strip(strip) => in_strips(strip, self.depth, inlined),
         };
         let issuing = workgroups as f64 * (steps * load.busy + load.ending) + START_AND_END;
         let waiting = workgroups.div_ceil(load.resident) as f64 * (steps * load.alone + load.ending + START_AND_END);
 
         let apart = self.prologue.filter(|_| !inlines);
-        let before = apart.map_or(0.0, |elements| DISPATCH + elements as f64 / cores as f64 / PARTS_A_CYCLE);
+        let before = apart.map_or(0.0, |prologue| DISPATCH + prologue.elements as f64 / cores as f64 / PARTS_A_CYCLE);
         let joining = turns as f64 * DISPATCH + self.parts(tiling) / cores as f64 / PARTS_A_CYCLE;
         before + turns as f64 * issuing.max(waiting) + if splits > 1 { joining } else { 0.0 }
     }
 }
 
 /// A shared vector costs as much as five multiply-adds, and a load from memory, with its address and bounds, thirty.
-fn on_lanes(tile: Tile, widths: [usize; 2], inlines: bool) -> Load {
+fn on_lanes(tile: Tile, widths: [usize; 2], inlined: Option<Burden>) -> Load {
     let (quads, warps) = (tile.quads() / tile.slices, tile.threads() as f64 / LANES);
     let (products, reads) = (16 * tile.accumulators() * quads, (tile.rows + 4 * tile.vectors) * quads);
     let loads: usize = tile.fetches().into_iter().zip(widths).map(|(vectors, width)| vectors * 4 / width).sum();
     // A prologue's arithmetic waits for its loads, so that little else hides their latency.
-    let prologue = if inlines { (160 * tile.fetches()[0]) as f64 * warps + MEMORY_LATENCY / 2.0 } else { 0.0 };
+    let prologue = inlined.map_or(0.0, |prologue| {
+        ((4 * prologue.work).max(160) * tile.fetches()[0]) as f64 * warps + MEMORY_LATENCY / 2.0
+    });
     let step = (products + 5 * reads + 30 * loads) as f64 * warps + prologue;
     let vectors = tile.accumulators() + tile.rows + tile.vectors + tile.fetches().iter().sum::<usize>();
     Load {
@@ -94,10 +100,27 @@ fn on_units(tile: MatrixTile, widths: [usize; 2], limits: &Limits) -> Load {
     }
 }
 
-fn in_strips(strip: Strip, depth: usize) -> Load {
-    let rows = depth.min(strip.slices * strip.burst);
-    let busy = (rows * strip.across.max(4) * 4) as f64 / 20.0 + (20 * strip.burst * strip.threads()) as f64 / LANES;
-    Load { busy, alone: busy + MEMORY_LATENCY, ending: BARRIER, resident: resident(strip.threads(), 64) }
+fn in_strips(strip: Strip, depth: usize, inlined: Option<Burden>) -> Load {
+    let (rows, work) = (depth.min(strip.slices * strip.burst), inlined.map_or(0, |prologue| prologue.work));
+    let issuing = ((20 + work) * strip.burst * strip.threads()) as f64 / LANES;
+    let busy = (rows * strip.across.max(4) * 4) as f64 / 20.0 + issuing;
+    let statistics = if inlined.is_some_and(|prologue| prologue.is_norm) { 3.0 * BARRIER } else { 0.0 };
+    Load { busy, alone: busy + MEMORY_LATENCY, ending: BARRIER + statistics, resident: resident(strip.threads(), 64) }
+}
+
+/// To move so many `f32` to or from memory.
+pub(super) fn streaming_cycles(elements: usize, limits: &Limits) -> f64 {
+    elements as f64 / limits.cores as f64 / STREAM_RATE
+}
+
+/// A dispatch that does little else.
+pub(super) fn pass_cycles(elements: usize, limits: &Limits) -> f64 {
+    DISPATCH + streaming_cycles(elements, limits)
+}
+
+/// Whether to run a prologue so many `times` takes less than a dispatch of its own.
+pub(super) fn is_worth_repeating(prologue: Burden, times: usize, limits: &Limits) -> bool {
+    prologue.elements as f64 * (prologue.work * times) as f64 / LANES / (limits.cores as f64) < DISPATCH
 }
 
 /// The workgroups that a core holds, if each thread needs so many `registers`.

@@ -44,7 +44,7 @@ impl Lowering<'_> {
     /// The `u32` indices that sort the last axis.
     fn sorting_order(&mut self, keys: &View, descending: bool) -> Result<View> {
         let last = keys.shape().len() - 1;
-        let (len, indices) = (keys.shape()[last], self.workspace.take(DType::U32, keys.shape())?);
+        let (len, indices) = (keys.shape()[last], self.temporary(DType::U32, keys.shape())?);
         self.map(Fusion::iota(keys.shape(), last, DType::U32).stored_in(&indices));
 
         let (rows, pairs) = (keys.elements() / len, len.next_power_of_two() / 2);
@@ -84,7 +84,7 @@ impl Lowering<'_> {
         combine: Option<BinaryOp>,
     ) -> Result<()> {
         let (count, elements) = (lookup.indices.elements(), updates.elements());
-        let rows = self.workspace.take(DType::U32, &[count])?;
+        let rows = self.temporary(DType::U32, &[count])?;
         let resolve = Resolve { indices: lookup.checked(data), output: Memory::writing(&rows, 1) };
         self.launches.push(Launch::over(resolve, count));
         let order = self.sorting_order(&rows, false)?;

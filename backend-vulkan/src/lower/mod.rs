@@ -5,10 +5,14 @@ mod estimate;
 mod indexing;
 mod packed;
 mod products;
+mod prologue;
 mod reductions;
+mod slots;
 mod tiling;
 mod windows;
-mod workspace;
+mod winograd;
+
+use std::ops::RangeInclusive;
 
 use cubecl::prelude::Sequence;
 use ferrule_runtime::graph::DType;
@@ -17,10 +21,11 @@ use ferrule_runtime::tune::Chooser;
 
 pub(crate) use attention::Attending;
 pub(crate) use indexing::Lookup;
+pub(crate) use prologue::{Norm, Prologue};
+pub(crate) use slots::Slot;
 pub(crate) use windows::{Geometry, filter_order};
-pub(crate) use workspace::Workspace;
 
-use crate::access::{CHUNK, Fusion, View};
+use crate::access::{CHUNK, Fusion, View, check_size};
 use crate::context::Context;
 use crate::driver::{Fragment, Limits};
 use crate::error::Result;
@@ -31,19 +36,33 @@ use crate::shader::{Launch, THREADS};
 pub(crate) struct Lowering<'a> {
     context: &'a Context,
     pub(crate) limits: &'a Limits,
-    workspace: &'a mut Workspace,
-    /// Whether the task may round its inputs to half precision.
+    /// Whether the task may turn its inputs into halves.
     pub(crate) rounds: bool,
-    pub(crate) chooser: Chooser<'a>,
-    /// The map that makes the left operand of the task's product, until that takes it.
-    pub(crate) prologue: Option<Fusion>,
+    chooser: Chooser<'a>,
+    /// What makes the left operand of the task's product, until that takes it.
+    pub(crate) prologue: Option<Prologue>,
     pub(crate) launches: Vec<Launch>,
+    /// The bytes of each [`Slot::Temporary`].
+    pub(crate) temporaries: Vec<usize>,
+    /// The bytes that those should stay within. If that bears on a choice, the rooms for which it is the same.
+    room: usize,
+    pub(crate) rooms: Option<RangeInclusive<usize>>,
 }
 
 impl<'a> Lowering<'a> {
-    pub(crate) fn new(context: &'a Context, workspace: &'a mut Workspace) -> Self {
-        let (rounds, chooser, prologue, launches) = Default::default();
-        Self { context, limits: &context.device.adapter.limits, workspace, rounds, chooser, prologue, launches }
+    pub(crate) fn new(context: &'a Context, chooser: Chooser<'a>, room: usize) -> Self {
+        let (rounds, prologue, launches, temporaries, rooms) = Default::default();
+        Self {
+            context,
+            limits: &context.device.adapter.limits,
+            rounds,
+            chooser,
+            prologue,
+            launches,
+            temporaries,
+            room,
+            rooms,
+        }
     }
 
     pub(crate) fn map(&mut self, program: Fusion) {
@@ -66,28 +85,30 @@ impl<'a> Lowering<'a> {
         let axes =
             view.layout.axes().enumerate().map(|(i, (size, stride))| (if repeats(i) { 1 } else { size }, stride));
         let distinct = view.with(Layout::new(axes, view.layout.offset()));
-        let copy = self.workspace.take(DType::F16, distinct.shape())?;
+        let copy = self.temporary(DType::F16, distinct.shape())?;
         self.run_prologue();
         self.map(Fusion::load(&distinct).stored_in(&copy));
         let strides = copy.layout.strides().iter().enumerate().map(|(i, &stride)| if repeats(i) { 0 } else { stride });
         Ok(copy.with(Layout::new(view.shape().iter().copied().zip(strides), 0)))
     }
-
-    /// Runs the prologue, if there is one, as a kernel of its own.
-    fn run_prologue(&mut self) {
-        self.launches.extend(maps(self.prologue.take()));
-    }
 }
 
-/// One launch for independent programs, if there are any. Neighbouring threads write neighbouring elements.
-pub(crate) fn maps(programs: impl IntoIterator<Item = Fusion>) -> Option<Launch> {
-    let (mut parts, mut first) = (Sequence::new(), 0);
+/// Launches independent programs together, as far as their threads can be counted. Neighbouring threads write
+/// neighbouring elements.
+pub(crate) fn maps(programs: impl IntoIterator<Item = Fusion>) -> Vec<Launch> {
+    let (mut launches, mut parts, mut first) = (Vec::new(), Sequence::new(), 0);
     for program in programs.into_iter().map(Fusion::in_order_of_output) {
-        let (width, threads) = (program.widest(), program.elements() / program.widest());
+        let width = program.widest();
+        let threads = program.elements() / width;
+        if first > 0 && check_size(first + threads).is_err() {
+            launches.push(Launch::over(Map { parts: std::mem::replace(&mut parts, Sequence::new()) }, first));
+            first = 0;
+        }
         parts.push(Part { program: program.build(width), first, threads });
         first += threads.next_multiple_of(THREADS);
     }
-    (first > 0).then(|| Launch::over(Map { parts }, first))
+    launches.extend((first > 0).then(|| Launch::over(Map { parts }, first)));
+    launches
 }
 
 /// The vector width for rows of `len` elements that pass through all of `fusions`.

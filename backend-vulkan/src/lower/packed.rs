@@ -5,6 +5,7 @@ use ferrule_runtime::graph::DType;
 use ferrule_runtime::tensor_core::Layout;
 
 use super::Lowering;
+use super::estimate::is_worth_repeating;
 use crate::access::{Divisor, Fusion, Memory, View};
 use crate::error::Result;
 use crate::kernels::packed::{Packed, PackedDot, Unpack};
@@ -34,14 +35,20 @@ impl Lowering<'_> {
         let input = input.with(Layout::new(Layout::dense(&[rows, depth]).axes(), input.layout.offset()));
         if rows <= FEW_ROWS || words == 0 {
             let (elements, team) = (output.elements(), Team { size: 32, interleaved: false });
-            let kernel =
-                PackedDot { input: Fusion::load(&input).build(4), weights, elements, output: output.build(1), team };
+            let inlined = self.prologue.take_if(|prologue| {
+                prologue.widest() == 4 && is_worth_repeating(prologue.burden(), outputs, self.limits)
+            });
+            self.run_prologue();
+            let (input, norm) = inlined
+                .map_or_else(|| (Fusion::load(&input).build(4), ComptimeOption::None), |prologue| prologue.inlined(4));
+            let kernel = PackedDot { input, norm, weights, elements, output: output.build(1), team };
             self.launches.push(Launch::over(kernel, elements * team.size));
             return Ok(());
         }
-        let matrix = self
-            .workspace
-            .take(if self.rounds || input.dtype == DType::F16 { DType::F16 } else { DType::F32 }, &[depth, outputs])?;
+        let matrix = self.temporary(
+            if self.rounds || input.dtype == DType::F16 { DType::F16 } else { DType::F32 },
+            &[depth, outputs],
+        )?;
         self.launches.push(Launch::over(Unpack { weights, matrix: Memory::writing(&matrix, 1) }, words * outputs));
         self.matmul(&input, &matrix, output)
     }

@@ -5,7 +5,7 @@ use ferrule_runtime::graph::DType;
 use ferrule_runtime::tensor_core::Layout;
 
 use super::tiling::{Cut, Problem, Tiling};
-use super::{Lowering, common_width};
+use super::{Lowering, Prologue, common_width};
 use crate::access::{Axes, CHUNK, Divisor, Fusion, Memory, Strides, View};
 use crate::error::Result;
 use crate::kernels::cooperative::product::MatrixProduct;
@@ -76,17 +76,28 @@ impl Product {
     }
 
     /// The launch for one turn of a tiling, which is all of it unless it runs in turns.
-    fn launch(&self, tiling: Tiling, turn: usize, prologue: Option<&Fusion>, unroll: bool, output: &Fusion) -> Launch {
+    fn launch(
+        &self,
+        tiling: Tiling,
+        turn: usize,
+        prologue: Option<&Prologue>,
+        unroll: bool,
+        output: &Fusion,
+    ) -> Launch {
         let (cut, share) = (tiling.cut, self.problem.share(tiling.cut, tiling.splits));
         let splits = if tiling.in_turns { 1 } else { tiling.splits };
         let (mut left, mut right, widest) = (self.left.clone(), self.right.clone(), cut.widest_loads());
-        let width = left.memory.narrow(prologue.map_or(CHUNK, Fusion::widest).min(widest[0]));
+        let width = left.memory.narrow(prologue.map_or(CHUNK, Prologue::widest).min(widest[0]));
         right.memory.narrow(widest[1]);
         let Problem { batches, rows, columns, depth, .. } = self.problem;
         let [row_tiles, column_tiles] = self.problem.tiles(cut);
         let workgroups = batches * splits * row_tiles * column_tiles;
+        let (prologue, norm) = match prologue.map(|prologue| prologue.inlined(width)) {
+            Some((program, norm)) => (ComptimeOption::Some(program), norm),
+            None => (ComptimeOption::None, ComptimeOption::None),
+        };
         let work = Work {
-            prologue: prologue.map_or(ComptimeOption::None, |map| ComptimeOption::Some(map.build(width))),
+            prologue,
             left,
             patches: self.patches.clone().map_or(ComptimeOption::None, ComptimeOption::Some),
             right,
@@ -107,10 +118,11 @@ impl Product {
         };
         match cut {
             Cut::Lanes(tile) => Launch::new(Gemm { work, sums: self.sums, tile, unroll }, workgroups),
-            Cut::Matrices(tile) => {
-                Launch::new(MatrixProduct { work, tile, is_whole: depth.is_multiple_of(tile.depth()) }, workgroups)
-            }
-            Cut::Strip(strip) => Launch::new(Matvec { work, strip }, workgroups),
+            Cut::Matrices(tile) => Launch::new(
+                MatrixProduct { work, sums: self.sums, tile, is_whole: depth.is_multiple_of(tile.depth()) },
+                workgroups,
+            ),
+            Cut::Strip(strip) => Launch::new(Matvec { work, norm, strip }, workgroups),
         }
     }
 }
@@ -128,6 +140,7 @@ impl Lowering<'_> {
         if is_tiled(left.dtype, product.sums) {
             return self.product(product, on_units, output);
         }
+        self.run_prologue();
         let Product { problem, batches, left: a, right: b, .. } = product;
         let kernel = Dot {
             left: a,
@@ -151,16 +164,17 @@ impl Lowering<'_> {
             let strips = STRIPS.iter().filter(|strip| strip.threads() <= self.limits.workgroup_threads);
             strips.copied().map(Cut::Strip).collect()
         } else if on_units {
-            self.context.matrix_tiles.iter().copied().map(Cut::Matrices).collect()
+            let tiles = self.context.matrix_tiles.iter().filter(|tile| *sums == DType::F32 || tile.can_add_integers());
+            tiles.copied().map(Cut::Matrices).collect()
         } else {
             self.context.tiles.iter().copied().map(Cut::Lanes).collect()
         }
     }
 
     pub(super) fn product(&mut self, mut product: Product, on_units: bool, output: &Fusion) -> Result<()> {
-        product.problem.prologue = self.prologue.as_ref().map(Fusion::elements);
-        let tiling = product.problem.tiling(&self.cuts(&product, on_units), self.limits, self.chooser);
-        let inlined = self.prologue.take_if(|_| tiling.inlines).map(|map| map.in_order_of_output().unstored());
+        product.problem.prologue = self.prologue.as_ref().map(Prologue::burden);
+        let tiling = self.tiling(product.problem, &self.cuts(&product, on_units));
+        let inlined = self.prologue.take_if(|_| tiling.inlines);
         self.run_prologue();
         let unroll = !self.limits.software;
         let gemm = |turn, output: &Fusion| product.launch(tiling, turn, inlined.as_ref(), unroll, output);
@@ -170,9 +184,11 @@ impl Lowering<'_> {
         }
         let (elements, width, dtype) = (output.elements(), output.widest(), product.sums);
         let splits = if tiling.in_turns { 1 } else { tiling.splits };
-        let parts = self.workspace.take(dtype, &[splits * elements])?;
+        let parts = self.temporary(dtype, &[splits * elements])?;
         if tiling.in_turns {
-            let turn = |turn| gemm(turn, &Fusion::accumulate(&parts)).accumulating(&parts);
+            // The clearing is recorded with the kernels, so that every run starts from zeros.
+            self.map(Fusion::clear(&parts));
+            let turn = |turn| gemm(turn, &Fusion::accumulate(&parts));
             self.launches.extend((0..tiling.splits).map(turn));
         } else {
             self.launches.push(gemm(0, &Fusion::store(&parts)));

@@ -3,7 +3,7 @@
 use cubecl::prelude::ComptimeOption;
 use ferrule_runtime::graph::{BinaryOp, DType, ReduceOp, Scalar};
 
-use super::{Lowering, common_width};
+use super::{Lowering, Norm, common_width};
 use crate::access::{Constant, Divisor, Fusion, View};
 use crate::error::Result;
 use crate::kernels::reduce::{ArgFirst, Reduce, Scan};
@@ -116,7 +116,7 @@ impl Lowering<'_> {
             return Ok(());
         }
         let share = len.div_ceil(splits);
-        let finalists = self.workspace.take(DType::I64, &[rows, len.div_ceil(share)])?;
+        let finalists = self.temporary(DType::I64, &[rows, len.div_ceil(share)])?;
         self.launches
             .extend([launch(None, share, &Fusion::store(&finalists)), launch(Some(&finalists), splits, output)]);
         Ok(())
@@ -131,7 +131,7 @@ impl Lowering<'_> {
             self.launches.push(fold.launch(input, 1, output));
             return Ok(());
         }
-        let parts = self.workspace.take(input.dtype(), &[fold.rows, splits])?;
+        let parts = self.temporary(input.dtype(), &[fold.rows, splits])?;
         self.launches.push(Fold { count: None, ..fold }.launch(input, splits, &Fusion::store(&parts)));
         self.fold(Fold { len: splits, team: Team::along(fold.rows, splits / 4), ..fold }, &Fusion::load(&parts), output)
     }
@@ -143,19 +143,18 @@ impl Lowering<'_> {
         self.launches.push(Launch::over(kernel, rows * team.size));
     }
 
-    pub(crate) fn normalise(&mut self, op: RowOp, epsilon: f32, input: &Fusion, output: &Fusion) {
-        let (rows, len) = rows_of(input);
-        let width = common_width(len, &[input, output]);
-        let (input, output, team) = (input.build(width), output.build(width), Team::along(rows, len / width));
+    pub(crate) fn normalise(&mut self, norm: &Norm, output: &Fusion) {
+        let (count, len) = rows_of(&norm.input);
+        let width = common_width(len, &[&norm.input, output]);
+        let (rows, output, team) = (norm.rows(width), output.build(width), Team::along(count, len / width));
         let (subgroup, has_subgroups) = (self.limits.subgroup, self.context.device.adapter.features.subgroups);
-        let (held, centered) = (len.div_ceil(4 * subgroup), op == RowOp::LayerNorm);
+        let held = len.div_ceil(4 * subgroup);
         // A softmax's length often changes from call to call, and each would need a pipeline.
-        let is_held = op != RowOp::Softmax && has_subgroups && width == 4 && len >= 2 * subgroup && held <= MOST_HELD;
+        let is_held =
+            norm.op != RowOp::Softmax && has_subgroups && width == 4 && len >= 2 * subgroup && held <= MOST_HELD;
         self.launches.push(match is_held {
-            true => {
-                Launch::over(HeldNorm { input, rows, len, epsilon, output, centered, subgroup, held }, rows * subgroup)
-            }
-            false => Launch::over(Normalise { input, rows, len, epsilon, output, op, team }, rows * team.size),
+            true => Launch::over(HeldNorm { rows, output, subgroup, held }, count * subgroup),
+            false => Launch::over(Normalise { rows, output, team }, count * team.size),
         });
     }
 }

@@ -1,12 +1,12 @@
 //! Picks a product's tile and split by their [estimates](super::estimate).
 //!
-//! Those depend on nothing but the sizes and the device's limits, so that without tuning a product always adds its
+//! Those depend on nothing but the graph's sizes and the device's limits, so that without tuning a product always adds its
 //! terms in the same order.
 
 use std::fmt;
 
-use ferrule_runtime::tune::Chooser;
-
+use super::Lowering;
+use super::prologue::Burden;
 use crate::access::CHUNK;
 use crate::driver::Limits;
 use crate::kernels::cooperative::tile::MatrixTile;
@@ -32,8 +32,7 @@ pub(super) struct Problem {
     pub(super) depth: usize,
     /// The elements that one load of the left operand takes, and of the right one.
     pub(super) widths: [usize; 2],
-    /// The elements that a prologue makes, if there is one.
-    pub(super) prologue: Option<usize>,
+    pub(super) prologue: Option<Burden>,
 }
 
 /// A kernel, and the share of a product that one of its workgroups computes.
@@ -124,7 +123,11 @@ impl Problem {
             })
         });
         let with_prologue = move |tiling: Tiling| {
-            let can_inline = self.prologue.is_some() && !matches!(tiling.cut, Cut::Matrices(_));
+            let can_inline = self.prologue.is_some_and(|prologue| match tiling.cut {
+                Cut::Lanes(_) => !prologue.is_norm,
+                Cut::Matrices(_) => false,
+                Cut::Strip(_) => true,
+            });
             [Some(tiling), can_inline.then_some(Tiling { inlines: true, ..tiling })]
         };
         let has_room =
@@ -136,19 +139,45 @@ impl Problem {
             .map(move |tiling| (self.cycles(tiling, limits), tiling))
     }
 
-    pub(super) fn tiling(self, cuts: &[Cut], limits: &Limits, chooser: Chooser<'_>) -> Tiling {
-        let best = self.tilings(cuts, limits).min_by(|a, b| a.0.total_cmp(&b.0));
-        let (least, best) = best.expect("the smallest tile fits every device");
-        let others = || {
-            let mut all = Vec::from_iter(self.tilings(cuts, limits));
-            all.sort_by(|a, b| a.0.total_cmp(&b.0));
-            all.into_iter().filter(|(cycles, _)| *cycles <= HOPELESS * least).map(|(_, tiling)| tiling).collect()
-        };
-        chooser.pick(best, others, Tiling::to_string)
+    pub(super) fn least_cycles(self, cuts: &[Cut], limits: &Limits) -> f64 {
+        self.tilings(cuts, limits).map(|(cycles, _)| cycles).fold(f64::INFINITY, f64::min)
     }
 
     /// The partial sums of a split.
     pub(super) fn parts(self, tiling: Tiling) -> f64 {
         (self.batches * self.rows * self.columns) as f64 * tiling.splits as f64
+    }
+
+    /// The memory for those.
+    fn part_bytes(self, Tiling { splits, in_turns, .. }: Tiling) -> usize {
+        let parts = if in_turns { 1 } else { splits * usize::from(splits > 1) };
+        size_of::<f32>() * parts * self.batches * self.rows * self.columns
+    }
+}
+
+impl Lowering<'_> {
+    /// The quickest that has room for its parts. Tuning may pick one that needs more.
+    pub(super) fn tiling(&mut self, problem: Problem, cuts: &[Cut]) -> Tiling {
+        let (limits, taken) = (self.limits, self.temporaries.iter().sum::<usize>());
+        let quickest = |room: usize| {
+            let excess = |tiling| problem.part_bytes(tiling).saturating_sub(room.saturating_sub(taken));
+            let best =
+                problem.tilings(cuts, limits).min_by(|a, b| excess(a.1).cmp(&excess(b.1)).then(a.0.total_cmp(&b.0)));
+            best.expect("the smallest tile fits every device")
+        };
+        let (least, mut best) = quickest(usize::MAX);
+        // One row has few parts, and a decoder's room changes in every step.
+        if best.splits > 1 && problem.rows > 1 {
+            let needed = taken + problem.part_bytes(best);
+            let is_only_need = needed <= self.room && self.rooms.is_none();
+            self.rooms = Some(if is_only_need { needed..=usize::MAX } else { self.room..=self.room });
+            best = if needed <= self.room { best } else { quickest(self.room).1 };
+        }
+        let others = || {
+            let mut all = Vec::from_iter(problem.tilings(cuts, limits));
+            all.sort_by(|a, b| a.0.total_cmp(&b.0));
+            all.into_iter().filter(|(cycles, _)| *cycles <= HOPELESS * least).map(|(_, tiling)| tiling).collect()
+        };
+        self.chooser.pick(best, others, Tiling::to_string)
     }
 }

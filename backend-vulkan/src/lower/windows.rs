@@ -35,11 +35,12 @@ fn is_depthwise(dtype: DType, group_channels: usize, filters: usize, groups: usi
     dtype.is_float() && group_channels == 1 && filters == groups
 }
 
-fn window(image: &View, [y, x]: [Geometry; 2], output: &Fusion) -> Window {
+/// `positions` are those down and across.
+pub(super) fn window(image: &View, [y, x]: [Geometry; 2], positions: [usize; 2]) -> Window {
     let slide = |axis: usize, geometry: Geometry| Slide {
         size: image.shape()[axis],
         stride: image.layout.strides()[axis] as usize,
-        positions: Divisor::new(output.shape()[axis]),
+        positions: Divisor::new(positions[axis - 1]),
         step: geometry.step,
         dilation: geometry.dilation,
         padding: geometry.padding,
@@ -52,7 +53,7 @@ impl Lowering<'_> {
     /// Copies weights that are known only at run time into their [`filter_order`].
     pub(crate) fn pack_filters(&mut self, weights: &View, groups: usize) -> Result<View> {
         let source = weights.with(filter_order(&weights.layout, weights.dtype, groups));
-        let packed = self.workspace.take(weights.dtype, source.shape())?;
+        let packed = self.temporary(weights.dtype, source.shape())?;
         self.map(Fusion::load(&source).stored_in(&packed));
         Ok(packed)
     }
@@ -88,10 +89,21 @@ impl Lowering<'_> {
         if !pointwise {
             let width = widest_load(image, channels);
             (product.left.memory, product.problem.widths[0]) = (Memory::reading(image, width), width);
-            product.patches =
-                Some(Patches { window: window(image, geometry, output), channels: Divisor::new(channels) });
+            product.patches = Some(Patches {
+                window: window(image, geometry, [output.shape()[1], output.shape()[2]]),
+                channels: Divisor::new(channels),
+            });
         }
-        self.product(product, self.units_for(&[image, filters]).is_some(), output)
+        let is_plain = geometry.iter().all(|axis| (axis.taps, axis.step, axis.dilation) == (3, 1, 1)) && groups == 1;
+        let on_units = self.units_for(&[image, filters]).is_some();
+        if is_plain
+            && !on_units
+            && [image.dtype, filters.dtype] == [DType::F32; 2]
+            && let Some(round) = self.winograd_round(product.problem, output)
+        {
+            return self.winograd([image, filters], geometry, round, output);
+        }
+        self.product(product, on_units, output)
     }
 
     pub(crate) fn pool(&mut self, image: &View, geometry: [Geometry; 2], max: bool, output: &Fusion) {
@@ -113,7 +125,7 @@ impl Lowering<'_> {
             image: Memory::reading(image, width),
             offset: image.layout.offset(),
             channel_stride: image.layout.strides()[3] as usize,
-            window: window(image, geometry, output),
+            window: window(image, geometry, [output.shape()[1], output.shape()[2]]),
             taps,
             weights: weights.map_or(ComptimeOption::None, |view| ComptimeOption::Some(Memory::reading(view, width))),
             weight_stride: weights.map_or(0, |view| view.shape()[4]),

@@ -1,75 +1,104 @@
-//! Gives a scheduled kernel its sizes and addresses, and hands it to the lowering.
+//! Gives a scheduled kernel its sizes and slots, and hands it to the lowering.
 
-use ferrule_runtime::Precision;
-use ferrule_runtime::graph::{Bindings, DType, Op, PoolOp, Window};
+use ferrule_runtime::graph::{Bindings, DType, Op, PoolOp, Shape, Window};
 use ferrule_runtime::schedule::{Kernel, Operand};
 use ferrule_runtime::tensor_core::Layout;
+use ferrule_runtime::tune::Choices;
 
-use super::faults::Faults;
+use super::kinds::Kind;
+use super::sizes::Sizes;
 use crate::access::{Fusion, View, check_size};
 use crate::context::Fault;
 use crate::custom::CubeKernel;
-use crate::driver::Region;
+use crate::executable::Compiled;
 use crate::halves::rounded;
 use crate::kernels::rows::RowOp;
-use crate::lower::{Attending, Geometry, Lookup, Lowering, maps};
-use crate::shader::Launch;
+use crate::lower::{Attending, Geometry, Lookup, Lowering, Norm, Prologue, Slot, maps};
 
 const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
 
-/// Lavapipe ends a thread's loops after 65,535 turns without saying so. Some are left for the scalar functions.
-const SOFTWARE_TURNS: usize = 60_000;
-
 pub(super) struct Binder<'a> {
-    pub(super) sizes: &'a Bindings,
-    pub(super) precision: Precision,
-    /// Where each buffer of the schedule lies, except a constant that is on the device only in packed form.
-    pub(super) regions: Vec<Option<Region>>,
-    pub(super) faults: &'a mut Faults,
-    pub(super) lowering: Lowering<'a>,
+    compiled: &'a Compiled,
+    sizes: Sizes<'a>,
+    /// The schedule's buffer in each slot, and the bytes that it must have.
+    buffers: &'a [usize],
+    bytes: Vec<usize>,
+    lookup: Option<(DType, usize)>,
+    lowering: Lowering<'a>,
 }
 
-impl Binder<'_> {
-    /// The launches of one step of the schedule. `packed` stands in for the second input of its kernel.
-    pub(super) fn step(&mut self, kernels: &[Kernel], packed: Option<View>) -> Result<Vec<Launch>, Fault> {
-        if kernels[0].op.is_none() {
-            let programs = kernels.iter().map(|kernel| self.map(kernel)).collect::<Result<Vec<_>, _>>()?;
-            return Ok(Vec::from_iter(maps(programs.into_iter().flatten())));
+impl<'a> Binder<'a> {
+    /// Lowers one step of the schedule, which has `room` for so many bytes of temporaries.
+    pub(super) fn lower(
+        compiled: &'a Compiled,
+        step: usize,
+        sizes: &'a Bindings,
+        choices: &'a Choices,
+        room: usize,
+    ) -> Result<Kind, Fault> {
+        let (positions, buffers) = (compiled.schedule.steps()[step].clone(), &compiled.steps[step].buffers);
+        let lowering = Lowering::new(&compiled.context, choices.of(positions.start), room);
+        let bytes = vec![0; buffers.len()];
+        let mut binder = Self { compiled, sizes: Sizes::new(sizes), buffers, bytes, lookup: None, lowering };
+        let packed = compiled.weights.packed(positions.start);
+        let kernels = &compiled.schedule.kernels[positions];
+        binder.step(kernels, packed.map(|view| View { region: Slot::Packed.region(view.region.len), ..view }))?;
+
+        let Lowering { mut launches, temporaries, rooms, limits, .. } = binder.lowering;
+        for launch in &mut launches {
+            check_size(launch.workgroups)?;
+            if limits.software {
+                launch.watch_loops(&scalar(Slot::Turns, DType::U32));
+            }
         }
-        let has_large_weights = packed.as_ref().is_some_and(|weights| weights.dtype != DType::F16);
-        self.lowering.rounds = !rounded(&kernels[0], self.precision).is_empty() && !has_large_weights;
-        self.lowering.prologue = kernels[0].prologue.as_deref().map(|map| self.map(map)).transpose()?.flatten();
-        self.kernel(&kernels[0], packed)?;
-        // The clearing is recorded with the kernels, so that every run starts from zeros.
-        let sums = self.lowering.launches.iter().find_map(|launch| launch.accumulates.as_ref());
-        Ok(maps(sums.map(Fusion::clear)).into_iter().chain(self.lowering.launches.drain(..)).collect())
+        let add = |sum: (u64, u64), own: (u64, u64)| (sum.0.saturating_add(own.0), sum.1.saturating_add(own.1));
+        let cost = kernels.iter().try_fold((0, 0), |sum, kernel| kernel.cost(sizes).map(|own| add(sum, own)))?;
+        let (buffers, lookup, sizes) = (binder.bytes, binder.lookup, binder.sizes.into_read());
+        Ok(Kind { step, launches, buffers, temporaries, cost, lookup, sizes, rooms, ..Kind::default() })
+    }
+
+    /// `packed` stands in for the second input of the step's kernel.
+    fn step(&mut self, kernels: &[Kernel], packed: Option<View>) -> Result<(), Fault> {
+        let Some(op) = &kernels[0].op else {
+            let programs = kernels.iter().map(|kernel| self.map(kernel)).collect::<Result<Vec<_>, _>>()?;
+            self.lowering.launches = maps(programs.into_iter().flatten());
+            return Ok(());
+        };
+        let may_round = !rounded(&kernels[0], self.compiled.precision).is_empty();
+        self.lowering.rounds = packed.as_ref().map_or(may_round, |weights| weights.dtype == DType::F16);
+        self.lowering.prologue =
+            kernels[0].prologue.as_deref().map(|first| self.prologue(first)).transpose()?.flatten();
+        self.kernel(op, &kernels[0], packed)
+    }
+
+    fn prologue(&mut self, kernel: &Kernel) -> Result<Option<Prologue>, Fault> {
+        let norm =
+            kernel.op.as_ref().map(|op| self.view(&kernel.inputs[0]).map(|input| norm(op, &input))).transpose()?;
+        Ok(self.map(kernel)?.map(|program| Prologue { program, norm }))
     }
 
     /// A kernel's program with its outputs, unless those are empty.
-    fn map(&self, kernel: &Kernel) -> Result<Option<Fusion>, Fault> {
-        let program = self.program(kernel, self.views(&kernel.outputs)?)?;
+    fn map(&mut self, kernel: &Kernel) -> Result<Option<Fusion>, Fault> {
+        let outputs = self.views(&kernel.outputs)?;
+        let program = self.program(kernel, outputs)?;
         Ok(Some(program).filter(|program| program.elements() > 0))
     }
 
-    fn program(&self, kernel: &Kernel, outputs: Vec<View>) -> Result<Fusion, Fault> {
+    fn program(&mut self, kernel: &Kernel, outputs: Vec<View>) -> Result<Fusion, Fault> {
         let (shape, operands) = (self.sizes.shape(&kernel.shape)?, self.views(&kernel.operands)?);
         check_size(shape.elements())?;
-        if kernel.program.has_loops() {
-            let turns = self.sizes.size(&kernel.program.turns())?;
-            check_size(turns)?;
-            if self.lowering.limits.software && turns > SOFTWARE_TURNS {
-                let reason =
-                    format!("its sums take {turns} turns in one thread, and a software driver allows {SOFTWARE_TURNS}");
-                return Err(ferrule_runtime::Error::invalid(&kernel.info.origins[0], reason).into());
-            }
+        check_size(self.sizes.size(&kernel.program.turns())?)?;
+        let tables = self.views(&kernel.tables)?;
+        if shape.elements() > 0 && tables.iter().any(|table| table.elements() == 0) {
+            return Err(ferrule_runtime::Error::invalid(&kernel.info.origins[0], "a table is empty").into());
         }
         let fusion = Fusion::new(&kernel.program, &shape, (operands, outputs), |size| self.sizes.value(size))?;
-        Ok(fusion.with_tables(self.views(&kernel.tables)?))
+        Ok(fusion.with_tables(tables))
     }
 
-    fn kernel(&mut self, kernel: &Kernel, packed: Option<View>) -> Result<(), Fault> {
+    fn kernel(&mut self, op: &Op, kernel: &Kernel, packed: Option<View>) -> Result<(), Fault> {
         let outputs = self.views(&kernel.outputs)?;
-        if let Some(Op::Scatter { axis, combine }) = kernel.op {
+        if let Op::Scatter { axis, combine } = *op {
             let (indices, updates) = (self.view(&kernel.inputs[0])?, self.view(&kernel.inputs[1])?);
             if updates.elements() > 0 {
                 let lookup = self.lookup(kernel, &outputs[0], axis, indices)?;
@@ -80,17 +109,19 @@ impl Binder<'_> {
         if outputs[0].elements() == 0 {
             return Ok(());
         }
-        match &kernel.op {
-            None => self.lowering.map(self.program(kernel, outputs)?),
-            Some(Op::Reduce { op, axes }) => {
-                self.lowering.reduce(*op, axes, self.program(kernel, Vec::new())?, &Fusion::store(&outputs[0]))?;
-            }
-            Some(Op::Custom(operator)) if let Some(own) = operator.kernel::<CubeKernel>() => {
-                self.lowering.launches.push(own.launch(&self.views(&kernel.inputs)?, &outputs[0]));
-            }
-            Some(op) => self.operation(op, kernel, packed, self.program(kernel, outputs)?)?,
+        if let Op::Reduce { op, axes } = op {
+            let input = self.program(kernel, Vec::new())?;
+            return Ok(self.lowering.reduce(*op, axes, input, &Fusion::store(&outputs[0]))?);
         }
-        Ok(())
+        if let Op::Custom(operator) = op
+            && let Some(own) = operator.kernel::<CubeKernel>()
+        {
+            let launch = own.launch(&self.views(&kernel.inputs)?, &outputs[0]);
+            self.lowering.launches.push(launch);
+            return Ok(());
+        }
+        let output = self.program(kernel, outputs)?;
+        self.operation(op, kernel, packed, output)
     }
 
     /// An operation with inputs of its own, whose results go to `output`.
@@ -108,23 +139,27 @@ impl Binder<'_> {
             Op::Conv { windows, groups } => {
                 let filters = match packed {
                     Some(filters) => filters,
-                    None => self.lowering.pack_filters(&self.view(&kernel.inputs[1])?, *groups)?,
+                    None => {
+                        let weights = self.view(&kernel.inputs[1])?;
+                        self.lowering.pack_filters(&weights, *groups)?
+                    }
                 };
-                let geometry = self.geometry(windows)?;
+                let geometry = self.geometry(windows, &input)?;
                 self.lowering.conv([&image(), &filters], geometry, *groups, &output.permute(&CHANNELS_LAST))?;
             }
             Op::Pool { op, windows } => {
-                let geometry = self.geometry(windows)?;
+                let geometry = self.geometry(windows, &input)?;
                 self.lowering.pool(&image(), geometry, *op == PoolOp::Max, &output.permute(&CHANNELS_LAST));
             }
             Op::PackedMatMul { bits, .. } => {
-                self.lowering.packed_matmul(&self.views(&kernel.inputs)?, *bits, &output)?
+                let inputs = self.views(&kernel.inputs)?;
+                self.lowering.packed_matmul(&inputs, *bits, &output)?;
             }
             Op::Attention { scores, guarded } => {
                 let (keys, values) = (self.view(&kernel.inputs[1])?, self.view(&kernel.inputs[2])?);
                 let (mut shape, last) = (input.shape().to_vec(), input.shape().len() - 1);
                 shape[last] = keys.shape()[last - 1];
-                [shape.iter().product(), input.elements(), keys.elements(), values.elements()]
+                [Shape::from(&shape[..]).elements(), input.elements(), keys.elements(), values.elements()]
                     .into_iter()
                     .try_for_each(check_size)?;
                 let operands = (self.views(&kernel.inputs[3..])?, Vec::new());
@@ -135,15 +170,15 @@ impl Binder<'_> {
                     &output,
                 )?;
             }
-            Op::Softmax => self.lowering.normalise(RowOp::Softmax, 0.0, &Fusion::load(&input), &output),
-            Op::Norm { centered, epsilon } => {
-                let op = if *centered { RowOp::LayerNorm } else { RowOp::RmsNorm };
-                self.lowering.normalise(op, epsilon.to_f64() as f32, &Fusion::load(&input), &output);
-            }
+            Op::Softmax | Op::Norm { .. } => self.lowering.normalise(&norm(op, &input), &output),
             Op::Scan(op) => self.lowering.scan(*op, &Fusion::load(&input), &output),
-            Op::Sort { descending } => self.lowering.sort(&input, *descending, &self.view(&kernel.outputs[0])?)?,
+            Op::Sort { descending } => {
+                let indices = self.view(&kernel.outputs[0])?;
+                self.lowering.sort(&input, *descending, &indices)?;
+            }
             Op::Gather { axis } => {
-                let lookup = self.lookup(kernel, &input, *axis, self.view(&kernel.inputs[1])?)?;
+                let indices = self.view(&kernel.inputs[1])?;
+                let lookup = self.lookup(kernel, &input, *axis, indices)?;
                 self.lowering.gather(&input, &lookup, &output);
             }
             _ => return Err(ferrule_runtime::Error::Unsupported(format!("Vulkan has no {}", op.name())).into()),
@@ -151,24 +186,31 @@ impl Binder<'_> {
         Ok(())
     }
 
-    fn view(&self, operand: &Operand) -> Result<View, Fault> {
-        let region = self.regions[operand.buffer].expect("a constant that is read as it is has been uploaded");
-        check_size(region.len / operand.dtype.bytes())?;
-        Ok(View { region, dtype: operand.dtype, layout: operand.bind(self.sizes)? })
+    /// Kernels trust their views, so this holds each to its buffer, and to what 32 bits can count.
+    fn view(&mut self, operand: &Operand) -> Result<View, Fault> {
+        let (len, layout) =
+            (self.sizes.size(&self.compiled.schedule.buffers[operand.buffer].len)?, self.sizes.layout(operand)?);
+        layout.shape().iter().chain([&len]).try_for_each(|&size| check_size(size))?;
+        if layout.span().is_none_or(|span| span.end > len) {
+            return Err(ferrule_runtime::graph::Error::Invalid(format!("{operand} lies outside its buffer")).into());
+        }
+        let slot = self.buffers.iter().position(|&buffer| buffer == operand.buffer).expect("a step lists its buffers");
+        self.bytes[slot] = len * operand.dtype.bytes();
+        Ok(View { region: Slot::Buffer(slot).region(self.bytes[slot]), dtype: operand.dtype, layout })
     }
 
-    fn views(&self, operands: &[Operand]) -> Result<Vec<View>, Fault> {
+    fn views(&mut self, operands: &[Operand]) -> Result<Vec<View>, Fault> {
         operands.iter().map(|operand| self.view(operand)).collect()
     }
 
-    fn geometry(&self, windows: &[Window]) -> Result<[Geometry; 2], Fault> {
-        let axis = |window: &Window| -> Result<Geometry, Fault> {
+    fn geometry(&self, windows: &[Window], image: &View) -> Result<[Geometry; 2], Fault> {
+        let axis = |window: &Window, size: usize| -> Result<Geometry, Fault> {
             let (padding, extent) = (self.sizes.size(&window.before)?, self.sizes.size(&window.extent())?);
-            check_size(padding.max(extent).max(self.sizes.size(&window.after)?))?;
+            check_size(extent.max(size.saturating_add(padding).saturating_add(self.sizes.size(&window.after)?)))?;
             Ok(Geometry { taps: window.size, step: window.stride, dilation: window.dilation, padding })
         };
         check_size(windows[0].size.saturating_mul(windows[1].size))?;
-        Ok([axis(&windows[0])?, axis(&windows[1])?])
+        Ok([axis(&windows[0], image.shape()[2])?, axis(&windows[1], image.shape()[3])?])
     }
 
     fn lookup(&mut self, kernel: &Kernel, data: &View, axis: usize, indices: View) -> Result<Lookup, Fault> {
@@ -176,8 +218,23 @@ impl Binder<'_> {
         if size == 0 {
             return Err(ferrule_runtime::Error::invalid(origin, "every index is out of range for a size of 0").into());
         }
-        Ok(Lookup { axis, fault: self.faults.watch(origin, indices.dtype, size), indices })
+        self.lookup = Some((indices.dtype, size));
+        Ok(Lookup { axis, fault: scalar(Slot::Index, indices.dtype), indices })
     }
+}
+
+/// `op` is a softmax or a norm.
+fn norm(op: &Op, input: &View) -> Norm {
+    let (op, epsilon) = match *op {
+        Op::Norm { centered: true, epsilon } => (RowOp::LayerNorm, epsilon.to_f64()),
+        Op::Norm { centered: false, epsilon } => (RowOp::RmsNorm, epsilon.to_f64()),
+        _ => (RowOp::Softmax, 0.0),
+    };
+    Norm { op, epsilon: epsilon as f32, input: Fusion::load(input) }
+}
+
+fn scalar(slot: Slot, dtype: DType) -> View {
+    View { region: slot.region(dtype.bytes()), dtype, layout: Layout::dense(&[1]) }
 }
 
 /// One matrix, repeated for each matrix of `left`.

@@ -1,57 +1,49 @@
-//! Indices out of range, which kernels report straight into host memory.
+//! Indices out of range and loops that were cut short, which kernels report straight into host memory.
 
 use std::sync::Arc;
 
-use ferrule_runtime::graph::{DType, Origin};
-use ferrule_runtime::tensor_core::Layout;
+use ferrule_runtime::graph::DType;
 
-use crate::access::View;
-use crate::driver::{Buffer, Device, Location};
+use super::kinds::Kinds;
+use crate::driver::{Buffer, Device, Location, Region};
 use crate::error::Result;
+use crate::executable::Compiled;
 
 const SLOT_BYTES: usize = 8;
 
-/// A kernel that takes indices.
-struct Watched {
-    origin: Origin,
-    dtype: DType,
-    size: usize,
-}
-
-/// One slot for each such kernel, which holds zero or an index that it refused.
-pub(super) struct Faults {
-    slots: Buffer,
-    watched: Vec<Watched>,
-}
+/// Two slots for each step. One holds zero or an index that it refused, and the other whether it ran out of turns.
+pub(super) struct Faults(Buffer);
 
 impl Faults {
-    pub(super) fn new(device: &Arc<Device>, capacity: usize) -> Result<Self> {
-        let mut slots = Buffer::recycled(device, capacity * SLOT_BYTES, Location::Host)?;
+    pub(super) fn new(device: &Arc<Device>, steps: usize) -> Result<Self> {
+        let mut slots = Buffer::recycled(device, 2 * steps * SLOT_BYTES, Location::Host)?;
         slots.bytes_mut().fill(0);
-        Ok(Self { slots, watched: Vec::new() })
+        Ok(Self(slots))
     }
 
-    /// The slot for indices of type `dtype` into an axis of `size`.
-    pub(super) fn watch(&mut self, origin: &Origin, dtype: DType, size: usize) -> View {
-        let region = self.slots.region().part(self.watched.len() * SLOT_BYTES, SLOT_BYTES);
-        self.watched.push(Watched { origin: origin.clone(), dtype, size });
-        View { region, dtype, layout: Layout::dense(&[1]) }
+    pub(super) fn index(&self, step: usize) -> Region {
+        self.0.region().part(2 * step * SLOT_BYTES, SLOT_BYTES)
     }
 
-    pub(super) fn watches_any(&self) -> bool {
-        !self.watched.is_empty()
+    pub(super) fn turns(&self, step: usize) -> Region {
+        self.0.region().part((2 * step + 1) * SLOT_BYTES, SLOT_BYTES)
     }
 
-    /// Reports the first fault of the last run, and forgets them all.
-    pub(super) fn check(&mut self) -> ferrule_runtime::Result<()> {
-        let mut slots = self.slots.bytes().chunks(SLOT_BYTES).zip(&self.watched);
-        let Some((slot, watched)) = slots.find(|(slot, _)| slot.iter().any(|&byte| byte != 0)) else { return Ok(()) };
-        let index: i64 = match watched.dtype {
-            DType::I32 => bytemuck::pod_read_unaligned::<i32>(&slot[..4]).into(),
-            _ => bytemuck::pod_read_unaligned(slot),
+    /// Reports the first fault since the last check, and forgets them all.
+    pub(super) fn check(&mut self, compiled: &Compiled, kinds: &Kinds) -> ferrule_runtime::Result<()> {
+        let slots = self.0.bytes().as_chunks::<SLOT_BYTES>().0;
+        let Some(at) = slots.iter().position(|slot| *slot != [0; SLOT_BYTES]) else { return Ok(()) };
+        let (step, slot) = (at / 2, slots[at]);
+        self.0.bytes_mut().fill(0);
+        let message = match kinds.0[compiled.steps[step].kind].lookup.filter(|_| at % 2 == 0) {
+            Some((DType::I32, size)) => out_of_range(bytemuck::pod_read_unaligned::<i32>(&slot[..4]).into(), size),
+            Some((_, size)) => out_of_range(i64::from_ne_bytes(slot), size),
+            None => "one thread needs more than the 65,535 turns of its loops that this software driver allows".into(),
         };
-        self.slots.bytes_mut().fill(0);
-        let message = format!("index {index} is out of range for a size of {}", watched.size);
-        Err(ferrule_runtime::Error::invalid(&watched.origin, message))
+        Err(ferrule_runtime::Error::invalid(&compiled.infos[step].origins[0], message))
     }
+}
+
+fn out_of_range(index: i64, size: usize) -> String {
+    format!("index {index} is out of range for a size of {size}")
 }

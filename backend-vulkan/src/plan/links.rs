@@ -7,7 +7,7 @@ use crate::executable::Compiled;
 use crate::resident::Resident;
 
 /// A buffer of the caller's that kernels use as an input and as an output.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub(super) struct Link {
     pub(super) input: usize,
     pub(super) output: usize,

@@ -2,106 +2,157 @@
 //!
 //! Only the copies between host and device are recorded for each run, because their ends differ from call to call.
 
+mod arena;
 mod bind;
 mod faults;
-mod foresight;
+mod growth;
+mod kinds;
 mod links;
+mod parts;
 mod ports;
 mod recording;
+mod sizes;
 mod timing;
-mod twins;
 
 use std::time::Instant;
 
 use ferrule_runtime::graph::{Bindings, Tensor};
-use ferrule_runtime::schedule::{MemoryPlan, Storage};
+use ferrule_runtime::tensor_core::limits;
 use ferrule_runtime::tune::Choices;
-use ferrule_runtime::{Call, Data, Plan, PlanStats};
+use ferrule_runtime::{Call, Data, PlanStats};
 
-use self::bind::Binder;
+use self::arena::Places;
 use self::faults::Faults;
-pub(crate) use self::foresight::Foresight;
+pub(crate) use self::growth::Growth;
+use self::kinds::Kinds;
+pub(crate) use self::kinds::Step;
 use self::links::Link;
 use self::ports::{Inlet, Input, Outlet, Output};
-use self::recording::{Kernels, Recording};
+use self::recording::{Addresses, Form, Recording};
 use self::timing::Timing;
 use crate::context::Fault;
-use crate::driver::{Buffer, Commands, Fence, Location, Recorder, Region};
+use crate::driver::{Buffer, Commands, Fence, Location, Recorder};
+use crate::error::Error;
 use crate::executable::Compiled;
-use crate::lower::{Lowering, Workspace};
 
-/// A cache line on every GPU.
-const ALIGNMENT: usize = 256;
+/// A growing length passes through a few classes again and again, such as that of the multiples of four.
+const MOST_RECORDINGS: usize = 8;
+/// The parts that are under way at once. Between such bundles a run can stop.
+const BUNDLE: usize = 2;
+/// A smaller arena is a buffer that serves again, and has some more room than it needs.
+const LEAST_EXACT_BYTES: usize = 256 << 10;
 
-pub(crate) struct Recorded {
+struct Recorded {
     compiled: Compiled,
-    kernels: Kernels,
+    sizes: Bindings,
+    choices: Choices,
+    kinds: Kinds,
     inputs: Vec<Input>,
     outputs: Vec<Output>,
+    places: Places,
+    live_bytes: usize,
     arena: Buffer,
-    workspace: Workspace,
     faults: Faults,
-    recording: Recording,
+    /// The one for the present sizes is the last.
+    recordings: Vec<Recording>,
     upload: Commands,
     download: Commands,
     fence: Fence,
 }
 
 impl Recorded {
-    pub(crate) fn new(compiled: &Compiled, sizes: &Bindings, choices: &Choices) -> Result<Self, Fault> {
-        let (Compiled { context, schedule, weights, .. }, device) = (compiled, &compiled.context.device);
-        let inputs = schedule.inputs.iter();
-        let inputs =
-            inputs.map(|(dtype, shape)| Input::new(device, Tensor::bytes_needed(*dtype, &sizes.shape(shape)?)?));
-        let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
-        let outputs = schedule.outputs.iter().map(|(dtype, shape)| Output::new(device, *dtype, sizes.shape(shape)?));
-        let outputs = outputs.collect::<Result<Vec<_>, _>>()?;
+    fn new(compiled: &Compiled, sizes: &Bindings, choices: &Choices) -> Result<Self, Fault> {
+        let ((inputs, outputs), device) = (ports(compiled, sizes)?, &compiled.context.device);
+        let places = Places::new(compiled, sizes)?;
+        Buffer::check_len(device, places.arena_bytes())?;
+        let kinds = Kinds::new(compiled, sizes, choices, &places)?;
+        let mut plan = Self {
+            compiled: compiled.clone(),
+            sizes: sizes.clone(),
+            choices: choices.clone(),
+            live_bytes: places.live_bytes(compiled),
+            arena: arena(compiled, places.temporaries(compiled, &kinds).1)?,
+            kinds,
+            inputs,
+            outputs,
+            places,
+            faults: Faults::new(device, compiled.steps.len())?,
+            recordings: Vec::new(),
+            upload: Commands::new(device)?,
+            download: Commands::new(device)?,
+            fence: Fence::new(device)?,
+        };
+        plan.record(Vec::new())?;
+        Ok(plan)
+    }
 
-        let layout = MemoryPlan::new(schedule, sizes, ALIGNMENT)?;
-        let arena = Buffer::recycled(device, layout.arena_bytes(), Location::Device)?;
-        let regions = schedule.buffers.iter().enumerate().map(|(i, buffer)| match buffer.storage {
-            Storage::Input(position) => Some(Region::stand_in(position, inputs[position].bytes)),
-            Storage::Output(position) => Some(Region::stand_in(inputs.len() + position, outputs[position].bytes)),
-            Storage::Constant(_) | Storage::Derived(_) => weights.plain(i),
-            Storage::Scratch => Some(arena.region().part(layout.range(i).start, layout.range(i).len())),
-        });
-        let (mut workspace, mut faults) =
-            (Workspace::new(device.clone()), Faults::new(device, schedule.kernels.len())?);
-        let (regions, lowering) = (regions.collect(), Lowering::new(context, &mut workspace));
-        let mut binder = Binder { sizes, precision: compiled.precision, regions, faults: &mut faults, lowering };
-        let kernels = twins::bind_all(compiled, &mut binder, choices)?;
+    /// The plan for other sizes. It has the kernels that a new one would have, and so gives the same bits.
+    fn resized(mut self, sizes: &Bindings) -> Result<Self, Fault> {
+        let compiled = &self.compiled;
+        (self.inputs, self.outputs) = ports(compiled, sizes)?;
+        self.kinds = self.kinds.resized(compiled, sizes, &self.choices)?;
+        if !self.places.have_room_for(compiled, &self.kinds) {
+            let roomy = growth::further(&compiled.schedule, &self.sizes, sizes)
+                .filter_map(|further| Places::new(compiled, &further).ok())
+                .find(|places| places.have_room_for(compiled, &self.kinds));
+            self.places = roomy.map_or_else(|| Places::new(compiled, sizes), Ok)?;
+            self.live_bytes = self.places.live_bytes(compiled);
+            self.recordings.clear();
+        }
+        self.sizes = sizes.clone();
+        let links = self.recordings.last().map_or(Vec::new(), |recording| recording.links.clone());
+        self.record(links)?;
+        Ok(self)
+    }
 
-        let (upload, download, fence) = (Commands::new(device)?, Commands::new(device)?, Fence::new(device)?);
-        let (compiled, recording) = (compiled.clone(), Recording::new(device, &kernels, Vec::new(), false)?);
-        Ok(Self { compiled, kernels, inputs, outputs, arena, workspace, faults, recording, upload, download, fence })
+    /// Makes the last recording one for the present sizes and these links.
+    fn record(&mut self, links: Vec<Link>) -> Result<(), Fault> {
+        let (compiled, kinds, form) = (&self.compiled, &self.kinds, Form::of(&self.kinds));
+        if let Some(at) = self.recordings.iter().rposition(|old| old.form == form && old.links == links) {
+            let mut recording = self.recordings.remove(at);
+            recording.adjust(compiled, kinds);
+            self.recordings.push(recording);
+            return Ok(());
+        }
+        let (temporaries, bytes) = self.places.temporaries(compiled, kinds);
+        if bytes > self.arena.len() {
+            self.recordings.clear();
+            self.arena = arena(compiled, bytes)?;
+        }
+        let (places, arena, faults) = (&self.places, self.arena.region(), &self.faults);
+        let addresses = Addresses { places, arena, temporaries: &temporaries, faults };
+        self.recordings.push(Recording::new(compiled, kinds, &addresses, links)?);
+        self.recordings.drain(..self.recordings.len().saturating_sub(MOST_RECORDINGS));
+        Ok(())
     }
 
     /// Points the kernels at where they are to find each input and leave each output of `call`.
     fn route(&mut self, call: &Call<'_>) -> Result<(Vec<Inlet>, Vec<Outlet>), Fault> {
-        let ((links, given), device) = (Link::all(&self.compiled, call)?, &self.compiled.context.device);
-        if links != self.recording.links {
-            self.recording = Recording::new(device, &self.kernels, links, self.faults.watches_any())?;
+        let (links, given) = Link::all(&self.compiled, call)?;
+        if self.recordings.last().is_none_or(|recording| recording.links != links) {
+            self.record(links.clone())?;
         }
+        let device = &self.compiled.context.device;
         let inlets = self.inputs.iter_mut().zip(&given).map(|(input, data)| input.inlet(device, data));
         let inlets = inlets.collect::<Result<Vec<_>, _>>()?;
-        let outlets = self.outputs.iter_mut().enumerate().map(|(i, output)| {
-            match self.recording.links.iter().find(|link| link.output == i) {
+        let outlets =
+            self.outputs.iter_mut().enumerate().map(|(i, output)| match links.iter().find(|link| link.output == i) {
                 Some(link) => Ok(Outlet::kept(inlets[link.input].buffer.clone())),
                 None => output.outlet(device, call.keeps(i)),
-            }
-        });
+            });
         let outlets = outlets.collect::<Result<Vec<_>, _>>()?;
         let buffers = inlets.iter().map(|inlet| &inlet.buffer).chain(outlets.iter().map(|outlet| &outlet.buffer));
-        self.recording.dispatches.point_at(&Vec::from_iter(buffers.map(|buffer| buffer.region())));
+        let regions = Vec::from_iter(buffers.map(|buffer| buffer.region()));
+        self.recordings.last_mut().expect("it has just been recorded").dispatches.point_at(&regions);
         Ok((inlets, outlets))
     }
 
     #[allow(unsafe_code, reason = "submits commands")]
     fn submit(&mut self, call: Call<'_>) -> Result<Vec<Data>, Fault> {
-        let ((inlets, outlets), context) = (self.route(&call)?, &self.compiled.context);
-        let (device, steps, recording) = (&context.device, &self.kernels.steps, &mut self.recording);
+        let ((inlets, outlets), compiled) = (self.route(&call)?, &self.compiled);
+        let recording = self.recordings.last_mut().expect("routing records");
         if call.events.is_some() && recording.timing.is_none() {
-            recording.timing = Some(Timing::new(device, &recording.dispatches, steps)?);
+            recording.timing = Some(Timing::new(&compiled.context.device, &recording.dispatches, &recording.steps)?);
         }
         let timing = recording.timing.as_ref().filter(|_| call.events.is_some());
         self.upload.record(|recorder| {
@@ -111,6 +162,7 @@ impl Recorded {
             recorder.full_barrier();
         })?;
         self.download.record(|recorder| {
+            timing.inspect(|timing| timing.before_download(recorder));
             copy_all(recorder, self.outputs.iter().zip(&outlets).filter_map(|(output, outlet)| output.ends(outlet)));
             recorder.host_barrier();
             timing.inspect(|timing| timing.end(recorder));
@@ -121,43 +173,59 @@ impl Recorded {
         self.inputs.iter_mut().zip(&inlets).try_for_each(|(input, inlet)| unsafe { input.stage(inlet) })?;
         let staging = start.elapsed();
         let [harmless, rest] =
-            timing.map_or_else(|| recording.parts(), |timing| [&[], std::slice::from_ref(&timing.kernels)]);
+            timing.map_or(recording.parts.each_ref().map(Vec::as_slice), |timing| [&[], &timing.parts]);
+        let (early, last) = rest.split_at(rest.len().saturating_sub(BUNDLE));
+        let mut upload = Some(&self.upload);
         // SAFETY: the plan or the routes hold all that the commands name, the arguments point at it, and
         // binding has checked that operands lie in their buffers. No tensor shares a destination.
-        unsafe {
-            if !harmless.is_empty() {
-                self.fence.run_in_parts(Some(&self.upload), harmless, None)?;
-                self.faults.check()?;
-            }
-            self.fence.run_in_parts(Some(&self.upload).filter(|_| harmless.is_empty()), rest, Some(&self.download))?;
+        let mut run = |parts, download| unsafe { self.fence.run_in_parts(upload.take(), parts, download) };
+        for bundle in harmless.chunks(BUNDLE).chain(early.chunks(BUNDLE)) {
+            run(bundle, None)?;
+            self.faults.check(compiled, &self.kinds)?;
+            limits::check().map_err(Error::from)?;
         }
-        self.faults.check()?;
+        run(last, Some(&self.download))?;
+        self.faults.check(compiled, &self.kinds)?;
 
         let bytes = [inlets.iter().map(Inlet::copied_bytes).sum(), outlets.iter().map(Outlet::copied_bytes).sum()];
         let start = Instant::now();
         let results =
-            self.outputs.iter().zip(outlets).map(|(output, outlet)| output.deliver(context, outlet)).collect();
+            self.outputs.iter().zip(outlets).map(|(output, outlet)| output.deliver(&compiled.context, outlet));
+        let results = results.collect();
         if let (Some(timing), Some(events)) = (timing, call.events) {
-            events.extend(timing.events(steps, &self.compiled.infos, [staging, start.elapsed()], bytes)?);
+            events.extend(timing.events(&recording.steps, &compiled.infos, [staging, start.elapsed()], bytes)?);
         }
         recording.dispatches.arguments_are_copied();
         results
     }
+
+    fn stats(&self) -> PlanStats {
+        let ports = self.inputs.iter().map(Input::own_bytes).chain(self.outputs.iter().map(Output::own_bytes));
+        let arguments = self.recordings.iter().map(|recording| recording.dispatches.argument_bytes());
+        let scratch = self.arena.room() + ports.chain(arguments).sum::<usize>();
+        let dispatches = self.kinds.of_steps(&self.compiled).map(|kind| kind.launches.len()).sum();
+        let mut stats = PlanStats::new(self.compiled.weights.bytes(), scratch, Some(dispatches));
+        stats.live_bytes = Some(self.live_bytes);
+        stats
+    }
+}
+
+fn arena(compiled: &Compiled, bytes: usize) -> Result<Buffer, Error> {
+    let allocate = if bytes < LEAST_EXACT_BYTES { Buffer::recycled } else { Buffer::new };
+    allocate(&compiled.context.device, bytes, Location::Device)
+}
+
+fn ports(Compiled { schedule, context, .. }: &Compiled, sizes: &Bindings) -> Result<(Vec<Input>, Vec<Output>), Fault> {
+    let inputs = schedule.inputs.iter();
+    let inputs =
+        inputs.map(|(dtype, shape)| Input::new(&context.device, Tensor::bytes_needed(*dtype, &sizes.shape(shape)?)?));
+    let outputs =
+        schedule.outputs.iter().map(|(dtype, shape)| Output::new(&context.device, *dtype, sizes.shape(shape)?));
+    Ok((inputs.collect::<Result<_, _>>()?, outputs.collect::<Result<_, _>>()?))
 }
 
 /// Copies each buffer to its partner, once all earlier work is done.
 fn copy_all<'a>(recorder: &mut Recorder<'_>, copies: impl Iterator<Item = [&'a Buffer; 2]>) {
     recorder.full_barrier();
     copies.for_each(|[from, to]| recorder.copy((from, 0), (to, 0), from.len()));
-}
-
-impl Plan for Recorded {
-    fn run(&mut self, call: Call<'_>) -> ferrule_runtime::Result<Vec<Data>> {
-        self.submit(call).map_err(|fault| self.compiled.context.report(fault))
-    }
-
-    fn stats(&self) -> PlanStats {
-        let scratch = self.arena.len() + self.workspace.bytes();
-        PlanStats::new(self.compiled.weights.bytes(), scratch, Some(self.kernels.launches.len()))
-    }
 }

@@ -63,6 +63,10 @@ impl Input {
         Ok(Self { bytes, own: None, staging: None })
     }
 
+    pub(super) fn own_bytes(&self) -> usize {
+        self.own.as_ref().map_or(0, |buffer| buffer.room())
+    }
+
     pub(super) fn inlet(&mut self, device: &Arc<Device>, data: &Data) -> Result<Inlet, Fault> {
         if let Some(Resident { buffer, .. }) = data.downcast::<Resident>().filter(|own| own.buffer.is_on(device)) {
             self.check(buffer.len())?;
@@ -147,6 +151,10 @@ impl Output {
         let bytes = Tensor::bytes_needed(dtype, &shape)?;
         Buffer::check_len(device, bytes)?;
         Ok(Self { bytes, dtype, shape, own: None, staging: Vec::new() })
+    }
+
+    pub(super) fn own_bytes(&self) -> usize {
+        self.own.as_ref().map_or(0, |buffer| buffer.room())
     }
 
     /// The way to a place that nothing else refers to.

@@ -1,108 +1,136 @@
-//! A plan's kernels as commands.
-//!
-//! The commands are cut into parts that are submitted one by one, because a desktop resets a device on which one
-//! submission takes more than a few seconds.
+//! A plan's kernels as commands, which serve all sizes that differ only in the arguments of kinds that vary.
 
-use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
+use ferrule_runtime::schedule::Storage;
+
+use super::arena::Places;
+use super::faults::Faults;
+use super::kinds::{Kind, Kinds};
 use super::links::Link;
+use super::parts::{Part, Stretch, cut};
 use super::timing::Timing;
 use crate::dispatches::Dispatches;
-use crate::driver::{Commands, Device, Pipeline, Region};
+use crate::driver::{Commands, Pipeline, Region};
 use crate::error::Result;
+use crate::executable::Compiled;
+use crate::lower::Slot;
 use crate::shader::Launch;
 
-/// The operations for each core after which a part ends: a tenth of a second on a slow device.
-const PART_FLOPS: u64 = 1 << 31;
-/// What moving a byte counts for.
-const FLOPS_A_BYTE: u64 = 16;
-
-/// A step of the schedule.
-#[derive(Clone)]
-pub(super) struct Step {
-    /// Its flops and bytes.
-    pub(super) cost: (u64, u64),
-    pub(super) launches: Range<usize>,
+/// What gives slots their addresses.
+pub(super) struct Addresses<'a> {
+    pub(super) places: &'a Places,
+    pub(super) arena: Region,
+    /// Those of each step.
+    pub(super) temporaries: &'a [Vec<Range<usize>>],
+    pub(super) faults: &'a Faults,
 }
 
-pub(super) struct Kernels {
-    pub(super) steps: Vec<Step>,
-    pub(super) launches: Vec<Launch>,
-    /// One for each launch.
-    pub(super) pipelines: Vec<Arc<Pipeline>>,
-    /// The number of the first port that is an output.
-    pub(super) first_output: usize,
+impl Addresses<'_> {
+    fn of(&self, compiled: &Compiled, links: &[Link], step: usize, slot: Slot) -> Region {
+        let Compiled { schedule, weights, steps, .. } = compiled;
+        let in_arena = |range: Range<usize>| self.arena.part(range.start, range.len());
+        let buffer = match slot {
+            Slot::Packed => return weights.packed(schedule.steps()[step].start).expect("twins pack alike").region,
+            Slot::Index => return self.faults.index(step),
+            Slot::Turns => return self.faults.turns(step),
+            Slot::Temporary(i) => return in_arena(self.temporaries[step][i].clone()),
+            Slot::Buffer(i) => steps[step].buffers[i],
+        };
+        let range = self.places.range(buffer);
+        match schedule.buffers[buffer].storage {
+            Storage::Input(input) => Region::stand_in(input, range.len()),
+            // Barriers must know that a linked output is the memory of its input.
+            Storage::Output(output) => {
+                let link = links.iter().find(|link| link.output == output);
+                Region::stand_in(link.map_or(schedule.inputs.len() + output, |link| link.input), range.len())
+            }
+            Storage::Constant(_) | Storage::Derived(_) => {
+                weights.plain(buffer).expect("a constant that is read as it is has been uploaded")
+            }
+            Storage::Scratch => in_arena(range),
+        }
+    }
+}
+
+/// All that the commands hold of the kinds that vary. Those keep the pipelines alive.
+#[derive(PartialEq)]
+pub(super) struct Form(Vec<(usize, Vec<usize>, Vec<Recorded>)>);
+
+/// The address of a launch's pipeline, its workgroups and its slots.
+type Recorded = (usize, usize, Vec<Slot>);
+
+impl Form {
+    pub(super) fn of(kinds: &Kinds) -> Self {
+        let recorded = |(launch, pipeline): (&Launch, &Arc<Pipeline>)| {
+            (Arc::as_ptr(pipeline).addr(), launch.workgroups, launch.regions().map(Slot::of).collect())
+        };
+        let form = |kind: &Kind| {
+            (kind.step, kind.temporaries.clone(), kind.launches.iter().zip(&kind.pipelines).map(recorded).collect())
+        };
+        Self(kinds.0.iter().filter(|kind| kind.varies).map(form).collect())
+    }
 }
 
 pub(super) struct Recording {
+    pub(super) form: Form,
     pub(super) links: Vec<Link>,
     pub(super) dispatches: Dispatches,
-    /// Those before the first that changes the caller's state, if an index may be out of range, and the rest.
-    parts: [Vec<Commands>; 2],
+    pub(super) steps: Vec<Stretch>,
+    /// Those that must end without a fault before the caller's state may change, and the rest.
+    pub(super) parts: [Vec<Commands>; 2],
     /// Made for the first profile.
     pub(super) timing: Option<Timing>,
 }
 
 impl Recording {
-    pub(super) fn new(device: &Arc<Device>, kernels: &Kernels, links: Vec<Link>, may_fail: bool) -> Result<Self> {
-        // Barriers must know that a linked output is the memory of its input.
-        let place = |region: Region| {
-            let link = links.iter().find(|link| region.port() == Some(kernels.first_output + link.output));
-            link.map_or(region, |link| Region::stand_in(link.input, region.len))
-        };
-        let linked = || kernels.launches.iter().map(|launch| launch.moved(place)).collect();
-        let launches = if links.is_empty() { Cow::Borrowed(&kernels.launches[..]) } else { Cow::Owned(linked()) };
-        let dispatches = Dispatches::new(device, &launches, &kernels.pipelines)?;
-        let first_change = links.iter().map(|link| link.step).min().filter(|_| may_fail);
-        let record = |launches| {
+    pub(super) fn new(compiled: &Compiled, kinds: &Kinds, addresses: &Addresses<'_>, links: Vec<Link>) -> Result<Self> {
+        let (device, mut launches, mut steps) = (&compiled.context.device, Vec::new(), Vec::new());
+        for (step, kind) in kinds.of_steps(compiled).enumerate() {
+            let (place, start) = (|region| addresses.of(compiled, &links, step, Slot::of(region)), launches.len());
+            launches.extend(kind.launches.iter().map(|launch| launch.moved(place)));
+            steps.push(Stretch { cost: kind.cost, launches: start..launches.len() });
+        }
+        let pipelines = kinds.of_steps(compiled).flat_map(|kind| kind.pipelines.iter().cloned());
+        let dispatches = Dispatches::new(device, &launches, pipelines)?;
+
+        let may_fail = kinds.0.iter().any(|kind| kind.lookup.is_some());
+        let change = links.iter().map(|link| link.step).min().filter(|_| may_fail).unwrap_or(0);
+        let [harmless, rest] = [0..change, change..steps.len()]
+            .map(|range| cut(&steps, range, &device.adapter.limits, |launch| dispatches.workgroups(launch)));
+        let record = |part: &Part| {
             let mut commands = Commands::new(device)?;
             commands.record(|recorder| {
-                dispatches.record(recorder, launches);
+                match *part {
+                    Part::Whole(Range { start, end }) => {
+                        dispatches.record(recorder, steps[start].launches.start..steps[end - 1].launches.end);
+                    }
+                    Part::Slice { launch, columns, row, .. } => dispatches.record_row(recorder, launch, columns, row),
+                }
                 recorder.full_barrier();
-                first_change.inspect(|_| recorder.host_barrier());
+                // The host looks for faults between parts. The download follows the last.
+                if Some(part) != rest.last() {
+                    recorder.host_barrier();
+                }
             })?;
             Ok(commands)
         };
-        let budget = PART_FLOPS * device.adapter.limits.cores as u64;
-        let all = |steps| cut(steps, budget).into_iter().map(record).collect::<Result<Vec<_>>>();
-        let (harmless, rest) = kernels.steps.split_at(first_change.unwrap_or(0));
-        let parts = [all(harmless)?, all(rest)?];
-        Ok(Self { links, dispatches, parts, timing: None })
+        let all = |parts: &[Part]| parts.iter().map(record).collect::<Result<Vec<_>>>();
+        let parts = [all(&harmless)?, all(&rest)?];
+        #[cfg(test)]
+        compiled.context.recordings.lock().push(parts.iter().map(Vec::len).sum());
+        Ok(Self { form: Form::of(kinds), links, dispatches, steps, parts, timing: None })
     }
 
-    /// The parts that must end without a fault before the rest may run, so that a failed run changes nothing.
-    pub(super) fn parts(&self) -> [&[Commands]; 2] {
-        [&self.parts[0], &self.parts[1]]
-    }
-}
-
-/// The launches of runs of `steps` that each stay within `budget`, or are one step.
-fn cut(steps: &[Step], budget: u64) -> Vec<Range<usize>> {
-    let (mut parts, mut spent) = (Vec::<Range<usize>>::new(), 0u64);
-    for Step { cost: (flops, bytes), launches } in steps {
-        let cost = flops.saturating_add(bytes.saturating_mul(FLOPS_A_BYTE));
-        spent = spent.saturating_add(cost);
-        match parts.last_mut().filter(|_| spent <= budget) {
-            Some(part) => part.end = launches.end,
-            None => {
-                parts.push(launches.clone());
-                spent = cost;
-            }
+    /// Takes the present arguments of `kinds`, which have its form.
+    pub(super) fn adjust(&mut self, compiled: &Compiled, kinds: &Kinds) {
+        for (step, kind) in self.steps.iter_mut().zip(kinds.of_steps(compiled)).filter(|(_, kind)| kind.varies) {
+            step.cost = kind.cost;
+            step.launches
+                .clone()
+                .zip(&kind.launches)
+                .for_each(|(number, launch)| self.dispatches.adjust(number, launch));
         }
-    }
-    parts
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn parts_stay_within_their_budget_or_are_one_step() {
-        let costs = [3, 4, 5, 30, 1, 1].into_iter().enumerate();
-        let steps = Vec::from_iter(costs.map(|(i, flops)| Step { cost: (flops, 0), launches: 2 * i..2 * i + 2 }));
-        assert_eq!(cut(&steps, 10), [0..4, 4..6, 6..8, 8..12]);
     }
 }

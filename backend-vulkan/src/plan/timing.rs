@@ -5,35 +5,53 @@ use std::time::Duration;
 
 use ferrule_runtime::{Event, EventKind, KernelInfo};
 
-use super::recording::Step;
+use super::parts::{Part, Stretch, cut};
 use crate::dispatches::Dispatches;
 use crate::driver::{Commands, Device, Recorder, Timestamps};
 use crate::error::Result;
 
 pub(super) struct Timing {
-    pub(super) kernels: Commands,
+    pub(super) parts: Vec<Commands>,
     /// Before the upload, before each step, before the download, and at the end.
     timestamps: Timestamps,
     last: usize,
 }
 
 impl Timing {
-    pub(super) fn new(device: &Arc<Device>, dispatches: &Dispatches, steps: &[Step]) -> Result<Self> {
+    pub(super) fn new(device: &Arc<Device>, dispatches: &Dispatches, steps: &[Stretch]) -> Result<Self> {
         let last = steps.len() + 2;
-        let (mut kernels, timestamps) = (Commands::new(device)?, Timestamps::new(device, last + 1)?);
-        kernels.record(|recorder| {
-            recorder.timestamp(&timestamps, 1);
-            for (i, step) in steps.iter().enumerate() {
-                dispatches.record(recorder, step.launches.clone());
-                recorder.kernel_barrier();
-                recorder.timestamp(&timestamps, i + 2);
-            }
-        })?;
-        Ok(Self { kernels, timestamps, last })
+        let timestamps = Timestamps::new(device, last + 1)?;
+        let record = |part| {
+            let mut commands = Commands::new(device)?;
+            commands.record(|recorder| {
+                match part {
+                    Part::Whole(range) => range.for_each(|step| {
+                        recorder.timestamp(&timestamps, step + 1);
+                        dispatches.record(recorder, steps[step].launches.clone());
+                        recorder.kernel_barrier();
+                    }),
+                    Part::Slice { step, launch, columns, row } => {
+                        if (launch, row) == (steps[step].launches.start, 0) {
+                            recorder.timestamp(&timestamps, step + 1);
+                        }
+                        dispatches.record_row(recorder, launch, columns, row);
+                        recorder.kernel_barrier();
+                    }
+                }
+                recorder.host_barrier();
+            })?;
+            Ok(commands)
+        };
+        let parts = cut(steps, 0..steps.len(), &device.adapter.limits, |launch| dispatches.workgroups(launch));
+        Ok(Self { parts: parts.into_iter().map(record).collect::<Result<_>>()?, timestamps, last })
     }
 
     pub(super) fn begin(&self, recorder: &mut Recorder<'_>) {
         recorder.timestamp(&self.timestamps, 0);
+    }
+
+    pub(super) fn before_download(&self, recorder: &mut Recorder<'_>) {
+        recorder.timestamp(&self.timestamps, self.last - 1);
     }
 
     pub(super) fn end(&self, recorder: &mut Recorder<'_>) {
@@ -44,7 +62,7 @@ impl Timing {
     /// is what they moved.
     pub(super) fn events(
         &self,
-        steps: &[Step],
+        steps: &[Stretch],
         infos: &[KernelInfo],
         host: [Duration; 2],
         bytes: [usize; 2],

@@ -5,19 +5,24 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, FRAC_PI_2, FRAC_PI_4, LN_2
 
 use cubecl::prelude::*;
 
+use super::elementary::polynomial;
+
 /// ln 2 in two parts, the first so short that its product with an exponent is exact.
 const LN_2_HIGH: f64 = f64::from_bits(LN_2.to_bits() >> 21 << 21);
 const LN_2_LOW: f64 = 1.908_214_929_270_587_7e-10;
 
-/// Taylor's series of `(2·atanh(s) − 2s) / s³` in `s²`.
-const ATANH: &[f64] = &{
-    let (mut terms, mut i) = ([0.0; 11], 0);
-    while i < terms.len() {
-        terms[i] = 2.0 / (2 * i + 3) as f64;
+/// Taylor's series of `(2·atanh(s) − 2s) / s³` in `s²`, and of `atan(s) / s` in `−s²`.
+const ATANH: &[f64] = &over_odd_numbers::<11>(2.0, 3);
+const ATAN: &[f64] = &over_odd_numbers::<21>(1.0, 1);
+
+const fn over_odd_numbers<const N: usize>(numerator: f64, first: usize) -> [f64; N] {
+    let (mut terms, mut i) = ([0.0; N], 0);
+    while i < N {
+        terms[i] = numerator / (first + 2 * i) as f64;
         i += 1;
     }
     terms
-};
+}
 
 /// Taylor's series of `erf(x) / x` in `x²`.
 const ERF_NEAR: &[f64] = &{
@@ -78,18 +83,6 @@ fn shortened(x: f64) -> f64 {
     f64::reinterpret(words)
 }
 
-/// Horner's rule. The constant term comes first.
-#[cube]
-pub(super) fn polynomial(x: f64, #[comptime] coefficients: &'static [f64]) -> f64 {
-    let last = comptime![coefficients.len() - 1];
-    let mut sum = comptime![coefficients[last]].runtime();
-    #[unroll]
-    for i in 0..last {
-        sum = fma(sum, x, comptime![coefficients[last - 1 - i]].runtime());
-    }
-    sum
-}
-
 #[cube]
 fn with_sign(magnitude: f64, sign: f64) -> f64 {
     select(high_word(sign) < 0, -magnitude, magnitude)
@@ -106,17 +99,6 @@ pub(super) fn round(x: f64) -> f64 {
 #[cube]
 fn power_of_two(exponent: i32) -> f64 {
     with_high_word(0.0f64, (exponent + 1023) << 20)
-}
-
-/// `Σ xⁱ / (2i + 1)`, which is `atan(s) / s` for `x = −s²`.
-#[cube]
-fn odd_series(x: f64, #[comptime] terms: usize) -> f64 {
-    let mut sum = 0.0f64;
-    #[unroll]
-    for i in 0..terms {
-        sum = fma(sum, x, comptime![1.0 / (2 * (terms - i) - 1) as f64].runtime());
-    }
-    sum
 }
 
 /// Writes `eˣ` as `(1 + fraction) · 2^exponent`.
@@ -157,7 +139,7 @@ pub(super) fn expm1(x: f64) -> f64 {
 #[cube]
 fn log_near_one(x: f64) -> f64 {
     let s = x / (2.0f64 + x);
-    x - s * (x - s * s * polynomial(s * s, ATANH))
+    x - s * (x - s * s * polynomial::<f64>(s * s, ATANH))
 }
 
 /// A positive, finite `x` as `2^exponent · (1 + rest)`, with `1 + rest` between √½ and √2.
@@ -179,7 +161,7 @@ pub(super) fn finite_power(base: f64, y: f64) -> f64 {
     let (s, y_high, f_high) = (f / (2.0f64 + f), shortened(y), shortened(f));
     let s_high = shortened(s);
     let s_low = fma(-s_high, f - f_high, fma(-s_high, f_high, fma(s_high, -2.0f64, f))) / (2.0f64 + f);
-    let tail = fma(s * s * s, polynomial(s * s, ATANH), 2.0f64 * s_low);
+    let tail = fma(s * s * s, polynomial::<f64>(s * s, ATANH), 2.0f64 * s_low);
 
     let twos = clamp(y_high * exponent, -1e5f64, 1e5f64);
     let whole = twos.round();
@@ -229,8 +211,8 @@ pub(super) fn gelu_tanh(x: f64) -> f64 {
 #[cube]
 pub(super) fn erf(x: f64) -> f64 {
     let size = min(x.abs(), 6.0f64);
-    let far = 1.0f64 - exp(-size * size) * polynomial(2.0f64 / (2.0f64 + size) - 0.5f64, ERF_FAR);
-    select(x.abs() >= 1.0f64, with_sign(far, x), x * polynomial(x * x, ERF_NEAR))
+    let far = 1.0f64 - exp(-size * size) * polynomial::<f64>(2.0f64 / (2.0f64 + size) - 0.5f64, ERF_FAR);
+    select(x.abs() >= 1.0f64, with_sign(far, x), x * polynomial::<f64>(x * x, ERF_NEAR))
 }
 
 #[cube]
@@ -239,5 +221,5 @@ pub(super) fn atan(x: f64) -> f64 {
     let (large, medium) = (size > comptime![SQRT_2 + 1.0], size > comptime![SQRT_2 - 1.0]);
     let rest = select(large, -1.0f64 / size, select(medium, (size - 1.0f64) / (size + 1.0f64), size));
     let start = select(large, FRAC_PI_2, select(medium, FRAC_PI_4, 0.0f64));
-    with_sign(fma(rest, odd_series(-rest * rest, 21usize), start), x)
+    with_sign(fma(rest, polynomial::<f64>(-rest * rest, ATAN), start), x)
 }

@@ -4,7 +4,8 @@ use std::f64::consts::{FRAC_1_PI, PI};
 
 use cubecl::prelude::*;
 
-use super::double::{high_word, low_word, polynomial};
+use super::double::{high_word, low_word};
+use super::elementary::polynomial;
 
 /// π in parts, the first three so short that their products with a number of half turns are exact.
 const PI_PARTS: [f64; 4] =
@@ -13,7 +14,7 @@ const PI_PARTS: [f64; 4] =
 const LARGE: f64 = 1e6;
 
 /// The bits of 1/π, after two words for its integer part.
-const ONE_OVER_PI: [u32; 40] = [
+pub(super) const ONE_OVER_PI: [u32; 40] = [
     0,
     0,
     0x517c_c1b7,
@@ -132,7 +133,7 @@ fn shifted_sine(x: f64, #[comptime] quarters: u32) -> f64 {
     if size > LARGE {
         angle = select(x.is_inf(), f64::NAN, reduce_large(x, quarters));
     }
-    angle * (1.0f64 - angle * angle * polynomial(angle * angle, SINE))
+    angle * (1.0f64 - angle * angle * polynomial::<f64>(angle * angle, SINE))
 }
 
 #[cube]

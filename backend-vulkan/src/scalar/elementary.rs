@@ -9,7 +9,7 @@ use cubecl::prelude::*;
 
 /// ln 2 in two parts, the first so short that its product with an exponent is exact.
 const LN_2_HIGH: f32 = 355.0 / 512.0;
-const LN_2_LOW: f32 = -2.121_944_4e-4;
+const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
 
 /// Taylor's series of `(eˣ − 1 − x) / x²`.
 const EXP: &[f32] = &[1.0 / 2.0, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0];
@@ -23,7 +23,7 @@ const ERF_FAR: &[f32] = &[-1.849_605_8, -2.638_944_6, -0.843_373_2, -0.040_541_6
 
 /// Horner's rule. The constant term comes first.
 #[cube]
-pub(super) fn polynomial(x: f32, #[comptime] coefficients: &'static [f32]) -> f32 {
+pub(super) fn polynomial<F: Float>(x: F, #[comptime] coefficients: &'static [F]) -> F {
     let last = comptime![coefficients.len() - 1];
     let mut sum = comptime![coefficients[last]].runtime();
     #[unroll]
@@ -66,7 +66,7 @@ fn reduce(x: f32) -> (f32, i32) {
     let bounded = clamp(x, -105.0f32, 89.0f32);
     let exponent = (bounded * LOG2_E).round();
     let rest = fma(exponent, comptime![-LN_2_LOW], fma(exponent, comptime![-LN_2_HIGH], bounded));
-    (fma(rest * rest, polynomial(rest, EXP), rest), i32::cast_from(exponent))
+    (fma(rest * rest, polynomial::<f32>(rest, EXP), rest), i32::cast_from(exponent))
 }
 
 #[cube]
@@ -87,7 +87,7 @@ pub(super) fn expm1(x: f32) -> f32 {
 #[cube]
 fn log_near_one(x: f32) -> f32 {
     let s = x / (2.0f32 + x);
-    s * polynomial(s * s, ATANH)
+    s * polynomial::<f32>(s * s, ATANH)
 }
 
 /// The logarithm of a positive, finite `x` as `exponent · ln 2 + rest`, both returned as floats.
@@ -129,8 +129,8 @@ pub(super) fn sigmoid(x: f32) -> f32 {
 
 #[cube]
 pub(super) fn erf(x: f32) -> f32 {
-    let far = 1.0f32 - polynomial(min(x.abs(), 4.0f32) - 1.0f32, ERF_FAR).exp();
-    select(x.abs() >= 1.0f32, with_sign(far, x), x * polynomial(x * x, ERF_NEAR))
+    let far = 1.0f32 - polynomial::<f32>(min(x.abs(), 4.0f32) - 1.0f32, ERF_FAR).exp();
+    select(x.abs() >= 1.0f32, with_sign(far, x), x * polynomial::<f32>(x * x, ERF_NEAR))
 }
 
 #[cube]

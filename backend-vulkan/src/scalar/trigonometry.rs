@@ -4,11 +4,18 @@ use std::f32::consts::{FRAC_PI_2, FRAC_PI_4, SQRT_2};
 
 use cubecl::prelude::*;
 
+use super::double_angles::ONE_OVER_PI;
 use super::elementary::{polynomial, with_sign};
 
 /// The bits of 2/π, after one word for its integer part.
-const TWO_OVER_PI: [u32; 8] =
-    [0, 0xa2f9_836e, 0x4e44_1529, 0xfc27_57d1, 0xf534_ddc0, 0xdb62_9599, 0x3c43_9041, 0xfe51_63ab];
+const TWO_OVER_PI: [u32; 8] = {
+    let (mut words, mut i) = ([0; 8], 0);
+    while i < words.len() {
+        words[i] = ONE_OVER_PI[i + 1] << 1 | ONE_OVER_PI[i + 2] >> 31;
+        i += 1;
+    }
+    words
+};
 
 // Taylor's series in `x²` of `sin(x) / x`, `cos(x)` and `atan(x) / x`.
 const SIN: &[f32] = &[1.0, -1.0 / 6.0, 1.0 / 120.0, -1.0 / 5040.0, 1.0 / 362_880.0];
@@ -57,7 +64,7 @@ fn shifted_sine(x: f32, shift: u32) -> f32 {
     let (quarters, angle) = reduce(x);
     let quadrant = quarters + shift;
     let square = angle * angle;
-    let size = select(quadrant & 1 == 0, angle * polynomial(square, SIN), polynomial(square, COS));
+    let size = select(quadrant & 1 == 0, angle * polynomial::<f32>(square, SIN), polynomial::<f32>(square, COS));
     select(x.is_nan() || x.is_inf(), f32::NAN, select(quadrant & 2 == 0, size, -size))
 }
 
@@ -77,5 +84,5 @@ pub(super) fn atan(x: f32) -> f32 {
     let (large, medium) = (size > comptime![SQRT_2 + 1.0], size > comptime![SQRT_2 - 1.0]);
     let rest = select(large, -1.0f32 / size, select(medium, (size - 1.0f32) / (size + 1.0f32), size));
     let start = select(large, FRAC_PI_2, select(medium, FRAC_PI_4, 0.0f32));
-    with_sign(fma(rest, polynomial(rest * rest, ATAN), start), x)
+    with_sign(fma(rest, polynomial::<f32>(rest * rest, ATAN), start), x)
 }

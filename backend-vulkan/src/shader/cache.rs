@@ -48,8 +48,8 @@ impl Pipelines {
     }
 
     /// A pipeline for each launch. Those that are new are compiled side by side.
-    pub(crate) fn get(&self, launches: &[Launch], cache: &Cache) -> Result<Vec<Arc<Pipeline>>> {
-        let entry = |launch: &Launch| self.entry(launch.key(&self.device.adapter.limits));
+    pub(crate) fn get(&self, launches: &[&Launch], cache: &Cache) -> Result<Vec<Arc<Pipeline>>> {
+        let entry = |launch: &&Launch| self.entry(launch.key(&self.device.adapter.limits));
         let entries: Vec<Entry> = launches.iter().map(entry).collect();
         let mut missing: Vec<_> = entries.iter().zip(launches).filter(|(entry, _)| entry.get().is_none()).collect();
         missing.sort_by_key(|(entry, _)| Arc::as_ptr(entry));

@@ -59,8 +59,9 @@ fn spirv(adapter: &Adapter, launch: &Launch) -> Result<Vec<u32>, String> {
         ..Default::default()
     };
     let options = WgpuCompilationOptions { supports_vulkan_compiler: true, vulkan, ..Default::default() };
-    let kernel =
-        SpirvCompiler.compile(launch.source.define(adapter.features), &options).map_err(|error| error.to_string())?;
+    let kernel = SpirvCompiler
+        .compile(launch.source.define(adapter.features, launch.report.as_ref()), &options)
+        .map_err(|error| error.to_string())?;
 
     let mut module = Module::parse(&kernel.assembled_module);
     module.repair_shared_memory();

@@ -5,13 +5,17 @@ use std::sync::Arc;
 use cubecl::ir::settings::Dim3;
 use cubecl::prelude::*;
 
+use super::turns::report_exhaustion;
 use super::{Argument, Arguments};
-use crate::access::View;
+use crate::access::{Memory, View};
 use crate::driver::{Features, Limits, Region};
 use crate::scalar::use_native_halves;
 
 /// The most workgroups along one axis that every device allows.
 const MAX_GROUPS: usize = 65535;
+
+/// So many idle workgroups cost next to nothing.
+const LEAST_ROOM: usize = 64;
 
 /// The most threads of a workgroup that every device allows.
 pub(crate) const THREADS: usize = 128;
@@ -33,19 +37,20 @@ pub(crate) trait Kernel: Argument + Send + Sync + 'static {
 
 /// A [`Kernel`] without its type.
 pub(super) trait Source: Send + Sync {
-    fn define(&self, features: Features) -> KernelDefinition;
+    fn define(&self, features: Features, report: Option<&Memory>) -> KernelDefinition;
 }
 
 impl<K: Kernel> Source for K {
-    fn define(&self, features: Features) -> KernelDefinition {
+    fn define(&self, features: Features, report: Option<&Memory>) -> KernelDefinition {
         let threads = Dim3::new_1d(self.threads() as u32);
         let settings = KernelSettings::new(threads, ExecutionMode::Unchecked, AddressType::U32);
         let mut builder = KernelBuilder::new(settings.kernel_name("main"));
         if features.float16 {
             use_native_halves(&builder);
         }
-        let this = self.declare(&mut builder);
+        let (this, report) = (self.declare(&mut builder), report.map(|report| report.declare(&mut builder)));
         K::expand(&builder, &this);
+        report.inspect(|report| report_exhaustion::expand(&builder, report));
         builder.build()
     }
 }
@@ -56,11 +61,13 @@ pub(crate) struct Launch {
     pub(super) source: Arc<dyn Source>,
     pub(super) arguments: Arguments,
     pub(super) subgroups: bool,
-    workgroups: usize,
+    pub(crate) workgroups: usize,
+    /// Where it says that a loop was cut short, on a driver that does so.
+    pub(super) report: Option<Memory>,
+    /// Whether its arguments may change once it is recorded.
+    pub(crate) is_adjustable: bool,
     /// Whether its key says all about its code, so that the disk cache may hold that.
     pub(super) is_cached: bool,
-    /// What it adds to, which must hold zeros before the first launch of its task that does.
-    pub(crate) accumulates: Option<View>,
 }
 
 impl Launch {
@@ -75,8 +82,9 @@ impl Launch {
             arguments,
             subgroups: K::SUBGROUPS,
             workgroups,
+            report: None,
+            is_adjustable: false,
             is_cached: true,
-            accumulates: None,
         }
     }
 
@@ -90,11 +98,6 @@ impl Launch {
         Self { is_cached: false, ..self }
     }
 
-    /// Declares that it adds to `view`.
-    pub(crate) fn accumulating(self, view: &View) -> Self {
-        Self { accumulates: Some(view.clone()), ..self }
-    }
-
     /// The same work in other memory.
     pub(crate) fn moved(&self, place: impl Fn(Region) -> Region) -> Self {
         let mut launch = self.clone();
@@ -102,28 +105,39 @@ impl Launch {
         launch
     }
 
-    pub(crate) fn grid(&self) -> [u32; 2] {
-        let rows = self.workgroups.div_ceil(MAX_GROUPS).max(1);
-        [self.workgroups.div_ceil(rows) as u32, rows as u32]
+    /// Has it write a `u32` of 1 to `view` if the driver cuts one of its loops short.
+    pub(crate) fn watch_loops(&mut self, view: &View) {
+        self.report.insert(Memory::writing(view, 1)).collect(&mut self.arguments);
+    }
+
+    /// Adds idle workgroups, so that its grid also serves for more work.
+    pub(crate) fn leave_room(&mut self) {
+        self.workgroups = self.workgroups.next_power_of_two().clamp(LEAST_ROOM, self.workgroups.max(MAX_GROUPS));
+    }
+
+    pub(crate) fn regions(&self) -> impl Iterator<Item = Region> {
+        self.arguments.regions.iter().map(|&(region, _)| region)
+    }
+
+    /// The scalars that end its block, and where they start in that.
+    pub(crate) fn words(&self) -> (usize, &[u8]) {
+        (size_of::<u64>() * self.arguments.regions.len(), bytemuck::cast_slice(&self.arguments.words))
     }
 
     /// The buffers' addresses, then the words, as the shader expects them.
     pub(crate) fn block(&self) -> Vec<u8> {
-        let Arguments { regions, words, .. } = &self.arguments;
-        let addresses = regions.iter().flat_map(|(region, _)| region.address.to_ne_bytes());
-        addresses.chain(words.iter().flat_map(|word| word.to_ne_bytes())).collect()
+        self.regions().flat_map(|region| region.address.to_ne_bytes()).chain(self.words().1.iter().copied()).collect()
     }
 
     /// Where its block has the address of a [port](Region::port), with the number of that.
     pub(crate) fn ports(&self) -> impl Iterator<Item = (usize, usize)> {
-        let regions = self.arguments.regions.iter().enumerate();
-        regions.filter_map(|(i, (region, _))| Some((i * size_of::<u64>(), region.port()?)))
+        self.regions().enumerate().filter_map(|(i, region)| Some((i * size_of::<u64>(), region.port()?)))
     }
 
     /// Whether its block is recorded with it. Otherwise that lies in a buffer, which has more room and can change.
     pub(crate) fn is_pushed(&self, limits: &Limits) -> bool {
-        let Arguments { regions, words, .. } = &self.arguments;
-        8 * regions.len() + 4 * words.len() <= limits.push_constant_bytes && self.ports().next().is_none()
+        let (start, words) = self.words();
+        start + words.len() <= limits.push_constant_bytes && !self.is_adjustable
     }
 
     /// What tells its pipeline from the others of a device.
@@ -138,6 +152,13 @@ impl Launch {
         };
         self.arguments.regions.iter().any(clashes)
     }
+}
+
+/// The columns and rows of a grid of at least so many `workgroups`. It has about `rows` rows, if those are enough.
+pub(crate) fn grid(workgroups: usize, rows: usize) -> [u32; 2] {
+    let rows = workgroups.div_ceil(MAX_GROUPS).max(rows.clamp(1, MAX_GROUPS));
+    let columns = workgroups.div_ceil(rows);
+    [columns as u32, workgroups.div_ceil(columns.max(1)) as u32]
 }
 
 /// The number of this thread's workgroup.

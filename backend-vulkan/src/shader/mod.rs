@@ -9,7 +9,8 @@ mod cache;
 mod compile;
 mod launch;
 mod spirv;
+mod turns;
 
 pub(crate) use argument::{Argument, Arguments, argument};
 pub(crate) use cache::Pipelines;
-pub(crate) use launch::{Kernel, Launch, THREADS, thread, workgroup};
+pub(crate) use launch::{Kernel, Launch, THREADS, grid, thread, workgroup};

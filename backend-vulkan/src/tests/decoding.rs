@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use ferrule_runtime::graph::{Builder, DType, Graph, Result, Tensor, shape};
+use ferrule_runtime::graph::{Builder, DType, Graph, ReduceOp, Result, Tensor, UnaryOp, Var, shape};
+use ferrule_runtime::suite::Suite;
 use ferrule_runtime::{Backend, Data, Options, Reference, Session, Stream, eval};
 
-use super::{VULKAN, check, disguised, noise};
+use super::{VULKAN, check, disguised, graph_of, noise};
 use crate::kernels::tile::TILES;
 
 /// Three equal layers, each of which attends to a cache and adds a row to it.
@@ -40,6 +41,61 @@ fn a_cache_grows_steadily_and_by_jumps() {
         let mut pairs = got.scalars().zip(expected.scalars());
         assert!(got.shape() == expected.shape() && pairs.all(|(a, b)| (a.to_f64() - b.to_f64()).abs() < 1e-5));
     }
+}
+
+/// Runs one step of [`decoder`] after a cache of some length.
+fn step(session: &Session, past: usize) -> Tensor {
+    let caches = (0..3).map(|layer| (format!("past.{layer}"), noise(&[1, past, 16])));
+    session.run(caches.chain([("x".into(), noise(&[1, 1, 16]))])).unwrap().into_vec().remove(3)
+}
+
+#[test]
+fn a_growing_cache_is_neither_recorded_nor_compiled_for_again() {
+    let vulkan = disguised(TILES, |_| {});
+    let session = Session::new(decoder().unwrap(), [Arc::new(vulkan.clone()) as _], Options::default()).unwrap();
+    let work_after = |lengths: std::ops::Range<usize>| {
+        lengths.for_each(|past| drop(step(&session, past)));
+        (vulkan.context.recordings.lock().len(), vulkan.context.pipelines.len())
+    };
+    assert_eq!(work_after(2..10), work_after(10..200));
+}
+
+#[test]
+fn a_result_does_not_depend_on_the_lengths_before() {
+    let session = || Session::new(decoder().unwrap(), [Arc::new(VULKAN.clone()) as _], Options::default()).unwrap();
+    let shared = session();
+    for past in [5, 6, 300, 0, 7, 5, 2500, 6, 5, 2501] {
+        assert!(step(&shared, past) == step(&session(), past), "after {past}");
+    }
+}
+
+fn normalised(x: Var<'_>, is_centered: bool) -> Result<Var<'_>> {
+    let x = if is_centered { (x - x.reduce(ReduceOp::Mean, &[1])?)? } else { x };
+    let scaled = (x / ((x * x)?.reduce(ReduceOp::Mean, &[1])? + 1e-5)?.sqrt()?)?;
+    scaled * x.builder().constant(noise(&[x.size(1)?.known().unwrap() as usize]))
+}
+
+#[test]
+fn a_product_of_one_row_takes_in_the_norm_or_the_gate_before_it() {
+    let vulkan = disguised(TILES, |adapter| adapter.limits.cores = 16);
+    let suite = Suite::new(Arc::new(vulkan.clone())).requiring(|_| true);
+    for (is_centered, depth) in [(false, 96), (true, 1101)] {
+        let x = [noise(&[1, depth])];
+        let graph = graph_of(&x, |[x]| {
+            let hidden = normalised(x, is_centered)?.matmul(x.builder().constant(noise(&[depth, 64])))?;
+            let halves = hidden.reshape([2, 32])?;
+            let (gate, up) = (halves.slice(0, 0, 1, 1)?, halves.slice(0, 1, 1, 1)?);
+            ((gate.unary(UnaryOp::Sigmoid)? * gate)? * up)?.matmul(x.builder().constant(noise(&[32, 8])))
+        });
+        suite.check(&graph, &[x.to_vec()]).unwrap();
+        assert_eq!(super::stats(&vulkan, &graph).dispatches, Some(2));
+    }
+    let (x, codes) = ([noise(&[1, 80])], Tensor::from_fn(DType::U8, [12, 5, 8], |i| (i * 37 % 256) as i64).unwrap());
+    let graph = graph_of(&x, |[x]| {
+        normalised(x, false)?.matmul_packed(x.builder().constant(codes), 4, x.builder().constant(noise(&[12, 5])), None)
+    });
+    suite.check(&graph, &[x.into()]).unwrap();
+    assert_eq!(super::stats(&vulkan, &graph).dispatches, Some(1));
 }
 
 #[test]

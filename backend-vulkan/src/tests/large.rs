@@ -27,6 +27,26 @@ fn long_rows() {
 }
 
 #[test]
+fn a_long_kernel_is_cut_over_submissions() {
+    let vulkan = disguised(TILES, |adapter| adapter.limits.cores = 1);
+    let (a, b) = (Tensor::from_fn(DType::F32, [1100, 1000], |i| (i / 1000) as f64).unwrap(), Tensor::scalar(1.0f32));
+    let product = eval(&vulkan, [&a, &b], |[a, b]| a.matmul(b.broadcast_to([1000, 1000])?)).unwrap();
+    assert!(product.values::<f32>().unwrap().iter().copied().eq((0..1_100_000).map(|i| (i / 1000 * 1000) as f32)));
+    assert!(vulkan.context.recordings.lock()[0] > 1);
+}
+
+#[test]
+fn a_loop_that_the_driver_cuts_short_is_an_error() {
+    let count = 70_000;
+    let inputs = [Tensor::vector(vec![0i32]), Tensor::vector(vec![0i32; count]), Tensor::vector(vec![1i32; count])];
+    match eval(&*VULKAN, inputs.each_ref(), |[data, at, updates]| data.scatter(0, at, updates, Some(BinaryOp::Add))) {
+        Ok(total) => assert_eq!(total, Tensor::vector(vec![count as i32])),
+        Err(error) => assert!(error.to_string().contains("65,535 turns"), "{error}"),
+    }
+    check(&VULKAN, [noise(&[3])], |[x]| x + 1.0);
+}
+
+#[test]
 fn many_rows_for_each_size_of_team() {
     for len in [3, 14, 45, 130] {
         let x = || [noise(&[131, len])];

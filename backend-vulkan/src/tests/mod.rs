@@ -4,6 +4,7 @@ mod accuracy;
 mod decoding;
 mod faults;
 mod halves;
+mod integers;
 mod large;
 mod packed;
 mod resources;
@@ -14,6 +15,7 @@ use std::sync::{Arc, LazyLock};
 
 use ferrule_runtime::graph::{self, Builder, DType, Graph, Tensor, Var};
 use ferrule_runtime::suite::Suite;
+use ferrule_runtime::{Backend, Options, PlanStats};
 
 use crate::Vulkan;
 use crate::backend::{adapters, best};
@@ -22,7 +24,7 @@ use crate::driver::Adapter;
 use crate::kernels::tile::Tile;
 
 /// One device for most tests, so that they share compiled kernels.
-static VULKAN: LazyLock<Vulkan> = LazyLock::new(|| Vulkan::new().unwrap());
+pub(crate) static VULKAN: LazyLock<Vulkan> = LazyLock::new(|| Vulkan::new().unwrap());
 
 /// The device, made to look like another one.
 fn disguised(tiles: &[Tile], disguise: impl FnOnce(&mut Adapter)) -> Vulkan {
@@ -47,6 +49,12 @@ fn graph_of<const N: usize>(
     let vars = std::array::from_fn(|i| g.input(&i.to_string(), inputs[i].dtype(), inputs[i].shape()).unwrap());
     g.output("y", formula(vars).unwrap()).unwrap();
     g.finish()
+}
+
+/// The figures of the plan for a graph without symbols.
+fn stats(vulkan: &Vulkan, graph: &Graph) -> PlanStats {
+    let graph = graph::passes::canonicalize(graph).unwrap();
+    vulkan.compile(&graph, &Options::default()).unwrap().bind(&Default::default()).unwrap().stats()
 }
 
 /// Holds `vulkan`, without any fallback, to the interpreter.

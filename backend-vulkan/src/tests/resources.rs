@@ -54,6 +54,19 @@ fn outputs_that_are_held_stay_as_they_were_and_pin_bounded_memory() {
 }
 
 #[test]
+fn the_parts_of_split_products_stay_within_what_values_need() {
+    let vulkan = disguised(&TILES[TILES.len() - 3..], |adapter| adapter.limits.cores = 132);
+    let x = [noise(&[128, 384])];
+    let graph = graph_of(&x, |[x]| {
+        let weights = |shape| x.builder().constant(noise(shape));
+        x.matmul(weights(&[384, 1536]))?.relu()?.matmul(weights(&[1536, 384]))? + x
+    });
+    let stats = session(&vulkan, graph).profile([("0", &x[0])]).unwrap().1.splits[0].stats;
+    assert_eq!(stats.live_bytes, Some(4 * 128 * (384 + 1536 + 384)));
+    assert!(10 * stats.scratch_bytes <= 13 * stats.live_bytes.unwrap(), "{stats:?}");
+}
+
+#[test]
 fn a_tensor_of_another_device_is_copied() {
     let x = noise(&[3, 5]);
     let elsewhere = disguised(TILES, |_| {}).upload(&x).unwrap();

@@ -62,6 +62,24 @@ fn candidates_that_split_accumulate_and_inline_are_right() {
 }
 
 #[test]
+fn winograd_takes_any_padding_in_one_round_or_in_several() {
+    let vulkan = disguised(&TILES[TILES.len() - 1..], |adapter| adapter.limits.cores = 1);
+    let mut dispatches = Vec::new();
+    for (padding, spare) in [((1, 1), 1_000_000), ((0, 2), 600_000)] {
+        let inputs = [noise(&[3, 64, 11, 15]), noise(&[32, 1, 1]), noise(&[spare])];
+        // A large input makes room.
+        let graph = graph_of(&inputs, |[x, bias, spare]| {
+            let windows = [Window::new(3).padded(padding.0, padding.1), Window::new(3).padded(padding.1, padding.0)];
+            let y = (x.conv(x.builder().constant(noise(&[32, 64, 3, 3])), &windows, 1)? + bias)?;
+            y.relu()? + spare.slice(0, 0, 1, 1)?
+        });
+        Suite::new(Arc::new(vulkan.clone())).requiring(|_| true).check(&graph, &[inputs.into()]).unwrap();
+        dispatches.extend(super::stats(&vulkan, &graph).dispatches);
+    }
+    assert!(dispatches[0] >= 5 && dispatches[1] >= dispatches[0] + 3, "{dispatches:?}");
+}
+
+#[test]
 fn some_tile_fits_the_least_that_vulkan_promises() {
     let least = Limits { workgroup_threads: 128, shared_bytes: 16384, ..VULKAN.context.device.adapter.limits };
     assert!(TILES.iter().any(|tile| tile.fits(&least)));

@@ -26,6 +26,7 @@ use crate::{Data, Error, Outputs, Result, Session};
 pub struct Stream<'s> {
     session: &'s Session,
     ties: Vec<Tie>,
+    kept: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -48,10 +49,17 @@ impl<'s> Stream<'s> {
                 all.push(tie);
             }
         }
-        Ok(Self { session, ties: all })
+        Ok(Self { session, ties: all, kept: Vec::new() })
     }
 
-    /// Runs one step. Tied outputs stay on their device, and the others come to the host.
+    /// Leaves one more output on its device, as for another session to read.
+    pub fn keeping(mut self, output: &str) -> Result<Self> {
+        self.session.interface.output(output)?;
+        self.kept.push(output.into());
+        Ok(self)
+    }
+
+    /// Runs one step. Tied and [kept](Self::keeping) outputs stay on their device, and the others come to the host.
     ///
     /// The first step takes the tied inputs like any others; later steps ignore them. A step that fails changes nothing.
     pub fn run(
@@ -62,7 +70,7 @@ impl<'s> Stream<'s> {
         let held = || self.state().filter_map(|(name, value)| Some((name, value?.clone())));
         let given = given.iter().map(|(name, data)| (name.as_ref(), data.clone()));
         let is_held = |name: &str| self.state().any(|(tied, value)| tied == name && value.is_some());
-        let keep: Vec<&str> = self.ties.iter().map(|tie| &*tie.output).collect();
+        let keep: Vec<&str> = self.ties.iter().map(|tie| &tie.output).chain(&self.kept).map(String::as_str).collect();
         let outputs = self.session.run_keeping(given.filter(|(name, _)| !is_held(name)).chain(held()), &keep)?;
         self.ties.iter_mut().for_each(|tie| tie.value = outputs.get(&tie.output).cloned());
         Ok(outputs)

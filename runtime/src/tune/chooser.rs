@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 /// How each kernel of a schedule is to run. The default leaves all to the backend.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Choices {
     /// The candidate that is wanted, by the kernel's position.
     wishes: Vec<Option<String>>,
@@ -30,11 +30,6 @@ impl Choices {
 
     pub(crate) fn offers(&self, kernel: usize) -> &[String] {
         self.offers[kernel].get().map_or(&[], Vec::as_slice)
-    }
-
-    /// Whether they leave all to the backend.
-    pub fn are_default(&self) -> bool {
-        self.wishes.is_empty() && self.offers.is_empty()
     }
 
     /// The chooser for the kernel at this position of the schedule. [Twins](crate::schedule::Schedule::twin) get the

@@ -2,6 +2,9 @@
 //!
 //! As on ordinary lanes, a workgroup walks along the depth, and fetches the next step into registers while it
 //! multiplies this one. Aligned halves are moved as they are, a chunk at a time; any other operand is rounded on its way.
+//!
+//! [Small integers](crate::ranges) are multiplied a stretch of the depth at a time, so that the units' sums are exact.
+//! Threads add those up as integers.
 
 use cubecl::prelude::cmma::Matrix;
 use cubecl::prelude::*;
@@ -14,6 +17,7 @@ use crate::access::{Burst, CHUNK, Chunk, register_type};
 use crate::kernels::Item;
 use crate::kernels::product::{Block, Quad, Work, fetch, has_item};
 use crate::kernels::window::Point;
+use crate::ranges::EXACT_DEPTH;
 use crate::shader::{Kernel, argument, workgroup};
 
 argument! {
@@ -21,6 +25,7 @@ argument! {
         work: Work,
     }
     comptime {
+        sums: DType,
         tile: MatrixTile,
         /// Whether all elements of all steps exist, so that none need be replaced by zero.
         is_whole: bool,
@@ -36,8 +41,9 @@ impl Kernel for MatrixProduct {
     }
 
     fn expand(scope: &Scope, this: &MatrixProductExpand) {
-        scope.register_type::<Item>(register_type(DType::F32));
-        product::expand(scope, &this.work, this.tile, this.is_whole);
+        scope.register_type::<Item>(register_type(this.sums));
+        let body = if this.sums.is_float() { product::expand } else { integer_product::expand };
+        body(scope, &this.work, this.tile, this.is_whole);
     }
 }
 
@@ -55,17 +61,8 @@ fn product(this: &Work, #[comptime] tile: MatrixTile, #[comptime] is_whole: bool
     let mut shared = Shared::<[Chunk]>::new_slice(comptime![tile.shared()]);
     if workgroup() < this.workgroups {
         let block = this.block(comptime![(tile.height(), tile.width())]);
-        let seat = Seat {
-            down: PLANE_POS as usize / tile.across % tile.down,
-            across: PLANE_POS as usize % tile.across,
-            slice: PLANE_POS as usize / comptime![tile.down * tile.across],
-        };
-        let mut sums = Sequence::<Matrix<f32>>::new();
-        #[unroll]
-        for _ in 0..comptime![tile.rows * tile.columns] {
-            sums.push(zeros(tile.fragment));
-        }
-        accumulate(this, &block, &seat, &mut shared, &sums, tile, is_whole);
+        let seat = seat(tile);
+        let sums = accumulate(this, &block, &seat, &mut shared, tile, is_whole);
         for band in 0..comptime![tile.bands()] {
             if band > 0 {
                 sync_cube();
@@ -78,15 +75,62 @@ fn product(this: &Work, #[comptime] tile: MatrixTile, #[comptime] is_whole: bool
 }
 
 #[cube]
+fn integer_product(this: &Work, #[comptime] tile: MatrixTile, #[comptime] is_whole: bool) {
+    let mut shared = Shared::<[Chunk]>::new_slice(comptime![tile.shared()]);
+    if workgroup() < this.workgroups {
+        let block = this.block(comptime![(tile.height(), tile.width())]);
+        let seat = seat(tile);
+        let (bands, count, stretch) = comptime![(tile.bands(), tile.quads(), EXACT_DEPTH * tile.slices)];
+        let mut totals = Array::<Quad>::new(comptime![bands * count]);
+        for start in range_stepped(block.start, block.end, stretch) {
+            let sums = accumulate(this, &block.part(start, stretch), &seat, &mut shared, tile, is_whole);
+            #[unroll]
+            for band in 0..bands {
+                hand_over(&seat, &mut shared, &sums, band, tile);
+                sync_cube();
+                #[unroll]
+                for i in 0..count {
+                    let item = UNIT_POS as usize + comptime![i * tile.threads()];
+                    totals[comptime![band * count + i]] += total(&shared, item, tile, true);
+                }
+                sync_cube();
+            }
+        }
+        let (height, quads) = comptime![(tile.band_height(), tile.width() / 4)];
+        #[unroll]
+        for i in 0..comptime![bands * count] {
+            let item = UNIT_POS as usize + comptime![i % count * tile.threads()];
+            if item < comptime![height * quads] {
+                let row = block.row + comptime![i / count * height] + item / quads;
+                this.write(&block, row, block.column + item % quads * 4, totals[i]);
+            }
+        }
+    }
+}
+
+#[cube]
+fn seat(#[comptime] tile: MatrixTile) -> Seat {
+    Seat {
+        down: PLANE_POS as usize / tile.across % tile.down,
+        across: PLANE_POS as usize % tile.across,
+        slice: PLANE_POS as usize / comptime![tile.down * tile.across],
+    }
+}
+
+#[cube]
 fn accumulate(
     this: &Work,
     block: &Block,
     seat: &Seat,
     shared: &mut Shared<[Chunk]>,
-    sums: &Sequence<Matrix<f32>>,
     #[comptime] tile: MatrixTile,
     #[comptime] is_whole: bool,
-) {
+) -> Sequence<Matrix<f32>> {
+    let mut sums = Sequence::<Matrix<f32>>::new();
+    #[unroll]
+    for _ in 0..comptime![tile.rows * tile.columns] {
+        sums.push(zeros(tile.fragment));
+    }
     let (depth, chunks) = comptime![(tile.depth(), tile.depth() / CHUNK)];
     let rows = comptime![(tile.fetches()[0], tile.threads() / chunks)];
     let origins = this.row_origins(block, UNIT_POS as usize / chunks, rows);
@@ -106,9 +150,10 @@ fn accumulate(
             fetch_left(this, block, &origins, start, &mut left, tile, is_whole);
             fetch_right(this, block, start, &mut right, tile, is_whole);
         }
-        multiply(&*shared, seat, sums, tile);
+        multiply(&*shared, seat, &sums, tile);
         sync_cube();
     }
+    sums
 }
 
 #[cube]
@@ -264,12 +309,26 @@ fn hand_over(
     }
 }
 
-/// Adds up the slices of a band, and runs the epilogue. Neighbouring threads write neighbouring columns.
+/// Adds up the slices of vector number `item` of a band.
+#[cube]
+fn total(shared: &Shared<[Chunk]>, item: usize, #[comptime] tile: MatrixTile, #[comptime] is_integer: bool) -> Quad {
+    let (height, quads, pitch) = comptime![(tile.band_height(), tile.width() / 4, tile.sums_pitch())];
+    let at = item / quads % height * pitch + item % quads;
+    let mut total = Quad::from_int(0);
+    #[unroll]
+    for slice in 0..tile.slices {
+        let sums = Floats::reinterpret(shared[at + comptime![slice * height * pitch]]);
+        let sums = Quad::cast_from(if comptime![is_integer] { sums.round() } else { sums });
+        total = if comptime![slice == 0] { sums } else { total + sums };
+    }
+    total
+}
+
+/// Runs the epilogue on a band. Neighbouring threads write neighbouring columns.
 #[cube]
 fn finish(this: &Work, block: &Block, shared: &Shared<[Chunk]>, band: usize, #[comptime] tile: MatrixTile) {
-    let (height, quads, pitch) = comptime![(tile.band_height(), tile.width() / 4, tile.sums_pitch())];
+    let (height, quads, count) = comptime![(tile.band_height(), tile.width() / 4, tile.quads())];
     let width = this.output.width();
-    let count = comptime![(height * quads).div_ceil(tile.threads())];
     let burst = comptime![if width == 4 { count } else { 1 }];
     for turn in 0..comptime![count / burst] {
         let mut batch = Burst::<Quad>::new();
@@ -277,18 +336,13 @@ fn finish(this: &Work, block: &Block, shared: &Shared<[Chunk]>, band: usize, #[c
         for i in 0..burst {
             let item = UNIT_POS as usize + (turn * burst + i) * comptime![tile.threads()];
             let is_dealt = has_item(i, comptime![height * quads], comptime![tile.threads()]);
-            let at = item / quads % height * pitch + item % quads;
-            let mut sums = Floats::reinterpret(shared[at]);
-            #[unroll]
-            for slice in 1..tile.slices {
-                sums += Floats::reinterpret(shared[at + comptime![slice * height * pitch]]);
-            }
+            let sums = total(shared, item, tile, false);
             let (row, column) = (block.row + band * height + item / quads, block.column + item % quads * 4);
             if comptime![width == 4] {
                 let index = block.output + row * this.row_step + column;
-                batch.push(index, is_dealt && (row < this.rows) && (column < this.columns), Quad::cast_from(sums));
+                batch.push(index, is_dealt && (row < this.rows) && (column < this.columns), sums);
             } else if is_dealt {
-                this.write(block, row, column, Quad::cast_from(sums));
+                this.write(block, row, column, sums);
             }
         }
         this.output.write_all::<Quad>(&batch);

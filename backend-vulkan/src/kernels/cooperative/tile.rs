@@ -118,6 +118,16 @@ impl MatrixTile {
         self.height() / self.bands()
     }
 
+    /// The vectors of four sums that a thread takes from a band.
+    pub(crate) fn quads(self) -> usize {
+        (self.band_height() * self.width() / 4).div_ceil(self.threads())
+    }
+
+    /// Whether a thread has the registers to keep its share of all bands.
+    pub(crate) fn can_add_integers(self) -> bool {
+        self.bands() * self.quads() <= BURST
+    }
+
     /// The chunks of shared memory.
     pub(crate) fn shared(self) -> usize {
         self.operands().max(self.slices * self.band_height() * self.sums_pitch())

@@ -1,0 +1,81 @@
+//! The kernel that makes the left operand of a product, which may run as that is read and so save a dispatch.
+
+use cubecl::prelude::ComptimeOption;
+
+use super::{Lowering, common_width};
+use crate::access::{Fused, Fusion};
+use crate::kernels::rows::{InlineNorm, RowOp, Rows};
+
+/// What a norm adds to the instructions for each element.
+const NORM_WORK: usize = 4;
+
+pub(crate) struct Prologue {
+    /// With its one output, which is dense.
+    pub(crate) program: Fusion,
+    /// A norm along the depth, whose epilogue the program is.
+    pub(crate) norm: Option<Norm>,
+}
+
+/// A softmax or a norm along the last axis.
+pub(crate) struct Norm {
+    pub(crate) op: RowOp,
+    pub(crate) epsilon: f32,
+    pub(crate) input: Fusion,
+}
+
+/// What the choice of a product's kernel needs to know of a prologue.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Burden {
+    pub(super) elements: usize,
+    /// The instructions for each.
+    pub(super) work: usize,
+    /// Whether an element depends on its whole row.
+    pub(super) is_norm: bool,
+}
+
+impl Norm {
+    /// The length of a row.
+    pub(super) fn len(&self) -> usize {
+        self.input.shape().last().copied().unwrap_or(1)
+    }
+
+    pub(super) fn rows(&self, width: usize) -> Rows {
+        let Self { op, epsilon, ref input } = *self;
+        Rows { input: input.build(width), count: input.elements() / self.len(), len: self.len(), epsilon, op }
+    }
+}
+
+impl Prologue {
+    pub(super) fn burden(&self) -> Burden {
+        let (elements, is_norm) = (self.program.elements(), self.norm.is_some());
+        Burden { elements, work: self.program.work() + if is_norm { NORM_WORK } else { 0 }, is_norm }
+    }
+
+    /// The most elements that it can make at once.
+    pub(super) fn widest(&self) -> usize {
+        match &self.norm {
+            Some(norm) => common_width(norm.len(), &[&norm.input, &self.program]),
+            None => self.program.clone().in_order_of_output().widest(),
+        }
+    }
+
+    /// What gives `width` elements by their position, and what is then to be done with them.
+    pub(super) fn inlined(&self, width: usize) -> (Fused, ComptimeOption<InlineNorm>) {
+        let Some(norm) = &self.norm else {
+            return (self.program.clone().in_order_of_output().unstored().build(width), ComptimeOption::None);
+        };
+        let (rows, epilogue) = (norm.rows(self.widest()), self.program.clone().unstored().build(width));
+        (norm.input.build(width), ComptimeOption::Some(InlineNorm { rows, epilogue }))
+    }
+}
+
+impl Lowering<'_> {
+    /// Runs the prologue, if there is one, as a kernel of its own.
+    pub(super) fn run_prologue(&mut self) {
+        match self.prologue.take() {
+            Some(Prologue { program, norm: Some(norm) }) => self.normalise(&norm, &program),
+            Some(Prologue { program, norm: None }) => self.map(program),
+            None => {}
+        }
+    }
+}

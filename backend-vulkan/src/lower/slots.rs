@@ -1,0 +1,60 @@
+//! The memory of a step, before it has addresses.
+//!
+//! Launches are made for numbered stand-ins, so that one lowering serves every layer of a model that does the same.
+
+use ferrule_runtime::graph::DType;
+use ferrule_runtime::tensor_core::Layout;
+
+use super::Lowering;
+use crate::access::{View, check_size};
+use crate::driver::Region;
+use crate::error::Result;
+
+/// What a stand-in stands for. Each will start at an address that suits every vector.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Slot {
+    /// The packed form of the second input.
+    Packed,
+    /// Where an index that is out of range is reported.
+    Index,
+    /// Where a loop that was cut short is.
+    Turns,
+    /// One of the schedule's buffers that the step touches.
+    Buffer(usize),
+    /// Memory that lives only from one launch of the step to another.
+    Temporary(usize),
+}
+
+impl Slot {
+    pub(crate) fn region(self, len: usize) -> Region {
+        let number = match self {
+            Self::Packed => 0,
+            Self::Index => 1,
+            Self::Turns => 2,
+            Self::Buffer(i) => 4 + 2 * i,
+            Self::Temporary(i) => 5 + 2 * i,
+        };
+        Region::stand_in(number, len)
+    }
+
+    pub(crate) fn of(region: Region) -> Self {
+        match region.port().expect("a lowering knows no addresses") {
+            0 => Self::Packed,
+            1 => Self::Index,
+            2 => Self::Turns,
+            number if number % 2 == 0 => Self::Buffer(number / 2 - 2),
+            number => Self::Temporary(number / 2 - 2),
+        }
+    }
+}
+
+impl Lowering<'_> {
+    /// A dense tensor with arbitrary contents.
+    pub(super) fn temporary(&mut self, dtype: DType, shape: &[usize]) -> Result<View> {
+        let elements = shape.iter().fold(1, |elements: usize, &size| elements.saturating_mul(size));
+        check_size(elements)?;
+        let region = Slot::Temporary(self.temporaries.len()).region(dtype.bytes() * elements);
+        self.temporaries.push(region.len);
+        Ok(View { region, dtype, layout: Layout::dense(shape) })
+    }
+}

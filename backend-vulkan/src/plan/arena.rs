@@ -1,0 +1,133 @@
+//! Where a plan's values lie.
+//!
+//! The runtime's memory plan places the intermediate values in one buffer. The temporaries of each step, such as the
+//! parts of a split product, go into the gaps that those leave at the time.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use ferrule_runtime::graph::Bindings;
+use ferrule_runtime::schedule::{MemoryPlan, Storage};
+
+use super::kinds::{Kind, Kinds, is_port};
+use crate::context::Fault;
+use crate::executable::Compiled;
+
+/// A cache line on every GPU.
+const ALIGNMENT: usize = 256;
+
+/// Temporaries that are merely faster may take a plan's memory this far beyond what its values need: a quarter.
+const SLACK: usize = 4;
+
+/// The places of the schedule's buffers, for some sizes and all that need no more.
+pub(super) struct Places {
+    plan: MemoryPlan,
+    /// The steps in which each buffer is first and last touched.
+    lives: Vec<[usize; 2]>,
+}
+
+impl Places {
+    pub(super) fn new(compiled: &Compiled, sizes: &Bindings) -> Result<Self, Fault> {
+        let mut lives = vec![[usize::MAX, 0]; compiled.schedule.buffers.len()];
+        for (number, step) in compiled.steps.iter().enumerate() {
+            step.buffers.iter().for_each(|&buffer| lives[buffer] = [lives[buffer][0].min(number), number]);
+        }
+        Ok(Self { plan: MemoryPlan::new(&compiled.schedule, sizes, ALIGNMENT)?, lives })
+    }
+
+    /// The bytes of the arena that a scratch buffer takes. For another, `0..` the most that it may have.
+    pub(super) fn range(&self, buffer: usize) -> Range<usize> {
+        self.plan.range(buffer)
+    }
+
+    /// Without temporaries.
+    pub(super) fn arena_bytes(&self) -> usize {
+        self.plan.arena_bytes()
+    }
+
+    pub(super) fn have_room_for(&self, compiled: &Compiled, kinds: &Kinds) -> bool {
+        kinds.0.iter().all(|Kind { step, buffers, .. }| {
+            compiled.steps[*step].buffers.iter().zip(buffers).all(|(&buffer, &len)| len <= self.range(buffer).len())
+        })
+    }
+
+    /// The bytes of the arena that each temporary of each step takes, and the size of the arena.
+    pub(super) fn temporaries(&self, compiled: &Compiled, kinds: &Kinds) -> (Vec<Vec<Range<usize>>>, usize) {
+        let (mut kinds, mut all) = (kinds.of_steps(compiled), Vec::new());
+        self.sweep(compiled, |taken| {
+            let wanted = kinds.next().into_iter().flat_map(|kind| &kind.temporaries);
+            let own = Vec::from_iter(wanted.map(|&bytes| take_lowest_gap(taken, bytes.max(1))));
+            own.iter().for_each(|range| _ = taken.remove(&range.start));
+            all.push(own);
+        });
+        let end = all.iter().flatten().map(|range| range.end).fold(self.arena_bytes(), usize::max);
+        (all, end)
+    }
+
+    /// For each kind of step, the bytes that a temporary may have in all of them.
+    pub(super) fn rooms(&self, compiled: &Compiled) -> Vec<usize> {
+        let ports = (0..self.lives.len()).filter(|&buffer| is_port(&compiled.schedule, buffer));
+        let live = self.live_bytes(compiled);
+        let allowed =
+            ports.fold(live.saturating_add(live / SLACK), |left, port| left.saturating_sub(self.range(port).len()));
+        let end = allowed.max(self.arena_bytes());
+        let (mut steps, mut rooms) = (compiled.steps.iter(), Vec::<usize>::new());
+        self.sweep(compiled, |taken| {
+            let gaps = [&0].into_iter().chain(taken.values()).zip(taken.keys().chain([&end]));
+            let room =
+                gaps.map(|(from, to)| (to - from).saturating_sub(from.wrapping_neg() % ALIGNMENT)).max().unwrap_or(0);
+            match steps.next().and_then(|step| rooms.get_mut(step.kind)) {
+                Some(least) => *least = room.min(*least),
+                None => rooms.push(room),
+            }
+        });
+        rooms
+    }
+
+    /// Shows `visit` the start and the end of each value that the arena holds, step by step.
+    fn sweep(&self, compiled: &Compiled, mut visit: impl FnMut(&mut BTreeMap<usize, usize>)) {
+        let is_scratch = |&&buffer: &&usize| {
+            matches!(compiled.schedule.buffers[buffer].storage, Storage::Scratch) && !self.range(buffer).is_empty()
+        };
+        let mut taken = BTreeMap::new();
+        for (number, step) in compiled.steps.iter().enumerate() {
+            let scratch = || step.buffers.iter().filter(is_scratch);
+            taken.extend(scratch().map(|&buffer| (self.range(buffer).start, self.range(buffer).end)));
+            visit(&mut taken);
+            scratch()
+                .filter(|&&buffer| self.lives[buffer][1] == number)
+                .for_each(|&buffer| _ = taken.remove(&self.range(buffer).start));
+        }
+    }
+
+    /// The most bytes of values that are needed at once: no way to place them takes less. An input is its
+    /// caller's for the whole run, and an output is needed from when it is first written.
+    pub(super) fn live_bytes(&self, compiled: &Compiled) -> usize {
+        let mut changes = vec![0i128; compiled.steps.len() + 1];
+        for (buffer, &[first, last]) in self.lives.iter().enumerate().filter(|(_, [first, last])| first <= last) {
+            let (start, end) = match compiled.schedule.buffers[buffer].storage {
+                Storage::Input(_) => (0, compiled.steps.len()),
+                Storage::Output(_) => (first, compiled.steps.len()),
+                Storage::Scratch => (first, last + 1),
+                Storage::Constant(_) | Storage::Derived(_) => continue,
+            };
+            changes[start] += self.range(buffer).len() as i128;
+            changes[end] -= self.range(buffer).len() as i128;
+        }
+        let most = changes.into_iter().fold((0, 0), |(live, most), change| (live + change, most.max(live + change))).1;
+        usize::try_from(most).unwrap_or(usize::MAX)
+    }
+}
+
+/// `taken` has the start and the end of ranges that do not overlap.
+fn take_lowest_gap(taken: &mut BTreeMap<usize, usize>, bytes: usize) -> Range<usize> {
+    let mut start = 0usize;
+    for (&from, &to) in &*taken {
+        if start.saturating_add(bytes) <= from {
+            break;
+        }
+        start = to.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX);
+    }
+    taken.insert(start, start.saturating_add(bytes));
+    start..start.saturating_add(bytes)
+}

@@ -1,0 +1,125 @@
+//! Hands a decoder's plan on from one length to the next.
+//!
+//! The runtime asks for a plan for each new set of sizes, and a decoder's cache has a new length in every call. So a
+//! plan that has run only once gives its memory and its recordings to the next one, if that is for the same work on
+//! a cache of another length. Should its own sizes come again after all, it is bound anew, and then stays.
+
+use std::sync::{Arc, Weak};
+
+use ferrule_runtime::graph::{Bindings, Op, Size};
+use ferrule_runtime::schedule::Schedule;
+use ferrule_runtime::tune::Choices;
+use ferrule_runtime::{Call, Data, Plan, PlanStats};
+use parking_lot::Mutex;
+
+use super::Recorded;
+use crate::context::Fault;
+use crate::executable::Compiled;
+
+/// A plan that must grow gets room for its cache to double, and for at least so many more rows.
+const LEAST_GROWTH: usize = 256;
+
+type Holder = Mutex<Option<Recorded>>;
+
+pub(crate) struct Growth {
+    /// The sizes of the results of products with weights. A call in which they are the same is a step of a decoder.
+    work: Vec<Size>,
+    /// The plans that have run once, the latest last.
+    offered: Mutex<Vec<Weak<Holder>>>,
+}
+
+impl Growth {
+    pub(crate) fn new(schedule: &Schedule) -> Arc<Self> {
+        let products = schedule.kernels.iter().enumerate().filter(|&(position, kernel)| {
+            matches!(kernel.op, Some(Op::MatMul | Op::PackedMatMul { .. } | Op::Conv { .. }))
+                && schedule.twin(position) == position
+                && schedule.buffers[kernel.inputs[1].buffer].is_weight()
+        });
+        let work = products.map(|(_, kernel)| Size::product(&kernel.shape)).collect();
+        Arc::new(Self { work, offered: Mutex::default() })
+    }
+
+    pub(crate) fn bind(
+        self: &Arc<Self>,
+        compiled: &Compiled,
+        sizes: &Bindings,
+        choices: &Choices,
+    ) -> Result<Box<dyn Plan>, Fault> {
+        let plan = match self.take_predecessor(sizes, choices) {
+            Some(plan) => plan.resized(sizes)?,
+            None => Recorded::new(compiled, sizes, choices)?,
+        };
+        let (compiled, sizes, choices, stats) = (compiled.clone(), sizes.clone(), choices.clone(), plan.stats());
+        let holder = Arc::new(Mutex::new(Some(plan)));
+        Ok(Box::new(Handle { holder, growth: self.clone(), compiled, sizes, choices, stats, has_run: false }))
+    }
+
+    fn take_predecessor(&self, sizes: &Bindings, choices: &Choices) -> Option<Recorded> {
+        let precedes = |plan: &mut Recorded| {
+            let is_same_work = self.work.iter().all(|size| size.eval(sizes) == size.eval(&plan.sizes));
+            is_same_work && plan.sizes != *sizes && plan.choices == *choices
+        };
+        let mut offered = self.offered.lock();
+        let take = |(at, holder): (usize, &Weak<Holder>)| Some((at, holder.upgrade()?.try_lock()?.take_if(precedes)?));
+        let (at, plan) = offered.iter().enumerate().rev().find_map(take)?;
+        offered.remove(at);
+        Some(plan)
+    }
+
+    /// Offers a plan to the next sizes, or withdraws it.
+    fn offer(&self, holder: &Arc<Holder>, is_offered: bool) {
+        let mut offered = self.offered.lock();
+        offered.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(holder));
+        offered.extend((is_offered && !self.work.is_empty()).then(|| Arc::downgrade(holder)));
+    }
+}
+
+/// Sizes far along the line from `old` through `new`, and then ever nearer ones, as a model may not allow the far ones.
+/// Along that line, sizes that depend on each other stay in step.
+pub(super) fn further(schedule: &Schedule, old: &Bindings, new: &Bindings) -> impl Iterator<Item = Bindings> {
+    let declared = Vec::from_iter(schedule.inputs.iter().flat_map(|(_, shape)| shape.iter().cloned()));
+    let axis = |size: &Size| Some((new.size(size).ok()?, new.size(size).ok()?.abs_diff(old.size(size).ok()?)));
+    let axes = declared.iter().map(axis).collect::<Option<Vec<_>>>().unwrap_or_default();
+    let most = axes.iter().filter_map(|&(size, change)| size.max(LEAST_GROWTH).checked_div(change)).min();
+    let steps = std::iter::successors(most, |steps| Some(steps / 2)).take_while(|&steps| steps > 0);
+    steps.filter_map(move |steps| {
+        let mut sizes = Bindings::default();
+        sizes.observe(&declared, &Vec::from_iter(axes.iter().map(|(size, change)| size + steps * change))).ok()?;
+        Some(sizes)
+    })
+}
+
+/// What the runtime holds: a plan, or the means to bind it again.
+struct Handle {
+    holder: Arc<Holder>,
+    growth: Arc<Growth>,
+    compiled: Compiled,
+    sizes: Bindings,
+    choices: Choices,
+    stats: PlanStats,
+    has_run: bool,
+}
+
+impl Handle {
+    fn submit(&mut self, call: Call<'_>) -> Result<Vec<Data>, Fault> {
+        let mut held = self.holder.lock();
+        let plan = match &mut *held {
+            Some(plan) => plan,
+            None => held.insert(Recorded::new(&self.compiled, &self.sizes, &self.choices)?),
+        };
+        let outputs = plan.submit(call);
+        self.stats = plan.stats();
+        self.growth.offer(&self.holder, !std::mem::replace(&mut self.has_run, true));
+        outputs
+    }
+}
+
+impl Plan for Handle {
+    fn run(&mut self, call: Call<'_>) -> ferrule_runtime::Result<Vec<Data>> {
+        self.submit(call).map_err(|fault| self.compiled.context.report(fault))
+    }
+
+    fn stats(&self) -> PlanStats {
+        self.stats
+    }
+}

@@ -1,0 +1,149 @@
+//! Lowers each kind of step once.
+//!
+//! A model's layers repeat, and the launches of a repeated step are those of its first occurrence at other addresses.
+//! A kind also remembers the sizes that it was lowered for, so that new sizes leave most kinds as they are.
+
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use ferrule_runtime::graph::{Bindings, DType, Size};
+use ferrule_runtime::schedule::{Kernel, Schedule, Storage};
+use ferrule_runtime::tune::Choices;
+
+use super::arena::Places;
+use super::bind::Binder;
+use crate::context::Fault;
+use crate::driver::Pipeline;
+use crate::executable::Compiled;
+use crate::lower::Slot;
+use crate::shader::Launch;
+use crate::weights::Weights;
+
+/// A step of the schedule.
+pub(crate) struct Step {
+    /// Kinds are numbered as they first occur.
+    pub(super) kind: usize,
+    /// The schedule's buffer in each [`Slot::Buffer`].
+    pub(super) buffers: Vec<usize>,
+}
+
+impl Step {
+    pub(crate) fn all(schedule: &Schedule, weights: &Weights) -> Vec<Self> {
+        let mut kinds = HashMap::new();
+        let step = |positions: &std::ops::Range<usize>| {
+            let (mut buffers, mut operands) = (Vec::new(), Vec::new());
+            for operand in schedule.kernels[positions.clone()].iter().flat_map(Kernel::touches) {
+                let slot = buffers.iter().position(|&buffer| buffer == operand.buffer).unwrap_or(buffers.len());
+                buffers.extend((slot == buffers.len()).then_some(operand.buffer));
+                operands.push((slot, operand.dtype, is_port(schedule, operand.buffer)));
+            }
+            let twins = Vec::from_iter(positions.clone().map(|position| schedule.twin(position)));
+            let (packed, count) = (weights.packed(positions.start).map(|view| view.dtype), kinds.len());
+            Self { kind: *kinds.entry((twins, operands, packed)).or_insert(count), buffers }
+        };
+        schedule.steps().iter().map(step).collect()
+    }
+}
+
+pub(super) fn is_port(schedule: &Schedule, buffer: usize) -> bool {
+    matches!(schedule.buffers[buffer].storage, Storage::Input(_) | Storage::Output(_))
+}
+
+/// The work of all steps of one kind, in [`Slot`]s.
+#[derive(Default)]
+pub(super) struct Kind {
+    /// The first such step.
+    pub(super) step: usize,
+    pub(super) launches: Vec<Launch>,
+    /// One for each launch.
+    pub(super) pipelines: Vec<Arc<Pipeline>>,
+    /// The bytes of each buffer that it reaches by its slot, and of each temporary.
+    pub(super) buffers: Vec<usize>,
+    pub(super) temporaries: Vec<usize>,
+    /// Its flops and bytes.
+    pub(super) cost: (u64, u64),
+    /// If it takes indices, their type and the size of their axis.
+    pub(super) lookup: Option<(DType, usize)>,
+    /// Each size that it depends on, with its value.
+    pub(super) sizes: Vec<(Size, i64)>,
+    /// If the room for temporaries bears on its launches, the rooms for which they are these.
+    pub(super) rooms: Option<RangeInclusive<usize>>,
+    /// Whether its sizes change from run to run. Then its arguments are in a buffer, and its grids have room.
+    pub(super) varies: bool,
+}
+
+/// The kinds of a schedule.
+pub(super) struct Kinds(pub(super) Vec<Kind>);
+
+impl Kinds {
+    /// Lowers each for `sizes`, for which the `places` are.
+    pub(super) fn new(
+        compiled: &Compiled,
+        sizes: &Bindings,
+        choices: &Choices,
+        places: &Places,
+    ) -> Result<Self, Fault> {
+        let (mut kinds, rooms) = (Self(Vec::new()), places.rooms(compiled));
+        for (number, step) in compiled.steps.iter().enumerate() {
+            if step.kind == kinds.0.len() {
+                kinds
+                    .0
+                    .push(Binder::lower(compiled, number, sizes, choices, rooms[step.kind])?.finished(compiled, false));
+            }
+        }
+        kinds.compiled(compiled)
+    }
+
+    /// Lowers anew those that do not hold for `sizes`.
+    pub(super) fn resized(mut self, compiled: &Compiled, sizes: &Bindings, choices: &Choices) -> Result<Self, Fault> {
+        // To work out the rooms takes longer than all else here, and a decoder seldom needs them.
+        let mut rooms = None;
+        let mut room = |kind: usize| -> Result<usize, Fault> {
+            let known =
+                rooms.take().map_or_else(|| Places::new(compiled, sizes).map(|places| places.rooms(compiled)), Ok)?;
+            Ok(rooms.insert(known)[kind])
+        };
+        for (number, kind) in self.0.iter_mut().enumerate() {
+            let (step, lower) = (kind.step, |step, room| Binder::lower(compiled, step, sizes, choices, room));
+            if kind.sizes.iter().any(|(size, value)| size.eval(sizes) != Some(*value)) {
+                *kind = lower(step, usize::MAX)?.finished(compiled, true);
+            }
+            if let Some(rooms) = &kind.rooms
+                && !rooms.contains(&room(number)?)
+            {
+                *kind = lower(step, room(number)?)?.finished(compiled, true);
+            }
+        }
+        self.compiled(compiled)
+    }
+
+    fn compiled(mut self, compiled: &Compiled) -> Result<Self, Fault> {
+        let new = Vec::from_iter(self.0.iter_mut().filter(|kind| kind.pipelines.is_empty()));
+        let launches = Vec::from_iter(new.iter().flat_map(|kind| &kind.launches));
+        let mut pipelines = compiled.context.pipelines.get(&launches, &compiled.cache)?.into_iter();
+        new.into_iter().for_each(|kind| kind.pipelines.extend(pipelines.by_ref().take(kind.launches.len())));
+        Ok(self)
+    }
+
+    /// The kind of each step.
+    pub(super) fn of_steps<'a>(&'a self, compiled: &'a Compiled) -> impl Iterator<Item = &'a Kind> {
+        compiled.steps.iter().map(|step| &self.0[step.kind])
+    }
+}
+
+impl Kind {
+    fn finished(self, compiled: &Compiled, varies: bool) -> Self {
+        let (step, mut kind) = (self.step, Self { varies, ..self });
+        let is_port =
+            |slot| matches!(slot, Slot::Buffer(i) if is_port(&compiled.schedule, compiled.steps[step].buffers[i]));
+        for launch in &mut kind.launches {
+            launch.is_adjustable = varies || launch.regions().map(Slot::of).any(is_port);
+        }
+        if varies {
+            kind.launches.iter_mut().for_each(Launch::leave_room);
+            kind.temporaries.iter_mut().for_each(|bytes| *bytes = bytes.next_power_of_two());
+        }
+        kind
+    }
+}

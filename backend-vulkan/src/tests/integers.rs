@@ -1,0 +1,62 @@
+//! Products of bytes minus their zero points, on matrix units where the device has them.
+
+use std::sync::Arc;
+
+use ferrule_runtime::graph::{self, DType, Tensor, Var, Window};
+use ferrule_runtime::suite::Suite;
+
+use super::{VULKAN, check, disguised, graph_of};
+use crate::Vulkan;
+use crate::kernels::tile::TILES;
+
+/// Near the greatest, so that long sums pass what `f32` holds exactly.
+fn large(dtype: DType, shape: &[usize]) -> Tensor {
+    Tensor::from_fn(dtype, shape, |i| 255 - (i * i % 7) as i64).unwrap()
+}
+
+fn centered(codes: Var<'_>, zero: i64) -> graph::Result<Var<'_>> {
+    codes.cast(DType::I16)? - zero
+}
+
+/// The names of the ways in which `vulkan` multiplies by `weights`, all of which are exact.
+fn ways(vulkan: &Vulkan, zero: i64, weights: Tensor) -> Vec<String> {
+    let codes = [large(DType::U8, &[9, 1030])];
+    let graph = graph_of(&codes, |[x]| centered(x, zero)?.matmul_integer(x.builder().constant(weights)));
+    Suite::new(Arc::new(vulkan.clone()))
+        .requiring(|_| true)
+        .check_candidates(&graph, &[codes.into()])
+        .unwrap()
+        .into_iter()
+        .collect()
+}
+
+/// With few tiles, as a software driver takes seconds to compile each.
+fn device(has_units: bool) -> Vulkan {
+    let mut vulkan = disguised(&TILES[TILES.len() - 1..], |adapter| adapter.features.matrix_units &= has_units);
+    let context = Arc::get_mut(&mut vulkan.context).unwrap();
+    if context.device.adapter.limits.software {
+        context.matrix_tiles.drain(..context.matrix_tiles.len().saturating_sub(1));
+    }
+    vulkan
+}
+
+#[test]
+fn bytes_multiply_exactly_with_matrix_units_and_without() {
+    for vulkan in [device(true), device(false)] {
+        let (names, has_units) =
+            (ways(&vulkan, 1, large(DType::I16, &[1030, 12])), !vulkan.context.matrix_tiles.is_empty());
+        assert!(!names.is_empty() && names.iter().all(|name| name.contains("matrices") == has_units), "{names:?}");
+        let windows = [Window::new(3).padded(1, 1), Window::new(3).strided(2).padded(1, 1)];
+        check(&vulkan, [large(DType::U8, &[2, 68, 5, 7])], |[x]| {
+            centered(x, 255)?.conv_integer(x.builder().constant(large(DType::I16, &[7, 68, 3, 3])), &windows, 1)? + 5
+        });
+    }
+}
+
+#[test]
+fn larger_integers_stay_off_the_matrix_units() {
+    let wide = Tensor::from_fn(DType::I16, [1030, 12], |i| (i * 37 % 9001) as i64).unwrap();
+    let vulkan = device(!VULKAN.context.matrix_tiles.is_empty());
+    let names = [ways(&vulkan, -3000, large(DType::I16, &[1030, 12])), ways(&vulkan, 1, wide)].concat();
+    assert!(!names.is_empty() && names.iter().all(|name| !name.contains("matrices")), "{names:?}");
+}
