@@ -17,7 +17,7 @@ pub enum Error {
     /// An ONNX model or tensor could not be read.
     #[cfg(feature = "onnx")]
     #[error(transparent)]
-    Onnx(#[from] crate::onnx::Error),
+    Onnx(crate::onnx::Error),
     /// A training could not be built, or a step of it taken.
     #[cfg(feature = "train")]
     #[error(transparent)]
@@ -83,6 +83,13 @@ impl Error {
 impl From<graph::Error> for Error {
     fn from(error: graph::Error) -> Self {
         Self::Runtime(error.into())
+    }
+}
+
+#[cfg(feature = "onnx")]
+impl From<crate::onnx::Error> for Error {
+    fn from(error: crate::onnx::Error) -> Self {
+        if let crate::onnx::Error::Exhausted(cause) = error { cause.into() } else { Self::Onnx(error) }
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use ferrule_graph::tensor_core::Error::{OutOfMemory, Stopped};
+
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -16,6 +18,9 @@ pub enum Error {
     /// The file is sound, but needs something that ferrule lacks.
     #[error("{}{reason}", prefix(path))]
     Unsupported { path: Option<PathBuf>, reason: String },
+    /// Memory or time ran out while a file was read, which says nothing about the file.
+    #[error(transparent)]
+    Exhausted(ferrule_graph::Error),
     /// A shape override fits no input.
     #[error("cannot override the shape of {input:?}: {reason}")]
     Override { input: String, reason: String },
@@ -29,10 +34,11 @@ pub enum Error {
 
 impl Error {
     /// Blames `cause` on the file at `path`.
-    pub(crate) fn in_file(path: Option<&Path>, cause: &ferrule_graph::Error) -> Self {
+    pub(crate) fn in_file(path: Option<&Path>, cause: ferrule_graph::Error) -> Self {
         let (path, reason) = (path.map(Path::to_path_buf), cause.to_string());
         match cause.cause() {
             ferrule_graph::Error::Unsupported(_) => Self::Unsupported { path, reason },
+            ferrule_graph::Error::Tensor(OutOfMemory { .. } | Stopped(_)) => Self::Exhausted(cause),
             _ => Self::Broken { path, reason },
         }
     }

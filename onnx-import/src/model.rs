@@ -54,7 +54,7 @@ impl Model {
 
     /// Fails with [`Error::Unsupported`], which lists all of [`Summary::unsupported`], unless that is empty.
     pub fn check_supported(&self) -> Result<()> {
-        self.refusal().map_err(|cause| Error::in_file(self.path.as_deref(), &cause))
+        self.refusal().map_err(|cause| Error::in_file(self.path.as_deref(), cause))
     }
 
     /// Lets `input` have `shape`, by freeing each axis where that differs from a size that the model declares.

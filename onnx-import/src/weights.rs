@@ -97,7 +97,7 @@ impl Model {
     /// Writes the ONNX file that was read with the present weights, replacing any file at `path` in one step. All else in
     /// it stays as it was, except that external weights move into it, so it must stay under ONNX's limit of 2 GiB.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let bytes = file::rewrite(&self.document).map_err(|cause| Error::in_file(Some(path.as_ref()), &cause))?;
+        let bytes = file::rewrite(&self.document).map_err(|cause| Error::in_file(Some(path.as_ref()), cause))?;
         let saved = replace_file(path.as_ref(), |out| Ok(out.write_all(&bytes)?));
         saved.map_err(|error| Error::Broken { path: Some(path.as_ref().into()), reason: file::without_path(error) })
     }

@@ -4,6 +4,7 @@ use bytes::Bytes;
 use ferrule_graph::{Result, limits};
 use prost::Message;
 
+use super::census::Counted;
 use crate::error::{ensure, invalid};
 
 /// What other files start with, after any white space and in lower case.
@@ -30,8 +31,9 @@ const MARKED_LATER: &[(usize, &[u8], &str)] = &[
 ];
 
 /// Decodes the message that is an ONNX `kind`. Large fields share `bytes`.
-pub(super) fn decode<M: Message + Default>(bytes: Bytes, kind: &str) -> Result<M> {
+pub(super) fn decode<M: Message + Default + Counted>(bytes: Bytes, kind: &str) -> Result<M> {
     ensure!(!bytes.is_empty(), "the file is empty");
+    let _room = M::make_room(&bytes)?;
     M::decode(bytes.clone()).map_err(|error| {
         let detail = error.to_string();
         match impostor(&bytes) {

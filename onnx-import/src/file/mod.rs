@@ -1,5 +1,6 @@
 //! From bytes to a checked [`Document`]: decoding, tensors, external data and the order of nodes.
 
+mod census;
 mod diagnose;
 mod document;
 mod expansion;
@@ -31,13 +32,13 @@ use external::Storage;
 pub(crate) fn open(path: &Path) -> Result<Document> {
     let file = map(path)?;
     let read = |model| reader::read(model, file.bytes(), Storage::beside(path, &file));
-    diagnose::decode(file.bytes(), "model").and_then(read).map_err(|cause| Error::in_file(Some(path), &cause))
+    diagnose::decode(file.bytes(), "model").and_then(read).map_err(|cause| Error::in_file(Some(path), cause))
 }
 
 /// Reads a model that has no file.
 pub(crate) fn parse(bytes: Bytes) -> Result<Document> {
     let read = |model| reader::read(model, bytes.clone(), Storage::default());
-    diagnose::decode(bytes.clone(), "model").and_then(read).map_err(|cause| Error::in_file(None, &cause))
+    diagnose::decode(bytes.clone(), "model").and_then(read).map_err(|cause| Error::in_file(None, cause))
 }
 
 /// Reads a `.pb` file that holds one `TensorProto`, and gives the name inside it, which may be empty.
@@ -84,7 +85,7 @@ fn read_pb<T>(path: &Path, read: impl FnOnce(Bytes, &mut Storage) -> ferrule_gra
         copy.copy_from_slice(file.as_ref());
         read(copy.into(), &mut Storage::beside(path, &file))
     });
-    result.map_err(|cause| Error::in_file(Some(path), &cause))
+    result.map_err(|cause| Error::in_file(Some(path), cause))
 }
 
 /// The files in which the model at `path` keeps its weights, relative to its folder. They need not exist yet.
@@ -96,7 +97,7 @@ pub fn external_files(path: impl AsRef<Path>) -> Result<Vec<String>> {
         locations.iter().try_for_each(|location| external::check_is_below(location))?;
         Ok(locations.into_iter().collect())
     };
-    diagnose::decode(map(path)?.bytes(), "model").and_then(list).map_err(|cause| Error::in_file(Some(path), &cause))
+    diagnose::decode(map(path)?.bytes(), "model").and_then(list).map_err(|cause| Error::in_file(Some(path), cause))
 }
 
 fn map(path: &Path) -> Result<MappedFile> {

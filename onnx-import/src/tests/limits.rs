@@ -35,6 +35,20 @@ fn ranks_and_sizes_are_limited() {
 }
 
 #[test]
+fn a_file_is_measured_before_it_is_decoded() {
+    // A graph of empty nodes, which take two bytes each.
+    let file = |nodes: usize| {
+        let mut bytes = vec![0x3a];
+        prost::encoding::encode_varint(2 * nodes as u64, &mut bytes);
+        [bytes, [0x0a, 0].repeat(nodes)].concat()
+    };
+    assert_fails(Model::from_bytes(file(32_000_001)), "the limit is 32000000 nodes, names and other parts");
+    let budget = ferrule_graph::tensor_core::limits::Budget::new(1 << 20);
+    assert_fails(budget.cover(|| Model::from_bytes(file(10_000))), "over the memory budget");
+    assert_fails(budget.cover(|| Model::from_bytes(file(100))), "names no opset");
+}
+
+#[test]
 fn a_size_that_grows_only_in_a_call_is_limited_too() {
     let model =
         Draft::default().input("x", "n").nodes("s = Shape x; t = Concat s s s s axis=0; y = Expand x t").model();
