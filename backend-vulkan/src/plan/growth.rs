@@ -84,8 +84,10 @@ pub(super) fn further(schedule: &Schedule, old: &Bindings, new: &Bindings) -> im
     let steps = std::iter::successors(most, |steps| Some(steps / 2)).take_while(|&steps| steps > 0);
     steps.filter_map(move |steps| {
         let mut sizes = Bindings::default();
-        sizes.observe(&declared, &Vec::from_iter(axes.iter().map(|(size, change)| size + steps * change))).ok()?;
-        Some(sizes)
+        let wanted = declared.iter().zip(axes.iter().map(|(size, change)| size + steps * change));
+        // One by one, as together they are no tensor's shape. A sum fails until its symbols have been seen.
+        wanted.clone().for_each(|(size, value)| _ = sizes.observe(std::slice::from_ref(size), &[value]));
+        wanted.into_iter().all(|(size, value)| sizes.size(size).ok() == Some(value)).then_some(sizes)
     })
 }
 

@@ -9,13 +9,16 @@ use ferrule_runtime::{Backend, Data, Options, Reference, Session, Stream, eval};
 use super::{VULKAN, check, disguised, graph_of, noise};
 use crate::kernels::tile::TILES;
 
-/// Three equal layers, each of which attends to a cache and adds a row to it.
+/// Enough that the sizes of all caches together are beyond the limit on one tensor, as in any real decoder.
+const LAYERS: usize = 6;
+
+/// Equal layers, each of which attends to a cache and adds a row to it.
 fn decoder() -> Result<Graph> {
     let g = Builder::new();
     let (past, tokens) = (g.symbol("past"), g.symbol("tokens"));
     let mut x = g.input("x", DType::F32, shape![1, tokens.clone(), 16])?;
-    for layer in 0..3 {
-        let weights = noise(&[3, 16, 16]);
+    for layer in 0..LAYERS {
+        let weights = noise(&[LAYERS, 16, 16]);
         let weights = g.constant(Tensor::from_fn(DType::F32, [16, 16], |i| weights.at(256 * layer + i))?);
         let before = g.input(&format!("past.{layer}"), DType::F32, shape![1, past.clone(), 16])?;
         let cache = g.concat(&[before, x.matmul(weights)?.tanh()?], 1)?;
@@ -32,7 +35,7 @@ fn a_cache_grows_steadily_and_by_jumps() {
         let session = Session::new(decoder().unwrap(), [backend], Options::default()).unwrap();
         let mut stream = Stream::new(&session, &[("present.*", "past.*")]).unwrap();
         let step = |tokens: usize| {
-            let past = (0..3).map(|layer| (format!("past.{layer}"), noise(&[1, 2, 16])));
+            let past = (0..LAYERS).map(|layer| (format!("past.{layer}"), noise(&[1, 2, 16])));
             stream.run(past.chain([("x".into(), noise(&[1, tokens, 16]))])).unwrap()["y"].to_host().unwrap()
         };
         Vec::from_iter([1; 22].into_iter().chain([2, 1, 1, 1, 1, 1]).map(step))
@@ -45,8 +48,8 @@ fn a_cache_grows_steadily_and_by_jumps() {
 
 /// Runs one step of [`decoder`] after a cache of some length.
 fn step(session: &Session, past: usize) -> Tensor {
-    let caches = (0..3).map(|layer| (format!("past.{layer}"), noise(&[1, past, 16])));
-    session.run(caches.chain([("x".into(), noise(&[1, 1, 16]))])).unwrap().into_vec().remove(3)
+    let caches = (0..LAYERS).map(|layer| (format!("past.{layer}"), noise(&[1, past, 16])));
+    session.run(caches.chain([("x".into(), noise(&[1, 1, 16]))])).unwrap().into_vec().remove(LAYERS)
 }
 
 #[test]
