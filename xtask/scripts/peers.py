@@ -187,7 +187,7 @@ def time_ferrule(binary: str, folder: Path, expected: np.ndarray, precision: str
     command = [binary, "bench", f"{folder}/model.onnx", "--data", f"{folder}/test_data_set_0", "--json"]
     flags = ["--warmup", "30", "--runs", "100", *device_flags(precision)]
     result = json.loads(subprocess.check_output(command + flags))
-    memory = result["device_memory_bytes"]
+    memory = result["plan_memory_bytes"]
     row[f"live MiB {precision}"] = memory["live"] / 2**20
     row[f"memory {precision}"] = memory["scratch"] / memory["live"]
     return float(result["median_ms"])

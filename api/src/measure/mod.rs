@@ -38,12 +38,24 @@ pub struct Timing {
     pub report: Report,
     /// The compute dispatches in a run, if it uses a GPU.
     pub dispatches: Option<usize>,
-    /// On a GPU, the bytes of its weights, those of all else but staging, and the most that values need at once.
-    pub device_memory: Option<[usize; 3]>,
+    /// On a GPU, what the run holds there.
+    pub device_memory: Option<DeviceMemory>,
     /// The tensors that the devices of a split hand to each other in a run.
     pub transfers: usize,
     /// The bytes of those.
     pub transfer_bytes: usize,
+}
+
+/// The bytes of device memory that a run takes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceMemory {
+    /// The weights, as the device holds them.
+    pub weights: usize,
+    /// All else but staging.
+    pub scratch: usize,
+    /// The most that values need at once, which is the least that `scratch` could be.
+    pub live: usize,
 }
 
 impl Timing {
@@ -78,8 +90,10 @@ pub fn time_steps(stream: &mut Stream<'_>, inputs: &Inputs, warmup: usize, runs:
         {
             timing.dispatches = dispatches.into_iter().chain(timing.dispatches).reduce(usize::saturating_add);
             if let Some(live_bytes) = live_bytes {
-                let [weights, scratch, live] = timing.device_memory.unwrap_or_default();
-                timing.device_memory = Some([weights + weight_bytes, scratch + scratch_bytes, live.max(live_bytes)]);
+                let memory = timing.device_memory.get_or_insert_default();
+                memory.weights += weight_bytes;
+                memory.scratch += scratch_bytes;
+                memory.live = memory.live.max(live_bytes);
             }
             timing.transfers += transfers;
             timing.transfer_bytes += transfer_bytes;

@@ -123,7 +123,7 @@ impl<'a> Bench<'a> {
             "peak_memory_bytes": measure::peak_memory(),
             "rank_peak_memory_bytes": rank_memories,
             "peak_device_memory_bytes": backend.memory().peak,
-            "device_memory_bytes": timing.device_memory.map(|[weights, scratch, live]| {
+            "plan_memory_bytes": timing.device_memory.map(|measure::DeviceMemory { weights, scratch, live, .. }| {
                 json!({"weights": weights, "scratch": scratch, "live": live})
             }),
         })
