@@ -2,7 +2,7 @@
 //!
 //! Two bytes can stand for a message of two hundred, and the decoder aborts if it runs out of memory.
 
-use ferrule_graph::tensor_core::limits::{Charge, allocate};
+use ferrule_graph::tensor_core::limits::{Charge, reserve};
 use ferrule_graph::{Result, limits};
 use prost::encoding::{WireType, decode_key, decode_varint};
 
@@ -124,10 +124,7 @@ fn make_room(mut bytes: &[u8], form: Form) -> Result<Charge> {
         return Err(limits::exceeded("the file", MOST_PARTS, "nodes, names and other parts"));
     }
     // Lists grow by doubling. The memory is only asked for, and never touched.
-    let room = census.bytes.saturating_mul(2);
-    let ask = || {
-        let mut memory = Vec::<u8>::new();
-        memory.try_reserve_exact(room).ok().map(|()| drop(std::hint::black_box(memory)))
-    };
-    Ok(allocate(room, ask)?.1)
+    let (memory, charge) = reserve::<u8>(census.bytes.saturating_mul(2))?;
+    drop(std::hint::black_box(memory));
+    Ok(charge)
 }
