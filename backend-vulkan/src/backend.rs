@@ -155,6 +155,7 @@ fn mask(adapter: &mut Adapter, name: &str) -> Result<()> {
         "f16" => features.float16 = false,
         "subgroups" => features.subgroups = false,
         "matrices" => features.matrix_units = false,
+        "mapping" => features.mapping = false,
         "i8" => features.int8 = false,
         _ => return Err(Error::Driver(format!("{MASK} names {name:?}, which is no optional feature"))),
     }

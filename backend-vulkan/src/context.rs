@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::driver::{Adapter, Device};
 use crate::error::{Error, Result};
+use crate::kernels::cooperative::halo::Halo;
 use crate::kernels::cooperative::tile::MatrixTile;
 use crate::kernels::tile::Tile;
 use crate::shader::Pipelines;
@@ -17,6 +18,8 @@ pub(crate) struct Context {
     pub(crate) tiles: Vec<Tile>,
     /// Likewise on matrix units. A device without those has none.
     pub(crate) matrix_tiles: Vec<MatrixTile>,
+    /// The tiles of a [`Halo`]. Whether one fits depends on the window.
+    pub(crate) halo_tiles: Vec<MatrixTile>,
     /// The number of parts of each recording that has been made.
     #[cfg(test)]
     pub(crate) recordings: parking_lot::Mutex<Vec<usize>>,
@@ -27,6 +30,7 @@ impl Context {
         let tiles = tiles.iter().copied().filter(|tile| tile.fits(&adapter.limits)).collect();
         let fragment = adapter.fragment().into_iter();
         let matrix_tiles = fragment.flat_map(|fragment| MatrixTile::all(fragment, &adapter.limits)).collect();
+        let halo_tiles = adapter.fragment().into_iter().flat_map(Halo::tiles).collect();
         let device = Device::open(adapter)?;
         Ok(Arc::new(Self {
             id,
@@ -34,6 +38,7 @@ impl Context {
             device,
             tiles,
             matrix_tiles,
+            halo_tiles,
             #[cfg(test)]
             recordings: Default::default(),
         }))

@@ -119,8 +119,17 @@ impl Memory {
 
     /// The element or vector at `position`, converted to `T`.
     pub(crate) fn read<T: CubePrimitive>(&self, position: usize) -> T {
+        self.take::<T>(self.ask::<T>(position))
+    }
+
+    /// The first half of a read, for which no thread waits. The result is good only for [`take`](Self::take).
+    pub(crate) fn ask<T: CubePrimitive>(&self, position: usize) -> T {
+        intrinsic!(|scope| self.load(scope, position).into())
+    }
+
+    pub(crate) fn take<T: CubePrimitive>(&self, asked: T) -> T {
         intrinsic!(|scope| {
-            let lanes = split(scope, self.load(scope, position), self.width);
+            let lanes = split(scope, asked.read_value(scope), self.width);
             let value = join(scope, lanes.into_iter().map(|bits| decode(scope, bits, self.dtype)).collect());
             cast_value(scope, value, T::__expand_as_type(scope)).into()
         })

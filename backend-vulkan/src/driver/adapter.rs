@@ -28,6 +28,8 @@ pub(crate) struct Features {
     pub(crate) matrix_units: bool,
     /// Whether a kernel may forbid optimisations that assume there is no NaN or infinity, in `f32` and in `f64`.
     pub(crate) preserves_nan: [bool; 2],
+    /// Whether the host can write to all of the device's memory, and not just to a small window of it.
+    pub(crate) mapping: bool,
 }
 
 /// The product that a subgroup's matrix unit does at once: `[rows, depth] × [depth, columns]`.
@@ -89,7 +91,7 @@ impl Adapter {
             )
         };
         let has = |name: &CStr| extensions.iter().any(|e| e.extension_name_as_c_str() == Ok(name));
-        let family = families.iter().position(|f| f.queue_flags.contains(vk::QueueFlags::COMPUTE));
+        let family = queue_family(&families);
         let mut adapter = Self {
             instance,
             raw,
@@ -116,6 +118,7 @@ impl Adapter {
             adapter.query_properties(has);
             adapter.query_fragment();
             adapter.heap_bytes = adapter.memory().0;
+            adapter.features.mapping = adapter.mapped_bytes() >= Some(adapter.heap_bytes);
         }
         Ok(adapter)
     }
@@ -220,6 +223,16 @@ impl Adapter {
         self.fragment = largest.map(|[rows, columns, depth]| Fragment { rows, columns, depth, subgroup });
     }
 
+    /// The size of the heap that has the buffers in [`Location::Mapped`](super::Location::Mapped).
+    fn mapped_bytes(&self) -> Option<u64> {
+        use vk::MemoryPropertyFlags as Flags;
+        // SAFETY: `raw` came from this instance.
+        let memory = unsafe { self.instance.raw.get_physical_device_memory_properties(self.raw) };
+        let wanted = Flags::DEVICE_LOCAL | Flags::HOST_VISIBLE | Flags::HOST_COHERENT;
+        let kind = memory.memory_types_as_slice().iter().find(|kind| kind.property_flags.contains(wanted))?;
+        Some(memory.memory_heaps[kind.heap_index as usize].size)
+    }
+
     /// The size of the largest device-local heap, and its free bytes if the driver tells.
     pub(crate) fn memory(&self) -> (u64, Option<u64>) {
         let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
@@ -260,6 +273,34 @@ impl Limits {
     }
 }
 
+/// One for computing alone if there is one. Beside graphics, a driver may set aside most of a core's shared memory, and
+/// the core then holds fewer workgroups.
+fn queue_family(families: &[vk::QueueFamilyProperties]) -> Option<usize> {
+    let computing = (0..families.len()).filter(|&i| families[i].queue_flags.contains(vk::QueueFlags::COMPUTE));
+    computing.min_by_key(|&i| {
+        (families[i].timestamp_valid_bits == 0, families[i].queue_flags.contains(vk::QueueFlags::GRAPHICS))
+    })
+}
+
 fn text(name: Option<&CStr>) -> String {
     name.unwrap_or_default().to_string_lossy().into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_queue_without_graphics_is_preferred_if_it_can_be_timed() {
+        use vk::QueueFlags as Flags;
+        let family = |queue_flags, timestamp_valid_bits| vk::QueueFamilyProperties {
+            queue_flags,
+            timestamp_valid_bits,
+            ..Default::default()
+        };
+        let (general, copying) = (family(Flags::GRAPHICS | Flags::COMPUTE, 64), family(Flags::TRANSFER, 64));
+        assert_eq!(queue_family(&[general, copying, family(Flags::COMPUTE, 64)]), Some(2));
+        assert_eq!(queue_family(&[family(Flags::COMPUTE, 0), general]), Some(1));
+        assert_eq!(queue_family(&[copying]), None);
+    }
 }

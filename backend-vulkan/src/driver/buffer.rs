@@ -26,6 +26,8 @@ pub(crate) enum Location {
     Device,
     /// Cached host memory that the device can copy to and from.
     Host,
+    /// The device's memory, which the host writes to but is slow to read. It needs the feature `mapping`.
+    Mapped,
 }
 
 /// A range of device memory.
@@ -181,6 +183,7 @@ impl Buffer {
             requirements: needs.alignment(needs.alignment.max(ALIGNMENT)),
             location: match location {
                 Location::Device => MemoryLocation::GpuOnly,
+                Location::Mapped => MemoryLocation::CpuToGpu,
                 Location::Host => MemoryLocation::GpuToCpu,
             },
             linear: true,
@@ -233,7 +236,7 @@ impl Buffer {
         &self.block.allocation.mapped_slice().expect("host buffers are mapped")[..self.len]
     }
 
-    /// The contents of a buffer in [`Location::Host`].
+    /// The contents of a buffer that is not in [`Location::Device`].
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
         &mut self.block.allocation.mapped_slice_mut().expect("host buffers are mapped")[..self.len]
     }

@@ -74,8 +74,8 @@ impl Kernel for Attention {
     }
 }
 
-/// A thread's place in the problem. It has the rows `down + i·sweep.down()` of the block, the keys
-/// `across + j·sweep.across` of each step, and the vectors `across + j·sweep.across` of the result.
+/// A thread's place in the problem. It has the rows `down + i·sweep.down()` of the block, the four keys
+/// from `4·across` on of each step, and the vectors `across + j·sweep.across` of the result.
 #[derive(CubeType)]
 struct Seat {
     group: usize,
@@ -139,18 +139,18 @@ fn walk(
     let (queries, keys, values) = comptime![((height, sweep.depth), (step, sweep.depth), (step, sweep.width))];
     let mut held = Array::<Quad>::new(comptime![(height.max(step) * sweep.depth.max(sweep.width)).div_ceil(THREADS)]);
     fetch(&this.queries, seat.group * this.rows, seat.row, this.rows, &mut held, queries);
-    stash(shared, &held, queries, comptime![(0, sweep.pitch())]);
+    stash(shared, &held, queries, 1usize, comptime![(0, sweep.pitch())]);
 
     let (first, mut start) = (seat.group * this.len, seat.split * this.share);
     fetch(&this.keys, first, start, seat.end, &mut held, keys);
     while start < seat.end {
-        stash(shared, &held, keys, comptime![(sweep.keys_at(), sweep.pitch())]);
+        stash(shared, &held, keys, 4usize, comptime![(sweep.keys_at(), sweep.pitch())]);
         sync_cube();
         fetch(&this.values, first, start, seat.end, &mut held, values);
         let scores = score(this, seat, start, &*shared, exchange, sweep);
         sync_cube();
         weigh(seat, &scores, shared, &*exchange, running, sweep);
-        stash(shared, &held, values, comptime![(sweep.keys_at(), sweep.pitch())]);
+        stash(shared, &held, values, 4usize, comptime![(sweep.keys_at(), sweep.pitch())]);
         sync_cube();
         start += step;
         fetch(&this.keys, first, start, seat.end, &mut held, keys);
@@ -181,12 +181,14 @@ fn fetch(
     }
 }
 
-/// Puts what [`fetch`] read at `place`, which is a start and a pitch.
+/// Puts what [`fetch`] read at `place`, which is a start and a pitch. Its rows are dealt out to so many `heaps`, so that
+/// threads which each take that many read neighbouring ones together.
 #[cube]
 fn stash(
     shared: &mut Shared<[Quad]>,
     held: &Array<Quad>,
     #[comptime] block: (usize, usize),
+    #[comptime] heaps: usize,
     #[comptime] place: (usize, usize),
 ) {
     let (rows, vectors, start, pitch) = comptime![(block.0, block.1, place.0, place.1)];
@@ -194,7 +196,8 @@ fn stash(
     for i in 0..comptime![(rows * vectors).div_ceil(THREADS)] {
         let item = UNIT_POS as usize + comptime![i * THREADS];
         if item < comptime![rows * vectors] {
-            shared[item / vectors * pitch + item % vectors + start] = held[i];
+            let row = item / vectors % heaps * comptime![rows / heaps] + item / vectors / heaps;
+            shared[row * pitch + item % vectors + start] = held[i];
         }
     }
 }
@@ -237,16 +240,42 @@ fn score(
     for i in 0..sweep.rows {
         let row = seat.down + comptime![i * down];
         let first = (seat.group * this.rows + min(seat.row + row, this.rows - 1)) * this.len;
+        let mut own = Quad::new(0.0);
+        #[unroll]
+        for j in 0..4usize {
+            own.insert(j, scores[comptime![4 * i + j]]);
+        }
+        let own = scored(&this.scores, first, start + 4 * seat.across, seat.end, own);
         let mut greatest = f32::NEG_INFINITY.runtime();
         #[unroll]
         for j in 0..4usize {
-            let (key, at) = (start + seat.across + comptime![j * sweep.across], comptime![4 * i + j]);
-            let score = this.scores.transform::<f32>(first + min(key, seat.end - 1), scores[at]);
-            scores[at] = select(key < seat.end, score, f32::NEG_INFINITY);
+            scores[comptime![4 * i + j]] = own.extract(j);
             // A NaN that `max` drops still reaches the total.
-            greatest = max(greatest, scores[at]);
+            greatest = max(greatest, own.extract(j));
         }
         exchange[row * comptime![sweep.across + 1] + seat.across] = greatest;
+    }
+    scores
+}
+
+/// The scores for the `products` of a query with the four keys from `key` on, and −∞ for those from `end` on. `first`
+/// is the number of the query's first score.
+#[cube]
+pub(super) fn scored(program: &Fused, first: usize, key: usize, end: usize, products: Quad) -> Quad {
+    let width = program.width();
+    let mut scores = products;
+    if comptime![width == 4] {
+        scores = select(
+            key < end,
+            program.transform::<Quad>(first + min(key, end - 4), products),
+            Quad::new(f32::NEG_INFINITY),
+        );
+    } else {
+        #[unroll]
+        for lane in 0..4usize {
+            let score = program.transform::<f32>(first + min(key + lane, end - 1), products.extract(lane));
+            scores.insert(lane, select(key + lane < end, score, f32::NEG_INFINITY));
+        }
     }
     scores
 }

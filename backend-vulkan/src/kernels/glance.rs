@@ -1,11 +1,13 @@
 //! Attention for a few queries, as in a step of a decoder, where the time goes into waiting.
 //!
-//! A workgroup has one query. In each step a thread scores one key, and then takes one vector of some of the values. It
-//! asks for all of that before it needs any, so that a step waits for memory only once.
+//! A workgroup has one query. In each step a thread takes one vector of some of the keys and of some of the values, so
+//! that neighbours read neighbouring memory. It asks for all of that before it needs any, and so waits only once. The
+//! products for a key meet in shared memory, where one thread adds them up.
 
 use cubecl::prelude::*;
 
 use super::attention::{Ending, Rows, ended, weight};
+use super::product::has_item;
 use crate::access::{Divisor, Fused, snapshot};
 use crate::driver::Limits;
 use crate::shader::{Kernel, argument, workgroup};
@@ -30,12 +32,18 @@ impl Gaze {
     pub(crate) fn new(features: [usize; 2], limits: &Limits) -> Option<Self> {
         let (threads, [depth, width]) = (limits.workgroup_threads.min(256), features.map(|features| features / 4));
         let gaze = Self { threads, subgroups: threads / limits.subgroup, depth, width };
-        (depth.max(width) <= 2 * HELD && threads.is_multiple_of(limits.subgroup)).then_some(gaze)
+        let fits = || 4 * (gaze.products() + 5 * threads + gaze.subgroups) <= limits.shared_bytes;
+        (depth.max(width) <= 2 * HELD && threads.is_multiple_of(limits.subgroup) && fits()).then_some(gaze)
     }
 
     /// The threads that share each vector of the result.
     fn slices(self) -> usize {
         (self.threads / self.width).min(self.threads / HELD)
+    }
+
+    /// The products of a step in shared memory. Those of a key are an odd number apart, and so in different banks.
+    fn products(self) -> usize {
+        self.step() * (self.depth | 1)
     }
 
     /// The keys of a step.
@@ -83,6 +91,7 @@ fn glance(this: &Glance, #[comptime] gaze: Gaze) {
     // Each thread's score, and then the greatest of each subgroup's.
     let mut scores = Shared::<[f32]>::new_slice(comptime![gaze.threads + gaze.subgroups]);
     let mut parts = Shared::<[Quad]>::new_slice(gaze.threads);
+    let mut products = Shared::<[f32]>::new_slice(comptime![gaze.products()]);
     if workgroup() < this.count {
         let (unit, slices) = (UNIT_POS as usize, comptime![gaze.slices()]);
         let (slice, vector) = (min(unit / gaze.width, comptime![slices - 1]), unit % gaze.width);
@@ -97,7 +106,9 @@ fn glance(this: &Glance, #[comptime] gaze: Gaze) {
                 let row = group * this.len + min(start + slice + comptime![i * slices], this.len - 1);
                 values[i] = this.values.memory.read::<Quad>(this.values.start(row) + 4 * vector);
             }
-            let own = score(this, group, start, gaze);
+            multiply(this, group, start, &mut products, gaze);
+            sync_cube();
+            let own = score(this, start, &products, gaze);
             let best = plane_max(select(own.is_nan(), f32::NEG_INFINITY, own));
             scores[unit] = own;
             if UNIT_POS_PLANE == 0 {
@@ -135,17 +146,34 @@ fn glance(this: &Glance, #[comptime] gaze: Gaze) {
     }
 }
 
+/// Multiplies the query with the keys of the step from `start` on, vector by vector.
+#[cube]
+fn multiply(this: &Glance, group: usize, start: usize, products: &mut Shared<[f32]>, #[comptime] gaze: Gaze) {
+    let (query_at, items) = (this.queries.start(workgroup()), comptime![gaze.step() * gaze.depth]);
+    #[unroll]
+    for i in 0..comptime![items.div_ceil(gaze.threads)] {
+        let item = UNIT_POS as usize + comptime![i * gaze.threads];
+        let (key, vector) =
+            (item / gaze.depth, (UNIT_POS as usize + comptime![i * gaze.threads % gaze.depth]) % gaze.depth);
+        let key_at = this.keys.start(group * this.len + min(start + key, this.len - 1));
+        let product = this.queries.memory.read::<Quad>(query_at + 4 * vector)
+            * this.keys.memory.read::<Quad>(key_at + 4 * vector);
+        if has_item(i, items, gaze.threads) {
+            products[key * comptime![gaze.depth | 1] + vector] = product.vector_sum();
+        }
+    }
+}
+
 /// The score of this thread's key in the step from `start` on, and −∞ if it has none.
 #[cube]
-fn score(this: &Glance, group: usize, start: usize, #[comptime] gaze: Gaze) -> f32 {
-    let key = min(start + UNIT_POS as usize, this.len - 1);
-    let (query_at, key_at) = (this.queries.start(workgroup()), this.keys.start(group * this.len + key));
-    let mut products = Quad::new(0.0);
+fn score(this: &Glance, start: usize, products: &Shared<[f32]>, #[comptime] gaze: Gaze) -> f32 {
+    let first = min(UNIT_POS as usize, comptime![gaze.step() - 1]) * comptime![gaze.depth | 1];
+    let mut sum = 0.0f32;
     #[unroll]
     for i in 0..gaze.depth {
-        let query = this.queries.memory.read::<Quad>(query_at + comptime![4 * i]);
-        products = fma(query, this.keys.memory.read::<Quad>(key_at + comptime![4 * i]), products);
+        sum += products[first + i];
     }
-    let score = this.scores.transform::<f32>(workgroup() * this.len + key, products.vector_sum());
+    let key = min(start + UNIT_POS as usize, this.len - 1);
+    let score = this.scores.transform::<f32>(workgroup() * this.len + key, sum);
     select(UNIT_POS as usize + start < min(start + comptime![gaze.step()], this.len), score, f32::NEG_INFINITY)
 }

@@ -1,14 +1,15 @@
 //! The product of one row with a matrix, where the time goes into reading the matrix.
 //!
-//! A workgroup takes a strip of columns. Its threads deal out the depth, have many loads in flight each, and meet only
-//! once, to add up. Narrow strips spread even a small matrix over all cores without a second dispatch.
+//! A workgroup takes a strip of columns. Its threads deal out the depth, and have many loads in flight each.
+//! While those are under way, they work out the row together. Narrow strips spread even a small matrix over all cores
+//! without a second dispatch.
 
 use cubecl::prelude::*;
 use ferrule_runtime::graph::DType;
 
 use super::Item;
-use super::product::{Quad, Work, read};
-use super::rows::{InlineNorm, normed, register_norm, statistics};
+use super::product::{Block, Quad, Work, has_item, read};
+use super::rows::{InlineNorm, Statistics, normed, register_norm, statistics};
 use super::team::Team;
 use crate::access::register_type;
 use crate::shader::{Kernel, argument, workgroup};
@@ -42,6 +43,11 @@ impl Strip {
     pub(crate) const fn threads(self) -> usize {
         self.across * self.slices
     }
+
+    /// The depth that it reads at once.
+    pub(crate) const fn step(self) -> usize {
+        self.slices * self.burst
+    }
 }
 
 argument! {
@@ -71,44 +77,92 @@ impl Kernel for Matvec {
 
 #[cube]
 fn matvec(this: &Work, norm: &ComptimeOption<InlineNorm>, #[comptime] strip: Strip) {
-    let mut shared = Shared::<[Quad]>::new_slice(comptime![strip.threads()]);
+    let mut factors = Shared::<[f32]>::new_slice(comptime![strip.step()]);
+    let mut parts = Shared::<[Quad]>::new_slice(comptime![strip.threads()]);
     if workgroup() < this.workgroups {
         let block = this.block(comptime![(1, 4 * strip.across)]);
-        let unit = UNIT_POS as usize;
-        let (slice, column) = (unit / strip.across, block.column + unit % strip.across * 4);
+        let (slice, column) = (UNIT_POS as usize / strip.across, block.column + UNIT_POS as usize % strip.across * 4);
         let origin = block.right + min(column, this.columns - 1);
-        let row = statistics(norm, block.left, comptime![Team { size: strip.threads(), interleaved: false }]);
+        let mut row = Statistics::neutral();
         let mut sums = Quad::from_int(0);
-        for first in range_stepped(block.start + slice, block.end, comptime![strip.slices * strip.burst]) {
+        for start in range_stepped(block.start, block.end, comptime![strip.step()]) {
+            let mut weights = Sequence::<Quad>::new();
             #[unroll]
             for i in 0..strip.burst {
-                let wanted = first + comptime![i * strip.slices];
-                let depth = min(wanted, block.end - 1);
-                let position = block.left + depth * this.left.depth_stride;
-                let value = read::<Vector<f32, Const<1>>>(&this.left.memory, &this.prologue, position);
-                let factor = normed::<Const<1>>(norm, &row, position, value);
-                let weights = this.right.memory.read::<Quad>(origin + depth * this.right.depth_stride);
-                sums = select(wanted < block.end, fma(Quad::cast_from(factor), weights, sums), sums);
+                let depth = min(start + slice + comptime![i * strip.slices], block.end - 1);
+                weights.push(this.right.memory.ask::<Quad>(origin + depth * this.right.depth_stride));
             }
-        }
-        shared[unit] = sums;
-        sync_cube();
-        if comptime![strip.slices > RADIX] {
-            if slice < RADIX {
-                #[unroll]
-                for i in 1..comptime![strip.slices / RADIX] {
-                    sums += shared[unit + comptime![i * RADIX * strip.across]];
-                }
-                shared[unit] = sums;
+            if start == block.start {
+                row.set(statistics(norm, block.left, comptime![Team { size: strip.threads(), interleaved: false }]));
+            } else {
+                sync_cube();
             }
+            share_row(this, &block, norm, &row, start, &mut factors, strip);
             sync_cube();
-        }
-        if slice == 0 {
             #[unroll]
-            for i in 1..RADIX {
-                sums += shared[unit + comptime![i * strip.across]];
+            for i in 0..strip.burst {
+                let depth = slice + comptime![i * strip.slices];
+                let more = fma(Quad::cast_from(factors[depth]), this.right.memory.take::<Quad>(weights[i]), sums);
+                sums = select(start + depth < block.end, more, sums);
             }
-            this.write(&block, 0usize, column, sums);
+        }
+        let total = add_slices(&mut parts, sums, strip);
+        if slice == 0 {
+            this.write(&block, 0usize, column, total);
         }
     }
+}
+
+/// Puts the step of the row from `start` on into `factors`.
+#[cube]
+fn share_row(
+    this: &Work,
+    block: &Block,
+    norm: &ComptimeOption<InlineNorm>,
+    row: &Statistics,
+    start: usize,
+    factors: &mut Shared<[f32]>,
+    #[comptime] strip: Strip,
+) {
+    let (step, threads) = comptime![(strip.step(), strip.threads())];
+    let mut values = Sequence::<Vector<f32, Const<1>>>::new();
+    #[unroll]
+    for i in 0..comptime![step.div_ceil(threads)] {
+        let depth = min(start + UNIT_POS as usize + comptime![i * threads], block.end - 1);
+        let position = block.left + depth * this.left.depth_stride;
+        let value = read::<Vector<f32, Const<1>>>(&this.left.memory, &this.prologue, position);
+        values.push(normed::<Const<1>>(norm, row, position, value));
+    }
+    #[unroll]
+    for i in 0..values.len() {
+        if has_item(i, step, threads) {
+            factors[UNIT_POS as usize + comptime![i * threads]] = f32::cast_from(values[i]);
+        }
+    }
+}
+
+/// Gives the totals to the threads of the first slice.
+#[cube]
+fn add_slices(parts: &mut Shared<[Quad]>, own: Quad, #[comptime] strip: Strip) -> Quad {
+    let mut sums = own;
+    let unit = UNIT_POS as usize;
+    parts[unit] = sums;
+    sync_cube();
+    if comptime![strip.slices > RADIX] {
+        if unit < comptime![RADIX * strip.across] {
+            #[unroll]
+            for i in 1..comptime![strip.slices / RADIX] {
+                sums += parts[unit + comptime![i * RADIX * strip.across]];
+            }
+            parts[unit] = sums;
+        }
+        sync_cube();
+    }
+    if unit < strip.across {
+        #[unroll]
+        for i in 1..RADIX {
+            sums += parts[unit + comptime![i * strip.across]];
+        }
+    }
+    sums
 }

@@ -52,6 +52,18 @@ pub(super) struct Statistics {
 }
 
 #[cube]
+impl Statistics {
+    pub(super) fn neutral() -> Statistics {
+        Statistics { centre: 0.0, factor: 1.0 }
+    }
+
+    pub(super) fn set(&mut self, other: Statistics) {
+        self.centre = other.centre;
+        self.factor = other.factor;
+    }
+}
+
+#[cube]
 impl Rows {
     fn walk(&self, row: usize, #[comptime] team: Team) -> Walk {
         let width = self.input.width();
@@ -170,7 +182,7 @@ pub(super) fn statistics(norm: &ComptimeOption<InlineNorm>, start: usize, #[comp
     #[comptime]
     match norm {
         ComptimeOption::Some(norm) => norm.rows.statistics(&norm.rows.walk(start / norm.rows.len, team), team),
-        ComptimeOption::None => Statistics { centre: 0.0, factor: 1.0 },
+        ComptimeOption::None => Statistics::neutral(),
     }
 }
 

@@ -11,7 +11,7 @@ pub(crate) struct Tile {
     pub(crate) across: usize,
     /// Copies of that grid of threads, each of which takes a part of every step of the depth.
     pub(crate) slices: usize,
-    /// Rows that a thread accumulates.
+    /// Rows that a thread accumulates: a multiple of four.
     pub(crate) rows: usize,
     /// Vectors of four columns that a thread accumulates.
     pub(crate) vectors: usize,
@@ -22,14 +22,14 @@ pub(crate) struct Tile {
 /// From most reuse to least. The small ones are deep, so that a step's arithmetic still covers the wait for the next
 /// one's operands. None takes more than 32 KiB of shared memory, and the comments give rows by columns.
 pub(crate) const TILES: &[Tile] = &[
-    Tile::new([16, 16, 1], [8, 2], 16), // 128 × 128
-    Tile::new([16, 8, 1], [8, 2], 16),  // 128 × 64
-    Tile::new([8, 16, 2], [8, 1], 32),  // 64 × 64
-    Tile::new([16, 8, 1], [4, 1], 32),  // 64 × 32
-    Tile::new([32, 4, 1], [4, 1], 16),  // 128 × 16
-    Tile::new([8, 8, 4], [4, 1], 64),   // 32 × 32
-    Tile::new([4, 8, 4], [4, 1], 64),   // 16 × 32
-    Tile::new([2, 8, 8], [2, 1], 64),   // 4 × 32
+    Tile::new([16, 8, 1], [8, 2], 16), // 128 × 64
+    Tile::new([8, 8, 2], [8, 2], 32),  // 64 × 64
+    Tile::new([8, 4, 4], [8, 2], 32),  // 64 × 32
+    Tile::new([4, 8, 4], [8, 2], 64),  // 32 × 64
+    Tile::new([32, 4, 1], [4, 1], 16), // 128 × 16
+    Tile::new([4, 8, 4], [8, 1], 64),  // 32 × 32
+    Tile::new([2, 8, 8], [8, 1], 64),  // 16 × 32
+    Tile::new([2, 8, 8], [4, 1], 64),  // 8 × 32
 ];
 
 impl Tile {
@@ -55,9 +55,20 @@ impl Tile {
         self.depth / 4
     }
 
-    /// The vectors between rows of the left operand in shared memory: an odd number, so that rows use different banks.
+    /// A thread that fetches the left operand takes one vector from rows that are so far apart, four rows at a time.
+    pub(crate) fn spacing(self) -> usize {
+        (self.threads() / self.quads()).min(self.height() / 4)
+    }
+
+    /// In shared memory, the vectors from one depth of the left operand to the next. Threads that store together then
+    /// use different banks.
     pub(crate) const fn pitch(self) -> usize {
-        self.quads() + 1
+        self.height() / 4 + 8usize.div_ceil(self.quads())
+    }
+
+    /// Where the right operand starts there.
+    pub(crate) const fn right_at(self) -> usize {
+        self.depth * self.pitch()
     }
 
     pub(crate) const fn accumulators(self) -> usize {
@@ -65,8 +76,8 @@ impl Tile {
     }
 
     /// The vectors of the left and of the right operand that a thread fetches for each step.
-    pub(crate) const fn fetches(self) -> [usize; 2] {
-        [(self.height() * self.quads()).div_ceil(self.threads()), (self.depth * self.width()).div_ceil(self.threads())]
+    pub(crate) fn fetches(self) -> [usize; 2] {
+        [self.height() / self.spacing(), (self.depth * self.width()).div_ceil(self.threads())]
     }
 
     /// The accumulators that a thread hands in at each round of summing the slices.
@@ -76,7 +87,7 @@ impl Tile {
 
     /// The vectors of shared memory.
     pub(crate) fn shared(self) -> usize {
-        (self.height() * self.pitch() + self.depth * self.width()).max(self.threads() * self.round())
+        (self.right_at() + self.depth * self.width()).max(self.threads() * self.round())
     }
 
     pub(crate) fn fits(self, limits: &Limits) -> bool {

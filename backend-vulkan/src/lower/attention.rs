@@ -111,11 +111,12 @@ impl Lowering<'_> {
         let splits = problem.len.div_ceil(share).max(1);
         let [queries, keys, values] = inputs.each_ref().map(|view| Fusion::load(view).build(4));
         let (workgroups, unroll) = (problem.workgroups(sweep) * splits, !self.limits.software);
+        let scores = scores.build(if *keys_vary { 1 } else { common_width(problem.len, &[scores]) });
         let kernel = |output: &Fusion, ending: Ending| Attention {
             queries,
             keys,
             values,
-            scores: scores.build(1),
+            scores: scores.clone(),
             rows: problem.rows,
             len: problem.len,
             share,

@@ -1,4 +1,6 @@
 //! The time of a product in cycles of a typical GPU core. It need only rank the ways to run one.
+//!
+//! The constants are fitted to the times of all tiles on some fifty products and convolutions.
 
 use super::prologue::Burden;
 use super::tiling::{Cut, Problem, Tiling};
@@ -12,14 +14,14 @@ use crate::kernels::tile::Tile;
 const LANES: f64 = 128.0;
 /// The 32-bit registers of a core, which bound how many workgroups it holds.
 const REGISTERS: usize = 65536;
+/// The registers that a thread needs beside its sums and operands.
+const OTHER_REGISTERS: usize = 56;
 /// From asking memory for a step's operands to having them.
-const MEMORY_LATENCY: f64 = 800.0;
-/// The operand elements that reach a core from the cache in a cycle.
-const FETCH_RATE: f64 = 6.5;
-/// What a workgroup that has the core to itself loses at the barriers of a step.
-const BARRIER: f64 = 100.0;
+const MEMORY_LATENCY: f64 = 1000.0;
+/// What a workgroup that has the core to itself loses at a barrier, until its arithmetic is under way again.
+const BARRIER: f64 = 350.0;
 /// A workgroup's first fetch and its epilogue, during which it computes nothing.
-const START_AND_END: f64 = 1000.0;
+const START_AND_END: f64 = 1800.0;
 /// A dependent dispatch that does next to nothing.
 const DISPATCH: f64 = 5500.0;
 /// The partial sums that a core writes and reads back in a cycle.
@@ -28,7 +30,7 @@ const PARTS_A_CYCLE: f64 = 3.0;
 const STREAM_RATE: f64 = 3.5;
 
 /// The products that a core's matrix units add in a cycle, and the halves that reach it from the cache.
-const MATRIX_RATE: f64 = 780.0;
+const MATRIX_RATE: f64 = 900.0;
 const HALVES_RATE: f64 = 15.0;
 
 /// What a workgroup costs its core.
@@ -53,7 +55,8 @@ impl Problem {
         let inlined = self.prologue.filter(|_| inlines);
         let load = match cut {
             Cut::Lanes(tile) => on_lanes(tile, self.widths.map(|width| width.min(4)), inlined),
-            Cut::Matrices(tile) => on_units(tile, self.widths, limits),
+            Cut::Matrices(tile) => on_units(tile, tile.depth(), tile.fetches(), self.widths),
+            Cut::Pixels(halo, _) => on_units(halo.tile, halo.depth(), halo.fetches(), self.widths),
             Cut::Strip(strip) => in_strips(strip, self.depth, inlined),
         };
         let issuing = workgroups as f64 * (steps * load.busy + load.ending) + START_AND_END;
@@ -66,7 +69,7 @@ impl Problem {
     }
 }
 
-/// A shared vector costs as much as five multiply-adds, and a load from memory, with its address and bounds, thirty.
+/// A shared vector costs as much as four multiply-adds, and a load from memory, with its address and bounds, twenty.
 fn on_lanes(tile: Tile, widths: [usize; 2], inlined: Option<Burden>) -> Load {
     let (quads, warps) = (tile.quads() / tile.slices, tile.threads() as f64 / LANES);
     let (products, reads) = (16 * tile.accumulators() * quads, (tile.rows + 4 * tile.vectors) * quads);
@@ -75,37 +78,41 @@ fn on_lanes(tile: Tile, widths: [usize; 2], inlined: Option<Burden>) -> Load {
     let prologue = inlined.map_or(0.0, |prologue| {
         ((4 * prologue.work).max(160) * tile.fetches()[0]) as f64 * warps + MEMORY_LATENCY / 2.0
     });
-    let step = (products + 5 * reads + 30 * loads) as f64 * warps + prologue;
-    let vectors = tile.accumulators() + tile.rows + tile.vectors + tile.fetches().iter().sum::<usize>();
+    let busy = (products + 4 * reads + 20 * loads) as f64 * warps + prologue;
+    let vectors = tile.accumulators() + tile.rows / 4 + tile.vectors + tile.fetches().iter().sum::<usize>();
     Load {
-        busy: step.max(((tile.height() + 4 * tile.width()) * tile.depth) as f64 / FETCH_RATE),
-        alone: (step + BARRIER).max(MEMORY_LATENCY),
-        ending: (170 * tile.accumulators()) as f64 * warps,
-        resident: resident(tile.threads(), 4 * vectors + 32),
+        busy,
+        alone: (busy + 2.0 * BARRIER).max(MEMORY_LATENCY),
+        ending: (75 * tile.accumulators()) as f64 * warps,
+        resident: resident(tile.threads(), 4 * vectors),
     }
 }
 
-/// The factors are fitted to the times of all tiles on the layers of three networks.
-fn on_units(tile: MatrixTile, widths: [usize; 2], limits: &Limits) -> Load {
-    let (area, edge, depth) = (tile.height() * tile.width(), tile.height() + tile.width(), tile.depth());
-    let loads: usize = tile.fetches().into_iter().zip(widths).map(|(chunks, width)| chunks * CHUNK / width).sum();
-    let issuing = (area * depth) as f64 / MATRIX_RATE + (23 * loads * tile.threads()) as f64 / LANES;
-    let busy = issuing.max((edge * depth) as f64 / HALVES_RATE);
-    let registers = area * tile.slices / tile.threads() + 4 * tile.fetches().iter().sum::<usize>() + 56;
+/// For steps of some `depth`, in which a thread `fetches` so many chunks of each operand.
+fn on_units(tile: MatrixTile, depth: usize, fetches: [usize; 2], widths: [usize; 2]) -> Load {
+    let (area, chunks, threads) = (tile.height() * tile.width(), fetches[0] + fetches[1], tile.threads());
+    let loads: usize = fetches.into_iter().zip(widths).map(|(chunks, width)| chunks * CHUNK / width).sum();
+    let issuing = (area * depth) as f64 / MATRIX_RATE + (30 * loads * threads) as f64 / LANES;
+    let busy = 60.0 + issuing.max((CHUNK * chunks * threads) as f64 / HALVES_RATE);
     Load {
         busy,
-        alone: 0.45 * busy + MEMORY_LATENCY + 2.0 * BARRIER,
-        ending: (area * (tile.slices + 4)) as f64 / 25.0,
-        resident: resident(tile.threads(), registers).min(limits.shared_bytes / (16 * tile.shared())),
+        alone: 0.45 * busy + MEMORY_LATENCY,
+        ending: (area * (tile.slices + 1)) as f64 / 7.0,
+        resident: resident(threads, area * tile.slices / threads + 4 * chunks),
     }
 }
 
 fn in_strips(strip: Strip, depth: usize, inlined: Option<Burden>) -> Load {
-    let (rows, work) = (depth.min(strip.slices * strip.burst), inlined.map_or(0, |prologue| prologue.work));
-    let issuing = ((20 + work) * strip.burst * strip.threads()) as f64 / LANES;
+    let (rows, work) = (depth.min(strip.step()), inlined.map_or(0, |prologue| prologue.work));
+    let issuing = (12 * strip.burst * strip.threads() + (20 + work) * strip.step()) as f64 / LANES;
     let busy = (rows * strip.across.max(4) * 4) as f64 / 20.0 + issuing;
-    let statistics = if inlined.is_some_and(|prologue| prologue.is_norm) { 3.0 * BARRIER } else { 0.0 };
-    Load { busy, alone: busy + MEMORY_LATENCY, ending: BARRIER + statistics, resident: resident(strip.threads(), 64) }
+    let barriers = if inlined.is_some_and(|prologue| prologue.is_norm) { 4 } else { 1 };
+    Load {
+        busy,
+        alone: busy + MEMORY_LATENCY,
+        ending: (barriers * strip.threads()) as f64 / 3.0,
+        resident: resident(strip.threads(), 8),
+    }
 }
 
 /// To move so many `f32` to or from memory.
@@ -123,7 +130,7 @@ pub(super) fn is_worth_repeating(prologue: Burden, times: usize, limits: &Limits
     prologue.elements as f64 * (prologue.work * times) as f64 / LANES / (limits.cores as f64) < DISPATCH
 }
 
-/// The workgroups that a core holds, if each thread needs so many `registers`.
+/// The workgroups that a core holds, if each thread needs so many `registers` for its sums and operands.
 fn resident(threads: usize, registers: usize) -> usize {
-    (REGISTERS / (threads * registers)).max(1)
+    (REGISTERS / (threads * (registers + OTHER_REGISTERS).min(256))).max(1)
 }

@@ -8,6 +8,7 @@ use super::tiling::{Cut, Problem, Tiling};
 use super::{Lowering, Prologue, common_width};
 use crate::access::{Axes, CHUNK, Divisor, Fusion, Memory, Strides, View};
 use crate::error::Result;
+use crate::kernels::cooperative::convolution::MatrixConvolution;
 use crate::kernels::cooperative::product::MatrixProduct;
 use crate::kernels::gemm::Gemm;
 use crate::kernels::map::{Combine, Dot};
@@ -30,7 +31,7 @@ pub(super) fn widest_load(view: &View, len: usize) -> usize {
 
 /// A batch of products, ready to be tiled.
 pub(super) struct Product {
-    sums: DType,
+    pub(super) sums: DType,
     pub(super) problem: Problem,
     pub(super) batches: Axes,
     pub(super) left: Matrix,
@@ -38,6 +39,8 @@ pub(super) struct Product {
     pub(super) right: Matrix,
     /// Whether the output is `[rows, batches, columns]`, as the groups of a convolution are, and not batches first.
     pub(super) interleaved: bool,
+    /// The ways to cut it on matrix units that only a convolution has.
+    pub(super) frames: Vec<Cut>,
 }
 
 impl Product {
@@ -72,6 +75,7 @@ impl Product {
             patches: None,
             right: matrix(right, &batches[1], right.layout.strides()[rank - 1], right.layout.strides()[rank - 2]),
             interleaved: false,
+            frames: Vec::new(),
         }
     }
 
@@ -116,12 +120,14 @@ impl Product {
             batch_step: if self.interleaved { columns } else { rows * columns },
             output: output.build(common_width(columns, &[output])),
         };
+        let (sums, is_whole) = (self.sums, depth > 0 && depth.is_multiple_of(cut.sizes()[2]));
         match cut {
-            Cut::Lanes(tile) => Launch::new(Gemm { work, sums: self.sums, tile, unroll }, workgroups),
-            Cut::Matrices(tile) => Launch::new(
-                MatrixProduct { work, sums: self.sums, tile, is_whole: depth.is_multiple_of(tile.depth()) },
-                workgroups,
-            ),
+            Cut::Lanes(tile) => Launch::new(Gemm { work, sums, tile, is_whole, unroll }, workgroups),
+            Cut::Matrices(tile) => Launch::new(MatrixProduct { work, sums, tile, is_whole }, workgroups),
+            Cut::Pixels(halo, image) => {
+                let [down, across] = halo.frames(image).map(Divisor::new);
+                Launch::new(MatrixConvolution { work, down, across, halo }, workgroups)
+            }
             Cut::Strip(strip) => Launch::new(Matvec { work, norm, strip }, workgroups),
         }
     }
@@ -165,7 +171,7 @@ impl Lowering<'_> {
             strips.copied().map(Cut::Strip).collect()
         } else if on_units {
             let tiles = self.context.matrix_tiles.iter().filter(|tile| *sums == DType::F32 || tile.can_add_integers());
-            tiles.copied().map(Cut::Matrices).collect()
+            tiles.copied().map(Cut::Matrices).chain(product.frames.iter().copied()).collect()
         } else {
             self.context.tiles.iter().copied().map(Cut::Lanes).collect()
         }

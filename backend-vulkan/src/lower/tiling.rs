@@ -9,6 +9,7 @@ use super::Lowering;
 use super::prologue::Burden;
 use crate::access::CHUNK;
 use crate::driver::Limits;
+use crate::kernels::cooperative::halo::Halo;
 use crate::kernels::cooperative::tile::MatrixTile;
 use crate::kernels::matvec::Strip;
 use crate::kernels::tile::Tile;
@@ -40,6 +41,8 @@ pub(super) struct Problem {
 pub(super) enum Cut {
     Lanes(Tile),
     Matrices(MatrixTile),
+    /// With the height and the width of the images that it makes.
+    Pixels(Halo, [usize; 2]),
     Strip(Strip),
 }
 
@@ -49,7 +52,8 @@ impl Cut {
         match self {
             Self::Lanes(tile) => [tile.height(), 4 * tile.width(), tile.depth],
             Self::Matrices(tile) => [tile.height(), tile.width(), tile.depth()],
-            Self::Strip(strip) => [1, 4 * strip.across, strip.slices * strip.burst],
+            Self::Pixels(halo, _) => [halo.tile.height(), halo.tile.width(), halo.depth()],
+            Self::Strip(strip) => [1, 4 * strip.across, strip.step()],
         }
     }
 
@@ -57,7 +61,7 @@ impl Cut {
     pub(super) fn widest_loads(self) -> [usize; 2] {
         match self {
             Self::Lanes(_) => [4, 4],
-            Self::Matrices(_) => [CHUNK, CHUNK],
+            Self::Matrices(_) | Self::Pixels(..) => [CHUNK, CHUNK],
             Self::Strip(_) => [1, 4],
         }
     }
@@ -81,6 +85,7 @@ impl fmt::Display for Tiling {
         write!(f, "{rows}x{columns}x{depth}")?;
         match self.cut {
             Cut::Lanes(_) => {}
+            Cut::Pixels(halo, _) => write!(f, " pixels {}", halo.tile.threads())?,
             Cut::Matrices(tile) => write!(f, " matrices {}", tile.threads())?,
             Cut::Strip(strip) => write!(f, " strip {}", strip.threads())?,
         }
@@ -94,7 +99,13 @@ impl fmt::Display for Tiling {
 impl Problem {
     /// The tiles down and across one product.
     pub(super) fn tiles(self, cut: Cut) -> [usize; 2] {
-        [self.rows.div_ceil(cut.sizes()[0]), self.columns.div_ceil(cut.sizes()[1])]
+        let down = match cut {
+            Cut::Pixels(halo, image) => {
+                self.rows / (image[0] * image[1]) * halo.frames(image).iter().product::<usize>()
+            }
+            _ => self.rows.div_ceil(cut.sizes()[0]),
+        };
+        [down, self.columns.div_ceil(cut.sizes()[1])]
     }
 
     /// Without a split.
@@ -125,7 +136,7 @@ impl Problem {
         let with_prologue = move |tiling: Tiling| {
             let can_inline = self.prologue.is_some_and(|prologue| match tiling.cut {
                 Cut::Lanes(_) => !prologue.is_norm,
-                Cut::Matrices(_) => false,
+                Cut::Matrices(_) | Cut::Pixels(..) => false,
                 Cut::Strip(_) => true,
             });
             [Some(tiling), can_inline.then_some(Tiling { inlines: true, ..tiling })]
@@ -178,6 +189,7 @@ impl Lowering<'_> {
             all.sort_by(|a, b| a.0.total_cmp(&b.0));
             all.into_iter().filter(|(cycles, _)| *cycles <= HOPELESS * least).map(|(_, tiling)| tiling).collect()
         };
+        log::trace!("{problem:?} is cut as {best}");
         self.chooser.pick(best, others, Tiling::to_string)
     }
 }

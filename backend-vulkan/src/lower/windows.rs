@@ -5,9 +5,11 @@ use ferrule_runtime::graph::DType;
 use ferrule_runtime::tensor_core::Layout;
 
 use super::products::{Product, widest_load};
+use super::tiling::Cut;
 use super::{Lowering, common_width};
-use crate::access::{Divisor, Fusion, Memory, View};
+use crate::access::{CHUNK, Divisor, Fusion, Memory, View};
 use crate::error::Result;
+use crate::kernels::cooperative::halo::Halo;
 use crate::kernels::product::Patches;
 use crate::kernels::window::{Channelwise, Slide, Window};
 use crate::shader::Launch;
@@ -94,9 +96,13 @@ impl Lowering<'_> {
                 channels: Divisor::new(channels),
             });
         }
-        let is_plain = geometry.iter().all(|axis| (axis.taps, axis.step, axis.dilation) == (3, 1, 1)) && groups == 1;
-        let on_units = self.units_for(&[image, filters]).is_some();
-        if is_plain
+        let (taps, on_units) = (geometry.map(|axis| axis.taps), self.units_for(&[image, filters]).is_some());
+        let is_dense = geometry.iter().all(|axis| (axis.step, axis.dilation) == (1, 1));
+        if is_dense && taps != [1, 1] && (product.problem.widths, product.sums) == ([CHUNK; 2], DType::F32) {
+            product.frames = self.frames(taps, channels, [output.shape()[1], output.shape()[2]]);
+        }
+        if is_dense
+            && (taps, groups) == ([3, 3], 1)
             && !on_units
             && [image.dtype, filters.dtype] == [DType::F32; 2]
             && let Some(round) = self.winograd_round(product.problem, output)
@@ -104,6 +110,13 @@ impl Lowering<'_> {
             return self.winograd([image, filters], geometry, round, output);
         }
         self.product(product, on_units, output)
+    }
+
+    /// The ways to cut images of some `size` into rectangles, for a window that moves by one pixel.
+    fn frames(&self, taps: [usize; 2], channels: usize, size: [usize; 2]) -> Vec<Cut> {
+        let tiles = self.context.halo_tiles.iter().filter(|tile| channels > 0 && channels.is_multiple_of(tile.depth()));
+        let halos = tiles.map(|&tile| Halo { tile, taps }).filter(|halo| halo.fits(self.limits));
+        halos.map(|halo| Cut::Pixels(halo, size)).collect()
     }
 
     pub(crate) fn pool(&mut self, image: &View, geometry: [Geometry; 2], max: bool, output: &Fusion) {

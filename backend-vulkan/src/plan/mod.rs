@@ -4,6 +4,7 @@
 
 mod arena;
 mod bind;
+mod copying;
 mod faults;
 mod growth;
 mod kinds;
@@ -149,7 +150,9 @@ impl Recorded {
 
     #[allow(unsafe_code, reason = "submits commands")]
     fn submit(&mut self, call: Call<'_>) -> Result<Vec<Data>, Fault> {
+        let start = Instant::now();
         let ((inlets, outlets), compiled) = (self.route(&call)?, &self.compiled);
+        let routing = start.elapsed();
         let recording = self.recordings.last_mut().expect("routing records");
         if call.events.is_some() && recording.timing.is_none() {
             recording.timing = Some(Timing::new(&compiled.context.device, &recording.dispatches, &recording.steps)?);
@@ -171,7 +174,7 @@ impl Recorded {
         let start = Instant::now();
         // SAFETY: a failed submission waits for the queue, and otherwise the fence is waited for below.
         self.inputs.iter_mut().zip(&inlets).try_for_each(|(input, inlet)| unsafe { input.stage(inlet) })?;
-        let staging = start.elapsed();
+        let staging = routing + start.elapsed();
         let [harmless, rest] =
             timing.map_or(recording.parts.each_ref().map(Vec::as_slice), |timing| [&[], &timing.parts]);
         let (early, last) = rest.split_at(rest.len().saturating_sub(BUNDLE));

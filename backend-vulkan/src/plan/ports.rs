@@ -3,13 +3,13 @@
 //! Kernels work straight on tensors that are on the device, or are to stay there. Only those from or for the host
 //! pass through buffers of the plan's own.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use ferrule_runtime::Data;
 use ferrule_runtime::graph::{DType, Shape, Tensor};
 use ferrule_runtime::tensor_core::{Bytes, HostBuffer};
-use parking_lot::Mutex;
 
+use super::copying::{copy, copy_pieces};
 use crate::context::{Context, Fault};
 use crate::driver::{Buffer, Commands, Device, Location};
 use crate::error::Error;
@@ -19,10 +19,8 @@ use crate::resident::Resident;
 const LEAST_LENT_BYTES: usize = 32 << 10;
 /// Bounds the pinned memory that a caller who keeps all outputs can hold. Beyond it outputs are copied.
 const MOST_LENT: usize = 3;
-/// The pieces in which large tensors are copied. The device fetches each of an input's as soon as it is staged.
+/// The pieces in which a large input is staged. The device fetches each as soon as it is there.
 const PIECE_BYTES: usize = 2 << 20;
-/// The threads beyond which memory is no faster.
-const MOST_THREADS: usize = 6;
 
 /// The buffer in `slot`, made if there is none yet.
 fn own(slot: &mut Option<Arc<Buffer>>, device: &Arc<Device>, bytes: usize) -> Result<Arc<Buffer>, Error> {
@@ -33,7 +31,7 @@ fn own(slot: &mut Option<Arc<Buffer>>, device: &Arc<Device>, bytes: usize) -> Re
 pub(super) struct Input {
     pub(super) bytes: usize,
     own: Option<Arc<Buffer>>,
-    /// Made when the first tensor comes from the host.
+    /// Made when the first tensor comes from the host, unless that can write to the device's memory.
     staging: Option<Staging>,
 }
 
@@ -47,7 +45,7 @@ struct Staging {
 pub(super) struct Inlet {
     /// What the kernels read.
     pub(super) buffer: Arc<Buffer>,
-    /// What is to be copied there.
+    /// What comes from the host.
     host: Option<Tensor>,
 }
 
@@ -67,6 +65,7 @@ impl Input {
         self.own.as_ref().map_or(0, |buffer| buffer.room())
     }
 
+    /// Where the host can write to the device's memory, this also puts a host tensor there.
     pub(super) fn inlet(&mut self, device: &Arc<Device>, data: &Data) -> Result<Inlet, Fault> {
         if let Some(Resident { buffer, .. }) = data.downcast::<Resident>().filter(|own| own.buffer.is_on(device)) {
             self.check(buffer.len())?;
@@ -74,6 +73,12 @@ impl Input {
         }
         let tensor = data.to_host()?;
         self.check(tensor.bytes().len())?;
+        if device.adapter.features.mapping {
+            let idle = self.own.take().and_then(Arc::into_inner);
+            let mut buffer = idle.map_or_else(|| Buffer::recycled(device, self.bytes, Location::Mapped), Ok)?;
+            copy(tensor.bytes(), buffer.bytes_mut())?;
+            return Ok(Inlet { buffer: self.own.insert(Arc::new(buffer)).clone(), host: Some(tensor) });
+        }
         let buffer = own(&mut self.own, device, self.bytes)?;
         if self.staging.is_none() {
             self.staging = Some(Staging::new(device, &buffer)?);
@@ -98,7 +103,7 @@ impl Input {
         };
         // SAFETY: each piece is submitted once, when its bytes are in place, and names two buffers of `self`.
         let submit = |number: usize| pieces.get(number).map_or(Ok(()), |piece| unsafe { piece.submit() });
-        copy(tensor.bytes(), buffer.bytes_mut(), submit).inspect_err(|_| buffer.device().wait())
+        copy_pieces(tensor.bytes(), buffer.bytes_mut(), PIECE_BYTES, submit).inspect_err(|_| buffer.device().wait())
     }
 
     fn check(&self, bytes: usize) -> ferrule_runtime::Result<()> {
@@ -185,7 +190,7 @@ impl Output {
             }
             Some(number) => {
                 let mut bytes = HostBuffer::zeroed(self.bytes)?;
-                copy(self.staging[number].bytes(), &mut bytes, |_| Ok(()))?;
+                copy(self.staging[number].bytes(), &mut bytes)?;
                 Tensor::from_buffer(dtype, shape, bytes)?.into()
             }
         })
@@ -198,25 +203,4 @@ impl AsRef<[u8]> for Loan {
     fn as_ref(&self) -> &[u8] {
         self.0.bytes()
     }
-}
-
-/// Copies, and calls `done` with the number of each piece. One core copies at a fraction of the speed of the bus, so
-/// many pieces are shared out.
-fn copy(from: &[u8], to: &mut [u8], done: impl Fn(usize) -> Result<(), Error> + Sync) -> Result<(), Error> {
-    static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
-    let pieces = Mutex::new(from.chunks(PIECE_BYTES).zip(to.chunks_mut(PIECE_BYTES)).enumerate());
-    let (next, outcome) = (|| pieces.lock().next(), Mutex::new(Ok(())));
-    let work = || {
-        while let Some((number, (from, to))) = next() {
-            to.copy_from_slice(from);
-            done(number).unwrap_or_else(|error| *outcome.lock() = Err(error));
-        }
-    };
-    std::thread::scope(|scope| {
-        // A helper that cannot start leaves its share to the others.
-        (1..(from.len() / PIECE_BYTES).min(MOST_THREADS).min(*CORES))
-            .for_each(|_| drop(std::thread::Builder::new().spawn_scoped(scope, work)));
-        work();
-    });
-    outcome.into_inner()
 }

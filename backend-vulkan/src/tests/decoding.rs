@@ -115,10 +115,12 @@ fn one_plan_takes_tensors_from_anywhere() {
 }
 
 #[test]
-fn an_input_of_several_pieces_arrives_whole() {
-    let x = Tensor::vector((0..1_500_001).collect::<Vec<i32>>());
-    let negated = eval(&*VULKAN, [&x], |[x]| -x).unwrap();
-    assert!(negated.values::<i32>().unwrap().iter().copied().eq((0..1_500_001).map(|i| -i)));
+fn inputs_arrive_whole_whether_they_are_mapped_or_staged() {
+    let staging = disguised(TILES, |adapter| adapter.features.mapping = false);
+    for (vulkan, len) in [(&*VULKAN, 1_500_001), (&staging, 1_500_001), (&staging, 5)] {
+        let negated = eval(vulkan, [&Tensor::vector((0..len).collect::<Vec<i32>>())], |[x]| -x).unwrap();
+        assert!(negated.values::<i32>().unwrap().iter().copied().eq((0..len).map(|i| -i)));
+    }
 }
 
 #[test]

@@ -11,6 +11,7 @@ use ferrule_runtime::{Backend, DeviceInfo, Executable, Options, Precision, Sessi
 use super::{VULKAN, disguised, graph_of, noise};
 use crate::Vulkan;
 use crate::driver::Features;
+use crate::kernels::cooperative::halo::Halo;
 use crate::kernels::tile::TILES;
 
 /// A software driver takes seconds to compile each kernel on matrix units, so it gets a sample of them.
@@ -67,6 +68,34 @@ fn every_matrix_tile_multiplies_and_convolves() {
         let windows = [Window::new(3).padded(1, 1), Window::new(5).strided(2).padded(2, 1)];
         let odd = error(&vulkan, [eighths(&[2, 5, 9, 17]), eighths(&[7, 5, 3, 5])], |[x, w]| x.conv(w, &windows, 1));
         assert_eq!(odd, 0.0, "{tile:?}");
+    }
+}
+
+#[test]
+fn every_rectangle_of_pixels_convolves() {
+    for &tile in VULKAN.context.halo_tiles.iter().skip(is_software().into()).step_by(if is_software() { 4 } else { 1 })
+    {
+        let mut vulkan = disguised(TILES, |adapter| adapter.limits.cores = 32);
+        let context = Arc::get_mut(&mut vulkan.context).unwrap();
+        (context.matrix_tiles, context.halo_tiles) = (vec![tile], vec![tile]);
+        // Two images and two groups, and no size but the channels is whole tiles.
+        let ([height, width], channels) = (Halo { tile, taps: [3, 2] }.pixels(), 2 * tile.depth());
+        let halves = |shape: &[usize]| eighths(shape).cast(DType::F16).unwrap();
+        let inputs = [halves(&[2, height + 1, width + 3, 2 * channels])];
+        let graph = graph_of(&inputs, |[x]| {
+            let filters = x.builder().constant(halves(&[2 * (tile.width() + 4), channels, 3, 2]));
+            x.permute(&[0, 3, 1, 2])?
+                .conv(filters, &[Window::new(3).padded(2, 1), Window::new(2).padded(0, 1)], 2)?
+                .relu()
+        });
+        let names =
+            Suite::new(Arc::new(vulkan)).requiring(|_| true).check_candidates(&graph, &[inputs.into()]).unwrap();
+        for is_split in [false, true] {
+            assert!(
+                names.iter().any(|name| name.contains("pixels") && name.contains("split") == is_split),
+                "{names:?}"
+            );
+        }
     }
 }
 

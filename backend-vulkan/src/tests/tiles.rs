@@ -65,12 +65,12 @@ fn candidates_that_split_accumulate_and_inline_are_right() {
 fn winograd_takes_any_padding_in_one_round_or_in_several() {
     let vulkan = disguised(&TILES[TILES.len() - 1..], |adapter| adapter.limits.cores = 1);
     let mut dispatches = Vec::new();
-    for (padding, spare) in [((1, 1), 1_000_000), ((0, 2), 600_000)] {
-        let inputs = [noise(&[3, 64, 11, 15]), noise(&[32, 1, 1]), noise(&[spare])];
+    for (padding, spare) in [((1, 1), 3_200_000), ((0, 2), 2_100_000)] {
+        let inputs = [noise(&[3, 256, 11, 15]), noise(&[32, 1, 1]), noise(&[spare])];
         // A large input makes room.
         let graph = graph_of(&inputs, |[x, bias, spare]| {
             let windows = [Window::new(3).padded(padding.0, padding.1), Window::new(3).padded(padding.1, padding.0)];
-            let y = (x.conv(x.builder().constant(noise(&[32, 64, 3, 3])), &windows, 1)? + bias)?;
+            let y = (x.conv(x.builder().constant(noise(&[32, 256, 3, 3])), &windows, 1)? + bias)?;
             y.relu()? + spare.slice(0, 0, 1, 1)?
         });
         Suite::new(Arc::new(vulkan.clone())).requiring(|_| true).check(&graph, &[inputs.into()]).unwrap();

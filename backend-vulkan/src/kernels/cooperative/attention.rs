@@ -11,7 +11,7 @@ use half::f16;
 use super::sweep::MatrixSweep;
 use super::{Floats, Side, load, pack, store, zeros};
 use crate::access::{Burst, CHUNK, Chunk, Divisor, Fused};
-use crate::kernels::attention::{Ending, Rows, ended, weight};
+use crate::kernels::attention::{Ending, Rows, ended, scored, weight};
 use crate::kernels::product::has_item;
 use crate::shader::{Kernel, argument, workgroup};
 
@@ -261,7 +261,8 @@ fn weigh(
     for i in 0..scores.len() {
         let quad = 2 * seat.member + comptime![i / 2 * 2 * crew + i % 2];
         let products = shared[seat.row * comptime![sweep.sums_pitch()] + quad + comptime![sweep.sums_at()]];
-        scores[i] = score(this, seat.query, start + 4 * quad, Floats::reinterpret(products));
+        scores[i] =
+            scored(&this.scores, seat.query * this.len, start + 4 * quad, this.len, Floats::reinterpret(products));
         #[unroll]
         for lane in 0..4usize {
             // A NaN that `max` drops still reaches the total.
@@ -282,25 +283,6 @@ fn weigh(
         shared[at] = pack(low, high);
     }
     (greatest, totals.vector_sum())
-}
-
-/// The scores of a query for the four keys from `key` on, and −∞ where there is none.
-#[cube]
-fn score(this: &MatrixAttention, query: usize, key: usize, products: Floats) -> Floats {
-    let width = this.scores.width();
-    let mut scores = products;
-    if comptime![width == 4] {
-        let scored = this.scores.transform::<Floats>(query * this.len + min(key, this.len - 4), products);
-        scores = select(key < this.len, scored, Floats::new(f32::NEG_INFINITY));
-    } else {
-        #[unroll]
-        for lane in 0..4usize {
-            let index = query * this.len + min(key + lane, this.len - 1);
-            let scored = this.scores.transform::<f32>(index, products.extract(lane));
-            scores.insert(lane, select(key + lane < this.len, scored, f32::NEG_INFINITY));
-        }
-    }
-    scores
 }
 
 #[cube]

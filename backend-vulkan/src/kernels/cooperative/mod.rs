@@ -5,7 +5,10 @@
 //! in each. Its rows have an odd pitch, so that the eight rows of one access lie in different banks.
 
 pub(crate) mod attention;
+pub(crate) mod convolution;
+pub(crate) mod halo;
 pub(crate) mod product;
+mod sums;
 pub(crate) mod sweep;
 pub(crate) mod tile;
 
@@ -13,6 +16,7 @@ use cubecl::prelude::cmma::{Matrix, MatrixIdent, MatrixLayout};
 use cubecl::prelude::*;
 use half::f16;
 
+use super::product::has_item;
 use crate::access::Chunk;
 use crate::driver::Fragment;
 
@@ -30,6 +34,25 @@ fn pack(low: Floats, high: Floats) -> Chunk {
         chunk.insert(word, u32::reinterpret(Vector::<f16, Const<2>>::cast_from(pair)));
     }
     chunk
+}
+
+/// Shares a `block` of so many rows and chunks from `start` on. Its chunks were dealt out to the `threads` in turn.
+#[cube]
+fn stash(
+    shared: &mut Shared<[Chunk]>,
+    held: &Array<Chunk>,
+    #[comptime] start: usize,
+    #[comptime] block: (usize, usize),
+    #[comptime] threads: usize,
+) {
+    let (rows, chunks, pitch) = comptime![(block.0, block.1, block.1 | 1)];
+    let first = start + UNIT_POS as usize / chunks * pitch + UNIT_POS as usize % chunks;
+    #[unroll]
+    for i in 0..held.len() {
+        if has_item(i, comptime![rows * chunks], threads) {
+            shared[first + comptime![i * threads / chunks * pitch]] = held[i];
+        }
+    }
 }
 
 #[cube]

@@ -11,11 +11,12 @@ use cubecl::prelude::*;
 use ferrule_runtime::graph::DType;
 use half::f16;
 
+use super::sums::{Seat, deliver, empty, hand_over, seat, total};
 use super::tile::MatrixTile;
-use super::{Floats, Side, load, pack, store, zeros};
-use crate::access::{Burst, CHUNK, Chunk, register_type};
+use super::{Floats, Side, load, pack, stash};
+use crate::access::{CHUNK, Chunk, register_type};
 use crate::kernels::Item;
-use crate::kernels::product::{Block, Quad, Work, fetch, has_item};
+use crate::kernels::product::{Block, Quad, Work, fetch};
 use crate::kernels::window::Point;
 use crate::ranges::EXACT_DEPTH;
 use crate::shader::{Kernel, argument, workgroup};
@@ -47,15 +48,6 @@ impl Kernel for MatrixProduct {
     }
 }
 
-/// A subgroup's place in its workgroup. Its rows of fragments are `down + i·tile.down`, so that the same `i` of all
-/// subgroups make a band of neighbouring rows.
-#[derive(CubeType)]
-struct Seat {
-    down: usize,
-    across: usize,
-    slice: usize,
-}
-
 #[cube]
 fn product(this: &Work, #[comptime] tile: MatrixTile, #[comptime] is_whole: bool) {
     let mut shared = Shared::<[Chunk]>::new_slice(comptime![tile.shared()]);
@@ -63,14 +55,7 @@ fn product(this: &Work, #[comptime] tile: MatrixTile, #[comptime] is_whole: bool
         let block = this.block(comptime![(tile.height(), tile.width())]);
         let seat = seat(tile);
         let sums = accumulate(this, &block, &seat, &mut shared, tile, is_whole);
-        for band in 0..comptime![tile.bands()] {
-            if band > 0 {
-                sync_cube();
-            }
-            hand_over(&seat, &mut shared, &sums, band, tile);
-            sync_cube();
-            finish(this, &block, &shared, band, tile);
-        }
+        deliver(this, &block, &ComptimeOption::new_None(), &seat, &mut shared, &sums, tile);
     }
 }
 
@@ -109,15 +94,6 @@ fn integer_product(this: &Work, #[comptime] tile: MatrixTile, #[comptime] is_who
 }
 
 #[cube]
-fn seat(#[comptime] tile: MatrixTile) -> Seat {
-    Seat {
-        down: PLANE_POS as usize / tile.across % tile.down,
-        across: PLANE_POS as usize % tile.across,
-        slice: PLANE_POS as usize / comptime![tile.down * tile.across],
-    }
-}
-
-#[cube]
 fn accumulate(
     this: &Work,
     block: &Block,
@@ -126,13 +102,9 @@ fn accumulate(
     #[comptime] tile: MatrixTile,
     #[comptime] is_whole: bool,
 ) -> Sequence<Matrix<f32>> {
-    let mut sums = Sequence::<Matrix<f32>>::new();
-    #[unroll]
-    for _ in 0..comptime![tile.rows * tile.columns] {
-        sums.push(zeros(tile.fragment));
-    }
-    let (depth, chunks) = comptime![(tile.depth(), tile.depth() / CHUNK)];
-    let rows = comptime![(tile.fetches()[0], tile.threads() / chunks)];
+    let sums = empty(tile);
+    let (depth, chunks, threads) = comptime![(tile.depth(), tile.depth() / CHUNK, tile.threads())];
+    let rows = comptime![(tile.fetches()[0], threads / chunks)];
     let origins = this.row_origins(block, UNIT_POS as usize / chunks, rows);
     let mut left = Array::<Chunk>::new(origins.len());
     let mut right = Array::<Chunk>::new(comptime![tile.fetches()[1]]);
@@ -142,8 +114,8 @@ fn accumulate(
         fetch_right(this, block, start, &mut right, tile, is_whole);
     }
     while start < block.end {
-        stash(shared, &left, tile, 0usize);
-        stash(shared, &right, tile, 1usize);
+        stash(shared, &left, 0usize, comptime![tile.blocks()[0]], threads);
+        stash(shared, &right, comptime![tile.right_at()], comptime![tile.blocks()[1]], threads);
         sync_cube();
         start += depth;
         if start < block.end {
@@ -241,20 +213,6 @@ fn pack_all(quads: &Array<Quad>, chunks: &mut Array<Chunk>) {
     }
 }
 
-/// Shares what was fetched of the left (0) or the right (1) `operand`.
-#[cube]
-fn stash(shared: &mut Shared<[Chunk]>, held: &Array<Chunk>, #[comptime] tile: MatrixTile, #[comptime] operand: usize) {
-    let (rows, chunks) = comptime![tile.blocks()[operand]];
-    let (pitch, threads) = comptime![(tile.pitches()[operand], tile.threads())];
-    let first = comptime![operand * tile.right_at()] + UNIT_POS as usize / chunks * pitch + UNIT_POS as usize % chunks;
-    #[unroll]
-    for i in 0..held.len() {
-        if has_item(i, comptime![rows * chunks], threads) {
-            shared[first + comptime![i * threads / chunks * pitch]] = held[i];
-        }
-    }
-}
-
 #[cube]
 fn multiply(shared: &Shared<[Chunk]>, seat: &Seat, sums: &Sequence<Matrix<f32>>, #[comptime] tile: MatrixTile) {
     let (fragment, layers) = comptime![(tile.fragment, tile.layers / tile.slices)];
@@ -282,69 +240,5 @@ fn multiply(shared: &Shared<[Chunk]>, seat: &Seat, sums: &Sequence<Matrix<f32>>,
                 cmma::execute(&left, &right[j], sum, sum);
             }
         }
-    }
-}
-
-/// Stores a band of the sums in shared memory, as `[slices, rows, columns]`.
-#[cube]
-fn hand_over(
-    seat: &Seat,
-    shared: &mut Shared<[Chunk]>,
-    sums: &Sequence<Matrix<f32>>,
-    band: usize,
-    #[comptime] tile: MatrixTile,
-) {
-    let (fragment, pitch, rows) = comptime![(tile.fragment, tile.sums_pitch(), tile.rows / tile.bands())];
-    let row = seat.slice * comptime![tile.band_height()] + seat.down * fragment.rows;
-    let first = row * pitch + seat.across * comptime![tile.columns * fragment.columns / 4];
-    #[unroll]
-    for i in 0..tile.rows {
-        if band == comptime![i / rows] {
-            #[unroll]
-            for j in 0..tile.columns {
-                let offset = comptime![i % rows * tile.down * fragment.rows * pitch + j * fragment.columns / 4];
-                store(shared, first + offset, pitch, &sums[comptime![i * tile.columns + j]]);
-            }
-        }
-    }
-}
-
-/// Adds up the slices of vector number `item` of a band.
-#[cube]
-fn total(shared: &Shared<[Chunk]>, item: usize, #[comptime] tile: MatrixTile, #[comptime] is_integer: bool) -> Quad {
-    let (height, quads, pitch) = comptime![(tile.band_height(), tile.width() / 4, tile.sums_pitch())];
-    let at = item / quads % height * pitch + item % quads;
-    let mut total = Quad::from_int(0);
-    #[unroll]
-    for slice in 0..tile.slices {
-        let sums = Floats::reinterpret(shared[at + comptime![slice * height * pitch]]);
-        let sums = Quad::cast_from(if comptime![is_integer] { sums.round() } else { sums });
-        total = if comptime![slice == 0] { sums } else { total + sums };
-    }
-    total
-}
-
-/// Runs the epilogue on a band. Neighbouring threads write neighbouring columns.
-#[cube]
-fn finish(this: &Work, block: &Block, shared: &Shared<[Chunk]>, band: usize, #[comptime] tile: MatrixTile) {
-    let (height, quads, count) = comptime![(tile.band_height(), tile.width() / 4, tile.quads())];
-    let width = this.output.width();
-    let burst = comptime![if width == 4 { count } else { 1 }];
-    for turn in 0..comptime![count / burst] {
-        let mut batch = Burst::<Quad>::new();
-        #[unroll]
-        for i in 0..burst {
-            let item = UNIT_POS as usize + (turn * burst + i) * comptime![tile.threads()];
-            let is_dealt = has_item(i, comptime![height * quads], comptime![tile.threads()]);
-            let sums = total(shared, item, tile, false);
-            let (row, column) = (block.row + band * height + item / quads, block.column + item % quads * 4);
-            if comptime![width == 4] {
-                let index = block.output + row * this.row_step + column;
-                batch.push(index, is_dealt && (row < this.rows) && (column < this.columns), sums);
-            } else if is_dealt {
-                this.write(block, row, column, sums);
-            }
-        }
-        this.output.write_all::<Quad>(&batch);
     }
 }

@@ -22,38 +22,36 @@ pub(crate) struct MatrixTile {
     pub(crate) layers: usize,
 }
 
-/// Subgroups, fragments of each, and layers. The comments give rows by columns by depth for fragments of 16.
+/// Subgroups, fragments of each, and layers.
+pub(super) type Shape = ([usize; 3], [usize; 2], usize);
+
+/// The comments give rows by columns by depth for fragments of 16.
 ///
-/// Large products are bound by the cache, which wide tiles spare. Their steps are shallow, because a core holds only as
-/// many workgroups as fit its shared memory, and those hide each other's waits. Small products have a core to
-/// themselves, and want few, deep steps.
-const SHAPES: &[([usize; 3], [usize; 2], usize)] = &[
+/// Large products are bound by the cache, which wide tiles spare. Four subgroups with many fragments each are faster
+/// than eight with few. Small products have a core to themselves, and want few, deep steps.
+const SHAPES: &[Shape] = &[
+    ([2, 2, 1], [4, 4], 4),  // 128 × 128 × 64
     ([2, 2, 1], [4, 4], 2),  // 128 × 128 × 32
-    ([2, 4, 1], [4, 2], 4),  // 128 × 128 × 64
+    ([2, 2, 1], [4, 2], 4),  // 128 × 64 × 64
     ([2, 2, 1], [4, 2], 2),  // 128 × 64 × 32
     ([2, 2, 1], [2, 2], 2),  // 64 × 64 × 32
     ([2, 2, 1], [2, 2], 4),  // 64 × 64 × 64
     ([2, 2, 2], [2, 2], 8),  // 64 × 64 × 128
     ([4, 1, 1], [2, 2], 4),  // 128 × 32 × 64
     ([4, 1, 1], [2, 1], 2),  // 128 × 16 × 32
-    ([2, 1, 2], [2, 2], 4),  // 64 × 32 × 64
     ([1, 1, 4], [2, 2], 8),  // 32 × 32 × 128
     ([1, 1, 8], [2, 2], 16), // 32 × 32 × 256
     ([1, 1, 4], [1, 2], 16), // 16 × 32 × 256
 ];
 
 impl MatrixTile {
+    pub(super) fn new(([down, across, slices], [rows, columns], layers): Shape, fragment: Fragment) -> Self {
+        Self { fragment, down, across, slices, rows, columns, layers }
+    }
+
     /// Those that fit a device.
     pub(crate) fn all(fragment: Fragment, limits: &Limits) -> impl Iterator<Item = Self> {
-        let tiles = SHAPES.iter().map(move |&([down, across, slices], [rows, columns], layers)| Self {
-            fragment,
-            down,
-            across,
-            slices,
-            rows,
-            columns,
-            layers,
-        });
+        let tiles = SHAPES.iter().map(move |&shape| Self::new(shape, fragment));
         tiles.filter(|tile| {
             // A thread keeps its column as it fetches.
             let is_dealt_evenly = tile.threads() >= tile.depth().max(tile.width()) / CHUNK;
