@@ -39,9 +39,9 @@ struct Gauge {
 
 const GAUGES: [Gauge; 6] = [
     Gauge { name: "heap, KB", noise: 256, read: |_| Some(HEAP.0.load(Relaxed) as u64 >> 10) },
-    Gauge { name: "resident, KB", noise: 16 << 10, read: |_| status("VmRSS:") },
+    Gauge { name: "resident, KB", noise: 16 << 10, read: |_| Some(ferrule_api::measure::resident_memory()? >> 10) },
     Gauge { name: "device, KB", noise: 16 << 10, read: on_device },
-    Gauge { name: "threads", noise: 3, read: |_| status("Threads:") },
+    Gauge { name: "threads", noise: 3, read: |_| Some(fs::read_dir("/proc/self/task").ok()?.count() as u64) },
     Gauge { name: "open files", noise: 0, read: |_| Some(fs::read_dir("/proc/self/fd").ok()?.count() as u64) },
     Gauge {
         name: "mappings",
@@ -49,10 +49,6 @@ const GAUGES: [Gauge; 6] = [
         read: |_| Some(fs::read_to_string("/proc/self/maps").ok()?.lines().count() as u64),
     },
 ];
-
-fn status(field: &str) -> Option<u64> {
-    fs::read_to_string("/proc/self/status").ok()?.split_once(field)?.1.split_whitespace().next()?.parse().ok()
-}
 
 fn on_device(backend: &dyn Backend) -> Option<u64> {
     Some(backend.memory().used.filter(|_| backend.device().kind != DeviceKind::Cpu)? >> 10)

@@ -1,17 +1,17 @@
 //! Pictures as tensors: `[1, channels, height, width]` floats, in [0, 1] before normalisation.
 
+mod picture;
+
 use std::path::Path;
 
-use ::image::{DynamicImage, ExtendedColorType, ImageDecoder, ImageFormat, ImageReader};
+use ::image::{ExtendedColorType, ImageFormat};
 use ferrule_tensor_core::replace_file;
 
+use self::picture::Picture;
 use crate::{DType, Error, Result, Tensor};
 
 /// The share of red, green and blue in grey, as JPEG and most training code have it (BT.601).
 const LUMA: [f32; 3] = [0.299, 0.587, 0.114];
-
-/// Beyond any camera. A small file can describe a picture that would fill the memory.
-const MAX_PIXELS: u64 = 1 << 28;
 
 /// What a model expects of a channel: `(value − mean) / std`. The default changes nothing.
 #[derive(Clone, Debug, PartialEq)]
@@ -54,22 +54,6 @@ pub fn is_picture(path: impl AsRef<Path>) -> bool {
     ImageFormat::from_path(path).is_ok()
 }
 
-fn decode(path: &Path) -> Result<DynamicImage, Box<dyn std::error::Error>> {
-    let reader = ImageReader::open(path)?.with_guessed_format()?;
-    if let Some(format) = reader.format().filter(|format| !format.reading_enabled()) {
-        return Err(format!("the format {format:?} is not supported: save it as PNG, JPEG or BMP").into());
-    }
-    let mut decoder = reader.into_decoder()?;
-    let (width, height) = decoder.dimensions();
-    if u64::from(width) * u64::from(height) > MAX_PIXELS {
-        return Err(format!("{width} × {height} pixels are more than the limit of {MAX_PIXELS}").into());
-    }
-    let orientation = decoder.orientation()?;
-    let mut picture = DynamicImage::from_decoder(decoder)?;
-    picture.apply_orientation(orientation);
-    Ok(picture)
-}
-
 /// Reads a PNG, JPEG or BMP file, upright, as `f32` with 1 (grey), 3 (RGB) or 4 (RGBA) channels. All 16 bits of a
 /// deep picture count, and alpha is dropped unless there is a channel for it.
 pub fn read(path: impl AsRef<Path>, channels: usize, normalization: &Normalization) -> Result<Tensor> {
@@ -79,12 +63,11 @@ pub fn read(path: impl AsRef<Path>, channels: usize, normalization: &Normalizati
     }
     let figures = normalization.per_channel(channels);
     let figures = figures.ok_or_else(|| Error::Input(format!("the mean and std must fit {channels} channels")))?;
-    let picture = decode(path).map_err(|error| Error::file(path, error))?.into_rgba16();
-    let (pixels, shape) = (picture.as_chunks::<4>().0, [1, channels, picture.height() as _, picture.width() as _]);
+    let picture = Picture::open(path)?;
+    let [height, width] = picture.size();
     let element = |i: usize| {
-        let (channel, pixel) = (i / pixels.len(), pixels[i % pixels.len()]);
-        let values = pixel.map(|value| f32::from(value) / f32::from(u16::MAX));
-        let is_grey = pixel[0] == pixel[1] && pixel[1] == pixel[2];
+        let (channel, values) = (i / width / height, picture.pixel(i / width % height, i % width));
+        let is_grey = values[0] == values[1] && values[1] == values[2];
         let value = match channels {
             1 if !is_grey => LUMA.iter().zip(values).map(|(share, value)| share * value).sum(),
             _ => values[channel],
@@ -92,7 +75,7 @@ pub fn read(path: impl AsRef<Path>, channels: usize, normalization: &Normalizati
         let (mean, std) = figures[channel];
         f64::from((value - mean) / std)
     };
-    Ok(Tensor::from_fn(DType::F32, shape, element)?)
+    Ok(Tensor::from_fn(DType::F32, [1, channels, height, width], element)?)
 }
 
 /// The reverse of [`read`], with 8 bits a channel, replacing the file in one step. Leading axes of size 1 are optional.
@@ -130,7 +113,7 @@ pub fn write(path: impl AsRef<Path>, tensor: &Tensor, normalization: &Normalizat
 #[cfg(test)]
 mod tests {
     use ::image::codecs::{bmp::BmpEncoder, jpeg::JpegEncoder};
-    use ::image::{ImageBuffer, ImageEncoder, Luma, LumaA, Rgba};
+    use ::image::{DynamicImage, ImageBuffer, ImageEncoder, Luma, LumaA, Rgba};
 
     use super::*;
 

@@ -1,0 +1,112 @@
+//! A decoded picture. It lies in memory once, as its file has it, and is turned and widened pixel by pixel.
+
+use std::path::Path;
+
+use ::image::metadata::Orientation;
+use ::image::{ColorType, ImageDecoder, ImageReader};
+use ferrule_tensor_core::HostBuffer;
+
+use crate::{Error, Result};
+
+/// Beyond any camera. A small file can describe a picture that would fill the memory.
+const MAX_PIXELS: u64 = 1 << 28;
+
+pub(super) struct Picture {
+    samples: HostBuffer,
+    color: ColorType,
+    orientation: Orientation,
+    /// Its height and width before it is turned.
+    stored: [usize; 2],
+}
+
+impl Picture {
+    pub(super) fn open(path: &Path) -> Result<Self> {
+        let mut decoder = decoder(path).map_err(|error| Error::file(path, error))?;
+        let ((width, height), color) = (decoder.dimensions(), decoder.color_type());
+        let orientation = decoder.orientation().map_err(|error| Error::file(path, error))?;
+        let mut samples = HostBuffer::zeroed(usize::try_from(decoder.total_bytes()).unwrap_or(usize::MAX))?;
+        decoder.read_image(&mut samples).map_err(|error| Error::file(path, error))?;
+        Ok(Self { samples, color, orientation, stored: [height as usize, width as usize] })
+    }
+
+    /// Whether its rows are stored as columns, and whether the stored rows and columns then count backwards.
+    fn turns(&self) -> (bool, [bool; 2]) {
+        match self.orientation {
+            Orientation::NoTransforms => (false, [false, false]),
+            Orientation::FlipHorizontal => (false, [false, true]),
+            Orientation::FlipVertical => (false, [true, false]),
+            Orientation::Rotate180 => (false, [true, true]),
+            Orientation::Rotate90FlipH => (true, [false, false]),
+            Orientation::Rotate270 => (true, [false, true]),
+            Orientation::Rotate90 => (true, [true, false]),
+            Orientation::Rotate270FlipH => (true, [true, true]),
+        }
+    }
+
+    /// Its height and width when it is upright.
+    pub(super) fn size(&self) -> [usize; 2] {
+        if self.turns().0 { [self.stored[1], self.stored[0]] } else { self.stored }
+    }
+
+    /// Red, green, blue and alpha at a place of the upright picture, each from 0 to 1.
+    pub(super) fn pixel(&self, row: usize, column: usize) -> [f32; 4] {
+        let (is_transposed, is_reversed) = self.turns();
+        let place = if is_transposed { [column, row] } else { [row, column] };
+        let [y, x] =
+            [0, 1].map(|axis| if is_reversed[axis] { self.stored[axis] - 1 - place[axis] } else { place[axis] });
+        let (bytes, channels) = (usize::from(self.color.bytes_per_pixel()), usize::from(self.color.channel_count()));
+        let (pixel, depth) = (&self.samples[(y * self.stored[1] + x) * bytes..], bytes / channels);
+        let sample = |channel: usize| match pixel[channel * depth..][..depth] {
+            [a, b, c, d] => f32::from_ne_bytes([a, b, c, d]),
+            [a, b] => f32::from(u16::from_ne_bytes([a, b])) / f32::from(u16::MAX),
+            ref byte => f32::from(byte[0]) / f32::from(u8::MAX),
+        };
+        let [red, green, blue] = if self.color.has_color() { [0, 1, 2].map(sample) } else { [sample(0); 3] };
+        [red, green, blue, if self.color.has_alpha() { sample(channels - 1) } else { 1.0 }]
+    }
+}
+
+fn decoder(path: &Path) -> Result<impl ImageDecoder, Box<dyn std::error::Error>> {
+    let reader = ImageReader::open(path)?.with_guessed_format()?;
+    if let Some(format) = reader.format().filter(|format| !format.reading_enabled()) {
+        return Err(format!("the format {format:?} is not supported: save it as PNG, JPEG or BMP").into());
+    }
+    let decoder = reader.into_decoder()?;
+    let (width, height) = decoder.dimensions();
+    if u64::from(width) * u64::from(height) > MAX_PIXELS {
+        return Err(format!("{width} × {height} pixels are more than the limit of {MAX_PIXELS}").into());
+    }
+    Ok(decoder)
+}
+
+#[cfg(test)]
+mod tests {
+    use ::image::{DynamicImage, GrayImage};
+    use ferrule_tensor_core::limits::Budget;
+
+    use super::*;
+
+    #[test]
+    fn every_orientation_is_turned_upright() {
+        let stored = GrayImage::from_raw(3, 2, vec![0, 1, 2, 3, 4, 5]).unwrap();
+        for orientation in (1..=8).map(|tag| Orientation::from_exif(tag).unwrap()) {
+            let samples = HostBuffer::copy_of(&stored).unwrap();
+            let picture = Picture { samples, color: ColorType::L8, orientation, stored: [2, 3] };
+            let mut upright = DynamicImage::from(stored.clone());
+            upright.apply_orientation(orientation);
+            assert_eq!(picture.size(), [upright.height() as usize, upright.width() as usize]);
+            for (x, y, value) in upright.into_luma8().enumerate_pixels() {
+                assert_eq!(picture.pixel(y as usize, x as usize)[0], f32::from(value[0]) / 255.0, "{orientation:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn its_samples_count_against_the_budget() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("black.png");
+        GrayImage::new(1000, 1000).save(&path).unwrap();
+        let error = |bytes| Budget::new(bytes).cover(|| Picture::open(&path)).err();
+        assert!(error(1_100_000).is_none() && error(900_000).unwrap().to_string().contains("budget"));
+    }
+}
