@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::Adapter;
 use super::buffer::Spares;
+use super::instance::DEVICES;
 use crate::error::{Error, Result};
 
 const MIB: u64 = 1 << 20;
@@ -140,6 +141,7 @@ impl Handles {
         }
         extensions.extend(adapter.is_subset.then_some(ash::khr::portability_subset::NAME.as_ptr()));
         let info = info.enabled_extension_names(&extensions);
+        let _alone = DEVICES.lock();
         // SAFETY: only features that the adapter reported are enabled.
         let device = unsafe { adapter.instance.raw.create_device(adapter.raw, &info, None) }?;
         #[cfg(test)]
@@ -176,6 +178,7 @@ impl std::ops::Deref for Handles {
 
 impl Drop for Handles {
     fn drop(&mut self) {
+        let _alone = DEVICES.lock();
         // SAFETY: every other object of the device held an `Arc` of it, and so is gone; every
         // submission was waited for. Destroying a null handle does nothing.
         unsafe {

@@ -14,6 +14,10 @@ const VALIDATION_LAYER: &CStr = c"VK_LAYER_KHRONOS_validation";
 /// The first complaint of the validation layer. It is never cleared, so no fault goes unseen.
 static COMPLAINT: Mutex<Option<String>> = Mutex::new(None);
 
+/// Held while devices are listed, opened or destroyed. Vulkan allows those side by side, but the loader and some
+/// drivers then crash or hang.
+pub(super) static DEVICES: Mutex<()> = Mutex::new(());
+
 /// A connection to the machine's drivers.
 ///
 /// It lasts as long as the process: destroying an instance unloads the drivers, which some do
@@ -79,6 +83,7 @@ impl Instance {
 
     /// The devices, in the loader's order. There is at least one.
     pub(crate) fn adapters(&'static self) -> Result<Vec<Adapter>> {
+        let _alone = DEVICES.lock();
         // SAFETY: the instance is never destroyed.
         match unsafe { self.raw.enumerate_physical_devices() } {
             Ok(found) if !found.is_empty() => found.into_iter().map(|raw| Adapter::new(self, raw)).collect(),

@@ -21,6 +21,15 @@ fn session_with(vulkan: &Vulkan, graph: Graph, cache: Cache) -> Session {
 }
 
 #[test]
+fn devices_open_and_close_side_by_side() {
+    let serve = |value: f32| {
+        let negated = eval(&Vulkan::new().unwrap(), [&Tensor::vector(vec![value])], |[x]| -x).unwrap();
+        assert_eq!(negated, Tensor::vector(vec![-value]));
+    };
+    std::thread::scope(|scope| (0..6).for_each(|_| drop(scope.spawn(|| [1.0, 2.0, 3.0].map(serve)))));
+}
+
+#[test]
 fn a_device_that_does_not_exist_is_an_error() {
     let count = Vulkan::devices().unwrap().len();
     assert!(matches!(Vulkan::open(count), Err(Error::NoSuchDevice { .. })));
