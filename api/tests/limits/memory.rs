@@ -1,10 +1,16 @@
 //! Budgets, and memory that runs out.
 
+use std::sync::RwLock;
+
 use ferrule_api::{Budget, ErrorKind::*};
 
 use super::*;
 
 const MB: usize = 1 << 20;
+
+/// An allocation that fails frees the idle memory of the whole process. Tests that have one fail share this, and one
+/// that counts on its idle memory holds it alone.
+static IDLE: RwLock<()> = RwLock::new(());
 
 fn a_call_over_the_budget_is_refused_and_all_memory_comes_back(device: &str) -> Result<()> {
     let budget = Budget::new(16 * MB);
@@ -45,6 +51,7 @@ fn weights_count_once_however_many_threads_call() -> Result<()> {
 }
 
 fn idle_memory_is_freed_before_a_call_is_refused(device: &str) -> Result<()> {
+    let _alone = IDLE.write();
     // Each of them needs 16 MB for its products, and keeps it for its next call.
     let graph = function(|x| (x.unsqueeze(0)? * x.unsqueeze(1)?)?.softmax(1)?.sum(&[0]))?;
     let budget = Budget::new(48 * MB);
@@ -59,6 +66,7 @@ fn idle_memory_is_freed_before_a_call_is_refused(device: &str) -> Result<()> {
 
 #[test]
 fn memory_that_no_machine_has_is_an_error() -> Result<()> {
+    let _freeing = IDLE.read();
     for device in ["reference", "cpu"] {
         let session = session(device, function(|x| x.broadcast_to(vec![x.shape()[0].clone(); 3]))?, |_| ())?;
         assert_eq!(kind(session.run(ones(1 << 15))), Some(OutOfMemory), "{device}");
@@ -90,6 +98,7 @@ fn layers() -> Result<Vec<Graph>> {
 
 /// Compiles and runs each model with ever more of its allocations granted, until it has all that it needs.
 fn every_allocation_may_fail(device: &str) -> Result<()> {
+    let _freeing = IDLE.read();
     for graph in layers()? {
         let (backends, inputs) = (backends(device, NonZero::new(1))?, ones(16384));
         let compile = || Session::new(graph.clone(), backends.clone(), Options::default());

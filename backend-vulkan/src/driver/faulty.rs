@@ -23,7 +23,8 @@ struct Script {
 /// One for the process, since the driver's functions have no room for state.
 static SCRIPT: Mutex<Script> = Mutex::new(Script { calls: 0, failing: 0..0, code: vk::Result::SUCCESS });
 
-/// The right to open faulty devices, which one test has at a time.
+/// The right to open faulty devices, which one test has at a time. A failed allocation frees the idle plans of the whole
+/// process, so a test that counts on keeping its own holds this too.
 pub(crate) struct Faults(());
 
 pub(crate) static FAULTS: Mutex<Faults> = Mutex::new(Faults(()));

@@ -7,6 +7,7 @@ use ferrule_runtime::suite::Suite;
 use ferrule_runtime::{Backend, Data, Options, Reference, Session, Stream, eval};
 
 use super::{VULKAN, check, disguised, graph_of, noise};
+use crate::driver::faulty::FAULTS;
 use crate::kernels::tile::TILES;
 
 /// Enough that the sizes of all caches together are beyond the limit on one tensor, as in any real decoder.
@@ -54,6 +55,7 @@ fn step(session: &Session, past: usize) -> Tensor {
 
 #[test]
 fn a_growing_cache_is_neither_recorded_nor_compiled_for_again() {
+    let _no_faults = FAULTS.lock();
     let vulkan = disguised(TILES, |_| {});
     let session = Session::new(decoder().unwrap(), [Arc::new(vulkan.clone()) as _], Options::default()).unwrap();
     let work_after = |lengths: std::ops::Range<usize>| {

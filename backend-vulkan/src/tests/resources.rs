@@ -7,6 +7,7 @@ use ferrule_runtime::graph::{Builder, DType, Graph, Tensor, shape};
 use ferrule_runtime::{Backend, Options, Session, eval};
 
 use super::{VULKAN, check, disguised, graph_of, noise};
+use crate::driver::faulty::FAULTS;
 use crate::kernels::tile::TILES;
 use crate::{Error, Vulkan};
 
@@ -47,6 +48,7 @@ fn what_is_too_large_is_an_error_that_the_device_survives() {
 
 #[test]
 fn outputs_that_are_held_stay_as_they_were_and_pin_bounded_memory() {
+    let _no_faults = FAULTS.lock();
     let (vulkan, len) = (disguised(TILES, |_| {}), 100_000);
     let session = session(&vulkan, graph_of(&[noise(&[len])], |[x]| x + 1.0));
     let run = |i: usize| session.run([("0", Tensor::vector(vec![i as f32; len]))]).unwrap().into_vec().remove(0);
