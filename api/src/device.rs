@@ -3,13 +3,16 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use crate::runtime::{Data, DeviceInfo};
+use crate::tensor_core::sync::{Mutex, Turns};
 use crate::{Backend, Model, Options, Outputs, Result, Session};
 
-/// A program, which is absent until its first call has compiled it.
-type Program = Arc<Mutex<Option<Arc<Session>>>>;
+#[derive(Default)]
+struct Program {
+    /// Absent until its first call has compiled it.
+    session: Mutex<Option<Arc<Session>>>,
+    compiling: Turns,
+}
 
 /// A device that compiles each [`Model`] at its first call, and keeps the program. Clones share the programs.
 ///
@@ -37,7 +40,7 @@ pub struct Device(Arc<Shared>);
 struct Shared {
     backends: Vec<Arc<dyn Backend>>,
     options: Options,
-    programs: Mutex<HashMap<u128, Program>>,
+    programs: Mutex<HashMap<u128, Arc<Program>>>,
 }
 
 impl Device {
@@ -69,18 +72,25 @@ impl Device {
     pub fn program(&self, model: &Model) -> Result<Arc<Session>> {
         let key = model.key();
         let program = self.0.programs.lock().entry(key).or_default().clone();
-        let mut program = program.lock();
-        let compile = || Session::new(model.clone(), self.0.backends.clone(), self.0.options.clone()).map(Arc::new);
-        let session =
-            program.clone().map_or_else(compile, Ok).inspect_err(|_| drop(self.0.programs.lock().remove(&key)))?;
-        Ok(program.insert(session).clone())
+        if let Some(session) = program.session.lock().clone() {
+            return Ok(session);
+        }
+        let _one_at_a_time = program.compiling.wait().map_err(crate::runtime::Error::from)?;
+        if let Some(session) = program.session.lock().clone() {
+            return Ok(session);
+        }
+        let session = Session::new(model.clone(), self.0.backends.clone(), self.0.options.clone());
+        let session = Arc::new(session.inspect_err(|_| drop(self.0.programs.lock().remove(&key)))?);
+        *program.session.lock() = Some(session.clone());
+        Ok(session)
     }
 
     /// Frees a model's program once the calls that are using it have ended, and says whether there was one.
     /// A later call compiles it again.
     pub fn release(&self, model: &Model) -> bool {
         let key = model.key();
-        self.0.programs.lock().remove(&key).is_some()
+        let program = self.0.programs.lock().remove(&key);
+        program.is_some()
     }
 
     /// The number of programs that it holds.

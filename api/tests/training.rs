@@ -5,7 +5,7 @@ use ferrule_api::graph::{self, Builder, PoolOp, Var, Window, shape};
 use ferrule_api::train::{
     self, BatchNorm, IGNORED_LABEL, Mode, Net, Network, Optimizer, Recipe, Replicas, Trainer, Training,
 };
-use ferrule_api::{DType, Error, Model, Options, Result, Tensor, backends};
+use ferrule_api::{Budget, DType, Error, ErrorKind, Interrupt, Model, Options, Result, Tensor, backends};
 
 const UPSCALER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../assets/upscaler.onnx");
 
@@ -150,6 +150,28 @@ fn replicas_equal_one_device(devices: &str) -> Result<()> {
 #[test]
 fn replicas_on_cpus() -> Result<()> {
     replicas_equal_one_device("cpu,cpu,cpu")
+}
+
+#[test]
+fn replicas_keep_to_the_limits_of_their_caller() -> Result<()> {
+    let mut replicas = Replicas::new("cpu,cpu", None, &recipe(), classifier)?;
+    let cancelled = Interrupt::default();
+    cancelled.cancel();
+    assert_eq!(cancelled.watch(|| replicas.step(&batch(0))).unwrap_err().kind(), ErrorKind::Cancelled);
+    let rows = batch(0);
+    assert_eq!(Budget::new(100).cover(|| replicas.step(&rows)).unwrap_err().kind(), ErrorKind::OverBudget);
+    assert_eq!((replicas.step(&rows)?.updates, replicas.trainer().batches()?), (1, 1));
+    Ok(())
+}
+
+#[test]
+fn replicas_must_start_alike() {
+    let seed = std::cell::Cell::new(0);
+    let replicas = Replicas::new("cpu,cpu", None, &recipe(), |net| {
+        let x = net.input("x", DType::F32, shape![net.builder().symbol("rows"), 2])?;
+        (x * net.parameter("w", noise(&[2], seed.replace(1)))?)?.mean(&[0, 1])
+    });
+    assert!(replicas.err().unwrap().to_string().contains("other weights"));
 }
 
 #[test]

@@ -62,7 +62,7 @@ impl Cpu {
         let level = SimdLevel::available().into_iter().rfind(|level| wanted.is_empty() || level.to_string() == wanted);
         let level = level.ok_or_else(|| lacks_level(&format!("{LEVEL_VARIABLE}={wanted}")))?;
         let own = cores.clone();
-        let pool = Pool::new(threads, move || (own.as_ref().map(Cores::pin), machine::FlushDenormals::new()))
+        let pool = Pool::new(threads, move || (own.as_ref().map(Cores::pin), machine::KeepSubnormals::new()))
             .map_err(|error| Error::device(ID, format!("cannot start a thread: {error}")))?;
         Ok(Self(Engine { level, pool: Arc::new(pool), cores, arenas: Default::default() }))
     }
@@ -111,6 +111,10 @@ impl Backend for Cpu {
             Op::Softmax | Op::Norm { .. } | Op::Attention { .. } => node.dtype() == DType::F32,
             _ => false,
         }
+    }
+
+    fn copies_weights(&self) -> bool {
+        true
     }
 
     fn compile(&self, graph: &Graph, options: &Options) -> Result<Box<dyn Executable>> {

@@ -5,8 +5,8 @@ use std::sync::{Arc, Weak};
 
 use ferrule_runtime::Result;
 use ferrule_runtime::tensor_core::limits::{self, Budget, Charge, Idle};
+use ferrule_runtime::tensor_core::sync::Mutex;
 use memmap2::MmapMut;
-use parking_lot::Mutex;
 
 use crate::isolation::IS_ISOLATED;
 use crate::launch::aligned;

@@ -14,7 +14,7 @@ use crate::executable::Model;
 use crate::growing::{Append, Growing, Lines};
 use crate::isolation::{IS_ISOLATED, Isolated};
 use crate::launch::{Frame, Launch, Workspace, aligned};
-use crate::machine::FlushDenormals;
+use crate::machine::KeepSubnormals;
 use crate::memory::{Address, Block};
 use crate::resident::{Held, Resident};
 use crate::spares::Lent;
@@ -199,7 +199,7 @@ impl Bound {
         let _copies = isolates.then(|| unsafe { Isolated::new(schedule, &self.sizes, &mut buffers) }).transpose()?;
         let workspace = arena.start().plus(aligned(self.memory.arena_bytes()));
 
-        let _while_it_runs = (FlushDenormals::new(), engine.cores.as_ref().map(Cores::pin));
+        let _while_it_runs = (KeepSubnormals::new(), engine.cores.as_ref().map(Cores::pin));
         let (started, watch, mut slots) = (events.is_some().then(Instant::now), Watch::new(), Vec::new());
         for (step, kernel) in schedule.kernels.iter().enumerate() {
             let usual = || self.launches[schedule.twin(step)].as_deref();

@@ -7,8 +7,8 @@ use std::sync::{Arc, Weak};
 use ferrule_runtime::Result;
 use ferrule_runtime::graph::{DType, Shape, Tensor};
 use ferrule_runtime::tensor_core::limits::{self, Idle};
+use ferrule_runtime::tensor_core::sync::Mutex;
 use ferrule_runtime::tensor_core::{Bytes, HostBuffer};
-use parking_lot::Mutex;
 
 use crate::memory::{Address, with_slack};
 

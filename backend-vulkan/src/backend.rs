@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use ash::vk::PhysicalDeviceType as Kind;
+use ferrule_runtime::graph::passes::read_halves;
 use ferrule_runtime::graph::{DType, Graph, Instr, Node, Op, PoolOp, Program, ReduceOp, Size, Tensor};
 use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::{Backend, Data, DeviceInfo, DeviceKind, Executable, Memory, Options, Precision};
@@ -118,10 +119,14 @@ impl Backend for Vulkan {
         Resident::upload(&self.context, tensor).map(Data::from).map_err(|error| self.context.report(error))
     }
 
+    fn copies_weights(&self) -> bool {
+        true
+    }
+
     fn compile(&self, graph: &Graph, options: &Options) -> ferrule_runtime::Result<Box<dyn Executable>> {
         // Converting by integer arithmetic would cost more than the halves save.
         let precision = if self.context.device.adapter.features.float16 { options.precision } else { Precision::F32 };
-        let mut schedule = Schedule::new(graph, options, |_| true)?;
+        let mut schedule = Schedule::new(&read_halves(graph)?, options, |_| true)?;
         if options.fuse {
             schedule = schedule.with_row_prologues();
         }

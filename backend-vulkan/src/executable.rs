@@ -10,6 +10,7 @@ use ferrule_runtime::{Executable, KernelInfo, Plan, Precision, Result};
 
 use crate::context::Context;
 use crate::plan::{Growth, Step};
+use crate::subnormals;
 use crate::weights::Weights;
 
 #[derive(Clone)]
@@ -38,6 +39,7 @@ impl Model {
         cache: &Cache,
     ) -> Result<Self> {
         let weights = Arc::new(Weights::upload(context, &schedule, precision).map_err(|fault| context.report(fault))?);
+        let emulating = subnormals::kernels_to_emulate(&schedule, context.device.adapter.features);
         schedule.retain_weights(|_| false)?;
         let info = |kernels: &[Kernel]| {
             kernels[1..].iter().fold(kernels[0].info.clone(), |all, next| all.joined(&next.info, "&"))
@@ -47,7 +49,7 @@ impl Model {
             context: context.clone(),
             cache: cache.clone(),
             precision,
-            steps: Step::all(&schedule, &weights).into(),
+            steps: Step::all(&schedule, &weights, &emulating).into(),
             schedule: Arc::new(schedule),
             infos,
             weights,

@@ -26,6 +26,7 @@ mod halves;
 mod plan;
 mod ranges;
 mod resident;
+mod subnormals;
 mod transfer;
 mod weights;
 

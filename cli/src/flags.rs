@@ -42,6 +42,9 @@ pub(crate) struct DeviceFlags {
     /// How hard to search for kernels, in the first run with new sizes. Results are cached
     #[arg(long, default_value = "off")]
     tune: Tune,
+    /// Makes the model's random operators repeat from run to run [default: they draw afresh]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
     /// The most memory that a model may take, on the host and the devices together, such as 500M or 2G
     #[arg(long, value_name = "BYTES", value_parser = bytes)]
     memory_budget: Option<usize>,
@@ -108,6 +111,7 @@ impl DeviceFlags {
         };
         options.budget = self.memory_budget.map(Budget::new);
         options.timeout = self.timeout;
+        options.seed = self.seed;
         options.progress = Some(tuning_bar());
         options
     }

@@ -74,7 +74,7 @@ pub fn onnx(file: &[u8]) -> Corpus {
     for (name, tensor) in &given {
         let _may_not_fit = model.override_shape(name, tensor.shape());
     }
-    black_box(model.weights());
+    drop(black_box(model.weights()));
     run(model, &given, xxh3_64(file))
 }
 

@@ -14,7 +14,9 @@ pub(crate) fn decompose<'g>(g: &'g Builder, op: &Op, inputs: &[Var<'g>], ty: &Ty
         Op::Pool { op, windows } => pool(inputs[0], *op, windows)?,
         Op::Attention { scores, guarded } => attention(inputs, scores, *guarded, softmax)?,
         Op::Softmax => softmax(inputs[0].widened()?)?,
-        Op::Norm { centered, epsilon } => norm(inputs[0].widened()?, *centered, *epsilon)?,
+        Op::Norm { centered: false, epsilon } => rms_norm(inputs[0].widened()?, *epsilon)?,
+        // The second round takes off the error of the first mean, which a row without variance would magnify.
+        Op::Norm { centered: true, epsilon } => rms_norm(centered(centered(inputs[0].widened()?)?)?, *epsilon)?,
         Op::Formula { program, tables } => {
             let (operands, tables) = inputs.split_at(inputs.len() - tables);
             Spelling::new(g, program, &ty.shape, operands, tables, None).result()?
@@ -25,10 +27,13 @@ pub(crate) fn decompose<'g>(g: &'g Builder, op: &Op, inputs: &[Var<'g>], ty: &Ty
     result.cast(ty.dtype).map(Some)
 }
 
-/// Like [`decompose`], but it keeps the composites that a composite is made of.
+/// Like [`decompose`], but in the plainest form, which keeps the composites that a composite is made of.
 pub(crate) fn define<'g>(g: &'g Builder, op: &Op, inputs: &[Var<'g>], ty: &Type) -> Result<Option<Var<'g>>> {
     match op {
         Op::Attention { scores, guarded } => attention(inputs, scores, *guarded, |x| x.softmax(-1)).map(Some),
+        Op::Norm { centered: true, epsilon } => {
+            inputs[0].in_full_precision(|x| rms_norm(centered(x)?, *epsilon)).map(Some)
+        }
         _ => decompose(g, op, inputs, ty),
     }
 }
@@ -38,8 +43,11 @@ fn softmax(x: Var<'_>) -> Result<Var<'_>> {
     powers / powers.reduce(ReduceOp::Sum, &[-1])
 }
 
-fn norm(x: Var<'_>, centered: bool, epsilon: Scalar) -> Result<Var<'_>> {
-    let x = if centered { (x - x.reduce(ReduceOp::Mean, &[-1]))? } else { x };
+fn centered(x: Var<'_>) -> Result<Var<'_>> {
+    x - x.reduce(ReduceOp::Mean, &[-1])
+}
+
+fn rms_norm(x: Var<'_>, epsilon: Scalar) -> Result<Var<'_>> {
     x / ((x * x)?.reduce(ReduceOp::Mean, &[-1])? + epsilon)?.sqrt()
 }
 
@@ -135,7 +143,7 @@ impl<'a, 'g> Spelling<'a, 'g> {
             Instr::Size(ref size) => g.size(size)?,
             Instr::Cast(a) => value(a).cast(dtype)?,
             Instr::Unary(op, a) => value(a).unary(op)?,
-            Instr::Binary(op, a, b) => value(a).binary(op, value(b))?,
+            Instr::Binary(op, a, b) => value(a).unchecked_binary(op, value(b))?,
             Instr::Select(test, a, b) => value(test).select(value(a), value(b))?,
             Instr::Load { table, index } => {
                 self.tables[table].gather(0, value(index).clamp(0, self.tables[table].size(0)? - 1)?)?

@@ -40,10 +40,12 @@ pub enum Error {
 impl Error {
     /// Blames the node `origin`, unless the error already names one.
     pub fn at(self, origin: &Origin) -> Self {
-        match self {
-            Self::Node { .. } => self,
-            cause => Self::Node { origin: origin.clone(), cause: Box::new(cause) },
-        }
+        let cause = match (self, origin.assertion()) {
+            (blamed @ Self::Node { .. }, _) => return blamed,
+            (Self::Invalid(_), Some(message)) => Self::Invalid(message.into()),
+            (cause, _) => cause,
+        };
+        Self::Node { origin: origin.clone(), cause: Box::new(cause) }
     }
 
     /// The error without the node that it is blamed on.

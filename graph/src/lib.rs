@@ -31,6 +31,7 @@ mod interpreter;
 mod ir;
 pub mod limits;
 pub mod passes;
+mod random;
 mod size;
 mod source;
 #[doc(hidden)]
@@ -49,6 +50,7 @@ pub use ir::{
 };
 #[doc(hidden)]
 pub use ir::{LateGuards, Loop, Statement};
+pub use random::RandomState;
 pub use size::{Bindings, Size};
 #[doc(hidden)]
 pub use source::with_variant;

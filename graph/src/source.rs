@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 
-use crate::{DType, Error, Graph, Result, Shape, Tensor};
+use crate::{DType, Error, Graph, RandomState, Result, Shape, Tensor};
 
 /// Something that makes graphs: an imported model, or a [`Graph`] itself.
 pub trait Source: Send + Sync {
@@ -19,7 +19,8 @@ pub trait Source: Send + Sync {
     ///
     /// Without an example it is the most general variant, which takes the required inputs; if there is none, the
     /// error's cause is [`Error::NeedsExample`]. With one, it takes exactly the
-    /// example's inputs and holds for them, or the error says why no graph can.
+    /// example's inputs and holds for them, or the error says why no graph can. Either may also take a
+    /// [`RandomState`], whether the example has one or not.
     fn graph(&self, example: Option<&Example>) -> Result<Graph>;
 
     /// The variants that exist without a further example, the most general first. A module stores these.
@@ -50,15 +51,24 @@ pub fn with_variant<T>(
         let inputs = graph.arrange(example);
         attempt(&graph, &inputs).map(|result| (graph, inputs, result))
     };
-    let general = source.graph(None).ok().filter(|graph| graph.inputs().len() == example.len());
+    let is_port = |name: &&str| *name != RandomState::INPUT;
+    let given = example.keys().map(String::as_str).filter(is_port).count();
+    let takes_all = |graph: &Graph| graph.inputs().map(|(name, _)| name).filter(is_port).count() == given;
+    let general = source.graph(None).ok().filter(takes_all);
     general.and_then(|graph| run(graph).ok()).map_or_else(|| run(source.graph(Some(example))?), Ok)
 }
 
 impl Graph {
     /// The tensors that `example` has for its inputs, in order.
     fn arrange(&self, example: &Example) -> Vec<Tensor> {
-        self.inputs().filter_map(|(name, _)| example.get(name).cloned()).collect()
+        self.inputs().filter_map(|(name, _)| example_input(example, name)).collect()
     }
+}
+
+/// The input called `name` in an example, which need not have a random state.
+pub(crate) fn example_input(example: &Example, name: &str) -> Option<Tensor> {
+    let default = || (name == RandomState::INPUT).then(|| RandomState::default().to_tensor());
+    example.get(name).cloned().or_else(default)
 }
 
 /// The declared inputs and outputs of a model.
@@ -69,12 +79,14 @@ pub struct Signature {
     pub inputs: Vec<Port>,
     /// The outputs, in the model's order.
     pub outputs: Vec<Port>,
+    /// Whether the model may draw random numbers. A session's examples for it then hold the call's [`RandomState`].
+    pub is_random: bool,
 }
 
 impl Signature {
     /// A signature of these ports.
     pub fn new(inputs: Vec<Port>, outputs: Vec<Port>) -> Self {
-        Self { inputs, outputs }
+        Self { inputs, outputs, is_random: false }
     }
 }
 
@@ -183,10 +195,12 @@ impl Source for Graph {
             let dim = |size: &crate::Size| size.known().map_or(Dim::Free(size.to_string()), |n| Dim::Fixed(n as usize));
             Port::new(name, Some(ty.dtype), Some(ty.shape.iter().map(dim).collect()))
         };
-        Signature::new(
-            self.inputs().map(|(name, node)| port(name, node.ty())).collect(),
-            self.outputs().map(|(name, node)| port(name, node.ty())).collect(),
-        )
+        let inputs = self.inputs().filter(|(name, _)| *name != RandomState::INPUT);
+        Signature {
+            inputs: inputs.map(|(name, node)| port(name, node.ty())).collect(),
+            outputs: self.outputs().map(|(name, node)| port(name, node.ty())).collect(),
+            is_random: self.random_state_position().is_some(),
+        }
     }
 
     fn graph(&self, example: Option<&Example>) -> Result<Graph> {

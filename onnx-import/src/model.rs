@@ -20,12 +20,13 @@ pub struct Model {
     path: Option<PathBuf>,
     pub(crate) document: Arc<Document>,
     summary: Arc<Summary>,
-    freed: FreedAxes,
-    outputs: Vec<Port>,
+    pub(crate) freed: FreedAxes,
+    pub(crate) outputs: Vec<Port>,
 }
 
 impl Model {
-    /// Maps the model at `path` and its external data. The files must not change in place while it is in use.
+    /// Maps the model at `path` and its external data. If they are then written to in place, sessions keep their
+    /// answers, and whatever needs the files again is an error.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Ok(Self::new(Some(path.as_ref().into()), file::open(path.as_ref())?))
     }
@@ -45,6 +46,11 @@ impl Model {
             document: Arc::new(document),
             freed: FreedAxes::new(),
         }
+    }
+
+    /// The model's own file, then those with its external data.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        self.document.files.iter().map(|(path, _)| path.as_path())
     }
 
     /// What the file holds, and what ferrule lacks for it.
@@ -115,6 +121,7 @@ impl Source for Model {
     fn signature(&self) -> Signature {
         let inputs = self.document.main.inputs.iter().map(|input| input.port.clone());
         let mut signature = Signature::new(inputs.collect(), self.outputs.clone());
+        signature.is_random = self.document.is_random;
         for port in &mut signature.inputs {
             for (axis, dim) in port.shape.iter_mut().flat_map(|shape| shape.iter_mut().enumerate()) {
                 if self.freed.contains(&(port.name.clone(), axis)) {
@@ -133,20 +140,23 @@ impl Source for Model {
 
     fn graph(&self, example: Option<&Example>) -> ferrule_graph::Result<Graph> {
         self.refusal()?;
-        lower::graph(&self.document, &self.freed, &self.outputs, example)
+        self.document.reading(|| lower::graph(&self.document, &self.freed, &self.outputs, example))
     }
 }
 
 /// All that its graphs depend on. A registered operator counts by its address.
 impl Hash for Model {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        let Document { bytes, main, registered, external_files, is_edited, .. } = &*self.document;
+        let Document { bytes, main, registered, external_files, edited, .. } = &*self.document;
         (&bytes[..], format!("{:?}", self.signature())).hash(state);
         registered.iter().for_each(|(name, lower)| (name, Arc::as_ptr(lower).addr()).hash(state));
         self.path.iter().filter(|_| !external_files.is_empty()).for_each(|path| path.hash(state));
-        let mut weights = Vec::from_iter(main.weights.iter().filter(|_| *is_edited || !external_files.is_empty()));
+        let mut weights =
+            Vec::from_iter(main.weights.iter().filter(|_| !edited.is_empty() || !external_files.is_empty()));
         weights.sort_by_key(|(name, _)| *name);
         weights.iter().flat_map(|(_, stored)| stored.tensor()).for_each(|tensor| tensor.bytes().hash(state));
+        // What was read from a rewritten file must not pass for the model that is in it now.
+        self.document.check_unchanged().is_ok().hash(state);
     }
 }
 

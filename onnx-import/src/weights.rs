@@ -1,12 +1,13 @@
 //! Getting at a model's weights, for training them and putting them back.
 
+use std::cell::LazyCell;
 use std::collections::HashSet;
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
 use ferrule_graph::tensor_core::replace_file;
-use ferrule_graph::{Dim, Port, Tensor};
+use ferrule_graph::{Dim, Port, Source, Tensor};
 
 use crate::file::{self, Declared, Stored};
 use crate::{Error, Model, Result};
@@ -37,7 +38,13 @@ impl Model {
     ///
     /// Some exporters write weights as `Constant` nodes. In a model without such initialisers, those with more than one
     /// element count instead.
-    pub fn weights(&self) -> Vec<(String, Tensor)> {
+    pub fn weights(&self) -> Result<Vec<(String, Tensor)>> {
+        let detach = |(name, tensor): (String, Tensor)| Ok((name, tensor.detached()?));
+        let weights = self.document.reading(|| self.learnable().into_iter().map(detach).collect());
+        weights.map_err(|cause| Error::in_file(None, cause))
+    }
+
+    fn learnable(&self) -> Vec<(String, Tensor)> {
         let main = &self.document.main;
         let settings = main.nodes.iter().flat_map(|node| {
             let first = SETTINGS.iter().find(|(operator, _)| *operator == node.callee).map_or(usize::MAX, |own| own.1);
@@ -89,17 +96,40 @@ impl Model {
         };
         let fitted = weights.iter().map(fitted).collect::<Result<Vec<_>>>()?;
         let document = Arc::make_mut(&mut self.document);
-        fitted.into_iter().for_each(|(name, stored)| document.main.set_stored(name, stored));
-        document.is_edited = true;
+        for (name, stored) in fitted {
+            document.edited.insert(name.clone());
+            document.main.set_stored(name, stored);
+        }
         Ok(())
     }
 
-    /// Writes the ONNX file that was read with the present weights, replacing any file at `path` in one step. All else in
-    /// it stays as it was, except that external weights move into it, so it must stay under ONNX's limit of 2 GiB.
+    /// Writes the ONNX file that was read with the present weights, inputs and outputs, replacing any file at `path` in
+    /// one step. All else in it stays as it was, except that external weights move into it, so it must stay under ONNX's
+    /// limit of 2 GiB. A model with a shape override is refused, since its constants would still hold the old sizes.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let bytes = file::rewrite(&self.document).map_err(|cause| Error::in_file(Some(path.as_ref()), cause))?;
-        let saved = replace_file(path.as_ref(), |out| Ok(out.write_all(&bytes)?));
-        saved.map_err(|error| Error::Broken { path: Some(path.as_ref().into()), reason: file::without_path(error) })
+        let path = path.as_ref();
+        let refuse = |reason: String| Error::Broken { path: Some(path.into()), reason };
+        if let Some((input, _)) = self.freed.iter().next() {
+            let reason = "an ONNX file cannot hold it; save the model as a module".into();
+            return Err(Error::Override { input: input.clone(), reason });
+        }
+        let target = path.canonicalize().ok();
+        if self.document.files.iter().skip(1).any(|(data, _)| Some(data) == target.as_ref()) {
+            return Err(refuse("it holds the weights of this very model; choose another name".into()));
+        }
+        let bytes = self.document.reading(|| file::rewrite(&self.document, &self.typed_outputs()));
+        let bytes = bytes.map_err(|cause| Error::in_file(Some(path), cause))?;
+        replace_file(path, |out| Ok(out.write_all(&bytes)?)).map_err(|error| refuse(file::without_path(error)))
+    }
+
+    /// The outputs. An inner value declares no type, so it gets the one that it has in the graph, if there is a graph.
+    fn typed_outputs(&self) -> Vec<Port> {
+        let computed = LazyCell::new(|| self.graph(None).map(|graph| graph.signature().outputs).unwrap_or_default());
+        let typed = |port: &Port| {
+            let found = port.dtype.is_none().then(|| computed.iter().find(|own| own.name == port.name));
+            found.flatten().unwrap_or(port).clone()
+        };
+        self.outputs.iter().map(typed).collect()
     }
 
     fn initializer(&self, name: &str) -> Result<Tensor> {

@@ -99,6 +99,14 @@ impl Backend for Parallel {
             && node.dtypes().any(DType::is_half))
     }
 
+    fn copies_weights(&self) -> bool {
+        true
+    }
+
+    fn fresh_seed(&self) -> Result<u64> {
+        self.team.first_rank_seed(self.team.members[0].backends[0].fresh_seed()?)
+    }
+
     fn compile(&self, graph: &Graph, options: &Options) -> Result<Box<dyn Executable>> {
         Ok(Box::new(Compiled::new(self, graph, options)?))
     }

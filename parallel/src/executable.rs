@@ -4,7 +4,7 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::time::Instant;
 
-use ferrule_runtime::graph::{Bindings, Graph, Tensor};
+use ferrule_runtime::graph::{Bindings, Graph, Node, Op, Tensor};
 use ferrule_runtime::{
     Call, Data, Executable, KernelInfo, Options, Piece, Plan, PlanStats, Result, Split, SplitProfile,
 };
@@ -53,11 +53,26 @@ fn hash(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
+/// A hash of what a graph computes, with every byte of its weights.
+fn content_hash(graph: &Graph) -> Result<u64> {
+    let mut hasher = Xxh3::new();
+    for node in graph.nodes() {
+        (node.ty(), Vec::from_iter(node.inputs().map(Node::index))).hash(&mut hasher);
+        match node.op() {
+            Op::Constant(tensor) => tensor.scan_bytes(|bytes| hasher.update(bytes))?,
+            // A user's operator hashes its address.
+            op @ Op::Custom(_) => op.name().hash(&mut hasher),
+            op => op.hash(&mut hasher),
+        }
+    }
+    Ok(hasher.finish())
+}
+
 impl Compiled {
     pub(crate) fn new(backend: &Parallel, graph: &Graph, options: &Options) -> Result<Self> {
         let state = match backend.mesh {
             Some(mesh) => State::Divided(Divided::new(backend, graph, mesh, options)?),
-            None => State::Open(Box::new((graph.clone(), options.clone()))),
+            None => State::Open(Box::new((graph.clone().detached()?, options.clone()))),
         };
         Ok(Self { backend: backend.clone(), state: Mutex::new(state) })
     }
@@ -82,8 +97,8 @@ impl Divided {
     fn new(backend: &Parallel, graph: &Graph, mesh: Mesh, options: &Options) -> Result<Arc<Self>> {
         let (team, capacities) = (&backend.team, backend.capacities(mesh)?);
         let (division, stages) = Division::new(graph, mesh, |graph| backend.stage_of(graph, &capacities));
-        let nodes = Vec::from_iter(graph.nodes().map(|node| (node.op().name(), node.ty())));
-        let fingerprint = hash((mesh, backend.micro_batches, nodes));
+        let content = if team.is_remote() { content_hash(graph)? } else { 0 };
+        let fingerprint = hash((mesh, backend.micro_batches, content));
         let compile = |member: usize, all: &dyn Collectives| {
             let routine = match mesh.place(all.rank()) {
                 Some(place) => Routine::new(&stages[place.stage], mesh.tensor, place.shard)?,

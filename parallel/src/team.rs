@@ -78,6 +78,15 @@ impl Team {
         self.remote.is_some()
     }
 
+    /// The seed that rank 0 has drawn, given this process's own.
+    pub(crate) fn first_rank_seed(&self, own: u64) -> Result<u64> {
+        if !self.is_remote() {
+            return Ok(own);
+        }
+        let seeds = self.run(|| 0, |_, all| Ok(all.broadcast(0, &Tensor::scalar(own))?.to_vec::<u64>()?[0]))?;
+        Ok(seeds[0])
+    }
+
     /// Has all ranks do `work` side by side, and gives the result of each member. If one fails, all stop, and the error
     /// names it. Processes first compare their `purpose`, a hash of all that they must agree on.
     pub(crate) fn run<T: Send>(
@@ -140,7 +149,10 @@ fn side_by_side<T: Send>(ranks: Vec<Endpoint>, work: impl Fn(&Endpoint) -> Optio
 fn agree(all: &dyn Collectives, purpose: u64) -> Result<()> {
     let purposes = exchange(all, |_| Ok(Tensor::scalar(purpose)))?;
     let Some(other) = purposes.iter().position(|own| *own != purposes[0]) else { return Ok(()) };
-    Err(Error::device(format!("rank {other}"), "its model, inputs or flags differ from those of rank 0"))
+    Err(Error::device(
+        format!("rank {other}"),
+        "its model, inputs or flags differ from those of rank 0, if only in a weight",
+    ))
 }
 
 pub(crate) fn barrier(all: &dyn Collectives) -> Result<()> {

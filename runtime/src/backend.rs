@@ -11,7 +11,7 @@
 use ferrule_graph::{Bindings, Graph, Node, Tensor};
 
 use crate::tune::Tunable;
-use crate::{Data, DeviceInfo, Event, KernelInfo, Memory, Options, Result, Split, SplitProfile};
+use crate::{Data, DeviceInfo, Error, Event, KernelInfo, Memory, Options, Result, Split, SplitProfile};
 
 /// A device that runs graphs.
 pub trait Backend: Send + Sync {
@@ -33,6 +33,18 @@ pub trait Backend: Send + Sync {
     /// Copies a tensor to the device, where it can be the input of many calls.
     fn upload(&self, tensor: &Tensor) -> Result<Data> {
         Ok(Data::Host(tensor.clone()))
+    }
+
+    /// Whether [`compile`](Self::compile) copies all that it needs of the constants, as packing, uploading and
+    /// [`retain_weights`](crate::schedule::Schedule::retain_weights) do. It then reads them straight from the model's
+    /// file, which may be rewritten later. Otherwise the runtime copies them to memory first.
+    fn copies_weights(&self) -> bool {
+        false
+    }
+
+    /// A seed that no other call has, for a model that draws random numbers. Processes that share a device agree on it.
+    fn fresh_seed(&self) -> Result<u64> {
+        getrandom::u64().map_err(|error| Error::device(self.device().id, format!("cannot get a seed: {error}")))
     }
 
     /// Does all the work that does not depend on the symbols' values, such as fusing and packing weights.

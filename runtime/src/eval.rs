@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ferrule_graph::passes::CANONICAL;
-use ferrule_graph::{Builder, Tensor, Var};
+use ferrule_graph::{Builder, RandomState, Tensor, Var};
 
 use crate::session::{Variant, Wanted};
 use crate::{Backend, Data, Options, Result, graph};
@@ -28,7 +28,11 @@ pub fn eval<const INPUTS: usize>(
     let vars = vars.collect::<graph::Result<Vec<_>>>()?;
     g.output("result", formula(std::array::from_fn(|i| vars[i]))?)?;
 
-    let variant = Variant::compile(&g.finish(), CANONICAL, &[Arc::new(backend.clone())], &Options::default())?;
-    let inputs = inputs.map(Data::from);
+    let graph = g.finish();
+    let variant = Variant::compile(&graph, CANONICAL, &[Arc::new(backend.clone())], &Options::default())?;
+    let mut inputs = Vec::from(inputs.map(Data::from));
+    if graph.random_state_position().is_some() {
+        inputs.push(RandomState { seed: backend.fresh_seed()?, call: 0 }.to_tensor().into());
+    }
     variant.run(&inputs, variant.bind(&inputs)?, Wanted::default(), None)?.into_result()?[0].to_host()
 }

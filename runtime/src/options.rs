@@ -19,6 +19,8 @@ pub struct Options {
     /// Whether the memory of a large output goes back to its backend when it is dropped, for a later call to write.
     /// Turn it off to take that memory over with [`Tensor::into_bytes`](ferrule_graph::Tensor::into_bytes).
     pub reuse_outputs: bool,
+    /// Makes random operators give the same sequence of calls in every session. Without it they draw afresh.
+    pub seed: Option<u64>,
     /// How hard to search for kernels.
     pub tune: Tune,
     /// Results of tuning to start from. New ones are added to it.
@@ -43,6 +45,7 @@ impl Default for Options {
             strict: false,
             fuse: true,
             reuse_outputs: true,
+            seed: None,
             tune,
             tunings,
             cache,

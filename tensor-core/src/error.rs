@@ -26,6 +26,8 @@ pub enum Error {
     Stopped(#[from] crate::limits::Stop),
     #[error("a view of shape {view} reaches outside the {elements} elements of its tensor")]
     OutOfBounds { view: Shape, elements: usize },
+    #[error("the view of shape {view} is a slice beyond the ends of an axis, or a broadcast that does not fit")]
+    InvalidView { view: Shape },
     #[error("{}: {reason}", path.display())]
     File { path: PathBuf, reason: String },
 }

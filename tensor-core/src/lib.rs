@@ -20,6 +20,7 @@ mod error;
 pub mod files;
 mod layout;
 pub mod limits;
+mod mapped;
 mod replace;
 #[cfg(feature = "safetensors")]
 #[doc(hidden)]
@@ -27,6 +28,7 @@ pub mod safetensors_header;
 mod scalar;
 mod shape;
 mod storage;
+pub mod sync;
 mod tensor;
 
 pub use bytes::Bytes;
@@ -35,9 +37,10 @@ pub use half::{bf16, f16};
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use layout::Layout;
+pub use mapped::MappedFile;
 #[doc(hidden)]
 pub use replace::replace_file;
 pub use scalar::Scalar;
 pub use shape::Shape;
-pub use storage::{HostBuffer, MappedFile};
+pub use storage::HostBuffer;
 pub use tensor::Tensor;

@@ -1,42 +1,160 @@
 //! Writing a file so that nobody sees half of it.
+//!
+//! The content goes to a draft, which a rename then puts in the file's place. On Linux a draft has no name until it is
+//! whole, so a kill leaves nothing. Where that cannot be had, the next write to the folder removes what a kill has left:
+//! a writer locks its draft, so one that is not locked has none.
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufWriter};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use crate::{Error, Result};
 
 /// Why a file cannot be read or written. The public functions add its path.
 pub(crate) type Reason = Box<dyn std::error::Error>;
 
+const DRAFT_PREFIX: &str = ".ferrule-";
+const DRAFT_SUFFIX: &str = ".partial";
+
+/// How long the writer of a draft that is still empty may take to lock it.
+const TIME_TO_LOCK: Duration = Duration::from_secs(60);
+
 /// Replaces a file in one step with what `fill` writes: readers see all of the old content or all of the new, and
-/// a failure keeps the old. So does a kill, which may leave a `.ferrule-….partial` file beside it.
+/// a failure or a kill keeps the old.
 pub fn replace_file(
     path: &Path,
     fill: impl FnOnce(&mut BufWriter<File>) -> Result<(), Box<dyn std::error::Error>>,
 ) -> Result<()> {
-    let in_file = |reason: Reason| Error::File { path: path.into(), reason: reason.to_string() };
-    let write_to = |file: io::Result<File>| -> Result<File, Reason> {
-        let mut out = BufWriter::new(file?);
+    replace(path, fill).map_err(|reason| Error::File { path: path.into(), reason: reason.to_string() })
+}
+
+fn replace(path: &Path, fill: impl FnOnce(&mut BufWriter<File>) -> Result<(), Reason>) -> Result<(), Reason> {
+    let write_to = |file: File| -> Result<File, Reason> {
+        let mut out = BufWriter::new(file);
         fill(&mut out)?;
         Ok(out.into_inner().map_err(io::IntoInnerError::into_error)?)
     };
     let old = fs::metadata(path).ok();
     if old.as_ref().is_some_and(|old| !old.is_file()) {
         // A pipe or a device is written to, never replaced.
-        return write_to(File::create(path)).map(drop).map_err(in_file);
+        return write_to(File::create(path)?).map(drop);
     }
-    let target = fs::canonicalize(path).unwrap_or_else(|_| path.into());
-    // Random, as processes in different containers may share a folder and a process id.
-    let draft = target.with_file_name(format!(".ferrule-{:016x}.partial", RandomState::new().hash_one(())));
-    let create = |file: File| old.map_or(Ok(()), |old| file.set_permissions(old.permissions())).map(|()| file);
-    let publish = |file: File| {
-        file.sync_all()?;
-        Ok(fs::rename(&draft, &target)?)
+    let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    let folder = target.parent().ok_or("it is no name of a file")?;
+    remove_abandoned_drafts(folder);
+
+    let draft = DraftName::in_folder(folder);
+    let (file, is_named) = match unnamed::create(folder) {
+        Ok(file) => (file, false),
+        Err(_) => (File::create_new(&draft.0)?, true),
     };
-    write_to(File::create_new(&draft).and_then(create)).and_then(publish).map_err(|reason| {
-        let _may_not_exist = fs::remove_file(&draft);
-        in_file(reason)
-    })
+    let _a_file_system_may_lack_locks = file.lock();
+    if let Some(old) = old {
+        file.set_permissions(old.permissions())?;
+    }
+    let file = write_to(file)?;
+    file.sync_all()?;
+    if !is_named {
+        unnamed::link(&file, &draft.0)?;
+    }
+    Ok(fs::rename(&draft.0, &target)?)
+}
+
+/// Whatever still has the name when this is dropped is removed.
+struct DraftName(PathBuf);
+
+impl DraftName {
+    fn in_folder(folder: &Path) -> Self {
+        // Processes in different containers may share a process id, and those of one fork a random state.
+        let number = RandomState::new().hash_one(std::process::id());
+        Self(folder.join(format!("{DRAFT_PREFIX}{number:016x}{DRAFT_SUFFIX}")))
+    }
+}
+
+impl Drop for DraftName {
+    fn drop(&mut self) {
+        let _may_not_exist = fs::remove_file(&self.0);
+    }
+}
+
+fn remove_abandoned_drafts(folder: &Path) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        let is_draft = name.to_str().is_some_and(|name| name.starts_with(DRAFT_PREFIX) && name.ends_with(DRAFT_SUFFIX));
+        if is_draft && is_abandoned(&entry).unwrap_or(false) {
+            let _another_writer_may_be_first = fs::remove_file(entry.path());
+        }
+    }
+}
+
+fn is_abandoned(draft: &fs::DirEntry) -> io::Result<bool> {
+    let metadata = draft.metadata()?;
+    let is_old = metadata.modified()?.elapsed().is_ok_and(|age| age > TIME_TO_LOCK);
+    let was_locked = metadata.len() > 0 || is_old;
+    Ok(metadata.is_file() && was_locked && File::open(draft.path())?.try_lock_shared().is_ok())
+}
+
+#[cfg(target_os = "linux")]
+mod unnamed {
+    use std::fs::File;
+    use std::io;
+    use std::os::fd::AsRawFd;
+    use std::path::{Path, PathBuf};
+
+    use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+
+    pub(super) fn create(folder: &Path) -> io::Result<File> {
+        let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+        let file = File::from(rustix::fs::open(folder, flags, Mode::from_raw_mode(0o666))?);
+        // Without `/proc` it could never get a name.
+        path_of(&file).metadata()?;
+        Ok(file)
+    }
+
+    pub(super) fn link(file: &File, name: &Path) -> io::Result<()> {
+        Ok(rustix::fs::linkat(CWD, path_of(file), CWD, name, AtFlags::SYMLINK_FOLLOW)?)
+    }
+
+    fn path_of(file: &File) -> PathBuf {
+        format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod unnamed {
+    use std::fs::File;
+    use std::io;
+    use std::path::Path;
+
+    pub(super) fn create(_: &Path) -> io::Result<File> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    pub(super) fn link(_: &File, _: &Path) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn a_write_removes_abandoned_drafts_and_no_others() {
+        let folder = tempfile::tempdir().unwrap();
+        let [abandoned, in_use, foreign] =
+            [".ferrule-1.partial", ".ferrule-2.partial", "mine.partial"].map(|name| folder.path().join(name));
+        for path in [&abandoned, &in_use, &foreign] {
+            fs::write(path, b"half").unwrap();
+        }
+        let writer = File::open(&in_use).unwrap();
+        writer.lock().unwrap();
+        replace_file(&folder.path().join("new"), |out| Ok(out.write_all(b"whole")?)).unwrap();
+        assert_eq!([abandoned.exists(), in_use.exists(), foreign.exists()], [false, true, true]);
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 3);
+    }
 }

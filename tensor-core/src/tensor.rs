@@ -265,6 +265,9 @@ impl Tensor {
 
     /// The elements that `view` picks from this tensor's, as a dense tensor. A dense view shares the data.
     pub fn select(&self, view: &Layout) -> Result<Self> {
+        if !view.is_valid() {
+            return Err(Error::InvalidView { view: view.shape().clone() });
+        }
         if self.dtype.bits() < 8 {
             return Self::from_codes(self.dtype, &self.codes()?.select(view)?);
         }
@@ -286,6 +289,31 @@ impl Tensor {
         if let Backing::File(file) = &self.backing {
             file.evict(&self.bytes);
         }
+    }
+
+    /// The same tensor in memory that no file lies behind, for whoever keeps it. Only a [`MappedFile`]'s is copied.
+    pub fn detached(&self) -> Result<Self> {
+        match &self.backing {
+            Backing::File(file) => Self::from_bytes(self.dtype, &self.shape, file.detach(&self.bytes)?),
+            Backing::Heap { .. } => Ok(self.clone()),
+        }
+    }
+
+    /// Fails if the tensor lies in a [`MappedFile`] that has changed, so that what was read of it may be wrong.
+    pub fn check_unchanged(&self) -> Result<()> {
+        match &self.backing {
+            Backing::File(file) => file.check_unchanged(),
+            Backing::Heap { .. } => Ok(()),
+        }
+    }
+
+    /// Shows all its bytes to `visit`, in order. Those of a [`MappedFile`] do not stay in memory, and are checked.
+    pub fn scan_bytes(&self, mut visit: impl FnMut(&[u8])) -> Result<()> {
+        match &self.backing {
+            Backing::File(file) => return file.scan(&self.bytes, visit),
+            Backing::Heap { .. } => visit(&self.bytes),
+        }
+        Ok(())
     }
 }
 
@@ -345,12 +373,20 @@ mod tests {
 
     #[test]
     fn bad_sizes_are_errors() {
+        let matrix = Tensor::zeros(DType::U8, [2, 3]).unwrap();
+        let rows = Layout::dense(matrix.shape());
         let cases = [
             (Tensor::new([2, 2], vec![1.0f32; 3]), "needs 16 bytes, but 12"),
             (Tensor::zeros(DType::F32, [1 << 62, 4]), "overflows"),
             (Tensor::zeros(DType::F32, [0, 1 << 62, 4]), "overflows"),
             (Tensor::zeros(DType::U8, [1 << 60]), "out of memory"),
             (Tensor::vector(vec![1u8; 4]).select(&Layout::new([(3, 2)], 0)), "outside"),
+            (matrix.select(&rows.slice(1, 2, 2, 1)), "beyond the ends"),
+            (matrix.select(&rows.slice(1, 0, 2, -1).slice(0, 1, 1, 1)), "beyond the ends"),
+            (matrix.select(&rows.slice(1, 4, 0, 1)), "beyond the ends"),
+            (matrix.select(&rows.slice(2, 0, 1, 1).permute(&[1, 0])), "beyond the ends"),
+            (matrix.select(&rows.broadcast(&[2, 2])), "does not fit"),
+            (matrix.select(&rows.broadcast(&[3])), "does not fit"),
         ];
         for (result, message) in cases {
             let error = result.unwrap_err().to_string();
@@ -388,16 +424,5 @@ mod tests {
         let tensor = Tensor::vector(vec![1i16, 2, 3]);
         let view = Layout::dense(&[3]).slice(0, 2, 2, -2).broadcast(&[2, 2]);
         assert_eq!(tensor.select(&view).unwrap(), Tensor::new([2, 2], vec![3i16, 1, 3, 1]).unwrap());
-    }
-
-    #[test]
-    fn a_mapped_tensor_may_be_misaligned_and_survives_eviction() {
-        let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
-        let values: Vec<f32> = (0..5000).map(|i| i as f32).collect();
-        std::fs::write(&path, [&[7], bytemuck::cast_slice(&values)].concat()).unwrap();
-        let file = MappedFile::open(&path).unwrap();
-        let tensor = file.tensor(DType::F32, [5000], file.bytes().slice(1..)).unwrap();
-        tensor.evict();
-        assert_eq!(tensor.to_vec::<f32>().unwrap(), values);
     }
 }

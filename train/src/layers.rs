@@ -97,7 +97,9 @@ impl<'g> Net<'g> {
             let own = self.g.size(Size::product(&x.shape()[2..]) * x.size(0)?)?.cast(dtype)?;
             let count = self.total(own)?;
             let average = |terms: Var<'g>| self.total(terms.reduce(ReduceOp::Sum, &axes)?)? / count;
-            mean = average(wide)?;
+            // A channel without variance would magnify the rounding error of a plain sum.
+            let estimate = average(wide)?;
+            mean = (estimate + average((wide - estimate)?)?)?;
             variance = average((wide - mean)?.pow(2)?)?;
             let unbiased = (variance * (count / (count - 1)?.maximum(1)))?;
             for (name, old, new) in [(&norm.mean.0, running[0], mean), (&norm.variance.0, running[1], unbiased)] {

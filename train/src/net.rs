@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
 
-use ferrule_runtime::graph::{Builder, DType, Graph, Op, Result, Size, Tensor, Var};
+use ferrule_runtime::graph::{Builder, DType, Graph, Op, RandomState, Result, Size, Tensor, Var};
 
 use crate::error::ensure;
 use crate::recipe::matches;
@@ -121,11 +121,24 @@ impl<'g> Net<'g> {
         for (name, initial) in &network.weights {
             given.entry(name).or_insert(self.parameter(name, initial.clone())?);
         }
+        if network.graph.random_state_position().is_some() {
+            given.extend(self.random_state()?.map(|state| (RandomState::INPUT, state)));
+        }
         let given = |name: &str| given.get(name).copied();
         self.g.inline_replacing(&network.graph, "", given, |op, inputs| match op {
             Op::Custom(operator) => operator.kernel::<Layer>().map(|layer| layer.build(self, inputs)).transpose(),
             _ => Ok(None),
         })
+    }
+
+    /// In training, the state for an embedded network's random operators. As for a dropout, it follows from the recipe's
+    /// seed and the number of batches, so that a resumed run repeats it.
+    fn random_state(&self) -> Result<Option<Var<'g>>> {
+        let Purpose::Training { recipe, batches, .. } = self.purpose else { return Ok(None) };
+        let layer = self.draws.replace(self.draws.get() + 1);
+        let words = self.g.constant(Tensor::vector(vec![recipe.seed, !recipe.seed, 0]));
+        let own = words.mixed_with(self.g.size(layer as usize)?)?.mixed_with(self.g.size(self.rank())?)?;
+        own.mixed_with(batches).map(Some)
     }
 
     /// The value of a named tensor: an input where it changes, and else a constant.

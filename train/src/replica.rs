@@ -100,6 +100,11 @@ impl<'g> Net<'g> {
         (rows.slice(0, 0, rank, 1)?.sum(&[0])?.cast(DType::U32)? * each).map(Some)
     }
 
+    /// This replica's number, which is 0 without any.
+    pub(crate) fn rank(&self) -> usize {
+        self.exchanges().map_or(0, |exchanges| exchanges.replica.rank)
+    }
+
     fn exchanges(&self) -> Option<&Exchanges<'g>> {
         if let Purpose::Training { exchanges, .. } = &self.purpose { exchanges.as_ref() } else { None }
     }

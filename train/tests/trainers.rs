@@ -131,25 +131,42 @@ fn a_resumed_run_continues_bit_for_bit() {
     assert!(start(parabola(&resumable())).resume(&path).unwrap_err().to_string().contains("lacks"));
 }
 
-/// It was written after three batches, and never changes.
-const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/version-1.safetensors");
+/// Each was written after three batches, and never changes.
+const FIRST_FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/version-1.safetensors");
+const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/version-2.safetensors");
 
 fn tensors(path: impl AsRef<Path>) -> BTreeMap<String, Tensor> {
     files::read(path).unwrap().into_iter().collect()
 }
 
+/// Those that training changes.
+fn state(path: impl AsRef<Path>) -> BTreeMap<String, Tensor> {
+    let mut state = tensors(path);
+    state.retain(|name, _| !["ferrule.checkpoint_version", "ferrule.checksum"].contains(&name.as_str()));
+    state
+}
+
 #[test]
 fn a_checkpoint_of_version_1_resumes() {
+    resumes(FIRST_FIXTURE);
+}
+
+#[test]
+fn a_checkpoint_of_version_2_resumes() {
+    resumes(FIXTURE);
+}
+
+fn resumes(fixture: &str) {
     let (mut resumed, mut fresh) = (start(classifier(&resumable())), start(classifier(&resumable())));
     (0..3).for_each(|number| drop(fresh.step(batch(number)).unwrap()));
-    resumed.resume(FIXTURE).unwrap();
+    resumed.resume(fixture).unwrap();
     let folder = tempfile::tempdir().unwrap();
     let saved = |trainer: &Trainer| {
         let path = folder.path().join("run.safetensors");
         trainer.save(&path).unwrap();
-        tensors(&path)
+        state(&path)
     };
-    let (stored, anew) = (tensors(FIXTURE), saved(&fresh));
+    let (stored, anew) = (state(fixture), saved(&fresh));
     assert_eq!(saved(&resumed), stored);
     assert!(anew.keys().eq(stored.keys()));
     for (name, tensor) in &stored {
@@ -167,7 +184,10 @@ fn damaged_foreign_and_newer_checkpoints_are_refused_and_change_nothing() {
     let (path, before) = (folder.path().join("odd.safetensors"), trainer.weights().unwrap());
     let mut refusal = || trainer.resume(&path).unwrap_err().to_string();
     let cases = [
-        ("ferrule.checkpoint_version", Some(Tensor::scalar(2)), "version 2, and the newest known is 1"),
+        ("ferrule.checkpoint_version", Some(Tensor::scalar(3)), "version 3, and the newest known is 2"),
+        ("ferrule.checkpoint_version", Some(Tensor::scalar(1)), "it has \"ferrule.checksum\""),
+        ("ferrule.checksum", None, "it is damaged"),
+        ("norm.bias", Some(Tensor::vector(vec![0.0f32; 4])), "its checksum does not match"),
         ("ferrule.checkpoint_version", Some(Tensor::scalar(1.5f32)), "it is damaged"),
         ("ferrule.checkpoint_version", None, "it is no checkpoint"),
         ("ferrule.batches", Some(Tensor::scalar(-1)), "it is damaged"),
@@ -277,6 +297,20 @@ fn inference_uses_the_running_statistics() {
     let (mean, variance) = (0.3, 0.9 + 0.1 * 8.0f64);
     let y = interpret(&graph, &[x]).unwrap()[0].at(1).to_f64();
     assert!((y - ((5.0 - mean) / variance.sqrt() * 2.0 + 1.0)).abs() < 1e-4, "{y}");
+}
+
+#[test]
+fn a_channel_without_variance_is_normalised_to_its_bias() {
+    let mut trainer = start(Training::new(&Recipe::sgd(0.0), |net| {
+        let scale = net.parameter("scale", Tensor::vector(vec![1.0f32]))?;
+        let bias = net.parameter("bias", Tensor::vector(vec![0.0f32]))?;
+        let x = net.input("x", DType::F32, [777, 1])?;
+        net.batch_norm(x, scale, bias, &BatchNorm::new("norm", 1)?)?.pow(2)?.mean(&[0, 1])
+    }));
+    for value in [0.1f32, 1234.567, 7e5 / 3.0] {
+        let x = Tensor::new([777, 1], vec![value; 777]).unwrap();
+        assert_eq!(trainer.step([("x", &x)]).unwrap().loss, 0.0, "{value}");
+    }
 }
 
 #[test]

@@ -33,14 +33,14 @@ from onnx import (
     numpy_helper,
 )
 
-from caselib import drawn, numerics, refused, rewrites, shapes, structure
+from caselib import accuracy, drawn, numerics, refused, rewrites, shapes, structure
 from caselib.build import (
     Case,
     Rng,
     Values,
 )
 
-CASES = [*rewrites.CASES, *structure.CASES, *shapes.CASES, *numerics.CASES]
+CASES = [*rewrites.CASES, *structure.CASES, *shapes.CASES, *numerics.CASES, *accuracy.CASES]
 
 
 def tensor_files(data_set: int, role: str, values: Values) -> dict[str, bytes]:

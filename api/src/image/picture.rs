@@ -3,8 +3,13 @@
 use std::path::Path;
 
 use ::image::metadata::Orientation;
-use ::image::{ColorType, ImageDecoder, ImageReader};
+use ::image::{ColorType, ImageDecoder, ImageFormat, ImageReader};
 use ferrule_tensor_core::HostBuffer;
+use zune_jpeg::JpegDecoder;
+use zune_jpeg::errors::DecodeErrors;
+use zune_jpeg::zune_core::bytestream::ZCursor;
+use zune_jpeg::zune_core::colorspace::ColorSpace;
+use zune_jpeg::zune_core::options::DecoderOptions;
 
 use crate::{Error, Result};
 
@@ -21,11 +26,16 @@ pub(super) struct Picture {
 
 impl Picture {
     pub(super) fn open(path: &Path) -> Result<Self> {
-        let mut decoder = decoder(path).map_err(|error| Error::file(path, error))?;
+        let (mut decoder, format) = decoder(path).map_err(|error| Error::file(path, error))?;
         let ((width, height), color) = (decoder.dimensions(), decoder.color_type());
         let orientation = decoder.orientation().map_err(|error| Error::file(path, error))?;
         let mut samples = HostBuffer::zeroed(usize::try_from(decoder.total_bytes()).unwrap_or(usize::MAX))?;
-        decoder.read_image(&mut samples).map_err(|error| Error::file(path, error))?;
+        if format == Some(ImageFormat::Jpeg) {
+            drop(decoder);
+            read_jpeg(path, color, &mut samples)?;
+        } else {
+            decoder.read_image(&mut samples).map_err(|error| Error::file(path, error))?;
+        }
         Ok(Self { samples, color, orientation, stored: [height as usize, width as usize] })
     }
 
@@ -66,9 +76,10 @@ impl Picture {
     }
 }
 
-fn decoder(path: &Path) -> Result<impl ImageDecoder, Box<dyn std::error::Error>> {
+fn decoder(path: &Path) -> Result<(impl ImageDecoder, Option<ImageFormat>), Box<dyn std::error::Error>> {
     let reader = ImageReader::open(path)?.with_guessed_format()?;
-    if let Some(format) = reader.format().filter(|format| !format.reading_enabled()) {
+    let format = reader.format();
+    if let Some(format) = format.filter(|format| !format.reading_enabled()) {
         return Err(format!("the format {format:?} is not supported: save it as PNG, JPEG or BMP").into());
     }
     let decoder = reader.into_decoder()?;
@@ -76,7 +87,28 @@ fn decoder(path: &Path) -> Result<impl ImageDecoder, Box<dyn std::error::Error>>
     if u64::from(width) * u64::from(height) > MAX_PIXELS {
         return Err(format!("{width} × {height} pixels are more than the limit of {MAX_PIXELS}").into());
     }
-    Ok(decoder)
+    Ok((decoder, format))
+}
+
+/// Decodes a JPEG's pixels strictly: the `image` crate paints what is missing or damaged grey.
+fn read_jpeg(path: &Path, color: ColorType, samples: &mut [u8]) -> Result<()> {
+    let space = match color {
+        ColorType::L8 => ColorSpace::Luma,
+        ColorType::La8 => ColorSpace::LumaA,
+        ColorType::Rgba8 => ColorSpace::RGBA,
+        _ => ColorSpace::RGB,
+    };
+    let any_size = DecoderOptions::default().set_max_width(usize::MAX).set_max_height(usize::MAX);
+    let options = any_size.jpeg_set_out_colorspace(space);
+    let content = std::fs::read(path).map_err(|error| Error::file(path, error))?;
+    // Cameras write stray bytes between the headers, which do no harm.
+    let mut decoder = JpegDecoder::new_with_options(ZCursor::new(&content), options.set_strict_mode(false));
+    decoder.decode_headers().map_err(|error| Error::file(path, error))?;
+    decoder.set_options(options.set_strict_mode(true));
+    decoder.decode_into(samples).map_err(|error| match error {
+        DecodeErrors::ExhaustedData => Error::file(path, "the JPEG is truncated: it ends before its last row"),
+        _ => Error::file(path, format!("the JPEG is truncated or damaged: {error}")),
+    })
 }
 
 #[cfg(test)]
@@ -98,6 +130,20 @@ mod tests {
             for (x, y, value) in upright.into_luma8().enumerate_pixels() {
                 assert_eq!(picture.pixel(y as usize, x as usize)[0], f32::from(value[0]) / 255.0, "{orientation:?}");
             }
+        }
+    }
+
+    #[test]
+    fn a_jpeg_that_ends_early_is_an_error() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("waves.jpg");
+        ::image::RgbImage::from_fn(96, 96, |x, y| [(x * y) as u8, x as u8, y as u8].into()).save(&path).unwrap();
+        assert_eq!(*Picture::open(&path).unwrap().samples, *::image::open(&path).unwrap().into_bytes());
+        let whole = std::fs::read(&path).unwrap();
+        let half = &whole[..whole.len() / 2];
+        for content in [half.to_vec(), [half, &[0xff, 0xd9]].concat(), whole[..whole.len() - 40].to_vec()] {
+            std::fs::write(&path, content).unwrap();
+            assert!(Picture::open(&path).err().unwrap().to_string().contains("truncated"));
         }
     }
 

@@ -28,23 +28,30 @@ impl Model {
 
     /// The same for models of equal content, element types included, and for no others.
     pub(crate) fn key(&self) -> u128 {
-        *self.key.get_or_init(|| {
-            let mut hasher = Xxh3::new();
-            match &self.form {
-                #[cfg(feature = "onnx")]
-                Form::Onnx(onnx) => onnx.hash(&mut hasher),
-                Form::Module(stored) => {
-                    let mut module = Module::default();
-                    module.insert(Module::MAIN, stored.clone());
-                    // A function that holds a user's operator is equal only to its clones.
-                    match module.to_bytes().ok().filter(|_| !stored.has_operators()) {
-                        Some(bytes) => bytes.hash(&mut hasher),
-                        None => stored.identity().hash(&mut hasher),
-                    }
+        if let Some(key) = self.key.get() {
+            return *key;
+        }
+        // Worked out beforehand, so that the child of a fork never finds the cell half filled.
+        let key = self.hash_content();
+        *self.key.get_or_init(|| key)
+    }
+
+    fn hash_content(&self) -> u128 {
+        let mut hasher = Xxh3::new();
+        match &self.form {
+            #[cfg(feature = "onnx")]
+            Form::Onnx(onnx) => onnx.hash(&mut hasher),
+            Form::Module(stored) => {
+                let mut module = Module::default();
+                module.insert(Module::MAIN, stored.clone());
+                // A function that holds a user's operator is equal only to its clones.
+                match module.to_bytes().ok().filter(|_| !stored.has_operators()) {
+                    Some(bytes) => bytes.hash(&mut hasher),
+                    None => stored.identity().hash(&mut hasher),
                 }
             }
-            hasher.digest128()
-        })
+        }
+        hasher.digest128()
     }
 }
 

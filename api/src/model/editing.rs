@@ -9,7 +9,8 @@ use crate::{Error, Result, Tensor, onnx};
 impl From<onnx::Model> for Model {
     fn from(onnx: onnx::Model) -> Self {
         let summary = onnx.summary().clone();
-        Self::of(Form::Onnx(onnx), summary)
+        let files = onnx.files().map(Into::into).collect();
+        Self { files, ..Self::of(Form::Onnx(onnx), summary) }
     }
 }
 
@@ -36,7 +37,7 @@ impl Model {
         Ok(())
     }
 
-    /// Writes the ONNX file that the model came from, with its present weights. See [`onnx::Model::save`].
+    /// Writes the ONNX file that the model came from, with its present weights and outputs. See [`onnx::Model::save`].
     pub fn save_onnx(&self, path: impl AsRef<Path>) -> Result<()> {
         Ok(self.onnx()?.save(path)?)
     }

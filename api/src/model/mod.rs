@@ -97,10 +97,7 @@ impl Model {
 
     #[cfg(feature = "onnx")]
     fn import(path: &Path) -> Result<Self> {
-        let onnx = crate::onnx::Model::open(path)?;
-        let external = onnx.summary().external_files.iter().map(|name| path.with_file_name(name));
-        let files = external.chain([path.into()]).collect();
-        Ok(Self { files, ..onnx.into() })
+        Ok(crate::onnx::Model::open(path)?.into())
     }
 
     #[cfg(not(feature = "onnx"))]
@@ -150,7 +147,32 @@ impl Model {
 
     /// Writes the model as a module. For one whose form depends on its inputs, or for tuning, use a [`Compilation`].
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.check_module_output(&path)?;
         Ok(self.to_module()?.save(path)?)
+    }
+
+    /// Fails if writing to `path` would replace the model's own file or its external data.
+    pub fn check_output(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        // Opening a named pipe to compare it would wait for ever.
+        let is_own = |own: &PathBuf| path.is_file() && same_file::is_same_file(own, path).unwrap_or(false);
+        if self.files.iter().any(is_own) {
+            return Err(Error::file(
+                path,
+                "the model is read from this file, which would be lost; choose another name",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Like [`check_output`](Self::check_output) for a module, which may take the place of the one that it came from.
+    pub fn check_module_output(&self, path: impl AsRef<Path>) -> Result<()> {
+        if self.is_module() { Ok(()) } else { self.check_output(path) }
+    }
+
+    /// Whether it is a function of a module, and not an ONNX model.
+    pub fn is_module(&self) -> bool {
+        matches!(self.form, Form::Module(_))
     }
 
     fn to_module(&self) -> Result<Module> {

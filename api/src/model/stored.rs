@@ -67,8 +67,11 @@ impl Stored {
 
 impl Source for Stored {
     fn signature(&self) -> Signature {
-        let own = self.function.signature();
-        Signature::new(own.inputs, self.selected.clone().unwrap_or(own.outputs))
+        let mut signature = self.function.signature();
+        if let Some(selected) = &self.selected {
+            signature.outputs = selected.clone();
+        }
+        signature
     }
 
     fn graph(&self, example: Option<&Example>) -> graph::Result<Graph> {

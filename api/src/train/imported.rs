@@ -20,7 +20,7 @@ impl Model {
     /// If its form depends on its inputs, it needs an `example` of them.
     pub fn network(&self, mode: Mode, example: Option<&Example>) -> Result<Network> {
         let mut onnx = self.onnx()?.clone();
-        let weights = onnx.weights();
+        let weights = onnx.weights()?;
         onnx.expose_weights(weights.iter().map(|(name, _)| name.as_str()))?;
         onnx.register("Dropout", move |node| dropout(node, mode));
         if mode == Mode::Training {

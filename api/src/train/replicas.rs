@@ -1,8 +1,10 @@
 //! Data-parallel training, on devices of this process or with one device in each MPI rank.
 
 use std::num::NonZeroUsize;
+use std::panic::resume_unwind;
 use std::path::Path;
 use std::sync::Arc;
+use std::thread::ScopedJoinHandle;
 
 use parking_lot::RwLock;
 
@@ -11,6 +13,7 @@ use crate::graph::{self, Var};
 use crate::parallel::collective::{self, Collectives, Endpoint};
 use crate::runtime::share;
 use crate::tensor_core::Layout;
+use crate::tensor_core::limits::Limits;
 use crate::{Backend, Error, Options, Result, Tensor};
 
 /// Trainers that each take some rows of a batch, and together learn what one would from all of them.
@@ -60,39 +63,57 @@ impl Replicas {
             let replica = Replica::new(rank, count, move |tensor| own.read().all_reduce(tensor));
             Ok((Training::for_replica(recipe, replica, &describe)?.start(backends, Options::default())?, link))
         };
-        Ok(Self { members: devices.into_iter().zip(connect()).map(member).collect::<Result<_>>()?, connect })
+        let members: Result<Vec<_>> = devices.into_iter().zip(connect()).map(member).collect();
+        let fingerprints = match &members {
+            Ok(members) => members.iter().map(|(trainer, _)| Ok(trainer.fingerprint()?)).collect(),
+            Err(error) => Err(Error::Input(error.to_string())),
+        };
+        let agreement = agree(&connect(), fingerprints, "starts from other weights");
+        let members = members?;
+        agreement.map(|()| Self { members, connect })
     }
 
     /// Learns from the rows that this process has of a batch, which are shared out along the first axis of each tensor.
     /// The figures are those of the whole batch, and the other outputs those of the first replica here.
+    ///
+    /// The caller's budget and interrupt hold for all replicas.
     pub fn step(&mut self, batch: &[(&str, Tensor)]) -> Result<Step> {
         let count = self.members.len();
-        for ((_, link), endpoint) in self.members.iter().zip((self.connect)()) {
+        let endpoints = (self.connect)();
+        if endpoints[0].size() > count {
+            let batches = self.trainer().batches().map(|batches| vec![batches as u64]).map_err(Error::from);
+            agree(&endpoints, batches, "has learnt from another number of batches; resume a checkpoint")?;
+        }
+        for ((_, link), endpoint) in self.members.iter().zip(endpoints) {
             *link.write() = endpoint;
         }
-        let learn = |number: usize, (trainer, link): &mut (Trainer, Arc<RwLock<Endpoint>>)| {
-            let rows = batch.iter().map(|(name, tensor)| {
-                rows_of(tensor, number, count)
-                    .map(|own| (*name, own))
-                    .map_err(|error| Error::Input(format!("input {name:?}: {error}")))
-            });
-            let step = rows.collect::<Result<Vec<_>>>().and_then(|rows| Ok(trainer.step(rows)?));
-            // All replicas find a loss that is not finite by themselves, and must not be kept from finishing that step.
-            let is_own = |error: &&Error| !matches!(error, Error::Train(super::Error::NotFinite { .. }));
-            step.as_ref().err().filter(is_own).into_iter().for_each(|error| link.read().fail(error));
-            step
-        };
+        let limits = &Limits::current();
         let steps = std::thread::scope(|scope| {
-            let threads = Vec::from_iter(
-                self.members.iter_mut().enumerate().map(|(number, member)| scope.spawn(move || learn(number, member))),
-            );
-            Vec::from_iter(
-                threads
-                    .into_iter()
-                    .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))),
-            )
+            let mut threads = Vec::new();
+            for (number, (trainer, link)) in self.members.iter_mut().enumerate() {
+                let rows = batch_of(batch, number, count);
+                threads.push(scope.spawn(move || limits.apply(|| learn(trainer, link, rows))));
+            }
+            let join = |thread: ScopedJoinHandle<'_, _>| thread.join().unwrap_or_else(|panic| resume_unwind(panic));
+            Vec::from_iter(threads.into_iter().map(join))
         });
-        Ok(steps.into_iter().collect::<Result<Vec<_>>>()?.swap_remove(0))
+        self.conclude(steps)
+    }
+
+    /// The outcome of a step, given that of each replica here.
+    fn conclude(&mut self, mut steps: Vec<Result<Step>>) -> Result<Step> {
+        let Some(ahead) = steps.iter().position(Result::is_ok) else {
+            // The others only pass on the failure of one that met a limit.
+            let cause = steps.iter().position(|step| step.as_ref().is_err_and(|error| error.kind().is_limit()));
+            return steps.swap_remove(cause.unwrap_or(0));
+        };
+        // One has finished, so all had made their last exchange. Any that was stopped after that takes its result.
+        for behind in (0..steps.len()).filter(|&number| steps[number].is_err()) {
+            if let Ok([(behind, _), (ahead, _)]) = self.members.get_disjoint_mut([behind, ahead]) {
+                behind.catch_up_with(ahead)?;
+            }
+        }
+        steps.swap_remove(0)
     }
 
     /// The first trainer here. All have the same weights, so its checkpoint serves all.
@@ -102,8 +123,44 @@ impl Replicas {
 
     /// Has each trainer here [resume](Trainer::resume) a checkpoint, of any number of replicas.
     pub fn resume(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        Ok(self.members.iter_mut().try_for_each(|(trainer, _)| trainer.resume(&path))?)
+        let resume = |(trainer, _): &mut (Trainer, _)| {
+            trainer.resume(&path)?;
+            Ok(trainer.fingerprint()?)
+        };
+        let fingerprints = self.members.iter_mut().map(resume).collect();
+        agree(&(self.connect)(), fingerprints, "has resumed another checkpoint")
     }
+}
+
+/// One replica's step. If it fails, the others hear of it.
+fn learn(trainer: &mut Trainer, link: &RwLock<Endpoint>, rows: Result<Vec<(&str, Tensor)>>) -> Result<Step> {
+    let step = rows.and_then(|rows| Ok(trainer.step(rows)?));
+    match &step {
+        // All replicas find a loss that is not finite by themselves, and must not be kept from finishing that step.
+        Ok(_) | Err(Error::Train(super::Error::NotFinite { .. })) => {}
+        Err(error) => link.read().fail(error),
+    }
+    step
+}
+
+/// Checks that all replicas have the same value, given those of this process. `difference` says what it means if not.
+fn agree(endpoints: &[Endpoint], own: Result<Vec<u64>>, difference: &str) -> Result<()> {
+    let mut values = own.inspect_err(|error| endpoints[0].fail(error))?;
+    if endpoints[0].size() > endpoints.len() {
+        values = endpoints[0].all_gather(&Tensor::vector(values), 0)?.to_vec()?;
+    }
+    match values.iter().position(|value| *value != values[0]) {
+        Some(other) => Err(Error::Input(format!("replica {other} differs from replica 0: it {difference}"))),
+        None => Ok(()),
+    }
+}
+
+fn batch_of<'a>(batch: &[(&'a str, Tensor)], number: usize, count: usize) -> Result<Vec<(&'a str, Tensor)>> {
+    let own = |(name, tensor): &(&'a str, Tensor)| match rows_of(tensor, number, count) {
+        Ok(rows) => Ok((*name, rows)),
+        Err(error) => Err(Error::Input(format!("input {name:?}: {error}"))),
+    };
+    batch.iter().map(own).collect()
 }
 
 /// The rows of a tensor that are for replica `number` of `count`. A tensor without axes goes to all.

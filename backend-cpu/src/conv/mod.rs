@@ -5,7 +5,7 @@
 //! | One filter for each channel, and pooling | [`channelwise`] |
 //! | 3×3 without stride, dilation or groups, where it pays | [`winograd`] |
 //! | Other windows of three or more taps in a line, without stride or groups | [`winograd::line`] |
-//! | Any other | [`direct`] |
+//! | Any other, and those that need plain sums | [`direct`] |
 
 mod channelwise;
 mod direct;

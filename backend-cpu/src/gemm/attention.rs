@@ -15,7 +15,7 @@ use super::thin::{self, Thin};
 use super::{Blocking, Gemm, Matrix, Segment, Words};
 use crate::SimdLevel;
 use crate::epilogue::{Division, Epilogue, Region, Target};
-use crate::kernels::softmax::Rows;
+use crate::kernels::softmax::{DROPS_NEGLIGIBLE, Rows};
 use crate::launch::{Binder, Frame, Launch, Place, View, Workspace, share};
 use crate::map::Code;
 use crate::memory::{Address, Plane};
@@ -180,7 +180,14 @@ impl Attention {
                 self.scores.apply_into(frame, thread, &region, scores, multiply);
             }
             let (start, count) = (room.at::<f32>(0, 0), if len > 0 { rows.len() } else { 0 });
-            (self.softmax)(&Rows { input: start, output: start, len, count, pitch: self.room.1 });
+            (self.softmax)(&Rows {
+                input: start,
+                output: start,
+                len,
+                count,
+                pitch: self.room.1,
+                exponent: DROPS_NEGLIGIBLE,
+            });
             for row in (0..count).map(|row| room.at::<f32>(row, 0)) {
                 // One NaN makes the sum NaN, and so the whole row.
                 if self.guarded && row.read().is_nan() {

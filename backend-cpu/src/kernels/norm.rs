@@ -1,4 +1,7 @@
 //! Layer and RMS normalisation. The variance is taken around the mean, in a second pass, so it never cancels.
+//!
+//! A row without variance would magnify any error of its mean. So that is summed relative to the row's first element,
+//! and subtracted in two parts.
 
 use ferrule_runtime::Result;
 
@@ -54,18 +57,7 @@ impl Routine for Rows {
             // SAFETY: the caller's.
             unsafe {
                 let input = input.add(row * len);
-                let sum = if centered {
-                    rows::sum::<S>(
-                        input,
-                        len,
-                        0.0,
-                        #[inline(always)]
-                        |x, _| x,
-                    )
-                } else {
-                    0.0
-                };
-                let center = (sum / len as f64) as f32;
+                let (center, rest) = if centered { mean::<S>(input, len) } else { (0.0, 0.0) };
                 let mean = S::splat(center);
                 let squares = rows::sum::<S>(
                     input,
@@ -74,20 +66,45 @@ impl Routine for Rows {
                     #[inline(always)]
                     |x, _| (x - mean) * (x - mean),
                 );
-                let scale = S::splat((squares / len as f64 + epsilon).sqrt().recip() as f32);
+                let variance = squares / len as f64 - rest * rest;
+                let factor = (if variance < 0.0 { 0.0 } else { variance } + epsilon).sqrt().recip();
+                let (scale, shift) = (S::splat(factor as f32), S::splat((-rest * factor) as f32));
                 let wide = len - len % (4 * S::LANES);
                 for column in (0..wide).step_by(4 * S::LANES) {
                     let mut vectors = [mean; 4];
                     for (i, vector) in vectors.iter_mut().enumerate() {
-                        *vector = (S::load(input.add(column + i * S::LANES)) - mean) * scale;
+                        *vector = (S::load(input.add(column + i * S::LANES)) - mean).mul_add(scale, shift);
                     }
                     target.store([vectors], Corner { row, column, last_lanes: S::LANES });
                 }
                 for column in (wide..len).step_by(S::LANES) {
                     let x = S::load_up_to(input.add(column), len - column);
-                    target.store([[(x - mean) * scale]], Corner { row, column, last_lanes: len - column });
+                    target
+                        .store([[(x - mean).mul_add(scale, shift)]], Corner { row, column, last_lanes: len - column });
                 }
             }
         }
     }
+}
+
+/// A row's mean, as the nearest `f32` and the rest.
+///
+/// # Safety
+/// The row holds `len` elements, and is not empty.
+#[inline(always)]
+unsafe fn mean<S: Simd>(row: *const f32, len: usize) -> (f32, f64) {
+    // SAFETY: the caller's.
+    let mean = unsafe {
+        let first = row.read_unaligned();
+        let pivot = S::splat(first);
+        let sum = rows::sum::<S>(
+            row,
+            len,
+            first,
+            #[inline(always)]
+            |x, _| x - pivot,
+        );
+        f64::from(first) + sum / len as f64
+    };
+    (mean as f32, mean - f64::from(mean as f32))
 }

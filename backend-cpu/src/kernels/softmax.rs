@@ -9,6 +9,12 @@ use crate::simd::{GROUP, Group, Routine, Simd, math};
 /// The rows that go through each pass together, so that the waits at their ends overlap.
 const TOGETHER: usize = 4;
 
+/// Even the least subnormal result is kept.
+const KEEPS_SUBNORMALS: f32 = 32.0;
+
+/// Results below 2⁻¹⁰⁰ are 0, for a product that subnormal operands would slow down many times.
+pub(crate) const DROPS_NEGLIGIBLE: f32 = -26.0;
+
 /// `count` rows, `pitch` apart. The output may be the input.
 pub(crate) struct Rows {
     pub(crate) input: *const f32,
@@ -16,6 +22,8 @@ pub(crate) struct Rows {
     pub(crate) len: usize,
     pub(crate) count: usize,
     pub(crate) pitch: usize,
+    /// [`KEEPS_SUBNORMALS`] or [`DROPS_NEGLIGIBLE`]: the powers are scaled by 2 to this, and those below 2⁻¹²⁶ are 0.
+    pub(crate) exponent: f32,
 }
 
 pub(crate) fn bind(binder: Binder<'_>) -> Result<Box<dyn Launch>> {
@@ -26,7 +34,7 @@ pub(crate) fn bind(binder: Binder<'_>) -> Result<Box<dyn Launch>> {
         frame.split(count, 4 * len, |rows, _| {
             let (input, output) = (input.at(rows.start * len), output.at(rows.start * len));
             // SAFETY: both operands are dense, and each task has rows of its own.
-            unsafe { softmax(&Rows { input, output, len, count: rows.len(), pitch: len }) };
+            unsafe { softmax(&Rows { input, output, len, count: rows.len(), pitch: len, exponent: KEEPS_SUBNORMALS }) };
         });
         Ok(())
     }))
@@ -36,7 +44,7 @@ impl Routine for Rows {
     type Args = Self;
 
     #[inline(always)]
-    unsafe fn run<S: Simd>(&Self { input, output, len, count, pitch }: &Self) {
+    unsafe fn run<S: Simd>(&Self { input, output, len, count, pitch, exponent }: &Self) {
         let together = if len <= 1024 { TOGETHER } else { 1 };
         for first in (0..count).step_by(together) {
             let (mut numbers, group) = ([0.0; TOGETHER], first..count.min(first + together));
@@ -52,8 +60,9 @@ impl Routine for Rows {
                     );
                 }
                 for (row, number) in group.clone().zip(&mut numbers) {
-                    *number = exponentials(input.add(row * pitch), output.add(row * pitch), len, S::splat(*number))
-                        .recip() as f32;
+                    *number =
+                        exponentials(input.add(row * pitch), output.add(row * pitch), len, S::splat(*number), exponent)
+                            .recip() as f32;
                 }
                 for (row, scale) in group.zip(numbers) {
                     let (output, scale, whole) = (output.add(row * pitch), S::splat(scale), len - len % S::LANES);
@@ -70,9 +79,9 @@ impl Routine for Rows {
     }
 }
 
-/// Writes `exp(x − max)` for a row, and gives the sum.
+/// Writes `exp(x − max) · 2^exponent` for a row, and gives the sum.
 #[inline(always)]
-unsafe fn exponentials<S: Simd>(input: *const f32, output: *mut f32, len: usize, max: S) -> f64 {
+unsafe fn exponentials<S: Simd>(input: *const f32, output: *mut f32, len: usize, max: S, exponent: f32) -> f64 {
     let (step, mut total) = (GROUP * S::LANES, 0.0);
     let whole = len - len % step;
     // SAFETY: the caller's.
@@ -81,7 +90,7 @@ unsafe fn exponentials<S: Simd>(input: *const f32, output: *mut f32, len: usize,
             let mut sum = max.of(0.0);
             for at in (0..rows::CHUNK.min(whole - first) / step).map(|group| first + group * step) {
                 let powers @ Group([a, b, c, d]) =
-                    math::exp_of_negative(Group::load(input.add(at)) - Group([max; GROUP]));
+                    math::scaled_exp_of_negative(Group::load(input.add(at)) - Group([max; GROUP]), exponent);
                 powers.store(output.add(at));
                 sum = sum + ((a + b) + (c + d));
             }
@@ -95,7 +104,7 @@ unsafe fn exponentials<S: Simd>(input: *const f32, output: *mut f32, len: usize,
                 f32::NEG_INFINITY,
                 #[inline(always)]
                 |x, at| {
-                    let power = math::exp_of_negative(x - max);
+                    let power = math::scaled_exp_of_negative(x - max, exponent);
                     power.store_up_to(output.add(at), rest - at);
                     power
                 },

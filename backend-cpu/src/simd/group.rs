@@ -15,6 +15,7 @@ pub(crate) trait Lanes:
     fn mul_add(self, factor: Self, term: Self) -> Self;
     fn max_or(self, other: Self) -> Self;
     fn min_or(self, other: Self) -> Self;
+    fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self;
     fn round(self) -> Self;
     fn scale(self, n: Self) -> Self;
     fn shift_left(self, bits: u32) -> Self;
@@ -78,6 +79,7 @@ macro_rules! lanes {
     ($over:ident) => {
         forward!($over: Simd::of(; value: f32) Simd::mul_add(factor, term;) Simd::max_or(other;) Simd::min_or(other;));
         forward!($over: Simd::round(;) Simd::scale(n;) Simd::shift_left(; bits: u32));
+        forward!($over: Simd::if_less(other, then, otherwise;));
     };
 }
 

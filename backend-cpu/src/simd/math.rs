@@ -24,12 +24,14 @@ pub(crate) fn clamp<S: Lanes>(x: S, low: f32, high: f32) -> S {
     x.of(high).min_or(x.of(low).max_or(x))
 }
 
-/// `eˣ = 2ⁿ · eʳ` with `|r| ≤ ln(2)/2`. The clamp leaves just enough room to reach zero and infinity.
+/// `eˣ = 2ⁿ · eʳ` with `|r| ≤ ln(2)/2`. The clamp leaves just enough room to reach infinity.
 #[inline(always)]
 pub(crate) fn exp<S: Lanes>(x: S) -> S {
-    let x = clamp(x, -105.0, 89.0);
-    let n = (x * x.of(LOG2_E)).round();
-    exp_of_rest(x, n).scale(n)
+    /// Below this the result is 0. It is chosen, since x86 takes a hundred cycles over an underflow.
+    const VANISHES: f32 = -104.0;
+    let bounded = clamp(x, VANISHES, 89.0);
+    let n = (bounded * x.of(LOG2_E)).round();
+    x.if_less(x.of(VANISHES), x.of(0.0), exp_of_rest(bounded, n)).scale(n)
 }
 
 /// `eʳ` for `r = x − n·ln(2)`.
@@ -42,17 +44,19 @@ fn exp_of_rest<S: Lanes>(x: S, n: S) -> S {
     polynomial(r, [1.0, 1.0, 0.499_999_94, 0.166_665_21, 0.041_668_39, 0.008_368_71, 0.001_381_461_3])
 }
 
-/// `eˣ` for `x ≤ 0`, with half the work. Results below 2⁻¹²⁶ are 0.
+/// `eˣ · 2^exponent` for `x ≤ 0`, with half the work. Results below 2⁻¹²⁶ are 0.
 #[inline(always)]
-pub(crate) fn exp_of_negative<S: Lanes>(x: S) -> S {
-    let x = x.of(-88.0).max_or(x);
-    let shifted = x.mul_add(x.of(LOG2_E), x.of(SHIFT));
-    exp_of_rest(x, shifted - x.of(SHIFT)) * shifted.shift_left(23)
+pub(crate) fn scaled_exp_of_negative<S: Lanes>(x: S, exponent: f32) -> S {
+    let x = x.of(-(127.0 + exponent) * LN_2).max_or(x);
+    let shifted = x.mul_add(x.of(LOG2_E), x.of(SHIFT + exponent));
+    exp_of_rest(x, shifted - x.of(SHIFT + exponent)) * shifted.shift_left(23)
 }
 
 #[inline(always)]
 pub(crate) fn sigmoid<S: Lanes>(x: S) -> S {
-    x.of(1.0) / (x.of(1.0) + exp(x.of(0.0) - x))
+    // From 20 on the result is 1.
+    let power = exp(x.of(20.0).min_or(x));
+    power / (x.of(1.0) + power)
 }
 
 /// `x · P(x²) / Q(x²)`, for an odd function that rounds to ±1 beyond `limit`.

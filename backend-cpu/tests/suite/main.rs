@@ -4,6 +4,7 @@ mod chains;
 mod integers;
 mod outputs;
 mod products;
+mod subnormals;
 mod windows;
 
 use std::cell::RefCell;

@@ -10,11 +10,11 @@ use cubecl::ir::pliron::r#type::Typed;
 use cubecl::ir::pliron::value::Value;
 use cubecl::ir::types::VectorType;
 use cubecl::prelude::*;
-use ferrule_runtime::graph::{BinaryOp, DType};
+use ferrule_runtime::graph::{BinaryOp, DType, UnaryOp};
 
 use super::fused::{Fused, FusedExpand, PortExpand, Step, Table};
 use super::{Strides, snapshot};
-use crate::scalar::{binary, cast, decode, encode, unary};
+use crate::scalar::{binary, cast, decode, encode, subnormal, unary};
 
 /// Values to be written together.
 #[derive(CubeType)]
@@ -112,10 +112,10 @@ impl FusedExpand {
                     let position = lane_position::expand(scope, &self.indices[i], coordinates, lane);
                     cast(scope, position.read_value(scope), DType::U32, dtype)
                 }),
-                Step::Cast(a) => each(&|lane| cast(scope, values[a][lane], dtype_of(a), dtype)),
-                Step::Unary(op, a) => each(&|lane| unary(scope, op, values[a][lane], dtype_of(a))),
+                Step::Cast(a) => each(&|lane| self.cast(scope, values[a][lane], dtype_of(a), dtype)),
+                Step::Unary(op, a) => each(&|lane| self.unary(scope, op, values[a][lane], dtype_of(a))),
                 Step::Binary(op, a, b) => {
-                    each(&|lane| binary(scope, op, [values[a][lane], values[b][lane]], dtype_of(a)))
+                    each(&|lane| self.binary(scope, op, [values[a][lane], values[b][lane]], dtype_of(a)))
                 }
                 Step::Select(test, a, b) => each(&|lane| {
                     let [test, a, b] = [test, a, b].map(|step| values[step][lane]);
@@ -132,6 +132,21 @@ impl FusedExpand {
                 Step::Sum(_) => unreachable!("a loop takes the sums that follow it"),
             });
         }
+    }
+
+    fn cast(&self, scope: &Scope, value: Value, from: DType, to: DType) -> Value {
+        let emulated = self.emulates_subnormals.then(|| subnormal::cast(scope, value, from, to));
+        emulated.flatten().unwrap_or_else(|| cast(scope, value, from, to))
+    }
+
+    fn unary(&self, scope: &Scope, op: UnaryOp, value: Value, dtype: DType) -> Value {
+        let emulated = self.emulates_subnormals.then(|| subnormal::unary(scope, op, value, dtype));
+        emulated.flatten().unwrap_or_else(|| unary(scope, op, value, dtype))
+    }
+
+    fn binary(&self, scope: &Scope, op: BinaryOp, values: [Value; 2], dtype: DType) -> Value {
+        let emulated = self.emulates_subnormals.then(|| subnormal::binary(scope, op, values, dtype));
+        emulated.flatten().unwrap_or_else(|| binary(scope, op, values, dtype))
     }
 
     /// Adds the values of a loop whose body ends before step `end`, and of its sums. A program with loops has one lane.

@@ -48,6 +48,7 @@ pub(crate) struct Fusion {
     outputs: Vec<View>,
     tables: Vec<View>,
     counts: Vec<usize>,
+    emulates_subnormals: bool,
 }
 
 impl Fusion {
@@ -67,6 +68,11 @@ impl Fusion {
     /// With the dense vectors that the program looks values up in.
     pub(crate) fn with_tables(self, tables: Vec<View>) -> Self {
         Self { tables, ..self }
+    }
+
+    /// With arithmetic that keeps [subnormal numbers](crate::subnormals) on any device, or without.
+    pub(crate) fn emulating_subnormals(self, emulates_subnormals: bool) -> Self {
+        Self { emulates_subnormals, ..self }
     }
 
     /// Adds the steps of `statements`, and notes the place of each. `counter` is that of their loop.
@@ -113,7 +119,18 @@ impl Fusion {
 
     fn empty(shape: &[usize]) -> Self {
         let (steps, constants, indices, operands, outputs, tables, counts) = Default::default();
-        Self { shape: shape.to_vec(), steps, results: vec![0], constants, indices, operands, outputs, tables, counts }
+        Self {
+            shape: shape.to_vec(),
+            steps,
+            results: vec![0],
+            constants,
+            indices,
+            operands,
+            outputs,
+            tables,
+            counts,
+            emulates_subnormals: false,
+        }
     }
 
     /// Reads the elements of `view`.
@@ -258,6 +275,7 @@ impl Fusion {
             steps: self.steps.clone(),
             results: self.results.clone(),
             width,
+            emulates_subnormals: self.emulates_subnormals,
         }
     }
 }
@@ -311,5 +329,6 @@ argument! {
         steps: Vec<(Step, DType)>,
         results: Vec<usize>,
         width: usize,
+        emulates_subnormals: bool,
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use ash::vk;
+use ash::vk::{self, ShaderFloatControlsIndependence as Independence};
 
 use super::Instance;
 use crate::error::Result;
@@ -18,10 +18,10 @@ pub(crate) struct Features {
     pub(crate) float64: bool,
     /// Conversions to and from `f16` in one instruction, which rounds a tie to the even side.
     pub(crate) float16: bool,
-    /// Whether a kernel may ask for those to keep subnormal numbers.
-    pub(crate) preserves_small_halves: bool,
-    /// Whether `f64` must take the same rounding mode as `f16`, and the same treatment of subnormal numbers.
-    pub(crate) doubles_follow_halves: [bool; 2],
+    /// Whether `f64` must take the same rounding mode as `f16`.
+    pub(crate) doubles_round_like_halves: bool,
+    /// Whether a kernel may ask to keep subnormal numbers: of `f16`, of `f32` and of `f64`.
+    pub(crate) preserves_subnormals: [bool; 3],
     /// Sums and shuffles within subgroups, all of which are full.
     pub(crate) subgroups: bool,
     /// Cooperative matrices that multiply `f16` and add in `f32`. See [`Adapter::fragment`].
@@ -185,13 +185,18 @@ impl Adapter {
             v12.shader_signed_zero_inf_nan_preserve_float32 != 0,
             v12.shader_signed_zero_inf_nan_preserve_float64 != 0,
         ];
-        let is_independent = |modes| modes != vk::ShaderFloatControlsIndependence::NONE;
-        self.features.float16 &=
-            v12.shader_rounding_mode_rte_float16 != 0 && is_independent(v12.rounding_mode_independence);
-        self.features.preserves_small_halves =
-            v12.shader_denorm_preserve_float16 != 0 && is_independent(v12.denorm_behavior_independence);
-        self.features.doubles_follow_halves = [v12.rounding_mode_independence, v12.denorm_behavior_independence]
-            .map(|modes| modes == vk::ShaderFloatControlsIndependence::TYPE_32_ONLY);
+        let rounding = v12.rounding_mode_independence;
+        self.features.float16 &= v12.shader_rounding_mode_rte_float16 != 0 && rounding != Independence::NONE;
+        self.features.doubles_round_like_halves = rounding == Independence::TYPE_32_ONLY;
+        let half = v12.shader_denorm_preserve_float16 != 0;
+        let single = v12.shader_denorm_preserve_float32 != 0;
+        let double = v12.shader_denorm_preserve_float64 != 0 || !self.features.float64;
+        // Types that are not independent must all get the same mode.
+        self.features.preserves_subnormals = match v12.denorm_behavior_independence {
+            Independence::ALL => [half, single, double],
+            Independence::TYPE_32_ONLY => [half && double, single, half && double],
+            _ => [half && single && double; 3],
+        };
         let operations = vk::SubgroupFeatureFlags::ARITHMETIC | vk::SubgroupFeatureFlags::SHUFFLE;
         self.features.subgroups &= v11.subgroup_supported_operations.contains(operations);
         self.limits.subgroup = v11.subgroup_size as usize;

@@ -441,8 +441,8 @@ fn merge(this: &Merge) {
             );
             let grown = max(greatest, statistics.extract(0usize));
             let (fading, share) = (weight(greatest, grown), weight(statistics.extract(0usize), grown));
-            total = total * fading + statistics.extract(1usize) * share;
-            sums = sums * Quad::new(fading) + part * Quad::new(share);
+            total = fma(total, fading, statistics.extract(1usize) * share);
+            sums = fma(sums, Quad::new(fading), part * Quad::new(share));
             greatest = grown;
         }
         this.output.write::<Quad>(4 * thread(), ended(sums, total, this.ending));

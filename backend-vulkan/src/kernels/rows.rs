@@ -3,6 +3,9 @@
 //! A team passes over its row three times: twice for the statistics, and once to write. Only the first pass waits for
 //! memory, as the row then lies in the nearest cache. A norm's row that fits the registers of one subgroup is read once,
 //! and needs no barrier.
+//!
+//! A row without variance would magnify any error of its mean. So that is summed relative to the row's first element,
+//! and subtracted in two parts.
 
 use cubecl::prelude::*;
 use ferrule_runtime::graph::{BinaryOp, DType};
@@ -39,26 +42,58 @@ argument! {
 /// The elements of a row that one thread visits.
 #[derive(CubeType)]
 struct Walk {
+    /// The row's first element, or that of the first row for a thread that has none.
+    first: usize,
     start: usize,
     end: usize,
     step: usize,
 }
 
-/// What is subtracted from the elements of a row, and what they are scaled by in the end.
+/// What is subtracted from the elements of a row: an `f32`, and what that was rounded by.
+#[derive(CubeType)]
+struct Centre {
+    rough: f32,
+    rest: f32,
+}
+
+#[cube]
+impl Centre {
+    fn exactly(value: f32) -> Centre {
+        Centre { rough: value, rest: 0.0 }
+    }
+
+    /// The mean of `len` elements whose distances from `pivot` have this sum.
+    fn of_distances(pivot: f32, sum: f32, len: usize) -> Centre {
+        let distance = sum / f32::cast_from(len);
+        let rough = pivot + distance;
+        Centre { rough, rest: (pivot - rough) + distance }
+    }
+
+    fn taken_from<N: Size>(&self, values: Vector<f32, N>, #[comptime] op: RowOp) -> Vector<f32, N> {
+        match op {
+            RowOp::Softmax => values - Vector::new(self.rough),
+            RowOp::LayerNorm => (values - Vector::new(self.rough)) - Vector::new(self.rest),
+            RowOp::RmsNorm => values,
+        }
+    }
+}
+
+/// The centre of a row, and what its elements are scaled by in the end.
 #[derive(CubeType)]
 pub(super) struct Statistics {
-    centre: f32,
+    centre: Centre,
     factor: f32,
 }
 
 #[cube]
 impl Statistics {
     pub(super) fn neutral() -> Statistics {
-        Statistics { centre: 0.0, factor: 1.0 }
+        Statistics { centre: Centre { rough: 0.0, rest: 0.0 }, factor: 1.0 }
     }
 
     pub(super) fn set(&mut self, other: Statistics) {
-        self.centre = other.centre;
+        self.centre.rough = other.centre.rough;
+        self.centre.rest = other.centre.rest;
         self.factor = other.factor;
     }
 }
@@ -68,6 +103,7 @@ impl Rows {
     fn walk(&self, row: usize, #[comptime] team: Team) -> Walk {
         let width = self.input.width();
         Walk {
+            first: select(row < self.count, row * self.len, 0usize),
             start: row * self.len + member(team) * width,
             end: select(row < self.count, (row + 1) * self.len, 0usize),
             step: width * team.size,
@@ -79,8 +115,8 @@ impl Rows {
         let centre = centre(self, walk, self.op, team);
         let mut sums = Lanes::new(0.0);
         for index in range_stepped(walk.start, walk.end, walk.step) {
-            let value = self.shifted(index, centre);
-            sums += if comptime![self.op == RowOp::Softmax] { value } else { value * value };
+            let value = self.shifted(index, &centre);
+            sums = if comptime![self.op == RowOp::Softmax] { sums + value } else { fma(value, value, sums) };
         }
         Statistics { centre, factor: self.factor(team_fold::<f32>(sums.vector_sum(), team, SUM)) }
     }
@@ -92,8 +128,8 @@ impl Rows {
     }
 
     /// The result at `index`, before it is scaled.
-    fn shifted(&self, index: usize, centre: f32) -> Lanes {
-        let mut values = self.input.read::<Lanes>(index) - Lanes::new(centre);
+    fn shifted(&self, index: usize, centre: &Centre) -> Lanes {
+        let mut values = centre.taken_from::<Width>(self.input.read::<Lanes>(index), self.op);
         if comptime![self.op == RowOp::Softmax] {
             #[unroll]
             for lane in 0..self.input.width() {
@@ -107,7 +143,8 @@ impl Rows {
 
 /// What is subtracted from the row: its greatest element, its mean, or nothing.
 #[cube]
-fn centre(rows: &Rows, walk: &Walk, #[comptime] op: RowOp, #[comptime] team: Team) -> f32 {
+fn centre(rows: &Rows, walk: &Walk, #[comptime] op: RowOp, #[comptime] team: Team) -> Centre {
+    #[comptime]
     match op {
         RowOp::Softmax => {
             // A NaN that `max` drops still reaches the sum.
@@ -119,16 +156,17 @@ fn centre(rows: &Rows, walk: &Walk, #[comptime] op: RowOp, #[comptime] team: Tea
                     greatest = max(greatest, values.extract(lane));
                 }
             }
-            team_fold::<f32>(greatest, team, MAX)
+            Centre::exactly(team_fold::<f32>(greatest, team, MAX))
         }
         RowOp::LayerNorm => {
+            let pivot = rows.input.read::<Lanes>(walk.first).extract(0usize);
             let mut sums = Lanes::new(0.0);
             for index in range_stepped(walk.start, walk.end, walk.step) {
-                sums += rows.input.read::<Lanes>(index);
+                sums += rows.input.read::<Lanes>(index) - Lanes::new(pivot);
             }
-            divide(team_fold::<f32>(sums.vector_sum(), team, SUM), f32::cast_from(rows.len))
+            Centre::of_distances(pivot, team_fold::<f32>(sums.vector_sum(), team, SUM), rows.len)
         }
-        RowOp::RmsNorm => 0.0f32.runtime(),
+        RowOp::RmsNorm => Centre::exactly(0.0f32.runtime()),
     }
 }
 
@@ -156,7 +194,7 @@ fn normalise(this: &Normalise, #[comptime] team: Team) {
     let walk = this.rows.walk(team_number(team), team);
     let row = this.rows.statistics(&walk, team);
     for index in range_stepped(walk.start, walk.end, walk.step) {
-        this.output.write::<Lanes>(index, this.rows.shifted(index, row.centre) * Lanes::new(row.factor));
+        this.output.write::<Lanes>(index, this.rows.shifted(index, &row.centre) * Lanes::new(row.factor));
     }
 }
 
@@ -197,7 +235,7 @@ pub(super) fn normed<N: Size>(
     #[comptime]
     match norm {
         ComptimeOption::Some(norm) => {
-            let scaled = (values - Vector::new(row.centre)) * Vector::new(row.factor);
+            let scaled = row.centre.taken_from::<N>(values, norm.rows.op) * Vector::new(row.factor);
             norm.epilogue.transform::<Vector<f32, N>>(index, scaled)
         }
         ComptimeOption::None => values,
@@ -234,22 +272,28 @@ fn held_norm(this: &HeldNorm, #[comptime] subgroup: usize) {
     if row < rows.count {
         let (first, start, zeros) = (row * rows.len, 4 * UNIT_POS_PLANE as usize, Lanes::new(0.0));
         let mut values = Array::<Lanes>::new(this.held);
-        let mut sums = zeros;
         #[unroll]
         for i in 0..this.held {
-            let at = start + comptime![4 * i * subgroup];
-            values[i] = select(at < rows.len, rows.input.read::<Lanes>(first + min(at, rows.len - 4)), zeros);
-            sums += values[i];
+            values[i] = rows.input.read::<Lanes>(first + min(start + comptime![4 * i * subgroup], rows.len - 4));
         }
-        let mut centre = zeros;
+        let mut centre = Centre { rough: 0.0, rest: 0.0 };
         if comptime![rows.op == RowOp::LayerNorm] {
-            centre = Lanes::new(divide(plane_sum(sums.vector_sum()), f32::cast_from(rows.len)));
+            let pivot = rows.input.read::<Lanes>(first).extract(0usize);
+            let mut sums = zeros;
+            #[unroll]
+            for i in 0..this.held {
+                sums += select(start + comptime![4 * i * subgroup] < rows.len, values[i] - Lanes::new(pivot), zeros);
+            }
+            let mean = Centre::of_distances(pivot, plane_sum(sums.vector_sum()), rows.len);
+            centre.rough = mean.rough;
+            centre.rest = mean.rest;
         }
         let mut squares = zeros;
         #[unroll]
         for i in 0..this.held {
-            values[i] = select(start + comptime![4 * i * subgroup] < rows.len, values[i] - centre, zeros);
-            squares += values[i] * values[i];
+            let distances = centre.taken_from::<Width>(values[i], rows.op);
+            values[i] = select(start + comptime![4 * i * subgroup] < rows.len, distances, zeros);
+            squares = fma(values[i], values[i], squares);
         }
         let factor = Lanes::new(rows.factor(plane_sum(squares.vector_sum())));
         let mut batch = Burst::<Lanes>::new();

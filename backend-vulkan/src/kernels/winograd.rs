@@ -2,10 +2,17 @@
 //!
 //! Between them stand 36 products of `[tiles, channels]` by `[channels, filters]`. A thread transforms one channel of one
 //! tile, and its neighbours take the next channels, so every load and store of a subgroup is one run of memory.
+//!
+//! Each result gets a rounding error in proportion to the greatest input of its whole tile, and a NaN or an infinity
+//! spreads over all. So a tile is *uneven*, and is summed directly, unless each of its windows holds a value that is nearly
+//! as great as any. Two small kernels find those tiles beside the transform and the products.
 
 use cubecl::prelude::*;
+use ferrule_runtime::graph::{BinaryOp, DType};
 
-use super::window::Window;
+use super::team::{Team, member, team_fold, team_number};
+use super::window::{Point, Window};
+use super::{Lanes, Width};
 use crate::access::{Burst, Divisor, Fused, Memory, snapshot};
 use crate::shader::{Kernel, argument, thread};
 
@@ -13,6 +20,15 @@ use crate::shader::{Kernel, argument, thread};
 pub(crate) const SIDE: usize = 4;
 pub(crate) const PATCH: usize = 6;
 pub(crate) const POINTS: usize = PATCH * PATCH;
+
+/// How many times greater than a window's greatest value that of its tile may be.
+const MAX_RATIO: f32 = 32.0;
+
+/// A transform of greater values may overflow.
+const MAX_MAGNITUDE: f32 = 1e30;
+
+/// The threads that share the channels of a pixel, so that their loads are one run of memory.
+pub(crate) const PIXEL_TEAM: Team = Team { size: 4, interleaved: false };
 
 /// A matrix `M` that turns a square `X` into `M·X·Mᵀ`. They interpolate at 0, ±1, 2, −½ and ∞, which loses about a third
 /// as much to rounding as ±2 would.
@@ -127,13 +143,128 @@ fn transform_filters(this: &TransformFilters) {
 }
 
 argument! {
-    /// A plane is `[tiles, channels]`, from the tile `first` on.
-    struct TransformPatches {
+    /// The images, as a patch for each tile.
+    struct Patches {
         image: Memory,
         offset: usize,
         channel_stride: usize,
         /// Its positions are the tiles.
         window: Window,
+    }
+}
+
+#[cube]
+impl Patches {
+    /// One channel of the patch at `origin`, with zeros in the padding.
+    fn read<T: Numeric>(&self, origin: &Point, channel: usize) -> Sequence<T> {
+        let mut patch = Sequence::<T>::new();
+        #[unroll]
+        for i in 0..POINTS {
+            let start = origin.position + channel * self.channel_stride;
+            let tap = self.window.shift(comptime![i / PATCH], comptime![i % PATCH], start);
+            let mut value = T::from_int(0);
+            if self.window.contains(origin, &tap) {
+                value = self.image.read::<T>(tap.position);
+            }
+            patch.push(snapshot::<T>(value));
+        }
+        patch
+    }
+}
+
+argument! {
+    /// Writes the bits of the greatest absolute value of each pixel. They order sizes as numbers do, and put NaN last.
+    struct MeasurePixels {
+        /// `[pixels, channels]`.
+        image: Fused,
+        pixels: usize,
+        channels: usize,
+        magnitudes: Memory,
+    }
+}
+
+impl Kernel for MeasurePixels {
+    const NAME: &'static str = "measure_pixels";
+
+    fn expand(scope: &Scope, this: &MeasurePixelsExpand) {
+        scope.register_size::<Width>(this.image.width);
+        measure_pixels::expand(scope, this, PIXEL_TEAM);
+    }
+}
+
+#[cube]
+fn measure_pixels(this: &MeasurePixels, #[comptime] team: Team) {
+    let (pixel, width) = (team_number(team), this.image.width());
+    let end = select(pixel < this.pixels, (pixel + 1) * this.channels, 0usize);
+    let mut greatest = 0u32;
+    for index in
+        range_stepped(pixel * this.channels + member(team) * width, end, comptime![width * team.size].runtime())
+    {
+        let values = this.image.read::<Lanes>(index);
+        #[unroll]
+        for lane in 0..width {
+            greatest = max(greatest, u32::reinterpret(values.extract(lane)) & 0x7fff_ffffu32);
+        }
+    }
+    let magnitude = team_fold::<u32>(greatest, team, comptime![(BinaryOp::Max, DType::U32)]);
+    if pixel < this.pixels && member(team) == 0 {
+        this.magnitudes.write::<u32>(pixel, magnitude);
+    }
+}
+
+argument! {
+    /// Writes 1 for each uneven tile, and else 0.
+    struct JudgeTiles {
+        magnitudes: Patches,
+        tiles: usize,
+        /// The results down and across an image.
+        height: usize,
+        width: usize,
+        verdicts: Memory,
+    }
+}
+
+impl Kernel for JudgeTiles {
+    const NAME: &'static str = "judge_tiles";
+
+    fn expand(scope: &Scope, this: &JudgeTilesExpand) {
+        judge_tiles::expand(scope, this);
+    }
+}
+
+#[cube]
+fn judge_tiles(this: &JudgeTiles) {
+    if thread() < this.tiles {
+        let window = &this.magnitudes.window;
+        let origin = window.origin(thread(), this.magnitudes.offset);
+        let patch = this.magnitudes.read::<u32>(&origin, 0usize);
+        let (mut greatest, mut least) = (0u32, u32::MAX.runtime());
+        #[unroll]
+        for i in 0..comptime![SIDE * SIDE] {
+            let mut own = 0u32;
+            #[unroll]
+            for tap in 0..9usize {
+                own = max(own, patch[comptime![under(i, tap)]]);
+            }
+            let y = origin.y + window.y.padding + comptime![i / SIDE];
+            let x = origin.x + window.x.padding + comptime![i % SIDE];
+            greatest = max(greatest, own);
+            least = select((y < this.height) && (x < this.width), min(least, own), least);
+        }
+        let allowed = min(u32::reinterpret(f32::reinterpret(least) * MAX_RATIO), comptime![MAX_MAGNITUDE.to_bits()]);
+        this.verdicts.write::<u32>(thread(), select(greatest > allowed, 1u32, 0u32));
+    }
+}
+
+/// The place in a patch of a tap of the window of the tile's result number `result`.
+fn under(result: usize, tap: usize) -> usize {
+    (result / SIDE + tap / 3) * PATCH + result % SIDE + tap % 3
+}
+
+argument! {
+    /// A plane is `[tiles, channels]`, from the tile `first` on.
+    struct TransformPatches {
+        patches: Patches,
         first: usize,
         channels: Divisor,
         points: Planes,
@@ -152,18 +283,8 @@ impl Kernel for TransformPatches {
 fn transform_patches(this: &TransformPatches) {
     if thread() < this.points.len {
         let (tile, channel) = this.channels.divide(thread());
-        let origin = this.window.origin(this.first + tile, this.offset + channel * this.channel_stride);
-        let mut patch = Sequence::<f32>::new();
-        #[unroll]
-        for i in 0..POINTS {
-            let tap = this.window.shift(comptime![i / PATCH], comptime![i % PATCH], origin.position);
-            let mut value = 0.0f32;
-            if this.window.contains(&origin, &tap) {
-                value = this.image.read::<f32>(tap.position);
-            }
-            patch.push(snapshot::<f32>(value));
-        }
-        this.points.write(&transformed(&patch, Transform::Patch));
+        let origin = this.patches.window.origin(this.first + tile, this.patches.offset);
+        this.points.write(&transformed(&this.patches.read::<f32>(&origin, channel), Transform::Patch));
     }
 }
 
@@ -179,6 +300,11 @@ argument! {
         height: usize,
         width: usize,
         output: Fused,
+        verdicts: Memory,
+        /// What uneven tiles are summed from. The weights are `[taps, channels, filters]`.
+        patches: Patches,
+        weights: Memory,
+        channels: usize,
     }
 }
 
@@ -196,7 +322,16 @@ fn transform_results(this: &TransformResults) {
         let (tile, filter) = this.filters.divide(thread());
         let (rest, column) = this.across.divide(this.first + tile);
         let (image, row) = this.down.divide(rest);
-        let results = transformed(&this.points.read(POINTS), Transform::Result);
+        let is_uneven = this.verdicts.read::<u32>(this.first + tile) != 0;
+        let usual = transformed(&this.points.read(POINTS), Transform::Result);
+        let mut results = Array::<f32>::new(comptime![SIDE * SIDE]);
+        #[unroll]
+        for i in 0..comptime![SIDE * SIDE] {
+            results[i] = select(is_uneven, 0.0f32, usual[i]);
+        }
+        if is_uneven {
+            sum_directly(this, this.first + tile, filter, &mut results);
+        }
         let mut burst = Burst::<f32>::new();
         #[unroll]
         for i in 0..comptime![SIDE * SIDE] {
@@ -205,5 +340,21 @@ fn transform_results(this: &TransformResults) {
             burst.push(index, (y < this.height) && (x < this.width), results[i]);
         }
         this.output.write_all::<f32>(&burst);
+    }
+}
+
+#[cube]
+fn sum_directly(this: &TransformResults, tile: usize, filter: usize, sums: &mut Array<f32>) {
+    let origin = this.patches.window.origin(tile, this.patches.offset);
+    for channel in 0..this.channels {
+        let patch = this.patches.read::<f32>(&origin, channel);
+        #[unroll]
+        for tap in 0..9usize {
+            let weight = this.weights.read::<f32>((tap * this.channels + channel) * this.filters.value + filter);
+            #[unroll]
+            for i in 0..comptime![SIDE * SIDE] {
+                sums[i] = fma(patch[comptime![under(i, tap)]], weight, sums[i]);
+            }
+        }
     }
 }

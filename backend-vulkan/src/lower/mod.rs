@@ -38,6 +38,8 @@ pub(crate) struct Lowering<'a> {
     pub(crate) limits: &'a Limits,
     /// Whether the task may turn its inputs into halves.
     pub(crate) rounds: bool,
+    /// Whether its convolution must not go Winograd's way.
+    pub(crate) needs_plain_sums: bool,
     chooser: Chooser<'a>,
     /// What makes the left operand of the task's product, until that takes it.
     pub(crate) prologue: Option<Prologue>,
@@ -56,6 +58,7 @@ impl<'a> Lowering<'a> {
             context,
             limits: &context.device.adapter.limits,
             rounds,
+            needs_plain_sums: false,
             chooser,
             prologue,
             launches,

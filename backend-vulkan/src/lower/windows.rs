@@ -104,6 +104,7 @@ impl Lowering<'_> {
         if is_dense
             && (taps, groups) == ([3, 3], 1)
             && !on_units
+            && !self.needs_plain_sums
             && [image.dtype, filters.dtype] == [DType::F32; 2]
             && let Some(round) = self.winograd_round(product.problem, output)
         {

@@ -12,7 +12,10 @@ use super::windows::window;
 use super::{Geometry, Lowering};
 use crate::access::{Divisor, Fusion, Memory, View, check_size};
 use crate::error::Result;
-use crate::kernels::winograd::{PATCH, POINTS, Planes, SIDE, TransformFilters, TransformPatches, TransformResults};
+use crate::kernels::winograd::{
+    JudgeTiles, MeasurePixels, PATCH, PIXEL_TEAM, POINTS, Patches, Planes, SIDE, TransformFilters, TransformPatches,
+    TransformResults,
+};
 use crate::shader::Launch;
 
 /// It must be estimated to take at most this share of the direct product's time, as it is a little less accurate.
@@ -49,7 +52,8 @@ impl Lowering<'_> {
         }
         round_within(usize::MAX)?;
         self.rooms = Some(self.room..=self.room);
-        round_within(self.room.saturating_sub(self.temporaries.iter().sum()))
+        let for_verdicts = all * (SIDE * SIDE + 1) * size_of::<u32>();
+        round_within(self.room.saturating_sub(self.temporaries.iter().sum::<usize>() + for_verdicts))
     }
 
     /// `filters` is dense, `[1, 3, 3, channels, filters]`.
@@ -73,16 +77,13 @@ impl Lowering<'_> {
         self.launches
             .push(Launch::over(TransformFilters { taps, points: planes(&weights, Memory::writing) }, channels * count));
 
-        let window = window(image, geometry.map(|axis| Geometry { taps: PATCH, step: SIDE, ..axis }), [down, across]);
+        let verdicts = self.judge_tiles(image, geometry, output)?;
         for first in (0..images * down * across).step_by(round) {
             let rows = round.min(images * down * across - first);
             let [patches, results] =
                 [&patches, &results].map(|all| all.with(Layout::dense(&[POINTS, rows, all.shape()[2]])));
             let before = TransformPatches {
-                image: Memory::reading(image, 1),
-                offset: image.layout.offset(),
-                channel_stride: image.layout.strides()[3] as usize,
-                window: window.clone(),
+                patches: patches_of(image, geometry, output),
                 first,
                 channels: Divisor::new(channels),
                 points: planes(&patches, Memory::writing),
@@ -98,9 +99,47 @@ impl Lowering<'_> {
                 height: output.shape()[1],
                 width: output.shape()[2],
                 output: output.build(1),
+                verdicts: Memory::reading(&verdicts, 1),
+                patches: patches_of(image, geometry, output),
+                weights: Memory::reading(filters, 1),
+                channels,
             };
             self.launches.push(Launch::over(after, rows * count));
         }
         Ok(())
+    }
+
+    /// Finds the uneven tiles.
+    fn judge_tiles(&mut self, image: &View, geometry: [Geometry; 2], output: &Fusion) -> Result<View> {
+        let (shape, tiles) = (image.shape(), tiles(output).iter().product::<usize>());
+        let magnitudes = self.temporary(DType::U32, &[shape[0], shape[1], shape[2], 1])?;
+        let verdicts = self.temporary(DType::U32, &[tiles])?;
+        let (input, pixels) = (Fusion::load(image), magnitudes.elements());
+        let measure = MeasurePixels {
+            image: input.build(input.widest()),
+            pixels,
+            channels: shape[3],
+            magnitudes: Memory::writing(&magnitudes, 1),
+        };
+        self.launches.push(Launch::over(measure, pixels * PIXEL_TEAM.size));
+        let judge = JudgeTiles {
+            magnitudes: patches_of(&magnitudes, geometry, output),
+            tiles,
+            height: output.shape()[1],
+            width: output.shape()[2],
+            verdicts: Memory::writing(&verdicts, 1),
+        };
+        self.launches.push(Launch::over(judge, tiles));
+        Ok(verdicts)
+    }
+}
+
+fn patches_of(image: &View, geometry: [Geometry; 2], output: &Fusion) -> Patches {
+    let [_, down, across] = tiles(output);
+    Patches {
+        image: Memory::reading(image, 1),
+        offset: image.layout.offset(),
+        channel_stride: image.layout.strides()[3] as usize,
+        window: window(image, geometry.map(|axis| Geometry { taps: PATCH, step: SIDE, ..axis }), [down, across]),
     }
 }

@@ -25,6 +25,7 @@ pub(super) struct Binder<'a> {
     bytes: Vec<usize>,
     lookup: Option<(DType, usize)>,
     lowering: Lowering<'a>,
+    emulates_subnormals: bool,
 }
 
 impl<'a> Binder<'a> {
@@ -39,7 +40,9 @@ impl<'a> Binder<'a> {
         let (positions, buffers) = (compiled.schedule.steps()[step].clone(), &compiled.steps[step].buffers);
         let lowering = Lowering::new(&compiled.context, choices.of(positions.start), room);
         let bytes = vec![0; buffers.len()];
-        let mut binder = Self { compiled, sizes: Sizes::new(sizes), buffers, bytes, lookup: None, lowering };
+        let (emulates_subnormals, own_sizes) = (compiled.steps[step].emulates_subnormals, Sizes::new(sizes));
+        let mut binder =
+            Self { compiled, sizes: own_sizes, buffers, bytes, lookup: None, lowering, emulates_subnormals };
         let packed = compiled.weights.packed(positions.start);
         let kernels = &compiled.schedule.kernels[positions];
         binder.step(kernels, packed.map(|view| View { region: Slot::Packed.region(view.region.len), ..view }))?;
@@ -66,6 +69,7 @@ impl<'a> Binder<'a> {
         };
         let may_round = !rounded(&kernels[0], self.compiled.precision).is_empty();
         self.lowering.rounds = packed.as_ref().map_or(may_round, |weights| weights.dtype == DType::F16);
+        self.lowering.needs_plain_sums = kernels[0].needs_plain_sums;
         self.lowering.prologue =
             kernels[0].prologue.as_deref().map(|first| self.prologue(first)).transpose()?.flatten();
         self.kernel(op, &kernels[0], packed)
@@ -93,7 +97,7 @@ impl<'a> Binder<'a> {
             return Err(ferrule_runtime::Error::invalid(&kernel.info.origins[0], "a table is empty").into());
         }
         let fusion = Fusion::new(&kernel.program, &shape, (operands, outputs), |size| self.sizes.value(size))?;
-        Ok(fusion.with_tables(tables))
+        Ok(fusion.with_tables(tables).emulating_subnormals(self.emulates_subnormals))
     }
 
     fn kernel(&mut self, op: &Op, kernel: &Kernel, packed: Option<View>) -> Result<(), Fault> {
@@ -230,7 +234,9 @@ fn norm(op: &Op, input: &View) -> Norm {
         Op::Norm { centered: false, epsilon } => (RowOp::RmsNorm, epsilon.to_f64()),
         _ => (RowOp::Softmax, 0.0),
     };
-    Norm { op, epsilon: epsilon as f32, input: Fusion::load(input) }
+    // The device may take a subnormal one for zero, and then divide by it.
+    let epsilon = if epsilon > 0.0 { (epsilon as f32).max(f32::MIN_POSITIVE) } else { epsilon as f32 };
+    Norm { op, epsilon, input: Fusion::load(input) }
 }
 
 fn scalar(slot: Slot, dtype: DType) -> View {

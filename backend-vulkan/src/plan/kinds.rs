@@ -26,10 +26,12 @@ pub(crate) struct Step {
     pub(super) kind: usize,
     /// The schedule's buffer in each [`Slot::Buffer`].
     pub(super) buffers: Vec<usize>,
+    pub(super) emulates_subnormals: bool,
 }
 
 impl Step {
-    pub(crate) fn all(schedule: &Schedule, weights: &Weights) -> Vec<Self> {
+    /// `emulating` says which kernels must keep subnormal numbers by [emulation](crate::subnormals).
+    pub(crate) fn all(schedule: &Schedule, weights: &Weights, emulating: &[bool]) -> Vec<Self> {
         let mut kinds = HashMap::new();
         let step = |positions: &std::ops::Range<usize>| {
             let (mut buffers, mut operands) = (Vec::new(), Vec::new());
@@ -40,7 +42,9 @@ impl Step {
             }
             let twins = Vec::from_iter(positions.clone().map(|position| schedule.twin(position)));
             let (packed, count) = (weights.packed(positions.start).map(|view| view.dtype), kinds.len());
-            Self { kind: *kinds.entry((twins, operands, packed)).or_insert(count), buffers }
+            let emulates_subnormals = emulating[positions.clone()].contains(&true);
+            let kind = *kinds.entry((twins, operands, packed, emulates_subnormals)).or_insert(count);
+            Self { kind, buffers, emulates_subnormals }
         };
         schedule.steps().iter().map(step).collect()
     }

@@ -59,7 +59,7 @@ const ERF_FAR: &[f64] = &[
 type Words = Vector<i32, Const<2>>;
 
 #[cube]
-fn with_high_word(x: f64, high: i32) -> f64 {
+pub(super) fn with_high_word(x: f64, high: i32) -> f64 {
     let mut words = Words::reinterpret(x);
     words.insert(1usize, high);
     f64::reinterpret(words)

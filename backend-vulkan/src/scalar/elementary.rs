@@ -52,12 +52,29 @@ fn scale(x: f32, exponent: i32) -> f32 {
     scaled * power_of_two(exponent - half)
 }
 
+/// `x` with only its first 12 bits, so that products of such are exact.
+#[cube]
+fn shortened(x: f32) -> f32 {
+    f32::reinterpret(u32::reinterpret(x) & 0xffff_f000u32)
+}
+
 /// The quotient, corrected by one step of Newton's method, because a GPU's may be 2.5 units off.
 #[cube]
 pub(crate) fn divide(a: f32, b: f32) -> f32 {
-    let rough = a / b;
-    let correction = fma(-rough, b, a) / b;
-    select(correction.abs() < rough.abs(), rough + correction, rough)
+    // A GPU multiplies by the reciprocal, which must neither vanish nor overflow.
+    let factor = select(
+        b.abs() > 1e19f32,
+        comptime![2f32.powi(-32)],
+        select(b.abs() < 1e-19f32, comptime![2f32.powi(32)], 1.0f32),
+    );
+    let (dividend, divisor) = (a * factor, b * factor);
+    let rough = dividend / divisor;
+    // Vulkan lets `fma` round twice, so the residual is made of exact products.
+    let (rough_high, divisor_high) = (shortened(rough), shortened(divisor));
+    let (rough_low, divisor_low) = (rough - rough_high, divisor - divisor_high);
+    let leading = fma(-rough_high, divisor_low, fma(-rough_high, divisor_high, dividend));
+    let correction = fma(-rough_low, divisor_low, fma(-rough_low, divisor_high, leading)) / divisor;
+    select(correction.abs() < rough.abs() * 1e-5f32, rough + correction, rough)
 }
 
 /// Writes `eˣ` as `(1 + fraction) · 2^exponent`.
@@ -148,7 +165,7 @@ pub(super) fn gelu_tanh(x: f32) -> f32 {
 #[cube]
 pub(super) fn finite_power(base: f32, y: f32) -> f32 {
     let (exponent, rest) = split_log(base);
-    let high = f32::reinterpret(u32::reinterpret(y) & 0xffff_f000u32);
+    let high = shortened(y);
     let twos = clamp(high * exponent, -1e6f32, 1e6f32);
     let whole = twos.round();
     let left = fma(y - high, exponent, twos - whole) + clamp(y * rest * LOG2_E, -5e5f32, 5e5f32);

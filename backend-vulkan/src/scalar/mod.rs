@@ -5,6 +5,7 @@ mod double;
 mod double_angles;
 mod elementary;
 mod operators;
+pub(crate) mod subnormal;
 mod trigonometry;
 
 pub(crate) use convert::{cast, decode, encode, use_native_halves};

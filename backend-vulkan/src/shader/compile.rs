@@ -67,11 +67,15 @@ fn spirv(adapter: &Adapter, launch: &Launch) -> Result<Vec<u32>, String> {
     module.repair_shared_memory();
     module.separate_built_ins().ok_or("its built-ins are not laid out as expected")?;
     module.order_shared_memory();
-    module.convert_halves_exactly(adapter.features);
+    module.round_halves_to_even(adapter.features);
+    module.keep_arithmetic_as_written();
     module.round_to_even();
     module.inline_scalars().ok_or("its arguments are not laid out as expected")?;
     for (bits, _) in [32, 64].into_iter().zip(adapter.features.preserves_nan).filter(|(_, able)| *able) {
         module.preserve_nan(bits);
+    }
+    for (bits, _) in [16, 32, 64].into_iter().zip(adapter.features.preserves_subnormals).filter(|(_, able)| *able) {
+        module.preserve_subnormals(bits);
     }
     Ok(module.assemble())
 }

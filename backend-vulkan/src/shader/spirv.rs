@@ -20,6 +20,8 @@ const STORE: u32 = 62;
 const IN_BOUNDS_ACCESS_CHAIN: u32 = 66;
 const DECORATE: u32 = 71;
 const MEMBER_DECORATE: u32 = 72;
+/// Negation, sum, difference, product and quotient.
+const FLOAT_ARITHMETIC: [u32; 5] = [127, 129, 131, 133, 136];
 const CONTROL_BARRIER: u32 = 224;
 const MATRIX_LOAD: u32 = 4457;
 const MATRIX_STORE: u32 = 4458;
@@ -30,6 +32,7 @@ const WORKGROUP: u32 = 4;
 const PUSH_CONSTANT: u32 = 9;
 
 const BUILT_IN: u32 = 11;
+const NO_CONTRACTION: u32 = 42;
 const SUBGROUP_ID: u32 = 40;
 const SUBGROUPS_CAPABILITY: u32 = 61;
 
@@ -42,6 +45,7 @@ const NON_PRIVATE: u32 = 0x20;
 
 const GLSL_ROUND: u32 = 1;
 const GLSL_ROUND_EVEN: u32 = 2;
+const GLSL_FMA: u32 = 50;
 
 /// Each is a capability and an execution mode.
 const PRESERVE_SUBNORMALS: [u32; 2] = [4464, 4459];
@@ -209,19 +213,35 @@ impl Module {
         self.control_floats(bits, PRESERVE_NAN);
     }
 
-    /// Without this a conversion to `f16` may round towards zero, and flush what is below 6·10⁻⁵.
-    pub(super) fn convert_halves_exactly(&mut self, features: Features) {
+    /// Without this a conversion to `f16` may round towards zero.
+    pub(super) fn round_halves_to_even(&mut self, features: Features) {
         if self.position(TYPE_FLOAT, |o| o[1] == 16).is_none() {
             return;
         }
-        let controls =
-            [ROUND_TIES_TO_EVEN].into_iter().chain(features.preserves_small_halves.then_some(PRESERVE_SUBNORMALS));
-        for (control, doubles_follow) in controls.zip(features.doubles_follow_halves) {
-            self.control_floats(16, control);
-            if doubles_follow {
-                self.control_floats(64, control);
-            }
+        self.control_floats(16, ROUND_TIES_TO_EVEN);
+        if features.doubles_round_like_halves {
+            self.control_floats(64, ROUND_TIES_TO_EVEN);
         }
+    }
+
+    /// Forbids the driver to take subnormal floats of `bits` for zero.
+    pub(super) fn preserve_subnormals(&mut self, bits: u32) {
+        self.control_floats(bits, PRESERVE_SUBNORMALS);
+    }
+
+    /// Forbids the driver to regroup or simplify float arithmetic, which would undo each correction of a rounding error.
+    /// So a kernel that wants a fused multiply-add must say `fma`.
+    pub(super) fn keep_arithmetic_as_written(&mut self) {
+        let is_arithmetic = |i: &&Instruction| match i.opcode {
+            EXT_INST => i.operands[3] == GLSL_FMA,
+            opcode => FLOAT_ARITHMETIC.contains(&opcode),
+        };
+        let decoration =
+            |i: &Instruction| Instruction { opcode: DECORATE, operands: vec![i.operands[1], NO_CONTRACTION] };
+        let decorations = Vec::from_iter(self.body.iter().filter(is_arithmetic).map(decoration));
+        // Every kernel has decorations, and they all stand together.
+        let at = self.body.iter().position(|i| matches!(i.opcode, DECORATE | MEMBER_DECORATE)).unwrap_or(0);
+        self.body.splice(at..at, decorations);
     }
 
     fn control_floats(&mut self, bits: u32, [capability, mode]: [u32; 2]) {

@@ -271,8 +271,8 @@ FerruleStatus ferrule_interrupt_cancel(const FerruleInterrupt *interrupt);
 // Releases an interrupt, which does not cancel it.
 FerruleStatus ferrule_interrupt_release(FerruleInterrupt *interrupt);
 
-// Loads a `.ferrule` or `.onnx` file. It is mapped, and must not change in place while the module or a function from
-// it lives.
+// Loads a `.ferrule` or `.onnx` file. If it is then written to in place, functions keep their answers, and whatever
+// needs the file again is an error.
 FerruleStatus ferrule_module_from_file(const char *path, FerruleModule **module);
 
 // Loads the content of a `.ferrule` file, or of an `.onnx` file without external data. The bytes are copied.

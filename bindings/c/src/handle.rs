@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use parking_lot::RwLock;
+use ferrule_api::tensor_core::sync::Mutex;
 
 use crate::status::{Failure, Result, Status, guard};
 
-static LIVE: RwLock<BTreeMap<usize, Arc<dyn Any + Send + Sync>>> = RwLock::new(BTreeMap::new());
+static LIVE: Mutex<BTreeMap<usize, Arc<dyn Any + Send + Sync>>> = Mutex::new(BTreeMap::new());
 static SERIAL: AtomicUsize = AtomicUsize::new(1);
 
 /// Something that C holds by a handle.
@@ -20,13 +20,13 @@ pub(crate) trait Object: Any + Send + Sync + Sized {
     fn into_handle(self) -> *mut Self {
         // Aligned, as C assumes of any pointer.
         let address = SERIAL.fetch_add(1, Ordering::Relaxed).wrapping_mul(align_of::<u128>());
-        LIVE.write().insert(address, Arc::new(self));
+        LIVE.lock().insert(address, Arc::new(self));
         std::ptr::without_provenance_mut(address)
     }
 
     /// The object, which outlives its handle for as long as the caller keeps it.
     fn get(handle: *const Self) -> Result<Arc<Self>> {
-        let object = LIVE.read().get(&handle.addr()).cloned();
+        let object = LIVE.lock().get(&handle.addr()).cloned();
         object.and_then(|object| object.downcast().ok()).ok_or_else(|| match handle.is_null() {
             true => Failure::argument(format!("the {} is null", Self::KIND)),
             false => Failure::argument(format!("the handle is no {}, or has been released", Self::KIND)),
@@ -37,7 +37,7 @@ pub(crate) trait Object: Any + Send + Sync + Sized {
         guard(|| {
             // Dropped after the lock, since that may wait for a device.
             let _object = Self::get(handle)?;
-            let mut live = LIVE.write();
+            let mut live = LIVE.lock();
             live.remove(&handle.addr());
             if live.is_empty() {
                 // Frees the root node, which leak checkers would report.

@@ -35,8 +35,8 @@ impl From<Model> for Module {
     }
 }
 
-/// Loads a `.ferrule` or `.onnx` file. It is mapped, and must not change in place while the module or a function from
-/// it lives.
+/// Loads a `.ferrule` or `.onnx` file. If it is then written to in place, functions keep their answers, and whatever
+/// needs the file again is an error.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferrule_module_from_file(path: *const c_char, module: *mut *mut Module) -> Status {
     guard(|| {

@@ -1,12 +1,13 @@
 //! A compiled model, and the way of a call's values in and out.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::process;
 use std::sync::Arc;
 
 use ferrule_api::graph::Port;
 use ferrule_api::runtime::{Data, DeviceKind};
-use ferrule_api::{Outputs, Summary, measure};
+use ferrule_api::{Model, Outputs, measure};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -23,7 +24,7 @@ use crate::value::Value;
 #[pyclass(frozen, module = "ferrule._native")]
 pub(crate) struct Session {
     compiled: Arc<ferrule_api::Session>,
-    summary: Summary,
+    model: Model,
     /// The process that made it. A fork's child has none of its threads, which only a lone CPU can do without.
     process: u32,
     survives_a_fork: bool,
@@ -44,10 +45,9 @@ impl Session {
         let (options, backends) = (settings.options()?, py.detach(|| settings.backends())?);
         interruptible(py, errors::of_model, || {
             let model = settings.model()?;
-            let summary = model.summary().clone();
-            let compiled = ferrule_api::Session::new(Insulated(model), backends, options)?;
+            let compiled = ferrule_api::Session::new(Insulated(model.clone()), backends, options)?;
             let survives_a_fork = compiled.backends().iter().all(|backend| backend.device().kind == DeviceKind::Cpu);
-            Ok(Self { compiled: Arc::new(compiled), summary, process: process::id(), survives_a_fork })
+            Ok(Self { compiled: Arc::new(compiled), model, process: process::id(), survives_a_fork })
         })
     }
 
@@ -129,7 +129,16 @@ impl Session {
     }
 
     fn metadata(&self) -> (&BTreeMap<String, String>, &BTreeMap<String, String>) {
-        (&self.summary.header, &self.summary.properties)
+        (&self.model.summary().header, &self.model.summary().properties)
+    }
+
+    /// Writes the model in the format that it came in, or as a module if the name ends in `.ferrule`.
+    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        interruptible(py, errors::of_model, || {
+            self.model.check_output(&path)?;
+            let names_a_module = path.extension().is_some_and(|extension| extension == "ferrule");
+            if names_a_module || self.model.is_module() { self.model.save(&path) } else { self.model.save_onnx(&path) }
+        })
     }
 }
 

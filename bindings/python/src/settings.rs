@@ -33,6 +33,7 @@ pub(crate) struct Settings {
     tune: String,
     memory_budget: Option<usize>,
     timeout: Option<f64>,
+    seed: Option<u64>,
 }
 
 impl Settings {
@@ -61,6 +62,7 @@ impl Settings {
         // Arrays take over the memory of outputs.
         options.reuse_outputs = false;
         options.strict = self.strict;
+        options.seed = self.seed;
         options.precision = choose("precision", &self.precision, &[("f32", Precision::F32), ("f16", Precision::F16)])?;
         let efforts = [("off", Tune::Off), ("quick", Tune::Quick), ("exhaustive", Tune::Exhaustive)];
         options.tune = choose("tune", &self.tune, &efforts)?;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import itertools
 import multiprocessing
 import os
 import signal
@@ -81,3 +82,28 @@ def test_after_a_fork_the_cpu_runs_and_a_gpu_refuses(device: str) -> None:
     process.start()
     process.join()
     assert process.exitcode == 0
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="the system cannot fork")
+def test_a_child_is_not_kept_waiting_by_a_variant_that_its_parent_builds() -> None:
+    steps = "\n".join(f"x{i + 1} = Sin(x{i})" for i in range(300))
+    graph = f"slow (float[n] x0, float[1] scales) => (float[m] y) {{ {steps} y = Resize(x300, , scales) }}"
+    session, is_done = ferrule.InferenceSession(parse(graph), device="cpu"), threading.Event()
+
+    def build_variants() -> None:
+        for scale in itertools.takewhile(lambda _: not is_done.is_set(), itertools.cycle(range(1, 20))):
+            session.run(None, {"x0": [1], "scales": [scale]})
+
+    def child() -> None:
+        signal.alarm(20)
+        assert session.run(None, {"x0": [1], "scales": [30]})[0].size == 30
+
+    with ThreadPoolExecutor(1) as pool:
+        builder = pool.submit(build_variants)
+        children = [multiprocessing.get_context("fork").Process(target=child) for _ in range(5)]
+        for process in children:
+            process.start()
+            process.join()
+        is_done.set()
+        builder.result()
+    assert [process.exitcode for process in children] == [0] * 5

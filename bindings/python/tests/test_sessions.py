@@ -56,6 +56,15 @@ def test_threads_come_from_either_argument() -> None:
     assert "1 thread" in ferrule.InferenceSession(ARITHMETIC, options, device="cpu", threads=1).devices()[0].features
 
 
+def test_options_have_the_names_of_onnx_runtime_and_no_others() -> None:
+    for kind in ("SessionOptions", "RunOptions"):
+        ours, theirs = getattr(ferrule, kind)(), getattr(onnxruntime, kind)
+        for name in (name for name in dir(theirs) if isinstance(getattr(theirs, name), property)):
+            setattr(ours, name, getattr(ours, name))
+        with pytest.raises(AttributeError, match="intra_op_threads"):
+            ours.intra_op_threads = 1
+
+
 def test_providers_choose_among_real_gpus(monkeypatch: pytest.MonkeyPatch) -> None:
     listed = [ferrule.Device(f"vulkan:{n}", "", n > 0, [], None, None) for n in range(3)]
     monkeypatch.setattr(compat, "devices", lambda: listed)

@@ -35,6 +35,7 @@ pub(crate) fn execute(Flags { output, name, append, model: flags }: &Flags, json
     ensure!(!is_onnx, "{}: a module is no ONNX file; give it a name that ends in .ferrule", output.display());
     let mut module = if *append && output.exists() { Module::open(output)? } else { Module::default() };
     let workload = Workload::load(flags)?;
+    workload.model.check_module_output(output)?;
     let mut compilation = Compilation::new(&workload.model)?;
     if !workload.input_sets.is_empty() || flags.device.asks_for_a_device() {
         run_examples(&mut compilation, workload, flags)?;

@@ -29,6 +29,9 @@ pub(crate) struct Flags {
 
 pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
     let bench = Bench::new(&flags.bench)?;
+    if let Some(path) = &flags.trace {
+        bench.workload.model.check_output(path)?;
+    }
     if !json {
         print_setting(&bench, flags)?;
     }

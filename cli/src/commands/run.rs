@@ -27,6 +27,9 @@ pub(crate) fn execute(Flags { output, model: flags }: &Flags, json: bool) -> Res
         );
     }
     let workload = Workload::load(flags)?;
+    if let Some(path) = output {
+        workload.model.check_output(path)?;
+    }
     let (session, _) = workload.compile(&flags.device)?;
     let (mut stream, mut steps) = (Stream::new(&session, &flags.stream.state)?, workload.input_sets.into_iter());
     let first = stream.run(inputs::with_initial_state(&stream, steps.next().unwrap_or_default())?)?;

@@ -74,3 +74,21 @@ fn a_full_disk_or_a_kill_leaves_the_old_file_whole() {
         }
     }
 }
+
+#[test]
+fn no_output_takes_the_place_of_the_model() {
+    let folder = Folder::new();
+    let weights = crate::floats(&[3], &[1.0, 2.0, 3.0]);
+    folder.write("model.npy", crate::onnx::external_weights());
+    folder.write("weights.bin", weights.bytes());
+    for command in [
+        "run model.npy --shape 3 --output ./model.npy",
+        "compile model.npy --output weights.bin",
+        "profile model.npy --shape 3 --trace weights.bin",
+    ] {
+        folder.ferrule(&format!("{command} --device cpu")).fails_with(&["would be lost"]);
+    }
+    assert_eq!(std::fs::read(folder.path("weights.bin")).unwrap(), weights.bytes());
+    folder.ferrule("compile model.npy --output model.ferrule").succeeds();
+    folder.ferrule("compile model.ferrule --output model.ferrule").succeeds();
+}

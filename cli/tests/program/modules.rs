@@ -88,7 +88,7 @@ fn broken_modules_and_wrong_targets_are_clear_errors() {
     let folder = Folder::new();
     folder.ferrule("compile upscaler.onnx --output good.ferrule").succeeds();
     let good = fs::read(folder.path("good.ferrule")).unwrap();
-    let changed = |at: usize| [&good[..at], &[good[at] ^ 2], &good[at + 1..]].concat();
+    let changed = |at: usize| [&good[..at], &[good[at] ^ 4], &good[at + 1..]].concat();
     let cases = [
         (changed(good.len() / 2), "checksum"),
         (changed(8), "newer format version"),

@@ -124,3 +124,17 @@ fn inspect_shows_the_model_and_with_a_device_its_plan() {
         json!(["operator Frobnicate", "operator Twiddle"])
     );
 }
+
+#[test]
+fn random_operators_repeat_only_with_a_seed() {
+    let folder = Folder::new();
+    folder.write("noise.onnx", crate::onnx::unary("RandomUniformLike"));
+    let draw = |flags: &str| {
+        folder.ferrule(&format!("run noise.onnx --shape 16 --output y.npy --device cpu{flags}")).succeeds();
+        folder.load("y.npy")
+    };
+    assert_ne!(draw(""), draw(""));
+    assert_eq!(draw(" --seed 1"), draw(" --seed 1"));
+    assert_ne!(draw(" --seed 1"), draw(" --seed 2"));
+    folder.ferrule("verify noise.onnx --shape 16 --device cpu").succeeds();
+}

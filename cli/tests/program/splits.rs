@@ -111,6 +111,25 @@ mod on_mpi {
             assert!(ran.status == Some(1) && ran.stderr.contains(expected), "{ran:#?}");
         }
     }
+
+    #[test]
+    fn ranks_with_different_weights_are_noticed() {
+        let folder = Folder::new();
+        let mut model = std::fs::read(folder.path("upscaler.onnx")).unwrap();
+        let middle = model.len() / 2;
+        model[middle] ^= 1;
+        folder.write("other.onnx", model);
+        let sound = format!("run {UPSCALE} --split data");
+        let ran = ranks(&folder, [&sound, &sound.replace("upscaler", "other")]);
+        assert!(ran.status == Some(1) && ran.stderr.contains("rank 1: its model"), "{ran:#?}");
+    }
+
+    #[test]
+    fn ranks_draw_the_same_random_numbers() {
+        let folder = Folder::new();
+        folder.write("noise.onnx", crate::onnx::unary("RandomNormalLike"));
+        ranks(&folder, ["run noise.onnx --shape 8 --split pipeline"; 2]).succeeds();
+    }
 }
 
 #[cfg(not(feature = "mpi"))]

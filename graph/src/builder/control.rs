@@ -123,6 +123,8 @@ fn foreseen(dtype: DType, shape: &[Size]) -> Foreseen {
 /// The results of a body, after checking that it takes `arguments`.
 fn results(body: &dyn Source, arguments: &[Var<'_>]) -> Result<Vec<Foreseen>> {
     let graph: Graph = body.graph(None)?;
+    let has_own_state = graph.random_state_position().is_some();
+    ensure!(!has_own_state, "a body cannot have a random state of its own: pass it the outer graph's as an argument");
     let takes = graph.inputs().map(|(_, node)| (node.dtype(), node.shape().rank()));
     let fits = takes.eq(arguments.iter().map(|argument| (argument.dtype(), argument.rank())));
     ensure!(fits, "a body that takes {:?} is given {arguments:?}", Vec::from_iter(graph.inputs().map(|input| input.1)));

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{Builder, State, Var};
 use crate::interpreter::{evaluate, evaluate_ancestors};
-use crate::{Bindings, DType, Error, Node, Op, Result, Size, Tensor, Type, Value, limits};
+use crate::{Bindings, DType, Error, Instr, Node, Op, Result, Size, Tensor, Type, Value, limits};
 
 /// Results of up to this many elements are always folded.
 pub(super) const SMALL: i64 = 4096;
@@ -20,11 +20,21 @@ pub(crate) fn is_static(op: &Op, ty: &Type) -> bool {
     ty.elements().is_some() && op.clone().sizes_mut().iter().all(|size| size.known().is_some())
 }
 
+/// Whether the operation only converts half precision to `F32`.
+pub(crate) fn is_widening(op: &Op) -> bool {
+    let Op::Map(program) = op else { return false };
+    let mut steps = program.instrs();
+    match (steps.next(), steps.next(), steps.next()) {
+        (Some((Instr::Operand(0), from)), Some((Instr::Cast(_), DType::F32)), None) => from.is_half(),
+        _ => false,
+    }
+}
+
 impl Builder {
     /// The value of a node with constant inputs, if storing it is better than computing it in each call.
     ///
-    /// Views of large weights stay views, so that a backend packs straight from the file. So do the bytes of an
-    /// integer product stay bytes. Nothing is folded that would be much larger than its inputs.
+    /// Views of large weights stay views, so that a backend packs straight from the file. Likewise halves stay
+    /// halves, and the bytes of an integer product stay bytes. Nothing is folded that would be much larger than its inputs.
     pub(super) fn fold(&self, op: &Op, inputs: &[Var<'_>], ty: &Type) -> Result<Option<Tensor>> {
         if !inputs.iter().all(|input| input.is_constant()) || !is_static(op, ty) || op.is_structure() {
             return Ok(None);
@@ -44,6 +54,7 @@ impl Builder {
             Op::Formula { .. } | Op::Custom(_) => false,
             _ if self.0.borrow().defers => elements <= SMALL,
             Op::View(_) => elements <= SMALL,
+            _ if is_widening(op) => elements <= SMALL,
             Op::Map(_) if ty.dtype == DType::I16 && inputs.iter().all(|input| input.dtype().bits() == 8) => {
                 elements <= SMALL
             }
@@ -132,10 +143,11 @@ impl Var<'_> {
         sizes
     }
 
-    /// This value and those that it is a view of, ending with the one that is no view.
+    /// This value and those that it is a view or a widening of, ending with the one that is neither.
     fn view_chain(self) -> impl Iterator<Item = Self> {
         std::iter::successors(Some(self), |var| match var.made_by() {
             (Op::View(_), source) => source,
+            (op, source) if is_widening(&op) => source,
             _ => None,
         })
     }

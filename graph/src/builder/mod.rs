@@ -2,6 +2,7 @@
 
 mod assume;
 mod control;
+mod divisors;
 mod fold;
 mod formula;
 mod indexing;
@@ -18,7 +19,7 @@ use std::hash::{BuildHasher, Hash, Hasher};
 
 use smallvec::{SmallVec, smallvec};
 
-pub(crate) use fold::is_static;
+pub(crate) use fold::{is_static, is_widening};
 pub use formula::{Expr, Formula, IntoExpr, Table};
 pub use layers::*;
 pub use pointwise::IntoVar;
@@ -43,7 +44,7 @@ struct State {
     origins: SmallVec<[Origin; 1]>,
     /// Each node by its content.
     shared: HashMap<Content, Value>,
-    /// For each node, whether it is a constant or a view of one.
+    /// For each node, whether it is a constant, or a view or a widening of one.
     constant: Vec<bool>,
     /// Each input by its name.
     inputs: HashMap<String, Value>,
@@ -214,8 +215,9 @@ impl Builder {
             [] => smallvec![Origin::new(format!("%{}", value.0), op.name())],
             origins => origins.into(),
         };
-        let is_view_of_constant = matches!(op, Op::View(_)) && state.constant[inputs[0].0] && fold::is_static(&op, &ty);
-        state.constant.push(matches!(op, Op::Constant(_)) || is_view_of_constant);
+        let is_deferred = matches!(op, Op::View(_)) || fold::is_widening(&op);
+        let follows_constant = is_deferred && state.constant[inputs[0].0] && fold::is_static(&op, &ty);
+        state.constant.push(matches!(op, Op::Constant(_)) || follows_constant);
         state.graph.nodes.push(NodeData { op, inputs, ty, origins });
         Var { builder: self, value }
     }

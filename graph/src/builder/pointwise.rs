@@ -123,7 +123,19 @@ impl<'g> Var<'g> {
     }
 
     /// Applies `op` to each pair of elements, broadcasting both sides. They must have one type.
+    ///
+    /// Dividing an integer by zero is an error, here if that is known and else in the call.
     pub fn binary(self, op: BinaryOp, other: impl IntoVar<'g>) -> Result<Self> {
+        let other = other.into_var(self)?;
+        let result = self.unchecked_binary(op, other)?;
+        if matches!(op, BinaryOp::Div | BinaryOp::Rem) && other.dtype().is_integer() {
+            return self.unchecked_binary(op, other.checked_divisor(&result.shape())?);
+        }
+        Ok(result)
+    }
+
+    /// Like [`binary`](Self::binary), but an integer divided by zero is 0.
+    pub(crate) fn unchecked_binary(self, op: BinaryOp, other: impl IntoVar<'g>) -> Result<Self> {
         let other = other.into_var(self)?;
         let (left, right) = (self.dtype(), other.dtype());
         ensure!(left == right, "{op:?} needs operands of one type, not {left} and {right}");
@@ -176,7 +188,7 @@ impl<'g> Var<'g> {
         let is_number = fits && exponent.shape().iter().all(|size| *size == 1);
         match exponent.uniform_value().filter(|_| is_number).map(Scalar::to_f64) {
             Some(2.0) => self * self,
-            Some(3.0) => self * self * self,
+            Some(3.0) => self.in_full_precision(|x| x * x * x),
             _ => self.binary(BinaryOp::Pow, exponent),
         }
     }
@@ -198,7 +210,7 @@ impl<'g> Var<'g> {
 
     /// `x · sigmoid(x)`.
     pub fn silu(self) -> Result<Self> {
-        self * self.sigmoid()
+        self.in_full_precision(|x| x * x.sigmoid())
     }
 
     /// What every element of a condition is, if it is a small constant whose elements agree.

@@ -8,7 +8,7 @@ use crate::error::ensure;
 use crate::ir::NodeData;
 use crate::size::Relation;
 use crate::store::requirements;
-use crate::{DType, Error, Graph, Op, Origin, Result, Shape, Size, Type, Value};
+use crate::{DType, Error, Graph, Op, Origin, RandomState, Result, Shape, Size, Type, Value};
 
 impl Builder {
     /// An empty graph with the symbols and assumptions of `graph`, for a pass that rebuilds it. Work on large constants
@@ -64,7 +64,14 @@ impl Builder {
         given: impl Fn(&str) -> Option<Var<'g>>,
         replace: impl Fn(&Op, &[Var<'g>]) -> Result<Option<Var<'g>>>,
     ) -> Result<Vec<Var<'g>>> {
-        let given = |name: &str| given(name).or_else(|| self.input_called(name));
+        let random_state = match graph.random_state_position() {
+            Some(_) => Some(given(RandomState::INPUT).map_or_else(|| self.random_state_of_copy(), Ok)?),
+            None => None,
+        };
+        let given = |name: &str| match name {
+            RandomState::INPUT => random_state,
+            _ => given(name).or_else(|| self.input_called(name)),
+        };
         let mut sizes = HashMap::new();
         for (input, var) in graph.inputs.iter().filter_map(|input| Some((input, given(&input.name)?))) {
             let pairs = input.declared.iter().zip(var.shape());
@@ -94,7 +101,7 @@ impl Builder {
         }
         graph.guards.iter().try_for_each(|guard| self.assume(&own(&guard.left), guard.relation, &own(&guard.right)))?;
         for node in graph.nodes().filter(|node| *node.op() != Op::Input) {
-            let renamed = |origin: &Origin| Origin::new(format!("{prefix}{}", origin.name()), origin.operator());
+            let renamed = |origin: &Origin| origin.renamed(format!("{prefix}{}", origin.name()));
             self.set_origins(&Vec::from_iter(node.origins().iter().map(renamed)));
             let mut op = node.op().clone();
             op.sizes_mut().into_iter().for_each(|size| *size = own(size));
@@ -108,7 +115,13 @@ impl Builder {
         Ok(graph.outputs().map(|(_, node)| copies[&node.value()]).collect())
     }
 
-    fn input_called(&self, name: &str) -> Option<Var<'_>> {
+    /// The random state for a graph that is inlined next, so that two copies of it draw different numbers.
+    fn random_state_of_copy(&self) -> Result<Var<'_>> {
+        let position = self.0.borrow().graph.len() as i64;
+        self.random_state()?.mixed_with(self.scalar(DType::U32, position)?)
+    }
+
+    pub(super) fn input_called(&self, name: &str) -> Option<Var<'_>> {
         let value = *self.0.borrow().inputs.get(name)?;
         Some(Var { builder: self, value })
     }

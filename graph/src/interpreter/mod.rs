@@ -11,10 +11,20 @@ use std::collections::HashMap;
 use crate::decompose::decompose;
 use crate::error::ensure;
 use crate::passes::on_codes;
-use crate::{Bindings, Builder, DType, Error, Graph, LateGuards, Node, Op, Result, Shape, Size, Tensor, Type, Value};
+use crate::{
+    Bindings, Builder, DType, Error, Graph, LateGuards, Node, Op, RandomState, Result, Shape, Size, Tensor, Type, Value,
+};
 
-/// Runs `graph` on one tensor for each input, and returns one for each output.
+/// Runs `graph` on one tensor for each input, and returns one for each output. A [`RandomState`] may be left out, to
+/// draw afresh.
 pub fn interpret(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    if inputs.len() + 1 == graph.inputs().len()
+        && let Some(position) = graph.random_state_position()
+    {
+        let mut inputs = inputs.to_vec();
+        inputs.insert(position, RandomState::fresh().to_tensor());
+        return interpret(graph, &inputs);
+    }
     interpret_bound(graph, inputs, &graph.bind(inputs)?)
 }
 
@@ -32,7 +42,7 @@ pub fn interpret_bound(graph: &Graph, inputs: &[Tensor], bindings: &Bindings) ->
     let check = |node: Node<'_>, _: &Tensor, bindings: &Bindings| guards.check(node.op(), bindings);
     let mut values = evaluate_ancestors(graph, &known, &roots, &mut bindings.clone(), check)?;
     values.truncate(graph.outputs().len());
-    Ok(values)
+    values.iter().map(|value| Ok(value.detached()?)).collect()
 }
 
 /// The values of `roots`, given those of the inputs that they depend on. Other values go after their last use.
@@ -74,6 +84,12 @@ pub(crate) fn evaluate_ancestors(
 /// The result of one operation.
 pub(crate) fn evaluate(op: &Op, inputs: &[Tensor], ty: &Type, bindings: &Bindings) -> Result<Tensor> {
     limits::check()?;
+    let result = compute(op, inputs, ty, bindings);
+    inputs.iter().try_for_each(Tensor::check_unchanged)?;
+    result
+}
+
+fn compute(op: &Op, inputs: &[Tensor], ty: &Type, bindings: &Bindings) -> Result<Tensor> {
     let (dtype, shape) = (ty.dtype, bindings.shape(&ty.shape)?);
     if shape.elements() == 0 {
         return Ok(Tensor::zeros(dtype, shape)?);

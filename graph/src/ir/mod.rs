@@ -6,13 +6,12 @@ mod late;
 mod loops;
 mod op;
 mod operator;
+mod origin;
 mod program;
 mod reform;
 mod scalar_op;
 
 use std::collections::BTreeSet;
-use std::fmt;
-use std::sync::Arc;
 
 use smallvec::SmallVec;
 
@@ -23,6 +22,7 @@ pub(crate) use loops::DEEPEST as DEEPEST_LOOP;
 pub use loops::{Loop, Statement};
 pub use op::{Op, PoolOp, ReduceOp, View, Window};
 pub use operator::Operator;
+pub use origin::Origin;
 pub use program::{Instr, Program, Reg};
 pub use scalar_op::{BinaryOp, UnaryOp};
 
@@ -60,33 +60,6 @@ impl Type {
     /// The number of elements, if it depends on no symbol.
     pub(crate) fn elements(&self) -> Option<i64> {
         self.shape.iter().try_fold(1i64, |product, size| Some(product.saturating_mul(size.known()?)))
-    }
-}
-
-/// A node of the source model, remembered for errors and profiles.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Origin(Arc<(String, String)>);
-
-impl Origin {
-    /// The node called `name`, whose operator the source calls `operator`.
-    pub fn new(name: impl Into<String>, operator: impl Into<String>) -> Self {
-        Self(Arc::new((name.into(), operator.into())))
-    }
-
-    /// The node's name.
-    pub fn name(&self) -> &str {
-        &self.0.0
-    }
-
-    /// The node's operator.
-    pub fn operator(&self) -> &str {
-        &self.0.1
-    }
-}
-
-impl fmt::Display for Origin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "node {:?} ({})", self.name(), self.operator().escape_debug())
     }
 }
 
@@ -182,6 +155,35 @@ impl Graph {
         }
         self.guards.iter().try_for_each(|guard| guard.check(&bindings))?;
         Ok(bindings)
+    }
+
+    /// Fails if a constant lies in a file that has changed since it was loaded.
+    pub fn check_unchanged(&self) -> Result<()> {
+        for node in &self.nodes {
+            if let Op::Constant(tensor) = &node.op {
+                tensor.check_unchanged()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// [Evicts](Tensor::evict) every constant.
+    pub fn evict(&self) {
+        for node in &self.nodes {
+            if let Op::Constant(tensor) = &node.op {
+                tensor.evict();
+            }
+        }
+    }
+
+    /// The same graph with constants that [depend on no file](Tensor::detached).
+    pub fn detached(mut self) -> Result<Self> {
+        for node in &mut self.nodes {
+            if let Op::Constant(tensor) = &mut node.op {
+                *tensor = tensor.detached()?;
+            }
+        }
+        Ok(self)
     }
 
     /// The graph without its outputs, nodes and weights: all that [`bind`](Self::bind) needs.

@@ -104,7 +104,7 @@ pub enum BinaryOp {
     Sub,
     /// The product.
     Mul,
-    /// The quotient. Integers truncate, and give 0 for a divisor of 0.
+    /// The quotient. Integers truncate, and give 0 for a divisor of 0, against which the builder adds a check.
     Div,
     /// The remainder, with the dividend's sign. Integers give 0 for a divisor of 0.
     Rem,

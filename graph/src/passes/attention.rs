@@ -5,6 +5,7 @@
 
 use super::pattern::{Readers, Term, binary, commuted, select, unary};
 use super::rewrite::{Rewriter, replace};
+use crate::builder::is_widening;
 use crate::{BinaryOp, DType, Graph, Instr, Node, Op, Program, Result, Scalar, Shape, Size, Type, UnaryOp, Var, View};
 
 /// The most maps and reshapes between the first product and the softmax.
@@ -98,7 +99,8 @@ fn build<'b>(new: &Rewriter<'b>, node: Node<'_>, found: &Attention<'_>, readers:
         x.view(View::Reshape, [batch, &[heads, rows.clone(), x.size(-1)?]].concat().into())
     };
     let keys = arranged(transposed(keys)?, heads / run, columns)?;
-    let values = arranged(new.var(node.input(1)), heads / run, columns)?;
+    let values = if is_widening(node.input(1).op()) { node.input(1).input(0) } else { node.input(1) };
+    let values = arranged(new.var(values), heads / run, columns)?;
     let shared = unrepeated(keys)?.zip(unrepeated(values)?).filter(|(k, v)| k.size(-3).ok() == v.size(-3).ok());
     let (keys, values) = shared.unwrap_or((keys, values));
 
@@ -136,13 +138,14 @@ fn score_program<'b>(new: &Rewriter<'b>, scores: &[Node<'_>], scale: f64) -> Res
     Ok((program, operands))
 }
 
-/// The value of `node` as a tensor times a number, which is found through at most so many `views`.
+/// The value of `node` as a tensor, maybe of halves, times a number, which is found through at most so many `views`.
 fn unscaled<'b>(new: &Rewriter<'b>, node: Node<'_>, readers: &Readers<'_>, views: usize) -> Result<(Var<'b>, f64)> {
     let times = commuted(node, BinaryOp::Mul, |x, factor| x.node().zip(factor.number()));
     let over = binary(node, BinaryOp::Div).and_then(|(x, divisor)| Some((x.node()?, divisor.number()?.recip())));
     let is_moderate = |factor: f64| (1e-4..1e4).contains(&factor.abs());
     match (times.or(over), node.op()) {
         _ if readers.count(node) != 1 => {}
+        (_, op) if is_widening(op) && views > 0 => return unscaled(new, node.input(0), readers, views - 1),
         (Some((x, factor)), _) if x.ty() == node.ty() && is_moderate(factor) => return Ok((new.var(x), factor)),
         (_, Op::View(view)) if views > 0 => {
             let (source, factor) = unscaled(new, node.input(0), readers, views - 1)?;

@@ -3,20 +3,14 @@
 //! Where the left-hand side is bytes minus one zero point, `Σ (x − zero)·w = Σ x·w − zero·Σ w`, and the last sum is a
 //! constant for each column. Sums wrap, so this is exact. A convolution must then be padded with its zero point.
 
-use super::pattern::{Term, binary};
+use super::pattern::{Arranged, Term, binary};
 use super::rewrite::{Rewriter, extract, replace_deferring};
 use super::weights::weights;
 use crate::tensor_core::HostBuffer;
-use crate::{BinaryOp, DType, Graph, Instr, Node, Op, Result, Scalar, Size, Tensor, Type, Var, View, interpret};
+use crate::{BinaryOp, DType, Graph, Instr, Node, Op, Result, Size, Tensor, Var, View, interpret};
 
 /// The bytes in a word, of which the depth becomes a multiple.
 const WORD: i64 = 4;
-
-/// A value as views and paddings, the outermost first, of `source`.
-struct Arranged<'g> {
-    steps: Vec<Node<'g>>,
-    source: Node<'g>,
-}
 
 /// A left-hand side: its source minus `zero`, once a signed source has been made unsigned.
 struct Codes<'g> {
@@ -56,33 +50,6 @@ fn cast_from(node: Node<'_>) -> Option<Node<'_>> {
     let Op::Map(program) = node.op() else { return None };
     let instrs = Vec::from_iter(program.instrs().map(|(instr, _)| instr));
     matches!(instrs[..], [Instr::Operand(0), Instr::Cast(_)]).then(|| node.input(0))
-}
-
-impl<'g> Arranged<'g> {
-    fn of(mut source: Node<'g>) -> Self {
-        let mut steps = Vec::new();
-        while matches!(source.op(), Op::View(_)) || matches!(source.op(), Op::Pad { value, .. } if value.to_i64() == 0)
-        {
-            steps.push(source);
-            source = source.input(0);
-        }
-        Self { steps, source }
-    }
-
-    fn is_padded(&self) -> bool {
-        self.steps.iter().any(|step| matches!(step.op(), Op::Pad { .. }))
-    }
-
-    /// The same arrangement of another source.
-    fn apply<'b>(&self, source: Var<'b>, filling: i64) -> Result<Var<'b>> {
-        self.steps.iter().rev().try_fold(source, |var, step| {
-            let op = match step.op().clone() {
-                Op::Pad { before, .. } => Op::Pad { before, value: Scalar::Int(filling).cast(var.dtype()) },
-                view => view,
-            };
-            var.builder().push(op, &[var], Type::new(var.dtype(), step.shape()))
-        })
-    }
 }
 
 impl<'g> Codes<'g> {

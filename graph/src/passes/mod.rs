@@ -3,6 +3,7 @@
 mod attention;
 mod bytes;
 mod gelu;
+mod halves;
 mod hoist;
 mod legalize;
 mod norms;
@@ -16,6 +17,7 @@ mod storage;
 mod weights;
 
 pub use bytes::multiply_bytes;
+pub use halves::read_halves;
 pub use legalize::legalize;
 pub(crate) use operators::expand_operators;
 pub use rewrite::extract;

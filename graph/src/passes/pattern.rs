@@ -1,6 +1,6 @@
 //! Looking at single-step maps, as the builder makes them, in order to recognise formulas.
 
-use crate::{BinaryOp, Graph, Instr, Node, Op, ReduceOp, Reg, UnaryOp};
+use crate::{BinaryOp, Graph, Instr, Node, Op, ReduceOp, Reg, Result, Scalar, Type, UnaryOp, Var};
 
 /// Who reads each node of a graph.
 pub(super) struct Readers<'g> {
@@ -97,5 +97,38 @@ pub(super) fn mean(node: Node<'_>) -> Option<(Node<'_>, usize)> {
     match node.op() {
         Op::Reduce { op: ReduceOp::Mean, axes } if axes.len() == 1 => Some((node.input(0), axes[0])),
         _ => None,
+    }
+}
+
+/// A value as views and paddings, the outermost first, of `source`.
+pub(super) struct Arranged<'g> {
+    pub(super) steps: Vec<Node<'g>>,
+    pub(super) source: Node<'g>,
+}
+
+impl<'g> Arranged<'g> {
+    pub(super) fn of(mut source: Node<'g>) -> Self {
+        let mut steps = Vec::new();
+        while matches!(source.op(), Op::View(_)) || matches!(source.op(), Op::Pad { value, .. } if value.to_i64() == 0)
+        {
+            steps.push(source);
+            source = source.input(0);
+        }
+        Self { steps, source }
+    }
+
+    pub(super) fn is_padded(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step.op(), Op::Pad { .. }))
+    }
+
+    /// The same arrangement of another source.
+    pub(super) fn apply<'b>(&self, source: Var<'b>, filling: i64) -> Result<Var<'b>> {
+        self.steps.iter().rev().try_fold(source, |var, step| {
+            let op = match step.op().clone() {
+                Op::Pad { before, .. } => Op::Pad { before, value: Scalar::Int(filling).cast(var.dtype()) },
+                view => view,
+            };
+            var.builder().push(op, &[var], Type::new(var.dtype(), step.shape()))
+        })
     }
 }

@@ -36,8 +36,8 @@ fn longest<'g>(product: Node<'g>, survey: &Survey<'g>) -> Option<Affine<'g>> {
         Op::Conv { .. } if survey.is_private(product.input(1)) => 1,
         _ => survey.matrix(product).map(|_| product.shape().rank() - 1)?,
     };
-    let channels =
-        product.shape()[axis].known().filter(|&n| product.dtype() == DType::F32 && n <= MOST_CHANNELS)? as usize;
+    let is_single = product.input(1).dtype() == DType::F32;
+    let channels = product.shape()[axis].known().filter(|&n| is_single && n <= MOST_CHANNELS)? as usize;
     let mut affine =
         Affine { product, axis, scale: vec![1.0; channels], shift: vec![0.0; channels], steps: Vec::new() };
     while affine.extend(survey).is_some() {}

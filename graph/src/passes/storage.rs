@@ -102,7 +102,5 @@ fn steps(dtype: DType) -> Vec<f32> {
         }
         (rounded(other) != rounded(start)).then_some(other)
     };
-    // Devices may take a denormal for zero, so no range starts at one.
-    let normal = |bits: u32| if bits == 0 { 0.0 } else { f32::from_bits(bits).max(f32::MIN_POSITIVE) };
-    std::iter::successors(Some(0), next).map(normal).collect()
+    std::iter::successors(Some(0), next).map(f32::from_bits).collect()
 }

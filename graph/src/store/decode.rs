@@ -106,13 +106,21 @@ impl Decoder<'_> {
         ensure!(!node.origins.is_empty(), "it has no origin");
         let ty = Type::new(DType::named(&node.dtype)?, self.shape(&node.shape)?);
         if let form::Op::Input { name, declared, pinned } = &node.op {
-            let (declared, pinned) = (self.shape(declared)?, pinned.map(|id| self.tensor(id)).transpose()?);
+            let declared = self.shape(declared)?;
+            let pinned = match pinned {
+                Some(id) => Some(self.tensor(*id)?.detached()?),
+                None => None,
+            };
             self.graph.inputs.push(Input { name: name.clone(), value: Value(self.graph.len()), declared, pinned });
         }
         let op = self.op(&node.op, ty.dtype)?;
         let inputs = node.inputs.iter().map(|&input| self.value(input)).collect::<Result<_>>()?;
         let origins = node.origins.iter().map(|&id| look_up(&self.origins, id, "origin")).collect::<Result<_>>()?;
-        self.graph.nodes.push(NodeData { op, inputs, ty, origins });
+        let mut data = NodeData { op, inputs, ty, origins };
+        if let Some(message) = &node.assertion {
+            data.origins[0] = data.origins[0].asserting(message);
+        }
+        self.graph.nodes.push(data);
         Ok(())
     }
 

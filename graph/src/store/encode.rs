@@ -71,6 +71,7 @@ impl Encoder<'_> {
             dtype: node.dtype().word()?,
             shape: self.shape(node.shape()),
             origins: node.origins().iter().map(|origin| self.origin(origin)).collect(),
+            assertion: node.origins()[0].assertion().map(Into::into),
         })
     }
 

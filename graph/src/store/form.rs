@@ -95,6 +95,9 @@ pub(super) struct Node {
     pub(super) dtype: Word,
     pub(super) shape: Vec<SizeId>,
     pub(super) origins: Vec<OriginId>,
+    /// For a gather, the error to give if an index is out of range. Since version 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) assertion: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

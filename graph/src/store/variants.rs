@@ -7,7 +7,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use crate::error::ensure;
 use crate::ir::ControlKind;
 use crate::passes::canonicalize;
-use crate::{Bindings, Control, Error, Example, Graph, Op, Result, Signature, Source, Tensor, interpret_bound};
+use crate::source::example_input;
+use crate::{
+    Bindings, Control, Error, Example, Graph, Op, RandomState, Result, Signature, Source, Tensor, interpret_bound,
+};
 
 /// A model that keeps each variant that is asked of it, in canonical form. So do the bodies of its branches and loops.
 ///
@@ -81,7 +84,8 @@ pub(super) struct Stored {
 
 impl Source for Stored {
     fn signature(&self) -> Signature {
-        self.signature.clone()
+        let is_random = self.variants.iter().any(|graph| graph.random_state_position().is_some());
+        Signature { is_random, ..self.signature.clone() }
     }
 
     fn graph(&self, example: Option<&Example>) -> Result<Graph> {
@@ -115,10 +119,11 @@ fn general(variants: &[Graph], has_general: bool) -> Result<Graph> {
 
 /// Checks what `graph` assumes about its inputs, and gives those in order, with their sizes.
 fn bind(graph: &Graph, example: &Example) -> Result<(Vec<Tensor>, Bindings)> {
-    let given = |name: &str| example.get(name).cloned().ok_or_else(|| Error::Invalid(format!("needs input {name:?}")));
+    let given =
+        |name: &str| example_input(example, name).ok_or_else(|| Error::Invalid(format!("needs input {name:?}")));
     let inputs = graph.inputs().map(|(name, _)| given(name)).collect::<Result<Vec<Tensor>>>()?;
     let taken: HashSet<&str> = graph.inputs().map(|(name, _)| name).collect();
-    for name in example.keys() {
+    for name in example.keys().filter(|name| *name != RandomState::INPUT) {
         ensure!(taken.contains(name.as_str()), "does not take input {name:?}");
     }
     let sizes = graph.bind(&inputs)?;

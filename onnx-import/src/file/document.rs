@@ -1,9 +1,11 @@
 //! A model as read: its nodes in running order, and its weights as tensors.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use ferrule_graph::tensor_core::MappedFile;
 use ferrule_graph::{Origin, Port, Result, Tensor};
 
 use crate::custom::Lowering;
@@ -21,14 +23,32 @@ pub(crate) struct Document {
     pub(crate) main: Body,
     /// The model's own file.
     pub(crate) bytes: Bytes,
-    /// Whether weights have been replaced.
-    pub(crate) is_edited: bool,
+    /// That file and those with its weights, each with its path.
+    pub(crate) files: Vec<(PathBuf, MappedFile)>,
+    /// The weights that have been replaced.
+    pub(crate) edited: BTreeSet<String>,
     /// The user's operators, by [`Node::callee`].
     pub(crate) registered: BTreeMap<String, Lowering>,
     /// By [`Node::callee`].
     pub(crate) functions: HashMap<String, Function>,
     pub(crate) weight_bytes: u64,
     pub(crate) external_files: Vec<String>,
+    /// Whether any node, however deep, may draw random numbers.
+    pub(crate) is_random: bool,
+}
+
+impl Document {
+    /// Does `work` on the weights, which counts only if their files are as they were when they were loaded.
+    pub(crate) fn reading<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.check_unchanged()?;
+        let result = work();
+        self.check_unchanged()?;
+        result
+    }
+
+    pub(crate) fn check_unchanged(&self) -> Result<()> {
+        Ok(self.files.iter().try_for_each(|(_, file)| file.check_unchanged())?)
+    }
 }
 
 /// The main graph, a subgraph, or what a function does.

@@ -14,7 +14,7 @@ use crate::error::{ensure, invalid};
 #[derive(Default)]
 pub(super) struct Storage {
     model: Option<(PathBuf, MappedFile)>,
-    external: BTreeMap<String, MappedFile>,
+    external: BTreeMap<String, (PathBuf, MappedFile)>,
 }
 
 impl Storage {
@@ -25,6 +25,11 @@ impl Storage {
     /// The external files that have been read.
     pub(super) fn locations(&self) -> Vec<String> {
         self.external.keys().cloned().collect()
+    }
+
+    /// The model's own file, then the external ones that have been read.
+    pub(super) fn files(&self) -> Vec<(PathBuf, MappedFile)> {
+        self.model.iter().chain(self.external.values()).cloned().collect()
     }
 
     /// A tensor over a part of the model's own bytes.
@@ -51,15 +56,16 @@ impl Storage {
     }
 
     fn open(&mut self, location: &str) -> Result<MappedFile> {
-        if let Some(file) = self.external.get(location) {
+        if let Some((_, file)) = self.external.get(location) {
             return Ok(file.clone());
         }
         let Some((model, _)) = &self.model else {
             return Err(invalid!("its data is in the file {location:?}, so the model must be opened by its path"));
         };
-        let file = MappedFile::open(resolve(model, location)?);
+        let path = resolve(model, location)?;
+        let file = MappedFile::open(&path);
         let file = file.map_err(|error| invalid!("cannot read its data file {location:?}: {}", without_path(error)))?;
-        self.external.insert(location.into(), file.clone());
+        self.external.insert(location.into(), (path, file.clone()));
         Ok(file)
     }
 }

@@ -45,7 +45,7 @@ pub(crate) fn parse(bytes: Bytes) -> Result<Document> {
 pub fn read_tensor(path: impl AsRef<Path>) -> Result<(String, Tensor)> {
     read_pb(path.as_ref(), |bytes, storage| {
         let tensor: proto::Tensor = diagnose::decode(bytes, "tensor")?;
-        Ok((tensor.name.clone(), tensors::read(tensor, storage)?.tensor()?))
+        Ok((tensor.name.clone(), tensors::read(tensor, storage)?.tensor()?.detached()?))
     })
 }
 
@@ -63,7 +63,8 @@ pub fn read_value(path: impl AsRef<Path>, port: &Port) -> Result<Vec<(String, Te
         };
         ensure!(port.sequence || tensors.len() <= 1, "it holds {} tensors, where one is needed", tensors.len());
         let name = |index: usize| if port.sequence { port.item(index) } else { port.name.clone() };
-        tensors.into_iter().enumerate().map(|(i, t)| Ok((name(i), tensors::read(t, storage)?.tensor()?))).collect()
+        let read = |(index, tensor)| Ok((name(index), tensors::read(tensor, storage)?.tensor()?.detached()?));
+        tensors.into_iter().enumerate().map(read).collect()
     })
 }
 
@@ -83,6 +84,7 @@ fn read_pb<T>(path: &Path, read: impl FnOnce(Bytes, &mut Storage) -> ferrule_gra
     let copy = HostBuffer::zeroed(file.as_ref().len()).map_err(Into::into);
     let result = copy.and_then(|mut copy| {
         copy.copy_from_slice(file.as_ref());
+        file.check_unchanged()?;
         read(copy.into(), &mut Storage::beside(path, &file))
     });
     result.map_err(|cause| Error::in_file(Some(path), cause))

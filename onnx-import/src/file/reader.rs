@@ -9,12 +9,14 @@ use ferrule_graph::{Dim, Origin, Port, Result};
 use super::external::Storage;
 use super::{Attribute, Body, Declared, Document, Function, Node, Opsets, Stored, expansion, order, proto, tensors};
 use crate::error::{ensure, invalid};
+use crate::ops;
 
 struct Reader {
     storage: Storage,
     weight_bytes: u64,
     /// Whether attributes may refer to those of a call.
     is_in_function: bool,
+    is_random: bool,
 }
 
 pub(super) fn read(model: proto::Model, bytes: Bytes, storage: Storage) -> Result<Document> {
@@ -28,7 +30,7 @@ pub(super) fn read(model: proto::Model, bytes: Bytes, storage: Storage) -> Resul
         ("graph.name", text(&graph.name)),
         ("graph.doc_string", text(&graph.doc_string)),
     ];
-    let mut reader = Reader { storage, weight_bytes: 0, is_in_function: false };
+    let mut reader = Reader { storage, weight_bytes: 0, is_in_function: false, is_random: false };
     let mut main = reader.body(graph)?;
     order::check_is_closed(&main)?;
     for input in &mut main.inputs {
@@ -42,12 +44,15 @@ pub(super) fn read(model: proto::Model, bytes: Bytes, storage: Storage) -> Resul
         opsets: opsets(model.opset_import),
         main,
         bytes,
-        is_edited: false,
+        files: reader.storage.files(),
+        edited: Default::default(),
         registered: Default::default(),
         functions,
         weight_bytes: reader.weight_bytes,
         external_files: reader.storage.locations(),
+        is_random: reader.is_random,
     };
+    document.check_unchanged()?;
     expansion::check(&document).map(|()| document)
 }
 
@@ -98,6 +103,7 @@ impl Reader {
         let name = std::iter::once(&node.name).chain(&node.output).find(|name| !name.is_empty());
         let origin = Origin::new(name.unwrap_or(&node.op_type), &node.op_type);
         let domain = domain(node.domain);
+        self.is_random |= ops::may_draw(&node.op_type, &node.input);
         Ok(Node {
             callee: callee(&domain, &node.op_type, &node.overload),
             attributes: self.attributes(node.attribute).map_err(|error| error.at(&origin))?,

@@ -49,16 +49,24 @@ pub(crate) fn dtype(code: i64) -> Result<DType> {
     element_type(code).map_err(|name| unsupported!("the element type {name}"))
 }
 
+/// The code of an element type.
+pub(super) fn code(dtype: DType) -> i32 {
+    (0..).zip(ELEMENT_TYPES).find(|(_, own)| *own == Ok(dtype)).map_or(0, |(code, _)| code)
+}
+
 /// The content of a `.pb` file that holds `tensor` under `name`.
 pub fn encode_tensor(name: &str, tensor: &Tensor) -> Vec<u8> {
-    let code = (0..).zip(ELEMENT_TYPES).find(|(_, dtype)| *dtype == Ok(tensor.dtype()));
-    prost::Message::encode_to_vec(&proto::Tensor {
+    prost::Message::encode_to_vec(&to_message(name, tensor))
+}
+
+pub(super) fn to_message(name: &str, tensor: &Tensor) -> proto::Tensor {
+    proto::Tensor {
         dims: tensor.shape().iter().map(|&size| size as i64).collect(),
-        data_type: code.map_or(0, |(code, _)| code),
+        data_type: code(tensor.dtype()),
         name: name.into(),
         raw_data: tensor.bytes().to_vec().into(),
         ..Default::default()
-    })
+    }
 }
 
 pub(super) fn read(tensor: proto::Tensor, storage: &mut Storage) -> Result<Stored> {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ferrule_graph::{Builder, Dim, Error, Example, Port, Result, Size, Tensor};
+use ferrule_graph::{Builder, Dim, Error, Example, Port, RandomState, Result, Size, Tensor};
 
 use super::{Overrides, Value};
 use crate::error::{ensure, invalid};
@@ -17,6 +17,7 @@ pub(super) fn declare<'g>(
     example: Option<&Example>,
 ) -> Result<Vec<Option<Value<'g>>>> {
     let mut inputs = Inputs { g, overrides, labelled: HashMap::new(), unread: example.cloned().unwrap_or_default() };
+    inputs.unread.remove(RandomState::INPUT);
     let mut declare = |port: &Port| {
         if port.sequence {
             return example.ok_or(Error::NeedsExample).and_then(|_| inputs.sequence(port).map(Some));

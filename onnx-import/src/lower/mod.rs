@@ -5,6 +5,7 @@ mod inputs;
 mod measure;
 mod overrides;
 mod quantized;
+mod random;
 mod scope;
 mod subgraph;
 mod value;
@@ -22,6 +23,7 @@ pub(crate) use subgraph::Role;
 pub(crate) use value::{Sizes, Value};
 
 use crate::file::{Document, Stored};
+use random::Draws;
 use scope::Scope;
 
 /// What all nodes of one lowering share.
@@ -40,6 +42,7 @@ struct Context<'g> {
     constants: RefCell<HashMap<*const Stored, Value<'g>>>,
     /// The sizes that each tensor has been read as, by its index.
     measured: RefCell<HashMap<usize, Vec<Size>>>,
+    draws: Draws<'g>,
 }
 
 impl<'g> Context<'g> {
@@ -50,9 +53,9 @@ impl<'g> Context<'g> {
         example: Option<&Example>,
         nesting: usize,
     ) -> Self {
-        let (lowered, constants, measured) = Default::default();
+        let (lowered, constants, measured, draws) = Default::default();
         let has_example = example.is_some();
-        Self { g, document, overrides, has_example, allows_lone: true, nesting, lowered, constants, measured }
+        Self { g, document, overrides, has_example, allows_lone: true, nesting, lowered, constants, measured, draws }
     }
 
     /// An error that rests on a guess about the inputs. Unless an example bears the guess out, one is asked for.

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use ferrule_graph::{Builder, DType, Dim, Example, Graph, Port, Result, Signature, Size, Source, Tensor, Var};
 
 use super::scope::{Scope, Surroundings};
-use super::{Call, Context, FreedAxes, Overrides, Sizes, Value, inputs};
+use super::{Call, Context, Draws, FreedAxes, Overrides, Sizes, Value, inputs};
 use crate::error::ensure;
 use crate::file::{Body, Declared};
 
@@ -79,11 +79,16 @@ impl Subgraph {
     }
 
     fn lower(&self, example: Option<&Example>) -> Result<Lowered> {
+        self.surroundings.document.reading(|| self.build(example))
+    }
+
+    fn build(&self, example: Option<&Example>) -> Result<Lowered> {
         let g = example.map_or_else(Builder::new, Builder::for_example);
         let overrides = Overrides::new(&g, &self.body, &FreedAxes::new());
         let declared = inputs::declare(&g, &self.body, &self.ports, &overrides, example)?;
         let mut inputs = declared.iter().flatten().map(|input| input.var(&g)).collect::<Result<Vec<_>>>()?;
         let context = Context::new(&g, &self.surroundings.document, overrides, example, self.surroundings.nesting + 1);
+        let context = Context { draws: Draws::given(self.random_state(&mut inputs)?), ..context };
         let mut scope = Scope::detached(&context, &self.body, &self.surroundings);
         for (name, captured) in self.captured.iter().rev() {
             scope.define(name, captured.value(&g, &mut inputs)?);
@@ -110,6 +115,14 @@ impl Subgraph {
         }
         let lone = (0..outputs.len()).filter(|&index| outputs[index].is_lone()).collect();
         Ok(Lowered { graph: g.finish(), lone })
+    }
+
+    /// Takes the random state off the end of `inputs`, if the model has one, and makes it that of this pass.
+    fn random_state<'g>(&self, inputs: &mut Vec<Var<'g>>) -> Result<Option<Var<'g>>> {
+        match (inputs.pop_if(|_| self.surroundings.document.is_random), self.role) {
+            (Some(state), Role::Loop { .. } | Role::Scan { .. }) => state.mixed_with(inputs[0]).map(Some),
+            (state, _) => Ok(state),
+        }
     }
 
     fn arguments<'g>(&self, inputs: Vec<Var<'g>>) -> Result<Vec<Option<Value<'g>>>> {
@@ -194,6 +207,7 @@ impl<'g> Call<'_, 'g> {
     pub(crate) fn branch(&self, condition: Var<'g>, bodies: [&Arc<Body>; 2]) -> Result<Vec<Value<'g>>> {
         let mut arguments = Vec::new();
         let captured = self.capture(&bodies, &mut arguments)?;
+        arguments.extend(self.random_state_for_bodies()?);
         let source = |body, lone: &_| self.subgraph(body, Role::Branch, &captured, ports(&arguments), lone);
         let mut sources = bodies.map(|body| source(body, &BTreeSet::new()));
         let (then, otherwise) = (sources[0].general()?, sources[1].general()?);
@@ -236,6 +250,7 @@ impl<'g> Call<'_, 'g> {
         for (name, value) in kept.iter().filter_map(|&index| Some((invariant(index)?, &carried[index]))) {
             captured.push((name.clone(), Captured::new(self.g, value, &mut arguments)?));
         }
+        arguments.extend(self.random_state_for_bodies()?);
 
         // Output `n` is the next pass's input `n + 1`.
         let handed_on = 1..1 + changing.len();

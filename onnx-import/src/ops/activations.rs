@@ -10,9 +10,9 @@ use crate::lower::Call;
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("Relu", |c| c.input(0)?.relu()),
-    one("LeakyRelu", |c| leaky_relu(c.input(0)?, c.float("alpha", 0.01)?)),
+    one("LeakyRelu", |c| formula(c, |x| leaky_relu(x, c.float("alpha", 0.01)?))),
     one("PRelu", prelu),
-    one("ThresholdedRelu", |c| c.input(0)?.greater(c.float("alpha", 1.0)?)?.select(c.input(0)?, 0)),
+    one("ThresholdedRelu", |c| formula(c, |x| x.greater(c.float("alpha", 1.0)?)?.select(x, 0))),
     one("Elu", |c| formula(c, |x| elu(x, c.float("alpha", 1.0)?))),
     one("Selu", |c| formula(c, |x| elu(x, c.float("alpha", 1.673_263_2)?)? * c.float("gamma", 1.050_701)?)),
     one("Celu", celu),
@@ -34,7 +34,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("com.microsoft.BiasGelu", |c| formula(c, |x| biased(x, c.optional(1)?)?.gelu())),
     one("com.microsoft.FastGelu", |c| formula(c, |x| tanh_gelu(biased(x, c.optional(1)?)?))),
     one("com.microsoft.GemmFastGelu", |c| {
-        tanh_gelu(biased(c.input(0)?.matmul(c.input(1)?)?.widened()?, c.optional(2)?)?)?.cast(c.input(0)?.dtype())
+        formula(c, |x| tanh_gelu(biased(x.matmul(c.input(1)?.widened()?)?, c.optional(2)?)?))
     }),
     one("com.microsoft.QuickGelu", |c| formula(c, |x| swish(x, c.float("alpha", 1.702)?))),
     one("com.microsoft.BiasSplitGelu", |c| formula(c, |x| split_gelu(biased(x, c.optional(1)?)?))),

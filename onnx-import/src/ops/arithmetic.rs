@@ -3,7 +3,7 @@
 use ferrule_graph::{BinaryOp, DType, Result, Scalar, UnaryOp, Var};
 
 use super::sizes::{self, Tracking::*};
-use super::{Operator, one};
+use super::{Operator, one, rounded};
 use crate::error::invalid;
 use crate::lower::Call;
 
@@ -16,8 +16,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Pow", pow),
     one("Min", |c| fold(c, BinaryOp::Min)).tracking(Computes(sizes::MIN)),
     one("Max", |c| fold(c, BinaryOp::Max)).tracking(Computes(sizes::MAX)),
-    one("Sum", |c| fold(c, BinaryOp::Add)).tracking(Computes(sizes::ADD)),
-    one("Mean", |c| fold(c, BinaryOp::Add)? / c.values().len() as i64),
+    one("Sum", |c| rounded(c, sum(c)?)).tracking(Computes(sizes::ADD)),
+    one("Mean", |c| rounded(c, (sum(c)? / c.values().len() as i64)?)),
     one("Clip", clip),
     one("Neg", |c| c.input(0)?.unary(UnaryOp::Neg)).tracking(Computes(sizes::NEG)),
     one("Abs", |c| c.input(0)?.abs()).tracking(Computes(sizes::ABS)),
@@ -61,11 +61,16 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("BitwiseOr", |c| c.input(0)?.or(c.input(1))),
     one("BitwiseXor", |c| c.input(0)?.xor(c.input(1))),
     one("BitShift", bit_shift),
-    one("com.microsoft.BiasAdd", |c| fold(c, BinaryOp::Add)),
+    one("com.microsoft.BiasAdd", |c| rounded(c, sum(c)?)),
 ];
 
 fn fold<'g>(c: &Call<'_, 'g>, op: BinaryOp) -> Result<Var<'g>> {
     c.inputs()?.into_iter().skip(1).try_fold(c.input(0)?, |total, x| total.binary(op, x))
+}
+
+/// The sum of all inputs, in at least `F32`.
+fn sum<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    c.inputs()?.into_iter().skip(1).try_fold(c.input(0)?.widened()?, |total, x| total + x.widened())
 }
 
 /// Without `fmod`, the remainder has the divisor's sign.

@@ -17,6 +17,7 @@ pub(super) struct Heads<'g> {
     pub(super) queries: Var<'g>,
     pub(super) keys: Var<'g>,
     pub(super) values: Var<'g>,
+    /// In at least `F32`, as the scores are.
     pub(super) bias: Option<Var<'g>>,
 }
 
@@ -34,14 +35,19 @@ impl<'g> Heads<'g> {
         keys.size(2)
     }
 
+    /// The type of the scores.
+    pub(super) fn wide_type(&self) -> DType {
+        if self.queries.dtype().is_half() { DType::F32 } else { self.queries.dtype() }
+    }
+
     pub(super) fn add_bias(&mut self, bias: Var<'g>) -> Result<()> {
-        self.bias = Some(biased(bias.cast(self.queries.dtype())?, self.bias)?);
+        self.bias = Some(biased(bias.cast(self.wide_type())?, self.bias)?);
         Ok(())
     }
 
     /// Adds `penalty` to the scores that are not `allowed`.
     pub(super) fn mask(&mut self, allowed: Var<'g>, penalty: f64) -> Result<()> {
-        self.add_bias(allowed.select(allowed.builder().scalar(self.queries.dtype(), 0)?, penalty)?)
+        self.add_bias(allowed.select(allowed.builder().scalar(self.wide_type(), 0)?, penalty)?)
     }
 
     pub(super) fn key_positions(&self) -> Result<Var<'g>> {
@@ -60,11 +66,16 @@ impl<'g> Heads<'g> {
     }
 
     pub(super) fn scores(&self, scale: f64) -> Result<Var<'g>> {
-        self.queries.matmul_by_heads(self.keys.transpose(2, 3)?)? * scale
+        self.queries.widened()?.matmul_by_heads(self.keys.widened()?.transpose(2, 3)?)? * scale
+    }
+
+    /// The values mixed by `weights`, in the queries' type.
+    pub(super) fn mix(&self, weights: Var<'g>) -> Result<Var<'g>> {
+        weights.matmul_by_heads(self.values.cast(weights.dtype())?)?.cast(self.queries.dtype())
     }
 
     pub(super) fn attend(&self, scale: f64) -> Result<Var<'g>> {
-        self.queries.attention(self.keys, self.values.cast(self.queries.dtype())?, scale, self.bias)
+        self.mix(biased(self.scores(scale)?, self.bias)?.softmax(-1)?)
     }
 }
 
@@ -87,10 +98,11 @@ fn attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
 
     let (dtype, scale) = (heads.queries.dtype(), heads.scale(c.optional_float("scale")?)?);
     let scores = heads.scores(scale)?;
-    let (cap, precision) = (c.float("softcap", 0.0)?, c.dtype("softmax_precision")?.unwrap_or(dtype));
-    let capped = soft_capped(scores, cap)?;
+    let capped = soft_capped(scores, c.float("softcap", 0.0)?)?;
     let logits = biased(capped, heads.bias)?;
-    let weights = logits.cast(precision)?.softmax(-1)?.cast(dtype)?;
+    // The inputs' own type, if it is named, is no reason to round the scores.
+    let precision = c.dtype("softmax_precision")?.filter(|&named| named != dtype).unwrap_or(logits.dtype());
+    let weights = logits.cast(precision)?.softmax(-1)?.cast(logits.dtype())?;
     // A query that may see no key gives zeros, where the softmax gives NaN.
     let zeroed = |x: Var<'g>| match heads.bias {
         Some(bias) if [3, 6].iter().any(|&input| c.has(input)) || c.int("left_window_size", -1)? >= 0 => {
@@ -98,12 +110,10 @@ fn attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
         }
         _ => Ok(x),
     };
-    // The graph's softmax works in at least `F32`.
-    let is_plain = cap <= 0.0 && (precision == dtype || precision == heads.queries.widened()?.dtype());
-    let y = zeroed(if is_plain { heads.attend(scale) } else { weights.matmul_by_heads(heads.values.cast(dtype)?) }?)?;
+    let y = zeroed(heads.mix(weights)?)?;
     let mode = c.int("qk_matmul_output_mode", 0)?;
     let stage = [scores, capped, logits, zeroed(weights)?].get(mode as usize).copied();
-    let stage = stage.ok_or_else(|| unsupported!("the qk_matmul_output_mode {mode}"))?;
+    let stage = stage.ok_or_else(|| unsupported!("the qk_matmul_output_mode {mode}"))?.cast(dtype)?;
     Ok(vec![if c.input(0)?.rank() == 3 { y.merge_heads()? } else { y }, heads.keys, heads.values, stage])
 }
 
@@ -116,7 +126,7 @@ fn apply_masks<'g>(c: &Call<'_, 'g>, heads: &mut Heads<'g>, past: Size) -> Resul
         }
         match mask.dtype() {
             DType::Bool => heads.mask(mask.pad(&padding, false)?, NEVER)?,
-            _ => heads.add_bias(mask.cast(heads.queries.dtype())?.pad(&padding, NEVER)?)?,
+            _ => heads.add_bias(mask.cast(heads.wide_type())?.pad(&padding, NEVER)?)?,
         }
     }
     let mut first = c.g.size(past)?;
@@ -144,7 +154,7 @@ fn flex_attention<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         Some(body) => c.run(body, vec![x.into()])?.first().ok_or_else(|| invalid!("{name} has no output"))?.var(c.g),
         None => Ok(x),
     };
-    let scores = modified("score_mod", heads.scores(heads.scale(c.optional_float("scale")?)?)?)?;
+    let scores = modified("score_mod", heads.scores(heads.scale(c.optional_float("scale")?)?)?.cast(dtype)?)?;
     modified("prob_mod", scores.softmax(-1)?)?.matmul_by_heads(heads.values)?.cast(queries.dtype())
 }
 

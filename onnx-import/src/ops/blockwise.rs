@@ -36,7 +36,8 @@ fn matmul_n_bits<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         let order = order_by_block(&groups.fix_value()?, inputs, block)?;
         (x, codes) = (x.gather(-1, c.g.constant(Tensor::vector(order.clone())))?, reordered(codes, bits, &order)?);
     }
-    biased(x.matmul_packed(codes, bits, c.input(2)?, zeros)?, c.optional(5)?)
+    let product = |x: Var<'g>| biased(x.matmul_packed(codes, bits, c.input(2)?, zeros)?, c.optional(5)?);
+    if c.has(5) { x.in_full_precision(product) } else { product(x) }
 }
 
 fn order_by_block(groups: &Tensor, inputs: usize, block: usize) -> Result<Vec<i64>> {

@@ -3,8 +3,9 @@
 use ferrule_graph::{DType, Result, Size, Var, shape};
 
 use super::attention::{Heads, headed, rotary_tables, rotated, soft_capped};
-use super::quantized::{integer_matmul, rescaled};
+use super::quantized::{real_matmul, rescaled};
 use super::sampling::pick;
+use super::sizes::is_at_most;
 use super::slicing::{positions, split_into};
 use super::{Operator, biased, many, one};
 use crate::error::{ensure, unsupported};
@@ -49,7 +50,9 @@ fn masked_attention<'g>(
         heads.mask(unpadded_keys(heads, mask)?, penalty)?;
     }
     if c.flag("unidirectional", false)? {
-        heads.mask(heads.distances(c.g.size(past)?)?.greater_or_equal(0)?, f64::NEG_INFINITY)?;
+        // Fewer queries than keys are the last positions, as they are behind a cache.
+        let first = (heads.keys.size(2)? - heads.queries.size(2)?).max(past);
+        heads.mask(heads.distances(c.g.size(first)?)?.greater_or_equal(0)?, f64::NEG_INFINITY)?;
     }
     bias.map(|bias| heads.add_bias(bias)).transpose()?;
     heads.attend(scale(c, heads)?)?.merge_heads()
@@ -72,20 +75,21 @@ fn unpadded_keys<'g>(heads: &Heads<'g>, mask: Var<'g>) -> Result<Var<'g>> {
 
 fn attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     refuse_extras(c, 6, &[])?;
-    let projected = biased(c.ranked(0, 3)?.matmul(c.input(1)?)?, c.optional(2)?)?;
-    self_attention(c, projected, [c.optional(3)?, c.optional(4)?, c.optional(5)?])
+    let projected = biased(c.ranked(0, 3)?.widened()?.matmul(c.input(1)?.widened()?)?, c.optional(2)?)?;
+    self_attention(c, projected, c.input(0)?.dtype(), [c.optional(3)?, c.optional(4)?, c.optional(5)?])
 }
 
 fn quantized_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
-    let sums = integer_matmul([c.ranked(0, 3)?, c.input(1)?], [c.optional(6)?, c.optional(7)?])?;
-    let projected = (rescaled(sums, c.input(3)?, c.input(4)?)?.cast(c.input(2)?.dtype())? + c.input(2))?;
-    self_attention(c, projected, [c.optional(5)?, c.optional(8)?, None])
+    let sums = real_matmul([c.ranked(0, 3)?, c.input(1)?], [c.optional(6)?, c.optional(7)?])?;
+    let projected = biased(rescaled(sums, c.input(3)?, c.input(4)?)?, Some(c.input(2)?))?;
+    self_attention(c, projected, c.input(2)?.dtype(), [c.optional(5)?, c.optional(8)?, None])
 }
 
-/// Attends within the `projected` queries, keys and values, which lie side by side.
+/// Attends within the `projected` queries, keys and values, which lie side by side. The results are of `dtype`.
 fn self_attention<'g>(
     c: &Call<'_, 'g>,
     projected: Var<'g>,
+    dtype: DType,
     [mask, cache, bias]: [Option<Var<'g>>; 3],
 ) -> Result<Vec<Var<'g>>> {
     refuse_extras(c, 9, &["do_rotary", "past_present_share_buffer"])?;
@@ -96,13 +100,13 @@ fn self_attention<'g>(
     let parts = split_into(projected, 2, &widths)?;
     let part = |index: usize| headed(c, parts[index], "num_heads");
     let mut heads = Heads::new(part(0)?, part(1)?, part(2)?);
-    let cached = |index| cache.map(|past| pick(past, 0, index)).transpose();
+    let cached = |index| cache.map(|past| pick(past, 0, index)?.cast(projected.dtype())).transpose();
     let past = heads.prepend(cached(0)?, cached(1)?)?;
     let mut results = vec![masked_attention(c, &mut heads, past, mask, bias)?];
     if c.wants(1) {
         results.push(c.g.concat(&[heads.keys.unsqueeze(0)?, heads.values.unsqueeze(0)?], 0)?);
     }
-    Ok(results)
+    results.into_iter().map(|result| result.cast(dtype)).collect()
 }
 
 fn multi_head_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
@@ -116,23 +120,27 @@ fn multi_head_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
         Some(keys) if keys.rank() == 5 => [queries, unpacked(keys, 0)?, unpacked(keys, 1)?],
         Some(keys) => [queries, keys, c.input(2)?],
     };
+    // With a bias, halves are widened so that the sums are not rounded.
+    let dtype = if c.has(3) { queries.widened()?.dtype() } else { queries.dtype() };
     let operand = |index: usize| {
-        let x = operands[index];
+        let x = operands[index].cast(dtype)?;
         // Keys and values that come with their heads split off have had their bias added.
         let bias = c.optional(3)?.filter(|_| x.rank() == 3);
         let bias = bias.map(|bias| bias.slice(0, operands[0].size(2)? * index, x.size(2)?, 1)).transpose()?;
         headed(c, biased(x, bias)?, "num_heads")
     };
     let mut heads = Heads::new(operand(0)?, operand(1)?, operand(2)?);
-    let past = heads.prepend(c.optional(6)?, c.optional(7)?)?;
+    let cached = |index: usize| c.optional(index)?.map(|past| past.cast(dtype)).transpose();
+    let past = heads.prepend(cached(6)?, cached(7)?)?;
     if c.wants(3) {
         return Err(unsupported!("the output of the scores"));
     }
-    Ok(vec![masked_attention(c, &mut heads, past, c.optional(4)?, c.optional(5)?)?, heads.keys, heads.values])
+    let y = masked_attention(c, &mut heads, past, c.optional(4)?, c.optional(5)?)?;
+    [y, heads.keys, heads.values].into_iter().map(|result| result.cast(queries.dtype())).collect()
 }
 
 /// Each sequence's keys are packed at the front of the cache, and `seqlens_k` has the index of the last. The cache
-/// grows to the total length, unless it is a buffer that already has the room.
+/// grows to the total length, unless it is a buffer that already has the room. Without new keys, it is only read.
 fn group_query_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     refuse_extras(c, 16, &["qk_output", "sliding_window_cache"])?;
     c.choice("k_quant_type", &[("NONE", ())]).and(c.choice("v_quant_type", &[("NONE", ())]))?;
@@ -141,23 +149,31 @@ fn group_query_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     let epsilon = c.float("qk_norm_epsilon", 1e-6)? as f32;
     for (x, gain, name) in [(&mut heads.queries, 14, "q_norm_epsilon"), (&mut heads.keys, 15, "k_norm_epsilon")] {
         if let (Some(gain), epsilon) = (c.optional(gain)?, c.float(name, epsilon)?) {
-            *x = (x.rms_norm(-1, epsilon)? * gain)?;
+            *x = x.in_full_precision(|x| x.rms_norm(-1, epsilon)? * gain.widened())?;
         }
     }
     let (new, last) = (heads.queries.size(2)?, c.input(5)?.cast(DType::I64)?.reshape([-1, 1, 1, 1])?);
     // A first prompt is padded at its end, so its queries start at 0 however long it is.
     let first = (last - (&new - 1))?.relu()?;
+    let total = c.size(6)?;
+    let has_new_keys = is_at_most(c.g, 1, heads.keys.size(2)?);
     let interleaved = c.flag("rotary_interleaved", false)?;
     if c.flag("do_rotary", false)? {
-        let places = c.optional(9)?.map_or_else(|| first.reshape([-1, 1])? + c.g.iota(&new), Ok)?;
+        let places = rotary_positions(c, first, &new, &total)?;
         let rotate = |x| rotated(x, rotary_tables(c, 7)?, Some(places), interleaved);
-        (heads.queries, heads.keys) = (rotate(heads.queries)?, rotate(heads.keys)?);
+        heads.queries = rotate(heads.queries)?;
+        if has_new_keys {
+            heads.keys = rotate(heads.keys)?;
+        }
     }
-    let total = c.size(6)?;
     ensure!(c.has(3) == c.has(4), "past keys and past values must be given together");
-    if let Some((keys, values)) = c.optional(3)?.zip(c.optional(4)?) {
-        heads.keys = packed(keys, heads.keys, first, &total)?;
-        heads.values = packed(values, heads.values, first, &total)?;
+    match c.optional(3)?.zip(c.optional(4)?) {
+        Some((keys, values)) if has_new_keys => {
+            heads.keys = packed(keys, heads.keys, first, &total)?;
+            heads.values = packed(values, heads.values, first, &total)?;
+        }
+        Some(past) => (heads.keys, heads.values) = past,
+        None => {}
     }
     let present = [heads.keys, heads.values];
     if !c.g.assume_equal(heads.keys.size(2)?, &total) {
@@ -167,20 +183,28 @@ fn group_query_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     let (distances, window) = (heads.distances(first)?, c.int("local_window_size", -1)?);
     let is_visible = distances.greater_or_equal(0)?.or(!c.flag("causal", true)?)?;
     let is_visible = is_visible.and(distances.less(if window > 0 { window } else { i64::MAX }))?;
-    heads.mask(
-        is_visible.and(heads.key_positions()?.less_or_equal(last.maximum(first + (new - 1))))?,
-        f64::NEG_INFINITY,
-    )?;
+    let last_key = if has_new_keys { last.maximum(first + (new - 1))? } else { last };
+    heads.mask(is_visible.and(heads.key_positions()?.less_or_equal(last_key))?, f64::NEG_INFINITY)?;
     c.optional(10)?.map(|bias| heads.add_bias(bias)).transpose()?;
 
-    let (scale, cap, sink) = (scale(c, &heads)?, c.float("softcap", 0.0)?, sink(c, heads.queries.dtype())?);
-    let y = if cap > 0.0 || sink.is_some() {
-        let logits = biased(soft_capped(heads.scores(scale)?, cap)?, heads.bias)?;
-        sink.map_or_else(|| logits.softmax(-1), |sink| softmax_with_sink(logits, sink))?.matmul_by_heads(heads.values)
-    } else {
-        heads.attend(scale)
+    let logits = biased(soft_capped(heads.scores(scale(c, &heads)?)?, c.float("softcap", 0.0)?)?, heads.bias)?;
+    let weights = match sink(c, heads.wide_type())? {
+        Some(sink) => softmax_with_sink(logits, sink)?,
+        None => logits.softmax(-1)?,
     };
-    Ok(vec![y?.merge_heads()?, present[0], present[1]])
+    Ok(vec![heads.mix(weights)?.merge_heads()?, present[0], present[1]])
+}
+
+/// The position of each of the `new` tokens. Of the `position_ids` of a first prompt, only the first element counts.
+fn rotary_positions<'g>(c: &Call<'_, 'g>, first: Var<'g>, new: &Size, total: &Size) -> Result<Var<'g>> {
+    let Some(given) = c.optional(9)? else { return first.reshape([-1, 1])? + c.g.iota(new) };
+    let given = given.cast(DType::I64)?;
+    let counted = (given.reshape([-1])?.slice(0, 0, 1, 1)? + c.g.iota(new))?.unsqueeze(0)?;
+    if c.g.assume_equal(given.size(-1)?, new) {
+        c.g.size(new)?.equal(total.clone())?.select(counted, given)
+    } else {
+        Ok(counted)
+    }
 }
 
 fn grouped_heads<'g>(c: &Call<'_, 'g>) -> Result<Heads<'g>> {
@@ -214,7 +238,7 @@ fn packed<'g>(past: Var<'g>, fresh: Var<'g>, first: Var<'g>, total: &Size) -> Re
 /// A sink is one more score for each head, whose share of the softmax goes to no value.
 fn sink<'g>(c: &Call<'_, 'g>, dtype: DType) -> Result<Option<Var<'g>>> {
     let smooth = (c.int("smooth_softmax", -1)? == 1).then(|| c.g.scalar(dtype, 0));
-    c.optional(11)?.map(|sinks| sinks.reshape([-1, 1, 1])).or(smooth).transpose()
+    c.optional(11)?.map(|sinks| sinks.cast(dtype)?.reshape([-1, 1, 1])).or(smooth).transpose()
 }
 
 fn softmax_with_sink<'g>(logits: Var<'g>, sink: Var<'g>) -> Result<Var<'g>> {

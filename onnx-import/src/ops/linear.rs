@@ -4,17 +4,17 @@ use ferrule_graph::{DType, ReduceOp, Result, Var};
 
 use super::quantized::quantized_matmul;
 use super::slicing::positions;
-use super::{Operator, biased, formula, one};
+use super::{Operator, biased, formula, one, rounded};
 use crate::error::{ensure, invalid};
 use crate::lower::Call;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("MatMul", |c| product(c, [false; 2])),
-    one("Gemm", gemm),
+    one("MatMul", matmul),
+    one("Gemm", |c| rounded(c, gemm(c)?)),
     one("Einsum", einsum),
     one("GroupedMatMul", grouped_matmul),
     one("Det", |c| formula(c, determinant)),
-    one("com.microsoft.FusedGemm", |c| super::windows::fused_activation(c, gemm(c)?)),
+    one("com.microsoft.FusedGemm", |c| rounded(c, super::windows::fused_activation(c, gemm(c)?)?)),
     one("com.microsoft.FusedMatMul", fused_matmul),
     one("com.microsoft.TransposeMatMul", fused_matmul),
 ];
@@ -31,36 +31,43 @@ pub(super) fn transposed_if<'g>(c: &Call<'_, 'g>, flag: &str, x: Var<'g>) -> Res
     if c.flag(flag, false)? && x.rank() > 1 { x.transpose(-1, -2) } else { Ok(x) }
 }
 
-/// The product of the first two inputs, either of which may be transposed first.
-fn product<'g>(c: &Call<'_, 'g>, transposes: [bool; 2]) -> Result<Var<'g>> {
+/// The product of the first two inputs as integer work, if both are quantised. Either may be transposed first.
+fn quantized_product<'g>(c: &Call<'_, 'g>, transposes: [bool; 2]) -> Result<Option<Var<'g>>> {
+    let (Some(a), Some(b)) = (c.quantized(0), c.quantized(1)) else { return Ok(None) };
     let order = |index: usize, rank: usize| {
         let mut order: Vec<usize> = (0..rank).collect();
         order[rank.saturating_sub(if transposes[index] { 2 } else { 0 })..].reverse();
         order
     };
-    if let (Some(a), Some(b)) = (c.quantized(0), c.quantized(1))
-        && let Some(product) = quantized_matmul([a, b], [&order(0, a.codes.rank()), &order(1, b.codes.rank())])?
-    {
-        return Ok(product);
-    }
-    let (a, b) = (c.input(0)?, c.input(1)?);
-    a.permute(&order(0, a.rank()))?.matmul(b.permute(&order(1, b.rank()))?)
+    quantized_matmul([a, b], [&order(0, a.codes.rank()), &order(1, b.codes.rank())])
 }
 
+fn matmul<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
+    match quantized_product(c, [false; 2])? {
+        Some(product) => rounded(c, product),
+        None => c.input(0)?.matmul(c.input(1)?),
+    }
+}
+
+/// Gives at least `F32`.
 fn gemm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     c.ignore(&["broadcast"]);
-    let product = product(c, [c.flag("transA", false)?, c.flag("transB", false)?])?;
+    let operand = |index: usize, flag: &str| transposed_if(c, flag, c.input(index)?.widened()?);
+    let product = match quantized_product(c, [c.flag("transA", false)?, c.flag("transB", false)?])? {
+        Some(product) => product,
+        None => operand(0, "transA")?.matmul(operand(1, "transB")?)?,
+    };
     ensure!(c.opset >= 29 || product.rank() == 2, "it needs matrices, and gives {}", c.g.shown(&product.shape()));
     let (product, beta) = (scaled(product, c.float("alpha", 1.0)?)?, c.float("beta", 1.0)?);
     match c.optional(2)? {
-        Some(bias) if beta != 0.0 => (product + scaled(bias, beta))?.broadcast_to(product.shape()),
+        Some(bias) if beta != 0.0 => (product + scaled(bias.widened()?, beta))?.broadcast_to(product.shape()),
         _ => Ok(product),
     }
 }
 
 fn fused_matmul<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let operand = |index: usize, batch_flag: &str, flag: &str| {
-        let mut x = c.input(index)?;
+        let mut x = c.input(index)?.widened()?;
         if c.flag(batch_flag, false)? && x.rank() > 2 {
             let last = x.rank() - 1;
             x = x.permute(&(1..last).chain([0, last]).collect::<Vec<_>>())?;
@@ -68,7 +75,7 @@ fn fused_matmul<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         transposed_if(c, flag, x)
     };
     let product = operand(0, "transBatchA", "transA")?.matmul(operand(1, "transBatchB", "transB")?)?;
-    scaled(product, c.float("alpha", 1.0)?)
+    rounded(c, scaled(product, c.float("alpha", 1.0)?)?)
 }
 
 fn einsum<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
@@ -79,7 +86,8 @@ fn einsum<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 fn grouped_matmul<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let (rows, groups) = (c.ranked(0, 2)?.unsqueeze(1)?.unsqueeze(1)?, c.ranked(2, 2)?);
     let weights = transposed_if(c, "transB", c.ranked(1, 3)?.gather(0, groups)?)?;
-    biased(rows.matmul(weights)?.squeeze(&[2])?, c.optional(3)?.map(|bias| bias.gather(0, groups)).transpose()?)
+    let bias = c.optional(3)?.map(|bias| bias.gather(0, groups)).transpose()?;
+    rounded(c, biased(rows.widened()?.matmul(weights.widened()?)?.squeeze(&[2])?, bias)?)
 }
 
 /// Gaussian elimination, one column at a time, with the greatest element of each as the pivot.

@@ -33,6 +33,9 @@ mod withdrawn;
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
+pub(crate) use random::may_draw;
+
+use ferrule_graph::tensor_core::sync::NoFork;
 use ferrule_graph::{Result, Var};
 
 use crate::lower::{Call, Value};
@@ -75,6 +78,8 @@ const FAMILIES: &[&[Operator]] = &[
 pub(crate) fn find(name: &str) -> Option<&'static Operator> {
     static BY_NAME: LazyLock<HashMap<&str, &Operator>> =
         LazyLock::new(|| FAMILIES.iter().copied().flatten().map(|operator| (operator.name, operator)).collect());
+    // A child that was forked while the table was being made would wait for it for ever.
+    let _no_fork = NoFork::new();
     BY_NAME.get(name).copied()
 }
 
@@ -150,6 +155,14 @@ impl Lowering {
 /// A formula of several steps on the first input, rounded to its type only at the end.
 fn formula<'g>(c: &Call<'_, 'g>, steps: impl FnOnce(Var<'g>) -> Result<Var<'g>>) -> Result<Var<'g>> {
     c.input(0)?.in_full_precision(steps)
+}
+
+/// A result that was worked out in a wider type, in that of the first input.
+fn rounded<'g>(c: &Call<'_, 'g>, wide: Var<'g>) -> Result<Var<'g>> {
+    match c.quantized(0) {
+        Some(quantized) => wide.cast(quantized.dtype),
+        None => wide.cast(c.input(0)?.dtype()),
+    }
 }
 
 /// A vector with one value for each channel, shaped to broadcast against `[batch, channels, …]` of this rank.

@@ -3,7 +3,7 @@
 use ferrule_graph::{DType, PoolOp, ReduceOp, Result, Size, Var, Window, shape};
 
 use super::sampling::in_channels_last;
-use super::{Operator, axes_from, biased, formula, many, one, per_channel};
+use super::{Operator, axes_from, biased, formula, many, one, per_channel, rounded};
 use crate::error::{ensure, unsupported};
 use crate::lower::{self, Call};
 
@@ -31,7 +31,9 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 /// The mean along `axes`, and the mean square of the distance from it.
 fn moments<'g>(x: Var<'g>, axes: &[i64]) -> Result<(Var<'g>, Var<'g>)> {
-    let mean = x.reduce(ReduceOp::Mean, axes)?;
+    let rough = x.reduce(ReduceOp::Mean, axes)?;
+    // Without variance, a norm would magnify the rounding of that.
+    let mean = (rough + (x - rough)?.reduce(ReduceOp::Mean, axes))?;
     Ok((mean, (x - mean)?.pow(2)?.reduce(ReduceOp::Mean, axes)?))
 }
 
@@ -56,7 +58,8 @@ fn batch_norm<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
         }
     }
     let gain = (parameter(1)? / (variance + c.float("epsilon", 1e-5)?)?.sqrt())?;
-    let y = ((x * gain)? + (parameter(2)? - mean * gain))?;
+    let y =
+        if is_training { ((x - mean)? * gain)? + parameter(2) } else { (x * gain)? + (parameter(2)? - mean * gain) }?;
     Ok([vec![y.cast(input.dtype())?], running].concat())
 }
 
@@ -69,31 +72,31 @@ fn normalized_groups<'g>(c: &Call<'_, 'g>, x: Var<'g>, groups: &Size) -> Result<
 }
 
 fn scale_channels<'g>(c: &Call<'_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
-    (x * per_channel(c.input(1)?, x.rank()))? + per_channel(c.input(2)?, x.rank())
+    let parameter = |index: usize| per_channel(c.input(index)?.cast(x.dtype())?, x.rank());
+    (x * parameter(1))? + parameter(2)
 }
 
 fn instance_norm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let x = c.input(0)?;
-    scale_channels(c, normalized_groups(c, x, &x.size(1)?)?.reshape(x.shape())?)
+    formula(c, |x| scale_channels(c, normalized_groups(c, x, &x.size(1)?)?.reshape(x.shape())?))
 }
 
 /// Before opset 21, the scale and bias have one value for each group.
 fn group_norm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let (x, groups) = (c.input(0)?, c.count("num_groups", None)?);
-    let rows = normalized_groups(c, stashed(c, x)?, &groups.into())?.cast(x.dtype())?;
+    let rows = normalized_groups(c, stashed(c, x)?, &groups.into())?;
     if c.opset < 21 && c.input(1)?.size(0)? == Size::from(groups) {
-        return scale_channels(c, rows)?.reshape(x.shape());
+        return scale_channels(c, rows)?.reshape(x.shape())?.cast(x.dtype());
     }
-    scale_channels(c, rows.reshape(x.shape())?)
+    scale_channels(c, rows.reshape(x.shape())?)?.cast(x.dtype())
 }
 
 fn activated_group_norm<'g>(c: &Call<'_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
     let layer = |x: Var<'g>| {
         let rows = normalized_groups(c, x, &c.count("groups", None)?.into())?.reshape(x.shape())?;
-        let y = scale_channels(c, rows.cast(c.input(1)?.dtype())?)?;
-        if c.flag("activation", false)? { y.silu()? } else { y }.cast(x.dtype())
+        let y = scale_channels(c, rows)?;
+        rounded(c, if c.flag("activation", false)? { y.silu()? } else { y })
     };
-    if c.flag("channels_last", true)? { in_channels_last(x, layer) } else { layer(x) }
+    if c.flag("channels_last", true)? { in_channels_last(x.widened()?, layer) } else { layer(x.widened()?) }
 }
 
 fn skip_group_norm<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
@@ -102,13 +105,13 @@ fn skip_group_norm<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     }
     let skip = c.input(3)?;
     let skip = if skip.rank() == 2 { skip.unsqueeze(1)?.unsqueeze(1)? } else { skip };
-    let sum = biased((c.ranked(0, 4)? + skip)?, c.optional(4)?)?;
-    Ok(vec![activated_group_norm(c, sum)?, sum])
+    let sum = biased((c.ranked(0, 4)?.widened()? + skip.widened())?, c.optional(4)?)?;
+    Ok(vec![activated_group_norm(c, sum)?, rounded(c, sum)?])
 }
 
-/// The graph's norms work in at least `F32`, so only a wider type for the statistics needs a cast.
+/// `x` in the type for the statistics, which is at least `F32`.
 fn stashed<'g>(c: &Call<'_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
-    if c.dtype("stash_type")? == Some(DType::F64) { x.cast(DType::F64) } else { Ok(x) }
+    if c.dtype("stash_type")? == Some(DType::F64) { x.cast(DType::F64) } else { x.widened() }
 }
 
 /// Normalises the axes from `axis` on as one.
@@ -130,8 +133,8 @@ fn layer_norm<'g>(c: &Call<'_, 'g>, centered: bool) -> Result<Vec<Var<'g>>> {
     let (x, scale, epsilon) = (stashed(c, c.input(0)?)?, c.input(1)?, c.float("epsilon", 1e-5)?);
     let axis = x.axis(c.int("axis", -1)?)?;
     let dtype = if centered { c.input(0)?.dtype() } else { scale.dtype() };
-    let y = (normalized(x, axis, centered, epsilon)?.cast(dtype)? * scale.cast(dtype))?;
-    let mut results = vec![biased(y, c.optional(2)?)?];
+    let y = (normalized(x, axis, centered, epsilon)? * scale.cast(x.dtype()))?;
+    let mut results = vec![biased(y, c.optional(2)?)?.cast(dtype)?];
     if c.output_count() > 1 {
         let (mean, factor) = statistics(x, &axes_from(x, axis), centered, epsilon)?;
         for statistic in centered.then_some(mean).into_iter().chain([factor]) {
@@ -143,10 +146,10 @@ fn layer_norm<'g>(c: &Call<'_, 'g>, centered: bool) -> Result<Vec<Var<'g>>> {
 
 fn skip_layer_norm<'g>(c: &Call<'_, 'g>, centered: bool) -> Result<Vec<Var<'g>>> {
     let (shift, bias) = if centered { (c.optional(3)?, c.optional(4)?) } else { (None, c.optional(3)?) };
-    let (sum, epsilon) = ((biased(c.input(0)?, bias)? + c.input(1))?, c.float("epsilon", 1e-12)?);
-    let y = biased((normalized(sum, sum.axis(-1)?, centered, epsilon)? * c.input(2))?, shift)?;
+    let (sum, epsilon) = ((biased(c.input(0)?.widened()?, bias)? + c.input(1)?.widened())?, c.float("epsilon", 1e-12)?);
+    let y = biased((normalized(sum, sum.axis(-1)?, centered, epsilon)? * c.input(2)?.cast(sum.dtype()))?, shift)?;
     let (mean, factor) = statistics(sum, &[-1], centered, epsilon)?;
-    Ok(vec![y, mean.cast(DType::F32)?, factor.cast(DType::F32)?, sum])
+    Ok(vec![rounded(c, y)?, mean.cast(DType::F32)?, factor.cast(DType::F32)?, rounded(c, sum)?])
 }
 
 /// Gives the normalised sum of the embeddings, the length of each unmasked sequence, and that sum. `real` makes floats
@@ -158,6 +161,8 @@ fn embed_layer_norm<'g>(
 ) -> Result<Vec<Var<'g>>> {
     c.ignore(&["mask_index_type"]);
     let tokens = c.ranked(0, 2)?;
+    let dtype = real(5, c.input(5)?)?.dtype();
+    let real = |index: usize, values: Var<'g>| real(index, values)?.widened();
     let rows = |table: usize, indices| real(table, c.input(table)?.gather(0, indices)?);
     let mut sum = (rows(2, tokens)? + rows(3, places.map_or_else(|| c.g.iota(tokens.size(1)?), Ok)?))?;
     if let Some(segments) = c.optional(1)? {
@@ -168,7 +173,7 @@ fn embed_layer_norm<'g>(
         Some(mask) => mask.equal(1)?.cast(DType::I32)?.sum(&[1])?,
         None => c.g.full(DType::I32, [tokens.size(0)?], 0)?,
     };
-    Ok(vec![y, lens, sum])
+    Ok(vec![y.cast(dtype)?, lens, sum.cast(dtype)?])
 }
 
 fn mean_variance_norm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {

@@ -1,21 +1,31 @@
-//! Quantisation. Products of integers are exact, in `I32`.
+//! Quantisation. Products of integers are exact, in `I32`, unless they stand for floats and are too deep for that.
 
-use ferrule_graph::{DType, Result, Scalar, Size, Var};
+use ferrule_graph::{DType, Result, Scalar, Size, Var, Window};
 
 use super::activations::{along_rows_since, leaky_relu};
 use super::linear::transposed_if;
 use super::sampling::in_channels_last;
+use super::sizes::is_at_most;
 use super::windows::{average_pool, convolve, with_channel_bias};
 use super::{Operator, axes_from, biased, many, one, per_channel, values};
 use crate::error::{ensure, unsupported};
 use crate::lower::{Call, Quantized, Value, centered};
 
+/// The most products of two bytes, each less its zero point, whose sum `I32` always holds.
+const MAX_EXACT_DEPTH: i64 = i32::MAX as i64 / (255 * 255);
+
 pub(super) const OPERATORS: &[Operator] = &[
     one("QuantizeLinear", quantize_linear),
     values("DequantizeLinear", dequantize_linear),
     many("DynamicQuantizeLinear", |c| Ok(quantize_dynamically(c.input(0)?)?.into())),
-    one("MatMulInteger", |c| integer_matmul([c.input(0)?, c.input(1)?], [c.optional(2)?, c.optional(3)?])),
-    one("ConvInteger", |c| integer_conv(c, [c.input(0)?, c.input(1)?], [c.optional(2)?, c.optional(3)?])),
+    one("MatMulInteger", |c| {
+        let [a, b] = matmul_operands([c.input(0)?, c.input(1)?], [c.optional(2)?, c.optional(3)?])?;
+        a.matmul_integer(b)
+    }),
+    one("ConvInteger", |c| {
+        let [x, weights] = conv_operands([c.input(0)?, c.input(1)?], [c.optional(2)?, c.optional(3)?])?;
+        convolve(c, x, weights, Var::conv_integer)
+    }),
     one("QLinearMatMul", qlinear_matmul),
     one("QLinearConv", qlinear_conv),
     one("com.microsoft.QuantizeLinear", quantize_linear),
@@ -82,7 +92,7 @@ fn dequantize_linear<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
 }
 
 /// The product of two tensors that have not been dequantised yet, as integer work, if their scales allow that.
-/// Each has its axes put in an order first.
+/// Each has its axes put in an order first. The result is in at least `F32`.
 pub(super) fn quantized_matmul<'g>(stored: [&Quantized<'g>; 2], orders: [&[usize]; 2]) -> Result<Option<Var<'g>>> {
     let (a, b) = (stored[0].permute(orders[0])?, stored[1].permute(orders[1])?);
     if !a.suits_product([-1]) || !b.suits_product([-2]) {
@@ -90,8 +100,8 @@ pub(super) fn quantized_matmul<'g>(stored: [&Quantized<'g>; 2], orders: [&[usize
     }
     // Weights are widened as they lie, and transposed only when they are packed.
     let operand = |index: usize| stored[index].centered(DType::I16)?.permute(orders[index]);
-    let sums = operand(0)?.matmul_integer(operand(1)?)?;
-    rescaled(sums, a.scale, b.scale)?.cast(a.dtype).map(Some)
+    let sums = matmul_sums(operand(0)?, operand(1)?)?;
+    rescaled(sums, a.scale, b.scale).map(Some)
 }
 
 /// Like [`quantized_matmul`] for the node's convolution.
@@ -104,8 +114,8 @@ pub(super) fn quantized_conv<'g>(
     if !x.suits_product(-(rank as i64)..0) || !weights.suits_product(1 - rank as i64..0) {
         return Ok(None);
     }
-    let sums = convolve(c, x.centered(DType::I16)?, weights.centered(DType::I16)?, Var::conv_integer)?;
-    rescaled(sums, x.scale, per_channel(weights.scale, rank)?)?.cast(x.dtype).map(Some)
+    let sums = convolve(c, x.centered(DType::I16)?, weights.centered(DType::I16)?, conv_sums)?;
+    rescaled(sums, x.scale, per_channel(weights.scale, rank)?).map(Some)
 }
 
 /// The codes, the scale and the zero point that cover the range of `x` and zero.
@@ -129,18 +139,42 @@ pub(super) fn centered_bytes<'g>(codes: Var<'g>, zero: Option<Var<'g>>) -> Resul
     centered(codes, zero, DType::I16)
 }
 
-pub(super) fn integer_matmul<'g>([a, b]: [Var<'g>; 2], [a_zero, b_zero]: [Option<Var<'g>>; 2]) -> Result<Var<'g>> {
-    centered_bytes(a, a_zero.map(per_row).transpose()?)?.matmul_integer(centered_bytes(b, b_zero)?)
+fn matmul_operands<'g>([a, b]: [Var<'g>; 2], [a_zero, b_zero]: [Option<Var<'g>>; 2]) -> Result<[Var<'g>; 2]> {
+    Ok([centered_bytes(a, a_zero.map(per_row).transpose()?)?, centered_bytes(b, b_zero)?])
 }
 
-fn integer_conv<'g>(c: &Call<'_, 'g>, [x, w]: [Var<'g>; 2], [x_zero, w_zero]: [Option<Var<'g>>; 2]) -> Result<Var<'g>> {
+fn conv_operands<'g>([x, w]: [Var<'g>; 2], [x_zero, w_zero]: [Option<Var<'g>>; 2]) -> Result<[Var<'g>; 2]> {
     let per_filter = w_zero.map(|zero| per_channel(zero, w.rank() + 1)).transpose()?;
-    convolve(c, centered_bytes(x, x_zero)?, centered_bytes(w, per_filter)?, Var::conv_integer)
+    Ok([centered_bytes(x, x_zero)?, centered_bytes(w, per_filter)?])
 }
 
-/// Integer sums times the product of two scales.
+/// The product of two `I16` tensors in `I32`, or in `F32` if that could wrap.
+fn matmul_sums<'g>(a: Var<'g>, b: Var<'g>) -> Result<Var<'g>> {
+    if is_at_most(a.builder(), a.size(-1)?, MAX_EXACT_DEPTH) {
+        return a.matmul_integer(b);
+    }
+    a.cast(DType::F32)?.matmul(b.cast(DType::F32)?)
+}
+
+/// Like [`matmul_sums`] for a convolution.
+fn conv_sums<'g>(x: Var<'g>, weights: Var<'g>, windows: &[Window], groups: usize) -> Result<Var<'g>> {
+    let depth = Size::product(weights.shape().get(1..).unwrap_or_default());
+    if is_at_most(x.builder(), depth, MAX_EXACT_DEPTH) {
+        return x.conv_integer(weights, windows, groups);
+    }
+    x.cast(DType::F32)?.conv(weights.cast(DType::F32)?, windows, groups)
+}
+
+/// The sums of a product of bytes with these zero points that stands for one of floats.
+pub(super) fn real_matmul<'g>(codes: [Var<'g>; 2], zeros: [Option<Var<'g>>; 2]) -> Result<Var<'g>> {
+    let [a, b] = matmul_operands(codes, zeros)?;
+    matmul_sums(a, b)
+}
+
+/// Sums times the product of two scales, in `F32` unless the first is wider.
 pub(super) fn rescaled<'g>(sums: Var<'g>, a: Var<'g>, b: Var<'g>) -> Result<Var<'g>> {
-    sums.cast(DType::F32)? * (a.cast(DType::F32)? * b.cast(DType::F32))
+    let dtype = if a.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+    sums.cast(dtype)? * (a.cast(dtype)? * b.cast(dtype))
 }
 
 /// The input `first`, with the scale and the zero point that follow it applied.
@@ -155,13 +189,14 @@ fn requantized<'g>(c: &Call<'_, 'g>, scale: usize, y: Var<'g>) -> Result<Var<'g>
 }
 
 fn qlinear_matmul<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let sums = integer_matmul([c.input(0)?, c.input(3)?], [c.optional(2)?, c.optional(5)?])?;
+    let sums = real_matmul([c.input(0)?, c.input(3)?], [c.optional(2)?, c.optional(5)?])?;
     requantized(c, 6, rescaled(sums, per_row(c.input(1)?)?, c.input(4)?)?)
 }
 
 fn qlinear_conv<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     laid_out(c, c.input(0)?, |x| {
-        let sums = integer_conv(c, [x, c.input(3)?], [c.optional(2)?, c.optional(5)?])?;
+        let [x, weights] = conv_operands([x, c.input(3)?], [c.optional(2)?, c.optional(5)?])?;
+        let sums = convolve(c, x, weights, conv_sums)?;
         let per_filter = per_channel(c.input(4)?, sums.rank())?;
         requantized(c, 6, rescaled(with_channel_bias(sums, c.optional(8)?)?, c.input(1)?, per_filter)?)
     })
@@ -170,7 +205,7 @@ fn qlinear_conv<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 /// Quantises `x` by its own range, and multiplies it by `I16` weights that have had their zero point taken off.
 pub(super) fn dynamic_product<'g>(x: Var<'g>, weights: Var<'g>, weight_scale: Var<'g>) -> Result<Var<'g>> {
     let [codes, scale, zero] = quantize_dynamically(x)?;
-    rescaled(centered_bytes(codes, Some(zero))?.matmul_integer(weights)?, scale, weight_scale)
+    rescaled(matmul_sums(centered_bytes(codes, Some(zero))?, weights)?, scale, weight_scale)
 }
 
 fn dynamic_quantize_matmul<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
@@ -178,13 +213,13 @@ fn dynamic_quantize_matmul<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 }
 
 fn matmul_integer_to_float<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let sums = integer_matmul([c.input(0)?, c.input(1)?], [c.optional(4)?, c.optional(5)?])?;
+    let sums = real_matmul([c.input(0)?, c.input(1)?], [c.optional(4)?, c.optional(5)?])?;
     biased(rescaled(sums, c.input(2)?, c.input(3)?)?, c.optional(6)?)?.cast(c.input(2)?.dtype())
 }
 
 fn qgemm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let operands = [transposed_if(c, "transA", c.input(0)?)?, transposed_if(c, "transB", c.input(3)?)?];
-    let sums = biased(integer_matmul(operands, [c.optional(2)?, c.optional(5)?])?, c.optional(6)?)?;
+    let sums = biased(real_matmul(operands, [c.optional(2)?, c.optional(5)?])?, c.optional(6)?)?;
     let y = rescaled(sums, (c.input(1)? * c.float("alpha", 1.0)?)?, c.input(4)?)?;
     if c.has(7) { requantized(c, 7, y) } else { Ok(y) }
 }

@@ -1,4 +1,4 @@
-//! Random numbers, as a hash of the seed and each element's position. A model gives the same ones in every call.
+//! Random numbers, which are new in each call and in each pass of a loop.
 
 use std::f64::consts::TAU;
 
@@ -13,37 +13,35 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("RandomUniformLike", |c| like(c, uniform)),
     one("RandomNormal", |c| shaped(c, normal)),
     one("RandomNormalLike", |c| like(c, normal)),
-    one("Bernoulli", |c| like(c, |c, shape| unit(c, shape, seed(c)?)?.less(c.input(0)?.cast(DType::F32)))),
+    one("Bernoulli", |c| like(c, |c, shape| unit(c, shape)?.less(c.input(0)?.cast(DType::F32)))),
     one("Multinomial", multinomial),
     many("Dropout", dropout),
 ];
 
 type Distribution = for<'g> fn(&Call<'_, 'g>, &[Size]) -> Result<Var<'g>>;
 
-/// Nodes without a seed get one from their name, so that they differ.
-fn seed(c: &Call<'_, '_>) -> Result<u32> {
-    Ok(c.optional_float("seed")?.map_or_else(|| name_seed(c), |seed| (seed as f32).to_bits()))
-}
-
-/// The FNV-1a hash.
-fn name_seed(c: &Call<'_, '_>) -> u32 {
-    c.origin().name().bytes().fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
+/// Whether a node of this operator and with these inputs may draw.
+pub(crate) fn may_draw(operator: &str, inputs: &[String]) -> bool {
+    match operator {
+        "Dropout" => inputs.get(2).is_some_and(|training_mode| !training_mode.is_empty()),
+        _ => OPERATORS.iter().any(|own| own.name == operator),
+    }
 }
 
 /// `F32` numbers that are uniform strictly between 0 and 1.
-fn unit<'g>(c: &Call<'_, 'g>, shape: &[Size], seed: u32) -> Result<Var<'g>> {
-    c.g.scalar(DType::U32, i64::from(seed))?.uniform(shape, None)
+fn unit<'g>(c: &Call<'_, 'g>, shape: &[Size]) -> Result<Var<'g>> {
+    c.draw_uniform(shape, c.optional_float("seed")?.map(|seed| (seed as f32).to_bits()))
 }
 
 fn uniform<'g>(c: &Call<'_, 'g>, shape: &[Size]) -> Result<Var<'g>> {
     let low = c.float("low", 0.0)?;
-    (unit(c, shape, seed(c)?)? * (c.float("high", 1.0)? - low))? + low
+    (unit(c, shape)? * (c.float("high", 1.0)? - low))? + low
 }
 
 /// The Box–Muller transform.
 fn normal<'g>(c: &Call<'_, 'g>, shape: &[Size]) -> Result<Var<'g>> {
-    let radius = (unit(c, shape, seed(c)?)?.log()? * -2)?.sqrt()?;
-    let angle = (unit(c, shape, !seed(c)?)? * TAU)?;
+    let radius = (unit(c, shape)?.log()? * -2)?.sqrt()?;
+    let angle = (unit(c, shape)? * TAU)?;
     ((radius * angle.cos())? * c.float("scale", 1.0)?)? + c.float("mean", 0.0)?
 }
 
@@ -62,17 +60,17 @@ fn like<'g>(c: &Call<'_, 'g>, distribution: Distribution) -> Result<Var<'g>> {
 fn multinomial<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let logits = c.ranked(0, 2)?.cast(DType::F32)?;
     let shape = shape![logits.size(0)?, c.count("sample_size", Some(1))?, logits.size(1)?];
-    let noisy = (logits.unsqueeze(1)? - (-unit(c, &shape, seed(c)?)?.log()?)?.log())?;
+    let noisy = (logits.unsqueeze(1)? - (-unit(c, &shape)?.log()?)?.log())?;
     noisy.reduce(ReduceOp::ArgMax, &[2])?.squeeze(&[2])?.cast(c.dtype("dtype")?.unwrap_or(DType::I32))
 }
 
 fn dropout<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     c.ignore(&["ratio", "is_test"]);
-    let (x, seed) = (c.input(0)?, c.optional_int("seed")?.map_or_else(|| name_seed(c), |seed| seed as u32));
+    let (x, seed) = (c.input(0)?, c.optional_int("seed")?.map(|seed| seed as u32));
     if !c.has(2) || c.fixed_int(2)? == 0 {
         return Ok(vec![x, c.g.full(if c.opset < 10 { x.dtype() } else { DType::Bool }, x.shape(), 1)?]);
     }
     let ratio = if c.has(1) { c.scalar(1)? } else { c.g.scalar(DType::F32, 0.5)? };
-    let (is_kept, wide) = (unit(c, &x.shape(), seed)?.greater_or_equal(ratio.cast(DType::F32))?, x.widened()?);
+    let (is_kept, wide) = (c.draw_uniform(&x.shape(), seed)?.greater_or_equal(ratio.cast(DType::F32))?, x.widened()?);
     Ok(vec![is_kept.select((wide / (1.0 - ratio.cast(wide.dtype())?))?, 0)?.cast(x.dtype())?, is_kept])
 }

@@ -51,7 +51,7 @@ fn mean<'g>(x: Var<'g>, axes: &[i64]) -> Result<Var<'g>> {
         return x.reduce(ReduceOp::Mean, axes);
     }
     let sizes = axes.iter().map(|&axis| x.size(axis)).collect::<Result<Vec<_>>>()?;
-    sum(x.cast(if x.dtype().is_signed() { DType::I64 } else { DType::U64 })?, axes)? / Size::product(&sizes)
+    sum(x.cast(if x.dtype().is_signed() { DType::I64 } else { DType::U64 })?, axes)? / Size::product(&sizes).max(1)
 }
 
 /// `x` where it is finite, and else 0: a shift that turns no infinity into NaN.

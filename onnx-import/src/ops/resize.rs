@@ -59,7 +59,7 @@ fn resize<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 
     let rounds = filter != Floor && !input.dtype().is_float();
     let mut x = if rounds {
-        input.cast(DType::F32)?
+        input.cast(if input.dtype().bits() < 32 { DType::F32 } else { DType::F64 })?
     } else if filter == Floor {
         input
     } else {

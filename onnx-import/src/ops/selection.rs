@@ -30,7 +30,8 @@ fn set_positions(x: Var<'_>) -> Result<Var<'_>> {
 /// The coordinates of those elements, one axis to a row.
 fn non_zero(x: Var<'_>) -> Result<Var<'_>> {
     let (found, shape) = (set_positions(x)?.unsqueeze(0)?, x.shape());
-    let coordinates = (0..x.rank()).map(|axis| (found / Size::product(&shape[axis + 1..]))? % shape[axis].clone());
+    let coordinates =
+        (0..x.rank()).map(|axis| (found / Size::product(&shape[axis + 1..]).max(1))? % shape[axis].max(1));
     x.builder().concat(&[found.slice(0, 0, 0, 1)].into_iter().chain(coordinates).collect::<Result<Vec<_>>>()?, 0)
 }
 

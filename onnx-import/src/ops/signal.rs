@@ -28,7 +28,23 @@ fn dft<'g>(c: &Call<'_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
     } else {
         points
     };
-    x.transpose(axis, -2)?.fourier(Fourier::new(len, inverse, onesided)?)?.transpose(axis, -2)
+    let transform = Fourier::new(len, inverse, onesided)?;
+    let points = x.transpose(axis, -2)?;
+    if inverse { points.fourier(transform)? } else { spectrum(points, transform)? }.transpose(axis, -2)
+}
+
+/// A forward transform, in which the angle of a real signal's negative real bins is `+π` by any formula.
+///
+/// The imaginary part of such a bin is exactly `+0`, whose angle is `+π`. But ONNX has no `atan2`, and what exporters
+/// write for it asks whether that part is greater than 0. So it gets a value that is, far below the rounding error.
+fn spectrum(signal: Var<'_>, transform: Fourier) -> Result<Var<'_>> {
+    let bins = signal.fourier(transform)?;
+    if signal.size(-1)? != 1 {
+        return Ok(bins);
+    }
+    let tiny = if bins.dtype() == DType::F64 { 2f64.powi(-80) } else { 2f64.powi(-40) };
+    let above_zero = (bins.slice(-1, 0, 1, 1)? * -tiny)?.relu()?;
+    bins.equal(0)?.and(signal.builder().iota(2)?.equal(1))?.select(above_zero, bins)
 }
 
 fn stft<'g>(c: &Call<'_, 'g>, signal: Var<'g>) -> Result<Var<'g>> {
@@ -39,7 +55,7 @@ fn stft<'g>(c: &Call<'_, 'g>, signal: Var<'g>) -> Result<Var<'g>> {
     let starts = (c.g.iota((signal.size(1)? - len) / &hop + 1)? * hop)?;
     let frames = signal.gather(1, (starts.unsqueeze(1)? + c.g.iota(len))?)?;
     let frames = window.map_or(Ok(frames), |window| frames * window.widened()?.unsqueeze(1))?;
-    frames.fourier(Fourier::new(len, false, c.flag("onesided", true)?)?)
+    spectrum(frames, Fourier::new(len, false, c.flag("onesided", true)?)?)
 }
 
 fn table<'g>(c: &Call<'_, 'g>, shape: &[i64], entry: impl FnMut(usize) -> f64) -> Result<Var<'g>> {

@@ -5,12 +5,12 @@ use ferrule_graph::{PoolOp, ReduceOp, Result, Size, Var, Window, shape};
 use super::activations::{elu, hard_sigmoid, leaky_relu, softplus, softsign};
 use super::quantized::quantized_conv;
 use super::sampling::{channels_first, in_channels_last};
-use super::{Operator, axes_from, biased, formula, many, one, per_channel};
+use super::{Operator, axes_from, biased, formula, many, one, per_channel, rounded};
 use crate::error::{ensure, invalid, unsupported};
 use crate::lower::Call;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("Conv", conv),
+    one("Conv", |c| rounded(c, conv(c)?)),
     one("ConvTranspose", conv_transpose),
     many("MaxPool", max_pool),
     one("AveragePool", |c| average_pool(c, c.input(0)?)),
@@ -20,7 +20,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("GlobalLpPool", |c| lp(c, |x| global(x, ReduceOp::Sum))),
     one("MaxUnpool", max_unpool),
     one("Col2Im", col2im),
-    one("com.microsoft.FusedConv", |c| fused_activation(c, biased(conv(c)?, c.optional(3)?)?)),
+    one("com.microsoft.FusedConv", |c| rounded(c, fused_activation(c, biased(conv(c)?, c.optional(3)?)?)?)),
     one("com.microsoft.NhwcConv", nhwc_conv),
     one("com.microsoft.NhwcMaxPool", |c| in_channels_last(c.input(0)?, |x| Pooling::of(c, x)?.fold(x, PoolOp::Max))),
 ];
@@ -108,20 +108,21 @@ pub(super) fn with_channel_bias<'g>(y: Var<'g>, bias: Option<Var<'g>>) -> Result
     biased(y, bias.map(|bias| per_channel(bias, y.rank())).transpose()?)
 }
 
+/// Gives at least `F32`.
 fn conv<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let of_integers =
         c.quantized(0).zip(c.quantized(1)).map_or(Ok(None), |(x, weights)| quantized_conv(c, x, weights))?;
-    let y = of_integers.map_or_else(|| convolve(c, c.input(0)?, c.input(1)?, Var::conv), Ok)?;
+    let y = of_integers.map_or_else(|| convolve(c, c.input(0)?.widened()?, c.input(1)?.widened()?, Var::conv), Ok)?;
     with_channel_bias(y, c.optional(2)?)
 }
 
 fn nhwc_conv<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let weights = channels_first(c.input(1)?)?;
-    biased(in_channels_last(c.input(0)?, |x| convolve(c, x, weights, Var::conv))?, c.optional(2)?)
+    let weights = channels_first(c.input(1)?.widened()?)?;
+    formula(c, |x| biased(in_channels_last(x, |x| convolve(c, x, weights, Var::conv))?, c.optional(2)?))
 }
 
 fn conv_transpose<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, weights, auto) = (c.input(0)?, c.input(1)?, AutoPad::of(c)?);
+    let (x, weights, auto) = (c.input(0)?.widened()?, c.input(1)?.widened()?, AutoPad::of(c)?);
     let mut windows = written_windows(c, &kernel_of(c, weights)?)?;
     let (rank, sizes) = (windows.len(), spatial(x, windows.len())?);
     let extra = per_axis(c, "output_padding", rank, 0)?;
@@ -142,7 +143,7 @@ fn conv_transpose<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         }
         window.after = &window.after - extra[i];
     }
-    with_channel_bias(x.conv_transpose(weights, &windows, c.count("group", Some(1))?)?, c.optional(2)?)
+    rounded(c, with_channel_bias(x.conv_transpose(weights, &windows, c.count("group", Some(1))?)?, c.optional(2)?)?)
 }
 
 /// The activation that an optimiser has merged into a product.

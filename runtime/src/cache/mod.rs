@@ -21,7 +21,7 @@ use std::sync::Arc;
 use std::{env, fmt, io};
 
 use etcetera::BaseStrategy;
-use parking_lot::Mutex;
+use ferrule_tensor_core::sync::Mutex;
 
 const DEFAULT_LIMIT: u64 = 512 << 20;
 

@@ -1,17 +1,17 @@
 //! The frame of a module's file: a header, the manifest, the weights, and a checksum of all three.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{Read, Write};
 use std::path::Path;
 
+use ferrule_graph::Tensor;
 use ferrule_graph::tensor_core::{Bytes, MappedFile};
-use ferrule_graph::{DType, Tensor};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::Reason;
 
 /// The format of the modules that this release writes. It reads that and all earlier ones.
-pub const FORMAT_VERSION: u64 = 1;
+pub const FORMAT_VERSION: u64 = 2;
 
 /// The sections start at multiples of this: a cache line, and the widest SIMD vector.
 pub(super) const ALIGNMENT: usize = 64;
@@ -20,8 +20,6 @@ const MAGIC: &[u8; 8] = b"\x89FERRULE";
 /// The magic bytes, the version, and the lengths of the manifest and the weights.
 const HEADER: usize = 32;
 const CHECKSUM: usize = 8;
-/// How much of a mapped file is in memory while it is checked.
-const CHUNK: usize = 4 << 20;
 
 /// Whether the file at `path` starts as a module does, or is named as one.
 pub fn is_module(path: impl AsRef<Path>) -> bool {
@@ -42,7 +40,7 @@ pub(super) fn write(
     mut manifest: Vec<u8>,
     weights_header: &[u8],
     tensors: &[&Tensor],
-) -> io::Result<()> {
+) -> Result<(), Reason> {
     manifest.resize((HEADER + manifest.len()).next_multiple_of(ALIGNMENT) - HEADER, b' ');
     let weights = weights_header.len() + tensors.iter().map(|tensor| tensor.bytes().len()).sum::<usize>();
     let numbers = [FORMAT_VERSION, manifest.len() as u64, weights as u64].map(u64::to_le_bytes);
@@ -53,10 +51,12 @@ pub(super) fn write(
     };
     [MAGIC, numbers.as_flattened(), &manifest, weights_header].into_iter().try_for_each(&mut put)?;
     for tensor in tensors {
-        put(tensor.bytes())?;
+        let written = put(tensor.bytes());
+        tensor.check_unchanged()?;
+        written?;
         tensor.evict();
     }
-    out.write_all(&checksum.digest().to_le_bytes())
+    Ok(out.write_all(&checksum.digest().to_le_bytes())?)
 }
 
 /// The manifest and the weights of a file that is whole.
@@ -85,11 +85,9 @@ pub(super) fn read(bytes: &Bytes, file: Option<&MappedFile>) -> Result<(Bytes, B
     }
     let (middle, end) = (HEADER + manifest as usize, actual - CHECKSUM);
     let mut checksum = Xxh3::new();
-    for chunk in bytes[..end].chunks(CHUNK) {
-        checksum.update(chunk);
-        if let Some(file) = file {
-            file.tensor(DType::U8, [chunk.len()], bytes.slice_ref(chunk))?.evict();
-        }
+    match file {
+        Some(file) => file.scan(&bytes[..end], |chunk| checksum.update(chunk))?,
+        None => checksum.update(&bytes[..end]),
     }
     if bytes[end..] != checksum.digest().to_le_bytes() {
         return Err("the module is damaged: its checksum does not match".into());

@@ -71,10 +71,13 @@ impl Module {
     /// The name of a function where nobody has chosen another.
     pub const MAIN: &str = "main";
 
-    /// Checks the file at `path` and maps its weights. It must not change in place while they are in use.
+    /// Checks the file at `path` and maps its weights. If it is then written to in place, sessions keep their answers,
+    /// and whatever needs the file again is an error.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let file = MappedFile::open(&path)?;
-        Self::read(file.bytes(), Some(&file)).map_err(|reason| {
+        let module = Self::read(file.bytes(), Some(&file));
+        file.check_unchanged()?;
+        module.map_err(|reason| {
             tensor_core::Error::File { path: path.as_ref().into(), reason: reason.to_string() }.into()
         })
     }
@@ -142,7 +145,7 @@ impl Module {
 
 fn write(out: &mut dyn Write, manifest: &Manifest, tensors: &Tensors) -> Result<(), Reason> {
     let (header, ordered) = weights::arrange(tensors.all())?;
-    Ok(container::write(out, serde_json::to_vec(manifest)?, &header, &ordered)?)
+    container::write(out, serde_json::to_vec(manifest)?, &header, &ordered)
 }
 
 impl fmt::Debug for Module {

@@ -10,6 +10,9 @@ use crate::{Backend, Call, Data, DeviceInfo, Executable, KernelInfo, Options, Pl
 /// [`sample`], as the first release wrote it. It must never change.
 const VERSION_1: &[u8] = include_bytes!("version-1.ferrule");
 
+/// [`sample`] with [`sharing`], as the second version of the format has it. It must never change.
+const VERSION_2: &[u8] = include_bytes!("version-2.ferrule");
+
 fn ramp(shape: &[usize]) -> Tensor {
     Tensor::from_fn(DType::F32, shape, |i| (i * 7 % 11) as f64 / 8.0 - 0.5).unwrap()
 }
@@ -53,6 +56,14 @@ fn counting() -> graph::Result<Graph> {
     Ok(g.finish())
 }
 
+/// Gives `100 / n`, and the call's random state.
+fn sharing() -> graph::Result<Graph> {
+    let g = Builder::new();
+    g.output("share", (100.0 / g.input("n", DType::I32, [1])?)?)?;
+    g.output("state", g.random_state()?)?;
+    Ok(g.finish())
+}
+
 fn sample() -> Module {
     let mut module = Module::default();
     module.insert("layers", layers().unwrap());
@@ -79,6 +90,44 @@ fn check_sample(module: &Module) {
 #[test]
 fn a_module_of_the_first_version_loads() {
     check_sample(&Module::from_bytes(VERSION_1).unwrap());
+}
+
+#[test]
+fn a_module_of_the_second_version_loads() {
+    let mut anew = sample();
+    anew.insert("sharing", sharing().unwrap());
+    for bytes in [VERSION_2.to_vec(), anew.to_bytes().unwrap()] {
+        let module = Module::from_bytes(bytes).unwrap();
+        check_sample(&module);
+        let options = Options { seed: Some(7), ..Options::default() };
+        let session = Session::new(module.function("sharing").unwrap(), [Arc::new(Reference) as _], options).unwrap();
+        let run = |n: i32| session.run([("n", Tensor::vector(vec![n]))]);
+        for call in 0..2u32 {
+            assert_eq!(run(8).unwrap().into_vec(), [Tensor::vector(vec![12]), Tensor::vector(vec![7, 0, call])]);
+        }
+        assert!(run(0).unwrap_err().to_string().contains("division by zero"));
+    }
+}
+
+#[test]
+fn a_session_keeps_its_answers_when_its_module_is_written_over() {
+    let g = Builder::new();
+    let row = g.constant(ramp(&[300, 1000])).gather(0, g.input("row", DType::I64, [0; 0]).unwrap());
+    g.output("y", row.unwrap()).unwrap();
+    let (mut module, path) = (Module::default(), tempfile::NamedTempFile::new().unwrap().into_temp_path());
+    module.insert(Module::MAIN, g.finish());
+    module.save(&path).unwrap();
+
+    let module = Module::open(&path).unwrap();
+    let start = || Session::new(module.function(Module::MAIN)?, [Arc::new(Reference) as _], Options::default());
+    let session = start().unwrap();
+    let run = || session.run([("row", Tensor::scalar(299i64))]).unwrap().into_vec();
+    let before = run();
+    std::fs::write(&path, b"something else").unwrap();
+    assert_eq!(run(), before);
+    for error in [start().err(), module.to_bytes().err()] {
+        assert!(error.unwrap().to_string().contains("has changed"));
+    }
 }
 
 #[test]

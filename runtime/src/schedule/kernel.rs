@@ -45,6 +45,9 @@ pub struct Kernel {
     pub shape: Shape<Size>,
     /// Where the results go.
     pub outputs: Vec<Operand>,
+    /// For a `Conv`, whether its weights or its readers rely on exact zeros, signs or whole numbers, which an algorithm
+    /// such as Winograd's does not keep.
+    pub needs_plain_sums: bool,
     /// Its name and source nodes.
     pub info: KernelInfo,
 }
@@ -53,7 +56,18 @@ impl Kernel {
     /// A program with one output, and no operation.
     pub(super) fn map(program: Program, operands: Vec<Operand>, output: Operand, info: KernelInfo) -> Self {
         let (shape, (inputs, tables)) = (output.shape.clone(), Default::default());
-        Self { op: None, prologue: None, inputs, program, operands, tables, shape, outputs: vec![output], info }
+        Self {
+            op: None,
+            prologue: None,
+            inputs,
+            program,
+            operands,
+            tables,
+            shape,
+            outputs: vec![output],
+            needs_plain_sums: false,
+            info,
+        }
     }
 
     pub(super) fn copy(from: Operand, to: Operand, origins: Vec<Origin>) -> Self {

@@ -10,6 +10,7 @@ use ferrule_graph::passes::extract;
 use ferrule_graph::{DType, Graph, Instr, Node, Op, Program, Reg, Shape, Size, View};
 
 use super::destination::borders;
+use super::exactness::needs_plain_sums;
 use super::fuse::{Group, program_of, tables_of};
 use super::operand::{channels_last, row_major};
 use super::{Buffer, Kernel, Operand, Schedule, Storage};
@@ -136,6 +137,7 @@ impl<'g> Lowering<'g> {
             tables: Vec::new(),
             shape: node.shape().clone(),
             outputs: vec![output],
+            needs_plain_sums: false,
             info: info(&[node]),
         });
     }
@@ -181,6 +183,7 @@ impl<'g> Lowering<'g> {
             tables,
             shape,
             outputs,
+            needs_plain_sums: needs_plain_sums(main, &self.readers),
             info,
         });
     }

@@ -24,6 +24,7 @@
 
 mod cost;
 mod destination;
+mod exactness;
 mod fuse;
 mod kernel;
 mod lower;
@@ -39,7 +40,7 @@ use std::fmt;
 use std::ops::Range;
 
 use ferrule_graph::passes::{PREPARING, weights};
-use ferrule_graph::{DType, Graph, Node, Op, Shape, Size, Tensor, interpret};
+use ferrule_graph::{DType, Graph, Node, Shape, Size, Tensor, interpret};
 
 pub use kernel::Kernel;
 pub use memory::MemoryPlan;
@@ -100,11 +101,15 @@ impl Schedule {
         self.twins[step]
     }
 
-    /// Keeps the weights in the buffers that are `wanted` as `Constant`s, and frees all others, which become empty.
+    /// Keeps the weights in the buffers that are `wanted` as `Constant`s that depend on no file, and frees all others,
+    /// which become empty.
     pub fn retain_weights(&mut self, wanted: impl Fn(usize) -> bool) -> Result<()> {
         for (index, buffer) in self.buffers.iter_mut().enumerate().filter(|(_, buffer)| buffer.is_weight()) {
             let kept = if wanted(index) { buffer.weight()? } else { None };
-            buffer.storage = Storage::Constant(kept.unwrap_or_else(|| Tensor::vector::<u8>(Vec::new())));
+            buffer.storage = Storage::Constant(match kept {
+                Some(weight) => weight.detached()?,
+                None => Tensor::vector::<u8>(Vec::new()),
+            });
         }
         Ok(())
     }
@@ -140,11 +145,7 @@ impl Buffer {
             Storage::Constant(tensor) => Some(tensor.clone()),
             Storage::Derived(graph) => {
                 let weight = interpret(graph, &[])?.pop();
-                graph.nodes().for_each(|node| {
-                    if let Op::Constant(source) = node.op() {
-                        source.evict()
-                    }
-                });
+                graph.evict();
                 weight
             }
             _ => None,

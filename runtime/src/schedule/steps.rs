@@ -36,7 +36,9 @@ pub(super) fn twins<'s>(schedule: &'s Schedule) -> Vec<usize> {
     };
     let mut firsts = HashMap::new();
     let twin = |(position, kernel): (usize, &'s Kernel)| {
-        let parts = kernel.parts().map(|part| (&part.op, &part.program, &part.shape, part.operands.len()));
+        let parts = kernel
+            .parts()
+            .map(|part| (&part.op, &part.program, &part.shape, part.operands.len(), part.needs_plain_sums));
         *firsts.entry((Vec::from_iter(parts), Vec::from_iter(kernel.touches().map(form)))).or_insert(position)
     };
     schedule.kernels.iter().enumerate().map(twin).collect()

@@ -1,6 +1,7 @@
 //! Sessions: a model, compiled for some backends, serving calls.
 
 mod arguments;
+mod draws;
 mod outputs;
 mod partition;
 mod piece;
@@ -14,12 +15,12 @@ mod variant;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ferrule_graph::passes::CANONICAL;
 use ferrule_graph::tensor_core::limits;
-use ferrule_graph::{Bindings, Graph, Signature, Source};
-use parking_lot::Mutex;
+use ferrule_graph::tensor_core::sync::{Mutex, Turns};
+use ferrule_graph::{Bindings, Example, Graph, RandomState, Signature, Source};
 
 pub use outputs::Outputs;
 pub use piece::Piece;
@@ -30,6 +31,7 @@ pub use stream::Stream;
 pub(crate) use variant::{Variant, Wanted};
 
 use self::arguments::{Arguments, Interface, Key};
+use self::draws::{Draw, Draws, RANDOM_STATE};
 use self::recent::Recent;
 use self::segment::Recording;
 use self::variant::Outcome;
@@ -37,9 +39,6 @@ use crate::{Backend, Data, DeviceKind, Error, ErrorKind, Options, Profile, Resul
 
 /// The most variants of a model that stay compiled. Each may hold its own packed weights.
 const VARIANTS: usize = 8;
-
-/// How often a caller who waits for another's variant looks at its own interrupts.
-const PATIENCE: Duration = Duration::from_millis(10);
 
 /// A model that is ready to run. Any number of threads may call it at once; they share its weights.
 ///
@@ -51,8 +50,9 @@ pub struct Session {
     backends: Vec<Arc<dyn Backend>>,
     options: Options,
     variants: Mutex<Recent<Arc<Compiled>>>,
-    /// Held while a variant is made, so that callers who need the same one wait for it.
-    compiling: Mutex<()>,
+    /// One variant is made at a time, so that callers who need the same one wait for it.
+    compiling: Turns,
+    draws: Draws,
 }
 
 struct Compiled {
@@ -60,6 +60,8 @@ struct Compiled {
     /// The key of each input of the variant, and the position of each key.
     inputs: Vec<Key>,
     positions: HashMap<Key, usize>,
+    /// The position of the input that no caller gives.
+    random_state: Option<usize>,
     outputs: Arc<[String]>,
 }
 
@@ -94,7 +96,8 @@ impl Session {
             backends: backends.into_iter().collect(),
             options,
             variants: Mutex::new(Recent::new(VARIANTS)),
-            compiling: Mutex::new(()),
+            compiling: Turns::default(),
+            draws: Draws::default(),
         };
         if session.backends.is_empty() {
             return Err(Error::Unsupported("a session needs at least one backend".into()));
@@ -173,10 +176,11 @@ impl Session {
     fn call(&self, arguments: &Arguments, mut wishes: Wishes<'_>) -> Result<Outputs<Data>> {
         // Sizes that depend on data may refute a variant in mid-run, and then the next one is tried.
         let (mut refuted, mut has_retried) = (Vec::new(), false);
+        let draw = Draw::new(self);
         loop {
-            let (Ready { compiled, inputs, sizes }, is_new) = match self.find(arguments, &refuted) {
+            let (Ready { compiled, inputs, sizes }, is_new) = match self.find(arguments, &draw, &refuted) {
                 Some(ready) => (ready, false),
-                None => self.specialize(arguments, &refuted)?,
+                None => self.specialize(arguments, &draw, &refuted)?,
             };
             let keep = Vec::from_iter(compiled.outputs.iter().map(|name| (wishes.keep)(name)));
             let replaced =
@@ -197,29 +201,35 @@ impl Session {
         }
     }
 
-    fn find(&self, arguments: &Arguments, refuted: &[Arc<Compiled>]) -> Option<Ready> {
+    fn find(&self, arguments: &Arguments, draw: &Draw<'_>, refuted: &[Arc<Compiled>]) -> Option<Ready> {
         let is_refuted = |compiled: &Arc<Compiled>| refuted.iter().any(|other| Arc::ptr_eq(compiled, other));
-        self.variants.lock().find_map(|compiled| Ready::new(compiled, arguments).ok().filter(|_| !is_refuted(compiled)))
+        let ready = |compiled: &Arc<Compiled>| Ready::new(compiled, arguments, draw).ok();
+        self.variants.lock().find_map(|compiled| ready(compiled).filter(|_| !is_refuted(compiled)))
     }
 
     /// A variant that holds for these arguments, and whether it was made for them.
-    fn specialize(&self, arguments: &Arguments, refuted: &[Arc<Compiled>]) -> Result<(Ready, bool)> {
-        let _one_at_a_time = loop {
-            match self.compiling.try_lock_for(PATIENCE) {
-                Some(turn) => break turn,
-                None => limits::check()?,
-            }
-        };
-        if let Some(ready) = self.find(arguments, refuted) {
+    fn specialize(&self, arguments: &Arguments, draw: &Draw<'_>, refuted: &[Arc<Compiled>]) -> Result<(Ready, bool)> {
+        let _one_at_a_time = self.compiling.wait()?;
+        if let Some(ready) = self.find(arguments, draw, refuted) {
             return Ok((ready, false));
         }
-        let named = |(key, data): &(Key, Data)| Ok((arguments::name(&self.signature().inputs, *key), data.to_host()?));
-        let make = || self.compile(&self.source.graph(Some(&arguments.iter().map(named).collect::<Result<_>>()?))?);
+        let make = || self.compile(&self.source.graph(Some(&self.example(arguments, draw)?))?);
         let compiled = match make() {
             Err(error) if error.lacks_memory() && self.forget_variants(None) => make(),
             compiled => compiled,
         };
-        Ok((Ready::new(&compiled?, arguments)?, true))
+        Ok((Ready::new(&compiled?, arguments, draw)?, true))
+    }
+
+    fn example(&self, arguments: &Arguments, draw: &Draw<'_>) -> Result<Example> {
+        let mut example = Example::new();
+        for (key, data) in arguments {
+            example.insert(arguments::name(&self.signature().inputs, *key), data.to_host()?);
+        }
+        if self.signature().is_random {
+            example.insert(RandomState::INPUT.into(), draw.state()?);
+        }
+        Ok(example)
     }
 
     /// Frees the weights of all variants but the one that is `needed`, and says whether there were any.
@@ -234,11 +244,12 @@ impl Session {
     }
 
     fn compile(&self, graph: &Graph) -> Result<Arc<Compiled>> {
-        let inputs = graph.inputs().map(|(name, _)| self.interface.input(name));
-        let inputs: Vec<Key> = inputs.collect::<Result<_>>()?;
+        let key = |name: &str| if name == RandomState::INPUT { Ok(RANDOM_STATE) } else { self.interface.input(name) };
+        let inputs: Vec<Key> = graph.inputs().map(|(name, _)| key(name)).collect::<Result<_>>()?;
         let compiled = Arc::new(Compiled {
             positions: inputs.iter().copied().zip(0..).collect(),
             inputs,
+            random_state: graph.random_state_position(),
             outputs: graph.outputs().map(|(name, _)| name.to_owned()).collect(),
             variant: Variant::compile(graph, CANONICAL, &self.backends, &self.options)?,
         });
@@ -255,11 +266,14 @@ struct Ready {
 }
 
 impl Ready {
-    fn new(compiled: &Arc<Compiled>, arguments: &Arguments) -> Result<Self> {
+    fn new(compiled: &Arc<Compiled>, arguments: &Arguments, draw: &Draw<'_>) -> Result<Self> {
         let given = |key: &Key| Some(arguments[arguments.binary_search_by_key(key, |(key, _)| *key).ok()?].1.clone());
-        let inputs: Vec<Data> = compiled.inputs.iter().filter_map(given).collect();
+        let mut inputs: Vec<Data> = compiled.inputs.iter().filter_map(given).collect();
         if inputs.len() != arguments.len() {
             return Err(Error::Input("the model's graph does not take all the inputs that were given".into()));
+        }
+        if let Some(position) = compiled.random_state {
+            inputs.insert(position.min(inputs.len()), draw.state()?.into());
         }
         Ok(Self { sizes: compiled.variant.bind(&inputs)?, compiled: compiled.clone(), inputs })
     }

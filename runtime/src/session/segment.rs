@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ferrule_graph::tensor_core::limits::{self, Idle};
+use ferrule_graph::tensor_core::sync::Mutex;
 use ferrule_graph::{Bindings, Graph, Node, Op, Size};
-use parking_lot::Mutex;
 
 use super::Wanted;
 use super::recent::Recent;
@@ -40,7 +40,11 @@ pub(crate) type Recording<'a> = Option<&'a mut (Profile, Instant)>;
 
 impl Segment {
     pub(super) fn compile(graph: &Graph, backend: &dyn Backend, is_fallback: bool, options: &Options) -> Result<Self> {
-        let executable = backend.compile(graph, options)?;
+        let executable = if backend.copies_weights() {
+            backend.compile(graph, options)?
+        } else {
+            backend.compile(&graph.clone().detached()?, options)?
+        };
         let mut seen = HashSet::new();
         let work = graph.nodes().filter(|node| !matches!(node.op(), Op::Input | Op::Constant(_)));
         let nodes = work.flat_map(Node::origins).filter(|&origin| seen.insert(origin)).cloned().collect();
@@ -94,7 +98,10 @@ impl Segment {
         if let Some(waiting) = self.idle.0.lock().take(|(own, _)| *own == sizes) {
             return Ok(waiting);
         }
-        self.dump.lock().take().into_iter().for_each(|part| part.write(&sizes));
+        let dump = self.dump.lock().take();
+        if let Some(part) = dump {
+            part.write(&sizes);
+        }
         let plan = match self.executable.tunable() {
             Some(tunable) => self.tuner.bind(tunable, &sizes, inputs),
             None => self.executable.bind(&sizes),

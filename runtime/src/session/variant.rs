@@ -77,6 +77,15 @@ impl Variant {
         backends: &[Arc<dyn Backend>],
         options: &Options,
     ) -> Result<Self> {
+        source.check_unchanged()?;
+        let variant = Self::build(source, passes, backends, options);
+        // Reading one weight brings back pages of its neighbours, which may have been evicted already.
+        source.evict();
+        source.check_unchanged()?;
+        variant
+    }
+
+    fn build(source: &Graph, passes: &[Pass], backends: &[Arc<dyn Backend>], options: &Options) -> Result<Self> {
         let (dump, mut numbers) = (dump::Folder::create(), 0..);
         let mut show =
             |pass: &str, graph: &Graph| dump.iter().zip(&mut numbers).for_each(|(dump, n)| dump.graph(n, pass, graph));

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use ferrule_graph::{Bindings, Graph, Node};
-use parking_lot::Mutex;
+use ferrule_tensor_core::sync::Mutex;
 
 use crate::tune::Choices;
 use crate::{Backend, DeviceInfo, Executable, KernelInfo, Options, Plan, Result};

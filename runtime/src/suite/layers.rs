@@ -1,6 +1,6 @@
 //! Products, convolutions and pools, at sizes on both sides of usual tiles and with all kinds of epilogue.
 
-use ferrule_graph::{DType, PoolOp, Result, Var, Window};
+use ferrule_graph::{DType, PoolOp, Result, Tensor, Var, Window};
 
 use super::Run;
 use super::case::Case;
@@ -93,6 +93,23 @@ pub(super) fn convolutions(run: &mut Run<'_>) {
     let same = |size: usize| Window::new(size).padded(size / 2, size / 2);
     let square = |window: Window| [window.clone(), window];
     let lopsided = [Window::new(2).strided(3).padded(0, 2), Window::new(3).dilated(2).padded(4, 1)];
+    run.case("outliers and zeros that must stay in their windows", |case| {
+        case.judge_each_element(10.0);
+        for windows in [square(same(3)), [Window::new(1), Window::new(7).dilated(2).padded(12, 0)]] {
+            let factor = |i: usize| match (i / 27 % 26, i % 27) {
+                (3, 5) if i < 27 * 26 => f64::NAN,
+                (25, 26) if i < 27 * 26 => f64::INFINITY,
+                (9..=16, 10..) => 0.0,
+                _ => 1.0,
+            };
+            let x =
+                (case.floats(&[2, 32, 26, 27])? * case.feed(Tensor::from_fn(DType::F32, [32, 26, 27], factor)?)?)?;
+            let y = x.conv(case.weights(&[40, 32, windows[0].size, windows[1].size])?, &windows, 1)?;
+            case.output(Ok(y))?;
+            case.output(y.abs()?.greater(0))?;
+        }
+        Ok(())
+    });
     let problems: [Convolution<'_>; 20] = [
         (1, 1, 1, 1, &[1, 1], &square(same(1))),
         (2, 24, 70, 1, &[7, 9], &square(same(1))),

@@ -48,7 +48,10 @@ pub(super) fn binary(run: &mut Run<'_>) {
         for &dtype in DType::ARITHMETIC.iter().filter(is_tested) {
             run.case(format!("{op:?} of {dtype}"), |case| {
                 case.judge_each_element(0.0);
-                let (a, b) = (case.feed(edge_values(dtype)?)?, case.feed(edge_values(dtype)?)?);
+                let (a, mut b) = (case.feed(edge_values(dtype)?)?, case.feed(edge_values(dtype)?)?);
+                if matches!(op, Div | Rem) && dtype.is_integer() {
+                    b = (!b.equal(0)?)?.select(b, 1)?;
+                }
                 case.output(a.unsqueeze(1)?.binary(op, b))
             });
         }

@@ -1,6 +1,6 @@
 //! What a backend owes a session: changing sizes, errors that it survives, many callers, and data that stays put.
 
-use ferrule_graph::{Builder, DType, Graph, Tensor, Window, interpret, shape};
+use ferrule_graph::{BinaryOp, Builder, DType, Graph, Origin, Tensor, Window, interpret, shape};
 
 use super::Run;
 use super::case::{Random, compare};
@@ -11,10 +11,12 @@ type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
 type Test = fn(&Suite) -> Outcome;
 
 pub(super) fn sessions(run: &mut Run<'_>) {
-    let tests: [(&str, Test); 7] = [
+    let tests: [(&str, Test); 9] = [
         ("changing lengths", changing_lengths),
         ("changing pictures", changing_pictures),
         ("an index out of range", index_out_of_range),
+        ("a division by zero", division_by_zero),
+        ("random numbers", random_numbers),
         ("many threads", many_threads),
         ("state on the device", state_on_the_device),
         ("state in place", state_in_place),
@@ -80,6 +82,37 @@ fn index_out_of_range(suite: &Suite) -> Outcome {
         compare(&session.run([("i", &good[0])])?[0], &interpret(&graph, &good)?[0], None)?;
     }
     Ok(())
+}
+
+fn division_by_zero(suite: &Suite) -> Outcome {
+    for (op, is_formula) in [(BinaryOp::Div, false), (BinaryOp::Rem, false), (BinaryOp::Div, true)] {
+        let g = Builder::new();
+        let a = g.input("a", DType::I64, shape![g.symbol("rows"), 1])?;
+        g.set_origin(Origin::new("share", "Div"));
+        let b = g.input("b", DType::I64, [2])?;
+        let in_a_sum = || g.formula(|f| f.sum(1, |k| f.each(a).binary(op, f.each(b) + k)));
+        g.output("y", if is_formula { in_a_sum() } else { a.binary(op, b) }?)?;
+        let session = suite.session(&g.finish())?;
+        let run = |a: Vec<i64>, b: Vec<i64>| {
+            session.run([("a", Tensor::new([a.len(), 1], a)?), ("b", Tensor::vector(b))]).map(|y| y[0].clone())
+        };
+        match run(vec![7], vec![2, 0]) {
+            Err(error) if error.to_string() == r#"node "share" (Div): integer division by zero"# => {}
+            other => return Err(format!("{op:?} by zero gives {other:?}").into()),
+        }
+        let expected: Vec<i64> = if op == BinaryOp::Div { vec![3, -1] } else { vec![1, 2] };
+        compare(&run(vec![7], vec![2, -5])?, &Tensor::new([1, 2], expected)?, None)?;
+        compare(&run(vec![], vec![0, 0])?, &Tensor::zeros(DType::I64, [0, 2])?, None)?;
+    }
+    Ok(())
+}
+
+fn random_numbers(suite: &Suite) -> Outcome {
+    let g = Builder::new();
+    g.output("y", g.random_state()?.scrambled()?.sum(&[0])?.uniform(&[40.into()], None)?)?;
+    let session = suite.session(&g.finish())?;
+    let draw = || session.run(Vec::<(&str, Tensor)>::new()).map(|y| y[0].clone());
+    if draw()? == draw()? { Err("two calls draw the same numbers".into()) } else { Ok(()) }
 }
 
 fn many_threads(suite: &Suite) -> Outcome {

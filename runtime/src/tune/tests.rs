@@ -2,7 +2,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use ferrule_graph::{Builder, DType, Graph, Node, Tensor, shape};
-use parking_lot::Mutex;
+use ferrule_tensor_core::sync::Mutex;
 
 use super::*;
 use crate::cache::Cache;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use ferrule_tensor_core::sync::Mutex;
 
 /// The most results that searches keep in memory, as a server may see ever new sizes. Later ones are only on disk.
 const MOST: usize = 1 << 16;

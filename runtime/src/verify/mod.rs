@@ -24,7 +24,7 @@ use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 
-use ferrule_graph::{Graph, Node, Op, Origin, Source, Tensor, interpret, with_variant};
+use ferrule_graph::{Example, Graph, Node, Op, Origin, RandomState, Source, Tensor, interpret, with_variant};
 
 pub use compare::{Comparison, Tolerance};
 
@@ -134,6 +134,9 @@ pub fn verify(
     options: &Options,
     tolerance: Tolerance,
 ) -> Result<Verification> {
+    // The device and the interpreter must draw the same random numbers.
+    let random_state = RandomState { seed: options.seed.unwrap_or(0), call: 0 };
+    let options = &Options { seed: Some(random_state.seed), ..options.clone() };
     let mut report = Report::default();
     let got = Session::new(source.clone(), backends.to_vec(), options.clone()).and_then(|session| {
         let outputs = session.run(inputs.iter().cloned());
@@ -150,7 +153,11 @@ pub fn verify(
         }
         got => got,
     };
-    let (graph, inputs, expected) = with_variant(&*source, &inputs.iter().cloned().collect(), interpret)?;
+    let mut example: Example = inputs.iter().cloned().collect();
+    if source.signature().is_random {
+        example.insert(RandomState::INPUT.into(), random_state.to_tensor());
+    }
+    let (graph, inputs, expected) = with_variant(&*source, &example, interpret)?;
     let limits = Limits::new(&graph, tolerance, options.precision);
     let mut outputs = Vec::new();
     if let Ok(got) = &got {

@@ -46,19 +46,21 @@ fn in_file(path: &Path, reason: impl ToString) -> Error {
 
 /// The tensors of a file with their names. That of an `.npy` file's only tensor is empty.
 ///
-/// NumPy arrays may have either byte order and either axis order, and may be compressed. The tensors of a
-/// safetensors file are not copied: they stay in a [`MappedFile`].
+/// NumPy arrays may have either byte order and either axis order, and may be compressed. The tensors are in
+/// memory, whatever becomes of the file.
 pub fn read(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
     let path = path.as_ref();
     let (format, file) = (Format::of(path)?, MappedFile::open(path)?);
     let content = file.as_ref();
-    let tensors = match format {
+    let tensors: Result<Vec<(String, Tensor)>, Reason> = match format {
         _ if content.is_empty() => Err("the file is empty".into()),
         Format::Npy => npy::read(content, content.len() as u64).map(|tensor| vec![(String::new(), tensor)]),
         Format::Npz => npz::read(content),
         Format::Safetensors => safetensors::read(&file),
     };
-    tensors.map_err(|reason| in_file(path, reason))
+    file.check_unchanged()?;
+    let tensors = tensors.map_err(|reason| in_file(path, reason))?;
+    tensors.into_iter().map(|(name, tensor)| Ok((name, tensor.detached()?))).collect()
 }
 
 /// Writes named tensors. An `.npy` file takes exactly one, and drops its name.

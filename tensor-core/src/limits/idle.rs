@@ -1,8 +1,9 @@
 //! Memory that is kept only for speed, and is given up before an allocation fails.
 
-use std::sync::{Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::Weak;
 
 use super::Budget;
+use crate::sync::{Mutex, MutexGuard};
 
 /// A cache of memory that nothing is using, such as plans that wait for another call.
 pub trait Idle: Send + Sync {
@@ -14,7 +15,7 @@ type Offers = Vec<(Option<Budget>, Weak<dyn Idle>)>;
 
 fn offers() -> MutexGuard<'static, Offers> {
     static OFFERS: Mutex<Offers> = Mutex::new(Vec::new());
-    OFFERS.lock().unwrap_or_else(PoisonError::into_inner)
+    OFFERS.lock()
 }
 
 /// Has `cache` freed whenever this thread's present budget, the host or a device runs out of memory.

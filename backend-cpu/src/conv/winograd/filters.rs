@@ -1,9 +1,11 @@
 //! Transforms and packs 3×3 filters: for each of the 36 points, one matrix of channels by filters in panels.
+//! The plain weights follow, for [uneven] tiles.
 
 use ferrule_runtime::tensor_core::Layout;
 
-use super::{POINTS, transforms};
+use super::{POINTS, transforms, uneven};
 use crate::SimdLevel;
+use crate::gemm::pack::Panels;
 use crate::gemm::{Gemm, Words};
 use crate::launch::Engine;
 use crate::memory::Address;
@@ -14,15 +16,18 @@ pub(crate) struct Filters {
     /// `[filters, channels, 3, 3]`.
     weights: Layout,
     lanes: usize,
+    plain: Panels,
 }
 
 impl Filters {
     pub(in crate::conv) fn new(weights: &Layout, level: SimdLevel) -> Self {
-        Self { weights: weights.clone(), lanes: level.lanes() }
+        Self { weights: weights.clone(), lanes: level.lanes(), plain: uneven::panels(weights, level) }
     }
 
     pub(crate) fn floats(&self) -> usize {
-        POINTS.saturating_mul(self.weights.shape()[1] * self.weights.shape()[0].next_multiple_of(self.lanes))
+        POINTS
+            .saturating_mul(self.weights.shape()[1] * self.weights.shape()[0].next_multiple_of(self.lanes))
+            .saturating_add(self.plain.floats())
     }
 
     /// # Safety
@@ -30,6 +35,8 @@ impl Filters {
     pub(crate) unsafe fn pack(&self, engine: &Engine, from: Address, to: Address) {
         let (filters, channels, strides) = (self.weights.shape()[0], self.weights.shape()[1], self.weights.strides());
         let gemm = Gemm::for_packing(engine.level, Words::Floats, channels, filters);
+        // SAFETY: the caller's.
+        unsafe { self.plain.pack(engine, from, to.plus(POINTS * gemm.matrix_floats() * size_of::<f32>())) };
         let transform = engine.level.entry::<Vector>();
         engine.split(gemm.panels() * channels, POINTS * gemm.width(), |rows, _| {
             for (panel, channel) in rows.map(|row| (gemm.columns_of(row / channels), row % channels)) {

@@ -4,12 +4,15 @@
 //! [transformed](transforms) to 36 points. At each point the layer is a plain matrix product of tiles by filters,
 //! and a last transform turns a tile's 36 products into its pixels. A task takes a few tiles through all three
 //! stages, so that nothing between them leaves the cache. [Integers](integers) go the same way in smaller tiles.
+//! [Uneven](uneven) tiles of floats go the direct way.
 
 mod filters;
 pub(crate) mod integers;
 pub(crate) mod line;
 mod transforms;
+mod uneven;
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use ferrule_runtime::Result;
@@ -19,7 +22,8 @@ use ferrule_runtime::tensor_core::Layout;
 
 pub(crate) use self::filters::Filters;
 use self::integers::{Inputs, Outputs};
-use self::transforms::{InputTile, OutputTile};
+use self::transforms::{InputTile, OutputTile, PlainTile};
+use self::uneven::{Place, Uneven};
 use super::{CHANNELS_LAST, Geometry, windows};
 use crate::SimdLevel;
 use crate::epilogue::{Epilogue, Region, Target};
@@ -44,7 +48,7 @@ pub(super) fn pays(kernel: &Kernel, weights: &Layout, level: SimdLevel) -> bool 
         kernel.shape[2..].iter().map(|size| size.typical().max(0) as usize / SIDE).fold(1, usize::saturating_mul);
     let (filters, channels) = (weights.shape()[0], weights.shape()[1]);
     let is_typed = kernel.inputs[0].dtype == DType::F32 || integers::suits(kernel.inputs[0].dtype, channels, level);
-    is_plain && is_typed && channels >= 16 && filters >= 8 && tiles >= 9
+    is_plain && is_typed && !kernel.needs_plain_sums && channels >= 16 && filters >= 8 && tiles >= 9
 }
 
 struct Winograd {
@@ -58,6 +62,9 @@ struct Winograd {
     epilogue: Epilogue,
     transform_input: Entry<InputTile>,
     transform_output: Entry<OutputTile>,
+    /// Absent for integers, which are exact.
+    uneven: Option<Uneven>,
+    copy_output: Entry<OutputTile>,
     /// The tiles down and across one picture.
     tiles: (usize, usize),
     /// Tasks are blocks of tiles times groups of panels.
@@ -116,12 +123,15 @@ pub(super) fn bind(
         if words == Words::Floats { 32usize.div_ceil(gemm.width()) } else { gemm.least_span() },
     );
     let width = gemm.columns.min(span * gemm.width());
+    let uneven = (words == Words::Floats).then(|| Uneven::new(geometry, [SIDE; 2], [SIDE + 2; 2], level, workspace));
     Ok(Box::new(Winograd {
         epilogue: Epilogue::bind(binder, &CHANNELS_LAST, (side, most * side * width), workspace)?,
         inputs: Stage::new(points, most, depth, workspace),
         products: Stage::new(points, most, width, workspace),
         transform_input,
         transform_output,
+        uneven: uneven.transpose()?,
+        copy_output: level.entry::<PlainTile>(),
         side,
         points,
         geometry,
@@ -142,14 +152,19 @@ impl Launch for Winograd {
             let tiles = share(self.geometry.batch * self.tiles.0 * self.tiles.1, self.blocks, index % self.blocks);
             // SAFETY: the stages are this thread's own, and no other task has these tiles with these panels.
             unsafe {
-                self.transform_inputs(frame, thread, tiles.clone());
+                let is_uneven = self.transform_inputs(frame, thread, tiles.clone());
                 let panels = share(self.gemm.panels(), self.groups, index / self.blocks);
                 for panels in panels.clone().step_by(self.span).map(|first| first..panels.end.min(first + self.span)) {
                     if frame.watch.stops(panels.start / self.span, POINTS * self.gemm.work(tiles.len(), &panels)) {
                         return;
                     }
-                    self.multiply(frame, thread, tiles.len(), weights, panels.clone());
-                    self.transform_outputs(frame, thread, tiles.clone(), self.gemm.columns_in(&panels));
+                    if is_uneven[..tiles.len()].contains(&false) {
+                        self.multiply(frame, thread, tiles.len(), weights, panels.clone());
+                    }
+                    for (slot, tile) in tiles.clone().enumerate().filter(|&(slot, _)| is_uneven[slot]) {
+                        self.convolve(frame, thread, (slot, tile), weights, panels.clone());
+                    }
+                    self.transform_outputs(frame, thread, tiles.clone(), &is_uneven, self.gemm.columns_in(&panels));
                 }
             }
         });
@@ -158,15 +173,16 @@ impl Launch for Winograd {
 }
 
 impl Winograd {
-    /// A tile's picture, and the row and the column of its first pixel.
-    fn locate(&self, tile: usize) -> (usize, usize, usize) {
+    fn locate(&self, tile: usize) -> Place {
         let (down, across) = self.tiles;
-        (tile / across / down, tile / across % down * self.side, tile % across * self.side)
+        Place { picture: tile / across / down, y: tile / across % down * self.side, x: tile % across * self.side }
     }
 
-    unsafe fn transform_inputs(&self, frame: &Frame<'_>, thread: usize, tiles: Range<usize>) {
+    /// Also says which of the tiles are uneven.
+    unsafe fn transform_inputs(&self, frame: &Frame<'_>, thread: usize, tiles: Range<usize>) -> [bool; MOST_TILES] {
         let Geometry { channels, down, across, .. } = self.geometry;
-        for (slot, (picture, y, x)) in tiles.map(|tile| self.locate(tile)).enumerate() {
+        let mut is_uneven = [false; MOST_TILES];
+        for (slot, place @ Place { picture, y, x }) in tiles.map(|tile| self.locate(tile)).enumerate() {
             let inside = |at: usize, axis: super::Axis| {
                 axis.before.saturating_sub(at)..(axis.before + axis.input).saturating_sub(at)
             };
@@ -183,10 +199,32 @@ impl Winograd {
                 columns: inside(x, across),
                 points: self.inputs.at(frame, thread, 0, slot),
                 point_stride: self.inputs.point_stride,
+                is_whole: [y + SIDE <= down.output, x + SIDE <= across.output],
+                is_even: Cell::new(true),
             };
             // SAFETY: it reads only the rows and columns that lie in the picture, and writes this tile's slot.
             unsafe { (self.transform_input)(&tile) };
+            if let Some(uneven) = self.uneven.as_ref().filter(|_| !tile.is_even.get()) {
+                // SAFETY: it is the layer's input.
+                is_uneven[slot] = unsafe { uneven.is_uneven(frame.start(&self.picture).at(0), place) };
+            }
         }
+        is_uneven
+    }
+
+    unsafe fn convolve(
+        &self,
+        frame: &Frame<'_>,
+        thread: usize,
+        (slot, tile): (usize, usize),
+        weights: Address,
+        panels: Range<usize>,
+    ) {
+        let Some(uneven) = &self.uneven else { return };
+        let sources = [frame.start(&self.picture).at(0), weights.at(POINTS * self.gemm.matrix_floats())];
+        let sources = sources.map(<*mut f32>::cast_const);
+        // SAFETY: the plain weights follow the transformed ones, and the stage is this thread's own.
+        unsafe { uneven.convolve((frame, thread), sources, self.locate(tile), panels, (self.products, slot)) };
     }
 
     unsafe fn multiply(&self, frame: &Frame<'_>, thread: usize, tiles: usize, weights: Address, panels: Range<usize>) {
@@ -205,11 +243,18 @@ impl Winograd {
     }
 
     /// Takes the tiles in runs that lie side by side, whose lines are then blocks for the epilogue.
-    unsafe fn transform_outputs(&self, frame: &Frame<'_>, thread: usize, tiles: Range<usize>, columns: Range<usize>) {
+    unsafe fn transform_outputs(
+        &self,
+        frame: &Frame<'_>,
+        thread: usize,
+        tiles: Range<usize>,
+        is_uneven: &[bool],
+        columns: Range<usize>,
+    ) {
         let Geometry { down, across, .. } = self.geometry;
         let mut first = tiles.start;
         while first < tiles.end {
-            let (picture, y, x) = self.locate(first);
+            let Place { picture, y, x } = self.locate(first);
             let run = (self.tiles.1 - x / self.side).min(tiles.end - first);
             let (lines, pixels) = (self.side.min(down.output - y), (run * self.side).min(across.output - x));
             let regions: [Region; SIDE] = std::array::from_fn(|line| {
@@ -229,9 +274,10 @@ impl Winograd {
             // SAFETY: each tile writes only its pixels in the open blocks.
             unsafe {
                 for i in 0..run {
-                    tile.points = self.products.at(frame, thread, 0, first - tiles.start + i);
+                    let slot = first - tiles.start + i;
+                    tile.points = self.products.at(frame, thread, 0, slot);
                     tile.pixels = i * self.side..pixels.min((i + 1) * self.side);
-                    (self.transform_output)(&tile);
+                    if is_uneven[slot] { (self.copy_output)(&tile) } else { (self.transform_output)(&tile) }
                 }
                 for (target, region) in tile.targets.iter().zip(&regions).take(lines) {
                     self.epilogue.close(frame, thread, target, region);

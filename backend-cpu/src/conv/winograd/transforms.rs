@@ -4,9 +4,11 @@
 //! keep the matrices well conditioned: these two, which are exact in binary, give much smaller errors than the
 //! usual ±1 and ±2.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use super::SIDE;
+use super::uneven::is_plainly_even;
 use crate::epilogue::{Corner, Target};
 use crate::simd::{Routine, Simd, prefetch};
 
@@ -67,6 +69,10 @@ pub(super) struct InputTile {
     pub(super) columns: Range<usize>,
     pub(super) points: *mut f32,
     pub(super) point_stride: usize,
+    /// Whether the tile has its last row of outputs, and its last column.
+    pub(super) is_whole: [bool; 2],
+    /// Cleared unless it passes the [quick test](is_plainly_even).
+    pub(super) is_even: Cell<bool>,
 }
 
 impl Routine for InputTile {
@@ -75,22 +81,38 @@ impl Routine for InputTile {
     #[inline(always)]
     unsafe fn run<S: Simd>(tile: &Self) {
         let is_inside = [&tile.rows, &tile.columns].iter().all(|inside| inside.start == 0 && inside.end >= 6);
-        for channel in (0..tile.channels.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
-            // SAFETY: the caller's.
-            unsafe {
+        // SAFETY: the caller's.
+        unsafe {
+            let mut squares = Squares { middle: [S::splat(0.0); 4], others: [S::splat(0.0); 2] };
+            for channel in (0..tile.channels.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
                 if is_inside && channel + S::LANES <= tile.channels {
-                    tile.vector::<S, true>(channel);
+                    tile.vector::<S, true>(channel, &mut squares);
                 } else {
-                    tile.vector::<S, false>(channel);
+                    tile.vector::<S, false>(channel, &mut squares);
                 }
             }
+            let Squares { middle: [a, b, c, d], others } = squares;
+            let witnesses = match tile.is_whole {
+                [true, true] => [a, b, c, d],
+                [true, false] => [a, a, c, c],
+                [false, true] => [a, b, a, b],
+                [false, false] => [a; 4],
+            };
+            tile.is_even.set(is_plainly_even((a + b) + (c + d) + (others[0] + others[1]), witnesses));
         }
     }
 }
 
+/// The sums of the squares of a tile's inputs.
+struct Squares<S> {
+    /// Those of the four pixels in its middle, of which every window holds one.
+    middle: [S; 4],
+    others: [S; 2],
+}
+
 impl InputTile {
     #[inline(always)]
-    unsafe fn vector<S: Simd, const WHOLE: bool>(&self, channel: usize) {
+    unsafe fn vector<S: Simd, const WHOLE: bool>(&self, channel: usize, squares: &mut Squares<S>) {
         let Self { corner, line_stride, channels, points, point_stride, .. } = *self;
         // SAFETY: the caller's.
         unsafe {
@@ -108,6 +130,17 @@ impl InputTile {
                         *value = S::load_up_to(address, channels - channel);
                     }
                 }
+                let [a, b, c, d, e, f] = column;
+                let [first, second] = &mut squares.others;
+                *first = a.mul_add(a, b.mul_add(b, *first));
+                *second = e.mul_add(e, f.mul_add(f, *second));
+                let [upper_left, upper_right, lower_left, lower_right] = &mut squares.middle;
+                let (upper, lower) = match x {
+                    2 => (upper_left, lower_left),
+                    3 => (upper_right, lower_right),
+                    _ => (first, second),
+                };
+                (*upper, *lower) = (c.mul_add(c, *upper), d.mul_add(d, *lower));
                 for (row, value) in halfway.iter_mut().zip(input(column)) {
                     row[x] = value;
                 }
@@ -131,6 +164,28 @@ pub(super) struct OutputTile {
     pub(super) lines: usize,
     /// The rows that the tile's pixels have in each block.
     pub(super) pixels: Range<usize>,
+}
+
+/// Takes the pixels of an [uneven](super::uneven) tile from where its products would be.
+pub(super) struct PlainTile;
+
+impl Routine for PlainTile {
+    type Args = OutputTile;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(tile: &OutputTile) {
+        for (line, target) in tile.targets.iter().enumerate().take(tile.lines) {
+            for (pixel, row) in tile.pixels.clone().enumerate() {
+                for column in (0..tile.filters).step_by(S::LANES) {
+                    // SAFETY: the caller's; the products are padded to whole vectors.
+                    unsafe {
+                        let value = S::load(tile.points.add((line * SIDE + pixel) * tile.point_stride + column));
+                        target.store([[value]], Corner { row, column, last_lanes: tile.filters - column });
+                    }
+                }
+            }
+        }
+    }
 }
 
 impl Routine for OutputTile {

@@ -6,12 +6,14 @@ The interface is ONNX Runtime's, so most scripts need only `import ferrule as on
 from ._native import VERSION, Value
 from .compat import (
     ExecutionMode,
+    ExecutionOrder,
     GraphOptimizationLevel,
     RunOptions,
     SessionOptions,
     get_available_providers,
     get_device,
     set_default_logger_severity,
+    set_seed,
 )
 from .errors import (
     BudgetError,
@@ -38,6 +40,7 @@ __all__ = [
     "DeviceError",
     "DeviceLostError",
     "ExecutionMode",
+    "ExecutionOrder",
     "FallbackWarning",
     "FerruleError",
     "GraphOptimizationLevel",
@@ -57,4 +60,5 @@ __all__ = [
     "get_available_providers",
     "get_device",
     "set_default_logger_severity",
+    "set_seed",
 ]

@@ -23,6 +23,7 @@ class Settings:
     tune: str
     memory_budget: int | None
     timeout: float | None
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         for name, count in (("threads", self.threads), ("micro_batches", self.micro_batches)):
@@ -32,6 +33,8 @@ class Settings:
             raise InputError(f"memory_budget must be a positive number of bytes, not {self.memory_budget}")
         if self.micro_batches is not None and self.split is None:
             raise InputError("micro_batches needs a split")
+        if self.seed is not None and not 0 <= self.seed < 2**64:
+            raise InputError(f"seed must be from 0 to 2**64 - 1, not {self.seed}")
 
 
 def locate(model: object) -> bytes | Path:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -35,9 +37,21 @@ class ExecutionMode(IntEnum):
     ORT_PARALLEL = 1
 
 
-@dataclass
+class ExecutionOrder(IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+@dataclass(slots=True)
 class SessionOptions:
-    """Only `intra_op_num_threads` has an effect. With 0, the CPU gets a thread for each physical core."""
+    """Has ONNX Runtime's attributes and no others. Two have an effect.
+
+    Attributes:
+        intra_op_num_threads: The CPU's threads. With 0, it gets one for each physical core.
+        optimized_model_filepath: Where a new session writes its model: as a module if the name ends in `.ferrule`, and
+            else in the format that it came in.
+    """
 
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0
@@ -46,6 +60,15 @@ class SessionOptions:
     enable_cpu_mem_arena: bool = True
     enable_mem_pattern: bool = True
     log_severity_level: int = -1
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    log_verbosity_level: int = 0
+    logid: str = ""
+    optimized_model_filepath: str | os.PathLike[str] = ""
+    profile_file_prefix: str = "onnxruntime_profile_"
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
     _entries: dict[str, str] = field(default_factory=dict, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
@@ -58,8 +81,20 @@ class SessionOptions:
 class RunOptions:
     """A cancel handle for the runs that are given it. Only `terminate` has an effect."""
 
+    __slots__ = (
+        "_interrupt",
+        "_terminate",
+        "log_severity_level",
+        "log_verbosity_level",
+        "logid",
+        "only_execute_path_to_fetches",
+    )
+
     def __init__(self) -> None:
         self.log_severity_level = -1
+        self.log_verbosity_level = 0
+        self.logid = ""
+        self.only_execute_path_to_fetches = False
         self._terminate = False
         self._interrupt = Interrupt()
 
@@ -75,6 +110,20 @@ class RunOptions:
         elif self._terminate:
             self._interrupt = Interrupt()
         self._terminate = value
+
+
+_seed: int | None = None
+
+
+def set_seed(seed: int | None) -> None:
+    """Makes the random operators of each later session repeat from run to run. With None they draw afresh again."""
+    global _seed
+    _seed = None if seed is None else operator.index(seed) % 2**64
+
+
+def default_seed() -> int | None:
+    """What `set_seed` was last given."""
+    return _seed
 
 
 def set_default_logger_severity(severity: int) -> None:

@@ -23,7 +23,7 @@ class InferenceSession:
 
     Args:
         path_or_bytes: The model's file, or its content.
-        sess_options: ONNX Runtime's way to give `threads`.
+        sess_options: ONNX Runtime's way to give `threads`, and to have the model written to a file.
         providers: ONNX Runtime's way to give `device`: the first that has a device here counts.
         provider_options: For each provider, perhaps its `device_id`.
         device: "auto" (the default: the best real GPU, else the CPU), "cpu", "vulkan", "vulkan:N" or "reference".
@@ -38,6 +38,7 @@ class InferenceSession:
         function: The function of a module that has several.
         memory_budget: The most bytes that the session may allocate, on the host and its devices together.
         timeout: The most seconds that compiling may take, and each run.
+        seed: Makes random operators give the same sequence of runs each time. The default is that of `set_seed`.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class InferenceSession:
         function: str | None = None,
         memory_budget: int | None = None,
         timeout: float | None = None,
+        seed: int | None = None,
     ) -> None:
         if isinstance(providers, str):
             providers = [providers]
@@ -66,12 +68,23 @@ class InferenceSession:
             device = compat.device_for(providers, provider_options) if providers else "auto"
         if threads is None and sess_options is not None:
             threads = sess_options.intra_op_num_threads or None
-        model = locate(path_or_bytes)
-        self.__setstate__(
-            Settings(
-                model, function, device, threads, split, micro_batches, precision, strict, tune, memory_budget, timeout
-            )
+        settings = Settings(
+            model=locate(path_or_bytes),
+            function=function,
+            device=device,
+            threads=threads,
+            split=split,
+            micro_batches=micro_batches,
+            precision=precision,
+            strict=strict,
+            tune=tune,
+            memory_budget=memory_budget,
+            timeout=timeout,
+            seed=compat.default_seed() if seed is None else seed,
         )
+        self.__setstate__(settings)
+        if sess_options is not None and sess_options.optimized_model_filepath:
+            self._session.save(os.fspath(sess_options.optimized_model_filepath))
 
     def __getstate__(self) -> Settings:
         return self._settings

@@ -85,9 +85,12 @@ impl<'f> Expr<'f> {
         self.formula.push(Instr::Unary(op, self.reg), self.defined(op, op.result(self.dtype())))
     }
 
-    /// Applies `op` to this and `other`.
+    /// Applies `op` to this and `other`. Dividing an integer by zero fails the call, even if the quotient is not used.
     pub fn binary(self, op: BinaryOp, other: impl IntoExpr<'f>) -> Self {
         let other = self.beside(other, &format!("{op:?}"));
+        if matches!(op, BinaryOp::Div | BinaryOp::Rem) && self.dtype().is_integer() {
+            self.formula.check_divisor(Self { reg: other, ..self });
+        }
         self.formula.push(Instr::Binary(op, self.reg, other), self.defined(op, op.result(self.dtype())))
     }
 

@@ -23,6 +23,8 @@ pub struct Formula {
     tables: RefCell<Vec<Value>>,
     /// The number of sums that are open.
     depth: Cell<usize>,
+    /// For each division of integers so far, an `I32` that is 1 where its divisor is 0.
+    zero_divisors: RefCell<Vec<Reg>>,
     mistake: RefCell<Option<Error>>,
 }
 
@@ -32,6 +34,8 @@ struct Traced<'g> {
     operands: Vec<Var<'g>>,
     tables: Vec<Var<'g>>,
     shape: Shape<Size>,
+    /// If it divides integers, whether an element has met a divisor of 0.
+    divides_by_zero: Option<Reg>,
 }
 
 impl Builder {
@@ -56,7 +60,10 @@ impl Builder {
     /// # Ok::<(), ferrule_graph::Error>(())
     /// ```
     pub fn formula(&self, write: impl FnOnce(&Formula) -> Expr<'_>) -> Result<Var<'_>> {
-        self.spread(self.trace(None, write)?)
+        let traced = self.trace(None, write)?;
+        let check = self.division_check(&traced)?;
+        let result = self.spread(traced)?;
+        check.map_or(Ok(result), |check| result.failing_where(check))
     }
 
     /// Like [`formula`](Self::formula) with a result of `shape`, each of whose elements one thread computes alone.
@@ -66,13 +73,28 @@ impl Builder {
         write: impl FnOnce(&Formula) -> Expr<'_>,
     ) -> Result<Var<'_>> {
         let traced = self.trace(Some(self.checked_shape(sizes(shape))?), write)?;
-        self.formula_node(&traced, traced.program.outputs()[0])
+        let result = self.formula_node(&traced, traced.program.outputs()[0])?;
+        self.division_check(&traced)?.map_or(Ok(result), |check| result.failing_where(check))
+    }
+
+    fn division_check<'g>(&'g self, traced: &Traced<'g>) -> Result<Option<Var<'g>>> {
+        traced.divides_by_zero.map(|flag| self.formula_node(traced, flag)).transpose()
     }
 
     fn trace(&self, shape: Option<Shape<Size>>, write: impl FnOnce(&Formula) -> Expr<'_>) -> Result<Traced<'_>> {
-        let (program, operands, tables, depth, mistake) = Default::default();
-        let f = Formula { owner: std::ptr::from_ref(self).addr(), program, operands, tables, depth, mistake };
+        let (program, operands, tables, depth, zero_divisors, mistake) = Default::default();
+        let f = Formula {
+            owner: std::ptr::from_ref(self).addr(),
+            program,
+            operands,
+            tables,
+            depth,
+            zero_divisors,
+            mistake,
+        };
         let result = f.own(write(&f));
+        let flags = f.zero_divisors.take().into_iter().map(|reg| Expr { formula: &f, reg });
+        let divides_by_zero = flags.reduce(Expr::maximum).map(|any| any.greater(0).reg);
         f.mistake.take().map_or(Ok(()), Err)?;
         let mut program = f.program.take();
         ensure!(program.counters()[result.index()] == 0, "the counter of a sum is used outside it");
@@ -88,7 +110,7 @@ impl Builder {
             ensure!(!matches!(instr, Instr::Index(axis) if *axis >= whole.rank()), "{whole} has no {instr:?}");
         }
         let operands = operands.iter().map(|operand| operand.ready_to_broadcast(&whole)).collect::<Result<_>>()?;
-        Ok(Traced { program, operands, tables: vars(f.tables.take()), shape: whole })
+        Ok(Traced { program, operands, tables: vars(f.tables.take()), shape: whole, divides_by_zero })
     }
 
     /// The node that computes `result`, with only the inputs that it needs.
@@ -156,6 +178,11 @@ impl Formula {
         self.depth.set(depth + 1);
         let terms = terms(self.push(Instr::Counter(level), DType::I64));
         self.depth.set(depth);
+        for flag in self.zero_divisors.borrow_mut().iter_mut() {
+            if self.program.borrow().counters()[flag.index()] >> level != 0 {
+                *flag = self.push(Instr::Sum { level, count: count.clone(), term: *flag }, DType::I32).minimum(1).reg;
+            }
+        }
         let sum = |term: Expr<'f>| {
             let (dtype, term) = (term.dtype(), self.own(term));
             if dtype == DType::Bool || dtype.is_half() {
@@ -167,6 +194,19 @@ impl Formula {
             self.push(Instr::Sum { level, count: count.clone(), term }, dtype)
         };
         terms.into_iter().map(sum).collect()
+    }
+
+    /// Has a call fail where this divisor of integers is 0.
+    fn check_divisor(&self, divisor: Expr<'_>) {
+        let is_safe = match self.program.borrow().instr(divisor.reg) {
+            Instr::Const(value) => value.to_i64() != 0,
+            Instr::Size(size) => *size.bounds().start() > 0,
+            _ => false,
+        };
+        if !is_safe {
+            let flag = divisor.equal(0).cast(DType::I32).reg;
+            self.zero_divisors.borrow_mut().push(flag);
+        }
     }
 
     fn push(&self, instr: Instr, dtype: DType) -> Expr<'_> {

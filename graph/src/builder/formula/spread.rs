@@ -58,8 +58,8 @@ impl Builder {
 
         let operands = traced.operands.iter().map(|operand| operand.unsqueeze(-1)).collect::<Result<_>>()?;
         let shape = traced.shape.iter().cloned().chain([lanes]).collect();
-        let parts = self.formula_node(&Traced { program, operands, tables: traced.tables.clone(), shape }, part)?;
-        parts.sum(&[-1]).map(Some)
+        let spread = Traced { program, operands, tables: traced.tables.clone(), shape, divides_by_zero: None };
+        self.formula_node(&spread, part)?.sum(&[-1]).map(Some)
     }
 }
 

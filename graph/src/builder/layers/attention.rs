@@ -5,10 +5,13 @@ use crate::{Result, Size, Tensor, Var, shape};
 
 impl Var<'_> {
     /// `softmax(scale · self · keysᵀ + bias) · values`. Keys and values may have fewer heads than these queries:
-    /// each then serves a run of adjacent ones.
+    /// each then serves a run of adjacent ones. Halves are rounded only at the end.
     pub fn attention(self, keys: Self, values: Self, scale: f64, bias: Option<Self>) -> Result<Self> {
-        let scores = (self.matmul_by_heads(keys.transpose(-1, -2)?)? * scale)?;
-        bias.map_or(Ok(scores), |bias| scores + bias)?.softmax(-1)?.matmul_by_heads(values)
+        self.in_full_precision(|queries| {
+            let scores = (queries.matmul_by_heads(keys.widened()?.transpose(-1, -2)?)? * scale)?;
+            let logits = bias.map_or(Ok(scores), |bias| scores + bias.widened())?;
+            logits.softmax(-1)?.matmul_by_heads(values.widened()?)
+        })
     }
 
     /// The product of each head's matrices, where each head of `other` serves a run of these and is not repeated.
@@ -57,9 +60,10 @@ impl Var<'_> {
 
     /// Rotates features that are [in pairs](Self::in_pairs), in one map.
     pub(crate) fn rotated(self, cos: Self, sin: Self, interleaved: bool) -> Result<Self> {
-        let signs = Tensor::from_fn(self.dtype(), if interleaved { [1, 2] } else { [2, 1] }, |i| 2 * i as i64 - 1)?;
-        let turned = (self.flip(pair_axis(interleaved))? * self.builder.constant(signs))?;
-        (self * cos)? + turned * sin
+        let flipped = self.flip(pair_axis(interleaved))?.widened()?;
+        let shape = if interleaved { [1, 2] } else { [2, 1] };
+        let signs = self.builder.constant(Tensor::from_fn(flipped.dtype(), shape, |i| 2 * i as i64 - 1)?);
+        self.in_full_precision(|x| (x * cos.widened())? + (flipped * signs)? * sin.widened()?)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Padding with a tensor's own elements.
 
 use crate::error::ensure;
-use crate::{Result, Size, Var};
+use crate::{BinaryOp, Result, Size, Var};
 
 /// What lies beyond the ends of an axis `a b c`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,18 +31,24 @@ impl Var<'_> {
         })
     }
 
+    /// These integers modulo a positive size, from 0 up.
+    pub(super) fn wrapped(self, size: Size) -> Result<Self> {
+        let rest = self.unchecked_binary(BinaryOp::Rem, size.clone())?;
+        (rest + size.clone())?.unchecked_binary(BinaryOp::Rem, size)
+    }
+
     /// The index in `0..size` whose element stands at each of these.
     pub(super) fn brought_inside(self, size: Size, border: Border) -> Result<Self> {
         match border {
             Border::Edge => self.clamp(0, size - 1),
-            Border::Wrap => ((self % size.clone())? + size.clone())? % size,
+            Border::Wrap => self.wrapped(size),
             Border::Symmetric => {
                 let phase = self.brought_inside(&size * 2, Border::Wrap)?;
                 phase.minimum(self.builder.size(size * 2 - 1)? - phase)
             }
             Border::Reflect => {
                 let period = ((size - 1) * 2).max(1);
-                let phase = (self.abs()? % period.clone())?;
+                let phase = self.abs()?.unchecked_binary(BinaryOp::Rem, period.clone())?;
                 phase.minimum(self.builder.size(period)? - phase)
             }
         }

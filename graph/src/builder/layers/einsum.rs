@@ -19,10 +19,12 @@ impl Builder {
         let (left, right) = compact.split_once("->").map_or((&compact[..], None), |(left, right)| (left, Some(right)));
         let texts: Vec<&str> = left.split(',').collect();
         ensure!(texts.len() == operands.len(), "{equation:?} does not have {} operands", operands.len());
+        // Halves are rounded only at the end. One operand is at most summed, which does that anyway.
+        let is_one_step = operands.len() == 1;
         let term = |(text, var): (&&str, &Var<'g>)| {
             let labels = labels(text, var.rank().saturating_sub(text.replace("...", "").len()))?;
             ensure!(labels.len() == var.rank(), "{text:?} does not fit {}", var.shown());
-            Ok(Term { var: *var, labels })
+            Ok(Term { var: if is_one_step { *var } else { var.widened()? }, labels })
         };
         let mut terms = texts.iter().zip(operands).map(term).collect::<Result<Vec<_>>>()?;
         let output = output_labels(right, &terms)?;
@@ -35,7 +37,7 @@ impl Builder {
             result = Some(if let Some(earlier) = result { earlier.times(term, &later)? } else { term });
         }
         let result = result.ok_or_else(|| Error::Invalid("an einsum needs an operand".into()))?;
-        result.summed_but(&output)?.arranged(&output)
+        result.summed_but(&output)?.arranged(&output)?.cast(operands[0].dtype())
     }
 }
 

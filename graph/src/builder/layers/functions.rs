@@ -18,10 +18,11 @@ impl Var<'_> {
         steps(self.widened()?)?.cast(self.dtype())
     }
 
-    /// −1 or 1. Zero and NaN stay as they are.
+    /// −1, 0 or 1. NaN stays as it is.
     pub fn sign(self) -> Result<Self> {
         let number = |value: i64| self.builder.scalar(self.dtype(), value);
-        self.greater(0)?.select(number(1)?, self.less(0)?.select(number(-1)?, self))
+        let rest = self.equal(0)?.select(number(0)?, self)?;
+        self.greater(0)?.select(number(1)?, self.less(0)?.select(number(-1)?, rest))
     }
 
     /// The remainder with the divisor's sign, where `%` gives the dividend's.

@@ -1,7 +1,20 @@
 //! Random numbers, as a hash of a seed and each element's position. They are the same on every device.
 
 use crate::error::ensure;
-use crate::{BinaryOp, DType, Result, Size, Var};
+use crate::{BinaryOp, Builder, DType, RandomState, Result, Size, Var};
+
+impl Builder {
+    /// Three `U32` words that a session gives anew in each call, to seed [`Var::uniform`]. See [`RandomState`].
+    pub fn random_state(&self) -> Result<Var<'_>> {
+        if let Some(state) = self.input_called(RandomState::INPUT) {
+            return Ok(state);
+        }
+        if let Some((example, _)) = &mut self.0.borrow_mut().example {
+            example.entry(RandomState::INPUT.into()).or_insert_with(|| RandomState::default().to_tensor());
+        }
+        self.input(RandomState::INPUT, DType::U32, [3])
+    }
+}
 
 impl Var<'_> {
     /// `F32` numbers that are uniform strictly between 0 and 1, from this `U32` seed. The elements are those from
@@ -21,6 +34,12 @@ impl Var<'_> {
         };
         let bits = positions.scrambled()?.xor(key)?.scrambled()?;
         (bits.binary(BinaryOp::ShiftRight, 9)?.cast(DType::F32)? + 0.5)? / (1 << 23)
+    }
+
+    /// Other `U32` words, which follow from these and from an integer `key` and look unrelated to both.
+    #[doc(hidden)]
+    pub fn mixed_with(self, key: Self) -> Result<Self> {
+        (self.scrambled()? + key.cast(DType::U32))?.scrambled()
     }
 
     /// MurmurHash3's finaliser of each `U32`: a bijection in which each bit changes about half of the others.

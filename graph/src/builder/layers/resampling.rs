@@ -4,7 +4,7 @@ use std::f64::consts::PI;
 
 use super::Border;
 use crate::error::ensure;
-use crate::{DType, ReduceOp, Result, Size, Var};
+use crate::{BinaryOp, DType, ReduceOp, Result, Size, Var};
 
 /// How a value between elements is made from those around it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -81,7 +81,26 @@ impl Resampling {
     }
 }
 
-impl Var<'_> {
+/// One of the elements that each sample is made from.
+struct Tap<'g> {
+    index: Var<'g>,
+    weight: Var<'g>,
+    /// False where it lies among the zeros around the tensor.
+    is_inside: Var<'g>,
+}
+
+impl Tap<'_> {
+    /// This tap together with one along the next axis, which has this size.
+    fn combined(&self, next: &Self, size: &Size) -> Result<Self> {
+        Ok(Self {
+            index: ((self.index * size.clone())? + next.index)?,
+            weight: (self.weight * next.weight.cast(self.weight.dtype()))?,
+            is_inside: self.is_inside.and(next.is_inside)?,
+        })
+    }
+}
+
+impl<'g> Var<'g> {
     /// Scales one axis. Apply it to each in turn for a picture.
     pub fn resample(self, axis: i64, places: &Resampling, interpolation: Interpolation) -> Result<Self> {
         let (g, axis, size) = (self.builder, self.axis(axis)? as i64, self.size(axis)?);
@@ -91,8 +110,8 @@ impl Var<'_> {
             _ => {}
         }
         let scaled = ((g.iota(&places.len)? * places.step.clone())? + places.offset.clone())?;
-        let rest = (((scaled % places.divisor.clone())? + places.divisor.clone())? % places.divisor.clone())?;
-        let before = ((scaled - rest)? / places.divisor.clone())?;
+        let rest = scaled.wrapped(places.divisor.clone())?;
+        let before = (scaled - rest)?.unchecked_binary(BinaryOp::Div, places.divisor.clone())?;
         if interpolation == Interpolation::Floor {
             return self.gather(axis, before.clamp(0, size - 1)?);
         }
@@ -133,10 +152,17 @@ impl Var<'_> {
             weights = (weights / weights.reduce(ReduceOp::Sum, &[0]))?;
         }
         let weights = (axis + 1..self.rank() as i64).try_fold(weights, |weights, _| weights.unsqueeze(-1))?;
-        let Some(few @ 1..=2) = radius.known() else { return (self.gather(axis, inside)? * weights)?.sum(&[axis]) };
+        // A widened filter has taps beyond its reach, whose elements must not matter even if they are not finite.
+        let weighted = |values: Self, weights: Self| match places.widening {
+            Some(_) => (!weights.equal(0)?)?.select((values * weights)?, 0),
+            None => values * weights,
+        };
+        let Some(few @ 1..=2) = radius.known() else {
+            return weighted(self.gather(axis, inside)?, weights)?.sum(&[axis]);
+        };
         // A few terms written out fuse into one map, and make no tensor of all the taps.
         let row = |table: Self, tap: i64| table.slice(0, tap, 1, 1)?.squeeze(&[0]);
-        let term = |tap: i64| self.gather(axis, row(inside, tap)?)? * row(weights, tap);
+        let term = |tap: i64| weighted(self.gather(axis, row(inside, tap)?)?, row(weights, tap)?);
         (1..2 * few).try_fold(term(0)?, |sum, tap| sum + term(tap))
     }
 
@@ -157,21 +183,23 @@ impl Var<'_> {
         let channels_last = self.permute(&[0].into_iter().chain(2..self.rank()).chain([1]).collect::<Vec<_>>())?;
         let rows = channels_last.reshape([&shape[0] * Size::product(&shape[2..]), shape[1].clone()])?;
 
-        let mut corners = vec![(entries.cast(DType::I64)?, g.scalar(self.dtype(), 1)?)];
+        let is_inside = g.scalar(DType::Bool, true)?;
+        let mut corners = vec![Tap { index: entries.cast(DType::I64)?, weight: g.scalar(self.dtype(), 1)?, is_inside }];
         for (coordinate, size) in coordinates.iter().zip(&shape[2..]) {
             let taps = coordinate.taps(size, interpolation, border)?;
-            let pairs = corners.iter().flat_map(|corner| taps.iter().map(move |tap| (*corner, *tap)));
-            let extended = pairs.map(|((row, weight), (index, share))| {
-                Ok((((row * size.clone())? + index)?, (weight * share.cast(self.dtype()))?))
-            });
-            corners = extended.collect::<Result<_>>()?;
+            let pairs = corners.iter().flat_map(|corner| taps.iter().map(move |tap| (corner, tap)));
+            corners = pairs.map(|(corner, tap)| corner.combined(tap, size)).collect::<Result<_>>()?;
         }
-        let term = |(row, weight): (Self, Self)| rows.gather(0, row)? * weight.unsqueeze(-1);
-        corners[1..].iter().try_fold(term(corners[0])?, |sum, &corner| sum + term(corner))
+        // The zeros outside are chosen and not multiplied in, since the element that is read instead may be infinite.
+        let term = |corner: &Tap<'g>| {
+            let values = corner.is_inside.unsqueeze(-1)?.select(rows.gather(0, corner.index)?, 0)?;
+            values * corner.is_inside.select(corner.weight, 0)?.unsqueeze(-1)
+        };
+        corners[1..].iter().try_fold(term(&corners[0])?, |sum, corner| sum + term(corner))
     }
 
-    /// The indices and weights of the elements around each of these coordinates.
-    fn taps(self, size: &Size, interpolation: Interpolation, border: Option<Border>) -> Result<Vec<(Self, Self)>> {
+    /// The elements around each of these coordinates.
+    fn taps(self, size: &Size, interpolation: Interpolation, border: Option<Border>) -> Result<Vec<Tap<'g>>> {
         const FAR: f64 = 1e15;
         let (before, is_single) = (self.floor()?, interpolation == Interpolation::Floor);
         let fraction = (self - before)?;
@@ -185,7 +213,9 @@ impl Var<'_> {
                 (Interpolation::Linear, _) => Ok(fraction),
                 _ => interpolation.weight((fraction - offset)?),
             }?;
-            Ok((inside, if border.is_some() { weight } else { index.equal(inside)?.select(weight, 0)? }))
+            let is_inside =
+                if border.is_some() { self.builder.scalar(DType::Bool, true) } else { index.equal(inside) }?;
+            Ok(Tap { index: inside, weight, is_inside })
         };
         let radius = interpolation.radius();
         (1 - radius..=if is_single { 0 } else { radius }).map(tap).collect()

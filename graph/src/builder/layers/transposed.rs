@@ -1,11 +1,138 @@
 //! Transposed convolution.
 //!
 //! With a stride of `s`, outputs that lie `s` apart see the same taps. So each of the `s` phases is an ordinary
-//! convolution with `⌈size/s⌉` taps, all phases are computed as the filters of one, and a pixel shuffle interleaves
-//! them. Nothing is multiplied by the zeros that the textbook form puts between the inputs.
+//! convolution, phases with alike windows are computed as the filters of one, and a pixel shuffle interleaves them.
+//! Nothing is multiplied by a zero that is no weight, so an infinity reaches only the outputs whose windows hold it.
 
 use crate::error::ensure;
 use crate::{Result, Size, Tensor, Var, Window, limits};
+
+/// Adjacent phases along one axis that read their input through the same window.
+#[derive(Clone, Copy)]
+struct Run {
+    phases: usize,
+    /// The taps that each phase has, which may be none.
+    taps: usize,
+    /// The first phase's first tap. The next phase has the one after it.
+    first_tap: usize,
+    /// How many inputs back that tap reads.
+    delay: usize,
+}
+
+/// The phases of one axis.
+struct Phases {
+    runs: Vec<Run>,
+    /// From one tap of a phase to its next, among the weights and among the inputs.
+    tap_step: usize,
+    dilation: usize,
+    /// By how much each phase is longer than the input.
+    growth: usize,
+}
+
+impl Phases {
+    fn of(window: &Window) -> Result<Self> {
+        let &Window { size, stride, dilation, .. } = window;
+        limits::check_table(&[size].into())?;
+        let common = greatest_common_divisor(stride, dilation);
+        let tap_step = stride / common;
+        let mut first_taps = Vec::from_iter(0..size.min(tap_step));
+        first_taps.sort_by_key(|tap| tap * dilation % stride);
+
+        let empty = |phases| Run { phases, taps: 0, first_tap: 0, delay: 0 };
+        let mut runs: Vec<Run> = Vec::new();
+        let mut next_phase = 0;
+        for first_tap in first_taps {
+            let (delay, phase) = (first_tap * dilation / stride, first_tap * dilation % stride);
+            let taps = (size - first_tap).div_ceil(tap_step);
+            if phase > next_phase {
+                runs.push(empty(phase - next_phase));
+            }
+            match runs.last_mut() {
+                Some(run) if (run.taps, run.delay, run.first_tap + run.phases) == (taps, delay, first_tap) => {
+                    run.phases += 1;
+                }
+                _ => runs.push(Run { phases: 1, taps, first_tap, delay }),
+            }
+            next_phase = phase + 1;
+        }
+        if next_phase < stride {
+            runs.push(empty(stride - next_phase));
+        }
+        Ok(Self { runs, tap_step, dilation: dilation / common, growth: (size - 1) * dilation / stride })
+    }
+
+    fn window(&self, run: Run) -> Window {
+        let reach = (run.taps - 1) * self.dilation;
+        let dilation = if run.taps > 1 { self.dilation } else { 1 };
+        Window::new(run.taps).dilated(dilation).padded(run.delay + reach, self.growth - run.delay)
+    }
+
+    /// Replaces the weights' `axis` by two: the taps of a run's window, and its phases.
+    fn select<'g>(&self, run: Run, weights: Var<'g>, axis: usize) -> Result<Var<'g>> {
+        let mut shape = weights.shape().to_vec();
+        if shape[axis] == Size::from(run.taps * run.phases) {
+            shape.splice(axis..=axis, [run.taps.into(), run.phases.into()]);
+            return weights.reshape(shape)?.flip(axis as i64);
+        }
+        let tap = |i: usize| (run.first_tap + (run.taps - 1 - i / run.phases) * self.tap_step + i % run.phases) as i64;
+        let taps = Tensor::new([run.taps, run.phases], Vec::from_iter((0..run.taps * run.phases).map(tap)))?;
+        weights.gather(axis as i64, weights.builder.constant(taps))
+    }
+}
+
+fn greatest_common_divisor(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
+}
+
+/// One layer, while its runs are built.
+struct Layer<'g> {
+    input: Var<'g>,
+    weights: Var<'g>,
+    groups: usize,
+    axes: Vec<Phases>,
+}
+
+impl<'g> Layer<'g> {
+    /// The results of the `chosen` runs of the first axes and of all runs of the others, as `[batch, groups, filters]`
+    /// and then the positions and the phases of each axis.
+    fn results(&self, chosen: &[Run]) -> Result<Var<'g>> {
+        let Some(axis) = self.axes.get(chosen.len()) else { return self.convolve(chosen) };
+        let parts = axis.runs.iter().map(|&run| self.results(&[chosen, &[run]].concat()));
+        self.input.builder.concat(&parts.collect::<Result<Vec<_>>>()?, 4 + 2 * chosen.len() as i64)
+    }
+
+    /// Those of one run of each axis.
+    fn convolve(&self, runs: &[Run]) -> Result<Var<'g>> {
+        let (batch, filters, rank) = (self.input.size(0)?, self.weights.size(1)?, runs.len());
+        let phases = Vec::from_iter(runs.iter().map(|run| Size::from(run.phases)));
+        let positions = Vec::from_iter(self.input.shape()[2..].iter().zip(&self.axes).map(|(n, axis)| n + axis.growth));
+        let shape = [&[batch, self.groups.into()], &phases[..], &[filters], &positions].concat();
+        let sums = if runs.iter().any(|run| run.taps == 0) {
+            self.input.builder.full(self.input.dtype(), shape, 0)?
+        } else {
+            let windows = Vec::from_iter(self.axes.iter().zip(runs).map(|(axis, &run)| axis.window(run)));
+            self.input.conv(self.filters(runs)?, &windows, self.groups)?.reshape(shape)?
+        };
+        let pairs = (2..2 + rank).flat_map(|axis| [axis + rank + 1, axis]);
+        sums.permute(&Vec::from_iter([0, 1, 2 + rank].into_iter().chain(pairs)))
+    }
+
+    /// The weights as `[groups · phases · filters, channels / groups, taps…]`. With the filters innermost, the shuffle
+    /// moves whole pixels of a channels-last picture, and along one axis it moves nothing.
+    fn filters(&self, runs: &[Run]) -> Result<Var<'g>> {
+        let mut weights = self.weights;
+        for (index, (axis, &run)) in self.axes.iter().zip(runs).enumerate().rev() {
+            weights = axis.select(run, weights, 2 + index)?;
+        }
+        let channels = weights.size(0)? / self.groups;
+        let all_filters = runs.iter().fold(weights.size(1)? * self.groups, |count, run| count * run.phases);
+        let grouped = weights.reshape([&[self.groups.into(), channels.clone()], &weights.shape()[1..]].concat())?;
+        let tap_axes = (0..runs.len()).map(|index| 3 + 2 * index);
+        let order = [0].into_iter().chain(tap_axes.clone().map(|axis| axis + 1)).chain([2, 1]).chain(tap_axes);
+        let shape = [all_filters, channels].into_iter().chain(runs.iter().map(|run| run.taps.into()));
+        grouped.permute(&Vec::from_iter(order))?.reshape(shape)
+    }
+}
 
 impl Var<'_> {
     /// Spreads `[batch, channels, spatial…]` by the weights `[channels, filters / groups, window…]`: the gradient of
@@ -16,13 +143,14 @@ impl Var<'_> {
         let fits = [self.rank(), weights.rank()] == [windows.len() + 2; 2]
             && groups > 0
             && windows.iter().all(is_valid)
-            && g.assume_equal(self.size(1)?, weights.size(0)?);
+            && g.assume_equal(self.size(1)?, weights.size(0)?)
+            && windows.iter().zip(&weights.shape()[2..]).all(|(window, size)| g.assume_equal(size, window.size));
         ensure!(fits, "cannot spread {} by weights {} in {groups} groups", self.shown(), weights.shown());
 
-        let taps = |w: &Window| ((w.size - 1) * w.dilation + 1).div_ceil(w.stride);
-        let dense: Vec<Window> = windows.iter().map(taps).map(|n| Window::new(n).padded(n - 1, n - 1)).collect();
-        let phases = self.conv(weights.by_phase(windows, &dense, groups)?, &dense, groups)?;
-        let mut result = phases.interleaved(groups, weights.size(1)?, windows)?;
+        let axes = windows.iter().map(Phases::of).collect::<Result<_>>()?;
+        let phases = Layer { input: self, weights, groups, axes }.results(&[])?;
+        let merged = Vec::from_iter(phases.shape()[1..].chunks(2).map(Size::product));
+        let mut result = phases.reshape([&[self.size(0)?], &merged[..]].concat())?;
 
         let mut padding = vec![(Size::ZERO, Size::ZERO); self.rank()];
         for (axis, window) in (2..).zip(windows) {
@@ -32,53 +160,5 @@ impl Var<'_> {
             result = result.slice(axis, &start, stop - &start, 1)?;
         }
         result.pad(&padding, 0)
-    }
-
-    /// The weights as `[groups · phases · filters, channels / groups, taps…]`. With the filters innermost, the shuffle
-    /// moves whole pixels of a channels-last picture, and along one axis it moves nothing.
-    fn by_phase(self, windows: &[Window], dense: &[Window], groups: usize) -> Result<Self> {
-        let (channels, filters) = (self.size(0)? / groups, self.size(1)?);
-        let (mut weights, mut split) = (self, vec![groups.into(), channels.clone(), filters.clone()]);
-        for (axis, (window, dense)) in (2..).zip(windows.iter().zip(dense)) {
-            let mut merged = weights.shape();
-            merged[axis as usize] = &merged[axis as usize] * window.dilation;
-            let dilated = weights.unsqueeze(axis + 1)?.filled_to(axis + 1, window.dilation.into())?.reshape(merged)?;
-            weights =
-                dilated.slice(axis, 0, window.extent(), 1)?.filled_to(axis, Size::from(dense.size) * window.stride)?;
-            split.extend([dense.size.into(), window.stride.into()]);
-        }
-        let tap_axes = (0..windows.len()).map(|i| 3 + 2 * i);
-        let flipped = tap_axes.clone().try_fold(weights.reshape(split)?, |weights, axis| weights.flip(axis as i64))?;
-        let order = [0].into_iter().chain(tap_axes.clone().map(|axis| axis + 1)).chain([2, 1]).chain(tap_axes);
-        let all_filters = windows.iter().fold(filters * groups, |count, window| count * window.stride);
-        let shape = [all_filters, channels].into_iter().chain(dense.iter().map(|window| window.size.into()));
-        flipped.permute(&order.collect::<Vec<_>>())?.reshape(shape)
-    }
-
-    /// The tensor with zeros after it along `axis`. They are stored, so that constant weights stay constant.
-    fn filled_to(self, axis: i64, len: Size) -> Result<Self> {
-        let (g, mut shape) = (self.builder, self.shape());
-        shape[self.axis(axis)?] = len - self.size(axis)?;
-        let zeros = match shape.iter().map(|size| usize::try_from(size.known()?).ok()).collect::<Option<Vec<_>>>() {
-            Some(shape) if self.is_constant() => {
-                limits::check_table(&shape[..].into())?;
-                g.constant(Tensor::zeros(self.dtype(), shape)?)
-            }
-            _ => g.full(self.dtype(), shape, 0)?,
-        };
-        g.concat(&[self, zeros], axis)
-    }
-
-    /// Turns `[batch, groups · phases · filters, spatial…]` into `[batch, groups · filters, spatial · stride…]`.
-    fn interleaved(self, groups: usize, filters: Size, windows: &[Window]) -> Result<Self> {
-        let (batch, rank) = (self.size(0)?, windows.len());
-        let (spatial, strides) = (&self.shape()[2..], windows.iter().map(|w| w.stride.into()).collect::<Vec<Size>>());
-        let pairs = (2..2 + rank).flat_map(|axis| [axis + rank + 1, axis]);
-        let order: Vec<usize> = [0, 1, 2 + rank].into_iter().chain(pairs).collect();
-        let grown: Vec<Size> = spatial.iter().zip(&strides).map(|(size, stride)| size * stride).collect();
-        let whole = [&[batch.clone(), &filters * groups], &grown[..]].concat();
-        self.reshape([&[batch, groups.into()], &strides[..], &[filters], spatial].concat())?
-            .permute(&order)?
-            .reshape(whole)
     }
 }

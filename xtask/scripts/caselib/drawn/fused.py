@@ -59,7 +59,7 @@ def group_query_attention(d: Draw) -> Trial:
         part *= (np.arange(past + spare) <= last[:, None] - new)[:, None, :, None]
     rotates = d.flag()
     tables = rotary_tables(d, 8) if rotates else [None, None]
-    extras: list[Operand] = [None]
+    extras: list[Operand] = [d.maybe(d.integers(0, 5, batch, new)) if rotates else None]
     extras += [d.one_of(None, None, d.floats(1, 1, new, past + new)), d.one_of(None, None, d.floats(few * run))]
     extras += [None, None, *(Stored(d.floats(16)) for _ in range(d.one_of(0, 0, 2)))]
     attributes: Values = {"num_heads": few * run, "kv_num_heads": few, "do_rotary": rotates, "scale": d.maybe(0.3)}

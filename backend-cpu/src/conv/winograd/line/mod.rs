@@ -5,8 +5,11 @@
 //! which is transformed by itself and adds its channels to the depth of the eight products.
 //!
 //! The points are 0, ±1, ±2, ±½ and infinity. The tiles whose outputs interleave, one for each step of the dilation,
-//! are a *strip*.
+//! are a *strip*. [Uneven](uneven) tiles go the direct way.
 
+mod transforms;
+
+use std::cell::Cell;
 use std::ops::Range;
 
 use ferrule_runtime::Result;
@@ -14,14 +17,16 @@ use ferrule_runtime::graph::DType;
 use ferrule_runtime::schedule::Kernel;
 use ferrule_runtime::tensor_core::Layout;
 
+use self::transforms::{Inputs, Outputs};
 use super::Stage;
+use super::uneven::{self, Place, Uneven};
 use crate::SimdLevel;
 use crate::conv::{CHANNELS_LAST, Geometry, windows};
 use crate::epilogue::{Corner, Epilogue, Region, Target};
 use crate::gemm::{Gemm, Matrix, Words};
 use crate::launch::{Binder, Engine, Frame, Launch, View, Workspace, share};
 use crate::memory::{Address, Plane};
-use crate::simd::{Entry, Routine, Simd, prefetch};
+use crate::simd::Entry;
 use crate::weights::Packed;
 
 const POINTS: usize = 8;
@@ -53,10 +58,14 @@ pub(in crate::conv) fn pays(kernel: &Kernel, weights: &Layout) -> bool {
     let bytes = [down.size, cut.chunks, channels, filters].into_iter().fold(POINTS * 4, usize::saturating_mul);
     let is_long = kernel.shape[3].known().is_none_or(|width| width as usize >= 2 * cut.outputs * across.dilation);
     let is_suited = across.size >= 3 && across.stride == 1 && across.dilation <= MOST_TILES && is_long;
-    is_suited && kernel.inputs[0].dtype == DType::F32 && channels >= 16 && bytes <= MOST_WEIGHT_BYTES
+    is_suited
+        && !kernel.needs_plain_sums
+        && kernel.inputs[0].dtype == DType::F32
+        && channels >= 16
+        && bytes <= MOST_WEIGHT_BYTES
 }
 
-/// The transformed weights: for each point, a packed matrix of sources and channels by filters.
+/// The transformed weights: for each point, a packed matrix of sources and channels by filters. The plain ones follow.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Filters {
     /// `[filters, channels, lines, taps]`.
@@ -76,7 +85,7 @@ impl Filters {
     }
 
     pub(crate) fn floats(&self) -> usize {
-        POINTS * self.gemm().matrix_floats()
+        POINTS * self.gemm().matrix_floats() + uneven::panels(&self.weights, self.level).floats()
     }
 
     /// # Safety
@@ -85,6 +94,9 @@ impl Filters {
         let (shape, strides, gemm) = (self.weights.shape(), self.weights.strides(), self.gemm());
         let (channels, cut, lanes) = (shape[1], Cut::of(shape[3]), self.level.lanes());
         let (depth, factors, matrix) = (shape[2] * cut.chunks * channels, factors(cut.taps), gemm.matrix_floats());
+        let plain = to.plus(POINTS * matrix * size_of::<f32>());
+        // SAFETY: the caller's.
+        unsafe { uneven::panels(&self.weights, self.level).pack(engine, from, plain) };
         engine.split(gemm.panels() * depth, POINTS * gemm.width(), |rows, _| {
             for (panel, row) in rows.map(|row| (gemm.columns_of(row / depth), row % depth)) {
                 let (line, first) = (row / channels / cut.chunks, row / channels % cut.chunks * cut.taps);
@@ -130,6 +142,7 @@ struct Lines {
     epilogue: Epilogue,
     transform_input: Entry<Inputs>,
     transform_output: Entry<Outputs>,
+    uneven: Uneven,
     /// The strips in a line, and in all pictures.
     strips: (usize, usize),
     /// Tasks are blocks of strips times groups of panels.
@@ -156,12 +169,14 @@ pub(in crate::conv) fn bind(
     let groups = if blocks < 2 * threads { threads.min(gemm.panels()) } else { 1 };
     let blocks = blocks.next_multiple_of(threads.div_ceil(groups)).min(count);
     let (most, width) = (count.div_ceil(blocks) * across.dilation, gemm.columns.min(gemm.least_span() * gemm.width()));
+    let reach = (cut.chunks - 1) * cut.taps + POINTS;
     Ok(Box::new(Lines {
         epilogue: Epilogue::bind(binder, &CHANNELS_LAST, (1, most * cut.outputs * width), workspace)?,
         inputs: Stage::new(POINTS, most, down.taps * cut.chunks * channels, workspace),
         products: Stage::new(POINTS, most, width, workspace),
         transform_input: level.entry::<Inputs>(),
         transform_output: level.entry::<Outputs>(),
+        uneven: Uneven::new(geometry, [1, cut.outputs], [down.taps, reach], level, workspace)?,
         strips: (in_line, count),
         geometry,
         cut,
@@ -182,7 +197,7 @@ impl Launch for Lines {
             let rows = self.first_row(strips.start)..self.first_row(strips.end);
             // SAFETY: the stages are this thread's own, and no other task has these strips with these panels.
             unsafe {
-                self.transform_inputs(frame, thread, strips.clone());
+                let is_uneven = self.transform_inputs(frame, thread, strips.clone());
                 for panels in panels.clone().step_by(span).map(|first| first..panels.end.min(first + span)) {
                     if frame.watch.stops(panels.start / span, self.gemm.work(rows.len(), &panels)) {
                         return;
@@ -204,7 +219,10 @@ impl Launch for Lines {
                             panels.clone(),
                         );
                     }
-                    self.transform_outputs(frame, thread, strips.clone(), region.columns.len(), &target);
+                    if is_uneven.contains(&true) {
+                        self.convolve(frame, thread, (strips.clone(), &is_uneven), weights, panels.clone());
+                    }
+                    self.transform_outputs(frame, thread, (strips.clone(), &is_uneven), region.columns.len(), &target);
                     self.epilogue.close(frame, thread, &target, &region);
                 }
             }
@@ -226,30 +244,60 @@ impl Lines {
         line * self.geometry.across.output + pixels.start
     }
 
-    unsafe fn transform_inputs(&self, frame: &Frame<'_>, thread: usize, strips: Range<usize>) {
-        let Geometry { channels, down, across, .. } = self.geometry;
-        let ahead = strips.len() * self.cut.outputs * across.dilation * channels;
-        for (slot, (line, pixels)) in strips.map(|strip| self.locate(strip)).enumerate() {
-            let (picture, mut points) = (line / down.output, self.inputs.at(frame, thread, 0, slot * across.dilation));
-            for tap in 0..down.taps {
-                let y = (line % down.output * down.stride + tap * down.dilation).wrapping_sub(down.before);
-                let start = (picture * down.input).wrapping_add(y).wrapping_mul(across.input * channels);
-                for chunk in 0..self.cut.chunks {
-                    let inputs = Inputs {
-                        line: frame.start(&self.picture).at(start),
-                        width: if y < down.input { across.input } else { 0 },
-                        first: (pixels.start + chunk * self.cut.taps * across.dilation).wrapping_sub(across.before),
-                        dilation: across.dilation,
-                        channels,
-                        ahead,
-                        points,
-                        stage: self.inputs,
-                    };
-                    // SAFETY: it reads only pixels of the picture, and writes one source of this strip's tiles.
-                    unsafe { (self.transform_input)(&inputs) };
-                    points = points.wrapping_add(channels);
-                }
+    /// The place of each tile of some strips, and how many of its outputs exist.
+    fn tiles(&self, strips: Range<usize>) -> impl Iterator<Item = (Place, usize)> {
+        let Geometry { down, across, .. } = self.geometry;
+        strips.map(|strip| self.locate(strip)).flat_map(move |(line, pixels)| {
+            let (picture, y) = (line / down.output, line % down.output);
+            let is_whole = pixels.len() == self.cut.outputs * across.dilation;
+            (pixels.start..pixels.start + across.dilation).map(move |x| {
+                let outputs =
+                    if is_whole { self.cut.outputs } else { pixels.end.saturating_sub(x).div_ceil(across.dilation) };
+                (Place { picture, y, x }, outputs)
+            })
+        })
+    }
+
+    /// Also says which of the tiles are uneven.
+    unsafe fn transform_inputs(&self, frame: &Frame<'_>, thread: usize, strips: Range<usize>) -> [bool; MOST_TILES] {
+        let Geometry { channels, across, .. } = self.geometry;
+        let mut is_uneven = [false; MOST_TILES];
+        let mut inputs = Inputs {
+            pictures: frame.start(&self.picture).at(0),
+            geometry: self.geometry,
+            cut: self.cut,
+            place: Place { picture: 0, y: 0, x: 0 },
+            outputs: 0,
+            ahead: strips.len() * self.cut.outputs * across.dilation * channels,
+            points: std::ptr::null_mut(),
+            point_stride: self.inputs.point_stride,
+            is_even: Cell::new(true),
+        };
+        for (slot, (place, outputs)) in self.tiles(strips).enumerate() {
+            (inputs.place, inputs.outputs, inputs.points) =
+                (place, outputs.max(1), self.inputs.at(frame, thread, 0, slot));
+            // SAFETY: both read only pixels of the picture, and the transform writes this tile's slot.
+            unsafe {
+                (self.transform_input)(&inputs);
+                is_uneven[slot] = outputs > 0 && !inputs.is_even.get() && self.uneven.is_uneven(inputs.pictures, place);
             }
+        }
+        is_uneven
+    }
+
+    unsafe fn convolve(
+        &self,
+        frame: &Frame<'_>,
+        thread: usize,
+        (strips, is_uneven): (Range<usize>, &[bool]),
+        weights: Address,
+        panels: Range<usize>,
+    ) {
+        let sources = [frame.start(&self.picture).at(0), weights.at(POINTS * self.gemm.matrix_floats())];
+        let sources = sources.map(<*mut f32>::cast_const);
+        for (slot, (place, _)) in self.tiles(strips).enumerate().filter(|&(slot, _)| is_uneven[slot]) {
+            // SAFETY: the plain weights follow the transformed ones, and the stage is this thread's own.
+            unsafe { self.uneven.convolve((frame, thread), sources, place, panels.clone(), (self.products, slot)) };
         }
     }
 
@@ -276,7 +324,7 @@ impl Lines {
         &self,
         frame: &Frame<'_>,
         thread: usize,
-        strips: Range<usize>,
+        (strips, is_uneven): (Range<usize>, &[bool]),
         filters: usize,
         target: &Target,
     ) {
@@ -284,127 +332,12 @@ impl Lines {
         for (slot, (_, pixels)) in strips.map(|strip| self.locate(strip)).enumerate() {
             let (points, rows) = (self.products.at(frame, thread, 0, slot * dilation), row..row + pixels.len());
             let (stage, outputs) = (self.products, self.cut.outputs);
+            let is_uneven = is_uneven[slot * dilation..][..dilation].as_ptr();
             row = rows.end;
             // SAFETY: the strip writes only its pixels in the open block.
-            unsafe { (self.transform_output)(&Outputs { points, stage, filters, dilation, outputs, rows, target }) };
-        }
-    }
-}
-
-/// Takes one source of a strip's tiles to their points.
-struct Inputs {
-    line: *const f32,
-    /// The pixels in the line, or 0 if it is padding.
-    width: usize,
-    /// The first tile's first pixel, which wraps around if it lies before the line.
-    first: usize,
-    dilation: usize,
-    channels: usize,
-    /// How many floats further on the next task reads.
-    ahead: usize,
-    points: *mut f32,
-    stage: Stage,
-}
-
-impl Routine for Inputs {
-    type Args = Self;
-
-    #[inline(always)]
-    unsafe fn run<S: Simd>(&Self { line, width, first, dilation, channels, ahead, points, stage }: &Self) {
-        for tile in 0..dilation {
-            let x = first.wrapping_add(tile);
-            let is_inside = x < width && x + (POINTS - 1) * dilation < width;
-            for channel in (0..channels.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
-                let (lanes, start) =
-                    (channels - channel, line.wrapping_add(x.wrapping_mul(channels)).wrapping_add(channel));
-                // SAFETY: the caller's.
-                unsafe {
-                    let (mut d, to) = ([S::splat(0.0); POINTS], points.add(tile * stage.tile_stride + channel));
-                    for (i, value) in d.iter_mut().enumerate() {
-                        let address = start.wrapping_add(i * dilation * channels);
-                        if is_inside || x.wrapping_add(i * dilation) < width {
-                            *value = S::load_up_to(address, lanes);
-                        }
-                        if channel.is_multiple_of(16) {
-                            prefetch(address.wrapping_add(ahead));
-                        }
-                    }
-                    for (point, value) in input(d).into_iter().enumerate() {
-                        value.store_up_to(to.add(point * stage.point_stride), lanes);
-                    }
-                }
-            }
-        }
-    }
-}
-
-/// Each point's row holds the coefficients of the polynomial whose roots are the other finite points.
-#[inline(always)]
-fn input<S: Simd>(d: [S; POINTS]) -> [S; POINTS] {
-    let (v, mut points) = (d[0], d);
-    // For these roots, the polynomial with all of them is x⁷ − 21/4·x⁵ + 21/4·x³ − x.
-    points[0] = (d[2] - d[4]).mul_add(v.of(5.25), d[6] - d[0]);
-    points[7] = (d[3] - d[5]).mul_add(v.of(5.25), d[7] - d[1]);
-    for (i, root) in ROOTS.into_iter().enumerate() {
-        let (b, c) = (ROOTS[(i + 1) % 3], ROOTS[(i + 2) % 3]);
-        let (sum, product) = (v.of(-(b * b + c * c)), v.of(b * b * c * c));
-        let (even, odd) =
-            (d[2].mul_add(product, d[4].mul_add(sum, d[6])), d[1].mul_add(product, d[3].mul_add(sum, d[5])));
-        (points[2 * i + 1], points[2 * i + 2]) = (odd.mul_add(v.of(root), even), odd.mul_add(v.of(-root), even));
-    }
-    points
-}
-
-/// Takes the products of a strip's tiles to its pixels.
-struct Outputs {
-    points: *const f32,
-    stage: Stage,
-    filters: usize,
-    dilation: usize,
-    /// Those of a whole tile.
-    outputs: usize,
-    /// The strip's rows in the target's block.
-    rows: Range<usize>,
-    target: *const Target,
-}
-
-impl Routine for Outputs {
-    type Args = Self;
-
-    #[inline(always)]
-    unsafe fn run<S: Simd>(&Self { points, stage, filters, dilation, outputs, ref rows, target }: &Self) {
-        // SAFETY: the caller's.
-        let (target, rows) = (unsafe { &*target }, rows.clone());
-        let (is_plain, plane) = (target.is_plain(), target.plane);
-        for tile in 0..dilation.min(rows.len()) {
-            for column in (0..filters.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
-                // SAFETY: the caller's; the products are padded to whole vectors.
-                unsafe {
-                    let mut m = [S::splat(0.0); POINTS];
-                    for (point, value) in m.iter_mut().enumerate() {
-                        *value = S::load(points.add(point * stage.point_stride + tile * stage.tile_stride + column));
-                    }
-                    // The roots' powers, times the sum of their two points for even ones and the difference for odd.
-                    let (b, c) = (m[0].of(ROOTS[1]), m[0].of(ROOTS[2]));
-                    let mut now = [m[1] + m[2], m[3] + m[4], m[5] + m[6]];
-                    let (mut next, mut end) = ([m[1] - m[2], (m[3] - m[4]) * b, (m[5] - m[6]) * c], m[0]);
-                    let mut corner = Corner { row: rows.start + tile, column, last_lanes: filters - column };
-                    for output in 0..outputs {
-                        let pixel = [[(now[0] + now[1]) + (now[2] + end)]];
-                        if is_plain {
-                            corner.store(&pixel, plane)
-                        } else {
-                            target.store(pixel, corner)
-                        }
-                        (now, next) = (next, [now[0], now[1] * (b * b), now[2] * (c * c)]);
-                        end = if output + 2 == outputs { m[7] } else { b.of(0.0) };
-                        corner.row += dilation;
-                        if corner.row >= rows.end {
-                            break;
-                        }
-                    }
-                }
-            }
+            unsafe {
+                (self.transform_output)(&Outputs { points, stage, filters, dilation, outputs, rows, target, is_uneven })
+            };
         }
     }
 }

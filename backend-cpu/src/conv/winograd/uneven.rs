@@ -1,0 +1,183 @@
+//! Tiles that are computed directly, because their inputs differ too much in size.
+//!
+//! Each output of a tile gets a rounding error in proportion to the greatest input of the whole tile, and a NaN or an
+//! infinity spreads over all. So a tile goes Winograd's way only if each of its windows holds a value that is nearly as
+//! great as any. The input transforms have a quick test that passes nearly all such tiles. This has the full one.
+
+use std::ops::Range;
+
+use ferrule_runtime::Result;
+use ferrule_runtime::tensor_core::Layout;
+
+use super::Stage;
+use crate::SimdLevel;
+use crate::conv::Geometry;
+use crate::epilogue::Target;
+use crate::gemm::pack::Panels;
+use crate::gemm::{Blocking, Gemm, Matrix, Segment, Words};
+use crate::launch::{Frame, Workspace};
+use crate::memory::Plane;
+use crate::simd::{Entry, Routine, Simd};
+
+/// How many times greater than a window's greatest value that of its tile may be.
+const MAX_RATIO: f32 = 32.0;
+
+/// A transform of greater values may overflow.
+const MAX_MAGNITUDE: f32 = 1e30;
+
+/// The most outputs of a tile.
+const MAX_OUTPUTS: usize = 16;
+
+/// The quick test. `squares` adds up to the sum of the squares of a tile's inputs, and each of the `witnesses` to that of
+/// one pixel. Every window holds one of those pixels.
+#[inline(always)]
+pub(super) fn is_plainly_even<S: Simd, const COUNT: usize>(squares: S, witnesses: [S; COUNT]) -> bool {
+    let (allowed, mut holds) = (squares * squares.of(-1.0 / (MAX_RATIO * MAX_RATIO)), true);
+    for witness in witnesses {
+        // Squares too small to count, and those that have overflowed, fail too.
+        holds &= (witness + allowed).sum() > 1.0 / MAX_MAGNITUDE;
+    }
+    holds
+}
+
+/// How `[filters, channels, lines, taps]` weights are packed for the direct way, behind their transformed form.
+pub(super) fn panels(weights: &Layout, level: SimdLevel) -> Panels {
+    Panels::new(&weights.permute(&[2, 3, 1, 0]), 0, Words::Floats, level)
+}
+
+/// Where a tile lies: its picture, and its first output's row and column.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub(super) picture: usize,
+    pub(super) y: usize,
+    pub(super) x: usize,
+}
+
+/// Finds and computes the uneven tiles of one layer. A tile's outputs, and its inputs, lie a dilation apart.
+pub(super) struct Uneven {
+    geometry: Geometry,
+    /// Those of a tile, down and across.
+    outputs: [usize; 2],
+    /// The inputs that its transforms read.
+    inputs: [usize; 2],
+    gemm: Gemm,
+    /// A thread's room for those inputs.
+    patch: usize,
+    measure: Entry<Magnitude>,
+}
+
+impl Uneven {
+    pub(super) fn new(
+        geometry: Geometry,
+        outputs: [usize; 2],
+        inputs: [usize; 2],
+        level: SimdLevel,
+        workspace: &mut Workspace,
+    ) -> Result<Self> {
+        let Geometry { channels, filters, down, across, .. } = geometry;
+        let line = |y: usize| Segment { start: y * inputs[1] * channels, len: across.taps * channels };
+        let segments = Vec::from_iter((0..down.taps).map(line));
+        Ok(Self {
+            geometry,
+            outputs,
+            inputs,
+            gemm: Gemm::new(level, Words::Floats, segments, filters, Blocking::USUAL)?,
+            patch: workspace.local(inputs[0] * inputs[1] * channels * size_of::<f32>()),
+            measure: level.entry::<Magnitude>(),
+        })
+    }
+
+    /// The position in the pictures of a tile's input, unless that is padding.
+    fn input(&self, place: Place, row: usize, column: usize) -> Option<usize> {
+        let Geometry { channels, down, across, .. } = self.geometry;
+        let y = (place.y * down.stride + row * down.dilation).checked_sub(down.before)?;
+        let x = (place.x + column * across.dilation).checked_sub(across.before)?;
+        (y < down.input && x < across.input).then(|| ((place.picture * down.input + y) * across.input + x) * channels)
+    }
+
+    /// The full test.
+    ///
+    /// # Safety
+    /// `pictures` is the layer's input.
+    pub(super) unsafe fn is_uneven(&self, pictures: *const f32, place: Place) -> bool {
+        let Geometry { channels, down, across, .. } = self.geometry;
+        let rows = self.outputs[0].min(down.output - place.y);
+        let columns = self.outputs[1].min(across.output.saturating_sub(place.x).div_ceil(across.dilation));
+        let reading =
+            |input: usize, taps: usize, outputs: usize| (input + 1).saturating_sub(taps)..outputs.min(input + 1);
+        // These are bits, which order sizes as numbers do and put NaN last.
+        let (mut greatest, mut windows) = (0, [0; MAX_OUTPUTS]);
+        for (row, column) in (0..self.inputs[0]).flat_map(|row| (0..self.inputs[1]).map(move |column| (row, column))) {
+            let Some(position) = self.input(place, row, column) else { continue };
+            let mut size = 0;
+            // SAFETY: the pixel lies in the caller's pictures.
+            unsafe { (self.measure)(&Magnitude { pixel: pictures.add(position), channels, bits: &raw mut size }) };
+            greatest = greatest.max(size);
+            for y in reading(row, down.taps, rows) {
+                for x in reading(column, across.taps, columns) {
+                    windows[y * columns + x] = size.max(windows[y * columns + x]);
+                }
+            }
+        }
+        let least = windows[..rows * columns].iter().min().map_or(f32::INFINITY, |&bits| f32::from_bits(bits));
+        greatest > MAX_MAGNITUDE.min(least * MAX_RATIO).to_bits()
+    }
+
+    /// Computes a tile for some panels of filters. Its outputs, row by row, take the place of its first products.
+    ///
+    /// # Safety
+    /// `pictures` is the layer's input, `weights` is packed as [`panels`] says, and the stage is this thread's.
+    pub(super) unsafe fn convolve(
+        &self,
+        (frame, thread): (&Frame<'_>, usize),
+        [pictures, weights]: [*const f32; 2],
+        place: Place,
+        panels: Range<usize>,
+        (products, slot): (Stage, usize),
+    ) {
+        let channels = self.geometry.channels;
+        let pixel = |row: usize, column: usize| {
+            frame.local(thread, self.patch).at::<f32>((row * self.inputs[1] + column) * channels)
+        };
+        for (row, column) in (0..self.inputs[0]).flat_map(|row| (0..self.inputs[1]).map(move |column| (row, column))) {
+            let (to, bytes) = (pixel(row, column).cast::<u8>(), channels * size_of::<f32>());
+            // SAFETY: it copies a pixel of the caller's pictures to one of this thread's patch.
+            unsafe {
+                match self.input(place, row, column) {
+                    Some(position) => pictures.add(position).cast::<u8>().copy_to_nonoverlapping(to, bytes),
+                    None => to.write_bytes(0, bytes),
+                }
+            }
+        }
+        let [down, across] = self.outputs;
+        let windows: [_; MAX_OUTPUTS] = std::array::from_fn(|i| pixel(i / across, i % across).cast_const());
+        let plane = Plane::of_rows(products.at(frame, thread, 0, slot), products.point_stride as isize);
+        // SAFETY: the patch holds the windows, and the stage has more points than a tile has outputs.
+        unsafe {
+            self.gemm.multiply(&windows[..down * across], Matrix::of_words(weights), panels, &Target::plain(plane))
+        };
+    }
+}
+
+/// Finds the bits of the greatest absolute value among a pixel's channels.
+struct Magnitude {
+    pixel: *const f32,
+    channels: usize,
+    bits: *mut u32,
+}
+
+impl Routine for Magnitude {
+    type Args = Self;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&Self { pixel, channels, bits }: &Self) {
+        let mut greatest = 0;
+        // SAFETY: the caller's.
+        unsafe {
+            for channel in 0..channels {
+                greatest = greatest.max(pixel.add(channel).cast::<u32>().read_unaligned() & (u32::MAX >> 1));
+            }
+            bits.write(greatest);
+        }
+    }
+}

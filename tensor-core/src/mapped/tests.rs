@@ -1,0 +1,71 @@
+use std::fs;
+
+use tempfile::{NamedTempFile, TempPath};
+
+use super::*;
+
+const LEN: usize = 500_000;
+
+/// A file large enough to be mapped, and its floats, which are misaligned.
+fn mapped() -> (TempPath, Vec<f32>, Tensor) {
+    let path = NamedTempFile::new().unwrap().into_temp_path();
+    let values: Vec<f32> = (0..LEN).map(|i| i as f32).collect();
+    fs::write(&path, [&[7], bytemuck::cast_slice(&values)].concat()).unwrap();
+    let file = MappedFile::open(&path).unwrap();
+    let tensor = file.tensor(DType::F32, [LEN], file.bytes().slice(1..)).unwrap();
+    (path, values, tensor)
+}
+
+fn is_reported_as_changed(tensor: &Tensor) -> bool {
+    tensor.check_unchanged().is_err_and(|error| error.to_string().contains("has changed since it was loaded"))
+}
+
+#[test]
+fn a_tensor_survives_eviction() {
+    let (_path, values, tensor) = mapped();
+    tensor.evict();
+    assert_eq!(tensor.to_vec::<f32>().unwrap(), values);
+}
+
+#[test]
+fn a_detached_tensor_is_shared_and_outlives_a_write() {
+    let (path, values, tensor) = mapped();
+    let copy = tensor.detached().unwrap();
+    assert_eq!(tensor.detached().unwrap().bytes().as_ptr(), copy.bytes().as_ptr());
+    fs::write(&path, vec![0; 4 * LEN + 1]).unwrap();
+    assert!(is_reported_as_changed(&tensor) && !is_reported_as_changed(&copy));
+    assert_eq!(copy.to_vec::<f32>().unwrap(), values);
+    drop(copy);
+    assert!(tensor.detached().is_err());
+}
+
+#[cfg(unix)]
+#[test]
+fn reading_a_file_that_was_cut_short_is_an_error_and_no_signal() {
+    let (path, _, tensor) = mapped();
+    fs::write(&path, b"short").unwrap();
+    assert_eq!(tensor.at(LEN - 1).to_f64(), 0.0);
+    assert!(is_reported_as_changed(&tensor));
+}
+
+#[cfg(unix)]
+#[test]
+fn a_write_that_keeps_the_size_and_the_time_is_noticed() {
+    let (path, _, tensor) = mapped();
+    let modified = path.metadata().unwrap().modified().unwrap();
+    fs::write(&path, vec![0; 4 * LEN + 1]).unwrap();
+    File::options().write(true).open(&path).unwrap().set_modified(modified).unwrap();
+    assert!(is_reported_as_changed(&tensor));
+}
+
+#[cfg(unix)]
+#[test]
+fn moving_replacing_and_deleting_are_harmless() {
+    let (path, values, tensor) = mapped();
+    let moved = NamedTempFile::new().unwrap().into_temp_path();
+    fs::rename(&path, &moved).unwrap();
+    fs::write(&path, b"another").unwrap();
+    tensor.check_unchanged().unwrap();
+    fs::rename(&path, &moved).unwrap();
+    assert_eq!(tensor.detached().unwrap().to_vec::<f32>().unwrap(), values);
+}

@@ -1,0 +1,201 @@
+//! Locks that the child of a `fork` finds unlocked.
+//!
+//! A child has only the thread that forked, so a lock that another thread held at that moment would stay locked for
+//! ever. A fork therefore waits until no thread is inside a [`Mutex`], and keeps all out until it is done. Hold one only
+//! for a moment; long work takes [`Turns`].
+
+#![allow(unsafe_code, reason = "the handlers of a fork are registered with the C library")]
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::PoisonError;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::time::Duration;
+use std::{process, thread};
+
+use crate::limits::{self, Stop};
+
+/// How often a thread that waits for its turn looks again.
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
+
+/// The threads that hold a mutex or wait for one.
+static INSIDE: AtomicUsize = AtomicUsize::new(0);
+/// The forks that are under way.
+static FORKS: AtomicUsize = AtomicUsize::new(0);
+static HAS_HANDLERS: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    /// The mutexes that this thread holds.
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Like the standard mutex. A panic does not poison it.
+#[derive(Debug, Default)]
+pub struct Mutex<T>(std::sync::Mutex<T>);
+
+/// The value of a locked [`Mutex`].
+pub struct MutexGuard<'a, T> {
+    /// Declared first, so that it ends first.
+    guard: std::sync::MutexGuard<'a, T>,
+    _no_fork: NoFork,
+}
+
+impl<T> Mutex<T> {
+    /// An unlocked mutex.
+    pub const fn new(value: T) -> Self {
+        Self(std::sync::Mutex::new(value))
+    }
+
+    /// Waits for the lock.
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        let no_fork = NoFork::new();
+        MutexGuard { guard: self.0.lock().unwrap_or_else(PoisonError::into_inner), _no_fork: no_fork }
+    }
+}
+
+impl<T> Deref for MutexGuard<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.guard
+    }
+}
+
+impl<T> DerefMut for MutexGuard<'_, T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.guard
+    }
+}
+
+/// Lets one thread of a process at a time do some long work. A fork does not wait for it, and the child starts anew.
+#[derive(Debug, Default)]
+pub struct Turns {
+    /// The process in which the work is under way, or 0.
+    process: AtomicU32,
+}
+
+/// The turn lasts until this is dropped.
+pub struct Turn<'a>(&'a Turns);
+
+impl Turns {
+    /// Waits for this thread's turn, or until it is interrupted.
+    pub fn wait(&self) -> Result<Turn<'_>, Stop> {
+        while self.process.swap(process::id(), SeqCst) == process::id() {
+            limits::check()?;
+            thread::sleep(POLL_INTERVAL);
+        }
+        Ok(Turn(self))
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.0.process.store(0, SeqCst);
+    }
+}
+
+/// While it lives, a fork waits. It stays on its thread.
+pub struct NoFork(PhantomData<*const ()>);
+
+impl NoFork {
+    /// Waits for any fork that is under way.
+    #[allow(clippy::new_without_default, reason = "making one is an action, as locking is")]
+    pub fn new() -> Self {
+        if !HAS_HANDLERS.load(SeqCst) && !HAS_HANDLERS.swap(true, SeqCst) {
+            register_handlers();
+        }
+        if DEPTH.replace(DEPTH.get() + 1) == 0 {
+            INSIDE.fetch_add(1, SeqCst);
+            while FORKS.load(SeqCst) > 0 {
+                INSIDE.fetch_sub(1, SeqCst);
+                thread::yield_now();
+                INSIDE.fetch_add(1, SeqCst);
+            }
+        }
+        Self(PhantomData)
+    }
+}
+
+impl Drop for NoFork {
+    fn drop(&mut self) {
+        if DEPTH.replace(DEPTH.get() - 1) == 1 {
+            INSIDE.fetch_sub(1, SeqCst);
+        }
+    }
+}
+
+#[cfg(unix)]
+fn register_handlers() {
+    fn own_share() -> usize {
+        usize::from(DEPTH.get() > 0)
+    }
+
+    extern "C" fn before() {
+        FORKS.fetch_add(1, SeqCst);
+        while INSIDE.load(SeqCst) > own_share() {
+            thread::yield_now();
+        }
+    }
+
+    extern "C" fn in_parent() {
+        FORKS.fetch_sub(1, SeqCst);
+    }
+
+    extern "C" fn in_child() {
+        INSIDE.store(own_share(), SeqCst);
+        FORKS.store(0, SeqCst);
+    }
+
+    // SAFETY: the handlers touch only atomics and a plain thread-local counter.
+    unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+}
+
+#[cfg(not(unix))]
+fn register_handlers() {}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_turn_is_waited_for_unless_another_process_took_it() {
+        let turns = Turns::default();
+        let turn = turns.wait().unwrap();
+        assert!(limits::Interrupt::after(10 * POLL_INTERVAL).watch(|| turns.wait().is_err()));
+        std::mem::forget(turn);
+        turns.process.store(process::id() + 1, SeqCst);
+        assert!(turns.wait().is_ok());
+    }
+
+    #[test]
+    fn a_child_can_lock_what_another_thread_keeps_locking() {
+        let (mutex, is_done) = (Mutex::new(0u64), AtomicBool::new(false));
+        drop(mutex.lock());
+        let statuses = thread::scope(|scope| {
+            scope.spawn(|| {
+                while !is_done.load(SeqCst) {
+                    let _held = mutex.lock();
+                    thread::sleep(std::time::Duration::from_micros(200));
+                }
+            });
+            // SAFETY: the child only locks a mutex and exits, and an alarm ends it if that hangs.
+            let fork_and_lock = |_| unsafe {
+                let child = libc::fork();
+                if child == 0 {
+                    libc::alarm(2);
+                    drop(mutex.lock());
+                    libc::_exit(0);
+                }
+                let mut status = -1;
+                libc::waitpid(child, &mut status, 0);
+                status
+            };
+            let statuses = Vec::from_iter((0..10).map(fork_and_lock));
+            is_done.store(true, SeqCst);
+            statuses
+        });
+        assert_eq!(statuses, [0; 10]);
+    }
+}
