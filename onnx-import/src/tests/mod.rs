@@ -10,7 +10,7 @@ mod overrides;
 mod sizes;
 mod structure;
 
-use ferrule_graph::{DType, Example, Graph, Result, Source, Tensor, interpret};
+use ferrule_graph::{DType, Example, Graph, RandomState, Result, Source, Tensor, interpret};
 use prost::Message;
 
 use crate::Model;
@@ -151,7 +151,8 @@ fn apply(graph: &Graph, x: Tensor) -> Tensor {
 fn run(model: &Model, inputs: &[(&str, Tensor)]) -> Result<Vec<Tensor>> {
     let example: Example = inputs.iter().map(|(name, tensor)| (name.to_string(), tensor.clone())).collect();
     let graph = model.graph(Some(&example))?;
-    interpret(&graph, &graph.inputs().map(|(name, _)| example[name].clone()).collect::<Vec<_>>())
+    let given = graph.inputs().filter(|(name, _)| *name != RandomState::INPUT);
+    interpret(&graph, &given.map(|(name, _)| example[name].clone()).collect::<Vec<_>>())
 }
 
 #[track_caller]

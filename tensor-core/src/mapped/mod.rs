@@ -73,7 +73,12 @@ impl MappedFile {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         match Content::open(path) {
-            Ok(content) => Ok(Self(content)),
+            Ok(Content::Read(bytes)) => {
+                // What is aligned in the file stays so in memory, as it does in a map.
+                let aligned = SharedCopy(Arc::new(HostBuffer::copy_of(&bytes)?));
+                Ok(Self(Content::Read(Bytes::from_owner(aligned))))
+            }
+            Ok(mapped) => Ok(Self(mapped)),
             Err(error) => Err(Error::File { path: path.into(), reason: error.to_string() }),
         }
     }

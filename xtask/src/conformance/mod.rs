@@ -126,6 +126,8 @@ fn check(folder: &Path, device: &str, cases: &[&str]) -> Result<Vec<Verdict>> {
     while verdicts.len() < cases.len() {
         let mut check = shell::ferrule();
         check.current_dir(folder).env(VALIDATE, "1").args(["check", "--json", "--strict", "--device", device]);
+        // Without a seed, a case that is listed for its random numbers would pass now and then.
+        check.args(["--seed", "0"]);
         let output = check.args(&cases[verdicts.len()..]).stderr(Stdio::piped()).output()?;
         for line in String::from_utf8_lossy(&output.stdout).lines() {
             verdicts.push(serde_json::from_str(line)?);
