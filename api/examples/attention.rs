@@ -17,7 +17,9 @@ fn attention() -> Result<Graph> {
         let weights = Tensor::from_fn(DType::F32, [WIDTH, WIDTH], |i| (frequency * i as f64).sin() / 16.0)?;
         Ok(x.matmul(g.constant(weights))?)
     };
-    let (queries, keys, values) = (project(1.0)?, project(2.0)?, project(3.0)?);
+    let queries = project(1.0)?;
+    let keys = project(2.0)?;
+    let values = project(3.0)?;
     let scores = (queries.matmul(keys.permute(&[1, 0])?)? / (WIDTH as f64).sqrt())?;
     g.output("y", (x + scores.softmax(1)?.matmul(values)?)?)?;
     Ok(g.finish())
@@ -33,7 +35,9 @@ fn main() -> Result<()> {
         let inputs = inputs::random(&graph, &[("x".into(), [tokens, WIDTH].into())], Vec::new())?;
         let timing = measure::time(&session, &inputs, 3, NonZeroUsize::try_from(10)?)?;
         println!("{tokens} tokens: {:.2?}", timing.median);
-        measure::breakdown(&session, &inputs)?.diagnosis.iter().for_each(|finding| println!("  {finding}"));
+        for finding in measure::breakdown(&session, &inputs)?.diagnosis.iter() {
+            println!("  {finding}");
+        }
     }
     Ok(())
 }

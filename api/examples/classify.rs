@@ -67,11 +67,13 @@ impl Preparation {
     /// The picture's central square or, for a model that crops nothing, all of it, as `[1, 3, side, side]`.
     fn apply(&self, path: &Path) -> Result<Tensor> {
         let picture = ferrule_api::image::read(path, 3, &Normalization::default())?;
-        let (height, width) = (picture.shape()[2] as u32, picture.shape()[3] as u32);
+        let height = picture.shape()[2] as u32;
+        let width = picture.shape()[3] as u32;
         let side = self.crop_size.unwrap_or(self.size).side();
         let share = self.crop_size.map(|_| side as f32 / self.size.side() as f32).or(self.crop_pct);
         let square = share.map(|share| ((share * height.min(width) as f32).round() as u32).clamp(1, height.min(width)));
-        let (kept_width, kept_height) = (square.unwrap_or(width), square.unwrap_or(height));
+        let kept_width = square.unwrap_or(width);
+        let kept_height = square.unwrap_or(height);
 
         let mut values = Vec::new();
         for (channel, plane) in picture.values::<f32>()?.chunks(picture.len() / 3).enumerate() {

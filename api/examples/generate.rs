@@ -67,7 +67,8 @@ struct Decoder<'s> {
 impl Decoder<'_> {
     /// Reads `tokens`, and gives for each the scores of the tokens that could follow.
     fn advance(&mut self, tokens: &[u32]) -> Result<Data> {
-        let (start, end) = (self.length, self.length + tokens.len());
+        let start = self.length;
+        let end = self.length + tokens.len();
         let mut given = vec![
             ("input_ids".to_owned(), Tensor::from_fn(DType::I64, [1, tokens.len()], |i| i64::from(tokens[i]))?),
             ("attention_mask".into(), Tensor::new([1, end], vec![1i64; end])?),
@@ -86,11 +87,12 @@ impl Decoder<'_> {
 
 /// The graph that draws a token from the last row of scores like `logits`, with the noise of a `seed`.
 fn sampler(decoder: &Session, logits: &Data, temperature: f64) -> Result<Session> {
-    let (g, vocabulary) = (Builder::new(), *logits.shape().last().context("the logits have no axes")?);
+    let g = Builder::new();
+    let vocabulary = *logits.shape().last().context("the logits have no axes")?;
     let rows = g.symbol("rows");
     let logits = g.input("logits", logits.dtype(), shape![1, rows.clone(), vocabulary])?;
-    let (mut scores, seed) =
-        (logits.slice(1, rows - 1, 1, 1)?.cast(DType::F32)?, g.input("seed", DType::U32, shape![])?);
+    let mut scores = logits.slice(1, rows - 1, 1, 1)?.cast(DType::F32)?;
+    let seed = g.input("seed", DType::U32, shape![])?;
     if temperature > 0.0 {
         let relative = ((scores - scores.reduce(ReduceOp::Max, &[2])?)? / temperature)?;
         // With Gumbel noise added, the greatest score is a draw from their softmax.
@@ -102,9 +104,10 @@ fn sampler(decoder: &Session, logits: &Data, temperature: f64) -> Result<Session
 }
 
 fn encode(tokenizer: &Tokenizer, flags: &Flags) -> Result<Vec<u32>> {
-    let text = match !flags.raw && tokenizer.token_to_id("<|im_start|>").is_some() {
-        true => format!("<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n", flags.prompt),
-        false => flags.prompt.clone(),
+    let text = if !flags.raw && tokenizer.token_to_id("<|im_start|>").is_some() {
+        format!("<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n", flags.prompt)
+    } else {
+        flags.prompt.clone()
     };
     Ok(tokenizer.encode(text, true).map_err(Error::msg)?.get_ids().to_vec())
 }
@@ -112,8 +115,10 @@ fn encode(tokenizer: &Tokenizer, flags: &Flags) -> Result<Vec<u32>> {
 fn main() -> Result<()> {
     let flags = Flags::parse();
     ensure!(flags.temperature >= 0.0, "the temperature must not be negative");
-    let (tokenizer, config) = (flags.pretrained.tokenizer()?, flags.pretrained.json::<Config>("config.json")?);
-    let (prompt, context) = (encode(&tokenizer, &flags)?, config.max_position_embeddings.unwrap_or(usize::MAX));
+    let tokenizer = flags.pretrained.tokenizer()?;
+    let config = flags.pretrained.json::<Config>("config.json")?;
+    let prompt = encode(&tokenizer, &flags)?;
+    let context = config.max_position_embeddings.unwrap_or(usize::MAX);
     ensure!((1..=context).contains(&prompt.len()), "the prompt has {} tokens, not 1 to {context}", prompt.len());
     let session = flags.pretrained.session()?;
     let stream = Stream::new(&session, &[("present.*", "past_key_values.*")])?.keeping("logits")?;
@@ -123,7 +128,8 @@ fn main() -> Result<()> {
     let mut logits = decoder.advance(&prompt)?;
     let sampler = sampler(&session, &logits, flags.temperature)?;
     let reading = started.elapsed();
-    let (mut text, mut random) = (tokenizer.decode_stream(true), fastrand::Rng::with_seed(flags.seed));
+    let mut text = tokenizer.decode_stream(true);
+    let mut random = fastrand::Rng::with_seed(flags.seed);
     for written in 1..=flags.tokens {
         let token = sampler.run([("logits", logits), ("seed", Tensor::scalar(random.u32(..)).into())])?["token"]
             .values::<i64>()?[0] as u32;
@@ -137,7 +143,8 @@ fn main() -> Result<()> {
         }
         logits = decoder.advance(&[token])?;
     }
-    let (steps, writing) = (decoder.length - prompt.len(), started.elapsed() - reading);
+    let steps = decoder.length - prompt.len();
+    let writing = started.elapsed() - reading;
     writeln!(io::stdout())?;
     let rate = steps as f64 / writing.as_secs_f64();
     eprintln!("the prompt's {} tokens took {reading:.0?}; then {steps} at {rate:.1} tokens a second", prompt.len());

@@ -40,7 +40,7 @@ fn main() -> Result<()> {
 /// Two Vulkan devices, or the only one twice, or else the CPU twice.
 fn two_devices() -> [String; 2] {
     let ids = devices().into_iter().flatten().map(|(device, _)| device.id);
-    let gpus = Vec::from_iter(ids.filter(|id| id.starts_with("vulkan") && backends(id, None).is_ok()));
+    let gpus: Vec<_> = ids.filter(|id| id.starts_with("vulkan") && backends(id, None).is_ok()).collect();
     println!("Vulkan devices: {}", gpus.len());
     match &gpus[..] {
         [] => {

@@ -79,7 +79,9 @@ impl Embedder {
         let pool = |(row, states): (&Encoding, &[f32])| {
             let mut sum = vec![0.0; width];
             for (state, &mask) in states.chunks(width).zip(row.get_attention_mask()) {
-                sum.iter_mut().zip(state).for_each(|(sum, value)| *sum += mask as f32 * value);
+                for (sum, value) in sum.iter_mut().zip(state) {
+                    *sum += mask as f32 * value;
+                }
             }
             let length = dot(&sum, &sum).sqrt();
             sum.iter().map(|value| value / length).collect()
@@ -96,9 +98,9 @@ fn read_passages(files: &[PathBuf]) -> Result<Vec<Passage>> {
     let mut passages = Vec::new();
     for file in files {
         let content = std::fs::read_to_string(file).with_context(|| file.display().to_string())?;
-        let lines = Vec::from_iter((1..).zip(content.lines().map(str::trim)));
+        let lines: Vec<_> = (1..).zip(content.lines().map(str::trim)).collect();
         for paragraph in lines.split(|(_, line)| line.is_empty()).filter(|paragraph| !paragraph.is_empty()) {
-            let text = Vec::from_iter(paragraph.iter().map(|(_, line)| *line)).join(" ");
+            let text = paragraph.iter().map(|(_, line)| *line).collect::<Vec<_>>().join(" ");
             passages.push(Passage { place: format!("{}:{}", file.display(), paragraph[0].0), text });
         }
     }
@@ -113,7 +115,8 @@ fn main() -> Result<()> {
     passages.sort_by_key(|passage| passage.text.len());
     let embedder = Embedder::new(&flags.pretrained)?;
 
-    let (started, mut index) = (Instant::now(), Vec::new());
+    let started = Instant::now();
+    let mut index = Vec::new();
     for batch in passages.chunks(BATCH).progress() {
         index.extend(embedder.embed(batch.iter().map(|passage| &*passage.text).collect())?);
     }
@@ -122,7 +125,7 @@ fn main() -> Result<()> {
     let typed = flags.query.is_empty().then(|| io::stdin().lines()).into_iter().flatten();
     for query in flags.query.into_iter().map(Ok).chain(typed) {
         let wanted = embedder.embed(vec![&query?])?.remove(0);
-        let scores = Vec::from_iter(index.iter().map(|embedding| dot(embedding, &wanted)));
+        let scores: Vec<_> = index.iter().map(|embedding| dot(embedding, &wanted)).collect();
         for (position, score) in best(&scores, flags.top) {
             let Passage { place, text } = &passages[position];
             println!("{score:.3}  {place}  {text:.SHOWN_CHARACTERS$}");

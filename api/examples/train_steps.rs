@@ -51,9 +51,9 @@ fn loss<'g>(net: &Net<'g>, network: &Network, batch: &[(&str, Tensor)], rows: &S
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
     let stored = files::read(&arguments.batch)?;
-    let batch = Vec::from_iter(stored.iter().map(|(name, tensor)| (&**name, tensor.clone())));
-    let (network, recipe) =
-        (Model::load(&arguments.model)?.network(Mode::Training, None)?, Recipe::adamw(arguments.rate));
+    let batch: Vec<_> = stored.iter().map(|(name, tensor)| (&**name, tensor.clone())).collect();
+    let network = Model::load(&arguments.model)?.network(Mode::Training, None)?;
+    let recipe = Recipe::adamw(arguments.rate);
     let Arguments { device, threads, steps, .. } = &arguments;
     let rows = batch.first().and_then(|(_, tensor)| tensor.shape().first().copied()).unwrap_or(1);
 

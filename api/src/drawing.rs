@@ -17,7 +17,8 @@ pub fn dot(graph: &Graph, report: Option<&Report>) -> String {
     let plan = Plan::new(report);
     let mut lines =
         vec!["node [shape=box, fontname=sans, fontsize=10]".to_string(), "edge [fontname=sans, fontsize=9]".into()];
-    let (mut boxes, mut edges) = (HashMap::<&[Origin], String>::new(), BTreeSet::new());
+    let mut boxes = HashMap::<&[Origin], String>::new();
+    let mut edges = BTreeSet::new();
     // The box of each node; weights and their views have none.
     let mut drawn: Vec<Option<String>> = vec![None; graph.len()];
     for (position, (name, node)) in graph.inputs().enumerate() {
@@ -38,7 +39,9 @@ pub fn dot(graph: &Graph, report: Option<&Report>) -> String {
             lines.push(format!("node{} [{}]", node.index(), plan.attributes(node.origins())));
             format!("node{}", node.index())
         });
-        node.inputs().for_each(|input| connect(&mut lines, &drawn[input.index()], input, id));
+        for input in node.inputs() {
+            connect(&mut lines, &drawn[input.index()], input, id);
+        }
         drawn[node.index()] = Some(id.clone());
     }
     for (position, (name, node)) in graph.outputs().enumerate() {
@@ -66,10 +69,9 @@ impl<'a> Plan<'a> {
                 plan.devices.len() - 1
             });
             for kernel in &split.kernels {
-                kernel
-                    .origins
-                    .iter()
-                    .for_each(|origin| plan.kernels_of.entry(origin).or_default().push(plan.kernels.len()));
+                for origin in kernel.origins.iter() {
+                    plan.kernels_of.entry(origin).or_default().push(plan.kernels.len());
+                }
                 plan.kernels.push((&kernel.name, device));
             }
         }
@@ -90,7 +92,8 @@ impl<'a> Plan<'a> {
             return format!("label={label}");
         };
         let fills: Vec<String> = steps.iter().map(|step| format!("/set312/{}", step % FILLS + 1)).collect();
-        let (style, outline) = (if steps.len() > 1 { "striped" } else { "filled" }, device % OUTLINES + 1);
+        let style = if steps.len() > 1 { "striped" } else { "filled" };
+        let outline = device % OUTLINES + 1;
         format!(
             "label={label}, style={style}, fillcolor=\"{}\", color=\"/dark28/{outline}\", penwidth=3",
             fills.join(":")

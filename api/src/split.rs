@@ -32,7 +32,10 @@ pub(crate) fn side_by_side(names: &str, threads: Option<NonZeroUsize>) -> Result
     let opened = names.split(',').map(|name| open_unless_cpu(name.trim())).collect::<Result<Vec<_>>>()?;
     let count = opened.iter().filter(|device| device.is_none()).count();
     let mut cpus = if count > 0 { cpus(count, threads)? } else { Vec::new() }.into_iter();
-    opened.into_iter().map(|device| with_last_resort(Vec::from_iter(device.or_else(|| cpus.next())), threads)).collect()
+    opened
+        .into_iter()
+        .map(|device| with_last_resort(device.or_else(|| cpus.next()).into_iter().collect::<Vec<_>>(), threads))
+        .collect()
 }
 
 /// Like [`split`], where each MPI rank brings one device, and perhaps others to fall back to. The ranks on a machine

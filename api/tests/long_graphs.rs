@@ -30,7 +30,8 @@ fn graph_of(chain: Chain) -> graph::Result<Graph> {
 }
 
 fn pass_through(chain: Chain) -> Result<()> {
-    let (graph, x) = (graph_of(chain)?, noise([2, 8]));
+    let graph = graph_of(chain)?;
+    let x = noise([2, 8]);
     assert!(format!("{graph:#}").lines().count() > LAYERS && dot(&graph, None).contains("output1"));
     let expected = interpret(&graph, std::slice::from_ref(&x))?;
     let stored = Model::from_bytes(Model::from_graph(graph.clone())?.to_bytes()?)?;

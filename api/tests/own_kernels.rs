@@ -47,8 +47,10 @@ impl Backend for Counting {
 #[test]
 fn a_program_is_compiled_once_for_its_content() -> Result<()> {
     let backend = Arc::new(Counting::default());
-    let (device, compiled) = (Device::new(vec![backend.clone()], Options::default()), || backend.0.load(Relaxed));
-    let (double, x) = (series(DType::F64, 1.0)?, Tensor::vector(vec![1.0f64, 2.0]));
+    let device = Device::new(vec![backend.clone()], Options::default());
+    let compiled = || backend.0.load(Relaxed);
+    let double = series(DType::F64, 1.0)?;
+    let x = Tensor::vector(vec![1.0f64, 2.0]);
     let sent: Model = serde_json::from_str(&serde_json::to_string(&double).unwrap()).unwrap();
     assert_eq!(compiled(), 0);
     for same in [&double, &double.clone(), &sent, &series(DType::F64, 1.0)?] {
@@ -72,7 +74,8 @@ fn a_program_is_compiled_once_for_its_content() -> Result<()> {
 #[test]
 fn a_formula_names_its_first_mistake() -> Result<()> {
     let g = Builder::new();
-    let (single, double) = (g.input("a", DType::F32, [2, 2])?, g.input("b", DType::F64, [3])?);
+    let single = g.input("a", DType::F32, [2, 2])?;
+    let double = g.input("b", DType::F64, [3])?;
     let cases = [
         (g.formula(|f| f.each(single) + f.each(double)), "not f32 and f64"),
         (g.formula(|f| f.each(single).cast(DType::F64) + f.each(double)), "cannot broadcast"),
@@ -124,7 +127,8 @@ fn reversed(inputs: &[Tensor]) -> graph::Result<Tensor> {
 
 #[test]
 fn operators_run_their_function_or_their_decomposition() -> Result<()> {
-    let (cpu, with_function) = (strictly("cpu")?, neighbours().with_function(reversed));
+    let cpu = strictly("cpu")?;
+    let with_function = neighbours().with_function(reversed);
     assert_eq!(between_maps(&cpu, &with_function)?, [16.0, 6.0, 2.0]);
     assert_eq!(between_maps(&cpu, &neighbours().with_kernel(()).with_decomposition(|x| -x[0]))?, [-2.0, -6.0, -16.0]);
 
@@ -140,7 +144,8 @@ fn operators_run_their_function_or_their_decomposition() -> Result<()> {
 
 #[test]
 fn operators_of_one_name_run_their_own_kernels_on_vulkan() -> Result<()> {
-    let (vulkan, with_function) = (strictly("vulkan")?, neighbours().with_function(reversed));
+    let vulkan = strictly("vulkan")?;
+    let with_function = neighbours().with_function(reversed);
     let scaled = |factor| neighbours().with_kernel(CubeKernel::new(differences::expand).with_parameters(&[factor]));
     assert_eq!(between_maps(&vulkan, &scaled(1.0))?, [4.0, 10.0, -16.0]);
     assert_eq!(between_maps(&vulkan, &scaled(0.5))?, [2.0, 5.0, -8.0]);
@@ -163,7 +168,8 @@ fn a_device_without_f64_refuses_it_on_vulkan() -> Result<()> {
         assert!(String::from_utf8_lossy(&again.stdout).contains("1 passed"), "{again:?}");
         return Ok(());
     }
-    let (device, x) = (Device::open("vulkan")?, Tensor::vector(vec![1.0f64, 2.0]));
+    let device = Device::open("vulkan")?;
+    let x = Tensor::vector(vec![1.0f64, 2.0]);
     let error = run(&device, &series(DType::F64, 1.0)?, x.clone()).unwrap_err();
     assert!(error.is_unsupported() && error.to_string().contains("has no f64"), "{error}");
     assert_eq!(run(&device, &series(DType::F32, 1.0)?, x.cast(DType::F32)?)?, [3.0, 6.0]);

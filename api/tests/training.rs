@@ -19,8 +19,8 @@ fn noise(shape: &[usize], seed: usize) -> Tensor {
 fn attention() -> graph::Result<Network> {
     let g = Builder::new();
     let x = g.input("x", DType::F32, shape![g.symbol("rows"), 9, 16])?.layer_norm(-1, 1e-5)?;
-    let weights =
-        Vec::from_iter((0..).zip(["q", "k", "v"]).map(|(seed, name)| (name.to_owned(), noise(&[16, 16], seed))));
+    let weights: Vec<_> =
+        (0..).zip(["q", "k", "v"]).map(|(seed, name)| (name.to_owned(), noise(&[16, 16], seed))).collect();
     let heads = weights.iter().map(|(name, _)| x.matmul(g.input(name, DType::F32, [16, 16])?)?.split_heads(2));
     let heads = heads.collect::<graph::Result<Vec<_>>>()?;
     g.output("y", (heads[0].attention(heads[1], heads[2], 0.35, None)?.merge_heads()?.gelu()? + x)?)?;
@@ -29,10 +29,10 @@ fn attention() -> graph::Result<Network> {
 
 /// A classifier with every kind of layer that has a rule of its own.
 fn classifier<'g>(net: &Net<'g>) -> graph::Result<Var<'g>> {
-    let (rows, parameter) =
-        (net.builder().symbol("rows"), |name: &str, shape: &[usize]| net.parameter(name, noise(shape, name.len())));
-    let (same, halving) =
-        ([(); 2].map(|()| Window::new(3).padded(1, 1)), [(); 2].map(|()| Window::new(3).strided(2).padded(1, 1)));
+    let rows = net.builder().symbol("rows");
+    let parameter = |name: &str, shape: &[usize]| net.parameter(name, noise(shape, name.len()));
+    let same = [(); 2].map(|()| Window::new(3).padded(1, 1));
+    let halving = [(); 2].map(|()| Window::new(3).strided(2).padded(1, 1));
     let x =
         net.input("image", DType::F32, shape![rows, 3, 12, 12])?.conv(parameter("first", &[16, 3, 3, 3])?, &same, 1)?;
     let x = net
@@ -85,7 +85,8 @@ fn assert_close(got: &Trainer, expected: &Trainer) {
 }
 
 fn follows_the_interpreter(device: &str) -> Result<()> {
-    let (mut own, mut reference) = (trainer(device, &recipe())?, trainer("reference", &recipe())?);
+    let mut own = trainer(device, &recipe())?;
+    let mut reference = trainer("reference", &recipe())?;
     for number in 0..3 {
         let [image, words, labels] = batch(number);
         let wrong = Tensor::from_fn(DType::I64, labels.1.shape(), |_| 4)?;
@@ -104,9 +105,11 @@ fn follows_the_interpreter(device: &str) -> Result<()> {
 }
 
 fn resumes_bit_for_bit(device: &str) -> Result<()> {
-    let (folder, recipe) = (tempfile::tempdir().unwrap(), Recipe::adamw(0.01));
-    let (mut first, mut second, path) =
-        (trainer(device, &recipe)?, trainer(device, &recipe)?, folder.path().join("a.safetensors"));
+    let folder = tempfile::tempdir().unwrap();
+    let recipe = Recipe::adamw(0.01);
+    let mut first = trainer(device, &recipe)?;
+    let mut second = trainer(device, &recipe)?;
+    let path = folder.path().join("a.safetensors");
     first.step(batch(0))?;
     first.save(&path)?;
     second.step(batch(2))?;
@@ -129,7 +132,8 @@ fn training_on_vulkan() -> Result<()> {
 }
 
 fn replicas_equal_one_device(devices: &str) -> Result<()> {
-    let (mut replicas, mut alone) = (Replicas::new(devices, None, &recipe(), classifier)?, trainer("cpu", &recipe())?);
+    let mut replicas = Replicas::new(devices, None, &recipe(), classifier)?;
+    let mut alone = trainer("cpu", &recipe())?;
     for number in 0..3 {
         let [image, words, labels] = batch(number);
         let last_is_wrong =
@@ -181,23 +185,23 @@ fn replicas_on_vulkan() -> Result<()> {
 
 #[test]
 fn trained_weights_go_back_into_onnx_and_modules() -> Result<()> {
-    let (mut model, folder) = (Model::load(UPSCALER)?, tempfile::tempdir().unwrap());
+    let mut model = Model::load(UPSCALER)?;
+    let folder = tempfile::tempdir().unwrap();
     let network = model.network(Mode::Training, None)?;
     let training = Training::new(&Recipe::adam(1e-3), |net| {
         let upscaled = net.embed(&network, &[])?[0];
         net.output("upscaled", upscaled)?;
         upscaled.pow(2)?.mean(&[0, 1, 2, 3])
     })?;
-    let (mut trainer, image) = (
-        training.start(backends("cpu", None)?, Options::default())?,
-        Tensor::from_fn(DType::F32, [1, 3, 6, 5], |i| i as f64 / 90.0)?,
-    );
+    let mut trainer = training.start(backends("cpu", None)?, Options::default())?;
+    let image = Tensor::from_fn(DType::F32, [1, 3, 6, 5], |i| i as f64 / 90.0)?;
     let first = trainer.step([("image", &image)])?;
     model.set_weights(&trainer.weights()?)?;
     let second = trainer.step([("image", &image)])?;
     assert!(second.loss < first.loss);
 
-    let (onnx, module) = (folder.path().join("trained.onnx"), folder.path().join("trained.ferrule"));
+    let onnx = folder.path().join("trained.onnx");
+    let module = folder.path().join("trained.ferrule");
     model.save_onnx(&onnx).and_then(|()| model.save(&module))?;
     assert_eq!(Model::load(&onnx)?.summary(), Model::load(UPSCALER)?.summary());
     for path in [onnx, module] {

@@ -48,7 +48,8 @@ fn multiply_adds() -> usize {
     #[inline(always)]
     fn of<const LANES: usize>() -> usize {
         const STEPS: usize = 1 << 20;
-        let (mut sums, factor) = (black_box([[1.0f32; LANES]; 12]), black_box(0.5));
+        let mut sums = black_box([[1.0f32; LANES]; 12]);
+        let factor = black_box(0.5);
         for _ in 0..STEPS {
             for vector in &mut sums {
                 for sum in vector {
@@ -117,14 +118,16 @@ fn matmul_of_bytes(bencher: Bencher<'_, '_>) {
 /// One row by weights that no cache holds, against the bandwidth.
 #[divan::bench(args = [32, 16, 4], max_time = 1)]
 fn decode(bencher: Bencher<'_, '_>, bits: usize) {
-    let (depth, columns) = (1024, (1 << 20) / bits);
+    let depth = 1024;
+    let columns = (1 << 20) / bits;
     let scale_bytes = if bits == 4 { depth / 8 } else { 0 };
     let ideal = (columns * (depth * bits / 8 + scale_bytes)) as f64 / *BANDWIDTH;
     time(bencher, noise(DType::F32, &[1, depth]), ideal, |x| match bits {
         32 => x.matmul(weights(x, DType::F32, &[depth, columns])),
         16 => x.matmul(weights(x, DType::BF16, &[depth, columns]).cast(DType::F32)?),
         _ => {
-            let (codes, scales) = ([columns, depth / 32, 16], [columns, depth / 32]);
+            let codes = [columns, depth / 32, 16];
+            let scales = [columns, depth / 32];
             x.matmul_packed(weights(x, DType::U8, &codes), bits, weights(x, DType::F32, &scales), None)
         }
     });

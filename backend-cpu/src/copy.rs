@@ -44,7 +44,8 @@ unsafe fn one_by_one<T: Copy>(from: Plane, to: Plane, rows: usize, columns: usiz
         // SAFETY: the caller's.
         unsafe {
             if from.column_stride == 0 && to.column_stride == 1 {
-                let (value, start) = (from.at::<T>(row, 0).read_unaligned(), to.at::<T>(row, 0));
+                let value = from.at::<T>(row, 0).read_unaligned();
+                let start = to.at::<T>(row, 0);
                 (0..columns).for_each(|column| start.add(column).write_unaligned(value));
             } else {
                 (0..columns).for_each(|column| {

@@ -17,7 +17,7 @@ impl Cores {
     pub(crate) fn divided(count: usize, least: usize) -> Option<Vec<Self>> {
         let mut physical = BTreeMap::<usize, Vec<usize>>::new();
         allowed().into_iter().for_each(|own| physical.entry(first_sibling(own).unwrap_or(own)).or_default().push(own));
-        let (physical, each) = (Vec::from_iter(physical.values()), physical.len() / count);
+        let (physical, each) = (physical.values().collect::<Vec<_>>(), physical.len() / count);
         let set = |cores: &[&Vec<usize>]| Self(cores.iter().copied().flatten().copied().collect());
         (each >= least.max(1)).then(|| physical.chunks(each).take(count).map(set).collect())
     }
@@ -75,9 +75,10 @@ mod tests {
 
     #[test]
     fn sets_are_disjoint_and_a_pin_ends() {
-        let (before, physical) = (allowed(), (1..).take_while(|&count| Cores::divided(count, 1).is_some()).count());
+        let before = allowed();
+        let physical = (1..).take_while(|&count| Cores::divided(count, 1).is_some()).count();
         let sets = Cores::divided(physical, 1).unwrap();
-        let mut all = Vec::from_iter(sets.iter().flat_map(|set| set.0.iter().copied()));
+        let mut all: Vec<_> = sets.iter().flat_map(|set| set.0.iter().copied()).collect();
         all.sort_unstable();
         assert_eq!(all, before);
         assert!(Cores::divided(physical, 2).is_none());

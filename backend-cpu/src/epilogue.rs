@@ -114,7 +114,8 @@ impl Epilogue {
 
     /// Says where to put the results of `region`, as this thread's open block number `block`.
     pub(crate) fn open(&self, frame: &Frame<'_>, thread: usize, block: usize, region: &Region) -> Target {
-        let (plane, row) = (region.rows.start / self.grid.rows, region.rows.start % self.grid.rows);
+        let plane = region.rows.start / self.grid.rows;
+        let row = region.rows.start % self.grid.rows;
         let at = |view: usize| self.grid.plane_at(frame, view, plane, row, region.columns.start);
         let mut fetched = [(Plane::default(), 0); MOST_FETCHED];
         fetched.iter_mut().zip(&self.large).for_each(|(slot, &view)| *slot = (at(view), self.grid.width(view)));
@@ -193,7 +194,8 @@ impl Usual<usize> {
             _ => None,
         };
         // The steps from the output back to the operation, each with its other operand.
-        let (&[mut reg], mut steps) = (program.outputs().as_array::<1>()?, Vec::new());
+        let &[mut reg] = program.outputs().as_array::<1>()?;
+        let mut steps = Vec::new();
         while *program.instr(reg) != Instr::Produced {
             let Instr::Binary(op, a, b) = *program.instr(reg) else { return None };
             let commuted = || term(a).filter(|_| !matches!(op, BinaryOp::Sub | BinaryOp::Div)).map(|other| (b, other));
@@ -209,7 +211,8 @@ impl Usual<usize> {
             reg = inner;
         }
         let mut take = |wanted: BinaryOp| steps.pop_if(|(op, _)| *op == wanted).map(|(_, term)| term);
-        let (scale, terms) = (take(BinaryOp::Mul), [take(BinaryOp::Add), take(BinaryOp::Add)]);
+        let scale = take(BinaryOp::Mul);
+        let terms = [take(BinaryOp::Add), take(BinaryOp::Add)];
         let bound = |term: Option<Term<usize>>, absent: f32| match term {
             Some(Term::Number(number)) => Some(number).filter(|number| !number.is_nan()),
             Some(Term::Operand(_)) => None,

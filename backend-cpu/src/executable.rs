@@ -30,7 +30,8 @@ pub(crate) struct Model {
 impl Compiled {
     pub(crate) fn new(mut schedule: Schedule, engine: Engine, spares: Spares) -> Result<Self> {
         let weights = Weights::pack(&mut schedule, &engine)?;
-        let (arenas, appends) = (engine.arenas.get(), Append::all(&schedule));
+        let arenas = engine.arenas.get();
+        let appends = Append::all(&schedule);
         Ok(Self(Arc::new(Model { engine, schedule, weights, arenas, spares, appends })))
     }
 }
@@ -44,11 +45,14 @@ impl Model {
         growing: &[(Append, Lines)],
         most: &mut Workspace,
     ) -> Result<Option<Box<dyn Launch>>> {
-        let (kernel, mut workspace) = (&self.schedule.kernels[step], Workspace::default());
+        let kernel = &self.schedule.kernels[step];
+        let mut workspace = Workspace::default();
         if sizes.shape(&kernel.outputs[0].shape)?.elements() == 0 {
             return Ok(None);
         }
-        let (engine, weights, chooser) = (&self.engine, &self.weights, choices.of(step));
+        let engine = &self.engine;
+        let weights = &self.weights;
+        let chooser = choices.of(step);
         let binder = Binder { engine, weights, step, kernel, first_slot: 0, sizes, chooser, growing };
         let launch = bind_kernel(binder, &mut workspace)?;
         *most = most.max(workspace);

@@ -31,7 +31,8 @@ impl Append {
     /// Those whose input nothing else reads, and whose output only kernels that take any strides touch.
     pub(crate) fn all(schedule: &Schedule) -> Vec<Self> {
         // How many operands lie in each buffer, and whether all of those may have gaps.
-        let (mut users, mut takes_strides) = (vec![0; schedule.buffers.len()], vec![true; schedule.buffers.len()]);
+        let mut users = vec![0; schedule.buffers.len()];
+        let mut takes_strides = vec![true; schedule.buffers.len()];
         for kernel in schedule.kernels.iter().flat_map(Kernel::parts) {
             for operand in kernel.reads().chain(&kernel.outputs) {
                 users[operand.buffer] += 1;
@@ -40,14 +41,18 @@ impl Append {
             kernel.tables.iter().for_each(|table| takes_strides[table.buffer] = false);
         }
         let append = |(step, kernel): (usize, &Kernel)| {
-            (kernel.op.is_none() && is_copy(&kernel.program)).then_some(())?;
-            let (from, to) = (&kernel.operands[0], &kernel.outputs[0]);
+            if !(kernel.op.is_none() && is_copy(&kernel.program)) {
+                return None;
+            }
+            let from = &kernel.operands[0];
+            let to = &kernel.outputs[0];
             let (&Storage::Input(input), &Storage::Output(output)) =
                 (&schedule.buffers[from.buffer].storage, &schedule.buffers[to.buffer].storage)
             else {
                 return None;
             };
-            let (old, new) = (&schedule.inputs[input].1, &schedule.outputs[output].1);
+            let old = &schedule.inputs[input].1;
+            let new = &schedule.outputs[output].1;
             let axis = (0..old.rank()).find(|&axis| Some(&old[axis]) != new.get(axis))?;
             let is_start = from.shape == *old && old.rank() == new.rank() && old[axis + 1..] == new[axis + 1..];
             let is_free = users[from.buffer] == 1 && takes_strides[to.buffer];
@@ -59,8 +64,11 @@ impl Append {
 
     /// How an output of this shape is stored, unless it is too small to be worth it.
     pub(crate) fn lines(&self, shape: &Shape) -> Option<Lines> {
-        (shape.elements() > 0 && shape[self.axis..].iter().product::<usize>() > 1).then_some(())?;
-        let (len, inner) = (shape[self.axis], shape[self.axis + 1..].iter().product::<usize>());
+        if !(shape.elements() > 0 && shape[self.axis..].iter().product::<usize>() > 1) {
+            return None;
+        }
+        let len = shape[self.axis];
+        let inner = shape[self.axis + 1..].iter().product::<usize>();
         // Up to a half more, so that moving to a larger room costs a few copies of each element in all.
         let capacity = len.next_multiple_of((len.next_power_of_two() / 4).max(32));
         Some(Lines {
@@ -121,8 +129,10 @@ pub(crate) struct Growing {
 impl Growing {
     /// A tensor of `shape` whose lines start with those of `old`. The caller must write the rest before anyone reads it.
     pub(crate) fn extending(old: &Data, shape: &Shape, lines: Lines) -> Result<Self> {
-        let (dtype, own) = (old.dtype(), old.downcast::<Self>());
-        let (own, len) = (own.filter(|own| own.lines.count == lines.count), old.shape().elements() / lines.count);
+        let dtype = old.dtype();
+        let own = old.downcast::<Self>();
+        let own = own.filter(|own| own.lines.count == lines.count);
+        let len = old.shape().elements() / lines.count;
         let takes = |own: &&Self| {
             own.lines.pitch == lines.pitch && own.room.taken.compare_exchange(len, lines.len, Relaxed, Relaxed).is_ok()
         };
@@ -133,7 +143,8 @@ impl Growing {
         match own {
             Some(own) => own.copy_to(&mut memory, lines.pitch),
             None => {
-                let (host, width) = (old.to_host()?, dtype.bytes());
+                let host = old.to_host()?;
+                let width = dtype.bytes();
                 let pairs = memory.chunks_mut(lines.pitch * width).zip(host.bytes().chunks((len * width).max(1)));
                 pairs.for_each(|(to, from)| to[..from.len()].copy_from_slice(from));
             }
@@ -147,7 +158,8 @@ impl Growing {
     }
 
     fn copy_to(&self, memory: &mut [u8], pitch: usize) {
-        let (width, Lines { len, pitch: own_pitch, .. }) = (self.dtype.bytes(), self.lines);
+        let width = self.dtype.bytes();
+        let Lines { len, pitch: own_pitch, .. } = self.lines;
         for (line, to) in memory.chunks_mut(pitch * width).enumerate().take(self.lines.count) {
             // SAFETY: the line lies in the room, and runs write only after the elements that a tensor has.
             let from = unsafe { std::slice::from_raw_parts(self.start().at(line * own_pitch * width), len * width) };

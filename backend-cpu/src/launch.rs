@@ -147,7 +147,8 @@ impl Workspace {
 
     /// Sets aside a dense tensor in the shared part.
     pub(crate) fn tensor(&mut self, dtype: DType, shape: &[usize]) -> View {
-        let (layout, start) = (Layout::dense(shape), self.shared);
+        let layout = Layout::dense(shape);
+        let start = self.shared;
         self.shared = aligned(start.saturating_add(layout.shape().elements().saturating_mul(dtype.bytes())));
         View { place: Place::Workspace(start), dtype, layout }
     }

@@ -109,7 +109,8 @@ type Claim = (Option<Budget>, Weak<Arenas>);
 impl SharedArenas {
     /// Those for this thread's budget.
     pub(crate) fn get(&self) -> Arc<Arenas> {
-        let (mut known, budget) = (self.0.lock(), Budget::current());
+        let mut known = self.0.lock();
+        let budget = Budget::current();
         known.retain(|(_, arenas)| arenas.strong_count() > 0);
         known.iter().filter(|(own, _)| *own == budget).find_map(|(_, arenas)| arenas.upgrade()).unwrap_or_else(|| {
             let arenas = Arc::<Arenas>::default();

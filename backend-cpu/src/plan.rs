@@ -60,8 +60,9 @@ impl Plan for Bound {
         {
             return Err(Error::Input(format!("the plan is bound for the inputs {:?}", self.inputs)));
         }
-        let (mut inputs, mut overwritten) = (call.inputs.to_vec(), vec![false; call.inputs.len()]);
-        let mut results = Vec::from_iter(self.outputs.iter().map(|_| None));
+        let mut inputs = call.inputs.to_vec();
+        let mut overwritten = vec![false; call.inputs.len()];
+        let mut results: Vec<_> = self.outputs.iter().map(|_| None).collect();
         for (output, input) in call.replacements() {
             if self.model.schedule.overwrites(output, input).is_some() && !overwritten[input] {
                 (inputs[input], overwritten[input]) = (Resident::from(&inputs[input])?, true);
@@ -78,12 +79,15 @@ impl Plan for Bound {
         let mut results = self.with_fresh(results).map_err(|error| self.blame(error))?;
         let mut held =
             inputs.iter().zip(overwritten).map(|(data, is_it)| Held::new(data, is_it)).collect::<Result<Vec<_>>>()?;
-        let sources = Vec::from_iter(held.iter_mut().map(Held::address));
-        let targets = Vec::from_iter(results.iter_mut().map(|result| match result {
-            Written::Fresh(memory) => memory.start(),
-            Written::Grown(tensor) => tensor.start(),
-            Written::Over(input) => sources[*input],
-        }));
+        let sources: Vec<_> = held.iter_mut().map(Held::address).collect();
+        let targets: Vec<_> = results
+            .iter_mut()
+            .map(|result| match result {
+                Written::Fresh(memory) => memory.start(),
+                Written::Grown(tensor) => tensor.start(),
+                Written::Over(input) => sources[*input],
+            })
+            .collect();
         let arena = self.model.arenas.take(self.scratch_bytes()).map_err(|error| self.blame(error))?;
 
         let outcome = self.launch(&sources, &targets, &arena, call.events);
@@ -105,7 +109,8 @@ impl Plan for Bound {
 impl Bound {
     pub(crate) fn new(model: &Arc<Model>, sizes: &Bindings, choices: &Choices) -> Result<Self> {
         let memory = MemoryPlan::new(&model.schedule, sizes, aligned(1))?;
-        let (mut launches, mut most) = (Vec::new(), Workspace::default());
+        let mut launches = Vec::new();
+        let mut most = Workspace::default();
         for step in 0..model.schedule.kernels.len() {
             let is_own = model.schedule.twin(step) == step;
             launches.push(if is_own { model.bind(step, (sizes, choices), &[], &mut most)? } else { None });
@@ -113,7 +118,8 @@ impl Bound {
         let bind = |types: &[(DType, Shape<Size>)]| -> Result<Vec<(DType, Shape)>> {
             types.iter().map(|(dtype, shape)| Ok((*dtype, sizes.shape(shape)?))).collect()
         };
-        let (inputs, outputs) = (bind(&model.schedule.inputs)?, bind(&model.schedule.outputs)?);
+        let inputs = bind(&model.schedule.inputs)?;
+        let outputs = bind(&model.schedule.outputs)?;
         Ok(Self {
             model: model.clone(),
             sizes: sizes.clone(),
@@ -129,7 +135,8 @@ impl Bound {
     /// Makes the outputs for which `may_grow` holds grow in place, if all kernels can take them so.
     fn prepare_growth(&mut self, may_grow: impl Fn(&Append) -> bool) {
         let with_lines = |append: &Append| Some((*append, append.lines(&self.outputs[append.output].1)?));
-        let wanted = Vec::from_iter(self.model.appends.iter().filter(|append| may_grow(append)).filter_map(with_lines));
+        let wanted: Vec<_> =
+            self.model.appends.iter().filter(|append| may_grow(append)).filter_map(with_lines).collect();
         if wanted != self.growth.wanted {
             self.growth = match self.bind_growing(&wanted) {
                 Ok(launches) => Growth { growing: wanted.clone(), wanted, launches },
@@ -143,7 +150,7 @@ impl Bound {
         let lines = HashMap::<_, _>::from_iter(growing.iter().map(|&(append, lines)| (append.buffer, lines)));
         let mut known: Vec<(_, Option<Arc<dyn Launch>>)> = Vec::new();
         for (step, kernel) in self.model.schedule.kernels.iter().enumerate() {
-            let own = Vec::from_iter(kernel.touches().map(|operand| lines.get(&operand.buffer)));
+            let own: Vec<_> = kernel.touches().map(|operand| lines.get(&operand.buffer)).collect();
             if launches.contains_key(&step) || own.iter().all(Option::is_none) {
                 continue;
             }
@@ -200,7 +207,9 @@ impl Bound {
         let workspace = arena.start().plus(aligned(self.memory.arena_bytes()));
 
         let _while_it_runs = (KeepSubnormals::new(), engine.cores.as_ref().map(Cores::pin));
-        let (started, watch, mut slots) = (events.is_some().then(Instant::now), Watch::new(), Vec::new());
+        let started = events.is_some().then(Instant::now);
+        let watch = Watch::new();
+        let mut slots = Vec::new();
         for (step, kernel) in schedule.kernels.iter().enumerate() {
             let usual = || self.launches[schedule.twin(step)].as_deref();
             let Some(launch) = self.growth.launches.get(&step).map_or_else(usual, Option::as_deref) else { continue };

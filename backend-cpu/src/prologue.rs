@@ -21,7 +21,7 @@ impl Prologue {
         let Some(binder) = binder.prologue() else { return Ok(Self::None) };
         let views = Code::views(binder, binder.outputs()?)?;
         let output = &views[0].layout;
-        let mut order = Vec::from_iter(0..output.shape().rank());
+        let mut order: Vec<_> = (0..output.shape().rank()).collect();
         order.sort_by_key(|&axis| (output.shape()[axis] > 1, std::cmp::Reverse(output.strides()[axis])));
         if order.last().is_some_and(|&axis| Some(output.shape()[axis]) == row) {
             let in_memory = |view: &View| view.with_layout(view.layout.permute(&order));

@@ -60,7 +60,8 @@ impl Spares {
                 |spare: &HostBuffer| len >= self.least && (len..=len.saturating_add(len / 4)).contains(&spare.len());
             spares.iter().position(suits).map(|position| spares.swap_remove(position))
         };
-        let mut suiting = if most == 0 { Vec::new() } else { Vec::from_iter(sizes.iter().map(spare_for)) }.into_iter();
+        let mut suiting =
+            if most == 0 { Vec::new() } else { sizes.iter().map(spare_for).collect::<Vec<_>>() }.into_iter();
         drop(spares);
         let lend = |&len: &usize| {
             let spare = suiting.next().flatten();

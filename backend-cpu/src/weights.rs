@@ -87,7 +87,8 @@ impl Weights {
     /// Packs what kernels read in packed form, and lets go of the weights that they read in no other.
     pub(crate) fn pack(schedule: &mut Schedule, engine: &Engine) -> Result<Self> {
         // Kernels that read one constant in one way, as the steps of an unrolled loop do, share its packed form.
-        let (mut jobs, mut known) = (Vec::new(), HashMap::new());
+        let mut jobs = Vec::new();
+        let mut known = HashMap::new();
         let mut job_of = |kernel: &Kernel, input: usize| {
             let job = Job::of(schedule, kernel, input, engine.level)?;
             Some(*known.entry(job.clone()).or_insert_with(|| {
@@ -101,7 +102,8 @@ impl Weights {
         let block = Block::new(jobs.iter().map(|(_, job)| room(job, size_of::<f32>())).fold(0, usize::saturating_add))?;
         // A weight is there twice while it is packed, which adds least to the peak if the largest come first.
         jobs.sort_by_cached_key(|(_, job)| std::cmp::Reverse(job.packing.floats()));
-        let (mut places, mut used) = (vec![0; jobs.len()], 0);
+        let mut places = vec![0; jobs.len()];
+        let mut used = 0;
         for (index, job) in jobs {
             limits::check()?;
             let Some(tensor) = schedule.buffers[job.buffer].weight()? else { continue };
@@ -121,7 +123,8 @@ impl Weights {
             tensor.evict();
         }
         starts.iter_mut().flatten().flatten().for_each(|job| *job = places[*job]);
-        let (weights, mut is_read) = (Self { block, used, starts }, vec![false; schedule.buffers.len()]);
+        let weights = Self { block, used, starts };
+        let mut is_read = vec![false; schedule.buffers.len()];
         for (step, kernel) in schedule.kernels.iter().enumerate() {
             let unpacked = kernel.touches().enumerate().filter(|&(slot, _)| weights.of(step, slot).is_none());
             unpacked.for_each(|(_, operand)| is_read[operand.buffer] = true);

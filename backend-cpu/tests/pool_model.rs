@@ -105,8 +105,9 @@ fn model(preemptions: usize, scenario: fn()) {
 
 /// Runs a job whose tasks each write a result, and their thread's scratch memory.
 fn job(pool: &Pool, count: usize) {
-    let plain = |len: usize| Vec::from_iter((0..len).map(|_| Plain::default()));
-    let (results, scratch) = (plain(count), plain(pool.threads()));
+    let plain = |len: usize| (0..len).map(|_| Plain::default()).collect::<Vec<_>>();
+    let results = plain(count);
+    let scratch = plain(pool.threads());
     pool.run(count, &|task, thread| _ = (results[task].add(1), scratch[thread].add(1)), &|| ());
     assert!(results.iter().all(|result| result.add(0) == 1));
     assert_eq!(scratch.iter().map(|own| own.add(0)).sum::<usize>(), count);

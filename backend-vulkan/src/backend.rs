@@ -81,7 +81,8 @@ impl Backend for Vulkan {
     }
 
     fn memory(&self) -> Memory {
-        let (mut memory, (used, peak)) = (memory(&self.context.device.adapter), self.context.device.usage());
+        let mut memory = memory(&self.context.device.adapter);
+        let (used, peak) = self.context.device.usage();
         (memory.used, memory.peak) = (Some(used), Some(peak));
         memory
     }
@@ -146,7 +147,9 @@ pub(crate) fn adapters() -> Result<Vec<Adapter>> {
     let mut adapters =
         Instance::get(std::env::var_os(VALIDATE).map_or(cfg!(test), |value| value == "1"))?.adapters()?;
     for name in std::env::var(MASK).unwrap_or_default().split(',').map(str::trim).filter(|name| !name.is_empty()) {
-        adapters.iter_mut().try_for_each(|adapter| mask(adapter, name))?;
+        for adapter in adapters.iter_mut() {
+            mask(adapter, name)?;
+        }
     }
     Ok(adapters)
 }
@@ -196,7 +199,8 @@ fn describe(id: String, adapter: &Adapter) -> DeviceInfo {
 }
 
 fn memory(adapter: &Adapter) -> Memory {
-    let (mut memory, (total, free)) = (Memory::default(), adapter.memory());
+    let mut memory = Memory::default();
+    let (total, free) = adapter.memory();
     (memory.total, memory.free) = (Some(total), free);
     memory
 }

@@ -72,7 +72,9 @@ impl CubeKernel {
 
 fn sequence<T: CubeType>(items: impl Iterator<Item = T>) -> Sequence<T> {
     let mut sequence = Sequence::new();
-    items.for_each(|item| sequence.push(item));
+    for item in items {
+        sequence.push(item);
+    }
     sequence
 }
 

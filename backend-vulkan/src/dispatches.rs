@@ -47,7 +47,9 @@ impl Dispatches {
         launches: &[Launch],
         pipelines: impl Iterator<Item = Arc<Pipeline>>,
     ) -> Result<Self> {
-        let (limits, mut buffered, mut ports) = (&device.adapter.limits, Vec::new(), Vec::new());
+        let limits = &device.adapter.limits;
+        let mut buffered = Vec::new();
+        let mut ports = Vec::new();
         let mut place = |launch: &Launch| {
             if launch.is_pushed(limits) {
                 return Block::Pushed(launch.block());
@@ -100,7 +102,8 @@ impl Dispatches {
         let Some(Arguments { staging, is_stale, ports, .. }) = &mut self.arguments else { return };
         let bytes = staging.bytes_mut();
         for &(at, port) in &*ports {
-            let (slot, address) = (&mut bytes[at..at + size_of::<u64>()], regions[port].address.to_ne_bytes());
+            let slot = &mut bytes[at..at + size_of::<u64>()];
+            let address = regions[port].address.to_ne_bytes();
             *is_stale |= *slot != address;
             slot.copy_from_slice(&address);
         }
@@ -113,7 +116,9 @@ impl Dispatches {
     }
 
     pub(crate) fn arguments_are_copied(&mut self) {
-        self.arguments.iter_mut().for_each(|arguments| arguments.is_stale = false);
+        for arguments in self.arguments.iter_mut() {
+            arguments.is_stale = false;
+        }
     }
 
     /// Records some of the launches, with barriers between their waves but none before or after.
@@ -146,7 +151,8 @@ impl Dispatches {
 }
 
 fn waves(launches: &[Launch]) -> Vec<usize> {
-    let (mut waves, mut earliest) = (Vec::<usize>::with_capacity(launches.len()), 0);
+    let mut waves = Vec::<usize>::with_capacity(launches.len());
+    let mut earliest = 0;
     for (number, launch) in launches.iter().enumerate() {
         earliest = earliest.max(number.checked_sub(WINDOW + 1).map_or(0, |old| waves[old] + 1));
         let later = |wave: usize, (earlier, &its): (&Launch, &usize)| {

@@ -31,17 +31,23 @@ pub(crate) fn rounded(kernel: &Kernel, precision: Precision) -> &[Operand] {
 pub(crate) fn store_rounded(schedule: &mut Schedule, precision: Precision) {
     let mut is_half = vec![false; schedule.buffers.len()];
     for kernel in schedule.kernels.iter().rev() {
-        rounded(kernel, precision).iter().for_each(|input| is_half[input.buffer] = true);
+        for input in rounded(kernel, precision).iter() {
+            is_half[input.buffer] = true;
+        }
         // Rounding keeps the order, so it may as well come before the greatest is chosen.
         if let (Some(Op::Pool { op: PoolOp::Max, .. }), 1) = (&kernel.op, kernel.program.instrs().len()) {
             is_half[kernel.inputs[0].buffer] |= is_half[kernel.outputs[0].buffer];
         }
     }
     for kernel in schedule.kernels.iter().filter(|kernel| !converts(kernel)) {
-        kernel.inputs.iter().chain(&kernel.outputs).for_each(|operand| is_half[operand.buffer] = false);
+        for operand in kernel.inputs.iter().chain(&kernel.outputs) {
+            is_half[operand.buffer] = false;
+        }
     }
     let tables = schedule.kernels.iter().flat_map(Kernel::parts).flat_map(|part| &part.tables);
-    tables.for_each(|table| is_half[table.buffer] = false);
+    for table in tables {
+        is_half[table.buffer] = false;
+    }
     for (buffer, is_half) in schedule.buffers.iter_mut().zip(is_half) {
         if is_half && buffer.dtype == DType::F32 && matches!(buffer.storage, Storage::Scratch) {
             buffer.dtype = DType::F16;
@@ -49,7 +55,9 @@ pub(crate) fn store_rounded(schedule: &mut Schedule, precision: Precision) {
     }
     let retype = |kernel: &mut Kernel| {
         let operands = kernel.inputs.iter_mut().chain(&mut kernel.operands).chain(&mut kernel.outputs);
-        operands.for_each(|operand| operand.dtype = schedule.buffers[operand.buffer].dtype);
+        for operand in operands {
+            operand.dtype = schedule.buffers[operand.buffer].dtype;
+        }
     };
     for kernel in &mut schedule.kernels {
         retype(kernel);

@@ -29,7 +29,9 @@ pub(crate) fn kernels_to_emulate(schedule: &Schedule, features: Features) -> Vec
     for (kernel, is_reached) in schedule.kernels.iter().zip(&mut is_reached).rev() {
         *is_reached &=
             kernel.parts().any(tells_from_zero) || kernel.outputs.iter().any(|output| matters[output.buffer]);
-        passed_on(kernel).for_each(|operand| matters[operand.buffer] |= *is_reached);
+        for operand in passed_on(kernel) {
+            matters[operand.buffer] |= *is_reached;
+        }
     }
     is_reached
 }

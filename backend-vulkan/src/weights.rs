@@ -41,7 +41,8 @@ pub(crate) struct Weights {
 
 impl Weights {
     pub(crate) fn upload(context: &Context, schedule: &Schedule, precision: Precision) -> Result<Self, Fault> {
-        let (mut weights, mut transfer) = (Self::default(), Transfer::new(&context.device)?);
+        let mut weights = Self::default();
+        let mut transfer = Transfer::new(&context.device)?;
         let small = if context.matrix_tiles.is_empty() { Vec::new() } else { small_buffers(schedule) };
         for (position, kernel) in schedule.kernels.iter().enumerate() {
             let takes_halves = !rounded(kernel, precision).is_empty()
@@ -136,10 +137,13 @@ fn padded(order: &Layout, dtype: DType) -> Layout {
 }
 
 fn pack<const BYTES: usize>(tensor: &Tensor, order: &Layout) -> Result<HostBuffer, Fault> {
-    let (values, padded) = (tensor.bytes().as_chunks::<BYTES>().0, padded(order, tensor.dtype()));
+    let values = tensor.bytes().as_chunks::<BYTES>().0;
+    let padded = padded(order, tensor.dtype());
     let mut packed = HostBuffer::zeroed(Tensor::bytes_needed(tensor.dtype(), padded.shape())?)?;
     let last = order.strides().len() - 1;
-    let (columns, stride, pitch) = (order.shape()[last], order.strides()[last], padded.shape()[last]);
+    let columns = order.shape()[last];
+    let stride = order.strides()[last];
+    let pitch = padded.shape()[last];
     let starts: Vec<usize> = Layout::new(order.axes().take(last), order.offset()).positions().collect();
     let rows = packed.as_chunks_mut::<BYTES>().0;
     // Most packing is a transposition, so it goes a few columns at a time to keep their cache lines in use.

@@ -81,9 +81,10 @@ impl DeviceFlags {
 
     /// The devices, sharing the work.
     pub(crate) fn parallel(&self, strategy: Strategy) -> Result<Parallel> {
-        let devices = match self.mpi {
-            true => crate::ranks::join(self.names(), self.threads, strategy)?,
-            false => ferrule_api::split(self.names(), self.threads, strategy)?,
+        let devices = if self.mpi {
+            crate::ranks::join(self.names(), self.threads, strategy)?
+        } else {
+            ferrule_api::split(self.names(), self.threads, strategy)?
         };
         Ok(self.micro_batches.into_iter().fold(devices, Parallel::with_micro_batches))
     }

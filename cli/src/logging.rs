@@ -7,7 +7,8 @@ use log::{Level, LevelFilter};
 
 /// A bare level is for ferrule's own crates. Anything else is a filter as `env_logger` reads it.
 pub(crate) fn start() {
-    let (mut builder, started) = (env_logger::Builder::new(), Instant::now());
+    let mut builder = env_logger::Builder::new();
+    let started = Instant::now();
     builder.filter_module("ferrule", LevelFilter::Warn);
     match std::env::var("FERRULE_LOG").unwrap_or_default().trim() {
         "" => &mut builder,
@@ -22,7 +23,8 @@ pub(crate) fn start() {
             crate::text::remark(format_args!("note: {}", record.args()));
             return Ok(());
         }
-        let (seconds, level) = (started.elapsed().as_secs_f64(), record.level().as_str().to_lowercase());
+        let seconds = started.elapsed().as_secs_f64();
+        let level = record.level().as_str().to_lowercase();
         crate::text::write_line(
             &mut *out,
             format_args!("[{seconds:8.3} {level:5} {}] {}", record.target(), record.args()),

@@ -91,7 +91,8 @@ fn locate(model: &Path) -> Result<PathBuf> {
 
 /// A set of inputs for each `--data`, or one for all `--input`s.
 fn read_files(flags: &ModelFlags, model: &Model) -> Result<Vec<Inputs>> {
-    let (signature, normalization) = (model.signature(), flags.normalization()?);
+    let signature = model.signature();
+    let normalization = flags.normalization()?;
     if flags.input.is_empty() {
         return flags.data.iter().map(|folder| Ok(inputs::from_data_set(&signature, folder)?)).collect();
     }

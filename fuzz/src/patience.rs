@@ -53,7 +53,7 @@ fn steps(node: Node<'_>, sizes: &Bindings) -> i64 {
         Op::MatMul | Op::PackedMatMul { .. } => last(0, 1),
         Op::Attention { .. } => last(1, 2),
         Op::Conv { .. } => product(&node.input(1).shape()[1..]),
-        Op::Pool { windows, .. } => product(&Vec::from_iter(windows.iter().map(|window| window.size.into()))),
+        Op::Pool { windows, .. } => product(&windows.iter().map(|window| window.size.into()).collect::<Vec<_>>()),
         Op::Formula { program, .. } => product(&[program.turns()]),
         _ => 1,
     };

@@ -49,7 +49,8 @@ fn written(path: PathBuf, content: &[u8]) -> PathBuf {
 }
 
 fn options() -> Options {
-    let (mut options, checks) = (Options::default(), AtomicUsize::new(0));
+    let mut options = Options::default();
+    let checks = AtomicUsize::new(0);
     (options.cache, options.budget) = (Cache::disabled(), Some(Budget::new(BUDGET)));
     options.interrupt = Some(Interrupt::when(move || checks.fetch_add(1, Ordering::Relaxed) > MOST_CHECKS));
     options
@@ -107,7 +108,8 @@ fn protobuf_values(path: &Path) -> Vec<(String, Tensor)> {
 
 /// Two products with weights, and inputs for them.
 fn small_model() -> graph::Result<(Graph, Example)> {
-    let (g, ones) = (Builder::new(), |shape: [usize; 2]| Tensor::from_fn(DType::F32, shape, |_| 1.0));
+    let g = Builder::new();
+    let ones = |shape: [usize; 2]| Tensor::from_fn(DType::F32, shape, |_| 1.0);
     let hidden = g.input("x", DType::F32, shape![g.symbol("rows"), 8])?.matmul(g.constant(ones([8, 32])?))?.relu()?;
     g.output("y", hidden.matmul(g.constant(ones([32, 4])?))?)?;
     Ok((g.finish(), [("x".into(), ones([16, 8])?)].into()))
@@ -118,7 +120,8 @@ static SMALL_MODEL: LazyLock<(Graph, Example)> = LazyLock::new(|| small_model().
 /// Runs the small model as tuned by `cache`, checks its answer, and gives the keys of its problems.
 fn run_tuned(cache: &Cache) -> Vec<String> {
     static TUNABLE: LazyLock<Arc<dyn Backend>> = LazyLock::new(|| Arc::new(cpu()));
-    let ((graph, inputs), mut options) = (SMALL_MODEL.clone(), Options::default());
+    let (graph, inputs) = SMALL_MODEL.clone();
+    let mut options = Options::default();
     (options.tune, options.cache) = (Tune::Quick, cache.clone());
     let tunings = options.tunings.clone();
     let outputs = Session::new(graph, [TUNABLE.clone()], options).and_then(|session| session.run(inputs));
@@ -140,14 +143,16 @@ pub fn cache(content: &[u8]) {
     for entry in entries.flatten() {
         // The input is laid over the entry, so that part of it stays right.
         let whole = fs::read(entry.path()).expect("the entry can be read");
-        let damaged = Vec::from_iter(content.iter().zip(whole.iter().chain([0].iter().cycle())).map(|(a, b)| a ^ b));
+        let damaged: Vec<_> = content.iter().zip(whole.iter().chain([0].iter().cycle())).map(|(a, b)| a ^ b).collect();
         written(entry.path(), &damaged);
         assert_eq!(cache.get(Kind::Kernel, b"key").as_deref(), (damaged == whole).then_some(&b"value"[..]));
     }
     // A result that is not understood starts a search, which takes long, so most are made to look like one.
     let plausible = format!("Quick: {}", String::from_utf8_lossy(content));
     let result = if xxh3_64(content).is_multiple_of(256) { content } else { plausible.as_bytes() };
-    keys.iter().for_each(|key| cache.put(Kind::Tuning, key.as_bytes(), result));
+    for key in keys.iter() {
+        cache.put(Kind::Tuning, key.as_bytes(), result);
+    }
     run_tuned(cache);
 }
 

@@ -59,7 +59,9 @@ fn attention<'g>(
 ) -> Result<Var<'g>> {
     // A run of heads that share a matrix is one taller matrix.
     let by_heads = |a: Var<'g>, b: Var<'g>| {
-        let (mut stacked, mut result, heads) = (a.shape(), a.shape(), a.rank() - 3);
+        let mut stacked = a.shape();
+        let mut result = a.shape();
+        let heads = a.rank() - 3;
         if a.size(-3)? != b.size(-3)? {
             stacked[heads + 1] = a.size(-3)? / b.size(-3)? * a.size(-2)?;
             stacked[heads] = b.size(-3)?;
@@ -133,7 +135,9 @@ impl<'a, 'g> Spelling<'a, 'g> {
     }
 
     fn step(&self, reg: Reg, counter: Option<Var<'g>>) -> Result<Option<Var<'g>>> {
-        let (g, dtype, value) = (self.g, self.program.dtype(reg), |reg| self.value(reg));
+        let g = self.g;
+        let dtype = self.program.dtype(reg);
+        let value = |reg| self.value(reg);
         Ok(Some(match *self.program.instr(reg) {
             Instr::Produced => return Ok(self.produced),
             Instr::Counter(_) | Instr::Sum { .. } => return Ok(counter),
@@ -160,7 +164,8 @@ fn conv<'g>(x: Var<'g>, weights: Var<'g>, windows: &[Window], groups: usize, dty
     let columns = unfolded.permute(&(0..2).chain(taps_then_positions).collect::<Vec<_>>())?;
     let positions = columns.shape()[2 + windows.len()..].to_vec();
 
-    let (batch, filters) = (x.size(0)?, weights.size(0)?);
+    let batch = x.size(0)?;
+    let filters = weights.size(0)?;
     let taps = Size::product(&weights.shape()[1..]);
     let columns = columns.reshape(shape![batch, groups, taps, Size::product(&positions)])?;
     let rows = weights.reshape(shape![groups, &filters / groups, taps])?;
@@ -168,8 +173,11 @@ fn conv<'g>(x: Var<'g>, weights: Var<'g>, windows: &[Window], groups: usize, dty
 }
 
 fn packed_matmul<'g>(inputs: &[Var<'g>], bits: usize, block: usize) -> Result<Var<'g>> {
-    let (x, packed, g) = (inputs[0].widened()?, inputs[1], inputs[0].builder());
-    let (outputs, blocks) = (packed.size(0)?, packed.size(1)?);
+    let x = inputs[0].widened()?;
+    let packed = inputs[1];
+    let g = inputs[0].builder();
+    let outputs = packed.size(0)?;
+    let blocks = packed.size(1)?;
     let shifts = g.constant(Tensor::vector((0..8).step_by(bits).collect::<Vec<u8>>()));
     let per_byte = |parameter: Var<'g>| parameter.widened()?.reshape(shape![outputs, blocks, 1, 1]);
     let codes = packed.unsqueeze(3)?.binary(BinaryOp::ShiftRight, shifts)?.and((1 << bits) - 1)?.cast(x.dtype())?;

@@ -18,7 +18,8 @@ fn weights<'g>(g: &'g Builder, shape: &[usize], seed: usize) -> Var<'g> {
 /// The formula of a `[2, 4, 4, 4]` input after all passes, which must keep its value.
 #[track_caller]
 fn optimised(formula: Formula) -> Graph {
-    let (g, x) = (Builder::new(), [noise(&[2, 4, 4, 4], 0)]);
+    let g = Builder::new();
+    let x = [noise(&[2, 4, 4, 4], 0)];
     g.output("y", formula(&g, g.input("x", DType::F32, x[0].shape()).unwrap()).unwrap()).unwrap();
     let before = g.finish();
     let after = CANONICAL.iter().chain(PREPARING).fold(before.clone(), |graph, pass| (pass.run)(&graph).unwrap());

@@ -35,7 +35,8 @@ pub enum Error {
 impl Error {
     /// Blames `cause` on the file at `path`.
     pub(crate) fn in_file(path: Option<&Path>, cause: ferrule_graph::Error) -> Self {
-        let (path, reason) = (path.map(Path::to_path_buf), cause.to_string());
+        let path = path.map(Path::to_path_buf);
+        let reason = cause.to_string();
         match cause.cause() {
             ferrule_graph::Error::Unsupported(_) => Self::Unsupported { path, reason },
             ferrule_graph::Error::Tensor(OutOfMemory { .. } | Stopped(_)) => Self::Exhausted(cause),

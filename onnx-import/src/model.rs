@@ -37,8 +37,8 @@ impl Model {
     }
 
     fn new(path: Option<PathBuf>, document: Document) -> Self {
-        let (summary, outputs) =
-            (summary::of(&document), document.main.outputs.iter().map(|output| output.port.clone()));
+        let summary = summary::of(&document);
+        let outputs = document.main.outputs.iter().map(|output| output.port.clone());
         Self {
             path,
             summary: Arc::new(summary),
@@ -149,12 +149,18 @@ impl Hash for Model {
     fn hash<H: Hasher>(&self, state: &mut H) {
         let Document { bytes, main, registered, external_files, edited, .. } = &*self.document;
         (&bytes[..], format!("{:?}", self.signature())).hash(state);
-        registered.iter().for_each(|(name, lower)| (name, Arc::as_ptr(lower).addr()).hash(state));
-        self.path.iter().filter(|_| !external_files.is_empty()).for_each(|path| path.hash(state));
-        let mut weights =
-            Vec::from_iter(main.weights.iter().filter(|_| !edited.is_empty() || !external_files.is_empty()));
+        for (name, lower) in registered.iter() {
+            (name, Arc::as_ptr(lower).addr()).hash(state);
+        }
+        for path in self.path.iter().filter(|_| !external_files.is_empty()) {
+            path.hash(state);
+        }
+        let mut weights: Vec<_> =
+            main.weights.iter().filter(|_| !edited.is_empty() || !external_files.is_empty()).collect();
         weights.sort_by_key(|(name, _)| *name);
-        weights.iter().flat_map(|(_, stored)| stored.tensor()).for_each(|tensor| tensor.bytes().hash(state));
+        for tensor in weights.iter().flat_map(|(_, stored)| stored.tensor()) {
+            tensor.bytes().hash(state);
+        }
         // What was read from a rewritten file must not pass for the model that is in it now.
         self.document.check_unchanged().is_ok().hash(state);
     }

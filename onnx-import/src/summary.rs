@@ -10,7 +10,9 @@ use crate::ops;
 pub(crate) fn of(document: &Document) -> Summary {
     let mut summary = Summary::default();
     count(&document.main, &mut summary.operators);
-    document.functions.values().for_each(|function| count(&function.body, &mut summary.operators));
+    for function in document.functions.values() {
+        count(&function.body, &mut summary.operators);
+    }
     summary.nodes = summary.operators.values().sum();
     (summary.producer, summary.header) = (document.producer.clone(), document.header.clone());
     (summary.properties, summary.opsets) = (document.properties.clone(), document.opsets.clone());
@@ -22,7 +24,9 @@ pub(crate) fn of(document: &Document) -> Summary {
 fn count(body: &Body, operators: &mut BTreeMap<String, usize>) {
     for node in &body.nodes {
         *operators.entry(node.callee.clone()).or_default() += 1;
-        node.subgraphs().for_each(|body| count(body, operators));
+        for body in node.subgraphs() {
+            count(body, operators);
+        }
     }
 }
 
@@ -34,7 +38,8 @@ fn newer_opsets(document: &Document) -> Vec<String> {
 
 /// Functions that nothing calls may need what they like.
 fn missing_operators(document: &Document) -> Vec<String> {
-    let (mut missing, mut called) = (BTreeSet::new(), BTreeSet::new());
+    let mut missing = BTreeSet::new();
+    let mut called = BTreeSet::new();
     let mut bodies = vec![&document.main];
     while let Some(body) = bodies.pop() {
         for node in &body.nodes {

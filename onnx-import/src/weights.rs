@@ -51,13 +51,13 @@ impl Model {
             node.inputs.iter().skip(first)
         });
         let mut seen: HashSet<&String> = settings.collect();
-        let read = Vec::from_iter(main.nodes.iter().flat_map(|node| node.reads()).filter(|name| seen.insert(name)));
+        let read: Vec<_> = main.nodes.iter().flat_map(|node| node.reads()).filter(|name| seen.insert(name)).collect();
         let learnable = |name: &String, stored: &Stored| {
             let tensor = stored.tensor().ok()?;
             let is_float = tensor.dtype().is_float() && !tensor.dtype().is_storage();
             (is_float && tensor.shape().rank() > 0).then(|| (name.clone(), tensor))
         };
-        let initializers = Vec::from_iter(read.iter().filter_map(|&name| learnable(name, main.weights.get(name)?)));
+        let initializers: Vec<_> = read.iter().filter_map(|&name| learnable(name, main.weights.get(name)?)).collect();
         if !initializers.is_empty() {
             return initializers;
         }
@@ -82,7 +82,8 @@ impl Model {
     /// Gives initialisers new values of the same shapes, which are converted to their types. An error changes nothing.
     pub fn set_weights(&mut self, weights: &[(String, Tensor)]) -> Result<()> {
         let fitted = |(name, new): &(String, Tensor)| {
-            let (old, refuse) = (self.initializer(name)?, |reason| Error::Weight { name: name.clone(), reason });
+            let old = self.initializer(name)?;
+            let refuse = |reason| Error::Weight { name: name.clone(), reason };
             if old.shape() != new.shape() || old.dtype().is_float() != new.dtype().is_float() {
                 return Err(refuse(format!(
                     "it is {} {}, not {} {}",

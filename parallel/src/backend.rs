@@ -47,8 +47,14 @@ impl Parallel {
 
     fn of(team: Team, strategy: Strategy) -> Result<Self> {
         let mesh = strategy.mesh(team.size())?;
-        let (notes, measured) = Default::default();
-        Ok(Self { team: Arc::new(team), mesh, micro_batches: None, is_staged_by_hand: false, notes, measured })
+        Ok(Self {
+            team: Arc::new(team),
+            mesh,
+            micro_batches: None,
+            is_staged_by_hand: false,
+            notes: Default::default(),
+            measured: Default::default(),
+        })
     }
 
     /// Cuts each copy's rows into so many micro-batches, instead of as many as pay.
@@ -80,7 +86,7 @@ impl Parallel {
 
 impl Backend for Parallel {
     fn device(&self) -> DeviceInfo {
-        let ids = Vec::from_iter(self.team.devices.iter().map(|device| &*device.id));
+        let ids: Vec<_> = self.team.devices.iter().map(|device| &*device.id).collect();
         let split = self.mesh.map_or("auto".into(), |mesh| mesh.to_string());
         let mut device = DeviceInfo::new(ids.join(","), format!("split: {split}"), DeviceKind::Several);
         let own = || self.team.members.iter().map(|member| member.backends[0].device());

@@ -14,8 +14,11 @@ use crate::{Parallel, Strategy};
 /// An input of a stage is the latest earlier output of its name, or else an input of the session. The outputs that no
 /// later stage reads are the session's. A source node `name` of stage 2 is called `stage 2/name`.
 pub fn pipeline(stages: impl IntoIterator<Item = (Arc<dyn Backend>, Graph)>, options: Options) -> Result<Session> {
-    let (g, mut devices, mut read) = (Builder::new(), Vec::new(), HashSet::new());
-    let (mut made, mut positions) = (Vec::<(String, Var<'_>)>::new(), HashMap::<String, usize>::new());
+    let g = Builder::new();
+    let mut devices = Vec::new();
+    let mut read = HashSet::new();
+    let mut made = Vec::<(String, Var<'_>)>::new();
+    let mut positions = HashMap::<String, usize>::new();
     for (stage, (device, graph)) in stages.into_iter().enumerate() {
         let latest = |name: &str| positions.get(name).copied();
         read.extend(graph.inputs().filter_map(|(name, _)| latest(name)));
@@ -24,8 +27,10 @@ pub fn pipeline(stages: impl IntoIterator<Item = (Arc<dyn Backend>, Graph)>, opt
         made.extend(graph.outputs().map(|(name, _)| name.into()).zip(outputs));
         devices.push(vec![device]);
     }
-    let mut unread = made.iter().enumerate().filter(|(position, _)| !read.contains(position));
-    unread.try_for_each(|(_, (name, var))| g.output(name, *var))?;
+    let unread = made.iter().enumerate().filter(|(position, _)| !read.contains(position));
+    for (_, (name, var)) in unread {
+        g.output(name, *var)?;
+    }
     let mut backend = Parallel::new(devices, Strategy::Pipeline)?;
     backend.is_staged_by_hand = true;
     Session::new(g.finish(), [Arc::new(backend) as _], options)

@@ -46,12 +46,14 @@ pub(crate) fn placed(graph: &Graph, wishes: impl Fn(Node<'_>) -> usize) -> Vec<u
 /// `count` parts, from the part of each node. Each output of the graph is made by the part that its node has.
 pub(crate) fn cut(graph: &Graph, parts: &[usize], count: usize) -> Vec<Part> {
     let floats = floating(graph);
-    let (mut inputs, mut outputs) = (vec![BTreeSet::new(); count], vec![BTreeSet::new(); count]);
+    let mut inputs = vec![BTreeSet::new(); count];
+    let mut outputs = vec![BTreeSet::new(); count];
     for (_, node) in graph.outputs() {
         outputs[parts[node.index()]].insert(node.value());
     }
     for part in (0..count).rev() {
-        let (mut pending, mut seen) = (Vec::from_iter(outputs[part].iter().copied()), HashSet::new());
+        let mut pending: Vec<_> = outputs[part].iter().copied().collect();
+        let mut seen = HashSet::new();
         while let Some(node) = pending.pop().map(|value| graph.node(value)) {
             if *node.op() == Op::Input {
                 inputs[part].insert(node.value());
@@ -64,7 +66,8 @@ pub(crate) fn cut(graph: &Graph, parts: &[usize], count: usize) -> Vec<Part> {
         }
     }
     let part = |(inputs, outputs): (BTreeSet<Value>, BTreeSet<Value>)| {
-        let (inputs, outputs) = (Vec::from_iter(inputs), Vec::from_iter(outputs));
+        let inputs = Vec::from_iter(inputs);
+        let outputs = Vec::from_iter(outputs);
         Part { graph: extract(graph, &inputs, &outputs), inputs, outputs }
     };
     inputs.into_iter().zip(outputs).map(part).collect()

@@ -50,7 +50,8 @@ pub(crate) struct Portions {
 impl Division {
     /// The division, and each stage's graph. `stage_of` gives the stage of each node of a graph.
     pub(crate) fn new(graph: &Graph, mesh: Mesh, stage_of: impl Fn(&Graph) -> Vec<usize>) -> (Self, Vec<Graph>) {
-        let (total, weight_bytes) = (graph.nodes().map(flops), graph.nodes().map(weight_bytes).sum());
+        let total = graph.nodes().map(flops);
+        let weight_bytes = graph.nodes().map(weight_bytes).sum();
         let flops = total.fold(Size::ZERO, |sum, own| sum + own);
         let (batch, own) = (mesh.data * mesh.pipeline > 1).then(|| by_rows(graph)).unzip();
         let graph = own.as_ref().unwrap_or(graph);
@@ -74,7 +75,8 @@ impl Division {
             let stage = stage_of[node.index()];
             (stage, parts[stage].outputs.partition_point(|&value| value < node.value()))
         });
-        let (stages, outputs) = (parts.iter().map(stage).collect(), outputs.collect());
+        let stages = parts.iter().map(stage).collect();
+        let outputs = outputs.collect();
         (Self { mesh, batch, stages, outputs, flops, weight_bytes }, parts.into_iter().map(|part| part.graph).collect())
     }
 

@@ -57,7 +57,7 @@ fn hash(value: impl Hash) -> u64 {
 fn content_hash(graph: &Graph) -> Result<u64> {
     let mut hasher = Xxh3::new();
     for node in graph.nodes() {
-        (node.ty(), Vec::from_iter(node.inputs().map(Node::index))).hash(&mut hasher);
+        (node.ty(), node.inputs().map(Node::index).collect::<Vec<_>>()).hash(&mut hasher);
         match node.op() {
             Op::Constant(tensor) => tensor.scan_bytes(|bytes| hasher.update(bytes))?,
             // A user's operator hashes its address.
@@ -95,7 +95,8 @@ impl Compiled {
 
 impl Divided {
     fn new(backend: &Parallel, graph: &Graph, mesh: Mesh, options: &Options) -> Result<Arc<Self>> {
-        let (team, capacities) = (&backend.team, backend.capacities(mesh)?);
+        let team = &backend.team;
+        let capacities = backend.capacities(mesh)?;
         let (division, stages) = Division::new(graph, mesh, |graph| backend.stage_of(graph, &capacities));
         let content = if team.is_remote() { content_hash(graph)? } else { 0 };
         let fingerprint = hash((mesh, backend.micro_batches, content));
@@ -155,21 +156,27 @@ impl Executable for Compiled {
 impl Plan for Bound {
     fn run(&mut self, call: Call<'_>) -> Result<Vec<Data>> {
         let Divided { backend: Parallel { team, .. }, division, routines, fingerprint, .. } = &*self.divided;
-        let (started, is_timed) = (Instant::now(), call.events.is_some());
+        let started = Instant::now();
+        let is_timed = call.events.is_some();
         let inputs = call.inputs.iter().map(Data::to_host).collect::<Result<Vec<_>>>()?;
         let take_turn = |member: usize, all: &dyn Collectives| {
-            let (portions, sizes, inputs) = (&self.portions, &self.sizes, &inputs[..]);
+            let portions = &self.portions;
+            let sizes = &self.sizes;
+            let inputs = &inputs[..];
             let collectors = 0..if team.is_remote() { team.size() } else { 1 };
             let turn = Turn { division, portions, sizes, inputs, all, collectors, traffic: Traffic::default() };
             let mut profile = Vec::new();
             let recording = is_timed.then_some((&mut profile, started));
             turn.work(&routines[member], &*team.members[member].backends[0], recording)?;
-            profile.iter_mut().for_each(|split| split.device = self.divided.name(member, &split.device));
-            let (outputs, sent) = (turn.collect()?, Tensor::vector(turn.traffic.counts().into()));
+            for split in profile.iter_mut() {
+                split.device = self.divided.name(member, &split.device);
+            }
+            let outputs = turn.collect()?;
+            let sent = Tensor::vector(turn.traffic.counts().into());
             let sent = if is_timed { all.all_reduce(&sent)? } else { sent };
             Ok((outputs, profile, sent.to_vec::<u64>()?))
         };
-        let contents = || Vec::from_iter(inputs.iter().map(Tensor::bytes));
+        let contents = || inputs.iter().map(Tensor::bytes).collect::<Vec<_>>();
         let mut turns = team.run(|| hash((fingerprint, is_timed, &self.sizes, contents())), take_turn)?;
         if is_timed {
             self.profile = turns.iter_mut().flat_map(|(_, profile, _)| std::mem::take(profile)).collect();

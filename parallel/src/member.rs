@@ -43,7 +43,7 @@ impl Turn<'_> {
         let stage_ranks = Group { all: self.all, ranks: first..first + mesh.tensor, traffic: &self.traffic };
         let everybody = Group { ranks: 0..self.all.size(), ..stage_ranks };
 
-        let outputs = Vec::from_iter(self.outputs_of(place));
+        let outputs: Vec<_> = self.outputs_of(place).collect();
         let mut results = vec![Vec::new(); outputs.len()];
         let compute = |rows: &Range<usize>, inputs: Vec<Data>| {
             let sizes = self.division.sizes(self.sizes, rows)?;
@@ -51,7 +51,9 @@ impl Turn<'_> {
                 piece.run(inputs, &sizes, keep, recording.as_mut().map(|(splits, started)| (&mut **splits, *started)))
             })?;
             for (tensor, readers) in made.iter().zip(&self.division.stages[place.stage].readers) {
-                readers.iter().try_for_each(|&stage| everybody.send(mesh.rank(Place { stage, ..place }), tensor))?;
+                for &stage in readers.iter() {
+                    everybody.send(mesh.rank(Place { stage, ..place }), tensor)?;
+                }
             }
             for (&output, parts) in outputs.iter().zip(&mut results) {
                 let is_new = parts.is_empty() || self.axis(output).is_some();

@@ -67,7 +67,8 @@ impl Mesh {
 
     /// `None` for a rank beyond the mesh, which has no work.
     pub(crate) fn place(self, rank: usize) -> Option<Place> {
-        let (group, shard) = (rank / self.tensor, rank % self.tensor);
+        let group = rank / self.tensor;
+        let shard = rank % self.tensor;
         (rank < self.devices()).then_some(Place { copy: group / self.pipeline, stage: group % self.pipeline, shard })
     }
 
@@ -95,7 +96,8 @@ impl Strategy {
 impl fmt::Display for Mesh {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let axes = [("data", self.data), ("pipeline", self.pipeline), ("tensor", self.tensor)];
-        let axes = Vec::from_iter(axes.iter().filter(|axis| axis.1 != 1).map(|(name, size)| format!("{name}={size}")));
+        let axes: Vec<_> =
+            axes.iter().filter(|axis| axis.1 != 1).map(|(name, size)| format!("{name}={size}")).collect();
         f.pad(&if axes.is_empty() { "one device".into() } else { axes.join(",") })
     }
 }
@@ -110,7 +112,9 @@ impl FromStr for Strategy {
                 let (name, size) = axis.trim().split_once('=')?;
                 let position = ["data", "pipeline", "tensor"].iter().position(|&known| known == name)?;
                 let size = size.parse().ok().filter(|&size: &usize| size > 0)?;
-                sizes[position].replace(size).is_none().then_some(())?;
+                if sizes[position].replace(size).is_some() {
+                    return None;
+                }
             }
             let [data, pipeline, tensor] = sizes.map(|size| size.unwrap_or(1));
             Some(Self::Mesh(Mesh::new(data, pipeline, tensor)))

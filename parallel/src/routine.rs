@@ -35,15 +35,16 @@ impl Routine<Graph> {
     /// That of `rank`, among `ranks` that split `stage` by tensor.
     pub(crate) fn new(stage: &Graph, ranks: usize, rank: usize) -> Result<Self> {
         let (graph, exchanges) = if ranks == 1 { (stage.clone(), Vec::new()) } else { by_tensor(stage, ranks, rank)? };
-        let mut inputs = Vec::from_iter(graph.inputs().map(|(_, node)| node.value()));
+        let mut inputs: Vec<_> = graph.inputs().map(|(_, node)| node.value()).collect();
         let results = inputs.split_off(stage.inputs().len());
-        let leaving = Vec::from_iter(graph.outputs().map(|(_, node)| node.value()));
+        let leaving: Vec<_> = graph.outputs().map(|(_, node)| node.value()).collect();
         let (operands, outputs) = leaving.split_at(exchanges.len());
         let [leaves, lasts] = [&leaving, outputs].map(HashSet::<&Value>::from_iter);
 
         let after = |node: Node<'_>| results.binary_search(&node.value()).map_or(0, |exchange| exchange + 1);
         let parts = cut(&graph, &earliest(&graph, after), exchanges.len() + 1);
-        let (mut steps, mut exchanges) = (Vec::new(), exchanges.into_iter().zip(operands).zip(&results));
+        let mut steps = Vec::new();
+        let mut exchanges = exchanges.into_iter().zip(operands).zip(&results);
         let step = |work, reads, writes| Step { work, reads, writes, frees: Vec::new() };
         for part in parts {
             if part.outputs.iter().any(|output| part.inputs.binary_search(output).is_err()) {
@@ -90,13 +91,15 @@ impl<P> Routine<P> {
     ) -> Result<Vec<Tensor>> {
         let mut values: HashMap<Value, Data> = self.inputs.iter().copied().zip(inputs).collect();
         for Step { work, reads, writes, frees } in &self.steps {
-            let given = Vec::from_iter(reads.iter().map(|value| values[value].clone()));
+            let given: Vec<_> = reads.iter().map(|value| values[value].clone()).collect();
             let results = match work {
                 Work::Compute(piece, keep) => compute(piece, &given, keep)?,
                 Work::Exchange(exchange, _) => vec![run_exchange(exchange, &given[0].to_host()?, sizes, group)?.into()],
             };
             values.extend(writes.iter().copied().zip(results));
-            frees.iter().for_each(|value| drop(values.remove(value)));
+            for value in frees.iter() {
+                drop(values.remove(value));
+            }
         }
         self.outputs.iter().map(|value| values[value].to_host()).collect()
     }

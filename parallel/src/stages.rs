@@ -36,7 +36,8 @@ impl Capacity {
 
 /// The arithmetic of a product, a convolution or an attention.
 pub(crate) fn flops(node: Node<'_>) -> Size {
-    let (shape, last) = (node.shape(), |input: usize| node.input(input).shape().last().cloned().unwrap_or(Size::ONE));
+    let shape = node.shape();
+    let last = |input: usize| node.input(input).shape().last().cloned().unwrap_or(Size::ONE);
     let products = match node.op() {
         Op::MatMul | Op::PackedMatMul { .. } => Size::product(shape) * last(0),
         Op::Conv { .. } => Size::product(shape) * Size::product(&node.input(1).shape()[1..]),
@@ -61,13 +62,14 @@ fn typical_bytes(node: Node<'_>) -> f64 {
 /// device then lacks the memory, the weights are what is balanced.
 pub(crate) fn balanced(graph: &Graph, devices: &[Capacity]) -> Vec<usize> {
     let loads = Loads::of(graph);
-    let by_time = loads.ends(MEMORY_SHARE, &Vec::from_iter(devices.iter().map(|device| device.speed)));
+    let by_time = loads.ends(MEMORY_SHARE, &devices.iter().map(|device| device.speed).collect::<Vec<_>>());
     let held = |stage: usize| -> f64 {
         let start = stage.checked_sub(1).map_or(0, |before| by_time[before]);
         loads.memory[start..by_time.get(stage).copied().unwrap_or(graph.len())].iter().sum()
     };
     let fits = devices.iter().enumerate().all(|(stage, device)| held(stage) <= 0.8 * device.bytes);
-    let ends = if fits { by_time } else { loads.ends(1.0, &Vec::from_iter(devices.iter().map(|device| device.bytes))) };
+    let ends =
+        if fits { by_time } else { loads.ends(1.0, &devices.iter().map(|device| device.bytes).collect::<Vec<_>>()) };
     placed(graph, |node| ends.partition_point(|&end| end <= node.index()))
 }
 
@@ -82,11 +84,13 @@ struct Loads {
 
 impl Loads {
     fn of(graph: &Graph) -> Self {
-        let (floats, zeros) = (floating(graph), || vec![0.0; graph.len() + 1]);
-        let (mut loads, mut seen) = (Self { time: zeros(), memory: zeros(), crossing: zeros() }, HashSet::new());
-        let mut last_read = Vec::from_iter(0..graph.len());
+        let floats = floating(graph);
+        let zeros = || vec![0.0; graph.len() + 1];
+        let mut loads = Self { time: zeros(), memory: zeros(), crossing: zeros() };
+        let mut seen = HashSet::new();
+        let mut last_read: Vec<_> = (0..graph.len()).collect();
         for node in graph.nodes().filter(|node| !floats[node.index()] && *node.op() != Op::Input) {
-            let mut pending = Vec::from_iter(node.inputs());
+            let mut pending: Vec<_> = node.inputs().collect();
             while let Some(input) = pending.pop() {
                 last_read[input.index()] = node.index();
                 if floats[input.index()] && seen.insert(input.index()) {
@@ -102,9 +106,9 @@ impl Loads {
         for node in graph.nodes().rev().filter(|node| floats[node.index()]) {
             let own = last_read[node.index()];
             let is_read = seen.contains(&node.index());
-            node.inputs()
-                .filter(|_| is_read)
-                .for_each(|input| last_read[input.index()] = own.max(last_read[input.index()]));
+            for input in node.inputs().filter(|_| is_read) {
+                last_read[input.index()] = own.max(last_read[input.index()]);
+            }
         }
         for node in graph.nodes().filter(|node| !floats[node.index()] && *node.op() != Op::Input) {
             loads.crossing[node.index() + 1] += typical_bytes(node);
@@ -132,7 +136,8 @@ impl Loads {
         }
         // Stages were asked for, so no crossing is so dear that a device stays idle.
         let price = (FLOPS_A_CROSSING_BYTE / time).min(0.1 / self.crossing.iter().copied().fold(1.0, f64::max));
-        let (mut ends, mut target) = (Vec::new(), 0.0);
+        let mut ends = Vec::new();
+        let mut target = 0.0;
         for own in &sizes[..sizes.len() - 1] {
             target += own / size;
             let loss = |&end: &usize| (before[end] - target).abs() + price * self.crossing[end];

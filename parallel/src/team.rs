@@ -50,7 +50,7 @@ impl Member {
 
 impl Team {
     pub(crate) fn local(devices: impl IntoIterator<Item = Vec<Arc<dyn Backend>>>) -> Result<Self> {
-        let members = Vec::from_iter(devices.into_iter().zip(0..).map(|(backends, rank)| Member { rank, backends }));
+        let members: Vec<_> = devices.into_iter().zip(0..).map(|(backends, rank)| Member { rank, backends }).collect();
         if members.is_empty() {
             return Err(Error::Input("a split needs at least one device".into()));
         }
@@ -60,7 +60,8 @@ impl Team {
 
     #[cfg(feature = "mpi")]
     pub(crate) fn across(mpi: crate::collective::Mpi, backends: Vec<Arc<dyn Backend>>) -> Result<Self> {
-        let (member, all) = (Member { rank: mpi.rank(), backends }, mpi.round());
+        let member = Member { rank: mpi.rank(), backends };
+        let all = mpi.round();
         let devices = share_with_all(&all, &member.describe().inspect_err(|error| all.fail(error))?)?;
         Ok(Self::of(vec![member], devices, Some(Box::new(move || mpi.round()))))
     }
@@ -117,7 +118,8 @@ impl Team {
         };
         let results = match &self.remote {
             Some(rounds) => {
-                let (rounds, purpose) = (rounds.lock(), purpose());
+                let rounds = rounds.lock();
+                let purpose = purpose();
                 let all = rounds();
                 let in_step = || {
                     agree(&all, purpose)?;
@@ -135,12 +137,14 @@ impl Team {
 
 /// The first rank runs on this thread.
 fn side_by_side<T: Send>(ranks: Vec<Endpoint>, work: impl Fn(&Endpoint) -> Option<T> + Sync) -> Vec<Option<T>> {
-    let (mut ranks, work) = (ranks.into_iter(), &work);
-    let (first, limits) = (ranks.next(), &Limits::current());
+    let mut ranks = ranks.into_iter();
+    let work = &work;
+    let first = ranks.next();
+    let limits = &Limits::current();
     std::thread::scope(|scope| {
-        let others = Vec::from_iter(
-            ranks.map(|all| std::thread::Builder::new().spawn_scoped(scope, move || limits.apply(|| work(&all)))),
-        );
+        let others: Vec<_> = ranks
+            .map(|all| std::thread::Builder::new().spawn_scoped(scope, move || limits.apply(|| work(&all))))
+            .collect();
         let own = first.and_then(|all| work(&all));
         [own].into_iter().chain(others.into_iter().map(|thread| thread.ok()?.join().ok()?)).collect()
     })

@@ -25,16 +25,20 @@ fn ranks_talk_fail_and_leave() -> Result<()> {
 fn as_a_rank() -> Result<()> {
     let mpi = Mpi::init()?;
     assert!(Mpi::init().is_err_and(|error| error.to_string().contains("already started")));
-    let (rank, other) = (mpi.rank(), 1 - mpi.rank());
+    let rank = mpi.rank();
+    let other = 1 - mpi.rank();
 
     // Both send before either receives: nothing, one element, and several chunks with a rest.
-    let (all, lens) = (mpi.round(), [0, 1, (33 << 20) + 5]);
+    let all = mpi.round();
+    let lens = [0, 1, (33 << 20) + 5];
     let pattern = |len: usize, rank: usize| {
-        let mut bytes = Vec::from_iter(0..251 - rank as u8).repeat(len / 250 + 1);
+        let mut bytes = (0..251 - rank as u8).collect::<Vec<_>>().repeat(len / 250 + 1);
         bytes.truncate(len);
         Tensor::vector(bytes)
     };
-    lens.iter().try_for_each(|&len| all.send(other, &pattern(len, rank)))?;
+    for &len in lens.iter() {
+        all.send(other, &pattern(len, rank))?;
+    }
     for len in lens {
         assert!(all.receive(other)? == pattern(len, other), "{len} bytes");
     }

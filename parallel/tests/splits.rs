@@ -58,7 +58,8 @@ fn transformer(layers: usize) -> Graph {
 
 fn convolutions() -> Graph {
     model(&[3, 6, 6], |x| {
-        let (g, same) = (x.builder(), [Window::new(3).padded(1, 1), Window::new(3).padded(1, 1)]);
+        let g = x.builder();
+        let same = [Window::new(3).padded(1, 1), Window::new(3).padded(1, 1)];
         let wide = (x.conv(g.constant(noise(&[10, 3, 3, 3])), &same, 1)? + g.constant(noise(&[10, 1, 1])))?.relu()?;
         let narrow = wide.conv(g.constant(noise(&[10, 1, 3, 3])), &same, 10)?;
         linear(narrow.conv(g.constant(noise(&[8, 10, 3, 3])), &same, 1)?.mean(&[2, 3])?, 7, 0)
@@ -149,7 +150,8 @@ fn watched(devices: &[Watched], strategy: &str) -> Parallel {
 
 #[test]
 fn stages_are_even_hold_their_own_weights_and_hand_over_once() {
-    let (graph, devices) = (transformer(4), [Watched::default(), Watched::default()]);
+    let graph = transformer(4);
+    let devices = [Watched::default(), Watched::default()];
     let staged = session(&graph, watched(&devices, "pipeline").with_micro_batches(NonZeroUsize::new(3).unwrap()));
     assert_eq!(traffic(&staged, &[("x", noise(&[6, 5, 36]))]), (3, 6 * 5 * 36 * 4));
     let two_layers = 2 * 4 * (36 * (36 + 12 + 12 + 36 + 96) + 48 * 36);

@@ -60,10 +60,12 @@ struct Bound {
 
 impl Plan for Bound {
     fn run(&mut self, mut call: Call<'_>) -> Result<Vec<Data>> {
-        let (started, mut values) = (Instant::now(), Vec::<Tensor>::new());
+        let started = Instant::now();
+        let mut values = Vec::<Tensor>::new();
         for (node, shape) in self.graph.nodes().zip(&self.shapes) {
             ferrule_runtime::tensor_core::limits::check()?;
-            let (start, operand) = (started.elapsed(), |position| &values[node.input(position).index()]);
+            let start = started.elapsed();
+            let operand = |position| &values[node.input(position).index()];
             let value = match (node.op(), self.graph.inputs().position(|(_, input)| input.index() == node.index())) {
                 (_, Some(position)) => call.inputs[position].to_host()?,
                 (Op::Constant(tensor), _) => tensor.clone(),
@@ -86,22 +88,30 @@ impl Plan for Bound {
 /// `[…, m, k] × […, k, n]`. The graph has already given both operands the same leading axes.
 fn matmul(left: &Tensor, right: &Tensor, shape: &Shape) -> Result<Tensor> {
     let rank = shape.rank();
-    let (m, k, n) = (shape[rank - 2], left.shape()[rank - 1], shape[rank - 1]);
-    let (left, right) = (left.values::<f32>()?, right.values::<f32>()?);
+    let m = shape[rank - 2];
+    let k = left.shape()[rank - 1];
+    let n = shape[rank - 1];
+    let left = left.values::<f32>()?;
+    let right = right.values::<f32>()?;
     Ok(Tensor::from_fn(DType::F32, shape, |index| {
-        let (matrix, row, column) = (index / (m * n), index / n, index % n);
+        let matrix = index / (m * n);
+        let row = index / n;
+        let column = index % n;
         (0..k).map(|i| f64::from(left[row * k + i]) * f64::from(right[(matrix * k + i) * n + column])).sum::<f64>()
     })?)
 }
 
 /// Along the last axis.
 fn softmax(input: &Tensor) -> Result<Tensor> {
-    let (shape, mut values) = (input.shape(), input.to_vec::<f32>()?);
+    let shape = input.shape();
+    let mut values = input.to_vec::<f32>()?;
     for row in values.chunks_mut(shape[shape.rank() - 1]) {
         let greatest = row.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         let weight = |value: f32| (f64::from(value) - f64::from(greatest)).exp();
         let total: f64 = row.iter().copied().map(weight).sum();
-        row.iter_mut().for_each(|value| *value = (weight(*value) / total) as f32);
+        for value in row.iter_mut() {
+            *value = (weight(*value) / total) as f32;
+        }
     }
     Ok(Tensor::new(shape, values)?)
 }
@@ -132,7 +142,7 @@ fn classifier() -> Result<Session> {
 /// A line for each part of the model: its device, and its kernels.
 fn parts(session: &Session) -> Vec<String> {
     let splits = session.report().unwrap_or_default().splits;
-    let names = |kernels: Vec<KernelInfo>| Vec::from_iter(kernels.into_iter().map(|kernel| kernel.name)).join(", ");
+    let names = |kernels: Vec<KernelInfo>| kernels.into_iter().map(|kernel| kernel.name).collect::<Vec<_>>().join(", ");
     splits.into_iter().map(|split| format!("{}: {}", split.device.id, names(split.kernels))).collect()
 }
 

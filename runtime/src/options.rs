@@ -39,16 +39,15 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        let (precision, tune, tunings, cache) = Default::default();
         Self {
-            precision,
+            precision: Default::default(),
             strict: false,
             fuse: true,
             reuse_outputs: true,
             seed: None,
-            tune,
-            tunings,
-            cache,
+            tune: Default::default(),
+            tunings: Default::default(),
+            cache: Default::default(),
             progress: None,
             budget: None,
             timeout: None,

@@ -56,7 +56,7 @@ fn a_refused_operator_falls_back_once_and_is_reported() {
     let report = session.report().unwrap();
     let devices: Vec<&str> = report.splits.iter().map(|split| split.device.id.as_str()).collect();
     assert_eq!(devices, ["picky", "reference", "picky"]);
-    assert_eq!(Vec::from_iter(report.fallback_operators()), [("Erf".into(), 2)]);
+    assert_eq!(report.fallback_operators().into_iter().collect::<Vec<_>>(), [("Erf".into(), 2)]);
     assert_eq!(report.primary_operators()["MatMul"], 2);
 }
 
@@ -65,7 +65,8 @@ fn a_backend_without_views_gets_none_of_a_weight() -> Result<()> {
     let g = Builder::new();
     let weights = g.constant(Tensor::from_fn(DType::F32, [3000, 2], |i| i as f64)?);
     g.output("y", g.input("x", DType::F32, [3, 2])?.matmul(weights.transpose(0, 1)?)?)?;
-    let (graph, x) = (g.finish(), rows(DType::F32));
+    let graph = g.finish();
+    let x = rows(DType::F32);
     let supports = |node: Node<'_>| !matches!(node.op(), graph::Op::View(_));
     assert_eq!(session(&graph, supports, false)?.run([("x", &x)])?.into_vec(), graph::interpret(&graph, &[x])?);
     assert!(session(&graph, supports, true).is_err_and(|error| error.to_string().contains("cannot run Permute")));

@@ -31,7 +31,8 @@ impl Minifloat {
     /// The value of a code without its sign. It goes on rising beyond the greatest.
     fn magnitude(&self, code: u8) -> f64 {
         let steps = 1u8 << self.mantissa_bits;
-        let (exponent, fraction) = (i32::from(code / steps), f64::from(code % steps) / f64::from(steps));
+        let exponent = i32::from(code / steps);
+        let fraction = f64::from(code % steps) / f64::from(steps);
         match exponent {
             0 if self.sign != 0 => fraction * 2f64.powi(1 - self.bias),
             _ => (1.0 + fraction) * 2f64.powi(exponent - self.bias),

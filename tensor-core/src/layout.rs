@@ -109,7 +109,8 @@ impl Layout {
         if self.shape.elements() == 0 {
             return Some(0..0);
         }
-        let (mut first, mut last) = (self.offset, self.offset);
+        let mut first = self.offset;
+        let mut last = self.offset;
         for (size, stride) in self.axes() {
             let reach = (size - 1).checked_mul(stride.unsigned_abs())?;
             if stride < 0 {

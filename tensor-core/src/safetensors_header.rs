@@ -43,7 +43,8 @@ pub fn encode<'a>(
     tensors: impl IntoIterator<Item = (String, Dtype, Vec<usize>, &'a [u8])>,
     alignment: usize,
 ) -> Result<Vec<u8>, Reason> {
-    let (mut entries, mut end) = (Vec::new(), 0);
+    let mut entries = Vec::new();
+    let mut end = 0;
     for (name, dtype, shape, bytes) in tensors {
         if name == RESERVED {
             return Err(format!("safetensors keeps the name {RESERVED:?} for itself").into());

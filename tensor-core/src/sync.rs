@@ -171,7 +171,8 @@ mod tests {
 
     #[test]
     fn a_child_can_lock_what_another_thread_keeps_locking() {
-        let (mutex, is_done) = (Mutex::new(0u64), AtomicBool::new(false));
+        let mutex = Mutex::new(0u64);
+        let is_done = AtomicBool::new(false);
         drop(mutex.lock());
         let statuses = thread::scope(|scope| {
             scope.spawn(|| {
@@ -192,7 +193,7 @@ mod tests {
                 libc::waitpid(child, &mut status, 0);
                 status
             };
-            let statuses = Vec::from_iter((0..10).map(fork_and_lock));
+            let statuses: Vec<_> = (0..10).map(fork_and_lock).collect();
             is_done.store(true, SeqCst);
             statuses
         });

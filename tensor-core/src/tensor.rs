@@ -105,7 +105,8 @@ impl Tensor {
         if !dtype.is_storage() {
             return Ok(codes.clone());
         }
-        let (bits, values) = (dtype.bits(), codes.values::<u8>()?);
+        let bits = dtype.bits();
+        let values = codes.values::<u8>()?;
         Self::build(dtype, codes.shape.clone(), |bytes| {
             for (byte, codes) in bytes.iter_mut().zip(values.chunks(8 / bits)) {
                 *byte = codes.iter().enumerate().map(|(i, code)| code << (8 - bits) >> (8 - bits) << (i * bits)).sum();
@@ -124,13 +125,15 @@ impl Tensor {
     }
 
     fn code(&self, index: usize) -> u8 {
-        let (bits, first) = (self.dtype.bits(), index * self.dtype.bits());
+        let bits = self.dtype.bits();
+        let first = index * self.dtype.bits();
         self.bytes[first / 8] << (8 - bits - first % 8) >> (8 - bits)
     }
 
     /// A tensor over little-endian `bytes`, which need not be aligned. Any byte but zero is a true `Bool`.
     pub fn from_bytes(dtype: DType, shape: impl Into<Shape>, bytes: impl Into<Bytes>) -> Result<Self> {
-        let (shape, bytes): (Shape, Bytes) = (shape.into(), bytes.into());
+        let shape: Shape = shape.into();
+        let bytes: Bytes = bytes.into();
         let needed = Self::bytes_needed(dtype, &shape)?;
         if needed != bytes.len() {
             return Err(Error::Length { dtype, shape, needed, given: bytes.len() });
@@ -240,7 +243,8 @@ impl Tensor {
 
     /// The same elements under another shape, without a copy.
     pub fn reshape(&self, shape: impl Into<Shape>) -> Result<Self> {
-        let (dtype, shape) = (self.dtype, shape.into());
+        let dtype = self.dtype;
+        let shape = shape.into();
         if shape.elements() != self.len() {
             return Err(Error::Reshape { from: self.shape.clone(), to: shape });
         }
@@ -256,7 +260,7 @@ impl Tensor {
                 Self::build(dtype, self.shape.clone(), |out| halves.convert_to_f32_slice(bytemuck::cast_slice_mut(out)))
             }
             (from, _) if from.bits() == 8 && !dtype.is_storage() && self.len() > 256 => {
-                let table = Self::from_bytes(from, [256], Vec::from_iter(0..=u8::MAX))?.cast(dtype)?;
+                let table = Self::from_bytes(from, [256], (0..=u8::MAX).collect::<Vec<_>>())?.cast(dtype)?;
                 Self::build(dtype, self.shape.clone(), |out| by_width!(dtype, look_up)(&table.bytes, &self.bytes, out))
             }
             _ => Self::from_fn(dtype, self.shape.clone(), |i| self.at(i)),
@@ -326,7 +330,8 @@ fn copy_strided<const WIDTH: usize>(from: &[u8], view: &Layout, to: &mut [u8]) {
     let mut view = [view.clone()];
     Layout::coalesce(&mut view);
     let [view] = view;
-    let (from, to) = (from.as_chunks::<WIDTH>().0, to.as_chunks_mut::<WIDTH>().0);
+    let from = from.as_chunks::<WIDTH>().0;
+    let to = to.as_chunks_mut::<WIDTH>().0;
     let (len, step) = view.axes().next_back().unwrap_or((1, 0));
     let rows = Layout::new(view.axes().take(view.shape().rank().saturating_sub(1)), view.offset());
     for (row, start) in to.chunks_exact_mut(len).zip(rows.positions()) {

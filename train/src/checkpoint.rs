@@ -81,7 +81,8 @@ impl Trainer {
         };
         let mut values = Vec::new();
         for held in self.held.iter().filter(|held| held.frozen.is_none()) {
-            let (name, (dtype, shape)) = (&held.name, &held.shape);
+            let name = &held.name;
+            let (dtype, shape) = &held.shape;
             let tensor = stored.remove(name).ok_or_else(|| refuse(format!("it lacks {name:?}")))?;
             if (tensor.dtype(), tensor.shape()) != (*dtype, shape) {
                 return Err(refuse(format!("{name:?} is {} {}, not {dtype} {shape}", tensor.dtype(), tensor.shape())));

@@ -84,15 +84,18 @@ impl<'g> Net<'g> {
     /// Training uses the statistics of the whole batch, over all replicas, and updates the running ones as PyTorch does.
     /// Inference uses the running ones, and so does a training whose recipe freezes them.
     pub fn batch_norm(&self, x: Var<'g>, scale: Var<'g>, bias: Var<'g>, norm: &BatchNorm) -> Result<Var<'g>> {
-        let (dtype, channels) = (if x.dtype().is_half() { DType::F32 } else { x.dtype() }, x.size(1)?);
+        let dtype = if x.dtype().is_half() { DType::F32 } else { x.dtype() };
+        let channels = x.size(1)?;
         let per_channel = |values: Var<'g>| {
             values.cast(dtype)?.reshape([vec![channels.clone()], vec![Size::ONE; x.rank() - 2]].concat())
         };
         let running =
             [self.slot(&norm.mean.0, norm.mean.1.clone())?, self.slot(&norm.variance.0, norm.variance.1.clone())?];
-        let (wide, axes) = (x.cast(dtype)?, Vec::from_iter([0].into_iter().chain(2..x.rank() as i64)));
+        let wide = x.cast(dtype)?;
+        let axes: Vec<_> = [0].into_iter().chain(2..x.rank() as i64).collect();
 
-        let (mut mean, mut variance) = (per_channel(running[0])?, per_channel(running[1])?);
+        let mut mean = per_channel(running[0])?;
+        let mut variance = per_channel(running[1])?;
         if !running.iter().all(|statistic| statistic.is_constant()) {
             let own = self.g.size(Size::product(&x.shape()[2..]) * x.size(0)?)?.cast(dtype)?;
             let count = self.total(own)?;

@@ -26,7 +26,8 @@ impl<'g> Net<'g> {
         let agree = || logits.shape().iter().zip(labels.shape()).all(|(a, b)| self.g.assume_equal(a, b));
         let fits = labels.dtype().is_integer() && labels.rank() + 1 == logits.rank() && agree();
         ensure!(fits, "{} are not the labels for the logits {}", labels.ty(), logits.ty());
-        let (logits, labels) = (logits.widened()?, labels.cast(DType::I64)?);
+        let logits = logits.widened()?;
+        let labels = labels.cast(DType::I64)?;
         let is_ignored = labels.equal(IGNORED_LABEL)?;
         // A negative index would count from the end, so it is moved out of range.
         let classes = is_ignored

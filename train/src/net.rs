@@ -82,8 +82,14 @@ pub fn inference(weights: &[(String, Tensor)], describe: impl for<'g> FnOnce(&Ne
 
 impl<'g> Net<'g> {
     pub(crate) fn new(g: &'g Builder, purpose: Purpose<'g>) -> Self {
-        let (slots, positions, rows, draws) = Default::default();
-        Self { g, purpose, slots, positions, rows, draws }
+        Self {
+            g,
+            purpose,
+            slots: Default::default(),
+            positions: Default::default(),
+            rows: Default::default(),
+            draws: Default::default(),
+        }
     }
 
     /// The graph that is being built, for constants, symbols and formulas.

@@ -33,7 +33,8 @@ impl Replica {
 
     /// The sum as an operator. Its `tag` goes ahead, so that replicas which are not at the same sum notice.
     fn operator(&self, tag: i64) -> Operator {
-        let (own, backwards) = (self.clone(), self.clone());
+        let own = self.clone();
+        let backwards = self.clone();
         let exchange = move |inputs: &[Tensor]| {
             let sum = |tensor: &Tensor| (own.sum)(tensor).map_err(|error| Error::Invalid(error.to_string()));
             let agree = sum(&Tensor::scalar(tag))? == Tensor::scalar(tag * own.count as i64);
@@ -78,7 +79,8 @@ impl<'g> Net<'g> {
             .iter()
             .map(|value| value.cast(dtype)?.reshape([Size::product(&value.shape())]))
             .collect::<Result<Vec<_>>>()?;
-        let (all, mut start) = (self.total(self.g.concat(&flat, 0)?)?, Size::ZERO);
+        let all = self.total(self.g.concat(&flat, 0)?)?;
+        let mut start = Size::ZERO;
         let part = |value: Var<'g>| {
             let len = Size::product(&value.shape());
             start = &start + &len;

@@ -41,8 +41,10 @@ impl Training {
         describe: impl for<'g> FnOnce(&Net<'g>) -> graph::Result<Var<'g>>,
     ) -> Result<Self> {
         recipe.check()?;
-        let (g, is_replica) = (Builder::new(), replica.is_some());
-        let (batches, exchanges) = (g.input(BATCHES, DType::I32, [0; 0])?, replica.map(Exchanges::new).transpose()?);
+        let g = Builder::new();
+        let is_replica = replica.is_some();
+        let batches = g.input(BATCHES, DType::I32, [0; 0])?;
+        let exchanges = replica.map(Exchanges::new).transpose()?;
         let net = Net::new(&g, Purpose::Training { recipe, batches, exchanges });
         let entries = update::finish(&net, recipe, batches, describe(&net)?)?;
         drop(net);
@@ -54,7 +56,8 @@ impl Training {
     /// Its function `start` gives the state by name. `step` takes that and a batch, and gives `next.NAME` for each part of
     /// the state, `loss`, `gradient_norm`, `learning_rate` and `updates`.
     pub fn module(&self) -> Result<Module> {
-        let (g, mut module) = (Builder::new(), Module::default());
+        let g = Builder::new();
+        let mut module = Module::default();
         for entry in self.entries.iter().filter(|entry| entry.changes) {
             g.output(&entry.name, g.constant(entry.initial.clone()))?;
         }

@@ -56,7 +56,8 @@ struct Shared<'g> {
 
 /// Adds the gradients of `loss` and the outputs of a step, and gives the state.
 pub(crate) fn finish<'g>(net: &Net<'g>, recipe: &Recipe, batches: Var<'g>, loss: Var<'g>) -> Result<Vec<Entry>> {
-    let (g, slots) = (net.g, net.slots.take());
+    let g = net.g;
+    let slots = net.slots.take();
     for pattern in &recipe.frozen {
         ensure!(slots.iter().any(|slot| matches(pattern, &slot.name)), "no parameter to freeze is called {pattern:?}");
     }
@@ -69,8 +70,8 @@ pub(crate) fn finish<'g>(net: &Net<'g>, recipe: &Recipe, batches: Var<'g>, loss:
     let dtype = if is_double { DType::F64 } else { DType::F32 };
     let own_loss = (loss.reshape([0; 0])?.cast(dtype)? * net.share(dtype))?;
 
-    let learnt = Vec::from_iter(slots.iter().filter(|slot| matches!(slot.role, Role::Learnt)));
-    let found = differentiate(own_loss, None, &Vec::from_iter(learnt.iter().map(|slot| slot.var)))?;
+    let learnt: Vec<_> = slots.iter().filter(|slot| matches!(slot.role, Role::Learnt)).collect();
+    let found = differentiate(own_loss, None, &learnt.iter().map(|slot| slot.var).collect::<Vec<_>>())?;
     let (learnt, gradients): (Vec<&Slot<'g>>, Vec<_>) =
         learnt.into_iter().zip(found).filter_map(|(slot, own)| Some((slot, own?))).unzip();
     ensure!(!learnt.is_empty(), "the loss depends on no parameter that is not frozen");
@@ -85,7 +86,8 @@ pub(crate) fn finish<'g>(net: &Net<'g>, recipe: &Recipe, batches: Var<'g>, loss:
     }
     let norm = norm(&gradients, dtype)?;
     let is_finite = (loss.abs()? + norm)?.less(f64::INFINITY)?;
-    let (per_update, after) = (recipe.accumulation as i64, (batches + is_finite.cast(DType::I32))?);
+    let per_update = recipe.accumulation as i64;
+    let after = (batches + is_finite.cast(DType::I32))?;
     let done = (batches / per_update)?.cast(dtype)?;
     let shared = Shared {
         applies: is_finite.and((after % per_update)?.equal(0))?,
@@ -94,7 +96,9 @@ pub(crate) fn finish<'g>(net: &Net<'g>, recipe: &Recipe, batches: Var<'g>, loss:
         number: (done + 1)?,
     };
     let reports = [(LOSS, loss), (GRADIENT_NORM, norm), (LEARNING_RATE, shared.rate), (UPDATES, (after / per_update)?)];
-    reports.into_iter().try_for_each(|(name, value)| g.output(name, value))?;
+    for (name, value) in reports {
+        g.output(name, value)?;
+    }
 
     let mut positions = learnt.iter().enumerate().peekable();
     for slot in &slots {
@@ -109,7 +113,9 @@ pub(crate) fn finish<'g>(net: &Net<'g>, recipe: &Recipe, batches: Var<'g>, loss:
             let kept = shared.applies.select(g.scalar(sum.dtype(), 0)?, is_finite.select(gradients[position], sum))?;
             g.output(&next(&beside("accumulated", slot)), kept)?;
         }
-        new.into_iter().try_for_each(|new| g.output(&next(&slot.name), new))?;
+        if let Some(new) = new {
+            g.output(&next(&slot.name), new)?;
+        }
         update.entries.push(Entry {
             name: slot.name.clone(),
             initial: slot.initial.clone(),
@@ -124,7 +130,7 @@ pub(crate) fn finish<'g>(net: &Net<'g>, recipe: &Recipe, batches: Var<'g>, loss:
 
 /// The Euclidean norm of all `gradients` together.
 fn norm<'g>(gradients: &[Var<'g>], dtype: DType) -> Result<Var<'g>> {
-    let square = |x: &Var<'g>| x.pow(2)?.sum(&Vec::from_iter(0..x.rank() as i64))?.cast(dtype)?.reshape([1]);
+    let square = |x: &Var<'g>| x.pow(2)?.sum(&(0..x.rank() as i64).collect::<Vec<_>>())?.cast(dtype)?.reshape([1]);
     let squares = gradients.iter().map(square).collect::<Result<Vec<_>>>()?;
     gradients[0].builder().concat(&squares, 0)?.sum(&[0])?.sqrt()
 }
@@ -142,8 +148,8 @@ impl<'g> Update<'_, 'g> {
 
     /// A part of the state that is shaped like a parameter.
     fn zeros(&mut self, kind: &str, parameter: &Slot<'g>) -> Result<Var<'g>> {
-        let (name, initial) =
-            (beside(kind, parameter), Tensor::zeros(parameter.initial.dtype(), parameter.initial.shape())?);
+        let name = beside(kind, parameter);
+        let initial = Tensor::zeros(parameter.initial.dtype(), parameter.initial.shape())?;
         let var = self.g.input(&name, initial.dtype(), initial.shape());
         self.entries.push(Entry { name, initial, is_weight: false, changes: true });
         var
@@ -165,7 +171,9 @@ impl<'g> Update<'_, 'g> {
 
     /// The next value of a parameter. What has no axes is worked out first, so that the rest is one kernel.
     fn parameter(&mut self, slot: &Slot<'g>, gradient: Var<'g>, shared: Shared<'g>) -> Result<Var<'g>> {
-        let (old, decay, Shared { applies, rate, number, .. }) = (slot.var, self.recipe.weight_decay, shared);
+        let old = slot.var;
+        let decay = self.recipe.weight_decay;
+        let Shared { applies, rate, number, .. } = shared;
         let own = |scalar: Result<Var<'g>>| scalar?.cast(old.dtype());
         let mut gradient = shared.clip.map_or(Ok(gradient), |clip| gradient * own(Ok(clip)))?;
         let is_decoupled = matches!(self.recipe.optimizer, Optimizer::AdamW { .. });
@@ -181,7 +189,8 @@ impl<'g> Update<'_, 'g> {
                 // `1 − βⁿ`, by which each mean falls short for having started at zero.
                 let grown = |beta: f64| -(number * beta.max(f64::from(f32::MIN_POSITIVE)).ln())?.expm1()?;
                 let root = grown(betas[1])?.sqrt()?;
-                let (step, floor) = (own((rate * root)? / grown(betas[0]))?, own(root * epsilon)?);
+                let step = own((rate * root)? / grown(betas[0]))?;
+                let floor = own(root * epsilon)?;
                 let kept = (is_decoupled && decay > 0.0).then(|| own(1.0 - (rate * decay)?)).transpose()?;
                 let mean = self.running("mean", slot, betas[0], (gradient * (1.0 - betas[0]))?, applies)?;
                 let square = self.running("square", slot, betas[1], (gradient.pow(2)? * (1.0 - betas[1]))?, applies)?;

@@ -29,8 +29,10 @@ fn graph(inputs: &[Tensor], open: &[usize], function: Function<'_>) -> Result<Gr
     let vars = inputs.iter().enumerate().map(declare).collect::<Result<Vec<_>>>()?;
     let y = function(&vars)?;
     let weights = (g.iota(Size::product(&y.shape()))?.cast(y.dtype())? + 0.5)?.sin()?.reshape(y.shape())?;
-    g.output("sum", (y * weights)?.sum(&Vec::from_iter(0..y.rank() as i64))?)?;
-    gradients(y, Some(weights), &vars)?.into_iter().try_for_each(|gradient| g.output("gradient", gradient))?;
+    g.output("sum", (y * weights)?.sum(&(0..y.rank() as i64).collect::<Vec<_>>())?)?;
+    for gradient in gradients(y, Some(weights), &vars)? {
+        g.output("gradient", gradient)?;
+    }
     Ok(g.finish())
 }
 
@@ -49,7 +51,8 @@ fn check_at(name: &str, inputs: &[Tensor], open: &[usize], function: Function<'_
                 inputs[input] = Tensor::new(gradient.shape(), values).unwrap();
                 interpret(&forward, &inputs).unwrap()[0].at(0).to_f64()
             };
-            let (got, expected) = (gradient.at(element).to_f64(), (moved(STEP) - moved(-STEP)) / (2.0 * STEP));
+            let got = gradient.at(element).to_f64();
+            let expected = (moved(STEP) - moved(-STEP)) / (2.0 * STEP);
             assert!(
                 (got - expected).abs() <= 1e-6 * (1.0 + expected.abs()),
                 "{name}: element {element} of input {input} has {got}, not {expected}"
@@ -60,7 +63,12 @@ fn check_at(name: &str, inputs: &[Tensor], open: &[usize], function: Function<'_
 
 #[track_caller]
 fn check(name: &str, shapes: &[&[usize]], function: Function<'_>) {
-    check_at(name, &Vec::from_iter(shapes.iter().enumerate().map(|(seed, shape)| noise(shape, seed))), &[], function);
+    check_at(
+        name,
+        &shapes.iter().enumerate().map(|(seed, shape)| noise(shape, seed)).collect::<Vec<_>>(),
+        &[],
+        function,
+    );
 }
 
 fn indices<'g>(beside: Var<'g>, shape: &[usize], values: &[i64]) -> Var<'g> {
@@ -189,7 +197,9 @@ fn a_pool_gives_a_tie_to_its_first_element() -> Result<()> {
 fn formulas() {
     check("nested sums and tables", &[&[3], &[2, 1], &[4]], &|x| {
         x[0].builder().formula(|f| {
-            let (a, b, table) = (f.each(x[0]), f.each(x[1]), f.table(x[2]));
+            let a = f.each(x[0]);
+            let b = f.each(x[1]);
+            let table = f.table(x[2]);
             let outer = f.sums(3, |i| {
                 let inner = f.sum(4, |j| (table.at(j) * a + table.at(i)).sin() * table.at(i + j - 1));
                 vec![inner.square() * b, f.sum(2, |_| inner) + table.at(i) * a.exp()]
@@ -203,7 +213,8 @@ fn formulas() {
     });
     check("interpolation", &[&[5], &[6]], &|x| {
         x[0].builder().formula(|f| {
-            let (place, table) = (f.each(x[0]) * 3.1 + 2.5, f.table(x[1]));
+            let place = f.each(x[0]) * 3.1 + 2.5;
+            let table = f.table(x[1]);
             let below = place.floor().cast(DType::I64);
             table.at(below) + (table.at(below + 1) - table.at(below)) * (place - place.floor())
         })
@@ -237,8 +248,8 @@ fn attention() -> Result<()> {
     let attend: Function<'_> = &|x| x[0].attention(x[1], x[2], 0.7, Some(x[3]));
     check("attention", &shapes, attend);
 
-    let inputs =
-        Vec::from_iter(shapes.iter().enumerate().map(|(seed, shape)| noise(shape, seed).cast(DType::F32).unwrap()));
+    let inputs: Vec<_> =
+        shapes.iter().enumerate().map(|(seed, shape)| noise(shape, seed).cast(DType::F32).unwrap()).collect();
     let g = Builder::new();
     let vars = (0..4).map(|i| g.input(&i.to_string(), DType::F32, shapes[i])).collect::<Result<Vec<_>>>()?;
     g.output("y", attend(&vars)?)?;
@@ -256,7 +267,8 @@ fn attention() -> Result<()> {
 #[test]
 fn what_has_no_gradient_is_refused() -> Result<()> {
     let g = Builder::new();
-    let (x, count) = (g.input("x", DType::F32, shape![2])?, g.input("count", DType::I32, shape![2])?);
+    let x = g.input("x", DType::F32, shape![2])?;
+    let count = g.input("count", DType::I32, shape![2])?;
     let constant = g.constant(Tensor::vector(vec![1.0f32, 2.0]));
     let y = (x * constant)?;
     for (output, input, reason) in

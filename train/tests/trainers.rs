@@ -44,7 +44,10 @@ fn updates_follow_their_formulas() {
         .into_iter()
         .flat_map(|own| [own.clone(), with_all(own)])
     {
-        let (mut trainer, mut w, mut mean, mut square) = (start(parabola(&recipe)), 1.0f64, 0.0, 0.0);
+        let mut trainer = start(parabola(&recipe));
+        let mut w = 1.0f64;
+        let mut mean = 0.0;
+        let mut square = 0.0;
         for (number, targets) in (1..).zip([4.0, -2.0, 7.0, 5.0, 0.5, 1.5].chunks(recipe.accumulation)) {
             let mut gradient = 0.0;
             for &value in targets {
@@ -91,7 +94,8 @@ fn hidden<'g>(net: &Net<'g>) -> graph::Result<Var<'g>> {
     let x = net
         .input("x", DType::F32, shape![net.builder().symbol("rows"), 3])?
         .matmul(net.parameter("first.w", ramp(&[3, 4])?)?)?;
-    let (scale, bias) = (net.parameter("norm.scale", ramp(&[4])?)?, net.parameter("norm.bias", ramp(&[4])?)?);
+    let scale = net.parameter("norm.scale", ramp(&[4])?)?;
+    let bias = net.parameter("norm.bias", ramp(&[4])?)?;
     net.dropout(net.batch_norm(x, scale, bias, &BatchNorm::new("norm", 4)?)?, 0.25)
 }
 
@@ -114,10 +118,13 @@ fn resumable() -> Recipe {
 
 #[test]
 fn a_resumed_run_continues_bit_for_bit() {
-    let (folder, mut first, mut second) =
-        (tempfile::tempdir().unwrap(), start(classifier(&resumable())), start(classifier(&resumable())));
+    let folder = tempfile::tempdir().unwrap();
+    let mut first = start(classifier(&resumable()));
+    let mut second = start(classifier(&resumable()));
     let path = folder.path().join("run.safetensors");
-    (0..3).for_each(|number| drop(first.step(batch(number)).unwrap()));
+    for number in 0..3 {
+        drop(first.step(batch(number)).unwrap());
+    }
     first.save(&path).unwrap();
     second.resume(&path).unwrap();
     assert_eq!(second.batches().unwrap(), 3);
@@ -157,8 +164,11 @@ fn a_checkpoint_of_version_2_resumes() {
 }
 
 fn resumes(fixture: &str) {
-    let (mut resumed, mut fresh) = (start(classifier(&resumable())), start(classifier(&resumable())));
-    (0..3).for_each(|number| drop(fresh.step(batch(number)).unwrap()));
+    let mut resumed = start(classifier(&resumable()));
+    let mut fresh = start(classifier(&resumable()));
+    for number in 0..3 {
+        drop(fresh.step(batch(number)).unwrap());
+    }
     resumed.resume(fixture).unwrap();
     let folder = tempfile::tempdir().unwrap();
     let saved = |trainer: &Trainer| {
@@ -166,7 +176,8 @@ fn resumes(fixture: &str) {
         trainer.save(&path).unwrap();
         state(&path)
     };
-    let (stored, anew) = (state(fixture), saved(&fresh));
+    let stored = state(fixture);
+    let anew = saved(&fresh);
     assert_eq!(saved(&resumed), stored);
     assert!(anew.keys().eq(stored.keys()));
     for (name, tensor) in &stored {
@@ -180,8 +191,10 @@ fn resumes(fixture: &str) {
 
 #[test]
 fn damaged_foreign_and_newer_checkpoints_are_refused_and_change_nothing() {
-    let (folder, mut trainer) = (tempfile::tempdir().unwrap(), start(classifier(&resumable())));
-    let (path, before) = (folder.path().join("odd.safetensors"), trainer.weights().unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let mut trainer = start(classifier(&resumable()));
+    let path = folder.path().join("odd.safetensors");
+    let before = trainer.weights().unwrap();
     let mut refusal = || trainer.resume(&path).unwrap_err().to_string();
     let cases = [
         ("ferrule.checkpoint_version", Some(Tensor::scalar(3)), "version 3, and the newest known is 2"),
@@ -197,7 +210,7 @@ fn damaged_foreign_and_newer_checkpoints_are_refused_and_change_nothing() {
     ];
     for (name, tensor, reason) in cases {
         let others = tensors(FIXTURE).into_iter().filter(|(own, _)| own != name);
-        files::write(&path, &Vec::from_iter(others.chain(tensor.map(|tensor| (name.into(), tensor))))).unwrap();
+        files::write(&path, &others.chain(tensor.map(|tensor| (name.into(), tensor))).collect::<Vec<_>>()).unwrap();
         assert!(refusal().contains(reason), "{}", refusal());
     }
     let whole = std::fs::read(FIXTURE).unwrap();
@@ -222,7 +235,8 @@ fn saving_replaces_a_checkpoint_in_one_step() {
 
 #[test]
 fn a_bad_batch_changes_nothing() {
-    let (mut troubled, mut calm) = (start(classifier(&resumable())), start(classifier(&resumable())));
+    let mut troubled = start(classifier(&resumable()));
+    let mut calm = start(classifier(&resumable()));
     for number in 0..4 {
         let [x, labels] = batch(number);
         let poison = ("x", Tensor::from_fn(DType::F32, [5, 3], |_| f64::NAN).unwrap());
@@ -283,10 +297,8 @@ fn dropout_draws_anew_and_keeps_the_mean() {
 #[test]
 fn inference_uses_the_running_statistics() {
     fn normalised<'g>(net: &Net<'g>) -> graph::Result<Var<'g>> {
-        let (scale, bias) = (
-            net.parameter("scale", Tensor::vector(vec![2.0f32]))?,
-            net.parameter("bias", Tensor::vector(vec![1.0f32]))?,
-        );
+        let scale = net.parameter("scale", Tensor::vector(vec![2.0f32]))?;
+        let bias = net.parameter("bias", Tensor::vector(vec![1.0f32]))?;
         net.batch_norm(net.input("x", DType::F32, [2, 1])?, scale, bias, &BatchNorm::new("norm", 1)?)
     }
     let mut trainer = start(Training::new(&Recipe::sgd(0.0), |net| normalised(net)?.pow(2)?.mean(&[0, 1])));
@@ -294,7 +306,8 @@ fn inference_uses_the_running_statistics() {
     assert!((trainer.step([("x", &x)]).unwrap().loss - 5.0).abs() < 1e-4);
     let graph =
         inference(&trainer.weights().unwrap(), |net| net.output("y", net.dropout(normalised(net)?, 0.5)?)).unwrap();
-    let (mean, variance) = (0.3, 0.9 + 0.1 * 8.0f64);
+    let mean = 0.3;
+    let variance = 0.9 + 0.1 * 8.0f64;
     let y = interpret(&graph, &[x]).unwrap()[0].at(1).to_f64();
     assert!((y - ((5.0 - mean) / variance.sqrt() * 2.0 + 1.0)).abs() < 1e-4, "{y}");
 }
@@ -317,7 +330,9 @@ fn a_channel_without_variance_is_normalised_to_its_bias() {
 fn a_module_trains_without_a_trainer() -> Result<()> {
     let module = Module::from_bytes(classifier(&resumable())?.module()?.to_bytes()?)?;
     let session = |name: &str| Session::new(module.function(name)?, [Arc::new(Reference) as _], Options::default());
-    let (mut state, step, mut trainer) = (State::default(), session("step")?, start(classifier(&resumable())));
+    let mut state = State::default();
+    let step = session("step")?;
+    let mut trainer = start(classifier(&resumable()));
     for (name, value) in session("start")?.run(NOTHING)?.iter() {
         state.insert(name, Some(&format!("next.{name}")), value.clone());
     }

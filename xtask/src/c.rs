@@ -132,7 +132,8 @@ impl Example {
     }
 
     pub(crate) fn build_in(prefix: Prefix, linking: Linking) -> Result<Self> {
-        let (program, module) = (prefix.0.join(format!("train{EXE_SUFFIX}")), prefix.0.join("step.ferrule"));
+        let program = prefix.0.join(format!("train{EXE_SUFFIX}"));
+        let module = prefix.0.join("step.ferrule");
         shell::example("linear_step").arg(&module).run()?;
         prefix.compile(&shell::root().join(EXAMPLE), &program, linking)?;
         Ok(Self { program, module })
@@ -152,12 +153,13 @@ impl Example {
 
 /// The error starts at 1. Each step takes a tenth of it off each of the four parameters, which leaves 0.6 of it.
 fn check_course(output: &str) -> Result<()> {
-    let steps = Vec::from_iter(output.lines().filter(|line| line.starts_with("Weights:")));
+    let steps: Vec<_> = output.lines().filter(|line| line.starts_with("Weights:")).collect();
     ensure!(steps.len() == 10, "the example printed {} steps, not 10", steps.len());
     for (step, line) in (0..).zip(steps) {
-        let (error, moved) = (0.6f64.powi(step), 0.25 * (1.0 - 0.6f64.powi(step + 1)));
+        let error = 0.6f64.powi(step);
+        let moved = 0.25 * (1.0 - 0.6f64.powi(step + 1));
         let expected = [4.0 - moved, 4.0 - moved, 5.0 - moved, 2.0 - moved, error * error];
-        let printed = Vec::from_iter(line.split(' ').filter_map(|word| word.parse::<f64>().ok()));
+        let printed: Vec<_> = line.split(' ').filter_map(|word| word.parse::<f64>().ok()).collect();
         let agrees = printed.len() == expected.len() && printed.iter().zip(expected).all(|(a, b)| (a - b).abs() < 5e-6);
         ensure!(agrees, "the example printed `{line}`, not {expected:.6?}");
     }

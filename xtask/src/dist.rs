@@ -42,7 +42,8 @@ pub(crate) fn run(&Options { minimal }: &Options) -> Result<()> {
     let mut library = cargo("rustc --locked --package ferrule-c --lib --crate-type cdylib,staticlib --profile");
     library.arg(profile).args(minimal.then_some("--no-default-features")).run()?;
     let name = format!("ferrule-{}-{ARCH}-{OS}{}", env!("CARGO_PKG_VERSION"), if minimal { "-minimal" } else { "" });
-    let (folder, archive) = (shell::target().join("dist"), format!("{name}.tar.gz"));
+    let folder = shell::target().join("dist");
+    let archive = format!("{name}.tar.gz");
     let prefix = Prefix::install(profile, folder.join(&name))?;
     let bytes = prefix.library(Linking::Shared).metadata()?.len();
     eprintln!("the shared library has {:.2} MB", bytes as f64 / 1e6);

@@ -37,7 +37,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     cargo("fuzz --version").read().context("fuzzing needs a C++ compiler and `cargo install cargo-fuzz`")?;
     let folder = shell::target().join("fuzz");
     for target in TARGETS.into_iter().filter(|target| options.target.as_ref().is_none_or(|only| only == target)) {
-        let (corpus, findings) = (folder.join("corpus").join(target), folder.join("findings").join(target));
+        let corpus = folder.join("corpus").join(target);
+        let findings = folder.join("findings").join(target);
         let mut fuzzer = fuzzer(target, &folder)?;
         if let Some(file) = &options.replay {
             return fuzzer.arg(std::path::absolute(file)?).run();
@@ -70,7 +71,8 @@ fn fuzzer(target: &str, folder: &Path) -> Result<Command> {
 }
 
 fn seed(zoo: &Zoo, folder: &Path) -> Result<()> {
-    let (cases, refused) = (folder.join("cases"), folder.join("bad-files"));
+    let cases = folder.join("cases");
+    let refused = folder.join("bad-files");
     zoo.script("cases.py")?.arg(&cases).run()?;
     zoo.script("cases.py")?.arg("--bad").arg(&refused).run()?;
     shell::build_ferrule()?;

@@ -32,13 +32,15 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 
 pub(crate) fn check(zoo: &Zoo, chosen: &[String], mpi: bool) -> Result<()> {
     let libraries = Libraries::read(&test::build(mpi).arg("--message-format=json-render-diagnostics").read()?)?;
-    let (prefix, all) = (Prefix::install("release", shell::target().join("manual/c"))?, shell::files("*.md")?);
+    let prefix = Prefix::install("release", shell::target().join("manual/c"))?;
+    let all = shell::files("*.md")?;
     for page in if chosen.is_empty() { &all } else { chosen } {
         let text = fs::read_to_string(shell::root().join(page)).with_context(|| format!("cannot read {page}"))?;
         for (language, blocks) in examples(&text) {
             eprintln!("{page}: {language}");
             let folder = playground()?;
-            let (source, program) = (folder.join("example"), folder.join(format!("program{EXE_SUFFIX}")));
+            let source = folder.join("example");
+            let program = folder.join(format!("program{EXE_SUFFIX}"));
             let write = |extension, code| {
                 shell::write(source.with_extension(extension), code).map(|()| source.with_extension(extension))
             };
@@ -60,10 +62,11 @@ pub(crate) fn check(zoo: &Zoo, chosen: &[String], mpi: bool) -> Result<()> {
 
 /// The code of the blocks that are to run, by language.
 fn examples(page: &str) -> BTreeMap<&str, Vec<String>> {
-    let (mut lines, mut examples) = (page.lines(), BTreeMap::<_, Vec<_>>::new());
+    let mut lines = page.lines();
+    let mut examples = BTreeMap::<_, Vec<_>>::new();
     while let Some(fence) = lines.find_map(|line| line.strip_prefix("```")) {
         let code = lines.by_ref().take_while(|line| *line != "```").flat_map(|line| [line, "\n"]).collect();
-        match Vec::from_iter(fence.split([' ', ','])).as_slice() {
+        match fence.split([' ', ',']).collect::<Vec<_>>().as_slice() {
             [language @ ("rust" | "python" | "c")] | [language @ "sh", "run"] => {
                 examples.entry(*language).or_default().push(code)
             }
@@ -78,7 +81,7 @@ fn rust_program(blocks: &[String]) -> String {
     let mut program = "#![allow(unused)]\nfn main() -> Result<(), Box<dyn std::error::Error>> {\n".to_owned();
     for block in blocks {
         let lines = block.lines().filter(|line| !line.trim_start_matches("# ").starts_with("Ok::<"));
-        let code = Vec::from_iter(lines.map(|line| line.strip_prefix("# ").unwrap_or(line))).join("\n");
+        let code = lines.map(|line| line.strip_prefix("# ").unwrap_or(line)).collect::<Vec<_>>().join("\n");
         let call = "assert_eq!(std::process::Termination::report(main()), std::process::ExitCode::SUCCESS);";
         program += &format!("{{\n{code}\n{}\n", if code.contains("fn main(") { call } else { "" });
     }
@@ -88,12 +91,15 @@ fn rust_program(blocks: &[String]) -> String {
 /// An empty folder but for `assets`, which examples name as they would in the checkout.
 fn playground() -> Result<PathBuf> {
     let folder = shell::empty_folder(shell::target().join("manual/page"))?;
-    shell::files("assets")?.iter().try_for_each(|asset| shell::copy(shell::root().join(asset), folder.join(asset)))?;
+    for asset in shell::files("assets")?.iter() {
+        shell::copy(shell::root().join(asset), folder.join(asset))?;
+    }
     Ok(folder)
 }
 
 fn bash(script: &Path) -> Result<Command> {
-    let (mut bash, path) = (Command::new("bash"), env::var_os("PATH").unwrap_or_default());
+    let mut bash = Command::new("bash");
+    let path = env::var_os("PATH").unwrap_or_default();
     let path = env::join_paths([shell::target().join("release")].into_iter().chain(env::split_paths(&path)))?;
     bash.env("PATH", path).args(["-e", "-o", "pipefail"]).arg(script);
     Ok(bash)
@@ -109,7 +115,7 @@ struct Libraries {
 impl Libraries {
     fn read(messages: &str) -> Result<Self> {
         let strings = |list: &Value| {
-            Vec::from_iter(list.as_array().into_iter().flatten().flat_map(Value::as_str).map(String::from))
+            list.as_array().into_iter().flatten().flat_map(Value::as_str).map(String::from).collect::<Vec<_>>()
         };
         let mut libraries = Self::default();
         for line in messages.lines() {
@@ -125,7 +131,8 @@ impl Libraries {
     }
 
     fn compile(&self, source: &Path, program: &Path) -> Result<()> {
-        let (code, mut rustc) = (fs::read_to_string(source)?, shell::command("rustc"));
+        let code = fs::read_to_string(source)?;
+        let mut rustc = shell::command("rustc");
         rustc.args(["--edition=2024", "-o"]).args([program, source]);
         rustc.arg(format!("-Ldependency={}", shell::target().join("release/deps").display()));
         rustc.args(self.native_folders.iter().map(|folder| format!("-L{folder}")));

@@ -28,7 +28,8 @@ fn check_case(case: &Path) -> Result<()> {
     let mut run = shell::command("sh");
     run.current_dir(case).args(["-c", IN_BOUNDED_MEMORY, "sh"]).arg(shell::ferrule().get_program());
     run.args(["run", "model.onnx", "--data", "test_data_set_0", "--device", "cpu"]).stderr(Stdio::piped());
-    let (mut child, started) = (run.spawn()?, Instant::now());
+    let mut child = run.spawn()?;
+    let started = Instant::now();
     while child.try_wait()?.is_none() && started.elapsed() < PATIENCE {
         std::thread::sleep(Duration::from_millis(10));
     }

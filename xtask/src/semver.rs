@@ -59,7 +59,8 @@ pub(crate) fn run(Options { revision }: &Options) -> Result<()> {
 /// Cargo tells them apart by the files' times, which must therefore be new.
 fn describe(name: &str, unpack: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let folder = shell::target().join("semver");
-    let (source, build) = (shell::empty_folder(folder.join("source"))?, folder.join("build"));
+    let source = shell::empty_folder(folder.join("source"))?;
+    let build = folder.join("build");
     unpack(&source)?;
     let written = shell::empty_folder(build.join("doc"))?;
     let mut doc = cargo("doc --locked --no-deps --lib --workspace --features");
@@ -89,7 +90,9 @@ fn lost_declarations(old: &str, new: &str) -> Vec<String> {
 }
 
 fn declarations(header: &str) -> Vec<String> {
-    let (mut all, mut current, mut in_struct) = (Vec::new(), Vec::new(), false);
+    let mut all = Vec::new();
+    let mut current = Vec::new();
+    let mut in_struct = false;
     let is_code = |line: &&str| !line.is_empty() && !line.starts_with(['/', '*']);
     for line in header.lines().map(str::trim).filter(is_code) {
         current.push(line);

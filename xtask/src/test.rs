@@ -175,7 +175,7 @@ fn awkward_models(zoo: &Zoo, device: &str) -> Result<()> {
 
 fn split_models(zoo: &Zoo, all: bool, vulkan: bool, mpi: bool) -> Result<()> {
     let models = zoo.get(if all { SPLIT_MODELS } else { &SPLIT_MODELS[..2] })?;
-    let folders = Vec::from_iter(models.iter().map(|model| zoo.folder().join(model)));
+    let folders: Vec<_> = models.iter().map(|model| zoo.folder().join(model)).collect();
     let check = |mut ferrule: Command, flags: &str, folders: &[PathBuf]| {
         ferrule.env(VALIDATE, "1").args(["check", "--strict"]).args(flags.split(' ')).args(folders).run()
     };

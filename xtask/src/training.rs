@@ -31,7 +31,8 @@ pub(crate) fn follows_pytorch(zoo: &Zoo) -> Result<()> {
 
 /// A safetensors file with five square pictures under each name.
 fn pictures(sides: &[(&str, usize)]) -> Vec<u8> {
-    let (mut header, mut data) = (json!({}), Vec::new());
+    let mut header = json!({});
+    let mut data = Vec::new();
     for &(name, side) in sides {
         let start = data.len();
         data.extend((0..5 * 3 * side * side).flat_map(|i| (i as f32 * 0.01).sin().abs().to_le_bytes()));

@@ -61,7 +61,8 @@ impl Zoo {
         }
         let venv = shell::target().join("venv");
         let python = venv.join(if cfg!(windows) { "Scripts/python.exe" } else { "bin/python" });
-        let (wanted, installed) = (shell::root().join("xtask/scripts").join(requirements), venv.join(requirements));
+        let wanted = shell::root().join("xtask/scripts").join(requirements);
+        let installed = venv.join(requirements);
         if !python.exists() || fs::read(&installed).ok() != Some(fs::read(&wanted)?) {
             eprintln!("installing {requirements} into {}", venv.display());
             let made = shell::command("python3").args(["-m", "venv"]).arg(&venv).run();
@@ -83,7 +84,8 @@ impl Zoo {
 
     /// Writes those of the named models that are missing, and returns their names. No names means all.
     pub(crate) fn get(&self, names: &[impl ToString]) -> Result<Vec<String>> {
-        let (listed, folder) = (self.list()?, self.folder());
+        let listed = self.list()?;
+        let folder = self.folder();
         let names: Vec<String> = match names {
             [] => listed.iter().map(|model| model.name.clone()).collect(),
             _ => names.iter().map(ToString::to_string).collect(),

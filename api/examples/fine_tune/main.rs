@@ -102,7 +102,8 @@ type Example<'a> = (usize, &'a str);
 
 /// The labels, and the examples.
 fn examples(table: &str) -> Result<(Vec<String>, Vec<Example<'_>>)> {
-    let (mut labels, mut examples) = (Vec::<String>::new(), Vec::new());
+    let mut labels = Vec::<String>::new();
+    let mut examples = Vec::new();
     for (number, line) in (1..).zip(table.lines()).filter(|(_, line)| !line.trim().is_empty()) {
         let (label, text) =
             line.split_once('\t').with_context(|| format!("line {number} has no tab after its label"))?;
@@ -118,11 +119,13 @@ fn main() -> Result<()> {
     let read =
         |path: &PathBuf| std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()));
     let table = arguments.data.as_ref().map_or(Ok(MESSAGES.into()), read)?;
-    let ((labels, mut examples), mut random) = (examples(&table)?, fastrand::Rng::with_seed(0));
+    let (labels, mut examples) = examples(&table)?;
+    let mut random = fastrand::Rng::with_seed(0);
     random.shuffle(&mut examples);
     let tests = examples.split_off(examples.len() - examples.len() / HELD_OUT);
 
-    let (model, mut tokenizer) = (arguments.pretrained.model()?, arguments.pretrained.tokenizer()?);
+    let model = arguments.pretrained.model()?;
+    let mut tokenizer = arguments.pretrained.tokenizer()?;
     // A few lengths mean a few plans.
     tokenizer.with_padding(Some(PaddingParams { pad_to_multiple_of: Some(8), ..Default::default() }));
     tokenizer
@@ -142,7 +145,8 @@ fn main() -> Result<()> {
     let mut trainer = training.start(backends(&arguments.pretrained.device, None)?, Options::default())?;
 
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}, {eta} left, {msg}")?;
-    let (bar, mut losses) = (ProgressBar::new(steps as u64).with_style(style), Vec::new());
+    let bar = ProgressBar::new(steps as u64).with_style(style);
+    let mut losses = Vec::new();
     for _ in 0..arguments.epochs {
         random.shuffle(&mut examples);
         for batch in examples.chunks(BATCH) {

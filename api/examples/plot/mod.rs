@@ -77,7 +77,9 @@ impl Canvas {
 
     fn dot(&mut self, [x, y]: [f64; 2], colour: Colour) {
         if (0.0..WIDTH as f64).contains(&x) && (0.0..HEIGHT as f64).contains(&y) {
-            (0..3).for_each(|plane| self.0[(plane * HEIGHT + y as usize) * WIDTH + x as usize] = colour[plane]);
+            for (plane, &value) in colour.iter().enumerate() {
+                self.0[(plane * HEIGHT + y as usize) * WIDTH + x as usize] = value;
+            }
         }
     }
 
@@ -101,7 +103,8 @@ impl Canvas {
     }
 
     fn axes(&mut self, x: &Scale<'_>, y: &Scale<'_>) {
-        let ([left, right], [bottom, top]) = (x.pixels, y.pixels);
+        let [left, right] = x.pixels;
+        let [bottom, top] = y.pixels;
         let label = |tick: f64| {
             if tick == 0.0 || (1e-3..1e6).contains(&tick.abs()) {
                 (tick as f32).to_string()
@@ -136,7 +139,7 @@ pub(crate) fn lines(path: &Path, [x, y]: [Axis<'_>; 2], series: &[Vec<[f64; 2]>]
     canvas.axes(&x, &y);
     for (points, &colour) in series.iter().zip(SERIES.iter().cycle()) {
         let pixels = points.iter().map(|point| [x.pixel(point[0]), y.pixel(point[1])]);
-        let pixels = Vec::from_iter(pixels.filter(|pixel| pixel.iter().all(|at| at.is_finite())));
+        let pixels: Vec<_> = pixels.filter(|pixel| pixel.iter().all(|at| at.is_finite())).collect();
         for (&from, &to) in pixels.iter().zip(pixels.iter().skip(1).chain(pixels.last())) {
             canvas.line(from, to, colour);
             canvas.line([from[0], from[1] + 1.0], [to[0], to[1] + 1.0], colour);
@@ -148,16 +151,18 @@ pub(crate) fn lines(path: &Path, [x, y]: [Axis<'_>; 2], series: &[Vec<[f64; 2]>]
 /// Draws values at points of a plane on a logarithmic scale of colours, each as a cell of a square grid.
 pub(crate) fn heat_map(path: &Path, axes: [Axis<'_>; 2], points: &[[f64; 2]], values: &[f64]) -> Result<()> {
     const COLOURS: [Colour; 4] = [[0.05, 0.03, 0.25], [0.55, 0.1, 0.5], [0.95, 0.5, 0.15], [1.0, 1.0, 0.7]];
-    let (side, left) = (FRAME[3] - FRAME[2], 150.0);
+    let side = FRAME[3] - FRAME[2];
+    let left = 150.0;
     let x = Scale::new(axes[0], points.iter().map(|point| point[0]), [left, left + side]);
     let y = Scale::new(axes[1], points.iter().map(|point| point[1]), [FRAME[3], FRAME[2]]);
     let shade = Scale::new(Axis { label: "", is_logarithmic: true }, values.iter().copied(), [0.0, 2.999]);
-    let (mut canvas, reach) =
-        (Canvas::new(), (side / (2.0 * (points.len() as f64).sqrt() - 2.0).max(8.0)).ceil() as i32);
+    let mut canvas = Canvas::new();
+    let reach = (side / (2.0 * (points.len() as f64).sqrt() - 2.0).max(8.0)).ceil() as i32;
     canvas.axes(&x, &y);
     for (point, &value) in points.iter().zip(values) {
         let level = shade.pixel(value).clamp(0.0, 2.999);
-        let (from, to) = (COLOURS[level as usize], COLOURS[level as usize + 1]);
+        let from = COLOURS[level as usize];
+        let to = COLOURS[level as usize + 1];
         let colour = [0, 1, 2].map(|plane| from[plane] + (to[plane] - from[plane]) * level.fract() as f32);
         for row in -reach..=reach {
             let at = (y.pixel(point[1]) + f64::from(row)).clamp(FRAME[2], FRAME[3]);
@@ -176,8 +181,9 @@ pub(crate) fn losses(path: &Path, losses: &[f64]) -> Result<()> {
         let recent = &losses[(step + 1).saturating_sub(window)..=step];
         recent.iter().sum::<f64>() / recent.len() as f64
     };
-    let curve =
-        |value: &dyn Fn(usize) -> f64| Vec::from_iter((0..losses.len()).map(|step| [step as f64 + 1.0, value(step)]));
+    let curve = |value: &dyn Fn(usize) -> f64| {
+        (0..losses.len()).map(|step| [step as f64 + 1.0, value(step)]).collect::<Vec<_>>()
+    };
     let axes = [Axis { label: "step", is_logarithmic: false }, Axis { label: "loss", is_logarithmic: true }];
     lines(path, axes, &[curve(&|step| losses[step]), curve(&mean)])
 }

@@ -58,9 +58,10 @@ impl Pretrained {
     }
 
     fn file(&self, name: &str) -> Result<PathBuf> {
-        match self.is_on_hub() {
-            true => with_bar(|show| hub::download_file(&format!("{}/{name}", self.model), show)),
-            false => Ok(Path::new(&self.model).join(name)),
+        if self.is_on_hub() {
+            with_bar(|show| hub::download_file(&format!("{}/{name}", self.model), show))
+        } else {
+            Ok(Path::new(&self.model).join(name))
         }
     }
 
@@ -91,7 +92,7 @@ pub(crate) fn takes(session: &Session, input: &str) -> bool {
 
 /// The `count` greatest scores with their positions, the greatest first.
 pub(crate) fn best(scores: &[f32], count: usize) -> Vec<(usize, f32)> {
-    let mut ranked = Vec::from_iter(scores.iter().copied().enumerate());
+    let mut ranked: Vec<_> = scores.iter().copied().enumerate().collect();
     let descending = |a: &(usize, f32), b: &(usize, f32)| b.1.total_cmp(&a.1);
     if count < ranked.len() {
         ranked.select_nth_unstable_by(count, descending);

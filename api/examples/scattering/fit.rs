@@ -39,7 +39,8 @@ pub(crate) fn fit(
     start: &Parameters,
     data: &Measurement,
 ) -> Result<Fit> {
-    let (free, inputs) = (&description.free, description.inputs());
+    let free = &description.free;
+    let inputs = description.inputs();
     for (position, name) in free.iter().enumerate() {
         ensure!(inputs.contains(name), "{name:?} cannot be fitted; these can: {}", inputs.join(", "));
         ensure!(!free[..position].contains(name), "{name} is listed twice");
@@ -142,24 +143,27 @@ impl Problem<'_> {
         let (matrix, slope) = self.equations(&columns, &curve);
         for ((name, column), step) in names.into_iter().zip(&columns).zip(solve(matrix, slope).unwrap_or_default()) {
             trial.set(name, trial.get(name) + step)?;
-            curve.iter_mut().zip(column).for_each(|(value, change)| *value += step * change);
+            for (value, change) in curve.iter_mut().zip(column) {
+                *value += step * change;
+            }
         }
         Ok((self.chi_square(&curve), trial))
     }
 
     fn descend(&self, mut parameters: Parameters) -> Result<Fit> {
-        let (mut damping, mut steps) = (1e-3, 0);
+        let mut damping = 1e-3;
+        let mut steps = 0;
         loop {
             let mut columns = self.slopes.run(&parameters, Points::Curve(&self.data.q))?;
             let intensity = columns.remove(0);
-            let (chi_square, (matrix, slope)) = (self.chi_square(&intensity), self.equations(&columns, &intensity));
+            let chi_square = self.chi_square(&intensity);
+            let (matrix, slope) = self.equations(&columns, &intensity);
             let mut better = None;
             while better.is_none() && damping < 1e9 && steps < MOST_STEPS {
                 let mut damped = matrix.clone();
-                damped
-                    .iter_mut()
-                    .enumerate()
-                    .for_each(|(i, row)| row[i] = row[i] * (1.0 + damping) + f64::MIN_POSITIVE);
+                for (i, row) in damped.iter_mut().enumerate() {
+                    row[i] = row[i] * (1.0 + damping) + f64::MIN_POSITIVE;
+                }
                 let trial = solve(damped, slope.clone()).map(|step| self.moved(&parameters, &step)).transpose()?;
                 // A trial that the model refuses, such as one of huge sizes, is just no improvement.
                 better = trial.filter(|trial| {
@@ -199,7 +203,9 @@ fn solve(mut matrix: Vec<Vec<f64>>, mut right: Vec<f64>) -> Option<Vec<f64>> {
         let row = matrix[pivot].clone();
         for other in (0..right.len()).filter(|&other| other != pivot) {
             let factor = matrix[other][pivot] / row[pivot];
-            matrix[other].iter_mut().zip(&row).for_each(|(own, value)| *own -= factor * value);
+            for (own, value) in matrix[other].iter_mut().zip(&row) {
+                *own -= factor * value;
+            }
             right[other] -= factor * right[pivot];
         }
     }

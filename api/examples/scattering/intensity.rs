@@ -55,15 +55,17 @@ impl Description {
     }
 
     pub(crate) fn model(&self) -> Result<Model> {
-        let (g, names) = (Builder::new(), self.inputs());
-        let (count, vector) = (g.symbol("points"), |name: &str, len: &Size| g.input(name, self.dtype, [len]));
+        let g = Builder::new();
+        let names = self.inputs();
+        let count = g.symbol("points");
+        let vector = |name: &str, len: &Size| g.input(name, self.dtype, [len]);
         // With a copy of a parameter for each point, one backward pass gives a whole column of the Jacobian.
         let declare = |name: &String| g.input(name, self.dtype, self.free.contains(name).then_some(&count));
         let values = names.iter().map(declare).collect::<graph::Result<Vec<_>>>()?;
         let dispersion = |(name, pair): (&str, &[_])| {
             let len = g.symbol(name);
-            let (distances, weights) =
-                (vector(&format!("{name} distances"), &len)?, vector(&format!("{name} weights"), &len)?);
+            let distances = vector(&format!("{name} distances"), &len)?;
+            let weights = vector(&format!("{name} weights"), &len)?;
             Ok(Dispersion { centre: pair[0], width: pair[1], distances, weights })
         };
         let dispersed = Parameters::dispersed(self.particle, self.is_planar).into_iter().zip(values[4..].chunks(2));
@@ -83,7 +85,8 @@ impl Description {
             sums.directions = Some([vector("sines", &len)?, vector("cosines", &len)?, vector("shares", &len)?]);
         }
 
-        let (squares, volume) = (g.formula(|f| sums.squares(f))?, g.formula(|f| sums.volumes(f))?);
+        let squares = g.formula(|f| sums.squares(f))?;
+        let volume = g.formula(|f| sums.volumes(f))?;
         let contrast = ((values[2] - values[3])?.pow(2)? * 1e-4)?;
         let intensity = ((volume.greater(0)?.select((squares / volume)?, 0)? * contrast)? * values[0] + values[1])?;
         g.output("intensity", intensity)?;
@@ -125,13 +128,16 @@ impl Sums<'_> {
         let len = |own: &Dispersion<'_>| f.table(own.weights).len();
         let (outer, inner) = self.dispersions.split_at((self.dispersions.len() - 1).max(1));
         let weighted = |indices: &[Expr<'f>], repeat: Expr<'f>| {
-            let (mut point, mut weight) = (Point { jitter: Vec::new(), sizes: Vec::new(), repeat }, None);
+            let mut point = Point { jitter: Vec::new(), sizes: Vec::new(), repeat };
+            let mut weight = None;
             for (number, (own, &index)) in self.dispersions.iter().zip(indices).enumerate() {
-                let (share, distance) = (f.table(own.weights).at(index), f.table(own.distances).at(index));
+                let share = f.table(own.weights).at(index);
+                let distance = f.table(own.distances).at(index);
                 weight = Some(weight.map_or(share, |others| others * share));
-                match number + self.particle.sizes().len() < self.dispersions.len() {
-                    true => point.jitter.push(f.each(own.width) * distance * 1f64.to_radians()),
-                    false => point.sizes.push(f.each(own.centre) + f.each(own.centre) * f.each(own.width) * distance),
+                if number + self.particle.sizes().len() < self.dispersions.len() {
+                    point.jitter.push(f.each(own.width) * distance * 1f64.to_radians())
+                } else {
+                    point.sizes.push(f.each(own.centre) + f.each(own.centre) * f.each(own.width) * distance)
                 }
             }
             weight.map_or(repeat, |weight| weight.greater(f.each(self.cutoff)).select(weight, 0) * term(&point))
@@ -154,7 +160,7 @@ impl Sums<'_> {
     }
 
     fn squares<'f>(&self, f: &'f Formula) -> Expr<'f> {
-        let q = Vec::from_iter(self.q.iter().map(|&q| f.each(q)));
+        let q: Vec<_> = self.q.iter().map(|&q| f.each(q)).collect();
         let square = |point: &Point<'f>, across, along| self.particle.amplitude(&point.sizes, across, along).square();
         if let Some(tables) = self.directions {
             let [sines, cosines, shares] = tables.map(|table| f.table(table));
@@ -196,7 +202,8 @@ impl Calculator {
     /// The intensity at each point, and then its derivative by each free parameter.
     pub(crate) fn run(&self, parameters: &Parameters, points: Points<'_>) -> Result<Vec<Vec<f64>>> {
         let Description { particle, dtype, is_planar, ref free } = self.description;
-        let (names, grids) = (Parameters::dispersed(particle, is_planar), parameters.grids(is_planar)?);
+        let names = Parameters::dispersed(particle, is_planar);
+        let grids = parameters.grids(is_planar)?;
         let heaviest: f64 = grids.iter().map(|grid| grid.iter().map(|point| point.1).fold(0.0, f64::max)).product();
         ensure!(
             heaviest > self.cutoff,
@@ -224,10 +231,12 @@ impl Calculator {
         // Small q need few directions, so the points go in runs that need as many.
         let needed =
             |&point: &usize| if self.description.averages() { points_for(q[point][0].abs() * diameter) } else { 0 };
-        let (mut order, mut results) = (Vec::from_iter(0..q.len()), vec![vec![0.0; q.len()]; 1 + free.len()]);
+        let mut order: Vec<_> = (0..q.len()).collect();
+        let mut results = vec![vec![0.0; q.len()]; 1 + free.len()];
         order.sort_by_key(needed);
         for run in order.chunk_by(|a, b| needed(a) == needed(b)) {
-            let (mut inputs, count) = (shared.clone(), needed(&run[0]));
+            let mut inputs = shared.clone();
+            let count = needed(&run[0]);
             ensure!(count <= MOST_DIRECTIONS, "q = {} is too large for a particle of {diameter} Å", q[run[0]][0]);
             for (axis, name) in ["qx", "qy"].into_iter().enumerate().take(1 + usize::from(is_planar)) {
                 inputs.push((name.into(), vector(run.iter().map(|&point| q[point][axis]).collect())?));
@@ -242,11 +251,13 @@ impl Calculator {
                 ]);
             }
             for name in self.description.inputs() {
-                let shape = Vec::from_iter(free.contains(&name).then_some(run.len()));
+                let shape: Vec<_> = free.contains(&name).then_some(run.len()).into_iter().collect();
                 inputs.push((name.clone(), Tensor::from_fn(dtype, shape, |_| parameters.get(&name))?));
             }
             for (all, part) in results.iter_mut().zip(self.device.run(&self.model, inputs)?.into_vec()) {
-                run.iter().zip(part.scalars()).for_each(|(&point, value)| all[point] = value.to_f64());
+                for (&point, value) in run.iter().zip(part.scalars()) {
+                    all[point] = value.to_f64();
+                }
             }
         }
         Ok(results)

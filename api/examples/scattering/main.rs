@@ -126,7 +126,8 @@ fn computed(
     let usual = || (0..200).map(|i| 0.001 * 500f64.powf(f64::from(i) / 199.0)).collect();
     let q: Vec<f64> = if arguments.q.is_empty() { usual() } else { arguments.q.clone() };
     let points = plane.as_deref().map_or(Points::Curve(&q), Points::Plane);
-    let (dtype, calculator) = (description.dtype, Calculator::new(description, device.clone(), arguments.cutoff)?);
+    let dtype = description.dtype;
+    let calculator = Calculator::new(description, device.clone(), arguments.cutoff)?;
     let intensity = calculator.run(parameters, points)?.remove(0);
     ensure!(intensity.iter().all(|value| value.is_finite()), "the intensity overflows {dtype} for these parameters");
 

@@ -56,7 +56,7 @@ fn numbers(line: &str, separators: &[char]) -> Option<[f64; 3]> {
 /// UTF-16 if it is marked so. Other encodings differ from UTF-8 only in the headers.
 fn decode(bytes: &[u8]) -> String {
     let wide = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&Vec::from_iter(bytes.as_chunks().0.iter().copied().map(unit)))
+        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
     };
     match bytes {
         [0xff, 0xfe, ..] => wide(u16::from_le_bytes),

@@ -61,7 +61,7 @@ impl Parameters {
 
     pub(crate) fn set(&mut self, name: &str, value: f64) -> Result<()> {
         let Some(position) = self.values.iter().position(|(own, _)| own == name) else {
-            let known = Vec::from_iter(self.values.iter().map(|(name, _)| &**name));
+            let known: Vec<_> = self.values.iter().map(|(name, _)| &**name).collect();
             bail!("there is no parameter {name:?}; there are {}", known.join(", "));
         };
         ensure!(value >= 0.0 || !self.is_magnitude(name), "{name} cannot be negative: {value}");
@@ -82,12 +82,12 @@ impl Parameters {
         let count = |name: &&str| {
             if self.get(&format!("{name}_pd")) > 0.0 { (self.get(&format!("{name}_pd_n")) as usize).max(1) } else { 1 }
         };
-        let counts = Vec::from_iter(names.iter().map(count));
+        let counts: Vec<_> = names.iter().map(count).collect();
         let points = counts.iter().filter(|&&count| count > 1).fold(0, |sum: usize, &count| sum.saturating_add(count));
         let grid = counts.iter().fold(1, |product: usize, &count| product.saturating_mul(count));
         if points > MOST_POINTS || grid > LARGEST_GRID {
             let each =
-                Vec::from_iter(names.iter().zip(&counts).map(|(name, count)| format!("{name} {count}"))).join(", ");
+                names.iter().zip(&counts).map(|(name, count)| format!("{name} {count}")).collect::<Vec<_>>().join(", ");
             bail!(
                 "too many polydispersity points: {points} ({each}) in a grid of {grid}; the limits are {MOST_POINTS} and {LARGEST_GRID}"
             );
@@ -97,12 +97,13 @@ impl Parameters {
 
     /// Evenly spaced points, without those at which a size would be negative or an angle past its limit.
     fn gaussian(&self, name: &str, count: usize) -> Result<Grid> {
-        let (width, reach) = (self.get(&format!("{name}_pd")), self.get(&format!("{name}_pd_nsigma")));
+        let width = self.get(&format!("{name}_pd"));
+        let reach = self.get(&format!("{name}_pd_nsigma"));
         let limit = ANGLES.iter().find(|(own, _)| *own == name).map(|(_, limit)| *limit);
         let distances =
             (0..count).map(|i| if count == 1 { 0.0 } else { reach * ((2 * i) as f64 / (count - 1) as f64 - 1.0) });
         let exists = |z: &f64| limit.map_or(1.0 + z * width >= 0.0, |limit| (z * width).abs() <= limit);
-        let points = Vec::from_iter(distances.filter(exists).map(|z| (z, (-z * z / 2.0).exp())));
+        let points: Vec<_> = distances.filter(exists).map(|z| (z, (-z * z / 2.0).exp())).collect();
         let total: f64 = points.iter().map(|(_, weight)| weight).sum();
         ensure!(total > 0.0, "no point of {name}'s dispersion is within its limits");
         // The rings of latitude shrink as the axis tilts.

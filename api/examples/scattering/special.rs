@@ -7,7 +7,8 @@ use ferrule_api::graph::Expr;
 /// `3 (sin x − x cos x) / x³` for `x ≥ 0`. Near zero, where that cancels, it is Taylor's series.
 pub(crate) fn sphere_amplitude(x: Expr<'_>) -> Expr<'_> {
     let series = (1..=7).scan(1.0, |term, k| Some(std::mem::replace(term, -*term / f64::from(2 * k * (2 * k + 3)))));
-    let (near, far) = (x.minimum(0.5), x.maximum(0.25));
+    let near = x.minimum(0.5);
+    let far = x.maximum(0.25);
     x.less(0.4).select(
         near.square().polynomial(&Vec::from_iter(series)),
         (far.sin() - far * far.cos()) * 3 / (far * far.square()),
@@ -20,20 +21,24 @@ const HANKEL_FROM: f64 = 16.0;
 /// `2 J₁(x) / x` for `x ≥ 0`.
 pub(crate) fn disc_amplitude(x: Expr<'_>) -> Expr<'_> {
     // Clenshaw's recurrence, in x² scaled to −1..1.
-    let (t, series) = (x.minimum(HANKEL_FROM + 1.0).square() * (2.0 / (HANKEL_FROM * HANKEL_FROM)) - 1, disc_series());
+    let t = x.minimum(HANKEL_FROM + 1.0).square() * (2.0 / (HANKEL_FROM * HANKEL_FROM)) - 1;
+    let series = disc_series();
     let (last, before) =
         series[1..].iter().rev().fold((t.of(0), t.of(0)), |(last, before), &c| (t * 2 * last - before + c, last));
     let near = t * last - before + series[0];
 
     // Abramowitz and Stegun 9.2.5: the terms go to P and Q in turn, with the signs + + − −.
-    let terms = Vec::from_iter((1..=18).scan(1.0, |term, k| {
-        let sign = if k % 2 == 0 { -1.0 } else { 1.0 };
-        Some(std::mem::replace(term, sign * *term * f64::from(4 - (2 * k - 1) * (2 * k - 1)) / f64::from(8 * k)))
-    }));
+    let terms: Vec<_> = (1..=18)
+        .scan(1.0, |term, k| {
+            let sign = if k % 2 == 0 { -1.0 } else { 1.0 };
+            Some(std::mem::replace(term, sign * *term * f64::from(4 - (2 * k - 1) * (2 * k - 1)) / f64::from(8 * k)))
+        })
+        .collect();
     let far = x.maximum(HANKEL_FROM - 1.0);
-    let (inverse, angle) = (1.0 / far, far - 3.0 * FRAC_PI_4);
-    let [p, q] =
-        [0, 1].map(|first| inverse.square().polynomial(&Vec::from_iter(terms.iter().copied().skip(first).step_by(2))));
+    let inverse = 1.0 / far;
+    let angle = far - 3.0 * FRAC_PI_4;
+    let [p, q] = [0, 1]
+        .map(|first| inverse.square().polynomial(&terms.iter().copied().skip(first).step_by(2).collect::<Vec<_>>()));
     x.less(HANKEL_FROM)
         .select(near, (inverse * FRAC_2_PI).sqrt() * (p * angle.cos() - q * inverse * angle.sin()) * inverse * 2)
 }
@@ -65,7 +70,8 @@ pub(crate) fn points_for(swing: f64) -> usize {
 
 /// Angles from 0 to π/2, with weights for the mean over all directions.
 pub(crate) fn directions(points: usize) -> Vec<(f64, f64)> {
-    let (rule, panels) = (gauss_legendre(points.min(MOST_POINTS)), points.div_ceil(MOST_POINTS));
+    let rule = gauss_legendre(points.min(MOST_POINTS));
+    let panels = points.div_ceil(MOST_POINTS);
     let half = FRAC_PI_2 / (2 * panels) as f64;
     let angles = (0..panels)
         .flat_map(|panel| rule.iter().map(move |(x, weight)| (half * ((2 * panel + 1) as f64 + x), half * weight)));

@@ -3,7 +3,7 @@
 use super::*;
 
 fn parameters(particle: Particle, words: &str) -> Result<Parameters> {
-    Parameters::parse(particle, &Vec::from_iter(words.split_whitespace().map(String::from)))
+    Parameters::parse(particle, &words.split_whitespace().map(String::from).collect::<Vec<_>>())
 }
 
 fn description(particle: Particle, dtype: DType) -> Description {
@@ -61,7 +61,8 @@ fn a_fit_recovers_sizes_from_afar() -> Result<()> {
         (Particle::Ellipsoid, "radius_polar=30 radius_equatorial=150", "", "radius_polar radius_equatorial"),
     ];
     for (particle, truth, start, free) in cases {
-        let (truth, q) = (parameters(particle, truth)?, Vec::from_iter((0..60).map(|i| 0.003 * 1.086f64.powi(i))));
+        let truth = parameters(particle, truth)?;
+        let q: Vec<_> = (0..60).map(|i| 0.003 * 1.086f64.powi(i)).collect();
         let intensity = intensities(&device, DType::F64, &truth, &q)?;
         let data =
             Measurement { error: intensity.iter().map(|value| 0.02 * value).collect(), q, intensity, skipped: 0 };
@@ -86,7 +87,9 @@ fn files_come_in_many_forms() {
         "q;I;dI\r0,01;12,5;0,5\r0,02; 3; 0,25\r",
         "\"q\",\"I\",\"dI\"\n\"0.01\",\"12.5\",\"0.5\"\n0,02\t3\t0,25",
     ];
-    forms.into_iter().for_each(|text| assert_eq!(Measurement::parse(text), expected, "{text:?}"));
+    for text in forms {
+        assert_eq!(Measurement::parse(text), expected, "{text:?}");
+    }
     assert_eq!(Measurement::parse("0.01 nan 1\n0.02 3 0").skipped, 2);
 }
 

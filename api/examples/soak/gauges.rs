@@ -73,7 +73,9 @@ impl Series {
     pub(crate) fn read(&mut self, backend: &dyn Backend) {
         let higher = |a: [_; GAUGES.len()], b: [_; GAUGES.len()]| std::array::from_fn(|i| Option::max(a[i], b[i]));
         if self.count == READINGS * self.stride {
-            (0..READINGS / 2).for_each(|i| self.peaks[i] = higher(self.peaks[2 * i], self.peaks[2 * i + 1]));
+            for i in 0..READINGS / 2 {
+                self.peaks[i] = higher(self.peaks[2 * i], self.peaks[2 * i + 1]);
+            }
             self.peaks.truncate(READINGS / 2);
             self.stride *= 2;
         }

@@ -67,7 +67,10 @@ impl Soak {
 
     fn serve(&self, file: &Path) -> Result<Series> {
         let session = load(file, self.open()?)?;
-        let (started, mut series, mut rounds, mut stopped) = (Instant::now(), Series::new(), 0, 0);
+        let started = Instant::now();
+        let mut series = Series::new();
+        let mut rounds = 0;
+        let mut stopped = 0;
         while rounds < ROUNDS || started.elapsed().as_secs() < self.seconds {
             let first = if self.same_shapes { 0 } else { rounds * SHAPES };
             let alone = |seed: u64| {
@@ -76,23 +79,27 @@ impl Soak {
             };
             let cases = (first..first + SHAPES).map(alone).collect::<Result<Vec<_>>>()?;
             stopped += std::thread::scope(|scope| {
-                let (session, cases) = (&session, &cases);
+                let session = &session;
+                let cases = &cases;
                 let start = |caller| scope.spawn(move || call_all(session, cases, rounds * CALLERS + caller));
-                let callers = Vec::from_iter((0..CALLERS).map(start));
+                let callers: Vec<_> = (0..CALLERS).map(start).collect();
                 callers.into_iter().map(|caller| caller.join().expect("no call panics")).sum::<Result<u64>>()
             })?;
             drop(cases);
             series.read(&*session.backends()[0]);
             rounds += 1;
         }
-        let (device, calls) = (session.backends()[0].device(), rounds * CALLERS * SHAPES);
+        let device = session.backends()[0].device();
+        let calls = rounds * CALLERS * SHAPES;
         println!("{} ({}): {calls} calls from {CALLERS} threads in {:.0?}", device.id, device.name, started.elapsed());
         println!("{stopped} were stopped by their own deadlines, and all others gave the bits of one thread");
         Ok(series)
     }
 
     fn reload(&self, file: &Path) -> Result<Series> {
-        let (started, mut series, inputs) = (Instant::now(), Series::new(), model::inputs(0)?);
+        let started = Instant::now();
+        let mut series = Series::new();
+        let inputs = model::inputs(0)?;
         let each = LOADS_PER_DEVICE.min(self.loads.div_ceil(ROUNDS as usize)).max(1);
         for first in (0..self.loads).step_by(each) {
             let device = self.open()?;
@@ -114,7 +121,9 @@ fn load(file: &Path, device: Vec<Arc<dyn Backend>>) -> Result<Session> {
 
 /// Makes each call in an order of its own, one of them with a tight deadline, and counts those that it stops.
 fn call_all(session: &Session, cases: &[(Inputs, Vec<Tensor>)], seed: u64) -> Result<u64> {
-    let (mut random, mut order, mut stopped) = (fastrand::Rng::with_seed(seed), Vec::from_iter(cases), 0);
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut order = Vec::from_iter(cases);
+    let mut stopped = 0;
     random.shuffle(&mut order);
     for (position, (inputs, expected)) in order.into_iter().enumerate() {
         let is_hurried = position == 0;

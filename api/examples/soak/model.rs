@@ -16,7 +16,8 @@ fn noise(shape: &[usize], random: &mut fastrand::Rng) -> Result<Tensor> {
 
 /// Lets the tokens of a text attend to the pixels of a picture.
 pub(crate) fn build() -> Result<Graph> {
-    let (g, mut random) = (Builder::new(), fastrand::Rng::with_seed(0));
+    let g = Builder::new();
+    let mut random = fastrand::Rng::with_seed(0);
     let mut weights = |shape: &[usize]| noise(shape, &mut random).map(|tensor| g.constant(tensor));
     let picture = g.input("picture", DType::F32, shape![1, 3, g.symbol("height"), g.symbol("width")])?;
     let windows = [Window::new(3).padded(1, 1), Window::new(3).padded(1, 1)];
@@ -35,7 +36,8 @@ pub(crate) fn build() -> Result<Graph> {
 
 /// Takes the hyperbolic tangent so many times.
 fn settle<'g>(x: Var<'g>, passes: Var<'g>) -> Result<Var<'g>> {
-    let (g, body) = (x.builder(), Builder::new());
+    let g = x.builder();
+    let body = Builder::new();
     body.input("pass", DType::I64, shape![])?;
     body.output("again", body.input("condition", DType::Bool, shape![])?)?;
     body.output("next", body.input("x", DType::F32, [WIDTH])?.tanh()?)?;
@@ -45,7 +47,9 @@ fn settle<'g>(x: Var<'g>, passes: Var<'g>) -> Result<Var<'g>> {
 /// Inputs in one of 36,864 shapes.
 pub(crate) fn inputs(seed: u64) -> Result<Inputs> {
     let mut random = fastrand::Rng::with_seed(seed);
-    let (height, width, length) = (random.usize(1..=24), random.usize(1..=24), random.usize(1..=64));
+    let height = random.usize(1..=24);
+    let width = random.usize(1..=24);
+    let length = random.usize(1..=64);
     let text = Tensor::from_fn(DType::I32, [1, 1, length], |_| random.i64(0..TOKENS as i64))?;
     let picture = noise(&[1, 3, height, width], &mut random)?;
     Ok([("picture", picture), ("text", text), ("passes", Tensor::scalar(random.i64(0..3)))])

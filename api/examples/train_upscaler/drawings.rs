@@ -9,9 +9,11 @@ const SIDE: u32 = 288;
 const OVERSAMPLE: u32 = 3;
 
 pub(crate) fn drawing(seed: u64) -> Rgb32FImage {
-    let (mut random, side) = (Rng::with_seed(seed), SIDE * OVERSAMPLE);
+    let mut random = Rng::with_seed(seed);
+    let side = SIDE * OVERSAMPLE;
     let mut picture = Rgb32FImage::from_pixel(side, side, colour(&mut random));
-    let mut sizes = Vec::from_iter((0..random.usize(40..160)).map(|_| 12.0 * (side as f32 / 24.0).powf(random.f32())));
+    let mut sizes: Vec<_> =
+        (0..random.usize(40..160)).map(|_| 12.0 * (side as f32 / 24.0).powf(random.f32())).collect();
     sizes.sort_by(|a, b| b.total_cmp(a));
     for size in sizes {
         paint(&mut picture, size, &mut random);
@@ -32,15 +34,21 @@ fn colour(random: &mut Rng) -> Rgb<f32> {
 
 /// Adds one figure that reaches about `size` from its centre.
 fn paint(picture: &mut Rgb32FImage, size: f32, random: &mut Rng) {
-    let (centre, colour) = ([(); 2].map(|()| random.f32() * picture.width() as f32), colour(random));
+    let centre = [(); 2].map(|()| random.f32() * picture.width() as f32);
+    let colour = colour(random);
     let (sin, cos) = if random.u8(..3) == 0 { 0.0 } else { random.f32() * std::f32::consts::TAU }.sin_cos();
-    let (height, stroke, kind) = (size * (0.3 + 0.7 * random.f32()), 1.5 + 6.5 * random.f32(), random.u8(..6));
+    let height = size * (0.3 + 0.7 * random.f32());
+    let stroke = 1.5 + 6.5 * random.f32();
+    let kind = random.u8(..6);
     let glyph = font8x8::legacy::BASIC_LEGACY[random.usize(48..123)];
     let span = |middle: f32| (middle - 1.5 * size).max(0.0) as u32..((middle + 1.5 * size) as u32).min(picture.width());
-    let (columns, rows) = (span(centre[0]), span(centre[1]));
+    let columns = span(centre[0]);
+    let rows = span(centre[1]);
     for (x, y) in rows.flat_map(|y| columns.clone().map(move |x| (x, y))) {
-        let (dx, dy) = (x as f32 - centre[0], y as f32 - centre[1]);
-        let (u, v) = ((dx * cos + dy * sin) / size, (dy * cos - dx * sin) / height);
+        let dx = x as f32 - centre[0];
+        let dy = y as f32 - centre[1];
+        let u = (dx * cos + dy * sin) / size;
+        let v = (dy * cos - dx * sin) / height;
         let is_in_box = u.abs() < 1.0 && v.abs() < 1.0;
         let is_inside = match kind {
             0 => u * u + v * v < 1.0,

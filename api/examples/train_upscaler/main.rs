@@ -58,10 +58,13 @@ struct Pair {
 
 impl Pair {
     fn of(picture: &Rgb32FImage) -> Self {
-        let (width, height) = (picture.width() / SCALE, picture.height() / SCALE);
+        let width = picture.width() / SCALE;
+        let height = picture.height() / SCALE;
         let large = imageops::crop_imm(picture, 0, 0, width * SCALE, height * SCALE).to_image();
         let mut small = imageops::resize(&large, width, height, FilterType::CatmullRom);
-        small.iter_mut().for_each(|value| *value = in_eight_bits(*value));
+        for value in small.iter_mut() {
+            *value = in_eight_bits(*value);
+        }
         Self { small, large }
     }
 
@@ -83,7 +86,8 @@ fn in_eight_bits(value: f32) -> f32 {
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    let (steps, rows) = (arguments.steps as usize, usize::from(arguments.batch));
+    let steps = arguments.steps as usize;
+    let rows = usize::from(arguments.batch);
     let mut model = Model::load(&arguments.model)?;
     let mut network = model.network(Mode::Training, None)?;
     if !arguments.fine_tune {
@@ -91,7 +95,7 @@ fn main() -> Result<()> {
     }
     let photos = arguments.photos.iter().map(Pair::read).collect::<Result<Vec<_>>>()?;
     let held_out = arguments.held_out.iter().map(Pair::read).collect::<Result<Vec<_>>>()?;
-    let drawings = Vec::from_iter((0..arguments.drawings).map(|seed| Pair::of(&drawings::drawing(seed.into()))));
+    let drawings: Vec<_> = (0..arguments.drawings).map(|seed| Pair::of(&drawings::drawing(seed.into()))).collect();
 
     let mut recipe = Recipe::adam(if arguments.fine_tune { 2e-4 } else { 2e-3 });
     (recipe.warmup, recipe.schedule, recipe.clip_norm) = (steps / 50, Schedule::Cosine { end: steps }, Some(0.5));
@@ -110,7 +114,8 @@ fn main() -> Result<()> {
     }
 
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}, {eta} left, {msg}")?;
-    let (bar, mut losses) = (ProgressBar::new(steps as u64).with_style(style), Vec::new());
+    let bar = ProgressBar::new(steps as u64).with_style(style);
+    let mut losses = Vec::new();
     for number in trainer.batches()?..steps {
         let step = trainer.step(batch(&drawings, &photos, rows, &mut Rng::with_seed(number as u64))?)?;
         bar.set_position(step.updates as u64);
@@ -129,7 +134,7 @@ fn main() -> Result<()> {
     plot::losses(&arguments.output.with_extension("loss.png"), &losses)?;
 
     let session = model.session(&arguments.device)?;
-    let unseen = Vec::from_iter((0..10).map(|number| Pair::of(&drawings::drawing(u64::from(u32::MAX) + number))));
+    let unseen: Vec<_> = (0..10).map(|number| Pair::of(&drawings::drawing(u64::from(u32::MAX) + number))).collect();
     score(&session, "ten drawings", &unseen)?;
     arguments
         .held_out
@@ -156,15 +161,15 @@ fn draw_weights(network: &mut Network) -> Result<()> {
 
 /// Random patches with their targets, turned, mirrored and with their colours shuffled. A third are of photos.
 fn batch(drawings: &[Pair], photos: &[Pair], rows: usize, random: &mut Rng) -> Result<[(&'static str, Tensor); 2]> {
-    let (mut smalls, mut larges) = (Vec::new(), Vec::new());
+    let mut smalls = Vec::new();
+    let mut larges = Vec::new();
     for _ in 0..rows {
         let pairs = if !photos.is_empty() && random.u8(..3) == 0 { photos } else { drawings };
-        let (Pair { small, large }, mut colours) = (&pairs[random.usize(..pairs.len())], [0, 1, 2]);
-        let (left, top, [mirrors, flips, turns]) = (
-            random.u32(..=small.width() - PATCH),
-            random.u32(..=small.height() - PATCH),
-            [(); 3].map(|()| random.bool()),
-        );
+        let Pair { small, large } = &pairs[random.usize(..pairs.len())];
+        let mut colours = [0, 1, 2];
+        let left = random.u32(..=small.width() - PATCH);
+        let top = random.u32(..=small.height() - PATCH);
+        let [mirrors, flips, turns] = [(); 3].map(|()| random.bool());
         random.shuffle(&mut colours);
         for (picture, scale, values) in [(small, 1, &mut smalls), (large, SCALE, &mut larges)] {
             let along = |at: u32, is_reversed: bool| if is_reversed { PATCH * scale - 1 - at } else { at };
@@ -183,7 +188,7 @@ fn batch(drawings: &[Pair], photos: &[Pair], rows: usize, random: &mut Rng) -> R
 /// Prints the mean PSNR of bicubic interpolation and of the model.
 fn score(session: &Session, name: &str, pairs: &[Pair]) -> Result<()> {
     let planes = |picture: &Rgb32FImage| {
-        Vec::from_iter((0..3).flat_map(|colour| picture.pixels().map(move |pixel| pixel[colour])))
+        (0..3).flat_map(|colour| picture.pixels().map(move |pixel| pixel[colour])).collect::<Vec<_>>()
     };
     let mut totals = [0.0; 2];
     for Pair { small, large } in pairs {

@@ -79,7 +79,8 @@ pub fn cases(folder: impl AsRef<Path>) -> Vec<PathBuf> {
 
 /// Loads a case's model once and runs its data sets in order. Whatever goes wrong, a panic included, is a verdict.
 pub fn run(case: impl AsRef<Path>, backends: &[Arc<dyn Backend>], settings: &Settings) -> Verdict {
-    let (case, mut fallbacks) = (case.as_ref(), BTreeMap::new());
+    let case = case.as_ref();
+    let mut fallbacks = BTreeMap::new();
     let (status, message) = match catch_unwind(AssertUnwindSafe(|| try_run(case, backends, settings))) {
         Ok(Ok(report)) => {
             fallbacks = report.fallback_operators();
@@ -117,10 +118,10 @@ fn try_run(case: &Path, backends: &[Arc<dyn Backend>], settings: &Settings) -> R
     if data_sets.is_empty() {
         return Err(Error::file(case, format!("it has no {DATA_SET}0")).into());
     }
-    data_sets.iter().try_for_each(|(number, folder)| {
+    for (number, folder) in data_sets.iter() {
         run_data_set(&mut stream, folder, tolerance)
-            .map_err(|Failure(status, message)| Failure(status, format!("data set {number}: {message}")))
-    })?;
+            .map_err(|Failure(status, message)| Failure(status, format!("data set {number}: {message}")))?;
+    }
     Ok(session.report().unwrap_or_default())
 }
 

@@ -24,7 +24,8 @@ impl Tolerance {
 
     /// How `got` differs from `expected`, if it does by more than this. NaN equals NaN.
     pub fn difference(&self, got: &Tensor, expected: &Tensor) -> Option<String> {
-        let (dtype, shape) = (expected.dtype(), expected.shape());
+        let dtype = expected.dtype();
+        let shape = expected.shape();
         if got.dtype() != dtype || got.shape() != shape {
             return Some(format!("got {} {}, expected {dtype} {shape}", got.dtype(), got.shape()));
         }
@@ -39,15 +40,18 @@ impl Tolerance {
     }
 
     fn float_difference(&self, got: &Tensor, expected: &Tensor) -> Option<String> {
-        let (atol, rtol) = (self.atol.unwrap_or(1e-7), self.rtol.unwrap_or(1e-3));
+        let atol = self.atol.unwrap_or(1e-7);
+        let rtol = self.rtol.unwrap_or(1e-3);
         let pairs = got.scalars().zip(expected.scalars()).map(|(got, want)| (got.to_f64(), want.to_f64()));
         let strays = pairs.clone().enumerate().filter_map(|(index, (got, want))| {
-            let (same, error) = (got == want || got.is_nan() && want.is_nan(), (got - want).abs());
+            let same = got == want || got.is_nan() && want.is_nan();
+            let error = (got - want).abs();
             let close = error.is_finite() && error <= atol + rtol * want.abs();
             (!same && !close).then_some((index, error))
         });
         describe(got, expected, strays).or_else(|| {
-            let (limit, finite) = (self.l2?, pairs.filter(|(_, want)| want.is_finite()));
+            let limit = self.l2?;
+            let finite = pairs.filter(|(_, want)| want.is_finite());
             let [error, norm] = finite.fold([0.0f64; 2], |[e, n], (got, want)| [e.hypot(got - want), n.hypot(want)]);
             (error > limit * norm).then(|| format!("the relative l2 error is {:.2e}, above {limit:e}", error / norm))
         })
@@ -80,7 +84,8 @@ mod tests {
 
     #[test]
     fn floats_may_stray_only_so_far() {
-        let (nan, inf) = (f32::NAN, f32::INFINITY);
+        let nan = f32::NAN;
+        let inf = f32::INFINITY;
         let tolerance = Tolerance { atol: Some(0.5), rtol: Some(0.1), l2: None };
         let cases = [
             (11.25, 10.0, true),

@@ -66,7 +66,8 @@ pub fn read(path: impl AsRef<Path>, channels: usize, normalization: &Normalizati
     let picture = Picture::open(path)?;
     let [height, width] = picture.size();
     let element = |i: usize| {
-        let (channel, values) = (i / width / height, picture.pixel(i / width % height, i % width));
+        let channel = i / width / height;
+        let values = picture.pixel(i / width % height, i % width);
         let is_grey = values[0] == values[1] && values[1] == values[2];
         let value = match channels {
             1 if !is_grey => LUMA.iter().zip(values).map(|(share, value)| share * value).sum(),
@@ -83,7 +84,9 @@ pub fn read(path: impl AsRef<Path>, channels: usize, normalization: &Normalizati
 /// A normalisation with figures for another number of channels is not undone: it describes a model's RGB
 /// input, say, and not the grey mask that comes out.
 pub fn write(path: impl AsRef<Path>, tensor: &Tensor, normalization: &Normalization) -> Result<()> {
-    let (path, dtype, shape) = (path.as_ref(), tensor.dtype(), tensor.shape());
+    let path = path.as_ref();
+    let dtype = tensor.dtype();
+    let shape = tensor.shape();
     let not_a_picture =
         || Error::file(path, format!("a picture is floats [1, 1 or 3 or 4, height, width], not {dtype} {shape}"));
     let (channels, height, width) = match **shape {
@@ -106,7 +109,8 @@ pub fn write(path: impl AsRef<Path>, tensor: &Tensor, normalization: &Normalizat
         .map(|(value, (mean, std))| (255.0 * (value * std + mean)).round() as u8)
         .collect();
     let format = ImageFormat::from_path(path).map_err(|error| Error::file(path, error))?;
-    let (width, height) = (width as u32, height as u32);
+    let width = width as u32;
+    let height = height as u32;
     Ok(replace_file(path, |out| Ok(::image::write_buffer_with_format(out, &pixels, width, height, color, format)?))?)
 }
 
@@ -156,7 +160,8 @@ mod tests {
 
     #[test]
     fn a_palette_is_looked_up() {
-        let (file, mut content) = (tempfile::NamedTempFile::new().unwrap(), Vec::new());
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut content = Vec::new();
         let palette = [[255, 0, 0], [0, 0, 51]];
         BmpEncoder::new(&mut content)
             .encode_with_palette(&[1, 0], 2, 1, ExtendedColorType::L8, Some(&palette))
@@ -168,7 +173,8 @@ mod tests {
 
     #[test]
     fn a_photo_that_was_taken_sideways_is_turned_upright() {
-        let (file, mut content) = (tempfile::NamedTempFile::new().unwrap(), Vec::new());
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut content = Vec::new();
         // One tag: the orientation 6, which is a quarter turn clockwise.
         let exif = b"II*\0\x08\0\0\0\x01\0\x12\x01\x03\0\x01\0\0\0\x06\0\0\0\0\0\0\0";
         let mut encoder = JpegEncoder::new(&mut content);
@@ -181,7 +187,8 @@ mod tests {
 
     #[test]
     fn a_header_that_promises_too_many_pixels_is_refused() {
-        let (file, mut content) = (tempfile::NamedTempFile::new().unwrap(), Vec::new());
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut content = Vec::new();
         BmpEncoder::new(&mut content).encode(&[0], 1, 1, ExtendedColorType::L8).unwrap();
         content[18..26].copy_from_slice([30_000u32.to_le_bytes(); 2].as_flattened());
         std::fs::write(&file, content).unwrap();
@@ -192,7 +199,8 @@ mod tests {
     #[test]
     fn values_are_clamped_and_other_tensors_are_refused() {
         let folder = tempfile::tempdir().unwrap();
-        let (path, plain) = (folder.path().join("a.png"), Normalization::default());
+        let path = folder.path().join("a.png");
+        let plain = Normalization::default();
         write(&path, &Tensor::new([1, 3], vec![-1.0f32, 0.5, 7.0]).unwrap(), &plain).unwrap();
         assert_eq!(::image::open(&path).unwrap().as_bytes(), [0, 128, 255]);
         for (dtype, shape) in [(DType::F32, [2, 3, 4, 4]), (DType::F32, [1, 2, 4, 4]), (DType::I64, [1, 3, 4, 4])] {

@@ -27,7 +27,8 @@ pub(super) struct Picture {
 impl Picture {
     pub(super) fn open(path: &Path) -> Result<Self> {
         let (mut decoder, format) = decoder(path).map_err(|error| Error::file(path, error))?;
-        let ((width, height), color) = (decoder.dimensions(), decoder.color_type());
+        let (width, height) = decoder.dimensions();
+        let color = decoder.color_type();
         let orientation = decoder.orientation().map_err(|error| Error::file(path, error))?;
         let mut samples = HostBuffer::zeroed(usize::try_from(decoder.total_bytes()).unwrap_or(usize::MAX))?;
         if format == Some(ImageFormat::Jpeg) {
@@ -64,8 +65,10 @@ impl Picture {
         let place = if is_transposed { [column, row] } else { [row, column] };
         let [y, x] =
             [0, 1].map(|axis| if is_reversed[axis] { self.stored[axis] - 1 - place[axis] } else { place[axis] });
-        let (bytes, channels) = (usize::from(self.color.bytes_per_pixel()), usize::from(self.color.channel_count()));
-        let (pixel, depth) = (&self.samples[(y * self.stored[1] + x) * bytes..], bytes / channels);
+        let bytes = usize::from(self.color.bytes_per_pixel());
+        let channels = usize::from(self.color.channel_count());
+        let pixel = &self.samples[(y * self.stored[1] + x) * bytes..];
+        let depth = bytes / channels;
         let sample = |channel: usize| match pixel[channel * depth..][..depth] {
             [a, b, c, d] => f32::from_ne_bytes([a, b, c, d]),
             [a, b] => f32::from(u16::from_ne_bytes([a, b])) / f32::from(u16::MAX),

@@ -21,7 +21,8 @@ pub fn from_file(
     path: impl AsRef<Path>,
     normalization: &Normalization,
 ) -> Result<Inputs> {
-    let (path, ports) = (path.as_ref(), Ports::of(signature));
+    let path = path.as_ref();
+    let ports = Ports::of(signature);
     let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
     let mut tensors = match (extension.to_str().unwrap_or_default(), ports.get(name)) {
         (_, Err(unknown)) if !name.is_empty() => return Err(unknown),
@@ -49,7 +50,8 @@ pub fn from_file(
 
 /// A tensor of another kind than the input's stays as it is, for the session to refuse.
 fn converted(tensor: Tensor, port: &Port, path: &Path) -> Result<Tensor> {
-    let (given, wanted) = (tensor.dtype(), port.dtype.unwrap_or(tensor.dtype()));
+    let given = tensor.dtype();
+    let wanted = port.dtype.unwrap_or(tensor.dtype());
     let is_alike = given.is_float() && wanted.is_float() || given.is_integer() && wanted.is_integer();
     if given == wanted || !is_alike || wanted.is_storage() {
         return Ok(tensor);

@@ -37,7 +37,7 @@ impl<'a> Ports<'a> {
 
     /// The input called `name`, or the sequence that has an item `name[i]`.
     pub(crate) fn get(&self, name: &str) -> Result<&'a Port> {
-        let known = || Vec::from_iter(self.required.iter().map(|port| port.name.as_str()));
+        let known = || self.required.iter().map(|port| port.name.as_str()).collect::<Vec<_>>();
         let sequence = || self.by_name.get(name.rsplit_once('[')?.0).filter(|port| is_item(port, name));
         match (name, &self.required[..]) {
             ("", [only]) => Ok(only),
@@ -86,7 +86,8 @@ impl Role {
 /// Completes the inputs of a stream's first step: each tied input that is required and not given starts as zeros,
 /// with length 0 along an axis that is labelled `past…`.
 pub fn with_initial_state(stream: &Stream<'_>, mut given: Inputs) -> Result<Inputs> {
-    let (signature, wanted) = (stream.session().signature(), |name: &str| stream.state().any(|(tied, _)| tied == name));
+    let signature = stream.session().signature();
+    let wanted = |name: &str| stream.state().any(|(tied, _)| tied == name);
     let known = given.iter().map(|(name, tensor)| (name.clone(), tensor.shape().clone())).collect();
     let sizes = sizes::OpenSizes::new(&signature.inputs, &known);
     for port in signature.inputs.iter().filter(|port| !port.optional && wanted(&port.name)) {
@@ -99,11 +100,13 @@ pub fn with_initial_state(stream: &Stream<'_>, mut given: Inputs) -> Result<Inpu
 
 /// A decoder's input once its cache is longer by `tokens`: a mask gets as many more ones, and positions move on.
 pub(crate) fn advance(name: &str, tensor: &Tensor, tokens: usize) -> Result<Tensor> {
-    let (dtype, mut shape) = (tensor.dtype(), tensor.shape().clone());
+    let dtype = tensor.dtype();
+    let mut shape = tensor.shape().clone();
     Ok(match (Role::of(name, dtype), shape.last_mut()) {
         _ if tokens == 0 => tensor.clone(),
         (Some(Role::Mask), Some(length)) => {
-            let (old, new) = (*length, *length + tokens);
+            let old = *length;
+            let new = *length + tokens;
             *length = new;
             Tensor::from_fn(
                 dtype,

@@ -18,7 +18,8 @@ use crate::{DType, Error, Result, Shape, Tensor, tensor_core};
 /// A sequence gets the items `name[i]` that have a shape, or else one.
 pub fn random(model: &dyn Source, shapes: &[(String, Shape)], mut given: Inputs) -> Result<Inputs> {
     let signature = model.signature();
-    let (ports, mut known) = (Ports::of(&signature), BTreeMap::new());
+    let ports = Ports::of(&signature);
+    let mut known = BTreeMap::new();
     for (name, shape) in shapes.iter().cloned().chain(given.iter().map(|(n, t)| (n.clone(), t.shape().clone()))) {
         let name = ports.full_name(&name)?;
         if let Some(other) = known.get(&name).filter(|&other| *other != shape) {
@@ -56,7 +57,8 @@ fn fill(
     seed: u64,
     table_rows: impl FnOnce() -> Option<u64>,
 ) -> tensor_core::Result<Tensor> {
-    let (dtype, row) = (port.dtype.unwrap_or(DType::F32), shape.last().copied().unwrap_or(1));
+    let dtype = port.dtype.unwrap_or(DType::F32);
+    let row = shape.last().copied().unwrap_or(1);
     let noise = |index: usize| split_mix(seed << 48 ^ index as u64);
     match Role::of(&port.name, dtype) {
         Some(Role::Mask) => Tensor::from_fn(dtype, shape, |_| 1i64),
@@ -103,7 +105,8 @@ mod tests {
     /// A decoder's inputs, with a vocabulary of 50.
     fn decoder() -> Graph {
         let g = Builder::new();
-        let (batch, new) = (g.symbol("batch"), g.symbol("sequence"));
+        let batch = g.symbol("batch");
+        let new = g.symbol("sequence");
         let ids = g.input("input_ids", DType::I32, shape![batch.clone(), new.clone()]).unwrap();
         g.input("attention_mask", DType::I64, shape![batch.clone(), g.symbol("total")]).unwrap();
         g.input("position_ids", DType::I64, shape![batch.clone(), new]).unwrap();

@@ -67,7 +67,8 @@ pub fn breakdown(session: &Session, inputs: &Inputs) -> Result<Breakdown> {
         let time = median(&mut runs.iter().filter_map(|run| Some(run.get(index)?.1.duration)).collect::<Vec<_>>());
         match &event.kind {
             EventKind::Kernel(kernel) => {
-                let (device, kernel) = (device.into(), kernel.clone());
+                let device = device.into();
+                let kernel = kernel.clone();
                 breakdown.kernels.push(KernelTime { device, kernel, time, flops: event.flops, bytes: event.bytes });
             }
             EventKind::Upload => breakdown.upload += time,

@@ -51,7 +51,8 @@ fn fallbacks(run: &Breakdown, report: &Report) -> Option<String> {
     let operators: Vec<String> = report.fallback_operators().iter().map(|(name, n)| format!("{name} ×{n}")).collect();
     let is_fallback = |device: &str| report.splits.iter().any(|split| split.is_fallback && split.device.id == device);
     let splits = run.profile.splits.iter().filter(|timed| is_fallback(&timed.device));
-    let (trips, time) = (splits.clone().count(), splits.map(|timed| timed.duration).sum());
+    let trips = splits.clone().count();
+    let time = splits.map(|timed| timed.duration).sum();
     Some(format!(
         "Work falls back to {} ({}). That makes {trips} round trip{} between the devices in each run; the work there \
          takes {} of it, and all transfers {}.",
@@ -76,7 +77,8 @@ fn transfers(run: &Breakdown) -> Option<String> {
 
 fn launches(run: &Breakdown) -> Option<String> {
     let short = run.kernels.iter().filter(|kernel| kernel.time < SHORT_KERNEL);
-    let (count, time) = (short.clone().count(), sum(short));
+    let count = short.clone().count();
+    let time = sum(short);
     (run.share(time) >= LARGE_SHARE).then(|| {
         format!(
             "Launch-bound: {count} of {} kernels take under {SHORT_KERNEL:?} each, and {} of a run together. A larger \
@@ -135,7 +137,8 @@ mod tests {
             flops: 1_800_000,
             bytes: 900_000,
         };
-        let (total, download) = (Duration::from_millis(1), Duration::from_micros(download));
+        let total = Duration::from_millis(1);
+        let download = Duration::from_micros(download);
         let run = Breakdown { total, download, kernels: kernels.iter().map(kernel).collect(), ..Breakdown::default() };
         diagnose(&run, &Report::default())
     }

@@ -73,16 +73,19 @@ pub fn time(session: &Session, inputs: &Inputs, warmup: usize, runs: NonZeroUsiz
 /// Like [`time`], with each run a step of `stream`, and `inputs` those of the first. Where the state grows, as a
 /// decoder's cache does, integer inputs with `mask` or `position` in their names follow it.
 pub fn time_steps(stream: &mut Stream<'_>, inputs: &Inputs, warmup: usize, runs: NonZeroUsize) -> Result<Timing> {
-    let (mut times, mut output_shapes) = (Vec::new(), Vec::new());
+    let mut times = Vec::new();
+    let mut output_shapes = Vec::new();
     for _ in 0..warmup.saturating_add(runs.get()) {
         let tokens = growth(stream, inputs);
         let advanced = inputs.iter().map(|(name, tensor)| Ok((name, inputs::advance(name, tensor, tokens)?)));
-        let (given, started) = (advanced.collect::<Result<Vec<_>>>()?, Instant::now());
+        let given = advanced.collect::<Result<Vec<_>>>()?;
+        let started = Instant::now();
         let outputs = stream.run(given)?;
         times.push(started.elapsed());
         output_shapes = outputs.iter().map(|(name, data)| (name.into(), data.shape().clone())).collect();
     }
-    let (session, report) = (stream.session(), stream.session().report().unwrap_or_default());
+    let session = stream.session();
+    let report = stream.session().report().unwrap_or_default();
     let mut timing = Timing { output_shapes, report, ..statistics(&times, warmup) };
     if session.backends().iter().any(|backend| backend.device().kind != DeviceKind::Cpu) {
         for PlanStats { weight_bytes, scratch_bytes, live_bytes, dispatches, transfers, transfer_bytes, .. } in

@@ -8,7 +8,9 @@ use crate::runtime::{Event, EventKind, Profile};
 
 /// The JSON of a trace that shows labelled runs one after another, with a track for the calls and one for each device.
 pub fn chrome_trace<'a>(runs: impl IntoIterator<Item = (&'a str, &'a Profile)>) -> String {
-    let (mut tracks, mut events, mut clock) = (vec!["calls"], Vec::new(), Duration::ZERO);
+    let mut tracks = vec!["calls"];
+    let mut events = Vec::new();
+    let mut clock = Duration::ZERO;
     for (label, profile) in runs {
         events.push(span(label, 0, clock, profile.duration, json!({})));
         for split in &profile.splits {

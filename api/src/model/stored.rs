@@ -49,7 +49,7 @@ impl Stored {
     pub(super) fn select_outputs(&mut self, names: &[&str]) -> Result<()> {
         let ports = self.function.signature().outputs;
         let port = |name: &&str| {
-            let known = || Vec::from_iter(ports.iter().map(|port| &port.name));
+            let known = || ports.iter().map(|port| &port.name).collect::<Vec<_>>();
             let missing = || Error::Input(format!("the module has no output {name:?}; its outputs are {:?}", known()));
             ports.iter().find(|port| port.name == *name).cloned().ok_or_else(missing)
         };

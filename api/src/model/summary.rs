@@ -24,7 +24,8 @@ fn key(function: &str) -> String {
 pub(super) fn of_function(module: &Module, name: &str, function: &dyn Source) -> Result<Summary> {
     let variants = function.variants()?;
     let remembered = module.metadata.get(&key(name)).and_then(|text| serde_json::from_str(text).ok());
-    let (mut summary, mut weights) = (Summary::default(), HashSet::new());
+    let mut summary = Summary::default();
+    let mut weights = HashSet::new();
     Remembered {
         producer: summary.producer,
         header: summary.header,
@@ -62,7 +63,9 @@ fn collect_weights(variants: &[Graph], weights: &mut HashSet<(usize, usize)>) ->
         match node.op() {
             Op::Constant(tensor) => weights.extend([(tensor.bytes().as_ptr().addr(), tensor.bytes().len())]),
             Op::Control(control) => {
-                control.bodies().iter().try_for_each(|body| collect_weights(&body.variants()?, weights))?;
+                for body in control.bodies().iter() {
+                    collect_weights(&body.variants()?, weights)?;
+                }
             }
             _ => {}
         }

@@ -48,7 +48,8 @@ fn dropout<'g>(node: &onnx::Node<'_, 'g>, mode: Mode) -> graph::Result<Vec<Var<'
         .map(Var::fix_value)
         .transpose()?
         .and_then(|rate| rate.scalars().next().map(|rate| rate.to_f64()));
-    let (x, rate) = (required(node, 0)?, given.or(node.float("ratio")?).unwrap_or(0.5));
+    let x = required(node, 0)?;
+    let rate = given.or(node.float("ratio")?).unwrap_or(0.5);
     alone(node, if mode == Mode::Training { Layer::Dropout(rate).apply(x, &[])? } else { x })
 }
 

@@ -58,7 +58,9 @@ impl Replicas {
         describe: impl for<'g> Fn(&Net<'g>) -> graph::Result<Var<'g>>,
     ) -> Result<Self> {
         let member = |(backends, endpoint): (_, Endpoint)| {
-            let (rank, count, link) = (endpoint.rank(), endpoint.size(), Arc::new(RwLock::new(endpoint)));
+            let rank = endpoint.rank();
+            let count = endpoint.size();
+            let link = Arc::new(RwLock::new(endpoint));
             let own = link.clone();
             let replica = Replica::new(rank, count, move |tensor| own.read().all_reduce(tensor));
             Ok((Training::for_replica(recipe, replica, &describe)?.start(backends, Options::default())?, link))
@@ -95,7 +97,7 @@ impl Replicas {
                 threads.push(scope.spawn(move || limits.apply(|| learn(trainer, link, rows))));
             }
             let join = |thread: ScopedJoinHandle<'_, _>| thread.join().unwrap_or_else(|panic| resume_unwind(panic));
-            Vec::from_iter(threads.into_iter().map(join))
+            threads.into_iter().map(join).collect::<Vec<_>>()
         });
         self.conclude(steps)
     }

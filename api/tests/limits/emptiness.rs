@@ -6,7 +6,8 @@ use super::*;
 
 /// Convolves a picture without channels, within a budget.
 fn convolve(filters: usize, window: Window) -> Result<Tensor> {
-    let (g, x) = (Builder::new(), Tensor::zeros(DType::F32, [1, 0, 1, 1])?);
+    let g = Builder::new();
+    let x = Tensor::zeros(DType::F32, [1, 0, 1, 1])?;
     let weights = g.constant(Tensor::zeros(DType::F32, [filters, 0, window.size, 1])?);
     g.output("y", g.input("x", DType::F32, x.shape())?.conv(weights, &[window, Window::new(1)], 1)?)?;
     let session = session("cpu", g.finish(), |options| options.budget = Some(Budget::new(1 << 24)))?;
@@ -23,7 +24,8 @@ fn a_convolution_without_channels_walks_no_padding_and_no_taps() {
 
 #[test]
 fn weights_without_elements_are_not_packed() -> Result<()> {
-    let (g, x) = (Builder::new(), Tensor::zeros(DType::F32, [0, 0, 1 << 20, 1 << 20])?);
+    let g = Builder::new();
+    let x = Tensor::zeros(DType::F32, [0, 0, 1 << 20, 1 << 20])?;
     let weights = g.constant(Tensor::zeros(DType::F32, [0, 2, 1 << 20, 1 << 20])?);
     let windows = [0, 1].map(|_| Window::new(1 << 20).strided(2));
     g.output("y", g.input("x", DType::F32, x.shape())?.conv_transpose(weights, &windows, 1)?)?;

@@ -29,12 +29,14 @@ fn a_panic_in_a_users_kernel_reaches_its_caller_only(device: &str) -> Result<()>
 
 /// The interrupt is due at its first look, then at its second, and so on.
 fn an_interrupted_step_updates_all_state_or_none(device: &str) -> Result<()> {
-    let (g, mut state) = (Builder::new(), State::default());
+    let g = Builder::new();
+    let mut state = State::default();
     for (name, len) in [("a", 3), ("b", 5)] {
         g.output(&format!("next {name}"), (g.input(name, DType::F32, [len])? + 1.0)?)?;
         state.insert(name, Some(&format!("next {name}")), Tensor::vector(vec![0.0f32; len]));
     }
-    let (session, mut steps) = (session(device, g.finish(), |_| ())?, 0);
+    let session = session(device, g.finish(), |_| ())?;
+    let mut steps = 0;
     for patience in (0..8).chain(0..8) {
         let looks = AtomicUsize::new(0);
         let interrupt = Interrupt::when(move || looks.fetch_add(1, Relaxed) >= patience);
@@ -101,7 +103,8 @@ fn a_devices_fault_keeps_its_kind_also_in_a_split() -> Result<()> {
 
 #[test]
 fn limits_reach_every_device_of_a_split() -> Result<()> {
-    let (budget, mut options) = (Budget::new(1 << 20), Options::default());
+    let budget = Budget::new(1 << 20);
+    let mut options = Options::default();
     options.budget = Some(budget.clone());
     let devices = ferrule_api::split("cpu,cpu", NonZero::new(1), "data".parse().unwrap())?;
     let graph = function(|x| x.unsqueeze(1)?.broadcast_to(shape![x.shape()[0].clone(), 1024]))?;

@@ -49,7 +49,8 @@ fn ones(len: usize) -> [(&'static str, Tensor); 1] {
 
 /// A loop that counts its `passes`, and also stacks 64 KB in each if it `collects`.
 fn count<'g>(passes: Var<'g>, collects: bool) -> graph::Result<Vec<Var<'g>>> {
-    let (g, body) = (passes.builder(), Builder::new());
+    let g = passes.builder();
+    let body = Builder::new();
     body.input("pass", DType::I64, shape![])?;
     body.output("again", body.input("condition", DType::Bool, shape![])?)?;
     let total = (body.input("total", DType::F32, shape![])? + 1.0)?;

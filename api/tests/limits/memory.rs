@@ -100,7 +100,8 @@ fn layers() -> Result<Vec<Graph>> {
 fn every_allocation_may_fail(device: &str) -> Result<()> {
     let _freeing = IDLE.read();
     for graph in layers()? {
-        let (backends, inputs) = (backends(device, NonZero::new(1))?, ones(16384));
+        let backends = backends(device, NonZero::new(1))?;
+        let inputs = ones(16384);
         let compile = || Session::new(graph.clone(), backends.clone(), Options::default());
         let expected = compile()?.run(inputs.clone())?.into_vec();
         for granted in 0.. {

@@ -10,7 +10,8 @@ use super::*;
 const SOON: Duration = Duration::from_millis(50);
 
 fn an_endless_loop_stops_for_its_own_call_only(device: &str) -> Result<()> {
-    let (session, other) = (session(device, counter(false)?, |_| ())?, Interrupt::new());
+    let session = session(device, counter(false)?, |_| ())?;
+    let other = Interrupt::new();
     std::thread::scope(|scope| {
         let endless = scope.spawn(|| kind(other.watch(|| session.run(passes(i64::MAX)))));
         let own = kind(Interrupt::after(SOON).watch(|| session.run(passes(i64::MAX))));
@@ -95,7 +96,8 @@ fn one_long_kernel_stops_midway() -> Result<()> {
     for (name, graph) in long_kernels()? {
         for threads in [1, 2] {
             let session = Session::new(graph.clone(), backends("cpu", NonZero::new(threads))?, Options::default())?;
-            let (inputs, started) = (ones(1 << 16), std::time::Instant::now());
+            let inputs = ones(1 << 16);
+            let started = std::time::Instant::now();
             // It is due only at a look from inside the kernel, since the three before it do not count.
             let looks = AtomicUsize::new(0);
             let outcome = Interrupt::when(move || looks.fetch_add(1, Relaxed) > 4).watch(|| session.run(inputs));

@@ -83,9 +83,12 @@ pub(crate) fn is_power_of_two(x: f32) -> bool {
 impl Formula {
     /// `view` says which view an instruction reads, if any.
     pub(super) fn of(program: &Program, view: impl Fn(&Instr) -> Option<usize>) -> Option<Self> {
-        let (mut formula, mut ids) = (Self::default(), Vec::new());
+        let mut formula = Self::default();
+        let mut ids = Vec::new();
         for (instr, dtype) in program.instrs() {
-            (is_float(dtype) || dtype == DType::I32 || range_of(dtype).is_some()).then_some(())?;
+            if !(is_float(dtype) || dtype == DType::I32 || range_of(dtype).is_some()) {
+                return None;
+            }
             let id = |reg: Reg| ids[reg.index()];
             ids.push(match *instr {
                 Instr::Const(value) => formula.number(value, dtype),
@@ -141,7 +144,9 @@ impl Formula {
     /// The cast of `a`, if that is a rounded value plus an integer, clamped to integers of the type.
     fn quantization(&mut self, a: Id, to: DType) -> Option<Term> {
         let Term::Unary(Unary::Clamp(low, high), inner) = self.terms[a] else { return None };
-        (is_within((low, high), to) && low.fract() == 0.0 && high.fract() == 0.0).then_some(())?;
+        if !(is_within((low, high), to) && low.fract() == 0.0 && high.fract() == 0.0) {
+            return None;
+        }
         let (rounded, zero) = match self.terms[inner] {
             Term::Binary(Binary::Function(BinaryOp::Add), rounded, zero) => (rounded, self.ranges[zero].map(|_| zero)?),
             _ => (inner, self.push(Term::Number(0.0), None)),

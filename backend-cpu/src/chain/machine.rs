@@ -44,13 +44,16 @@ impl<const CALLS: bool> Routine for Machine<CALLS> {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(pass: &Pass) {
-        let (mut slots, (height, width)) = (MaybeUninit::<[[S; VECTORS]; SLOTS]>::uninit(), pass.tile);
+        let mut slots = MaybeUninit::<[[S; VECTORS]; SLOTS]>::uninit();
+        let (height, width) = pass.tile;
         let mut row = 0;
         while row < pass.rows {
             let mut column = pass.columns.start;
             while column < pass.columns.end {
-                let (first_row, first_column) = (row.min(pass.rows - height), column.min(pass.columns.end - width));
-                let (ports, slots) = (pass.ports, slots.as_mut_ptr().cast());
+                let first_row = row.min(pass.rows - height);
+                let first_column = column.min(pass.columns.end - width);
+                let ports = pass.ports;
+                let slots = slots.as_mut_ptr().cast();
                 // SAFETY: the caller's; a slot is read only after a step has saved to it.
                 unsafe {
                     Place::<S> { ports, slots, row: first_row as _, column: first_column as _ }
@@ -100,7 +103,8 @@ impl<S: Simd> Place<S> {
     unsafe fn run<const CALLS: bool>(self, steps: &[Step]) {
         // SAFETY: the caller's views hold the tile.
         unsafe {
-            let (zero, one) = (S::splat(0.0), S::splat(1.0));
+            let zero = S::splat(0.0);
+            let one = S::splat(1.0);
             let mut tile = [zero; VECTORS];
             // Spelled out, since a loop that is not unrolled would put the tile in memory.
             macro_rules! each {

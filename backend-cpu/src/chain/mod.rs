@@ -40,7 +40,7 @@ impl Chain {
             _ => None,
         };
         let steps = steps::of(&Formula::of(program, view)?, level)?;
-        let mut widths = Vec::from_iter(program.outputs().iter().map(|&output| program.dtype(output).bytes()));
+        let mut widths: Vec<_> = program.outputs().iter().map(|&output| program.dtype(output).bytes()).collect();
         widths.resize(outputs + operands + 1, 0);
         for (view, dtype) in program.instrs().filter_map(|(instr, dtype)| Some((view(instr)?, dtype))) {
             widths[view] = dtype.bytes();
@@ -52,7 +52,8 @@ impl Chain {
 
     /// Runs it as [`Code::run`](crate::map::Code::run) does, or does nothing and returns `false`.
     pub(crate) unsafe fn run(&self, planes: &[Plane], mut rows: usize, mut columns: usize) -> bool {
-        let (lanes, tile) = (self.lanes, VECTORS * self.lanes);
+        let lanes = self.lanes;
+        let tile = VECTORS * self.lanes;
         let used = || planes.iter().zip(&self.widths).filter(|(_, width)| **width > 0).map(|(plane, _)| plane);
         if used().all(|plane| plane.row_stride == plane.column_stride * columns as isize) {
             (rows, columns) = (1, rows * columns);
@@ -71,9 +72,10 @@ impl Chain {
         }
         // SAFETY: the caller's.
         unsafe {
-            match varies_by_row {
-                true => (0..rows).for_each(|row| self.block(planes, row, 1, columns)),
-                false => self.block(planes, 0, rows, columns),
+            if varies_by_row {
+                (0..rows).for_each(|row| self.block(planes, row, 1, columns))
+            } else {
+                self.block(planes, 0, rows, columns)
             }
         }
         true
@@ -81,13 +83,14 @@ impl Chain {
 
     /// Runs `rows` rows from `first` on, in which a plane without a step between columns is one number.
     unsafe fn block(&self, planes: &[Plane], first: usize, rows: usize, columns: usize) {
-        let (lanes, tile) = (self.lanes, VECTORS * self.lanes);
+        let lanes = self.lanes;
+        let tile = VECTORS * self.lanes;
         let mut numbers: SmallVec<[[u32; MOST_LANES]; 12]> = SmallVec::with_capacity(planes.len());
         let mut ports: SmallVec<[Port; 12]> = SmallVec::new();
         for (plane, &width) in planes.iter().zip(&self.widths) {
             let mut start = plane.from(first, 0, width).start.0;
-            let (mut row_bytes, column_bytes) =
-                (plane.row_stride * width as isize, plane.column_stride * width as isize);
+            let mut row_bytes = plane.row_stride * width as isize;
+            let column_bytes = plane.column_stride * width as isize;
             if plane.column_stride == 0 && width > 0 {
                 // SAFETY: it is an element of the caller's plane.
                 numbers.push([unsafe { repeated(start, width) }; MOST_LANES]);

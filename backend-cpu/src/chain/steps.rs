@@ -89,7 +89,9 @@ pub(super) fn of(formula: &Formula, level: SimdLevel) -> Option<Vec<Step>> {
         Term::Read(view, DType::F32 | DType::I32) => Some(Source::View(view as u8)),
         _ => None,
     };
-    terms.iter().all(|term| !matches!(term, Term::Read(256.., _))).then_some(())?;
+    if !terms.iter().all(|term| !matches!(term, Term::Read(256.., _))) {
+        return None;
+    }
     let homes = terms.iter().map(home).collect();
     let mut writer = Writer { terms, level, steps: Vec::new(), held: None, homes, uses, slots: [None; SLOTS] };
     for id in 0..terms.len() {
@@ -98,7 +100,7 @@ pub(super) fn of(formula: &Formula, level: SimdLevel) -> Option<Vec<Step>> {
         }
     }
     // The stores come last, since an output may take the place of an operand. What the tile holds goes first.
-    let mut outputs = Vec::from_iter((0..=u8::MAX).zip(&formula.outputs));
+    let mut outputs: Vec<_> = (0..=u8::MAX).zip(&formula.outputs).collect();
     outputs.sort_by_key(|(_, (id, _))| writer.held != Some(*id));
     for (view, &(id, dtype)) in outputs {
         writer.fetch(id)?;

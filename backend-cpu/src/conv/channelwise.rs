@@ -52,7 +52,8 @@ pub(super) fn bind(
     fold: Fold,
     workspace: &mut Workspace,
 ) -> Result<Box<dyn Launch>> {
-    let (geometry, level) = (Geometry::bind(binder, &picture)?, binder.engine.level);
+    let geometry = Geometry::bind(binder, &picture)?;
+    let level = binder.engine.level;
     let entry = match (&fold, geometry.across) {
         (Fold::Weighted(_), Axis { taps: 3, stride: 1, dilation: 1, .. }) => level.entry::<Sliding<3, 1>>(),
         (Fold::Weighted(_), Axis { taps: 3, stride: 2, dilation: 1, .. }) => level.entry::<Sliding<3, 2>>(),
@@ -81,7 +82,8 @@ impl Launch for Channelwise {
                 let region = Region { rows: line * across.output..(line + 1) * across.output, columns: 0..channels };
                 let target = self.epilogue.open(frame, thread, 0, &region);
                 let picture = pictures.at(line / down.output * down.input * across.input * channels);
-                let (interior, y) = (self.interior.clone(), line % down.output);
+                let interior = self.interior.clone();
+                let y = line % down.output;
                 // SAFETY: only taps inside the picture are read, and the line is this task's own.
                 unsafe {
                     (self.entry)(&Line { geometry, interior, picture, weights: weights.at(0), y, target });
@@ -101,7 +103,8 @@ impl<const FOLD: u8> Routine for Folding<FOLD> {
     #[inline(always)]
     unsafe fn run<S: Simd>(line: &Line) {
         let Geometry { down, across, .. } = line.geometry;
-        let (rows, mut x) = (down.taps_inside(line.y), 0);
+        let rows = down.taps_inside(line.y);
+        let mut x = 0;
         while x < across.output {
             let run = if line.interior.contains(&x) { line.interior.end - x } else { 0 };
             // SAFETY: the caller's; several pixels are taken at once only where all their taps are inside.
@@ -126,7 +129,8 @@ impl<const FOLD: u8> Folding<FOLD> {
         columns: Range<usize>,
     ) -> usize {
         let Geometry { channels, down, across, .. } = line.geometry;
-        let (padded_channels, pixel_step) = (channels.next_multiple_of(S::LANES), across.stride * channels);
+        let padded_channels = channels.next_multiple_of(S::LANES);
+        let pixel_step = across.stride * channels;
         for channel in (0..padded_channels / S::LANES).map(|vector| vector * S::LANES) {
             let lanes = channels - channel;
             // SAFETY: the caller's.
@@ -182,8 +186,8 @@ impl<const TAPS: usize, const STRIDE: usize> Sliding<TAPS, STRIDE> {
     #[inline(always)]
     unsafe fn pixels<S: Simd, const WHOLE: bool>(line: &Line, x: usize, rows: &Range<usize>, part: Range<usize>) {
         let Geometry { channels, down, across, .. } = line.geometry;
-        let (padded_channels, first_x) =
-            (channels.next_multiple_of(S::LANES), (x * STRIDE).wrapping_sub(across.before));
+        let padded_channels = channels.next_multiple_of(S::LANES);
+        let first_x = (x * STRIDE).wrapping_sub(across.before);
         for channel in (0..part.len().div_ceil(S::LANES)).map(|vector| part.start + vector * S::LANES) {
             let lanes = if WHOLE { S::LANES } else { channels - channel };
             // SAFETY: the caller's.

@@ -36,7 +36,8 @@ pub(super) fn bind(
     weights: Packed,
     workspace: &mut Workspace,
 ) -> Result<Box<dyn Launch>> {
-    let (mut geometry, words) = (Geometry::bind(binder, &picture)?, Words::of(picture.dtype));
+    let mut geometry = Geometry::bind(binder, &picture)?;
+    let words = Words::of(picture.dtype);
     geometry.channels /= words.elements();
     // Without channels nothing is read, and no memory bounds the taps or the padding that would be walked.
     for axis in [&mut geometry.down, &mut geometry.across].into_iter().filter(|_| geometry.channels == 0) {
@@ -49,7 +50,8 @@ pub(super) fn bind(
 
     let (mut segments, _charge) = limits::reserve::<Segment>(down.taps.saturating_mul(across.taps))?;
     for (y, x) in (0..down.taps).flat_map(|y| (0..across.taps).map(move |x| (y, x))) {
-        let (start, len) = ((y * down.dilation * size.1 + x * across.dilation) * channels, channels / groups);
+        let start = (y * down.dilation * size.1 + x * across.dilation) * channels;
+        let len = channels / groups;
         match segments.last_mut() {
             Some(last) if last.start + last.len == start => last.len += len,
             _ => segments.push(Segment { start, len }),
@@ -67,7 +69,9 @@ pub(super) fn bind(
 impl Direct {
     fn pad(&self, frame: &Frame<'_>, padded: &View) {
         let Geometry { batch, channels, down, across, .. } = self.geometry;
-        let (from, to, (height, width)) = (frame.start(&self.picture), frame.start(padded), self.size);
+        let from = frame.start(&self.picture);
+        let to = frame.start(padded);
+        let (height, width) = self.size;
         let left = across.before.min(width);
         frame.split(batch * height, width * channels, |lines, _| {
             for line in lines {
@@ -95,10 +99,12 @@ impl Launch for Direct {
         let Geometry { channels, groups, down, across, .. } = self.geometry;
         self.prologue.begin(frame);
         self.padded.iter().for_each(|padded| self.pad(frame, padded));
-        let (picture, weights) = (frame.start(self.padded.as_ref().unwrap_or(&self.picture)), self.weights.get(frame));
+        let picture = frame.start(self.padded.as_ref().unwrap_or(&self.picture));
+        let weights = self.weights.get(frame);
         frame.run(self.tasks.count(), |index, thread| {
             let task = self.tasks.get(index);
-            let (mut line, mut x) = (task.rows.start / across.output, task.rows.start % across.output);
+            let mut line = task.rows.start / across.output;
+            let mut x = task.rows.start % across.output;
             let start_of =
                 |line: usize| (line / down.output * self.size.0 + line % down.output * down.stride) * self.size.1;
             let mut start = start_of(line);

@@ -81,7 +81,8 @@ fn windows(kernel: &Kernel) -> (&[Window], usize) {
 impl Geometry {
     fn bind(binder: Binder<'_>, picture: &View) -> Result<Self> {
         let (windows, groups) = windows(binder.kernel);
-        let (input, output) = (picture.layout.shape(), binder.sizes.shape(&binder.kernel.shape)?);
+        let input = picture.layout.shape();
+        let output = binder.sizes.shape(&binder.kernel.shape)?;
         let axis = |i: usize| -> Result<Axis> {
             let Window { size: taps, stride, dilation, ref before, .. } = windows[i];
             Ok(Axis {
@@ -118,14 +119,16 @@ pub(crate) fn packing(kernel: &Kernel, weights: &Layout, level: SimdLevel) -> Pa
         return Packing::Panels(Panels::new(&weights.permute(&[2, 3, 0]), 0, words, level).uncut());
     }
     let groups = windows(kernel).1;
-    let (filters, stride) = (weights.shape()[0] / groups, weights.strides()[0]);
+    let filters = weights.shape()[0] / groups;
+    let stride = weights.strides()[0];
     let depth = weights.permute(&[2, 3, 1]);
     let axes = [(groups, stride * filters as isize)].into_iter().chain(depth.axes()).chain([(filters, stride)]);
     Packing::Panels(Panels::new(&Layout::new(axes, weights.offset()), 1, words, level))
 }
 
 pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<dyn Launch>> {
-    let (picture, weights) = (binder.input(0)?, binder.input(1)?);
+    let picture = binder.input(0)?;
+    let weights = binder.input(1)?;
     let packed = Packed::bind(binder, 1, workspace)?;
     if winograd::pays(binder.kernel, &weights.layout, binder.engine.level) {
         Prologue::before(winograd::bind(binder, picture, packed, workspace)?, binder, workspace)

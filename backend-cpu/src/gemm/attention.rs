@@ -61,7 +61,7 @@ enum Source {
 
 /// An input as the right-hand side of its product.
 fn as_factor(input: usize, layout: &Layout) -> Layout {
-    let mut order = Vec::from_iter(0..layout.shape().rank());
+    let mut order: Vec<_> = (0..layout.shape().rank()).collect();
     order[layout.shape().rank() - 2..].rotate_left(usize::from(input == KEYS));
     layout.permute(&order)
 }
@@ -77,12 +77,16 @@ pub(crate) fn bind(
     guarded: bool,
     workspace: &mut Workspace,
 ) -> Result<Box<dyn Launch>> {
-    let (queries, level) = (binder.input(0)?, binder.engine.level);
-    let (mut shape, keys) = (queries.layout.shape().clone(), binder.input(KEYS)?.layout.shape().clone());
+    let queries = binder.input(0)?;
+    let level = binder.engine.level;
+    let mut shape = queries.layout.shape().clone();
+    let keys = binder.input(KEYS)?.layout.shape().clone();
     let last = shape.rank() - 1;
-    let (groups, len) = (keys[..last - 1].iter().product::<usize>(), keys[last - 1]);
+    let groups = keys[..last - 1].iter().product::<usize>();
+    let len = keys[last - 1];
     let rows = shape[..last].iter().product::<usize>() / groups;
-    let (keys, values) = (Factor::bind(binder, KEYS, rows, workspace)?, Factor::bind(binder, VALUES, rows, workspace)?);
+    let keys = Factor::bind(binder, KEYS, rows, workspace)?;
+    let values = Factor::bind(binder, VALUES, rows, workspace)?;
 
     // An odd number of cache lines spreads the rows over the cache's sets.
     let pitch = (len.div_ceil(MOST_LANES) | 1) * MOST_LANES;
@@ -96,7 +100,7 @@ pub(crate) fn bind(
     let operands = (VALUES + 1..binder.kernel.inputs.len()).map(|input| binder.input(input));
     let views = [Ok(nowhere)].into_iter().chain(operands).collect::<Result<Vec<_>>>()?;
     let code = |workspace: &mut Workspace| Code::of(binder, scores, views.len() - 1, workspace);
-    let mut starts = [queries.layout.permute(&Vec::from_iter(0..last))];
+    let mut starts = [queries.layout.permute(&(0..last).collect::<Vec<_>>())];
     Layout::coalesce(&mut starts);
     Ok(Box::new(Attention {
         queries: queries.with_layout(starts[0].clone()),
@@ -109,13 +113,14 @@ pub(crate) fn bind(
         room: (workspace.local((height * size_of::<f32>()).saturating_mul(pitch)), pitch),
         softmax: level.entry::<Rows>(),
         guarded,
-        epilogue: Epilogue::bind(binder, &Vec::from_iter(0..=last), block, workspace)?,
+        epilogue: Epilogue::bind(binder, &(0..=last).collect::<Vec<_>>(), block, workspace)?,
     }))
 }
 
 impl Factor {
     fn bind(binder: Binder<'_>, input: usize, rows: usize, workspace: &mut Workspace) -> Result<Self> {
-        let (view, level) = (binder.input(input)?, binder.engine.level);
+        let view = binder.input(input)?;
+        let level = binder.engine.level;
         let layout = as_factor(input, &view.layout);
         let mut axes = layout.axes();
         let [(columns, column_stride), (depth, row_stride)] = [(); 2].map(|()| axes.next_back().unwrap_or((1, 1)));
@@ -147,7 +152,8 @@ impl Factor {
         panels: Range<usize>,
         target: &Target,
     ) {
-        let (gemm, bytes) = (&self.gemm, size_of::<f32>());
+        let gemm = &self.gemm;
+        let bytes = size_of::<f32>();
         match &self.source {
             Source::Packed(_, positions) => {
                 let matrix = base.at(positions.position(group) * gemm.matrix_floats());
@@ -155,7 +161,8 @@ impl Factor {
                 unsafe { gemm.multiply(rows, Matrix::of_words(matrix), panels, target) }
             }
             &Source::InPlace(ref view, [row_stride, column_stride], run) => {
-                let (start, columns) = (base.plus(view.layout.position(group) * bytes), gemm.columns_in(&panels));
+                let start = base.plus(view.layout.position(group) * bytes);
+                let columns = gemm.columns_in(&panels);
                 let right = Plane { start, row_stride, column_stride }.from(0, columns.start, bytes);
                 // SAFETY: the caller's.
                 unsafe { run(&Thin { rows, right, depth: gemm.depth, columns: columns.len(), target }) }
@@ -167,9 +174,10 @@ impl Factor {
 impl Attention {
     /// Leaves the weights of `rows`, which count through all groups, in the thread's room.
     unsafe fn weigh(&self, frame: &Frame<'_>, thread: usize, rows: Range<usize>, keys: (Address, usize)) -> Plane {
-        let (room, len) =
-            (Plane::of_rows(frame.local(thread, self.room.0).at(0), self.room.1 as isize), self.keys.gemm.columns);
-        let (mut queries, base) = ([std::ptr::null::<f32>(); MOST_ROWS], frame.base(self.queries.place));
+        let room = Plane::of_rows(frame.local(thread, self.room.0).at(0), self.room.1 as isize);
+        let len = self.keys.gemm.columns;
+        let mut queries = [std::ptr::null::<f32>(); MOST_ROWS];
+        let base = frame.base(self.queries.place);
         queries.iter_mut().zip(rows.clone()).for_each(|(slot, row)| *slot = base.at(self.queries.layout.position(row)));
         // SAFETY: the queries are rows of a checked operand, and the room is this thread's and holds a block.
         unsafe {
@@ -179,7 +187,8 @@ impl Attention {
                 let multiply = |target: &Target| self.keys.multiply(&queries[..rows.len()], keys, panels, target);
                 self.scores.apply_into(frame, thread, &region, scores, multiply);
             }
-            let (start, count) = (room.at::<f32>(0, 0), if len > 0 { rows.len() } else { 0 });
+            let start = room.at::<f32>(0, 0);
+            let count = if len > 0 { rows.len() } else { 0 };
             (self.softmax)(&Rows {
                 input: start,
                 output: start,
@@ -201,11 +210,14 @@ impl Attention {
 
 impl Launch for Attention {
     fn run(&self, frame: &Frame<'_>) -> Result<()> {
-        let (keys, values, gemm) = (self.keys.prepare(frame), self.values.prepare(frame), &self.values.gemm);
+        let keys = self.keys.prepare(frame);
+        let values = self.values.prepare(frame);
+        let gemm = &self.values.gemm;
         let work = self.rows.div_ceil(self.blocks) * gemm.matrix_floats();
         frame.split(self.groups * self.blocks, work, |blocks, thread| {
             for (group, rows) in blocks.map(|i| (i / self.blocks, share(self.rows, self.blocks, i % self.blocks))) {
-                let (first, height) = (group * self.rows, rows.len());
+                let first = group * self.rows;
+                let height = rows.len();
                 let sink = Sink { frame, thread, epilogue: &self.epilogue, corner: (first, 0) };
                 // SAFETY: both factors were bound for these rows, and no other block has their results.
                 unsafe {

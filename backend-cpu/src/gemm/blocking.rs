@@ -18,7 +18,7 @@ impl Blocking {
         let others = || {
             let heights = [None, Some(96), Some(MOST_ROWS), Some(48), Some(24)];
             let with_slab = |kibibytes: usize| heights.map(|rows| Self { slab_bytes: kibibytes << 10, rows });
-            let mut all = Vec::from_iter([128, 256, 24, 64, 512].into_iter().flat_map(with_slab));
+            let mut all: Vec<_> = [128, 256, 24, 64, 512].into_iter().flat_map(with_slab).collect();
             // Those that differ from the usual in one way come first.
             all.sort_by_key(|other| other.rows.is_some() && other.slab_bytes != Self::USUAL.slab_bytes);
             all

@@ -44,7 +44,8 @@ impl Half {
         if self == Self::Bf16 {
             return bits().fold(0, |all, bits| all | bits) as u16 == 0;
         }
-        let (mut floats, mut halves) = ([0.0; CHUNK], [f16::ZERO; CHUNK]);
+        let mut floats = [0.0; CHUNK];
+        let mut halves = [f16::ZERO; CHUNK];
         floats.iter_mut().zip(bits()).for_each(|(float, bits)| *float = f32::from_bits(bits));
         halves.convert_from_f32_slice(&floats);
         halves.convert_to_f32_slice(&mut floats);

@@ -71,15 +71,18 @@ pub(super) fn packed_positions(right: &Layout) -> Layout {
 }
 
 pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<dyn Launch>> {
-    let ((left, gather_left), right) = (with_adjacent_columns(binder.input(0)?, workspace), binder.input(1)?);
-    let (shape, level) = (left.layout.shape().clone(), binder.engine.level);
+    let (left, gather_left) = with_adjacent_columns(binder.input(0)?, workspace);
+    let right = binder.input(1)?;
+    let shape = left.layout.shape().clone();
+    let level = binder.engine.level;
     let last = shape.rank() - 1;
-    let mut starts = [left.layout.permute(&Vec::from_iter(0..last))];
+    let mut starts = [left.layout.permute(&(0..last).collect::<Vec<_>>())];
     Layout::coalesce(&mut starts);
 
     let matrices = packed_positions(&right.layout);
     let separate = matrices.strides().iter().rposition(|&stride| stride != 0).map_or(0, |axis| axis + 1);
-    let (matrices, rows) = (matrices.permute(&Vec::from_iter(0..separate)), shape[separate..last].iter().product());
+    let matrices = matrices.permute(&(0..separate).collect::<Vec<_>>());
+    let rows = shape[separate..last].iter().product();
 
     let words = Words::of(left.dtype);
     let gemm = Gemm::new(
@@ -90,7 +93,8 @@ pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<
         Blocking::choose(binder),
     )?;
     let tasks = Tasks::new(&gemm, matrices.shape().elements(), rows, binder.engine.pool.threads());
-    let epilogue = Epilogue::bind(binder, &Vec::from_iter(0..=last), (1, tasks.block_elements(&gemm)), workspace)?;
+    let epilogue =
+        Epilogue::bind(binder, &(0..=last).collect::<Vec<_>>(), (1, tasks.block_elements(&gemm)), workspace)?;
     let right = Packed::bind(binder, 1, workspace)?;
     let prologue = Prologue::bind(binder, tasks.own_their_rows().then_some(shape[last]), workspace)?;
     let [starts] = starts;
@@ -112,14 +116,17 @@ impl Launch for MatMul {
     fn run(&self, frame: &Frame<'_>) -> Result<()> {
         self.prologue.begin(frame);
         self.gather_left.iter().for_each(|copy| copy.apply(frame));
-        let (left, right) = (frame.base(self.left.place), self.right.get(frame));
+        let left = frame.base(self.left.place);
+        let right = self.right.get(frame);
         let (run, stride) = self.left.layout.axes().next_back().unwrap_or((1, 0));
-        let (bytes, half) = (self.left.dtype.bytes(), self.right.half(frame));
+        let bytes = self.left.dtype.bytes();
+        let half = self.right.half(frame);
         frame.run(self.tasks.count(), |index, thread| {
             let task = self.tasks.get(index);
             let first = task.matrix * self.rows;
             let mut rows = [std::ptr::null::<f32>(); MOST_ROWS];
-            let (mut start, mut left_in_run) = (std::ptr::null::<f32>(), 0);
+            let mut start = std::ptr::null::<f32>();
+            let mut left_in_run = 0;
             for (slot, row) in rows.iter_mut().zip(first + task.rows.start..first + task.rows.end) {
                 if left_in_run == 0 {
                     (start, left_in_run) = (left.plus(self.left.layout.position(row) * bytes).at(0), run - row % run);

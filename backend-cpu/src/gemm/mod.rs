@@ -98,8 +98,18 @@ impl Gemm {
 
     /// One that knows the form of its packed matrix, but cannot multiply yet.
     pub(crate) fn for_packing(level: SimdLevel, words: Words, depth: usize, columns: usize) -> Self {
-        let (tiles, (pieces, slabs, _charges)) = (words.select::<Tiles>(level), Default::default());
-        Self { level, words, tiles, blocking: Blocking::USUAL, columns, depth, pieces, slabs, _charges }
+        let tiles = words.select::<Tiles>(level);
+        Self {
+            level,
+            words,
+            tiles,
+            blocking: Blocking::USUAL,
+            columns,
+            depth,
+            pieces: Default::default(),
+            slabs: Default::default(),
+            _charges: Default::default(),
+        }
     }
 
     /// The same, ready to multiply rows that are one segment.
@@ -112,9 +122,10 @@ impl Gemm {
         let row_bytes = self.columns.clamp(1, self.width()) * size_of::<f32>();
         let count = self.depth.div_ceil(self.blocking.slab_bytes / row_bytes).max(1);
         let slab_depth = self.depth.div_ceil(count);
-        let ((mut pieces, first), (mut slabs, second)) =
-            (limits::reserve(segments.len() + count)?, limits::reserve(count)?);
-        let (mut slab, mut filled) = (0..0, 0);
+        let (mut pieces, first) = limits::reserve(segments.len() + count)?;
+        let (mut slabs, second) = limits::reserve(count)?;
+        let mut slab = 0..0;
+        let mut filled = 0;
         for &Segment { mut start, len } in segments {
             let end = start + len;
             while start < end {
@@ -194,10 +205,12 @@ impl Gemm {
         // SAFETY: the caller's.
         let streamed = unsafe { self.stream(rows, matrix, &panels, target) };
         for panel in panels.start + streamed..panels.end {
-            let (width, mut word) = (self.padded_width(panel), self.panel_start(panel));
+            let width = self.padded_width(panel);
+            let mut word = self.panel_start(panel);
             for (index, (pieces, depth)) in self.slabs.iter().enumerate() {
                 let segments = &self.pieces[pieces.clone()];
-                let (len, finishes) = (depth * width, index + 1 == self.slabs.len());
+                let len = depth * width;
+                let finishes = index + 1 == self.slabs.len();
                 let ahead = matrix.next.filter(|_| finishes && panel + 1 == panels.end);
                 let ahead = (ahead.unwrap_or(matrix.at(word + len).cast()), width);
                 let weights = matrix.at(word).cast();
@@ -251,7 +264,8 @@ impl Gemm {
     /// conditions of [`multiply`](Self::multiply).
     #[inline]
     unsafe fn sweep(&self, rows: &[*const f32], (panel, place): (usize, usize), slab: &Slab<'_>, target: &Target) {
-        let (columns, lanes) = (self.columns_of(panel).len(), self.tiles.lanes);
+        let columns = self.columns_of(panel).len();
+        let lanes = self.tiles.lanes;
         let vectors = columns.div_ceil(lanes);
         let count = rows.len().div_ceil(self.tiles.height(vectors));
         // Each tile fetches its share, a cache line for each turn of its loop at most.
@@ -269,7 +283,8 @@ impl Gemm {
             finishes: slab.finishes,
         };
         // The tiles' heights differ by one at most.
-        let (low, taller) = (rows.len() / count, rows.len() % count);
+        let low = rows.len() / count;
+        let taller = rows.len() % count;
         for (height, tiles) in [(low + 1, taller), (low, count - taller)].into_iter().filter(|&(_, tiles)| tiles > 0) {
             column.tiles = tiles;
             // SAFETY: the caller's.

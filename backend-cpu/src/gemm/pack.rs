@@ -108,8 +108,10 @@ impl Panels {
 
     /// Packs the panel of a matrix that starts at column `first`.
     unsafe fn pack_panel(&self, from: Address, matrix: usize, first: usize, panel: *mut f32) {
-        let (bytes, rows) = (size_of::<f32>() / self.words.elements(), self.rows.0 / self.words.elements());
-        let (columns, start) = (self.width.min(self.columns.0 - first), self.matrices.position(matrix));
+        let bytes = size_of::<f32>() / self.words.elements();
+        let rows = self.rows.0 / self.words.elements();
+        let columns = self.width.min(self.columns.0 - first);
+        let start = self.matrices.position(matrix);
         let width = columns.next_multiple_of(self.lanes);
         // SAFETY: the caller's.
         unsafe {
@@ -161,8 +163,8 @@ unsafe fn copy_floats(from: Plane, to: Plane, rows: usize, columns: usize) {
 unsafe fn interleave<T: Copy, const N: usize>(from: Plane, to: Plane, rows: usize, columns: usize) {
     let with_stride = |stride: isize| {
         for row in 0..rows {
-            let (sources, words): ([_; N], _) =
-                (std::array::from_fn(|i| from.at::<T>(N * row + i, 0)), to.at::<[T; N]>(row, 0));
+            let sources: [_; N] = std::array::from_fn(|i| from.at::<T>(N * row + i, 0));
+            let words = to.at::<[T; N]>(row, 0);
             for column in 0..columns {
                 // SAFETY: the caller's.
                 unsafe {

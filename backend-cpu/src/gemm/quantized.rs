@@ -57,13 +57,15 @@ pub(crate) fn bind(
     block: usize,
     workspace: &mut Workspace,
 ) -> Result<Box<dyn Launch>> {
-    let (level, blocks, (columns, rows)) = (binder.engine.level, binder.input(1)?.layout.shape()[1], binder.rows()?);
+    let level = binder.engine.level;
+    let blocks = binder.input(1)?.layout.shape()[1];
+    let (columns, rows) = binder.rows()?;
     let gemm =
         Gemm::new(level, Words::Floats, [Segment { start: 0, len: blocks * block }], columns, super::Blocking::USUAL)?;
     let tasks = Tasks::new(&gemm, 1, rows, binder.engine.pool.threads());
     // A slab that few rows read should stay in the first-level cache; many rows would rather store sums seldom.
     let slab_blocks = if rows <= 8 { 64usize } else { 256 }.div_ceil(block);
-    let order = Vec::from_iter(0..binder.kernel.shape.rank());
+    let order: Vec<_> = (0..binder.kernel.shape.rank()).collect();
     Ok(Box::new(Quantized {
         left: binder.input(0)?,
         weights: (1..binder.kernel.inputs.len())
@@ -92,7 +94,8 @@ impl Launch for Quantized {
             for (slot, row) in rows.iter_mut().zip(task.rows.clone()) {
                 *slot = frame.start(&self.left).at(row * self.blocks * self.block);
             }
-            let (rows, expanded) = (&rows[..task.rows.len()], frame.local(thread, self.expanded).at(0));
+            let rows = &rows[..task.rows.len()];
+            let expanded = frame.local(thread, self.expanded).at(0);
             let sink = Sink { frame, thread, epilogue: &self.epilogue, corner: (0, 0) };
             let totals = (rows.len() <= streams::MOST_ROWS).then(|| frame.local(thread, self.totals).at(0));
             // SAFETY: the left operand is dense, the weights were packed for this product, and the buffers are this thread's.
@@ -133,7 +136,8 @@ impl Quantized {
         totals: *const f32,
         target: &Target,
     ) {
-        let (columns, words) = (self.gemm.columns_of(panel), self.block * self.bits / WORD_BITS);
+        let columns = self.gemm.columns_of(panel);
+        let words = self.block * self.bits / WORD_BITS;
         let at =
             |start: &Address, per_block: usize| start.at::<f32>(columns.start * self.blocks * per_block).cast_const();
         let panel = Panel {
@@ -160,15 +164,17 @@ impl Quantized {
         expanded: *mut f32,
         target: &Target,
     ) {
-        let (first_column, width) = (self.gemm.columns_of(panel).start, self.gemm.padded_width(panel));
+        let first_column = self.gemm.columns_of(panel).start;
+        let width = self.gemm.padded_width(panel);
         let words = self.block * self.bits / WORD_BITS;
         for first in (0..self.blocks.max(1)).step_by(self.slab_blocks) {
             let blocks = self.slab_blocks.min(self.blocks - first);
             let at = |start: &Address, per_block: usize| {
                 start.at::<f32>((first_column * self.blocks + first * width) * per_block).cast_const()
             };
-            let (codes, scales, zeros) =
-                (at(&weights[0], words), at(&weights[1], 1), weights.get(2).map(|zeros| at(zeros, 1)));
+            let codes = at(&weights[0], words);
+            let scales = at(&weights[1], 1);
+            let zeros = weights.get(2).map(|zeros| at(zeros, 1));
             let depth = blocks * self.block;
             let slab = Slab {
                 segments: &[Segment { start: first * self.block, len: depth }],
@@ -298,9 +304,10 @@ impl Dot {
         for column in (0..self.panel.width).step_by(2 * S::LANES) {
             // SAFETY: the caller's.
             unsafe {
-                match self.panel.width - column > S::LANES {
-                    true => self.vectors::<S, BITS, PLACES, 2>(column),
-                    false => self.vectors::<S, BITS, PLACES, 1>(column),
+                if self.panel.width - column > S::LANES {
+                    self.vectors::<S, BITS, PLACES, 2>(column)
+                } else {
+                    self.vectors::<S, BITS, PLACES, 1>(column)
                 }
             }
         }
@@ -314,7 +321,9 @@ impl Dot {
         let Panel { codes, words, blocks, width, .. } = self.panel;
         // SAFETY: the caller's; panels are padded to whole vectors.
         unsafe {
-            let (mut results, mut left, mut codes) = ([S::splat(0.0); VECTORS], self.left, codes.add(column));
+            let mut results = [S::splat(0.0); VECTORS];
+            let mut left = self.left;
+            let mut codes = codes.add(column);
             for block in 0..blocks {
                 let mut sums = [[S::splat(0.0); PLACES]; VECTORS];
                 for _ in 0..words {

@@ -46,7 +46,8 @@ impl<P: Product, const ROWS: usize, const STREAMS: usize, const VECTORS: usize> 
 
     #[inline(always)]
     unsafe fn run<S: Simd>(&Streams { rows, weights, depth, panels, target }: &Streams) {
-        let (width, rounds) = (VECTORS * S::LANES, panels.div_ceil(STREAMS));
+        let width = VECTORS * S::LANES;
+        let rounds = panels.div_ceil(STREAMS);
         // SAFETY: the caller's rows hold the depth, and its target the results of all panels.
         unsafe {
             let rows = rows.cast::<[*const f32; ROWS]>().read();

@@ -33,7 +33,8 @@ pub(crate) struct Task {
 
 impl Tasks {
     pub(crate) fn new(gemm: &Gemm, matrices: usize, rows: usize, threads: usize) -> Self {
-        let (panels, weights) = (gemm.panels(), gemm.matrix_floats() * size_of::<f32>());
+        let panels = gemm.panels();
+        let weights = gemm.matrix_floats() * size_of::<f32>();
         let is_small = weights <= 2 * Blocking::USUAL.slab_bytes;
         let mut blocks = rows.div_ceil(gemm.blocking.rows.unwrap_or(if is_small { FEW_ROWS } else { MOST_ROWS }));
         // Reading a weight takes as long as multiplying it by a dozen rows.
@@ -66,8 +67,10 @@ impl Tasks {
     }
 
     pub(crate) fn get(&self, index: usize) -> Task {
-        let (group, block) = (index % self.groups, index / self.groups % self.blocks);
-        let (rows, panels) = (share(self.rows, self.blocks, block), share(self.panels, self.groups, group));
+        let group = index % self.groups;
+        let block = index / self.groups % self.blocks;
+        let rows = share(self.rows, self.blocks, block);
+        let panels = share(self.panels, self.groups, group);
         Task { matrix: index / self.groups / self.blocks, rows, panels }
     }
 

@@ -32,7 +32,8 @@ impl Routine for Thin {
                 let is_wide = this.right.column_stride == 1 && this.columns - column >= 4 * S::LANES;
                 let lanes = S::LANES.min(this.columns - column);
                 for (row, &left) in (*this.rows).iter().enumerate() {
-                    let (corner, target) = (Corner { row, column, last_lanes: lanes }, &*this.target);
+                    let corner = Corner { row, column, last_lanes: lanes };
+                    let target = &*this.target;
                     match this.right.column_stride {
                         _ if is_wide => target.store([this.scaled_rows::<S, 4>(left, column, S::LANES)], corner),
                         1 => target.store([this.scaled_rows::<S, 1>(left, column, lanes)], corner),
@@ -58,7 +59,8 @@ impl Thin {
         unsafe {
             let mut sums = [S::splat(0.0); VECTORS];
             for step in 0..self.depth {
-                let (factor, row) = (S::splat(left.add(step).read_unaligned()), self.right.at::<f32>(step, column));
+                let factor = S::splat(left.add(step).read_unaligned());
+                let row = self.right.at::<f32>(step, column);
                 for line in 0..(VECTORS * S::LANES).div_ceil(LINE) {
                     prefetch(row.wrapping_offset(AHEAD as isize * self.right.row_stride).wrapping_add(line * LINE));
                 }
@@ -78,7 +80,8 @@ impl Thin {
         unsafe {
             // Four columns at a time share the loads of `left`. The last stands in for those that do not exist.
             for first in (0..lanes).step_by(4) {
-                let (mut rights, mut sums) = ([left; 4], [S::splat(0.0); 4]);
+                let mut rights = [left; 4];
+                let mut sums = [S::splat(0.0); 4];
                 for (lane, right) in (first..).zip(&mut rights) {
                     *right = self.right.at(0, column + lane.min(lanes - 1));
                 }

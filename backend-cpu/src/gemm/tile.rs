@@ -79,19 +79,22 @@ impl<P: Product, const ROWS: usize, const VECTORS: usize> Routine for Shape<P, R
 
     #[inline(always)]
     unsafe fn run<S: Simd>(column: &Column) {
-        let (mut corner, mut ahead) = (column.corner, column.ahead);
+        let mut corner = column.corner;
+        let mut ahead = column.ahead;
         for _ in 0..column.tiles {
             // SAFETY: `Gemm::sweep` passes rows that hold the segments, a slab that is `VECTORS` wide and as deep as
             // they are long, and a target that holds the tiles.
             unsafe {
                 let rows = column.rows.add(corner.row).cast::<[*const f32; ROWS]>().read();
-                let (mut weights, target) = (column.weights, &*column.target);
+                let mut weights = column.weights;
+                let target = &*column.target;
                 if column.finishes {
                     target.prefetch(corner, ROWS, VECTORS * S::LANES);
                 }
                 let mut sums = [[S::splat(0.0); VECTORS]; ROWS];
                 for segment in &*column.segments {
-                    let (mut step, end) = (segment.start, segment.start + segment.len);
+                    let mut step = segment.start;
+                    let end = segment.start + segment.len;
                     while step + turn::<S, P>() <= end {
                         prefetch(ahead);
                         ahead = ahead.wrapping_add(column.ahead_step);

@@ -20,7 +20,9 @@ struct Indexed {
 impl Indexed {
     fn new(data: View, indices: View, axis: usize) -> Self {
         let shape = data.layout.shape();
-        let (outer, size, inner) = (shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product());
+        let outer = shape[..axis].iter().product();
+        let size = shape[axis];
+        let inner = shape[axis + 1..].iter().product();
         Self { count: indices.layout.shape().elements(), data, indices, outer, size, inner }
     }
 
@@ -54,7 +56,8 @@ impl Indexed {
 }
 
 pub(crate) fn bind_gather(binder: Binder<'_>, axis: usize) -> Result<Box<dyn Launch>> {
-    let (table, output) = (Indexed::new(binder.input(0)?, binder.input(1)?, axis), binder.output()?);
+    let table = Indexed::new(binder.input(0)?, binder.input(1)?, axis);
+    let output = binder.output()?;
     let gather = match output.dtype.bytes() {
         1 => gather::<u8>,
         2 => gather::<u16>,
@@ -65,11 +68,15 @@ pub(crate) fn bind_gather(binder: Binder<'_>, axis: usize) -> Result<Box<dyn Lau
 }
 
 fn gather<T: Copy>(table: &Indexed, output: &View, frame: &Frame<'_>) {
-    let (data, output, inner) = (frame.start(&table.data), frame.start(output), table.inner);
+    let data = frame.start(&table.data);
+    let output = frame.start(output);
+    let inner = table.inner;
     frame.split(table.outer * table.count, inner + 4, |slices, _| {
-        let (mut outer, mut number) = (slices.start / table.count, slices.start % table.count);
+        let mut outer = slices.start / table.count;
+        let mut number = slices.start % table.count;
         for slice in slices {
-            let (from, to) = (data.at::<T>(table.position(frame, outer, number)), output.at::<T>(slice * inner));
+            let from = data.at::<T>(table.position(frame, outer, number));
+            let to = output.at::<T>(slice * inner);
             // SAFETY: the index is checked, both tensors are dense, and each task has slices of its own.
             unsafe {
                 match inner {
@@ -83,21 +90,26 @@ fn gather<T: Copy>(table: &Indexed, output: &View, frame: &Frame<'_>) {
 }
 
 pub(crate) fn bind_scatter(binder: Binder<'_>, axis: usize, combine: Option<BinaryOp>) -> Result<Box<dyn Launch>> {
-    let (table, updates) = (Indexed::new(binder.output()?, binder.input(0)?, axis), binder.input(1)?);
+    let table = Indexed::new(binder.output()?, binder.input(0)?, axis);
+    let updates = binder.input(1)?;
     let scatter = with_number!(updates.dtype, T => scatter::<T> as fn(&Indexed, &View, _, &Frame<'_>))?;
     Ok(launch(move |frame| table.check(frame).map(|()| scatter(&table, &updates, combine, frame))))
 }
 
 fn scatter<T: Number>(table: &Indexed, updates: &View, combine: Option<BinaryOp>, frame: &Frame<'_>) {
-    let (data, updates, inner) = (frame.start(&table.data), frame.start(updates), table.inner);
+    let data = frame.start(&table.data);
+    let updates = frame.start(updates);
+    let inner = table.inner;
     // Indices may repeat, so only the outer axis is shared out.
     frame.split(table.outer, table.count * inner, |outers, _| {
         for (outer, number) in outers.flat_map(|outer| (0..table.count).map(move |number| (outer, number))) {
-            let (to, from) = (table.position(frame, outer, number), (outer * table.count + number) * inner);
+            let to = table.position(frame, outer, number);
+            let from = (outer * table.count + number) * inner;
             for i in 0..inner {
                 // SAFETY: the index is checked, both tensors are dense, and each task has a part of its own.
                 unsafe {
-                    let (slot, update) = (data.at::<T>(to + i), updates.at::<T>(from + i).read_unaligned());
+                    let slot = data.at::<T>(to + i);
+                    let update = updates.at::<T>(from + i).read_unaligned();
                     slot.write(combine.map_or(update, |op| slot.read().fold(op, update)));
                 }
             }

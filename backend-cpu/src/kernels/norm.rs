@@ -28,15 +28,18 @@ pub(crate) fn bind(
     epsilon: f64,
     workspace: &mut Workspace,
 ) -> Result<Box<dyn Launch>> {
-    let (input, (len, count)) = (binder.input(0)?, binder.rows()?);
+    let input = binder.input(0)?;
+    let (len, count) = binder.rows()?;
     let block = BLOCK.div_ceil(len);
-    let epilogue = Epilogue::bind(binder, &Vec::from_iter(0..binder.kernel.shape.rank()), (1, block * len), workspace)?;
+    let epilogue =
+        Epilogue::bind(binder, &(0..binder.kernel.shape.rank()).collect::<Vec<_>>(), (1, block * len), workspace)?;
     let normalize = binder.engine.level.entry::<Rows>();
     Ok(launch(move |frame| {
         frame.split(count, 2 * len, |rows, thread| {
             for first in rows.clone().step_by(block) {
                 let region = Region { rows: first..rows.end.min(first + block), columns: 0..len };
-                let (input, target) = (frame.start(&input).at(first * len), epilogue.open(frame, thread, 0, &region));
+                let input = frame.start(&input).at(first * len);
+                let target = epilogue.open(frame, thread, 0, &region);
                 // SAFETY: the input is dense, and each task has rows of its own.
                 unsafe {
                     normalize(&Rows { input, count: region.rows.len(), len, centered, epsilon, target });
@@ -68,7 +71,8 @@ impl Routine for Rows {
                 );
                 let variance = squares / len as f64 - rest * rest;
                 let factor = (if variance < 0.0 { 0.0 } else { variance } + epsilon).sqrt().recip();
-                let (scale, shift) = (S::splat(factor as f32), S::splat((-rest * factor) as f32));
+                let scale = S::splat(factor as f32);
+                let shift = S::splat((-rest * factor) as f32);
                 let wide = len - len % (4 * S::LANES);
                 for column in (0..wide).step_by(4 * S::LANES) {
                     let mut vectors = [mean; 4];

@@ -50,7 +50,9 @@ fn each_row<T, U>(
     binder: Binder<'_>,
     work: impl Fn(&Row<T>, &mut [U]) + Send + Sync + 'static,
 ) -> Result<Box<dyn Launch>> {
-    let (input, output, (len, count)) = (binder.input(0)?, binder.output()?, binder.rows()?);
+    let input = binder.input(0)?;
+    let output = binder.output()?;
+    let (len, count) = binder.rows()?;
     Ok(launch(move |frame| {
         frame.split(count, 8 * len, |rows, _| {
             for row in rows {

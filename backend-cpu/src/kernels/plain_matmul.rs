@@ -23,14 +23,18 @@ struct Row {
 }
 
 pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<dyn Launch>> {
-    let (left, output) = (binder.input(0)?, binder.output()?);
+    let left = binder.input(0)?;
+    let output = binder.output()?;
     let (right, gather_right) = with_adjacent_columns(binder.input(1)?, workspace);
-    let (shape, (columns, count)) = (right.layout.shape().clone(), binder.rows()?);
+    let shape = right.layout.shape().clone();
+    let (columns, count) = binder.rows()?;
     let last = shape.rank() - 1;
-    let (depth, height, width) = (shape[last - 1], output.layout.shape()[last - 1], output.dtype.bytes());
+    let depth = shape[last - 1];
+    let height = output.layout.shape()[last - 1];
+    let width = output.dtype.bytes();
     let steps = (left.layout.strides()[last], right.layout.strides()[last - 1]);
     let starts = [(left, last), (right, last - 1), (output.clone(), last)]
-        .map(|(view, axes)| view.with_layout(view.layout.permute(&Vec::from_iter(0..axes))));
+        .map(|(view, axes)| view.with_layout(view.layout.permute(&(0..axes).collect::<Vec<_>>())));
     let multiply = with_number!(output.dtype, T => binder.engine.level.entry::<Multiply<T>>())?;
 
     Ok(launch(move |frame| {
@@ -63,7 +67,8 @@ impl<T: Number> Routine for Multiply<T> {
             let sums = std::slice::from_raw_parts_mut(row.output.at::<T>(0), row.columns);
             sums.fill(T::ZERO);
             for step in 0..row.depth {
-                let (left, right) = (row.left.at::<T>(0, step).read_unaligned(), row.right.at::<T>(step, 0));
+                let left = row.left.at::<T>(0, step).read_unaligned();
+                let right = row.right.at::<T>(step, 0);
                 for (column, sum) in sums.iter_mut().enumerate() {
                     *sum = sum.plus(left.times(right.add(column).read_unaligned()));
                 }

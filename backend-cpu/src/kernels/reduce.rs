@@ -69,7 +69,8 @@ pub(crate) fn bind(
     axes: &[usize],
     workspace: &mut Workspace,
 ) -> Result<Box<dyn Launch>> {
-    let (kernel, output) = (binder.kernel, binder.output()?);
+    let kernel = binder.kernel;
+    let output = binder.output()?;
     let (source, prologue) = if is_copy(&kernel.program) {
         (binder.operand(0)?, None)
     } else {
@@ -116,7 +117,8 @@ pub(crate) fn bind(
 impl Reduce {
     /// Sets each result to a function of the address of its first element.
     fn each<T, U>(&self, frame: &Frame<'_>, result: impl Fn(*const T) -> U + Sync) {
-        let (source, output) = (frame.base(self.source.place), frame.base(self.output.place));
+        let source = frame.base(self.source.place);
+        let output = frame.base(self.output.place);
         frame.split(self.output.layout.shape().elements(), self.folded.count() + 8, |results, _| {
             for i in results {
                 let value = result(source.at(self.source.layout.position(i)));
@@ -174,8 +176,8 @@ impl Reduce {
     }
 
     fn extreme_of_rows(&self, frame: &Frame<'_>) {
-        let (greatest, sign) =
-            (frame.engine.level.entry::<RowMax>(), if self.op == ReduceOp::Max { 1.0 } else { -1.0 });
+        let greatest = frame.engine.level.entry::<RowMax>();
+        let sign = if self.op == ReduceOp::Max { 1.0 } else { -1.0 };
         self.each(frame, |first: *const f32| {
             let mut max = f32::NEG_INFINITY;
             for start in self.folded.starts(frame.watch) {
@@ -189,12 +191,16 @@ impl Reduce {
     }
 
     fn sum_columns(&self, frame: &Frame<'_>) {
-        let (source, output): (Address, Address) = (frame.base(self.source.place), frame.base(self.output.place));
-        let (firsts, results) = (Runs::of(&self.source.layout), Runs::of(&self.output.layout));
-        let (sum, strips) = (frame.engine.level.entry::<ColumnSums>(), firsts.len.div_ceil(STRIP));
+        let source: Address = frame.base(self.source.place);
+        let output: Address = frame.base(self.output.place);
+        let firsts = Runs::of(&self.source.layout);
+        let results = Runs::of(&self.output.layout);
+        let sum = frame.engine.level.entry::<ColumnSums>();
+        let strips = firsts.len.div_ceil(STRIP);
         frame.split(firsts.starts.shape().elements() * strips, self.folded.count() * STRIP / 4, |tasks, _| {
             for (run, column) in tasks.map(|task| (task / strips, task % strips * STRIP)) {
-                let (len, mut totals) = (STRIP.min(firsts.len - column), [0.0; STRIP]);
+                let len = STRIP.min(firsts.len - column);
+                let mut totals = [0.0; STRIP];
                 let first = source.at(firsts.starts.position(run) + column);
                 let start = output.at::<f32>(results.starts.position(run));
                 // SAFETY: the strip lies in the source, and its results are this task's own.
@@ -273,15 +279,16 @@ impl Routine for ColumnSums {
         const CHUNK: usize = 64;
         // SAFETY: the caller's.
         unsafe {
-            let (folded, totals) = (&*folded, &mut (&mut *totals)[..len]);
+            let folded = &*folded;
+            let totals = &mut (&mut *totals)[..len];
             for start in folded.starts(&*watch) {
                 for chunk in (0..folded.len).step_by(CHUNK) {
                     if (*watch).stops(chunk / CHUNK, CHUNK * STRIP) {
                         return;
                     }
                     for (vector, totals) in totals.chunks_mut(S::LANES).enumerate() {
-                        let (column, mut sum) =
-                            (first.wrapping_add(start).wrapping_add(vector * S::LANES), S::splat(0.0));
+                        let column = first.wrapping_add(start).wrapping_add(vector * S::LANES);
+                        let mut sum = S::splat(0.0);
                         for row in chunk..folded.len.min(chunk + CHUNK) {
                             sum = sum + S::load_up_to(column.offset(row as isize * folded.stride), totals.len());
                         }

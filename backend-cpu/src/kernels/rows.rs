@@ -19,11 +19,13 @@ unsafe fn load_filled<S: Simd>(from: *const f32, len: usize, filling: f32) -> S 
 /// The row holds `len` elements.
 #[inline(always)]
 pub(super) unsafe fn sum<S: Simd>(row: *const f32, len: usize, filling: f32, term: impl Fn(S, usize) -> S) -> f64 {
-    let (mut total, mut at) = (0.0, 0);
+    let mut total = 0.0;
+    let mut at = 0;
     // SAFETY: the caller's.
     unsafe {
         while at < len {
-            let (end, mut sums) = (len.min(at + CHUNK), [S::splat(0.0); 2]);
+            let end = len.min(at + CHUNK);
+            let mut sums = [S::splat(0.0); 2];
             while at + 2 * S::LANES <= end {
                 sums = [
                     sums[0] + term(S::load(row.add(at)), at),
@@ -57,7 +59,8 @@ pub(super) unsafe fn fold<S: Simd>(row: *const f32, len: usize, op: impl Fn(S, S
             Some(start) => S::load(row.add(start)),
             None => load_filled(row, len, row.read_unaligned()),
         };
-        let (mut folds, mut at) = ([last; 4], 0);
+        let mut folds = [last; 4];
+        let mut at = 0;
         while at + 4 * S::LANES <= len {
             for (i, fold) in folds.iter_mut().enumerate() {
                 *fold = op(*fold, S::load(row.add(at + i * S::LANES)));
@@ -68,7 +71,8 @@ pub(super) unsafe fn fold<S: Simd>(row: *const f32, len: usize, op: impl Fn(S, S
             (folds[0], at) = (op(folds[0], S::load(row.add(at))), at + S::LANES);
         }
         let all = op(op(folds[0], folds[1]), op(folds[2], folds[3]));
-        let (lanes, mut all) = (all.lanes(), all);
+        let lanes = all.lanes();
+        let mut all = all;
         for &lane in &lanes[1..S::LANES] {
             all = op(all, all.of(lane));
         }

@@ -27,12 +27,16 @@ pub(crate) struct Rows {
 }
 
 pub(crate) fn bind(binder: Binder<'_>) -> Result<Box<dyn Launch>> {
-    let (input, output, (len, count)) = (binder.input(0)?, binder.output()?, binder.rows()?);
+    let input = binder.input(0)?;
+    let output = binder.output()?;
+    let (len, count) = binder.rows()?;
     let softmax = binder.engine.level.entry::<Rows>();
     Ok(launch(move |frame| {
-        let (input, output) = (frame.start(&input), frame.start(&output));
+        let input = frame.start(&input);
+        let output = frame.start(&output);
         frame.split(count, 4 * len, |rows, _| {
-            let (input, output) = (input.at(rows.start * len), output.at(rows.start * len));
+            let input = input.at(rows.start * len);
+            let output = output.at(rows.start * len);
             // SAFETY: both operands are dense, and each task has rows of its own.
             unsafe { softmax(&Rows { input, output, len, count: rows.len(), pitch: len, exponent: KEEPS_SUBNORMALS }) };
         });
@@ -47,7 +51,8 @@ impl Routine for Rows {
     unsafe fn run<S: Simd>(&Self { input, output, len, count, pitch, exponent }: &Self) {
         let together = if len <= 1024 { TOGETHER } else { 1 };
         for first in (0..count).step_by(together) {
-            let (mut numbers, group) = ([0.0; TOGETHER], first..count.min(first + together));
+            let mut numbers = [0.0; TOGETHER];
+            let group = first..count.min(first + together);
             // SAFETY: the caller's.
             unsafe {
                 for (row, max) in group.clone().zip(&mut numbers) {
@@ -65,7 +70,9 @@ impl Routine for Rows {
                             .recip() as f32;
                 }
                 for (row, scale) in group.zip(numbers) {
-                    let (output, scale, whole) = (output.add(row * pitch), S::splat(scale), len - len % S::LANES);
+                    let output = output.add(row * pitch);
+                    let scale = S::splat(scale);
+                    let whole = len - len % S::LANES;
                     for at in (0..len / S::LANES).map(|vector| vector * S::LANES) {
                         (S::load(output.add(at)) * scale).store(output.add(at));
                     }
@@ -82,7 +89,8 @@ impl Routine for Rows {
 /// Writes `exp(x − max) · 2^exponent` for a row, and gives the sum.
 #[inline(always)]
 unsafe fn exponentials<S: Simd>(input: *const f32, output: *mut f32, len: usize, max: S, exponent: f32) -> f64 {
-    let (step, mut total) = (GROUP * S::LANES, 0.0);
+    let step = GROUP * S::LANES;
+    let mut total = 0.0;
     let whole = len - len % step;
     // SAFETY: the caller's.
     unsafe {
@@ -96,7 +104,8 @@ unsafe fn exponentials<S: Simd>(input: *const f32, output: *mut f32, len: usize,
             }
             total += f64::from(sum.sum());
         }
-        let (output, rest) = (output.add(whole), len - whole);
+        let output = output.add(whole);
+        let rest = len - whole;
         total
             + rows::sum::<S>(
                 input.add(whole),

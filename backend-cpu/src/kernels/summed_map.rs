@@ -32,7 +32,8 @@ struct SummedMap {
 
 /// The kernel for a sum or a mean of `F32` with a prologue, if it pays.
 pub(super) fn bind(binder: Binder<'_>, is_mean: bool, workspace: &mut Workspace) -> Result<Option<Box<dyn Launch>>> {
-    let (output, shape) = (binder.output()?, binder.sizes.shape(&binder.kernel.shape)?);
+    let output = binder.output()?;
+    let shape = binder.sizes.shape(&binder.kernel.shape)?;
     let results = output.layout.shape().elements();
     let terms = shape.elements() / results;
     if output.dtype != DType::F32 || terms < FEWEST_TERMS {
@@ -63,19 +64,25 @@ pub(super) fn bind(binder: Binder<'_>, is_mean: bool, workspace: &mut Workspace)
 
 impl Launch for SummedMap {
     fn run(&self, frame: &Frame<'_>) -> Result<()> {
-        let (grid, (height, width), results) = (&self.grid, self.patch, self.totals.layout.shape()[1]);
-        let (down, across, totals) =
-            (grid.rows.div_ceil(height), grid.columns.div_ceil(width), frame.start(&self.totals));
+        let grid = &self.grid;
+        let (height, width) = self.patch;
+        let results = self.totals.layout.shape()[1];
+        let down = grid.rows.div_ceil(height);
+        let across = grid.columns.div_ceil(width);
+        let totals = frame.start(&self.totals);
         frame.run(self.runs, |run, thread| {
-            let (own, terms) = (totals.at::<f64>(run * results), frame.local(thread, self.staging).at::<f32>(0));
+            let own = totals.at::<f64>(run * results);
+            let terms = frame.local(thread, self.staging).at::<f32>(0);
             // SAFETY: these totals are this run's own.
             unsafe { own.write_bytes(0, results) };
             for patch in share(grid.planes * down * across, self.runs, run) {
                 if frame.watch.stops(patch, 8 * PATCH) {
                     return;
                 }
-                let (row, column) = (patch / across % down * height, patch % across * width);
-                let (rows, columns) = (height.min(grid.rows - row), width.min(grid.columns - column));
+                let row = patch / across % down * height;
+                let column = patch % across * width;
+                let rows = height.min(grid.rows - row);
+                let columns = width.min(grid.columns - column);
                 let mut planes = grid.planes_at(frame, patch / across / down, row, column);
                 let places = planes[planes.len() - 1];
                 planes[0] = Plane::of_rows(terms, columns as isize);

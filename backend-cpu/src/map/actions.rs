@@ -104,7 +104,8 @@ impl<'a> Planner<'a> {
             self.visit_reads(statement, &mut |read| last_use[read.index()] = Some(position));
         }
         sums.iter().for_each(|(_, term)| last_use[term.index()] = Some(statements.len()));
-        let (mut actions, mut live) = (Vec::new(), Vec::new());
+        let mut actions = Vec::new();
+        let mut live = Vec::new();
         for (position, statement) in statements.iter().enumerate() {
             match statement {
                 Statement::Step(reg) => {
@@ -119,7 +120,8 @@ impl<'a> Planner<'a> {
             self.release(live.extract_if(.., |reg| last_use[reg.index()] <= Some(position)).collect());
         }
         for (sum, term) in sums {
-            let (total, term) = (self.homes[sum.index()], self.homes[term.index()]);
+            let total = self.homes[sum.index()];
+            let term = self.homes[term.index()];
             let step = steps::accumulate(self.program.dtype(*sum), self.binder.engine.level);
             actions.push(Action::Step(step.ok_or_else(|| self.refusal(*sum))?, [total, term, term, term]));
         }
@@ -153,7 +155,8 @@ impl<'a> Planner<'a> {
 
     fn sums(&mut self, inner: &Loop) -> Result<Action> {
         let sums = inner.sums.iter().map(|&(sum, _)| (self.define(sum), self.program.dtype(sum))).collect();
-        let (count, body) = (self.binder.sizes.value(&inner.count)?, self.block(&inner.body, &inner.sums)?);
+        let count = self.binder.sizes.value(&inner.count)?;
+        let body = self.block(&inner.body, &inner.sums)?;
         let cost = |action: &Action| match *action {
             Action::Loop { count, work, .. } => work.saturating_mul(count.max(1) as usize),
             _ => BLOCK / 2,
@@ -162,7 +165,9 @@ impl<'a> Planner<'a> {
     }
 
     fn step(&mut self, reg: Reg, is_read: bool) -> Result<Option<Action>> {
-        let (instr, dtype, level) = (self.program.instr(reg), self.program.dtype(reg), self.binder.engine.level);
+        let instr = self.program.instr(reg);
+        let dtype = self.program.dtype(reg);
+        let level = self.binder.engine.level;
         let register = self.define(reg);
         Ok(match *instr {
             Instr::Counter(_) => is_read.then_some(Action::Count(register)),

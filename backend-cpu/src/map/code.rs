@@ -79,7 +79,8 @@ impl Code {
         operands: usize,
         workspace: &mut Workspace,
     ) -> Result<Self> {
-        let (mut planner, level) = (Planner::new(binder, program), binder.engine.level);
+        let mut planner = Planner::new(binder, program);
+        let level = binder.engine.level;
         let actions = planner.block(&program.statements(), &[])?;
         let Planner { homes, count, .. } = planner;
         let first_index = program.outputs().len() + operands;
@@ -89,7 +90,8 @@ impl Code {
         let mut code = Self { chain, constants: Vec::new(), loads: Vec::new(), actions, stores: Vec::new(), registers };
 
         for ((instr, dtype), &register) in program.instrs().zip(&homes) {
-            let (width, may_stand_in) = (dtype.bytes(), lanes::lane(dtype) == dtype);
+            let width = dtype.bytes();
+            let may_stand_in = lanes::lane(dtype) == dtype;
             let load = |view: usize| Port { view, register, transfer: lanes::load(dtype, level), width, may_stand_in };
             match instr {
                 Instr::Const(value) => code.constants.push((*value, dtype, register)),
@@ -110,7 +112,8 @@ impl Code {
             }
         }
         for (view, &output) in program.outputs().iter().enumerate() {
-            let (dtype, register) = (program.dtype(output), homes[output.index()]);
+            let dtype = program.dtype(output);
+            let register = homes[output.index()];
             let is_computed =
                 program.instr(output).reads().next().is_some() && !program.outputs()[..view].contains(&output);
             let may_stand_in = is_computed && lanes::lane(dtype) == dtype;
@@ -137,7 +140,8 @@ impl Code {
         let first = frame.local(thread, self.registers.0);
         let own = |register: usize| first.plus(register * REGISTER_BYTES);
         let mut registers: SmallVec<[Address; 32]> = (0..self.registers.1).map(own).collect();
-        let (width, height) = (columns.min(BLOCK), rows.min(BLOCK / columns.min(BLOCK)));
+        let width = columns.min(BLOCK);
+        let height = rows.min(BLOCK / columns.min(BLOCK));
         // An output that takes the place of an operand must wait in its register until all steps have read that.
         let is_loaded =
             |store: &Port| self.loads.iter().any(|load| planes[load.view].start.0 == planes[store.view].start.0);
@@ -149,7 +153,8 @@ impl Code {
             }
             for column in (0..columns).step_by(width) {
                 for row in (0..rows).step_by(height) {
-                    let (rows, columns) = (height.min(rows - row), width.min(columns - column));
+                    let rows = height.min(rows - row);
+                    let columns = width.min(columns - column);
                     let block = |port: &Port| planes[port.view].from(row, column, port.width);
                     let stale = self.loads.iter().filter(|port| row == 0 || planes[port.view].row_stride != 0);
                     for port in stale {

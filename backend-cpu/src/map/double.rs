@@ -18,7 +18,10 @@ const LN_2_LOW: f64 = 1.908_214_929_270_587_7e-10;
 
 /// `signⁱ / (first + step·i)!` for each `i`.
 const fn taylor<const TERMS: usize>(first: usize, step: usize, sign: f64) -> [f64; TERMS] {
-    let (mut terms, mut factorial, mut n, mut i) = ([0.0; TERMS], 1.0, 1, 0);
+    let mut terms = [0.0; TERMS];
+    let mut factorial = 1.0;
+    let mut n = 1;
+    let mut i = 0;
     while i < TERMS {
         while n < first + step * i {
             n += 1;
@@ -33,7 +36,9 @@ const fn taylor<const TERMS: usize>(first: usize, step: usize, sign: f64) -> [f6
 /// The even and the odd powers each by Horner's rule, which halves the chain of dependent steps.
 #[inline(always)]
 fn polynomial<const TERMS: usize>(x: f64, coefficients: [f64; TERMS]) -> f64 {
-    let (square, mut even, mut odd) = (x * x, coefficients[TERMS - 2], coefficients[TERMS - 1]);
+    let square = x * x;
+    let mut even = coefficients[TERMS - 2];
+    let mut odd = coefficients[TERMS - 1];
     for pair in (0..TERMS / 2 - 1).rev() {
         (even, odd) = (even * square + coefficients[2 * pair], odd * square + coefficients[2 * pair + 1]);
     }
@@ -70,7 +75,8 @@ fn power_of_two(n: f64) -> f64 {
 pub(super) fn exp(x: f64) -> f64 {
     let x = x.clamp(-746.0, 710.0);
     let n = x * LOG2_E + ROUNDER - ROUNDER;
-    let (rest, half) = (x - n * LN_2_HIGH - n * LN_2_LOW, n * 0.5 + ROUNDER - ROUNDER);
+    let rest = x - n * LN_2_HIGH - n * LN_2_LOW;
+    let half = n * 0.5 + ROUNDER - ROUNDER;
     let fraction = rest + rest * rest * polynomial(rest, const { taylor::<12>(2, 1, 1.0) });
     (1.0 + fraction) * power_of_two(half) * power_of_two(n - half)
 }
@@ -79,7 +85,8 @@ pub(super) fn exp(x: f64) -> f64 {
 #[inline(always)]
 pub(super) fn log(x: f64) -> f64 {
     const ATANH: [f64; 10] = {
-        let (mut terms, mut i) = ([0.0; 10], 0);
+        let mut terms = [0.0; 10];
+        let mut i = 0;
         while i < terms.len() {
             terms[i] = 2.0 / (2 * i + 3) as f64;
             i += 1;

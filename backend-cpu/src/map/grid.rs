@@ -53,7 +53,8 @@ impl Grid {
     /// The grid whose columns are the last axis, and whose rows keep the row-major order of the others.
     pub(crate) fn in_order(views: Vec<View>) -> Self {
         let last = views[0].layout.shape().rank() - 1;
-        let mut leading: Vec<Layout> = views.iter().map(|view| view.layout.permute(&Vec::from_iter(0..last))).collect();
+        let mut leading: Vec<Layout> =
+            views.iter().map(|view| view.layout.permute(&(0..last).collect::<Vec<_>>())).collect();
         Layout::coalesce(&mut leading);
         let with_columns = |(leading, view): (&Layout, &View)| {
             Layout::new(leading.axes().chain(view.layout.axes().skip(last)), leading.offset())

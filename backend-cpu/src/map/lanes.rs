@@ -166,7 +166,8 @@ impl<const LOADS: bool> Routine for Halves<LOADS> {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(block: &Move) {
-        let (mut halves, len) = ([f16::ZERO; BLOCK], block.rows * block.columns);
+        let mut halves = [f16::ZERO; BLOCK];
+        let len = block.rows * block.columns;
         let halves = &mut halves[..len];
         // SAFETY: the caller's register is aligned and holds the block, as `halves` does.
         unsafe {
@@ -191,8 +192,8 @@ impl<const WIDTH: usize, const LOADS: bool> Routine for Verbatim<WIDTH, LOADS> {
     #[inline(always)]
     unsafe fn run<S: Simd>(block: &Move) {
         let (from, to) = if LOADS { (block.plane, block.dense()) } else { (block.dense(), block.plane) };
-        let (words, repeats) =
-            (block.columns * WIDTH / size_of::<f32>(), WIDTH == size_of::<f32>() && from.column_stride == 0);
+        let words = block.columns * WIDTH / size_of::<f32>();
+        let repeats = WIDTH == size_of::<f32>() && from.column_stride == 0;
         let is_words = (block.columns * WIDTH).is_multiple_of(size_of::<f32>()) && 2 * words >= S::LANES;
         // SAFETY: the caller's.
         unsafe {
@@ -200,8 +201,8 @@ impl<const WIDTH: usize, const LOADS: bool> Routine for Verbatim<WIDTH, LOADS> {
                 return copy_plane(from, to, block.rows, block.columns, WIDTH);
             }
             for row in 0..block.rows {
-                let (from, to) =
-                    (from.from(row, 0, WIDTH).start.at::<f32>(0), to.from(row, 0, WIDTH).start.at::<f32>(0));
+                let from = from.from(row, 0, WIDTH).start.at::<f32>(0);
+                let to = to.from(row, 0, WIDTH).start.at::<f32>(0);
                 let first = S::splat(from.read_unaligned());
                 for at in (0..words.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
                     let vector = if repeats { first } else { S::load_up_to(from.add(at), words - at) };

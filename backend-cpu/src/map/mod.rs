@@ -64,13 +64,17 @@ impl Map {
     }
 
     pub(crate) fn apply(&self, frame: &Frame<'_>) {
-        let (grid, (height, width)) = (&self.grid, self.patch);
-        let (down, across) = (grid.rows.div_ceil(height), grid.columns.div_ceil(width));
+        let grid = &self.grid;
+        let (height, width) = self.patch;
+        let down = grid.rows.div_ceil(height);
+        let across = grid.columns.div_ceil(width);
         let work = self.work.saturating_mul(height.min(grid.rows) * width);
         frame.split(grid.planes * down * across, work, |patches, thread| {
             for patch in patches {
-                let (row, column) = (patch / across % down * height, patch % across * width);
-                let (rows, columns) = (height.min(grid.rows - row), width.min(grid.columns - column));
+                let row = patch / across % down * height;
+                let column = patch % across * width;
+                let rows = height.min(grid.rows - row);
+                let columns = width.min(grid.columns - column);
                 let planes = grid.planes_at(frame, patch / across / down, row, column);
                 // SAFETY: the patch lies in every view, and no other patch writes its elements.
                 unsafe {

@@ -129,7 +129,8 @@ macro_rules! doubles {
             unsafe fn run<S: Simd>(block: &Block) {
                 // SAFETY: the contract of `Step::run`.
                 unsafe {
-                    let (operand, holds) = (block.operand::<$lane>(0), |$a: f64| $holds);
+                    let operand = block.operand::<$lane>(0);
+                    let holds = |$a: f64| $holds;
                     block.set(
                         #[inline(always)]
                         |i| double::$function(operand[i] as f64) as $lane,

@@ -63,8 +63,8 @@ mod tests {
         let pool = Pool::new(3, || ()).unwrap();
         let caller = || {
             for count in (0..40).cycle().take(2000) {
-                let (runs, busy): (Vec<AtomicUsize>, [AtomicBool; 3]) =
-                    (Vec::from_iter((0..count).map(|_| 0.into())), Default::default());
+                let runs: Vec<AtomicUsize> = (0..count).map(|_| 0.into()).collect::<Vec<_>>();
+                let busy: [AtomicBool; 3] = Default::default();
                 pool.run(
                     count,
                     &|task, thread| {
@@ -84,7 +84,8 @@ mod tests {
     fn a_parked_worker_wakes() {
         let pool = Pool::new(2, || ()).unwrap();
         std::thread::sleep(20 * SPIN);
-        let (meeting, met) = (std::sync::Barrier::new(2), AtomicUsize::new(0));
+        let meeting = std::sync::Barrier::new(2);
+        let met = AtomicUsize::new(0);
         pool.run(
             2,
             &|_, thread| {

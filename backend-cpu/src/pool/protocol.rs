@@ -59,7 +59,8 @@ impl Pool {
         });
         let mut pool = Self { shared, workers: Vec::new(), is_taken: AtomicBool::new(false) };
         for thread in 1..threads {
-            let (shared, prepare) = (pool.shared.clone(), prepare.clone());
+            let shared = pool.shared.clone();
+            let prepare = prepare.clone();
             let builder = thread::Builder::new().name(format!("ferrule-cpu-{thread}"));
             pool.workers.push(builder.spawn(move || {
                 let _while_it_serves = prepare();
@@ -110,7 +111,8 @@ impl Pool {
 
 impl Shared {
     fn serve(&self, thread: usize) {
-        let (mut served, mut patience) = (0, Patience::default());
+        let mut served = 0;
+        let mut patience = Patience::default();
         while !self.stopping.load(Relaxed) {
             let mut state = self.state.0.load(Relaxed);
             if state / SERIAL == served {
@@ -137,7 +139,8 @@ impl Shared {
         let threads = self.cursors.len();
         let all_shares = || {
             for owner in (thread..threads).chain(0..thread) {
-                let (cursor, end) = (&self.cursors[owner].0, (owner + 1) * count / threads);
+                let cursor = &self.cursors[owner].0;
+                let end = (owner + 1) * count / threads;
                 let claim = || (cursor.load(Relaxed) < end).then(|| cursor.fetch_add(1, Relaxed));
                 while let Some(index) = claim().filter(|&index| index < end) {
                     task(index, thread);

@@ -95,7 +95,8 @@ pub(crate) fn gelu<S: Lanes>(x: S) -> S {
         -6.040_737e-7,
     ];
     // The tail is 0 from here on, and must not meet +∞.
-    let (zero, limit) = (x.of(0.0), x.of(13.0));
+    let zero = x.of(0.0);
+    let limit = x.of(13.0);
     let size = (zero - x).max_or(limit.min_or(x));
     let power = x.of(-127.0).max_or(polynomial(limit.min_or(size), LOG2_TAIL));
     let shifted = power + x.of(SHIFT);

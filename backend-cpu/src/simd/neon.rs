@@ -45,7 +45,8 @@ impl Simd for Neon {
     unsafe fn add_pairs<const VNNI: bool>(self, left: Self, right: Self) -> Self {
         // SAFETY: the instructions always exist.
         unsafe {
-            let (left, right) = (vreinterpretq_s16_f32(left.0), vreinterpretq_s16_f32(right.0));
+            let left = vreinterpretq_s16_f32(left.0);
+            let right = vreinterpretq_s16_f32(right.0);
             let sums = vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
             self.add_words(Self(vreinterpretq_f32_s32(sums)))
         }

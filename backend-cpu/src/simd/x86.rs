@@ -66,19 +66,24 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     unsafe fn add_pairs<const VNNI: bool>(self, left: Self, right: Self) -> Self {
-        let (sums, left, right) = (self.words(), left.words(), right.words());
+        let sums = self.words();
+        let left = left.words();
+        let right = right.words();
         // SAFETY: the caller's.
         unsafe {
-            Self::of_words(match VNNI {
-                true => _mm256_dpwssd_avx_epi32(sums, left, right),
-                false => _mm256_add_epi32(sums, _mm256_madd_epi16(left, right)),
+            Self::of_words(if VNNI {
+                _mm256_dpwssd_avx_epi32(sums, left, right)
+            } else {
+                _mm256_add_epi32(sums, _mm256_madd_epi16(left, right))
             })
         }
     }
 
     #[inline(always)]
     unsafe fn add_quads<const VNNI: bool>(self, left: Self, right: Self) -> Self {
-        let (sums, left, right) = (self.words(), left.words(), right.words());
+        let sums = self.words();
+        let left = left.words();
+        let right = right.words();
         // SAFETY: the caller's.
         unsafe {
             Self::of_words(match VNNI {
@@ -167,19 +172,24 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     unsafe fn add_pairs<const VNNI: bool>(self, left: Self, right: Self) -> Self {
-        let (sums, left, right) = (self.words(), left.words(), right.words());
+        let sums = self.words();
+        let left = left.words();
+        let right = right.words();
         // SAFETY: the caller's.
         unsafe {
-            Self::of_words(match VNNI {
-                true => _mm512_dpwssd_epi32(sums, left, right),
-                false => _mm512_add_epi32(sums, _mm512_madd_epi16(left, right)),
+            Self::of_words(if VNNI {
+                _mm512_dpwssd_epi32(sums, left, right)
+            } else {
+                _mm512_add_epi32(sums, _mm512_madd_epi16(left, right))
             })
         }
     }
 
     #[inline(always)]
     unsafe fn add_quads<const VNNI: bool>(self, left: Self, right: Self) -> Self {
-        let (sums, left, right) = (self.words(), left.words(), right.words());
+        let sums = self.words();
+        let left = left.words();
+        let right = right.words();
         // SAFETY: the caller's.
         unsafe {
             Self::of_words(match VNNI {

@@ -13,7 +13,9 @@ fn quantisation_is_exact() {
         check((rows, columns, dtype), |case| {
             let value = |i: usize| awkward.get(i % 23).copied().unwrap_or((i * i % 1201) as f32 / 8.0 - 70.0);
             let x = (case.feed(Tensor::from_fn(DType::F32, [rows, columns], value)?)? / 0.25)?;
-            let (low, high, zero) = (Scalar::lowest(dtype), Scalar::highest(dtype), case.input(dtype, &[])?);
+            let low = Scalar::lowest(dtype);
+            let high = Scalar::highest(dtype);
+            let zero = case.input(dtype, &[])?;
             let codes = (x.round()? + zero.cast(DType::F32))?.clamp(low, high)?.cast(dtype)?;
             let residual = (case.input(DType::U8, &[rows, columns])?.cast(DType::I16)? - 131)?;
             let sum = (residual.cast(DType::F32)? + case.input(DType::I8, &[columns])?.cast(DType::F32))?;
@@ -25,7 +27,8 @@ fn quantisation_is_exact() {
 #[test]
 fn narrow_integers_still_wrap() {
     check("sums beyond their type", |case| {
-        let (a, b) = (case.input(DType::U8, &[300])?, case.input(DType::I16, &[300])?);
+        let a = case.input(DType::U8, &[300])?;
+        let b = case.input(DType::I16, &[300])?;
         Ok(vec![(a + 200)?, (b - 30_000)?, (case.input(DType::I8, &[300])?.cast(DType::U8)? - 1)?])
     });
 }
@@ -34,7 +37,8 @@ fn narrow_integers_still_wrap() {
 fn values_are_kept_for_later_steps() {
     for shape @ [rows, columns] in SHAPES {
         check(shape, |case| {
-            let (x, by_row) = (case.input(DType::F32, &shape)?, case.input(DType::F32, &[rows, 1])?);
+            let x = case.input(DType::F32, &shape)?;
+            let by_row = case.input(DType::F32, &[rows, 1])?;
             let y = (x * case.weights(&[columns]))?;
             let leaky = y.less(0)?.select((y * 0.1)?, y)?;
             let gated = ((y * (y + 3)?.clamp(0, 6))? / (x.abs()? + 2))?;

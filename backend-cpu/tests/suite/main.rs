@@ -79,7 +79,8 @@ fn check(name: impl std::fmt::Debug, build: impl for<'g> FnOnce(&'g Case) -> Res
     for (position, output) in build(&case).unwrap().into_iter().enumerate() {
         case.g.output(&position.to_string(), output).unwrap();
     }
-    let (graph, calls) = (case.g.finish(), [case.inputs.into_inner()]);
+    let graph = case.g.finish();
+    let calls = [case.inputs.into_inner()];
     if let Err(failure) = at_every_level(|suite| suite.check(&graph, &calls)) {
         panic!("{name:?} at {failure}");
     }

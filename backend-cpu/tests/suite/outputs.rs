@@ -42,7 +42,8 @@ fn a_cache_grows_in_place_and_its_earlier_values_stay() -> Result<()> {
         let graph = decoder(flattens)?;
         let session = session(&graph)?;
         let mut stream = Stream::new(&session, &[("present", "past")])?;
-        let (mut past, mut history) = (Tensor::zeros(DType::F32, [2, 3, 0, 8])?, Vec::new());
+        let mut past = Tensor::zeros(DType::F32, [2, 3, 0, 8])?;
+        let mut history = Vec::new();
         for (seed, tokens) in [1, 7, 1, 22, 1, 1, 40, 1].into_iter().enumerate() {
             let mut fork = stream.clone();
             let (kept, expected) = step(&mut stream, &graph, &past, tokens, seed)?;
@@ -64,7 +65,8 @@ fn only_dropped_outputs_are_written_again() -> Result<()> {
     g.output("y", g.input("x", DType::F32, [1])?.broadcast_to([1 << 16])?)?;
     let session = session(&g.finish())?;
     let run = |value: f32| Result::<Tensor>::Ok(session.run([("x", Tensor::vector(vec![value]))])?["y"].clone());
-    let (kept, dropped) = (run(1.0)?, run(2.0)?.bytes().as_ptr());
+    let kept = run(1.0)?;
+    let dropped = run(2.0)?.bytes().as_ptr();
     let next = run(3.0)?;
     assert_eq!(next.bytes().as_ptr(), dropped);
     assert_eq!([kept.to_vec::<f32>()?, next.to_vec::<f32>()?], [[1.0; 1 << 16], [3.0; 1 << 16]]);

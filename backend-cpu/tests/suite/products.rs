@@ -25,7 +25,8 @@ fn layers_of_one_shape_may_differ_in_how_their_weights_are_stored() {
 fn weights_are_halved_only_if_every_one_fits() -> ferrule_runtime::Result<()> {
     let cpu: Arc<dyn Backend> = Arc::new(Cpu::with_threads(2)?);
     for (last, bytes_each) in [(1.0, 2), (1.0 + f32::EPSILON, 4)] {
-        let (g, len) = (Builder::new(), 512 * 256);
+        let g = Builder::new();
+        let len = 512 * 256;
         let weights = Tensor::from_fn(DType::F32, [512, 256], |i| if i + 1 == len { last } else { 0.0 })?;
         g.output("y", g.input("x", DType::F32, [1, 512])?.matmul(g.constant(weights))?)?;
         let mut plan = cpu.compile(&g.finish(), &Options::default())?.bind(&Default::default())?;
@@ -41,7 +42,8 @@ fn few_rows_by_packed_codes() {
     for problem @ (rows, bits, block, columns) in [(1, 2, 16, 41), (2, 4, 8, 100), (3, 4, 64, 7), (1, 8, 4, 64)] {
         check(problem, |case| {
             let codes = case.g.constant(case.tensor(DType::U8, &[columns, 5, block * bits / 8])?);
-            let (x, scales) = (case.input(DType::F32, &[rows, 5 * block])?, case.weights(&[columns, 5])?);
+            let x = case.input(DType::F32, &[rows, 5 * block])?;
+            let scales = case.weights(&[columns, 5])?;
             let zeros = (case.weights(&[columns, 5])? + 2.0)?;
             Ok(vec![
                 x.matmul_packed(codes, bits, scales, None)?,

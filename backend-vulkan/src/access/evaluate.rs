@@ -166,7 +166,7 @@ impl FusedExpand {
             scope.register(&StoreOp::new(scope.ctx_mut(), total, zero));
             Some((total, term, dtype))
         };
-        let sums = Vec::from_iter(self.steps[end..].iter().map_while(sum));
+        let sums: Vec<_> = self.steps[end..].iter().map_while(sum).collect();
         for_expand(scope, RangeExpand::new(0usize.into(), count), false, |scope, turn| {
             values.push(vec![cast(scope, turn.read_value(scope), DType::U32, DType::I64)]);
             self.run_until(scope, end, element, values);

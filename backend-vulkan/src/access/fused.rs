@@ -59,8 +59,8 @@ impl Fusion {
         (operands, outputs): (Vec<View>, Vec<View>),
         size: impl Fn(&Size) -> Result<i64, E>,
     ) -> Result<Self, E> {
-        let (mut fusion, mut places) =
-            (Self { operands, outputs, ..Self::empty(shape) }, vec![0; program.instrs().len()]);
+        let mut fusion = Self { operands, outputs, ..Self::empty(shape) };
+        let mut places = vec![0; program.instrs().len()];
         fusion.block(program, &program.statements(), 0, &mut places, &size)?;
         Ok(Self { results: program.outputs().iter().map(|reg| places[reg.index()]).collect(), ..fusion })
     }
@@ -88,7 +88,8 @@ impl Fusion {
             let reg = match statement {
                 Statement::Step(reg) => *reg,
                 Statement::Loop(inner) => {
-                    let (start, count) = (self.push(Step::Produced, DType::I64), self.counts.len());
+                    let start = self.push(Step::Produced, DType::I64);
+                    let count = self.counts.len();
                     self.counts.push(size(&inner.count)?.max(0) as usize);
                     self.block(program, &inner.body, start, places, size)?;
                     self.steps[start].0 = Step::Loop { count, steps: self.steps.len() - start - 1 };
@@ -98,7 +99,8 @@ impl Fusion {
                     continue;
                 }
             };
-            let (dtype, at) = (program.dtype(reg), |reg: Reg| places[reg.index()]);
+            let dtype = program.dtype(reg);
+            let at = |reg: Reg| places[reg.index()];
             places[reg.index()] = match *program.instr(reg) {
                 Instr::Const(value) => self.constant(value, dtype),
                 Instr::Size(ref value) => self.constant(Number::Int(size(value)?), dtype),
@@ -118,17 +120,16 @@ impl Fusion {
     }
 
     fn empty(shape: &[usize]) -> Self {
-        let (steps, constants, indices, operands, outputs, tables, counts) = Default::default();
         Self {
             shape: shape.to_vec(),
-            steps,
+            steps: Default::default(),
             results: vec![0],
-            constants,
-            indices,
-            operands,
-            outputs,
-            tables,
-            counts,
+            constants: Default::default(),
+            indices: Default::default(),
+            operands: Default::default(),
+            outputs: Default::default(),
+            tables: Default::default(),
+            counts: Default::default(),
             emulates_subnormals: false,
         }
     }
@@ -176,13 +177,15 @@ impl Fusion {
     pub(crate) fn permute(mut self, order: &[usize]) -> Self {
         self.shape = order.iter().map(|&axis| self.shape[axis]).collect();
         let views = self.operands.iter_mut().chain(&mut self.outputs).map(|view| &mut view.layout);
-        views.chain(&mut self.indices).for_each(|layout| *layout = layout.permute(order));
+        for layout in views.chain(&mut self.indices) {
+            *layout = layout.permute(order);
+        }
         self
     }
 
     /// Runs the axes in the order that they have in the first output's memory.
     pub(crate) fn in_order_of_output(self) -> Self {
-        let mut order = Vec::from_iter(0..self.shape.len());
+        let mut order: Vec<_> = (0..self.shape.len()).collect();
         order.sort_by_key(|&axis| self.views().next().map(|view| Reverse(view.layout.strides()[axis].unsigned_abs())));
         self.permute(&order)
     }

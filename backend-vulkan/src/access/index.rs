@@ -53,7 +53,9 @@ impl Axes {
             *layout = Layout::new([(1, 0)], layout.offset());
         }
         let mut sizes = Sequence::new();
-        layouts[0].axes().skip(1).rev().for_each(|(size, _)| sizes.push(Divisor::new(size)));
+        for (size, _) in layouts[0].axes().skip(1).rev() {
+            sizes.push(Divisor::new(size));
+        }
         Self { sizes }
     }
 }
@@ -93,7 +95,9 @@ argument! {
 impl Strides {
     pub(crate) fn new(layout: &Layout) -> Self {
         let mut steps = Sequence::new();
-        layout.strides().iter().rev().for_each(|&stride| steps.push(stride as usize));
+        for &stride in layout.strides().iter().rev() {
+            steps.push(stride as usize);
+        }
         Self { offset: layout.offset(), steps }
     }
 }

@@ -51,9 +51,8 @@ impl View {
     }
 
     fn has_runs_along(&self, axis: usize, len: usize) -> bool {
-        let aligned = |(i, (size, stride)): (usize, (usize, isize))| match i == axis {
-            true => stride == 1 && size % len == 0,
-            false => stride % len as isize == 0 || size == 1,
+        let aligned = |(i, (size, stride)): (usize, (usize, isize))| {
+            if i == axis { stride == 1 && size % len == 0 } else { stride % len as isize == 0 || size == 1 }
         };
         self.layout.offset().is_multiple_of(len)
             && self.region.address.is_multiple_of((len * self.dtype.bytes()) as u64)

@@ -179,7 +179,8 @@ impl Adapter {
         }
         // SAFETY: the chain holds only structures of Vulkan 1.2 and of the device's extensions.
         unsafe { self.instance.raw.get_physical_device_properties2(self.raw, &mut all) };
-        let (name, version) = (v12.driver_name_as_c_str(), v12.driver_info_as_c_str());
+        let name = v12.driver_name_as_c_str();
+        let version = v12.driver_info_as_c_str();
         self.driver = format!("{} {}", text(name.ok()), text(version.ok()));
         self.features.preserves_nan = [
             v12.shader_signed_zero_inf_nan_preserve_float32 != 0,
@@ -303,7 +304,8 @@ mod tests {
             timestamp_valid_bits,
             ..Default::default()
         };
-        let (general, copying) = (family(Flags::GRAPHICS | Flags::COMPUTE, 64), family(Flags::TRANSFER, 64));
+        let general = family(Flags::GRAPHICS | Flags::COMPUTE, 64);
+        let copying = family(Flags::TRANSFER, 64);
         assert_eq!(queue_family(&[general, copying, family(Flags::COMPUTE, 64)]), Some(2));
         assert_eq!(queue_family(&[family(Flags::COMPUTE, 0), general]), Some(1));
         assert_eq!(queue_family(&[copying]), None);

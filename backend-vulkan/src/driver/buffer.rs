@@ -95,7 +95,9 @@ impl Spares {
 
 impl Device {
     pub(super) fn free_spares(&self) {
-        std::mem::take(&mut *self.spares.lock()).blocks.into_iter().for_each(|block| self.free(block));
+        for block in std::mem::take(&mut *self.spares.lock()).blocks {
+            self.free(block);
+        }
     }
 
     fn free(&self, block: Block) {
@@ -114,7 +116,8 @@ impl Device {
 impl Buffer {
     /// Fails if no buffer can be so large.
     pub(crate) fn check_len(device: &Device, len: usize) -> Result<()> {
-        let (bytes, adapter) = (len as u64, &device.adapter);
+        let bytes = len as u64;
+        let adapter = &device.adapter;
         if bytes <= adapter.limits.allocation_bytes.min(adapter.heap_bytes) / ALIGNMENT * ALIGNMENT {
             Ok(())
         } else {
@@ -145,7 +148,8 @@ impl Buffer {
             4 << 10
         }));
         let charge = Charge::new(room)?;
-        let (class, mut spares) = (Some((location, room)), device.spares.lock());
+        let class = Some((location, room));
+        let mut spares = device.spares.lock();
         let spare = spares.blocks.iter().rposition(|block| block.class == class).and_then(|at| spares.take(at));
         drop(spares);
         let mut buffer = match spare.inspect(|block| device.count(block)) {
@@ -175,7 +179,8 @@ impl Buffer {
     }
 
     fn bind(&mut self, location: Location) -> Result<()> {
-        let (api, block) = (&self.device.raw, &mut self.block);
+        let api = &self.device.raw;
+        let block = &mut self.block;
         // SAFETY: the buffer belongs to this device.
         let needs = unsafe { api.get_buffer_memory_requirements(block.raw) };
         let request = AllocationCreateDesc {
@@ -244,7 +249,8 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        let (device, block) = (&self.device, std::mem::take(&mut self.block));
+        let device = &self.device;
+        let block = std::mem::take(&mut self.block);
         device.used.fetch_sub(block.allocation.size(), Relaxed);
         if block.class.is_none() {
             return device.free(block);
@@ -253,7 +259,9 @@ impl Drop for Buffer {
         spares.bytes += block.allocation.size() as usize;
         spares.blocks.push_back(block);
         while spares.blocks.len() > MOST_SPARES || spares.bytes > MOST_SPARE_BYTES {
-            spares.take(0).into_iter().for_each(|oldest| device.free(oldest));
+            if let Some(oldest) = spares.take(0) {
+                device.free(oldest);
+            }
         }
     }
 }

@@ -91,7 +91,9 @@ impl Recorder<'_> {
     /// Copies `len` bytes between two places, each a buffer and an offset.
     pub(crate) fn copy(&mut self, from: (&Buffer, usize), to: (&Buffer, usize), len: usize) {
         assert!(from.1 + len <= from.0.len() && to.1 + len <= to.0.len());
-        let (src_offset, dst_offset, size) = (from.1 as u64, to.1 as u64, len as u64);
+        let src_offset = from.1 as u64;
+        let dst_offset = to.1 as u64;
+        let size = len as u64;
         if size > 0 {
             let region = [vk::BufferCopy { src_offset, dst_offset, size }];
             // SAFETY: recording is under way, and the region lies in both buffers.
@@ -102,15 +104,18 @@ impl Recorder<'_> {
     /// Gives the next dispatch its arguments as push constants.
     pub(crate) fn push_arguments(&mut self, bytes: &[u8]) {
         assert!(bytes.len() <= self.device.adapter.limits.push_constant_bytes);
-        let (api, stage) = (&self.device.raw, vk::ShaderStageFlags::COMPUTE);
+        let api = &self.device.raw;
+        let stage = vk::ShaderStageFlags::COMPUTE;
         // SAFETY: recording is under way, and the bytes fit the layout's range.
         unsafe { api.cmd_push_constants(self.raw, api.pipeline_layout, stage, 0, bytes) };
     }
 
     /// Gives the next dispatch the block of arguments at `offset`.
     pub(crate) fn bind_arguments(&mut self, buffer: &ArgumentBuffer, offset: u32) {
-        let (api, point) = (&self.device.raw, vk::PipelineBindPoint::COMPUTE);
-        let (layout, sets) = (api.pipeline_layout, [buffer.set]);
+        let api = &self.device.raw;
+        let point = vk::PipelineBindPoint::COMPUTE;
+        let layout = api.pipeline_layout;
+        let sets = [buffer.set];
         // SAFETY: recording is under way, and the set was made for this layout.
         unsafe { api.cmd_bind_descriptor_sets(self.raw, point, layout, 0, &sets, &[offset]) };
     }
@@ -127,7 +132,8 @@ impl Recorder<'_> {
 
     /// Later kernels wait for earlier ones, and see what they wrote.
     pub(crate) fn kernel_barrier(&mut self) {
-        let (stage, access) = (Stage::COMPUTE_SHADER, Access::SHADER_READ | Access::SHADER_WRITE);
+        let stage = Stage::COMPUTE_SHADER;
+        let access = Access::SHADER_READ | Access::SHADER_WRITE;
         self.barrier((stage, Access::SHADER_WRITE), (stage, access));
     }
 
@@ -148,7 +154,8 @@ impl Recorder<'_> {
 
     fn barrier(&mut self, before: (Stage, Access), after: (Stage, Access)) {
         let all = [vk::MemoryBarrier::default().src_access_mask(before.1).dst_access_mask(after.1)];
-        let (api, flags) = (&self.device.raw, vk::DependencyFlags::empty());
+        let api = &self.device.raw;
+        let flags = vk::DependencyFlags::empty();
         // SAFETY: recording is under way, and each access belongs to its stages.
         unsafe { api.cmd_pipeline_barrier(self.raw, before.0, after.0, flags, &all, &[], &[]) };
     }
@@ -156,7 +163,8 @@ impl Recorder<'_> {
     /// Notes in slot `index` when all earlier commands have finished.
     pub(crate) fn timestamp(&mut self, timestamps: &Timestamps, index: usize) {
         assert!(index < timestamps.count);
-        let (api, index) = (&self.device.raw, index as u32);
+        let api = &self.device.raw;
+        let index = index as u32;
         // SAFETY: recording is under way, and the slot exists and is reset before it is written.
         unsafe {
             if index == 0 {
@@ -187,7 +195,8 @@ impl Fence {
     /// handle or by address, must be alive, and their kernels must stay within it. Nothing may
     /// borrow the host memory that they write.
     pub(crate) unsafe fn run<'a>(&mut self, commands: impl IntoIterator<Item = &'a Commands>) -> Result<()> {
-        let (api, commands) = (&self.device.raw, Vec::from_iter(commands.into_iter().map(|commands| commands.raw)));
+        let api = &self.device.raw;
+        let commands: Vec<_> = commands.into_iter().map(|commands| commands.raw).collect();
         let failure = |code| self.device.failure(code);
         let spin = if self.device.adapter.limits.software { Duration::ZERO } else { SPIN };
         // SAFETY: the caller vouches for the commands, and `&mut self` guards the fence.
@@ -219,7 +228,7 @@ impl Fence {
         // SAFETY: the caller vouches for the commands, and a fence signals after all earlier submissions too.
         unsafe {
             for part in early {
-                let commands = Vec::from_iter(first.take().into_iter().chain([part]).map(|commands| commands.raw));
+                let commands: Vec<_> = first.take().into_iter().chain([part]).map(|commands| commands.raw).collect();
                 submit(&self.device, &commands, vk::Fence::null())?;
             }
             self.run(first.into_iter().chain(late).chain(last))

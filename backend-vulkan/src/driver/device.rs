@@ -100,15 +100,20 @@ impl Drop for Device {
         self.free_spares();
         // SAFETY: nothing uses a spare pool.
         unsafe {
-            self.spare_pools.get_mut().iter().for_each(|(pool, _)| self.raw.destroy_command_pool(*pool, None));
-            self.spare_sets.get_mut().iter().for_each(|(pool, _)| self.raw.destroy_descriptor_pool(*pool, None));
+            for (pool, _) in self.spare_pools.get_mut().iter() {
+                self.raw.destroy_command_pool(*pool, None);
+            }
+            for (pool, _) in self.spare_sets.get_mut().iter() {
+                self.raw.destroy_descriptor_pool(*pool, None);
+            }
         }
     }
 }
 
 impl Handles {
     fn new(adapter: &Adapter) -> Result<Self> {
-        let (has, matrix_units) = (adapter.features, adapter.fragment().is_some());
+        let has = adapter.features;
+        let matrix_units = adapter.fragment().is_some();
         let v10 = vk::PhysicalDeviceFeatures::default()
             .shader_int16(has.int16)
             .shader_int64(has.int64)

@@ -41,7 +41,8 @@ impl Faults {
     /// Of the calls in `work` that may give `code`, has those with the `failing` numbers do so. Says whether any did.
     pub(crate) fn during<T>(&self, code: vk::Result, failing: Range<usize>, work: impl FnOnce() -> T) -> (T, bool) {
         *SCRIPT.lock() = Script { calls: 0, failing: failing.clone(), code };
-        let (outcome, mut script) = (work(), SCRIPT.lock());
+        let outcome = work();
+        let mut script = SCRIPT.lock();
         script.failing = 0..0;
         (outcome, script.calls > failing.start)
     }
@@ -104,7 +105,8 @@ pub(super) fn wrap(adapter: &Adapter, device: ash::Device) -> ash::Device {
     if !WRAPS.get() {
         return device;
     }
-    let (instance, handle) = (&adapter.instance.raw, device.handle());
+    let instance = &adapter.instance.raw;
+    let handle = device.handle();
     // SAFETY: the device is of this instance, and each function is the driver's own or has its signature.
     unsafe {
         let real = |name: &CStr| instance.get_device_proc_addr(handle, name.as_ptr());

@@ -71,7 +71,8 @@ pub(crate) struct ArgumentBuffer {
 impl ArgumentBuffer {
     /// `buffer` must reach [`MAX_ARGUMENT_BYTES`] past the start of its last block.
     pub(crate) fn new(device: &Arc<Device>, buffer: Buffer) -> Result<Self> {
-        let (api, kind) = (&device.raw, vk::DescriptorType::UNIFORM_BUFFER_DYNAMIC);
+        let api = &device.raw;
+        let kind = vk::DescriptorType::UNIFORM_BUFFER_DYNAMIC;
         let spare = device.spare_sets.lock().pop();
         let (pool, set) = spare.map_or_else(|| Self::new_set(device, kind), Ok)?;
         let window = [vk::DescriptorBufferInfo { buffer: buffer.raw(), offset: 0, range: MAX_ARGUMENT_BYTES as u64 }];
@@ -82,9 +83,10 @@ impl ArgumentBuffer {
     }
 
     fn new_set(device: &Device, kind: vk::DescriptorType) -> Result<(vk::DescriptorPool, vk::DescriptorSet)> {
-        let (api, sizes) = (&device.raw, [vk::DescriptorPoolSize { ty: kind, descriptor_count: 1 }]);
-        let (info, layouts) =
-            (vk::DescriptorPoolCreateInfo::default().max_sets(1).pool_sizes(&sizes), [api.set_layout]);
+        let api = &device.raw;
+        let sizes = [vk::DescriptorPoolSize { ty: kind, descriptor_count: 1 }];
+        let info = vk::DescriptorPoolCreateInfo::default().max_sets(1).pool_sizes(&sizes);
+        let layouts = [api.set_layout];
         // SAFETY: the pool has room for this one set. It is destroyed here or when that is no longer wanted.
         unsafe {
             let pool = api.create_descriptor_pool(&info, None)?;

@@ -141,7 +141,8 @@ fn walk(
     fetch(&this.queries, seat.group * this.rows, seat.row, this.rows, &mut held, queries);
     stash(shared, &held, queries, 1usize, comptime![(0, sweep.pitch())]);
 
-    let (first, mut start) = (seat.group * this.len, seat.split * this.share);
+    let first = seat.group * this.len;
+    let mut start = seat.split * this.share;
     fetch(&this.keys, first, start, seat.end, &mut held, keys);
     while start < seat.end {
         stash(shared, &held, keys, 4usize, comptime![(sweep.keys_at(), sweep.pitch())]);
@@ -435,12 +436,11 @@ fn merge(this: &Merge) {
         let mut sums = Quad::new(0.0);
         for split in 0..this.splits {
             let first = (row * this.splits + split) * (this.width.value + 1);
-            let (part, statistics) = (
-                this.parts.read::<Quad>(4 * (first + vector)),
-                this.parts.read::<Quad>(4 * (first + this.width.value)),
-            );
+            let part = this.parts.read::<Quad>(4 * (first + vector));
+            let statistics = this.parts.read::<Quad>(4 * (first + this.width.value));
             let grown = max(greatest, statistics.extract(0usize));
-            let (fading, share) = (weight(greatest, grown), weight(statistics.extract(0usize), grown));
+            let fading = weight(greatest, grown);
+            let share = weight(statistics.extract(0usize), grown);
             total = fma(total, fading, statistics.extract(1usize) * share);
             sums = fma(sums, Quad::new(fading), part * Quad::new(share));
             greatest = grown;

@@ -121,7 +121,8 @@ fn fetch_left(
     #[unroll]
     for lane in 0..comptime![4 / width] {
         let depth = start + UNIT_POS as usize % comptime![tile.quads()] * 4 + lane;
-        let (offset, exists) = (this.depth_offset(depth), is_whole.runtime() || (depth < block.end));
+        let offset = this.depth_offset(depth);
+        let exists = is_whole.runtime() || (depth < block.end);
         #[unroll]
         for i in 0..origins.len() {
             let origin = &origins[i];
@@ -140,7 +141,9 @@ fn fetch_right(
     #[comptime] tile: Tile,
     #[comptime] is_whole: bool,
 ) {
-    let (width, vectors, threads) = (this.right.memory.width(), comptime![tile.width()], comptime![tile.threads()]);
+    let width = this.right.memory.width();
+    let vectors = comptime![tile.width()];
+    let threads = comptime![tile.threads()];
     #[unroll]
     for lane in 0..comptime![4 / width] {
         #[unroll]
@@ -186,7 +189,8 @@ fn stash(shared: &mut Shared<[Quad]>, left: &Array<Quad>, right: &Array<Quad>, #
 /// The tile's row that is number `own` of a thread's. The rows of a vector are those that were fetched together.
 #[cube]
 fn row_of(seat: &Seat, own: usize, #[comptime] tile: Tile) -> usize {
-    let (vector, spacing) = (seat.row + own / 4 * tile.down, comptime![tile.spacing()]);
+    let vector = seat.row + own / 4 * tile.down;
+    let spacing = comptime![tile.spacing()];
     vector % spacing + (vector / spacing * 4 + own % 4) * spacing
 }
 
@@ -203,7 +207,8 @@ fn multiply(
     let right_start = comptime![tile.right_at()] + seat.slice * comptime![4 * quads * width] + seat.vector;
     #[unroll(unroll)]
     for quad in 0..quads {
-        let (left_at, right_at) = (left_start + quad * pitch, right_start + quad * comptime![4 * width]);
+        let left_at = left_start + quad * pitch;
+        let right_at = right_start + quad * comptime![4 * width];
         #[unroll]
         for lane in 0..4usize {
             let mut left = Sequence::<Quad>::new();

@@ -30,7 +30,8 @@ pub(crate) struct Gaze {
 impl Gaze {
     /// The one for queries and values with so many features, which are whole vectors, if those fit in registers.
     pub(crate) fn new(features: [usize; 2], limits: &Limits) -> Option<Self> {
-        let (threads, [depth, width]) = (limits.workgroup_threads.min(256), features.map(|features| features / 4));
+        let threads = limits.workgroup_threads.min(256);
+        let [depth, width] = features.map(|features| features / 4);
         let gaze = Self { threads, subgroups: threads / limits.subgroup, depth, width };
         let fits = || 4 * (gaze.products() + 5 * threads + gaze.subgroups) <= limits.shared_bytes;
         (depth.max(width) <= 2 * HELD && threads.is_multiple_of(limits.subgroup) && fits()).then_some(gaze)
@@ -93,8 +94,10 @@ fn glance(this: &Glance, #[comptime] gaze: Gaze) {
     let mut parts = Shared::<[Quad]>::new_slice(gaze.threads);
     let mut products = Shared::<[f32]>::new_slice(comptime![gaze.products()]);
     if workgroup() < this.count {
-        let (unit, slices) = (UNIT_POS as usize, comptime![gaze.slices()]);
-        let (slice, vector) = (min(unit / gaze.width, comptime![slices - 1]), unit % gaze.width);
+        let unit = UNIT_POS as usize;
+        let slices = comptime![gaze.slices()];
+        let slice = min(unit / gaze.width, comptime![slices - 1]);
+        let vector = unit % gaze.width;
         let (group, _) = this.rows.divide(workgroup());
         let mut greatest = f32::NEG_INFINITY.runtime();
         let mut total = 0.0f32;
@@ -149,12 +152,13 @@ fn glance(this: &Glance, #[comptime] gaze: Gaze) {
 /// Multiplies the query with the keys of the step from `start` on, vector by vector.
 #[cube]
 fn multiply(this: &Glance, group: usize, start: usize, products: &mut Shared<[f32]>, #[comptime] gaze: Gaze) {
-    let (query_at, items) = (this.queries.start(workgroup()), comptime![gaze.step() * gaze.depth]);
+    let query_at = this.queries.start(workgroup());
+    let items = comptime![gaze.step() * gaze.depth];
     #[unroll]
     for i in 0..comptime![items.div_ceil(gaze.threads)] {
         let item = UNIT_POS as usize + comptime![i * gaze.threads];
-        let (key, vector) =
-            (item / gaze.depth, (UNIT_POS as usize + comptime![i * gaze.threads % gaze.depth]) % gaze.depth);
+        let key = item / gaze.depth;
+        let vector = (UNIT_POS as usize + comptime![i * gaze.threads % gaze.depth]) % gaze.depth;
         let key_at = this.keys.start(group * this.len + min(start + key, this.len - 1));
         let product = this.queries.memory.read::<Quad>(query_at + 4 * vector)
             * this.keys.memory.read::<Quad>(key_at + 4 * vector);

@@ -29,7 +29,9 @@ argument! {
 impl Indices {
     /// Index number `number` counted from the start of the axis; zero, if it is out of range.
     fn resolve<I: Int>(&self, number: usize) -> usize {
-        let (index, size, zero) = (self.values.read::<I>(number), I::cast_from(self.size), I::from_int(0));
+        let index = self.values.read::<I>(number);
+        let size = I::cast_from(self.size);
+        let zero = I::from_int(0);
         let counted = select(index < zero, index + size, index);
         let valid = (counted >= zero) && (counted < size);
         if !valid {

@@ -81,7 +81,8 @@ fn matvec(this: &Work, norm: &ComptimeOption<InlineNorm>, #[comptime] strip: Str
     let mut parts = Shared::<[Quad]>::new_slice(comptime![strip.threads()]);
     if workgroup() < this.workgroups {
         let block = this.block(comptime![(1, 4 * strip.across)]);
-        let (slice, column) = (UNIT_POS as usize / strip.across, block.column + UNIT_POS as usize % strip.across * 4);
+        let slice = UNIT_POS as usize / strip.across;
+        let column = block.column + UNIT_POS as usize % strip.across * 4;
         let origin = block.right + min(column, this.columns - 1);
         let mut row = Statistics::neutral();
         let mut sums = Quad::from_int(0);

@@ -31,7 +31,8 @@ impl Packed {
     /// The weights in word number `word` of `output`.
     fn weights(&self, output: usize, word: usize) -> Sequence<f32> {
         let at = output * self.words + word;
-        let (codes, (block, _)) = (self.codes.read::<u32>(at), self.block.divide(at));
+        let codes = self.codes.read::<u32>(at);
+        let (block, _) = self.block.divide(at);
         let scale = self.scales.read::<f32>(block);
         let mut zero = comptime![(1 << (self.bits - 1)) as f32].runtime();
         #[comptime]

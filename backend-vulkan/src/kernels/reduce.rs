@@ -112,7 +112,8 @@ fn candidate(this: &ArgFirst, row: usize, at: usize) -> usize {
 #[cube]
 fn arg_first<T: Float>(this: &ArgFirst, #[comptime] team: Team, #[comptime] order: Order) {
     let (row, split) = this.splits.divide(team_number(team));
-    let (start, end) = (split * this.share, select(row < this.rows, min((split + 1) * this.share, this.count), 0usize));
+    let start = split * this.share;
+    let end = select(row < this.rows, min((split + 1) * this.share, this.count), 0usize);
     let mut best = T::from_int(0);
     let mut index = 0usize;
     if start < end {
@@ -137,7 +138,8 @@ fn arg_first<T: Float>(this: &ArgFirst, #[comptime] team: Team, #[comptime] orde
         indices[unit] = index as u32;
         sync_cube();
         let other = unit ^ comptime![team.spacing() << round];
-        let (value, at) = (values[other], indices[other] as usize);
+        let value = values[other];
+        let at = indices[other] as usize;
         if precedes::<T>(value, best, order) || (!precedes::<T>(best, value, order) && (at < index)) {
             best = value;
             index = at;
@@ -177,7 +179,9 @@ impl Kernel for Scan {
 
 #[cube]
 fn scan<T: Numeric>(this: &Scan, #[comptime] team: Team, #[comptime] op: BinaryOp, #[comptime] dtype: DType) {
-    let (row, unit, me) = (team_number(team), UNIT_POS as usize, member(team));
+    let row = team_number(team);
+    let unit = UNIT_POS as usize;
+    let me = member(team);
     let identity = this.identity.get::<T>();
     let mut shared = Shared::<[T]>::new_slice(THREADS);
     let mut carried = identity;

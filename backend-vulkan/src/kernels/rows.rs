@@ -270,7 +270,9 @@ fn held_norm(this: &HeldNorm, #[comptime] subgroup: usize) {
     let row = workgroup() * comptime![THREADS / subgroup] + PLANE_POS as usize;
     let rows = &this.rows;
     if row < rows.count {
-        let (first, start, zeros) = (row * rows.len, 4 * UNIT_POS_PLANE as usize, Lanes::new(0.0));
+        let first = row * rows.len;
+        let start = 4 * UNIT_POS_PLANE as usize;
+        let zeros = Lanes::new(0.0);
         let mut values = Array::<Lanes>::new(this.held);
         #[unroll]
         for i in 0..this.held {

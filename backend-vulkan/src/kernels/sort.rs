@@ -44,8 +44,10 @@ fn sort_pass<T: Float>(this: &SortPass, #[comptime] order: Order) {
     let high = low ^ this.mask;
     if (row < this.rows) && (high < this.len) {
         let start = row * this.len;
-        let (first, second) = (this.indices.read::<u32>(start + low), this.indices.read::<u32>(start + high));
-        let (a, b) = (this.keys.read::<T>(start + first as usize), this.keys.read::<T>(start + second as usize));
+        let first = this.indices.read::<u32>(start + low);
+        let second = this.indices.read::<u32>(start + high);
+        let a = this.keys.read::<T>(start + first as usize);
+        let b = this.keys.read::<T>(start + second as usize);
         if precedes::<T>(b, a, order) || (!precedes::<T>(a, b, order) && (second < first)) {
             this.indices.write::<u32>(start + low, second);
             this.indices.write::<u32>(start + high, first);

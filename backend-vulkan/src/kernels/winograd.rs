@@ -72,7 +72,8 @@ impl Transform {
 #[cube]
 fn half_transform(values: &Sequence<f32>, #[comptime] transform: Transform) -> Sequence<f32> {
     let (rows, depth) = comptime![(transform.rows().len(), transform.rows()[0].len())];
-    let (mut results, columns) = (Sequence::<f32>::new(), comptime![values.len() / depth]);
+    let mut results = Sequence::<f32>::new();
+    let columns = comptime![values.len() / depth];
     #[unroll]
     for i in 0..comptime![rows * columns] {
         let mut sum = 0.0f32;
@@ -194,7 +195,8 @@ impl Kernel for MeasurePixels {
 
 #[cube]
 fn measure_pixels(this: &MeasurePixels, #[comptime] team: Team) {
-    let (pixel, width) = (team_number(team), this.image.width());
+    let pixel = team_number(team);
+    let width = this.image.width();
     let end = select(pixel < this.pixels, (pixel + 1) * this.channels, 0usize);
     let mut greatest = 0u32;
     for index in
@@ -238,7 +240,8 @@ fn judge_tiles(this: &JudgeTiles) {
         let window = &this.magnitudes.window;
         let origin = window.origin(thread(), this.magnitudes.offset);
         let patch = this.magnitudes.read::<u32>(&origin, 0usize);
-        let (mut greatest, mut least) = (0u32, u32::MAX.runtime());
+        let mut greatest = 0u32;
+        let mut least = u32::MAX.runtime();
         #[unroll]
         for i in 0..comptime![SIDE * SIDE] {
             let mut own = 0u32;
@@ -335,7 +338,8 @@ fn transform_results(this: &TransformResults) {
         let mut burst = Burst::<f32>::new();
         #[unroll]
         for i in 0..comptime![SIDE * SIDE] {
-            let (y, x) = (SIDE * row + comptime![i / SIDE], SIDE * column + comptime![i % SIDE]);
+            let y = SIDE * row + comptime![i / SIDE];
+            let x = SIDE * column + comptime![i % SIDE];
             let index = ((image * this.height + y) * this.width + x) * this.filters.value + filter;
             burst.push(index, (y < this.height) && (x < this.width), results[i]);
         }

@@ -46,7 +46,8 @@ impl Problem {
     /// The cycles, roughly, that the busiest core spends on each key. A shared vector costs five multiply-adds, and a
     /// core that holds few workgroups also waits for their barriers and fetches.
     fn cycles(self, sweep: Sweep, cores: usize) -> usize {
-        let (scoring, mixing) = (sweep.depth, sweep.across * sweep.vectors());
+        let scoring = sweep.depth;
+        let mixing = sweep.across * sweep.vectors();
         let step =
             (scoring + mixing) * (21 * sweep.rows + 20) + 250 * sweep.rows + 8 * sweep.step() * sweep.pitch() / 16;
         (self.workgroups(sweep).div_ceil(cores) * step).max(step + 1500) / sweep.step()
@@ -80,14 +81,17 @@ impl Lowering<'_> {
         if !sweeps.is_empty() {
             return self.matrix_attention(attending, problem, sweeps, ending, output);
         }
-        let (queries, has_subgroups) = (groups * problem.rows, self.context.device.adapter.features.subgroups);
+        let queries = groups * problem.rows;
+        let has_subgroups = self.context.device.adapter.features.subgroups;
         let gaze = Gaze::new([*depth, *width], self.limits).filter(|gaze| {
             let is_aligned = inputs.iter().all(|input| input.has_vectors_along(input.shape().len() - 1));
             has_subgroups && is_aligned && queries <= 2 * cores && (1..=LONGEST_GLANCE * gaze.step()).contains(len)
         });
         if let Some(gaze) = gaze {
             let ([queries, keys, values], count) = (inputs.each_ref().map(|view| rows(view, 4)), queries);
-            let (scores, rows, output) = (scores.build(1), Divisor::new(problem.rows), output.build(4));
+            let scores = scores.build(1);
+            let rows = Divisor::new(problem.rows);
+            let output = output.build(4);
             let kernel = Glance { queries, keys, values, scores, rows, len: *len, count, output, gaze, ending };
             self.launches.push(Launch::new(kernel, count));
             return Ok(());
@@ -110,7 +114,8 @@ impl Lowering<'_> {
         let share = problem.len.div_ceil(wanted).max(1).next_multiple_of(sweep.step());
         let splits = problem.len.div_ceil(share).max(1);
         let [queries, keys, values] = inputs.each_ref().map(|view| Fusion::load(view).build(4));
-        let (workgroups, unroll) = (problem.workgroups(sweep) * splits, !self.limits.software);
+        let workgroups = problem.workgroups(sweep) * splits;
+        let unroll = !self.limits.software;
         let scores = scores.build(if *keys_vary { 1 } else { common_width(problem.len, &[scores]) });
         let kernel = |output: &Fusion, ending: Ending| Attention {
             queries,
@@ -134,7 +139,9 @@ impl Lowering<'_> {
         }
         let parts = self.temporary(DType::F32, &[groups * problem.rows * splits * (width + 4)])?;
         self.launches.push(Launch::new(kernel(&Fusion::store(&parts), Ending::Partial), workgroups));
-        let (parts, vectors, width) = (Memory::reading(&parts, 4), output.elements() / 4, Divisor::new(sweep.width));
+        let parts = Memory::reading(&parts, 4);
+        let vectors = output.elements() / 4;
+        let width = Divisor::new(sweep.width);
         self.launches
             .push(Launch::over(Merge { parts, splits, width, vectors, output: output.build(4), ending }, vectors));
         Ok(())
@@ -152,7 +159,8 @@ impl Lowering<'_> {
         let name = |sweep: &MatrixSweep| format!("{}x{} matrices {}", sweep.height(), sweep.step, sweep.threads());
         let sweep = self.chooser.pick(sweeps[0], || sweeps.clone(), name);
         let mut rows = |input: usize| self.in_chunks(&attending.inputs[input]).map(|view| rows(&view, CHUNK));
-        let (blocks, scores) = (problem.rows.div_ceil(sweep.height()), &attending.scores);
+        let blocks = problem.rows.div_ceil(sweep.height());
+        let scores = &attending.scores;
         let kernel = MatrixAttention {
             queries: rows(0)?,
             keys: rows(1)?,

@@ -49,7 +49,8 @@ impl Problem {
     /// one after another.
     pub(super) fn cycles(self, tiling: Tiling, limits: &Limits) -> f64 {
         let Tiling { cut, splits, in_turns, inlines } = tiling;
-        let (turns, cores) = (if in_turns { splits } else { 1 }, limits.cores);
+        let turns = if in_turns { splits } else { 1 };
+        let cores = limits.cores;
         let workgroups = (self.workgroups(cut) * splits / turns).div_ceil(cores);
         let steps = (self.share(cut, splits) / cut.sizes()[2]) as f64;
         let inlined = self.prologue.filter(|_| inlines);
@@ -71,8 +72,10 @@ impl Problem {
 
 /// A shared vector costs as much as four multiply-adds, and a load from memory, with its address and bounds, twenty.
 fn on_lanes(tile: Tile, widths: [usize; 2], inlined: Option<Burden>) -> Load {
-    let (quads, warps) = (tile.quads() / tile.slices, tile.threads() as f64 / LANES);
-    let (products, reads) = (16 * tile.accumulators() * quads, (tile.rows + 4 * tile.vectors) * quads);
+    let quads = tile.quads() / tile.slices;
+    let warps = tile.threads() as f64 / LANES;
+    let products = 16 * tile.accumulators() * quads;
+    let reads = (tile.rows + 4 * tile.vectors) * quads;
     let loads: usize = tile.fetches().into_iter().zip(widths).map(|(vectors, width)| vectors * 4 / width).sum();
     // A prologue's arithmetic waits for its loads, so that little else hides their latency.
     let prologue = inlined.map_or(0.0, |prologue| {
@@ -90,7 +93,9 @@ fn on_lanes(tile: Tile, widths: [usize; 2], inlined: Option<Burden>) -> Load {
 
 /// For steps of some `depth`, in which a thread `fetches` so many chunks of each operand.
 fn on_units(tile: MatrixTile, depth: usize, fetches: [usize; 2], widths: [usize; 2]) -> Load {
-    let (area, chunks, threads) = (tile.height() * tile.width(), fetches[0] + fetches[1], tile.threads());
+    let area = tile.height() * tile.width();
+    let chunks = fetches[0] + fetches[1];
+    let threads = tile.threads();
     let loads: usize = fetches.into_iter().zip(widths).map(|(chunks, width)| chunks * CHUNK / width).sum();
     let issuing = (area * depth) as f64 / MATRIX_RATE + (30 * loads * threads) as f64 / LANES;
     let busy = 60.0 + issuing.max((CHUNK * chunks * threads) as f64 / HALVES_RATE);
@@ -103,7 +108,8 @@ fn on_units(tile: MatrixTile, depth: usize, fetches: [usize; 2], widths: [usize;
 }
 
 fn in_strips(strip: Strip, depth: usize, inlined: Option<Burden>) -> Load {
-    let (rows, work) = (depth.min(strip.step()), inlined.map_or(0, |prologue| prologue.work));
+    let rows = depth.min(strip.step());
+    let work = inlined.map_or(0, |prologue| prologue.work);
     let issuing = (12 * strip.burst * strip.threads() + (20 + work) * strip.step()) as f64 / LANES;
     let busy = (rows * strip.across.max(4) * 4) as f64 / 20.0 + issuing;
     let barriers = if inlined.is_some_and(|prologue| prologue.is_norm) { 4 } else { 1 };

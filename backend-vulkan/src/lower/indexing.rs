@@ -44,16 +44,20 @@ impl Lowering<'_> {
     /// The `u32` indices that sort the last axis.
     fn sorting_order(&mut self, keys: &View, descending: bool) -> Result<View> {
         let last = keys.shape().len() - 1;
-        let (len, indices) = (keys.shape()[last], self.temporary(DType::U32, keys.shape())?);
+        let len = keys.shape()[last];
+        let indices = self.temporary(DType::U32, keys.shape())?;
         self.map(Fusion::iota(keys.shape(), last, DType::U32).stored_in(&indices));
 
-        let (rows, pairs) = (keys.elements() / len, len.next_power_of_two() / 2);
+        let rows = keys.elements() / len;
+        let pairs = len.next_power_of_two() / 2;
         let order = Order { dtype: keys.dtype, descending, nan_first: descending };
         for merge in 0..len.next_power_of_two().ilog2() {
             for bit in (0..=merge).rev() {
                 // The first pass of a merge compares mirror images, so that both halves may be sorted the same way.
-                let (span, mask) = (1 << bit, if bit == merge { (2 << bit) - 1 } else { 1 << bit });
-                let (keys, indices) = (Fusion::load(keys).build(1), Memory::writing(&indices, 1));
+                let span = 1 << bit;
+                let mask = if bit == merge { (2 << bit) - 1 } else { 1 << bit };
+                let keys = Fusion::load(keys).build(1);
+                let indices = Memory::writing(&indices, 1);
                 let pass = SortPass { keys, indices, rows, len, pairs: Divisor::new(pairs), span, mask, order };
                 self.launches.push(Launch::over(pass, rows * pairs));
             }
@@ -62,7 +66,9 @@ impl Lowering<'_> {
     }
 
     pub(crate) fn gather(&mut self, data: &View, lookup: &Lookup, output: &Fusion) {
-        let (source, inner, elements) = (Fusion::load(data), lookup.inner(data), output.elements());
+        let source = Fusion::load(data);
+        let inner = lookup.inner(data);
+        let elements = output.elements();
         let width = common_width(inner, &[&source, output]);
         let kernel = Gather {
             data: source.build(width),
@@ -83,7 +89,8 @@ impl Lowering<'_> {
         updates: &View,
         combine: Option<BinaryOp>,
     ) -> Result<()> {
-        let (count, elements) = (lookup.indices.elements(), updates.elements());
+        let count = lookup.indices.elements();
+        let elements = updates.elements();
         let rows = self.temporary(DType::U32, &[count])?;
         let resolve = Resolve { indices: lookup.checked(data), output: Memory::writing(&rows, 1) };
         self.launches.push(Launch::over(resolve, count));

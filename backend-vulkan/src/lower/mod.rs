@@ -53,18 +53,17 @@ pub(crate) struct Lowering<'a> {
 
 impl<'a> Lowering<'a> {
     pub(crate) fn new(context: &'a Context, chooser: Chooser<'a>, room: usize) -> Self {
-        let (rounds, prologue, launches, temporaries, rooms) = Default::default();
         Self {
             context,
             limits: &context.device.adapter.limits,
-            rounds,
+            rounds: Default::default(),
             needs_plain_sums: false,
             chooser,
-            prologue,
-            launches,
-            temporaries,
+            prologue: Default::default(),
+            launches: Default::default(),
+            temporaries: Default::default(),
             room,
-            rooms,
+            rooms: Default::default(),
         }
     }
 
@@ -99,7 +98,9 @@ impl<'a> Lowering<'a> {
 /// Launches independent programs together, as far as their threads can be counted. Neighbouring threads write
 /// neighbouring elements.
 pub(crate) fn maps(programs: impl IntoIterator<Item = Fusion>) -> Vec<Launch> {
-    let (mut launches, mut parts, mut first) = (Vec::new(), Sequence::new(), 0);
+    let mut launches = Vec::new();
+    let mut parts = Sequence::new();
+    let mut first = 0;
     for program in programs.into_iter().map(Fusion::in_order_of_output) {
         let width = program.widest();
         let threads = program.elements() / width;

@@ -18,9 +18,12 @@ const FEW_ROWS: usize = 8;
 impl Lowering<'_> {
     /// `inputs` are dense, as in `Op::PackedMatMul`. The codes start their buffer, and a block is whole words.
     pub(crate) fn packed_matmul(&mut self, inputs: &[View], bits: usize, output: &Fusion) -> Result<()> {
-        let (input, codes) = (&inputs[0], &inputs[1]);
-        let (outputs, block) = (codes.shape()[0], codes.shape()[2] / 4);
-        let (rows, words) = (output.elements() / outputs, codes.shape()[1] * block);
+        let input = &inputs[0];
+        let codes = &inputs[1];
+        let outputs = codes.shape()[0];
+        let block = codes.shape()[2] / 4;
+        let rows = output.elements() / outputs;
+        let words = codes.shape()[1] * block;
         let load = |view: &View| Fusion::load(view).build(1);
         let weights = Packed {
             codes: Memory::reading(&View { dtype: DType::U32, ..codes.clone() }, 1),
@@ -34,7 +37,8 @@ impl Lowering<'_> {
         let depth = words * 32 / bits;
         let input = input.with(Layout::new(Layout::dense(&[rows, depth]).axes(), input.layout.offset()));
         if rows <= FEW_ROWS || words == 0 {
-            let (elements, team) = (output.elements(), Team { size: 32, interleaved: false });
+            let elements = output.elements();
+            let team = Team { size: 32, interleaved: false };
             let inlined = self.prologue.take_if(|prologue| {
                 prologue.widest() == 4 && is_worth_repeating(prologue.burden(), outputs, self.limits)
             });

@@ -46,11 +46,13 @@ pub(super) struct Product {
 impl Product {
     /// `[…, m, k] × […, k, n]`. The right operand may have more than `columns` columns, as padding.
     pub(super) fn new(left: &View, right: &View, columns: usize, sums: DType) -> Self {
-        let (rank, sums) = (left.shape().len(), if sums.is_half() { DType::F32 } else { sums });
+        let rank = left.shape().len();
+        let sums = if sums.is_half() { DType::F32 } else { sums };
         let leading = |view: &View| Layout::new(view.layout.axes().take(rank - 2), view.layout.offset());
         let mut batches = [leading(left), leading(right)];
         let axes = Axes::coalesce(&mut batches);
-        let (mut rows, mut row_stride) = (left.shape()[rank - 2], left.layout.strides()[rank - 2]);
+        let mut rows = left.shape()[rank - 2];
+        let mut row_stride = left.layout.strides()[rank - 2];
 
         // Matrices that lie one under the other and share their right operand are one tall matrix.
         if let ([stride], [0]) = (batches[0].strides(), batches[1].strides()) {
@@ -63,10 +65,12 @@ impl Product {
         let width =
             |view: &View| if is_tiled(view.dtype, sums) { widest_load(view, view.shape()[rank - 1]) } else { 1 };
         let matrix = |view: &View, batches: &Layout, stride: isize, depth_stride: isize| {
-            let (memory, batches) = (Memory::reading(view, width(view)), Strides::new(batches));
+            let memory = Memory::reading(view, width(view));
+            let batches = Strides::new(batches);
             Matrix { memory, batches, stride: stride as usize, depth_stride: depth_stride as usize }
         };
-        let (depth, widths) = (left.shape()[rank - 1], [left, right].map(width));
+        let depth = left.shape()[rank - 1];
+        let widths = [left, right].map(width);
         Self {
             sums,
             problem: Problem { batches: batches[0].shape().elements(), rows, columns, depth, widths, prologue: None },
@@ -88,9 +92,12 @@ impl Product {
         unroll: bool,
         output: &Fusion,
     ) -> Launch {
-        let (cut, share) = (tiling.cut, self.problem.share(tiling.cut, tiling.splits));
+        let cut = tiling.cut;
+        let share = self.problem.share(tiling.cut, tiling.splits);
         let splits = if tiling.in_turns { 1 } else { tiling.splits };
-        let (mut left, mut right, widest) = (self.left.clone(), self.right.clone(), cut.widest_loads());
+        let mut left = self.left.clone();
+        let mut right = self.right.clone();
+        let widest = cut.widest_loads();
         let width = left.memory.narrow(prologue.map_or(CHUNK, Prologue::widest).min(widest[0]));
         right.memory.narrow(widest[1]);
         let Problem { batches, rows, columns, depth, .. } = self.problem;
@@ -120,7 +127,8 @@ impl Product {
             batch_step: if self.interleaved { columns } else { rows * columns },
             output: output.build(common_width(columns, &[output])),
         };
-        let (sums, is_whole) = (self.sums, depth > 0 && depth.is_multiple_of(cut.sizes()[2]));
+        let sums = self.sums;
+        let is_whole = depth > 0 && depth.is_multiple_of(cut.sizes()[2]);
         match cut {
             Cut::Lanes(tile) => Launch::new(Gemm { work, sums, tile, is_whole, unroll }, workgroups),
             Cut::Matrices(tile) => Launch::new(MatrixProduct { work, sums, tile, is_whole }, workgroups),
@@ -135,12 +143,14 @@ impl Product {
 
 impl Lowering<'_> {
     pub(crate) fn matmul(&mut self, left: &View, right: &View, output: &Fusion) -> Result<()> {
-        let (columns, on_units) = (output.shape()[output.shape().len() - 1], self.units_for(&[left, right]).is_some());
+        let columns = output.shape()[output.shape().len() - 1];
+        let on_units = self.units_for(&[left, right]).is_some();
         let mut product = Product::new(left, right, columns, output.produced());
         if on_units && product.problem.rows > 1 {
             let mut operand =
                 |view: &View, uses| if uses < MUCH_REUSE { Ok(view.clone()) } else { self.in_chunks(view) };
-            let (left, right) = (operand(left, columns)?, operand(right, product.problem.rows)?);
+            let left = operand(left, columns)?;
+            let right = operand(right, product.problem.rows)?;
             product = Product::new(&left, &right, columns, output.produced());
         }
         if is_tiled(left.dtype, product.sums) {
@@ -188,7 +198,9 @@ impl Lowering<'_> {
             self.launches.push(gemm(0, output));
             return Ok(());
         }
-        let (elements, width, dtype) = (output.elements(), output.widest(), product.sums);
+        let elements = output.elements();
+        let width = output.widest();
+        let dtype = product.sums;
         let splits = if tiling.in_turns { 1 } else { tiling.splits };
         let parts = self.temporary(dtype, &[splits * elements])?;
         if tiling.in_turns {
@@ -199,7 +211,8 @@ impl Lowering<'_> {
         } else {
             self.launches.push(gemm(0, &Fusion::store(&parts)));
         }
-        let (parts, output) = (Memory::reading(&parts, width), output.build(width));
+        let parts = Memory::reading(&parts, width);
+        let output = output.build(width);
         self.launches.push(Launch::over(Combine { parts, splits, elements, output, dtype }, elements / width));
         Ok(())
     }

@@ -47,7 +47,8 @@ impl Norm {
 
 impl Prologue {
     pub(super) fn burden(&self) -> Burden {
-        let (elements, is_norm) = (self.program.elements(), self.norm.is_some());
+        let elements = self.program.elements();
+        let is_norm = self.norm.is_some();
         Burden { elements, work: self.program.work() + if is_norm { NORM_WORK } else { 0 }, is_norm }
     }
 
@@ -64,7 +65,8 @@ impl Prologue {
         let Some(norm) = &self.norm else {
             return (self.program.clone().in_order_of_output().unstored().build(width), ComptimeOption::None);
         };
-        let (rows, epilogue) = (norm.rows(self.widest()), self.program.clone().unstored().build(width));
+        let rows = norm.rows(self.widest());
+        let epilogue = self.program.clone().unstored().build(width);
         (norm.input.build(width), ComptimeOption::Some(InlineNorm { rows, epilogue }))
     }
 }

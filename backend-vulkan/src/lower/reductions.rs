@@ -48,7 +48,8 @@ struct Fold {
 
 impl Fold {
     fn launch(self, input: &Fusion, splits: usize, output: &Fusion) -> Launch {
-        let (Self { op, rows, len, team, count }, dtype) = (self, input.dtype());
+        let Self { op, rows, len, team, count } = self;
+        let dtype = input.dtype();
         let count = count.map(|count| Constant::new(Scalar::Int(count as i64), dtype));
         let kernel = Reduce {
             input: input.build(1),
@@ -69,13 +70,15 @@ impl Fold {
 
 impl Lowering<'_> {
     pub(crate) fn reduce(&mut self, op: ReduceOp, axes: &[usize], input: Fusion, output: &Fusion) -> Result<()> {
-        let (rows, len) = (output.elements(), axes.iter().map(|&axis| input.shape()[axis]).product());
+        let rows = output.elements();
+        let len = axes.iter().map(|&axis| input.shape()[axis]).product();
         let kept: Vec<usize> = (0..input.shape().len()).filter(|axis| !axes.contains(axis)).collect();
         let dense_across =
             |view: &View| kept.iter().any(|&axis| view.shape()[axis] >= 16 && view.layout.strides()[axis] == 1);
-        let team = match input.views().next().is_some_and(dense_across) {
-            true => Team { size: if len < 8 { 1 } else { 4 }, interleaved: true },
-            false => Team::along(rows, len / 4),
+        let team = if input.views().next().is_some_and(dense_across) {
+            Team { size: if len < 8 { 1 } else { 4 }, interleaved: true }
+        } else {
+            Team::along(rows, len / 4)
         };
         let input = input.permute(&[&kept, axes].concat());
         let count = (op == ReduceOp::Mean).then_some(len);
@@ -106,7 +109,9 @@ impl Lowering<'_> {
             let count = finalists.map_or(len, |finalists| finalists.shape()[1]);
             let finalists =
                 finalists.map_or(ComptimeOption::None, |view| ComptimeOption::Some(Fusion::load(view).build(1)));
-            let (input, splits, output) = (input.build(1), Divisor::new(count.div_ceil(share)), output.build(1));
+            let input = input.build(1);
+            let splits = Divisor::new(count.div_ceil(share));
+            let output = output.build(1);
             let threads = rows * splits.value * team.size;
             Launch::over(ArgFirst { input, rows, len, finalists, count, share, splits, output, order, team }, threads)
         };
@@ -137,8 +142,11 @@ impl Lowering<'_> {
     }
 
     pub(crate) fn scan(&mut self, op: BinaryOp, input: &Fusion, output: &Fusion) {
-        let ((rows, len), dtype) = (rows_of(input), input.dtype());
-        let (input, output, team) = (input.build(1), output.build(1), Team::along(rows, len));
+        let (rows, len) = rows_of(input);
+        let dtype = input.dtype();
+        let input = input.build(1);
+        let output = output.build(1);
+        let team = Team::along(rows, len);
         let kernel = Scan { input, rows, len, identity: identity(op, dtype), output, op, dtype, team };
         self.launches.push(Launch::over(kernel, rows * team.size));
     }
@@ -146,15 +154,19 @@ impl Lowering<'_> {
     pub(crate) fn normalise(&mut self, norm: &Norm, output: &Fusion) {
         let (count, len) = rows_of(&norm.input);
         let width = common_width(len, &[&norm.input, output]);
-        let (rows, output, team) = (norm.rows(width), output.build(width), Team::along(count, len / width));
-        let (subgroup, has_subgroups) = (self.limits.subgroup, self.context.device.adapter.features.subgroups);
+        let rows = norm.rows(width);
+        let output = output.build(width);
+        let team = Team::along(count, len / width);
+        let subgroup = self.limits.subgroup;
+        let has_subgroups = self.context.device.adapter.features.subgroups;
         let held = len.div_ceil(4 * subgroup);
         // A softmax's length often changes from call to call, and each would need a pipeline.
         let is_held =
             norm.op != RowOp::Softmax && has_subgroups && width == 4 && len >= 2 * subgroup && held <= MOST_HELD;
-        self.launches.push(match is_held {
-            true => Launch::over(HeldNorm { rows, output, subgroup, held }, count * subgroup),
-            false => Launch::over(Normalise { rows, output, team }, count * team.size),
+        self.launches.push(if is_held {
+            Launch::over(HeldNorm { rows, output, subgroup, held }, count * subgroup)
+        } else {
+            Launch::over(Normalise { rows, output, team }, count * team.size)
         });
     }
 }

@@ -122,7 +122,8 @@ impl Problem {
     fn tilings(self, cuts: &[Cut], limits: &Limits) -> impl Iterator<Item = (f64, Tiling)> {
         let fewest = self.depth.div_ceil(DEEPEST).max(1);
         let tilings = cuts.iter().flat_map(move |&cut| {
-            let (workgroups, steps) = (self.workgroups(cut), self.depth.div_ceil(cut.sizes()[2]));
+            let workgroups = self.workgroups(cut);
+            let steps = self.depth.div_ceil(cut.sizes()[2]);
             let is_useful = move |&splits: &usize| {
                 splits == 1 || (splits <= steps && splits * workgroups <= CROWDED * limits.cores)
             };
@@ -169,7 +170,8 @@ impl Problem {
 impl Lowering<'_> {
     /// The quickest that has room for its parts. Tuning may pick one that needs more.
     pub(super) fn tiling(&mut self, problem: Problem, cuts: &[Cut]) -> Tiling {
-        let (limits, taken) = (self.limits, self.temporaries.iter().sum::<usize>());
+        let limits = self.limits;
+        let taken = self.temporaries.iter().sum::<usize>();
         let quickest = |room: usize| {
             let excess = |tiling| problem.part_bytes(tiling).saturating_sub(room.saturating_sub(taken));
             let best =
@@ -185,7 +187,7 @@ impl Lowering<'_> {
             best = if needed <= self.room { best } else { quickest(self.room).1 };
         }
         let others = || {
-            let mut all = Vec::from_iter(problem.tilings(cuts, limits));
+            let mut all: Vec<_> = problem.tilings(cuts, limits).collect();
             all.sort_by(|a, b| a.0.total_cmp(&b.0));
             all.into_iter().filter(|(cycles, _)| *cycles <= HOPELESS * least).map(|(_, tiling)| tiling).collect()
         };

@@ -68,7 +68,8 @@ impl Lowering<'_> {
         groups: usize,
         output: &Fusion,
     ) -> Result<()> {
-        let (channels, columns) = (image.shape()[3] / groups, output.shape()[3] / groups);
+        let channels = image.shape()[3] / groups;
+        let columns = output.shape()[3] / groups;
         if is_depthwise(image.dtype, channels, output.shape()[3], groups) {
             self.run_prologue();
             self.channelwise(image, geometry, Some(filters), false, output);
@@ -96,7 +97,8 @@ impl Lowering<'_> {
                 channels: Divisor::new(channels),
             });
         }
-        let (taps, on_units) = (geometry.map(|axis| axis.taps), self.units_for(&[image, filters]).is_some());
+        let taps = geometry.map(|axis| axis.taps);
+        let on_units = self.units_for(&[image, filters]).is_some();
         let is_dense = geometry.iter().all(|axis| (axis.step, axis.dilation) == (1, 1));
         if is_dense && taps != [1, 1] && (product.problem.widths, product.sums) == ([CHUNK; 2], DType::F32) {
             product.frames = self.frames(taps, channels, [output.shape()[1], output.shape()[2]]);
@@ -132,7 +134,8 @@ impl Lowering<'_> {
         max: bool,
         output: &Fusion,
     ) {
-        let (channels, elements) = (image.shape()[3], output.elements());
+        let channels = image.shape()[3];
+        let elements = output.elements();
         let width = if image.has_vectors_along(3) { common_width(channels, &[output]) } else { 1 };
         let taps = geometry[0].taps * geometry[1].taps;
         let kernel = Channelwise {

@@ -29,8 +29,10 @@ fn tiles(output: &Fusion) -> [usize; 3] {
 impl Lowering<'_> {
     /// The tiles of one round, if that way is quicker than the `direct` product.
     pub(super) fn winograd_round(&mut self, direct: Problem, output: &Fusion) -> Option<usize> {
-        let (channels, filters, all) = (direct.depth / 9, direct.columns, tiles(output).iter().product::<usize>());
-        let cuts = Vec::from_iter(self.context.tiles.iter().copied().map(Cut::Lanes));
+        let channels = direct.depth / 9;
+        let filters = direct.columns;
+        let all = tiles(output).iter().product::<usize>();
+        let cuts: Vec<_> = self.context.tiles.iter().copied().map(Cut::Lanes).collect();
         let allowed = WORTHWHILE * direct.least_cycles(&cuts, self.limits);
         let round_within = |room: usize| {
             let elements = (room / size_of::<f32>()).min(i32::MAX as usize) / POINTS;
@@ -47,7 +49,11 @@ impl Lowering<'_> {
             let once = pass_cycles((POINTS + 9) * channels * filters, self.limits);
             (once + rounds as f64 * (passes[0] + multiplying + passes[1]) < allowed).then_some(rows)
         };
-        if channels % 4 != 0 || filters % 4 != 0 || channels == 0 || check_size(channels * filters).is_err() {
+        if !channels.is_multiple_of(4)
+            || !filters.is_multiple_of(4)
+            || channels == 0
+            || check_size(channels * filters).is_err()
+        {
             return None;
         }
         round_within(usize::MAX)?;
@@ -65,7 +71,9 @@ impl Lowering<'_> {
         output: &Fusion,
     ) -> Result<()> {
         self.run_prologue();
-        let ([images, down, across], channels, count) = (tiles(output), image.shape()[3], output.shape()[3]);
+        let [images, down, across] = tiles(output);
+        let channels = image.shape()[3];
+        let count = output.shape()[3];
         let weights = self.temporary(DType::F32, &[POINTS, channels, count])?;
         let patches = self.temporary(DType::F32, &[POINTS, round, channels])?;
         let results = self.temporary(DType::F32, &[POINTS, round, count])?;
@@ -111,10 +119,12 @@ impl Lowering<'_> {
 
     /// Finds the uneven tiles.
     fn judge_tiles(&mut self, image: &View, geometry: [Geometry; 2], output: &Fusion) -> Result<View> {
-        let (shape, tiles) = (image.shape(), tiles(output).iter().product::<usize>());
+        let shape = image.shape();
+        let tiles = tiles(output).iter().product::<usize>();
         let magnitudes = self.temporary(DType::U32, &[shape[0], shape[1], shape[2], 1])?;
         let verdicts = self.temporary(DType::U32, &[tiles])?;
-        let (input, pixels) = (Fusion::load(image), magnitudes.elements());
+        let input = Fusion::load(image);
+        let pixels = magnitudes.elements();
         let measure = MeasurePixels {
             image: input.build(input.widest()),
             pixels,

@@ -30,7 +30,9 @@ impl Places {
     pub(super) fn new(compiled: &Compiled, sizes: &Bindings) -> Result<Self, Fault> {
         let mut lives = vec![[usize::MAX, 0]; compiled.schedule.buffers.len()];
         for (number, step) in compiled.steps.iter().enumerate() {
-            step.buffers.iter().for_each(|&buffer| lives[buffer] = [lives[buffer][0].min(number), number]);
+            for &buffer in step.buffers.iter() {
+                lives[buffer] = [lives[buffer][0].min(number), number];
+            }
         }
         Ok(Self { plan: MemoryPlan::new(&compiled.schedule, sizes, ALIGNMENT)?, lives })
     }
@@ -53,11 +55,14 @@ impl Places {
 
     /// The bytes of the arena that each temporary of each step takes, and the size of the arena.
     pub(super) fn temporaries(&self, compiled: &Compiled, kinds: &Kinds) -> (Vec<Vec<Range<usize>>>, usize) {
-        let (mut kinds, mut all) = (kinds.of_steps(compiled), Vec::new());
+        let mut kinds = kinds.of_steps(compiled);
+        let mut all = Vec::new();
         self.sweep(compiled, |taken| {
             let wanted = kinds.next().into_iter().flat_map(|kind| &kind.temporaries);
-            let own = Vec::from_iter(wanted.map(|&bytes| take_lowest_gap(taken, bytes.max(1))));
-            own.iter().for_each(|range| _ = taken.remove(&range.start));
+            let own: Vec<_> = wanted.map(|&bytes| take_lowest_gap(taken, bytes.max(1))).collect();
+            for range in own.iter() {
+                taken.remove(&range.start);
+            }
             all.push(own);
         });
         let end = all.iter().flatten().map(|range| range.end).fold(self.arena_bytes(), usize::max);
@@ -71,7 +76,8 @@ impl Places {
         let allowed =
             ports.fold(live.saturating_add(live / SLACK), |left, port| left.saturating_sub(self.range(port).len()));
         let end = allowed.max(self.arena_bytes());
-        let (mut steps, mut rooms) = (compiled.steps.iter(), Vec::<usize>::new());
+        let mut steps = compiled.steps.iter();
+        let mut rooms = Vec::<usize>::new();
         self.sweep(compiled, |taken| {
             let gaps = [&0].into_iter().chain(taken.values()).zip(taken.keys().chain([&end]));
             let room =
@@ -94,9 +100,9 @@ impl Places {
             let scratch = || step.buffers.iter().filter(is_scratch);
             taken.extend(scratch().map(|&buffer| (self.range(buffer).start, self.range(buffer).end)));
             visit(&mut taken);
-            scratch()
-                .filter(|&&buffer| self.lives[buffer][1] == number)
-                .for_each(|&buffer| _ = taken.remove(&self.range(buffer).start));
+            for &buffer in scratch().filter(|&&buffer| self.lives[buffer][1] == number) {
+                taken.remove(&self.range(buffer).start);
+            }
         }
     }
 

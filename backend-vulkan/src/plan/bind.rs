@@ -37,10 +37,12 @@ impl<'a> Binder<'a> {
         choices: &'a Choices,
         room: usize,
     ) -> Result<Kind, Fault> {
-        let (positions, buffers) = (compiled.schedule.steps()[step].clone(), &compiled.steps[step].buffers);
+        let positions = compiled.schedule.steps()[step].clone();
+        let buffers = &compiled.steps[step].buffers;
         let lowering = Lowering::new(&compiled.context, choices.of(positions.start), room);
         let bytes = vec![0; buffers.len()];
-        let (emulates_subnormals, own_sizes) = (compiled.steps[step].emulates_subnormals, Sizes::new(sizes));
+        let emulates_subnormals = compiled.steps[step].emulates_subnormals;
+        let own_sizes = Sizes::new(sizes);
         let mut binder =
             Self { compiled, sizes: own_sizes, buffers, bytes, lookup: None, lowering, emulates_subnormals };
         let packed = compiled.weights.packed(positions.start);
@@ -56,7 +58,9 @@ impl<'a> Binder<'a> {
         }
         let add = |sum: (u64, u64), own: (u64, u64)| (sum.0.saturating_add(own.0), sum.1.saturating_add(own.1));
         let cost = kernels.iter().try_fold((0, 0), |sum, kernel| kernel.cost(sizes).map(|own| add(sum, own)))?;
-        let (buffers, lookup, sizes) = (binder.bytes, binder.lookup, binder.sizes.into_read());
+        let buffers = binder.bytes;
+        let lookup = binder.lookup;
+        let sizes = binder.sizes.into_read();
         Ok(Kind { step, launches, buffers, temporaries, cost, lookup, sizes, rooms, ..Kind::default() })
     }
 
@@ -89,7 +93,8 @@ impl<'a> Binder<'a> {
     }
 
     fn program(&mut self, kernel: &Kernel, outputs: Vec<View>) -> Result<Fusion, Fault> {
-        let (shape, operands) = (self.sizes.shape(&kernel.shape)?, self.views(&kernel.operands)?);
+        let shape = self.sizes.shape(&kernel.shape)?;
+        let operands = self.views(&kernel.operands)?;
         check_size(shape.elements())?;
         check_size(self.sizes.size(&kernel.program.turns())?)?;
         let tables = self.views(&kernel.tables)?;
@@ -103,7 +108,8 @@ impl<'a> Binder<'a> {
     fn kernel(&mut self, op: &Op, kernel: &Kernel, packed: Option<View>) -> Result<(), Fault> {
         let outputs = self.views(&kernel.outputs)?;
         if let Op::Scatter { axis, combine } = *op {
-            let (indices, updates) = (self.view(&kernel.inputs[0])?, self.view(&kernel.inputs[1])?);
+            let indices = self.view(&kernel.inputs[0])?;
+            let updates = self.view(&kernel.inputs[1])?;
             if updates.elements() > 0 {
                 let lookup = self.lookup(kernel, &outputs[0], axis, indices)?;
                 self.lowering.scatter(&outputs[0], &lookup, &updates, combine)?;
@@ -160,8 +166,10 @@ impl<'a> Binder<'a> {
                 self.lowering.packed_matmul(&inputs, *bits, &output)?;
             }
             Op::Attention { scores, guarded } => {
-                let (keys, values) = (self.view(&kernel.inputs[1])?, self.view(&kernel.inputs[2])?);
-                let (mut shape, last) = (input.shape().to_vec(), input.shape().len() - 1);
+                let keys = self.view(&kernel.inputs[1])?;
+                let values = self.view(&kernel.inputs[2])?;
+                let mut shape = input.shape().to_vec();
+                let last = input.shape().len() - 1;
                 shape[last] = keys.shape()[last - 1];
                 [Shape::from(&shape[..]).elements(), input.elements(), keys.elements(), values.elements()]
                     .into_iter()
@@ -192,9 +200,11 @@ impl<'a> Binder<'a> {
 
     /// Kernels trust their views, so this holds each to its buffer, and to what 32 bits can count.
     fn view(&mut self, operand: &Operand) -> Result<View, Fault> {
-        let (len, layout) =
-            (self.sizes.size(&self.compiled.schedule.buffers[operand.buffer].len)?, self.sizes.layout(operand)?);
-        layout.shape().iter().chain([&len]).try_for_each(|&size| check_size(size))?;
+        let len = self.sizes.size(&self.compiled.schedule.buffers[operand.buffer].len)?;
+        let layout = self.sizes.layout(operand)?;
+        for &size in layout.shape().iter().chain([&len]) {
+            check_size(size)?;
+        }
         if layout.span().is_none_or(|span| span.end > len) {
             return Err(ferrule_runtime::graph::Error::Invalid(format!("{operand} lies outside its buffer")).into());
         }
@@ -209,7 +219,8 @@ impl<'a> Binder<'a> {
 
     fn geometry(&self, windows: &[Window], image: &View) -> Result<[Geometry; 2], Fault> {
         let axis = |window: &Window, size: usize| -> Result<Geometry, Fault> {
-            let (padding, extent) = (self.sizes.size(&window.before)?, self.sizes.size(&window.extent())?);
+            let padding = self.sizes.size(&window.before)?;
+            let extent = self.sizes.size(&window.extent())?;
             check_size(extent.max(size.saturating_add(padding).saturating_add(self.sizes.size(&window.after)?)))?;
             Ok(Geometry { taps: window.size, step: window.stride, dilation: window.dilation, padding })
         };
@@ -218,7 +229,8 @@ impl<'a> Binder<'a> {
     }
 
     fn lookup(&mut self, kernel: &Kernel, data: &View, axis: usize, indices: View) -> Result<Lookup, Fault> {
-        let (origin, size) = (&kernel.info.origins[0], data.shape()[axis]);
+        let origin = &kernel.info.origins[0];
+        let size = data.shape()[axis];
         if size == 0 {
             return Err(ferrule_runtime::Error::invalid(origin, "every index is out of range for a size of 0").into());
         }

@@ -31,7 +31,8 @@ pub(super) fn copy_pieces(
     done: impl Fn(usize) -> Result<()> + Sync,
 ) -> Result<()> {
     let pieces = Mutex::new(from.chunks(bytes).zip(to.chunks_mut(bytes)).enumerate());
-    let (next, outcome) = (|| pieces.lock().next(), Mutex::new(Ok(())));
+    let next = || pieces.lock().next();
+    let outcome = Mutex::new(Ok(()));
     let work = || {
         while let Some((number, (from, to))) = next() {
             to.copy_from_slice(from);
@@ -41,7 +42,9 @@ pub(super) fn copy_pieces(
     let wanted = (from.len() / bytes.max(LEAST_SHARE)).saturating_sub(1);
     match (wanted > 0).then(|| HELPERS.as_ref()).flatten() {
         Some(pool) => pool.in_place_scope(|scope| {
-            (0..wanted.min(pool.current_num_threads())).for_each(|_| scope.spawn(|_| work()));
+            for _ in 0..wanted.min(pool.current_num_threads()) {
+                scope.spawn(|_| work());
+            }
             work();
         }),
         None => work(),

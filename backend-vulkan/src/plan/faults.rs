@@ -33,7 +33,8 @@ impl Faults {
     pub(super) fn check(&mut self, compiled: &Compiled, kinds: &Kinds) -> ferrule_runtime::Result<()> {
         let slots = self.0.bytes().as_chunks::<SLOT_BYTES>().0;
         let Some(at) = slots.iter().position(|slot| *slot != [0; SLOT_BYTES]) else { return Ok(()) };
-        let (step, slot) = (at / 2, slots[at]);
+        let step = at / 2;
+        let slot = slots[at];
         self.0.bytes_mut().fill(0);
         let message = match kinds.0[compiled.steps[step].kind].lookup.filter(|_| at % 2 == 0) {
             Some((DType::I32, size)) => out_of_range(bytemuck::pod_read_unaligned::<i32>(&slot[..4]).into(), size),

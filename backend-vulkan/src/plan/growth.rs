@@ -49,7 +49,10 @@ impl Growth {
             Some(plan) => plan.resized(sizes)?,
             None => Recorded::new(compiled, sizes, choices)?,
         };
-        let (compiled, sizes, choices, stats) = (compiled.clone(), sizes.clone(), choices.clone(), plan.stats());
+        let compiled = compiled.clone();
+        let sizes = sizes.clone();
+        let choices = choices.clone();
+        let stats = plan.stats();
         let holder = Arc::new(Mutex::new(Some(plan)));
         Ok(Box::new(Handle { holder, growth: self.clone(), compiled, sizes, choices, stats, has_run: false }))
     }
@@ -77,7 +80,7 @@ impl Growth {
 /// Sizes far along the line from `old` through `new`, and then ever nearer ones, as a model may not allow the far ones.
 /// Along that line, sizes that depend on each other stay in step.
 pub(super) fn further(schedule: &Schedule, old: &Bindings, new: &Bindings) -> impl Iterator<Item = Bindings> {
-    let declared = Vec::from_iter(schedule.inputs.iter().flat_map(|(_, shape)| shape.iter().cloned()));
+    let declared: Vec<_> = schedule.inputs.iter().flat_map(|(_, shape)| shape.iter().cloned()).collect();
     let axis = |size: &Size| Some((new.size(size).ok()?, new.size(size).ok()?.abs_diff(old.size(size).ok()?)));
     let axes = declared.iter().map(axis).collect::<Option<Vec<_>>>().unwrap_or_default();
     let most = axes.iter().filter_map(|&(size, change)| size.max(LEAST_GROWTH).checked_div(change)).min();
@@ -86,7 +89,9 @@ pub(super) fn further(schedule: &Schedule, old: &Bindings, new: &Bindings) -> im
         let mut sizes = Bindings::default();
         let wanted = declared.iter().zip(axes.iter().map(|(size, change)| size + steps * change));
         // One by one, as together they are no tensor's shape. A sum fails until its symbols have been seen.
-        wanted.clone().for_each(|(size, value)| _ = sizes.observe(std::slice::from_ref(size), &[value]));
+        for (size, value) in wanted.clone() {
+            let _ = sizes.observe(std::slice::from_ref(size), &[value]);
+        }
         wanted.into_iter().all(|(size, value)| sizes.size(size).ok() == Some(value)).then_some(sizes)
     })
 }

@@ -34,14 +34,16 @@ impl Step {
     pub(crate) fn all(schedule: &Schedule, weights: &Weights, emulating: &[bool]) -> Vec<Self> {
         let mut kinds = HashMap::new();
         let step = |positions: &std::ops::Range<usize>| {
-            let (mut buffers, mut operands) = (Vec::new(), Vec::new());
+            let mut buffers = Vec::new();
+            let mut operands = Vec::new();
             for operand in schedule.kernels[positions.clone()].iter().flat_map(Kernel::touches) {
                 let slot = buffers.iter().position(|&buffer| buffer == operand.buffer).unwrap_or(buffers.len());
                 buffers.extend((slot == buffers.len()).then_some(operand.buffer));
                 operands.push((slot, operand.dtype, is_port(schedule, operand.buffer)));
             }
-            let twins = Vec::from_iter(positions.clone().map(|position| schedule.twin(position)));
-            let (packed, count) = (weights.packed(positions.start).map(|view| view.dtype), kinds.len());
+            let twins: Vec<_> = positions.clone().map(|position| schedule.twin(position)).collect();
+            let packed = weights.packed(positions.start).map(|view| view.dtype);
+            let count = kinds.len();
             let emulates_subnormals = emulating[positions.clone()].contains(&true);
             let kind = *kinds.entry((twins, operands, packed, emulates_subnormals)).or_insert(count);
             Self { kind, buffers, emulates_subnormals }
@@ -88,7 +90,8 @@ impl Kinds {
         choices: &Choices,
         places: &Places,
     ) -> Result<Self, Fault> {
-        let (mut kinds, rooms) = (Self(Vec::new()), places.rooms(compiled));
+        let mut kinds = Self(Vec::new());
+        let rooms = places.rooms(compiled);
         for (number, step) in compiled.steps.iter().enumerate() {
             if step.kind == kinds.0.len() {
                 kinds
@@ -123,10 +126,12 @@ impl Kinds {
     }
 
     fn compiled(mut self, compiled: &Compiled) -> Result<Self, Fault> {
-        let new = Vec::from_iter(self.0.iter_mut().filter(|kind| kind.pipelines.is_empty()));
-        let launches = Vec::from_iter(new.iter().flat_map(|kind| &kind.launches));
+        let new: Vec<_> = self.0.iter_mut().filter(|kind| kind.pipelines.is_empty()).collect();
+        let launches: Vec<_> = new.iter().flat_map(|kind| &kind.launches).collect();
         let mut pipelines = compiled.context.pipelines.get(&launches, &compiled.cache)?.into_iter();
-        new.into_iter().for_each(|kind| kind.pipelines.extend(pipelines.by_ref().take(kind.launches.len())));
+        for kind in new {
+            kind.pipelines.extend(pipelines.by_ref().take(kind.launches.len()));
+        }
         Ok(self)
     }
 
@@ -138,7 +143,8 @@ impl Kinds {
 
 impl Kind {
     fn finished(self, compiled: &Compiled, varies: bool) -> Self {
-        let (step, mut kind) = (self.step, Self { varies, ..self });
+        let step = self.step;
+        let mut kind = Self { varies, ..self };
         let is_port =
             |slot| matches!(slot, Slot::Buffer(i) if is_port(&compiled.schedule, compiled.steps[step].buffers[i]));
         for launch in &mut kind.launches {
@@ -146,7 +152,9 @@ impl Kind {
         }
         if varies {
             kind.launches.iter_mut().for_each(Launch::leave_room);
-            kind.temporaries.iter_mut().for_each(|bytes| *bytes = bytes.next_power_of_two());
+            for bytes in kind.temporaries.iter_mut() {
+                *bytes = bytes.next_power_of_two();
+            }
         }
         kind
     }

@@ -18,7 +18,9 @@ pub(super) struct Link {
 impl Link {
     /// The links of a call, and its inputs with the linked ones on the device.
     pub(super) fn all(compiled: &Compiled, call: &Call<'_>) -> Result<(Vec<Self>, Vec<Data>), Fault> {
-        let (mut links, mut inputs, context) = (Vec::new(), call.inputs.to_vec(), &compiled.context);
+        let mut links = Vec::new();
+        let mut inputs = call.inputs.to_vec();
+        let context = &compiled.context;
         for (output, input) in call.replacements() {
             let Some(step) = compiled.schedule.overwrites(output, input) else { continue };
             if !inputs[input].downcast::<Resident>().is_some_and(|own| own.buffer.is_on(&context.device)) {

@@ -63,7 +63,8 @@ struct Recorded {
 
 impl Recorded {
     fn new(compiled: &Compiled, sizes: &Bindings, choices: &Choices) -> Result<Self, Fault> {
-        let ((inputs, outputs), device) = (ports(compiled, sizes)?, &compiled.context.device);
+        let (inputs, outputs) = ports(compiled, sizes)?;
+        let device = &compiled.context.device;
         let places = Places::new(compiled, sizes)?;
         Buffer::check_len(device, places.arena_bytes())?;
         let kinds = Kinds::new(compiled, sizes, choices, &places)?;
@@ -108,7 +109,9 @@ impl Recorded {
 
     /// Makes the last recording one for the present sizes and these links.
     fn record(&mut self, links: Vec<Link>) -> Result<(), Fault> {
-        let (compiled, kinds, form) = (&self.compiled, &self.kinds, Form::of(&self.kinds));
+        let compiled = &self.compiled;
+        let kinds = &self.kinds;
+        let form = Form::of(&self.kinds);
         if let Some(at) = self.recordings.iter().rposition(|old| old.form == form && old.links == links) {
             let mut recording = self.recordings.remove(at);
             recording.adjust(compiled, kinds);
@@ -120,7 +123,9 @@ impl Recorded {
             self.recordings.clear();
             self.arena = arena(compiled, bytes)?;
         }
-        let (places, arena, faults) = (&self.places, self.arena.region(), &self.faults);
+        let places = &self.places;
+        let arena = self.arena.region();
+        let faults = &self.faults;
         let addresses = Addresses { places, arena, temporaries: &temporaries, faults };
         self.recordings.push(Recording::new(compiled, kinds, &addresses, links)?);
         self.recordings.drain(..self.recordings.len().saturating_sub(MOST_RECORDINGS));
@@ -143,7 +148,7 @@ impl Recorded {
             });
         let outlets = outlets.collect::<Result<Vec<_>, _>>()?;
         let buffers = inlets.iter().map(|inlet| &inlet.buffer).chain(outlets.iter().map(|outlet| &outlet.buffer));
-        let regions = Vec::from_iter(buffers.map(|buffer| buffer.region()));
+        let regions: Vec<_> = buffers.map(|buffer| buffer.region()).collect();
         self.recordings.last_mut().expect("it has just been recorded").dispatches.point_at(&regions);
         Ok((inlets, outlets))
     }
@@ -151,7 +156,8 @@ impl Recorded {
     #[allow(unsafe_code, reason = "submits commands")]
     fn submit(&mut self, call: Call<'_>) -> Result<Vec<Data>, Fault> {
         let start = Instant::now();
-        let ((inlets, outlets), compiled) = (self.route(&call)?, &self.compiled);
+        let (inlets, outlets) = self.route(&call)?;
+        let compiled = &self.compiled;
         let routing = start.elapsed();
         let recording = self.recordings.last_mut().expect("routing records");
         if call.events.is_some() && recording.timing.is_none() {
@@ -172,8 +178,10 @@ impl Recorded {
         })?;
 
         let start = Instant::now();
-        // SAFETY: a failed submission waits for the queue, and otherwise the fence is waited for below.
-        self.inputs.iter_mut().zip(&inlets).try_for_each(|(input, inlet)| unsafe { input.stage(inlet) })?;
+        for (input, inlet) in self.inputs.iter_mut().zip(&inlets) {
+            // SAFETY: a failed submission waits for the queue, and otherwise the fence is waited for below.
+            unsafe { input.stage(inlet) }?;
+        }
         let staging = routing + start.elapsed();
         let [harmless, rest] =
             timing.map_or(recording.parts.each_ref().map(Vec::as_slice), |timing| [&[], &timing.parts]);
@@ -230,5 +238,7 @@ fn ports(Compiled { schedule, context, .. }: &Compiled, sizes: &Bindings) -> Res
 /// Copies each buffer to its partner, once all earlier work is done.
 fn copy_all<'a>(recorder: &mut Recorder<'_>, copies: impl Iterator<Item = [&'a Buffer; 2]>) {
     recorder.full_barrier();
-    copies.for_each(|[from, to]| recorder.copy((from, 0), (to, 0), from.len()));
+    for [from, to] in copies {
+        recorder.copy((from, 0), (to, 0), from.len());
+    }
 }

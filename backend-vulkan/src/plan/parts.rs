@@ -36,7 +36,9 @@ pub(super) fn cut(
     limits: &Limits,
     workgroups: impl Fn(usize) -> usize,
 ) -> Vec<Part> {
-    let (budget, mut parts, mut spent) = (PART_FLOPS * limits.cores as u64, Vec::new(), 0u64);
+    let budget = PART_FLOPS * limits.cores as u64;
+    let mut parts = Vec::new();
+    let mut spent = 0u64;
     for step in range {
         let Stretch { cost: (flops, bytes), launches } = &steps[step];
         let cost = if launches.is_empty() { 0 } else { flops.saturating_add(bytes.saturating_mul(FLOPS_A_BYTE)) };
@@ -66,7 +68,8 @@ mod tests {
     fn parts_stay_within_their_budget() {
         let limits = Limits { cores: 10, ..crate::tests::VULKAN.context.device.adapter.limits };
         let costs = [3, 4, 5, 15, 1, 1].into_iter().enumerate();
-        let steps = Vec::from_iter(costs.map(|(i, cost)| Stretch { cost: (cost * PART_FLOPS, 0), launches: i..i + 1 }));
+        let steps: Vec<_> =
+            costs.map(|(i, cost)| Stretch { cost: (cost * PART_FLOPS, 0), launches: i..i + 1 }).collect();
         let parts = cut(&steps, 0..6, &limits, |_| 600);
         let slice = |row| Part::Slice { step: 3, launch: 3, columns: 300, row };
         assert_eq!(parts, [Part::Whole(0..2), Part::Whole(2..3), slice(0), slice(1), Part::Whole(4..6)]);

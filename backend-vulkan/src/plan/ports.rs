@@ -116,7 +116,8 @@ impl Staging {
     fn new(device: &Arc<Device>, target: &Buffer) -> Result<Self, Error> {
         let buffer = Buffer::recycled(device, target.len(), Location::Host)?;
         let piece = |start: usize| {
-            let (mut commands, len) = (Commands::new(device)?, PIECE_BYTES.min(target.len() - start));
+            let mut commands = Commands::new(device)?;
+            let len = PIECE_BYTES.min(target.len() - start);
             commands.record(|recorder| recorder.copy((&buffer, start), (target, start), len))?;
             Ok(commands)
         };
@@ -182,7 +183,8 @@ impl Output {
 
     /// The result, once the run has ended.
     pub(super) fn deliver(&self, context: &Arc<Context>, outlet: Outlet) -> Result<Data, Fault> {
-        let (dtype, shape) = (self.dtype, self.shape.clone());
+        let dtype = self.dtype;
+        let shape = self.shape.clone();
         Ok(match outlet.staged {
             None => Resident { context: context.clone(), buffer: outlet.buffer, dtype, shape }.into(),
             Some(number) if number < MOST_LENT && self.bytes >= LEAST_LENT_BYTES => {

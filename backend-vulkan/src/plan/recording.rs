@@ -86,9 +86,12 @@ pub(super) struct Recording {
 
 impl Recording {
     pub(super) fn new(compiled: &Compiled, kinds: &Kinds, addresses: &Addresses<'_>, links: Vec<Link>) -> Result<Self> {
-        let (device, mut launches, mut steps) = (&compiled.context.device, Vec::new(), Vec::new());
+        let device = &compiled.context.device;
+        let mut launches = Vec::new();
+        let mut steps = Vec::new();
         for (step, kind) in kinds.of_steps(compiled).enumerate() {
-            let (place, start) = (|region| addresses.of(compiled, &links, step, Slot::of(region)), launches.len());
+            let place = |region| addresses.of(compiled, &links, step, Slot::of(region));
+            let start = launches.len();
             launches.extend(kind.launches.iter().map(|launch| launch.moved(place)));
             steps.push(Stretch { cost: kind.cost, launches: start..launches.len() });
         }
@@ -127,10 +130,9 @@ impl Recording {
     pub(super) fn adjust(&mut self, compiled: &Compiled, kinds: &Kinds) {
         for (step, kind) in self.steps.iter_mut().zip(kinds.of_steps(compiled)).filter(|(_, kind)| kind.varies) {
             step.cost = kind.cost;
-            step.launches
-                .clone()
-                .zip(&kind.launches)
-                .for_each(|(number, launch)| self.dispatches.adjust(number, launch));
+            for (number, launch) in step.launches.clone().zip(&kind.launches) {
+                self.dispatches.adjust(number, launch);
+            }
         }
     }
 }

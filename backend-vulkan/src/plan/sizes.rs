@@ -37,8 +37,10 @@ impl<'a> Sizes<'a> {
     }
 
     pub(super) fn layout(&self, operand: &Operand) -> Result<Layout> {
-        let mut sizes = operand.shape.iter().chain(&operand.strides).chain([&operand.offset]);
-        sizes.try_for_each(|size| self.value(size).map(drop))?;
+        let sizes = operand.shape.iter().chain(&operand.strides).chain([&operand.offset]);
+        for size in sizes {
+            self.value(size).map(drop)?;
+        }
         operand.bind(self.bindings)
     }
 

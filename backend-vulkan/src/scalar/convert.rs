@@ -38,7 +38,8 @@ pub(crate) fn cast(scope: &Scope, value: Value, from: DType, to: DType) -> Value
     if to == DType::Bool {
         is_true::expand::<From>(scope, value.into()).read_value(scope)
     } else if from.is_float() && to.is_integer() {
-        let (least, most) = (Number::lowest(to).to_f64() as f32, Number::highest(to).to_f64());
+        let least = Number::lowest(to).to_f64() as f32;
+        let most = Number::highest(to).to_f64();
         saturate::expand::<From, To>(scope, value.into(), least, (most + 1.0) as f32).read_value(scope)
     } else {
         cast_value(scope, value, To::__expand_as_type(scope))
@@ -75,7 +76,8 @@ fn is_true<T: Numeric>(value: T) -> u32 {
 /// `beyond` is the power of two just above the greatest integer.
 #[cube]
 fn saturate<F: Float, I: Int>(value: F, #[comptime] least: f32, #[comptime] beyond: f32) -> I {
-    let (low, high) = (value <= F::new(least), value >= F::new(beyond));
+    let low = value <= F::new(least);
+    let high = value >= F::new(beyond);
     let inside = I::cast_from(select(low || high || is_nan::<F>(value), F::from_int(0), value));
     select(low, I::min_value(), select(high, I::max_value(), inside))
 }

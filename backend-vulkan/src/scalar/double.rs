@@ -16,7 +16,8 @@ const ATANH: &[f64] = &over_odd_numbers::<11>(2.0, 3);
 const ATAN: &[f64] = &over_odd_numbers::<21>(1.0, 1);
 
 const fn over_odd_numbers<const N: usize>(numerator: f64, first: usize) -> [f64; N] {
-    let (mut terms, mut i) = ([0.0; N], 0);
+    let mut terms = [0.0; N];
+    let mut i = 0;
     while i < N {
         terms[i] = numerator / (first + 2 * i) as f64;
         i += 1;
@@ -26,7 +27,9 @@ const fn over_odd_numbers<const N: usize>(numerator: f64, first: usize) -> [f64;
 
 /// Taylor's series of `erf(x) / x` in `x²`.
 const ERF_NEAR: &[f64] = &{
-    let (mut terms, mut factor, mut i) = ([0.0; 18], FRAC_2_SQRT_PI, 0);
+    let mut terms = [0.0; 18];
+    let mut factor = FRAC_2_SQRT_PI;
+    let mut i = 0;
     while i < terms.len() {
         terms[i] = factor / (2 * i + 1) as f64;
         i += 1;
@@ -92,7 +95,8 @@ fn with_sign(magnitude: f64, sign: f64) -> f64 {
 #[cube]
 pub(super) fn round(x: f64) -> f64 {
     let below = x.abs().floor();
-    let (rest, is_odd) = (x.abs() - below, (below * 0.5f64).floor() * 2.0f64 < below);
+    let rest = x.abs() - below;
+    let is_odd = (below * 0.5f64).floor() * 2.0f64 < below;
     with_sign(below + select(rest > 0.5f64 || (rest >= 0.5f64 && is_odd), 1.0f64, 0.0f64), x)
 }
 
@@ -158,7 +162,9 @@ fn split(x: f64) -> (f64, f64) {
 pub(super) fn finite_power(base: f64, y: f64) -> f64 {
     let (exponent, f) = split(base);
     let y = clamp(y, -1e19f64, 1e19f64);
-    let (s, y_high, f_high) = (f / (2.0f64 + f), shortened(y), shortened(f));
+    let s = f / (2.0f64 + f);
+    let y_high = shortened(y);
+    let f_high = shortened(f);
     let s_high = shortened(s);
     let s_low = fma(-s_high, f - f_high, fma(-s_high, f_high, fma(s_high, -2.0f64, f))) / (2.0f64 + f);
     let tail = fma(s * s * s, polynomial::<f64>(s * s, ATANH), 2.0f64 * s_low);
@@ -218,7 +224,8 @@ pub(super) fn erf(x: f64) -> f64 {
 #[cube]
 pub(super) fn atan(x: f64) -> f64 {
     let size = x.abs();
-    let (large, medium) = (size > comptime![SQRT_2 + 1.0], size > comptime![SQRT_2 - 1.0]);
+    let large = size > comptime![SQRT_2 + 1.0];
+    let medium = size > comptime![SQRT_2 - 1.0];
     let rest = select(large, -1.0f64 / size, select(medium, (size - 1.0f64) / (size + 1.0f64), size));
     let start = select(large, FRAC_PI_2, select(medium, FRAC_PI_4, 0.0f64));
     with_sign(fma(rest, polynomial::<f64>(-rest * rest, ATAN), start), x)

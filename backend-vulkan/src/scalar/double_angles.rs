@@ -62,7 +62,8 @@ const WORDS: u32 = 6;
 
 /// Taylor's series of `(x − sin x) / x³` in `x²`.
 const SINE: &[f64] = &{
-    let (mut terms, mut i) = ([1.0 / 6.0; 10], 1);
+    let mut terms = [1.0 / 6.0; 10];
+    let mut i = 1;
     while i < terms.len() {
         terms[i] = -terms[i - 1] / ((2 * i + 2) * (2 * i + 3)) as f64;
         i += 1;
@@ -86,9 +87,11 @@ fn table_word(number: u32) -> u32 {
 #[cube]
 fn reduce_large(x: f64, #[comptime] quarters: u32) -> f64 {
     let high = u32::reinterpret(high_word(x));
-    let (upper, lower) = ((high & 0x000f_ffffu32) | 0x0010_0000u32, low_word(x));
+    let upper = (high & 0x000f_ffffu32) | 0x0010_0000u32;
+    let lower = low_word(x);
     let start = ((high >> 20) & 0x7ffu32) - 1012;
-    let (first, shift) = (start / 32, start % 32);
+    let first = start / 32;
+    let shift = start % 32;
     let mut next = table_word(first + WORDS);
     let mut carry_low = 0u32;
     let mut carry_high = 0u32;
@@ -122,7 +125,8 @@ fn reduce_large(x: f64, #[comptime] quarters: u32) -> f64 {
 #[cube]
 #[allow(clippy::needless_range_loop, reason = "cubecl unrolls only ranges")]
 fn shifted_sine(x: f64, #[comptime] quarters: u32) -> f64 {
-    let (size, shift) = (x.abs(), comptime![f64::from(quarters) / 2.0].runtime());
+    let size = x.abs();
+    let shift = comptime![f64::from(quarters) / 2.0].runtime();
     let turns = (min(size, LARGE) * FRAC_1_PI + shift + 0.5f64).floor();
     let mut angle = size;
     #[unroll]

@@ -67,11 +67,14 @@ pub(crate) fn divide(a: f32, b: f32) -> f32 {
         comptime![2f32.powi(-32)],
         select(b.abs() < 1e-19f32, comptime![2f32.powi(32)], 1.0f32),
     );
-    let (dividend, divisor) = (a * factor, b * factor);
+    let dividend = a * factor;
+    let divisor = b * factor;
     let rough = dividend / divisor;
     // Vulkan lets `fma` round twice, so the residual is made of exact products.
-    let (rough_high, divisor_high) = (shortened(rough), shortened(divisor));
-    let (rough_low, divisor_low) = (rough - rough_high, divisor - divisor_high);
+    let rough_high = shortened(rough);
+    let divisor_high = shortened(divisor);
+    let rough_low = rough - rough_high;
+    let divisor_low = divisor - divisor_high;
     let leading = fma(-rough_high, divisor_low, fma(-rough_high, divisor_high, dividend));
     let correction = fma(-rough_low, divisor_low, fma(-rough_low, divisor_high, leading)) / divisor;
     select(correction.abs() < rough.abs() * 1e-5f32, rough + correction, rough)

@@ -164,7 +164,9 @@ fn float_binary<F: Float>(a: F, b: F, #[comptime] op: BinaryOp) -> F {
 /// C's `pow`.
 #[cube]
 fn pow<F: Float>(x: F, y: F, #[comptime] dtype: DType) -> F {
-    let (zero, one, base) = (F::from_int(0), F::from_int(1), F::cast_from(x.abs()));
+    let zero = F::from_int(0);
+    let one = F::from_int(1);
+    let base = F::cast_from(x.abs());
     let whole = y.floor() == y;
     let mut size = one;
     if whole && (y > zero) && (y <= F::from_int(8)) {
@@ -189,7 +191,8 @@ fn pow<F: Float>(x: F, y: F, #[comptime] dtype: DType) -> F {
 /// C's `fmod`, by long division, which is exact where Vulkan's `a - b·trunc(a / b)` is not.
 #[cube]
 fn remainder<F: Float>(a: F, b: F) -> F {
-    let (zero, two) = (F::from_int(0), F::from_int(2));
+    let zero = F::from_int(0);
+    let two = F::from_int(2);
     let unit = F::cast_from(b.abs());
     let mut rest = F::cast_from(a.abs());
     if (unit > zero) && !is_infinite::<F>(a) {
@@ -245,7 +248,8 @@ fn quotient<I: Int>(a: I, b: I) -> I {
 
 #[cube]
 fn integer_power<I: Int>(base: I, exponent: I) -> I {
-    let (zero, one) = (I::from_int(0), I::from_int(1));
+    let zero = I::from_int(0);
+    let one = I::from_int(1);
     let negative = exponent < zero;
     let mut power = select(negative && (base != one) && !is_minus_one::<I>(base), zero, one);
     let mut bits = select(negative, exponent & one, exponent);

@@ -155,8 +155,10 @@ fn quotient<F: Float>(a: F, b: F, #[comptime] is_double: bool) -> F {
 
 #[cube]
 fn emulated_binary<F: Float>(a: F, b: F, #[comptime] op: BinaryOp, #[comptime] is_double: bool) -> F {
-    let (a_is_tiny, b_is_tiny) = (is_below::<F>(a, LIFT, is_double), is_below::<F>(b, LIFT, is_double));
-    let (left, right) = (comparable::<F>(a, b, is_double), comparable::<F>(b, a, is_double));
+    let a_is_tiny = is_below::<F>(a, LIFT, is_double);
+    let b_is_tiny = is_below::<F>(b, LIFT, is_double);
+    let left = comparable::<F>(a, b, is_double);
+    let right = comparable::<F>(b, a, is_double);
     match op {
         BinaryOp::Add | BinaryOp::Sub => {
             let sum = if comptime![op == BinaryOp::Add] { left + right } else { left + -right };

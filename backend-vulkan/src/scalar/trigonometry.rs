@@ -9,7 +9,8 @@ use super::elementary::{polynomial, with_sign};
 
 /// The bits of 2/π, after one word for its integer part.
 const TWO_OVER_PI: [u32; 8] = {
-    let (mut words, mut i) = ([0; 8], 0);
+    let mut words = [0; 8];
+    let mut i = 0;
     while i < words.len() {
         words[i] = ONE_OVER_PI[i + 1] << 1 | ONE_OVER_PI[i + 2] >> 31;
         i += 1;
@@ -37,7 +38,8 @@ fn table_word(first: u32, #[comptime] offset: usize) -> u32 {
 /// 32 bits of 2/π, from `offset` words after bit number `start`.
 #[cube]
 fn table_bits(start: u32, #[comptime] offset: usize) -> u32 {
-    let (first, shift) = (start / 32, start % 32);
+    let first = start / 32;
+    let shift = start % 32;
     (table_word(first, offset) << shift) | (table_word(first, comptime![offset + 1]) >> 1 >> (31 - shift))
 }
 
@@ -48,7 +50,8 @@ fn reduce(x: f32) -> (u32, f32) {
     let bits = u32::reinterpret(x.abs());
     let mantissa = (bits & 0x007f_ffffu32) | 0x0080_0000u32;
     let start = max(bits >> 23, 120u32) - 120;
-    let (middle, lowest) = (table_bits(start, 1usize), mantissa.mul_hi(table_bits(start, 2usize)));
+    let middle = table_bits(start, 1usize);
+    let lowest = mantissa.mul_hi(table_bits(start, 2usize));
     let low = mantissa * middle + lowest;
     let high = mantissa * table_bits(start, 0usize) + mantissa.mul_hi(middle) + u32::cast_from(low < lowest);
     let quarters = (high + 0x2000_0000u32) >> 30;
@@ -81,7 +84,8 @@ pub(super) fn cos(x: f32) -> f32 {
 #[cube]
 pub(super) fn atan(x: f32) -> f32 {
     let size = x.abs();
-    let (large, medium) = (size > comptime![SQRT_2 + 1.0], size > comptime![SQRT_2 - 1.0]);
+    let large = size > comptime![SQRT_2 + 1.0];
+    let medium = size > comptime![SQRT_2 - 1.0];
     let rest = select(large, -1.0f32 / size, select(medium, (size - 1.0f32) / (size + 1.0f32), size));
     let start = select(large, FRAC_PI_2, select(medium, FRAC_PI_4, 0.0f32));
     with_sign(fma(rest, polynomial::<f32>(rest * rest, ATAN), start), x)

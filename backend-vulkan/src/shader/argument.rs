@@ -79,7 +79,9 @@ impl Argument for usize {
 impl<T: Argument> Argument for Vec<T> {
     fn collect(&self, into: &mut Arguments) {
         into.specialise(&self.len());
-        self.iter().for_each(|item| item.collect(into));
+        for item in self.iter() {
+            item.collect(into);
+        }
     }
 
     fn declare(&self, builder: &mut KernelBuilder) -> Vec<T::ExpandType> {
@@ -90,7 +92,9 @@ impl<T: Argument> Argument for Vec<T> {
 impl<T: Argument> Argument for Sequence<T> {
     fn collect(&self, into: &mut Arguments) {
         into.specialise(&self.len());
-        self.iter().for_each(|item| item.collect(into));
+        for item in self.iter() {
+            item.collect(into);
+        }
     }
 
     fn declare(&self, builder: &mut KernelBuilder) -> SequenceExpand<T> {

@@ -68,7 +68,9 @@ impl Pipelines {
             let spawn = |_| std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work).ok();
             let workers: Vec<_> = (0..threads).filter_map(spawn).collect();
             // A worker that panicked or never started leaves its entry empty, which is reported below.
-            workers.into_iter().for_each(|worker| drop(worker.join()));
+            for worker in workers {
+                drop(worker.join());
+            }
         });
 
         let stopped = |kernel| Error::Compile { kernel, reason: "the compiler stopped".into() };

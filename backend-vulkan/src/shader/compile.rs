@@ -18,7 +18,8 @@ use crate::error::{Error, Result};
 /// Both the SPIR-V and what the driver makes of it come from `cache` if they are there, and go there if not.
 #[allow(unsafe_code)]
 pub(super) fn pipeline(device: &Arc<Device>, launch: &Launch, cache: &Cache) -> Result<Pipeline> {
-    let (key, started) = (key(&device.adapter, launch), Instant::now());
+    let key = key(&device.adapter, launch);
+    let started = Instant::now();
     let cache = if launch.is_cached { cache } else { &Cache::disabled() };
     let failed = |reason| Error::Compile { kernel: launch.name, reason };
     let cached = cache.get(Kind::Kernel, &key).map(|bytes| bytemuck::pod_collect_to_vec(&bytes));
@@ -29,7 +30,8 @@ pub(super) fn pipeline(device: &Arc<Device>, launch: &Launch, cache: &Cache) -> 
     if device.adapter.instance.validates {
         validate(&code).map_err(|error| failed(format!("spirv-val: {error}")))?;
     }
-    let (generated, kept) = (started.elapsed(), cache.get(Kind::Pipelines, &key).unwrap_or_default());
+    let generated = started.elapsed();
+    let kept = cache.get(Kind::Pipelines, &key).unwrap_or_default();
     // SAFETY: the code comes from cubecl's compiler, for types that the device supports. The cache gives only what
     // was put there, intact, under a key that holds the device and the driver.
     let (pipeline, to_keep) = unsafe { Pipeline::new(device, &code, launch.subgroups, &kept) }?;

@@ -48,7 +48,8 @@ impl<K: Kernel> Source for K {
         if features.float16 {
             use_native_halves(&builder);
         }
-        let (this, report) = (self.declare(&mut builder), report.map(|report| report.declare(&mut builder)));
+        let this = self.declare(&mut builder);
+        let report = report.map(|report| report.declare(&mut builder));
         K::expand(&builder, &this);
         report.inspect(|report| report_exhaustion::expand(&builder, report));
         builder.build()
@@ -101,7 +102,9 @@ impl Launch {
     /// The same work in other memory.
     pub(crate) fn moved(&self, place: impl Fn(Region) -> Region) -> Self {
         let mut launch = self.clone();
-        launch.arguments.regions.iter_mut().for_each(|(region, _)| *region = place(*region));
+        for (region, _) in launch.arguments.regions.iter_mut() {
+            *region = place(*region);
+        }
         launch
     }
 

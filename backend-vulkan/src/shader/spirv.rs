@@ -108,8 +108,10 @@ impl Module {
     /// them, this gives each a variable of its own.
     pub(super) fn separate_built_ins(&mut self) -> Option<()> {
         let Some(at) = self.position(MEMBER_DECORATE, |o| o[2..] == [BUILT_IN, SUBGROUP_ID]) else { return Some(()) };
-        let (block, mut at) = (self.body[at].operands[0], self.position(VARIABLE, |o| o[2] == INPUT)?);
-        let (old, types) = (self.body.remove(at).operands[1], self.definition(TYPE_STRUCT, block)?.split_off(1));
+        let block = self.body[at].operands[0];
+        let mut at = self.position(VARIABLE, |o| o[2] == INPUT)?;
+        let old = self.body.remove(at).operands[1];
+        let types = self.definition(TYPE_STRUCT, block)?.split_off(1);
         let mut variables = Vec::new();
         for member in types {
             let [pointer, variable] = [self.new_id(), self.new_id()];
@@ -139,7 +141,9 @@ impl Module {
         let pointers: Vec<_> = self.all(TYPE_POINTER).filter(|o| o[1] == WORKGROUP).map(|o| (o[0], o[2])).collect();
         for &(outer, inner) in pointers.iter().filter(|(_, target)| pointers.iter().any(|(id, _)| id == target)) {
             self.body.retain(|i| i.opcode != TYPE_POINTER || i.operands[0] != outer);
-            self.all(VARIABLE).filter(|o| o[0] == outer).for_each(|o| o[0] = inner);
+            for o in self.all(VARIABLE).filter(|o| o[0] == outer) {
+                o[0] = inner;
+            }
         }
     }
 
@@ -147,7 +151,8 @@ impl Module {
     /// puts the array in the address's place, so that a size costs no trip to memory and, on most GPUs, no register.
     pub(super) fn inline_scalars(&mut self) -> Option<()> {
         let variable = self.all(VARIABLE).find(|o| matches!(o[2], UNIFORM | PUSH_CONSTANT))?;
-        let (block_pointer, class) = (variable[0], variable[2]);
+        let block_pointer = variable[0];
+        let class = variable[2];
         let block = self.definition(TYPE_POINTER, block_pointer)?[2];
         let address = *self.definition(TYPE_STRUCT, block)?.last()?;
         let info = self.definition(TYPE_POINTER, address)?[2];
@@ -162,7 +167,8 @@ impl Module {
         self.body.insert(field_pointer, Instruction { opcode: TYPE_POINTER, operands });
 
         let load = self.body.remove(self.position(LOAD, |o| o[0] == address)?).operands;
-        let (loaded, field) = (load[1], load[2]);
+        let loaded = load[1];
+        let field = load[2];
         for chain in self.all(IN_BOUNDS_ACCESS_CHAIN).filter(|o| o[2] == loaded) {
             *chain = vec![word_pointer, chain[1], field, chain[4]];
         }
@@ -199,13 +205,17 @@ impl Module {
     }
 
     fn use_glsl_memory_model(&mut self) {
-        self.all(MEMORY_MODEL).for_each(|o| o[1] = GLSL_MEMORY_MODEL);
+        for o in self.all(MEMORY_MODEL) {
+            o[1] = GLSL_MEMORY_MODEL;
+        }
         self.body.retain(|i| i.opcode != CAPABILITY || i.operands[0] != VULKAN_MEMORY_MODEL_CAPABILITY);
     }
 
     /// cubecl's `round` leaves it to the driver which way a half goes.
     pub(super) fn round_to_even(&mut self) {
-        self.all(EXT_INST).filter(|o| o[3] == GLSL_ROUND).for_each(|o| o[3] = GLSL_ROUND_EVEN);
+        for o in self.all(EXT_INST).filter(|o| o[3] == GLSL_ROUND) {
+            o[3] = GLSL_ROUND_EVEN;
+        }
     }
 
     /// Forbids the driver to optimise as if there were no NaN, infinity or negative zero among floats of `bits`.
@@ -238,7 +248,7 @@ impl Module {
         };
         let decoration =
             |i: &Instruction| Instruction { opcode: DECORATE, operands: vec![i.operands[1], NO_CONTRACTION] };
-        let decorations = Vec::from_iter(self.body.iter().filter(is_arithmetic).map(decoration));
+        let decorations: Vec<_> = self.body.iter().filter(is_arithmetic).map(decoration).collect();
         // Every kernel has decorations, and they all stand together.
         let at = self.body.iter().position(|i| matches!(i.opcode, DECORATE | MEMBER_DECORATE)).unwrap_or(0);
         self.body.splice(at..at, decorations);

@@ -16,7 +16,8 @@ const LAYERS: usize = 6;
 /// Equal layers, each of which attends to a cache and adds a row to it.
 fn decoder() -> Result<Graph> {
     let g = Builder::new();
-    let (past, tokens) = (g.symbol("past"), g.symbol("tokens"));
+    let past = g.symbol("past");
+    let tokens = g.symbol("tokens");
     let mut x = g.input("x", DType::F32, shape![1, tokens.clone(), 16])?;
     for layer in 0..LAYERS {
         let weights = noise(&[LAYERS, 16, 16]);
@@ -39,7 +40,7 @@ fn a_cache_grows_steadily_and_by_jumps() {
             let past = (0..LAYERS).map(|layer| (format!("past.{layer}"), noise(&[1, 2, 16])));
             stream.run(past.chain([("x".into(), noise(&[1, tokens, 16]))])).unwrap()["y"].to_host().unwrap()
         };
-        Vec::from_iter([1; 22].into_iter().chain([2, 1, 1, 1, 1, 1]).map(step))
+        [1; 22].into_iter().chain([2, 1, 1, 1, 1, 1]).map(step).collect::<Vec<_>>()
     };
     for (got, expected) in decode(Arc::new(VULKAN.clone())).iter().zip(decode(Arc::new(Reference))) {
         let mut pairs = got.scalars().zip(expected.scalars());
@@ -59,7 +60,9 @@ fn a_growing_cache_is_neither_recorded_nor_compiled_for_again() {
     let vulkan = disguised(TILES, |_| {});
     let session = Session::new(decoder().unwrap(), [Arc::new(vulkan.clone()) as _], Options::default()).unwrap();
     let work_after = |lengths: std::ops::Range<usize>| {
-        lengths.for_each(|past| drop(step(&session, past)));
+        for past in lengths {
+            drop(step(&session, past));
+        }
         (vulkan.context.recordings.lock().len(), vulkan.context.pipelines.len())
     };
     assert_eq!(work_after(2..10), work_after(10..200));
@@ -89,13 +92,15 @@ fn a_product_of_one_row_takes_in_the_norm_or_the_gate_before_it() {
         let graph = graph_of(&x, |[x]| {
             let hidden = normalised(x, is_centered)?.matmul(x.builder().constant(noise(&[depth, 64])))?;
             let halves = hidden.reshape([2, 32])?;
-            let (gate, up) = (halves.slice(0, 0, 1, 1)?, halves.slice(0, 1, 1, 1)?);
+            let gate = halves.slice(0, 0, 1, 1)?;
+            let up = halves.slice(0, 1, 1, 1)?;
             ((gate.unary(UnaryOp::Sigmoid)? * gate)? * up)?.matmul(x.builder().constant(noise(&[32, 8])))
         });
         suite.check(&graph, &[x.to_vec()]).unwrap();
         assert_eq!(super::stats(&vulkan, &graph).dispatches, Some(2));
     }
-    let (x, codes) = ([noise(&[1, 80])], Tensor::from_fn(DType::U8, [12, 5, 8], |i| (i * 37 % 256) as i64).unwrap());
+    let x = [noise(&[1, 80])];
+    let codes = Tensor::from_fn(DType::U8, [12, 5, 8], |i| (i * 37 % 256) as i64).unwrap();
     let graph = graph_of(&x, |[x]| {
         normalised(x, false)?.matmul_packed(x.builder().constant(codes), 4, x.builder().constant(noise(&[12, 5])), None)
     });
@@ -112,7 +117,9 @@ fn one_plan_takes_tensors_from_anywhere() {
     let run = |x: Data, keep: &[&str]| session.run_keeping([("x", x)], keep).unwrap()["y"].clone();
     let one = run(all(0.0).into(), &["y"]);
     let two = run(one.clone(), &["y"]);
-    let (three, again, ten) = (run(two.clone(), &[]), run(one.clone(), &[]), run(all(9.0).into(), &[]));
+    let three = run(two.clone(), &[]);
+    let again = run(one.clone(), &[]);
+    let ten = run(all(9.0).into(), &[]);
     assert_eq!([one, two, three, again, ten].map(|y| y.to_host().unwrap()), [1.0, 2.0, 3.0, 2.0, 10.0].map(all));
 }
 

@@ -37,11 +37,13 @@ fn serve(vulkan: &Vulkan, cache: &Cache, session: &mut Option<Session>) -> Resul
 
 #[test]
 fn a_session_survives_running_out_of_memory_at_any_call() {
-    let (faults, folder) = (FAULTS.lock(), tempfile::tempdir().unwrap());
+    let faults = FAULTS.lock();
+    let folder = tempfile::tempdir().unwrap();
     let cache = Cache::at(folder.path());
     let codes = [vk::Result::ERROR_OUT_OF_DEVICE_MEMORY, vk::Result::ERROR_OUT_OF_HOST_MEMORY];
     for first in 0.. {
-        let (vulkan, mut session) = (open(&faults), None);
+        let vulkan = open(&faults);
+        let mut session = None;
         // Nothing is free from then on, since a single failure would only be tried again.
         let (outcome, has_failed) =
             faults.during(codes[first % 2], first..usize::MAX, || serve(&vulkan, &cache, &mut session));
@@ -58,10 +60,12 @@ fn a_session_survives_running_out_of_memory_at_any_call() {
 
 #[test]
 fn a_lost_device_stays_lost_and_can_be_opened_again() {
-    let (faults, folder) = (FAULTS.lock(), tempfile::tempdir().unwrap());
+    let faults = FAULTS.lock();
+    let folder = tempfile::tempdir().unwrap();
     let cache = Cache::at(folder.path());
     for call in 0.. {
-        let (vulkan, mut session) = (open(&faults), None);
+        let vulkan = open(&faults);
+        let mut session = None;
         let (outcome, has_failed) =
             faults.during(vk::Result::ERROR_DEVICE_LOST, call..call + 1, || serve(&vulkan, &cache, &mut session));
         if !has_failed {

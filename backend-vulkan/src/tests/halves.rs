@@ -55,7 +55,9 @@ fn every_matrix_tile_multiplies_and_convolves() {
     for (number, &tile) in VULKAN.context.matrix_tiles.iter().enumerate().step_by(if is_software() { 3 } else { 1 }) {
         let mut vulkan = disguised(TILES, |adapter| adapter.limits.cores = 1);
         Arc::get_mut(&mut vulkan.context).unwrap().matrix_tiles = vec![tile];
-        let (rows, columns, depth) = (tile.height() + 1, tile.width() + 8, 3 * tile.depth() + 8 * (number % 3));
+        let rows = tile.height() + 1;
+        let columns = tile.width() + 8;
+        let depth = 3 * tile.depth() + 8 * (number % 3);
         let operands = [eighths(&[2, rows, depth]), eighths(&[columns])];
         let aligned = error(&vulkan, operands, |[a, bias]| {
             (a.abs()?.matmul(a.builder().constant(eighths(&[depth, columns])))? + bias)?.relu()
@@ -79,7 +81,8 @@ fn every_rectangle_of_pixels_convolves() {
         let context = Arc::get_mut(&mut vulkan.context).unwrap();
         (context.matrix_tiles, context.halo_tiles) = (vec![tile], vec![tile]);
         // Two images and two groups, and no size but the channels is whole tiles.
-        let ([height, width], channels) = (Halo { tile, taps: [3, 2] }.pixels(), 2 * tile.depth());
+        let [height, width] = Halo { tile, taps: [3, 2] }.pixels();
+        let channels = 2 * tile.depth();
         let halves = |shape: &[usize]| eighths(shape).cast(DType::F16).unwrap();
         let inputs = [halves(&[2, height + 1, width + 3, 2 * channels])];
         let graph = graph_of(&inputs, |[x]| {

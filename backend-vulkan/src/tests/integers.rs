@@ -43,8 +43,8 @@ fn device(has_units: bool) -> Vulkan {
 #[test]
 fn bytes_multiply_exactly_with_matrix_units_and_without() {
     for vulkan in [device(true), device(false)] {
-        let (names, has_units) =
-            (ways(&vulkan, 1, large(DType::I16, &[1030, 12])), !vulkan.context.matrix_tiles.is_empty());
+        let names = ways(&vulkan, 1, large(DType::I16, &[1030, 12]));
+        let has_units = !vulkan.context.matrix_tiles.is_empty();
         assert!(!names.is_empty() && names.iter().all(|name| name.contains("matrices") == has_units), "{names:?}");
         let windows = [Window::new(3).padded(1, 1), Window::new(3).strided(2).padded(1, 1)];
         check(&vulkan, [large(DType::U8, &[2, 68, 5, 7])], |[x]| {

@@ -29,7 +29,8 @@ fn long_rows() {
 #[test]
 fn a_long_kernel_is_cut_over_submissions() {
     let vulkan = disguised(TILES, |adapter| adapter.limits.cores = 1);
-    let (a, b) = (Tensor::from_fn(DType::F32, [1100, 1000], |i| (i / 1000) as f64).unwrap(), Tensor::scalar(1.0f32));
+    let a = Tensor::from_fn(DType::F32, [1100, 1000], |i| (i / 1000) as f64).unwrap();
+    let b = Tensor::scalar(1.0f32);
     let product = eval(&vulkan, [&a, &b], |[a, b]| a.matmul(b.broadcast_to([1000, 1000])?)).unwrap();
     assert!(product.values::<f32>().unwrap().iter().copied().eq((0..1_100_000).map(|i| (i / 1000 * 1000) as f32)));
     assert!(vulkan.context.recordings.lock()[0] > 1);

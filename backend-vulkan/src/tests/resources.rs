@@ -49,7 +49,8 @@ fn what_is_too_large_is_an_error_that_the_device_survives() {
 #[test]
 fn outputs_that_are_held_stay_as_they_were_and_pin_bounded_memory() {
     let _no_faults = FAULTS.lock();
-    let (vulkan, len) = (disguised(TILES, |_| {}), 100_000);
+    let vulkan = disguised(TILES, |_| {});
+    let len = 100_000;
     let session = session(&vulkan, graph_of(&[noise(&[len])], |[x]| x + 1.0));
     let run = |i: usize| session.run([("0", Tensor::vector(vec![i as f32; len]))]).unwrap().into_vec().remove(0);
     let mut held: Vec<Tensor> = (0..5).map(run).collect();
@@ -102,14 +103,16 @@ fn a_new_size_of_the_same_kind_compiles_nothing() {
 
 #[test]
 fn kernels_from_the_disk_cache_give_the_same_results() {
-    let (folder, x) = (tempfile::tempdir().unwrap(), [noise(&[9, 12])]);
+    let folder = tempfile::tempdir().unwrap();
+    let x = [noise(&[9, 12])];
     let cache = Cache::at(folder.path());
     let process = || {
         let graph = graph_of(&x, |[x]| x.matmul(x.transpose(0, 1)?)?.softmax(-1));
         let outputs = session_with(&disguised(TILES, |_| {}), graph, cache.clone()).run([("0", &x[0])]).unwrap();
         (outputs.into_vec(), cache.usage())
     };
-    let (cold, warm) = (process(), process());
+    let cold = process();
+    let warm = process();
     assert!(cold.1.iter().any(|usage| usage.entries > 0));
     assert_eq!(cold, warm);
 }

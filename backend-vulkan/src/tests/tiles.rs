@@ -18,7 +18,9 @@ fn every_tile_multiplies_and_convolves() {
     for &tile in TILES {
         assert!(tile.fits(&VULKAN.context.device.adapter.limits), "{tile:?} cannot be tested here");
         let vulkan = disguised(&[tile], |adapter| adapter.limits.cores = 1);
-        let (rows, columns, depth) = (tile.height() + 1, 4 * tile.width() + 4, 2 * tile.depth + 4);
+        let rows = tile.height() + 1;
+        let columns = 4 * tile.width() + 4;
+        let depth = 2 * tile.depth + 4;
         let operands = [noise(&[2, rows, depth]), noise(&[2, depth, columns]), noise(&[columns])];
         check(&vulkan, operands, |[a, b, bias]| (a.matmul(b)? + bias)?.relu());
 

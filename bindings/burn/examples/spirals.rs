@@ -52,7 +52,8 @@ fn batch<B: Backend>(size: usize, device: &B::Device) -> (Tensor<B, 2>, Tensor<B
 fn main() -> anyhow::Result<()> {
     let device: FerruleDevice = std::env::args().nth(1).as_deref().unwrap_or("auto").parse()?;
     Training::seed(&device, 1);
-    let (mut model, mut optimizer) = (Classifier::<Training>::new(&device), AdamConfig::new().init());
+    let mut model = Classifier::<Training>::new(&device);
+    let mut optimizer = AdamConfig::new().init();
     let criterion = CrossEntropyLossConfig::new().init(&device);
     for step in 1..=STEPS {
         let (points, labels) = batch(256, &device);

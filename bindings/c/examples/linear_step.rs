@@ -13,8 +13,10 @@ fn main() -> Result<()> {
     let path = std::env::args_os().nth(1).context("usage: linear_step FILE.ferrule")?;
 
     let g = Builder::new();
-    let (w, b) = (g.input("w", DType::F32, shape![3])?, g.input("b", DType::F32, shape![])?);
-    let (x, y) = (g.input("X", DType::F32, shape![1, 3])?, g.input("y", DType::F32, shape![1])?);
+    let w = g.input("w", DType::F32, shape![3])?;
+    let b = g.input("b", DType::F32, shape![])?;
+    let x = g.input("X", DType::F32, shape![1, 3])?;
+    let y = g.input("y", DType::F32, shape![1])?;
     let error = ((x.matmul(w)? + b)? - y)?;
     let loss = (error * error)?.mean(&[0])?;
     let slopes = gradients(loss, None, &[w, b])?;

@@ -68,7 +68,8 @@ pub unsafe extern "C" fn ferrule_buffer_create(
                 items(data.cast::<u8>(), bytes, "data")?,
             )
         };
-        let (device, dtype) = (Device::get(device)?, dtype(element)?);
+        let device = Device::get(device)?;
+        let dtype = dtype(element)?;
         let shape: Option<Shape> = sizes.iter().map(|&size| usize::try_from(size).ok()).collect();
         let shape = shape.ok_or_else(|| Failure::argument(format!("the shape {sizes:?} has a negative size")))?;
         let needed = Tensor::bytes_needed(dtype, &shape)?;
@@ -88,8 +89,10 @@ pub unsafe extern "C" fn ferrule_buffer_create(
 pub unsafe extern "C" fn ferrule_buffer_describe(buffer: *const Buffer, info: *mut BufferInfo) -> Status {
     guard(|| {
         // SAFETY: the header's rule for pointers.
-        let (info, buffer) = (unsafe { slot(info, BufferInfo::default(), "info") }?, Buffer::get(buffer)?);
-        let (element, shape) = (Type::of(buffer.data.dtype())?, &buffer.shape);
+        let info = unsafe { slot(info, BufferInfo::default(), "info") }?;
+        let buffer = Buffer::get(buffer)?;
+        let element = Type::of(buffer.data.dtype())?;
+        let shape = &buffer.shape;
         *info = BufferInfo { element, rank: shape.len(), shape: shape.as_ptr(), bytes: buffer.bytes()? };
         Ok(())
     })
@@ -100,8 +103,11 @@ pub unsafe extern "C" fn ferrule_buffer_describe(buffer: *const Buffer, info: *m
 pub unsafe extern "C" fn ferrule_buffer_read(buffer: *const Buffer, data: *mut c_void, bytes: usize) -> Status {
     guard(|| {
         // SAFETY: the header's rule for pointers.
-        let (data, buffer) = (unsafe { slots(data.cast::<u8>(), bytes, "data") }?, Buffer::get(buffer)?);
-        let (dtype, shape, own) = (buffer.data.dtype(), buffer.data.shape(), buffer.bytes()?);
+        let data = unsafe { slots(data.cast::<u8>(), bytes, "data") }?;
+        let buffer = Buffer::get(buffer)?;
+        let dtype = buffer.data.dtype();
+        let shape = buffer.data.shape();
+        let own = buffer.bytes()?;
         if own != bytes {
             return Err(Failure::argument(format!(
                 "the buffer is {dtype} {shape}, which has {own} bytes, not {bytes}"

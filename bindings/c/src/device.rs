@@ -65,7 +65,7 @@ pub unsafe extern "C" fn ferrule_devices(infos: *mut DeviceInfo, capacity: usize
     guard(|| {
         // SAFETY: the header's rule for pointers.
         let (count, infos) = unsafe { (slot(count, 0, "count")?, slots(infos, capacity, "infos")?) };
-        let devices = Vec::from_iter(ferrule_api::devices().into_iter().flatten());
+        let devices: Vec<_> = ferrule_api::devices().into_iter().flatten().collect();
         for (info, (device, memory)) in infos.iter_mut().zip(&devices) {
             info.write(DeviceInfo::new(device, *memory));
         }

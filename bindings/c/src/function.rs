@@ -69,13 +69,16 @@ impl Declared {
 impl Function {
     fn new(compiled: ferrule_api::Session) -> Result<Self> {
         let declare = |ports: &[graph::Port]| ports.iter().map(Declared::new).collect::<Result<Vec<_>>>();
-        let (mut inputs, outputs) = (declare(&compiled.signature().inputs)?, declare(&compiled.signature().outputs)?);
+        let mut inputs = declare(&compiled.signature().inputs)?;
+        let outputs = declare(&compiled.signature().outputs)?;
         inputs.sort_by_key(|input| input.port.optional);
         Ok(Self { compiled, inputs, outputs })
     }
 
     fn call(&self, inputs: &[*mut Buffer], results: usize) -> Result<Vec<Option<Buffer>>> {
-        let (takes, gives, given) = (self.inputs.len(), self.outputs.len(), inputs.len());
+        let takes = self.inputs.len();
+        let gives = self.outputs.len();
+        let given = inputs.len();
         if given > takes || results != gives {
             let message = format!("the function has {takes} inputs and {gives} outputs, not {given} and {results}");
             return Err(Failure::argument(message));
@@ -86,7 +89,7 @@ impl Function {
             Ok(buffer) => Ok((&port.name, buffer.data.clone())),
             Err(Failure(status, message)) => Err(Failure(status, format!("input {:?}: {message}", port.name))),
         });
-        let names = Vec::from_iter(self.outputs.iter().map(|output| output.port.name.as_str()));
+        let names: Vec<_> = self.outputs.iter().map(|output| output.port.name.as_str()).collect();
         let outputs = self.compiled.run_keeping(arguments.collect::<Result<Vec<_>>>()?, &names)?;
         Ok(names.iter().map(|name| outputs.get(name).cloned().map(Buffer::new)).collect())
     }
@@ -103,7 +106,8 @@ pub unsafe extern "C" fn ferrule_function_find(
     guard(|| {
         // SAFETY: the header's rule for pointers.
         let (function, name) = unsafe { (slot(function, null_mut(), "function")?, text(name, "name")?) };
-        let (session, source) = (Session::get(session)?, Module::get(module)?.functions.function(name)?);
+        let session = Session::get(session)?;
+        let source = Module::get(module)?.functions.function(name)?;
         let compiled = ferrule_api::Session::new(source, session.backends.clone(), session.options.clone());
         *function = Function::new(compiled.map_err(Failure::of_model)?)?.into_handle();
         Ok(())
@@ -186,9 +190,11 @@ pub unsafe extern "C" fn ferrule_function_call_watched(
     guard(|| {
         // SAFETY: the header's rule for pointers.
         let outputs = unsafe { slots(outputs, output_count, "outputs") }?;
-        let outputs = Vec::from_iter(outputs.iter_mut().map(|output| output.write(null_mut())));
+        let outputs: Vec<_> = outputs.iter_mut().map(|output| output.write(null_mut())).collect();
         // SAFETY: likewise.
-        let (function, inputs) = (Function::get(function)?, unsafe { items(inputs, input_count, "inputs") }?);
+        let function = Function::get(function)?;
+        // SAFETY: the caller promises that `inputs` points to `input_count` handles.
+        let inputs = unsafe { items(inputs, input_count, "inputs") }?;
         let call = || function.call(inputs, output_count);
         let results = Interrupt::optional(interrupt)?.map_or_else(call, |interrupt| interrupt.watch(call))?;
         for (output, result) in outputs.into_iter().zip(results) {

@@ -27,9 +27,12 @@ pub(crate) trait Object: Any + Send + Sync + Sized {
     /// The object, which outlives its handle for as long as the caller keeps it.
     fn get(handle: *const Self) -> Result<Arc<Self>> {
         let object = LIVE.lock().get(&handle.addr()).cloned();
-        object.and_then(|object| object.downcast().ok()).ok_or_else(|| match handle.is_null() {
-            true => Failure::argument(format!("the {} is null", Self::KIND)),
-            false => Failure::argument(format!("the handle is no {}, or has been released", Self::KIND)),
+        object.and_then(|object| object.downcast().ok()).ok_or_else(|| {
+            if handle.is_null() {
+                Failure::argument(format!("the {} is null", Self::KIND))
+            } else {
+                Failure::argument(format!("the handle is no {}, or has been released", Self::KIND))
+            }
         })
     }
 

@@ -42,9 +42,10 @@ pub unsafe extern "C" fn ferrule_module_from_file(path: *const c_char, module: *
     guard(|| {
         // SAFETY: the header's rule for pointers.
         let (module, path) = unsafe { (slot(module, null_mut(), "module")?, text(path, "path")?) };
-        let loaded = match is_module(path) {
-            true => Module::from(module::Module::open(path).map_err(Failure::of_model)?),
-            false => Model::load(path).map_err(Failure::of_model)?.into(),
+        let loaded = if is_module(path) {
+            Module::from(module::Module::open(path).map_err(Failure::of_model)?)
+        } else {
+            Model::load(path).map_err(Failure::of_model)?.into()
         };
         *module = loaded.into_handle();
         Ok(())
@@ -62,9 +63,10 @@ pub unsafe extern "C" fn ferrule_module_from_memory(
         // SAFETY: the header's rule for pointers.
         let (module, data) = unsafe { (slot(module, null_mut(), "module")?, items(data.cast::<u8>(), bytes, "data")?) };
         let copy = HostBuffer::copy_of(data)?;
-        let loaded = match starts_a_module(&copy) {
-            true => Module::from(module::Module::from_bytes(copy).map_err(Failure::of_model)?),
-            false => Model::from_bytes(copy).map_err(Failure::of_model)?.into(),
+        let loaded = if starts_a_module(&copy) {
+            Module::from(module::Module::from_bytes(copy).map_err(Failure::of_model)?)
+        } else {
+            Model::from_bytes(copy).map_err(Failure::of_model)?.into()
         };
         *module = loaded.into_handle();
         Ok(())

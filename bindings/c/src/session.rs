@@ -44,7 +44,8 @@ pub unsafe extern "C" fn ferrule_session_create(
     guard(|| {
         // SAFETY: the header's rule for pointers.
         let session = unsafe { slot(session, null_mut(), "session") }?;
-        let (backends, mut options) = (Device::get(device)?.0.clone(), Options::default());
+        let backends = Device::get(device)?.0.clone();
+        let mut options = Options::default();
         if flags & !(Flag::Strict as u32 | Flag::Half as u32 | Flag::Tune as u32) != 0 {
             return Err(Failure::argument(format!("the flags {flags:#x} hold one that is unknown")));
         }
@@ -71,7 +72,8 @@ pub unsafe extern "C" fn ferrule_session_with_limits(
 ) -> Status {
     guard(|| {
         // SAFETY: the header's rule for pointers.
-        let (limited, session) = (unsafe { slot(limited, null_mut(), "limited") }?, Session::get(session)?);
+        let limited = unsafe { slot(limited, null_mut(), "limited") }?;
+        let session = Session::get(session)?;
         let mut options = session.options.clone();
         options.budget = (budget_bytes > 0).then(|| Budget::new(budget_bytes));
         options.timeout = timeout(timeout_ms);

@@ -43,14 +43,16 @@ fn module_bytes() -> Vec<u8> {
     g.output("total", (x * x).unwrap().sum(&[0, 1]).unwrap()).unwrap();
     module.insert("square", g.finish());
     let g = Builder::new();
-    let (table, index) = (g.input("table", DType::F32, shape![1, 2]), g.input("index", DType::I32, shape![]));
+    let table = g.input("table", DType::F32, shape![1, 2]);
+    let index = g.input("index", DType::I32, shape![]);
     g.output("item", table.unwrap().gather(1, index.unwrap()).unwrap()).unwrap();
     module.insert("pick", g.finish());
     module.to_bytes().unwrap()
 }
 
 fn upload(device: *const Device, shape: &[i64], values: &[f32]) -> *mut Buffer {
-    let (data, bytes) = (values.as_ptr().cast(), size_of_val(values));
+    let data = values.as_ptr().cast();
+    let bytes = size_of_val(values);
     made(|out| unsafe { ferrule_buffer_create(device, F32, shape.as_ptr(), shape.len(), data, bytes, out) })
 }
 
@@ -101,7 +103,9 @@ impl Handles {
     /// Makes each call that takes a handle.
     fn use_all(&self, judge: impl Fn(Status)) {
         let Self { device, session, module, function, x } = *self;
-        let (mut count, mut values, mut outputs) = (0, [0.0f32; 2], [null_mut(); 2]);
+        let mut count = 0;
+        let mut values = [0.0f32; 2];
+        let mut outputs = [null_mut(); 2];
         unsafe {
             judge(ferrule_device_describe(device, &mut std::mem::zeroed()));
             judge(ferrule_session_create(device, 0, &mut null_mut()));
@@ -117,7 +121,9 @@ impl Handles {
             judge(ferrule_buffer_describe(x, &mut BufferInfo::default()));
             judge(ferrule_buffer_read(x, values.as_mut_ptr().cast(), 8));
         }
-        (0..5).for_each(|kind| judge(self.release(kind)));
+        for kind in 0..5 {
+            judge(self.release(kind));
+        }
     }
 }
 
@@ -142,7 +148,8 @@ fn a_handle_of_another_kind_is_refused_and_lives_on() {
 /// Releases the five handles in each of the numbered orders, and uses what is left after each.
 fn release_in_orders(device: &CStr, orders: impl Iterator<Item = usize>) {
     for mut order in orders {
-        let (handles, mut live) = (Handles::new(device), Vec::from_iter(0..5));
+        let handles = Handles::new(device);
+        let mut live: Vec<_> = (0..5).collect();
         let result = square(handles.function, handles.x);
         while !live.is_empty() {
             let choices = live.len();
@@ -174,7 +181,8 @@ fn handles_are_released_in_any_order_on_vulkan() {
 #[test]
 #[cfg(feature = "vulkan")]
 fn buffers_cross_between_the_cpu_and_functions_on_vulkan() {
-    let (cpu, gpu) = (Handles::new(c"cpu"), Handles::new(c"vulkan"));
+    let cpu = Handles::new(c"cpu");
+    let gpu = Handles::new(c"vulkan");
     assert_eq!(read(square(cpu.function, square(gpu.function, cpu.x))), [16.0, 81.0]);
     assert_eq!(read(square(gpu.function, upload(gpu.device, &[0, 2], &[]))), [0.0; 0]);
 }
@@ -186,7 +194,8 @@ fn a_module_lists_its_functions_and_a_function_its_ports() {
     let names = (0..count).map(|index| string(made(|out| unsafe { ferrule_module_name(module, index, out) })));
     assert_eq!(Vec::from_iter(names), ["pick", "square"]);
 
-    let (mut inputs, mut outputs) = (0, 0);
+    let mut inputs = 0;
+    let mut outputs = 0;
     ok(unsafe { ferrule_function_counts(function, &mut inputs, &mut outputs) });
     assert_eq!((inputs, outputs), (1, 2));
     let x = made(|out| unsafe { ferrule_function_input(function, 0, out) });
@@ -209,8 +218,9 @@ fn devices_are_counted_and_listed() {
 #[cfg(feature = "onnx")]
 fn an_onnx_model_is_the_function_main_from_a_file_and_from_memory() {
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../assets/upscaler.onnx");
-    let (Handles { device, session, .. }, bytes) = (Handles::new(c"cpu"), std::fs::read(path).unwrap());
-    let pixels = Vec::from_iter((0..12).map(|i| i as f32 / 12.0));
+    let Handles { device, session, .. } = Handles::new(c"cpu");
+    let bytes = std::fs::read(path).unwrap();
+    let pixels: Vec<_> = (0..12).map(|i| i as f32 / 12.0).collect();
     let image = ferrule_api::Tensor::new([1, 3, 2, 2], pixels.clone()).unwrap();
     let expected = ferrule_api::Model::load(path).unwrap().session("cpu").unwrap().run([("image", image)]).unwrap();
 
@@ -228,11 +238,13 @@ fn an_onnx_model_is_the_function_main_from_a_file_and_from_memory() {
 
 #[test]
 fn bad_models_and_names_are_errors() {
-    let (Handles { device, session, module, .. }, bytes) = (Handles::new(c"cpu"), module_bytes());
+    let Handles { device, session, module, .. } = Handles::new(c"cpu");
+    let bytes = module_bytes();
     let folder = tempfile::tempdir().unwrap();
     let cut = folder.path().join("cut.ferrule");
     std::fs::write(&cut, &bytes[..bytes.len() / 2]).unwrap();
-    let (cut, mut new) = (CString::new(cut.to_str().unwrap()).unwrap(), module);
+    let cut = CString::new(cut.to_str().unwrap()).unwrap();
+    let mut new = module;
     unsafe {
         fails(ferrule_module_from_file(cut.as_ptr(), &mut new), Status::Model, "cut.ferrule");
         assert!(new.is_null());
@@ -253,7 +265,8 @@ fn bad_models_and_names_are_errors() {
 
 #[test]
 fn bad_buffers_are_errors() {
-    let (Handles { device, x, .. }, mut values) = (Handles::new(c"cpu"), [0.0f32; 4]);
+    let Handles { device, x, .. } = Handles::new(c"cpu");
+    let mut values = [0.0f32; 4];
     let cases: [(i32, &[i64], usize, &str); 6] = [
         (8, &[4], 16, "8 is no element type"),
         (Type::Unknown as i32, &[4], 16, "0 is no element type"),
@@ -263,7 +276,8 @@ fn bad_buffers_are_errors() {
         (F32, &[4], usize::MAX, "impossible length"),
     ];
     for (element, shape, bytes, phrase) in cases {
-        let (sizes, data) = (shape.as_ptr(), values.as_ptr().cast());
+        let sizes = shape.as_ptr();
+        let data = values.as_ptr().cast();
         let status =
             unsafe { ferrule_buffer_create(device, element, sizes, shape.len(), data, bytes, &mut null_mut()) };
         fails(status, Status::Argument, phrase);
@@ -301,7 +315,8 @@ fn a_bad_call_gives_no_outputs_and_spoils_nothing() {
 #[test]
 fn threads_share_handles_but_not_messages() {
     let Handles { device, function, .. } = Handles::new(c"cpu");
-    let (device, function) = (device.addr(), function.addr());
+    let device = device.addr();
+    let function = function.addr();
     fails(ferrule_module_release(null_mut()), Status::Argument, "module");
     let caller = move |rows: usize| {
         assert_eq!(string(ferrule_message()), "");
@@ -325,7 +340,8 @@ fn limits_have_statuses_of_their_own() {
     let session = made(|out| unsafe { ferrule_session_create(device, 0, out) });
     let limited = made(|out| unsafe { ferrule_session_with_limits(session, 100_000, 600_000, shutdown, out) });
     let square = made(|out| unsafe { ferrule_function_find(limited, module, c"square".as_ptr(), out) });
-    let (small, large) = (upload(device, &[1, 2], &[2.0, 3.0]), upload(device, &[20_000, 2], &[0.0; 40_000]));
+    let small = upload(device, &[1, 2], &[2.0, 3.0]);
+    let large = upload(device, &[20_000, 2], &[0.0; 40_000]);
     let call = |interrupt: *const Interrupt, input: *mut Buffer| unsafe {
         ferrule_function_call_watched(square, interrupt, &input, 1, [null_mut(); 2].as_mut_ptr(), 2)
     };

@@ -61,16 +61,18 @@ pub(crate) fn borrow(value: &Bound<'_, PyAny>, declared: impl FnOnce() -> Option
     let elements = std::ptr::slice_from_raw_parts(start.cast_const().cast(), array.len() * descr.itemsize());
     let bytes = Bytes::from_owner(Lent { _array: array.clone().unbind(), elements });
     // NumPy gives each element a byte of its own.
-    let tensor = match dtype.bits() < 8 {
-        true => Tensor::from_bytes(DType::U8, array.shape(), bytes).and_then(|codes| Tensor::from_codes(dtype, &codes)),
-        false => Tensor::from_bytes(dtype, array.shape(), bytes),
+    let tensor = if dtype.bits() < 8 {
+        Tensor::from_bytes(DType::U8, array.shape(), bytes).and_then(|codes| Tensor::from_codes(dtype, &codes))
+    } else {
+        Tensor::from_bytes(dtype, array.shape(), bytes)
     };
     tensor.map_err(errors::of_call)
 }
 
 /// The tensor in memory that nothing else has, which is a copy only if need be.
 pub(crate) fn owned(tensor: Tensor) -> graph::Result<Tensor> {
-    let (dtype, shape) = (tensor.dtype(), tensor.shape().clone());
+    let dtype = tensor.dtype();
+    let shape = tensor.shape().clone();
     Ok(Tensor::from_bytes(dtype, shape, writable(tensor)?)?)
 }
 
@@ -88,15 +90,19 @@ struct Memory {
 /// A writable array, which takes over the tensor's memory unless something else shares that.
 pub(crate) fn to_array(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
     let descr = types::to_numpy(py, tensor.dtype())?.clone();
-    let mut sizes = Vec::from_iter(tensor.shape().iter().map(|&size| size as npy_intp));
+    let mut sizes: Vec<_> = tensor.shape().iter().map(|&size| size as npy_intp).collect();
     let tensor = if tensor.dtype().bits() < 8 { tensor.codes().map_err(errors::of_call)? } else { tensor };
     let mut bytes = writable(tensor).map_err(errors::of_call)?;
-    let (start, memory) = (bytes.as_mut_ptr(), Bound::new(py, Memory { _bytes: bytes })?);
+    let start = bytes.as_mut_ptr();
+    let memory = Bound::new(py, Memory { _bytes: bytes })?;
     // SAFETY: `start` has the elements of a dense array of this type and shape, and only the array will touch them. It
     // takes over the references to `descr` and to `memory`, which keeps them alive.
     unsafe {
         let class = npyffi::get_type_object(py, NpyTypes::PyArray_Type);
-        let (descr, rank, sizes, none) = (descr.into_dtype_ptr(), sizes.len() as _, sizes.as_mut_ptr(), null_mut());
+        let descr = descr.into_dtype_ptr();
+        let rank = sizes.len() as _;
+        let sizes = sizes.as_mut_ptr();
+        let none = null_mut();
         let array = PY_ARRAY_API.PyArray_NewFromDescr(
             py,
             class,

@@ -75,7 +75,9 @@ pub(crate) struct Split {
 impl From<runtime::Split> for Split {
     fn from(split: runtime::Split) -> Self {
         let mut operators = BTreeMap::new();
-        split.nodes.iter().for_each(|node| *operators.entry(node.operator().into()).or_default() += 1);
+        for node in split.nodes.iter() {
+            *operators.entry(node.operator().into()).or_default() += 1;
+        }
         let kernels = split.kernels.into_iter().map(|kernel| kernel.name).collect();
         Self { device: split.device.id, is_fallback: split.is_fallback, operators, kernels }
     }

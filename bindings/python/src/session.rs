@@ -42,7 +42,8 @@ impl Drop for Session {
 impl Session {
     #[new]
     fn new(py: Python<'_>, settings: Settings) -> PyResult<Self> {
-        let (options, backends) = (settings.options()?, py.detach(|| settings.backends())?);
+        let options = settings.options()?;
+        let backends = py.detach(|| settings.backends())?;
         interruptible(py, errors::of_model, || {
             let model = settings.model()?;
             let compiled = ferrule_api::Session::new(Insulated(model.clone()), backends, options)?;
@@ -61,14 +62,17 @@ impl Session {
         timeout: Option<f64>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         self.check_process()?;
-        let (py, ports, inputs) = (feeds.py(), &self.compiled.signature().outputs, self.inputs(feeds)?);
-        let wanted: Vec<&Port> = match names.is_empty() {
-            true => ports.iter().collect(),
-            false => names.iter().map(|name| self.output(name)).collect::<PyResult<_>>()?,
+        let py = feeds.py();
+        let ports = &self.compiled.signature().outputs;
+        let inputs = self.inputs(feeds)?;
+        let wanted: Vec<&Port> = if names.is_empty() {
+            ports.iter().collect()
+        } else {
+            names.iter().map(|name| self.output(name)).collect::<PyResult<_>>()?
         };
         // What nobody wants need not come to the host.
         let unwanted = ports.iter().filter(|port| !names.is_empty() && !port.sequence && !has(&names, &port.name));
-        let staying = Vec::from_iter(keep.iter().map(|name| &**name).chain(unwanted.map(|port| &*port.name)));
+        let staying: Vec<_> = keep.iter().map(|name| &**name).chain(unwanted.map(|port| &*port.name)).collect();
         let deadline = timeout.map(interrupt::timeout).transpose()?.map(ferrule_api::Interrupt::after);
         let interrupts = [deadline, cancel.map(|cancel| cancel.get().0.clone())];
         let results = interruptible(py, errors::of_call, || {
@@ -82,9 +86,10 @@ impl Session {
                 Data::Host(tensor) if !has(&keep, &port.name) => arrays::to_array(py, tensor),
                 kept => Value::new(kept)?.into_bound_py_any(py),
             };
-            match port.sequence && !(port.optional && tensors.is_empty()) {
-                true => tensors.into_iter().map(one).collect::<PyResult<Vec<_>>>()?.into_bound_py_any(py),
-                false => tensors.pop().map(one).transpose()?.into_bound_py_any(py),
+            if port.sequence && !(port.optional && tensors.is_empty()) {
+                tensors.into_iter().map(one).collect::<PyResult<Vec<_>>>()?.into_bound_py_any(py)
+            } else {
+                tensors.pop().map(one).transpose()?.into_bound_py_any(py)
             }
         };
         wanted.iter().zip(results).map(object).collect()
@@ -151,7 +156,7 @@ impl Session {
     fn output(&self, name: &str) -> PyResult<&Port> {
         let ports = &self.compiled.signature().outputs;
         ports.iter().find(|port| port.name == name).ok_or_else(|| {
-            let known = Vec::from_iter(ports.iter().map(|port| &port.name));
+            let known: Vec<_> = ports.iter().map(|port| &port.name).collect();
             InputError::new_err(format!("the model has no output {name:?}; its outputs are {known:?}"))
         })
     }

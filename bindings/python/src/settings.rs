@@ -74,7 +74,7 @@ impl Settings {
 
 fn choose<T: Copy>(setting: &str, given: &str, choices: &[(&str, T)]) -> PyResult<T> {
     choices.iter().find(|(name, _)| *name == given).map(|(_, choice)| *choice).ok_or_else(|| {
-        let names = Vec::from_iter(choices.iter().map(|(name, _)| name));
+        let names: Vec<_> = choices.iter().map(|(name, _)| name).collect();
         InputError::new_err(format!("{setting} must be one of {names:?}, not {given:?}"))
     })
 }

@@ -30,14 +30,17 @@ pub(crate) struct Flags {
 }
 
 pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
-    let (backends, mut settings) = (flags.device.backends()?, Settings::default());
+    let backends = flags.device.backends()?;
+    let mut settings = Settings::default();
     (settings.options, settings.state) = (flags.device.options(), flags.stream.state.clone());
     (settings.tolerance.atol, settings.tolerance.rtol, settings.tolerance.l2) = (flags.atol, flags.rtol, flags.l2);
 
     let mut statuses = Vec::new();
     for case in flags.folders.iter().flat_map(check::cases) {
         let verdict = check::run(&case, &backends, &settings);
-        let (case, status, message) = (&verdict.case, verdict.status, &verdict.message);
+        let case = &verdict.case;
+        let status = verdict.status;
+        let message = &verdict.message;
         if json {
             text::json(json!({"case": case, "status": status.to_string(), "message": message}))?;
         } else {

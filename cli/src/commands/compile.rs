@@ -49,7 +49,8 @@ pub(crate) fn execute(Flags { output, name, append, model: flags }: &Flags, json
 
     // Reading it back shows now, and not where it is deployed, that the file is sound.
     let written = Model::load_function(output, name)?;
-    let (summary, bytes) = (written.summary(), written.file_bytes());
+    let summary = written.summary();
+    let bytes = written.file_bytes();
     if json {
         text::json(json!({
             "output": output.to_string_lossy(),
@@ -60,8 +61,8 @@ pub(crate) fn execute(Flags { output, name, append, model: flags }: &Flags, json
             "tunings": summary.tunings,
         }))?;
     } else {
-        let (variants, tunings) =
-            (text::count(summary.variants, "variant"), text::count(summary.tunings, "tuning result"));
+        let variants = text::count(summary.variants, "variant");
+        let tunings = text::count(summary.tunings, "tuning result");
         say!("wrote {} ({}): function {name:?} with {variants} and {tunings}", output.display(), text::bytes(bytes));
     }
     Ok(())

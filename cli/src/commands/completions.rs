@@ -17,9 +17,10 @@ pub(crate) fn execute(&Flags { shell }: &Flags, json: bool) -> Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut crate::Arguments::command(), "ferrule", &mut script);
     let script = String::from_utf8(script)?;
-    match json {
-        true => text::json(json!({"shell": shell.to_string(), "script": script}))?,
-        false => say!("{}", script.trim_end()),
+    if json {
+        text::json(json!({"shell": shell.to_string(), "script": script}))?
+    } else {
+        say!("{}", script.trim_end())
     }
     Ok(())
 }

@@ -76,7 +76,8 @@ fn compile(workload: &Workload, flags: &ModelFlags) -> Result<(Session, Report)>
 }
 
 fn print_model(model: &Model) -> Result<()> {
-    let (summary, signature) = (model.summary(), model.signature());
+    let summary = model.summary();
+    let signature = model.signature();
     let (defaults, inputs): (Vec<Port>, Vec<Port>) = signature.inputs.into_iter().partition(|port| port.optional);
     for (title, ports) in [("Inputs", inputs), ("Outputs", signature.outputs), ("Inputs with defaults", defaults)] {
         if !ports.is_empty() {
@@ -138,7 +139,8 @@ fn print_kernels(report: &Report) -> Result<()> {
 }
 
 fn model_json(model: &Model) -> Value {
-    let (summary, signature) = (model.summary(), model.signature());
+    let summary = model.summary();
+    let signature = model.signature();
     json!({
         "inputs": signature.inputs.iter().map(port_json).collect::<Value>(),
         "outputs": signature.outputs.iter().map(port_json).collect::<Value>(),

@@ -37,7 +37,7 @@ pub(crate) fn execute(Flags { cluster, model: flags }: &Flags, json: bool) -> Re
         if json {
             print_json(&forecast, &cluster)?;
         } else {
-            let shapes = Vec::from_iter(inputs.iter().map(|(name, tensor)| (name.clone(), tensor.shape().clone())));
+            let shapes: Vec<_> = inputs.iter().map(|(name, tensor)| (name.clone(), tensor.shape().clone())).collect();
             text::section(format_args!("Predicted for {}:", text::named_shapes(&shapes)))?;
             print_forecast(&forecast)?;
         }
@@ -51,7 +51,8 @@ fn read(path: &Path) -> Result<Cluster> {
 
 fn print_cluster(cluster: &Cluster) -> Result<()> {
     let link = |Link { gbps, latency_us, .. }: Link| format!("{gbps:.1} GB/s after {latency_us:.0} µs");
-    let (count, device) = (text::count(cluster.devices.len(), "device"), &cluster.alone);
+    let count = text::count(cluster.devices.len(), "device");
+    let device = &cluster.alone;
     if !cluster.is_measured {
         say!("A prediction from a description, with nothing measured: {count}, {} in a node", cluster.devices_per_node);
         say!("  each: {} GFLOP/s, {} GB/s, {} GiB {}", device.gflops, device.gbps, device.memory_gib, device.name);
@@ -74,10 +75,11 @@ fn rows_a_second(forecast: &Forecast, estimate: &Estimate) -> f64 {
 fn print_forecast(forecast: &Forecast) -> Result<()> {
     let speed = |own: &Estimate| forecast.estimates[0].latency.div_duration_f64(own.latency);
     let row = |own: &Estimate| {
-        let mut memory = Vec::from_iter(own.memory_bytes.iter().map(|&bytes| text::bytes(bytes)));
+        let mut memory: Vec<_> = own.memory_bytes.iter().map(|&bytes| text::bytes(bytes)).collect();
         memory.dedup();
         let memory = text::abridged(memory.into_iter(), 4) + if own.fits { "" } else { " (too much)" };
-        let (rate, speed) = (format!("{:.1}", rows_a_second(forecast, own)), format!("{:.2}×", speed(own)));
+        let rate = format!("{:.1}", rows_a_second(forecast, own));
+        let speed = format!("{:.2}×", speed(own));
         let traffic = text::bytes(own.traffic_bytes);
         [own.mesh.to_string(), ms(own.latency), rate, speed, own.micro_batches.to_string(), traffic, memory]
     };

@@ -35,7 +35,8 @@ pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
     if !json {
         print_setting(&bench, flags)?;
     }
-    let (mut results, mut breakdowns) = (Vec::<Measured>::new(), Vec::new());
+    let mut results = Vec::<Measured>::new();
+    let mut breakdowns = Vec::new();
     for inputs in &bench.workload.input_sets {
         let measured = bench.measure(inputs)?;
         let breakdown = measure::breakdown(&bench.session, inputs)?;
@@ -70,7 +71,8 @@ pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
 }
 
 fn print_setting(bench: &Bench<'_>, flags: &Flags) -> Result<()> {
-    let (backend, model) = (&bench.session.backends()[0], &bench.workload.model);
+    let backend = &bench.session.backends()[0];
+    let model = &bench.workload.model;
     let [size, weights] = [model.file_bytes(), model.summary().weight_bytes].map(text::bytes);
     devices::describe(&backend.device(), backend.memory())?;
     text::section(format_args!("Model {}", flags.bench.model.model.display()))?;
@@ -98,7 +100,8 @@ fn print_kernels(breakdown: &Breakdown, top: Option<usize>) -> Result<()> {
     kernels.sort_by_key(|(_, kernel)| Reverse(kernel.time));
     let rows = kernels.iter().take(top.unwrap_or(usize::MAX)).map(|(step, timed)| {
         let [gflops, gbps] = [timed.gflops(), timed.gbps()].map(|rate| format!("{rate:.1}"));
-        let (name, nodes) = (timed.kernel.name.clone(), text::nodes(&timed.kernel.origins));
+        let name = timed.kernel.name.clone();
+        let nodes = text::nodes(&timed.kernel.origins);
         [step.to_string(), ms(timed.time), share(timed.time), gflops, gbps, timed.device.clone(), name, nodes]
     });
     text::headed_table(

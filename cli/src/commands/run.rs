@@ -31,7 +31,8 @@ pub(crate) fn execute(Flags { output, model: flags }: &Flags, json: bool) -> Res
         workload.model.check_output(path)?;
     }
     let (session, _) = workload.compile(&flags.device)?;
-    let (mut stream, mut steps) = (Stream::new(&session, &flags.stream.state)?, workload.input_sets.into_iter());
+    let mut stream = Stream::new(&session, &flags.stream.state)?;
+    let mut steps = workload.input_sets.into_iter();
     let first = stream.run(inputs::with_initial_state(&stream, steps.next().unwrap_or_default())?)?;
     let outputs = steps.try_fold(first, |_, inputs| stream.run(inputs))?.to_host()?;
     remark_on_fallbacks(&session.report().unwrap_or_default());
@@ -53,7 +54,8 @@ pub(crate) fn execute(Flags { output, model: flags }: &Flags, json: bool) -> Res
 /// The least, the mean and the greatest of the elements that are not NaN, and how many are.
 fn statistics(tensor: &Tensor) -> ([f64; 3], usize) {
     let numbers = tensor.scalars().map(|value| value.to_f64()).filter(|value| !value.is_nan());
-    let (min, max) = (numbers.clone().fold(f64::NAN, f64::min), numbers.clone().fold(f64::NAN, f64::max));
+    let min = numbers.clone().fold(f64::NAN, f64::min);
+    let max = numbers.clone().fold(f64::NAN, f64::max);
     let count = numbers.clone().count();
     ([min, numbers.sum::<f64>() / count as f64, max], tensor.len() - count)
 }

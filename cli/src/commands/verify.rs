@@ -37,9 +37,12 @@ pub(crate) fn execute(Flags { output, atol, rtol, model: flags }: &Flags, json: 
     }
     let mut workload = Workload::load(flags)?;
     workload.fill_with_defaults()?;
-    let (backends, options, mut tolerance) = (flags.device.backends()?, flags.device.options(), Tolerance::default());
+    let backends = flags.device.backends()?;
+    let options = flags.device.options();
+    let mut tolerance = Tolerance::default();
     (tolerance.atol, tolerance.rtol) = (*atol, *rtol);
-    let (model, device) = (Arc::new(workload.model), backends[0].device().id);
+    let model = Arc::new(workload.model);
+    let device = backends[0].device().id;
 
     for inputs in &workload.input_sets {
         let result = verify::verify(model.clone(), inputs, &backends, &options, tolerance)?;

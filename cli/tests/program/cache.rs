@@ -26,7 +26,9 @@ fn the_cache_is_shown_and_cleared() {
     assert!(!folder.path("cache").exists());
 
     let cache = Cache::at(folder.path("cache"));
-    [Kind::Kernel, Kind::Tuning].into_iter().for_each(|kind| cache.put(kind, b"key", b"value"));
+    for kind in [Kind::Kernel, Kind::Tuning] {
+        cache.put(kind, b"key", b"value");
+    }
     folder.ferrule("cache").prints(&[folder.path("cache").to_str().unwrap(), "kernels", "of at most 512"]);
     assert_eq!(folder.ferrule("cache --json").json()[0]["kinds"]["tuning"]["entries"], 1);
     folder.ferrule("cache clear").prints(&["removed 2 entries"]);

@@ -16,7 +16,8 @@ fn case(folder: &Folder, name: &str, model: Vec<u8>, expected: &[[f32; 3]]) {
 
 #[test]
 fn every_case_gets_its_own_verdict() {
-    let (folder, right) = (Folder::new(), [0.0, 0.0, 2.0]);
+    let folder = Folder::new();
+    let right = [0.0, 0.0, 2.0];
     case(&folder, "all/a", b"garbage".to_vec(), &[right]);
     case(&folder, "all/b", onnx::unknown_operators(), &[right]);
     case(&folder, "all/c", onnx::unary("Relu"), &[right, [0.0, 0.0, 2.5]]);

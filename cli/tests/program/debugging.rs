@@ -42,7 +42,8 @@ fn a_drawing_has_the_nodes_of_a_kernel_in_one_colour() {
             drawing.lines().filter(|line| line.contains(&format!("label=\"{operator}\\n")) && line.contains(" on cpu"));
         lines.map(|line| line.split_once("fillcolor=").unwrap().1).collect()
     };
-    let (convolutions, activations) = (fills("Conv"), fills("Relu"));
+    let convolutions = fills("Conv");
+    let activations = fills("Relu");
     assert!(activations.len() == 4 && activations[0] != activations[1], "{drawing}");
     // The first convolution also has a kernel that makes the picture channels-last.
     assert!(convolutions[0].ends_with(&activations[0][1..]), "{drawing}");

@@ -84,12 +84,14 @@ impl Hub {
 
 /// Starts a server that gives `respond` the head of each request in lower case, and returns its address.
 fn serve(respond: impl Fn(&str, TcpStream) + Send + Sync + 'static) -> String {
-    let (listener, respond) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(respond));
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let respond = Arc::new(respond);
     let address = format!("http://{}", listener.local_addr().unwrap());
     thread::spawn(move || {
         for stream in listener.incoming().flatten() {
             let lines = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
-            let (head, respond) = (Vec::from_iter(lines).join("\n").to_lowercase(), respond.clone());
+            let head = Vec::from_iter(lines).join("\n").to_lowercase();
+            let respond = respond.clone();
             thread::spawn(move || respond(&head, stream));
         }
     });

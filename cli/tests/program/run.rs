@@ -9,7 +9,8 @@ use crate::{Folder, floats, onnx};
 #[test]
 fn inputs_and_outputs_go_through_every_format() {
     let folder = Folder::new();
-    let (a, b) = (floats(&[1, 2], &[1.0, 2.0]), floats(&[1, 2], &[3.0, -4.0]));
+    let a = floats(&[1, 2], &[1.0, 2.0]);
+    let b = floats(&[1, 2], &[3.0, -4.0]);
     folder.save("a.npy", &[("", a.clone())]);
     folder.save("both.npz", &[("b", b.clone()), ("a", a.clone())]);
     folder.save("both=.safetensors", &[("a", a.clone()), ("b", b.clone())]);
@@ -67,10 +68,13 @@ fn the_demo_upscales(device: &str) {
         .ferrule(&format!("run upscaler.onnx --input lighthouse.png --output large.png --device {device}"))
         .succeeds();
     let read = |name| image::read(folder.path(name), 3, &Normalization::default()).unwrap();
-    let (small, large) = (read("lighthouse.png"), read("large.png"));
+    let small = read("lighthouse.png");
+    let large = read("large.png");
     assert_eq!(*large.shape(), [1, 3, 360, 480]);
-    let (small, large) = (small.to_vec::<f32>().unwrap(), large.to_vec::<f32>().unwrap());
-    let (mut drift, mut steepest) = (0.0, 0.0f32);
+    let small = small.to_vec::<f32>().unwrap();
+    let large = large.to_vec::<f32>().unwrap();
+    let mut drift = 0.0;
+    let mut steepest = 0.0f32;
     for (index, pixel) in small.iter().enumerate() {
         let block = (0..9).map(|k| large[(index / 160 * 3 + k / 3) * 480 + index % 160 * 3 + k % 3]);
         drift += (block.clone().sum::<f32>() / 9.0 - pixel).abs() / small.len() as f32;

@@ -50,7 +50,10 @@ fn transfers_are_counted_and_idle_devices_are_mentioned() {
 fn a_plan_is_measured_or_described() {
     let folder = Folder::new();
     let lines = folder.ferrule(&format!("plan {UPSCALE} --device cpu,cpu --json")).succeeds().json();
-    assert_eq!(Vec::from_iter(lines.iter().map(|line| &line["strategy"])), ["single", "data", "pipeline", "tensor"]);
+    assert_eq!(
+        lines.iter().map(|line| &line["strategy"]).collect::<Vec<_>>(),
+        ["single", "data", "pipeline", "tensor"]
+    );
     assert_eq!(lines.iter().filter(|line| line["best"] == true).count(), 1);
     let auto = folder.ferrule(&format!("run {UPSCALE} --device cpu,cpu --split auto --output y.npy")).succeeds();
     assert!(auto.stderr.contains("the best split is"), "{auto:#?}");
@@ -100,7 +103,8 @@ mod on_mpi {
 
     #[test]
     fn a_rank_that_fails_or_differs_ends_the_run_and_is_named() {
-        let (folder, sound) = (Folder::new(), format!("run {UPSCALE} --split pipeline"));
+        let folder = Folder::new();
+        let sound = format!("run {UPSCALE} --split pipeline");
         let others = [
             ("run upscaler.onnx --shape 3x3x12x11 --split pipeline", "rank 1: its model, inputs or flags differ"),
             ("run upscaler.onnx --shape 3x3x12x10 --split tensor", "rank 1: its model, inputs or flags differ"),

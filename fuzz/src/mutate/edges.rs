@@ -31,7 +31,7 @@ pub(super) fn float(rng: &mut Rng) -> f64 {
 
 /// Gives one of the little-endian `elements` another value, or all of them.
 pub(super) fn overwrite(elements: &mut [u8], width: usize, are_floats: bool, rng: &mut Rng) {
-    let mut elements = Vec::from_iter(elements.chunks_exact_mut(width));
+    let mut elements: Vec<_> = elements.chunks_exact_mut(width).collect();
     let chosen = rng.usize(..elements.len().max(1));
     let mut old = [0; 8];
     elements.get(chosen).inspect(|element| old[..width].copy_from_slice(element));
@@ -41,5 +41,7 @@ pub(super) fn overwrite(elements: &mut [u8], width: usize, are_floats: bool, rng
         _ => integer(i64::from_le_bytes(old), rng).to_le_bytes(),
     };
     let (first, count) = if rng.u8(..4) == 0 { (0, elements.len()) } else { (chosen, 1) };
-    elements.iter_mut().skip(first).take(count).for_each(|element| element.copy_from_slice(&new[..width]));
+    for element in elements.iter_mut().skip(first).take(count) {
+        element.copy_from_slice(&new[..width]);
+    }
 }

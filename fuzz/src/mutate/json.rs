@@ -6,13 +6,14 @@ use serde_json::Value;
 use super::edges;
 
 pub(super) fn mutate(text: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
-    let (mut root, donor): (Value, Value) = (serde_json::from_slice(text).ok()?, serde_json::from_slice(donor).ok()?);
+    let mut root: Value = serde_json::from_slice(text).ok()?;
+    let donor: Value = serde_json::from_slice(donor).ok()?;
     // Sizes are shared by all the nodes that have them, so changing one tends to leave a graph sound.
     let only = ["known", "op", "", ""][rng.usize(..4)];
     let is_wanted = |place: &Place| !place.keys.contains(&"origins") && (only.is_empty() || place.keys.contains(&only));
-    let chosen = rng.choice(Vec::from_iter(places(&root).into_iter().filter(is_wanted)));
+    let chosen = rng.choice(places(&root).into_iter().filter(is_wanted).collect::<Vec<_>>());
     let Place { pointer, keys, .. } = chosen.or_else(|| rng.choice(places(&root)))?;
-    let alike = Vec::from_iter(places(&donor).into_iter().filter(|other| other.keys.last() == keys.last()));
+    let alike: Vec<_> = places(&donor).into_iter().filter(|other| other.keys.last() == keys.last()).collect();
     let alike = rng.choice(alike).map(|other| other.value.clone());
     match (root.pointer_mut(&pointer)?, rng.u8(..4)) {
         (Value::Number(number), _) => *number = edges::integer(number.as_i64().unwrap_or(0), rng).into(),
@@ -22,7 +23,8 @@ pub(super) fn mutate(text: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>
         (Value::Array(items), 1) => items.push(rng.choice(&*items)?.clone()),
         (Value::String(old), 0) => {
             // Every occurrence, so that a whole graph changes its type.
-            let (old, new) = (format!("{old:?}"), alike?.to_string());
+            let old = format!("{old:?}");
+            let new = alike?.to_string();
             return Some(String::from_utf8_lossy(text).replace(&old, &new).into());
         }
         (value, _) => *value = alike?,
@@ -43,11 +45,14 @@ fn places(root: &Value) -> Vec<Place<'_>> {
     while let Some(Place { pointer, keys, value }) = all.get(next) {
         let items = value.as_array().into_iter().flatten().enumerate().map(|(i, item)| (i.to_string(), None, item));
         let fields = value.as_object().into_iter().flatten().map(|(key, item)| (key.clone(), Some(&key[..]), item));
-        let inner = Vec::from_iter(items.chain(fields).map(|(step, key, value)| Place {
-            pointer: format!("{pointer}/{step}"),
-            keys: keys.iter().copied().chain(key).collect(),
-            value,
-        }));
+        let inner: Vec<_> = items
+            .chain(fields)
+            .map(|(step, key, value)| Place {
+                pointer: format!("{pointer}/{step}"),
+                keys: keys.iter().copied().chain(key).collect(),
+                value,
+            })
+            .collect();
         all.extend(inner);
         next += 1;
     }

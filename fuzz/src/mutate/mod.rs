@@ -38,7 +38,8 @@ pub fn onnx(file: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
 
 /// Changes a module's manifest or its weights, and seals it again.
 pub fn module(file: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
-    let ((manifest, weights), (other_manifest, other_weights)) = (sections(file)?, sections(donor)?);
+    let (manifest, weights) = sections(file)?;
+    let (other_manifest, other_weights) = sections(donor)?;
     let (manifest, weights) = match rng.u8(..8) {
         0 => (manifest.into(), safetensors(weights, other_weights, rng)?),
         _ => (json::mutate(manifest, other_manifest, rng)?, weights.into()),
@@ -99,10 +100,12 @@ fn npy(file: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
 }
 
 fn npz(file: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
-    let (mut old, mut new) = (ZipArchive::new(Cursor::new(file)).ok()?, ZipWriter::new(Cursor::new(Vec::new())));
+    let mut old = ZipArchive::new(Cursor::new(file)).ok()?;
+    let mut new = ZipWriter::new(Cursor::new(Vec::new()));
     let method = *rng.choice(&[CompressionMethod::Stored, CompressionMethod::Deflated])?;
     for index in 0..old.len() {
-        let (member, mut content) = (old.by_index(index).ok()?, Vec::new());
+        let member = old.by_index(index).ok()?;
+        let mut content = Vec::new();
         let options = SimpleFileOptions::default().compression_method(method).large_file(rng.bool());
         new.start_file(member.name().ok()?, options).ok()?;
         member.take(1 << 16).read_to_end(&mut content).ok()?;

@@ -7,7 +7,7 @@ use super::edges;
 /// Replaces a number by an edge, or a word by one of the donor's, or repeats or removes a few.
 pub(super) fn mutate(text: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
     let mut tokens = tokens(text);
-    let numbers = Vec::from_iter((0..tokens.len()).filter(|&at| tokens[at][0].is_ascii_digit()));
+    let numbers: Vec<_> = (0..tokens.len()).filter(|&at| tokens[at][0].is_ascii_digit()).collect();
     let start = rng.choice(0..tokens.len())?;
     let run = start..tokens.len().min(start + rng.usize(1..5));
     match (rng.u8(..8), rng.choice(numbers)) {

@@ -19,7 +19,8 @@ const MANY_TYPES: usize = 256;
 impl Builder {
     /// Whether two sizes are equal, assuming that they are if nothing tells. From then on they are one size.
     pub fn assume_equal(&self, a: impl Into<Size>, b: impl Into<Size>) -> bool {
-        let (a, b) = (self.simplest(&a.into()), self.simplest(&b.into()));
+        let a = self.simplest(&a.into());
+        let b = self.simplest(&b.into());
         let equal = self.answer(&a, Relation::Equal, &b);
         if equal && a != b {
             self.equate(&a, &b);
@@ -29,7 +30,8 @@ impl Builder {
 
     /// Whether two sizes differ, assuming that they do if nothing tells.
     pub fn assume_unequal(&self, a: impl Into<Size>, b: impl Into<Size>) -> bool {
-        let (a, b) = (self.simplest(&a.into()), self.simplest(&b.into()));
+        let a = self.simplest(&a.into());
+        let b = self.simplest(&b.into());
         self.answer(&a, Relation::Unequal, &b) || !self.assume_equal(a, b)
     }
 
@@ -75,7 +77,8 @@ impl Builder {
             return Some(a.clone());
         }
         self.assume_equal(a, b).then(|| {
-            let (a, b) = (self.simplest(a), self.simplest(b));
+            let a = self.simplest(a);
+            let b = self.simplest(b);
             if b.length() < a.length() { b } else { a }
         })
     }

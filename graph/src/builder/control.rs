@@ -127,7 +127,11 @@ fn results(body: &dyn Source, arguments: &[Var<'_>]) -> Result<Vec<Foreseen>> {
     ensure!(!has_own_state, "a body cannot have a random state of its own: pass it the outer graph's as an argument");
     let takes = graph.inputs().map(|(_, node)| (node.dtype(), node.shape().rank()));
     let fits = takes.eq(arguments.iter().map(|argument| (argument.dtype(), argument.rank())));
-    ensure!(fits, "a body that takes {:?} is given {arguments:?}", Vec::from_iter(graph.inputs().map(|input| input.1)));
+    ensure!(
+        fits,
+        "a body that takes {:?} is given {arguments:?}",
+        graph.inputs().map(|input| input.1).collect::<Vec<_>>()
+    );
     Ok(graph.outputs().map(|(_, node)| foreseen(node.dtype(), node.shape())).collect())
 }
 

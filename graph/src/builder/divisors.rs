@@ -23,7 +23,8 @@ impl Var<'_> {
     /// The same value, but a call fails if any of `divides_by_zero`, which has its shape, is true.
     pub(super) fn failing_where(self, divides_by_zero: Self) -> Result<Self> {
         let g = self.builder;
-        let (table, index) = (g.constant(Tensor::vector(vec![true])), divides_by_zero.cast(DType::I32)?);
+        let table = g.constant(Tensor::vector(vec![true]));
+        let index = divides_by_zero.cast(DType::I32)?;
         let origins = g.0.borrow().origins.clone();
         let origin = origins.first().cloned().unwrap_or_else(|| Origin::new(format!("%{}", self.index()), "Div"));
         g.set_origin(origin.asserting(DIVISION_BY_ZERO));

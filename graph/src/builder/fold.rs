@@ -44,7 +44,7 @@ impl Builder {
         let steps = match op {
             Op::MatMul => elements.saturating_mul(inputs[0].size(-1)?.known().unwrap_or(0)),
             Op::Conv { windows, .. } | Op::Pool { windows, .. } => {
-                let padding = Size::product(&Vec::from_iter(windows.iter().map(|w| &w.before + &w.after + 1)));
+                let padding = Size::product(&windows.iter().map(|w| &w.before + &w.after + 1).collect::<Vec<_>>());
                 elements.saturating_mul(read.max(padding.known().unwrap_or(0)))
             }
             Op::PackedMatMul { .. } | Op::Attention { .. } => elements.saturating_mul(read),
@@ -134,7 +134,8 @@ impl Var<'_> {
 
     /// The symbolic sizes in the nodes of `values`.
     fn sizes_in(self, values: &BTreeSet<Value>) -> Vec<Size> {
-        let (nodes, mut sizes) = (&mut self.builder.0.borrow_mut().graph.nodes, Vec::new());
+        let nodes = &mut self.builder.0.borrow_mut().graph.nodes;
+        let mut sizes = Vec::new();
         for value in values {
             let node = &mut nodes[value.0];
             let own = node.op.sizes_mut().into_iter().chain(node.ty.shape.iter_mut());
@@ -176,7 +177,7 @@ mod tests {
         let [tiny, long] = [2, 100].map(|len| g.constant(Tensor::vector(vec![1i32; len])));
         g.0.borrow_mut().folded = limits::FOLDING - 150;
         let sums = std::iter::successors(Some(long), |sum| (-*sum).ok()).skip(1);
-        assert_eq!(Vec::from_iter(sums.take(3).map(Var::is_constant)), [true, true, false]);
+        assert_eq!(sums.take(3).map(Var::is_constant).collect::<Vec<_>>(), [true, true, false]);
         assert!((tiny + 1).unwrap().is_constant());
     }
 }

@@ -12,7 +12,8 @@ impl Builder {
         let mut shape = first.shape();
         for part in &parts[1..] {
             let mismatch = || {
-                let (a, b) = (first.shown(), part.shown());
+                let a = first.shown();
+                let b = part.shown();
                 Error::Invalid(format!("cannot join {} {a} and {} {b} along axis {axis}", first.dtype(), part.dtype()))
             };
             if part.dtype() != first.dtype() || part.rank() != first.rank() {
@@ -62,11 +63,15 @@ impl Var<'_> {
     /// A copy in which the slices along `axis` that the vector `indices` names take those of `updates`, or are
     /// combined with them. See [`Op::Scatter`].
     pub fn scatter(self, axis: i64, indices: Self, updates: Self, combine: Option<BinaryOp>) -> Result<Self> {
-        let (g, axis, dtype) = (self.builder, self.axis(axis)?, self.dtype());
+        let g = self.builder;
+        let axis = self.axis(axis)?;
+        let dtype = self.dtype();
         indices.check_is_index()?;
         ensure!(indices.rank() == 1, "a scatter's indices must have one axis, not the shape {}", indices.shown());
         ensure!(updates.dtype() == dtype, "cannot scatter {} into {dtype}", updates.dtype());
-        combine.into_iter().try_for_each(|op| check_folds(op, dtype))?;
+        if let Some(op) = combine {
+            check_folds(op, dtype)?;
+        }
         let mut needed = self.shape();
         needed[axis] = indices.size(0)?;
         let fits =

@@ -116,7 +116,8 @@ impl Builder {
             ensure!(!state.inputs.contains_key(name), "two inputs are called {name:?}");
             if let Some((example, bindings)) = &mut state.example {
                 let tensor = example.get(name).ok_or_else(|| Error::Invalid(format!("input {name:?} is missing")))?;
-                let (given, actual) = (tensor.dtype(), tensor.shape());
+                let given = tensor.dtype();
+                let actual = tensor.shape();
                 let fits = given == dtype && bindings.unify(&shape, actual);
                 ensure!(fits, "input {name:?} must be {dtype} {shape}, not {given} {actual}");
             }

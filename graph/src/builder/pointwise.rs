@@ -34,7 +34,8 @@ macro_rules! numbers {
     ($($number:ty),*) => {$(
         impl<'g> IntoVar<'g> for $number {
             fn into_var(self, other: Var<'g>) -> Result<Var<'g>> {
-                let (value, dtype) = (Scalar::from(self), other.dtype());
+                let value = Scalar::from(self);
+                let dtype = other.dtype();
                 ensure!(dtype.is_float() || value.cast(dtype).to_f64() == value.to_f64(), "{dtype} cannot hold {value}");
                 other.builder.scalar(dtype, value)
             }
@@ -77,7 +78,9 @@ impl Builder {
     fn map<'g>(&'g self, operands: &[Var<'g>], dtype: DType, step: impl FnOnce(&[Reg]) -> Instr) -> Result<Var<'g>> {
         self.own(operands)?;
         let shape = self.broadcast_shapes(&operands.iter().map(|operand| operand.shape()).collect::<Vec<_>>())?;
-        let (mut program, mut inputs, mut regs) = (Program::default(), Vec::new(), Vec::new());
+        let mut program = Program::default();
+        let mut inputs = Vec::new();
+        let mut regs = Vec::new();
         for &operand in operands {
             let instr = match operand.uniform_value() {
                 Some(value) => Instr::Const(value),
@@ -137,7 +140,8 @@ impl<'g> Var<'g> {
     /// Like [`binary`](Self::binary), but an integer divided by zero is 0.
     pub(crate) fn unchecked_binary(self, op: BinaryOp, other: impl IntoVar<'g>) -> Result<Self> {
         let other = other.into_var(self)?;
-        let (left, right) = (self.dtype(), other.dtype());
+        let left = self.dtype();
+        let right = other.dtype();
         ensure!(left == right, "{op:?} needs operands of one type, not {left} and {right}");
         let dtype = op.result(left).ok_or_else(|| undefined(op, left))?;
         self.builder.map(&[self, other], dtype, |regs| Instr::Binary(op, regs[0], regs[1]))

@@ -17,7 +17,9 @@ macro_rules! reductions {
 impl Var<'_> {
     /// Folds along `axes`, which stay with size 1 so that the result broadcasts against the input.
     pub fn reduce(self, op: ReduceOp, axes: &[i64]) -> Result<Self> {
-        let (axes, mut shape, mut dtype) = (self.axes(axes)?, self.shape(), self.dtype());
+        let axes = self.axes(axes)?;
+        let mut shape = self.shape();
+        let mut dtype = self.dtype();
         match op {
             ReduceOp::Sum | ReduceOp::Product => check_folds(BinaryOp::Add, dtype)?,
             ReduceOp::Mean => self.check_is_float("a mean")?,
@@ -31,7 +33,9 @@ impl Var<'_> {
         if axes.is_empty() {
             return Ok(self);
         }
-        axes.iter().for_each(|&axis| shape[axis] = Size::ONE);
+        for &axis in axes.iter() {
+            shape[axis] = Size::ONE;
+        }
         self.builder.push(Op::Reduce { op, axes }, &[self], Type::new(dtype, shape))
     }
 

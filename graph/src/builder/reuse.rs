@@ -25,7 +25,8 @@ impl Builder {
     pub fn node(&self, op: Op, inputs: &[Var<'_>], dtype: DType, shape: Shape<Size>) -> Result<Var<'_>> {
         self.own(inputs)?;
         ensure!(op != Op::Input && !op.is_structure(), "{} is no primitive or composite", op.name());
-        let (ty, origin) = (Type::new(dtype, shape), self.0.borrow().origins.first().cloned());
+        let ty = Type::new(dtype, shape);
+        let origin = self.0.borrow().origins.first().cloned();
         let origin = origin.unwrap_or_else(|| Origin::new("", op.name()));
         let data = |op, inputs, ty| NodeData { op, inputs, ty, origins: [origin.clone()].into() };
         let given = inputs.iter().map(|input| data(Op::Input, Default::default(), input.read(|node| node.ty.clone())));
@@ -85,7 +86,9 @@ impl Builder {
 
         let mut copies = HashMap::new();
         for input in &graph.inputs {
-            let (name, dtype, shape) = (&input.name, graph.node(input.value).dtype(), own_shape(&input.declared));
+            let name = &input.name;
+            let dtype = graph.node(input.value).dtype();
+            let shape = own_shape(&input.declared);
             ensure!(input.pinned.is_none(), "the graph holds for only one value of its input {name:?}");
             let var = given(name).map_or_else(|| self.input(name, dtype, &shape), Ok)?;
             let agree = || var.shape().iter().zip(&shape).all(|(a, b)| self.assume_equal(a, b));
@@ -99,13 +102,17 @@ impl Builder {
             );
             copies.insert(input.value, var);
         }
-        graph.guards.iter().try_for_each(|guard| self.assume(&own(&guard.left), guard.relation, &own(&guard.right)))?;
+        for guard in graph.guards.iter() {
+            self.assume(&own(&guard.left), guard.relation, &own(&guard.right))?;
+        }
         for node in graph.nodes().filter(|node| *node.op() != Op::Input) {
             let renamed = |origin: &Origin| origin.renamed(format!("{prefix}{}", origin.name()));
-            self.set_origins(&Vec::from_iter(node.origins().iter().map(renamed)));
+            self.set_origins(&node.origins().iter().map(renamed).collect::<Vec<_>>());
             let mut op = node.op().clone();
-            op.sizes_mut().into_iter().for_each(|size| *size = own(size));
-            let inputs = Vec::from_iter(node.inputs().map(|input| copies[&input.value()]));
+            for size in op.sizes_mut() {
+                *size = own(size);
+            }
+            let inputs: Vec<_> = node.inputs().map(|input| copies[&input.value()]).collect();
             let copy = replace(&op, &inputs)
                 .transpose()
                 .unwrap_or_else(|| self.node(op, &inputs, node.dtype(), own_shape(node.shape())));

@@ -13,7 +13,8 @@ impl Builder {
             for (common, size) in result.iter_mut().rev().zip(shape.iter().rev()) {
                 *common = self.broadcast_sizes(common, size).ok_or_else(|| {
                     let all: Vec<String> = shapes.iter().map(|shape| self.shown(shape).to_string()).collect();
-                    let (a, b) = (self.shown_size(common), self.shown_size(size));
+                    let a = self.shown_size(common);
+                    let b = self.shown_size(size);
                     Error::Invalid(format!("cannot broadcast {}: {a} ≠ {b}", all.join(" with ")))
                 })?;
             }
@@ -22,7 +23,8 @@ impl Builder {
     }
 
     fn broadcast_sizes(&self, a: &Size, b: &Size) -> Option<Size> {
-        let (a, b) = (self.simplest(a), self.simplest(b));
+        let a = self.simplest(a);
+        let b = self.simplest(b);
         if a == 1 || b == 1 {
             return Some(a * b);
         }
@@ -67,7 +69,8 @@ impl Var<'_> {
 
     /// Removes `axes`, which must have size 1.
     pub fn squeeze(self, axes: &[i64]) -> Result<Self> {
-        let (axes, shape) = (self.axes(axes)?, self.shape());
+        let axes = self.axes(axes)?;
+        let shape = self.shape();
         for &axis in &axes {
             ensure!(self.builder.assume_equal(&shape[axis], 1), "cannot squeeze axis {axis} of {}", self.shown());
         }
@@ -108,8 +111,10 @@ impl Var<'_> {
 
     /// The `len` indices `start, start + step, …` along `axis`, all of which must exist.
     pub fn slice(self, axis: i64, start: impl Into<Size>, len: impl Into<Size>, step: i64) -> Result<Self> {
-        let (g, axis) = (self.builder, self.axis(axis)?);
-        let (start, len) = (g.simplest(&start.into()), g.simplest(&len.into()));
+        let g = self.builder;
+        let axis = self.axis(axis)?;
+        let start = g.simplest(&start.into());
+        let len = g.simplest(&len.into());
         let mut shape = self.shape();
         ensure!(step != 0, "a slice's step cannot be 0");
         if start == 0 && step == 1 && len == shape[axis] {

@@ -26,8 +26,9 @@ fn centered(program: &Program, inputs: &[Tensor], shape: &Shape) -> Option<Resul
     let (&Instr::Binary(BinaryOp::Sub, a, b), [codes, zero]) = (program.instr(output), inputs) else { return None };
     let widens = |reg, i| matches!(*program.instr(reg), Instr::Cast(byte) if *program.instr(byte) == Instr::Operand(i));
     let are_bytes = inputs.iter().all(|input| matches!(input.dtype(), DType::I8 | DType::U8));
-    (program.dtype(output) == DType::I16 && widens(a, 0) && widens(b, 1) && are_bytes && codes.shape() == shape)
-        .then_some(())?;
+    if !(program.dtype(output) == DType::I16 && widens(a, 0) && widens(b, 1) && are_bytes && codes.shape() == shape) {
+        return None;
+    }
     // With its top bit flipped, a signed byte is an unsigned one that is 128 greater.
     let flip = if codes.dtype().is_signed() { 128 } else { 0 };
     let set = |((to, &code), &zero): ((&mut [u8; 2], &u8), &i16)| *to = (i16::from(code ^ flip) - zero).to_ne_bytes();
@@ -38,7 +39,9 @@ fn centered(program: &Program, inputs: &[Tensor], shape: &Shape) -> Option<Resul
         let pairs = values.as_chunks_mut::<2>().0.iter_mut().zip(codes.bytes());
         if zeros.iter().all(|&zero| zero == zeros[0]) {
             let same = zeros.first().copied().unwrap_or_default();
-            pairs.for_each(|pair| set((pair, &same)));
+            for pair in pairs {
+                set((pair, &same));
+            }
         } else {
             let spread = Layout::dense(zero.shape()).broadcast(shape);
             pairs.zip(spread.positions().map(|position| &zeros[position])).for_each(set);
@@ -55,7 +58,9 @@ fn scaled(program: &Program, inputs: &[Tensor], shape: &Shape) -> Option<Result<
     else {
         return None;
     };
-    (tensor.dtype() == DType::F32 && tensor.shape() == shape && *program.instr(a) == Instr::Operand(0)).then_some(())?;
+    if !(tensor.dtype() == DType::F32 && tensor.shape() == shape && *program.instr(a) == Instr::Operand(0)) {
+        return None;
+    }
     let (factors, run): (Tensor, usize) = match (program.instr(b), inputs.get(1)) {
         (Instr::Const(value), _) => (Tensor::scalar(value.to_f64() as f32), tensor.len()),
         (Instr::Operand(1), Some(factors)) if factors.shape().first() == Some(&factors.len()) => {
@@ -66,7 +71,8 @@ fn scaled(program: &Program, inputs: &[Tensor], shape: &Shape) -> Option<Result<
     };
     Some(HostBuffer::zeroed(tensor.bytes().len()).map_err(Into::into).and_then(|mut result| {
         let factors = factors.values::<f32>()?;
-        let (to, from) = (result.as_chunks_mut::<4>().0, tensor.bytes().as_chunks::<4>().0);
+        let to = result.as_chunks_mut::<4>().0;
+        let from = tensor.bytes().as_chunks::<4>().0;
         let set = |((to, from), factor): ((&mut [u8; 4], &[u8; 4]), &f32)| {
             *to = (f32::from_ne_bytes(*from) * factor).to_ne_bytes()
         };
@@ -85,9 +91,11 @@ pub(super) fn accumulate(op: BinaryOp, total: Scalar, value: Scalar, dtype: DTyp
 }
 
 pub(super) fn reduce(op: ReduceOp, axes: &[usize], input: &Tensor, result: DType, shape: Shape) -> Result<Tensor> {
-    let (dense, dtype) = (Layout::dense(input.shape()), input.dtype());
+    let dense = Layout::dense(input.shape());
+    let dtype = input.dtype();
     let kept: Vec<usize> = (0..shape.rank()).filter(|axis| !axes.contains(axis)).collect();
-    let (outer, inner) = (dense.permute(&kept), dense.permute(axes));
+    let outer = dense.permute(&kept);
+    let inner = dense.permute(axes);
     Ok(Tensor::from_fn(result, shape, |i| {
         let start = outer.position(i);
         let values = inner.positions().map(|position| input.at(start + position));
@@ -138,7 +146,9 @@ pub(super) fn sort(input: &Tensor, descending: bool) -> Result<Tensor> {
     let (mut indices, _charge) = filled(0i64, input.len())?;
     for (row, indices) in indices.chunks_mut(len).enumerate() {
         limits::check()?;
-        indices.iter_mut().zip(0..).for_each(|(slot, index)| *slot = index);
+        for (slot, index) in indices.iter_mut().zip(0..) {
+            *slot = index;
+        }
         let at = |index: &i64| input.at(row * len + *index as usize);
         let by_value = |a: &i64, b: &i64| if descending { order(at(b), at(a)) } else { order(at(a), at(b)) };
         indices.sort_unstable_by(|a, b| by_value(a, b).then(a.cmp(b)));
@@ -162,16 +172,22 @@ fn products<T: Copy + Default + Into<Scalar>>(
     widen: impl Fn(Scalar) -> T,
     multiply_add: impl Fn(T, T, T) -> T,
 ) -> Result<Tensor> {
-    let (m, k, n) = (shape[shape.rank() - 2], row_length(a), shape[shape.rank() - 1]);
+    let m = shape[shape.rank() - 2];
+    let k = row_length(a);
+    let n = shape[shape.rank() - 1];
     let (mut right, _charge) = filled(T::default(), k * n)?;
     let (mut sums, _charge) = filled(T::default(), shape.elements())?;
     for (batch, matrix) in sums.chunks_mut(m * n).enumerate() {
-        right.iter_mut().enumerate().for_each(|(i, value)| *value = widen(b.at(batch * k * n + i)));
+        for (i, value) in right.iter_mut().enumerate() {
+            *value = widen(b.at(batch * k * n + i));
+        }
         for (i, row) in matrix.chunks_mut(n).enumerate() {
             limits::check()?;
             for (p, right_row) in right.chunks(n).enumerate() {
                 let x = widen(a.at((batch * m + i) * k + p));
-                row.iter_mut().zip(right_row).for_each(|(sum, &y)| *sum = multiply_add(*sum, x, y));
+                for (sum, &y) in row.iter_mut().zip(right_row) {
+                    *sum = multiply_add(*sum, x, y);
+                }
             }
         }
     }

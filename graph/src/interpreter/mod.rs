@@ -66,7 +66,7 @@ pub(crate) fn evaluate_ancestors(
     // The results of the latest branch or loop, whose `Result` nodes follow it at once.
     let mut results = Vec::new();
     for node in nodes() {
-        let inputs = Vec::from_iter(node.inputs().map(|input| value_of(input.value(), &live)));
+        let inputs: Vec<_> = node.inputs().map(|input| value_of(input.value(), &live)).collect();
         let result = match node.op() {
             op if op.is_structure() => structure::evaluate(op, &inputs, &mut results, bindings),
             op => evaluate(op, &inputs, node.ty(), bindings),
@@ -90,7 +90,8 @@ pub(crate) fn evaluate(op: &Op, inputs: &[Tensor], ty: &Type, bindings: &Binding
 }
 
 fn compute(op: &Op, inputs: &[Tensor], ty: &Type, bindings: &Bindings) -> Result<Tensor> {
-    let (dtype, shape) = (ty.dtype, bindings.shape(&ty.shape)?);
+    let dtype = ty.dtype;
+    let shape = bindings.shape(&ty.shape)?;
     if shape.elements() == 0 {
         return Ok(Tensor::zeros(dtype, shape)?);
     }

@@ -30,10 +30,13 @@ pub(super) fn pad(input: &Tensor, before: &[usize], value: Scalar, shape: Shape)
 pub(super) fn concat(parts: &[Tensor], axis: usize, shape: Shape) -> Result<Tensor> {
     let dtype = parts[0].dtype();
     let mut result = HostBuffer::zeroed(Tensor::bytes_needed(dtype, &shape)?)?;
-    let (slice, mut start) = (shape[axis + 1..].iter().product::<usize>() * dtype.bytes(), 0);
+    let slice = shape[axis + 1..].iter().product::<usize>() * dtype.bytes();
+    let mut start = 0;
     for (part, len) in parts.iter().map(|part| (part, part.shape()[axis] * slice)).filter(|&(_, len)| len > 0) {
         let rows = result.chunks_mut(shape[axis] * slice).zip(part.bytes().chunks(len));
-        rows.for_each(|(row, piece)| row[start..][..len].copy_from_slice(piece));
+        for (row, piece) in rows {
+            row[start..][..len].copy_from_slice(piece);
+        }
         start += len;
     }
     Ok(Tensor::from_buffer(dtype, shape, result)?)
@@ -76,7 +79,9 @@ pub(super) fn scatter(
 ) -> Result<Tensor> {
     let position = indexed(data, indices, axis)?;
     let (mut values, _charge) = filled(Scalar::Int(0), data.len())?;
-    values.iter_mut().zip(data.scalars()).for_each(|(slot, value)| *slot = value);
+    for (slot, value) in values.iter_mut().zip(data.scalars()) {
+        *slot = value;
+    }
     for (i, update) in updates.scalars().enumerate() {
         let slot = &mut values[position(i)];
         *slot = combine.map_or(update, |op| accumulate(op, *slot, update, data.dtype()));

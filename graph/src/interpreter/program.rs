@@ -29,18 +29,20 @@ pub(super) fn run(
 ) -> Result<Tensor> {
     let (inputs, tables) = inputs.split_at(inputs.len() - tables);
     ensure!(!tables.iter().any(Tensor::is_empty), "a table is empty");
-    let views = Vec::from_iter(inputs.iter().map(|input| Layout::dense(input.shape()).broadcast(&shape)));
-    let mut positions = Vec::from_iter(views.iter().map(Layout::positions));
+    let views: Vec<_> = inputs.iter().map(|input| Layout::dense(input.shape()).broadcast(&shape)).collect();
+    let mut positions: Vec<_> = views.iter().map(Layout::positions).collect();
     let fixed = |instr: &Instr| match instr {
         Instr::Const(value) => Ok(*value),
         Instr::Size(size) | Instr::Sum { count: size, .. } => sizes.value(size).map(Scalar::Int),
         _ => Ok(Scalar::Int(0)),
     };
     let fixed = program.instrs().map(|(instr, _)| fixed(instr)).collect::<Result<Vec<_>>>()?;
-    let (dense, operands) = (Layout::dense(&shape), vec![Scalar::Int(0); inputs.len()]);
+    let dense = Layout::dense(&shape);
+    let operands = vec![Scalar::Int(0); inputs.len()];
     let mut machine =
         Machine { program, tables, dense, regs: fixed.clone(), fixed, operands, element: 0, progress: Ok(()) };
-    let (statements, output) = (program.statements(), program.outputs()[0]);
+    let statements = program.statements();
+    let output = program.outputs()[0];
     let result = Tensor::from_fn(program.dtype(output), &shape, |element| {
         for ((operand, input), positions) in machine.operands.iter_mut().zip(inputs).zip(&mut positions) {
             *operand = input.at(positions.next().unwrap_or_default());

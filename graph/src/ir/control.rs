@@ -63,8 +63,9 @@ impl Control {
             return call(usize::from(number(&inputs[0])? == 0), inputs[1..].to_vec());
         };
         // The condition, then the carried values.
-        let (mut state, captured) = (inputs[1..2 + carried].to_vec(), &inputs[2 + carried..]);
-        let mut collected = Vec::from_iter(empty.iter().map(Stack::new));
+        let mut state = inputs[1..2 + carried].to_vec();
+        let captured = &inputs[2 + carried..];
+        let mut collected: Vec<_> = empty.iter().map(Stack::new).collect();
         for pass in 0..number(&inputs[0])? {
             limits::check().map_err(Error::from)?;
             if number(&state[0])? == 0 {
@@ -110,7 +111,8 @@ impl Stack {
         let fits = (part.dtype(), part.shape()) == (*dtype, each);
         ensure!(fits, "pass {passes} gives {} {} to stack on {dtype} {each}", part.dtype(), part.shape());
         let codes = part.codes()?;
-        let (start, len) = (passes * codes.bytes().len(), codes.bytes().len());
+        let start = passes * codes.bytes().len();
+        let len = codes.bytes().len();
         if start + len > self.bytes.len() {
             self.resize(start + start.max(len))?;
         }
@@ -120,7 +122,8 @@ impl Stack {
     }
 
     fn resize(&mut self, len: usize) -> Result<()> {
-        let (mut bytes, kept) = (HostBuffer::zeroed(len)?, len.min(self.bytes.len()));
+        let mut bytes = HostBuffer::zeroed(len)?;
+        let kept = len.min(self.bytes.len());
         bytes[..kept].copy_from_slice(&self.bytes[..kept]);
         self.bytes = bytes;
         Ok(())

@@ -14,7 +14,7 @@ impl fmt::Display for Graph {
             writeln!(f, "assume {guard}")?;
         }
         for node in self.nodes().filter(|node| *node.op() != Op::Input) {
-            let origins = || Vec::from_iter(node.origins().iter().map(|own| own.name().escape_debug().to_string()));
+            let origins = || node.origins().iter().map(|own| own.name().escape_debug().to_string()).collect::<Vec<_>>();
             if f.alternate() { writeln!(f, "{node}  # {}", origins().join(", ")) } else { writeln!(f, "{node}") }?;
         }
         self.outputs().try_for_each(|(name, node)| writeln!(f, "output {name:?} = %{}", node.index()))

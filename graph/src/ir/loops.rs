@@ -60,7 +60,7 @@ impl Program {
         if self.instrs().all(|(instr, _)| !matches!(instr, Instr::Sum { .. } | Instr::Counter(_))) {
             return self.regs().map(Statement::Step).collect();
         }
-        let depths = Vec::from_iter(self.counters().into_iter().map(u32::checked_ilog2));
+        let depths: Vec<_> = self.counters().into_iter().map(u32::checked_ilog2).collect();
         let mut nest = Nest { program: self, depths, needs: Vec::new() };
         for (instr, _) in self.instrs() {
             nest.needs.push(match *instr {
@@ -95,7 +95,8 @@ struct Nest<'p> {
 impl Nest<'_> {
     /// What `roots` need: the steps at `depth` in order, and the shallower ones that those read.
     fn reach(&self, roots: &[Reg], depth: Option<u32>) -> (Vec<Reg>, Vec<Reg>) {
-        let (mut seen, mut pending) = (BTreeSet::new(), roots.to_vec());
+        let mut seen = BTreeSet::new();
+        let mut pending = roots.to_vec();
         let is_inside = |reg: &Reg| self.depths[reg.index()] >= depth;
         while let Some(reg) = pending.pop() {
             if seen.insert(reg) && is_inside(&reg) {
@@ -107,7 +108,8 @@ impl Nest<'_> {
 
     /// Steps go in stages: first those that wait for no sum, then the sums that can start, and so on.
     fn block(&self, roots: &[Reg], depth: Option<u32>) -> Vec<Statement> {
-        let (mut regs, mut stages) = (self.reach(roots, depth).0, vec![0; self.depths.len()]);
+        let mut regs = self.reach(roots, depth).0;
+        let mut stages = vec![0; self.depths.len()];
         let is_sum = |reg: &Reg| matches!(self.program.instr(*reg), Instr::Sum { .. });
         for reg in &regs {
             let own = self.needs[reg.index()].iter().filter(|need| self.depths[need.index()] == depth);
@@ -133,7 +135,7 @@ impl Nest<'_> {
                 }
             }
             block.extend(loops.into_iter().map(|own| {
-                let terms = Vec::from_iter(own.sums.iter().map(|(_, term)| *term));
+                let terms: Vec<_> = own.sums.iter().map(|(_, term)| *term).collect();
                 Statement::Loop(Loop { body: self.block(&terms, Some(own.level as u32)), ..own })
             }));
         }

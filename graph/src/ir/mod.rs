@@ -134,7 +134,8 @@ impl Graph {
 
     /// Reads the symbols' values off `arguments`, one for each input, and checks all that the graph assumes.
     pub fn bind(&self, arguments: &[impl Argument]) -> Result<Bindings> {
-        let (wanted, given) = (self.inputs.len(), arguments.len());
+        let wanted = self.inputs.len();
+        let given = arguments.len();
         ensure!(wanted == given, "the graph takes {wanted} inputs, but {given} were given");
         let mut bindings = Bindings::default();
         // An expression such as `2·n` may come before the input that binds its symbols.
@@ -142,7 +143,8 @@ impl Graph {
             bindings.unify(&input.declared, argument.shape());
         }
         for (Input { name, value, declared, pinned }, argument) in self.inputs.iter().zip(arguments) {
-            let (dtype, shape) = (self.node(*value).dtype(), argument.shape());
+            let dtype = self.node(*value).dtype();
+            let shape = argument.shape();
             ensure!(argument.dtype() == dtype, "input {name:?} must be {dtype}, not {}", argument.dtype());
             ensure!(
                 bindings.unify(declared, shape),
@@ -153,7 +155,9 @@ impl Graph {
                 ensure!(argument.equals(tensor), "this graph holds only where input {name:?} is {tensor}");
             }
         }
-        self.guards.iter().try_for_each(|guard| guard.check(&bindings))?;
+        for guard in self.guards.iter() {
+            guard.check(&bindings)?;
+        }
         Ok(bindings)
     }
 
@@ -194,7 +198,8 @@ impl Graph {
 
     /// `roots` and all that they depend on, short of each node that `is_known`. It takes no time for the other nodes.
     pub(crate) fn ancestors(&self, roots: &[Value], is_known: impl Fn(Value) -> bool) -> BTreeSet<Value> {
-        let (mut needed, mut pending) = (BTreeSet::new(), roots.to_vec());
+        let mut needed = BTreeSet::new();
+        let mut pending = roots.to_vec();
         while let Some(value) = pending.pop() {
             if !is_known(value) && needed.insert(value) {
                 pending.extend(&self.nodes[value.0].inputs);
@@ -209,22 +214,32 @@ impl Graph {
     }
 
     fn keeping(mut self, is_kept: fn(&Op) -> bool) -> Self {
-        let mut needed = Vec::from_iter(self.nodes.iter().map(|node| is_kept(&node.op)));
+        let mut needed: Vec<_> = self.nodes.iter().map(|node| is_kept(&node.op)).collect();
         let ports = self.outputs.iter().map(|output| output.1).chain(self.inputs.iter().map(|input| input.value));
-        ports.for_each(|port| needed[port.0] = true);
+        for port in ports {
+            needed[port.0] = true;
+        }
         for (index, node) in self.nodes.iter().enumerate().rev() {
-            node.inputs.iter().for_each(|input| needed[input.0] |= needed[index]);
+            for input in node.inputs.iter() {
+                needed[input.0] |= needed[index];
+            }
         }
         let mut moved = Vec::with_capacity(self.len());
         for (mut node, needed) in std::mem::take(&mut self.nodes).into_iter().zip(needed) {
             moved.push(Value(self.nodes.len()));
             if needed {
-                node.inputs.iter_mut().for_each(|input| *input = moved[input.0]);
+                for input in node.inputs.iter_mut() {
+                    *input = moved[input.0];
+                }
                 self.nodes.push(node);
             }
         }
-        self.inputs.iter_mut().for_each(|input| input.value = moved[input.value.0]);
-        self.outputs.iter_mut().for_each(|(_, value)| *value = moved[value.0]);
+        for input in self.inputs.iter_mut() {
+            input.value = moved[input.value.0];
+        }
+        for (_, value) in self.outputs.iter_mut() {
+            *value = moved[value.0];
+        }
         self
     }
 }

@@ -45,14 +45,13 @@ struct Definition {
 impl Operator {
     /// `rule` checks the number and the types of the inputs, and gives the type of the result.
     pub fn new(name: &str, rule: impl Fn(&[Type]) -> Result<Type> + Send + Sync + 'static) -> Self {
-        let (function, kernels, decomposition, gradient) = Default::default();
         Self(Arc::new(Definition {
             name: name.into(),
             rule: Arc::new(rule),
-            function,
-            kernels,
-            decomposition,
-            gradient,
+            function: Default::default(),
+            kernels: Default::default(),
+            decomposition: Default::default(),
+            gradient: Default::default(),
         }))
     }
 
@@ -139,7 +138,7 @@ impl Operator {
 impl Builder {
     /// Applies an operator of your own.
     pub fn apply<'g>(&'g self, operator: &Operator, inputs: &[Var<'g>]) -> Result<Var<'g>> {
-        let ty = operator.result(&Vec::from_iter(inputs.iter().map(|input| input.ty())))?;
+        let ty = operator.result(&inputs.iter().map(|input| input.ty()).collect::<Vec<_>>())?;
         let Definition { name, function, kernels, gradient, .. } = &*operator.0;
         if function.is_none() && kernels.is_empty() {
             let missing = || Error::Invalid(format!("{name} has no function, kernel or decomposition"));

@@ -134,9 +134,14 @@ impl Program {
         let mut needed = vec![false; self.instrs.len()];
         needed[result.0] = true;
         for (position, (instr, _)) in self.instrs.iter().enumerate().rev() {
-            instr.reads().for_each(|read| needed[read.0] |= needed[position]);
+            for read in instr.reads() {
+                needed[read.0] |= needed[position];
+            }
         }
-        let (mut new, mut regs, mut operands, mut tables) = (Self::default(), Vec::new(), Vec::new(), Vec::new());
+        let mut new = Self::default();
+        let mut regs = Vec::new();
+        let mut operands = Vec::new();
+        let mut tables = Vec::new();
         let renumbered = |list: &mut Vec<usize>, old: usize| {
             list.iter().position(|&known| known == old).unwrap_or_else(|| {
                 list.push(old);
@@ -193,7 +198,8 @@ impl Program {
 
     /// The program with `F32` for each half-precision value, its operands' too. A cast to such a type still rounds.
     pub(crate) fn in_single_precision(&self) -> Self {
-        let (mut wide, mut regs) = (Self::default(), Vec::new());
+        let mut wide = Self::default();
+        let mut regs = Vec::new();
         for (instr, dtype) in self.instrs() {
             let single = if dtype.is_half() { DType::F32 } else { dtype };
             regs.push(match instr.renamed(&regs) {

@@ -16,7 +16,8 @@ impl Graph {
     #[doc(hidden)]
     pub fn cut(&self, outputs: &[Value], is_given: impl Fn(Node<'_>) -> bool) -> (Self, Vec<Value>) {
         let is_given = |node: Node<'_>| *node.op() == Op::Input || is_given(node);
-        let (mut given, mut computed) = (vec![false; self.len()], vec![false; self.len()]);
+        let mut given = vec![false; self.len()];
+        let mut computed = vec![false; self.len()];
         for &output in outputs {
             let marks = if *self.node(output).op() == Op::Input { &mut given } else { &mut computed };
             marks[output.0] = true;
@@ -31,7 +32,9 @@ impl Graph {
         let inputs: Vec<Value> = self.nodes().map(Node::value).filter(|value| given[value.0]).collect();
         let mut part = crate::passes::extract(self, &inputs, &[]);
         let mut read = vec![Value(0); self.len()];
-        inputs.iter().zip(&part.inputs).for_each(|(old, new)| read[old.0] = new.value);
+        for (old, new) in inputs.iter().zip(&part.inputs) {
+            read[old.0] = new.value;
+        }
         let mut made = read.clone();
         for node in self.nodes().filter(|node| computed[node.index()]) {
             made[node.index()] = Value(part.len());
@@ -52,13 +55,15 @@ impl Graph {
     #[doc(hidden)]
     pub fn standing_alone(&self, sizes: &Bindings) -> Result<(Self, Option<Tensor>)> {
         const NAME: &str = "sizes";
-        let (mut graph, symbols) = (self.clone(), self.symbols());
+        let mut graph = self.clone();
+        let symbols = self.symbols();
         if symbols.is_empty() {
             return Ok((graph, None));
         }
         let bound = symbols.into_iter().filter(|size| size.eval(sizes).is_some());
         let declared: Shape<Size> = [Size::ZERO].into_iter().chain(bound).collect();
-        let (ty, origins) = (Type::new(DType::F32, &declared), [Origin::new(NAME, "Input")].into());
+        let ty = Type::new(DType::F32, &declared);
+        let origins = [Origin::new(NAME, "Input")].into();
         let tensor = Tensor::zeros(ty.dtype, sizes.shape(&declared)?)?;
         graph.inputs.push(Input { name: NAME.into(), value: Value(graph.len()), declared, pinned: None });
         graph.nodes.push(NodeData { op: Op::Input, inputs: Default::default(), ty, origins });
@@ -68,7 +73,7 @@ impl Graph {
     /// Each symbol in its nodes, inputs and guards.
     #[doc(hidden)]
     pub fn symbols(&self) -> Vec<Size> {
-        let mut ops = Vec::from_iter(self.nodes.iter().map(|node| node.op.clone()));
+        let mut ops: Vec<_> = self.nodes.iter().map(|node| node.op.clone()).collect();
         let in_ops = ops.iter_mut().flat_map(Op::sizes_mut).map(|size| &*size);
         let in_types = self.nodes.iter().flat_map(|node| &node.ty.shape);
         let in_guards = self.guards.iter().flat_map(|guard| [&guard.left, &guard.right]);

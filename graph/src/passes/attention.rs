@@ -31,23 +31,33 @@ pub(super) fn recognize(graph: &Graph) -> Result<Graph> {
 }
 
 fn attention<'g>(node: Node<'g>, readers: &Readers<'g>) -> Option<Attention<'g>> {
-    (*node.op() == Op::MatMul && is_single_or_half(node.dtype())).then_some(())?;
-    let (mut softmax, mut guarded, mut expected_readers) = (node.input(0), false, 1);
+    if !(*node.op() == Op::MatMul && is_single_or_half(node.dtype())) {
+        return None;
+    }
+    let mut softmax = node.input(0);
+    let mut guarded = false;
+    let mut expected_readers = 1;
     while readers.count(softmax) == expected_readers && *softmax.op() != Op::Softmax {
         let unguarded = without_nan_guard(softmax, readers);
         let is_cast = || softmax.op().name() == "Cast" && is_single_or_half(softmax.dtype());
-        (unguarded.is_some() || keeps_rows(softmax) || is_cast()).then_some(())?;
+        if !(unguarded.is_some() || keeps_rows(softmax) || is_cast()) {
+            return None;
+        }
         (guarded, expected_readers) = (guarded || unguarded.is_some(), 1 + usize::from(unguarded.is_some()));
         softmax = unguarded.or(softmax.inputs().next())?;
     }
-    (readers.count(softmax) == expected_readers && node.input(0) != node.input(1)).then_some(())?;
+    if !(readers.count(softmax) == expected_readers && node.input(0) != node.input(1)) {
+        return None;
+    }
     let scores = scores(softmax.input(0), readers, MOST_STEPS)?;
 
     let mut with_operands = scores[1..].iter().filter(|step| step.inputs().len() > 1);
     let shape = with_operands.clone().next().unwrap_or(&softmax).shape();
     let operands: usize = with_operands.clone().map(|step| step.inputs().len() - 1).sum();
     let is_single = scores.iter().chain([&softmax]).all(|step| is_single_or_half(step.dtype()));
-    (is_single && operands <= MOST_OPERANDS && with_operands.all(|step| step.shape() == shape)).then_some(())?;
+    if !(is_single && operands <= MOST_OPERANDS && with_operands.all(|step| step.shape() == shape)) {
+        return None;
+    }
 
     let shape: Shape<Size> =
         std::iter::repeat_n(Size::ONE, 3usize.saturating_sub(shape.rank())).chain(shape.clone()).collect();
@@ -113,7 +123,8 @@ fn build<'b>(new: &Rewriter<'b>, node: Node<'_>, found: &Attention<'_>, readers:
 
 /// The maps of `scores` as one program in single precision that starts with a scale, and its operands.
 fn score_program<'b>(new: &Rewriter<'b>, scores: &[Node<'_>], scale: f64) -> Result<(Program, Vec<Var<'b>>)> {
-    let (mut program, mut operands) = (Program::default(), Vec::new());
+    let mut program = Program::default();
+    let mut operands = Vec::new();
     let mut score = program.push(Instr::Produced, DType::F32);
     if scale != 1.0 {
         let scale = program.push(Instr::Const(Scalar::Float(scale).cast(DType::F32)), DType::F32);
@@ -172,7 +183,9 @@ fn unrepeated(x: Var<'_>) -> Result<Option<Var<'_>>> {
         _ => x,
     };
     let (Op::View(View::Broadcast), Some(source)) = repeated.made_by() else { return Ok(None) };
-    let (mut shape, mut once, heads) = (x.shape(), repeated.shape(), x.rank() - 3);
+    let mut shape = x.shape();
+    let mut once = repeated.shape();
+    let heads = x.rank() - 3;
     once[repeated.rank() - 3] = Size::ONE;
     shape[heads] = once[heads].clone();
     let fits =

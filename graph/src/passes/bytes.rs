@@ -48,7 +48,7 @@ fn is_byte(node: &Node<'_>) -> bool {
 
 fn cast_from(node: Node<'_>) -> Option<Node<'_>> {
     let Op::Map(program) = node.op() else { return None };
-    let instrs = Vec::from_iter(program.instrs().map(|(instr, _)| instr));
+    let instrs: Vec<_> = program.instrs().map(|(instr, _)| instr).collect();
     matches!(instrs[..], [Instr::Operand(0), Instr::Cast(_)]).then(|| node.input(0))
 }
 
@@ -85,7 +85,9 @@ impl<'g> Product<'g> {
             Op::Conv { windows, groups: 1 } => (windows.iter().any(|w| w.before != 0 || w.after != 0), 1),
             _ => return None,
         };
-        (node.input(0).dtype() == DType::I16 && node.dtype() == DType::I32).then_some(())?;
+        if !(node.input(0).dtype() == DType::I16 && node.dtype() == DType::I32) {
+            return None;
+        }
         node.input(0).shape()[depth_axis].known().filter(|&depth| depth > 0)?;
         let left = Codes::of(node.input(0)).filter(|left| left.varying_zero.is_none() || !left.bytes.is_padded())?;
         let mut matrix = node.input(1);
@@ -93,20 +95,24 @@ impl<'g> Product<'g> {
             matrix = Some(matrix.input(0)).filter(|own| matrix.shape().ends_with(own.shape()))?;
         }
         let is_one_matrix = *node.op() != Op::MatMul || matrix.shape().rank() == 2;
-        (is_weight[matrix.index()] && is_one_matrix && !(is_padded && left.varying_zero.is_some())).then_some(())?;
+        if !(is_weight[matrix.index()] && is_one_matrix && !(is_padded && left.varying_zero.is_some())) {
+            return None;
+        }
 
         let right = Arranged::of(matrix);
         let weights = narrowed(graph, right.source, limit)?;
-        let totals = match left.zero != 0 || left.varying_zero.is_some() {
-            true => Some(totals(&right, &weights, *node.op() == Op::MatMul).ok()?),
-            false => None,
+        let totals = if left.zero != 0 || left.varying_zero.is_some() {
+            Some(totals(&right, &weights, *node.op() == Op::MatMul).ok()?)
+        } else {
+            None
         };
         weights.evict();
         Some(Self { left, right, weights, totals })
     }
 
     fn build<'b>(&self, new: &Rewriter<'b>, node: Node<'_>) -> Result<Var<'b>> {
-        let (g, left) = (new.builder(), self.left.unsigned(new)?);
+        let g = new.builder();
+        let left = self.left.unsigned(new)?;
         let right = self.right.apply(new.once(self.right.source, || Ok(g.constant(self.weights.clone())))?, 0)?;
         let to_whole_words = |var: Var<'b>, axis: usize| {
             let mut padding = vec![(Size::ZERO, Size::ZERO); var.rank()];
@@ -138,14 +144,17 @@ impl<'g> Product<'g> {
 
 /// The value of an `I16` weight as `I8`, if it is within the limit.
 fn narrowed(graph: &Graph, weight: Node<'_>, limit: i8) -> Option<Tensor> {
-    let (high, low) = (i16::from(limit), if limit == i8::MAX { -128 } else { -i16::from(limit) });
+    let high = i16::from(limit);
+    let low = if limit == i8::MAX { -128 } else { -i16::from(limit) };
     let wide = interpret(&extract(graph, &[], &[weight.value()]), &[]).ok()?.pop()?;
     let constants =
         || weight.inputs().filter_map(|input| if let Op::Constant(own) = input.op() { Some(own) } else { None });
     let values = wide.values::<i16>().ok()?;
     let (least, most) = values.iter().fold((0, 0), |(least, most), &value| (value.min(least), value.max(most)));
     let mut bytes = HostBuffer::zeroed(values.len()).ok()?;
-    bytes.iter_mut().zip(&*values).for_each(|(byte, &value)| *byte = value as u8);
+    for (byte, &value) in bytes.iter_mut().zip(&*values) {
+        *byte = value as u8;
+    }
     let bytes = Tensor::from_buffer(DType::I8, wide.shape(), bytes).ok()?;
     // Bytes without a zero point can stay in their file.
     let is_same = |own: &&Tensor| (own.dtype(), own.shape(), own.bytes()) == (DType::I8, bytes.shape(), bytes.bytes());
@@ -158,14 +167,19 @@ fn narrowed(graph: &Graph, weight: Node<'_>, limit: i8) -> Option<Tensor> {
 fn totals(right: &Arranged<'_>, source: &Tensor, by_columns: bool) -> Result<Tensor> {
     let g = crate::Builder::new();
     let weights = right.apply(g.constant(source.clone()), 0)?.fix_value()?;
-    let (values, shape) = (weights.values::<i8>()?, weights.shape());
+    let values = weights.values::<i8>()?;
+    let shape = weights.shape();
     let add = |total: i32, value: &i8| total.wrapping_add((*value).into());
     let rows = values.chunks((values.len() / shape[0].max(1)).max(1));
     if by_columns {
         let mut totals = vec![0; shape[1]];
-        rows.for_each(|row| totals.iter_mut().zip(row).for_each(|(total, value)| *total = add(*total, value)));
+        for row in rows {
+            for (total, value) in totals.iter_mut().zip(row) {
+                *total = add(*total, value);
+            }
+        }
         return Ok(Tensor::vector(totals));
     }
-    let along_filters = Vec::from_iter([shape[0]].into_iter().chain(shape[2..].iter().map(|_| 1)));
+    let along_filters: Vec<_> = [shape[0]].into_iter().chain(shape[2..].iter().map(|_| 1)).collect();
     Ok(Tensor::new(along_filters, rows.map(|row| row.iter().fold(0, add)).collect())?)
 }

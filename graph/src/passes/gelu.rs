@@ -86,14 +86,16 @@ fn polynomial<'g>(term: Term<'g>, x: Node<'g>, depth: usize) -> Option<Cubic> {
     };
     let inner = |term| polynomial(term, x, depth.checked_sub(1)?);
     if let Some((a, b)) = binary(node, BinaryOp::Add) {
-        let (a, b) = (inner(a)?, inner(b)?);
+        let a = inner(a)?;
+        let b = inner(b)?;
         return Some(std::array::from_fn(|power| a[power] + b[power]));
     }
     if let Some((a, Term::Number(divisor))) = binary(node, BinaryOp::Div) {
         return Some(inner(a)?.map(|coefficient| coefficient / divisor));
     }
     let (a, b) = binary(node, BinaryOp::Mul)?;
-    let (a, b) = (inner(a)?, inner(b)?);
+    let a = inner(a)?;
+    let b = inner(b)?;
     let degree = |cubic: Cubic| cubic.iter().rposition(|&coefficient| coefficient != 0.0).unwrap_or(0);
     (degree(a) + degree(b) < 4).then(|| std::array::from_fn(|power| (0..=power).map(|i| a[i] * b[power - i]).sum()))
 }

@@ -30,12 +30,14 @@ pub(super) fn hoist_maps(graph: &Graph) -> Result<Graph> {
         let Some(main) = main.filter(|_| !program.instrs().any(|(instr, _)| matches!(instr, Instr::Index(_)))) else {
             return Ok(None);
         };
-        let (mut operands, mut views) = (new.inputs(node), Vec::new());
+        let mut operands = new.inputs(node);
+        let mut views = Vec::new();
         while !matches!(operands[main].made_by().0, Op::Map(_) | Op::MatMul)
             && !operands[main].made_by().0.is_composite()
         {
             let (Op::View(view), Some(source)) = operands[main].made_by() else { return Ok(None) };
-            let (before, after) = (source.shape(), operands[main].shape());
+            let before = source.shape();
+            let after = operands[main].shape();
             let undone = operands.iter().map(|&operand| undo(&view, &before, &after, operand));
             let Some(undone) = undone.collect::<Result<Option<Vec<_>>>>()?.filter(|_| views.len() < MOST_VIEWS) else {
                 return Ok(None);
@@ -57,7 +59,9 @@ fn undo<'g>(view: &View, before: &Shape<Size>, after: &Shape<Size>, operand: Var
     match view {
         View::Permute(order) => {
             let mut inverse = vec![0; order.len()];
-            order.iter().enumerate().for_each(|(axis, &source)| inverse[source] = axis);
+            for (axis, &source) in order.iter().enumerate() {
+                inverse[source] = axis;
+            }
             // An operand whose elements keep their order can still be reshaped further up.
             let keeps_order = inverse.iter().filter(|&&axis| shape[axis] != 1).is_sorted();
             let moved = inverse.iter().map(|&axis| shape[axis].clone()).collect();
@@ -91,7 +95,8 @@ fn undo<'g>(view: &View, before: &Shape<Size>, after: &Shape<Size>, operand: Var
 fn groups(a: &[Size], b: &[Size]) -> Vec<(Range<usize>, Range<usize>)> {
     let mut cuts = vec![(0, 0)];
     for i in 1..a.len() {
-        let (product, from) = (Size::product(&a[..i]), cuts.last().map_or(0, |cut| cut.1));
+        let product = Size::product(&a[..i]);
+        let from = cuts.last().map_or(0, |cut| cut.1);
         // A product of 0 says nothing about where elements go.
         let same = (from + 1..b.len()).find(|&j| Size::product(&b[..j]) == product && product != 0);
         cuts.extend(same.map(|j| (i, j)));
@@ -122,11 +127,13 @@ mod tests {
         ];
         for (shape, is_constant, moves) in cases {
             let g = Builder::new();
-            let (x, fed) = (g.input("x", DType::I64, shape![g.symbol("n"), 3, 6])?, g.input("z", DType::I64, shape)?);
+            let x = g.input("x", DType::I64, shape![g.symbol("n"), 3, 6])?;
+            let fed = g.input("z", DType::I64, shape)?;
             let rows = x.reshape([-1, 6])?.matmul(g.constant(counting(&[6, 8])))?;
             let heads = rows.reshape(shape![x.size(0)?, 3, 2, 4])?.transpose(1, 2)?;
             g.output("y", ((heads - if is_constant { g.constant(counting(shape)) } else { fed })? * 3)?)?;
-            let (graph, inputs) = (g.finish(), [counting(&[5, 3, 6]), counting(shape)]);
+            let graph = g.finish();
+            let inputs = [counting(&[5, 3, 6]), counting(shape)];
 
             let hoisted = hoist_maps(&graph)?;
             assert_eq!(interpret(&hoisted, &inputs)?, interpret(&graph, &inputs)?, "{hoisted}");

@@ -11,8 +11,14 @@ pub(super) struct Readers<'g> {
 impl<'g> Readers<'g> {
     pub(super) fn of(graph: &'g Graph) -> Self {
         let mut readers = vec![Vec::new(); graph.len()];
-        graph.nodes().for_each(|node| node.inputs().for_each(|input| readers[input.index()].push(Some(node))));
-        graph.outputs().for_each(|(_, node)| readers[node.index()].push(None));
+        for node in graph.nodes() {
+            for input in node.inputs() {
+                readers[input.index()].push(Some(node));
+            }
+        }
+        for (_, node) in graph.outputs() {
+            readers[node.index()].push(None);
+        }
         Self { readers }
     }
 

@@ -80,7 +80,9 @@ pub(super) fn rewrite_with<'g>(
         };
         rewriter.copies.push(copy);
     }
-    graph.outputs().try_for_each(|(name, node)| builder.output(name, rewriter.var(node)))?;
+    for (name, node) in graph.outputs() {
+        builder.output(name, rewriter.var(node))?;
+    }
     Ok(builder.finish())
 }
 
@@ -131,14 +133,17 @@ pub fn extract(graph: &Graph, inputs: &[Value], outputs: &[Value]) -> Graph {
     for &input in inputs {
         let mut node = graph.node(input).data().clone();
         (node.op, node.inputs) = (Op::Input, Default::default());
-        let (value, declared) = (Value(part.len()), node.ty.shape.clone());
+        let value = Value(part.len());
+        let declared = node.ty.shape.clone();
         part.inputs.push(Input { name: format!("%{}", input.index()), value, declared, pinned: None });
         part.nodes.push(node);
         moved.insert(input, value);
     }
     for value in graph.ancestors(outputs, |value| moved.contains_key(&value)) {
         let mut node = graph.node(value).data().clone();
-        node.inputs.iter_mut().for_each(|input| *input = moved[input]);
+        for input in node.inputs.iter_mut() {
+            *input = moved[input];
+        }
         moved.insert(value, Value(part.len()));
         part.nodes.push(node);
     }

@@ -42,12 +42,16 @@ fn rotary(node: Node<'_>) -> Option<Rotary<'_>> {
 fn turn(node: Node<'_>) -> Option<(Node<'_>, bool)> {
     let joined = under_reshape(node);
     let is_join = *joined.op() == Op::Concat { axis: joined.shape().rank().checked_sub(1)? };
-    (is_join && joined.inputs().len() == 2).then_some(())?;
+    if !(is_join && joined.inputs().len() == 2) {
+        return None;
+    }
     let second = under_reshape(unary(under_reshape(joined.input(0)), UnaryOp::Neg)?);
     let first = under_reshape(joined.input(1));
 
-    let (x, interleaved) = (first.inputs().next()?, joined != node);
-    let (axis, half) = (x.shape().rank().checked_sub(1)?, first.shape().last()?);
+    let x = first.inputs().next()?;
+    let interleaved = joined != node;
+    let axis = x.shape().rank().checked_sub(1)?;
+    let half = first.shape().last()?;
     let is_slice = |slice: Node<'_>, start: Size| {
         let op = Op::View(View::Slice { axis, start, step: if interleaved { 2 } else { 1 } });
         *slice.op() == op && slice.input(0) == x && slice.shape() == first.shape()

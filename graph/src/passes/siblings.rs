@@ -23,7 +23,8 @@ struct Sibling<'g> {
 
 pub(super) fn merge(graph: &Graph) -> Result<Graph> {
     let survey = Survey::of(graph);
-    let (mut families, mut kinds) = (BTreeMap::<usize, Vec<Sibling<'_>>>::new(), HashMap::new());
+    let mut families = BTreeMap::<usize, Vec<Sibling<'_>>>::new();
+    let mut kinds = HashMap::new();
     for (product, form) in graph.nodes().filter_map(|node| Some((node, form(node, &survey)?))) {
         let kind = (product.input(0).index(), product.op(), product.dtype(), form);
         families.entry(*kinds.entry(kind).or_insert(product.index())).or_default().push(sibling(product, &survey));
@@ -78,7 +79,8 @@ fn pays(family: &[Sibling<'_>], survey: &Survey<'_>) -> bool {
 /// The builder shares what this makes again for each member.
 fn merged<'b>(new: &Rewriter<'b>, family: &[Sibling<'_>], survey: &Survey<'_>) -> Result<Var<'b>> {
     new.stand_for(&family.iter().flat_map(|sibling| [sibling.product, sibling.result]).collect::<Vec<_>>());
-    let (g, first) = (new.builder(), family[0].product);
+    let g = new.builder();
+    let first = family[0].product;
     let joined = |axis: usize, part: &dyn Fn(&Sibling<'_>) -> Result<Var<'b>>| {
         g.concat(&family.iter().map(part).collect::<Result<Vec<_>>>()?, axis as i64)
     };

@@ -19,7 +19,8 @@ pub fn lower_storage_types(graph: &Graph) -> Result<Graph> {
         if !node.dtypes().any(DType::is_storage) {
             return Ok(None);
         }
-        let (g, dtype) = (new.builder(), node.dtype());
+        let g = new.builder();
+        let dtype = node.dtype();
         Ok(Some(match node.op() {
             Op::Constant(tensor) => g.constant(tensor.codes()?),
             Op::Map(program) => {
@@ -65,9 +66,10 @@ fn encode(values: Var<'_>, dtype: DType) -> Result<Var<'_>> {
     if dtype.is_float() {
         return encode_float(values.cast(DType::F32)?, dtype);
     }
-    let limited = match values.dtype().is_float() {
-        true => values.cast(DType::I32)?.clamp(Scalar::lowest(dtype), Scalar::highest(dtype))?,
-        false => values,
+    let limited = if values.dtype().is_float() {
+        values.cast(DType::I32)?.clamp(Scalar::lowest(dtype), Scalar::highest(dtype))?
+    } else {
+        values
     };
     limited.cast(DType::U8)?.and((1 << dtype.bits()) - 1)
 }
@@ -95,7 +97,8 @@ fn encode_float(values: Var<'_>, dtype: DType) -> Result<Var<'_>> {
 fn steps(dtype: DType) -> Vec<f32> {
     let rounded = |bits: u32| Scalar::from(f32::from_bits(bits)).cast(dtype);
     let next = |&start: &u32| {
-        let (mut same, mut other) = (start, f32::INFINITY.to_bits());
+        let mut same = start;
+        let mut other = f32::INFINITY.to_bits();
         while other - same > 1 {
             let middle = same.midpoint(other);
             (same, other) = if rounded(middle) == rounded(start) { (middle, other) } else { (same, middle) };

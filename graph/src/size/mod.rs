@@ -139,7 +139,8 @@ impl Size {
 
     /// Every occurrence of a symbol.
     pub(crate) fn symbols(&self) -> Vec<Symbol> {
-        let (mut symbols, mut pending) = (Vec::new(), Vec::from_iter(self.0.factors()));
+        let mut symbols = Vec::new();
+        let mut pending: Vec<_> = self.0.factors().collect();
         while let Some(factor) = pending.pop() {
             match factor {
                 Factor::Symbol(symbol) => symbols.push(symbol.clone()),

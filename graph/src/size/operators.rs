@@ -45,7 +45,8 @@ fn mul(a: &Size, b: &Size) -> Size {
         (Some(1), _) => b.clone(),
         (_, Some(1)) => a.clone(),
         _ => {
-            let (left, right) = (a.terms(), b.terms());
+            let left = a.terms();
+            let right = b.terms();
             let length = a.length() * right.len() + b.length() * left.len();
             if length > LONGEST_PRODUCT.max(a.length() + b.length()) {
                 return Size::opaque(Function::Mul, a, b);

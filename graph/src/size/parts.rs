@@ -22,7 +22,8 @@ impl Size {
         match (&terms[0].factors[..], terms[0].coefficient, terms.len()) {
             ([Factor::Symbol(symbol)], 1, 1) => Parts::Symbol(symbol.clone()),
             ([Factor::Apply(function, a, b)], 1, 1) => {
-                let (a, b) = (Self(a.clone()), Self(b.clone()));
+                let a = Self(a.clone());
+                let b = Self(b.clone());
                 match function {
                     Function::Mul => Parts::Sum(vec![(1, vec![a, b])]),
                     Function::Div => Parts::Div(a, b),

@@ -71,7 +71,8 @@ impl Size {
 
     /// Uses ⌊(d·q + r)/d⌋ = q + ⌊r/d⌋, with a constant in `r` that lies in `0..d`.
     fn divide_by_number(&self, divisor: i64) -> Self {
-        let (mut whole, mut rest) = (Vec::new(), Vec::new());
+        let mut whole = Vec::new();
+        let mut rest = Vec::new();
         for Term { factors, coefficient } in self.terms() {
             if factors.is_empty() || coefficient % divisor == 0 {
                 whole.push(Term { factors: factors.clone(), coefficient: coefficient.div_euclid(divisor) });
@@ -113,7 +114,8 @@ impl Size {
 
     /// The size that, times `divisor`, gives this one, if simple means find it.
     pub fn cancel(&self, divisor: &Size) -> Option<Self> {
-        let (mut rest, mut quotient) = (self.clone(), Self::ZERO);
+        let mut rest = self.clone();
+        let mut quotient = Self::ZERO;
         let leading =
             |size: &Size| size.terms().into_iter().max_by_key(|term| (term.factors.len(), term.factors.clone()));
         let by = leading(divisor)?;
@@ -170,7 +172,8 @@ fn multiply(a: Interval, b: Interval) -> Interval {
 impl Factor {
     fn bounds(&self) -> Interval {
         let Self::Apply(function, a, b) = self else { return (0, Symbol::LIMIT.into()) };
-        let (a, b) = (a.bounds(), b.bounds());
+        let a = a.bounds();
+        let b = b.bounds();
         match function {
             Function::Mul => multiply(a, b),
             Function::Min => (a.0.min(b.0), a.1.min(b.1)),

@@ -9,7 +9,8 @@ fn symbol(id: usize) -> Size {
 
 #[test]
 fn equal_expressions_have_one_form() {
-    let (a, b) = (symbol(0), symbol(1));
+    let a = symbol(0);
+    let b = symbol(1);
     let cases = [
         ((&a + &b) * (&a - &b), &a * &a - &b * &b),
         ((&a * 6 + 3) / 3, &a * 2 + 1),

@@ -44,7 +44,8 @@ fn port(port: &form::Port) -> Result<Port> {
         form::Dim::Fixed(size) => Dim::Fixed(*size),
         form::Dim::Free(label) => Dim::Free(label.clone()),
     };
-    let (dtype, shape) = (port.dtype.as_deref().map(DType::named).transpose()?, port.shape.as_ref());
+    let dtype = port.dtype.as_deref().map(DType::named).transpose()?;
+    let shape = port.shape.as_ref();
     let required = Port::new(&port.name, dtype, shape.map(|shape| shape.iter().map(dim).collect()));
     Ok(Port { optional: port.optional, sequence: port.sequence, ..required })
 }
@@ -175,9 +176,11 @@ impl Decoder<'_> {
     }
 
     fn program(&self, steps: &[(form::Step, form::Word)], result: usize) -> Result<Program> {
-        let (mut program, mut regs) = (Program::default(), Vec::new());
+        let mut program = Program::default();
+        let mut regs = Vec::new();
         for (step, dtype) in steps {
-            let (dtype, reg) = (DType::named(dtype)?, |position: &usize| look_up(&regs, *position, "earlier step"));
+            let dtype = DType::named(dtype)?;
+            let reg = |position: &usize| look_up(&regs, *position, "earlier step");
             let instr = match step {
                 form::Step::Operand(position) => Instr::Operand(*position),
                 form::Step::Produced => Instr::Produced,
@@ -209,7 +212,8 @@ impl Decoder<'_> {
 
     fn guard(&self, guard: &form::Guard) -> Result<Guard> {
         let origin = guard.origin.map(|id| look_up(&self.origins, id, "origin")).transpose()?;
-        let (left, right) = (self.size(guard.left)?, self.size(guard.right)?);
+        let left = self.size(guard.left)?;
+        let right = self.size(guard.right)?;
         Ok(Guard { left, relation: Relation::named(&guard.relation)?, right, origin })
     }
 

@@ -46,7 +46,8 @@ fn a_graph_with_any_number_changed_is_refused_or_sound() {
     let (stored, tensors) = store(&graph);
     assert_eq!(load(&stored, &tensors).unwrap().graph(None).unwrap().to_string(), graph.to_string());
 
-    let (input, mut refused) = ([Tensor::zeros(DType::F32, [3, 2]).unwrap()], 0);
+    let input = [Tensor::zeros(DType::F32, [3, 2]).unwrap()];
+    let mut refused = 0;
     for place in numbers(&stored, String::new()) {
         for number in [json!(-1), json!(0), json!(1), json!(2), json!(5), json!(i64::MAX), json!(u64::MAX)] {
             let mut changed = stored.clone();

@@ -99,7 +99,8 @@ impl Census {
                 WireType::SixtyFourBit => 8,
                 WireType::StartGroup | WireType::EndGroup => 0,
             };
-            let (after, is_part) = (rest.get(len..)?, wire == WireType::LengthDelimited);
+            let after = rest.get(len..)?;
+            let is_part = wire == WireType::LengthDelimited;
             self.parts += usize::from(is_part);
             self.bytes += match form.1(tag) {
                 _ if !is_part => size_of::<u64>(),

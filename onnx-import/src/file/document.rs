@@ -99,7 +99,8 @@ impl Body {
 
     /// The nodes that the values called `names` depend on, in running order.
     pub(crate) fn needed_for(&self, names: &[&str]) -> impl Iterator<Item = &Node> + use<'_> {
-        let (mut wanted, mut needed) = (names.iter().copied().collect::<HashSet<_>>(), Vec::new());
+        let mut wanted = names.iter().copied().collect::<HashSet<_>>();
+        let mut needed = Vec::new();
         for node in self.nodes.iter().rev() {
             if node.outputs.iter().any(|name| wanted.contains(name.as_str())) {
                 wanted.extend(node.reads().map(String::as_str));

@@ -50,7 +50,8 @@ impl Storage {
         let start: usize = number("offset")?.unwrap_or(0);
         let len = number("length")?.unwrap_or(Tensor::bytes_needed(dtype, &shape)?);
         let file = self.open(location)?;
-        let (end, size) = (start.saturating_add(len), file.as_ref().len());
+        let end = start.saturating_add(len);
+        let size = file.as_ref().len();
         ensure!(end <= size, "its data ends at byte {end} of {location:?}, which is truncated to {size} bytes");
         Ok(file.tensor(dtype, shape, file.bytes().slice(start..end))?)
     }
@@ -77,7 +78,9 @@ fn resolve(model: &Path, location: &str) -> Result<PathBuf> {
     let folder = model.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let resolved =
         |path: &Path| path.canonicalize().map_err(|error| invalid!("cannot read its data file {location:?}: {error}"));
-    let (real, folder, model) = (resolved(&folder.join(location))?, resolved(folder)?, resolved(model)?);
+    let real = resolved(&folder.join(location))?;
+    let folder = resolved(folder)?;
+    let model = resolved(model)?;
     let is_inside = real.starts_with(&folder) || real.parent() == model.parent() || is_blob(&real, &folder);
     ensure!(is_inside, "its data file {location:?} is a link that leads outside the model's folder");
     Ok(real)
@@ -109,7 +112,8 @@ fn entry<'a>(entries: &'a [proto::Entry], key: &str) -> Option<&'a str> {
 pub(super) fn collect_locations(model: &proto::Model, locations: &mut BTreeSet<String>) {
     let mut graphs: Vec<&proto::Graph> = model.graph.iter().collect();
     let mut nodes: Vec<&proto::Node> = model.functions.iter().flat_map(|function| &function.node).collect();
-    let (mut dense, mut sparse) = (Vec::new(), Vec::new());
+    let mut dense = Vec::new();
+    let mut sparse = Vec::new();
     let mut attributes: Vec<_> = model.functions.iter().flat_map(|function| &function.defaults).collect();
     while !graphs.is_empty() || !nodes.is_empty() || !attributes.is_empty() {
         for graph in graphs.drain(..) {

@@ -96,7 +96,9 @@ pub fn external_files(path: impl AsRef<Path>) -> Result<Vec<String>> {
     let list = |model: proto::Model| {
         let mut locations = BTreeSet::new();
         external::collect_locations(&model, &mut locations);
-        locations.iter().try_for_each(|location| external::check_is_below(location))?;
+        for location in locations.iter() {
+            external::check_is_below(location)?;
+        }
         Ok(locations.into_iter().collect())
     };
     diagnose::decode(map(path)?.bytes(), "model").and_then(list).map_err(|cause| Error::in_file(Some(path), cause))

@@ -63,7 +63,11 @@ fn running_order(body: &Body, producers: &HashMap<&str, usize>) -> Result<Vec<us
     let all = 0..body.nodes.len();
     let mut waiting: Vec<usize> = all.clone().map(|index| sources(index).count()).collect();
     let mut readers = vec![Vec::new(); all.len()];
-    all.clone().for_each(|index| sources(index).for_each(|source| readers[source].push(index)));
+    for index in all.clone() {
+        for source in sources(index) {
+            readers[source].push(index);
+        }
+    }
 
     let mut ready: BinaryHeap<_> = all.clone().filter(|&index| waiting[index] == 0).map(Reverse).collect();
     let mut order = Vec::with_capacity(all.len());

@@ -92,7 +92,8 @@ impl Reader {
 
     fn function(&mut self, function: proto::Function) -> Result<Function> {
         let untyped = |names: Vec<String>| names.into_iter().map(|name| proto::ValueInfo { name, ty: None }).collect();
-        let (input, output) = (untyped(function.input), untyped(function.output));
+        let input = untyped(function.input);
+        let output = untyped(function.output);
         let body = self.body(proto::Graph { node: function.node, input, output, ..Default::default() })?;
         order::check_is_closed(&body)?;
         let defaults = self.attributes(function.defaults)?;

@@ -111,7 +111,8 @@ fn edit(
     numbers: &[u32],
     mut new: impl FnMut(u32, Bytes) -> Result<Option<(u32, Bytes)>>,
 ) -> Result<Bytes> {
-    let (mut written, damaged) = (Vec::with_capacity(message.len()), |error| invalid!("it is damaged ({error})"));
+    let mut written = Vec::with_capacity(message.len());
+    let damaged = |error| invalid!("it is damaged ({error})");
     while message.has_remaining() {
         let field = message.clone();
         let (number, wire) = encoding::decode_key(&mut message).map_err(damaged)?;

@@ -224,7 +224,9 @@ impl<'g> Call<'_, 'g> {
 
     /// Accepts attributes that have no bearing on the result.
     pub(crate) fn ignore(&self, names: &[&str]) {
-        self.attributes.iter().filter(|(name, ..)| names.contains(name)).for_each(|(.., seen)| seen.set(true));
+        for (.., seen) in self.attributes.iter().filter(|(name, ..)| names.contains(name)) {
+            seen.set(true);
+        }
     }
 
     pub(crate) fn int(&self, name: &str, default: i64) -> Result<i64> {

@@ -53,9 +53,19 @@ impl<'g> Context<'g> {
         example: Option<&Example>,
         nesting: usize,
     ) -> Self {
-        let (lowered, constants, measured, draws) = Default::default();
         let has_example = example.is_some();
-        Self { g, document, overrides, has_example, allows_lone: true, nesting, lowered, constants, measured, draws }
+        Self {
+            g,
+            document,
+            overrides,
+            has_example,
+            allows_lone: true,
+            nesting,
+            lowered: Default::default(),
+            constants: Default::default(),
+            measured: Default::default(),
+            draws: Default::default(),
+        }
     }
 
     /// An error that rests on a guess about the inputs. Unless an example bears the guess out, one is asked for.
@@ -107,7 +117,9 @@ fn attempt(
         match result {
             Value::Nothing => {}
             Value::Sequence(items) => {
-                items.iter().enumerate().try_for_each(|(index, item)| g.output(&port.item(index), item.var(&g)?))?;
+                for (index, item) in items.iter().enumerate() {
+                    g.output(&port.item(index), item.var(&g)?)?;
+                }
             }
             tensor => g.output(&port.name, tensor.var(&g)?)?,
         }

@@ -27,7 +27,8 @@ pub(crate) struct Overrides {
 impl Overrides {
     /// Makes the first symbols of `g`, which are the ones that it keeps when it finds two equal.
     pub(super) fn new(g: &Builder, main: &Body, freed: &FreedAxes) -> Self {
-        let (mut symbols, as_declared) = (HashMap::new(), Builder::new());
+        let mut symbols = HashMap::new();
+        let as_declared = Builder::new();
         for port in main.inputs.iter().map(|input| &input.port) {
             for (axis, dim) in port.shape.iter().flatten().enumerate() {
                 let key = (port.name.clone(), axis);
@@ -77,11 +78,13 @@ impl Overrides {
         let unmerged: Vec<Size> = input.iter().flat_map(|size| self.unmerged(size)).collect();
         let carried = [&unmerged[..], input].into_iter().find_map(|axes| Regrouping::new(self, axes, &target)?.carry());
         let Some((shape, merges)) = carried else {
-            let (from, to) =
-                (input.iter().map(|size| self.declared(size)).collect::<Shape<Size>>(), Shape::from(target));
+            let from = input.iter().map(|size| self.declared(size)).collect::<Shape<Size>>();
+            let to = Shape::from(target);
             return Err(self.ambiguous(format_args!("reshaping {from} to {to} has a freed size built into it")));
         };
-        merges.iter().for_each(|axes| self.note_merge(axes));
+        for axes in merges.iter() {
+            self.note_merge(axes);
+        }
         Ok(shape)
     }
 
@@ -114,7 +117,8 @@ struct Regrouping<'a> {
 impl<'a> Regrouping<'a> {
     fn new(overrides: &'a Overrides, input: &'a [Size], target: &'a [Size]) -> Option<Self> {
         let declared = |shape: &[Size]| shape.iter().map(|size| overrides.declared(size)).collect::<Vec<_>>();
-        let (from, mut to) = (declared(input), declared(target));
+        let from = declared(input);
+        let mut to = declared(target);
         if let Some(open) = to.iter().position(|size| *size == -1) {
             to[open] = Size::product(&from).cancel(&-Size::product(&to))?;
         }
@@ -126,10 +130,12 @@ impl<'a> Regrouping<'a> {
         if self.follows_by_itself() {
             return Some((self.result, self.merges));
         }
-        let (mut i, mut j) = (0, 0);
+        let mut i = 0;
+        let mut j = 0;
         loop {
             let ones = |shape: &[Size], at: usize| at..at + shape[at..].iter().take_while(|size| **size == 1).count();
-            let (units, slots) = (ones(&self.from, i), ones(&self.to, j));
+            let units = ones(&self.from, i);
+            let slots = ones(&self.to, j);
             let placed = self.place_units(units.clone(), slots.clone());
             // A freed leading axis that has no place of its own joins the next, as a batch joins the rows.
             let joins_next = slots.is_empty() && self.to.len() > j + 1 && (i == 0 || self.target[j] == -1);
@@ -149,9 +155,11 @@ impl<'a> Regrouping<'a> {
     }
 
     fn group_ends(&self, i: usize, j: usize) -> Option<(usize, usize)> {
-        let (mut end_i, mut end_j) = (i + 1, j + 1);
+        let mut end_i = i + 1;
+        let mut end_j = j + 1;
         loop {
-            let (a, b) = (Size::product(self.from.get(i..end_i)?), Size::product(self.to.get(j..end_j)?));
+            let a = Size::product(self.from.get(i..end_i)?);
+            let b = Size::product(self.to.get(j..end_j)?);
             if a == b {
                 return Some((end_i, end_j));
             }
@@ -180,8 +188,10 @@ impl<'a> Regrouping<'a> {
     }
 
     fn place_group(&mut self, axes: Range<usize>, places: Range<usize>) -> Option<()> {
-        let (parts, written) = (&self.input[axes], &self.target[places.clone()]);
-        let (elements, is_freed) = (Size::product(parts), |size: &Size| self.overrides.is_freed(size));
+        let parts = &self.input[axes];
+        let written = &self.target[places.clone()];
+        let elements = Size::product(parts);
+        let is_freed = |size: &Size| self.overrides.is_freed(size);
         if !is_freed(&elements) {
             self.result[places.clone()].clone_from_slice(&self.to[places]);
         } else if written.len() == 1 {

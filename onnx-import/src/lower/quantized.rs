@@ -35,7 +35,8 @@ impl<'g> Quantized<'g> {
 
     /// Whether the codes are integers of at most a byte, with one scale along each of `axes`, counted from the end.
     pub(crate) fn suits_product(&self, axes: impl IntoIterator<Item = i64>) -> bool {
-        let (dtype, mut sizes) = (self.codes.dtype(), axes.into_iter().filter_map(|axis| self.scale.size(axis).ok()));
+        let dtype = self.codes.dtype();
+        let mut sizes = axes.into_iter().filter_map(|axis| self.scale.size(axis).ok());
         dtype.is_integer() && dtype.bits() <= 8 && self.codes.rank() >= 2 && sizes.all(|size| size == 1)
     }
 
@@ -73,7 +74,8 @@ pub(crate) fn centered<'g>(codes: Var<'g>, zero: Option<Var<'g>>, dtype: DType) 
 
 /// One map from the bytes, which stays in the graph until a backend packs it.
 fn centered_weights<'g>(codes: Var<'g>, zero: Option<Var<'g>>) -> Result<Var<'g>> {
-    let (g, mut program) = (codes.builder(), Program::default());
+    let g = codes.builder();
+    let mut program = Program::default();
     let inputs = [codes, zero.map_or_else(|| g.scalar(codes.dtype(), 0), Ok)?];
     let [wide, zero] = [0, 1].map(|i| {
         let byte = program.push(Instr::Operand(i), inputs[i].dtype());

@@ -43,14 +43,24 @@ pub(super) struct Surroundings {
 
 impl<'s, 'g> Scope<'s, 'g> {
     pub(super) fn main(context: &'s Context<'g>) -> Self {
-        let (body, opsets) = (&context.document.main, &context.document.opsets);
-        let (values, arguments, prefix) = Default::default();
-        Self { context, body, values, outer: None, opsets, arguments, prefix, depth: 0 }
+        let body = &context.document.main;
+        let opsets = &context.document.opsets;
+        Self {
+            context,
+            body,
+            values: Default::default(),
+            outer: None,
+            opsets,
+            arguments: Default::default(),
+            prefix: Default::default(),
+            depth: 0,
+        }
     }
 
     /// A scope for a subgraph of one of this scope's nodes.
     pub(super) fn inner(&'s self, body: &'g Body) -> Self {
-        let (arguments, prefix) = (self.arguments.clone(), self.prefix.clone());
+        let arguments = self.arguments.clone();
+        let prefix = self.prefix.clone();
         Self { body, values: HashMap::new(), outer: Some(self), arguments, prefix, depth: self.depth + 1, ..*self }
     }
 
@@ -68,7 +78,9 @@ impl<'s, 'g> Scope<'s, 'g> {
     /// A scope for a subgraph that becomes a graph of its own.
     pub(super) fn detached(context: &'s Context<'g>, body: &'g Body, around: &'g Surroundings) -> Self {
         let arguments = around.arguments.iter().map(|(name, value)| (name.as_str(), value)).collect();
-        let (opsets, prefix, depth) = (&around.opsets, around.prefix.clone(), around.depth + 1);
+        let opsets = &around.opsets;
+        let prefix = around.prefix.clone();
+        let depth = around.depth + 1;
         Self { context, body, values: HashMap::new(), outer: None, opsets, arguments, prefix, depth }
     }
 

@@ -184,9 +184,12 @@ impl Captured {
             Self::Tensor => Ok(inputs.remove(inputs.len() - 1).into()),
             Self::Lone => Ok(Value::Lone(inputs.remove(inputs.len() - 1))),
             Self::Sizes(outer) => {
-                let (mut sizes, carrier) = (outer.clone(), inputs.remove(inputs.len() - 1).shape());
+                let mut sizes = outer.clone();
+                let carrier = inputs.remove(inputs.len() - 1).shape();
                 let symbolic = sizes.elements.iter_mut().filter(|size| size.known().is_none());
-                symbolic.zip(&carrier[1..]).for_each(|(size, inner)| *size = inner.clone());
+                for (size, inner) in symbolic.zip(&carrier[1..]) {
+                    *size = inner.clone();
+                }
                 sizes.into_value(g)
             }
         }
@@ -210,7 +213,8 @@ impl<'g> Call<'_, 'g> {
         arguments.extend(self.random_state_for_bodies()?);
         let source = |body, lone: &_| self.subgraph(body, Role::Branch, &captured, ports(&arguments), lone);
         let mut sources = bodies.map(|body| source(body, &BTreeSet::new()));
-        let (then, otherwise) = (sources[0].general()?, sources[1].general()?);
+        let then = sources[0].general()?;
+        let otherwise = sources[1].general()?;
         let mut lone = &then.lone | &otherwise.lone;
         let pairs = then.graph.outputs().zip(otherwise.graph.outputs()).enumerate();
         lone.extend(
@@ -233,7 +237,8 @@ impl<'g> Call<'_, 'g> {
     ) -> Result<Vec<Value<'g>>> {
         // What every pass hands on untouched is captured instead, so that weights stay constants.
         let invariant = |index: usize| {
-            let (input, output) = (&body.inputs.get(2 + index)?.port.name, &body.outputs.get(1 + index)?.port.name);
+            let input = &body.inputs.get(2 + index)?.port.name;
+            let output = &body.outputs.get(1 + index)?.port.name;
             (matches!(role, Role::Loop { .. }) && input == output).then_some(input)
         };
         let (changing, kept): (Vec<usize>, Vec<usize>) = (0..carried.len()).partition(|&i| invariant(i).is_none());
@@ -263,7 +268,8 @@ impl<'g> Call<'_, 'g> {
         let mut inputs = ports(&arguments);
         let source = loop {
             let source = self.subgraph(body, role, &captured, inputs.clone(), &lone);
-            let (general, mut is_steady) = (source.general()?, true);
+            let general = source.general()?;
+            let mut is_steady = true;
             ensure!(general.lone.iter().all(|n| handed_on.contains(n)), "the rank of a stacked result depends on data");
             for (n, (_, next)) in general.graph.outputs().enumerate().filter(|(n, _)| handed_on.contains(n)) {
                 let first = arguments[n + 1];
@@ -286,7 +292,9 @@ impl<'g> Call<'_, 'g> {
         let (first, rest) = arguments[2..].split_at(changing.len());
         let mut results =
             self.results(1, &lone, || self.g.repeat(course[0], course[1], Arc::new(source), first, rest))?;
-        kept.into_iter().for_each(|index| results.insert(index, carried[index].clone()));
+        for index in kept {
+            results.insert(index, carried[index].clone());
+        }
         Ok(results)
     }
 
@@ -321,7 +329,8 @@ impl<'g> Call<'_, 'g> {
         ports: Vec<Port>,
         lone: &BTreeSet<usize>,
     ) -> Subgraph {
-        let (surroundings, lone) = (self.scope.surroundings(), lone.clone());
+        let surroundings = self.scope.surroundings();
+        let lone = lone.clone();
         Subgraph {
             body: body.clone(),
             role,

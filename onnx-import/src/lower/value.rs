@@ -132,7 +132,9 @@ impl Sizes {
 
     /// The value, which is an ordinary constant if no symbol is left.
     pub(crate) fn into_value(mut self, g: &Builder) -> Result<Value<'_>> {
-        self.elements.iter_mut().for_each(|size| *size = g.simplest(size));
+        for size in self.elements.iter_mut() {
+            *size = g.simplest(size);
+        }
         if self.elements.iter().all(|size| size.known().is_some()) {
             return self.var(g).map(Value::Tensor);
         }

@@ -45,7 +45,8 @@ pub(super) fn leaky_relu(x: Var<'_>, slope: f64) -> Result<Var<'_>> {
 }
 
 fn prelu<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, slope) = (c.input(0)?, c.input(1)?);
+    let x = c.input(0)?;
+    let slope = c.input(1)?;
     if c.opset < 7 && Size::product(&slope.shape()) != 1 {
         return Err(unsupported!("a slope for each channel before opset 7"));
     }
@@ -62,7 +63,8 @@ fn celu<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 }
 
 fn shrink<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (threshold, bias) = (c.float("lambd", 0.5)?, c.float("bias", 0.0)?);
+    let threshold = c.float("lambd", 0.5)?;
+    let bias = c.float("bias", 0.0)?;
     formula(c, |x| {
         let x = if x.dtype().is_float() { x } else { x.cast(DType::F64)? };
         x.less(-threshold)?.select((x + bias)?, x.greater(threshold)?.select((x - bias)?, 0))

@@ -75,12 +75,14 @@ fn sum<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 
 /// Without `fmod`, the remainder has the divisor's sign.
 fn modulo<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, divisor) = (c.input(0)?, c.input(1)?);
+    let x = c.input(0)?;
+    let divisor = c.input(1)?;
     if c.flag("fmod", false)? { x % divisor } else { x.modulo(divisor) }
 }
 
 fn pow<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (base, exponent) = (c.input(0)?, c.input(1)?);
+    let base = c.input(0)?;
+    let exponent = c.input(1)?;
     if base.dtype() == exponent.dtype() {
         return base.pow(exponent);
     }

@@ -96,7 +96,8 @@ fn attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     let past = heads.prepend(c.optional(4)?, c.optional(5)?)?;
     apply_masks(c, &mut heads, past)?;
 
-    let (dtype, scale) = (heads.queries.dtype(), heads.scale(c.optional_float("scale")?)?);
+    let dtype = heads.queries.dtype();
+    let scale = heads.scale(c.optional_float("scale")?)?;
     let scores = heads.scores(scale)?;
     let capped = soft_capped(scores, c.float("softcap", 0.0)?)?;
     let logits = biased(capped, heads.bias)?;
@@ -135,7 +136,8 @@ fn apply_masks<'g>(c: &Call<'_, 'g>, heads: &mut Heads<'g>, past: Size) -> Resul
         heads.mask(heads.key_positions()?.less(lens)?, NEVER)?;
         first = (lens - heads.queries.size(2)?)?;
     }
-    let (behind, ahead) = (c.int("left_window_size", -1)?, c.int("right_window_size", -1)?);
+    let behind = c.int("left_window_size", -1)?;
+    let ahead = c.int("right_window_size", -1)?;
     let ahead = if c.flag("is_causal", false)? { 0 } else { ahead };
     if ahead >= 0 {
         heads.mask(heads.distances(first)?.greater_or_equal(-ahead)?, NEVER)?;

@@ -20,9 +20,12 @@ fn matmul_n_bits<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     if c.flag("weight_prepacked", false)? {
         return Err(unsupported!("a prepacked weight"));
     }
-    let (inputs, outputs) = (c.count("K", None)?, c.count("N", None)?);
-    let (bits, block) = (c.count("bits", Some(4))?, c.count("block_size", None)?);
-    let (mut x, blocks) = (c.input(0)?, inputs.div_ceil(block));
+    let inputs = c.count("K", None)?;
+    let outputs = c.count("N", None)?;
+    let bits = c.count("bits", Some(4))?;
+    let block = c.count("block_size", None)?;
+    let mut x = c.input(0)?;
+    let blocks = inputs.div_ceil(block);
     ensure!(c.g.assume_equal(x.size(-1)?, inputs), "{} does not end in K = {inputs}", c.g.shown(&x.shape()));
     let zeros = match c.optional(3)? {
         Some(zeros) if !zeros.dtype().is_float() => {
@@ -55,7 +58,8 @@ fn order_by_block(groups: &Tensor, inputs: usize, block: usize) -> Result<Vec<i6
 fn reordered<'g>(codes: Var<'g>, bits: usize, order: &[i64]) -> Result<Var<'g>> {
     ensure!([2, 4, 8].contains(&bits), "packed weights have 2, 4 or 8 bits, not {bits}");
     ensure!(codes.dtype() == DType::U8, "packed weights must be u8, not {}", codes.dtype());
-    let (stored, per_byte) = (codes.fix_value()?, 8 / bits);
+    let stored = codes.fix_value()?;
+    let per_byte = 8 / bits;
     let row_bytes = stored.len() / stored.shape()[0];
     ensure!(order.len() <= row_bytes * per_byte, "the weights {} are too few", stored.shape());
     let mut bytes = HostBuffer::zeroed(stored.len())?;
@@ -94,13 +98,16 @@ const NF4: [f32; 16] = [
 /// The codes are not evenly spaced, so the weights are expanded at import. The first of a pair is in the high bits.
 fn matmul_bnb4<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     c.ignore(&["training_mode"]);
-    let (shape, block) = ([c.count("N", None)?, c.count("K", None)?], c.count("block_size", None)?);
+    let shape = [c.count("N", None)?, c.count("K", None)?];
+    let block = c.count("block_size", None)?;
     let table = match c.required_int("quant_type")? {
         0 => std::array::from_fn(|code| FP4[code % 8] / if code < 8 { 12.0 } else { -12.0 }),
         1 => NF4,
         other => return Err(unsupported!("the quant_type {other}")),
     };
-    let (x, codes, len) = (c.input(0)?, c.input(1)?.fix_value()?, shape[0] * shape[1]);
+    let x = c.input(0)?;
+    let codes = c.input(1)?.fix_value()?;
+    let len = shape[0] * shape[1];
     let scales = c.input(2)?.fix_value()?.cast(DType::F32)?;
     let scales = scales.values::<f32>()?;
     let fits = codes.dtype() == DType::U8 && codes.len() == len.div_ceil(2) && scales.len() == len.div_ceil(block);
@@ -116,22 +123,28 @@ fn matmul_bnb4<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 
 /// Only the gathered rows are expanded. Bytes hold `bits` to a code along the last axis; 4-bit types hold one each.
 fn gather_block_quantized<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (data, indices, scales) = (c.input(0)?, c.input(1)?, c.input(2)?);
-    let (bits, block) = (c.count("bits", Some(4))?, c.count("block_size", Some(128))?);
-    let (gathered, quantized) = (data.axis(c.int("gather_axis", 0)?)?, data.axis(c.int("quantize_axis", 1)?)?);
+    let data = c.input(0)?;
+    let indices = c.input(1)?;
+    let scales = c.input(2)?;
+    let bits = c.count("bits", Some(4))?;
+    let block = c.count("block_size", Some(128))?;
+    let gathered = data.axis(c.int("gather_axis", 0)?)?;
+    let quantized = data.axis(c.int("quantize_axis", 1)?)?;
     if quantized <= gathered {
         return Err(unsupported!("quantising along or before the gathered axis"));
     }
-    let (is_packed, axis) = (data.dtype() == DType::U8, quantized as i64 - data.rank() as i64);
+    let is_packed = data.dtype() == DType::U8;
+    let axis = quantized as i64 - data.rank() as i64;
     let rows = |table: Var<'g>, len: Size| {
         let rows = table.gather(gathered as i64, indices)?;
         if is_packed { unpack_bits(rows, bits, &len) } else { Ok(rows) }
     };
     let codes = rows(data, data.size(-1)? * 8 / bits)?;
     let spread = |parameter: Var<'g>| by_blocks(parameter, axis, block as i64, &codes.size(axis)?);
-    let zero = match c.has(3) {
-        true => spread(rows(c.input(3)?, scales.size(-1)?)?)?,
-        false => c.g.scalar(DType::I32, if is_packed { 1 << (bits - 1) } else { 0 })?,
+    let zero = if c.has(3) {
+        spread(rows(c.input(3)?, scales.size(-1)?)?)?
+    } else {
+        c.g.scalar(DType::I32, if is_packed { 1 << (bits - 1) } else { 0 })?
     };
     centered(codes, Some(zero), scales.dtype())? * spread(scales.gather(gathered as i64, indices)?)
 }

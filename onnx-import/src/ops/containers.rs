@@ -61,11 +61,13 @@ fn erase<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
 }
 
 fn split_to_sequence<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
-    let (x, axis) = (c.input(0)?, c.int("axis", 0)?);
+    let x = c.input(0)?;
+    let axis = c.int("axis", 0)?;
     let lens = if c.optional(1)?.is_some_and(|lens| lens.rank() > 0) {
         c.sizes(1)?
     } else {
-        let (size, len) = (x.size(axis)?, if c.has(1) { c.size(1)? } else { Size::ONE });
+        let size = x.size(axis)?;
+        let len = if c.has(1) { c.size(1)? } else { Size::ONE };
         ensure!(c.g.assume_at_most(1, &len), "the parts' length must be positive");
         let parts = steps(c.g, &size.div_ceil(&len))?;
         (1..=parts).map(|part| if part < parts { len.clone() } else { &size - &len * (parts - 1) }).collect()
@@ -82,7 +84,8 @@ fn concat_from_sequence<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 }
 
 fn sequence_map<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
-    let (body, len) = (c.graph("body")?, items(c, 0)?.len());
+    let body = c.graph("body")?;
+    let len = items(c, 0)?.len();
     let mut results = vec![Vec::new(); body.outputs.len()];
     for position in 0..len {
         let argument = |index: usize| match c.value(index)? {
@@ -91,7 +94,9 @@ fn sequence_map<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
             shared => Ok(shared.clone()),
         };
         let outputs = c.run(body, (0..c.values().len()).map(argument).collect::<Result<_>>()?)?;
-        results.iter_mut().zip(outputs).for_each(|(items, item)| items.push(item));
+        for (items, item) in results.iter_mut().zip(outputs) {
+            items.push(item);
+        }
     }
     results.into_iter().map(Value::sequence).collect()
 }

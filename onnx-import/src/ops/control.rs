@@ -52,7 +52,9 @@ fn log_inlining(c: &Call<'_, '_>, why: &ferrule_graph::Error) {
 }
 
 fn branch<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
-    let (condition, then, otherwise) = (c.value(0)?, c.graph("then_branch")?, c.graph("else_branch")?);
+    let condition = c.value(0)?;
+    let then = c.graph("then_branch")?;
+    let otherwise = c.graph("else_branch")?;
     let takes_inputs = |body: &Body| body.inputs.iter().any(|input| !body.weights.contains_key(&input.port.name));
     ensure!(!takes_inputs(then) && !takes_inputs(otherwise), "a branch cannot have inputs");
     if !is_foreseen(condition)
@@ -140,7 +142,8 @@ fn scan<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
 }
 
 fn scan_one<'g>(c: &Call<'_, 'g>, mut state: Vec<Var<'g>>, directions: &str) -> Result<Vec<Var<'g>>> {
-    let (body, count) = (c.graph("body")?, c.count("num_scan_inputs", None)?);
+    let body = c.graph("body")?;
+    let count = c.count("num_scan_inputs", None)?;
     let carried = state.len().checked_sub(count).filter(|&carried| carried <= body.outputs.len());
     let carried = carried.ok_or_else(|| invalid!("its inputs, num_scan_inputs and its body's outputs do not agree"))?;
     let setting =
@@ -165,11 +168,13 @@ fn scan_one<'g>(c: &Call<'_, 'g>, mut state: Vec<Var<'g>>, directions: &str) -> 
 
 /// Scans forwards along the first axis of everything.
 fn scan_rows<'g>(c: &Call<'_, 'g>, mut state: Vec<Var<'g>>, sequences: &[Var<'g>]) -> Result<Vec<Var<'g>>> {
-    let (body, carried, len) = (c.graph("body")?, state.len(), sequences[0].size(0)?);
+    let body = c.graph("body")?;
+    let carried = state.len();
+    let len = sequences[0].size(0)?;
     ensure!(sequences.iter().all(|x| c.g.assume_equal(&x.shape()[0], &len)), "the scanned inputs differ in length");
     if !matches!(len.known(), Some(1..=SHORT)) {
-        let (role, course) =
-            (Role::Scan { sequences: sequences.len() }, [c.g.size(&len)?, c.g.scalar(DType::Bool, true)?]);
+        let role = Role::Scan { sequences: sequences.len() };
+        let course = [c.g.size(&len)?, c.g.scalar(DType::Bool, true)?];
         let results = c.repeat(body, role, course, &as_values(state.clone()), sequences);
         let results = results.and_then(|results| results.iter().map(|result| result.var(c.g)).collect());
         if let Ok(results) = results.inspect_err(|why| log_inlining(c, why)) {
@@ -180,7 +185,9 @@ fn scan_rows<'g>(c: &Call<'_, 'g>, mut state: Vec<Var<'g>>, sequences: &[Var<'g>
     for step in 0..steps(c.g, &len)? {
         let rows = sequences.iter().map(|&x| pick(x, 0, step)).collect::<Result<_>>()?;
         state = c.run(body, as_values([state, rows].concat()))?.iter().map(|x| x.var(c.g)).collect::<Result<_>>()?;
-        scanned.iter_mut().zip(state.split_off(carried)).for_each(|(parts, part)| parts.push(part));
+        for (parts, part) in scanned.iter_mut().zip(state.split_off(carried)) {
+            parts.push(part);
+        }
     }
     let stacks = scanned.iter().zip(&body.outputs[carried..]).map(|(parts, declared)| stacked(c.g, parts, declared));
     state.into_iter().map(Ok).chain(stacks).collect()

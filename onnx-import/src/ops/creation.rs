@@ -49,7 +49,8 @@ fn constant_of_shape<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 }
 
 fn range<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (start, step) = (c.scalar(0)?, c.scalar(2)?);
+    let start = c.scalar(0)?;
+    let step = c.scalar(2)?;
     let len = range_length(c, start.dtype())?;
     check_filling(std::slice::from_ref(&len))?;
     let stash = c.dtype("stash_type")?.unwrap_or(DType::F32);
@@ -61,13 +62,15 @@ fn range_length(c: &Call<'_, '_>, dtype: DType) -> Result<Size> {
     let is_whole = |index| c.value(index).ok().and_then(Value::as_sizes).is_some_and(|sizes| sizes.denominator == 1);
     if !(0..3).all(is_whole) {
         let wide = if dtype.is_float() { DType::F64 } else { DType::I64 };
-        let (distance, step) = ((c.scalar(1)?.cast(wide)? - c.scalar(0)?.cast(wide))?, c.scalar(2)?.cast(wide)?);
+        let distance = (c.scalar(1)?.cast(wide)? - c.scalar(0)?.cast(wide))?;
+        let step = c.scalar(2)?.cast(wide)?;
         ensure!(!step.is_constant() || step.fix_value()?.at(0).to_bool(), "a range's step cannot be 0");
         let steps =
             if dtype.is_float() { (distance / step)?.ceil() } else { ((distance + step)? - step.sign())? / step };
         return steps?.relu()?.cast(DType::I64)?.to_size();
     }
-    let (distance, step) = (c.size(1)? - c.size(0)?, c.size(2)?);
+    let distance = c.size(1)? - c.size(0)?;
+    let step = c.size(2)?;
     ensure!(c.g.assume_unequal(&step, 0), "a range's step cannot be 0");
     let len = distance.div_ceil(step);
     Ok(if is_at_most(c.g, 0, &len) { len } else { Size::ZERO })
@@ -85,13 +88,16 @@ fn eye_like<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 
 fn trilu<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let x = c.input(0)?;
-    let (diagonals, k) = (diagonals(x)?, if c.has(1) { c.scalar(1)? } else { c.g.size(0)? });
+    let diagonals = diagonals(x)?;
+    let k = if c.has(1) { c.scalar(1)? } else { c.g.size(0)? };
     let kept = if c.flag("upper", true)? { diagonals.greater_or_equal(k) } else { diagonals.less_or_equal(k) };
     kept?.select(x, Scalar::Int(0))
 }
 
 fn one_hot<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (depth, values, axis) = (c.size(1)?, c.ranked(2, 1)?, c.int("axis", -1)?);
+    let depth = c.size(1)?;
+    let values = c.ranked(2, 1)?;
+    let axis = c.int("axis", -1)?;
     if !c.g.assume_equal(values.size(0)?, 2) {
         return Err(invalid!("the values must be a pair, not of shape {}", values.shape()));
     }

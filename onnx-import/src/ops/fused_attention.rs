@@ -60,7 +60,9 @@ fn masked_attention<'g>(
 
 /// A mask holds each sequence's end, its end and its start, or a flag for each key or for each query and key.
 fn unpadded_keys<'g>(heads: &Heads<'g>, mask: Var<'g>) -> Result<Var<'g>> {
-    let (g, batch, keys) = (mask.builder(), heads.queries.size(0)?, heads.key_positions()?);
+    let g = mask.builder();
+    let batch = heads.queries.size(0)?;
+    let keys = heads.key_positions()?;
     let bound = |start: &Size| mask.slice(0, start, &batch, 1)?.cast(DType::I64)?.reshape(shape![batch, 1, 1, 1]);
     match mask.rank() {
         1 if g.assume_equal(mask.size(0)?, &batch) => keys.less(bound(&Size::ZERO)),
@@ -114,7 +116,8 @@ fn multi_head_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     // Packed operands are `[batch, positions, heads, 2 or 3, features]`.
     let unpacked =
         |x: Var<'g>, index: usize| pick(x, 3, index)?.reshape([x.size(0)?, x.size(1)?, x.size(2)? * x.size(4)?]);
-    let (queries, keys) = (c.input(0)?, c.optional(1)?);
+    let queries = c.input(0)?;
+    let keys = c.optional(1)?;
     let operands = match keys {
         None => [unpacked(queries, 0)?, unpacked(queries, 1)?, unpacked(queries, 2)?],
         Some(keys) if keys.rank() == 5 => [queries, unpacked(keys, 0)?, unpacked(keys, 1)?],
@@ -152,7 +155,8 @@ fn group_query_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
             *x = x.in_full_precision(|x| x.rms_norm(-1, epsilon)? * gain.widened())?;
         }
     }
-    let (new, last) = (heads.queries.size(2)?, c.input(5)?.cast(DType::I64)?.reshape([-1, 1, 1, 1])?);
+    let new = heads.queries.size(2)?;
+    let last = c.input(5)?.cast(DType::I64)?.reshape([-1, 1, 1, 1])?;
     // A first prompt is padded at its end, so its queries start at 0 however long it is.
     let first = (last - (&new - 1))?.relu()?;
     let total = c.size(6)?;
@@ -180,7 +184,8 @@ fn group_query_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
         (heads.keys, heads.values) = (heads.keys.slice(2, 0, &total, 1)?, heads.values.slice(2, 0, &total, 1)?);
     }
 
-    let (distances, window) = (heads.distances(first)?, c.int("local_window_size", -1)?);
+    let distances = heads.distances(first)?;
+    let window = c.int("local_window_size", -1)?;
     let is_visible = distances.greater_or_equal(0)?.or(!c.flag("causal", true)?)?;
     let is_visible = is_visible.and(distances.less(if window > 0 { window } else { i64::MAX }))?;
     let last_key = if has_new_keys { last.maximum(first + (new - 1))? } else { last };
@@ -208,7 +213,8 @@ fn rotary_positions<'g>(c: &Call<'_, 'g>, first: Var<'g>, new: &Size, total: &Si
 }
 
 fn grouped_heads<'g>(c: &Call<'_, 'g>) -> Result<Heads<'g>> {
-    let (many, few) = (c.count("num_heads", None)?, c.count("kv_num_heads", None)?);
+    let many = c.count("num_heads", None)?;
+    let few = c.count("kv_num_heads", None)?;
     if c.has(1) {
         return Ok(Heads::new(
             c.input(0)?.split_heads(many)?,
@@ -222,14 +228,16 @@ fn grouped_heads<'g>(c: &Call<'_, 'g>) -> Result<Heads<'g>> {
 
 /// The `past` cache with room for `total` positions, the `fresh` ones at `first` in each sequence, and zeros after them.
 fn packed<'g>(past: Var<'g>, fresh: Var<'g>, first: Var<'g>, total: &Size) -> Result<Var<'g>> {
-    let (g, held) = (past.builder(), past.size(2)?);
+    let g = past.builder();
+    let held = past.size(2)?;
     let cache = if g.assume_equal(total, &held + fresh.size(2)?) {
         g.concat(&[past, fresh], 2)?
     } else {
         let growth = |axis| (Size::ZERO, if axis == 2 { (total - &held).max(0) } else { Size::ZERO });
         past.pad(&[0, 1, 2, 3].map(growth), 0)?
     };
-    let (places, count) = (positions(cache, 2)?, fresh.size(2)?);
+    let places = positions(cache, 2)?;
+    let count = fresh.size(2)?;
     let index = (places - first)?;
     let rows = index.clamp(0, &count - 1)?.broadcast_to([&cache.shape()[..3], &[Size::ONE]].concat())?;
     index.less(0)?.select(cache, index.less(count)?.select(fresh.gather_nd(rows, 2)?, 0))
@@ -251,7 +259,9 @@ fn rotary_embedding<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     if c.float("scale", 1.0)? != 1.0 {
         return Err(unsupported!("a scale other than 1"));
     }
-    let (x, tables, count) = (c.input(0)?, rotary_tables(c, 2)?, c.int("num_heads", 0)?);
+    let x = c.input(0)?;
+    let tables = rotary_tables(c, 2)?;
+    let count = c.int("num_heads", 0)?;
     let heads = match x.rank() {
         4 => x,
         _ if count > 0 => x.split_heads(count)?,

@@ -22,7 +22,8 @@ const FORMATS: &[Format] = &[
     ("gguf:iq4_nl", 32, 18, |b, i| half(b, 0) * signed(UNEVEN_STEPS[field(&b[2..], 4, 16, i) as usize] as u8)),
     ("gguf:mxfp4", 32, 17, |b, i| mxfp4(b[0], field(&b[1..], 4, 16, i) as usize)),
     ("gguf:q2_k", 256, 84, |b, i| {
-        let (scale, least) = (f32::from(b[i / 16] & 15), f32::from(b[i / 16] >> 4));
+        let scale = f32::from(b[i / 16] & 15);
+        let least = f32::from(b[i / 16] >> 4);
         half(b, 80) * scale * field(&b[16..], 2, 32, i) - half(b, 82) * least
     }),
     ("gguf:q3_k", 256, 110, |b, i| {
@@ -51,7 +52,8 @@ fn signed(byte: u8) -> f32 {
 
 /// Field `i` where each `run` of bytes holds a run of fields in its lowest `bits`, the next run above them, and so on.
 fn field(bytes: &[u8], bits: usize, run: usize, i: usize) -> f32 {
-    let (layers, layer) = (8 / bits, i / run);
+    let layers = 8 / bits;
+    let layer = i / run;
     (bytes[layer / layers * run + i % run] >> (layer % layers * bits) & ((1 << bits) - 1)).into()
 }
 
@@ -66,7 +68,8 @@ fn mxfp4(exponent: u8, code: usize) -> f32 {
 
 /// Each 32 elements have a scale and a least value of six bits, spread over twelve bytes.
 fn with_six_bit_scales(block: &[u8], i: usize, code: f32) -> f32 {
-    let (packed, group) = (&block[4..16], i / 32);
+    let packed = &block[4..16];
+    let group = i / 32;
     let six_bits = |which: usize| match group {
         0..4 => packed[4 * which + group] & 63,
         _ => packed[group + 4] >> (4 * which) & 15 | (packed[4 * which + group - 4] >> 6) << 4,

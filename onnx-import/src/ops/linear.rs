@@ -58,7 +58,8 @@ fn gemm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         None => operand(0, "transA")?.matmul(operand(1, "transB")?)?,
     };
     ensure!(c.opset >= 29 || product.rank() == 2, "it needs matrices, and gives {}", c.g.shown(&product.shape()));
-    let (product, beta) = (scaled(product, c.float("alpha", 1.0)?)?, c.float("beta", 1.0)?);
+    let product = scaled(product, c.float("alpha", 1.0)?)?;
+    let beta = c.float("beta", 1.0)?;
     match c.optional(2)? {
         Some(bias) if beta != 0.0 => (product + scaled(bias.widened()?, beta))?.broadcast_to(product.shape()),
         _ => Ok(product),
@@ -84,7 +85,8 @@ fn einsum<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 }
 
 fn grouped_matmul<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (rows, groups) = (c.ranked(0, 2)?.unsqueeze(1)?.unsqueeze(1)?, c.ranked(2, 2)?);
+    let rows = c.ranked(0, 2)?.unsqueeze(1)?.unsqueeze(1)?;
+    let groups = c.ranked(2, 2)?;
     let weights = transposed_if(c, "transB", c.ranked(1, 3)?.gather(0, groups)?)?;
     let bias = c.optional(3)?.map(|bias| bias.gather(0, groups)).transpose()?;
     rounded(c, biased(rows.widened()?.matmul(weights.widened()?)?.squeeze(&[2])?, bias)?)
@@ -92,14 +94,17 @@ fn grouped_matmul<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 
 /// Gaussian elimination, one column at a time, with the greatest element of each as the pivot.
 fn determinant(mut x: Var<'_>) -> Result<Var<'_>> {
-    let (g, size) = (x.builder(), super::control::steps(x.builder(), &x.size(-1)?)?);
+    let g = x.builder();
+    let size = super::control::steps(x.builder(), &x.size(-1)?)?;
     ensure!(g.assume_equal(x.size(-2)?, size), "the matrices {} are not square", g.shown(&x.shape()));
     let mut product = g.full(x.dtype(), [&x.shape()[..x.rank() - 2], &ferrule_graph::shape![1, 1]].concat(), 1)?;
     for rest in (0..size).rev() {
-        let (best, rows) = (x.slice(-1, 0, 1, 1)?.abs()?.reduce(ReduceOp::ArgMax, &[-2])?, positions(x, -2)?);
+        let best = x.slice(-1, 0, 1, 1)?.abs()?.reduce(ReduceOp::ArgMax, &[-2])?;
+        let rows = positions(x, -2)?;
         let swapped = rows.equal(0)?.select(best, (!rows.equal(best)?)?.select(rows, 0))?;
         x = x.gather_elements(-2, swapped.broadcast_to(x.shape())?)?;
-        let (top, below) = (x.slice(-2, 0, 1, 1)?, x.slice(-2, 1, rest, 1)?);
+        let top = x.slice(-2, 0, 1, 1)?;
+        let below = x.slice(-2, 1, rest, 1)?;
         let pivot = top.slice(-1, 0, 1, 1)?;
         product = (product * best.equal(0)?.select(pivot, -pivot))?;
         let factors = (!pivot.equal(0)?)?.select((below.slice(-1, 0, 1, 1)? / pivot)?, 0)?;

@@ -19,7 +19,8 @@ enum Reduction {
 }
 
 fn negative_log_likelihood<'g>(c: &Call<'_, 'g>, log_probabilities: Var<'g>) -> Result<Var<'g>> {
-    let (labels, dtype) = (c.input(1)?.cast(DType::I64)?, log_probabilities.dtype());
+    let labels = c.input(1)?.cast(DType::I64)?;
+    let dtype = log_probabilities.dtype();
     let counts = match c.optional_int("ignore_index")? {
         Some(ignored) => (!labels.equal(ignored)?)?,
         None => c.g.full(DType::Bool, labels.shape(), true)?,
@@ -27,7 +28,8 @@ fn negative_log_likelihood<'g>(c: &Call<'_, 'g>, log_probabilities: Var<'g>) -> 
     let labels = counts.select(labels, 0)?;
     let weights = c.optional(2)?.map_or(c.g.scalar(dtype, 1), |weights| weights.cast(dtype)?.gather(0, labels))?;
     let picked = log_probabilities.gather_elements(1, labels.unsqueeze(1)?)?.squeeze(&[1])?;
-    let (losses, all) = (counts.select(((-picked)? * weights)?, 0)?, axes_from(labels, 0));
+    let losses = counts.select(((-picked)? * weights)?, 0)?;
+    let all = axes_from(labels, 0);
     match c.choice("reduction", &[("mean", Reduction::Mean), ("sum", Reduction::Sum), ("none", Reduction::Each)])? {
         Reduction::Mean => losses.sum(&all)? / counts.select(weights, 0)?.sum(&all),
         Reduction::Sum => losses.sum(&all),

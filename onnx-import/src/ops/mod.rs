@@ -131,7 +131,8 @@ impl Operator {
 
     /// Broadcasting settles the rank if another operand has an axis.
     fn lower_with_lone<'g>(&self, c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
-        let (mut operands, mut is_settled) = (Vec::new(), false);
+        let mut operands = Vec::new();
+        let mut is_settled = false;
         for index in 0..c.values().len() {
             let operand = c.value(index)?.elements(c.g)?;
             is_settled |= operand.rank() > 0 && !c.value(index)?.is_lone();

@@ -39,17 +39,21 @@ fn moments<'g>(x: Var<'g>, axes: &[i64]) -> Result<(Var<'g>, Var<'g>)> {
 
 /// One product and one sum, whose operands are constants if the statistics are.
 fn batch_norm<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
-    let (input, momentum) = (c.input(0)?, c.float("momentum", 0.9)?);
+    let input = c.input(0)?;
+    let momentum = c.float("momentum", 0.9)?;
     let is_training = c.flag("training_mode", false)?;
     if (c.opset < 14 && (1..5).any(|output| c.wants(output))) || (c.opset < 7 && !c.flag("is_test", false)?) {
         return Err(unsupported!("training before opset 14"));
     }
-    let (x, is_spatial) = (input.widened()?, c.flag("spatial", true)?);
+    let x = input.widened()?;
+    let is_spatial = c.flag("spatial", true)?;
     let parameter = |index| {
         let values = c.input(index)?.cast(x.dtype())?;
         if is_spatial { per_channel(values, x.rank()) } else { Ok(values) }
     };
-    let (mut mean, mut variance, mut running) = (parameter(3)?, parameter(4)?, Vec::new());
+    let mut mean = parameter(3)?;
+    let mut variance = parameter(4)?;
+    let mut running = Vec::new();
     if is_training {
         (mean, variance) = moments(x, &[vec![0], axes_from(x, 2)].concat())?;
         for (index, current) in [(3, mean), (4, variance)] {
@@ -65,7 +69,8 @@ fn batch_norm<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
 
 /// Normalises each of `groups` runs of channels.
 fn normalized_groups<'g>(c: &Call<'_, 'g>, x: Var<'g>, groups: &Size) -> Result<Var<'g>> {
-    let (shape, channels) = (x.shape(), x.size(1)?);
+    let shape = x.shape();
+    let channels = x.size(1)?;
     let members = if channels == *groups { Size::ONE } else { channels / groups };
     let rows = x.reshape(shape![shape[0], groups, members * Size::product(&shape[2..])])?;
     rows.layer_norm(2, c.float("epsilon", 1e-5)?)
@@ -82,7 +87,8 @@ fn instance_norm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 
 /// Before opset 21, the scale and bias have one value for each group.
 fn group_norm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, groups) = (c.input(0)?, c.count("num_groups", None)?);
+    let x = c.input(0)?;
+    let groups = c.count("num_groups", None)?;
     let rows = normalized_groups(c, stashed(c, x)?, &groups.into())?;
     if c.opset < 21 && c.input(1)?.size(0)? == Size::from(groups) {
         return scale_channels(c, rows)?.reshape(x.shape())?.cast(x.dtype());
@@ -130,7 +136,9 @@ fn statistics<'g>(x: Var<'g>, axes: &[i64], centered: bool, epsilon: f64) -> Res
 }
 
 fn layer_norm<'g>(c: &Call<'_, 'g>, centered: bool) -> Result<Vec<Var<'g>>> {
-    let (x, scale, epsilon) = (stashed(c, c.input(0)?)?, c.input(1)?, c.float("epsilon", 1e-5)?);
+    let x = stashed(c, c.input(0)?)?;
+    let scale = c.input(1)?;
+    let epsilon = c.float("epsilon", 1e-5)?;
     let axis = x.axis(c.int("axis", -1)?)?;
     let dtype = if centered { c.input(0)?.dtype() } else { scale.dtype() };
     let y = (normalized(x, axis, centered, epsilon)? * scale.cast(x.dtype()))?;
@@ -146,7 +154,8 @@ fn layer_norm<'g>(c: &Call<'_, 'g>, centered: bool) -> Result<Vec<Var<'g>>> {
 
 fn skip_layer_norm<'g>(c: &Call<'_, 'g>, centered: bool) -> Result<Vec<Var<'g>>> {
     let (shift, bias) = if centered { (c.optional(3)?, c.optional(4)?) } else { (None, c.optional(3)?) };
-    let (sum, epsilon) = ((biased(c.input(0)?.widened()?, bias)? + c.input(1)?.widened())?, c.float("epsilon", 1e-12)?);
+    let sum = (biased(c.input(0)?.widened()?, bias)? + c.input(1)?.widened())?;
+    let epsilon = c.float("epsilon", 1e-12)?;
     let y = biased((normalized(sum, sum.axis(-1)?, centered, epsilon)? * c.input(2)?.cast(sum.dtype()))?, shift)?;
     let (mean, factor) = statistics(sum, &[-1], centered, epsilon)?;
     Ok(vec![rounded(c, y)?, mean.cast(DType::F32)?, factor.cast(DType::F32)?, rounded(c, sum)?])
@@ -185,7 +194,8 @@ fn mean_variance_norm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 }
 
 fn lp_norm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (axes, p) = ([c.int("axis", -1)?], c.int("p", 2)?);
+    let axes = [c.int("axis", -1)?];
+    let p = c.int("p", 2)?;
     ensure!(p == 1 || p == 2, "p must be 1 or 2, not {p}");
     formula(c, |x| {
         let total = if p == 1 { x.abs()? } else { (x * x)? }.reduce(ReduceOp::Sum, &axes)?;
@@ -195,9 +205,11 @@ fn lp_norm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 }
 
 fn local_response_norm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (size, alpha) = (c.count("size", None)?, c.float("alpha", 1e-4)?);
+    let size = c.count("size", None)?;
+    let alpha = c.float("alpha", 1e-4)?;
     formula(c, |x| {
-        let (batch, channels) = (x.size(0)?, x.size(1)?);
+        let batch = x.size(0)?;
+        let channels = x.size(1)?;
         let squares = (x * x)?.reshape(shape![batch, 1, channels, Size::product(&x.shape()[2..])])?;
         let windows = [Window::new(size).padded((size - 1) / 2, size / 2), Window::new(1)];
         let sums = squares.pool(PoolOp::Sum, &windows)?.reshape(x.shape())?;

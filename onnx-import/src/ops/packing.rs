@@ -10,7 +10,8 @@ pub(super) const OPERATORS: &[Operator] = &[one("BitCast", bit_cast), one("Pack"
 
 /// The graph cannot see the bits of a float, so those are read at import.
 fn bit_cast<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, dtype) = (c.input(0)?, c.dtype("to")?.ok_or_else(|| invalid!("the attribute \"to\" is missing"))?);
+    let x = c.input(0)?;
+    let dtype = c.dtype("to")?.ok_or_else(|| invalid!("the attribute \"to\" is missing"))?;
     ensure!(x.dtype().bits() == dtype.bits(), "{} and {dtype} differ in width", x.dtype());
     if x.dtype() == dtype || !(x.dtype().is_float() || dtype.is_float()) {
         return x.cast(dtype);
@@ -27,7 +28,8 @@ pub(super) fn unpack_bits<'g>(bytes: Var<'g>, bits: usize, len: &Size) -> Result
     }
     if bytes.is_constant() {
         // The result is larger than the bytes, so the builder would leave it to be computed in each call.
-        let (packed, per_byte) = (bytes.fix_value()?, 8 / bits);
+        let packed = bytes.fix_value()?;
+        let per_byte = 8 / bits;
         let code = |i: usize| u64::from(packed.bytes()[i / per_byte] >> (i % per_byte * bits)) & ((1 << bits) - 1);
         let codes = Tensor::from_fn(DType::U8, [&packed.shape()[..], &[per_byte]].concat(), code)?;
         return merge_last(bytes.builder().constant(codes))?.slice(-1, 0, len, 1);
@@ -83,7 +85,8 @@ impl Digits {
 
     /// Each run of digits along the last axis becomes a number. The last is filled up with zeros.
     fn read(self, digits: Var<'_>) -> Result<Var<'_>> {
-        let (count, last) = (Size::from(i64::from(self.count)), digits.axis(-1)?);
+        let count = Size::from(i64::from(self.count));
+        let last = digits.axis(-1)?;
         let numbers = digits.size(-1)?.div_ceil(&count);
         let mut padding = vec![(Size::ZERO, Size::ZERO); digits.rank()];
         padding[last].1 = &numbers * &count - digits.size(-1)?;
@@ -93,14 +96,18 @@ impl Digits {
 }
 
 fn pack<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (axis, group, dtype) = (c.int("axis", -1)?, Digits::of(c)?, c.dtype("output_type")?.unwrap_or(DType::U8));
+    let axis = c.int("axis", -1)?;
+    let group = Digits::of(c)?;
+    let dtype = c.dtype("output_type")?.unwrap_or(DType::U8);
     ensure!(matches!(dtype, DType::U8 | DType::U32), "words must be u8 or u32, not {dtype}");
     let bits = group.in_binary().write(group.read(c.input(0)?.transpose(axis, -1)?.cast(DType::I64)?)?)?;
     Digits::binary(dtype.bits() as u32).read(bits)?.cast(dtype)?.transpose(axis, -1)
 }
 
 fn unpack<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (words, axis, group) = (c.input(0)?, c.int("axis", -1)?, Digits::of(c)?);
+    let words = c.input(0)?;
+    let axis = c.int("axis", -1)?;
+    let group = Digits::of(c)?;
     ensure!(matches!(words.dtype(), DType::U8 | DType::U32), "words must be u8 or u32, not {}", words.dtype());
     let bits = Digits::binary(words.dtype().bits() as u32).write(words.transpose(axis, -1)?.cast(DType::I64)?)?;
     group.write(group.in_binary().read(bits)?)?.slice(-1, 0, c.size(1)?, 1)?.cast(DType::U8)?.transpose(axis, -1)

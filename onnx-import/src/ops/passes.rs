@@ -29,7 +29,8 @@ pub(super) fn recur<'g>(
         }
         return Ok(results);
     };
-    let (carried, mut others) = (states.len(), Vec::new());
+    let carried = states.len();
+    let mut others = Vec::new();
     for number in 0..len {
         states = pass(c.g.size(number)?, &states, shared)?;
         others.push(states.split_off(carried));
@@ -56,7 +57,9 @@ pub(super) fn repeat<'g>(
     let leading = leading.into_iter().map(|var| mirror.input(var)).collect::<Result<Vec<_>>>()?;
     let within = shared.iter().map(|var| var.map(|var| mirror.constant_or_input(var)).transpose());
     let outputs = pass(leading[0], &leading[2..], &within.collect::<Result<Vec<_>>>()?)?;
-    outputs.iter().enumerate().try_for_each(|(index, &output)| inner.output(&index.to_string(), output))?;
+    for (index, &output) in outputs.iter().enumerate() {
+        inner.output(&index.to_string(), output)?;
+    }
     let shapes: Vec<Vec<Option<Size>>> =
         outputs[1..].iter().map(|output| output.shape().iter().map(|size| mirror.outer(size)).collect()).collect();
 

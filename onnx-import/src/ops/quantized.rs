@@ -52,7 +52,8 @@ pub(super) const OPERATORS: &[Operator] = &[
 /// A scale or zero point for the whole tensor, for each index along an axis, or for each block of indices, shaped to
 /// broadcast against `x`.
 fn spread<'g>(c: &Call<'_, 'g>, parameter: Var<'g>, x: Var<'g>) -> Result<Var<'g>> {
-    let (axis, block) = (c.int("axis", 1)?, c.int("block_size", 0)?);
+    let axis = c.int("axis", 1)?;
+    let block = c.int("block_size", 0)?;
     if block > 0 {
         return by_blocks(parameter, axis, block, &x.size(axis)?);
     }
@@ -74,7 +75,8 @@ fn quantized<'g>(steps: Var<'g>, zero: Option<Var<'g>>, dtype: DType) -> Result<
 
 fn quantize_linear<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     c.ignore(&["saturate"]);
-    let (x, scale) = (c.input(0)?, c.input(1)?);
+    let x = c.input(0)?;
+    let scale = c.input(1)?;
     let zero = c.optional(2)?.map(|zero| spread(c, zero, x)).transpose()?;
     let precision = c.dtype("precision")?.unwrap_or(if scale.dtype().is_float() { scale.dtype() } else { DType::F64 });
     let steps = (x.cast(precision)? / spread(c, scale, x)?.cast(precision))?;
@@ -85,7 +87,8 @@ fn quantize_linear<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 }
 
 fn dequantize_linear<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
-    let (codes, scale) = (c.input(0)?, c.input(1)?);
+    let codes = c.input(0)?;
+    let scale = c.input(1)?;
     let zero = c.optional(2)?.map(|zero| spread(c, zero, codes)).transpose()?;
     let wide = spread(c, if scale.dtype() == DType::F64 { scale } else { scale.cast(DType::F32)? }, codes)?;
     Ok(vec![Quantized::new(codes, zero, wide, c.dtype("output_dtype")?.unwrap_or(scale.dtype())).into()])
@@ -94,7 +97,8 @@ fn dequantize_linear<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
 /// The product of two tensors that have not been dequantised yet, as integer work, if their scales allow that.
 /// Each has its axes put in an order first. The result is in at least `F32`.
 pub(super) fn quantized_matmul<'g>(stored: [&Quantized<'g>; 2], orders: [&[usize]; 2]) -> Result<Option<Var<'g>>> {
-    let (a, b) = (stored[0].permute(orders[0])?, stored[1].permute(orders[1])?);
+    let a = stored[0].permute(orders[0])?;
+    let b = stored[1].permute(orders[1])?;
     if !a.suits_product([-1]) || !b.suits_product([-2]) {
         return Ok(None);
     }
@@ -121,7 +125,8 @@ pub(super) fn quantized_conv<'g>(
 /// The codes, the scale and the zero point that cover the range of `x` and zero.
 fn quantize_dynamically(x: Var<'_>) -> Result<[Var<'_>; 3]> {
     let all = axes_from(x, 0);
-    let (low, high) = (x.min(&all)?.minimum(0)?, x.max(&all)?.relu()?);
+    let low = x.min(&all)?.minimum(0)?;
+    let high = x.max(&all)?.relu()?;
     let scale = high.greater(low)?.select(((high - low)? / 255)?, 1)?;
     let zero = quantized(((-low)? / scale)?, None, DType::U8)?;
     Ok([quantized((x / scale)?, Some(zero), DType::U8)?, scale, zero])

@@ -66,11 +66,13 @@ fn multinomial<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 
 fn dropout<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     c.ignore(&["ratio", "is_test"]);
-    let (x, seed) = (c.input(0)?, c.optional_int("seed")?.map(|seed| seed as u32));
+    let x = c.input(0)?;
+    let seed = c.optional_int("seed")?.map(|seed| seed as u32);
     if !c.has(2) || c.fixed_int(2)? == 0 {
         return Ok(vec![x, c.g.full(if c.opset < 10 { x.dtype() } else { DType::Bool }, x.shape(), 1)?]);
     }
     let ratio = if c.has(1) { c.scalar(1)? } else { c.g.scalar(DType::F32, 0.5)? };
-    let (is_kept, wide) = (c.draw_uniform(&x.shape(), seed)?.greater_or_equal(ratio.cast(DType::F32))?, x.widened()?);
+    let is_kept = c.draw_uniform(&x.shape(), seed)?.greater_or_equal(ratio.cast(DType::F32))?;
+    let wide = x.widened()?;
     Ok(vec![is_kept.select((wide / (1.0 - ratio.cast(wide.dtype())?))?, 0)?.cast(x.dtype())?, is_kept])
 }

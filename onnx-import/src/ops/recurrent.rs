@@ -101,11 +101,10 @@ fn rnn<'g>(cell: &Cell<'_, 'g>, input: Var<'g>, states: &[Var<'g>]) -> Result<Ve
 fn gru<'g>(cell: &Cell<'_, 'g>, input: Var<'g>, states: &[Var<'g>]) -> Result<Vec<Var<'g>>> {
     let state = states[0];
     let both = cell.activate(0, (cell.gates(input, 0, 2)? + cell.recurrence(state, 0, 2))?)?;
-    let (update, reset) = (cell.gates(both, 0, 1)?, cell.gates(both, 1, 1)?);
-    let recalled = match cell.resets_last {
-        true => reset * cell.recurrence(state, 2, 1),
-        false => cell.recurrence((reset * state)?, 2, 1),
-    };
+    let update = cell.gates(both, 0, 1)?;
+    let reset = cell.gates(both, 1, 1)?;
+    let recalled =
+        if cell.resets_last { reset * cell.recurrence(state, 2, 1) } else { cell.recurrence((reset * state)?, 2, 1) };
     let candidate = cell.activate(1, (cell.gates(input, 2, 1)? + recalled)?)?;
     Ok(vec![(((1.0 - update)? * candidate)? + update * state)?])
 }
@@ -151,7 +150,8 @@ fn layer<'g>(c: &Call<'_, 'g>, kind: &Kind) -> Result<Vec<Var<'g>>> {
     c.ignore(&["hidden_size"]);
     let choices: [(&str, &[bool]); 3] =
         [("forward", &[false]), ("reverse", &[true]), ("bidirectional", &[false, true])];
-    let (directions, batch_first) = (c.choice("direction", &choices)?, c.flag("layout", false)?);
+    let directions = c.choice("direction", &choices)?;
+    let batch_first = c.flag("layout", false)?;
     let functions = activations(c, kind, directions.len())?;
     let run = |((index, &reverse), functions): ((usize, &bool), &[Activation])| {
         one_direction(c, kind, index, reverse, functions)
@@ -187,7 +187,8 @@ fn one_direction<'g>(
     };
     let scale = |index: usize| kind.is_quantized.then(|| pick(c.input(6 + 2 * index)?, 0, direction)).transpose();
     let recurrent = matrix(2)?;
-    let (batch, hidden) = (x.size(1)?, recurrent.size(0)?);
+    let batch = x.size(1)?;
+    let hidden = recurrent.size(0)?;
     let width = &hidden * kind.gates;
     let bias = |half: usize| own(3, 0)?.map(|both| both.slice(0, &width * half, &width, 1)).transpose();
     let zeros = c.g.full(x.dtype(), shape![batch, hidden], 0)?;
@@ -197,7 +198,8 @@ fn one_direction<'g>(
     let inputs = biased(product(x, matrix(1)?, scale(1)?)?, bias(0)?)?;
     let shared = [Some(inputs), Some(recurrent), scale(2)?, bias(1)?, own(7, 0)?, lens];
 
-    let (clip, resets_last) = (c.optional_float("clip")?, c.flag("linear_before_reset", false)?);
+    let clip = c.optional_float("clip")?;
+    let resets_last = c.flag("linear_before_reset", false)?;
     let couples_gates = c.flag("input_forget", false)?;
     let pass: Pass<'_> = &|number, states, shared| {
         let &[Some(inputs), Some(weights), scale, bias, peepholes, lens] = shared else { unreachable!("listed above") };

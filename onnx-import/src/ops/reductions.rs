@@ -30,7 +30,8 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 fn reduce<'g>(c: &Call<'_, 'g>, fold: fn(Var<'g>, &[i64]) -> Result<Var<'g>>) -> Result<Var<'g>> {
-    let (x, mut axes) = (c.input(0)?, c.axes(1)?.unwrap_or_default());
+    let x = c.input(0)?;
+    let mut axes = c.axes(1)?.unwrap_or_default();
     if !c.flag("noop_with_empty_axes", false)? && axes.is_empty() {
         axes = axes_from(x, 0);
     }
@@ -65,7 +66,8 @@ fn log_sum_exp<'g>(x: Var<'g>, axes: &[i64]) -> Result<Var<'g>> {
 }
 
 fn arg_extreme<'g>(c: &Call<'_, 'g>, op: ReduceOp) -> Result<Var<'g>> {
-    let (x, axis) = (c.input(0)?, c.int("axis", 0)?);
+    let x = c.input(0)?;
+    let axis = c.int("axis", 0)?;
     let index = if c.flag("select_last_index", false)? {
         (c.g.size(x.size(axis)? - 1)? - x.flip(axis)?.reduce(op, &[axis]))?
     } else {
@@ -82,7 +84,8 @@ fn shifted(x: Var<'_>, axis: i64, by: i64, filling: f64) -> Result<Var<'_>> {
 }
 
 fn cumulative<'g>(c: &Call<'_, 'g>, op: BinaryOp, identity: i32) -> Result<Var<'g>> {
-    let (axis, reverse) = (c.fixed_int(1)?, c.flag("reverse", false)?);
+    let axis = c.fixed_int(1)?;
+    let reverse = c.flag("reverse", false)?;
     let oriented = |x: Var<'g>| if reverse { x.flip(axis) } else { Ok(x) };
     let x = oriented(c.input(0)?)?;
     oriented(if c.flag("exclusive", false)? { shifted(x, axis, 1, identity.into())? } else { x }.scan(op, axis)?)
@@ -91,7 +94,8 @@ fn cumulative<'g>(c: &Call<'_, 'g>, op: BinaryOp, identity: i32) -> Result<Var<'
 /// Doubles the span of each sum at every step, since no one shift is safe for all the prefixes.
 fn log_cum_sum_exp<'g>(c: &Call<'_, 'g>, mut x: Var<'g>) -> Result<Var<'g>> {
     let axis = c.int("axis", 0)?;
-    let (mut span, len) = (1, x.size(axis)?);
+    let mut span = 1;
+    let len = x.size(axis)?;
     while span < limits::ELEMENTS && !sizes::is_at_most(c.g, &len, span) {
         let earlier = shifted(x, axis, span, f64::NEG_INFINITY)?;
         let greater = x.maximum(earlier)?;

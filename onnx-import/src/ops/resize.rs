@@ -50,12 +50,15 @@ const ROUNDINGS: &[(&str, Rounding)] =
 
 fn resize<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     use Interpolation::{Cubic, Floor, Linear};
-    let (input, cubic) = (c.input(0)?, Cubic(c.float("cubic_coeff_a", -0.75)?));
+    let input = c.input(0)?;
+    let cubic = Cubic(c.float("cubic_coeff_a", -0.75)?);
     let filter = c.choice("mode", &[("nearest", Floor), ("linear", Linear), ("bilinear", Linear), ("cubic", cubic)])?;
     let mapping =
         if c.opset < 11 { Mapping::Asymmetric } else { c.choice("coordinate_transformation_mode", MAPPINGS)? };
-    let (rounding, filling) = (c.choice("nearest_mode", ROUNDINGS)?, c.float("extrapolation_value", 0.0)?);
-    let (antialias, excludes_outside) = (c.flag("antialias", false)?, c.flag("exclude_outside", false)?);
+    let rounding = c.choice("nearest_mode", ROUNDINGS)?;
+    let filling = c.float("extrapolation_value", 0.0)?;
+    let antialias = c.flag("antialias", false)?;
+    let excludes_outside = c.flag("exclude_outside", false)?;
 
     let rounds = filter != Floor && !input.dtype().is_float();
     let mut x = if rounds {
@@ -65,7 +68,8 @@ fn resize<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     } else {
         input.widened()?
     };
-    let (axes, mut is_inside) = (targets(c, input)?, c.g.scalar(DType::Bool, true)?);
+    let axes = targets(c, input)?;
+    let mut is_inside = c.g.scalar(DType::Bool, true)?;
     let region = if mapping == Mapping::Crop {
         c.fixed_floats(1)?
     } else {
@@ -119,7 +123,9 @@ impl Axis {
             Mapping::AlignCorners => places(from - 1, Size::ZERO, (to - 1).max(1)),
             Mapping::Crop => {
                 let [(start, p), (end, q)] = region.map(fraction);
-                let (start, end, whole) = ((from - 1) * start * q, (from - 1) * end * p, Size::from(p * q));
+                let start = (from - 1) * start * q;
+                let end = (from - 1) * end * p;
+                let whole = Size::from(p * q);
                 if c.g.assume_unequal(to, 1) {
                     places(end - &start, start * (to - 1), whole * (to - 1))
                 } else {
@@ -133,7 +139,9 @@ impl Axis {
 /// The first convergent of the continued fraction that is the same `f32`, or the last with a modest denominator.
 fn fraction(value: f64) -> (i64, i64) {
     let value = value.clamp(-1e9, 1e9);
-    let (mut earlier, mut best, mut rest) = ((1, 0), (value.floor() as i64, 1), value);
+    let mut earlier = (1, 0);
+    let mut best = (value.floor() as i64, 1);
+    let mut rest = value;
     while (best.0 as f64 / best.1 as f64) as f32 != value as f32 {
         rest = (rest - rest.floor()).recip();
         let term = rest.min(1e6) as i64;

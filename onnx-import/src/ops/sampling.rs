@@ -36,10 +36,13 @@ pub(super) fn in_channels_last<'g>(x: Var<'g>, layer: impl FnOnce(Var<'g>) -> Re
 
 fn grid_sample<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     use Interpolation::{Cubic, Floor, Linear};
-    let (x, grid, aligns) = (c.input(0)?, c.input(1)?.widened()?, c.flag("align_corners", false)?);
+    let x = c.input(0)?;
+    let grid = c.input(1)?.widened()?;
+    let aligns = c.flag("align_corners", false)?;
     let cubic = Cubic(-0.75);
     let modes = [("linear", Linear), ("bilinear", Linear), ("nearest", Floor), ("cubic", cubic), ("bicubic", cubic)];
-    let (filter, mirror) = (c.choice("mode", &modes)?, if aligns { Border::Reflect } else { Border::Symmetric });
+    let filter = c.choice("mode", &modes)?;
+    let mirror = if aligns { Border::Reflect } else { Border::Symmetric };
     let border =
         c.choice("padding_mode", &[("zeros", None), ("border", Some(Border::Edge)), ("reflection", Some(mirror))])?;
     let fits = x.rank() > 2 && grid.rank() == x.rank() && c.g.assume_equal(grid.size(-1)?, x.rank() - 2);
@@ -51,7 +54,8 @@ fn grid_sample<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     );
 
     let coordinate = |axis: usize| {
-        let (unit, size) = ((pick(grid, -1, x.rank() - 1 - axis)? + 1)?, x.size(axis as i64)?);
+        let unit = (pick(grid, -1, x.rank() - 1 - axis)? + 1)?;
+        let size = x.size(axis as i64)?;
         let place = if aligns { (unit * 0.5)? * (size - 1) } else { ((unit * size)? - 1)? * 0.5 }?;
         if filter == Floor { place.round() } else { Ok(place) }
     };
@@ -61,9 +65,11 @@ fn grid_sample<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 }
 
 fn affine_grid<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (sizes, aligns) = (c.sizes(1)?, c.flag("align_corners", false)?);
+    let sizes = c.sizes(1)?;
+    let aligns = c.flag("align_corners", false)?;
     ensure!(matches!(sizes.len(), 4 | 5), "the size must have 4 or 5 elements, not {}", sizes.len());
-    let (spatial, rank) = (&sizes[2..], sizes.len() - 2);
+    let spatial = &sizes[2..];
+    let rank = sizes.len() - 2;
     formula(c, |theta| {
         let matrices = theta.reshape([&sizes[..1], &vec![Size::ONE; rank], &shape![rank, rank + 1]].concat())?;
         let points = c.g.full(DType::Bool, [spatial, &[Size::ONE]].concat(), false)?;
@@ -98,7 +104,8 @@ impl<'g> Samples<'g> {
             fixed @ 1.. => (c.g.scalar(bin.dtype(), fixed)?, fixed.into()),
             _ => (bin.ceil()?, bin.ceil()?.max(&[0, 1, 2])?.maximum(1)?.cast(DType::I64)?.to_size()?),
         };
-        let (bins, steps) = (c.g.iota(bins)?.unsqueeze(1)?.cast(bin.dtype())?, c.g.iota(most)?.cast(bin.dtype())?);
+        let bins = c.g.iota(bins)?.unsqueeze(1)?.cast(bin.dtype())?;
+        let steps = c.g.iota(most)?.cast(bin.dtype())?;
         let places = ((edge(column)? + bins * bin)? + ((steps + 0.5)? * bin)? / count.maximum(1))?;
         let is_used = steps.less(count)?.broadcast_to(places.shape())?;
         let is_read = places.equal(places.clamp(-1, size.clone()))?.and(is_used)?;
@@ -108,10 +115,12 @@ impl<'g> Samples<'g> {
 
 /// Works on `[regions, bins down, samples down, bins across, samples across, channels]`.
 fn roi_align<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, entries) = (c.ranked(0, 4)?.widened()?, c.input(2)?.reshape([-1, 1, 1, 1, 1])?);
+    let x = c.ranked(0, 4)?.widened()?;
+    let entries = c.input(2)?.reshape([-1, 1, 1, 1, 1])?;
     let down = Samples::along(c, 1, x.size(2)?, c.count("output_height", Some(1))?)?;
     let across = Samples::along(c, 0, x.size(3)?, c.count("output_width", Some(1))?)?;
-    let (rows, columns) = (|v: Var<'g>| v.unsqueeze(3)?.unsqueeze(4), |v: Var<'g>| v.unsqueeze(1)?.unsqueeze(2));
+    let rows = |v: Var<'g>| v.unsqueeze(3)?.unsqueeze(4);
+    let columns = |v: Var<'g>| v.unsqueeze(1)?.unsqueeze(2);
     let places = [rows(down.places)?, columns(across.places)?];
     let is_read = rows(down.is_read)?.and(columns(across.is_read))?.unsqueeze(-1)?;
     let is_used = rows(down.is_used)?.and(columns(across.is_used))?.unsqueeze(-1)?;
@@ -139,8 +148,10 @@ fn greatest_corner<'g>(x: Var<'g>, entries: Var<'g>, [row, column]: [Var<'g>; 2]
 
 /// Masks each bin out of the whole picture, one axis after the other.
 fn max_roi_pool<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, regions) = (c.ranked(0, 4)?, c.ranked(1, 2)?.widened()?);
-    let (bins, scale) = (c.ints("pooled_shape")?.unwrap_or_default(), c.float("spatial_scale", 1.0)?);
+    let x = c.ranked(0, 4)?;
+    let regions = c.ranked(1, 2)?.widened()?;
+    let bins = c.ints("pooled_shape")?.unwrap_or_default();
+    let scale = c.float("spatial_scale", 1.0)?;
     ensure!(bins.len() == 2, "the pooled_shape must have 2 sizes, not {}", bins.len());
     let edge = |column: usize| {
         let place = (pick(regions, 1, column)? * scale)?.reshape([-1, 1, 1, 1, 1])?;
@@ -160,8 +171,11 @@ fn max_roi_pool<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 }
 
 fn deform_conv<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, weights, offsets) = (c.input(0)?.widened()?, c.input(1)?.widened()?, c.input(2)?.widened()?);
-    let (groups, offset_groups) = (c.count("group", Some(1))?, c.count("offset_group", Some(1))?);
+    let x = c.input(0)?.widened()?;
+    let weights = c.input(1)?.widened()?;
+    let offsets = c.input(2)?.widened()?;
+    let groups = c.count("group", Some(1))?;
+    let offset_groups = c.count("offset_group", Some(1))?;
     let windows = written_windows(c, &kernel_of(c, weights)?)?;
     let mask = c.optional(4)?.map(Var::widened).transpose()?;
     let y = x.deformed_taps(offsets, mask, &windows, offset_groups)?.conv_taps(weights, groups)?;

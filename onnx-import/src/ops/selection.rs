@@ -18,10 +18,13 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 /// The row-major positions of the elements that are not zero.
 fn set_positions(x: Var<'_>) -> Result<Var<'_>> {
-    let (g, len) = (x.builder(), Size::product(&x.shape()));
+    let g = x.builder();
+    let len = Size::product(&x.shape());
     let is_set = x.cast(DType::Bool)?.reshape([&len])?;
     let ones = is_set.cast(DType::I64)?;
-    let (seen, count, all) = (ones.scan(BinaryOp::Add, 0)?, ones.sum(&[0])?, g.iota(&len)?);
+    let seen = ones.scan(BinaryOp::Add, 0)?;
+    let count = ones.sum(&[0])?;
+    let all = g.iota(&len)?;
     // The others go behind them, so that no place is written twice.
     let places = is_set.select((seen - 1)?, (count + all)? - seen)?;
     all.scatter(0, places, all, None)?.slice(0, 0, count.to_size()?, 1)
@@ -29,7 +32,8 @@ fn set_positions(x: Var<'_>) -> Result<Var<'_>> {
 
 /// The coordinates of those elements, one axis to a row.
 fn non_zero(x: Var<'_>) -> Result<Var<'_>> {
-    let (found, shape) = (set_positions(x)?.unsqueeze(0)?, x.shape());
+    let found = set_positions(x)?.unsqueeze(0)?;
+    let shape = x.shape();
     let coordinates =
         (0..x.rank()).map(|axis| (found / Size::product(&shape[axis + 1..]).max(1))? % shape[axis].max(1));
     x.builder().concat(&[found.slice(0, 0, 0, 1)].into_iter().chain(coordinates).collect::<Result<Vec<_>>>()?, 0)
@@ -49,11 +53,13 @@ fn compress<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 /// Sorts the slices by one column after the other, from the last, and finds where each run of equal ones starts.
 fn unique<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     let (x, axis) = along_axis(c)?;
-    let (first, len) = (x.axis(axis)?, x.size(axis)?);
+    let first = x.axis(axis)?;
+    let len = x.size(axis)?;
     let slices =
         x.permute(&[first].into_iter().chain((0..x.rank()).filter(|&other| other != first)).collect::<Vec<_>>())?;
     let width = super::control::steps(c.g, &Size::product(&slices.shape()[1..]))?;
-    let (rows, all) = (slices.reshape(shape![len, width])?, c.g.iota(&len)?);
+    let rows = slices.reshape(shape![len, width])?;
+    let all = c.g.iota(&len)?;
     let by_column =
         |order: Var<'g>, column| order.gather(0, pick(rows, 1, column)?.gather(0, order)?.argsort(0, false)?);
     let order = (0..width).rev().try_fold(all, by_column)?;
@@ -64,7 +70,8 @@ fn unique<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     let starts_run = (!sorted.equal(previous)?)?.and(are_numbers)?.max(&[1])?.or(all.equal(0))?;
     let starts = set_positions(starts_run)?;
     let ends = c.g.concat(&[starts, c.g.size(len)?.unsqueeze(0)?], 0)?.slice(0, 1, starts.size(0)?, 1)?;
-    let (mut firsts, mut counts) = (order.gather(0, starts)?, (ends - starts)?);
+    let mut firsts = order.gather(0, starts)?;
+    let mut counts = (ends - starts)?;
     let mut runs = all.scatter(0, order, (starts_run.cast(DType::I64)?.scan(BinaryOp::Add, 0)? - 1)?, None)?;
     if !c.flag("sorted", true)? {
         let as_met = firsts.argsort(0, false)?;
@@ -83,14 +90,17 @@ fn non_max_suppression<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         let given = c.optional(index)?.filter(|setting| Size::product(&setting.shape()) != 0);
         given.map(|setting| setting.reshape([0; 0])?.cast(dtype)).transpose()
     };
-    let (boxes, scores) = (c.ranked(0, 3)?.cast(DType::F32)?, c.ranked(1, 3)?.cast(DType::F32)?);
+    let boxes = c.ranked(0, 3)?.cast(DType::F32)?;
+    let scores = c.ranked(1, 3)?.cast(DType::F32)?;
     let fits =
         boxes.shape().iter().zip([scores.size(0)?, scores.size(2)?, 4.into()]).all(|(a, b)| c.g.assume_equal(a, b));
     ensure!(fits, "boxes {} do not fit scores {}", c.g.shown(&boxes.shape()), c.g.shown(&scores.shape()));
-    let (a, b) = (boxes.slice(2, 0, 2, 1)?, boxes.slice(2, 2, 2, 1)?);
-    let corners = match c.flag("center_point_box", false)? {
-        true => [(a - b * 0.5)?, (a + b * 0.5)?],
-        false => [a.minimum(b)?, a.maximum(b)?],
+    let a = boxes.slice(2, 0, 2, 1)?;
+    let b = boxes.slice(2, 2, 2, 1)?;
+    let corners = if c.flag("center_point_box", false)? {
+        [(a - b * 0.5)?, (a + b * 0.5)?]
+    } else {
+        [a.minimum(b)?, a.maximum(b)?]
     };
     let is_in = setting(4, DType::F32)?.map_or_else(|| scores.equal(scores), |least| scores.greater(least))?;
 
@@ -109,9 +119,11 @@ fn non_max_suppression<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 /// Takes scores `[batch, classes, boxes]`, corners `[batch, 4, boxes]` and the overlap that is too much. Gives whether
 /// any box is left, the new scores, and the box taken of each class or −1.
 fn suppress<'g>(_: Var<'g>, states: &[Var<'g>], shared: &[Option<Var<'g>>]) -> Result<Vec<Var<'g>>> {
-    let (scores, g) = (states[0], states[0].builder());
+    let scores = states[0];
+    let g = states[0].builder();
     let [corners, threshold] = [0, 1].map(|index| shared[index].map_or_else(|| g.scalar(DType::F32, 0), Ok));
-    let (corners, best) = (corners?, scores.reduce(ReduceOp::ArgMax, &[2])?);
+    let corners = corners?;
+    let best = scores.reduce(ReduceOp::ArgMax, &[2])?;
     let all = (0..4).map(|index| corners.slice(1, index, 1, 1)).collect::<Result<Vec<_>>>()?;
     let taken =
         all.iter().map(|edge| edge.squeeze(&[1])?.gather_nd(best, 1)?.unsqueeze(2)).collect::<Result<Vec<_>>>()?;

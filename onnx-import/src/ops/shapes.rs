@@ -27,7 +27,8 @@ fn shape_of<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
     let shape = c.input(0)?.shape();
     let rank = shape.rank() as i64;
     let position = |index: i64| (if index < 0 { index + rank } else { index }).clamp(0, rank) as usize;
-    let (start, end) = (position(c.int("start", 0)?), position(c.int("end", rank)?));
+    let start = position(c.int("start", 0)?);
+    let end = position(c.int("end", rank)?);
     let sizes = shape[start..end.max(start)].to_vec();
     Ok(vec![Sizes::new(DType::I64, [sizes.len()], sizes).into_value(c.g)?])
 }
@@ -54,10 +55,13 @@ fn reshape<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 }
 
 fn flatten<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, axis) = (c.input(0)?, c.int("axis", 1)?);
+    let x = c.input(0)?;
+    let axis = c.int("axis", 1)?;
     let shape = x.shape();
     let (outer, inner) = shape.split_at(if axis == x.rank() as i64 { x.rank() } else { x.axis(axis)? });
-    [outer, inner].into_iter().for_each(|axes| c.overrides().note_merge(axes));
+    for axes in [outer, inner] {
+        c.overrides().note_merge(axes);
+    }
     x.reshape(shape![Size::product(outer), Size::product(inner)])
 }
 
@@ -74,7 +78,8 @@ fn squeeze<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 }
 
 fn unsqueeze<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, axes) = (c.input(0)?, c.axes(1)?.ok_or_else(|| invalid!("the axes are missing"))?);
+    let x = c.input(0)?;
+    let axes = c.axes(1)?.ok_or_else(|| invalid!("the axes are missing"))?;
     let rank = (x.rank() + axes.len()) as i64;
     let mut places: Vec<i64> = axes.iter().map(|&axis| if axis < 0 { axis + rank } else { axis }).collect();
     places.sort_unstable();
@@ -93,7 +98,8 @@ fn transpose<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
 }
 
 fn expand<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, mut target) = (c.input(0)?, c.sizes(1)?);
+    let x = c.input(0)?;
+    let mut target = c.sizes(1)?;
     for (size, own) in target.iter_mut().rev().zip(x.shape().iter().rev()) {
         *size = c.overrides().follow(size, own);
     }
@@ -104,9 +110,12 @@ fn tile<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     if c.opset < 6 {
         return Err(unsupported!("the form before opset 6"));
     }
-    let (x, repeats) = (c.input(0)?, c.sizes(1)?);
+    let x = c.input(0)?;
+    let repeats = c.sizes(1)?;
     ensure!(repeats.len() == x.rank(), "cannot repeat {} by {repeats:?}", c.g.shown(&x.shape()));
-    let (mut spaced, mut repeated, mut result) = (Vec::new(), Vec::new(), Vec::new());
+    let mut spaced = Vec::new();
+    let mut repeated = Vec::new();
+    let mut result = Vec::new();
     for (size, times) in x.shape().into_iter().zip(repeats) {
         result.push(&size * &times);
         if times != 1 {
@@ -121,7 +130,8 @@ fn tile<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 
 /// A part that was made for a batch of one, such as a class token, repeats for an overridden batch.
 fn concat<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
-    let (mut parts, axis) = (c.inputs()?, c.required_int("axis")?);
+    let mut parts = c.inputs()?;
+    let axis = c.required_int("axis")?;
     let is_freed_one = |batch: &Size| *batch != 1 && c.overrides().declared(batch) == 1;
     let batch = parts.iter().filter_map(|part| part.size(0).ok()).find(is_freed_one);
     if let Some(batch) = batch.filter(|_| parts[0].axis(axis).is_ok_and(|axis| axis > 0)) {

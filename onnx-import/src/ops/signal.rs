@@ -19,7 +19,8 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 fn dft<'g>(c: &Call<'_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
     let axis = if c.has(2) { c.fixed_int(2)? } else { c.int("axis", if c.opset < 20 { 1 } else { -2 })? };
-    let (inverse, onesided) = (c.flag("inverse", false)?, c.flag("onesided", false)?);
+    let inverse = c.flag("inverse", false)?;
+    let onesided = c.flag("onesided", false)?;
     let points = c.g.fix_size(&x.size(axis)?)?;
     let len = if c.has(1) {
         c.fixed_int(1)?
@@ -49,7 +50,8 @@ fn spectrum(signal: Var<'_>, transform: Fourier) -> Result<Var<'_>> {
 
 fn stft<'g>(c: &Call<'_, 'g>, signal: Var<'g>) -> Result<Var<'g>> {
     let signal = if signal.rank() == 2 { signal.unsqueeze(2)? } else { signal };
-    let (hop, window) = (c.size(1)?, c.optional(2)?);
+    let hop = c.size(1)?;
+    let window = c.optional(2)?;
     let len = if c.has(3) { c.fixed_int(3)? } else { c.g.fix_size(&window.map_or(signal.size(1), |w| w.size(0))?)? };
     ensure!(c.g.assume_at_most(1, &hop), "the step between frames must be positive");
     let starts = (c.g.iota((signal.size(1)? - len) / &hop + 1)? * hop)?;
@@ -80,15 +82,21 @@ fn hamming_window<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 
 /// Triangles over the bins of the spectrum, whose corners are evenly spaced in mels.
 fn mel_weight_matrix<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (bands, len, rate) = (c.fixed_int(0)?, c.fixed_int(1)?, c.fixed_float(2)?);
-    let (low, high) = ((c.fixed_float(3)? / 700.0).ln_1p(), (c.fixed_float(4)? / 700.0).ln_1p());
+    let bands = c.fixed_int(0)?;
+    let len = c.fixed_int(1)?;
+    let rate = c.fixed_float(2)?;
+    let low = (c.fixed_float(3)? / 700.0).ln_1p();
+    let high = (c.fixed_float(4)? / 700.0).ln_1p();
     let corner = |index: usize| {
         let hertz = 700.0 * (low + (high - low) * index as f64 / (bands as f64 + 2.0)).exp_m1();
         ((len as f64 + 1.0) * hertz / rate).floor()
     };
     table(c, &[len / 2 + 1, bands], |i| {
-        let (bin, band) = ((i / bands as usize) as f64, i % bands as usize);
-        let (start, peak, end) = (corner(band), corner(band + 1), corner(band + 2));
+        let bin = (i / bands as usize) as f64;
+        let band = i % bands as usize;
+        let start = corner(band);
+        let peak = corner(band + 1);
+        let end = corner(band + 2);
         let slope = if bin < peak { (bin - start) / (peak - start) } else { (end - bin) / (end - peak) };
         if bin == peak { 1.0 } else { slope.max(0.0) }
     })

@@ -64,7 +64,8 @@ impl Tracking {
 
 /// Lets the operator move the numbers of the elements, which are constants, and sees where they land.
 fn rearranged(c: &Call<'_, '_>, inputs: &[Rc<Sizes>], lowering: Lowering) -> Result<Option<Vec<Sizes>>> {
-    let (mut pool, mut numbered) = (Vec::new(), c.values().to_vec());
+    let mut pool = Vec::new();
+    let mut numbered = c.values().to_vec();
     for (slot, input) in numbered.iter_mut().zip(inputs) {
         *slot = Some(c.g.constant(Tensor::from_fn(DType::I64, &input.shape, |i| (pool.len() + i) as i64)?).into());
         pool.extend(fractions(input));
@@ -115,7 +116,8 @@ fn gathered(dtype: DType, shape: Shape, elements: Vec<Fraction>) -> Option<Sizes
 
 /// Whether `a ≤ b`. Unless that can be proved, the graph assumes what holds for middling sizes.
 pub(super) fn is_at_most(g: &Builder, a: impl Into<Size>, b: impl Into<Size>) -> bool {
-    let (a, b) = (a.into(), b.into());
+    let a = a.into();
+    let b = b.into();
     if a.typical() <= b.typical() { g.assume_at_most(a, b) } else { !g.assume_at_most(b + 1, a) }
 }
 

@@ -34,7 +34,8 @@ const FAR: i64 = 1 << 28;
 
 /// The index of each element along `axis`, shaped to broadcast against `x`.
 pub(super) fn positions(x: Var<'_>, axis: i64) -> Result<Var<'_>> {
-    let (len, later) = (x.size(axis)?, x.rank() - 1 - x.axis(axis)?);
+    let len = x.size(axis)?;
+    let later = x.rank() - 1 - x.axis(axis)?;
     x.builder().iota(&len)?.reshape([vec![len], vec![Size::ONE; later]].concat())
 }
 
@@ -49,11 +50,13 @@ fn slice<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     for ((start, end), (axis, step)) in starts.iter().zip(&ends).zip(axes.into_iter().zip(steps)) {
         ensure!(step != 0, "a slice's step cannot be 0");
         let size = x.size(axis)?;
-        let (start, end) = (followed(c, start, &size)?, followed(c, end, &size)?);
+        let start = followed(c, start, &size)?;
+        let end = followed(c, end, &size)?;
         // Backwards, the indices run from `size − 1` to just before 0.
         let back = i64::from(step < 0);
-        let (index, start, end) =
-            (start.known(), bound(c.g, &start, &size, 0, -back), bound(c.g, &end, &size, -back, -back));
+        let index = start.known();
+        let start = bound(c.g, &start, &size, 0, -back);
+        let end = bound(c.g, &end, &size, -back, -back);
         let step = step.clamp(-limits::ELEMENTS, limits::ELEMENTS);
         let distance = match index {
             // This form holds the size once, so that it does not double in length with each slice of a chain.
@@ -83,7 +86,8 @@ fn followed(c: &Call<'_, '_>, index: &Size, size: &Size) -> Result<Size> {
 /// `index` counted from the start and limited to `least..=size + beyond`. Assuming which side of a limit it lies
 /// on keeps the sizes simple; that is done only where the other side is rare, since it would need a second graph.
 fn bound(g: &Builder, index: &Size, size: &Size, least: i64, beyond: i64) -> Size {
-    let (most, distance) = (size + beyond, index.known().map_or(0, i64::saturating_abs));
+    let most = size + beyond;
+    let distance = index.known().map_or(0, i64::saturating_abs);
     let from_end = !is_at_most(g, 0, index);
     match (from_end, distance) {
         (false, _) if index.bounds().start() >= most.bounds().end() => most,
@@ -100,7 +104,8 @@ fn bound(g: &Builder, index: &Size, size: &Size, least: i64, beyond: i64) -> Siz
 }
 
 fn split<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
-    let (x, axis) = (c.input(0)?, c.int("axis", 0)?);
+    let x = c.input(0)?;
+    let axis = c.int("axis", 0)?;
     let parts = c.count("num_outputs", Some(c.output_count() as i64))?;
     ensure!(parts == c.output_count(), "it has {} outputs for {parts} parts", c.output_count());
     let lens = match c.list("split", 1)?.filter(|lens| !lens.is_empty()) {
@@ -124,7 +129,8 @@ fn split<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
 
 /// Consecutive parts that fill the axis.
 pub(super) fn split_into<'g>(x: Var<'g>, axis: i64, lens: &[Size]) -> Result<Vec<Var<'g>>> {
-    let (mut start, mut parts) = (Size::ZERO, Vec::new());
+    let mut start = Size::ZERO;
+    let mut parts = Vec::new();
     let total = lens.iter().fold(Size::ZERO, |total, len| total + len);
     let g = x.builder();
     ensure!(g.assume_equal(total, x.size(axis)?), "cannot split axis {axis} of {} into {lens:?}", g.shown(&x.shape()));
@@ -136,7 +142,8 @@ pub(super) fn split_into<'g>(x: Var<'g>, axis: i64, lens: &[Size]) -> Result<Vec
 }
 
 fn gather<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, axis) = (c.input(0)?, c.int("axis", 0)?);
+    let x = c.input(0)?;
+    let axis = c.int("axis", 0)?;
     let constants = c.value(1).ok().and_then(Value::as_sizes);
     for index in constants.iter().flat_map(|indices| &indices.elements) {
         followed(c, index, &x.size(axis)?)?;
@@ -159,7 +166,8 @@ fn scatter<'g>(
     place: impl Fn(Var<'g>, Var<'g>, Option<BinaryOp>) -> Result<Var<'g>>,
 ) -> Result<Var<'g>> {
     use BinaryOp::{Add, Max, Min, Mul};
-    let (data, updates) = (c.input(0)?, c.input(2)?);
+    let data = c.input(0)?;
+    let updates = c.input(2)?;
     if c.optional_text("reduction")? != Some("mean") {
         let (add, mul) = if data.dtype() == DType::Bool { (Max, Min) } else { (Add, Mul) };
         let named = [("none", None), ("add", Some(add)), ("mul", Some(mul)), ("max", Some(Max)), ("min", Some(Min))];
@@ -180,7 +188,9 @@ fn scatter<'g>(
 
 /// Writes each batch entry's update into its cache from a position of its own.
 fn tensor_scatter<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (cache, update, axis) = (c.input(0)?, c.input(1)?, c.int("axis", -2)?);
+    let cache = c.input(0)?;
+    let update = c.input(1)?;
+    let axis = c.int("axis", -2)?;
     let is_circular = c.choice("mode", &[("linear", false), ("circular", true)])?;
     let mut places = positions(update, axis)?;
     if let Some(starts) = c.optional(2)? {
@@ -193,7 +203,8 @@ fn tensor_scatter<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 }
 
 fn pad<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, amounts) = (c.input(0)?, c.list("pads", 1)?.ok_or_else(|| invalid!("the pads are missing"))?);
+    let x = c.input(0)?;
+    let amounts = c.list("pads", 1)?.ok_or_else(|| invalid!("the pads are missing"))?;
     let axes = c.axes(3)?.unwrap_or_else(|| super::axes_from(x, 0));
     ensure!(amounts.len() == 2 * axes.len(), "{} pads do not fit {} axes", amounts.len(), axes.len());
     let mut padding = vec![(Size::ZERO, Size::ZERO); x.rank()];
@@ -231,7 +242,8 @@ fn cropped<'g>(x: Var<'g>, cuts: &[(Size, Size)]) -> Result<Var<'g>> {
 }
 
 fn center_crop_pad<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, sizes) = (c.input(0)?, c.sizes(1)?);
+    let x = c.input(0)?;
+    let sizes = c.sizes(1)?;
     let axes = c.ints("axes")?.map_or_else(|| super::axes_from(x, 0), <[i64]>::to_vec);
     ensure!(sizes.len() == axes.len(), "{} sizes do not fit {} axes", sizes.len(), axes.len());
     let mut padding = vec![(Size::ZERO, Size::ZERO); x.rank()];
@@ -245,7 +257,8 @@ fn center_crop_pad<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 }
 
 fn reverse_sequence<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, time) = (c.input(0)?, c.int("time_axis", 0)?);
+    let x = c.input(0)?;
+    let time = c.int("time_axis", 0)?;
     let lens = c.ranked(1, 1)?.cast(DType::I64)?.reshape(positions(x, c.int("batch_axis", 1)?)?.shape())?;
     let steps = positions(x, time)?;
     x.gather_elements(time, steps.less(lens)?.select(((lens - 1)? - steps)?, steps)?.broadcast_to(x.shape())?)

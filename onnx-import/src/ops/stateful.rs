@@ -18,10 +18,12 @@ pub(super) const OPERATORS: &[Operator] = &[
 fn causal_conv<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     // The rank of the input says the same.
     c.ignore(&["ndim"]);
-    let (x, weights) = (c.ranked(0, 3)?, c.ranked(1, 3)?);
+    let x = c.ranked(0, 3)?;
+    let weights = c.ranked(1, 3)?;
     let is_gated = c.choice("activation", &[("none", false), ("silu", true), ("swish", true)])?;
     let window = Window::new(c.g.fix_size(&weights.size(2)?)? as usize).dilated(c.count("dilation", Some(1))?);
-    let (channels, history) = (c.g.fix_size(&x.size(1)?)?, window.extent() - 1);
+    let channels = c.g.fix_size(&x.size(1)?)?;
+    let history = window.extent() - 1;
     let past = c.optional(3)?.map_or_else(|| c.g.full(x.dtype(), shape![x.size(0)?, channels, history], 0), Ok)?;
     let all = c.g.concat(&[past, x], 2)?;
     let state = all.slice(2, x.size(2)?, history, 1)?;
@@ -38,18 +40,21 @@ fn linear_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     let rules =
         [("gated_delta", [true, true]), ("linear", [false, false]), ("gated", [true, false]), ("delta", [false, true])];
     ensure!(c.choice("update_rule", &rules)? == [c.has(4), c.has(5)], "the decay and beta do not fit the update rule");
-    let (query_heads, key_heads) = (c.count("q_num_heads", None)?, c.count("kv_num_heads", None)?);
+    let query_heads = c.count("q_num_heads", None)?;
+    let key_heads = c.count("kv_num_heads", None)?;
     let heads = Some(c.int("v_num_heads", 0)?).filter(|&heads| heads != 0).unwrap_or(key_heads as i64);
     let input = |index: usize, count: Size| c.input(index)?.cast(DType::F32)?.split_heads(count);
     let repeated = |x: Var<'g>| x.repeat_each(1, (Size::from(heads) / x.size(1)?).max(1));
-    let (queries, keys) = (repeated(input(0, query_heads.into())?)?, repeated(input(1, key_heads.into())?)?);
+    let queries = repeated(input(0, query_heads.into())?)?;
+    let keys = repeated(input(1, key_heads.into())?)?;
     let values = input(2, heads.into())?;
     // These two may broadcast, which a pass must know beforehand.
     let width = |index: usize| c.g.fix_size(&c.input(index)?.size(-1)?);
     let decays = c.has(4).then(|| width(4).and_then(|_| input(4, heads.into())?.exp())).transpose()?;
     let rates = c.has(5).then(|| input(5, width(5)?.into())).transpose()?;
 
-    let (dtype, past) = (c.input(0)?.dtype(), c.optional(3)?);
+    let dtype = c.input(0)?.dtype();
+    let past = c.optional(3)?;
     let state_shape = shape![keys.size(0)?, heads, keys.size(3)?, values.size(3)?];
     let state = past.map_or_else(|| c.g.full(DType::F32, &state_shape, 0), |past| past.cast(DType::F32))?;
     let keeps_states = c.wants(2);

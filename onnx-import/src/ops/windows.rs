@@ -45,7 +45,8 @@ impl AutoPad {
     }
 
     fn share_out(self, window: Window, total: Size) -> Window {
-        let (less, more) = (&total / 2, &total - &total / 2);
+        let less = &total / 2;
+        let more = &total - &total / 2;
         if self == Self::SameUpper { window.padded(less, more) } else { window.padded(more, less) }
     }
 }
@@ -62,7 +63,8 @@ fn per_axis(c: &Call<'_, '_>, name: &str, len: usize, least: i64) -> Result<Vec<
 pub(super) fn written_windows(c: &Call<'_, '_>, kernel: &[i64]) -> Result<Vec<Window>> {
     let rank = kernel.len();
     ensure!(kernel.iter().all(|size| (1..1 << 31).contains(size)), "a window cannot have the shape {kernel:?}");
-    let (strides, dilations) = (per_axis(c, "strides", rank, 1)?, per_axis(c, "dilations", rank, 1)?);
+    let strides = per_axis(c, "strides", rank, 1)?;
+    let dilations = per_axis(c, "dilations", rank, 1)?;
     let pads = per_axis(c, "pads", 2 * rank, 0)?;
     let window = |i: usize| Window::new(kernel[i] as usize).strided(strides[i]).dilated(dilations[i]);
     Ok((0..rank).map(|i| window(i).padded(pads[i], pads[rank + i])).collect())
@@ -122,9 +124,12 @@ fn nhwc_conv<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 }
 
 fn conv_transpose<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, weights, auto) = (c.input(0)?.widened()?, c.input(1)?.widened()?, AutoPad::of(c)?);
+    let x = c.input(0)?.widened()?;
+    let weights = c.input(1)?.widened()?;
+    let auto = AutoPad::of(c)?;
     let mut windows = written_windows(c, &kernel_of(c, weights)?)?;
-    let (rank, sizes) = (windows.len(), spatial(x, windows.len())?);
+    let rank = windows.len();
+    let sizes = spatial(x, windows.len())?;
     let extra = per_axis(c, "output_padding", rank, 0)?;
     let stated = c.ints("output_shape")?.filter(|shape| !shape.is_empty());
     ensure!(stated.is_none_or(|shape| shape.len() >= rank), "the output_shape has fewer than {rank} sizes");
@@ -153,7 +158,8 @@ pub(super) fn fused_activation<'g>(c: &Call<'_, 'g>, x: Var<'g>) -> Result<Var<'
         let value = listed.get(i).map(|&value| f64::from(value)).or(c.optional_float(name)?);
         value.ok_or_else(|| invalid!("parameter {i} of the activation is missing"))
     };
-    let (alpha, beta) = (parameter(0, "activation_alpha"), parameter(1, "activation_beta"));
+    let alpha = parameter(0, "activation_alpha");
+    let beta = parameter(1, "activation_beta");
     match c.optional_text("activation")?.unwrap_or_default() {
         "" => Ok(x),
         "Relu" => x.relu(),
@@ -189,11 +195,14 @@ struct Pooling {
 impl Pooling {
     fn of(c: &Call<'_, '_>, x: Var<'_>) -> Result<Self> {
         let kernel = c.ints("kernel_shape")?.ok_or_else(|| invalid!("the attribute \"kernel_shape\" is missing"))?;
-        let (written, sizes) = (windows(c, x, kernel)?, spatial(x, kernel.len())?);
+        let written = windows(c, x, kernel)?;
+        let sizes = spatial(x, kernel.len())?;
         let mut windows = written.clone();
         if c.flag("ceil_mode", false)? && AutoPad::of(c)? == AutoPad::Explicit {
             // A window may overhang by less than a stride, but must start before the padding does.
-            windows.iter_mut().for_each(|w| w.after = (&w.after + (w.stride - 1)).min(w.extent() - 1));
+            for w in windows.iter_mut() {
+                w.after = (&w.after + (w.stride - 1)).min(w.extent() - 1);
+            }
         }
         let covers = |(w, size): (&Window, &Size)| {
             w.before == 0 && w.after == 0 && w.dilation == 1 && c.overrides().declared(size) == w.extent()
@@ -212,7 +221,8 @@ impl Pooling {
 }
 
 pub(super) fn average_pool<'g>(c: &Call<'_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
-    let (pooling, counts_padding) = (Pooling::of(c, x)?, c.flag("count_include_pad", false)?);
+    let pooling = Pooling::of(c, x)?;
+    let counts_padding = c.flag("count_include_pad", false)?;
     if pooling.is_global {
         return global(x, ReduceOp::Mean);
     }
@@ -231,7 +241,8 @@ fn lp<'g>(c: &Call<'_, 'g>, sum: impl FnOnce(Var<'g>) -> Result<Var<'g>>) -> Res
 
 fn max_pool<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     let x = c.input(0)?;
-    let (pooling, is_column_major) = (Pooling::of(c, x)?, c.flag("storage_order", false)?);
+    let pooling = Pooling::of(c, x)?;
+    let is_column_major = c.flag("storage_order", false)?;
     let greatest = pooling.fold(x, PoolOp::Max)?;
     if !c.wants(1) {
         return Ok(vec![greatest]);
@@ -246,7 +257,8 @@ fn max_pool<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
 }
 
 fn max_unpool<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (x, indices) = (c.input(0)?, c.input(1)?);
+    let x = c.input(0)?;
+    let indices = c.input(1)?;
     let windows = written_windows(c, c.ints("kernel_shape")?.unwrap_or_default())?;
     let grown = |(w, size): (&Window, Size)| (size - 1) * w.stride + w.extent() - &w.before - &w.after;
     let inferred = windows.iter().zip(spatial(x, windows.len())?).map(grown);
@@ -257,9 +269,12 @@ fn max_unpool<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 
 /// Adds each tap of each window to the place that it would have been read from.
 fn col2im<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let (columns, sizes, kernel) = (c.ranked(0, 3)?, c.sizes(1)?, c.fixed_ints(2)?);
+    let columns = c.ranked(0, 3)?;
+    let sizes = c.sizes(1)?;
+    let kernel = c.fixed_ints(2)?;
     let windows = written_windows(c, &kernel)?;
-    let (batch, area) = (columns.size(0)?, Size::product(&sizes));
+    let batch = columns.size(0)?;
+    let area = Size::product(&sizes);
     let channels = columns.size(1)? / Size::product(&kernel.iter().map(Size::from).collect::<Vec<_>>());
     // Taps in the padding go to one place past the end.
     let image = c.g.iota(&area)?.reshape([&[Size::ONE, Size::ONE], &sizes[..]].concat())?;

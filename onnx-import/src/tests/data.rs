@@ -36,7 +36,8 @@ fn a_negative_size_from_data_needs_another_variant() {
         .ints("zero", &[0])
         .nodes("y = Slice x zero end")
         .model();
-    let (graph, end) = (model.graph(None).unwrap(), |end: i64| Tensor::vector(vec![end]));
+    let graph = model.graph(None).unwrap();
+    let end = |end: i64| Tensor::vector(vec![end]);
     assert_eq!(interpret(&graph, &[ramp(&[5]), end(2)]).unwrap(), [ramp(&[2])]);
     assert_fails(interpret(&graph, &[ramp(&[5]), end(-2)]), "node \"y\" (Slice)");
     assert_eq!(run(&model, &[("x", ramp(&[5])), ("end", end(-2))]).unwrap(), [ramp(&[3])]);
@@ -88,7 +89,8 @@ fn a_scalar_may_alternate_with_a_vector_of_one_while_that_does_not_show() {
     let draft = Draft::default().input("x", "").weight("limit", Tensor::scalar(5f32)).weight("two", vector(&[2.0]));
     let draft = draft.typed("passes", DType::I64, "").nodes("same last = Loop passes _ two x");
     let draft = draft.subgraph("body", body.outputs("go step next")).nodes("y = Mul last same");
-    let (graph, exact) = (general(draft.clone()), draft.outputs("last").model());
+    let graph = general(draft.clone());
+    let exact = draft.outputs("last").model();
     assert!(exact.graph(None).is_err());
     for (passes, last) in [(0, Tensor::scalar(1f32)), (2, vector(&[5.0])), (3, Tensor::scalar(-5f32))] {
         let inputs = [("x", Tensor::scalar(1f32)), ("passes", Tensor::scalar(passes as i64))];

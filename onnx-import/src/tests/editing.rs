@@ -40,7 +40,8 @@ fn constant_nodes_are_the_weights_of_a_model_without_others() {
     let mixed = draft.clone().weight("v", ramp(&[2])).nodes("z = Mul y v").outputs("z");
     assert_eq!(mixed.model().weights().unwrap(), [("v".into(), ramp(&[2]))]);
 
-    let (mut model, new) = (draft.model(), [("w".to_owned(), floats(&[2], &[3.0, 4.0]))]);
+    let mut model = draft.model();
+    let new = [("w".to_owned(), floats(&[2], &[3.0, 4.0]))];
     model.set_weights(&new).unwrap();
     let folder = tempfile::tempdir().unwrap();
     model.save(folder.path().join("model.onnx")).unwrap();

@@ -77,7 +77,8 @@ fn an_opaque_input_is_not_taken_for_a_tensor() {
 #[test]
 fn external_data_is_read_only_from_the_models_folder() {
     let root = tempfile::tempdir().unwrap();
-    let (folder, data) = (root.path().join("model"), [&[7], floats(&[2], &[5.0, 6.0]).bytes()].concat());
+    let folder = root.path().join("model");
+    let data = [&[7], floats(&[2], &[5.0, 6.0]).bytes()].concat();
     fs::create_dir(&folder).unwrap();
     fs::write(folder.join("w.bin"), &data).unwrap();
     fs::write(root.path().join("outside.bin"), &data).unwrap();
@@ -113,9 +114,13 @@ fn links_may_lead_to_the_models_own_blobs_and_nowhere_else() {
     use std::os::unix::fs::symlink;
     let root = tempfile::tempdir().unwrap();
     let path = |name: &str| root.path().join(name);
-    ["blobs", "snapshot"].into_iter().for_each(|folder| fs::create_dir(path(folder)).unwrap());
+    for folder in ["blobs", "snapshot"] {
+        fs::create_dir(path(folder)).unwrap();
+    }
     fs::write(path("blobs/1"), external(&[("location", "w.bin")])).unwrap();
-    ["blobs/2", "other"].into_iter().for_each(|file| fs::write(path(file), [0; 8]).unwrap());
+    for file in ["blobs/2", "other"] {
+        fs::write(path(file), [0; 8]).unwrap();
+    }
     symlink("../blobs/1", path("snapshot/model.onnx")).unwrap();
     symlink("../blobs/2", path("snapshot/w.bin")).unwrap();
     Model::open(path("snapshot/model.onnx")).unwrap();
@@ -136,7 +141,9 @@ fn links_in_a_hugging_face_cache_may_lead_to_its_blobs() {
     };
     let files =
         ["repo/blobs/own", "blobs/ab/shared", "other/blobs/secret", "repo/refs/main", "repo/snapshots/1/onnx/x"];
-    files.into_iter().for_each(|name| write(name, &[0; 8]));
+    for name in files {
+        write(name, &[0; 8]);
+    }
     write("blobs/cd/model", &external(&[("location", "w.bin")]));
     let folder = root.path().join("repo/snapshots/1/onnx");
     symlink("../../blobs/ab/shared", root.path().join("repo/blobs/link")).unwrap();
@@ -197,7 +204,8 @@ fn tensors_are_read_from_typed_fields() {
 #[test]
 fn a_value_is_read_as_its_port_says() {
     let read = |bytes: Vec<u8>, optional: bool, sequence: bool| {
-        let (path, mut port) = (tempfile::NamedTempFile::new().unwrap().into_temp_path(), Port::new("p", None, None));
+        let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+        let mut port = Port::new("p", None, None);
         (port.optional, port.sequence) = (optional, sequence);
         fs::write(&path, bytes).unwrap();
         read_value(&path, &port).unwrap().into_iter().map(|(name, _)| name).collect::<Vec<_>>()
@@ -219,7 +227,8 @@ fn a_value_is_read_as_its_port_says() {
 
 #[test]
 fn a_container_of_other_things_is_not_taken_for_an_empty_one() {
-    let (path, mut port) = (tempfile::NamedTempFile::new().unwrap().into_temp_path(), Port::new("p", None, None));
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    let mut port = Port::new("p", None, None);
     port.sequence = true;
     let of_maps = proto::Container { maps: vec![Default::default()], ..Default::default() };
     for container in [proto::Container { sequences: vec![Default::default()], ..Default::default() }, of_maps] {
@@ -232,7 +241,8 @@ fn a_container_of_other_things_is_not_taken_for_an_empty_one() {
 fn a_sparse_weight_is_made_dense() {
     let mut draft = Draft::default().nodes("y = Identity w");
     let coordinates = Tensor::new([2, 2], vec![0i64, 1, 1, 0]).unwrap();
-    let (values, indices) = (Some(stored("w", &floats(&[2], &[3.0, 4.0]))), Some(stored("", &coordinates)));
+    let values = Some(stored("w", &floats(&[2], &[3.0, 4.0])));
+    let indices = Some(stored("", &coordinates));
     draft.0.sparse_initializer.push(proto::SparseTensor { values, indices, dims: vec![2, 2] });
     assert_eq!(run(&draft.model(), &[]).unwrap(), [floats(&[2, 2], &[0.0, 3.0, 4.0, 0.0])]);
 }

@@ -70,8 +70,11 @@ impl Courier {
                 Err(RecvTimeoutError::Timeout) => std::thread::yield_now(),
             }
         }
-        let (rank, size) = (self.world.rank() as usize, self.world.size() as usize);
-        (0..size).filter(|&to| to != rank).for_each(|to| self.send(to, Letter::Left));
+        let rank = self.world.rank() as usize;
+        let size = self.world.size() as usize;
+        for to in (0..size).filter(|&to| to != rank) {
+            self.send(to, Letter::Left);
+        }
         // The others may still be sending.
         while self.present > 0 {
             if !self.collect() {
@@ -88,14 +91,16 @@ impl Courier {
             Letter::Left => (LEFT, 0, Tensor::vector(Vec::<u8>::new())),
         };
         let dtype = dtypes().position(|dtype| dtype == tensor.dtype()).unwrap_or_default() as u64;
-        let header = Vec::from_iter([kind, round, dtype].into_iter().chain(tensor.shape().iter().map(|&n| n as u64)));
+        let header: Vec<_> = [kind, round, dtype].into_iter().chain(tensor.shape().iter().map(|&n| n as u64)).collect();
         mpi::request::scope(|scope| {
             let receiver = self.world.process_at_rank(to as i32);
             let head = receiver.immediate_send_with_tag(scope, &header[..], HEADER);
             let chunks = tensor.bytes().chunks(CHUNK_BYTES);
-            let chunks = Vec::from_iter(chunks.map(|chunk| receiver.immediate_send_with_tag(scope, chunk, CHUNK)));
+            let chunks: Vec<_> = chunks.map(|chunk| receiver.immediate_send_with_tag(scope, chunk, CHUNK)).collect();
             self.complete(head);
-            chunks.into_iter().for_each(|chunk| self.complete(chunk));
+            for chunk in chunks {
+                self.complete(chunk);
+            }
         });
     }
 
@@ -112,7 +117,9 @@ impl Courier {
         let Some(status) = self.world.any_process().immediate_probe_with_tag(HEADER) else { return false };
         let sender = self.world.process_at_rank(status.source_rank());
         let (header, _) = sender.receive_vec_with_tag::<u64>(HEADER);
-        let (kind, round, dtype) = (header[0], header[1], dtypes().nth(header[2] as usize).unwrap_or(DType::U8));
+        let kind = header[0];
+        let round = header[1];
+        let dtype = dtypes().nth(header[2] as usize).unwrap_or(DType::U8);
         let tensor = receive(&sender, dtype, header[3..].iter().map(|&size| size as usize).collect(), &mut self.bin);
         self.present -= usize::from(kind == LEFT);
         let letter = match (kind, tensor) {

@@ -29,12 +29,16 @@ pub struct Endpoint {
 impl Endpoint {
     /// Makes what any rank waits for an error that names this one and the reason.
     pub fn fail(&self, reason: impl Display) {
-        (0..self.size()).for_each(|to| self.post.post(to, Letter::Failed(self.round, reason.to_string())));
+        for to in 0..self.size() {
+            self.post.post(to, Letter::Failed(self.round, reason.to_string()));
+        }
     }
 
     fn check(&self, rank: usize) -> Result<()> {
-        let missing = || Error::Input(format!("there is no rank {rank} among {}", self.size()));
-        (rank < self.size()).then_some(()).ok_or_else(missing)
+        if rank >= self.size() {
+            return Err(Error::Input(format!("there is no rank {rank} among {}", self.size())));
+        }
+        Ok(())
     }
 }
 
@@ -88,6 +92,8 @@ impl Post for InProcess {
 
 impl Drop for InProcess {
     fn drop(&mut self) {
-        (0..self.mailboxes.len()).for_each(|to| self.post(to, Letter::Left));
+        for to in 0..self.mailboxes.len() {
+            self.post(to, Letter::Left);
+        }
     }
 }

@@ -54,7 +54,8 @@ impl Mailbox {
 
     /// Waits for the next tensor, until it is certain that none will come. `names` are those of the ranks.
     pub(super) fn take(&self, from: usize, round: u64, names: &[String]) -> Result<Tensor> {
-        let (mut senders, started) = (self.senders.lock(), Instant::now());
+        let mut senders = self.senders.lock();
+        let started = Instant::now();
         loop {
             if let Some(outcome) = outcome(&mut senders, from, round, names) {
                 return outcome;

@@ -54,7 +54,9 @@ pub trait Collectives: Send + Sync {
     /// The tensor of the rank `root`. The others' are ignored.
     fn broadcast(&self, root: usize, tensor: &Tensor) -> Result<Tensor> {
         if self.rank() == root {
-            (0..self.size()).try_for_each(|to| self.send(to, tensor))?;
+            for to in 0..self.size() {
+                self.send(to, tensor)?;
+            }
         }
         self.receive(root)
     }
@@ -85,7 +87,9 @@ pub(crate) fn exchange(
     all: &(impl Collectives + ?Sized),
     for_rank: impl Fn(usize) -> Result<Tensor>,
 ) -> Result<Vec<Tensor>> {
-    (0..all.size()).try_for_each(|to| all.send(to, &for_rank(to)?))?;
+    for to in 0..all.size() {
+        all.send(to, &for_rank(to)?)?;
+    }
     (0..all.size()).map(|from| all.receive(from)).collect()
 }
 

@@ -37,15 +37,18 @@ struct Connection {
 impl Mpi {
     /// Starts MPI, which a process can do once. Without `mpirun` it is the only rank.
     pub fn init() -> Result<Self> {
-        let ((orders, inbox), (started, start)) = (mpsc::channel(), mpsc::channel());
+        let (orders, inbox) = mpsc::channel();
+        let (started, start) = mpsc::channel();
         let serve = move || {
             let Some((universe, threading)) = mpi::initialize_with_threading(Threading::Funneled) else { return };
             if threading < Threading::Funneled {
                 return drop(started.send(Err("the library does not allow a process to have threads")));
             }
             let world = universe.world();
-            let (rank, size) = (world.rank() as usize, world.size() as usize);
-            let (mailbox, neighbours) = (Arc::new(Mailbox::new(size)), world.split_shared(0).size() as usize);
+            let rank = world.rank() as usize;
+            let size = world.size() as usize;
+            let mailbox = Arc::new(Mailbox::new(size));
+            let neighbours = world.split_shared(0).size() as usize;
             let _ = started.send(Ok((rank, size, neighbours, mailbox.clone())));
             Courier::new(world, mailbox).serve(&inbox);
         };

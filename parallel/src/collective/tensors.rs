@@ -7,7 +7,7 @@ use ferrule_runtime::tensor_core::{Element, HostBuffer, Layout};
 use ferrule_runtime::{Error, Result};
 
 fn refusal(verb: &str, parts: &[Tensor]) -> Error {
-    let types = Vec::from_iter(parts.iter().map(|part| format!("{} {}", part.dtype(), part.shape())));
+    let types: Vec<_> = parts.iter().map(|part| format!("{} {}", part.dtype(), part.shape())).collect();
     Error::Input(format!("cannot {verb} {}", types.join(" and ")))
 }
 
@@ -32,8 +32,8 @@ pub(crate) fn join(parts: &[Tensor], axis: usize) -> Result<Tensor> {
         return Ok(only.clone());
     }
     shape[axis] = parts.iter().map(|part| part.shape()[axis]).sum();
-    let (mut joined, rows) =
-        (HostBuffer::zeroed(Tensor::bytes_needed(dtype, &shape)?)?, shape[..axis].iter().product());
+    let mut joined = HostBuffer::zeroed(Tensor::bytes_needed(dtype, &shape)?)?;
+    let rows = shape[..axis].iter().product();
     let mut at = 0;
     for (row, part) in (0..rows).flat_map(|row: usize| parts.iter().map(move |part| (row, part.bytes()))) {
         let len = part.len() / rows;
@@ -44,7 +44,8 @@ pub(crate) fn join(parts: &[Tensor], axis: usize) -> Result<Tensor> {
 }
 
 pub(crate) fn sum(parts: &[Tensor]) -> Result<Tensor> {
-    let (dtype, shape) = (parts[0].dtype(), parts[0].shape());
+    let dtype = parts[0].dtype();
+    let shape = parts[0].shape();
     let is_number = dtype != DType::Bool && !dtype.is_storage();
     if !is_number || parts.iter().any(|part| (part.dtype(), part.shape()) != (dtype, shape)) {
         return Err(refusal("add", parts));
@@ -63,7 +64,9 @@ pub(crate) fn sum(parts: &[Tensor]) -> Result<Tensor> {
 fn sum_as<T: Element>(parts: &[Tensor], add: impl Fn(T, T) -> T) -> Result<Tensor> {
     let mut sums = parts[0].to_vec::<T>()?;
     for part in &parts[1..] {
-        sums.iter_mut().zip(part.values::<T>()?.iter()).for_each(|(sum, &value)| *sum = add(*sum, value));
+        for (sum, &value) in sums.iter_mut().zip(part.values::<T>()?.iter()) {
+            *sum = add(*sum, value);
+        }
     }
     Ok(Tensor::new(parts[0].shape(), sums)?)
 }

@@ -8,7 +8,7 @@ use super::*;
 
 fn on_each<T: Send>(count: usize, work: impl Fn(Endpoint) -> T + Sync) -> Vec<T> {
     std::thread::scope(|scope| {
-        let ranks = Vec::from_iter(threads(count).into_iter().map(|all| scope.spawn(|| work(all))));
+        let ranks: Vec<_> = threads(count).into_iter().map(|all| scope.spawn(|| work(all))).collect();
         ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
     })
 }
@@ -64,7 +64,8 @@ fn a_deadline_ends_the_wait_for_a_rank_that_hangs() {
 
 #[test]
 fn a_failed_round_leaves_nothing_to_the_next() {
-    let (mailbox, letter) = (Mailbox::new(1), |round: u64| Letter::Tensor(round, Ok(Tensor::scalar(round))));
+    let mailbox = Mailbox::new(1);
+    let letter = |round: u64| Letter::Tensor(round, Ok(Tensor::scalar(round)));
     for letter in [letter(0), Letter::Failed(0, "no".into()), letter(1), letter(2)] {
         mailbox.deliver(0, letter);
     }

@@ -39,7 +39,8 @@ pub(super) fn estimate(
     let (division, graphs) = Division::new(graph, mesh, |graph| balanced(graph, &capacities));
     let is_cpu = cluster.devices.iter().all(|device| device.host_gbps.is_none());
     let portions = division.portions(call, wanted, intensity(is_cpu))?;
-    let (copies, micro_batches) = (portions.copies.len(), &portions.copies[0]);
+    let copies = portions.copies.len();
+    let micro_batches = &portions.copies[0];
     let sizes = division.sizes(call, &micro_batches[0])?;
     // Unless their work overlaps, devices that share a processor do not slow each other.
     let is_alone = copies * micro_batches.len() * mesh.tensor == 1;
@@ -70,7 +71,7 @@ pub(super) fn estimate(
         seconds += cluster.link(0, mesh.devices() - 1).seconds(1.0, outputs);
     }
     let held = |place: Place| (costs[place.stage].weights + costs[place.stage].scratch) as u64;
-    let memory_bytes = Vec::from_iter((0..).map_while(|rank| mesh.place(rank)).map(held));
+    let memory_bytes: Vec<_> = (0..).map_while(|rank| mesh.place(rank)).map(held).collect();
     Ok(Estimate {
         mesh,
         micro_batches: micro_batches.len(),
@@ -92,7 +93,8 @@ impl Cost {
             match step.work {
                 Work::Compute(piece, _) => cost.add_piece(&piece, sizes, device)?,
                 Work::Exchange(exchange, bytes) => {
-                    let (whole, ranks) = (sizes.size(&bytes)? as f64, ranks as f64);
+                    let whole = sizes.size(&bytes)? as f64;
+                    let ranks = ranks as f64;
                     // A sum is scattered and gathered again.
                     let sent = whole * (ranks - 1.0) * if matches!(exchange, Exchange::Sum) { 2.0 } else { 1.0 };
                     let copies = device.host_gbps.map_or(0.0, |gbps| 2.0 * whole / (gbps * 1e9));

@@ -18,13 +18,15 @@ const ROUNDS: usize = 5;
 
 pub(crate) fn measure(team: &Team) -> Result<Cluster> {
     let on_rank = |member: usize, all: &dyn Collectives| {
-        let (backends, description) = (&team.members[member].backends, &team.devices[all.rank()]);
+        let backends = &team.members[member].backends;
+        let description = &team.devices[all.rank()];
         let probes = Probes::new(backends)?;
         let together = probes.speed(description, &|| barrier(all))?;
         let alone = (all.rank() == 0).then(|| probes.speed(description, &|| Ok(()))).transpose()?;
         barrier(all)?;
         let mut figures = share_with_all(all, &(together, alone, link(all)?))?;
-        let (alone, link) = (figures[0].1.take().expect("the first rank was timed alone"), figures[0].2);
+        let alone = figures[0].1.take().expect("the first rank was timed alone");
+        let link = figures[0].2;
         let devices = figures.into_iter().map(|(together, ..)| together).collect();
         Ok(Cluster { devices, alone, devices_per_node: all.size(), inside: link, between: link, is_measured: true })
     };
@@ -76,7 +78,8 @@ impl Probe {
         let sizes = [g.symbol("rows")].into_iter().chain(shape[1..].iter().map(Size::from));
         g.output("y", (0..layers).try_fold(g.input("x", DType::F32, sizes)?, |x, _| layer(x))?)?;
         let session = Session::new(g.finish(), backends.to_vec(), Options::default())?;
-        let (mut probe, mut shape) = (Self { session, input: filled(shape, 1.0)? }, shape.to_vec());
+        let mut probe = Self { session, input: filled(shape, 1.0)? };
+        let mut shape = shape.to_vec();
         while probe.run().and_then(|_| probe.run())?.seconds < LONG_ENOUGH && shape[0] < most {
             shape[0] *= 2;
             probe.input = filled(&shape, 1.0)?;
@@ -96,7 +99,8 @@ impl Probe {
     }
 
     fn time(&self) -> Result<Vec<Sample>> {
-        let (mut samples, started) = (vec![self.run()?], Instant::now());
+        let mut samples = vec![self.run()?];
+        let started = Instant::now();
         while started.elapsed() < TIMING {
             samples.push(self.run()?);
         }
@@ -172,8 +176,10 @@ fn link(all: &dyn Collectives) -> Result<Link> {
         times.sort();
         Ok(times[runs / 2].as_secs_f64())
     };
-    let (len, ranks) = (1 << 19, all.size() as f64);
-    let (latency, large) = (time(1, 31)?, time(len, 9)?);
+    let len = 1 << 19;
+    let ranks = all.size() as f64;
+    let latency = time(1, 31)?;
+    let large = time(len, 9)?;
     let sent = 4.0 * len as f64 * 2.0 * (ranks - 1.0).max(1.0) / ranks;
     Ok(Link { gbps: 1e-9 * sent / (large - latency).max(1e-9), latency_us: 1e6 * latency })
 }

@@ -95,7 +95,7 @@ const MOST_VIEWS: u8 = 16;
 
 /// For each node, whether it is a weight or a view of one. Each reader makes its own share of those.
 fn fixed(graph: &Graph) -> Vec<bool> {
-    let mut views = Vec::from_iter(weights(graph).into_iter().map(|is_weight| is_weight.then_some(0)));
+    let mut views: Vec<_> = weights(graph).into_iter().map(|is_weight| is_weight.then_some(0)).collect();
     for view in graph.nodes().filter(|node| matches!(node.op(), Op::View(_))) {
         let further = views[view.input(0).index()].filter(|&count| count < MOST_VIEWS).map(|count| count + 1);
         views[view.index()] = views[view.index()].or(further);

@@ -97,7 +97,9 @@ impl<'g> Rewrite<'g> {
             }
             (_, Some(op)) => {
                 if let Op::PackedMatMul { .. } = op {
-                    inputs[1..].iter_mut().try_for_each(|weights| stored(*weights).map(|own| *weights = own))?;
+                    for weights in inputs[1..].iter_mut() {
+                        stored(*weights).map(|own| *weights = own)?;
+                    }
                 }
                 self.g.node(op, &inputs, node.dtype(), shape)?
             }
@@ -108,11 +110,14 @@ impl<'g> Rewrite<'g> {
 
     /// A share as views of the whole.
     fn cut(&self, whole: Var<'g>, shard: &Shard) -> Result<Var<'g>> {
-        let (shape, [start, len], axis) = (whole.shape(), (self.run)(&shard.units), shard.axis);
+        let shape = whole.shape();
+        let [start, len] = (self.run)(&shard.units);
+        let axis = shard.axis;
         let inner = shard.inner(&shape).expect("a shard is given only to values that it fits");
         let view = |x: Var<'g>, view: View, shape| self.g.node(Op::View(view), &[x], x.dtype(), shape);
         let with_outer = |run: Size| [&shape[..axis], &[shard.outer.clone(), run], &shape[axis + 1..]].concat().into();
-        let (own, slice) = (shard.shape(&shape, &len), |axis| View::Slice { axis, start: &start * &inner, step: 1 });
+        let own = shard.shape(&shape, &len);
+        let slice = |axis| View::Slice { axis, start: &start * &inner, step: 1 };
         if len == 0 {
             self.g.full(whole.dtype(), own, 0)
         } else if shard.outer == 1 {

@@ -35,7 +35,7 @@ impl Rows {
 
 /// The batch, and the graph for some of its rows or else the graph as it is.
 pub(crate) fn by_rows(graph: &Graph) -> (Batch, Graph) {
-    let mut sizes = Vec::from_iter(graph.inputs().filter_map(|(_, input)| input.shape().first()));
+    let mut sizes: Vec<_> = graph.inputs().filter_map(|(_, input)| input.shape().first()).collect();
     // Where the first input has one row, a longer first axis elsewhere is something else.
     sizes.truncate(if sizes.first().is_some_and(|&size| *size == 1) { 1 } else { 4 });
     sizes.dedup();
@@ -54,7 +54,7 @@ fn rewritten(graph: &Graph, batch: &Size) -> Result<(Rows, Graph), String> {
         let shards = || (0..node.shape().rank()).map(|axis| Shard::new(axis, batch));
         shards().find(|shard| shard.inner(node.shape()).is_some_and(|inner| inner == 1 || shard.axis == 0))
     };
-    let wanted = Vec::from_iter(graph.outputs().map(|(_, node)| along_rows(node)));
+    let wanted: Vec<_> = graph.outputs().map(|(_, node)| along_rows(node)).collect();
     let modes = modes(graph, &wanted)?;
 
     let g = Builder::rebuilding(graph);
@@ -79,8 +79,11 @@ fn rewritten(graph: &Graph, batch: &Size) -> Result<(Rows, Graph), String> {
 /// Light work on all rows, such as a mask's, is repeated for each run of rows. Heavy work on all rows is refused.
 fn modes(graph: &Graph, wanted: &[Option<Shard>]) -> Result<Vec<Mode>, String> {
     let varies = varying(graph);
-    let (mut demands, mut modes) = (vec![Demand::Nothing; graph.len()], vec![Mode::Whole; graph.len()]);
-    graph.outputs().zip(wanted).for_each(|((_, node), shard)| demands[node.index()].add(shard.clone()));
+    let mut demands = vec![Demand::Nothing; graph.len()];
+    let mut modes = vec![Mode::Whole; graph.len()];
+    for ((_, node), shard) in graph.outputs().zip(wanted) {
+        demands[node.index()].add(shard.clone());
+    }
     // For each node, the reader because of which it is needed whole.
     let mut culprits: Vec<Option<Node<'_>>> = vec![None; graph.len()];
     let refusal = |culprit: Node<'_>| format!("the rows of its batch interact in {}", culprit.origins()[0]);

@@ -9,8 +9,11 @@ type Needs = Vec<Option<Shard>>;
 
 pub(super) fn share(node: Node<'_>, shard: &Shard) -> Option<Needs> {
     shard.inner(node.shape())?;
-    let (axis, last, count) = (shard.axis, node.shape().rank() - 1, node.inputs().len());
-    let (same, at) = (Some(shard.clone()), |axis: usize| Some(shard.at(axis)));
+    let axis = shard.axis;
+    let last = node.shape().rank() - 1;
+    let count = node.inputs().len();
+    let same = Some(shard.clone());
+    let at = |axis: usize| Some(shard.at(axis));
     let all = |holds: bool| holds.then(|| vec![same.clone(); count]);
     let aligned = |input: Node<'_>| {
         let own = (axis + input.shape().rank()).checked_sub(last + 1)?;
@@ -23,7 +26,8 @@ pub(super) fn share(node: Node<'_>, shard: &Shard) -> Option<Needs> {
         Op::View(View::Reshape) => vec![Some(before_reshape(node, shard)?)],
         Op::View(View::Slice { axis: cut, start, step }) if *cut == axis => {
             // One of several equal parts, such as the keys of a product that also makes queries and values.
-            let (len, whole) = (&node.shape()[axis], &node.input(0).shape()[axis]);
+            let len = &node.shape()[axis];
+            let whole = &node.input(0).shape()[axis];
             start.cancel(len).filter(|_| *step == 1)?;
             vec![Some(Shard { outer: &shard.outer * whole.cancel(len)?, ..shard.clone() })]
         }
@@ -59,7 +63,9 @@ pub(super) fn share(node: Node<'_>, shard: &Shard) -> Option<Needs> {
 /// What a term of a product's sum needs, for a shard along the [depth](depth_axis) of its first input.
 pub(super) fn term(node: Node<'_>, shard: &Shard) -> Option<Needs> {
     // Terms in a narrower type would be rounded before they are added.
-    matches!(node.dtype(), DType::F32 | DType::F64 | DType::I32).then_some(())?;
+    if !matches!(node.dtype(), DType::F32 | DType::F64 | DType::I32) {
+        return None;
+    }
     let depth = match node.op() {
         Op::MatMul => shard.axis - 1,
         Op::Conv { groups: 1, .. } | Op::PackedMatMul { .. } => 1,
@@ -92,7 +98,8 @@ pub(super) fn operation(node: Node<'_>, shard: &Shard, len: &Size) -> Option<Op>
 
 /// The units keep their place among the elements: after as many as the sizes before them multiply to.
 fn before_reshape(node: Node<'_>, shard: &Shard) -> Option<Shard> {
-    let (before, source) = (Size::product(&node.shape()[..shard.axis]) * &shard.outer, node.input(0).shape());
+    let before = Size::product(&node.shape()[..shard.axis]) * &shard.outer;
+    let source = node.input(0).shape();
     (0..source.rank()).find_map(|axis| {
         let found = Shard { axis, outer: before.cancel(&Size::product(&source[..axis]))?, units: shard.units.clone() };
         found.inner(source).map(|_| found)

@@ -29,7 +29,9 @@ pub(crate) fn by_tensor(graph: &Graph, ranks: usize, rank: usize) -> Result<(Gra
     let g = Builder::rebuilding(graph);
     let mut rewrite = Rewrite::new(&g, graph, &modes, &run)?;
     let outputs = graph.outputs().map(|(_, node)| rewrite.get(node, None)).collect::<Result<Vec<_>, _>>()?;
-    graph.outputs().zip(outputs).try_for_each(|((name, _), var)| g.output(name, var))?;
+    for ((name, _), var) in graph.outputs().zip(outputs) {
+        g.output(name, var)?;
+    }
     let exchanges = std::mem::take(&mut rewrite.exchanges);
     Ok((g.finish(), exchanges))
 }
@@ -52,7 +54,9 @@ impl Planner {
             };
             let mode = wanted.or_else(|| self.split(node)).unwrap_or(Mode::Whole);
             let needs = node.inputs().zip(mode.needs(node).unwrap_or_default());
-            needs.for_each(|(input, need)| self.demands[input.index()].add(need));
+            for (input, need) in needs {
+                self.demands[input.index()].add(need);
+            }
             modes[node.index()] = mode;
         }
         gather_after_epilogues(graph, &mut modes);
@@ -68,9 +72,12 @@ impl Planner {
         if let Op::Attention { .. } = node.op() {
             return shards(node, node.shape().rank() - 3).map(Mode::Share).find(runs);
         }
-        let (axis, first) = (rules::depth_axis(node)?, node.input(0));
+        let axis = rules::depth_axis(node)?;
+        let first = node.input(0);
         let is_shallow = first.shape()[axis].known().is_some_and(|depth| depth < LEAST_DEPTH);
-        (!is_shallow || matches!(node.op(), Op::Conv { .. })).then_some(())?;
+        if is_shallow && !matches!(node.op(), Op::Conv { .. }) {
+            return None;
+        }
         let is_paired = |shard: &Shard| runs(&Mode::Term(shard.clone())) && self.reaches_products(first, shard);
         let paired = shards(first, axis).find(is_paired).map(Mode::Term);
         paired.or_else(|| shards(node, axis).map(Mode::Share).find(runs))
@@ -80,7 +87,7 @@ impl Planner {
     fn units(&self, size: &Size) -> Vec<usize> {
         let size = size.known().unwrap_or(0) as usize;
         let small = (1..=size.isqrt()).filter(|&divisor| size.is_multiple_of(divisor));
-        let mut all = Vec::from_iter(small.flat_map(|divisor| [divisor, size / divisor]).filter(|&units| units > 1));
+        let mut all: Vec<_> = small.flat_map(|divisor| [divisor, size / divisor]).filter(|&units| units > 1).collect();
         // Shares that differ by less than a sixteenth count as even.
         let longest = |units: usize| 16 * self.ranks * units.div_ceil(self.ranks) / units;
         all.sort_by_key(|&units| (longest(units), !(size / units).is_multiple_of(GRAIN), units));
@@ -89,7 +96,9 @@ impl Planner {
 
     /// Whether a share of `start` comes from shares of products, with nothing on the way that needs more.
     fn reaches_products(&self, start: Node<'_>, shard: &Shard) -> bool {
-        let (mut pending, mut seen, mut found) = (vec![(start, shard.clone())], HashSet::new(), false);
+        let mut pending = vec![(start, shard.clone())];
+        let mut seen = HashSet::new();
+        let mut found = false;
         while let Some((node, shard)) = pending.pop().filter(|_| seen.len() < MOST_STEPS) {
             let mut demand = self.demands[node.index()].clone();
             demand.add(Some(shard.clone()));
@@ -108,7 +117,9 @@ impl Planner {
 /// Gives a map the share of a value that only it reads.
 fn gather_after_epilogues(graph: &Graph, modes: &mut [Mode]) {
     let mut readers = vec![0; graph.len()];
-    graph.nodes().flat_map(Node::inputs).for_each(|input| readers[input.index()] += 1);
+    for input in graph.nodes().flat_map(Node::inputs) {
+        readers[input.index()] += 1;
+    }
     for map in graph.nodes().filter(|node| matches!(node.op(), Op::Map(_))) {
         let own = map.inputs().filter(|input| readers[input.index()] == 1 && input.shape() == map.shape());
         let follows = |mode: &&Mode| matches!(mode, Mode::Share(_)) && mode.needs(map).is_some();

@@ -139,7 +139,8 @@ impl Cache {
     pub fn put(&self, kind: Kind, key: &[u8], value: &[u8]) {
         let Some(folder) = self.folder() else { return };
         let key = entry::full_key(key);
-        let (path, content) = (files::path(folder, kind, &key), entry::content(&key, value));
+        let path = files::path(folder, kind, &key);
+        let content = entry::content(&key, value);
         if content.len() as u64 > self.limit {
             return;
         }
@@ -165,7 +166,8 @@ impl Cache {
     }
 
     fn account_for(&self, written: u64, folder: &Path) {
-        let (mut room, slack) = (self.room.lock(), self.limit / 8);
+        let mut room = self.room.lock();
+        let slack = self.limit / 8;
         *room = room.checked_sub(written).unwrap_or_else(|| {
             let held = files::trim(folder, self.limit, (self.limit - slack).max(written));
             self.limit.saturating_sub(held).min(slack)

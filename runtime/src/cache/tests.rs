@@ -79,7 +79,9 @@ fn only_ferrules_own_files_are_removed() {
     let [fresh, abandoned] =
         ["1-1.draft", "1-2.draft"].map(|end| file_of(&cache, Kind::Kernel, b"").with_extension(end));
     let others = ["notes.txt", "kernels/mine.entry"].map(|name| folder.path().join(name));
-    others.iter().chain([&fresh]).for_each(|path| fs::write(path, "text").unwrap());
+    for path in others.iter().chain([&fresh]) {
+        fs::write(path, "text").unwrap();
+    }
     fs::File::create(&abandoned).unwrap().set_modified(SystemTime::now() - Duration::from_secs(86_400)).unwrap();
 
     Cache::at(folder.path()).put(Kind::Tuning, b"key", b"value");

@@ -23,7 +23,8 @@ const CHECKSUM: usize = 8;
 
 /// Whether the file at `path` starts as a module does, or is named as one.
 pub fn is_module(path: impl AsRef<Path>) -> bool {
-    let (path, mut start) = (path.as_ref(), [0; MAGIC.len()]);
+    let path = path.as_ref();
+    let mut start = [0; MAGIC.len()];
     // Opening a named pipe would wait for ever.
     let is_read = path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok();
     is_read && start == *MAGIC || path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("ferrule"))
@@ -79,11 +80,13 @@ pub(super) fn read(bytes: &Bytes, file: Option<&MappedFile>) -> Result<(Bytes, B
             return Err(format!("the module has the newer format version {version}, and {newest}").into());
         }
     }
-    let (stated, actual) = (u128::from(manifest) + u128::from(weights) + (HEADER + CHECKSUM) as u128, bytes.len());
+    let stated = u128::from(manifest) + u128::from(weights) + (HEADER + CHECKSUM) as u128;
+    let actual = bytes.len();
     if stated != actual as u128 {
         return Err(format!("the module is cut short or damaged: it has {actual} bytes instead of {stated}").into());
     }
-    let (middle, end) = (HEADER + manifest as usize, actual - CHECKSUM);
+    let middle = HEADER + manifest as usize;
+    let end = actual - CHECKSUM;
     let mut checksum = Xxh3::new();
     match file {
         Some(file) => file.scan(&bytes[..end], |chunk| checksum.update(chunk))?,

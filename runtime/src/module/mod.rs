@@ -95,7 +95,8 @@ impl Module {
 
     /// What [`save`](Self::save) would write.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        let ((manifest, tensors), mut bytes) = (self.encode()?, Vec::new());
+        let (manifest, tensors) = self.encode()?;
+        let mut bytes = Vec::new();
         write(&mut bytes, &manifest, &tensors).map_err(|reason| graph::Error::Invalid(reason.to_string()))?;
         Ok(bytes)
     }
@@ -113,7 +114,7 @@ impl Module {
 
     /// The function called `name`. A session for it uses the module's tuning results.
     pub fn function(&self, name: &str) -> Result<Arc<dyn Source>> {
-        let known = || Vec::from_iter(self.names());
+        let known = || self.names().collect::<Vec<_>>();
         let missing = || Error::Input(format!("the module has no function {name:?}; its functions are {:?}", known()));
         let source = self.functions.get(name).ok_or_else(missing)?.clone();
         Ok(Arc::new(Tuned { source, tunings: self.tunings.clone() }))
@@ -133,12 +134,14 @@ impl Module {
     }
 
     fn encode(&self) -> graph::Result<(Manifest, Tensors)> {
-        let (mut tensors, mut functions) = (Tensors::default(), BTreeMap::new());
+        let mut tensors = Tensors::default();
+        let mut functions = BTreeMap::new();
         for (name, source) in &self.functions {
             functions.insert(name.clone(), store::Function::encode(source, &mut tensors)?);
         }
         let types = tensors.all().iter().map(TensorType::of).collect::<graph::Result<_>>()?;
-        let (metadata, tunings) = (self.metadata.clone(), self.tunings.clone());
+        let metadata = self.metadata.clone();
+        let tunings = self.tunings.clone();
         Ok((Manifest { metadata, tunings, tensors: types, functions }, tensors))
     }
 }

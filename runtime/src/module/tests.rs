@@ -41,7 +41,9 @@ fn body(
 ) -> graph::Result<Arc<dyn Source>> {
     let g = Builder::new();
     let inputs = (0..).zip(dtypes).map(|(i, &dtype)| g.input(&i.to_string(), dtype, [0; 0]));
-    outputs(&inputs.collect::<graph::Result<Vec<_>>>()?)?.into_iter().try_for_each(|y| g.output("y", y))?;
+    for y in outputs(&inputs.collect::<graph::Result<Vec<_>>>()?)? {
+        g.output("y", y)?;
+    }
     Ok(Arc::new(g.finish()))
 }
 
@@ -114,7 +116,8 @@ fn a_session_keeps_its_answers_when_its_module_is_written_over() {
     let g = Builder::new();
     let row = g.constant(ramp(&[300, 1000])).gather(0, g.input("row", DType::I64, [0; 0]).unwrap());
     g.output("y", row.unwrap()).unwrap();
-    let (mut module, path) = (Module::default(), tempfile::NamedTempFile::new().unwrap().into_temp_path());
+    let mut module = Module::default();
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     module.insert(Module::MAIN, g.finish());
     module.save(&path).unwrap();
 
@@ -154,7 +157,9 @@ fn weights_are_aligned_safetensors_and_stored_once() {
         g.finish()
     };
     let mut module = Module::default();
-    ["a", "b"].into_iter().for_each(|name| module.insert(name, function()));
+    for name in ["a", "b"] {
+        module.insert(name, function());
+    }
     let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
     module.save(&path).unwrap();
 
@@ -240,10 +245,12 @@ impl Executable for Stored {
     }
 
     fn bind(&self, sizes: &Bindings) -> Result<Box<dyn Plan>> {
-        let ((graph, sizes), mut module) = (self.graph.standing_alone(sizes)?, Module::default());
+        let (graph, sizes) = self.graph.standing_alone(sizes)?;
+        let mut module = Module::default();
         module.insert(Module::MAIN, graph.clone());
         let loaded = Module::from_bytes(module.to_bytes()?)?.function(Module::MAIN)?.graph(None)?;
-        let nodes = |graph: &Graph| Vec::from_iter(graph.nodes().map(|node| (node.op().clone(), node.ty().clone())));
+        let nodes =
+            |graph: &Graph| graph.nodes().map(|node| (node.op().clone(), node.ty().clone())).collect::<Vec<_>>();
         assert_eq!(nodes(&loaded), nodes(&graph));
         Ok(Box::new(Self { graph: loaded, sizes }))
     }

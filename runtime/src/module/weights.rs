@@ -38,7 +38,9 @@ pub(super) fn read(section: &Bytes, types: &[TensorType], file: Option<&MappedFi
     let stored = SafeTensors::deserialize(section)?;
     let read = |(position, ty): (usize, &TensorType)| {
         let view = stored.tensor(&position.to_string())?;
-        let (dtype, shape, bytes) = (ty.dtype()?, ty.shape(), section.slice_ref(view.data()));
+        let dtype = ty.dtype()?;
+        let shape = ty.shape();
+        let bytes = section.slice_ref(view.data());
         let tensor = match file {
             Some(file) => file.tensor(dtype, shape, bytes)?,
             None => Tensor::from_bytes(dtype, shape, bytes)?,

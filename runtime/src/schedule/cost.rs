@@ -17,8 +17,10 @@ impl Kernel {
                 2 * sizes.size(&self.inputs[0].shape[self.shape.rank() - 1])?
             }
             Some(Op::Attention { .. }) => {
-                let (keys, values) = (sizes.shape(&self.inputs[1].shape)?, sizes.shape(&self.inputs[2].shape)?);
-                let (last, len) = (keys.rank() - 1, keys[keys.rank() - 2]);
+                let keys = sizes.shape(&self.inputs[1].shape)?;
+                let values = sizes.shape(&self.inputs[2].shape)?;
+                let last = keys.rank() - 1;
+                let len = keys[keys.rank() - 2];
                 2 * len * (keys[last] + values[last]) / values[last].max(1)
             }
             Some(Op::Conv { .. }) => 2 * sizes.shape(&self.inputs[1].shape[1..])?.elements(),

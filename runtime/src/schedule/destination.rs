@@ -72,7 +72,8 @@ impl<'g> Lowering<'g> {
 
 /// The blocks of a padding's `whole` that its input does not cover. No two overlap.
 pub(super) fn borders(whole: &Operand, before: &[Size], inside: &[Size]) -> Vec<Operand> {
-    let (mut rest, mut borders) = (whole.clone(), Vec::new());
+    let mut rest = whole.clone();
+    let mut borders = Vec::new();
     for (axis, (start, len)) in before.iter().zip(inside).enumerate() {
         let end = start + len;
         let sides = [(&Size::ZERO, start.clone()), (&end, &whole.shape[axis] - &end)];

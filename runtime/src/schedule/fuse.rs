@@ -41,7 +41,9 @@ pub(super) fn fuse<'g>(
 ) -> Vec<Group<'g>> {
     let mut reads = vec![0; graph.len()];
     let all_reads = graph.nodes().flat_map(Node::inputs).chain(graph.outputs().map(|(_, node)| node));
-    all_reads.for_each(|node| reads[node.index()] += 1);
+    for node in all_reads {
+        reads[node.index()] += 1;
+    }
     let members = graph.nodes().map(|node| vec![node]).collect();
     let mut fuser = Fuser { members, last: (0..graph.len()).collect(), open: vec![false; graph.len()], reads };
 
@@ -51,7 +53,9 @@ pub(super) fn fuse<'g>(
             // The latest input first: of two convolutions that meet in a sum, the later one then takes it.
             let mut inputs: Vec<Node<'_>> = node.inputs().collect();
             inputs.sort_by_key(|input| std::cmp::Reverse(fuser.last[input.index()]));
-            inputs.into_iter().for_each(|input| fuser.try_join(input, node));
+            for input in inputs {
+                fuser.try_join(input, node);
+            }
         }
         fuser.close_inputs_of(node);
         let is_head = *node.op() == Op::MatMul || node.op().is_composite();
@@ -64,7 +68,8 @@ pub(super) fn fuse<'g>(
 impl<'g> Fuser<'g> {
     /// Moves the group of `input` into that of `node`, if they can be one kernel.
     fn try_join(&mut self, input: Node<'g>, node: Node<'g>) {
-        let (from, to) = (self.last[input.index()], node.index());
+        let from = self.last[input.index()];
+        let to = node.index();
         if from == to || !self.open[from] {
             return;
         }
@@ -89,13 +94,17 @@ impl<'g> Fuser<'g> {
         let buffers = if operations == 0 { MOST_BUFFERS_OF_A_MAP } else { MOST_BUFFERS };
         let is_small = nodes.len() <= MOST_NODES && outputs.len() + external_inputs(&nodes).len() <= buffers;
         if fits && is_small && operations <= 1 {
-            nodes.iter().for_each(|member| self.last[member.index()] = to);
+            for member in nodes.iter() {
+                self.last[member.index()] = to;
+            }
             (self.members[from], self.members[to]) = (Vec::new(), nodes);
         }
     }
 
     fn close_inputs_of(&mut self, node: Node<'g>) {
-        node.inputs().for_each(|input| self.open[self.last[input.index()]] = false);
+        for input in node.inputs() {
+            self.open[self.last[input.index()]] = false;
+        }
     }
 
     fn read_outside(&self, nodes: &[Node<'g>]) -> Vec<Node<'g>> {

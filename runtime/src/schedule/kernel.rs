@@ -55,14 +55,14 @@ pub struct Kernel {
 impl Kernel {
     /// A program with one output, and no operation.
     pub(super) fn map(program: Program, operands: Vec<Operand>, output: Operand, info: KernelInfo) -> Self {
-        let (shape, (inputs, tables)) = (output.shape.clone(), Default::default());
+        let shape = output.shape.clone();
         Self {
             op: None,
             prologue: None,
-            inputs,
+            inputs: Default::default(),
             program,
             operands,
-            tables,
+            tables: Default::default(),
             shape,
             outputs: vec![output],
             needs_plain_sums: false,
@@ -93,7 +93,11 @@ impl Kernel {
     pub(super) fn renumber(&mut self, new: &dyn Fn(usize) -> usize) {
         let operands =
             self.inputs.iter_mut().chain(&mut self.operands).chain(&mut self.tables).chain(&mut self.outputs);
-        operands.for_each(|operand| operand.buffer = new(operand.buffer));
-        self.prologue.iter_mut().for_each(|prologue| prologue.renumber(new));
+        for operand in operands {
+            operand.buffer = new(operand.buffer);
+        }
+        for prologue in self.prologue.iter_mut() {
+            prologue.renumber(new);
+        }
     }
 }

@@ -31,13 +31,21 @@ pub(super) struct Lowering<'g> {
 pub(super) fn lower<'g>(graph: &'g Graph, is_weight: &[bool], groups: &[Group<'g>]) -> Schedule {
     let mut readers = vec![Vec::new(); graph.len()];
     for node in graph.nodes() {
-        node.inputs().enumerate().for_each(|(position, input)| readers[input.index()].push((node, position)));
+        for (position, input) in node.inputs().enumerate() {
+            readers[input.index()].push((node, position));
+        }
     }
     let ty = |(_, node): (&str, Node<'_>)| (node.dtype(), node.shape().clone());
-    let (inputs, outputs) = (graph.inputs().map(ty).collect(), graph.outputs().map(ty).collect());
+    let inputs = graph.inputs().map(ty).collect();
+    let outputs = graph.outputs().map(ty).collect();
     let schedule = Schedule { inputs, outputs, ..Schedule::default() };
-    let (places, starts, copies) = Default::default();
-    let mut lowering = Lowering { schedule, places, readers, starts, copies };
+    let mut lowering = Lowering {
+        schedule,
+        places: Default::default(),
+        readers,
+        starts: Default::default(),
+        copies: Default::default(),
+    };
     for (position, (_, node)) in graph.inputs().enumerate() {
         lowering.place(node, Storage::Input(position), &row_major(node.shape().rank()));
     }
@@ -59,7 +67,9 @@ pub(super) fn lower<'g>(graph: &'g Graph, is_weight: &[bool], groups: &[Group<'g
         };
         lowering.place(node, storage, &row_major(node.shape().rank()));
     }
-    graph.outputs().enumerate().for_each(|(position, (_, node))| lowering.output(position, node));
+    for (position, (_, node)) in graph.outputs().enumerate() {
+        lowering.output(position, node);
+    }
     lowering.schedule
 }
 
@@ -89,12 +99,17 @@ impl<'g> Lowering<'g> {
     /// Copies a channels-last picture into a reshape that keeps its channels, as a resizing or a pixel shuffle does,
     /// so that it stays channels-last.
     fn reshaped_picture(&mut self, node: Node<'g>) -> Option<Operand> {
-        let (from, shape) = (self.at(node.input(0)), node.shape());
+        let from = self.at(node.input(0));
+        let shape = node.shape();
         let channels = shape.get(1).filter(|channels| shape.rank() > 2 && **channels != 1)?;
         let axis = (1..from.shape.rank()).find(|&axis| from.shape[axis] != 1)?;
-        (from.shape[0] == shape[0] && from.shape[axis] == *channels && from.strides[axis] == 1).then_some(())?;
+        if !(from.shape[0] == shape[0] && from.shape[axis] == *channels && from.strides[axis] == 1) {
+            return None;
+        }
         let order = channels_last(shape.rank());
-        self.order_for_reader(node).is_none_or(|wanted| wanted == order).then_some(())?;
+        if self.order_for_reader(node).is_some_and(|wanted| wanted != order) {
+            return None;
+        }
         let as_source = |place: &Operand| place.view(&View::Reshape, &from.shape);
         as_source(&Operand::dense(0, node.dtype(), shape, &order))?;
         let destination = self.destination(node, &order).filter(|place| as_source(place).is_some());
@@ -114,10 +129,8 @@ impl<'g> Lowering<'g> {
         }
         if let Op::Pad { before, value } = node.op() {
             for border in borders(&whole, before, node.input(0).shape()) {
-                let (program, info) = (
-                    Program::single(Instr::Const(*value), node.dtype()),
-                    KernelInfo::new("Fill", node.origins().into()),
-                );
+                let program = Program::single(Instr::Const(*value), node.dtype());
+                let info = KernelInfo::new("Fill", node.origins().into());
                 self.schedule.kernels.push(Kernel::map(program, Vec::new(), border, info));
             }
         }
@@ -148,7 +161,7 @@ impl<'g> Lowering<'g> {
         let is_reduce = matches!(main.op(), Op::Reduce { .. });
         let shape = if is_reduce { main.input(0).shape() } else { main.shape() };
         let results = if is_reduce { &[main.input(0)][..] } else { &group.outputs };
-        let mut tables = Vec::from_iter(group.nodes.iter().flat_map(|&node| tables_of(node)));
+        let mut tables: Vec<_> = group.nodes.iter().flat_map(|&node| tables_of(node)).collect();
         tables.sort_by_key(|table| table.index());
         tables.dedup();
         let (program, operands) = self.program(&group.nodes, &tables, results, shape);
@@ -173,7 +186,8 @@ impl<'g> Lowering<'g> {
         };
         let outputs = self.outputs(group, main, &order);
         let op = Some(main.op()).filter(|_| program_of(main).is_none()).cloned();
-        let (shape, info) = (shape.clone(), info(&group.nodes));
+        let shape = shape.clone();
+        let info = info(&group.nodes);
         self.schedule.kernels.push(Kernel {
             op,
             prologue: None,
@@ -189,7 +203,8 @@ impl<'g> Lowering<'g> {
     }
 
     fn attention_inputs(&mut self, node: Node<'g>) -> Vec<Operand> {
-        let (mut scores, last) = (node.shape().clone(), node.shape().rank() - 1);
+        let mut scores = node.shape().clone();
+        let last = node.shape().rank() - 1;
         scores[last] = node.input(1).shape()[last - 1].clone();
         let input = |(position, input): (usize, Node<'g>)| match self.at(input) {
             operand if position > 2 => operand.broadcast(&scores),
@@ -225,7 +240,8 @@ impl<'g> Lowering<'g> {
         results: &[Node<'g>],
         shape: &Shape<Size>,
     ) -> (Program, Vec<Operand>) {
-        let (mut program, mut operands) = (Program::default(), Vec::new());
+        let mut program = Program::default();
+        let mut operands = Vec::new();
         let mut regs = HashMap::<usize, Reg>::new();
         let mut read = |node: Node<'g>, program: &mut Program, regs: &HashMap<usize, Reg>| {
             regs.get(&node.index()).copied().unwrap_or_else(|| {
@@ -238,8 +254,8 @@ impl<'g> Lowering<'g> {
         for &node in nodes {
             let reg = match node.op() {
                 Op::Map(step) | Op::Formula { program: step, .. } => {
-                    let own =
-                        Vec::from_iter(tables_of(node).filter_map(|own| tables.iter().position(|table| *table == own)));
+                    let own: Vec<_> =
+                        tables_of(node).filter_map(|own| tables.iter().position(|table| *table == own)).collect();
                     let inputs = node.inputs().take(node.inputs().len() - own.len());
                     let inputs: Vec<Reg> = inputs.map(|input| read(input, &mut program, &regs)).collect();
                     program.inline_with_tables(step, &inputs, &own)[0]
@@ -277,7 +293,8 @@ impl<'g> Lowering<'g> {
 
     /// Hands over the buffer that holds a graph's output as it is, or else copies.
     fn output(&mut self, position: usize, node: Node<'g>) {
-        let (value, order) = (self.at(node), row_major(node.shape().rank()));
+        let value = self.at(node);
+        let order = row_major(node.shape().rank());
         let buffer = &mut self.schedule.buffers[value.buffer];
         let fills_buffer = value.offset == 0 && value.is_dense_in(&order) && buffer.len == Size::product(node.shape());
         if fills_buffer && matches!(buffer.storage, Storage::Scratch) {
@@ -290,7 +307,8 @@ impl<'g> Lowering<'g> {
 
     /// The value of `node` without gaps in `order`, copied for `reader` if need be.
     fn dense(&mut self, node: Node<'g>, order: &[usize], reader: Node<'g>) -> Operand {
-        let (value, key) = (self.at(node), (node.index(), order.to_vec()));
+        let value = self.at(node);
+        let key = (node.index(), order.to_vec());
         if value.is_dense_in(order) {
             return Operand { offset: value.offset, ..Operand::dense(value.buffer, value.dtype, &value.shape, order) };
         }

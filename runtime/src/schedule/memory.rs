@@ -71,7 +71,8 @@ impl MemoryPlan {
 
 /// Checks that an operand, and its buffer of `len` elements, can be addressed, and that it lies in the buffer.
 fn check(operand: &Operand, len: &Size, sizes: &Bindings) -> Result<()> {
-    let (layout, len) = (operand.bind(sizes)?, sizes.size(len)?);
+    let layout = operand.bind(sizes)?;
+    let len = sizes.size(len)?;
     Tensor::bytes_needed(operand.dtype, layout.shape())?;
     Tensor::bytes_needed(operand.dtype, &[len].into())?;
     let span = layout.span().filter(|span| span.end <= len);

@@ -82,7 +82,9 @@ impl Schedule {
     }
 
     fn finished(mut self) -> Self {
-        self.kernels.iter_mut().enumerate().for_each(|(position, kernel)| kernel.info.position = position);
+        for (position, kernel) in self.kernels.iter_mut().enumerate() {
+            kernel.info.position = position;
+        }
         (self.steps, self.twins) = (steps::steps(&self.kernels), steps::twins(&self));
         self.ports = overwrite::Ports::of(&self);
         self
@@ -175,7 +177,9 @@ impl fmt::Display for Schedule {
             for (role, operands) in
                 [("input", &kernel.inputs), ("operand", &kernel.operands), ("output", &kernel.outputs)]
             {
-                operands.iter().try_for_each(|operand| writeln!(f, "    {role} {operand}"))?;
+                for operand in operands.iter() {
+                    writeln!(f, "    {role} {operand}")?;
+                }
             }
         }
         Ok(())

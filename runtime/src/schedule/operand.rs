@@ -35,7 +35,8 @@ impl Operand {
 
     /// The view that fills a buffer, with the axes in memory in `order`, outermost first.
     pub(super) fn dense(buffer: usize, dtype: DType, shape: &Shape<Size>, order: &[usize]) -> Self {
-        let (mut strides, mut stride) = (vec![Size::ZERO; shape.rank()], Size::ONE);
+        let mut strides = vec![Size::ZERO; shape.rank()];
+        let mut stride = Size::ONE;
         for &axis in order.iter().rev() {
             let next = &stride * &shape[axis];
             strides[axis] = std::mem::replace(&mut stride, next);
@@ -60,7 +61,9 @@ impl Operand {
         let mut sorted = places.clone();
         sorted.sort_by_key(|&axis| std::cmp::Reverse(self.strides[axis].typical().unsigned_abs()));
         let mut order = row_major(self.shape.rank());
-        places.into_iter().zip(sorted).for_each(|(place, axis)| order[place] = axis);
+        for (place, axis) in places.into_iter().zip(sorted) {
+            order[place] = axis;
+        }
         order
     }
 
@@ -87,7 +90,9 @@ impl Operand {
     pub(super) fn broadcast(&self, shape: &Shape<Size>) -> Self {
         let mut strides = vec![Size::ZERO; shape.rank()];
         let added = shape.rank() - self.shape.rank();
-        self.varying_axes().for_each(|axis| strides[added + axis] = self.strides[axis].clone());
+        for axis in self.varying_axes() {
+            strides[added + axis] = self.strides[axis].clone();
+        }
         self.with(shape, strides)
     }
 
@@ -113,7 +118,8 @@ impl Operand {
                 _ => runs.push((self.shape[axis].clone(), self.strides[axis].clone())),
             }
         }
-        let (mut run, mut filled) = (0, Size::ONE);
+        let mut run = 0;
+        let mut filled = Size::ONE;
         let mut strides = vec![Size::ZERO; shape.rank()];
         for (stride, size) in strides.iter_mut().zip(shape).rev().filter(|(_, size)| **size != 1) {
             *stride = runs.get(run).map_or(Size::ZERO, |(_, step)| step * &filled);

@@ -13,8 +13,8 @@ pub(super) struct Ports {
 
 impl Ports {
     pub(super) fn of(schedule: &Schedule) -> Self {
-        let (mut last_reads, mut first_writes) =
-            (vec![None; schedule.inputs.len()], vec![None; schedule.outputs.len()]);
+        let mut last_reads = vec![None; schedule.inputs.len()];
+        let mut first_writes = vec![None; schedule.outputs.len()];
         for (step, kernels) in schedule.steps.iter().enumerate() {
             for &Operand { buffer, .. } in schedule.kernels[kernels.clone()].iter().flat_map(Kernel::touches) {
                 match schedule.buffers[buffer].storage {
@@ -34,7 +34,9 @@ impl Schedule {
     /// It may where nothing reads the input after that step, and in it only a map that writes each element just where
     /// it has read it. A backend that does this must load all operands of an element before it stores any result.
     pub fn overwrites(&self, output: usize, input: usize) -> Option<usize> {
-        (self.inputs.get(input)? == self.outputs.get(output)?).then_some(())?;
+        if !(self.inputs.get(input)? == self.outputs.get(output)?) {
+            return None;
+        }
         let (step, written) = self.ports.first_writes[output]?;
         let Some((last, read)) = self.ports.last_reads[input].filter(|(last, _)| *last >= step) else {
             return Some(step);

@@ -37,12 +37,14 @@ pub(super) fn place(mut lives: Vec<Life>, ranges: &mut [Range<usize>], alignment
 
 /// The pairs of buffers that share a span, and the spans of each.
 fn comparisons(lives: &[Life], spans: usize) -> usize {
-    let (mut births, mut deaths) = (vec![0; spans], vec![0; spans + 1]);
+    let mut births = vec![0; spans];
+    let mut deaths = vec![0; spans + 1];
     for Range { start, end } in lives.iter().map(Life::spans) {
         births[start] += 1;
         deaths[end] += 1;
     }
-    let (mut living, mut total) = (0usize, 0usize);
+    let mut living = 0usize;
+    let mut total = 0usize;
     for (born, dead) in births.into_iter().zip(deaths) {
         living = living + born - dead;
         total = total.saturating_add(living.saturating_mul(born + 1));
@@ -58,14 +60,17 @@ fn aligned(bytes: usize, alignment: usize) -> usize {
 fn largest_first(lives: &mut [Life], spans: usize, ranges: &mut [Range<usize>], alignment: usize) {
     lives.sort_by_key(|life| std::cmp::Reverse(ranges[life.buffer].len()));
     // The placed buffers that live in each span, and those that are born in it.
-    let (mut living, mut born, mut taken) = (vec![Vec::<&Life>::new(); spans], vec![Vec::new(); spans], Vec::new());
+    let mut living = vec![Vec::<&Life>::new(); spans];
+    let mut born = vec![Vec::new(); spans];
+    let mut taken = Vec::new();
     for life @ Life { buffer, steps } in &*lives {
         let Range { start: first, end } = life.spans();
         let near = living[first].iter().chain(born[first + 1..end].iter().flatten());
         let beside = near.filter(|other| other.steps.start < steps.end && steps.start < other.steps.end);
         taken.extend(beside.map(|other| (ranges[other.buffer].start, ranges[other.buffer].end)));
         taken.sort_unstable();
-        let (bytes, mut start) = (ranges[*buffer].len(), 0usize);
+        let bytes = ranges[*buffer].len();
+        let mut start = 0usize;
         for (from, to) in taken.drain(..) {
             if start.saturating_add(bytes) <= from {
                 break;
@@ -73,7 +78,9 @@ fn largest_first(lives: &mut [Life], spans: usize, ranges: &mut [Range<usize>], 
             start = start.max(aligned(to, alignment));
         }
         ranges[*buffer] = start..start.saturating_add(bytes);
-        living[first..end].iter_mut().for_each(|span| span.push(life));
+        for span in living[first..end].iter_mut() {
+            span.push(life);
+        }
         born[first].push(life);
     }
 }
@@ -82,12 +89,13 @@ fn largest_first(lives: &mut [Life], spans: usize, ranges: &mut [Range<usize>], 
 fn step_by_step(lives: &[Life], ranges: &mut [Range<usize>], alignment: usize) {
     let events =
         lives.iter().flat_map(|life| [(life.steps.start, true, life.buffer), (life.steps.end, false, life.buffer)]);
-    let mut events = Vec::from_iter(events.filter(|&(_, _, buffer)| !ranges[buffer].is_empty()));
+    let mut events: Vec<_> = events.filter(|&(_, _, buffer)| !ranges[buffer].is_empty()).collect();
     events.sort_unstable();
     let mut gaps = Gaps::default();
     gaps.insert(0..usize::MAX);
     for (_, is_birth, buffer) in events {
-        let (own, bytes) = (ranges[buffer].clone(), ranges[buffer].len());
+        let own = ranges[buffer].clone();
+        let bytes = ranges[buffer].len();
         if !is_birth {
             gaps.insert(own.start..aligned(own.end, alignment));
         } else if let Some(start) = gaps.take(aligned(bytes, alignment)) {
@@ -143,10 +151,10 @@ mod tests {
     fn both_ways_keep_living_buffers_apart_and_reuse_the_rest() {
         let mut random = fastrand::Rng::with_seed(1);
         for is_tight in [true, false] {
-            let mut lives =
-                Vec::from_iter((0..400).map(|buffer| Life { buffer, steps: buffer..buffer + random.usize(1..40) }));
-            let sizes = Vec::from_iter(lives.iter().map(|_| 50 * random.usize(..20)));
-            let mut ranges = Vec::from_iter(sizes.iter().map(|&bytes| 0..bytes));
+            let mut lives: Vec<_> =
+                (0..400).map(|buffer| Life { buffer, steps: buffer..buffer + random.usize(1..40) }).collect();
+            let sizes: Vec<_> = lives.iter().map(|_| 50 * random.usize(..20)).collect();
+            let mut ranges: Vec<_> = sizes.iter().map(|&bytes| 0..bytes).collect();
             if is_tight {
                 largest_first(&mut lives, 30, &mut ranges, 64)
             } else {

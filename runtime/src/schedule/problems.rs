@@ -25,7 +25,10 @@ pub(crate) fn problems(graph: &Graph) -> Result<Vec<(KernelInfo, Graph)>> {
         let mut inputs: Vec<Value> = read.filter(|input| !is_fixed(input)).map(Node::value).collect();
         inputs.sort_unstable();
         inputs.dedup();
-        (info(&group.nodes), extract(&graph, &inputs, &Vec::from_iter(group.outputs.iter().map(|node| node.value()))))
+        (
+            info(&group.nodes),
+            extract(&graph, &inputs, &group.outputs.iter().map(|node| node.value()).collect::<Vec<_>>()),
+        )
     });
     Ok(problems.collect())
 }
@@ -39,9 +42,11 @@ impl Schedule {
         sizes: &Bindings,
         mut fill: impl FnMut(DType, usize) -> Result<Tensor>,
     ) -> Result<(Self, Vec<Tensor>)> {
-        let (mut alone, mut inputs, mut kernel) = (Self::default(), Vec::new(), self.kernels[position].clone());
+        let mut alone = Self::default();
+        let mut inputs = Vec::new();
+        let mut kernel = self.kernels[position].clone();
         let written: Vec<usize> = kernel.parts().flat_map(|part| &part.outputs).map(|output| output.buffer).collect();
-        let mut old = Vec::from_iter(kernel.touches().map(|operand| operand.buffer));
+        let mut old: Vec<_> = kernel.touches().map(|operand| operand.buffer).collect();
         old.sort_unstable();
         old.dedup();
         for &buffer in &old {
@@ -60,7 +65,8 @@ impl Schedule {
         kernel.renumber(&|buffer| old.partition_point(|&other| other < buffer));
         alone.kernels.push(kernel.clone());
         for result in kernel.outputs {
-            let (dtype, len) = (result.dtype, Size::product(&result.shape));
+            let dtype = result.dtype;
+            let len = Size::product(&result.shape);
             let output = Operand::dense(alone.buffers.len(), dtype, &result.shape, &result.order());
             alone.buffers.push(Buffer { storage: Storage::Output(alone.outputs.len()), dtype, len: len.clone() });
             alone.outputs.push((dtype, [len].into()));

@@ -27,10 +27,15 @@ pub(super) fn attach(schedule: &mut Schedule) {
 
 /// `suits` is asked about a prologue and its kernel.
 fn attach_where(schedule: &mut Schedule, suits: fn(&Schedule, &Kernel, &Kernel) -> bool) {
-    let (mut uses, mut writers) = (vec![0; schedule.buffers.len()], vec![0; schedule.buffers.len()]);
+    let mut uses = vec![0; schedule.buffers.len()];
+    let mut writers = vec![0; schedule.buffers.len()];
     for (position, kernel) in schedule.kernels.iter().enumerate() {
-        kernel.touches().for_each(|operand| uses[operand.buffer] += 1);
-        kernel.outputs.iter().for_each(|output| writers[output.buffer] = position);
+        for operand in kernel.touches() {
+            uses[operand.buffer] += 1;
+        }
+        for output in kernel.outputs.iter() {
+            writers[output.buffer] = position;
+        }
     }
     let mut kernels: Vec<Option<Kernel>> = std::mem::take(&mut schedule.kernels).into_iter().map(Some).collect();
     for position in 0..kernels.len() {
@@ -62,7 +67,8 @@ fn dense_input(kernel: &Kernel, schedule: &Schedule) -> Option<usize> {
 }
 
 fn feeds_a_row(schedule: &Schedule, first: &Kernel, kernel: &Kernel) -> bool {
-    let (left, weights) = (&kernel.inputs[0], &schedule.buffers[kernel.inputs[1].buffer]);
+    let left = &kernel.inputs[0];
+    let weights = &schedule.buffers[kernel.inputs[1].buffer];
     let may_be_one_row = left.shape.iter().rev().skip(1).all(|size| size.known().is_none_or(|size| size == 1));
     let has_rows = match first.op {
         Some(Op::Norm { .. }) => first.shape.last() == left.shape.last(),

@@ -39,7 +39,7 @@ pub(super) fn twins<'s>(schedule: &'s Schedule) -> Vec<usize> {
         let parts = kernel
             .parts()
             .map(|part| (&part.op, &part.program, &part.shape, part.operands.len(), part.needs_plain_sums));
-        *firsts.entry((Vec::from_iter(parts), Vec::from_iter(kernel.touches().map(form)))).or_insert(position)
+        *firsts.entry((Vec::from_iter(parts), kernel.touches().map(form).collect::<Vec<_>>())).or_insert(position)
     };
     schedule.kernels.iter().enumerate().map(twin).collect()
 }

@@ -34,7 +34,8 @@ fn a_residual_block_stays_channels_last_and_fuses_its_sum() {
 #[test]
 fn attention_heads_need_no_copy() {
     let schedule = schedule(|g| {
-        let (batch, tokens) = (g.symbol("batch"), g.symbol("tokens"));
+        let batch = g.symbol("batch");
+        let tokens = g.symbol("tokens");
         let x = g.input("x", DType::F32, shape![batch, tokens, 64])?;
         let heads = x.reshape(shape![batch, tokens, 4, 16])?.transpose(1, 2)?;
         let mixed = (heads.matmul(heads.transpose(2, 3)?)? * 0.25)?.softmax(-1)?.matmul(heads)?;

@@ -45,7 +45,8 @@ impl Interface {
         let ports = &self.signature.inputs;
         let mut arguments = Arguments::new();
         for (usual, (name, data)) in inputs.into_iter().enumerate() {
-            let (name, data) = (name.as_ref(), data.into());
+            let name = name.as_ref();
+            let data = data.into();
             let in_order = ports.get(usual).is_some_and(|port| port.name == name && !port.sequence);
             let key = if in_order { (usual, 0) } else { self.input(name)? };
             check(&ports[key.0], &data)?;
@@ -100,7 +101,8 @@ pub(super) fn name(ports: &[Port], (port, item): Key) -> String {
 }
 
 fn check(port: &Port, data: &Data) -> Result<()> {
-    let (dtype, shape) = (data.dtype(), data.shape());
+    let dtype = data.dtype();
+    let shape = data.shape();
     let wrong_rank = port.shape.as_ref().is_some_and(|declared| declared.rank() != shape.rank());
     if wrong_rank || port.dtype.is_some_and(|declared| declared != dtype) {
         return Err(Error::Input(format!("input {:?} must be {port}, not {dtype} {shape}", port.name)));

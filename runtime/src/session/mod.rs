@@ -138,7 +138,9 @@ impl Session {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>,
         keep: &[&str],
     ) -> Result<Outputs<Data>> {
-        keep.iter().try_for_each(|name| self.interface.output(name).map(drop))?;
+        for name in keep.iter() {
+            self.interface.output(name).map(drop)?;
+        }
         let arguments = self.interface.arrange(inputs)?;
         self.limited(|| self.call(&arguments, Wishes { keep: &|name| keep.contains(&name), ..Wishes::default() }))
     }
@@ -175,14 +177,15 @@ impl Session {
 
     fn call(&self, arguments: &Arguments, mut wishes: Wishes<'_>) -> Result<Outputs<Data>> {
         // Sizes that depend on data may refute a variant in mid-run, and then the next one is tried.
-        let (mut refuted, mut has_retried) = (Vec::new(), false);
+        let mut refuted = Vec::new();
+        let mut has_retried = false;
         let draw = Draw::new(self);
         loop {
             let (Ready { compiled, inputs, sizes }, is_new) = match self.find(arguments, &draw, &refuted) {
                 Some(ready) => (ready, false),
                 None => self.specialize(arguments, &draw, &refuted)?,
             };
-            let keep = Vec::from_iter(compiled.outputs.iter().map(|name| (wishes.keep)(name)));
+            let keep: Vec<_> = compiled.outputs.iter().map(|name| (wishes.keep)(name)).collect();
             let replaced =
                 |name: &String| (wishes.replaces)(name).and_then(|key| compiled.positions.get(&key).copied());
             let overwrites = compiled.outputs.iter().any(|name| replaced(name).is_some());

@@ -48,9 +48,14 @@ struct Partition<'a> {
 
 /// The parts in running order: at least one. Every output of the graph is an input of it or an output of a part.
 pub(super) fn partition<'a>(graph: &'a Graph, backends: &'a [&'a dyn Backend]) -> Result<Vec<Part>> {
-    let (parts, places, handed_out, refused) = Default::default();
-    let mut partition =
-        Partition { backends, parts, open: vec![Vec::new(); backends.len()], places, handed_out, refused };
+    let mut partition = Partition {
+        backends,
+        parts: Default::default(),
+        open: vec![Vec::new(); backends.len()],
+        places: Default::default(),
+        handed_out: Default::default(),
+        refused: Default::default(),
+    };
     let is_weight = weights(graph);
     for node in graph.nodes() {
         let place = match node.op() {
@@ -62,7 +67,9 @@ pub(super) fn partition<'a>(graph: &'a Graph, backends: &'a [&'a dyn Backend]) -
         };
         partition.places.push(place);
     }
-    graph.outputs().for_each(|(_, node)| partition.hand_out(node));
+    for (_, node) in graph.outputs() {
+        partition.hand_out(node);
+    }
     if partition.parts.is_empty() {
         partition.part_for(0, 0);
     }
@@ -73,12 +80,14 @@ impl<'a> Partition<'a> {
     /// The place of a node that belongs to no part. Computing a weight must suit every backend, and a view only one.
     fn constant(&self, node: Node<'a>, is_weight: bool) -> Option<Place> {
         let is_view = matches!(node.op(), Op::View(_));
-        (is_view || is_weight).then_some(())?;
+        if !(is_view || is_weight) {
+            return None;
+        }
         let makes = |&backend: &usize| {
             node.inputs().all(|input| self.makes(backend, input))
                 && (matches!(node.op(), Op::Constant(_)) || self.backends[backend].supports(node))
         };
-        let makers = Vec::from_iter((0..self.backends.len()).filter(makes));
+        let makers: Vec<_> = (0..self.backends.len()).filter(makes).collect();
         (makers.len() >= if is_view { 1 } else { self.backends.len() }).then_some(Place::Constant(makers))
     }
 
@@ -99,8 +108,8 @@ impl<'a> Partition<'a> {
             self.refused.push(node);
         }
         let backend = supporter.unwrap_or(0);
-        let taken = Vec::from_iter(node.inputs().filter(|&input| !self.makes(backend, input)));
-        let producers = Vec::from_iter(taken.iter().map(|&input| self.producer(input)));
+        let taken: Vec<_> = node.inputs().filter(|&input| !self.makes(backend, input)).collect();
+        let producers: Vec<_> = taken.iter().map(|&input| self.producer(input)).collect();
         let part = self.part_for(backend, producers.iter().flatten().copied().max().unwrap_or(0));
         for (input, _) in taken.into_iter().zip(producers).filter(|(_, producer)| *producer != Some(part)) {
             self.hand_out(input);
@@ -110,8 +119,11 @@ impl<'a> Partition<'a> {
     }
 
     fn structure(&mut self, node: Node<'a>) -> usize {
-        node.inputs().for_each(|input| self.hand_out(input));
-        let (inputs, outputs) = (node.inputs().map(Node::value).collect(), [node.value()].into());
+        for input in node.inputs() {
+            self.hand_out(input);
+        }
+        let inputs = node.inputs().map(Node::value).collect();
+        let outputs = [node.value()].into();
         self.parts.push(Part { runner: Runner::Structure(node.value()), inputs, outputs });
         self.open.iter_mut().for_each(Vec::clear);
         self.parts.len() - 1

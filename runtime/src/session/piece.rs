@@ -34,7 +34,9 @@ impl Piece {
     ) -> Result<Vec<Data>> {
         let mut recording = profile.as_ref().map(|(_, started)| (Profile::default(), *started));
         let outcome = self.0.run(inputs, sizes.clone(), Wanted { keep, replaces: &[] }, recording.as_mut());
-        profile.into_iter().zip(recording).for_each(|((all, _), (own, _))| all.extend(own.splits));
+        for ((all, _), (own, _)) in profile.into_iter().zip(recording) {
+            all.extend(own.splits);
+        }
         outcome?.into_result()
     }
 }

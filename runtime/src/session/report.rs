@@ -62,6 +62,8 @@ impl Report {
 
 fn count_operators(nodes: HashSet<&Origin>) -> BTreeMap<String, usize> {
     let mut counts = BTreeMap::new();
-    nodes.into_iter().for_each(|node| *counts.entry(node.operator().to_owned()).or_default() += 1);
+    for node in nodes {
+        *counts.entry(node.operator().to_owned()).or_default() += 1;
+    }
     counts
 }

@@ -75,13 +75,16 @@ impl Segment {
         recording: Recording<'_>,
     ) -> Result<Vec<Data>> {
         let (sizes, mut plan) = self.plan(sizes.of(&self.symbols), inputs)?;
-        let (begun, mut events, device) = (recording.is_some().then(Instant::now), Vec::new(), &self.split.device.id);
+        let begun = recording.is_some().then(Instant::now);
+        let mut events = Vec::new();
+        let device = &self.split.device.id;
         let call = Call { inputs, keep, replaces, events: recording.is_some().then_some(&mut events) };
         // State that is overwritten in place must not be left half done.
         let overwrites = replaces.iter().any(Option::is_some);
         let outputs = if overwrites { limits::uninterrupted(|| plan.run(call)) } else { plan.run(call) };
         if let Some(((profile, started), begun)) = recording.zip(begun) {
-            let (start, duration) = (begun - *started, begun.elapsed());
+            let start = begun - *started;
+            let duration = begun.elapsed();
             profile.splits.push(SplitProfile { device: device.clone(), start, duration, events, stats: plan.stats() });
             profile
                 .splits

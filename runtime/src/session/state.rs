@@ -90,7 +90,9 @@ impl Session {
             Wishes { keep: &|name| tied.contains_key(name), replaces: &|name| tied.get(name)?.1, recording: None };
         let outputs = self.limited(|| self.call(&arguments, wishes))?;
 
-        let (mut updates, mut names, mut others) = (Vec::new(), Vec::new(), Vec::new());
+        let mut updates = Vec::new();
+        let mut names = Vec::new();
+        let mut others = Vec::new();
         for (name, value) in outputs.iter() {
             match tied.get(name) {
                 Some(&(position, _)) => updates.push((position, value.clone())),
@@ -100,7 +102,9 @@ impl Session {
                 }
             }
         }
-        updates.into_iter().for_each(|(position, value)| state.entries[position].value = value);
+        for (position, value) in updates {
+            state.entries[position].value = value;
+        }
         Ok(Outputs::new(names.into(), others))
     }
 }

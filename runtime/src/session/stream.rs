@@ -72,7 +72,9 @@ impl<'s> Stream<'s> {
         let is_held = |name: &str| self.state().any(|(tied, value)| tied == name && value.is_some());
         let keep: Vec<&str> = self.ties.iter().map(|tie| &tie.output).chain(&self.kept).map(String::as_str).collect();
         let outputs = self.session.run_keeping(given.filter(|(name, _)| !is_held(name)).chain(held()), &keep)?;
-        self.ties.iter_mut().for_each(|tie| tie.value = outputs.get(&tie.output).cloned());
+        for tie in self.ties.iter_mut() {
+            tie.value = outputs.get(&tie.output).cloned();
+        }
         Ok(outputs)
     }
 
@@ -83,7 +85,9 @@ impl<'s> Stream<'s> {
 
     /// Makes the next step a first one again.
     pub fn reset(&mut self) {
-        self.ties.iter_mut().for_each(|tie| tie.value = None);
+        for tie in self.ties.iter_mut() {
+            tie.value = None;
+        }
     }
 
     /// The session that runs the steps.

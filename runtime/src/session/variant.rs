@@ -86,7 +86,8 @@ impl Variant {
     }
 
     fn build(source: &Graph, passes: &[Pass], backends: &[Arc<dyn Backend>], options: &Options) -> Result<Self> {
-        let (dump, mut numbers) = (dump::Folder::create(), 0..);
+        let dump = dump::Folder::create();
+        let mut numbers = 0..;
         let mut show =
             |pass: &str, graph: &Graph| dump.iter().zip(&mut numbers).for_each(|(dump, n)| dump.graph(n, pass, graph));
         show("source", source);
@@ -98,9 +99,12 @@ impl Variant {
         let parts = partition(&graph, &usable)?;
 
         let mut slots: HashMap<Value, usize> = graph.inputs().map(|(_, node)| node.value()).zip(0..).collect();
-        let (mut steps, mut count, mut destinations) = (Vec::new(), slots.len(), Destination::all(&parts, &graph));
+        let mut steps = Vec::new();
+        let mut count = slots.len();
+        let mut destinations = Destination::all(&parts, &graph);
         for part in &parts {
-            let (mut inputs, outputs) = (Vec::from_iter(part.inputs.clone()), Vec::from_iter(part.outputs.clone()));
+            let mut inputs: Vec<_> = part.inputs.clone().into_iter().collect();
+            let outputs: Vec<_> = part.outputs.clone().into_iter().collect();
             let work = match part.runner {
                 Runner::Backend(backend) => {
                     let own = extract(&graph, &inputs, &outputs);
@@ -135,11 +139,9 @@ impl Variant {
             match &step.work {
                 Work::Segment(segment, _) => segment.splits().into_iter().for_each(|split| report.push(split)),
                 Work::Structure { bodies, .. } => {
-                    bodies
-                        .iter()
-                        .filter_map(Session::report)
-                        .flat_map(|body| body.splits)
-                        .for_each(|split| report.push(split));
+                    for split in bodies.iter().filter_map(Session::report).flat_map(|body| body.splits) {
+                        report.push(split);
+                    }
                 }
             }
         }
@@ -253,7 +255,8 @@ fn run_structure(
 impl Destination {
     /// That of each value which a part hands out.
     fn all(parts: &[Part], graph: &Graph) -> HashMap<Value, Self> {
-        let (mut all, mut producers) = (HashMap::<Value, Self>::new(), HashMap::new());
+        let mut all = HashMap::<Value, Self>::new();
+        let mut producers = HashMap::new();
         for Part { runner, inputs, outputs } in parts {
             for &value in inputs {
                 all.entry(value).or_default().leaves |= match runner {

@@ -18,8 +18,10 @@ pub(super) fn attention(run: &mut Run<'_>) {
     ];
     for [heads, shared, queries, keys, depth, width] in sizes {
         run.case(format!("{heads}×{queries}×{depth} over {shared}×{keys}×{width}"), |case| {
-            let (q, k) = (case.floats(&[2, heads, queries, depth])?, case.floats(&[2, shared, keys, depth])?);
-            let (v, bias) = (case.floats(&[2, shared, keys, width])?, case.floats(&[2, 1, queries, keys])?);
+            let q = case.floats(&[2, heads, queries, depth])?;
+            let k = case.floats(&[2, shared, keys, depth])?;
+            let v = case.floats(&[2, shared, keys, width])?;
+            let bias = case.floats(&[2, 1, queries, keys])?;
             case.output(q.attention(k, v, 0.4, Some(bias))?.merge_heads())
         });
     }
@@ -43,7 +45,9 @@ pub(super) fn attention(run: &mut Run<'_>) {
 
 fn masked(case: &Case, guarded: bool) -> Result<()> {
     case.try_each_candidate();
-    let (q, k, v) = (case.floats(&[3, 11, 8])?, case.floats(&[3, 8, 150])?, case.floats(&[3, 150, 8])?);
+    let q = case.floats(&[3, 11, 8])?;
+    let k = case.floats(&[3, 8, 150])?;
+    let v = case.floats(&[3, 150, 8])?;
     // The first row sees no key, and others see none in their first blocks.
     let is_seen = (case.g.iota(150)? + case.g.iota(11)?.unsqueeze(1)? * 14)?.greater(149)?;
     let weights = is_seen.select(q.matmul(k)?, f64::NEG_INFINITY)?.softmax(-1)?;
@@ -65,10 +69,12 @@ fn encoder(case: &Case) -> Result<()> {
 
 /// With rotary positions, a cache that grows, and keys and values that are repeated for their heads.
 fn decoder(case: &Case, interleaved: bool) -> Result<()> {
-    let (new, past) = (case.varying("new", [5, 1]), case.varying("past", [0, 77]));
+    let new = case.varying("new", [5, 1]);
+    let past = case.varying("past", [0, 77]);
     let x = case.drawn(DType::F32, &shape![1, new, 48])?;
     let table = || case.drawn(DType::F32, &shape![new, 4]);
-    let (cos, sin) = (table()?, table()?);
+    let cos = table()?;
+    let sin = table()?;
     let heads = |count: usize| projection(case, x, 8 * count)?.split_heads(count);
     let cached = |latest| -> Result<Var<'_>> {
         let all = case.g.concat(&[case.drawn(DType::F32, &shape![1, 2, past, 8])?, latest], 2)?;
@@ -77,6 +83,7 @@ fn decoder(case: &Case, interleaved: bool) -> Result<()> {
         all.unsqueeze(2)?.broadcast_to(shape![1, 2, 3, len, 8])?.reshape(shape![1, 6, len, 8])
     };
     let queries = heads(6)?.rotary(cos, sin, interleaved)?;
-    let (keys, values) = (cached(heads(2)?.rotary(cos, sin, interleaved)?)?, cached(heads(2)?)?);
+    let keys = cached(heads(2)?.rotary(cos, sin, interleaved)?)?;
+    let values = cached(heads(2)?)?;
     case.output(queries.attention(keys, values, 0.2, None)?.merge_heads())
 }

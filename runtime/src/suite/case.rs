@@ -31,13 +31,15 @@ pub(super) struct Trial<'a> {
 impl Case {
     /// An input that is fed `tensor`.
     pub(super) fn feed(&self, tensor: Tensor) -> Result<Var<'_>> {
-        self.declare(&Vec::from_iter(tensor.shape().iter().map(|&size| size.into())), [tensor.clone(), tensor])
+        self.declare(&tensor.shape().iter().map(|&size| size.into()).collect::<Vec<_>>(), [tensor.clone(), tensor])
     }
 
     fn declare(&self, shape: &[Size], tensors: [Tensor; 2]) -> Result<Var<'_>> {
         let mut calls = self.calls.borrow_mut();
         let var = self.g.input(&format!("x{}", calls[0].len()), tensors[0].dtype(), shape);
-        calls.iter_mut().zip(tensors).for_each(|(call, tensor)| call.push(tensor));
+        for (call, tensor) in calls.iter_mut().zip(tensors) {
+            call.push(tensor);
+        }
         var
     }
 
@@ -60,7 +62,7 @@ impl Case {
 
     /// A random input of sizes that it [can draw](Self::can_draw).
     pub(super) fn drawn(&self, dtype: DType, shape: &[Size]) -> Result<Var<'_>> {
-        let sizes = |call: usize| Vec::from_iter(shape.iter().filter_map(|size| Some(self.values(size)?[call])));
+        let sizes = |call: usize| shape.iter().filter_map(|size| Some(self.values(size)?[call])).collect::<Vec<_>>();
         self.declare(shape, [self.random.tensor(dtype, &sizes(0))?, self.random.tensor(dtype, &sizes(1))?])
     }
 

@@ -22,18 +22,17 @@ impl Suite {
             units.iter().zip([0.01, 1.0, 2.0, 7.0, 40.0, 750.0, 3e6].iter().cycle()).map(|(x, size)| x * size);
         let near_roots = (1..3000).map(|n| f64::from(n * n) * FRAC_PI_2);
         let specials = [0.0, f64::INFINITY, f64::NEG_INFINITY, f64::NAN, 6_381_956_970_095_103.0 * 2f64.powi(797)];
-        let x = Vec::from_iter(extremes.chain(moderate).chain(near_roots).chain(specials));
-        let mut failures = Vec::from_iter(
-            [Sqrt, Exp, Expm1, Log, Log1p, Sin, Cos, Atan, Tanh, Erf, Sigmoid]
-                .map(|op| self.compare_closely(&format!("{op:?}"), [x.clone()], |[x]| x.unary(op))),
-        );
+        let x: Vec<_> = extremes.chain(moderate).chain(near_roots).chain(specials).collect();
+        let mut failures: Vec<_> = [Sqrt, Exp, Expm1, Log, Log1p, Sin, Cos, Atan, Tanh, Erf, Sigmoid]
+            .map(|op| self.compare_closely(&format!("{op:?}"), [x.clone()], |[x]| x.unary(op)))
+            .into();
         let (bases, exponents) = units.split_at(units.len() / 2);
         let bases = bases.iter().zip([0.3, 4.0, 20.0].iter().cycle()).map(|(x, size)| (x * size).exp());
         let exponents = exponents.iter().zip([1.0, 5.0, 30.0, 100.0].iter().cycle()).map(|(y, size)| y * size);
         failures.push(
             self.compare_closely("Pow", [bases.collect(), exponents.collect()], |[x, y]| x.binary(BinaryOp::Pow, y)),
         );
-        let failures = Vec::from_iter(failures.into_iter().filter_map(Result::err));
+        let failures: Vec<_> = failures.into_iter().filter_map(Result::err).collect();
         if failures.is_empty() { Ok(()) } else { Err(failures.join("\n")) }
     }
 
@@ -43,7 +42,8 @@ impl Suite {
         values: [Vec<f64>; N],
         function: impl for<'g> FnOnce([Var<'g>; N]) -> ferrule_graph::Result<Var<'g>>,
     ) -> Result<(), String> {
-        let (g, inputs) = (Builder::new(), values.map(Tensor::vector));
+        let g = Builder::new();
+        let inputs = values.map(Tensor::vector);
         let run = || -> crate::Result<[Vec<f64>; 2]> {
             let vars = (0..N)
                 .map(|i| g.input(&i.to_string(), DType::F64, inputs[i].shape()))

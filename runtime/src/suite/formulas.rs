@@ -11,15 +11,20 @@ pub(super) fn formulas(run: &mut Run<'_>) {
                 let x = c.drawn(dtype, &[c.varying("n", elements)])?;
                 let terms = c.drawn(dtype, &[c.varying("k", terms)])?;
                 c.output(c.g.formula(|f| {
-                    let (x, terms) = (f.each(x), f.table(terms));
+                    let x = f.each(x);
+                    let terms = f.table(terms);
                     f.sum(terms.len(), |k| terms.at(k).square() * (x * terms.at(k + 1)).cos()) - x
                 }))
             });
         }
         run.case(format!("nested and neighbouring sums of {dtype}"), |c| {
-            let (x, y, table) = (c.input(dtype, &[5, 1])?, c.input(dtype, &[9])?, c.input(dtype, &[11])?);
+            let x = c.input(dtype, &[5, 1])?;
+            let y = c.input(dtype, &[9])?;
+            let table = c.input(dtype, &[11])?;
             c.output(c.g.formula(|f| {
-                let (x, y, table) = (f.each(x), f.each(y), f.table(table));
+                let x = f.each(x);
+                let y = f.each(y);
+                let table = f.table(table);
                 let norm = f.sum(11, |i| table.at(i).square());
                 let outer = f.sums(40, |i| {
                     let inner = f.sum(11, |j| (table.at(j) * x + i.cast(dtype) / 64.0).exp());

@@ -17,7 +17,8 @@ pub(super) fn views(run: &mut Run<'_>) {
             case.output(x.slice(0, 1, 0, 1))
         });
         run.case(format!("padding and joining {dtype}"), |case| {
-            let (a, b) = (case.input(dtype, &[3, 5, 7])?, case.input(dtype, &[7, 1, 3])?.transpose(0, 2)?);
+            let a = case.input(dtype, &[3, 5, 7])?;
+            let b = case.input(dtype, &[7, 1, 3])?.transpose(0, 2)?;
             let padding = [(0, 1), (2, 0), (1, 3)].map(|(before, after)| (Size::from(before), Size::from(after)));
             case.output(a.pad(&padding, 1))?;
             case.output(case.g.concat(&[a, b, case.input(dtype, &[3, 0, 7])?, a], 1))
@@ -30,7 +31,8 @@ pub(super) fn views(run: &mut Run<'_>) {
         });
     }
     run.case("outputs that nothing computes", |case| {
-        let (x, weights) = (case.floats(&[2, 3])?, case.weights(&[70, 80])?);
+        let x = case.floats(&[2, 3])?;
+        let weights = case.weights(&[70, 80])?;
         let y = x.exp()?;
         let outputs = [x, x.reshape([6])?, weights, weights.transpose(0, 1)?, y, y, y.slice(0, 0, 1, 1)?];
         outputs.into_iter().try_for_each(|output| case.output(Ok(output)))

@@ -48,7 +48,8 @@ pub(super) fn binary(run: &mut Run<'_>) {
         for &dtype in DType::ARITHMETIC.iter().filter(is_tested) {
             run.case(format!("{op:?} of {dtype}"), |case| {
                 case.judge_each_element(0.0);
-                let (a, mut b) = (case.feed(edge_values(dtype)?)?, case.feed(edge_values(dtype)?)?);
+                let a = case.feed(edge_values(dtype)?)?;
+                let mut b = case.feed(edge_values(dtype)?)?;
                 if matches!(op, Div | Rem) && dtype.is_integer() {
                     b = (!b.equal(0)?)?.select(b, 1)?;
                 }
@@ -58,7 +59,8 @@ pub(super) fn binary(run: &mut Run<'_>) {
     }
     for &dtype in DType::ARITHMETIC {
         run.case(format!("Select of {dtype}"), |case| {
-            let (a, b) = (case.input(dtype, &[3, 37])?, case.input(dtype, &[37])?);
+            let a = case.input(dtype, &[3, 37])?;
+            let b = case.input(dtype, &[37])?;
             case.output(case.input(DType::Bool, &[3, 37])?.select(a, b))
         });
     }
@@ -98,7 +100,8 @@ pub(super) fn broadcasting(run: &mut Run<'_>) {
     ];
     for (a, b) in shapes {
         run.case(format!("{a:?} with {b:?}"), |case| {
-            let (a, b) = (case.floats(a)?, case.floats(b)?);
+            let a = case.floats(a)?;
+            let b = case.floats(b)?;
             case.output(((a * b)? + a)?.gelu()? - b)
         });
     }

@@ -43,9 +43,11 @@ fn packed_products(run: &mut Run<'_>) {
         [(1, 576, 70, 4, 32), (37, 300, 17, 4, 128), (3, 64, 130, 8, 16), (9, 50, 5, 2, 16), (2, 12, 3, 4, 2)];
     for (rows, depth, columns, bits, block) in problems {
         run.case(format!("{rows}×{depth} by {columns} columns of {bits} bits in blocks of {block}"), |case| {
-            let (x, blocks) = (case.floats(&[1, rows, depth])?, usize::div_ceil(depth, block));
+            let x = case.floats(&[1, rows, depth])?;
+            let blocks = usize::div_ceil(depth, block);
             let codes = case.random.tensor(DType::U8, &[columns, blocks, block * bits / 8])?;
-            let (scales, zeros) = (case.weights(&[columns, blocks])?, (case.weights(&[columns, blocks])? * 3.0)?);
+            let scales = case.weights(&[columns, blocks])?;
+            let zeros = (case.weights(&[columns, blocks])? * 3.0)?;
             case.output(
                 x.matmul_packed(case.g.constant(codes.clone()), bits, scales, None)? + case.weights(&[columns]),
             )?;

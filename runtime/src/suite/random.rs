@@ -42,20 +42,25 @@ fn graph(case: &Case, start: u64, steps: &[u64]) -> Result<()> {
         let recent = values[values.len().saturating_sub(1 + random.below(2))];
         values.push(step(case, recent, &values)?);
     }
-    values[values.len() - 2..].iter().try_for_each(|&output| case.output(Ok(output)))?;
+    for &output in values[values.len() - 2..].iter() {
+        case.output(Ok(output))?;
+    }
     case.output(random.pick(&values).cast(random.pick(&[DType::F32, DType::F16])))
 }
 
 /// One more value of rank 4, made from `x`.
 fn step<'g>(case: &'g Case, x: Var<'g>, earlier: &[Var<'g>]) -> Result<Var<'g>> {
-    let (random, shape) = (&case.random, x.shape());
-    let (axis, width) = (random.below(4), random.pick(&[1, 3, 8, 20]));
-    let (along, len) = (axis as i64, &shape[axis]);
+    let random = &case.random;
+    let shape = x.shape();
+    let axis = random.below(4);
+    let width = random.pick(&[1, 3, 8, 20]);
+    let along = axis as i64;
+    let len = &shape[axis];
     let known = |axis: usize| shape[axis].known().map(|size| size as usize);
     let binary = random.pick(&[BinaryOp::Add, BinaryOp::Sub, BinaryOp::Mul, BinaryOp::Max]);
     let operand = |dtype: DType| {
         let kept = |size: &Size| if case.can_draw(size) && random.below(2) == 0 { size.clone() } else { Size::ONE };
-        case.drawn(dtype, &Vec::from_iter(shape.iter().map(kept)))
+        case.drawn(dtype, &shape.iter().map(kept).collect::<Vec<_>>())
     };
     let project = |depth: usize| x.matmul((case.weights(&[depth, width])? / (depth as f64).sqrt())?);
     match (random.below(22), known(1), known(3)) {

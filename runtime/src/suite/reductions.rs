@@ -35,7 +35,8 @@ pub(super) fn reductions(run: &mut Run<'_>) {
         });
     }
     run.case("a prologue over strided operands", |case| {
-        let (a, b) = (case.floats(&[6, 40, 9])?.permute(&[2, 0, 1])?, case.floats(&[6, 1])?);
+        let a = case.floats(&[6, 40, 9])?.permute(&[2, 0, 1])?;
+        let b = case.floats(&[6, 1])?;
         case.output((a - b)?.pow(2)?.sum(&[0, 2]))
     });
 }

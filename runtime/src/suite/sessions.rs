@@ -51,8 +51,10 @@ fn changing_lengths(suite: &Suite) -> Outcome {
 }
 
 fn changing_pictures(suite: &Suite) -> Outcome {
-    let (g, random) = (Builder::new(), Random::default());
-    let (height, width) = (g.symbol("height"), g.symbol("width"));
+    let g = Builder::new();
+    let random = Random::default();
+    let height = g.symbol("height");
+    let width = g.symbol("width");
     let x = g.input("x", DType::F32, shape![g.symbol("batch"), 16, height, width])?;
     let same = [Window::new(3).padded(1, 1), Window::new(3).padded(1, 1)];
     let y = x.conv(g.constant(random.tensor(DType::F32, &[16, 16, 3, 3])?), &same, 1)?.relu()?;
@@ -66,7 +68,8 @@ fn changing_pictures(suite: &Suite) -> Outcome {
 fn index_out_of_range(suite: &Suite) -> Outcome {
     for scatters in [false, true] {
         let g = Builder::new();
-        let (table, index) = (g.constant(Tensor::vector(vec![1.0f32, 2.0, 3.0])), g.input("i", DType::I64, [1])?);
+        let table = g.constant(Tensor::vector(vec![1.0f32, 2.0, 3.0]));
+        let index = g.input("i", DType::I64, [1])?;
         let result =
             if scatters { table.scatter(0, index, index.cast(DType::F32)?, None) } else { table.gather(0, index) };
         g.output("y", result?)?;
@@ -152,7 +155,8 @@ fn state_on_the_device(suite: &Suite) -> Outcome {
 }
 
 fn profile(suite: &Suite) -> Outcome {
-    let (graph, inputs) = (growing_cache()?, cache_inputs(9, 4)?);
+    let graph = growing_cache()?;
+    let inputs = cache_inputs(9, 4)?;
     let (outputs, profile) = suite.session(&graph)?.profile(["past", "new"].into_iter().zip(&inputs))?;
     compare(&outputs["mixed"], &interpret(&graph, &inputs)?[1], None)?;
     let mut events = profile.splits.iter().flat_map(|split| &split.events);
@@ -167,10 +171,15 @@ fn state_in_place(suite: &Suite) -> Outcome {
     let vars = names.iter().map(|name| g.input(name, DType::F32, [32, 32])).collect::<Result<Vec<_>, _>>()?;
     let rows = vars[1].gather(0, g.input("rows", DType::I32, shape![g.symbol("n")])?)?.mean(&[0])?;
     let momentum = ((vars[0] * 0.5)? + rows)?;
-    let (weights, mirrored) = ((vars[1] - (momentum * vars[0])?)?, (vars[2].transpose(0, 1)? + rows)?);
+    let weights = (vars[1] - (momentum * vars[0])?)?;
+    let mirrored = (vars[2].transpose(0, 1)? + rows)?;
     let new = [momentum, weights, mirrored, vars[3].matmul(vars[3])?.tanh()?, (vars[5] + 1.0)?, (vars[4] * rows)?];
-    names.iter().zip(new).try_for_each(|(name, value)| g.output(&format!("new {name}"), value))?;
-    let (graph, random, mut state) = (g.finish(), Random::default(), State::default());
+    for (name, value) in names.iter().zip(new) {
+        g.output(&format!("new {name}"), value)?;
+    }
+    let graph = g.finish();
+    let random = Random::default();
+    let mut state = State::default();
     let session = suite.session(&graph)?;
 
     let mut expected = Vec::new();

@@ -16,7 +16,9 @@ fn body(
         g.input(&i.to_string(), dtype, if is_vector { shape![g.symbol("n")] } else { shape![] })
     };
     let inputs = inputs.iter().enumerate().map(input).collect::<Result<Vec<_>>>()?;
-    outputs(&inputs)?.into_iter().try_for_each(|output| g.output("y", output))?;
+    for output in outputs(&inputs)? {
+        g.output("y", output)?;
+    }
     Ok(Arc::new(g.finish()))
 }
 
@@ -42,10 +44,12 @@ pub(super) fn structure(run: &mut Run<'_>) {
         run.case(format!("a loop of at most {limit} passes"), |case| {
             let inputs = [(DType::I64, false), (DType::Bool, false), (DType::F32, true), (DType::F32, false)];
             let grow = body(&inputs, |x| {
-                let (total, pass) = ((x[2].abs()?.sum(&[0])? * x[3])?, x[0].cast(DType::F32)?);
+                let total = (x[2].abs()?.sum(&[0])? * x[3])?;
+                let pass = x[0].cast(DType::F32)?;
                 Ok(vec![total.less(40.0)?, total.builder().concat(&[x[2], total.unsqueeze(0)?], 0)?, (total + pass)?])
             })?;
-            let (limit, truth) = (case.feed(Tensor::scalar(limit))?, case.g.scalar(DType::Bool, true)?);
+            let limit = case.feed(Tensor::scalar(limit))?;
+            let truth = case.g.scalar(DType::Bool, true)?;
             let results =
                 case.g.repeat(limit, truth, grow, &[case.floats(&[4])?], &[case.g.scalar(DType::F32, 0.9)?])?;
             results.into_iter().try_for_each(|result| case.output(result * 2.0))

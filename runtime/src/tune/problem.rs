@@ -17,13 +17,17 @@ pub(super) struct Problem {
 
 impl Problem {
     pub(super) fn wish(&self, candidate: &str, wishes: &mut [Option<String>]) {
-        self.kernels.iter().for_each(|&kernel| wishes[kernel] = Some(candidate.into()));
+        for &kernel in self.kernels.iter() {
+            wishes[kernel] = Some(candidate.into());
+        }
     }
 }
 
 /// The problems of all kernels that have an operation. `device` starts each key.
 pub(super) fn problems(schedule: &Schedule, sizes: &Bindings, device: &str) -> Result<Vec<Problem>> {
-    let (mut problems, mut by_key, mut by_twin) = (Vec::<Problem>::new(), HashMap::new(), HashMap::new());
+    let mut problems = Vec::<Problem>::new();
+    let mut by_key = HashMap::new();
+    let mut by_twin = HashMap::new();
     for (position, kernel) in schedule.kernels.iter().enumerate().filter(|(_, kernel)| kernel.op.is_some()) {
         if schedule.twin(position) == position {
             let key = format!("{device}: {}", describe(kernel, schedule, sizes)?);

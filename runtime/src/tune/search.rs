@@ -72,14 +72,18 @@ impl Search<'_> {
     fn plan(&self, positions: &[usize]) -> Result<Box<dyn Plan>> {
         let mut wishes = self.known.to_vec();
         for ((problem, names), &position) in self.open.iter().zip(positions) {
-            names.get(position).into_iter().for_each(|name| problem.wish(name, &mut wishes));
+            if let Some(name) = names.get(position) {
+                problem.wish(name, &mut wishes);
+            }
         }
         self.model.bind_with(self.sizes, &Choices::wishing(wishes))
     }
 
     /// Runs the plan until it has stopped getting faster.
     fn warm_up(&self, plan: &mut dyn Plan) -> Result<()> {
-        let (started, mut improved, mut least) = (Instant::now(), Instant::now(), Duration::from_secs(u32::MAX.into()));
+        let started = Instant::now();
+        let mut improved = Instant::now();
+        let mut least = Duration::from_secs(u32::MAX.into());
         while improved.elapsed() < STEADY && started.elapsed() < 10 * STEADY {
             let start = Instant::now();
             plan.run(Call::new(self.inputs))?;
@@ -92,7 +96,8 @@ impl Search<'_> {
 
     /// The time of each problem: the sum of the least times of its kernels.
     fn time(&self, plan: &mut dyn Plan) -> Result<Vec<Duration>> {
-        let (mut least, started) = (vec![None::<Duration>; self.known.len()], Instant::now());
+        let mut least = vec![None::<Duration>; self.known.len()];
+        let started = Instant::now();
         for _ in (0..*RUNS.end()).take_while(|run| run < RUNS.start() || started.elapsed() < TIMING) {
             let mut events = Vec::new();
             plan.run(Call { events: Some(&mut events), ..Call::new(self.inputs) })?;
@@ -111,9 +116,12 @@ impl Search<'_> {
 
     /// The fastest candidate that is right. `times` has each trial's.
     fn winner(&self, index: usize, times: &[Vec<Duration>]) -> usize {
-        let ((problem, names), time) = (&self.open[index], |trial: usize| times[trial][index]);
+        let (problem, names) = &self.open[index];
+        let time = |trial: usize| times[trial][index];
         let label = problem.key.rsplit(": ").next().unwrap_or_default();
-        names.iter().enumerate().for_each(|(trial, name)| log::info!("{label}: {name} takes {:.1?}", time(trial)));
+        for (trial, name) in names.iter().enumerate() {
+            log::info!("{label}: {name} takes {:.1?}", time(trial));
+        }
         let mut faster: Vec<usize> = (1..names.len()).filter(|&trial| time(trial) < time(0).mul_f64(MARGIN)).collect();
         faster.sort_by_key(|&trial| time(trial));
         let checker = (!faster.is_empty()).then(|| Checker::new(self.model, problem.kernels[0], self.sizes));
@@ -137,7 +145,8 @@ impl Search<'_> {
 
     /// Compares whole runs, in turns. Kernels that were timed one by one overlap there.
     fn is_faster<'p>(&self, tuned: &'p mut dyn Plan, untuned: &'p mut dyn Plan) -> Result<bool> {
-        let (mut plans, started) = ([(tuned, Duration::MAX), (untuned, Duration::MAX)], Instant::now());
+        let mut plans = [(tuned, Duration::MAX), (untuned, Duration::MAX)];
+        let started = Instant::now();
         for _ in (0..).take_while(|&run| run < 2 * RUNS.start() || started.elapsed() < 4 * TIMING) {
             for (plan, least) in &mut plans {
                 let start = Instant::now();

@@ -72,7 +72,8 @@ impl Tunable for Scripted {
 impl Plan for Bound {
     fn run(&mut self, call: Call<'_>) -> Result<Vec<Data>> {
         let Self(Scripted { schedule, ran, .. }, (name, time, value), sizes) = self;
-        let (kernel, time) = (&schedule.kernels[0], Duration::from_millis(*time));
+        let kernel = &schedule.kernels[0];
+        let time = Duration::from_millis(*time);
         std::thread::sleep(time);
         *ran.lock() = name;
         if let Some(events) = call.events {
@@ -93,7 +94,8 @@ fn outcome(others: &[Candidate], rows: usize, options: &Options) -> (&'static st
     let x = g.input("x", DType::F32, shape![g.symbol("rows"), 4]).unwrap();
     g.output("y", x.matmul(g.constant(Tensor::zeros(DType::F32, [4, 4]).unwrap())).unwrap()).unwrap();
 
-    let (backend, left) = (Scripted { others: others.into(), ..Scripted::default() }, Arc::new(AtomicUsize::new(99)));
+    let backend = Scripted { others: others.into(), ..Scripted::default() };
+    let left = Arc::new(AtomicUsize::new(99));
     let heard = left.clone();
     let progress = Some(Progress::new(move |done, all| heard.store(all - done, Ordering::Relaxed)));
     let session = Session::new(g.finish(), [Arc::new(backend.clone()) as _], Options { progress, ..options.clone() });

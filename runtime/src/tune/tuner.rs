@@ -35,7 +35,8 @@ impl Tuner {
         if *tune == Tune::Off && tunings.is_empty() {
             return model.bind_with(sizes, &Choices::default());
         }
-        let (mut wishes, mut unknown) = (vec![None; model.schedule().kernels.len()], Vec::new());
+        let mut wishes = vec![None; model.schedule().kernels.len()];
+        let mut unknown = Vec::new();
         for problem in problems(model.schedule(), sizes, &self.device)? {
             match self.recall(&problem.key) {
                 Some(winner) => problem.wish(&winner, &mut wishes),

@@ -63,8 +63,8 @@ impl Limits {
 
     pub(super) fn of(&self, node: Node<'_>, expected: &Tensor) -> Limit {
         let finite = expected.scalars().map(Scalar::to_f64).filter(|value| value.is_finite());
-        let (rms, rtol) =
-            (finite.fold(0.0, f64::hypot) / (expected.len().max(1) as f64).sqrt(), self.rtol[node.index()]);
+        let rms = finite.fold(0.0, f64::hypot) / (expected.len().max(1) as f64).sqrt();
+        let rtol = self.rtol[node.index()];
         let denormal = match expected.dtype() {
             DType::F64 => f64::MIN_POSITIVE,
             DType::F16 => 2f64.powi(-14),
@@ -81,14 +81,18 @@ impl Limit {
 
     /// With a `band`, an element may also be anywhere between `expected` and those two.
     pub(super) fn compare(&self, got: &Tensor, expected: &Tensor, band: Option<&[Tensor; 2]>) -> Comparison {
-        let (dtype, shape) = (expected.dtype(), expected.shape());
+        let dtype = expected.dtype();
+        let shape = expected.shape();
         if (got.dtype(), got.shape()) != (dtype, shape) {
             let difference = format!("got {} {}, expected {dtype} {shape}", got.dtype(), got.shape());
             return Comparison { error: f64::INFINITY, difference: Some(difference) };
         }
-        let (mut greatest, mut strays, mut worst) = (0.0f64, 0, (0, -1.0));
+        let mut greatest = 0.0f64;
+        let mut strays = 0;
+        let mut worst = (0, -1.0);
         for (index, (got, want)) in got.scalars().zip(expected.scalars()).enumerate().filter(|(_, (a, b))| a != b) {
-            let (got, want) = (got.to_f64(), want.to_f64());
+            let got = got.to_f64();
+            let want = want.to_f64();
             if dtype.is_float() && (got == want || got.is_nan() && want.is_nan()) {
                 continue;
             }
@@ -96,9 +100,10 @@ impl Limit {
             let error = error.unwrap_or(f64::INFINITY);
             let ends = band.into_iter().flatten().map(|end| end.at(index).to_f64());
             let (low, high) = ends.fold((want, want), |(low, high), end| (low.min(end), high.max(end)));
-            let is_close = match dtype.is_float() {
-                true => want.is_finite() && (low - self.around(low)..=high + self.around(high)).contains(&got),
-                false => low < high && (low..=high).contains(&got),
+            let is_close = if dtype.is_float() {
+                want.is_finite() && (low - self.around(low)..=high + self.around(high)).contains(&got)
+            } else {
+                low < high && (low..=high).contains(&got)
             };
             greatest = greatest.max(error);
             if !is_close {

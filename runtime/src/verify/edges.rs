@@ -29,9 +29,12 @@ impl Edges {
         let graph = truth.graph;
         let mut reads = vec![0; graph.len()];
         let all_reads = graph.nodes().flat_map(Node::inputs).chain(graph.outputs().map(|(_, node)| node));
-        all_reads.for_each(|node| reads[node.index()] += 1);
+        for node in all_reads {
+            reads[node.index()] += 1;
+        }
 
-        let (mut held, mut is_inexact) = (vec![false; graph.len()], vec![false; graph.len()]);
+        let mut held = vec![false; graph.len()];
+        let mut is_inexact = vec![false; graph.len()];
         // By their last node.
         let mut chains: HashMap<Value, Chain> = HashMap::new();
         for node in graph.nodes().filter(|&node| truth.has(node)) {
@@ -61,7 +64,8 @@ impl Edges {
         let mut bands = HashMap::new();
         for (last, chain) in chains {
             held[last.index()] = true;
-            let (below, above) = (chain.shifted(-1.0, truth, limits)?, chain.shifted(1.0, truth, limits)?);
+            let below = chain.shifted(-1.0, truth, limits)?;
+            let above = chain.shifted(1.0, truth, limits)?;
             bands.extend(chain.nodes.into_iter().zip(below.into_iter().zip(above).map(<[_; 2]>::from)));
         }
         Ok(Self { held, bands })

@@ -66,7 +66,8 @@ impl<'a> Search<'a> {
         let trial = self.shrink(trial, culprit)?;
         let Some((culprit, difference)) = self.attempt(&trial, self.options)? else { return Ok(Finding::Elusive) };
 
-        let (part, node) = (self.part(&trial)?, graph.node(culprit));
+        let part = self.part(&trial)?;
+        let node = graph.node(culprit);
         let limit = self.limits.of(node, self.truth.of(culprit));
         let expected = trial.outputs.iter().map(|&value| self.truth.of(value).clone());
         Ok(Finding::Fault(Box::new(Fault {
@@ -88,10 +89,13 @@ impl<'a> Search<'a> {
 
     /// The first `end` nodes, with each value that the rest of the graph takes from them, or that is held.
     fn ending_before(&self, end: usize) -> Trial {
-        let (graph, mut leaves) = (self.truth.graph, self.edges.held.clone());
+        let graph = self.truth.graph;
+        let mut leaves = self.edges.held.clone();
         let is_outside = |node: &Node<'_>| node.index() >= end || matches!(node.op(), Op::Measure(_));
         let read_outside = graph.nodes().filter(is_outside).flat_map(Node::inputs);
-        read_outside.chain(graph.outputs().map(|(_, node)| node)).for_each(|node| leaves[node.index()] = true);
+        for node in read_outside.chain(graph.outputs().map(|(_, node)| node)) {
+            leaves[node.index()] = true;
+        }
         let outputs = graph.nodes().take(end).filter(|&node| leaves[node.index()] && self.is_computed(node));
         Trial { outputs: outputs.map(Node::value).collect(), given: self.edges.held.clone() }
     }
@@ -99,7 +103,7 @@ impl<'a> Search<'a> {
     /// Drops outputs, then the start of the graph, then single nodes, as long as the trial fails.
     fn shrink(&self, mut trial: Trial, culprit: Value) -> Result<Trial> {
         // The last node may be right itself, and yet spoil a kernel that it joins.
-        let mut with_last = Vec::from_iter([culprit].into_iter().chain(trial.outputs.last().copied()));
+        let mut with_last: Vec<_> = [culprit].into_iter().chain(trial.outputs.last().copied()).collect();
         with_last.dedup();
         for outputs in [vec![culprit], with_last] {
             let fewer = Trial { outputs, ..trial.clone() };
@@ -117,16 +121,20 @@ impl<'a> Search<'a> {
         let too_late = first_where(len + 1, |start| Ok(!self.fails(&starting_at(start))?))?;
         let mut trial = starting_at(too_late - 1);
 
-        let (mut is_inside, mut cuts) = (vec![false; len], 0);
+        let mut is_inside = vec![false; len];
+        let mut cuts = 0;
         for node in self.truth.graph.nodes().rev() {
-            let (index, is_output) = (node.index(), trial.outputs.contains(&node.value()));
+            let index = node.index();
+            let is_output = trial.outputs.contains(&node.value());
             if is_inside[index] && !trial.given[index] && self.is_computed(node) && cuts < MOST_SINGLE_CUTS {
                 cuts += 1;
                 trial.given[index] = true;
                 trial.given[index] = self.fails(&trial)?;
             }
             if is_output || is_inside[index] && !(trial.given[index] && self.truth.has(node)) {
-                node.inputs().for_each(|input| is_inside[input.index()] = true);
+                for input in node.inputs() {
+                    is_inside[input.index()] = true;
+                }
             }
         }
         Ok(trial)
@@ -156,10 +164,10 @@ impl<'a> Search<'a> {
 
     /// The interpreter's outputs for a later form of a part, in which storage types may have become their codes.
     fn interpreted(&self, trial: &Trial, part: &Part, graph: &Graph) -> Result<Vec<Tensor>> {
-        let inputs = graph.inputs().zip(&part.inputs).map(|((_, node), input)| match node.dtype() == input.dtype() {
-            true => Ok(input.clone()),
-            false => input.codes(),
-        });
+        let inputs = graph
+            .inputs()
+            .zip(&part.inputs)
+            .map(|((_, node), input)| if node.dtype() == input.dtype() { Ok(input.clone()) } else { input.codes() });
         let outputs = interpret(graph, &inputs.collect::<Result<Vec<_>, _>>()?)?;
         let restore = |(output, &value): (Tensor, &Value)| match self.truth.of(value).dtype() {
             dtype if dtype == output.dtype() => Ok(output),
@@ -204,7 +212,8 @@ impl<'a> Search<'a> {
 /// A number in `1..=last` for which `test` holds, while it does not for the one before. Neither end is tested: it is
 /// taken to be false for 0 and true for `last`.
 fn first_where(last: usize, test: impl Fn(usize) -> Result<bool>) -> Result<usize> {
-    let (mut no, mut yes) = (0, last);
+    let mut no = 0;
+    let mut yes = last;
     while yes - no > 1 {
         let middle = no.midpoint(yes);
         *(if test(middle)? { &mut yes } else { &mut no }) = middle;

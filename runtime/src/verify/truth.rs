@@ -30,14 +30,19 @@ impl<'g> Truth<'g> {
         let is_kept =
             |node: &Node<'_>| !is_weight[node.index()] && !matches!(node.op(), Op::Measure(_) | Op::Control(_));
         let kept = || graph.nodes().filter(is_kept).map(Node::value);
-        let (mut values, mut sizes) = (vec![None; graph.len()], graph.bind(inputs)?);
+        let mut values = vec![None; graph.len()];
+        let mut sizes = graph.bind(inputs)?;
         let tensors = interpret_bound(&graph.with_outputs(kept().map(|value| (String::new(), value))), inputs, &sizes)?;
-        kept().zip(tensors).for_each(|(value, tensor)| values[value.index()] = Some(tensor));
+        for (value, tensor) in kept().zip(tensors) {
+            values[value.index()] = Some(tensor);
+        }
         for node in graph.nodes() {
             match (node.op(), &values[node.index()]) {
                 (Op::Result { shape, .. }, Some(result)) => sizes.observe(shape, result.shape())?,
                 (Op::Measure(symbol), _) => {
-                    values[node.input(0).index()].iter().try_for_each(|value| sizes.measure(symbol, value))?;
+                    for value in values[node.input(0).index()].iter() {
+                        sizes.measure(symbol, value)?;
+                    }
                 }
                 _ => {}
             }

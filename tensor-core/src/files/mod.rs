@@ -50,7 +50,8 @@ fn in_file(path: &Path, reason: impl ToString) -> Error {
 /// memory, whatever becomes of the file.
 pub fn read(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
     let path = path.as_ref();
-    let (format, file) = (Format::of(path)?, MappedFile::open(path)?);
+    let format = Format::of(path)?;
+    let file = MappedFile::open(path)?;
     let content = file.as_ref();
     let tensors: Result<Vec<(String, Tensor)>, Reason> = match format {
         _ if content.is_empty() => Err("the file is empty".into()),

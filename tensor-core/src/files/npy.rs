@@ -31,7 +31,8 @@ pub(super) fn read(mut source: impl Read, length: u64) -> Result<Tensor, Reason>
         *DType::ARITHMETIC.iter().find(|&&dtype| code(dtype).as_ref() == Some(&name)).ok_or_else(unsupported)?;
     let shape = header.shape().iter().map(|&size| usize::try_from(size)).collect::<Result<Shape, _>>()?;
 
-    let (needed, present) = (Tensor::bytes_needed(dtype, &shape)?, length.saturating_sub(header_length));
+    let needed = Tensor::bytes_needed(dtype, &shape)?;
+    let present = length.saturating_sub(header_length);
     if needed as u64 > present {
         return Err(format!("truncated: {dtype} {shape} needs {needed} bytes, but {present} follow the header").into());
     }

@@ -17,7 +17,8 @@ pub(super) fn read(content: &[u8]) -> Result<Vec<(String, Tensor)>, Reason> {
         if member.is_dir() {
             continue;
         }
-        let (name, length) = (member.name()?.to_string(), member.size());
+        let name = member.name()?.to_string();
+        let length = member.size();
         let in_member = |reason: Reason| format!("{name:?}: {reason}");
         let tensor = npy::read(&mut member, length).map_err(in_member)?;
         // The checksum is compared at the member's end.

@@ -44,7 +44,7 @@ fn safetensors_aligns_each_tensor_and_keeps_its_reserved_name() {
     let path = folder.path().join("t.safetensors");
     let types = [DType::F8E4M3FNUZ, DType::F16, DType::F8E5M2FNUZ, DType::F64, DType::F32];
     let tensor = |dtype| Tensor::from_fn(dtype, [3], |i| i as i64).unwrap();
-    let tensors = Vec::from_iter(types.into_iter().enumerate().map(|(i, dtype)| (i.to_string(), tensor(dtype))));
+    let tensors: Vec<_> = types.into_iter().enumerate().map(|(i, dtype)| (i.to_string(), tensor(dtype))).collect();
     write(&path, &tensors).unwrap();
     let mapped = read(&path).unwrap();
     assert_eq!(mapped, tensors);
@@ -114,7 +114,8 @@ fn bad_files_are_refused_with_the_cause() {
 #[test]
 fn a_failed_write_keeps_the_old_file_and_leaves_no_other() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, old) = (folder.path().join("t.npz"), named("x", Tensor::scalar(1i32)));
+    let path = folder.path().join("t.npz");
+    let old = named("x", Tensor::scalar(1i32));
     write(&path, &old).unwrap();
     let cases = [
         (named("x", Tensor::zeros(DType::BF16, [2]).unwrap()).to_vec(), "no type bf16"),

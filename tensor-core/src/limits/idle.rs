@@ -36,8 +36,7 @@ pub fn free_idle() {
 
 /// Frees the caches whose budget is `chosen`.
 pub(super) fn free(chosen: impl Fn(Option<&Budget>) -> bool) {
-    let caches = Vec::from_iter(
-        offers().iter().filter(|(own, _)| chosen(own.as_ref())).filter_map(|(_, cache)| cache.upgrade()),
-    );
+    let caches: Vec<_> =
+        offers().iter().filter(|(own, _)| chosen(own.as_ref())).filter_map(|(_, cache)| cache.upgrade()).collect();
     caches.iter().for_each(|cache| cache.free());
 }

@@ -82,7 +82,8 @@ mod tests {
 
     #[test]
     fn an_interrupt_stops_only_what_it_watches() {
-        let (passed, distant) = (Interrupt::after(Duration::ZERO), Interrupt::after(Duration::MAX));
+        let passed = Interrupt::after(Duration::ZERO);
+        let distant = Interrupt::after(Duration::MAX);
         assert_eq!(distant.watch(check), Ok(()));
         passed.watch(|| {
             assert_eq!(distant.watch(check), Err(Stop::DeadlinePassed));

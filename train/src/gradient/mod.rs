@@ -66,7 +66,7 @@ pub(crate) fn differentiate<'g>(
         if let Some(total) = found.get_mut(&node.index()) {
             *total = Some(total.map_or(Ok(gradient), |total| total + gradient)?);
         }
-        let wanted = Vec::from_iter(node.inputs().into_iter().map(|input| paths.reaches(input)));
+        let wanted: Vec<_> = node.inputs().into_iter().map(|input| paths.reaches(input)).collect();
         if !wanted.contains(&true) {
             continue;
         }
@@ -90,7 +90,7 @@ pub(crate) fn differentiate<'g>(
 /// need not read `input` itself.
 fn views_of(input: Var<'_>) -> Result<Vec<Var<'_>>> {
     let source = |var: &Var<'_>| matches!(var.op(), Op::View(View::Reshape | View::Permute(_)));
-    let mut chain = Vec::from_iter(std::iter::successors(Some(input), |var| source(var).then(|| var.inputs()[0])));
+    let mut chain: Vec<_> = std::iter::successors(Some(input), |var| source(var).then(|| var.inputs()[0])).collect();
     chain.reverse();
     ensure!(input.dtype().is_float(), "there is no gradient with respect to {}", input.ty());
     let is_folded = input.is_constant() || chain[0].op() == Op::View(View::Broadcast);
@@ -122,7 +122,8 @@ impl Paths {
 
 /// Values that `node` was made of, each with its share of the node's `gradient`. Only `wanted` inputs need one.
 fn shares<'g>(node: Var<'g>, gradient: Var<'g>, wanted: &[bool]) -> Result<Vec<(Var<'g>, Var<'g>)>> {
-    let (op, inputs) = (node.op(), node.inputs());
+    let op = node.op();
+    let inputs = node.inputs();
     let each = |rule: &dyn Fn(usize) -> Result<Option<Var<'g>>>| {
         let wanted = (0..inputs.len()).filter(|&input| wanted[input]);
         wanted.filter_map(|input| rule(input).map(|share| Some((inputs[input], share?))).transpose()).collect()
@@ -173,8 +174,9 @@ fn zeros_like(x: Var<'_>) -> Result<Var<'_>> {
 
 /// Undoes a broadcast from `shape`.
 fn summed_to<'g>(gradient: Var<'g>, shape: &[Size]) -> Result<Var<'g>> {
-    let (whole, added) = (gradient.shape(), gradient.rank() - shape.len());
+    let whole = gradient.shape();
+    let added = gradient.rank() - shape.len();
     let repeats = |&axis: &usize| whole[axis] != 1 && (axis < added || shape[axis - added] == 1);
-    let axes = Vec::from_iter((0..whole.rank()).filter(repeats).map(|axis| axis as i64));
+    let axes: Vec<_> = (0..whole.rank()).filter(repeats).map(|axis| axis as i64).collect();
     gradient.reduce(ReduceOp::Sum, &axes)?.reshape(shape)
 }

@@ -10,12 +10,13 @@ pub(super) fn view<'g>(view: &View, x: Var<'g>, gradient: Var<'g>) -> Result<Var
         View::Reshape => gradient.reshape(x.shape()),
         View::Broadcast => summed_to(gradient, &x.shape()),
         View::Permute(ref order) => {
-            let mut inverse = Vec::from_iter(0..order.len());
+            let mut inverse: Vec<_> = (0..order.len()).collect();
             inverse.sort_by_key(|&axis| order[axis]);
             gradient.permute(&inverse)
         }
         View::Slice { axis, ref start, step } => {
-            let (along, len) = (axis as i64, gradient.size(axis as i64)?);
+            let along = axis as i64;
+            let len = gradient.size(axis as i64)?;
             match step {
                 _ if len == 0 => zeros_like(x),
                 1 => padded(gradient, axis, start.clone(), x.size(along)?, 0.0),
@@ -47,7 +48,8 @@ pub(super) fn concat<'g>(
     gradient: Var<'g>,
     wanted: &[bool],
 ) -> Result<Vec<(Var<'g>, Var<'g>)>> {
-    let (mut shares, mut start) = (Vec::new(), Size::ZERO);
+    let mut shares = Vec::new();
+    let mut start = Size::ZERO;
     for (&part, &is_wanted) in parts.iter().zip(wanted) {
         let len = part.size(axis as i64)?;
         if is_wanted {
@@ -77,8 +79,13 @@ pub(super) fn scatter<'g>(
     input: usize,
     gradient: Var<'g>,
 ) -> Result<Var<'g>> {
-    let (g, inputs, inner, axis) = (y.builder(), y.inputs(), y.rank() - 1 - axis, axis as i64);
-    let (data, indices, updates) = (inputs[0], inputs[1], inputs[2]);
+    let g = y.builder();
+    let inputs = y.inputs();
+    let inner = y.rank() - 1 - axis;
+    let axis = axis as i64;
+    let data = inputs[0];
+    let indices = inputs[1];
+    let updates = inputs[2];
     let beside_input = |x: Var<'g>| if input == 0 { Ok(x) } else { x.gather(axis, indices) };
     let folded = |op, of: &dyn Fn(Var<'g>) -> Result<Var<'g>>| of(data)?.scatter(axis, indices, of(updates)?, Some(op));
     match combine {

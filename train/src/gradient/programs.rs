@@ -19,7 +19,8 @@ pub(super) fn gradient<'g>(
     input: usize,
     gradient: Var<'g>,
 ) -> Result<Option<Var<'g>>> {
-    let (inputs, statements) = (node.inputs(), program.statements());
+    let inputs = node.inputs();
+    let statements = program.statements();
     let job = Job { node, program, statements: &statements, tables: inputs.len() - tables, gradient };
     let Some(table) = input.checked_sub(job.tables) else {
         let Some(operand) = program.regs().find(|&reg| *program.instr(reg) == Instr::Operand(input)) else {
@@ -75,16 +76,21 @@ impl<'g> Job<'_, 'g> {
         pick: impl for<'f> FnOnce(&Sweep<'f>) -> Option<Expr<'f>>,
     ) -> Result<Option<Var<'g>>> {
         let axes = site.path.iter().filter(|(_, is_axis)| *is_axis).map(|(own, _)| own.count.max(0));
-        let shape = Vec::from_iter(self.node.shape().into_iter().chain(axes));
+        let shape: Vec<_> = self.node.shape().into_iter().chain(axes).collect();
         let widened = |var: Var<'g>| (self.node.rank()..shape.len()).try_fold(var, |var, _| var.unsqueeze(-1));
         let mut inputs = self.node.inputs();
-        inputs[..self.tables].iter_mut().try_for_each(|operand| widened(*operand).map(|wide| *operand = wide))?;
-        let (result, gradient) = (widened(self.node)?, widened(self.gradient)?);
+        for operand in inputs[..self.tables].iter_mut() {
+            widened(*operand).map(|wide| *operand = wide)?;
+        }
+        let result = widened(self.node)?;
+        let gradient = widened(self.gradient)?;
 
-        let (mistake, mut is_zero) = (RefCell::new(None), false);
+        let mistake = RefCell::new(None);
+        let mut is_zero = false;
         let formula = self.node.builder().formula_over(&shape, |f| {
             let pass = Pass { f, job: self, inputs: &inputs, site, mistake: &mistake };
-            let (steps, output) = (self.program.instrs().len(), self.program.outputs()[0].index());
+            let steps = self.program.instrs().len();
+            let output = self.program.outputs()[0].index();
             let mut sweep = Sweep { values: vec![None; steps], shares: vec![None; steps], found: [None; 2] };
             pass.forwards(self.statements, None, &mut sweep.values);
             (sweep.values[output], sweep.shares[output]) = (Some(f.each(result)), Some(f.each(gradient)));
@@ -133,14 +139,18 @@ impl<'f> Pass<'_, 'f, '_> {
                         self.forwards(&inner.body, Some(counter), values);
                         inner.sums.iter().map(|&(_, term)| known(values, term)).collect()
                     });
-                    inner.sums.iter().zip(totals).for_each(|((sum, _), total)| values[sum.index()] = Some(total));
+                    for ((sum, _), total) in inner.sums.iter().zip(totals) {
+                        values[sum.index()] = Some(total);
+                    }
                 }
             }
         }
     }
 
     fn value(&self, reg: Reg, counter: Option<Expr<'f>>, values: &[Option<Expr<'f>>]) -> Option<Expr<'f>> {
-        let (f, dtype, value) = (self.f, self.job.program.dtype(reg), |reg| known(values, reg));
+        let f = self.f;
+        let dtype = self.job.program.dtype(reg);
+        let value = |reg| known(values, reg);
         Some(match *self.job.program.instr(reg) {
             Instr::Counter(_) => return counter,
             Instr::Operand(operand) => f.each(self.inputs[operand]),
@@ -177,10 +187,13 @@ impl<'f> Pass<'_, 'f, '_> {
     }
 
     fn step(&self, reg: Reg, g: Expr<'f>, sweep: &mut Sweep<'f>) -> Result<()> {
-        let (program, value) = (self.job.program, |reg| known(&sweep.values, reg));
+        let program = self.job.program;
+        let value = |reg| known(&sweep.values, reg);
         let shares = match *program.instr(reg) {
             Instr::Cast(a) => vec![(a, g.cast(program.dtype(a)))],
-            Instr::Unary(op, a) => Vec::from_iter(scalars::unary(op, value(a), value(reg), g)?.map(|share| (a, share))),
+            Instr::Unary(op, a) => {
+                scalars::unary(op, value(a), value(reg), g)?.map(|share| (a, share)).into_iter().collect::<Vec<_>>()
+            }
             Instr::Binary(op, a, b) => {
                 let fixed = [a, b].map(|operand| matches!(program.instr(operand), Instr::Const(_)));
                 [a, b].into_iter().zip(scalars::binary(op, [value(a), value(b)], fixed, value(reg), g)?).collect()
@@ -199,12 +212,14 @@ impl<'f> Pass<'_, 'f, '_> {
         let place = depth.and_then(|depth| self.site.path.get(depth)).filter(|(own, _)| std::ptr::eq(*own, inner));
         let mut turn = Sweep { values: outer.values.clone(), shares: vec![None; outer.shares.len()], found: [None; 2] };
         for &(sum, term) in &inner.sums {
-            outer.shares[sum.index()].take().into_iter().for_each(|share| turn.add(term.index(), share));
+            if let Some(share) = outer.shares[sum.index()].take() {
+                turn.add(term.index(), share);
+            }
         }
         let mut run = |counter: Expr<'f>| {
             self.forwards(&inner.body, Some(counter), &mut turn.values);
             self.backwards(&inner.body, place.and(depth).map(|depth| depth + 1), &mut turn);
-            Vec::from_iter(turn.found[0].iter().chain(turn.shares.iter().flatten()).copied())
+            turn.found[0].iter().chain(turn.shares.iter().flatten()).copied().collect::<Vec<_>>()
         };
         let totals = match (place, depth) {
             (Some((_, true)), Some(depth)) => {
@@ -218,6 +233,8 @@ impl<'f> Pass<'_, 'f, '_> {
             outer.found = [totals.next(), turn.found[1]];
         }
         let left = turn.shares.iter().enumerate().filter(|(_, share)| share.is_some());
-        left.zip(totals).for_each(|((reg, _), total)| outer.add(reg, total));
+        for ((reg, _), total) in left.zip(totals) {
+            outer.add(reg, total);
+        }
     }
 }

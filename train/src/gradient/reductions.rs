@@ -18,10 +18,8 @@ pub(super) fn of_factor<'g>(x: Var<'g>, others: Var<'g>, zeros: Var<'g>) -> Resu
 
 pub(super) fn reduce<'g>(y: Var<'g>, op: ReduceOp, axes: &[usize], gradient: Var<'g>) -> Result<Var<'g>> {
     let x = y.inputs()[0];
-    let (count, axes) = (
-        Size::product(axes.iter().map(|&axis| x.shape()[axis].clone()).collect::<Vec<_>>().iter()),
-        Vec::from_iter(axes.iter().map(|&axis| axis as i64)),
-    );
+    let count = Size::product(axes.iter().map(|&axis| x.shape()[axis].clone()).collect::<Vec<_>>().iter());
+    let axes: Vec<_> = axes.iter().map(|&axis| axis as i64).collect();
     match op {
         ReduceOp::Sum => gradient.broadcast_to(x.shape()),
         ReduceOp::Mean => (gradient.widened()? / count)?.cast(x.dtype())?.broadcast_to(x.shape()),
@@ -35,7 +33,8 @@ pub(super) fn reduce<'g>(y: Var<'g>, op: ReduceOp, axes: &[usize], gradient: Var
 }
 
 pub(super) fn scan<'g>(y: Var<'g>, op: BinaryOp, gradient: Var<'g>) -> Result<Var<'g>> {
-    let (x, from_here_on) = (y.inputs()[0], |terms: Var<'g>| terms.flip(-1)?.scan(BinaryOp::Add, -1)?.flip(-1));
+    let x = y.inputs()[0];
+    let from_here_on = |terms: Var<'g>| terms.flip(-1)?.scan(BinaryOp::Add, -1)?.flip(-1);
     match op {
         BinaryOp::Add => from_here_on(gradient),
         BinaryOp::Mul => {
@@ -54,12 +53,15 @@ pub(super) fn scan<'g>(y: Var<'g>, op: BinaryOp, gradient: Var<'g>) -> Result<Va
 }
 
 pub(super) fn softmax<'g>(y: Var<'g>, gradient: Var<'g>) -> Result<Var<'g>> {
-    let (weights, gradient) = (y.widened()?, gradient.widened()?);
+    let weights = y.widened()?;
+    let gradient = gradient.widened()?;
     (weights * (gradient - (gradient * weights)?.reduce(ReduceOp::Sum, &[-1])))?.cast(y.dtype())
 }
 
 pub(super) fn norm<'g>(node: Var<'g>, centered: bool, epsilon: f64, gradient: Var<'g>) -> Result<Var<'g>> {
-    let (x, y, gradient) = (node.inputs()[0].widened()?, node.widened()?, gradient.widened()?);
+    let x = node.inputs()[0].widened()?;
+    let y = node.widened()?;
+    let gradient = gradient.widened()?;
     let mean = |terms: Var<'g>| terms.reduce(ReduceOp::Mean, &[-1]);
     let centre = |terms: Var<'g>| if centered { terms - mean(terms) } else { Ok(terms) };
     let scale = (mean(centre(x)?.pow(2)?)? + epsilon)?.sqrt()?.recip()?;

@@ -44,9 +44,12 @@ pub(super) fn binary<'f>(
     g: Expr<'f>,
 ) -> Result<[Expr<'f>; 2]> {
     // A value that meets a constant bound gets nothing, as at the bend of a ReLU. Two that tie get half each.
-    let extreme = |own: Expr<'f>, other: Expr<'f>, is_bound: bool| match is_bound {
-        true => y.equal(other).select(g.of(0), g),
-        false => own.equal(other).select(g * 0.5, y.equal(own).select(g, 0)),
+    let extreme = |own: Expr<'f>, other: Expr<'f>, is_bound: bool| {
+        if is_bound {
+            y.equal(other).select(g.of(0), g)
+        } else {
+            own.equal(other).select(g * 0.5, y.equal(own).select(g, 0))
+        }
     };
     Ok(match op {
         BinaryOp::Add => [g, g],

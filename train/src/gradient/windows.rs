@@ -21,7 +21,8 @@ impl<'g> Conv<'_, 'g> {
     pub(super) fn of_picture(&self) -> Result<Var<'g>> {
         let Self { x, weights, windows, groups, gradient } = *self;
         let rest = |window: &Window, padding: &Size| window.extent() - 1 - padding;
-        let mirrored = Vec::from_iter(windows.iter().map(|w| w.clone().padded(rest(w, &w.before), rest(w, &w.after))));
+        let mirrored: Vec<_> =
+            windows.iter().map(|w| w.clone().padded(rest(w, &w.before), rest(w, &w.after))).collect();
         let is_padding = |size: &Size| *size.bounds().start() >= 0;
         if mirrored.iter().all(|w| w.stride == 1 && is_padding(&w.before) && is_padding(&w.after)) {
             let flipped = (2..weights.rank() as i64).try_fold(weights, Var::flip)?;
@@ -49,12 +50,14 @@ impl<'g> Conv<'_, 'g> {
         let swapped = |(w, &size): (&Window, &i64)| {
             Window::new(size as usize).strided(w.dilation).dilated(w.stride).padded(&w.before, &w.after)
         };
-        let (batch, channels, spatial) = (x.size(0)?, weights.size(1)?, &x.shape()[2..]);
+        let batch = x.size(0)?;
+        let channels = weights.size(1)?;
+        let spatial = &x.shape()[2..];
         let by_group = x.reshape([&shape![batch, groups, channels][..], spatial].concat())?.transpose(0, 2)?;
         let pictures = by_group.reshape([&shape![channels, &batch * groups][..], spatial].concat())?;
         let taps = pictures.conv(
             gradient.transpose(0, 1)?,
-            &Vec::from_iter(windows.iter().zip(&sizes).map(swapped)),
+            &windows.iter().zip(&sizes).map(swapped).collect::<Vec<_>>(),
             groups,
         )?;
         (2..).zip(windows).try_fold(taps, |taps, (axis, window)| taps.slice(axis, 0, window.size, 1))?.transpose(0, 1)
@@ -71,16 +74,19 @@ impl<'g> Conv<'_, 'g> {
                 |view: Var<'g>, tap: usize| view.slice(axis, tap * w.dilation, gradient.size(axis)?, w.stride as i64);
             views = views.iter().flat_map(|&view| (0..w.size).map(move |t| tap(view, t))).collect::<Result<_>>()?;
         }
-        let pixels = Vec::from_iter([0].into_iter().chain(2..x.rank()));
+        let pixels: Vec<_> = [0].into_iter().chain(2..x.rank()).collect();
         // `[groups, pixels, channels of a group]`
         let rows = |picture: Var<'g>| {
             let last = picture.permute(&[&pixels[..], &[1]].concat())?;
             let count = Size::product(&last.shape()[..pixels.len()]);
             last.reshape(shape![count, groups, picture.size(1)? / groups])?.transpose(0, 1)
         };
-        let product = |view: Var<'g>| match is_depthwise && weights.size(0)? == groups as i64 {
-            true => (gradient * view)?.sum(&Vec::from_iter(pixels.iter().map(|&axis| axis as i64))),
-            false => rows(gradient)?.transpose(1, 2)?.matmul(rows(view)?),
+        let product = |view: Var<'g>| {
+            if is_depthwise && weights.size(0)? == groups as i64 {
+                (gradient * view)?.sum(&pixels.iter().map(|&axis| axis as i64).collect::<Vec<_>>())
+            } else {
+                rows(gradient)?.transpose(1, 2)?.matmul(rows(view)?)
+            }
         };
         let column = shape![weights.size(0)?, weights.size(1)?, 1];
         let taps = views.into_iter().map(|view| product(view)?.reshape(&column)).collect::<Result<Vec<_>>>()?;
@@ -102,7 +108,8 @@ pub(super) fn pool<'g>(x: Var<'g>, op: PoolOp, windows: &[Window], gradient: Var
     }
     let active = windows.iter().enumerate().filter(|(_, window)| **window != Window::new(1));
     active.into_iter().try_fold(gradient, |gradient, (axis, window)| {
-        let (y, x) = (stages[axis], stages[axis + 1]);
+        let y = stages[axis];
+        let x = stages[axis + 1];
         let winners = (op == PoolOp::Max).then(|| winning_taps(x, y, axis + 2, window)).transpose()?;
         spread(gradient, winners, axis + 2, window, &x.shape()[axis + 2])
     })
@@ -111,7 +118,8 @@ pub(super) fn pool<'g>(x: Var<'g>, op: PoolOp, windows: &[Window], gradient: Var
 /// For each window, the first tap that holds its maximum `y`.
 fn winning_taps<'g>(x: Var<'g>, y: Var<'g>, axis: usize, window: &Window) -> Result<Var<'g>> {
     let len = &x.shape()[axis] + &window.before + &window.after;
-    let (g, x) = (x.builder(), padded(x, axis, window.before.clone(), len, f64::NAN)?);
+    let g = x.builder();
+    let x = padded(x, axis, window.before.clone(), len, f64::NAN)?;
     (0..window.size).rev().try_fold(g.scalar(y.dtype(), -1)?, |later, tap| {
         let values = x.slice(axis as i64, tap * window.dilation, &y.shape()[axis], window.stride as i64)?;
         values.equal(y)?.select(g.scalar(y.dtype(), tap as i64)?, later)
@@ -127,7 +135,8 @@ fn spread<'g>(
     window: &Window,
     len: &Size,
 ) -> Result<Var<'g>> {
-    let (along, reach) = (axis as i64, (window.size - 1) * window.dilation / window.stride);
+    let along = axis as i64;
+    let reach = (window.size - 1) * window.dilation / window.stride;
     let cells = (&gradient.shape()[axis] + reach).max((len + &window.before).div_ceil(window.stride));
     let shifted = |x: Var<'g>, tap: usize| {
         padded(x, axis, reach.into(), &cells + reach, 0.0)?.slice(

@@ -124,7 +124,7 @@ fn joined(prefix: &str, path: &Path) -> OsString {
 fn libraries() -> Result<BTreeMap<String, PathBuf>> {
     let build = "build --release --locked --package ferrule-burn --example spirals";
     let messages = shell::cargo(build).arg("--message-format=json-render-diagnostics").read()?;
-    let artifacts = Vec::from_iter(messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok()));
+    let artifacts: Vec<_> = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok()).collect();
     let library = |name: &&str| {
         // What a build script uses is not optimised.
         let own = artifacts.iter().filter(|a| a["target"]["name"] == *name && a["profile"]["opt_level"] != "0");

@@ -29,7 +29,9 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     let list = fs::read_to_string(shell::root().join(KNOWN_FAILURES))?;
-    let (compiler, mut report, mut surprises) = (Compiler::new(&options.checkout)?, Vec::new(), Vec::new());
+    let compiler = Compiler::new(&options.checkout)?;
+    let mut report = Vec::new();
+    let mut surprises = Vec::new();
     for &suite in &options.suite {
         let program = compiler.build(suite)?;
         for device in &options.device {
@@ -37,7 +39,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             let mut tests = shell::command(&program);
             let output = tests.env("FERRULE_DEVICE", device).args(&options.filters).output();
             let output = output.with_context(|| format!("cannot start {}", program.display()))?;
-            let (text, log) = (String::from_utf8_lossy(&output.stdout), program.with_extension("log"));
+            let text = String::from_utf8_lossy(&output.stdout);
+            let log = program.with_extension("log");
             fs::write(&log, [&output.stdout[..], &output.stderr].concat())?;
             ensure!(text.contains("\ntest result: "), "{suite} crashed ({}); see {}", output.status, log.display());
 
@@ -51,7 +54,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             }
         }
     }
-    surprises.iter().chain(&report).for_each(|line| println!("{line}"));
+    for line in surprises.iter().chain(&report) {
+        println!("{line}");
+    }
     ensure!(surprises.is_empty(), "{} results differ from {KNOWN_FAILURES}", surprises.len());
     Ok(())
 }

@@ -48,9 +48,11 @@ struct Suite {
 pub(crate) fn run(options: &Options) -> Result<()> {
     shell::build_ferrule()?;
     let suite = Suite::get(&options.zoo)?;
-    let (mut results, mut surprises) = (BTreeMap::new(), Vec::new());
+    let mut results = BTreeMap::new();
+    let mut surprises = Vec::new();
     for device in &options.device {
-        let (verdicts, path) = (suite.run(device, true)?, known_failures(device));
+        let verdicts = suite.run(device, true)?;
+        let path = known_failures(device);
         let mut known = Known::parse(&fs::read_to_string(&path)?)?;
         if options.update {
             known.update(&verdicts);
@@ -114,7 +116,9 @@ impl Suite {
         })?;
         let verdicts: Vec<Verdict> = parts.into_iter().flatten().collect();
         let mut counts = BTreeMap::<&str, usize>::new();
-        verdicts.iter().for_each(|verdict| *counts.entry(&verdict.status).or_default() += 1);
+        for verdict in verdicts.iter() {
+            *counts.entry(&verdict.status).or_default() += 1;
+        }
         eprintln!("{device}: {} cases: {counts:?}", verdicts.len());
         Ok(verdicts)
     }

@@ -18,10 +18,14 @@ so nothing counts that falls back to the CPU. [Each failure is listed](../xtask/
 /// `operators` gives each case's operator, and `results` the verdicts of the CPU and of Vulkan.
 pub(super) fn render(operators: &BTreeMap<String, String>, results: [&[Verdict]; 2]) -> String {
     let mut rows = BTreeMap::<&str, [usize; 3]>::new();
-    operators.values().for_each(|operator| rows.entry(operator).or_default()[0] += 1);
+    for operator in operators.values() {
+        rows.entry(operator).or_default()[0] += 1;
+    }
     for (column, verdicts) in (1..).zip(results) {
         let passed = verdicts.iter().filter(|verdict| verdict.status == "pass");
-        passed.for_each(|verdict| rows.entry(&operators[&verdict.case]).or_default()[column] += 1);
+        for verdict in passed {
+            rows.entry(&operators[&verdict.case]).or_default()[column] += 1;
+        }
     }
     let totals = [0, 1, 2].map(|column| rows.values().map(|row| row[column]).sum());
     let line = |(name, [tests, cpu, vulkan]): (&str, [usize; 3])| format!("| {name} | {tests} | {cpu} | {vulkan} |\n");

@@ -14,7 +14,9 @@ pub(crate) fn run() -> Result<()> {
     for path in shell::files(".")? {
         problems.extend(sources::check(&path, &fs::read(shell::root().join(&path))?));
     }
-    problems.iter().for_each(|problem| eprintln!("{problem}"));
+    for problem in problems.iter() {
+        eprintln!("{problem}");
+    }
     ensure!(problems.is_empty(), "tidy found {} problems", problems.len());
     Ok(())
 }

@@ -33,7 +33,9 @@ impl Filters {
     /// # Safety
     /// `from` is the first weight, and `to` has room for [`floats`](Self::floats).
     pub(crate) unsafe fn pack(&self, engine: &Engine, from: Address, to: Address) {
-        let (filters, channels, strides) = (self.weights.shape()[0], self.weights.shape()[1], self.weights.strides());
+        let filters = self.weights.shape()[0];
+        let channels = self.weights.shape()[1];
+        let strides = self.weights.strides();
         let gemm = Gemm::for_packing(engine.level, Words::Floats, channels, filters);
         // SAFETY: the caller's.
         unsafe { self.plain.pack(engine, from, to.plus(POINTS * gemm.matrix_floats() * size_of::<f32>())) };

@@ -52,7 +52,9 @@ impl Filters {
     /// # Safety
     /// `from` is the first weight, and `to` has room for [`floats`](Self::floats).
     pub(crate) unsafe fn pack(&self, engine: &Engine, from: Address, to: Address) {
-        let (gemm, strides, pairs) = (self.gemm(), self.weights.strides(), self.weights.shape()[1] / 2);
+        let gemm = self.gemm();
+        let strides = self.weights.strides();
+        let pairs = self.weights.shape()[1] / 2;
         // A row of the panel at a time, in loops that the compiler vectorises.
         type Row = [i16; 2 * 4 * MOST_LANES];
         let transform = |[a, b, c]: [&Row; 3]| -> [Row; 4] {

@@ -46,7 +46,8 @@ pub(super) fn pays(kernel: &Kernel, weights: &Layout, level: SimdLevel) -> bool 
     let is_plain = groups == 1 && windows.iter().all(|w| (w.size, w.stride, w.dilation) == (3, 1, 1));
     let tiles =
         kernel.shape[2..].iter().map(|size| size.typical().max(0) as usize / SIDE).fold(1, usize::saturating_mul);
-    let (filters, channels) = (weights.shape()[0], weights.shape()[1]);
+    let filters = weights.shape()[0];
+    let channels = weights.shape()[1];
     let is_typed = kernel.inputs[0].dtype == DType::F32 || integers::suits(kernel.inputs[0].dtype, channels, level);
     is_plain && is_typed && !kernel.needs_plain_sums && channels >= 16 && filters >= 8 && tiles >= 9
 }
@@ -104,13 +105,15 @@ pub(super) fn bind(
     workspace: &mut Workspace,
 ) -> Result<Box<dyn Launch>> {
     let geometry = Geometry::bind(binder, &picture)?;
-    let (level, threads) = (binder.engine.level, binder.engine.pool.threads());
+    let level = binder.engine.level;
+    let threads = binder.engine.pool.threads();
     let (side, words, transform_input, transform_output) = match picture.dtype {
         DType::F32 => (SIDE, Words::Floats, level.entry::<InputTile>(), level.entry::<OutputTile>()),
         DType::U8 => (integers::SIDE, Words::Pairs, level.entry::<Inputs<1>>(), level.entry::<Outputs>()),
         _ => (integers::SIDE, Words::Pairs, level.entry::<Inputs<2>>(), level.entry::<Outputs>()),
     };
-    let (points, depth) = ((side + 2).pow(2), geometry.channels / words.elements());
+    let points = (side + 2).pow(2);
+    let depth = geometry.channels / words.elements();
     let gemm = Gemm::new(level, words, [Segment { start: 0, len: depth }], geometry.filters, Blocking::USUAL)?;
     let tiles = (geometry.down.output.div_ceil(side), geometry.across.output.div_ceil(side));
     let count = geometry.batch * tiles.0 * tiles.1;
@@ -118,10 +121,8 @@ pub(super) fn bind(
     let blocks = count.div_ceil(MOST_TILES);
     let groups = if blocks < 2 * threads { threads.min(gemm.panels()) } else { 1 };
     let blocks = blocks.next_multiple_of(threads.div_ceil(groups)).min(count);
-    let (most, span) = (
-        count.div_ceil(blocks),
-        if words == Words::Floats { 32usize.div_ceil(gemm.width()) } else { gemm.least_span() },
-    );
+    let most = count.div_ceil(blocks);
+    let span = if words == Words::Floats { 32usize.div_ceil(gemm.width()) } else { gemm.least_span() };
     let width = gemm.columns.min(span * gemm.width());
     let uneven = (words == Words::Floats).then(|| Uneven::new(geometry, [SIDE; 2], [SIDE + 2; 2], level, workspace));
     Ok(Box::new(Winograd {
@@ -256,7 +257,8 @@ impl Winograd {
         while first < tiles.end {
             let Place { picture, y, x } = self.locate(first);
             let run = (self.tiles.1 - x / self.side).min(tiles.end - first);
-            let (lines, pixels) = (self.side.min(down.output - y), (run * self.side).min(across.output - x));
+            let lines = self.side.min(down.output - y);
+            let pixels = (run * self.side).min(across.output - x);
             let regions: [Region; SIDE] = std::array::from_fn(|line| {
                 let start = (picture * down.output + y + line.min(lines - 1)) * across.output + x;
                 Region { rows: start..start + pixels, columns: columns.clone() }

@@ -18,9 +18,12 @@ const B: f32 = 1.5;
 #[inline(always)]
 fn input<S: Simd>(d: [S; 6]) -> [S; 6] {
     let v = d[0];
-    let (product, sum) = (v.of(A * A * B * B), v.of(-(A * A + B * B)));
-    let (even_a, odd_a) = (d[2].mul_add(v.of(-B * B), d[4]), d[1].mul_add(v.of(-B * B), d[3]));
-    let (even_b, odd_b) = (d[2].mul_add(v.of(-A * A), d[4]), d[1].mul_add(v.of(-A * A), d[3]));
+    let product = v.of(A * A * B * B);
+    let sum = v.of(-(A * A + B * B));
+    let even_a = d[2].mul_add(v.of(-B * B), d[4]);
+    let odd_a = d[1].mul_add(v.of(-B * B), d[3]);
+    let even_b = d[2].mul_add(v.of(-A * A), d[4]);
+    let odd_b = d[1].mul_add(v.of(-A * A), d[3]);
     [
         d[0].mul_add(product, d[2].mul_add(sum, d[4])),
         odd_a.mul_add(v.of(A), even_a),
@@ -34,8 +37,10 @@ fn input<S: Simd>(d: [S; 6]) -> [S; 6] {
 #[inline(always)]
 pub(super) fn filter<S: Simd>(g: [S; 3]) -> [S; 6] {
     let v = g[0];
-    let (scale_a, scale_b) = (v.of(0.5 / (A * A * (A * A - B * B))), v.of(0.5 / (B * B * (B * B - A * A))));
-    let (even_a, even_b) = (g[2].mul_add(v.of(A * A), g[0]), g[2].mul_add(v.of(B * B), g[0]));
+    let scale_a = v.of(0.5 / (A * A * (A * A - B * B)));
+    let scale_b = v.of(0.5 / (B * B * (B * B - A * A)));
+    let even_a = g[2].mul_add(v.of(A * A), g[0]);
+    let even_b = g[2].mul_add(v.of(B * B), g[0]);
     [
         g[0] * v.of(1.0 / (A * A * B * B)),
         g[1].mul_add(v.of(A), even_a) * scale_a,
@@ -49,7 +54,10 @@ pub(super) fn filter<S: Simd>(g: [S; 3]) -> [S; 6] {
 #[inline(always)]
 fn output<S: Simd>(m: [S; 6]) -> [S; SIDE] {
     let v = m[0];
-    let (even_a, odd_a, even_b, odd_b) = (m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]);
+    let even_a = m[1] + m[2];
+    let odd_a = m[1] - m[2];
+    let even_b = m[3] + m[4];
+    let odd_b = m[3] - m[4];
     [
         m[0] + even_a + even_b,
         odd_a.mul_add(v.of(A), odd_b * v.of(B)),

@@ -32,7 +32,8 @@ const MAX_OUTPUTS: usize = 16;
 /// one pixel. Every window holds one of those pixels.
 #[inline(always)]
 pub(super) fn is_plainly_even<S: Simd, const COUNT: usize>(squares: S, witnesses: [S; COUNT]) -> bool {
-    let (allowed, mut holds) = (squares * squares.of(-1.0 / (MAX_RATIO * MAX_RATIO)), true);
+    let allowed = squares * squares.of(-1.0 / (MAX_RATIO * MAX_RATIO));
+    let mut holds = true;
     for witness in witnesses {
         // Squares too small to count, and those that have overflowed, fail too.
         holds &= (witness + allowed).sum() > 1.0 / MAX_MAGNITUDE;
@@ -76,7 +77,7 @@ impl Uneven {
     ) -> Result<Self> {
         let Geometry { channels, filters, down, across, .. } = geometry;
         let line = |y: usize| Segment { start: y * inputs[1] * channels, len: across.taps * channels };
-        let segments = Vec::from_iter((0..down.taps).map(line));
+        let segments: Vec<_> = (0..down.taps).map(line).collect();
         Ok(Self {
             geometry,
             outputs,
@@ -106,7 +107,8 @@ impl Uneven {
         let reading =
             |input: usize, taps: usize, outputs: usize| (input + 1).saturating_sub(taps)..outputs.min(input + 1);
         // These are bits, which order sizes as numbers do and put NaN last.
-        let (mut greatest, mut windows) = (0, [0; MAX_OUTPUTS]);
+        let mut greatest = 0;
+        let mut windows = [0; MAX_OUTPUTS];
         for (row, column) in (0..self.inputs[0]).flat_map(|row| (0..self.inputs[1]).map(move |column| (row, column))) {
             let Some(position) = self.input(place, row, column) else { continue };
             let mut size = 0;
@@ -140,7 +142,8 @@ impl Uneven {
             frame.local(thread, self.patch).at::<f32>((row * self.inputs[1] + column) * channels)
         };
         for (row, column) in (0..self.inputs[0]).flat_map(|row| (0..self.inputs[1]).map(move |column| (row, column))) {
-            let (to, bytes) = (pixel(row, column).cast::<u8>(), channels * size_of::<f32>());
+            let to = pixel(row, column).cast::<u8>();
+            let bytes = channels * size_of::<f32>();
             // SAFETY: it copies a pixel of the caller's pictures to one of this thread's patch.
             unsafe {
                 match self.input(place, row, column) {

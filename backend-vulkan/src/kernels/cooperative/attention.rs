@@ -67,8 +67,8 @@ fn attention(this: &MatrixAttention, #[comptime] sweep: MatrixSweep) {
     let mut shared = Shared::<[Chunk]>::new_slice(comptime![sweep.shared()]);
     if workgroup() < this.workgroups {
         let (group, block) = this.blocks.divide(workgroup());
-        let (unit, crew) =
-            (PLANE_POS as usize * sweep.fragment.subgroup + UNIT_POS_PLANE as usize, comptime![sweep.crew()]);
+        let unit = PLANE_POS as usize * sweep.fragment.subgroup + UNIT_POS_PLANE as usize;
+        let crew = comptime![sweep.crew()];
         let row = block * comptime![sweep.height()] + unit / crew;
         let seat = Seat {
             down: PLANE_POS as usize / sweep.across,
@@ -276,8 +276,8 @@ fn weigh(
     let mut totals = Floats::new(0.0);
     #[unroll]
     for i in 0..chunks {
-        let (low, high) =
-            (weights(scores[comptime![2 * i]], greatest), weights(scores[comptime![2 * i + 1]], greatest));
+        let low = weights(scores[comptime![2 * i]], greatest);
+        let high = weights(scores[comptime![2 * i + 1]], greatest);
         totals += low + high;
         let at = seat.row * comptime![sweep.weights_pitch()] + seat.member + comptime![sweep.weights_at() + i * crew];
         shared[at] = pack(low, high);

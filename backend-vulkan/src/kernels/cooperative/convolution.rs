@@ -49,11 +49,14 @@ impl Kernel for MatrixConvolution {
 
 #[cube]
 fn convolution(this: &MatrixConvolution, patches: &Patches, #[comptime] halo: Halo) {
-    let (work, tile) = (&this.work, comptime![halo.tile]);
+    let work = &this.work;
+    let tile = comptime![halo.tile];
     let mut shared = Shared::<[Chunk]>::new_slice(comptime![halo.shared()]);
     if workgroup() < work.workgroups {
         let block = work.block(comptime![(1, tile.width())]);
-        let (frame, seat, sums) = (frame(this, patches, block.row, halo), seat(tile), empty(tile));
+        let frame = frame(this, patches, block.row, halo);
+        let seat = seat(tile);
+        let sums = empty(tile);
         let origin = patches.window.origin(frame.first, block.left);
         let mut pixels = Array::<Chunk>::new(comptime![halo.fetches()[0]]);
         let mut filters = Array::<Chunk>::new(comptime![halo.fetches()[1]]);
@@ -83,8 +86,10 @@ fn convolution(this: &MatrixConvolution, patches: &Patches, #[comptime] halo: Ha
 fn frame(this: &MatrixConvolution, patches: &Patches, number: usize, #[comptime] halo: Halo) -> Frame {
     let (rest, column) = this.across.divide(number);
     let (image, row) = this.down.divide(rest);
-    let (y, x) = (row * comptime![halo.pixels()[0]], column * comptime![halo.pixels()[1]]);
-    let (height, width) = (patches.window.y.positions.value, patches.window.x.positions.value);
+    let y = row * comptime![halo.pixels()[0]];
+    let x = column * comptime![halo.pixels()[1]];
+    let height = patches.window.y.positions.value;
+    let width = patches.window.x.positions.value;
     Frame { first: (image * height + y) * width + x, pitch: width, height: height - y, width: width - x }
 }
 

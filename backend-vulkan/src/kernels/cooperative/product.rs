@@ -175,7 +175,8 @@ fn fetch_right(
     #[comptime] tile: MatrixTile,
     #[comptime] is_whole: bool,
 ) {
-    let (width, chunks) = (this.right.memory.width(), comptime![tile.width() / CHUNK]);
+    let width = this.right.memory.width();
+    let chunks = comptime![tile.width() / CHUNK];
     let first = start + UNIT_POS as usize / chunks;
     let mut quads = Array::<Quad>::new(comptime![2 * tile.fetches()[1]]);
     #[unroll]
@@ -187,8 +188,8 @@ fn fetch_right(
         for i in 0..right.len() {
             let depth = first + comptime![i * tile.threads() / chunks];
             let is_sure = comptime![is_whole && (i + 1) * tile.threads() <= tile.depth() * chunks];
-            let (position, wanted) =
-                (origin + depth * this.right.depth_stride, is_sure.runtime() || (depth < block.end));
+            let position = origin + depth * this.right.depth_stride;
+            let wanted = is_sure.runtime() || (depth < block.end);
             if comptime![width == CHUNK] {
                 right[i] = Chunk::new(0u32);
                 if wanted {

@@ -158,7 +158,8 @@ fn row_of(
     #[comptime]
     match frame {
         ComptimeOption::Some(frame) => {
-            let (line, x) = (row / tile.fragment.rows, row % tile.fragment.rows);
+            let line = row / tile.fragment.rows;
+            let x = row % tile.fragment.rows;
             let y = line % tile.down * tile.rows + line / tile.down;
             select((y < frame.height) && (x < frame.width), frame.first + y * frame.pitch + x, this.rows)
         }

@@ -34,7 +34,8 @@ fn inference<B: Backend, N: Network<B> + 'static>(device: B::Device) -> Run {
 }
 
 fn training<B: Backend, N: Network<Autodiff<B>> + AutodiffModule<Autodiff<B>> + 'static>(device: B::Device) -> Run {
-    let (mut network, mut optimizer) = (N::seeded(&device), SgdConfig::new().init());
+    let mut network = N::seeded(&device);
+    let mut optimizer = SgdConfig::new().init();
     Box::new(move |input| {
         let loss = network.forward(input, &device).square().mean();
         let gradients = GradientsParams::from_grads(loss.backward(), &network);
@@ -66,7 +67,7 @@ fn main() {
     println!("| Workload | ferrule, ms | Flex, ms | Speed | ferrule's warm-up, ms |");
     for (name, shape, runs) in WORKLOADS.iter().filter(|(name, ..)| name.contains(&filter)) {
         let mut rng = fastrand::Rng::with_seed(2);
-        let input = TensorData::new(Vec::from_iter((0..shape.iter().product()).map(|_| rng.f32() - 0.5)), *shape);
+        let input = TensorData::new((0..shape.iter().product()).map(|_| rng.f32() - 0.5).collect::<Vec<_>>(), *shape);
         let mut runs = runs();
         let warm_up = warm_up(&mut runs, &input);
         let rounds = [(); ROUNDS].map(|()| runs.each_mut().map(|run| round(run, &input)));
@@ -80,7 +81,7 @@ fn warm_up(runs: &mut [Run; 2], input: &TensorData) -> f64 {
     let warm = |run: &mut Run| {
         let started = Instant::now();
         let last = (0..WARM_UP).fold(None, |_, _| Some(run(input.clone())));
-        (Vec::from_iter(last.iter().flat_map(TensorData::iter::<f32>)), milliseconds(started))
+        (last.iter().flat_map(TensorData::iter::<f32>).collect::<Vec<_>>(), milliseconds(started))
     };
     let [(ours, time), (theirs, _)] = runs.each_mut().map(warm);
     let allowed = TOLERANCE * ours.iter().fold(0.0, |greatest, x| x.abs().max(greatest));
@@ -90,9 +91,11 @@ fn warm_up(runs: &mut [Run; 2], input: &TensorData) -> f64 {
 }
 
 fn round(run: &mut Run, input: &TensorData) -> f64 {
-    let (begun, mut times) = (Instant::now(), Vec::new());
+    let begun = Instant::now();
+    let mut times = Vec::new();
     while begun.elapsed() < ROUND {
-        let (input, started) = (input.clone(), Instant::now());
+        let input = input.clone();
+        let started = Instant::now();
         run(input);
         times.push(milliseconds(started));
     }

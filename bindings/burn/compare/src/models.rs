@@ -24,11 +24,12 @@ struct Seeded(fastrand::Rng);
 impl<B: Backend> ModuleMapper<B> for Seeded {
     fn map_float<const D: usize>(&mut self, parameter: Param<Tensor<B, D>>) -> Param<Tensor<B, D>> {
         parameter.map(|old| {
-            let (dims, count) = (old.dims(), old.shape().num_elements());
+            let dims = old.dims();
+            let count = old.shape().num_elements();
             let inputs = if D == 2 { dims[0] } else { count / dims[0] };
             // A vector may be a variance, so it is positive.
             let (middle, width) = if D == 1 { (0.75, 0.5) } else { (0.0, (12.0 / inputs as f32).sqrt()) };
-            let values = Vec::from_iter((0..count).map(|_| middle + width * (self.0.f32() - 0.5)));
+            let values: Vec<_> = (0..count).map(|_| middle + width * (self.0.f32() - 0.5)).collect();
             Tensor::from_data(TensorData::new(values, dims), &old.device()).set_require_grad(old.is_require_grad())
         })
     }

@@ -43,7 +43,8 @@ impl Call {
     }
 
     pub(super) fn push(&mut self, tensor: FerruleTensor) -> usize {
-        let (first, device) = (self.inputs.first().unwrap_or(&tensor.0).device, tensor.device());
+        let first = self.inputs.first().unwrap_or(&tensor.0).device;
+        let device = tensor.device();
         assert!(first == device, "{}: one tensor is on {first} and another on {device}", self.name);
         self.inputs.push(tensor.0);
         self.inputs.len() - 1
@@ -66,7 +67,9 @@ impl Call {
     }
 
     fn pending(self, mut key: Fingerprinter, lower: Lowering) -> FerruleTensor {
-        self.inputs.iter().for_each(|input| key.add((input.dtype, &input.shape)));
+        for input in self.inputs.iter() {
+            key.add((input.dtype, &input.shape));
+        }
         let key = key.fingerprint();
         let Outcome { dtype, shape, is_view } = OUTCOMES.with_borrow_mut(|known| {
             if known.len() == MOST_OUTCOMES {
@@ -87,7 +90,8 @@ impl Call {
         let inputs =
             self.inputs.iter().enumerate().map(|(i, input)| g.input(&i.to_string(), input.dtype, &input.shape));
         let result = lower(&inputs.collect::<graph::Result<Vec<_>>>()?)?;
-        let (dtype, shape) = (result.dtype(), Bindings::default().shape(&result.shape())?);
+        let dtype = result.dtype();
+        let shape = Bindings::default().shape(&result.shape())?;
         g.output("result", result)?;
         let is_view =
             self.inputs.len() == 1 && g.finish().nodes().all(|node| matches!(node.op(), Op::Input | Op::View(_)));

@@ -39,13 +39,15 @@ impl Engine {
     pub(crate) fn named(name: &str) -> Result<Arc<Self>> {
         let mut options = Options::default();
         options.strict = true;
-        let (mut engines, opened) = (ENGINES.lock(), Self::open(name, None, options)?);
+        let mut engines = ENGINES.lock();
+        let opened = Self::open(name, None, options)?;
         let known = engines.iter().find(|engine| engine.device == opened.device).cloned();
         Ok(known.unwrap_or_else(|| engines.push_mut(opened).clone()))
     }
 
     pub(crate) fn reopen(device: FerruleDevice, threads: Option<NonZeroUsize>, options: Options) -> Result<()> {
-        let (opened, mut engines) = (Self::open(&device.to_string(), threads, options)?, ENGINES.lock());
+        let opened = Self::open(&device.to_string(), threads, options)?;
+        let mut engines = ENGINES.lock();
         engines.retain(|engine| engine.device != device);
         engines.push(opened);
         Ok(())
@@ -82,10 +84,12 @@ impl Engine {
         let ports = session.signature();
         let inputs = ports.inputs.iter().map(|port| Ok((&port.name, self.input(&trace.steps[step(&port.name)])?)));
         let stays = |name: &&str| self.device != FerruleDevice::Cpu && trace.target != Some(step(name));
-        let kept = Vec::from_iter(ports.outputs.iter().map(|port| &*port.name).filter(stays));
+        let kept: Vec<_> = ports.outputs.iter().map(|port| &*port.name).filter(stays).collect();
         let results = session.run_keeping(inputs.collect::<Result<Vec<_>>>()?, &kept)?;
         count(|counts| &mut counts.runs);
-        trace.outputs().zip(results.into_vec()).for_each(|((_, step), data)| step.node.set(data));
+        for ((_, step), data) in trace.outputs().zip(results.into_vec()) {
+            step.node.set(data);
+        }
         Ok(())
     }
 
@@ -102,7 +106,8 @@ impl Engine {
     }
 
     fn program(&self, trace: &Trace) -> Arc<Mutex<Program>> {
-        let (key, mut programs) = (trace.key(), self.programs.lock());
+        let key = trace.key();
+        let mut programs = self.programs.lock();
         let known = programs.iter().position(|(own, _)| *own == key).and_then(|position| programs.remove(position));
         programs.push_front(known.unwrap_or_else(|| (key, Arc::new(Mutex::new(Program::new(trace))))));
         programs.truncate(MOST_PROGRAMS);
@@ -111,7 +116,8 @@ impl Engine {
 
     /// Frees the packed forms of weights that are gone, and the oldest of those that are packed too often.
     fn release_weights(&self) {
-        let (mut seen, mut repeated) = (HashSet::new(), 0);
+        let mut seen = HashSet::new();
+        let mut repeated = 0;
         for mut program in self.programs.lock().iter().filter_map(|(_, program)| program.try_lock()) {
             let tensors: Option<Vec<_>> = program.packed_tensors().collect();
             let again = tensors.iter().flatten().filter(|node| !seen.insert(Arc::as_ptr(node)));

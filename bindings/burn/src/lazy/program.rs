@@ -69,9 +69,11 @@ impl Program {
         };
         let is_settled = |candidate: &Candidate| candidate.repeats >= self.patience;
         if self.packed.is_none() && self.candidates.iter().any(|c| c.role == Role::Weight && is_settled(c)) {
-            let steps = Vec::from_iter(self.candidates.iter().filter(|c| is_settled(c)).map(|c| c.step));
+            let steps: Vec<_> = self.candidates.iter().filter(|c| is_settled(c)).map(|c| c.step).collect();
             self.packed = Some(Packed { session: Arc::new(compile(self.graph(trace, &steps)?)?), runs: 0 });
-            self.candidates.iter_mut().for_each(|c| c.is_packed = c.repeats >= self.patience);
+            for c in self.candidates.iter_mut() {
+                c.is_packed = c.repeats >= self.patience;
+            }
         }
         let Some(packed) = &mut self.packed else { return Ok(general) };
         packed.runs = packed.runs.saturating_add(1);
@@ -101,7 +103,9 @@ impl Program {
 
     fn graph(&self, trace: &Trace, tensors: &[usize]) -> Result<Graph> {
         let mut is_constant = vec![false; trace.steps.len()];
-        self.numbers.iter().map(|(step, _)| step).chain(tensors).for_each(|&step| is_constant[step] = true);
+        for &step in self.numbers.iter().map(|(step, _)| step).chain(tensors) {
+            is_constant[step] = true;
+        }
         trace.graph(|step| is_constant[step])
     }
 
@@ -111,10 +115,14 @@ impl Program {
     }
 
     pub(super) fn unpack(&mut self) {
-        self.candidates.iter_mut().for_each(|candidate| candidate.is_packed = false);
+        for candidate in self.candidates.iter_mut() {
+            candidate.is_packed = false;
+        }
         if let Some(Packed { runs, .. }) = self.packed.take() {
             self.patience = if runs < WORTHWHILE_RUNS { self.patience.saturating_mul(4) } else { PATIENCE };
-            self.candidates.iter_mut().for_each(|candidate| candidate.repeats = 0);
+            for candidate in self.candidates.iter_mut() {
+                candidate.repeats = 0;
+            }
         }
     }
 }

@@ -46,8 +46,11 @@ pub(super) struct Trace {
 impl Trace {
     /// The work behind `roots` and `target`. Its outputs are the target, and whatever may be read later.
     pub(super) fn new(roots: impl Iterator<Item = Arc<Node>>, target: Option<&Arc<Node>>) -> Self {
-        let (mut trace, mut positions) = (Self { steps: Vec::new(), target: None }, HashMap::new());
-        roots.chain(target.cloned()).for_each(|root| trace.visit(root, &mut positions));
+        let mut trace = Self { steps: Vec::new(), target: None };
+        let mut positions = HashMap::new();
+        for root in roots.chain(target.cloned()) {
+            trace.visit(root, &mut positions);
+        }
         trace.target = target.map(|target| positions[&Arc::as_ptr(target)]);
         for position in (0..trace.steps.len()).rev() {
             let step = &mut trace.steps[position];
@@ -78,7 +81,9 @@ impl Trace {
                 stack.extend(inputs.iter().rev().filter(|input| position(input).is_none()).cloned());
                 continue;
             };
-            inputs.iter().for_each(|&input| self.steps[input].readers += 1);
+            for &input in inputs.iter() {
+                self.steps[input].readers += 1;
+            }
             positions.insert(Arc::as_ptr(&node), self.steps.len());
             self.steps.push(Step { node, state, inputs, readers: 0, is_output: false });
         }
@@ -110,7 +115,7 @@ impl Trace {
                 State::Pending(work) => {
                     let origin = Origin::new(&*name, work.name);
                     g.set_origin(origin.clone());
-                    let inputs = Vec::from_iter(step.inputs.iter().map(|&input| vars[input]));
+                    let inputs: Vec<_> = step.inputs.iter().map(|&input| vars[input]).collect();
                     (work.lower)(&inputs).map_err(|error: graph::Error| error.at(&origin))?
                 }
                 _ => match step.data()?.filter(|_| is_constant(position)) {

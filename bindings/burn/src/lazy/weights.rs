@@ -26,7 +26,7 @@ pub(super) fn roles(graph: &Graph) -> impl Iterator<Item = (&str, Role)> {
         follows_product[node.index()] = is_product(node) || node.inputs().any(|input| follows_product[input.index()]);
     }
     let mut roles = vec![Role::Other; graph.len()];
-    for node in Vec::from_iter(graph.nodes()).into_iter().rev() {
+    for node in graph.nodes().collect::<Vec<_>>().into_iter().rev() {
         for (side, input) in node.inputs().enumerate().filter(|(_, input)| !follows_product[input.index()]) {
             let role = if is_product(node) { [Role::Data, Role::Weight][side] } else { roles[node.index()] };
             roles[input.index()] = roles[input.index()].max(role);

@@ -25,7 +25,7 @@ pub(crate) fn rows(x: Var<'_>) -> Result<Var<'_>> {
 }
 
 pub(crate) fn reduce_all(x: Var<'_>, op: ReduceOp) -> Result<Var<'_>> {
-    x.reduce(op, &Vec::from_iter(0..x.rank() as i64))?.reshape([1])
+    x.reduce(op, &(0..x.rank() as i64).collect::<Vec<_>>())?.reshape([1])
 }
 
 /// The sum is taken in 64 bits, so that a narrow type's mean is right.
@@ -57,7 +57,8 @@ pub(crate) fn attention<'g>(
     bias: Option<Var<'g>>,
     options: AttentionModuleOptions,
 ) -> Result<Var<'g>> {
-    let (g, features) = (queries.builder(), len(queries, -1)? as f64);
+    let g = queries.builder();
+    let features = len(queries, -1)? as f64;
     let scale = options.scale.unwrap_or(features.sqrt().recip());
     let mut scores = (queries.matmul_by_heads(keys.transpose(-1, -2)?)? * scale)?;
     match options.softcap {
@@ -65,9 +66,10 @@ pub(crate) fn attention<'g>(
         Some(cap) => return Err(Error::Invalid(format!("softcap must be positive, not {cap}"))),
         None => {}
     }
-    let (rows, columns) = (queries.size(-2)?, keys.size(-2)?);
+    let rows = queries.size(-2)?;
+    let columns = keys.size(-2)?;
     let future = || (g.iota(&rows)?.unsqueeze(1)? + (&columns - &rows))?.less(g.iota(&columns));
-    let masks = Vec::from_iter(mask.into_iter().chain(options.is_causal.then(future).transpose()?));
+    let masks: Vec<_> = mask.into_iter().chain(options.is_causal.then(future).transpose()?).collect();
     for mask in &masks {
         scores = mask.select(g.scalar(scores.dtype(), f64::NEG_INFINITY)?, scores)?;
     }

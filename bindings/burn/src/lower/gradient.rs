@@ -12,7 +12,8 @@ pub(crate) fn gradient<'g>(
     grad: Var<'g>,
     layer: impl for<'h> FnOnce(&[Var<'h>]) -> Result<Var<'h>>,
 ) -> Result<Var<'g>> {
-    let (alone, given) = (Builder::new(), [inputs, &[grad]].concat());
+    let alone = Builder::new();
+    let given = [inputs, &[grad]].concat();
     let copies = given.iter().enumerate().map(|(i, var)| alone.input(&i.to_string(), var.dtype(), var.shape()));
     let mut copies = copies.collect::<Result<Vec<_>>>()?;
     let seed = copies.pop();

@@ -29,7 +29,8 @@ pub(crate) fn flip<'g>(x: Var<'g>, axes: &[usize]) -> Result<Var<'g>> {
 /// The first index that `slice` takes, their number and the step. A negative one starts from the range's end.
 fn span(x: Var<'_>, axis: i64, slice: &Slice) -> Result<(usize, usize, i64)> {
     let size = len(x, axis)?;
-    let (range, count) = (slice.to_range(size), slice.output_size(size));
+    let range = slice.to_range(size);
+    let count = slice.output_size(size);
     Ok((if slice.step < 0 && count > 0 { range.end - 1 } else { range.start }, count, slice.step as i64))
 }
 
@@ -43,7 +44,8 @@ pub(crate) fn slice<'g>(x: Var<'g>, slices: &[Slice]) -> Result<Var<'g>> {
 /// `x` with `value` in the place of `slices`, the first of which is along `axis`.
 pub(crate) fn assign<'g>(x: Var<'g>, axis: i64, slices: &[Slice], value: Var<'g>) -> Result<Var<'g>> {
     let Some((slice, others)) = slices.split_first() else { return value.broadcast_to(x.shape()) };
-    let (g, (start, count, step)) = (x.builder(), span(x, axis, slice)?);
+    let g = x.builder();
+    let (start, count, step) = span(x, axis, slice)?;
     let inner = assign(x.slice(axis, start, count, step)?, axis + 1, others, value)?;
     if step != 1 {
         return x.scatter(axis, ((g.iota(count)? * step)? + start as i64)?, inner, None);
@@ -59,7 +61,8 @@ pub(crate) fn join<'g>(parts: &[Var<'g>], axis: usize) -> Result<Var<'g>> {
 
 /// The whole tensor `times` over along `axis`: `a b a b`.
 pub(crate) fn repeat(x: Var<'_>, axis: usize, times: usize) -> Result<Var<'_>> {
-    let (mut spread, mut merged) = (x.shape().to_vec(), x.shape());
+    let mut spread = x.shape().to_vec();
+    let mut merged = x.shape();
     merged[axis] = x.size(axis as i64)? * times;
     spread.insert(axis, times.into());
     x.unsqueeze(axis as i64)?.broadcast_to(spread)?.reshape(merged)
@@ -67,7 +70,8 @@ pub(crate) fn repeat(x: Var<'_>, axis: usize, times: usize) -> Result<Var<'_>> {
 
 /// The windows along `axis` in its place, with their elements along a new last axis.
 pub(crate) fn unfold(x: Var<'_>, axis: usize, size: usize, step: usize) -> Result<Var<'_>> {
-    let (g, windows) = (x.builder(), calculate_unfold_windows(len(x, axis as i64)?, size, step));
+    let g = x.builder();
+    let windows = calculate_unfold_windows(len(x, axis as i64)?, size, step);
     let taps = x.gather(axis as i64, ((g.iota(windows)? * step as i64)?.unsqueeze(1)? + g.iota(size))?)?;
-    taps.permute(&Vec::from_iter((0..taps.rank()).filter(|&other| other != axis + 1).chain([axis + 1])))
+    taps.permute(&(0..taps.rank()).filter(|&other| other != axis + 1).chain([axis + 1]).collect::<Vec<_>>())
 }

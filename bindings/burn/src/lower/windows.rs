@@ -51,7 +51,9 @@ pub(crate) fn conv_transpose<'g, const N: usize>(
     options: &ConvTransposeOptions<N>,
 ) -> Result<Var<'g>> {
     let mut windows = windows(spatial(weight)?, options.stride, options.padding, options.dilation);
-    windows.iter_mut().zip(options.padding_out).for_each(|(window, extra)| window.after = &window.after - extra);
+    for (window, extra) in windows.iter_mut().zip(options.padding_out) {
+        window.after = &window.after - extra;
+    }
     with_channel_bias(x.conv_transpose(weight, &windows, options.groups)?, bias)
 }
 
@@ -62,7 +64,8 @@ pub(crate) fn deform_conv<'g>(
     options: &DeformConvOptions<2>,
 ) -> Result<Var<'g>> {
     let windows = windows(spatial(weight)?, options.stride, options.padding, options.dilation);
-    let (offsets, mask) = (offsets.widened()?, mask.map(Var::widened).transpose()?);
+    let offsets = offsets.widened()?;
+    let mask = mask.map(Var::widened).transpose()?;
     let taps = x.in_full_precision(|x| x.deformed_taps(offsets, mask, &windows, options.offset_groups))?;
     with_channel_bias(taps.conv_taps(weight, options.weight_groups)?, bias)
 }
@@ -108,9 +111,12 @@ pub(crate) fn adaptive_average(x: Var<'_>, size: [usize; 2]) -> Result<Var<'_>> 
 
 /// The means of `bins` ranges along the last axis, each of which has all the elements that its equal share touches.
 fn bin_means(x: Var<'_>, bins: usize) -> Result<Var<'_>> {
-    let (g, size, count) = (x.builder(), len(x, -1)?, bins as i64);
+    let g = x.builder();
+    let size = len(x, -1)?;
+    let count = bins as i64;
     let edges = (g.iota(bins)? * size as i64)?;
-    let (starts, ends) = ((edges / count)?, ((edges + (size + bins - 1) as i64)? / count)?);
+    let starts = (edges / count)?;
+    let ends = ((edges + (size + bins - 1) as i64)? / count)?;
     let taps = (starts + g.iota(size.div_ceil(bins) + 1)?.unsqueeze(1))?;
     let terms = taps.less(ends)?.select(x.gather(-1, taps.minimum(size as i64 - 1)?)?, 0)?;
     terms.sum(&[-2])? / (ends - starts)?.cast(x.dtype())

@@ -61,7 +61,8 @@ operations! {
 }
 
 fn full(shape: Shape, value: impl Into<Scalar>, device: &FerruleDevice, dtype: impl Into<DType>) -> Tensor {
-    let (value, dtype) = (convert::scalar(value.into()), convert::dtype(dtype));
+    let value = convert::scalar(value.into());
+    let dtype = convert::dtype(dtype);
     if ferrule_api::Shape::from(&shape[..]).elements() > MOST_STORED {
         return repeated(Tensor::number(value, dtype, *device), shape);
     }

@@ -113,7 +113,7 @@ impl ModuleOps<Self> for Ferrule {
         options: DeformConvOptions<2>,
     ) -> DeformConv2dBackward<Self> {
         let bias = bias.map(|bias| Self::conv2d_bias_backward(x.clone(), bias, grad.clone()));
-        let inputs = Vec::from_iter([x, offset, weight].into_iter().chain(mask));
+        let inputs: Vec<_> = [x, offset, weight].into_iter().chain(mask).collect();
         let of = |input: usize| deform_conv2d_gradient(inputs.clone(), input, grad.clone(), options.clone());
         DeformConv2dBackward::new(of(0), of(1), of(2), (inputs.len() > 3).then(|| of(3)), bias)
     }

@@ -14,7 +14,8 @@ fn out_of_range() -> Tensor<Ferrule, 1> {
 
 #[test]
 fn a_fault_in_the_data_is_an_error_of_the_tensor_that_has_it() {
-    let (bad, good) = (out_of_range(), Tensor::<Ferrule, 1>::from_floats([1.0], CPU) + 1.0);
+    let bad = out_of_range();
+    let good = Tensor::<Ferrule, 1>::from_floats([1.0], CPU) + 1.0;
     assert_eq!(values(good), [2.0]);
     let error = bad.try_into_data().unwrap_err().to_string();
     assert!(error.contains("float_select") && error.contains('7'), "{error}");

@@ -39,8 +39,10 @@ fn train(device: &FerruleDevice) {
         norm: BatchNormConfig::new(8).init(device),
         head: LinearConfig::new(32, 3).init(device),
     };
-    let (x, y) = (noise([6, 2, 6, 6]).to_device(device), noise([6, 3]).to_device(device));
-    let (mut optimizer, mut history) = (AdamConfig::new().init(), Vec::new());
+    let x = noise([6, 2, 6, 6]).to_device(device);
+    let y = noise([6, 3]).to_device(device);
+    let mut optimizer = AdamConfig::new().init();
+    let mut history = Vec::new();
     for _ in 0..60 {
         let loss = (network.forward(Tensor::from_inner(x.clone())) - Tensor::from_inner(y.clone())).square().mean();
         let gradients = GradientsParams::from_grads(loss.backward(), &network);
@@ -51,7 +53,7 @@ fn train(device: &FerruleDevice) {
     assert_eq!(history[59].1, history[3].1, "{history:?}");
 
     let network = network.valid();
-    let results = Vec::from_iter((0..4).map(|_| values(network.forward(x.clone()))));
+    let results: Vec<_> = (0..4).map(|_| values(network.forward(x.clone()))).collect();
     assert!(statistics().packed_runs > 0);
     assert_close(&results[3], &results[0]);
 }
@@ -113,10 +115,12 @@ fn gradients_are_adjoint_to_their_layers() {
 /// Offsets usually start at zero, where interpolation has a kink.
 #[test]
 fn offsets_of_zero_have_the_gradient_of_small_ones() {
-    let (x, weights) = (noise([1, 2, 4, 4]), noise([3, 2, 2, 2]));
+    let x = noise([1, 2, 4, 4]);
+    let weights = noise([3, 2, 2, 2]);
     let gradient = |value: f32| {
         let offsets = Tensor::<Training, 4>::full([1, 8, 3, 3], value, CPU).require_grad();
-        let (x, weights) = (Tensor::from_inner(x.clone()), Tensor::from_inner(weights.clone()));
+        let x = Tensor::from_inner(x.clone());
+        let weights = Tensor::from_inner(weights.clone());
         let options = DeformConvOptions::new([1; 2], [0; 2], [1; 2], 1, 1);
         let total = deform_conv2d(x, offsets.clone(), weights, None, None, options).sum();
         values(offsets.grad(&total.backward()).unwrap())

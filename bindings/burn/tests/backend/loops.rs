@@ -19,7 +19,8 @@ fn check_product(weights: &Matrix) {
 #[test]
 fn work_waits_for_a_read_and_runs_together() {
     let x = Tensor::<Ferrule, 1>::from_floats([1.0, 4.0], CPU);
-    let (roots, total) = (x.clone().sqrt(), (x * 2.0).sum());
+    let roots = x.clone().sqrt();
+    let total = (x * 2.0).sum();
     assert_eq!(statistics().runs, 0);
     assert_eq!((values(roots), values(total)), (vec![1.0, 2.0], vec![10.0]));
     assert_eq!(statistics().runs, 1);
@@ -38,7 +39,9 @@ fn a_changing_scalar_compiles_twice() {
 fn weights_that_stay_are_packed_until_they_change() {
     for round in 1..=2 {
         let weights = noise([17, 5]);
-        (0..40).for_each(|_| check_product(&weights));
+        for _ in 0..40 {
+            check_product(&weights);
+        }
         assert_eq!((statistics().compilations, statistics().packed_runs), (1 + round, 38 * round));
     }
 }
@@ -47,15 +50,20 @@ fn weights_that_stay_are_packed_until_they_change() {
 fn weights_that_keep_changing_are_left_unpacked() {
     for _ in 0..30 {
         let weights = noise([19, 5]);
-        (0..4).for_each(|_| check_product(&weights));
+        for _ in 0..4 {
+            check_product(&weights);
+        }
     }
     assert_eq!(statistics().compilations, 2);
 }
 
 #[test]
 fn an_input_that_comes_back_stays_an_input() {
-    let (weights, x) = (noise([23, 5]), noise([1, 23]));
-    (0..5).for_each(|_| drop(values(x.clone().matmul(weights.clone()))));
+    let weights = noise([23, 5]);
+    let x = noise([1, 23]);
+    for _ in 0..5 {
+        drop(values(x.clone().matmul(weights.clone())));
+    }
     check_product(&weights);
     assert_eq!((statistics().compilations, statistics().packed_runs), (2, 4));
 }

@@ -43,7 +43,8 @@ pub(crate) fn inputs(model: &[u8]) -> Vec<Vec<u8>> {
 
 pub(super) fn mutate(kind: Kind, file: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
     use Kind::*;
-    let (mut root, donor) = (Message::decode(kind, file)?, Message::decode(kind, donor)?);
+    let mut root = Message::decode(kind, file)?;
+    let donor = Message::decode(kind, donor)?;
     match rng.u8(..if kind == Model { 26 } else { 14 }) {
         0..8 => {
             let often = [Attribute, Attribute, Attribute, Attribute, Node, Node, Node, Opset, Tensor, Shape, Dim];
@@ -72,7 +73,8 @@ fn change_one(
     rng: &mut Rng,
     change: impl Fn(&mut Message, &mut Rng) -> Option<()>,
 ) -> Option<()> {
-    let (mut position, mut changed) = (rng.choice(0..root.of_kind(kind).len())? + 1, None);
+    let mut position = rng.choice(0..root.of_kind(kind).len())? + 1;
+    let mut changed = None;
     root.visit(&mut |message| {
         if message.kind == kind && position > 0 {
             position -= 1;
@@ -100,7 +102,7 @@ fn change_field(message: &mut Message, donor: &Message, rng: &mut Rng) -> Option
         (field, _) => {
             let wired = if (kind, *number) == (Kind::Node, NODE_INPUTS) && rng.bool() { NODE_OUTPUTS } else { *number };
             *field =
-                rng.choice(Vec::from_iter(donor.of_kind(kind).into_iter().flat_map(|own| own.all(wired))))?.clone();
+                rng.choice(donor.of_kind(kind).into_iter().flat_map(|own| own.all(wired)).collect::<Vec<_>>())?.clone();
         }
     }
     Some(())
@@ -111,7 +113,8 @@ fn change_attributes(node: &mut Message, rng: &mut Rng) -> Option<()> {
     let new = edges::large(rng);
     node.messages(NODE_ATTRIBUTES).next()?;
     node.visit(&mut |attribute| {
-        let (is_chosen, is_whole) = (attribute.kind == Kind::Attribute && rng.bool(), rng.bool());
+        let is_chosen = attribute.kind == Kind::Attribute && rng.bool();
+        let is_whole = rng.bool();
         for (_, field) in attribute.fields.iter_mut().filter(|(number, _)| ATTRIBUTE_INTEGERS.contains(number)) {
             if is_chosen && (is_whole || rng.bool()) {
                 *field = Field::Integer(new);
@@ -148,7 +151,7 @@ fn change_values(tensor: &mut Message, rng: &mut Rng) -> Option<()> {
 }
 
 fn change_shape(tensor: &mut Message, rng: &mut Rng) -> Option<()> {
-    let mut dims = Vec::from_iter(tensor.integers(TENSOR_DIMS));
+    let mut dims: Vec<_> = tensor.integers(TENSOR_DIMS).collect();
     match (rng.u8(..5), rng.choice(0..dims.len())) {
         (0, Some(axis)) => drop(dims.remove(axis)),
         (1, _) | (_, None) => dims.insert(rng.usize(..=dims.len()), rng.i64(0..3)),
@@ -183,7 +186,7 @@ fn replace_everywhere(model: &mut Message, places: [(Kind, u64); 2], old: i64, n
 }
 
 fn any_integer(model: &Message, kind: Kind, number: u64, rng: &mut Rng) -> Option<i64> {
-    rng.choice(Vec::from_iter(model.of_kind(kind).into_iter().flat_map(|message| message.integers(number))))
+    rng.choice(model.of_kind(kind).into_iter().flat_map(|message| message.integers(number)).collect::<Vec<_>>())
 }
 
 fn resize(model: &mut Message, rng: &mut Rng) -> Option<()> {
@@ -202,7 +205,8 @@ fn hollow_out(model: &mut Message, rng: &mut Rng) -> Option<()> {
 }
 
 fn retype(model: &mut Message, rng: &mut Rng) -> Option<()> {
-    let (old, new) = (any_integer(model, Kind::Tensor, TENSOR_TYPE, rng)?, rng.i64(1..BITS.len() as i64));
+    let old = any_integer(model, Kind::Tensor, TENSOR_TYPE, rng)?;
+    let new = rng.i64(1..BITS.len() as i64);
     replace_everywhere(model, [(Kind::Tensor, TENSOR_TYPE), (Kind::TensorType, ELEMENT_TYPE)], old, new);
     Some(())
 }
@@ -221,10 +225,11 @@ fn free_sizes(model: &mut Message, rng: &mut Rng) -> Option<()> {
 
 /// Makes an input a weight, so that what reads it is folded.
 fn make_constant(model: &mut Message, rng: &mut Rng) -> Option<()> {
-    let tensor = rng.choice(Vec::from_iter(model.messages(INPUTS)))?.clone();
-    let (name, mut graph) = (tensor.strings(TENSOR_NAME).next()?.clone(), model.messages(MODEL_GRAPH).next()?.clone());
+    let tensor = rng.choice(model.messages(INPUTS).collect::<Vec<_>>())?.clone();
+    let name = tensor.strings(TENSOR_NAME).next()?.clone();
+    let mut graph = model.messages(MODEL_GRAPH).next()?.clone();
     let others = graph.messages(GRAPH_INPUTS).filter(|port| port.strings(PORT_NAME).all(|own| *own != name));
-    graph.set(GRAPH_INPUTS, Vec::from_iter(others.cloned().map(Field::Message)));
+    graph.set(GRAPH_INPUTS, others.cloned().map(Field::Message).collect::<Vec<_>>());
     graph.fields.push((GRAPH_WEIGHTS, Field::Message(tensor)));
     model.set(MODEL_GRAPH, [Field::Message(graph)]);
     Some(())
@@ -234,10 +239,10 @@ fn make_constant(model: &mut Message, rng: &mut Rng) -> Option<()> {
 fn append(model: &mut Message, mut donor: Message, rng: &mut Rng) -> Option<()> {
     let mut graph = model.messages(MODEL_GRAPH).next()?.clone();
     let name = |graph: &Message, ports: u64, rng: &mut Rng| {
-        rng.choice(Vec::from_iter(graph.messages(ports).flat_map(|port| port.strings(PORT_NAME)))).cloned()
+        rng.choice(graph.messages(ports).flat_map(|port| port.strings(PORT_NAME)).collect::<Vec<_>>()).cloned()
     };
-    let (output, input) =
-        (name(&graph, GRAPH_OUTPUTS, rng)?, name(donor.messages(MODEL_GRAPH).next()?, GRAPH_INPUTS, rng)?);
+    let output = name(&graph, GRAPH_OUTPUTS, rng)?;
+    let input = name(donor.messages(MODEL_GRAPH).next()?, GRAPH_INPUTS, rng)?;
     let suffix = [rng.alphanumeric() as u8];
     donor.visit(&mut |message| {
         let numbers: &[u64] = match message.kind {
@@ -264,7 +269,7 @@ fn append(model: &mut Message, mut donor: Message, rng: &mut Rng) -> Option<()> 
     graph.fields.extend(donor.messages(MODEL_GRAPH).next()?.fields.iter().filter(is_taken).cloned());
     model.set(MODEL_GRAPH, [Field::Message(graph)]);
     let domains =
-        |model: &Message| Vec::from_iter(model.messages(MODEL_OPSETS).flat_map(|set| set.strings(1)).cloned());
+        |model: &Message| model.messages(MODEL_OPSETS).flat_map(|set| set.strings(1)).cloned().collect::<Vec<_>>();
     let known = domains(model);
     let is_new = |(number, field): &(u64, Field)| match field {
         Field::Message(set) if *number == MODEL_OPSETS => set.strings(1).any(|domain| !known.contains(domain)),

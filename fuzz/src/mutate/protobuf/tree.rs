@@ -105,7 +105,9 @@ impl Message {
                 Field::Message(inner) => (2, None, inner.encode()),
             };
             let head = head.or((wire == 2).then_some(content.len() as u64));
-            [number << 3 | wire].into_iter().chain(head).for_each(|value| encode_varint(value, &mut out));
+            for value in [number << 3 | wire].into_iter().chain(head) {
+                encode_varint(value, &mut out);
+            }
             out.extend(content);
         }
         out

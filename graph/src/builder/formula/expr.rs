@@ -34,7 +34,8 @@ macro_rules! numbers {
     ($($number:ty),*) => {$(
         impl<'f> IntoExpr<'f> for $number {
             fn into_expr(self, other: Expr<'f>) -> Expr<'f> {
-                let (value, dtype) = (Scalar::from(self), other.dtype());
+                let value = Scalar::from(self);
+                let dtype = other.dtype();
                 if !dtype.is_float() && value.cast(dtype).to_f64() != value.to_f64() {
                     other.formula.refuse(format!("{dtype} cannot hold {value}"));
                 }
@@ -99,7 +100,8 @@ impl<'f> Expr<'f> {
         if self.dtype() != DType::Bool {
             self.formula.refuse(format!("a condition must be bool, not {}", self.dtype()));
         }
-        let (test, otherwise) = (then.formula.own(self), then.beside(otherwise, "a selection"));
+        let test = then.formula.own(self);
+        let otherwise = then.beside(otherwise, "a selection");
         then.formula.push(Instr::Select(test, then.reg, otherwise), then.dtype())
     }
 

@@ -82,15 +82,14 @@ impl Builder {
     }
 
     fn trace(&self, shape: Option<Shape<Size>>, write: impl FnOnce(&Formula) -> Expr<'_>) -> Result<Traced<'_>> {
-        let (program, operands, tables, depth, zero_divisors, mistake) = Default::default();
         let f = Formula {
             owner: std::ptr::from_ref(self).addr(),
-            program,
-            operands,
-            tables,
-            depth,
-            zero_divisors,
-            mistake,
+            program: Default::default(),
+            operands: Default::default(),
+            tables: Default::default(),
+            depth: Default::default(),
+            zero_divisors: Default::default(),
+            mistake: Default::default(),
         };
         let result = f.own(write(&f));
         let flags = f.zero_divisors.take().into_iter().map(|reg| Expr { formula: &f, reg });
@@ -100,9 +99,10 @@ impl Builder {
         ensure!(program.counters()[result.index()] == 0, "the counter of a sum is used outside it");
         program.push_output(result);
 
-        let vars = |values: Vec<Value>| Vec::from_iter(values.into_iter().map(|value| Var { builder: self, value }));
+        let vars =
+            |values: Vec<Value>| values.into_iter().map(|value| Var { builder: self, value }).collect::<Vec<_>>();
         let operands = vars(f.operands.take());
-        let shapes = Vec::from_iter(shape.clone().into_iter().chain(operands.iter().map(|operand| operand.shape())));
+        let shapes: Vec<_> = shape.clone().into_iter().chain(operands.iter().map(|operand| operand.shape())).collect();
         let whole = self.broadcast_shapes(&shapes)?;
         let fits = shape.as_ref().is_none_or(|shape| self.simplest_shape(shape) == whole);
         ensure!(fits, "a formula over {} cannot read tensors of {whole}", shapes[0]);
@@ -116,7 +116,7 @@ impl Builder {
     /// The node that computes `result`, with only the inputs that it needs.
     fn formula_node<'g>(&'g self, traced: &Traced<'g>, result: Reg) -> Result<Var<'g>> {
         let (program, operands, tables) = traced.program.pruned(result);
-        let mut inputs = Vec::from_iter(operands.into_iter().map(|operand| traced.operands[operand]));
+        let mut inputs: Vec<_> = operands.into_iter().map(|operand| traced.operands[operand]).collect();
         match program.instr(program.outputs()[0]) {
             Instr::Operand(_) => return inputs[0].broadcast_to(&traced.shape),
             Instr::Const(value) => return self.full(traced.program.dtype(result), &traced.shape, *value),
@@ -170,7 +170,8 @@ impl Formula {
 
     /// Several sums over one counter.
     pub fn sums<'f>(&'f self, count: impl Into<Size>, terms: impl FnOnce(Expr<'f>) -> Vec<Expr<'f>>) -> Vec<Expr<'f>> {
-        let (count, depth) = (count.into(), self.depth.get());
+        let count = count.into();
+        let depth = self.depth.get();
         if depth == DEEPEST_LOOP {
             self.refuse(format!("sums are nested more than {DEEPEST_LOOP} deep"));
         }
@@ -184,7 +185,8 @@ impl Formula {
             }
         }
         let sum = |term: Expr<'f>| {
-            let (dtype, term) = (term.dtype(), self.own(term));
+            let dtype = term.dtype();
+            let term = self.own(term);
             if dtype == DType::Bool || dtype.is_half() {
                 self.refuse(format!("a sum cannot accumulate in {dtype}: cast its terms"));
             }

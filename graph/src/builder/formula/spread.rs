@@ -30,7 +30,8 @@ impl Builder {
     /// The value of `sum`, if it is one that is worth sharing.
     fn in_lanes<'g>(&'g self, traced: &Traced<'g>, sum: Reg) -> Result<Option<Var<'g>>> {
         let Instr::Sum { level, count, term } = traced.program.instr(sum).clone() else { return Ok(None) };
-        let (turns, count) = (traced.program.pruned(sum).0.turns(), count.max(0));
+        let turns = traced.program.pruned(sum).0.turns();
+        let count = count.max(0);
         let to_fill = Size::from(THREADS) / Size::product(&traced.shape).max(1);
         let run = count.div_ceil(to_fill.max(turns.div_ceil(MOST_TURNS)).max(1)).max(1);
         let lanes = count.div_ceil(&run);
@@ -38,7 +39,8 @@ impl Builder {
             return Ok(None);
         }
 
-        let (mut program, dtype) = (traced.program.clone(), traced.program.dtype(sum));
+        let mut program = traced.program.clone();
+        let dtype = traced.program.dtype(sum);
         let [lane, length, turn, last] = [
             Instr::Index(traced.shape.rank()),
             Instr::Size(run.clone()),
@@ -65,7 +67,8 @@ impl Builder {
 
 /// Adds a copy of `term` in which `value` stands for the counter of `level`.
 fn with_counter(program: &mut Program, term: Reg, level: usize, value: Reg) -> Reg {
-    let (counters, mut copies) = (program.counters(), Vec::new());
+    let counters = program.counters();
+    let mut copies = Vec::new();
     for reg in program.regs().take(term.index() + 1) {
         copies.push(match program.instr(reg) {
             _ if counters[reg.index()] & 1 << level == 0 => reg,

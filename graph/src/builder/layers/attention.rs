@@ -16,7 +16,8 @@ impl Var<'_> {
 
     /// The product of each head's matrices, where each head of `other` serves a run of these and is not repeated.
     pub fn matmul_by_heads(self, other: Self) -> Result<Self> {
-        let (a, b) = (self.shape(), other.shape());
+        let a = self.shape();
+        let b = other.shape();
         ensure!(a.rank() == 4 && b.rank() == 4, "attention needs 4 axes, not {} and {}", self.shown(), other.shown());
         if a[1] == b[1] {
             return self.matmul(other);
@@ -29,7 +30,8 @@ impl Var<'_> {
 
     /// Turns `[batch, positions, heads·features]` into `[batch, heads, positions, features]`.
     pub fn split_heads(self, heads: impl Into<Size>) -> Result<Self> {
-        let (heads, shape) = (heads.into(), self.shape());
+        let heads = heads.into();
+        let shape = self.shape();
         ensure!(shape.rank() == 3, "{} is not a batch, positions and features", self.shown());
         self.reshape(shape![shape[0], shape[1], heads, &shape[2] / &heads])?.transpose(1, 2)
     }
@@ -42,7 +44,8 @@ impl Var<'_> {
     /// Rotates pairs of the first features by angles whose cosines and sines lie along the last axes of `cos` and
     /// `sin`. A pair is two neighbours if `interleaved`, and else one from each half. Later features stay.
     pub fn rotary(self, cos: Self, sin: Self, interleaved: bool) -> Result<Self> {
-        let (rotating, axis) = (cos.size(-1)? * 2, pair_axis(interleaved));
+        let rotating = cos.size(-1)? * 2;
+        let axis = pair_axis(interleaved);
         let pairs = self.slice(-1, 0, &rotating, 1)?.in_pairs(interleaved)?;
         let rotated = pairs.rotated(cos.unsqueeze(axis)?, sin.unsqueeze(axis)?, interleaved)?;
         let rotated =
@@ -52,7 +55,8 @@ impl Var<'_> {
 
     /// Splits the last axis in two, of which one tells the members of a pair apart.
     pub(crate) fn in_pairs(self, interleaved: bool) -> Result<Self> {
-        let (pairs, two) = (self.size(-1)? / 2, Size::from(2));
+        let pairs = self.size(-1)? / 2;
+        let two = Size::from(2);
         self.reshape(
             [&self.shape()[..self.rank() - 1], &if interleaved { [pairs, two] } else { [two, pairs] }].concat(),
         )

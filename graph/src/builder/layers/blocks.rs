@@ -28,7 +28,8 @@ impl Var<'_> {
     /// The inverse of [`depth_to_space`](Self::depth_to_space).
     pub fn space_to_depth(self, block: usize, order: BlockOrder) -> Result<Self> {
         let [batch, channels, height, width] = self.picture()?;
-        let (rows, columns) = (height / block, width / block);
+        let rows = height / block;
+        let columns = width / block;
         let axes = match order {
             BlockOrder::ChannelsFirst => [0, 1, 3, 5, 2, 4],
             BlockOrder::BlocksFirst => [0, 3, 5, 1, 2, 4],

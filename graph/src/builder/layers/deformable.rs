@@ -8,12 +8,15 @@ impl Var<'_> {
     /// by its offset and scaled by its mask. `offsets` is `[batch, groups · taps · spatial axes, windows…]`, and `mask`
     /// is `[batch, groups · taps, windows…]`; the channels of a group share them.
     pub fn deformed_taps(self, offsets: Self, mask: Option<Self>, windows: &[Window], groups: usize) -> Result<Self> {
-        let (rank, shape) = (windows.len(), self.shape());
+        let rank = windows.len();
+        let shape = self.shape();
         let fits = rank > 0 && groups > 0 && self.rank() == rank + 2;
         ensure!(fits, "{} is not a batch, {groups} groups of channels and {rank} spatial axes", self.shown());
         let kernel: Vec<Size> = windows.iter().map(|window| window.size.into()).collect();
         let outputs: Vec<Size> = windows.iter().zip(&shape[2..]).map(|(window, size)| window.outputs(size)).collect();
-        let (entries, taps, area) = (&shape[0] * groups, Size::product(&kernel), Size::product(&outputs));
+        let entries = &shape[0] * groups;
+        let taps = Size::product(&kernel);
+        let area = Size::product(&outputs);
 
         let offsets = offsets.reshape([std::slice::from_ref(&entries), &kernel, &[rank.into()], &outputs].concat())?;
         let coordinate = |(i, window): (usize, &Window)| {
@@ -32,7 +35,8 @@ impl Var<'_> {
     /// Finishes a convolution from its taps, `[batch, channels, taps, windows…]`, with the weights of
     /// [`conv`](Self::conv).
     pub fn conv_taps(self, weights: Self, groups: usize) -> Result<Self> {
-        let (shape, kernel) = (self.shape(), weights.shape());
+        let shape = self.shape();
+        let kernel = weights.shape();
         let fits = groups > 0 && self.rank() > 3 && self.rank() == weights.rank() + 1;
         ensure!(fits, "cannot convolve the taps {} with weights {} in {groups} groups", self.shown(), weights.shown());
         let inner = Size::product(&kernel[1..]);

@@ -76,10 +76,12 @@ impl<'g> Term<'g> {
     /// The term in which no label repeats.
     fn diagonals(self) -> Result<Self> {
         let Some(second) = (0..self.labels.len()).find(|&i| self.axis(self.labels[i]) < i) else { return Ok(self) };
-        let (first, shape) = (self.axis(self.labels[second]), self.var.shape());
+        let first = self.axis(self.labels[second]);
+        let shape = self.var.shape();
         ensure!(self.var.builder.assume_equal(&shape[first], &shape[second]), "{} is not square", self.var.shown());
         let others: Vec<usize> = (0..shape.rank()).filter(|&axis| axis != first && axis != second).collect();
-        let (size, last) = (&shape[first], self.var.permute(&[&others[..], &[first, second]].concat())?);
+        let size = &shape[first];
+        let last = self.var.permute(&[&others[..], &[first, second]].concat())?;
         let flat = last.reshape(others.iter().map(|&axis| shape[axis].clone()).chain([size * size]))?;
         let var = flat.gather(-1, (self.var.builder.iota(size)? * (size + 1))?)?;
         Self { var, labels: others.iter().chain([&first]).map(|&axis| self.labels[axis]).collect() }.diagonals()
@@ -102,12 +104,14 @@ impl<'g> Term<'g> {
         let g = a.var.builder;
         let inner_sizes = g.broadcast_shapes(&[a.sizes(&inner).into(), b.sizes(&inner).into()])?;
         let matrices = |term: &Self, outer: &[Label]| {
-            let (batch_sizes, outer_sizes) = (term.sizes(&batch), term.sizes(outer));
+            let batch_sizes = term.sizes(&batch);
+            let outer_sizes = term.sizes(outer);
             let var = term.arranged(&[&batch, outer, &inner].concat())?;
             let flat = [&batch_sizes[..], &[Size::product(&outer_sizes), Size::product(&inner_sizes)]].concat();
             var.broadcast_to([&batch_sizes, &outer_sizes, &inner_sizes[..]].concat())?.reshape(flat)
         };
-        let (left, right) = (matrices(&a, &rows)?, matrices(&b, &columns)?.transpose(-1, -2)?);
+        let left = matrices(&a, &rows)?;
+        let right = matrices(&b, &columns)?.transpose(-1, -2)?;
         let product = if inner.is_empty() { left * right } else { left.matmul(right) }?;
         let shape = [&product.shape()[..batch.len()], &a.sizes(&rows), &b.sizes(&columns)].concat();
         Ok(Self { var: product.reshape(shape)?, labels: [batch, rows, columns].concat() })

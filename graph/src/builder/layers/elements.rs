@@ -41,16 +41,20 @@ impl Var<'_> {
     }
 
     fn scatter_rows(self, axes: usize, positions: Self, updates: Self, combine: Option<BinaryOp>) -> Result<Self> {
-        let (g, needed) = (self.builder, [&positions.shape(), &self.shape()[axes..]].concat());
+        let g = self.builder;
+        let needed = [&positions.shape(), &self.shape()[axes..]].concat();
         let fits =
             needed.len() == updates.rank() && needed.iter().zip(updates.shape()).all(|(a, b)| g.assume_equal(a, b));
         ensure!(fits, "a scatter's updates must have the shape {}, not {}", g.shown(&needed), updates.shown());
-        let (rank, rows) = (positions.rank(), self.flattened(axes)?);
+        let rank = positions.rank();
+        let rows = self.flattened(axes)?;
         rows.scatter(0, positions.flattened(rank)?, updates.flattened(rank)?, combine)?.reshape(self.shape())
     }
 
     fn element_positions(self, axis: i64, indices: Self) -> Result<Self> {
-        let (g, axis, shape) = (self.builder, self.axis(axis)?, self.shape());
+        let g = self.builder;
+        let axis = self.axis(axis)?;
+        let shape = self.shape();
         let is_inside = |(i, size): (usize, &Size)| i == axis || g.assume_at_most(size, &shape[i]);
         let fits = indices.rank() == self.rank() && indices.shape().iter().enumerate().all(is_inside);
         ensure!(fits, "indices {} do not fit {} beside axis {axis}", indices.shown(), self.shown());
@@ -60,7 +64,8 @@ impl Var<'_> {
 
     /// The number of axes that are indexed, and the positions among them.
     fn slice_positions(self, indices: Self, batch_axes: usize) -> Result<(usize, Self)> {
-        let (g, shape) = (self.builder, self.shape());
+        let g = self.builder;
+        let shape = self.shape();
         let axes = batch_axes.saturating_add(g.fix_size(&indices.size(-1)?)? as usize);
         let fits = batch_axes < indices.rank()
             && axes <= self.rank()

@@ -51,8 +51,10 @@ impl Fourier {
     }
 
     fn apply<'g>(self, g: &'g Builder, x: Var<'g>) -> Result<Var<'g>> {
-        let (half, is_real) = (self.len / 2 + 1, self.inverse && self.onesided);
-        let (points, parts) = (g.fix_size(&x.size(-2)?)? as usize, g.fix_size(&x.size(-1)?)? as usize);
+        let half = self.len / 2 + 1;
+        let is_real = self.inverse && self.onesided;
+        let points = g.fix_size(&x.size(-2)?)? as usize;
+        let parts = g.fix_size(&x.size(-1)?)? as usize;
         ensure!(parts == 1 || parts == 2, "the last axis of {} is not a real or complex number", x.shape());
         let points = points.min(if is_real { half } else { self.len });
         if self.len > DIRECT {
@@ -70,7 +72,8 @@ impl Fourier {
         let results = [if self.onesided && !self.inverse { half } else { self.len }, if is_real { 1 } else { 2 }];
         let columns = results[0] * results[1];
         let entry = |i: usize| {
-            let (row, column) = (i / columns, i % columns);
+            let row = i / columns;
+            let column = i % columns;
             self.factor([row / parts, row % parts], [column / results[1], column % results[1]])
         };
         let table = g.constant(Tensor::from_fn(x.dtype(), [points * parts, columns], entry)?);
@@ -81,8 +84,10 @@ impl Fourier {
 
     /// Cooley and Tukey's way: the points as a matrix of `rows`, transformed down, turned, and transformed across.
     fn in_two_stages<'g>(self, g: &'g Builder, mut x: Var<'g>, rows: usize) -> Result<Var<'g>> {
-        let (columns, outer) = (self.len / rows, x.shape()[..x.rank() - 2].to_vec());
-        let (points, parts) = (x.size(-2)?, x.size(-1)?);
+        let columns = self.len / rows;
+        let outer = x.shape()[..x.rank() - 2].to_vec();
+        let points = x.size(-2)?;
+        let parts = x.size(-1)?;
         if self.inverse && self.onesided {
             let index = g.iota(&points)?.unsqueeze(1)?;
             x = index.equal(0)?.or((index * 2)?.equal(self.len as i64))?.select(x, x * 2)?;
@@ -97,7 +102,10 @@ impl Fourier {
             let entry = |i: usize| self.wave([i / rows, 0], [i % rows, to]);
             Result::<_>::Ok(g.constant(Tensor::from_fn(x.dtype(), [columns, rows, 1], entry)?))
         };
-        let (cos, sin, real, imaginary) = (turn(0)?, turn(1)?, down.slice(3, 0, 1, 1)?, down.slice(3, 1, 1, 1)?);
+        let cos = turn(0)?;
+        let sin = turn(1)?;
+        let real = down.slice(3, 0, 1, 1)?;
+        let imaginary = down.slice(3, 1, 1, 1)?;
         let turned = g.concat(&[((real * cos)? - imaginary * sin)?, ((real * sin)? + imaginary * cos)?], 3)?;
         let all = stage(columns, turned)?.transpose(1, 2)?.reshape([&outer[..], &shape![self.len, 2]].concat())?;
         match (self.onesided, self.inverse) {

@@ -69,7 +69,8 @@ impl Var<'_> {
     /// The inverse hyperbolic sine.
     pub fn asinh(self) -> Result<Self> {
         self.in_full_precision(|x| {
-            let (size, square) = (x.abs()?, (x * x)?);
+            let size = x.abs()?;
+            let square = (x * x)?;
             let moderate = (size + square / ((square + 1)?.sqrt()? + 1))?.log1p();
             size.greater(LARGE)?.select((size.log()? + LN_2)?, moderate)? * x.sign()
         })

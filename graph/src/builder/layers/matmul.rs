@@ -24,7 +24,8 @@ impl Var<'_> {
         let a = if self.rank() == 1 { self.unsqueeze(0)? } else { self };
         let b = if other.rank() == 1 { other.unsqueeze(1)? } else { other };
 
-        let (left, right) = (a.size(-1)?, b.size(-2)?);
+        let left = a.size(-1)?;
+        let right = b.size(-2)?;
         if !g.assume_equal(&left, &right) {
             return Err(refuse(format!("{} ≠ {}", g.shown_size(&left), g.shown_size(&right))));
         }

@@ -15,7 +15,8 @@ impl Var<'_> {
             windows.len()
         );
         let wide = if self.dtype().is_half() { DType::F32 } else { self.dtype() };
-        let (g, sums) = (self.builder, self.cast(wide)?.pool(PoolOp::Sum, windows)?);
+        let g = self.builder;
+        let sums = self.cast(wide)?.pool(PoolOp::Sum, windows)?;
         let mut count = g.size(1)?;
         for (axis, (window, (before, after))) in (2..).zip(windows.iter().zip(counted)) {
             if window.before == *before && window.after == *after {
@@ -37,7 +38,8 @@ impl Var<'_> {
     /// does, or the first of equal ones. Labels are signed integers from 0 up, and broadcast over batch and channels.
     pub fn at_greatest(self, labels: Self, windows: &[Window]) -> Result<Self> {
         let greatest = self.pool(PoolOp::Max, windows)?.unsqueeze(2)?;
-        let (taps, labels) = (self.unfold(windows, Scalar::lowest(self.dtype()))?, labels.unfold(windows, -1)?);
+        let taps = self.unfold(windows, Scalar::lowest(self.dtype()))?;
+        let labels = labels.unfold(windows, -1)?;
         let is_greatest = taps.equal(greatest)?.or(!taps.equal(taps)?)?.and(labels.greater_or_equal(0))?;
         let first = is_greatest.cast(DType::I32)?.reduce(ReduceOp::ArgMax, &[2])?;
         labels.broadcast_to(taps.shape())?.gather_elements(2, first)?.squeeze(&[2])

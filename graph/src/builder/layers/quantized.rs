@@ -37,12 +37,14 @@ impl<'g> Var<'g> {
     /// Multiplies by the transpose of weights that stay packed; see [`Op::PackedMatMul`] for the operands.
     /// The last block may reach beyond this tensor's last axis.
     pub fn matmul_packed(self, codes: Self, bits: usize, scales: Self, zeros: Option<Self>) -> Result<Self> {
-        let (g, dtype) = (self.builder, self.dtype());
+        let g = self.builder;
+        let dtype = self.dtype();
         self.check_is_float("a product with packed weights")?;
         ensure!([2, 4, 8].contains(&bits), "packed weights have 2, 4 or 8 bits, not {bits}");
         let fits = codes.dtype() == DType::U8 && codes.rank() == 3;
         ensure!(fits, "packed weights must be u8 [outputs, blocks, bytes], not {} {}", codes.dtype(), codes.shown());
-        let (outputs, blocks) = (codes.size(0)?, codes.size(1)?);
+        let outputs = codes.size(0)?;
+        let blocks = codes.size(1)?;
         let block = g.fix_size(&codes.size(2)?)? as usize * (8 / bits);
         let spare = &blocks * block - self.size(-1)?;
         let fits = g.assume_at_most(0, &spare) && g.assume_at_most(&spare + 1, block);
@@ -69,7 +71,8 @@ impl<'g> Var<'g> {
 }
 
 fn check_i16(a: Var<'_>, b: Var<'_>) -> Result<()> {
-    let (a, b) = (a.dtype(), b.dtype());
+    let a = a.dtype();
+    let b = b.dtype();
     ensure!(a == DType::I16 && b == DType::I16, "an integer product needs i16, not {a} and {b}");
     Ok(())
 }

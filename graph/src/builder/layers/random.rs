@@ -22,7 +22,8 @@ impl Var<'_> {
     pub fn uniform(self, shape: &[Size], first: Option<Self>) -> Result<Self> {
         let is_word = |x: Self| x.dtype() == DType::U32 && x.rank() == 0;
         ensure!(is_word(self) && first.is_none_or(is_word), "a seed and a position must be u32 with no axes");
-        let (g, key) = (self.builder, (self + 0x9e37_79b9_i64)?.scrambled()?);
+        let g = self.builder;
+        let key = (self + 0x9e37_79b9_i64)?.scrambled()?;
         let start = first.map_or(Ok(key), |first| first + key)?;
         // A row's start plus a column, so that all the work on elements fuses with what reads them.
         let positions = match shape {

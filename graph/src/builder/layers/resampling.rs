@@ -75,7 +75,9 @@ impl Resampling {
 
     /// How often each element is repeated, if that is all that rounding these places down does.
     fn repeats(&self, size: &Size) -> Option<i64> {
-        let (step, offset, divisor) = (self.step.known()?, self.offset.known()?, self.divisor.known()?);
+        let step = self.step.known()?;
+        let offset = self.offset.known()?;
+        let divisor = self.divisor.known()?;
         let times = divisor.checked_div(step).filter(|times| times * step == divisor)?;
         ((0..step).contains(&offset) && self.len == size * times).then_some(times)
     }
@@ -122,8 +124,10 @@ impl<'g> Var<'g> {
 
     /// Each element `times` over along `axis`: `a a b b`.
     pub fn repeat_each(self, axis: i64, times: impl Into<Size>) -> Result<Self> {
-        let (axis, times) = (self.axis(axis)?, times.into());
-        let (mut spread, mut merged) = (self.shape().to_vec(), self.shape());
+        let axis = self.axis(axis)?;
+        let times = times.into();
+        let mut spread = self.shape().to_vec();
+        let mut merged = self.shape();
         merged[axis] = &merged[axis] * &times;
         spread.insert(axis + 1, times);
         self.unsqueeze(axis as i64 + 1)?.broadcast_to(spread)?.reshape(merged)
@@ -137,7 +141,8 @@ impl<'g> Var<'g> {
         places: &Resampling,
         interpolation: Interpolation,
     ) -> Result<Self> {
-        let (g, size) = (self.builder, self.size(axis)?);
+        let g = self.builder;
+        let size = self.size(axis)?;
         let (wide, narrow) = places.widening.clone().map_or((Size::ONE, Size::ONE), |(a, b)| (a.max(&b), b));
         let radius = (&wide * interpolation.radius()).div_ceil(&narrow);
         let offsets = (g.iota(&radius * 2)? - (&radius - 1))?.unsqueeze(1)?;
@@ -179,7 +184,8 @@ impl<'g> Var<'g> {
     ) -> Result<Self> {
         ensure!(self.rank() == coordinates.len() + 2, "{} coordinates do not fit {}", coordinates.len(), self.shown());
         ensure!(coordinates.len() <= 5, "cannot interpolate along {} axes", coordinates.len());
-        let (g, shape) = (self.builder, self.shape());
+        let g = self.builder;
+        let shape = self.shape();
         let channels_last = self.permute(&[0].into_iter().chain(2..self.rank()).chain([1]).collect::<Vec<_>>())?;
         let rows = channels_last.reshape([&shape[0] * Size::product(&shape[2..]), shape[1].clone()])?;
 
@@ -201,7 +207,8 @@ impl<'g> Var<'g> {
     /// The elements around each of these coordinates.
     fn taps(self, size: &Size, interpolation: Interpolation, border: Option<Border>) -> Result<Vec<Tap<'g>>> {
         const FAR: f64 = 1e15;
-        let (before, is_single) = (self.floor()?, interpolation == Interpolation::Floor);
+        let before = self.floor()?;
+        let is_single = interpolation == Interpolation::Floor;
         let fraction = (self - before)?;
         let tap = |offset: i64| {
             let index = (before.clamp(-FAR, FAR)?.cast(DType::I64)? + offset)?;

@@ -27,7 +27,9 @@ fn a_transposed_convolution_is_the_adjoint() {
     for (size, stride, dilation, pad) in [(2, 2, 1, 0), (3, 2, 1, 1), (3, 1, 2, 2), (1, 3, 1, 0), (4, 3, 2, 1)] {
         let window = Window::new(size).strided(stride).dilated(dilation).padded(pad, 0);
         let len = 4 * stride + (size - 1) * dilation + 1 - pad as usize;
-        let (x, y, weights) = (numbers(&[1, 4, len]), numbers(&[1, 6, 5]), numbers(&[6, 2, size]));
+        let x = numbers(&[1, 4, len]);
+        let y = numbers(&[1, 6, 5]);
+        let weights = numbers(&[6, 2, size]);
         let windows = [window];
         let forward = apply(&x, |x| x.conv(x.builder().constant(weights.clone()), &windows, 2));
         let backward = apply(&y, |y| y.conv_transpose(y.builder().constant(weights.clone()), &windows, 2));

@@ -35,14 +35,15 @@ impl Phases {
         limits::check_table(&[size].into())?;
         let common = greatest_common_divisor(stride, dilation);
         let tap_step = stride / common;
-        let mut first_taps = Vec::from_iter(0..size.min(tap_step));
+        let mut first_taps: Vec<_> = (0..size.min(tap_step)).collect();
         first_taps.sort_by_key(|tap| tap * dilation % stride);
 
         let empty = |phases| Run { phases, taps: 0, first_tap: 0, delay: 0 };
         let mut runs: Vec<Run> = Vec::new();
         let mut next_phase = 0;
         for first_tap in first_taps {
-            let (delay, phase) = (first_tap * dilation / stride, first_tap * dilation % stride);
+            let delay = first_tap * dilation / stride;
+            let phase = first_tap * dilation % stride;
             let taps = (size - first_tap).div_ceil(tap_step);
             if phase > next_phase {
                 runs.push(empty(phase - next_phase));
@@ -75,7 +76,7 @@ impl Phases {
             return weights.reshape(shape)?.flip(axis as i64);
         }
         let tap = |i: usize| (run.first_tap + (run.taps - 1 - i / run.phases) * self.tap_step + i % run.phases) as i64;
-        let taps = Tensor::new([run.taps, run.phases], Vec::from_iter((0..run.taps * run.phases).map(tap)))?;
+        let taps = Tensor::new([run.taps, run.phases], (0..run.taps * run.phases).map(tap).collect::<Vec<_>>())?;
         weights.gather(axis as i64, weights.builder.constant(taps))
     }
 }
@@ -103,18 +104,21 @@ impl<'g> Layer<'g> {
 
     /// Those of one run of each axis.
     fn convolve(&self, runs: &[Run]) -> Result<Var<'g>> {
-        let (batch, filters, rank) = (self.input.size(0)?, self.weights.size(1)?, runs.len());
-        let phases = Vec::from_iter(runs.iter().map(|run| Size::from(run.phases)));
-        let positions = Vec::from_iter(self.input.shape()[2..].iter().zip(&self.axes).map(|(n, axis)| n + axis.growth));
+        let batch = self.input.size(0)?;
+        let filters = self.weights.size(1)?;
+        let rank = runs.len();
+        let phases: Vec<_> = runs.iter().map(|run| Size::from(run.phases)).collect();
+        let positions: Vec<_> =
+            self.input.shape()[2..].iter().zip(&self.axes).map(|(n, axis)| n + axis.growth).collect();
         let shape = [&[batch, self.groups.into()], &phases[..], &[filters], &positions].concat();
         let sums = if runs.iter().any(|run| run.taps == 0) {
             self.input.builder.full(self.input.dtype(), shape, 0)?
         } else {
-            let windows = Vec::from_iter(self.axes.iter().zip(runs).map(|(axis, &run)| axis.window(run)));
+            let windows: Vec<_> = self.axes.iter().zip(runs).map(|(axis, &run)| axis.window(run)).collect();
             self.input.conv(self.filters(runs)?, &windows, self.groups)?.reshape(shape)?
         };
         let pairs = (2..2 + rank).flat_map(|axis| [axis + rank + 1, axis]);
-        sums.permute(&Vec::from_iter([0, 1, 2 + rank].into_iter().chain(pairs)))
+        sums.permute(&[0, 1, 2 + rank].into_iter().chain(pairs).collect::<Vec<_>>())
     }
 
     /// The weights as `[groups · phases · filters, channels / groups, taps…]`. With the filters innermost, the shuffle
@@ -149,13 +153,14 @@ impl Var<'_> {
 
         let axes = windows.iter().map(Phases::of).collect::<Result<_>>()?;
         let phases = Layer { input: self, weights, groups, axes }.results(&[])?;
-        let merged = Vec::from_iter(phases.shape()[1..].chunks(2).map(Size::product));
+        let merged: Vec<_> = phases.shape()[1..].chunks(2).map(Size::product).collect();
         let mut result = phases.reshape([&[self.size(0)?], &merged[..]].concat())?;
 
         let mut padding = vec![(Size::ZERO, Size::ZERO); self.rank()];
         for (axis, window) in (2..).zip(windows) {
             let end = (self.size(axis)? - 1) * window.stride + window.extent() - &window.after;
-            let (start, stop) = (window.before.max(0), end.min(result.size(axis)?));
+            let start = window.before.max(0);
+            let stop = end.min(result.size(axis)?);
             padding[axis as usize] = (&start - &window.before, end - &stop);
             result = result.slice(axis, &start, stop - &start, 1)?;
         }

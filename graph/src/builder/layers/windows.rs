@@ -11,8 +11,10 @@ impl Var<'_> {
     }
 
     pub(super) fn conv_giving(self, weights: Self, windows: &[Window], groups: usize, result: DType) -> Result<Self> {
-        let (g, dtype) = (self.builder, self.dtype());
-        let (x, w) = (self.shown(), weights.shown());
+        let g = self.builder;
+        let dtype = self.dtype();
+        let x = self.shown();
+        let w = weights.shown();
         ensure!(dtype == weights.dtype() && dtype != DType::Bool, "cannot convolve {dtype} with {}", weights.dtype());
         ensure!(x.rank() == w.rank(), "cannot convolve {x} with weights {w}: their ranks differ");
         let spatial = self.window_outputs(windows)?;

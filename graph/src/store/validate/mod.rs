@@ -40,10 +40,13 @@ fn has_value(node: Node<'_>) -> bool {
 }
 
 fn check(graph: &Graph, node: Node<'_>, facts: &mut Facts) -> Result<()> {
-    let (op, shape) = (node.op(), node.shape());
+    let op = node.op();
+    let shape = node.shape();
     ensure!(matches!(op, Op::Result { .. }) || node.inputs().all(has_value), "an input has no value");
     limits::check_shape(shape)?;
-    shape.iter().try_for_each(|size| facts.at_most(0, size))?;
+    for size in shape.iter() {
+        facts.at_most(0, size)?;
+    }
     if let Some(dtype) = node.dtypes().find(|dtype| dtype.is_storage()) {
         ensure!(matches!(op, Op::Input | Op::Constant(_)) || op.takes_storage_types(), "it cannot take {dtype}");
     }

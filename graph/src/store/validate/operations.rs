@@ -9,7 +9,7 @@ pub(super) fn check(node: Node<'_>, facts: &mut Facts) -> Result<()> {
     let dtype = match node.op() {
         Op::Constant(tensor) => {
             let [] = inputs(node)?;
-            facts.same_shape(&Vec::from_iter(tensor.shape().iter().map(Size::from)), node.shape())?;
+            facts.same_shape(&tensor.shape().iter().map(Size::from).collect::<Vec<_>>(), node.shape())?;
             tensor.dtype()
         }
         Op::Map(program) => map(node, program, facts)?,
@@ -38,7 +38,7 @@ pub(super) fn check(node: Node<'_>, facts: &mut Facts) -> Result<()> {
         Op::Attention { scores, .. } => attention(node, scores, facts)?,
         Op::Formula { program, tables } => formula(node, program, *tables, facts)?,
         Op::Custom(operator) => {
-            let ty = operator.result(&Vec::from_iter(node.inputs().map(|input| input.ty().clone())))?;
+            let ty = operator.result(&node.inputs().map(|input| input.ty().clone()).collect::<Vec<_>>())?;
             facts.same_shape(&ty.shape, node.shape()).map(|()| ty.dtype)?
         }
         Op::Input | Op::Measure(_) | Op::Control(_) | Op::Result { .. } => node.dtype(),
@@ -50,7 +50,9 @@ pub(super) fn check(node: Node<'_>, facts: &mut Facts) -> Result<()> {
 // Each of the following checks the operands and the result's shape, and gives the type that the result must have.
 
 fn map(node: Node<'_>, program: &Program, facts: &mut Facts) -> Result<DType> {
-    node.inputs().try_for_each(|input| facts.broadcasts(input.shape(), node.shape()))?;
+    for input in node.inputs() {
+        facts.broadcasts(input.shape(), node.shape())?;
+    }
     let operands: Vec<DType> = node.inputs().map(Node::dtype).collect();
     let dtype = steps(program, &operands, None, None, node.shape().rank())?;
     if node.dtypes().any(DType::is_storage) {
@@ -63,8 +65,11 @@ fn map(node: Node<'_>, program: &Program, facts: &mut Facts) -> Result<DType> {
 
 fn formula(node: Node<'_>, program: &Program, tables: usize, facts: &mut Facts) -> Result<DType> {
     ensure!(tables <= node.inputs().len(), "it lacks some of its {tables} tables");
-    let (first, dtypes) = (node.inputs().len() - tables, Vec::from_iter(node.inputs().map(Node::dtype)));
-    node.inputs().take(first).try_for_each(|operand| facts.broadcasts(operand.shape(), node.shape()))?;
+    let first = node.inputs().len() - tables;
+    let dtypes: Vec<_> = node.inputs().map(Node::dtype).collect();
+    for operand in node.inputs().take(first) {
+        facts.broadcasts(operand.shape(), node.shape())?;
+    }
     for table in node.inputs().skip(first) {
         ensure!(table.shape().rank() == 1, "a table must be a vector, not {}", table.shape());
         facts.at_most(1, &table.shape()[0])?;
@@ -130,7 +135,9 @@ fn attention(node: Node<'_>, scores: &Program, facts: &mut Facts) -> Result<DTyp
     facts.same_shape(v, &[batch, &shape![shared, keys, width]].concat())?;
     facts.same_shape(node.shape(), &[batch, &shape![heads, queries, width]].concat())?;
     let all = [batch, &shape![heads, queries, keys]].concat();
-    node.inputs().skip(3).try_for_each(|operand| facts.broadcasts(operand.shape(), &all))?;
+    for operand in node.inputs().skip(3) {
+        facts.broadcasts(operand.shape(), &all)?;
+    }
     let operands: Vec<DType> = node.inputs().skip(3).map(Node::dtype).collect();
     ensure!(steps(scores, &operands, None, Some(DType::F32), 0)? == DType::F32, "its scores must be f32");
     Ok(DType::F32)
@@ -138,14 +145,15 @@ fn attention(node: Node<'_>, scores: &Program, facts: &mut Facts) -> Result<DTyp
 
 fn view(node: Node<'_>, view: &View, facts: &mut Facts) -> Result<DType> {
     let [input] = inputs(node)?;
-    let (from, to) = (input.shape(), node.shape());
+    let from = input.shape();
+    let to = node.shape();
     match view {
         View::Reshape => facts.equal(Size::product(from), Size::product(to))?,
         View::Broadcast => facts.broadcasts(from, to)?,
         View::Permute(order) => {
             let is_permutation = order.len() == from.rank() && (0..order.len()).all(|axis| order.contains(&axis));
             ensure!(is_permutation, "{order:?} is no order of the axes of {from}");
-            facts.same_shape(&Vec::from_iter(order.iter().map(|&axis| from[axis].clone())), to)?;
+            facts.same_shape(&order.iter().map(|&axis| from[axis].clone()).collect::<Vec<_>>(), to)?;
         }
         View::Slice { axis, start, step } => {
             let len = size_of(node, *axis)?;
@@ -176,7 +184,8 @@ fn pad(node: Node<'_>, before: &[Size], facts: &mut Facts) -> Result<DType> {
 
 fn concat(node: Node<'_>, axis: usize, facts: &mut Facts) -> Result<DType> {
     ensure!(node.inputs().len() > 0, "it has nothing to join");
-    let (whole, mut sum) = (size_of(node, axis)?, Size::ZERO);
+    let whole = size_of(node, axis)?;
+    let mut sum = Size::ZERO;
     for part in node.inputs() {
         ensure!(part.dtype() == node.dtype(), "it cannot join {}", part.dtype());
         facts.same_shape(&replaced(part, axis, std::slice::from_ref(whole))?, node.shape())?;
@@ -190,7 +199,9 @@ fn reduce(node: Node<'_>, op: ReduceOp, axes: &[usize], facts: &mut Facts) -> Re
     let mut shape = input.shape().clone();
     let are_axes = axes.is_sorted_by(|a, b| a < b) && axes.last().is_some_and(|&last| last < shape.rank());
     ensure!(are_axes, "{axes:?} are not ascending axes of {shape}");
-    axes.iter().for_each(|&axis| shape[axis] = Size::ONE);
+    for &axis in axes.iter() {
+        shape[axis] = Size::ONE;
+    }
     facts.same_shape(&shape, node.shape())?;
     match op {
         ReduceOp::Sum | ReduceOp::Product => folded(BinaryOp::Add, input.dtype()),
@@ -231,7 +242,8 @@ fn matmul(node: Node<'_>, facts: &mut Facts) -> Result<DType> {
 
 fn conv(node: Node<'_>, windows: &[Window], groups: usize, facts: &mut Facts) -> Result<DType> {
     let [x, weights] = inputs(node)?;
-    let (spatial, filters) = (window_outputs(x, windows, facts)?, size_of(weights, 0)?);
+    let spatial = window_outputs(x, windows, facts)?;
+    let filters = size_of(weights, 0)?;
     ensure!((1..1 << 31).contains(&groups), "it cannot have {groups} groups");
     let taps: Vec<Size> = windows.iter().map(|window| window.size.into()).collect();
     facts.equal(size_of(weights, 1)? * groups, &x.shape()[1])?;
@@ -245,8 +257,11 @@ fn packed_matmul(node: Node<'_>, bits: usize, block: usize, facts: &mut Facts) -
     ensure!(matches!(node.inputs().len(), 3 | 4), "it needs 3 or 4 inputs");
     let is_sound = [2, 4, 8].contains(&bits) && (1..1 << 31).contains(&block) && (block * bits).is_multiple_of(8);
     ensure!(is_sound, "it cannot have blocks of {block} codes of {bits} bits");
-    let (x, codes) = (node.input(0), node.input(1));
-    let (outputs, blocks, last) = (size_of(codes, 0)?, size_of(codes, 1)?, x.shape().rank().saturating_sub(1));
+    let x = node.input(0);
+    let codes = node.input(1);
+    let outputs = size_of(codes, 0)?;
+    let blocks = size_of(codes, 1)?;
+    let last = x.shape().rank().saturating_sub(1);
     ensure!(codes.dtype() == DType::U8, "its codes must be u8");
     facts.same_shape(codes.shape(), &shape![outputs, blocks, block * bits / 8])?;
     for parameter in node.inputs().skip(2) {

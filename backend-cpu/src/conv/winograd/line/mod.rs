@@ -54,7 +54,9 @@ impl Cut {
 /// Whether this algorithm suits the layer.
 pub(in crate::conv) fn pays(kernel: &Kernel, weights: &Layout) -> bool {
     let ([down, across], 1) = windows(kernel) else { return false };
-    let (cut, filters, channels) = (Cut::of(across.size), weights.shape()[0], weights.shape()[1]);
+    let cut = Cut::of(across.size);
+    let filters = weights.shape()[0];
+    let channels = weights.shape()[1];
     let bytes = [down.size, cut.chunks, channels, filters].into_iter().fold(POINTS * 4, usize::saturating_mul);
     let is_long = kernel.shape[3].known().is_none_or(|width| width as usize >= 2 * cut.outputs * across.dilation);
     let is_suited = across.size >= 3 && across.stride == 1 && across.dilation <= MOST_TILES && is_long;
@@ -91,15 +93,22 @@ impl Filters {
     /// # Safety
     /// `from` is the first weight, and `to` has room for [`floats`](Self::floats).
     pub(crate) unsafe fn pack(&self, engine: &Engine, from: Address, to: Address) {
-        let (shape, strides, gemm) = (self.weights.shape(), self.weights.strides(), self.gemm());
-        let (channels, cut, lanes) = (shape[1], Cut::of(shape[3]), self.level.lanes());
-        let (depth, factors, matrix) = (shape[2] * cut.chunks * channels, factors(cut.taps), gemm.matrix_floats());
+        let shape = self.weights.shape();
+        let strides = self.weights.strides();
+        let gemm = self.gemm();
+        let channels = shape[1];
+        let cut = Cut::of(shape[3]);
+        let lanes = self.level.lanes();
+        let depth = shape[2] * cut.chunks * channels;
+        let factors = factors(cut.taps);
+        let matrix = gemm.matrix_floats();
         let plain = to.plus(POINTS * matrix * size_of::<f32>());
         // SAFETY: the caller's.
         unsafe { uneven::panels(&self.weights, self.level).pack(engine, from, plain) };
         engine.split(gemm.panels() * depth, POINTS * gemm.width(), |rows, _| {
             for (panel, row) in rows.map(|row| (gemm.columns_of(row / depth), row % depth)) {
-                let (line, first) = (row / channels / cut.chunks, row / channels % cut.chunks * cut.taps);
+                let line = row / channels / cut.chunks;
+                let first = row / channels % cut.chunks * cut.taps;
                 let width = panel.len().next_multiple_of(lanes);
                 let start = (row % channels) as isize * strides[1] + line as isize * strides[2];
                 for filter in panel.start..panel.start + width {
@@ -123,8 +132,8 @@ impl Filters {
 
 /// What each tap adds to each point: the point's power, over the product of its distances from the others.
 fn factors(taps: usize) -> Vec<[f64; POINTS]> {
-    let finite =
-        Vec::from_iter([0.0].into_iter().chain(ROOTS.into_iter().flat_map(|root| [root, -root]).map(f64::from)));
+    let finite: Vec<_> =
+        [0.0].into_iter().chain(ROOTS.into_iter().flat_map(|root| [root, -root]).map(f64::from)).collect();
     let distances = |own: f64| finite.iter().filter(|&&other| other != own).map(|other| own - other).product::<f64>();
     let factor = |tap: usize, point: usize| match finite.get(point) {
         Some(&own) => own.powi(tap as i32) / distances(own),
@@ -159,7 +168,9 @@ pub(in crate::conv) fn bind(
     workspace: &mut Workspace,
 ) -> Result<Box<dyn Launch>> {
     let geometry @ Geometry { batch, channels, down, across, .. } = Geometry::bind(binder, &picture)?;
-    let (level, threads, cut) = (binder.engine.level, binder.engine.pool.threads(), Cut::of(across.taps));
+    let level = binder.engine.level;
+    let threads = binder.engine.pool.threads();
+    let cut = Cut::of(across.taps);
     let gemm = Filters::new(&binder.input(1)?.layout, level).gemm().over_whole_rows()?;
     let in_line = across.output.div_ceil(cut.outputs * across.dilation);
     let count = batch * down.output * in_line;
@@ -168,7 +179,8 @@ pub(in crate::conv) fn bind(
     let blocks = count.div_ceil((tiles / across.dilation).max(1));
     let groups = if blocks < 2 * threads { threads.min(gemm.panels()) } else { 1 };
     let blocks = blocks.next_multiple_of(threads.div_ceil(groups)).min(count);
-    let (most, width) = (count.div_ceil(blocks) * across.dilation, gemm.columns.min(gemm.least_span() * gemm.width()));
+    let most = count.div_ceil(blocks) * across.dilation;
+    let width = gemm.columns.min(gemm.least_span() * gemm.width());
     let reach = (cut.chunks - 1) * cut.taps + POINTS;
     Ok(Box::new(Lines {
         epilogue: Epilogue::bind(binder, &CHANNELS_LAST, (1, most * cut.outputs * width), workspace)?,
@@ -193,7 +205,8 @@ impl Launch for Lines {
         let weights = self.weights.get(frame);
         frame.run(self.blocks * self.groups, |index, thread| {
             let strips = share(self.strips.1, self.blocks, index % self.blocks);
-            let (panels, span) = (share(self.gemm.panels(), self.groups, index / self.blocks), self.gemm.least_span());
+            let panels = share(self.gemm.panels(), self.groups, index / self.blocks);
+            let span = self.gemm.least_span();
             let rows = self.first_row(strips.start)..self.first_row(strips.end);
             // SAFETY: the stages are this thread's own, and no other task has these strips with these panels.
             unsafe {
@@ -235,7 +248,8 @@ impl Lines {
     /// A strip's line, counted through all pictures, and its pixels there.
     fn locate(&self, strip: usize) -> (usize, Range<usize>) {
         let across = self.geometry.across;
-        let (len, x) = (self.cut.outputs * across.dilation, strip % self.strips.0);
+        let len = self.cut.outputs * across.dilation;
+        let x = strip % self.strips.0;
         (strip / self.strips.0, x * len..across.output.min((x + 1) * len))
     }
 
@@ -248,7 +262,8 @@ impl Lines {
     fn tiles(&self, strips: Range<usize>) -> impl Iterator<Item = (Place, usize)> {
         let Geometry { down, across, .. } = self.geometry;
         strips.map(|strip| self.locate(strip)).flat_map(move |(line, pixels)| {
-            let (picture, y) = (line / down.output, line % down.output);
+            let picture = line / down.output;
+            let y = line % down.output;
             let is_whole = pixels.len() == self.cut.outputs * across.dilation;
             (pixels.start..pixels.start + across.dilation).map(move |x| {
                 let outputs =
@@ -328,10 +343,13 @@ impl Lines {
         filters: usize,
         target: &Target,
     ) {
-        let (dilation, mut row) = (self.geometry.across.dilation, 0);
+        let dilation = self.geometry.across.dilation;
+        let mut row = 0;
         for (slot, (_, pixels)) in strips.map(|strip| self.locate(strip)).enumerate() {
-            let (points, rows) = (self.products.at(frame, thread, 0, slot * dilation), row..row + pixels.len());
-            let (stage, outputs) = (self.products, self.cut.outputs);
+            let points = self.products.at(frame, thread, 0, slot * dilation);
+            let rows = row..row + pixels.len();
+            let stage = self.products;
+            let outputs = self.cut.outputs;
             let is_uneven = is_uneven[slot * dilation..][..dilation].as_ptr();
             row = rows.end;
             // SAFETY: the strip writes only its pixels in the open block.

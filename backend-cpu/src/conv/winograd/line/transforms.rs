@@ -66,7 +66,9 @@ impl Routine for Inputs {
         let Self { pictures, geometry: Geometry { channels, down, across, .. }, cut, place, outputs, .. } = *tile;
         // SAFETY: the caller's.
         unsafe {
-            let (mut squares, mut witnesses, mut points) = ([S::splat(0.0); 2], [S::splat(0.0); 2], tile.points);
+            let mut squares = [S::splat(0.0); 2];
+            let mut witnesses = [S::splat(0.0); 2];
+            let mut points = tile.points;
             for tap in 0..down.taps {
                 let y = (place.y * down.stride + tap * down.dilation).wrapping_sub(down.before);
                 let start = (place.picture * down.input).wrapping_add(y).wrapping_mul(across.input * channels);
@@ -95,10 +97,13 @@ impl Routine for Inputs {
 impl Inputs {
     #[inline(always)]
     unsafe fn transform<S: Simd>(&self, source: Source, points: *mut f32, squares: &mut [S; 2]) {
-        let (ahead, point_stride, channels) = (self.ahead, self.point_stride, source.channels);
+        let ahead = self.ahead;
+        let point_stride = self.point_stride;
+        let channels = source.channels;
         let is_inside = source.pixel(0).1 && source.pixel(POINTS - 1).1;
         for channel in (0..channels.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
-            let (lanes, start) = (channels - channel, source.pixel(0).0.wrapping_add(channel));
+            let lanes = channels - channel;
+            let start = source.pixel(0).0.wrapping_add(channel);
             // SAFETY: the caller's.
             unsafe {
                 let mut d = [S::splat(0.0); POINTS];
@@ -123,15 +128,18 @@ impl Inputs {
 /// Each point's row holds the coefficients of the polynomial whose roots are the other finite points.
 #[inline(always)]
 fn input<S: Simd>(d: [S; POINTS]) -> [S; POINTS] {
-    let (v, mut points) = (d[0], d);
+    let v = d[0];
+    let mut points = d;
     // For these roots, the polynomial with all of them is x⁷ − 21/4·x⁵ + 21/4·x³ − x.
     points[0] = (d[2] - d[4]).mul_add(v.of(5.25), d[6] - d[0]);
     points[7] = (d[3] - d[5]).mul_add(v.of(5.25), d[7] - d[1]);
     for (i, root) in ROOTS.into_iter().enumerate() {
-        let (b, c) = (ROOTS[(i + 1) % 3], ROOTS[(i + 2) % 3]);
-        let (sum, product) = (v.of(-(b * b + c * c)), v.of(b * b * c * c));
-        let (even, odd) =
-            (d[2].mul_add(product, d[4].mul_add(sum, d[6])), d[1].mul_add(product, d[3].mul_add(sum, d[5])));
+        let b = ROOTS[(i + 1) % 3];
+        let c = ROOTS[(i + 2) % 3];
+        let sum = v.of(-(b * b + c * c));
+        let product = v.of(b * b * c * c);
+        let even = d[2].mul_add(product, d[4].mul_add(sum, d[6]));
+        let odd = d[1].mul_add(product, d[3].mul_add(sum, d[5]));
         (points[2 * i + 1], points[2 * i + 2]) = (odd.mul_add(v.of(root), even), odd.mul_add(v.of(-root), even));
     }
     points
@@ -158,8 +166,10 @@ impl Routine for Outputs {
     #[inline(always)]
     unsafe fn run<S: Simd>(&Self { points, stage, filters, dilation, outputs, ref rows, target, is_uneven }: &Self) {
         // SAFETY: the caller's.
-        let (target, rows) = (unsafe { &*target }, rows.clone());
-        let (is_plain, plane) = (target.is_plain(), target.plane);
+        let target = unsafe { &*target };
+        let rows = rows.clone();
+        let is_plain = target.is_plain();
+        let plane = target.plane;
         for tile in 0..dilation.min(rows.len()) {
             // SAFETY: the caller's.
             if unsafe { is_uneven.add(tile).read() } {
@@ -183,9 +193,11 @@ impl Routine for Outputs {
                         *value = S::load(points.add(point * stage.point_stride + tile * stage.tile_stride + column));
                     }
                     // The roots' powers, times the sum of their two points for even ones and the difference for odd.
-                    let (b, c) = (m[0].of(ROOTS[1]), m[0].of(ROOTS[2]));
+                    let b = m[0].of(ROOTS[1]);
+                    let c = m[0].of(ROOTS[2]);
                     let mut now = [m[1] + m[2], m[3] + m[4], m[5] + m[6]];
-                    let (mut next, mut end) = ([m[1] - m[2], (m[3] - m[4]) * b, (m[5] - m[6]) * c], m[0]);
+                    let mut next = [m[1] - m[2], (m[3] - m[4]) * b, (m[5] - m[6]) * c];
+                    let mut end = m[0];
                     let mut corner = Corner { row: rows.start + tile, column, last_lanes: filters - column };
                     for output in 0..outputs {
                         let pixel = [[(now[0] + now[1]) + (now[2] + end)]];
