@@ -128,7 +128,7 @@ fn decode(bencher: Bencher<'_, '_>, bits: usize) {
         _ => {
             let codes = [columns, depth / 32, 16];
             let scales = [columns, depth / 32];
-            x.matmul_packed(weights(x, DType::U8, &codes), bits, weights(x, DType::F32, &scales), None)
+            x.matmul_quantized(weights(x, DType::U8, &codes), bits, weights(x, DType::F32, &scales), None)
         }
     });
 }

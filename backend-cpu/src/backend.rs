@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrule_runtime::graph::passes::multiply_bytes;
+use ferrule_runtime::graph::passes::use_int8_matmul;
 use ferrule_runtime::graph::{DType, Graph, Node, Op, Size};
 use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::{Backend, DeviceInfo, DeviceKind, Error, Executable, Memory, Options, Result};
@@ -103,7 +103,7 @@ impl Backend for Cpu {
             // Integer products multiply pairs of neighbours in depth.
             Op::MatMul if is_widening() => node.input(0).shape().last().is_some_and(is_even),
             Op::Conv { windows, .. } if is_widening() => windows.len() == 2 && is_even(&node.input(1).shape()[1]),
-            Op::PackedMatMul { bits, block } => node.dtype() == DType::F32 && quantized::supports(*bits, *block),
+            Op::QuantizedMatMul { bits, block } => node.dtype() == DType::F32 && quantized::supports(*bits, *block),
             Op::Reduce { .. } | Op::Scan(_) | Op::Sort { .. } | Op::Scatter { .. } | Op::MatMul => {
                 !node.dtypes().any(DType::is_half)
             }
@@ -124,7 +124,7 @@ impl Backend for Cpu {
         }
         let has_integers = graph.nodes().any(|node| node.dtype() == DType::I16);
         let limit = self.0.level.byte_limit().filter(|_| has_integers);
-        let with_bytes = limit.map(|limit| multiply_bytes(graph, limit)).transpose()?;
+        let with_bytes = limit.map(|limit| use_int8_matmul(graph, limit)).transpose()?;
         let schedule = Schedule::new(with_bytes.as_ref().unwrap_or(graph), options, |node| match node.op() {
             Op::Softmax => false,
             _ => node.dtype() == DType::F32 || node.dtype() != node.input(0).dtype(),

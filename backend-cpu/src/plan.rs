@@ -112,7 +112,7 @@ impl Bound {
         let mut launches = Vec::new();
         let mut most = Workspace::default();
         for step in 0..model.schedule.kernels.len() {
-            let is_own = model.schedule.twin(step) == step;
+            let is_own = model.schedule.duplicate_of(step) == step;
             launches.push(if is_own { model.bind(step, (sizes, choices), &[], &mut most)? } else { None });
         }
         let bind = |types: &[(DType, Shape<Size>)]| -> Result<Vec<(DType, Shape)>> {
@@ -155,7 +155,7 @@ impl Bound {
                 continue;
             }
             // Twins still share a launch where they are stored alike.
-            let form = (self.model.schedule.twin(step), own);
+            let form = (self.model.schedule.duplicate_of(step), own);
             let position = known.iter().position(|(other, _)| *other == form).unwrap_or(known.len());
             if position == known.len() {
                 let launch = self.model.bind(step, (&self.sizes, &Choices::default()), growing, &mut self.workspace)?;
@@ -211,7 +211,7 @@ impl Bound {
         let watch = Watch::new();
         let mut slots = Vec::new();
         for (step, kernel) in schedule.kernels.iter().enumerate() {
-            let usual = || self.launches[schedule.twin(step)].as_deref();
+            let usual = || self.launches[schedule.duplicate_of(step)].as_deref();
             let Some(launch) = self.growth.launches.get(&step).map_or_else(usual, Option::as_deref) else { continue };
             watch.check()?;
             let operands = kernel.touches().enumerate();

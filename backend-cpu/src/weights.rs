@@ -32,7 +32,7 @@ impl Packing {
                 Self::Panels(gemm::matmul::panels(layout, Words::of(dtype), level))
             }
             Op::Conv { .. } => conv::packing(kernel, layout, level),
-            Op::PackedMatMul { .. } => Self::Panels(gemm::quantized::panels(layout, dtype.bytes(), level)),
+            Op::QuantizedMatMul { .. } => Self::Panels(gemm::quantized::panels(layout, dtype.bytes(), level)),
             Op::Attention { .. } => Self::Panels(gemm::attention::panels(input, layout, level)?),
             _ => return None,
         })

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use ash::vk::PhysicalDeviceType as Kind;
-use ferrule_runtime::graph::passes::read_halves;
+use ferrule_runtime::graph::passes::fold_half_casts;
 use ferrule_runtime::graph::{DType, Graph, Instr, Node, Op, PoolOp, Program, ReduceOp, Size, Tensor};
 use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::{Backend, Data, DeviceInfo, DeviceKind, Executable, Memory, Options, Precision};
@@ -100,7 +100,7 @@ impl Backend for Vulkan {
                 Op::MatMul if node.dtype() == DType::BF16 => false,
                 Op::Reduce { .. } if node.dtype().is_half() => false,
                 Op::MatMul => node.input(0).dtype() == node.dtype() || is_tiled(node.input(0).dtype(), node.dtype()),
-                Op::PackedMatMul { bits, block } => {
+                Op::QuantizedMatMul { bits, block } => {
                     is_float && (bits * block).is_multiple_of(32) && matches!(node.input(1).op(), Op::Constant(_))
                 }
                 Op::Conv { windows, .. } => is_tiled(node.input(0).dtype(), node.dtype()) && windows.len() == 2,
@@ -127,7 +127,7 @@ impl Backend for Vulkan {
     fn compile(&self, graph: &Graph, options: &Options) -> ferrule_runtime::Result<Box<dyn Executable>> {
         // Converting by integer arithmetic would cost more than the halves save.
         let precision = if self.context.device.adapter.features.float16 { options.precision } else { Precision::F32 };
-        let mut schedule = Schedule::new(&read_halves(graph)?, options, |_| true)?;
+        let mut schedule = Schedule::new(&fold_half_casts(graph)?, options, |_| true)?;
         if options.fuse {
             schedule = schedule.with_row_prologues();
         }

@@ -19,7 +19,7 @@ pub(crate) fn rounded(kernel: &Kernel, precision: Precision) -> &[Operand] {
         _ if precision != Precision::F16 => 0,
         Some(Op::MatMul) if is_deep(&kernel.inputs[0].shape[kernel.shape.rank() - 1..]) => 2,
         Some(Op::Conv { groups, .. }) if *groups > 1 || is_deep(&kernel.inputs[1].shape[1..]) => 2,
-        Some(Op::PackedMatMul { .. }) => 1,
+        Some(Op::QuantizedMatMul { .. }) => 1,
         Some(Op::Attention { .. }) => 3,
         _ => 0,
     };
@@ -67,9 +67,9 @@ pub(crate) fn store_rounded(schedule: &mut Schedule, precision: Precision) {
 
 /// Whether the inputs and outputs of `kernel` may be stored in another type than it computes in.
 fn converts(kernel: &Kernel) -> bool {
-    use Op::{Attention, Conv, Gather, MatMul, Norm, PackedMatMul, Pool, Softmax};
+    use Op::{Attention, Conv, Gather, MatMul, Norm, Pool, QuantizedMatMul, Softmax};
     kernel.op.as_ref().is_none_or(|op| {
-        matches!(op, MatMul | PackedMatMul { .. } | Conv { .. } | Attention { .. })
+        matches!(op, MatMul | QuantizedMatMul { .. } | Conv { .. } | Attention { .. })
             || matches!(op, Pool { .. } | Softmax | Norm { .. } | Gather { .. })
     })
 }

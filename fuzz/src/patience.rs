@@ -50,7 +50,7 @@ fn steps(node: Node<'_>, sizes: &Bindings) -> i64 {
     let last =
         |input: usize, axes: usize| product(&node.input(input).shape()[node.input(input).shape().rank() - axes..]);
     let for_each_element = match node.op() {
-        Op::MatMul | Op::PackedMatMul { .. } => last(0, 1),
+        Op::MatMul | Op::QuantizedMatMul { .. } => last(0, 1),
         Op::Attention { .. } => last(1, 2),
         Op::Conv { .. } => product(&node.input(1).shape()[1..]),
         Op::Pool { windows, .. } => product(&windows.iter().map(|window| window.size.into()).collect::<Vec<_>>()),

@@ -10,9 +10,9 @@ use crate::{
 pub(crate) fn decompose<'g>(g: &'g Builder, op: &Op, inputs: &[Var<'g>], ty: &Type) -> Result<Option<Var<'g>>> {
     let result = match op {
         Op::Conv { windows, groups } => conv(inputs[0], inputs[1], windows, *groups, ty.dtype)?,
-        Op::PackedMatMul { bits, block } => packed_matmul(inputs, *bits, *block)?,
+        Op::QuantizedMatMul { bits, block } => quantized_matmul(inputs, *bits, *block)?,
         Op::Pool { op, windows } => pool(inputs[0], *op, windows)?,
-        Op::Attention { scores, guarded } => attention(inputs, scores, *guarded, softmax)?,
+        Op::Attention { scores, safe_softmax } => attention(inputs, scores, *safe_softmax, softmax)?,
         Op::Softmax => softmax(inputs[0].widened()?)?,
         Op::Norm { centered: false, epsilon } => rms_norm(inputs[0].widened()?, *epsilon)?,
         // The second round takes off the error of the first mean, which a row without variance would magnify.
@@ -30,7 +30,7 @@ pub(crate) fn decompose<'g>(g: &'g Builder, op: &Op, inputs: &[Var<'g>], ty: &Ty
 /// Like [`decompose`], but in the plainest form, which keeps the composites that a composite is made of.
 pub(crate) fn define<'g>(g: &'g Builder, op: &Op, inputs: &[Var<'g>], ty: &Type) -> Result<Option<Var<'g>>> {
     match op {
-        Op::Attention { scores, guarded } => attention(inputs, scores, *guarded, |x| x.softmax(-1)).map(Some),
+        Op::Attention { scores, safe_softmax } => attention(inputs, scores, *safe_softmax, |x| x.softmax(-1)).map(Some),
         Op::Norm { centered: true, epsilon } => {
             inputs[0].in_full_precision(|x| rms_norm(centered(x)?, *epsilon)).map(Some)
         }
@@ -54,7 +54,7 @@ fn rms_norm(x: Var<'_>, epsilon: Scalar) -> Result<Var<'_>> {
 fn attention<'g>(
     inputs: &[Var<'g>],
     scores: &Program,
-    guarded: bool,
+    safe_softmax: bool,
     softmax: fn(Var<'g>) -> Result<Var<'g>>,
 ) -> Result<Var<'g>> {
     // A run of heads that share a matrix is one taller matrix.
@@ -74,7 +74,7 @@ fn attention<'g>(
         Spelling::new(products.builder(), scores, &products.shape(), &inputs[3..], &[], Some(products)).result()?,
     )?;
     let zero = weights.builder().scalar(weights.dtype(), 0)?;
-    by_heads(if guarded { weights.is_nan()?.select(zero, weights)? } else { weights }, inputs[2])
+    by_heads(if safe_softmax { weights.is_nan()?.select(zero, weights)? } else { weights }, inputs[2])
 }
 
 /// A scalar program as a map for each step. Each level of sums is an axis in front of the result's.
@@ -172,7 +172,7 @@ fn conv<'g>(x: Var<'g>, weights: Var<'g>, windows: &[Window], groups: usize, dty
     rows.matmul_giving(columns, dtype)?.reshape([vec![batch, filters], positions].concat())
 }
 
-fn packed_matmul<'g>(inputs: &[Var<'g>], bits: usize, block: usize) -> Result<Var<'g>> {
+fn quantized_matmul<'g>(inputs: &[Var<'g>], bits: usize, block: usize) -> Result<Var<'g>> {
     let x = inputs[0].widened()?;
     let packed = inputs[1];
     let g = inputs[0].builder();

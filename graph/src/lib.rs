@@ -49,7 +49,7 @@ pub use ir::{
     View, Window,
 };
 #[doc(hidden)]
-pub use ir::{LateGuards, Loop, Statement};
+pub use ir::{DeferredGuards, Loop, Statement};
 pub use random::RandomState;
 pub use size::{Bindings, Size};
 #[doc(hidden)]

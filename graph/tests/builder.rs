@@ -69,7 +69,7 @@ fn packed_weights_are_unpacked_lowest_bits_first() {
     let product = apply(|x| {
         let g = x.builder();
         let codes = g.constant(Tensor::new([1, 2, 1], vec![0x9au8, 0xf5])?);
-        x.matmul_packed(codes, 4, g.constant(Tensor::vector(vec![1.0f32, 0.5])), None)
+        x.matmul_quantized(codes, 4, g.constant(Tensor::vector(vec![1.0f32, 0.5])), None)
     });
     // The weights are 2, 1 and −1.5.
     assert_eq!(product.unwrap(), Tensor::new([2, 1], vec![-0.5f32, 4.0]).unwrap());

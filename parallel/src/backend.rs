@@ -101,7 +101,7 @@ impl Backend for Parallel {
 
     /// Each device falls back by itself. Products in half precision are widened first, so that their terms can be added.
     fn supports(&self, node: Node<'_>) -> bool {
-        !(matches!(node.op(), Op::MatMul | Op::Conv { .. } | Op::PackedMatMul { .. })
+        !(matches!(node.op(), Op::MatMul | Op::Conv { .. } | Op::QuantizedMatMul { .. })
             && node.dtypes().any(DType::is_half))
     }
 

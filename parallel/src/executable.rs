@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use ferrule_runtime::graph::{Bindings, Graph, Node, Op, Tensor};
 use ferrule_runtime::{
-    Call, Data, Executable, KernelInfo, Options, Piece, Plan, PlanStats, Result, Split, SplitProfile,
+    Call, Data, Executable, KernelInfo, Options, Partition, PartitionProfile, Piece, Plan, PlanStats, Result,
 };
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::Xxh3;
@@ -43,7 +43,7 @@ struct Bound {
     sizes: Bindings,
     portions: Portions,
     stats: PlanStats,
-    profile: Vec<SplitProfile>,
+    profile: Vec<PartitionProfile>,
 }
 
 /// The same in every process.
@@ -122,7 +122,7 @@ impl Executable for Compiled {
         self.splits().into_iter().flat_map(|split| split.kernels).collect()
     }
 
-    fn splits(&self) -> Vec<Split> {
+    fn splits(&self) -> Vec<Partition> {
         let State::Divided(divided) = &*self.state.lock() else { return Vec::new() };
         let mut all = Vec::new();
         for (member, routine) in divided.routines.iter().enumerate() {
@@ -185,7 +185,7 @@ impl Plan for Bound {
         Ok(turns.swap_remove(0).0.into_iter().map(Data::from).collect())
     }
 
-    fn splits(&mut self) -> Vec<SplitProfile> {
+    fn splits(&mut self) -> Vec<PartitionProfile> {
         std::mem::take(&mut self.profile)
     }
 

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use ferrule_runtime::graph::{Bindings, Tensor};
 use ferrule_runtime::tensor_core::limits::Limits;
-use ferrule_runtime::{Backend, Data, DeviceKind, Piece, Result, SplitProfile};
+use ferrule_runtime::{Backend, Data, DeviceKind, PartitionProfile, Piece, Result};
 
 use crate::collective::tensors::{join, part};
 use crate::collective::{Collectives, Group, Traffic};
@@ -26,7 +26,7 @@ pub(crate) struct Turn<'a> {
 }
 
 /// Where a timed call lists its pieces, and when it began.
-pub(crate) type Recording<'a> = Option<(&'a mut Vec<SplitProfile>, Instant)>;
+pub(crate) type Recording<'a> = Option<(&'a mut Vec<PartitionProfile>, Instant)>;
 
 impl Turn<'_> {
     /// Runs the rank's stage on each micro-batch, and sends its share of the graph's outputs to the collectors.

@@ -39,7 +39,7 @@ pub(crate) fn flops(node: Node<'_>) -> Size {
     let shape = node.shape();
     let last = |input: usize| node.input(input).shape().last().cloned().unwrap_or(Size::ONE);
     let products = match node.op() {
-        Op::MatMul | Op::PackedMatMul { .. } => Size::product(shape) * last(0),
+        Op::MatMul | Op::QuantizedMatMul { .. } => Size::product(shape) * last(0),
         Op::Conv { .. } => Size::product(shape) * Size::product(&node.input(1).shape()[1..]),
         Op::Attention { .. } => {
             let keys = &node.input(1).shape()[shape.rank() - 2];

@@ -11,7 +11,7 @@
 use ferrule_graph::{Bindings, Graph, Node, Tensor};
 
 use crate::tune::Tunable;
-use crate::{Data, DeviceInfo, Error, Event, KernelInfo, Memory, Options, Result, Split, SplitProfile};
+use crate::{Data, DeviceInfo, Error, Event, KernelInfo, Memory, Options, Partition, PartitionProfile, Result};
 
 /// A device that runs graphs.
 pub trait Backend: Send + Sync {
@@ -62,7 +62,7 @@ pub trait Executable: Send + Sync {
     fn bind(&self, sizes: &Bindings) -> Result<Box<dyn Plan>>;
 
     /// If it hands its work on to other devices, what each of those runs.
-    fn splits(&self) -> Vec<Split> {
+    fn splits(&self) -> Vec<Partition> {
         Vec::new()
     }
 
@@ -78,7 +78,7 @@ pub trait Plan: Send {
     fn run(&mut self, call: Call<'_>) -> Result<Vec<Data>>;
 
     /// If it hands its work on to other devices, what each of those did in the last timed run.
-    fn splits(&mut self) -> Vec<SplitProfile> {
+    fn splits(&mut self) -> Vec<PartitionProfile> {
         Vec::new()
     }
 

@@ -71,7 +71,7 @@ impl Part {
 }
 
 fn save_problem(path: &Path, problem: &Graph, sizes: &Bindings) -> Result<()> {
-    let (graph, _) = problem.standing_alone(sizes)?;
+    let (graph, _) = problem.standalone(sizes)?;
     let mut signature = graph.signature();
     for (port, (_, node)) in signature.inputs.iter_mut().zip(graph.inputs()) {
         port.shape = Some(sizes.shape(node.shape())?.into_iter().map(Dim::Fixed).collect());

@@ -50,10 +50,10 @@ pub use device::{DeviceInfo, DeviceKind, Memory};
 pub use error::{Error, ErrorKind, Result};
 pub use eval::eval;
 pub use options::{Options, Precision};
-pub use profile::{Event, EventKind, KernelInfo, Profile, SplitProfile};
+pub use profile::{Event, EventKind, KernelInfo, PartitionProfile, Profile};
 pub use reference::Reference;
 #[doc(hidden)]
 pub use session::Piece;
-pub use session::{Outputs, Report, Session, Split, State, Stream};
+pub use session::{Outputs, Partition, Report, Session, State, Stream};
 #[doc(hidden)]
 pub use share::share;

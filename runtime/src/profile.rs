@@ -72,13 +72,13 @@ pub struct Profile {
     /// The wall-clock time of the whole call.
     pub duration: Duration,
     /// The parts of the model in the order in which they ran. Each pass of a loop is a part.
-    pub splits: Vec<SplitProfile>,
+    pub splits: Vec<PartitionProfile>,
 }
 
 /// The run of one part of a model on one device.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct SplitProfile {
+pub struct PartitionProfile {
     /// The device's [`id`](crate::DeviceInfo::id).
     pub device: String,
     /// When it began, after the start of the call.

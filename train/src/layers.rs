@@ -73,7 +73,7 @@ impl<'g> Net<'g> {
             return Ok(x);
         }
         let layer = self.draws.replace(self.draws.get() + 1);
-        let key = (self.g.scalar(DType::U32, i64::from(recipe.seed))?.scrambled()? + i64::from(layer))?.scrambled()?;
+        let key = (self.g.scalar(DType::U32, i64::from(recipe.seed))?.hash32()? + i64::from(layer))?.hash32()?;
         let first = self.first_element(&x.shape())?;
         let is_kept = (batches.cast(DType::U32)? + key)?.uniform(&x.shape(), first)?.greater_or_equal(rate)?;
         is_kept.select((x * (1.0 / (1.0 - rate)))?, 0)

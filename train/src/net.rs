@@ -143,8 +143,8 @@ impl<'g> Net<'g> {
         let Purpose::Training { recipe, batches, .. } = self.purpose else { return Ok(None) };
         let layer = self.draws.replace(self.draws.get() + 1);
         let words = self.g.constant(Tensor::vector(vec![recipe.seed, !recipe.seed, 0]));
-        let own = words.mixed_with(self.g.size(layer as usize)?)?.mixed_with(self.g.size(self.rank())?)?;
-        own.mixed_with(batches).map(Some)
+        let own = words.hash_combine(self.g.size(layer as usize)?)?.hash_combine(self.g.size(self.rank())?)?;
+        own.hash_combine(batches).map(Some)
     }
 
     /// The value of a named tensor: an input where it changes, and else a constant.

@@ -42,7 +42,7 @@ struct Attention {
     /// Where a block's scores lie in a thread's workspace, and the floats from one row of them to the next.
     room: (usize, usize),
     softmax: Entry<Rows>,
-    guarded: bool,
+    safe_softmax: bool,
     epilogue: Epilogue,
 }
 
@@ -74,7 +74,7 @@ pub(crate) fn panels(input: usize, layout: &Layout, level: SimdLevel) -> Option<
 pub(crate) fn bind(
     binder: Binder<'_>,
     scores: &Program,
-    guarded: bool,
+    safe_softmax: bool,
     workspace: &mut Workspace,
 ) -> Result<Box<dyn Launch>> {
     let queries = binder.input(0)?;
@@ -112,7 +112,7 @@ pub(crate) fn bind(
         scores: Epilogue::new((scores, Division::Close), &views, block, code, workspace)?,
         room: (workspace.local((height * size_of::<f32>()).saturating_mul(pitch)), pitch),
         softmax: level.entry::<Rows>(),
-        guarded,
+        safe_softmax,
         epilogue: Epilogue::bind(binder, &(0..=last).collect::<Vec<_>>(), block, workspace)?,
     }))
 }
@@ -199,7 +199,7 @@ impl Attention {
             });
             for row in (0..count).map(|row| room.at::<f32>(row, 0)) {
                 // One NaN makes the sum NaN, and so the whole row.
-                if self.guarded && row.read().is_nan() {
+                if self.safe_softmax && row.read().is_nan() {
                     row.write_bytes(0, len);
                 }
             }

@@ -46,8 +46,8 @@ fn few_rows_by_packed_codes() {
             let scales = case.weights(&[columns, 5])?;
             let zeros = (case.weights(&[columns, 5])? + 2.0)?;
             Ok(vec![
-                x.matmul_packed(codes, bits, scales, None)?,
-                x.matmul_packed(codes, bits, scales, Some(zeros))?.gelu()?,
+                x.matmul_quantized(codes, bits, scales, None)?,
+                x.matmul_quantized(codes, bits, scales, Some(zeros))?.gelu()?,
             ])
         });
     }

@@ -26,7 +26,7 @@ pub(crate) struct Attending {
     /// The queries, keys and values.
     pub(crate) inputs: [View; 3],
     pub(crate) scores: Fusion,
-    pub(crate) guarded: bool,
+    pub(crate) safe_softmax: bool,
     /// Whether other calls have other numbers of keys, which should not need other pipelines.
     pub(crate) keys_vary: bool,
 }
@@ -65,13 +65,13 @@ impl Problem {
 
 impl Lowering<'_> {
     pub(crate) fn attention(&mut self, attending: &Attending, output: &Fusion) -> Result<()> {
-        let Attending { inputs, scores, guarded, keys_vary } = attending;
+        let Attending { inputs, scores, safe_softmax, keys_vary } = attending;
         let ([.., depth], [groups @ .., len, width]) = (inputs[0].shape(), inputs[2].shape()) else {
             unreachable!("attention has three axes or more")
         };
         let groups: usize = groups.iter().product();
         let problem = Problem { groups, rows: output.elements() / width / groups, len: *len };
-        let ending = if *guarded || problem.len == 0 { Ending::Guarded } else { Ending::Plain };
+        let ending = if *safe_softmax || problem.len == 0 { Ending::Guarded } else { Ending::Plain };
         let cores = self.limits.cores;
         let on_units = self.units_for(&inputs.each_ref()).filter(|fragment| {
             let fills_device = 2 * groups * problem.rows >= cores * fragment.rows;

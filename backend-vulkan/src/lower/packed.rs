@@ -16,8 +16,8 @@ use crate::shader::Launch;
 const FEW_ROWS: usize = 8;
 
 impl Lowering<'_> {
-    /// `inputs` are dense, as in `Op::PackedMatMul`. The codes start their buffer, and a block is whole words.
-    pub(crate) fn packed_matmul(&mut self, inputs: &[View], bits: usize, output: &Fusion) -> Result<()> {
+    /// `inputs` are dense, as in `Op::QuantizedMatMul`. The codes start their buffer, and a block is whole words.
+    pub(crate) fn quantized_matmul(&mut self, inputs: &[View], bits: usize, output: &Fusion) -> Result<()> {
         let input = &inputs[0];
         let codes = &inputs[1];
         let outputs = codes.shape()[0];

@@ -161,11 +161,11 @@ impl<'a> Binder<'a> {
                 let geometry = self.geometry(windows, &input)?;
                 self.lowering.pool(&image(), geometry, *op == PoolOp::Max, &output.permute(&CHANNELS_LAST));
             }
-            Op::PackedMatMul { bits, .. } => {
+            Op::QuantizedMatMul { bits, .. } => {
                 let inputs = self.views(&kernel.inputs)?;
-                self.lowering.packed_matmul(&inputs, *bits, &output)?;
+                self.lowering.quantized_matmul(&inputs, *bits, &output)?;
             }
-            Op::Attention { scores, guarded } => {
+            Op::Attention { scores, safe_softmax } => {
                 let keys = self.view(&kernel.inputs[1])?;
                 let values = self.view(&kernel.inputs[2])?;
                 let mut shape = input.shape().to_vec();
@@ -178,7 +178,7 @@ impl<'a> Binder<'a> {
                 let scores = Fusion::new(scores, &shape, operands, |size| self.sizes.value(size))?;
                 let keys_vary = kernel.inputs[1].shape[last - 1].known().is_none();
                 self.lowering.attention(
-                    &Attending { inputs: [input, keys, values], scores, guarded: *guarded, keys_vary },
+                    &Attending { inputs: [input, keys, values], scores, safe_softmax: *safe_softmax, keys_vary },
                     &output,
                 )?;
             }

@@ -31,8 +31,8 @@ pub(crate) struct Growth {
 impl Growth {
     pub(crate) fn new(schedule: &Schedule) -> Arc<Self> {
         let products = schedule.kernels.iter().enumerate().filter(|&(position, kernel)| {
-            matches!(kernel.op, Some(Op::MatMul | Op::PackedMatMul { .. } | Op::Conv { .. }))
-                && schedule.twin(position) == position
+            matches!(kernel.op, Some(Op::MatMul | Op::QuantizedMatMul { .. } | Op::Conv { .. }))
+                && schedule.duplicate_of(position) == position
                 && schedule.buffers[kernel.inputs[1].buffer].is_weight()
         });
         let work = products.map(|(_, kernel)| Size::product(&kernel.shape)).collect();

@@ -41,7 +41,7 @@ impl Step {
                 buffers.extend((slot == buffers.len()).then_some(operand.buffer));
                 operands.push((slot, operand.dtype, is_port(schedule, operand.buffer)));
             }
-            let twins: Vec<_> = positions.clone().map(|position| schedule.twin(position)).collect();
+            let twins: Vec<_> = positions.clone().map(|position| schedule.duplicate_of(position)).collect();
             let packed = weights.packed(positions.start).map(|view| view.dtype);
             let count = kinds.len();
             let emulates_subnormals = emulating[positions.clone()].contains(&true);

@@ -102,7 +102,12 @@ fn a_product_of_one_row_takes_in_the_norm_or_the_gate_before_it() {
     let x = [noise(&[1, 80])];
     let codes = Tensor::from_fn(DType::U8, [12, 5, 8], |i| (i * 37 % 256) as i64).unwrap();
     let graph = graph_of(&x, |[x]| {
-        normalised(x, false)?.matmul_packed(x.builder().constant(codes), 4, x.builder().constant(noise(&[12, 5])), None)
+        normalised(x, false)?.matmul_quantized(
+            x.builder().constant(codes),
+            4,
+            x.builder().constant(noise(&[12, 5])),
+            None,
+        )
     });
     suite.check(&graph, &[x.into()]).unwrap();
     assert_eq!(super::stats(&vulkan, &graph).dispatches, Some(1));

@@ -9,7 +9,7 @@ fn zero_points_apply_to_few_rows_and_to_many() {
     let codes = Tensor::from_fn(DType::U8, [12, 5, 8], |i| (i * 37 % 256) as i64).unwrap();
     for rows in [2, 19] {
         check(&VULKAN, [noise(&[rows, 80]), noise(&[12, 5]), noise(&[60])], |[x, scales, zeros]| {
-            x.matmul_packed(x.builder().constant(codes.clone()), 4, scales, Some(zeros))
+            x.matmul_quantized(x.builder().constant(codes.clone()), 4, scales, Some(zeros))
         });
     }
 }

@@ -191,7 +191,6 @@ pub unsafe extern "C" fn ferrule_function_call_watched(
         // SAFETY: the header's rule for pointers.
         let outputs = unsafe { slots(outputs, output_count, "outputs") }?;
         let outputs: Vec<_> = outputs.iter_mut().map(|output| output.write(null_mut())).collect();
-        // SAFETY: likewise.
         let function = Function::get(function)?;
         // SAFETY: the caller promises that `inputs` points to `input_count` handles.
         let inputs = unsafe { items(inputs, input_count, "inputs") }?;

@@ -72,8 +72,8 @@ pub(crate) struct Split {
     kernels: Vec<String>,
 }
 
-impl From<runtime::Split> for Split {
-    fn from(split: runtime::Split) -> Self {
+impl From<runtime::Partition> for Split {
+    fn from(split: runtime::Partition) -> Self {
         let mut operators = BTreeMap::new();
         for node in split.nodes.iter() {
             *operators.entry(node.operator().into()).or_default() += 1;

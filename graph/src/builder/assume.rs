@@ -59,7 +59,7 @@ impl Builder {
 
     /// `shape` for a message: in numbers, where an example gives them.
     #[doc(hidden)]
-    pub fn shown(&self, shape: &[Size]) -> Shape<Size> {
+    pub fn display_shape(&self, shape: &[Size]) -> Shape<Size> {
         shape.iter().map(|size| self.shown_size(size)).collect()
     }
 

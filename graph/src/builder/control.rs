@@ -22,7 +22,7 @@ impl Var<'_> {
             return Ok(g.checked_shape([value.fix_value()?.at(0).to_i64().into()].into())?[0].clone());
         }
         let size = g.late_symbol();
-        g.bind_in_example(&[g.push(Op::Measure(size.clone()), &[value], meaningless())?])?;
+        g.bind_in_example(&[g.push(Op::BindDim(size.clone()), &[value], meaningless())?])?;
         Ok(size)
     }
 }
@@ -88,7 +88,7 @@ impl Builder {
         let result = |(index, (dtype, sizes)): (usize, Foreseen)| {
             let shape: Shape<Size> =
                 sizes.into_iter().map(|n| n.map_or_else(|| self.late_symbol(), Size::from)).collect();
-            self.push(Op::Result { index, shape: shape.clone() }, &[node], Type::new(dtype, shape))
+            self.push(Op::TupleElement { index, shape: shape.clone() }, &[node], Type::new(dtype, shape))
         };
         let results = types.into_iter().enumerate().map(result).collect::<Result<Vec<_>>>()?;
         self.bind_in_example(&results)?;

@@ -47,7 +47,7 @@ impl Builder {
                 let padding = Size::product(&windows.iter().map(|w| &w.before + &w.after + 1).collect::<Vec<_>>());
                 elements.saturating_mul(read.max(padding.known().unwrap_or(0)))
             }
-            Op::PackedMatMul { .. } | Op::Attention { .. } => elements.saturating_mul(read),
+            Op::QuantizedMatMul { .. } | Op::Attention { .. } => elements.saturating_mul(read),
             _ => elements.max(read),
         };
         let worthwhile = match op {
@@ -58,7 +58,7 @@ impl Builder {
             Op::Map(_) if ty.dtype == DType::I16 && inputs.iter().all(|input| input.dtype().bits() == 8) => {
                 elements <= SMALL
             }
-            Op::MatMul | Op::Conv { .. } | Op::Pool { .. } | Op::PackedMatMul { .. } | Op::Attention { .. } => {
+            Op::MatMul | Op::Conv { .. } | Op::Pool { .. } | Op::QuantizedMatMul { .. } | Op::Attention { .. } => {
                 steps <= PRODUCT_WORK
             }
             _ => true,

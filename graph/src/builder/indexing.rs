@@ -12,8 +12,8 @@ impl Builder {
         let mut shape = first.shape();
         for part in &parts[1..] {
             let mismatch = || {
-                let a = first.shown();
-                let b = part.shown();
+                let a = first.display_shape();
+                let b = part.display_shape();
                 Error::Invalid(format!("cannot join {} {a} and {} {b} along axis {axis}", first.dtype(), part.dtype()))
             };
             if part.dtype() != first.dtype() || part.rank() != first.rank() {
@@ -36,7 +36,7 @@ impl Var<'_> {
     /// Surrounds the tensor with `value`: `padding` has the amounts before and after each axis.
     pub fn pad(self, padding: &[(Size, Size)], value: impl Into<Scalar>) -> Result<Self> {
         let g = self.builder;
-        ensure!(padding.len() == self.rank(), "{} pairs of padding do not fit {}", padding.len(), self.shown());
+        ensure!(padding.len() == self.rank(), "{} pairs of padding do not fit {}", padding.len(), self.display_shape());
         let is_valid = |(before, after): &(Size, Size)| g.assume_at_most(0, before) && g.assume_at_most(0, after);
         ensure!(padding.iter().all(is_valid), "padding cannot be negative: {padding:?}");
         if padding.iter().all(|(before, after)| *before == 0 && *after == 0) {
@@ -67,7 +67,11 @@ impl Var<'_> {
         let axis = self.axis(axis)?;
         let dtype = self.dtype();
         indices.check_is_index()?;
-        ensure!(indices.rank() == 1, "a scatter's indices must have one axis, not the shape {}", indices.shown());
+        ensure!(
+            indices.rank() == 1,
+            "a scatter's indices must have one axis, not the shape {}",
+            indices.display_shape()
+        );
         ensure!(updates.dtype() == dtype, "cannot scatter {} into {dtype}", updates.dtype());
         if let Some(op) = combine {
             check_folds(op, dtype)?;
@@ -76,7 +80,12 @@ impl Var<'_> {
         needed[axis] = indices.size(0)?;
         let fits =
             updates.rank() == needed.rank() && needed.iter().zip(updates.shape()).all(|(a, b)| g.assume_equal(a, b));
-        ensure!(fits, "a scatter's updates must have the shape {}, not {}", g.shown(&needed), updates.shown());
+        ensure!(
+            fits,
+            "a scatter's updates must have the shape {}, not {}",
+            g.display_shape(&needed),
+            updates.display_shape()
+        );
         g.push(Op::Scatter { axis, combine }, &[self, indices, updates], Type::new(dtype, self.shape()))
     }
 

@@ -269,7 +269,7 @@ impl<'g> Var<'g> {
     /// The position of `axis`, which may count from the end.
     pub fn axis(self, axis: i64) -> Result<usize> {
         let rank = self.rank() as i64;
-        ensure!((-rank..rank).contains(&axis), "there is no axis {axis} in the shape {}", self.shown());
+        ensure!((-rank..rank).contains(&axis), "there is no axis {axis} in the shape {}", self.display_shape());
         Ok(axis.rem_euclid(rank) as usize)
     }
 
@@ -283,8 +283,8 @@ impl<'g> Var<'g> {
     }
 
     /// The shape for a message: in numbers, where an example gives them.
-    fn shown(self) -> Shape<Size> {
-        self.builder.shown(&self.shape())
+    fn display_shape(self) -> Shape<Size> {
+        self.builder.display_shape(&self.shape())
     }
 }
 

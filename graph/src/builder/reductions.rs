@@ -26,7 +26,7 @@ impl Var<'_> {
             ReduceOp::Min | ReduceOp::Max => {}
             ReduceOp::ArgMin | ReduceOp::ArgMax => {
                 let has_one = matches!(axes[..], [axis] if self.builder.assume_at_most(1, &shape[axis]));
-                ensure!(has_one, "{op:?} needs one axis that is not empty, not {axes:?} of {}", self.shown());
+                ensure!(has_one, "{op:?} needs one axis that is not empty, not {axes:?} of {}", self.display_shape());
                 dtype = DType::I64;
             }
         }

@@ -98,7 +98,7 @@ impl Builder {
                 "{prefix}{} must be {dtype} {shape}, not {} {}",
                 name.escape_debug(),
                 var.dtype(),
-                var.shown()
+                var.display_shape()
             );
             copies.insert(input.value, var);
         }
@@ -125,7 +125,7 @@ impl Builder {
     /// The random state for a graph that is inlined next, so that two copies of it draw different numbers.
     fn random_state_of_copy(&self) -> Result<Var<'_>> {
         let position = self.0.borrow().graph.len() as i64;
-        self.random_state()?.mixed_with(self.scalar(DType::U32, position)?)
+        self.random_state()?.hash_combine(self.scalar(DType::U32, position)?)
     }
 
     pub(super) fn input_called(&self, name: &str) -> Option<Var<'_>> {

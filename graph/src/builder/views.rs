@@ -12,7 +12,7 @@ impl Builder {
         for shape in shapes {
             for (common, size) in result.iter_mut().rev().zip(shape.iter().rev()) {
                 *common = self.broadcast_sizes(common, size).ok_or_else(|| {
-                    let all: Vec<String> = shapes.iter().map(|shape| self.shown(shape).to_string()).collect();
+                    let all: Vec<String> = shapes.iter().map(|shape| self.display_shape(shape).to_string()).collect();
                     let a = self.shown_size(common);
                     let b = self.shown_size(size);
                     Error::Invalid(format!("cannot broadcast {}: {a} ≠ {b}", all.join(" with ")))
@@ -34,7 +34,11 @@ impl Builder {
     }
 
     pub(crate) fn checked_shape(&self, shape: Shape<Size>) -> Result<Shape<Size>> {
-        ensure!(shape.iter().all(|size| self.assume_at_most(0, size)), "a size in {} is negative", self.shown(&shape));
+        ensure!(
+            shape.iter().all(|size| self.assume_at_most(0, size)),
+            "a size in {} is negative",
+            self.display_shape(&shape)
+        );
         Ok(shape)
     }
 }
@@ -44,24 +48,24 @@ impl Var<'_> {
     pub fn reshape(self, shape: impl IntoIterator<Item: Into<Size>>) -> Result<Self> {
         let g = self.builder;
         let mut shape = g.simplest_shape(&sizes(shape));
-        let asked = g.shown(&shape);
+        let asked = g.display_shape(&shape);
         let elements = Size::product(&self.shape());
         if let Some(open) = shape.iter().position(|size| *size == -1) {
             shape[open] = Size::ONE;
             let others = Size::product(&shape);
-            ensure!(others != 0, "cannot reshape {} to {asked}: -1 beside 0 could be any size", self.shown());
+            ensure!(others != 0, "cannot reshape {} to {asked}: -1 beside 0 could be any size", self.display_shape());
             shape[open] = elements.cancel(&others).unwrap_or_else(|| &elements / others);
         }
         let fits =
             shape.iter().all(|size| g.assume_at_most(0, size)) && g.assume_equal(elements, Size::product(&shape));
-        ensure!(fits, "cannot reshape {} to {asked}", self.shown());
+        ensure!(fits, "cannot reshape {} to {asked}", self.display_shape());
         self.view(View::Reshape, shape)
     }
 
     /// Inserts an axis of size 1, so that it is the result's `axis`.
     pub fn unsqueeze(self, axis: i64) -> Result<Self> {
         let rank = self.rank() as i64 + 1;
-        ensure!((-rank..rank).contains(&axis), "cannot insert an axis at {axis} into {}", self.shown());
+        ensure!((-rank..rank).contains(&axis), "cannot insert an axis at {axis} into {}", self.display_shape());
         let mut shape = self.shape().to_vec();
         shape.insert(axis.rem_euclid(rank) as usize, Size::ONE);
         self.view(View::Reshape, shape.into())
@@ -72,7 +76,11 @@ impl Var<'_> {
         let axes = self.axes(axes)?;
         let shape = self.shape();
         for &axis in &axes {
-            ensure!(self.builder.assume_equal(&shape[axis], 1), "cannot squeeze axis {axis} of {}", self.shown());
+            ensure!(
+                self.builder.assume_equal(&shape[axis], 1),
+                "cannot squeeze axis {axis} of {}",
+                self.display_shape()
+            );
         }
         let kept = shape.into_iter().enumerate().filter(|(axis, _)| !axes.contains(axis));
         self.view(View::Reshape, kept.map(|(_, size)| size).collect())
@@ -81,7 +89,7 @@ impl Var<'_> {
     /// Reorders the axes: the result's axis `i` is this one's `order[i]`.
     pub fn permute(self, order: &[usize]) -> Result<Self> {
         let is_permutation = order.len() == self.rank() && (0..order.len()).all(|axis| order.contains(&axis));
-        ensure!(is_permutation, "{order:?} is no order of the axes of {}", self.shown());
+        ensure!(is_permutation, "{order:?} is no order of the axes of {}", self.display_shape());
         if let (Op::View(View::Permute(first)), Some(source)) = self.made_by() {
             return source.permute(&order.iter().map(|&axis| first[axis]).collect::<Vec<_>>());
         }
@@ -105,7 +113,7 @@ impl Var<'_> {
         let shape = g.checked_shape(sizes(shape))?;
         let fits = |(own, size): (&Size, &Size)| *own == 1 || g.assume_equal(own, size) || g.assume_equal(own, 1);
         let all_fit = self.rank() <= shape.rank() && self.shape().iter().rev().zip(shape.iter().rev()).all(fits);
-        ensure!(all_fit, "cannot broadcast {} to {}", self.shown(), g.shown(&shape));
+        ensure!(all_fit, "cannot broadcast {} to {}", self.display_shape(), g.display_shape(&shape));
         self.ready_to_broadcast(&shape)?.view(View::Broadcast, shape)
     }
 
@@ -126,7 +134,7 @@ impl Var<'_> {
         ensure!(
             len == 0 || (g.assume_at_most(0, &len) && inside()) || g.assume_equal(&len, 0),
             "axis {axis} of {} has no {} indices from {} in steps of {step}",
-            self.shown(),
+            self.display_shape(),
             g.shown_size(&len),
             g.shown_size(&start),
         );

@@ -12,7 +12,8 @@ use crate::decompose::decompose;
 use crate::error::ensure;
 use crate::passes::on_codes;
 use crate::{
-    Bindings, Builder, DType, Error, Graph, LateGuards, Node, Op, RandomState, Result, Shape, Size, Tensor, Type, Value,
+    Bindings, Builder, DType, DeferredGuards, Error, Graph, Node, Op, RandomState, Result, Shape, Size, Tensor, Type,
+    Value,
 };
 
 /// Runs `graph` on one tensor for each input, and returns one for each output. A [`RandomState`] may be left out, to
@@ -38,7 +39,7 @@ pub fn interpret_bound(graph: &Graph, inputs: &[Tensor], bindings: &Bindings) ->
     }
     let structure = graph.nodes().filter(|node| node.op().is_structure());
     let roots: Vec<Value> = graph.outputs().map(|(_, node)| node).chain(structure).map(Node::value).collect();
-    let guards = LateGuards::of(graph);
+    let guards = DeferredGuards::of(graph);
     let check = |node: Node<'_>, _: &Tensor, bindings: &Bindings| guards.check(node.op(), bindings);
     let mut values = evaluate_ancestors(graph, &known, &roots, &mut bindings.clone(), check)?;
     values.truncate(graph.outputs().len());
@@ -101,7 +102,7 @@ fn compute(op: &Op, inputs: &[Tensor], ty: &Type, bindings: &Bindings) -> Result
         return Ok(Tensor::from_codes(dtype, &moved)?);
     }
     match op {
-        Op::Input | Op::Measure(_) | Op::Control(_) | Op::Result { .. } => Err(Error::NeedsExample),
+        Op::Input | Op::BindDim(_) | Op::Control(_) | Op::TupleElement { .. } => Err(Error::NeedsExample),
         Op::Constant(tensor) => Ok(tensor.clone()),
         Op::Map(program) => arithmetic::map(program, inputs, shape, bindings),
         Op::Formula { program, tables } => program::run(program, inputs, *tables, shape, bindings),
@@ -115,7 +116,7 @@ fn compute(op: &Op, inputs: &[Tensor], ty: &Type, bindings: &Bindings) -> Result
         Op::Concat { axis } => movement::concat(inputs, *axis, shape),
         Op::Gather { axis } => movement::gather(&inputs[0], &inputs[1], *axis, shape),
         Op::Scatter { axis, combine } => movement::scatter(&inputs[0], &inputs[1], &inputs[2], *axis, *combine),
-        Op::Conv { .. } | Op::Pool { .. } | Op::PackedMatMul { .. } | Op::Attention { .. } | Op::Custom(_) => {
+        Op::Conv { .. } | Op::Pool { .. } | Op::QuantizedMatMul { .. } | Op::Attention { .. } | Op::Custom(_) => {
             composite(op, inputs, dtype, &shape, bindings)
         }
         Op::Softmax | Op::Norm { .. } => composite(op, &[inputs[0].cast(DType::F64)?], dtype, &shape, bindings),

@@ -11,9 +11,9 @@ pub(super) fn evaluate(
     bindings: &mut Bindings,
 ) -> Result<Tensor> {
     match op {
-        Op::Measure(symbol) => bindings.measure(symbol, &inputs[0])?,
+        Op::BindDim(symbol) => bindings.bind_dim(symbol, &inputs[0])?,
         Op::Control(control) => *results = run(control, inputs)?,
-        Op::Result { index, shape } => {
+        Op::TupleElement { index, shape } => {
             let result = results.get(*index).ok_or_else(|| Error::Invalid(format!("a body has no result {index}")))?;
             return bindings.observe(shape, result.shape()).map(|()| result.clone());
         }

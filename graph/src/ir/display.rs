@@ -39,10 +39,10 @@ impl fmt::Display for Node<'_> {
             Op::Conv { windows, groups } => write!(f, " {} groups {groups}", Shape::from(&windows[..])),
             Op::Pool { windows, .. } => write!(f, " {}", Shape::from(&windows[..])),
             Op::Norm { epsilon, .. } => write!(f, " epsilon {epsilon}"),
-            Op::PackedMatMul { bits, block } => write!(f, " bits {bits} block {block}"),
-            Op::Attention { scores, guarded } => write!(f, " scores {scores} guarded {guarded}"),
-            Op::Measure(size) => write!(f, " as {size}"),
-            Op::Result { index, .. } => write!(f, " number {index}"),
+            Op::QuantizedMatMul { bits, block } => write!(f, " bits {bits} block {block}"),
+            Op::Attention { scores, safe_softmax } => write!(f, " scores {scores} safe_softmax {safe_softmax}"),
+            Op::BindDim(size) => write!(f, " as {size}"),
+            Op::TupleElement { index, .. } => write!(f, " number {index}"),
             Op::Control(_) | Op::Custom(_) | Op::Input | Op::View(_) | Op::MatMul | Op::Softmax => Ok(()),
         }
     }

@@ -6,9 +6,9 @@ use crate::size::Guard;
 use crate::{Bindings, Graph, Op, Result, Size};
 
 /// A graph's guards, under each symbol of theirs that [structure](Op::is_structure) binds.
-pub struct LateGuards(HashMap<usize, Vec<Guard>>);
+pub struct DeferredGuards(HashMap<usize, Vec<Guard>>);
 
-impl LateGuards {
+impl DeferredGuards {
     /// Those of `graph`.
     pub fn of(graph: &Graph) -> Self {
         let late = graph.nodes().flat_map(|node| symbols(bound_by(node.op())));
@@ -31,8 +31,8 @@ impl LateGuards {
 
 fn bound_by(op: &Op) -> &[Size] {
     match op {
-        Op::Measure(symbol) => std::slice::from_ref(symbol),
-        Op::Result { shape, .. } => shape,
+        Op::BindDim(symbol) => std::slice::from_ref(symbol),
+        Op::TupleElement { shape, .. } => shape,
         _ => &[],
     }
 }

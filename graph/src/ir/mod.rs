@@ -17,7 +17,7 @@ use smallvec::SmallVec;
 
 pub use control::Control;
 pub(crate) use control::Kind as ControlKind;
-pub use late::LateGuards;
+pub use late::DeferredGuards;
 pub(crate) use loops::DEEPEST as DEEPEST_LOOP;
 pub use loops::{Loop, Statement};
 pub use op::{Op, PoolOp, ReduceOp, View, Window};

@@ -91,7 +91,7 @@ pub enum Op {
     /// Composite: `x · wᵀ` for floats `x` of `[…, blocks·block]` and weights `w[n, b, i] = (code − zeros[n, b]) ·
     /// scales[n, b]`. The inputs are `x`, the `U8` codes `[n, blocks, block·bits/8]` with the first in the lowest bits,
     /// `scales` and perhaps `zeros`, which is otherwise `2^(bits − 1)`.
-    PackedMatMul {
+    QuantizedMatMul {
         /// The width of a code: 2, 4 or 8.
         bits: usize,
         /// The number of weights that share a scale.
@@ -105,7 +105,7 @@ pub enum Op {
         /// inputs after `v`, which repeat as a `Map`'s do to fill `[…, heads, m, n]`.
         scores: Program,
         /// Whether a row whose softmax is NaN, as that of a query that may see no key is, gives zeros.
-        guarded: bool,
+        safe_softmax: bool,
     },
     /// Composite: a `Map` whose program may have sums and look-ups.
     Formula {
@@ -117,11 +117,11 @@ pub enum Op {
     /// A user's own operation.
     Custom(Operator),
     /// Structure: binds this symbol to the value of its input, an `I64` with no axes. Its own result means nothing.
-    Measure(Size),
-    /// Structure: a branch or a loop. Its own result means nothing: a `Result` node follows it for each real one.
+    BindDim(Size),
+    /// Structure: a branch or a loop. Its own result means nothing: a `TupleElement` node follows it for each real one.
     Control(Control),
     /// Structure: one result of its input, a `Control` node.
-    Result {
+    TupleElement {
         /// Which of the results it is.
         index: usize,
         /// Its shape, whose new symbols it binds.
@@ -138,7 +138,7 @@ impl Op {
                 | Self::Pool { .. }
                 | Self::Softmax
                 | Self::Norm { .. }
-                | Self::PackedMatMul { .. }
+                | Self::QuantizedMatMul { .. }
                 | Self::Attention { .. }
                 | Self::Formula { .. }
         )
@@ -146,7 +146,7 @@ impl Op {
 
     /// Whether the runtime runs it, so that no backend ever sees it.
     pub fn is_structure(&self) -> bool {
-        matches!(self, Self::Measure(_) | Self::Control(_) | Self::Result { .. })
+        matches!(self, Self::BindDim(_) | Self::Control(_) | Self::TupleElement { .. })
     }
 
     /// Whether it only moves or casts elements, which is all that a storage type allows.
@@ -187,13 +187,13 @@ impl Op {
             Self::Softmax => "Softmax",
             Self::Norm { centered: true, .. } => "LayerNorm",
             Self::Norm { centered: false, .. } => "RmsNorm",
-            Self::PackedMatMul { .. } => "PackedMatMul",
+            Self::QuantizedMatMul { .. } => "QuantizedMatMul",
             Self::Attention { .. } => "Attention",
             Self::Formula { .. } => "Formula",
             Self::Custom(operator) => return operator.name().escape_debug().to_string(),
-            Self::Measure(_) => "Measure",
+            Self::BindDim(_) => "BindDim",
             Self::Control(control) => control.name(),
-            Self::Result { .. } => "Result",
+            Self::TupleElement { .. } => "TupleElement",
         };
         name.into()
     }

@@ -53,7 +53,7 @@ impl Graph {
     /// If it has symbols, it gets a last input `sizes`, whose shape gives each one that `sizes` binds. The second
     /// result is then that input, which has no elements.
     #[doc(hidden)]
-    pub fn standing_alone(&self, sizes: &Bindings) -> Result<(Self, Option<Tensor>)> {
+    pub fn standalone(&self, sizes: &Bindings) -> Result<(Self, Option<Tensor>)> {
         const NAME: &str = "sizes";
         let mut graph = self.clone();
         let symbols = self.symbols();

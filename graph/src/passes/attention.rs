@@ -18,7 +18,7 @@ struct Attention<'g> {
     /// The first product, and what follows it up to the softmax.
     scores: Vec<Node<'g>>,
     softmax: Node<'g>,
-    guarded: bool,
+    safe_softmax: bool,
     /// That of the scores, as `[…, heads, queries, keys]`.
     shape: Shape<Size>,
     /// The number of heads that share keys and values.
@@ -35,7 +35,7 @@ fn attention<'g>(node: Node<'g>, readers: &Readers<'g>) -> Option<Attention<'g>>
         return None;
     }
     let mut softmax = node.input(0);
-    let mut guarded = false;
+    let mut safe_softmax = false;
     let mut expected_readers = 1;
     while readers.count(softmax) == expected_readers && *softmax.op() != Op::Softmax {
         let unguarded = without_nan_guard(softmax, readers);
@@ -43,7 +43,7 @@ fn attention<'g>(node: Node<'g>, readers: &Readers<'g>) -> Option<Attention<'g>>
         if !(unguarded.is_some() || keeps_rows(softmax) || is_cast()) {
             return None;
         }
-        (guarded, expected_readers) = (guarded || unguarded.is_some(), 1 + usize::from(unguarded.is_some()));
+        (safe_softmax, expected_readers) = (safe_softmax || unguarded.is_some(), 1 + usize::from(unguarded.is_some()));
         softmax = unguarded.or(softmax.inputs().next())?;
     }
     if !(readers.count(softmax) == expected_readers && node.input(0) != node.input(1)) {
@@ -65,7 +65,7 @@ fn attention<'g>(node: Node<'g>, readers: &Readers<'g>) -> Option<Attention<'g>>
     let run = if rows(node.shape()) == rows(&shape) { 1 } else { rows(node.shape()).cancel(&rows(&shape))?.known()? };
     let divides = run == 1 || shape[shape.rank() - 3].known().is_some_and(|heads| run > 0 && heads % run == 0);
     let fits = divides && rows(scores[0].shape()) == rows(node.shape()) && rows(&shape) != 0;
-    fits.then(|| Attention { scores, softmax, guarded, shape, run: run.into() })
+    fits.then(|| Attention { scores, softmax, safe_softmax, shape, run: run.into() })
 }
 
 fn is_single_or_half(dtype: DType) -> bool {
@@ -98,7 +98,7 @@ fn scores<'g>(node: Node<'g>, readers: &Readers<'g>, steps: usize) -> Option<Vec
 }
 
 fn build<'b>(new: &Rewriter<'b>, node: Node<'_>, found: &Attention<'_>, readers: &Readers<'_>) -> Result<Var<'b>> {
-    let Attention { scores, softmax, guarded, shape, run } = found;
+    let Attention { scores, softmax, safe_softmax, shape, run } = found;
     new.stand_for(&[&scores[..], &[*softmax, node]].concat());
     let (queries, query_scale) = unscaled(new, scores[0].input(0), readers, MOST_STEPS)?;
     let (keys, key_scale) = unscaled(new, scores[0].input(1), readers, MOST_STEPS)?;
@@ -117,7 +117,7 @@ fn build<'b>(new: &Rewriter<'b>, node: Node<'_>, found: &Attention<'_>, readers:
     let inputs = [arranged(queries, heads.clone(), rows)?, keys, values].map(|x| x.cast(DType::F32));
     let inputs = inputs.into_iter().chain(operands.into_iter().map(Ok)).collect::<Result<Vec<_>>>()?;
     let ty = Type::new(DType::F32, [batch, &[heads.clone(), rows.clone(), values.size(-1)?]].concat());
-    let result = new.builder().push(Op::Attention { scores: program, guarded: *guarded }, &inputs, ty)?;
+    let result = new.builder().push(Op::Attention { scores: program, safe_softmax: *safe_softmax }, &inputs, ty)?;
     result.cast(node.dtype())?.view(View::Reshape, node.shape().clone())
 }
 

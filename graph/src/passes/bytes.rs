@@ -33,7 +33,7 @@ struct Product<'g> {
 ///
 /// The result is for a backend's own schedule: no other graph has such products.
 #[doc(hidden)]
-pub fn multiply_bytes(graph: &Graph, limit: i8) -> Result<Graph> {
+pub fn use_int8_matmul(graph: &Graph, limit: i8) -> Result<Graph> {
     let is_weight = weights(graph);
     replace_deferring(
         graph,

@@ -20,7 +20,7 @@ enum Half<'g> {
 
 /// The result is for a backend's own schedule: in no other graph do such nodes give a wider type than they read.
 #[doc(hidden)]
-pub fn read_halves(graph: &Graph) -> Result<Graph> {
+pub fn fold_half_casts(graph: &Graph) -> Result<Graph> {
     replace_deferring(graph, operands, |new, node, operands| {
         let inputs = operands.iter().map(|operand| operand.build(new)).collect::<Result<Vec<_>>>()?;
         new.builder().push(node.op().clone(), &inputs, node.ty().clone())
@@ -28,7 +28,7 @@ pub fn read_halves(graph: &Graph) -> Result<Graph> {
 }
 
 fn operands(node: Node<'_>) -> Option<Vec<Half<'_>>> {
-    let converts = matches!(node.op(), Op::MatMul | Op::Conv { .. } | Op::PackedMatMul { .. } | Op::Norm { .. });
+    let converts = matches!(node.op(), Op::MatMul | Op::Conv { .. } | Op::QuantizedMatMul { .. } | Op::Norm { .. });
     let is_widened = |input: Node<'_>| is_widening(Arranged::of(input).source.op());
     if !converts || node.dtype() != DType::F32 || !is_widened(node.input(0)) {
         return None;

@@ -16,8 +16,8 @@ mod siblings;
 mod storage;
 mod weights;
 
-pub use bytes::multiply_bytes;
-pub use halves::read_halves;
+pub use bytes::use_int8_matmul;
+pub use halves::fold_half_casts;
 pub use legalize::legalize;
 pub(crate) use operators::expand_operators;
 pub use rewrite::extract;

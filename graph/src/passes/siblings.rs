@@ -48,7 +48,7 @@ pub(super) fn merge(graph: &Graph) -> Result<Graph> {
 
 /// If `node` is a product with private weights, what those of its siblings must agree in.
 fn form<'g>(node: Node<'g>, survey: &Survey<'g>) -> Option<usize> {
-    let is_packed = matches!(node.op(), Op::PackedMatMul { .. });
+    let is_packed = matches!(node.op(), Op::QuantizedMatMul { .. });
     let is_private = is_packed && node.inputs().skip(1).all(|input| survey.is_private(input));
     if is_private { Some(node.inputs().len()) } else { survey.matrix(node).map(|matrix| matrix.columns) }
 }

@@ -30,7 +30,7 @@ impl Bindings {
         Ok(shape)
     }
 
-    /// Binds the new symbols of a [`Result`](crate::Op::Result) node, from the shape that its value has.
+    /// Binds the new symbols of a [`TupleElement`](crate::Op::TupleElement) node, from the shape that its value has.
     #[doc(hidden)]
     pub fn observe(&mut self, declared: &[Size], actual: &[usize]) -> Result<()> {
         let fits = self.unify(declared, actual);
@@ -38,9 +38,9 @@ impl Bindings {
         Ok(())
     }
 
-    /// Binds the symbol of a [`Measure`](crate::Op::Measure) node to the value of its input.
+    /// Binds the symbol of a [`BindDim`](crate::Op::BindDim) node to the value of its input.
     #[doc(hidden)]
-    pub fn measure(&mut self, symbol: &Size, value: &Tensor) -> Result<()> {
+    pub fn bind_dim(&mut self, symbol: &Size, value: &Tensor) -> Result<()> {
         let value = value.scalars().next().map_or(0, Scalar::to_i64);
         ensure!((0..=Symbol::LIMIT).contains(&value), "{value} cannot be a size");
         self.observe(std::slice::from_ref(symbol), &[value as usize])

@@ -152,14 +152,14 @@ impl Decoder<'_> {
             form::Op::Norm { centered, epsilon } => {
                 Op::Norm { centered: *centered, epsilon: parse(epsilon, DType::F64)? }
             }
-            &form::Op::PackedMatmul { bits, block } => Op::PackedMatMul { bits, block },
+            &form::Op::PackedMatmul { bits, block } => Op::QuantizedMatMul { bits, block },
             form::Op::Attention { steps, result, guarded } => {
-                Op::Attention { scores: self.program(steps, *result)?, guarded: *guarded }
+                Op::Attention { scores: self.program(steps, *result)?, safe_softmax: *guarded }
             }
             form::Op::Formula { steps, result, tables } => {
                 Op::Formula { program: self.program(steps, *result)?, tables: *tables }
             }
-            form::Op::Measure(symbol) => Op::Measure(self.size(*symbol)?),
+            form::Op::Measure(symbol) => Op::BindDim(self.size(*symbol)?),
             form::Op::If(bodies) => {
                 Op::Control(Control::new(ControlKind::Branch([self.body(&bodies[0])?, self.body(&bodies[1])?])))
             }
@@ -167,7 +167,7 @@ impl Decoder<'_> {
                 let empty = empty.iter().map(|&id| self.tensor(id)).collect::<Result<_>>()?;
                 Op::Control(Control::new(ControlKind::Loop { body: self.body(body)?, carried: *carried, empty }))
             }
-            form::Op::Result { index, shape } => Op::Result { index: *index, shape: self.shape(shape)? },
+            form::Op::Result { index, shape } => Op::TupleElement { index: *index, shape: self.shape(shape)? },
         })
     }
 

@@ -105,19 +105,19 @@ impl Encoder<'_> {
             Op::Pool { op, windows } => form::Op::Pool { op: op.word()?, windows: self.windows(windows) },
             Op::Softmax => form::Op::Softmax,
             &Op::Norm { centered, epsilon } => form::Op::Norm { centered, epsilon: literal(epsilon) },
-            &Op::PackedMatMul { bits, block } => form::Op::PackedMatmul { bits, block },
-            Op::Attention { scores, guarded } => form::Op::Attention {
+            &Op::QuantizedMatMul { bits, block } => form::Op::PackedMatmul { bits, block },
+            Op::Attention { scores, safe_softmax } => form::Op::Attention {
                 steps: self.steps(scores)?,
                 result: scores.outputs()[0].index(),
-                guarded: *guarded,
+                guarded: *safe_softmax,
             },
             Op::Formula { program, tables } => {
                 form::Op::Formula { steps: self.steps(program)?, result: program.outputs()[0].index(), tables: *tables }
             }
             Op::Custom(operator) => return Err(Error::Unsupported(format!("{operator:?} cannot be stored"))),
-            Op::Measure(symbol) => form::Op::Measure(self.size(symbol)),
+            Op::BindDim(symbol) => form::Op::Measure(self.size(symbol)),
             Op::Control(control) => self.control(control.kind())?,
-            Op::Result { index, shape } => form::Op::Result { index: *index, shape: self.shape(shape) },
+            Op::TupleElement { index, shape } => form::Op::Result { index: *index, shape: self.shape(shape) },
         })
     }
 

@@ -126,7 +126,11 @@ impl<'g> Call<'_, 'g> {
     /// An input that must have `rank` axes.
     pub(crate) fn ranked(&self, index: usize, rank: usize) -> Result<Var<'g>> {
         let x = self.input(index)?;
-        ensure!(x.rank() == rank, "input {index} must have {rank} axes, not the shape {}", self.g.shown(&x.shape()));
+        ensure!(
+            x.rank() == rank,
+            "input {index} must have {rank} axes, not the shape {}",
+            self.g.display_shape(&x.shape())
+        );
         Ok(x)
     }
 

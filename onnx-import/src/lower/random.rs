@@ -29,12 +29,12 @@ impl<'g> Call<'_, 'g> {
         let count = self.word(self.count_draw())?;
         let state = self.random_state()?;
         let word = |index: usize| state.slice(0, index, 1, 1)?.squeeze(&[0]);
-        let call = word(2)?.mixed_with(count)?;
+        let call = word(2)?.hash_combine(count)?;
         match seed {
-            Some(seed) => self.word(seed)?.mixed_with(call)?.uniform(shape, Some(call)),
+            Some(seed) => self.word(seed)?.hash_combine(call)?.uniform(shape, Some(call)),
             None => {
                 let name = self.word(self.name_hash())?;
-                word(0)?.mixed_with(name)?.mixed_with(call)?.uniform(shape, Some(word(1)?.mixed_with(call)?))
+                word(0)?.hash_combine(name)?.hash_combine(call)?.uniform(shape, Some(word(1)?.hash_combine(call)?))
             }
         }
     }
@@ -44,8 +44,8 @@ impl<'g> Call<'_, 'g> {
         if !self.scope.context.document.is_random {
             return Ok(None);
         }
-        let key = self.word(self.name_hash())?.mixed_with(self.word(self.count_draw())?)?;
-        self.random_state()?.mixed_with(key).map(Some)
+        let key = self.word(self.name_hash())?.hash_combine(self.word(self.count_draw())?)?;
+        self.random_state()?.hash_combine(key).map(Some)
     }
 
     fn random_state(&self) -> Result<Var<'g>> {

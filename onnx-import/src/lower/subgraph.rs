@@ -120,7 +120,7 @@ impl Subgraph {
     /// Takes the random state off the end of `inputs`, if the model has one, and makes it that of this pass.
     fn random_state<'g>(&self, inputs: &mut Vec<Var<'g>>) -> Result<Option<Var<'g>>> {
         match (inputs.pop_if(|_| self.surroundings.document.is_random), self.role) {
-            (Some(state), Role::Loop { .. } | Role::Scan { .. }) => state.mixed_with(inputs[0]).map(Some),
+            (Some(state), Role::Loop { .. } | Role::Scan { .. }) => state.hash_combine(inputs[0]).map(Some),
             (state, _) => Ok(state),
         }
     }

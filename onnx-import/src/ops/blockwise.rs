@@ -26,7 +26,7 @@ fn matmul_n_bits<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let block = c.count("block_size", None)?;
     let mut x = c.input(0)?;
     let blocks = inputs.div_ceil(block);
-    ensure!(c.g.assume_equal(x.size(-1)?, inputs), "{} does not end in K = {inputs}", c.g.shown(&x.shape()));
+    ensure!(c.g.assume_equal(x.size(-1)?, inputs), "{} does not end in K = {inputs}", c.g.display_shape(&x.shape()));
     let zeros = match c.optional(3)? {
         Some(zeros) if !zeros.dtype().is_float() => {
             Some(unpack_bits(zeros.reshape(shape![outputs, -1])?, bits, &blocks.into())?)
@@ -39,7 +39,7 @@ fn matmul_n_bits<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         let order = order_by_block(&groups.fix_value()?, inputs, block)?;
         (x, codes) = (x.gather(-1, c.g.constant(Tensor::vector(order.clone())))?, reordered(codes, bits, &order)?);
     }
-    let product = |x: Var<'g>| biased(x.matmul_packed(codes, bits, c.input(2)?, zeros)?, c.optional(5)?);
+    let product = |x: Var<'g>| biased(x.matmul_quantized(codes, bits, c.input(2)?, zeros)?, c.optional(5)?);
     if c.has(5) { x.in_full_precision(product) } else { product(x) }
 }
 

@@ -57,7 +57,11 @@ fn gemm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         Some(product) => product,
         None => operand(0, "transA")?.matmul(operand(1, "transB")?)?,
     };
-    ensure!(c.opset >= 29 || product.rank() == 2, "it needs matrices, and gives {}", c.g.shown(&product.shape()));
+    ensure!(
+        c.opset >= 29 || product.rank() == 2,
+        "it needs matrices, and gives {}",
+        c.g.display_shape(&product.shape())
+    );
     let product = scaled(product, c.float("alpha", 1.0)?)?;
     let beta = c.float("beta", 1.0)?;
     match c.optional(2)? {
@@ -96,7 +100,7 @@ fn grouped_matmul<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 fn determinant(mut x: Var<'_>) -> Result<Var<'_>> {
     let g = x.builder();
     let size = super::control::steps(x.builder(), &x.size(-1)?)?;
-    ensure!(g.assume_equal(x.size(-2)?, size), "the matrices {} are not square", g.shown(&x.shape()));
+    ensure!(g.assume_equal(x.size(-2)?, size), "the matrices {} are not square", g.display_shape(&x.shape()));
     let mut product = g.full(x.dtype(), [&x.shape()[..x.rank() - 2], &ferrule_graph::shape![1, 1]].concat(), 1)?;
     for rest in (0..size).rev() {
         let best = x.slice(-1, 0, 1, 1)?.abs()?.reduce(ReduceOp::ArgMax, &[-2])?;

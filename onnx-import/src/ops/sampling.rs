@@ -1,6 +1,6 @@
 //! Operators that read pictures at computed places.
 
-use ferrule_graph::{Border, DType, Interpolation, Result, Size, Var, shape};
+use ferrule_graph::{DType, Interpolation, PadMode, Result, Size, Var, shape};
 
 use super::slicing::positions;
 use super::windows::{kernel_of, with_channel_bias, written_windows};
@@ -42,9 +42,9 @@ fn grid_sample<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let cubic = Cubic(-0.75);
     let modes = [("linear", Linear), ("bilinear", Linear), ("nearest", Floor), ("cubic", cubic), ("bicubic", cubic)];
     let filter = c.choice("mode", &modes)?;
-    let mirror = if aligns { Border::Reflect } else { Border::Symmetric };
+    let mirror = if aligns { PadMode::Reflect } else { PadMode::Symmetric };
     let border =
-        c.choice("padding_mode", &[("zeros", None), ("border", Some(Border::Edge)), ("reflection", Some(mirror))])?;
+        c.choice("padding_mode", &[("zeros", None), ("border", Some(PadMode::Edge)), ("reflection", Some(mirror))])?;
     let fits = x.rank() > 2 && grid.rank() == x.rank() && c.g.assume_equal(grid.size(-1)?, x.rank() - 2);
     ensure!(
         fits && c.g.assume_equal(grid.size(0)?, x.size(0)?),
@@ -61,7 +61,7 @@ fn grid_sample<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     };
     let coordinates = (2..x.rank()).map(coordinate).collect::<Result<Vec<_>>>()?;
     let wide = if x.dtype().is_float() { x.widened()? } else { x.cast(DType::F64)? };
-    channels_first(wide.sample(positions(coordinates[0], 0)?, &coordinates, filter, border)?)?.cast(x.dtype())
+    channels_first(wide.grid_sample(positions(coordinates[0], 0)?, &coordinates, filter, border)?)?.cast(x.dtype())
 }
 
 fn affine_grid<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
@@ -127,7 +127,7 @@ fn roi_align<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 
     let count = is_used.cast(x.dtype())?.sum(&[2, 4])?;
     let pooled = if c.choice("mode", &[("avg", true), ("max", false)])? {
-        let samples = x.sample(entries, &places, Interpolation::Linear, Some(Border::Edge))?;
+        let samples = x.grid_sample(entries, &places, Interpolation::Linear, Some(PadMode::Edge))?;
         (is_read.select(samples, 0)?.sum(&[2, 4])? / count.maximum(1))?
     } else {
         let samples = is_read.select(greatest_corner(x, entries, places)?, 0)?;
@@ -141,7 +141,7 @@ fn greatest_corner<'g>(x: Var<'g>, entries: Var<'g>, [row, column]: [Var<'g>; 2]
     let term = |down: i32, across: i32| {
         let corner = [(row.floor()? + down)?, (column.floor()? + across)?];
         let weight = ((1.0 - (row - corner[0])?.abs()?)? * (1.0 - (column - corner[1])?.abs()?))?;
-        x.sample(entries, &corner, Interpolation::Floor, Some(Border::Edge))? * weight.unsqueeze(-1)
+        x.grid_sample(entries, &corner, Interpolation::Floor, Some(PadMode::Edge))? * weight.unsqueeze(-1)
     };
     term(0, 0)?.maximum(term(0, 1))?.maximum(term(1, 0))?.maximum(term(1, 1))
 }

@@ -94,7 +94,12 @@ fn non_max_suppression<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let scores = c.ranked(1, 3)?.cast(DType::F32)?;
     let fits =
         boxes.shape().iter().zip([scores.size(0)?, scores.size(2)?, 4.into()]).all(|(a, b)| c.g.assume_equal(a, b));
-    ensure!(fits, "boxes {} do not fit scores {}", c.g.shown(&boxes.shape()), c.g.shown(&scores.shape()));
+    ensure!(
+        fits,
+        "boxes {} do not fit scores {}",
+        c.g.display_shape(&boxes.shape()),
+        c.g.display_shape(&scores.shape())
+    );
     let a = boxes.slice(2, 0, 2, 1)?;
     let b = boxes.slice(2, 2, 2, 1)?;
     let corners = if c.flag("center_point_box", false)? {

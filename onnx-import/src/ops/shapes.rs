@@ -84,7 +84,7 @@ fn unsqueeze<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let mut places: Vec<i64> = axes.iter().map(|&axis| if axis < 0 { axis + rank } else { axis }).collect();
     places.sort_unstable();
     let are_valid = places.windows(2).all(|pair| pair[0] != pair[1]) && places.iter().all(|&place| place >= 0);
-    ensure!(are_valid, "cannot insert the axes {axes:?} into {}", c.g.shown(&x.shape()));
+    ensure!(are_valid, "cannot insert the axes {axes:?} into {}", c.g.display_shape(&x.shape()));
     places.into_iter().try_fold(x, Var::unsqueeze)
 }
 
@@ -112,7 +112,7 @@ fn tile<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     }
     let x = c.input(0)?;
     let repeats = c.sizes(1)?;
-    ensure!(repeats.len() == x.rank(), "cannot repeat {} by {repeats:?}", c.g.shown(&x.shape()));
+    ensure!(repeats.len() == x.rank(), "cannot repeat {} by {repeats:?}", c.g.display_shape(&x.shape()));
     let mut spaced = Vec::new();
     let mut repeated = Vec::new();
     let mut result = Vec::new();

@@ -1,6 +1,6 @@
 //! Operators that take, place or add parts of a tensor.
 
-use ferrule_graph::{BinaryOp, Border, Builder, DType, Result, Size, Var, limits};
+use ferrule_graph::{BinaryOp, Builder, DType, PadMode, Result, Size, Var, limits};
 
 use super::sizes::Tracking::Moves;
 use super::sizes::is_at_most;
@@ -133,7 +133,11 @@ pub(super) fn split_into<'g>(x: Var<'g>, axis: i64, lens: &[Size]) -> Result<Vec
     let mut parts = Vec::new();
     let total = lens.iter().fold(Size::ZERO, |total, len| total + len);
     let g = x.builder();
-    ensure!(g.assume_equal(total, x.size(axis)?), "cannot split axis {axis} of {} into {lens:?}", g.shown(&x.shape()));
+    ensure!(
+        g.assume_equal(total, x.size(axis)?),
+        "cannot split axis {axis} of {} into {lens:?}",
+        g.display_shape(&x.shape())
+    );
     for len in lens {
         parts.push(x.slice(axis, &start, len, 1)?);
         start = start + len;
@@ -213,9 +217,9 @@ fn pad<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     }
     let (growth, cuts) = by_sign(c.g, &padding);
     let filling = c.float("value", 0.0)?;
-    let modes = [("edge", Some(Border::Edge)), ("reflect", Some(Border::Reflect)), ("wrap", Some(Border::Wrap))];
+    let modes = [("edge", Some(PadMode::Edge)), ("reflect", Some(PadMode::Reflect)), ("wrap", Some(PadMode::Wrap))];
     if let Some(border) = c.choice("mode", &[[("constant", None)].as_slice(), &modes].concat())? {
-        return cropped(x, &cuts)?.extend(&growth, border);
+        return cropped(x, &cuts)?.pad_with(&growth, border);
     }
     let padded = match c.optional(2)?.filter(|value| Size::product(&value.shape()) != 0) {
         Some(value) if value.is_constant() => x.pad(&growth, c.scalar(2)?.fix_value()?.at(0)),

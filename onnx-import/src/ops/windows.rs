@@ -72,7 +72,11 @@ pub(super) fn written_windows(c: &Call<'_, '_>, kernel: &[i64]) -> Result<Vec<Wi
 
 fn spatial(x: Var<'_>, rank: usize) -> Result<Vec<Size>> {
     let shape = x.shape();
-    ensure!(x.rank() == rank + 2, "{} is not a batch, channels and {rank} spatial axes", x.builder().shown(&shape));
+    ensure!(
+        x.rank() == rank + 2,
+        "{} is not a batch, channels and {rank} spatial axes",
+        x.builder().display_shape(&shape)
+    );
     Ok(shape[2..].into())
 }
 
@@ -253,7 +257,7 @@ fn max_pool<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     }
     let count = Size::product(&x.shape());
     let numbers = c.g.iota(&count)?.reshape(x.permute(&order)?.shape())?.permute(&order)?;
-    Ok(vec![greatest, x.at_greatest(numbers, &pooling.windows)?])
+    Ok(vec![greatest, x.max_pool_indices(numbers, &pooling.windows)?])
 }
 
 fn max_unpool<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {

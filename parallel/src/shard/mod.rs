@@ -105,5 +105,5 @@ fn fixed(graph: &Graph) -> Vec<bool> {
 
 /// Whether a node does much work for each of its elements.
 fn is_heavy(node: Node<'_>) -> bool {
-    matches!(node.op(), Op::MatMul | Op::Conv { .. } | Op::PackedMatMul { .. } | Op::Attention { .. })
+    matches!(node.op(), Op::MatMul | Op::Conv { .. } | Op::QuantizedMatMul { .. } | Op::Attention { .. })
 }

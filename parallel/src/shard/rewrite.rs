@@ -96,7 +96,7 @@ impl<'g> Rewrite<'g> {
                 self.g.full(node.dtype(), shape, 0)?
             }
             (_, Some(op)) => {
-                if let Op::PackedMatMul { .. } = op {
+                if let Op::QuantizedMatMul { .. } = op {
                     for weights in inputs[1..].iter_mut() {
                         stored(*weights).map(|own| *weights = own)?;
                     }

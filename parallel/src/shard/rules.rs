@@ -49,8 +49,8 @@ pub(super) fn share(node: Node<'_>, shard: &Shard) -> Option<Needs> {
         Op::Conv { .. } if axis == 0 => vec![same, None],
         Op::Conv { groups: 1, .. } if axis == 1 => vec![None, at(0)],
         Op::Conv { groups, .. } if axis == 1 => shard.at(0).inner(&[Size::from(*groups)]).map(|_| vec![same, at(0)])?,
-        Op::PackedMatMul { .. } if axis == last => first_and_rest(None, at(0), count),
-        Op::PackedMatMul { .. } => first_and_rest(same, None, count),
+        Op::QuantizedMatMul { .. } if axis == last => first_and_rest(None, at(0), count),
+        Op::QuantizedMatMul { .. } => first_and_rest(same, None, count),
         Op::Attention { .. } if axis < last => {
             let keys = same.clone().filter(|_| axis < last - 1);
             [same, keys.clone(), keys].into_iter().chain(node.inputs().skip(3).map(aligned)).collect()
@@ -68,7 +68,7 @@ pub(super) fn term(node: Node<'_>, shard: &Shard) -> Option<Needs> {
     }
     let depth = match node.op() {
         Op::MatMul => shard.axis - 1,
-        Op::Conv { groups: 1, .. } | Op::PackedMatMul { .. } => 1,
+        Op::Conv { groups: 1, .. } | Op::QuantizedMatMul { .. } => 1,
         _ => return None,
     };
     fitting(node, first_and_rest(Some(shard.clone()), Some(shard.at(depth)), node.inputs().len()))
@@ -77,7 +77,7 @@ pub(super) fn term(node: Node<'_>, shard: &Shard) -> Option<Needs> {
 /// The axis of a product's first input along which it sums, which is also that of its result's columns or channels.
 pub(super) fn depth_axis(node: Node<'_>) -> Option<usize> {
     match node.op() {
-        Op::MatMul | Op::PackedMatMul { .. } => Some(node.shape().rank() - 1),
+        Op::MatMul | Op::QuantizedMatMul { .. } => Some(node.shape().rank() - 1),
         Op::Conv { .. } => Some(1),
         _ => None,
     }

@@ -26,7 +26,7 @@ fn layers() -> graph::Result<Graph> {
     let y = y.pool(PoolOp::Max, &[Window::new(2).strided(2), Window::new(1)])?.layer_norm(-1, 1e-5)?;
     let y = y.attention(x, x.flip(2)?, 0.5, None)?.matmul(g.constant(ramp(&[4, 4])))?;
     let codes = g.constant(Tensor::from_fn(DType::U8, [3, 1, 2], |i| i as i64 * 37)?);
-    let y = y.matmul_packed(codes, 4, g.constant(ramp(&[3, 1])), None)?;
+    let y = y.matmul_quantized(codes, 4, g.constant(ramp(&[3, 1])), None)?;
     let y = y.pad(&[0, 0, 0, 1].map(|n| (Size::from(n), Size::ZERO)), -1.0)?.softmax(-1)?;
     let row = g.concat(&[y, x], 2)?.sum(&[0, 1, 2])?.scan(BinaryOp::Add, 0)?;
     let order = row.argsort(0, true)?;
@@ -245,7 +245,7 @@ impl Executable for Stored {
     }
 
     fn bind(&self, sizes: &Bindings) -> Result<Box<dyn Plan>> {
-        let (graph, sizes) = self.graph.standing_alone(sizes)?;
+        let (graph, sizes) = self.graph.standalone(sizes)?;
         let mut module = Module::default();
         module.insert(Module::MAIN, graph.clone());
         let loaded = Module::from_bytes(module.to_bytes()?)?.function(Module::MAIN)?.graph(None)?;

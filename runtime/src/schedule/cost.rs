@@ -13,7 +13,7 @@ impl Kernel {
         // As if each step were in the innermost loop.
         let steps = steps.saturating_mul(sizes.size(&self.program.turns())?.max(1));
         let own = match &self.op {
-            Some(Op::MatMul | Op::PackedMatMul { .. }) => {
+            Some(Op::MatMul | Op::QuantizedMatMul { .. }) => {
                 2 * sizes.size(&self.inputs[0].shape[self.shape.rank() - 1])?
             }
             Some(Op::Attention { .. }) => {

@@ -14,7 +14,7 @@ use crate::KernelInfo;
 /// | `Attention` | any strides, but 1 on the last axis; then what its scores read, broadcast | epilogue | as `MatMul` |
 /// | `Conv` | dense channels-last; weights with any strides | epilogue | any strides, but 1 on axis 1 |
 /// | `Pool` | dense channels-last | epilogue | as `Conv` |
-/// | `Softmax`, `Norm`, `PackedMatMul` | dense | epilogue | dense |
+/// | `Softmax`, `Norm`, `QuantizedMatMul` | dense | epilogue | dense |
 /// | `Reduce` | none | prologue, whose one output is folded | any strides, with size 1 on the folded axes |
 /// | `Scan`, `Sort` | dense | none | dense |
 /// | `Gather` | data and indices, dense | none | dense |

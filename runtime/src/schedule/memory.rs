@@ -29,7 +29,7 @@ impl MemoryPlan {
             let blame = |error: Error| error.at(&kernel.info.origins[0]);
             for operand in kernel.touches() {
                 let len = &schedule.buffers[operand.buffer].len;
-                if schedule.twin(position) == position {
+                if schedule.duplicate_of(position) == position {
                     check(operand, len, sizes).map_err(blame)?;
                 }
                 match &mut lives[operand.buffer] {

@@ -99,7 +99,7 @@ impl Schedule {
     /// The position of the first kernel that does the same as the one at `step`, only in other buffers of the same
     /// sizes, which are constant where its own are. A model's layers repeat, so a backend that binds only the kernels
     /// which are their own twins binds a few dozen instead of hundreds.
-    pub fn twin(&self, step: usize) -> usize {
+    pub fn duplicate_of(&self, step: usize) -> usize {
         self.twins[step]
     }
 

@@ -57,7 +57,7 @@ fn attach_where(schedule: &mut Schedule, suits: fn(&Schedule, &Kernel, &Kernel) 
 fn dense_input(kernel: &Kernel, schedule: &Schedule) -> Option<usize> {
     let input = kernel.inputs.first().filter(|_| kernel.prologue.is_none())?;
     let order = match kernel.op.as_ref()? {
-        Op::MatMul | Op::PackedMatMul { .. } => row_major(input.shape.rank()),
+        Op::MatMul | Op::QuantizedMatMul { .. } => row_major(input.shape.rank()),
         Op::Conv { .. } => channels_last(input.shape.rank()),
         _ => return None,
     };
@@ -74,7 +74,7 @@ fn feeds_a_row(schedule: &Schedule, first: &Kernel, kernel: &Kernel) -> bool {
         Some(Op::Norm { .. }) => first.shape.last() == left.shape.last(),
         _ => first.op.is_none() && !first.program.has_loops(),
     };
-    matches!(kernel.op, Some(Op::MatMul | Op::PackedMatMul { .. }))
+    matches!(kernel.op, Some(Op::MatMul | Op::QuantizedMatMul { .. }))
         && matches!(left.dtype, DType::F32 | DType::F16)
         && weights.is_weight()
         && may_be_one_row

@@ -60,7 +60,7 @@ fn a_chain_needs_two_buffers_however_long_it_is() {
         let x = g.input("x", DType::F32, [16, 16])?;
         Ok(vec![(0..10).try_fold(x, |y, _| y.matmul(x))?])
     });
-    assert!((0..10).all(|step| schedule.twin(step) == 0));
+    assert!((0..10).all(|step| schedule.duplicate_of(step) == 0));
     let plan = MemoryPlan::new(&schedule, &Bindings::default(), 64).unwrap();
     assert_eq!(plan.arena_bytes(), 2 * 16 * 16 * 4);
     for kernel in &schedule.kernels[1..9] {

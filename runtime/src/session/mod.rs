@@ -25,7 +25,7 @@ use ferrule_graph::{Bindings, Example, Graph, RandomState, Signature, Source};
 pub use outputs::Outputs;
 pub use piece::Piece;
 pub(crate) use prepare::prepare;
-pub use report::{Report, Split};
+pub use report::{Partition, Report};
 pub use state::State;
 pub use stream::Stream;
 pub(crate) use variant::{Variant, Wanted};

@@ -6,7 +6,7 @@ use std::time::Instant;
 use ferrule_graph::{Bindings, Graph};
 
 use super::{Variant, Wanted};
-use crate::{Backend, Data, Options, Profile, Report, Result, SplitProfile};
+use crate::{Backend, Data, Options, PartitionProfile, Profile, Report, Result};
 
 /// A part of a graph, compiled as a [`Session`](super::Session) would: with fallbacks, tuning and kept plans. Its
 /// values go by position, and its caller brings the whole graph's sizes.
@@ -30,7 +30,7 @@ impl Piece {
         inputs: &[Data],
         sizes: &Bindings,
         keep: &[bool],
-        profile: Option<(&mut Vec<SplitProfile>, Instant)>,
+        profile: Option<(&mut Vec<PartitionProfile>, Instant)>,
     ) -> Result<Vec<Data>> {
         let mut recording = profile.as_ref().map(|(_, started)| (Profile::default(), *started));
         let outcome = self.0.run(inputs, sizes.clone(), Wanted { keep, replaces: &[] }, recording.as_mut());

@@ -11,13 +11,13 @@ use crate::{DeviceInfo, KernelInfo};
 #[non_exhaustive]
 pub struct Report {
     /// The parts in the order in which they run. There is one where a single device does all.
-    pub splits: Vec<Split>,
+    pub splits: Vec<Partition>,
 }
 
 /// A part of a model that one device runs before another takes over.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Split {
+pub struct Partition {
     /// The device.
     pub device: DeviceInfo,
     /// Whether the work came here because the session's first backend lacks it.
@@ -30,7 +30,7 @@ pub struct Split {
 
 impl Report {
     /// Adds a part, which joins the last if the device stays the same.
-    pub(super) fn push(&mut self, split: Split) {
+    pub(super) fn push(&mut self, split: Partition) {
         match self.splits.last_mut() {
             Some(last) if last.device == split.device && last.is_fallback == split.is_fallback => {
                 last.nodes.extend(split.nodes);

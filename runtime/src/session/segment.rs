@@ -11,7 +11,9 @@ use ferrule_graph::{Bindings, Graph, Node, Op, Size};
 use super::Wanted;
 use super::recent::Recent;
 use crate::tune::Tuner;
-use crate::{Backend, Call, Data, Error, Executable, Options, Plan, Profile, Result, Split, SplitProfile, dump};
+use crate::{
+    Backend, Call, Data, Error, Executable, Options, Partition, PartitionProfile, Plan, Profile, Result, dump,
+};
 
 /// The most plans that wait for another call with their sizes.
 const IDLE_PLANS: usize = 16;
@@ -21,7 +23,7 @@ pub(super) struct Segment {
     /// Those of its graph. Its plans depend on no others.
     symbols: Vec<Size>,
     tuner: Tuner,
-    pub(super) split: Split,
+    pub(super) split: Partition,
     idle: Arc<IdlePlans>,
     /// What its first run is to dump.
     pub(super) dump: Mutex<Option<dump::Part>>,
@@ -48,7 +50,7 @@ impl Segment {
         let mut seen = HashSet::new();
         let work = graph.nodes().filter(|node| !matches!(node.op(), Op::Input | Op::Constant(_)));
         let nodes = work.flat_map(Node::origins).filter(|&origin| seen.insert(origin)).cloned().collect();
-        let split = Split { device: backend.device(), is_fallback, nodes, kernels: executable.kernels() };
+        let split = Partition { device: backend.device(), is_fallback, nodes, kernels: executable.kernels() };
         let idle = Arc::new(IdlePlans(Mutex::new(Recent::new(IDLE_PLANS))));
         limits::offer_idle(Arc::downgrade(&idle) as _);
         Ok(Self {
@@ -61,7 +63,7 @@ impl Segment {
         })
     }
 
-    pub(super) fn splits(&self) -> Vec<Split> {
+    pub(super) fn splits(&self) -> Vec<Partition> {
         let handed_on = self.executable.splits();
         if handed_on.is_empty() { vec![self.split.clone()] } else { handed_on }
     }
@@ -85,10 +87,16 @@ impl Segment {
         if let Some(((profile, started), begun)) = recording.zip(begun) {
             let start = begun - *started;
             let duration = begun.elapsed();
-            profile.splits.push(SplitProfile { device: device.clone(), start, duration, events, stats: plan.stats() });
+            profile.splits.push(PartitionProfile {
+                device: device.clone(),
+                start,
+                duration,
+                events,
+                stats: plan.stats(),
+            });
             profile
                 .splits
-                .extend(plan.splits().into_iter().map(|own| SplitProfile { start: start + own.start, ..own }));
+                .extend(plan.splits().into_iter().map(|own| PartitionProfile { start: start + own.start, ..own }));
         }
         let _outside_the_lock = self.idle.0.lock().insert((sizes, plan));
         match outputs? {

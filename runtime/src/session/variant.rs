@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ferrule_graph::passes::{Pass, extract};
 use ferrule_graph::tensor_core::limits;
-use ferrule_graph::{Bindings, DType, Graph, LateGuards, Node, Op, Origin, Tensor, Value};
+use ferrule_graph::{Bindings, DType, DeferredGuards, Graph, Node, Op, Origin, Tensor, Value};
 
 use super::partition::{Part, Runner, partition};
 use super::prepare::{check_precision, prepare, usable};
@@ -15,7 +15,7 @@ use crate::{Backend, Data, Error, Options, Report, Result, Session, dump, graph}
 pub(crate) struct Variant {
     /// The graph's inputs and assumptions, without its nodes and weights.
     interface: Graph,
-    late_guards: LateGuards,
+    late_guards: DeferredGuards,
     steps: Vec<Step>,
     /// The slot and the type of each output. The first slots hold the inputs, and each step adds its outputs.
     outputs: Vec<(usize, DType)>,
@@ -128,7 +128,7 @@ impl Variant {
         Ok(Self {
             outputs: outputs.collect(),
             interface: source.clone().interface(),
-            late_guards: LateGuards::of(source),
+            late_guards: DeferredGuards::of(source),
             steps,
         })
     }
@@ -239,9 +239,9 @@ fn run_structure(
     call: impl FnMut(usize, Vec<Data>) -> Result<Vec<Data>>,
 ) -> Result<Data> {
     match op {
-        Op::Measure(symbol) => sizes.measure(symbol, &inputs[0].to_host()?)?,
+        Op::BindDim(symbol) => sizes.bind_dim(symbol, &inputs[0].to_host()?)?,
         Op::Control(control) => *results = control.run(inputs, Data::to_host, call)?,
-        Op::Result { index, shape } => {
+        Op::TupleElement { index, shape } => {
             let result =
                 results.get(*index).ok_or_else(|| graph::Error::Invalid(format!("a body has no result {index}")))?;
             sizes.observe(shape, result.shape())?;

@@ -25,8 +25,10 @@ pub(super) fn attention(run: &mut Run<'_>) {
             case.output(q.attention(k, v, 0.4, Some(bias))?.merge_heads())
         });
     }
-    for guarded in [false, true] {
-        run.case(format!("rows that are masked whole, guarded: {guarded}"), |case| masked(case, guarded));
+    for safe_softmax in [false, true] {
+        run.case(format!("rows that are masked whole, safe_softmax: {safe_softmax}"), |case| {
+            masked(case, safe_softmax)
+        });
     }
     run.case("scores far apart", |case| {
         let x = || case.floats(&[1, 2, 90, 8]);
@@ -43,7 +45,7 @@ pub(super) fn attention(run: &mut Run<'_>) {
     }
 }
 
-fn masked(case: &Case, guarded: bool) -> Result<()> {
+fn masked(case: &Case, safe_softmax: bool) -> Result<()> {
     case.try_each_candidate();
     let q = case.floats(&[3, 11, 8])?;
     let k = case.floats(&[3, 8, 150])?;
@@ -52,7 +54,7 @@ fn masked(case: &Case, guarded: bool) -> Result<()> {
     let is_seen = (case.g.iota(150)? + case.g.iota(11)?.unsqueeze(1)? * 14)?.greater(149)?;
     let weights = is_seen.select(q.matmul(k)?, f64::NEG_INFINITY)?.softmax(-1)?;
     let zero = case.g.scalar(DType::F32, 0)?;
-    case.output(if guarded { weights.is_nan()?.select(zero, weights)? } else { weights }.matmul(v)?.tanh())
+    case.output(if safe_softmax { weights.is_nan()?.select(zero, weights)? } else { weights }.matmul(v)?.tanh())
 }
 
 fn projection<'g>(case: &'g Case, x: Var<'g>, features: usize) -> Result<Var<'g>> {

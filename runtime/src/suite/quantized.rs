@@ -49,9 +49,9 @@ fn packed_products(run: &mut Run<'_>) {
             let scales = case.weights(&[columns, blocks])?;
             let zeros = (case.weights(&[columns, blocks])? * 3.0)?;
             case.output(
-                x.matmul_packed(case.g.constant(codes.clone()), bits, scales, None)? + case.weights(&[columns]),
+                x.matmul_quantized(case.g.constant(codes.clone()), bits, scales, None)? + case.weights(&[columns]),
             )?;
-            case.output(x.matmul_packed(case.feed(codes)?, bits, scales, Some(zeros)))
+            case.output(x.matmul_quantized(case.feed(codes)?, bits, scales, Some(zeros)))
         });
     }
 }

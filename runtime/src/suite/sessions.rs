@@ -112,7 +112,7 @@ fn division_by_zero(suite: &Suite) -> Outcome {
 
 fn random_numbers(suite: &Suite) -> Outcome {
     let g = Builder::new();
-    g.output("y", g.random_state()?.scrambled()?.sum(&[0])?.uniform(&[40.into()], None)?)?;
+    g.output("y", g.random_state()?.hash32()?.sum(&[0])?.uniform(&[40.into()], None)?)?;
     let session = suite.session(&g.finish())?;
     let draw = || session.run(Vec::<(&str, Tensor)>::new()).map(|y| y[0].clone());
     if draw()? == draw()? { Err("two calls draw the same numbers".into()) } else { Ok(()) }

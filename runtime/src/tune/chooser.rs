@@ -32,7 +32,7 @@ impl Choices {
         self.offers[kernel].get().map_or(&[], Vec::as_slice)
     }
 
-    /// The chooser for the kernel at this position of the schedule. [Twins](crate::schedule::Schedule::twin) get the
+    /// The chooser for the kernel at this position of the schedule. [Twins](crate::schedule::Schedule::duplicate_of) get the
     /// same answer, so a backend need only ask for the first.
     pub fn of(&self, kernel: usize) -> Chooser<'_> {
         Chooser { wish: self.wishes.get(kernel).and_then(Option::as_deref), offers: self.offers.get(kernel) }

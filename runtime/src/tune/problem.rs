@@ -29,13 +29,13 @@ pub(super) fn problems(schedule: &Schedule, sizes: &Bindings, device: &str) -> R
     let mut by_key = HashMap::new();
     let mut by_twin = HashMap::new();
     for (position, kernel) in schedule.kernels.iter().enumerate().filter(|(_, kernel)| kernel.op.is_some()) {
-        if schedule.twin(position) == position {
+        if schedule.duplicate_of(position) == position {
             let key = format!("{device}: {}", describe(kernel, schedule, sizes)?);
             let index = *by_key.entry(key.clone()).or_insert(problems.len());
             problems.extend((index == problems.len()).then_some(Problem { key, kernels: Vec::new() }));
             by_twin.insert(position, index);
         }
-        problems[by_twin[&schedule.twin(position)]].kernels.push(position);
+        problems[by_twin[&schedule.duplicate_of(position)]].kernels.push(position);
     }
     Ok(problems)
 }

@@ -91,7 +91,7 @@ impl<'a> Search<'a> {
     fn ending_before(&self, end: usize) -> Trial {
         let graph = self.truth.graph;
         let mut leaves = self.edges.held.clone();
-        let is_outside = |node: &Node<'_>| node.index() >= end || matches!(node.op(), Op::Measure(_));
+        let is_outside = |node: &Node<'_>| node.index() >= end || matches!(node.op(), Op::BindDim(_));
         let read_outside = graph.nodes().filter(is_outside).flat_map(Node::inputs);
         for node in read_outside.chain(graph.outputs().map(|(_, node)| node)) {
             leaves[node.index()] = true;

@@ -28,7 +28,7 @@ impl<'g> Truth<'g> {
             is_weight.push(matches!(node.op(), Op::Constant(_)) || is_view_of_one);
         }
         let is_kept =
-            |node: &Node<'_>| !is_weight[node.index()] && !matches!(node.op(), Op::Measure(_) | Op::Control(_));
+            |node: &Node<'_>| !is_weight[node.index()] && !matches!(node.op(), Op::BindDim(_) | Op::Control(_));
         let kept = || graph.nodes().filter(is_kept).map(Node::value);
         let mut values = vec![None; graph.len()];
         let mut sizes = graph.bind(inputs)?;
@@ -38,10 +38,10 @@ impl<'g> Truth<'g> {
         }
         for node in graph.nodes() {
             match (node.op(), &values[node.index()]) {
-                (Op::Result { shape, .. }, Some(result)) => sizes.observe(shape, result.shape())?,
-                (Op::Measure(symbol), _) => {
+                (Op::TupleElement { shape, .. }, Some(result)) => sizes.observe(shape, result.shape())?,
+                (Op::BindDim(symbol), _) => {
                     for value in values[node.input(0).index()].iter() {
-                        sizes.measure(symbol, value)?;
+                        sizes.bind_dim(symbol, value)?;
                     }
                 }
                 _ => {}
@@ -63,7 +63,7 @@ impl<'g> Truth<'g> {
     /// The part that computes `outputs` from the nodes that `is_given` picks. Weights stay weights.
     pub(super) fn part(&self, outputs: &[Value], is_given: impl Fn(Node<'_>) -> bool) -> Result<Part> {
         let (part, given) = self.graph.cut(outputs, |node| self.has(node) && is_given(node));
-        let (graph, sizes) = part.standing_alone(&self.sizes)?;
+        let (graph, sizes) = part.standalone(&self.sizes)?;
         Ok(Part { graph, inputs: given.iter().map(|&value| self.of(value).clone()).chain(sizes).collect(), given })
     }
 }

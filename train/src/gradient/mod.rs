@@ -161,7 +161,7 @@ fn shares<'g>(node: Var<'g>, gradient: Var<'g>, wanted: &[bool]) -> Result<Vec<(
         }
         // The definition computes again what its gradient needs, such as attention's weights, so none of it is kept.
         _ => {
-            let name = if let Op::Result { .. } = op { inputs[0].op().name() } else { op.name() };
+            let name = if let Op::TupleElement { .. } = op { inputs[0].op().name() } else { op.name() };
             let definition = node.definition()?.ok_or_else(|| Error::Unsupported(format!("{name} has no gradient")))?;
             Ok(vec![(definition, gradient)])
         }

@@ -125,7 +125,7 @@ fn bin_means(x: Var<'_>, bins: usize) -> Result<Var<'_>> {
 /// For each window, the place of its greatest element in the picture, counted row by row.
 pub(crate) fn places_of_greatest<'g>(x: Var<'g>, windows: &[Window]) -> Result<Var<'g>> {
     let [height, width] = spatial(x)?;
-    x.at_greatest(x.builder().iota(height * width)?.reshape([1, 1, height, width])?, windows)
+    x.max_pool_indices(x.builder().iota(height * width)?.reshape([1, 1, height, width])?, windows)
 }
 
 /// Pictures shaped like `x`, with each of `values` added at its place.

@@ -141,7 +141,7 @@ impl Formula {
     pub fn table(&self, vector: Var<'_>) -> Table<'_> {
         let len = vector.shape().first().cloned().unwrap_or(Size::ZERO);
         if vector.rank() != 1 || !vector.builder.assume_at_most(1, &len) {
-            self.refuse(format!("a table must be a vector with an element, not {}", vector.shown()));
+            self.refuse(format!("a table must be a vector with an element, not {}", vector.display_shape()));
         }
         Table { formula: self, number: self.position(&self.tables, vector), dtype: vector.dtype(), len }
     }

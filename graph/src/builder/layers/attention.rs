@@ -18,13 +18,18 @@ impl Var<'_> {
     pub fn matmul_by_heads(self, other: Self) -> Result<Self> {
         let a = self.shape();
         let b = other.shape();
-        ensure!(a.rank() == 4 && b.rank() == 4, "attention needs 4 axes, not {} and {}", self.shown(), other.shown());
+        ensure!(
+            a.rank() == 4 && b.rank() == 4,
+            "attention needs 4 axes, not {} and {}",
+            self.display_shape(),
+            other.display_shape()
+        );
         if a[1] == b[1] {
             return self.matmul(other);
         }
         let run = &a[1] / &b[1];
         let fits = self.builder.assume_equal(&run * &b[1], &a[1]);
-        ensure!(fits, "the heads of {} cannot share those of {}", self.shown(), other.shown());
+        ensure!(fits, "the heads of {} cannot share those of {}", self.display_shape(), other.display_shape());
         self.reshape(shape![a[0], b[1], run * &a[2], a[3]])?.matmul(other)?.reshape(shape![a[0], a[1], a[2], b[3]])
     }
 
@@ -32,7 +37,7 @@ impl Var<'_> {
     pub fn split_heads(self, heads: impl Into<Size>) -> Result<Self> {
         let heads = heads.into();
         let shape = self.shape();
-        ensure!(shape.rank() == 3, "{} is not a batch, positions and features", self.shown());
+        ensure!(shape.rank() == 3, "{} is not a batch, positions and features", self.display_shape());
         self.reshape(shape![shape[0], shape[1], heads, &shape[2] / &heads])?.transpose(1, 2)
     }
 

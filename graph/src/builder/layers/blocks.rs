@@ -39,7 +39,7 @@ impl Var<'_> {
     }
 
     fn picture(self) -> Result<[Size; 4]> {
-        ensure!(self.rank() == 4, "{} is not a batch, channels, a height and a width", self.shown());
+        ensure!(self.rank() == 4, "{} is not a batch, channels, a height and a width", self.display_shape());
         let shape = self.shape();
         Ok(std::array::from_fn(|axis| shape[axis].clone()))
     }

@@ -6,7 +6,7 @@ use crate::{BinaryOp, Result, Size, Var};
 /// What lies beyond the ends of an axis `a b c`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Border {
+pub enum PadMode {
     /// `a a | a b c | c c`.
     Edge,
     /// `c b | a b c | b a`.
@@ -19,13 +19,13 @@ pub enum Border {
 
 impl Var<'_> {
     /// Like [`pad`](Self::pad), but continues the tensor as `border` says, however far.
-    pub fn extend(self, padding: &[(Size, Size)], border: Border) -> Result<Self> {
+    pub fn pad_with(self, padding: &[(Size, Size)], border: PadMode) -> Result<Self> {
         let g = self.builder;
-        ensure!(padding.len() == self.rank(), "{} pairs of padding do not fit {}", padding.len(), self.shown());
+        ensure!(padding.len() == self.rank(), "{} pairs of padding do not fit {}", padding.len(), self.display_shape());
         let mut padded = (0..).zip(padding).filter(|(_, (before, after))| *before != 0 || *after != 0);
         padded.try_fold(self, |x, (axis, (before, after))| {
             let size = x.size(axis)?;
-            ensure!(g.assume_at_most(1, &size), "cannot extend the empty axis {axis} of {}", x.shown());
+            ensure!(g.assume_at_most(1, &size), "cannot extend the empty axis {axis} of {}", x.display_shape());
             let indices = (g.iota(&size + before + after)? - before.clone())?;
             x.gather(axis, indices.brought_inside(size, border)?)
         })
@@ -38,15 +38,15 @@ impl Var<'_> {
     }
 
     /// The index in `0..size` whose element stands at each of these.
-    pub(super) fn brought_inside(self, size: Size, border: Border) -> Result<Self> {
+    pub(super) fn brought_inside(self, size: Size, border: PadMode) -> Result<Self> {
         match border {
-            Border::Edge => self.clamp(0, size - 1),
-            Border::Wrap => self.wrapped(size),
-            Border::Symmetric => {
-                let phase = self.brought_inside(&size * 2, Border::Wrap)?;
+            PadMode::Edge => self.clamp(0, size - 1),
+            PadMode::Wrap => self.wrapped(size),
+            PadMode::Symmetric => {
+                let phase = self.brought_inside(&size * 2, PadMode::Wrap)?;
                 phase.minimum(self.builder.size(size * 2 - 1)? - phase)
             }
-            Border::Reflect => {
+            PadMode::Reflect => {
                 let period = ((size - 1) * 2).max(1);
                 let phase = self.abs()?.unchecked_binary(BinaryOp::Rem, period.clone())?;
                 phase.minimum(self.builder.size(period)? - phase)

@@ -11,7 +11,7 @@ impl Var<'_> {
         let rank = windows.len();
         let shape = self.shape();
         let fits = rank > 0 && groups > 0 && self.rank() == rank + 2;
-        ensure!(fits, "{} is not a batch, {groups} groups of channels and {rank} spatial axes", self.shown());
+        ensure!(fits, "{} is not a batch, {groups} groups of channels and {rank} spatial axes", self.display_shape());
         let kernel: Vec<Size> = windows.iter().map(|window| window.size.into()).collect();
         let outputs: Vec<Size> = windows.iter().zip(&shape[2..]).map(|(window, size)| window.outputs(size)).collect();
         let entries = &shape[0] * groups;
@@ -26,7 +26,7 @@ impl Var<'_> {
         };
         let coordinates = windows.iter().enumerate().map(coordinate).collect::<Result<Vec<_>>>()?;
         let pictures = self.reshape([&[entries.clone(), &shape[1] / groups], &shape[2..]].concat())?;
-        let samples = pictures.sample(coordinates[0].own_index(0)?, &coordinates, Interpolation::Linear, None)?;
+        let samples = pictures.grid_sample(coordinates[0].own_index(0)?, &coordinates, Interpolation::Linear, None)?;
         let samples = samples.reshape(shape![entries, taps, area, pictures.size(1)?])?.permute(&[0, 3, 1, 2])?;
         let masked = mask.map_or(Ok(samples), |mask| samples * mask.reshape(shape![entries, 1, taps, area]))?;
         masked.reshape([&shape[..2], &[taps], &outputs].concat())
@@ -38,7 +38,12 @@ impl Var<'_> {
         let shape = self.shape();
         let kernel = weights.shape();
         let fits = groups > 0 && self.rank() > 3 && self.rank() == weights.rank() + 1;
-        ensure!(fits, "cannot convolve the taps {} with weights {} in {groups} groups", self.shown(), weights.shown());
+        ensure!(
+            fits,
+            "cannot convolve the taps {} with weights {} in {groups} groups",
+            self.display_shape(),
+            weights.display_shape()
+        );
         let inner = Size::product(&kernel[1..]);
         let rows = weights.reshape(shape![groups, &kernel[0] / groups, inner])?;
         let products = rows.matmul(self.reshape(shape![shape[0], groups, inner, Size::product(&shape[3..])])?)?;

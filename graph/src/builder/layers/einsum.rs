@@ -23,7 +23,7 @@ impl Builder {
         let is_one_step = operands.len() == 1;
         let term = |(text, var): (&&str, &Var<'g>)| {
             let labels = labels(text, var.rank().saturating_sub(text.replace("...", "").len()))?;
-            ensure!(labels.len() == var.rank(), "{text:?} does not fit {}", var.shown());
+            ensure!(labels.len() == var.rank(), "{text:?} does not fit {}", var.display_shape());
             Ok(Term { var: if is_one_step { *var } else { var.widened()? }, labels })
         };
         let mut terms = texts.iter().zip(operands).map(term).collect::<Result<Vec<_>>>()?;
@@ -78,7 +78,11 @@ impl<'g> Term<'g> {
         let Some(second) = (0..self.labels.len()).find(|&i| self.axis(self.labels[i]) < i) else { return Ok(self) };
         let first = self.axis(self.labels[second]);
         let shape = self.var.shape();
-        ensure!(self.var.builder.assume_equal(&shape[first], &shape[second]), "{} is not square", self.var.shown());
+        ensure!(
+            self.var.builder.assume_equal(&shape[first], &shape[second]),
+            "{} is not square",
+            self.var.display_shape()
+        );
         let others: Vec<usize> = (0..shape.rank()).filter(|&axis| axis != first && axis != second).collect();
         let size = &shape[first];
         let last = self.var.permute(&[&others[..], &[first, second]].concat())?;

@@ -45,7 +45,12 @@ impl Var<'_> {
         let needed = [&positions.shape(), &self.shape()[axes..]].concat();
         let fits =
             needed.len() == updates.rank() && needed.iter().zip(updates.shape()).all(|(a, b)| g.assume_equal(a, b));
-        ensure!(fits, "a scatter's updates must have the shape {}, not {}", g.shown(&needed), updates.shown());
+        ensure!(
+            fits,
+            "a scatter's updates must have the shape {}, not {}",
+            g.display_shape(&needed),
+            updates.display_shape()
+        );
         let rank = positions.rank();
         let rows = self.flattened(axes)?;
         rows.scatter(0, positions.flattened(rank)?, updates.flattened(rank)?, combine)?.reshape(self.shape())
@@ -57,7 +62,7 @@ impl Var<'_> {
         let shape = self.shape();
         let is_inside = |(i, size): (usize, &Size)| i == axis || g.assume_at_most(size, &shape[i]);
         let fits = indices.rank() == self.rank() && indices.shape().iter().enumerate().all(is_inside);
-        ensure!(fits, "indices {} do not fit {} beside axis {axis}", indices.shown(), self.shown());
+        ensure!(fits, "indices {} do not fit {} beside axis {axis}", indices.display_shape(), self.display_shape());
         let coordinate = |i: usize| if i == axis { indices.checked(&shape[i]) } else { indices.own_index(i) };
         (0..shape.rank()).try_fold(g.size(0)?, |position, i| (position * shape[i].clone())? + coordinate(i))
     }
@@ -70,7 +75,12 @@ impl Var<'_> {
         let fits = batch_axes < indices.rank()
             && axes <= self.rank()
             && shape[..batch_axes].iter().zip(indices.shape()).all(|(a, b)| g.assume_equal(a, b));
-        ensure!(fits, "indices {} with {batch_axes} batch axes do not fit {}", indices.shown(), self.shown());
+        ensure!(
+            fits,
+            "indices {} with {batch_axes} batch axes do not fit {}",
+            indices.display_shape(),
+            self.display_shape()
+        );
         let mut position = g.full(crate::DType::I64, &indices.shape()[..indices.rank() - 1], 0)?;
         for (i, size) in shape[..axes].iter().enumerate() {
             let coordinate = match i.checked_sub(batch_axes) {

@@ -16,8 +16,9 @@ impl Var<'_> {
         let is_bytes = (dtype, other.dtype(), result) == (DType::U8, DType::I8, DType::I32);
         let agree = is_bytes || (dtype == other.dtype() && dtype != DType::Bool);
         ensure!(agree, "cannot multiply {dtype} by {}", other.dtype());
-        let refuse =
-            |why: String| Error::Invalid(format!("cannot multiply {} by {}: {why}", self.shown(), other.shown()));
+        let refuse = |why: String| {
+            Error::Invalid(format!("cannot multiply {} by {}: {why}", self.display_shape(), other.display_shape()))
+        };
         if self.rank() == 0 || other.rank() == 0 {
             return Err(refuse("a scalar is no matrix".into()));
         }

@@ -17,7 +17,7 @@ mod transposed;
 mod windows;
 
 pub use blocks::BlockOrder;
-pub use borders::Border;
+pub use borders::PadMode;
 pub use fourier::Fourier;
 pub use resampling::{Interpolation, Resampling};
 

@@ -36,7 +36,7 @@ impl Var<'_> {
 
     /// For each window of `[batch, channels, spatial…]`, the one of `labels` that stands where its greatest element
     /// does, or the first of equal ones. Labels are signed integers from 0 up, and broadcast over batch and channels.
-    pub fn at_greatest(self, labels: Self, windows: &[Window]) -> Result<Self> {
+    pub fn max_pool_indices(self, labels: Self, windows: &[Window]) -> Result<Self> {
         let greatest = self.pool(PoolOp::Max, windows)?.unsqueeze(2)?;
         let taps = self.unfold(windows, Scalar::lowest(self.dtype()))?;
         let labels = labels.unfold(windows, -1)?;

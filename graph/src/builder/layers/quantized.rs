@@ -34,28 +34,38 @@ impl<'g> Var<'g> {
         self.conv_giving(weights, windows, groups, DType::I32)
     }
 
-    /// Multiplies by the transpose of weights that stay packed; see [`Op::PackedMatMul`] for the operands.
+    /// Multiplies by the transpose of weights that stay packed; see [`Op::QuantizedMatMul`] for the operands.
     /// The last block may reach beyond this tensor's last axis.
-    pub fn matmul_packed(self, codes: Self, bits: usize, scales: Self, zeros: Option<Self>) -> Result<Self> {
+    pub fn matmul_quantized(self, codes: Self, bits: usize, scales: Self, zeros: Option<Self>) -> Result<Self> {
         let g = self.builder;
         let dtype = self.dtype();
         self.check_is_float("a product with packed weights")?;
         ensure!([2, 4, 8].contains(&bits), "packed weights have 2, 4 or 8 bits, not {bits}");
         let fits = codes.dtype() == DType::U8 && codes.rank() == 3;
-        ensure!(fits, "packed weights must be u8 [outputs, blocks, bytes], not {} {}", codes.dtype(), codes.shown());
+        ensure!(
+            fits,
+            "packed weights must be u8 [outputs, blocks, bytes], not {} {}",
+            codes.dtype(),
+            codes.display_shape()
+        );
         let outputs = codes.size(0)?;
         let blocks = codes.size(1)?;
         let block = g.fix_size(&codes.size(2)?)? as usize * (8 / bits);
         let spare = &blocks * block - self.size(-1)?;
         let fits = g.assume_at_most(0, &spare) && g.assume_at_most(&spare + 1, block);
-        ensure!(fits, "cannot multiply {} by {} blocks of {block} weights", self.shown(), g.shown_size(&blocks));
+        ensure!(
+            fits,
+            "cannot multiply {} by {} blocks of {block} weights",
+            self.display_shape(),
+            g.shown_size(&blocks)
+        );
 
         let mut inputs = vec![self.extended(-1, spare)?, codes];
         for parameter in [scales].into_iter().chain(zeros) {
             inputs.push(parameter.cast(dtype)?.reshape(shape![outputs, blocks])?);
         }
         let shape = [&self.shape()[..self.rank() - 1], &[outputs]].concat();
-        g.push(Op::PackedMatMul { bits, block }, &inputs, Type::new(dtype, shape))
+        g.push(Op::QuantizedMatMul { bits, block }, &inputs, Type::new(dtype, shape))
     }
 
     fn made_even(self, axis: i64) -> Result<Self> {

@@ -23,7 +23,7 @@ impl Var<'_> {
         let is_word = |x: Self| x.dtype() == DType::U32 && x.rank() == 0;
         ensure!(is_word(self) && first.is_none_or(is_word), "a seed and a position must be u32 with no axes");
         let g = self.builder;
-        let key = (self + 0x9e37_79b9_i64)?.scrambled()?;
+        let key = (self + 0x9e37_79b9_i64)?.hash32()?;
         let start = first.map_or(Ok(key), |first| first + key)?;
         // A row's start plus a column, so that all the work on elements fuses with what reads them.
         let positions = match shape {
@@ -33,19 +33,19 @@ impl Var<'_> {
                 (starts.reshape([rows, &[Size::ONE]].concat())? + g.iota(columns)?.cast(DType::U32))?
             }
         };
-        let bits = positions.scrambled()?.xor(key)?.scrambled()?;
+        let bits = positions.hash32()?.xor(key)?.hash32()?;
         (bits.binary(BinaryOp::ShiftRight, 9)?.cast(DType::F32)? + 0.5)? / (1 << 23)
     }
 
     /// Other `U32` words, which follow from these and from an integer `key` and look unrelated to both.
     #[doc(hidden)]
-    pub fn mixed_with(self, key: Self) -> Result<Self> {
-        (self.scrambled()? + key.cast(DType::U32))?.scrambled()
+    pub fn hash_combine(self, key: Self) -> Result<Self> {
+        (self.hash32()? + key.cast(DType::U32))?.hash32()
     }
 
     /// MurmurHash3's finaliser of each `U32`: a bijection in which each bit changes about half of the others.
     #[doc(hidden)]
-    pub fn scrambled(self) -> Result<Self> {
+    pub fn hash32(self) -> Result<Self> {
         let folded = |x: Self, bits: i32| x.xor(x.binary(BinaryOp::ShiftRight, bits));
         folded((folded((folded(self, 16)? * 0x85eb_ca6b_i64)?, 13)? * 0xc2b2_ae35_i64)?, 16)
     }

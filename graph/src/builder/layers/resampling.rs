@@ -2,7 +2,7 @@
 
 use std::f64::consts::PI;
 
-use super::Border;
+use super::PadMode;
 use crate::error::ensure;
 use crate::{BinaryOp, DType, ReduceOp, Result, Size, Var};
 
@@ -175,14 +175,19 @@ impl<'g> Var<'g> {
     ///
     /// `entries` gives each point's index in the batch, and `coordinates` its place along each spatial axis, counted
     /// in elements; all of them broadcast. Without a `border`, the tensor is surrounded by zeros.
-    pub fn sample(
+    pub fn grid_sample(
         self,
         entries: Self,
         coordinates: &[Self],
         interpolation: Interpolation,
-        border: Option<Border>,
+        border: Option<PadMode>,
     ) -> Result<Self> {
-        ensure!(self.rank() == coordinates.len() + 2, "{} coordinates do not fit {}", coordinates.len(), self.shown());
+        ensure!(
+            self.rank() == coordinates.len() + 2,
+            "{} coordinates do not fit {}",
+            coordinates.len(),
+            self.display_shape()
+        );
         ensure!(coordinates.len() <= 5, "cannot interpolate along {} axes", coordinates.len());
         let g = self.builder;
         let shape = self.shape();
@@ -205,14 +210,14 @@ impl<'g> Var<'g> {
     }
 
     /// The elements around each of these coordinates.
-    fn taps(self, size: &Size, interpolation: Interpolation, border: Option<Border>) -> Result<Vec<Tap<'g>>> {
+    fn taps(self, size: &Size, interpolation: Interpolation, border: Option<PadMode>) -> Result<Vec<Tap<'g>>> {
         const FAR: f64 = 1e15;
         let before = self.floor()?;
         let is_single = interpolation == Interpolation::Floor;
         let fraction = (self - before)?;
         let tap = |offset: i64| {
             let index = (before.clamp(-FAR, FAR)?.cast(DType::I64)? + offset)?;
-            let inside = index.brought_inside(size.clone(), border.unwrap_or(Border::Edge))?;
+            let inside = index.brought_inside(size.clone(), border.unwrap_or(PadMode::Edge))?;
             let weight = match (interpolation, offset) {
                 (Interpolation::Floor, _) => self.builder.scalar(self.dtype(), 1),
                 // Without a kink at whole coordinates, the gradient there is that towards the next element.

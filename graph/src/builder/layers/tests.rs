@@ -1,5 +1,5 @@
 use crate::{
-    BlockOrder, Border, Builder, DType, Interpolation, Resampling, Result, Size, Tensor, Var, Window, interpret,
+    BlockOrder, Builder, DType, Interpolation, PadMode, Resampling, Result, Size, Tensor, Var, Window, interpret,
 };
 
 /// Small whole numbers in no order, with which all arithmetic here is exact.
@@ -41,13 +41,13 @@ fn a_transposed_convolution_is_the_adjoint() {
 #[test]
 fn borders_continue_beyond_a_whole_period() {
     let cases = [
-        (Border::Edge, [1, 1, 1, 1, 1, 2, 3, 3]),
-        (Border::Reflect, [1, 2, 3, 2, 1, 2, 3, 2]),
-        (Border::Symmetric, [3, 3, 2, 1, 1, 2, 3, 3]),
-        (Border::Wrap, [3, 1, 2, 3, 1, 2, 3, 1]),
+        (PadMode::Edge, [1, 1, 1, 1, 1, 2, 3, 3]),
+        (PadMode::Reflect, [1, 2, 3, 2, 1, 2, 3, 2]),
+        (PadMode::Symmetric, [3, 3, 2, 1, 1, 2, 3, 3]),
+        (PadMode::Wrap, [3, 1, 2, 3, 1, 2, 3, 1]),
     ];
     for (border, expected) in cases {
-        let extended = apply(&Tensor::vector(vec![1, 2, 3]), |x| x.extend(&[(4.into(), 1.into())], border));
+        let extended = apply(&Tensor::vector(vec![1, 2, 3]), |x| x.pad_with(&[(4.into(), 1.into())], border));
         assert_eq!(extended, Tensor::vector(expected.to_vec()), "{border:?}");
     }
 }

@@ -149,7 +149,12 @@ impl Var<'_> {
             && windows.iter().all(is_valid)
             && g.assume_equal(self.size(1)?, weights.size(0)?)
             && windows.iter().zip(&weights.shape()[2..]).all(|(window, size)| g.assume_equal(size, window.size));
-        ensure!(fits, "cannot spread {} by weights {} in {groups} groups", self.shown(), weights.shown());
+        ensure!(
+            fits,
+            "cannot spread {} by weights {} in {groups} groups",
+            self.display_shape(),
+            weights.display_shape()
+        );
 
         let axes = windows.iter().map(Phases::of).collect::<Result<_>>()?;
         let phases = Layer { input: self, weights, groups, axes }.results(&[])?;

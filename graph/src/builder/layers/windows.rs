@@ -13,8 +13,8 @@ impl Var<'_> {
     pub(super) fn conv_giving(self, weights: Self, windows: &[Window], groups: usize, result: DType) -> Result<Self> {
         let g = self.builder;
         let dtype = self.dtype();
-        let x = self.shown();
-        let w = weights.shown();
+        let x = self.display_shape();
+        let w = weights.display_shape();
         ensure!(dtype == weights.dtype() && dtype != DType::Bool, "cannot convolve {dtype} with {}", weights.dtype());
         ensure!(x.rank() == w.rank(), "cannot convolve {x} with weights {w}: their ranks differ");
         let spatial = self.window_outputs(windows)?;
@@ -53,13 +53,13 @@ impl Var<'_> {
     fn window_outputs(self, windows: &[Window]) -> Result<Vec<Size>> {
         let g = self.builder;
         let fits = !windows.is_empty() && self.rank() == windows.len() + 2;
-        ensure!(fits, "{} is not a batch, channels and {} spatial axes", self.shown(), windows.len());
+        ensure!(fits, "{} is not a batch, channels and {} spatial axes", self.display_shape(), windows.len());
         let outputs = |(window, size): (&Window, Size)| {
             let positive = [window.size, window.stride, window.dilation].iter().all(|n| (1..1 << 31).contains(n));
             let sound = positive && g.assume_at_most(0, &window.before) && g.assume_at_most(0, &window.after);
             ensure!(sound, "the window {window} is not valid");
             let fits = g.assume_at_most(window.extent(), &size + &window.before + &window.after);
-            ensure!(fits, "the window {window} is larger than its axis of {}", self.shown());
+            ensure!(fits, "the window {window} is larger than its axis of {}", self.display_shape());
             Ok(window.outputs(&size))
         };
         limits::check_padded(&self.shape(), windows)?;

@@ -36,13 +36,13 @@ pub(crate) fn requirements(node: Node<'_>) -> Result<Vec<Guard>> {
 }
 
 fn has_value(node: Node<'_>) -> bool {
-    !matches!(node.op(), Op::Measure(_) | Op::Control(_))
+    !matches!(node.op(), Op::BindDim(_) | Op::Control(_))
 }
 
 fn check(graph: &Graph, node: Node<'_>, facts: &mut Facts) -> Result<()> {
     let op = node.op();
     let shape = node.shape();
-    ensure!(matches!(op, Op::Result { .. }) || node.inputs().all(has_value), "an input has no value");
+    ensure!(matches!(op, Op::TupleElement { .. }) || node.inputs().all(has_value), "an input has no value");
     limits::check_shape(shape)?;
     for size in shape.iter() {
         facts.at_most(0, size)?;
@@ -73,8 +73,8 @@ struct Symbols {
 impl Symbols {
     fn visit(&mut self, node: Node<'_>) -> Result<()> {
         let measured = match node.op() {
-            Op::Measure(size) => std::slice::from_ref(size),
-            Op::Result { shape, .. } => shape,
+            Op::BindDim(size) => std::slice::from_ref(size),
+            Op::TupleElement { shape, .. } => shape,
             _ => &[],
         };
         let ids = measured.iter().filter_map(Size::as_symbol).map(|symbol| symbol.id);

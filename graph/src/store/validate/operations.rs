@@ -34,14 +34,14 @@ pub(super) fn check(node: Node<'_>, facts: &mut Facts) -> Result<()> {
             facts.same_shape(&[&x.shape()[..2], &spatial].concat(), node.shape())?;
             folded(BinaryOp::Add, x.dtype())?
         }
-        Op::PackedMatMul { bits, block } => packed_matmul(node, *bits, *block, facts)?,
+        Op::QuantizedMatMul { bits, block } => quantized_matmul(node, *bits, *block, facts)?,
         Op::Attention { scores, .. } => attention(node, scores, facts)?,
         Op::Formula { program, tables } => formula(node, program, *tables, facts)?,
         Op::Custom(operator) => {
             let ty = operator.result(&node.inputs().map(|input| input.ty().clone()).collect::<Vec<_>>())?;
             facts.same_shape(&ty.shape, node.shape()).map(|()| ty.dtype)?
         }
-        Op::Input | Op::Measure(_) | Op::Control(_) | Op::Result { .. } => node.dtype(),
+        Op::Input | Op::BindDim(_) | Op::Control(_) | Op::TupleElement { .. } => node.dtype(),
     };
     ensure!(dtype == node.dtype(), "it gives {dtype}, not {}", node.dtype());
     Ok(())
@@ -253,7 +253,7 @@ fn conv(node: Node<'_>, windows: &[Window], groups: usize, facts: &mut Facts) ->
     product(node, x, weights)
 }
 
-fn packed_matmul(node: Node<'_>, bits: usize, block: usize, facts: &mut Facts) -> Result<DType> {
+fn quantized_matmul(node: Node<'_>, bits: usize, block: usize, facts: &mut Facts) -> Result<DType> {
     ensure!(matches!(node.inputs().len(), 3 | 4), "it needs 3 or 4 inputs");
     let is_sound = [2, 4, 8].contains(&bits) && (1..1 << 31).contains(&block) && (block * bits).is_multiple_of(8);
     ensure!(is_sound, "it cannot have blocks of {block} codes of {bits} bits");

@@ -9,10 +9,11 @@ use crate::{Control, DType, Error, Graph, Node, Op, Result, Value};
 pub(super) fn check(graph: &Graph, node: Node<'_>, facts: &mut Facts) -> Result<()> {
     match node.op() {
         Op::Control(control) => arguments(node, control),
-        Op::Result { index, shape } => {
+        Op::TupleElement { index, shape } => {
             let [maker] = inputs(node)?;
             let previous = graph.node(Value(node.index() - 1));
-            let follows = previous == maker || matches!(previous.op(), Op::Result { .. }) && previous.input(0) == maker;
+            let follows =
+                previous == maker || matches!(previous.op(), Op::TupleElement { .. }) && previous.input(0) == maker;
             let (Op::Control(control), true) = (maker.op(), follows) else {
                 return Err(Error::Invalid("it must follow its branch or loop".into()));
             };
