@@ -70,7 +70,7 @@ pub use ferrule_backend_vulkan as vulkan;
 pub use ferrule_onnx_import as onnx;
 #[cfg(feature = "parallel")]
 pub use ferrule_parallel as parallel;
-pub use ferrule_runtime::module::Module;
+pub use ferrule_runtime::graph::module::Module;
 pub use ferrule_runtime::tune::Tune;
 pub use ferrule_runtime::{
     self as runtime, Backend, Budget, ErrorKind, Interrupt, Options, Outputs, Precision, Session, Stream, eval, graph,

@@ -1,7 +1,7 @@
 //! Training on real backends: against the interpreter, on several devices, and from an ONNX file and back.
 
-use ferrule_api::graph::passes::canonicalize;
 use ferrule_api::graph::{self, Builder, PoolOp, Var, Window, shape};
+use ferrule_api::runtime::compiler::passes::canonicalize;
 use ferrule_api::train::{
     self, BatchNorm, IGNORED_LABEL, Mode, Net, Network, Optimizer, Recipe, Replicas, Trainer, Training,
 };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrule_runtime::graph::passes::use_int8_matmul;
+use ferrule_runtime::compiler::passes::use_int8_matmul;
 use ferrule_runtime::graph::{DType, Graph, Node, Op, Size};
 use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::{Backend, DeviceInfo, DeviceKind, Error, Executable, Memory, Options, Result};
@@ -49,7 +49,6 @@ impl Cpu {
     }
 
     /// The threads for each of so many processes that share the machine.
-    #[doc(hidden)]
     pub fn threads_among(processes: usize) -> usize {
         (num_cpus::get_physical() / processes.max(1)).clamp(1, machine::usable_cores())
     }
@@ -125,7 +124,7 @@ impl Backend for Cpu {
         let has_integers = graph.nodes().any(|node| node.dtype() == DType::I16);
         let limit = self.0.level.byte_limit().filter(|_| has_integers);
         let with_bytes = limit.map(|limit| use_int8_matmul(graph, limit)).transpose()?;
-        let schedule = Schedule::new(with_bytes.as_ref().unwrap_or(graph), options, |node| match node.op() {
+        let schedule = Schedule::new(with_bytes.as_ref().unwrap_or(graph), options.fuse, |node| match node.op() {
             Op::Softmax => false,
             _ => node.dtype() == DType::F32 || node.dtype() != node.input(0).dtype(),
         })?;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use ferrule_runtime::graph::{Bindings, DType};
 use ferrule_runtime::schedule::{Kernel, Operand};
-pub(crate) use ferrule_runtime::share;
 use ferrule_runtime::tensor_core::Layout;
+pub(crate) use ferrule_runtime::tensor_core::split_range;
 use ferrule_runtime::tune::Chooser;
 use ferrule_runtime::{Error, Result};
 
@@ -36,7 +36,7 @@ impl Engine {
     /// the number of its thread.
     pub(crate) fn split(&self, len: usize, work: usize, task: impl Fn(Range<usize>, usize) + Sync) {
         let count = self.parts(len, work);
-        self.pool.run(count, &|index, thread| task(share(len, count, index), thread), &|| ());
+        self.pool.run(count, &|index, thread| task(split_range(len, count, index), thread), &|| ());
     }
 
     fn parts(&self, len: usize, work: usize) -> usize {
@@ -204,7 +204,7 @@ impl<'a> Frame<'a> {
         let count = self.engine.parts(len, work);
         let most = if len.saturating_mul(work) <= UNWATCHED { len } else { UNWATCHED.div_ceil(work) };
         self.run(count, |index, thread| {
-            let Range { mut start, end } = share(len, count, index);
+            let Range { mut start, end } = split_range(len, count, index);
             while start < end && !self.watch.stops(0, (end - start).saturating_mul(work)) {
                 let piece = start..end.min(start + most);
                 start = piece.end;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use ash::vk::PhysicalDeviceType as Kind;
-use ferrule_runtime::graph::passes::fold_half_casts;
+use ferrule_runtime::compiler::passes::fold_half_casts;
 use ferrule_runtime::graph::{DType, Graph, Instr, Node, Op, PoolOp, Program, ReduceOp, Size, Tensor};
 use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::{Backend, Data, DeviceInfo, DeviceKind, Executable, Memory, Options, Precision};
@@ -127,7 +127,7 @@ impl Backend for Vulkan {
     fn compile(&self, graph: &Graph, options: &Options) -> ferrule_runtime::Result<Box<dyn Executable>> {
         // Converting by integer arithmetic would cost more than the halves save.
         let precision = if self.context.device.adapter.features.float16 { options.precision } else { Precision::F32 };
-        let mut schedule = Schedule::new(&fold_half_casts(graph)?, options, |_| true)?;
+        let mut schedule = Schedule::new(&fold_half_casts(graph)?, options.fuse, |_| true)?;
         if options.fuse {
             schedule = schedule.with_row_prologues();
         }

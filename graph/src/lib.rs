@@ -1,8 +1,9 @@
-//! The tensor graph: its builder, symbolic sizes, passes and reference interpreter.
+//! The tensor graph: its builder, symbolic sizes, reference interpreter and file format.
 //!
 //! A [`Builder`] hands out [`Var`]s, whose methods and operators add nodes and report a wrong shape at the
 //! call that causes it. The finished [`Graph`] holds a few kinds of [`Op`], with sizes that may be expressions
-//! over symbols. [`interpret`] runs it slowly and plainly; `ferrule-runtime` runs it fast.
+//! over symbols. [`interpret`] runs it slowly and plainly; `ferrule-runtime` runs it fast. [`rewrite`] is the
+//! engine under graph passes, and a [`module`] stores graphs in a file.
 //!
 //! ```
 //! use ferrule_graph::{Builder, DType, Tensor, interpret, shape};
@@ -22,7 +23,6 @@
 //!
 //! [`Op`], [`View`], [`Instr`] and the enums of scalar operations get new variants, and a variant never gets a new
 //! field or meaning. So a backend that declines each variant which it does not know stays right with later releases.
-//! What these pages leave out serves ferrule's other crates, and may change in any release.
 
 mod builder;
 mod decompose;
@@ -30,13 +30,13 @@ mod error;
 mod interpreter;
 mod ir;
 pub mod limits;
-pub mod passes;
+pub mod module;
 mod random;
+pub mod rewrite;
 mod size;
 mod source;
-#[doc(hidden)]
-pub mod store;
 mod summary;
+mod validate;
 
 pub use ferrule_tensor_core as tensor_core;
 pub use ferrule_tensor_core::{DType, Scalar, Shape, Tensor};
@@ -48,11 +48,9 @@ pub use ir::{
     BinaryOp, Control, Graph, Instr, Node, Op, Operator, Origin, PoolOp, Program, ReduceOp, Reg, Type, UnaryOp, Value,
     View, Window,
 };
-#[doc(hidden)]
 pub use ir::{DeferredGuards, Loop, Statement};
 pub use random::RandomState;
 pub use size::{Bindings, Size};
-#[doc(hidden)]
 pub use source::with_variant;
 pub use source::{Argument, Dim, Example, Port, Signature, Source};
 pub use summary::Summary;

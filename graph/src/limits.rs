@@ -45,13 +45,11 @@ pub const FOLDING: i64 = 1 << 28;
 pub const FOLDING_PER_ELEMENT: i64 = 32;
 
 /// The error for `what`, which has more than `limit` of some `unit`.
-#[doc(hidden)]
 pub fn exceeded(what: impl Display, limit: impl Display, unit: &str) -> Error {
     Error::Unsupported(format!("{what} is too large: the limit is {limit} {unit}"))
 }
 
 /// Checks a shape, as far as its sizes are known.
-#[doc(hidden)]
 pub fn check_shape(shape: &Shape<Size>) -> Result<()> {
     if shape.rank() > RANK {
         return Err(exceeded(format_args!("a rank of {}", shape.rank()), RANK, "axes"));
@@ -87,7 +85,6 @@ pub(crate) fn check_size(size: &Size) -> Result<()> {
 }
 
 /// Checks the shape of a constant that is about to be made from a description.
-#[doc(hidden)]
 pub fn check_table(shape: &Shape) -> Result<()> {
     check_shape(&shape.iter().map(Size::from).collect())?;
     let fits = shape.elements() <= TABLE_ELEMENTS;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use ferrule_runtime::graph::passes::extract;
+use ferrule_runtime::graph::rewrite::extract;
 use ferrule_runtime::graph::{Graph, Node, Op, Value};
 
 pub(crate) struct Part {

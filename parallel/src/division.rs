@@ -5,7 +5,8 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 
 use ferrule_runtime::graph::{Bindings, Graph, Size, Value};
-use ferrule_runtime::{Error, Result, share};
+use ferrule_runtime::tensor_core::split_range;
+use ferrule_runtime::{Error, Result};
 
 use crate::cut::{Part, cut};
 use crate::mesh::Mesh;
@@ -109,9 +110,9 @@ impl Division {
         let worthwhile = if pipeline > 1 { (flops / (intensity * self.weight_bytes)) as usize } else { 1 };
         let count = wanted.map_or(worthwhile.min(MICRO_BATCHES_A_STAGE * pipeline), NonZeroUsize::get);
         let micro_batches = |copy: usize| {
-            let own = share(rows, busy, copy);
+            let own = split_range(rows, busy, copy);
             let count = count.min(own.len()).max(1);
-            let parts = (0..count).map(|index| share(own.len(), count, index));
+            let parts = (0..count).map(|index| split_range(own.len(), count, index));
             parts.map(|part| own.start + part.start..own.start + part.end).collect()
         };
         let [used, all] = [busy, data].map(|copies| copies * self.mesh.devices() / data);

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use ferrule_runtime::graph::{Bindings, Graph, Node, Op, Tensor};
 use ferrule_runtime::{
-    Call, Data, Executable, KernelInfo, Options, Partition, PartitionProfile, Piece, Plan, PlanStats, Result,
+    Call, CompiledSubgraph, Data, Executable, KernelInfo, Options, Partition, PartitionProfile, Plan, PlanStats, Result,
 };
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::Xxh3;
@@ -34,7 +34,7 @@ struct Divided {
     backend: Parallel,
     division: Division,
     /// For each member of the team.
-    routines: Vec<Routine<Piece>>,
+    routines: Vec<Routine<CompiledSubgraph>>,
     fingerprint: u64,
 }
 
@@ -105,7 +105,7 @@ impl Divided {
                 Some(place) => Routine::new(&stages[place.stage], mesh.tensor, place.shard)?,
                 None => Routine::new(&Graph::default(), 1, 0)?,
             };
-            routine.compile(|piece| Piece::new(piece, &team.members[member].backends, options))
+            routine.compile(|piece| CompiledSubgraph::new(piece, &team.members[member].backends, options))
         };
         let routines = team.run(|| fingerprint, compile)?;
         Ok(Arc::new(Self { backend: backend.clone(), division, routines, fingerprint }))

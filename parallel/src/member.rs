@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use ferrule_runtime::graph::{Bindings, Tensor};
 use ferrule_runtime::tensor_core::limits::Limits;
-use ferrule_runtime::{Backend, Data, DeviceKind, PartitionProfile, Piece, Result};
+use ferrule_runtime::{Backend, CompiledSubgraph, Data, DeviceKind, PartitionProfile, Result};
 
 use crate::collective::tensors::{join, part};
 use crate::collective::{Collectives, Group, Traffic};
@@ -32,7 +32,7 @@ impl Turn<'_> {
     /// Runs the rank's stage on each micro-batch, and sends its share of the graph's outputs to the collectors.
     pub(crate) fn work(
         &self,
-        routine: &Routine<Piece>,
+        routine: &Routine<CompiledSubgraph>,
         device: &dyn Backend,
         mut recording: Recording<'_>,
     ) -> Result<()> {

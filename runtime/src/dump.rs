@@ -9,9 +9,9 @@ use std::{env, fmt, fs, io};
 use ferrule_graph::{Bindings, Dim, Example, Graph, Signature, Source};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::module::Module;
 use crate::schedule::problems;
 use crate::{Result, graph};
+use ferrule_graph::module::Module;
 
 static ROOT: LazyLock<Option<PathBuf>> =
     LazyLock::new(|| env::var_os("FERRULE_DUMP").filter(|folder| !folder.is_empty()).map(PathBuf::from));
@@ -78,7 +78,7 @@ fn save_problem(path: &Path, problem: &Graph, sizes: &Bindings) -> Result<()> {
     }
     let mut module = Module::default();
     module.insert(Module::MAIN, Problem { graph, signature });
-    module.save(path)
+    Ok(module.save(path)?)
 }
 
 /// A graph with symbolic sizes, as it is in its model, that declares the sizes of one call.

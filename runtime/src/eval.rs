@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrule_graph::passes::CANONICAL;
+use ferrule_compiler::passes::CANONICAL;
 use ferrule_graph::{Builder, RandomState, Tensor, Var};
 
 use crate::session::{Variant, Wanted};

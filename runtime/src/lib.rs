@@ -4,7 +4,7 @@
 //! then serves any number of calls from any thread. A [`Budget`] and an [`Interrupt`] limit their memory and time.
 //! [`eval`] gives one result at once. A backend's author
 //! implements three small traits, gets fusion and layouts from [`schedule`], and tests the result with `suite`
-//! (feature `suite`). A [`module`] stores compiled models, and [`verify`] finds where a device goes wrong.
+//! (feature `suite`). [`verify`] finds where a device goes wrong.
 //!
 //! ```
 //! use std::sync::Arc;
@@ -28,18 +28,17 @@ mod device;
 pub mod dump;
 mod error;
 mod eval;
-pub mod module;
 mod options;
 mod profile;
 mod reference;
-pub mod schedule;
 mod session;
-mod share;
 #[cfg(any(test, feature = "suite"))]
 pub mod suite;
 pub mod tune;
 pub mod verify;
 
+pub use ferrule_compiler as compiler;
+pub use ferrule_compiler::schedule::{self, KernelInfo};
 pub use ferrule_graph as graph;
 pub use ferrule_graph::tensor_core;
 pub use ferrule_graph::tensor_core::limits::{Budget, Interrupt};
@@ -50,10 +49,7 @@ pub use device::{DeviceInfo, DeviceKind, Memory};
 pub use error::{Error, ErrorKind, Result};
 pub use eval::eval;
 pub use options::{Options, Precision};
-pub use profile::{Event, EventKind, KernelInfo, PartitionProfile, Profile};
+pub use profile::{Event, EventKind, PartitionProfile, Profile};
 pub use reference::Reference;
-#[doc(hidden)]
-pub use session::Piece;
+pub use session::CompiledSubgraph;
 pub use session::{Outputs, Partition, Report, Session, State, Stream};
-#[doc(hidden)]
-pub use share::share;

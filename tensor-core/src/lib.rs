@@ -21,9 +21,9 @@ pub mod files;
 mod layout;
 pub mod limits;
 mod mapped;
+mod ranges;
 mod replace;
 #[cfg(feature = "safetensors")]
-#[doc(hidden)]
 pub mod safetensors_header;
 mod scalar;
 mod shape;
@@ -38,7 +38,7 @@ pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use layout::Layout;
 pub use mapped::MappedFile;
-#[doc(hidden)]
+pub use ranges::split_range;
 pub use replace::replace_file;
 pub use scalar::Scalar;
 pub use shape::Shape;

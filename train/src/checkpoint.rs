@@ -45,7 +45,6 @@ impl Trainer {
     }
 
     /// Takes over the state of a trainer of the same model and optimiser.
-    #[doc(hidden)]
     pub fn catch_up_with(&mut self, other: &Self) -> Result<()> {
         self.restore(other.changing_state()?);
         Ok(())

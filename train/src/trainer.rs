@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use ferrule_runtime::graph::module::Module;
 use ferrule_runtime::graph::{self, Builder, DType, Graph, Tensor, Var};
-use ferrule_runtime::module::Module;
 use ferrule_runtime::tune::Tune;
 use ferrule_runtime::{Backend, Data, Options, Outputs, Session, State};
 

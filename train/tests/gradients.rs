@@ -1,8 +1,9 @@
 //! Every rule against central differences in `f64`.
 
+use ferrule_runtime::compiler::passes;
 use ferrule_runtime::graph::{
     BinaryOp, Builder, DType, Graph, Operator, PoolOp, ReduceOp, Result, Size, Tensor, UnaryOp, Var, Window, interpret,
-    passes, shape,
+    shape,
 };
 use ferrule_train::{gradients, without_gradient};
 

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use ferrule_runtime::graph::module::Module;
 use ferrule_runtime::graph::{self, DType, Tensor, Var, interpret, shape};
-use ferrule_runtime::module::Module;
 use ferrule_runtime::{Options, Reference, Session, State};
 use ferrule_tensor_core::files;
 use ferrule_train::{

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::{Model, Summary, summary};
+use crate::graph::module::Module;
 use crate::graph::{self, Source};
-use crate::runtime::module::{Module, Recorder};
+use crate::runtime::compiler::Recorder;
 use crate::{Backend, Options, Result, Session};
 
 /// A model on its way into a module. It starts with the model's most general variant, and gains each variant and each

@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::{Form, Model};
 use crate::Result;
-use crate::runtime::module::Module;
+use crate::graph::module::Module;
 use crate::tensor_core::Bytes;
 
 impl Model {
@@ -15,7 +15,7 @@ impl Model {
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
         let bytes = bytes.into();
         #[cfg(feature = "onnx")]
-        if !crate::runtime::module::starts_a_module(&bytes) {
+        if !crate::graph::module::starts_a_module(&bytes) {
             return Ok(crate::onnx::Model::from_bytes(bytes)?.into());
         }
         Self::pick(&Module::from_bytes(bytes)?, None)

@@ -15,8 +15,8 @@ pub use crate::graph::Summary;
 pub use compilation::Compilation;
 
 use self::stored::Stored;
+use crate::graph::module::{Module, is_module};
 use crate::graph::{self, Example, Graph, Signature, Source};
-use crate::runtime::module::{Module, is_module};
 use crate::{Error, HUB_PREFIX, Options, Result, Session};
 
 /// The description of a model, with nothing compiled: an ONNX file, one function of a module, or a graph.

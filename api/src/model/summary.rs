@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashSet};
 
 use crate::Result;
+use crate::graph::module::Module;
 use crate::graph::{Graph, Node, Op, Source, Summary};
-use crate::runtime::module::Module;
 
 /// The part of a summary that a module's metadata keeps for each function.
 #[derive(Default, serde::Serialize, serde::Deserialize)]

@@ -1,8 +1,8 @@
 //! An ONNX model as a network to train.
 
 use super::{BatchNorm, Layer, Network};
-use crate::graph::passes::canonicalize;
 use crate::graph::{self, Example, Operator, Source, Var};
+use crate::runtime::compiler::passes::canonicalize;
 use crate::{Model, Result, onnx};
 
 /// What the Dropout and BatchNormalization nodes of a model do in training.

@@ -11,9 +11,9 @@ use parking_lot::RwLock;
 use super::{Net, Recipe, Replica, Step, Trainer, Training};
 use crate::graph::{self, Var};
 use crate::parallel::collective::{self, Collectives, Endpoint};
-use crate::runtime::share;
 use crate::tensor_core::Layout;
 use crate::tensor_core::limits::Limits;
+use crate::tensor_core::split_range;
 use crate::{Backend, Error, Options, Result, Tensor};
 
 /// Trainers that each take some rows of a batch, and together learn what one would from all of them.
@@ -171,6 +171,6 @@ pub fn rows_of(tensor: &Tensor, number: usize, count: usize) -> Result<Tensor> {
     if len < count || number >= count {
         return Err(Error::Input(format!("{len} rows leave none for replica {number} of {count}")));
     }
-    let rows = share(len, count, number);
+    let rows = split_range(len, count, number);
     Ok(tensor.select(&Layout::dense(tensor.shape()).slice(0, rows.start, rows.len(), 1))?)
 }

@@ -16,7 +16,7 @@ use super::{Blocking, Gemm, Matrix, Segment, Words};
 use crate::SimdLevel;
 use crate::epilogue::{Division, Epilogue, Region, Target};
 use crate::kernels::softmax::{DROPS_NEGLIGIBLE, Rows};
-use crate::launch::{Binder, Frame, Launch, Place, View, Workspace, share};
+use crate::launch::{Binder, Frame, Launch, Place, View, Workspace, split_range};
 use crate::map::Code;
 use crate::memory::{Address, Plane};
 use crate::simd::{Entry, MOST_LANES};
@@ -215,7 +215,8 @@ impl Launch for Attention {
         let gemm = &self.values.gemm;
         let work = self.rows.div_ceil(self.blocks) * gemm.matrix_floats();
         frame.split(self.groups * self.blocks, work, |blocks, thread| {
-            for (group, rows) in blocks.map(|i| (i / self.blocks, share(self.rows, self.blocks, i % self.blocks))) {
+            for (group, rows) in blocks.map(|i| (i / self.blocks, split_range(self.rows, self.blocks, i % self.blocks)))
+            {
                 let first = group * self.rows;
                 let height = rows.len();
                 let sink = Sink { frame, thread, epilogue: &self.epilogue, corner: (first, 0) };

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{Blocking, Gemm, streams};
 use crate::epilogue::{Epilogue, Region, Target};
-use crate::launch::{Frame, share};
+use crate::launch::{Frame, split_range};
 
 /// The most rows in a task. Each byte of a panel is then used often enough to hide fetching it from memory.
 pub(crate) const MOST_ROWS: usize = 256;
@@ -69,8 +69,8 @@ impl Tasks {
     pub(crate) fn get(&self, index: usize) -> Task {
         let group = index % self.groups;
         let block = index / self.groups % self.blocks;
-        let rows = share(self.rows, self.blocks, block);
-        let panels = share(self.panels, self.groups, group);
+        let rows = split_range(self.rows, self.blocks, block);
+        let panels = split_range(self.panels, self.groups, group);
         Task { matrix: index / self.groups / self.blocks, rows, panels }
     }
 

@@ -8,7 +8,7 @@ use ferrule_runtime::graph::DType;
 use ferrule_runtime::tensor_core::Layout;
 
 use super::rows;
-use crate::launch::{Binder, Frame, Launch, Place, View, Workspace, share};
+use crate::launch::{Binder, Frame, Launch, Place, View, Workspace, split_range};
 use crate::map::{Code, Grid, PATCH};
 use crate::memory::Plane;
 use crate::simd::{Entry, Routine, Simd};
@@ -75,7 +75,7 @@ impl Launch for SummedMap {
             let terms = frame.local(thread, self.staging).at::<f32>(0);
             // SAFETY: these totals are this run's own.
             unsafe { own.write_bytes(0, results) };
-            for patch in share(grid.planes * down * across, self.runs, run) {
+            for patch in split_range(grid.planes * down * across, self.runs, run) {
                 if frame.watch.stops(patch, 8 * PATCH) {
                     return;
                 }

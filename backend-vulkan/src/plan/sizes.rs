@@ -41,7 +41,7 @@ impl<'a> Sizes<'a> {
         for size in sizes {
             self.value(size).map(drop)?;
         }
-        operand.bind(self.bindings)
+        Ok(operand.bind(self.bindings)?)
     }
 
     pub(super) fn into_read(self) -> Vec<(Size, i64)> {

@@ -53,7 +53,7 @@ fn graph_of<const N: usize>(
 
 /// The figures of the plan for a graph without symbols.
 fn stats(vulkan: &Vulkan, graph: &Graph) -> PlanStats {
-    let graph = graph::passes::canonicalize(graph).unwrap();
+    let graph = ferrule_runtime::compiler::passes::canonicalize(graph).unwrap();
     vulkan.compile(&graph, &Options::default()).unwrap().bind(&Default::default()).unwrap().stats()
 }
 

@@ -4,7 +4,7 @@ use std::ffi::{CString, c_char, c_void};
 use std::ptr::{null, null_mut};
 
 use ferrule_api::Model;
-use ferrule_api::runtime::module::{self, is_module, starts_a_module};
+use ferrule_api::graph::module::{self, is_module, starts_a_module};
 use ferrule_api::tensor_core::HostBuffer;
 
 use crate::handle::Object;

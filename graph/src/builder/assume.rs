@@ -58,7 +58,6 @@ impl Builder {
     }
 
     /// `shape` for a message: in numbers, where an example gives them.
-    #[doc(hidden)]
     pub fn display_shape(&self, shape: &[Size]) -> Shape<Size> {
         shape.iter().map(|size| self.shown_size(size)).collect()
     }

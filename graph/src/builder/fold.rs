@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{Builder, State, Var};
 use crate::interpreter::{evaluate, evaluate_ancestors};
-use crate::{Bindings, DType, Error, Instr, Node, Op, Result, Size, Tensor, Type, Value, limits};
+use crate::{Bindings, DType, Error, Node, Op, Result, Size, Tensor, Type, Value, limits};
 
 /// Results of up to this many elements are always folded.
 pub(super) const SMALL: i64 = 4096;
@@ -18,16 +18,6 @@ const PRODUCT_WORK: i64 = 1 << 26;
 /// Whether neither the operation nor its type holds a symbol.
 pub(crate) fn is_static(op: &Op, ty: &Type) -> bool {
     ty.elements().is_some() && op.clone().sizes_mut().iter().all(|size| size.known().is_some())
-}
-
-/// Whether the operation only converts half precision to `F32`.
-pub(crate) fn is_widening(op: &Op) -> bool {
-    let Op::Map(program) = op else { return false };
-    let mut steps = program.instrs();
-    match (steps.next(), steps.next(), steps.next()) {
-        (Some((Instr::Operand(0), from)), Some((Instr::Cast(_), DType::F32)), None) => from.is_half(),
-        _ => false,
-    }
 }
 
 impl Builder {
@@ -54,7 +44,7 @@ impl Builder {
             Op::Formula { .. } | Op::Custom(_) => false,
             _ if self.0.borrow().defers => elements <= SMALL,
             Op::View(_) => elements <= SMALL,
-            _ if is_widening(op) => elements <= SMALL,
+            _ if op.is_widening() => elements <= SMALL,
             Op::Map(_) if ty.dtype == DType::I16 && inputs.iter().all(|input| input.dtype().bits() == 8) => {
                 elements <= SMALL
             }
@@ -148,7 +138,7 @@ impl Var<'_> {
     fn view_chain(self) -> impl Iterator<Item = Self> {
         std::iter::successors(Some(self), |var| match var.made_by() {
             (Op::View(_), source) => source,
-            (op, source) if is_widening(&op) => source,
+            (op, source) if op.is_widening() => source,
             _ => None,
         })
     }

@@ -19,14 +19,14 @@ use std::hash::{BuildHasher, Hash, Hasher};
 
 use smallvec::{SmallVec, smallvec};
 
-pub(crate) use fold::{is_static, is_widening};
+pub(crate) use fold::is_static;
 pub use formula::{Expr, Formula, IntoExpr, Table};
 pub use layers::*;
 pub use pointwise::IntoVar;
 
 use crate::error::ensure;
 use crate::ir::{Input, NodeData};
-use crate::size::{Relation, Symbol};
+use crate::size::{Guard, Relation, Symbol};
 use crate::{
     Bindings, DType, Error, Example, Graph, Op, Origin, Result, Shape, Size, Tensor, Type, Value, limits, tensor_core,
 };
@@ -96,7 +96,9 @@ impl Builder {
             late: graph.late.clone(),
             ..Graph::default()
         };
-        Self(RefCell::new(State { graph, ..State::default() }))
+        let fact = |guard: &Guard| (guard.left.clone(), guard.relation, guard.right.clone());
+        let assumed = graph.guards.iter().map(fact).collect();
+        Self(RefCell::new(State { graph, assumed, ..State::default() }))
     }
 
     /// A new unknown size, to be given by an input's shape. The name is only for people.
@@ -216,7 +218,7 @@ impl Builder {
             [] => smallvec![Origin::new(format!("%{}", value.0), op.name())],
             origins => origins.into(),
         };
-        let is_deferred = matches!(op, Op::View(_)) || fold::is_widening(&op);
+        let is_deferred = matches!(op, Op::View(_)) || op.is_widening();
         let follows_constant = is_deferred && state.constant[inputs[0].0] && fold::is_static(&op, &ty);
         state.constant.push(matches!(op, Op::Constant(_)) || follows_constant);
         state.graph.nodes.push(NodeData { op, inputs, ty, origins });
@@ -278,7 +280,7 @@ impl<'g> Var<'g> {
     }
 
     /// The operation that made this value, and its first input.
-    pub(crate) fn made_by(self) -> (Op, Option<Self>) {
+    pub fn made_by(self) -> (Op, Option<Self>) {
         self.read(|node| (node.op.clone(), node.inputs.first().map(|&value| Self { value, ..self })))
     }
 

@@ -3,43 +3,79 @@
 use std::collections::HashMap;
 
 use super::{Builder, Var};
-use crate::decompose::define;
+use crate::decompose::{decompose, define};
 use crate::error::ensure;
 use crate::ir::NodeData;
 use crate::size::Relation;
-use crate::store::requirements;
-use crate::{DType, Error, Graph, Op, Origin, RandomState, Result, Shape, Size, Type, Value};
+use crate::validate::requirements;
+use crate::{DType, Error, Graph, Op, Origin, RandomState, Result, Shape, Size, Type, Value, View};
 
 impl Builder {
     /// An empty graph with the symbols and assumptions of `graph`, for a pass that rebuilds it. Work on large constants
     /// stays in the graph, so that no weight is read or copied.
-    #[doc(hidden)]
     pub fn rebuilding(graph: &Graph) -> Self {
         let builder = Self::like(graph);
         builder.0.borrow_mut().defers = true;
         builder
     }
 
+    /// An empty graph with the symbols of `graph` and none of its assumptions, to try something out on its sizes.
+    pub fn with_symbols_of(graph: &Graph) -> Self {
+        Self::like(&Graph { symbols: graph.symbols, ..Graph::default() })
+    }
+
     /// Adds any primitive or composite, with the type that its result is said to have. That is checked, and what it
     /// needs of symbolic sizes is assumed.
     pub fn node(&self, op: Op, inputs: &[Var<'_>], dtype: DType, shape: Shape<Size>) -> Result<Var<'_>> {
-        self.own(inputs)?;
-        ensure!(op != Op::Input && !op.is_structure(), "{} is no primitive or composite", op.name());
-        let ty = Type::new(dtype, shape);
-        let origin = self.0.borrow().origins.first().cloned();
-        let origin = origin.unwrap_or_else(|| Origin::new("", op.name()));
-        let data = |op, inputs, ty| NodeData { op, inputs, ty, origins: [origin.clone()].into() };
-        let given = inputs.iter().map(|input| data(Op::Input, Default::default(), input.read(|node| node.ty.clone())));
-        let nodes = given.chain([data(op.clone(), (0..inputs.len()).map(Value).collect(), ty.clone())]).collect();
-        let alone = Graph { nodes, ..Graph::default() };
-        for guard in requirements(alone.node(Value(inputs.len()))).map_err(|error| error.at(&origin))? {
-            self.assume(&guard.left, guard.relation, &guard.right)?;
-        }
+        self.checked_node(op, inputs, Type::new(dtype, shape), |input| input)
+    }
+
+    /// Like [`node`](Self::node), for a kernel that widens its inputs as it loads them: `F16` for a result of `F32`,
+    /// and `U8` or `I8` for a result of `I32`.
+    ///
+    /// A backend makes such nodes in its own part of a graph, just before it schedules it. The interpreter, modules
+    /// and other backends do not take them.
+    pub fn mixed_precision_node(&self, op: Op, inputs: &[Var<'_>], ty: Type) -> Result<Var<'_>> {
+        let result = ty.dtype;
+        self.checked_node(op, inputs, ty, |input| match (input, result) {
+            (DType::F16, DType::F32) => DType::F32,
+            (DType::U8 | DType::I8, DType::I32) => DType::I16,
+            _ => input,
+        })
+    }
+
+    /// Adds what a composite or a user's operator is defined as, in primitives. Gives `None` for any other operation.
+    /// `ty` is the type of the node that it replaces.
+    pub fn decompose<'g>(&'g self, op: &Op, inputs: &[Var<'g>], ty: &Type) -> Result<Option<Var<'g>>> {
+        self.require(op, inputs, ty, |input| input)?;
+        decompose(self, op, inputs, ty)
+    }
+
+    fn checked_node(&self, op: Op, inputs: &[Var<'_>], ty: Type, loaded: impl Fn(DType) -> DType) -> Result<Var<'_>> {
+        self.require(&op, inputs, &ty, loaded)?;
         match op {
             Op::Constant(tensor) => Ok(self.constant(tensor)),
             Op::View(view) => Var { builder: self, value: inputs[0].value }.view(view, ty.shape),
             op => self.push(op, inputs, ty),
         }
+    }
+
+    /// Checks a node, with each input as the type that it is `loaded` as, and assumes what it needs of symbolic sizes.
+    fn require(&self, op: &Op, inputs: &[Var<'_>], ty: &Type, loaded: impl Fn(DType) -> DType) -> Result<()> {
+        self.own(inputs)?;
+        ensure!(*op != Op::Input && !op.is_structure(), "{} is no primitive or composite", op.name());
+        let origin = self.0.borrow().origins.first().cloned();
+        let origin = origin.unwrap_or_else(|| Origin::new("", op.name()));
+        let data = |op, inputs, ty| NodeData { op, inputs, ty, origins: [origin.clone()].into() };
+        let given = inputs
+            .iter()
+            .map(|input| data(Op::Input, Default::default(), Type::new(loaded(input.dtype()), input.shape())));
+        let nodes = given.chain([data(op.clone(), (0..inputs.len()).map(Value).collect(), ty.clone())]).collect();
+        let alone = Graph { nodes, ..Graph::default() };
+        for guard in requirements(alone.node(Value(inputs.len()))).map_err(|error| error.at(&origin))? {
+            self.assume(&guard.left, guard.relation, &guard.right)?;
+        }
+        Ok(())
     }
 
     /// Adds the nodes of `graph`, which has no [structure](Op::is_structure), and gives its outputs.
@@ -57,7 +93,6 @@ impl Builder {
 
     /// Like [`inline`](Self::inline), but where `replace` gives a value for an operation and its inputs, that takes its
     /// place.
-    #[doc(hidden)]
     pub fn inline_replacing<'g>(
         &'g self,
         graph: &Graph,
@@ -154,6 +189,11 @@ impl Var<'_> {
     /// What that operation reads.
     pub fn inputs(self) -> Vec<Self> {
         self.read(|node| node.inputs.iter().map(|&value| Self { value, ..self }).collect())
+    }
+
+    /// A view of it that has `shape`. It is checked as any [node](Builder::node) is.
+    pub fn apply_view(self, view: View, shape: Shape<Size>) -> Result<Self> {
+        self.builder.node(Op::View(view), &[self], self.dtype(), shape)
     }
 
     /// The source nodes that it stands for: at least one.

@@ -151,7 +151,7 @@ impl Var<'_> {
     }
 
     /// Like [`cast`](Self::cast), but a broadcast is made after it, so that a shared weight is converted once.
-    pub(crate) fn cast_under_views(self, dtype: DType) -> Result<Self> {
+    pub fn cast_under_views(self, dtype: DType) -> Result<Self> {
         match self.made_by() {
             (Op::View(View::Broadcast), Some(source)) => source.cast(dtype)?.view(View::Broadcast, self.shape()),
             _ => self.cast(dtype),

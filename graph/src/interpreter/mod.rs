@@ -10,7 +10,6 @@ use std::collections::HashMap;
 
 use crate::decompose::decompose;
 use crate::error::ensure;
-use crate::passes::on_codes;
 use crate::{
     Bindings, Builder, DType, DeferredGuards, Error, Graph, Node, Op, RandomState, Result, Shape, Size, Tensor, Type,
     Value,
@@ -98,7 +97,7 @@ fn compute(op: &Op, inputs: &[Tensor], ty: &Type, bindings: &Bindings) -> Result
     }
     if dtype.is_storage() && matches!(op, Op::Pad { .. } | Op::Concat { .. }) {
         let codes = inputs.iter().map(Tensor::codes).collect::<Result<Vec<_>, _>>()?;
-        let moved = evaluate(&on_codes(op, dtype)?, &codes, &Type::new(DType::U8, &ty.shape), bindings)?;
+        let moved = evaluate(&op.on_codes(dtype)?, &codes, &Type::new(DType::U8, &ty.shape), bindings)?;
         return Ok(Tensor::from_codes(dtype, &moved)?);
     }
     match op {

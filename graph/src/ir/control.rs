@@ -41,7 +41,6 @@ impl Control {
     }
 
     /// The bodies, which take their inputs by position.
-    #[doc(hidden)]
     pub fn bodies(&self) -> &[Arc<dyn Source>] {
         match &*self.0 {
             Kind::Branch(bodies) => bodies,
@@ -51,7 +50,6 @@ impl Control {
 
     /// Gives the results for the node's `inputs`, which may lie on any device. `read` brings a value to the host,
     /// and `call` runs the body at a position of [`bodies`](Self::bodies).
-    #[doc(hidden)]
     pub fn run<T: Clone + From<Tensor>, E: From<Error>>(
         &self,
         inputs: &[T],

@@ -40,7 +40,6 @@ impl Program {
     }
 
     /// For each step, the counters that it depends on: bit `l` stands for that of level `l`.
-    #[doc(hidden)]
     pub fn counters(&self) -> Vec<u32> {
         let mut counters: Vec<u32> = Vec::with_capacity(self.instrs().len());
         for (instr, _) in self.instrs() {
@@ -55,7 +54,6 @@ impl Program {
     }
 
     /// The steps in running order.
-    #[doc(hidden)]
     pub fn statements(&self) -> Vec<Statement> {
         if self.instrs().all(|(instr, _)| !matches!(instr, Instr::Sum { .. } | Instr::Counter(_))) {
             return self.regs().map(Statement::Step).collect();
@@ -72,7 +70,6 @@ impl Program {
     }
 
     /// The turns that all loops make for one element.
-    #[doc(hidden)]
     pub fn turns(&self) -> Size {
         fn turns(block: &[Statement]) -> Size {
             block.iter().fold(Size::ZERO, |all, statement| match statement {

@@ -58,7 +58,7 @@ impl Type {
     }
 
     /// The number of elements, if it depends on no symbol.
-    pub(crate) fn elements(&self) -> Option<i64> {
+    pub fn elements(&self) -> Option<i64> {
         self.shape.iter().try_fold(1i64, |product, size| Some(product.saturating_mul(size.known()?)))
     }
 }
@@ -191,7 +191,6 @@ impl Graph {
     }
 
     /// The graph without its outputs, nodes and weights: all that [`bind`](Self::bind) needs.
-    #[doc(hidden)]
     pub fn interface(self) -> Self {
         Self { outputs: Vec::new(), ..self }.keeping(|_| false)
     }
@@ -297,6 +296,11 @@ impl<'g> Node<'g> {
     /// The shape of the result.
     pub fn shape(self) -> &'g Shape<Size> {
         &self.ty().shape
+    }
+
+    /// Whether neither its operation nor its type holds a symbol.
+    pub fn is_static(self) -> bool {
+        crate::builder::is_static(self.op(), self.ty())
     }
 
     /// Every element type that the node reads, computes in or writes. Some may repeat.

@@ -1,6 +1,6 @@
 //! The operations of a graph.
 
-use crate::{BinaryOp, Control, Instr, Operator, Program, Scalar, Shape, Size, Tensor};
+use crate::{BinaryOp, Control, DType, Instr, Operator, Program, Result, Scalar, Shape, Size, Tensor};
 
 /// What a node computes. The shape of the result is part of the node's [`Type`](crate::Type), not of the operation.
 ///
@@ -155,6 +155,24 @@ impl Op {
             Self::Map(program) => matches!(program.instr(program.outputs()[0]), Instr::Cast(_)),
             _ => matches!(self, Self::View(_) | Self::Pad { .. } | Self::Concat { .. } | Self::Gather { .. }),
         }
+    }
+
+    /// Whether it only casts half precision to `F32`.
+    pub fn is_widening(&self) -> bool {
+        let Self::Map(program) = self else { return false };
+        let mut instrs = program.instrs();
+        match (instrs.next(), instrs.next(), instrs.next()) {
+            (Some((Instr::Operand(0), from)), Some((Instr::Cast(_), DType::F32)), None) => from.is_half(),
+            _ => false,
+        }
+    }
+
+    /// For an operation that moves elements of the storage type `dtype`, the one that moves their
+    /// [codes](Tensor::codes).
+    pub fn on_codes(&self, dtype: DType) -> Result<Self> {
+        let Self::Pad { before, value } = self else { return Ok(self.clone()) };
+        let code = Tensor::from_fn(dtype, [1], |_| *value)?.codes()?.at(0);
+        Ok(Self::Pad { before: before.clone(), value: code })
     }
 
     /// A short name. A `Map` of one step is named after it.

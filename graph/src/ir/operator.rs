@@ -116,7 +116,6 @@ impl Operator {
     }
 
     /// What its [gradient rule](Self::with_gradient) gives, if it has one.
-    #[doc(hidden)]
     pub fn gradient<'g>(&self, inputs: &[Var<'g>], gradient: Var<'g>) -> Option<Result<Vec<Option<Var<'g>>>>> {
         Some(self.0.gradient.as_ref()?(inputs, gradient))
     }

@@ -108,13 +108,11 @@ impl Program {
     }
 
     /// Appends the steps of `other`, whose operand `i` is `operands[i]`, and returns its outputs.
-    #[doc(hidden)]
     pub fn inline(&mut self, other: &Program, operands: &[Reg]) -> Vec<Reg> {
         self.inline_with_tables(other, operands, &[])
     }
 
     /// Like [`inline`](Self::inline), where table `i` of `other` is table number `tables[i]` here.
-    #[doc(hidden)]
     pub fn inline_with_tables(&mut self, other: &Program, operands: &[Reg], tables: &[usize]) -> Vec<Reg> {
         let mut regs = Vec::with_capacity(other.instrs.len());
         for (instr, dtype) in other.instrs() {
@@ -197,7 +195,7 @@ impl Program {
     }
 
     /// The program with `F32` for each half-precision value, its operands' too. A cast to such a type still rounds.
-    pub(crate) fn in_single_precision(&self) -> Self {
+    pub fn in_single_precision(&self) -> Self {
         let mut wide = Self::default();
         let mut regs = Vec::new();
         for (instr, dtype) in self.instrs() {

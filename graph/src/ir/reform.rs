@@ -1,7 +1,9 @@
 //! A graph, or a part of one, with another interface.
 
-use super::{Graph, Input, Node, NodeData};
-use crate::{Bindings, DType, Op, Origin, Result, Shape, Size, Tensor, Type, Value};
+use std::sync::Arc;
+
+use super::{Control, ControlKind, Graph, Input, Node, NodeData};
+use crate::{Bindings, DType, Op, Origin, Result, Shape, Size, Source, Tensor, Type, Value};
 
 impl Graph {
     /// The graph with these outputs, and without the nodes that they do not need.
@@ -9,11 +11,25 @@ impl Graph {
         Self { outputs: outputs.into_iter().collect(), ..self.clone() }.pruned()
     }
 
+    /// The graph with what `map` gives in place of each body of its branches and loops. A new body must have the
+    /// inputs and outputs of the old one.
+    pub fn map_bodies(mut self, map: impl Fn(&Arc<dyn Source>) -> Result<Arc<dyn Source>>) -> Result<Self> {
+        for node in &mut self.nodes {
+            let Op::Control(control) = &mut node.op else { continue };
+            *control = Control::new(match control.kind() {
+                ControlKind::Branch([then, otherwise]) => ControlKind::Branch([map(then)?, map(otherwise)?]),
+                ControlKind::Loop { body, carried, empty } => {
+                    ControlKind::Loop { body: map(body)?, carried: *carried, empty: empty.clone() }
+                }
+            });
+        }
+        Ok(self)
+    }
+
     /// The part that computes `outputs`, and the value of this graph that each of its inputs stands for.
     ///
     /// Whatever reads a node that `is_given` reads an input instead, even if that node is among the outputs.
-    /// Like an [extracted](crate::passes::extract) part, it needs the whole graph's bindings.
-    #[doc(hidden)]
+    /// Like an [extracted](crate::rewrite::extract) part, it needs the whole graph's bindings.
     pub fn cut(&self, outputs: &[Value], is_given: impl Fn(Node<'_>) -> bool) -> (Self, Vec<Value>) {
         let is_given = |node: Node<'_>| *node.op() == Op::Input || is_given(node);
         let mut given = vec![false; self.len()];
@@ -30,7 +46,7 @@ impl Graph {
             }
         }
         let inputs: Vec<Value> = self.nodes().map(Node::value).filter(|value| given[value.0]).collect();
-        let mut part = crate::passes::extract(self, &inputs, &[]);
+        let mut part = crate::rewrite::extract(self, &inputs, &[]);
         let mut read = vec![Value(0); self.len()];
         for (old, new) in inputs.iter().zip(&part.inputs) {
             read[old.0] = new.value;
@@ -52,7 +68,6 @@ impl Graph {
     ///
     /// If it has symbols, it gets a last input `sizes`, whose shape gives each one that `sizes` binds. The second
     /// result is then that input, which has no elements.
-    #[doc(hidden)]
     pub fn standalone(&self, sizes: &Bindings) -> Result<(Self, Option<Tensor>)> {
         const NAME: &str = "sizes";
         let mut graph = self.clone();
@@ -71,7 +86,6 @@ impl Graph {
     }
 
     /// Each symbol in its nodes, inputs and guards.
-    #[doc(hidden)]
     pub fn symbols(&self) -> Vec<Size> {
         let mut ops: Vec<_> = self.nodes.iter().map(|node| node.op.clone()).collect();
         let in_ops = ops.iter_mut().flat_map(Op::sizes_mut).map(|size| &*size);

@@ -31,7 +31,6 @@ impl Bindings {
     }
 
     /// Binds the new symbols of a [`TupleElement`](crate::Op::TupleElement) node, from the shape that its value has.
-    #[doc(hidden)]
     pub fn observe(&mut self, declared: &[Size], actual: &[usize]) -> Result<()> {
         let fits = self.unify(declared, actual);
         ensure!(fits, "a result has the sizes {actual:?}, where {declared:?} were foreseen");
@@ -39,7 +38,6 @@ impl Bindings {
     }
 
     /// Binds the symbol of a [`BindDim`](crate::Op::BindDim) node to the value of its input.
-    #[doc(hidden)]
     pub fn bind_dim(&mut self, symbol: &Size, value: &Tensor) -> Result<()> {
         let value = value.scalars().next().map_or(0, Scalar::to_i64);
         ensure!((0..=Symbol::LIMIT).contains(&value), "{value} cannot be a size");
@@ -47,7 +45,6 @@ impl Bindings {
     }
 
     /// The values of these [symbols](crate::Graph::symbols) alone.
-    #[doc(hidden)]
     pub fn of(&self, symbols: &[Size]) -> Self {
         let value = |size: &Size| size.as_symbol().and_then(|symbol| Some((symbol.id, self.get(symbol)?)));
         Self { values: symbols.iter().filter_map(value).collect() }

@@ -102,7 +102,6 @@ impl Size {
     }
 
     /// The value with every symbol at a middling size: for choices that bear on speed, never on results.
-    #[doc(hidden)]
     pub fn typical(&self) -> i64 {
         self.0.eval(&|_| Some(256)).unwrap_or(0)
     }
@@ -158,7 +157,6 @@ impl Size {
     }
 
     /// How long the expression is; of two equal sizes, a graph keeps the shorter.
-    #[doc(hidden)]
     pub fn length(&self) -> usize {
         self.0.length()
     }

@@ -22,8 +22,9 @@ mod mailbox;
 mod mpi;
 pub(crate) mod tensors;
 
+use ferrule_runtime::Result;
 use ferrule_runtime::graph::Tensor;
-use ferrule_runtime::{Result, share};
+use ferrule_runtime::tensor_core::split_range;
 
 pub(crate) use self::endpoint::named_threads;
 pub use self::endpoint::{Endpoint, threads};
@@ -69,7 +70,7 @@ pub trait Collectives: Send + Sync {
     /// This rank's share, along an axis, of the sum of all ranks' tensors. Earlier ranks get the longer shares.
     fn reduce_scatter(&self, tensor: &Tensor, axis: usize) -> Result<Tensor> {
         let len = tensor.shape().get(axis).copied().unwrap_or(0);
-        sum(&exchange(self, |to| part(tensor, axis, share(len, self.size(), to)))?)
+        sum(&exchange(self, |to| part(tensor, axis, split_range(len, self.size(), to)))?)
     }
 
     /// The sum of all ranks' tensors.

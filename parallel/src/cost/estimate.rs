@@ -4,9 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
+use ferrule_runtime::Result;
 use ferrule_runtime::graph::{Bindings, Graph, Node, Op, Window};
 use ferrule_runtime::schedule::{Kernel, MemoryPlan, Schedule};
-use ferrule_runtime::{Options, Result};
 
 use super::{Cluster, Estimate, Link, Speed, intensity};
 use crate::division::Division;
@@ -110,7 +110,7 @@ impl Cost {
     }
 
     fn add_piece(&mut self, piece: &Graph, sizes: &Bindings, device: &Speed) -> Result<()> {
-        let schedule = Schedule::new(piece, &Options::default(), |_| true)?;
+        let schedule = Schedule::new(piece, true, |_| true)?;
         self.seconds += (device.call_us + device.kernel_us * schedule.steps().len() as f64) * 1e-6;
         for kernel in schedule.kernels.iter().flat_map(Kernel::parts) {
             let (flops, bytes) = kernel.cost(sizes)?;

@@ -7,7 +7,7 @@ mod measure;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use ferrule_runtime::graph::passes::{canonicalize, lower_storage_types};
+use ferrule_runtime::compiler::passes::{canonicalize, lower_storage_types};
 use ferrule_runtime::graph::{Bindings, Example, Graph, Source, with_variant};
 use ferrule_runtime::{Error, Result};
 

@@ -8,7 +8,7 @@ mod rows;
 mod rules;
 mod tensor;
 
-use ferrule_runtime::graph::passes::weights;
+use ferrule_runtime::compiler::passes::weights;
 use ferrule_runtime::graph::{Graph, Node, Op, Shape, Size};
 
 pub(crate) use rewrite::Exchange;

@@ -6,8 +6,9 @@
 
 use std::collections::HashSet;
 
+use ferrule_runtime::Result;
 use ferrule_runtime::graph::{Builder, Graph, Node, Op, Size};
-use ferrule_runtime::{Result, share};
+use ferrule_runtime::tensor_core::split_range;
 
 use super::rewrite::{Exchange, Rewrite};
 use super::{Demand, Mode, Shard, fixed, is_heavy, rules};
@@ -23,7 +24,7 @@ const MOST_STEPS: usize = 256;
 pub(crate) fn by_tensor(graph: &Graph, ranks: usize, rank: usize) -> Result<(Graph, Vec<Exchange>)> {
     let modes = Planner { ranks, is_fixed: fixed(graph), demands: vec![Demand::Nothing; graph.len()] }.modes(graph);
     let run = |units: &Size| {
-        let own = share(units.known().unwrap_or(0) as usize, ranks, rank);
+        let own = split_range(units.known().unwrap_or(0) as usize, ranks, rank);
         [own.start.into(), own.len().into()]
     };
     let g = Builder::rebuilding(graph);

@@ -3,31 +3,30 @@
 mod arguments;
 mod draws;
 mod outputs;
-mod partition;
-mod piece;
 mod prepare;
 mod recent;
 mod report;
 mod segment;
 mod state;
 mod stream;
+mod subgraph;
 mod variant;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use ferrule_graph::passes::CANONICAL;
+use ferrule_compiler::passes::CANONICAL;
 use ferrule_graph::tensor_core::limits;
 use ferrule_graph::tensor_core::sync::{Mutex, Turns};
 use ferrule_graph::{Bindings, Example, Graph, RandomState, Signature, Source};
 
 pub use outputs::Outputs;
-pub use piece::Piece;
 pub(crate) use prepare::prepare;
 pub use report::{Partition, Report};
 pub use state::State;
 pub use stream::Stream;
+pub use subgraph::CompiledSubgraph;
 pub(crate) use variant::{Variant, Wanted};
 
 use self::arguments::{Arguments, Interface, Key};

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use ferrule_graph::passes::{Pass, legalize, lower_storage_types};
+use ferrule_compiler::partition::Target;
+use ferrule_compiler::passes::{Pass, legalize, lower_storage_types};
 use ferrule_graph::tensor_core::limits;
 use ferrule_graph::{DType, Graph, Node, Op, Result};
 
@@ -52,4 +53,14 @@ pub(crate) fn prepare(
     let usable = usable(backends, options);
     let supports: Vec<_> = usable.iter().map(|backend| |node: Node<'_>| backend.supports(node)).collect();
     apply(&graph, "legalize", &|graph| legalize(graph, &supports.iter().map(|ask| ask as _).collect::<Vec<_>>()))
+}
+
+impl Target for &dyn Backend {
+    fn device_id(&self) -> String {
+        self.device().id
+    }
+
+    fn supports(&self, node: Node<'_>) -> bool {
+        Backend::supports(*self, node)
+    }
 }

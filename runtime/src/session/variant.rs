@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ferrule_graph::passes::{Pass, extract};
+use ferrule_compiler::partition::{Runner, Subgraph, Target, partition};
+use ferrule_compiler::passes::Pass;
+use ferrule_graph::rewrite::extract;
 use ferrule_graph::tensor_core::limits;
 use ferrule_graph::{Bindings, DType, DeferredGuards, Graph, Node, Op, Origin, Tensor, Value};
 
-use super::partition::{Part, Runner, partition};
 use super::prepare::{check_precision, prepare, usable};
 use super::segment::{Recording, Segment};
 use crate::{Backend, Data, Error, Options, Report, Result, Session, dump, graph};
@@ -96,7 +97,8 @@ impl Variant {
             result.iter().for_each(|graph| show(pass, graph))
         })?;
         let usable = usable(backends, options);
-        let parts = partition(&graph, &usable)?;
+        let targets: Vec<&dyn Target> = usable.iter().map(|backend| backend as _).collect();
+        let parts = partition(&graph, &targets)?;
 
         let mut slots: HashMap<Value, usize> = graph.inputs().map(|(_, node)| node.value()).zip(0..).collect();
         let mut steps = Vec::new();
@@ -254,10 +256,10 @@ fn run_structure(
 
 impl Destination {
     /// That of each value which a part hands out.
-    fn all(parts: &[Part], graph: &Graph) -> HashMap<Value, Self> {
+    fn all(parts: &[Subgraph], graph: &Graph) -> HashMap<Value, Self> {
         let mut all = HashMap::<Value, Self>::new();
         let mut producers = HashMap::new();
-        for Part { runner, inputs, outputs } in parts {
+        for Subgraph { runner, inputs, outputs, .. } in parts {
             for &value in inputs {
                 all.entry(value).or_default().leaves |= match runner {
                     Runner::Structure(_) => graph.node(value).shape().rank() == 0,

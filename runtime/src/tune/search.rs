@@ -103,8 +103,8 @@ impl Search<'_> {
             plan.run(Call { events: Some(&mut events), ..Call::new(self.inputs) })?;
             for event in events {
                 let EventKind::Kernel(info) = event.kind else { continue };
-                least[info.position] =
-                    Some(least[info.position].map_or(event.duration, |least| least.min(event.duration)));
+                least[info.position()] =
+                    Some(least[info.position()].map_or(event.duration, |least| least.min(event.duration)));
             }
         }
         Ok(self

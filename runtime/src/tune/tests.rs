@@ -36,7 +36,7 @@ impl Backend for Scripted {
     }
 
     fn compile(&self, graph: &Graph, options: &Options) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(Self { schedule: Schedule::new(graph, options, |_| true)?, ..self.clone() }))
+        Ok(Box::new(Self { schedule: Schedule::new(graph, options.fuse, |_| true)?, ..self.clone() }))
     }
 }
 

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use ferrule_graph::passes::{CANONICAL, PREPARING};
+use ferrule_compiler::passes::{CANONICAL, PREPARING};
 use ferrule_graph::{Graph, Node, Op, Tensor, Value, interpret};
 
 use super::compare::Limits;

@@ -28,7 +28,7 @@ use super::{CHANNELS_LAST, Geometry, windows};
 use crate::SimdLevel;
 use crate::epilogue::{Epilogue, Region, Target};
 use crate::gemm::{Blocking, Gemm, Matrix, Segment, Words};
-use crate::launch::{Binder, Frame, Launch, View, Workspace, share};
+use crate::launch::{Binder, Frame, Launch, View, Workspace, split_range};
 use crate::memory::{Address, Plane};
 use crate::simd::{Entry, MOST_LANES};
 use crate::weights::Packed;
@@ -150,11 +150,12 @@ impl Launch for Winograd {
     fn run(&self, frame: &Frame<'_>) -> Result<()> {
         let weights = self.weights.get(frame);
         frame.run(self.blocks * self.groups, |index, thread| {
-            let tiles = share(self.geometry.batch * self.tiles.0 * self.tiles.1, self.blocks, index % self.blocks);
+            let tiles =
+                split_range(self.geometry.batch * self.tiles.0 * self.tiles.1, self.blocks, index % self.blocks);
             // SAFETY: the stages are this thread's own, and no other task has these tiles with these panels.
             unsafe {
                 let is_uneven = self.transform_inputs(frame, thread, tiles.clone());
-                let panels = share(self.gemm.panels(), self.groups, index / self.blocks);
+                let panels = split_range(self.gemm.panels(), self.groups, index / self.blocks);
                 for panels in panels.clone().step_by(self.span).map(|first| first..panels.end.min(first + self.span)) {
                     if frame.watch.stops(panels.start / self.span, POINTS * self.gemm.work(tiles.len(), &panels)) {
                         return;

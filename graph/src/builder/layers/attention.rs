@@ -59,7 +59,7 @@ impl Var<'_> {
     }
 
     /// Splits the last axis in two, of which one tells the members of a pair apart.
-    pub(crate) fn in_pairs(self, interleaved: bool) -> Result<Self> {
+    fn in_pairs(self, interleaved: bool) -> Result<Self> {
         let pairs = self.size(-1)? / 2;
         let two = Size::from(2);
         self.reshape(
@@ -67,8 +67,16 @@ impl Var<'_> {
         )
     }
 
+    /// RoPE as the formula `x · cos + rotate_half(x) · sin`, in one map. `cos` and `sin` broadcast to the shape of
+    /// `self`, so they hold an angle for each feature and not for each pair. See [`rotary`](Self::rotary).
+    pub fn rotary_elementwise(self, cos: Self, sin: Self, interleaved: bool) -> Result<Self> {
+        let pairs = self.in_pairs(interleaved)?;
+        let rotated = pairs.rotated(cos.in_pairs(interleaved)?, sin.in_pairs(interleaved)?, interleaved)?;
+        rotated.reshape(self.shape())
+    }
+
     /// Rotates features that are [in pairs](Self::in_pairs), in one map.
-    pub(crate) fn rotated(self, cos: Self, sin: Self, interleaved: bool) -> Result<Self> {
+    fn rotated(self, cos: Self, sin: Self, interleaved: bool) -> Result<Self> {
         let flipped = self.flip(pair_axis(interleaved))?.widened()?;
         let shape = if interleaved { [1, 2] } else { [2, 1] };
         let signs = self.builder.constant(Tensor::from_fn(flipped.dtype(), shape, |i| 2 * i as i64 - 1)?);

@@ -10,12 +10,17 @@ impl Var<'_> {
         self.matmul_giving(other, self.dtype())
     }
 
-    pub(crate) fn matmul_giving(self, other: Self, result: DType) -> Result<Self> {
+    /// Like [`matmul`](Self::matmul), with a result of the type `result`: that of the operands, or `I32` for `I16`
+    /// operands. `F32` from `F16`, and `I32` from `U8` times `I8`, are
+    /// [mixed precision](crate::Builder::mixed_precision_node).
+    pub fn matmul_giving(self, other: Self, result: DType) -> Result<Self> {
         let g = self.builder;
         let dtype = self.dtype();
         let is_bytes = (dtype, other.dtype(), result) == (DType::U8, DType::I8, DType::I32);
         let agree = is_bytes || (dtype == other.dtype() && dtype != DType::Bool);
         ensure!(agree, "cannot multiply {dtype} by {}", other.dtype());
+        let widens = is_bytes || matches!((dtype, result), (DType::I16, DType::I32) | (DType::F16, DType::F32));
+        ensure!(widens || result == dtype, "a matmul of {dtype} cannot give {result}");
         let refuse = |why: String| {
             Error::Invalid(format!("cannot multiply {} by {}: {why}", self.display_shape(), other.display_shape()))
         };

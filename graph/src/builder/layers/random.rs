@@ -38,13 +38,11 @@ impl Var<'_> {
     }
 
     /// Other `U32` words, which follow from these and from an integer `key` and look unrelated to both.
-    #[doc(hidden)]
     pub fn hash_combine(self, key: Self) -> Result<Self> {
         (self.hash32()? + key.cast(DType::U32))?.hash32()
     }
 
     /// MurmurHash3's finaliser of each `U32`: a bijection in which each bit changes about half of the others.
-    #[doc(hidden)]
     pub fn hash32(self) -> Result<Self> {
         let folded = |x: Self, bits: i32| x.xor(x.binary(BinaryOp::ShiftRight, bits));
         folded((folded((folded(self, 16)? * 0x85eb_ca6b_i64)?, 13)? * 0xc2b2_ae35_i64)?, 16)

@@ -24,7 +24,7 @@ use crate::SimdLevel;
 use crate::conv::{CHANNELS_LAST, Geometry, windows};
 use crate::epilogue::{Corner, Epilogue, Region, Target};
 use crate::gemm::{Gemm, Matrix, Words};
-use crate::launch::{Binder, Engine, Frame, Launch, View, Workspace, share};
+use crate::launch::{Binder, Engine, Frame, Launch, View, Workspace, split_range};
 use crate::memory::{Address, Plane};
 use crate::simd::Entry;
 use crate::weights::Packed;
@@ -204,8 +204,8 @@ impl Launch for Lines {
     fn run(&self, frame: &Frame<'_>) -> Result<()> {
         let weights = self.weights.get(frame);
         frame.run(self.blocks * self.groups, |index, thread| {
-            let strips = share(self.strips.1, self.blocks, index % self.blocks);
-            let panels = share(self.gemm.panels(), self.groups, index / self.blocks);
+            let strips = split_range(self.strips.1, self.blocks, index % self.blocks);
+            let panels = split_range(self.gemm.panels(), self.groups, index / self.blocks);
             let span = self.gemm.least_span();
             let rows = self.first_row(strips.start)..self.first_row(strips.end);
             // SAFETY: the stages are this thread's own, and no other task has these strips with these panels.
@@ -218,7 +218,7 @@ impl Launch for Lines {
                     let region = Region { rows: rows.clone(), columns: self.gemm.columns_in(&panels) };
                     let target = self.epilogue.open(frame, thread, 0, &region);
                     for point in 0..POINTS {
-                        let rows = share(rows.len(), POINTS, point);
+                        let rows = split_range(rows.len(), POINTS, point);
                         target.prefetch(
                             Corner { row: rows.start, column: 0, last_lanes: 0 },
                             rows.len(),

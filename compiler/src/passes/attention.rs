@@ -1,0 +1,201 @@
+//! Recognises attention: a product, maps over its scores, a softmax along the keys, and a second product.
+//!
+//! Reshapes that keep the rows of the scores may stand anywhere between those, which covers heads that are merged
+//! with the batch and grouped heads that are merged with the queries. Nothing else may read a value on the way.
+
+use super::pattern::{Readers, Term, binary, commuted, select, unary};
+use ferrule_graph::rewrite::{Rewriter, replace};
+use ferrule_graph::{
+    BinaryOp, DType, Graph, Instr, Node, Op, Program, Result, Scalar, Shape, Size, Type, UnaryOp, Var, View,
+};
+
+/// The most maps and reshapes between the first product and the softmax.
+const MOST_STEPS: usize = 12;
+
+/// The most tensors that those maps read beside the scores.
+const MOST_OPERANDS: usize = 4;
+
+struct Attention<'g> {
+    /// The first product, and what follows it up to the softmax.
+    scores: Vec<Node<'g>>,
+    softmax: Node<'g>,
+    safe_softmax: bool,
+    /// That of the scores, as `[…, heads, queries, keys]`.
+    shape: Shape<Size>,
+    /// The number of heads that share keys and values.
+    run: Size,
+}
+
+pub(super) fn recognize(graph: &Graph) -> Result<Graph> {
+    let readers = Readers::of(graph);
+    replace(graph, |node| attention(node, &readers), |new, node, found| build(new, node, found, &readers))
+}
+
+fn attention<'g>(node: Node<'g>, readers: &Readers<'g>) -> Option<Attention<'g>> {
+    if !(*node.op() == Op::MatMul && is_single_or_half(node.dtype())) {
+        return None;
+    }
+    let mut softmax = node.input(0);
+    let mut safe_softmax = false;
+    let mut expected_readers = 1;
+    while readers.count(softmax) == expected_readers && *softmax.op() != Op::Softmax {
+        let unguarded = without_nan_guard(softmax, readers);
+        let is_cast = || softmax.op().name() == "Cast" && is_single_or_half(softmax.dtype());
+        if !(unguarded.is_some() || keeps_rows(softmax) || is_cast()) {
+            return None;
+        }
+        (safe_softmax, expected_readers) = (safe_softmax || unguarded.is_some(), 1 + usize::from(unguarded.is_some()));
+        softmax = unguarded.or(softmax.inputs().next())?;
+    }
+    if !(readers.count(softmax) == expected_readers && node.input(0) != node.input(1)) {
+        return None;
+    }
+    let scores = scores(softmax.input(0), readers, MOST_STEPS)?;
+
+    let mut with_operands = scores[1..].iter().filter(|step| step.inputs().len() > 1);
+    let shape = with_operands.clone().next().unwrap_or(&softmax).shape();
+    let operands: usize = with_operands.clone().map(|step| step.inputs().len() - 1).sum();
+    let is_single = scores.iter().chain([&softmax]).all(|step| is_single_or_half(step.dtype()));
+    if !(is_single && operands <= MOST_OPERANDS && with_operands.all(|step| step.shape() == shape)) {
+        return None;
+    }
+
+    let shape: Shape<Size> =
+        std::iter::repeat_n(Size::ONE, 3usize.saturating_sub(shape.rank())).chain(shape.clone()).collect();
+    let rows = |shape: &Shape<Size>| shape[shape.rank() - 2].clone();
+    let run = if rows(node.shape()) == rows(&shape) { 1 } else { rows(node.shape()).cancel(&rows(&shape))?.known()? };
+    let divides = run == 1 || shape[shape.rank() - 3].known().is_some_and(|heads| run > 0 && heads % run == 0);
+    let fits = divides && rows(scores[0].shape()) == rows(node.shape()) && rows(&shape) != 0;
+    fits.then(|| Attention { scores, softmax, safe_softmax, shape, run: run.into() })
+}
+
+fn is_single_or_half(dtype: DType) -> bool {
+    dtype == DType::F32 || dtype.is_half()
+}
+
+fn keeps_rows(node: Node<'_>) -> bool {
+    *node.op() == Op::View(View::Reshape) && node.shape().last() == node.input(0).shape().last()
+}
+
+/// `x`, if `node` is `is_nan(x) ? 0 : x`.
+fn without_nan_guard<'g>(node: Node<'g>, readers: &Readers<'g>) -> Option<Node<'g>> {
+    let [Term::Node(test), Term::Number(0.0), Term::Node(x)] = select(node)? else { return None };
+    (unary(test, UnaryOp::IsNan) == Some(x) && readers.count(test) == 1 && x.ty() == node.ty()).then_some(x)
+}
+
+/// The way from a product to `node`.
+fn scores<'g>(node: Node<'g>, readers: &Readers<'g>, steps: usize) -> Option<Vec<Node<'g>>> {
+    let follows = |input: Node<'g>| scores(input, readers, steps.checked_sub(1)?);
+    let mut way = match node.op() {
+        _ if readers.count(node) != 1 => return None,
+        Op::MatMul => Vec::new(),
+        Op::Map(program) if !program.instrs().any(|(instr, _)| matches!(instr, Instr::Index(_))) => {
+            node.inputs().filter(|input| input.shape() == node.shape()).find_map(follows)?
+        }
+        _ => keeps_rows(node).then(|| follows(node.input(0)))??,
+    };
+    way.push(node);
+    Some(way)
+}
+
+fn build<'b>(new: &Rewriter<'b>, node: Node<'_>, found: &Attention<'_>, readers: &Readers<'_>) -> Result<Var<'b>> {
+    let Attention { scores, softmax, safe_softmax, shape, run } = found;
+    new.stand_for(&[&scores[..], &[*softmax, node]].concat());
+    let (queries, query_scale) = unscaled(new, scores[0].input(0), readers, MOST_STEPS)?;
+    let (keys, key_scale) = unscaled(new, scores[0].input(1), readers, MOST_STEPS)?;
+    let (program, operands) = score_program(new, scores, query_scale * key_scale)?;
+
+    let [batch @ .., heads, rows, columns] = &shape[..] else { unreachable!("the scores have three axes or more") };
+    let arranged = |x: Var<'b>, heads: Size, rows: &Size| {
+        x.apply_view(View::Reshape, [batch, &[heads, rows.clone(), x.size(-1)?]].concat().into())
+    };
+    let keys = arranged(transposed(keys)?, heads / run, columns)?;
+    let values = if node.input(1).op().is_widening() { node.input(1).input(0) } else { node.input(1) };
+    let values = arranged(new.var(values), heads / run, columns)?;
+    let shared = unrepeated(keys)?.zip(unrepeated(values)?).filter(|(k, v)| k.size(-3).ok() == v.size(-3).ok());
+    let (keys, values) = shared.unwrap_or((keys, values));
+
+    let inputs = [arranged(queries, heads.clone(), rows)?, keys, values].map(|x| x.cast(DType::F32));
+    let inputs = inputs.into_iter().chain(operands.into_iter().map(Ok)).collect::<Result<Vec<_>>>()?;
+    let ty = Type::new(DType::F32, [batch, &[heads.clone(), rows.clone(), values.size(-1)?]].concat());
+    let result = new.builder().node(
+        Op::Attention { scores: program, safe_softmax: *safe_softmax },
+        &inputs,
+        ty.dtype,
+        ty.shape,
+    )?;
+    result.cast(node.dtype())?.apply_view(View::Reshape, node.shape().clone())
+}
+
+/// The maps of `scores` as one program in single precision that starts with a scale, and its operands.
+fn score_program<'b>(new: &Rewriter<'b>, scores: &[Node<'_>], scale: f64) -> Result<(Program, Vec<Var<'b>>)> {
+    let mut program = Program::default();
+    let mut operands = Vec::new();
+    let mut score = program.push(Instr::Produced, DType::F32);
+    if scale != 1.0 {
+        let scale = program.push(Instr::Const(Scalar::Float(scale).cast(DType::F32)), DType::F32);
+        score = program.push(Instr::Binary(BinaryOp::Mul, score, scale), DType::F32);
+    }
+    for (&previous, step) in scores.iter().zip(&scores[1..]) {
+        let Op::Map(map) = step.op() else { continue };
+        let mut regs = Vec::new();
+        for input in step.inputs() {
+            regs.push(if input == previous {
+                score
+            } else {
+                let operand = new.var(input);
+                let operand = if input.dtype().is_half() { operand.cast_under_views(DType::F32)? } else { operand };
+                operands.push(operand);
+                program.push(Instr::Operand(operands.len() - 1), operand.dtype())
+            });
+        }
+        score = program.inline(&map.in_single_precision(), &regs)[0];
+    }
+    program.push_output(score);
+    Ok((program, operands))
+}
+
+/// The value of `node` as a tensor, maybe of halves, times a number, which is found through at most so many `views`.
+fn unscaled<'b>(new: &Rewriter<'b>, node: Node<'_>, readers: &Readers<'_>, views: usize) -> Result<(Var<'b>, f64)> {
+    let times = commuted(node, BinaryOp::Mul, |x, factor| x.node().zip(factor.number()));
+    let over = binary(node, BinaryOp::Div).and_then(|(x, divisor)| Some((x.node()?, divisor.number()?.recip())));
+    let is_moderate = |factor: f64| (1e-4..1e4).contains(&factor.abs());
+    match (times.or(over), node.op()) {
+        _ if readers.count(node) != 1 => {}
+        (_, op) if op.is_widening() && views > 0 => return unscaled(new, node.input(0), readers, views - 1),
+        (Some((x, factor)), _) if x.ty() == node.ty() && is_moderate(factor) => return Ok((new.var(x), factor)),
+        (_, Op::View(view)) if views > 0 => {
+            let (source, factor) = unscaled(new, node.input(0), readers, views - 1)?;
+            return Ok((source.apply_view(view.clone(), node.shape().clone())?, factor));
+        }
+        _ => {}
+    }
+    Ok((new.var(node), 1.0))
+}
+
+/// Swaps the last two axes, under a reshape of the others so that it meets the transposition that it undoes.
+fn transposed(x: Var<'_>) -> Result<Var<'_>> {
+    let matrix = |x: Var<'_>| x.size(-2).ok().zip(x.size(-1).ok());
+    match x.made_by() {
+        (Op::View(View::Reshape), Some(source)) if matrix(source) == matrix(x) => source.transpose(-1, -2),
+        _ => x.transpose(-1, -2),
+    }
+}
+
+/// The distinct heads, if `x` repeats each of them.
+fn unrepeated(x: Var<'_>) -> Result<Option<Var<'_>>> {
+    let repeated = match x.made_by() {
+        (Op::View(View::Reshape), Some(source)) if source.rank() == x.rank() + 1 => source,
+        _ => x,
+    };
+    let (Op::View(View::Broadcast), Some(source)) = repeated.made_by() else { return Ok(None) };
+    let mut shape = x.shape();
+    let mut once = repeated.shape();
+    let heads = x.rank() - 3;
+    once[repeated.rank() - 3] = Size::ONE;
+    shape[heads] = once[heads].clone();
+    let fits =
+        source.shape() == once && shape[..heads] == once[..heads] && shape[heads + 1..] == once[once.rank() - 2..];
+    let is_fixed = x.size(-3)?.known().zip(shape[heads].known()).is_some_and(|(all, distinct)| all * distinct > 0);
+    (fits && is_fixed).then(|| source.apply_view(View::Reshape, shape)).transpose()
+}

@@ -1,0 +1,146 @@
+//! Moves maps in front of the reshapes and permutations that they follow, up to the operation that feeds those.
+//!
+//! Such a view only renames elements, so `f(view(y), z) = view(f(y, view⁻¹(z)))` for any element-wise `f`. The map
+//! then touches the operation and can be its epilogue: the bias of a 1-D convolution, the activation after a product
+//! of flattened rows, the scale of attention's queries. It is moved only where undoing the view copies nothing.
+
+use std::ops::Range;
+
+use ferrule_graph::rewrite::rewrite;
+use ferrule_graph::{Graph, Instr, Op, Result, Shape, Size, Var, View};
+
+/// The most views that one map is moved through.
+const MOST_VIEWS: usize = 4;
+
+pub(super) fn hoist_maps(graph: &Graph) -> Result<Graph> {
+    // Whether each node is a product or a composite, or follows from one by maps and views of its own size.
+    let mut follows_operation = vec![false; graph.len()];
+    for node in graph.nodes() {
+        follows_operation[node.index()] = match node.op() {
+            Op::View(View::Reshape | View::Permute(_)) => follows_operation[node.input(0).index()],
+            Op::Map(_) => node.inputs().any(|input| follows_operation[input.index()] && input.shape() == node.shape()),
+            Op::Formula { .. } => false,
+            op => *op == Op::MatMul || op.is_composite(),
+        };
+    }
+    rewrite(graph, |new, node| {
+        let Op::Map(program) = node.op() else { return Ok(None) };
+        let is_main = |&i: &usize| follows_operation[node.input(i).index()] && node.input(i).shape() == node.shape();
+        let main = (0..node.inputs().len()).filter(is_main).max_by_key(|&i| node.input(i).index());
+        let Some(main) = main.filter(|_| !program.instrs().any(|(instr, _)| matches!(instr, Instr::Index(_)))) else {
+            return Ok(None);
+        };
+        let mut operands = new.inputs(node);
+        let mut views = Vec::new();
+        while !matches!(operands[main].made_by().0, Op::Map(_) | Op::MatMul)
+            && !operands[main].made_by().0.is_composite()
+        {
+            let (Op::View(view), Some(source)) = operands[main].made_by() else { return Ok(None) };
+            let before = source.shape();
+            let after = operands[main].shape();
+            let undone = operands.iter().map(|&operand| undo(&view, &before, &after, operand));
+            let Some(undone) = undone.collect::<Result<Option<Vec<_>>>>()?.filter(|_| views.len() < MOST_VIEWS) else {
+                return Ok(None);
+            };
+            operands = undone;
+            operands[main] = source;
+            views.push((view, after));
+        }
+        let map = new.builder().node(node.op().clone(), &operands, node.dtype(), operands[main].shape())?;
+        views.into_iter().rev().try_fold(map, |value, (view, shape)| value.apply_view(view, shape)).map(Some)
+    })
+}
+
+/// The operand that broadcasts to `before` as `operand` does to `after`, where `view` turns the one into the other.
+fn undo<'g>(view: &View, before: &Shape<Size>, after: &Shape<Size>, operand: Var<'g>) -> Result<Option<Var<'g>>> {
+    let mut shape: Shape<Size> =
+        std::iter::repeat_n(Size::ONE, after.rank() - operand.rank()).chain(operand.shape()).collect();
+    let aligned = operand.apply_view(View::Reshape, shape.clone())?;
+    match view {
+        View::Permute(order) => {
+            let mut inverse = vec![0; order.len()];
+            for (axis, &source) in order.iter().enumerate() {
+                inverse[source] = axis;
+            }
+            // An operand whose elements keep their order can still be reshaped further up.
+            let keeps_order = inverse.iter().filter(|&&axis| shape[axis] != 1).is_sorted();
+            let moved = inverse.iter().map(|&axis| shape[axis].clone()).collect();
+            if keeps_order { aligned.apply_view(View::Reshape, moved) } else { aligned.permute(&inverse) }.map(Some)
+        }
+        View::Reshape => {
+            let mut target = before.clone();
+            for (old, new) in groups(before, after) {
+                let own = &shape[new.clone()];
+                let is_permuted =
+                    || matches!(operand.made_by().0, Op::View(View::Permute(_) | View::Slice { .. } | View::Broadcast));
+                let merges = after[new.clone()].iter().filter(|size| **size != 1).count() > 1;
+                if own.iter().all(|size| *size == 1) {
+                    target[old].fill(Size::ONE);
+                } else if *own != after[new.clone()] || (merges && is_permuted()) {
+                    // Only a constant can be spelled out along the axes that it shares with the group.
+                    let spelled_out = Size::product(&after[new.clone()]).known().filter(|&len| len <= 4096);
+                    if spelled_out.is_none() || !operand.is_constant() {
+                        return Ok(None);
+                    }
+                    shape[new.clone()].clone_from_slice(&after[new]);
+                }
+            }
+            aligned.apply_view(View::Broadcast, shape)?.apply_view(View::Reshape, target).map(Some)
+        }
+        _ => Ok(None),
+    }
+}
+
+/// Cuts two shapes of one size into the shortest runs of axes whose products are equal.
+fn groups(a: &[Size], b: &[Size]) -> Vec<(Range<usize>, Range<usize>)> {
+    let mut cuts = vec![(0, 0)];
+    for i in 1..a.len() {
+        let product = Size::product(&a[..i]);
+        let from = cuts.last().map_or(0, |cut| cut.1);
+        // A product of 0 says nothing about where elements go.
+        let same = (from + 1..b.len()).find(|&j| Size::product(&b[..j]) == product && product != 0);
+        cuts.extend(same.map(|j| (i, j)));
+    }
+    cuts.push((a.len(), b.len()));
+    cuts.windows(2).map(|pair| (pair[0].0..pair[1].0, pair[0].1..pair[1].1)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use ferrule_graph::{Builder, DType, Tensor, interpret, shape};
+
+    fn counting(shape: &[usize]) -> Tensor {
+        Tensor::from_fn(DType::I64, shape, |i| (i * i % 17) as i64).unwrap()
+    }
+
+    #[test]
+    fn maps_reach_their_product_where_the_operand_allows() -> Result<()> {
+        // The other operand's shape, whether it is constant, and whether the map can move.
+        let cases: [(&[usize], bool, bool); 6] = [
+            (&[], false, true),
+            (&[2, 1, 4], false, true),
+            (&[2, 1, 1], true, true),
+            (&[2, 1, 1], false, false),
+            (&[5, 1, 3, 1], false, true),
+            (&[3, 1], false, false),
+        ];
+        for (shape, is_constant, moves) in cases {
+            let g = Builder::new();
+            let x = g.input("x", DType::I64, shape![g.symbol("n"), 3, 6])?;
+            let fed = g.input("z", DType::I64, shape)?;
+            let rows = x.reshape([-1, 6])?.matmul(g.constant(counting(&[6, 8])))?;
+            let heads = rows.reshape(shape![x.size(0)?, 3, 2, 4])?.transpose(1, 2)?;
+            g.output("y", ((heads - if is_constant { g.constant(counting(shape)) } else { fed })? * 3)?)?;
+            let graph = g.finish();
+            let inputs = [counting(&[5, 3, 6]), counting(shape)];
+
+            let hoisted = hoist_maps(&graph)?;
+            assert_eq!(interpret(&hoisted, &inputs)?, interpret(&graph, &inputs)?, "{hoisted}");
+            let reads_product =
+                |node: ferrule_graph::Node<'_>| node.op().name() == "Sub" && *node.input(0).op() == Op::MatMul;
+            assert_eq!(hoisted.nodes().any(reads_product), moves, "{shape:?}: {hoisted}");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,51 @@
+//! Transformations of whole graphs. Each makes a new graph with the same inputs and outputs.
+
+mod attention;
+mod bytes;
+mod gelu;
+mod halves;
+mod hoist;
+mod legalize;
+mod norms;
+mod pattern;
+mod rotary;
+mod scales;
+mod siblings;
+mod storage;
+mod weights;
+
+pub use bytes::use_int8_matmul;
+pub use halves::fold_half_casts;
+pub use legalize::legalize;
+pub use storage::lower_storage_types;
+pub use weights::weights;
+
+use ferrule_graph::{Graph, Result};
+
+/// A transformation with a name, for logs, dumps and for finding the one that changed a result.
+#[derive(Clone, Copy, Debug)]
+pub struct Pass {
+    /// One lower-case word.
+    pub name: &'static str,
+    /// Makes the new graph.
+    pub run: fn(&Graph) -> Result<Graph>,
+}
+
+/// The passes of [`canonicalize`], in order.
+pub const CANONICAL: &[Pass] = &[
+    Pass { name: "norms", run: norms::recognize },
+    Pass { name: "gelu", run: gelu::recognize },
+    Pass { name: "rotary", run: rotary::recognize },
+    Pass { name: "attention", run: attention::recognize },
+    Pass { name: "hoist", run: hoist::hoist_maps },
+];
+
+/// The passes that rework [`weights`], which a backend runs on its own part of a graph as it schedules it.
+pub const PREPARING: &[Pass] =
+    &[Pass { name: "scales", run: scales::fold }, Pass { name: "siblings", run: siblings::merge }];
+
+/// Brings a graph into the form that backends expect: composites that were spelled out are recognised, and
+/// maps stand where they can fuse. Constants are folded and repeats are shared, as in any graph.
+pub fn canonicalize(graph: &Graph) -> Result<Graph> {
+    CANONICAL.iter().try_fold(graph.clone(), |graph, pass| (pass.run)(&graph))
+}

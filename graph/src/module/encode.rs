@@ -1,0 +1,209 @@
+//! From graphs to the stored form.
+
+use std::collections::HashMap;
+
+use super::form;
+use super::operators::expand_operators;
+use super::tensors::Tensors;
+use super::words::{Spelled, literal};
+use crate::ir::ControlKind;
+use crate::size::{Guard, Parts};
+use crate::{Dim, Error, Graph, Instr, Node, Op, Origin, Port, Program, Result, Size, Source, Tensor, View, Window};
+
+impl form::TensorType {
+    /// That of `tensor`.
+    pub(super) fn of(tensor: &Tensor) -> Result<Self> {
+        Ok(Self { dtype: tensor.dtype().word()?, shape: tensor.shape().to_vec() })
+    }
+}
+
+impl form::Function {
+    /// Stores the [variants](Source::variants) of `source` as they are, and adds their tensors to `tensors`.
+    pub(super) fn encode(source: &dyn Source, tensors: &mut Tensors) -> Result<Self> {
+        let variants = source.variants()?.iter().map(|graph| encode(graph, tensors)).collect::<Result<Vec<_>>>()?;
+        if variants.is_empty() {
+            return Err(Error::NeedsExample);
+        }
+        let signature = source.signature();
+        let ports = |ports: &[Port]| ports.iter().map(port).collect::<Result<Vec<_>>>();
+        let general = source.graph(None).is_ok();
+        Ok(Self { inputs: ports(&signature.inputs)?, outputs: ports(&signature.outputs)?, general, variants })
+    }
+}
+
+fn port(port: &Port) -> Result<form::Port> {
+    let dim = |dim: &Dim| match dim {
+        Dim::Fixed(size) => form::Dim::Fixed(*size),
+        Dim::Free(label) => form::Dim::Free(label.clone()),
+    };
+    Ok(form::Port {
+        name: port.name.clone(),
+        dtype: port.dtype.map(Spelled::word).transpose()?,
+        shape: port.shape.as_ref().map(|shape| shape.iter().map(dim).collect()),
+        optional: port.optional,
+        sequence: port.sequence,
+    })
+}
+
+fn encode(graph: &Graph, tensors: &mut Tensors) -> Result<form::Graph> {
+    let graph = &expand_operators(graph)?;
+    let stored = form::Graph { symbols: vec![String::new(); graph.symbols], ..form::Graph::default() };
+    let mut encoder = Encoder { graph, stored, tensors, sizes: HashMap::new(), origins: HashMap::new() };
+    let nodes = graph.nodes().map(|node| encoder.node(node)).collect::<Result<_>>()?;
+    let guards = graph.guards.iter().map(|guard| encoder.guard(guard)).collect::<Result<_>>()?;
+    let outputs = graph.outputs().map(|(name, node)| (name.into(), node.index())).collect();
+    Ok(form::Graph { nodes, guards, outputs, ..encoder.stored })
+}
+
+struct Encoder<'a> {
+    graph: &'a Graph,
+    /// Its tables fill as nodes and guards refer to them.
+    stored: form::Graph,
+    tensors: &'a mut Tensors,
+    sizes: HashMap<Size, form::SizeId>,
+    origins: HashMap<Origin, form::OriginId>,
+}
+
+impl Encoder<'_> {
+    fn node(&mut self, node: Node<'_>) -> Result<form::Node> {
+        Ok(form::Node {
+            op: self.op(node)?,
+            inputs: node.inputs().map(Node::index).collect(),
+            dtype: node.dtype().word()?,
+            shape: self.shape(node.shape()),
+            origins: node.origins().iter().map(|origin| self.origin(origin)).collect(),
+            assertion: node.origins()[0].assertion().map(Into::into),
+        })
+    }
+
+    fn op(&mut self, node: Node<'_>) -> Result<form::Op> {
+        Ok(match node.op() {
+            Op::Input => {
+                let input = self.graph.input_at(node.value());
+                let input = input.ok_or_else(|| Error::Invalid("an input has no name".into()))?;
+                let pinned = input.pinned.as_ref().map(|tensor| self.tensors.position(tensor));
+                form::Op::Input { name: input.name.clone(), declared: self.shape(&input.declared), pinned }
+            }
+            Op::Constant(tensor) => form::Op::Constant(self.tensors.position(tensor)),
+            Op::Map(program) => form::Op::Map { steps: self.steps(program)?, result: program.outputs()[0].index() },
+            Op::View(View::Reshape) => form::Op::Reshape,
+            Op::View(View::Broadcast) => form::Op::Broadcast,
+            Op::View(View::Permute(order)) => form::Op::Permute(order.clone()),
+            Op::View(View::Slice { axis, start, step }) => {
+                form::Op::Slice { axis: *axis, start: self.size(start), step: *step }
+            }
+            Op::Pad { before, value } => form::Op::Pad { before: self.shape(before), value: literal(*value) },
+            &Op::Concat { axis } => form::Op::Concat { axis },
+            Op::Reduce { op, axes } => form::Op::Reduce { op: op.word()?, axes: axes.clone() },
+            Op::Scan(op) => form::Op::Scan(op.word()?),
+            &Op::Sort { descending } => form::Op::Sort { descending },
+            &Op::Gather { axis } => form::Op::Gather { axis },
+            &Op::Scatter { axis, combine } => {
+                form::Op::Scatter { axis, combine: combine.map(Spelled::word).transpose()? }
+            }
+            Op::MatMul => form::Op::Matmul,
+            Op::Conv { windows, groups } => form::Op::Conv { windows: self.windows(windows), groups: *groups },
+            Op::Pool { op, windows } => form::Op::Pool { op: op.word()?, windows: self.windows(windows) },
+            Op::Softmax => form::Op::Softmax,
+            &Op::Norm { centered, epsilon } => form::Op::Norm { centered, epsilon: literal(epsilon) },
+            &Op::QuantizedMatMul { bits, block } => form::Op::PackedMatmul { bits, block },
+            Op::Attention { scores, safe_softmax } => form::Op::Attention {
+                steps: self.steps(scores)?,
+                result: scores.outputs()[0].index(),
+                guarded: *safe_softmax,
+            },
+            Op::Formula { program, tables } => {
+                form::Op::Formula { steps: self.steps(program)?, result: program.outputs()[0].index(), tables: *tables }
+            }
+            Op::Custom(operator) => return Err(Error::Unsupported(format!("{operator:?} cannot be stored"))),
+            Op::BindDim(symbol) => form::Op::Measure(self.size(symbol)),
+            Op::Control(control) => self.control(control.kind())?,
+            Op::TupleElement { index, shape } => form::Op::Result { index: *index, shape: self.shape(shape) },
+        })
+    }
+
+    fn control(&mut self, kind: &ControlKind) -> Result<form::Op> {
+        let mut function = |body: &dyn Source| form::Function::encode(body, self.tensors);
+        Ok(match kind {
+            ControlKind::Branch([then, otherwise]) => form::Op::If(Box::new([function(then)?, function(otherwise)?])),
+            ControlKind::Loop { body, carried, empty } => form::Op::Loop {
+                body: Box::new(function(body)?),
+                carried: *carried,
+                empty: empty.iter().map(|tensor| self.tensors.position(tensor)).collect(),
+            },
+        })
+    }
+
+    fn steps(&mut self, program: &Program) -> Result<Vec<(form::Step, form::Word)>> {
+        program.instrs().map(|(instr, dtype)| Ok((self.step(instr)?, dtype.word()?))).collect()
+    }
+
+    fn step(&mut self, instr: &Instr) -> Result<form::Step> {
+        Ok(match *instr {
+            Instr::Operand(position) => form::Step::Operand(position),
+            Instr::Produced => form::Step::Produced,
+            Instr::Const(value) => form::Step::Const(literal(value)),
+            Instr::Index(axis) => form::Step::Index(axis),
+            Instr::Size(ref size) => form::Step::Size(self.size(size)),
+            Instr::Cast(a) => form::Step::Cast(a.index()),
+            Instr::Unary(op, a) => form::Step::Unary(op.word()?, a.index()),
+            Instr::Binary(op, a, b) => form::Step::Binary(op.word()?, a.index(), b.index()),
+            Instr::Select(a, b, c) => form::Step::Select(a.index(), b.index(), c.index()),
+            Instr::Load { table, index } => form::Step::Load { table, index: index.index() },
+            Instr::Counter(level) => form::Step::Counter(level),
+            Instr::Sum { level, ref count, term } => {
+                form::Step::Sum { level, count: self.size(count), term: term.index() }
+            }
+        })
+    }
+
+    fn windows(&mut self, windows: &[Window]) -> Vec<form::Window> {
+        let window = |&Window { size, stride, dilation, ref before, ref after }: &Window| form::Window {
+            size,
+            stride,
+            dilation,
+            before: self.size(before),
+            after: self.size(after),
+        };
+        windows.iter().map(window).collect()
+    }
+
+    fn guard(&mut self, Guard { left, relation, right, origin }: &Guard) -> Result<form::Guard> {
+        let origin = origin.as_ref().map(|origin| self.origin(origin));
+        Ok(form::Guard { left: self.size(left), relation: relation.word()?, right: self.size(right), origin })
+    }
+
+    fn origin(&mut self, origin: &Origin) -> form::OriginId {
+        *self.origins.entry(origin.clone()).or_insert_with(|| {
+            self.stored.origins.push((origin.name().into(), origin.operator().into()));
+            self.stored.origins.len() - 1
+        })
+    }
+
+    fn shape(&mut self, shape: &[Size]) -> Vec<form::SizeId> {
+        shape.iter().map(|size| self.size(size)).collect()
+    }
+
+    fn size(&mut self, size: &Size) -> form::SizeId {
+        if let Some(&known) = self.sizes.get(size) {
+            return known;
+        }
+        let entry = match size.parts() {
+            Parts::Known(value) => form::Size::Known(value),
+            Parts::Symbol(symbol) => {
+                // A symbol of another builder stays without a name, and decoding refuses it.
+                if let Some(name) = self.stored.symbols.get_mut(symbol.id) {
+                    *name = symbol.name.to_string();
+                }
+                form::Size::Symbol(symbol.id)
+            }
+            Parts::Div(a, b) => form::Size::Div(self.size(&a), self.size(&b)),
+            Parts::Min(a, b) => form::Size::Min(self.size(&a), self.size(&b)),
+            Parts::Max(a, b) => form::Size::Max(self.size(&a), self.size(&b)),
+            Parts::Sum(terms) => form::Size::Sum(terms.iter().map(|term| (term.0, self.shape(&term.1))).collect()),
+        };
+        self.stored.sizes.push(entry);
+        self.sizes.insert(size.clone(), self.stored.sizes.len() - 1);
+        self.stored.sizes.len() - 1
+    }
+}

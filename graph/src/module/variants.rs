@@ -1,0 +1,72 @@
+//! A stored function, which has only the variants that were recorded for it.
+
+use std::collections::HashSet;
+
+use crate::error::ensure;
+use crate::source::example_input;
+use crate::{Bindings, Error, Example, Graph, RandomState, Result, Signature, Source, Tensor, interpret_bound};
+
+/// A function of a module, or the body of a branch or a loop in one.
+pub(super) struct Stored {
+    pub(super) signature: Signature,
+    pub(super) has_general: bool,
+    pub(super) variants: Vec<Graph>,
+}
+
+impl Source for Stored {
+    fn signature(&self) -> Signature {
+        let is_random = self.variants.iter().any(|graph| graph.random_state_position().is_some());
+        Signature { is_random, ..self.signature.clone() }
+    }
+
+    fn graph(&self, example: Option<&Example>) -> Result<Graph> {
+        let Some(example) = example else {
+            return self.variants.first().filter(|_| self.has_general).cloned().ok_or(Error::NeedsExample);
+        };
+        // Where the inputs leave one choice that the caller has not seen, a run checks the rest soon enough.
+        let unseen = &self.variants[usize::from(self.has_general)..];
+        let fitting: Vec<&Graph> = self.variants.iter().filter(|graph| bind(graph, example).is_ok()).collect();
+        if let [only] = fitting[..]
+            && unseen.iter().any(|graph| std::ptr::eq(graph, only))
+        {
+            return Ok(only.clone());
+        }
+        let mut reasons = Vec::new();
+        for graph in &self.variants {
+            match graph.check_example(example) {
+                Ok(()) => return Ok(graph.clone()),
+                Err(reason) => reasons.push(reason.to_string()),
+            }
+        }
+        Err(Error::NoVariant { reasons })
+    }
+
+    fn variants(&self) -> Result<Vec<Graph>> {
+        Ok(self.variants.clone())
+    }
+}
+
+/// Checks what `graph` assumes about its inputs, and gives those in order, with their sizes.
+fn bind(graph: &Graph, example: &Example) -> Result<(Vec<Tensor>, Bindings)> {
+    let given =
+        |name: &str| example_input(example, name).ok_or_else(|| Error::Invalid(format!("needs input {name:?}")));
+    let inputs = graph.inputs().map(|(name, _)| given(name)).collect::<Result<Vec<Tensor>>>()?;
+    let taken: HashSet<&str> = graph.inputs().map(|(name, _)| name).collect();
+    for name in example.keys().filter(|name| *name != RandomState::INPUT) {
+        ensure!(taken.contains(name.as_str()), "does not take input {name:?}");
+    }
+    let sizes = graph.bind(&inputs)?;
+    Ok((inputs, sizes))
+}
+
+impl Graph {
+    /// Checks that all which the graph assumes holds for the call `example`. Sizes that depend on data are found with
+    /// the interpreter, if a guard needs them.
+    pub fn check_example(&self, example: &Example) -> Result<()> {
+        let (inputs, sizes) = bind(self, example)?;
+        if self.guards.iter().any(|guard| guard.left.eval(&sizes).and(guard.right.eval(&sizes)).is_none()) {
+            interpret_bound(&Graph { outputs: Vec::new(), ..self.clone() }, &inputs, &sizes)?;
+        }
+        Ok(())
+    }
+}
