@@ -5,7 +5,7 @@ use ferrule_graph::{BinaryOp, Builder, DType, Graph, Origin, Tensor, Window, int
 use super::Run;
 use super::case::{Random, compare};
 use crate::suite::Suite;
-use crate::{Data, EventKind, State};
+use crate::{Data, Error, ErrorKind, EventKind, State};
 
 type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
 type Test = fn(&Suite) -> Outcome;
@@ -77,7 +77,7 @@ fn index_out_of_range(suite: &Suite) -> Outcome {
         let session = suite.session(&graph)?;
         for bad in [3, -4, 1 << 32, i64::MIN] {
             match session.run([("i", Tensor::vector(vec![bad]))]) {
-                Err(error) if error.to_string().contains("out of range") => {}
+                Err(error) if error.kind() == ErrorKind::Invalid => {}
                 other => return Err(format!("index {bad} gives {other:?}").into()),
             }
         }
@@ -100,7 +100,8 @@ fn division_by_zero(suite: &Suite) -> Outcome {
             session.run([("a", Tensor::new([a.len(), 1], a)?), ("b", Tensor::vector(b))]).map(|y| y[0].clone())
         };
         match run(vec![7], vec![2, 0]) {
-            Err(error) if error.to_string() == r#"node "share" (Div): integer division by zero"# => {}
+            Err(Error::Graph(ferrule_graph::Error::Node { origin, cause }))
+                if origin.name() == "share" && matches!(*cause, ferrule_graph::Error::Invalid(_)) => {}
             other => return Err(format!("{op:?} by zero gives {other:?}").into()),
         }
         let expected: Vec<i64> = if op == BinaryOp::Div { vec![3, -1] } else { vec![1, 2] };
