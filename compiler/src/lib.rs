@@ -4,7 +4,8 @@
 //! | --- | --- |
 //! | [`passes`] | Rewrite a graph: recognise composites, fold scales into weights, legalise for a backend |
 //! | [`partition`] | Give each node to the first backend that supports it |
-//! | [`schedule`] | Fuse nodes into kernels, choose layouts, plan memory, and estimate each kernel's cost |
+//! | [`schedule`] | Fuse nodes into kernels, choose layouts, and plan memory |
+//! | [`cost`] | Count the FLOPs and bytes of a node or a kernel |
 //!
 //! A session of `ferrule-runtime` calls the first two, and a backend calls the third.
 //!
@@ -28,6 +29,7 @@
 //! # Ok::<(), ferrule_graph::Error>(())
 //! ```
 
+pub mod cost;
 pub mod partition;
 pub mod passes;
 mod recorder;

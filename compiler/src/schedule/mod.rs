@@ -22,7 +22,6 @@
 //! # Ok::<(), ferrule_graph::Error>(())
 //! ```
 
-mod cost;
 mod destination;
 mod exactness;
 mod fuse;

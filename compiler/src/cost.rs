@@ -1,0 +1,82 @@
+//! The cost model: the least work that a node or a kernel stands for.
+//!
+//! Profiles divide it by a kernel's time, and pipeline parallelism balances its stages by it. A multiply-add counts
+//! as two floating-point operations (FLOPs), and the count is that of the textbook algorithm, not of Winograd's.
+
+use ferrule_graph::{Bindings, Node, Op, Result, Size};
+
+use crate::schedule::{Kernel, Operand};
+
+/// The FLOPs of a softmax or a norm, for each element.
+const ROW_FLOPS: usize = 5;
+
+/// The FLOPs of a matmul, a convolution or an attention. Any other node counts as zero.
+///
+/// ```
+/// use ferrule_graph::{Builder, DType};
+///
+/// let g = Builder::new();
+/// g.output("y", g.input("a", DType::F32, [3, 4])?.matmul(g.input("b", DType::F32, [4, 5])?)?)?;
+/// let graph = g.finish();
+/// let matmul = graph.nodes().last().unwrap();
+/// assert_eq!(ferrule_compiler::cost::flops(matmul), 2 * 3 * 4 * 5);
+/// # Ok::<(), ferrule_graph::Error>(())
+/// ```
+pub fn flops(node: Node<'_>) -> Size {
+    let inputs: Vec<&[Size]> = node.inputs().map(|input| &input.shape()[..]).collect();
+    multiply_adds(node.op(), &inputs, node.shape()) * 2
+}
+
+fn multiply_adds(op: &Op, inputs: &[&[Size]], result: &[Size]) -> Size {
+    let last_size = |input: usize| inputs[input].last().cloned().unwrap_or(Size::ONE);
+    match op {
+        Op::MatMul | Op::QuantizedMatMul { .. } => Size::product(result) * last_size(0),
+        Op::Conv { .. } => Size::product(result) * Size::product(&inputs[1][1..]),
+        Op::Attention { .. } => {
+            let queries = Size::product(&result[..result.len() - 1]);
+            let keys = &inputs[1][result.len() - 2];
+            queries * keys * (last_size(1) + last_size(2))
+        }
+        _ => Size::ZERO,
+    }
+}
+
+impl Kernel {
+    /// Its FLOPs, and the bytes of the distinct elements that it reads and writes.
+    pub fn cost(&self, sizes: &Bindings) -> Result<(u64, u64)> {
+        Ok((self.flops(sizes)?, self.memory_traffic(sizes)?))
+    }
+
+    fn flops(&self, sizes: &Bindings) -> Result<u64> {
+        let instrs = self.program.instrs().filter(|(instr, _)| instr.reads().next().is_some()).count();
+        // As if each instruction were in the innermost loop.
+        let program = instrs.saturating_mul(sizes.size(&self.program.turns())?.max(1));
+        let operation = match &self.op {
+            Some(Op::Pool { windows, .. }) => windows.iter().fold(1, |taps: usize, w| taps.saturating_mul(w.size)),
+            Some(Op::Softmax | Op::Norm { .. }) => ROW_FLOPS,
+            Some(Op::Reduce { .. } | Op::Scan(_)) => 1,
+            _ => 0,
+        };
+        let elementwise = sizes.shape(&self.shape)?.elements().saturating_mul(operation.saturating_add(program));
+        let Some(op) = &self.op else { return Ok(elementwise as u64) };
+        let inputs: Vec<&[Size]> = self.inputs.iter().map(|input| &input.shape[..]).collect();
+        // A count that overflows saturates, as the others do.
+        let multiply_adds = sizes.size(&multiply_adds(op, &inputs, &self.shape)).unwrap_or(usize::MAX);
+        Ok(elementwise.saturating_add(multiply_adds.saturating_mul(2)) as u64)
+    }
+
+    fn memory_traffic(&self, sizes: &Bindings) -> Result<u64> {
+        let mut operands: Vec<&Operand> = self.reads().chain(&self.outputs).collect();
+        if let Some(Op::Gather { .. }) = self.op {
+            // It reads as much of its table as it writes.
+            operands[0] = &self.outputs[0];
+        }
+        let mut bytes = 0;
+        for operand in operands {
+            let layout = operand.bind(sizes)?;
+            let distinct = layout.axes().map(|(size, stride)| if stride == 0 { size.min(1) } else { size });
+            bytes += distinct.fold(operand.dtype.bytes(), usize::saturating_mul) as u64;
+        }
+        Ok(bytes)
+    }
+}
