@@ -101,7 +101,7 @@ mod gpu {
 mod gpu {
     use super::*;
 
-    const ABSENT: &str = "ferrule-api was built without its feature `vulkan`";
+    const ABSENT: &str = "this build has no GPU code; build it with `--features vulkan`";
 
     pub(super) fn list() -> Result<Vec<(DeviceInfo, Memory)>, &'static str> {
         Err(ABSENT)

@@ -71,6 +71,7 @@ fn a_dump_has_each_pass_and_problems_that_run_alone() {
     assert!(blocked.succeeds().stderr.contains("FERRULE_DUMP: cannot write"));
 }
 
+#[cfg(feature = "vulkan")]
 #[test]
 fn a_dump_has_spirv_on_vulkan_with_a_cold_or_a_warm_cache() {
     let folder = Folder::new();

@@ -1,12 +1,14 @@
-//! Choosing devices, with and without a Vulkan driver.
+//! Choosing devices, with and without a Vulkan driver, and in a build without GPU code.
 
-use crate::{Folder, Ran};
+use crate::Folder;
 
-fn without_driver(folder: &Folder, arguments: &str) -> Ran {
+#[cfg(feature = "vulkan")]
+fn without_driver(folder: &Folder, arguments: &str) -> crate::Ran {
     let none = folder.path("no-driver.json");
-    Ran::of(folder.command(arguments).env("VK_DRIVER_FILES", &none).env("VK_ICD_FILENAMES", &none))
+    crate::Ran::of(folder.command(arguments).env("VK_DRIVER_FILES", &none).env("VK_ICD_FILENAMES", &none))
 }
 
+#[cfg(feature = "vulkan")]
 #[test]
 fn without_a_driver_only_asking_for_vulkan_fails() {
     let folder = Folder::new();
@@ -17,6 +19,7 @@ fn without_a_driver_only_asking_for_vulkan_fails() {
     without_driver(&folder, "run relu.onnx --shape 3 --device vulkan").fails_with(&["Vulkan driver"]);
 }
 
+#[cfg(feature = "vulkan")]
 #[test]
 fn auto_settles_on_vulkan_only_with_a_real_gpu() {
     let folder = Folder::new();
@@ -27,4 +30,13 @@ fn auto_settles_on_vulkan_only_with_a_real_gpu() {
     folder.ferrule("run relu.onnx --shape 3").prints(&[if has_real_gpu { "ran on vulkan" } else { "ran on cpu" }]);
     folder.ferrule("run relu.onnx --shape 3 --device vulkan:0").prints(&["ran on vulkan:0"]);
     folder.ferrule("run relu.onnx --shape 3 --device vulkan:99").fails_with(&["vulkan:99"]);
+}
+
+#[cfg(not(feature = "vulkan"))]
+#[test]
+fn a_build_without_gpu_code_says_how_to_get_it() {
+    let folder = Folder::new();
+    folder.ferrule("run relu.onnx --shape 3").prints(&["ran on cpu"]);
+    folder.ferrule("run relu.onnx --shape 3 --device vulkan").fails_with(&["--features vulkan"]);
+    folder.ferrule("devices").prints(&["cpu: ", "--features vulkan"]);
 }

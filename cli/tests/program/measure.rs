@@ -63,6 +63,7 @@ fn profile_reports_everything_on_the_cpu() {
     assert_eq!(profile_reports_everything("cpu")["upload_ms"], 0.0);
 }
 
+#[cfg(feature = "vulkan")]
 #[test]
 fn profile_reports_everything_on_vulkan() {
     let line = profile_reports_everything("vulkan");

@@ -56,6 +56,7 @@ fn state_carries_over_on_the_cpu() {
     state_carries_over("cpu");
 }
 
+#[cfg(feature = "vulkan")]
 #[test]
 fn state_carries_over_on_vulkan() {
     state_carries_over("vulkan --strict");
@@ -88,6 +89,7 @@ fn the_demo_upscales_on_the_cpu() {
     the_demo_upscales("cpu");
 }
 
+#[cfg(feature = "vulkan")]
 #[test]
 fn the_demo_upscales_on_vulkan() {
     the_demo_upscales("vulkan --strict");

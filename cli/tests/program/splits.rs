@@ -27,6 +27,7 @@ fn each_split_gives_the_results_of_one_device() {
     each_split_agrees("cpu,cpu");
 }
 
+#[cfg(feature = "vulkan")]
 #[test]
 fn each_split_gives_them_on_the_cpu_and_on_vulkan() {
     each_split_agrees("vulkan,cpu");
