@@ -48,6 +48,6 @@ pub fn split_across(
     strategy: Strategy,
 ) -> Result<Parallel> {
     #[cfg(feature = "cpu")]
-    let threads = threads.or(NonZeroUsize::new(crate::cpu::Cpu::threads_among(mpi.neighbours())));
+    let threads = threads.or(NonZeroUsize::new(crate::cpu::Cpu::threads_among(mpi.local_size())));
     Ok(Parallel::across(mpi.clone(), crate::backends(names, threads)?, strategy)?)
 }

@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use crate::Parallel;
 use crate::collective::{Collectives, Traffic};
-use crate::cost::{Estimate, forecast, intensity};
+use crate::cost::{CostEstimate, forecast, intensity};
 use crate::division::{Division, Portions};
 use crate::member::Turn;
 use crate::mesh::Mesh;
@@ -83,7 +83,7 @@ impl Compiled {
             State::Divided(divided) => return Ok(divided.clone()),
             State::Open(open) => {
                 let forecast = forecast(&open.0, sizes, &self.backend.measure()?, self.backend.micro_batches)?;
-                let Estimate { mesh, latency, .. } = *forecast.best();
+                let CostEstimate { mesh, latency, .. } = *forecast.best();
                 log::warn!("the best split is {mesh}, with a predicted {latency:.1?} for a call");
                 Divided::new(&self.backend, &open.0, mesh, &open.1)?
             }

@@ -37,5 +37,5 @@ mod team;
 
 pub use backend::Parallel;
 pub use by_hand::pipeline;
-pub use cost::{Cluster, Estimate, Forecast, Link, Speed, plan};
+pub use cost::{Cluster, CostEstimate, DeviceSpeed, Link, SplitEstimates, plan};
 pub use mesh::{Mesh, Strategy};

@@ -45,7 +45,7 @@ impl Trainer {
     }
 
     /// Takes over the state of a trainer of the same model and optimiser.
-    pub fn catch_up_with(&mut self, other: &Self) -> Result<()> {
+    pub fn copy_state_from(&mut self, other: &Self) -> Result<()> {
         self.restore(other.changing_state()?);
         Ok(())
     }

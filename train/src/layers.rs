@@ -98,8 +98,8 @@ impl<'g> Net<'g> {
         let mut variance = per_channel(running[1])?;
         if !running.iter().all(|statistic| statistic.is_constant()) {
             let own = self.g.size(Size::product(&x.shape()[2..]) * x.size(0)?)?.cast(dtype)?;
-            let count = self.total(own)?;
-            let average = |terms: Var<'g>| self.total(terms.reduce(ReduceOp::Sum, &axes)?)? / count;
+            let count = self.all_reduce(own)?;
+            let average = |terms: Var<'g>| self.all_reduce(terms.reduce(ReduceOp::Sum, &axes)?)? / count;
             // A channel without variance would magnify the rounding error of a plain sum.
             let estimate = average(wide)?;
             mean = (estimate + average((wide - estimate)?)?)?;

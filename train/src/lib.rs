@@ -41,4 +41,4 @@ pub use losses::IGNORED_LABEL;
 pub use net::{Net, Network, Weights, inference};
 pub use recipe::{Optimizer, Recipe, Schedule};
 pub use replica::Replica;
-pub use trainer::{Step, Trainer, Training};
+pub use trainer::{StepResult, Trainer, Training};

@@ -38,6 +38,6 @@ impl<'g> Net<'g> {
         let losses = (!is_ignored)?.select((shifted.exp()?.sum(&[-1])?.log()? - picked)?, 0)?;
         let counted = (!is_ignored)?.cast(logits.dtype())?.sum(&all_axes(labels))?;
         // Replicas may count different numbers of labels in a row.
-        losses.sum(&all_axes(labels))? / (self.total(counted)? * self.share(logits.dtype()))
+        losses.sum(&all_axes(labels))? / (self.all_reduce(counted)? * self.share(logits.dtype()))
     }
 }

@@ -104,7 +104,7 @@ impl<'g> Net<'g> {
         Ok(input)
     }
 
-    /// Makes a value an output, which in training each [`Step`](crate::Step) then has.
+    /// Makes a value an output, which in training each [`StepResult`](crate::StepResult) then has.
     pub fn output(&self, name: &str, value: Var<'g>) -> Result<()> {
         self.g.output(name, value)
     }

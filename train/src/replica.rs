@@ -64,13 +64,13 @@ impl Exchanges<'_> {
 
 impl<'g> Net<'g> {
     /// The sum of a value over all replicas, which without any is the value itself.
-    pub fn total(&self, value: Var<'g>) -> Result<Var<'g>> {
+    pub fn all_reduce(&self, value: Var<'g>) -> Result<Var<'g>> {
         let Some(exchanges) = self.exchanges() else { return Ok(value) };
         exchanges.made.set(exchanges.made.get() + 1);
         self.g.apply(&exchanges.replica.operator(exchanges.made.get()), &[value])
     }
 
-    /// Like [`total`](Self::total) for each value, in one exchange.
+    /// Like [`all_reduce`](Self::all_reduce) for each value, in one exchange.
     pub(crate) fn totals(&self, values: Vec<Var<'g>>, dtype: DType) -> Result<Vec<Var<'g>>> {
         if self.exchanges().is_none() {
             return Ok(values);
@@ -79,7 +79,7 @@ impl<'g> Net<'g> {
             .iter()
             .map(|value| value.cast(dtype)?.reshape([Size::product(&value.shape())]))
             .collect::<Result<Vec<_>>>()?;
-        let all = self.total(self.g.concat(&flat, 0)?)?;
+        let all = self.all_reduce(self.g.concat(&flat, 0)?)?;
         let mut start = Size::ZERO;
         let part = |value: Var<'g>| {
             let len = Size::product(&value.shape());
@@ -121,7 +121,7 @@ impl<'g> Net<'g> {
         let Some(Exchanges { replica, rows, .. }) = self.exchanges() else { return Ok(None) };
         if rows.get().is_none() {
             let is_own = Tensor::from_fn(DType::I32, [replica.count], |rank| i64::from(rank == replica.rank))?;
-            rows.set(Some(self.total((self.g.constant(is_own) * self.own_rows()?)?)?));
+            rows.set(Some(self.all_reduce((self.g.constant(is_own) * self.own_rows()?)?)?));
         }
         Ok(rows.get().map(|rows| (replica.rank, rows)))
     }

@@ -107,7 +107,7 @@ pub(crate) struct Held {
 /// What one batch has given.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Step {
+pub struct StepResult {
     /// The loss before the update.
     pub loss: f64,
     /// The Euclidean norm, before clipping, of all gradients since the last update.
@@ -125,7 +125,7 @@ impl Trainer {
     ///
     /// # Errors
     /// [`Error::NotFinite`], and whatever is wrong with the batch. Neither changes the state.
-    pub fn step(&mut self, batch: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>) -> Result<Step> {
+    pub fn step(&mut self, batch: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>) -> Result<StepResult> {
         let outputs = self.session.step(&mut self.state, batch)?;
         // The step's own outputs come after the user's, which may have the same names.
         let figure = |name: &str| {
@@ -136,7 +136,7 @@ impl Trainer {
         if !(loss + gradient_norm).is_finite() {
             return Err(Error::NotFinite { loss, gradient_norm, updates });
         }
-        Ok(Step { loss, gradient_norm, learning_rate, updates, outputs })
+        Ok(StepResult { loss, gradient_norm, learning_rate, updates, outputs })
     }
 
     /// The number of batches that it has learnt from, those before a resumed checkpoint included.

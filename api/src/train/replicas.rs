@@ -8,7 +8,7 @@ use std::thread::ScopedJoinHandle;
 
 use parking_lot::RwLock;
 
-use super::{Net, Recipe, Replica, Step, Trainer, Training};
+use super::{Net, Recipe, Replica, StepResult, Trainer, Training};
 use crate::graph::{self, Var};
 use crate::parallel::collective::{self, Collectives, Endpoint};
 use crate::tensor_core::Layout;
@@ -79,7 +79,7 @@ impl Replicas {
     /// The figures are those of the whole batch, and the other outputs those of the first replica here.
     ///
     /// The caller's budget and interrupt hold for all replicas.
-    pub fn step(&mut self, batch: &[(&str, Tensor)]) -> Result<Step> {
+    pub fn step(&mut self, batch: &[(&str, Tensor)]) -> Result<StepResult> {
         let count = self.members.len();
         let endpoints = (self.connect)();
         if endpoints[0].size() > count {
@@ -103,7 +103,7 @@ impl Replicas {
     }
 
     /// The outcome of a step, given that of each replica here.
-    fn conclude(&mut self, mut steps: Vec<Result<Step>>) -> Result<Step> {
+    fn conclude(&mut self, mut steps: Vec<Result<StepResult>>) -> Result<StepResult> {
         let Some(ahead) = steps.iter().position(Result::is_ok) else {
             // The others only pass on the failure of one that met a limit.
             let cause = steps.iter().position(|step| step.as_ref().is_err_and(|error| error.kind().is_limit()));
@@ -112,7 +112,7 @@ impl Replicas {
         // One has finished, so all had made their last exchange. Any that was stopped after that takes its result.
         for behind in (0..steps.len()).filter(|&number| steps[number].is_err()) {
             if let Ok([(behind, _), (ahead, _)]) = self.members.get_disjoint_mut([behind, ahead]) {
-                behind.catch_up_with(ahead)?;
+                behind.copy_state_from(ahead)?;
             }
         }
         steps.swap_remove(0)
@@ -135,7 +135,7 @@ impl Replicas {
 }
 
 /// One replica's step. If it fails, the others hear of it.
-fn learn(trainer: &mut Trainer, link: &RwLock<Endpoint>, rows: Result<Vec<(&str, Tensor)>>) -> Result<Step> {
+fn learn(trainer: &mut Trainer, link: &RwLock<Endpoint>, rows: Result<Vec<(&str, Tensor)>>) -> Result<StepResult> {
     let step = rows.and_then(|rows| Ok(trainer.step(rows)?));
     match &step {
         // All replicas find a loss that is not finite by themselves, and must not be kept from finishing that step.

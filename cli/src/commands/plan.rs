@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
-use ferrule_api::parallel::{self, Cluster, Estimate, Forecast, Link, Mesh, Strategy};
+use ferrule_api::parallel::{self, Cluster, CostEstimate, Link, Mesh, SplitEstimates, Strategy};
 use serde_json::json;
 
 use crate::flags::ModelFlags;
@@ -68,13 +68,13 @@ fn print_cluster(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
-fn rows_a_second(forecast: &Forecast, estimate: &Estimate) -> f64 {
+fn rows_a_second(forecast: &SplitEstimates, estimate: &CostEstimate) -> f64 {
     forecast.rows as f64 / estimate.latency.as_secs_f64()
 }
 
-fn print_forecast(forecast: &Forecast) -> Result<()> {
-    let speed = |own: &Estimate| forecast.estimates[0].latency.div_duration_f64(own.latency);
-    let row = |own: &Estimate| {
+fn print_forecast(forecast: &SplitEstimates) -> Result<()> {
+    let speed = |own: &CostEstimate| forecast.estimates[0].latency.div_duration_f64(own.latency);
+    let row = |own: &CostEstimate| {
         let mut memory: Vec<_> = own.memory_bytes.iter().map(|&bytes| text::bytes(bytes)).collect();
         memory.dedup();
         let memory = text::abridged(memory.into_iter(), 4) + if own.fits { "" } else { " (too much)" };
@@ -85,7 +85,7 @@ fn print_forecast(forecast: &Forecast) -> Result<()> {
     };
     let headings = ["split", "ms a call", "rows/s", "speed", "micro-batches", "traffic", "memory of each device"];
     text::headed_table("<>>>>><", headings, forecast.estimates.iter().map(row))?;
-    for same in forecast.refusals.chunk_by(|a, b| a.1 == b.1) {
+    for same in forecast.rejected.chunk_by(|a, b| a.1 == b.1) {
         say!("  not {}: {}", text::abridged(same.iter().map(|(mesh, _)| mesh.to_string()), 2), same[0].1);
     }
     match forecast.best() {
@@ -96,7 +96,7 @@ fn print_forecast(forecast: &Forecast) -> Result<()> {
     Ok(())
 }
 
-fn print_json(forecast: &Forecast, cluster: &Cluster) -> Result<()> {
+fn print_json(forecast: &SplitEstimates, cluster: &Cluster) -> Result<()> {
     for own in &forecast.estimates {
         let strategy = match (own.mesh.data, own.mesh.pipeline, own.mesh.tensor) {
             (1, 1, 1) => "single",
@@ -120,6 +120,6 @@ fn print_json(forecast: &Forecast, cluster: &Cluster) -> Result<()> {
         }))?;
     }
     let refusal = |(mesh, reason): &(Mesh, String)| text::remark(format_args!("note: not {mesh}: {reason}"));
-    forecast.refusals.iter().for_each(refusal);
+    forecast.rejected.iter().for_each(refusal);
     Ok(())
 }

@@ -22,7 +22,7 @@ use super::mailbox::{Letter, Mailbox};
 #[derive(Clone)]
 pub struct Mpi {
     connection: Arc<Connection>,
-    neighbours: usize,
+    local_size: usize,
 }
 
 struct Connection {
@@ -48,13 +48,13 @@ impl Mpi {
             let rank = world.rank() as usize;
             let size = world.size() as usize;
             let mailbox = Arc::new(Mailbox::new(size));
-            let neighbours = world.split_shared(0).size() as usize;
-            let _ = started.send(Ok((rank, size, neighbours, mailbox.clone())));
+            let local_size = world.split_shared(0).size() as usize;
+            let _ = started.send(Ok((rank, size, local_size, mailbox.clone())));
             Courier::new(world, mailbox).serve(&inbox);
         };
         let courier = std::thread::Builder::new().name("ferrule-mpi".into()).spawn(serve);
         let courier = courier.map_err(|error| Error::device("MPI", error))?;
-        let (rank, size, neighbours, mailbox) = match start.recv().unwrap_or(Err("this process has already started it"))
+        let (rank, size, local_size, mailbox) = match start.recv().unwrap_or(Err("this process has already started it"))
         {
             Ok(place) => place,
             Err(reason) => {
@@ -64,7 +64,7 @@ impl Mpi {
         };
         let names = (0..size).map(|rank| format!("rank {rank}")).collect();
         let connection = Connection { rank, names, rounds: AtomicU64::new(0), mailbox, orders, courier: Some(courier) };
-        Ok(Self { connection: Arc::new(connection), neighbours })
+        Ok(Self { connection: Arc::new(connection), local_size })
     }
 
     /// This process's rank.
@@ -78,8 +78,8 @@ impl Mpi {
     }
 
     /// The number of ranks on this machine.
-    pub fn neighbours(&self) -> usize {
-        self.neighbours
+    pub fn local_size(&self) -> usize {
+        self.local_size
     }
 
     /// Starts the next round of talk, as every rank must. A failure ends one round, and the next starts afresh.

@@ -25,9 +25,9 @@ const MOST_DEVICES: usize = 4096;
 #[non_exhaustive]
 pub struct Cluster {
     /// Each rank's device while all of them work.
-    pub devices: Vec<Speed>,
+    pub devices: Vec<DeviceSpeed>,
     /// The first one while the others rest, which is faster if they share a processor or memory.
-    pub alone: Speed,
+    pub alone: DeviceSpeed,
     /// How many neighbouring ranks share a machine.
     pub devices_per_node: usize,
     /// The link within a machine.
@@ -42,7 +42,7 @@ pub struct Cluster {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
-pub struct Speed {
+pub struct DeviceSpeed {
     /// For people.
     #[serde(default)]
     pub name: String,
@@ -102,7 +102,7 @@ impl Cluster {
 struct Described {
     nodes: Option<usize>,
     devices_per_node: usize,
-    device: Speed,
+    device: DeviceSpeed,
     inside: Link,
     between: Option<Link>,
 }
@@ -123,8 +123,9 @@ impl FromStr for Cluster {
         }
         let between = between.or((count == devices_per_node).then_some(inside));
         let between = between.ok_or_else(|| refuse("several nodes need the link `between`"))?;
-        let Speed { gflops, conv_gflops, attention_gflops, gbps, memory_gib, host_gbps, kernel_us, call_us, .. } =
-            device;
+        let DeviceSpeed {
+            gflops, conv_gflops, attention_gflops, gbps, memory_gib, host_gbps, kernel_us, call_us, ..
+        } = device;
         let mut rates = [gflops, gbps, memory_gib, inside.gbps, between.gbps]
             .into_iter()
             .chain([conv_gflops, attention_gflops, host_gbps].into_iter().flatten());

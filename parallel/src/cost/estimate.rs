@@ -8,7 +8,7 @@ use ferrule_runtime::Result;
 use ferrule_runtime::graph::{Bindings, Graph, Node, Op, Window};
 use ferrule_runtime::schedule::{Kernel, MemoryPlan, Schedule};
 
-use super::{Cluster, Estimate, Link, Speed, intensity};
+use super::{Cluster, CostEstimate, DeviceSpeed, Link, intensity};
 use crate::division::Division;
 use crate::mesh::{Mesh, Place};
 use crate::routine::{Routine, Work};
@@ -31,7 +31,7 @@ pub(super) fn estimate(
     mesh: Mesh,
     cluster: &Cluster,
     wanted: Option<NonZeroUsize>,
-) -> Result<Estimate> {
+) -> Result<CostEstimate> {
     let memory = |rank: usize| cluster.devices[rank].memory_gib * f64::from(1 << 30);
     let are_alike = cluster.devices.iter().all(|device| device.name == cluster.alone.name);
     let speed = |rank: usize| if are_alike { 1.0 } else { cluster.devices[rank].gflops };
@@ -72,7 +72,7 @@ pub(super) fn estimate(
     }
     let held = |place: Place| (costs[place.stage].weights + costs[place.stage].scratch) as u64;
     let memory_bytes: Vec<_> = (0..).map_while(|rank| mesh.place(rank)).map(held).collect();
-    Ok(Estimate {
+    Ok(CostEstimate {
         mesh,
         micro_batches: micro_batches.len(),
         latency: Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX),
@@ -87,7 +87,7 @@ fn bytes(node: Node<'_>, sizes: &Bindings) -> Result<f64> {
 }
 
 impl Cost {
-    fn of(stage: &Graph, ranks: usize, sizes: &Bindings, device: &Speed, link: Link) -> Result<Self> {
+    fn of(stage: &Graph, ranks: usize, sizes: &Bindings, device: &DeviceSpeed, link: Link) -> Result<Self> {
         let mut cost = Self::default();
         for step in Routine::new(stage, ranks, 0)?.steps {
             match step.work {
@@ -109,7 +109,7 @@ impl Cost {
         Ok(cost)
     }
 
-    fn add_piece(&mut self, piece: &Graph, sizes: &Bindings, device: &Speed) -> Result<()> {
+    fn add_piece(&mut self, piece: &Graph, sizes: &Bindings, device: &DeviceSpeed) -> Result<()> {
         let schedule = Schedule::new(piece, true, |_| true)?;
         self.seconds += (device.call_us + device.kernel_us * schedule.steps().len() as f64) * 1e-6;
         for kernel in schedule.kernels.iter().flat_map(Kernel::parts) {
@@ -135,7 +135,7 @@ impl Cost {
     }
 }
 
-fn gflops(kernel: &Kernel, device: &Speed) -> f64 {
+fn gflops(kernel: &Kernel, device: &DeviceSpeed) -> f64 {
     let is_plain_three = |window: &Window| (window.size, window.stride, window.dilation) == (3, 1, 1);
     let own = match &kernel.op {
         Some(Op::Conv { windows, groups: 1 }) if windows.iter().all(is_plain_three) => device.conv_gflops,

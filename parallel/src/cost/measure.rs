@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use ferrule_runtime::graph::{self, Builder, DType, Size, Tensor, Var, Window};
 use ferrule_runtime::{Backend, EventKind, Options, Result, Session};
 
-use super::{Cluster, Link, Speed};
+use super::{Cluster, DeviceSpeed, Link};
 use crate::collective::Collectives;
 use crate::team::{Description, Team, barrier, share_with_all};
 
@@ -130,7 +130,7 @@ impl Probes {
     }
 
     /// `start` is called before each probe, so that all ranks can run it at once.
-    fn speed(&self, device: &Description, start: &dyn Fn() -> Result<()>) -> Result<Speed> {
+    fn speed(&self, device: &Description, start: &dyn Fn() -> Result<()>) -> Result<DeviceSpeed> {
         let Self { product, convolution, attention, memory, copy, one_kernel, many_kernels } = self;
         let mut timed =
             [product, convolution, attention, memory, copy, one_kernel, many_kernels].map(|own| (own, vec![]));
@@ -151,7 +151,7 @@ impl Probes {
             giga(sample.flops, (sample.kernel_seconds.powi(2) - reading.powi(2)).sqrt())
         };
         let kernel = (many.seconds - one.seconds).max(0.0) / (MANY - 1) as f64;
-        Ok(Speed {
+        Ok(DeviceSpeed {
             name: device.name.clone(),
             gflops: gflops(product),
             conv_gflops: Some(gflops(convolution)),

@@ -11,7 +11,7 @@ use ferrule_runtime::compiler::passes::{canonicalize, lower_storage_types};
 use ferrule_runtime::graph::{Bindings, Example, Graph, Source, with_variant};
 use ferrule_runtime::{Error, Result};
 
-pub use cluster::{Cluster, Link, Speed};
+pub use cluster::{Cluster, DeviceSpeed, Link};
 pub(crate) use measure::measure;
 
 use crate::Mesh;
@@ -22,11 +22,11 @@ const WORTHWHILE: f64 = 0.9;
 /// What each way to split a model would do.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Forecast {
+pub struct SplitEstimates {
     /// One device alone, and then each mesh of all devices that can run the model.
-    pub estimates: Vec<Estimate>,
+    pub estimates: Vec<CostEstimate>,
     /// The other meshes, each with the reason.
-    pub refusals: Vec<(Mesh, String)>,
+    pub rejected: Vec<(Mesh, String)>,
     /// The rows of the batch.
     pub rows: usize,
 }
@@ -34,7 +34,7 @@ pub struct Forecast {
 /// The prediction for one mesh.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Estimate {
+pub struct CostEstimate {
     /// How the devices are arranged.
     pub mesh: Mesh,
     /// The micro-batches of each copy of the model.
@@ -49,11 +49,11 @@ pub struct Estimate {
     pub fits: bool,
 }
 
-impl Forecast {
+impl SplitEstimates {
     /// The fastest that fits. That is one device unless a split is clearly faster.
-    pub fn best(&self) -> &Estimate {
-        let time = |own: &Estimate| own.latency.mul_f64(if own.mesh == Mesh::SINGLE { WORTHWHILE } else { 1.0 });
-        let needs = |own: &Estimate| own.memory_bytes.iter().copied().max().filter(|_| !own.fits);
+    pub fn best(&self) -> &CostEstimate {
+        let time = |own: &CostEstimate| own.latency.mul_f64(if own.mesh == Mesh::SINGLE { WORTHWHILE } else { 1.0 });
+        let needs = |own: &CostEstimate| own.memory_bytes.iter().copied().max().filter(|_| !own.fits);
         self.estimates.iter().min_by_key(|own| (needs(own), time(own))).expect("one device is always estimated")
     }
 }
@@ -67,7 +67,7 @@ pub fn plan(
     inputs: &Example,
     cluster: &Cluster,
     micro_batches: Option<NonZeroUsize>,
-) -> Result<Forecast> {
+) -> Result<SplitEstimates> {
     let (graph, _, sizes) = with_variant(model, inputs, |graph, inputs| graph.bind(inputs))?;
     if let Some(node) = graph.nodes().find(|node| node.op().is_structure()) {
         return Err(Error::Unsupported(format!(
@@ -83,15 +83,15 @@ pub(crate) fn forecast(
     sizes: &Bindings,
     cluster: &Cluster,
     micro_batches: Option<NonZeroUsize>,
-) -> Result<Forecast> {
+) -> Result<SplitEstimates> {
     let estimate = |mesh: Mesh| estimate::estimate(graph, sizes, mesh, cluster, micro_batches);
     let first_axis = graph.inputs().find_map(|(_, input)| input.shape().first());
     let rows = first_axis.map_or(Ok(1), |size| sizes.size(size))?;
-    let mut forecast = Forecast { estimates: vec![estimate(Mesh::SINGLE)?], refusals: Vec::new(), rows };
+    let mut forecast = SplitEstimates { estimates: vec![estimate(Mesh::SINGLE)?], rejected: Vec::new(), rows };
     for mesh in Mesh::all(cluster.devices.len()).filter(|&mesh| mesh != Mesh::SINGLE) {
         match estimate(mesh) {
             Ok(estimate) => forecast.estimates.push(estimate),
-            Err(error) => forecast.refusals.push((mesh, error.to_string())),
+            Err(error) => forecast.rejected.push((mesh, error.to_string())),
         }
     }
     Ok(forecast)
