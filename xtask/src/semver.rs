@@ -12,7 +12,7 @@ use crate::test::has_mpi;
 const HEADER: &str = "bindings/c/include/ferrule.h";
 
 /// The packages that are no Rust library for users.
-const WITHOUT_INTERFACE: &[&str] = &["ferrule-c", "ferrule-cli", "ferrule-python", "xtask"];
+const WITHOUT_INTERFACE: &[&str] = &["ferrule-c", "ferrule-cli", "ferrule-examples", "ferrule-python", "xtask"];
 
 const RUSTDOC_FLAGS: &str =
     "-Zunstable-options --output-format=json --document-private-items --document-hidden-items --cap-lints=allow";

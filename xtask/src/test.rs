@@ -118,7 +118,7 @@ pub(crate) fn build(mpi: bool) -> Command {
 fn on_workspace(arguments: &str, mpi: bool) -> Command {
     cargo(&format!(
         "{arguments} --release --locked --workspace{}",
-        if mpi { " --features ferrule-cli/mpi" } else { "" }
+        if mpi { " --features ferrule-cli/mpi,ferrule-examples/mpi" } else { "" }
     ))
 }
 

@@ -21,6 +21,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("train", &["runtime"]),
     ("api", &["onnx-import", "backend-cpu", "backend-vulkan", "parallel", "train"]),
     ("cli", &["api"]),
+    ("examples", &["api"]),
     ("burn", &["api"]),
     ("c", &["api"]),
     ("python", &["api"]),
