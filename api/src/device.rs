@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use crate::runtime::{Data, DeviceInfo};
-use crate::tensor_core::sync::{Mutex, Turns};
+use crate::tensor_core::sync::{Mutex, WorkLock};
 use crate::{Backend, Model, Options, Outputs, Result, Session};
 
 #[derive(Default)]
 struct Program {
     /// Absent until its first call has compiled it.
     session: Mutex<Option<Arc<Session>>>,
-    compiling: Turns,
+    compiling: WorkLock,
 }
 
 /// A device that compiles each [`Model`] at its first call, and keeps the program. Clones share the programs.
@@ -75,7 +75,7 @@ impl Device {
         if let Some(session) = program.session.lock().clone() {
             return Ok(session);
         }
-        let _one_at_a_time = program.compiling.wait().map_err(crate::runtime::Error::from)?;
+        let _one_at_a_time = program.compiling.lock().map_err(crate::runtime::Error::from)?;
         if let Some(session) = program.session.lock().clone() {
             return Ok(session);
         }

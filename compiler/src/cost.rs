@@ -50,7 +50,7 @@ impl Kernel {
     fn flops(&self, sizes: &Bindings) -> Result<u64> {
         let instrs = self.program.instrs().filter(|(instr, _)| instr.reads().next().is_some()).count();
         // As if each instruction were in the innermost loop.
-        let program = instrs.saturating_mul(sizes.size(&self.program.turns())?.max(1));
+        let program = instrs.saturating_mul(sizes.size(&self.program.loop_iterations())?.max(1));
         let operation = match &self.op {
             Some(Op::Pool { windows, .. }) => windows.iter().fold(1, |taps: usize, w| taps.saturating_mul(w.size)),
             Some(Op::Softmax | Op::Norm { .. }) => ROW_FLOPS,

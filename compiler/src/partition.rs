@@ -73,7 +73,7 @@ pub fn partition<'a>(graph: &'a Graph, backends: &'a [&'a dyn Target]) -> Result
     for node in graph.nodes() {
         let place = match node.op() {
             Op::Input => Place::Input,
-            op if op.is_structure() => Place::Part(partition.structure(node)),
+            op if op.is_control_flow() => Place::Part(partition.structure(node)),
             _ => {
                 partition.constant(node, is_weight[node.index()]).unwrap_or_else(|| Place::Part(partition.assign(node)))
             }

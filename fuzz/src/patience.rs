@@ -54,7 +54,7 @@ fn steps(node: Node<'_>, sizes: &Bindings) -> i64 {
         Op::Attention { .. } => last(1, 2),
         Op::Conv { .. } => product(&node.input(1).shape()[1..]),
         Op::Pool { windows, .. } => product(&windows.iter().map(|window| window.size.into()).collect::<Vec<_>>()),
-        Op::Formula { program, .. } => product(&[program.turns()]),
+        Op::Formula { program, .. } => product(&[program.loop_iterations()]),
         _ => 1,
     };
     product(node.shape()).saturating_mul(for_each_element.max(1))

@@ -118,7 +118,7 @@ impl<'a, 'g> Spelling<'a, 'g> {
 
     fn block(&mut self, statements: &[Statement], counter: Option<Var<'g>>) -> Result<()> {
         statements.iter().try_for_each(|statement| match statement {
-            Statement::Step(reg) => self.step(*reg, counter).map(|value| self.values[reg.index()] = value),
+            Statement::Instr(reg) => self.step(*reg, counter).map(|value| self.values[reg.index()] = value),
             Statement::Loop(inner) => self.sums(inner),
         })
     }
@@ -169,7 +169,7 @@ fn conv<'g>(x: Var<'g>, weights: Var<'g>, windows: &[Window], groups: usize, dty
     let taps = Size::product(&weights.shape()[1..]);
     let columns = columns.reshape(shape![batch, groups, taps, Size::product(&positions)])?;
     let rows = weights.reshape(shape![groups, &filters / groups, taps])?;
-    rows.matmul_giving(columns, dtype)?.reshape([vec![batch, filters], positions].concat())
+    rows.matmul_as(columns, dtype)?.reshape([vec![batch, filters], positions].concat())
 }
 
 fn quantized_matmul<'g>(inputs: &[Var<'g>], bits: usize, block: usize) -> Result<Var<'g>> {

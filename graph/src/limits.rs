@@ -8,41 +8,41 @@ use std::fmt::Display;
 use crate::{Error, Result, Shape, Size, Window};
 
 /// The most axes of a value, including those that an operator needs inside itself.
-pub const RANK: usize = 64;
+pub const MAX_RANK: usize = 64;
 
 /// The most elements of a value. An empty axis counts as one of size 1, since the others still need strides.
-pub const ELEMENTS: i64 = 1 << 48;
+pub const MAX_ELEMENTS: i64 = 1 << 48;
 
 /// The most elements of a range or a filled tensor whose size is a constant.
-pub const FILLED_ELEMENTS: i64 = 1 << 42;
+pub const MAX_FILLED_ELEMENTS: i64 = 1 << 42;
 
 /// The most elements of a constant that a few bytes describe, such as a sparse weight or a window function.
-pub const TABLE_ELEMENTS: usize = 1 << 30;
+pub const MAX_TABLE_ELEMENTS: usize = 1 << 30;
 
 /// The most nodes of a graph, and of a model with its functions inlined and its loops unrolled.
-pub const NODES: usize = 4_000_000;
+pub const MAX_NODES: usize = 4_000_000;
 
 /// How deep subgraphs and calls of functions may lie inside each other.
-pub const NESTING: usize = 30;
+pub const MAX_NESTING: usize = 30;
 
 /// The most passes of a loop that has to be unrolled.
-pub const UNROLLED_PASSES: i64 = 10_000;
+pub const MAX_UNROLLED_ITERATIONS: i64 = 10_000;
 
 /// The most elements of an input that gives axes, sizes or scales.
-pub const LIST_ELEMENTS: i64 = 1 << 16;
+pub const MAX_LIST_ELEMENTS: i64 = 1 << 16;
 
 /// The most symbols and operations in the expression of one size.
-pub const SIZE_LENGTH: usize = 1 << 16;
+pub const MAX_SIZE_COMPLEXITY: usize = 1 << 16;
 
 /// How deep divisions, minima and maxima may lie inside each other in one size.
-pub const SIZE_NESTING: usize = 256;
+pub const MAX_SIZE_NESTING: usize = 256;
 
-/// The steps of arithmetic that a builder may spend on folding constants, besides [`FOLDING_PER_ELEMENT`]. Past that
+/// The steps of arithmetic that a builder may spend on folding constants, besides [`FOLDING_BUDGET_PER_ELEMENT`]. Past that
 /// there is no error: the rest is computed when the model runs.
-pub const FOLDING: i64 = 1 << 28;
+pub const FOLDING_BUDGET: i64 = 1 << 28;
 
 /// The further steps for each element of the constants that the builder is given.
-pub const FOLDING_PER_ELEMENT: i64 = 32;
+pub const FOLDING_BUDGET_PER_ELEMENT: i64 = 32;
 
 /// The error for `what`, which has more than `limit` of some `unit`.
 pub fn exceeded(what: impl Display, limit: impl Display, unit: &str) -> Error {
@@ -51,8 +51,8 @@ pub fn exceeded(what: impl Display, limit: impl Display, unit: &str) -> Error {
 
 /// Checks a shape, as far as its sizes are known.
 pub fn check_shape(shape: &Shape<Size>) -> Result<()> {
-    if shape.rank() > RANK {
-        return Err(exceeded(format_args!("a rank of {}", shape.rank()), RANK, "axes"));
+    if shape.rank() > MAX_RANK {
+        return Err(exceeded(format_args!("a rank of {}", shape.rank()), MAX_RANK, "axes"));
     }
     shape.iter().try_for_each(check_size)?;
     check_elements(shape.iter().filter_map(Size::known), format_args!("the shape {shape}"))
@@ -71,15 +71,15 @@ pub(crate) fn check_padded(shape: &[Size], windows: &[Window]) -> Result<()> {
 /// Checks the product of `sizes`, which are those of `what`.
 pub(crate) fn check_elements(sizes: impl IntoIterator<Item = i64>, what: impl Display) -> Result<()> {
     let elements = sizes.into_iter().fold(1i64, |product, size| product.saturating_mul(size.max(1)));
-    if elements > ELEMENTS { Err(exceeded(what, ELEMENTS, "elements")) } else { Ok(()) }
+    if elements > MAX_ELEMENTS { Err(exceeded(what, MAX_ELEMENTS, "elements")) } else { Ok(()) }
 }
 
 pub(crate) fn check_size(size: &Size) -> Result<()> {
     const WHAT: &str = "the expression of a size";
-    match size.length() {
-        ..=SIZE_NESTING => Ok(()),
-        length if length > SIZE_LENGTH => Err(exceeded(WHAT, SIZE_LENGTH, "symbols and operations")),
-        _ if size.nesting() > SIZE_NESTING => Err(exceeded(WHAT, SIZE_NESTING, "levels")),
+    match size.complexity() {
+        ..=MAX_SIZE_NESTING => Ok(()),
+        length if length > MAX_SIZE_COMPLEXITY => Err(exceeded(WHAT, MAX_SIZE_COMPLEXITY, "symbols and operations")),
+        _ if size.nesting() > MAX_SIZE_NESTING => Err(exceeded(WHAT, MAX_SIZE_NESTING, "levels")),
         _ => Ok(()),
     }
 }
@@ -87,6 +87,6 @@ pub(crate) fn check_size(size: &Size) -> Result<()> {
 /// Checks the shape of a constant that is about to be made from a description.
 pub fn check_table(shape: &Shape) -> Result<()> {
     check_shape(&shape.iter().map(Size::from).collect())?;
-    let fits = shape.elements() <= TABLE_ELEMENTS;
-    if fits { Ok(()) } else { Err(exceeded(format_args!("a table of shape {shape}"), TABLE_ELEMENTS, "elements")) }
+    let fits = shape.elements() <= MAX_TABLE_ELEMENTS;
+    if fits { Ok(()) } else { Err(exceeded(format_args!("a table of shape {shape}"), MAX_TABLE_ELEMENTS, "elements")) }
 }

@@ -64,7 +64,7 @@ impl<'b> Rewriter<'b> {
     }
 
     /// Says that what the rule builds next stands for all of `nodes`.
-    pub fn stand_for(&self, nodes: &[Node<'_>]) {
+    pub fn set_origins(&self, nodes: &[Node<'_>]) {
         let mut origins: Vec<_> = nodes.iter().flat_map(|node| node.origins()).cloned().collect();
         origins.dedup();
         self.builder.set_origins(&origins);
@@ -113,7 +113,7 @@ fn rewrite_with<'g>(
         Rewriter { builder: &builder, copies: Vec::with_capacity(graph.len()), made: RefCell::default() };
     let mut inputs = graph.inputs.iter();
     for node in graph.nodes() {
-        rewriter.stand_for(&[node]);
+        rewriter.set_origins(&[node]);
         let declared = (*node.op() == Op::Input).then(|| inputs.next()).flatten();
         let copy = match declared {
             Some(input) => builder.declare(input.clone(), node.ty().clone()),

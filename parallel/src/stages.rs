@@ -55,7 +55,7 @@ pub(crate) fn weight_bytes(node: Node<'_>) -> f64 {
 }
 
 fn typical_bytes(node: Node<'_>) -> f64 {
-    node.shape().iter().map(|size| size.typical() as f64).product::<f64>() * node.dtype().bytes() as f64
+    node.shape().iter().map(|size| size.estimate() as f64).product::<f64>() * node.dtype().bytes() as f64
 }
 
 /// The stage of each node: runs of nodes whose time suits each device's speed, cut where little crosses. Where a
@@ -100,7 +100,7 @@ impl Loads {
             }
             // A map is mostly fused into the kernel before it.
             let passes = if matches!(node.op(), Op::Map(_)) { 0.25 } else { 1.0 };
-            loads.time[node.index()] = flops(node).typical() as f64 + passes * FLOPS_A_BYTE * typical_bytes(node);
+            loads.time[node.index()] = flops(node).estimate() as f64 + passes * FLOPS_A_BYTE * typical_bytes(node);
         }
         // What a view is made of is read wherever the view is.
         for node in graph.nodes().rev().filter(|node| floats[node.index()]) {

@@ -2,7 +2,7 @@
 //!
 //! A child has only the thread that forked, so a lock that another thread held at that moment would stay locked for
 //! ever. A fork therefore waits until no thread is inside a [`Mutex`], and keeps all out until it is done. Hold one only
-//! for a moment; long work takes [`Turns`].
+//! for a moment; long work takes [`WorkLock`].
 
 #![allow(unsafe_code, reason = "the handlers of a fork are registered with the C library")]
 
@@ -71,26 +71,26 @@ impl<T> DerefMut for MutexGuard<'_, T> {
 
 /// Lets one thread of a process at a time do some long work. A fork does not wait for it, and the child starts anew.
 #[derive(Debug, Default)]
-pub struct Turns {
+pub struct WorkLock {
     /// The process in which the work is under way, or 0.
     process: AtomicU32,
 }
 
 /// The turn lasts until this is dropped.
-pub struct Turn<'a>(&'a Turns);
+pub struct WorkGuard<'a>(&'a WorkLock);
 
-impl Turns {
+impl WorkLock {
     /// Waits for this thread's turn, or until it is interrupted.
-    pub fn wait(&self) -> Result<Turn<'_>, Stop> {
+    pub fn lock(&self) -> Result<WorkGuard<'_>, Stop> {
         while self.process.swap(process::id(), SeqCst) == process::id() {
             limits::check()?;
             thread::sleep(POLL_INTERVAL);
         }
-        Ok(Turn(self))
+        Ok(WorkGuard(self))
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for WorkGuard<'_> {
     fn drop(&mut self) {
         self.0.process.store(0, SeqCst);
     }
@@ -161,12 +161,12 @@ mod tests {
 
     #[test]
     fn a_turn_is_waited_for_unless_another_process_took_it() {
-        let turns = Turns::default();
-        let turn = turns.wait().unwrap();
-        assert!(limits::Interrupt::after(10 * POLL_INTERVAL).watch(|| turns.wait().is_err()));
+        let turns = WorkLock::default();
+        let turn = turns.lock().unwrap();
+        assert!(limits::Interrupt::after(10 * POLL_INTERVAL).watch(|| turns.lock().is_err()));
         std::mem::forget(turn);
         turns.process.store(process::id() + 1, SeqCst);
-        assert!(turns.wait().is_ok());
+        assert!(turns.lock().is_ok());
     }
 
     #[test]

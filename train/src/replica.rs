@@ -98,7 +98,7 @@ impl<'g> Net<'g> {
     /// How many elements of a tensor that has this shape here lie with earlier replicas, as `U32`.
     pub(crate) fn first_element(&self, shape: &[Size]) -> Result<Option<Var<'g>>> {
         let Some((rank, rows)) = self.rows_of_each()? else { return Ok(None) };
-        let each = Size::product(shape).cancel(&self.own_rows()?).unwrap_or(Size::ZERO);
+        let each = Size::product(shape).div_exact(&self.own_rows()?).unwrap_or(Size::ZERO);
         (rows.slice(0, 0, rank, 1)?.sum(&[0])?.cast(DType::U32)? * each).map(Some)
     }
 
@@ -112,7 +112,7 @@ impl<'g> Net<'g> {
     }
 
     fn own_rows(&self) -> Result<Size> {
-        let rows = self.rows.borrow().as_ref().map(|rows| self.g.simplest(rows));
+        let rows = self.rows.borrow().as_ref().map(|rows| self.g.simplify(rows));
         rows.ok_or_else(|| Error::Invalid("a replica needs a batch, which `Net::input` declares".into()))
     }
 

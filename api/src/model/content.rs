@@ -15,7 +15,7 @@ impl Model {
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
         let bytes = bytes.into();
         #[cfg(feature = "onnx")]
-        if !crate::graph::module::starts_a_module(&bytes) {
+        if !crate::graph::module::has_module_header(&bytes) {
             return Ok(crate::onnx::Model::from_bytes(bytes)?.into());
         }
         Self::pick(&Module::from_bytes(bytes)?, None)

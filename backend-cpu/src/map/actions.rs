@@ -108,7 +108,7 @@ impl<'a> Planner<'a> {
         let mut live = Vec::new();
         for (position, statement) in statements.iter().enumerate() {
             match statement {
-                Statement::Step(reg) => {
+                Statement::Instr(reg) => {
                     actions.extend(self.step(*reg, last_use[reg.index()].is_some())?);
                     live.push(*reg);
                 }
@@ -139,8 +139,8 @@ impl<'a> Planner<'a> {
 
     fn visit_reads(&self, statement: &Statement, visit: &mut dyn FnMut(Reg)) {
         match statement {
-            Statement::Step(reg) if self.is_read_by_counter(*reg) => {}
-            Statement::Step(reg) => self.program.instr(*reg).reads().for_each(visit),
+            Statement::Instr(reg) if self.is_read_by_counter(*reg) => {}
+            Statement::Instr(reg) => self.program.instr(*reg).reads().for_each(visit),
             Statement::Loop(inner) => {
                 inner.body.iter().for_each(|statement| self.visit_reads(statement, visit));
                 inner.sums.iter().for_each(|(_, term)| visit(*term));

@@ -42,7 +42,7 @@ impl Map {
     pub(crate) fn bind_to(binder: Binder<'_>, outputs: Vec<View>, workspace: &mut Workspace) -> Result<Self> {
         let views = Code::views(binder, outputs)?;
         let code = (!is_copy(&binder.kernel.program)).then(|| Code::new(binder, workspace)).transpose()?;
-        let turns = binder.sizes.size(&binder.kernel.program.turns())?;
+        let turns = binder.sizes.size(&binder.kernel.program.loop_iterations())?;
         let map = Self::new(code, views, binder.kernel.program.instrs().len().saturating_mul(turns.max(1)));
         if turns == 0 {
             return Ok(map);

@@ -58,7 +58,7 @@ fn shuffles_stay_channels_last() {
         let windows = [Window::new(2).strided(2), Window::new(4).strided(2).padded(1, 1)];
         let spread = x.conv_transpose(case.weights(&[6, 5, 2, 4])?, &windows, 1)?;
         let grouped = x.conv_transpose(case.weights(&[6, 2, 2, 4])?, &windows, 3)?;
-        let joined = case.g.concat(&[x.repeat_each(2, 2)?.repeat_each(3, 2)?, spread, grouped], 1)?;
+        let joined = case.g.concat(&[x.repeat_interleave(2, 2)?.repeat_interleave(3, 2)?, spread, grouped], 1)?;
         Ok(vec![joined.conv(case.weights(&[3, 17, 1, 1])?, &pointwise, 1)?])
     });
 }

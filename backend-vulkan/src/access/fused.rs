@@ -86,7 +86,7 @@ impl Fusion {
     ) -> Result<(), E> {
         for statement in statements {
             let reg = match statement {
-                Statement::Step(reg) => *reg,
+                Statement::Instr(reg) => *reg,
                 Statement::Loop(inner) => {
                     let start = self.push(Step::Produced, DType::I64);
                     let count = self.counts.len();

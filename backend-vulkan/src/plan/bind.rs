@@ -96,7 +96,7 @@ impl<'a> Binder<'a> {
         let shape = self.sizes.shape(&kernel.shape)?;
         let operands = self.views(&kernel.operands)?;
         check_size(shape.elements())?;
-        check_size(self.sizes.size(&kernel.program.turns())?)?;
+        check_size(self.sizes.size(&kernel.program.loop_iterations())?)?;
         let tables = self.views(&kernel.tables)?;
         if shape.elements() > 0 && tables.iter().any(|table| table.elements() == 0) {
             return Err(ferrule_runtime::Error::invalid(&kernel.info.origins[0], "a table is empty").into());

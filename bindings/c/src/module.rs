@@ -4,7 +4,7 @@ use std::ffi::{CString, c_char, c_void};
 use std::ptr::{null, null_mut};
 
 use ferrule_api::Model;
-use ferrule_api::graph::module::{self, is_module, starts_a_module};
+use ferrule_api::graph::module::{self, has_module_header, is_module};
 use ferrule_api::tensor_core::HostBuffer;
 
 use crate::handle::Object;
@@ -63,7 +63,7 @@ pub unsafe extern "C" fn ferrule_module_from_memory(
         // SAFETY: the header's rule for pointers.
         let (module, data) = unsafe { (slot(module, null_mut(), "module")?, items(data.cast::<u8>(), bytes, "data")?) };
         let copy = HostBuffer::copy_of(data)?;
-        let loaded = if starts_a_module(&copy) {
+        let loaded = if has_module_header(&copy) {
             Module::from(module::Module::from_bytes(copy).map_err(Failure::of_model)?)
         } else {
             Model::from_bytes(copy).map_err(Failure::of_model)?.into()

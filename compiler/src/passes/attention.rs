@@ -63,7 +63,8 @@ fn attention<'g>(node: Node<'g>, readers: &Readers<'g>) -> Option<Attention<'g>>
     let shape: Shape<Size> =
         std::iter::repeat_n(Size::ONE, 3usize.saturating_sub(shape.rank())).chain(shape.clone()).collect();
     let rows = |shape: &Shape<Size>| shape[shape.rank() - 2].clone();
-    let run = if rows(node.shape()) == rows(&shape) { 1 } else { rows(node.shape()).cancel(&rows(&shape))?.known()? };
+    let run =
+        if rows(node.shape()) == rows(&shape) { 1 } else { rows(node.shape()).div_exact(&rows(&shape))?.known()? };
     let divides = run == 1 || shape[shape.rank() - 3].known().is_some_and(|heads| run > 0 && heads % run == 0);
     let fits = divides && rows(scores[0].shape()) == rows(node.shape()) && rows(&shape) != 0;
     fits.then(|| Attention { scores, softmax, safe_softmax, shape, run: run.into() })
@@ -100,7 +101,7 @@ fn scores<'g>(node: Node<'g>, readers: &Readers<'g>, steps: usize) -> Option<Vec
 
 fn build<'b>(new: &Rewriter<'b>, node: Node<'_>, found: &Attention<'_>, readers: &Readers<'_>) -> Result<Var<'b>> {
     let Attention { scores, softmax, safe_softmax, shape, run } = found;
-    new.stand_for(&[&scores[..], &[*softmax, node]].concat());
+    new.set_origins(&[&scores[..], &[*softmax, node]].concat());
     let (queries, query_scale) = unscaled(new, scores[0].input(0), readers, MOST_STEPS)?;
     let (keys, key_scale) = unscaled(new, scores[0].input(1), readers, MOST_STEPS)?;
     let (program, operands) = score_program(new, scores, query_scale * key_scale)?;
@@ -144,7 +145,8 @@ fn score_program<'b>(new: &Rewriter<'b>, scores: &[Node<'_>], scale: f64) -> Res
                 score
             } else {
                 let operand = new.var(input);
-                let operand = if input.dtype().is_half() { operand.cast_under_views(DType::F32)? } else { operand };
+                let operand =
+                    if input.dtype().is_half() { operand.cast_before_broadcast(DType::F32)? } else { operand };
                 operands.push(operand);
                 program.push(Instr::Operand(operands.len() - 1), operand.dtype())
             });
@@ -176,7 +178,7 @@ fn unscaled<'b>(new: &Rewriter<'b>, node: Node<'_>, readers: &Readers<'_>, views
 /// Swaps the last two axes, under a reshape of the others so that it meets the transposition that it undoes.
 fn transposed(x: Var<'_>) -> Result<Var<'_>> {
     let matrix = |x: Var<'_>| x.size(-2).ok().zip(x.size(-1).ok());
-    match x.made_by() {
+    match x.op_and_input() {
         (Op::View(View::Reshape), Some(source)) if matrix(source) == matrix(x) => source.transpose(-1, -2),
         _ => x.transpose(-1, -2),
     }
@@ -184,11 +186,11 @@ fn transposed(x: Var<'_>) -> Result<Var<'_>> {
 
 /// The distinct heads, if `x` repeats each of them.
 fn unrepeated(x: Var<'_>) -> Result<Option<Var<'_>>> {
-    let repeated = match x.made_by() {
+    let repeated = match x.op_and_input() {
         (Op::View(View::Reshape), Some(source)) if source.rank() == x.rank() + 1 => source,
         _ => x,
     };
-    let (Op::View(View::Broadcast), Some(source)) = repeated.made_by() else { return Ok(None) };
+    let (Op::View(View::Broadcast), Some(source)) = repeated.op_and_input() else { return Ok(None) };
     let mut shape = x.shape();
     let mut once = repeated.shape();
     let heads = x.rank() - 3;

@@ -130,7 +130,7 @@ impl<'g> Product<'g> {
             }
             _ => {
                 let left = left.pad(&to_whole_words(left, left.rank() - 1), 0)?;
-                left.matmul_giving(right.pad(&to_whole_words(right, 0), 0)?, DType::I32)?
+                left.matmul_as(right.pad(&to_whole_words(right, 0), 0)?, DType::I32)?
             }
         };
         let Some(totals) = self.totals.clone().map(|totals| g.constant(totals)) else { return Ok(sums) };

@@ -22,7 +22,7 @@ struct Gelu<'g> {
 
 pub(super) fn recognize(graph: &Graph) -> Result<Graph> {
     replace(graph, gelu, |new, node, gelu| {
-        new.stand_for(&[gelu.gate, node]);
+        new.set_origins(&[gelu.gate, node]);
         new.var(gelu.input).unary(gelu.op)
     })
 }

@@ -32,10 +32,10 @@ pub(super) fn hoist_maps(graph: &Graph) -> Result<Graph> {
         };
         let mut operands = new.inputs(node);
         let mut views = Vec::new();
-        while !matches!(operands[main].made_by().0, Op::Map(_) | Op::MatMul)
-            && !operands[main].made_by().0.is_composite()
+        while !matches!(operands[main].op_and_input().0, Op::Map(_) | Op::MatMul)
+            && !operands[main].op_and_input().0.is_composite()
         {
-            let (Op::View(view), Some(source)) = operands[main].made_by() else { return Ok(None) };
+            let (Op::View(view), Some(source)) = operands[main].op_and_input() else { return Ok(None) };
             let before = source.shape();
             let after = operands[main].shape();
             let undone = operands.iter().map(|&operand| undo(&view, &before, &after, operand));
@@ -71,8 +71,12 @@ fn undo<'g>(view: &View, before: &Shape<Size>, after: &Shape<Size>, operand: Var
             let mut target = before.clone();
             for (old, new) in groups(before, after) {
                 let own = &shape[new.clone()];
-                let is_permuted =
-                    || matches!(operand.made_by().0, Op::View(View::Permute(_) | View::Slice { .. } | View::Broadcast));
+                let is_permuted = || {
+                    matches!(
+                        operand.op_and_input().0,
+                        Op::View(View::Permute(_) | View::Slice { .. } | View::Broadcast)
+                    )
+                };
                 let merges = after[new.clone()].iter().filter(|size| **size != 1).count() > 1;
                 if own.iter().all(|size| *size == 1) {
                     target[old].fill(Size::ONE);

@@ -19,7 +19,7 @@ type Supports<'a> = &'a dyn Fn(Node<'_>) -> bool;
 pub fn legalize(graph: &Graph, backends: &[&dyn Fn(Node<'_>) -> bool]) -> Result<Graph> {
     // Large weights are widened later, one at a time, as a backend packs them.
     rewrite_deferring(graph, |new, node| {
-        if node.inputs().len() == 0 || node.op().is_structure() {
+        if node.inputs().len() == 0 || node.op().is_control_flow() {
             return Ok(None);
         }
         for &supports in backends {
@@ -70,7 +70,7 @@ fn wide_operands<'b>(node: Node<'_>, inputs: &[Var<'b>]) -> Result<Option<(Vec<V
     {
         return Ok(None);
     }
-    let inputs = inputs.iter().map(|input| input.cast_under_views(wide(input.dtype()))).collect::<Result<_>>()?;
+    let inputs = inputs.iter().map(|input| input.cast_before_broadcast(wide(input.dtype()))).collect::<Result<_>>()?;
     Ok(Some((inputs, wide(node.dtype()))))
 }
 

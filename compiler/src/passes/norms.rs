@@ -21,7 +21,7 @@ struct Norm<'g> {
 pub(super) fn recognize(graph: &Graph) -> Result<Graph> {
     let find = |node| rms(node).map(centered).or_else(|| distributed(node)).filter(|norm| norm.input.ty() == node.ty());
     replace(graph, find, |new, node, norm| {
-        new.stand_for(&[&norm.nodes[..], &[node]].concat());
+        new.set_origins(&[&norm.nodes[..], &[node]].concat());
         let x = new.var(norm.input);
         let axis = norm.axis as i64;
         let normalized =

@@ -17,7 +17,7 @@ struct Rotary<'g> {
 
 pub(super) fn recognize(graph: &Graph) -> Result<Graph> {
     replace(graph, rotary, |new, node, rotary| {
-        new.stand_for(&[rotary.turned, node.input(0), node.input(1), node]);
+        new.set_origins(&[rotary.turned, node.input(0), node.input(1), node]);
         new.var(rotary.input).rotary_elementwise(new.var(rotary.cos), new.var(rotary.sin), rotary.interleaved)
     })
 }

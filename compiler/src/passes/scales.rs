@@ -80,7 +80,7 @@ impl<'g> Affine<'g> {
 
 fn build<'b>(new: &Rewriter<'b>, affine: &Affine<'_>, survey: &Survey<'_>) -> Result<Var<'b>> {
     let Affine { product, axis, scale, shift, steps } = affine;
-    new.stand_for(&[&[*product], &steps[..]].concat());
+    new.set_origins(&[&[*product], &steps[..]].concat());
     let along = |values: &[f64], axis: usize, rank: usize| -> Result<Var<'b>> {
         let shape: Vec<usize> = (axis..rank).map(|own| if own == axis { values.len() } else { 1 }).collect();
         Ok(new.builder().constant(Tensor::from_fn(DType::F32, shape, |i| values[i])?))

@@ -78,7 +78,7 @@ fn pays(family: &[Sibling<'_>], survey: &Survey<'_>) -> bool {
 
 /// The builder shares what this makes again for each member.
 fn merged<'b>(new: &Rewriter<'b>, family: &[Sibling<'_>], survey: &Survey<'_>) -> Result<Var<'b>> {
-    new.stand_for(&family.iter().flat_map(|sibling| [sibling.product, sibling.result]).collect::<Vec<_>>());
+    new.set_origins(&family.iter().flat_map(|sibling| [sibling.product, sibling.result]).collect::<Vec<_>>());
     let g = new.builder();
     let first = family[0].product;
     let joined = |axis: usize, part: &dyn Fn(&Sibling<'_>) -> Result<Var<'b>>| {

@@ -75,6 +75,6 @@ impl<'g> Survey<'g> {
 impl Matrix<'_> {
     /// `product` with another matrix, which is stored as this one is.
     pub(super) fn multiply<'b>(self, new: &Rewriter<'b>, product: Node<'_>, stored: Var<'b>) -> Result<Var<'b>> {
-        new.var(product.input(0)).matmul_giving(stored.transpose(self.columns as i64, 1)?, product.dtype())
+        new.var(product.input(0)).matmul_as(stored.transpose(self.columns as i64, 1)?, product.dtype())
     }
 }

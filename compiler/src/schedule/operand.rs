@@ -59,7 +59,7 @@ impl Operand {
     pub(super) fn order(&self) -> Vec<usize> {
         let places: Vec<usize> = self.varying_axes().collect();
         let mut sorted = places.clone();
-        sorted.sort_by_key(|&axis| std::cmp::Reverse(self.strides[axis].typical().unsigned_abs()));
+        sorted.sort_by_key(|&axis| std::cmp::Reverse(self.strides[axis].estimate().unsigned_abs()));
         let mut order = row_major(self.shape.rank());
         for (place, axis) in places.into_iter().zip(sorted) {
             order[place] = axis;

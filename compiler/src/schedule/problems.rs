@@ -20,7 +20,7 @@ pub fn problems(graph: &Graph) -> Result<Vec<(KernelInfo, Graph)>> {
     };
     let groups = fuse(&graph, &is_weight, Some(&|_| true));
     let computes = |node: Node<'_>| {
-        !is_weight[node.index()] && !matches!(node.op(), Op::Input | Op::View(_)) && !node.op().is_structure()
+        !is_weight[node.index()] && !matches!(node.op(), Op::Input | Op::View(_)) && !node.op().is_control_flow()
     };
     let problems = groups.iter().filter(|group| computes(group.nodes[0])).map(|group| {
         let read = group.nodes.iter().flat_map(|node| node.inputs()).filter(|input| !group.nodes.contains(input));

@@ -19,8 +19,8 @@ const MANY_TYPES: usize = 256;
 impl Builder {
     /// Whether two sizes are equal, assuming that they are if nothing tells. From then on they are one size.
     pub fn assume_equal(&self, a: impl Into<Size>, b: impl Into<Size>) -> bool {
-        let a = self.simplest(&a.into());
-        let b = self.simplest(&b.into());
+        let a = self.simplify(&a.into());
+        let b = self.simplify(&b.into());
         let equal = self.answer(&a, Relation::Equal, &b);
         if equal && a != b {
             self.equate(&a, &b);
@@ -30,14 +30,14 @@ impl Builder {
 
     /// Whether two sizes differ, assuming that they do if nothing tells.
     pub fn assume_unequal(&self, a: impl Into<Size>, b: impl Into<Size>) -> bool {
-        let a = self.simplest(&a.into());
-        let b = self.simplest(&b.into());
+        let a = self.simplify(&a.into());
+        let b = self.simplify(&b.into());
         self.answer(&a, Relation::Unequal, &b) || !self.assume_equal(a, b)
     }
 
     /// Whether `a ≤ b`, assuming so if nothing tells.
     pub fn assume_at_most(&self, a: impl Into<Size>, b: impl Into<Size>) -> bool {
-        self.answer(&self.simplest(&a.into()), Relation::AtMost, &self.simplest(&b.into()))
+        self.answer(&self.simplify(&a.into()), Relation::AtMost, &self.simplify(&b.into()))
     }
 
     /// The value of a size on which the graph's form depends. The graph will hold only for that value.
@@ -45,14 +45,14 @@ impl Builder {
     /// # Errors
     /// [`Error::NeedsExample`] if the size is symbolic and the builder has no example.
     pub fn fix_size(&self, size: &Size) -> Result<i64> {
-        let size = self.simplest(size);
+        let size = self.simplify(size);
         let value = size.known().or_else(|| self.in_example(&size)).ok_or(Error::NeedsExample)?;
         self.assume_equal(size, value);
         Ok(value)
     }
 
     /// `size` with what has been assumed equal since it was made taken into account.
-    pub fn simplest(&self, size: &Size) -> Size {
+    pub fn simplify(&self, size: &Size) -> Size {
         let equated = &self.0.borrow().equated.sizes;
         if equated.is_empty() { size.clone() } else { size.substitute(&|symbol| equated.get(&symbol.id).cloned()) }
     }
@@ -66,8 +66,8 @@ impl Builder {
         self.in_example(size).map_or_else(|| size.clone(), Size::from)
     }
 
-    pub(super) fn simplest_shape(&self, shape: &[Size]) -> Shape<Size> {
-        shape.iter().map(|size| self.simplest(size)).collect()
+    pub(super) fn simplify_shape(&self, shape: &[Size]) -> Shape<Size> {
+        shape.iter().map(|size| self.simplify(size)).collect()
     }
 
     /// The one size that stands for both, if they are equal.
@@ -76,9 +76,9 @@ impl Builder {
             return Some(a.clone());
         }
         self.assume_equal(a, b).then(|| {
-            let a = self.simplest(a);
-            let b = self.simplest(b);
-            if b.length() < a.length() { b } else { a }
+            let a = self.simplify(a);
+            let b = self.simplify(b);
+            if b.complexity() < a.complexity() { b } else { a }
         })
     }
 
@@ -158,11 +158,11 @@ impl Equated {
     /// All `nodes` must have been filed.
     fn insert(&mut self, old: &Symbol, new: Size, nodes: &mut [NodeData]) {
         let longest = |holder: &Holder| match holder {
-            Holder::Node(position) => nodes[*position].ty.shape.iter().map(Size::length).max(),
-            Holder::Symbol(id) => self.sizes.get(id).map(Size::length),
+            Holder::Node(position) => nodes[*position].ty.shape.iter().map(Size::complexity).max(),
+            Holder::Symbol(id) => self.sizes.get(id).map(Size::complexity),
         };
         let mut lengths = self.holders.get(&old.id).into_iter().flatten().filter_map(longest);
-        if new.length() > 1 && lengths.any(|length| length * new.length() > LONGEST_REPLACED) {
+        if new.complexity() > 1 && lengths.any(|length| length * new.complexity() > LONGEST_REPLACED) {
             return;
         }
         let mut holders = self.holders.remove(&old.id).unwrap_or_default();

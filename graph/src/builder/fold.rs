@@ -9,7 +9,7 @@ use crate::{Bindings, DType, Error, Node, Op, Result, Size, Tensor, Type, Value,
 /// Results of up to this many elements are always folded.
 pub(super) const SMALL: i64 = 4096;
 
-/// Steps on so few elements are folded even past [`limits::FOLDING`], since the form of a graph may depend on them.
+/// Steps on so few elements are folded even past [`limits::FOLDING_BUDGET`], since the form of a graph may depend on them.
 const TINY: i64 = 64;
 
 /// The most multiplications that are spent on folding one product.
@@ -26,7 +26,7 @@ impl Builder {
     /// Views of large weights stay views, so that a backend packs straight from the file. Likewise halves stay
     /// halves, and the bytes of an integer product stay bytes. Nothing is folded that would be much larger than its inputs.
     pub(super) fn fold(&self, op: &Op, inputs: &[Var<'_>], ty: &Type) -> Result<Option<Tensor>> {
-        if !inputs.iter().all(|input| input.is_constant()) || !is_static(op, ty) || op.is_structure() {
+        if !inputs.iter().all(|input| input.is_constant()) || !is_static(op, ty) || op.is_control_flow() {
             return Ok(None);
         }
         let elements = ty.elements().unwrap_or(i64::MAX);
@@ -58,7 +58,7 @@ impl Builder {
         if !worthwhile || elements.max(read) > allowed().max(SMALL) {
             return Ok(None);
         }
-        if steps > TINY && self.0.borrow().folded > limits::FOLDING {
+        if steps > TINY && self.0.borrow().folded > limits::FOLDING_BUDGET {
             return Ok(None);
         }
         self.0.borrow_mut().folded += steps;
@@ -74,7 +74,7 @@ impl Builder {
         // Small values are kept, so that the next question need not start from the inputs again.
         let mut small = Vec::new();
         let keep = |node: Node<'_>, tensor: &Tensor, _: &Bindings| {
-            let is_kept = tensor.len() <= SMALL as usize && !node.op().is_structure();
+            let is_kept = tensor.len() <= SMALL as usize && !node.op().is_control_flow();
             small.extend(is_kept.then(|| (node.value(), tensor.clone())));
             Ok(())
         };
@@ -136,7 +136,7 @@ impl Var<'_> {
 
     /// This value and those that it is a view or a widening of, ending with the one that is neither.
     fn view_chain(self) -> impl Iterator<Item = Self> {
-        std::iter::successors(Some(self), |var| match var.made_by() {
+        std::iter::successors(Some(self), |var| match var.op_and_input() {
             (Op::View(_), source) => source,
             (op, source) if op.is_widening() => source,
             _ => None,
@@ -165,7 +165,7 @@ mod tests {
     fn past_the_limit_only_tiny_steps_are_folded() {
         let g = Builder::new();
         let [tiny, long] = [2, 100].map(|len| g.constant(Tensor::vector(vec![1i32; len])));
-        g.0.borrow_mut().folded = limits::FOLDING - 150;
+        g.0.borrow_mut().folded = limits::FOLDING_BUDGET - 150;
         let sums = std::iter::successors(Some(long), |sum| (-*sum).ok()).skip(1);
         assert_eq!(sums.take(3).map(Var::is_constant).collect::<Vec<_>>(), [true, true, false]);
         assert!((tiny + 1).unwrap().is_constant());

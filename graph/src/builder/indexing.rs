@@ -43,7 +43,7 @@ impl Var<'_> {
             return Ok(self);
         }
         let shape: Vec<Size> = self.shape().iter().zip(padding).map(|(size, pair)| size + &pair.0 + &pair.1).collect();
-        let before = padding.iter().map(|(before, _)| g.simplest(before)).collect();
+        let before = padding.iter().map(|(before, _)| g.simplify(before)).collect();
         g.push(Op::Pad { before, value: value.into().cast(self.dtype()) }, &[self], Type::new(self.dtype(), shape))
     }
 

@@ -124,7 +124,7 @@ impl Builder {
                 ensure!(fits, "input {name:?} must be {dtype} {shape}, not {given} {actual}");
             }
         }
-        let ty = Type::new(dtype, self.simplest_shape(&shape));
+        let ty = Type::new(dtype, self.simplify_shape(&shape));
         Ok(self.declare(Input { name: name.into(), value: Value(0), declared: shape, pinned: None }, ty))
     }
 
@@ -140,7 +140,7 @@ impl Builder {
 
     /// Adds a fixed tensor.
     pub fn constant(&self, tensor: Tensor) -> Var<'_> {
-        self.0.borrow_mut().folded -= tensor.len() as i64 * limits::FOLDING_PER_ELEMENT;
+        self.0.borrow_mut().folded -= tensor.len() as i64 * limits::FOLDING_BUDGET_PER_ELEMENT;
         self.store(tensor)
     }
 
@@ -187,10 +187,10 @@ impl Builder {
         if let Some(dtype) = stored.filter(|_| !op.takes_storage_types()) {
             return Err(Error::Invalid(format!("{} is not defined for {dtype}, which must be cast first", op.name())));
         }
-        let ty = Type::new(ty.dtype, self.simplest_shape(&ty.shape));
+        let ty = Type::new(ty.dtype, self.simplify_shape(&ty.shape));
         limits::check_shape(&ty.shape)?;
         match self.0.borrow().graph.len() {
-            limits::NODES.. => return Err(limits::exceeded("the graph", limits::NODES, "nodes")),
+            limits::MAX_NODES.. => return Err(limits::exceeded("the graph", limits::MAX_NODES, "nodes")),
             len if len % 16 == 0 => tensor_core::limits::check()?,
             _ => {}
         }
@@ -280,7 +280,7 @@ impl<'g> Var<'g> {
     }
 
     /// The operation that made this value, and its first input.
-    pub fn made_by(self) -> (Op, Option<Self>) {
+    pub fn op_and_input(self) -> (Op, Option<Self>) {
         self.read(|node| (node.op.clone(), node.inputs.first().map(|&value| Self { value, ..self })))
     }
 

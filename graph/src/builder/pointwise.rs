@@ -64,7 +64,7 @@ impl Builder {
 
     /// The value of a size, as an `I64` with no axes.
     pub fn size(&self, size: impl Into<Size>) -> Result<Var<'_>> {
-        let program = Program::single(Instr::Size(self.simplest(&size.into())), DType::I64);
+        let program = Program::single(Instr::Size(self.simplify(&size.into())), DType::I64);
         self.push(Op::Map(program), &[], Type::new(DType::I64, Shape::scalar()))
     }
 
@@ -231,7 +231,7 @@ impl<'g> Var<'g> {
 
     /// The value of every element, if this is one constant, perhaps broadcast.
     pub(super) fn uniform_value(self) -> Option<Scalar> {
-        match self.made_by() {
+        match self.op_and_input() {
             (Op::Constant(tensor), _) if tensor.len() == 1 => Some(tensor.at(0)),
             (Op::View(crate::View::Broadcast), Some(source)) => source.uniform_value(),
             _ => None,

@@ -63,7 +63,7 @@ impl Builder {
     /// Checks a node, with each input as the type that it is `loaded` as, and assumes what it needs of symbolic sizes.
     fn require(&self, op: &Op, inputs: &[Var<'_>], ty: &Type, loaded: impl Fn(DType) -> DType) -> Result<()> {
         self.own(inputs)?;
-        ensure!(*op != Op::Input && !op.is_structure(), "{} is no primitive or composite", op.name());
+        ensure!(*op != Op::Input && !op.is_control_flow(), "{} is no primitive or composite", op.name());
         let origin = self.0.borrow().origins.first().cloned();
         let origin = origin.unwrap_or_else(|| Origin::new("", op.name()));
         let data = |op, inputs, ty| NodeData { op, inputs, ty, origins: [origin.clone()].into() };
@@ -78,7 +78,7 @@ impl Builder {
         Ok(())
     }
 
-    /// Adds the nodes of `graph`, which has no [structure](Op::is_structure), and gives its outputs.
+    /// Adds the nodes of `graph`, which has no [structure](Op::is_control_flow), and gives its outputs.
     ///
     /// Each of its inputs is what `given` has for that name, or else this graph's input of the name, which is added if
     /// need be. The names of its source nodes get `prefix` in front.
@@ -169,7 +169,7 @@ impl Builder {
     }
 
     fn assume(&self, left: &Size, relation: Relation, right: &Size) -> Result<()> {
-        let holds = self.answer(&self.simplest(left), relation, &self.simplest(right));
+        let holds = self.answer(&self.simplify(left), relation, &self.simplify(right));
         if holds { Ok(()) } else { Err(Error::Invalid(format!("it needs {left} {relation} {right}"))) }
     }
 }

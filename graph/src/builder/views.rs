@@ -19,12 +19,12 @@ impl Builder {
                 })?;
             }
         }
-        Ok(self.simplest_shape(&result))
+        Ok(self.simplify_shape(&result))
     }
 
     fn broadcast_sizes(&self, a: &Size, b: &Size) -> Option<Size> {
-        let a = self.simplest(a);
-        let b = self.simplest(b);
+        let a = self.simplify(a);
+        let b = self.simplify(b);
         if a == 1 || b == 1 {
             return Some(a * b);
         }
@@ -47,14 +47,14 @@ impl Var<'_> {
     /// The same elements under another shape, in which one size may be −1 for "the rest".
     pub fn reshape(self, shape: impl IntoIterator<Item: Into<Size>>) -> Result<Self> {
         let g = self.builder;
-        let mut shape = g.simplest_shape(&sizes(shape));
+        let mut shape = g.simplify_shape(&sizes(shape));
         let asked = g.display_shape(&shape);
         let elements = Size::product(&self.shape());
         if let Some(open) = shape.iter().position(|size| *size == -1) {
             shape[open] = Size::ONE;
             let others = Size::product(&shape);
             ensure!(others != 0, "cannot reshape {} to {asked}: -1 beside 0 could be any size", self.display_shape());
-            shape[open] = elements.cancel(&others).unwrap_or_else(|| &elements / others);
+            shape[open] = elements.div_exact(&others).unwrap_or_else(|| &elements / others);
         }
         let fits =
             shape.iter().all(|size| g.assume_at_most(0, size)) && g.assume_equal(elements, Size::product(&shape));
@@ -90,7 +90,7 @@ impl Var<'_> {
     pub fn permute(self, order: &[usize]) -> Result<Self> {
         let is_permutation = order.len() == self.rank() && (0..order.len()).all(|axis| order.contains(&axis));
         ensure!(is_permutation, "{order:?} is no order of the axes of {}", self.display_shape());
-        if let (Op::View(View::Permute(first)), Some(source)) = self.made_by() {
+        if let (Op::View(View::Permute(first)), Some(source)) = self.op_and_input() {
             return source.permute(&order.iter().map(|&axis| first[axis]).collect::<Vec<_>>());
         }
         if order.is_sorted() {
@@ -121,8 +121,8 @@ impl Var<'_> {
     pub fn slice(self, axis: i64, start: impl Into<Size>, len: impl Into<Size>, step: i64) -> Result<Self> {
         let g = self.builder;
         let axis = self.axis(axis)?;
-        let start = g.simplest(&start.into());
-        let len = g.simplest(&len.into());
+        let start = g.simplify(&start.into());
+        let len = g.simplify(&len.into());
         let mut shape = self.shape();
         ensure!(step != 0, "a slice's step cannot be 0");
         if start == 0 && step == 1 && len == shape[axis] {
@@ -151,8 +151,8 @@ impl Var<'_> {
     }
 
     /// Like [`cast`](Self::cast), but a broadcast is made after it, so that a shared weight is converted once.
-    pub fn cast_under_views(self, dtype: DType) -> Result<Self> {
-        match self.made_by() {
+    pub fn cast_before_broadcast(self, dtype: DType) -> Result<Self> {
+        match self.op_and_input() {
             (Op::View(View::Broadcast), Some(source)) => source.cast(dtype)?.view(View::Broadcast, self.shape()),
             _ => self.cast(dtype),
         }
@@ -180,10 +180,10 @@ impl Var<'_> {
     /// Adds a view that the caller has checked, unless it changes nothing.
     pub(crate) fn view(self, view: View, shape: Shape<Size>) -> Result<Self> {
         if matches!(view, View::Reshape | View::Broadcast) {
-            if self.builder.simplest_shape(&shape) == self.shape() {
+            if self.builder.simplify_shape(&shape) == self.shape() {
                 return Ok(self);
             }
-            if let (Op::View(previous), Some(source)) = self.made_by()
+            if let (Op::View(previous), Some(source)) = self.op_and_input()
                 && previous == view
             {
                 return source.view(view, shape);

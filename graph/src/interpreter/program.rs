@@ -59,7 +59,7 @@ impl Machine<'_> {
     fn block(&mut self, statements: &[Statement], counter: i64) {
         for statement in statements {
             match statement {
-                Statement::Step(reg) => {
+                Statement::Instr(reg) => {
                     self.regs[reg.index()] =
                         self.step(reg.index(), self.program.instr(*reg), counter).cast(self.program.dtype(*reg));
                 }

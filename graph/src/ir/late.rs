@@ -5,12 +5,12 @@ use std::collections::HashMap;
 use crate::size::Guard;
 use crate::{Bindings, Graph, Op, Result, Size};
 
-/// A graph's guards, under each symbol of theirs that [structure](Op::is_structure) binds.
+/// A graph's guards, under each symbol of theirs that [structure](Op::is_control_flow) binds.
 pub struct DeferredGuards(HashMap<usize, Vec<Guard>>);
 
 impl DeferredGuards {
     /// Those of `graph`.
-    pub fn of(graph: &Graph) -> Self {
+    pub fn new(graph: &Graph) -> Self {
         let late = graph.nodes().flat_map(|node| symbols(bound_by(node.op())));
         let mut guards: HashMap<usize, Vec<Guard>> = late.map(|symbol| (symbol, Vec::new())).collect();
         let relevant = if guards.is_empty() { &[] } else { &graph.guards[..] };

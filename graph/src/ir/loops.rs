@@ -14,7 +14,7 @@ pub(crate) const DEEPEST: usize = 16;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Statement {
     /// An instruction that is no sum.
-    Step(Reg),
+    Instr(Reg),
     /// A loop.
     Loop(Loop),
 }
@@ -56,7 +56,7 @@ impl Program {
     /// The steps in running order.
     pub fn statements(&self) -> Vec<Statement> {
         if self.instrs().all(|(instr, _)| !matches!(instr, Instr::Sum { .. } | Instr::Counter(_))) {
-            return self.regs().map(Statement::Step).collect();
+            return self.regs().map(Statement::Instr).collect();
         }
         let depths: Vec<_> = self.counters().into_iter().map(u32::checked_ilog2).collect();
         let mut nest = Nest { program: self, depths, needs: Vec::new() };
@@ -70,11 +70,11 @@ impl Program {
     }
 
     /// The turns that all loops make for one element.
-    pub fn turns(&self) -> Size {
+    pub fn loop_iterations(&self) -> Size {
         fn turns(block: &[Statement]) -> Size {
             block.iter().fold(Size::ZERO, |all, statement| match statement {
                 Statement::Loop(inner) => all + inner.count.max(0) * (turns(&inner.body) + 1),
-                Statement::Step(_) => all,
+                Statement::Instr(_) => all,
             })
         }
         turns(&self.statements())
@@ -118,7 +118,7 @@ impl Nest<'_> {
             let mut loops: Vec<Loop> = Vec::new();
             for &reg in stage {
                 let Instr::Sum { level, count, term } = self.program.instr(reg) else {
-                    block.push(Statement::Step(reg));
+                    block.push(Statement::Instr(reg));
                     continue;
                 };
                 match loops.iter_mut().find(|other| other.level == *level && other.count == *count) {

@@ -209,7 +209,7 @@ impl Graph {
 
     /// The graph without the nodes that no output needs. Inputs stay, and so does structure, which binds symbols.
     pub(crate) fn pruned(self) -> Self {
-        self.keeping(Op::is_structure)
+        self.keeping(Op::is_control_flow)
     }
 
     fn keeping(mut self, is_kept: fn(&Op) -> bool) -> Self {

@@ -145,7 +145,7 @@ impl Op {
     }
 
     /// Whether the runtime runs it, so that no backend ever sees it.
-    pub fn is_structure(&self) -> bool {
+    pub fn is_control_flow(&self) -> bool {
         matches!(self, Self::BindDim(_) | Self::Control(_) | Self::TupleElement { .. })
     }
 

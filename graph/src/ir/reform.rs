@@ -30,7 +30,7 @@ impl Graph {
     ///
     /// Whatever reads a node that `is_given` reads an input instead, even if that node is among the outputs.
     /// Like an [extracted](crate::rewrite::extract) part, it needs the whole graph's bindings.
-    pub fn cut(&self, outputs: &[Value], is_given: impl Fn(Node<'_>) -> bool) -> (Self, Vec<Value>) {
+    pub fn subgraph(&self, outputs: &[Value], is_given: impl Fn(Node<'_>) -> bool) -> (Self, Vec<Value>) {
         let is_given = |node: Node<'_>| *node.op() == Op::Input || is_given(node);
         let mut given = vec![false; self.len()];
         let mut computed = vec![false; self.len()];

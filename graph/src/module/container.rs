@@ -30,7 +30,7 @@ pub fn is_module(path: impl AsRef<Path>) -> bool {
 }
 
 /// Whether `bytes` start as a module does.
-pub fn starts_a_module(bytes: &[u8]) -> bool {
+pub fn has_module_header(bytes: &[u8]) -> bool {
     bytes.starts_with(MAGIC)
 }
 

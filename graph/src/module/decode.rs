@@ -55,8 +55,8 @@ fn look_up<T: Clone>(table: &[T], position: usize, what: &str) -> Result<T> {
 }
 
 fn decode(stored: &form::Graph, tensors: &[Tensor]) -> Result<Graph> {
-    if stored.nodes.len() > limits::NODES {
-        return Err(limits::exceeded("a graph", limits::NODES, "nodes"));
+    if stored.nodes.len() > limits::MAX_NODES {
+        return Err(limits::exceeded("a graph", limits::MAX_NODES, "nodes"));
     }
     let origins = stored.origins.iter().map(|(name, operator)| Origin::new(name, operator)).collect();
     let graph = Graph { symbols: stored.symbols.len(), ..Graph::default() };

@@ -41,7 +41,7 @@ use std::sync::Arc;
 use ferrule_tensor_core::{self as tensor_core, Bytes, MappedFile, replace_file};
 use serde::{Deserialize, Serialize};
 
-pub use container::{FORMAT_VERSION, is_module, starts_a_module};
+pub use container::{FORMAT_VERSION, has_module_header, is_module};
 
 use self::form::TensorType;
 use self::tensors::Tensors;

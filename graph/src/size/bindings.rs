@@ -23,7 +23,7 @@ impl Bindings {
         usize::try_from(value).map_err(|_| Error::Invalid(format!("the size {size} is negative: {value}")))
     }
 
-    /// The value of each size of `shape`, which must be within [`limits::ELEMENTS`].
+    /// The value of each size of `shape`, which must be within [`limits::MAX_ELEMENTS`].
     pub fn shape(&self, shape: &[Size]) -> Result<Shape> {
         let shape = shape.iter().map(|size| self.size(size)).collect::<Result<Shape>>()?;
         limits::check_elements(shape.iter().map(|&size| size as i64), format_args!("the shape {shape}"))?;
@@ -45,7 +45,7 @@ impl Bindings {
     }
 
     /// The values of these [symbols](crate::Graph::symbols) alone.
-    pub fn of(&self, symbols: &[Size]) -> Self {
+    pub fn restricted_to(&self, symbols: &[Size]) -> Self {
         let value = |size: &Size| size.as_symbol().and_then(|symbol| Some((symbol.id, self.get(symbol)?)));
         Self { values: symbols.iter().filter_map(value).collect() }
     }

@@ -61,7 +61,7 @@ pub(crate) struct Symbol {
 
 impl Symbol {
     /// Above any real axis, and low enough to tell that `i64::MAX` as a slice's end is beyond it.
-    pub(crate) const LIMIT: i64 = crate::limits::ELEMENTS;
+    pub(crate) const LIMIT: i64 = crate::limits::MAX_ELEMENTS;
 
     /// A long name is cut, since a message may repeat it thousands of times.
     pub(crate) fn new(id: usize, name: &str) -> Self {
@@ -102,7 +102,7 @@ impl Size {
     }
 
     /// The value with every symbol at a middling size: for choices that bear on speed, never on results.
-    pub fn typical(&self) -> i64 {
+    pub fn estimate(&self) -> i64 {
         self.0.eval(&|_| Some(256)).unwrap_or(0)
     }
 
@@ -157,8 +157,8 @@ impl Size {
     }
 
     /// How long the expression is; of two equal sizes, a graph keeps the shorter.
-    pub fn length(&self) -> usize {
-        self.0.length()
+    pub fn complexity(&self) -> usize {
+        self.0.complexity()
     }
 
     /// How deep opaque factors lie inside each other.
@@ -200,9 +200,9 @@ impl Repr {
         terms.iter().flat_map(|term| &term.factors)
     }
 
-    fn length(&self) -> usize {
+    fn complexity(&self) -> usize {
         let length =
-            |factor: &Factor| if let Factor::Apply(_, a, b) = factor { 2 + a.length() + b.length() } else { 1 };
+            |factor: &Factor| if let Factor::Apply(_, a, b) = factor { 2 + a.complexity() + b.complexity() } else { 1 };
         self.factors().map(length).sum()
     }
 

@@ -47,8 +47,8 @@ fn mul(a: &Size, b: &Size) -> Size {
         _ => {
             let left = a.terms();
             let right = b.terms();
-            let length = a.length() * right.len() + b.length() * left.len();
-            if length > LONGEST_PRODUCT.max(a.length() + b.length()) {
+            let length = a.complexity() * right.len() + b.complexity() * left.len();
+            if length > LONGEST_PRODUCT.max(a.complexity() + b.complexity()) {
                 return Size::opaque(Function::Mul, a, b);
             }
             Size::of_terms(left.iter().flat_map(|x| right.iter().map(move |y| (x, y))).map(|(x, y)| Term {

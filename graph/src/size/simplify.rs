@@ -109,11 +109,11 @@ impl Size {
 
     /// The quotient, where the divisor is one product that every term holds and is never zero.
     fn divide_exactly(&self, divisor: &Size) -> Option<Self> {
-        self.cancel(divisor).filter(|quotient| *quotient == 0 || !divisor.bounds().contains(&0))
+        self.div_exact(divisor).filter(|quotient| *quotient == 0 || !divisor.bounds().contains(&0))
     }
 
     /// The size that, times `divisor`, gives this one, if simple means find it.
-    pub fn cancel(&self, divisor: &Size) -> Option<Self> {
+    pub fn div_exact(&self, divisor: &Size) -> Option<Self> {
         let mut rest = self.clone();
         let mut quotient = Self::ZERO;
         let leading =

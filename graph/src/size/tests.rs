@@ -22,7 +22,7 @@ fn equal_expressions_have_one_form() {
         (a.min(&b), b.min(&a)),
         (((&a - 16).max(0) - 16).max(0), (&a - 32).max(0)),
         ((a.min(9) + 1).min(5), (&a + 1).min(5)),
-        (((&a + &b) * &a * 12).cancel(&((&a + &b) * 4)).unwrap(), &a * 3),
+        (((&a + &b) * &a * 12).div_exact(&((&a + &b) * 4)).unwrap(), &a * 3),
     ];
     for (left, right) in cases {
         assert_eq!(left, right);

@@ -54,7 +54,7 @@ fn check(graph: &Graph, node: Node<'_>, facts: &mut Facts) -> Result<()> {
         ensure!(node.inputs().len() == 0, "an input reads nothing");
         return graph.input_at(node.value()).map_or(Ok(()), |input| facts.same_shape(&input.declared, shape));
     }
-    if op.is_structure() { structure::check(graph, node, facts) } else { operations::check(node, facts) }
+    if op.is_control_flow() { structure::check(graph, node, facts) } else { operations::check(node, facts) }
 }
 
 /// The inputs of a node that must have `N`.

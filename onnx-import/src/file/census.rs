@@ -9,7 +9,7 @@ use prost::encoding::{WireType, decode_key, decode_varint};
 use super::proto;
 
 /// The most messages, names and lists in a file: enough for the most nodes, with a few names each.
-const MOST_PARTS: usize = 8 * limits::NODES;
+const MOST_PARTS: usize = 8 * limits::MAX_NODES;
 
 /// The decoder refuses messages that lie deeper.
 const DEPTH: usize = 100;

@@ -39,7 +39,7 @@ pub(super) fn decode<M: Message + Default + Counted>(bytes: Bytes, kind: &str) -
         match impostor(&bytes) {
             Some(what) => invalid!("this is not an ONNX {kind} but {what}"),
             None if detail.contains("recursion limit") => {
-                limits::exceeded("the nesting of its subgraphs or types", limits::NESTING, "levels")
+                limits::exceeded("the nesting of its subgraphs or types", limits::MAX_NESTING, "levels")
             }
             None if detail.contains("buffer underflow") && bytes[0] == FIRST_FIELD => {
                 invalid!("the file is truncated: it ends after {} bytes, in the middle of the {kind}", bytes.len())

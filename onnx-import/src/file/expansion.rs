@@ -10,15 +10,15 @@ use crate::error::invalid;
 /// Refuses a model whose functions call themselves, or that is too deep or too large with them inlined.
 pub(super) fn check(document: &Document) -> Result<()> {
     let Extent { nodes, levels } = Survey { document, functions: HashMap::new() }.body(&document.main, 0)?;
-    if nodes > limits::NODES {
-        return Err(limits::exceeded("the model, with its functions inlined,", limits::NODES, "nodes"));
+    if nodes > limits::MAX_NODES {
+        return Err(limits::exceeded("the model, with its functions inlined,", limits::MAX_NODES, "nodes"));
     }
     check_nesting(levels)
 }
 
 pub(crate) fn check_nesting(levels: usize) -> Result<()> {
-    let too_deep = || limits::exceeded("the nesting of subgraphs and functions", limits::NESTING, "levels");
-    if levels > limits::NESTING { Err(too_deep()) } else { Ok(()) }
+    let too_deep = || limits::exceeded("the nesting of subgraphs and functions", limits::MAX_NESTING, "levels");
+    if levels > limits::MAX_NESTING { Err(too_deep()) } else { Ok(()) }
 }
 
 #[derive(Clone, Copy)]

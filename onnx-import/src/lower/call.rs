@@ -172,8 +172,8 @@ impl<'g> Call<'_, 'g> {
 
     pub(super) fn fixed(&self, list: Var<'g>) -> Result<Tensor> {
         let len = self.g.fix_size(&Size::product(&list.shape()))?;
-        if len > limits::LIST_ELEMENTS {
-            return Err(limits::exceeded(format_args!("a list of {len}"), limits::LIST_ELEMENTS, "elements"));
+        if len > limits::MAX_LIST_ELEMENTS {
+            return Err(limits::exceeded(format_args!("a list of {len}"), limits::MAX_LIST_ELEMENTS, "elements"));
         }
         list.fix_value()
     }

@@ -1,6 +1,6 @@
 //! Reading an input as sizes. Those that depend on data become symbols that are bound in the course of each call.
 
-use ferrule_graph::limits::ELEMENTS;
+use ferrule_graph::limits::MAX_ELEMENTS;
 use ferrule_graph::{DType, Result, Size, Var};
 
 use super::{Call, Sizes, Value};
@@ -8,7 +8,7 @@ use super::{Call, Sizes, Value};
 impl<'g> Call<'_, 'g> {
     pub(super) fn sizes_in(&self, value: &Value<'g>) -> Result<Vec<Size>> {
         match value {
-            Value::Sizes(sizes) => Ok(sizes.elements.iter().map(|n| self.g.simplest(n) / sizes.denominator).collect()),
+            Value::Sizes(sizes) => Ok(sizes.elements.iter().map(|n| self.g.simplify(n) / sizes.denominator).collect()),
             Value::Joined(_, parts) => {
                 Ok(parts.iter().map(|part| self.sizes_in(part)).collect::<Result<Vec<_>>>()?.concat())
             }
@@ -26,10 +26,10 @@ impl<'g> Call<'_, 'g> {
     fn measure(&self, list: Var<'g>, len: i64) -> Result<Vec<Size>> {
         let measured = &self.scope.context.measured;
         if let Some(sizes) = measured.borrow().get(&list.index()) {
-            return Ok(sizes.iter().map(|size| self.g.simplest(size)).collect());
+            return Ok(sizes.iter().map(|size| self.g.simplify(size)).collect());
         }
         // All that is to be read comes first, so that the device is waited for once.
-        let whole = list.cast(DType::I64)?.clamp(-ELEMENTS, ELEMENTS)?;
+        let whole = list.cast(DType::I64)?.clamp(-MAX_ELEMENTS, MAX_ELEMENTS)?;
         let halves = [whole.relu()?, (-whole)?.relu()?];
         let element = |i: i64| halves[i as usize % 2].slice(0, i / 2, 1, 1)?.reshape([0; 0]);
         let elements = (0..2 * len).map(element).collect::<Result<Vec<_>>>()?;

@@ -52,7 +52,7 @@ impl Overrides {
 
     /// What `size` is without the override.
     pub(crate) fn declared(&self, size: &Size) -> Size {
-        self.as_declared.simplest(size)
+        self.as_declared.simplify(size)
     }
 
     /// Whether `size` depends on an override.
@@ -120,7 +120,7 @@ impl<'a> Regrouping<'a> {
         let from = declared(input);
         let mut to = declared(target);
         if let Some(open) = to.iter().position(|size| *size == -1) {
-            to[open] = Size::product(&from).cancel(&-Size::product(&to))?;
+            to[open] = Size::product(&from).div_exact(&-Size::product(&to))?;
         }
         Some(Self { overrides, input, target, from, to, result: target.into(), merges: Vec::new() })
     }
@@ -163,7 +163,7 @@ impl<'a> Regrouping<'a> {
             if a == b {
                 return Some((end_i, end_j));
             }
-            *(if a.typical() < b.typical() { &mut end_i } else { &mut end_j }) += 1;
+            *(if a.estimate() < b.estimate() { &mut end_i } else { &mut end_j }) += 1;
         }
     }
 
@@ -200,9 +200,9 @@ impl<'a> Regrouping<'a> {
         } else if !written.iter().any(is_freed) {
             let open = written.iter().position(|size| *size == -1)?;
             let fixed = -Size::product(written);
-            self.result[places.start + open] = elements.cancel(&fixed)?;
+            self.result[places.start + open] = elements.div_exact(&fixed)?;
             // The last axis then holds what is left of the first, and all the others.
-            let rest = parts[0].cancel(&fixed).filter(|_| open + 1 == written.len());
+            let rest = parts[0].div_exact(&fixed).filter(|_| open + 1 == written.len());
             self.merges.extend(rest.map(|rest| [&[rest], &parts[1..]].concat()));
         }
         Some(())

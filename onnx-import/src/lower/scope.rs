@@ -106,8 +106,8 @@ impl<'s, 'g> Scope<'s, 'g> {
         ensure!(inputs.len() <= body.inputs.len(), "{} inputs are given for {}", inputs.len(), body.inputs.len());
         tensor_core::limits::check()?;
         let lowered = &self.context.lowered;
-        if lowered.replace(lowered.get() + body.nodes.len() + 1) >= limits::NODES {
-            return Err(limits::exceeded("the model, with its loops unrolled,", limits::NODES, "nodes"));
+        if lowered.replace(lowered.get() + body.nodes.len() + 1) >= limits::MAX_NODES {
+            return Err(limits::exceeded("the model, with its loops unrolled,", limits::MAX_NODES, "nodes"));
         }
         let given = body.inputs.iter().zip(inputs);
         self.values.extend(given.filter_map(|(declared, value)| Some((declared.port.name.as_str(), value?))));

@@ -133,7 +133,7 @@ impl Sizes {
     /// The value, which is an ordinary constant if no symbol is left.
     pub(crate) fn into_value(mut self, g: &Builder) -> Result<Value<'_>> {
         for size in self.elements.iter_mut() {
-            *size = g.simplest(size);
+            *size = g.simplify(size);
         }
         if self.elements.iter().all(|size| size.known().is_some()) {
             return self.var(g).map(Value::Tensor);

@@ -66,12 +66,12 @@ impl<'g> Heads<'g> {
     }
 
     pub(super) fn scores(&self, scale: f64) -> Result<Var<'g>> {
-        self.queries.widened()?.matmul_by_heads(self.keys.widened()?.transpose(2, 3)?)? * scale
+        self.queries.widened()?.grouped_matmul(self.keys.widened()?.transpose(2, 3)?)? * scale
     }
 
     /// The values mixed by `weights`, in the queries' type.
     pub(super) fn mix(&self, weights: Var<'g>) -> Result<Var<'g>> {
-        weights.matmul_by_heads(self.values.cast(weights.dtype())?)?.cast(self.queries.dtype())
+        weights.grouped_matmul(self.values.cast(weights.dtype())?)?.cast(self.queries.dtype())
     }
 
     pub(super) fn attend(&self, scale: f64) -> Result<Var<'g>> {
@@ -157,7 +157,7 @@ fn flex_attention<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         None => Ok(x),
     };
     let scores = modified("score_mod", heads.scores(heads.scale(c.optional_float("scale")?)?)?.cast(dtype)?)?;
-    modified("prob_mod", scores.softmax(-1)?)?.matmul_by_heads(heads.values)?.cast(queries.dtype())
+    modified("prob_mod", scores.softmax(-1)?)?.grouped_matmul(heads.values)?.cast(queries.dtype())
 }
 
 /// Rotates `[batch, heads, positions, features]`. The tables have a row for each of `positions`, or without those

@@ -1,7 +1,7 @@
 //! Branches and loops. What is known at import and short is inlined. The rest is decided in each call, unless its
 //! body cannot be a graph of its own: then it is inlined too, and the graph holds only for calls that go the same way.
 
-use ferrule_graph::limits::{self, UNROLLED_PASSES};
+use ferrule_graph::limits::{self, MAX_UNROLLED_ITERATIONS};
 use ferrule_graph::{Builder, DType, Dim, Result, Size, Var};
 
 use super::sampling::pick;
@@ -18,11 +18,11 @@ pub(super) const SHORT: i64 = 32;
 /// The number of steps that a size asks for, to which the graph is then fixed.
 pub(super) fn steps(g: &Builder, size: &Size) -> Result<i64> {
     let steps = g.fix_size(size)?;
-    if steps > UNROLLED_PASSES { Err(too_many_steps()) } else { Ok(steps) }
+    if steps > MAX_UNROLLED_ITERATIONS { Err(too_many_steps()) } else { Ok(steps) }
 }
 
 fn too_many_steps() -> ferrule_graph::Error {
-    limits::exceeded("a loop that must be unrolled", UNROLLED_PASSES, "passes")
+    limits::exceeded("a loop that must be unrolled", MAX_UNROLLED_ITERATIONS, "passes")
 }
 
 /// The parts along a new axis.
@@ -89,7 +89,7 @@ fn unroll<'g>(c: &Call<'_, 'g>, limit: Var<'g>, must: bool) -> Result<Option<Vec
     ensure!(body.outputs.len() > carried, "the body has {} outputs for {carried} carried values", body.outputs.len());
     let limit = match c.value(0) {
         Ok(Value::Sizes(_)) => c.size(0)?,
-        _ => limit.clamp(0, UNROLLED_PASSES + 1)?.to_size()?,
+        _ => limit.clamp(0, MAX_UNROLLED_ITERATIONS + 1)?.to_size()?,
     };
     let mut condition = if c.has(1) { c.value(1)?.clone() } else { c.g.scalar(DType::Bool, true)?.into() };
     let mut scanned = vec![Vec::new(); body.outputs.len() - 1 - carried];
@@ -100,7 +100,7 @@ fn unroll<'g>(c: &Call<'_, 'g>, limit: Var<'g>, must: bool) -> Result<Option<Vec
         if c.has(1) && !holds(c.g, &condition)? {
             break;
         }
-        if step == UNROLLED_PASSES {
+        if step == MAX_UNROLLED_ITERATIONS {
             return Err(too_many_steps());
         }
         let goes_on = c.g.scalar(DType::Bool, true)?;

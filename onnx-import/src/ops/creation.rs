@@ -34,8 +34,8 @@ fn constant<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
 
 /// Such a tensor takes no memory itself, so without this the error would name whichever node reads it.
 fn check_filling(shape: &[Size]) -> Result<()> {
-    if Size::product(shape).known().is_some_and(|elements| elements > limits::FILLED_ELEMENTS) {
-        return Err(limits::exceeded(format_args!("the shape {shape:?}"), limits::FILLED_ELEMENTS, "elements"));
+    if Size::product(shape).known().is_some_and(|elements| elements > limits::MAX_FILLED_ELEMENTS) {
+        return Err(limits::exceeded(format_args!("the shape {shape:?}"), limits::MAX_FILLED_ELEMENTS, "elements"));
     }
     Ok(())
 }

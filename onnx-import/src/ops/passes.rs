@@ -103,7 +103,7 @@ impl<'b> Mirror<'b> {
     }
 
     fn outer(&self, size: &Size) -> Option<Size> {
-        let mirrored = self.sizes.iter().find(|(_, inner)| self.inner.simplest(inner) == *size);
+        let mirrored = self.sizes.iter().find(|(_, inner)| self.inner.simplify(inner) == *size);
         size.known().map(Size::from).or(mirrored.map(|(outer, _)| outer.clone()))
     }
 }

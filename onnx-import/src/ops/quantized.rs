@@ -64,7 +64,7 @@ fn spread<'g>(c: &Call<'_, 'g>, parameter: Var<'g>, x: Var<'g>) -> Result<Var<'g
 }
 
 pub(super) fn by_blocks<'g>(parameter: Var<'g>, axis: i64, block: i64, len: &Size) -> Result<Var<'g>> {
-    parameter.repeat_each(axis, block)?.slice(axis, 0, len, 1)
+    parameter.repeat_interleave(axis, block)?.slice(axis, 0, len, 1)
 }
 
 /// Rounds `steps`, shifts it by the zero point and limits it to the range of the integer type `dtype`.

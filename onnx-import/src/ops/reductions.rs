@@ -96,7 +96,7 @@ fn log_cum_sum_exp<'g>(c: &Call<'_, 'g>, mut x: Var<'g>) -> Result<Var<'g>> {
     let axis = c.int("axis", 0)?;
     let mut span = 1;
     let len = x.size(axis)?;
-    while span < limits::ELEMENTS && !sizes::is_at_most(c.g, &len, span) {
+    while span < limits::MAX_ELEMENTS && !sizes::is_at_most(c.g, &len, span) {
         let earlier = shifted(x, axis, span, f64::NEG_INFINITY)?;
         let greater = x.maximum(earlier)?;
         x = (greater + (x.minimum(earlier)? - finite_or_zero(greater))?.minimum(0)?.exp()?.log1p())?;

@@ -166,7 +166,7 @@ fn targets(c: &Call<'_, '_>, x: Var<'_>) -> Result<Vec<Axis>> {
     let target = |(&axis, to): (&i64, Size)| {
         let from = x.size(axis)?;
         let to = followed(c, to, &from)?;
-        let ratio = to.cancel(&from).map(|up| (up, Size::ONE)).or(from.cancel(&to).map(|down| (Size::ONE, down)));
+        let ratio = to.div_exact(&from).map(|up| (up, Size::ONE)).or(from.div_exact(&to).map(|down| (Size::ONE, down)));
         let (up, down) = ratio.unwrap_or((to.clone(), from.clone()));
         Ok(Axis { axis, from, to, up, down })
     };
@@ -191,7 +191,7 @@ fn followed(c: &Call<'_, '_>, to: Size, from: &Size) -> Result<Size> {
     }
     let declared = overrides.declared(from);
     let refuse = || overrides.ambiguous(format_args!("it scales an axis of {declared} to the fixed size {to}"));
-    Ok(from * to.cancel(&declared).ok_or_else(refuse)?)
+    Ok(from * to.div_exact(&declared).ok_or_else(refuse)?)
 }
 
 fn by_scales(c: &Call<'_, '_>, x: Var<'_>, axes: &[i64]) -> Result<Vec<Axis>> {

@@ -46,7 +46,7 @@ fn reshape<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     if !c.flag("allowzero", false)? {
         for (size, own) in target.iter_mut().zip(x.shape()) {
             // A size that is a factor of the axis' own is 0 only where that is too.
-            if own.cancel(size).is_none() && !c.g.assume_unequal(&*size, 0) {
+            if own.div_exact(size).is_none() && !c.g.assume_unequal(&*size, 0) {
                 *size = own;
             }
         }

@@ -86,7 +86,7 @@ fn each(c: &Call<'_, '_>, inputs: &[Rc<Sizes>], rule: Rule, dtype: DType) -> Opt
     let element = |i: usize| {
         let operand = |input: &Rc<Sizes>| {
             let position = Layout::dense(&input.shape).broadcast(&shape).position(i);
-            Fraction(c.g.simplest(&input.elements[position]), input.denominator)
+            Fraction(c.g.simplify(&input.elements[position]), input.denominator)
         };
         rule(c, &inputs.iter().map(operand).collect::<Vec<_>>()).filter(|fraction| is_short(&fraction.0))
     };
@@ -118,7 +118,7 @@ fn gathered(dtype: DType, shape: Shape, elements: Vec<Fraction>) -> Option<Sizes
 pub(super) fn is_at_most(g: &Builder, a: impl Into<Size>, b: impl Into<Size>) -> bool {
     let a = a.into();
     let b = b.into();
-    if a.typical() <= b.typical() { g.assume_at_most(a, b) } else { !g.assume_at_most(b + 1, a) }
+    if a.estimate() <= b.estimate() { g.assume_at_most(a, b) } else { !g.assume_at_most(b + 1, a) }
 }
 
 fn whole(size: Size) -> Option<Fraction> {
@@ -160,7 +160,7 @@ pub(super) const DIV: Rule = |c, x| {
     if is_float(c) {
         return b.known().filter(|divisor| (1..1 << 24).contains(divisor)).map(|divisor| Fraction(a * *q, p * divisor));
     }
-    let exact = is_at_most(c.g, 1, b).then(|| a.cancel(b))?;
+    let exact = is_at_most(c.g, 1, b).then(|| a.div_exact(b))?;
     whole(exact.unwrap_or_else(|| truncated(c.g, a, b)))
 };
 

@@ -57,7 +57,7 @@ fn slice<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         let index = start.known();
         let start = bound(c.g, &start, &size, 0, -back);
         let end = bound(c.g, &end, &size, -back, -back);
-        let step = step.clamp(-limits::ELEMENTS, limits::ELEMENTS);
+        let step = step.clamp(-limits::MAX_ELEMENTS, limits::MAX_ELEMENTS);
         let distance = match index {
             // This form holds the size once, so that it does not double in length with each slice of a chain.
             Some(index @ 0..) if step > 0 && end == size && start != index && start != size => (&size - index).max(0),

@@ -44,7 +44,7 @@ fn linear_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     let key_heads = c.count("kv_num_heads", None)?;
     let heads = Some(c.int("v_num_heads", 0)?).filter(|&heads| heads != 0).unwrap_or(key_heads as i64);
     let input = |index: usize, count: Size| c.input(index)?.cast(DType::F32)?.split_heads(count);
-    let repeated = |x: Var<'g>| x.repeat_each(1, (Size::from(heads) / x.size(1)?).max(1));
+    let repeated = |x: Var<'g>| x.repeat_interleave(1, (Size::from(heads) / x.size(1)?).max(1));
     let queries = repeated(input(0, query_heads.into())?)?;
     let keys = repeated(input(1, key_heads.into())?)?;
     let values = input(2, heads.into())?;
@@ -66,7 +66,7 @@ fn linear_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
         let state = decay.map_or(Ok(states[0]), |decay| states[0] * decay.transpose(2, 3))?;
         let update = rate.map_or(Ok(value), |rate| rate * (value - key.matmul(state)))?;
         let state = (state + key.transpose(2, 3)? * update)?;
-        Ok([state, query.matmul_by_heads(state)?.squeeze(&[2])?]
+        Ok([state, query.grouped_matmul(state)?.squeeze(&[2])?]
             .into_iter()
             .chain(keeps_states.then_some(state))
             .collect())

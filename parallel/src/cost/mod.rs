@@ -69,7 +69,7 @@ pub fn plan(
     micro_batches: Option<NonZeroUsize>,
 ) -> Result<SplitEstimates> {
     let (graph, _, sizes) = with_variant(model, inputs, |graph, inputs| graph.bind(inputs))?;
-    if let Some(node) = graph.nodes().find(|node| node.op().is_structure()) {
+    if let Some(node) = graph.nodes().find(|node| node.op().is_control_flow()) {
         return Err(Error::Unsupported(format!(
             "no time can be predicted: it depends on data in {}",
             node.origins()[0]

@@ -37,12 +37,12 @@ impl Shard {
     /// `None` if a value of this shape cannot be cut so.
     fn inner(&self, shape: &[Size]) -> Option<Size> {
         let is_empty = shape.iter().any(|size| *size == 0);
-        shape.get(self.axis).filter(|_| !is_empty)?.cancel(&(&self.outer * &self.units))
+        shape.get(self.axis).filter(|_| !is_empty)?.div_exact(&(&self.outer * &self.units))
     }
 
     /// What is left of a size along its axis in a share of `len` units.
     fn scaled(&self, size: &Size, len: &Size) -> Size {
-        size.cancel(&self.units).expect("a shard is given only to values that it fits") * len
+        size.div_exact(&self.units).expect("a shard is given only to values that it fits") * len
     }
 
     fn shape(&self, whole: &Shape<Size>, len: &Size) -> Shape<Size> {

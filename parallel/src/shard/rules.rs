@@ -28,8 +28,8 @@ pub(super) fn share(node: Node<'_>, shard: &Shard) -> Option<Needs> {
             // One of several equal parts, such as the keys of a product that also makes queries and values.
             let len = &node.shape()[axis];
             let whole = &node.input(0).shape()[axis];
-            start.cancel(len).filter(|_| *step == 1)?;
-            vec![Some(Shard { outer: &shard.outer * whole.cancel(len)?, ..shard.clone() })]
+            start.div_exact(len).filter(|_| *step == 1)?;
+            vec![Some(Shard { outer: &shard.outer * whole.div_exact(len)?, ..shard.clone() })]
         }
         Op::View(View::Slice { .. }) => all(true)?,
         Op::Pad { .. } => all(node.shape()[axis] == node.input(0).shape()[axis])?,
@@ -101,7 +101,8 @@ fn before_reshape(node: Node<'_>, shard: &Shard) -> Option<Shard> {
     let before = Size::product(&node.shape()[..shard.axis]) * &shard.outer;
     let source = node.input(0).shape();
     (0..source.rank()).find_map(|axis| {
-        let found = Shard { axis, outer: before.cancel(&Size::product(&source[..axis]))?, units: shard.units.clone() };
+        let found =
+            Shard { axis, outer: before.div_exact(&Size::product(&source[..axis]))?, units: shard.units.clone() };
         found.inner(source).map(|_| found)
     })
 }

@@ -18,7 +18,7 @@ use std::time::Instant;
 
 use ferrule_compiler::passes::CANONICAL;
 use ferrule_graph::tensor_core::limits;
-use ferrule_graph::tensor_core::sync::{Mutex, Turns};
+use ferrule_graph::tensor_core::sync::{Mutex, WorkLock};
 use ferrule_graph::{Bindings, Example, Graph, RandomState, Signature, Source};
 
 pub use outputs::Outputs;
@@ -50,7 +50,7 @@ pub struct Session {
     options: Options,
     variants: Mutex<Recent<Arc<Compiled>>>,
     /// One variant is made at a time, so that callers who need the same one wait for it.
-    compiling: Turns,
+    compiling: WorkLock,
     draws: Draws,
 }
 
@@ -95,7 +95,7 @@ impl Session {
             backends: backends.into_iter().collect(),
             options,
             variants: Mutex::new(Recent::new(VARIANTS)),
-            compiling: Turns::default(),
+            compiling: WorkLock::default(),
             draws: Draws::default(),
         };
         if session.backends.is_empty() {
@@ -211,7 +211,7 @@ impl Session {
 
     /// A variant that holds for these arguments, and whether it was made for them.
     fn specialize(&self, arguments: &Arguments, draw: &Draw<'_>, refuted: &[Arc<Compiled>]) -> Result<(Ready, bool)> {
-        let _one_at_a_time = self.compiling.wait()?;
+        let _one_at_a_time = self.compiling.lock()?;
         if let Some(ready) = self.find(arguments, draw, refuted) {
             return Ok((ready, false));
         }

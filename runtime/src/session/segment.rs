@@ -76,7 +76,7 @@ impl Segment {
         Wanted { keep, replaces }: Wanted<'_>,
         recording: Recording<'_>,
     ) -> Result<Vec<Data>> {
-        let (sizes, mut plan) = self.plan(sizes.of(&self.symbols), inputs)?;
+        let (sizes, mut plan) = self.plan(sizes.restricted_to(&self.symbols), inputs)?;
         let begun = recording.is_some().then(Instant::now);
         let mut events = Vec::new();
         let device = &self.split.device.id;

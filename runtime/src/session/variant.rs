@@ -130,7 +130,7 @@ impl Variant {
         Ok(Self {
             outputs: outputs.collect(),
             interface: source.clone().interface(),
-            late_guards: DeferredGuards::of(source),
+            late_guards: DeferredGuards::new(source),
             steps,
         })
     }

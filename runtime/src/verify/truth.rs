@@ -62,7 +62,7 @@ impl<'g> Truth<'g> {
 
     /// The part that computes `outputs` from the nodes that `is_given` picks. Weights stay weights.
     pub(super) fn part(&self, outputs: &[Value], is_given: impl Fn(Node<'_>) -> bool) -> Result<Part> {
-        let (part, given) = self.graph.cut(outputs, |node| self.has(node) && is_given(node));
+        let (part, given) = self.graph.subgraph(outputs, |node| self.has(node) && is_given(node));
         let (graph, sizes) = part.standalone(&self.sizes)?;
         Ok(Part { graph, inputs: given.iter().map(|&value| self.of(value).clone()).chain(sizes).collect(), given })
     }

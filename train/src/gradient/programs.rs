@@ -50,11 +50,11 @@ struct Site<'p> {
 fn look_ups<'p>(program: &Program, block: &'p [Statement], table: usize, around: &[&'p Loop]) -> Vec<Site<'p>> {
     let sites = block.iter().flat_map(|statement| match statement {
         Statement::Loop(inner) => look_ups(program, &inner.body, table, &[around, &[inner]].concat()),
-        &Statement::Step(reg) if matches!(program.instr(reg), Instr::Load { table: own, .. } if *own == table) => {
+        &Statement::Instr(reg) if matches!(program.instr(reg), Instr::Load { table: own, .. } if *own == table) => {
             let counters = program.counters()[reg.index()];
             vec![Site { reg, path: around.iter().map(|&own| (own, counters >> own.level & 1 == 1)).collect() }]
         }
-        Statement::Step(_) => Vec::new(),
+        Statement::Instr(_) => Vec::new(),
     });
     sites.collect()
 }
@@ -133,7 +133,7 @@ impl<'f> Pass<'_, 'f, '_> {
     fn forwards(&self, block: &[Statement], counter: Option<Expr<'f>>, values: &mut Vec<Option<Expr<'f>>>) {
         for statement in block {
             match statement {
-                Statement::Step(reg) => values[reg.index()] = self.value(*reg, counter, values),
+                Statement::Instr(reg) => values[reg.index()] = self.value(*reg, counter, values),
                 Statement::Loop(inner) => {
                     let totals = self.f.sums(&inner.count, |counter| {
                         self.forwards(&inner.body, Some(counter), values);
@@ -174,7 +174,7 @@ impl<'f> Pass<'_, 'f, '_> {
         for statement in block.iter().rev() {
             match statement {
                 Statement::Loop(inner) => self.through(inner, depth, sweep),
-                &Statement::Step(reg) => {
+                &Statement::Instr(reg) => {
                     let Some(share) = sweep.shares[reg.index()].take() else { continue };
                     if reg == self.site.reg && depth == Some(self.site.path.len()) {
                         let index = self.job.program.instr(reg).reads().next().map(|index| known(&sweep.values, index));

@@ -45,7 +45,7 @@ pub(super) fn pays(kernel: &Kernel, weights: &Layout, level: SimdLevel) -> bool 
     let (windows, groups) = windows(kernel);
     let is_plain = groups == 1 && windows.iter().all(|w| (w.size, w.stride, w.dilation) == (3, 1, 1));
     let tiles =
-        kernel.shape[2..].iter().map(|size| size.typical().max(0) as usize / SIDE).fold(1, usize::saturating_mul);
+        kernel.shape[2..].iter().map(|size| size.estimate().max(0) as usize / SIDE).fold(1, usize::saturating_mul);
     let filters = weights.shape()[0];
     let channels = weights.shape()[1];
     let is_typed = kernel.inputs[0].dtype == DType::F32 || integers::suits(kernel.inputs[0].dtype, channels, level);

@@ -60,7 +60,7 @@ pub(crate) fn attention<'g>(
     let g = queries.builder();
     let features = len(queries, -1)? as f64;
     let scale = options.scale.unwrap_or(features.sqrt().recip());
-    let mut scores = (queries.matmul_by_heads(keys.transpose(-1, -2)?)? * scale)?;
+    let mut scores = (queries.grouped_matmul(keys.transpose(-1, -2)?)? * scale)?;
     match options.softcap {
         Some(cap) if cap > 0.0 => scores = ((scores / cap)?.tanh()? * cap)?,
         Some(cap) => return Err(Error::Invalid(format!("softcap must be positive, not {cap}"))),
@@ -77,5 +77,5 @@ pub(crate) fn attention<'g>(
     if !masks.is_empty() || bias.is_some() {
         weights = weights.is_nan()?.select(g.scalar(weights.dtype(), 0)?, weights)?;
     }
-    weights.matmul_by_heads(values)
+    weights.grouped_matmul(values)
 }

@@ -104,7 +104,7 @@ impl Builder {
         let operands = vars(f.operands.take());
         let shapes: Vec<_> = shape.clone().into_iter().chain(operands.iter().map(|operand| operand.shape())).collect();
         let whole = self.broadcast_shapes(&shapes)?;
-        let fits = shape.as_ref().is_none_or(|shape| self.simplest_shape(shape) == whole);
+        let fits = shape.as_ref().is_none_or(|shape| self.simplify_shape(shape) == whole);
         ensure!(fits, "a formula over {} cannot read tensors of {whole}", shapes[0]);
         for (instr, _) in program.instrs() {
             ensure!(!matches!(instr, Instr::Index(axis) if *axis >= whole.rank()), "{whole} has no {instr:?}");

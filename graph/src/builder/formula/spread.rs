@@ -30,7 +30,7 @@ impl Builder {
     /// The value of `sum`, if it is one that is worth sharing.
     fn in_lanes<'g>(&'g self, traced: &Traced<'g>, sum: Reg) -> Result<Option<Var<'g>>> {
         let Instr::Sum { level, count, term } = traced.program.instr(sum).clone() else { return Ok(None) };
-        let turns = traced.program.pruned(sum).0.turns();
+        let turns = traced.program.pruned(sum).0.loop_iterations();
         let count = count.max(0);
         let to_fill = Size::from(THREADS) / Size::product(&traced.shape).max(1);
         let run = count.div_ceil(to_fill.max(turns.div_ceil(MOST_TURNS)).max(1)).max(1);

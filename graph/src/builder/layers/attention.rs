@@ -8,14 +8,14 @@ impl Var<'_> {
     /// each then serves a run of adjacent ones. Halves are rounded only at the end.
     pub fn attention(self, keys: Self, values: Self, scale: f64, bias: Option<Self>) -> Result<Self> {
         self.in_full_precision(|queries| {
-            let scores = (queries.matmul_by_heads(keys.widened()?.transpose(-1, -2)?)? * scale)?;
+            let scores = (queries.grouped_matmul(keys.widened()?.transpose(-1, -2)?)? * scale)?;
             let logits = bias.map_or(Ok(scores), |bias| scores + bias.widened())?;
-            logits.softmax(-1)?.matmul_by_heads(values.widened()?)
+            logits.softmax(-1)?.grouped_matmul(values.widened()?)
         })
     }
 
     /// The product of each head's matrices, where each head of `other` serves a run of these and is not repeated.
-    pub fn matmul_by_heads(self, other: Self) -> Result<Self> {
+    pub fn grouped_matmul(self, other: Self) -> Result<Self> {
         let a = self.shape();
         let b = other.shape();
         ensure!(

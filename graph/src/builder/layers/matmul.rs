@@ -7,13 +7,13 @@ impl Var<'_> {
     /// The matrix product as NumPy's `matmul`: leading axes broadcast, and a vector is a row on the left and a
     /// column on the right.
     pub fn matmul(self, other: Self) -> Result<Self> {
-        self.matmul_giving(other, self.dtype())
+        self.matmul_as(other, self.dtype())
     }
 
     /// Like [`matmul`](Self::matmul), with a result of the type `result`: that of the operands, or `I32` for `I16`
     /// operands. `F32` from `F16`, and `I32` from `U8` times `I8`, are
     /// [mixed precision](crate::Builder::mixed_precision_node).
-    pub fn matmul_giving(self, other: Self, result: DType) -> Result<Self> {
+    pub fn matmul_as(self, other: Self, result: DType) -> Result<Self> {
         let g = self.builder;
         let dtype = self.dtype();
         let is_bytes = (dtype, other.dtype(), result) == (DType::U8, DType::I8, DType::I32);

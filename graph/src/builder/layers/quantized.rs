@@ -15,9 +15,9 @@ impl<'g> Var<'g> {
         check_i16(self, other)?;
         let depth = if other.rank() == 1 { -1 } else { -2 };
         if self.rank() > 0 && other.rank() > 0 && self.size(-1)? == other.size(depth)? {
-            return self.made_even(-1)?.matmul_giving(other.made_even(depth)?, DType::I32);
+            return self.made_even(-1)?.matmul_as(other.made_even(depth)?, DType::I32);
         }
-        self.matmul_giving(other, DType::I32)
+        self.matmul_as(other, DType::I32)
     }
 
     /// Like [`conv`](Self::conv) for two `I16` tensors of values in −255..=255, with exact sums in `I32`.
@@ -29,9 +29,9 @@ impl<'g> Var<'g> {
             return self.cast(DType::F32)?.conv(weights.cast(DType::F32)?, windows, groups)?.cast(DType::I32);
         }
         if groups == 1 && self.size(1)? == weights.size(1)? {
-            return self.made_even(1)?.conv_giving(weights.made_even(1)?, windows, 1, DType::I32);
+            return self.made_even(1)?.conv_as(weights.made_even(1)?, windows, 1, DType::I32);
         }
-        self.conv_giving(weights, windows, groups, DType::I32)
+        self.conv_as(weights, windows, groups, DType::I32)
     }
 
     /// Multiplies by the transpose of weights that stay packed; see [`Op::QuantizedMatMul`] for the operands.

@@ -108,7 +108,7 @@ impl<'g> Var<'g> {
         let (g, axis, size) = (self.builder, self.axis(axis)? as i64, self.size(axis)?);
         match places.repeats(&size) {
             Some(1) if places.offset == 0 && places.widening.is_none() => return Ok(self),
-            Some(times) if interpolation == Interpolation::Floor => return self.repeat_each(axis, times),
+            Some(times) if interpolation == Interpolation::Floor => return self.repeat_interleave(axis, times),
             _ => {}
         }
         let scaled = ((g.iota(&places.len)? * places.step.clone())? + places.offset.clone())?;
@@ -123,7 +123,7 @@ impl<'g> Var<'g> {
     }
 
     /// Each element `times` over along `axis`: `a a b b`.
-    pub fn repeat_each(self, axis: i64, times: impl Into<Size>) -> Result<Self> {
+    pub fn repeat_interleave(self, axis: i64, times: impl Into<Size>) -> Result<Self> {
         let axis = self.axis(axis)?;
         let times = times.into();
         let mut spread = self.shape().to_vec();

@@ -94,7 +94,7 @@ fn an_einsum_equals_its_spelling_in_products() {
 fn shared_heads_equal_repeated_ones() {
     let attend = |times: i64| {
         apply(&numbers(&[1, 4, 3, 2]), |queries| {
-            let keys = queries.slice(1, 1, 2, 1)?.repeat_each(1, times)?;
+            let keys = queries.slice(1, 1, 2, 1)?.repeat_interleave(1, times)?;
             queries.attention(keys, keys, 0.25, None)
         })
     };

@@ -7,10 +7,10 @@ impl Var<'_> {
     /// Convolves `[batch, channels, spatial…]` with `[filters, channels / groups, window…]`, with one of
     /// `windows` for each spatial axis. Add a bias of shape `[filters, 1, …]` afterwards: it fuses.
     pub fn conv(self, weights: Self, windows: &[Window], groups: usize) -> Result<Self> {
-        self.conv_giving(weights, windows, groups, self.dtype())
+        self.conv_as(weights, windows, groups, self.dtype())
     }
 
-    pub(super) fn conv_giving(self, weights: Self, windows: &[Window], groups: usize, result: DType) -> Result<Self> {
+    pub(super) fn conv_as(self, weights: Self, windows: &[Window], groups: usize, result: DType) -> Result<Self> {
         let g = self.builder;
         let dtype = self.dtype();
         let x = self.display_shape();
@@ -32,7 +32,7 @@ impl Var<'_> {
 
         if let [window] = windows {
             let windows = [Window::new(1), window.clone()];
-            return self.unsqueeze(2)?.conv_giving(weights.unsqueeze(2)?, &windows, groups, result)?.squeeze(&[2]);
+            return self.unsqueeze(2)?.conv_as(weights.unsqueeze(2)?, &windows, groups, result)?.squeeze(&[2]);
         }
         let shape = [vec![self.size(0)?, filters], spatial].concat();
         g.push(Op::Conv { windows: windows.into(), groups }, &[self, weights], Type::new(result, shape))
