@@ -99,7 +99,7 @@ fn each(c: &Call<'_, '_>, inputs: &[Rc<Sizes>], rule: Rule, dtype: DType) -> Opt
 }
 
 fn is_short(size: &Size) -> bool {
-    size.length() <= LONGEST_EXPRESSION
+    size.complexity() <= LONGEST_EXPRESSION
 }
 
 fn fractions(sizes: &Sizes) -> impl Iterator<Item = Fraction> {
