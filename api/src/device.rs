@@ -65,7 +65,7 @@ impl Device {
         model: &Model,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>,
     ) -> Result<Outputs> {
-        Ok(self.program(model)?.run(inputs)?)
+        self.program(model)?.run(inputs)
     }
 
     /// The program of a model, which is compiled now if the device lacks it. Callers who need the same one wait for it.
@@ -75,7 +75,7 @@ impl Device {
         if let Some(session) = program.session.lock().clone() {
             return Ok(session);
         }
-        let _one_at_a_time = program.compiling.lock().map_err(crate::runtime::Error::from)?;
+        let _one_at_a_time = program.compiling.lock()?;
         if let Some(session) = program.session.lock().clone() {
             return Ok(session);
         }

@@ -42,7 +42,7 @@ pub(crate) fn with_last_resort(
 }
 
 fn refusal(name: &str, reason: impl ToString) -> Error {
-    Error::Device { name: name.into(), reason: reason.to_string() }
+    Error::DeviceUnavailable { name: name.into(), reason: reason.to_string() }
 }
 
 /// Opens a device, unless its name stands for the CPU, whose threads depend on the other devices.

@@ -46,6 +46,7 @@ pub mod check;
 mod device;
 mod devices;
 mod drawing;
+#[cfg(feature = "onnx")]
 mod error;
 #[cfg(feature = "hub")]
 pub mod hub;
@@ -73,14 +74,16 @@ pub use ferrule_parallel as parallel;
 pub use ferrule_runtime::graph::module::Module;
 pub use ferrule_runtime::tune::Tune;
 pub use ferrule_runtime::{
-    self as runtime, Backend, Budget, ErrorKind, Interrupt, Options, Outputs, Precision, Session, Stream, eval, graph,
+    self as runtime, Backend, Budget, Error, ErrorKind, Interrupt, Options, Outputs, Precision, Result, Session,
+    Stream, eval, graph,
 };
 pub use ferrule_tensor_core::{self as tensor_core, DType, Shape, Tensor};
 
 pub use device::Device;
 pub use devices::{backends, devices};
 pub use drawing::dot;
-pub use error::{Error, Result};
+#[cfg(feature = "onnx")]
+pub use error::onnx_error;
 pub use model::{Compilation, Model, Summary};
 #[cfg(feature = "image")]
 pub use outputs::write_outputs;

@@ -24,7 +24,7 @@ use crate::{Backend, Result};
 /// # Ok::<(), ferrule_api::Error>(())
 /// ```
 pub fn split(names: &str, threads: Option<NonZeroUsize>, strategy: Strategy) -> Result<Parallel> {
-    Ok(Parallel::new(side_by_side(names, threads)?, strategy)?)
+    Parallel::new(side_by_side(names, threads)?, strategy)
 }
 
 /// The backends of each named device, for devices that work at the same time.
@@ -49,5 +49,5 @@ pub fn split_across(
 ) -> Result<Parallel> {
     #[cfg(feature = "cpu")]
     let threads = threads.or(NonZeroUsize::new(crate::cpu::Cpu::threads_among(mpi.local_size())));
-    Ok(Parallel::across(mpi.clone(), crate::backends(names, threads)?, strategy)?)
+    Parallel::across(mpi.clone(), crate::backends(names, threads)?, strategy)
 }

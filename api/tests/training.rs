@@ -72,7 +72,7 @@ fn recipe() -> Recipe {
 fn trainer(device: &str, recipe: &Recipe) -> Result<Trainer> {
     let mut options = Options::default();
     options.strict = true;
-    Ok(Training::new(recipe, classifier)?.start(backends(device, None)?, options)?)
+    Training::new(recipe, classifier)?.start(backends(device, None)?, options)
 }
 
 #[track_caller]
@@ -141,10 +141,7 @@ fn replicas_equal_one_device(devices: &str) -> Result<()> {
         let error = replicas.step(&[image.clone(), words.clone(), ("labels", last_is_wrong)]).unwrap_err();
         assert!(error.to_string().contains("out of range"), "{error}");
         let poison = Tensor::from_fn(DType::F32, image.1.shape(), |i| if i == 0 { f64::NAN } else { 1.0 })?;
-        assert!(matches!(
-            replicas.step(&[("image", poison), words, labels]),
-            Err(Error::Train(train::Error::NotFinite { .. }))
-        ));
+        assert!(matches!(replicas.step(&[("image", poison), words, labels]), Err(Error::NotFinite { .. })));
         assert!((replicas.step(&batch(number))?.loss - alone.step(batch(number))?.loss).abs() < 2e-5);
     }
     assert_close(replicas.trainer(), &alone);

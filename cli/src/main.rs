@@ -12,7 +12,7 @@ use std::io;
 use std::process::ExitCode;
 
 use clap::Parser;
-use ferrule_api::{graph, runtime};
+use ferrule_api::{Error, graph};
 
 use commands::{bench, cache, check, compile, completions, devices, inspect, plan, profile, run, verify};
 
@@ -92,15 +92,11 @@ fn wrong_usage(message: &str) -> ! {
 
 /// What to do about an error, where a flag is the answer.
 fn advice(error: &anyhow::Error) -> String {
-    let in_runtime = match error.downcast_ref() {
-        Some(ferrule_api::Error::Runtime(error)) => Some(error),
-        _ => error.downcast_ref(),
-    };
-    match in_runtime {
-        Some(runtime::Error::FixedSize { name, given, .. }) => {
+    match error.downcast_ref() {
+        Some(Error::FixedSize { name, given, .. }) => {
             format!("; to override the declared size, add --shape {name}={}", text::shape(given))
         }
-        Some(runtime::Error::Graph(error)) => match error.cause() {
+        Some(Error::Graph(error)) => match error.cause() {
             graph::Error::NeedsExample => "; give some with --data, --input or --shape".into(),
             graph::Error::NoVariant { .. } => {
                 "; if the model takes such inputs, compile it with a --data or --shape for them".into()

@@ -1,4 +1,6 @@
-//! What can go wrong while compiling or running.
+//! The one error type of the runtime and of the crates above it.
+
+use std::path::PathBuf;
 
 use ferrule_graph::tensor_core::limits::Stop;
 use ferrule_graph::{Origin, Shape, tensor_core};
@@ -8,14 +10,16 @@ use crate::graph;
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A model could not be compiled or run. [`kind`](Self::kind) tells the sorts of fault apart.
+/// A model could not be loaded, compiled, run or trained. [`kind`](Self::kind) sorts errors into a few classes.
+///
+/// The message is complete: it includes its causes.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The graph, or a node with these inputs, is at fault.
     #[error(transparent)]
     Graph(#[from] graph::Error),
-    /// An input is unknown, missing, repeated, or of the wrong type or rank; or no output has a name that was given.
+    /// An argument does not fit the model: an input is unknown, missing, repeated, or of the wrong type or rank, for example.
     #[error("{0}")]
     Input(String),
     /// An input differs in a size that the model declares as fixed.
@@ -53,9 +57,53 @@ pub enum Error {
         /// The backend's own error.
         cause: Box<dyn std::error::Error + Send + Sync>,
     },
+    /// No device has the name, or it cannot be opened.
+    #[error("device {name:?}: {reason}")]
+    DeviceUnavailable {
+        /// The name as it was given.
+        name: String,
+        /// Why it cannot be used.
+        reason: String,
+    },
+    /// A file could not be read or written, or does not hold what it should.
+    #[error("{}: {reason}", path.display())]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// A model could not be downloaded from the Hugging Face hub.
+    #[error("{name}: {reason}")]
+    Hub {
+        /// The model's `hf:` name.
+        name: String,
+        /// Why the download failed.
+        reason: String,
+    },
+    /// A training batch gave a loss or a gradient that is infinite or NaN. Nothing has changed, and training can go on.
+    #[error(
+        "the loss is {loss} and the gradient's norm {gradient_norm} after {updates} updates, so the batch was skipped"
+    )]
+    NotFinite {
+        /// The batch's loss.
+        loss: f64,
+        /// The norm of its gradient.
+        gradient_norm: f64,
+        /// The number of updates so far.
+        updates: usize,
+    },
+    /// An importer, such as that of ONNX, rejected a model or a change to it.
+    #[error("{cause}")]
+    Import {
+        /// What [`kind`](Self::kind) returns.
+        kind: ErrorKind,
+        /// The importer's own error, which can be downcast.
+        cause: Box<dyn std::error::Error + Send + Sync>,
+    },
 }
 
-/// What sort of fault an error is, for a caller that treats them differently.
+/// The class of an [`Error`], for a caller that treats errors differently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -87,7 +135,7 @@ impl ErrorKind {
 }
 
 impl Error {
-    /// What sort of fault it is.
+    /// The class of this error.
     pub fn kind(&self) -> ErrorKind {
         use tensor_core::Error::{File, OutOfMemory, Stopped};
         match self {
@@ -100,17 +148,24 @@ impl Error {
                 graph::Error::Tensor(Stopped(_)) => ErrorKind::Cancelled,
                 _ => ErrorKind::Invalid,
             },
-            Self::Input(_) | Self::FixedSize { .. } => ErrorKind::Invalid,
+            Self::Input(_) | Self::FixedSize { .. } | Self::NotFinite { .. } => ErrorKind::Invalid,
             Self::Unsupported(_) => ErrorKind::Unsupported,
             Self::OutOfMemory { .. } => ErrorKind::OutOfMemory,
             Self::DeviceLost { .. } => ErrorKind::DeviceLost,
-            Self::Device { .. } => ErrorKind::Device,
+            Self::Device { .. } | Self::DeviceUnavailable { .. } => ErrorKind::Device,
+            Self::File { .. } | Self::Hub { .. } => ErrorKind::File,
+            Self::Import { kind, .. } => *kind,
         }
     }
 
     /// A failure of the device called `device`.
     pub fn device(device: impl Into<String>, cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self::Device { device: device.into(), cause: cause.into() }
+    }
+
+    /// A failure to read or write the file at `path`.
+    pub fn file(path: impl Into<PathBuf>, reason: impl ToString) -> Self {
+        Self::File { path: path.into(), reason: reason.to_string() }
     }
 
     /// The node `origin` met a value that it cannot take, such as an index out of range.
@@ -141,6 +196,9 @@ impl From<Stop> for Error {
 
 impl From<tensor_core::Error> for Error {
     fn from(error: tensor_core::Error) -> Self {
-        Self::Graph(error.into())
+        match error {
+            tensor_core::Error::File { path, reason } => Self::File { path, reason },
+            _ => Self::Graph(error.into()),
+        }
     }
 }

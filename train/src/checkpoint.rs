@@ -64,7 +64,7 @@ impl Trainer {
     /// Goes on from a checkpoint of the same model and optimiser. On the same device, with the same batches from there on,
     /// it gives the same bits as if it had never stopped. An error changes nothing.
     pub fn resume(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        let refuse = |reason: String| Error::Checkpoint { path: path.as_ref().into(), reason };
+        let refuse = |reason: String| Error::file(path.as_ref(), reason);
         let mut stored: BTreeMap<String, Tensor> = files::read(&path)?.into_iter().collect();
         let version =
             stored.remove(VERSION).ok_or_else(|| refuse(format!("it is no checkpoint, as it lacks {VERSION:?}")))?;

@@ -16,7 +16,7 @@ use self::cache::Cache;
 use self::client::{Client, Listing};
 use self::name::{Name, stays_inside};
 use self::settings::Settings;
-use crate::{Error, HUB_PREFIX, Result, onnx, tensor_core};
+use crate::{Error, HUB_PREFIX, Result, onnx, onnx_error, tensor_core};
 
 const DEFAULT_FILES: &[&str] = &["onnx/model.onnx", "model.onnx"];
 
@@ -51,7 +51,7 @@ pub fn download(name: &str, on_progress: impl Fn(&Progress) + Send + Sync + 'sta
     for file in &candidates {
         let Some(path) = repository.get(file, &candidates)? else { continue };
         let folder = &file[..file.rfind('/').map_or(0, |slash| slash + 1)];
-        for location in onnx::external_files(&path)? {
+        for location in onnx::external_files(&path).map_err(onnx_error)? {
             let data = format!("{folder}{}", location.trim_start_matches("./"));
             if !stays_inside(&data) {
                 return Err(

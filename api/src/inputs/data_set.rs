@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::Inputs;
 use crate::graph::{Port, Signature};
 use crate::onnx::{read_tensor, read_value};
-use crate::{Error, Result, Tensor};
+use crate::{Error, Result, Tensor, onnx_error};
 
 /// Reads the files `input_K.pb` of a folder. A tensor is matched by the name inside it; failing that, and for a sequence
 /// or an optional, the position counts.
@@ -33,7 +33,7 @@ pub(crate) fn read_numbered<'a>(ports: &'a [Port], folder: &Path, role: &str) ->
         }
         let port = positioned.clone().nth(*position);
         let port = port.ok_or_else(|| Error::file(path, format!("the model has no {role} of its name or position")))?;
-        Ok((port, read_value(path, port)?))
+        Ok((port, read_value(path, port).map_err(onnx_error)?))
     };
     files.iter().map(read).collect()
 }

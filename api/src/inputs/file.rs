@@ -6,7 +6,7 @@ use super::{Inputs, Ports};
 use crate::graph::{Dim, Port, Signature};
 use crate::image::{self, Normalization};
 use crate::tensor_core::{Layout, files};
-use crate::{Error, Result, Tensor};
+use crate::{Error, Result, Tensor, onnx, onnx_error};
 
 /// Reads the input `name` from an `.npy` or `.pb` file or a picture, which gets the input's channels, first or last.
 ///
@@ -27,9 +27,9 @@ pub fn from_file(
     let mut tensors = match (extension.to_str().unwrap_or_default(), ports.get(name)) {
         (_, Err(unknown)) if !name.is_empty() => return Err(unknown),
         ("pb", Ok(port)) if port.sequence && !super::is_item(port, name) => {
-            return Ok(crate::onnx::read_value(path, port)?);
+            return onnx::read_value(path, port).map_err(onnx_error);
         }
-        ("pb", _) => vec![crate::onnx::read_tensor(path)?],
+        ("pb", _) => vec![onnx::read_tensor(path).map_err(onnx_error)?],
         ("npy" | "npz" | "safetensors", _) => files::read(path)?,
         (_, port) if image::is_picture(path) => vec![(String::new(), picture(port?, path, normalization)?)],
         _ => return Err(Error::file(path, "an input is an .npy, .npz, .safetensors or .pb file, or a picture")),

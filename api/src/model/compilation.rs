@@ -45,7 +45,7 @@ impl Compilation {
     /// A session for the model. Whatever it runs, the module will be able to run too, on any device.
     pub fn session(&mut self, backends: Vec<Arc<dyn Backend>>, options: Options) -> Result<Session> {
         self.options.push(options.clone());
-        Ok(Session::new(self.recorder.clone(), backends, options)?)
+        Session::new(self.recorder.clone(), backends, options)
     }
 
     /// Makes the model the function `name` of `module`.

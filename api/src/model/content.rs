@@ -16,7 +16,7 @@ impl Model {
         let bytes = bytes.into();
         #[cfg(feature = "onnx")]
         if !crate::graph::module::has_module_header(&bytes) {
-            return Ok(crate::onnx::Model::from_bytes(bytes)?.into());
+            return Ok(crate::onnx::Model::from_bytes(bytes).map_err(crate::onnx_error)?.into());
         }
         Self::pick(&Module::from_bytes(bytes)?, None)
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::{Form, Model};
 use crate::graph::{self, Var};
-use crate::{Error, Result, Tensor, onnx};
+use crate::{Error, Result, Tensor, onnx, onnx_error};
 
 impl From<onnx::Model> for Model {
     fn from(onnx: onnx::Model) -> Self {
@@ -32,14 +32,14 @@ impl Model {
     /// Gives initialisers of an ONNX model new values, such as trained ones. An error changes nothing.
     pub fn set_weights(&mut self, weights: &[(String, Tensor)]) -> Result<()> {
         let mut onnx = self.onnx()?.clone();
-        onnx.set_weights(weights)?;
+        onnx.set_weights(weights).map_err(onnx_error)?;
         *self.edit() = Form::Onnx(onnx);
         Ok(())
     }
 
     /// Writes the ONNX file that the model came from, with its present weights and outputs. See [`onnx::Model::save`].
     pub fn save_onnx(&self, path: impl AsRef<Path>) -> Result<()> {
-        Ok(self.onnx()?.save(path)?)
+        self.onnx()?.save(path).map_err(onnx_error)
     }
 
     pub(crate) fn onnx(&self) -> Result<&onnx::Model> {

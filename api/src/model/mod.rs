@@ -97,7 +97,7 @@ impl Model {
 
     #[cfg(feature = "onnx")]
     fn import(path: &Path) -> Result<Self> {
-        Ok(crate::onnx::Model::open(path)?.into())
+        Ok(crate::onnx::Model::open(path).map_err(crate::onnx_error)?.into())
     }
 
     #[cfg(not(feature = "onnx"))]
@@ -123,7 +123,7 @@ impl Model {
     pub fn override_shape(&mut self, input: &str, shape: &[usize]) -> Result<()> {
         match self.edit() {
             #[cfg(feature = "onnx")]
-            Form::Onnx(onnx) => Ok(onnx.override_shape(input, shape)?),
+            Form::Onnx(onnx) => onnx.override_shape(input, shape).map_err(crate::onnx_error),
             Form::Module(stored) => stored.check_shape(input, shape),
         }
     }
@@ -134,7 +134,7 @@ impl Model {
         let names: Vec<&str> = names.iter().map(AsRef::as_ref).collect();
         match self.edit() {
             #[cfg(feature = "onnx")]
-            Form::Onnx(onnx) => Ok(onnx.select_outputs(&names)?),
+            Form::Onnx(onnx) => onnx.select_outputs(&names).map_err(crate::onnx_error),
             Form::Module(stored) => stored.select_outputs(&names),
         }
     }
@@ -142,7 +142,7 @@ impl Model {
     /// Compiles the model for the named devices, as [`backends`](crate::backends) reads them, with default options.
     /// For other choices, pass the model to [`Session::new`].
     pub fn session(&self, devices: &str) -> Result<Session> {
-        Ok(Session::new(self.clone(), crate::backends(devices, None)?, Options::default())?)
+        Session::new(self.clone(), crate::backends(devices, None)?, Options::default())
     }
 
     /// Writes the model as a module. For one whose form depends on its inputs, or for tuning, use a [`Compilation`].

@@ -3,7 +3,7 @@
 use super::{BatchNorm, Layer, Network};
 use crate::graph::{self, Example, Operator, Source, Var};
 use crate::runtime::compiler::passes::canonicalize;
-use crate::{Model, Result, onnx};
+use crate::{Model, Result, onnx, onnx_error};
 
 /// What the Dropout and BatchNormalization nodes of a model do in training.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,8 +20,8 @@ impl Model {
     /// If its form depends on its inputs, it needs an `example` of them.
     pub fn network(&self, mode: Mode, example: Option<&Example>) -> Result<Network> {
         let mut onnx = self.onnx()?.clone();
-        let weights = onnx.weights()?;
-        onnx.expose_weights(weights.iter().map(|(name, _)| name.as_str()))?;
+        let weights = onnx.weights().map_err(onnx_error)?;
+        onnx.expose_weights(weights.iter().map(|(name, _)| name.as_str())).map_err(onnx_error)?;
         onnx.register("Dropout", move |node| dropout(node, mode));
         if mode == Mode::Training {
             onnx.register("BatchNormalization", batch_norm);

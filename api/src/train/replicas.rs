@@ -67,7 +67,7 @@ impl Replicas {
         };
         let members: Result<Vec<_>> = devices.into_iter().zip(connect()).map(member).collect();
         let fingerprints = match &members {
-            Ok(members) => members.iter().map(|(trainer, _)| Ok(trainer.fingerprint()?)).collect(),
+            Ok(members) => members.iter().map(|(trainer, _)| trainer.fingerprint()).collect(),
             Err(error) => Err(Error::Input(error.to_string())),
         };
         let agreement = agree(&connect(), fingerprints, "starts from other weights");
@@ -83,7 +83,7 @@ impl Replicas {
         let count = self.members.len();
         let endpoints = (self.connect)();
         if endpoints[0].size() > count {
-            let batches = self.trainer().batches().map(|batches| vec![batches as u64]).map_err(Error::from);
+            let batches = self.trainer().batches().map(|batches| vec![batches as u64]);
             agree(&endpoints, batches, "has learnt from another number of batches; resume a checkpoint")?;
         }
         for ((_, link), endpoint) in self.members.iter().zip(endpoints) {
@@ -127,7 +127,7 @@ impl Replicas {
     pub fn resume(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let resume = |(trainer, _): &mut (Trainer, _)| {
             trainer.resume(&path)?;
-            Ok(trainer.fingerprint()?)
+            trainer.fingerprint()
         };
         let fingerprints = self.members.iter_mut().map(resume).collect();
         agree(&(self.connect)(), fingerprints, "has resumed another checkpoint")
@@ -136,10 +136,10 @@ impl Replicas {
 
 /// One replica's step. If it fails, the others hear of it.
 fn learn(trainer: &mut Trainer, link: &RwLock<Endpoint>, rows: Result<Vec<(&str, Tensor)>>) -> Result<StepResult> {
-    let step = rows.and_then(|rows| Ok(trainer.step(rows)?));
+    let step = rows.and_then(|rows| trainer.step(rows));
     match &step {
         // All replicas find a loss that is not finite by themselves, and must not be kept from finishing that step.
-        Ok(_) | Err(Error::Train(super::Error::NotFinite { .. })) => {}
+        Ok(_) | Err(Error::NotFinite { .. }) => {}
         Err(error) => link.read().fail(error),
     }
     step

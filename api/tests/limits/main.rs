@@ -29,7 +29,7 @@ use ferrule_api::{DType, Error, ErrorKind, Options, Result, Session, Tensor, bac
 fn session(device: &str, graph: Graph, choose: impl FnOnce(&mut Options)) -> Result<Session> {
     let mut options = Options::default();
     choose(&mut options);
-    Ok(Session::new(graph, backends(device, NonZero::new(2))?, options)?)
+    Session::new(graph, backends(device, NonZero::new(2))?, options)
 }
 
 fn kind<T>(result: Result<T, impl Into<Error>>) -> Option<ErrorKind> {

@@ -46,7 +46,10 @@ impl FromStr for FerruleDevice {
 
     fn from_str(name: &str) -> Result<Self> {
         if !matches!(name, "auto" | "vulkan") && Self::called(name).is_none() {
-            return Err(Error::Device { name: name.into(), reason: "expected auto, cpu, vulkan or vulkan:N".into() });
+            return Err(Error::DeviceUnavailable {
+                name: name.into(),
+                reason: "expected auto, cpu, vulkan or vulkan:N".into(),
+            });
         }
         Ok(Engine::named(name)?.device)
     }

@@ -4,7 +4,7 @@ use std::collections::{HashSet, VecDeque};
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use ferrule_api::runtime::{self, Data, DeviceInfo};
+use ferrule_api::runtime::{Data, DeviceInfo};
 use ferrule_api::{Backend, Error, Options, Result, Session};
 use parking_lot::Mutex;
 
@@ -69,7 +69,7 @@ impl Engine {
     pub(super) fn run(&self, trace: &Trace) -> Result<()> {
         match self.attempt(trace) {
             // Other programs may hold the very memory that the device lacks.
-            Err(Error::Runtime(runtime::Error::OutOfMemory { .. })) if self.forget_programs() => self.attempt(trace),
+            Err(Error::OutOfMemory { .. }) if self.forget_programs() => self.attempt(trace),
             outcome => outcome,
         }
     }
@@ -78,7 +78,7 @@ impl Engine {
         let session = self.program(trace).lock().session(trace, |graph| {
             self.release_weights();
             count(|counts| &mut counts.compilations);
-            Ok(Session::new(graph, self.backends.clone(), self.options.clone())?)
+            Session::new(graph, self.backends.clone(), self.options.clone())
         })?;
         let step = |name: &str| name.parse::<usize>().expect("ports are named after steps");
         let ports = session.signature();

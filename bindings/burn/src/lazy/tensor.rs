@@ -108,7 +108,7 @@ impl FerruleTensor {
             tape::compute(&self.0)?;
         }
         let State::Ready(data) = self.0.state() else { unreachable!("it was just computed, and Burn holds no number") };
-        Ok(data.to_host()?)
+        data.to_host()
     }
 }
 
