@@ -26,14 +26,26 @@
 //! # Ok::<(), ferrule_api::Error>(())
 //! ```
 //!
-//! Whatever the `ferrule` program does, a call here does too: see [`inputs`], `check`, [`measure`], [`verify`]
-//! and [`Compilation`].
+//! | To | Use |
+//! | --- | --- |
+//! | Load, inspect and save a model | [`Model`], [`Compilation`] |
+//! | List and open devices | [`devices`], [`backends`] |
+//! | Compile a model once, and run it from any thread | [`Session`], [`Options`] |
+//! | Keep state, such as a KV cache, on the device between runs | [`Stream`] |
+//! | Run many models on one device, each compiled at its first call | [`Device`] |
+//! | Limit memory and time | [`Budget`], [`Interrupt`] |
+//! | Generate inputs, or read them from files | [`inputs`] |
+//! | Time and profile a session | [`measure`] |
+//! | Compare a device with the reference interpreter | [`verify`] |
+//!
+//! Models, devices, sessions and training all fail with the one [`Error`], into which `?` also converts the errors of
+//! graphs and tensors. The crate `ferrule-tools` adds ONNX test cases, drawings and output files.
 //!
 //! | Feature | Brings | Default |
 //! | --- | --- | --- |
 //! | `cpu` | the device `cpu` | yes |
 //! | `vulkan` | the devices `vulkan:N`; without it, no GPU code is built | yes |
-//! | `onnx` | `.onnx` files, and test cases in the ONNX layout; modules load without it | yes |
+//! | `onnx` | `.onnx` files; modules load without it | yes |
 //! | `files` | `.npy`, `.npz` and `.safetensors` in `tensor_core::files` | yes |
 //! | `parallel` | splits over devices: `split` and `parallel` | yes |
 //! | `train` | gradients and training: `train`; with `parallel`, on several devices | yes |
@@ -41,11 +53,8 @@
 //! | `image` | pictures as tensors; with `onnx`, inputs from any kind of file | no |
 //! | `hub` | `hf:` names | no |
 
-#[cfg(feature = "onnx")]
-pub mod check;
 mod device;
 mod devices;
-mod drawing;
 #[cfg(feature = "onnx")]
 mod error;
 #[cfg(feature = "hub")]
@@ -53,20 +62,17 @@ pub mod hub;
 #[cfg(feature = "image")]
 pub mod image;
 pub mod inputs;
-pub mod measure;
 mod model;
-#[cfg(feature = "image")]
-mod outputs;
 #[cfg(feature = "parallel")]
 mod split;
 #[cfg(feature = "train")]
 pub mod train;
-pub mod verify;
 
 #[cfg(feature = "cpu")]
 pub use ferrule_backend_cpu as cpu;
 #[cfg(feature = "vulkan")]
 pub use ferrule_backend_vulkan as vulkan;
+pub use ferrule_measure as measure;
 #[cfg(feature = "onnx")]
 pub use ferrule_onnx_import as onnx;
 #[cfg(feature = "parallel")]
@@ -75,18 +81,15 @@ pub use ferrule_runtime::graph::module::Module;
 pub use ferrule_runtime::tune::Tune;
 pub use ferrule_runtime::{
     self as runtime, Backend, Budget, Error, ErrorKind, Interrupt, Options, Outputs, Precision, Result, Session,
-    Stream, eval, graph,
+    Stream, eval, graph, verify,
 };
 pub use ferrule_tensor_core::{self as tensor_core, DType, Shape, Tensor};
 
 pub use device::Device;
 pub use devices::{backends, devices};
-pub use drawing::dot;
 #[cfg(feature = "onnx")]
 pub use error::onnx_error;
 pub use model::{Compilation, Model, Summary};
-#[cfg(feature = "image")]
-pub use outputs::write_outputs;
 #[cfg(feature = "parallel")]
 pub use split::split;
 #[cfg(feature = "mpi")]

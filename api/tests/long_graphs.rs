@@ -3,7 +3,7 @@
 use ferrule_api::graph::{self, Builder, Graph, Var, interpret, shape};
 use ferrule_api::parallel::Strategy;
 use ferrule_api::train::{Recipe, Training, gradients};
-use ferrule_api::{DType, Model, Options, Result, Session, Tensor, backends, dot, split};
+use ferrule_api::{DType, Model, Options, Result, Session, Tensor, backends, split};
 
 /// A recursion along the chain would overflow the stack, even with frames of only 180 bytes.
 const LAYERS: usize = 3000;
@@ -32,7 +32,7 @@ fn graph_of(chain: Chain) -> graph::Result<Graph> {
 fn pass_through(chain: Chain) -> Result<()> {
     let graph = graph_of(chain)?;
     let x = noise([2, 8]);
-    assert!(format!("{graph:#}").lines().count() > LAYERS && dot(&graph, None).contains("output1"));
+    assert!(format!("{graph:#}").lines().count() > LAYERS);
     let expected = interpret(&graph, std::slice::from_ref(&x))?;
     let stored = Model::from_bytes(Model::from_graph(graph.clone())?.to_bytes()?)?;
     let shared =

@@ -94,7 +94,7 @@ fn read_files(flags: &ModelFlags, model: &Model) -> Result<Vec<Inputs>> {
     let signature = model.signature();
     let normalization = flags.normalization()?;
     if flags.input.is_empty() {
-        return flags.data.iter().map(|folder| Ok(inputs::from_data_set(&signature, folder)?)).collect();
+        return flags.data.iter().map(|folder| Ok(ferrule_tools::read_data_set(&signature, folder)?)).collect();
     }
     let mut set = Inputs::new();
     for flag in &flags.input {

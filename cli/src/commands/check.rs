@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use ferrule_api::check::{self, Settings, Status};
+use ferrule_tools::check::{self, Settings, Status};
 use serde_json::json;
 
 use crate::flags::{DeviceFlags, StreamFlags, limit};

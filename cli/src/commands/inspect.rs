@@ -54,7 +54,7 @@ fn draw(mut workload: Workload, flags: &ModelFlags, json: bool) -> Result<()> {
             workload.model.graph(Some(&workload.input_sets.swap_remove(0).into_iter().collect()))?
         }
     };
-    let drawing = ferrule_api::dot(&graph, compiled.as_ref().map(|(_, report)| report));
+    let drawing = ferrule_tools::dot(&graph, compiled.as_ref().map(|(_, report)| report));
     if json {
         text::json(json!({"dot": drawing}))?;
     } else {

@@ -38,7 +38,7 @@ pub(crate) fn execute(Flags { output, model: flags }: &Flags, json: bool) -> Res
     remark_on_fallbacks(&session.report().unwrap_or_default());
     let device = session.backends()[0].device().id;
     if let Some(path) = output.as_ref().filter(|_| crate::ranks::reports()) {
-        ferrule_api::write_outputs(path, &outputs, &flags.normalization()?)?;
+        ferrule_tools::write_outputs(path, &outputs, &flags.normalization()?)?;
     }
     match output {
         _ if json => print_json(&outputs, &device)?,

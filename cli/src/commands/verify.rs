@@ -50,8 +50,10 @@ pub(crate) fn execute(Flags { output, atol, rtol, model: flags }: &Flags, json: 
         let fault = if let Finding::Fault(fault) = &result.finding { Some(&**fault) } else { None };
         let folder = output.clone().unwrap_or_else(free_folder);
         // The finding is shown even if its case cannot be written.
-        let written =
-            fault.filter(|_| crate::ranks::reports()).map(|fault| verify::write_case(fault, &folder)).transpose();
+        let written = fault
+            .filter(|_| crate::ranks::reports())
+            .map(|fault| ferrule_tools::check::write_case(fault, &folder))
+            .transpose();
         let case = matches!(written, Ok(Some(()))).then_some(&*folder);
         if json {
             text::json(to_json(&result, fault, case, &device))?;

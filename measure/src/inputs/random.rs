@@ -3,10 +3,11 @@
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use ferrule_runtime::graph::{DType, Graph, Node, Op, Port, Shape, Source, Tensor};
+use ferrule_runtime::{Error, Result, tensor_core};
+
 use super::sizes::OpenSizes;
 use super::{Inputs, Ports, Role};
-use crate::graph::{Graph, Node, Op, Port, Source};
-use crate::{DType, Error, Result, Shape, Tensor, tensor_core};
 
 /// Adds to `given` a seeded random tensor for each input that has one of `shapes`, or is required.
 ///
@@ -99,8 +100,9 @@ fn table_rows(graph: &Graph, name: &str) -> Option<u64> {
 
 #[cfg(test)]
 mod tests {
+    use ferrule_runtime::graph::{Builder, shape};
+
     use super::*;
-    use crate::graph::{Builder, shape};
 
     /// A decoder's inputs, with a vocabulary of 50.
     fn decoder() -> Graph {

@@ -1,7 +1,8 @@
 //! Test cases in the ONNX layout: a folder with `model.onnx` or `model.ferrule`, and
 //! `test_data_set_N/{input,output}_K.pb`.
 
-mod tolerance;
+mod compare;
+mod write;
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -9,16 +10,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fmt, fs, io};
 
-pub use tolerance::Tolerance;
+use ferrule_api::runtime::Report;
+use ferrule_api::{Backend, Error, Model, Options, Result, Session, Stream, inputs};
 
-use crate::inputs::{self, numbered};
-use crate::runtime::Report;
-use crate::{Backend, Error, Model, Options, Result, Session, Stream};
+pub use compare::Tolerance;
+pub use write::write_case;
+
+use crate::data_set::{numbered, read_data_set, read_numbered};
 
 const MODEL: &str = "model.onnx";
-pub(crate) const MODULE: &str = "model.ferrule";
-pub(crate) const TOLERANCE: &str = "data.json";
-pub(crate) const DATA_SET: &str = "test_data_set_";
+const MODULE: &str = "model.ferrule";
+const TOLERANCE: &str = "data.json";
+const DATA_SET: &str = "test_data_set_";
 
 /// How cases are run. Start from the default and set fields.
 #[derive(Clone, Debug, Default)]
@@ -135,9 +138,9 @@ fn stated_tolerance(path: &Path) -> Result<Tolerance> {
 
 fn run_data_set(stream: &mut Stream<'_>, folder: &Path, tolerance: Tolerance) -> Result<(), Failure> {
     let signature = stream.session().signature();
-    let given = inputs::with_initial_state(stream, inputs::from_data_set(signature, folder)?)?;
+    let given = inputs::with_initial_state(stream, read_data_set(signature, folder)?)?;
     let outputs = stream.run(given)?.to_host()?;
-    let expected = inputs::read_numbered(&signature.outputs, folder, "output")?;
+    let expected = read_numbered(&signature.outputs, folder, "output")?;
     if expected.is_empty() {
         return Err(Error::file(folder, "it has no output_0.pb to compare with").into());
     }

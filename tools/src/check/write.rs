@@ -1,17 +1,17 @@
-//! Holds a device to the reference interpreter, and writes what goes wrong as a test case.
+//! Writes the fault that `verify` found as a test case.
 
-pub use crate::runtime::verify::*;
+use std::fs;
+use std::path::Path;
+
+use ferrule_api::verify::Fault;
+use ferrule_api::{Error, Module, Result, onnx};
+
+use super::{DATA_SET, MODULE, TOLERANCE};
 
 /// Writes the failing part of a graph as a case for [`check`](crate::check), into a folder that is new or empty.
 ///
 /// The case fails as long as the device has the fault, and passes on `reference` unless a pass is to blame.
-#[cfg(feature = "onnx")]
-pub fn write_case(fault: &Fault, folder: impl AsRef<std::path::Path>) -> crate::Result<()> {
-    use std::fs;
-
-    use crate::check::{DATA_SET, MODULE, TOLERANCE};
-    use crate::{Error, Module};
-
+pub fn write_case(fault: &Fault, folder: impl AsRef<Path>) -> Result<()> {
     let folder = folder.as_ref();
     if fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_some()) {
         return Err(Error::file(folder, "the folder for the case is not empty"));
@@ -21,7 +21,7 @@ pub fn write_case(fault: &Fault, folder: impl AsRef<std::path::Path>) -> crate::
     for (role, tensors) in [("input", &fault.inputs), ("output", &fault.expected)] {
         for (position, (name, tensor)) in tensors.iter().enumerate() {
             let path = data_set.join(format!("{role}_{position}.pb"));
-            fs::write(&path, crate::onnx::encode_tensor(name, tensor)).map_err(|error| Error::file(path, error))?;
+            fs::write(&path, onnx::encode_tensor(name, tensor)).map_err(|error| Error::file(path, error))?;
         }
     }
     let tolerance = serde_json::json!({"atol": fault.atol, "rtol": fault.rtol});

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::graph::{Dim, Port};
-use crate::{DType, Error, Result, Shape};
+use ferrule_runtime::graph::{DType, Dim, Port, Shape};
+use ferrule_runtime::{Error, Result};
 
 const PICTURE_SIDE: usize = 224;
 const SEQUENCE_LENGTH: usize = 128;

@@ -1,14 +1,12 @@
-//! The facade with a backend from outside: one that lacks an operator, and one that has a bug.
-
-#![cfg(feature = "onnx")]
+//! The tools with a backend from outside: one that lacks an operator, and one that has a bug.
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use ferrule_api::check::{self, Settings, Status};
 use ferrule_api::graph::{Graph, Node, Op};
 use ferrule_api::runtime::{self, DeviceInfo, DeviceKind, Executable, Reference};
 use ferrule_api::{Backend, Model, Options, Session, inputs, measure};
+use ferrule_tools::check::{self, Settings, Status};
 
 const UPSCALER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../assets/upscaler.onnx");
 

@@ -3,15 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::{Breakdown, KernelTime};
-use crate::runtime::{DeviceKind, Report};
+use ferrule_runtime::{DeviceKind, Report};
+
+use crate::{Breakdown, KernelTime};
 
 /// A cause is named when it takes this share of a run.
 const LARGE_SHARE: f64 = 0.3;
 /// A dependent dispatch costs a few microseconds whatever it does, so a kernel this short is mostly its launch.
 const SHORT_KERNEL: Duration = Duration::from_micros(10);
 
-pub(super) fn diagnose(run: &Breakdown, report: &Report) -> Vec<String> {
+pub(crate) fn diagnose(run: &Breakdown, report: &Report) -> Vec<String> {
     let findings = [
         software_driver(report),
         fallbacks(run, report),
@@ -125,8 +126,9 @@ fn dominant_kernel(run: &Breakdown) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
+    use ferrule_runtime::KernelInfo;
+
     use super::*;
-    use crate::runtime::KernelInfo;
 
     /// The diagnosis of a run of 1000 µs.
     fn diagnosis(kernels: &[(&str, u64)], download: u64) -> Vec<String> {

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use super::{diagnosis, median};
+use ferrule_runtime::{Event, EventKind, KernelInfo, Profile, Result, Session};
+
+use crate::diagnosis;
 use crate::inputs::Inputs;
-use crate::runtime::{Event, EventKind, KernelInfo, Profile};
-use crate::{Result, Session};
+use crate::timing::median;
 
 /// Each figure is the median of this many runs.
 const RUNS: usize = 5;
@@ -32,7 +33,7 @@ pub struct Breakdown {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct KernelTime {
-    /// The [`id`](crate::runtime::DeviceInfo::id) of the device that runs it.
+    /// The [`id`](ferrule_runtime::DeviceInfo::id) of the device that runs it.
     pub device: String,
     /// Its name and source nodes.
     pub kernel: KernelInfo,

@@ -1,6 +1,6 @@
 //! Comparing a result with the expected tensor.
 
-use crate::{DType, Tensor};
+use ferrule_api::{DType, Tensor};
 
 /// How far floats may stray. Shapes, types, integers and booleans must be equal.
 ///

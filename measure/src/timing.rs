@@ -1,18 +1,12 @@
 //! How long a model takes, from inputs in host memory to outputs in host memory, and where the time goes.
 
-mod breakdown;
-mod diagnosis;
-mod trace;
-
 use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
-pub use breakdown::{Breakdown, KernelTime, breakdown};
-pub use trace::chrome_trace;
+use ferrule_runtime::graph::Shape;
+use ferrule_runtime::{Data, DeviceKind, PlanStats, Report, Result, Session, Stream};
 
 use crate::inputs::{self, Inputs};
-use crate::runtime::{Data, DeviceKind, PlanStats, Report};
-use crate::{Result, Session, Shape, Stream};
 
 /// The times of a model on one set of inputs.
 #[derive(Clone, Debug)]
@@ -137,24 +131,9 @@ fn statistics(times: &[Duration], warmup: usize) -> Timing {
 }
 
 /// Sorts `times`, of which there is at least one.
-fn median(times: &mut [Duration]) -> Duration {
+pub(crate) fn median(times: &mut [Duration]) -> Duration {
     times.sort();
     (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2
-}
-
-/// The host memory that this process has resident, in bytes. Known on Linux.
-pub fn resident_memory() -> Option<u64> {
-    process_status("VmRSS:")
-}
-
-/// The most host memory that this process has had resident, in bytes. Known on Linux.
-pub fn peak_memory() -> Option<u64> {
-    process_status("VmHWM:")
-}
-
-fn process_status(key: &str) -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    Some(1024 * status.split_once(key)?.1.split_whitespace().next()?.parse::<u64>().ok()?)
 }
 
 #[cfg(test)]

@@ -3,14 +3,14 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::Inputs;
-use crate::graph::{Port, Signature};
-use crate::onnx::{read_tensor, read_value};
-use crate::{Error, Result, Tensor, onnx_error};
+use ferrule_api::graph::{Port, Signature};
+use ferrule_api::inputs::Inputs;
+use ferrule_api::onnx::{read_tensor, read_value};
+use ferrule_api::{Error, Result, Tensor, onnx_error};
 
 /// Reads the files `input_K.pb` of a folder. A tensor is matched by the name inside it; failing that, and for a sequence
 /// or an optional, the position counts.
-pub fn from_data_set(signature: &Signature, folder: impl AsRef<Path>) -> Result<Inputs> {
+pub fn read_data_set(signature: &Signature, folder: impl AsRef<Path>) -> Result<Inputs> {
     let folder = folder.as_ref();
     let values = read_numbered(&signature.inputs, folder, "input")?;
     if values.is_empty() && signature.inputs.iter().any(|port| !port.optional) {

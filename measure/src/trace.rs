@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
+use ferrule_runtime::{Event, EventKind, Profile};
 use serde_json::{Value, json};
-
-use crate::runtime::{Event, EventKind, Profile};
 
 /// The JSON of a trace that shows labelled runs one after another, with a track for the calls and one for each device.
 pub fn chrome_trace<'a>(runs: impl IntoIterator<Item = (&'a str, &'a Profile)>) -> String {

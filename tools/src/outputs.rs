@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use crate::image::{self, Normalization};
-use crate::tensor_core::files;
-use crate::{Error, Outputs, Result};
+use ferrule_api::image::{self, Normalization};
+use ferrule_api::tensor_core::files;
+use ferrule_api::{Error, Outputs, Result};
 
 /// Writes all outputs by name into an `.npz` or `.safetensors` file, or a lone one into an `.npy` file or a picture.
 pub fn write_outputs(path: impl AsRef<Path>, outputs: &Outputs, normalization: &Normalization) -> Result<()> {

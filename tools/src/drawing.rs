@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use crate::graph::{Graph, Node, Op, Origin};
-use crate::runtime::Report;
+use ferrule_api::graph::{Graph, Node, Op, Origin};
+use ferrule_api::runtime::Report;
 
 /// The number of colours in Graphviz's schemes `set312`, for kernels, and `dark28`, for devices.
 const FILLS: usize = 12;
@@ -104,4 +104,28 @@ impl<'a> Plan<'a> {
 fn quoted(text: &str) -> String {
     let escaped = text.replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;").replace('\n', "\\n");
     format!("\"{}\"", escaped.replace(char::is_control, " "))
+}
+
+#[cfg(test)]
+mod tests {
+    use ferrule_api::graph::{Builder, DType};
+
+    use super::*;
+
+    #[test]
+    fn drawing_does_not_recurse_along_a_graph() {
+        const LAYERS: usize = 3000;
+        let g = Builder::new();
+        let mut x = g.input("x", DType::F32, [2, 4]).unwrap();
+        let mut weight = g.constant(ferrule_api::Tensor::zeros(DType::F32, [2, 4]).unwrap());
+        for _ in 0..LAYERS {
+            x = x.tanh().unwrap().flip(1).unwrap();
+            weight = weight.flip(0).unwrap();
+        }
+        g.output("y", (x + weight).unwrap()).unwrap();
+        let graph = g.finish();
+        let small_stack = std::thread::Builder::new().stack_size(512 << 10);
+        let drawing = small_stack.spawn(move || dot(&graph, None)).unwrap().join().unwrap();
+        assert!(drawing.contains("-> output0"));
+    }
 }
