@@ -13,13 +13,13 @@ use crate::context::Context;
 use crate::custom::CubeKernel;
 use crate::driver::{Adapter, Instance};
 use crate::error::{Error, Result};
-use crate::executable::Model;
-use crate::halves::store_rounded;
-use crate::kernels::product::is_tiled;
-use crate::kernels::sweep::Sweep;
-use crate::kernels::tile::TILES;
-use crate::resident::Resident;
+use crate::executable::VulkanExecutable;
+use crate::half_precision::store_rounded;
+use crate::kernels::flash_tile::FlashTile;
+use crate::kernels::gemm_args::is_tiled;
+use crate::kernels::gemm_tile::GEMM_TILES;
 use crate::scalar::{has_binary, has_unary};
+use crate::tensor::GpuTensor;
 
 /// The variable that, set to 1, has every kernel and every Vulkan call checked.
 const VALIDATE: &str = "FERRULE_VULKAN_VALIDATE";
@@ -43,7 +43,7 @@ impl Vulkan {
     pub fn open(index: usize) -> Result<Self, Error> {
         let adapters = adapters()?;
         let adapter = adapters.get(index).ok_or(Error::NoSuchDevice { index, count: adapters.len() })?;
-        Ok(Self { context: Context::new(id(index), adapter.clone(), TILES)? })
+        Ok(Self { context: Context::new(id(index), adapter.clone(), GEMM_TILES)? })
     }
 
     /// Describes the machine's devices without opening them. Where there is none, it gives [`Error::NoDriver`].
@@ -109,15 +109,15 @@ impl Backend for Vulkan {
                 Op::Softmax | Op::Norm { .. } => is_float,
                 Op::Attention { scores, .. } => {
                     let features = |input| node.input(input).shape().last().and_then(Size::known).unwrap_or(0) as usize;
-                    let sweeps = Sweep::all([0, 2].map(features), &self.context.device.adapter.limits);
-                    self.runs_program(scores) && !sweeps.is_empty()
+                    let tiles = FlashTile::all([0, 2].map(features), &self.context.device.adapter.limits);
+                    self.runs_program(scores) && !tiles.is_empty()
                 }
                 _ => false,
             }
     }
 
     fn upload(&self, tensor: &Tensor) -> ferrule_runtime::Result<Data> {
-        Resident::upload(&self.context, tensor).map(Data::from).map_err(|error| self.context.report(error))
+        GpuTensor::upload(&self.context, tensor).map(Data::from).map_err(|error| self.context.report(error))
     }
 
     fn copies_weights(&self) -> bool {
@@ -132,7 +132,7 @@ impl Backend for Vulkan {
             schedule = schedule.with_row_prologues();
         }
         store_rounded(&mut schedule, precision);
-        Ok(Box::new(Model::new(&self.context, schedule, precision, &options.cache)?))
+        Ok(Box::new(VulkanExecutable::new(&self.context, schedule, precision, &options.cache)?))
     }
 }
 
@@ -162,7 +162,7 @@ fn mask(adapter: &mut Adapter, name: &str) -> Result<()> {
         "i16" => (features.int16, features.float16) = (false, false),
         "f16" => features.float16 = false,
         "subgroups" => features.subgroups = false,
-        "matrices" => features.matrix_units = false,
+        "matrices" => features.cooperative_matrix = false,
         "mapping" => features.mapping = false,
         "i8" => features.int8 = false,
         _ => return Err(Error::Driver(format!("{MASK} names {name:?}, which is no optional feature"))),

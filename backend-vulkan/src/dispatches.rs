@@ -13,7 +13,7 @@ use crate::shader::{Launch, grid};
 /// A launch is compared with so many before it, and follows all that are older. That keeps long plans quick to make.
 const WINDOW: usize = 256;
 
-enum Block {
+enum ArgumentBlock {
     Pushed(Vec<u8>),
     /// At this offset of the argument buffer.
     Buffered(u32),
@@ -21,18 +21,18 @@ enum Block {
 
 struct Dispatch {
     pipeline: Arc<Pipeline>,
-    block: Block,
+    block: ArgumentBlock,
     workgroups: usize,
     wave: usize,
 }
 
 pub(crate) struct Dispatches {
     dispatches: Vec<Dispatch>,
-    arguments: Option<Arguments>,
+    arguments: Option<BufferedArguments>,
 }
 
 /// The blocks that are not pushed.
-struct Arguments {
+struct BufferedArguments {
     buffer: ArgumentBuffer,
     /// The host's copy, and whether the device's differs from it.
     staging: Buffer,
@@ -52,13 +52,13 @@ impl Dispatches {
         let mut ports = Vec::new();
         let mut place = |launch: &Launch| {
             if launch.is_pushed(limits) {
-                return Block::Pushed(launch.block());
+                return ArgumentBlock::Pushed(launch.block());
             }
             let offset = buffered.len().next_multiple_of(limits.uniform_alignment);
             buffered.resize(offset, 0);
             buffered.extend(launch.block());
             ports.extend(launch.ports().map(|(at, port)| (offset + at, port)));
-            Block::Buffered(offset as u32)
+            ArgumentBlock::Buffered(offset as u32)
         };
         let compiled = launches.iter().zip(pipelines).zip(waves(launches));
         let dispatches = compiled
@@ -72,15 +72,16 @@ impl Dispatches {
         if buffered.is_empty() {
             return Ok(Self { dispatches, arguments: None });
         }
-        let mut staging = Buffer::recycled(device, buffered.len(), Location::Host)?;
+        let mut staging = Buffer::pooled(device, buffered.len(), Location::Host)?;
         staging.bytes_mut().copy_from_slice(&buffered);
         let buffer = Buffer::new(device, buffered.len() + MAX_ARGUMENT_BYTES, Location::Device)?;
-        let arguments = Arguments { buffer: ArgumentBuffer::new(device, buffer)?, staging, is_stale: true, ports };
+        let arguments =
+            BufferedArguments { buffer: ArgumentBuffer::new(device, buffer)?, staging, is_stale: true, ports };
         Ok(Self { dispatches, arguments: Some(arguments) })
     }
 
     pub(crate) fn argument_bytes(&self) -> usize {
-        self.arguments.as_ref().map_or(0, |arguments| arguments.buffer.contents.room())
+        self.arguments.as_ref().map_or(0, |arguments| arguments.buffer.contents.capacity())
     }
 
     pub(crate) fn workgroups(&self, launch: usize) -> usize {
@@ -89,7 +90,8 @@ impl Dispatches {
 
     /// Gives an adjustable launch the scalars of `new`, which is otherwise the same.
     pub(crate) fn adjust(&mut self, launch: usize, new: &Launch) {
-        let (Block::Buffered(offset), Some(arguments)) = (&self.dispatches[launch].block, &mut self.arguments) else {
+        let (ArgumentBlock::Buffered(offset), Some(arguments)) = (&self.dispatches[launch].block, &mut self.arguments)
+        else {
             unreachable!("an adjustable launch has its arguments in the buffer")
         };
         let (start, words) = new.words();
@@ -99,7 +101,7 @@ impl Dispatches {
 
     /// Says where each port is in the next run.
     pub(crate) fn point_at(&mut self, regions: &[Region]) {
-        let Some(Arguments { staging, is_stale, ports, .. }) = &mut self.arguments else { return };
+        let Some(BufferedArguments { staging, is_stale, ports, .. }) = &mut self.arguments else { return };
         let bytes = staging.bytes_mut();
         for &(at, port) in &*ports {
             let slot = &mut bytes[at..at + size_of::<u64>()];
@@ -141,8 +143,8 @@ impl Dispatches {
 
     fn dispatch(&self, recorder: &mut Recorder<'_>, dispatch: &Dispatch, columns: u32, rows: Range<u32>) {
         match &dispatch.block {
-            Block::Pushed(bytes) => recorder.push_arguments(bytes),
-            Block::Buffered(offset) => {
+            ArgumentBlock::Pushed(bytes) => recorder.push_arguments(bytes),
+            ArgumentBlock::Buffered(offset) => {
                 recorder.bind_arguments(&self.arguments.as_ref().expect("a block is buffered").buffer, *offset);
             }
         }

@@ -9,12 +9,12 @@ use ferrule_runtime::tune::{Choices, Tunable};
 use ferrule_runtime::{Executable, KernelInfo, Plan, Precision, Result};
 
 use crate::context::Context;
-use crate::plan::{Growth, Step};
+use crate::plan::{PlanReuse, StepInfo};
 use crate::subnormals;
 use crate::weights::Weights;
 
 #[derive(Clone)]
-pub(crate) struct Compiled {
+pub(crate) struct CompiledGraph {
     pub(crate) context: Arc<Context>,
     pub(crate) cache: Cache,
     pub(crate) precision: Precision,
@@ -22,43 +22,44 @@ pub(crate) struct Compiled {
     pub(crate) schedule: Arc<Schedule>,
     /// One for each step.
     pub(crate) infos: Arc<[KernelInfo]>,
-    pub(crate) steps: Arc<[Step]>,
+    pub(crate) steps: Arc<[StepInfo]>,
     pub(crate) weights: Arc<Weights>,
 }
 
-pub(crate) struct Model {
-    compiled: Compiled,
-    growth: Arc<Growth>,
+pub(crate) struct VulkanExecutable {
+    compiled: CompiledGraph,
+    reuse: Arc<PlanReuse>,
 }
 
-impl Model {
+impl VulkanExecutable {
     pub(crate) fn new(
         context: &Arc<Context>,
         mut schedule: Schedule,
         precision: Precision,
         cache: &Cache,
     ) -> Result<Self> {
-        let weights = Arc::new(Weights::upload(context, &schedule, precision).map_err(|fault| context.report(fault))?);
+        let weights =
+            Arc::new(Weights::upload(context, &schedule, precision).map_err(|failure| context.report(failure))?);
         let emulating = subnormals::kernels_to_emulate(&schedule, context.device.adapter.features);
         schedule.retain_weights(|_| false)?;
         let info = |kernels: &[Kernel]| {
             kernels[1..].iter().fold(kernels[0].info.clone(), |all, next| all.joined(&next.info, "&"))
         };
         let infos = schedule.steps().iter().map(|step| info(&schedule.kernels[step.clone()])).collect();
-        let compiled = Compiled {
+        let compiled = CompiledGraph {
             context: context.clone(),
             cache: cache.clone(),
             precision,
-            steps: Step::all(&schedule, &weights, &emulating).into(),
+            steps: StepInfo::all(&schedule, &weights, &emulating).into(),
             schedule: Arc::new(schedule),
             infos,
             weights,
         };
-        Ok(Self { growth: Growth::new(&compiled.schedule), compiled })
+        Ok(Self { reuse: PlanReuse::new(&compiled.schedule), compiled })
     }
 }
 
-impl Executable for Model {
+impl Executable for VulkanExecutable {
     fn kernels(&self) -> Vec<KernelInfo> {
         self.compiled.infos.to_vec()
     }
@@ -72,17 +73,17 @@ impl Executable for Model {
     }
 }
 
-impl Tunable for Model {
+impl Tunable for VulkanExecutable {
     fn schedule(&self) -> &Schedule {
         &self.compiled.schedule
     }
 
     fn bind_with(&self, sizes: &Bindings, choices: &Choices) -> Result<Box<dyn Plan>> {
-        self.growth.bind(&self.compiled, sizes, choices).map_err(|fault| self.compiled.context.report(fault))
+        self.reuse.bind(&self.compiled, sizes, choices).map_err(|failure| self.compiled.context.report(failure))
     }
 
     fn compile(&self, schedule: Schedule) -> Result<Box<dyn Tunable>> {
-        let Compiled { context, precision, cache, .. } = &self.compiled;
+        let CompiledGraph { context, precision, cache, .. } = &self.compiled;
         Ok(Box::new(Self::new(context, schedule, *precision, cache)?))
     }
 }

@@ -22,11 +22,11 @@ mod backend;
 mod context;
 mod error;
 mod executable;
-mod halves;
+mod half_precision;
+mod int8_ranges;
 mod plan;
-mod ranges;
-mod resident;
 mod subnormals;
+mod tensor;
 mod transfer;
 mod weights;
 

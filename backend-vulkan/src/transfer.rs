@@ -8,7 +8,7 @@ use crate::driver::{Buffer, Commands, Device, Fence, Location};
 use crate::error::Result;
 
 /// The most host memory that a transfer pins, whatever its size.
-const CHUNK: usize = 8 << 20;
+const MAX_STAGING_BYTES: usize = 8 << 20;
 
 /// A staging buffer, and the means to copy through it.
 pub(crate) struct Transfer {
@@ -20,12 +20,12 @@ pub(crate) struct Transfer {
 
 impl Transfer {
     pub(crate) fn new(device: &Arc<Device>) -> Result<Self> {
-        Self::sized(device, CHUNK)
+        Self::sized(device, MAX_STAGING_BYTES)
     }
 
     /// One that is cheaper to make, for about so many bytes.
     pub(crate) fn sized(device: &Arc<Device>, bytes: usize) -> Result<Self> {
-        let staging = Buffer::new(device, bytes.clamp(1, CHUNK), Location::Host)?;
+        let staging = Buffer::new(device, bytes.clamp(1, MAX_STAGING_BYTES), Location::Host)?;
         Ok(Self { device: device.clone(), staging, commands: Commands::new(device)?, fence: Fence::new(device)? })
     }
 

@@ -2,7 +2,7 @@
 //!
 //! The right operand of a product is packed so that it is read in vectors along its columns. That layout does not
 //! depend on the tile, so one copy serves all sizes. Where half precision is allowed it is also rounded, unless a weight
-//! is too large for that. [Small integers](crate::ranges) become halves too, for matrix units.
+//! is too large for that. [Small integers](crate::int8_ranges) become halves too, for matrix units.
 
 use std::collections::HashMap;
 
@@ -14,12 +14,12 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use crate::access::{CHUNK, View};
-use crate::context::{Context, Fault};
+use crate::context::{Context, Failure};
 use crate::driver::{Buffer, Region};
-use crate::halves::rounded;
-use crate::kernels::product::is_tiled;
-use crate::lower::filter_order;
-use crate::ranges::{is_small, small_buffers};
+use crate::half_precision::rounded;
+use crate::int8_ranges::{fits_int8, int8_buffers};
+use crate::kernels::gemm_args::is_tiled;
+use crate::lower::weight_order;
 use crate::transfer::Transfer;
 
 /// How a buffer of the schedule is wanted.
@@ -40,15 +40,15 @@ pub(crate) struct Weights {
 }
 
 impl Weights {
-    pub(crate) fn upload(context: &Context, schedule: &Schedule, precision: Precision) -> Result<Self, Fault> {
+    pub(crate) fn upload(context: &Context, schedule: &Schedule, precision: Precision) -> Result<Self, Failure> {
         let mut weights = Self::default();
         let mut transfer = Transfer::new(&context.device)?;
-        let small = if context.matrix_tiles.is_empty() { Vec::new() } else { small_buffers(schedule) };
+        let is_int8 = if context.coopmat_tiles.is_empty() { Vec::new() } else { int8_buffers(schedule) };
         for (position, kernel) in schedule.kernels.iter().enumerate() {
-            let takes_halves = !rounded(kernel, precision).is_empty()
-                || kernel.inputs.first().is_some_and(|left| small.get(left.buffer) == Some(&true));
+            let takes_f16 = !rounded(kernel, precision).is_empty()
+                || kernel.inputs.first().is_some_and(|left| is_int8.get(left.buffer) == Some(&true));
             for (number, operand) in kernel.touches().enumerate() {
-                let key = (number == 1).then(|| packing(kernel, takes_halves)).flatten();
+                let key = (number == 1).then(|| packing(kernel, takes_f16)).flatten();
                 let is_done = key
                     .as_ref()
                     .map_or(weights.plain.contains_key(&operand.buffer), |key| weights.packed.contains_key(key));
@@ -57,7 +57,7 @@ impl Weights {
                 let Some(tensor) = (!is_done).then(|| buffer.weight()).transpose()?.flatten() else { continue };
                 match key {
                     Some(key) => {
-                        let halves = if key.dtype == tensor.dtype() { None } else { halved(&tensor)? };
+                        let halves = if key.dtype == tensor.dtype() { None } else { to_f16(&tensor)? };
                         let source = halves.as_ref().unwrap_or(&tensor);
                         let pack = if source.dtype().bytes() == 2 { pack::<2> } else { pack::<4> };
                         let packed = transfer.upload(&pack(source, &key.order)?)?;
@@ -89,12 +89,12 @@ impl Weights {
 }
 
 /// How `kernel` wants its second input, where that is the same for all sizes.
-fn packing(kernel: &Kernel, takes_halves: bool) -> Option<Packing> {
+fn packing(kernel: &Kernel, takes_f16: bool) -> Option<Packing> {
     let produced = kernel.program.instrs().find(|(instr, _)| **instr == Instr::Produced);
     let right = kernel.inputs.get(1).filter(|right| produced.is_some_and(|(_, sums)| is_tiled(right.dtype, sums)))?;
-    let dtype = if takes_halves { DType::F16 } else { right.dtype };
+    let dtype = if takes_f16 { DType::F16 } else { right.dtype };
     let order = match kernel.op.as_ref()? {
-        Op::Conv { groups, .. } => filter_order(&fixed_layout(right, 0)?, right.dtype, *groups),
+        Op::Conv { groups, .. } => weight_order(&fixed_layout(right, 0)?, right.dtype, *groups),
         Op::MatMul => {
             let batch_axes = right.shape.rank() - 2;
             let is_shared = (0..batch_axes).all(|axis| right.strides[axis] == 0 || right.shape[axis] == 1);
@@ -107,9 +107,9 @@ fn packing(kernel: &Kernel, takes_halves: bool) -> Option<Packing> {
 }
 
 /// Weights in half precision, if no float overflows and every integer is small.
-fn halved(tensor: &Tensor) -> Result<Option<Tensor>, Fault> {
+fn to_f16(tensor: &Tensor) -> Result<Option<Tensor>, Failure> {
     if tensor.dtype() == DType::I16 {
-        let Some(values) = is_small(tensor).then(|| tensor.values::<i16>()).transpose()? else { return Ok(None) };
+        let Some(values) = fits_int8(tensor).then(|| tensor.values::<i16>()).transpose()? else { return Ok(None) };
         return Ok(Some(Tensor::new(
             tensor.shape(),
             values.iter().map(|&value| f16::from_f32(value.into())).collect(),
@@ -136,7 +136,7 @@ fn padded(order: &Layout, dtype: DType) -> Layout {
     Layout::dense(&shape)
 }
 
-fn pack<const BYTES: usize>(tensor: &Tensor, order: &Layout) -> Result<HostBuffer, Fault> {
+fn pack<const BYTES: usize>(tensor: &Tensor, order: &Layout) -> Result<HostBuffer, Failure> {
     let values = tensor.bytes().as_chunks::<BYTES>().0;
     let padded = padded(order, tensor.dtype());
     let mut packed = HostBuffer::zeroed(Tensor::bytes_needed(tensor.dtype(), padded.shape())?)?;

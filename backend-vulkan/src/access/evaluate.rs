@@ -12,28 +12,28 @@ use cubecl::ir::types::VectorType;
 use cubecl::prelude::*;
 use ferrule_runtime::graph::{BinaryOp, DType, UnaryOp};
 
-use super::fused::{Fused, FusedExpand, PortExpand, Step, Table};
+use super::fused::{Fused, FusedExpand, FusedOp, FusedOperandExpand, Table};
 use super::{Strides, snapshot};
 use crate::scalar::{binary, cast, decode, encode, subnormal, unary};
 
 /// Values to be written together.
 #[derive(CubeType)]
-pub(crate) struct Burst<T: CubePrimitive> {
+pub(crate) struct StoreBatch<T: CubePrimitive> {
     indices: Sequence<usize>,
-    wanted: Sequence<bool>,
+    is_valid: Sequence<bool>,
     values: Sequence<T>,
 }
 
 #[cube]
-impl<T: CubePrimitive> Burst<T> {
-    pub(crate) fn new() -> Burst<T> {
-        Burst::<T> { indices: Sequence::new(), wanted: Sequence::new(), values: Sequence::new() }
+impl<T: CubePrimitive> StoreBatch<T> {
+    pub(crate) fn new() -> StoreBatch<T> {
+        StoreBatch::<T> { indices: Sequence::new(), is_valid: Sequence::new(), values: Sequence::new() }
     }
 
-    /// Adds the value for element `index`, which need not exist unless it is `wanted`.
-    pub(crate) fn push(&mut self, index: usize, wanted: bool, value: T) {
-        self.indices.push(select(wanted, index, 0usize));
-        self.wanted.push(wanted);
+    /// Adds the value for element `index`, which need not exist unless it is `is_valid`.
+    pub(crate) fn push(&mut self, index: usize, is_valid: bool, value: T) {
+        self.indices.push(select(is_valid, index, 0usize));
+        self.is_valid.push(is_valid);
         self.values.push(snapshot::<T>(value));
     }
 }
@@ -68,12 +68,12 @@ impl Fused {
     }
 
     /// Like `write` for each value, but with all loads before the first store, so that their latencies overlap.
-    pub(crate) fn write_all<T: CubePrimitive>(&self, burst: &Burst<T>) {
+    pub(crate) fn write_all<T: CubePrimitive>(&self, batch: &StoreBatch<T>) {
         intrinsic!(|scope| {
-            let elements = burst.indices.iter_cloned().zip(burst.values.iter_cloned());
+            let elements = batch.indices.iter_cloned().zip(batch.values.iter_cloned());
             let evaluated = elements.map(|(index, value)| self.evaluate(scope, index, Some(value.read_value(scope))));
-            for (element, wanted) in evaluated.collect::<Vec<_>>().into_iter().zip(burst.wanted.iter_cloned()) {
-                if_expand(scope, wanted, |scope| self.store(scope, element));
+            for (element, is_valid) in evaluated.collect::<Vec<_>>().into_iter().zip(batch.is_valid.iter_cloned()) {
+                if_expand(scope, is_valid, |scope| self.store(scope, element));
             }
         })
     }
@@ -93,43 +93,43 @@ struct Evaluated {
 impl FusedExpand {
     fn evaluate(&self, scope: &Scope, index: NativeExpand<usize>, produced: Option<Value>) -> Evaluated {
         let coordinates = self.axes.__expand_coordinates_method(scope, index);
-        let mut values: Vec<Lanes> = Vec::with_capacity(self.steps.len());
-        self.run_until(scope, self.steps.len(), (&coordinates, produced), &mut values);
-        Evaluated { coordinates, results: self.results.iter().map(|&step| values[step].clone()).collect() }
+        let mut values: Vec<Lanes> = Vec::with_capacity(self.ops.len());
+        self.run_until(scope, self.ops.len(), (&coordinates, produced), &mut values);
+        Evaluated { coordinates, results: self.results.iter().map(|&fused_op| values[fused_op].clone()).collect() }
     }
 
     /// Adds the values of the steps before `end`.
     fn run_until(&self, scope: &Scope, end: usize, element: Element<'_>, values: &mut Vec<Lanes>) {
         let (coordinates, produced) = element;
         let each = |lane: &dyn Fn(usize) -> Value| (0..self.width).map(lane).collect::<Lanes>();
-        while let Some(&(step, dtype)) = self.steps[..end].get(values.len()) {
-            let dtype_of = |step: usize| self.steps[step].1;
-            values.push(match step {
-                Step::Produced => split(scope, produced.expect("only an epilogue has a produced value"), self.width),
-                Step::Operand(i) => self.operands[i].load(scope, coordinates, self.width),
-                Step::Constant(i) => vec![self.constants[i].value(scope); self.width],
-                Step::Index(i) => each(&|lane| {
+        while let Some(&(fused_op, dtype)) = self.ops[..end].get(values.len()) {
+            let dtype_of = |fused_op: usize| self.ops[fused_op].1;
+            values.push(match fused_op {
+                FusedOp::Produced => split(scope, produced.expect("only an epilogue has a produced value"), self.width),
+                FusedOp::Operand(i) => self.operands[i].load(scope, coordinates, self.width),
+                FusedOp::Constant(i) => vec![self.constants[i].value(scope); self.width],
+                FusedOp::Index(i) => each(&|lane| {
                     let position = lane_position::expand(scope, &self.indices[i], coordinates, lane);
                     cast(scope, position.read_value(scope), DType::U32, dtype)
                 }),
-                Step::Cast(a) => each(&|lane| self.cast(scope, values[a][lane], dtype_of(a), dtype)),
-                Step::Unary(op, a) => each(&|lane| self.unary(scope, op, values[a][lane], dtype_of(a))),
-                Step::Binary(op, a, b) => {
+                FusedOp::Cast(a) => each(&|lane| self.cast(scope, values[a][lane], dtype_of(a), dtype)),
+                FusedOp::Unary(op, a) => each(&|lane| self.unary(scope, op, values[a][lane], dtype_of(a))),
+                FusedOp::Binary(op, a, b) => {
                     each(&|lane| self.binary(scope, op, [values[a][lane], values[b][lane]], dtype_of(a)))
                 }
-                Step::Select(test, a, b) => each(&|lane| {
-                    let [test, a, b] = [test, a, b].map(|step| values[step][lane]);
+                FusedOp::Select(test, a, b) => each(&|lane| {
+                    let [test, a, b] = [test, a, b].map(|fused_op| values[fused_op][lane]);
                     choose::expand::<f32>(scope, test.into(), a.into(), b.into()).read_value(scope)
                 }),
-                Step::LookUp(table, index) => each(&|lane| {
+                FusedOp::LookUp(table, index) => each(&|lane| {
                     let position = table_position::expand(scope, &self.tables[table], values[index][lane].into());
                     decode(scope, self.tables[table].memory.load(scope, position), dtype)
                 }),
-                Step::Loop { count, steps } => {
-                    self.repeat(scope, self.counts[count], values.len() + 1 + steps, element, values);
+                FusedOp::Loop { count, ops } => {
+                    self.repeat(scope, self.counts[count], values.len() + 1 + ops, element, values);
                     continue;
                 }
-                Step::Sum(_) => unreachable!("a loop takes the sums that follow it"),
+                FusedOp::Sum(_) => unreachable!("a loop takes the sums that follow it"),
             });
         }
     }
@@ -158,17 +158,17 @@ impl FusedExpand {
         element: Element<'_>,
         values: &mut Vec<Lanes>,
     ) {
-        let sum = |&(step, dtype): &(Step, DType)| {
-            let Step::Sum(term) = step else { return None };
+        let sum = |&(fused_op, dtype): &(FusedOp, DType)| {
+            let FusedOp::Sum(term) = fused_op else { return None };
             let zero = cast(scope, zero::expand(scope).read_value(scope), DType::U32, dtype);
             let ty = zero.get_type(scope.ctx());
             let total = scope.create_local_mut(ty, None);
             scope.register(&StoreOp::new(scope.ctx_mut(), total, zero));
             Some((total, term, dtype))
         };
-        let sums: Vec<_> = self.steps[end..].iter().map_while(sum).collect();
-        for_expand(scope, RangeExpand::new(0usize.into(), count), false, |scope, turn| {
-            values.push(vec![cast(scope, turn.read_value(scope), DType::U32, DType::I64)]);
+        let sums: Vec<_> = self.ops[end..].iter().map_while(sum).collect();
+        for_expand(scope, RangeExpand::new(0usize.into(), count), false, |scope, iteration| {
+            values.push(vec![cast(scope, iteration.read_value(scope), DType::U32, DType::I64)]);
             self.run_until(scope, end, element, values);
             for &(total, term, dtype) in &sums {
                 let new =
@@ -186,11 +186,11 @@ impl FusedExpand {
     }
 }
 
-impl PortExpand {
+impl FusedOperandExpand {
     fn load(&self, scope: &Scope, coordinates: &SequenceExpand<usize>, width: usize) -> Lanes {
         let load = |lane| self.memory.load(scope, lane_position::expand(scope, &self.strides, coordinates, lane));
         let bits = match self.memory.width {
-            _ if self.repeats => vec![load(0); width],
+            _ if self.is_broadcast => vec![load(0); width],
             1 => (0..width).map(load).collect(),
             _ => split(scope, load(0), width),
         };
@@ -208,7 +208,7 @@ impl PortExpand {
 
 #[cube]
 fn lane_position(strides: &Strides, coordinates: &Sequence<usize>, #[comptime] lane: usize) -> usize {
-    strides.position(coordinates) + strides.steps[0] * lane
+    strides.position(coordinates) + strides.per_axis[0] * lane
 }
 
 #[cube]

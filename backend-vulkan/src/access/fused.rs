@@ -14,7 +14,7 @@ use crate::shader::argument;
 
 /// An instruction of a [`Program`], without the values of its constants. Steps name each other by position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Step {
+pub(crate) enum FusedOp {
     /// The value that the kernel hands in.
     Produced,
     Operand(usize),
@@ -30,7 +30,7 @@ pub(crate) enum Step {
     /// Repeats so many following steps as often as one of the counts says. Its value is the counter.
     Loop {
         count: usize,
-        steps: usize,
+        ops: usize,
     },
     /// After a loop, the sum of one of its steps.
     Sum(usize),
@@ -40,7 +40,7 @@ pub(crate) enum Step {
 #[derive(Clone)]
 pub(crate) struct Fusion {
     shape: Vec<usize>,
-    steps: Vec<(Step, DType)>,
+    ops: Vec<(FusedOp, DType)>,
     results: Vec<usize>,
     constants: Vec<(Number, DType)>,
     indices: Vec<Layout>,
@@ -60,9 +60,9 @@ impl Fusion {
         size: impl Fn(&Size) -> Result<i64, E>,
     ) -> Result<Self, E> {
         let mut fusion = Self { operands, outputs, ..Self::empty(shape) };
-        let mut places = vec![0; program.instrs().len()];
-        fusion.block(program, &program.statements(), 0, &mut places, &size)?;
-        Ok(Self { results: program.outputs().iter().map(|reg| places[reg.index()]).collect(), ..fusion })
+        let mut positions = vec![0; program.instrs().len()];
+        fusion.block(program, &program.statements(), 0, &mut positions, &size)?;
+        Ok(Self { results: program.outputs().iter().map(|reg| positions[reg.index()]).collect(), ..fusion })
     }
 
     /// With the dense vectors that the program looks values up in.
@@ -81,38 +81,38 @@ impl Fusion {
         program: &Program,
         statements: &[Statement],
         counter: usize,
-        places: &mut [usize],
+        positions: &mut [usize],
         size: &impl Fn(&Size) -> Result<i64, E>,
     ) -> Result<(), E> {
         for statement in statements {
             let reg = match statement {
                 Statement::Instr(reg) => *reg,
                 Statement::Loop(inner) => {
-                    let start = self.push(Step::Produced, DType::I64);
+                    let start = self.push(FusedOp::Produced, DType::I64);
                     let count = self.counts.len();
                     self.counts.push(size(&inner.count)?.max(0) as usize);
-                    self.block(program, &inner.body, start, places, size)?;
-                    self.steps[start].0 = Step::Loop { count, steps: self.steps.len() - start - 1 };
+                    self.block(program, &inner.body, start, positions, size)?;
+                    self.ops[start].0 = FusedOp::Loop { count, ops: self.ops.len() - start - 1 };
                     for &(sum, term) in &inner.sums {
-                        places[sum.index()] = self.push(Step::Sum(places[term.index()]), program.dtype(sum));
+                        positions[sum.index()] = self.push(FusedOp::Sum(positions[term.index()]), program.dtype(sum));
                     }
                     continue;
                 }
             };
             let dtype = program.dtype(reg);
-            let at = |reg: Reg| places[reg.index()];
-            places[reg.index()] = match *program.instr(reg) {
+            let at = |reg: Reg| positions[reg.index()];
+            positions[reg.index()] = match *program.instr(reg) {
                 Instr::Const(value) => self.constant(value, dtype),
                 Instr::Size(ref value) => self.constant(Number::Int(size(value)?), dtype),
                 Instr::Index(axis) => self.index(axis, dtype),
                 Instr::Counter(_) => counter,
-                Instr::Operand(i) => self.push(Step::Operand(i), dtype),
-                Instr::Produced => self.push(Step::Produced, dtype),
-                Instr::Cast(a) => self.push(Step::Cast(at(a)), dtype),
-                Instr::Unary(op, a) => self.push(Step::Unary(op, at(a)), dtype),
-                Instr::Binary(op, a, b) => self.push(Step::Binary(op, at(a), at(b)), dtype),
-                Instr::Select(a, b, c) => self.push(Step::Select(at(a), at(b), at(c)), dtype),
-                Instr::Load { table, index } => self.push(Step::LookUp(table, at(index)), dtype),
+                Instr::Operand(i) => self.push(FusedOp::Operand(i), dtype),
+                Instr::Produced => self.push(FusedOp::Produced, dtype),
+                Instr::Cast(a) => self.push(FusedOp::Cast(at(a)), dtype),
+                Instr::Unary(op, a) => self.push(FusedOp::Unary(op, at(a)), dtype),
+                Instr::Binary(op, a, b) => self.push(FusedOp::Binary(op, at(a), at(b)), dtype),
+                Instr::Select(a, b, c) => self.push(FusedOp::Select(at(a), at(b), at(c)), dtype),
+                Instr::Load { table, index } => self.push(FusedOp::LookUp(table, at(index)), dtype),
                 ref instr => unreachable!("the backend does not claim a map with {instr:?}"),
             };
         }
@@ -122,7 +122,7 @@ impl Fusion {
     fn empty(shape: &[usize]) -> Self {
         Self {
             shape: shape.to_vec(),
-            steps: Default::default(),
+            ops: Default::default(),
             results: vec![0],
             constants: Default::default(),
             indices: Default::default(),
@@ -136,19 +136,19 @@ impl Fusion {
 
     /// Reads the elements of `view`.
     pub(crate) fn load(view: &View) -> Self {
-        Self { steps: vec![(Step::Operand(0), view.dtype)], operands: vec![view.clone()], ..Self::empty(view.shape()) }
+        Self { ops: vec![(FusedOp::Operand(0), view.dtype)], operands: vec![view.clone()], ..Self::empty(view.shape()) }
     }
 
     /// Writes what the kernel produces to `view`.
     pub(crate) fn store(view: &View) -> Self {
-        Self { steps: vec![(Step::Produced, view.dtype)], ..Self::empty(view.shape()) }.stored_in(view)
+        Self { ops: vec![(FusedOp::Produced, view.dtype)], ..Self::empty(view.shape()) }.stored_in(view)
     }
 
     /// Adds what the kernel produces to `view`.
     pub(crate) fn accumulate(view: &View) -> Self {
-        let steps =
-            [Step::Produced, Step::Operand(0), Step::Binary(BinaryOp::Add, 1, 0)].map(|step| (step, view.dtype));
-        Self { steps: steps.into(), results: vec![2], operands: vec![view.clone()], ..Self::store(view) }
+        let ops = [FusedOp::Produced, FusedOp::Operand(0), FusedOp::Binary(BinaryOp::Add, 1, 0)]
+            .map(|fused_op| (fused_op, view.dtype));
+        Self { ops: ops.into(), results: vec![2], operands: vec![view.clone()], ..Self::store(view) }
     }
 
     /// Writes zeros to `view`.
@@ -168,7 +168,7 @@ impl Fusion {
     /// Stores the only result in `view`, converted to its type.
     pub(crate) fn stored_in(mut self, view: &View) -> Self {
         if self.dtype() != view.dtype {
-            self.results = vec![self.push(Step::Cast(self.results[0]), view.dtype)];
+            self.results = vec![self.push(FusedOp::Cast(self.results[0]), view.dtype)];
         }
         Self { outputs: vec![view.clone()], ..self }
     }
@@ -205,24 +205,24 @@ impl Fusion {
 
     /// The type of the first result.
     pub(crate) fn dtype(&self) -> DType {
-        self.steps[self.results[0]].1
+        self.ops[self.results[0]].1
     }
 
     /// The type of the value that the kernel hands to an epilogue.
     pub(crate) fn produced(&self) -> DType {
-        self.steps.iter().find(|(step, _)| *step == Step::Produced).expect("an epilogue takes a value").1
+        self.ops.iter().find(|(fused_op, _)| *fused_op == FusedOp::Produced).expect("an epilogue takes a value").1
     }
 
     /// Roughly the instructions that an element takes.
     pub(crate) fn work(&self) -> usize {
-        let work = |(step, _): &(Step, DType)| match step {
-            Step::Produced | Step::Constant(_) => 0,
-            Step::Unary(UnaryOp::Neg | UnaryOp::Abs, _) => 1,
-            Step::Unary(..) | Step::Binary(BinaryOp::Div | BinaryOp::Pow, ..) => 25,
-            Step::Operand(_) | Step::LookUp(..) => 4,
+        let work = |(fused_op, _): &(FusedOp, DType)| match fused_op {
+            FusedOp::Produced | FusedOp::Constant(_) => 0,
+            FusedOp::Unary(UnaryOp::Neg | UnaryOp::Abs, _) => 1,
+            FusedOp::Unary(..) | FusedOp::Binary(BinaryOp::Div | BinaryOp::Pow, ..) => 25,
+            FusedOp::Operand(_) | FusedOp::LookUp(..) => 4,
             _ => 1,
         };
-        self.steps.iter().map(work).sum()
+        self.ops.iter().map(work).sum()
     }
 
     /// The outputs, then the operands.
@@ -230,20 +230,20 @@ impl Fusion {
         self.outputs.iter().chain(&self.operands)
     }
 
-    fn push(&mut self, step: Step, dtype: DType) -> usize {
-        self.steps.push((step, dtype));
-        self.steps.len() - 1
+    fn push(&mut self, fused_op: FusedOp, dtype: DType) -> usize {
+        self.ops.push((fused_op, dtype));
+        self.ops.len() - 1
     }
 
     fn constant(&mut self, value: Number, dtype: DType) -> usize {
         self.constants.push((value, dtype));
-        self.push(Step::Constant(self.constants.len() - 1), dtype)
+        self.push(FusedOp::Constant(self.constants.len() - 1), dtype)
     }
 
     fn index(&mut self, axis: usize, dtype: DType) -> usize {
         let axes = self.shape.iter().enumerate().map(|(i, &size)| (size, isize::from(i == axis)));
         self.indices.push(Layout::new(axes, 0));
-        self.push(Step::Index(self.indices.len() - 1), dtype)
+        self.push(FusedOp::Index(self.indices.len() - 1), dtype)
     }
 
     /// The layouts of the outputs, operands and indices, coalesced.
@@ -264,18 +264,22 @@ impl Fusion {
     pub(crate) fn build(&self, width: usize) -> Fused {
         let (axes, layouts) = self.layouts();
         let mut layouts = layouts.into_iter();
-        let mut ports = |views: &[View], open: fn(&View, usize) -> Memory| {
-            views.iter().zip(&mut layouts).map(|(view, layout)| Port::new(&view.with(layout), width, open)).collect()
+        let mut bind = |views: &[View], open: fn(&View, usize) -> Memory| {
+            views
+                .iter()
+                .zip(&mut layouts)
+                .map(|(view, layout)| FusedOperand::new(&view.with(layout), width, open))
+                .collect()
         };
         Fused {
             axes,
-            outputs: ports(&self.outputs, Memory::writing),
-            operands: ports(&self.operands, Memory::reading),
+            outputs: bind(&self.outputs, Memory::writing),
+            operands: bind(&self.operands, Memory::reading),
             indices: layouts.take(self.indices.len()).map(|layout| Strides::new(&layout)).collect(),
             constants: self.constants.iter().map(|&(value, dtype)| Constant::new(value, dtype)).collect(),
             tables: self.tables.iter().map(Table::new).collect(),
             counts: self.counts.clone(),
-            steps: self.steps.clone(),
+            ops: self.ops.clone(),
             results: self.results.clone(),
             width,
             emulates_subnormals: self.emulates_subnormals,
@@ -285,21 +289,25 @@ impl Fusion {
 
 argument! {
     /// An operand or an output.
-    struct Port {
+    struct FusedOperand {
         memory: Memory,
         strides: Strides,
     }
     comptime {
         /// Whether the lanes of a vector are all one element.
-        repeats: bool,
+        is_broadcast: bool,
     }
 }
 
-impl Port {
+impl FusedOperand {
     fn new(view: &View, width: usize, open: fn(&View, usize) -> Memory) -> Self {
         let last = view.shape().len() - 1;
         let memory = open(view, if view.has_vectors_along(last) { width } else { 1 });
-        Self { memory, strides: Strides::new(&view.layout), repeats: width > 1 && view.layout.strides()[last] == 0 }
+        Self {
+            memory,
+            strides: Strides::new(&view.layout),
+            is_broadcast: width > 1 && view.layout.strides()[last] == 0,
+        }
     }
 }
 
@@ -321,15 +329,15 @@ impl Table {
 argument! {
     struct Fused {
         axes: Axes,
-        outputs: Vec<Port>,
-        operands: Vec<Port>,
+        outputs: Vec<FusedOperand>,
+        operands: Vec<FusedOperand>,
         indices: Vec<Strides>,
         constants: Vec<Constant>,
         tables: Vec<Table>,
         counts: Vec<usize>,
     }
     comptime {
-        steps: Vec<(Step, DType)>,
+        ops: Vec<(FusedOp, DType)>,
         results: Vec<usize>,
         width: usize,
         emulates_subnormals: bool,

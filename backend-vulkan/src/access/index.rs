@@ -88,17 +88,17 @@ argument! {
     struct Strides {
         offset: usize,
         /// Innermost first.
-        steps: Sequence<usize>,
+        per_axis: Sequence<usize>,
     }
 }
 
 impl Strides {
     pub(crate) fn new(layout: &Layout) -> Self {
-        let mut steps = Sequence::new();
+        let mut per_axis = Sequence::new();
         for &stride in layout.strides().iter().rev() {
-            steps.push(stride as usize);
+            per_axis.push(stride as usize);
         }
-        Self { offset: layout.offset(), steps }
+        Self { offset: layout.offset(), per_axis }
     }
 }
 
@@ -107,8 +107,8 @@ impl Strides {
     pub(crate) fn position(&self, coordinates: &Sequence<usize>) -> usize {
         let mut position = self.offset;
         #[unroll]
-        for axis in 0..self.steps.len() {
-            position += coordinates[axis] * self.steps[axis];
+        for axis in 0..self.per_axis.len() {
+            position += coordinates[axis] * self.per_axis[axis];
         }
         snapshot::<usize>(position)
     }

@@ -80,8 +80,8 @@ impl Memory {
     }
 
     /// Limits the width, and gives it.
-    pub(crate) fn narrow(&mut self, most: usize) -> usize {
-        self.width = self.width.min(most);
+    pub(crate) fn narrow(&mut self, max_width: usize) -> usize {
+        self.width = self.width.min(max_width);
         self.width
     }
 }
@@ -118,17 +118,17 @@ impl Memory {
 
     /// The element or vector at `position`, converted to `T`.
     pub(crate) fn read<T: CubePrimitive>(&self, position: usize) -> T {
-        self.take::<T>(self.ask::<T>(position))
+        self.decode_raw::<T>(self.load_raw::<T>(position))
     }
 
-    /// The first half of a read, for which no thread waits. The result is good only for [`take`](Self::take).
-    pub(crate) fn ask<T: CubePrimitive>(&self, position: usize) -> T {
+    /// The first half of a read, for which no thread waits. The result is good only for [`decode_raw`](Self::decode_raw).
+    pub(crate) fn load_raw<T: CubePrimitive>(&self, position: usize) -> T {
         intrinsic!(|scope| self.load(scope, position).into())
     }
 
-    pub(crate) fn take<T: CubePrimitive>(&self, asked: T) -> T {
+    pub(crate) fn decode_raw<T: CubePrimitive>(&self, raw: T) -> T {
         intrinsic!(|scope| {
-            let lanes = split(scope, asked.read_value(scope), self.width);
+            let lanes = split(scope, raw.read_value(scope), self.width);
             let value = join(scope, lanes.into_iter().map(|bits| decode(scope, bits, self.dtype)).collect());
             cast_value(scope, value, T::__expand_as_type(scope)).into()
         })

@@ -19,25 +19,25 @@ pub(crate) struct Features {
     /// Conversions to and from `f16` in one instruction, which rounds a tie to the even side.
     pub(crate) float16: bool,
     /// Whether `f64` must take the same rounding mode as `f16`.
-    pub(crate) doubles_round_like_halves: bool,
+    pub(crate) f64_rounds_like_f16: bool,
     /// Whether a kernel may ask to keep subnormal numbers: of `f16`, of `f32` and of `f64`.
     pub(crate) preserves_subnormals: [bool; 3],
     /// Sums and shuffles within subgroups, all of which are full.
     pub(crate) subgroups: bool,
     /// Cooperative matrices that multiply `f16` and add in `f32`. See [`Adapter::fragment`].
-    pub(crate) matrix_units: bool,
+    pub(crate) cooperative_matrix: bool,
     /// Whether a kernel may forbid optimisations that assume there is no NaN or infinity, in `f32` and in `f64`.
     pub(crate) preserves_nan: [bool; 2],
     /// Whether the host can write to all of the device's memory, and not just to a small window of it.
     pub(crate) mapping: bool,
 }
 
-/// The product that a subgroup's matrix unit does at once: `[rows, depth] × [depth, columns]`.
+/// The product that a subgroup's matrix unit does at once: `[rows, k] × [k, columns]`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Fragment {
     pub(crate) rows: usize,
     pub(crate) columns: usize,
-    pub(crate) depth: usize,
+    pub(crate) k: usize,
     /// The threads that hold it.
     pub(crate) subgroup: usize,
 }
@@ -125,8 +125,8 @@ impl Adapter {
 
     /// The shape of the matrix units, if the device has them and all that their kernels need.
     pub(crate) fn fragment(&self) -> Option<Fragment> {
-        let Features { matrix_units, float16, subgroups, .. } = self.features;
-        self.fragment.filter(|_| matrix_units && float16 && subgroups)
+        let Features { cooperative_matrix, float16, subgroups, .. } = self.features;
+        self.fragment.filter(|_| cooperative_matrix && float16 && subgroups)
     }
 
     fn query_features(&mut self, has: impl Fn(&CStr) -> bool) {
@@ -151,7 +151,7 @@ impl Adapter {
             float64: v10.shader_float64 != 0,
             float16: v12.shader_float16 & v10.shader_int16 & v11.storage_buffer16_bit_access != 0,
             subgroups: subgroups.compute_full_subgroups != 0,
-            matrix_units: matrices.cooperative_matrix & v12.vulkan_memory_model != 0,
+            cooperative_matrix: matrices.cooperative_matrix & v12.vulkan_memory_model != 0,
             ..Features::default()
         };
         let required = [
@@ -188,15 +188,15 @@ impl Adapter {
         ];
         let rounding = v12.rounding_mode_independence;
         self.features.float16 &= v12.shader_rounding_mode_rte_float16 != 0 && rounding != Independence::NONE;
-        self.features.doubles_round_like_halves = rounding == Independence::TYPE_32_ONLY;
+        self.features.f64_rounds_like_f16 = rounding == Independence::TYPE_32_ONLY;
         let half = v12.shader_denorm_preserve_float16 != 0;
-        let single = v12.shader_denorm_preserve_float32 != 0;
+        let float = v12.shader_denorm_preserve_float32 != 0;
         let double = v12.shader_denorm_preserve_float64 != 0 || !self.features.float64;
         // Types that are not independent must all get the same mode.
         self.features.preserves_subnormals = match v12.denorm_behavior_independence {
-            Independence::ALL => [half, single, double],
-            Independence::TYPE_32_ONLY => [half && double, single, half && double],
-            _ => [half && single && double; 3],
+            Independence::ALL => [half, float, double],
+            Independence::TYPE_32_ONLY => [half && double, float, half && double],
+            _ => [half && float && double; 3],
         };
         let operations = vk::SubgroupFeatureFlags::ARITHMETIC | vk::SubgroupFeatureFlags::SHUFFLE;
         self.features.subgroups &= v11.subgroup_supported_operations.contains(operations);
@@ -210,7 +210,7 @@ impl Adapter {
     /// Takes the largest shape whose sides are 8 or 16, as a kernel moves operands eight elements at a time.
     fn query_fragment(&mut self) {
         use vk::ComponentTypeKHR as Type;
-        if !self.features.matrix_units {
+        if !self.features.cooperative_matrix {
             return;
         }
         let api = ash::khr::cooperative_matrix::Instance::new(&self.instance.entry, &self.instance.raw);
@@ -226,7 +226,7 @@ impl Adapter {
         };
         let subgroup = self.limits.subgroup;
         let largest = shapes.iter().filter_map(sides).max();
-        self.fragment = largest.map(|[rows, columns, depth]| Fragment { rows, columns, depth, subgroup });
+        self.fragment = largest.map(|[rows, columns, k]| Fragment { rows, columns, k, subgroup });
     }
 
     /// The size of the heap that has the buffers in [`Location::Mapped`](super::Location::Mapped).
@@ -249,8 +249,8 @@ impl Adapter {
         // SAFETY: the budget is in the chain only if the device has its extension.
         unsafe { self.instance.raw.get_physical_device_memory_properties2(self.raw, &mut all) };
         let memory = all.memory_properties;
-        let heaps = memory.memory_heaps_as_slice().iter().enumerate();
-        let local = heaps.filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
+        let interleave = memory.memory_heaps_as_slice().iter().enumerate();
+        let local = interleave.filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
         local.max_by_key(|(_, heap)| heap.size).map_or((0, None), |(i, heap)| {
             let free = budget.heap_budget[i].saturating_sub(budget.heap_usage[i]);
             (heap.size, self.reports_budget.then_some(free))

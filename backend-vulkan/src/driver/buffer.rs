@@ -16,9 +16,9 @@ use crate::error::{Error, Result};
 const ALIGNMENT: u64 = 256;
 
 /// The largest buffer that is kept for reuse, and how many and how much may be.
-const LARGEST_SPARE: usize = 4 << 20;
-const MOST_SPARES: usize = 256;
-const MOST_SPARE_BYTES: usize = 128 << 20;
+const MAX_POOLED_BUFFER_BYTES: usize = 4 << 20;
+const MAX_POOLED_BUFFERS: usize = 256;
+const MAX_POOL_BYTES: usize = 128 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Location {
@@ -38,19 +38,19 @@ pub(crate) struct Region {
 }
 
 /// No device has addresses from here to twice this, since their top bits are all alike.
-const STAND_INS: u64 = 1 << 62;
-const STAND_IN_SPACING: u64 = 1 << 40;
+const PLACEHOLDER_BASE: u64 = 1 << 62;
+const PLACEHOLDER_SPACING: u64 = 1 << 40;
 
 impl Region {
     /// Stands for the memory of a port, which is an input or an output of a plan, until a run tells where that is.
-    pub(crate) fn stand_in(port: usize, len: usize) -> Self {
-        Self { address: STAND_INS + port as u64 * STAND_IN_SPACING, len }
+    pub(crate) fn placeholder(index: usize, len: usize) -> Self {
+        Self { address: PLACEHOLDER_BASE + index as u64 * PLACEHOLDER_SPACING, len }
     }
 
     /// The port that it stands for, if any.
-    pub(crate) fn port(self) -> Option<usize> {
-        let is_stand_in = (STAND_INS..2 * STAND_INS).contains(&self.address);
-        is_stand_in.then(|| ((self.address - STAND_INS) / STAND_IN_SPACING) as usize)
+    pub(crate) fn placeholder_index(self) -> Option<usize> {
+        let is_placeholder = (PLACEHOLDER_BASE..2 * PLACEHOLDER_BASE).contains(&self.address);
+        is_placeholder.then(|| ((self.address - PLACEHOLDER_BASE) / PLACEHOLDER_SPACING) as usize)
     }
 
     pub(crate) fn part(self, offset: usize, len: usize) -> Self {
@@ -65,14 +65,14 @@ impl Region {
 
 pub(crate) struct Buffer {
     device: Arc<Device>,
-    block: Block,
+    block: RawBuffer,
     len: usize,
     charge: Charge,
 }
 
 /// A Vulkan buffer with its memory.
 #[derive(Default)]
-struct Block {
+struct RawBuffer {
     raw: vk::Buffer,
     allocation: Allocation,
     address: u64,
@@ -82,32 +82,32 @@ struct Block {
 
 /// Blocks that wait to be used again, the latest last. A decoder asks for dozens in every call.
 #[derive(Default)]
-pub(super) struct Spares {
-    blocks: VecDeque<Block>,
+pub(super) struct BufferPool {
+    blocks: VecDeque<RawBuffer>,
     bytes: usize,
 }
 
-impl Spares {
-    fn take(&mut self, position: usize) -> Option<Block> {
+impl BufferPool {
+    fn take(&mut self, position: usize) -> Option<RawBuffer> {
         self.blocks.remove(position).inspect(|block| self.bytes -= block.allocation.size() as usize)
     }
 }
 
 impl Device {
-    pub(super) fn free_spares(&self) {
-        for block in std::mem::take(&mut *self.spares.lock()).blocks {
+    pub(super) fn clear_buffer_pool(&self) {
+        for block in std::mem::take(&mut *self.buffer_pool.lock()).blocks {
             self.free(block);
         }
     }
 
-    fn free(&self, block: Block) {
+    fn free(&self, block: RawBuffer) {
         // SAFETY: submissions end before `Fence::run` returns, so the device is not using it.
         unsafe { self.raw.destroy_buffer(block.raw, None) };
         // Freeing fails only for an allocation of another allocator.
         let _ = self.allocator.lock().free(block.allocation);
     }
 
-    fn count(&self, block: &Block) {
+    fn count(&self, block: &RawBuffer) {
         let size = block.allocation.size();
         self.peak.fetch_max(self.used.fetch_add(size, Relaxed) + size, Relaxed);
     }
@@ -130,7 +130,7 @@ impl Buffer {
         let charge = Charge::new(len)?;
         let mut buffer = Self::allocate(device, len, location).or_else(|_| {
             limits::free_idle();
-            device.free_spares();
+            device.clear_buffer_pool();
             Self::allocate(device, len, location)
         })?;
         buffer.charge = charge;
@@ -138,25 +138,25 @@ impl Buffer {
     }
 
     /// One for short use. If it is small it has some more room, so that it can serve again.
-    pub(crate) fn recycled(device: &Arc<Device>, len: usize, location: Location) -> Result<Self> {
-        if len > LARGEST_SPARE {
+    pub(crate) fn pooled(device: &Arc<Device>, len: usize, location: Location) -> Result<Self> {
+        if len > MAX_POOLED_BUFFER_BYTES {
             return Self::new(device, len, location);
         }
-        let room = len.max(1).next_multiple_of((len.next_power_of_two() / 8).max(if len > 4 << 10 {
+        let capacity = len.max(1).next_multiple_of((len.next_power_of_two() / 8).max(if len > 4 << 10 {
             32 << 10
         } else {
             4 << 10
         }));
-        let charge = Charge::new(room)?;
-        let class = Some((location, room));
-        let mut spares = device.spares.lock();
-        let spare = spares.blocks.iter().rposition(|block| block.class == class).and_then(|at| spares.take(at));
-        drop(spares);
-        let mut buffer = match spare.inspect(|block| device.count(block)) {
+        let charge = Charge::new(capacity)?;
+        let class = Some((location, capacity));
+        let mut pool = device.buffer_pool.lock();
+        let reused = pool.blocks.iter().rposition(|block| block.class == class).and_then(|at| pool.take(at));
+        drop(pool);
+        let mut buffer = match reused.inspect(|block| device.count(block)) {
             Some(block) => Self { device: device.clone(), block, len, charge },
             None => {
                 drop(charge);
-                Self::new(device, room, location)?
+                Self::new(device, capacity, location)?
             }
         };
         (buffer.len, buffer.block.class) = (len, class);
@@ -172,8 +172,12 @@ impl Buffer {
             .usage(usage | Usage::TRANSFER_SRC | Usage::TRANSFER_DST);
         // SAFETY: the size is not zero, and `drop` destroys the buffer.
         let raw = unsafe { device.raw.create_buffer(&info, None) }?;
-        let mut buffer =
-            Self { device: device.clone(), block: Block { raw, ..Block::default() }, len, charge: Charge::default() };
+        let mut buffer = Self {
+            device: device.clone(),
+            block: RawBuffer { raw, ..RawBuffer::default() },
+            len,
+            charge: Charge::default(),
+        };
         buffer.bind(location)?;
         Ok(buffer)
     }
@@ -224,7 +228,7 @@ impl Buffer {
     }
 
     /// The memory that it takes.
-    pub(crate) fn room(&self) -> usize {
+    pub(crate) fn capacity(&self) -> usize {
         self.block.allocation.size() as usize
     }
 
@@ -255,11 +259,11 @@ impl Drop for Buffer {
         if block.class.is_none() {
             return device.free(block);
         }
-        let mut spares = device.spares.lock();
-        spares.bytes += block.allocation.size() as usize;
-        spares.blocks.push_back(block);
-        while spares.blocks.len() > MOST_SPARES || spares.bytes > MOST_SPARE_BYTES {
-            if let Some(oldest) = spares.take(0) {
+        let mut pool = device.buffer_pool.lock();
+        pool.bytes += block.allocation.size() as usize;
+        pool.blocks.push_back(block);
+        while pool.blocks.len() > MAX_POOLED_BUFFERS || pool.bytes > MAX_POOL_BYTES {
+            if let Some(oldest) = pool.take(0) {
                 device.free(oldest);
             }
         }

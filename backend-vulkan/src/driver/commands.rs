@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
 
-use super::device::MOST_SPARE_POOLS;
+use super::device::MAX_IDLE_POOLS;
 use super::{ArgumentBuffer, Buffer, Device, Pipeline};
 use crate::error::{Error, Result};
 
@@ -22,7 +22,7 @@ pub(crate) struct Commands {
 
 impl Commands {
     pub(crate) fn new(device: &Arc<Device>) -> Result<Self> {
-        if let Some((pool, raw)) = device.spare_pools.lock().pop() {
+        if let Some((pool, raw)) = device.idle_command_pools.lock().pop() {
             return Ok(Self { device: device.clone(), pool, raw });
         }
         let family = device.adapter.queue_family;
@@ -72,9 +72,9 @@ unsafe fn submit(device: &Device, commands: &[vk::CommandBuffer], fence: vk::Fen
 
 impl Drop for Commands {
     fn drop(&mut self) {
-        let mut spares = self.device.spare_pools.lock();
-        if spares.len() < MOST_SPARE_POOLS && self.raw != vk::CommandBuffer::null() {
-            return spares.push((self.pool, self.raw));
+        let mut idle = self.device.idle_command_pools.lock();
+        if idle.len() < MAX_IDLE_POOLS && self.raw != vk::CommandBuffer::null() {
+            return idle.push((self.pool, self.raw));
         }
         // SAFETY: submissions end before `Fence::run` returns, so the device is not using it.
         unsafe { self.device.raw.destroy_command_pool(self.pool, None) };
@@ -214,21 +214,22 @@ impl Fence {
         self.device.adapter.instance.check()
     }
 
-    /// Like [`run`](Self::run), with a submission for each of `parts`. `first` and `last` go with the outer ones.
+    /// Like [`run`](Self::run), with a submission for each of `submissions`. `first` and `last` go with the outer ones.
     ///
     /// # Safety
     /// As for `run`.
-    pub(crate) unsafe fn run_in_parts(
+    pub(crate) unsafe fn run_separately(
         &mut self,
         mut first: Option<&Commands>,
-        parts: &[Commands],
+        submissions: &[Commands],
         last: Option<&Commands>,
     ) -> Result<()> {
-        let (early, late) = parts.split_at(parts.len().saturating_sub(1));
+        let (early, late) = submissions.split_at(submissions.len().saturating_sub(1));
         // SAFETY: the caller vouches for the commands, and a fence signals after all earlier submissions too.
         unsafe {
-            for part in early {
-                let commands: Vec<_> = first.take().into_iter().chain([part]).map(|commands| commands.raw).collect();
+            for submission in early {
+                let commands: Vec<_> =
+                    first.take().into_iter().chain([submission]).map(|commands| commands.raw).collect();
                 submit(&self.device, &commands, vk::Fence::null())?;
             }
             self.run(first.into_iter().chain(late).chain(last))

@@ -9,14 +9,14 @@ use gpu_allocator::vulkan::{Allocator, AllocatorCreateDesc};
 use parking_lot::Mutex;
 
 use super::Adapter;
-use super::buffer::Spares;
+use super::buffer::BufferPool;
 use super::instance::DEVICES;
 use crate::error::{Error, Result};
 
 const MIB: u64 = 1 << 20;
 
 /// A new pool of commands or descriptors costs calls into the operating system, so some are kept for the next plan.
-pub(super) const MOST_SPARE_POOLS: usize = 32;
+pub(super) const MAX_IDLE_POOLS: usize = 32;
 
 pub(crate) struct Device {
     pub(crate) adapter: Adapter,
@@ -24,9 +24,9 @@ pub(crate) struct Device {
     is_lost: AtomicBool,
     pub(super) used: AtomicU64,
     pub(super) peak: AtomicU64,
-    pub(super) spares: Mutex<Spares>,
-    pub(super) spare_pools: Mutex<Vec<(vk::CommandPool, vk::CommandBuffer)>>,
-    pub(super) spare_sets: Mutex<Vec<(vk::DescriptorPool, vk::DescriptorSet)>>,
+    pub(super) buffer_pool: Mutex<BufferPool>,
+    pub(super) idle_command_pools: Mutex<Vec<(vk::CommandPool, vk::CommandBuffer)>>,
+    pub(super) idle_descriptor_sets: Mutex<Vec<(vk::DescriptorPool, vk::DescriptorSet)>>,
     /// Declared before `raw`, so that it frees its blocks while the device still exists.
     pub(super) allocator: Mutex<Allocator>,
     pub(super) raw: Handles,
@@ -63,9 +63,9 @@ impl Device {
             is_lost: false.into(),
             used: 0.into(),
             peak: 0.into(),
-            spares: Mutex::default(),
-            spare_pools: Mutex::default(),
-            spare_sets: Mutex::default(),
+            buffer_pool: Mutex::default(),
+            idle_command_pools: Mutex::default(),
+            idle_descriptor_sets: Mutex::default(),
             allocator: Mutex::new(allocator),
             raw,
         }))
@@ -97,13 +97,13 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        self.free_spares();
+        self.clear_buffer_pool();
         // SAFETY: nothing uses a spare pool.
         unsafe {
-            for (pool, _) in self.spare_pools.get_mut().iter() {
+            for (pool, _) in self.idle_command_pools.get_mut().iter() {
                 self.raw.destroy_command_pool(*pool, None);
             }
-            for (pool, _) in self.spare_sets.get_mut().iter() {
+            for (pool, _) in self.idle_descriptor_sets.get_mut().iter() {
                 self.raw.destroy_descriptor_pool(*pool, None);
             }
         }
@@ -113,7 +113,7 @@ impl Drop for Device {
 impl Handles {
     fn new(adapter: &Adapter) -> Result<Self> {
         let has = adapter.features;
-        let matrix_units = adapter.fragment().is_some();
+        let cooperative_matrix = adapter.fragment().is_some();
         let v10 = vk::PhysicalDeviceFeatures::default()
             .shader_int16(has.int16)
             .shader_int64(has.int64)
@@ -123,7 +123,7 @@ impl Handles {
             .buffer_device_address(true)
             .uniform_buffer_standard_layout(true)
             .shader_float16(has.float16)
-            .vulkan_memory_model(matrix_units)
+            .vulkan_memory_model(cooperative_matrix)
             .shader_int8(has.int8)
             .storage_buffer8_bit_access(has.int8);
         let queues =
@@ -140,13 +140,13 @@ impl Handles {
             extensions.push(ash::ext::subgroup_size_control::NAME.as_ptr());
             info = info.push_next(&mut subgroups);
         }
-        if matrix_units {
+        if cooperative_matrix {
             extensions.push(ash::khr::cooperative_matrix::NAME.as_ptr());
             info = info.push_next(&mut matrices);
         }
         extensions.extend(adapter.is_subset.then_some(ash::khr::portability_subset::NAME.as_ptr()));
         let info = info.enabled_extension_names(&extensions);
-        let _alone = DEVICES.lock();
+        let _guard = DEVICES.lock();
         // SAFETY: only features that the adapter reported are enabled.
         let device = unsafe { adapter.instance.raw.create_device(adapter.raw, &info, None) }?;
         #[cfg(test)]
@@ -183,7 +183,7 @@ impl std::ops::Deref for Handles {
 
 impl Drop for Handles {
     fn drop(&mut self) {
-        let _alone = DEVICES.lock();
+        let _guard = DEVICES.lock();
         // SAFETY: every other object of the device held an `Arc` of it, and so is gone; every
         // submission was waited for. Destroying a null handle does nothing.
         unsafe {

@@ -25,11 +25,11 @@ static SCRIPT: Mutex<Script> = Mutex::new(Script { calls: 0, failing: 0..0, code
 
 /// The right to open faulty devices, which one test has at a time. A failed allocation frees the idle plans of the whole
 /// process, so a test that counts on keeping its own holds this too.
-pub(crate) struct Faults(());
+pub(crate) struct FaultInjector(());
 
-pub(crate) static FAULTS: Mutex<Faults> = Mutex::new(Faults(()));
+pub(crate) static FAULTS: Mutex<FaultInjector> = Mutex::new(FaultInjector(()));
 
-impl Faults {
+impl FaultInjector {
     /// Makes the device that `open` opens a faulty one.
     pub(crate) fn open<T>(&self, open: impl FnOnce() -> T) -> T {
         WRAPS.set(true);
@@ -57,11 +57,11 @@ fn next_failure(may_be_lost: bool) -> Option<vk::Result> {
     script.failing.contains(&(script.calls - 1)).then_some(script.code)
 }
 
-/// Defines `stand_in`, which gives the function that takes the place of a real one. Each may run out of memory.
+/// Defines `interpose`, which gives the function that takes the place of a real one. Each may run out of memory.
 /// Arguments are passed on unread, so `Word` stands for any pointer or handle.
-macro_rules! stand_ins {
+macro_rules! interposers {
     ($($name:literal ($($argument:ident: $ty:ty),*) $may_be_lost:literal,)*) => {
-        fn stand_in(name: &CStr, real: *const c_void) -> *const c_void {
+        fn interpose(name: &CStr, real: *const c_void) -> *const c_void {
             $(if name == $name {
                 type Function = unsafe extern "system" fn($($ty),*) -> vk::Result;
                 static REAL: OnceLock<Function> = OnceLock::new();
@@ -80,7 +80,7 @@ macro_rules! stand_ins {
 
 type Word = usize;
 
-stand_ins! {
+interposers! {
     c"vkAllocateCommandBuffers" (a: Word, b: Word, c: Word) false,
     c"vkAllocateDescriptorSets" (a: Word, b: Word, c: Word) false,
     c"vkAllocateMemory" (a: Word, b: Word, c: Word, d: Word) false,
@@ -100,7 +100,7 @@ stand_ins! {
     c"vkWaitForFences" (a: Word, b: u32, c: Word, d: u32, e: u64) true,
 }
 
-/// The device as it is, unless [`Faults::open`] is opening it.
+/// The device as it is, unless [`FaultInjector::open`] is opening it.
 pub(super) fn wrap(adapter: &Adapter, device: ash::Device) -> ash::Device {
     if !WRAPS.get() {
         return device;
@@ -110,6 +110,6 @@ pub(super) fn wrap(adapter: &Adapter, device: ash::Device) -> ash::Device {
     // SAFETY: the device is of this instance, and each function is the driver's own or has its signature.
     unsafe {
         let real = |name: &CStr| instance.get_device_proc_addr(handle, name.as_ptr());
-        ash::Device::load_with(|name| stand_in(name, real(name).map_or(std::ptr::null(), |real| real as _)), handle)
+        ash::Device::load_with(|name| interpose(name, real(name).map_or(std::ptr::null(), |real| real as _)), handle)
     }
 }

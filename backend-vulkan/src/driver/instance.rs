@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 const VALIDATION_LAYER: &CStr = c"VK_LAYER_KHRONOS_validation";
 
 /// The first complaint of the validation layer. It is never cleared, so no fault goes unseen.
-static COMPLAINT: Mutex<Option<String>> = Mutex::new(None);
+static VALIDATION_ERROR: Mutex<Option<String>> = Mutex::new(None);
 
 /// Held while devices are listed, opened or destroyed. Vulkan allows those side by side, but the loader and some
 /// drivers then crash or hang.
@@ -74,7 +74,7 @@ impl Instance {
         let info = vk::DebugUtilsMessengerCreateInfoEXT::default()
             .message_severity(Severity::WARNING | Severity::ERROR)
             .message_type(vk::DebugUtilsMessageTypeFlagsEXT::VALIDATION)
-            .pfn_user_callback(Some(complain));
+            .pfn_user_callback(Some(on_validation_message));
         let debug = ash::ext::debug_utils::Instance::new(&self.entry, &self.raw);
         // SAFETY: the extension is enabled, and the messenger lives as long as the instance.
         unsafe { debug.create_debug_utils_messenger(&info, None) }?;
@@ -83,7 +83,7 @@ impl Instance {
 
     /// The devices, in the loader's order. There is at least one.
     pub(crate) fn adapters(&'static self) -> Result<Vec<Adapter>> {
-        let _alone = DEVICES.lock();
+        let _guard = DEVICES.lock();
         // SAFETY: the instance is never destroyed.
         match unsafe { self.raw.enumerate_physical_devices() } {
             Ok(found) if !found.is_empty() => found.into_iter().map(|raw| Adapter::new(self, raw)).collect(),
@@ -93,12 +93,12 @@ impl Instance {
 
     /// Fails if the validation layer has complained.
     pub(crate) fn check(&self) -> Result<()> {
-        let complaint = self.validates.then(|| COMPLAINT.lock().clone()).flatten();
-        complaint.map_or(Ok(()), |text| Err(Error::Validation(text)))
+        let error = self.validates.then(|| VALIDATION_ERROR.lock().clone()).flatten();
+        error.map_or(Ok(()), |text| Err(Error::Validation(text)))
     }
 }
 
-unsafe extern "system" fn complain(
+unsafe extern "system" fn on_validation_message(
     _: vk::DebugUtilsMessageSeverityFlagsEXT,
     _: vk::DebugUtilsMessageTypeFlagsEXT,
     data: *const vk::DebugUtilsMessengerCallbackDataEXT<'_>,
@@ -106,6 +106,6 @@ unsafe extern "system" fn complain(
 ) -> vk::Bool32 {
     // SAFETY: the layer passes valid data, whose message ends in a NUL, for the length of the call.
     let message = unsafe { (*data).message_as_c_str() }.unwrap_or_default();
-    COMPLAINT.lock().get_or_insert_with(|| message.to_string_lossy().into_owned());
+    VALIDATION_ERROR.lock().get_or_insert_with(|| message.to_string_lossy().into_owned());
     vk::FALSE
 }

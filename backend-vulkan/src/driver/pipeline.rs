@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ash::vk;
 
-use super::device::MOST_SPARE_POOLS;
+use super::device::MAX_IDLE_POOLS;
 use super::{Buffer, Device};
 use crate::error::Result;
 
@@ -17,17 +17,17 @@ pub(crate) struct Pipeline {
 }
 
 impl Pipeline {
-    /// The pipeline, and what the driver wants kept for the next time, unless that is `kept` already.
+    /// The pipeline, and what the driver wants kept for the next time, unless that is `cached` already.
     ///
     /// # Safety
-    /// `spirv` must be a valid module for this device, with a compute entry point called `main`. `kept` is empty,
+    /// `spirv` must be a valid module for this device, with a compute entry point called `main`. `cached` is empty,
     /// or is what this function gave on this device and driver. `full_subgroups` needs that feature, and
     /// workgroups of a multiple of the subgroup's size.
     pub(crate) unsafe fn new(
         device: &Arc<Device>,
         spirv: &[u32],
         full_subgroups: bool,
-        kept: &[u8],
+        cached: &[u8],
     ) -> Result<(Self, Option<Vec<u8>>)> {
         let api = &device.raw;
         // SAFETY: the caller vouches for the code and the data. A pipeline needs neither its module nor its cache
@@ -35,7 +35,7 @@ impl Pipeline {
         unsafe {
             let module = api.create_shader_module(&vk::ShaderModuleCreateInfo::default().code(spirv), None)?;
             let cache =
-                api.create_pipeline_cache(&vk::PipelineCacheCreateInfo::default().initial_data(kept), None).ok();
+                api.create_pipeline_cache(&vk::PipelineCacheCreateInfo::default().initial_data(cached), None).ok();
             let mut stage = vk::PipelineShaderStageCreateInfo::default().stage(vk::ShaderStageFlags::COMPUTE);
             if full_subgroups {
                 stage.flags = vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS;
@@ -45,10 +45,11 @@ impl Pipeline {
                 .stage(stage.module(module).name(c"main"));
             let created =
                 api.create_compute_pipelines(cache.unwrap_or_default(), &[info.layout(api.pipeline_layout)], None);
-            let to_keep = cache.filter(|_| kept.is_empty()).and_then(|cache| api.get_pipeline_cache_data(cache).ok());
+            let to_cache =
+                cache.filter(|_| cached.is_empty()).and_then(|cache| api.get_pipeline_cache_data(cache).ok());
             api.destroy_pipeline_cache(cache.unwrap_or_default(), None);
             api.destroy_shader_module(module, None);
-            Ok((Self { device: device.clone(), raw: created.map_err(|(_, code)| code)?[0] }, to_keep))
+            Ok((Self { device: device.clone(), raw: created.map_err(|(_, code)| code)?[0] }, to_cache))
         }
     }
 }
@@ -73,8 +74,8 @@ impl ArgumentBuffer {
     pub(crate) fn new(device: &Arc<Device>, buffer: Buffer) -> Result<Self> {
         let api = &device.raw;
         let kind = vk::DescriptorType::UNIFORM_BUFFER_DYNAMIC;
-        let spare = device.spare_sets.lock().pop();
-        let (pool, set) = spare.map_or_else(|| Self::new_set(device, kind), Ok)?;
+        let reused = device.idle_descriptor_sets.lock().pop();
+        let (pool, set) = reused.map_or_else(|| Self::new_set(device, kind), Ok)?;
         let window = [vk::DescriptorBufferInfo { buffer: buffer.raw(), offset: 0, range: MAX_ARGUMENT_BYTES as u64 }];
         let write = vk::WriteDescriptorSet::default().dst_set(set).descriptor_type(kind);
         // SAFETY: no commands that will still run name the set, which is kept together with its buffer.
@@ -98,9 +99,9 @@ impl ArgumentBuffer {
 
 impl Drop for ArgumentBuffer {
     fn drop(&mut self) {
-        let mut spares = self.device.spare_sets.lock();
-        if spares.len() < MOST_SPARE_POOLS {
-            return spares.push((self.pool, self.set));
+        let mut idle = self.device.idle_descriptor_sets.lock();
+        if idle.len() < MAX_IDLE_POOLS {
+            return idle.push((self.pool, self.set));
         }
         // SAFETY: submissions end before `Fence::run` returns, so the device is not using it.
         unsafe { self.device.raw.destroy_descriptor_pool(self.pool, None) };

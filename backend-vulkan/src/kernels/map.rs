@@ -3,14 +3,14 @@
 use cubecl::prelude::*;
 use ferrule_runtime::graph::DType;
 
-use super::product::Matrix;
+use super::gemm_args::GemmOperand;
 use super::{Item, Width};
 use crate::access::{Axes, Divisor, Fused, Memory, register_type};
 use crate::shader::{Kernel, argument, thread};
 
 argument! {
     /// A scalar program, and the threads that run it.
-    struct Part {
+    struct MapSegment {
         program: Fused,
         first: usize,
         threads: usize,
@@ -20,7 +20,7 @@ argument! {
 argument! {
     /// Scalar programs that are independent of each other.
     struct Map {
-        parts: Sequence<Part>,
+        segments: Sequence<MapSegment>,
     }
 }
 
@@ -35,21 +35,21 @@ impl Kernel for Map {
 #[cube]
 fn map(this: &Map) {
     #[unroll]
-    for i in 0..this.parts.len() {
-        let part = &this.parts[i];
+    for i in 0..this.segments.len() {
+        let segment = &this.segments[i];
         // It wraps for the threads of earlier parts.
-        let number = thread() - part.first;
-        if number < part.threads {
-            part.program.run(number * part.program.width());
+        let number = thread() - segment.first;
+        if number < segment.threads {
+            segment.program.run(number * segment.program.width());
         }
     }
 }
 
 argument! {
     /// Adds up the parts of a product that was split along its depth, and runs its epilogue.
-    struct Combine {
+    struct SplitKReduce {
         /// Dense, `[splits, elements]`.
-        parts: Memory,
+        partials: Memory,
         splits: usize,
         elements: usize,
         output: Fused,
@@ -59,38 +59,38 @@ argument! {
     }
 }
 
-impl Kernel for Combine {
+impl Kernel for SplitKReduce {
     const NAME: &'static str = "combine";
 
-    fn expand(scope: &Scope, this: &CombineExpand) {
+    fn expand(scope: &Scope, this: &SplitKReduceExpand) {
         scope.register_size::<Width>(this.output.width);
         scope.register_type::<Item>(register_type(this.dtype));
-        combine::expand(scope, this);
+        split_k_reduce::expand(scope, this);
     }
 }
 
 type Sums = Vector<Item, Width>;
 
 /// The parts whose loads are in flight together.
-const BURST: usize = 8;
+const LOADS_IN_FLIGHT: usize = 8;
 
 #[cube]
-fn combine(this: &Combine) {
+fn split_k_reduce(this: &SplitKReduce) {
     let index = thread() * this.output.width();
     if index < this.elements {
         let mut total = Sums::from_int(0);
-        for turn in 0..this.splits.div_ceil(BURST) {
-            let mut parts = Array::<Sums>::new(BURST);
+        for batch in 0..this.splits.div_ceil(LOADS_IN_FLIGHT) {
+            let mut partials = Array::<Sums>::new(LOADS_IN_FLIGHT);
             #[unroll]
-            for i in 0..BURST {
-                parts[i] = Sums::from_int(0);
-                if turn * BURST + i < this.splits {
-                    parts[i] = this.parts.read::<Sums>((turn * BURST + i) * this.elements + index);
+            for i in 0..LOADS_IN_FLIGHT {
+                partials[i] = Sums::from_int(0);
+                if batch * LOADS_IN_FLIGHT + i < this.splits {
+                    partials[i] = this.partials.read::<Sums>((batch * LOADS_IN_FLIGHT + i) * this.elements + index);
                 }
             }
             #[unroll]
-            for i in 0..BURST {
-                total += parts[i];
+            for i in 0..LOADS_IN_FLIGHT {
+                total += partials[i];
             }
         }
         this.output.write::<Sums>(index, total);
@@ -99,13 +99,13 @@ fn combine(this: &Combine) {
 
 argument! {
     /// A matrix product without tiles, for the types that have no tiled kernel.
-    struct Dot {
-        left: Matrix,
-        right: Matrix,
+    struct NaiveGemm {
+        left: GemmOperand,
+        right: GemmOperand,
         batches: Axes,
         rows: Divisor,
         columns: Divisor,
-        depth: usize,
+        k: usize,
         elements: usize,
         output: Fused,
     }
@@ -114,17 +114,17 @@ argument! {
     }
 }
 
-impl Kernel for Dot {
+impl Kernel for NaiveGemm {
     const NAME: &'static str = "dot";
 
-    fn expand(scope: &Scope, this: &DotExpand) {
+    fn expand(scope: &Scope, this: &NaiveGemmExpand) {
         scope.register_type::<Item>(register_type(this.dtype));
-        dot::expand::<Item>(scope, this);
+        naive_gemm::expand::<Item>(scope, this);
     }
 }
 
 #[cube]
-fn dot<T: Numeric>(this: &Dot) {
+fn naive_gemm<T: Numeric>(this: &NaiveGemm) {
     if thread() < this.elements {
         let (rest, column) = this.columns.divide(thread());
         let (batch, row) = this.rows.divide(rest);
@@ -132,9 +132,9 @@ fn dot<T: Numeric>(this: &Dot) {
         let left = this.left.batches.position(&coordinates) + row * this.left.stride;
         let right = this.right.batches.position(&coordinates) + column * this.right.stride;
         let mut total = T::from_int(0);
-        for i in 0..this.depth {
-            let factor = this.left.memory.read::<T>(left + i * this.left.depth_stride);
-            total += factor * this.right.memory.read::<T>(right + i * this.right.depth_stride);
+        for i in 0..this.k {
+            let factor = this.left.memory.read::<T>(left + i * this.left.k_stride);
+            total += factor * this.right.memory.read::<T>(right + i * this.right.k_stride);
         }
         this.output.write::<T>(thread(), total);
     }

@@ -2,21 +2,21 @@
 
 use cubecl::prelude::*;
 
-pub(crate) mod attention;
-pub(crate) mod cooperative;
+pub(crate) mod coopmat;
+pub(crate) mod decode_attention;
+pub(crate) mod flash_attention;
+pub(crate) mod flash_tile;
+pub(crate) mod gather_scatter;
 pub(crate) mod gemm;
-pub(crate) mod glance;
-pub(crate) mod indexed;
+pub(crate) mod gemm_args;
+pub(crate) mod gemm_tile;
+pub(crate) mod gemv;
 pub(crate) mod map;
-pub(crate) mod matvec;
-pub(crate) mod packed;
-pub(crate) mod product;
+pub(crate) mod norm;
+pub(crate) mod quantized;
 pub(crate) mod reduce;
-pub(crate) mod rows;
+pub(crate) mod reduction_group;
 pub(crate) mod sort;
-pub(crate) mod sweep;
-pub(crate) mod team;
-pub(crate) mod tile;
 pub(crate) mod window;
 pub(crate) mod winograd;
 

@@ -8,7 +8,7 @@ use crate::shader::{Kernel, argument, thread};
 
 argument! {
     /// How a window moves along one axis of an image.
-    struct Slide {
+    struct WindowAxis {
         /// The image's size along the axis, and its stride in memory.
         size: usize,
         stride: usize,
@@ -22,8 +22,8 @@ argument! {
 
 argument! {
     struct Window {
-        y: Slide,
-        x: Slide,
+        y: WindowAxis,
+        x: WindowAxis,
         /// The taps of one row of the window.
         columns: Divisor,
         image_stride: usize,
@@ -70,7 +70,7 @@ impl Window {
 
 argument! {
     /// Each channel on its own. A thread takes `width` neighbouring channels of one output pixel.
-    struct Channelwise {
+    struct Depthwise {
         image: Memory,
         offset: usize,
         channel_stride: usize,
@@ -87,40 +87,41 @@ argument! {
         /// Whether to take the greatest tap and not the sum.
         max: bool,
         /// The taps whose loads are in flight together: a divisor of `taps`.
-        burst: usize,
+        loads_in_flight: usize,
     }
 }
 
-impl Kernel for Channelwise {
+impl Kernel for Depthwise {
     const NAME: &'static str = "channelwise";
 
-    fn expand(scope: &Scope, this: &ChannelwiseExpand) {
+    fn expand(scope: &Scope, this: &DepthwiseExpand) {
         scope.register_size::<Width>(this.output.width);
-        channelwise::expand(scope, this);
+        depthwise::expand(scope, this);
     }
 }
 
 #[cube]
-fn channelwise(this: &Channelwise) {
+fn depthwise(this: &Depthwise) {
     let index = thread() * this.output.width();
     if index < this.elements {
         let (pixel, channel) = this.channels.divide(index);
         let origin = this.window.origin(pixel, this.offset + channel * this.channel_stride);
         let neutral = comptime![if this.max { f32::NEG_INFINITY } else { 0.0 }];
         let mut total = Lanes::new(neutral);
-        for turn in 0..this.taps / this.burst {
-            let mut values = Array::<Lanes>::new(this.burst);
+        for batch in 0..this.taps / this.loads_in_flight {
+            let mut values = Array::<Lanes>::new(this.loads_in_flight);
             #[unroll]
-            for i in 0..this.burst {
-                let tap = this.window.tap(turn * this.burst + i, origin.position);
+            for i in 0..this.loads_in_flight {
+                let tap = this.window.tap(batch * this.loads_in_flight + i, origin.position);
                 values[i] = Lanes::new(neutral);
                 if this.window.contains(&origin, &tap) {
                     values[i] = this.image.read::<Lanes>(tap.position);
                 }
             }
             #[unroll]
-            for i in 0..this.burst {
-                total = add_tap(this, total, values[i], (turn * this.burst + i) * this.weight_stride + channel);
+            for i in 0..this.loads_in_flight {
+                total =
+                    add_tap(this, total, values[i], (batch * this.loads_in_flight + i) * this.weight_stride + channel);
             }
         }
         this.output.write::<Lanes>(index, total);
@@ -128,7 +129,7 @@ fn channelwise(this: &Channelwise) {
 }
 
 #[cube]
-fn add_tap(this: &Channelwise, total: Lanes, value: Lanes, weight: usize) -> Lanes {
+fn add_tap(this: &Depthwise, total: Lanes, value: Lanes, weight: usize) -> Lanes {
     #[comptime]
     match &this.weights {
         ComptimeOption::Some(weights) => fma(value, weights.read::<Lanes>(weight), total),

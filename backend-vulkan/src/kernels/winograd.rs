@@ -1,6 +1,6 @@
 //! The transforms of Winograd's F(4 × 4, 3 × 3), which takes 36 multiplications for what otherwise takes 144.
 //!
-//! Between them stand 36 products of `[tiles, channels]` by `[channels, filters]`. A thread transforms one channel of one
+//! Between them stand 36 products of `[tiles, channels]` by `[channels, out_channels]`. A thread transforms one channel of one
 //! tile, and its neighbours take the next channels, so every load and store of a subgroup is one run of memory.
 //!
 //! Each result gets a rounding error in proportion to the greatest input of its whole tile, and a NaN or an infinity
@@ -10,10 +10,10 @@
 use cubecl::prelude::*;
 use ferrule_runtime::graph::{BinaryOp, DType};
 
-use super::team::{Team, member, team_fold, team_number};
+use super::reduction_group::{ReductionGroup, group_index, group_lane, group_reduce};
 use super::window::{Point, Window};
 use super::{Lanes, Width};
-use crate::access::{Burst, Divisor, Fused, Memory, snapshot};
+use crate::access::{Divisor, Fused, Memory, StoreBatch, snapshot};
 use crate::shader::{Kernel, argument, thread};
 
 /// The side of a tile of results, and of the patch that it needs.
@@ -28,7 +28,7 @@ const MAX_RATIO: f32 = 32.0;
 const MAX_MAGNITUDE: f32 = 1e30;
 
 /// The threads that share the channels of a pixel, so that their loads are one run of memory.
-pub(crate) const PIXEL_TEAM: Team = Team { size: 4, interleaved: false };
+pub(crate) const PIXEL_GROUP: ReductionGroup = ReductionGroup { size: 4, interleaved: false };
 
 /// A matrix `M` that turns a square `X` into `M·X·Mᵀ`. They interpolate at 0, ±1, 2, −½ and ∞, which loses about a third
 /// as much to rounding as ±2 would.
@@ -71,17 +71,17 @@ impl Transform {
 /// `M·Xᵀ`, for a row-major `X`.
 #[cube]
 fn half_transform(values: &Sequence<f32>, #[comptime] transform: Transform) -> Sequence<f32> {
-    let (rows, depth) = comptime![(transform.rows().len(), transform.rows()[0].len())];
+    let (rows, inner) = comptime![(transform.rows().len(), transform.rows()[0].len())];
     let mut results = Sequence::<f32>::new();
-    let columns = comptime![values.len() / depth];
+    let columns = comptime![values.len() / inner];
     #[unroll]
     for i in 0..comptime![rows * columns] {
         let mut sum = 0.0f32;
         #[unroll]
-        for k in 0..depth {
+        for k in 0..inner {
             let factor = comptime![transform.rows()[i / columns][k]];
             if comptime![factor != 0.0] {
-                sum = fma(values[comptime![i % columns * depth + k]], factor, sum);
+                sum = fma(values[comptime![i % columns * inner + k]], factor, sum);
             }
         }
         results.push(snapshot::<f32>(sum));
@@ -122,22 +122,22 @@ impl Planes {
 }
 
 argument! {
-    struct TransformFilters {
+    struct FilterTransform {
         taps: Planes,
         points: Planes,
     }
 }
 
-impl Kernel for TransformFilters {
+impl Kernel for FilterTransform {
     const NAME: &'static str = "transform_filters";
 
-    fn expand(scope: &Scope, this: &TransformFiltersExpand) {
-        transform_filters::expand(scope, this);
+    fn expand(scope: &Scope, this: &FilterTransformExpand) {
+        filter_transform::expand(scope, this);
     }
 }
 
 #[cube]
-fn transform_filters(this: &TransformFilters) {
+fn filter_transform(this: &FilterTransform) {
     if thread() < this.points.len {
         this.points.write(&transformed(&this.taps.read(9usize), Transform::Filter));
     }
@@ -145,7 +145,7 @@ fn transform_filters(this: &TransformFilters) {
 
 argument! {
     /// The images, as a patch for each tile.
-    struct Patches {
+    struct InputPatches {
         image: Memory,
         offset: usize,
         channel_stride: usize,
@@ -155,7 +155,7 @@ argument! {
 }
 
 #[cube]
-impl Patches {
+impl InputPatches {
     /// One channel of the patch at `origin`, with zeros in the padding.
     fn read<T: Numeric>(&self, origin: &Point, channel: usize) -> Sequence<T> {
         let mut patch = Sequence::<T>::new();
@@ -175,7 +175,7 @@ impl Patches {
 
 argument! {
     /// Writes the bits of the greatest absolute value of each pixel. They order sizes as numbers do, and put NaN last.
-    struct MeasurePixels {
+    struct PixelAbsMax {
         /// `[pixels, channels]`.
         image: Fused,
         pixels: usize,
@@ -184,106 +184,107 @@ argument! {
     }
 }
 
-impl Kernel for MeasurePixels {
+impl Kernel for PixelAbsMax {
     const NAME: &'static str = "measure_pixels";
 
-    fn expand(scope: &Scope, this: &MeasurePixelsExpand) {
+    fn expand(scope: &Scope, this: &PixelAbsMaxExpand) {
         scope.register_size::<Width>(this.image.width);
-        measure_pixels::expand(scope, this, PIXEL_TEAM);
+        pixel_abs_max::expand(scope, this, PIXEL_GROUP);
     }
 }
 
 #[cube]
-fn measure_pixels(this: &MeasurePixels, #[comptime] team: Team) {
-    let pixel = team_number(team);
+fn pixel_abs_max(this: &PixelAbsMax, #[comptime] group: ReductionGroup) {
+    let pixel = group_index(group);
     let width = this.image.width();
     let end = select(pixel < this.pixels, (pixel + 1) * this.channels, 0usize);
-    let mut greatest = 0u32;
+    let mut abs_max = 0u32;
     for index in
-        range_stepped(pixel * this.channels + member(team) * width, end, comptime![width * team.size].runtime())
+        range_stepped(pixel * this.channels + group_lane(group) * width, end, comptime![width * group.size].runtime())
     {
         let values = this.image.read::<Lanes>(index);
         #[unroll]
         for lane in 0..width {
-            greatest = max(greatest, u32::reinterpret(values.extract(lane)) & 0x7fff_ffffu32);
+            abs_max = max(abs_max, u32::reinterpret(values.extract(lane)) & 0x7fff_ffffu32);
         }
     }
-    let magnitude = team_fold::<u32>(greatest, team, comptime![(BinaryOp::Max, DType::U32)]);
-    if pixel < this.pixels && member(team) == 0 {
+    let magnitude = group_reduce::<u32>(abs_max, group, comptime![(BinaryOp::Max, DType::U32)]);
+    if pixel < this.pixels && group_lane(group) == 0 {
         this.magnitudes.write::<u32>(pixel, magnitude);
     }
 }
 
 argument! {
     /// Writes 1 for each uneven tile, and else 0.
-    struct JudgeTiles {
-        magnitudes: Patches,
+    struct FlagTiles {
+        magnitudes: InputPatches,
         tiles: usize,
         /// The results down and across an image.
         height: usize,
         width: usize,
-        verdicts: Memory,
+        flags: Memory,
     }
 }
 
-impl Kernel for JudgeTiles {
+impl Kernel for FlagTiles {
     const NAME: &'static str = "judge_tiles";
 
-    fn expand(scope: &Scope, this: &JudgeTilesExpand) {
-        judge_tiles::expand(scope, this);
+    fn expand(scope: &Scope, this: &FlagTilesExpand) {
+        flag_tiles::expand(scope, this);
     }
 }
 
 #[cube]
-fn judge_tiles(this: &JudgeTiles) {
+fn flag_tiles(this: &FlagTiles) {
     if thread() < this.tiles {
         let window = &this.magnitudes.window;
         let origin = window.origin(thread(), this.magnitudes.offset);
         let patch = this.magnitudes.read::<u32>(&origin, 0usize);
-        let mut greatest = 0u32;
-        let mut least = u32::MAX.runtime();
+        let mut abs_max = 0u32;
+        let mut min_window_max = u32::MAX.runtime();
         #[unroll]
         for i in 0..comptime![SIDE * SIDE] {
             let mut own = 0u32;
             #[unroll]
             for tap in 0..9usize {
-                own = max(own, patch[comptime![under(i, tap)]]);
+                own = max(own, patch[comptime![patch_index(i, tap)]]);
             }
             let y = origin.y + window.y.padding + comptime![i / SIDE];
             let x = origin.x + window.x.padding + comptime![i % SIDE];
-            greatest = max(greatest, own);
-            least = select((y < this.height) && (x < this.width), min(least, own), least);
+            abs_max = max(abs_max, own);
+            min_window_max = select((y < this.height) && (x < this.width), min(min_window_max, own), min_window_max);
         }
-        let allowed = min(u32::reinterpret(f32::reinterpret(least) * MAX_RATIO), comptime![MAX_MAGNITUDE.to_bits()]);
-        this.verdicts.write::<u32>(thread(), select(greatest > allowed, 1u32, 0u32));
+        let allowed =
+            min(u32::reinterpret(f32::reinterpret(min_window_max) * MAX_RATIO), comptime![MAX_MAGNITUDE.to_bits()]);
+        this.flags.write::<u32>(thread(), select(abs_max > allowed, 1u32, 0u32));
     }
 }
 
 /// The place in a patch of a tap of the window of the tile's result number `result`.
-fn under(result: usize, tap: usize) -> usize {
+fn patch_index(result: usize, tap: usize) -> usize {
     (result / SIDE + tap / 3) * PATCH + result % SIDE + tap % 3
 }
 
 argument! {
     /// A plane is `[tiles, channels]`, from the tile `first` on.
-    struct TransformPatches {
-        patches: Patches,
+    struct InputTransform {
+        patches: InputPatches,
         first: usize,
         channels: Divisor,
         points: Planes,
     }
 }
 
-impl Kernel for TransformPatches {
+impl Kernel for InputTransform {
     const NAME: &'static str = "transform_patches";
 
-    fn expand(scope: &Scope, this: &TransformPatchesExpand) {
-        transform_patches::expand(scope, this);
+    fn expand(scope: &Scope, this: &InputTransformExpand) {
+        input_transform::expand(scope, this);
     }
 }
 
 #[cube]
-fn transform_patches(this: &TransformPatches) {
+fn input_transform(this: &InputTransform) {
     if thread() < this.points.len {
         let (tile, channel) = this.channels.divide(thread());
         let origin = this.patches.window.origin(this.first + tile, this.patches.offset);
@@ -292,72 +293,73 @@ fn transform_patches(this: &TransformPatches) {
 }
 
 argument! {
-    /// A plane is `[tiles, filters]`, from the tile `first` on.
-    struct TransformResults {
+    /// A plane is `[tiles, out_channels]`, from the tile `first` on.
+    struct OutputTransform {
         points: Planes,
         first: usize,
-        filters: Divisor,
+        out_channels: Divisor,
         /// The tiles down and across an image, and its pixels.
         down: Divisor,
         across: Divisor,
         height: usize,
         width: usize,
         output: Fused,
-        verdicts: Memory,
-        /// What uneven tiles are summed from. The weights are `[taps, channels, filters]`.
-        patches: Patches,
+        flags: Memory,
+        /// What uneven tiles are summed from. The weights are `[taps, channels, out_channels]`.
+        patches: InputPatches,
         weights: Memory,
         channels: usize,
     }
 }
 
-impl Kernel for TransformResults {
+impl Kernel for OutputTransform {
     const NAME: &'static str = "transform_results";
 
-    fn expand(scope: &Scope, this: &TransformResultsExpand) {
-        transform_results::expand(scope, this);
+    fn expand(scope: &Scope, this: &OutputTransformExpand) {
+        output_transform::expand(scope, this);
     }
 }
 
 #[cube]
-fn transform_results(this: &TransformResults) {
+fn output_transform(this: &OutputTransform) {
     if thread() < this.points.len {
-        let (tile, filter) = this.filters.divide(thread());
+        let (tile, out_channel) = this.out_channels.divide(thread());
         let (rest, column) = this.across.divide(this.first + tile);
         let (image, row) = this.down.divide(rest);
-        let is_uneven = this.verdicts.read::<u32>(this.first + tile) != 0;
-        let usual = transformed(&this.points.read(POINTS), Transform::Result);
+        let is_flagged = this.flags.read::<u32>(this.first + tile) != 0;
+        let winograd = transformed(&this.points.read(POINTS), Transform::Result);
         let mut results = Array::<f32>::new(comptime![SIDE * SIDE]);
         #[unroll]
         for i in 0..comptime![SIDE * SIDE] {
-            results[i] = select(is_uneven, 0.0f32, usual[i]);
+            results[i] = select(is_flagged, 0.0f32, winograd[i]);
         }
-        if is_uneven {
-            sum_directly(this, this.first + tile, filter, &mut results);
+        if is_flagged {
+            sum_directly(this, this.first + tile, out_channel, &mut results);
         }
-        let mut burst = Burst::<f32>::new();
+        let mut batch = StoreBatch::<f32>::new();
         #[unroll]
         for i in 0..comptime![SIDE * SIDE] {
             let y = SIDE * row + comptime![i / SIDE];
             let x = SIDE * column + comptime![i % SIDE];
-            let index = ((image * this.height + y) * this.width + x) * this.filters.value + filter;
-            burst.push(index, (y < this.height) && (x < this.width), results[i]);
+            let index = ((image * this.height + y) * this.width + x) * this.out_channels.value + out_channel;
+            batch.push(index, (y < this.height) && (x < this.width), results[i]);
         }
-        this.output.write_all::<f32>(&burst);
+        this.output.write_all::<f32>(&batch);
     }
 }
 
 #[cube]
-fn sum_directly(this: &TransformResults, tile: usize, filter: usize, sums: &mut Array<f32>) {
+fn sum_directly(this: &OutputTransform, tile: usize, out_channel: usize, sums: &mut Array<f32>) {
     let origin = this.patches.window.origin(tile, this.patches.offset);
     for channel in 0..this.channels {
         let patch = this.patches.read::<f32>(&origin, channel);
         #[unroll]
         for tap in 0..9usize {
-            let weight = this.weights.read::<f32>((tap * this.channels + channel) * this.filters.value + filter);
+            let weight =
+                this.weights.read::<f32>((tap * this.channels + channel) * this.out_channels.value + out_channel);
             #[unroll]
             for i in 0..comptime![SIDE * SIDE] {
-                sums[i] = fma(patch[comptime![under(i, tap)]], weight, sums[i]);
+                sums[i] = fma(patch[comptime![patch_index(i, tap)]], weight, sums[i]);
             }
         }
     }

@@ -5,7 +5,7 @@ use ferrule_runtime::graph::{BinaryOp, DType};
 use super::{Lowering, common_width};
 use crate::access::{Divisor, Fusion, Memory, View};
 use crate::error::Result;
-use crate::kernels::indexed::{Gather, Indices, Resolve, Scatter};
+use crate::kernels::gather_scatter::{Gather, Indices, ResolveIndices, Scatter};
 use crate::kernels::sort::SortPass;
 use crate::scalar::Order;
 use crate::shader::Launch;
@@ -92,7 +92,7 @@ impl Lowering<'_> {
         let count = lookup.indices.elements();
         let elements = updates.elements();
         let rows = self.temporary(DType::U32, &[count])?;
-        let resolve = Resolve { indices: lookup.checked(data), output: Memory::writing(&rows, 1) };
+        let resolve = ResolveIndices { indices: lookup.checked(data), output: Memory::writing(&rows, 1) };
         self.launches.push(Launch::over(resolve, count));
         let order = self.sorting_order(&rows, false)?;
         let kernel = Scatter {

@@ -1,15 +1,15 @@
 //! From tasks with known sizes to launches: which kernel, which of its variants, and how many workgroups.
 
 mod attention;
-mod estimate;
+mod convolution;
+mod cost;
 mod indexing;
-mod packed;
-mod products;
+mod matmul;
 mod prologue;
+mod quantized;
 mod reductions;
 mod slots;
 mod tiling;
-mod windows;
 mod winograd;
 
 use std::ops::RangeInclusive;
@@ -19,17 +19,17 @@ use ferrule_runtime::graph::DType;
 use ferrule_runtime::tensor_core::Layout;
 use ferrule_runtime::tune::Chooser;
 
-pub(crate) use attention::Attending;
+pub(crate) use attention::AttentionOp;
+pub(crate) use convolution::{WindowGeometry, weight_order};
 pub(crate) use indexing::Lookup;
 pub(crate) use prologue::{Norm, Prologue};
 pub(crate) use slots::Slot;
-pub(crate) use windows::{Geometry, filter_order};
 
 use crate::access::{CHUNK, Fusion, View, check_size};
 use crate::context::Context;
 use crate::driver::{Fragment, Limits};
 use crate::error::Result;
-use crate::kernels::map::{Map, Part};
+use crate::kernels::map::{Map, MapSegment};
 use crate::shader::{Launch, THREADS};
 
 /// Collects the launches of one task, whose output must not be empty.
@@ -39,7 +39,7 @@ pub(crate) struct Lowering<'a> {
     /// Whether the task may turn its inputs into halves.
     pub(crate) rounds: bool,
     /// Whether its convolution must not go Winograd's way.
-    pub(crate) needs_plain_sums: bool,
+    pub(crate) forbids_winograd: bool,
     chooser: Chooser<'a>,
     /// What makes the left operand of the task's product, until that takes it.
     pub(crate) prologue: Option<Prologue>,
@@ -47,23 +47,23 @@ pub(crate) struct Lowering<'a> {
     /// The bytes of each [`Slot::Temporary`].
     pub(crate) temporaries: Vec<usize>,
     /// The bytes that those should stay within. If that bears on a choice, the rooms for which it is the same.
-    room: usize,
-    pub(crate) rooms: Option<RangeInclusive<usize>>,
+    workspace_limit: usize,
+    pub(crate) valid_limits: Option<RangeInclusive<usize>>,
 }
 
 impl<'a> Lowering<'a> {
-    pub(crate) fn new(context: &'a Context, chooser: Chooser<'a>, room: usize) -> Self {
+    pub(crate) fn new(context: &'a Context, chooser: Chooser<'a>, workspace_limit: usize) -> Self {
         Self {
             context,
             limits: &context.device.adapter.limits,
             rounds: Default::default(),
-            needs_plain_sums: false,
+            forbids_winograd: false,
             chooser,
             prologue: Default::default(),
             launches: Default::default(),
             temporaries: Default::default(),
-            room,
-            rooms: Default::default(),
+            workspace_limit,
+            valid_limits: Default::default(),
         }
     }
 
@@ -72,9 +72,9 @@ impl<'a> Lowering<'a> {
     }
 
     /// The shape of the matrix units, if the device has them and may give them these `inputs`.
-    fn units_for(&self, inputs: &[&View]) -> Option<Fragment> {
+    fn coopmat_for(&self, inputs: &[&View]) -> Option<Fragment> {
         let is_allowed = self.rounds || inputs.iter().all(|input| input.dtype == DType::F16);
-        self.context.matrix_tiles.first().filter(|_| is_allowed).map(|tile| tile.fragment)
+        self.context.coopmat_tiles.first().filter(|_| is_allowed).map(|tile| tile.fragment)
     }
 
     /// `view` in chunks along its last axis, copied if need be. Where that axis has no whole chunks it stays as it is.
@@ -99,19 +99,19 @@ impl<'a> Lowering<'a> {
 /// neighbouring elements.
 pub(crate) fn maps(programs: impl IntoIterator<Item = Fusion>) -> Vec<Launch> {
     let mut launches = Vec::new();
-    let mut parts = Sequence::new();
+    let mut segments = Sequence::new();
     let mut first = 0;
     for program in programs.into_iter().map(Fusion::in_order_of_output) {
         let width = program.widest();
         let threads = program.elements() / width;
         if first > 0 && check_size(first + threads).is_err() {
-            launches.push(Launch::over(Map { parts: std::mem::replace(&mut parts, Sequence::new()) }, first));
+            launches.push(Launch::over(Map { segments: std::mem::replace(&mut segments, Sequence::new()) }, first));
             first = 0;
         }
-        parts.push(Part { program: program.build(width), first, threads });
+        segments.push(MapSegment { program: program.build(width), first, threads });
         first += threads.next_multiple_of(THREADS);
     }
-    launches.extend((first > 0).then(|| Launch::over(Map { parts }, first)));
+    launches.extend((first > 0).then(|| Launch::over(Map { segments }, first)));
     launches
 }
 

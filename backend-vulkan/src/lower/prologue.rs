@@ -4,7 +4,7 @@ use cubecl::prelude::ComptimeOption;
 
 use super::{Lowering, common_width};
 use crate::access::{Fused, Fusion};
-use crate::kernels::rows::{InlineNorm, RowOp, Rows};
+use crate::kernels::norm::{FusedNorm, NormRows, RowOp};
 
 /// What a norm adds to the instructions for each element.
 const NORM_WORK: usize = 4;
@@ -25,7 +25,7 @@ pub(crate) struct Norm {
 
 /// What the choice of a product's kernel needs to know of a prologue.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Burden {
+pub(super) struct PrologueCost {
     pub(super) elements: usize,
     /// The instructions for each.
     pub(super) work: usize,
@@ -39,17 +39,17 @@ impl Norm {
         self.input.shape().last().copied().unwrap_or(1)
     }
 
-    pub(super) fn rows(&self, width: usize) -> Rows {
+    pub(super) fn rows(&self, width: usize) -> NormRows {
         let Self { op, epsilon, ref input } = *self;
-        Rows { input: input.build(width), count: input.elements() / self.len(), len: self.len(), epsilon, op }
+        NormRows { input: input.build(width), count: input.elements() / self.len(), len: self.len(), epsilon, op }
     }
 }
 
 impl Prologue {
-    pub(super) fn burden(&self) -> Burden {
+    pub(super) fn cost(&self) -> PrologueCost {
         let elements = self.program.elements();
         let is_norm = self.norm.is_some();
-        Burden { elements, work: self.program.work() + if is_norm { NORM_WORK } else { 0 }, is_norm }
+        PrologueCost { elements, work: self.program.work() + if is_norm { NORM_WORK } else { 0 }, is_norm }
     }
 
     /// The most elements that it can make at once.
@@ -61,13 +61,13 @@ impl Prologue {
     }
 
     /// What gives `width` elements by their position, and what is then to be done with them.
-    pub(super) fn inlined(&self, width: usize) -> (Fused, ComptimeOption<InlineNorm>) {
+    pub(super) fn inlined(&self, width: usize) -> (Fused, ComptimeOption<FusedNorm>) {
         let Some(norm) = &self.norm else {
             return (self.program.clone().in_order_of_output().unstored().build(width), ComptimeOption::None);
         };
         let rows = norm.rows(self.widest());
         let epilogue = self.program.clone().unstored().build(width);
-        (norm.input.build(width), ComptimeOption::Some(InlineNorm { rows, epilogue }))
+        (norm.input.build(width), ComptimeOption::Some(FusedNorm { rows, epilogue }))
     }
 }
 
@@ -75,7 +75,7 @@ impl Lowering<'_> {
     /// Runs the prologue, if there is one, as a kernel of its own.
     pub(super) fn run_prologue(&mut self) {
         match self.prologue.take() {
-            Some(Prologue { program, norm: Some(norm) }) => self.normalise(&norm, &program),
+            Some(Prologue { program, norm: Some(norm) }) => self.row_norm(&norm, &program),
             Some(Prologue { program, norm: None }) => self.map(program),
             None => {}
         }

@@ -6,18 +6,18 @@ use ferrule_runtime::graph::{BinaryOp, DType, ReduceOp, Scalar};
 use super::{Lowering, Norm, common_width};
 use crate::access::{Constant, Divisor, Fusion, View};
 use crate::error::Result;
-use crate::kernels::reduce::{ArgFirst, Reduce, Scan};
-use crate::kernels::rows::{HeldNorm, Normalise, RowOp};
-use crate::kernels::team::Team;
+use crate::kernels::norm::{RowNorm, RowOp, SubgroupNorm};
+use crate::kernels::reduce::{ArgReduce, Reduce, Scan};
+use crate::kernels::reduction_group::ReductionGroup;
 use crate::scalar::Order;
 use crate::shader::Launch;
 
 /// The most elements that one thread folds in a row: it bounds the rounding error, and the time of a workgroup.
-const LONGEST_RUN: usize = 1024;
+const MAX_PER_THREAD: usize = 1024;
 /// The fewest that are worth a second launch.
-const SHORTEST_RUN: usize = 32;
+const MIN_PER_THREAD: usize = 32;
 /// The most vectors of a row that one thread keeps in registers.
-const MOST_HELD: usize = 8;
+const MAX_VECTORS_PER_THREAD: usize = 8;
 
 fn identity(op: BinaryOp, dtype: DType) -> Constant {
     let value = match op {
@@ -37,18 +37,18 @@ fn rows_of(fusion: &Fusion) -> (usize, usize) {
 
 /// A reduction of `[rows, len]`.
 #[derive(Clone, Copy)]
-struct Fold {
+struct RowReduction {
     op: BinaryOp,
     rows: usize,
     len: usize,
-    team: Team,
+    group: ReductionGroup,
     /// What the result is divided by.
     count: Option<usize>,
 }
 
-impl Fold {
+impl RowReduction {
     fn launch(self, input: &Fusion, splits: usize, output: &Fusion) -> Launch {
-        let Self { op, rows, len, team, count } = self;
+        let Self { op, rows, len, group, count } = self;
         let dtype = input.dtype();
         let count = count.map(|count| Constant::new(Scalar::Int(count as i64), dtype));
         let kernel = Reduce {
@@ -56,15 +56,15 @@ impl Fold {
             rows: Divisor::new(rows),
             len,
             splits,
-            share: len.div_ceil(splits),
+            split_len: len.div_ceil(splits),
             identity: identity(op, dtype),
             count: count.map_or(ComptimeOption::None, ComptimeOption::Some),
             output: output.build(1),
             op,
             dtype,
-            team,
+            group,
         };
-        Launch::over(kernel, rows * splits * team.size)
+        Launch::over(kernel, rows * splits * group.size)
     }
 }
 
@@ -75,10 +75,10 @@ impl Lowering<'_> {
         let kept: Vec<usize> = (0..input.shape().len()).filter(|axis| !axes.contains(axis)).collect();
         let dense_across =
             |view: &View| kept.iter().any(|&axis| view.shape()[axis] >= 16 && view.layout.strides()[axis] == 1);
-        let team = if input.views().next().is_some_and(dense_across) {
-            Team { size: if len < 8 { 1 } else { 4 }, interleaved: true }
+        let group = if input.views().next().is_some_and(dense_across) {
+            ReductionGroup { size: if len < 8 { 1 } else { 4 }, interleaved: true }
         } else {
-            Team::along(rows, len / 4)
+            ReductionGroup::along(rows, len / 4)
         };
         let input = input.permute(&[&kept, axes].concat());
         let count = (op == ReduceOp::Mean).then_some(len);
@@ -89,56 +89,67 @@ impl Lowering<'_> {
             ReduceOp::Max => BinaryOp::Max,
             _ => {
                 let order = Order { dtype: input.dtype(), descending: op == ReduceOp::ArgMax, nan_first: true };
-                let team = if len > LONGEST_RUN { Team::along(rows, len) } else { team };
-                return self.search(order, team, (rows, len), &input, output);
+                let group = if len > MAX_PER_THREAD { ReductionGroup::along(rows, len) } else { group };
+                return self.arg_reduce(order, group, (rows, len), &input, output);
             }
         };
-        self.fold(Fold { op, rows, len, team, count }, &input, output)
+        self.reduce_rows(RowReduction { op, rows, len, group, count }, &input, output)
     }
 
     /// Rows that are long and too few to fill the device, such as a decoder's logits, are searched in parts first.
-    fn search(
+    fn arg_reduce(
         &mut self,
         order: Order,
-        team: Team,
+        group: ReductionGroup,
         (rows, len): (usize, usize),
         input: &Fusion,
         output: &Fusion,
     ) -> Result<()> {
-        let launch = |finalists: Option<&View>, share: usize, output: &Fusion| {
-            let count = finalists.map_or(len, |finalists| finalists.shape()[1]);
-            let finalists =
-                finalists.map_or(ComptimeOption::None, |view| ComptimeOption::Some(Fusion::load(view).build(1)));
+        let launch = |candidates: Option<&View>, split_len: usize, output: &Fusion| {
+            let count = candidates.map_or(len, |candidates| candidates.shape()[1]);
+            let candidates =
+                candidates.map_or(ComptimeOption::None, |view| ComptimeOption::Some(Fusion::load(view).build(1)));
             let input = input.build(1);
-            let splits = Divisor::new(count.div_ceil(share));
+            let splits = Divisor::new(count.div_ceil(split_len));
             let output = output.build(1);
-            let threads = rows * splits.value * team.size;
-            Launch::over(ArgFirst { input, rows, len, finalists, count, share, splits, output, order, team }, threads)
+            let threads = rows * splits.value * group.size;
+            Launch::over(
+                ArgReduce { input, rows, len, candidates, count, split_len, splits, output, order, group },
+                threads,
+            )
         };
-        let splits = (self.limits.cores / rows).min(len / team.size);
-        if splits <= 1 || len < SHORTEST_RUN * team.size.max(SHORTEST_RUN) {
+        let splits = (self.limits.cores / rows).min(len / group.size);
+        if splits <= 1 || len < MIN_PER_THREAD * group.size.max(MIN_PER_THREAD) {
             self.launches.push(launch(None, len.max(1), output));
             return Ok(());
         }
-        let share = len.div_ceil(splits);
-        let finalists = self.temporary(DType::I64, &[rows, len.div_ceil(share)])?;
+        let split_len = len.div_ceil(splits);
+        let candidates = self.temporary(DType::I64, &[rows, len.div_ceil(split_len)])?;
         self.launches
-            .extend([launch(None, share, &Fusion::store(&finalists)), launch(Some(&finalists), splits, output)]);
+            .extend([launch(None, split_len, &Fusion::store(&candidates)), launch(Some(&candidates), splits, output)]);
         Ok(())
     }
 
     /// Rows that are very long, or too few to fill the device, are folded in parts first.
-    fn fold(&mut self, fold: Fold, input: &Fusion, output: &Fusion) -> Result<()> {
-        let run = fold.len.div_ceil(fold.team.size);
-        let to_fill = 4 * self.limits.cores / fold.rows.div_ceil(fold.team.count());
-        let splits = to_fill.min(run / SHORTEST_RUN).max(run.div_ceil(LONGEST_RUN));
+    fn reduce_rows(&mut self, reduce_rows: RowReduction, input: &Fusion, output: &Fusion) -> Result<()> {
+        let per_thread = reduce_rows.len.div_ceil(reduce_rows.group.size);
+        let to_fill = 4 * self.limits.cores / reduce_rows.rows.div_ceil(reduce_rows.group.count());
+        let splits = to_fill.min(per_thread / MIN_PER_THREAD).max(per_thread.div_ceil(MAX_PER_THREAD));
         if splits <= 1 {
-            self.launches.push(fold.launch(input, 1, output));
+            self.launches.push(reduce_rows.launch(input, 1, output));
             return Ok(());
         }
-        let parts = self.temporary(input.dtype(), &[fold.rows, splits])?;
-        self.launches.push(Fold { count: None, ..fold }.launch(input, splits, &Fusion::store(&parts)));
-        self.fold(Fold { len: splits, team: Team::along(fold.rows, splits / 4), ..fold }, &Fusion::load(&parts), output)
+        let partials = self.temporary(input.dtype(), &[reduce_rows.rows, splits])?;
+        self.launches.push(RowReduction { count: None, ..reduce_rows }.launch(
+            input,
+            splits,
+            &Fusion::store(&partials),
+        ));
+        self.reduce_rows(
+            RowReduction { len: splits, group: ReductionGroup::along(reduce_rows.rows, splits / 4), ..reduce_rows },
+            &Fusion::load(&partials),
+            output,
+        )
     }
 
     pub(crate) fn scan(&mut self, op: BinaryOp, input: &Fusion, output: &Fusion) {
@@ -146,27 +157,30 @@ impl Lowering<'_> {
         let dtype = input.dtype();
         let input = input.build(1);
         let output = output.build(1);
-        let team = Team::along(rows, len);
-        let kernel = Scan { input, rows, len, identity: identity(op, dtype), output, op, dtype, team };
-        self.launches.push(Launch::over(kernel, rows * team.size));
+        let group = ReductionGroup::along(rows, len);
+        let kernel = Scan { input, rows, len, identity: identity(op, dtype), output, op, dtype, group };
+        self.launches.push(Launch::over(kernel, rows * group.size));
     }
 
-    pub(crate) fn normalise(&mut self, norm: &Norm, output: &Fusion) {
+    pub(crate) fn row_norm(&mut self, norm: &Norm, output: &Fusion) {
         let (count, len) = rows_of(&norm.input);
         let width = common_width(len, &[&norm.input, output]);
         let rows = norm.rows(width);
         let output = output.build(width);
-        let team = Team::along(count, len / width);
+        let group = ReductionGroup::along(count, len / width);
         let subgroup = self.limits.subgroup;
         let has_subgroups = self.context.device.adapter.features.subgroups;
-        let held = len.div_ceil(4 * subgroup);
+        let vectors = len.div_ceil(4 * subgroup);
         // A softmax's length often changes from call to call, and each would need a pipeline.
-        let is_held =
-            norm.op != RowOp::Softmax && has_subgroups && width == 4 && len >= 2 * subgroup && held <= MOST_HELD;
-        self.launches.push(if is_held {
-            Launch::over(HeldNorm { rows, output, subgroup, held }, count * subgroup)
+        let fits_subgroup = norm.op != RowOp::Softmax
+            && has_subgroups
+            && width == 4
+            && len >= 2 * subgroup
+            && vectors <= MAX_VECTORS_PER_THREAD;
+        self.launches.push(if fits_subgroup {
+            Launch::over(SubgroupNorm { rows, output, subgroup, vectors }, count * subgroup)
         } else {
-            Launch::over(Normalise { rows, output, team }, count * team.size)
+            Launch::over(RowNorm { rows, output, group }, count * group.size)
         });
     }
 }

@@ -14,11 +14,11 @@ use crate::error::Result;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Slot {
     /// The packed form of the second input.
-    Packed,
+    PackedWeights,
     /// Where an index that is out of range is reported.
-    Index,
+    IndexFault,
     /// Where a loop that was cut short is.
-    Turns,
+    LoopLimit,
     /// One of the schedule's buffers that the step touches.
     Buffer(usize),
     /// Memory that lives only from one launch of the step to another.
@@ -28,20 +28,20 @@ pub(crate) enum Slot {
 impl Slot {
     pub(crate) fn region(self, len: usize) -> Region {
         let number = match self {
-            Self::Packed => 0,
-            Self::Index => 1,
-            Self::Turns => 2,
+            Self::PackedWeights => 0,
+            Self::IndexFault => 1,
+            Self::LoopLimit => 2,
             Self::Buffer(i) => 4 + 2 * i,
             Self::Temporary(i) => 5 + 2 * i,
         };
-        Region::stand_in(number, len)
+        Region::placeholder(number, len)
     }
 
     pub(crate) fn of(region: Region) -> Self {
-        match region.port().expect("a lowering knows no addresses") {
-            0 => Self::Packed,
-            1 => Self::Index,
-            2 => Self::Turns,
+        match region.placeholder_index().expect("a lowering knows no addresses") {
+            0 => Self::PackedWeights,
+            1 => Self::IndexFault,
+            2 => Self::LoopLimit,
             number if number % 2 == 0 => Self::Buffer(number / 2 - 2),
             number => Self::Temporary(number / 2 - 2),
         }

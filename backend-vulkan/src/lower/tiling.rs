@@ -1,4 +1,4 @@
-//! Picks a product's tile and split by their [estimates](super::estimate).
+//! Picks a product's tile and split by their [estimates](super::cost).
 //!
 //! Those depend on nothing but the graph's sizes and the device's limits, so that without tuning a product always adds its
 //! terms in the same order.
@@ -6,192 +6,196 @@
 use std::fmt;
 
 use super::Lowering;
-use super::prologue::Burden;
+use super::prologue::PrologueCost;
 use crate::access::CHUNK;
 use crate::driver::Limits;
-use crate::kernels::cooperative::halo::Halo;
-use crate::kernels::cooperative::tile::MatrixTile;
-use crate::kernels::matvec::Strip;
-use crate::kernels::tile::Tile;
+use crate::kernels::coopmat::conv_tile::ConvTile;
+use crate::kernels::coopmat::gemm_tile::CoopmatTile;
+use crate::kernels::gemm_tile::GemmTile;
+use crate::kernels::gemv::GemvTile;
 
 /// The greatest depth of one workgroup: it bounds the rounding error, and the workgroup's time.
-const DEEPEST: usize = 1 << 16;
+const MAX_K_PER_WORKGROUP: usize = 1 << 16;
 /// The most partial sums that a split may keep.
-const MOST_PARTS: f64 = (1 << 26) as f64;
+const MAX_PARTIAL_SUMS: f64 = (1 << 26) as f64;
 /// What is estimated to take this many times as long as the best is no candidate.
-const HOPELESS: f64 = 5.0;
+const MAX_SLOWDOWN: f64 = 5.0;
 /// A split gains nothing once each core has this many workgroups.
-const CROWDED: usize = 4;
+const MAX_WORKGROUPS_PER_CORE: usize = 4;
 const SPLITS: [usize; 13] = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256];
 
 /// The sizes of a batch of products.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Problem {
+pub(super) struct GemmProblem {
     pub(super) batches: usize,
     pub(super) rows: usize,
     pub(super) columns: usize,
-    pub(super) depth: usize,
+    pub(super) k: usize,
     /// The elements that one load of the left operand takes, and of the right one.
     pub(super) widths: [usize; 2],
-    pub(super) prologue: Option<Burden>,
+    pub(super) prologue: Option<PrologueCost>,
 }
 
 /// A kernel, and the share of a product that one of its workgroups computes.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Cut {
-    Lanes(Tile),
-    Matrices(MatrixTile),
+pub(super) enum TileConfig {
+    Simt(GemmTile),
+    Coopmat(CoopmatTile),
     /// With the height and the width of the images that it makes.
-    Pixels(Halo, [usize; 2]),
-    Strip(Strip),
+    DirectConv(ConvTile, [usize; 2]),
+    Gemv(GemvTile),
 }
 
-impl Cut {
+impl TileConfig {
     /// Its rows, its columns, and the depth of one step.
     pub(super) fn sizes(self) -> [usize; 3] {
         match self {
-            Self::Lanes(tile) => [tile.height(), 4 * tile.width(), tile.depth],
-            Self::Matrices(tile) => [tile.height(), tile.width(), tile.depth()],
-            Self::Pixels(halo, _) => [halo.tile.height(), halo.tile.width(), halo.depth()],
-            Self::Strip(strip) => [1, 4 * strip.across, strip.step()],
+            Self::Simt(tile) => [tile.height(), 4 * tile.width(), tile.k],
+            Self::Coopmat(tile) => [tile.height(), tile.width(), tile.k()],
+            Self::DirectConv(conv, _) => [conv.tile.height(), conv.tile.width(), conv.k()],
+            Self::Gemv(tile) => [1, 4 * tile.threads_x, tile.step()],
         }
     }
 
     /// The most elements that it loads at once, on the left and on the right.
     pub(super) fn widest_loads(self) -> [usize; 2] {
         match self {
-            Self::Lanes(_) => [4, 4],
-            Self::Matrices(_) | Self::Pixels(..) => [CHUNK, CHUNK],
-            Self::Strip(_) => [1, 4],
+            Self::Simt(_) => [4, 4],
+            Self::Coopmat(_) | Self::DirectConv(..) => [CHUNK, CHUNK],
+            Self::Gemv(_) => [1, 4],
         }
     }
 }
 
 /// One way to run a product.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Tiling {
-    pub(super) cut: Cut,
+pub(super) struct GemmConfig {
+    pub(super) tile_config: TileConfig,
     /// The number of workgroups that share the depth of each tile.
     pub(super) splits: usize,
     /// Whether those run one after another and add to one sum, which takes less memory than a part for each.
-    pub(super) in_turns: bool,
+    pub(super) is_serial: bool,
     /// Whether a prologue runs as the left operand is fetched, and not as a kernel before.
-    pub(super) inlines: bool,
+    pub(super) fuses_prologue: bool,
 }
 
-impl fmt::Display for Tiling {
+impl fmt::Display for GemmConfig {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [rows, columns, depth] = self.cut.sizes();
-        write!(f, "{rows}x{columns}x{depth}")?;
-        match self.cut {
-            Cut::Lanes(_) => {}
-            Cut::Pixels(halo, _) => write!(f, " pixels {}", halo.tile.threads())?,
-            Cut::Matrices(tile) => write!(f, " matrices {}", tile.threads())?,
-            Cut::Strip(strip) => write!(f, " strip {}", strip.threads())?,
+        let [rows, columns, k] = self.tile_config.sizes();
+        write!(f, "{rows}x{columns}x{k}")?;
+        match self.tile_config {
+            TileConfig::Simt(_) => {}
+            TileConfig::DirectConv(conv, _) => write!(f, " pixels {}", conv.tile.threads())?,
+            TileConfig::Coopmat(tile) => write!(f, " matrices {}", tile.threads())?,
+            TileConfig::Gemv(tile) => write!(f, " strip {}", tile.threads())?,
         }
         if self.splits > 1 {
-            write!(f, " {} {}", if self.in_turns { "turns" } else { "split" }, self.splits)?;
+            write!(f, " {} {}", if self.is_serial { "turns" } else { "split" }, self.splits)?;
         }
-        f.write_str(if self.inlines { " inline" } else { "" })
+        f.write_str(if self.fuses_prologue { " inline" } else { "" })
     }
 }
 
-impl Problem {
+impl GemmProblem {
     /// The tiles down and across one product.
-    pub(super) fn tiles(self, cut: Cut) -> [usize; 2] {
-        let down = match cut {
-            Cut::Pixels(halo, image) => {
-                self.rows / (image[0] * image[1]) * halo.frames(image).iter().product::<usize>()
+    pub(super) fn tiles(self, tile_config: TileConfig) -> [usize; 2] {
+        let down = match tile_config {
+            TileConfig::DirectConv(conv, image) => {
+                self.rows / (image[0] * image[1]) * conv.pixel_tiles(image).iter().product::<usize>()
             }
-            _ => self.rows.div_ceil(cut.sizes()[0]),
+            _ => self.rows.div_ceil(tile_config.sizes()[0]),
         };
-        [down, self.columns.div_ceil(cut.sizes()[1])]
+        [down, self.columns.div_ceil(tile_config.sizes()[1])]
     }
 
     /// Without a split.
-    pub(super) fn workgroups(self, cut: Cut) -> usize {
-        self.batches * self.tiles(cut).iter().product::<usize>()
+    pub(super) fn workgroups(self, tile_config: TileConfig) -> usize {
+        self.batches * self.tiles(tile_config).iter().product::<usize>()
     }
 
     /// The depth that each of `splits` workgroups takes: whole steps.
-    pub(super) fn share(self, cut: Cut, splits: usize) -> usize {
-        self.depth.div_ceil(splits).max(1).next_multiple_of(cut.sizes()[2])
+    pub(super) fn k_per_split(self, tile_config: TileConfig, splits: usize) -> usize {
+        self.k.div_ceil(splits).max(1).next_multiple_of(tile_config.sizes()[2])
     }
 
     /// All ways to run it, each with its estimate.
-    fn tilings(self, cuts: &[Cut], limits: &Limits) -> impl Iterator<Item = (f64, Tiling)> {
-        let fewest = self.depth.div_ceil(DEEPEST).max(1);
-        let tilings = cuts.iter().flat_map(move |&cut| {
-            let workgroups = self.workgroups(cut);
-            let steps = self.depth.div_ceil(cut.sizes()[2]);
+    fn configs(self, tile_configs: &[TileConfig], limits: &Limits) -> impl Iterator<Item = (f64, GemmConfig)> {
+        let fewest = self.k.div_ceil(MAX_K_PER_WORKGROUP).max(1);
+        let configs = tile_configs.iter().flat_map(move |&tile_config| {
+            let workgroups = self.workgroups(tile_config);
+            let steps = self.k.div_ceil(tile_config.sizes()[2]);
             let is_useful = move |&splits: &usize| {
-                splits == 1 || (splits <= steps && splits * workgroups <= CROWDED * limits.cores)
+                splits == 1 || (splits <= steps && splits * workgroups <= MAX_WORKGROUPS_PER_CORE * limits.cores)
             };
-            let in_turns = [1, 2].into_iter().filter(move |_| fewest > 1 || matches!(cut, Cut::Lanes(_)));
+            let is_serial =
+                [1, 2].into_iter().filter(move |_| fewest > 1 || matches!(tile_config, TileConfig::Simt(_)));
             let ways = SPLITS.into_iter().take_while(is_useful).map(|splits| (splits, false));
-            ways.chain(in_turns.map(|splits| (splits, true))).map(move |(splits, turns)| {
-                let splits = self.depth.div_ceil(self.share(cut, fewest * splits)).max(1);
-                Tiling { cut, splits, in_turns: turns && splits > 1, inlines: false }
+            ways.chain(is_serial.map(|splits| (splits, true))).map(move |(splits, is_serial_)| {
+                let splits = self.k.div_ceil(self.k_per_split(tile_config, fewest * splits)).max(1);
+                GemmConfig { tile_config, splits, is_serial: is_serial_ && splits > 1, fuses_prologue: false }
             })
         });
-        let with_prologue = move |tiling: Tiling| {
-            let can_inline = self.prologue.is_some_and(|prologue| match tiling.cut {
-                Cut::Lanes(_) => !prologue.is_norm,
-                Cut::Matrices(_) | Cut::Pixels(..) => false,
-                Cut::Strip(_) => true,
+        let with_fusion = move |config: GemmConfig| {
+            let can_inline = self.prologue.is_some_and(|prologue| match config.tile_config {
+                TileConfig::Simt(_) => !prologue.is_norm,
+                TileConfig::Coopmat(_) | TileConfig::DirectConv(..) => false,
+                TileConfig::Gemv(_) => true,
             });
-            [Some(tiling), can_inline.then_some(Tiling { inlines: true, ..tiling })]
+            [Some(config), can_inline.then_some(GemmConfig { fuses_prologue: true, ..config })]
         };
-        let has_room =
-            move |tiling: &Tiling| tiling.splits == 1 || tiling.in_turns || self.parts(*tiling) <= MOST_PARTS;
-        tilings
-            .flat_map(with_prologue)
+        let is_bounded = move |config: &GemmConfig| {
+            config.splits == 1 || config.is_serial || self.partial_sums(*config) <= MAX_PARTIAL_SUMS
+        };
+        configs
+            .flat_map(with_fusion)
             .flatten()
-            .filter(has_room)
-            .map(move |tiling| (self.cycles(tiling, limits), tiling))
+            .filter(is_bounded)
+            .map(move |config| (self.cycles(config, limits), config))
     }
 
-    pub(super) fn least_cycles(self, cuts: &[Cut], limits: &Limits) -> f64 {
-        self.tilings(cuts, limits).map(|(cycles, _)| cycles).fold(f64::INFINITY, f64::min)
+    pub(super) fn min_cycles(self, tile_configs: &[TileConfig], limits: &Limits) -> f64 {
+        self.configs(tile_configs, limits).map(|(cycles, _)| cycles).fold(f64::INFINITY, f64::min)
     }
 
     /// The partial sums of a split.
-    pub(super) fn parts(self, tiling: Tiling) -> f64 {
-        (self.batches * self.rows * self.columns) as f64 * tiling.splits as f64
+    pub(super) fn partial_sums(self, config: GemmConfig) -> f64 {
+        (self.batches * self.rows * self.columns) as f64 * config.splits as f64
     }
 
     /// The memory for those.
-    fn part_bytes(self, Tiling { splits, in_turns, .. }: Tiling) -> usize {
-        let parts = if in_turns { 1 } else { splits * usize::from(splits > 1) };
-        size_of::<f32>() * parts * self.batches * self.rows * self.columns
+    fn workspace_bytes(self, GemmConfig { splits, is_serial, .. }: GemmConfig) -> usize {
+        let partial_sums = if is_serial { 1 } else { splits * usize::from(splits > 1) };
+        size_of::<f32>() * partial_sums * self.batches * self.rows * self.columns
     }
 }
 
 impl Lowering<'_> {
     /// The quickest that has room for its parts. Tuning may pick one that needs more.
-    pub(super) fn tiling(&mut self, problem: Problem, cuts: &[Cut]) -> Tiling {
+    pub(super) fn choose_config(&mut self, problem: GemmProblem, tile_configs: &[TileConfig]) -> GemmConfig {
         let limits = self.limits;
         let taken = self.temporaries.iter().sum::<usize>();
-        let quickest = |room: usize| {
-            let excess = |tiling| problem.part_bytes(tiling).saturating_sub(room.saturating_sub(taken));
-            let best =
-                problem.tilings(cuts, limits).min_by(|a, b| excess(a.1).cmp(&excess(b.1)).then(a.0.total_cmp(&b.0)));
+        let quickest = |workspace_limit: usize| {
+            let excess = |config| problem.workspace_bytes(config).saturating_sub(workspace_limit.saturating_sub(taken));
+            let best = problem
+                .configs(tile_configs, limits)
+                .min_by(|a, b| excess(a.1).cmp(&excess(b.1)).then(a.0.total_cmp(&b.0)));
             best.expect("the smallest tile fits every device")
         };
         let (least, mut best) = quickest(usize::MAX);
         // One row has few parts, and a decoder's room changes in every step.
         if best.splits > 1 && problem.rows > 1 {
-            let needed = taken + problem.part_bytes(best);
-            let is_only_need = needed <= self.room && self.rooms.is_none();
-            self.rooms = Some(if is_only_need { needed..=usize::MAX } else { self.room..=self.room });
-            best = if needed <= self.room { best } else { quickest(self.room).1 };
+            let needed = taken + problem.workspace_bytes(best);
+            let is_only_need = needed <= self.workspace_limit && self.valid_limits.is_none();
+            self.valid_limits =
+                Some(if is_only_need { needed..=usize::MAX } else { self.workspace_limit..=self.workspace_limit });
+            best = if needed <= self.workspace_limit { best } else { quickest(self.workspace_limit).1 };
         }
         let others = || {
-            let mut all: Vec<_> = problem.tilings(cuts, limits).collect();
+            let mut all: Vec<_> = problem.configs(tile_configs, limits).collect();
             all.sort_by(|a, b| a.0.total_cmp(&b.0));
-            all.into_iter().filter(|(cycles, _)| *cycles <= HOPELESS * least).map(|(_, tiling)| tiling).collect()
+            all.into_iter().filter(|(cycles, _)| *cycles <= MAX_SLOWDOWN * least).map(|(_, config)| config).collect()
         };
         log::trace!("{problem:?} is cut as {best}");
-        self.chooser.pick(best, others, Tiling::to_string)
+        self.chooser.pick(best, others, GemmConfig::to_string)
     }
 }

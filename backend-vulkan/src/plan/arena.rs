@@ -9,32 +9,32 @@ use std::ops::Range;
 use ferrule_runtime::graph::Bindings;
 use ferrule_runtime::schedule::{MemoryPlan, Storage};
 
-use super::kinds::{Kind, Kinds, is_port};
-use crate::context::Fault;
-use crate::executable::Compiled;
+use super::templates::{StepTemplate, StepTemplates, is_port};
+use crate::context::Failure;
+use crate::executable::CompiledGraph;
 
 /// A cache line on every GPU.
 const ALIGNMENT: usize = 256;
 
 /// Temporaries that are merely faster may take a plan's memory this far beyond what its values need: a quarter.
-const SLACK: usize = 4;
+const SLACK_DIVISOR: usize = 4;
 
 /// The places of the schedule's buffers, for some sizes and all that need no more.
-pub(super) struct Places {
+pub(super) struct ArenaLayout {
     plan: MemoryPlan,
     /// The steps in which each buffer is first and last touched.
-    lives: Vec<[usize; 2]>,
+    lifetimes: Vec<[usize; 2]>,
 }
 
-impl Places {
-    pub(super) fn new(compiled: &Compiled, sizes: &Bindings) -> Result<Self, Fault> {
-        let mut lives = vec![[usize::MAX, 0]; compiled.schedule.buffers.len()];
+impl ArenaLayout {
+    pub(super) fn new(compiled: &CompiledGraph, sizes: &Bindings) -> Result<Self, Failure> {
+        let mut lifetimes = vec![[usize::MAX, 0]; compiled.schedule.buffers.len()];
         for (number, step) in compiled.steps.iter().enumerate() {
             for &buffer in step.buffers.iter() {
-                lives[buffer] = [lives[buffer][0].min(number), number];
+                lifetimes[buffer] = [lifetimes[buffer][0].min(number), number];
             }
         }
-        Ok(Self { plan: MemoryPlan::new(&compiled.schedule, sizes, ALIGNMENT)?, lives })
+        Ok(Self { plan: MemoryPlan::new(&compiled.schedule, sizes, ALIGNMENT)?, lifetimes })
     }
 
     /// The bytes of the arena that a scratch buffer takes. For another, `0..` the most that it may have.
@@ -47,18 +47,22 @@ impl Places {
         self.plan.arena_bytes()
     }
 
-    pub(super) fn have_room_for(&self, compiled: &Compiled, kinds: &Kinds) -> bool {
-        kinds.0.iter().all(|Kind { step, buffers, .. }| {
+    pub(super) fn fits(&self, compiled: &CompiledGraph, templates: &StepTemplates) -> bool {
+        templates.0.iter().all(|StepTemplate { step, buffers, .. }| {
             compiled.steps[*step].buffers.iter().zip(buffers).all(|(&buffer, &len)| len <= self.range(buffer).len())
         })
     }
 
     /// The bytes of the arena that each temporary of each step takes, and the size of the arena.
-    pub(super) fn temporaries(&self, compiled: &Compiled, kinds: &Kinds) -> (Vec<Vec<Range<usize>>>, usize) {
-        let mut kinds = kinds.of_steps(compiled);
+    pub(super) fn temporaries(
+        &self,
+        compiled: &CompiledGraph,
+        templates: &StepTemplates,
+    ) -> (Vec<Vec<Range<usize>>>, usize) {
+        let mut templates = templates.of_steps(compiled);
         let mut all = Vec::new();
-        self.sweep(compiled, |taken| {
-            let wanted = kinds.next().into_iter().flat_map(|kind| &kind.temporaries);
+        self.for_each_step(compiled, |taken| {
+            let wanted = templates.next().into_iter().flat_map(|template| &template.temporaries);
             let own: Vec<_> = wanted.map(|&bytes| take_lowest_gap(taken, bytes.max(1))).collect();
             for range in own.iter() {
                 taken.remove(&range.start);
@@ -70,28 +74,28 @@ impl Places {
     }
 
     /// For each kind of step, the bytes that a temporary may have in all of them.
-    pub(super) fn rooms(&self, compiled: &Compiled) -> Vec<usize> {
-        let ports = (0..self.lives.len()).filter(|&buffer| is_port(&compiled.schedule, buffer));
+    pub(super) fn workspace_limits(&self, compiled: &CompiledGraph) -> Vec<usize> {
+        let ports = (0..self.lifetimes.len()).filter(|&buffer| is_port(&compiled.schedule, buffer));
         let live = self.live_bytes(compiled);
-        let allowed =
-            ports.fold(live.saturating_add(live / SLACK), |left, port| left.saturating_sub(self.range(port).len()));
+        let allowed = ports
+            .fold(live.saturating_add(live / SLACK_DIVISOR), |left, port| left.saturating_sub(self.range(port).len()));
         let end = allowed.max(self.arena_bytes());
         let mut steps = compiled.steps.iter();
-        let mut rooms = Vec::<usize>::new();
-        self.sweep(compiled, |taken| {
+        let mut workspace_limits = Vec::<usize>::new();
+        self.for_each_step(compiled, |taken| {
             let gaps = [&0].into_iter().chain(taken.values()).zip(taken.keys().chain([&end]));
-            let room =
+            let largest_gap =
                 gaps.map(|(from, to)| (to - from).saturating_sub(from.wrapping_neg() % ALIGNMENT)).max().unwrap_or(0);
-            match steps.next().and_then(|step| rooms.get_mut(step.kind)) {
-                Some(least) => *least = room.min(*least),
-                None => rooms.push(room),
+            match steps.next().and_then(|step| workspace_limits.get_mut(step.template)) {
+                Some(least) => *least = largest_gap.min(*least),
+                None => workspace_limits.push(largest_gap),
             }
         });
-        rooms
+        workspace_limits
     }
 
     /// Shows `visit` the start and the end of each value that the arena holds, step by step.
-    fn sweep(&self, compiled: &Compiled, mut visit: impl FnMut(&mut BTreeMap<usize, usize>)) {
+    fn for_each_step(&self, compiled: &CompiledGraph, mut visit: impl FnMut(&mut BTreeMap<usize, usize>)) {
         let is_scratch = |&&buffer: &&usize| {
             matches!(compiled.schedule.buffers[buffer].storage, Storage::Scratch) && !self.range(buffer).is_empty()
         };
@@ -100,7 +104,7 @@ impl Places {
             let scratch = || step.buffers.iter().filter(is_scratch);
             taken.extend(scratch().map(|&buffer| (self.range(buffer).start, self.range(buffer).end)));
             visit(&mut taken);
-            for &buffer in scratch().filter(|&&buffer| self.lives[buffer][1] == number) {
+            for &buffer in scratch().filter(|&&buffer| self.lifetimes[buffer][1] == number) {
                 taken.remove(&self.range(buffer).start);
             }
         }
@@ -108,9 +112,9 @@ impl Places {
 
     /// The most bytes of values that are needed at once: no way to place them takes less. An input is its
     /// caller's for the whole run, and an output is needed from when it is first written.
-    pub(super) fn live_bytes(&self, compiled: &Compiled) -> usize {
+    pub(super) fn live_bytes(&self, compiled: &CompiledGraph) -> usize {
         let mut changes = vec![0i128; compiled.steps.len() + 1];
-        for (buffer, &[first, last]) in self.lives.iter().enumerate().filter(|(_, [first, last])| first <= last) {
+        for (buffer, &[first, last]) in self.lifetimes.iter().enumerate().filter(|(_, [first, last])| first <= last) {
             let (start, end) = match compiled.schedule.buffers[buffer].storage {
                 Storage::Input(_) => (0, compiled.steps.len()),
                 Storage::Output(_) => (first, compiled.steps.len()),

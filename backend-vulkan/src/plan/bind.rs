@@ -5,20 +5,20 @@ use ferrule_runtime::schedule::{Kernel, Operand};
 use ferrule_runtime::tensor_core::Layout;
 use ferrule_runtime::tune::Choices;
 
-use super::kinds::Kind;
 use super::sizes::Sizes;
+use super::templates::StepTemplate;
 use crate::access::{Fusion, View, check_size};
-use crate::context::Fault;
+use crate::context::Failure;
 use crate::custom::CubeKernel;
-use crate::executable::Compiled;
-use crate::halves::rounded;
-use crate::kernels::rows::RowOp;
-use crate::lower::{Attending, Geometry, Lookup, Lowering, Norm, Prologue, Slot, maps};
+use crate::executable::CompiledGraph;
+use crate::half_precision::rounded;
+use crate::kernels::norm::RowOp;
+use crate::lower::{AttentionOp, Lookup, Lowering, Norm, Prologue, Slot, WindowGeometry, maps};
 
 const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
 
 pub(super) struct Binder<'a> {
-    compiled: &'a Compiled,
+    compiled: &'a CompiledGraph,
     sizes: Sizes<'a>,
     /// The schedule's buffer in each slot, and the bytes that it must have.
     buffers: &'a [usize],
@@ -29,17 +29,17 @@ pub(super) struct Binder<'a> {
 }
 
 impl<'a> Binder<'a> {
-    /// Lowers one step of the schedule, which has `room` for so many bytes of temporaries.
+    /// Lowers one step of the schedule, which has `workspace_limit` for so many bytes of temporaries.
     pub(super) fn lower(
-        compiled: &'a Compiled,
+        compiled: &'a CompiledGraph,
         step: usize,
         sizes: &'a Bindings,
         choices: &'a Choices,
-        room: usize,
-    ) -> Result<Kind, Fault> {
+        workspace_limit: usize,
+    ) -> Result<StepTemplate, Failure> {
         let positions = compiled.schedule.steps()[step].clone();
         let buffers = &compiled.steps[step].buffers;
-        let lowering = Lowering::new(&compiled.context, choices.of(positions.start), room);
+        let lowering = Lowering::new(&compiled.context, choices.of(positions.start), workspace_limit);
         let bytes = vec![0; buffers.len()];
         let emulates_subnormals = compiled.steps[step].emulates_subnormals;
         let own_sizes = Sizes::new(sizes);
@@ -47,13 +47,14 @@ impl<'a> Binder<'a> {
             Self { compiled, sizes: own_sizes, buffers, bytes, lookup: None, lowering, emulates_subnormals };
         let packed = compiled.weights.packed(positions.start);
         let kernels = &compiled.schedule.kernels[positions];
-        binder.step(kernels, packed.map(|view| View { region: Slot::Packed.region(view.region.len), ..view }))?;
+        binder
+            .step(kernels, packed.map(|view| View { region: Slot::PackedWeights.region(view.region.len), ..view }))?;
 
-        let Lowering { mut launches, temporaries, rooms, limits, .. } = binder.lowering;
+        let Lowering { mut launches, temporaries, valid_limits, limits, .. } = binder.lowering;
         for launch in &mut launches {
             check_size(launch.workgroups)?;
             if limits.software {
-                launch.watch_loops(&scalar(Slot::Turns, DType::U32));
+                launch.detect_loop_limit(&scalar(Slot::LoopLimit, DType::U32));
             }
         }
         let add = |sum: (u64, u64), own: (u64, u64)| (sum.0.saturating_add(own.0), sum.1.saturating_add(own.1));
@@ -61,11 +62,21 @@ impl<'a> Binder<'a> {
         let buffers = binder.bytes;
         let lookup = binder.lookup;
         let sizes = binder.sizes.into_read();
-        Ok(Kind { step, launches, buffers, temporaries, cost, lookup, sizes, rooms, ..Kind::default() })
+        Ok(StepTemplate {
+            step,
+            launches,
+            buffers,
+            temporaries,
+            cost,
+            lookup,
+            sizes,
+            valid_limits,
+            ..StepTemplate::default()
+        })
     }
 
     /// `packed` stands in for the second input of the step's kernel.
-    fn step(&mut self, kernels: &[Kernel], packed: Option<View>) -> Result<(), Fault> {
+    fn step(&mut self, kernels: &[Kernel], packed: Option<View>) -> Result<(), Failure> {
         let Some(op) = &kernels[0].op else {
             let programs = kernels.iter().map(|kernel| self.map(kernel)).collect::<Result<Vec<_>, _>>()?;
             self.lowering.launches = maps(programs.into_iter().flatten());
@@ -73,26 +84,26 @@ impl<'a> Binder<'a> {
         };
         let may_round = !rounded(&kernels[0], self.compiled.precision).is_empty();
         self.lowering.rounds = packed.as_ref().map_or(may_round, |weights| weights.dtype == DType::F16);
-        self.lowering.needs_plain_sums = kernels[0].needs_plain_sums;
+        self.lowering.forbids_winograd = kernels[0].needs_plain_sums;
         self.lowering.prologue =
             kernels[0].prologue.as_deref().map(|first| self.prologue(first)).transpose()?.flatten();
         self.kernel(op, &kernels[0], packed)
     }
 
-    fn prologue(&mut self, kernel: &Kernel) -> Result<Option<Prologue>, Fault> {
+    fn prologue(&mut self, kernel: &Kernel) -> Result<Option<Prologue>, Failure> {
         let norm =
             kernel.op.as_ref().map(|op| self.view(&kernel.inputs[0]).map(|input| norm(op, &input))).transpose()?;
         Ok(self.map(kernel)?.map(|program| Prologue { program, norm }))
     }
 
     /// A kernel's program with its outputs, unless those are empty.
-    fn map(&mut self, kernel: &Kernel) -> Result<Option<Fusion>, Fault> {
+    fn map(&mut self, kernel: &Kernel) -> Result<Option<Fusion>, Failure> {
         let outputs = self.views(&kernel.outputs)?;
         let program = self.program(kernel, outputs)?;
         Ok(Some(program).filter(|program| program.elements() > 0))
     }
 
-    fn program(&mut self, kernel: &Kernel, outputs: Vec<View>) -> Result<Fusion, Fault> {
+    fn program(&mut self, kernel: &Kernel, outputs: Vec<View>) -> Result<Fusion, Failure> {
         let shape = self.sizes.shape(&kernel.shape)?;
         let operands = self.views(&kernel.operands)?;
         check_size(shape.elements())?;
@@ -105,7 +116,7 @@ impl<'a> Binder<'a> {
         Ok(fusion.with_tables(tables).emulating_subnormals(self.emulates_subnormals))
     }
 
-    fn kernel(&mut self, op: &Op, kernel: &Kernel, packed: Option<View>) -> Result<(), Fault> {
+    fn kernel(&mut self, op: &Op, kernel: &Kernel, packed: Option<View>) -> Result<(), Failure> {
         let outputs = self.views(&kernel.outputs)?;
         if let Op::Scatter { axis, combine } = *op {
             let indices = self.view(&kernel.inputs[0])?;
@@ -135,7 +146,7 @@ impl<'a> Binder<'a> {
     }
 
     /// An operation with inputs of its own, whose results go to `output`.
-    fn operation(&mut self, op: &Op, kernel: &Kernel, packed: Option<View>, output: Fusion) -> Result<(), Fault> {
+    fn operation(&mut self, op: &Op, kernel: &Kernel, packed: Option<View>, output: Fusion) -> Result<(), Failure> {
         let input = self.view(&kernel.inputs[0])?;
         let image = || input.with(input.layout.permute(&CHANNELS_LAST));
         match op {
@@ -147,15 +158,15 @@ impl<'a> Binder<'a> {
                 self.lowering.matmul(&input, &right, &output)?;
             }
             Op::Conv { windows, groups } => {
-                let filters = match packed {
-                    Some(filters) => filters,
+                let packed_weights = match packed {
+                    Some(packed_weights) => packed_weights,
                     None => {
                         let weights = self.view(&kernel.inputs[1])?;
-                        self.lowering.pack_filters(&weights, *groups)?
+                        self.lowering.pack_conv_weights(&weights, *groups)?
                     }
                 };
                 let geometry = self.geometry(windows, &input)?;
-                self.lowering.conv([&image(), &filters], geometry, *groups, &output.permute(&CHANNELS_LAST))?;
+                self.lowering.conv([&image(), &packed_weights], geometry, *groups, &output.permute(&CHANNELS_LAST))?;
             }
             Op::Pool { op, windows } => {
                 let geometry = self.geometry(windows, &input)?;
@@ -176,13 +187,13 @@ impl<'a> Binder<'a> {
                     .try_for_each(check_size)?;
                 let operands = (self.views(&kernel.inputs[3..])?, Vec::new());
                 let scores = Fusion::new(scores, &shape, operands, |size| self.sizes.value(size))?;
-                let keys_vary = kernel.inputs[1].shape[last - 1].known().is_none();
+                let kv_len_varies = kernel.inputs[1].shape[last - 1].known().is_none();
                 self.lowering.attention(
-                    &Attending { inputs: [input, keys, values], scores, safe_softmax: *safe_softmax, keys_vary },
+                    &AttentionOp { inputs: [input, keys, values], scores, safe_softmax: *safe_softmax, kv_len_varies },
                     &output,
                 )?;
             }
-            Op::Softmax | Op::Norm { .. } => self.lowering.normalise(&norm(op, &input), &output),
+            Op::Softmax | Op::Norm { .. } => self.lowering.row_norm(&norm(op, &input), &output),
             Op::Scan(op) => self.lowering.scan(*op, &Fusion::load(&input), &output),
             Op::Sort { descending } => {
                 let indices = self.view(&kernel.outputs[0])?;
@@ -199,7 +210,7 @@ impl<'a> Binder<'a> {
     }
 
     /// Kernels trust their views, so this holds each to its buffer, and to what 32 bits can count.
-    fn view(&mut self, operand: &Operand) -> Result<View, Fault> {
+    fn view(&mut self, operand: &Operand) -> Result<View, Failure> {
         let len = self.sizes.size(&self.compiled.schedule.buffers[operand.buffer].len)?;
         let layout = self.sizes.layout(operand)?;
         for &size in layout.shape().iter().chain([&len]) {
@@ -213,29 +224,29 @@ impl<'a> Binder<'a> {
         Ok(View { region: Slot::Buffer(slot).region(self.bytes[slot]), dtype: operand.dtype, layout })
     }
 
-    fn views(&mut self, operands: &[Operand]) -> Result<Vec<View>, Fault> {
+    fn views(&mut self, operands: &[Operand]) -> Result<Vec<View>, Failure> {
         operands.iter().map(|operand| self.view(operand)).collect()
     }
 
-    fn geometry(&self, windows: &[Window], image: &View) -> Result<[Geometry; 2], Fault> {
-        let axis = |window: &Window, size: usize| -> Result<Geometry, Fault> {
+    fn geometry(&self, windows: &[Window], image: &View) -> Result<[WindowGeometry; 2], Failure> {
+        let axis = |window: &Window, size: usize| -> Result<WindowGeometry, Failure> {
             let padding = self.sizes.size(&window.before)?;
             let extent = self.sizes.size(&window.extent())?;
             check_size(extent.max(size.saturating_add(padding).saturating_add(self.sizes.size(&window.after)?)))?;
-            Ok(Geometry { taps: window.size, step: window.stride, dilation: window.dilation, padding })
+            Ok(WindowGeometry { taps: window.size, step: window.stride, dilation: window.dilation, padding })
         };
         check_size(windows[0].size.saturating_mul(windows[1].size))?;
         Ok([axis(&windows[0], image.shape()[2])?, axis(&windows[1], image.shape()[3])?])
     }
 
-    fn lookup(&mut self, kernel: &Kernel, data: &View, axis: usize, indices: View) -> Result<Lookup, Fault> {
+    fn lookup(&mut self, kernel: &Kernel, data: &View, axis: usize, indices: View) -> Result<Lookup, Failure> {
         let origin = &kernel.info.origins[0];
         let size = data.shape()[axis];
         if size == 0 {
             return Err(ferrule_runtime::Error::invalid(origin, "every index is out of range for a size of 0").into());
         }
         self.lookup = Some((indices.dtype, size));
-        Ok(Lookup { axis, fault: scalar(Slot::Index, indices.dtype), indices })
+        Ok(Lookup { axis, fault: scalar(Slot::IndexFault, indices.dtype), indices })
     }
 }
 

@@ -2,17 +2,17 @@
 //!
 //! Only the copies between host and device are recorded for each run, because their ends differ from call to call.
 
+mod aliases;
 mod arena;
 mod bind;
-mod copying;
 mod faults;
-mod growth;
-mod kinds;
-mod links;
-mod parts;
-mod ports;
+mod host_copy;
+mod io;
+mod kv_cache;
 mod recording;
 mod sizes;
+mod submissions;
+mod templates;
 mod timing;
 
 use std::time::Instant;
@@ -22,38 +22,38 @@ use ferrule_runtime::tensor_core::limits;
 use ferrule_runtime::tune::Choices;
 use ferrule_runtime::{Call, Data, PlanStats};
 
-use self::arena::Places;
-use self::faults::Faults;
-pub(crate) use self::growth::Growth;
-use self::kinds::Kinds;
-pub(crate) use self::kinds::Step;
-use self::links::Link;
-use self::ports::{Inlet, Input, Outlet, Output};
-use self::recording::{Addresses, Form, Recording};
+use self::aliases::Alias;
+use self::arena::ArenaLayout;
+use self::faults::FaultReports;
+use self::io::{Input, InputBinding, Output, OutputBinding};
+pub(crate) use self::kv_cache::PlanReuse;
+use self::recording::{Addresses, Recording, RecordingKey};
+pub(crate) use self::templates::StepInfo;
+use self::templates::StepTemplates;
 use self::timing::Timing;
-use crate::context::Fault;
+use crate::context::Failure;
 use crate::driver::{Buffer, Commands, Fence, Location, Recorder};
 use crate::error::Error;
-use crate::executable::Compiled;
+use crate::executable::CompiledGraph;
 
 /// A growing length passes through a few classes again and again, such as that of the multiples of four.
-const MOST_RECORDINGS: usize = 8;
+const MAX_RECORDINGS: usize = 8;
 /// The parts that are under way at once. Between such bundles a run can stop.
-const BUNDLE: usize = 2;
+const MAX_IN_FLIGHT: usize = 2;
 /// A smaller arena is a buffer that serves again, and has some more room than it needs.
-const LEAST_EXACT_BYTES: usize = 256 << 10;
+const MIN_UNPOOLED_ARENA_BYTES: usize = 256 << 10;
 
-struct Recorded {
-    compiled: Compiled,
+struct RecordedPlan {
+    compiled: CompiledGraph,
     sizes: Bindings,
     choices: Choices,
-    kinds: Kinds,
+    templates: StepTemplates,
     inputs: Vec<Input>,
     outputs: Vec<Output>,
-    places: Places,
+    layout: ArenaLayout,
     live_bytes: usize,
     arena: Buffer,
-    faults: Faults,
+    faults: FaultReports,
     /// The one for the present sizes is the last.
     recordings: Vec<Recording>,
     upload: Commands,
@@ -61,24 +61,24 @@ struct Recorded {
     fence: Fence,
 }
 
-impl Recorded {
-    fn new(compiled: &Compiled, sizes: &Bindings, choices: &Choices) -> Result<Self, Fault> {
+impl RecordedPlan {
+    fn new(compiled: &CompiledGraph, sizes: &Bindings, choices: &Choices) -> Result<Self, Failure> {
         let (inputs, outputs) = ports(compiled, sizes)?;
         let device = &compiled.context.device;
-        let places = Places::new(compiled, sizes)?;
-        Buffer::check_len(device, places.arena_bytes())?;
-        let kinds = Kinds::new(compiled, sizes, choices, &places)?;
+        let layout = ArenaLayout::new(compiled, sizes)?;
+        Buffer::check_len(device, layout.arena_bytes())?;
+        let templates = StepTemplates::new(compiled, sizes, choices, &layout)?;
         let mut plan = Self {
             compiled: compiled.clone(),
             sizes: sizes.clone(),
             choices: choices.clone(),
-            live_bytes: places.live_bytes(compiled),
-            arena: arena(compiled, places.temporaries(compiled, &kinds).1)?,
-            kinds,
+            live_bytes: layout.live_bytes(compiled),
+            arena: arena(compiled, layout.temporaries(compiled, &templates).1)?,
+            templates,
             inputs,
             outputs,
-            places,
-            faults: Faults::new(device, compiled.steps.len())?,
+            layout,
+            faults: FaultReports::new(device, compiled.steps.len())?,
             recordings: Vec::new(),
             upload: Commands::new(device)?,
             download: Commands::new(device)?,
@@ -89,76 +89,80 @@ impl Recorded {
     }
 
     /// The plan for other sizes. It has the kernels that a new one would have, and so gives the same bits.
-    fn resized(mut self, sizes: &Bindings) -> Result<Self, Fault> {
+    fn resized(mut self, sizes: &Bindings) -> Result<Self, Failure> {
         let compiled = &self.compiled;
         (self.inputs, self.outputs) = ports(compiled, sizes)?;
-        self.kinds = self.kinds.resized(compiled, sizes, &self.choices)?;
-        if !self.places.have_room_for(compiled, &self.kinds) {
-            let roomy = growth::further(&compiled.schedule, &self.sizes, sizes)
-                .filter_map(|further| Places::new(compiled, &further).ok())
-                .find(|places| places.have_room_for(compiled, &self.kinds));
-            self.places = roomy.map_or_else(|| Places::new(compiled, sizes), Ok)?;
-            self.live_bytes = self.places.live_bytes(compiled);
+        self.templates = self.templates.resized(compiled, sizes, &self.choices)?;
+        if !self.layout.fits(compiled, &self.templates) {
+            let larger = kv_cache::larger_sizes(&compiled.schedule, &self.sizes, sizes)
+                .filter_map(|larger_sizes| ArenaLayout::new(compiled, &larger_sizes).ok())
+                .find(|layout| layout.fits(compiled, &self.templates));
+            self.layout = larger.map_or_else(|| ArenaLayout::new(compiled, sizes), Ok)?;
+            self.live_bytes = self.layout.live_bytes(compiled);
             self.recordings.clear();
         }
         self.sizes = sizes.clone();
-        let links = self.recordings.last().map_or(Vec::new(), |recording| recording.links.clone());
-        self.record(links)?;
+        let aliases = self.recordings.last().map_or(Vec::new(), |recording| recording.aliases.clone());
+        self.record(aliases)?;
         Ok(self)
     }
 
     /// Makes the last recording one for the present sizes and these links.
-    fn record(&mut self, links: Vec<Link>) -> Result<(), Fault> {
+    fn record(&mut self, aliases: Vec<Alias>) -> Result<(), Failure> {
         let compiled = &self.compiled;
-        let kinds = &self.kinds;
-        let form = Form::of(&self.kinds);
-        if let Some(at) = self.recordings.iter().rposition(|old| old.form == form && old.links == links) {
+        let templates = &self.templates;
+        let key = RecordingKey::of(&self.templates);
+        if let Some(at) = self.recordings.iter().rposition(|old| old.key == key && old.aliases == aliases) {
             let mut recording = self.recordings.remove(at);
-            recording.adjust(compiled, kinds);
+            recording.adjust(compiled, templates);
             self.recordings.push(recording);
             return Ok(());
         }
-        let (temporaries, bytes) = self.places.temporaries(compiled, kinds);
+        let (temporaries, bytes) = self.layout.temporaries(compiled, templates);
         if bytes > self.arena.len() {
             self.recordings.clear();
             self.arena = arena(compiled, bytes)?;
         }
-        let places = &self.places;
+        let layout = &self.layout;
         let arena = self.arena.region();
         let faults = &self.faults;
-        let addresses = Addresses { places, arena, temporaries: &temporaries, faults };
-        self.recordings.push(Recording::new(compiled, kinds, &addresses, links)?);
-        self.recordings.drain(..self.recordings.len().saturating_sub(MOST_RECORDINGS));
+        let addresses = Addresses { layout, arena, temporaries: &temporaries, faults };
+        self.recordings.push(Recording::new(compiled, templates, &addresses, aliases)?);
+        self.recordings.drain(..self.recordings.len().saturating_sub(MAX_RECORDINGS));
         Ok(())
     }
 
     /// Points the kernels at where they are to find each input and leave each output of `call`.
-    fn route(&mut self, call: &Call<'_>) -> Result<(Vec<Inlet>, Vec<Outlet>), Fault> {
-        let (links, given) = Link::all(&self.compiled, call)?;
-        if self.recordings.last().is_none_or(|recording| recording.links != links) {
-            self.record(links.clone())?;
+    fn bind_io(&mut self, call: &Call<'_>) -> Result<(Vec<InputBinding>, Vec<OutputBinding>), Failure> {
+        let (aliases, given) = Alias::all(&self.compiled, call)?;
+        if self.recordings.last().is_none_or(|recording| recording.aliases != aliases) {
+            self.record(aliases.clone())?;
         }
         let device = &self.compiled.context.device;
-        let inlets = self.inputs.iter_mut().zip(&given).map(|(input, data)| input.inlet(device, data));
-        let inlets = inlets.collect::<Result<Vec<_>, _>>()?;
-        let outlets =
-            self.outputs.iter_mut().enumerate().map(|(i, output)| match links.iter().find(|link| link.output == i) {
-                Some(link) => Ok(Outlet::kept(inlets[link.input].buffer.clone())),
-                None => output.outlet(device, call.keeps(i)),
-            });
-        let outlets = outlets.collect::<Result<Vec<_>, _>>()?;
-        let buffers = inlets.iter().map(|inlet| &inlet.buffer).chain(outlets.iter().map(|outlet| &outlet.buffer));
+        let input_bindings = self.inputs.iter_mut().zip(&given).map(|(input, data)| input.binding(device, data));
+        let input_bindings = input_bindings.collect::<Result<Vec<_>, _>>()?;
+        let output_bindings = self.outputs.iter_mut().enumerate().map(|(i, output)| {
+            match aliases.iter().find(|alias| alias.output == i) {
+                Some(alias) => Ok(OutputBinding::kept(input_bindings[alias.input].buffer.clone())),
+                None => output.binding(device, call.keeps(i)),
+            }
+        });
+        let output_bindings = output_bindings.collect::<Result<Vec<_>, _>>()?;
+        let buffers = input_bindings
+            .iter()
+            .map(|binding| &binding.buffer)
+            .chain(output_bindings.iter().map(|binding| &binding.buffer));
         let regions: Vec<_> = buffers.map(|buffer| buffer.region()).collect();
         self.recordings.last_mut().expect("it has just been recorded").dispatches.point_at(&regions);
-        Ok((inlets, outlets))
+        Ok((input_bindings, output_bindings))
     }
 
     #[allow(unsafe_code, reason = "submits commands")]
-    fn submit(&mut self, call: Call<'_>) -> Result<Vec<Data>, Fault> {
+    fn submit(&mut self, call: Call<'_>) -> Result<Vec<Data>, Failure> {
         let start = Instant::now();
-        let (inlets, outlets) = self.route(&call)?;
+        let (input_bindings, output_bindings) = self.bind_io(&call)?;
         let compiled = &self.compiled;
-        let routing = start.elapsed();
+        let binding_time = start.elapsed();
         let recording = self.recordings.last_mut().expect("routing records");
         if call.events.is_some() && recording.timing.is_none() {
             recording.timing = Some(Timing::new(&compiled.context.device, &recording.dispatches, &recording.steps)?);
@@ -166,42 +170,50 @@ impl Recorded {
         let timing = recording.timing.as_ref().filter(|_| call.events.is_some());
         self.upload.record(|recorder| {
             timing.inspect(|timing| timing.begin(recorder));
-            let copies = self.inputs.iter().zip(&inlets).filter_map(|(input, inlet)| input.ends(inlet));
+            let copies =
+                self.inputs.iter().zip(&input_bindings).filter_map(|(input, binding)| input.pending_copy(binding));
             copy_all(recorder, copies.chain(recording.dispatches.arguments_to_copy()));
             recorder.full_barrier();
         })?;
         self.download.record(|recorder| {
             timing.inspect(|timing| timing.before_download(recorder));
-            copy_all(recorder, self.outputs.iter().zip(&outlets).filter_map(|(output, outlet)| output.ends(outlet)));
+            copy_all(
+                recorder,
+                self.outputs.iter().zip(&output_bindings).filter_map(|(output, binding)| output.pending_copy(binding)),
+            );
             recorder.host_barrier();
             timing.inspect(|timing| timing.end(recorder));
         })?;
 
         let start = Instant::now();
-        for (input, inlet) in self.inputs.iter_mut().zip(&inlets) {
+        for (input, binding) in self.inputs.iter_mut().zip(&input_bindings) {
             // SAFETY: a failed submission waits for the queue, and otherwise the fence is waited for below.
-            unsafe { input.stage(inlet) }?;
+            unsafe { input.stage(binding) }?;
         }
-        let staging = routing + start.elapsed();
-        let [harmless, rest] =
-            timing.map_or(recording.parts.each_ref().map(Vec::as_slice), |timing| [&[], &timing.parts]);
-        let (early, last) = rest.split_at(rest.len().saturating_sub(BUNDLE));
+        let staging = binding_time + start.elapsed();
+        let [before_writes, rest] =
+            timing.map_or(recording.submissions.each_ref().map(Vec::as_slice), |timing| [&[], &timing.submissions]);
+        let (early, last) = rest.split_at(rest.len().saturating_sub(MAX_IN_FLIGHT));
         let mut upload = Some(&self.upload);
         // SAFETY: the plan or the routes hold all that the commands name, the arguments point at it, and
         // binding has checked that operands lie in their buffers. No tensor shares a destination.
-        let mut run = |parts, download| unsafe { self.fence.run_in_parts(upload.take(), parts, download) };
-        for bundle in harmless.chunks(BUNDLE).chain(early.chunks(BUNDLE)) {
-            run(bundle, None)?;
-            self.faults.check(compiled, &self.kinds)?;
+        let mut run =
+            |submissions, download| unsafe { self.fence.run_separately(upload.take(), submissions, download) };
+        for batch in before_writes.chunks(MAX_IN_FLIGHT).chain(early.chunks(MAX_IN_FLIGHT)) {
+            run(batch, None)?;
+            self.faults.check(compiled, &self.templates)?;
             limits::check().map_err(Error::from)?;
         }
         run(last, Some(&self.download))?;
-        self.faults.check(compiled, &self.kinds)?;
+        self.faults.check(compiled, &self.templates)?;
 
-        let bytes = [inlets.iter().map(Inlet::copied_bytes).sum(), outlets.iter().map(Outlet::copied_bytes).sum()];
+        let bytes = [
+            input_bindings.iter().map(InputBinding::copied_bytes).sum(),
+            output_bindings.iter().map(OutputBinding::copied_bytes).sum(),
+        ];
         let start = Instant::now();
         let results =
-            self.outputs.iter().zip(outlets).map(|(output, outlet)| output.deliver(&compiled.context, outlet));
+            self.outputs.iter().zip(output_bindings).map(|(output, binding)| output.finish(&compiled.context, binding));
         let results = results.collect();
         if let (Some(timing), Some(events)) = (timing, call.events) {
             events.extend(timing.events(&recording.steps, &compiled.infos, [staging, start.elapsed()], bytes)?);
@@ -211,22 +223,25 @@ impl Recorded {
     }
 
     fn stats(&self) -> PlanStats {
-        let ports = self.inputs.iter().map(Input::own_bytes).chain(self.outputs.iter().map(Output::own_bytes));
+        let ports = self.inputs.iter().map(Input::device_bytes).chain(self.outputs.iter().map(Output::device_bytes));
         let arguments = self.recordings.iter().map(|recording| recording.dispatches.argument_bytes());
-        let scratch = self.arena.room() + ports.chain(arguments).sum::<usize>();
-        let dispatches = self.kinds.of_steps(&self.compiled).map(|kind| kind.launches.len()).sum();
+        let scratch = self.arena.capacity() + ports.chain(arguments).sum::<usize>();
+        let dispatches = self.templates.of_steps(&self.compiled).map(|template| template.launches.len()).sum();
         let mut stats = PlanStats::new(self.compiled.weights.bytes(), scratch, Some(dispatches));
         stats.live_bytes = Some(self.live_bytes);
         stats
     }
 }
 
-fn arena(compiled: &Compiled, bytes: usize) -> Result<Buffer, Error> {
-    let allocate = if bytes < LEAST_EXACT_BYTES { Buffer::recycled } else { Buffer::new };
+fn arena(compiled: &CompiledGraph, bytes: usize) -> Result<Buffer, Error> {
+    let allocate = if bytes < MIN_UNPOOLED_ARENA_BYTES { Buffer::pooled } else { Buffer::new };
     allocate(&compiled.context.device, bytes, Location::Device)
 }
 
-fn ports(Compiled { schedule, context, .. }: &Compiled, sizes: &Bindings) -> Result<(Vec<Input>, Vec<Output>), Fault> {
+fn ports(
+    CompiledGraph { schedule, context, .. }: &CompiledGraph,
+    sizes: &Bindings,
+) -> Result<(Vec<Input>, Vec<Output>), Failure> {
     let inputs = schedule.inputs.iter();
     let inputs =
         inputs.map(|(dtype, shape)| Input::new(&context.device, Tensor::bytes_needed(*dtype, &sizes.shape(shape)?)?));

@@ -5,32 +5,32 @@ use std::time::Duration;
 
 use ferrule_runtime::{Event, EventKind, KernelInfo};
 
-use super::parts::{Part, Stretch, cut};
+use super::submissions::{StepWork, Submission, split_into_submissions};
 use crate::dispatches::Dispatches;
 use crate::driver::{Commands, Device, Recorder, Timestamps};
 use crate::error::Result;
 
 pub(super) struct Timing {
-    pub(super) parts: Vec<Commands>,
+    pub(super) submissions: Vec<Commands>,
     /// Before the upload, before each step, before the download, and at the end.
     timestamps: Timestamps,
     last: usize,
 }
 
 impl Timing {
-    pub(super) fn new(device: &Arc<Device>, dispatches: &Dispatches, steps: &[Stretch]) -> Result<Self> {
+    pub(super) fn new(device: &Arc<Device>, dispatches: &Dispatches, steps: &[StepWork]) -> Result<Self> {
         let last = steps.len() + 2;
         let timestamps = Timestamps::new(device, last + 1)?;
-        let record = |part| {
+        let record = |submission| {
             let mut commands = Commands::new(device)?;
             commands.record(|recorder| {
-                match part {
-                    Part::Whole(range) => range.for_each(|step| {
+                match submission {
+                    Submission::Steps(range) => range.for_each(|step| {
                         recorder.timestamp(&timestamps, step + 1);
                         dispatches.record(recorder, steps[step].launches.clone());
                         recorder.kernel_barrier();
                     }),
-                    Part::Slice { step, launch, columns, row } => {
+                    Submission::Slice { step, launch, columns, row } => {
                         if (launch, row) == (steps[step].launches.start, 0) {
                             recorder.timestamp(&timestamps, step + 1);
                         }
@@ -42,8 +42,10 @@ impl Timing {
             })?;
             Ok(commands)
         };
-        let parts = cut(steps, 0..steps.len(), &device.adapter.limits, |launch| dispatches.workgroups(launch));
-        Ok(Self { parts: parts.into_iter().map(record).collect::<Result<_>>()?, timestamps, last })
+        let submissions = split_into_submissions(steps, 0..steps.len(), &device.adapter.limits, |launch| {
+            dispatches.workgroups(launch)
+        });
+        Ok(Self { submissions: submissions.into_iter().map(record).collect::<Result<_>>()?, timestamps, last })
     }
 
     pub(super) fn begin(&self, recorder: &mut Recorder<'_>) {
@@ -62,7 +64,7 @@ impl Timing {
     /// is what they moved.
     pub(super) fn events(
         &self,
-        steps: &[Stretch],
+        steps: &[StepWork],
         infos: &[KernelInfo],
         host: [Duration; 2],
         bytes: [usize; 2],
@@ -73,9 +75,9 @@ impl Timing {
         let kernels = steps.iter().zip(infos).map(|(step, info)| (EventKind::Kernel(info.clone()), step.cost));
         let all = [(EventKind::Upload, (0, bytes[0] as u64))].into_iter().chain(kernels);
         let mut clock = Duration::ZERO;
-        let event = |((kind, cost), duration)| {
+        let event = |((template, cost), duration)| {
             clock += duration;
-            Event::new(kind, clock - duration, duration, cost)
+            Event::new(template, clock - duration, duration, cost)
         };
         Ok(all.chain([(EventKind::Download, (0, bytes[1] as u64))]).zip(durations).map(event).collect())
     }

@@ -15,11 +15,11 @@ define_scalar!(To);
 define_scalar!(NativeHalf);
 
 /// Has the kernel load and store `f16` with the device's conversions, in place of a dozen integer instructions.
-pub(crate) fn use_native_halves(scope: &Scope) {
+pub(crate) fn use_native_f16(scope: &Scope) {
     scope.register_type::<NativeHalf>(FloatKind::F16.into());
 }
 
-fn has_native_halves(scope: &Scope) -> bool {
+fn has_native_f16(scope: &Scope) -> bool {
     scope.resolve_type::<NativeHalf>().is_some()
 }
 
@@ -49,7 +49,7 @@ pub(crate) fn cast(scope: &Scope, value: Value, from: DType, to: DType) -> Value
 /// From an element's bits in memory to its value in a register.
 pub(crate) fn decode(scope: &Scope, bits: Value, dtype: DType) -> Value {
     match dtype {
-        DType::F16 if has_native_halves(scope) => widen::expand(scope, bits.into()).read_value(scope),
+        DType::F16 if has_native_f16(scope) => widen::expand(scope, bits.into()).read_value(scope),
         DType::F16 => decode_f16::expand(scope, bits.into()).read_value(scope),
         DType::BF16 => decode_bf16::expand(scope, bits.into()).read_value(scope),
         DType::Bool => is_true::expand::<u8>(scope, bits.into()).read_value(scope),
@@ -60,7 +60,7 @@ pub(crate) fn decode(scope: &Scope, bits: Value, dtype: DType) -> Value {
 /// The inverse of [`decode`], rounding to the nearest and a tie to the even.
 pub(crate) fn encode(scope: &Scope, value: Value, dtype: DType) -> Value {
     match dtype {
-        DType::F16 if has_native_halves(scope) => narrow::expand(scope, value.into()).read_value(scope),
+        DType::F16 if has_native_f16(scope) => narrow::expand(scope, value.into()).read_value(scope),
         DType::F16 => encode_f16::expand(scope, value.into()).read_value(scope),
         DType::BF16 => encode_bf16::expand(scope, value.into()).read_value(scope),
         DType::Bool => cast_value(scope, value, u8::__expand_as_type(scope)),

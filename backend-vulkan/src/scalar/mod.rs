@@ -2,12 +2,12 @@
 
 mod convert;
 mod double;
-mod double_angles;
+mod double_trigonometry;
 mod elementary;
 mod operators;
 pub(crate) mod subnormal;
 mod trigonometry;
 
-pub(crate) use convert::{cast, decode, encode, use_native_halves};
+pub(crate) use convert::{cast, decode, encode, use_native_f16};
 pub(crate) use elementary::{divide, exp};
 pub(crate) use operators::{Order, binary, fold, has_binary, has_unary, precedes, unary};

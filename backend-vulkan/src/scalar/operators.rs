@@ -4,7 +4,7 @@ use cubecl::ir::pliron::value::Value;
 use cubecl::prelude::*;
 use ferrule_runtime::graph::{BinaryOp, DType, UnaryOp};
 
-use super::{double, double_angles, elementary, trigonometry};
+use super::{double, double_trigonometry, elementary, trigonometry};
 use crate::access::register_type;
 
 define_scalar!(Operand);
@@ -39,8 +39,8 @@ pub(crate) fn unary(scope: &Scope, op: UnaryOp, value: Value, dtype: DType) -> V
         UnaryOp::Expm1 => by_width!(elementary::expm1),
         UnaryOp::Log => by_width!(elementary::log),
         UnaryOp::Log1p => by_width!(elementary::log1p),
-        UnaryOp::Sin if dtype == DType::F64 => call!(double_angles::sin),
-        UnaryOp::Cos if dtype == DType::F64 => call!(double_angles::cos),
+        UnaryOp::Sin if dtype == DType::F64 => call!(double_trigonometry::sin),
+        UnaryOp::Cos if dtype == DType::F64 => call!(double_trigonometry::cos),
         UnaryOp::Sin => call!(trigonometry::sin),
         UnaryOp::Cos => call!(trigonometry::cos),
         UnaryOp::Atan => by_width!(trigonometry::atan),

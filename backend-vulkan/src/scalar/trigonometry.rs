@@ -4,7 +4,7 @@ use std::f32::consts::{FRAC_PI_2, FRAC_PI_4, SQRT_2};
 
 use cubecl::prelude::*;
 
-use super::double_angles::ONE_OVER_PI;
+use super::double_trigonometry::ONE_OVER_PI;
 use super::elementary::{polynomial, with_sign};
 
 /// The bits of 2/π, after one word for its integer part.

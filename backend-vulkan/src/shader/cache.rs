@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 const STACK_BYTES: usize = 32 << 20;
 
 /// Beyond so many, those that no plan holds are dropped now and then, as a server may see ever new models.
-const MOST_PIPELINES: usize = 2048;
+const MAX_PIPELINES: usize = 2048;
 
 type Entry = Arc<OnceLock<Result<Arc<Pipeline>>>>;
 
@@ -36,7 +36,7 @@ impl Pipelines {
     /// A failure is not remembered, since its cause may have passed.
     fn entry(&self, key: Vec<u8>) -> Entry {
         let mut entries = self.entries.lock();
-        if entries.len() >= MOST_PIPELINES && entries.len() == entries.capacity() {
+        if entries.len() >= MAX_PIPELINES && entries.len() == entries.capacity() {
             let is_in_use = |pipeline: &Arc<Pipeline>| Arc::strong_count(pipeline) > 1;
             entries.retain(|_, entry| entry.get().is_none_or(|compiled| compiled.as_ref().is_ok_and(is_in_use)));
         }

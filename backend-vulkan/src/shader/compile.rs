@@ -31,12 +31,12 @@ pub(super) fn pipeline(device: &Arc<Device>, launch: &Launch, cache: &Cache) -> 
         validate(&code).map_err(|error| failed(format!("spirv-val: {error}")))?;
     }
     let generated = started.elapsed();
-    let kept = cache.get(Kind::Pipelines, &key).unwrap_or_default();
+    let driver_data = cache.get(Kind::Pipelines, &key).unwrap_or_default();
     // SAFETY: the code comes from cubecl's compiler, for types that the device supports. The cache gives only what
     // was put there, intact, under a key that holds the device and the driver.
-    let (pipeline, to_keep) = unsafe { Pipeline::new(device, &code, launch.subgroups, &kept) }?;
+    let (pipeline, to_cache) = unsafe { Pipeline::new(device, &code, launch.subgroups, &driver_data) }?;
     device.adapter.instance.check()?;
-    to_keep.inspect(|data| cache.put(Kind::Pipelines, &key, data));
+    to_cache.inspect(|data| cache.put(Kind::Pipelines, &key, data));
     log::debug!("{} kernel: SPIR-V in {generated:.1?}, pipeline in {:.1?}", launch.name, started.elapsed() - generated);
     Ok(pipeline)
 }
@@ -69,7 +69,7 @@ fn spirv(adapter: &Adapter, launch: &Launch) -> Result<Vec<u32>, String> {
     module.repair_shared_memory();
     module.separate_built_ins().ok_or("its built-ins are not laid out as expected")?;
     module.order_shared_memory();
-    module.round_halves_to_even(adapter.features);
+    module.round_f16_to_even(adapter.features);
     module.keep_arithmetic_as_written();
     module.round_to_even();
     module.inline_scalars().ok_or("its arguments are not laid out as expected")?;

@@ -5,17 +5,17 @@ use std::sync::Arc;
 use cubecl::ir::settings::Dim3;
 use cubecl::prelude::*;
 
-use super::turns::report_exhaustion;
+use super::loop_limit::report_loop_limit;
 use super::{Argument, Arguments};
 use crate::access::{Memory, View};
 use crate::driver::{Features, Limits, Region};
-use crate::scalar::use_native_halves;
+use crate::scalar::use_native_f16;
 
 /// The most workgroups along one axis that every device allows.
 const MAX_GROUPS: usize = 65535;
 
 /// So many idle workgroups cost next to nothing.
-const LEAST_ROOM: usize = 64;
+const MIN_PADDED_WORKGROUPS: usize = 64;
 
 /// The most threads of a workgroup that every device allows.
 pub(crate) const THREADS: usize = 128;
@@ -36,22 +36,22 @@ pub(crate) trait Kernel: Argument + Send + Sync + 'static {
 }
 
 /// A [`Kernel`] without its type.
-pub(super) trait Source: Send + Sync {
+pub(super) trait KernelSource: Send + Sync {
     fn define(&self, features: Features, report: Option<&Memory>) -> KernelDefinition;
 }
 
-impl<K: Kernel> Source for K {
+impl<K: Kernel> KernelSource for K {
     fn define(&self, features: Features, report: Option<&Memory>) -> KernelDefinition {
         let threads = Dim3::new_1d(self.threads() as u32);
         let settings = KernelSettings::new(threads, ExecutionMode::Unchecked, AddressType::U32);
         let mut builder = KernelBuilder::new(settings.kernel_name("main"));
         if features.float16 {
-            use_native_halves(&builder);
+            use_native_f16(&builder);
         }
         let this = self.declare(&mut builder);
         let report = report.map(|report| report.declare(&mut builder));
         K::expand(&builder, &this);
-        report.inspect(|report| report_exhaustion::expand(&builder, report));
+        report.inspect(|report| report_loop_limit::expand(&builder, report));
         builder.build()
     }
 }
@@ -59,7 +59,7 @@ impl<K: Kernel> Source for K {
 #[derive(Clone)]
 pub(crate) struct Launch {
     pub(super) name: &'static str,
-    pub(super) source: Arc<dyn Source>,
+    pub(super) source: Arc<dyn KernelSource>,
     pub(super) arguments: Arguments,
     pub(super) subgroups: bool,
     pub(crate) workgroups: usize,
@@ -109,13 +109,14 @@ impl Launch {
     }
 
     /// Has it write a `u32` of 1 to `view` if the driver cuts one of its loops short.
-    pub(crate) fn watch_loops(&mut self, view: &View) {
+    pub(crate) fn detect_loop_limit(&mut self, view: &View) {
         self.report.insert(Memory::writing(view, 1)).collect(&mut self.arguments);
     }
 
     /// Adds idle workgroups, so that its grid also serves for more work.
-    pub(crate) fn leave_room(&mut self) {
-        self.workgroups = self.workgroups.next_power_of_two().clamp(LEAST_ROOM, self.workgroups.max(MAX_GROUPS));
+    pub(crate) fn pad_grid(&mut self) {
+        self.workgroups =
+            self.workgroups.next_power_of_two().clamp(MIN_PADDED_WORKGROUPS, self.workgroups.max(MAX_GROUPS));
     }
 
     pub(crate) fn regions(&self) -> impl Iterator<Item = Region> {
@@ -132,9 +133,9 @@ impl Launch {
         self.regions().flat_map(|region| region.address.to_ne_bytes()).chain(self.words().1.iter().copied()).collect()
     }
 
-    /// Where its block has the address of a [port](Region::port), with the number of that.
+    /// Where its block has the address of a [port](Region::placeholder_index), with the number of that.
     pub(crate) fn ports(&self) -> impl Iterator<Item = (usize, usize)> {
-        self.regions().enumerate().filter_map(|(i, region)| Some((i * size_of::<u64>(), region.port()?)))
+        self.regions().enumerate().filter_map(|(i, region)| Some((i * size_of::<u64>(), region.placeholder_index()?)))
     }
 
     /// Whether its block is recorded with it. Otherwise that lies in a buffer, which has more room and can change.

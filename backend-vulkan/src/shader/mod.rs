@@ -8,8 +8,8 @@ mod argument;
 mod cache;
 mod compile;
 mod launch;
+mod loop_limit;
 mod spirv;
-mod turns;
 
 pub(crate) use argument::{Argument, Arguments, argument};
 pub(crate) use cache::Pipelines;

@@ -113,10 +113,10 @@ impl Module {
         let old = self.body.remove(at).operands[1];
         let types = self.definition(TYPE_STRUCT, block)?.split_off(1);
         let mut variables = Vec::new();
-        for member in types {
+        for group_lane in types {
             let [pointer, variable] = [self.new_id(), self.new_id()];
             let declarations =
-                [(TYPE_POINTER, vec![pointer, INPUT, member]), (VARIABLE, vec![pointer, variable, INPUT])];
+                [(TYPE_POINTER, vec![pointer, INPUT, group_lane]), (VARIABLE, vec![pointer, variable, INPUT])];
             self.body.splice(at..at, declarations.map(|(opcode, operands)| Instruction { opcode, operands }));
             at += 2;
             variables.push(variable);
@@ -224,12 +224,12 @@ impl Module {
     }
 
     /// Without this a conversion to `f16` may round towards zero.
-    pub(super) fn round_halves_to_even(&mut self, features: Features) {
+    pub(super) fn round_f16_to_even(&mut self, features: Features) {
         if self.position(TYPE_FLOAT, |o| o[1] == 16).is_none() {
             return;
         }
         self.control_floats(16, ROUND_TIES_TO_EVEN);
-        if features.doubles_round_like_halves {
+        if features.f64_rounds_like_f16 {
             self.control_floats(64, ROUND_TIES_TO_EVEN);
         }
     }

@@ -6,7 +6,7 @@ use ferrule_runtime::{Reference, eval};
 use super::VULKAN;
 
 /// Units in the last place, counted as if every result were a power of two.
-const MOST_ULPS: f64 = 5.0;
+const MAX_ULPS: f64 = 5.0;
 
 /// Normal floats of every exponent and both signs.
 fn samples() -> Vec<f32> {
@@ -18,7 +18,7 @@ fn assert_accurate(op: UnaryOp, x: &Tensor, ulp: f64, least: f64) {
     let results = eval(&*VULKAN, [x], |[x]| x.unary(op)).unwrap();
     for (value, got) in x.scalars().zip(results.scalars().map(Scalar::to_f64)) {
         let expected = op.apply(value).cast(x.dtype()).to_f64();
-        let close = expected.is_finite() && (got - expected).abs() <= MOST_ULPS * ulp * expected.abs() + least;
+        let close = expected.is_finite() && (got - expected).abs() <= MAX_ULPS * ulp * expected.abs() + least;
         let same = got == expected || (got.is_nan() && expected.is_nan());
         assert!(close || same, "{op:?}({value}) = {got}, not {expected}");
     }

@@ -6,9 +6,9 @@ use ferrule_runtime::graph::{Builder, DType, Graph, ReduceOp, Result, Tensor, Un
 use ferrule_runtime::suite::Suite;
 use ferrule_runtime::{Backend, Data, Options, Reference, Session, Stream, eval};
 
-use super::{VULKAN, check, disguised, graph_of, noise};
+use super::{VULKAN, check, configured, graph_of, noise};
 use crate::driver::faulty::FAULTS;
-use crate::kernels::tile::TILES;
+use crate::kernels::gemm_tile::GEMM_TILES;
 
 /// Enough that the sizes of all caches together are beyond the limit on one tensor, as in any real decoder.
 const LAYERS: usize = 6;
@@ -57,7 +57,7 @@ fn step(session: &Session, past: usize) -> Tensor {
 #[test]
 fn a_growing_cache_is_neither_recorded_nor_compiled_for_again() {
     let _no_faults = FAULTS.lock();
-    let vulkan = disguised(TILES, |_| {});
+    let vulkan = configured(GEMM_TILES, |_| {});
     let session = Session::new(decoder().unwrap(), [Arc::new(vulkan.clone()) as _], Options::default()).unwrap();
     let work_after = |lengths: std::ops::Range<usize>| {
         for past in lengths {
@@ -85,12 +85,12 @@ fn normalised(x: Var<'_>, is_centered: bool) -> Result<Var<'_>> {
 
 #[test]
 fn a_product_of_one_row_takes_in_the_norm_or_the_gate_before_it() {
-    let vulkan = disguised(TILES, |adapter| adapter.limits.cores = 16);
+    let vulkan = configured(GEMM_TILES, |adapter| adapter.limits.cores = 16);
     let suite = Suite::new(Arc::new(vulkan.clone())).requiring(|_| true);
-    for (is_centered, depth) in [(false, 96), (true, 1101)] {
-        let x = [noise(&[1, depth])];
+    for (is_centered, qk_dim) in [(false, 96), (true, 1101)] {
+        let x = [noise(&[1, qk_dim])];
         let graph = graph_of(&x, |[x]| {
-            let hidden = normalised(x, is_centered)?.matmul(x.builder().constant(noise(&[depth, 64])))?;
+            let hidden = normalised(x, is_centered)?.matmul(x.builder().constant(noise(&[qk_dim, 64])))?;
             let halves = hidden.reshape([2, 32])?;
             let gate = halves.slice(0, 0, 1, 1)?;
             let up = halves.slice(0, 1, 1, 1)?;
@@ -130,7 +130,7 @@ fn one_plan_takes_tensors_from_anywhere() {
 
 #[test]
 fn inputs_arrive_whole_whether_they_are_mapped_or_staged() {
-    let staging = disguised(TILES, |adapter| adapter.features.mapping = false);
+    let staging = configured(GEMM_TILES, |adapter| adapter.features.mapping = false);
     for (vulkan, len) in [(&*VULKAN, 1_500_001), (&staging, 1_500_001), (&staging, 5)] {
         let negated = eval(vulkan, [&Tensor::vector((0..len).collect::<Vec<i32>>())], |[x]| -x).unwrap();
         assert!(negated.values::<i32>().unwrap().iter().copied().eq((0..len).map(|i| -i)));
@@ -139,9 +139,9 @@ fn inputs_arrive_whole_whether_they_are_mapped_or_staged() {
 
 #[test]
 fn few_queries_attend_to_caches_of_any_length() {
-    let vulkan = disguised(TILES, |adapter| adapter.limits.cores = 64);
-    for (len, depth, width) in [(1, 64, 64), (257, 64, 64), (300, 8, 80), (700, 128, 4), (1100, 64, 64)] {
-        let inputs = [[2, 3, depth], [2, len, depth], [2, len, width], [1, 1, len]].map(|shape| noise(&shape));
+    let vulkan = configured(GEMM_TILES, |adapter| adapter.limits.cores = 64);
+    for (len, qk_dim, v_dim) in [(1, 64, 64), (257, 64, 64), (300, 8, 80), (700, 128, 4), (1100, 64, 64)] {
+        let inputs = [[2, 3, qk_dim], [2, len, qk_dim], [2, len, v_dim], [1, 1, len]].map(|shape| noise(&shape));
         check(&vulkan, inputs, |[queries, keys, values, bias]| {
             (queries.matmul(keys.transpose(1, 2)?)? + bias)?.softmax(-1)?.matmul(values)
         });

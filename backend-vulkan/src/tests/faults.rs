@@ -7,10 +7,10 @@ use ferrule_runtime::cache::Cache;
 use ferrule_runtime::graph::Tensor;
 use ferrule_runtime::{Backend, ErrorKind, Options, Result, Session};
 
-use super::{disguised, graph_of};
+use super::{configured, graph_of};
 use crate::Vulkan;
-use crate::driver::faulty::{FAULTS, Faults};
-use crate::kernels::tile::TILES;
+use crate::driver::faulty::{FAULTS, FaultInjector};
+use crate::kernels::gemm_tile::GEMM_TILES;
 
 /// Enough that the output borrows its staging buffer.
 const LEN: usize = 10_000;
@@ -20,8 +20,8 @@ fn ramp(step: f32) -> Tensor {
 }
 
 /// A software driver is not polled, which makes the number of calls the same each time.
-fn open(faults: &Faults) -> Vulkan {
-    faults.open(|| disguised(TILES, |adapter| adapter.limits.software = true))
+fn open(faults: &FaultInjector) -> Vulkan {
+    faults.open(|| configured(GEMM_TILES, |adapter| adapter.limits.software = true))
 }
 
 /// Compiles the model unless that has been done, and runs it.

@@ -8,11 +8,11 @@ use ferrule_runtime::graph::{self, DType, Graph, Node, ReduceOp, Tensor, Var, Wi
 use ferrule_runtime::suite::Suite;
 use ferrule_runtime::{Backend, DeviceInfo, Executable, Options, Precision, Session};
 
-use super::{VULKAN, disguised, graph_of, noise};
+use super::{VULKAN, configured, graph_of, noise};
 use crate::Vulkan;
 use crate::driver::Features;
-use crate::kernels::cooperative::halo::Halo;
-use crate::kernels::tile::TILES;
+use crate::kernels::coopmat::conv_tile::ConvTile;
+use crate::kernels::gemm_tile::GEMM_TILES;
 
 /// A software driver takes seconds to compile each kernel on matrix units, so it gets a sample of them.
 fn is_software() -> bool {
@@ -51,16 +51,16 @@ fn error<const N: usize>(
 #[test]
 fn every_matrix_tile_multiplies_and_convolves() {
     let is_required = std::env::var_os("FERRULE_TEST_MATRIX_UNITS").is_some();
-    assert!(!is_required || !VULKAN.context.matrix_tiles.is_empty(), "the device has no matrix units");
-    for (number, &tile) in VULKAN.context.matrix_tiles.iter().enumerate().step_by(if is_software() { 3 } else { 1 }) {
-        let mut vulkan = disguised(TILES, |adapter| adapter.limits.cores = 1);
-        Arc::get_mut(&mut vulkan.context).unwrap().matrix_tiles = vec![tile];
+    assert!(!is_required || !VULKAN.context.coopmat_tiles.is_empty(), "the device has no matrix units");
+    for (number, &tile) in VULKAN.context.coopmat_tiles.iter().enumerate().step_by(if is_software() { 3 } else { 1 }) {
+        let mut vulkan = configured(GEMM_TILES, |adapter| adapter.limits.cores = 1);
+        Arc::get_mut(&mut vulkan.context).unwrap().coopmat_tiles = vec![tile];
         let rows = tile.height() + 1;
         let columns = tile.width() + 8;
-        let depth = 3 * tile.depth() + 8 * (number % 3);
-        let operands = [eighths(&[2, rows, depth]), eighths(&[columns])];
+        let k = 3 * tile.k() + 8 * (number % 3);
+        let operands = [eighths(&[2, rows, k]), eighths(&[columns])];
         let aligned = error(&vulkan, operands, |[a, bias]| {
-            (a.abs()?.matmul(a.builder().constant(eighths(&[depth, columns])))? + bias)?.relu()
+            (a.abs()?.matmul(a.builder().constant(eighths(&[k, columns])))? + bias)?.relu()
         });
         assert_eq!(aligned, 0.0, "{tile:?}");
         if is_software() && number == 0 {
@@ -75,14 +75,14 @@ fn every_matrix_tile_multiplies_and_convolves() {
 
 #[test]
 fn every_rectangle_of_pixels_convolves() {
-    for &tile in VULKAN.context.halo_tiles.iter().skip(is_software().into()).step_by(if is_software() { 4 } else { 1 })
+    for &tile in VULKAN.context.conv_tiles.iter().skip(is_software().into()).step_by(if is_software() { 4 } else { 1 })
     {
-        let mut vulkan = disguised(TILES, |adapter| adapter.limits.cores = 32);
+        let mut vulkan = configured(GEMM_TILES, |adapter| adapter.limits.cores = 32);
         let context = Arc::get_mut(&mut vulkan.context).unwrap();
-        (context.matrix_tiles, context.halo_tiles) = (vec![tile], vec![tile]);
+        (context.coopmat_tiles, context.conv_tiles) = (vec![tile], vec![tile]);
         // Two images and two groups, and no size but the channels is whole tiles.
-        let [height, width] = Halo { tile, taps: [3, 2] }.pixels();
-        let channels = 2 * tile.depth();
+        let [height, width] = ConvTile { tile, taps: [3, 2] }.pixels();
+        let channels = 2 * tile.k();
         let halves = |shape: &[usize]| eighths(shape).cast(DType::F16).unwrap();
         let inputs = [halves(&[2, height + 1, width + 3, 2 * channels])];
         let graph = graph_of(&inputs, |[x]| {
@@ -104,7 +104,7 @@ fn every_rectangle_of_pixels_convolves() {
 
 #[test]
 fn operands_of_any_layout_are_exact() {
-    let many_cores = disguised(TILES, |adapter| adapter.limits.cores = 1000);
+    let many_cores = configured(GEMM_TILES, |adapter| adapter.limits.cores = 1000);
     let errors = [
         error(&VULKAN, [eighths(&[3, 20]), eighths(&[20, 12])], |[a, b]| a.matmul(b)),
         error(&VULKAN, [eighths(&[2, 520, 24]), eighths(&[520, 24])], |[a, b]| a.matmul(b.transpose(0, 1)?)),
@@ -159,7 +159,7 @@ fn every_sweep_attends() {
     let inputs = |len: usize| [[2, 37, 32], [2, len, 32], [2, len, 48], [1, 37, len]].map(|shape| noise(&shape));
     let error = error(&VULKAN, inputs(131), attend);
     assert!(error < 2e-3, "{error}");
-    if !VULKAN.context.matrix_tiles.is_empty() && !is_software() {
+    if !VULKAN.context.coopmat_tiles.is_empty() && !is_software() {
         let halves = inputs(140).map(|input| input.cast(DType::F16).unwrap());
         let names = suite.check_candidates(&graph_of(&halves, attend), &[halves.into()]).unwrap();
         assert!(names.iter().any(|name| name.contains("matrices")), "{names:?}");
@@ -175,14 +175,14 @@ fn layer<'g>([x, weights]: [Var<'g>; 2]) -> graph::Result<Var<'g>> {
 #[test]
 fn each_missing_feature_has_a_fallback() {
     let masks: [fn(&mut Features); 3] = [
-        |features| features.matrix_units = false,
+        |features| features.cooperative_matrix = false,
         |features| features.subgroups = false,
         |features| features.float16 = false,
     ];
     for mask in masks {
-        let vulkan = disguised(TILES, |adapter| mask(&mut adapter.features));
+        let vulkan = configured(GEMM_TILES, |adapter| mask(&mut adapter.features));
         let error = error(&vulkan, [noise(&[2, 20, 64]), noise(&[64, 64])], layer);
-        assert!(vulkan.context.matrix_tiles.is_empty() && error < 2e-3, "{error}");
+        assert!(vulkan.context.coopmat_tiles.is_empty() && error < 2e-3, "{error}");
     }
 }
 

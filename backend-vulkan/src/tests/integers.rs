@@ -5,9 +5,9 @@ use std::sync::Arc;
 use ferrule_runtime::graph::{self, DType, Tensor, Var, Window};
 use ferrule_runtime::suite::Suite;
 
-use super::{VULKAN, check, disguised, graph_of};
+use super::{VULKAN, check, configured, graph_of};
 use crate::Vulkan;
-use crate::kernels::tile::TILES;
+use crate::kernels::gemm_tile::GEMM_TILES;
 
 /// Near the greatest, so that long sums pass what `f32` holds exactly.
 fn large(dtype: DType, shape: &[usize]) -> Tensor {
@@ -19,7 +19,7 @@ fn centered(codes: Var<'_>, zero: i64) -> graph::Result<Var<'_>> {
 }
 
 /// The names of the ways in which `vulkan` multiplies by `weights`, all of which are exact.
-fn ways(vulkan: &Vulkan, zero: i64, weights: Tensor) -> Vec<String> {
+fn candidates(vulkan: &Vulkan, zero: i64, weights: Tensor) -> Vec<String> {
     let codes = [large(DType::U8, &[9, 1030])];
     let graph = graph_of(&codes, |[x]| centered(x, zero)?.matmul_integer(x.builder().constant(weights)));
     Suite::new(Arc::new(vulkan.clone()))
@@ -31,11 +31,12 @@ fn ways(vulkan: &Vulkan, zero: i64, weights: Tensor) -> Vec<String> {
 }
 
 /// With few tiles, as a software driver takes seconds to compile each.
-fn device(has_units: bool) -> Vulkan {
-    let mut vulkan = disguised(&TILES[TILES.len() - 1..], |adapter| adapter.features.matrix_units &= has_units);
+fn device(has_coopmat: bool) -> Vulkan {
+    let mut vulkan =
+        configured(&GEMM_TILES[GEMM_TILES.len() - 1..], |adapter| adapter.features.cooperative_matrix &= has_coopmat);
     let context = Arc::get_mut(&mut vulkan.context).unwrap();
     if context.device.adapter.limits.software {
-        context.matrix_tiles.drain(..context.matrix_tiles.len().saturating_sub(1));
+        context.coopmat_tiles.drain(..context.coopmat_tiles.len().saturating_sub(1));
     }
     vulkan
 }
@@ -43,9 +44,9 @@ fn device(has_units: bool) -> Vulkan {
 #[test]
 fn bytes_multiply_exactly_with_matrix_units_and_without() {
     for vulkan in [device(true), device(false)] {
-        let names = ways(&vulkan, 1, large(DType::I16, &[1030, 12]));
-        let has_units = !vulkan.context.matrix_tiles.is_empty();
-        assert!(!names.is_empty() && names.iter().all(|name| name.contains("matrices") == has_units), "{names:?}");
+        let names = candidates(&vulkan, 1, large(DType::I16, &[1030, 12]));
+        let has_coopmat = !vulkan.context.coopmat_tiles.is_empty();
+        assert!(!names.is_empty() && names.iter().all(|name| name.contains("matrices") == has_coopmat), "{names:?}");
         let windows = [Window::new(3).padded(1, 1), Window::new(3).strided(2).padded(1, 1)];
         check(&vulkan, [large(DType::U8, &[2, 68, 5, 7])], |[x]| {
             centered(x, 255)?.conv_integer(x.builder().constant(large(DType::I16, &[7, 68, 3, 3])), &windows, 1)? + 5
@@ -56,7 +57,7 @@ fn bytes_multiply_exactly_with_matrix_units_and_without() {
 #[test]
 fn larger_integers_stay_off_the_matrix_units() {
     let wide = Tensor::from_fn(DType::I16, [1030, 12], |i| (i * 37 % 9001) as i64).unwrap();
-    let vulkan = device(!VULKAN.context.matrix_tiles.is_empty());
-    let names = [ways(&vulkan, -3000, large(DType::I16, &[1030, 12])), ways(&vulkan, 1, wide)].concat();
+    let vulkan = device(!VULKAN.context.coopmat_tiles.is_empty());
+    let names = [candidates(&vulkan, -3000, large(DType::I16, &[1030, 12])), candidates(&vulkan, 1, wide)].concat();
     assert!(!names.is_empty() && names.iter().all(|name| !name.contains("matrices")), "{names:?}");
 }

@@ -3,8 +3,8 @@
 use ferrule_runtime::eval;
 use ferrule_runtime::graph::{BinaryOp, DType, ReduceOp, Tensor, UnaryOp};
 
-use super::{VULKAN, check, disguised, noise};
-use crate::kernels::tile::TILES;
+use super::{VULKAN, check, configured, noise};
+use crate::kernels::gemm_tile::GEMM_TILES;
 use crate::shader::THREADS;
 
 #[test]
@@ -21,14 +21,14 @@ fn long_rows() {
     check(&VULKAN, [noise(&[9001, 33])], |[x]| x.reduce(ReduceOp::Max, &[0]));
     check(&VULKAN, [noise(&[100_003])], |[x]| x.reduce(ReduceOp::ArgMin, &[0]));
     // Many elements are equal to the greatest.
-    let many_cores = disguised(TILES, |adapter| adapter.limits.cores = 50);
+    let many_cores = configured(GEMM_TILES, |adapter| adapter.limits.cores = 50);
     check(&many_cores, [noise(&[3, 20_011])], |[x]| (x * 500.0)?.unary(UnaryOp::Floor)?.reduce(ReduceOp::ArgMax, &[1]));
     check(&VULKAN, [noise(&[2, 50_000])], |[x]| x.softmax(-1));
 }
 
 #[test]
 fn a_long_kernel_is_cut_over_submissions() {
-    let vulkan = disguised(TILES, |adapter| adapter.limits.cores = 1);
+    let vulkan = configured(GEMM_TILES, |adapter| adapter.limits.cores = 1);
     let a = Tensor::from_fn(DType::F32, [1100, 1000], |i| (i / 1000) as f64).unwrap();
     let b = Tensor::scalar(1.0f32);
     let product = eval(&vulkan, [&a, &b], |[a, b]| a.matmul(b.broadcast_to([1000, 1000])?)).unwrap();

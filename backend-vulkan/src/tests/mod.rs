@@ -6,7 +6,7 @@ mod faults;
 mod halves;
 mod integers;
 mod large;
-mod packed;
+mod quantized;
 mod resources;
 mod suite;
 mod tiles;
@@ -21,16 +21,16 @@ use crate::Vulkan;
 use crate::backend::{adapters, best};
 use crate::context::Context;
 use crate::driver::Adapter;
-use crate::kernels::tile::Tile;
+use crate::kernels::gemm_tile::GemmTile;
 
 /// One device for most tests, so that they share compiled kernels.
 pub(crate) static VULKAN: LazyLock<Vulkan> = LazyLock::new(|| Vulkan::new().unwrap());
 
 /// The device, made to look like another one.
-fn disguised(tiles: &[Tile], disguise: impl FnOnce(&mut Adapter)) -> Vulkan {
+fn configured(tiles: &[GemmTile], configure: impl FnOnce(&mut Adapter)) -> Vulkan {
     let mut adapters = adapters().unwrap();
     let mut adapter = adapters.swap_remove(best(&adapters));
-    disguise(&mut adapter);
+    configure(&mut adapter);
     Vulkan { context: Context::new("vulkan".into(), adapter, tiles).unwrap() }
 }
 

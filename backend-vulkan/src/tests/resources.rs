@@ -6,9 +6,9 @@ use ferrule_runtime::cache::Cache;
 use ferrule_runtime::graph::{Builder, DType, Graph, Tensor, shape};
 use ferrule_runtime::{Backend, Options, Session, eval};
 
-use super::{VULKAN, check, disguised, graph_of, noise};
+use super::{VULKAN, check, configured, graph_of, noise};
 use crate::driver::faulty::FAULTS;
-use crate::kernels::tile::TILES;
+use crate::kernels::gemm_tile::GEMM_TILES;
 use crate::{Error, Vulkan};
 
 fn session(vulkan: &Vulkan, graph: Graph) -> Session {
@@ -49,7 +49,7 @@ fn what_is_too_large_is_an_error_that_the_device_survives() {
 #[test]
 fn outputs_that_are_held_stay_as_they_were_and_pin_bounded_memory() {
     let _no_faults = FAULTS.lock();
-    let vulkan = disguised(TILES, |_| {});
+    let vulkan = configured(GEMM_TILES, |_| {});
     let len = 100_000;
     let session = session(&vulkan, graph_of(&[noise(&[len])], |[x]| x + 1.0));
     let run = |i: usize| session.run([("0", Tensor::vector(vec![i as f32; len]))]).unwrap().into_vec().remove(0);
@@ -67,7 +67,7 @@ fn outputs_that_are_held_stay_as_they_were_and_pin_bounded_memory() {
 
 #[test]
 fn the_parts_of_split_products_stay_within_what_values_need() {
-    let vulkan = disguised(&TILES[TILES.len() - 3..], |adapter| adapter.limits.cores = 132);
+    let vulkan = configured(&GEMM_TILES[GEMM_TILES.len() - 3..], |adapter| adapter.limits.cores = 132);
     let x = [noise(&[128, 384])];
     let graph = graph_of(&x, |[x]| {
         let weights = |shape| x.builder().constant(noise(shape));
@@ -81,7 +81,7 @@ fn the_parts_of_split_products_stay_within_what_values_need() {
 #[test]
 fn a_tensor_of_another_device_is_copied() {
     let x = noise(&[3, 5]);
-    let elsewhere = disguised(TILES, |_| {}).upload(&x).unwrap();
+    let elsewhere = configured(GEMM_TILES, |_| {}).upload(&x).unwrap();
     let outputs = session(&VULKAN, graph_of(std::array::from_ref(&x), |[x]| x.transpose(0, 1)?.transpose(0, 1)))
         .run([("0", elsewhere)]);
     assert_eq!(outputs.unwrap()[0], x);
@@ -92,7 +92,7 @@ fn a_new_size_of_the_same_kind_compiles_nothing() {
     let g = Builder::new();
     let x = g.input("x", DType::F32, shape![g.symbol("rows"), 32]).unwrap();
     g.output("y", x.matmul(g.constant(noise(&[32, 64]))).and_then(|y| y.softmax(-1)).unwrap()).unwrap();
-    let vulkan = disguised(&TILES[TILES.len() - 1..], |_| {});
+    let vulkan = configured(&GEMM_TILES[GEMM_TILES.len() - 1..], |_| {});
     let session = session(&vulkan, g.finish());
     let compiled = [2, 3, 50, 101].map(|rows| {
         session.run([("x", noise(&[rows, 32]))]).unwrap();
@@ -108,7 +108,7 @@ fn kernels_from_the_disk_cache_give_the_same_results() {
     let cache = Cache::at(folder.path());
     let process = || {
         let graph = graph_of(&x, |[x]| x.matmul(x.transpose(0, 1)?)?.softmax(-1));
-        let outputs = session_with(&disguised(TILES, |_| {}), graph, cache.clone()).run([("0", &x[0])]).unwrap();
+        let outputs = session_with(&configured(GEMM_TILES, |_| {}), graph, cache.clone()).run([("0", &x[0])]).unwrap();
         (outputs.into_vec(), cache.usage())
     };
     let cold = process();
@@ -119,7 +119,7 @@ fn kernels_from_the_disk_cache_give_the_same_results() {
 
 #[test]
 fn without_optional_features_floats_run_and_other_types_are_refused() {
-    let vulkan = disguised(TILES, |adapter| {
+    let vulkan = configured(GEMM_TILES, |adapter| {
         adapter.features = Default::default();
         adapter.limits.push_constant_bytes = 4;
     });

@@ -5,23 +5,23 @@ use std::sync::Arc;
 use ferrule_runtime::graph::Window;
 use ferrule_runtime::suite::Suite;
 
-use super::{VULKAN, check, disguised, graph_of, noise};
+use super::{VULKAN, check, configured, graph_of, noise};
 use crate::driver::Limits;
-use crate::kernels::matvec::STRIPS;
-use crate::kernels::tile::TILES;
+use crate::kernels::gemm_tile::GEMM_TILES;
+use crate::kernels::gemv::GEMV_TILES;
 
 /// Enough cores that small products are split along their depth.
 const MANY_CORES: usize = 1000;
 
 #[test]
 fn every_tile_multiplies_and_convolves() {
-    for &tile in TILES {
+    for &tile in GEMM_TILES {
         assert!(tile.fits(&VULKAN.context.device.adapter.limits), "{tile:?} cannot be tested here");
-        let vulkan = disguised(&[tile], |adapter| adapter.limits.cores = 1);
+        let vulkan = configured(&[tile], |adapter| adapter.limits.cores = 1);
         let rows = tile.height() + 1;
         let columns = 4 * tile.width() + 4;
-        let depth = 2 * tile.depth + 4;
-        let operands = [noise(&[2, rows, depth]), noise(&[2, depth, columns]), noise(&[columns])];
+        let k = 2 * tile.k + 4;
+        let operands = [noise(&[2, rows, k]), noise(&[2, k, columns]), noise(&[columns])];
         check(&vulkan, operands, |[a, b, bias]| (a.matmul(b)? + bias)?.relu());
 
         // Odd sizes take the scalar loads and stores.
@@ -36,12 +36,13 @@ fn every_strip_multiplies_one_row() {
     let graph = graph_of(&inputs, |[a, b]| (a + 0.5)?.matmul(b)?.relu());
     let suite = Suite::new(Arc::new(VULKAN.clone())).requiring(|_| true);
     let names = suite.check_candidates(&graph, &[inputs.into()]).unwrap();
-    assert!(names.iter().all(|name| name.contains("strip")) && names.len() >= STRIPS.len(), "{names:?}");
+    assert!(names.iter().all(|name| name.contains("strip")) && names.len() >= GEMV_TILES.len(), "{names:?}");
 }
 
 #[test]
 fn deep_products_are_split() {
-    let vulkan = disguised(TILES, |adapter| (adapter.limits.cores, adapter.limits.software) = (MANY_CORES, false));
+    let vulkan =
+        configured(GEMM_TILES, |adapter| (adapter.limits.cores, adapter.limits.software) = (MANY_CORES, false));
     check(&vulkan, [noise(&[2, 5, 4100]), noise(&[2, 4100, 12])], |[a, b]| a.matmul(b)?.tanh());
     assert_eq!(vulkan.context.pipelines.len(), 2, "one kernel should make the parts, and one add them");
     check(&vulkan, [noise(&[3, 4099]), noise(&[4099, 7])], |[a, b]| a.matmul(b)? + 1.0);
@@ -51,7 +52,7 @@ fn deep_products_are_split() {
 
 #[test]
 fn candidates_that_split_accumulate_and_inline_are_right() {
-    let vulkan = disguised(&TILES[TILES.len() - 1..], |adapter| adapter.limits.cores = 16);
+    let vulkan = configured(&GEMM_TILES[GEMM_TILES.len() - 1..], |adapter| adapter.limits.cores = 16);
     let suite = Suite::new(Arc::new(vulkan)).requiring(|_| true);
     let same = [Window::new(3).padded(1, 1), Window::new(3).padded(1, 1)];
     let inputs = [noise(&[1, 64, 6, 6]), noise(&[8, 64, 3, 3]), noise(&[8, 1, 1])];
@@ -65,7 +66,7 @@ fn candidates_that_split_accumulate_and_inline_are_right() {
 
 #[test]
 fn winograd_takes_any_padding_in_one_round_or_in_several() {
-    let vulkan = disguised(&TILES[TILES.len() - 1..], |adapter| adapter.limits.cores = 1);
+    let vulkan = configured(&GEMM_TILES[GEMM_TILES.len() - 1..], |adapter| adapter.limits.cores = 1);
     let mut dispatches = Vec::new();
     for (padding, spare) in [((1, 1), 3_200_000), ((0, 2), 2_100_000)] {
         let inputs = [noise(&[3, 256, 11, 15]), noise(&[32, 1, 1]), noise(&[spare])];
@@ -84,5 +85,5 @@ fn winograd_takes_any_padding_in_one_round_or_in_several() {
 #[test]
 fn some_tile_fits_the_least_that_vulkan_promises() {
     let least = Limits { workgroup_threads: 128, shared_bytes: 16384, ..VULKAN.context.device.adapter.limits };
-    assert!(TILES.iter().any(|tile| tile.fits(&least)));
+    assert!(GEMM_TILES.iter().any(|tile| tile.fits(&least)));
 }

@@ -1,0 +1,75 @@
+//! What [`Precision::F16`] rounds: the operands of matrix work, and nothing else.
+//!
+//! An intermediate value is stored in half precision only if a product, a convolution or an attention would round it
+//! anyway. Masks, scores, variances and the sums that only a norm reads, as a decoder's residual stream, stay in `f32`
+//! with its range. So does all arithmetic, since kernels widen halves as they load them.
+
+use ferrule_runtime::Precision;
+use ferrule_runtime::graph::{DType, Op, PoolOp, Size};
+use ferrule_runtime::schedule::{Kernel, Operand, Schedule, Storage};
+
+/// A shallower product gains nothing from matrix units, and is often no layer but a formula, such as the angles of a
+/// rotary embedding.
+const MIN_K: i64 = 16;
+
+/// The inputs of `kernel` that it may round.
+pub(crate) fn rounded(kernel: &Kernel, precision: Precision) -> &[Operand] {
+    let is_large_k = |k: &[Size]| Size::product(k).known().is_none_or(|k| k >= MIN_K);
+    let count = match &kernel.op {
+        _ if precision != Precision::F16 => 0,
+        Some(Op::MatMul) if is_large_k(&kernel.inputs[0].shape[kernel.shape.rank() - 1..]) => 2,
+        Some(Op::Conv { groups, .. }) if *groups > 1 || is_large_k(&kernel.inputs[1].shape[1..]) => 2,
+        Some(Op::QuantizedMatMul { .. }) => 1,
+        Some(Op::Attention { .. }) => 3,
+        _ => 0,
+    };
+    let inputs = &kernel.inputs[..count];
+    if inputs.iter().all(|input| matches!(input.dtype, DType::F32 | DType::F16)) { inputs } else { &[] }
+}
+
+/// Changes the type of the scratch buffers that are rounded.
+pub(crate) fn store_rounded(schedule: &mut Schedule, precision: Precision) {
+    let mut is_half = vec![false; schedule.buffers.len()];
+    for kernel in schedule.kernels.iter().rev() {
+        for input in rounded(kernel, precision).iter() {
+            is_half[input.buffer] = true;
+        }
+        // Rounding keeps the order, so it may as well come before the greatest is chosen.
+        if let (Some(Op::Pool { op: PoolOp::Max, .. }), 1) = (&kernel.op, kernel.program.instrs().len()) {
+            is_half[kernel.inputs[0].buffer] |= is_half[kernel.outputs[0].buffer];
+        }
+    }
+    for kernel in schedule.kernels.iter().filter(|kernel| !converts(kernel)) {
+        for operand in kernel.inputs.iter().chain(&kernel.outputs) {
+            is_half[operand.buffer] = false;
+        }
+    }
+    let tables = schedule.kernels.iter().flat_map(Kernel::parts).flat_map(|part| &part.tables);
+    for table in tables {
+        is_half[table.buffer] = false;
+    }
+    for (buffer, is_half) in schedule.buffers.iter_mut().zip(is_half) {
+        if is_half && buffer.dtype == DType::F32 && matches!(buffer.storage, Storage::Scratch) {
+            buffer.dtype = DType::F16;
+        }
+    }
+    let retype = |kernel: &mut Kernel| {
+        let operands = kernel.inputs.iter_mut().chain(&mut kernel.operands).chain(&mut kernel.outputs);
+        for operand in operands {
+            operand.dtype = schedule.buffers[operand.buffer].dtype;
+        }
+    };
+    for kernel in &mut schedule.kernels {
+        retype(kernel);
+        kernel.prologue.as_deref_mut().into_iter().for_each(retype);
+    }
+}
+
+/// Whether the inputs and outputs of `kernel` may be stored in another type than it computes in.
+fn converts(kernel: &Kernel) -> bool {
+    use Op::{Attention, Conv, Gather, MatMul, Norm, Pool, QuantizedMatMul, Softmax};
+    kernel.op.as_ref().is_none_or(|op| {
+        matches!(op, MatMul | QuantizedMatMul { .. } | Conv { .. } | Attention { .. })
+            || matches!(op, Pool { .. } | Softmax | Norm { .. } | Gather { .. })
+    })
+}

@@ -1,0 +1,84 @@
+//! The shapes in which a convolution on matrix units is cut into rectangles of pixels.
+
+use super::gemm_tile::{CoopmatTile, Shape};
+use crate::access::CHUNK;
+use crate::driver::{Fragment, Limits};
+
+/// A tile whose every row of fragments is a row of pixels, and the window that slides over it. The tile's depth counts
+/// channels, so a step has that much for each tap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct ConvTile {
+    pub(crate) tile: CoopmatTile,
+    /// Down and across.
+    pub(crate) taps: [usize; 2],
+}
+
+/// The comments give pixels down, pixels across and filters for fragments of 16.
+const SHAPES: &[Shape] = &[
+    ([2, 4, 1], [4, 2], 1), // 8 × 16 × 128
+    ([2, 2, 1], [4, 2], 1), // 8 × 16 × 64
+    ([4, 1, 1], [4, 2], 1), // 16 × 16 × 32
+    ([2, 2, 1], [4, 1], 2), // 8 × 16 × 32
+    ([4, 1, 1], [4, 1], 1), // 16 × 16 × 16
+    ([4, 1, 1], [2, 1], 2), // 8 × 16 × 16
+    ([4, 1, 1], [1, 1], 4), // 4 × 16 × 16
+];
+
+impl ConvTile {
+    /// The tiles, for any window.
+    pub(crate) fn tiles(fragment: Fragment) -> impl Iterator<Item = CoopmatTile> {
+        SHAPES.iter().map(move |&shape| CoopmatTile::new(shape, fragment))
+    }
+
+    pub(crate) fn fits(self, limits: &Limits) -> bool {
+        let is_small = self.taps.iter().all(|&taps| taps <= self.tile.fragment.rows);
+        is_small && self.tile.threads() <= limits.workgroup_threads && 16 * self.shared() <= limits.shared_bytes
+    }
+
+    /// The pixels that it computes, down and across.
+    pub(crate) const fn pixels(self) -> [usize; 2] {
+        [self.tile.subgroups_y * self.tile.rows, self.tile.fragment.rows]
+    }
+
+    /// The rectangles that cover an image, down and across.
+    pub(crate) fn pixel_tiles(self, image: [usize; 2]) -> [usize; 2] {
+        [0, 1].map(|axis| image[axis].div_ceil(self.pixels()[axis]))
+    }
+
+    /// The pixels that it reads.
+    pub(crate) const fn input_pixels(self) -> [usize; 2] {
+        [self.pixels()[0] + self.taps[0] - 1, self.pixels()[1] + self.taps[1] - 1]
+    }
+
+    pub(crate) const fn tap_count(self) -> usize {
+        self.taps[0] * self.taps[1]
+    }
+
+    /// The terms that one step adds to each sum.
+    pub(crate) const fn k(self) -> usize {
+        self.tap_count() * self.tile.k()
+    }
+
+    /// The rows, and the chunks in each, of a step of the image and of the filters.
+    pub(crate) const fn blocks(self) -> [(usize, usize); 2] {
+        [
+            (self.input_pixels()[0] * self.input_pixels()[1], self.tile.k() / CHUNK),
+            (self.k(), self.tile.width() / CHUNK),
+        ]
+    }
+
+    /// The chunks of each that a thread fetches.
+    pub(crate) fn fetches(self) -> [usize; 2] {
+        self.blocks().map(|(rows, chunks)| (rows * chunks).div_ceil(self.tile.threads()))
+    }
+
+    /// Where the filters start in shared memory.
+    pub(crate) fn weights_at(self) -> usize {
+        self.blocks()[0].0 * self.tile.pitches()[0]
+    }
+
+    /// The chunks of shared memory.
+    pub(crate) fn shared(self) -> usize {
+        self.tile.shared().max(self.weights_at() + self.k() * self.tile.pitches()[1])
+    }
+}

@@ -1,0 +1,177 @@
+//! Convolution on matrix units, for windows that move by one pixel.
+//!
+//! An implicit product fetches each pixel once for each tap, and that bounds it where there are few filters. Here a
+//! workgroup has a rectangle of pixels. It fetches that with its border once, a few channels in each step, and a tap is
+//! only another place in shared memory. A subgroup has neighbouring rows, so one fragment serves a column of taps.
+
+use cubecl::prelude::cmma::Matrix;
+use cubecl::prelude::*;
+use ferrule_runtime::graph::DType;
+use half::f16;
+
+use super::conv_tile::ConvTile;
+use super::epilogue::{PixelTile, SubgroupCoords, epilogue, subgroup_coords, zero_sums};
+use super::{Side, load, store_shared};
+use crate::access::{CHUNK, Chunk, Divisor, register_type, snapshot};
+use crate::kernels::Item;
+use crate::kernels::gemm_args::{GemmArgs, Im2col, WorkgroupTile};
+use crate::kernels::window::Point;
+use crate::shader::{Kernel, argument, workgroup};
+
+argument! {
+    /// Both operands are read in chunks, and the channels are whole steps.
+    struct CoopmatConv {
+        /// Its row tiles are the rectangles of all images.
+        work: GemmArgs,
+        /// The rectangles of one image.
+        down: Divisor,
+        across: Divisor,
+    }
+    comptime {
+        conv: ConvTile,
+    }
+}
+
+impl Kernel for CoopmatConv {
+    const NAME: &'static str = "matrix_convolution";
+    const SUBGROUPS: bool = true;
+
+    fn threads(&self) -> usize {
+        self.conv.tile.threads()
+    }
+
+    fn expand(scope: &Scope, this: &CoopmatConvExpand) {
+        scope.register_type::<Item>(register_type(DType::F32));
+        let ComptimeOptionExpand::Some(im2col) = &this.work.im2col else { unreachable!("it has a window") };
+        convolution::expand(scope, this, im2col, this.conv);
+    }
+}
+
+#[cube]
+fn convolution(this: &CoopmatConv, im2col: &Im2col, #[comptime] conv: ConvTile) {
+    let work = &this.work;
+    let tile = comptime![conv.tile];
+    let mut shared = Shared::<[Chunk]>::new_slice(comptime![conv.shared()]);
+    if workgroup() < work.workgroups {
+        let block = work.block(comptime![(1, tile.width())]);
+        let pixel_tile = pixel_tile(this, im2col, block.row, conv);
+        let coords = subgroup_coords(tile);
+        let sums = zero_sums(tile);
+        let origin = im2col.window.origin(pixel_tile.first, block.left);
+        let mut pixels = Array::<Chunk>::new(comptime![conv.fetches()[0]]);
+        let mut weights = Array::<Chunk>::new(comptime![conv.fetches()[1]]);
+        let end = block.end / comptime![conv.tap_count()];
+        let mut channel = block.start / comptime![conv.tap_count()];
+        fetch_pixels(work, im2col, &origin, snapshot::<usize>(channel), &mut pixels, conv);
+        fetch_weights(work, im2col, &block, snapshot::<usize>(channel), &mut weights, conv);
+        while channel < end {
+            store_shared(&mut shared, &pixels, 0usize, comptime![conv.blocks()[0]], comptime![tile.threads()]);
+            let start = comptime![conv.weights_at()];
+            store_shared(&mut shared, &weights, start, comptime![conv.blocks()[1]], comptime![tile.threads()]);
+            sync_cube();
+            channel += comptime![tile.k()];
+            if channel < end {
+                fetch_pixels(work, im2col, &origin, snapshot::<usize>(channel), &mut pixels, conv);
+                fetch_weights(work, im2col, &block, snapshot::<usize>(channel), &mut weights, conv);
+            }
+            multiply(&shared, &coords, &sums, conv);
+            sync_cube();
+        }
+        epilogue(work, &block, &ComptimeOption::new_Some(pixel_tile), &coords, &mut shared, &sums, tile);
+    }
+}
+
+/// Rectangle number `number`.
+#[cube]
+fn pixel_tile(this: &CoopmatConv, im2col: &Im2col, number: usize, #[comptime] conv: ConvTile) -> PixelTile {
+    let (rest, column) = this.across.divide(number);
+    let (image, row) = this.down.divide(rest);
+    let y = row * comptime![conv.pixels()[0]];
+    let x = column * comptime![conv.pixels()[1]];
+    let height = im2col.window.y.positions.value;
+    let width = im2col.window.x.positions.value;
+    PixelTile { first: (image * height + y) * width + x, pitch: width, height: height - y, width: width - x }
+}
+
+#[cube]
+fn fetch_pixels(
+    work: &GemmArgs,
+    im2col: &Im2col,
+    origin: &Point,
+    channel: usize,
+    fetched: &mut Array<Chunk>,
+    #[comptime] conv: ConvTile,
+) {
+    let (count, chunks) = comptime![conv.blocks()[0]];
+    let (across, threads) = comptime![(conv.input_pixels()[1], conv.tile.threads())];
+    let own = channel + UNIT_POS as usize % chunks * CHUNK;
+    #[unroll]
+    for i in 0..fetched.len() {
+        let pixel = min(UNIT_POS as usize / chunks + comptime![i * threads / chunks], comptime![count - 1]);
+        let offset = im2col.window.shift(pixel / across, pixel % across, 0usize);
+        fetched[i] = Chunk::new(0u32);
+        if im2col.window.contains(origin, &offset) {
+            fetched[i] = work.left.memory.chunk(origin.position + offset.position + own);
+        }
+    }
+}
+
+/// Their rows in shared memory count a step's channels fastest, then the taps.
+#[cube]
+fn fetch_weights(
+    work: &GemmArgs,
+    im2col: &Im2col,
+    block: &WorkgroupTile,
+    channel: usize,
+    fetched: &mut Array<Chunk>,
+    #[comptime] conv: ConvTile,
+) {
+    let (count, chunks) = comptime![conv.blocks()[1]];
+    let (step, threads) = comptime![(conv.tile.k(), conv.tile.threads())];
+    let column = min(block.column + UNIT_POS as usize % chunks * CHUNK, work.columns - 1);
+    let first = block.right + column + channel * work.right.k_stride;
+    #[unroll]
+    for i in 0..fetched.len() {
+        let row = min(UNIT_POS as usize / chunks + comptime![i * threads / chunks], comptime![count - 1]);
+        let k = row / step * im2col.channels.value + row % step;
+        fetched[i] = work.right.memory.chunk(first + k * work.right.k_stride);
+    }
+}
+
+#[cube]
+fn multiply(
+    shared: &Shared<[Chunk]>,
+    coords: &SubgroupCoords,
+    sums: &Sequence<Matrix<f32>>,
+    #[comptime] conv: ConvTile,
+) {
+    let (tile, down, across) = comptime![(conv.tile, conv.taps[0], conv.taps[1])];
+    let (fragment, pixel_pitch, weight_pitch) = comptime![(tile.fragment, tile.pitches()[0], tile.pitches()[1])];
+    let (line, chunks) = comptime![(conv.input_pixels()[1] * pixel_pitch, fragment.columns / CHUNK)];
+    let pixels_at = coords.y * comptime![tile.rows * line];
+    let weights_at = coords.x * comptime![tile.columns * chunks] + comptime![conv.weights_at()];
+    #[unroll]
+    for iteration in 0..comptime![tile.k_fragments * across] {
+        let (channel, x) = comptime![(iteration / across * fragment.k, iteration % across)];
+        let mut weights = Sequence::<Matrix<f16>>::new();
+        #[unroll]
+        for i in 0..comptime![down * tile.columns] {
+            let row = comptime![(i / tile.columns * across + x) * tile.k() + channel];
+            let at = weights_at + comptime![row * weight_pitch + i % tile.columns * chunks];
+            weights.push(load(shared, at, weight_pitch, Side::Right, fragment));
+        }
+        #[unroll]
+        for row in 0..comptime![tile.rows + down - 1] {
+            let at = pixels_at + comptime![row * line + x * pixel_pitch + channel / CHUNK];
+            let pixels = load(shared, at, pixel_pitch, Side::Left, fragment);
+            #[unroll]
+            for i in 0..comptime![down * tile.columns] {
+                let (y, column) = comptime![(i / tile.columns, i % tile.columns)];
+                if comptime![(y..y + tile.rows).contains(&row)] {
+                    let sum = &sums[comptime![(row - y) * tile.columns + column]];
+                    cmma::execute(&pixels, &weights[i], sum, sum);
+                }
+            }
+        }
+    }
+}

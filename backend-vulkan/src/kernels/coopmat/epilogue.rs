@@ -1,0 +1,172 @@
+//! The sums of a tile on matrix units, and their way through shared memory to the epilogue.
+
+use cubecl::prelude::cmma::Matrix;
+use cubecl::prelude::*;
+
+use super::gemm_tile::CoopmatTile;
+use super::{Float4, store, zeros};
+use crate::access::{Chunk, StoreBatch};
+use crate::kernels::gemm_args::{GemmArgs, Vec4, WorkgroupTile, has_item};
+
+/// A subgroup's place in its workgroup. Its rows of fragments are `y + i·tile.y`, so that the same `i` of all
+/// subgroups make a band of neighbouring rows.
+#[derive(CubeType)]
+pub(super) struct SubgroupCoords {
+    pub(super) y: usize,
+    pub(super) x: usize,
+    pub(super) slice: usize,
+}
+
+#[cube]
+pub(super) fn subgroup_coords(#[comptime] tile: CoopmatTile) -> SubgroupCoords {
+    SubgroupCoords {
+        y: PLANE_POS as usize / tile.subgroups_x % tile.subgroups_y,
+        x: PLANE_POS as usize % tile.subgroups_x,
+        slice: PLANE_POS as usize / comptime![tile.subgroups_y * tile.subgroups_x],
+    }
+}
+
+/// A rectangle of pixels that stands in for a block's rows. A subgroup's rows of fragments are neighbouring rows of it.
+#[derive(CubeType)]
+pub(super) struct PixelTile {
+    /// The number of its first pixel, and from that to the one below.
+    pub(super) first: usize,
+    pub(super) pitch: usize,
+    /// From its first pixel to the ends of the image.
+    pub(super) height: usize,
+    pub(super) width: usize,
+}
+
+/// A subgroup's fragments, row by row, as zeros.
+#[cube]
+pub(super) fn zero_sums(#[comptime] tile: CoopmatTile) -> Sequence<Matrix<f32>> {
+    let mut sums = Sequence::<Matrix<f32>>::new();
+    #[unroll]
+    for _ in 0..comptime![tile.rows * tile.columns] {
+        sums.push(zeros(tile.fragment));
+    }
+    sums
+}
+
+/// Runs the epilogue on all sums. The whole workgroup must call it, and have done with `shared`.
+#[cube]
+pub(super) fn epilogue(
+    this: &GemmArgs,
+    block: &WorkgroupTile,
+    pixel_tile: &ComptimeOption<PixelTile>,
+    coords: &SubgroupCoords,
+    shared: &mut Shared<[Chunk]>,
+    sums: &Sequence<Matrix<f32>>,
+    #[comptime] tile: CoopmatTile,
+) {
+    for band in 0..comptime![tile.bands()] {
+        if band > 0 {
+            sync_cube();
+        }
+        store_band(coords, shared, sums, band, tile);
+        sync_cube();
+        write_band(this, block, pixel_tile, &*shared, band, tile);
+    }
+}
+
+/// Stores a band of the sums in shared memory, as `[slices, rows, columns]`.
+#[cube]
+pub(super) fn store_band(
+    coords: &SubgroupCoords,
+    shared: &mut Shared<[Chunk]>,
+    sums: &Sequence<Matrix<f32>>,
+    band: usize,
+    #[comptime] tile: CoopmatTile,
+) {
+    let (fragment, pitch, rows) = comptime![(tile.fragment, tile.sums_pitch(), tile.rows / tile.bands())];
+    let row = coords.slice * comptime![tile.band_height()] + coords.y * fragment.rows;
+    let first = row * pitch + coords.x * comptime![tile.columns * fragment.columns / 4];
+    #[unroll]
+    for i in 0..tile.rows {
+        if band == comptime![i / rows] {
+            #[unroll]
+            for j in 0..tile.columns {
+                let offset = comptime![i % rows * tile.subgroups_y * fragment.rows * pitch + j * fragment.columns / 4];
+                store(shared, first + offset, pitch, &sums[comptime![i * tile.columns + j]]);
+            }
+        }
+    }
+}
+
+/// Adds up the slices of vector number `item` of a band.
+#[cube]
+pub(super) fn total(
+    shared: &Shared<[Chunk]>,
+    item: usize,
+    #[comptime] tile: CoopmatTile,
+    #[comptime] is_integer: bool,
+) -> Vec4 {
+    let (height, vec4s, pitch) = comptime![(tile.band_height(), tile.width() / 4, tile.sums_pitch())];
+    let at = item / vec4s % height * pitch + item % vec4s;
+    let mut total = Vec4::from_int(0);
+    #[unroll]
+    for slice in 0..tile.slices {
+        let sums = Float4::reinterpret(shared[at + comptime![slice * height * pitch]]);
+        let sums = Vec4::cast_from(if comptime![is_integer] { sums.round() } else { sums });
+        total = if comptime![slice == 0] { sums } else { total + sums };
+    }
+    total
+}
+
+/// Runs the epilogue on a band. Neighbouring threads write neighbouring columns.
+#[cube]
+fn write_band(
+    this: &GemmArgs,
+    block: &WorkgroupTile,
+    pixel_tile: &ComptimeOption<PixelTile>,
+    shared: &Shared<[Chunk]>,
+    band: usize,
+    #[comptime] tile: CoopmatTile,
+) {
+    let (height, vec4s, count) = comptime![(tile.band_height(), tile.width() / 4, tile.vec4s())];
+    let width = this.output.width();
+    let batch_len = comptime![if width == 4 { count } else { 1 }];
+    for iteration in 0..comptime![count / batch_len] {
+        let mut batch = StoreBatch::<Vec4>::new();
+        #[unroll]
+        for i in 0..batch_len {
+            let item = UNIT_POS as usize + (iteration * batch_len + i) * comptime![tile.threads()];
+            let is_in_band = has_item(i, comptime![height * vec4s], comptime![tile.threads()]);
+            let sums = total(shared, item, tile, false);
+            let row = row_of(this, block, pixel_tile, band * height + item / vec4s, tile);
+            let column = block.column + item % vec4s * 4;
+            if comptime![width == 4] {
+                let index = block.output + row * this.row_step + column;
+                batch.push(index, is_in_band && (row < this.rows) && (column < this.columns), sums);
+            } else if is_in_band {
+                this.write(block, row, column, sums);
+            }
+        }
+        this.output.write_all::<Vec4>(&batch);
+    }
+}
+
+/// The product's row for one of the tile's. It is past the last if there is none.
+#[cube]
+fn row_of(
+    this: &GemmArgs,
+    block: &WorkgroupTile,
+    pixel_tile: &ComptimeOption<PixelTile>,
+    row: usize,
+    #[comptime] tile: CoopmatTile,
+) -> usize {
+    #[comptime]
+    match pixel_tile {
+        ComptimeOption::Some(pixel_tile) => {
+            let line = row / tile.fragment.rows;
+            let x = row % tile.fragment.rows;
+            let y = line % tile.subgroups_y * tile.rows + line / tile.subgroups_y;
+            select(
+                (y < pixel_tile.height) && (x < pixel_tile.width),
+                pixel_tile.first + y * pixel_tile.pitch + x,
+                this.rows,
+            )
+        }
+        ComptimeOption::None => block.row + row,
+    }
+}

@@ -1,0 +1,305 @@
+//! Attention in one pass on matrix units.
+//!
+//! The walk is that of the kernel on [ordinary lanes](crate::kernels::flash_attention). The units do its two products, and
+//! hand each to the threads through shared memory. Scores, masks, the softmax and the running sums stay in `f32`;
+//! only the weights, which lie in 0..1, are rounded.
+
+use cubecl::prelude::cmma::Matrix;
+use cubecl::prelude::*;
+use half::f16;
+
+use super::flash_tile::CoopmatFlashTile;
+use super::{Float4, Side, load, pack, store, zeros};
+use crate::access::{CHUNK, Chunk, Divisor, Fused, StoreBatch};
+use crate::kernels::flash_attention::{Finalize, HeadRows, apply_score_mod, finalize_row, softmax_weight};
+use crate::kernels::gemm_args::has_item;
+use crate::shader::{Kernel, argument, workgroup};
+
+argument! {
+    struct CoopmatFlashAttention {
+        /// All three are read in chunks.
+        queries: HeadRows,
+        keys: HeadRows,
+        values: HeadRows,
+        scores: Fused,
+        /// The queries and the keys of a group.
+        rows: usize,
+        kv_len: usize,
+        /// A workgroup's number counts blocks of rows fastest, then groups.
+        blocks: Divisor,
+        workgroups: usize,
+        output: Fused,
+    }
+    comptime {
+        tile: CoopmatFlashTile,
+        /// Not partial.
+        finalize: Finalize,
+    }
+}
+
+impl Kernel for CoopmatFlashAttention {
+    const NAME: &'static str = "matrix_attention";
+    const SUBGROUPS: bool = true;
+
+    fn threads(&self) -> usize {
+        self.tile.threads()
+    }
+
+    fn expand(scope: &Scope, this: &CoopmatFlashAttentionExpand) {
+        flash_attention::expand(scope, this, this.tile);
+    }
+}
+
+/// A thread's place: that of its subgroup in the products, and its own in the softmax.
+#[derive(CubeType)]
+struct ThreadCoords {
+    y: usize,
+    x: usize,
+    /// Its query, counted in the block and in the whole attention.
+    row: usize,
+    query: usize,
+    /// Its number in that query's crew.
+    group_lane: usize,
+}
+
+#[cube]
+fn flash_attention(this: &CoopmatFlashAttention, #[comptime] tile: CoopmatFlashTile) {
+    let mut shared = Shared::<[Chunk]>::new_slice(comptime![tile.shared()]);
+    if workgroup() < this.workgroups {
+        let (group, block) = this.blocks.divide(workgroup());
+        let tid = PLANE_POS as usize * tile.fragment.subgroup + UNIT_POS_PLANE as usize;
+        let threads_per_query = comptime![tile.threads_per_query()];
+        let row = block * comptime![tile.height()] + tid / threads_per_query;
+        let coords = ThreadCoords {
+            y: PLANE_POS as usize / tile.subgroups_x,
+            x: PLANE_POS as usize % tile.subgroups_x,
+            row: tid / threads_per_query,
+            query: group * this.rows + min(row, this.rows - 1),
+            group_lane: tid % threads_per_query,
+        };
+        let mut sums = Array::<Float4>::new(comptime![tile.vectors()]);
+        let mut total = main_loop(this, group, block * comptime![tile.height()], &coords, &mut shared, &mut sums, tile);
+        #[unroll]
+        for round in 0..comptime![threads_per_query.ilog2()] {
+            total += plane_shuffle_xor(total, comptime![1u32 << round]);
+        }
+        let mut batch = StoreBatch::<Float4>::new();
+        #[unroll]
+        for j in 0..sums.len() {
+            let feature = 4 * (coords.group_lane + comptime![j * threads_per_query]);
+            let is_valid = (row < this.rows) && (feature < tile.v_dim);
+            batch.push(coords.query * tile.v_dim + feature, is_valid, finalize_row(sums[j], total, this.finalize));
+        }
+        this.output.write_all::<Float4>(&batch);
+    }
+}
+
+/// Adds up the weighted values for the queries from `row` on. Gives the total of this thread's weights.
+#[cube]
+fn main_loop(
+    this: &CoopmatFlashAttention,
+    group: usize,
+    row: usize,
+    coords: &ThreadCoords,
+    shared: &mut Shared<[Chunk]>,
+    sums: &mut Array<Float4>,
+    #[comptime] tile: CoopmatFlashTile,
+) -> f32 {
+    let (qk_chunks, v_chunks, step) = comptime![(tile.qk_dim / CHUNK, tile.v_dim / CHUNK, tile.step)];
+    let (queries, keys, values) = comptime![((tile.height(), qk_chunks), (step, qk_chunks), (step, v_chunks))];
+    let mut next_queries = Array::<Chunk>::new(comptime![(tile.height() * qk_chunks).div_ceil(tile.threads())]);
+    let mut next_keys = Array::<Chunk>::new(comptime![(step * qk_chunks).div_ceil(tile.threads())]);
+    let mut next_values = Array::<Chunk>::new(comptime![(step * v_chunks).div_ceil(tile.threads())]);
+    let first = group * this.kv_len;
+    fetch(&this.queries, group * this.rows, row, this.rows, &mut next_queries, qk_chunks, tile);
+    fetch(&this.keys, first, 0usize, this.kv_len, &mut next_keys, qk_chunks, tile);
+    fetch(&this.values, first, 0usize, this.kv_len, &mut next_values, v_chunks, tile);
+    store_shared(shared, &next_queries, queries, comptime![tile.sums_at()], tile);
+    sync_cube();
+    let query_fragments = load_left(&*shared, coords, comptime![(tile.sums_at(), tile.pitch(), tile.qk_dim)], tile);
+
+    let mut row_max = f32::NEG_INFINITY.runtime();
+    let mut total = 0.0f32;
+    for start in range_stepped(0usize, this.kv_len, step) {
+        store_shared(shared, &next_keys, keys, 0usize, tile);
+        sync_cube();
+        fetch(&this.keys, first, start + step, this.kv_len, &mut next_keys, qk_chunks, tile);
+        multiply(shared, coords, &query_fragments, Side::RightTransposed, tile);
+        sync_cube();
+        let (new_max, added) = update_softmax(this, coords, start, row_max, shared, tile);
+        let rescale = softmax_weight(row_max, new_max);
+        total = fma(total, rescale, added);
+        row_max = new_max;
+        store_shared(shared, &next_values, values, 0usize, tile);
+        sync_cube();
+        fetch(&this.values, first, start + step, this.kv_len, &mut next_values, v_chunks, tile);
+        let weights = load_left(&*shared, coords, comptime![(tile.weights_at(), tile.weights_pitch(), step)], tile);
+        multiply(shared, coords, &weights, Side::Right, tile);
+        sync_cube();
+        #[unroll]
+        for j in 0..sums.len() {
+            let vector =
+                min(coords.group_lane + comptime![j * tile.threads_per_query()], comptime![tile.v_dim / 4 - 1]);
+            let at = coords.row * comptime![tile.sums_pitch()] + vector + comptime![tile.sums_at()];
+            sums[j] = fma(sums[j], Float4::new(rescale), Float4::reinterpret(shared[at]));
+        }
+    }
+    total
+}
+
+/// Reads this thread's share of the rows from `first + start` on, which have so many `chunks`. Rows from `end` on
+/// are zero.
+#[cube]
+fn fetch(
+    source: &HeadRows,
+    first: usize,
+    start: usize,
+    end: usize,
+    fetched: &mut Array<Chunk>,
+    #[comptime] chunks: usize,
+    #[comptime] tile: CoopmatFlashTile,
+) {
+    #[unroll]
+    for i in 0..fetched.len() {
+        let item = UNIT_POS as usize + comptime![i * tile.threads()];
+        let row = start + item / chunks;
+        let position = source.start(first + row) + item % chunks * CHUNK;
+        fetched[i] = Chunk::new(0u32);
+        if row < end {
+            fetched[i] = source.memory.chunk(position);
+        }
+    }
+}
+
+/// Puts what [`fetch`] read of a `block` of rows by chunks at `at`.
+#[cube]
+fn store_shared(
+    shared: &mut Shared<[Chunk]>,
+    fetched: &Array<Chunk>,
+    #[comptime] block: (usize, usize),
+    #[comptime] at: usize,
+    #[comptime] tile: CoopmatFlashTile,
+) {
+    let (rows, chunks) = comptime![block];
+    #[unroll]
+    for i in 0..fetched.len() {
+        let item = UNIT_POS as usize + comptime![i * tile.threads()];
+        if has_item(i, comptime![rows * chunks], comptime![tile.threads()]) {
+            shared[item / chunks * comptime![tile.pitch()] + item % chunks + at] = fetched[i];
+        }
+    }
+}
+
+/// This subgroup's rows of a left operand, whose `place` is a start, a pitch and a depth.
+#[cube]
+fn load_left(
+    shared: &Shared<[Chunk]>,
+    coords: &ThreadCoords,
+    #[comptime] place: (usize, usize, usize),
+    #[comptime] tile: CoopmatFlashTile,
+) -> Sequence<Matrix<f16>> {
+    let (start, pitch, k, fragment) = comptime![(place.0, place.1, place.2, tile.fragment)];
+    let mut fragments = Sequence::<Matrix<f16>>::new();
+    #[unroll]
+    for k_fragment in 0..comptime![k / fragment.k] {
+        let at = coords.y * comptime![fragment.rows * pitch] + comptime![start + k_fragment * fragment.k / CHUNK];
+        fragments.push(load(shared, at, pitch, Side::Left, fragment));
+    }
+    fragments
+}
+
+/// Multiplies by the keys, which are the transposed `side`, or by the values, and leaves the sums in shared memory.
+#[cube]
+fn multiply(
+    shared: &mut Shared<[Chunk]>,
+    coords: &ThreadCoords,
+    left: &Sequence<Matrix<f16>>,
+    #[comptime] side: Side,
+    #[comptime] tile: CoopmatFlashTile,
+) {
+    let (fragment, pitch, sums_pitch) = comptime![(tile.fragment, tile.pitch(), tile.sums_pitch())];
+    let (columns, across, k_pitch) = comptime![match side {
+        Side::Right => (tile.v_dim / fragment.columns, fragment.columns / CHUNK, fragment.k * pitch),
+        _ => (tile.step / fragment.columns, fragment.columns * pitch, fragment.k / CHUNK),
+    }];
+    let mut all = Sequence::<Matrix<f32>>::new();
+    #[unroll]
+    for j in 0..comptime![columns.div_ceil(tile.subgroups_x)] {
+        let column = min(coords.x + comptime![j * tile.subgroups_x], comptime![columns - 1]);
+        let sums = zeros(fragment);
+        #[unroll]
+        for k_fragment in 0..left.len() {
+            let right = load(&*shared, column * across + comptime![k_fragment * k_pitch], pitch, side, fragment);
+            cmma::execute(&left[k_fragment], &right, &sums, &sums);
+        }
+        all.push(sums);
+    }
+    #[unroll]
+    for j in 0..all.len() {
+        let column = coords.x + comptime![j * tile.subgroups_x];
+        if column < columns {
+            let at = coords.y * comptime![fragment.rows * sums_pitch] + column * comptime![fragment.columns / 4];
+            store(shared, at + comptime![tile.sums_at()], sums_pitch, &all[j]);
+        }
+    }
+}
+
+/// Turns this thread's scores of a step into shared weights. Gives the greatest score of its row so far, and the
+/// total of those weights.
+#[cube]
+fn update_softmax(
+    this: &CoopmatFlashAttention,
+    coords: &ThreadCoords,
+    start: usize,
+    old_max: f32,
+    shared: &mut Shared<[Chunk]>,
+    #[comptime] tile: CoopmatFlashTile,
+) -> (f32, f32) {
+    let (threads_per_query, chunks) =
+        comptime![(tile.threads_per_query(), tile.step / CHUNK / tile.threads_per_query())];
+    let mut scores = Array::<Float4>::new(comptime![2 * chunks]);
+    let mut row_max = old_max;
+    #[unroll]
+    for i in 0..scores.len() {
+        let vec4 = 2 * coords.group_lane + comptime![i / 2 * 2 * threads_per_query + i % 2];
+        let products = shared[coords.row * comptime![tile.sums_pitch()] + vec4 + comptime![tile.sums_at()]];
+        scores[i] = apply_score_mod(
+            &this.scores,
+            coords.query * this.kv_len,
+            start + 4 * vec4,
+            this.kv_len,
+            Float4::reinterpret(products),
+        );
+        #[unroll]
+        for lane in 0..4usize {
+            // A NaN that `max` drops still reaches the total.
+            row_max = max(row_max, scores[i].extract(lane));
+        }
+    }
+    #[unroll]
+    for round in 0..comptime![threads_per_query.ilog2()] {
+        row_max = max(row_max, plane_shuffle_xor(row_max, comptime![1u32 << round]));
+    }
+    let mut totals = Float4::new(0.0);
+    #[unroll]
+    for i in 0..chunks {
+        let low = weights(scores[comptime![2 * i]], row_max);
+        let high = weights(scores[comptime![2 * i + 1]], row_max);
+        totals += low + high;
+        let at = coords.row * comptime![tile.weights_pitch()]
+            + coords.group_lane
+            + comptime![tile.weights_at() + i * threads_per_query];
+        shared[at] = pack(low, high);
+    }
+    (row_max, totals.vector_sum())
+}
+
+#[cube]
+fn weights(scores: Float4, row_max: f32) -> Float4 {
+    let mut weights = scores;
+    #[unroll]
+    for lane in 0..4usize {
+        weights.insert(lane, softmax_weight(scores.extract(lane), row_max));
+    }
+    weights
+}

@@ -1,0 +1,250 @@
+//! The tiled product on matrix units.
+//!
+//! As on ordinary lanes, a workgroup walks along the depth, and fetches the next step into registers while it
+//! multiplies this one. Aligned halves are moved as they are, a chunk at a time; any other operand is rounded on its way.
+//!
+//! [Small integers](crate::int8_ranges) are multiplied a stretch of the depth at a time, so that the units' sums are exact.
+//! Threads add those up as integers.
+
+use cubecl::prelude::cmma::Matrix;
+use cubecl::prelude::*;
+use ferrule_runtime::graph::DType;
+use half::f16;
+
+use super::epilogue::{SubgroupCoords, epilogue, store_band, subgroup_coords, total, zero_sums};
+use super::gemm_tile::CoopmatTile;
+use super::{Float4, Side, load, pack, store_shared};
+use crate::access::{CHUNK, Chunk, register_type};
+use crate::int8_ranges::MAX_EXACT_K;
+use crate::kernels::Item;
+use crate::kernels::gemm_args::{GemmArgs, Vec4, WorkgroupTile, fetch};
+use crate::kernels::window::Point;
+use crate::shader::{Kernel, argument, workgroup};
+
+argument! {
+    struct CoopmatGemm {
+        work: GemmArgs,
+    }
+    comptime {
+        sums: DType,
+        tile: CoopmatTile,
+        /// Whether all elements of all steps exist, so that none need be replaced by zero.
+        is_even_k: bool,
+    }
+}
+
+impl Kernel for CoopmatGemm {
+    const NAME: &'static str = "matrix_product";
+    const SUBGROUPS: bool = true;
+
+    fn threads(&self) -> usize {
+        self.tile.threads()
+    }
+
+    fn expand(scope: &Scope, this: &CoopmatGemmExpand) {
+        scope.register_type::<Item>(register_type(this.sums));
+        let body = if this.sums.is_float() { gemm::expand } else { int8_gemm::expand };
+        body(scope, &this.work, this.tile, this.is_even_k);
+    }
+}
+
+#[cube]
+fn gemm(this: &GemmArgs, #[comptime] tile: CoopmatTile, #[comptime] is_even_k: bool) {
+    let mut shared = Shared::<[Chunk]>::new_slice(comptime![tile.shared()]);
+    if workgroup() < this.workgroups {
+        let block = this.block(comptime![(tile.height(), tile.width())]);
+        let coords = subgroup_coords(tile);
+        let sums = main_loop(this, &block, &coords, &mut shared, tile, is_even_k);
+        epilogue(this, &block, &ComptimeOption::new_None(), &coords, &mut shared, &sums, tile);
+    }
+}
+
+#[cube]
+fn int8_gemm(this: &GemmArgs, #[comptime] tile: CoopmatTile, #[comptime] is_even_k: bool) {
+    let mut shared = Shared::<[Chunk]>::new_slice(comptime![tile.shared()]);
+    if workgroup() < this.workgroups {
+        let block = this.block(comptime![(tile.height(), tile.width())]);
+        let coords = subgroup_coords(tile);
+        let (bands, count, exact_k) = comptime![(tile.bands(), tile.vec4s(), MAX_EXACT_K * tile.slices)];
+        let mut totals = Array::<Vec4>::new(comptime![bands * count]);
+        for start in range_stepped(block.start, block.end, exact_k) {
+            let sums = main_loop(this, &block.part(start, exact_k), &coords, &mut shared, tile, is_even_k);
+            #[unroll]
+            for band in 0..bands {
+                store_band(&coords, &mut shared, &sums, band, tile);
+                sync_cube();
+                #[unroll]
+                for i in 0..count {
+                    let item = UNIT_POS as usize + comptime![i * tile.threads()];
+                    totals[comptime![band * count + i]] += total(&shared, item, tile, true);
+                }
+                sync_cube();
+            }
+        }
+        let (height, vec4s) = comptime![(tile.band_height(), tile.width() / 4)];
+        #[unroll]
+        for i in 0..comptime![bands * count] {
+            let item = UNIT_POS as usize + comptime![i % count * tile.threads()];
+            if item < comptime![height * vec4s] {
+                let row = block.row + comptime![i / count * height] + item / vec4s;
+                this.write(&block, row, block.column + item % vec4s * 4, totals[i]);
+            }
+        }
+    }
+}
+
+#[cube]
+fn main_loop(
+    this: &GemmArgs,
+    block: &WorkgroupTile,
+    coords: &SubgroupCoords,
+    shared: &mut Shared<[Chunk]>,
+    #[comptime] tile: CoopmatTile,
+    #[comptime] is_even_k: bool,
+) -> Sequence<Matrix<f32>> {
+    let sums = zero_sums(tile);
+    let (k, chunks, threads) = comptime![(tile.k(), tile.k() / CHUNK, tile.threads())];
+    let rows = comptime![(tile.fetches()[0], threads / chunks)];
+    let origins = this.row_origins(block, UNIT_POS as usize / chunks, rows);
+    let mut left = Array::<Chunk>::new(origins.len());
+    let mut right = Array::<Chunk>::new(comptime![tile.fetches()[1]]);
+    let mut start = block.start;
+    if start < block.end {
+        fetch_left(this, block, &origins, start, &mut left, tile, is_even_k);
+        fetch_right(this, block, start, &mut right, tile, is_even_k);
+    }
+    while start < block.end {
+        store_shared(shared, &left, 0usize, comptime![tile.blocks()[0]], threads);
+        store_shared(shared, &right, comptime![tile.right_at()], comptime![tile.blocks()[1]], threads);
+        sync_cube();
+        start += k;
+        if start < block.end {
+            fetch_left(this, block, &origins, start, &mut left, tile, is_even_k);
+            fetch_right(this, block, start, &mut right, tile, is_even_k);
+        }
+        multiply(&*shared, coords, &sums, tile);
+        sync_cube();
+    }
+    sums
+}
+
+#[cube]
+fn fetch_left(
+    this: &GemmArgs,
+    block: &WorkgroupTile,
+    origins: &Sequence<Point>,
+    start: usize,
+    left: &mut Array<Chunk>,
+    #[comptime] tile: CoopmatTile,
+    #[comptime] is_even_k: bool,
+) {
+    let width = this.left.memory.width();
+    let first = start + UNIT_POS as usize % comptime![tile.k() / CHUNK] * CHUNK;
+    let mut vec4s = Array::<Vec4>::new(comptime![2 * tile.fetches()[0]]);
+    #[unroll]
+    for piece in 0..comptime![CHUNK / width] {
+        let lane = comptime![piece * width];
+        let offset = this.k_offset(first + lane);
+        #[unroll]
+        for i in 0..origins.len() {
+            let origin = &origins[i];
+            let is_valid = (is_even_k.runtime() || (first + lane < block.end)) && this.is_inside(origin, &offset);
+            let position = origin.position + offset.position;
+            if comptime![width == CHUNK] {
+                left[i] = Chunk::new(0u32);
+                if is_valid {
+                    left[i] = this.left.memory.chunk(position);
+                }
+            } else {
+                let into = &mut vec4s[comptime![2 * i + lane / 4]];
+                fetch(&this.left.memory, &this.prologue, position, is_valid, into, comptime![lane % 4]);
+            }
+        }
+    }
+    if comptime![width < CHUNK] {
+        pack_all(&vec4s, left);
+    }
+}
+
+#[cube]
+fn fetch_right(
+    this: &GemmArgs,
+    block: &WorkgroupTile,
+    start: usize,
+    right: &mut Array<Chunk>,
+    #[comptime] tile: CoopmatTile,
+    #[comptime] is_even_k: bool,
+) {
+    let width = this.right.memory.width();
+    let chunks = comptime![tile.width() / CHUNK];
+    let first = start + UNIT_POS as usize / chunks;
+    let mut vec4s = Array::<Vec4>::new(comptime![2 * tile.fetches()[1]]);
+    #[unroll]
+    for piece in 0..comptime![CHUNK / width] {
+        let lane = comptime![piece * width];
+        let column = min(block.column + UNIT_POS as usize % chunks * CHUNK + lane, this.columns - 1);
+        let origin = block.right + column * this.right.stride;
+        #[unroll]
+        for i in 0..right.len() {
+            let k = first + comptime![i * tile.threads() / chunks];
+            let is_in_bounds = comptime![is_even_k && (i + 1) * tile.threads() <= tile.k() * chunks];
+            let position = origin + k * this.right.k_stride;
+            let is_valid = is_in_bounds.runtime() || (k < block.end);
+            if comptime![width == CHUNK] {
+                right[i] = Chunk::new(0u32);
+                if is_valid {
+                    right[i] = this.right.memory.chunk(position);
+                }
+            } else {
+                let into = &mut vec4s[comptime![2 * i + lane / 4]];
+                fetch(&this.right.memory, &ComptimeOption::new_None(), position, is_valid, into, comptime![lane % 4]);
+            }
+        }
+    }
+    if comptime![width < CHUNK] {
+        pack_all(&vec4s, right);
+    }
+}
+
+#[cube]
+fn pack_all(vec4s: &Array<Vec4>, chunks: &mut Array<Chunk>) {
+    #[unroll]
+    for i in 0..chunks.len() {
+        chunks[i] = pack(Float4::cast_from(vec4s[comptime![2 * i]]), Float4::cast_from(vec4s[comptime![2 * i + 1]]));
+    }
+}
+
+#[cube]
+fn multiply(
+    shared: &Shared<[Chunk]>,
+    coords: &SubgroupCoords,
+    sums: &Sequence<Matrix<f32>>,
+    #[comptime] tile: CoopmatTile,
+) {
+    let (fragment, k_fragments) = comptime![(tile.fragment, tile.k_fragments / tile.slices)];
+    let (left_pitch, right_pitch) = comptime![(tile.pitches()[0], tile.pitches()[1])];
+    // From one fragment to the next, along the rows and the depth on the left, and the depth and columns on the right.
+    let (down, left_k_pitch) = comptime![(fragment.rows * left_pitch, fragment.k / CHUNK)];
+    let (right_k_pitch, across) = comptime![(fragment.k * right_pitch, fragment.columns / CHUNK)];
+    let left_at = coords.y * down + coords.slice * comptime![k_fragments * left_k_pitch];
+    let right_at = coords.slice * comptime![k_fragments * right_k_pitch] + coords.x * comptime![tile.columns * across];
+    #[unroll]
+    for k_fragment in 0..k_fragments {
+        let mut right = Sequence::<Matrix<f16>>::new();
+        #[unroll]
+        for j in 0..tile.columns {
+            let at = right_at + comptime![tile.right_at() + k_fragment * right_k_pitch + j * across];
+            right.push(load(shared, at, right_pitch, Side::Right, fragment));
+        }
+        #[unroll]
+        for i in 0..tile.rows {
+            let at = left_at + comptime![i * tile.subgroups_y * down + k_fragment * left_k_pitch];
+            let left = load(shared, at, left_pitch, Side::Left, fragment);
+            #[unroll]
+            for j in 0..tile.columns {
+                let sum = &sums[comptime![i * tile.columns + j]];
+                cmma::execute(&left, &right[j], sum, sum);
+            }
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! The shapes in which a product on matrix units is cut into workgroups.
+
+use crate::access::CHUNK;
+use crate::driver::{Fragment, Limits};
+
+/// The vectors of four sums whose epilogues a thread runs together.
+const EPILOGUE_VECTORS: usize = 8;
+
+/// The share of a product that one workgroup computes, and how its subgroups divide it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct CoopmatTile {
+    pub(crate) fragment: Fragment,
+    /// Subgroups along the rows and along the columns.
+    pub(crate) subgroups_y: usize,
+    pub(crate) subgroups_x: usize,
+    /// Copies of that grid of subgroups, each of which takes a part of every step of the depth.
+    pub(crate) slices: usize,
+    /// The fragments that a subgroup accumulates.
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+    /// The fragments along the depth of one step.
+    pub(crate) k_fragments: usize,
+}
+
+/// Subgroups, fragments of each, and layers.
+pub(super) type Shape = ([usize; 3], [usize; 2], usize);
+
+/// The comments give rows by columns by depth for fragments of 16.
+///
+/// Large products are bound by the cache, which wide tiles spare. Four subgroups with many fragments each are faster
+/// than eight with few. Small products have a core to themselves, and want few, deep steps.
+const SHAPES: &[Shape] = &[
+    ([2, 2, 1], [4, 4], 4),  // 128 × 128 × 64
+    ([2, 2, 1], [4, 4], 2),  // 128 × 128 × 32
+    ([2, 2, 1], [4, 2], 4),  // 128 × 64 × 64
+    ([2, 2, 1], [4, 2], 2),  // 128 × 64 × 32
+    ([2, 2, 1], [2, 2], 2),  // 64 × 64 × 32
+    ([2, 2, 1], [2, 2], 4),  // 64 × 64 × 64
+    ([2, 2, 2], [2, 2], 8),  // 64 × 64 × 128
+    ([4, 1, 1], [2, 2], 4),  // 128 × 32 × 64
+    ([4, 1, 1], [2, 1], 2),  // 128 × 16 × 32
+    ([1, 1, 4], [2, 2], 8),  // 32 × 32 × 128
+    ([1, 1, 8], [2, 2], 16), // 32 × 32 × 256
+    ([1, 1, 4], [1, 2], 16), // 16 × 32 × 256
+];
+
+impl CoopmatTile {
+    pub(super) fn new(
+        ([subgroups_y, subgroups_x, slices], [rows, columns], k_fragments): Shape,
+        fragment: Fragment,
+    ) -> Self {
+        Self { fragment, subgroups_y, subgroups_x, slices, rows, columns, k_fragments }
+    }
+
+    /// Those that fit a device.
+    pub(crate) fn all(fragment: Fragment, limits: &Limits) -> impl Iterator<Item = Self> {
+        let tiles = SHAPES.iter().map(move |&shape| Self::new(shape, fragment));
+        tiles.filter(|tile| {
+            // A thread keeps its column as it fetches.
+            let divides_evenly = tile.threads() >= tile.k().max(tile.width()) / CHUNK;
+            divides_evenly && tile.threads() <= limits.workgroup_threads && 16 * tile.shared() <= limits.shared_bytes
+        })
+    }
+
+    pub(crate) const fn threads(self) -> usize {
+        self.subgroups_y * self.subgroups_x * self.slices * self.fragment.subgroup
+    }
+
+    pub(crate) const fn height(self) -> usize {
+        self.subgroups_y * self.rows * self.fragment.rows
+    }
+
+    pub(crate) const fn width(self) -> usize {
+        self.subgroups_x * self.columns * self.fragment.columns
+    }
+
+    pub(crate) const fn k(self) -> usize {
+        self.k_fragments * self.fragment.k
+    }
+
+    /// The rows, and the chunks in each, of a step of the left operand and of the right one.
+    pub(crate) const fn blocks(self) -> [(usize, usize); 2] {
+        [(self.height(), self.k() / CHUNK), (self.k(), self.width() / CHUNK)]
+    }
+
+    /// The chunks of each that a thread fetches.
+    pub(crate) fn fetches(self) -> [usize; 2] {
+        self.blocks().map(|(rows, chunks)| (rows * chunks).div_ceil(self.threads()))
+    }
+
+    /// The chunks between rows of each in shared memory.
+    pub(crate) fn pitches(self) -> [usize; 2] {
+        self.blocks().map(|(_, chunks)| chunks | 1)
+    }
+
+    /// Where the right operand starts.
+    pub(crate) fn right_at(self) -> usize {
+        self.height() * self.pitches()[0]
+    }
+
+    /// The chunks of both operands.
+    fn operands(self) -> usize {
+        self.right_at() + self.k() * self.pitches()[1]
+    }
+
+    /// The chunks between rows of sums. Units store pairs of sums, which an even pitch keeps in different banks.
+    pub(crate) const fn sums_pitch(self) -> usize {
+        self.width() / 4 + 2
+    }
+
+    /// The turns in which the sums pass through shared memory, a band of rows in each.
+    pub(crate) fn bands(self) -> usize {
+        let by_space = (self.slices * self.height() * self.sums_pitch()).div_ceil(self.operands());
+        let by_registers = (self.height() * self.width() / 4).div_ceil(EPILOGUE_VECTORS * self.threads());
+        by_space.max(by_registers).next_power_of_two().min(self.rows)
+    }
+
+    pub(crate) fn band_height(self) -> usize {
+        self.height() / self.bands()
+    }
+
+    /// The vectors of four sums that a thread takes from a band.
+    pub(crate) fn vec4s(self) -> usize {
+        (self.band_height() * self.width() / 4).div_ceil(self.threads())
+    }
+
+    /// Whether a thread has the registers to keep its share of all bands.
+    pub(crate) fn can_add_integers(self) -> bool {
+        self.bands() * self.vec4s() <= EPILOGUE_VECTORS
+    }
+
+    /// The chunks of shared memory.
+    pub(crate) fn shared(self) -> usize {
+        self.operands().max(self.slices * self.band_height() * self.sums_pitch())
+    }
+}

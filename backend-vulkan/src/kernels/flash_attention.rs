@@ -1,0 +1,458 @@
+//! Attention in one pass, without its scores ever reaching memory.
+//!
+//! A workgroup has some queries of one group (the heads that share keys and values) and walks along the keys in steps.
+//! Each row keeps its greatest score so far, and its sums are rescaled whenever that grows. Keys and values take turns
+//! in one shared block; while one of them is used, the other is fetched into registers.
+//!
+//! Where there are too few queries to fill the device, the keys are split among workgroups, and [`SplitKvReduce`] joins those.
+
+use cubecl::prelude::*;
+
+use super::flash_tile::FlashTile;
+use crate::access::{Axes, Divisor, Fused, Memory, Strides, snapshot};
+use crate::scalar::divide;
+use crate::shader::{Kernel, THREADS, argument, thread, workgroup};
+
+type Vec4 = Vector<f32, Const<4>>;
+
+/// What becomes of a row's sums.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Finalize {
+    Softmax,
+    /// A row without a positive total gives zeros.
+    SafeSoftmax,
+    /// They are stored as they are, followed by a vector with the greatest score and the total of the weights.
+    Partial,
+}
+
+argument! {
+    /// Queries, keys or values whose features lie side by side.
+    struct HeadRows {
+        memory: Memory,
+        axes: Axes,
+        strides: Strides,
+    }
+}
+
+#[cube]
+impl HeadRows {
+    /// The position of the first feature of a row.
+    pub(super) fn start(&self, row: usize) -> usize {
+        self.strides.position(&self.axes.coordinates(row))
+    }
+}
+
+argument! {
+    struct FlashAttention {
+        queries: Fused,
+        keys: Fused,
+        values: Fused,
+        scores: Fused,
+        /// The queries and the keys of a group.
+        rows: usize,
+        kv_len: usize,
+        /// The keys that one workgroup covers.
+        keys_per_split: usize,
+        /// A workgroup's number counts blocks of rows fastest, then splits, then groups.
+        blocks: Divisor,
+        splits: Divisor,
+        workgroups: usize,
+        output: Fused,
+    }
+    comptime {
+        tile: FlashTile,
+        finalize: Finalize,
+        unroll: bool,
+    }
+}
+
+impl Kernel for FlashAttention {
+    const NAME: &'static str = "attention";
+
+    fn expand(scope: &Scope, this: &FlashAttentionExpand) {
+        flash_attention::expand(scope, this, this.tile);
+    }
+}
+
+/// A thread's place in the problem. It has the rows `y + i·tile.y()` of the block, the four keys
+/// from `4·x` on of each step, and the vectors `x + j·tile.x` of the result.
+#[derive(CubeType)]
+struct ThreadCoords {
+    group: usize,
+    split: usize,
+    /// The first row of the block.
+    row: usize,
+    /// Where the workgroup's keys end.
+    end: usize,
+    y: usize,
+    x: usize,
+}
+
+/// What a thread knows of its rows so far.
+#[derive(CubeType)]
+struct OnlineSoftmax {
+    row_max: Array<f32>,
+    /// Of the weights of this thread's keys.
+    totals: Array<f32>,
+    sums: Array<Vec4>,
+}
+
+#[cube]
+fn flash_attention(this: &FlashAttention, #[comptime] tile: FlashTile) {
+    let mut shared = Shared::<[Vec4]>::new_slice(comptime![tile.shared()]);
+    let mut exchange = Shared::<[f32]>::new_slice(comptime![tile.exchange()]);
+    if workgroup() < this.workgroups {
+        let (rest, block) = this.blocks.divide(workgroup());
+        let (group, split) = this.splits.divide(rest);
+        let coords = ThreadCoords {
+            group,
+            split,
+            row: block * comptime![tile.height()],
+            end: min((split + 1) * this.keys_per_split, this.kv_len),
+            y: UNIT_POS as usize / tile.threads_x,
+            x: UNIT_POS as usize % tile.threads_x,
+        };
+        let mut state = OnlineSoftmax {
+            row_max: Array::new(tile.rows),
+            totals: Array::new(tile.rows),
+            sums: Array::new(comptime![tile.rows * tile.vectors()]),
+        };
+        #[unroll]
+        for i in 0..tile.rows {
+            state.row_max[i] = f32::NEG_INFINITY;
+        }
+        main_loop(this, &coords, &mut shared, &mut exchange, &mut state, tile);
+        finish(this, &coords, &mut exchange, &state, tile);
+    }
+}
+
+#[cube]
+fn main_loop(
+    this: &FlashAttention,
+    coords: &ThreadCoords,
+    shared: &mut Shared<[Vec4]>,
+    exchange: &mut Shared<[f32]>,
+    state: &mut OnlineSoftmax,
+    #[comptime] tile: FlashTile,
+) {
+    let (height, step) = comptime![(tile.height(), tile.step())];
+    let (queries, keys, values) =
+        comptime![((height, tile.qk_vectors), (step, tile.qk_vectors), (step, tile.v_vectors))];
+    let mut fetched =
+        Array::<Vec4>::new(comptime![(height.max(step) * tile.qk_vectors.max(tile.v_vectors)).div_ceil(THREADS)]);
+    fetch(&this.queries, coords.group * this.rows, coords.row, this.rows, &mut fetched, queries);
+    store_shared(shared, &fetched, queries, 1usize, comptime![(0, tile.pitch())]);
+
+    let first = coords.group * this.kv_len;
+    let mut start = coords.split * this.keys_per_split;
+    fetch(&this.keys, first, start, coords.end, &mut fetched, keys);
+    while start < coords.end {
+        store_shared(shared, &fetched, keys, 4usize, comptime![(tile.keys_at(), tile.pitch())]);
+        sync_cube();
+        fetch(&this.values, first, start, coords.end, &mut fetched, values);
+        let scores = score(this, coords, start, &*shared, exchange, tile);
+        sync_cube();
+        update_softmax(coords, &scores, shared, &*exchange, state, tile);
+        store_shared(shared, &fetched, values, 4usize, comptime![(tile.keys_at(), tile.pitch())]);
+        sync_cube();
+        start += step;
+        fetch(&this.keys, first, start, coords.end, &mut fetched, keys);
+        accumulate_values(coords, &*shared, state, tile, this.unroll);
+        sync_cube();
+    }
+}
+
+/// Reads this thread's share of a block of rows by vectors that starts at row `first + start`. Rows from `end` on
+/// are zero.
+#[cube]
+fn fetch(
+    source: &Fused,
+    first: usize,
+    start: usize,
+    end: usize,
+    fetched: &mut Array<Vec4>,
+    #[comptime] block: (usize, usize),
+) {
+    let (rows, vectors) = comptime![block];
+    #[unroll]
+    for i in 0..comptime![(rows * vectors).div_ceil(THREADS)] {
+        let item = UNIT_POS as usize + comptime![i * THREADS];
+        fetched[i] = Vec4::new(0.0);
+        if start + item / vectors < end {
+            fetched[i] = source.read::<Vec4>(4 * ((first + start) * vectors + item));
+        }
+    }
+}
+
+/// Puts what [`fetch`] read at `place`, which is a start and a pitch. Its rows are dealt out to so many `interleave`, so that
+/// threads which each take that many read neighbouring ones together.
+#[cube]
+fn store_shared(
+    shared: &mut Shared<[Vec4]>,
+    fetched: &Array<Vec4>,
+    #[comptime] block: (usize, usize),
+    #[comptime] interleave: usize,
+    #[comptime] place: (usize, usize),
+) {
+    let (rows, vectors, start, pitch) = comptime![(block.0, block.1, place.0, place.1)];
+    #[unroll]
+    for i in 0..comptime![(rows * vectors).div_ceil(THREADS)] {
+        let item = UNIT_POS as usize + comptime![i * THREADS];
+        if item < comptime![rows * vectors] {
+            let row = item / vectors % interleave * comptime![rows / interleave] + item / vectors / interleave;
+            shared[row * pitch + item % vectors + start] = fetched[i];
+        }
+    }
+}
+
+/// The scores of this thread's rows for its four keys. The greatest of each row's goes to `exchange`.
+#[cube]
+fn score(
+    this: &FlashAttention,
+    coords: &ThreadCoords,
+    start: usize,
+    shared: &Shared<[Vec4]>,
+    exchange: &mut Shared<[f32]>,
+    #[comptime] tile: FlashTile,
+) -> Array<f32> {
+    let (pitch, threads_y) = comptime![(tile.pitch(), tile.threads_y())];
+    let mut scores = Array::<f32>::new(comptime![4 * tile.rows]);
+    #[unroll]
+    for i in 0..comptime![4 * tile.rows] {
+        scores[i] = 0.0;
+    }
+    #[unroll(this.unroll)]
+    for vec4 in 0..tile.qk_vectors {
+        let mut keys = Sequence::<Vec4>::new();
+        #[unroll]
+        for j in 0..4usize {
+            let offset = comptime![tile.keys_at() + j * tile.threads_x * pitch];
+            keys.push(snapshot::<Vec4>(shared[coords.x * pitch + vec4 + offset]));
+        }
+        #[unroll]
+        for i in 0..tile.rows {
+            let query = snapshot::<Vec4>(shared[coords.y * pitch + vec4 + comptime![i * threads_y * pitch]]);
+            #[unroll]
+            for at in 0..16usize {
+                let (score, key, lane) = comptime![(4 * i + at % 4, at % 4, at / 4)];
+                scores[score] = fma(query.extract(lane), keys[key].extract(lane), scores[score]);
+            }
+        }
+    }
+    #[unroll]
+    for i in 0..tile.rows {
+        let row = coords.y + comptime![i * threads_y];
+        let first = (coords.group * this.rows + min(coords.row + row, this.rows - 1)) * this.kv_len;
+        let mut own = Vec4::new(0.0);
+        #[unroll]
+        for j in 0..4usize {
+            own.insert(j, scores[comptime![4 * i + j]]);
+        }
+        let own = apply_score_mod(&this.scores, first, start + 4 * coords.x, coords.end, own);
+        let mut row_max = f32::NEG_INFINITY.runtime();
+        #[unroll]
+        for j in 0..4usize {
+            scores[comptime![4 * i + j]] = own.extract(j);
+            // A NaN that `max` drops still reaches the total.
+            row_max = max(row_max, own.extract(j));
+        }
+        exchange[row * comptime![tile.threads_x + 1] + coords.x] = row_max;
+    }
+    scores
+}
+
+/// The scores for the `products` of a query with the four keys from `key` on, and −∞ for those from `end` on. `first`
+/// is the number of the query's first score.
+#[cube]
+pub(super) fn apply_score_mod(program: &Fused, first: usize, key: usize, end: usize, products: Vec4) -> Vec4 {
+    let width = program.width();
+    let mut scores = products;
+    if comptime![width == 4] {
+        scores = select(
+            key < end,
+            program.transform::<Vec4>(first + min(key, end - 4), products),
+            Vec4::new(f32::NEG_INFINITY),
+        );
+    } else {
+        #[unroll]
+        for lane in 0..4usize {
+            let score = program.transform::<f32>(first + min(key + lane, end - 1), products.extract(lane));
+            scores.insert(lane, select(key + lane < end, score, f32::NEG_INFINITY));
+        }
+    }
+    scores
+}
+
+/// Turns scores into shared weights, and rescales what came before.
+#[cube]
+fn update_softmax(
+    coords: &ThreadCoords,
+    scores: &Array<f32>,
+    shared: &mut Shared<[Vec4]>,
+    exchange: &Shared<[f32]>,
+    state: &mut OnlineSoftmax,
+    #[comptime] tile: FlashTile,
+) {
+    #[unroll]
+    for i in 0..tile.rows {
+        let first = (coords.y + comptime![i * tile.threads_y()]) * comptime![tile.threads_x + 1];
+        let mut row_max = state.row_max[i];
+        #[unroll]
+        for j in 0..tile.threads_x {
+            row_max = max(row_max, exchange[first + j]);
+        }
+        let mut weights = Vec4::new(0.0);
+        #[unroll]
+        for j in 0..4usize {
+            weights.insert(j, softmax_weight(scores[comptime![4 * i + j]], row_max));
+        }
+        shared[first + coords.x + comptime![tile.weights_at()]] = weights;
+        let rescale = softmax_weight(state.row_max[i], row_max);
+        state.row_max[i] = row_max;
+        state.totals[i] = fma(state.totals[i], rescale, weights.vector_sum());
+        #[unroll]
+        for j in 0..comptime![tile.vectors()] {
+            state.sums[comptime![i * tile.vectors() + j]] *= Vec4::new(rescale);
+        }
+    }
+}
+
+/// `e^(score − row_max)`, and 0 for a score of −∞. The device's own `exp` is accurate wherever a weight matters.
+#[cube]
+pub(super) fn softmax_weight(score: f32, row_max: f32) -> f32 {
+    let power = score - select(row_max == f32::NEG_INFINITY, 0.0f32, row_max);
+    select(power < -87.0f32, 0.0f32, select(power.is_nan(), power, power.exp()))
+}
+
+/// Adds the step's values, by their weights, to the sums.
+#[cube]
+fn accumulate_values(
+    coords: &ThreadCoords,
+    shared: &Shared<[Vec4]>,
+    state: &mut OnlineSoftmax,
+    #[comptime] tile: FlashTile,
+    #[comptime] unroll: bool,
+) {
+    let (pitch, threads_x, vectors) = comptime![(tile.pitch(), tile.threads_x, tile.vectors())];
+    #[unroll(unroll)]
+    for owner in 0..threads_x {
+        let mut weights = Sequence::<Vec4>::new();
+        #[unroll]
+        for i in 0..tile.rows {
+            let offset = comptime![tile.weights_at() + i * tile.threads_y() * (threads_x + 1)];
+            weights.push(snapshot::<Vec4>(shared[coords.y * comptime![threads_x + 1] + owner + offset]));
+        }
+        #[unroll]
+        for at in 0..comptime![4 * vectors] {
+            let (lane, j) = comptime![(at / vectors, at % vectors)];
+            let vector = min(coords.x + comptime![j * threads_x], comptime![tile.v_vectors - 1]);
+            let value =
+                snapshot::<Vec4>(shared[vector + owner * pitch + comptime![tile.keys_at() + lane * threads_x * pitch]]);
+            #[unroll]
+            for i in 0..tile.rows {
+                let sum = comptime![i * vectors + j];
+                state.sums[sum] = fma(Vec4::new(weights[i].extract(lane)), value, state.sums[sum]);
+            }
+        }
+    }
+}
+
+#[cube]
+fn finish(
+    this: &FlashAttention,
+    coords: &ThreadCoords,
+    exchange: &mut Shared<[f32]>,
+    state: &OnlineSoftmax,
+    #[comptime] tile: FlashTile,
+) {
+    let (threads_y, threads_x, vectors) = comptime![(tile.threads_y(), tile.threads_x, tile.vectors())];
+    #[unroll]
+    for i in 0..tile.rows {
+        exchange[(coords.y + comptime![i * threads_y]) * comptime![threads_x + 1] + coords.x] = state.totals[i];
+    }
+    sync_cube();
+    #[unroll]
+    for i in 0..tile.rows {
+        let mut total = 0.0f32;
+        #[unroll]
+        for j in 0..threads_x {
+            total += exchange[(coords.y + comptime![i * threads_y]) * comptime![threads_x + 1] + j];
+        }
+        let row = coords.row + coords.y + comptime![i * threads_y];
+        let pitch = comptime![tile.v_vectors + usize::from(this.finalize == Finalize::Partial)];
+        let first = ((coords.group * this.rows + row) * this.splits.value + coords.split) * pitch;
+        #[unroll]
+        for j in 0..vectors {
+            let vector = coords.x + comptime![j * threads_x];
+            if (row < this.rows) && (vector < tile.v_vectors) {
+                let result = finalize_row(state.sums[comptime![i * vectors + j]], total, this.finalize);
+                this.output.write::<Vec4>(4 * (first + vector), result);
+            }
+        }
+        if comptime![this.finalize == Finalize::Partial] {
+            let mut statistics = Vec4::new(total);
+            statistics.insert(0usize, state.row_max[i]);
+            if (row < this.rows) && (coords.x == 0) {
+                this.output.write::<Vec4>(4 * (first + tile.v_vectors), statistics);
+            }
+        }
+    }
+}
+
+#[cube]
+pub(super) fn finalize_row(sums: Vec4, total: f32, #[comptime] finalize: Finalize) -> Vec4 {
+    let mut result = sums;
+    if comptime![finalize != Finalize::Partial] {
+        let undefined = comptime![if finalize == Finalize::SafeSoftmax { 0.0f32 } else { f32::NAN }].runtime();
+        result = Vec4::new(undefined);
+        if total > 0.0 {
+            result = sums * Vec4::new(divide(1.0f32, total));
+        }
+    }
+    result
+}
+
+argument! {
+    /// Joins the partial results of an attention whose keys were split, and runs its epilogue.
+    struct SplitKvReduce {
+        /// Dense, `[rows, splits, width + 1]` vectors.
+        partials: Memory,
+        splits: usize,
+        v_vectors: Divisor,
+        vectors: usize,
+        output: Fused,
+    }
+    comptime {
+        finalize: Finalize,
+    }
+}
+
+impl Kernel for SplitKvReduce {
+    const NAME: &'static str = "merge";
+
+    fn expand(scope: &Scope, this: &SplitKvReduceExpand) {
+        split_kv_reduce::expand(scope, this);
+    }
+}
+
+#[cube]
+fn split_kv_reduce(this: &SplitKvReduce) {
+    if thread() < this.vectors {
+        let (row, vector) = this.v_vectors.divide(thread());
+        let mut row_max = f32::NEG_INFINITY.runtime();
+        let mut total = 0.0f32;
+        let mut sums = Vec4::new(0.0);
+        for split in 0..this.splits {
+            let first = (row * this.splits + split) * (this.v_vectors.value + 1);
+            let partial = this.partials.read::<Vec4>(4 * (first + vector));
+            let statistics = this.partials.read::<Vec4>(4 * (first + this.v_vectors.value));
+            let new_max = max(row_max, statistics.extract(0usize));
+            let rescale = softmax_weight(row_max, new_max);
+            let split_weight = softmax_weight(statistics.extract(0usize), new_max);
+            total = fma(total, rescale, statistics.extract(1usize) * split_weight);
+            sums = fma(sums, Vec4::new(rescale), partial * Vec4::new(split_weight));
+            row_max = new_max;
+        }
+        this.output.write::<Vec4>(4 * thread(), finalize_row(sums, total, this.finalize));
+    }
+}

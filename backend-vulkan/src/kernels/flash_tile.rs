@@ -1,0 +1,75 @@
+//! The shapes in which an attention is cut into workgroups.
+
+use crate::driver::Limits;
+use crate::shader::THREADS;
+
+/// The queries that one workgroup takes past the keys, and how its threads divide them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct FlashTile {
+    /// Threads along the keys, each of which has four in a step.
+    pub(crate) threads_x: usize,
+    /// Queries that a thread has.
+    pub(crate) rows: usize,
+    /// The vectors of four in a query or a key, and in a value.
+    pub(crate) qk_vectors: usize,
+    pub(crate) v_vectors: usize,
+}
+
+impl FlashTile {
+    /// Those that fit a device, for queries and values with so many features, from most reuse to least.
+    pub(crate) fn all(features: [usize; 2], limits: &Limits) -> Vec<Self> {
+        let [qk_vectors, v_vectors] = features.map(|features| if features % 4 == 0 { features / 4 } else { 0 });
+        let shapes = [(16, 4), (8, 4), (8, 2), (16, 2), (8, 1), (16, 1), (4, 1)];
+        let tiles = shapes.into_iter().map(|(threads_x, rows)| Self { threads_x, rows, qk_vectors, v_vectors });
+        let is_supported =
+            |tile: &Self| (1..=256).contains(&qk_vectors) && (1..=8 * tile.threads_x).contains(&v_vectors);
+        tiles
+            .filter(is_supported)
+            .filter(|tile| 16 * tile.shared() + 4 * tile.exchange() <= limits.shared_bytes)
+            .collect()
+    }
+
+    /// Threads along the queries.
+    pub(crate) fn threads_y(self) -> usize {
+        THREADS / self.threads_x
+    }
+
+    pub(crate) fn height(self) -> usize {
+        self.threads_y() * self.rows
+    }
+
+    /// The keys of a step.
+    pub(crate) fn step(self) -> usize {
+        4 * self.threads_x
+    }
+
+    /// The vectors of a result's row that one thread sums.
+    pub(crate) fn vectors(self) -> usize {
+        self.v_vectors.div_ceil(self.threads_x)
+    }
+
+    /// The vectors between rows in shared memory: an odd number, so that rows use different banks.
+    pub(crate) fn pitch(self) -> usize {
+        self.qk_vectors.max(self.v_vectors) | 1
+    }
+
+    /// Shared memory holds the queries, from here a step's keys or values,
+    pub(crate) fn keys_at(self) -> usize {
+        self.height() * self.pitch()
+    }
+
+    /// and from here its weights.
+    pub(crate) fn weights_at(self) -> usize {
+        self.keys_at() + self.step() * self.pitch()
+    }
+
+    /// The vectors of shared memory.
+    pub(crate) fn shared(self) -> usize {
+        self.weights_at() + self.exchange()
+    }
+
+    /// One place for each thread of each row, in rows of an odd length.
+    pub(crate) fn exchange(self) -> usize {
+        self.height() * (self.threads_x + 1)
+    }
+}

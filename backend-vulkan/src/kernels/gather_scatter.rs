@@ -1,0 +1,165 @@
+//! Gather and scatter, over data seen as `[outer, size, inner]`.
+
+use cubecl::prelude::*;
+use ferrule_runtime::graph::{BinaryOp, DType};
+
+use super::{Item, Width};
+use crate::access::{Divisor, Fused, Memory, register_type};
+use crate::scalar::fold;
+use crate::shader::{Kernel, argument, thread};
+
+define_scalar!(Index);
+
+argument! {
+    /// Indices into an axis, each checked before it is used.
+    struct Indices {
+        values: Fused,
+        count: Divisor,
+        /// The size of the axis, which is not zero.
+        size: usize,
+        /// Receives an index that is out of range. The host sees the fault because zero never is.
+        fault: Memory,
+    }
+    comptime {
+        dtype: DType,
+    }
+}
+
+#[cube]
+impl Indices {
+    /// Index number `number` counted from the start of the axis; zero, if it is out of range.
+    fn resolve<I: Int>(&self, number: usize) -> usize {
+        let index = self.values.read::<I>(number);
+        let size = I::cast_from(self.size);
+        let zero = I::from_int(0);
+        let counted = select(index < zero, index + size, index);
+        let valid = (counted >= zero) && (counted < size);
+        if !valid {
+            self.fault.write::<I>(0usize, index);
+        }
+        select(valid, usize::cast_from(counted), 0usize)
+    }
+}
+
+argument! {
+    struct Gather {
+        data: Fused,
+        indices: Indices,
+        inner: Divisor,
+        elements: usize,
+        output: Fused,
+    }
+    comptime {
+        dtype: DType,
+    }
+}
+
+impl Kernel for Gather {
+    const NAME: &'static str = "gather";
+
+    fn expand(scope: &Scope, this: &GatherExpand) {
+        scope.register_type::<Index>(register_type(this.indices.dtype));
+        scope.register_type::<Item>(register_type(this.dtype));
+        scope.register_size::<Width>(this.output.width);
+        gather::expand::<Vector<Item, Width>>(scope, this);
+    }
+}
+
+#[cube]
+fn gather<T: CubePrimitive>(this: &Gather) {
+    let index = thread() * this.output.width();
+    if index < this.elements {
+        let (rest, inner) = this.inner.divide(index);
+        let (outer, number) = this.indices.count.divide(rest);
+        let row = outer * this.indices.size + this.indices.resolve::<Index>(number);
+        this.output.write::<T>(index, this.data.read::<T>(row * this.inner.value + inner));
+    }
+}
+
+argument! {
+    /// Writes the resolved indices to dense `u32` memory.
+    struct ResolveIndices {
+        indices: Indices,
+        output: Memory,
+    }
+}
+
+impl Kernel for ResolveIndices {
+    const NAME: &'static str = "resolve";
+
+    fn expand(scope: &Scope, this: &ResolveIndicesExpand) {
+        scope.register_type::<Index>(register_type(this.indices.dtype));
+        resolve::expand(scope, this);
+    }
+}
+
+#[cube]
+fn resolve(this: &ResolveIndices) {
+    if thread() < this.indices.count.value {
+        this.output.write::<u32>(thread(), this.indices.resolve::<Index>(thread()) as u32);
+    }
+}
+
+argument! {
+    /// Updates the data in place. The updates of one row are a run in `order`, and the thread at the start of the run
+    /// applies them all, one after another; so no two threads touch an element, and the result is always the same.
+    struct Scatter {
+        /// The resolved indices, and the stable order that sorts them: both dense `u32`.
+        rows: Memory,
+        order: Memory,
+        count: Divisor,
+        size: usize,
+        inner: Divisor,
+        updates: Fused,
+        /// The elements of `updates`.
+        elements: usize,
+        old: Fused,
+        new: Fused,
+    }
+    comptime {
+        combine: Option<BinaryOp>,
+        dtype: DType,
+    }
+}
+
+impl Kernel for Scatter {
+    const NAME: &'static str = "scatter";
+
+    fn expand(scope: &Scope, this: &ScatterExpand) {
+        scope.register_type::<Item>(register_type(this.dtype));
+        scatter::expand::<Item>(scope, this, this.combine, this.dtype);
+    }
+}
+
+/// The row that the update at `place` in the order goes to, or `size` where there is no such place.
+#[cube]
+fn target(this: &Scatter, place: usize) -> usize {
+    let mut row = this.size;
+    if place < this.count.value {
+        row = this.rows.read::<u32>(this.order.read::<u32>(place) as usize) as usize;
+    }
+    row
+}
+
+#[cube]
+fn scatter<T: Numeric>(this: &Scatter, #[comptime] combine: Option<BinaryOp>, #[comptime] dtype: DType) {
+    let (rest, inner) = this.inner.divide(thread());
+    let (outer, first) = this.count.divide(rest);
+    let row = target(this, first);
+    if (thread() < this.elements) && (target(this, first - 1) != row) {
+        let index = (outer * this.size + row) * this.inner.value + inner;
+        let mut value = this.old.read::<T>(index);
+        let mut place = first;
+        while target(this, place) == row {
+            let number = outer * this.count.value + this.order.read::<u32>(place) as usize;
+            let update = this.updates.read::<T>(number * this.inner.value + inner);
+            if comptime![combine.is_some()] {
+                value = fold::<T>(value, update, comptime![combine.unwrap()], dtype);
+            } else {
+                value = update;
+            }
+            place += 1;
+        }
+        this.new.write::<T>(index, value);
+    }
+}

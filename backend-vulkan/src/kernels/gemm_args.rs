@@ -1,0 +1,222 @@
+//! What the kernels for matmul and convolution share: their operands, and how workgroups divide the work.
+//!
+//! A convolution differs only in how the left operand is addressed: its rows are output pixels, and its depth is the
+//! window's taps times the channels.
+
+use cubecl::prelude::*;
+use ferrule_runtime::graph::DType;
+
+use super::Item;
+use super::window::{Point, Window};
+use crate::access::{Axes, Divisor, Fused, Memory, StoreBatch, Strides};
+use crate::shader::{argument, workgroup};
+
+/// Four sums, or four operands widened to the type of the sums.
+pub(super) type Vec4 = Vector<Item, Const<4>>;
+
+/// Whether there is a tiled product of `operands` that gives `sums`. Small integers may be stored as `F16`.
+pub(crate) fn is_tiled(operands: DType, sums: DType) -> bool {
+    use DType::{F16, F32, I16, I32};
+    matches!((operands, sums), (F32 | F16, F32 | F16) | (F16 | I16 | I32, I32))
+}
+
+argument! {
+    /// A batch of matrices. Wide memory is read along the depth on the left, and along the columns on the right.
+    struct GemmOperand {
+        memory: Memory,
+        batches: Strides,
+        /// From one row of the left operand, or one column of the right one, to the next.
+        stride: usize,
+        k_stride: usize,
+    }
+}
+
+argument! {
+    /// Makes the left operand the patches of an image, whose channels are `k_stride` apart.
+    struct Im2col {
+        window: Window,
+        channels: Divisor,
+    }
+}
+
+argument! {
+    struct GemmArgs {
+        left: GemmOperand,
+        /// Computes the elements of a dense left operand by their position, in place of reading them.
+        prologue: ComptimeOption<Fused>,
+        im2col: ComptimeOption<Im2col>,
+        right: GemmOperand,
+        batches: Axes,
+        rows: usize,
+        columns: usize,
+        k: usize,
+        /// The depth that one workgroup covers.
+        k_per_split: usize,
+        /// Where the depth of the first split starts.
+        start: usize,
+        /// A workgroup's number counts column tiles fastest, then row tiles, splits and batches.
+        column_tiles: Divisor,
+        row_tiles: Divisor,
+        splits: Divisor,
+        workgroups: usize,
+        /// What a row, a split and a batch add to the number of an element of `output`.
+        row_step: usize,
+        split_step: usize,
+        batch_step: usize,
+        output: Fused,
+    }
+}
+
+/// The part of the work that a workgroup has.
+#[derive(CubeType)]
+pub(super) struct WorkgroupTile {
+    pub(super) row: usize,
+    pub(super) column: usize,
+    pub(super) start: usize,
+    pub(super) end: usize,
+    pub(super) left: usize,
+    pub(super) right: usize,
+    pub(super) output: usize,
+}
+
+#[cube]
+impl WorkgroupTile {
+    /// With at most `len` of its depth, from `start` on.
+    pub(super) fn part(&self, start: usize, #[comptime] len: usize) -> WorkgroupTile {
+        let end = min(start + len, self.end);
+        WorkgroupTile {
+            row: self.row,
+            column: self.column,
+            start,
+            end,
+            left: self.left,
+            right: self.right,
+            output: self.output,
+        }
+    }
+}
+
+#[cube]
+impl GemmArgs {
+    /// This workgroup's part, where a `tile` has so many rows and columns.
+    pub(super) fn block(&self, #[comptime] tile: (usize, usize)) -> WorkgroupTile {
+        let (rest, column) = self.column_tiles.divide(workgroup());
+        let (rest, row) = self.row_tiles.divide(rest);
+        let (batch, split) = self.splits.divide(rest);
+        let coordinates = self.batches.coordinates(batch);
+        WorkgroupTile {
+            row: row * comptime![tile.0],
+            column: column * comptime![tile.1],
+            start: self.start + split * self.k_per_split,
+            end: min(self.start + (split + 1) * self.k_per_split, self.k),
+            left: self.left.batches.position(&coordinates),
+            right: self.right.batches.position(&coordinates),
+            output: batch * self.batch_step + split * self.split_step,
+        }
+    }
+
+    /// Where some `rows` of the block begin, given as a count and a spacing. Rows past the end repeat the last one,
+    /// and are never stored.
+    pub(super) fn row_origins(
+        &self,
+        block: &WorkgroupTile,
+        first: usize,
+        #[comptime] rows: (usize, usize),
+    ) -> Sequence<Point> {
+        let mut origins = Sequence::<Point>::new();
+        #[unroll]
+        for i in 0..comptime![rows.0] {
+            let row = min(block.row + first + comptime![i * rows.1], self.rows - 1);
+            #[comptime]
+            match &self.im2col {
+                ComptimeOption::Some(im2col) => origins.push(im2col.window.origin(row, block.left)),
+                ComptimeOption::None => {
+                    origins.push(Point { position: block.left + row * self.left.stride, y: 0, x: 0 })
+                }
+            }
+        }
+        origins
+    }
+
+    /// How far from a row's origin the element at `k` lies.
+    pub(super) fn k_offset(&self, k: usize) -> Point {
+        #[comptime]
+        match &self.im2col {
+            ComptimeOption::Some(im2col) => {
+                let (tap, channel) = im2col.channels.divide(k);
+                im2col.window.tap(tap, channel * self.left.k_stride)
+            }
+            ComptimeOption::None => Point { position: k * self.left.k_stride, y: 0, x: 0 },
+        }
+    }
+
+    pub(super) fn is_inside(&self, origin: &Point, offset: &Point) -> bool {
+        #[comptime]
+        match &self.im2col {
+            ComptimeOption::Some(im2col) => im2col.window.contains(origin, offset),
+            ComptimeOption::None => true.runtime(),
+        }
+    }
+
+    /// Runs the epilogue on those of four neighbouring `sums` of a row that exist.
+    pub(super) fn write(&self, block: &WorkgroupTile, row: usize, column: usize, sums: Vec4) {
+        let index = block.output + row * self.row_step + column;
+        let width = self.output.width();
+        if comptime![width == 4] {
+            if (row < self.rows) && (column < self.columns) {
+                self.output.write::<Vec4>(index, sums);
+            }
+        } else {
+            let mut lanes = StoreBatch::<Item>::new();
+            #[unroll]
+            for lane in 0..4usize {
+                lanes.push(index + lane, (row < self.rows) && (column + lane < self.columns), sums.extract(lane));
+            }
+            self.output.write_all::<Item>(&lanes);
+        }
+    }
+}
+
+/// Reads all of `into` from vector memory, or else one lane of it. What is not wanted is zero.
+#[cube]
+pub(super) fn fetch(
+    memory: &Memory,
+    prologue: &ComptimeOption<Fused>,
+    position: usize,
+    is_valid: bool,
+    into: &mut Vec4,
+    #[comptime] lane: usize,
+) {
+    let width = memory.width();
+    if comptime![width == 4] {
+        *into = Vec4::from_int(0);
+        if is_valid {
+            *into = read::<Vec4>(memory, prologue, position);
+        }
+    } else {
+        let mut value = Item::from_int(0);
+        if is_valid {
+            value = read::<Item>(memory, prologue, position);
+        }
+        into.insert(lane, value);
+    }
+}
+
+#[cube]
+pub(super) fn read<T: CubePrimitive>(memory: &Memory, prologue: &ComptimeOption<Fused>, position: usize) -> T {
+    #[comptime]
+    match prologue {
+        ComptimeOption::Some(program) => program.read::<T>(position),
+        ComptimeOption::None => memory.read::<T>(position),
+    }
+}
+
+/// Whether this thread gets one of `items` in round `round` of dealing them out.
+#[cube]
+pub(super) fn has_item(#[comptime] round: usize, #[comptime] items: usize, #[comptime] threads: usize) -> bool {
+    if comptime![(round + 1) * threads <= items] {
+        true.runtime()
+    } else {
+        (UNIT_POS as usize) < comptime![items - round * threads]
+    }
+}

@@ -1,0 +1,96 @@
+//! The shapes in which a matrix product is cut into workgroups.
+
+use crate::driver::Limits;
+
+/// The share of a product that one workgroup computes, and how its threads divide it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct GemmTile {
+    /// Threads along the rows: an even number.
+    pub(crate) threads_y: usize,
+    /// Threads along the columns.
+    pub(crate) threads_x: usize,
+    /// Copies of that grid of threads, each of which takes a part of every step of the depth.
+    pub(crate) slices: usize,
+    /// Rows that a thread accumulates: a multiple of four.
+    pub(crate) rows: usize,
+    /// Vectors of four columns that a thread accumulates.
+    pub(crate) vectors: usize,
+    /// The depth of one step.
+    pub(crate) k: usize,
+}
+
+/// From most reuse to least. The small ones are deep, so that a step's arithmetic still covers the wait for the next
+/// one's operands. None takes more than 32 KiB of shared memory, and the comments give rows by columns.
+pub(crate) const GEMM_TILES: &[GemmTile] = &[
+    GemmTile::new([16, 8, 1], [8, 2], 16), // 128 × 64
+    GemmTile::new([8, 8, 2], [8, 2], 32),  // 64 × 64
+    GemmTile::new([8, 4, 4], [8, 2], 32),  // 64 × 32
+    GemmTile::new([4, 8, 4], [8, 2], 64),  // 32 × 64
+    GemmTile::new([32, 4, 1], [4, 1], 16), // 128 × 16
+    GemmTile::new([4, 8, 4], [8, 1], 64),  // 32 × 32
+    GemmTile::new([2, 8, 8], [8, 1], 64),  // 16 × 32
+    GemmTile::new([2, 8, 8], [4, 1], 64),  // 8 × 32
+];
+
+impl GemmTile {
+    const fn new([threads_y, threads_x, slices]: [usize; 3], [rows, vectors]: [usize; 2], k: usize) -> Self {
+        Self { threads_y, threads_x, slices, rows, vectors, k }
+    }
+
+    pub(crate) const fn threads(self) -> usize {
+        self.threads_y * self.threads_x * self.slices
+    }
+
+    pub(crate) const fn height(self) -> usize {
+        self.threads_y * self.rows
+    }
+
+    /// In vectors.
+    pub(crate) const fn width(self) -> usize {
+        self.threads_x * self.vectors
+    }
+
+    /// The depth of a step in vectors.
+    pub(crate) const fn k_vectors(self) -> usize {
+        self.k / 4
+    }
+
+    /// A thread that fetches the left operand takes one vector from rows that are so far apart, four rows at a time.
+    pub(crate) fn spacing(self) -> usize {
+        (self.threads() / self.k_vectors()).min(self.height() / 4)
+    }
+
+    /// In shared memory, the vectors from one depth of the left operand to the next. Threads that store together then
+    /// use different banks.
+    pub(crate) const fn pitch(self) -> usize {
+        self.height() / 4 + 8usize.div_ceil(self.k_vectors())
+    }
+
+    /// Where the right operand starts there.
+    pub(crate) const fn right_at(self) -> usize {
+        self.k * self.pitch()
+    }
+
+    pub(crate) const fn accumulators(self) -> usize {
+        self.rows * self.vectors
+    }
+
+    /// The vectors of the left and of the right operand that a thread fetches for each step.
+    pub(crate) fn fetches(self) -> [usize; 2] {
+        [self.height() / self.spacing(), (self.k * self.width()).div_ceil(self.threads())]
+    }
+
+    /// The accumulators that a thread hands in at each round of summing the slices.
+    pub(crate) fn round(self) -> usize {
+        self.slices.min(self.accumulators())
+    }
+
+    /// The vectors of shared memory.
+    pub(crate) fn shared(self) -> usize {
+        (self.right_at() + self.k * self.width()).max(self.threads() * self.round())
+    }
+
+    pub(crate) fn fits(self, limits: &Limits) -> bool {
+        self.threads() <= limits.workgroup_threads && 16 * self.shared() <= limits.shared_bytes
+    }
+}

@@ -1,0 +1,33 @@
+//! Outputs that take the place of inputs.
+
+use ferrule_runtime::{Call, Data};
+
+use crate::context::Failure;
+use crate::executable::CompiledGraph;
+use crate::tensor::GpuTensor;
+
+/// A buffer of the caller's that kernels use as an input and as an output.
+#[derive(Clone, PartialEq)]
+pub(super) struct Alias {
+    pub(super) input: usize,
+    pub(super) output: usize,
+    /// The first step of the schedule that changes it.
+    pub(super) step: usize,
+}
+
+impl Alias {
+    /// The links of a call, and its inputs with the linked ones on the device.
+    pub(super) fn all(compiled: &CompiledGraph, call: &Call<'_>) -> Result<(Vec<Self>, Vec<Data>), Failure> {
+        let mut aliases = Vec::new();
+        let mut inputs = call.inputs.to_vec();
+        let context = &compiled.context;
+        for (output, input) in call.replacements() {
+            let Some(step) = compiled.schedule.overwrites(output, input) else { continue };
+            if !inputs[input].downcast::<GpuTensor>().is_some_and(|own| own.buffer.is_on(&context.device)) {
+                inputs[input] = GpuTensor::upload(context, &inputs[input].to_host()?)?.into();
+            }
+            aliases.push(Self { input, output, step });
+        }
+        Ok((aliases, inputs))
+    }
+}

@@ -1,0 +1,216 @@
+//! The ways into and out of a plan.
+//!
+//! Kernels work straight on tensors that are on the device, or are to stay there. Only those from or for the host
+//! pass through buffers of the plan's own.
+
+use std::sync::Arc;
+
+use ferrule_runtime::Data;
+use ferrule_runtime::graph::{DType, Shape, Tensor};
+use ferrule_runtime::tensor_core::{Bytes, HostBuffer};
+
+use super::host_copy::{copy, copy_pieces};
+use crate::context::{Context, Failure};
+use crate::driver::{Buffer, Commands, Device, Location};
+use crate::error::Error;
+use crate::tensor::GpuTensor;
+
+/// An output of this many bytes is not copied out of its staging buffer: the caller's tensor borrows the buffer.
+const MIN_ZERO_COPY_BYTES: usize = 32 << 10;
+/// Bounds the pinned memory that a caller who keeps all outputs can hold. Beyond it outputs are copied.
+const MAX_ZERO_COPY_BUFFERS: usize = 3;
+/// The pieces in which a large input is staged. The device fetches each as soon as it is there.
+const PIECE_BYTES: usize = 2 << 20;
+
+/// The buffer in `slot`, made if there is none yet.
+fn device_buffer(slot: &mut Option<Arc<Buffer>>, device: &Arc<Device>, bytes: usize) -> Result<Arc<Buffer>, Error> {
+    let buffer = slot.take().map_or_else(|| Buffer::pooled(device, bytes, Location::Device).map(Arc::new), Ok)?;
+    Ok(slot.insert(buffer).clone())
+}
+
+pub(super) struct Input {
+    pub(super) bytes: usize,
+    device_buffer: Option<Arc<Buffer>>,
+    /// Made when the first tensor comes from the host, unless that can write to the device's memory.
+    staging: Option<Staging>,
+}
+
+struct Staging {
+    buffer: Buffer,
+    /// For a large input, the copy of each piece to the plan's own buffer.
+    pieces: Vec<Commands>,
+}
+
+/// The way of an input in one run.
+pub(super) struct InputBinding {
+    /// What the kernels read.
+    pub(super) buffer: Arc<Buffer>,
+    /// What comes from the host.
+    host: Option<Tensor>,
+}
+
+impl InputBinding {
+    pub(super) fn copied_bytes(&self) -> usize {
+        self.host.as_ref().map_or(0, |tensor| tensor.bytes().len())
+    }
+}
+
+impl Input {
+    pub(super) fn new(device: &Device, bytes: usize) -> Result<Self, Failure> {
+        Buffer::check_len(device, bytes)?;
+        Ok(Self { bytes, device_buffer: None, staging: None })
+    }
+
+    pub(super) fn device_bytes(&self) -> usize {
+        self.device_buffer.as_ref().map_or(0, |buffer| buffer.capacity())
+    }
+
+    /// Where the host can write to the device's memory, this also puts a host tensor there.
+    pub(super) fn binding(&mut self, device: &Arc<Device>, data: &Data) -> Result<InputBinding, Failure> {
+        if let Some(GpuTensor { buffer, .. }) =
+            data.downcast::<GpuTensor>().filter(|device_buffer| device_buffer.buffer.is_on(device))
+        {
+            self.check(buffer.len())?;
+            return Ok(InputBinding { buffer: buffer.clone(), host: None });
+        }
+        let tensor = data.to_host()?;
+        self.check(tensor.bytes().len())?;
+        if device.adapter.features.mapping {
+            let idle = self.device_buffer.take().and_then(Arc::into_inner);
+            let mut buffer = idle.map_or_else(|| Buffer::pooled(device, self.bytes, Location::Mapped), Ok)?;
+            copy(tensor.bytes(), buffer.bytes_mut())?;
+            return Ok(InputBinding {
+                buffer: self.device_buffer.insert(Arc::new(buffer)).clone(),
+                host: Some(tensor),
+            });
+        }
+        let buffer = device_buffer(&mut self.device_buffer, device, self.bytes)?;
+        if self.staging.is_none() {
+            self.staging = Some(Staging::new(device, &buffer)?);
+        }
+        Ok(InputBinding { buffer, host: Some(tensor) })
+    }
+
+    /// Both ends of the copy that the run must begin with, if any.
+    pub(super) fn pending_copy<'a>(&'a self, binding: &'a InputBinding) -> Option<[&'a Buffer; 2]> {
+        let staging = self.staging.as_ref().filter(|staging| binding.host.is_some() && staging.pieces.is_empty())?;
+        Some([&staging.buffer, &binding.buffer])
+    }
+
+    /// Puts a host tensor where the device can copy it from, and sets a large one on its way.
+    ///
+    /// # Safety
+    /// If it succeeds, the caller must wait for the queue before `self` is used again or dropped.
+    #[allow(unsafe_code, reason = "submits commands")]
+    pub(super) unsafe fn stage(&mut self, binding: &InputBinding) -> Result<(), Error> {
+        let (Some(tensor), Some(Staging { buffer, pieces })) = (&binding.host, &mut self.staging) else {
+            return Ok(());
+        };
+        // SAFETY: each piece is submitted once, when its bytes are in place, and names two buffers of `self`.
+        let submit = |number: usize| pieces.get(number).map_or(Ok(()), |piece| unsafe { piece.submit() });
+        copy_pieces(tensor.bytes(), buffer.bytes_mut(), PIECE_BYTES, submit).inspect_err(|_| buffer.device().wait())
+    }
+
+    fn check(&self, bytes: usize) -> ferrule_runtime::Result<()> {
+        let wrong = || format!("an input has {bytes} bytes, but the plan was bound for {}", self.bytes);
+        if bytes == self.bytes { Ok(()) } else { Err(ferrule_runtime::Error::Input(wrong())) }
+    }
+}
+
+impl Staging {
+    fn new(device: &Arc<Device>, target: &Buffer) -> Result<Self, Error> {
+        let buffer = Buffer::pooled(device, target.len(), Location::Host)?;
+        let piece = |start: usize| {
+            let mut commands = Commands::new(device)?;
+            let len = PIECE_BYTES.min(target.len() - start);
+            commands.record(|recorder| recorder.copy((&buffer, start), (target, start), len))?;
+            Ok(commands)
+        };
+        let starts = (0..target.len()).step_by(PIECE_BYTES).filter(|_| target.len() > PIECE_BYTES);
+        Ok(Self { pieces: starts.map(piece).collect::<Result<_, Error>>()?, buffer })
+    }
+}
+
+pub(super) struct Output {
+    pub(super) bytes: usize,
+    dtype: DType,
+    shape: Shape,
+    device_buffer: Option<Arc<Buffer>>,
+    staging: Vec<Arc<Buffer>>,
+}
+
+/// The way of an output in one run.
+pub(super) struct OutputBinding {
+    /// What the kernels write.
+    pub(super) buffer: Arc<Buffer>,
+    /// The number of the staging buffer that it is copied to, unless it stays.
+    staged: Option<usize>,
+}
+
+impl OutputBinding {
+    pub(super) fn kept(buffer: Arc<Buffer>) -> Self {
+        Self { buffer, staged: None }
+    }
+
+    pub(super) fn copied_bytes(&self) -> usize {
+        self.staged.map_or(0, |_| self.buffer.len())
+    }
+}
+
+impl Output {
+    pub(super) fn new(device: &Device, dtype: DType, shape: Shape) -> Result<Self, Failure> {
+        let bytes = Tensor::bytes_needed(dtype, &shape)?;
+        Buffer::check_len(device, bytes)?;
+        Ok(Self { bytes, dtype, shape, device_buffer: None, staging: Vec::new() })
+    }
+
+    pub(super) fn device_bytes(&self) -> usize {
+        self.device_buffer.as_ref().map_or(0, |buffer| buffer.capacity())
+    }
+
+    /// The way to a place that nothing else refers to.
+    pub(super) fn binding(&mut self, device: &Arc<Device>, keep: bool) -> Result<OutputBinding, Error> {
+        let new = |location| Buffer::pooled(device, self.bytes, location).map(Arc::new);
+        if keep {
+            return new(Location::Device).map(OutputBinding::kept);
+        }
+        let free = self.staging.iter_mut().position(|staging| Arc::get_mut(staging).is_some());
+        if free.is_none() {
+            self.staging.push(new(Location::Host)?);
+        }
+        Ok(OutputBinding {
+            buffer: device_buffer(&mut self.device_buffer, device, self.bytes)?,
+            staged: free.or(Some(self.staging.len() - 1)),
+        })
+    }
+
+    /// Both ends of the copy that the run must end with, if any.
+    pub(super) fn pending_copy<'a>(&'a self, binding: &'a OutputBinding) -> Option<[&'a Buffer; 2]> {
+        Some([&binding.buffer, &self.staging[binding.staged?]])
+    }
+
+    /// The result, once the run has ended.
+    pub(super) fn finish(&self, context: &Arc<Context>, binding: OutputBinding) -> Result<Data, Failure> {
+        let dtype = self.dtype;
+        let shape = self.shape.clone();
+        Ok(match binding.staged {
+            None => GpuTensor { context: context.clone(), buffer: binding.buffer, dtype, shape }.into(),
+            Some(number) if number < MAX_ZERO_COPY_BUFFERS && self.bytes >= MIN_ZERO_COPY_BYTES => {
+                Tensor::from_bytes(dtype, shape, Bytes::from_owner(SharedStaging(self.staging[number].clone())))?.into()
+            }
+            Some(number) => {
+                let mut bytes = HostBuffer::zeroed(self.bytes)?;
+                copy(self.staging[number].bytes(), &mut bytes)?;
+                Tensor::from_buffer(dtype, shape, bytes)?.into()
+            }
+        })
+    }
+}
+
+struct SharedStaging(Arc<Buffer>);
+
+impl AsRef<[u8]> for SharedStaging {
+    fn as_ref(&self) -> &[u8] {
+        self.0.bytes()
+    }
+}
