@@ -75,6 +75,13 @@ impl Kernel {
         Self::map(Program::single(Instr::Operand(0), from.dtype), vec![from], to, KernelInfo::new("Copy", origins))
     }
 
+    /// Whether it only copies its one operand to its one output. A backend must run copies of every element type,
+    /// since a graph's output may be a constant, which no backend is asked about.
+    pub fn is_copy(&self) -> bool {
+        let [output] = self.program.outputs() else { return false };
+        self.op.is_none() && self.operands.len() == 1 && *self.program.instr(*output) == Instr::Operand(0)
+    }
+
     /// Everything that the kernel itself reads: its inputs, then its program's operands and tables.
     pub fn reads(&self) -> impl Iterator<Item = &Operand> {
         self.inputs.iter().chain(&self.operands).chain(&self.tables)
