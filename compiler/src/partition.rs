@@ -1,8 +1,8 @@
-//! Cuts a graph into parts that one backend each runs, one after the other.
+//! Graph partitioning: cuts a graph into parts that run one after the other, each on one backend.
 //!
 //! A node goes to the first backend that supports it, and into the earliest part of that backend that comes after
 //! its inputs, so independent fallbacks share one round trip. Weights, and views of them, belong to no part: each
-//! part that reads one makes its own, if its backend can. A node of structure is a part by itself, and all that follows
+//! part that reads one makes its own, if its backend can. A control-flow node is a part by itself, and all that follows
 //! it in the graph runs after it, since it may use the symbols that it binds.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -37,8 +37,8 @@ pub struct Subgraph {
 pub enum Runner {
     /// The backend at this position in the list.
     Backend(usize),
-    /// The runtime, which runs this node of structure.
-    Structure(Value),
+    /// The runtime, which runs this control-flow node.
+    ControlFlow(Value),
 }
 
 enum Place {
@@ -54,8 +54,8 @@ struct Partitioner<'a> {
     /// For each backend, its parts that may still take nodes.
     open: Vec<Vec<usize>>,
     places: Vec<Place>,
-    /// The part that hands out a constant, for each that is needed outside the backends that can make it.
-    handed_out: HashMap<Value, usize>,
+    /// The part that exports a constant, for each that is needed outside the backends that can make it.
+    exported: HashMap<Value, usize>,
     refused: Vec<Node<'a>>,
 }
 
@@ -63,17 +63,17 @@ struct Partitioner<'a> {
 pub fn partition<'a>(graph: &'a Graph, backends: &'a [&'a dyn Target]) -> Result<Vec<Subgraph>> {
     let mut partition = Partitioner {
         backends,
-        parts: Default::default(),
+        parts: Vec::new(),
         open: vec![Vec::new(); backends.len()],
-        places: Default::default(),
-        handed_out: Default::default(),
-        refused: Default::default(),
+        places: Vec::new(),
+        exported: HashMap::new(),
+        refused: Vec::new(),
     };
     let is_weight = weights(graph);
     for node in graph.nodes() {
         let place = match node.op() {
             Op::Input => Place::Input,
-            op if op.is_control_flow() => Place::Part(partition.structure(node)),
+            op if op.is_control_flow() => Place::Part(partition.control_flow(node)),
             _ => {
                 partition.constant(node, is_weight[node.index()]).unwrap_or_else(|| Place::Part(partition.assign(node)))
             }
@@ -81,7 +81,7 @@ pub fn partition<'a>(graph: &'a Graph, backends: &'a [&'a dyn Target]) -> Result
         partition.places.push(place);
     }
     for (_, node) in graph.outputs() {
-        partition.hand_out(node);
+        partition.export(node);
     }
     if partition.parts.is_empty() {
         partition.part_for(0, 0);
@@ -93,7 +93,7 @@ impl<'a> Partitioner<'a> {
     /// The place of a node that belongs to no part. Computing a weight must suit every backend, and a view only one.
     fn constant(&self, node: Node<'a>, is_weight: bool) -> Option<Place> {
         let is_view = matches!(node.op(), Op::View(_));
-        if !(is_view || is_weight) {
+        if !is_view && !is_weight {
             return None;
         }
         let makes = |&backend: &usize| {
@@ -125,25 +125,27 @@ impl<'a> Partitioner<'a> {
         let producers: Vec<_> = taken.iter().map(|&input| self.producer(input)).collect();
         let part = self.part_for(backend, producers.iter().flatten().copied().max().unwrap_or(0));
         for (input, _) in taken.into_iter().zip(producers).filter(|(_, producer)| *producer != Some(part)) {
-            self.hand_out(input);
+            self.export(input);
             self.parts[part].inputs.insert(input.value());
         }
         part
     }
 
-    fn structure(&mut self, node: Node<'a>) -> usize {
+    fn control_flow(&mut self, node: Node<'a>) -> usize {
         for input in node.inputs() {
-            self.hand_out(input);
+            self.export(input);
         }
         let inputs = node.inputs().map(Node::value).collect();
         let outputs = [node.value()].into();
-        self.parts.push(Subgraph { runner: Runner::Structure(node.value()), inputs, outputs });
-        self.open.iter_mut().for_each(Vec::clear);
+        self.parts.push(Subgraph { runner: Runner::ControlFlow(node.value()), inputs, outputs });
+        for open in &mut self.open {
+            open.clear();
+        }
         self.parts.len() - 1
     }
 
     /// Makes a value available outside its part.
-    fn hand_out(&mut self, node: Node<'a>) {
+    fn export(&mut self, node: Node<'a>) {
         if let Some(part) = self.producer(node) {
             self.parts[part].outputs.insert(node.value());
         }
@@ -156,8 +158,8 @@ impl<'a> Partitioner<'a> {
             Place::Part(part) => return Some(*part),
             Place::Constant(makers) => makers[0],
         };
-        let part = self.handed_out.get(&node.value()).copied().unwrap_or_else(|| self.part_for(backend, 0));
-        self.handed_out.insert(node.value(), part);
+        let part = self.exported.get(&node.value()).copied().unwrap_or_else(|| self.part_for(backend, 0));
+        self.exported.insert(node.value(), part);
         Some(part)
     }
 

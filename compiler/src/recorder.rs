@@ -37,7 +37,7 @@ impl Source for Recorder {
     fn graph(&self, example: Option<&Example>) -> Result<Graph> {
         let mut kept = self.kept();
         let Some(example) = example else {
-            return kept.first().filter(|_| self.has_general).cloned().ok_or(Error::NeedsExample);
+            return if self.has_general { Ok(kept[0].clone()) } else { Err(Error::NeedsExample) };
         };
         if let Some(graph) = kept.iter().find(|graph| graph.check_example(example).is_ok()) {
             return Ok(graph.clone());

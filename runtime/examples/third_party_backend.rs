@@ -1,4 +1,4 @@
-//! A backend as another crate would write it, against `ferrule-runtime` alone. It claims `f32` matrix products,
+//! A backend as another crate would write it, against `ferrule-runtime` alone. It claims `f32` matmuls,
 //! softmaxes and views, and the session gives the rest to the next backend. Its tests are the suite for all backends.
 //!
 //!     cargo run -p ferrule-runtime --features suite --example third_party_backend
@@ -21,7 +21,7 @@ impl Backend for Accelerator {
         DeviceInfo::new("accelerator", "an example of a device", DeviceKind::Cpu)
     }
 
-    /// The runtime also offers what it can bring into this form, such as half-precision products.
+    /// The runtime also offers what it can bring into this form, such as half-precision matmuls.
     fn supports(&self, node: Node<'_>) -> bool {
         matches!(node.op(), Op::MatMul | Op::Softmax | Op::View(_)) && node.dtypes().all(|dtype| dtype == DType::F32)
     }
@@ -116,7 +116,7 @@ fn softmax(input: &Tensor) -> Result<Tensor> {
     Ok(Tensor::new(shape, values)?)
 }
 
-/// By a copy. The schedules of `ferrule_runtime::schedule` turn views into strides instead.
+/// By a copy. A schedule turns views into strides instead: see `scheduled_backend.rs`.
 fn view(input: &Tensor, how: &View, shape: &Shape, sizes: &Bindings) -> Result<Tensor> {
     let dense = Layout::dense(input.shape());
     Ok(input.select(&match how {

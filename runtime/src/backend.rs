@@ -1,4 +1,4 @@
-//! The three traits of a backend, one for each stage of a model's way.
+//! The three traits of a backend, one for each stage from a graph to its results.
 //!
 //! ```text
 //! Backend ──compile, once for a graph──▶ Executable ──bind, once for a shape──▶ Plan ──run, in each call
@@ -23,7 +23,7 @@ pub trait Backend: Send + Sync {
         Memory::default()
     }
 
-    /// Whether [`compile`](Self::compile) takes this node. Inputs, constants and structure are not asked about,
+    /// Whether [`compile`](Self::compile) takes this node. Inputs, constants and control flow are not asked about,
     /// and storage types have been lowered to `U8`.
     ///
     /// Say no freely. The runtime then offers narrow work in `F32` or `I32` and a composite's decomposition,
@@ -61,7 +61,7 @@ pub trait Executable: Send + Sync {
     /// Turns sizes into a memory plan and launch arguments. The result must stay valid after this is dropped.
     fn bind(&self, sizes: &Bindings) -> Result<Box<dyn Plan>>;
 
-    /// If it hands its work on to other devices, what each of those runs.
+    /// If it delegates its work to other devices, what each of those runs.
     fn splits(&self) -> Vec<Partition> {
         Vec::new()
     }
@@ -77,7 +77,7 @@ pub trait Plan: Send {
     /// Computes the graph's outputs, in order. The plan must still be usable after an error.
     fn run(&mut self, call: Call<'_>) -> Result<Vec<Data>>;
 
-    /// If it hands its work on to other devices, what each of those did in the last timed run.
+    /// If it delegates its work to other devices, what each of those did in the last timed run.
     fn splits(&mut self) -> Vec<PartitionProfile> {
         Vec::new()
     }

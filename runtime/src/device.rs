@@ -10,7 +10,7 @@ pub struct DeviceInfo {
     pub name: String,
     /// What sort of device it is.
     pub kind: DeviceKind,
-    /// Its SIMD level or matrix units, driver and the like, in a few words each.
+    /// Its SIMD level or tensor cores, driver and the like, in a few words each.
     pub features: Vec<String>,
     /// Whether it runs `F16` work.
     pub f16: bool,

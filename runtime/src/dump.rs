@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::{env, fmt, fs, io};
 
+use ferrule_graph::module::Module;
 use ferrule_graph::{Bindings, Dim, Example, Graph, Signature, Source};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::schedule::problems;
+use crate::schedule::fused_subgraphs;
 use crate::{Result, graph};
-use ferrule_graph::module::Module;
 
 static ROOT: LazyLock<Option<PathBuf>> =
     LazyLock::new(|| env::var_os("FERRULE_DUMP").filter(|folder| !folder.is_empty()).map(PathBuf::from));
@@ -47,47 +47,48 @@ impl Folder {
     }
 
     /// The graph's part number `position`, to be written once its sizes are known.
-    pub(crate) fn part(&self, position: usize, device: &str, graph: &Graph) -> Part {
-        Part { folder: self.0.join(format!("part-{position}-{}", file_name(device))), graph: graph.clone() }
+    pub(crate) fn part(&self, position: usize, device: &str, graph: &Graph) -> PendingPartition {
+        PendingPartition { folder: self.0.join(format!("part-{position}-{}", file_name(device))), graph: graph.clone() }
     }
 }
 
 /// What one backend runs of a graph.
-pub(crate) struct Part {
+pub(crate) struct PendingPartition {
     folder: PathBuf,
     graph: Graph,
 }
 
-impl Part {
-    /// Writes each fused problem as a module, for these sizes.
+impl PendingPartition {
+    /// Writes each fused kernel as a module, for these sizes.
     pub(crate) fn write(self, sizes: &Bindings) {
         let Self { folder, graph } = self;
-        let problems = or_warn(&folder, fs::create_dir_all(&folder)).and_then(|()| or_warn(&folder, problems(&graph)));
-        for (step, (info, graph)) in (1..).zip(problems.unwrap_or_default()) {
+        let kernels =
+            or_warn(&folder, fs::create_dir_all(&folder)).and_then(|()| or_warn(&folder, fused_subgraphs(&graph)));
+        for (step, (info, graph)) in (1..).zip(kernels.unwrap_or_default()) {
             let path = folder.join(format!("{step:03}-{}.ferrule", file_name(&info.name)));
-            or_warn(&path, save_problem(&path, &graph, sizes));
+            or_warn(&path, save_kernel(&path, &graph, sizes));
         }
     }
 }
 
-fn save_problem(path: &Path, problem: &Graph, sizes: &Bindings) -> Result<()> {
-    let (graph, _) = problem.standalone(sizes)?;
+fn save_kernel(path: &Path, kernel: &Graph, sizes: &Bindings) -> Result<()> {
+    let (graph, _) = kernel.standalone(sizes)?;
     let mut signature = graph.signature();
     for (port, (_, node)) in signature.inputs.iter_mut().zip(graph.inputs()) {
         port.shape = Some(sizes.shape(node.shape())?.into_iter().map(Dim::Fixed).collect());
     }
     let mut module = Module::default();
-    module.insert(Module::MAIN, Problem { graph, signature });
+    module.insert(Module::MAIN, FixedSizeGraph { graph, signature });
     Ok(module.save(path)?)
 }
 
 /// A graph with symbolic sizes, as it is in its model, that declares the sizes of one call.
-struct Problem {
+struct FixedSizeGraph {
     graph: Graph,
     signature: Signature,
 }
 
-impl Source for Problem {
+impl Source for FixedSizeGraph {
     fn signature(&self) -> Signature {
         self.signature.clone()
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ferrule_compiler::passes::CANONICAL;
 use ferrule_graph::{Builder, RandomState, Tensor, Var};
 
-use crate::session::{Variant, Wanted};
+use crate::session::{OutputBinding, Variant};
 use crate::{Backend, Data, Options, Result, graph};
 
 /// Computes `formula` of `inputs` on `backend`. It compiles in every call: for a loop, keep a [`Session`](crate::Session).
@@ -34,5 +34,5 @@ pub fn eval<const INPUTS: usize>(
     if graph.random_state_position().is_some() {
         inputs.push(RandomState { seed: backend.fresh_seed()?, call: 0 }.to_tensor().into());
     }
-    variant.run(&inputs, variant.bind(&inputs)?, Wanted::default(), None)?.into_result()?[0].to_host()
+    variant.run(&inputs, variant.bind(&inputs)?, OutputBinding::default(), None)?.into_result()?[0].to_host()
 }

@@ -40,14 +40,14 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         Self {
-            precision: Default::default(),
+            precision: Precision::default(),
             strict: false,
             fuse: true,
             reuse_outputs: true,
             seed: None,
-            tune: Default::default(),
-            tunings: Default::default(),
-            cache: Default::default(),
+            tune: Tune::default(),
+            tunings: Tunings::default(),
+            cache: Cache::default(),
             progress: None,
             budget: None,
             timeout: None,

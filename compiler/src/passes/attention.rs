@@ -1,29 +1,32 @@
-//! Recognises attention: a product, maps over its scores, a softmax along the keys, and a second product.
+//! Recognises scaled dot-product attention, so that a backend can run it as one flash-attention kernel.
 //!
-//! Reshapes that keep the rows of the scores may stand anywhere between those, which covers heads that are merged
-//! with the batch and grouped heads that are merged with the queries. Nothing else may read a value on the way.
+//! The pattern is a matmul, maps over its scores, a softmax along the keys, and a second matmul. Reshapes that keep the
+//! rows of the scores may stand anywhere between those. That covers heads that are merged with the batch, and the
+//! heads of grouped-query attention (GQA) that are merged with the queries. The rewrite is sound only if nothing else
+//! reads a value on the way, since those are no longer computed.
 
-use super::pattern::{Readers, Term, binary, commuted, select, unary};
 use ferrule_graph::rewrite::{Rewriter, replace};
 use ferrule_graph::{
-    BinaryOp, DType, Graph, Instr, Node, Op, Program, Result, Scalar, Shape, Size, Type, UnaryOp, Var, View,
+    BinaryOp, DType, Graph, Instr, Node, Op, Program, Result, Scalar, Shape, Size, UnaryOp, Var, View,
 };
 
-/// The most maps and reshapes between the first product and the softmax.
-const MOST_STEPS: usize = 12;
+use super::pattern::{Readers, Term, binary, commuted, select, unary};
+
+/// The most maps and reshapes between the first matmul and the softmax.
+const MAX_STEPS: usize = 12;
 
 /// The most tensors that those maps read beside the scores.
-const MOST_OPERANDS: usize = 4;
+const MAX_OPERANDS: usize = 4;
 
 struct Attention<'g> {
-    /// The first product, and what follows it up to the softmax.
+    /// The first matmul, and what follows it up to the softmax.
     scores: Vec<Node<'g>>,
     softmax: Node<'g>,
     safe_softmax: bool,
-    /// That of the scores, as `[…, heads, queries, keys]`.
+    /// The shape of the scores, as `[…, heads, queries, keys]`.
     shape: Shape<Size>,
-    /// The number of heads that share keys and values.
-    run: Size,
+    /// The number of query heads that share one head of keys and values.
+    group_size: Size,
 }
 
 pub(super) fn recognize(graph: &Graph) -> Result<Graph> {
@@ -32,45 +35,48 @@ pub(super) fn recognize(graph: &Graph) -> Result<Graph> {
 }
 
 fn attention<'g>(node: Node<'g>, readers: &Readers<'g>) -> Option<Attention<'g>> {
-    if !(*node.op() == Op::MatMul && is_single_or_half(node.dtype())) {
+    if *node.op() != Op::MatMul || !is_f32_or_half(node.dtype()) {
         return None;
     }
     let mut softmax = node.input(0);
     let mut safe_softmax = false;
     let mut expected_readers = 1;
     while readers.count(softmax) == expected_readers && *softmax.op() != Op::Softmax {
-        let unguarded = without_nan_guard(softmax, readers);
-        let is_cast = || softmax.op().name() == "Cast" && is_single_or_half(softmax.dtype());
-        if !(unguarded.is_some() || keeps_rows(softmax) || is_cast()) {
+        let before_nan_guard = without_nan_guard(softmax, readers);
+        let is_cast = || softmax.op().name() == "Cast" && is_f32_or_half(softmax.dtype());
+        if !(before_nan_guard.is_some() || keeps_rows(softmax) || is_cast()) {
             return None;
         }
-        (safe_softmax, expected_readers) = (safe_softmax || unguarded.is_some(), 1 + usize::from(unguarded.is_some()));
-        softmax = unguarded.or(softmax.inputs().next())?;
+        safe_softmax |= before_nan_guard.is_some();
+        // A guard reads its input twice: to test it, and to select it.
+        expected_readers = if before_nan_guard.is_some() { 2 } else { 1 };
+        softmax = before_nan_guard.or(softmax.inputs().next())?;
     }
-    if !(readers.count(softmax) == expected_readers && node.input(0) != node.input(1)) {
+    if readers.count(softmax) != expected_readers || node.input(0) == node.input(1) {
         return None;
     }
-    let scores = scores(softmax.input(0), readers, MOST_STEPS)?;
+    let scores = scores(softmax.input(0), readers, MAX_STEPS)?;
 
     let mut with_operands = scores[1..].iter().filter(|step| step.inputs().len() > 1);
     let shape = with_operands.clone().next().unwrap_or(&softmax).shape();
     let operands: usize = with_operands.clone().map(|step| step.inputs().len() - 1).sum();
-    let is_single = scores.iter().chain([&softmax]).all(|step| is_single_or_half(step.dtype()));
-    if !(is_single && operands <= MOST_OPERANDS && with_operands.all(|step| step.shape() == shape)) {
+    let is_f32_or_narrower = scores.iter().chain([&softmax]).all(|step| is_f32_or_half(step.dtype()));
+    if !(is_f32_or_narrower && operands <= MAX_OPERANDS && with_operands.all(|step| step.shape() == shape)) {
         return None;
     }
 
     let shape: Shape<Size> =
         std::iter::repeat_n(Size::ONE, 3usize.saturating_sub(shape.rank())).chain(shape.clone()).collect();
     let rows = |shape: &Shape<Size>| shape[shape.rank() - 2].clone();
-    let run =
+    let group_size =
         if rows(node.shape()) == rows(&shape) { 1 } else { rows(node.shape()).div_exact(&rows(&shape))?.known()? };
-    let divides = run == 1 || shape[shape.rank() - 3].known().is_some_and(|heads| run > 0 && heads % run == 0);
+    let divides = group_size == 1
+        || shape[shape.rank() - 3].known().is_some_and(|heads| group_size > 0 && heads % group_size == 0);
     let fits = divides && rows(scores[0].shape()) == rows(node.shape()) && rows(&shape) != 0;
-    fits.then(|| Attention { scores, softmax, safe_softmax, shape, run: run.into() })
+    fits.then(|| Attention { scores, softmax, safe_softmax, shape, group_size: group_size.into() })
 }
 
-fn is_single_or_half(dtype: DType) -> bool {
+fn is_f32_or_half(dtype: DType) -> bool {
     dtype == DType::F32 || dtype.is_half()
 }
 
@@ -84,51 +90,48 @@ fn without_nan_guard<'g>(node: Node<'g>, readers: &Readers<'g>) -> Option<Node<'
     (unary(test, UnaryOp::IsNan) == Some(x) && readers.count(test) == 1 && x.ty() == node.ty()).then_some(x)
 }
 
-/// The way from a product to `node`.
+/// The path from a matmul to `node`.
 fn scores<'g>(node: Node<'g>, readers: &Readers<'g>, steps: usize) -> Option<Vec<Node<'g>>> {
     let follows = |input: Node<'g>| scores(input, readers, steps.checked_sub(1)?);
-    let mut way = match node.op() {
+    let mut path = match node.op() {
         _ if readers.count(node) != 1 => return None,
         Op::MatMul => Vec::new(),
         Op::Map(program) if !program.instrs().any(|(instr, _)| matches!(instr, Instr::Index(_))) => {
             node.inputs().filter(|input| input.shape() == node.shape()).find_map(follows)?
         }
-        _ => keeps_rows(node).then(|| follows(node.input(0)))??,
+        _ if keeps_rows(node) => follows(node.input(0))?,
+        _ => return None,
     };
-    way.push(node);
-    Some(way)
+    path.push(node);
+    Some(path)
 }
 
 fn build<'b>(new: &Rewriter<'b>, node: Node<'_>, found: &Attention<'_>, readers: &Readers<'_>) -> Result<Var<'b>> {
-    let Attention { scores, softmax, safe_softmax, shape, run } = found;
+    let Attention { scores, softmax, safe_softmax, shape, group_size } = found;
     new.set_origins(&[&scores[..], &[*softmax, node]].concat());
-    let (queries, query_scale) = unscaled(new, scores[0].input(0), readers, MOST_STEPS)?;
-    let (keys, key_scale) = unscaled(new, scores[0].input(1), readers, MOST_STEPS)?;
+    let (queries, query_scale) = unscaled(new, scores[0].input(0), readers, MAX_STEPS)?;
+    let (keys, key_scale) = unscaled(new, scores[0].input(1), readers, MAX_STEPS)?;
     let (program, operands) = score_program(new, scores, query_scale * key_scale)?;
 
     let [batch @ .., heads, rows, columns] = &shape[..] else { unreachable!("the scores have three axes or more") };
-    let arranged = |x: Var<'b>, heads: Size, rows: &Size| {
+    let by_heads = |x: Var<'b>, heads: Size, rows: &Size| {
         x.apply_view(View::Reshape, [batch, &[heads, rows.clone(), x.size(-1)?]].concat().into())
     };
-    let keys = arranged(transposed(keys)?, heads / run, columns)?;
+    let keys = by_heads(transposed(keys)?, heads / group_size, columns)?;
     let values = if node.input(1).op().is_widening() { node.input(1).input(0) } else { node.input(1) };
-    let values = arranged(new.var(values), heads / run, columns)?;
+    let values = by_heads(new.var(values), heads / group_size, columns)?;
     let shared = unrepeated(keys)?.zip(unrepeated(values)?).filter(|(k, v)| k.size(-3).ok() == v.size(-3).ok());
     let (keys, values) = shared.unwrap_or((keys, values));
 
-    let inputs = [arranged(queries, heads.clone(), rows)?, keys, values].map(|x| x.cast(DType::F32));
+    let inputs = [by_heads(queries, heads.clone(), rows)?, keys, values].map(|x| x.cast(DType::F32));
     let inputs = inputs.into_iter().chain(operands.into_iter().map(Ok)).collect::<Result<Vec<_>>>()?;
-    let ty = Type::new(DType::F32, [batch, &[heads.clone(), rows.clone(), values.size(-1)?]].concat());
-    let result = new.builder().node(
-        Op::Attention { scores: program, safe_softmax: *safe_softmax },
-        &inputs,
-        ty.dtype,
-        ty.shape,
-    )?;
+    let result_shape = [batch, &[heads.clone(), rows.clone(), values.size(-1)?]].concat();
+    let op = Op::Attention { scores: program, safe_softmax: *safe_softmax };
+    let result = new.builder().node(op, &inputs, DType::F32, result_shape.into())?;
     result.cast(node.dtype())?.apply_view(View::Reshape, node.shape().clone())
 }
 
-/// The maps of `scores` as one program in single precision that starts with a scale, and its operands.
+/// The maps of `scores` as one program in `F32` that starts with a scale, and its operands.
 fn score_program<'b>(new: &Rewriter<'b>, scores: &[Node<'_>], scale: f64) -> Result<(Program, Vec<Var<'b>>)> {
     let mut program = Program::default();
     let mut operands = Vec::new();
@@ -157,7 +160,7 @@ fn score_program<'b>(new: &Rewriter<'b>, scores: &[Node<'_>], scale: f64) -> Res
     Ok((program, operands))
 }
 
-/// The value of `node` as a tensor, maybe of halves, times a number, which is found through at most so many `views`.
+/// The value of `node` as a tensor, maybe in half precision, times a number, which is found through at most so many `views`.
 fn unscaled<'b>(new: &Rewriter<'b>, node: Node<'_>, readers: &Readers<'_>, views: usize) -> Result<(Var<'b>, f64)> {
     let times = commuted(node, BinaryOp::Mul, |x, factor| x.node().zip(factor.number()));
     let over = binary(node, BinaryOp::Div).and_then(|(x, divisor)| Some((x.node()?, divisor.number()?.recip())));
@@ -184,7 +187,7 @@ fn transposed(x: Var<'_>) -> Result<Var<'_>> {
     }
 }
 
-/// The distinct heads, if `x` repeats each of them.
+/// The distinct heads, if `x` repeats each of them as the `repeat_kv` of GQA does.
 fn unrepeated(x: Var<'_>) -> Result<Option<Var<'_>>> {
     let repeated = match x.op_and_input() {
         (Op::View(View::Reshape), Some(source)) if source.rank() == x.rank() + 1 => source,
@@ -199,5 +202,8 @@ fn unrepeated(x: Var<'_>) -> Result<Option<Var<'_>>> {
     let fits =
         source.shape() == once && shape[..heads] == once[..heads] && shape[heads + 1..] == once[once.rank() - 2..];
     let is_fixed = x.size(-3)?.known().zip(shape[heads].known()).is_some_and(|(all, distinct)| all * distinct > 0);
-    (fits && is_fixed).then(|| source.apply_view(View::Reshape, shape)).transpose()
+    if !fits || !is_fixed {
+        return Ok(None);
+    }
+    Ok(Some(source.apply_view(View::Reshape, shape)?))
 }

@@ -2,9 +2,10 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use super::pattern::{Term, binary, commuted, unary};
 use ferrule_graph::rewrite::replace;
 use ferrule_graph::{BinaryOp, DType, Graph, Node, Result, UnaryOp};
+
+use super::pattern::{Term, binary, commuted, unary};
 
 /// The coefficients of a polynomial, lowest power first.
 type Cubic = [f64; 4];
@@ -12,7 +13,7 @@ type Cubic = [f64; 4];
 const SLOPE: f64 = FRAC_1_SQRT_2 * FRAC_2_SQRT_PI;
 
 /// How deep a formula is followed.
-const DEPTH: usize = 6;
+const MAX_DEPTH: usize = 6;
 
 struct Gelu<'g> {
     input: Node<'g>,
@@ -32,12 +33,15 @@ fn gelu(node: Node<'_>) -> Option<Gelu<'_>> {
     let mut near = node.inputs().flat_map(|input| [input].into_iter().chain(input.inputs()));
     near.find_map(|x| {
         let mut factors = Vec::new();
-        let scale = (x.ty() == node.ty()).then(|| product(Term::Node(node), x, 2, &mut factors))?;
+        if x.ty() != node.ty() {
+            return None;
+        }
+        let scale = product(Term::Node(node), x, 2, &mut factors);
         let other = match factors[..] {
             [a, other] | [other, a] if a == x => other,
             _ => return None,
         };
-        let (op, gate, [wanted_scale, linear, cubic], argument) = gate(other)?;
+        let gate = gate(other)?;
         // Constants were rounded to the type, and exporters write them with few digits.
         let tolerance = match node.dtype() {
             DType::F64 => 1e-14,
@@ -45,21 +49,44 @@ fn gelu(node: Node<'_>) -> Option<Gelu<'_>> {
             _ => 4e-3,
         };
         let is_near = |(got, wanted): (f64, f64)| (got - wanted).abs() <= tolerance * wanted;
-        let got = polynomial(Term::Node(argument), x, DEPTH)?.into_iter().chain([scale]);
-        got.zip([0.0, linear, 0.0, cubic, wanted_scale]).all(is_near).then_some(Gelu { input: x, op, gate })
+        let got = polynomial(Term::Node(gate.argument), x, MAX_DEPTH)?.into_iter().chain([scale]);
+        let wanted = [0.0, gate.linear, 0.0, gate.cubic, gate.scale];
+        got.zip(wanted).all(is_near).then_some(Gelu { input: x, op: gate.form, gate: gate.function })
     })
 }
 
-/// The form of GELU that has this gate; the node with its function; the factor beside it and the two coefficients
-/// that its argument must have; and that argument.
-fn gate(node: Node<'_>) -> Option<(UnaryOp, Node<'_>, [f64; 3], Node<'_>)> {
-    let cubic = |factor: f64, slope: f64| [factor, slope, 0.044715 * slope];
+/// The factor by which GELU multiplies `x`.
+struct Gate<'g> {
+    /// The exact form of GELU, or its approximation by tanh.
+    form: UnaryOp,
+    /// The node of the erf, tanh or sigmoid, and its operand.
+    function: Node<'g>,
+    argument: Node<'g>,
+    /// The number that must stand beside the gate.
+    scale: f64,
+    /// The coefficients of `x` and of `x³` that the argument must have.
+    linear: f64,
+    cubic: f64,
+}
+
+fn gate<'g>(node: Node<'g>) -> Option<Gate<'g>> {
+    let approximate = |function: Node<'g>, argument: Node<'g>, scale: f64, linear: f64| Gate {
+        form: UnaryOp::GeluTanh,
+        function,
+        argument,
+        scale,
+        linear,
+        cubic: 0.044715 * linear,
+    };
     if let Some(argument) = unary(node, UnaryOp::Sigmoid) {
-        return Some((UnaryOp::GeluTanh, node, cubic(1.0, 2.0 * SLOPE), argument));
+        return Some(approximate(node, argument, 1.0, 2.0 * SLOPE));
     }
-    let odd = commuted(node, BinaryOp::Add, |odd, one| odd.node().filter(|_| one.number() == Some(1.0)))?;
-    let exact = unary(odd, UnaryOp::Erf).map(|argument| (UnaryOp::Gelu, odd, [0.5, FRAC_1_SQRT_2, 0.0], argument));
-    exact.or_else(|| Some((UnaryOp::GeluTanh, odd, cubic(0.5, SLOPE), unary(odd, UnaryOp::Tanh)?)))
+    let function =
+        commuted(node, BinaryOp::Add, |function, one| if one.number()? == 1.0 { function.node() } else { None })?;
+    if let Some(argument) = unary(function, UnaryOp::Erf) {
+        return Some(Gate { form: UnaryOp::Gelu, function, argument, scale: 0.5, linear: FRAC_1_SQRT_2, cubic: 0.0 });
+    }
+    Some(approximate(function, unary(function, UnaryOp::Tanh)?, 0.5, SLOPE))
 }
 
 /// The product of the numbers in a product. Its other factors, of which `x` is one, are added to `factors`.

@@ -1,7 +1,7 @@
 //! Moves maps in front of the reshapes and permutations that they follow, up to the operation that feeds those.
 //!
 //! Such a view only renames elements, so `f(view(y), z) = view(f(y, view⁻¹(z)))` for any element-wise `f`. The map
-//! then touches the operation and can be its epilogue: the bias of a 1-D convolution, the activation after a product
+//! then touches the operation and can be its epilogue: the bias of a 1-D convolution, the activation after a matmul
 //! of flattened rows, the scale of attention's queries. It is moved only where undoing the view copies nothing.
 
 use std::ops::Range;
@@ -10,10 +10,10 @@ use ferrule_graph::rewrite::rewrite;
 use ferrule_graph::{Graph, Instr, Op, Result, Shape, Size, Var, View};
 
 /// The most views that one map is moved through.
-const MOST_VIEWS: usize = 4;
+const MAX_VIEWS: usize = 4;
 
 pub(super) fn hoist_maps(graph: &Graph) -> Result<Graph> {
-    // Whether each node is a product or a composite, or follows from one by maps and views of its own size.
+    // Whether each node is a matmul or a composite, or follows from one by maps and views of its own size.
     let mut follows_operation = vec![false; graph.len()];
     for node in graph.nodes() {
         follows_operation[node.index()] = match node.op() {
@@ -27,27 +27,35 @@ pub(super) fn hoist_maps(graph: &Graph) -> Result<Graph> {
         let Op::Map(program) = node.op() else { return Ok(None) };
         let is_main = |&i: &usize| follows_operation[node.input(i).index()] && node.input(i).shape() == node.shape();
         let main = (0..node.inputs().len()).filter(is_main).max_by_key(|&i| node.input(i).index());
-        let Some(main) = main.filter(|_| !program.instrs().any(|(instr, _)| matches!(instr, Instr::Index(_)))) else {
+        let Some(main) = main else { return Ok(None) };
+        if program.instrs().any(|(instr, _)| matches!(instr, Instr::Index(_))) {
             return Ok(None);
-        };
+        }
         let mut operands = new.inputs(node);
         let mut views = Vec::new();
-        while !matches!(operands[main].op_and_input().0, Op::Map(_) | Op::MatMul)
-            && !operands[main].op_and_input().0.is_composite()
-        {
-            let (Op::View(view), Some(source)) = operands[main].op_and_input() else { return Ok(None) };
+        loop {
+            let (view, source) = match operands[main].op_and_input() {
+                (Op::Map(_) | Op::MatMul, _) => break,
+                (op, _) if op.is_composite() => break,
+                (Op::View(view), Some(source)) => (view, source),
+                _ => return Ok(None),
+            };
             let before = source.shape();
             let after = operands[main].shape();
             let undone = operands.iter().map(|&operand| undo(&view, &before, &after, operand));
-            let Some(undone) = undone.collect::<Result<Option<Vec<_>>>>()?.filter(|_| views.len() < MOST_VIEWS) else {
+            let Some(undone) = undone.collect::<Result<Option<Vec<_>>>>()? else { return Ok(None) };
+            if views.len() == MAX_VIEWS {
                 return Ok(None);
-            };
+            }
             operands = undone;
             operands[main] = source;
             views.push((view, after));
         }
-        let map = new.builder().node(node.op().clone(), &operands, node.dtype(), operands[main].shape())?;
-        views.into_iter().rev().try_fold(map, |value, (view, shape)| value.apply_view(view, shape)).map(Some)
+        let mut value = new.builder().node(node.op().clone(), &operands, node.dtype(), operands[main].shape())?;
+        for (view, shape) in views.into_iter().rev() {
+            value = value.apply_view(view, shape)?;
+        }
+        Ok(Some(value))
     })
 }
 
@@ -71,12 +79,8 @@ fn undo<'g>(view: &View, before: &Shape<Size>, after: &Shape<Size>, operand: Var
             let mut target = before.clone();
             for (old, new) in groups(before, after) {
                 let own = &shape[new.clone()];
-                let is_permuted = || {
-                    matches!(
-                        operand.op_and_input().0,
-                        Op::View(View::Permute(_) | View::Slice { .. } | View::Broadcast)
-                    )
-                };
+                let is_permuted =
+                    || matches!(operand.op(), Op::View(View::Permute(_) | View::Slice { .. } | View::Broadcast));
                 let merges = after[new.clone()].iter().filter(|size| **size != 1).count() > 1;
                 if own.iter().all(|size| *size == 1) {
                     target[old].fill(Size::ONE);
@@ -103,7 +107,9 @@ fn groups(a: &[Size], b: &[Size]) -> Vec<(Range<usize>, Range<usize>)> {
         let from = cuts.last().map_or(0, |cut| cut.1);
         // A product of 0 says nothing about where elements go.
         let same = (from + 1..b.len()).find(|&j| Size::product(&b[..j]) == product && product != 0);
-        cuts.extend(same.map(|j| (i, j)));
+        if let Some(j) = same {
+            cuts.push((i, j));
+        }
     }
     cuts.push((a.len(), b.len()));
     cuts.windows(2).map(|pair| (pair[0].0..pair[1].0, pair[0].1..pair[1].1)).collect()
@@ -119,7 +125,7 @@ mod tests {
     }
 
     #[test]
-    fn maps_reach_their_product_where_the_operand_allows() -> Result<()> {
+    fn maps_reach_their_matmul_where_the_operand_allows() -> Result<()> {
         // The other operand's shape, whether it is constant, and whether the map can move.
         let cases: [(&[usize], bool, bool); 6] = [
             (&[], false, true),
@@ -141,9 +147,9 @@ mod tests {
 
             let hoisted = hoist_maps(&graph)?;
             assert_eq!(interpret(&hoisted, &inputs)?, interpret(&graph, &inputs)?, "{hoisted}");
-            let reads_product =
+            let reads_matmul =
                 |node: ferrule_graph::Node<'_>| node.op().name() == "Sub" && *node.input(0).op() == Op::MatMul;
-            assert_eq!(hoisted.nodes().any(reads_product), moves, "{shape:?}: {hoisted}");
+            assert_eq!(hoisted.nodes().any(reads_matmul), moves, "{shape:?}: {hoisted}");
         }
         Ok(())
     }

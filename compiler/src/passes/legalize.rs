@@ -1,7 +1,7 @@
 //! Rewrites the nodes that a backend lacks into ones that it has.
 //!
 //! Two rewrites are tried, and neither loses accuracy: narrow operands are widened (half precision to `F32`, those
-//! of an integer product to `I32`), and a composite is replaced by its definition.
+//! of an integer matmul to `I32`), and a composite is replaced by its definition.
 
 use ferrule_graph::rewrite::rewrite_deferring;
 use ferrule_graph::{Builder, DType, Graph, Node, Op, Result, Type, Var};
@@ -59,9 +59,9 @@ fn widened_and_decomposed<'b>(node: Node<'_>, inputs: &[Var<'b>]) -> Result<Opti
 
 /// The inputs cast to wider types, and the type of the result then, if any of them is narrow.
 fn wide_operands<'b>(node: Node<'_>, inputs: &[Var<'b>]) -> Result<Option<(Vec<Var<'b>>, DType)>> {
-    let is_product = matches!(node.op(), Op::MatMul | Op::Conv { .. });
+    let is_matmul_or_conv = matches!(node.op(), Op::MatMul | Op::Conv { .. });
     let wide = |dtype: DType| match dtype {
-        DType::I16 if is_product => DType::I32,
+        DType::I16 if is_matmul_or_conv => DType::I32,
         _ if dtype.is_half() => DType::F32,
         _ => dtype,
     };

@@ -1,21 +1,21 @@
 //! Transformations of whole graphs. Each makes a new graph with the same inputs and outputs.
 
 mod attention;
-mod bytes;
 mod gelu;
-mod halves;
+mod half_casts;
 mod hoist;
+mod int8;
 mod legalize;
 mod norms;
 mod pattern;
-mod rotary;
+mod rope;
 mod scales;
 mod siblings;
 mod storage;
 mod weights;
 
-pub use bytes::use_int8_matmul;
-pub use halves::fold_half_casts;
+pub use half_casts::fold_half_casts;
+pub use int8::use_int8_matmul;
 pub use legalize::legalize;
 pub use storage::lower_storage_types;
 pub use weights::weights;
@@ -35,7 +35,7 @@ pub struct Pass {
 pub const CANONICAL: &[Pass] = &[
     Pass { name: "norms", run: norms::recognize },
     Pass { name: "gelu", run: gelu::recognize },
-    Pass { name: "rotary", run: rotary::recognize },
+    Pass { name: "rotary", run: rope::recognize },
     Pass { name: "attention", run: attention::recognize },
     Pass { name: "hoist", run: hoist::hoist_maps },
 ];
@@ -44,8 +44,11 @@ pub const CANONICAL: &[Pass] = &[
 pub const PREPARING: &[Pass] =
     &[Pass { name: "scales", run: scales::fold }, Pass { name: "siblings", run: siblings::merge }];
 
-/// Brings a graph into the form that backends expect: composites that were spelled out are recognised, and
+/// Brings a graph into the form that backends expect: composites that an exporter wrote as primitives are recognised, and
 /// maps stand where they can fuse. Constants are folded and repeats are shared, as in any graph.
 pub fn canonicalize(graph: &Graph) -> Result<Graph> {
     CANONICAL.iter().try_fold(graph.clone(), |graph, pass| (pass.run)(&graph))
 }
+
+#[cfg(test)]
+mod tests;

@@ -3,9 +3,10 @@
 //! That is the definition of [`Op::Norm`](ferrule_graph::Op::Norm), provided that both means run along one axis and keep
 //! it, and that nothing is broadcast to a larger shape on the way. Inner values with other readers stay.
 
-use super::pattern::{Term, binary, commuted, mean, unary};
 use ferrule_graph::rewrite::replace;
 use ferrule_graph::{BinaryOp, Graph, Node, Result, UnaryOp};
+
+use super::pattern::{Term, binary, commuted, mean, unary};
 
 struct Norm<'g> {
     input: Node<'g>,

@@ -107,12 +107,12 @@ pub(super) fn mean(node: Node<'_>) -> Option<(Node<'_>, usize)> {
 }
 
 /// A value as views and paddings, the outermost first, of `source`.
-pub(super) struct Arranged<'g> {
+pub(super) struct ViewChain<'g> {
     pub(super) steps: Vec<Node<'g>>,
     pub(super) source: Node<'g>,
 }
 
-impl<'g> Arranged<'g> {
+impl<'g> ViewChain<'g> {
     pub(super) fn of(mut source: Node<'g>) -> Self {
         let mut steps = Vec::new();
         while matches!(source.op(), Op::View(_)) || matches!(source.op(), Op::Pad { value, .. } if value.to_i64() == 0)
@@ -127,7 +127,7 @@ impl<'g> Arranged<'g> {
         self.steps.iter().any(|step| matches!(step.op(), Op::Pad { .. }))
     }
 
-    /// The same arrangement of another source.
+    /// The same views and paddings of another source, padded with `filling`.
     pub(super) fn apply<'b>(&self, source: Var<'b>, filling: i64) -> Result<Var<'b>> {
         self.steps.iter().rev().try_fold(source, |var, step| {
             let op = match step.op().clone() {

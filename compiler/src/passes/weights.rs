@@ -1,11 +1,12 @@
-//! Which nodes are weights, and how a product holds its own.
+//! Which nodes are weights, and how a matmul holds its own.
 
-use super::pattern::Readers;
 use ferrule_graph::rewrite::Rewriter;
 use ferrule_graph::{Graph, Node, Op, Result, Var, View};
 
+use super::pattern::Readers;
+
 /// The most steps from a constant to a weight. It bounds every walk from a weight to what it is made of.
-const DEEPEST: u8 = 32;
+const MAX_DEPTH: u8 = 32;
 
 /// For each node, whether it is a constant, or is made of such by a few views, maps, joins and paddings that repeat no weight.
 ///
@@ -21,7 +22,7 @@ pub fn weights(graph: &Graph) -> Vec<bool> {
             op => matches!(op, Op::Constant(_) | Op::Concat { .. }),
         };
         let depth = node.inputs().try_fold(0, |depth, input| Some(depth.max(depths[input.index()]? + 1)));
-        depths.push(depth.filter(|&depth| depth <= DEEPEST && keeps_size() && node.is_static()));
+        depths.push(depth.filter(|&depth| depth <= MAX_DEPTH && keeps_size() && node.is_static()));
     }
     depths.iter().map(Option::is_some).collect()
 }
@@ -32,20 +33,20 @@ fn is_small_pad(node: Node<'_>) -> bool {
 }
 
 /// A graph with what the passes over its weights ask about it.
-pub(super) struct Survey<'g> {
+pub(super) struct WeightAnalysis<'g> {
     pub(super) readers: Readers<'g>,
     is_weight: Vec<bool>,
 }
 
-/// The right-hand matrix of a product, as it is stored.
+/// The right-hand matrix of a matmul, as it is stored.
 #[derive(Clone, Copy)]
-pub(super) struct Matrix<'g> {
+pub(super) struct WeightMatrix<'g> {
     pub(super) stored: Node<'g>,
-    /// Its axis that the product's columns run along.
+    /// Its axis that the matmul's columns run along.
     pub(super) columns: usize,
 }
 
-impl<'g> Survey<'g> {
+impl<'g> WeightAnalysis<'g> {
     pub(super) fn of(graph: &'g Graph) -> Self {
         Self { readers: Readers::of(graph), is_weight: weights(graph) }
     }
@@ -55,26 +56,32 @@ impl<'g> Survey<'g> {
     }
 
     /// Whether `node` is a weight with one reader, so that reworking it leaves no second copy.
-    pub(super) fn is_private(&self, node: Node<'_>) -> bool {
+    pub(super) fn is_exclusive(&self, node: Node<'_>) -> bool {
         let is_view = matches!(node.op(), Op::View(_));
-        self.is_weight(node) && self.readers.count(node) == 1 && (!is_view || self.is_private(node.input(0)))
+        self.is_weight(node) && self.readers.count(node) == 1 && (!is_view || self.is_exclusive(node.input(0)))
     }
 
-    /// The one private matrix by which a `MatMul` multiplies.
-    pub(super) fn matrix(&self, product: Node<'g>) -> Option<Matrix<'g>> {
-        let right = (*product.op() == Op::MatMul).then(|| product.input(1))?;
+    /// The one exclusive matrix by which a `MatMul` multiplies.
+    pub(super) fn matrix(&self, matmul: Node<'g>) -> Option<WeightMatrix<'g>> {
+        if *matmul.op() != Op::MatMul {
+            return None;
+        }
+        let right = matmul.input(1);
         let matrix = if *right.op() == Op::View(View::Broadcast) { right.input(0) } else { right };
         let is_whole = right.shape().ends_with(matrix.shape()) && matrix.shape().rank() == 2;
-        (is_whole && self.readers.count(right) == 1 && self.is_private(matrix)).then(|| match matrix.op() {
-            Op::View(View::Permute(_)) => Matrix { stored: matrix.input(0), columns: 0 },
-            _ => Matrix { stored: matrix, columns: 1 },
+        if !is_whole || self.readers.count(right) != 1 || !self.is_exclusive(matrix) {
+            return None;
+        }
+        Some(match matrix.op() {
+            Op::View(View::Permute(_)) => WeightMatrix { stored: matrix.input(0), columns: 0 },
+            _ => WeightMatrix { stored: matrix, columns: 1 },
         })
     }
 }
 
-impl Matrix<'_> {
-    /// `product` with another matrix, which is stored as this one is.
-    pub(super) fn multiply<'b>(self, new: &Rewriter<'b>, product: Node<'_>, stored: Var<'b>) -> Result<Var<'b>> {
-        new.var(product.input(0)).matmul_as(stored.transpose(self.columns as i64, 1)?, product.dtype())
+impl WeightMatrix<'_> {
+    /// `matmul` with another matrix, which is stored as this one is.
+    pub(super) fn multiply<'b>(self, new: &Rewriter<'b>, matmul: Node<'_>, stored: Var<'b>) -> Result<Var<'b>> {
+        new.var(matmul.input(0)).matmul_as(stored.transpose(self.columns as i64, 1)?, matmul.dtype())
     }
 }

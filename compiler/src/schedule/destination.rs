@@ -9,18 +9,18 @@ use super::operand::row_major;
 use super::{Operand, Storage};
 
 /// The most views, concatenations and paddings that a result is written through.
-const MOST_STEPS: usize = 32;
+const MAX_STEPS: usize = 32;
 
 impl<'g> Lowering<'g> {
     /// The part of a larger buffer where `node` ends up, if one concatenation or padding is all that reads it.
     /// `order` is how the node would lie by itself.
     pub(super) fn destination(&mut self, node: Node<'g>, order: &[usize]) -> Option<Operand> {
-        self.destination_within(MOST_STEPS, node, order)
+        self.destination_within(MAX_STEPS, node, order)
     }
 
     /// The place of a concatenation or a padding, which the first of its parts to need it settles.
     pub(super) fn whole(&mut self, node: Node<'g>, order: &[usize]) -> Operand {
-        self.whole_within(MOST_STEPS, node, order)
+        self.whole_within(MAX_STEPS, node, order)
     }
 
     fn destination_within(&mut self, steps: usize, node: Node<'g>, order: &[usize]) -> Option<Operand> {

@@ -5,8 +5,8 @@
 
 use ferrule_graph::{BinaryOp, Instr, Node, Op, Scalar, Tensor, UnaryOp};
 
-/// The filters that stand for all of a layer's.
-const SAMPLED_FILTERS: usize = 8;
+/// The output channels whose weights are looked at, as a sample of a layer's.
+const SAMPLED_CHANNELS: usize = 8;
 
 /// The most maps between a convolution and a function that is looked for.
 const MAX_STEPS: usize = 3;
@@ -15,26 +15,27 @@ const MAX_STEPS: usize = 3;
 pub(super) fn needs_plain_sums(node: Node<'_>, readers: &[Vec<(Node<'_>, usize)>]) -> bool {
     let Op::Conv { windows, .. } = node.op() else { return false };
     let taps = windows.iter().fold(1, |taps: usize, window| taps.saturating_mul(window.size));
-    let filters = node.shape()[1].known().unwrap_or(0) as usize;
+    let out_channels = node.shape()[1].known().unwrap_or(0) as usize;
     if taps < 3 || !node.dtype().is_float() {
         return false;
     }
-    meets_an_edge(node, readers, MAX_STEPS) || stored(node.input(1)).is_some_and(|all| are_designed(all, filters, taps))
+    feeds_discontinuity(node, readers, MAX_STEPS)
+        || stored(node.input(1)).is_some_and(|all| are_handcrafted(all, out_channels, taps))
 }
 
 /// Whether a function with a pole or a step reads `node`, through at most so many `steps` of plain arithmetic.
-fn meets_an_edge(node: Node<'_>, readers: &[Vec<(Node<'_>, usize)>], steps: usize) -> bool {
+fn feeds_discontinuity(node: Node<'_>, readers: &[Vec<(Node<'_>, usize)>], steps: usize) -> bool {
     readers[node.index()].iter().any(|&(reader, _)| {
         let last = match reader.op() {
             Op::Map(program) => program.instr(program.outputs()[0]),
-            Op::View(_) => return steps > 0 && meets_an_edge(reader, readers, steps - 1),
+            Op::View(_) => return steps > 0 && feeds_discontinuity(reader, readers, steps - 1),
             _ => return false,
         };
         match last {
             Instr::Unary(UnaryOp::Sqrt | UnaryOp::Log | UnaryOp::Floor | UnaryOp::Ceil, _) => true,
             Instr::Binary(BinaryOp::Equal, ..) => true,
             Instr::Binary(BinaryOp::Add | BinaryOp::Sub | BinaryOp::Mul | BinaryOp::Div, ..) | Instr::Cast(_) => {
-                steps > 0 && meets_an_edge(reader, readers, steps - 1)
+                steps > 0 && feeds_discontinuity(reader, readers, steps - 1)
             }
             _ => false,
         }
@@ -54,13 +55,13 @@ fn stored(mut weights: Node<'_>) -> Option<&Tensor> {
 }
 
 /// Whether filters look set by hand, as those that count, blur, copy or mask do.
-fn are_designed(weights: &Tensor, filters: usize, taps: usize) -> bool {
+fn are_handcrafted(weights: &Tensor, out_channels: usize, taps: usize) -> bool {
     // Fewer stored elements than that are repeated, which no learnt ones are.
-    if weights.len() < filters.saturating_mul(taps) || filters == 0 {
+    if weights.len() < out_channels.saturating_mul(taps) || out_channels == 0 {
         return true;
     }
-    let len = weights.len() / filters;
-    let is_designed = |filter: usize| {
+    let len = weights.len() / out_channels;
+    let is_handcrafted = |filter: usize| {
         let values = (filter * len..(filter + 1) * len).map(|index| weights.at(index)).map(Scalar::to_f64);
         let used = values.clone().filter(|&value| value != 0.0);
         let is_unused = |tap: usize| values.clone().skip(tap).step_by(taps).all(|value| value == 0.0);
@@ -69,7 +70,7 @@ fn are_designed(weights: &Tensor, filters: usize, taps: usize) -> bool {
         let is_whole = used.clone().all(|value| value.fract() == 0.0);
         used.clone().next().is_some() && (is_sparse || has_one_sign || is_whole || (0..taps).any(is_unused))
     };
-    let found = (0..filters).step_by(filters.div_ceil(SAMPLED_FILTERS)).any(is_designed);
+    let found = (0..out_channels).step_by(out_channels.div_ceil(SAMPLED_CHANNELS)).any(is_handcrafted);
     weights.evict();
     found
 }

@@ -1,4 +1,4 @@
-//! Groups the nodes of a graph into kernels.
+//! Operator fusion: groups the nodes of a graph into kernels.
 //!
 //! A group is a set of maps of one shape, perhaps headed by an operation whose epilogue they are, or ended by a
 //! reduction whose prologue they are. It runs at the place of its last node. That is sound as long as nothing
@@ -8,11 +8,11 @@
 use ferrule_graph::{Graph, Node, Op, Program};
 
 /// Bounds the size of generated kernels and the time to compile them. An epilogue has at most so many steps.
-const MOST_NODES: usize = 48;
+const MAX_NODES: usize = 48;
 /// Bounds the number of buffers that a kernel takes, which a GPU passes in a small block of constants.
-const MOST_BUFFERS: usize = 10;
+const MAX_BUFFERS: usize = 10;
 /// The same for a kernel that is only a map, and has no other constants. An optimiser's update fits.
-const MOST_BUFFERS_OF_A_MAP: usize = 14;
+const MAX_MAP_BUFFERS: usize = 14;
 
 pub(super) struct Group<'g> {
     /// In the graph's order.
@@ -33,11 +33,11 @@ struct Fuser<'g> {
 }
 
 /// Every node in exactly one group, and the groups in an order in which they can run. A weight is alone in its
-/// group, and without `carries_epilogue` every node is.
+/// group, and without `takes_epilogue` every node is.
 pub(super) fn fuse<'g>(
     graph: &'g Graph,
     is_weight: &[bool],
-    carries_epilogue: Option<&dyn Fn(Node<'_>) -> bool>,
+    takes_epilogue: Option<&dyn Fn(Node<'_>) -> bool>,
 ) -> Vec<Group<'g>> {
     let mut reads = vec![0; graph.len()];
     let all_reads = graph.nodes().flat_map(Node::inputs).chain(graph.outputs().map(|(_, node)| node));
@@ -59,7 +59,8 @@ pub(super) fn fuse<'g>(
         }
         fuser.close_inputs_of(node);
         let is_head = *node.op() == Op::MatMul || node.op().is_composite();
-        fuser.open[node.index()] = carries_epilogue.is_some_and(|carries| is_map || (is_head && carries(node)));
+        fuser.open[node.index()] =
+            takes_epilogue.is_some_and(|takes_epilogue| is_map || (is_head && takes_epilogue(node)));
     }
     let groups = fuser.members.iter().filter(|nodes| !nodes.is_empty());
     groups.map(|nodes| Group { nodes: nodes.clone(), outputs: fuser.read_outside(nodes) }).collect()
@@ -78,26 +79,26 @@ impl<'g> Fuser<'g> {
         let outputs = self.read_outside(&nodes);
         let operations = nodes.iter().filter(|node| program_of(**node).is_none()).count();
         let programs = || nodes.iter().filter_map(|node| program_of(*node));
-        let is_too_much_to_carry = || {
+        let is_too_large_to_attach = || {
             let steps = programs().flat_map(Program::instrs).filter(|(instr, _)| instr.reads().next().is_some());
-            programs().any(Program::has_loops)
-                || (steps.count() > MOST_NODES && !matches!(node.op(), Op::Reduce { .. }))
+            programs().any(Program::has_loops) || (steps.count() > MAX_NODES && !matches!(node.op(), Op::Reduce { .. }))
         };
         let makes_a_table = nodes.iter().flat_map(|member| tables_of(*member)).any(|table| nodes.contains(&table));
-        if makes_a_table || (operations > 0 && is_too_much_to_carry()) {
+        if makes_a_table || (operations > 0 && is_too_large_to_attach()) {
             return;
         }
         let fits = match node.op() {
             Op::Reduce { .. } => outputs == [node],
             _ => input.shape() == node.shape(),
         };
-        let buffers = if operations == 0 { MOST_BUFFERS_OF_A_MAP } else { MOST_BUFFERS };
-        let is_small = nodes.len() <= MOST_NODES && outputs.len() + external_inputs(&nodes).len() <= buffers;
+        let buffers = if operations == 0 { MAX_MAP_BUFFERS } else { MAX_BUFFERS };
+        let is_small = nodes.len() <= MAX_NODES && outputs.len() + external_inputs(&nodes).len() <= buffers;
         if fits && is_small && operations <= 1 {
             for member in nodes.iter() {
                 self.last[member.index()] = to;
             }
-            (self.members[from], self.members[to]) = (Vec::new(), nodes);
+            self.members[from].clear();
+            self.members[to] = nodes;
         }
     }
 

@@ -59,10 +59,10 @@ impl Kernel {
         Self {
             op: None,
             prologue: None,
-            inputs: Default::default(),
+            inputs: Vec::new(),
             program,
             operands,
-            tables: Default::default(),
+            tables: Vec::new(),
             shape,
             outputs: vec![output],
             needs_plain_sums: false,
@@ -103,7 +103,7 @@ impl Kernel {
         for operand in operands {
             operand.buffer = new(operand.buffer);
         }
-        for prologue in self.prologue.iter_mut() {
+        if let Some(prologue) = &mut self.prologue {
             prologue.renumber(new);
         }
     }

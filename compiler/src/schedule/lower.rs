@@ -1,4 +1,4 @@
-//! Turns fused groups into kernels, and gives every value a place in a buffer.
+//! Layout assignment: turns fused groups into kernels, and gives every value a place in a buffer.
 //!
 //! A result takes the order of axes that costs least: channels-last after a convolution, that of its operands
 //! after a map, and that of its reader where a transposition follows. A copy is made only where a kernel needs an
@@ -39,13 +39,8 @@ pub(super) fn lower<'g>(graph: &'g Graph, is_weight: &[bool], groups: &[Group<'g
     let inputs = graph.inputs().map(ty).collect();
     let outputs = graph.outputs().map(ty).collect();
     let schedule = Schedule { inputs, outputs, ..Schedule::default() };
-    let mut lowering = Lowering {
-        schedule,
-        places: Default::default(),
-        readers,
-        starts: Default::default(),
-        copies: Default::default(),
-    };
+    let mut lowering =
+        Lowering { schedule, places: HashMap::new(), readers, starts: HashMap::new(), copies: HashMap::new() };
     for (position, (_, node)) in graph.inputs().enumerate() {
         lowering.place(node, Storage::Input(position), &row_major(node.shape().rank()));
     }
@@ -88,7 +83,7 @@ impl<'g> Lowering<'g> {
     fn view(&mut self, node: Node<'g>, view: &View) {
         let source = node.input(0);
         let viewed =
-            self.at(source).view(view, node.shape()).or_else(|| self.reshaped_picture(node)).unwrap_or_else(|| {
+            self.at(source).view(view, node.shape()).or_else(|| self.reshaped_image(node)).unwrap_or_else(|| {
                 let dense = self.dense(source, &row_major(source.shape().rank()), node);
                 let reshaped = Operand::dense(dense.buffer, dense.dtype, node.shape(), &row_major(node.shape().rank()));
                 Operand { offset: dense.offset, ..reshaped }
@@ -96,14 +91,14 @@ impl<'g> Lowering<'g> {
         self.places.insert(node.index(), viewed);
     }
 
-    /// Copies a channels-last picture into a reshape that keeps its channels, as a resizing or a pixel shuffle does,
+    /// Copies a channels-last image into a reshape that keeps its channels, as a resizing or a pixel shuffle does,
     /// so that it stays channels-last.
-    fn reshaped_picture(&mut self, node: Node<'g>) -> Option<Operand> {
+    fn reshaped_image(&mut self, node: Node<'g>) -> Option<Operand> {
         let from = self.at(node.input(0));
         let shape = node.shape();
         let channels = shape.get(1).filter(|channels| shape.rank() > 2 && **channels != 1)?;
         let axis = (1..from.shape.rank()).find(|&axis| from.shape[axis] != 1)?;
-        if !(from.shape[0] == shape[0] && from.shape[axis] == *channels && from.strides[axis] == 1) {
+        if from.shape[0] != shape[0] || from.shape[axis] != *channels || from.strides[axis] != 1 {
             return None;
         }
         let order = channels_last(shape.rank());
@@ -185,7 +180,7 @@ impl<'g> Lowering<'g> {
             }
         };
         let outputs = self.outputs(group, main, &order);
-        let op = Some(main.op()).filter(|_| program_of(main).is_none()).cloned();
+        let op = if program_of(main).is_some() { None } else { Some(main.op().clone()) };
         let shape = shape.clone();
         let info = info(&group.nodes);
         self.schedule.kernels.push(Kernel {
@@ -247,7 +242,9 @@ impl<'g> Lowering<'g> {
             regs.get(&node.index()).copied().unwrap_or_else(|| {
                 let operand = self.at(node).broadcast(shape);
                 let position = operands.iter().take_while(|known| **known != operand).count();
-                operands.extend((position == operands.len()).then_some(operand));
+                if position == operands.len() {
+                    operands.push(operand);
+                }
                 program.push(Instr::Operand(position), node.dtype())
             })
         };
@@ -275,7 +272,7 @@ impl<'g> Lowering<'g> {
     /// The order in which the first reader of `node` that cares would like to find it.
     pub(super) fn order_for_reader(&self, node: Node<'g>) -> Option<Vec<usize>> {
         let rank = node.shape().rank();
-        let wish = |(reader, _): &(Node<'g>, usize)| match reader.op() {
+        let preference = |(reader, _): &(Node<'g>, usize)| match reader.op() {
             Op::Conv { .. } | Op::Pool { .. } if reader.input(0) == node => Some(channels_last(rank)),
             Op::Softmax | Op::Norm { .. } | Op::Attention { .. } => Some(row_major(rank)),
             Op::View(View::Permute(order)) => {
@@ -287,7 +284,7 @@ impl<'g> Lowering<'g> {
         };
         match &self.readers[node.index()][..] {
             [] => Some(row_major(rank)),
-            readers => readers.iter().find_map(wish),
+            readers => readers.iter().find_map(preference),
         }
     }
 
@@ -346,11 +343,13 @@ fn order_like(operands: &[Operand], shape: &Shape<Size>) -> Vec<usize> {
 }
 
 pub(super) fn info(nodes: &[Node<'_>]) -> KernelInfo {
-    const NAMED: usize = 5;
+    const MAX_NAMED: usize = 5;
     let mut nodes = nodes.to_vec();
     nodes.sort_by_key(|node| matches!(node.op(), Op::Map(_)));
-    let mut names: Vec<String> = nodes.iter().take(NAMED).map(|node| node.op().name()).collect();
-    names.extend((nodes.len() > NAMED).then(|| format!("{} more", nodes.len() - NAMED)));
+    let mut names: Vec<String> = nodes.iter().take(MAX_NAMED).map(|node| node.op().name()).collect();
+    if nodes.len() > MAX_NAMED {
+        names.push(format!("{} more", nodes.len() - MAX_NAMED));
+    }
     let mut seen = HashSet::new();
     let origins = nodes.iter().flat_map(|node| node.origins()).filter(|&origin| seen.insert(origin));
     KernelInfo::new(names.join("+"), origins.cloned().collect())

@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use ferrule_graph::{Bindings, Origin, Size, Tensor};
-
-use super::placement::{Life, place};
-use super::{Operand, Schedule, Storage};
 use ferrule_graph::{Error, Result};
+
+use super::placement::{LiveRange, place};
+use super::{Operand, Schedule, Storage};
 
 /// The size of each buffer of a schedule for some sizes, and where the scratch buffers lie in one arena.
 #[derive(Clone, Debug)]
@@ -21,7 +21,7 @@ impl MemoryPlan {
     /// It also checks that every operand lies inside its buffer, so kernels need not.
     pub fn new(schedule: &Schedule, sizes: &Bindings, alignment: usize) -> Result<Self> {
         let mut ranges = vec![0..0; schedule.buffers.len()];
-        let mut lives: Vec<Option<Range<usize>>> = vec![None; schedule.buffers.len()];
+        let mut live_ranges: Vec<Option<Range<usize>>> = vec![None; schedule.buffers.len()];
         let steps = schedule.steps().iter().enumerate();
         for (step, position) in steps.flat_map(|(step, kernels)| kernels.clone().map(move |position| (step, position)))
         {
@@ -32,20 +32,22 @@ impl MemoryPlan {
                 if schedule.duplicate_of(position) == position {
                     check(operand, len, sizes).map_err(blame)?;
                 }
-                match &mut lives[operand.buffer] {
-                    Some(life) => life.end = step + 1,
-                    unborn => {
-                        *unborn = Some(step..step + 1);
+                match &mut live_ranges[operand.buffer] {
+                    Some(live) => live.end = step + 1,
+                    first_use => {
+                        *first_use = Some(step..step + 1);
                         ranges[operand.buffer] = 0..sizes.size(len)? * operand.dtype.bytes();
                     }
                 }
             }
         }
-        let scratch = lives.into_iter().enumerate().filter_map(|(buffer, life)| {
-            let is_scratch = matches!(schedule.buffers[buffer].storage, Storage::Scratch);
-            Some(Life { buffer, steps: life.filter(|_| is_scratch)? })
-        });
-        let arena = place(scratch.collect(), &mut ranges, alignment);
+        let mut scratch = Vec::new();
+        for (buffer, live) in live_ranges.into_iter().enumerate() {
+            if let (Storage::Scratch, Some(steps)) = (&schedule.buffers[buffer].storage, live) {
+                scratch.push(LiveRange { buffer, steps });
+            }
+        }
+        let arena = place(scratch, &mut ranges, alignment);
         Ok(Self { ranges, arena })
     }
 

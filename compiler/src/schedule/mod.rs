@@ -2,8 +2,8 @@
 //!
 //! A [`Schedule`] is a graph as a list of [`Kernel`]s that read and write [`Buffer`]s. Views have become the
 //! strides of [`Operand`]s, padding and concatenation have become maps that write into parts of a buffer, and each
-//! chain of maps has become one program, carried by the operation before it where the backend allows. Scales have
-//! gone into weights, and products of one value with several weights have become one.
+//! chain of maps has become one program, which is the epilogue of the operation before it where the backend allows. Scales have
+//! gone into weights, and matmuls of one value with several weights have become one.
 //!
 //! A kernel's operation is one that the backend has said it supports, so new operations never reach an old backend.
 //! Which nodes share a kernel, and where values lie within the rules of [`Kernel`], may change in any release.
@@ -13,7 +13,8 @@
 //! use ferrule_compiler::schedule::Schedule;
 //!
 //! let g = Builder::new();
-//! let (x, w) = (g.input("x", DType::F32, [8, 16])?, g.input("w", DType::F32, [4, 16])?);
+//! let x = g.input("x", DType::F32, [8, 16])?;
+//! let w = g.input("w", DType::F32, [4, 16])?;
 //! g.output("y", (x.matmul(w.transpose(0, 1)?)? + 1.0)?.relu()?)?;
 //!
 //! let schedule = Schedule::new(&g.finish(), true, |node| *node.op() == Op::MatMul)?;
@@ -25,14 +26,14 @@
 mod destination;
 mod exactness;
 mod fuse;
+mod in_place;
 mod info;
+mod isolate;
 mod kernel;
 mod lower;
 mod memory;
 mod operand;
-mod overwrite;
 mod placement;
-mod problems;
 mod prologue;
 mod steps;
 
@@ -43,10 +44,10 @@ use crate::passes::{PREPARING, weights};
 use ferrule_graph::{DType, Graph, Node, Shape, Size, Tensor, interpret};
 
 pub use info::KernelInfo;
+pub use isolate::fused_subgraphs;
 pub use kernel::Kernel;
 pub use memory::MemoryPlan;
 pub use operand::Operand;
-pub use problems::problems;
 
 use ferrule_graph::Result;
 
@@ -64,18 +65,18 @@ pub struct Schedule {
     /// Those of each output.
     pub outputs: Vec<(DType, Shape<Size>)>,
     steps: Vec<Range<usize>>,
-    twins: Vec<usize>,
-    ports: overwrite::Ports,
+    duplicates: Vec<usize>,
+    port_uses: in_place::PortUses,
 }
 
 impl Schedule {
-    /// Schedules `graph`. `carries_epilogue` is asked about `MatMul` and composite nodes: whether the backend's
+    /// Schedules `graph`. `takes_epilogue` is asked about `MatMul` and composite nodes: whether the backend's
     /// kernel for the node can apply a program to each element before it stores it. Without `fuse`, each node is a
     /// kernel of its own and weights stay as they are, which helps to find a fault.
-    pub fn new(graph: &Graph, fuse: bool, carries_epilogue: impl Fn(Node<'_>) -> bool) -> Result<Self> {
+    pub fn new(graph: &Graph, fuse: bool, takes_epilogue: impl Fn(Node<'_>) -> bool) -> Result<Self> {
         let graph = prepared(graph, fuse)?;
         let is_weight = weights(&graph);
-        let groups = fuse::fuse(&graph, &is_weight, fuse.then_some(&carries_epilogue));
+        let groups = fuse::fuse(&graph, &is_weight, fuse.then_some(&takes_epilogue));
         let mut schedule = lower::lower(&graph, &is_weight, &groups);
         if fuse {
             prologue::attach(&mut schedule);
@@ -87,22 +88,23 @@ impl Schedule {
         for (position, kernel) in self.kernels.iter_mut().enumerate() {
             kernel.info.position = position;
         }
-        (self.steps, self.twins) = (steps::steps(&self.kernels), steps::twins(&self));
-        self.ports = overwrite::Ports::of(&self);
+        self.steps = steps::steps(&self.kernels);
+        self.duplicates = steps::duplicates(&self);
+        self.port_uses = in_place::PortUses::of(&self);
         self
     }
 
     /// The kernels, cut into runs whose members may run at once: several independent maps, or one other kernel.
-    /// A device on which a launch is dear runs each in one.
+    /// A device on which a launch is expensive runs each in one.
     pub fn steps(&self) -> &[Range<usize>] {
         &self.steps
     }
 
-    /// The position of the first kernel that does the same as the one at `step`, only in other buffers of the same
+    /// The position of the first kernel that does the same as the one at `position`, only in other buffers of the same
     /// sizes, which are constant where its own are. A model's layers repeat, so a backend that binds only the kernels
-    /// which are their own twins binds a few dozen instead of hundreds.
-    pub fn duplicate_of(&self, step: usize) -> usize {
-        self.twins[step]
+    /// which are no duplicates binds a few dozen instead of hundreds.
+    pub fn duplicate_of(&self, position: usize) -> usize {
+        self.duplicates[position]
     }
 
     /// Keeps the weights in the buffers that are `wanted` as `Constant`s that depend on no file, and frees all others,
@@ -121,8 +123,13 @@ impl Schedule {
 
 /// The graph with its weights reworked.
 fn prepared(graph: &Graph, fuse: bool) -> Result<Graph> {
-    let mut passes = PREPARING.iter().filter(|_| fuse);
-    passes.try_fold(graph.clone(), |graph, pass| (pass.run)(&graph))
+    let mut graph = graph.clone();
+    if fuse {
+        for pass in PREPARING {
+            graph = (pass.run)(&graph)?;
+        }
+    }
+    Ok(graph)
 }
 
 /// A flat array of elements.

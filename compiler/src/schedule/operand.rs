@@ -2,10 +2,9 @@
 
 use std::fmt;
 
+use ferrule_graph::Result;
 use ferrule_graph::tensor_core::Layout;
 use ferrule_graph::{Bindings, DType, Shape, Size, View};
-
-use ferrule_graph::Result;
 
 /// A [`Layout`] with symbolic sizes, in one of a schedule's buffers.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -125,7 +124,8 @@ impl Operand {
             *stride = runs.get(run).map_or(Size::ZERO, |(_, step)| step * &filled);
             filled = filled * size;
             if run + 1 < runs.len() && filled == runs[run].0 {
-                (run, filled) = (run + 1, Size::ONE);
+                run += 1;
+                filled = Size::ONE;
             }
         }
         // The outermost run takes what is left, which is right because both shapes have as many elements.

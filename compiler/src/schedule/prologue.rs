@@ -1,4 +1,4 @@
-//! Hands a kernel to the product or convolution that alone reads it, as its prologue.
+//! Hands a kernel to the matmul or convolution that alone reads it, as its prologue.
 
 use ferrule_graph::{BinaryOp, DType, Instr, Op, Size, UnaryOp};
 
@@ -6,14 +6,14 @@ use super::operand::{channels_last, row_major};
 use super::{Kernel, Schedule, Storage};
 
 /// The most steps in a prologue, and the most operands. A tiled kernel may repeat them for each tile.
-const MOST_STEPS: usize = 4;
-const MOST_OPERANDS: usize = 3;
+const MAX_STEPS: usize = 4;
+const MAX_OPERANDS: usize = 3;
 
 impl Schedule {
-    /// Also makes prologues of norms and of any maps without loops, where a product with weights may have only one row.
-    /// That is for a device on which a launch takes longer than to repeat such work for each part of the product.
+    /// Also makes prologues of norms and of any maps without loops, where a matmul with weights may be a GEMV.
+    /// That is for a device on which a kernel launch costs more than repeating such work in each workgroup.
     pub fn with_row_prologues(mut self) -> Self {
-        attach_where(&mut self, feeds_a_row);
+        attach_where(&mut self, feeds_gemv);
         self.finished()
     }
 }
@@ -32,7 +32,7 @@ fn attach_where(schedule: &mut Schedule, suits: fn(&Schedule, &Kernel, &Kernel) 
         for operand in kernel.touches() {
             uses[operand.buffer] += 1;
         }
-        for output in kernel.outputs.iter() {
+        for output in &kernel.outputs {
             writers[output.buffer] = position;
         }
     }
@@ -52,9 +52,12 @@ fn attach_where(schedule: &mut Schedule, suits: fn(&Schedule, &Kernel, &Kernel) 
     schedule.kernels = kernels.into_iter().flatten().collect();
 }
 
-/// The scratch buffer that is, element for element, the first input of a product or a convolution without a prologue.
+/// The scratch buffer that is, element for element, the first input of a matmul or a convolution without a prologue.
 fn dense_input(kernel: &Kernel, schedule: &Schedule) -> Option<usize> {
-    let input = kernel.inputs.first().filter(|_| kernel.prologue.is_none())?;
+    if kernel.prologue.is_some() {
+        return None;
+    }
+    let input = kernel.inputs.first()?;
     let order = match kernel.op.as_ref()? {
         Op::MatMul | Op::QuantizedMatMul { .. } => row_major(input.shape.rank()),
         Op::Conv { .. } => channels_last(input.shape.rank()),
@@ -65,7 +68,7 @@ fn dense_input(kernel: &Kernel, schedule: &Schedule) -> Option<usize> {
     (fills_buffer && matches!(buffer.storage, Storage::Scratch)).then_some(input.buffer)
 }
 
-fn feeds_a_row(schedule: &Schedule, first: &Kernel, kernel: &Kernel) -> bool {
+fn feeds_gemv(schedule: &Schedule, first: &Kernel, kernel: &Kernel) -> bool {
     let left = &kernel.inputs[0];
     let weights = &schedule.buffers[kernel.inputs[1].buffer];
     let may_be_one_row = left.shape.iter().rev().skip(1).all(|size| size.known().is_none_or(|size| size == 1));
@@ -89,6 +92,6 @@ fn is_cheap(map: &Kernel) -> bool {
         Instr::Unary(op, _) => matches!(op, UnaryOp::Neg | UnaryOp::Abs),
         _ => matches!(instr, Instr::Cast(_) | Instr::Select(..)),
     };
-    let is_small = steps().count() <= MOST_STEPS && map.operands.len() <= MOST_OPERANDS;
+    let is_small = steps().count() <= MAX_STEPS && map.operands.len() <= MAX_OPERANDS;
     map.op.is_none() && map.outputs.len() == 1 && is_small && steps().all(is_simple)
 }

@@ -7,8 +7,8 @@ fn schedule(build: impl FnOnce(&Builder) -> Result<Vec<Var<'_>>>) -> Schedule {
     for output in build(&g).unwrap() {
         g.output("y", output).unwrap();
     }
-    let carries = |node: Node<'_>| matches!(node.op(), Op::MatMul | Op::Conv { .. });
-    Schedule::new(&g.finish(), true, carries).unwrap()
+    let takes_epilogue = |node: Node<'_>| matches!(node.op(), Op::MatMul | Op::Conv { .. });
+    Schedule::new(&g.finish(), true, takes_epilogue).unwrap()
 }
 
 fn names(schedule: &Schedule) -> Vec<&str> {

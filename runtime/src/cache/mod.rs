@@ -74,7 +74,7 @@ pub struct Cache {
     folder: Option<Arc<Path>>,
     limit: u64,
     /// The bytes that may be added before the folder is listed again.
-    room: Arc<Mutex<u64>>,
+    headroom: Arc<Mutex<u64>>,
 }
 
 impl Default for Cache {
@@ -105,12 +105,12 @@ impl Cache {
 
     /// A cache that keeps nothing.
     pub fn disabled() -> Self {
-        Self { folder: None, limit: DEFAULT_LIMIT, room: Arc::default() }
+        Self { folder: None, limit: DEFAULT_LIMIT, headroom: Arc::default() }
     }
 
     /// The same folder with another bound. Beyond it, the entries that were used longest ago go.
     pub fn with_limit(self, bytes: u64) -> Self {
-        Self { limit: bytes, room: Arc::default(), ..self }
+        Self { limit: bytes, headroom: Arc::default(), ..self }
     }
 
     /// Where the entries are.
@@ -166,9 +166,9 @@ impl Cache {
     }
 
     fn account_for(&self, written: u64, folder: &Path) {
-        let mut room = self.room.lock();
+        let mut headroom = self.headroom.lock();
         let slack = self.limit / 8;
-        *room = room.checked_sub(written).unwrap_or_else(|| {
+        *headroom = headroom.checked_sub(written).unwrap_or_else(|| {
             let held = files::trim(folder, self.limit, (self.limit - slack).max(written));
             self.limit.saturating_sub(held).min(slack)
         });

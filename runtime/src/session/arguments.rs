@@ -7,10 +7,10 @@ use ferrule_graph::{Dim, Port, Signature};
 use crate::{Data, Error, Result};
 
 /// An input's position in the signature, and its index if that is a sequence.
-pub(super) type Key = (usize, usize);
+pub(super) type PortKey = (usize, usize);
 
 /// The inputs of a call, in the order of their keys.
-pub(super) type Arguments = Vec<(Key, Data)>;
+pub(super) type Arguments = Vec<(PortKey, Data)>;
 
 /// A signature whose ports are found by name.
 pub(super) struct Interface {
@@ -19,8 +19,11 @@ pub(super) struct Interface {
     outputs: Positions,
 }
 
-/// The position of each plain port by its name, and that of each sequence.
-struct Positions([HashMap<String, usize>; 2]);
+/// The position of each port by its name.
+struct Positions {
+    plain: HashMap<String, usize>,
+    sequences: HashMap<String, usize>,
+}
 
 impl Interface {
     pub(super) fn new(signature: Signature) -> Self {
@@ -28,12 +31,12 @@ impl Interface {
     }
 
     /// The key of the input called `name`.
-    pub(super) fn input(&self, name: &str) -> Result<Key> {
+    pub(super) fn input(&self, name: &str) -> Result<PortKey> {
         self.inputs.key(name).ok_or_else(|| unknown(&self.signature.inputs, name, "input"))
     }
 
     /// The key of the output called `name`.
-    pub(super) fn output(&self, name: &str) -> Result<Key> {
+    pub(super) fn output(&self, name: &str) -> Result<PortKey> {
         self.outputs.key(name).ok_or_else(|| unknown(&self.signature.outputs, name, "output"))
     }
 
@@ -73,19 +76,20 @@ impl Interface {
 
 impl Positions {
     fn of(ports: &[Port]) -> Self {
-        let mut positions = [HashMap::new(), HashMap::new()];
+        let mut positions = Self { plain: HashMap::new(), sequences: HashMap::new() };
         for (position, port) in ports.iter().enumerate() {
-            positions[usize::from(port.sequence)].entry(port.name.clone()).or_insert(position);
+            let by_name = if port.sequence { &mut positions.sequences } else { &mut positions.plain };
+            by_name.entry(port.name.clone()).or_insert(position);
         }
-        Self(positions)
+        positions
     }
 
-    fn key(&self, name: &str) -> Option<Key> {
-        let [plain, sequences] = &self.0;
-        plain.get(name).map(|&port| (port, 0)).or_else(|| {
-            let (sequence, index) = name.strip_suffix(']')?.rsplit_once('[')?;
-            Some((*sequences.get(sequence)?, index.parse().ok()?))
-        })
+    fn key(&self, name: &str) -> Option<PortKey> {
+        if let Some(&port) = self.plain.get(name) {
+            return Some((port, 0));
+        }
+        let (sequence, index) = name.strip_suffix(']')?.rsplit_once('[')?;
+        Some((*self.sequences.get(sequence)?, index.parse().ok()?))
     }
 }
 
@@ -96,7 +100,7 @@ fn unknown(ports: &[Port], name: &str, role: &str) -> Error {
     Error::Input(format!("the model has no {role} {name:?}; its {role}s are {known:?}"))
 }
 
-pub(super) fn name(ports: &[Port], (port, item): Key) -> String {
+pub(super) fn name(ports: &[Port], (port, item): PortKey) -> String {
     if ports[port].sequence { ports[port].item(item) } else { ports[port].name.clone() }
 }
 

@@ -1,10 +1,10 @@
 //! Sessions: a model, compiled for some backends, serving calls.
 
 mod arguments;
-mod draws;
+mod lru;
 mod outputs;
 mod prepare;
-mod recent;
+mod random;
 mod report;
 mod segment;
 mod state;
@@ -27,17 +27,17 @@ pub use report::{Partition, Report};
 pub use state::State;
 pub use stream::Stream;
 pub use subgraph::CompiledSubgraph;
-pub(crate) use variant::{Variant, Wanted};
+pub(crate) use variant::{OutputBinding, Variant};
 
-use self::arguments::{Arguments, Interface, Key};
-use self::draws::{Draw, Draws, RANDOM_STATE};
-use self::recent::Recent;
-use self::segment::Recording;
+use self::arguments::{Arguments, Interface, PortKey};
+use self::lru::Lru;
+use self::random::{LazyRandomState, RANDOM_STATE, RandomCallCounter};
+use self::segment::Profiling;
 use self::variant::Outcome;
 use crate::{Backend, Data, DeviceKind, Error, ErrorKind, Options, Profile, Result, graph};
 
 /// The most variants of a model that stay compiled. Each may hold its own packed weights.
-const VARIANTS: usize = 8;
+const MAX_VARIANTS: usize = 8;
 
 /// A model that is ready to run. Any number of threads may call it at once; they share its weights.
 ///
@@ -48,34 +48,34 @@ pub struct Session {
     interface: Interface,
     backends: Vec<Arc<dyn Backend>>,
     options: Options,
-    variants: Mutex<Recent<Arc<Compiled>>>,
+    variants: Mutex<Lru<Arc<CompiledVariant>>>,
     /// One variant is made at a time, so that callers who need the same one wait for it.
     compiling: WorkLock,
-    draws: Draws,
+    random_calls: RandomCallCounter,
 }
 
-struct Compiled {
+struct CompiledVariant {
     variant: Variant,
     /// The key of each input of the variant, and the position of each key.
-    inputs: Vec<Key>,
-    positions: HashMap<Key, usize>,
+    inputs: Vec<PortKey>,
+    positions: HashMap<PortKey, usize>,
     /// The position of the input that no caller gives.
     random_state: Option<usize>,
     outputs: Arc<[String]>,
 }
 
 /// What a call asks for besides its inputs.
-struct Wishes<'a> {
+struct RunOptions<'a> {
     /// Whether the output of this name stays on its device.
     keep: &'a dyn Fn(&str) -> bool,
     /// The input whose memory that output may take.
-    replaces: &'a dyn Fn(&str) -> Option<Key>,
-    recording: Recording<'a>,
+    replaces: &'a dyn Fn(&str) -> Option<PortKey>,
+    profiling: Profiling<'a>,
 }
 
-impl Default for Wishes<'_> {
+impl Default for RunOptions<'_> {
     fn default() -> Self {
-        Self { keep: &|_| false, replaces: &|_| None, recording: None }
+        Self { keep: &|_| false, replaces: &|_| None, profiling: None }
     }
 }
 
@@ -94,9 +94,9 @@ impl Session {
             source: Box::new(source),
             backends: backends.into_iter().collect(),
             options,
-            variants: Mutex::new(Recent::new(VARIANTS)),
+            variants: Mutex::new(Lru::new(MAX_VARIANTS)),
             compiling: WorkLock::default(),
-            draws: Draws::default(),
+            random_calls: RandomCallCounter::default(),
         };
         if session.backends.is_empty() {
             return Err(Error::Unsupported("a session needs at least one backend".into()));
@@ -128,7 +128,7 @@ impl Session {
     /// A sequence goes in and comes out as its tensors, called `name[0]`, `name[1]` and so on.
     pub fn run(&self, inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>) -> Result<Outputs> {
         let arguments = self.interface.arrange(inputs)?;
-        self.limited(|| self.call(&arguments, Wishes::default())?.to_host())
+        self.limited(|| self.call(&arguments, RunOptions::default())?.to_host())
     }
 
     /// Like [`run`](Self::run), but the outputs named in `keep` stay on their device, to be inputs of later calls.
@@ -137,11 +137,13 @@ impl Session {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>,
         keep: &[&str],
     ) -> Result<Outputs<Data>> {
-        for name in keep.iter() {
-            self.interface.output(name).map(drop)?;
+        for name in keep {
+            self.interface.output(name)?;
         }
         let arguments = self.interface.arrange(inputs)?;
-        self.limited(|| self.call(&arguments, Wishes { keep: &|name| keep.contains(&name), ..Wishes::default() }))
+        self.limited(|| {
+            self.call(&arguments, RunOptions { keep: &|name| keep.contains(&name), ..RunOptions::default() })
+        })
     }
 
     /// Like [`run`](Self::run), and times each kernel and transfer, which slows the call a little.
@@ -149,17 +151,17 @@ impl Session {
         &self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>,
     ) -> Result<(Outputs, Profile)> {
-        let mut recording = (Profile::default(), Instant::now());
-        let wishes = Wishes { recording: Some(&mut recording), ..Wishes::default() };
+        let mut profiling = (Profile::default(), Instant::now());
+        let run_options = RunOptions { profiling: Some(&mut profiling), ..RunOptions::default() };
         let arguments = self.interface.arrange(inputs)?;
-        let outputs = self.limited(|| self.call(&arguments, wishes)?.to_host())?;
-        Ok((outputs, Profile { duration: recording.1.elapsed(), ..recording.0 }))
+        let outputs = self.limited(|| self.call(&arguments, run_options)?.to_host())?;
+        Ok((outputs, Profile { duration: profiling.1.elapsed(), ..profiling.0 }))
     }
 
     /// Runs the body of a branch or a loop, whose values go by position and stay on their devices.
-    fn call_body(&self, inputs: Vec<Data>, recording: Recording<'_>) -> Result<Vec<Data>> {
+    fn call_body(&self, inputs: Vec<Data>, profiling: Profiling<'_>) -> Result<Vec<Data>> {
         let arguments = inputs.into_iter().enumerate().map(|(port, data)| ((port, 0), data)).collect();
-        Ok(self.call(&arguments, Wishes { keep: &|_| true, recording, ..Wishes::default() })?.into_vec())
+        Ok(self.call(&arguments, RunOptions { keep: &|_| true, profiling, ..RunOptions::default() })?.into_vec())
     }
 
     /// Does `work` within the limits of the options.
@@ -174,26 +176,26 @@ impl Session {
         })
     }
 
-    fn call(&self, arguments: &Arguments, mut wishes: Wishes<'_>) -> Result<Outputs<Data>> {
-        // Sizes that depend on data may refute a variant in mid-run, and then the next one is tried.
-        let mut refuted = Vec::new();
+    fn call(&self, arguments: &Arguments, mut run_options: RunOptions<'_>) -> Result<Outputs<Data>> {
+        // Sizes that depend on data may break a guard of a variant in mid-run, and then the next one is tried.
+        let mut rejected = Vec::new();
         let mut has_retried = false;
-        let draw = Draw::new(self);
+        let random = LazyRandomState::new(self);
         loop {
-            let (Ready { compiled, inputs, sizes }, is_new) = match self.find(arguments, &draw, &refuted) {
+            let (BoundCall { compiled, inputs, sizes }, is_new) = match self.find(arguments, &random, &rejected) {
                 Some(ready) => (ready, false),
-                None => self.specialize(arguments, &draw, &refuted)?,
+                None => self.specialize(arguments, &random, &rejected)?,
             };
-            let keep: Vec<_> = compiled.outputs.iter().map(|name| (wishes.keep)(name)).collect();
+            let keep: Vec<_> = compiled.outputs.iter().map(|name| (run_options.keep)(name)).collect();
             let replaced =
-                |name: &String| (wishes.replaces)(name).and_then(|key| compiled.positions.get(&key).copied());
+                |name: &String| (run_options.replaces)(name).and_then(|key| compiled.positions.get(&key).copied());
             let overwrites = compiled.outputs.iter().any(|name| replaced(name).is_some());
             let replaces = if overwrites { compiled.outputs.iter().map(replaced).collect() } else { Vec::new() };
-            let wanted = Wanted { keep: &keep, replaces: &replaces };
-            match compiled.variant.run(&inputs, sizes, wanted, wishes.recording.as_deref_mut()) {
-                Ok(Outcome::Refuted(_)) if !is_new => refuted.push(compiled),
-                // A call that may have overwritten state cannot be made again, but the next one finds the room.
-                Err(error) if error.lacks_memory() && self.forget_variants(Some(&compiled)) && !overwrites => {
+            let binding = OutputBinding { keep: &keep, replaces: &replaces };
+            match compiled.variant.run(&inputs, sizes, binding, run_options.profiling.as_deref_mut()) {
+                Ok(Outcome::GuardFailed(_)) if !is_new => rejected.push(compiled),
+                // A call that may have overwritten state cannot be made again, but the next one finds the memory free.
+                Err(error) if error.lacks_memory() && self.evict_variants(Some(&compiled)) && !overwrites => {
                     if std::mem::replace(&mut has_retried, true) {
                         return Err(error);
                     }
@@ -203,52 +205,62 @@ impl Session {
         }
     }
 
-    fn find(&self, arguments: &Arguments, draw: &Draw<'_>, refuted: &[Arc<Compiled>]) -> Option<Ready> {
-        let is_refuted = |compiled: &Arc<Compiled>| refuted.iter().any(|other| Arc::ptr_eq(compiled, other));
-        let ready = |compiled: &Arc<Compiled>| Ready::new(compiled, arguments, draw).ok();
-        self.variants.lock().find_map(|compiled| ready(compiled).filter(|_| !is_refuted(compiled)))
+    fn find(
+        &self,
+        arguments: &Arguments,
+        random: &LazyRandomState<'_>,
+        rejected: &[Arc<CompiledVariant>],
+    ) -> Option<BoundCall> {
+        let is_rejected = |compiled: &Arc<CompiledVariant>| rejected.iter().any(|other| Arc::ptr_eq(compiled, other));
+        let ready = |compiled: &Arc<CompiledVariant>| BoundCall::new(compiled, arguments, random).ok();
+        self.variants.lock().find_map(|compiled| if is_rejected(compiled) { None } else { ready(compiled) })
     }
 
     /// A variant that holds for these arguments, and whether it was made for them.
-    fn specialize(&self, arguments: &Arguments, draw: &Draw<'_>, refuted: &[Arc<Compiled>]) -> Result<(Ready, bool)> {
+    fn specialize(
+        &self,
+        arguments: &Arguments,
+        random: &LazyRandomState<'_>,
+        rejected: &[Arc<CompiledVariant>],
+    ) -> Result<(BoundCall, bool)> {
         let _one_at_a_time = self.compiling.lock()?;
-        if let Some(ready) = self.find(arguments, draw, refuted) {
+        if let Some(ready) = self.find(arguments, random, rejected) {
             return Ok((ready, false));
         }
-        let make = || self.compile(&self.source.graph(Some(&self.example(arguments, draw)?))?);
+        let make = || self.compile(&self.source.graph(Some(&self.example(arguments, random)?))?);
         let compiled = match make() {
-            Err(error) if error.lacks_memory() && self.forget_variants(None) => make(),
+            Err(error) if error.lacks_memory() && self.evict_variants(None) => make(),
             compiled => compiled,
         };
-        Ok((Ready::new(&compiled?, arguments, draw)?, true))
+        Ok((BoundCall::new(&compiled?, arguments, random)?, true))
     }
 
-    fn example(&self, arguments: &Arguments, draw: &Draw<'_>) -> Result<Example> {
+    fn example(&self, arguments: &Arguments, random: &LazyRandomState<'_>) -> Result<Example> {
         let mut example = Example::new();
         for (key, data) in arguments {
             example.insert(arguments::name(&self.signature().inputs, *key), data.to_host()?);
         }
         if self.signature().is_random {
-            example.insert(RandomState::INPUT.into(), draw.state()?);
+            example.insert(RandomState::INPUT.into(), random.state()?);
         }
         Ok(example)
     }
 
     /// Frees the weights of all variants but the one that is `needed`, and says whether there were any.
-    fn forget_variants(&self, needed: Option<&Arc<Compiled>>) -> bool {
+    fn evict_variants(&self, needed: Option<&Arc<CompiledVariant>>) -> bool {
         // The other ranks of a split would not join in a second attempt.
         if self.backends.iter().any(|backend| backend.device().kind == DeviceKind::Several) {
             return false;
         }
-        let is_spare = |compiled: &Arc<Compiled>| needed.is_none_or(|needed| !Arc::ptr_eq(compiled, needed));
-        let forgotten = self.variants.lock().remove(is_spare);
-        !forgotten.is_empty()
+        let is_unused = |compiled: &Arc<CompiledVariant>| needed.is_none_or(|needed| !Arc::ptr_eq(compiled, needed));
+        let evicted = self.variants.lock().remove(is_unused);
+        !evicted.is_empty()
     }
 
-    fn compile(&self, graph: &Graph) -> Result<Arc<Compiled>> {
+    fn compile(&self, graph: &Graph) -> Result<Arc<CompiledVariant>> {
         let key = |name: &str| if name == RandomState::INPUT { Ok(RANDOM_STATE) } else { self.interface.input(name) };
-        let inputs: Vec<Key> = graph.inputs().map(|(name, _)| key(name)).collect::<Result<_>>()?;
-        let compiled = Arc::new(Compiled {
+        let inputs: Vec<PortKey> = graph.inputs().map(|(name, _)| key(name)).collect::<Result<_>>()?;
+        let compiled = Arc::new(CompiledVariant {
             positions: inputs.iter().copied().zip(0..).collect(),
             inputs,
             random_state: graph.random_state_position(),
@@ -261,21 +273,22 @@ impl Session {
 }
 
 /// A variant that holds for a call, with that call's inputs and sizes.
-struct Ready {
-    compiled: Arc<Compiled>,
+struct BoundCall {
+    compiled: Arc<CompiledVariant>,
     inputs: Vec<Data>,
     sizes: Bindings,
 }
 
-impl Ready {
-    fn new(compiled: &Arc<Compiled>, arguments: &Arguments, draw: &Draw<'_>) -> Result<Self> {
-        let given = |key: &Key| Some(arguments[arguments.binary_search_by_key(key, |(key, _)| *key).ok()?].1.clone());
+impl BoundCall {
+    fn new(compiled: &Arc<CompiledVariant>, arguments: &Arguments, random: &LazyRandomState<'_>) -> Result<Self> {
+        let given =
+            |key: &PortKey| Some(arguments[arguments.binary_search_by_key(key, |(key, _)| *key).ok()?].1.clone());
         let mut inputs: Vec<Data> = compiled.inputs.iter().filter_map(given).collect();
         if inputs.len() != arguments.len() {
             return Err(Error::Input("the model's graph does not take all the inputs that were given".into()));
         }
         if let Some(position) = compiled.random_state {
-            inputs.insert(position.min(inputs.len()), draw.state()?.into());
+            inputs.insert(position.min(inputs.len()), random.state()?.into());
         }
         Ok(Self { sizes: compiled.variant.bind(&inputs)?, compiled: compiled.clone(), inputs })
     }

@@ -8,28 +8,28 @@ use ferrule_graph::tensor_core::limits::{self, Idle};
 use ferrule_graph::tensor_core::sync::Mutex;
 use ferrule_graph::{Bindings, Graph, Node, Op, Size};
 
-use super::Wanted;
-use super::recent::Recent;
+use super::OutputBinding;
+use super::lru::Lru;
 use crate::tune::Tuner;
 use crate::{
     Backend, Call, Data, Error, Executable, Options, Partition, PartitionProfile, Plan, Profile, Result, dump,
 };
 
 /// The most plans that wait for another call with their sizes.
-const IDLE_PLANS: usize = 16;
+const MAX_IDLE_PLANS: usize = 16;
 
 pub(super) struct Segment {
     executable: Box<dyn Executable>,
-    /// Those of its graph. Its plans depend on no others.
+    /// The symbols of its graph. Its plans depend on no others.
     symbols: Vec<Size>,
     tuner: Tuner,
-    pub(super) split: Partition,
+    pub(super) partition: Partition,
     idle: Arc<IdlePlans>,
     /// What its first run is to dump.
-    pub(super) dump: Mutex<Option<dump::Part>>,
+    pub(super) dump: Mutex<Option<dump::PendingPartition>>,
 }
 
-struct IdlePlans(Mutex<Recent<(Bindings, Box<dyn Plan>)>>);
+struct IdlePlans(Mutex<Lru<(Bindings, Box<dyn Plan>)>>);
 
 impl Idle for IdlePlans {
     fn free(&self) {
@@ -38,7 +38,7 @@ impl Idle for IdlePlans {
 }
 
 /// A profile that is being taken, and when its call began.
-pub(crate) type Recording<'a> = Option<&'a mut (Profile, Instant)>;
+pub(crate) type Profiling<'a> = Option<&'a mut (Profile, Instant)>;
 
 impl Segment {
     pub(super) fn compile(graph: &Graph, backend: &dyn Backend, is_fallback: bool, options: &Options) -> Result<Self> {
@@ -50,22 +50,22 @@ impl Segment {
         let mut seen = HashSet::new();
         let work = graph.nodes().filter(|node| !matches!(node.op(), Op::Input | Op::Constant(_)));
         let nodes = work.flat_map(Node::origins).filter(|&origin| seen.insert(origin)).cloned().collect();
-        let split = Partition { device: backend.device(), is_fallback, nodes, kernels: executable.kernels() };
-        let idle = Arc::new(IdlePlans(Mutex::new(Recent::new(IDLE_PLANS))));
+        let partition = Partition { device: backend.device(), is_fallback, nodes, kernels: executable.kernels() };
+        let idle = Arc::new(IdlePlans(Mutex::new(Lru::new(MAX_IDLE_PLANS))));
         limits::offer_idle(Arc::downgrade(&idle) as _);
         Ok(Self {
             executable,
             symbols: graph.symbols(),
-            tuner: Tuner::new(&split.device, options),
-            split,
+            tuner: Tuner::new(&partition.device, options),
+            partition,
             idle,
             dump: Mutex::default(),
         })
     }
 
     pub(super) fn splits(&self) -> Vec<Partition> {
-        let handed_on = self.executable.splits();
-        if handed_on.is_empty() { vec![self.split.clone()] } else { handed_on }
+        let delegated = self.executable.splits();
+        if delegated.is_empty() { vec![self.partition.clone()] } else { delegated }
     }
 
     /// Runs it with one of `keep` for each output.
@@ -73,18 +73,18 @@ impl Segment {
         &self,
         inputs: &[Data],
         sizes: &Bindings,
-        Wanted { keep, replaces }: Wanted<'_>,
-        recording: Recording<'_>,
+        OutputBinding { keep, replaces }: OutputBinding<'_>,
+        profiling: Profiling<'_>,
     ) -> Result<Vec<Data>> {
         let (sizes, mut plan) = self.plan(sizes.restricted_to(&self.symbols), inputs)?;
-        let begun = recording.is_some().then(Instant::now);
+        let begun = profiling.is_some().then(Instant::now);
         let mut events = Vec::new();
-        let device = &self.split.device.id;
-        let call = Call { inputs, keep, replaces, events: recording.is_some().then_some(&mut events) };
+        let device = &self.partition.device.id;
+        let call = Call { inputs, keep, replaces, events: profiling.is_some().then_some(&mut events) };
         // State that is overwritten in place must not be left half done.
         let overwrites = replaces.iter().any(Option::is_some);
         let outputs = if overwrites { limits::uninterrupted(|| plan.run(call)) } else { plan.run(call) };
-        if let Some(((profile, started), begun)) = recording.zip(begun) {
+        if let Some(((profile, started), begun)) = profiling.zip(begun) {
             let start = begun - *started;
             let duration = begun.elapsed();
             profile.splits.push(PartitionProfile {

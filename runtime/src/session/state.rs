@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use ferrule_graph::Tensor;
 
-use super::Wishes;
-use super::arguments::Key;
+use super::RunOptions;
+use super::arguments::PortKey;
 use crate::{Data, Error, Outputs, Result, Session};
 
 /// Inputs of a model that each call replaces by outputs, as a training step does its weights. They stay on the device,
@@ -18,7 +18,8 @@ use crate::{Data, Error, Outputs, Result, Session};
 /// use ferrule_runtime::{Options, Reference, Session, State};
 ///
 /// let g = Builder::new();
-/// let (x, total) = (g.input("x", DType::I32, [1])?, g.input("total", DType::I32, [1])?);
+/// let x = g.input("x", DType::I32, [1])?;
+/// let total = g.input("total", DType::I32, [1])?;
 /// g.output("new total", (total + x)?)?;
 /// let session = Session::new(g.finish(), [Arc::new(Reference) as _], Options::default())?;
 ///
@@ -71,13 +72,14 @@ impl Session {
         state: &mut State,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>,
     ) -> Result<Outputs> {
-        let mut tied: HashMap<&str, (usize, Option<Key>)> = HashMap::new();
+        let mut tied: HashMap<&str, (usize, Option<PortKey>)> = HashMap::new();
         for (position, Entry { input, output, value }) in state.entries.iter().enumerate() {
             let Some(output) = output else { continue };
             self.interface.output(output)?;
             // Two inputs that were given one output share its memory.
             let is_alone = !matches!(value, Data::Device(tensor) if Arc::strong_count(tensor) > 1);
-            let replaced = Some(self.interface.input(input)?).filter(|_| is_alone);
+            let key = self.interface.input(input)?;
+            let replaced = is_alone.then_some(key);
             if tied.insert(output, (position, replaced)).is_some() {
                 return Err(Error::Input(format!("output {output:?} replaces two inputs")));
             }
@@ -86,9 +88,9 @@ impl Session {
         let given = given.iter().map(|(name, data)| (name.as_ref(), data.clone()));
         let arguments =
             self.interface.arrange(given.chain(state.entries.iter().map(|own| (&*own.input, own.value.clone()))))?;
-        let wishes =
-            Wishes { keep: &|name| tied.contains_key(name), replaces: &|name| tied.get(name)?.1, recording: None };
-        let outputs = self.limited(|| self.call(&arguments, wishes))?;
+        let run_options =
+            RunOptions { keep: &|name| tied.contains_key(name), replaces: &|name| tied.get(name)?.1, profiling: None };
+        let outputs = self.limited(|| self.call(&arguments, run_options))?;
 
         let mut updates = Vec::new();
         let mut names = Vec::new();

@@ -3,7 +3,7 @@
 use super::arguments::Interface;
 use crate::{Data, Error, Outputs, Result, Session};
 
-/// A series of calls in which some outputs become the next call's inputs without leaving the device: a decoder's
+/// A series of calls in which some outputs become the next call's inputs without leaving the device: a decoder's KV
 /// cache, or a streaming model's memory. One session serves any number of streams.
 ///
 /// ```
@@ -12,7 +12,8 @@ use crate::{Data, Error, Outputs, Result, Session};
 /// use ferrule_runtime::{Options, Reference, Session, Stream};
 ///
 /// let g = Builder::new();
-/// let (x, before) = (g.input("x", DType::I32, shape![1])?, g.input("before", DType::I32, shape![1])?);
+/// let x = g.input("x", DType::I32, shape![1])?;
+/// let before = g.input("before", DType::I32, shape![1])?;
 /// g.output("total", (before + x)?)?;
 /// let session = Session::new(g.finish(), [Arc::new(Reference) as _], Options::default())?;
 ///
@@ -72,7 +73,7 @@ impl<'s> Stream<'s> {
         let is_held = |name: &str| self.state().any(|(tied, value)| tied == name && value.is_some());
         let keep: Vec<&str> = self.ties.iter().map(|tie| &tie.output).chain(&self.kept).map(String::as_str).collect();
         let outputs = self.session.run_keeping(given.filter(|(name, _)| !is_held(name)).chain(held()), &keep)?;
-        for tie in self.ties.iter_mut() {
+        for tie in &mut self.ties {
             tie.value = outputs.get(&tie.output).cloned();
         }
         Ok(outputs)
@@ -85,7 +86,7 @@ impl<'s> Stream<'s> {
 
     /// Makes the next step a first one again.
     pub fn reset(&mut self) {
-        for tie in self.ties.iter_mut() {
+        for tie in &mut self.ties {
             tie.value = None;
         }
     }

@@ -1,11 +1,11 @@
-//! Parts of a graph, for a backend that hands work on to others.
+//! Parts of a graph, for a backend that delegates work to others.
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use ferrule_graph::{Bindings, Graph};
 
-use super::{Variant, Wanted};
+use super::{OutputBinding, Variant};
 use crate::{Backend, Data, Options, PartitionProfile, Profile, Report, Result};
 
 /// A part of a graph, compiled as a [`Session`](super::Session) would: with fallbacks, tuning and kept plans. Its
@@ -32,9 +32,9 @@ impl CompiledSubgraph {
         keep: &[bool],
         profile: Option<(&mut Vec<PartitionProfile>, Instant)>,
     ) -> Result<Vec<Data>> {
-        let mut recording = profile.as_ref().map(|(_, started)| (Profile::default(), *started));
-        let outcome = self.0.run(inputs, sizes.clone(), Wanted { keep, replaces: &[] }, recording.as_mut());
-        for ((all, _), (own, _)) in profile.into_iter().zip(recording) {
+        let mut profiling = profile.as_ref().map(|(_, started)| (Profile::default(), *started));
+        let outcome = self.0.run(inputs, sizes.clone(), OutputBinding { keep, replaces: &[] }, profiling.as_mut());
+        for ((all, _), (own, _)) in profile.into_iter().zip(profiling) {
             all.extend(own.splits);
         }
         outcome?.into_result()

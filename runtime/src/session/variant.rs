@@ -10,19 +10,19 @@ use ferrule_graph::tensor_core::limits;
 use ferrule_graph::{Bindings, DType, DeferredGuards, Graph, Node, Op, Origin, Tensor, Value};
 
 use super::prepare::{check_precision, prepare, usable};
-use super::segment::{Recording, Segment};
+use super::segment::{Profiling, Segment};
 use crate::{Backend, Data, Error, Options, Report, Result, Session, dump, graph};
 
 pub(crate) struct Variant {
     /// The graph's inputs and assumptions, without its nodes and weights.
     interface: Graph,
-    late_guards: DeferredGuards,
-    steps: Vec<Step>,
+    deferred_guards: DeferredGuards,
+    steps: Vec<VariantStep>,
     /// The slot and the type of each output. The first slots hold the inputs, and each step adds its outputs.
     outputs: Vec<(usize, DType)>,
 }
 
-struct Step {
+struct VariantStep {
     work: Work,
     /// The slot of each input.
     inputs: Vec<usize>,
@@ -30,8 +30,8 @@ struct Step {
 
 enum Work {
     Segment(Box<Segment>, Vec<Destination>),
-    /// A node of structure, with a session for each of its bodies.
-    Structure {
+    /// A control-flow node, with a session for each of its bodies.
+    ControlFlow {
         op: Op,
         origin: Origin,
         bodies: Vec<Session>,
@@ -49,7 +49,7 @@ struct Destination {
 
 /// What becomes of each output, as in a [`Call`](crate::Call).
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Wanted<'a> {
+pub(crate) struct OutputBinding<'a> {
     pub(crate) keep: &'a [bool],
     pub(crate) replaces: &'a [Option<usize>],
 }
@@ -58,14 +58,14 @@ pub(crate) struct Wanted<'a> {
 pub(crate) enum Outcome {
     Done(Vec<Data>),
     /// A size that depends on data broke one of the graph's assumptions, so another variant is needed.
-    Refuted(Error),
+    GuardFailed(Error),
 }
 
 impl Outcome {
     pub(crate) fn into_result(self) -> Result<Vec<Data>> {
         match self {
             Self::Done(outputs) => Ok(outputs),
-            Self::Refuted(error) => Err(error),
+            Self::GuardFailed(error) => Err(error),
         }
     }
 }
@@ -88,13 +88,19 @@ impl Variant {
 
     fn build(source: &Graph, passes: &[Pass], backends: &[Arc<dyn Backend>], options: &Options) -> Result<Self> {
         let dump = dump::Folder::create();
-        let mut numbers = 0..;
-        let mut show =
-            |pass: &str, graph: &Graph| dump.iter().zip(&mut numbers).for_each(|(dump, n)| dump.graph(n, pass, graph));
-        show("source", source);
+        let mut dumped = 0;
+        let mut dump_graph = |pass: &str, graph: &Graph| {
+            if let Some(dump) = &dump {
+                dump.graph(dumped, pass, graph);
+                dumped += 1;
+            }
+        };
+        dump_graph("source", source);
         check_precision(source, &*backends[0])?;
         let graph = prepare(source, passes, backends, options, &mut |pass, result| {
-            result.iter().for_each(|graph| show(pass, graph))
+            if let Ok(graph) = result {
+                dump_graph(pass, graph);
+            }
         })?;
         let usable = usable(backends, options);
         let targets: Vec<&dyn Target> = usable.iter().map(|backend| backend as _).collect();
@@ -105,23 +111,23 @@ impl Variant {
         let mut count = slots.len();
         let mut destinations = Destination::all(&parts, &graph);
         for part in &parts {
-            let mut inputs: Vec<_> = part.inputs.clone().into_iter().collect();
-            let outputs: Vec<_> = part.outputs.clone().into_iter().collect();
+            let mut inputs: Vec<_> = part.inputs.iter().copied().collect();
+            let outputs: Vec<_> = part.outputs.iter().copied().collect();
             let work = match part.runner {
                 Runner::Backend(backend) => {
                     let own = extract(&graph, &inputs, &outputs);
                     let segment = Segment::compile(&own, usable[backend], backend > 0, options)?;
                     *segment.dump.lock() =
-                        dump.as_ref().map(|dump| dump.part(steps.len(), &segment.split.device.id, &own));
+                        dump.as_ref().map(|dump| dump.part(steps.len(), &segment.partition.device.id, &own));
                     let destinations = outputs.iter().map(|value| destinations.remove(value).unwrap_or_default());
                     Work::Segment(Box::new(segment), destinations.collect())
                 }
-                Runner::Structure(value) => {
+                Runner::ControlFlow(value) => {
                     inputs = graph.node(value).inputs().map(Node::value).collect();
-                    Work::structure(graph.node(value), backends, options)?
+                    Work::control_flow(graph.node(value), backends, options)?
                 }
             };
-            steps.push(Step { work, inputs: inputs.iter().map(|value| slots[value]).collect() });
+            steps.push(VariantStep { work, inputs: inputs.iter().map(|value| slots[value]).collect() });
             slots.extend(outputs.iter().copied().zip(count..));
             count += outputs.len();
         }
@@ -130,7 +136,7 @@ impl Variant {
         Ok(Self {
             outputs: outputs.collect(),
             interface: source.clone().interface(),
-            late_guards: DeferredGuards::new(source),
+            deferred_guards: DeferredGuards::new(source),
             steps,
         })
     }
@@ -139,8 +145,12 @@ impl Variant {
         let mut report = Report::default();
         for step in &self.steps {
             match &step.work {
-                Work::Segment(segment, _) => segment.splits().into_iter().for_each(|split| report.push(split)),
-                Work::Structure { bodies, .. } => {
+                Work::Segment(segment, _) => {
+                    for partition in segment.splits() {
+                        report.push(partition);
+                    }
+                }
+                Work::ControlFlow { bodies, .. } => {
                     for split in bodies.iter().filter_map(Session::report).flat_map(|body| body.splits) {
                         report.push(split);
                     }
@@ -160,14 +170,14 @@ impl Variant {
         &self,
         inputs: &[Data],
         mut sizes: Bindings,
-        wanted: Wanted<'_>,
-        mut recording: Recording<'_>,
+        binding: OutputBinding<'_>,
+        mut profiling: Profiling<'_>,
     ) -> Result<Outcome> {
         let as_codes = |input: &Data| {
             Ok(if input.dtype().is_storage() { input.to_host()?.codes()?.into() } else { input.clone() })
         };
         let mut slots = inputs.iter().map(as_codes).collect::<Result<Vec<Data>>>()?;
-        // The results of the latest branch or loop, whose `Result` nodes follow it at once.
+        // The results of the latest branch or loop, whose `TupleElement` nodes follow it at once.
         let mut results = Vec::new();
         for (position, step) in self.steps.iter().enumerate() {
             // The caller has just looked.
@@ -178,24 +188,24 @@ impl Variant {
             match &step.work {
                 Work::Segment(segment, destinations) => {
                     let keep: Vec<bool> =
-                        destinations.iter().map(|destination| destination.stays(wanted.keep)).collect();
+                        destinations.iter().map(|destination| destination.stays(binding.keep)).collect();
                     // Only the last step may overwrite, since later ones could still read an input, or fail.
-                    let may_replace = position + 1 == self.steps.len() && !wanted.replaces.is_empty();
+                    let may_replace = position + 1 == self.steps.len() && !binding.replaces.is_empty();
                     let replaces =
-                        if may_replace { self.replacements(step, destinations, wanted.replaces) } else { Vec::new() };
+                        if may_replace { self.replacements(step, destinations, binding.replaces) } else { Vec::new() };
                     slots.extend(segment.run(
                         &inputs,
                         &sizes,
-                        Wanted { keep: &keep, replaces: &replaces },
-                        recording.as_deref_mut(),
+                        OutputBinding { keep: &keep, replaces: &replaces },
+                        profiling.as_deref_mut(),
                     )?);
                 }
-                Work::Structure { op, origin, bodies } => {
-                    let call = |body: usize, arguments| bodies[body].call_body(arguments, recording.as_deref_mut());
-                    let value = run_structure(op, &inputs, &mut results, &mut sizes, call);
+                Work::ControlFlow { op, origin, bodies } => {
+                    let call = |body: usize, arguments| bodies[body].call_body(arguments, profiling.as_deref_mut());
+                    let value = run_control_flow(op, &inputs, &mut results, &mut sizes, call);
                     slots.push(value.map_err(|error| error.at(origin))?);
-                    if let Err(refuted) = self.late_guards.check(op, &sizes) {
-                        return Ok(Outcome::Refuted(refuted.into()));
+                    if let Err(rejected) = self.deferred_guards.check(op, &sizes) {
+                        return Ok(Outcome::GuardFailed(rejected.into()));
                     }
                 }
             }
@@ -208,13 +218,18 @@ impl Variant {
     }
 
     /// For each output of a step, the input of the step whose place it may take.
-    fn replacements(&self, step: &Step, destinations: &[Destination], wanted: &[Option<usize>]) -> Vec<Option<usize>> {
+    fn replacements(
+        &self,
+        step: &VariantStep,
+        destinations: &[Destination],
+        binding: &[Option<usize>],
+    ) -> Vec<Option<usize>> {
         let mut positions: HashMap<usize, usize> = step.inputs.iter().copied().zip(0..).collect();
         for (slot, _) in &self.outputs {
             positions.remove(slot);
         }
         let replaced = |destination: &Destination| match destination.outputs[..] {
-            [output] => positions.remove(&(*wanted.get(output)?)?),
+            [output] => positions.remove(&(*binding.get(output)?)?),
             _ => None,
         };
         destinations.iter().map(replaced).collect()
@@ -222,10 +237,10 @@ impl Variant {
 }
 
 impl Work {
-    fn structure(node: Node<'_>, backends: &[Arc<dyn Backend>], options: &Options) -> Result<Self> {
+    fn control_flow(node: Node<'_>, backends: &[Arc<dyn Backend>], options: &Options) -> Result<Self> {
         let sources = if let Op::Control(control) = node.op() { control.bodies() } else { &[] };
         let bodies = sources.iter().map(|body| Session::new(body.clone(), backends.to_vec(), options.clone()));
-        Ok(Self::Structure {
+        Ok(Self::ControlFlow {
             op: node.op().clone(),
             origin: node.origins()[0].clone(),
             bodies: bodies.collect::<Result<_>>()?,
@@ -233,7 +248,7 @@ impl Work {
     }
 }
 
-fn run_structure(
+fn run_control_flow(
     op: &Op,
     inputs: &[Data],
     results: &mut Vec<Data>,
@@ -262,7 +277,7 @@ impl Destination {
         for Subgraph { runner, inputs, outputs, .. } in parts {
             for &value in inputs {
                 all.entry(value).or_default().leaves |= match runner {
-                    Runner::Structure(_) => graph.node(value).shape().rank() == 0,
+                    Runner::ControlFlow(_) => graph.node(value).shape().rank() == 0,
                     backend => producers.get(&value) != Some(&backend),
                 };
             }

@@ -16,10 +16,10 @@ pub(super) fn attention(run: &mut Run<'_>) {
         [1, 1, 3, 1100, 12, 128],
         [4, 2, 7, 9, 5, 3],
     ];
-    for [heads, shared, queries, keys, depth, width] in sizes {
-        run.case(format!("{heads}×{queries}×{depth} over {shared}×{keys}×{width}"), |case| {
-            let q = case.floats(&[2, heads, queries, depth])?;
-            let k = case.floats(&[2, shared, keys, depth])?;
+    for [heads, shared, queries, keys, head_size, width] in sizes {
+        run.case(format!("{heads}×{queries}×{head_size} over {shared}×{keys}×{width}"), |case| {
+            let q = case.floats(&[2, heads, queries, head_size])?;
+            let k = case.floats(&[2, shared, keys, head_size])?;
             let v = case.floats(&[2, shared, keys, width])?;
             let bias = case.floats(&[2, 1, queries, keys])?;
             case.output(q.attention(k, v, 0.4, Some(bias))?.merge_heads())
@@ -69,7 +69,7 @@ fn encoder(case: &Case) -> Result<()> {
     case.output((projection(case, mixed, 48)? + x)?.layer_norm(-1, 1e-5))
 }
 
-/// With rotary positions, a cache that grows, and keys and values that are repeated for their heads.
+/// With RoPE, a KV cache, and keys and values that are repeated for their heads.
 fn decoder(case: &Case, interleaved: bool) -> Result<()> {
     let new = case.varying("new", [5, 1]);
     let past = case.varying("past", [0, 77]);

@@ -53,9 +53,9 @@ impl Executable for Forcing<Box<dyn Executable>> {
         let schedule = tunable.schedule();
         let listing = Choices::listing(schedule.kernels.len());
         drop(tunable.bind_with(sizes, &listing)?);
-        let wish = |kernel: usize| listing.offers(schedule.duplicate_of(kernel)).get(self.trial).cloned();
-        let wishes: Vec<Option<String>> = (0..schedule.kernels.len()).map(wish).collect();
-        self.forced.lock().extend(wishes.iter().flatten().cloned());
-        tunable.bind_with(sizes, &Choices::wishing(wishes))
+        let request = |kernel: usize| listing.offers(schedule.duplicate_of(kernel)).get(self.trial).cloned();
+        let requests: Vec<Option<String>> = (0..schedule.kernels.len()).map(request).collect();
+        self.forced.lock().extend(requests.iter().flatten().cloned());
+        tunable.bind_with(sizes, &Choices::requesting(requests))
     }
 }

@@ -22,7 +22,7 @@ pub(super) struct Case {
 
 /// A graph, and how to judge a backend on it.
 #[derive(Clone, Copy)]
-pub(super) struct Trial<'a> {
+pub(super) struct CaseRun<'a> {
     pub(super) graph: &'a Graph,
     pub(super) calls: &'a [Vec<Tensor>],
     pub(super) floor: Option<f64>,
@@ -96,7 +96,7 @@ impl Case {
 
     pub(super) fn check(self, suite: &Suite) -> Result<(), String> {
         let calls = &self.calls.into_inner()[..if self.varying.into_inner().is_empty() { 1 } else { 2 }];
-        let trial = Trial { graph: &self.g.finish(), calls, floor: self.floor.get() };
+        let trial = CaseRun { graph: &self.g.finish(), calls, floor: self.floor.get() };
         if self.tries_each_candidate.get() { suite.try_candidates(trial).map(drop) } else { suite.run_trial(trial) }
     }
 }
@@ -135,8 +135,8 @@ impl Random {
     }
 }
 
-/// Integers must be equal. A float may be off by a share of its size plus `floor`, by default the tensor's root
-/// mean square; the share is about a hundred rounding errors in `F32`, and a few in half precision.
+/// Integers must be equal. A float may be off by a fraction of its size plus `floor`, by default the tensor's root
+/// mean square; the fraction is about a hundred rounding errors in `F32`, and a few in half precision.
 pub(super) fn compare(got: &Tensor, expected: &Tensor, floor: Option<f64>) -> Result<(), String> {
     if (got.dtype(), got.shape()) != (expected.dtype(), expected.shape()) {
         return Err(format!("got {got}, expected {expected}"));

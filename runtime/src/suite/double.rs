@@ -8,7 +8,7 @@ use super::Suite;
 use super::case::Random;
 
 /// Units in the last place, counted as if every result were a power of two.
-const MOST_ULPS: f64 = 4.0;
+const MAX_ULPS: f64 = 4.0;
 
 impl Suite {
     /// Holds each transcendental function of `F64`, and its power, to within 4 units in the last place of the
@@ -57,7 +57,7 @@ impl Suite {
         let is_close = |a: f64, b: f64| {
             a == b
                 || (a.is_nan() && b.is_nan())
-                || (b.is_finite() && (a - b).abs() <= MOST_ULPS * f64::EPSILON * b.abs() + f64::MIN_POSITIVE)
+                || (b.is_finite() && (a - b).abs() <= MAX_ULPS * f64::EPSILON * b.abs() + f64::MIN_POSITIVE)
         };
         let mut wrong = (0..got.len()).filter(|&i| !is_close(got[i], expected[i]));
         let Some(i) = wrong.next() else { return Ok(()) };

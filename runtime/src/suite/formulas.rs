@@ -34,7 +34,7 @@ pub(super) fn formulas(run: &mut Run<'_>) {
             }))
         });
     }
-    run.case("a computed table, read beyond both ends, after a product", |c| {
+    run.case("a computed table, read beyond both ends, after a matmul", |c| {
         let product = c.floats(&[7, 12])?.matmul(c.weights(&[12, 20])?)?;
         let table = c.floats(&[20])?.tanh()?.flip(0)?;
         let places = c.feed(Tensor::from_fn(DType::I32, [7, 20], |i| i as i64 % 31 - 5)?)?;

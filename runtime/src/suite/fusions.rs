@@ -31,7 +31,7 @@ pub(super) fn fusions(run: &mut Run<'_>) {
             case.output(operation(case, (case.floats(&SHAPE)?.transpose(1, 3)? + 1.0)?))
         });
         run.case(format!("{name} before constant scales"), |case| {
-            // A shift may cancel a product, whose errors are those of numbers near 1.
+            // A shift may cancel a matmul, whose errors are those of numbers near 1.
             case.judge_each_element(1.0);
             for along in [&[16, 1, 1][..], &[16], &[13, 1], &[]] {
                 let centered = (operation(case, case.floats(&SHAPE)?)? - case.weights(along))?;
@@ -50,7 +50,7 @@ pub(super) fn fusions(run: &mut Run<'_>) {
             case.output(operation(case, x.tanh()?)?.pad(&padding, 0.5))
         });
     }
-    run.case("products of one value", |case| {
+    run.case("matmuls of one value", |case| {
         let x = case.drawn(DType::F32, &shape![case.varying("batch", [2, 1]), 9, 40])?;
         case.output(x.matmul(case.weights(&[40, 17])?)? + case.weights(&[17]))?;
         case.output(x.matmul(case.weights(&[40, 32])?))?;
@@ -58,7 +58,7 @@ pub(super) fn fusions(run: &mut Run<'_>) {
         let transposed = || x.matmul(case.weights(&[24, 40])?.transpose(0, 1)?);
         case.output(transposed()?.silu()? * transposed())
     });
-    run.case("each candidate of a product", |case| {
+    run.case("each candidate of a matmul", |case| {
         case.try_each_candidate();
         let product = case.floats(&[37, 200])?.relu()?.matmul(case.weights(&[200, 44])?)?;
         case.output((product + case.floats(&[37, 44]))?.gelu())

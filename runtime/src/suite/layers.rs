@@ -1,4 +1,4 @@
-//! Products, convolutions and pools, at sizes on both sides of usual tiles and with all kinds of epilogue.
+//! Matmuls, convolutions and pools, at sizes on both sides of usual tiles and with all kinds of epilogue.
 
 use ferrule_graph::{DType, PoolOp, Result, Tensor, Var, Window};
 
@@ -48,7 +48,7 @@ pub(super) fn matmuls(run: &mut Run<'_>) {
         case.output(a.matmul(case.floats(&[19, 50])?.flip(0)?.slice(1, 3, 35, 1)?))
     });
     for dtype in [DType::F64, DType::F16, DType::BF16, DType::I64, DType::I32, DType::U8] {
-        run.case(format!("a product of {dtype}"), |case| {
+        run.case(format!("a matmul of {dtype}"), |case| {
             let product = case.input(dtype, &[2, 7, 45])?.matmul(case.input(dtype, &[45, 19])?)?;
             case.output(product + case.input(dtype, &[19]))
         });
@@ -86,7 +86,7 @@ fn epilogues(run: &mut Run<'_>, name: &str, operation: impl Fn(&Case) -> Result<
     });
 }
 
-/// Batch, channels, filters, groups, the picture's size and the windows.
+/// Batch, input and output channels, groups, the image's size and the windows.
 type Convolution<'a> = (usize, usize, usize, usize, &'a [usize], &'a [Window]);
 
 pub(super) fn convolutions(run: &mut Run<'_>) {
@@ -132,12 +132,12 @@ pub(super) fn convolutions(run: &mut Run<'_>) {
         (1, 3, 4, 1, &[4, 5, 6], &[same(3), Window::new(2), same(3).strided(2)]),
         (0, 3, 4, 1, &[5, 5], &square(same(3))),
     ];
-    for (batch, channels, filters, groups, picture, windows) in problems {
+    for (batch, channels, out_channels, groups, image, windows) in problems {
         let taps: Vec<usize> = windows.iter().map(|window| window.size).collect();
-        run.case(format!("{batch}×{channels}×{picture:?} to {filters} in {groups} groups by {taps:?}"), |case| {
-            let x = case.floats(&[&[batch, channels], picture].concat())?;
-            let weights = case.weights(&[&[filters, channels / groups], &taps[..]].concat())?;
-            let bias = case.weights(&[vec![filters], vec![1; taps.len()]].concat())?;
+        run.case(format!("{batch}×{channels}×{image:?} to {out_channels} in {groups} groups by {taps:?}"), |case| {
+            let x = case.floats(&[&[batch, channels], image].concat())?;
+            let weights = case.weights(&[&[out_channels, channels / groups], &taps[..]].concat())?;
+            let bias = case.weights(&[vec![out_channels], vec![1; taps.len()]].concat())?;
             case.output((x.conv(weights, windows, groups)? + bias)?.relu())
         });
     }

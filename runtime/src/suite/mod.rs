@@ -32,7 +32,7 @@ use std::sync::Arc;
 use ferrule_graph::{DType, Graph, Node, Tensor, interpret};
 
 use self::candidates::Forcing;
-use self::case::{Case, Trial, compare};
+use self::case::{Case, CaseRun, compare};
 use crate::cache::Cache;
 use crate::{Backend, Options, Reference, Result, Session};
 
@@ -105,15 +105,15 @@ impl Suite {
     /// Runs a graph of your own on each set of inputs in turn, and compares it with the interpreter. A float may
     /// differ by a few rounding errors of its own size or of its output's root mean square.
     pub fn check(&self, graph: &Graph, calls: &[Vec<Tensor>]) -> Result<(), String> {
-        self.run_trial(Trial { graph, calls, floor: None })
+        self.run_trial(CaseRun { graph, calls, floor: None })
     }
 
     /// Like [`check`](Self::check), once for each [candidate](crate::tune) of each kernel. Gives their names.
     pub fn check_candidates(&self, graph: &Graph, calls: &[Vec<Tensor>]) -> Result<BTreeSet<String>, String> {
-        self.try_candidates(Trial { graph, calls, floor: None })
+        self.try_candidates(CaseRun { graph, calls, floor: None })
     }
 
-    fn try_candidates(&self, trial: Trial<'_>) -> Result<BTreeSet<String>, String> {
+    fn try_candidates(&self, trial: CaseRun<'_>) -> Result<BTreeSet<String>, String> {
         let mut names = BTreeSet::new();
         for number in 0.. {
             let forcing = Forcing::new(self.backend.clone(), number);
@@ -134,7 +134,7 @@ impl Suite {
         case.check(self)
     }
 
-    fn run_trial(&self, Trial { graph, calls, floor }: Trial<'_>) -> Result<(), String> {
+    fn run_trial(&self, CaseRun { graph, calls, floor }: CaseRun<'_>) -> Result<(), String> {
         let session = self.session(graph).map_err(|error| error.to_string())?;
         for inputs in calls {
             let expected = interpret(graph, inputs).map_err(|error| format!("the interpreter fails: {error}"))?;
@@ -174,7 +174,9 @@ impl Run<'_> {
     }
 
     fn record(&mut self, name: impl std::fmt::Display, outcome: Result<(), String>) {
-        self.failures.extend(outcome.err().map(|failure| format!("{name}: {failure}")));
+        if let Err(failure) = outcome {
+            self.failures.push(format!("{name}: {failure}"));
+        }
     }
 }
 

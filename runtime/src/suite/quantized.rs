@@ -1,44 +1,47 @@
-//! Integer products, packed weights and the storage types.
+//! Integer matmuls, block-quantised weights and the storage types.
 
 use ferrule_graph::{DType, Result, Size, Tensor, Var, Window};
 
 use super::Run;
 use super::case::Case;
 
-/// Differences of bytes, as an input or as a constant.
+/// 8-bit values minus a zero point, as an input or as a constant.
 fn differences<'g>(case: &'g Case, shape: &[usize], is_constant: bool) -> Result<Var<'g>> {
     let tensor = Tensor::from_fn(DType::I16, shape, |_| case.random.below(511) as i64 - 255)?;
     if is_constant { Ok(case.g.constant(tensor)) } else { case.feed(tensor) }
 }
 
 pub(super) fn quantized(run: &mut Run<'_>) {
-    integer_products(run);
-    packed_products(run);
+    integer_matmuls(run);
+    block_quantized_matmuls(run);
     storage_types(run);
 }
 
-fn integer_products(run: &mut Run<'_>) {
+fn integer_matmuls(run: &mut Run<'_>) {
     for [m, k, n] in [[1, 2, 1], [7, 33, 70], [50, 1200, 17]] {
-        run.case(format!("an integer product of {m}×{k}×{n}"), |case| {
+        run.case(format!("an integer matmul of {m}×{k}×{n}"), |case| {
             let a = differences(case, &[2, m, k], false)?;
             case.output(a.matmul_integer(differences(case, &[2, n, k], false)?.transpose(1, 2)?))?;
             case.output(a.matmul_integer(differences(case, &[k, n], true)?)?.cast(DType::F32)? * case.weights(&[n]))
         });
     }
-    for (channels, filters, groups, size) in
+    for (channels, out_channels, groups, size) in
         [(3, 20, 1, 7), (32, 65, 1, 3), (18, 8, 1, 1), (64, 6, 2, 3), (62, 4, 2, 3), (9, 9, 9, 3)]
     {
-        run.case(format!("an integer convolution of {channels} to {filters} in {groups} groups by {size}"), |case| {
-            let windows = [Window::new(size).padded(1, 2), Window::new(size).strided(2).padded(size / 2, 0)];
-            let weights = differences(case, &[filters, channels / groups, size, size], true)?;
-            let sums = differences(case, &[2, channels, 14, 25], false)?.conv_integer(weights, &windows, groups)?;
-            case.output((sums.cast(DType::F32)? / 4096.0)?.round()?.clamp(0, 255)?.cast(DType::U8))?;
-            case.output(Ok(sums))
-        });
+        run.case(
+            format!("an integer convolution of {channels} to {out_channels} in {groups} groups by {size}"),
+            |case| {
+                let windows = [Window::new(size).padded(1, 2), Window::new(size).strided(2).padded(size / 2, 0)];
+                let weights = differences(case, &[out_channels, channels / groups, size, size], true)?;
+                let sums = differences(case, &[2, channels, 14, 25], false)?.conv_integer(weights, &windows, groups)?;
+                case.output((sums.cast(DType::F32)? / 4096.0)?.round()?.clamp(0, 255)?.cast(DType::U8))?;
+                case.output(Ok(sums))
+            },
+        );
     }
 }
 
-fn packed_products(run: &mut Run<'_>) {
+fn block_quantized_matmuls(run: &mut Run<'_>) {
     let problems =
         [(1, 576, 70, 4, 32), (37, 300, 17, 4, 128), (3, 64, 130, 8, 16), (9, 50, 5, 2, 16), (2, 12, 3, 4, 2)];
     for (rows, depth, columns, bits, block) in problems {

@@ -27,8 +27,8 @@ pub(super) fn sessions(run: &mut Run<'_>) {
     }
 }
 
-/// Appends rows to a cache, and attends over it with a bias that depends on the positions and their number.
-fn growing_cache() -> ferrule_graph::Result<Graph> {
+/// Appends rows to a KV cache, and attends over it with a bias that depends on the positions and their number.
+fn kv_cache_model() -> ferrule_graph::Result<Graph> {
     let g = Builder::new();
     let past = g.input("past", DType::F32, shape![g.symbol("past"), 24])?;
     let new = g.input("new", DType::F32, shape![g.symbol("new"), 24])?;
@@ -47,7 +47,7 @@ fn cache_inputs(past: usize, new: usize) -> ferrule_graph::Result<Vec<Tensor>> {
 
 fn changing_lengths(suite: &Suite) -> Outcome {
     let calls = [(0, 5), (5, 1), (70, 33), (0, 0), (0, 5)].map(|(past, new)| cache_inputs(past, new));
-    Ok(suite.check(&growing_cache()?, &calls.into_iter().collect::<Result<Vec<_>, _>>()?)?)
+    Ok(suite.check(&kv_cache_model()?, &calls.into_iter().collect::<Result<Vec<_>, _>>()?)?)
 }
 
 fn changing_pictures(suite: &Suite) -> Outcome {
@@ -120,7 +120,7 @@ fn random_numbers(suite: &Suite) -> Outcome {
 }
 
 fn many_threads(suite: &Suite) -> Outcome {
-    let graph = growing_cache()?;
+    let graph = kv_cache_model()?;
     let session = suite.session(&graph)?;
     let caller = |thread: usize| -> Outcome {
         for round in 0..10 {
@@ -137,7 +137,7 @@ fn many_threads(suite: &Suite) -> Outcome {
 }
 
 fn state_on_the_device(suite: &Suite) -> Outcome {
-    let graph = growing_cache()?;
+    let graph = kv_cache_model()?;
     let session = suite.session(&graph)?;
     let mut inputs = cache_inputs(2, 3)?;
     let mut states: Vec<(Data, Tensor)> = vec![(suite.backend.upload(&inputs[0])?, inputs[0].clone())];
@@ -156,7 +156,7 @@ fn state_on_the_device(suite: &Suite) -> Outcome {
 }
 
 fn profile(suite: &Suite) -> Outcome {
-    let graph = growing_cache()?;
+    let graph = kv_cache_model()?;
     let inputs = cache_inputs(9, 4)?;
     let (outputs, profile) = suite.session(&graph)?.profile(["past", "new"].into_iter().zip(&inputs))?;
     compare(&outputs["mixed"], &interpret(&graph, &inputs)?[1], None)?;

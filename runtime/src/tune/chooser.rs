@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Choices {
     /// The candidate that is wanted, by the kernel's position.
-    wishes: Vec<Option<String>>,
+    requests: Vec<Option<String>>,
     /// Where the candidates are to be listed, the names of each kernel's.
     offers: Vec<OnceLock<Vec<String>>>,
 }
@@ -14,28 +14,28 @@ pub struct Choices {
 /// Picks one of a kernel's candidates.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Chooser<'a> {
-    wish: Option<&'a str>,
+    request: Option<&'a str>,
     offers: Option<&'a OnceLock<Vec<String>>>,
 }
 
 impl Choices {
-    pub(crate) fn wishing(wishes: Vec<Option<String>>) -> Self {
-        Self { wishes, offers: Vec::new() }
+    pub(crate) fn requesting(requests: Vec<Option<String>>) -> Self {
+        Self { requests, offers: Vec::new() }
     }
 
     /// Choices that note what each of so many kernels offers.
     pub(crate) fn listing(kernels: usize) -> Self {
-        Self { wishes: Vec::new(), offers: vec![OnceLock::new(); kernels] }
+        Self { requests: Vec::new(), offers: vec![OnceLock::new(); kernels] }
     }
 
     pub(crate) fn offers(&self, kernel: usize) -> &[String] {
         self.offers[kernel].get().map_or(&[], Vec::as_slice)
     }
 
-    /// The chooser for the kernel at this position of the schedule. [Twins](crate::schedule::Schedule::duplicate_of) get the
+    /// The chooser for the kernel at this position of the schedule. [Duplicates](crate::schedule::Schedule::duplicate_of) get the
     /// same answer, so a backend need only ask for the first.
     pub fn of(&self, kernel: usize) -> Chooser<'_> {
-        Chooser { wish: self.wishes.get(kernel).and_then(Option::as_deref), offers: self.offers.get(kernel) }
+        Chooser { request: self.requests.get(kernel).and_then(Option::as_deref), offers: self.offers.get(kernel) }
     }
 }
 
@@ -55,7 +55,7 @@ impl Chooser<'_> {
             offers.get_or_init(|| names);
             return best;
         }
-        let wish = self.wish.filter(|&wish| name(&best) != wish);
-        wish.and_then(|wish| others().into_iter().find(|other| name(other) == wish)).unwrap_or(best)
+        let request = self.request.filter(|&request| name(&best) != request);
+        request.and_then(|request| others().into_iter().find(|other| name(other) == request)).unwrap_or(best)
     }
 }

@@ -1,7 +1,7 @@
-//! Choosing among a backend's ways to run a kernel, by timing them.
+//! Autotuning: choosing among a backend's ways to run a kernel, by timing them.
 //!
 //! As a backend binds a kernel it offers its candidates to a [`Chooser`], the one that it expects to be best first.
-//! A candidate is all of a kernel's work: where a split cannot carry the epilogue, it is the bare product and the
+//! A candidate is all of a kernel's work: where split-K cannot apply the epilogue, it is the bare matmul and the
 //! pointwise kernel after it. Kernels with equal work, types and sizes are one *problem*, and share their result.
 
 mod check;

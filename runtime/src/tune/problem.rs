@@ -16,9 +16,9 @@ pub(super) struct Problem {
 }
 
 impl Problem {
-    pub(super) fn wish(&self, candidate: &str, wishes: &mut [Option<String>]) {
-        for &kernel in self.kernels.iter() {
-            wishes[kernel] = Some(candidate.into());
+    pub(super) fn request(&self, candidate: &str, requests: &mut [Option<String>]) {
+        for &kernel in &self.kernels {
+            requests[kernel] = Some(candidate.into());
         }
     }
 }
@@ -27,20 +27,22 @@ impl Problem {
 pub(super) fn problems(schedule: &Schedule, sizes: &Bindings, device: &str) -> Result<Vec<Problem>> {
     let mut problems = Vec::<Problem>::new();
     let mut by_key = HashMap::new();
-    let mut by_twin = HashMap::new();
+    let mut by_first_duplicate = HashMap::new();
     for (position, kernel) in schedule.kernels.iter().enumerate().filter(|(_, kernel)| kernel.op.is_some()) {
         if schedule.duplicate_of(position) == position {
             let key = format!("{device}: {}", describe(kernel, schedule, sizes)?);
             let index = *by_key.entry(key.clone()).or_insert(problems.len());
-            problems.extend((index == problems.len()).then_some(Problem { key, kernels: Vec::new() }));
-            by_twin.insert(position, index);
+            if index == problems.len() {
+                problems.push(Problem { key, kernels: Vec::new() });
+            }
+            by_first_duplicate.insert(position, index);
         }
-        problems[by_twin[&schedule.duplicate_of(position)]].kernels.push(position);
+        problems[by_first_duplicate[&schedule.duplicate_of(position)]].kernels.push(position);
     }
     Ok(problems)
 }
 
-/// A size that varies from call to call is rounded up to one of two steps between powers of two, so that a growing
+/// A size that varies from call to call is rounded up to one of two steps between powers of two, so that a growing KV
 /// cache is tuned now and then and not in every call.
 fn bucket(size: &Size, sizes: &Bindings) -> Result<usize> {
     let value = sizes.size(size)?;

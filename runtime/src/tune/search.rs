@@ -18,7 +18,7 @@ const TIMING: Duration = Duration::from_millis(60);
 const RUNS: std::ops::RangeInclusive<usize> = 3..=20;
 
 /// A device is warm when its runs have not become faster for this long.
-const STEADY: Duration = Duration::from_millis(400);
+const WARM_AFTER: Duration = Duration::from_millis(400);
 
 /// What is left of the first choice's time when another one is faster beyond noise.
 const MARGIN: f64 = 0.97;
@@ -41,7 +41,11 @@ impl Search<'_> {
         if trials < 2 {
             return Ok(untuned);
         }
-        let report = |done: usize| options.progress.iter().for_each(|progress| (progress.0)(done, 2 * trials));
+        let report = |done: usize| {
+            if let Some(progress) = &options.progress {
+                (progress.0)(done, 2 * trials);
+            }
+        };
         let plan_of = |trial: usize| self.plan(&vec![trial; self.open.len()]);
         // A GPU lowers its clock while it waits, so all that has to be compiled is compiled before anything is timed.
         for trial in 0..trials {
@@ -70,47 +74,48 @@ impl Search<'_> {
 
     /// The plan in which each problem has the candidate at this position, or else its first.
     fn plan(&self, positions: &[usize]) -> Result<Box<dyn Plan>> {
-        let mut wishes = self.known.to_vec();
+        let mut requests = self.known.to_vec();
         for ((problem, names), &position) in self.open.iter().zip(positions) {
             if let Some(name) = names.get(position) {
-                problem.wish(name, &mut wishes);
+                problem.request(name, &mut requests);
             }
         }
-        self.model.bind_with(self.sizes, &Choices::wishing(wishes))
+        self.model.bind_with(self.sizes, &Choices::requesting(requests))
     }
 
     /// Runs the plan until it has stopped getting faster.
     fn warm_up(&self, plan: &mut dyn Plan) -> Result<()> {
         let started = Instant::now();
         let mut improved = Instant::now();
-        let mut least = Duration::from_secs(u32::MAX.into());
-        while improved.elapsed() < STEADY && started.elapsed() < 10 * STEADY {
+        let mut fastest = Duration::from_secs(u32::MAX.into());
+        while improved.elapsed() < WARM_AFTER && started.elapsed() < 10 * WARM_AFTER {
             let start = Instant::now();
             plan.run(Call::new(self.inputs))?;
-            if start.elapsed() < least.mul_f64(MARGIN) {
-                (least, improved) = (start.elapsed(), Instant::now());
+            if start.elapsed() < fastest.mul_f64(MARGIN) {
+                fastest = start.elapsed();
+                improved = Instant::now();
             }
         }
         Ok(())
     }
 
-    /// The time of each problem: the sum of the least times of its kernels.
+    /// The time of each problem: the sum of the shortest times of its kernels.
     fn time(&self, plan: &mut dyn Plan) -> Result<Vec<Duration>> {
-        let mut least = vec![None::<Duration>; self.known.len()];
+        let mut fastest = vec![None::<Duration>; self.known.len()];
         let started = Instant::now();
         for _ in (0..*RUNS.end()).take_while(|run| run < RUNS.start() || started.elapsed() < TIMING) {
             let mut events = Vec::new();
             plan.run(Call { events: Some(&mut events), ..Call::new(self.inputs) })?;
             for event in events {
                 let EventKind::Kernel(info) = event.kind else { continue };
-                least[info.position()] =
-                    Some(least[info.position()].map_or(event.duration, |least| least.min(event.duration)));
+                fastest[info.position()] =
+                    Some(fastest[info.position()].map_or(event.duration, |fastest| fastest.min(event.duration)));
             }
         }
         Ok(self
             .open
             .iter()
-            .map(|(problem, _)| problem.kernels.iter().filter_map(|&kernel| least[kernel]).sum())
+            .map(|(problem, _)| problem.kernels.iter().filter_map(|&kernel| fastest[kernel]).sum())
             .collect())
     }
 
@@ -124,34 +129,37 @@ impl Search<'_> {
         }
         let mut faster: Vec<usize> = (1..names.len()).filter(|&trial| time(trial) < time(0).mul_f64(MARGIN)).collect();
         faster.sort_by_key(|&trial| time(trial));
-        let checker = (!faster.is_empty()).then(|| Checker::new(self.model, problem.kernels[0], self.sizes));
-        let Some(Ok(checker)) =
-            checker.map(|checker| checker.inspect_err(|error| log::warn!("{label} cannot be checked: {error}")))
-        else {
+        if faster.is_empty() {
             return 0;
+        }
+        let checker = match Checker::new(self.model, problem.kernels[0], self.sizes) {
+            Ok(checker) => checker,
+            Err(error) => {
+                log::warn!("{label} cannot be checked: {error}");
+                return 0;
+            }
         };
         let is_right = |&trial: &usize| {
             let passes = checker.passes(&names[trial]);
-            let (level, verdict) = if passes {
-                (log::Level::Info, "wins")
+            if passes {
+                log::info!("{label}: {} wins", names[trial]);
             } else {
-                (log::Level::Warn, "gives other results, and is rejected")
-            };
-            log::log!(level, "{label}: {} {verdict}", names[trial]);
+                log::warn!("{label}: {} gives other results, and is rejected", names[trial]);
+            }
             passes
         };
         faster.into_iter().find(is_right).unwrap_or(0)
     }
 
-    /// Compares whole runs, in turns. Kernels that were timed one by one overlap there.
+    /// Compares whole runs, alternately. Kernels that were timed one by one overlap there.
     fn is_faster<'p>(&self, tuned: &'p mut dyn Plan, untuned: &'p mut dyn Plan) -> Result<bool> {
         let mut plans = [(tuned, Duration::MAX), (untuned, Duration::MAX)];
         let started = Instant::now();
         for _ in (0..).take_while(|&run| run < 2 * RUNS.start() || started.elapsed() < 4 * TIMING) {
-            for (plan, least) in &mut plans {
+            for (plan, fastest) in &mut plans {
                 let start = Instant::now();
                 plan.run(Call::new(self.inputs))?;
-                *least = start.elapsed().min(*least);
+                *fastest = start.elapsed().min(*fastest);
             }
         }
         log::info!("a run takes {:.1?} tuned and {:.1?} untuned", plans[0].1, plans[1].1);

@@ -35,20 +35,21 @@ impl Tuner {
         if *tune == Tune::Off && tunings.is_empty() {
             return model.bind_with(sizes, &Choices::default());
         }
-        let mut wishes = vec![None; model.schedule().kernels.len()];
+        let mut requests = vec![None; model.schedule().kernels.len()];
         let mut unknown = Vec::new();
         for problem in problems(model.schedule(), sizes, &self.device)? {
-            match self.recall(&problem.key) {
-                Some(winner) => problem.wish(&winner, &mut wishes),
-                None => unknown.extend((*tune != Tune::Off).then_some(problem)),
+            match self.lookup(&problem.key) {
+                Some(winner) => problem.request(&winner, &mut requests),
+                None if *tune != Tune::Off => unknown.push(problem),
+                None => {}
             }
         }
         if !unknown.is_empty() {
-            let listing = Choices::listing(wishes.len());
+            let listing = Choices::listing(requests.len());
             drop(model.bind_with(sizes, &listing)?);
-            let most = if *tune == Tune::Quick { QUICK_CANDIDATES } else { usize::MAX };
+            let limit = if *tune == Tune::Quick { QUICK_CANDIDATES } else { usize::MAX };
             let candidates =
-                |problem: &Problem| listing.offers(problem.kernels[0]).iter().take(most).cloned().collect();
+                |problem: &Problem| listing.offers(problem.kernels[0]).iter().take(limit).cloned().collect();
             let open: Vec<(Problem, Vec<String>)> = unknown
                 .into_iter()
                 .map(|problem| {
@@ -56,35 +57,40 @@ impl Tuner {
                     (problem, names)
                 })
                 .collect();
-            let winners = Search { model, sizes, inputs, known: &wishes, open: &open }.run(&self.options)?;
+            let winners = Search { model, sizes, inputs, known: &requests, open: &open }.run(&self.options)?;
             // An interrupt spoils the trials.
             crate::tensor_core::limits::check()?;
             for ((problem, names), winner) in open.iter().zip(winners) {
                 let winner = names.get(winner).map_or("", String::as_str);
-                self.remember(&problem.key, winner);
-                problem.wish(winner, &mut wishes);
+                self.store(&problem.key, winner);
+                problem.request(winner, &mut requests);
             }
         }
-        model.bind_with(sizes, &Choices::wishing(wishes))
+        model.bind_with(sizes, &Choices::requesting(requests))
     }
 
     /// The winner of a search that was at least as thorough as the options ask.
-    fn recall(&self, key: &str) -> Option<String> {
+    fn lookup(&self, key: &str) -> Option<String> {
         let Options { tune, tunings, cache, .. } = &self.options;
         let winner = |entry: &str| match entry.split_once(": ")? {
             ("Quick", winner) if *tune <= Tune::Quick => Some(winner.to_owned()),
             (thoroughness, winner) => (thoroughness == "Exhaustive").then(|| winner.to_owned()),
         };
-        tunings.get(key).and_then(|entry| winner(&entry)).or_else(|| {
-            let entry =
-                String::from_utf8((*tune != Tune::Off).then(|| cache.get(Kind::Tuning, key.as_bytes()))??).ok()?;
-            winner(&entry).inspect(|_| tunings.remember(key, entry.clone()))
-        })
+        if let Some(known) = tunings.get(key).and_then(|entry| winner(&entry)) {
+            return Some(known);
+        }
+        if *tune == Tune::Off {
+            return None;
+        }
+        let entry = String::from_utf8(cache.get(Kind::Tuning, key.as_bytes())?).ok()?;
+        let cached = winner(&entry)?;
+        tunings.store(key, entry);
+        Some(cached)
     }
 
-    fn remember(&self, key: &str, winner: &str) {
+    fn store(&self, key: &str, winner: &str) {
         let entry = format!("{:?}: {winner}", self.options.tune);
         self.options.cache.put(Kind::Tuning, key.as_bytes(), entry.as_bytes());
-        self.options.tunings.remember(key, entry);
+        self.options.tunings.store(key, entry);
     }
 }

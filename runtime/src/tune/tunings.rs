@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ferrule_tensor_core::sync::Mutex;
 
 /// The most results that searches keep in memory, as a server may see ever new sizes. Later ones are only on disk.
-const MOST: usize = 1 << 16;
+const MAX_ENTRIES: usize = 1 << 16;
 
 /// The winner for each problem, as text that a module can store. Clones share their entries.
 ///
@@ -30,9 +30,9 @@ impl Tunings {
         self.0.lock().is_empty()
     }
 
-    pub(super) fn remember(&self, key: &str, entry: String) {
+    pub(super) fn store(&self, key: &str, entry: String) {
         let mut entries = self.0.lock();
-        if entries.len() < MOST {
+        if entries.len() < MAX_ENTRIES {
             entries.insert(key.into(), entry);
         }
     }

@@ -1,4 +1,4 @@
-//! Holds a device to the reference interpreter on a model's unoptimised graph, and traces a difference to its cause.
+//! Checks a device against the reference interpreter on a model's unoptimised graph, and traces a difference to its cause.
 //!
 //! ```
 //! use std::sync::Arc;
@@ -16,9 +16,9 @@
 //! ```
 
 mod compare;
-mod edges;
+mod discontinuities;
+mod reference;
 mod search;
-mod truth;
 
 use std::collections::HashSet;
 use std::fmt;
@@ -29,8 +29,8 @@ use ferrule_graph::{Example, Graph, Node, Op, Origin, RandomState, Source, Tenso
 pub use compare::{Comparison, Tolerance};
 
 use self::compare::Limits;
-use self::search::Search;
-use self::truth::Truth;
+use self::reference::ReferenceValues;
+use self::search::Bisection;
 use crate::{Backend, Error, Options, Report, Result, Session};
 
 /// What [`verify`] found.
@@ -169,7 +169,7 @@ pub fn verify(
     let finding = if failure.is_none() && outputs.iter().all(|(_, output)| output.difference.is_none()) {
         Finding::Agrees
     } else {
-        match Search::new(Truth::new(&graph, &inputs)?, limits, backends, options)?.run()? {
+        match Bisection::new(ReferenceValues::new(&graph, &inputs)?, limits, backends, options)?.run()? {
             Finding::Rounding { .. } if failure.is_some() => Finding::Elusive,
             finding => finding,
         }

@@ -10,20 +10,20 @@ use ferrule_compiler::passes::{CANONICAL, PREPARING};
 use ferrule_graph::{Graph, Node, Op, Tensor, Value, interpret};
 
 use super::compare::Limits;
-use super::edges::Edges;
-use super::truth::{Part, Truth};
+use super::discontinuities::Discontinuities;
+use super::reference::{ReferenceValues, Reproducer};
 use super::{Cause, Fault, Finding};
 use crate::session::prepare;
 use crate::tune::{Tune, Tunings};
 use crate::{Backend, Options, Result, Session};
 
 /// The most nodes that are taken out of a failing part one by one, to see whether it still fails.
-const MOST_SINGLE_CUTS: usize = 64;
+const MAX_SINGLE_CUTS: usize = 64;
 
-pub(super) struct Search<'a> {
-    truth: Truth<'a>,
+pub(super) struct Bisection<'a> {
+    reference: ReferenceValues<'a>,
     limits: Limits,
-    edges: Edges,
+    discontinuities: Discontinuities,
     backends: &'a [Arc<dyn Backend>],
     options: &'a Options,
 }
@@ -39,24 +39,24 @@ struct Trial {
 /// The first output of a trial that differs, and how. An error is blamed on the last one.
 type Difference = (Value, String);
 
-impl<'a> Search<'a> {
+impl<'a> Bisection<'a> {
     pub(super) fn new(
-        truth: Truth<'a>,
+        reference: ReferenceValues<'a>,
         limits: Limits,
         backends: &'a [Arc<dyn Backend>],
         options: &'a Options,
     ) -> Result<Self> {
-        Ok(Self { edges: Edges::find(&truth, &limits)?, truth, limits, backends, options })
+        Ok(Self { discontinuities: Discontinuities::find(&reference, &limits)?, reference, limits, backends, options })
     }
 
     pub(super) fn run(&self) -> Result<Finding> {
-        let graph = self.truth.graph;
+        let graph = self.reference.graph;
         let whole = self.ending_before(graph.len());
         let got = self.on_device(&self.part(&whole)?, self.options);
         if self.difference(&whole, &got).is_none() {
-            let is_held = |value: &Value| self.edges.held[value.index()];
+            let is_pinned = |value: &Value| self.discontinuities.pinned[value.index()];
             let mut values = whole.outputs.iter().zip(got.iter().flatten());
-            let first = values.find(|(value, got)| is_held(value) && *got != self.truth.of(**value));
+            let first = values.find(|(value, got)| is_pinned(value) && *got != self.reference.of(**value));
             let rounding = |(&value, _)| Finding::Rounding { first: graph.node(value).origins()[0].clone() };
             return Ok(first.map_or(Finding::Elusive, rounding));
         }
@@ -68,8 +68,8 @@ impl<'a> Search<'a> {
 
         let part = self.part(&trial)?;
         let node = graph.node(culprit);
-        let limit = self.limits.of(node, self.truth.of(culprit));
-        let expected = trial.outputs.iter().map(|&value| self.truth.of(value).clone());
+        let limit = self.limits.of(node, self.reference.of(culprit));
+        let expected = trial.outputs.iter().map(|&value| self.reference.of(value).clone());
         Ok(Finding::Fault(Box::new(Fault {
             origins: node.origins().into(),
             node: node.to_string(),
@@ -84,20 +84,20 @@ impl<'a> Search<'a> {
     }
 
     fn is_computed(&self, node: Node<'_>) -> bool {
-        self.truth.has(node) && *node.op() != Op::Input
+        self.reference.has(node) && *node.op() != Op::Input
     }
 
-    /// The first `end` nodes, with each value that the rest of the graph takes from them, or that is held.
+    /// The first `end` nodes, with each value that the rest of the graph takes from them, or that is pinned.
     fn ending_before(&self, end: usize) -> Trial {
-        let graph = self.truth.graph;
-        let mut leaves = self.edges.held.clone();
+        let graph = self.reference.graph;
+        let mut leaves = self.discontinuities.pinned.clone();
         let is_outside = |node: &Node<'_>| node.index() >= end || matches!(node.op(), Op::BindDim(_));
         let read_outside = graph.nodes().filter(is_outside).flat_map(Node::inputs);
         for node in read_outside.chain(graph.outputs().map(|(_, node)| node)) {
             leaves[node.index()] = true;
         }
         let outputs = graph.nodes().take(end).filter(|&node| leaves[node.index()] && self.is_computed(node));
-        Trial { outputs: outputs.map(Node::value).collect(), given: self.edges.held.clone() }
+        Trial { outputs: outputs.map(Node::value).collect(), given: self.discontinuities.pinned.clone() }
     }
 
     /// Drops outputs, then the start of the graph, then single nodes, as long as the trial fails.
@@ -117,21 +117,21 @@ impl<'a> Search<'a> {
             later.given[..start].fill(true);
             later
         };
-        let len = self.truth.graph.len();
+        let len = self.reference.graph.len();
         let too_late = first_where(len + 1, |start| Ok(!self.fails(&starting_at(start))?))?;
         let mut trial = starting_at(too_late - 1);
 
         let mut is_inside = vec![false; len];
         let mut cuts = 0;
-        for node in self.truth.graph.nodes().rev() {
+        for node in self.reference.graph.nodes().rev() {
             let index = node.index();
             let is_output = trial.outputs.contains(&node.value());
-            if is_inside[index] && !trial.given[index] && self.is_computed(node) && cuts < MOST_SINGLE_CUTS {
+            if is_inside[index] && !trial.given[index] && self.is_computed(node) && cuts < MAX_SINGLE_CUTS {
                 cuts += 1;
                 trial.given[index] = true;
                 trial.given[index] = self.fails(&trial)?;
             }
-            if is_output || is_inside[index] && !(trial.given[index] && self.truth.has(node)) {
+            if is_output || is_inside[index] && !(trial.given[index] && self.reference.has(node)) {
                 for input in node.inputs() {
                     is_inside[input.index()] = true;
                 }
@@ -140,7 +140,7 @@ impl<'a> Search<'a> {
         Ok(trial)
     }
 
-    fn cause(&self, trial: &Trial, part: &Part) -> Result<Cause> {
+    fn cause(&self, trial: &Trial, part: &Reproducer) -> Result<Cause> {
         let mut blamed = None;
         let mut observe = |pass: &str, result: &ferrule_graph::Result<Graph>| {
             let is_right = |graph: &Graph| self.difference(trial, &self.interpreted(trial, part, graph)).is_none();
@@ -149,9 +149,11 @@ impl<'a> Search<'a> {
             }
         };
         let mut graph = prepare(&part.graph, CANONICAL, self.backends, self.options, &mut observe);
-        for pass in PREPARING.iter().filter(|_| self.options.fuse) {
-            graph = graph.and_then(|graph| (pass.run)(&graph));
-            observe(pass.name, &graph);
+        if self.options.fuse {
+            for pass in PREPARING {
+                graph = graph.and_then(|graph| (pass.run)(&graph));
+                observe(pass.name, &graph);
+            }
         }
         let untuned = Options { tune: Tune::Off, tunings: Tunings::default(), ..self.options.clone() };
         Ok(match blamed {
@@ -163,24 +165,24 @@ impl<'a> Search<'a> {
     }
 
     /// The interpreter's outputs for a later form of a part, in which storage types may have become their codes.
-    fn interpreted(&self, trial: &Trial, part: &Part, graph: &Graph) -> Result<Vec<Tensor>> {
+    fn interpreted(&self, trial: &Trial, part: &Reproducer, graph: &Graph) -> Result<Vec<Tensor>> {
         let inputs = graph
             .inputs()
             .zip(&part.inputs)
             .map(|((_, node), input)| if node.dtype() == input.dtype() { Ok(input.clone()) } else { input.codes() });
         let outputs = interpret(graph, &inputs.collect::<Result<Vec<_>, _>>()?)?;
-        let restore = |(output, &value): (Tensor, &Value)| match self.truth.of(value).dtype() {
+        let restore = |(output, &value): (Tensor, &Value)| match self.reference.of(value).dtype() {
             dtype if dtype == output.dtype() => Ok(output),
             dtype => Ok(Tensor::from_codes(dtype, &output)?),
         };
         outputs.into_iter().zip(&trial.outputs).map(restore).collect()
     }
 
-    fn part(&self, trial: &Trial) -> Result<Part> {
-        self.truth.part(&trial.outputs, |node| trial.given[node.index()])
+    fn part(&self, trial: &Trial) -> Result<Reproducer> {
+        self.reference.part(&trial.outputs, |node| trial.given[node.index()])
     }
 
-    fn on_device(&self, part: &Part, options: &Options) -> Result<Vec<Tensor>> {
+    fn on_device(&self, part: &Reproducer, options: &Options) -> Result<Vec<Tensor>> {
         let session = Session::new(part.graph.clone(), self.backends.to_vec(), options.clone())?;
         Ok(session.run(part.named_inputs())?.into_vec())
     }
@@ -202,9 +204,9 @@ impl<'a> Search<'a> {
             Err(error) => return Some((*trial.outputs.last()?, error.to_string())),
         };
         trial.outputs.iter().zip(got).find_map(|(&value, got)| {
-            let expected = self.truth.of(value);
-            let limit = self.limits.of(self.truth.graph.node(value), expected);
-            Some((value, limit.compare(got, expected, self.edges.bands.get(&value)).difference?))
+            let expected = self.reference.of(value);
+            let limit = self.limits.of(self.reference.graph.node(value), expected);
+            Some((value, limit.compare(got, expected, self.discontinuities.bands.get(&value)).difference?))
         })
     }
 }
@@ -216,7 +218,11 @@ fn first_where(last: usize, test: impl Fn(usize) -> Result<bool>) -> Result<usiz
     let mut yes = last;
     while yes - no > 1 {
         let middle = no.midpoint(yes);
-        *(if test(middle)? { &mut yes } else { &mut no }) = middle;
+        if test(middle)? {
+            yes = middle;
+        } else {
+            no = middle;
+        }
     }
     Ok(yes)
 }

@@ -1,8 +1,8 @@
+use ferrule_graph::module::Module;
 use ferrule_graph::{Bindings, Builder, DType, Value, Var, interpret_bound, shape};
 
 use super::*;
 use crate::{Call, Data, DeviceInfo, Executable, KernelInfo, Plan, Reference, graph};
-use ferrule_graph::module::Module;
 
 /// The interpreter, with a function applied to the result of the first node that it picks.
 #[derive(Clone)]

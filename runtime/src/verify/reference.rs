@@ -4,23 +4,23 @@ use ferrule_graph::{Bindings, Graph, Node, Op, Tensor, Value, interpret_bound};
 
 use crate::Result;
 
-pub(super) struct Truth<'g> {
+pub(super) struct ReferenceValues<'g> {
     pub(super) graph: &'g Graph,
-    /// By node. Weights, their views, and structure without a value have none.
+    /// By node. Weights, their views, and control-flow nodes without a value have none.
     values: Vec<Option<Tensor>>,
     /// With those that depend on data.
     sizes: Bindings,
 }
 
 /// A part of the graph as a model of its own.
-pub(super) struct Part {
+pub(super) struct Reproducer {
     pub(super) graph: Graph,
     pub(super) inputs: Vec<Tensor>,
     /// The value of the whole graph that each input is, but for one that only gives sizes.
     pub(super) given: Vec<Value>,
 }
 
-impl<'g> Truth<'g> {
+impl<'g> ReferenceValues<'g> {
     pub(super) fn new(graph: &'g Graph, inputs: &[Tensor]) -> Result<Self> {
         let mut is_weight = Vec::with_capacity(graph.len());
         for node in graph.nodes() {
@@ -40,7 +40,7 @@ impl<'g> Truth<'g> {
             match (node.op(), &values[node.index()]) {
                 (Op::TupleElement { shape, .. }, Some(result)) => sizes.observe(shape, result.shape())?,
                 (Op::BindDim(symbol), _) => {
-                    for value in values[node.input(0).index()].iter() {
+                    if let Some(value) = &values[node.input(0).index()] {
                         sizes.bind_dim(symbol, value)?;
                     }
                 }
@@ -61,14 +61,18 @@ impl<'g> Truth<'g> {
     }
 
     /// The part that computes `outputs` from the nodes that `is_given` picks. Weights stay weights.
-    pub(super) fn part(&self, outputs: &[Value], is_given: impl Fn(Node<'_>) -> bool) -> Result<Part> {
+    pub(super) fn part(&self, outputs: &[Value], is_given: impl Fn(Node<'_>) -> bool) -> Result<Reproducer> {
         let (part, given) = self.graph.subgraph(outputs, |node| self.has(node) && is_given(node));
         let (graph, sizes) = part.standalone(&self.sizes)?;
-        Ok(Part { graph, inputs: given.iter().map(|&value| self.of(value).clone()).chain(sizes).collect(), given })
+        Ok(Reproducer {
+            graph,
+            inputs: given.iter().map(|&value| self.of(value).clone()).chain(sizes).collect(),
+            given,
+        })
     }
 }
 
-impl Part {
+impl Reproducer {
     pub(super) fn named_inputs(&self) -> Vec<(String, Tensor)> {
         self.graph.inputs().map(|(name, _)| name.to_owned()).zip(self.inputs.iter().cloned()).collect()
     }

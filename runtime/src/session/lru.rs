@@ -1,14 +1,14 @@
-//! A bounded cache that forgets what was used longest ago.
+//! A small least-recently-used (LRU) cache.
 
 use std::collections::VecDeque;
 
 /// A few items, the most recently used first.
-pub(super) struct Recent<T> {
+pub(super) struct Lru<T> {
     items: VecDeque<T>,
     capacity: usize,
 }
 
-impl<T> Recent<T> {
+impl<T> Lru<T> {
     pub(super) fn new(capacity: usize) -> Self {
         Self { items: VecDeque::new(), capacity }
     }
@@ -17,7 +17,7 @@ impl<T> Recent<T> {
         self.items.iter()
     }
 
-    /// Gives the item that has to make room, if one has.
+    /// Gives the item that is evicted, if one has.
     pub(super) fn insert(&mut self, item: T) -> Option<T> {
         self.items.push_front(item);
         if self.items.len() > self.capacity { self.items.pop_back() } else { None }
@@ -38,8 +38,8 @@ impl<T> Recent<T> {
 
     /// Removes every item that is `unwanted`.
     pub(super) fn remove(&mut self, unwanted: impl Fn(&T) -> bool) -> VecDeque<T> {
-        let removed;
-        (removed, self.items) = std::mem::take(&mut self.items).into_iter().partition(unwanted);
+        let (removed, kept) = std::mem::take(&mut self.items).into_iter().partition(unwanted);
+        self.items = kept;
         removed
     }
 }

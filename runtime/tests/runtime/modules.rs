@@ -3,19 +3,18 @@
 use std::sync::Arc;
 
 use ferrule_compiler::passes::canonicalize;
-use ferrule_graph::{BinaryOp, Bindings, Builder, DType, Node, PoolOp, Size, Tensor, Var, Window, interpret, shape};
-
 use ferrule_graph::module::{Module, is_module};
+use ferrule_graph::{BinaryOp, Bindings, Builder, DType, Node, PoolOp, Size, Tensor, Var, Window, interpret, shape};
 use ferrule_graph::{Graph, Source};
 use ferrule_runtime::suite::Suite;
 use ferrule_runtime::{Backend, Call, Data, DeviceInfo, Executable, KernelInfo, Options, Plan, Reference, Session};
 use ferrule_runtime::{Result, graph};
 
 /// [`sample`], as the first release wrote it. It must never change.
-const VERSION_1: &[u8] = include_bytes!("../../graph/tests/fixtures/version-1.ferrule");
+const VERSION_1: &[u8] = include_bytes!("../../../graph/tests/fixtures/version-1.ferrule");
 
 /// [`sample`] with [`sharing`], as the second version of the format has it. It must never change.
-const VERSION_2: &[u8] = include_bytes!("../../graph/tests/fixtures/version-2.ferrule");
+const VERSION_2: &[u8] = include_bytes!("../../../graph/tests/fixtures/version-2.ferrule");
 
 fn ramp(shape: &[usize]) -> Tensor {
     Tensor::from_fn(DType::F32, shape, |i| (i * 7 % 11) as f64 / 8.0 - 0.5).unwrap()

@@ -97,7 +97,7 @@ fn strict_names_all_that_would_fall_back() {
 }
 
 #[test]
-fn composites_are_decomposed_and_halves_widened_before_anything_falls_back() {
+fn composites_are_decomposed_and_f16_is_widened_before_anything_falls_back() {
     let graph = layers(DType::F16);
     let supports =
         |node: Node<'_>| !node.op().is_composite() && (*node.op() != graph::Op::MatMul || !node.dtype().is_half());

@@ -2,8 +2,9 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, SQRT_2};
 
-use ferrule_compiler::passes::{CANONICAL, PREPARING};
 use ferrule_graph::{Builder, DType, Graph, Op, Result, Size, Tensor, Var, Window, interpret};
+
+use super::{CANONICAL, PREPARING};
 
 type Formula = for<'g> fn(&'g Builder, Var<'g>) -> Result<Var<'g>>;
 

@@ -1,4 +1,4 @@
-//! Which outputs may take the memory of an input.
+//! In-place updates: which outputs may take the memory of an input.
 
 use ferrule_graph::Instr;
 
@@ -6,12 +6,12 @@ use super::{Kernel, Operand, Schedule, Storage};
 
 /// The last step that reads each input and the first that writes each output, each with its buffer.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Ports {
+pub(super) struct PortUses {
     last_reads: Vec<Option<(usize, usize)>>,
     first_writes: Vec<Option<(usize, usize)>>,
 }
 
-impl Ports {
+impl PortUses {
     pub(super) fn of(schedule: &Schedule) -> Self {
         let mut last_reads = vec![None; schedule.inputs.len()];
         let mut first_writes = vec![None; schedule.outputs.len()];
@@ -34,11 +34,11 @@ impl Schedule {
     /// It may where nothing reads the input after that step, and in it only a map that writes each element just where
     /// it has read it. A backend that does this must load all operands of an element before it stores any result.
     pub fn overwrites(&self, output: usize, input: usize) -> Option<usize> {
-        if !(self.inputs.get(input)? == self.outputs.get(output)?) {
+        if self.inputs.get(input)? != self.outputs.get(output)? {
             return None;
         }
-        let (step, written) = self.ports.first_writes[output]?;
-        let Some((last, read)) = self.ports.last_reads[input].filter(|(last, _)| *last >= step) else {
+        let (step, written) = self.port_uses.first_writes[output]?;
+        let Some((last, read)) = self.port_uses.last_reads[input].filter(|(last, _)| *last >= step) else {
             return Some(step);
         };
         let is_harmless = |kernel: &Kernel| {

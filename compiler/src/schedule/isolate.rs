@@ -1,6 +1,6 @@
-//! Single kernels, taken out of their model.
+//! Single kernels taken out of their model, for dumps and for checking tuned candidates.
 
-use crate::passes::weights;
+use ferrule_graph::Result;
 use ferrule_graph::rewrite::extract;
 use ferrule_graph::{Bindings, DType, Graph, Node, Op, Shape, Size, Tensor, Value};
 
@@ -8,11 +8,11 @@ use super::KernelInfo;
 use super::fuse::fuse;
 use super::lower::info;
 use super::{Buffer, Operand, Schedule, Storage, prepared};
-use ferrule_graph::Result;
+use crate::passes::weights;
 
 /// Each fused group of `graph` that computes something, as a graph of its own with its weights. Those share the
 /// symbols of `graph`, and each of their sizes follows from its bindings.
-pub fn problems(graph: &Graph) -> Result<Vec<(KernelInfo, Graph)>> {
+pub fn fused_subgraphs(graph: &Graph) -> Result<Vec<(KernelInfo, Graph)>> {
     let graph = prepared(graph, true)?;
     let is_weight = weights(&graph);
     let is_fixed = |node: &Node<'_>| {
@@ -22,7 +22,7 @@ pub fn problems(graph: &Graph) -> Result<Vec<(KernelInfo, Graph)>> {
     let computes = |node: Node<'_>| {
         !is_weight[node.index()] && !matches!(node.op(), Op::Input | Op::View(_)) && !node.op().is_control_flow()
     };
-    let problems = groups.iter().filter(|group| computes(group.nodes[0])).map(|group| {
+    let subgraphs = groups.iter().filter(|group| computes(group.nodes[0])).map(|group| {
         let read = group.nodes.iter().flat_map(|node| node.inputs()).filter(|input| !group.nodes.contains(input));
         let mut inputs: Vec<Value> = read.filter(|input| !is_fixed(input)).map(Node::value).collect();
         inputs.sort_unstable();
@@ -32,13 +32,13 @@ pub fn problems(graph: &Graph) -> Result<Vec<(KernelInfo, Graph)>> {
             extract(&graph, &inputs, &group.outputs.iter().map(|node| node.value()).collect::<Vec<_>>()),
         )
     });
-    Ok(problems.collect())
+    Ok(subgraphs.collect())
 }
 
 impl Schedule {
     /// One kernel with its operands laid out as they are here, and its inputs. `fill` makes the contents of all
     /// that it reads, and maps copy what it writes to the outputs.
-    pub fn alone(
+    pub fn isolate(
         &self,
         position: usize,
         sizes: &Bindings,

@@ -1,18 +1,19 @@
-//! Lets products and norms in `F32` read halves as they are stored, for a device whose kernels widen as they load.
+//! Lets matmuls and norms in `F32` read `F16` operands directly, for a device whose kernels widen as they load.
 //!
-//! An operator on halves that has several steps, such as a product and its bias, is built in `F32` so that it is
+//! An `F16` operator that has several steps, such as a matmul and its bias, is built in `F32` so that it is
 //! rounded only once. This takes the conversions in front of it away again.
 
-use super::pattern::Arranged;
 use ferrule_graph::rewrite::{Rewriter, replace_deferring};
 use ferrule_graph::{DType, Graph, Node, Op, Result, Tensor, Var};
 
+use super::pattern::ViewChain;
+
 /// An operand in `F16`.
-enum Half<'g> {
-    /// It is arranged from the widening of this node.
-    Widened(Arranged<'g>, Node<'g>),
-    /// It is arranged from a constant whose values these halves hold exactly.
-    Constant(Arranged<'g>, Tensor),
+enum F16Operand<'g> {
+    /// It is a view of the widening of this node.
+    Widened(ViewChain<'g>, Node<'g>),
+    /// It is a view of a constant whose values this `F16` tensor holds exactly.
+    Constant(ViewChain<'g>, Tensor),
     /// It is no float.
     Unchanged(Node<'g>),
 }
@@ -25,29 +26,29 @@ pub fn fold_half_casts(graph: &Graph) -> Result<Graph> {
     })
 }
 
-fn operands(node: Node<'_>) -> Option<Vec<Half<'_>>> {
+fn operands(node: Node<'_>) -> Option<Vec<F16Operand<'_>>> {
     let converts = matches!(node.op(), Op::MatMul | Op::Conv { .. } | Op::QuantizedMatMul { .. } | Op::Norm { .. });
-    let is_widened = |input: Node<'_>| Arranged::of(input).source.op().is_widening();
+    let is_widened = |input: Node<'_>| ViewChain::of(input).source.op().is_widening();
     if !converts || node.dtype() != DType::F32 || !is_widened(node.input(0)) {
         return None;
     }
-    node.inputs().map(Half::of).collect()
+    node.inputs().map(F16Operand::of).collect()
 }
 
-impl<'g> Half<'g> {
+impl<'g> F16Operand<'g> {
     fn of(node: Node<'g>) -> Option<Self> {
         if !node.dtype().is_float() {
             return Some(Self::Unchanged(node));
         }
-        let arranged = Arranged::of(node);
-        match arranged.source.op() {
+        let view_chain = ViewChain::of(node);
+        match view_chain.source.op() {
             Op::Constant(tensor) => {
-                let halves = tensor.cast(DType::F16).ok()?;
-                (halves.cast(DType::F32).ok()? == *tensor).then_some(Self::Constant(arranged, halves))
+                let narrow = tensor.cast(DType::F16).ok()?;
+                (narrow.cast(DType::F32).ok()? == *tensor).then_some(Self::Constant(view_chain, narrow))
             }
             op if op.is_widening() => {
-                let source = arranged.source.input(0);
-                (source.dtype() == DType::F16).then_some(Self::Widened(arranged, source))
+                let source = view_chain.source.input(0);
+                (source.dtype() == DType::F16).then_some(Self::Widened(view_chain, source))
             }
             _ => None,
         }
@@ -55,11 +56,11 @@ impl<'g> Half<'g> {
 
     fn build<'b>(&self, new: &Rewriter<'b>) -> Result<Var<'b>> {
         match self {
-            Self::Widened(arranged, source) => {
-                arranged.apply(new.var(*source).broadcast_to(arranged.source.shape())?, 0)
+            Self::Widened(view_chain, source) => {
+                view_chain.apply(new.var(*source).broadcast_to(view_chain.source.shape())?, 0)
             }
-            Self::Constant(arranged, halves) => {
-                arranged.apply(new.once(arranged.source, || Ok(new.builder().constant(halves.clone())))?, 0)
+            Self::Constant(view_chain, narrow) => {
+                view_chain.apply(new.once(view_chain.source, || Ok(new.builder().constant(narrow.clone())))?, 0)
             }
             Self::Unchanged(node) => Ok(new.var(*node)),
         }

@@ -1,0 +1,4 @@
+//! The runtime through its public interface, as one test program.
+
+mod modules;
+mod sessions;
