@@ -109,7 +109,7 @@ fn matmul(bencher: Bencher<'_, '_>, n: usize) {
 }
 
 #[divan::bench(max_time = 1)]
-fn matmul_of_bytes(bencher: Bencher<'_, '_>) {
+fn matmul_int8(bencher: Bencher<'_, '_>) {
     time(bencher, noise(DType::U8, &[1024; 2]), computing(&[1024; 3]), |x| {
         x.cast(DType::I16)?.matmul_integer(weights(x, DType::I16, &[1024; 2]))
     });
@@ -118,16 +118,16 @@ fn matmul_of_bytes(bencher: Bencher<'_, '_>) {
 /// One row by weights that no cache holds, against the bandwidth.
 #[divan::bench(args = [32, 16, 4], max_time = 1)]
 fn decode(bencher: Bencher<'_, '_>, bits: usize) {
-    let depth = 1024;
+    let k = 1024;
     let columns = (1 << 20) / bits;
-    let scale_bytes = if bits == 4 { depth / 8 } else { 0 };
-    let ideal = (columns * (depth * bits / 8 + scale_bytes)) as f64 / *BANDWIDTH;
-    time(bencher, noise(DType::F32, &[1, depth]), ideal, |x| match bits {
-        32 => x.matmul(weights(x, DType::F32, &[depth, columns])),
-        16 => x.matmul(weights(x, DType::BF16, &[depth, columns]).cast(DType::F32)?),
+    let scale_bytes = if bits == 4 { k / 8 } else { 0 };
+    let ideal = (columns * (k * bits / 8 + scale_bytes)) as f64 / *BANDWIDTH;
+    time(bencher, noise(DType::F32, &[1, k]), ideal, |x| match bits {
+        32 => x.matmul(weights(x, DType::F32, &[k, columns])),
+        16 => x.matmul(weights(x, DType::BF16, &[k, columns]).cast(DType::F32)?),
         _ => {
-            let codes = [columns, depth / 32, 16];
-            let scales = [columns, depth / 32];
+            let codes = [columns, k / 32, 16];
+            let scales = [columns, k / 32];
             x.matmul_quantized(weights(x, DType::U8, &codes), bits, weights(x, DType::F32, &scales), None)
         }
     });
@@ -148,8 +148,8 @@ fn depthwise(bencher: Bencher<'_, '_>, size: usize) {
 
 fn square(x: Var<'_>, size: usize, groups: usize) -> Result<Var<'_>> {
     let windows = [(); 2].map(|()| Window::new(size).padded(size / 2, size / 2));
-    let filters = weights(x, DType::F32, &[64, 64 / groups, size, size]);
-    x.permute(&[0, 3, 1, 2])?.conv(filters, &windows, groups)?.permute(&[0, 2, 3, 1])
+    let out_channels = weights(x, DType::F32, &[64, 64 / groups, size, size]);
+    x.permute(&[0, 3, 1, 2])?.conv(out_channels, &windows, groups)?.permute(&[0, 2, 3, 1])
 }
 
 #[divan::bench(args = [128, 1500], max_time = 1)]

@@ -7,12 +7,12 @@ use ferrule_runtime::graph::{DType, Graph, Node, Op, Size};
 use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::{Backend, DeviceInfo, DeviceKind, Error, Executable, Memory, Options, Result};
 
-use crate::cores::Cores;
-use crate::executable::Compiled;
+use crate::cores::CoreSet;
+use crate::executable::CpuExecutable;
 use crate::gemm::quantized;
 use crate::launch::Engine;
-use crate::pool::Pool;
-use crate::spares::Spares;
+use crate::pool::ThreadPool;
+use crate::spares::BufferPool;
 use crate::{SimdLevel, machine};
 
 const ID: &str = "cpu";
@@ -21,7 +21,7 @@ const ID: &str = "cpu";
 const LEVEL_VARIABLE: &str = "FERRULE_SIMD";
 
 /// Far more threads than any machine has cores.
-const MOST_THREADS: usize = 1024;
+const MAX_THREADS: usize = 1024;
 
 /// The host's processor. Clones share their threads.
 #[derive(Clone)]
@@ -44,7 +44,7 @@ impl Cpu {
     /// there are enough, each keeps to cores of its own.
     pub fn several(count: usize, threads: Option<usize>) -> Result<Vec<Self>> {
         let threads = threads.unwrap_or((machine::usable_cores() / count.max(1)).max(1));
-        let mut sets = (count > 1).then(|| Cores::divided(count, threads)).flatten().into_iter().flatten();
+        let mut sets = (count > 1).then(|| CoreSet::divided(count, threads)).flatten().into_iter().flatten();
         (0..count).map(|_| Self::on(threads, sets.next())).collect()
     }
 
@@ -53,15 +53,15 @@ impl Cpu {
         (num_cpus::get_physical() / processes.max(1)).clamp(1, machine::usable_cores())
     }
 
-    fn on(threads: usize, cores: Option<Cores>) -> Result<Self> {
-        if !(1..=MOST_THREADS).contains(&threads) {
-            return Err(Error::device(ID, format!("needs 1 to {MOST_THREADS} threads, not {threads}")));
+    fn on(threads: usize, cores: Option<CoreSet>) -> Result<Self> {
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Error::device(ID, format!("needs 1 to {MAX_THREADS} threads, not {threads}")));
         }
         let wanted = std::env::var(LEVEL_VARIABLE).unwrap_or_default();
         let level = SimdLevel::available().into_iter().rfind(|level| wanted.is_empty() || level.to_string() == wanted);
         let level = level.ok_or_else(|| lacks_level(&format!("{LEVEL_VARIABLE}={wanted}")))?;
         let own = cores.clone();
-        let pool = Pool::new(threads, move || (own.as_ref().map(Cores::pin), machine::KeepSubnormals::new()))
+        let pool = ThreadPool::new(threads, move || (own.as_ref().map(CoreSet::pin), machine::KeepSubnormals::new()))
             .map_err(|error| Error::device(ID, format!("cannot start a thread: {error}")))?;
         Ok(Self(Engine { level, pool: Arc::new(pool), cores, arenas: Default::default() }))
     }
@@ -122,13 +122,13 @@ impl Backend for Cpu {
             return Err(Error::Unsupported(format!("{ID} has no kernel for {node}")));
         }
         let has_integers = graph.nodes().any(|node| node.dtype() == DType::I16);
-        let limit = self.0.level.byte_limit().filter(|_| has_integers);
-        let with_bytes = limit.map(|limit| use_int8_matmul(graph, limit)).transpose()?;
-        let schedule = Schedule::new(with_bytes.as_ref().unwrap_or(graph), options.fuse, |node| match node.op() {
+        let limit = self.0.level.int8_weight_limit().filter(|_| has_integers);
+        let with_int8 = limit.map(|limit| use_int8_matmul(graph, limit)).transpose()?;
+        let schedule = Schedule::new(with_int8.as_ref().unwrap_or(graph), options.fuse, |node| match node.op() {
             Op::Softmax => false,
             _ => node.dtype() == DType::F32 || node.dtype() != node.input(0).dtype(),
         })?;
-        drop(with_bytes);
-        Ok(Box::new(Compiled::new(schedule, self.0.clone(), Spares::new(options.reuse_outputs))?))
+        drop(with_int8);
+        Ok(Box::new(CpuExecutable::new(schedule, self.0.clone(), BufferPool::new(options.reuse_outputs))?))
     }
 }

@@ -13,7 +13,7 @@ pub(crate) unsafe fn copy_plane(from: Plane, to: Plane, rows: usize, columns: us
         4 => copy::<u32>,
         _ => copy::<u64>,
     };
-    // SAFETY: the caller's.
+    // SAFETY: the caller upholds this function's contract.
     unsafe { copy(from, to, rows, columns) }
 }
 
@@ -41,7 +41,7 @@ unsafe fn copy<T: Copy>(from: Plane, to: Plane, rows: usize, columns: usize) {
 
 unsafe fn one_by_one<T: Copy>(from: Plane, to: Plane, rows: usize, columns: usize) {
     for row in 0..rows {
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             if from.column_stride == 0 && to.column_stride == 1 {
                 let value = from.at::<T>(row, 0).read_unaligned();

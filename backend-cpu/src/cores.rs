@@ -5,21 +5,21 @@ use std::sync::Arc;
 
 /// Logical processors, by the system's numbers.
 #[derive(Clone)]
-pub(crate) struct Cores(Arc<[usize]>);
+pub(crate) struct CoreSet(Arc<[usize]>);
 
 /// While it lives, this thread stays on some cores.
 pub(crate) struct Pinned {
     before: Vec<usize>,
 }
 
-impl Cores {
-    /// `count` disjoint sets of at least `least` physical cores, if the process may use so many.
-    pub(crate) fn divided(count: usize, least: usize) -> Option<Vec<Self>> {
+impl CoreSet {
+    /// `count` disjoint sets of at least `min_cores` physical cores, if the process may use so many.
+    pub(crate) fn divided(count: usize, min_cores: usize) -> Option<Vec<Self>> {
         let mut physical = BTreeMap::<usize, Vec<usize>>::new();
         allowed().into_iter().for_each(|own| physical.entry(first_sibling(own).unwrap_or(own)).or_default().push(own));
         let (physical, each) = (physical.values().collect::<Vec<_>>(), physical.len() / count);
         let set = |cores: &[&Vec<usize>]| Self(cores.iter().copied().flatten().copied().collect());
-        (each >= least.max(1)).then(|| physical.chunks(each).take(count).map(set).collect())
+        (each >= min_cores.max(1)).then(|| physical.chunks(each).take(count).map(set).collect())
     }
 
     pub(crate) fn pin(&self) -> Pinned {
@@ -76,12 +76,12 @@ mod tests {
     #[test]
     fn sets_are_disjoint_and_a_pin_ends() {
         let before = allowed();
-        let physical = (1..).take_while(|&count| Cores::divided(count, 1).is_some()).count();
-        let sets = Cores::divided(physical, 1).unwrap();
+        let physical = (1..).take_while(|&count| CoreSet::divided(count, 1).is_some()).count();
+        let sets = CoreSet::divided(physical, 1).unwrap();
         let mut all: Vec<_> = sets.iter().flat_map(|set| set.0.iter().copied()).collect();
         all.sort_unstable();
         assert_eq!(all, before);
-        assert!(Cores::divided(physical, 2).is_none());
+        assert!(CoreSet::divided(physical, 2).is_none());
 
         let pinned = sets[physical - 1].pin();
         assert_eq!(allowed(), *sets[physical - 1].0);

@@ -11,16 +11,16 @@ use ferrule_runtime::graph::{BinaryOp, DType, Instr, Program, Reg};
 
 use crate::chain::is_power_of_two;
 use crate::launch::{Binder, Frame, Place, View, Workspace};
-use crate::map::{Code, Grid};
+use crate::map::{Grid, MapProgram};
 use crate::memory::{Address, Plane};
 use crate::simd::{Simd, math, prefetch};
 
 /// A kernel's program over its results, seen as a matrix whose columns are the innermost axis in memory.
-pub(crate) struct Epilogue {
+pub(crate) struct ProgramEpilogue {
     grid: Grid,
     /// `None` unless the program is the usual one.
-    usual: Option<Usual<usize>>,
-    code: Option<Code>,
+    post_ops: Option<PostOps<usize>>,
+    code: Option<MapProgram>,
     /// Where the staging areas start in a thread's workspace, and the bytes in each.
     staging: (usize, usize),
     /// The first few views that have an element in memory for each result.
@@ -28,7 +28,7 @@ pub(crate) struct Epilogue {
 }
 
 /// The most planes whose lines a tile fetches.
-const MOST_FETCHED: usize = 4;
+const MAX_FETCHED: usize = 4;
 
 /// How closely a program's divisions by a number are followed.
 #[derive(Clone, Copy, PartialEq)]
@@ -40,7 +40,7 @@ pub(crate) enum Division {
 
 /// `clamp(x · scale + terms[0] + terms[1])`, where each part may be absent.
 #[derive(Clone, Copy, Default)]
-struct Usual<Operand> {
+struct PostOps<Operand> {
     scale: Option<Term<Operand>>,
     terms: [Option<Term<Operand>>; 2],
     bounds: Option<(f32, f32)>,
@@ -54,13 +54,13 @@ enum Term<Operand> {
 
 /// Where a block of results goes, with rows and columns counted from the block's corner.
 #[derive(Clone, Copy)]
-pub(crate) struct Target {
+pub(crate) struct OutputBlock {
     pub(crate) plane: Plane,
-    usual: Usual<Plane>,
+    post_ops: PostOps<Plane>,
     /// Whether the block lies in a thread's own workspace.
     is_staged: bool,
     /// The planes that finishing the block touches, each with the bytes in an element; 0 after the last.
-    fetched: [(Plane, usize); MOST_FETCHED],
+    prefetched: [(Plane, usize); MAX_FETCHED],
 }
 
 /// Some rows and columns of the results.
@@ -70,7 +70,7 @@ pub(crate) struct Region {
     pub(crate) columns: Range<usize>,
 }
 
-impl Epilogue {
+impl ProgramEpilogue {
     /// `order` lists the kernel's axes with the columns last. Each thread may have `blocks` blocks of up to
     /// `elements` results open at once.
     pub(crate) fn bind(
@@ -79,60 +79,64 @@ impl Epilogue {
         open: (usize, usize),
         workspace: &mut Workspace,
     ) -> Result<Self> {
-        let views = Code::views(binder, binder.outputs()?)?;
+        let views = MapProgram::views(binder, binder.outputs()?)?;
         let views: Vec<View> = views.iter().map(|view| view.with_layout(view.layout.permute(order))).collect();
         Self::new(
             (&binder.kernel.program, Division::Exact),
             &views,
             open,
-            |workspace| Code::new(binder, workspace),
+            |workspace| MapProgram::new(binder, workspace),
             workspace,
         )
     }
 
-    /// The same for any program, over views as [`Code::views`] lists them. `code` compiles it if that is needed.
+    /// The same for any program, over views as [`MapProgram::views`] lists them. `code` compiles it if that is needed.
     pub(crate) fn new(
         (program, division): (&Program, Division),
         views: &[View],
         (blocks, elements): (usize, usize),
-        code: impl FnOnce(&mut Workspace) -> Result<Code>,
+        code: impl FnOnce(&mut Workspace) -> Result<MapProgram>,
         workspace: &mut Workspace,
     ) -> Result<Self> {
         let grid = Grid::in_order(views.to_vec());
         let is_regular = |(index, view): (usize, &View)| view.dtype == DType::F32 && grid.has_adjacent_columns(index);
-        let usual = Usual::of(program, division).filter(|_| views.iter().enumerate().all(is_regular));
+        let post_ops = PostOps::of(program, division).filter(|_| views.iter().enumerate().all(is_regular));
         // Even the usual program needs the general way for a block that spans planes.
-        let code = (usual.is_none() || grid.planes > 1).then(|| code(workspace)).transpose()?;
+        let code = (post_ops.is_none() || grid.planes > 1).then(|| code(workspace)).transpose()?;
         let bytes = if code.is_some() { elements * size_of::<f32>() } else { 0 };
         let is_large = |&view: &usize| {
             let View { place, layout, .. } = &views[view];
             *place != Place::Position && layout.axes().all(|(size, stride)| size == 1 || stride != 0)
         };
-        let large = (0..views.len()).filter(is_large).take(MOST_FETCHED).collect();
-        Ok(Self { grid, usual, code, staging: (workspace.local(blocks * bytes), bytes), large })
+        let large = (0..views.len()).filter(is_large).take(MAX_FETCHED).collect();
+        Ok(Self { grid, post_ops, code, staging: (workspace.local(blocks * bytes), bytes), large })
     }
 
     /// Says where to put the results of `region`, as this thread's open block number `block`.
-    pub(crate) fn open(&self, frame: &Frame<'_>, thread: usize, block: usize, region: &Region) -> Target {
+    pub(crate) fn open(&self, frame: &Frame<'_>, thread: usize, block: usize, region: &Region) -> OutputBlock {
         let plane = region.rows.start / self.grid.rows;
         let row = region.rows.start % self.grid.rows;
         let at = |view: usize| self.grid.plane_at(frame, view, plane, row, region.columns.start);
-        let mut fetched = [(Plane::default(), 0); MOST_FETCHED];
-        fetched.iter_mut().zip(&self.large).for_each(|(slot, &view)| *slot = (at(view), self.grid.width(view)));
-        match &self.usual {
-            Some(usual) if row + region.rows.len() <= self.grid.rows => {
+        let mut prefetched = [(Plane::default(), 0); MAX_FETCHED];
+        prefetched.iter_mut().zip(&self.large).for_each(|(slot, &view)| *slot = (at(view), self.grid.width(view)));
+        match &self.post_ops {
+            Some(post_ops) if row + region.rows.len() <= self.grid.rows => {
                 let bind = |term: Option<Term<usize>>| {
                     term.map(|term| match term {
                         Term::Number(number) => Term::Number(number),
                         Term::Operand(operand) => Term::Operand(at(1 + operand)),
                     })
                 };
-                let usual = Usual { scale: bind(usual.scale), terms: usual.terms.map(bind), bounds: usual.bounds };
-                Target { plane: at(0), usual, is_staged: false, fetched }
+                let post_ops =
+                    PostOps { scale: bind(post_ops.scale), terms: post_ops.terms.map(bind), bounds: post_ops.bounds };
+                OutputBlock { plane: at(0), post_ops, is_staged: false, prefetched }
             }
             _ => {
                 let start: Address = frame.local(thread, self.staging.0 + block * self.staging.1);
-                Target { fetched, ..Target::plain(Plane::of_rows(start.at(0), region.columns.len() as isize)) }
+                OutputBlock {
+                    prefetched,
+                    ..OutputBlock::plain(Plane::of_rows(start.at(0), region.columns.len() as isize))
+                }
             }
         }
     }
@@ -141,8 +145,8 @@ impl Epilogue {
     ///
     /// # Safety
     /// `target` came from [`open`](Self::open) for this thread and region, which no other thread writes.
-    pub(crate) unsafe fn close(&self, frame: &Frame<'_>, thread: usize, target: &Target, region: &Region) {
-        // SAFETY: the caller's.
+    pub(crate) unsafe fn close(&self, frame: &Frame<'_>, thread: usize, target: &OutputBlock, region: &Region) {
+        // SAFETY: the caller upholds this function's contract.
         unsafe { self.run_staged(frame, thread, target, region, None) }
     }
 
@@ -156,11 +160,11 @@ impl Epilogue {
         thread: usize,
         region: &Region,
         output: Plane,
-        produce: impl FnOnce(&Target),
+        produce: impl FnOnce(&OutputBlock),
     ) {
         let target = self.open(frame, thread, 0, region);
-        produce(&if target.is_staged { target } else { Target { plane: output, ..target } });
-        // SAFETY: the caller's.
+        produce(&if target.is_staged { target } else { OutputBlock { plane: output, ..target } });
+        // SAFETY: the caller upholds this function's contract.
         unsafe { self.run_staged(frame, thread, &target, region, Some(output)) }
     }
 
@@ -168,7 +172,7 @@ impl Epilogue {
         &self,
         frame: &Frame<'_>,
         thread: usize,
-        target: &Target,
+        target: &OutputBlock,
         region: &Region,
         output: Option<Plane>,
     ) {
@@ -179,13 +183,13 @@ impl Epilogue {
             let from_here = |plane: Plane| plane.from(done, 0, size_of::<f32>());
             planes[0] = output.map_or(planes[0], from_here);
             planes.push(from_here(target.plane));
-            // SAFETY: the caller's; these rows lie in one plane of the grid.
+            // SAFETY: by the caller's contract; these rows lie in one plane of the grid.
             unsafe { code.run(frame, thread, &planes, rows.len(), region.columns.len()) };
         }
     }
 }
 
-impl Usual<usize> {
+impl PostOps<usize> {
     /// The program in this form, if it has it.
     fn of(program: &Program, division: Division) -> Option<Self> {
         let term = |reg: Reg| match program.instr(reg) {
@@ -226,14 +230,14 @@ impl Usual<usize> {
 
 /// Where a tile of accumulators lies in a block.
 #[derive(Clone, Copy)]
-pub(crate) struct Corner {
+pub(crate) struct TileOrigin {
     pub(crate) row: usize,
     pub(crate) column: usize,
     /// The columns that exist in the tile's last vector; all of them if it is more than a vector has.
     pub(crate) last_lanes: usize,
 }
 
-impl Corner {
+impl TileOrigin {
     /// The address of one vector of a tile in `plane`, whose columns are adjacent, and the lanes that it has.
     #[inline(always)]
     fn vector<S: Simd>(self, plane: Plane, row: usize, vector: usize, vectors: usize) -> (*mut f32, usize) {
@@ -275,10 +279,10 @@ impl Corner {
     }
 }
 
-impl Target {
+impl OutputBlock {
     /// A target in a thread's own workspace, which stores results as they are.
     pub(crate) fn plain(plane: Plane) -> Self {
-        Self { plane, usual: Usual::default(), is_staged: true, fetched: Default::default() }
+        Self { plane, post_ops: PostOps::default(), is_staged: true, prefetched: Default::default() }
     }
 
     /// Whether it stores results as they are.
@@ -288,14 +292,14 @@ impl Target {
 
     /// Starts fetching the memory that finishing a tile of `rows` by `columns` will touch.
     #[inline(always)]
-    pub(crate) fn prefetch(&self, corner: Corner, rows: usize, columns: usize) {
-        for &(plane, width) in &self.fetched {
+    pub(crate) fn prefetch(&self, origin: TileOrigin, rows: usize, columns: usize) {
+        for &(plane, width) in &self.prefetched {
             if width == 0 {
                 break;
             }
-            let start = plane.from(corner.row, corner.column, width).start.0;
+            let start = plane.from(origin.row, origin.column, width).start.0;
             // A line of narrow elements is fetched by the first of the tiles that share it.
-            let mut line = (corner.column * width).wrapping_neg() % 64;
+            let mut line = (origin.column * width).wrapping_neg() % 64;
             while line < columns * width {
                 for row in 0..rows as isize {
                     prefetch(start.wrapping_offset(row * plane.row_stride * width as isize).wrapping_add(line).cast());
@@ -313,39 +317,39 @@ impl Target {
     pub(crate) unsafe fn store<S: Simd, const ROWS: usize, const VECTORS: usize>(
         &self,
         mut tile: [[S; VECTORS]; ROWS],
-        corner: Corner,
+        origin: TileOrigin,
     ) {
         // SAFETY: the operands' planes cover the block as the output's does.
         unsafe {
             Self::apply(
                 &mut tile,
-                corner,
-                &self.usual.scale,
+                origin,
+                &self.post_ops.scale,
                 #[inline(always)]
                 |a, b| a * b,
             );
-            for term in &self.usual.terms {
+            for term in &self.post_ops.terms {
                 Self::apply(
                     &mut tile,
-                    corner,
+                    origin,
                     term,
                     #[inline(always)]
                     |a, b| a + b,
                 );
             }
-            if let Some((low, high)) = self.usual.bounds {
+            if let Some((low, high)) = self.post_ops.bounds {
                 for value in tile.as_flattened_mut() {
                     *value = math::clamp(*value, low, high);
                 }
             }
-            corner.store(&tile, self.plane);
+            origin.store(&tile, self.plane);
         }
     }
 
     #[inline(always)]
     unsafe fn apply<S: Simd, const ROWS: usize, const VECTORS: usize>(
         tile: &mut [[S; VECTORS]; ROWS],
-        corner: Corner,
+        origin: TileOrigin,
         term: &Option<Term<Plane>>,
         op: impl Fn(S, S) -> S,
     ) {
@@ -355,8 +359,8 @@ impl Target {
                     *value = op(*value, value.of(number));
                 }
             }
-            // SAFETY: the caller's.
-            Some(Term::Operand(plane)) => unsafe { corner.combine(tile, plane, op) },
+            // SAFETY: the caller upholds this function's contract.
+            Some(Term::Operand(plane)) => unsafe { origin.combine(tile, plane, op) },
             None => {}
         }
     }

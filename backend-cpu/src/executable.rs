@@ -7,43 +7,43 @@ use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::tune::{Choices, Tunable};
 use ferrule_runtime::{Error, Executable, KernelInfo, Plan, Result};
 
-use crate::growing::{Append, Lines};
+use crate::growing::{CacheAppend, CacheLayout};
 use crate::launch::{Binder, Engine, Launch, Workspace};
-use crate::memory::Arenas;
-use crate::plan::Bound;
-use crate::spares::Spares;
+use crate::memory::ArenaPool;
+use crate::plan::CpuPlan;
+use crate::spares::BufferPool;
 use crate::weights::Weights;
 use crate::{conv, gemm, kernels, map};
 
-pub(crate) struct Compiled(Arc<Model>);
+pub(crate) struct CpuExecutable(Arc<CompiledGraph>);
 
 /// What all plans of an executable share.
-pub(crate) struct Model {
+pub(crate) struct CompiledGraph {
     pub(crate) engine: Engine,
     pub(crate) schedule: Schedule,
     pub(crate) weights: Weights,
-    pub(crate) arenas: Arc<Arenas>,
-    pub(crate) spares: Spares,
-    pub(crate) appends: Vec<Append>,
+    pub(crate) arenas: Arc<ArenaPool>,
+    pub(crate) buffer_pool: BufferPool,
+    pub(crate) appends: Vec<CacheAppend>,
 }
 
-impl Compiled {
-    pub(crate) fn new(mut schedule: Schedule, engine: Engine, spares: Spares) -> Result<Self> {
+impl CpuExecutable {
+    pub(crate) fn new(mut schedule: Schedule, engine: Engine, buffer_pool: BufferPool) -> Result<Self> {
         let weights = Weights::pack(&mut schedule, &engine)?;
         let arenas = engine.arenas.get();
-        let appends = Append::all(&schedule);
-        Ok(Self(Arc::new(Model { engine, schedule, weights, arenas, spares, appends })))
+        let appends = CacheAppend::all(&schedule);
+        Ok(Self(Arc::new(CompiledGraph { engine, schedule, weights, arenas, buffer_pool, appends })))
     }
 }
 
-impl Model {
-    /// The launch for a step, unless it has nothing to write. It widens `most` to the workspace that it needs.
+impl CompiledGraph {
+    /// The launch for a step, unless it has nothing to write. It widens `largest` to the workspace that it needs.
     pub(crate) fn bind(
         &self,
         step: usize,
         (sizes, choices): (&Bindings, &Choices),
-        growing: &[(Append, Lines)],
-        most: &mut Workspace,
+        kv_caches: &[(CacheAppend, CacheLayout)],
+        largest: &mut Workspace,
     ) -> Result<Option<Box<dyn Launch>>> {
         let kernel = &self.schedule.kernels[step];
         let mut workspace = Workspace::default();
@@ -53,14 +53,14 @@ impl Model {
         let engine = &self.engine;
         let weights = &self.weights;
         let chooser = choices.of(step);
-        let binder = Binder { engine, weights, step, kernel, first_slot: 0, sizes, chooser, growing };
+        let binder = Binder { engine, weights, step, kernel, first_slot: 0, sizes, chooser, kv_caches };
         let launch = bind_kernel(binder, &mut workspace)?;
-        *most = most.max(workspace);
+        *largest = largest.max(workspace);
         Ok(Some(launch))
     }
 }
 
-impl Executable for Compiled {
+impl Executable for CpuExecutable {
     fn kernels(&self) -> Vec<KernelInfo> {
         self.0.schedule.kernels.iter().map(|kernel| kernel.info.clone()).collect()
     }
@@ -74,17 +74,17 @@ impl Executable for Compiled {
     }
 }
 
-impl Tunable for Compiled {
+impl Tunable for CpuExecutable {
     fn schedule(&self) -> &Schedule {
         &self.0.schedule
     }
 
     fn compile(&self, schedule: Schedule) -> Result<Box<dyn Tunable>> {
-        Ok(Box::new(Self::new(schedule, self.0.engine.clone(), Spares::new(true))?))
+        Ok(Box::new(Self::new(schedule, self.0.engine.clone(), BufferPool::new(true))?))
     }
 
     fn bind_with(&self, sizes: &Bindings, choices: &Choices) -> Result<Box<dyn Plan>> {
-        Ok(Box::new(Bound::new(&self.0, sizes, choices)?))
+        Ok(Box::new(CpuPlan::new(&self.0, sizes, choices)?))
     }
 }
 

@@ -18,7 +18,7 @@ use crate::memory::Address;
 
 /// A kernel that only copies an input to the start of an output.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Append {
+pub(crate) struct CacheAppend {
     pub(crate) step: usize,
     pub(crate) input: usize,
     pub(crate) output: usize,
@@ -27,7 +27,7 @@ pub(crate) struct Append {
     axis: usize,
 }
 
-impl Append {
+impl CacheAppend {
     /// Those whose input nothing else reads, and whose output only kernels that take any strides touch.
     pub(crate) fn all(schedule: &Schedule) -> Vec<Self> {
         // How many operands lie in each buffer, and whether all of those may have gaps.
@@ -63,7 +63,7 @@ impl Append {
     }
 
     /// How an output of this shape is stored, unless it is too small to be worth it.
-    pub(crate) fn lines(&self, shape: &Shape) -> Option<Lines> {
+    pub(crate) fn layout(&self, shape: &Shape) -> Option<CacheLayout> {
         if !(shape.elements() > 0 && shape[self.axis..].iter().product::<usize>() > 1) {
             return None;
         }
@@ -71,7 +71,7 @@ impl Append {
         let inner = shape[self.axis + 1..].iter().product::<usize>();
         // Up to a half more, so that moving to a larger room costs a few copies of each element in all.
         let capacity = len.next_multiple_of((len.next_power_of_two() / 4).max(32));
-        Some(Lines {
+        Some(CacheLayout {
             count: shape[..self.axis].iter().product(),
             len: len * inner,
             pitch: capacity.saturating_mul(inner),
@@ -87,13 +87,13 @@ fn starts(operand: &Operand, shape: &Shape<Size>) -> bool {
 
 /// The lines of a tensor, the elements in each, and the distance from one to the next.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Lines {
+pub(crate) struct CacheLayout {
     count: usize,
     len: usize,
     pitch: usize,
 }
 
-impl Lines {
+impl CacheLayout {
     /// A view of the dense tensor as one of the lines, if no axis of it runs from one line into the next.
     pub(crate) fn spread(self, view: &Layout) -> Option<Layout> {
         if view.shape().elements() == 0 {
@@ -112,55 +112,56 @@ impl Lines {
 }
 
 /// The memory that a tensor shares with the longer ones that are made from it.
-struct Room {
+struct CacheStorage {
     start: Address,
     _memory: HostBuffer,
     /// The elements of each line that some tensor has.
     taken: AtomicUsize,
 }
 
-pub(crate) struct Growing {
+pub(crate) struct KvCache {
     dtype: DType,
     shape: Shape,
-    lines: Lines,
-    room: Arc<Room>,
+    layout: CacheLayout,
+    storage: Arc<CacheStorage>,
 }
 
-impl Growing {
+impl KvCache {
     /// A tensor of `shape` whose lines start with those of `old`. The caller must write the rest before anyone reads it.
-    pub(crate) fn extending(old: &Data, shape: &Shape, lines: Lines) -> Result<Self> {
+    pub(crate) fn extending(old: &Data, shape: &Shape, layout: CacheLayout) -> Result<Self> {
         let dtype = old.dtype();
         let own = old.downcast::<Self>();
-        let own = own.filter(|own| own.lines.count == lines.count);
-        let len = old.shape().elements() / lines.count;
+        let own = own.filter(|own| own.layout.count == layout.count);
+        let len = old.shape().elements() / layout.count;
         let takes = |own: &&Self| {
-            own.lines.pitch == lines.pitch && own.room.taken.compare_exchange(len, lines.len, Relaxed, Relaxed).is_ok()
+            own.layout.pitch == layout.pitch
+                && own.storage.taken.compare_exchange(len, layout.len, Relaxed, Relaxed).is_ok()
         };
         if let Some(own) = own.filter(takes) {
-            return Ok(Self { dtype, shape: shape.clone(), lines, room: own.room.clone() });
+            return Ok(Self { dtype, shape: shape.clone(), layout, storage: own.storage.clone() });
         }
-        let mut memory = HostBuffer::zeroed(Tensor::bytes_needed(dtype, &[lines.count, lines.pitch].into())?)?;
+        let mut memory = HostBuffer::zeroed(Tensor::bytes_needed(dtype, &[layout.count, layout.pitch].into())?)?;
         match own {
-            Some(own) => own.copy_to(&mut memory, lines.pitch),
+            Some(own) => own.copy_to(&mut memory, layout.pitch),
             None => {
                 let host = old.to_host()?;
                 let width = dtype.bytes();
-                let pairs = memory.chunks_mut(lines.pitch * width).zip(host.bytes().chunks((len * width).max(1)));
+                let pairs = memory.chunks_mut(layout.pitch * width).zip(host.bytes().chunks((len * width).max(1)));
                 pairs.for_each(|(to, from)| to[..from.len()].copy_from_slice(from));
             }
         }
-        let room = Room { start: Address(memory.as_mut_ptr()), _memory: memory, taken: lines.len.into() };
-        Ok(Self { dtype, shape: shape.clone(), lines, room: Arc::new(room) })
+        let storage = CacheStorage { start: Address(memory.as_mut_ptr()), _memory: memory, taken: layout.len.into() };
+        Ok(Self { dtype, shape: shape.clone(), layout, storage: Arc::new(storage) })
     }
 
     pub(crate) fn start(&self) -> Address {
-        self.room.start
+        self.storage.start
     }
 
     fn copy_to(&self, memory: &mut [u8], pitch: usize) {
         let width = self.dtype.bytes();
-        let Lines { len, pitch: own_pitch, .. } = self.lines;
-        for (line, to) in memory.chunks_mut(pitch * width).enumerate().take(self.lines.count) {
+        let CacheLayout { len, pitch: own_pitch, .. } = self.layout;
+        for (line, to) in memory.chunks_mut(pitch * width).enumerate().take(self.layout.count) {
             // SAFETY: the line lies in the room, and runs write only after the elements that a tensor has.
             let from = unsafe { std::slice::from_raw_parts(self.start().at(line * own_pitch * width), len * width) };
             to[..from.len()].copy_from_slice(from);
@@ -168,7 +169,7 @@ impl Growing {
     }
 }
 
-impl DeviceTensor for Growing {
+impl DeviceTensor for KvCache {
     fn dtype(&self) -> DType {
         self.dtype
     }
@@ -179,7 +180,7 @@ impl DeviceTensor for Growing {
 
     fn download(&self) -> Result<Tensor> {
         let mut memory = HostBuffer::zeroed(Tensor::bytes_needed(self.dtype, &self.shape)?)?;
-        self.copy_to(&mut memory, self.lines.len);
+        self.copy_to(&mut memory, self.layout.len);
         Ok(Tensor::from_buffer(self.dtype, &self.shape, memory)?)
     }
 }

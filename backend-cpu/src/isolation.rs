@@ -6,13 +6,13 @@ use ferrule_runtime::Result;
 use ferrule_runtime::graph::Bindings;
 use ferrule_runtime::schedule::{Schedule, Storage};
 
-use crate::memory::{Address, Block};
+use crate::memory::{Address, PageBuffer};
 
 /// Whether this is such a build.
 pub(crate) const IS_ISOLATED: bool = option_env!("FERRULE_ISOLATE_BUFFERS").is_some();
 
 /// Copies of a run's buffers, with the address of each original that is an output.
-pub(crate) struct Isolated(Vec<(Block, Option<Address>)>);
+pub(crate) struct Isolated(Vec<(PageBuffer, Option<Address>)>);
 
 impl Isolated {
     /// Replaces each of `buffers` by a copy.
@@ -22,12 +22,12 @@ impl Isolated {
     pub(crate) unsafe fn new(schedule: &Schedule, sizes: &Bindings, buffers: &mut [Address]) -> Result<Self> {
         let mut copies = Vec::new();
         for (buffer, address) in schedule.buffers.iter().zip(buffers) {
-            let copy = Block::new(match &buffer.storage {
+            let copy = PageBuffer::new(match &buffer.storage {
                 Storage::Constant(tensor) => tensor.bytes().len(),
                 _ => sizes.size(&buffer.len)? * buffer.dtype.bytes(),
             })?;
             if !matches!(buffer.storage, Storage::Scratch) {
-                // SAFETY: the caller's.
+                // SAFETY: the caller upholds this function's contract.
                 unsafe { copy.start().0.copy_from_nonoverlapping(address.0, copy.len()) };
             }
             let original = std::mem::replace(address, copy.start());

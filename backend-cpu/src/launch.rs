@@ -11,11 +11,11 @@ use ferrule_runtime::tune::Chooser;
 use ferrule_runtime::{Error, Result};
 
 use crate::SimdLevel;
-use crate::cores::Cores;
-use crate::growing::{Append, Lines};
-use crate::memory::{Address, SharedArenas};
-use crate::pool::Pool;
-use crate::watch::{UNWATCHED, Watch};
+use crate::cores::CoreSet;
+use crate::growing::{CacheAppend, CacheLayout};
+use crate::memory::{Address, DeviceArenas};
+use crate::pool::ThreadPool;
+use crate::watch::{InterruptPoller, POLL_INTERVAL};
 use crate::weights::Weights;
 
 /// The least work, in simple operations on elements, that is worth handing to another thread.
@@ -25,10 +25,10 @@ const TASK_WORK: usize = 16_384;
 #[derive(Clone)]
 pub(crate) struct Engine {
     pub(crate) level: SimdLevel,
-    pub(crate) pool: Arc<Pool>,
+    pub(crate) pool: Arc<ThreadPool>,
     /// The cores that its threads keep to, if any.
-    pub(crate) cores: Option<Cores>,
-    pub(crate) arenas: SharedArenas,
+    pub(crate) cores: Option<CoreSet>,
+    pub(crate) arenas: DeviceArenas,
 }
 
 impl Engine {
@@ -59,7 +59,7 @@ pub(crate) struct Binder<'a> {
     pub(crate) sizes: &'a Bindings,
     pub(crate) chooser: Chooser<'a>,
     /// The buffers that are stored with room to [grow](crate::growing).
-    pub(crate) growing: &'a [(Append, Lines)],
+    pub(crate) kv_caches: &'a [(CacheAppend, CacheLayout)],
 }
 
 impl Binder<'_> {
@@ -93,8 +93,8 @@ impl Binder<'_> {
 
     fn view(&self, slot: usize, operand: &Operand) -> Result<View> {
         let mut layout = operand.bind(self.sizes)?;
-        if let Some((_, lines)) = self.growing.iter().find(|(append, _)| append.buffer == operand.buffer) {
-            layout = lines.spread(&layout).ok_or_else(|| Error::Unsupported("a view crosses growing lines".into()))?;
+        if let Some((_, cache)) = self.kv_caches.iter().find(|(append, _)| append.buffer == operand.buffer) {
+            layout = cache.spread(&layout).ok_or_else(|| Error::Unsupported("a view crosses growing lines".into()))?;
         }
         Ok(View { place: Place::Buffer(self.first_slot + slot), dtype: operand.dtype, layout })
     }
@@ -169,7 +169,7 @@ pub(crate) fn aligned(bytes: usize) -> usize {
 /// The memory of one kernel's run. Only [`Frame::new`] is unsafe: holding a frame means that its addresses are valid.
 pub(crate) struct Frame<'a> {
     pub(crate) engine: &'a Engine,
-    pub(crate) watch: &'a Watch,
+    pub(crate) poller: &'a InterruptPoller,
     buffers: &'a [Address],
     workspace: Address,
     sizes: Workspace,
@@ -181,31 +181,31 @@ impl<'a> Frame<'a> {
     /// than `sizes`; `workspace` has room for its shared part and for every thread's; nothing else uses the memory.
     pub(crate) unsafe fn new(
         engine: &'a Engine,
-        watch: &'a Watch,
+        poller: &'a InterruptPoller,
         buffers: &'a [Address],
         workspace: Address,
         sizes: Workspace,
     ) -> Self {
-        Self { engine, watch, buffers, workspace, sizes }
+        Self { engine, poller, buffers, workspace, sizes }
     }
 
     /// Shares out tasks `0..count`, unless the run is stopped. A task that may be long watches for that itself.
     pub(crate) fn run(&self, count: usize, task: impl Fn(usize, usize) + Sync) {
         let watched = |index: usize, thread: usize| {
-            if !self.watch.stops(index, UNWATCHED / 16) {
+            if !self.poller.should_stop(index, POLL_INTERVAL / 16) {
                 task(index, thread);
             }
         };
-        self.engine.pool.run(count, &watched, &|| self.watch.look());
+        self.engine.pool.run(count, &watched, &|| self.poller.poll());
     }
 
     /// Like [`Engine::split`], unless the run is stopped. A long range comes in pieces.
     pub(crate) fn split(&self, len: usize, work: usize, task: impl Fn(Range<usize>, usize) + Sync) {
         let count = self.engine.parts(len, work);
-        let most = if len.saturating_mul(work) <= UNWATCHED { len } else { UNWATCHED.div_ceil(work) };
+        let most = if len.saturating_mul(work) <= POLL_INTERVAL { len } else { POLL_INTERVAL.div_ceil(work) };
         self.run(count, |index, thread| {
             let Range { mut start, end } = split_range(len, count, index);
-            while start < end && !self.watch.stops(0, (end - start).saturating_mul(work)) {
+            while start < end && !self.poller.should_stop(0, (end - start).saturating_mul(work)) {
                 let piece = start..end.min(start + most);
                 start = piece.end;
                 task(piece, thread);

@@ -74,21 +74,23 @@ impl Plane {
 
 /// Scratch memory that no call is using.
 #[derive(Default)]
-pub(crate) struct Arenas(Mutex<Vec<Block>>);
+pub(crate) struct ArenaPool(Mutex<Vec<PageBuffer>>);
 
-impl Arenas {
+impl ArenaPool {
     /// One of at least `bytes`.
-    pub(crate) fn take(&self, bytes: usize) -> Result<Block> {
+    pub(crate) fn take(&self, bytes: usize) -> Result<PageBuffer> {
         let spare = self.0.lock().pop();
-        spare.filter(|arena| arena.len() >= bytes && !IS_ISOLATED).map_or_else(|| with_slack(bytes, Block::new), Ok)
+        spare
+            .filter(|arena| arena.len() >= bytes && !IS_ISOLATED)
+            .map_or_else(|| with_slack(bytes, PageBuffer::new), Ok)
     }
 
-    pub(crate) fn put(&self, arena: Block) {
+    pub(crate) fn put(&self, arena: PageBuffer) {
         self.0.lock().push(arena);
     }
 }
 
-impl Idle for Arenas {
+impl Idle for ArenaPool {
     fn free(&self) {
         self.0.lock().clear();
     }
@@ -102,18 +104,18 @@ pub(crate) fn with_slack<T, E>(bytes: usize, allocate: impl Fn(usize) -> Result<
 
 /// The arenas of a device. All its executables with one budget share theirs, which go with the last of them.
 #[derive(Clone, Default)]
-pub(crate) struct SharedArenas(Arc<Mutex<Vec<Claim>>>);
+pub(crate) struct DeviceArenas(Arc<Mutex<Vec<Claim>>>);
 
-type Claim = (Option<Budget>, Weak<Arenas>);
+type Claim = (Option<Budget>, Weak<ArenaPool>);
 
-impl SharedArenas {
+impl DeviceArenas {
     /// Those for this thread's budget.
-    pub(crate) fn get(&self) -> Arc<Arenas> {
+    pub(crate) fn get(&self) -> Arc<ArenaPool> {
         let mut known = self.0.lock();
         let budget = Budget::current();
         known.retain(|(_, arenas)| arenas.strong_count() > 0);
         known.iter().filter(|(own, _)| *own == budget).find_map(|(_, arenas)| arenas.upgrade()).unwrap_or_else(|| {
-            let arenas = Arc::<Arenas>::default();
+            let arenas = Arc::<ArenaPool>::default();
             limits::offer_idle(Arc::downgrade(&arenas) as _);
             known.push((budget, Arc::downgrade(&arenas)));
             arenas
@@ -122,7 +124,7 @@ impl SharedArenas {
 }
 
 /// Zeroed pages straight from the system, which gets them back when the block is dropped.
-pub(crate) struct Block {
+pub(crate) struct PageBuffer {
     _pages: Pages,
     start: Address,
     len: usize,
@@ -137,7 +139,7 @@ enum Pages {
     Heap(Address, Layout),
 }
 
-impl Block {
+impl PageBuffer {
     pub(crate) fn new(len: usize) -> Result<Self> {
         let ((_pages, start), _charge) = limits::allocate(len, || Pages::new(len.max(1)))?;
         Ok(Self { _pages, start, len, _charge })

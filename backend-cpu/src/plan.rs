@@ -9,19 +9,19 @@ use ferrule_runtime::schedule::{MemoryPlan, Storage};
 use ferrule_runtime::tune::Choices;
 use ferrule_runtime::{Call, Data, Error, Event, EventKind, Plan, PlanStats, Result};
 
-use crate::cores::Cores;
-use crate::executable::Model;
-use crate::growing::{Append, Growing, Lines};
+use crate::cores::CoreSet;
+use crate::executable::CompiledGraph;
+use crate::growing::{CacheAppend, CacheLayout, KvCache};
 use crate::isolation::{IS_ISOLATED, Isolated};
 use crate::launch::{Frame, Launch, Workspace, aligned};
 use crate::machine::KeepSubnormals;
-use crate::memory::{Address, Block};
-use crate::resident::{Held, Resident};
-use crate::spares::Lent;
-use crate::watch::Watch;
+use crate::memory::{Address, PageBuffer};
+use crate::resident::{InputGuard, MutableTensor};
+use crate::spares::PooledBuffer;
+use crate::watch::InterruptPoller;
 
-pub(crate) struct Bound {
-    model: Arc<Model>,
+pub(crate) struct CpuPlan {
+    compiled: Arc<CompiledGraph>,
     sizes: Bindings,
     memory: MemoryPlan,
     workspace: Workspace,
@@ -29,28 +29,28 @@ pub(crate) struct Bound {
     launches: Vec<Option<Box<dyn Launch>>>,
     inputs: Vec<(DType, Shape)>,
     outputs: Vec<(DType, Shape)>,
-    growth: Growth,
+    caches: CachePlan,
 }
 
 /// How a plan runs while some of its outputs [grow in place](crate::growing).
 #[derive(Default)]
-struct Growth {
+struct CachePlan {
     /// Those that the last call asked for, and those that do: all or none.
-    wanted: Vec<(Append, Lines)>,
-    growing: Vec<(Append, Lines)>,
+    requested: Vec<(CacheAppend, CacheLayout)>,
+    growing: Vec<(CacheAppend, CacheLayout)>,
     /// For each step that touches them, what takes the place of its launch.
     launches: HashMap<usize, Option<Arc<dyn Launch>>>,
 }
 
 /// Where a run writes an output.
-enum Written {
-    Fresh(Lent),
-    Grown(Growing),
+enum OutputMemory {
+    Fresh(PooledBuffer),
+    Cache(KvCache),
     /// In the place of the input at this position.
-    Over(usize),
+    InPlace(usize),
 }
 
-impl Plan for Bound {
+impl Plan for CpuPlan {
     fn run(&mut self, call: Call<'_>) -> Result<Vec<Data>> {
         if !call
             .inputs
@@ -64,101 +64,108 @@ impl Plan for Bound {
         let mut overwritten = vec![false; call.inputs.len()];
         let mut results: Vec<_> = self.outputs.iter().map(|_| None).collect();
         for (output, input) in call.replacements() {
-            if self.model.schedule.overwrites(output, input).is_some() && !overwritten[input] {
-                (inputs[input], overwritten[input]) = (Resident::from(&inputs[input])?, true);
-                results[output] = Some(Written::Over(input));
+            if self.compiled.schedule.overwrites(output, input).is_some() && !overwritten[input] {
+                (inputs[input], overwritten[input]) = (MutableTensor::from(&inputs[input])?, true);
+                results[output] = Some(OutputMemory::InPlace(input));
             }
         }
-        self.prepare_growth(|append| call.keeps(append.output) && !overwritten[append.input]);
-        for &(Append { input, output, .. }, lines) in &self.growth.growing {
+        self.prepare_caches(|append| call.keeps(append.output) && !overwritten[append.input]);
+        for &(CacheAppend { input, output, .. }, layout) in &self.caches.growing {
             let grown =
-                Growing::extending(&inputs[input], &self.outputs[output].1, lines).map_err(|e| self.blame(e))?;
+                KvCache::extending(&inputs[input], &self.outputs[output].1, layout).map_err(|e| self.blame(e))?;
             // No kernel reads the input any more.
-            (results[output], inputs[input]) = (Some(Written::Grown(grown)), Tensor::scalar(0u8).into());
+            (results[output], inputs[input]) = (Some(OutputMemory::Cache(grown)), Tensor::scalar(0u8).into());
         }
         let mut results = self.with_fresh(results).map_err(|error| self.blame(error))?;
-        let mut held =
-            inputs.iter().zip(overwritten).map(|(data, is_it)| Held::new(data, is_it)).collect::<Result<Vec<_>>>()?;
-        let sources: Vec<_> = held.iter_mut().map(Held::address).collect();
+        let mut guards = inputs
+            .iter()
+            .zip(overwritten)
+            .map(|(data, is_it)| InputGuard::new(data, is_it))
+            .collect::<Result<Vec<_>>>()?;
+        let sources: Vec<_> = guards.iter_mut().map(InputGuard::address).collect();
         let targets: Vec<_> = results
             .iter_mut()
             .map(|result| match result {
-                Written::Fresh(memory) => memory.start(),
-                Written::Grown(tensor) => tensor.start(),
-                Written::Over(input) => sources[*input],
+                OutputMemory::Fresh(memory) => memory.start(),
+                OutputMemory::Cache(tensor) => tensor.start(),
+                OutputMemory::InPlace(input) => sources[*input],
             })
             .collect();
-        let arena = self.model.arenas.take(self.scratch_bytes()).map_err(|error| self.blame(error))?;
+        let arena = self.compiled.arenas.take(self.scratch_bytes()).map_err(|error| self.blame(error))?;
 
         let outcome = self.launch(&sources, &targets, &arena, call.events);
-        self.model.arenas.put(arena);
+        self.compiled.arenas.put(arena);
         outcome?;
-        let freeze = |(result, (dtype, shape)): (Written, &(DType, Shape))| match result {
-            Written::Over(input) => Ok(inputs[input].clone()),
-            Written::Fresh(memory) => Ok(memory.into_tensor(*dtype, shape)?.into()),
-            Written::Grown(tensor) => Ok(Data::Device(Arc::new(tensor))),
+        let freeze = |(result, (dtype, shape)): (OutputMemory, &(DType, Shape))| match result {
+            OutputMemory::InPlace(input) => Ok(inputs[input].clone()),
+            OutputMemory::Fresh(memory) => Ok(memory.into_tensor(*dtype, shape)?.into()),
+            OutputMemory::Cache(tensor) => Ok(Data::Device(Arc::new(tensor))),
         };
         results.into_iter().zip(&self.outputs).map(freeze).collect()
     }
 
     fn stats(&self) -> PlanStats {
-        PlanStats::new(self.model.weights.bytes(&self.model.schedule), self.scratch_bytes(), None)
+        PlanStats::new(self.compiled.weights.bytes(&self.compiled.schedule), self.scratch_bytes(), None)
     }
 }
 
-impl Bound {
-    pub(crate) fn new(model: &Arc<Model>, sizes: &Bindings, choices: &Choices) -> Result<Self> {
-        let memory = MemoryPlan::new(&model.schedule, sizes, aligned(1))?;
+impl CpuPlan {
+    pub(crate) fn new(compiled: &Arc<CompiledGraph>, sizes: &Bindings, choices: &Choices) -> Result<Self> {
+        let memory = MemoryPlan::new(&compiled.schedule, sizes, aligned(1))?;
         let mut launches = Vec::new();
-        let mut most = Workspace::default();
-        for step in 0..model.schedule.kernels.len() {
-            let is_own = model.schedule.duplicate_of(step) == step;
-            launches.push(if is_own { model.bind(step, (sizes, choices), &[], &mut most)? } else { None });
+        let mut workspace = Workspace::default();
+        for step in 0..compiled.schedule.kernels.len() {
+            let is_own = compiled.schedule.duplicate_of(step) == step;
+            launches.push(if is_own { compiled.bind(step, (sizes, choices), &[], &mut workspace)? } else { None });
         }
         let bind = |types: &[(DType, Shape<Size>)]| -> Result<Vec<(DType, Shape)>> {
             types.iter().map(|(dtype, shape)| Ok((*dtype, sizes.shape(shape)?))).collect()
         };
-        let inputs = bind(&model.schedule.inputs)?;
-        let outputs = bind(&model.schedule.outputs)?;
+        let inputs = bind(&compiled.schedule.inputs)?;
+        let outputs = bind(&compiled.schedule.outputs)?;
         Ok(Self {
-            model: model.clone(),
+            compiled: compiled.clone(),
             sizes: sizes.clone(),
             memory,
-            workspace: most,
+            workspace,
             launches,
             inputs,
             outputs,
-            growth: Growth::default(),
+            caches: CachePlan::default(),
         })
     }
 
     /// Makes the outputs for which `may_grow` holds grow in place, if all kernels can take them so.
-    fn prepare_growth(&mut self, may_grow: impl Fn(&Append) -> bool) {
-        let with_lines = |append: &Append| Some((*append, append.lines(&self.outputs[append.output].1)?));
-        let wanted: Vec<_> =
-            self.model.appends.iter().filter(|append| may_grow(append)).filter_map(with_lines).collect();
-        if wanted != self.growth.wanted {
-            self.growth = match self.bind_growing(&wanted) {
-                Ok(launches) => Growth { growing: wanted.clone(), wanted, launches },
-                Err(_) => Growth { wanted, ..Growth::default() },
+    fn prepare_caches(&mut self, may_grow: impl Fn(&CacheAppend) -> bool) {
+        let with_layout = |append: &CacheAppend| Some((*append, append.layout(&self.outputs[append.output].1)?));
+        let requested: Vec<_> =
+            self.compiled.appends.iter().filter(|append| may_grow(append)).filter_map(with_layout).collect();
+        if requested != self.caches.requested {
+            self.caches = match self.bind_caches(&requested) {
+                Ok(launches) => CachePlan { growing: requested.clone(), requested, launches },
+                Err(_) => CachePlan { requested, ..CachePlan::default() },
             };
         }
     }
 
-    fn bind_growing(&mut self, growing: &[(Append, Lines)]) -> Result<HashMap<usize, Option<Arc<dyn Launch>>>> {
+    fn bind_caches(
+        &mut self,
+        growing: &[(CacheAppend, CacheLayout)],
+    ) -> Result<HashMap<usize, Option<Arc<dyn Launch>>>> {
         let mut launches = HashMap::from_iter(growing.iter().map(|(append, _)| (append.step, None)));
-        let lines = HashMap::<_, _>::from_iter(growing.iter().map(|&(append, lines)| (append.buffer, lines)));
+        let layout = HashMap::<_, _>::from_iter(growing.iter().map(|&(append, layout)| (append.buffer, layout)));
         let mut known: Vec<(_, Option<Arc<dyn Launch>>)> = Vec::new();
-        for (step, kernel) in self.model.schedule.kernels.iter().enumerate() {
-            let own: Vec<_> = kernel.touches().map(|operand| lines.get(&operand.buffer)).collect();
+        for (step, kernel) in self.compiled.schedule.kernels.iter().enumerate() {
+            let own: Vec<_> = kernel.touches().map(|operand| layout.get(&operand.buffer)).collect();
             if launches.contains_key(&step) || own.iter().all(Option::is_none) {
                 continue;
             }
             // Twins still share a launch where they are stored alike.
-            let form = (self.model.schedule.duplicate_of(step), own);
+            let form = (self.compiled.schedule.duplicate_of(step), own);
             let position = known.iter().position(|(other, _)| *other == form).unwrap_or(known.len());
             if position == known.len() {
-                let launch = self.model.bind(step, (&self.sizes, &Choices::default()), growing, &mut self.workspace)?;
+                let launch =
+                    self.compiled.bind(step, (&self.sizes, &Choices::default()), growing, &mut self.workspace)?;
                 known.push((form, launch.map(Arc::from)));
             }
             launches.insert(step, known[position].1.clone());
@@ -167,32 +174,32 @@ impl Bound {
     }
 
     /// Gives fresh memory to each output that has no place yet.
-    fn with_fresh(&self, places: Vec<Option<Written>>) -> Result<Vec<Written>> {
+    fn with_fresh(&self, places: Vec<Option<OutputMemory>>) -> Result<Vec<OutputMemory>> {
         let fresh = self.outputs.iter().zip(&places).filter(|(_, place)| place.is_none());
         let sizes =
             fresh.map(|((dtype, shape), _)| Tensor::bytes_needed(*dtype, shape)).collect::<Result<Vec<_>, _>>()?;
-        let mut memory = self.model.spares.take(&sizes)?.into_iter().map(Written::Fresh);
+        let mut memory = self.compiled.buffer_pool.take(&sizes)?.into_iter().map(OutputMemory::Fresh);
         Ok(places.into_iter().filter_map(|place| place.or_else(|| memory.next())).collect())
     }
 
     fn scratch_bytes(&self) -> usize {
-        let local = self.workspace.per_thread.saturating_mul(self.model.engine.pool.threads());
+        let local = self.workspace.per_thread.saturating_mul(self.compiled.engine.pool.threads());
         aligned(self.memory.arena_bytes()).saturating_add(self.workspace.shared).saturating_add(local)
     }
 
     /// Names the node that needs the most memory in an error about running out of it.
     fn blame(&self, error: Error) -> Error {
-        self.memory.largest(&self.model.schedule).into_iter().fold(error, Error::at)
+        self.memory.largest(&self.compiled.schedule).into_iter().fold(error, Error::at)
     }
 
     fn launch(
         &self,
         inputs: &[Address],
         outputs: &[Address],
-        arena: &Block,
+        arena: &PageBuffer,
         mut events: Option<&mut Vec<Event>>,
     ) -> Result<()> {
-        let Model { engine, schedule, weights, .. } = &*self.model;
+        let CompiledGraph { engine, schedule, weights, .. } = &*self.compiled;
         let buffers = schedule.buffers.iter().enumerate().map(|(index, buffer)| match &buffer.storage {
             Storage::Input(position) => inputs[*position],
             Storage::Output(position) => outputs[*position],
@@ -201,28 +208,30 @@ impl Bound {
             Storage::Scratch => arena.start().plus(self.memory.range(index).start),
         });
         let mut buffers: Vec<Address> = buffers.collect();
-        let isolates = IS_ISOLATED && self.growth.growing.is_empty();
+        let isolates = IS_ISOLATED && self.caches.growing.is_empty();
         // SAFETY: the inputs and outputs have the bound shapes, and only those that grow are not dense.
         let _copies = isolates.then(|| unsafe { Isolated::new(schedule, &self.sizes, &mut buffers) }).transpose()?;
         let workspace = arena.start().plus(aligned(self.memory.arena_bytes()));
 
-        let _while_it_runs = (KeepSubnormals::new(), engine.cores.as_ref().map(Cores::pin));
+        let _while_it_runs = (KeepSubnormals::new(), engine.cores.as_ref().map(CoreSet::pin));
         let started = events.is_some().then(Instant::now);
-        let watch = Watch::new();
+        let poller = InterruptPoller::new();
         let mut slots = Vec::new();
         for (step, kernel) in schedule.kernels.iter().enumerate() {
-            let usual = || self.launches[schedule.duplicate_of(step)].as_deref();
-            let Some(launch) = self.growth.launches.get(&step).map_or_else(usual, Option::as_deref) else { continue };
-            watch.check()?;
+            let post_ops = || self.launches[schedule.duplicate_of(step)].as_deref();
+            let Some(launch) = self.caches.launches.get(&step).map_or_else(post_ops, Option::as_deref) else {
+                continue;
+            };
+            poller.check()?;
             let operands = kernel.touches().enumerate();
             slots.clear();
             slots.extend(operands.map(|(slot, operand)| weights.of(step, slot).unwrap_or(buffers[operand.buffer])));
             // SAFETY: the launch was bound with this memory plan and workspace, the inputs and outputs have the
             // bound shapes, and the arena is this call's alone and holds `scratch_bytes`.
-            let frame = unsafe { Frame::new(engine, &watch, &slots, workspace, self.workspace) };
+            let frame = unsafe { Frame::new(engine, &poller, &slots, workspace, self.workspace) };
             let start = started.map(|started| started.elapsed());
             launch.run(&frame).map_err(|error| error.at(&kernel.info.origins[0]))?;
-            watch.outcome()?;
+            poller.outcome()?;
             if let (Some(events), Some((started, start))) = (&mut events, started.zip(start)) {
                 let duration = started.elapsed() - start;
                 events.push(Event::new(

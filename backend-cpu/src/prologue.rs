@@ -5,21 +5,21 @@ use std::ops::Range;
 use ferrule_runtime::Result;
 
 use crate::launch::{Binder, Frame, Launch, View, Workspace};
-use crate::map::{Code, Grid, Map};
+use crate::map::{Grid, Map, MapProgram};
 
-pub(crate) enum Prologue {
+pub(crate) enum ProgramPrologue {
     None,
     /// It runs before the product.
     Whole(Box<Map>),
     /// Each task makes its own rows, and finds them in its cache.
-    ByRows(Box<(Grid, Code)>),
+    ByRows(Box<(Grid, MapProgram)>),
 }
 
-impl Prologue {
+impl ProgramPrologue {
     /// `row` is the length of the left-hand rows, if each is read by one task only.
     pub(crate) fn bind(binder: Binder<'_>, row: Option<usize>, workspace: &mut Workspace) -> Result<Self> {
         let Some(binder) = binder.prologue() else { return Ok(Self::None) };
-        let views = Code::views(binder, binder.outputs()?)?;
+        let views = MapProgram::views(binder, binder.outputs()?)?;
         let output = &views[0].layout;
         let mut order: Vec<_> = (0..output.shape().rank()).collect();
         order.sort_by_key(|&axis| (output.shape()[axis] > 1, std::cmp::Reverse(output.strides()[axis])));
@@ -28,7 +28,7 @@ impl Prologue {
             let grid = Grid::in_order(views.iter().map(in_memory).collect());
             // Each plane costs a start, which a few rows do not pay for.
             if !grid.transposes() && grid.columns > 0 && (grid.planes == 1 || grid.rows >= 16) {
-                return Ok(Self::ByRows(Box::new((grid, Code::new(binder, workspace)?))));
+                return Ok(Self::ByRows(Box::new((grid, MapProgram::new(binder, workspace)?))));
             }
         }
         Ok(Self::Whole(Box::new(Map::bind(binder, workspace)?)))
@@ -62,7 +62,7 @@ impl Prologue {
         let Self::ByRows(job) = self else { return };
         let (grid, code) = &**job;
         for (plane, rows) in grid.runs(rows) {
-            // SAFETY: the caller's; these rows lie in one plane.
+            // SAFETY: by the caller's contract; these rows lie in one plane.
             unsafe { code.run(frame, thread, &grid.planes_at(frame, plane, rows.start, 0), rows.len(), grid.columns) };
         }
     }

@@ -9,13 +9,13 @@ use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use crate::memory::Address;
 
-pub(crate) struct Resident {
+pub(crate) struct MutableTensor {
     dtype: DType,
     shape: Shape,
     bytes: RwLock<HostBuffer>,
 }
 
-impl Resident {
+impl MutableTensor {
     /// `data` if it is one of these, and else a copy that is.
     pub(crate) fn from(data: &Data) -> Result<Data> {
         if data.downcast::<Self>().is_some() {
@@ -28,7 +28,7 @@ impl Resident {
     }
 }
 
-impl DeviceTensor for Resident {
+impl DeviceTensor for MutableTensor {
     fn dtype(&self) -> DType {
         self.dtype
     }
@@ -43,15 +43,15 @@ impl DeviceTensor for Resident {
 }
 
 /// The memory of an input for the length of a run.
-pub(crate) enum Held<'a> {
+pub(crate) enum InputGuard<'a> {
     Tensor(Tensor),
     Reading(RwLockReadGuard<'a, HostBuffer>),
     Writing(RwLockWriteGuard<'a, HostBuffer>),
 }
 
-impl<'a> Held<'a> {
+impl<'a> InputGuard<'a> {
     pub(crate) fn new(data: &'a Data, is_overwritten: bool) -> Result<Self> {
-        let Some(Resident { bytes, .. }) = data.downcast() else { return data.to_host().map(Self::Tensor) };
+        let Some(MutableTensor { bytes, .. }) = data.downcast() else { return data.to_host().map(Self::Tensor) };
         let held =
             if is_overwritten { bytes.try_write().map(Self::Writing) } else { bytes.try_read().map(Self::Reading) };
         held.ok_or_else(|| Error::Input("a tensor that is being updated in place is also in use elsewhere".into()))

@@ -13,93 +13,95 @@ use ferrule_runtime::tensor_core::{Bytes, HostBuffer};
 use crate::memory::{Address, with_slack};
 
 /// The allocator is as good at reusing anything smaller.
-const LEAST_BYTES: usize = 32 << 10;
+const MIN_BYTES: usize = 32 << 10;
 
 /// The buffers that an executable's next run may write. They are at most as many as its last run took.
-pub(crate) struct Spares {
-    shelf: Arc<Shelf>,
+pub(crate) struct BufferPool {
+    free_list: Arc<FreeList>,
     /// The size from which outputs come back.
-    least: usize,
+    min_bytes: usize,
 }
 
 #[derive(Default)]
-struct Shelf(Mutex<Stock>);
+struct FreeList(Mutex<FreeBuffers>);
 
-impl Idle for Shelf {
+impl Idle for FreeList {
     fn free(&self) {
         self.0.lock().buffers.clear();
     }
 }
 
 #[derive(Default)]
-struct Stock {
+struct FreeBuffers {
     buffers: Vec<HostBuffer>,
-    most: usize,
+    capacity: usize,
 }
 
 /// The memory of one output. It holds rubbish at the start.
-pub(crate) struct Lent {
+pub(crate) struct PooledBuffer {
     buffer: HostBuffer,
     len: usize,
-    shelf: Weak<Shelf>,
+    free_list: Weak<FreeList>,
 }
 
-impl Spares {
+impl BufferPool {
     pub(crate) fn new(reuses: bool) -> Self {
-        let shelf = Arc::<Shelf>::default();
-        limits::offer_idle(Arc::downgrade(&shelf) as _);
-        Self { shelf, least: if reuses { LEAST_BYTES } else { usize::MAX } }
+        let free_list = Arc::<FreeList>::default();
+        limits::offer_idle(Arc::downgrade(&free_list) as _);
+        Self { free_list, min_bytes: if reuses { MIN_BYTES } else { usize::MAX } }
     }
 
     /// Memory for outputs of these sizes. Spares that suit none of them are freed.
-    pub(crate) fn take(&self, sizes: &[usize]) -> Result<Vec<Lent>> {
-        let most = sizes.iter().filter(|&&len| len >= self.least).count();
-        let mut spares = std::mem::replace(&mut *self.shelf.0.lock(), Stock { buffers: Vec::new(), most }).buffers;
+    pub(crate) fn take(&self, sizes: &[usize]) -> Result<Vec<PooledBuffer>> {
+        let capacity = sizes.iter().filter(|&&len| len >= self.min_bytes).count();
+        let mut buffer_pool =
+            std::mem::replace(&mut *self.free_list.0.lock(), FreeBuffers { buffers: Vec::new(), capacity }).buffers;
         let spare_for = |&len: &usize| {
-            let suits =
-                |spare: &HostBuffer| len >= self.least && (len..=len.saturating_add(len / 4)).contains(&spare.len());
-            spares.iter().position(suits).map(|position| spares.swap_remove(position))
+            let suits = |spare: &HostBuffer| {
+                len >= self.min_bytes && (len..=len.saturating_add(len / 4)).contains(&spare.len())
+            };
+            buffer_pool.iter().position(suits).map(|position| buffer_pool.swap_remove(position))
         };
         let mut suiting =
-            if most == 0 { Vec::new() } else { sizes.iter().map(spare_for).collect::<Vec<_>>() }.into_iter();
-        drop(spares);
+            if capacity == 0 { Vec::new() } else { sizes.iter().map(spare_for).collect::<Vec<_>>() }.into_iter();
+        drop(buffer_pool);
         let lend = |&len: &usize| {
             let spare = suiting.next().flatten();
-            if len < self.least {
-                return Ok(Lent { buffer: HostBuffer::zeroed(len)?, len, shelf: Weak::new() });
+            if len < self.min_bytes {
+                return Ok(PooledBuffer { buffer: HostBuffer::zeroed(len)?, len, free_list: Weak::new() });
             }
             let buffer = spare.map_or_else(|| with_slack(len, HostBuffer::zeroed), Ok)?;
-            Ok(Lent { buffer, len, shelf: Arc::downgrade(&self.shelf) })
+            Ok(PooledBuffer { buffer, len, free_list: Arc::downgrade(&self.free_list) })
         };
         sizes.iter().map(lend).collect()
     }
 }
 
-impl Lent {
+impl PooledBuffer {
     pub(crate) fn start(&mut self) -> Address {
         Address(self.buffer.as_mut_ptr())
     }
 
     pub(crate) fn into_tensor(mut self, dtype: DType, shape: &Shape) -> Result<Tensor> {
-        if self.shelf.strong_count() == 0 && self.buffer.len() == self.len {
+        if self.free_list.strong_count() == 0 && self.buffer.len() == self.len {
             return Ok(Tensor::from_buffer(dtype, shape, std::mem::take(&mut self.buffer))?);
         }
         Ok(Tensor::from_bytes(dtype, shape, Bytes::from_owner(self))?)
     }
 }
 
-impl AsRef<[u8]> for Lent {
+impl AsRef<[u8]> for PooledBuffer {
     fn as_ref(&self) -> &[u8] {
         &self.buffer[..self.len]
     }
 }
 
-impl Drop for Lent {
+impl Drop for PooledBuffer {
     fn drop(&mut self) {
-        if let Some(shelf) = self.shelf.upgrade() {
-            let mut shelf = shelf.0.lock();
-            if shelf.buffers.len() < shelf.most {
-                shelf.buffers.push(std::mem::take(&mut self.buffer));
+        if let Some(free_list) = self.free_list.upgrade() {
+            let mut free_list = free_list.0.lock();
+            if free_list.buffers.len() < free_list.capacity {
+                free_list.buffers.push(std::mem::take(&mut self.buffer));
             }
         }
     }

@@ -9,18 +9,18 @@ use ferrule_runtime::{Error, Result};
 
 use crate::SimdLevel;
 use crate::conv::{self, winograd};
-use crate::gemm::pack::Panels;
-use crate::gemm::{self, Half, Words};
+use crate::gemm::pack::PanelPacking;
+use crate::gemm::{self, GemmType, HalfFormat};
 use crate::launch::{Binder, Engine, Frame, Place, View, Workspace, aligned};
-use crate::memory::{Address, Block};
+use crate::memory::{Address, PageBuffer};
 
 /// How an input of a product or a convolution is rearranged.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Packing {
-    Panels(Panels),
-    Winograd(winograd::Filters),
-    IntegerWinograd(winograd::integers::Filters),
-    Lines(winograd::line::Filters),
+    Panels(PanelPacking),
+    Winograd(winograd::TransformedWeights),
+    IntegerWinograd(winograd::integers::TransformedWeights),
+    Lines(winograd::line::TransformedWeights),
 }
 
 impl Packing {
@@ -29,7 +29,7 @@ impl Packing {
         let dtype = kernel.inputs[input].dtype;
         Some(match kernel.op.as_ref()? {
             Op::MatMul if gemm::matmul::runs(kernel) => {
-                Self::Panels(gemm::matmul::panels(layout, Words::of(dtype), level))
+                Self::Panels(gemm::matmul::panels(layout, GemmType::of(dtype), level))
             }
             Op::Conv { .. } => conv::packing(kernel, layout, level),
             Op::QuantizedMatMul { .. } => Self::Panels(gemm::quantized::panels(layout, dtype.bytes(), level)),
@@ -41,42 +41,42 @@ impl Packing {
     fn floats(&self) -> usize {
         match self {
             Self::Panels(panels) => panels.floats(),
-            Self::Winograd(filters) => filters.floats(),
-            Self::IntegerWinograd(filters) => filters.floats(),
-            Self::Lines(filters) => filters.floats(),
+            Self::Winograd(out_channels) => out_channels.floats(),
+            Self::IntegerWinograd(out_channels) => out_channels.floats(),
+            Self::Lines(out_channels) => out_channels.floats(),
         }
     }
 
     /// # Safety
     /// `from` is the first element of the packing's layout, and `to` has room for its floats.
     unsafe fn run(&self, engine: &Engine, from: Address, to: Address) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             match self {
                 Self::Panels(panels) => panels.pack(engine, from, to),
-                Self::Winograd(filters) => filters.pack(engine, from, to),
-                Self::IntegerWinograd(filters) => filters.pack(engine, from, to),
-                Self::Lines(filters) => filters.pack(engine, from, to),
+                Self::Winograd(out_channels) => out_channels.pack(engine, from, to),
+                Self::IntegerWinograd(out_channels) => out_channels.pack(engine, from, to),
+                Self::Lines(out_channels) => out_channels.pack(engine, from, to),
             }
         }
     }
 }
 
-/// The bytes before a packed constant. They hold its `Option<Half>`, in which kernels that share a launch may differ.
+/// The bytes before a packed constant. They hold its `Option<HalfFormat>`, in which kernels that share a launch may differ.
 const HEADER: usize = 128;
 
 /// A constant and the way to pack it.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Job {
+struct PackingJob {
     buffer: usize,
     offset: usize,
     packing: Packing,
-    may_halve: bool,
+    may_use_half: bool,
 }
 
 /// The packed constants of a schedule.
 pub(crate) struct Weights {
-    block: Block,
+    block: PageBuffer,
     /// The bytes of the block that are in use.
     used: usize,
     /// For each input of each kernel, where it starts in the block, if it is there.
@@ -90,7 +90,7 @@ impl Weights {
         let mut jobs = Vec::new();
         let mut known = HashMap::new();
         let mut job_of = |kernel: &Kernel, input: usize| {
-            let job = Job::of(schedule, kernel, input, engine.level)?;
+            let job = PackingJob::of(schedule, kernel, input, engine.level)?;
             Some(*known.entry(job.clone()).or_insert_with(|| {
                 jobs.push((jobs.len(), job));
                 jobs.len() - 1
@@ -98,8 +98,11 @@ impl Weights {
         };
         let jobs_of = |kernel: &Kernel| (0..kernel.inputs.len()).map(|input| job_of(kernel, input)).collect();
         let mut starts: Vec<Vec<Option<usize>>> = schedule.kernels.iter().map(jobs_of).collect();
-        let room = |job: &Job, width: usize| aligned(job.packing.floats().saturating_mul(width).saturating_add(HEADER));
-        let block = Block::new(jobs.iter().map(|(_, job)| room(job, size_of::<f32>())).fold(0, usize::saturating_add))?;
+        let packed_bytes =
+            |job: &PackingJob, width: usize| aligned(job.packing.floats().saturating_mul(width).saturating_add(HEADER));
+        let block = PageBuffer::new(
+            jobs.iter().map(|(_, job)| packed_bytes(job, size_of::<f32>())).fold(0, usize::saturating_add),
+        )?;
         // A weight is there twice while it is packed, which adds least to the peak if the largest come first.
         jobs.sort_by_cached_key(|(_, job)| std::cmp::Reverse(job.packing.floats()));
         let mut places = vec![0; jobs.len()];
@@ -108,18 +111,18 @@ impl Weights {
             limits::check()?;
             let Some(tensor) = schedule.buffers[job.buffer].weight()? else { continue };
             let from = Address::of(tensor.bytes()).plus(job.offset * tensor.dtype().bytes());
-            let half = job.may_halve.then(|| Half::holding(tensor.bytes(), engine)).flatten();
+            let half = job.may_use_half.then(|| HalfFormat::lossless_for(tensor.bytes(), engine)).flatten();
             places[index] = used + HEADER;
             let to = block.start().plus(places[index]);
-            // SAFETY: `Job::of` checked the layout against the tensor, and the block was sized above.
+            // SAFETY: `PackingJob::of` checked the layout against the tensor, and the block was sized above.
             unsafe {
-                block.start().plus(used).at::<Option<Half>>(0).write(half);
+                block.start().plus(used).at::<Option<HalfFormat>>(0).write(half);
                 match (&job.packing, half) {
-                    (Packing::Panels(panels), Some(half)) => panels.pack_halves(engine, from, to, half)?,
+                    (Packing::Panels(panels), Some(half)) => panels.pack_half(engine, from, to, half)?,
                     (packing, _) => packing.run(engine, from, to),
                 }
             }
-            used += room(&job, half.map_or(size_of::<f32>(), |_| size_of::<u16>()));
+            used += packed_bytes(&job, half.map_or(size_of::<f32>(), |_| size_of::<u16>()));
             tensor.evict();
         }
         starts.iter_mut().flatten().flatten().for_each(|job| *job = places[*job]);
@@ -145,7 +148,7 @@ impl Weights {
     }
 }
 
-impl Job {
+impl PackingJob {
     /// That for a kernel's input, if nothing about it depends on the call.
     fn of(schedule: &Schedule, kernel: &Kernel, input: usize, level: SimdLevel) -> Option<Self> {
         let mut operand = kernel.inputs.get(input).filter(|_| input > 0)?.clone();
@@ -159,21 +162,21 @@ impl Job {
         layout.span().filter(|span| span.end as i64 <= len)?;
         // Widening takes a few percent of a product with many rows, which gains nothing from it.
         let has_many_rows = || kernel.shape.iter().rev().nth(1).and_then(Size::known).is_some_and(|rows| rows > 64);
-        let may_halve = kernel.op == Some(Op::MatMul) && operand.dtype == DType::F32 && !has_many_rows();
+        let may_use_half = kernel.op == Some(Op::MatMul) && operand.dtype == DType::F32 && !has_many_rows();
         let packing = Packing::of(kernel, input, &layout, level)?;
-        Some(Self { buffer: operand.buffer, offset: layout.offset(), packing, may_halve })
+        Some(Self { buffer: operand.buffer, offset: layout.offset(), packing, may_use_half })
     }
 }
 
 /// Where a launch finds a packed input.
-pub(crate) enum Packed {
+pub(crate) enum PackedInput {
     /// The frame holds the packed form in place of this input.
     Constant(Place),
     /// It depends on the call, so each run packs it into its workspace.
     EachRun(Box<(Packing, View, View)>),
 }
 
-impl Packed {
+impl PackedInput {
     pub(crate) fn bind(binder: Binder<'_>, input: usize, workspace: &mut Workspace) -> Result<Self> {
         if binder.weights.of(binder.step, input).is_some() {
             return Ok(Self::Constant(Place::Buffer(input)));
@@ -187,10 +190,10 @@ impl Packed {
     }
 
     /// The format, if it is stored in 16 bits.
-    pub(crate) fn half(&self, frame: &Frame<'_>) -> Option<Half> {
+    pub(crate) fn half(&self, frame: &Frame<'_>) -> Option<HalfFormat> {
         let Self::Constant(place) = self else { return None };
         // SAFETY: `Weights::pack` has written a header before each constant.
-        unsafe { frame.base(*place).0.sub(HEADER).cast::<Option<Half>>().read() }
+        unsafe { frame.base(*place).0.sub(HEADER).cast::<Option<HalfFormat>>().read() }
     }
 
     pub(crate) fn get(&self, frame: &Frame<'_>) -> Address {

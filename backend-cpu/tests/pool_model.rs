@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use loom::cell::UnsafeCell;
 use loom::sync::atomic;
-use protocol::Pool;
+use protocol::ThreadPool;
 
 /// Loom's threads, with parking as the standard library has it. Loom's own forgets an unpark when the thread yields.
 mod thread {
@@ -71,9 +71,9 @@ mod thread {
 
 /// Every wait is a long one, so a worker parks as soon as it is idle.
 #[derive(Default)]
-struct Patience {}
+struct Backoff {}
 
-impl Patience {
+impl Backoff {
     fn wait(&mut self) -> bool {
         loom::thread::yield_now();
         true
@@ -97,14 +97,14 @@ impl Plain {
     }
 }
 
-fn model(preemptions: usize, scenario: fn()) {
+fn compiled(preemptions: usize, scenario: fn()) {
     let mut checker = loom::model::Builder::new();
     checker.preemption_bound.get_or_insert(preemptions);
     checker.check(scenario);
 }
 
 /// Runs a job whose tasks each write a result, and their thread's scratch memory.
-fn job(pool: &Pool, count: usize) {
+fn job(pool: &ThreadPool, count: usize) {
     let plain = |len: usize| (0..len).map(|_| Plain::default()).collect::<Vec<_>>();
     let results = plain(count);
     let scratch = plain(pool.threads());
@@ -115,8 +115,8 @@ fn job(pool: &Pool, count: usize) {
 
 #[test]
 fn one_job_follows_another() {
-    model(3, || {
-        let pool = Pool::new(2, || ()).unwrap();
+    compiled(3, || {
+        let pool = ThreadPool::new(2, || ()).unwrap();
         job(&pool, 3);
         job(&pool, 2);
     });
@@ -124,13 +124,13 @@ fn one_job_follows_another() {
 
 #[test]
 fn two_workers_share_a_job() {
-    model(1, || job(&Pool::new(3, || ()).unwrap(), 3));
+    compiled(1, || job(&ThreadPool::new(3, || ()).unwrap(), 3));
 }
 
 #[test]
 fn two_callers_compete_for_the_worker() {
-    model(2, || {
-        let pool = Arc::new(Pool::new(2, || ()).unwrap());
+    compiled(2, || {
+        let pool = Arc::new(ThreadPool::new(2, || ()).unwrap());
         let shared = pool.clone();
         let other = loom::thread::spawn(move || job(&shared, 2));
         job(&pool, 2);
@@ -140,8 +140,8 @@ fn two_callers_compete_for_the_worker() {
 
 #[test]
 fn a_panic_reaches_its_own_caller_only() {
-    model(2, || {
-        let pool = Pool::new(2, || ()).unwrap();
+    compiled(2, || {
+        let pool = ThreadPool::new(2, || ()).unwrap();
         let failing = || {
             pool.run(
                 2,

@@ -9,7 +9,7 @@ use ferrule_runtime::graph::{BinaryOp, DType, Instr, Program, Reg, Scalar, Unary
 pub(super) type Id = usize;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Term {
+pub(super) enum Expr {
     Number(f32),
     /// The element of a view.
     Read(usize, DType),
@@ -22,19 +22,19 @@ pub(super) enum Term {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Unary {
     Function(UnaryOp),
-    WordToFloat,
-    ToHalf,
+    I32ToF32,
+    ToF16,
     /// Towards zero and into these bounds; 0 for NaN.
     ToInteger(f32, f32),
     Clamp(f32, f32),
     /// Multiplies what is negative by this.
-    Leaky(f32),
-    Requantize(Steps),
+    LeakyRelu(f32),
+    Requantize(Quantization),
 }
 
 /// A quantisation to `0..=high` whose parameters are numbers. It can limit its input first, and needs no division.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Steps {
+pub(super) struct Quantization {
     pub(super) scale: f32,
     pub(super) inverse: f32,
     pub(super) zero: f32,
@@ -46,15 +46,15 @@ pub(super) struct Steps {
 pub(super) enum Binary {
     /// Comparisons give 0 or 1.
     Function(BinaryOp),
-    AddWords,
-    SubWords,
+    AddI32,
+    SubI32,
     /// The first, rounded, plus the second, within these bounds; 0 for NaN.
     Quantize(f32, f32),
 }
 
 #[derive(Default)]
-pub(super) struct Formula {
-    pub(super) terms: Vec<Term>,
+pub(super) struct ChainIr {
+    pub(super) terms: Vec<Expr>,
     /// The term and the type of each output.
     pub(super) outputs: Vec<(Id, DType)>,
     /// The least and the greatest value of each term that is known to be an integer.
@@ -80,7 +80,7 @@ pub(crate) fn is_power_of_two(x: f32) -> bool {
     x.is_normal() && (1.0 / x).is_normal() && x.to_bits().trailing_zeros() >= f32::MANTISSA_DIGITS - 1
 }
 
-impl Formula {
+impl ChainIr {
     /// `view` says which view an instruction reads, if any.
     pub(super) fn of(program: &Program, view: impl Fn(&Instr) -> Option<usize>) -> Option<Self> {
         let mut formula = Self::default();
@@ -96,14 +96,14 @@ impl Formula {
                 Instr::Unary(op, a) if is_float(program.dtype(a)) => formula.unary(op, id(a))?,
                 Instr::Binary(op, a, b) => formula.binary(op, id(a), id(b), program.dtype(a))?,
                 Instr::Select(test, a, b) => formula.select(id(test), id(a), id(b), dtype),
-                _ => formula.push(Term::Read(view(instr)?, dtype), range_of(dtype)),
+                _ => formula.push(Expr::Read(view(instr)?, dtype), range_of(dtype)),
             });
         }
         formula.outputs = program.outputs().iter().map(|&reg| (ids[reg.index()], program.dtype(reg))).collect();
         Some(formula)
     }
 
-    fn push(&mut self, term: Term, range: Option<(f32, f32)>) -> Id {
+    fn push(&mut self, term: Expr, range: Option<(f32, f32)>) -> Id {
         self.terms.push(term);
         self.ranges.push(range);
         self.terms.len() - 1
@@ -111,30 +111,30 @@ impl Formula {
 
     fn number(&mut self, value: Scalar, dtype: DType) -> Id {
         if dtype == DType::I32 {
-            return self.push(Term::Number(f32::from_bits(value.to_i64() as u32)), None);
+            return self.push(Expr::Number(f32::from_bits(value.to_i64() as u32)), None);
         }
         let number = value.to_f64() as f32;
         let is_integer = number.fract() == 0.0 && number.to_bits() != (-0.0f32).to_bits();
-        self.push(Term::Number(number), is_integer.then_some((number, number)))
+        self.push(Expr::Number(number), is_integer.then_some((number, number)))
     }
 
     fn number_at(&self, id: Id) -> Option<f32> {
-        if let Term::Number(number) = self.terms[id] { Some(number).filter(|number| !number.is_nan()) } else { None }
+        if let Expr::Number(number) = self.terms[id] { Some(number).filter(|number| !number.is_nan()) } else { None }
     }
 
     fn cast(&mut self, a: Id, from: DType, to: DType) -> Option<Id> {
         Some(match (from, to) {
-            (DType::I32, DType::F32) => self.push(Term::Unary(Unary::WordToFloat, a), None),
+            (DType::I32, DType::F32) => self.push(Expr::Unary(Unary::I32ToF32, a), None),
             (DType::I32, _) | (_, DType::I32 | DType::Bool) => return None,
             (_, DType::F32) => a,
             (_, DType::F16) => match self.terms[a] {
-                Term::Unary(Unary::ToHalf, _) | Term::Read(_, DType::F16) => a,
-                _ => self.push(Term::Unary(Unary::ToHalf, a), None),
+                Expr::Unary(Unary::ToF16, _) | Expr::Read(_, DType::F16) => a,
+                _ => self.push(Expr::Unary(Unary::ToF16, a), None),
             },
             _ if self.ranges[a].is_some_and(|range| is_within(range, to)) => a,
             _ if is_float(from) => {
                 let (low, high) = range_of(to)?;
-                let term = self.quantization(a, to).unwrap_or(Term::Unary(Unary::ToInteger(low, high), a));
+                let term = self.quantization(a, to).unwrap_or(Expr::Unary(Unary::ToInteger(low, high), a));
                 self.push(term, Some((low, high)))
             }
             _ => return None,
@@ -142,40 +142,43 @@ impl Formula {
     }
 
     /// The cast of `a`, if that is a rounded value plus an integer, clamped to integers of the type.
-    fn quantization(&mut self, a: Id, to: DType) -> Option<Term> {
-        let Term::Unary(Unary::Clamp(low, high), inner) = self.terms[a] else { return None };
+    fn quantization(&mut self, a: Id, to: DType) -> Option<Expr> {
+        let Expr::Unary(Unary::Clamp(low, high), inner) = self.terms[a] else { return None };
         if !(is_within((low, high), to) && low.fract() == 0.0 && high.fract() == 0.0) {
             return None;
         }
         let (rounded, zero) = match self.terms[inner] {
-            Term::Binary(Binary::Function(BinaryOp::Add), rounded, zero) => (rounded, self.ranges[zero].map(|_| zero)?),
-            _ => (inner, self.push(Term::Number(0.0), None)),
+            Expr::Binary(Binary::Function(BinaryOp::Add), rounded, zero) => (rounded, self.ranges[zero].map(|_| zero)?),
+            _ => (inner, self.push(Expr::Number(0.0), None)),
         };
-        let Term::Unary(Unary::Function(UnaryOp::Round), x) = self.terms[rounded] else { return None };
-        if let (Term::Binary(Binary::Function(BinaryOp::Div), real, scale), Some(zero)) =
+        let Expr::Unary(Unary::Function(UnaryOp::Round), x) = self.terms[rounded] else { return None };
+        if let (Expr::Binary(Binary::Function(BinaryOp::Div), real, scale), Some(zero)) =
             (self.terms[x], self.number_at(zero))
             && let Some(scale) = self.number_at(scale).filter(|scale| (1e-20..1e20).contains(scale))
             && low == 0.0
             && (0.0..=high).contains(&zero)
         {
             let bounds = (-zero * scale, (high - zero) * scale);
-            return Some(Term::Unary(Unary::Requantize(Steps { scale, inverse: scale.recip(), zero, bounds }), real));
+            return Some(Expr::Unary(
+                Unary::Requantize(Quantization { scale, inverse: scale.recip(), zero, bounds }),
+                real,
+            ));
         }
-        Some(Term::Binary(Binary::Quantize(low, high), x, zero))
+        Some(Expr::Binary(Binary::Quantize(low, high), x, zero))
     }
 
     fn unary(&mut self, op: UnaryOp, a: Id) -> Option<Id> {
         use UnaryOp::{Abs, Erf, Exp, Gelu, GeluTanh, Neg, Round, Sigmoid, Sqrt, Tanh};
         matches!(op, Neg | Abs | Round | Sqrt | Exp | Tanh | Erf | Sigmoid | Gelu | GeluTanh)
-            .then(|| self.push(Term::Unary(Unary::Function(op), a), None))
+            .then(|| self.push(Expr::Unary(Unary::Function(op), a), None))
     }
 
     fn binary(&mut self, op: BinaryOp, a: Id, b: Id, dtype: DType) -> Option<Id> {
         use BinaryOp::{Add, Div, Less, LessOrEqual, Max, Min, Mul, Sub};
-        let plain = Term::Binary(Binary::Function(op), a, b);
+        let plain = Expr::Binary(Binary::Function(op), a, b);
         let (term, range) = match (op, self.number_at(b)) {
-            (Add, _) if dtype == DType::I32 => (Term::Binary(Binary::AddWords, a, b), None),
-            (Sub, _) if dtype == DType::I32 => (Term::Binary(Binary::SubWords, a, b), None),
+            (Add, _) if dtype == DType::I32 => (Expr::Binary(Binary::AddI32, a, b), None),
+            (Sub, _) if dtype == DType::I32 => (Expr::Binary(Binary::SubI32, a, b), None),
             _ if dtype == DType::I32 => return None,
             (Less | LessOrEqual, _) => (plain, Some((0.0, 1.0))),
             (Min | Max, _) if !is_float(dtype) => (plain, range_of(dtype)),
@@ -186,13 +189,13 @@ impl Formula {
                 (plain, Some(is_within(range, dtype).then_some(range)?))
             }
             _ if !is_float(dtype) => return None,
-            (Max, Some(low)) => (Term::Unary(Unary::Clamp(low, f32::INFINITY), a), None),
+            (Max, Some(low)) => (Expr::Unary(Unary::Clamp(low, f32::INFINITY), a), None),
             (Min, Some(high)) => match self.terms[a] {
-                Term::Unary(Unary::Clamp(low, f32::INFINITY), x) => (Term::Unary(Unary::Clamp(low, high), x), None),
-                _ => (Term::Unary(Unary::Clamp(f32::NEG_INFINITY, high), a), None),
+                Expr::Unary(Unary::Clamp(low, f32::INFINITY), x) => (Expr::Unary(Unary::Clamp(low, high), x), None),
+                _ => (Expr::Unary(Unary::Clamp(f32::NEG_INFINITY, high), a), None),
             },
             (Div, Some(divisor)) if is_power_of_two(divisor) => {
-                (Term::Binary(Binary::Function(Mul), a, self.push(Term::Number(1.0 / divisor), None)), None)
+                (Expr::Binary(Binary::Function(Mul), a, self.push(Expr::Number(1.0 / divisor), None)), None)
             }
             (Add | Sub | Mul | Div | Min | Max, _) => (plain, None),
             _ => return None,
@@ -202,18 +205,18 @@ impl Formula {
 
     fn select(&mut self, test: Id, then: Id, otherwise: Id, dtype: DType) -> Id {
         let number_with = |id: Id, wanted: BinaryOp| match self.terms[id] {
-            Term::Binary(Binary::Function(op), a, b) if op == wanted && a == otherwise => self.number_at(b),
+            Expr::Binary(Binary::Function(op), a, b) if op == wanted && a == otherwise => self.number_at(b),
             _ => None,
         };
         let term = match (number_with(test, BinaryOp::Less), number_with(then, BinaryOp::Mul)) {
-            (Some(0.0), Some(slope)) => Term::Unary(Unary::Leaky(slope), otherwise),
-            _ => Term::Select(test, then, otherwise),
+            (Some(0.0), Some(slope)) => Expr::Unary(Unary::LeakyRelu(slope), otherwise),
+            _ => Expr::Select(test, then, otherwise),
         };
         self.push(term, range_of(dtype))
     }
 }
 
-impl Term {
+impl Expr {
     pub(super) fn reads(self) -> impl Iterator<Item = Id> {
         let ids = match self {
             Self::Number(_) | Self::Read(..) => [None; 3],

@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use ferrule_runtime::graph::UnaryOp;
 
-use super::formula::Steps;
-use super::steps::{Source, Step};
+use super::formula::Quantization;
+use super::steps::{ChainOp, ChainOperand};
 use crate::SimdLevel;
-use crate::simd::{Entry, GROUP, Group, Routine, Simd, math};
+use crate::simd::{GROUP, Group, KernelFn, Simd, SimdKernel, math};
 
 /// The vectors in a tile: enough to hide each step's latency, and half of the fewest registers.
 pub(crate) const VECTORS: usize = 8;
@@ -18,7 +18,7 @@ pub(super) const SLOTS: usize = 8;
 
 /// A view, with distances in bytes.
 #[derive(Clone, Copy)]
-pub(super) struct Port {
+pub(super) struct ViewCursor {
     pub(super) start: *mut u8,
     pub(super) row_bytes: isize,
     pub(super) column_bytes: isize,
@@ -27,9 +27,9 @@ pub(super) struct Port {
 }
 
 /// Covers some columns of all rows with tiles. The last in each direction moves back to end with them.
-pub(super) struct Pass {
-    pub(super) steps: *const [Step],
-    pub(super) ports: *const Port,
+pub(super) struct ChainPass {
+    pub(super) steps: *const [ChainOp],
+    pub(super) ports: *const ViewCursor,
     pub(super) rows: usize,
     pub(super) columns: Range<usize>,
     /// The rows and the columns of a tile.
@@ -37,13 +37,13 @@ pub(super) struct Pass {
 }
 
 /// Takes passes through chains that have calls, or none. A call saves all registers, which other steps should not pay for.
-pub(super) struct Machine<const CALLS: bool>;
+pub(super) struct ChainInterpreter<const CALLS: bool>;
 
-impl<const CALLS: bool> Routine for Machine<CALLS> {
-    type Args = Pass;
+impl<const CALLS: bool> SimdKernel for ChainInterpreter<CALLS> {
+    type Args = ChainPass;
 
     #[inline(always)]
-    unsafe fn run<S: Simd>(pass: &Pass) {
+    unsafe fn run<S: Simd>(pass: &ChainPass) {
         let mut slots = MaybeUninit::<[[S; VECTORS]; SLOTS]>::uninit();
         let (height, width) = pass.tile;
         let mut row = 0;
@@ -54,9 +54,9 @@ impl<const CALLS: bool> Routine for Machine<CALLS> {
                 let first_column = column.min(pass.columns.end - width);
                 let ports = pass.ports;
                 let slots = slots.as_mut_ptr().cast();
-                // SAFETY: the caller's; a slot is read only after a step has saved to it.
+                // SAFETY: by the caller's contract; a slot is read only after a step has saved to it.
                 unsafe {
-                    Place::<S> { ports, slots, row: first_row as _, column: first_column as _ }
+                    TileCursor::<S> { ports, slots, row: first_row as _, column: first_column as _ }
                         .run::<CALLS>(&*pass.steps)
                 };
                 column += width;
@@ -68,14 +68,14 @@ impl<const CALLS: bool> Routine for Machine<CALLS> {
 
 /// Where a tile is.
 #[derive(Clone, Copy)]
-struct Place<S> {
-    ports: *const Port,
+struct TileCursor<S> {
+    ports: *const ViewCursor,
     slots: *mut [S; VECTORS],
     row: isize,
     column: isize,
 }
 
-impl<S: Simd> Place<S> {
+impl<S: Simd> TileCursor<S> {
     /// The address of the tile's first vector in a view, and the distance to the next.
     #[inline(always)]
     unsafe fn in_view(self, view: u8) -> (*mut u8, isize) {
@@ -85,13 +85,13 @@ impl<S: Simd> Place<S> {
     }
 
     #[inline(always)]
-    unsafe fn vector(self, source: Source, index: usize) -> S {
-        // SAFETY: the caller's.
+    unsafe fn vector(self, source: ChainOperand, index: usize) -> S {
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             match source {
-                Source::Number(number) => S::splat(number),
-                Source::Slot(slot) => (*self.slots.add(slot.into()))[index],
-                Source::View(view) => {
+                ChainOperand::Number(number) => S::splat(number),
+                ChainOperand::Slot(slot) => (*self.slots.add(slot.into()))[index],
+                ChainOperand::View(view) => {
                     let (start, stride) = self.in_view(view);
                     S::load(start.offset(index as isize * stride).cast())
                 }
@@ -100,7 +100,7 @@ impl<S: Simd> Place<S> {
     }
 
     #[inline(always)]
-    unsafe fn run<const CALLS: bool>(self, steps: &[Step]) {
+    unsafe fn run<const CALLS: bool>(self, steps: &[ChainOp]) {
         // SAFETY: the caller's views hold the tile.
         unsafe {
             let zero = S::splat(0.0);
@@ -134,15 +134,15 @@ impl<S: Simd> Place<S> {
             macro_rules! with {
                 ($source:expr, |$x:pat_param, $y:ident| $body:expr) => {
                     match $source {
-                        Source::View(view) => at!(view, |$x, address| {
+                        ChainOperand::View(view) => at!(view, |$x, address| {
                             let $y = S::load(address.cast());
                             $body
                         }),
-                        Source::Slot(slot) => each!(|$x, i| {
-                            let $y = self.vector(Source::Slot(slot), i);
+                        ChainOperand::Slot(slot) => each!(|$x, i| {
+                            let $y = self.vector(ChainOperand::Slot(slot), i);
                             $body
                         }),
-                        Source::Number(number) => {
+                        ChainOperand::Number(number) => {
                             let $y = S::splat(number);
                             each!(|$x| $body)
                         }
@@ -151,47 +151,47 @@ impl<S: Simd> Place<S> {
             }
             for step in steps {
                 match *step {
-                    Step::Load(source) => with!(source, |_, y| y),
-                    Step::LoadU8(view) => at!(view, |_, address| S::load_u8(address)),
-                    Step::LoadI8(view) => at!(view, |_, address| S::load_i8(address)),
-                    Step::LoadI16(view) => at!(view, |_, address| S::load_i16(address)),
-                    Step::LoadF16(view) => at!(view, |_, address| S::load_f16(address)),
-                    Step::Save(slot) => each!(|x, i| {
+                    ChainOp::Load(source) => with!(source, |_, y| y),
+                    ChainOp::LoadU8(view) => at!(view, |_, address| S::load_u8(address)),
+                    ChainOp::LoadI8(view) => at!(view, |_, address| S::load_i8(address)),
+                    ChainOp::LoadI16(view) => at!(view, |_, address| S::load_i16(address)),
+                    ChainOp::LoadF16(view) => at!(view, |_, address| S::load_f16(address)),
+                    ChainOp::Save(slot) => each!(|x, i| {
                         self.slots.add(slot.into()).cast::<S>().add(i).write(x);
                         x
                     }),
-                    Step::Store(view) => store!(view, store),
-                    Step::StoreBytes(view) => store!(view, store_bytes),
-                    Step::StoreI16(view) => store!(view, store_i16),
-                    Step::StoreF16(view) => store!(view, store_f16),
-                    Step::Add(source) => with!(source, |x, y| x + y),
-                    Step::Sub(source) => with!(source, |x, y| x - y),
-                    Step::SubFrom(source) => with!(source, |x, y| y - x),
-                    Step::Mul(source) => with!(source, |x, y| x * y),
-                    Step::Div(source) => with!(source, |x, y| x / y),
-                    Step::DivInto(source) => with!(source, |x, y| y / x),
-                    Step::Min(source) => with!(source, |x, y| x.min(y)),
-                    Step::Max(source) => with!(source, |x, y| x.max(y)),
-                    Step::Less(source) => with!(source, |x, y| x.if_less(y, one, zero)),
-                    Step::AtMost(source) => with!(source, |x, y| x.if_at_most(y, one, zero)),
-                    Step::AddWords(source) => with!(source, |x, y| x.add_words(y)),
-                    Step::SubWords(source) => with!(source, |x, y| x.sub_words(y)),
-                    Step::Quantize(source, 0.0, high) => {
+                    ChainOp::Store(view) => store!(view, store),
+                    ChainOp::Store8Bit(view) => store!(view, store_8bit),
+                    ChainOp::StoreI16(view) => store!(view, store_i16),
+                    ChainOp::StoreF16(view) => store!(view, store_f16),
+                    ChainOp::Add(source) => with!(source, |x, y| x + y),
+                    ChainOp::Sub(source) => with!(source, |x, y| x - y),
+                    ChainOp::SubFrom(source) => with!(source, |x, y| y - x),
+                    ChainOp::Mul(source) => with!(source, |x, y| x * y),
+                    ChainOp::Div(source) => with!(source, |x, y| x / y),
+                    ChainOp::DivInto(source) => with!(source, |x, y| y / x),
+                    ChainOp::Min(source) => with!(source, |x, y| x.min(y)),
+                    ChainOp::Max(source) => with!(source, |x, y| x.max(y)),
+                    ChainOp::Less(source) => with!(source, |x, y| x.if_less(y, one, zero)),
+                    ChainOp::LessOrEqual(source) => with!(source, |x, y| x.if_at_most(y, one, zero)),
+                    ChainOp::AddI32(source) => with!(source, |x, y| x.add_i32(y)),
+                    ChainOp::SubI32(source) => with!(source, |x, y| x.sub_i32(y)),
+                    ChainOp::Quantize(source, 0.0, high) => {
                         with!(source, |x, y| (x.round() + y).max_or(zero).min_or(x.of(high)))
                     }
-                    Step::Quantize(source, low, high) => with!(source, |x, y| limited(x.round() + y, low, high)),
-                    Step::Requantize(steps) => each!(|x| requantized(x, steps)),
-                    Step::Select(a, b) => each!(|x, i| zero.if_less(x, self.vector(a, i), self.vector(b, i))),
-                    Step::WordToFloat => each!(|x| x.words_to_floats()),
-                    Step::ToHalf => each!(|x| x.round_to_f16()),
-                    Step::ToInteger(low, high) => each!(|x| limited(x.truncate() + zero, low, high)),
-                    Step::Clamp(low, high) => each!(|x| math::clamp(x, low, high)),
-                    Step::Leaky(slope) => each!(|x| x.if_less(zero, x * x.of(slope), x)),
-                    Step::Abs => each!(|x| x.and(u32::MAX >> 1)),
-                    Step::Round => each!(|x| x.round()),
-                    Step::Sqrt => each!(|x| x.sqrt()),
-                    Step::Call(_) if !CALLS => {}
-                    Step::Call(function) => {
+                    ChainOp::Quantize(source, low, high) => with!(source, |x, y| limited(x.round() + y, low, high)),
+                    ChainOp::Requantize(steps) => each!(|x| requantized(x, steps)),
+                    ChainOp::Select(a, b) => each!(|x, i| zero.if_less(x, self.vector(a, i), self.vector(b, i))),
+                    ChainOp::I32ToF32 => each!(|x| x.i32_to_f32()),
+                    ChainOp::ToF16 => each!(|x| x.round_to_f16()),
+                    ChainOp::ToInteger(low, high) => each!(|x| limited(x.truncate() + zero, low, high)),
+                    ChainOp::Clamp(low, high) => each!(|x| math::clamp(x, low, high)),
+                    ChainOp::LeakyRelu(slope) => each!(|x| x.if_less(zero, x * x.of(slope), x)),
+                    ChainOp::Abs => each!(|x| x.and(u32::MAX >> 1)),
+                    ChainOp::Round => each!(|x| x.round()),
+                    ChainOp::Sqrt => each!(|x| x.sqrt()),
+                    ChainOp::Call(_) if !CALLS => {}
+                    ChainOp::Call(function) => {
                         let mut saved = tile;
                         function(&Tile(saved.as_mut_ptr().cast()));
                         each!(|_, i| saved[i])
@@ -209,12 +209,12 @@ fn limited<S: Simd>(x: S, low: f32, high: f32) -> S {
 }
 
 #[inline(always)]
-fn requantized<S: Simd>(x: S, Steps { scale, inverse, zero, bounds }: Steps) -> S {
+fn requantized<S: Simd>(x: S, Quantization { scale, inverse, zero, bounds }: Quantization) -> S {
     let x = x.max_or(x.of(bounds.0)).min_or(x.of(bounds.1));
     // One correction by the exact remainder makes the product with a rounded inverse the rounded quotient.
     let estimate = x * x.of(inverse);
     let quotient =
-        if S::FUSES { estimate.mul_add(x.of(-scale), x).mul_add(x.of(inverse), estimate) } else { x / x.of(scale) };
+        if S::HAS_FMA { estimate.mul_add(x.of(-scale), x).mul_add(x.of(inverse), estimate) } else { x / x.of(scale) };
     quotient.round() + x.of(zero)
 }
 
@@ -222,23 +222,23 @@ fn requantized<S: Simd>(x: S, Steps { scale, inverse, zero, bounds }: Steps) -> 
 pub(super) struct Tile(*mut f32);
 
 /// The routine that applies a function to a tile.
-pub(super) fn function(op: UnaryOp, level: SimdLevel) -> Option<Entry<Tile>> {
+pub(super) fn function(op: UnaryOp, level: SimdLevel) -> Option<KernelFn<Tile>> {
     macro_rules! routine {
         ($function:path) => {{
             struct Function;
 
-            impl Routine for Function {
+            impl SimdKernel for Function {
                 type Args = Tile;
 
                 #[inline(always)]
                 unsafe fn run<S: Simd>(&Tile(start): &Tile) {
                     for at in (0..VECTORS / GROUP).map(|group| start.wrapping_add(group * GROUP * S::LANES)) {
-                        // SAFETY: the caller's.
+                        // SAFETY: the caller upholds this function's contract.
                         unsafe { $function(Group::<S>::load(at)).store(at) }
                     }
                 }
             }
-            Some(level.entry::<Function>())
+            Some(level.dispatch::<Function>())
         }};
     }
     match op {

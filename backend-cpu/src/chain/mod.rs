@@ -12,26 +12,26 @@ mod steps;
 use ferrule_runtime::graph::{Instr, Program};
 use smallvec::SmallVec;
 
-use self::formula::Formula;
+use self::formula::ChainIr;
 pub(crate) use self::formula::is_power_of_two;
 pub(crate) use self::machine::VECTORS;
-use self::machine::{Machine, Pass, Port};
-use self::steps::Step;
+use self::machine::{ChainInterpreter, ChainPass, ViewCursor};
+use self::steps::ChainOp;
 use crate::SimdLevel;
 use crate::memory::Plane;
-use crate::simd::{Entry, MOST_LANES};
+use crate::simd::{KernelFn, MAX_LANES};
 
 pub(crate) struct Chain {
-    steps: Vec<Step>,
+    steps: Vec<ChainOp>,
     /// The bytes in an element of each view, or 0 if the program does not use it. The outputs come first.
     widths: Vec<usize>,
     outputs: usize,
     lanes: usize,
-    entry: Entry<Pass>,
+    entry: KernelFn<ChainPass>,
 }
 
 impl Chain {
-    /// The chain for views in the order of [`Code::views`](crate::map::Code::views), if the program is one.
+    /// The chain for views in the order of [`MapProgram::views`](crate::map::MapProgram::views), if the program is one.
     pub(crate) fn new(program: &Program, operands: usize, level: SimdLevel) -> Option<Self> {
         let outputs = program.outputs().len();
         let view = |instr: &Instr| match instr {
@@ -39,18 +39,22 @@ impl Chain {
             Instr::Produced => Some(outputs + operands),
             _ => None,
         };
-        let steps = steps::of(&Formula::of(program, view)?, level)?;
+        let steps = steps::of(&ChainIr::of(program, view)?, level)?;
         let mut widths: Vec<_> = program.outputs().iter().map(|&output| program.dtype(output).bytes()).collect();
         widths.resize(outputs + operands + 1, 0);
         for (view, dtype) in program.instrs().filter_map(|(instr, dtype)| Some((view(instr)?, dtype))) {
             widths[view] = dtype.bytes();
         }
-        let calls = steps.iter().any(|step| matches!(step, Step::Call(_)));
-        let entry = if calls { level.entry::<Machine<true>>() } else { level.entry::<Machine<false>>() };
+        let calls = steps.iter().any(|step| matches!(step, ChainOp::Call(_)));
+        let entry = if calls {
+            level.dispatch::<ChainInterpreter<true>>()
+        } else {
+            level.dispatch::<ChainInterpreter<false>>()
+        };
         Some(Self { steps, widths, outputs, lanes: level.lanes(), entry })
     }
 
-    /// Runs it as [`Code::run`](crate::map::Code::run) does, or does nothing and returns `false`.
+    /// Runs it as [`MapProgram::run`](crate::map::MapProgram::run) does, or does nothing and returns `false`.
     pub(crate) unsafe fn run(&self, planes: &[Plane], mut rows: usize, mut columns: usize) -> bool {
         let lanes = self.lanes;
         let tile = VECTORS * self.lanes;
@@ -70,7 +74,7 @@ impl Chain {
         if varies_by_row && columns < tile {
             return false;
         }
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             if varies_by_row {
                 (0..rows).for_each(|row| self.block(planes, row, 1, columns))
@@ -85,24 +89,26 @@ impl Chain {
     unsafe fn block(&self, planes: &[Plane], first: usize, rows: usize, columns: usize) {
         let lanes = self.lanes;
         let tile = VECTORS * self.lanes;
-        let mut numbers: SmallVec<[[u32; MOST_LANES]; 12]> = SmallVec::with_capacity(planes.len());
-        let mut ports: SmallVec<[Port; 12]> = SmallVec::new();
+        let mut numbers: SmallVec<[[u32; MAX_LANES]; 12]> = SmallVec::with_capacity(planes.len());
+        let mut ports: SmallVec<[ViewCursor; 12]> = SmallVec::new();
         for (plane, &width) in planes.iter().zip(&self.widths) {
             let mut start = plane.from(first, 0, width).start.0;
             let mut row_bytes = plane.row_stride * width as isize;
             let column_bytes = plane.column_stride * width as isize;
             if plane.column_stride == 0 && width > 0 {
                 // SAFETY: it is an element of the caller's plane.
-                numbers.push([unsafe { repeated(start, width) }; MOST_LANES]);
+                numbers.push([unsafe { repeated(start, width) }; MAX_LANES]);
                 (start, row_bytes) = (numbers.as_mut_ptr().wrapping_add(numbers.len() - 1).cast(), 0);
             }
-            ports.push(Port { start, row_bytes, column_bytes, stride: column_bytes * lanes as isize });
+            ports.push(ViewCursor { start, row_bytes, column_bytes, stride: column_bytes * lanes as isize });
         }
         // Tiles lie along the rows, and what is left of those is covered by tiles that stand upright.
         let along = if rows < VECTORS { columns } else { columns - columns % tile };
-        let pass = |ports: &[Port], span, tile| {
+        let pass = |ports: &[ViewCursor], span, tile| {
             // SAFETY: the tiles lie in the caller's planes.
-            unsafe { (self.entry)(&Pass { steps: &*self.steps, ports: ports.as_ptr(), rows, columns: span, tile }) }
+            unsafe {
+                (self.entry)(&ChainPass { steps: &*self.steps, ports: ports.as_ptr(), rows, columns: span, tile })
+            }
         };
         if along > 0 {
             pass(&ports, 0..along, (1, tile));
@@ -116,7 +122,7 @@ impl Chain {
 
 /// A word that is full of the element of `width` bytes at `from`.
 unsafe fn repeated(from: *const u8, width: usize) -> u32 {
-    // SAFETY: the caller's.
+    // SAFETY: the caller upholds this function's contract.
     unsafe {
         match width {
             1 => u32::from(from.read()) * 0x0101_0101,

@@ -2,14 +2,14 @@
 
 use ferrule_runtime::graph::{BinaryOp, DType, UnaryOp};
 
-use super::formula::{Binary, Formula, Id, Steps, Term, Unary};
+use super::formula::{Binary, ChainIr, Expr, Id, Quantization, Unary};
 use super::machine::{self, SLOTS, Tile};
 use crate::SimdLevel;
-use crate::simd::Entry;
+use crate::simd::KernelFn;
 
 /// A value that is not in the tile.
 #[derive(Clone, Copy)]
-pub(super) enum Source {
+pub(super) enum ChainOperand {
     Number(f32),
     /// A view whose elements are words.
     View(u8),
@@ -19,55 +19,55 @@ pub(super) enum Source {
 /// What is done to the tile `x`. It is flat, so that a step is found with one jump.
 #[derive(Clone, Copy)]
 #[repr(u8)]
-pub(super) enum Step {
-    Load(Source),
+pub(super) enum ChainOp {
+    Load(ChainOperand),
     LoadU8(u8),
     LoadI8(u8),
     LoadI16(u8),
     LoadF16(u8),
     Save(u8),
     Store(u8),
-    StoreBytes(u8),
+    Store8Bit(u8),
     StoreI16(u8),
     StoreF16(u8),
-    Add(Source),
-    Sub(Source),
+    Add(ChainOperand),
+    Sub(ChainOperand),
     /// `source − x`.
-    SubFrom(Source),
-    Mul(Source),
-    Div(Source),
+    SubFrom(ChainOperand),
+    Mul(ChainOperand),
+    Div(ChainOperand),
     /// `source / x`.
-    DivInto(Source),
-    Min(Source),
-    Max(Source),
-    Less(Source),
-    AtMost(Source),
-    AddWords(Source),
-    SubWords(Source),
-    Quantize(Source, f32, f32),
-    Requantize(Steps),
+    DivInto(ChainOperand),
+    Min(ChainOperand),
+    Max(ChainOperand),
+    Less(ChainOperand),
+    LessOrEqual(ChainOperand),
+    AddI32(ChainOperand),
+    SubI32(ChainOperand),
+    Quantize(ChainOperand, f32, f32),
+    Requantize(Quantization),
     /// The first where `x` is not 0.
-    Select(Source, Source),
-    WordToFloat,
-    ToHalf,
+    Select(ChainOperand, ChainOperand),
+    I32ToF32,
+    ToF16,
     ToInteger(f32, f32),
     Clamp(f32, f32),
-    Leaky(f32),
+    LeakyRelu(f32),
     Abs,
     Round,
     Sqrt,
     /// Calls a long function, whose registers are then not in the way of the other steps'.
-    Call(Entry<Tile>),
+    Call(KernelFn<Tile>),
 }
 
-struct Writer<'a> {
-    terms: &'a [Term],
+struct Emitter<'a> {
+    terms: &'a [Expr],
     level: SimdLevel,
-    steps: Vec<Step>,
+    steps: Vec<ChainOp>,
     /// The term that the tile holds.
-    held: Option<Id>,
+    current: Option<Id>,
     /// Where else each term is.
-    homes: Vec<Option<Source>>,
+    locations: Vec<Option<ChainOperand>>,
     /// How often each term has yet to be read.
     uses: Vec<usize>,
     /// The term in each slot.
@@ -75,7 +75,7 @@ struct Writer<'a> {
 }
 
 /// `None` if too many values live at once.
-pub(super) fn of(formula: &Formula, level: SimdLevel) -> Option<Vec<Step>> {
+pub(super) fn of(formula: &ChainIr, level: SimdLevel) -> Option<Vec<ChainOp>> {
     let terms = &formula.terms[..];
     let mut uses = vec![0; terms.len()];
     formula.outputs.iter().for_each(|&(id, _)| uses[id] += 1);
@@ -84,16 +84,16 @@ pub(super) fn of(formula: &Formula, level: SimdLevel) -> Option<Vec<Step>> {
             term.reads().for_each(|read| uses[read] += 1);
         }
     }
-    let home = |term: &Term| match *term {
-        Term::Number(number) => Some(Source::Number(number)),
-        Term::Read(view, DType::F32 | DType::I32) => Some(Source::View(view as u8)),
+    let location = |term: &Expr| match *term {
+        Expr::Number(number) => Some(ChainOperand::Number(number)),
+        Expr::Read(view, DType::F32 | DType::I32) => Some(ChainOperand::View(view as u8)),
         _ => None,
     };
-    if !terms.iter().all(|term| !matches!(term, Term::Read(256.., _))) {
+    if !terms.iter().all(|term| !matches!(term, Expr::Read(256.., _))) {
         return None;
     }
-    let homes = terms.iter().map(home).collect();
-    let mut writer = Writer { terms, level, steps: Vec::new(), held: None, homes, uses, slots: [None; SLOTS] };
+    let locations = terms.iter().map(location).collect();
+    let mut writer = Emitter { terms, level, steps: Vec::new(), current: None, locations, uses, slots: [None; SLOTS] };
     for id in 0..terms.len() {
         if writer.uses[id] > 0 {
             writer.compute(id)?;
@@ -101,30 +101,30 @@ pub(super) fn of(formula: &Formula, level: SimdLevel) -> Option<Vec<Step>> {
     }
     // The stores come last, since an output may take the place of an operand. What the tile holds goes first.
     let mut outputs: Vec<_> = (0..=u8::MAX).zip(&formula.outputs).collect();
-    outputs.sort_by_key(|(_, (id, _))| writer.held != Some(*id));
+    outputs.sort_by_key(|(_, (id, _))| writer.current != Some(*id));
     for (view, &(id, dtype)) in outputs {
         writer.fetch(id)?;
         writer.uses[id] -= 1;
         writer.steps.push(match dtype {
-            DType::F32 | DType::I32 => Step::Store(view),
-            DType::F16 => Step::StoreF16(view),
-            DType::I16 => Step::StoreI16(view),
-            _ => Step::StoreBytes(view),
+            DType::F32 | DType::I32 => ChainOp::Store(view),
+            DType::F16 => ChainOp::StoreF16(view),
+            DType::I16 => ChainOp::StoreI16(view),
+            _ => ChainOp::Store8Bit(view),
         });
     }
     Some(writer.steps)
 }
 
-impl Writer<'_> {
+impl Emitter<'_> {
     fn compute(&mut self, id: Id) -> Option<()> {
         let (first, step) = match self.terms[id] {
-            Term::Number(_) | Term::Read(..) => return Some(()),
-            Term::Unary(op, a) => (a, unary(op, self.level)?),
-            Term::Binary(op, a, b) => match reversed(op) {
-                Some(step) if self.held == Some(b) || self.homes[b].is_none() => (b, step(self.source(a)?)),
+            Expr::Number(_) | Expr::Read(..) => return Some(()),
+            Expr::Unary(op, a) => (a, unary(op, self.level)?),
+            Expr::Binary(op, a, b) => match reversed(op) {
+                Some(step) if self.current == Some(b) || self.locations[b].is_none() => (b, step(self.source(a)?)),
                 _ => (a, binary(op, self.source(b)?)?),
             },
-            Term::Select(test, a, b) => (test, Step::Select(self.source(a)?, self.source(b)?)),
+            Expr::Select(test, a, b) => (test, ChainOp::Select(self.source(a)?, self.source(b)?)),
         };
         self.fetch(first)?;
         self.uses[first] -= 1;
@@ -133,85 +133,85 @@ impl Writer<'_> {
         let repeats = self.terms[id].reads().filter(|&read| read == first).count();
         self.uses[first] -= repeats - 1;
         self.steps.push(step);
-        self.held = Some(id);
+        self.current = Some(id);
         Some(())
     }
 
     /// Brings a term into the tile.
     fn fetch(&mut self, id: Id) -> Option<()> {
-        if self.held != Some(id) {
+        if self.current != Some(id) {
             self.save_if_needed()?;
-            self.steps.push(match (self.homes[id], self.terms[id]) {
-                (Some(source), _) => Step::Load(source),
-                (_, Term::Read(view, DType::F16)) => Step::LoadF16(view as u8),
-                (_, Term::Read(view, DType::I16)) => Step::LoadI16(view as u8),
-                (_, Term::Read(view, DType::I8)) => Step::LoadI8(view as u8),
-                (_, Term::Read(view, _)) => Step::LoadU8(view as u8),
+            self.steps.push(match (self.locations[id], self.terms[id]) {
+                (Some(source), _) => ChainOp::Load(source),
+                (_, Expr::Read(view, DType::F16)) => ChainOp::LoadF16(view as u8),
+                (_, Expr::Read(view, DType::I16)) => ChainOp::LoadI16(view as u8),
+                (_, Expr::Read(view, DType::I8)) => ChainOp::LoadI8(view as u8),
+                (_, Expr::Read(view, _)) => ChainOp::LoadU8(view as u8),
                 _ => return None,
             });
-            self.held = Some(id);
+            self.current = Some(id);
         }
         Some(())
     }
 
     /// Gives a term a place outside the tile.
-    fn source(&mut self, id: Id) -> Option<Source> {
-        if self.homes[id].is_none() {
+    fn source(&mut self, id: Id) -> Option<ChainOperand> {
+        if self.locations[id].is_none() {
             self.fetch(id)?;
             self.save_if_needed()?;
         }
-        self.homes[id]
+        self.locations[id]
     }
 
     fn save_if_needed(&mut self) -> Option<()> {
-        if let Some(id) = self.held.filter(|&id| self.uses[id] > 0 && self.homes[id].is_none()) {
+        if let Some(id) = self.current.filter(|&id| self.uses[id] > 0 && self.locations[id].is_none()) {
             let slot = self.slots.iter().position(|slot| slot.is_none_or(|other| self.uses[other] == 0))?;
-            (self.slots[slot], self.homes[id]) = (Some(id), Some(Source::Slot(slot as u8)));
-            self.steps.push(Step::Save(slot as u8));
+            (self.slots[slot], self.locations[id]) = (Some(id), Some(ChainOperand::Slot(slot as u8)));
+            self.steps.push(ChainOp::Save(slot as u8));
         }
         Some(())
     }
 }
 
-fn unary(op: Unary, level: SimdLevel) -> Option<Step> {
+fn unary(op: Unary, level: SimdLevel) -> Option<ChainOp> {
     Some(match op {
-        Unary::WordToFloat => Step::WordToFloat,
-        Unary::ToHalf => Step::ToHalf,
-        Unary::ToInteger(low, high) => Step::ToInteger(low, high),
-        Unary::Clamp(low, high) => Step::Clamp(low, high),
-        Unary::Requantize(steps) => Step::Requantize(steps),
-        Unary::Leaky(slope) => Step::Leaky(slope),
-        Unary::Function(UnaryOp::Neg) => Step::Mul(Source::Number(-1.0)),
-        Unary::Function(UnaryOp::Abs) => Step::Abs,
-        Unary::Function(UnaryOp::Round) => Step::Round,
-        Unary::Function(UnaryOp::Sqrt) => Step::Sqrt,
-        Unary::Function(op) => Step::Call(machine::function(op, level)?),
+        Unary::I32ToF32 => ChainOp::I32ToF32,
+        Unary::ToF16 => ChainOp::ToF16,
+        Unary::ToInteger(low, high) => ChainOp::ToInteger(low, high),
+        Unary::Clamp(low, high) => ChainOp::Clamp(low, high),
+        Unary::Requantize(steps) => ChainOp::Requantize(steps),
+        Unary::LeakyRelu(slope) => ChainOp::LeakyRelu(slope),
+        Unary::Function(UnaryOp::Neg) => ChainOp::Mul(ChainOperand::Number(-1.0)),
+        Unary::Function(UnaryOp::Abs) => ChainOp::Abs,
+        Unary::Function(UnaryOp::Round) => ChainOp::Round,
+        Unary::Function(UnaryOp::Sqrt) => ChainOp::Sqrt,
+        Unary::Function(op) => ChainOp::Call(machine::function(op, level)?),
     })
 }
 
 /// The step with the first operand in the tile.
-fn binary(op: Binary, other: Source) -> Option<Step> {
+fn binary(op: Binary, other: ChainOperand) -> Option<ChainOp> {
     Some(match op {
-        Binary::Function(BinaryOp::Sub) => Step::Sub(other),
-        Binary::Function(BinaryOp::Div) => Step::Div(other),
-        Binary::Function(BinaryOp::Less) => Step::Less(other),
-        Binary::Function(BinaryOp::LessOrEqual) => Step::AtMost(other),
-        Binary::SubWords => Step::SubWords(other),
-        Binary::Quantize(low, high) => Step::Quantize(other, low, high),
+        Binary::Function(BinaryOp::Sub) => ChainOp::Sub(other),
+        Binary::Function(BinaryOp::Div) => ChainOp::Div(other),
+        Binary::Function(BinaryOp::Less) => ChainOp::Less(other),
+        Binary::Function(BinaryOp::LessOrEqual) => ChainOp::LessOrEqual(other),
+        Binary::SubI32 => ChainOp::SubI32(other),
+        Binary::Quantize(low, high) => ChainOp::Quantize(other, low, high),
         commutative => reversed(commutative)?(other),
     })
 }
 
 /// The step with the second operand in the tile, if there is one.
-fn reversed(op: Binary) -> Option<fn(Source) -> Step> {
+fn reversed(op: Binary) -> Option<fn(ChainOperand) -> ChainOp> {
     Some(match op {
-        Binary::Function(BinaryOp::Add) => Step::Add,
-        Binary::Function(BinaryOp::Sub) => Step::SubFrom,
-        Binary::Function(BinaryOp::Mul) => Step::Mul,
-        Binary::Function(BinaryOp::Div) => Step::DivInto,
-        Binary::Function(BinaryOp::Min) => Step::Min,
-        Binary::Function(BinaryOp::Max) => Step::Max,
-        Binary::AddWords => Step::AddWords,
+        Binary::Function(BinaryOp::Add) => ChainOp::Add,
+        Binary::Function(BinaryOp::Sub) => ChainOp::SubFrom,
+        Binary::Function(BinaryOp::Mul) => ChainOp::Mul,
+        Binary::Function(BinaryOp::Div) => ChainOp::DivInto,
+        Binary::Function(BinaryOp::Min) => ChainOp::Min,
+        Binary::Function(BinaryOp::Max) => ChainOp::Max,
+        Binary::AddI32 => ChainOp::AddI32,
         _ => return None,
     })
 }

@@ -1,4 +1,4 @@
-//! Convolution and pooling of channels-last pictures.
+//! Convolution and pooling of channels-last images.
 //!
 //! | Layer | Kernel |
 //! | --- | --- |
@@ -19,29 +19,29 @@ use ferrule_runtime::schedule::Kernel;
 use ferrule_runtime::tensor_core::Layout;
 
 use crate::SimdLevel;
-use crate::gemm::Words;
-use crate::gemm::pack::Panels;
+use crate::gemm::GemmType;
+use crate::gemm::pack::PanelPacking;
 use crate::launch::{Binder, Launch, View, Workspace};
-use crate::prologue::Prologue;
-use crate::weights::{Packed, Packing};
+use crate::prologue::ProgramPrologue;
+use crate::weights::{PackedInput, Packing};
 
-/// The axes of a picture in the order of memory.
+/// The axes of an image in the order of memory.
 const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
 
 /// The sizes of a layer.
 #[derive(Clone, Copy)]
-struct Geometry {
+struct ConvShape {
     batch: usize,
     channels: usize,
-    filters: usize,
+    out_channels: usize,
     groups: usize,
-    down: Axis,
-    across: Axis,
+    vertical: ConvAxis,
+    horizontal: ConvAxis,
 }
 
 /// A [`Window`] along one axis, with its sizes bound.
 #[derive(Clone, Copy)]
-struct Axis {
+struct ConvAxis {
     input: usize,
     output: usize,
     taps: usize,
@@ -50,7 +50,7 @@ struct Axis {
     before: usize,
 }
 
-impl Axis {
+impl ConvAxis {
     /// The length from the first tap of the first window to the last tap of the last.
     fn reach(self) -> usize {
         (self.output - 1) * self.stride + (self.taps - 1) * self.dilation + 1
@@ -61,7 +61,7 @@ impl Axis {
         self.before > 0 || self.reach() > self.input
     }
 
-    /// The taps of window `output` that lie in the picture.
+    /// The taps of window `output` that lie in the image.
     #[inline]
     fn taps_inside(self, output: usize) -> Range<usize> {
         let first_from =
@@ -78,14 +78,14 @@ fn windows(kernel: &Kernel) -> (&[Window], usize) {
     }
 }
 
-impl Geometry {
-    fn bind(binder: Binder<'_>, picture: &View) -> Result<Self> {
+impl ConvShape {
+    fn bind(binder: Binder<'_>, image: &View) -> Result<Self> {
         let (windows, groups) = windows(binder.kernel);
-        let input = picture.layout.shape();
+        let input = image.layout.shape();
         let output = binder.sizes.shape(&binder.kernel.shape)?;
-        let axis = |i: usize| -> Result<Axis> {
+        let axis = |i: usize| -> Result<ConvAxis> {
             let Window { size: taps, stride, dilation, ref before, .. } = windows[i];
-            Ok(Axis {
+            Ok(ConvAxis {
                 input: input[i + 2],
                 output: output[i + 2],
                 taps,
@@ -94,7 +94,14 @@ impl Geometry {
                 before: binder.sizes.size(before)?,
             })
         };
-        Ok(Self { batch: input[0], channels: input[1], filters: output[1], groups, down: axis(0)?, across: axis(1)? })
+        Ok(Self {
+            batch: input[0],
+            channels: input[1],
+            out_channels: output[1],
+            groups,
+            vertical: axis(0)?,
+            horizontal: axis(1)?,
+        })
     }
 }
 
@@ -105,48 +112,48 @@ fn is_channelwise(kernel: &Kernel, weights: &Layout) -> bool {
 
 /// The packing of a convolution's weights, which settles its algorithm. It depends on no size but theirs.
 pub(crate) fn packing(kernel: &Kernel, weights: &Layout, level: SimdLevel) -> Packing {
-    let words = Words::of(kernel.inputs[1].dtype);
-    if winograd::pays(kernel, weights, level) {
+    let gemm_type = GemmType::of(kernel.inputs[1].dtype);
+    if winograd::is_profitable(kernel, weights, level) {
         return match kernel.inputs[1].dtype {
-            DType::F32 => Packing::Winograd(winograd::Filters::new(weights, level)),
-            dtype => Packing::IntegerWinograd(winograd::integers::Filters::new(weights, dtype, level)),
+            DType::F32 => Packing::Winograd(winograd::TransformedWeights::new(weights, level)),
+            dtype => Packing::IntegerWinograd(winograd::integers::TransformedWeights::new(weights, dtype, level)),
         };
     }
-    if winograd::line::pays(kernel, weights) {
-        return Packing::Lines(winograd::line::Filters::new(weights, level));
+    if winograd::line::is_profitable(kernel, weights) {
+        return Packing::Lines(winograd::line::TransformedWeights::new(weights, level));
     }
     if is_channelwise(kernel, weights) {
-        return Packing::Panels(Panels::new(&weights.permute(&[2, 3, 0]), 0, words, level).uncut());
+        return Packing::Panels(PanelPacking::new(&weights.permute(&[2, 3, 0]), 0, gemm_type, level).single_panel());
     }
     let groups = windows(kernel).1;
-    let filters = weights.shape()[0] / groups;
+    let out_channels = weights.shape()[0] / groups;
     let stride = weights.strides()[0];
-    let depth = weights.permute(&[2, 3, 1]);
-    let axes = [(groups, stride * filters as isize)].into_iter().chain(depth.axes()).chain([(filters, stride)]);
-    Packing::Panels(Panels::new(&Layout::new(axes, weights.offset()), 1, words, level))
+    let k = weights.permute(&[2, 3, 1]);
+    let axes = [(groups, stride * out_channels as isize)].into_iter().chain(k.axes()).chain([(out_channels, stride)]);
+    Packing::Panels(PanelPacking::new(&Layout::new(axes, weights.offset()), 1, gemm_type, level))
 }
 
 pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<dyn Launch>> {
-    let picture = binder.input(0)?;
+    let image = binder.input(0)?;
     let weights = binder.input(1)?;
-    let packed = Packed::bind(binder, 1, workspace)?;
-    if winograd::pays(binder.kernel, &weights.layout, binder.engine.level) {
-        Prologue::before(winograd::bind(binder, picture, packed, workspace)?, binder, workspace)
-    } else if winograd::line::pays(binder.kernel, &weights.layout) {
-        Prologue::before(winograd::line::bind(binder, picture, packed, workspace)?, binder, workspace)
+    let packed = PackedInput::bind(binder, 1, workspace)?;
+    if winograd::is_profitable(binder.kernel, &weights.layout, binder.engine.level) {
+        ProgramPrologue::before(winograd::bind(binder, image, packed, workspace)?, binder, workspace)
+    } else if winograd::line::is_profitable(binder.kernel, &weights.layout) {
+        ProgramPrologue::before(winograd::line::bind(binder, image, packed, workspace)?, binder, workspace)
     } else if is_channelwise(binder.kernel, &weights.layout) {
-        let fold = channelwise::Fold::Weighted(packed);
-        Prologue::before(channelwise::bind(binder, picture, fold, workspace)?, binder, workspace)
+        let op = channelwise::WindowOp::Weighted(packed);
+        ProgramPrologue::before(channelwise::bind(binder, image, op, workspace)?, binder, workspace)
     } else {
-        direct::bind(binder, picture, packed, workspace)
+        direct::bind(binder, image, packed, workspace)
     }
 }
 
 pub(crate) fn bind_pool(binder: Binder<'_>, op: PoolOp, workspace: &mut Workspace) -> Result<Box<dyn Launch>> {
-    let fold = match op {
-        PoolOp::Max => channelwise::Fold::Max,
-        PoolOp::Sum => channelwise::Fold::Sum,
+    let op = match op {
+        PoolOp::Max => channelwise::WindowOp::Max,
+        PoolOp::Sum => channelwise::WindowOp::Sum,
         _ => return Err(ferrule_runtime::Error::Unsupported(format!("the CPU has no {op:?} pool"))),
     };
-    channelwise::bind(binder, binder.input(0)?, fold, workspace)
+    channelwise::bind(binder, binder.input(0)?, op, workspace)
 }

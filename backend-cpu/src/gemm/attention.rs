@@ -9,54 +9,54 @@ use ferrule_runtime::graph::{DType, Program};
 use ferrule_runtime::tensor_core::Layout;
 
 use super::matmul::{self, packed_positions};
-use super::pack::Panels;
-use super::tasks::{Sink, Task};
-use super::thin::{self, Thin};
-use super::{Blocking, Gemm, Matrix, Segment, Words};
+use super::pack::PanelPacking;
+use super::tasks::{GemmTask, TaskOutput};
+use super::thin::{self, StridedGemv};
+use super::{Blocking, Gemm, GemmType, PackedRhs, Segment};
 use crate::SimdLevel;
-use crate::epilogue::{Division, Epilogue, Region, Target};
-use crate::kernels::softmax::{DROPS_NEGLIGIBLE, Rows};
+use crate::epilogue::{Division, OutputBlock, ProgramEpilogue, Region};
+use crate::kernels::softmax::{DROPS_NEGLIGIBLE, SoftmaxArgs};
 use crate::launch::{Binder, Frame, Launch, Place, View, Workspace, split_range};
-use crate::map::Code;
+use crate::map::MapProgram;
 use crate::memory::{Address, Plane};
-use crate::simd::{Entry, MOST_LANES};
-use crate::weights::Packed;
+use crate::simd::{KernelFn, MAX_LANES};
+use crate::weights::PackedInput;
 
 const KEYS: usize = 1;
 const VALUES: usize = 2;
 
 /// The most queries in a block, and the scores beyond which it has fewer.
-const MOST_ROWS: usize = 48;
-const MOST_SCORES: usize = 64 << 10;
+const MAX_ROWS: usize = 48;
+const MAX_SCORES: usize = 64 << 10;
 
 struct Attention {
     /// The start of each query.
     queries: View,
-    keys: Factor,
-    values: Factor,
+    keys: KvOperand,
+    values: KvOperand,
     groups: usize,
     /// The queries of a group, and the blocks that they are cut into.
     rows: usize,
     blocks: usize,
-    scores: Epilogue,
+    scores: ProgramEpilogue,
     /// Where a block's scores lie in a thread's workspace, and the floats from one row of them to the next.
-    room: (usize, usize),
-    softmax: Entry<Rows>,
+    scratch: (usize, usize),
+    softmax: KernelFn<SoftmaxArgs>,
     safe_softmax: bool,
-    epilogue: Epilogue,
+    epilogue: ProgramEpilogue,
 }
 
 /// The right-hand side of one of the two products, with a matrix for each group.
-struct Factor {
+struct KvOperand {
     gemm: Gemm,
-    source: Source,
+    source: KvStorage,
 }
 
-enum Source {
+enum KvStorage {
     /// With the position of each group's among the packed matrices.
-    Packed(Packed, Layout),
+    Packed(PackedInput, Layout),
     /// The start of each matrix, and the strides of its rows and columns.
-    InPlace(View, [isize; 2], Entry<Thin>),
+    InPlace(View, [isize; 2], KernelFn<StridedGemv>),
 }
 
 /// An input as the right-hand side of its product.
@@ -67,8 +67,8 @@ fn as_factor(input: usize, layout: &Layout) -> Layout {
 }
 
 /// The packing of the keys or the values; other inputs have none.
-pub(crate) fn panels(input: usize, layout: &Layout, level: SimdLevel) -> Option<Panels> {
-    (input <= VALUES).then(|| matmul::panels(&as_factor(input, layout), Words::Floats, level))
+pub(crate) fn panels(input: usize, layout: &Layout, level: SimdLevel) -> Option<PanelPacking> {
+    (input <= VALUES).then(|| matmul::panels(&as_factor(input, layout), GemmType::F32, level))
 }
 
 pub(crate) fn bind(
@@ -85,13 +85,13 @@ pub(crate) fn bind(
     let groups = keys[..last - 1].iter().product::<usize>();
     let len = keys[last - 1];
     let rows = shape[..last].iter().product::<usize>() / groups;
-    let keys = Factor::bind(binder, KEYS, rows, workspace)?;
-    let values = Factor::bind(binder, VALUES, rows, workspace)?;
+    let keys = KvOperand::bind(binder, KEYS, rows, workspace)?;
+    let values = KvOperand::bind(binder, VALUES, rows, workspace)?;
 
     // An odd number of cache lines spreads the rows over the cache's sets.
-    let pitch = (len.div_ceil(MOST_LANES) | 1) * MOST_LANES;
+    let pitch = (len.div_ceil(MAX_LANES) | 1) * MAX_LANES;
     let for_each_thread = (groups * rows).div_ceil(binder.engine.pool.threads());
-    let blocks = rows.div_ceil((MOST_SCORES / pitch).clamp(12, MOST_ROWS).min(for_each_thread));
+    let blocks = rows.div_ceil((MAX_SCORES / pitch).clamp(12, MAX_ROWS).min(for_each_thread));
     let height = rows.div_ceil(blocks);
     let block = (1, keys.gemm.block_elements(height));
 
@@ -99,7 +99,7 @@ pub(crate) fn bind(
     let nowhere = View { place: Place::Position, dtype: DType::F32, layout: Layout::dense(&[len]).broadcast(&shape) };
     let operands = (VALUES + 1..binder.kernel.inputs.len()).map(|input| binder.input(input));
     let views = [Ok(nowhere)].into_iter().chain(operands).collect::<Result<Vec<_>>>()?;
-    let code = |workspace: &mut Workspace| Code::of(binder, scores, views.len() - 1, workspace);
+    let code = |workspace: &mut Workspace| MapProgram::of(binder, scores, views.len() - 1, workspace);
     let mut starts = [queries.layout.permute(&(0..last).collect::<Vec<_>>())];
     Layout::coalesce(&mut starts);
     Ok(Box::new(Attention {
@@ -109,29 +109,33 @@ pub(crate) fn bind(
         groups,
         rows,
         blocks,
-        scores: Epilogue::new((scores, Division::Close), &views, block, code, workspace)?,
-        room: (workspace.local((height * size_of::<f32>()).saturating_mul(pitch)), pitch),
-        softmax: level.entry::<Rows>(),
+        scores: ProgramEpilogue::new((scores, Division::Close), &views, block, code, workspace)?,
+        scratch: (workspace.local((height * size_of::<f32>()).saturating_mul(pitch)), pitch),
+        softmax: level.dispatch::<SoftmaxArgs>(),
         safe_softmax,
-        epilogue: Epilogue::bind(binder, &(0..=last).collect::<Vec<_>>(), block, workspace)?,
+        epilogue: ProgramEpilogue::bind(binder, &(0..=last).collect::<Vec<_>>(), block, workspace)?,
     }))
 }
 
-impl Factor {
+impl KvOperand {
     fn bind(binder: Binder<'_>, input: usize, rows: usize, workspace: &mut Workspace) -> Result<Self> {
         let view = binder.input(input)?;
         let level = binder.engine.level;
         let layout = as_factor(input, &view.layout);
         let mut axes = layout.axes();
-        let [(columns, column_stride), (depth, row_stride)] = [(); 2].map(|()| axes.next_back().unwrap_or((1, 1)));
-        let source = if rows <= thin::MOST_ROWS && binder.weights.of(binder.step, input).is_none() {
+        let [(columns, column_stride), (k, row_stride)] = [(); 2].map(|()| axes.next_back().unwrap_or((1, 1)));
+        let source = if rows <= thin::MAX_ROWS && binder.weights.of(binder.step, input).is_none() {
             let strides = if input == KEYS { [1, column_stride] } else { [row_stride, 1] };
-            Source::InPlace(view.with_layout(Layout::new(axes, layout.offset())), strides, level.entry::<Thin>())
+            KvStorage::InPlace(
+                view.with_layout(Layout::new(axes, layout.offset())),
+                strides,
+                level.dispatch::<StridedGemv>(),
+            )
         } else {
-            Source::Packed(Packed::bind(binder, input, workspace)?, packed_positions(&layout))
+            KvStorage::Packed(PackedInput::bind(binder, input, workspace)?, packed_positions(&layout))
         };
         Ok(Self {
-            gemm: Gemm::new(level, Words::Floats, [Segment { start: 0, len: depth }], columns, Blocking::USUAL)?,
+            gemm: Gemm::new(level, GemmType::F32, [Segment { start: 0, len: k }], columns, Blocking::DEFAULT)?,
             source,
         })
     }
@@ -139,8 +143,8 @@ impl Factor {
     /// Where the matrices are, once they are packed.
     fn prepare(&self, frame: &Frame<'_>) -> Address {
         match &self.source {
-            Source::Packed(packed, _) => packed.get(frame),
-            Source::InPlace(view, ..) => frame.base(view.place),
+            KvStorage::Packed(packed, _) => packed.get(frame),
+            KvStorage::InPlace(view, ..) => frame.base(view.place),
         }
     }
 
@@ -150,22 +154,22 @@ impl Factor {
         rows: &[*const f32],
         (base, group): (Address, usize),
         panels: Range<usize>,
-        target: &Target,
+        target: &OutputBlock,
     ) {
         let gemm = &self.gemm;
         let bytes = size_of::<f32>();
         match &self.source {
-            Source::Packed(_, positions) => {
+            KvStorage::Packed(_, positions) => {
                 let matrix = base.at(positions.position(group) * gemm.matrix_floats());
-                // SAFETY: the caller's.
-                unsafe { gemm.multiply(rows, Matrix::of_words(matrix), panels, target) }
+                // SAFETY: the caller upholds this function's contract.
+                unsafe { gemm.multiply(rows, PackedRhs::new(matrix), panels, target) }
             }
-            &Source::InPlace(ref view, [row_stride, column_stride], run) => {
+            &KvStorage::InPlace(ref view, [row_stride, column_stride], run) => {
                 let start = base.plus(view.layout.position(group) * bytes);
                 let columns = gemm.columns_in(&panels);
                 let right = Plane { start, row_stride, column_stride }.from(0, columns.start, bytes);
-                // SAFETY: the caller's.
-                unsafe { run(&Thin { rows, right, depth: gemm.depth, columns: columns.len(), target }) }
+                // SAFETY: the caller upholds this function's contract.
+                unsafe { run(&StridedGemv { rows, right, k: gemm.k, columns: columns.len(), target }) }
             }
         }
     }
@@ -174,37 +178,37 @@ impl Factor {
 impl Attention {
     /// Leaves the weights of `rows`, which count through all groups, in the thread's room.
     unsafe fn weigh(&self, frame: &Frame<'_>, thread: usize, rows: Range<usize>, keys: (Address, usize)) -> Plane {
-        let room = Plane::of_rows(frame.local(thread, self.room.0).at(0), self.room.1 as isize);
+        let scratch = Plane::of_rows(frame.local(thread, self.scratch.0).at(0), self.scratch.1 as isize);
         let len = self.keys.gemm.columns;
-        let mut queries = [std::ptr::null::<f32>(); MOST_ROWS];
+        let mut queries = [std::ptr::null::<f32>(); MAX_ROWS];
         let base = frame.base(self.queries.place);
         queries.iter_mut().zip(rows.clone()).for_each(|(slot, row)| *slot = base.at(self.queries.layout.position(row)));
         // SAFETY: the queries are rows of a checked operand, and the room is this thread's and holds a block.
         unsafe {
             for panels in self.keys.gemm.spans(rows.len(), 0..self.keys.gemm.panels()) {
                 let region = Region { rows: rows.clone(), columns: self.keys.gemm.columns_in(&panels) };
-                let scores = room.from(0, region.columns.start, size_of::<f32>());
-                let multiply = |target: &Target| self.keys.multiply(&queries[..rows.len()], keys, panels, target);
+                let scores = scratch.from(0, region.columns.start, size_of::<f32>());
+                let multiply = |target: &OutputBlock| self.keys.multiply(&queries[..rows.len()], keys, panels, target);
                 self.scores.apply_into(frame, thread, &region, scores, multiply);
             }
-            let start = room.at::<f32>(0, 0);
+            let start = scratch.at::<f32>(0, 0);
             let count = if len > 0 { rows.len() } else { 0 };
-            (self.softmax)(&Rows {
+            (self.softmax)(&SoftmaxArgs {
                 input: start,
                 output: start,
                 len,
                 count,
-                pitch: self.room.1,
+                pitch: self.scratch.1,
                 exponent: DROPS_NEGLIGIBLE,
             });
-            for row in (0..count).map(|row| room.at::<f32>(row, 0)) {
+            for row in (0..count).map(|row| scratch.at::<f32>(row, 0)) {
                 // One NaN makes the sum NaN, and so the whole row.
                 if self.safe_softmax && row.read().is_nan() {
                     row.write_bytes(0, len);
                 }
             }
         }
-        room
+        scratch
     }
 }
 
@@ -219,16 +223,16 @@ impl Launch for Attention {
             {
                 let first = group * self.rows;
                 let height = rows.len();
-                let sink = Sink { frame, thread, epilogue: &self.epilogue, corner: (first, 0) };
+                let task_output = TaskOutput { frame, thread, epilogue: &self.epilogue, origin: (first, 0) };
                 // SAFETY: both factors were bound for these rows, and no other block has their results.
                 unsafe {
-                    let room = self.weigh(frame, thread, first + rows.start..first + rows.end, (keys, group));
-                    let weights: [*const f32; MOST_ROWS] =
-                        std::array::from_fn(|row| room.at::<f32>(row, 0).cast_const());
-                    let multiply = |panels, target: &Target| {
+                    let scratch = self.weigh(frame, thread, first + rows.start..first + rows.end, (keys, group));
+                    let weights: [*const f32; MAX_ROWS] =
+                        std::array::from_fn(|row| scratch.at::<f32>(row, 0).cast_const());
+                    let multiply = |panels, target: &OutputBlock| {
                         self.values.multiply(&weights[..height], (values, group), panels, target)
                     };
-                    Task { matrix: group, rows, panels: 0..gemm.panels() }.run(gemm, sink, multiply);
+                    GemmTask { matrix: group, rows, panels: 0..gemm.panels() }.run(gemm, task_output, multiply);
                 }
             }
         });

@@ -9,23 +9,23 @@ use std::sync::atomic::Ordering::Relaxed;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::words::{ForProduct, Halved, Product};
+use super::words::{Arithmetic, HalfWeights, KernelTable};
 use crate::SimdLevel;
 use crate::launch::Engine;
-use crate::simd::{Entry, Routine, Simd, with_simd};
+use crate::simd::{KernelFn, Simd, SimdKernel, with_simd};
 
 /// The floats that are looked at in one go.
 const CHUNK: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Half {
+pub(crate) enum HalfFormat {
     F16,
     Bf16,
 }
 
-impl Half {
+impl HalfFormat {
     /// A format that holds each of the `f32` in `bytes`, and is quick to read at the engine's level.
-    pub(crate) fn holding(bytes: &[u8], engine: &Engine) -> Option<Self> {
+    pub(crate) fn lossless_for(bytes: &[u8], engine: &Engine) -> Option<Self> {
         let floats = bytes.as_chunks::<4>().0;
         let holds_all = |half: &Self| {
             let holds = AtomicBool::new(true);
@@ -60,10 +60,10 @@ impl Half {
     }
 
     /// What `T` is for this format at a level.
-    pub(super) fn select<T: ForProduct>(self, level: SimdLevel) -> T {
+    pub(super) fn select<T: KernelTable>(self, level: SimdLevel) -> T {
         with_simd!(level, S => match self {
-            Self::F16 => T::of::<S, Halved<false>>(),
-            Self::Bf16 => T::of::<S, Halved<true>>(),
+            Self::F16 => T::of::<S, HalfWeights<false>>(),
+            Self::Bf16 => T::of::<S, HalfWeights<true>>(),
         })
     }
 }
@@ -75,21 +75,21 @@ pub(super) struct Widen {
     pub(super) len: usize,
 }
 
-impl ForProduct for Entry<Widen> {
-    fn of<S: Simd, P: Product>() -> Self {
+impl KernelTable for KernelFn<Widen> {
+    fn of<S: Simd, P: Arithmetic>() -> Self {
         S::enter::<Widening<P>>
     }
 }
 
 struct Widening<P>(P);
 
-impl<P: Product> Routine for Widening<P> {
+impl<P: Arithmetic> SimdKernel for Widening<P> {
     type Args = Widen;
 
     #[inline(always)]
     unsafe fn run<S: Simd>(&Widen { from, to, len }: &Widen) {
         for at in (0..len / S::LANES).map(|vector| vector * S::LANES) {
-            // SAFETY: the caller's.
+            // SAFETY: the caller upholds this function's contract.
             unsafe { P::load::<S>(from.add(at * P::BYTES)).store(to.add(at)) }
         }
     }

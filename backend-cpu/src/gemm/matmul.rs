@@ -5,32 +5,32 @@ use ferrule_runtime::graph::{DType, Instr};
 use ferrule_runtime::schedule::Kernel;
 use ferrule_runtime::tensor_core::Layout;
 
-use super::pack::Panels;
-use super::tasks::{MOST_ROWS, Sink, Tasks};
-use super::{Blocking, Gemm, Matrix, Segment, Words};
+use super::pack::PanelPacking;
+use super::tasks::{MAX_ROWS, TaskGrid, TaskOutput};
+use super::{Blocking, Gemm, GemmType, PackedRhs, Segment};
 use crate::SimdLevel;
-use crate::epilogue::Epilogue;
+use crate::epilogue::ProgramEpilogue;
 use crate::launch::{Binder, Frame, Launch, View, Workspace};
 use crate::map::Map;
-use crate::prologue::Prologue;
-use crate::weights::Packed;
+use crate::prologue::ProgramPrologue;
+use crate::weights::PackedInput;
 
 struct MatMul {
-    prologue: Prologue,
+    prologue: ProgramPrologue,
     /// Makes the left-hand rows adjacent elements, where they are not.
     gather_left: Option<Map>,
     /// The start of each left-hand row, over all products.
     left: View,
-    right: Packed,
+    right: PackedInput,
     /// Where a thread widens a slab of weights that are stored in 16 bits.
-    room: usize,
+    scratch: usize,
     /// Which packed matrix each product takes.
     matrices: Layout,
     /// The rows of one product. Neighbours in a batch that share their right-hand matrix count as one.
     rows: usize,
     gemm: Gemm,
-    tasks: Tasks,
-    epilogue: Epilogue,
+    tasks: TaskGrid,
+    epilogue: ProgramEpilogue,
 }
 
 /// Whether this is the kernel for a `MatMul`.
@@ -60,8 +60,8 @@ pub(crate) fn with_adjacent_columns(view: View, workspace: &mut Workspace) -> (V
 }
 
 /// The packing of a right-hand operand.
-pub(crate) fn panels(right: &Layout, words: Words, level: SimdLevel) -> Panels {
-    Panels::new(&distinct(right), right.shape().rank() - 2, words, level)
+pub(crate) fn panels(right: &Layout, gemm_type: GemmType, level: SimdLevel) -> PanelPacking {
+    PanelPacking::new(&distinct(right), right.shape().rank() - 2, gemm_type, level)
 }
 
 /// Which packed matrix each matrix of a right-hand operand is.
@@ -84,26 +84,26 @@ pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<
     let matrices = matrices.permute(&(0..separate).collect::<Vec<_>>());
     let rows = shape[separate..last].iter().product();
 
-    let words = Words::of(left.dtype);
+    let gemm_type = GemmType::of(left.dtype);
     let gemm = Gemm::new(
         level,
-        words,
-        [Segment { start: 0, len: shape[last] / words.elements() }],
+        gemm_type,
+        [Segment { start: 0, len: shape[last] / gemm_type.elements() }],
         right.layout.shape()[last],
         Blocking::choose(binder),
     )?;
-    let tasks = Tasks::new(&gemm, matrices.shape().elements(), rows, binder.engine.pool.threads());
+    let tasks = TaskGrid::new(&gemm, matrices.shape().elements(), rows, binder.engine.pool.threads());
     let epilogue =
-        Epilogue::bind(binder, &(0..=last).collect::<Vec<_>>(), (1, tasks.block_elements(&gemm)), workspace)?;
-    let right = Packed::bind(binder, 1, workspace)?;
-    let prologue = Prologue::bind(binder, tasks.own_their_rows().then_some(shape[last]), workspace)?;
+        ProgramEpilogue::bind(binder, &(0..=last).collect::<Vec<_>>(), (1, tasks.block_elements(&gemm)), workspace)?;
+    let right = PackedInput::bind(binder, 1, workspace)?;
+    let prologue = ProgramPrologue::bind(binder, tasks.have_disjoint_rows().then_some(shape[last]), workspace)?;
     let [starts] = starts;
     Ok(Box::new(MatMul {
         prologue,
         gather_left,
         left: left.with_layout(starts),
         right,
-        room: workspace.local(gemm.slab_floats() * size_of::<f32>()),
+        scratch: workspace.local(gemm.k_block_floats() * size_of::<f32>()),
         matrices,
         rows,
         gemm,
@@ -124,7 +124,7 @@ impl Launch for MatMul {
         frame.run(self.tasks.count(), |index, thread| {
             let task = self.tasks.get(index);
             let first = task.matrix * self.rows;
-            let mut rows = [std::ptr::null::<f32>(); MOST_ROWS];
+            let mut rows = [std::ptr::null::<f32>(); MAX_ROWS];
             let mut start = std::ptr::null::<f32>();
             let mut left_in_run = 0;
             for (slot, row) in rows.iter_mut().zip(first + task.rows.start..first + task.rows.end) {
@@ -134,16 +134,16 @@ impl Launch for MatMul {
                 (*slot, start, left_in_run) =
                     (start, start.wrapping_byte_offset(stride * bytes as isize), left_in_run - 1);
             }
-            let halves = half.map(|half| (half, frame.local(thread, self.room).at(0)));
-            let all = Matrix { start: right.at(0), halves, next: None };
+            let half = half.map(|half| (half, frame.local(thread, self.scratch).at(0)));
+            let all = PackedRhs { start: right.at(0), half, next: None };
             let matrix =
-                Matrix { start: all.at(self.matrices.position(task.matrix) * self.gemm.matrix_floats()), ..all };
+                PackedRhs { start: all.at(self.matrices.position(task.matrix) * self.gemm.matrix_floats()), ..all };
             let rows = &rows[..task.rows.len()];
-            let sink = Sink { frame, thread, epilogue: &self.epilogue, corner: (first, 0) };
+            let task_output = TaskOutput { frame, thread, epilogue: &self.epilogue, origin: (first, 0) };
             // SAFETY: the rows are those of a checked operand, and the matrix was packed for this product.
             unsafe {
                 self.prologue.make(frame, thread, first + task.rows.start..first + task.rows.end);
-                task.run(&self.gemm, sink, |panels, target| self.gemm.multiply(rows, matrix, panels, target))
+                task.run(&self.gemm, task_output, |panels, target| self.gemm.multiply(rows, matrix, panels, target))
             };
         });
         Ok(())

@@ -8,17 +8,17 @@ use std::ops::Range;
 use ferrule_runtime::Result;
 use ferrule_runtime::tensor_core::Layout;
 
-use super::tile::Tiles;
-use super::{Half, Words};
+use super::tile::Microkernels;
+use super::{GemmType, HalfFormat};
 use crate::SimdLevel;
 use crate::copy::copy_plane;
 use crate::launch::Engine;
-use crate::memory::{Address, Block, Plane};
+use crate::memory::{Address, PageBuffer, Plane};
 use crate::simd::prefetch;
 
 /// How to pack a stack of strided matrices.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Panels {
+pub(crate) struct PanelPacking {
     /// Where each matrix starts.
     matrices: Layout,
     /// Where each run of evenly spaced rows starts in a matrix, as a difference from its start.
@@ -28,35 +28,35 @@ pub(crate) struct Panels {
     columns: (usize, isize),
     width: usize,
     lanes: usize,
-    words: Words,
+    gemm_type: GemmType,
 }
 
-impl Panels {
+impl PanelPacking {
     /// Packs for a [`Gemm`](super::Gemm) a view whose first `stacked` axes count matrices, whose last counts
     /// columns, and whose others count rows. The last of those holds whole words.
-    pub(crate) fn new(view: &Layout, stacked: usize, words: Words, level: SimdLevel) -> Self {
-        let tiles = words.select::<Tiles>(level);
+    pub(crate) fn new(view: &Layout, stacked: usize, gemm_type: GemmType, level: SimdLevel) -> Self {
+        let tiles = gemm_type.select::<Microkernels>(level);
         let mut axes = view.axes();
         let columns = axes.next_back().unwrap_or((1, 0));
-        let mut depth = [Layout::new(axes.clone().skip(stacked), 0)];
-        Layout::coalesce(&mut depth);
-        let mut depth = depth[0].axes();
-        let rows = depth.next_back().unwrap_or((1, 0));
+        let mut k = [Layout::new(axes.clone().skip(stacked), 0)];
+        Layout::coalesce(&mut k);
+        let mut k = k[0].axes();
+        let rows = k.next_back().unwrap_or((1, 0));
         let matrices = Layout::new(axes.take(stacked), 0);
-        Self { matrices, runs: Layout::new(depth, 0), rows, columns, width: tiles.width(), lanes: tiles.lanes, words }
+        Self { matrices, runs: Layout::new(k, 0), rows, columns, width: tiles.width(), lanes: tiles.lanes, gemm_type }
     }
 
     /// The same with each matrix as one panel.
-    pub(crate) fn uncut(self) -> Self {
+    pub(crate) fn single_panel(self) -> Self {
         Self { width: self.padded_columns().max(1), ..self }
     }
 
     pub(crate) fn floats(&self) -> usize {
-        self.matrices.shape().elements().saturating_mul(self.depth()).saturating_mul(self.padded_columns())
+        self.matrices.shape().elements().saturating_mul(self.k()).saturating_mul(self.padded_columns())
     }
 
-    fn depth(&self) -> usize {
-        self.runs.shape().elements() * self.rows.0 / self.words.elements()
+    fn k(&self) -> usize {
+        self.runs.shape().elements() * self.rows.0 / self.gemm_type.elements()
     }
 
     fn padded_columns(&self) -> usize {
@@ -68,7 +68,7 @@ impl Panels {
     /// # Safety
     /// `from` is the view's first element, and `to` has room for [`floats`](Self::floats).
     pub(crate) unsafe fn pack(&self, engine: &Engine, from: Address, to: Address) {
-        // SAFETY: the caller's; each task writes panels of its own.
+        // SAFETY: by the caller's contract; each task writes panels of its own.
         self.each_panel(engine, |matrix, first, place, _| unsafe {
             self.pack_panel(from, matrix, first, to.at(place.start))
         });
@@ -78,12 +78,12 @@ impl Panels {
     ///
     /// # Safety
     /// As for [`pack`](Self::pack), with half the room.
-    pub(crate) unsafe fn pack_halves(&self, engine: &Engine, from: Address, to: Address, half: Half) -> Result<()> {
-        let each = self.depth() * self.width.min(self.padded_columns());
-        let staging = Block::new(each.saturating_mul(engine.pool.threads() * size_of::<f32>()))?;
+    pub(crate) unsafe fn pack_half(&self, engine: &Engine, from: Address, to: Address, half: HalfFormat) -> Result<()> {
+        let each = self.k() * self.width.min(self.padded_columns());
+        let staging = PageBuffer::new(each.saturating_mul(engine.pool.threads() * size_of::<f32>()))?;
         self.each_panel(engine, |matrix, first, place, thread| {
             let floats = staging.start().at::<f32>(thread * each);
-            // SAFETY: the caller's; each task writes panels of its own, through its thread's part of the staging area.
+            // SAFETY: by the caller's contract; each task writes panels of its own, through its thread's part of the staging area.
             unsafe {
                 self.pack_panel(from, matrix, first, floats);
                 let halves = std::slice::from_raw_parts_mut(to.at(place.start), place.len());
@@ -97,36 +97,36 @@ impl Panels {
     fn each_panel(&self, engine: &Engine, task: impl Fn(usize, usize, Range<usize>, usize) + Sync) {
         // Without rows, no memory bounds the runs or the columns that would be walked.
         let panels = if self.floats() == 0 { 0 } else { self.columns.0.div_ceil(self.width) };
-        let depth = self.depth();
-        engine.split(self.matrices.shape().elements() * panels, depth * self.width, |range, thread| {
+        let k = self.k();
+        engine.split(self.matrices.shape().elements() * panels, k * self.width, |range, thread| {
             for (matrix, first) in range.map(|index| (index / panels, index % panels * self.width)) {
-                let start = (matrix * self.padded_columns() + first) * depth;
-                task(matrix, first, start..start + depth * self.width.min(self.padded_columns() - first), thread);
+                let start = (matrix * self.padded_columns() + first) * k;
+                task(matrix, first, start..start + k * self.width.min(self.padded_columns() - first), thread);
             }
         });
     }
 
     /// Packs the panel of a matrix that starts at column `first`.
     unsafe fn pack_panel(&self, from: Address, matrix: usize, first: usize, panel: *mut f32) {
-        let bytes = size_of::<f32>() / self.words.elements();
-        let rows = self.rows.0 / self.words.elements();
+        let bytes = size_of::<f32>() / self.gemm_type.elements();
+        let rows = self.rows.0 / self.gemm_type.elements();
         let columns = self.width.min(self.columns.0 - first);
         let start = self.matrices.position(matrix);
         let width = columns.next_multiple_of(self.lanes);
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             if width != columns {
-                panel.write_bytes(0, self.depth() * width);
+                panel.write_bytes(0, self.k() * width);
             }
             for (run, offset) in self.runs.positions().enumerate() {
                 let start = from.plus(start.wrapping_add(offset).wrapping_mul(bytes));
                 let source =
                     Plane { start, row_stride: self.rows.1, column_stride: self.columns.1 }.from(0, first, bytes);
                 let words = Plane::of_rows(panel.add(run * rows * width), width as isize);
-                match self.words {
-                    Words::Floats => copy_floats(source, words, rows, columns),
-                    Words::Pairs => interleave::<u16, 2>(source, words, rows, columns),
-                    Words::Quads => interleave::<u8, 4>(source, words, rows, columns),
+                match self.gemm_type {
+                    GemmType::F32 => copy_floats(source, words, rows, columns),
+                    GemmType::Int16 => interleave::<u16, 2>(source, words, rows, columns),
+                    GemmType::Int8 => interleave::<u8, 4>(source, words, rows, columns),
                 }
             }
         }
@@ -141,7 +141,7 @@ unsafe fn copy_floats(from: Plane, to: Plane, rows: usize, columns: usize) {
             (0..rows).step_by(LINE).for_each(|row| prefetch(from.at(row, column)));
         }
     }
-    // SAFETY: the caller's.
+    // SAFETY: the caller upholds this function's contract.
     unsafe {
         if from.column_stride != 1 || !columns.is_multiple_of(LINE) {
             return copy_plane(from, to, rows, columns, size_of::<f32>());
@@ -166,7 +166,7 @@ unsafe fn interleave<T: Copy, const N: usize>(from: Plane, to: Plane, rows: usiz
             let sources: [_; N] = std::array::from_fn(|i| from.at::<T>(N * row + i, 0));
             let words = to.at::<[T; N]>(row, 0);
             for column in 0..columns {
-                // SAFETY: the caller's.
+                // SAFETY: the caller upholds this function's contract.
                 unsafe {
                     words
                         .add(column)
@@ -176,7 +176,7 @@ unsafe fn interleave<T: Copy, const N: usize>(from: Plane, to: Plane, rows: usiz
         }
     };
     match (from.row_stride, from.column_stride) {
-        // SAFETY: the caller's; the words lie in the source as they are.
+        // SAFETY: by the caller's contract; the words lie in the source as they are.
         (1, stride) if stride % N as isize == 0 => unsafe {
             copy_plane(Plane { column_stride: stride / N as isize, ..from }, to, rows, columns, size_of::<f32>())
         },

@@ -9,15 +9,15 @@ use std::ops::Range;
 use ferrule_runtime::Result;
 use ferrule_runtime::tensor_core::Layout;
 
-use super::pack::Panels;
-use super::tasks::{MOST_ROWS, Sink, Tasks};
-use super::{Gemm, Segment, Slab, Words, streams};
+use super::pack::PanelPacking;
+use super::tasks::{MAX_ROWS, TaskGrid, TaskOutput};
+use super::{Gemm, GemmType, KBlock, Segment, streams};
 use crate::SimdLevel;
-use crate::epilogue::{Corner, Epilogue, Target};
+use crate::epilogue::{OutputBlock, ProgramEpilogue, TileOrigin};
 use crate::launch::{Binder, Frame, Launch, View, Workspace};
 use crate::memory::Address;
-use crate::simd::{Entry, Routine, Simd, prefetch};
-use crate::weights::Packed;
+use crate::simd::{KernelFn, Simd, SimdKernel, prefetch};
+use crate::weights::PackedInput;
 
 const WORD_BITS: usize = 32;
 
@@ -27,28 +27,28 @@ pub(crate) fn supports(bits: usize, block: usize) -> bool {
 }
 
 /// The packing of the codes, the scales or the zero points, which are dense with `bytes` in an element.
-pub(crate) fn panels(operand: &Layout, bytes: usize, level: SimdLevel) -> Panels {
+pub(crate) fn panels(operand: &Layout, bytes: usize, level: SimdLevel) -> PanelPacking {
     let words = operand.shape()[1..].iter().product::<usize>() * bytes / size_of::<f32>();
-    Panels::new(&Layout::dense(&[operand.shape()[0], words]).permute(&[1, 0]), 0, Words::Floats, level)
+    PanelPacking::new(&Layout::dense(&[operand.shape()[0], words]).permute(&[1, 0]), 0, GemmType::F32, level)
 }
 
 struct Quantized {
     left: View,
     /// The codes, the scales and perhaps the zero points.
-    weights: Vec<Packed>,
+    weights: Vec<PackedInput>,
     bits: usize,
     block: usize,
     blocks: usize,
     /// The blocks in a slab, and where a thread expands one.
-    slab_blocks: usize,
-    expanded: usize,
-    expand: Entry<Expand>,
+    blocks_per_pass: usize,
+    dequantized: usize,
+    dequantize: KernelFn<Dequantize>,
     /// Where a thread keeps the sum of each block of a few rows.
     totals: usize,
-    dot: Entry<Dot>,
+    dot: KernelFn<QuantizedGemv>,
     gemm: Gemm,
-    tasks: Tasks,
-    epilogue: Epilogue,
+    tasks: TaskGrid,
+    epilogue: ProgramEpilogue,
 }
 
 pub(crate) fn bind(
@@ -60,26 +60,31 @@ pub(crate) fn bind(
     let level = binder.engine.level;
     let blocks = binder.input(1)?.layout.shape()[1];
     let (columns, rows) = binder.rows()?;
-    let gemm =
-        Gemm::new(level, Words::Floats, [Segment { start: 0, len: blocks * block }], columns, super::Blocking::USUAL)?;
-    let tasks = Tasks::new(&gemm, 1, rows, binder.engine.pool.threads());
+    let gemm = Gemm::new(
+        level,
+        GemmType::F32,
+        [Segment { start: 0, len: blocks * block }],
+        columns,
+        super::Blocking::DEFAULT,
+    )?;
+    let tasks = TaskGrid::new(&gemm, 1, rows, binder.engine.pool.threads());
     // A slab that few rows read should stay in the first-level cache; many rows would rather store sums seldom.
-    let slab_blocks = if rows <= 8 { 64usize } else { 256 }.div_ceil(block);
+    let blocks_per_pass = if rows <= 8 { 64usize } else { 256 }.div_ceil(block);
     let order: Vec<_> = (0..binder.kernel.shape.rank()).collect();
     Ok(Box::new(Quantized {
         left: binder.input(0)?,
         weights: (1..binder.kernel.inputs.len())
-            .map(|input| Packed::bind(binder, input, workspace))
+            .map(|input| PackedInput::bind(binder, input, workspace))
             .collect::<Result<_>>()?,
-        expanded: workspace.local(slab_blocks * block * gemm.width() * size_of::<f32>()),
-        epilogue: Epilogue::bind(binder, &order, (1, tasks.block_elements(&gemm)), workspace)?,
-        expand: level.entry::<Expand>(),
-        totals: workspace.local(streams::MOST_ROWS * blocks * size_of::<f32>()),
-        dot: level.entry::<Dot>(),
+        dequantized: workspace.local(blocks_per_pass * block * gemm.width() * size_of::<f32>()),
+        epilogue: ProgramEpilogue::bind(binder, &order, (1, tasks.block_elements(&gemm)), workspace)?,
+        dequantize: level.dispatch::<Dequantize>(),
+        totals: workspace.local(streams::MAX_ROWS * blocks * size_of::<f32>()),
+        dot: level.dispatch::<QuantizedGemv>(),
         bits,
         block,
         blocks,
-        slab_blocks,
+        blocks_per_pass,
         gemm,
         tasks,
     }))
@@ -90,22 +95,22 @@ impl Launch for Quantized {
         let weights: Vec<Address> = self.weights.iter().map(|packed| packed.get(frame)).collect();
         frame.run(self.tasks.count(), |index, thread| {
             let task = self.tasks.get(index);
-            let mut rows = [std::ptr::null::<f32>(); MOST_ROWS];
+            let mut rows = [std::ptr::null::<f32>(); MAX_ROWS];
             for (slot, row) in rows.iter_mut().zip(task.rows.clone()) {
                 *slot = frame.start(&self.left).at(row * self.blocks * self.block);
             }
             let rows = &rows[..task.rows.len()];
-            let expanded = frame.local(thread, self.expanded).at(0);
-            let sink = Sink { frame, thread, epilogue: &self.epilogue, corner: (0, 0) };
-            let totals = (rows.len() <= streams::MOST_ROWS).then(|| frame.local(thread, self.totals).at(0));
+            let dequantized = frame.local(thread, self.dequantized).at(0);
+            let task_output = TaskOutput { frame, thread, epilogue: &self.epilogue, origin: (0, 0) };
+            let totals = (rows.len() <= streams::MAX_ROWS).then(|| frame.local(thread, self.totals).at(0));
             // SAFETY: the left operand is dense, the weights were packed for this product, and the buffers are this thread's.
             unsafe {
                 totals.iter().for_each(|&totals| self.add_blocks(rows, totals));
-                task.run(&self.gemm, sink, |panels: Range<usize>, target| {
+                task.run(&self.gemm, task_output, |panels: Range<usize>, target| {
                     for panel in panels.clone().zip(0..) {
                         match totals {
                             Some(totals) => self.dots(rows, &weights, panel, totals, target),
-                            None => self.multiply(rows, &weights, panel, expanded, target),
+                            None => self.multiply(rows, &weights, panel, dequantized, target),
                         }
                     }
                 })
@@ -119,7 +124,7 @@ impl Quantized {
     unsafe fn add_blocks(&self, rows: &[*const f32], totals: *mut f32) {
         let blocks = rows.iter().flat_map(|row| (0..self.blocks).map(|block| row.wrapping_add(block * self.block)));
         for (index, block) in blocks.enumerate() {
-            // SAFETY: the caller's; a block is whole words of codes, and so a multiple of four.
+            // SAFETY: by the caller's contract; a block is whole words of codes, and so a multiple of four.
             unsafe {
                 let fours = (0..self.block / 4).map(|four| block.cast::<[f32; 4]>().add(four).read_unaligned());
                 let sums = fours.fold([0.0; 4], |sums, four| std::array::from_fn(|i| sums[i] + four[i]));
@@ -134,13 +139,13 @@ impl Quantized {
         weights: &[Address],
         (panel, place): (usize, usize),
         totals: *const f32,
-        target: &Target,
+        target: &OutputBlock,
     ) {
         let columns = self.gemm.columns_of(panel);
         let words = self.block * self.bits / WORD_BITS;
         let at =
             |start: &Address, per_block: usize| start.at::<f32>(columns.start * self.blocks * per_block).cast_const();
-        let panel = Panel {
+        let panel = QuantizedPanel {
             codes: at(&weights[0], words),
             scales: at(&weights[1], 1),
             zeros: weights.get(2).map(|zeros| at(zeros, 1)),
@@ -150,9 +155,11 @@ impl Quantized {
             width: self.gemm.padded_width(panel),
         };
         for (row, &left) in rows.iter().enumerate() {
-            let corner = Corner { row, column: place * self.gemm.width(), last_lanes: columns.len() };
-            // SAFETY: the caller's.
-            unsafe { (self.dot)(&Dot { panel, left, totals: totals.add(row * self.blocks), corner, target }) };
+            let origin = TileOrigin { row, column: place * self.gemm.width(), last_lanes: columns.len() };
+            // SAFETY: the caller upholds this function's contract.
+            unsafe {
+                (self.dot)(&QuantizedGemv { panel, left, totals: totals.add(row * self.blocks), origin, target })
+            };
         }
     }
 
@@ -161,36 +168,36 @@ impl Quantized {
         rows: &[*const f32],
         weights: &[Address],
         (panel, place): (usize, usize),
-        expanded: *mut f32,
-        target: &Target,
+        dequantized: *mut f32,
+        target: &OutputBlock,
     ) {
         let first_column = self.gemm.columns_of(panel).start;
         let width = self.gemm.padded_width(panel);
         let words = self.block * self.bits / WORD_BITS;
-        for first in (0..self.blocks.max(1)).step_by(self.slab_blocks) {
-            let blocks = self.slab_blocks.min(self.blocks - first);
+        for first in (0..self.blocks.max(1)).step_by(self.blocks_per_pass) {
+            let blocks = self.blocks_per_pass.min(self.blocks - first);
             let at = |start: &Address, per_block: usize| {
                 start.at::<f32>((first_column * self.blocks + first * width) * per_block).cast_const()
             };
             let codes = at(&weights[0], words);
             let scales = at(&weights[1], 1);
             let zeros = weights.get(2).map(|zeros| at(zeros, 1));
-            let depth = blocks * self.block;
-            let slab = Slab {
-                segments: &[Segment { start: first * self.block, len: depth }],
-                depth,
-                weights: expanded,
+            let k = blocks * self.block;
+            let k_block = KBlock {
+                segments: &[Segment { start: first * self.block, len: k }],
+                k,
+                weights: dequantized,
                 ahead: (codes.wrapping_add(4 * blocks * words * width), width * self.bits / WORD_BITS),
                 continues: first > 0,
                 finishes: first + blocks == self.blocks,
             };
-            // SAFETY: the caller's.
+            // SAFETY: the caller upholds this function's contract.
             unsafe {
-                (self.expand)(&Expand {
-                    panel: Panel { codes, scales, zeros, bits: self.bits, words, blocks, width },
-                    expanded,
+                (self.dequantize)(&Dequantize {
+                    panel: QuantizedPanel { codes, scales, zeros, bits: self.bits, words, blocks, width },
+                    dequantized,
                 });
-                self.gemm.sweep(rows, (panel, place), &slab, target);
+                self.gemm.run_k_block(rows, (panel, place), &k_block, target);
             }
         }
     }
@@ -198,7 +205,7 @@ impl Quantized {
 
 /// Some blocks of a panel, each of `words` rows of codes.
 #[derive(Clone, Copy)]
-struct Panel {
+struct QuantizedPanel {
     codes: *const f32,
     scales: *const f32,
     zeros: Option<*const f32>,
@@ -208,12 +215,12 @@ struct Panel {
     width: usize,
 }
 
-impl Panel {
+impl QuantizedPanel {
     /// The scales and the zero points of a vector of columns in a block.
     #[inline(always)]
     unsafe fn parameters<S: Simd>(&self, block: usize, column: usize) -> (S, S) {
         let at = block * self.width + column;
-        // SAFETY: the caller's; panels are padded to whole vectors.
+        // SAFETY: by the caller's contract; panels are padded to whole vectors.
         unsafe {
             let zero = match self.zeros {
                 Some(zeros) => S::load(zeros.add(at)),
@@ -225,44 +232,43 @@ impl Panel {
 }
 
 /// Expands a panel's blocks.
-struct Expand {
-    panel: Panel,
-    expanded: *mut f32,
+struct Dequantize {
+    panel: QuantizedPanel,
+    dequantized: *mut f32,
 }
 
-impl Routine for Expand {
+impl SimdKernel for Dequantize {
     type Args = Self;
 
     #[inline(always)]
-    unsafe fn run<S: Simd>(slab: &Self) {
-        // SAFETY: the caller's.
+    unsafe fn run<S: Simd>(k_block: &Self) {
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
-            match slab.panel.bits {
-                2 => slab.expand::<S, 2>(),
-                4 => slab.expand::<S, 4>(),
-                _ => slab.expand::<S, 8>(),
+            match k_block.panel.bits {
+                2 => k_block.dequantize::<S, 2>(),
+                4 => k_block.dequantize::<S, 4>(),
+                _ => k_block.dequantize::<S, 8>(),
             }
         }
     }
 }
 
-impl Expand {
+impl Dequantize {
     #[inline(always)]
-    unsafe fn expand<S: Simd, const BITS: u32>(&self) {
-        let &Self { panel: Panel { codes, words, blocks, width, .. }, expanded } = self;
+    unsafe fn dequantize<S: Simd, const BITS: u32>(&self) {
+        let &Self { panel: QuantizedPanel { codes, words, blocks, width, .. }, dequantized } = self;
         let per_word = WORD_BITS / BITS as usize;
         for block in 0..blocks {
             for column in (0..width / S::LANES).map(|vector| vector * S::LANES) {
-                // SAFETY: the caller's; panels are padded to whole vectors.
+                // SAFETY: by the caller's contract; panels are padded to whole vectors.
                 unsafe {
                     let (scale, zero) = self.panel.parameters::<S>(block, column);
                     for row in block * words..(block + 1) * words {
                         let word = S::load(codes.add(row * width + column));
                         for code in 0..per_word {
-                            let code_value =
-                                word.shift_right(code as u32 * BITS).and((1 << BITS) - 1).words_to_floats();
+                            let code_value = word.shift_right(code as u32 * BITS).and((1 << BITS) - 1).i32_to_f32();
                             let weight = (code_value - zero) * scale;
-                            weight.store(expanded.add((row * per_word + code) * width + column));
+                            weight.store(dequantized.add((row * per_word + code) * width + column));
                         }
                     }
                 }
@@ -272,22 +278,22 @@ impl Expand {
 }
 
 /// Multiplies one row by a whole panel.
-struct Dot {
-    panel: Panel,
+struct QuantizedGemv {
+    panel: QuantizedPanel,
     left: *const f32,
     /// The sum of each block of the row.
     totals: *const f32,
     /// With all the panel's columns as its last lanes.
-    corner: Corner,
-    target: *const Target,
+    origin: TileOrigin,
+    target: *const OutputBlock,
 }
 
-impl Routine for Dot {
+impl SimdKernel for QuantizedGemv {
     type Args = Self;
 
     #[inline(always)]
     unsafe fn run<S: Simd>(dot: &Self) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             match dot.panel.bits {
                 2 => dot.columns::<S, 2, 4>(),
@@ -298,11 +304,11 @@ impl Routine for Dot {
     }
 }
 
-impl Dot {
+impl QuantizedGemv {
     #[inline(always)]
     unsafe fn columns<S: Simd, const BITS: u32, const PLACES: usize>(&self) {
         for column in (0..self.panel.width).step_by(2 * S::LANES) {
-            // SAFETY: the caller's.
+            // SAFETY: the caller upholds this function's contract.
             unsafe {
                 if self.panel.width - column > S::LANES {
                     self.vectors::<S, BITS, PLACES, 2>(column)
@@ -318,8 +324,8 @@ impl Dot {
     #[inline(always)]
     unsafe fn vectors<S: Simd, const BITS: u32, const PLACES: usize, const VECTORS: usize>(&self, column: usize) {
         const AHEAD: usize = 512;
-        let Panel { codes, words, blocks, width, .. } = self.panel;
-        // SAFETY: the caller's; panels are padded to whole vectors.
+        let QuantizedPanel { codes, words, blocks, width, .. } = self.panel;
+        // SAFETY: by the caller's contract; panels are padded to whole vectors.
         unsafe {
             let mut results = [S::splat(0.0); VECTORS];
             let mut left = self.left;
@@ -332,7 +338,7 @@ impl Dot {
                         for (vector, sums) in sums.iter_mut().enumerate() {
                             let word = S::load(codes.add(vector * S::LANES)).shift_right(shift);
                             for (place, sum) in sums.iter_mut().enumerate() {
-                                let code = word.and(((1 << BITS) - 1) << (place as u32 * BITS)).words_to_floats();
+                                let code = word.and(((1 << BITS) - 1) << (place as u32 * BITS)).i32_to_f32();
                                 *sum = code.mul_add(S::splat(left.add(place).read_unaligned()), *sum);
                             }
                         }
@@ -350,8 +356,9 @@ impl Dot {
                     *result = zero.mul_add(total, sum).mul_add(scale, *result);
                 }
             }
-            let last_lanes = self.corner.last_lanes - column - (VECTORS - 1) * S::LANES;
-            (*self.target).store([results], Corner { column: self.corner.column + column, last_lanes, ..self.corner });
+            let last_lanes = self.origin.last_lanes - column - (VECTORS - 1) * S::LANES;
+            (*self.target)
+                .store([results], TileOrigin { column: self.origin.column + column, last_lanes, ..self.origin });
         }
     }
 }

@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use super::{Blocking, Gemm, streams};
-use crate::epilogue::{Epilogue, Region, Target};
+use crate::epilogue::{OutputBlock, ProgramEpilogue, Region};
 use crate::launch::{Frame, split_range};
 
 /// The most rows in a task. Each byte of a panel is then used often enough to hide fetching it from memory.
-pub(crate) const MOST_ROWS: usize = 256;
+pub(crate) const MAX_ROWS: usize = 256;
 
 /// The rows in a task whose weights stay in cache anyway: few enough for its results to stay there too.
 const FEW_ROWS: usize = 96;
@@ -16,7 +16,7 @@ const FEW_ROWS: usize = 96;
 const TASK_WORK: usize = 1 << 18;
 
 /// How a stack of products is cut into tasks: blocks of rows, times groups of panels.
-pub(crate) struct Tasks {
+pub(crate) struct TaskGrid {
     matrices: usize,
     rows: usize,
     panels: usize,
@@ -25,23 +25,23 @@ pub(crate) struct Tasks {
 }
 
 /// One block of rows of one product, times some panels.
-pub(crate) struct Task {
+pub(crate) struct GemmTask {
     pub(crate) matrix: usize,
     pub(crate) rows: Range<usize>,
     pub(crate) panels: Range<usize>,
 }
 
-impl Tasks {
+impl TaskGrid {
     pub(crate) fn new(gemm: &Gemm, matrices: usize, rows: usize, threads: usize) -> Self {
         let panels = gemm.panels();
         let weights = gemm.matrix_floats() * size_of::<f32>();
-        let is_small = weights <= 2 * Blocking::USUAL.slab_bytes;
-        let mut blocks = rows.div_ceil(gemm.blocking.rows.unwrap_or(if is_small { FEW_ROWS } else { MOST_ROWS }));
+        let is_small = weights <= 2 * Blocking::DEFAULT.k_block_bytes;
+        let mut blocks = rows.div_ceil(gemm.blocking.rows.unwrap_or(if is_small { FEW_ROWS } else { MAX_ROWS }));
         // Reading a weight takes as long as multiplying it by a dozen rows.
         let work = [matrices, rows.max(12), gemm.matrix_floats()].into_iter().fold(1, usize::saturating_mul);
         let wanted = if threads == 1 { 1 } else { (work / TASK_WORK).clamp(1, 4 * threads) };
         let mut groups = 1;
-        if matrices * blocks < wanted && rows <= streams::MOST_ROWS {
+        if matrices * blocks < wanted && rows <= streams::MAX_ROWS {
             // Long runs of panels stream best.
             let turns = (panels / (16 * threads)).clamp(1, 4);
             groups = wanted.min(turns * threads).div_ceil(matrices).min(panels);
@@ -58,7 +58,7 @@ impl Tasks {
     }
 
     /// Whether no two tasks have the same rows.
-    pub(crate) fn own_their_rows(&self) -> bool {
+    pub(crate) fn have_disjoint_rows(&self) -> bool {
         self.groups == 1
     }
 
@@ -66,12 +66,12 @@ impl Tasks {
         self.matrices * self.blocks * self.groups
     }
 
-    pub(crate) fn get(&self, index: usize) -> Task {
+    pub(crate) fn get(&self, index: usize) -> GemmTask {
         let group = index % self.groups;
         let block = index / self.groups % self.blocks;
         let rows = split_range(self.rows, self.blocks, block);
         let panels = split_range(self.panels, self.groups, group);
-        Task { matrix: index / self.groups / self.blocks, rows, panels }
+        GemmTask { matrix: index / self.groups / self.blocks, rows, panels }
     }
 
     /// The most results that a task hands to its epilogue at once.
@@ -80,15 +80,20 @@ impl Tasks {
     }
 }
 
-impl Task {
+impl GemmTask {
     /// Runs the task, where `multiply` fills the target with its rows times some panels.
     ///
     /// # Safety
     /// No other task has the same results.
-    pub(crate) unsafe fn run(&self, gemm: &Gemm, sink: Sink<'_>, multiply: impl Fn(Range<usize>, &Target)) {
-        let Sink { frame, thread, epilogue, corner: (row, column) } = sink;
+    pub(crate) unsafe fn run(
+        &self,
+        gemm: &Gemm,
+        task_output: TaskOutput<'_>,
+        multiply: impl Fn(Range<usize>, &OutputBlock),
+    ) {
+        let TaskOutput { frame, thread, epilogue, origin: (row, column) } = task_output;
         for (step, panels) in gemm.spans(self.rows.len(), self.panels.clone()).enumerate() {
-            if frame.watch.stops(step, gemm.work(self.rows.len(), &panels)) {
+            if frame.poller.should_stop(step, gemm.work(self.rows.len(), &panels)) {
                 return;
             }
             let columns = gemm.columns_in(&panels);
@@ -98,7 +103,7 @@ impl Task {
             };
             let target = epilogue.open(frame, thread, 0, &region);
             multiply(panels, &target);
-            // SAFETY: the caller's.
+            // SAFETY: the caller upholds this function's contract.
             unsafe { epilogue.close(frame, thread, &target, &region) };
         }
     }
@@ -106,10 +111,10 @@ impl Task {
 
 /// Where a task's results go.
 #[derive(Clone, Copy)]
-pub(crate) struct Sink<'a> {
+pub(crate) struct TaskOutput<'a> {
     pub(crate) frame: &'a Frame<'a>,
     pub(crate) thread: usize,
-    pub(crate) epilogue: &'a Epilogue,
+    pub(crate) epilogue: &'a ProgramEpilogue,
     /// The row and the column, in the epilogue's matrix, of the product's first result.
-    pub(crate) corner: (usize, usize),
+    pub(crate) origin: (usize, usize),
 }

@@ -1,26 +1,26 @@
 //! The product of a few rows with a matrix that is read where it lies, since packing it would cost more.
 
-use crate::epilogue::{Corner, Target};
+use crate::epilogue::{OutputBlock, TileOrigin};
 use crate::memory::Plane;
-use crate::simd::{MOST_LANES, Routine, Simd, prefetch};
+use crate::simd::{MAX_LANES, Simd, SimdKernel, prefetch};
 
 /// The most rows for which this beats packing.
-pub(super) const MOST_ROWS: usize = 4;
+pub(super) const MAX_ROWS: usize = 4;
 
 /// How many keys or values ahead it fetches. Each is a few cache lines, too few for the processor to see a stream.
 const AHEAD: usize = 16;
 const LINE: usize = 16;
 
 /// `rows` times the matrix `right`, which has adjacent columns or else adjacent rows.
-pub(super) struct Thin {
+pub(super) struct StridedGemv {
     pub(super) rows: *const [*const f32],
     pub(super) right: Plane,
-    pub(super) depth: usize,
+    pub(super) k: usize,
     pub(super) columns: usize,
-    pub(super) target: *const Target,
+    pub(super) target: *const OutputBlock,
 }
 
-impl Routine for Thin {
+impl SimdKernel for StridedGemv {
     type Args = Self;
 
     #[inline(always)]
@@ -32,12 +32,12 @@ impl Routine for Thin {
                 let is_wide = this.right.column_stride == 1 && this.columns - column >= 4 * S::LANES;
                 let lanes = S::LANES.min(this.columns - column);
                 for (row, &left) in (*this.rows).iter().enumerate() {
-                    let corner = Corner { row, column, last_lanes: lanes };
+                    let origin = TileOrigin { row, column, last_lanes: lanes };
                     let target = &*this.target;
                     match this.right.column_stride {
-                        _ if is_wide => target.store([this.scaled_rows::<S, 4>(left, column, S::LANES)], corner),
-                        1 => target.store([this.scaled_rows::<S, 1>(left, column, lanes)], corner),
-                        _ => target.store([[this.dots::<S>(left, column, lanes)]], corner),
+                        _ if is_wide => target.store([this.scaled_rows::<S, 4>(left, column, S::LANES)], origin),
+                        1 => target.store([this.scaled_rows::<S, 1>(left, column, lanes)], origin),
+                        _ => target.store([[this.dots::<S>(left, column, lanes)]], origin),
                     }
                 }
                 column += if is_wide { 4 * S::LANES } else { lanes };
@@ -46,7 +46,7 @@ impl Routine for Thin {
     }
 }
 
-impl Thin {
+impl StridedGemv {
     /// Vectors of `lanes` results from `column` on, as the sum of the matrix's rows, each times an element of `left`.
     #[inline(always)]
     unsafe fn scaled_rows<S: Simd, const VECTORS: usize>(
@@ -55,10 +55,10 @@ impl Thin {
         column: usize,
         lanes: usize,
     ) -> [S; VECTORS] {
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             let mut sums = [S::splat(0.0); VECTORS];
-            for step in 0..self.depth {
+            for step in 0..self.k {
                 let factor = S::splat(left.add(step).read_unaligned());
                 let row = self.right.at::<f32>(step, column);
                 for line in 0..(VECTORS * S::LANES).div_ceil(LINE) {
@@ -75,8 +75,8 @@ impl Thin {
     /// The same, with each result as the dot product of `left` and a column.
     #[inline(always)]
     unsafe fn dots<S: Simd>(&self, left: *const f32, column: usize, lanes: usize) -> S {
-        let mut dots = [0.0; MOST_LANES];
-        // SAFETY: the caller's.
+        let mut dots = [0.0; MAX_LANES];
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             // Four columns at a time share the loads of `left`. The last stands in for those that do not exist.
             for first in (0..lanes).step_by(4) {
@@ -85,8 +85,8 @@ impl Thin {
                 for (lane, right) in (first..).zip(&mut rights) {
                     *right = self.right.at(0, column + lane.min(lanes - 1));
                 }
-                for at in (0..self.depth.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
-                    let len = self.depth - at;
+                for at in (0..self.k.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
+                    let len = self.k - at;
                     let factor = S::load_up_to(left.add(at), len);
                     for (sum, right) in sums.iter_mut().zip(rights) {
                         if at.is_multiple_of(LINE) {

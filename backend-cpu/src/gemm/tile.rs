@@ -7,12 +7,12 @@
 //! An integer product has the same loop, on [words](super::words) that hold neighbours in depth.
 
 use super::Segment;
-use super::words::{ForProduct, Product, entry};
-use crate::epilogue::{Corner, Target};
-use crate::simd::{Entry, Routine, Simd, prefetch};
+use super::words::{Arithmetic, KernelTable, entry};
+use crate::epilogue::{OutputBlock, TileOrigin};
+use crate::simd::{KernelFn, Simd, SimdKernel, prefetch};
 
 /// Tiles of one height, one below the other.
-pub(super) struct Column {
+pub(super) struct MicrokernelArgs {
     /// The start of each left-hand row of the target's block.
     pub(super) rows: *const *const f32,
     pub(super) tiles: usize,
@@ -22,9 +22,9 @@ pub(super) struct Column {
     /// What to prefetch, and how many floats further on in each turn.
     pub(super) ahead: *const f32,
     pub(super) ahead_step: usize,
-    pub(super) target: *const Target,
+    pub(super) target: *const OutputBlock,
     /// That of the first tile.
-    pub(super) corner: Corner,
+    pub(super) origin: TileOrigin,
     /// Whether the target holds the sums of earlier slabs.
     pub(super) continues: bool,
     /// Whether this is the last slab, so that the epilogue applies.
@@ -33,30 +33,30 @@ pub(super) struct Column {
 
 /// The tiles of one instruction set.
 #[derive(Clone, Copy)]
-pub(super) struct Tiles {
+pub(super) struct Microkernels {
     pub(super) lanes: usize,
-    pub(super) turn: usize,
+    pub(super) unroll: usize,
     /// By the number of vectors, then of rows, both from 1.
-    entries: &'static [&'static [Entry<Column>]],
+    entries: &'static [&'static [KernelFn<MicrokernelArgs>]],
 }
 
-impl ForProduct for Tiles {
-    fn of<S: Simd, P: Product>() -> Self {
+impl KernelTable for Microkernels {
+    fn of<S: Simd, P: Arithmetic>() -> Self {
         macro_rules! table {
             ($($vectors:literal: $($rows:literal)*;)*) => {
-                const { &[$(&[$(entry::<S, P, Shape<P, $rows, $vectors>>()),*] as &[_]),*] }
+                const { &[$(&[$(entry::<S, P, Microkernel<P, $rows, $vectors>>()),*] as &[_]),*] }
             };
         }
-        let entries: &[&[Entry<Column>]] = if const { S::REGISTERS >= 32 } {
+        let entries: &[&[KernelFn<MicrokernelArgs>]] = if const { S::REGISTERS >= 32 } {
             table! { 1: 1 2 3 4 5 6 7 8; 2: 1 2 3 4 5 6 7 8; 3: 1 2 3 4 5 6 7 8; 4: 1 2 3 4 5 6; }
         } else {
             table! { 1: 1 2 3 4 5 6 7 8; 2: 1 2 3 4 5 6; }
         };
-        Self { lanes: S::LANES, turn: turn::<S, P>(), entries }
+        Self { lanes: S::LANES, unroll: unroll::<S, P>(), entries }
     }
 }
 
-impl Tiles {
+impl Microkernels {
     /// The columns of the widest tile.
     pub(super) fn width(self) -> usize {
         self.entries.len() * self.lanes
@@ -67,67 +67,67 @@ impl Tiles {
         self.entries[vectors - 1].len()
     }
 
-    pub(super) fn entry(self, rows: usize, vectors: usize) -> Entry<Column> {
+    pub(super) fn entry(self, rows: usize, vectors: usize) -> KernelFn<MicrokernelArgs> {
         self.entries[vectors - 1][rows - 1]
     }
 }
 
-struct Shape<P, const ROWS: usize, const VECTORS: usize>(P);
+struct Microkernel<P, const ROWS: usize, const VECTORS: usize>(P);
 
-impl<P: Product, const ROWS: usize, const VECTORS: usize> Routine for Shape<P, ROWS, VECTORS> {
-    type Args = Column;
+impl<P: Arithmetic, const ROWS: usize, const VECTORS: usize> SimdKernel for Microkernel<P, ROWS, VECTORS> {
+    type Args = MicrokernelArgs;
 
     #[inline(always)]
-    unsafe fn run<S: Simd>(column: &Column) {
-        let mut corner = column.corner;
+    unsafe fn run<S: Simd>(column: &MicrokernelArgs) {
+        let mut origin = column.origin;
         let mut ahead = column.ahead;
         for _ in 0..column.tiles {
-            // SAFETY: `Gemm::sweep` passes rows that hold the segments, a slab that is `VECTORS` wide and as deep as
+            // SAFETY: `Gemm::run_k_block` passes rows that hold the segments, a slab that is `VECTORS` wide and as deep as
             // they are long, and a target that holds the tiles.
             unsafe {
-                let rows = column.rows.add(corner.row).cast::<[*const f32; ROWS]>().read();
+                let rows = column.rows.add(origin.row).cast::<[*const f32; ROWS]>().read();
                 let mut weights = column.weights;
                 let target = &*column.target;
                 if column.finishes {
-                    target.prefetch(corner, ROWS, VECTORS * S::LANES);
+                    target.prefetch(origin, ROWS, VECTORS * S::LANES);
                 }
                 let mut sums = [[S::splat(0.0); VECTORS]; ROWS];
                 for segment in &*column.segments {
                     let mut step = segment.start;
                     let end = segment.start + segment.len;
-                    while step + turn::<S, P>() <= end {
+                    while step + unroll::<S, P>() <= end {
                         prefetch(ahead);
                         ahead = ahead.wrapping_add(column.ahead_step);
-                        for _ in 0..turn::<S, P>() {
+                        for _ in 0..unroll::<S, P>() {
                             Self::add(&mut sums, rows, step, weights);
                             (step, weights) = (step + 1, weights.add(VECTORS * S::LANES));
                         }
                     }
-                    if turn::<S, P>() > 1 && step < end {
+                    if unroll::<S, P>() > 1 && step < end {
                         Self::add(&mut sums, rows, step, weights);
                         weights = weights.add(VECTORS * S::LANES);
                     }
                 }
                 if column.continues {
-                    corner.combine(
+                    origin.combine(
                         &mut sums,
                         target.plane,
                         #[inline(always)]
-                        |new, old| if P::IS_INTEGER { new.add_words(old) } else { new + old },
+                        |new, old| if P::IS_INTEGER { new.add_i32(old) } else { new + old },
                     );
                 }
                 if column.finishes && !P::IS_INTEGER {
-                    target.store(sums, corner)
+                    target.store(sums, origin)
                 } else {
-                    corner.store(&sums, target.plane)
+                    origin.store(&sums, target.plane)
                 }
             }
-            corner.row += ROWS;
+            origin.row += ROWS;
         }
     }
 }
 
-impl<P: Product, const ROWS: usize, const VECTORS: usize> Shape<P, ROWS, VECTORS> {
+impl<P: Arithmetic, const ROWS: usize, const VECTORS: usize> Microkernel<P, ROWS, VECTORS> {
     /// One step of the depth.
     #[inline(always)]
     unsafe fn add<S: Simd>(
@@ -136,7 +136,7 @@ impl<P: Product, const ROWS: usize, const VECTORS: usize> Shape<P, ROWS, VECTORS
         step: usize,
         weights: *const f32,
     ) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             let mut right = [S::splat(0.0); VECTORS];
             for (vector, right) in right.iter_mut().enumerate() {
@@ -153,6 +153,6 @@ impl<P: Product, const ROWS: usize, const VECTORS: usize> Shape<P, ROWS, VECTORS
 }
 
 /// The steps in one turn of the loop. Those of a small tile of floats are so short that the loop's own work shows.
-const fn turn<S: Simd, P: Product>() -> usize {
+const fn unroll<S: Simd, P: Arithmetic>() -> usize {
     if S::REGISTERS < 32 && !P::IS_INTEGER { 2 } else { 1 }
 }

@@ -8,7 +8,7 @@ use crate::launch::{Binder, Frame, Launch, View};
 use crate::number::{Number, with_number};
 
 /// A tensor as `[outer, size, inner]`, and indices into its middle axis.
-struct Indexed {
+struct IndexedTensor {
     data: View,
     indices: View,
     count: usize,
@@ -17,7 +17,7 @@ struct Indexed {
     inner: usize,
 }
 
-impl Indexed {
+impl IndexedTensor {
     fn new(data: View, indices: View, axis: usize) -> Self {
         let shape = data.layout.shape();
         let outer = shape[..axis].iter().product();
@@ -56,7 +56,7 @@ impl Indexed {
 }
 
 pub(crate) fn bind_gather(binder: Binder<'_>, axis: usize) -> Result<Box<dyn Launch>> {
-    let table = Indexed::new(binder.input(0)?, binder.input(1)?, axis);
+    let table = IndexedTensor::new(binder.input(0)?, binder.input(1)?, axis);
     let output = binder.output()?;
     let gather = match output.dtype.bytes() {
         1 => gather::<u8>,
@@ -67,7 +67,7 @@ pub(crate) fn bind_gather(binder: Binder<'_>, axis: usize) -> Result<Box<dyn Lau
     Ok(launch(move |frame| table.check(frame).map(|()| gather(&table, &output, frame))))
 }
 
-fn gather<T: Copy>(table: &Indexed, output: &View, frame: &Frame<'_>) {
+fn gather<T: Copy>(table: &IndexedTensor, output: &View, frame: &Frame<'_>) {
     let data = frame.start(&table.data);
     let output = frame.start(output);
     let inner = table.inner;
@@ -90,13 +90,13 @@ fn gather<T: Copy>(table: &Indexed, output: &View, frame: &Frame<'_>) {
 }
 
 pub(crate) fn bind_scatter(binder: Binder<'_>, axis: usize, combine: Option<BinaryOp>) -> Result<Box<dyn Launch>> {
-    let table = Indexed::new(binder.output()?, binder.input(0)?, axis);
+    let table = IndexedTensor::new(binder.output()?, binder.input(0)?, axis);
     let updates = binder.input(1)?;
-    let scatter = with_number!(updates.dtype, T => scatter::<T> as fn(&Indexed, &View, _, &Frame<'_>))?;
+    let scatter = with_number!(updates.dtype, T => scatter::<T> as fn(&IndexedTensor, &View, _, &Frame<'_>))?;
     Ok(launch(move |frame| table.check(frame).map(|()| scatter(&table, &updates, combine, frame))))
 }
 
-fn scatter<T: Number>(table: &Indexed, updates: &View, combine: Option<BinaryOp>, frame: &Frame<'_>) {
+fn scatter<T: Number>(table: &IndexedTensor, updates: &View, combine: Option<BinaryOp>, frame: &Frame<'_>) {
     let data = frame.start(&table.data);
     let updates = frame.start(updates);
     let inner = table.inner;

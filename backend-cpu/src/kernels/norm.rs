@@ -6,20 +6,20 @@
 use ferrule_runtime::Result;
 
 use super::{launch, rows};
-use crate::epilogue::{Corner, Epilogue, Region, Target};
+use crate::epilogue::{OutputBlock, ProgramEpilogue, Region, TileOrigin};
 use crate::launch::{Binder, Launch, Workspace};
-use crate::simd::{Routine, Simd};
+use crate::simd::{Simd, SimdKernel};
 
 /// About how many elements go to the epilogue at once.
 const BLOCK: usize = 4096;
 
-struct Rows {
+struct NormArgs {
     input: *const f32,
     count: usize,
     len: usize,
     centered: bool,
     epsilon: f64,
-    target: Target,
+    target: OutputBlock,
 }
 
 pub(crate) fn bind(
@@ -31,9 +31,13 @@ pub(crate) fn bind(
     let input = binder.input(0)?;
     let (len, count) = binder.rows()?;
     let block = BLOCK.div_ceil(len);
-    let epilogue =
-        Epilogue::bind(binder, &(0..binder.kernel.shape.rank()).collect::<Vec<_>>(), (1, block * len), workspace)?;
-    let normalize = binder.engine.level.entry::<Rows>();
+    let epilogue = ProgramEpilogue::bind(
+        binder,
+        &(0..binder.kernel.shape.rank()).collect::<Vec<_>>(),
+        (1, block * len),
+        workspace,
+    )?;
+    let normalize = binder.engine.level.dispatch::<NormArgs>();
     Ok(launch(move |frame| {
         frame.split(count, 2 * len, |rows, thread| {
             for first in rows.clone().step_by(block) {
@@ -42,7 +46,7 @@ pub(crate) fn bind(
                 let target = epilogue.open(frame, thread, 0, &region);
                 // SAFETY: the input is dense, and each task has rows of its own.
                 unsafe {
-                    normalize(&Rows { input, count: region.rows.len(), len, centered, epsilon, target });
+                    normalize(&NormArgs { input, count: region.rows.len(), len, centered, epsilon, target });
                     epilogue.close(frame, thread, &target, &region);
                 }
             }
@@ -51,13 +55,13 @@ pub(crate) fn bind(
     }))
 }
 
-impl Routine for Rows {
+impl SimdKernel for NormArgs {
     type Args = Self;
 
     #[inline(always)]
     unsafe fn run<S: Simd>(&Self { input, count, len, centered, epsilon, ref target }: &Self) {
         for row in 0..count {
-            // SAFETY: the caller's.
+            // SAFETY: the caller upholds this function's contract.
             unsafe {
                 let input = input.add(row * len);
                 let (center, rest) = if centered { mean::<S>(input, len) } else { (0.0, 0.0) };
@@ -79,12 +83,14 @@ impl Routine for Rows {
                     for (i, vector) in vectors.iter_mut().enumerate() {
                         *vector = (S::load(input.add(column + i * S::LANES)) - mean).mul_add(scale, shift);
                     }
-                    target.store([vectors], Corner { row, column, last_lanes: S::LANES });
+                    target.store([vectors], TileOrigin { row, column, last_lanes: S::LANES });
                 }
                 for column in (wide..len).step_by(S::LANES) {
                     let x = S::load_up_to(input.add(column), len - column);
-                    target
-                        .store([[(x - mean).mul_add(scale, shift)]], Corner { row, column, last_lanes: len - column });
+                    target.store(
+                        [[(x - mean).mul_add(scale, shift)]],
+                        TileOrigin { row, column, last_lanes: len - column },
+                    );
                 }
             }
         }
@@ -97,7 +103,7 @@ impl Routine for Rows {
 /// The row holds `len` elements, and is not empty.
 #[inline(always)]
 unsafe fn mean<S: Simd>(row: *const f32, len: usize) -> (f32, f64) {
-    // SAFETY: the caller's.
+    // SAFETY: the caller upholds this function's contract.
     let mean = unsafe {
         let first = row.read_unaligned();
         let pivot = S::splat(first);

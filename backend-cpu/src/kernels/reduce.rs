@@ -15,8 +15,8 @@ use crate::launch::{Binder, Frame, Launch, View, Workspace};
 use crate::map::{Map, is_copy};
 use crate::memory::Address;
 use crate::number::{Number, with_number};
-use crate::simd::{MOST_LANES, Routine, Simd};
-use crate::watch::{UNWATCHED, Watch};
+use crate::simd::{MAX_LANES, Simd, SimdKernel};
+use crate::watch::{InterruptPoller, POLL_INTERVAL};
 
 /// Strided elements, as runs of evenly spaced ones.
 struct Runs {
@@ -37,17 +37,17 @@ impl Runs {
     }
 
     /// Where each run starts, until the work is stopped. A broadcast can have far more elements than any memory.
-    fn starts(&self, watch: &Watch) -> impl Iterator<Item = usize> {
+    fn starts(&self, poller: &InterruptPoller) -> impl Iterator<Item = usize> {
         let starts = self.starts.positions().enumerate();
-        starts.take_while(|(run, _)| !watch.stops(*run, self.len)).map(|(_, start)| start)
+        starts.take_while(|(run, _)| !poller.should_stop(*run, self.len)).map(|(_, start)| start)
     }
 
-    fn positions(&self, watch: &Watch) -> impl Iterator<Item = usize> {
-        let piece = move |first: usize| first..self.len.min(first + UNWATCHED);
-        let goes_on = move |&number: &usize| number == 0 || !watch.stops(0, UNWATCHED);
-        self.starts(watch).flat_map(move |start| {
+    fn positions(&self, poller: &InterruptPoller) -> impl Iterator<Item = usize> {
+        let piece = move |first: usize| first..self.len.min(first + POLL_INTERVAL);
+        let goes_on = move |&number: &usize| number == 0 || !poller.should_stop(0, POLL_INTERVAL);
+        self.starts(poller).flat_map(move |start| {
             let elements =
-                (0..self.len.div_ceil(UNWATCHED)).take_while(goes_on).flat_map(move |n| piece(n * UNWATCHED));
+                (0..self.len.div_ceil(POLL_INTERVAL)).take_while(goes_on).flat_map(move |n| piece(n * POLL_INTERVAL));
             elements.map(move |i| start.wrapping_add_signed(i as isize * self.stride))
         })
     }
@@ -130,7 +130,7 @@ impl Reduce {
 
     fn values<T: Number>(&self, frame: &Frame<'_>, first: *const T) -> impl Iterator<Item = T> {
         // SAFETY: `first` comes from `each`, so these are elements of the source.
-        self.folded.positions(frame.watch).map(move |offset| unsafe { first.wrapping_add(offset).read_unaligned() })
+        self.folded.positions(frame.poller).map(move |offset| unsafe { first.wrapping_add(offset).read_unaligned() })
     }
 
     fn finish<T: Number>(&self, total: T::Wide) -> T {
@@ -164,10 +164,10 @@ impl Reduce {
     }
 
     fn sum_rows(&self, frame: &Frame<'_>) {
-        let sum = frame.engine.level.entry::<RowSum>();
+        let sum = frame.engine.level.dispatch::<RowSum>();
         self.each(frame, |first: *const f32| {
             let mut total = 0.0;
-            for start in self.folded.starts(frame.watch) {
+            for start in self.folded.starts(frame.poller) {
                 // SAFETY: it is a run of adjacent elements of the source.
                 unsafe { sum(&RowSum { row: first.wrapping_add(start), len: self.folded.len, total: &raw mut total }) };
             }
@@ -176,11 +176,11 @@ impl Reduce {
     }
 
     fn extreme_of_rows(&self, frame: &Frame<'_>) {
-        let greatest = frame.engine.level.entry::<RowMax>();
+        let greatest = frame.engine.level.dispatch::<RowMax>();
         let sign = if self.op == ReduceOp::Max { 1.0 } else { -1.0 };
         self.each(frame, |first: *const f32| {
             let mut max = f32::NEG_INFINITY;
-            for start in self.folded.starts(frame.watch) {
+            for start in self.folded.starts(frame.poller) {
                 // SAFETY: it is a run of adjacent elements of the source.
                 unsafe {
                     greatest(&RowMax { row: first.wrapping_add(start), len: self.folded.len, sign, max: &raw mut max })
@@ -195,23 +195,33 @@ impl Reduce {
         let output: Address = frame.base(self.output.place);
         let firsts = Runs::of(&self.source.layout);
         let results = Runs::of(&self.output.layout);
-        let sum = frame.engine.level.entry::<ColumnSums>();
-        let strips = firsts.len.div_ceil(STRIP);
-        frame.split(firsts.starts.shape().elements() * strips, self.folded.count() * STRIP / 4, |tasks, _| {
-            for (run, column) in tasks.map(|task| (task / strips, task % strips * STRIP)) {
-                let len = STRIP.min(firsts.len - column);
-                let mut totals = [0.0; STRIP];
-                let first = source.at(firsts.starts.position(run) + column);
-                let start = output.at::<f32>(results.starts.position(run));
-                // SAFETY: the strip lies in the source, and its results are this task's own.
-                unsafe {
-                    sum(&ColumnSums { first, len, folded: &self.folded, watch: frame.watch, totals: &raw mut totals });
-                    for (column, &total) in (column..).zip(&totals[..len]) {
-                        start.offset(column as isize * results.stride).write(self.finish(total));
+        let sum = frame.engine.level.dispatch::<ColumnSums>();
+        let column_blocks = firsts.len.div_ceil(COLUMN_BLOCK);
+        frame.split(
+            firsts.starts.shape().elements() * column_blocks,
+            self.folded.count() * COLUMN_BLOCK / 4,
+            |tasks, _| {
+                for (run, column) in tasks.map(|task| (task / column_blocks, task % column_blocks * COLUMN_BLOCK)) {
+                    let len = COLUMN_BLOCK.min(firsts.len - column);
+                    let mut totals = [0.0; COLUMN_BLOCK];
+                    let first = source.at(firsts.starts.position(run) + column);
+                    let start = output.at::<f32>(results.starts.position(run));
+                    // SAFETY: the strip lies in the source, and its results are this task's own.
+                    unsafe {
+                        sum(&ColumnSums {
+                            first,
+                            len,
+                            folded: &self.folded,
+                            poller: frame.poller,
+                            totals: &raw mut totals,
+                        });
+                        for (column, &total) in (column..).zip(&totals[..len]) {
+                            start.offset(column as isize * results.stride).write(self.finish(total));
+                        }
                     }
                 }
-            }
-        });
+            },
+        );
     }
 }
 
@@ -222,12 +232,12 @@ struct RowSum {
     total: *mut f64,
 }
 
-impl Routine for RowSum {
+impl SimdKernel for RowSum {
     type Args = Self;
 
     #[inline(always)]
     unsafe fn run<S: Simd>(&Self { row, len, total }: &Self) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             *total += rows::sum::<S>(
                 row,
@@ -248,42 +258,42 @@ struct RowMax {
     max: *mut f32,
 }
 
-impl Routine for RowMax {
+impl SimdKernel for RowMax {
     type Args = Self;
 
     #[inline(always)]
     unsafe fn run<S: Simd>(&Self { row, len, sign, max }: &Self) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe { *max = Number::fold(*max, BinaryOp::Max, rows::max::<S>(row, len, sign)) }
     }
 }
 
 /// The most neighbouring results that are summed together.
-const STRIP: usize = 4 * MOST_LANES;
+const COLUMN_BLOCK: usize = 4 * MAX_LANES;
 
 /// Sums for `len` neighbouring results.
 struct ColumnSums {
     first: *const f32,
     len: usize,
     folded: *const Runs,
-    watch: *const Watch,
-    totals: *mut [f64; STRIP],
+    poller: *const InterruptPoller,
+    totals: *mut [f64; COLUMN_BLOCK],
 }
 
-impl Routine for ColumnSums {
+impl SimdKernel for ColumnSums {
     type Args = Self;
 
     #[inline(always)]
-    unsafe fn run<S: Simd>(&Self { first, len, folded, watch, totals }: &Self) {
+    unsafe fn run<S: Simd>(&Self { first, len, folded, poller, totals }: &Self) {
         /// Sums are moved to `f64` after this many rows, so their error does not grow with the column.
         const CHUNK: usize = 64;
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             let folded = &*folded;
             let totals = &mut (&mut *totals)[..len];
-            for start in folded.starts(&*watch) {
+            for start in folded.starts(&*poller) {
                 for chunk in (0..folded.len).step_by(CHUNK) {
-                    if (*watch).stops(chunk / CHUNK, CHUNK * STRIP) {
+                    if (*poller).should_stop(chunk / CHUNK, CHUNK * COLUMN_BLOCK) {
                         return;
                     }
                     for (vector, totals) in totals.chunks_mut(S::LANES).enumerate() {

@@ -1,6 +1,6 @@
 //! Vectorised folds of a row of adjacent `f32`.
 
-use crate::simd::{MOST_LANES, Simd};
+use crate::simd::{MAX_LANES, Simd};
 
 /// Sums are moved to `f64` after this many elements, so their error does not grow with the row.
 pub(super) const CHUNK: usize = 2048;
@@ -8,7 +8,7 @@ pub(super) const CHUNK: usize = 2048;
 /// Loads the last `len` elements of a row, with `filling` in the other lanes.
 #[inline(always)]
 unsafe fn load_filled<S: Simd>(from: *const f32, len: usize, filling: f32) -> S {
-    static LANE_NUMBERS: [f32; MOST_LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+    static LANE_NUMBERS: [f32; MAX_LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
     // SAFETY: the caller's row holds `len < LANES` elements.
     unsafe { S::load(LANE_NUMBERS.as_ptr()).if_less(S::splat(len as f32), S::load_part(from, len), S::splat(filling)) }
 }
@@ -21,7 +21,7 @@ unsafe fn load_filled<S: Simd>(from: *const f32, len: usize, filling: f32) -> S 
 pub(super) unsafe fn sum<S: Simd>(row: *const f32, len: usize, filling: f32, term: impl Fn(S, usize) -> S) -> f64 {
     let mut total = 0.0;
     let mut at = 0;
-    // SAFETY: the caller's.
+    // SAFETY: the caller upholds this function's contract.
     unsafe {
         while at < len {
             let end = len.min(at + CHUNK);
@@ -53,7 +53,7 @@ pub(super) unsafe fn sum<S: Simd>(row: *const f32, len: usize, filling: f32, ter
 /// The row holds `len` elements.
 #[inline(always)]
 pub(super) unsafe fn fold<S: Simd>(row: *const f32, len: usize, op: impl Fn(S, S) -> S) -> f32 {
-    // SAFETY: the caller's.
+    // SAFETY: the caller upholds this function's contract.
     unsafe {
         let last = match len.checked_sub(S::LANES) {
             Some(start) => S::load(row.add(start)),
@@ -86,7 +86,7 @@ pub(super) unsafe fn fold<S: Simd>(row: *const f32, len: usize, op: impl Fn(S, S
 /// The row holds `len` elements, and is not empty.
 #[inline(always)]
 pub(super) unsafe fn max<S: Simd>(row: *const f32, len: usize, sign: f32) -> f32 {
-    // SAFETY: the caller's.
+    // SAFETY: the caller upholds this function's contract.
     unsafe {
         if sign > 0.0 {
             fold::<S>(

@@ -4,25 +4,25 @@ use ferrule_runtime::Result;
 
 use super::{launch, rows};
 use crate::launch::{Binder, Launch};
-use crate::simd::{GROUP, Group, Routine, Simd, math};
+use crate::simd::{GROUP, Group, Simd, SimdKernel, math};
 
 /// The rows that go through each pass together, so that the waits at their ends overlap.
-const TOGETHER: usize = 4;
+const INTERLEAVED_ROWS: usize = 4;
 
 /// Even the least subnormal result is kept.
-const KEEPS_SUBNORMALS: f32 = 32.0;
+const KEEP_SUBNORMALS: f32 = 32.0;
 
 /// Results below 2⁻¹⁰⁰ are 0, for a product that subnormal operands would slow down many times.
 pub(crate) const DROPS_NEGLIGIBLE: f32 = -26.0;
 
 /// `count` rows, `pitch` apart. The output may be the input.
-pub(crate) struct Rows {
+pub(crate) struct SoftmaxArgs {
     pub(crate) input: *const f32,
     pub(crate) output: *mut f32,
     pub(crate) len: usize,
     pub(crate) count: usize,
     pub(crate) pitch: usize,
-    /// [`KEEPS_SUBNORMALS`] or [`DROPS_NEGLIGIBLE`]: the powers are scaled by 2 to this, and those below 2⁻¹²⁶ are 0.
+    /// [`KEEP_SUBNORMALS`] or [`DROPS_NEGLIGIBLE`]: the powers are scaled by 2 to this, and those below 2⁻¹²⁶ are 0.
     pub(crate) exponent: f32,
 }
 
@@ -30,7 +30,7 @@ pub(crate) fn bind(binder: Binder<'_>) -> Result<Box<dyn Launch>> {
     let input = binder.input(0)?;
     let output = binder.output()?;
     let (len, count) = binder.rows()?;
-    let softmax = binder.engine.level.entry::<Rows>();
+    let softmax = binder.engine.level.dispatch::<SoftmaxArgs>();
     Ok(launch(move |frame| {
         let input = frame.start(&input);
         let output = frame.start(&output);
@@ -38,22 +38,24 @@ pub(crate) fn bind(binder: Binder<'_>) -> Result<Box<dyn Launch>> {
             let input = input.at(rows.start * len);
             let output = output.at(rows.start * len);
             // SAFETY: both operands are dense, and each task has rows of its own.
-            unsafe { softmax(&Rows { input, output, len, count: rows.len(), pitch: len, exponent: KEEPS_SUBNORMALS }) };
+            unsafe {
+                softmax(&SoftmaxArgs { input, output, len, count: rows.len(), pitch: len, exponent: KEEP_SUBNORMALS })
+            };
         });
         Ok(())
     }))
 }
 
-impl Routine for Rows {
+impl SimdKernel for SoftmaxArgs {
     type Args = Self;
 
     #[inline(always)]
     unsafe fn run<S: Simd>(&Self { input, output, len, count, pitch, exponent }: &Self) {
-        let together = if len <= 1024 { TOGETHER } else { 1 };
-        for first in (0..count).step_by(together) {
-            let mut numbers = [0.0; TOGETHER];
-            let group = first..count.min(first + together);
-            // SAFETY: the caller's.
+        let interleaved = if len <= 1024 { INTERLEAVED_ROWS } else { 1 };
+        for first in (0..count).step_by(interleaved) {
+            let mut numbers = [0.0; INTERLEAVED_ROWS];
+            let group = first..count.min(first + interleaved);
+            // SAFETY: the caller upholds this function's contract.
             unsafe {
                 for (row, max) in group.clone().zip(&mut numbers) {
                     // A NaN that this misses still spoils the sum.
@@ -92,7 +94,7 @@ unsafe fn exponentials<S: Simd>(input: *const f32, output: *mut f32, len: usize,
     let step = GROUP * S::LANES;
     let mut total = 0.0;
     let whole = len - len % step;
-    // SAFETY: the caller's.
+    // SAFETY: the caller upholds this function's contract.
     unsafe {
         for first in (0..whole).step_by(rows::CHUNK) {
             let mut sum = max.of(0.0);

@@ -9,15 +9,15 @@ use ferrule_runtime::tensor_core::Layout;
 
 use super::rows;
 use crate::launch::{Binder, Frame, Launch, Place, View, Workspace, split_range};
-use crate::map::{Code, Grid, PATCH};
+use crate::map::{Grid, MapProgram, PATCH};
 use crate::memory::Plane;
-use crate::simd::{Entry, Routine, Simd};
+use crate::simd::{KernelFn, Simd, SimdKernel};
 
 /// With fewer terms in a sum, the totals would be about as large as the map.
-const FEWEST_TERMS: usize = 32;
+const MIN_TERMS: usize = 32;
 
 struct SummedMap {
-    code: Code,
+    code: MapProgram,
     /// The first view only sets the order of the walk. The last one gives each element's place among the totals.
     grid: Grid,
     patch: (usize, usize),
@@ -27,7 +27,7 @@ struct SummedMap {
     totals: View,
     output: View,
     factor: f64,
-    add: Entry<Patch>,
+    add: KernelFn<Patch>,
 }
 
 /// The kernel for a sum or a mean of `F32` with a prologue, if it pays.
@@ -36,10 +36,10 @@ pub(super) fn bind(binder: Binder<'_>, is_mean: bool, workspace: &mut Workspace)
     let shape = binder.sizes.shape(&binder.kernel.shape)?;
     let results = output.layout.shape().elements();
     let terms = shape.elements() / results;
-    if output.dtype != DType::F32 || terms < FEWEST_TERMS {
+    if output.dtype != DType::F32 || terms < MIN_TERMS {
         return Ok(None);
     }
-    let mut views = Code::views(binder, Vec::new())?;
+    let mut views = MapProgram::views(binder, Vec::new())?;
     let is_whole = |view: &&View| view.layout.axes().all(|(size, stride)| size == 1 || stride != 0);
     let order = views.iter().find(is_whole).map_or_else(|| Layout::dense(&shape), |view| view.layout.clone());
     let positions = |layout| View { place: Place::Position, dtype: DType::F32, layout };
@@ -48,9 +48,9 @@ pub(super) fn bind(binder: Binder<'_>, is_mean: bool, workspace: &mut Workspace)
 
     let grid = Grid::for_map(views);
     let columns = grid.columns.clamp(1, if grid.transposes() { 64 } else { PATCH });
-    let runs = binder.engine.pool.threads().min(shape.elements().div_ceil(4 * PATCH)).min(terms / FEWEST_TERMS);
+    let runs = binder.engine.pool.threads().min(shape.elements().div_ceil(4 * PATCH)).min(terms / MIN_TERMS);
     Ok(Some(Box::new(SummedMap {
-        code: Code::new(binder, workspace)?,
+        code: MapProgram::new(binder, workspace)?,
         grid,
         patch: (PATCH / columns, columns),
         staging: workspace.local(PATCH * size_of::<f32>()),
@@ -58,7 +58,7 @@ pub(super) fn bind(binder: Binder<'_>, is_mean: bool, workspace: &mut Workspace)
         totals: workspace.tensor(DType::F64, &[runs, results]),
         output,
         factor: if is_mean { 1.0 / terms as f64 } else { 1.0 },
-        add: binder.engine.level.entry::<Patch>(),
+        add: binder.engine.level.dispatch::<Patch>(),
     })))
 }
 
@@ -67,23 +67,23 @@ impl Launch for SummedMap {
         let grid = &self.grid;
         let (height, width) = self.patch;
         let results = self.totals.layout.shape()[1];
-        let down = grid.rows.div_ceil(height);
-        let across = grid.columns.div_ceil(width);
+        let patches_down = grid.rows.div_ceil(height);
+        let patches_across = grid.columns.div_ceil(width);
         let totals = frame.start(&self.totals);
         frame.run(self.runs, |run, thread| {
             let own = totals.at::<f64>(run * results);
             let terms = frame.local(thread, self.staging).at::<f32>(0);
             // SAFETY: these totals are this run's own.
             unsafe { own.write_bytes(0, results) };
-            for patch in split_range(grid.planes * down * across, self.runs, run) {
-                if frame.watch.stops(patch, 8 * PATCH) {
+            for patch in split_range(grid.planes * patches_down * patches_across, self.runs, run) {
+                if frame.poller.should_stop(patch, 8 * PATCH) {
                     return;
                 }
-                let row = patch / across % down * height;
-                let column = patch % across * width;
+                let row = patch / patches_across % patches_down * height;
+                let column = patch % patches_across * width;
                 let rows = height.min(grid.rows - row);
                 let columns = width.min(grid.columns - column);
-                let mut planes = grid.planes_at(frame, patch / across / down, row, column);
+                let mut planes = grid.planes_at(frame, patch / patches_across / patches_down, row, column);
                 let places = planes[planes.len() - 1];
                 planes[0] = Plane::of_rows(terms, columns as isize);
                 // SAFETY: the patch lies in every view and fits the staging area, and its places are among the totals.
@@ -115,12 +115,12 @@ struct Patch {
     places: Plane,
 }
 
-impl Routine for Patch {
+impl SimdKernel for Patch {
     type Args = Self;
 
     #[inline(always)]
     unsafe fn run<S: Simd>(&Self { terms, rows, columns, totals, places }: &Self) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             let total = |row: usize, column: usize| totals.add(places.at::<u8>(row, column).addr());
             match (places.row_stride, places.column_stride) {

@@ -5,13 +5,13 @@ use ferrule_runtime::{Error, Result};
 
 use super::BLOCK;
 use super::lanes::{self, LookUp};
-use super::steps::{self, Step};
+use super::steps::{self, BlockOp};
 use crate::launch::{Binder, Frame, View};
 use crate::memory::Address;
 
 pub(super) enum Action {
     /// With the registers of its result and its operands.
-    Step(Step, [usize; 4]),
+    BlockOp(BlockOp, [usize; 4]),
     /// Sets a register to the counter of the innermost loop.
     Count(usize),
     LookUp {
@@ -35,14 +35,14 @@ pub(super) enum Action {
 /// Runs `actions` on `len` lanes.
 ///
 /// # Safety
-/// The registers are those that the actions were planned for, and meet the contract of [`Step::run`].
-pub(super) unsafe fn perform(actions: &[Action], frame: &Frame<'_>, registers: &[Address], len: usize, counter: i64) {
+/// The registers are those that the actions were planned for, and meet the contract of [`BlockOp::run`].
+pub(super) unsafe fn execute(actions: &[Action], frame: &Frame<'_>, registers: &[Address], len: usize, counter: i64) {
     let level = frame.engine.level;
-    // SAFETY: the caller's; tables are dense and not empty, and look-ups keep their indices inside.
+    // SAFETY: by the caller's contract; tables are dense and not empty, and look-ups keep their indices inside.
     unsafe {
         for action in actions {
             match action {
-                Action::Step(step, uses) => step.run(uses.map(|register| registers[register]), len),
+                Action::BlockOp(step, uses) => step.run(uses.map(|register| registers[register]), len),
                 Action::Count(register) => lanes::fill(level, registers[*register], counter.into(), DType::I64, len),
                 Action::LookUp { read, table, indices, register } => read(&LookUp {
                     table: frame.start(table),
@@ -55,8 +55,9 @@ pub(super) unsafe fn perform(actions: &[Action], frame: &Frame<'_>, registers: &
                 Action::Loop { count, work, sums, body } => {
                     sums.iter()
                         .for_each(|&(sum, dtype)| lanes::fill(level, registers[sum], Scalar::Int(0), dtype, len));
-                    let turns = (0..*count).take_while(|&turn| !frame.watch.stops(turn as usize, *work));
-                    turns.for_each(|turn| perform(body, frame, registers, len, turn));
+                    let iterations =
+                        (0..*count).take_while(|&iteration| !frame.poller.should_stop(iteration as usize, *work));
+                    iterations.for_each(|iteration| execute(body, frame, registers, len, iteration));
                 }
             }
         }
@@ -64,24 +65,25 @@ pub(super) unsafe fn perform(actions: &[Action], frame: &Frame<'_>, registers: &
 }
 
 /// Gives each value a register. Only inner values share theirs, and never with one of their operands.
-pub(super) struct Planner<'a> {
+pub(super) struct RegisterAllocator<'a> {
     binder: Binder<'a>,
     program: &'a Program,
     /// The register of each value at this point of the program.
-    pub(super) homes: Vec<usize>,
+    pub(super) assigned: Vec<usize>,
     pub(super) count: usize,
     free: Vec<usize>,
 }
 
-impl<'a> Planner<'a> {
+impl<'a> RegisterAllocator<'a> {
     pub(super) fn new(binder: Binder<'a>, program: &'a Program) -> Self {
-        let mut planner = Self { binder, program, homes: vec![0; program.instrs().len()], count: 0, free: Vec::new() };
+        let mut allocator =
+            Self { binder, program, assigned: vec![0; program.instrs().len()], count: 0, free: Vec::new() };
         for reg in program.regs() {
-            if !planner.is_inner(reg) {
-                (planner.homes[reg.index()], planner.count) = (planner.count, planner.count + 1);
+            if !allocator.is_inner(reg) {
+                (allocator.assigned[reg.index()], allocator.count) = (allocator.count, allocator.count + 1);
             }
         }
-        planner
+        allocator
     }
 
     fn is_inner(&self, reg: Reg) -> bool {
@@ -91,15 +93,15 @@ impl<'a> Planner<'a> {
 
     fn define(&mut self, reg: Reg) -> usize {
         if self.is_inner(reg) {
-            self.homes[reg.index()] = self.free.pop().unwrap_or(self.count);
-            self.count = self.count.max(self.homes[reg.index()] + 1);
+            self.assigned[reg.index()] = self.free.pop().unwrap_or(self.count);
+            self.count = self.count.max(self.assigned[reg.index()] + 1);
         }
-        self.homes[reg.index()]
+        self.assigned[reg.index()]
     }
 
     /// The actions of a block, after each run of which the terms are added to their `sums`.
     pub(super) fn block(&mut self, statements: &[Statement], sums: &[(Reg, Reg)]) -> Result<Vec<Action>> {
-        let mut last_use = vec![None; self.homes.len()];
+        let mut last_use = vec![None; self.assigned.len()];
         for (position, statement) in statements.iter().enumerate() {
             self.visit_reads(statement, &mut |read| last_use[read.index()] = Some(position));
         }
@@ -120,10 +122,10 @@ impl<'a> Planner<'a> {
             self.release(live.extract_if(.., |reg| last_use[reg.index()] <= Some(position)).collect());
         }
         for (sum, term) in sums {
-            let total = self.homes[sum.index()];
-            let term = self.homes[term.index()];
+            let total = self.assigned[sum.index()];
+            let term = self.assigned[term.index()];
             let step = steps::accumulate(self.program.dtype(*sum), self.binder.engine.level);
-            actions.push(Action::Step(step.ok_or_else(|| self.refusal(*sum))?, [total, term, term, term]));
+            actions.push(Action::BlockOp(step.ok_or_else(|| self.unsupported(*sum))?, [total, term, term, term]));
         }
         self.release(live);
         Ok(actions)
@@ -132,7 +134,7 @@ impl<'a> Planner<'a> {
     fn release(&mut self, regs: Vec<Reg>) {
         for reg in regs {
             if self.is_inner(reg) {
-                self.free.push(self.homes[reg.index()]);
+                self.free.push(self.assigned[reg.index()]);
             }
         }
     }
@@ -174,20 +176,23 @@ impl<'a> Planner<'a> {
             Instr::Load { table, index } => Some(Action::LookUp {
                 read: lanes::look_up(dtype, level),
                 table: self.binder.table(table)?,
-                indices: (!self.is_read_by_counter(reg)).then_some(self.homes[index.index()]),
+                indices: (!self.is_read_by_counter(reg)).then_some(self.assigned[index.index()]),
                 register,
             }),
             _ if instr.reads().next().is_none() => None,
             _ => {
                 let mut registers = [register; 4];
-                registers[1..].iter_mut().zip(instr.reads()).for_each(|(slot, read)| *slot = self.homes[read.index()]);
+                registers[1..]
+                    .iter_mut()
+                    .zip(instr.reads())
+                    .for_each(|(slot, read)| *slot = self.assigned[read.index()]);
                 let step = steps::select(self.program, instr, dtype, level);
-                Some(Action::Step(step.ok_or_else(|| self.refusal(reg))?, registers))
+                Some(Action::BlockOp(step.ok_or_else(|| self.unsupported(reg))?, registers))
             }
         })
     }
 
-    fn refusal(&self, reg: Reg) -> Error {
+    fn unsupported(&self, reg: Reg) -> Error {
         Error::Unsupported(format!(
             "the CPU cannot compute {:?} as {}",
             self.program.instr(reg),

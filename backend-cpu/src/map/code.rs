@@ -9,8 +9,8 @@ use ferrule_runtime::tensor_core::Layout;
 use smallvec::SmallVec;
 
 use super::BLOCK;
-use super::actions::{Action, Planner, perform};
-use super::lanes::{self, Move, Transfer};
+use super::actions::{Action, RegisterAllocator, execute};
+use super::lanes::{self, Transfer, TransferArgs};
 use super::steps::STRIDE;
 use crate::chain::Chain;
 use crate::launch::{Binder, Frame, Place, View, Workspace};
@@ -19,40 +19,40 @@ use crate::memory::{Address, Plane};
 /// Room for a block of the widest lanes. The extra line keeps registers from sharing cache sets.
 const REGISTER_BYTES: usize = BLOCK * size_of::<u64>() + 64;
 
-pub(crate) struct Code {
+pub(crate) struct MapProgram {
     /// The faster way, for the programs and blocks that it takes.
     chain: Option<Chain>,
     /// Each constant with its type and its register.
     constants: Vec<(Scalar, DType, usize)>,
-    loads: Vec<Port>,
+    loads: Vec<Binding>,
     actions: Vec<Action>,
-    stores: Vec<Port>,
+    stores: Vec<Binding>,
     /// Where the registers start in a thread's workspace, and how many there are.
     registers: (usize, usize),
 }
 
 /// A view that a register is loaded from or stored to.
-struct Port {
+struct Binding {
     view: usize,
     register: usize,
     transfer: Transfer,
     /// The bytes in an element.
     width: usize,
     /// Whether the view's memory may stand in for the register.
-    may_stand_in: bool,
+    may_alias: bool,
 }
 
-impl Port {
+impl Binding {
     /// The address of a block, if steps can use it as it lies.
     #[inline]
     fn in_place(&self, block: Plane, rows: usize, columns: usize) -> Option<Address> {
         let is_dense = block.column_stride == 1 && (rows == 1 || block.row_stride == columns as isize);
         let is_whole = (rows * columns).is_multiple_of(STRIDE) && block.start.0.addr() & (self.width - 1) == 0;
-        (self.may_stand_in && is_dense && is_whole).then_some(block.start)
+        (self.may_alias && is_dense && is_whole).then_some(block.start)
     }
 }
 
-impl Code {
+impl MapProgram {
     /// What a kernel's code writes and reads: `outputs`, then its operands, then one view for each axis whose
     /// index it takes. An epilogue gets one more plane after those, with what its operation produced.
     pub(crate) fn views(binder: Binder<'_>, mut views: Vec<View>) -> Result<Vec<View>> {
@@ -79,20 +79,20 @@ impl Code {
         operands: usize,
         workspace: &mut Workspace,
     ) -> Result<Self> {
-        let mut planner = Planner::new(binder, program);
+        let mut allocator = RegisterAllocator::new(binder, program);
         let level = binder.engine.level;
-        let actions = planner.block(&program.statements(), &[])?;
-        let Planner { homes, count, .. } = planner;
+        let actions = allocator.block(&program.statements(), &[])?;
+        let RegisterAllocator { assigned, count, .. } = allocator;
         let first_index = program.outputs().len() + operands;
         let indexed: Vec<usize> = indexed_axes(program).collect();
         let registers = (workspace.local(count * REGISTER_BYTES), count);
         let chain = Chain::new(program, operands, level);
         let mut code = Self { chain, constants: Vec::new(), loads: Vec::new(), actions, stores: Vec::new(), registers };
 
-        for ((instr, dtype), &register) in program.instrs().zip(&homes) {
+        for ((instr, dtype), &register) in program.instrs().zip(&assigned) {
             let width = dtype.bytes();
-            let may_stand_in = lanes::lane(dtype) == dtype;
-            let load = |view: usize| Port { view, register, transfer: lanes::load(dtype, level), width, may_stand_in };
+            let may_alias = lanes::lane(dtype) == dtype;
+            let load = |view: usize| Binding { view, register, transfer: lanes::load(dtype, level), width, may_alias };
             match instr {
                 Instr::Const(value) => code.constants.push((*value, dtype, register)),
                 Instr::Size(size) => code.constants.push((binder.sizes.value(size)?.into(), dtype, register)),
@@ -100,12 +100,12 @@ impl Code {
                 Instr::Produced => code.loads.push(load(first_index + indexed.len())),
                 Instr::Index(axis) => {
                     let view = first_index + indexed.iter().take_while(|&known| known != axis).count();
-                    code.loads.push(Port {
+                    code.loads.push(Binding {
                         view,
                         register,
                         transfer: lanes::load_positions,
                         width: 1,
-                        may_stand_in: false,
+                        may_alias: false,
                     });
                 }
                 _ => {}
@@ -113,16 +113,16 @@ impl Code {
         }
         for (view, &output) in program.outputs().iter().enumerate() {
             let dtype = program.dtype(output);
-            let register = homes[output.index()];
+            let register = assigned[output.index()];
             let is_computed =
                 program.instr(output).reads().next().is_some() && !program.outputs()[..view].contains(&output);
-            let may_stand_in = is_computed && lanes::lane(dtype) == dtype;
-            code.stores.push(Port {
+            let may_alias = is_computed && lanes::lane(dtype) == dtype;
+            code.stores.push(Binding {
                 view,
                 register,
                 transfer: lanes::store(dtype, level),
                 width: dtype.bytes(),
-                may_stand_in,
+                may_alias,
             });
         }
         Ok(code)
@@ -133,7 +133,7 @@ impl Code {
     /// # Safety
     /// The planes are valid for that many elements, and no other thread uses the outputs' or has this number.
     pub(crate) unsafe fn run(&self, frame: &Frame<'_>, thread: usize, planes: &[Plane], rows: usize, columns: usize) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         if self.chain.as_ref().is_some_and(|chain| unsafe { chain.run(planes, rows, columns) }) {
             return;
         }
@@ -144,7 +144,7 @@ impl Code {
         let height = rows.min(BLOCK / columns.min(BLOCK));
         // An output that takes the place of an operand must wait in its register until all steps have read that.
         let is_loaded =
-            |store: &Port| self.loads.iter().any(|load| planes[load.view].start.0 == planes[store.view].start.0);
+            |store: &Binding| self.loads.iter().any(|load| planes[load.view].start.0 == planes[store.view].start.0);
         let overwrites = self.stores.iter().any(is_loaded);
         // SAFETY: blocks lie in the caller's planes and fit the registers, which are this thread's own.
         unsafe {
@@ -155,21 +155,26 @@ impl Code {
                 for row in (0..rows).step_by(height) {
                     let rows = height.min(rows - row);
                     let columns = width.min(columns - column);
-                    let block = |port: &Port| planes[port.view].from(row, column, port.width);
+                    let block = |port: &Binding| planes[port.view].from(row, column, port.width);
                     let stale = self.loads.iter().filter(|port| row == 0 || planes[port.view].row_stride != 0);
                     for port in stale {
                         registers[port.register] = port.in_place(block(port), rows, columns).unwrap_or_else(|| {
-                            (port.transfer)(&Move { plane: block(port), register: own(port.register), rows, columns });
+                            (port.transfer)(&TransferArgs {
+                                plane: block(port),
+                                register: own(port.register),
+                                rows,
+                                columns,
+                            });
                             own(port.register)
                         });
                     }
-                    for port in self.stores.iter().filter(|port| port.may_stand_in && !overwrites) {
+                    for port in self.stores.iter().filter(|port| port.may_alias && !overwrites) {
                         registers[port.register] =
                             port.in_place(block(port), rows, columns).unwrap_or(own(port.register));
                     }
-                    perform(&self.actions, frame, &registers, rows * columns, 0);
+                    execute(&self.actions, frame, &registers, rows * columns, 0);
                     for port in self.stores.iter().filter(|port| registers[port.register].0 != block(port).start.0) {
-                        (port.transfer)(&Move {
+                        (port.transfer)(&TransferArgs {
                             plane: block(port),
                             register: registers[port.register],
                             rows,

@@ -10,7 +10,7 @@ const PI: [f64; 4] =
     [3.141_592_653_468_251_2, 1.215_420_101_260_793_2e-10, 4.044_532_497_422_333e-21, 1.695_685_532_073_78e-31];
 
 /// The size up to which [`sin`] and [`cos`] hold.
-pub(super) const LARGEST_ANGLE: f64 = 1e6;
+pub(super) const MAX_ANGLE: f64 = 1e6;
 
 /// ln 2 in two parts, the first so short that its product with an exponent is exact.
 const LN_2_HIGH: f64 = f64::from_bits(LN_2.to_bits() >> 21 << 21);

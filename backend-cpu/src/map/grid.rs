@@ -12,11 +12,11 @@ pub(crate) struct Grid {
     pub(crate) planes: usize,
     pub(crate) rows: usize,
     pub(crate) columns: usize,
-    layers: Vec<Layer>,
+    views: Vec<GridView>,
 }
 
 /// One view of a grid.
-struct Layer {
+struct GridView {
     place: Place,
     /// The bytes in an element.
     width: usize,
@@ -63,7 +63,7 @@ impl Grid {
     }
 
     fn new(views: &[View], layouts: impl Iterator<Item = Layout>) -> Self {
-        let mut grid = Self { planes: 1, rows: 1, columns: 1, layers: Vec::new() };
+        let mut grid = Self { planes: 1, rows: 1, columns: 1, views: Vec::new() };
         for (view, layout) in views.iter().zip(layouts) {
             let mut axes = layout.axes();
             let (columns, column_stride) = axes.next_back().unwrap_or((1, 1));
@@ -71,14 +71,14 @@ impl Grid {
             let starts = Layout::new(axes, layout.offset());
             (grid.planes, grid.rows, grid.columns) = (starts.shape().elements(), rows, columns);
             let width = if view.place == Place::Position { 1 } else { view.dtype.bytes() };
-            grid.layers.push(Layer { place: view.place, width, starts, row_stride, column_stride });
+            grid.views.push(GridView { place: view.place, width, starts, row_stride, column_stride });
         }
         grid
     }
 
     /// Whether some view has its rows closer together than its columns.
     pub(crate) fn transposes(&self) -> bool {
-        self.layers.iter().any(|layer| layer.row_stride != 0 && layer.row_stride.abs() < layer.column_stride.abs())
+        self.views.iter().any(|view| view.row_stride != 0 && view.row_stride.abs() < view.column_stride.abs())
     }
 
     /// Cuts rows that count through all planes into those of each plane.
@@ -91,18 +91,18 @@ impl Grid {
     }
 
     pub(crate) fn width(&self, view: usize) -> usize {
-        self.layers[view].width
+        self.views[view].width
     }
 
     /// Whether a view's columns follow each other.
     pub(crate) fn has_adjacent_columns(&self, view: usize) -> bool {
-        self.layers[view].column_stride == 1 || self.columns == 1
+        self.views[view].column_stride == 1 || self.columns == 1
     }
 
     /// One view's plane, starting at the given element.
     #[inline]
     pub(crate) fn plane_at(&self, frame: &Frame<'_>, view: usize, plane: usize, row: usize, column: usize) -> Plane {
-        let Layer { place, width, ref starts, row_stride, column_stride } = self.layers[view];
+        let GridView { place, width, ref starts, row_stride, column_stride } = self.views[view];
         let start = frame.base(place).plus(starts.position(plane) * width);
         Plane { start, row_stride, column_stride }.from(row, column, width)
     }
@@ -115,6 +115,6 @@ impl Grid {
         row: usize,
         column: usize,
     ) -> SmallVec<[Plane; 12]> {
-        (0..self.layers.len()).map(|view| self.plane_at(frame, view, plane, row, column)).collect()
+        (0..self.views.len()).map(|view| self.plane_at(frame, view, plane, row, column)).collect()
     }
 }

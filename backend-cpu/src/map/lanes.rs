@@ -11,10 +11,10 @@ use super::BLOCK;
 use crate::SimdLevel;
 use crate::copy::copy_plane;
 use crate::memory::{Address, Plane};
-use crate::simd::{Entry, Routine, Simd};
+use crate::simd::{KernelFn, Simd, SimdKernel};
 
 /// Rows and columns of a plane, and a register in which they are dense.
-pub(super) struct Move {
+pub(super) struct TransferArgs {
     pub(super) plane: Plane,
     pub(super) register: Address,
     pub(super) rows: usize,
@@ -22,7 +22,7 @@ pub(super) struct Move {
 }
 
 /// Carries out a move in one direction. Both sides must hold the block.
-pub(super) type Transfer = Entry<Move>;
+pub(super) type Transfer = KernelFn<TransferArgs>;
 
 /// The type that a register of `dtype` holds.
 pub(super) fn lane(dtype: DType) -> DType {
@@ -37,13 +37,13 @@ pub(super) fn load(dtype: DType, level: SimdLevel) -> Transfer {
     // SAFETY: each is called with the contract of `Transfer`.
     unsafe {
         match (dtype, dtype.bytes()) {
-            (DType::F16, _) => level.entry::<Halves<true>>(),
+            (DType::F16, _) => level.dispatch::<HalfTransfer<true>>(),
             (DType::BF16, _) => |block| block.convert(block.plane, block.dense(), bf16::to_f32),
             (DType::Bool, _) => |block| block.convert(block.plane, block.dense(), |x: u8| u32::from(x)),
-            (_, 1) => level.entry::<Verbatim<1, true>>(),
-            (_, 2) => level.entry::<Verbatim<2, true>>(),
-            (_, 4) => level.entry::<Verbatim<4, true>>(),
-            _ => level.entry::<Verbatim<8, true>>(),
+            (_, 1) => level.dispatch::<RawTransfer<1, true>>(),
+            (_, 2) => level.dispatch::<RawTransfer<2, true>>(),
+            (_, 4) => level.dispatch::<RawTransfer<4, true>>(),
+            _ => level.dispatch::<RawTransfer<8, true>>(),
         }
     }
 }
@@ -52,19 +52,19 @@ pub(super) fn store(dtype: DType, level: SimdLevel) -> Transfer {
     // SAFETY: each is called with the contract of `Transfer`.
     unsafe {
         match (dtype, dtype.bytes()) {
-            (DType::F16, _) => level.entry::<Halves<false>>(),
+            (DType::F16, _) => level.dispatch::<HalfTransfer<false>>(),
             (DType::BF16, _) => |block| block.convert(block.dense(), block.plane, bf16::from_f32),
             (DType::Bool, _) => |block| block.convert(block.dense(), block.plane, |x: u32| x as u8),
-            (_, 1) => level.entry::<Verbatim<1, false>>(),
-            (_, 2) => level.entry::<Verbatim<2, false>>(),
-            (_, 4) => level.entry::<Verbatim<4, false>>(),
-            _ => level.entry::<Verbatim<8, false>>(),
+            (_, 1) => level.dispatch::<RawTransfer<1, false>>(),
+            (_, 2) => level.dispatch::<RawTransfer<2, false>>(),
+            (_, 4) => level.dispatch::<RawTransfer<4, false>>(),
+            _ => level.dispatch::<RawTransfer<8, false>>(),
         }
     }
 }
 
 /// Loads the position of each element of a plane that has no memory.
-pub(super) unsafe fn load_positions(&Move { plane, register, rows, columns }: &Move) {
+pub(super) unsafe fn load_positions(&TransferArgs { plane, register, rows, columns }: &TransferArgs) {
     for (row, column) in (0..rows).flat_map(|row| (0..columns).map(move |column| (row, column))) {
         // SAFETY: the caller's register holds the block.
         unsafe { register.at::<i64>(row * columns + column).write(plane.at::<u8>(row, column).addr() as i64) }
@@ -85,7 +85,7 @@ pub(super) unsafe fn fill(level: SimdLevel, register: Address, value: Scalar, dt
         return unsafe { std::slice::from_raw_parts_mut(register.at::<u64>(0), len) }.fill(bits);
     }
     // SAFETY: the source is one element, and the caller's register holds `len`.
-    unsafe { load(lane(dtype), level)(&Move { plane, register, rows: 1, columns: len }) }
+    unsafe { load(lane(dtype), level)(&TransferArgs { plane, register, rows: 1, columns: len }) }
 }
 
 /// Elements of a table, for `len` lanes of a register.
@@ -100,17 +100,17 @@ pub(super) struct LookUp {
     pub(super) len: usize,
 }
 
-pub(super) fn look_up(dtype: DType, level: SimdLevel) -> Entry<LookUp> {
+pub(super) fn look_up(dtype: DType, level: SimdLevel) -> KernelFn<LookUp> {
     // SAFETY: each is called with a table that holds its last index, and registers that hold the lanes.
     unsafe {
         match (dtype, dtype.bytes()) {
             (DType::F16, _) => |all| all.read(f16::to_f32),
             (DType::BF16, _) => |all| all.read(bf16::to_f32),
             (DType::Bool, _) => |all| all.read(|x: u8| u32::from(x)),
-            (_, 1) => level.entry::<Elements<u8>>(),
-            (_, 2) => level.entry::<Elements<u16>>(),
-            (_, 4) => level.entry::<Elements<u32>>(),
-            _ => level.entry::<Elements<u64>>(),
+            (_, 1) => level.dispatch::<Elements<u8>>(),
+            (_, 2) => level.dispatch::<Elements<u16>>(),
+            (_, 4) => level.dispatch::<Elements<u32>>(),
+            _ => level.dispatch::<Elements<u64>>(),
         }
     }
 }
@@ -133,17 +133,17 @@ impl LookUp {
 /// Looks up elements that lie in a register as they do in memory.
 struct Elements<T>(T);
 
-impl<T: Copy> Routine for Elements<T> {
+impl<T: Copy> SimdKernel for Elements<T> {
     type Args = LookUp;
 
     #[inline(always)]
     unsafe fn run<S: Simd>(all: &LookUp) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe { all.read(|element: T| element) }
     }
 }
 
-impl Move {
+impl TransferArgs {
     fn dense(&self) -> Plane {
         Plane { start: self.register, row_stride: self.columns as isize, column_stride: 1 }
     }
@@ -159,43 +159,46 @@ impl Move {
 }
 
 /// Moves `f16` by way of a dense copy, which `half` converts with the processor's own instructions.
-struct Halves<const LOADS: bool>;
+struct HalfTransfer<const LOADS: bool>;
 
-impl<const LOADS: bool> Routine for Halves<LOADS> {
-    type Args = Move;
+impl<const LOADS: bool> SimdKernel for HalfTransfer<LOADS> {
+    type Args = TransferArgs;
 
     #[inline(always)]
-    unsafe fn run<S: Simd>(block: &Move) {
-        let mut halves = [f16::ZERO; BLOCK];
+    unsafe fn run<S: Simd>(block: &TransferArgs) {
+        let mut narrow = [f16::ZERO; BLOCK];
         let len = block.rows * block.columns;
-        let halves = &mut halves[..len];
-        // SAFETY: the caller's register is aligned and holds the block, as `halves` does.
+        let narrow = &mut narrow[..len];
+        // SAFETY: the caller's register is aligned and holds the block, as `narrow` does.
         unsafe {
             let floats = std::slice::from_raw_parts_mut(block.register.at::<f32>(0), len);
             if !LOADS {
-                halves.convert_from_f32_slice(floats);
+                narrow.convert_from_f32_slice(floats);
             }
-            Verbatim::<2, LOADS>::run::<S>(&Move { register: Address(halves.as_mut_ptr().cast()), ..*block });
+            RawTransfer::<2, LOADS>::run::<S>(&TransferArgs {
+                register: Address(narrow.as_mut_ptr().cast()),
+                ..*block
+            });
             if LOADS {
-                halves.convert_to_f32_slice(floats);
+                narrow.convert_to_f32_slice(floats);
             }
         }
     }
 }
 
 /// Moves elements of `WIDTH` bytes unchanged. A block's rows are short, so it is worth sparing each a call.
-struct Verbatim<const WIDTH: usize, const LOADS: bool>;
+struct RawTransfer<const WIDTH: usize, const LOADS: bool>;
 
-impl<const WIDTH: usize, const LOADS: bool> Routine for Verbatim<WIDTH, LOADS> {
-    type Args = Move;
+impl<const WIDTH: usize, const LOADS: bool> SimdKernel for RawTransfer<WIDTH, LOADS> {
+    type Args = TransferArgs;
 
     #[inline(always)]
-    unsafe fn run<S: Simd>(block: &Move) {
+    unsafe fn run<S: Simd>(block: &TransferArgs) {
         let (from, to) = if LOADS { (block.plane, block.dense()) } else { (block.dense(), block.plane) };
         let words = block.columns * WIDTH / size_of::<f32>();
         let repeats = WIDTH == size_of::<f32>() && from.column_stride == 0;
         let is_words = (block.columns * WIDTH).is_multiple_of(size_of::<f32>()) && 2 * words >= S::LANES;
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             if !is_words || to.column_stride != 1 || (from.column_stride != 1 && !repeats) {
                 return copy_plane(from, to, block.rows, block.columns, WIDTH);

@@ -12,7 +12,7 @@ mod steps;
 use ferrule_runtime::Result;
 use ferrule_runtime::graph::{Instr, Program};
 
-pub(crate) use self::code::Code;
+pub(crate) use self::code::MapProgram;
 pub(crate) use self::grid::Grid;
 use crate::copy::copy_plane;
 use crate::launch::{Binder, Frame, Launch, View, Workspace};
@@ -25,7 +25,7 @@ pub(crate) const PATCH: usize = 8 * BLOCK;
 
 pub(crate) struct Map {
     /// `None` for a plain copy.
-    code: Option<Code>,
+    code: Option<MapProgram>,
     grid: Grid,
     /// The rows and columns of a patch.
     patch: (usize, usize),
@@ -40,11 +40,11 @@ impl Map {
 
     /// The kernel's program, writing to `outputs`.
     pub(crate) fn bind_to(binder: Binder<'_>, outputs: Vec<View>, workspace: &mut Workspace) -> Result<Self> {
-        let views = Code::views(binder, outputs)?;
-        let code = (!is_copy(&binder.kernel.program)).then(|| Code::new(binder, workspace)).transpose()?;
-        let turns = binder.sizes.size(&binder.kernel.program.loop_iterations())?;
-        let map = Self::new(code, views, binder.kernel.program.instrs().len().saturating_mul(turns.max(1)));
-        if turns == 0 {
+        let views = MapProgram::views(binder, outputs)?;
+        let code = (!is_copy(&binder.kernel.program)).then(|| MapProgram::new(binder, workspace)).transpose()?;
+        let iterations = binder.sizes.size(&binder.kernel.program.loop_iterations())?;
+        let map = Self::new(code, views, binder.kernel.program.instrs().len().saturating_mul(iterations.max(1)));
+        if iterations == 0 {
             return Ok(map);
         }
         // Loops make a single block worth a task, and want all their registers in the first-level cache.
@@ -57,7 +57,7 @@ impl Map {
         Self::new(None, vec![to, from], 1)
     }
 
-    fn new(code: Option<Code>, views: Vec<View>, work: usize) -> Self {
+    fn new(code: Option<MapProgram>, views: Vec<View>, work: usize) -> Self {
         let grid = Grid::for_map(views);
         let columns = grid.columns.clamp(1, if grid.transposes() { 32 } else { PATCH });
         Self { code, patch: (PATCH / columns, columns), grid, work }
@@ -66,16 +66,16 @@ impl Map {
     pub(crate) fn apply(&self, frame: &Frame<'_>) {
         let grid = &self.grid;
         let (height, width) = self.patch;
-        let down = grid.rows.div_ceil(height);
-        let across = grid.columns.div_ceil(width);
+        let patches_down = grid.rows.div_ceil(height);
+        let patches_across = grid.columns.div_ceil(width);
         let work = self.work.saturating_mul(height.min(grid.rows) * width);
-        frame.split(grid.planes * down * across, work, |patches, thread| {
+        frame.split(grid.planes * patches_down * patches_across, work, |patches, thread| {
             for patch in patches {
-                let row = patch / across % down * height;
-                let column = patch % across * width;
+                let row = patch / patches_across % patches_down * height;
+                let column = patch % patches_across * width;
                 let rows = height.min(grid.rows - row);
                 let columns = width.min(grid.columns - column);
-                let planes = grid.planes_at(frame, patch / across / down, row, column);
+                let planes = grid.planes_at(frame, patch / patches_across / patches_down, row, column);
                 // SAFETY: the patch lies in every view, and no other patch writes its elements.
                 unsafe {
                     match &self.code {

@@ -12,31 +12,31 @@ use super::lanes::lane;
 use crate::SimdLevel;
 use crate::memory::Address;
 use crate::number::{Number, with_number};
-use crate::simd::{Entry, MOST_LANES, Routine, Simd, math};
+use crate::simd::{KernelFn, MAX_LANES, Simd, SimdKernel, math};
 
 /// Steps may run on to a multiple of this many lanes.
-pub(super) const STRIDE: usize = 4 * MOST_LANES;
+pub(super) const STRIDE: usize = 4 * MAX_LANES;
 
 /// The registers of a result and up to three operands, and the number of lanes in use.
-pub(super) struct Block {
+pub(super) struct BlockArgs {
     registers: [Address; 4],
     len: usize,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Step {
-    Loop(Entry<Block>),
-    Unary(UnaryOp, unsafe fn(&Block, UnaryOp)),
-    Binary(BinaryOp, unsafe fn(&Block, BinaryOp)),
+pub(super) enum BlockOp {
+    Loop(KernelFn<BlockArgs>),
+    Unary(UnaryOp, unsafe fn(&BlockArgs, UnaryOp)),
+    Binary(BinaryOp, unsafe fn(&BlockArgs, BinaryOp)),
 }
 
-impl Step {
+impl BlockOp {
     /// # Safety
     /// The registers are aligned, hold whole [`STRIDE`]s of the step's types, and the result's is none of the others.
     #[inline]
     pub(super) unsafe fn run(self, registers: [Address; 4], len: usize) {
-        let block = &Block { registers, len };
-        // SAFETY: the caller's.
+        let block = &BlockArgs { registers, len };
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             match self {
                 Self::Loop(run) => run(block),
@@ -47,11 +47,11 @@ impl Step {
     }
 }
 
-impl Block {
+impl BlockArgs {
     /// Sets each lane of the result to a function of the lane's number.
     #[inline(always)]
     unsafe fn set<T>(&self, lane: impl Fn(usize) -> T) {
-        // SAFETY: the contract of `Step::run`.
+        // SAFETY: the contract of `BlockOp::run`.
         let result = unsafe { std::slice::from_raw_parts_mut(self.registers[0].at::<T>(0), self.len) };
         for (i, slot) in result.iter_mut().enumerate() {
             *slot = lane(i);
@@ -60,7 +60,7 @@ impl Block {
 
     #[inline(always)]
     unsafe fn operand<T>(&self, index: usize) -> &[T] {
-        // SAFETY: the contract of `Step::run`.
+        // SAFETY: the contract of `BlockOp::run`.
         unsafe { std::slice::from_raw_parts(self.registers[index + 1].at::<T>(0), self.len) }
     }
 }
@@ -70,14 +70,14 @@ macro_rules! vectors {
     ($level:expr, |$a:ident $(, $b:ident)?| $body:expr) => {{
         struct Loop;
 
-        impl Routine for Loop {
-            type Args = Block;
+        impl SimdKernel for Loop {
+            type Args = BlockArgs;
 
             #[inline(always)]
-            unsafe fn run<S: Simd>(&Block { registers, len }: &Block) {
+            unsafe fn run<S: Simd>(&BlockArgs { registers, len }: &BlockArgs) {
                 for first in (0..len.div_ceil(4 * S::LANES)).map(|stride| stride * 4 * S::LANES) {
                     for i in (0..4).map(|vector| first + vector * S::LANES) {
-                        // SAFETY: the contract of `Step::run`.
+                        // SAFETY: the contract of `BlockOp::run`.
                         unsafe {
                             let $a = S::load(registers[1].at(i));
                             $(let $b = S::load(registers[2].at(i));)?
@@ -87,7 +87,7 @@ macro_rules! vectors {
                 }
             }
         }
-        Step::Loop($level.entry::<Loop>())
+        BlockOp::Loop($level.dispatch::<Loop>())
     }};
 }
 
@@ -96,12 +96,12 @@ macro_rules! scalars {
     ($level:expr, |$($name:ident: $lane:ty),*| $body:expr) => {{
         struct Loop;
 
-        impl Routine for Loop {
-            type Args = Block;
+        impl SimdKernel for Loop {
+            type Args = BlockArgs;
 
             #[inline(always)]
-            unsafe fn run<S: Simd>(block: &Block) {
-                // SAFETY: the contract of `Step::run`.
+            unsafe fn run<S: Simd>(block: &BlockArgs) {
+                // SAFETY: the contract of `BlockOp::run`.
                 unsafe {
                     let mut next = 0..;
                     $(let $name = block.operand::<$lane>(next.next().unwrap_or(0));)*
@@ -112,7 +112,7 @@ macro_rules! scalars {
                 }
             }
         }
-        Step::Loop($level.entry::<Loop>())
+        BlockOp::Loop($level.dispatch::<Loop>())
     }};
 }
 
@@ -121,13 +121,13 @@ macro_rules! doubles {
     ($level:expr, $lane:ty, $function:ident or $op:ident, |$a:ident| $holds:expr) => {{
         struct Loop;
 
-        impl Routine for Loop {
-            type Args = Block;
+        impl SimdKernel for Loop {
+            type Args = BlockArgs;
 
             #[inline(always)]
             #[allow(clippy::unnecessary_cast, reason = "one expression serves both types")]
-            unsafe fn run<S: Simd>(block: &Block) {
-                // SAFETY: the contract of `Step::run`.
+            unsafe fn run<S: Simd>(block: &BlockArgs) {
+                // SAFETY: the contract of `BlockOp::run`.
                 unsafe {
                     let operand = block.operand::<$lane>(0);
                     let holds = |$a: f64| $holds;
@@ -144,7 +144,7 @@ macro_rules! doubles {
                 }
             }
         }
-        Step::Loop($level.entry::<Loop>())
+        BlockOp::Loop($level.dispatch::<Loop>())
     }};
 }
 
@@ -156,7 +156,7 @@ macro_rules! with_lane {
 }
 
 /// The step for an instruction that reads registers and gives `dtype`.
-pub(super) fn select(program: &Program, instr: &Instr, dtype: DType, level: SimdLevel) -> Option<Step> {
+pub(super) fn select(program: &Program, instr: &Instr, dtype: DType, level: SimdLevel) -> Option<BlockOp> {
     match *instr {
         Instr::Cast(a) => cast(program.dtype(a), dtype, level),
         Instr::Unary(op, a) => unary(op, program.dtype(a), level),
@@ -169,31 +169,31 @@ pub(super) fn select(program: &Program, instr: &Instr, dtype: DType, level: Simd
 }
 
 /// The step that adds its operand to its result's register.
-pub(super) fn accumulate(dtype: DType, level: SimdLevel) -> Option<Step> {
+pub(super) fn accumulate(dtype: DType, level: SimdLevel) -> Option<BlockOp> {
     struct Add<T>(T);
 
-    impl<T: Number> Routine for Add<T> {
-        type Args = Block;
+    impl<T: Number> SimdKernel for Add<T> {
+        type Args = BlockArgs;
 
         #[inline(always)]
-        unsafe fn run<S: Simd>(block: &Block) {
-            // SAFETY: the contract of `Step::run`.
+        unsafe fn run<S: Simd>(block: &BlockArgs) {
+            // SAFETY: the contract of `BlockOp::run`.
             let (totals, terms) =
                 unsafe { (std::slice::from_raw_parts_mut(block.registers[0].at::<T>(0), block.len), block.operand(0)) };
             totals.iter_mut().zip(terms).for_each(|(total, &term)| *total = total.plus(term));
         }
     }
-    with_lane!(dtype, T => Step::Loop(level.entry::<Add<T>>()))
+    with_lane!(dtype, T => BlockOp::Loop(level.dispatch::<Add<T>>()))
 }
 
 #[allow(clippy::unnecessary_cast, reason = "one expression serves every pair of types")]
-fn cast(from: DType, to: DType, level: SimdLevel) -> Option<Step> {
+fn cast(from: DType, to: DType, level: SimdLevel) -> Option<BlockOp> {
     with_lane!(from, A => match to {
         _ if lane(from) == DType::F32 && to.is_integer() && to.bits() <= 16 => {
             with_lane!(to, B => scalars!(level, |a: f32| truncate(a, B::LOWEST as f32, B::HIGHEST as f32) as B))
         }
         DType::Bool => Some(scalars!(level, |a: A| u32::from(a != A::ZERO))),
-        DType::F16 if lane(from) == DType::F32 => Some(Step::Loop(round_to_f16)),
+        DType::F16 if lane(from) == DType::F32 => Some(BlockOp::Loop(round_to_f16)),
         DType::F16 => Some(scalars!(level, |a: A| f16::from_f64(a as f64).to_f32())),
         DType::BF16 => Some(scalars!(level, |a: A| bf16::from_f32(a as f32).to_f32())),
         _ => with_lane!(to, B => scalars!(level, |a: A| a as B)),
@@ -201,13 +201,13 @@ fn cast(from: DType, to: DType, level: SimdLevel) -> Option<Step> {
 }
 
 /// In slices, which `half` converts with the processor's own instructions.
-unsafe fn round_to_f16(block: &Block) {
-    // SAFETY: the contract of `Step::run`.
+unsafe fn round_to_f16(block: &BlockArgs) {
+    // SAFETY: the contract of `BlockOp::run`.
     let (from, to) = unsafe { (block.operand(0), std::slice::from_raw_parts_mut(block.registers[0].at(0), block.len)) };
-    let mut halves = [f16::ZERO; 256];
-    for (from, to) in from.chunks(halves.len()).zip(to.chunks_mut(halves.len())) {
-        halves[..from.len()].convert_from_f32_slice(from);
-        halves[..from.len()].convert_to_f32_slice(to);
+    let mut narrow = [f16::ZERO; 256];
+    for (from, to) in from.chunks(narrow.len()).zip(to.chunks_mut(narrow.len())) {
+        narrow[..from.len()].convert_from_f32_slice(from);
+        narrow[..from.len()].convert_to_f32_slice(to);
     }
 }
 
@@ -219,7 +219,7 @@ fn truncate(x: f32, low: f32, high: f32) -> i32 {
     unsafe { limited.to_int_unchecked() }
 }
 
-fn unary(op: UnaryOp, dtype: DType, level: SimdLevel) -> Option<Step> {
+fn unary(op: UnaryOp, dtype: DType, level: SimdLevel) -> Option<BlockOp> {
     Some(match (op, lane(dtype)) {
         (UnaryOp::Exp, DType::F32) => vectors!(level, |a| math::exp(a)),
         (UnaryOp::Tanh, DType::F32) => vectors!(level, |a| math::tanh(a)),
@@ -231,11 +231,11 @@ fn unary(op: UnaryOp, dtype: DType, level: SimdLevel) -> Option<Step> {
         (UnaryOp::Abs, DType::F32) => scalars!(level, |a: f32| a.abs()),
         (UnaryOp::Sqrt, DType::F32) => scalars!(level, |a: f32| a.sqrt()),
         (UnaryOp::Log, DType::F32) => doubles!(level, f32, log or Log, |a| (f64::MIN_POSITIVE..=f64::MAX).contains(&a)),
-        (UnaryOp::Sin, DType::F32) => doubles!(level, f32, sin or Sin, |a| a.abs() <= double::LARGEST_ANGLE),
-        (UnaryOp::Cos, DType::F32) => doubles!(level, f32, cos or Cos, |a| a.abs() <= double::LARGEST_ANGLE),
+        (UnaryOp::Sin, DType::F32) => doubles!(level, f32, sin or Sin, |a| a.abs() <= double::MAX_ANGLE),
+        (UnaryOp::Cos, DType::F32) => doubles!(level, f32, cos or Cos, |a| a.abs() <= double::MAX_ANGLE),
         (UnaryOp::Log, DType::F64) => doubles!(level, f64, log or Log, |a| (f64::MIN_POSITIVE..=f64::MAX).contains(&a)),
-        (UnaryOp::Sin, DType::F64) => doubles!(level, f64, sin or Sin, |a| a.abs() <= double::LARGEST_ANGLE),
-        (UnaryOp::Cos, DType::F64) => doubles!(level, f64, cos or Cos, |a| a.abs() <= double::LARGEST_ANGLE),
+        (UnaryOp::Sin, DType::F64) => doubles!(level, f64, sin or Sin, |a| a.abs() <= double::MAX_ANGLE),
+        (UnaryOp::Cos, DType::F64) => doubles!(level, f64, cos or Cos, |a| a.abs() <= double::MAX_ANGLE),
         (UnaryOp::Exp, DType::F64) => scalars!(level, |a: f64| double::exp(a)),
         (UnaryOp::Neg, DType::F64) => scalars!(level, |a: f64| -a),
         (UnaryOp::Abs, DType::F64) => scalars!(level, |a: f64| a.abs()),
@@ -245,7 +245,7 @@ fn unary(op: UnaryOp, dtype: DType, level: SimdLevel) -> Option<Step> {
         (UnaryOp::Floor, DType::F32) => scalars!(level, |a: f32| if round(a) > a { round(a) - 1.0 } else { round(a) }),
         (UnaryOp::Not, _) if dtype == DType::Bool => scalars!(level, |a: u32| a ^ 1),
         (UnaryOp::IsNan, _) => with_lane!(dtype, T => scalars!(level, |a: T| u32::from(Number::is_nan(a))))?,
-        _ => with_lane!(dtype, T => Step::Unary(op, interpret_unary::<T>))?,
+        _ => with_lane!(dtype, T => BlockOp::Unary(op, interpret_unary::<T>))?,
     })
 }
 
@@ -256,7 +256,7 @@ fn round(x: f32) -> f32 {
     if x.abs() < WHOLE { (x.abs() + WHOLE - WHOLE).copysign(x) } else { x }
 }
 
-fn binary(op: BinaryOp, dtype: DType, level: SimdLevel) -> Option<Step> {
+fn binary(op: BinaryOp, dtype: DType, level: SimdLevel) -> Option<BlockOp> {
     Some(match (op, lane(dtype)) {
         (BinaryOp::Add, DType::F32) => vectors!(level, |a, b| a + b),
         (BinaryOp::Sub, DType::F32) => vectors!(level, |a, b| a - b),
@@ -279,12 +279,12 @@ fn binary(op: BinaryOp, dtype: DType, level: SimdLevel) -> Option<Step> {
             BinaryOp::Equal => scalars!(level, |a: T, b: T| u32::from(a == b)),
             BinaryOp::Less => scalars!(level, |a: T, b: T| u32::from(a < b)),
             BinaryOp::LessOrEqual => scalars!(level, |a: T, b: T| u32::from(a <= b)),
-            _ => Step::Binary(op, interpret_binary::<T>),
+            _ => BlockOp::Binary(op, interpret_binary::<T>),
         })?,
     })
 }
 
-fn bitwise(op: BinaryOp, lane: DType, level: SimdLevel) -> Option<Step> {
+fn bitwise(op: BinaryOp, lane: DType, level: SimdLevel) -> Option<BlockOp> {
     macro_rules! of {
         ($($dtype:ident $lane:ident),*) => {
             match (op, lane) {
@@ -295,20 +295,20 @@ fn bitwise(op: BinaryOp, lane: DType, level: SimdLevel) -> Option<Step> {
                     (BinaryOp::ShiftLeft, DType::$dtype) => scalars!(level, |a: $lane, b: $lane| a.unbounded_shl(b.min(64) as _)),
                     (BinaryOp::ShiftRight, DType::$dtype) => scalars!(level, |a: $lane, b: $lane| a.unbounded_shr(b.min(64) as _)),
                 )*
-                _ => with_lane!(lane, T => Step::Binary(op, interpret_binary::<T>))?,
+                _ => with_lane!(lane, T => BlockOp::Binary(op, interpret_binary::<T>))?,
             }
         };
     }
     Some(of!(U8 u8, U32 u32, U64 u64))
 }
 
-unsafe fn interpret_unary<T: Number>(block: &Block, op: UnaryOp) {
-    // SAFETY: the contract of `Step::run`.
+unsafe fn interpret_unary<T: Number>(block: &BlockArgs, op: UnaryOp) {
+    // SAFETY: the contract of `BlockOp::run`.
     unsafe { block.set(|i| T::from_scalar(op.apply(block.operand::<T>(0)[i].to_scalar()))) }
 }
 
-unsafe fn interpret_binary<T: Number>(block: &Block, op: BinaryOp) {
-    // SAFETY: the contract of `Step::run`.
+unsafe fn interpret_binary<T: Number>(block: &BlockArgs, op: BinaryOp) {
+    // SAFETY: the contract of `BlockOp::run`.
     let operand = |index: usize, i: usize| -> Scalar { unsafe { block.operand::<T>(index)[i].to_scalar() } };
     // SAFETY: as above.
     unsafe { block.set(|i| T::from_scalar(op.apply(operand(0, i), operand(1, i)))) }

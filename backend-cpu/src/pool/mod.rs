@@ -10,19 +10,19 @@ use std::sync::atomic;
 use std::thread;
 use std::time::{Duration, Instant};
 
-pub(crate) use self::protocol::Pool;
+pub(crate) use self::protocol::ThreadPool;
 
 /// How long an idle worker stays awake.
 const SPIN: Duration = Duration::from_millis(1);
 
 /// Spins, and now and then lets another thread have the core, in case there are more threads than cores.
 #[derive(Default)]
-struct Patience {
+struct Backoff {
     spins: u32,
     first_yield: Option<Instant>,
 }
 
-impl Patience {
+impl Backoff {
     /// Waits a moment, and says whether the wait has become a long one.
     fn wait(&mut self) -> bool {
         self.spins = (self.spins + 1) % 512;
@@ -60,7 +60,7 @@ mod tests {
 
     #[test]
     fn each_task_runs_once_whoever_calls() {
-        let pool = Pool::new(3, || ()).unwrap();
+        let pool = ThreadPool::new(3, || ()).unwrap();
         let caller = || {
             for count in (0..40).cycle().take(2000) {
                 let runs: Vec<AtomicUsize> = (0..count).map(|_| 0.into()).collect::<Vec<_>>();
@@ -82,7 +82,7 @@ mod tests {
 
     #[test]
     fn a_parked_worker_wakes() {
-        let pool = Pool::new(2, || ()).unwrap();
+        let pool = ThreadPool::new(2, || ()).unwrap();
         std::thread::sleep(20 * SPIN);
         let meeting = std::sync::Barrier::new(2);
         let met = AtomicUsize::new(0);
@@ -99,7 +99,7 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_and_the_pool_lives_on() {
-        let pool = Pool::new(2, || ()).unwrap();
+        let pool = ThreadPool::new(2, || ()).unwrap();
         assert!(catch_unwind(AssertUnwindSafe(|| pool.run(8, &|task, _| assert_ne!(task, 5), &|| ()))).is_err());
         pool.run(8, &|_, _| (), &|| ());
     }

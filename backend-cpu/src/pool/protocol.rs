@@ -1,6 +1,6 @@
 //! How a caller hands a job to the workers, and learns that it is done.
 //!
-//! Each thread starts on its own contiguous share of the tasks, which tends to keep a part of a picture in one core's
+//! Each thread starts on its own contiguous share of the tasks, which tends to keep a part of an image in one core's
 //! cache from layer to layer, and then helps the others.
 
 use std::any::Any;
@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use super::{Patience, UnsafeCell, thread};
+use super::{Backoff, UnsafeCell, thread};
 
 /// The parts of [`Shared::state`]: the number of workers inside the job, whether more may enter, and its serial number.
 const INSIDE: u64 = OPEN - 1;
@@ -19,9 +19,9 @@ const OPEN: u64 = 1 << 20;
 const SERIAL: u64 = OPEN << 1;
 
 /// Takes the number of a task and that of the thread which runs it.
-type Task<'a> = dyn Fn(usize, usize) + Sync + 'a;
+type TaskFn<'a> = dyn Fn(usize, usize) + Sync + 'a;
 
-pub(crate) struct Pool {
+pub(crate) struct ThreadPool {
     shared: Arc<Shared>,
     workers: Vec<thread::JoinHandle<()>>,
     /// Set by the one caller who has the workers.
@@ -31,7 +31,7 @@ pub(crate) struct Pool {
 struct Shared {
     state: Padded<AtomicU64>,
     /// The task and how many there are. Written only while the job is closed and empty; read only from inside it.
-    job: UnsafeCell<Option<(&'static Task<'static>, usize)>>,
+    job: UnsafeCell<Option<(&'static TaskFn<'static>, usize)>>,
     /// The next task in each thread's share.
     cursors: Vec<Padded<AtomicUsize>>,
     /// What a task has panicked with.
@@ -47,7 +47,7 @@ unsafe impl Sync for Shared {}
 #[repr(align(128))]
 struct Padded<T>(T);
 
-impl Pool {
+impl ThreadPool {
     /// A pool in which `threads` threads work, the caller being one. Each of the others keeps what `prepare` gives it.
     pub(crate) fn new<T>(threads: usize, prepare: impl Fn() -> T + Clone + Send + 'static) -> std::io::Result<Self> {
         let shared = Arc::new(Shared {
@@ -77,7 +77,7 @@ impl Pool {
     /// Runs tasks `0..count` and returns when all are done. Tasks that run at once get different thread numbers.
     /// If another caller has the workers, this one does all its tasks itself. If it has to wait long for the workers, it
     /// calls `meanwhile` now and then. A task's panic goes on in the caller.
-    pub(crate) fn run(&self, count: usize, task: &Task<'_>, meanwhile: &dyn Fn()) {
+    pub(crate) fn run(&self, count: usize, task: &TaskFn<'_>, meanwhile: &dyn Fn()) {
         if count <= 1 || self.threads() == 1 || self.is_taken.swap(true, Acquire) {
             return (0..count).for_each(|index| task(index, 0));
         }
@@ -88,16 +88,16 @@ impl Pool {
         // SAFETY: the last job is closed and empty. The borrow outlives its use, since nothing unwinds until
         // the job is closed and empty again.
         shared.job.with_mut(|job| unsafe {
-            *job = Some((std::mem::transmute::<&Task<'_>, &'static Task<'static>>(task), count))
+            *job = Some((std::mem::transmute::<&TaskFn<'_>, &'static TaskFn<'static>>(task), count))
         });
         shared.state.0.fetch_add(SERIAL + OPEN, Release);
         self.workers.iter().take(count - 1).for_each(|worker| worker.thread().unpark());
 
         shared.work(task, count, 0);
         shared.state.0.fetch_sub(OPEN, Relaxed);
-        let mut patience = Patience::default();
+        let mut backoff = Backoff::default();
         while shared.state.0.load(Acquire) & INSIDE != 0 {
-            if patience.wait() {
+            if backoff.wait() {
                 shared.catching(meanwhile);
             }
         }
@@ -112,11 +112,11 @@ impl Pool {
 impl Shared {
     fn serve(&self, thread: usize) {
         let mut served = 0;
-        let mut patience = Patience::default();
+        let mut backoff = Backoff::default();
         while !self.stopping.load(Relaxed) {
             let mut state = self.state.0.load(Relaxed);
             if state / SERIAL == served {
-                if patience.wait() {
+                if backoff.wait() {
                     thread::park();
                 }
                 continue;
@@ -131,11 +131,11 @@ impl Shared {
                 }
                 self.state.0.fetch_sub(1, Release);
             }
-            (served, patience) = (state / SERIAL, Patience::default());
+            (served, backoff) = (state / SERIAL, Backoff::default());
         }
     }
 
-    fn work(&self, task: &Task<'_>, count: usize, thread: usize) {
+    fn work(&self, task: &TaskFn<'_>, count: usize, thread: usize) {
         let threads = self.cursors.len();
         let all_shares = || {
             for owner in (thread..threads).chain(0..thread) {
@@ -157,7 +157,7 @@ impl Shared {
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.shared.stopping.store(true, Relaxed);
         for worker in self.workers.drain(..) {

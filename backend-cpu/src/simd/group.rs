@@ -31,7 +31,7 @@ impl<S: Simd> Group<S> {
     /// There are so many adjacent vectors.
     #[inline(always)]
     pub(crate) unsafe fn load(from: *const f32) -> Self {
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             Self([
                 S::load(from),
@@ -47,7 +47,7 @@ impl<S: Simd> Group<S> {
     #[inline(always)]
     pub(crate) unsafe fn store(self, to: *mut f32) {
         for (i, vector) in self.0.into_iter().enumerate() {
-            // SAFETY: the caller's.
+            // SAFETY: the caller upholds this function's contract.
             unsafe { vector.store(to.add(i * S::LANES)) }
         }
     }

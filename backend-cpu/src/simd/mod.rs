@@ -1,6 +1,6 @@
 //! Vectors of `f32` behind one trait, so that each kernel is written once for all instruction sets.
 //!
-//! A kernel is a [`Routine`] whose body is inlined into [`Simd::enter`], the one function that is compiled with
+//! A kernel is a [`SimdKernel`] whose body is inlined into [`Simd::enter`], the one function that is compiled with
 //! an instruction set's features. So all that it calls must be `#[inline(always)]`, closures too.
 
 mod group;
@@ -25,7 +25,7 @@ pub(crate) use portable::Portable;
 pub(crate) use x86::{Avx2, Avx512};
 
 /// The lanes of the widest vector.
-pub(crate) const MOST_LANES: usize = 16;
+pub(crate) const MAX_LANES: usize = 16;
 
 /// A set of SIMD instructions for which there are kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,8 +59,8 @@ impl SimdLevel {
         matches!(self, Self::Avx2Vnni | Self::Avx512Vnni)
     }
 
-    /// The size of the largest weight for which [`Simd::add_quads`] is exact, if it is faster than pairs.
-    pub(crate) fn byte_limit(self) -> Option<i8> {
+    /// The size of the largest weight for which [`Simd::dot_int8`] is exact, if it is faster than pairs.
+    pub(crate) fn int8_weight_limit(self) -> Option<i8> {
         match self {
             Self::Portable | Self::Neon => None,
             Self::Avx2 | Self::Avx512 => Some(64),
@@ -72,8 +72,8 @@ impl SimdLevel {
         with_simd!(self, S => S::LANES)
     }
 
-    /// The routine compiled for this level. Calling it needs what [`Routine::run`] needs.
-    pub(crate) fn entry<R: Routine>(self) -> Entry<R::Args> {
+    /// The routine compiled for this level. Calling it needs what [`SimdKernel::run`] needs.
+    pub(crate) fn dispatch<R: SimdKernel>(self) -> KernelFn<R::Args> {
         with_simd!(self, S => S::enter::<R>)
     }
 }
@@ -113,11 +113,11 @@ macro_rules! with_simd {
 
 pub(crate) use with_simd;
 
-/// A compiled [`Routine`].
-pub(crate) type Entry<Args> = unsafe fn(&Args);
+/// A compiled [`SimdKernel`].
+pub(crate) type KernelFn<Args> = unsafe fn(&Args);
 
 /// The inner part of a kernel, generic over the instruction set.
-pub(crate) trait Routine {
+pub(crate) trait SimdKernel {
     type Args;
 
     /// # Safety
@@ -135,16 +135,16 @@ pub(crate) trait Simd:
     /// The number of vector registers.
     const REGISTERS: usize;
     /// Whether [`mul_add`](Self::mul_add) rounds only once.
-    const FUSES: bool = true;
+    const HAS_FMA: bool = true;
     /// Whether it multiplies bytes, and has a form with VNNI.
-    const HAS_QUADS: bool = false;
+    const HAS_INT8: bool = false;
 
     /// Runs a routine with this instruction set enabled.
-    unsafe fn enter<R: Routine>(args: &R::Args);
+    unsafe fn enter<R: SimdKernel>(args: &R::Args);
 
     /// The same with VNNI, which the processor must have.
-    unsafe fn enter_with_vnni<R: Routine>(args: &R::Args) {
-        // SAFETY: the caller's.
+    unsafe fn enter_with_vnni<R: SimdKernel>(args: &R::Args) {
+        // SAFETY: the caller upholds this function's contract.
         unsafe { Self::enter::<R>(args) }
     }
 
@@ -163,7 +163,7 @@ pub(crate) trait Simd:
     unsafe fn load_f16(from: *const u8) -> Self;
     unsafe fn load_bf16(from: *const u8) -> Self;
     /// Writes the low byte of each lane's value, which is an integer in −128..=255.
-    unsafe fn store_bytes(self, to: *mut u8);
+    unsafe fn store_8bit(self, to: *mut u8);
     /// Writes each lane's value, which is an `i16`.
     unsafe fn store_i16(self, to: *mut u8);
     unsafe fn store_f16(self, to: *mut u8);
@@ -193,9 +193,9 @@ pub(crate) trait Simd:
     fn sum(self) -> f32;
 
     /// These read the lanes' bits as `i32`, and wrap.
-    fn add_words(self, other: Self) -> Self;
-    fn sub_words(self, other: Self) -> Self;
-    fn words_to_floats(self) -> Self;
+    fn add_i32(self, other: Self) -> Self;
+    fn sub_i32(self, other: Self) -> Self;
+    fn i32_to_f32(self) -> Self;
     fn shift_right_signed(self, bits: u32) -> Self;
     /// These read the lanes' bits as `u32`.
     fn and(self, mask: u32) -> Self;
@@ -206,11 +206,11 @@ pub(crate) trait Simd:
     ///
     /// # Safety
     /// With `VNNI`, it runs under [`enter_with_vnni`](Self::enter_with_vnni).
-    unsafe fn add_pairs<const VNNI: bool>(self, left: Self, right: Self) -> Self;
+    unsafe fn dot_i16<const VNNI: bool>(self, left: Self, right: Self) -> Self;
 
     /// Likewise for the four `u8` of `left` and the four `i8` of `right`, which are within
-    /// [the level's limit](SimdLevel::byte_limit).
-    unsafe fn add_quads<const VNNI: bool>(self, _left: Self, _right: Self) -> Self {
+    /// [the level's limit](SimdLevel::int8_weight_limit).
+    unsafe fn dot_int8<const VNNI: bool>(self, _left: Self, _right: Self) -> Self {
         unreachable!("no product of bytes is made for a level without a limit for them")
     }
 
@@ -224,14 +224,14 @@ pub(crate) trait Simd:
     /// Reads `len` lanes, or all if that is more.
     #[inline(always)]
     unsafe fn load_up_to(from: *const f32, len: usize) -> Self {
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe { if len >= Self::LANES { Self::load(from) } else { Self::load_part(from, len) } }
     }
 
     /// Writes `len` lanes, or all if that is more.
     #[inline(always)]
     unsafe fn store_up_to(self, to: *mut f32, len: usize) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe { if len >= Self::LANES { self.store(to) } else { self.store_part(to, len) } }
     }
 
@@ -249,8 +249,8 @@ pub(crate) trait Simd:
 
     /// The lanes, followed by zeros.
     #[inline(always)]
-    fn lanes(self) -> [f32; MOST_LANES] {
-        let mut lanes = [0.0; MOST_LANES];
+    fn lanes(self) -> [f32; MAX_LANES] {
+        let mut lanes = [0.0; MAX_LANES];
         // SAFETY: no vector is wider than the array.
         unsafe { self.store(lanes.as_mut_ptr()) };
         lanes

@@ -3,7 +3,7 @@
 use std::arch::aarch64::*;
 use std::arch::asm;
 
-use super::{Portable, Routine, Simd};
+use super::{Portable, Simd, SimdKernel};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Neon(float32x4_t);
@@ -36,19 +36,19 @@ impl Simd for Neon {
     const LANES: usize = 4;
     const REGISTERS: usize = 32;
 
-    unsafe fn enter<R: Routine>(args: &R::Args) {
-        // SAFETY: the caller's.
+    unsafe fn enter<R: SimdKernel>(args: &R::Args) {
+        // SAFETY: the caller upholds this function's contract.
         unsafe { R::run::<Self>(args) }
     }
 
     #[inline(always)]
-    unsafe fn add_pairs<const VNNI: bool>(self, left: Self, right: Self) -> Self {
+    unsafe fn dot_i16<const VNNI: bool>(self, left: Self, right: Self) -> Self {
         // SAFETY: the instructions always exist.
         unsafe {
             let left = vreinterpretq_s16_f32(left.0);
             let right = vreinterpretq_s16_f32(right.0);
             let sums = vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
-            self.add_words(Self(vreinterpretq_f32_s32(sums)))
+            self.add_i32(Self(vreinterpretq_f32_s32(sums)))
         }
     }
 
@@ -64,7 +64,7 @@ impl Simd for Neon {
         #[unsafe] fn load_i16(from: *const u8) -> Self = Self(vcvtq_f32_s32(vmovl_s16(vreinterpret_s16_u16(Self::four_halves(from)))));
         #[unsafe] fn load_f16(from: *const u8) -> Self = Self::of_f16(Self::four_halves(from));
         #[unsafe] fn load_bf16(from: *const u8) -> Self = Self::of_words(vshll_n_u16::<16>(Self::four_halves(from)));
-        #[unsafe] fn store_bytes(self, to: *mut u8) -> () = {
+        #[unsafe] fn store_8bit(self, to: *mut u8) -> () = {
             let bytes = vmovn_s16(vcombine_s16(self.to_i16(), self.to_i16()));
             to.cast::<u32>().write_unaligned(vget_lane_u32::<0>(vreinterpret_u32_s8(bytes)))
         };
@@ -90,11 +90,11 @@ impl Simd for Neon {
             self * Self::power_of_two(half) * Self::power_of_two(vsubq_s32(n, half))
         };
         fn sum(self) -> f32 = vaddvq_f32(self.0);
-        fn add_words(self, other: Self) -> Self = Self::of_words(vaddq_u32(self.words(), other.words()));
-        fn sub_words(self, other: Self) -> Self = Self::of_words(vsubq_u32(self.words(), other.words()));
+        fn add_i32(self, other: Self) -> Self = Self::of_words(vaddq_u32(self.words(), other.words()));
+        fn sub_i32(self, other: Self) -> Self = Self::of_words(vsubq_u32(self.words(), other.words()));
         fn shift_right_signed(self, bits: u32) -> Self =
             Self(vreinterpretq_f32_s32(vshlq_s32(vreinterpretq_s32_f32(self.0), vdupq_n_s32(-(bits as i32)))));
-        fn words_to_floats(self) -> Self = Self(vcvtq_f32_s32(vreinterpretq_s32_f32(self.0)));
+        fn i32_to_f32(self) -> Self = Self(vcvtq_f32_s32(vreinterpretq_s32_f32(self.0)));
         fn and(self, mask: u32) -> Self = Self::of_words(vandq_u32(self.words(), vdupq_n_u32(mask)));
         fn shift_left(self, bits: u32) -> Self = Self::of_words(vshlq_u32(self.words(), vdupq_n_s32(bits as i32)));
         fn shift_right(self, bits: u32) -> Self = Self::of_words(vshlq_u32(self.words(), vdupq_n_s32(-(bits as i32))));

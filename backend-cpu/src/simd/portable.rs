@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{Routine, Simd};
+use super::{Simd, SimdKernel};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable([f32; 4]);
@@ -22,13 +22,13 @@ impl Portable {
 
     #[inline(always)]
     unsafe fn load_as<T>(from: *const u8, widen: impl Fn(T) -> f32) -> Self {
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         Self(unsafe { from.cast::<[T; 4]>().read_unaligned() }.map(widen))
     }
 
     #[inline(always)]
     unsafe fn store_as<T>(self, to: *mut u8, narrow: impl Fn(f32) -> T) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe { to.cast::<[T; 4]>().write_unaligned(self.0.map(narrow)) }
     }
 }
@@ -51,7 +51,7 @@ macro_rules! methods {
     ($($(#[$unsafety:tt])? fn $name:ident($($argument:tt)*) -> $result:ty = $body:expr;)*) => {$(
         #[inline(always)]
         $($unsafety)? fn $name($($argument)*) -> $result {
-            // SAFETY: the caller's.
+            // SAFETY: the caller upholds this function's contract.
             $($unsafety)? { $body }
         }
     )*};
@@ -62,10 +62,10 @@ operators!(Add add, Sub sub, Mul mul, Div div);
 impl Simd for Portable {
     const LANES: usize = 4;
     const REGISTERS: usize = 16;
-    const FUSES: bool = cfg!(any(target_arch = "aarch64", target_feature = "fma"));
+    const HAS_FMA: bool = cfg!(any(target_arch = "aarch64", target_feature = "fma"));
 
-    unsafe fn enter<R: Routine>(args: &R::Args) {
-        // SAFETY: the caller's.
+    unsafe fn enter<R: SimdKernel>(args: &R::Args) {
+        // SAFETY: the caller upholds this function's contract.
         unsafe { R::run::<Self>(args) }
     }
 
@@ -76,13 +76,13 @@ impl Simd for Portable {
 
     #[inline(always)]
     unsafe fn load(from: *const f32) -> Self {
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         Self(unsafe { from.cast::<[f32; 4]>().read_unaligned() })
     }
 
     #[inline(always)]
     unsafe fn store(self, to: *mut f32) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe { to.cast::<[f32; 4]>().write_unaligned(self.0) }
     }
 
@@ -103,7 +103,7 @@ impl Simd for Portable {
     #[inline(always)]
     fn mul_add(self, factor: Self, term: Self) -> Self {
         // Without the instruction, `f32::mul_add` is a slow call.
-        if Self::FUSES { Self(from_fn(|i| self.0[i].mul_add(factor.0[i], term.0[i]))) } else { self * factor + term }
+        if Self::HAS_FMA { Self(from_fn(|i| self.0[i].mul_add(factor.0[i], term.0[i]))) } else { self * factor + term }
     }
 
     #[inline(always)]
@@ -140,9 +140,9 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    unsafe fn add_pairs<const VNNI: bool>(self, left: Self, right: Self) -> Self {
+    unsafe fn dot_i16<const VNNI: bool>(self, left: Self, right: Self) -> Self {
         let product = |a: u32, b: u32, half: u32| i32::from((a >> half) as i16) * i32::from((b >> half) as i16);
-        self.add_words(left.zip_words(right, |a, b| product(a, b, 0).wrapping_add(product(a, b, 16)) as u32))
+        self.add_i32(left.zip_words(right, |a, b| product(a, b, 0).wrapping_add(product(a, b, 16)) as u32))
     }
 
     methods! {
@@ -151,7 +151,7 @@ impl Simd for Portable {
         #[unsafe] fn load_i16(from: *const u8) -> Self = Self::load_as::<i16>(from, f32::from);
         #[unsafe] fn load_f16(from: *const u8) -> Self = Self::load_as(from, f16::to_f32);
         #[unsafe] fn load_bf16(from: *const u8) -> Self = Self::load_as(from, bf16::to_f32);
-        #[unsafe] fn store_bytes(self, to: *mut u8) -> () = self.store_as(to, |x| x as i32 as u8);
+        #[unsafe] fn store_8bit(self, to: *mut u8) -> () = self.store_as(to, |x| x as i32 as u8);
         #[unsafe] fn store_i16(self, to: *mut u8) -> () = self.store_as(to, |x| x as i16);
         #[unsafe] fn store_f16(self, to: *mut u8) -> () = self.store_as(to, f16::from_f32);
         fn round_to_f16(self) -> Self = Self(self.0.map(|x| f16::from_f32(x).to_f32()));
@@ -161,10 +161,10 @@ impl Simd for Portable {
             Self(from_fn(|i| if self.0[i] < other.0[i] { then.0[i] } else { otherwise.0[i] }));
         fn if_at_most(self, other: Self, then: Self, otherwise: Self) -> Self =
             Self(from_fn(|i| if self.0[i] <= other.0[i] { then.0[i] } else { otherwise.0[i] }));
-        fn add_words(self, other: Self) -> Self = self.zip_words(other, u32::wrapping_add);
-        fn sub_words(self, other: Self) -> Self = self.zip_words(other, u32::wrapping_sub);
+        fn add_i32(self, other: Self) -> Self = self.zip_words(other, u32::wrapping_add);
+        fn sub_i32(self, other: Self) -> Self = self.zip_words(other, u32::wrapping_sub);
         fn shift_right_signed(self, bits: u32) -> Self = self.zip_words(self, |word, _| (word as i32 >> bits) as u32);
-        fn words_to_floats(self) -> Self = Self(self.0.map(|lane| lane.to_bits() as i32 as f32));
+        fn i32_to_f32(self) -> Self = Self(self.0.map(|lane| lane.to_bits() as i32 as f32));
         fn and(self, mask: u32) -> Self = self.zip_words(self, |word, _| word & mask);
         fn shift_left(self, bits: u32) -> Self = self.zip_words(self, |word, _| word << bits);
         fn shift_right(self, bits: u32) -> Self = self.zip_words(self, |word, _| word >> bits);

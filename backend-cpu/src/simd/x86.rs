@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Routine, Simd, SimdLevel};
+use super::{Simd, SimdKernel, SimdLevel};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(__m256);
@@ -50,26 +50,26 @@ impl Avx2 {
 impl Simd for Avx2 {
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
-    const HAS_QUADS: bool = true;
+    const HAS_INT8: bool = true;
 
     #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
-    unsafe fn enter_with_vnni<R: Routine>(args: &R::Args) {
-        // SAFETY: the caller's.
+    unsafe fn enter_with_vnni<R: SimdKernel>(args: &R::Args) {
+        // SAFETY: the caller upholds this function's contract.
         unsafe { R::run::<Self>(args) }
     }
 
     #[target_feature(enable = "avx2,fma,f16c")]
-    unsafe fn enter<R: Routine>(args: &R::Args) {
-        // SAFETY: the caller's.
+    unsafe fn enter<R: SimdKernel>(args: &R::Args) {
+        // SAFETY: the caller upholds this function's contract.
         unsafe { R::run::<Self>(args) }
     }
 
     #[inline(always)]
-    unsafe fn add_pairs<const VNNI: bool>(self, left: Self, right: Self) -> Self {
+    unsafe fn dot_i16<const VNNI: bool>(self, left: Self, right: Self) -> Self {
         let sums = self.words();
         let left = left.words();
         let right = right.words();
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             Self::of_words(if VNNI {
                 _mm256_dpwssd_avx_epi32(sums, left, right)
@@ -80,11 +80,11 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn add_quads<const VNNI: bool>(self, left: Self, right: Self) -> Self {
+    unsafe fn dot_int8<const VNNI: bool>(self, left: Self, right: Self) -> Self {
         let sums = self.words();
         let left = left.words();
         let right = right.words();
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             Self::of_words(match VNNI {
                 true => _mm256_dpbusd_avx_epi32(sums, left, right),
@@ -118,7 +118,7 @@ impl Simd for Avx2 {
         #[unsafe] fn load_i16(from: *const u8) -> Self = Self(_mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(_mm_loadu_si128(from.cast()))));
         #[unsafe] fn load_f16(from: *const u8) -> Self = Self(_mm256_cvtph_ps(_mm_loadu_si128(from.cast())));
         #[unsafe] fn load_bf16(from: *const u8) -> Self = Self::of_words(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))).shift_left(16);
-        #[unsafe] fn store_bytes(self, to: *mut u8) -> () =
+        #[unsafe] fn store_8bit(self, to: *mut u8) -> () =
             _mm_storel_epi64(to.cast(), _mm_shuffle_epi8(self.to_i16(), _mm_set1_epi64x(0x0e0c_0a08_0604_0200)));
         #[unsafe] fn store_i16(self, to: *mut u8) -> () = _mm_storeu_si128(to.cast(), self.to_i16());
         #[unsafe] fn store_f16(self, to: *mut u8) -> () =
@@ -130,11 +130,11 @@ impl Simd for Avx2 {
         fn if_at_most(self, other: Self, then: Self, otherwise: Self) -> Self =
             Self(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LE_OQ>(self.0, other.0)));
         fn sqrt(self) -> Self = Self(_mm256_sqrt_ps(self.0));
-        fn add_words(self, other: Self) -> Self = Self::of_words(_mm256_add_epi32(self.words(), other.words()));
-        fn sub_words(self, other: Self) -> Self = Self::of_words(_mm256_sub_epi32(self.words(), other.words()));
+        fn add_i32(self, other: Self) -> Self = Self::of_words(_mm256_add_epi32(self.words(), other.words()));
+        fn sub_i32(self, other: Self) -> Self = Self::of_words(_mm256_sub_epi32(self.words(), other.words()));
         fn shift_right_signed(self, bits: u32) -> Self =
             Self::of_words(_mm256_srav_epi32(self.words(), _mm256_set1_epi32(bits as i32)));
-        fn words_to_floats(self) -> Self = Self(_mm256_cvtepi32_ps(self.words()));
+        fn i32_to_f32(self) -> Self = Self(_mm256_cvtepi32_ps(self.words()));
         fn and(self, mask: u32) -> Self = Self::of_words(_mm256_and_si256(self.words(), _mm256_set1_epi32(mask as i32)));
         fn shift_left(self, bits: u32) -> Self = Self::of_words(_mm256_sllv_epi32(self.words(), _mm256_set1_epi32(bits as i32)));
         fn shift_right(self, bits: u32) -> Self = Self::of_words(_mm256_srlv_epi32(self.words(), _mm256_set1_epi32(bits as i32)));
@@ -156,26 +156,26 @@ impl Avx512 {
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
-    const HAS_QUADS: bool = true;
+    const HAS_INT8: bool = true;
 
     #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
-    unsafe fn enter_with_vnni<R: Routine>(args: &R::Args) {
-        // SAFETY: the caller's.
+    unsafe fn enter_with_vnni<R: SimdKernel>(args: &R::Args) {
+        // SAFETY: the caller upholds this function's contract.
         unsafe { R::run::<Self>(args) }
     }
 
     #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")]
-    unsafe fn enter<R: Routine>(args: &R::Args) {
-        // SAFETY: the caller's.
+    unsafe fn enter<R: SimdKernel>(args: &R::Args) {
+        // SAFETY: the caller upholds this function's contract.
         unsafe { R::run::<Self>(args) }
     }
 
     #[inline(always)]
-    unsafe fn add_pairs<const VNNI: bool>(self, left: Self, right: Self) -> Self {
+    unsafe fn dot_i16<const VNNI: bool>(self, left: Self, right: Self) -> Self {
         let sums = self.words();
         let left = left.words();
         let right = right.words();
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             Self::of_words(if VNNI {
                 _mm512_dpwssd_epi32(sums, left, right)
@@ -186,11 +186,11 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn add_quads<const VNNI: bool>(self, left: Self, right: Self) -> Self {
+    unsafe fn dot_int8<const VNNI: bool>(self, left: Self, right: Self) -> Self {
         let sums = self.words();
         let left = left.words();
         let right = right.words();
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             Self::of_words(match VNNI {
                 true => _mm512_dpbusd_epi32(sums, left, right),
@@ -220,7 +220,7 @@ impl Simd for Avx512 {
         #[unsafe] fn load_i16(from: *const u8) -> Self = Self(_mm512_cvtepi32_ps(_mm512_cvtepi16_epi32(_mm256_loadu_si256(from.cast()))));
         #[unsafe] fn load_f16(from: *const u8) -> Self = Self(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast())));
         #[unsafe] fn load_bf16(from: *const u8) -> Self = Self::of_words(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))).shift_left(16);
-        #[unsafe] fn store_bytes(self, to: *mut u8) -> () =
+        #[unsafe] fn store_8bit(self, to: *mut u8) -> () =
             _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(_mm512_cvttps_epi32(self.0)));
         #[unsafe] fn store_i16(self, to: *mut u8) -> () =
             _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(_mm512_cvttps_epi32(self.0)));
@@ -232,11 +232,11 @@ impl Simd for Avx512 {
         fn if_at_most(self, other: Self, then: Self, otherwise: Self) -> Self =
             Self(_mm512_mask_mov_ps(otherwise.0, _mm512_cmp_ps_mask::<_CMP_LE_OQ>(self.0, other.0), then.0));
         fn sqrt(self) -> Self = Self(_mm512_sqrt_ps(self.0));
-        fn add_words(self, other: Self) -> Self = Self::of_words(_mm512_add_epi32(self.words(), other.words()));
-        fn sub_words(self, other: Self) -> Self = Self::of_words(_mm512_sub_epi32(self.words(), other.words()));
+        fn add_i32(self, other: Self) -> Self = Self::of_words(_mm512_add_epi32(self.words(), other.words()));
+        fn sub_i32(self, other: Self) -> Self = Self::of_words(_mm512_sub_epi32(self.words(), other.words()));
         fn shift_right_signed(self, bits: u32) -> Self =
             Self::of_words(_mm512_srav_epi32(self.words(), _mm512_set1_epi32(bits as i32)));
-        fn words_to_floats(self) -> Self = Self(_mm512_cvtepi32_ps(self.words()));
+        fn i32_to_f32(self) -> Self = Self(_mm512_cvtepi32_ps(self.words()));
         fn and(self, mask: u32) -> Self = Self::of_words(_mm512_and_si512(self.words(), _mm512_set1_epi32(mask as i32)));
         fn shift_left(self, bits: u32) -> Self = Self::of_words(_mm512_sllv_epi32(self.words(), _mm512_set1_epi32(bits as i32)));
         fn shift_right(self, bits: u32) -> Self = Self::of_words(_mm512_srlv_epi32(self.words(), _mm512_set1_epi32(bits as i32)));

@@ -49,10 +49,10 @@ fn matrices() {
 #[test]
 fn convolutions() {
     for form @ (dtype, zero, limit) in FORMS {
-        for (channels, filters, size) in [(3, 20, 5), (16, 33, 3), (22, 70, 1)] {
-            check((form, channels, filters, size), |case| {
+        for (channels, out_channels, size) in [(3, 20, 5), (16, 33, 3), (22, 70, 1)] {
+            check((form, channels, out_channels, size), |case| {
                 let windows = [Window::new(size).padded(size / 2, 1), Window::new(size).strided(2).padded(size / 2, 0)];
-                let weights = weights(case, &[filters, channels, size, size], limit)?;
+                let weights = weights(case, &[out_channels, channels, size, size], limit)?;
                 let sums = centered(case, dtype, &[2, channels, 6, 11], zero)?.conv_integer(weights, &windows, 1)?;
                 Ok(vec![(sums.cast(DType::F32)? / 1000.0)?.round()?.clamp(0, 255)?.cast(DType::U8)?, sums])
             });

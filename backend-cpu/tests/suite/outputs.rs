@@ -10,14 +10,14 @@ fn session(graph: &Graph) -> Result<Session> {
     Session::new(graph.clone(), [Arc::new(Cpu::with_threads(2)?) as _], Options::default())
 }
 
-/// Appends tokens to a cache of three heads, and attends to it. With `flattens` it also reads it across its lines.
-fn decoder(flattens: bool) -> Result<Graph> {
+/// Appends tokens to a cache of three heads, and attends to it. With `reads_flattened` it also reads it across its lines.
+fn decoder(reads_flattened: bool) -> Result<Graph> {
     let g = Builder::new();
     let x = g.input("x", DType::F32, shape![2, 3, g.symbol("new"), 8])?;
     let cache = g.concat(&[g.input("past", DType::F32, shape![2, 3, g.symbol("old"), 8])?, (x * 2)?], 2)?;
     g.output("present", cache)?;
     g.output("y", x.matmul(cache.transpose(2, 3)?)?.softmax(-1)?.matmul(cache)?)?;
-    if flattens {
+    if reads_flattened {
         g.output("flat", (cache.reshape([-1])? + 1)?)?;
     }
     Ok(g.finish())
@@ -38,8 +38,8 @@ fn step(stream: &mut Stream<'_>, graph: &Graph, past: &Tensor, tokens: usize, se
 
 #[test]
 fn a_cache_grows_in_place_and_its_earlier_values_stay() -> Result<()> {
-    for flattens in [false, true] {
-        let graph = decoder(flattens)?;
+    for reads_flattened in [false, true] {
+        let graph = decoder(reads_flattened)?;
         let session = session(&graph)?;
         let mut stream = Stream::new(&session, &[("present", "past")])?;
         let mut past = Tensor::zeros(DType::F32, [2, 3, 0, 8])?;
@@ -48,7 +48,7 @@ fn a_cache_grows_in_place_and_its_earlier_values_stay() -> Result<()> {
             let mut fork = stream.clone();
             let (kept, expected) = step(&mut stream, &graph, &past, tokens, seed)?;
             history.push(step(&mut fork, &graph, &past, 1, 100 + seed)?);
-            assert!(flattens || matches!(kept, Data::Device(_)));
+            assert!(reads_flattened || matches!(kept, Data::Device(_)));
             past = expected.clone();
             history.push((kept, expected));
         }

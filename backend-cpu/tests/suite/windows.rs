@@ -14,20 +14,20 @@ fn winograd_along_lines() {
         (7, 3, 30, 40, 21, 1),
         (11, 1, 5, 33, 32, 9),
     ];
-    for layer @ (taps, dilation, padding, len, channels, filters) in layers {
+    for layer @ (taps, dilation, padding, len, channels, out_channels) in layers {
         check(layer, |case| {
             let window = [Window::new(taps).dilated(dilation).padded(padding, padding)];
             let y = case.input(DType::F32, &[2, channels, len])?.conv(
-                case.weights(&[filters, channels, taps])?,
+                case.weights(&[out_channels, channels, taps])?,
                 &window,
                 1,
             )?;
             let other = case.input(DType::F32, &[1, channels, len])?.conv(
-                case.weights(&[filters, channels, taps])?,
+                case.weights(&[out_channels, channels, taps])?,
                 &window,
                 1,
             )?;
-            Ok(vec![(y + case.weights(&[filters, 1]))?.relu()?, other.silu()?, other])
+            Ok(vec![(y + case.weights(&[out_channels, 1]))?.relu()?, other.silu()?, other])
         });
     }
     check("several lines", |case| {

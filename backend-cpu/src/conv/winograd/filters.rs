@@ -5,21 +5,21 @@ use ferrule_runtime::tensor_core::Layout;
 
 use super::{POINTS, transforms, uneven};
 use crate::SimdLevel;
-use crate::gemm::pack::Panels;
-use crate::gemm::{Gemm, Words};
+use crate::gemm::pack::PanelPacking;
+use crate::gemm::{Gemm, GemmType};
 use crate::launch::Engine;
 use crate::memory::Address;
-use crate::simd::{MOST_LANES, Routine, Simd};
+use crate::simd::{MAX_LANES, Simd, SimdKernel};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Filters {
-    /// `[filters, channels, 3, 3]`.
+pub(crate) struct TransformedWeights {
+    /// `[out_channels, channels, 3, 3]`.
     weights: Layout,
     lanes: usize,
-    plain: Panels,
+    plain: PanelPacking,
 }
 
-impl Filters {
+impl TransformedWeights {
     pub(in crate::conv) fn new(weights: &Layout, level: SimdLevel) -> Self {
         Self { weights: weights.clone(), lanes: level.lanes(), plain: uneven::panels(weights, level) }
     }
@@ -33,20 +33,20 @@ impl Filters {
     /// # Safety
     /// `from` is the first weight, and `to` has room for [`floats`](Self::floats).
     pub(crate) unsafe fn pack(&self, engine: &Engine, from: Address, to: Address) {
-        let filters = self.weights.shape()[0];
+        let out_channels = self.weights.shape()[0];
         let channels = self.weights.shape()[1];
         let strides = self.weights.strides();
-        let gemm = Gemm::for_packing(engine.level, Words::Floats, channels, filters);
-        // SAFETY: the caller's.
+        let gemm = Gemm::for_packing(engine.level, GemmType::F32, channels, out_channels);
+        // SAFETY: the caller upholds this function's contract.
         unsafe { self.plain.pack(engine, from, to.plus(POINTS * gemm.matrix_floats() * size_of::<f32>())) };
-        let transform = engine.level.entry::<Vector>();
+        let transform = engine.level.dispatch::<Vector>();
         engine.split(gemm.panels() * channels, POINTS * gemm.width(), |rows, _| {
             for (panel, channel) in rows.map(|row| (gemm.columns_of(row / channels), row % channels)) {
                 let row = panel.start * channels + channel * panel.len().next_multiple_of(self.lanes);
                 for first in panel.clone().step_by(self.lanes) {
-                    let mut taps = [[0.0; MOST_LANES]; 9];
-                    for (lane, filter) in (first..panel.end).take(self.lanes).enumerate() {
-                        let start = filter as isize * strides[0] + channel as isize * strides[1];
+                    let mut taps = [[0.0; MAX_LANES]; 9];
+                    for (lane, out_channel) in (first..panel.end).take(self.lanes).enumerate() {
+                        let start = out_channel as isize * strides[0] + channel as isize * strides[1];
                         for (tap, lanes) in (0..).zip(&mut taps) {
                             let offset = start + tap / 3 * strides[2] + tap % 3 * strides[3];
                             // SAFETY: it is an element of the caller's weights.
@@ -69,26 +69,26 @@ impl Filters {
 
 /// One channel of a vector of filters.
 struct Vector {
-    taps: [[f32; MOST_LANES]; 9],
+    taps: [[f32; MAX_LANES]; 9],
     points: *mut f32,
     point_stride: usize,
 }
 
-impl Routine for Vector {
+impl SimdKernel for Vector {
     type Args = Self;
 
     #[inline(always)]
     unsafe fn run<S: Simd>(Self { taps, points, point_stride }: &Self) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
-            let mut halfway = [[S::splat(0.0); 3]; 6];
+            let mut partial = [[S::splat(0.0); 3]; 6];
             for x in 0..3 {
                 let column = [S::load(taps[x].as_ptr()), S::load(taps[3 + x].as_ptr()), S::load(taps[6 + x].as_ptr())];
-                for (row, value) in halfway.iter_mut().zip(transforms::filter(column)) {
+                for (row, value) in partial.iter_mut().zip(transforms::filter(column)) {
                     row[x] = value;
                 }
             }
-            for (y, &row) in halfway.iter().enumerate() {
+            for (y, &row) in partial.iter().enumerate() {
                 for (x, value) in transforms::filter(row).iter().enumerate() {
                     value.store(points.add((y * 6 + x) * point_stride));
                 }

@@ -10,39 +10,39 @@ use ferrule_runtime::tensor_core::Layout;
 
 use super::transforms::{InputTile, OutputTile};
 use crate::SimdLevel;
-use crate::epilogue::Corner;
-use crate::gemm::{Gemm, Words};
+use crate::epilogue::TileOrigin;
+use crate::gemm::{Gemm, GemmType};
 use crate::launch::Engine;
 use crate::memory::Address;
-use crate::simd::{MOST_LANES, Routine, Simd};
+use crate::simd::{MAX_LANES, Simd, SimdKernel};
 
 pub(super) const SIDE: usize = 2;
 const POINTS: usize = 16;
 
 /// Whether it is exact for values in −255..=255, and faster than the level's direct product.
-pub(super) fn suits(dtype: DType, channels: usize, level: SimdLevel) -> bool {
+pub(super) fn is_supported(dtype: DType, channels: usize, level: SimdLevel) -> bool {
     let is_exact = channels <= i32::MAX as usize / (4 * 9 * 255 * 255);
     let is_faster = dtype == DType::I16 || (dtype == DType::U8 && !level.has_vnni());
-    is_exact && is_faster && channels >= 32 && channels.is_multiple_of(MOST_LANES)
+    is_exact && is_faster && channels >= 32 && channels.is_multiple_of(MAX_LANES)
 }
 
 /// For each point, a packed matrix of channels by filters.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Filters {
-    /// `[filters, channels, 3, 3]`, of `I8` or `I16`.
+pub(crate) struct TransformedWeights {
+    /// `[out_channels, channels, 3, 3]`, of `I8` or `I16`.
     weights: Layout,
     dtype: DType,
     level: SimdLevel,
 }
 
-impl Filters {
+impl TransformedWeights {
     pub(in crate::conv) fn new(weights: &Layout, dtype: DType, level: SimdLevel) -> Self {
         Self { weights: weights.clone(), dtype, level }
     }
 
     fn gemm(&self) -> Gemm {
         let shape = self.weights.shape();
-        Gemm::for_packing(self.level, Words::Pairs, shape[1] / 2, shape[0])
+        Gemm::for_packing(self.level, GemmType::Int16, shape[1] / 2, shape[0])
     }
 
     pub(crate) fn floats(&self) -> usize {
@@ -56,7 +56,7 @@ impl Filters {
         let strides = self.weights.strides();
         let pairs = self.weights.shape()[1] / 2;
         // A row of the panel at a time, in loops that the compiler vectorises.
-        type Row = [i16; 2 * 4 * MOST_LANES];
+        type Row = [i16; 2 * 4 * MAX_LANES];
         let transform = |[a, b, c]: [&Row; 3]| -> [Row; 4] {
             [
                 from_fn(|i| a[i].wrapping_mul(2)),
@@ -100,7 +100,7 @@ impl Filters {
 /// Takes a tile's 4×4 inputs, which are `u8` or else `i16`, to their points. It adds them as floats, which is exact.
 pub(super) struct Inputs<const BYTES: usize>;
 
-impl<const BYTES: usize> Routine for Inputs<BYTES> {
+impl<const BYTES: usize> SimdKernel for Inputs<BYTES> {
     type Args = InputTile;
 
     #[inline(always)]
@@ -109,26 +109,26 @@ impl<const BYTES: usize> Routine for Inputs<BYTES> {
         fn transform<S: Simd>([a, b, c, d]: [S; 4]) -> [S; 4] {
             [a - c, b + c, c - b, d - b]
         }
-        let InputTile { corner, line_stride, channels, points, point_stride, .. } = *tile;
+        let InputTile { origin, line_stride, channels, points, point_stride, .. } = *tile;
         let is_inside = [&tile.rows, &tile.columns].iter().all(|inside| inside.start == 0 && inside.end >= 4);
         for channel in (0..channels / S::LANES).map(|vector| vector * S::LANES) {
-            // SAFETY: the caller's; the channels are whole vectors.
+            // SAFETY: by the caller's contract; the channels are whole vectors.
             unsafe {
-                let mut halfway = [[S::splat(0.0); 4]; 4];
+                let mut partial = [[S::splat(0.0); 4]; 4];
                 for x in 0..4 {
                     let mut column = [S::splat(0.0); 4];
                     for (y, value) in column.iter_mut().enumerate() {
                         if is_inside || (tile.rows.contains(&y) && tile.columns.contains(&x)) {
                             let from =
-                                corner.cast::<u8>().wrapping_add((y * line_stride + x * channels + channel) * BYTES);
+                                origin.cast::<u8>().wrapping_add((y * line_stride + x * channels + channel) * BYTES);
                             *value = if BYTES == 1 { S::load_u8(from) } else { S::load_i16(from) };
                         }
                     }
-                    for (row, value) in halfway.iter_mut().zip(transform(column)) {
+                    for (row, value) in partial.iter_mut().zip(transform(column)) {
                         row[x] = value;
                     }
                 }
-                for (y, &row) in halfway.iter().enumerate() {
+                for (y, &row) in partial.iter().enumerate() {
                     for (x, value) in transform(row).iter().enumerate() {
                         value.store_i16(points.add((y * 4 + x) * point_stride + channel / 2).cast());
                     }
@@ -141,31 +141,32 @@ impl<const BYTES: usize> Routine for Inputs<BYTES> {
 /// Takes a tile's 16 sums to its pixels.
 pub(super) struct Outputs;
 
-impl Routine for Outputs {
+impl SimdKernel for Outputs {
     type Args = OutputTile;
 
     #[inline(always)]
     unsafe fn run<S: Simd>(tile: &OutputTile) {
         #[inline(always)]
         fn transform<S: Simd>([a, b, c, d]: [S; 4]) -> [S; SIDE] {
-            [a.add_words(b).add_words(c), b.sub_words(c).add_words(d)]
+            [a.add_i32(b).add_i32(c), b.sub_i32(c).add_i32(d)]
         }
-        for filter in (0..tile.filters.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
-            // SAFETY: the caller's; the products are padded to whole vectors.
+        for out_channel in (0..tile.out_channels.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
+            // SAFETY: by the caller's contract; the products are padded to whole vectors.
             unsafe {
-                let mut halfway = [[S::splat(0.0); 4]; SIDE];
+                let mut partial = [[S::splat(0.0); 4]; SIDE];
                 #[allow(clippy::needless_range_loop, reason = "it writes a column of both lines")]
                 for x in 0..4 {
                     let mut column = [S::splat(0.0); 4];
                     for (y, value) in column.iter_mut().enumerate() {
-                        *value = S::load(tile.points.add((y * 4 + x) * tile.point_stride + filter));
+                        *value = S::load(tile.points.add((y * 4 + x) * tile.point_stride + out_channel));
                     }
-                    [halfway[0][x], halfway[1][x]] = transform(column);
+                    [partial[0][x], partial[1][x]] = transform(column);
                 }
-                for (&line, target) in halfway.iter().zip(&tile.targets).take(tile.lines) {
+                for (&line, target) in partial.iter().zip(&tile.targets).take(tile.lines) {
                     for (row, value) in tile.pixels.clone().zip(transform(line)) {
-                        let corner = Corner { row, column: filter, last_lanes: tile.filters - filter };
-                        corner.store(&[[value.shift_right_signed(2)]], target.plane);
+                        let origin =
+                            TileOrigin { row, column: out_channel, last_lanes: tile.out_channels - out_channel };
+                        origin.store(&[[value.shift_right_signed(2)]], target.plane);
                     }
                 }
             }

@@ -8,9 +8,9 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use super::SIDE;
-use super::uneven::is_plainly_even;
-use crate::epilogue::{Corner, Target};
-use crate::simd::{Routine, Simd, prefetch};
+use super::uneven::is_clearly_well_scaled;
+use crate::epilogue::{OutputBlock, TileOrigin};
+use crate::simd::{Simd, SimdKernel, prefetch};
 
 const A: f32 = 0.625;
 const B: f32 = 1.5;
@@ -69,27 +69,27 @@ fn output<S: Simd>(m: [S; 6]) -> [S; SIDE] {
 /// Takes all channels of a tile's 6×6 inputs to their 36 points.
 pub(super) struct InputTile {
     /// The first input, which may lie in the padding.
-    pub(super) corner: *const f32,
+    pub(super) origin: *const f32,
     pub(super) line_stride: usize,
     pub(super) channels: usize,
-    /// The rows and the columns of the tile that lie in the picture.
+    /// The rows and the columns of the tile that lie in the image.
     pub(super) rows: Range<usize>,
     pub(super) columns: Range<usize>,
     pub(super) points: *mut f32,
     pub(super) point_stride: usize,
     /// Whether the tile has its last row of outputs, and its last column.
     pub(super) is_whole: [bool; 2],
-    /// Cleared unless it passes the [quick test](is_plainly_even).
-    pub(super) is_even: Cell<bool>,
+    /// Cleared unless it passes the [quick test](is_clearly_well_scaled).
+    pub(super) is_well_scaled: Cell<bool>,
 }
 
-impl Routine for InputTile {
+impl SimdKernel for InputTile {
     type Args = Self;
 
     #[inline(always)]
     unsafe fn run<S: Simd>(tile: &Self) {
         let is_inside = [&tile.rows, &tile.columns].iter().all(|inside| inside.start == 0 && inside.end >= 6);
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             let mut squares = Squares { middle: [S::splat(0.0); 4], others: [S::splat(0.0); 2] };
             for channel in (0..tile.channels.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
@@ -100,13 +100,13 @@ impl Routine for InputTile {
                 }
             }
             let Squares { middle: [a, b, c, d], others } = squares;
-            let witnesses = match tile.is_whole {
+            let probes = match tile.is_whole {
                 [true, true] => [a, b, c, d],
                 [true, false] => [a, a, c, c],
                 [false, true] => [a, b, a, b],
                 [false, false] => [a; 4],
             };
-            tile.is_even.set(is_plainly_even((a + b) + (c + d) + (others[0] + others[1]), witnesses));
+            tile.is_well_scaled.set(is_clearly_well_scaled((a + b) + (c + d) + (others[0] + others[1]), probes));
         }
     }
 }
@@ -121,14 +121,14 @@ struct Squares<S> {
 impl InputTile {
     #[inline(always)]
     unsafe fn vector<S: Simd, const WHOLE: bool>(&self, channel: usize, squares: &mut Squares<S>) {
-        let Self { corner, line_stride, channels, points, point_stride, .. } = *self;
-        // SAFETY: the caller's.
+        let Self { origin, line_stride, channels, points, point_stride, .. } = *self;
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
-            let mut halfway = [[S::splat(0.0); 6]; 6];
+            let mut partial = [[S::splat(0.0); 6]; 6];
             for x in 0..6 {
                 let mut column = [S::splat(0.0); 6];
                 for (y, value) in column.iter_mut().enumerate() {
-                    let address = corner.wrapping_add(y * line_stride + x * channels + channel);
+                    let address = origin.wrapping_add(y * line_stride + x * channels + channel);
                     if WHOLE {
                         *value = S::load(address);
                         if x >= 6 - SIDE {
@@ -149,11 +149,11 @@ impl InputTile {
                     _ => (first, second),
                 };
                 (*upper, *lower) = (c.mul_add(c, *upper), d.mul_add(d, *lower));
-                for (row, value) in halfway.iter_mut().zip(input(column)) {
+                for (row, value) in partial.iter_mut().zip(input(column)) {
                     row[x] = value;
                 }
             }
-            for (y, &row) in halfway.iter().enumerate() {
+            for (y, &row) in partial.iter().enumerate() {
                 for (x, value) in input(row).iter().enumerate() {
                     value.store(points.add((y * 6 + x) * point_stride + channel));
                 }
@@ -166,29 +166,29 @@ impl InputTile {
 pub(super) struct OutputTile {
     pub(super) points: *const f32,
     pub(super) point_stride: usize,
-    pub(super) filters: usize,
+    pub(super) out_channels: usize,
     /// The block of each of the tile's lines, and how many of those exist.
-    pub(super) targets: [Target; SIDE],
+    pub(super) targets: [OutputBlock; SIDE],
     pub(super) lines: usize,
     /// The rows that the tile's pixels have in each block.
     pub(super) pixels: Range<usize>,
 }
 
 /// Takes the pixels of an [uneven](super::uneven) tile from where its products would be.
-pub(super) struct PlainTile;
+pub(super) struct DirectTile;
 
-impl Routine for PlainTile {
+impl SimdKernel for DirectTile {
     type Args = OutputTile;
 
     #[inline(always)]
     unsafe fn run<S: Simd>(tile: &OutputTile) {
         for (line, target) in tile.targets.iter().enumerate().take(tile.lines) {
             for (pixel, row) in tile.pixels.clone().enumerate() {
-                for column in (0..tile.filters).step_by(S::LANES) {
-                    // SAFETY: the caller's; the products are padded to whole vectors.
+                for column in (0..tile.out_channels).step_by(S::LANES) {
+                    // SAFETY: by the caller's contract; the products are padded to whole vectors.
                     unsafe {
                         let value = S::load(tile.points.add((line * SIDE + pixel) * tile.point_stride + column));
-                        target.store([[value]], Corner { row, column, last_lanes: tile.filters - column });
+                        target.store([[value]], TileOrigin { row, column, last_lanes: tile.out_channels - column });
                     }
                 }
             }
@@ -196,32 +196,36 @@ impl Routine for PlainTile {
     }
 }
 
-impl Routine for OutputTile {
+impl SimdKernel for OutputTile {
     type Args = Self;
 
     #[inline(always)]
     unsafe fn run<S: Simd>(tile: &Self) {
-        for filter in (0..tile.filters.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
-            // SAFETY: the caller's; the products are padded to whole vectors.
+        for out_channel in (0..tile.out_channels.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
+            // SAFETY: by the caller's contract; the products are padded to whole vectors.
             unsafe {
-                let mut halfway = [[S::splat(0.0); 6]; SIDE];
+                let mut partial = [[S::splat(0.0); 6]; SIDE];
                 for x in 0..6 {
                     let mut column = [S::splat(0.0); 6];
                     for (y, value) in column.iter_mut().enumerate() {
-                        *value = S::load(tile.points.add((y * 6 + x) * tile.point_stride + filter));
+                        *value = S::load(tile.points.add((y * 6 + x) * tile.point_stride + out_channel));
                     }
-                    for (row, value) in halfway.iter_mut().zip(output(column)) {
+                    for (row, value) in partial.iter_mut().zip(output(column)) {
                         row[x] = value;
                     }
                 }
-                let corner = Corner { row: tile.pixels.start, column: filter, last_lanes: tile.filters - filter };
-                for (&row, target) in halfway.iter().zip(&tile.targets).take(tile.lines) {
+                let origin = TileOrigin {
+                    row: tile.pixels.start,
+                    column: out_channel,
+                    last_lanes: tile.out_channels - out_channel,
+                };
+                for (&row, target) in partial.iter().zip(&tile.targets).take(tile.lines) {
                     let [a, b, c, d] = output(row);
                     if tile.pixels.len() == SIDE {
-                        target.store([[a], [b], [c], [d]], corner);
+                        target.store([[a], [b], [c], [d]], origin);
                     } else {
                         for (row, value) in tile.pixels.clone().zip([a, b, c]) {
-                            target.store([[value]], Corner { row, ..corner });
+                            target.store([[value]], TileOrigin { row, ..origin });
                         }
                     }
                 }

@@ -9,15 +9,15 @@ use std::ops::Range;
 use ferrule_runtime::Result;
 use ferrule_runtime::tensor_core::Layout;
 
-use super::Stage;
+use super::TileBuffer;
 use crate::SimdLevel;
-use crate::conv::Geometry;
-use crate::epilogue::Target;
-use crate::gemm::pack::Panels;
-use crate::gemm::{Blocking, Gemm, Matrix, Segment, Words};
+use crate::conv::ConvShape;
+use crate::epilogue::OutputBlock;
+use crate::gemm::pack::PanelPacking;
+use crate::gemm::{Blocking, Gemm, GemmType, PackedRhs, Segment};
 use crate::launch::{Frame, Workspace};
 use crate::memory::Plane;
-use crate::simd::{Entry, Routine, Simd};
+use crate::simd::{KernelFn, Simd, SimdKernel};
 
 /// How many times greater than a window's greatest value that of its tile may be.
 const MAX_RATIO: f32 = 32.0;
@@ -28,35 +28,35 @@ const MAX_MAGNITUDE: f32 = 1e30;
 /// The most outputs of a tile.
 const MAX_OUTPUTS: usize = 16;
 
-/// The quick test. `squares` adds up to the sum of the squares of a tile's inputs, and each of the `witnesses` to that of
+/// The quick test. `squares` adds up to the sum of the squares of a tile's inputs, and each of the `probes` to that of
 /// one pixel. Every window holds one of those pixels.
 #[inline(always)]
-pub(super) fn is_plainly_even<S: Simd, const COUNT: usize>(squares: S, witnesses: [S; COUNT]) -> bool {
+pub(super) fn is_clearly_well_scaled<S: Simd, const COUNT: usize>(squares: S, probes: [S; COUNT]) -> bool {
     let allowed = squares * squares.of(-1.0 / (MAX_RATIO * MAX_RATIO));
     let mut holds = true;
-    for witness in witnesses {
+    for probe in probes {
         // Squares too small to count, and those that have overflowed, fail too.
-        holds &= (witness + allowed).sum() > 1.0 / MAX_MAGNITUDE;
+        holds &= (probe + allowed).sum() > 1.0 / MAX_MAGNITUDE;
     }
     holds
 }
 
-/// How `[filters, channels, lines, taps]` weights are packed for the direct way, behind their transformed form.
-pub(super) fn panels(weights: &Layout, level: SimdLevel) -> Panels {
-    Panels::new(&weights.permute(&[2, 3, 1, 0]), 0, Words::Floats, level)
+/// How `[out_channels, channels, lines, taps]` weights are packed for the direct way, behind their transformed form.
+pub(super) fn panels(weights: &Layout, level: SimdLevel) -> PanelPacking {
+    PanelPacking::new(&weights.permute(&[2, 3, 1, 0]), 0, GemmType::F32, level)
 }
 
-/// Where a tile lies: its picture, and its first output's row and column.
+/// Where a tile lies: its image, and its first output's row and column.
 #[derive(Clone, Copy)]
-pub(super) struct Place {
-    pub(super) picture: usize,
+pub(super) struct TilePosition {
+    pub(super) image: usize,
     pub(super) y: usize,
     pub(super) x: usize,
 }
 
 /// Finds and computes the uneven tiles of one layer. A tile's outputs, and its inputs, lie a dilation apart.
-pub(super) struct Uneven {
-    geometry: Geometry,
+pub(super) struct DirectFallback {
+    conv: ConvShape,
     /// Those of a tile, down and across.
     outputs: [usize; 2],
     /// The inputs that its transforms read.
@@ -64,59 +64,60 @@ pub(super) struct Uneven {
     gemm: Gemm,
     /// A thread's room for those inputs.
     patch: usize,
-    measure: Entry<Magnitude>,
+    measure: KernelFn<Magnitude>,
 }
 
-impl Uneven {
+impl DirectFallback {
     pub(super) fn new(
-        geometry: Geometry,
+        conv: ConvShape,
         outputs: [usize; 2],
         inputs: [usize; 2],
         level: SimdLevel,
         workspace: &mut Workspace,
     ) -> Result<Self> {
-        let Geometry { channels, filters, down, across, .. } = geometry;
-        let line = |y: usize| Segment { start: y * inputs[1] * channels, len: across.taps * channels };
-        let segments: Vec<_> = (0..down.taps).map(line).collect();
+        let ConvShape { channels, out_channels, vertical, horizontal, .. } = conv;
+        let line = |y: usize| Segment { start: y * inputs[1] * channels, len: horizontal.taps * channels };
+        let segments: Vec<_> = (0..vertical.taps).map(line).collect();
         Ok(Self {
-            geometry,
+            conv,
             outputs,
             inputs,
-            gemm: Gemm::new(level, Words::Floats, segments, filters, Blocking::USUAL)?,
+            gemm: Gemm::new(level, GemmType::F32, segments, out_channels, Blocking::DEFAULT)?,
             patch: workspace.local(inputs[0] * inputs[1] * channels * size_of::<f32>()),
-            measure: level.entry::<Magnitude>(),
+            measure: level.dispatch::<Magnitude>(),
         })
     }
 
-    /// The position in the pictures of a tile's input, unless that is padding.
-    fn input(&self, place: Place, row: usize, column: usize) -> Option<usize> {
-        let Geometry { channels, down, across, .. } = self.geometry;
-        let y = (place.y * down.stride + row * down.dilation).checked_sub(down.before)?;
-        let x = (place.x + column * across.dilation).checked_sub(across.before)?;
-        (y < down.input && x < across.input).then(|| ((place.picture * down.input + y) * across.input + x) * channels)
+    /// The position in the images of a tile's input, unless that is padding.
+    fn input(&self, position: TilePosition, row: usize, column: usize) -> Option<usize> {
+        let ConvShape { channels, vertical, horizontal, .. } = self.conv;
+        let y = (position.y * vertical.stride + row * vertical.dilation).checked_sub(vertical.before)?;
+        let x = (position.x + column * horizontal.dilation).checked_sub(horizontal.before)?;
+        (y < vertical.input && x < horizontal.input)
+            .then(|| ((position.image * vertical.input + y) * horizontal.input + x) * channels)
     }
 
     /// The full test.
     ///
     /// # Safety
-    /// `pictures` is the layer's input.
-    pub(super) unsafe fn is_uneven(&self, pictures: *const f32, place: Place) -> bool {
-        let Geometry { channels, down, across, .. } = self.geometry;
-        let rows = self.outputs[0].min(down.output - place.y);
-        let columns = self.outputs[1].min(across.output.saturating_sub(place.x).div_ceil(across.dilation));
+    /// `images` is the layer's input.
+    pub(super) unsafe fn needs_direct(&self, images: *const f32, position: TilePosition) -> bool {
+        let ConvShape { channels, vertical, horizontal, .. } = self.conv;
+        let rows = self.outputs[0].min(vertical.output - position.y);
+        let columns = self.outputs[1].min(horizontal.output.saturating_sub(position.x).div_ceil(horizontal.dilation));
         let reading =
             |input: usize, taps: usize, outputs: usize| (input + 1).saturating_sub(taps)..outputs.min(input + 1);
         // These are bits, which order sizes as numbers do and put NaN last.
         let mut greatest = 0;
         let mut windows = [0; MAX_OUTPUTS];
         for (row, column) in (0..self.inputs[0]).flat_map(|row| (0..self.inputs[1]).map(move |column| (row, column))) {
-            let Some(position) = self.input(place, row, column) else { continue };
+            let Some(position) = self.input(position, row, column) else { continue };
             let mut size = 0;
-            // SAFETY: the pixel lies in the caller's pictures.
-            unsafe { (self.measure)(&Magnitude { pixel: pictures.add(position), channels, bits: &raw mut size }) };
+            // SAFETY: the pixel lies in the caller's images.
+            unsafe { (self.measure)(&Magnitude { pixel: images.add(position), channels, bits: &raw mut size }) };
             greatest = greatest.max(size);
-            for y in reading(row, down.taps, rows) {
-                for x in reading(column, across.taps, columns) {
+            for y in reading(row, vertical.taps, rows) {
+                for x in reading(column, horizontal.taps, columns) {
                     windows[y * columns + x] = size.max(windows[y * columns + x]);
                 }
             }
@@ -128,36 +129,41 @@ impl Uneven {
     /// Computes a tile for some panels of filters. Its outputs, row by row, take the place of its first products.
     ///
     /// # Safety
-    /// `pictures` is the layer's input, `weights` is packed as [`panels`] says, and the stage is this thread's.
+    /// `images` is the layer's input, `weights` is packed as [`panels`] says, and the stage is this thread's.
     pub(super) unsafe fn convolve(
         &self,
         (frame, thread): (&Frame<'_>, usize),
-        [pictures, weights]: [*const f32; 2],
-        place: Place,
+        [images, weights]: [*const f32; 2],
+        position: TilePosition,
         panels: Range<usize>,
-        (products, slot): (Stage, usize),
+        (products, slot): (TileBuffer, usize),
     ) {
-        let channels = self.geometry.channels;
+        let channels = self.conv.channels;
         let pixel = |row: usize, column: usize| {
             frame.local(thread, self.patch).at::<f32>((row * self.inputs[1] + column) * channels)
         };
         for (row, column) in (0..self.inputs[0]).flat_map(|row| (0..self.inputs[1]).map(move |column| (row, column))) {
             let to = pixel(row, column).cast::<u8>();
             let bytes = channels * size_of::<f32>();
-            // SAFETY: it copies a pixel of the caller's pictures to one of this thread's patch.
+            // SAFETY: it copies a pixel of the caller's images to one of this thread's patch.
             unsafe {
-                match self.input(place, row, column) {
-                    Some(position) => pictures.add(position).cast::<u8>().copy_to_nonoverlapping(to, bytes),
+                match self.input(position, row, column) {
+                    Some(position) => images.add(position).cast::<u8>().copy_to_nonoverlapping(to, bytes),
                     None => to.write_bytes(0, bytes),
                 }
             }
         }
-        let [down, across] = self.outputs;
-        let windows: [_; MAX_OUTPUTS] = std::array::from_fn(|i| pixel(i / across, i % across).cast_const());
+        let [vertical, horizontal] = self.outputs;
+        let windows: [_; MAX_OUTPUTS] = std::array::from_fn(|i| pixel(i / horizontal, i % horizontal).cast_const());
         let plane = Plane::of_rows(products.at(frame, thread, 0, slot), products.point_stride as isize);
         // SAFETY: the patch holds the windows, and the stage has more points than a tile has outputs.
         unsafe {
-            self.gemm.multiply(&windows[..down * across], Matrix::of_words(weights), panels, &Target::plain(plane))
+            self.gemm.multiply(
+                &windows[..vertical * horizontal],
+                PackedRhs::new(weights),
+                panels,
+                &OutputBlock::plain(plane),
+            )
         };
     }
 }
@@ -169,13 +175,13 @@ struct Magnitude {
     bits: *mut u32,
 }
 
-impl Routine for Magnitude {
+impl SimdKernel for Magnitude {
     type Args = Self;
 
     #[inline(always)]
     unsafe fn run<S: Simd>(&Self { pixel, channels, bits }: &Self) {
         let mut greatest = 0;
-        // SAFETY: the caller's.
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             for channel in 0..channels {
                 greatest = greatest.max(pixel.add(channel).cast::<u32>().read_unaligned() & (u32::MAX >> 1));

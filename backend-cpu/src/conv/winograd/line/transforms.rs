@@ -3,32 +3,32 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use super::{Cut, POINTS, ROOTS};
-use crate::conv::Geometry;
-use crate::conv::winograd::Stage;
-use crate::conv::winograd::uneven::{Place, is_plainly_even};
-use crate::epilogue::{Corner, Target};
-use crate::simd::{Routine, Simd, prefetch};
+use super::{Chunking, POINTS, ROOTS};
+use crate::conv::ConvShape;
+use crate::conv::winograd::TileBuffer;
+use crate::conv::winograd::uneven::{TilePosition, is_clearly_well_scaled};
+use crate::epilogue::{OutputBlock, TileOrigin};
+use crate::simd::{Simd, SimdKernel, prefetch};
 
 /// Takes all sources of a tile to its points.
 pub(super) struct Inputs {
-    pub(super) pictures: *const f32,
-    pub(super) geometry: Geometry,
-    pub(super) cut: Cut,
-    pub(super) place: Place,
+    pub(super) images: *const f32,
+    pub(super) conv: ConvShape,
+    pub(super) chunking: Chunking,
+    pub(super) position: TilePosition,
     /// Those of the tile's outputs that exist, or 1 if none does.
     pub(super) outputs: usize,
     /// How many floats further on the next task reads.
     pub(super) ahead: usize,
     pub(super) points: *mut f32,
     pub(super) point_stride: usize,
-    /// Set to whether it passes the [quick test](is_plainly_even).
-    pub(super) is_even: Cell<bool>,
+    /// Set to whether it passes the [quick test](is_clearly_well_scaled).
+    pub(super) is_well_scaled: Cell<bool>,
 }
 
 /// Eight pixels of one line, a dilation apart.
 #[derive(Clone, Copy)]
-struct Source {
+struct InputChunk {
     line: *const f32,
     /// The pixels in the line, or 0 if it is padding.
     width: usize,
@@ -38,7 +38,7 @@ struct Source {
     channels: usize,
 }
 
-impl Source {
+impl InputChunk {
     #[inline(always)]
     fn pixel(self, index: usize) -> (*const f32, bool) {
         let x = self.first.wrapping_add(index * self.dilation);
@@ -58,45 +58,49 @@ impl Source {
     }
 }
 
-impl Routine for Inputs {
+impl SimdKernel for Inputs {
     type Args = Self;
 
     #[inline(always)]
     unsafe fn run<S: Simd>(tile: &Self) {
-        let Self { pictures, geometry: Geometry { channels, down, across, .. }, cut, place, outputs, .. } = *tile;
-        // SAFETY: the caller's.
+        let Self {
+            images, conv: ConvShape { channels, vertical, horizontal, .. }, chunking, position, outputs, ..
+        } = *tile;
+        // SAFETY: the caller upholds this function's contract.
         unsafe {
             let mut squares = [S::splat(0.0); 2];
-            let mut witnesses = [S::splat(0.0); 2];
+            let mut probes = [S::splat(0.0); 2];
             let mut points = tile.points;
-            for tap in 0..down.taps {
-                let y = (place.y * down.stride + tap * down.dilation).wrapping_sub(down.before);
-                let start = (place.picture * down.input).wrapping_add(y).wrapping_mul(across.input * channels);
-                let first = Source {
-                    line: pictures.wrapping_add(start),
-                    width: if y < down.input { across.input } else { 0 },
-                    first: place.x.wrapping_sub(across.before),
-                    dilation: across.dilation,
+            for tap in 0..vertical.taps {
+                let y = (position.y * vertical.stride + tap * vertical.dilation).wrapping_sub(vertical.before);
+                let start = (position.image * vertical.input).wrapping_add(y).wrapping_mul(horizontal.input * channels);
+                let first = InputChunk {
+                    line: images.wrapping_add(start),
+                    width: if y < vertical.input { horizontal.input } else { 0 },
+                    first: position.x.wrapping_sub(horizontal.before),
+                    dilation: horizontal.dilation,
                     channels,
                 };
-                for chunk in 0..cut.chunks {
-                    let source =
-                        Source { first: first.first.wrapping_add(chunk * cut.taps * across.dilation), ..first };
+                for chunk in 0..chunking.chunks {
+                    let source = InputChunk {
+                        first: first.first.wrapping_add(chunk * chunking.taps * horizontal.dilation),
+                        ..first
+                    };
                     tile.transform(source, points, &mut squares);
                     points = points.add(channels);
                 }
                 // Every window holds one of these two pixels.
-                witnesses[0] = first.add_squares(cut.taps.min(outputs) - 1, witnesses[0]);
-                witnesses[1] = first.add_squares(outputs - 1, witnesses[1]);
+                probes[0] = first.add_squares(chunking.taps.min(outputs) - 1, probes[0]);
+                probes[1] = first.add_squares(outputs - 1, probes[1]);
             }
-            tile.is_even.set(is_plainly_even(squares[0] + squares[1], witnesses));
+            tile.is_well_scaled.set(is_clearly_well_scaled(squares[0] + squares[1], probes));
         }
     }
 }
 
 impl Inputs {
     #[inline(always)]
-    unsafe fn transform<S: Simd>(&self, source: Source, points: *mut f32, squares: &mut [S; 2]) {
+    unsafe fn transform<S: Simd>(&self, source: InputChunk, points: *mut f32, squares: &mut [S; 2]) {
         let ahead = self.ahead;
         let point_stride = self.point_stride;
         let channels = source.channels;
@@ -104,7 +108,7 @@ impl Inputs {
         for channel in (0..channels.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
             let lanes = channels - channel;
             let start = source.pixel(0).0.wrapping_add(channel);
-            // SAFETY: the caller's.
+            // SAFETY: the caller upholds this function's contract.
             unsafe {
                 let mut d = [S::splat(0.0); POINTS];
                 for (i, value) in d.iter_mut().enumerate() {
@@ -148,49 +152,51 @@ fn input<S: Simd>(d: [S; POINTS]) -> [S; POINTS] {
 /// Takes the products of a strip's tiles to its pixels.
 pub(super) struct Outputs {
     pub(super) points: *const f32,
-    pub(super) stage: Stage,
-    pub(super) filters: usize,
+    pub(super) buffer: TileBuffer,
+    pub(super) out_channels: usize,
     pub(super) dilation: usize,
     /// Those of a whole tile.
     pub(super) outputs: usize,
     /// The strip's rows in the target's block.
     pub(super) rows: Range<usize>,
-    pub(super) target: *const Target,
+    pub(super) target: *const OutputBlock,
     /// For each of its tiles, whether the first products are its pixels already.
-    pub(super) is_uneven: *const bool,
+    pub(super) needs_direct: *const bool,
 }
 
-impl Routine for Outputs {
+impl SimdKernel for Outputs {
     type Args = Self;
 
     #[inline(always)]
-    unsafe fn run<S: Simd>(&Self { points, stage, filters, dilation, outputs, ref rows, target, is_uneven }: &Self) {
-        // SAFETY: the caller's.
+    unsafe fn run<S: Simd>(
+        &Self { points, buffer, out_channels, dilation, outputs, ref rows, target, needs_direct }: &Self,
+    ) {
+        // SAFETY: the caller upholds this function's contract.
         let target = unsafe { &*target };
         let rows = rows.clone();
         let is_plain = target.is_plain();
         let plane = target.plane;
         for tile in 0..dilation.min(rows.len()) {
-            // SAFETY: the caller's.
-            if unsafe { is_uneven.add(tile).read() } {
+            // SAFETY: the caller upholds this function's contract.
+            if unsafe { needs_direct.add(tile).read() } {
                 for (point, row) in (rows.start + tile..rows.end).step_by(dilation).enumerate() {
-                    for column in (0..filters).step_by(S::LANES) {
-                        // SAFETY: the caller's; the products are padded to whole vectors.
+                    for column in (0..out_channels).step_by(S::LANES) {
+                        // SAFETY: by the caller's contract; the products are padded to whole vectors.
                         unsafe {
                             let value =
-                                S::load(points.add(point * stage.point_stride + tile * stage.tile_stride + column));
-                            target.store([[value]], Corner { row, column, last_lanes: filters - column });
+                                S::load(points.add(point * buffer.point_stride + tile * buffer.tile_stride + column));
+                            target.store([[value]], TileOrigin { row, column, last_lanes: out_channels - column });
                         }
                     }
                 }
                 continue;
             }
-            for column in (0..filters.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
-                // SAFETY: the caller's; the products are padded to whole vectors.
+            for column in (0..out_channels.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
+                // SAFETY: by the caller's contract; the products are padded to whole vectors.
                 unsafe {
                     let mut m = [S::splat(0.0); POINTS];
                     for (point, value) in m.iter_mut().enumerate() {
-                        *value = S::load(points.add(point * stage.point_stride + tile * stage.tile_stride + column));
+                        *value = S::load(points.add(point * buffer.point_stride + tile * buffer.tile_stride + column));
                     }
                     // The roots' powers, times the sum of their two points for even ones and the difference for odd.
                     let b = m[0].of(ROOTS[1]);
@@ -198,18 +204,18 @@ impl Routine for Outputs {
                     let mut now = [m[1] + m[2], m[3] + m[4], m[5] + m[6]];
                     let mut next = [m[1] - m[2], (m[3] - m[4]) * b, (m[5] - m[6]) * c];
                     let mut end = m[0];
-                    let mut corner = Corner { row: rows.start + tile, column, last_lanes: filters - column };
+                    let mut origin = TileOrigin { row: rows.start + tile, column, last_lanes: out_channels - column };
                     for output in 0..outputs {
                         let pixel = [[(now[0] + now[1]) + (now[2] + end)]];
                         if is_plain {
-                            corner.store(&pixel, plane)
+                            origin.store(&pixel, plane)
                         } else {
-                            target.store(pixel, corner)
+                            target.store(pixel, origin)
                         }
                         (now, next) = (next, [now[0], now[1] * (b * b), now[2] * (c * c)]);
                         end = if output + 2 == outputs { m[7] } else { b.of(0.0) };
-                        corner.row += dilation;
-                        if corner.row >= rows.end {
+                        origin.row += dilation;
+                        if origin.row >= rows.end {
                             break;
                         }
                     }
