@@ -50,25 +50,19 @@ impl Dispatches {
         let limits = &device.adapter.limits;
         let mut buffered = Vec::new();
         let mut ports = Vec::new();
-        let mut place = |launch: &Launch| {
-            if launch.is_pushed(limits) {
-                return ArgumentBlock::Pushed(launch.block());
-            }
-            let offset = buffered.len().next_multiple_of(limits.uniform_alignment);
-            buffered.resize(offset, 0);
-            buffered.extend(launch.block());
-            ports.extend(launch.ports().map(|(at, port)| (offset + at, port)));
-            ArgumentBlock::Buffered(offset as u32)
-        };
-        let compiled = launches.iter().zip(pipelines).zip(waves(launches));
-        let dispatches = compiled
-            .map(|((launch, pipeline), wave)| Dispatch {
-                pipeline,
-                block: place(launch),
-                workgroups: launch.workgroups,
-                wave,
-            })
-            .collect();
+        let mut dispatches = Vec::with_capacity(launches.len());
+        for ((launch, pipeline), wave) in launches.iter().zip(pipelines).zip(waves(launches)) {
+            let block = if launch.is_pushed(limits) {
+                ArgumentBlock::Pushed(launch.block())
+            } else {
+                let offset = buffered.len().next_multiple_of(limits.uniform_alignment);
+                buffered.resize(offset, 0);
+                buffered.extend(launch.block());
+                ports.extend(launch.ports().map(|(at, port)| (offset + at, port)));
+                ArgumentBlock::Buffered(offset as u32)
+            };
+            dispatches.push(Dispatch { pipeline, block, workgroups: launch.workgroups, wave });
+        }
         if buffered.is_empty() {
             return Ok(Self { dispatches, arguments: None });
         }
@@ -118,7 +112,7 @@ impl Dispatches {
     }
 
     pub(crate) fn arguments_are_copied(&mut self) {
-        for arguments in self.arguments.iter_mut() {
+        if let Some(arguments) = &mut self.arguments {
             arguments.is_stale = false;
         }
     }
@@ -156,11 +150,16 @@ fn waves(launches: &[Launch]) -> Vec<usize> {
     let mut waves = Vec::<usize>::with_capacity(launches.len());
     let mut earliest = 0;
     for (number, launch) in launches.iter().enumerate() {
-        earliest = earliest.max(number.checked_sub(WINDOW + 1).map_or(0, |old| waves[old] + 1));
-        let later = |wave: usize, (earlier, &its): (&Launch, &usize)| {
-            if its >= wave && launch.conflicts_with(earlier) { its + 1 } else { wave }
-        };
-        waves.push(launches.iter().zip(&waves).rev().take(WINDOW).fold(earliest, later));
+        if number > WINDOW {
+            earliest = earliest.max(waves[number - WINDOW - 1] + 1);
+        }
+        let mut wave = earliest;
+        for (earlier, &earlier_wave) in launches.iter().zip(&waves).rev().take(WINDOW) {
+            if earlier_wave >= wave && launch.conflicts_with(earlier) {
+                wave = earlier_wave + 1;
+            }
+        }
+        waves.push(wave);
     }
     waves
 }

@@ -42,17 +42,18 @@ impl VulkanExecutable {
             Arc::new(Weights::upload(context, &schedule, precision).map_err(|failure| context.report(failure))?);
         let emulating = subnormals::kernels_to_emulate(&schedule, context.device.adapter.features);
         schedule.retain_weights(|_| false)?;
-        let info = |kernels: &[Kernel]| {
-            kernels[1..].iter().fold(kernels[0].info.clone(), |all, next| all.joined(&next.info, "&"))
-        };
-        let infos = schedule.steps().iter().map(|step| info(&schedule.kernels[step.clone()])).collect();
+        let mut infos = Vec::new();
+        for step in schedule.steps() {
+            let kernels = &schedule.kernels[step.clone()];
+            infos.push(kernels[1..].iter().fold(kernels[0].info.clone(), |all, next| all.joined(&next.info, "&")));
+        }
         let compiled = CompiledGraph {
             context: context.clone(),
             cache: cache.clone(),
             precision,
             steps: StepInfo::all(&schedule, &weights, &emulating).into(),
             schedule: Arc::new(schedule),
-            infos,
+            infos: infos.into(),
             weights,
         };
         Ok(Self { reuse: PlanReuse::new(&compiled.schedule), compiled })

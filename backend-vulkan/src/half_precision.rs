@@ -31,11 +31,11 @@ pub(crate) fn rounded(kernel: &Kernel, precision: Precision) -> &[Operand] {
 pub(crate) fn store_rounded(schedule: &mut Schedule, precision: Precision) {
     let mut is_half = vec![false; schedule.buffers.len()];
     for kernel in schedule.kernels.iter().rev() {
-        for input in rounded(kernel, precision).iter() {
+        for input in rounded(kernel, precision) {
             is_half[input.buffer] = true;
         }
         // Rounding keeps the order, so it may as well come before the greatest is chosen.
-        if let (Some(Op::Pool { op: PoolOp::Max, .. }), 1) = (&kernel.op, kernel.program.instrs().len()) {
+        if matches!(kernel.op, Some(Op::Pool { op: PoolOp::Max, .. })) && kernel.program.instrs().len() == 1 {
             is_half[kernel.inputs[0].buffer] |= is_half[kernel.outputs[0].buffer];
         }
     }
@@ -61,7 +61,9 @@ pub(crate) fn store_rounded(schedule: &mut Schedule, precision: Precision) {
     };
     for kernel in &mut schedule.kernels {
         retype(kernel);
-        kernel.prologue.as_deref_mut().into_iter().for_each(retype);
+        if let Some(prologue) = &mut kernel.prologue {
+            retype(prologue);
+        }
     }
 }
 

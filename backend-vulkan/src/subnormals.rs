@@ -19,8 +19,10 @@ pub(crate) fn kernels_to_emulate(schedule: &Schedule, features: Features) -> Vec
             let buffer = &schedule.buffers[operand.buffer];
             reads_one |= *may_hold[operand.buffer].get_or_insert_with(|| flushed.is_in_weight(buffer));
         }
-        for output in kernel.outputs.iter().filter(|_| reads_one) {
-            may_hold[output.buffer] = Some(true);
+        if reads_one {
+            for output in &kernel.outputs {
+                may_hold[output.buffer] = Some(true);
+            }
         }
         is_reached.push(reads_one);
     }
@@ -38,7 +40,7 @@ pub(crate) fn kernels_to_emulate(schedule: &Schedule, features: Features) -> Vec
 
 /// What a kernel reads whose elements may reach its programs as they are.
 fn passed_on(kernel: &Kernel) -> impl Iterator<Item = &Operand> {
-    let gathered = kernel.inputs.first().filter(|_| matches!(kernel.op, Some(Op::Gather { .. })));
+    let gathered = if matches!(kernel.op, Some(Op::Gather { .. })) { kernel.inputs.first() } else { None };
     kernel.parts().flat_map(|part| part.operands.iter().chain(&part.tables)).chain(gathered)
 }
 

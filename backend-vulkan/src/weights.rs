@@ -48,22 +48,32 @@ impl Weights {
             let takes_f16 = !rounded(kernel, precision).is_empty()
                 || kernel.inputs.first().is_some_and(|left| is_int8.get(left.buffer) == Some(&true));
             for (number, operand) in kernel.touches().enumerate() {
-                let key = (number == 1).then(|| packing(kernel, takes_f16)).flatten();
-                let is_done = key
-                    .as_ref()
-                    .map_or(weights.plain.contains_key(&operand.buffer), |key| weights.packed.contains_key(key));
                 let buffer = &schedule.buffers[operand.buffer];
-                weights.packings.extend(key.clone().filter(|_| buffer.is_weight()).map(|key| (position, key)));
-                let Some(tensor) = (!is_done).then(|| buffer.weight()).transpose()?.flatten() else { continue };
+                let key = if number == 1 { packing(kernel, takes_f16) } else { None };
+                if let Some(key) = &key
+                    && buffer.is_weight()
+                {
+                    weights.packings.insert(position, key.clone());
+                }
+                let is_uploaded = match &key {
+                    Some(key) => weights.packed.contains_key(key),
+                    None => weights.plain.contains_key(&operand.buffer),
+                };
+                if is_uploaded {
+                    continue;
+                }
+                let Some(tensor) = buffer.weight()? else { continue };
                 match key {
                     Some(key) => {
-                        let halves = if key.dtype == tensor.dtype() { None } else { to_f16(&tensor)? };
-                        let source = halves.as_ref().unwrap_or(&tensor);
+                        let converted = if key.dtype == tensor.dtype() { None } else { to_f16(&tensor)? };
+                        let source = converted.as_ref().unwrap_or(&tensor);
                         let pack = if source.dtype().bytes() == 2 { pack::<2> } else { pack::<4> };
                         let packed = transfer.upload(&pack(source, &key.order)?)?;
                         weights.packed.insert(key, (packed, source.dtype()));
                     }
-                    None => drop(weights.plain.insert(operand.buffer, transfer.upload(tensor.bytes())?)),
+                    None => {
+                        weights.plain.insert(operand.buffer, transfer.upload(tensor.bytes())?);
+                    }
                 }
                 tensor.evict();
             }
@@ -109,17 +119,21 @@ fn packing(kernel: &Kernel, takes_f16: bool) -> Option<Packing> {
 /// Weights in half precision, if no float overflows and every integer is small.
 fn to_f16(tensor: &Tensor) -> Result<Option<Tensor>, Failure> {
     if tensor.dtype() == DType::I16 {
-        let Some(values) = fits_int8(tensor).then(|| tensor.values::<i16>()).transpose()? else { return Ok(None) };
-        return Ok(Some(Tensor::new(
-            tensor.shape(),
-            values.iter().map(|&value| f16::from_f32(value.into())).collect(),
-        )?));
+        if !fits_int8(tensor) {
+            return Ok(None);
+        }
+        let values = tensor.values::<i16>()?.iter().map(|&value| f16::from_f32(value.into())).collect();
+        return Ok(Some(Tensor::new(tensor.shape(), values)?));
     }
     let mut bytes = HostBuffer::zeroed(Tensor::bytes_needed(DType::F16, tensor.shape())?)?;
-    let halves: &mut [f16] = bytemuck::cast_slice_mut(&mut bytes);
-    halves.convert_from_f32_slice(&tensor.values::<f32>()?);
-    let overflows = halves.iter().fold(false, |any, half| any | half.is_infinite());
-    Ok((!overflows).then(|| Tensor::from_buffer(DType::F16, tensor.shape(), bytes)).transpose()?)
+    let values: &mut [f16] = bytemuck::cast_slice_mut(&mut bytes);
+    values.convert_from_f32_slice(&tensor.values::<f32>()?);
+    // Unlike `any`, a fold has no early exit, and so can be vectorised.
+    let overflows = values.iter().fold(false, |any, value| any | value.is_infinite());
+    if overflows {
+        return Ok(None);
+    }
+    Ok(Some(Tensor::from_buffer(DType::F16, tensor.shape(), bytes)?))
 }
 
 /// The axes of `operand` from `first` on, if no symbol is in them.

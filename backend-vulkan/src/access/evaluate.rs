@@ -95,7 +95,7 @@ impl FusedExpand {
         let coordinates = self.axes.__expand_coordinates_method(scope, index);
         let mut values: Vec<Lanes> = Vec::with_capacity(self.ops.len());
         self.run_until(scope, self.ops.len(), (&coordinates, produced), &mut values);
-        Evaluated { coordinates, results: self.results.iter().map(|&fused_op| values[fused_op].clone()).collect() }
+        Evaluated { coordinates, results: self.results.iter().map(|&position| values[position].clone()).collect() }
     }
 
     /// Adds the values of the steps before `end`.
@@ -103,7 +103,7 @@ impl FusedExpand {
         let (coordinates, produced) = element;
         let each = |lane: &dyn Fn(usize) -> Value| (0..self.width).map(lane).collect::<Lanes>();
         while let Some(&(fused_op, dtype)) = self.ops[..end].get(values.len()) {
-            let dtype_of = |fused_op: usize| self.ops[fused_op].1;
+            let dtype_of = |position: usize| self.ops[position].1;
             values.push(match fused_op {
                 FusedOp::Produced => split(scope, produced.expect("only an epilogue has a produced value"), self.width),
                 FusedOp::Operand(i) => self.operands[i].load(scope, coordinates, self.width),
@@ -118,8 +118,8 @@ impl FusedExpand {
                     each(&|lane| self.binary(scope, op, [values[a][lane], values[b][lane]], dtype_of(a)))
                 }
                 FusedOp::Select(test, a, b) => each(&|lane| {
-                    let [test, a, b] = [test, a, b].map(|fused_op| values[fused_op][lane]);
-                    choose::expand::<f32>(scope, test.into(), a.into(), b.into()).read_value(scope)
+                    let test = values[test][lane].into();
+                    choose::expand::<f32>(scope, test, values[a][lane].into(), values[b][lane].into()).read_value(scope)
                 }),
                 FusedOp::LookUp(table, index) => each(&|lane| {
                     let position = table_position::expand(scope, &self.tables[table], values[index][lane].into());
@@ -135,18 +135,30 @@ impl FusedExpand {
     }
 
     fn cast(&self, scope: &Scope, value: Value, from: DType, to: DType) -> Value {
-        let emulated = self.emulates_subnormals.then(|| subnormal::cast(scope, value, from, to));
-        emulated.flatten().unwrap_or_else(|| cast(scope, value, from, to))
+        if self.emulates_subnormals
+            && let Some(result) = subnormal::cast(scope, value, from, to)
+        {
+            return result;
+        }
+        cast(scope, value, from, to)
     }
 
     fn unary(&self, scope: &Scope, op: UnaryOp, value: Value, dtype: DType) -> Value {
-        let emulated = self.emulates_subnormals.then(|| subnormal::unary(scope, op, value, dtype));
-        emulated.flatten().unwrap_or_else(|| unary(scope, op, value, dtype))
+        if self.emulates_subnormals
+            && let Some(result) = subnormal::unary(scope, op, value, dtype)
+        {
+            return result;
+        }
+        unary(scope, op, value, dtype)
     }
 
     fn binary(&self, scope: &Scope, op: BinaryOp, values: [Value; 2], dtype: DType) -> Value {
-        let emulated = self.emulates_subnormals.then(|| subnormal::binary(scope, op, values, dtype));
-        emulated.flatten().unwrap_or_else(|| binary(scope, op, values, dtype))
+        if self.emulates_subnormals
+            && let Some(result) = subnormal::binary(scope, op, values, dtype)
+        {
+            return result;
+        }
+        binary(scope, op, values, dtype)
     }
 
     /// Adds the values of a loop whose body ends before step `end`, and of its sums. A program with loops has one lane.

@@ -56,7 +56,8 @@ impl Fusion {
     pub(crate) fn new<E>(
         program: &Program,
         shape: &[usize],
-        (operands, outputs): (Vec<View>, Vec<View>),
+        operands: Vec<View>,
+        outputs: Vec<View>,
         size: impl Fn(&Size) -> Result<i64, E>,
     ) -> Result<Self, E> {
         let mut fusion = Self { operands, outputs, ..Self::empty(shape) };
@@ -122,14 +123,14 @@ impl Fusion {
     fn empty(shape: &[usize]) -> Self {
         Self {
             shape: shape.to_vec(),
-            ops: Default::default(),
+            ops: Vec::new(),
             results: vec![0],
-            constants: Default::default(),
-            indices: Default::default(),
-            operands: Default::default(),
-            outputs: Default::default(),
-            tables: Default::default(),
-            counts: Default::default(),
+            constants: Vec::new(),
+            indices: Vec::new(),
+            operands: Vec::new(),
+            outputs: Vec::new(),
+            tables: Vec::new(),
+            counts: Vec::new(),
             emulates_subnormals: false,
         }
     }

@@ -126,7 +126,7 @@ impl Adapter {
     /// The shape of the matrix units, if the device has them and all that their kernels need.
     pub(crate) fn fragment(&self) -> Option<Fragment> {
         let Features { cooperative_matrix, float16, subgroups, .. } = self.features;
-        self.fragment.filter(|_| cooperative_matrix && float16 && subgroups)
+        if cooperative_matrix && float16 && subgroups { self.fragment } else { None }
     }
 
     fn query_features(&mut self, has: impl Fn(&CStr) -> bool) {

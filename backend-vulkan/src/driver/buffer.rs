@@ -89,7 +89,9 @@ pub(super) struct BufferPool {
 
 impl BufferPool {
     fn take(&mut self, position: usize) -> Option<RawBuffer> {
-        self.blocks.remove(position).inspect(|block| self.bytes -= block.allocation.size() as usize)
+        let block = self.blocks.remove(position)?;
+        self.bytes -= block.allocation.size() as usize;
+        Some(block)
     }
 }
 
@@ -142,24 +144,25 @@ impl Buffer {
         if len > MAX_POOLED_BUFFER_BYTES {
             return Self::new(device, len, location);
         }
-        let capacity = len.max(1).next_multiple_of((len.next_power_of_two() / 8).max(if len > 4 << 10 {
-            32 << 10
-        } else {
-            4 << 10
-        }));
+        let min_granularity = if len > 4 << 10 { 32 << 10 } else { 4 << 10 };
+        let capacity = len.max(1).next_multiple_of((len.next_power_of_two() / 8).max(min_granularity));
         let charge = Charge::new(capacity)?;
         let class = Some((location, capacity));
         let mut pool = device.buffer_pool.lock();
         let reused = pool.blocks.iter().rposition(|block| block.class == class).and_then(|at| pool.take(at));
         drop(pool);
-        let mut buffer = match reused.inspect(|block| device.count(block)) {
-            Some(block) => Self { device: device.clone(), block, len, charge },
+        let mut buffer = match reused {
+            Some(block) => {
+                device.count(&block);
+                Self { device: device.clone(), block, len, charge }
+            }
             None => {
                 drop(charge);
                 Self::new(device, capacity, location)?
             }
         };
-        (buffer.len, buffer.block.class) = (len, class);
+        buffer.len = len;
+        buffer.block.class = class;
         Ok(buffer)
     }
 

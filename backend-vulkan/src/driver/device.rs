@@ -100,10 +100,10 @@ impl Drop for Device {
         self.clear_buffer_pool();
         // SAFETY: nothing uses a spare pool.
         unsafe {
-            for (pool, _) in self.idle_command_pools.get_mut().iter() {
+            for (pool, _) in &*self.idle_command_pools.get_mut() {
                 self.raw.destroy_command_pool(*pool, None);
             }
-            for (pool, _) in self.idle_descriptor_sets.get_mut().iter() {
+            for (pool, _) in &*self.idle_descriptor_sets.get_mut() {
                 self.raw.destroy_descriptor_pool(*pool, None);
             }
         }
@@ -144,7 +144,9 @@ impl Handles {
             extensions.push(ash::khr::cooperative_matrix::NAME.as_ptr());
             info = info.push_next(&mut matrices);
         }
-        extensions.extend(adapter.is_subset.then_some(ash::khr::portability_subset::NAME.as_ptr()));
+        if adapter.is_subset {
+            extensions.push(ash::khr::portability_subset::NAME.as_ptr());
+        }
         let info = info.enabled_extension_names(&extensions);
         let _guard = DEVICES.lock();
         // SAFETY: only features that the adapter reported are enabled.

@@ -59,7 +59,7 @@ impl Instance {
         let info = info.enabled_extension_names(&extensions);
         // SAFETY: `info` and all that it points to outlive the call.
         let raw = unsafe { entry.create_instance(&info, None) }.map_err(|code| match code {
-            vk::Result::ERROR_LAYER_NOT_PRESENT => Error::Validation(format!("{VALIDATION_LAYER:?} is not installed")),
+            vk::Result::ERROR_LAYER_NOT_PRESENT => Error::NoValidationLayer,
             _ => Error::NoDriver(format!("the loader answered {code:?}")),
         })?;
         let instance = Self { entry, raw, validates };
@@ -93,8 +93,12 @@ impl Instance {
 
     /// Fails if the validation layer has complained.
     pub(crate) fn check(&self) -> Result<()> {
-        let error = self.validates.then(|| VALIDATION_ERROR.lock().clone()).flatten();
-        error.map_or(Ok(()), |text| Err(Error::Validation(text)))
+        if self.validates
+            && let Some(message) = VALIDATION_ERROR.lock().clone()
+        {
+            return Err(Error::Validation(message));
+        }
+        Ok(())
     }
 }
 

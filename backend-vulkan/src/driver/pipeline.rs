@@ -45,8 +45,10 @@ impl Pipeline {
                 .stage(stage.module(module).name(c"main"));
             let created =
                 api.create_compute_pipelines(cache.unwrap_or_default(), &[info.layout(api.pipeline_layout)], None);
-            let to_cache =
-                cache.filter(|_| cached.is_empty()).and_then(|cache| api.get_pipeline_cache_data(cache).ok());
+            let to_cache = match cache {
+                Some(cache) if cached.is_empty() => api.get_pipeline_cache_data(cache).ok(),
+                _ => None,
+            };
             api.destroy_pipeline_cache(cache.unwrap_or_default(), None);
             api.destroy_shader_module(module, None);
             Ok((Self { device: device.clone(), raw: created.map_err(|(_, code)| code)?[0] }, to_cache))
@@ -75,7 +77,10 @@ impl ArgumentBuffer {
         let api = &device.raw;
         let kind = vk::DescriptorType::UNIFORM_BUFFER_DYNAMIC;
         let reused = device.idle_descriptor_sets.lock().pop();
-        let (pool, set) = reused.map_or_else(|| Self::new_set(device, kind), Ok)?;
+        let (pool, set) = match reused {
+            Some(reused) => reused,
+            None => Self::new_set(device, kind)?,
+        };
         let window = [vk::DescriptorBufferInfo { buffer: buffer.raw(), offset: 0, range: MAX_ARGUMENT_BYTES as u64 }];
         let write = vk::WriteDescriptorSet::default().dst_set(set).descriptor_type(kind);
         // SAFETY: no commands that will still run name the set, which is kept together with its buffer.

@@ -33,9 +33,11 @@ impl DecodeTile {
         let threads = limits.workgroup_threads.min(256);
         let [qk_vectors, v_vectors] = features.map(|features| features / 4);
         let tile = Self { threads, subgroups: threads / limits.subgroup, qk_vectors, v_vectors };
-        let fits = || 4 * (tile.products() + 5 * threads + tile.subgroups) <= limits.shared_bytes;
-        (qk_vectors.max(v_vectors) <= 2 * VALUES_PER_THREAD && threads.is_multiple_of(limits.subgroup) && fits())
-            .then_some(tile)
+        if qk_vectors.max(v_vectors) > 2 * VALUES_PER_THREAD || !threads.is_multiple_of(limits.subgroup) {
+            return None;
+        }
+        let shared_bytes = 4 * (tile.products() + 5 * threads + tile.subgroups);
+        (shared_bytes <= limits.shared_bytes).then_some(tile)
     }
 
     /// The threads that share each vector of the result.
@@ -76,7 +78,7 @@ argument! {
 }
 
 impl Kernel for DecodeAttention {
-    const NAME: &'static str = "glance";
+    const NAME: &'static str = "decode_attention";
     const SUBGROUPS: bool = true;
 
     fn threads(&self) -> usize {

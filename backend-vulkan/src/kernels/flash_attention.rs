@@ -11,7 +11,7 @@ use cubecl::prelude::*;
 use super::flash_tile::FlashTile;
 use crate::access::{Axes, Divisor, Fused, Memory, Strides, snapshot};
 use crate::scalar::divide;
-use crate::shader::{Kernel, THREADS, argument, thread, workgroup};
+use crate::shader::{Kernel, THREADS, argument, workgroup};
 
 type Vec4 = Vector<f32, Const<4>>;
 
@@ -67,7 +67,7 @@ argument! {
 }
 
 impl Kernel for FlashAttention {
-    const NAME: &'static str = "attention";
+    const NAME: &'static str = "flash_attention";
 
     fn expand(scope: &Scope, this: &FlashAttentionExpand) {
         flash_attention::expand(scope, this, this.tile);
@@ -135,9 +135,11 @@ fn main_loop(
     state: &mut OnlineSoftmax,
     #[comptime] tile: FlashTile,
 ) {
-    let (height, step) = comptime![(tile.height(), tile.step())];
-    let (queries, keys, values) =
-        comptime![((height, tile.qk_vectors), (step, tile.qk_vectors), (step, tile.v_vectors))];
+    let height = comptime![tile.height()];
+    let step = comptime![tile.step()];
+    let queries = comptime![(height, tile.qk_vectors)];
+    let keys = comptime![(step, tile.qk_vectors)];
+    let values = comptime![(step, tile.v_vectors)];
     let mut fetched =
         Array::<Vec4>::new(comptime![(height.max(step) * tile.qk_vectors.max(tile.v_vectors)).div_ceil(THREADS)]);
     fetch(&this.queries, coords.group * this.rows, coords.row, this.rows, &mut fetched, queries);
@@ -194,7 +196,10 @@ fn store_shared(
     #[comptime] interleave: usize,
     #[comptime] place: (usize, usize),
 ) {
-    let (rows, vectors, start, pitch) = comptime![(block.0, block.1, place.0, place.1)];
+    let rows = comptime![block.0];
+    let vectors = comptime![block.1];
+    let start = comptime![place.0];
+    let pitch = comptime![place.1];
     #[unroll]
     for i in 0..comptime![(rows * vectors).div_ceil(THREADS)] {
         let item = UNIT_POS as usize + comptime![i * THREADS];
@@ -215,7 +220,8 @@ fn score(
     exchange: &mut Shared<[f32]>,
     #[comptime] tile: FlashTile,
 ) -> Array<f32> {
-    let (pitch, threads_y) = comptime![(tile.pitch(), tile.threads_y())];
+    let pitch = comptime![tile.pitch()];
+    let threads_y = comptime![tile.threads_y()];
     let mut scores = Array::<f32>::new(comptime![4 * tile.rows]);
     #[unroll]
     for i in 0..comptime![4 * tile.rows] {
@@ -234,7 +240,9 @@ fn score(
             let query = snapshot::<Vec4>(shared[coords.y * pitch + vec4 + comptime![i * threads_y * pitch]]);
             #[unroll]
             for at in 0..16usize {
-                let (score, key, lane) = comptime![(4 * i + at % 4, at % 4, at / 4)];
+                let score = comptime![4 * i + at % 4];
+                let key = comptime![at % 4];
+                let lane = comptime![at / 4];
                 scores[score] = fma(query.extract(lane), keys[key].extract(lane), scores[score]);
             }
         }
@@ -333,7 +341,9 @@ fn accumulate_values(
     #[comptime] tile: FlashTile,
     #[comptime] unroll: bool,
 ) {
-    let (pitch, threads_x, vectors) = comptime![(tile.pitch(), tile.threads_x, tile.vectors())];
+    let pitch = comptime![tile.pitch()];
+    let threads_x = comptime![tile.threads_x];
+    let vectors = comptime![tile.vectors()];
     #[unroll(unroll)]
     for owner in 0..threads_x {
         let mut weights = Sequence::<Vec4>::new();
@@ -344,7 +354,8 @@ fn accumulate_values(
         }
         #[unroll]
         for at in 0..comptime![4 * vectors] {
-            let (lane, j) = comptime![(at / vectors, at % vectors)];
+            let lane = comptime![at / vectors];
+            let j = comptime![at % vectors];
             let vector = min(coords.x + comptime![j * threads_x], comptime![tile.v_vectors - 1]);
             let value =
                 snapshot::<Vec4>(shared[vector + owner * pitch + comptime![tile.keys_at() + lane * threads_x * pitch]]);
@@ -365,7 +376,9 @@ fn finish(
     state: &OnlineSoftmax,
     #[comptime] tile: FlashTile,
 ) {
-    let (threads_y, threads_x, vectors) = comptime![(tile.threads_y(), tile.threads_x, tile.vectors())];
+    let threads_y = comptime![tile.threads_y()];
+    let threads_x = comptime![tile.threads_x];
+    let vectors = comptime![tile.vectors()];
     #[unroll]
     for i in 0..tile.rows {
         exchange[(coords.y + comptime![i * threads_y]) * comptime![threads_x + 1] + coords.x] = state.totals[i];
@@ -410,49 +423,4 @@ pub(super) fn finalize_row(sums: Vec4, total: f32, #[comptime] finalize: Finaliz
         }
     }
     result
-}
-
-argument! {
-    /// Joins the partial results of an attention whose keys were split, and runs its epilogue.
-    struct SplitKvReduce {
-        /// Dense, `[rows, splits, width + 1]` vectors.
-        partials: Memory,
-        splits: usize,
-        v_vectors: Divisor,
-        vectors: usize,
-        output: Fused,
-    }
-    comptime {
-        finalize: Finalize,
-    }
-}
-
-impl Kernel for SplitKvReduce {
-    const NAME: &'static str = "merge";
-
-    fn expand(scope: &Scope, this: &SplitKvReduceExpand) {
-        split_kv_reduce::expand(scope, this);
-    }
-}
-
-#[cube]
-fn split_kv_reduce(this: &SplitKvReduce) {
-    if thread() < this.vectors {
-        let (row, vector) = this.v_vectors.divide(thread());
-        let mut row_max = f32::NEG_INFINITY.runtime();
-        let mut total = 0.0f32;
-        let mut sums = Vec4::new(0.0);
-        for split in 0..this.splits {
-            let first = (row * this.splits + split) * (this.v_vectors.value + 1);
-            let partial = this.partials.read::<Vec4>(4 * (first + vector));
-            let statistics = this.partials.read::<Vec4>(4 * (first + this.v_vectors.value));
-            let new_max = max(row_max, statistics.extract(0usize));
-            let rescale = softmax_weight(row_max, new_max);
-            let split_weight = softmax_weight(statistics.extract(0usize), new_max);
-            total = fma(total, rescale, statistics.extract(1usize) * split_weight);
-            sums = fma(sums, Vec4::new(rescale), partial * Vec4::new(split_weight));
-            row_max = new_max;
-        }
-        this.output.write::<Vec4>(4 * thread(), finalize_row(sums, total, this.finalize));
-    }
 }

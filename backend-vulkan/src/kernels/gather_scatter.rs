@@ -85,7 +85,7 @@ argument! {
 }
 
 impl Kernel for ResolveIndices {
-    const NAME: &'static str = "resolve";
+    const NAME: &'static str = "resolve_indices";
 
     fn expand(scope: &Scope, this: &ResolveIndicesExpand) {
         scope.register_type::<Index>(register_type(this.indices.dtype));

@@ -164,11 +164,14 @@ fn fetch_right(
 #[cube]
 fn store_shared(shared: &mut Shared<[Vec4]>, left: &Array<Vec4>, right: &Array<Vec4>, #[comptime] tile: GemmTile) {
     let tid = UNIT_POS as usize;
-    let (threads, k_vectors, pitch) = comptime![(tile.threads(), tile.k_vectors(), tile.pitch())];
+    let threads = comptime![tile.threads()];
+    let k_vectors = comptime![tile.k_vectors()];
+    let pitch = comptime![tile.pitch()];
     if fetches_left(tile) {
         #[unroll]
         for i in 0..left.len() {
-            let (group, lane) = comptime![(i / 4, i % 4)];
+            let group = comptime![i / 4];
+            let lane = comptime![i % 4];
             let mut rows = Vec4::from_int(0);
             #[unroll]
             for row in 0..4usize {
@@ -203,7 +206,9 @@ fn multiply(
     #[comptime] tile: GemmTile,
     #[comptime] unroll: bool,
 ) {
-    let (k_vectors, pitch, width) = comptime![(tile.k_vectors() / tile.slices, tile.pitch(), tile.width())];
+    let k_vectors = comptime![tile.k_vectors() / tile.slices];
+    let pitch = comptime![tile.pitch()];
+    let width = comptime![tile.width()];
     let left_start = coords.slice * comptime![k_vectors * pitch] + coords.row;
     let right_start = comptime![tile.right_at()] + coords.slice * comptime![4 * k_vectors * width] + coords.vector;
     #[unroll(unroll)]
@@ -240,7 +245,9 @@ fn multiply(
 /// Adds up the slices. Afterwards `sums[i]` of slice `s` is the total of accumulator `i * round + s`.
 #[cube]
 fn sum_slices(coords: &ThreadCoords, shared: &mut Shared<[Vec4]>, sums: &mut Array<Vec4>, #[comptime] tile: GemmTile) {
-    let (round, threads, grid) = comptime![(tile.round(), tile.threads(), tile.threads_y * tile.threads_x)];
+    let round = comptime![tile.round()];
+    let threads = comptime![tile.threads()];
+    let grid = comptime![tile.threads_y * tile.threads_x];
     let first = coords.slice % round * threads + UNIT_POS as usize % grid;
     #[unroll]
     for i in 0..comptime![tile.accumulators() / round] {

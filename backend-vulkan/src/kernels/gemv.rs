@@ -62,7 +62,7 @@ argument! {
 }
 
 impl Kernel for Gemv {
-    const NAME: &'static str = "matvec";
+    const NAME: &'static str = "gemv";
 
     fn threads(&self) -> usize {
         self.tile.threads()
@@ -129,7 +129,8 @@ fn stage_row(
     factors: &mut Shared<[f32]>,
     #[comptime] tile: GemvTile,
 ) {
-    let (step, threads) = comptime![(tile.step(), tile.threads())];
+    let step = comptime![tile.step()];
+    let threads = comptime![tile.threads()];
     let mut values = Sequence::<Vector<f32, Const<1>>>::new();
     #[unroll]
     for i in 0..comptime![step.div_ceil(threads)] {

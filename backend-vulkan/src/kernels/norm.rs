@@ -181,7 +181,7 @@ argument! {
 }
 
 impl Kernel for RowNorm {
-    const NAME: &'static str = "normalise";
+    const NAME: &'static str = "row_norm";
 
     fn expand(scope: &Scope, this: &RowNormExpand) {
         scope.register_size::<Width>(this.output.width);
@@ -260,7 +260,7 @@ argument! {
 }
 
 impl Kernel for SubgroupNorm {
-    const NAME: &'static str = "held_norm";
+    const NAME: &'static str = "subgroup_norm";
     const SUBGROUPS: bool = true;
 
     fn expand(scope: &Scope, this: &SubgroupNormExpand) {

@@ -64,7 +64,7 @@ argument! {
 }
 
 impl Kernel for QuantizedGemv {
-    const NAME: &'static str = "packed_dot";
+    const NAME: &'static str = "quantized_gemv";
 
     fn expand(scope: &Scope, this: &QuantizedGemvExpand) {
         register_norm(scope, &this.norm);
@@ -108,7 +108,7 @@ argument! {
 }
 
 impl Kernel for Dequantize {
-    const NAME: &'static str = "unpack";
+    const NAME: &'static str = "dequantize";
 
     fn expand(scope: &Scope, this: &DequantizeExpand) {
         dequantize::expand(scope, this);

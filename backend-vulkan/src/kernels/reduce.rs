@@ -91,7 +91,7 @@ argument! {
 }
 
 impl Kernel for ArgReduce {
-    const NAME: &'static str = "arg_first";
+    const NAME: &'static str = "arg_reduce";
 
     fn expand(scope: &Scope, this: &ArgReduceExpand) {
         scope.register_type::<Item>(register_type(this.order.dtype));

@@ -71,7 +71,8 @@ impl Transform {
 /// `M·Xᵀ`, for a row-major `X`.
 #[cube]
 fn half_transform(values: &Sequence<f32>, #[comptime] transform: Transform) -> Sequence<f32> {
-    let (rows, inner) = comptime![(transform.rows().len(), transform.rows()[0].len())];
+    let rows = comptime![transform.rows().len()];
+    let inner = comptime![transform.rows()[0].len()];
     let mut results = Sequence::<f32>::new();
     let columns = comptime![values.len() / inner];
     #[unroll]
@@ -129,7 +130,7 @@ argument! {
 }
 
 impl Kernel for FilterTransform {
-    const NAME: &'static str = "transform_filters";
+    const NAME: &'static str = "winograd_filter";
 
     fn expand(scope: &Scope, this: &FilterTransformExpand) {
         filter_transform::expand(scope, this);
@@ -185,7 +186,7 @@ argument! {
 }
 
 impl Kernel for PixelAbsMax {
-    const NAME: &'static str = "measure_pixels";
+    const NAME: &'static str = "winograd_abs_max";
 
     fn expand(scope: &Scope, this: &PixelAbsMaxExpand) {
         scope.register_size::<Width>(this.image.width);
@@ -227,7 +228,7 @@ argument! {
 }
 
 impl Kernel for FlagTiles {
-    const NAME: &'static str = "judge_tiles";
+    const NAME: &'static str = "winograd_flag_tiles";
 
     fn expand(scope: &Scope, this: &FlagTilesExpand) {
         flag_tiles::expand(scope, this);
@@ -276,7 +277,7 @@ argument! {
 }
 
 impl Kernel for InputTransform {
-    const NAME: &'static str = "transform_patches";
+    const NAME: &'static str = "winograd_input";
 
     fn expand(scope: &Scope, this: &InputTransformExpand) {
         input_transform::expand(scope, this);
@@ -313,7 +314,7 @@ argument! {
 }
 
 impl Kernel for OutputTransform {
-    const NAME: &'static str = "transform_results";
+    const NAME: &'static str = "winograd_output";
 
     fn expand(scope: &Scope, this: &OutputTransformExpand) {
         output_transform::expand(scope, this);

@@ -10,7 +10,8 @@ use crate::error::Result;
 use crate::kernels::coopmat::flash_attention::CoopmatFlashAttention;
 use crate::kernels::coopmat::flash_tile::CoopmatFlashTile;
 use crate::kernels::decode_attention::{DecodeAttention, DecodeTile};
-use crate::kernels::flash_attention::{Finalize, FlashAttention, HeadRows, SplitKvReduce};
+use crate::kernels::flash_attention::{Finalize, FlashAttention, HeadRows};
+use crate::kernels::flash_decoding::SplitKvReduce;
 use crate::kernels::flash_tile::FlashTile;
 use crate::shader::Launch;
 
@@ -36,9 +37,15 @@ struct AttentionProblem {
     groups: usize,
     rows: usize,
     kv_len: usize,
+    /// The head size of queries and keys, and of values.
+    qk_dim: usize,
+    v_dim: usize,
 }
 
 impl AttentionProblem {
+    fn queries(self) -> usize {
+        self.groups * self.rows
+    }
     fn workgroups(self, tile: FlashTile) -> usize {
         self.groups * self.rows.div_ceil(tile.height())
     }
@@ -64,50 +71,88 @@ impl AttentionProblem {
 
 impl Lowering<'_> {
     pub(crate) fn attention(&mut self, op: &AttentionOp, output: &Fusion) -> Result<()> {
-        let AttentionOp { inputs, scores, safe_softmax, kv_len_varies } = op;
-        let ([.., qk_dim], [groups @ .., kv_len, v_dim]) = (inputs[0].shape(), inputs[2].shape()) else {
+        let (&[.., qk_dim], &[ref groups @ .., kv_len, v_dim]) = (op.inputs[0].shape(), op.inputs[2].shape()) else {
             unreachable!("attention has three axes or more")
         };
         let groups: usize = groups.iter().product();
-        let problem = AttentionProblem { groups, rows: output.elements() / v_dim / groups, kv_len: *kv_len };
-        let finalize = if *safe_softmax || problem.kv_len == 0 { Finalize::SafeSoftmax } else { Finalize::Softmax };
-        let cores = self.limits.cores;
-        let use_coopmat = self.coopmat_for(&inputs.each_ref()).filter(|fragment| {
-            let fills_device = 2 * groups * problem.rows >= cores * fragment.rows;
-            problem.rows >= fragment.rows && *kv_len > 0 && (fills_device || *kv_len <= MAX_UNSPLIT_KEYS)
-        });
-        let tiles =
-            use_coopmat.map_or(Vec::new(), |fragment| CoopmatFlashTile::all([*qk_dim, *v_dim], fragment, self.limits));
-        if !tiles.is_empty() {
-            return self.coopmat_attention(op, problem, tiles, finalize, output);
+        let problem = AttentionProblem { groups, rows: output.elements() / v_dim / groups, kv_len, qk_dim, v_dim };
+        let finalize = if op.safe_softmax || kv_len == 0 { Finalize::SafeSoftmax } else { Finalize::Softmax };
+        let coopmat_tiles = self.coopmat_attention_tiles(op, problem);
+        if !coopmat_tiles.is_empty() {
+            return self.coopmat_attention(op, problem, coopmat_tiles, finalize, output);
         }
-        let queries = groups * problem.rows;
-        let has_subgroups = self.context.device.adapter.features.subgroups;
-        let tile = DecodeTile::new([*qk_dim, *v_dim], self.limits).filter(|tile| {
-            let is_aligned = inputs.iter().all(|input| input.has_vectors_along(input.shape().len() - 1));
-            has_subgroups && is_aligned && queries <= 2 * cores && (1..=MAX_DECODE_STEPS * tile.step()).contains(kv_len)
-        });
-        if let Some(tile) = tile {
-            let ([queries, keys, values], count) = (inputs.each_ref().map(|view| rows(view, 4)), queries);
-            let scores = scores.build(1);
-            let rows = Divisor::new(problem.rows);
-            let output = output.build(4);
-            let kernel =
-                DecodeAttention { queries, keys, values, scores, rows, kv_len: *kv_len, count, output, tile, finalize };
-            self.launches.push(Launch::new(kernel, count));
+        if let Some(tile) = self.decode_tile(op, problem) {
+            self.decode_attention(op, problem, tile, finalize, output);
             return Ok(());
         }
-        let mut tiles = FlashTile::all([*qk_dim, *v_dim], self.limits);
+        self.flash_attention(op, problem, finalize, output)
+    }
+
+    /// The tiles for tensor cores. There are none if the device lacks those, or another kernel is faster.
+    fn coopmat_attention_tiles(&self, op: &AttentionOp, problem: AttentionProblem) -> Vec<CoopmatFlashTile> {
+        let Some(fragment) = self.coopmat_for(&op.inputs.each_ref()) else { return Vec::new() };
+        let fills_device = 2 * problem.queries() >= self.limits.cores * fragment.rows;
+        let needs_split = !fills_device && problem.kv_len > MAX_UNSPLIT_KEYS;
+        if problem.rows < fragment.rows || problem.kv_len == 0 || needs_split {
+            return Vec::new();
+        }
+        CoopmatFlashTile::all([problem.qk_dim, problem.v_dim], fragment, self.limits)
+    }
+
+    /// The tile of the decode kernel, if there are few queries and the KV cache is short enough.
+    fn decode_tile(&self, op: &AttentionOp, problem: AttentionProblem) -> Option<DecodeTile> {
+        let tile = DecodeTile::new([problem.qk_dim, problem.v_dim], self.limits)?;
+        let is_suitable = self.context.device.adapter.features.subgroups
+            && op.inputs.iter().all(|input| input.has_vectors_along(input.shape().len() - 1))
+            && problem.queries() <= 2 * self.limits.cores
+            && (1..=MAX_DECODE_STEPS * tile.step()).contains(&problem.kv_len);
+        is_suitable.then_some(tile)
+    }
+
+    fn decode_attention(
+        &mut self,
+        op: &AttentionOp,
+        problem: AttentionProblem,
+        tile: DecodeTile,
+        finalize: Finalize,
+        output: &Fusion,
+    ) {
+        let kernel = DecodeAttention {
+            queries: head_rows(&op.inputs[0], 4),
+            keys: head_rows(&op.inputs[1], 4),
+            values: head_rows(&op.inputs[2], 4),
+            scores: op.scores.build(1),
+            rows: Divisor::new(problem.rows),
+            kv_len: problem.kv_len,
+            count: problem.queries(),
+            output: output.build(4),
+            tile,
+            finalize,
+        };
+        self.launches.push(Launch::new(kernel, problem.queries()));
+    }
+
+    fn flash_attention(
+        &mut self,
+        op: &AttentionOp,
+        problem: AttentionProblem,
+        finalize: Finalize,
+        output: &Fusion,
+    ) -> Result<()> {
+        let AttentionOp { inputs, scores, kv_len_varies, .. } = op;
+        let AttentionProblem { kv_len, qk_dim, v_dim, .. } = problem;
+        let cores = self.limits.cores;
+        let mut tiles = FlashTile::all([qk_dim, v_dim], self.limits);
         // The last step costs as much as a full one.
         let padded_keys = |tile: FlashTile| if *kv_len_varies { 1 } else { kv_len.next_multiple_of(tile.step()) };
         tiles.sort_by_key(|&tile| problem.cycles(tile, cores) * padded_keys(tile));
 
         let is_worth_splitting =
-            |tile: FlashTile| 2 * problem.workgroups(tile) <= cores && (*kv_len_varies || *kv_len > 2 * tile.step());
+            |tile: FlashTile| 2 * problem.workgroups(tile) <= cores && (*kv_len_varies || kv_len > 2 * tile.step());
         let best = (tiles[0], is_worth_splitting(tiles[0]));
         let others = || tiles.iter().flat_map(|&tile| [(tile, false), (tile, true)]).collect();
-        let name = |&(tile, splits): &(FlashTile, bool)| {
-            format!("{}x{}{}", tile.height(), tile.step(), if splits { " split" } else { "" })
+        let name = |&(tile, is_split): &(FlashTile, bool)| {
+            format!("{}x{}{}", tile.height(), tile.step(), if is_split { " split-KV" } else { "" })
         };
         let (tile, is_split) = self.chooser.pick(best, others, name);
 
@@ -138,15 +183,13 @@ impl Lowering<'_> {
             self.launches.push(Launch::new(kernel(output, finalize), workgroups));
             return Ok(());
         }
-        let partials = self.temporary(DType::F32, &[groups * problem.rows * splits * (v_dim + 4)])?;
+        let partials = self.temporary(DType::F32, &[problem.queries() * splits * (v_dim + 4)])?;
         self.launches.push(Launch::new(kernel(&Fusion::store(&partials), Finalize::Partial), workgroups));
         let partials = Memory::reading(&partials, 4);
         let vectors = output.elements() / 4;
         let v_vectors = Divisor::new(tile.v_vectors);
-        self.launches.push(Launch::over(
-            SplitKvReduce { partials, splits, v_vectors, vectors, output: output.build(4), finalize },
-            vectors,
-        ));
+        let reduce = SplitKvReduce { partials, splits, v_vectors, vectors, output: output.build(4), finalize };
+        self.launches.push(Launch::over(reduce, vectors));
         Ok(())
     }
 
@@ -159,9 +202,9 @@ impl Lowering<'_> {
         output: &Fusion,
     ) -> Result<()> {
         tiles.sort_by_key(|&tile| problem.coopmat_cycles(tile, self.limits));
-        let name = |tile: &CoopmatFlashTile| format!("{}x{} matrices {}", tile.height(), tile.step, tile.threads());
+        let name = |tile: &CoopmatFlashTile| format!("{}x{} coopmat {}", tile.height(), tile.step, tile.threads());
         let tile = self.chooser.pick(tiles[0], || tiles.clone(), name);
-        let mut rows = |input: usize| self.in_chunks(&op.inputs[input]).map(|view| rows(&view, CHUNK));
+        let mut rows = |input: usize| self.in_chunks(&op.inputs[input]).map(|view| head_rows(&view, CHUNK));
         let blocks = problem.rows.div_ceil(tile.height());
         let scores = &op.scores;
         let kernel = CoopmatFlashAttention {
@@ -182,7 +225,7 @@ impl Lowering<'_> {
     }
 }
 
-fn rows(view: &View, width: usize) -> HeadRows {
+fn head_rows(view: &View, width: usize) -> HeadRows {
     let mut starts = [Layout::new(view.layout.axes().take(view.shape().len() - 1), view.layout.offset())];
     HeadRows {
         memory: Memory::reading(view, width),

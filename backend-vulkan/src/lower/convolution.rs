@@ -10,8 +10,9 @@ use super::{Lowering, common_width};
 use crate::access::{CHUNK, Divisor, Fusion, Memory, View};
 use crate::error::Result;
 use crate::kernels::coopmat::conv_tile::ConvTile;
+use crate::kernels::depthwise::Depthwise;
 use crate::kernels::gemm_args::Im2col;
-use crate::kernels::window::{Depthwise, Window, WindowAxis};
+use crate::kernels::window::{Window, WindowAxis};
 use crate::shader::Launch;
 
 /// A window along one axis.
@@ -91,7 +92,8 @@ impl Lowering<'_> {
         gemm.interleaved = true;
         if !pointwise {
             let width = widest_load(image, channels);
-            (gemm.left.memory, gemm.problem.widths[0]) = (Memory::reading(image, width), width);
+            gemm.left.memory = Memory::reading(image, width);
+            gemm.problem.widths[0] = width;
             gemm.im2col = Some(Im2col {
                 window: window(image, geometry, [output.shape()[1], output.shape()[2]]),
                 channels: Divisor::new(channels),
@@ -99,12 +101,13 @@ impl Lowering<'_> {
         }
         let taps = geometry.map(|axis| axis.taps);
         let use_coopmat = self.coopmat_for(&[image, weights]).is_some();
-        let is_dense = geometry.iter().all(|axis| (axis.step, axis.dilation) == (1, 1));
-        if is_dense && taps != [1, 1] && (gemm.problem.widths, gemm.sums) == ([CHUNK; 2], DType::F32) {
+        let is_dense = geometry.iter().all(|axis| axis.step == 1 && axis.dilation == 1);
+        if is_dense && taps != [1, 1] && gemm.problem.widths == [CHUNK; 2] && gemm.sums == DType::F32 {
             gemm.pixel_tiles = self.pixel_tiles(taps, channels, [output.shape()[1], output.shape()[2]]);
         }
         if is_dense
-            && (taps, groups) == ([3, 3], 1)
+            && taps == [3, 3]
+            && groups == 1
             && !use_coopmat
             && !self.forbids_winograd
             && [image.dtype, weights.dtype] == [DType::F32; 2]
@@ -150,10 +153,7 @@ impl Lowering<'_> {
             elements,
             output: output.build(width),
             max,
-            loads_in_flight: [9, 7, 5, 4, 3]
-                .into_iter()
-                .find(|&loads_in_flight| taps.is_multiple_of(loads_in_flight))
-                .unwrap_or(1),
+            loads_in_flight: [9, 7, 5, 4, 3].into_iter().find(|&count| taps.is_multiple_of(count)).unwrap_or(1),
         };
         self.launches.push(Launch::over(kernel, elements / width));
     }

@@ -53,7 +53,7 @@ impl GemmProblem {
         let cores = limits.cores;
         let workgroups = (self.workgroups(tile_config) * splits / passes).div_ceil(cores);
         let steps = (self.k_per_split(tile_config, splits) / tile_config.sizes()[2]) as f64;
-        let inlined = self.prologue.filter(|_| fuses_prologue);
+        let inlined = if fuses_prologue { self.prologue } else { None };
         let cost = match tile_config {
             TileConfig::Simt(tile) => simt_cost(tile, self.widths.map(|width| width.min(4)), inlined),
             TileConfig::Coopmat(tile) => coopmat_cost(tile, tile.k(), tile.fetches(), self.widths),
@@ -64,9 +64,12 @@ impl GemmProblem {
         let waiting =
             workgroups.div_ceil(cost.occupancy) as f64 * (steps * cost.latency + cost.epilogue + START_AND_END);
 
-        let apart = self.prologue.filter(|_| !fuses_prologue);
-        let before =
-            apart.map_or(0.0, |prologue| DISPATCH + prologue.elements as f64 / cores as f64 / PARTIALS_PER_CYCLE);
+        let before = match self.prologue {
+            Some(prologue) if !fuses_prologue => {
+                DISPATCH + prologue.elements as f64 / cores as f64 / PARTIALS_PER_CYCLE
+            }
+            _ => 0.0,
+        };
         let joining = passes as f64 * DISPATCH + self.partial_sums(config) / cores as f64 / PARTIALS_PER_CYCLE;
         before + passes as f64 * issuing.max(waiting) + if splits > 1 { joining } else { 0.0 }
     }

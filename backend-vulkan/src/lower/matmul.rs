@@ -13,7 +13,8 @@ use crate::kernels::coopmat::gemm::CoopmatGemm;
 use crate::kernels::gemm::Gemm;
 use crate::kernels::gemm_args::{GemmArgs, GemmOperand, Im2col, is_tiled};
 use crate::kernels::gemv::{GEMV_TILES, Gemv};
-use crate::kernels::map::{NaiveGemm, SplitKReduce};
+use crate::kernels::naive_gemm::NaiveGemm;
+use crate::kernels::split_k::SplitKReduce;
 use crate::shader::Launch;
 
 /// An operand that matrix units use so many times is worth copying into chunks first.
@@ -22,11 +23,13 @@ const MIN_REUSE_TO_REPACK: usize = 512;
 /// The most elements that one load can take from runs of `len` along the last axis of `view`.
 pub(super) fn widest_load(view: &View, len: usize) -> usize {
     let last = view.shape().len() - 1;
-    let widths = [(CHUNK, view.has_chunks_along(last)), (4, view.has_vectors_along(last))];
-    widths
-        .into_iter()
-        .find(|&(width, is_aligned)| is_aligned && len.is_multiple_of(width))
-        .map_or(1, |(width, _)| width)
+    if view.has_chunks_along(last) && len.is_multiple_of(CHUNK) {
+        CHUNK
+    } else if view.has_vectors_along(last) && len.is_multiple_of(4) {
+        4
+    } else {
+        1
+    }
 }
 
 /// A batch of products, ready to be tiled.
@@ -56,7 +59,9 @@ impl BatchedGemm {
 
         // Matrices that lie one under the other and share their right operand are one tall matrix.
         if let ([stride], [0]) = (batches[0].strides(), batches[1].strides()) {
-            row_stride = if rows == 1 { *stride } else { row_stride };
+            if rows == 1 {
+                row_stride = *stride;
+            }
             if *stride == row_stride * rows as isize {
                 rows *= batches[0].shape()[0];
                 batches = batches.map(|layout| Layout::new([(1, 0)], layout.offset()));
@@ -190,7 +195,7 @@ impl Lowering<'_> {
     pub(super) fn gemm(&mut self, mut gemm: BatchedGemm, use_coopmat: bool, output: &Fusion) -> Result<()> {
         gemm.problem.prologue = self.prologue.as_ref().map(Prologue::cost);
         let config = self.choose_config(gemm.problem, &self.tile_configs(&gemm, use_coopmat));
-        let inlined = self.prologue.take_if(|_| config.fuses_prologue);
+        let inlined = if config.fuses_prologue { self.prologue.take() } else { None };
         self.run_prologue();
         let unroll = !self.limits.software;
         let launch_part = |pass, output: &Fusion| gemm.launch(config, pass, inlined.as_ref(), unroll, output);
@@ -206,8 +211,9 @@ impl Lowering<'_> {
         if config.is_serial {
             // The clearing is recorded with the kernels, so that every run starts from zeros.
             self.map(Fusion::clear(&partials));
-            let pass = |pass| launch_part(pass, &Fusion::accumulate(&partials));
-            self.launches.extend((0..config.splits).map(pass));
+            for pass in 0..config.splits {
+                self.launches.push(launch_part(pass, &Fusion::accumulate(&partials)));
+            }
         } else {
             self.launches.push(launch_part(0, &Fusion::store(&partials)));
         }

@@ -56,14 +56,14 @@ impl<'a> Lowering<'a> {
         Self {
             context,
             limits: &context.device.adapter.limits,
-            rounds: Default::default(),
+            rounds: false,
             forbids_winograd: false,
             chooser,
-            prologue: Default::default(),
-            launches: Default::default(),
-            temporaries: Default::default(),
+            prologue: None,
+            launches: Vec::new(),
+            temporaries: Vec::new(),
             workspace_limit,
-            valid_limits: Default::default(),
+            valid_limits: None,
         }
     }
 
@@ -74,7 +74,7 @@ impl<'a> Lowering<'a> {
     /// The shape of the matrix units, if the device has them and may give them these `inputs`.
     fn coopmat_for(&self, inputs: &[&View]) -> Option<Fragment> {
         let is_allowed = self.rounds || inputs.iter().all(|input| input.dtype == DType::F16);
-        self.context.coopmat_tiles.first().filter(|_| is_allowed).map(|tile| tile.fragment)
+        if is_allowed { self.context.coopmat_tiles.first().map(|tile| tile.fragment) } else { None }
     }
 
     /// `view` in chunks along its last axis, copied if need be. Where that axis has no whole chunks it stays as it is.
@@ -111,7 +111,9 @@ pub(crate) fn maps(programs: impl IntoIterator<Item = Fusion>) -> Vec<Launch> {
         segments.push(MapSegment { program: program.build(width), first, threads });
         first += threads.next_multiple_of(THREADS);
     }
-    launches.extend((first > 0).then(|| Launch::over(Map { segments }, first)));
+    if first > 0 {
+        launches.push(Launch::over(Map { segments }, first));
+    }
     launches
 }
 

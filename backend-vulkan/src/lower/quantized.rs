@@ -43,14 +43,16 @@ impl Lowering<'_> {
                 .prologue
                 .take_if(|prologue| prologue.widest() == 4 && is_worth_fusing(prologue.cost(), outputs, self.limits));
             self.run_prologue();
-            let (input, norm) = inlined
-                .map_or_else(|| (Fusion::load(&input).build(4), ComptimeOption::None), |prologue| prologue.inlined(4));
+            let (input, norm) = match inlined {
+                Some(prologue) => prologue.inlined(4),
+                None => (Fusion::load(&input).build(4), ComptimeOption::None),
+            };
             let kernel = QuantizedGemv { input, norm, weights, elements, output: output.build(1), group };
             self.launches.push(Launch::over(kernel, elements * group.size));
             return Ok(());
         }
-        let matrix = self
-            .temporary(if self.rounds || input.dtype == DType::F16 { DType::F16 } else { DType::F32 }, &[k, outputs])?;
+        let dtype = if self.rounds || input.dtype == DType::F16 { DType::F16 } else { DType::F32 };
+        let matrix = self.temporary(dtype, &[k, outputs])?;
         self.launches.push(Launch::over(Dequantize { weights, matrix: Memory::writing(&matrix, 1) }, words * outputs));
         self.matmul(&input, &matrix, output)
     }

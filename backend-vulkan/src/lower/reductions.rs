@@ -90,7 +90,7 @@ impl Lowering<'_> {
             _ => {
                 let order = Order { dtype: input.dtype(), descending: op == ReduceOp::ArgMax, nan_first: true };
                 let group = if len > MAX_PER_THREAD { ReductionGroup::along(rows, len) } else { group };
-                return self.arg_reduce(order, group, (rows, len), &input, output);
+                return self.arg_reduce(order, group, rows, len, &input, output);
             }
         };
         self.reduce_rows(RowReduction { op, rows, len, group, count }, &input, output)
@@ -101,7 +101,8 @@ impl Lowering<'_> {
         &mut self,
         order: Order,
         group: ReductionGroup,
-        (rows, len): (usize, usize),
+        rows: usize,
+        len: usize,
         input: &Fusion,
         output: &Fusion,
     ) -> Result<()> {
@@ -125,31 +126,26 @@ impl Lowering<'_> {
         }
         let split_len = len.div_ceil(splits);
         let candidates = self.temporary(DType::I64, &[rows, len.div_ceil(split_len)])?;
-        self.launches
-            .extend([launch(None, split_len, &Fusion::store(&candidates)), launch(Some(&candidates), splits, output)]);
+        self.launches.push(launch(None, split_len, &Fusion::store(&candidates)));
+        self.launches.push(launch(Some(&candidates), splits, output));
         Ok(())
     }
 
     /// Rows that are very long, or too few to fill the device, are folded in parts first.
-    fn reduce_rows(&mut self, reduce_rows: RowReduction, input: &Fusion, output: &Fusion) -> Result<()> {
-        let per_thread = reduce_rows.len.div_ceil(reduce_rows.group.size);
-        let to_fill = 4 * self.limits.cores / reduce_rows.rows.div_ceil(reduce_rows.group.count());
+    fn reduce_rows(&mut self, reduction: RowReduction, input: &Fusion, output: &Fusion) -> Result<()> {
+        let RowReduction { rows, len, group, .. } = reduction;
+        let per_thread = len.div_ceil(group.size);
+        let to_fill = 4 * self.limits.cores / rows.div_ceil(group.count());
         let splits = to_fill.min(per_thread / MIN_PER_THREAD).max(per_thread.div_ceil(MAX_PER_THREAD));
         if splits <= 1 {
-            self.launches.push(reduce_rows.launch(input, 1, output));
+            self.launches.push(reduction.launch(input, 1, output));
             return Ok(());
         }
-        let partials = self.temporary(input.dtype(), &[reduce_rows.rows, splits])?;
-        self.launches.push(RowReduction { count: None, ..reduce_rows }.launch(
-            input,
-            splits,
-            &Fusion::store(&partials),
-        ));
-        self.reduce_rows(
-            RowReduction { len: splits, group: ReductionGroup::along(reduce_rows.rows, splits / 4), ..reduce_rows },
-            &Fusion::load(&partials),
-            output,
-        )
+        let partials = self.temporary(input.dtype(), &[rows, splits])?;
+        let first_stage = RowReduction { count: None, ..reduction };
+        self.launches.push(first_stage.launch(input, splits, &Fusion::store(&partials)));
+        let second_stage = RowReduction { len: splits, group: ReductionGroup::along(rows, splits / 4), ..reduction };
+        self.reduce_rows(second_stage, &Fusion::load(&partials), output)
     }
 
     pub(crate) fn scan(&mut self, op: BinaryOp, input: &Fusion, output: &Fusion) {

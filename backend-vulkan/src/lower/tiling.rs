@@ -85,14 +85,14 @@ impl fmt::Display for GemmConfig {
         write!(f, "{rows}x{columns}x{k}")?;
         match self.tile_config {
             TileConfig::Simt(_) => {}
-            TileConfig::DirectConv(conv, _) => write!(f, " pixels {}", conv.tile.threads())?,
-            TileConfig::Coopmat(tile) => write!(f, " matrices {}", tile.threads())?,
-            TileConfig::Gemv(tile) => write!(f, " strip {}", tile.threads())?,
+            TileConfig::DirectConv(conv, _) => write!(f, " direct conv {}", conv.tile.threads())?,
+            TileConfig::Coopmat(tile) => write!(f, " coopmat {}", tile.threads())?,
+            TileConfig::Gemv(tile) => write!(f, " gemv {}", tile.threads())?,
         }
         if self.splits > 1 {
-            write!(f, " {} {}", if self.is_serial { "turns" } else { "split" }, self.splits)?;
+            write!(f, " {} {}", if self.is_serial { "serial split-K" } else { "split-K" }, self.splits)?;
         }
-        f.write_str(if self.fuses_prologue { " inline" } else { "" })
+        f.write_str(if self.fuses_prologue { " fused prologue" } else { "" })
     }
 }
 
@@ -119,42 +119,52 @@ impl GemmProblem {
     }
 
     /// All ways to run it, each with its estimate.
-    fn configs(self, tile_configs: &[TileConfig], limits: &Limits) -> impl Iterator<Item = (f64, GemmConfig)> {
-        let fewest = self.k.div_ceil(MAX_K_PER_WORKGROUP).max(1);
-        let configs = tile_configs.iter().flat_map(move |&tile_config| {
-            let workgroups = self.workgroups(tile_config);
-            let steps = self.k.div_ceil(tile_config.sizes()[2]);
-            let is_useful = move |&splits: &usize| {
-                splits == 1 || (splits <= steps && splits * workgroups <= MAX_WORKGROUPS_PER_CORE * limits.cores)
-            };
-            let is_serial =
-                [1, 2].into_iter().filter(move |_| fewest > 1 || matches!(tile_config, TileConfig::Simt(_)));
-            let ways = SPLITS.into_iter().take_while(is_useful).map(|splits| (splits, false));
-            ways.chain(is_serial.map(|splits| (splits, true))).map(move |(splits, is_serial_)| {
-                let splits = self.k.div_ceil(self.k_per_split(tile_config, fewest * splits)).max(1);
-                GemmConfig { tile_config, splits, is_serial: is_serial_ && splits > 1, fuses_prologue: false }
-            })
-        });
-        let with_fusion = move |config: GemmConfig| {
-            let can_inline = self.prologue.is_some_and(|prologue| match config.tile_config {
+    fn configs(self, tile_configs: &[TileConfig], limits: &Limits) -> Vec<(f64, GemmConfig)> {
+        let mut configs = Vec::new();
+        for &tile_config in tile_configs {
+            let can_fuse = self.prologue.is_some_and(|prologue| match tile_config {
                 TileConfig::Simt(_) => !prologue.is_norm,
                 TileConfig::Coopmat(_) | TileConfig::DirectConv(..) => false,
                 TileConfig::Gemv(_) => true,
             });
-            [Some(config), can_inline.then_some(GemmConfig { fuses_prologue: true, ..config })]
-        };
-        let is_bounded = move |config: &GemmConfig| {
-            config.splits == 1 || config.is_serial || self.partial_sums(*config) <= MAX_PARTIAL_SUMS
-        };
+            for config in self.split_k_configs(tile_config, limits) {
+                if config.splits > 1 && !config.is_serial && self.partial_sums(config) > MAX_PARTIAL_SUMS {
+                    continue;
+                }
+                configs.push((self.cycles(config, limits), config));
+                if can_fuse {
+                    let fused = GemmConfig { fuses_prologue: true, ..config };
+                    configs.push((self.cycles(fused, limits), fused));
+                }
+            }
+        }
         configs
-            .flat_map(with_fusion)
-            .flatten()
-            .filter(is_bounded)
-            .map(move |config| (self.cycles(config, limits), config))
+    }
+
+    /// The ways to split K for one tile: first the parallel ones, which begin with the fewest splits, then the serial.
+    fn split_k_configs(self, tile_config: TileConfig, limits: &Limits) -> Vec<GemmConfig> {
+        let min_splits = self.k.div_ceil(MAX_K_PER_WORKGROUP).max(1);
+        let workgroups = self.workgroups(tile_config);
+        let steps = self.k.div_ceil(tile_config.sizes()[2]);
+        let config = |factor: usize, is_serial: bool| {
+            let splits = self.k.div_ceil(self.k_per_split(tile_config, min_splits * factor)).max(1);
+            GemmConfig { tile_config, splits, is_serial: is_serial && splits > 1, fuses_prologue: false }
+        };
+        let mut configs = Vec::with_capacity(SPLITS.len() + 2);
+        for factor in SPLITS {
+            if factor > 1 && (factor > steps || factor * workgroups > MAX_WORKGROUPS_PER_CORE * limits.cores) {
+                break;
+            }
+            configs.push(config(factor, false));
+        }
+        if min_splits > 1 || matches!(tile_config, TileConfig::Simt(_)) {
+            configs.extend([config(1, true), config(2, true)]);
+        }
+        configs
     }
 
     pub(super) fn min_cycles(self, tile_configs: &[TileConfig], limits: &Limits) -> f64 {
-        self.configs(tile_configs, limits).map(|(cycles, _)| cycles).fold(f64::INFINITY, f64::min)
+        self.configs(tile_configs, limits).into_iter().map(|(cycles, _)| cycles).fold(f64::INFINITY, f64::min)
     }
 
     /// The partial sums of a split.
@@ -172,13 +182,11 @@ impl GemmProblem {
 impl Lowering<'_> {
     /// The quickest that has room for its parts. Tuning may pick one that needs more.
     pub(super) fn choose_config(&mut self, problem: GemmProblem, tile_configs: &[TileConfig]) -> GemmConfig {
-        let limits = self.limits;
+        let configs = problem.configs(tile_configs, self.limits);
         let taken = self.temporaries.iter().sum::<usize>();
         let quickest = |workspace_limit: usize| {
             let excess = |config| problem.workspace_bytes(config).saturating_sub(workspace_limit.saturating_sub(taken));
-            let best = problem
-                .configs(tile_configs, limits)
-                .min_by(|a, b| excess(a.1).cmp(&excess(b.1)).then(a.0.total_cmp(&b.0)));
+            let best = configs.iter().copied().min_by(|a, b| excess(a.1).cmp(&excess(b.1)).then(a.0.total_cmp(&b.0)));
             best.expect("the smallest tile fits every device")
         };
         let (least, mut best) = quickest(usize::MAX);
@@ -188,14 +196,16 @@ impl Lowering<'_> {
             let is_only_need = needed <= self.workspace_limit && self.valid_limits.is_none();
             self.valid_limits =
                 Some(if is_only_need { needed..=usize::MAX } else { self.workspace_limit..=self.workspace_limit });
-            best = if needed <= self.workspace_limit { best } else { quickest(self.workspace_limit).1 };
+            if needed > self.workspace_limit {
+                best = quickest(self.workspace_limit).1;
+            }
         }
         let others = || {
-            let mut all: Vec<_> = problem.configs(tile_configs, limits).collect();
+            let mut all = configs;
             all.sort_by(|a, b| a.0.total_cmp(&b.0));
             all.into_iter().filter(|(cycles, _)| *cycles <= MAX_SLOWDOWN * least).map(|(_, config)| config).collect()
         };
-        log::trace!("{problem:?} is cut as {best}");
+        log::trace!("{problem:?} runs as {best}");
         self.chooser.pick(best, others, GemmConfig::to_string)
     }
 }

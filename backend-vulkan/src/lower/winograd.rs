@@ -37,7 +37,10 @@ impl Lowering<'_> {
         let round_within = |workspace_limit: usize| {
             let elements = (workspace_limit / size_of::<f32>()).min(i32::MAX as usize) / POINTS;
             let max_tiles = elements.checked_sub(channels * out_channels)? / (channels + out_channels);
-            let rounds = all.div_ceil(Some(max_tiles).filter(|&max_tiles| max_tiles > 1)?);
+            if max_tiles <= 1 {
+                return None;
+            }
+            let rounds = all.div_ceil(max_tiles);
             let rows = all.div_ceil(rounds);
             let gemm = GemmProblem {
                 batches: POINTS,
@@ -96,8 +99,8 @@ impl Lowering<'_> {
         let flags = self.flag_tiles(image, geometry, output)?;
         for first in (0..images * down * across).step_by(round) {
             let rows = round.min(images * down * across - first);
-            let [patches, results] =
-                [&patches, &results].map(|all| all.with(Layout::dense(&[POINTS, rows, all.shape()[2]])));
+            let patches = patches.with(Layout::dense(&[POINTS, rows, channels]));
+            let results = results.with(Layout::dense(&[POINTS, rows, out_channels]));
             let before = InputTransform {
                 patches: patches_of(image, geometry, output),
                 first,
@@ -133,21 +136,21 @@ impl Lowering<'_> {
         let flags = self.temporary(DType::U32, &[tiles])?;
         let input = Fusion::load(image);
         let pixels = magnitudes.elements();
-        let measure = PixelAbsMax {
+        let abs_max = PixelAbsMax {
             image: input.build(input.widest()),
             pixels,
             channels: shape[3],
             magnitudes: Memory::writing(&magnitudes, 1),
         };
-        self.launches.push(Launch::over(measure, pixels * PIXEL_GROUP.size));
-        let judge = FlagTiles {
+        self.launches.push(Launch::over(abs_max, pixels * PIXEL_GROUP.size));
+        let flag = FlagTiles {
             magnitudes: patches_of(&magnitudes, geometry, output),
             tiles,
             height: output.shape()[1],
             width: output.shape()[2],
             flags: Memory::writing(&flags, 1),
         };
-        self.launches.push(Launch::over(judge, tiles));
+        self.launches.push(Launch::over(flag, tiles));
         Ok(flags)
     }
 }

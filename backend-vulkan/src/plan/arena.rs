@@ -30,7 +30,7 @@ impl ArenaLayout {
     pub(super) fn new(compiled: &CompiledGraph, sizes: &Bindings) -> Result<Self, Failure> {
         let mut lifetimes = vec![[usize::MAX, 0]; compiled.schedule.buffers.len()];
         for (number, step) in compiled.steps.iter().enumerate() {
-            for &buffer in step.buffers.iter() {
+            for &buffer in &step.buffers {
                 lifetimes[buffer] = [lifetimes[buffer][0].min(number), number];
             }
         }
@@ -64,7 +64,7 @@ impl ArenaLayout {
         self.for_each_step(compiled, |taken| {
             let wanted = templates.next().into_iter().flat_map(|template| &template.temporaries);
             let own: Vec<_> = wanted.map(|&bytes| take_lowest_gap(taken, bytes.max(1))).collect();
-            for range in own.iter() {
+            for range in &own {
                 taken.remove(&range.start);
             }
             all.push(own);
@@ -124,8 +124,13 @@ impl ArenaLayout {
             changes[start] += self.range(buffer).len() as i128;
             changes[end] -= self.range(buffer).len() as i128;
         }
-        let most = changes.into_iter().fold((0, 0), |(live, most), change| (live + change, most.max(live + change))).1;
-        usize::try_from(most).unwrap_or(usize::MAX)
+        let mut live = 0;
+        let mut peak = 0;
+        for change in changes {
+            live += change;
+            peak = peak.max(live);
+        }
+        usize::try_from(peak).unwrap_or(usize::MAX)
     }
 }
 

@@ -59,17 +59,14 @@ impl<'a> Binder<'a> {
         }
         let add = |sum: (u64, u64), own: (u64, u64)| (sum.0.saturating_add(own.0), sum.1.saturating_add(own.1));
         let cost = kernels.iter().try_fold((0, 0), |sum, kernel| kernel.cost(sizes).map(|own| add(sum, own)))?;
-        let buffers = binder.bytes;
-        let lookup = binder.lookup;
-        let sizes = binder.sizes.into_read();
         Ok(StepTemplate {
             step,
             launches,
-            buffers,
+            buffers: binder.bytes,
             temporaries,
             cost,
-            lookup,
-            sizes,
+            lookup: binder.lookup,
+            sizes: binder.sizes.into_read(),
             valid_limits,
             ..StepTemplate::default()
         })
@@ -85,14 +82,17 @@ impl<'a> Binder<'a> {
         let may_round = !rounded(&kernels[0], self.compiled.precision).is_empty();
         self.lowering.rounds = packed.as_ref().map_or(may_round, |weights| weights.dtype == DType::F16);
         self.lowering.forbids_winograd = kernels[0].needs_plain_sums;
-        self.lowering.prologue =
-            kernels[0].prologue.as_deref().map(|first| self.prologue(first)).transpose()?.flatten();
+        if let Some(prologue) = &kernels[0].prologue {
+            self.lowering.prologue = self.prologue(prologue)?;
+        }
         self.kernel(op, &kernels[0], packed)
     }
 
     fn prologue(&mut self, kernel: &Kernel) -> Result<Option<Prologue>, Failure> {
-        let norm =
-            kernel.op.as_ref().map(|op| self.view(&kernel.inputs[0]).map(|input| norm(op, &input))).transpose()?;
+        let norm = match &kernel.op {
+            Some(op) => Some(norm(op, &self.view(&kernel.inputs[0])?)),
+            None => None,
+        };
         Ok(self.map(kernel)?.map(|program| Prologue { program, norm }))
     }
 
@@ -100,7 +100,7 @@ impl<'a> Binder<'a> {
     fn map(&mut self, kernel: &Kernel) -> Result<Option<Fusion>, Failure> {
         let outputs = self.views(&kernel.outputs)?;
         let program = self.program(kernel, outputs)?;
-        Ok(Some(program).filter(|program| program.elements() > 0))
+        Ok((program.elements() > 0).then_some(program))
     }
 
     fn program(&mut self, kernel: &Kernel, outputs: Vec<View>) -> Result<Fusion, Failure> {
@@ -112,7 +112,7 @@ impl<'a> Binder<'a> {
         if shape.elements() > 0 && tables.iter().any(|table| table.elements() == 0) {
             return Err(ferrule_runtime::Error::invalid(&kernel.info.origins[0], "a table is empty").into());
         }
-        let fusion = Fusion::new(&kernel.program, &shape, (operands, outputs), |size| self.sizes.value(size))?;
+        let fusion = Fusion::new(&kernel.program, &shape, operands, outputs, |size| self.sizes.value(size))?;
         Ok(fusion.with_tables(tables).emulating_subnormals(self.emulates_subnormals))
     }
 
@@ -182,11 +182,12 @@ impl<'a> Binder<'a> {
                 let mut shape = input.shape().to_vec();
                 let last = input.shape().len() - 1;
                 shape[last] = keys.shape()[last - 1];
-                [Shape::from(&shape[..]).elements(), input.elements(), keys.elements(), values.elements()]
-                    .into_iter()
-                    .try_for_each(check_size)?;
-                let operands = (self.views(&kernel.inputs[3..])?, Vec::new());
-                let scores = Fusion::new(scores, &shape, operands, |size| self.sizes.value(size))?;
+                check_size(Shape::from(&shape[..]).elements())?;
+                for view in [&input, &keys, &values] {
+                    check_size(view.elements())?;
+                }
+                let operands = self.views(&kernel.inputs[3..])?;
+                let scores = Fusion::new(scores, &shape, operands, Vec::new(), |size| self.sizes.value(size))?;
                 let kv_len_varies = kernel.inputs[1].shape[last - 1].known().is_none();
                 self.lowering.attention(
                     &AttentionOp { inputs: [input, keys, values], scores, safe_softmax: *safe_softmax, kv_len_varies },

@@ -36,10 +36,12 @@ impl FaultReports {
         let step = at / 2;
         let slot = slots[at];
         self.0.bytes_mut().fill(0);
-        let message = match templates.0[compiled.steps[step].template].lookup.filter(|_| at % 2 == 0) {
+        let is_index_fault = at % 2 == 0;
+        let lookup = if is_index_fault { templates.0[compiled.steps[step].template].lookup } else { None };
+        let message = match lookup {
             Some((DType::I32, size)) => out_of_range(bytemuck::pod_read_unaligned::<i32>(&slot[..4]).into(), size),
             Some((_, size)) => out_of_range(i64::from_ne_bytes(slot), size),
-            None => "one thread needs more than the 65,535 turns of its loops that this software driver allows".into(),
+            None => "one thread needs more than the 65,535 loop iterations that this software driver allows".into(),
         };
         Err(ferrule_runtime::Error::invalid(&compiled.infos[step].origins[0], message))
     }

@@ -15,8 +15,10 @@ const MIN_BYTES_PER_THREAD: usize = 512 << 10;
 /// Started by the first large copy. If that fails, callers copy alone.
 static POOL: LazyLock<Option<ThreadPool>> = LazyLock::new(|| {
     let workers = std::thread::available_parallelism().ok()?.get().min(MAX_THREADS) - 1;
-    let pool = ThreadPoolBuilder::new().num_threads(workers).thread_name(|i| format!("ferrule-copy-{i}"));
-    (workers > 0).then(|| pool.build().ok())?
+    if workers == 0 {
+        return None;
+    }
+    ThreadPoolBuilder::new().num_threads(workers).thread_name(|i| format!("ferrule-copy-{i}")).build().ok()
 });
 
 pub(super) fn copy(from: &[u8], to: &mut [u8]) -> Result<()> {
@@ -36,18 +38,23 @@ pub(super) fn copy_pieces(
     let work = || {
         while let Some((number, (from, to))) = next() {
             to.copy_from_slice(from);
-            done(number).unwrap_or_else(|error| *outcome.lock() = Err(error));
+            if let Err(error) = done(number) {
+                *outcome.lock() = Err(error);
+            }
         }
     };
     let wanted = (from.len() / bytes.max(MIN_BYTES_PER_THREAD)).saturating_sub(1);
-    match (wanted > 0).then(|| POOL.as_ref()).flatten() {
-        Some(pool) => pool.in_place_scope(|scope| {
+    if wanted > 0
+        && let Some(pool) = POOL.as_ref()
+    {
+        pool.in_place_scope(|scope| {
             for _ in 0..wanted.min(pool.current_num_threads()) {
                 scope.spawn(|_| work());
             }
             work();
-        }),
-        None => work(),
+        });
+    } else {
+        work();
     }
     outcome.into_inner()
 }

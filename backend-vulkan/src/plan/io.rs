@@ -24,7 +24,10 @@ const PIECE_BYTES: usize = 2 << 20;
 
 /// The buffer in `slot`, made if there is none yet.
 fn device_buffer(slot: &mut Option<Arc<Buffer>>, device: &Arc<Device>, bytes: usize) -> Result<Arc<Buffer>, Error> {
-    let buffer = slot.take().map_or_else(|| Buffer::pooled(device, bytes, Location::Device).map(Arc::new), Ok)?;
+    let buffer = match slot.take() {
+        Some(buffer) => buffer,
+        None => Arc::new(Buffer::pooled(device, bytes, Location::Device)?),
+    };
     Ok(slot.insert(buffer).clone())
 }
 
@@ -67,8 +70,8 @@ impl Input {
 
     /// Where the host can write to the device's memory, this also puts a host tensor there.
     pub(super) fn binding(&mut self, device: &Arc<Device>, data: &Data) -> Result<InputBinding, Failure> {
-        if let Some(GpuTensor { buffer, .. }) =
-            data.downcast::<GpuTensor>().filter(|device_buffer| device_buffer.buffer.is_on(device))
+        if let Some(GpuTensor { buffer, .. }) = data.downcast::<GpuTensor>()
+            && buffer.is_on(device)
         {
             self.check(buffer.len())?;
             return Ok(InputBinding { buffer: buffer.clone(), host: None });
@@ -76,8 +79,10 @@ impl Input {
         let tensor = data.to_host()?;
         self.check(tensor.bytes().len())?;
         if device.adapter.features.mapping {
-            let idle = self.device_buffer.take().and_then(Arc::into_inner);
-            let mut buffer = idle.map_or_else(|| Buffer::pooled(device, self.bytes, Location::Mapped), Ok)?;
+            let mut buffer = match self.device_buffer.take().and_then(Arc::into_inner) {
+                Some(idle) => idle,
+                None => Buffer::pooled(device, self.bytes, Location::Mapped)?,
+            };
             copy(tensor.bytes(), buffer.bytes_mut())?;
             return Ok(InputBinding {
                 buffer: self.device_buffer.insert(Arc::new(buffer)).clone(),
@@ -112,22 +117,27 @@ impl Input {
     }
 
     fn check(&self, bytes: usize) -> ferrule_runtime::Result<()> {
-        let wrong = || format!("an input has {bytes} bytes, but the plan was bound for {}", self.bytes);
-        if bytes == self.bytes { Ok(()) } else { Err(ferrule_runtime::Error::Input(wrong())) }
+        if bytes != self.bytes {
+            let message = format!("an input has {bytes} bytes, but the plan was bound for {}", self.bytes);
+            return Err(ferrule_runtime::Error::Input(message));
+        }
+        Ok(())
     }
 }
 
 impl Staging {
     fn new(device: &Arc<Device>, target: &Buffer) -> Result<Self, Error> {
         let buffer = Buffer::pooled(device, target.len(), Location::Host)?;
-        let piece = |start: usize| {
-            let mut commands = Commands::new(device)?;
-            let len = PIECE_BYTES.min(target.len() - start);
-            commands.record(|recorder| recorder.copy((&buffer, start), (target, start), len))?;
-            Ok(commands)
-        };
-        let starts = (0..target.len()).step_by(PIECE_BYTES).filter(|_| target.len() > PIECE_BYTES);
-        Ok(Self { pieces: starts.map(piece).collect::<Result<_, Error>>()?, buffer })
+        let mut pieces = Vec::new();
+        if target.len() > PIECE_BYTES {
+            for start in (0..target.len()).step_by(PIECE_BYTES) {
+                let mut commands = Commands::new(device)?;
+                let len = PIECE_BYTES.min(target.len() - start);
+                commands.record(|recorder| recorder.copy((&buffer, start), (target, start), len))?;
+                pieces.push(commands);
+            }
+        }
+        Ok(Self { buffer, pieces })
     }
 }
 

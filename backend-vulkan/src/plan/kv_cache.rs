@@ -49,12 +49,15 @@ impl PlanReuse {
             Some(plan) => plan.resized(sizes)?,
             None => RecordedPlan::new(compiled, sizes, choices)?,
         };
-        let compiled = compiled.clone();
-        let sizes = sizes.clone();
-        let choices = choices.clone();
-        let stats = plan.stats();
-        let slot = Arc::new(Mutex::new(Some(plan)));
-        Ok(Box::new(PlanHandle { slot, reuse: self.clone(), compiled, sizes, choices, stats, has_run: false }))
+        Ok(Box::new(PlanHandle {
+            stats: plan.stats(),
+            slot: Arc::new(Mutex::new(Some(plan))),
+            reuse: self.clone(),
+            compiled: compiled.clone(),
+            sizes: sizes.clone(),
+            choices: choices.clone(),
+            has_run: false,
+        }))
     }
 
     fn take_predecessor(&self, sizes: &Bindings, choices: &Choices) -> Option<RecordedPlan> {
@@ -73,7 +76,9 @@ impl PlanReuse {
     fn offer(&self, slot: &Arc<PlanSlot>, is_offered: bool) {
         let mut offered = self.offered.lock();
         offered.retain(|other| other.strong_count() > 0 && other.as_ptr() != Arc::as_ptr(slot));
-        offered.extend((is_offered && !self.gemm_sizes.is_empty()).then(|| Arc::downgrade(slot)));
+        if is_offered && !self.gemm_sizes.is_empty() {
+            offered.push(Arc::downgrade(slot));
+        }
     }
 }
 
@@ -116,7 +121,8 @@ impl PlanHandle {
         };
         let outputs = plan.submit(call);
         self.stats = plan.stats();
-        self.reuse.offer(&self.slot, !std::mem::replace(&mut self.has_run, true));
+        self.reuse.offer(&self.slot, !self.has_run);
+        self.has_run = true;
         outputs
     }
 }

@@ -95,9 +95,12 @@ impl RecordedPlan {
         self.templates = self.templates.resized(compiled, sizes, &self.choices)?;
         if !self.layout.fits(compiled, &self.templates) {
             let larger = kv_cache::larger_sizes(&compiled.schedule, &self.sizes, sizes)
-                .filter_map(|larger_sizes| ArenaLayout::new(compiled, &larger_sizes).ok())
+                .filter_map(|sizes| ArenaLayout::new(compiled, &sizes).ok())
                 .find(|layout| layout.fits(compiled, &self.templates));
-            self.layout = larger.map_or_else(|| ArenaLayout::new(compiled, sizes), Ok)?;
+            self.layout = match larger {
+                Some(layout) => layout,
+                None => ArenaLayout::new(compiled, sizes)?,
+            };
             self.live_bytes = self.layout.live_bytes(compiled);
             self.recordings.clear();
         }
@@ -123,10 +126,12 @@ impl RecordedPlan {
             self.recordings.clear();
             self.arena = arena(compiled, bytes)?;
         }
-        let layout = &self.layout;
-        let arena = self.arena.region();
-        let faults = &self.faults;
-        let addresses = Addresses { layout, arena, temporaries: &temporaries, faults };
+        let addresses = Addresses {
+            layout: &self.layout,
+            arena: self.arena.region(),
+            temporaries: &temporaries,
+            faults: &self.faults,
+        };
         self.recordings.push(Recording::new(compiled, templates, &addresses, aliases)?);
         self.recordings.drain(..self.recordings.len().saturating_sub(MAX_RECORDINGS));
         Ok(())
@@ -139,20 +144,22 @@ impl RecordedPlan {
             self.record(aliases.clone())?;
         }
         let device = &self.compiled.context.device;
-        let input_bindings = self.inputs.iter_mut().zip(&given).map(|(input, data)| input.binding(device, data));
-        let input_bindings = input_bindings.collect::<Result<Vec<_>, _>>()?;
-        let output_bindings = self.outputs.iter_mut().enumerate().map(|(i, output)| {
-            match aliases.iter().find(|alias| alias.output == i) {
-                Some(alias) => Ok(OutputBinding::kept(input_bindings[alias.input].buffer.clone())),
-                None => output.binding(device, call.keeps(i)),
-            }
-        });
-        let output_bindings = output_bindings.collect::<Result<Vec<_>, _>>()?;
-        let buffers = input_bindings
-            .iter()
-            .map(|binding| &binding.buffer)
-            .chain(output_bindings.iter().map(|binding| &binding.buffer));
-        let regions: Vec<_> = buffers.map(|buffer| buffer.region()).collect();
+        let mut regions = Vec::with_capacity(self.inputs.len() + self.outputs.len());
+        let mut input_bindings = Vec::with_capacity(self.inputs.len());
+        for (input, data) in self.inputs.iter_mut().zip(&given) {
+            let binding = input.binding(device, data)?;
+            regions.push(binding.buffer.region());
+            input_bindings.push(binding);
+        }
+        let mut output_bindings = Vec::with_capacity(self.outputs.len());
+        for (i, output) in self.outputs.iter_mut().enumerate() {
+            let binding = match aliases.iter().find(|alias| alias.output == i) {
+                Some(alias) => OutputBinding::kept(input_bindings[alias.input].buffer.clone()),
+                None => output.binding(device, call.keeps(i))?,
+            };
+            regions.push(binding.buffer.region());
+            output_bindings.push(binding);
+        }
         self.recordings.last_mut().expect("it has just been recorded").dispatches.point_at(&regions);
         Ok((input_bindings, output_bindings))
     }
@@ -163,26 +170,32 @@ impl RecordedPlan {
         let (input_bindings, output_bindings) = self.bind_io(&call)?;
         let compiled = &self.compiled;
         let binding_time = start.elapsed();
-        let recording = self.recordings.last_mut().expect("routing records");
+        let recording = self.recordings.last_mut().expect("`bind_io` has recorded");
         if call.events.is_some() && recording.timing.is_none() {
             recording.timing = Some(Timing::new(&compiled.context.device, &recording.dispatches, &recording.steps)?);
         }
-        let timing = recording.timing.as_ref().filter(|_| call.events.is_some());
+        let timing = if call.events.is_some() { recording.timing.as_ref() } else { None };
         self.upload.record(|recorder| {
-            timing.inspect(|timing| timing.begin(recorder));
+            if let Some(timing) = timing {
+                timing.begin(recorder);
+            }
             let copies =
                 self.inputs.iter().zip(&input_bindings).filter_map(|(input, binding)| input.pending_copy(binding));
             copy_all(recorder, copies.chain(recording.dispatches.arguments_to_copy()));
             recorder.full_barrier();
         })?;
         self.download.record(|recorder| {
-            timing.inspect(|timing| timing.before_download(recorder));
+            if let Some(timing) = timing {
+                timing.before_download(recorder);
+            }
             copy_all(
                 recorder,
                 self.outputs.iter().zip(&output_bindings).filter_map(|(output, binding)| output.pending_copy(binding)),
             );
             recorder.host_barrier();
-            timing.inspect(|timing| timing.end(recorder));
+            if let Some(timing) = timing {
+                timing.end(recorder);
+            }
         })?;
 
         let start = Instant::now();
@@ -191,8 +204,10 @@ impl RecordedPlan {
             unsafe { input.stage(binding) }?;
         }
         let staging = binding_time + start.elapsed();
-        let [before_writes, rest] =
-            timing.map_or(recording.submissions.each_ref().map(Vec::as_slice), |timing| [&[], &timing.submissions]);
+        let (before_writes, rest) = match timing {
+            Some(timing) => (&[][..], &timing.submissions),
+            None => (&recording.before_writes[..], &recording.rest),
+        };
         let (early, last) = rest.split_at(rest.len().saturating_sub(MAX_IN_FLIGHT));
         let mut upload = Some(&self.upload);
         // SAFETY: the plan or the routes hold all that the commands name, the arguments point at it, and
@@ -238,16 +253,17 @@ fn arena(compiled: &CompiledGraph, bytes: usize) -> Result<Buffer, Error> {
     allocate(&compiled.context.device, bytes, Location::Device)
 }
 
-fn ports(
-    CompiledGraph { schedule, context, .. }: &CompiledGraph,
-    sizes: &Bindings,
-) -> Result<(Vec<Input>, Vec<Output>), Failure> {
-    let inputs = schedule.inputs.iter();
-    let inputs =
-        inputs.map(|(dtype, shape)| Input::new(&context.device, Tensor::bytes_needed(*dtype, &sizes.shape(shape)?)?));
-    let outputs =
-        schedule.outputs.iter().map(|(dtype, shape)| Output::new(&context.device, *dtype, sizes.shape(shape)?));
-    Ok((inputs.collect::<Result<_, _>>()?, outputs.collect::<Result<_, _>>()?))
+fn ports(compiled: &CompiledGraph, sizes: &Bindings) -> Result<(Vec<Input>, Vec<Output>), Failure> {
+    let device = &compiled.context.device;
+    let mut inputs = Vec::new();
+    for (dtype, shape) in &compiled.schedule.inputs {
+        inputs.push(Input::new(device, Tensor::bytes_needed(*dtype, &sizes.shape(shape)?)?)?);
+    }
+    let mut outputs = Vec::new();
+    for (dtype, shape) in &compiled.schedule.outputs {
+        outputs.push(Output::new(device, *dtype, sizes.shape(shape)?)?);
+    }
+    Ok((inputs, outputs))
 }
 
 /// Copies each buffer to its partner, once all earlier work is done.

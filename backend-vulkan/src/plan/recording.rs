@@ -12,11 +12,10 @@ use super::submissions::{StepWork, Submission, split_into_submissions};
 use super::templates::{StepTemplate, StepTemplates};
 use super::timing::Timing;
 use crate::dispatches::Dispatches;
-use crate::driver::{Commands, Pipeline, Region};
+use crate::driver::{Commands, Region};
 use crate::error::Result;
 use crate::executable::CompiledGraph;
 use crate::lower::Slot;
-use crate::shader::Launch;
 
 /// What gives slots their addresses.
 pub(super) struct Addresses<'a> {
@@ -33,7 +32,7 @@ impl Addresses<'_> {
         let in_arena = |range: Range<usize>| self.arena.part(range.start, range.len());
         let buffer = match slot {
             Slot::PackedWeights => {
-                return weights.packed(schedule.steps()[step].start).expect("twins pack alike").region;
+                return weights.packed(schedule.steps()[step].start).expect("steps of one template pack alike").region;
             }
             Slot::IndexFault => return self.faults.index(step),
             Slot::LoopLimit => return self.faults.loop_limit(step),
@@ -58,24 +57,38 @@ impl Addresses<'_> {
 
 /// All that the commands hold of the kinds that vary. Those keep the pipelines alive.
 #[derive(PartialEq)]
-pub(super) struct RecordingKey(Vec<(usize, Vec<usize>, Vec<LaunchKey>)>);
+pub(super) struct RecordingKey(Vec<TemplateKey>);
 
-/// The address of a launch's pipeline, its workgroups and its slots.
-type LaunchKey = (usize, usize, Vec<Slot>);
+#[derive(PartialEq)]
+struct TemplateKey {
+    step: usize,
+    temporaries: Vec<usize>,
+    launches: Vec<LaunchKey>,
+}
+
+#[derive(PartialEq)]
+struct LaunchKey {
+    pipeline_address: usize,
+    workgroups: usize,
+    slots: Vec<Slot>,
+}
 
 impl RecordingKey {
     pub(super) fn of(templates: &StepTemplates) -> Self {
-        let recorded = |(launch, pipeline): (&Launch, &Arc<Pipeline>)| {
-            (Arc::as_ptr(pipeline).addr(), launch.workgroups, launch.regions().map(Slot::of).collect())
-        };
-        let key = |template: &StepTemplate| {
-            (
-                template.step,
-                template.temporaries.clone(),
-                template.launches.iter().zip(&template.pipelines).map(recorded).collect(),
-            )
-        };
-        Self(templates.0.iter().filter(|template| template.varies).map(key).collect())
+        let mut keys = Vec::new();
+        for template in templates.0.iter().filter(|template| template.varies) {
+            let launches = template.launches.iter().zip(&template.pipelines).map(|(launch, pipeline)| LaunchKey {
+                pipeline_address: Arc::as_ptr(pipeline).addr(),
+                workgroups: launch.workgroups,
+                slots: launch.regions().map(Slot::of).collect(),
+            });
+            keys.push(TemplateKey {
+                step: template.step,
+                temporaries: template.temporaries.clone(),
+                launches: launches.collect(),
+            });
+        }
+        Self(keys)
     }
 }
 
@@ -84,8 +97,10 @@ pub(super) struct Recording {
     pub(super) aliases: Vec<Alias>,
     pub(super) dispatches: Dispatches,
     pub(super) steps: Vec<StepWork>,
-    /// Those that must end without a fault before the caller's state may change, and the rest.
-    pub(super) submissions: [Vec<Commands>; 2],
+    /// The submissions that must end without a fault before an aliased input, which is the caller's state, is written.
+    pub(super) before_writes: Vec<Commands>,
+    /// The submissions after those.
+    pub(super) rest: Vec<Commands>,
     /// Made for the first profile.
     pub(super) timing: Option<Timing>,
 }
@@ -110,10 +125,12 @@ impl Recording {
         let dispatches = Dispatches::new(device, &launches, pipelines)?;
 
         let may_fail = templates.0.iter().any(|template| template.lookup.is_some());
-        let first_write = aliases.iter().map(|alias| alias.step).min().filter(|_| may_fail).unwrap_or(0);
-        let [before_writes, rest] = [0..first_write, first_write..steps.len()].map(|range| {
+        let first_write = if may_fail { aliases.iter().map(|alias| alias.step).min().unwrap_or(0) } else { 0 };
+        let split = |range| {
             split_into_submissions(&steps, range, &device.adapter.limits, |launch| dispatches.workgroups(launch))
-        });
+        };
+        let before_writes = split(0..first_write);
+        let rest = split(first_write..steps.len());
         let record = |submission: &Submission| {
             let mut commands = Commands::new(device)?;
             commands.record(|recorder| {
@@ -133,11 +150,11 @@ impl Recording {
             })?;
             Ok(commands)
         };
-        let all = |submissions: &[Submission]| submissions.iter().map(record).collect::<Result<Vec<_>>>();
-        let submissions = [all(&before_writes)?, all(&rest)?];
+        let before_writes = before_writes.iter().map(record).collect::<Result<Vec<_>>>()?;
+        let rest = rest.iter().map(record).collect::<Result<Vec<_>>>()?;
         #[cfg(test)]
-        compiled.context.recordings.lock().push(submissions.iter().map(Vec::len).sum());
-        Ok(Self { key: RecordingKey::of(templates), aliases, dispatches, steps, submissions, timing: None })
+        compiled.context.recordings.lock().push(before_writes.len() + rest.len());
+        Ok(Self { key: RecordingKey::of(templates), aliases, dispatches, steps, before_writes, rest, timing: None })
     }
 
     /// Takes the present arguments of `templates`, which have its form.

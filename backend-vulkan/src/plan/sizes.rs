@@ -20,7 +20,10 @@ impl<'a> Sizes<'a> {
 
     pub(super) fn value(&self, size: &Size) -> Result<i64> {
         let mut read = self.read.borrow_mut();
-        if let Some(value) = size.known().or_else(|| Some(read.iter().find(|(old, _)| old == size)?.1)) {
+        if let Some(value) = size.known() {
+            return Ok(value);
+        }
+        if let Some(&(_, value)) = read.iter().find(|(old, _)| old == size) {
             return Ok(value);
         }
         let value = self.bindings.value(size)?;
@@ -39,7 +42,7 @@ impl<'a> Sizes<'a> {
     pub(super) fn layout(&self, operand: &Operand) -> Result<Layout> {
         let sizes = operand.shape.iter().chain(&operand.strides).chain([&operand.offset]);
         for size in sizes {
-            self.value(size).map(drop)?;
+            self.value(size)?;
         }
         Ok(operand.bind(self.bindings)?)
     }

@@ -50,11 +50,14 @@ pub(super) fn split_into_submissions(
                 spent = cost;
             }
             // Any one of the launches may have most of the work.
-            _ => submissions.extend(launches.clone().flat_map(|launch| {
-                let max_slices = workgroups(launch) / (MIN_WORKGROUPS_PER_CORE * limits.cores);
-                let [columns, rows] = grid(workgroups(launch), cost.div_ceil(budget).min(max_slices as u64) as usize);
-                (0..rows).map(move |row| Submission::Slice { step, launch, columns, row })
-            })),
+            _ => {
+                for launch in launches.clone() {
+                    let max_slices = workgroups(launch) / (MIN_WORKGROUPS_PER_CORE * limits.cores);
+                    let [columns, rows] =
+                        grid(workgroups(launch), cost.div_ceil(budget).min(max_slices as u64) as usize);
+                    submissions.extend((0..rows).map(|row| Submission::Slice { step, launch, columns, row }));
+                }
+            }
         }
     }
     submissions
@@ -65,7 +68,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn parts_stay_within_their_budget() {
+    fn submissions_stay_within_their_budget() {
         let limits = Limits { cores: 10, ..crate::tests::VULKAN.context.device.adapter.limits };
         let costs = [3, 4, 5, 15, 1, 1].into_iter().enumerate();
         let steps: Vec<_> =

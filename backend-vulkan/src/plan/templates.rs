@@ -33,12 +33,15 @@ impl StepInfo {
     /// `emulating` says which kernels must keep subnormal numbers by [emulation](crate::subnormals).
     pub(crate) fn all(schedule: &Schedule, weights: &Weights, emulating: &[bool]) -> Vec<Self> {
         let mut templates = HashMap::new();
-        let step = |positions: &std::ops::Range<usize>| {
+        let mut steps = Vec::new();
+        for positions in schedule.steps() {
             let mut buffers = Vec::new();
             let mut operands = Vec::new();
             for operand in schedule.kernels[positions.clone()].iter().flat_map(Kernel::touches) {
                 let slot = buffers.iter().position(|&buffer| buffer == operand.buffer).unwrap_or(buffers.len());
-                buffers.extend((slot == buffers.len()).then_some(operand.buffer));
+                if slot == buffers.len() {
+                    buffers.push(operand.buffer);
+                }
                 operands.push((slot, operand.dtype, is_port(schedule, operand.buffer)));
             }
             let duplicates: Vec<_> = positions.clone().map(|position| schedule.duplicate_of(position)).collect();
@@ -46,9 +49,9 @@ impl StepInfo {
             let count = templates.len();
             let emulates_subnormals = emulating[positions.clone()].contains(&true);
             let template = *templates.entry((duplicates, operands, packed, emulates_subnormals)).or_insert(count);
-            Self { template, buffers, emulates_subnormals }
-        };
-        schedule.steps().iter().map(step).collect()
+            steps.push(Self { template, buffers, emulates_subnormals });
+        }
+        steps
     }
 }
 
@@ -94,9 +97,8 @@ impl StepTemplates {
         let limits = layout.workspace_limits(compiled);
         for (number, step) in compiled.steps.iter().enumerate() {
             if step.template == templates.0.len() {
-                templates.0.push(
-                    Binder::lower(compiled, number, sizes, choices, limits[step.template])?.finished(compiled, false),
-                );
+                let template = Binder::lower(compiled, number, sizes, choices, limits[step.template])?;
+                templates.0.push(template.finished(compiled, false));
             }
         }
         templates.compiled(compiled)
@@ -110,24 +112,18 @@ impl StepTemplates {
         choices: &Choices,
     ) -> Result<Self, Failure> {
         // To work out the rooms takes longer than all else here, and a decoder seldom needs them.
-        let mut limits = None;
-        let mut workspace_limit = |template: usize| -> Result<usize, Failure> {
-            let known = limits.take().map_or_else(
-                || ArenaLayout::new(compiled, sizes).map(|layout| layout.workspace_limits(compiled)),
-                Ok,
-            )?;
-            Ok(limits.insert(known)[template])
-        };
+        let mut limits = Vec::new();
         for (number, template) in self.0.iter_mut().enumerate() {
-            let (step, lower) =
-                (template.step, |step, workspace_limit| Binder::lower(compiled, step, sizes, choices, workspace_limit));
+            let step = template.step;
             if template.sizes.iter().any(|(size, value)| size.eval(sizes) != Some(*value)) {
-                *template = lower(step, usize::MAX)?.finished(compiled, true);
+                *template = Binder::lower(compiled, step, sizes, choices, usize::MAX)?.finished(compiled, true);
             }
-            if let Some(limits) = &template.valid_limits
-                && !limits.contains(&workspace_limit(number)?)
-            {
-                *template = lower(step, workspace_limit(number)?)?.finished(compiled, true);
+            let Some(valid_limits) = &template.valid_limits else { continue };
+            if limits.is_empty() {
+                limits = ArenaLayout::new(compiled, sizes)?.workspace_limits(compiled);
+            }
+            if !valid_limits.contains(&limits[number]) {
+                *template = Binder::lower(compiled, step, sizes, choices, limits[number])?.finished(compiled, true);
             }
         }
         self.compiled(compiled)
@@ -159,8 +155,10 @@ impl StepTemplate {
             launch.is_adjustable = varies || launch.regions().map(Slot::of).any(is_port);
         }
         if varies {
-            template.launches.iter_mut().for_each(Launch::pad_grid);
-            for bytes in template.temporaries.iter_mut() {
+            for launch in &mut template.launches {
+                launch.pad_grid();
+            }
+            for bytes in &mut template.temporaries {
                 *bytes = bytes.next_power_of_two();
             }
         }

@@ -25,13 +25,15 @@ impl Timing {
             let mut commands = Commands::new(device)?;
             commands.record(|recorder| {
                 match submission {
-                    Submission::Steps(range) => range.for_each(|step| {
-                        recorder.timestamp(&timestamps, step + 1);
-                        dispatches.record(recorder, steps[step].launches.clone());
-                        recorder.kernel_barrier();
-                    }),
+                    Submission::Steps(range) => {
+                        for step in range {
+                            recorder.timestamp(&timestamps, step + 1);
+                            dispatches.record(recorder, steps[step].launches.clone());
+                            recorder.kernel_barrier();
+                        }
+                    }
                     Submission::Slice { step, launch, columns, row } => {
-                        if (launch, row) == (steps[step].launches.start, 0) {
+                        if launch == steps[step].launches.start && row == 0 {
                             recorder.timestamp(&timestamps, step + 1);
                         }
                         dispatches.record_row(recorder, launch, columns, row);
@@ -72,13 +74,15 @@ impl Timing {
         let mut durations = self.timestamps.intervals()?;
         durations[0] += host[0];
         durations[self.last - 1] += host[1];
-        let kernels = steps.iter().zip(infos).map(|(step, info)| (EventKind::Kernel(info.clone()), step.cost));
-        let all = [(EventKind::Upload, (0, bytes[0] as u64))].into_iter().chain(kernels);
-        let mut clock = Duration::ZERO;
-        let event = |((template, cost), duration)| {
-            clock += duration;
-            Event::new(template, clock - duration, duration, cost)
-        };
-        Ok(all.chain([(EventKind::Download, (0, bytes[1] as u64))]).zip(durations).map(event).collect())
+        let mut work = vec![(EventKind::Upload, (0, bytes[0] as u64))];
+        work.extend(steps.iter().zip(infos).map(|(step, info)| (EventKind::Kernel(info.clone()), step.cost)));
+        work.push((EventKind::Download, (0, bytes[1] as u64)));
+        let mut events = Vec::new();
+        let mut start = Duration::ZERO;
+        for ((kind, cost), duration) in work.into_iter().zip(durations) {
+            events.push(Event::new(kind, start, duration, cost));
+            start += duration;
+        }
+        Ok(events)
     }
 }

@@ -35,10 +35,9 @@ pub(crate) fn binary(scope: &Scope, op: BinaryOp, [a, b]: [Value; 2], dtype: DTy
     let plain = |a: Value, b: Value| super::binary(scope, op, [a, b], dtype);
     Some(match op {
         BinaryOp::Equal | BinaryOp::Less | BinaryOp::LessOrEqual => {
-            let [a, b] = [[a, b], [b, a]].map(|[own, other]| {
-                comparable::expand::<Real>(scope, own.into(), other.into(), is_double).read_value(scope)
-            });
-            plain(a, b)
+            let left = comparable::expand::<Real>(scope, a.into(), b.into(), is_double).read_value(scope);
+            let right = comparable::expand::<Real>(scope, b.into(), a.into(), is_double).read_value(scope);
+            plain(left, right)
         }
         BinaryOp::Pow => {
             power::expand::<Real>(scope, a.into(), b.into(), plain(a, b).into(), is_double).read_value(scope)
@@ -54,7 +53,7 @@ pub(crate) fn cast(scope: &Scope, value: Value, from: DType, to: DType) -> Optio
     }
     scope.register_type::<Real>(register_type(from));
     if to == DType::F64 {
-        return (from != DType::F64).then(|| widened::expand(scope, value.into()).read_value(scope));
+        return if from == DType::F64 { None } else { Some(widened::expand(scope, value.into()).read_value(scope)) };
     }
     let lifted = lifted::expand::<Real>(scope, value.into(), from == DType::F64).read_value(scope);
     Some(super::cast(scope, lifted, from, to))

@@ -22,10 +22,14 @@ pub(super) fn pipeline(device: &Arc<Device>, launch: &Launch, cache: &Cache) -> 
     let started = Instant::now();
     let cache = if launch.is_cached { cache } else { &Cache::disabled() };
     let failed = |reason| Error::Compile { kernel: launch.name, reason };
-    let cached = cache.get(Kind::Kernel, &key).map(|bytes| bytemuck::pod_collect_to_vec(&bytes));
-    let compile =
-        || spirv(&device.adapter, launch).inspect(|code| cache.put(Kind::Kernel, &key, bytemuck::cast_slice(code)));
-    let code: Vec<u32> = cached.map_or_else(compile, Ok).map_err(failed)?;
+    let code: Vec<u32> = match cache.get(Kind::Kernel, &key) {
+        Some(bytes) => bytemuck::pod_collect_to_vec(&bytes),
+        None => {
+            let code = spirv(&device.adapter, launch).map_err(failed)?;
+            cache.put(Kind::Kernel, &key, bytemuck::cast_slice(&code));
+            code
+        }
+    };
     dump::kernel(launch.name, "spv", bytemuck::cast_slice(&code));
     if device.adapter.instance.validates {
         validate(&code).map_err(|error| failed(format!("spirv-val: {error}")))?;
@@ -36,7 +40,9 @@ pub(super) fn pipeline(device: &Arc<Device>, launch: &Launch, cache: &Cache) -> 
     // was put there, intact, under a key that holds the device and the driver.
     let (pipeline, to_cache) = unsafe { Pipeline::new(device, &code, launch.subgroups, &driver_data) }?;
     device.adapter.instance.check()?;
-    to_cache.inspect(|data| cache.put(Kind::Pipelines, &key, data));
+    if let Some(data) = to_cache {
+        cache.put(Kind::Pipelines, &key, &data);
+    }
     log::debug!("{} kernel: SPIR-V in {generated:.1?}, pipeline in {:.1?}", launch.name, started.elapsed() - generated);
     Ok(pipeline)
 }
@@ -73,11 +79,15 @@ fn spirv(adapter: &Adapter, launch: &Launch) -> Result<Vec<u32>, String> {
     module.keep_arithmetic_as_written();
     module.round_to_even();
     module.inline_scalars().ok_or("its arguments are not laid out as expected")?;
-    for (bits, _) in [32, 64].into_iter().zip(adapter.features.preserves_nan).filter(|(_, able)| *able) {
-        module.preserve_nan(bits);
+    for (bits, is_supported) in [32, 64].into_iter().zip(adapter.features.preserves_nan) {
+        if is_supported {
+            module.preserve_nan(bits);
+        }
     }
-    for (bits, _) in [16, 32, 64].into_iter().zip(adapter.features.preserves_subnormals).filter(|(_, able)| *able) {
-        module.preserve_subnormals(bits);
+    for (bits, is_supported) in [16, 32, 64].into_iter().zip(adapter.features.preserves_subnormals) {
+        if is_supported {
+            module.preserve_subnormals(bits);
+        }
     }
     Ok(module.assemble())
 }

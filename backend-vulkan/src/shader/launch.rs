@@ -51,7 +51,9 @@ impl<K: Kernel> KernelSource for K {
         let this = self.declare(&mut builder);
         let report = report.map(|report| report.declare(&mut builder));
         K::expand(&builder, &this);
-        report.inspect(|report| report_loop_limit::expand(&builder, report));
+        if let Some(report) = &report {
+            report_loop_limit::expand(&builder, report);
+        }
         builder.build()
     }
 }
@@ -102,7 +104,7 @@ impl Launch {
     /// The same work in other memory.
     pub(crate) fn moved(&self, place: impl Fn(Region) -> Region) -> Self {
         let mut launch = self.clone();
-        for (region, _) in launch.arguments.regions.iter_mut() {
+        for (region, _) in &mut launch.arguments.regions {
             *region = place(*region);
         }
         launch

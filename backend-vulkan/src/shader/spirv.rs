@@ -114,7 +114,8 @@ impl Module {
         let types = self.definition(TYPE_STRUCT, block)?.split_off(1);
         let mut variables = Vec::new();
         for group_lane in types {
-            let [pointer, variable] = [self.new_id(), self.new_id()];
+            let pointer = self.new_id();
+            let variable = self.new_id();
             let declarations =
                 [(TYPE_POINTER, vec![pointer, INPUT, group_lane]), (VARIABLE, vec![pointer, variable, INPUT])];
             self.body.splice(at..at, declarations.map(|(opcode, operands)| Instruction { opcode, operands }));
@@ -256,7 +257,7 @@ impl Module {
 
     fn control_floats(&mut self, bits: u32, [capability, mode]: [u32; 2]) {
         let is_used = self.position(TYPE_FLOAT, |o| o[1] == bits).is_some();
-        if let Some(entry) = self.position(ENTRY_POINT, |_| is_used) {
+        if is_used && let Some(entry) = self.position(ENTRY_POINT, |_| true) {
             let operands = vec![self.body[entry].operands[1], mode, bits];
             self.body.insert(entry + 1, Instruction { opcode: EXECUTION_MODE, operands });
             self.body.insert(0, Instruction { opcode: CAPABILITY, operands: vec![capability] });

@@ -33,7 +33,7 @@ argument! {
 }
 
 impl Kernel for CoopmatConv {
-    const NAME: &'static str = "matrix_convolution";
+    const NAME: &'static str = "coopmat_conv";
     const SUBGROUPS: bool = true;
 
     fn threads(&self) -> usize {
@@ -103,7 +103,8 @@ fn fetch_pixels(
     #[comptime] conv: ConvTile,
 ) {
     let (count, chunks) = comptime![conv.blocks()[0]];
-    let (across, threads) = comptime![(conv.input_pixels()[1], conv.tile.threads())];
+    let across = comptime![conv.input_pixels()[1]];
+    let threads = comptime![conv.tile.threads()];
     let own = channel + UNIT_POS as usize % chunks * CHUNK;
     #[unroll]
     for i in 0..fetched.len() {
@@ -127,7 +128,8 @@ fn fetch_weights(
     #[comptime] conv: ConvTile,
 ) {
     let (count, chunks) = comptime![conv.blocks()[1]];
-    let (step, threads) = comptime![(conv.tile.k(), conv.tile.threads())];
+    let step = comptime![conv.tile.k()];
+    let threads = comptime![conv.tile.threads()];
     let column = min(block.column + UNIT_POS as usize % chunks * CHUNK, work.columns - 1);
     let first = block.right + column + channel * work.right.k_stride;
     #[unroll]
@@ -145,14 +147,20 @@ fn multiply(
     sums: &Sequence<Matrix<f32>>,
     #[comptime] conv: ConvTile,
 ) {
-    let (tile, down, across) = comptime![(conv.tile, conv.taps[0], conv.taps[1])];
-    let (fragment, pixel_pitch, weight_pitch) = comptime![(tile.fragment, tile.pitches()[0], tile.pitches()[1])];
-    let (line, chunks) = comptime![(conv.input_pixels()[1] * pixel_pitch, fragment.columns / CHUNK)];
+    let tile = comptime![conv.tile];
+    let down = comptime![conv.taps[0]];
+    let across = comptime![conv.taps[1]];
+    let fragment = comptime![tile.fragment];
+    let pixel_pitch = comptime![tile.pitches()[0]];
+    let weight_pitch = comptime![tile.pitches()[1]];
+    let line = comptime![conv.input_pixels()[1] * pixel_pitch];
+    let chunks = comptime![fragment.columns / CHUNK];
     let pixels_at = coords.y * comptime![tile.rows * line];
     let weights_at = coords.x * comptime![tile.columns * chunks] + comptime![conv.weights_at()];
     #[unroll]
     for iteration in 0..comptime![tile.k_fragments * across] {
-        let (channel, x) = comptime![(iteration / across * fragment.k, iteration % across)];
+        let channel = comptime![iteration / across * fragment.k];
+        let x = comptime![iteration % across];
         let mut weights = Sequence::<Matrix<f16>>::new();
         #[unroll]
         for i in 0..comptime![down * tile.columns] {
@@ -166,7 +174,8 @@ fn multiply(
             let pixels = load(shared, at, pixel_pitch, Side::Left, fragment);
             #[unroll]
             for i in 0..comptime![down * tile.columns] {
-                let (y, column) = comptime![(i / tile.columns, i % tile.columns)];
+                let y = comptime![i / tile.columns];
+                let column = comptime![i % tile.columns];
                 if comptime![(y..y + tile.rows).contains(&row)] {
                     let sum = &sums[comptime![(row - y) * tile.columns + column]];
                     cmma::execute(&pixels, &weights[i], sum, sum);

@@ -78,7 +78,9 @@ pub(super) fn store_band(
     band: usize,
     #[comptime] tile: CoopmatTile,
 ) {
-    let (fragment, pitch, rows) = comptime![(tile.fragment, tile.sums_pitch(), tile.rows / tile.bands())];
+    let fragment = comptime![tile.fragment];
+    let pitch = comptime![tile.sums_pitch()];
+    let rows = comptime![tile.rows / tile.bands()];
     let row = coords.slice * comptime![tile.band_height()] + coords.y * fragment.rows;
     let first = row * pitch + coords.x * comptime![tile.columns * fragment.columns / 4];
     #[unroll]
@@ -101,7 +103,9 @@ pub(super) fn total(
     #[comptime] tile: CoopmatTile,
     #[comptime] is_integer: bool,
 ) -> Vec4 {
-    let (height, vec4s, pitch) = comptime![(tile.band_height(), tile.width() / 4, tile.sums_pitch())];
+    let height = comptime![tile.band_height()];
+    let vec4s = comptime![tile.width() / 4];
+    let pitch = comptime![tile.sums_pitch()];
     let at = item / vec4s % height * pitch + item % vec4s;
     let mut total = Vec4::from_int(0);
     #[unroll]
@@ -123,7 +127,9 @@ fn write_band(
     band: usize,
     #[comptime] tile: CoopmatTile,
 ) {
-    let (height, vec4s, count) = comptime![(tile.band_height(), tile.width() / 4, tile.vec4s())];
+    let height = comptime![tile.band_height()];
+    let vec4s = comptime![tile.width() / 4];
+    let count = comptime![tile.vec4s()];
     let width = this.output.width();
     let batch_len = comptime![if width == 4 { count } else { 1 }];
     for iteration in 0..comptime![count / batch_len] {

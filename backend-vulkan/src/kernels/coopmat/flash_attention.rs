@@ -38,7 +38,7 @@ argument! {
 }
 
 impl Kernel for CoopmatFlashAttention {
-    const NAME: &'static str = "matrix_attention";
+    const NAME: &'static str = "coopmat_flash_attention";
     const SUBGROUPS: bool = true;
 
     fn threads(&self) -> usize {
@@ -105,8 +105,12 @@ fn main_loop(
     sums: &mut Array<Float4>,
     #[comptime] tile: CoopmatFlashTile,
 ) -> f32 {
-    let (qk_chunks, v_chunks, step) = comptime![(tile.qk_dim / CHUNK, tile.v_dim / CHUNK, tile.step)];
-    let (queries, keys, values) = comptime![((tile.height(), qk_chunks), (step, qk_chunks), (step, v_chunks))];
+    let qk_chunks = comptime![tile.qk_dim / CHUNK];
+    let v_chunks = comptime![tile.v_dim / CHUNK];
+    let step = comptime![tile.step];
+    let queries = comptime![(tile.height(), qk_chunks)];
+    let keys = comptime![(step, qk_chunks)];
+    let values = comptime![(step, v_chunks)];
     let mut next_queries = Array::<Chunk>::new(comptime![(tile.height() * qk_chunks).div_ceil(tile.threads())]);
     let mut next_keys = Array::<Chunk>::new(comptime![(step * qk_chunks).div_ceil(tile.threads())]);
     let mut next_values = Array::<Chunk>::new(comptime![(step * v_chunks).div_ceil(tile.threads())]);
@@ -198,7 +202,10 @@ fn load_left(
     #[comptime] place: (usize, usize, usize),
     #[comptime] tile: CoopmatFlashTile,
 ) -> Sequence<Matrix<f16>> {
-    let (start, pitch, k, fragment) = comptime![(place.0, place.1, place.2, tile.fragment)];
+    let start = comptime![place.0];
+    let pitch = comptime![place.1];
+    let k = comptime![place.2];
+    let fragment = comptime![tile.fragment];
     let mut fragments = Sequence::<Matrix<f16>>::new();
     #[unroll]
     for k_fragment in 0..comptime![k / fragment.k] {
@@ -217,7 +224,9 @@ fn multiply(
     #[comptime] side: Side,
     #[comptime] tile: CoopmatFlashTile,
 ) {
-    let (fragment, pitch, sums_pitch) = comptime![(tile.fragment, tile.pitch(), tile.sums_pitch())];
+    let fragment = comptime![tile.fragment];
+    let pitch = comptime![tile.pitch()];
+    let sums_pitch = comptime![tile.sums_pitch()];
     let (columns, across, k_pitch) = comptime![match side {
         Side::Right => (tile.v_dim / fragment.columns, fragment.columns / CHUNK, fragment.k * pitch),
         _ => (tile.step / fragment.columns, fragment.columns * pitch, fragment.k / CHUNK),
@@ -255,8 +264,8 @@ fn update_softmax(
     shared: &mut Shared<[Chunk]>,
     #[comptime] tile: CoopmatFlashTile,
 ) -> (f32, f32) {
-    let (threads_per_query, chunks) =
-        comptime![(tile.threads_per_query(), tile.step / CHUNK / tile.threads_per_query())];
+    let threads_per_query = comptime![tile.threads_per_query()];
+    let chunks = comptime![tile.step / CHUNK / tile.threads_per_query()];
     let mut scores = Array::<Float4>::new(comptime![2 * chunks]);
     let mut row_max = old_max;
     #[unroll]

@@ -30,13 +30,15 @@ impl CoopmatFlashTile {
             qk_dim,
             v_dim,
         });
-        let is_divisible = qk_dim.is_multiple_of(fragment.k) && v_dim.is_multiple_of(fragment.columns);
+        if !qk_dim.is_multiple_of(fragment.k) || !v_dim.is_multiple_of(fragment.columns) {
+            return Vec::new();
+        }
         let fits = |tile: &Self| {
             (1..=fragment.subgroup.min(tile.step / CHUNK)).contains(&tile.threads_per_query())
                 && tile.threads() <= limits.workgroup_threads
                 && 16 * tile.shared() <= limits.shared_bytes
         };
-        tiles.filter(|_| is_divisible).filter(fits).collect()
+        tiles.filter(fits).collect()
     }
 
     pub(crate) const fn threads(self) -> usize {

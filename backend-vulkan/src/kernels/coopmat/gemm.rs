@@ -34,7 +34,7 @@ argument! {
 }
 
 impl Kernel for CoopmatGemm {
-    const NAME: &'static str = "matrix_product";
+    const NAME: &'static str = "coopmat_gemm";
     const SUBGROUPS: bool = true;
 
     fn threads(&self) -> usize {
@@ -65,7 +65,9 @@ fn int8_gemm(this: &GemmArgs, #[comptime] tile: CoopmatTile, #[comptime] is_even
     if workgroup() < this.workgroups {
         let block = this.block(comptime![(tile.height(), tile.width())]);
         let coords = subgroup_coords(tile);
-        let (bands, count, exact_k) = comptime![(tile.bands(), tile.vec4s(), MAX_EXACT_K * tile.slices)];
+        let bands = comptime![tile.bands()];
+        let count = comptime![tile.vec4s()];
+        let exact_k = comptime![MAX_EXACT_K * tile.slices];
         let mut totals = Array::<Vec4>::new(comptime![bands * count]);
         for start in range_stepped(block.start, block.end, exact_k) {
             let sums = main_loop(this, &block.part(start, exact_k), &coords, &mut shared, tile, is_even_k);
@@ -81,7 +83,8 @@ fn int8_gemm(this: &GemmArgs, #[comptime] tile: CoopmatTile, #[comptime] is_even
                 sync_cube();
             }
         }
-        let (height, vec4s) = comptime![(tile.band_height(), tile.width() / 4)];
+        let height = comptime![tile.band_height()];
+        let vec4s = comptime![tile.width() / 4];
         #[unroll]
         for i in 0..comptime![bands * count] {
             let item = UNIT_POS as usize + comptime![i % count * tile.threads()];
@@ -103,7 +106,9 @@ fn main_loop(
     #[comptime] is_even_k: bool,
 ) -> Sequence<Matrix<f32>> {
     let sums = zero_sums(tile);
-    let (k, chunks, threads) = comptime![(tile.k(), tile.k() / CHUNK, tile.threads())];
+    let k = comptime![tile.k()];
+    let chunks = comptime![tile.k() / CHUNK];
+    let threads = comptime![tile.threads()];
     let rows = comptime![(tile.fetches()[0], threads / chunks)];
     let origins = this.row_origins(block, UNIT_POS as usize / chunks, rows);
     let mut left = Array::<Chunk>::new(origins.len());
@@ -221,11 +226,15 @@ fn multiply(
     sums: &Sequence<Matrix<f32>>,
     #[comptime] tile: CoopmatTile,
 ) {
-    let (fragment, k_fragments) = comptime![(tile.fragment, tile.k_fragments / tile.slices)];
-    let (left_pitch, right_pitch) = comptime![(tile.pitches()[0], tile.pitches()[1])];
+    let fragment = comptime![tile.fragment];
+    let k_fragments = comptime![tile.k_fragments / tile.slices];
+    let left_pitch = comptime![tile.pitches()[0]];
+    let right_pitch = comptime![tile.pitches()[1]];
     // From one fragment to the next, along the rows and the depth on the left, and the depth and columns on the right.
-    let (down, left_k_pitch) = comptime![(fragment.rows * left_pitch, fragment.k / CHUNK)];
-    let (right_k_pitch, across) = comptime![(fragment.k * right_pitch, fragment.columns / CHUNK)];
+    let down = comptime![fragment.rows * left_pitch];
+    let left_k_pitch = comptime![fragment.k / CHUNK];
+    let right_k_pitch = comptime![fragment.k * right_pitch];
+    let across = comptime![fragment.columns / CHUNK];
     let left_at = coords.y * down + coords.slice * comptime![k_fragments * left_k_pitch];
     let right_at = coords.slice * comptime![k_fragments * right_k_pitch] + coords.x * comptime![tile.columns * across];
     #[unroll]

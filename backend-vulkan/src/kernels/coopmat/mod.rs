@@ -45,7 +45,9 @@ fn store_shared(
     #[comptime] block: (usize, usize),
     #[comptime] threads: usize,
 ) {
-    let (rows, chunks, pitch) = comptime![(block.0, block.1, block.1 | 1)];
+    let rows = comptime![block.0];
+    let chunks = comptime![block.1];
+    let pitch = comptime![block.1 | 1];
     let first = start + UNIT_POS as usize / chunks * pitch + UNIT_POS as usize % chunks;
     #[unroll]
     for i in 0..fetched.len() {
@@ -57,7 +59,9 @@ fn store_shared(
 
 #[cube]
 fn zeros(#[comptime] fragment: Fragment) -> Matrix<f32> {
-    let (m, n, k) = comptime![(fragment.rows, fragment.columns, fragment.k)];
+    let m = comptime![fragment.rows];
+    let n = comptime![fragment.columns];
+    let k = comptime![fragment.k];
     Matrix::<f32>::from_value(MatrixIdent::Accumulator, m, n, k, MatrixLayout::Undefined, 0.0f32)
 }
 
@@ -78,7 +82,9 @@ fn load(
     #[comptime] side: Side,
     #[comptime] fragment: Fragment,
 ) -> Matrix<f16> {
-    let (m, n, k) = comptime![(fragment.rows, fragment.columns, fragment.k)];
+    let m = comptime![fragment.rows];
+    let n = comptime![fragment.columns];
+    let k = comptime![fragment.k];
     let ident = comptime![if side == Side::Left { MatrixIdent::A } else { MatrixIdent::B }];
     let layout = comptime![if side == Side::RightTransposed { MatrixLayout::ColMajor } else { MatrixLayout::RowMajor }];
     let mut matrix = Matrix::<f16>::from_value(ident, m, n, k, layout, f16::from_int(0));

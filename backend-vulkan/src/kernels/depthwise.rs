@@ -1,0 +1,81 @@
+use cubecl::prelude::*;
+
+use super::window::Window;
+use super::{Lanes, Width};
+use crate::access::{Divisor, Fused, Memory};
+use crate::shader::{Kernel, argument, thread};
+
+argument! {
+    /// Each channel on its own. A thread takes `width` neighbouring channels of one output pixel.
+    struct Depthwise {
+        image: Memory,
+        offset: usize,
+        channel_stride: usize,
+        window: Window,
+        taps: usize,
+        /// `[taps, channels]`.
+        weights: ComptimeOption<Memory>,
+        weight_stride: usize,
+        channels: Divisor,
+        elements: usize,
+        output: Fused,
+    }
+    comptime {
+        /// Whether to take the greatest tap and not the sum.
+        max: bool,
+        /// The taps whose loads are in flight together: a divisor of `taps`.
+        loads_in_flight: usize,
+    }
+}
+
+impl Kernel for Depthwise {
+    const NAME: &'static str = "depthwise";
+
+    fn expand(scope: &Scope, this: &DepthwiseExpand) {
+        scope.register_size::<Width>(this.output.width);
+        depthwise::expand(scope, this);
+    }
+}
+
+#[cube]
+fn depthwise(this: &Depthwise) {
+    let index = thread() * this.output.width();
+    if index < this.elements {
+        let (pixel, channel) = this.channels.divide(index);
+        let origin = this.window.origin(pixel, this.offset + channel * this.channel_stride);
+        let neutral = comptime![if this.max { f32::NEG_INFINITY } else { 0.0 }];
+        let mut total = Lanes::new(neutral);
+        for batch in 0..this.taps / this.loads_in_flight {
+            let mut values = Array::<Lanes>::new(this.loads_in_flight);
+            #[unroll]
+            for i in 0..this.loads_in_flight {
+                let tap = this.window.tap(batch * this.loads_in_flight + i, origin.position);
+                values[i] = Lanes::new(neutral);
+                if this.window.contains(&origin, &tap) {
+                    values[i] = this.image.read::<Lanes>(tap.position);
+                }
+            }
+            #[unroll]
+            for i in 0..this.loads_in_flight {
+                total =
+                    add_tap(this, total, values[i], (batch * this.loads_in_flight + i) * this.weight_stride + channel);
+            }
+        }
+        this.output.write::<Lanes>(index, total);
+    }
+}
+
+#[cube]
+fn add_tap(this: &Depthwise, total: Lanes, value: Lanes, weight: usize) -> Lanes {
+    #[comptime]
+    match &this.weights {
+        ComptimeOption::Some(weights) => fma(value, weights.read::<Lanes>(weight), total),
+        ComptimeOption::None => {
+            if comptime![this.max] {
+                max_nan(total, value)
+            } else {
+                total + value
+            }
+        }
+    }
+}
