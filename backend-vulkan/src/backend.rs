@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use ash::vk::PhysicalDeviceType as Kind;
+use ash::vk::PhysicalDeviceType;
 use ferrule_runtime::compiler::passes::fold_half_casts;
 use ferrule_runtime::graph::{DType, Graph, Instr, Node, Op, PoolOp, Program, ReduceOp, Size, Tensor};
 use ferrule_runtime::schedule::Schedule;
@@ -18,14 +18,9 @@ use crate::half_precision::store_rounded;
 use crate::kernels::flash_tile::FlashTile;
 use crate::kernels::gemm_args::is_tiled;
 use crate::kernels::gemm_tile::GEMM_TILES;
+use crate::options::DeviceOptions;
 use crate::scalar::{has_binary, has_unary};
 use crate::tensor::GpuTensor;
-
-/// The variable that, set to 1, has every kernel and every Vulkan call checked.
-const VALIDATE: &str = "FERRULE_VULKAN_VALIDATE";
-
-/// The variable that lists optional features to do without, as if the device lacked them.
-const MASK: &str = "FERRULE_VULKAN_MASK";
 
 /// One Vulkan device as a [`Backend`]. Clones share the device and its compiled kernels.
 #[derive(Clone)]
@@ -35,20 +30,34 @@ pub struct Vulkan {
 
 impl Vulkan {
     /// Opens the best device: a discrete GPU before an integrated one, and a software driver last.
+    ///
+    /// It takes its options from [the environment](DeviceOptions::from_env).
     pub fn new() -> Result<Self, Error> {
-        Self::open(best(&adapters()?))
+        Self::open_with(None, &DeviceOptions::from_env()?)
     }
 
-    /// Opens the device at `index` in [`devices`](Self::devices).
+    /// Opens the device at `index` in [`devices`](Self::devices), with the options from the environment.
     pub fn open(index: usize) -> Result<Self, Error> {
-        let adapters = adapters()?;
+        Self::open_with(Some(index), &DeviceOptions::from_env()?)
+    }
+
+    /// Opens the device at `index`, or the best one for `None`, with these options.
+    pub fn open_with(index: Option<usize>, options: &DeviceOptions) -> Result<Self, Error> {
+        let adapters = adapters(options)?;
+        let index = index.unwrap_or_else(|| best(&adapters));
         let adapter = adapters.get(index).ok_or(Error::NoSuchDevice { index, count: adapters.len() })?;
         Ok(Self { context: Context::new(id(index), adapter.clone(), GEMM_TILES)? })
     }
 
     /// Describes the machine's devices without opening them. Where there is none, it gives [`Error::NoDriver`].
     pub fn devices() -> Result<Vec<(DeviceInfo, Memory)>, Error> {
-        Ok(adapters()?.iter().enumerate().map(|(i, adapter)| (describe(id(i), adapter), memory(adapter))).collect())
+        Self::devices_with(&DeviceOptions::from_env()?)
+    }
+
+    /// Like [`devices`](Self::devices), as they would be if they were opened with these options.
+    pub fn devices_with(options: &DeviceOptions) -> Result<Vec<(DeviceInfo, Memory)>, Error> {
+        let adapters = adapters(options)?;
+        Ok(adapters.iter().enumerate().map(|(i, adapter)| (describe(id(i), adapter), memory(adapter))).collect())
     }
 
     fn has_type(&self, dtype: DType) -> bool {
@@ -83,7 +92,8 @@ impl Backend for Vulkan {
     fn memory(&self) -> Memory {
         let mut memory = memory(&self.context.device.adapter);
         let (used, peak) = self.context.device.usage();
-        (memory.used, memory.peak) = (Some(used), Some(peak));
+        memory.used = Some(used);
+        memory.peak = Some(peak);
         memory
     }
 
@@ -142,38 +152,20 @@ impl fmt::Debug for Vulkan {
     }
 }
 
-/// The crate's own tests validate unless the variable is 0.
-pub(crate) fn adapters() -> Result<Vec<Adapter>> {
-    let mut adapters =
-        Instance::get(std::env::var_os(VALIDATE).map_or(cfg!(test), |value| value == "1"))?.adapters()?;
-    for name in std::env::var(MASK).unwrap_or_default().split(',').map(str::trim).filter(|name| !name.is_empty()) {
-        for adapter in adapters.iter_mut() {
-            mask(adapter, name)?;
+pub(crate) fn adapters(options: &DeviceOptions) -> Result<Vec<Adapter>> {
+    let mut adapters = Instance::get(options.validate)?.adapters()?;
+    for adapter in &mut adapters {
+        for feature in &options.disabled_features {
+            feature.disable(&mut adapter.features);
         }
     }
     Ok(adapters)
 }
 
-fn mask(adapter: &mut Adapter, name: &str) -> Result<()> {
-    let features = &mut adapter.features;
-    match name {
-        "f64" => features.float64 = false,
-        "i64" => features.int64 = false,
-        "i16" => (features.int16, features.float16) = (false, false),
-        "f16" => features.float16 = false,
-        "subgroups" => features.subgroups = false,
-        "matrices" => features.cooperative_matrix = false,
-        "mapping" => features.mapping = false,
-        "i8" => features.int8 = false,
-        _ => return Err(Error::Driver(format!("{MASK} names {name:?}, which is no optional feature"))),
-    }
-    Ok(())
-}
-
 pub(crate) fn best(adapters: &[Adapter]) -> usize {
     let rank = |&index: &usize| {
         let adapter = &adapters[index];
-        (adapter.missing.is_some(), adapter.limits.software, adapter.kind != Kind::DISCRETE_GPU)
+        (adapter.missing.is_some(), adapter.limits.software, adapter.kind != PhysicalDeviceType::DISCRETE_GPU)
     };
     (0..adapters.len()).min_by_key(rank).unwrap_or(0)
 }
@@ -184,23 +176,25 @@ fn id(index: usize) -> String {
 
 fn describe(id: String, adapter: &Adapter) -> DeviceInfo {
     let kind = match adapter.kind {
-        Kind::DISCRETE_GPU => DeviceKind::DiscreteGpu,
-        Kind::CPU => DeviceKind::SoftwareGpu,
+        PhysicalDeviceType::DISCRETE_GPU => DeviceKind::DiscreteGpu,
+        PhysicalDeviceType::CPU => DeviceKind::SoftwareGpu,
         _ => DeviceKind::IntegratedGpu,
     };
     let mut info = DeviceInfo::new(id, &adapter.name, kind);
-    (info.f16, info.f64) = (adapter.features.int16, adapter.features.float64);
+    info.f16 = adapter.features.int16;
+    info.f64 = adapter.features.float64;
     info.features.push(match adapter.missing {
         Some(missing) => format!("unusable without {missing}"),
         None => format!("driver {}", adapter.driver),
     });
-    info.features.push(if adapter.fragment().is_some() { "matrix units" } else { "no matrix units" }.into());
+    info.features.push(if adapter.fragment().is_some() { "tensor cores" } else { "no tensor cores" }.into());
     info
 }
 
 fn memory(adapter: &Adapter) -> Memory {
     let mut memory = Memory::default();
     let (total, free) = adapter.memory();
-    (memory.total, memory.free) = (Some(total), free);
+    memory.total = Some(total);
+    memory.free = free;
     memory
 }

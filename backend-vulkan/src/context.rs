@@ -13,7 +13,7 @@ pub(crate) struct Context {
     /// The name by which users ask for the device.
     pub(crate) id: String,
     pub(crate) device: Arc<Device>,
-    pub(crate) pipelines: Pipelines,
+    pub(crate) pipelines: Arc<Pipelines>,
     /// The tiles that products may use. All fit the device.
     pub(crate) tiles: Vec<GemmTile>,
     /// Likewise on matrix units. A device without those has none.
@@ -28,13 +28,16 @@ pub(crate) struct Context {
 impl Context {
     pub(crate) fn new(id: String, adapter: Adapter, tiles: &[GemmTile]) -> Result<Arc<Self>> {
         let tiles = tiles.iter().copied().filter(|tile| tile.fits(&adapter.limits)).collect();
-        let fragment = adapter.fragment().into_iter();
-        let coopmat_tiles = fragment.flat_map(|fragment| CoopmatTile::all(fragment, &adapter.limits)).collect();
-        let conv_tiles = adapter.fragment().into_iter().flat_map(ConvTile::tiles).collect();
+        let mut coopmat_tiles = Vec::new();
+        let mut conv_tiles = Vec::new();
+        if let Some(fragment) = adapter.fragment() {
+            coopmat_tiles.extend(CoopmatTile::all(fragment, &adapter.limits));
+            conv_tiles.extend(ConvTile::tiles(fragment));
+        }
         let device = Device::open(adapter)?;
         Ok(Arc::new(Self {
             id,
-            pipelines: Pipelines::new(device.clone()),
+            pipelines: Arc::new(Pipelines::new(device.clone())),
             device,
             tiles,
             coopmat_tiles,

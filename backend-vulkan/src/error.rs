@@ -2,6 +2,8 @@
 
 use ash::vk;
 
+const FEATURE_NAMES: &str = "i8, i16, i64, f16, f64, subgroups, matrices and mapping";
+
 /// A failure to find, open or use a Vulkan device.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -54,7 +56,16 @@ pub enum Error {
         /// What the compiler said.
         reason: String,
     },
-    /// Validation was asked for, and could not start or found a fault.
+    /// A name is not that of a [`Feature`](crate::Feature).
+    #[error("{name:?} is not an optional Vulkan feature: FERRULE_VULKAN_MASK takes {FEATURE_NAMES}")]
+    UnknownFeature {
+        /// The name that was given.
+        name: String,
+    },
+    /// Validation was asked for, but the Khronos validation layer is not installed.
+    #[error("Vulkan validation: \"VK_LAYER_KHRONOS_validation\" is not installed")]
+    NoValidationLayer,
+    /// The validation layer reported a fault.
     #[error("Vulkan validation: {0}")]
     Validation(String),
     /// Any other failure of a Vulkan call.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ferrule_runtime::cache::Cache;
 use ferrule_runtime::graph::Bindings;
-use ferrule_runtime::schedule::{Kernel, Schedule};
+use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::tune::{Choices, Tunable};
 use ferrule_runtime::{Executable, KernelInfo, Plan, Precision, Result};
 

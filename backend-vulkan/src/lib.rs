@@ -24,6 +24,7 @@ mod error;
 mod executable;
 mod half_precision;
 mod int8_ranges;
+mod options;
 mod plan;
 mod subnormals;
 mod tensor;
@@ -45,6 +46,7 @@ pub use backend::Vulkan;
 /// The language of kernels, in the version that [`custom`] needs.
 pub use cubecl;
 pub use error::Error;
+pub use options::{DeviceOptions, Feature};
 
 #[cfg(test)]
 mod tests;

@@ -8,7 +8,7 @@ use super::Instance;
 use crate::error::Result;
 
 /// The optional abilities that kernels use.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Features {
     /// 8-bit integers, in memory and in arithmetic. Booleans are stored as these.
     pub(crate) int8: bool,

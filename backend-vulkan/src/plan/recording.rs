@@ -9,7 +9,7 @@ use super::aliases::Alias;
 use super::arena::ArenaLayout;
 use super::faults::FaultReports;
 use super::submissions::{StepWork, Submission, split_into_submissions};
-use super::templates::{StepTemplate, StepTemplates};
+use super::templates::StepTemplates;
 use super::timing::Timing;
 use crate::dispatches::Dispatches;
 use crate::driver::{Commands, Region};

@@ -1,4 +1,4 @@
-//! Runs whose sizes and device tensors change from call to call.
+//! Decoding with a KV cache: runs whose sizes and device tensors change from call to call.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use crate::kernels::gemm_tile::GEMM_TILES;
 /// Enough that the sizes of all caches together are beyond the limit on one tensor, as in any real decoder.
 const LAYERS: usize = 6;
 
-/// Equal layers, each of which attends to a cache and adds a row to it.
+/// Equal layers, each of which attends to a KV cache and adds a row to it.
 fn decoder() -> Result<Graph> {
     let g = Builder::new();
     let past = g.symbol("past");
@@ -32,7 +32,7 @@ fn decoder() -> Result<Graph> {
 }
 
 #[test]
-fn a_cache_grows_steadily_and_by_jumps() {
+fn a_kv_cache_grows_steadily_and_by_jumps() {
     let decode = |backend: Arc<dyn Backend>| {
         let session = Session::new(decoder().unwrap(), [backend], Options::default()).unwrap();
         let mut stream = Stream::new(&session, &[("present.*", "past.*")]).unwrap();
@@ -55,13 +55,13 @@ fn step(session: &Session, past: usize) -> Tensor {
 }
 
 #[test]
-fn a_growing_cache_is_neither_recorded_nor_compiled_for_again() {
+fn a_growing_kv_cache_is_neither_recorded_nor_compiled_for_again() {
     let _no_faults = FAULTS.lock();
     let vulkan = configured(GEMM_TILES, |_| {});
     let session = Session::new(decoder().unwrap(), [Arc::new(vulkan.clone()) as _], Options::default()).unwrap();
     let work_after = |lengths: std::ops::Range<usize>| {
         for past in lengths {
-            drop(step(&session, past));
+            step(&session, past);
         }
         (vulkan.context.recordings.lock().len(), vulkan.context.pipelines.len())
     };
@@ -84,7 +84,7 @@ fn normalised(x: Var<'_>, is_centered: bool) -> Result<Var<'_>> {
 }
 
 #[test]
-fn a_product_of_one_row_takes_in_the_norm_or_the_gate_before_it() {
+fn a_gemv_fuses_the_norm_or_the_gate_before_it() {
     let vulkan = configured(GEMM_TILES, |adapter| adapter.limits.cores = 16);
     let suite = Suite::new(Arc::new(vulkan.clone())).requiring(|_| true);
     for (is_centered, qk_dim) in [(false, 96), (true, 1101)] {

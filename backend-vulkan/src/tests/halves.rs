@@ -1,5 +1,5 @@
-//! Half precision, on matrix units where the device has them. Operands are multiples of 1/8, which rounding leaves
-//! alone, so that products are held to the accuracy of `f32`.
+//! Half precision, on tensor cores where the device has them. Operands are multiples of 1/8, which `f16` holds exactly,
+//! so that GEMMs can be checked to the accuracy of `f32`.
 
 use std::sync::Arc;
 
@@ -8,13 +8,12 @@ use ferrule_runtime::graph::{self, DType, Graph, Node, ReduceOp, Tensor, Var, Wi
 use ferrule_runtime::suite::Suite;
 use ferrule_runtime::{Backend, DeviceInfo, Executable, Options, Precision, Session};
 
-use super::{VULKAN, configured, graph_of, noise};
-use crate::Vulkan;
-use crate::driver::Features;
+use super::{ONE_CORE, VULKAN, configured, graph_of, noise, with_tiles};
 use crate::kernels::coopmat::conv_tile::ConvTile;
 use crate::kernels::gemm_tile::GEMM_TILES;
+use crate::{Feature, Vulkan};
 
-/// A software driver takes seconds to compile each kernel on matrix units, so it gets a sample of them.
+/// A software driver takes seconds to compile each kernel on tensor cores, so it gets a sample of them.
 fn is_software() -> bool {
     VULKAN.context.device.adapter.limits.software
 }
@@ -26,7 +25,9 @@ fn eighths(shape: &[usize]) -> Tensor {
 
 fn session(vulkan: &Vulkan, graph: Graph) -> Session {
     let mut options = Options::default();
-    (options.precision, options.cache, options.strict) = (Precision::F16, Cache::disabled(), true);
+    options.precision = Precision::F16;
+    options.cache = Cache::disabled();
+    options.strict = true;
     Session::new(graph, [Arc::new(vulkan.clone()) as _], options).unwrap()
 }
 
@@ -49,12 +50,11 @@ fn error<const N: usize>(
 }
 
 #[test]
-fn every_matrix_tile_multiplies_and_convolves() {
+fn every_coopmat_tile_multiplies_and_convolves() {
     let is_required = std::env::var_os("FERRULE_TEST_MATRIX_UNITS").is_some();
-    assert!(!is_required || !VULKAN.context.coopmat_tiles.is_empty(), "the device has no matrix units");
+    assert!(!is_required || !VULKAN.context.coopmat_tiles.is_empty(), "the device has no tensor cores");
     for (number, &tile) in VULKAN.context.coopmat_tiles.iter().enumerate().step_by(if is_software() { 3 } else { 1 }) {
-        let mut vulkan = configured(GEMM_TILES, |adapter| adapter.limits.cores = 1);
-        Arc::get_mut(&mut vulkan.context).unwrap().coopmat_tiles = vec![tile];
+        let vulkan = with_tiles(&ONE_CORE, |context| context.coopmat_tiles = vec![tile]);
         let rows = tile.height() + 1;
         let columns = tile.width() + 8;
         let k = 3 * tile.k() + 8 * (number % 3);
@@ -74,13 +74,15 @@ fn every_matrix_tile_multiplies_and_convolves() {
 }
 
 #[test]
-fn every_rectangle_of_pixels_convolves() {
+fn every_direct_convolution_tile_convolves() {
+    let device = configured(GEMM_TILES, |adapter| adapter.limits.cores = 32);
     for &tile in VULKAN.context.conv_tiles.iter().skip(is_software().into()).step_by(if is_software() { 4 } else { 1 })
     {
-        let mut vulkan = configured(GEMM_TILES, |adapter| adapter.limits.cores = 32);
-        let context = Arc::get_mut(&mut vulkan.context).unwrap();
-        (context.coopmat_tiles, context.conv_tiles) = (vec![tile], vec![tile]);
-        // Two images and two groups, and no size but the channels is whole tiles.
+        let vulkan = with_tiles(&device, |context| {
+            context.coopmat_tiles = vec![tile];
+            context.conv_tiles = vec![tile];
+        });
+        // Two images and two groups. Only the channels are a multiple of the tile.
         let [height, width] = ConvTile { tile, taps: [3, 2] }.pixels();
         let channels = 2 * tile.k();
         let halves = |shape: &[usize]| eighths(shape).cast(DType::F16).unwrap();
@@ -95,7 +97,7 @@ fn every_rectangle_of_pixels_convolves() {
             Suite::new(Arc::new(vulkan)).requiring(|_| true).check_candidates(&graph, &[inputs.into()]).unwrap();
         for is_split in [false, true] {
             assert!(
-                names.iter().any(|name| name.contains("pixels") && name.contains("split") == is_split),
+                names.iter().any(|name| name.contains("direct conv") && name.contains("split") == is_split),
                 "{names:?}"
             );
         }
@@ -154,7 +156,7 @@ impl Backend for Rounding {
 }
 
 #[test]
-fn every_sweep_attends() {
+fn every_flash_attention_tile_attends() {
     let suite = Suite::new(Arc::new(Rounding)).requiring(|_| true);
     let inputs = |len: usize| [[2, 37, 32], [2, len, 32], [2, len, 48], [1, 37, len]].map(|shape| noise(&shape));
     let error = error(&VULKAN, inputs(131), attend);
@@ -162,7 +164,7 @@ fn every_sweep_attends() {
     if !VULKAN.context.coopmat_tiles.is_empty() && !is_software() {
         let halves = inputs(140).map(|input| input.cast(DType::F16).unwrap());
         let names = suite.check_candidates(&graph_of(&halves, attend), &[halves.into()]).unwrap();
-        assert!(names.iter().any(|name| name.contains("matrices")), "{names:?}");
+        assert!(names.iter().any(|name| name.contains("coopmat")), "{names:?}");
     }
 }
 
@@ -174,13 +176,15 @@ fn layer<'g>([x, weights]: [Var<'g>; 2]) -> graph::Result<Var<'g>> {
 
 #[test]
 fn each_missing_feature_has_a_fallback() {
-    let masks: [fn(&mut Features); 3] = [
-        |features| features.cooperative_matrix = false,
-        |features| features.subgroups = false,
-        |features| features.float16 = false,
-    ];
-    for mask in masks {
-        let vulkan = configured(GEMM_TILES, |adapter| mask(&mut adapter.features));
+    for feature in [Feature::CooperativeMatrix, Feature::Subgroups, Feature::F16] {
+        let mut features = VULKAN.context.device.adapter.features;
+        feature.disable(&mut features);
+        let lacks_it_anyway = features == VULKAN.context.device.adapter.features;
+        let vulkan = if lacks_it_anyway {
+            VULKAN.clone()
+        } else {
+            configured(GEMM_TILES, |adapter| adapter.features = features)
+        };
         let error = error(&vulkan, [noise(&[2, 20, 64]), noise(&[64, 64])], layer);
         assert!(vulkan.context.coopmat_tiles.is_empty() && error < 2e-3, "{error}");
     }

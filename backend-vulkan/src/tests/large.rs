@@ -3,7 +3,7 @@
 use ferrule_runtime::eval;
 use ferrule_runtime::graph::{BinaryOp, DType, ReduceOp, Tensor, UnaryOp};
 
-use super::{VULKAN, check, configured, noise};
+use super::{ONE_CORE, VULKAN, check, configured, noise, with_tiles};
 use crate::kernels::gemm_tile::GEMM_TILES;
 use crate::shader::THREADS;
 
@@ -27,8 +27,8 @@ fn long_rows() {
 }
 
 #[test]
-fn a_long_kernel_is_cut_over_submissions() {
-    let vulkan = configured(GEMM_TILES, |adapter| adapter.limits.cores = 1);
+fn a_long_kernel_is_split_over_submissions() {
+    let vulkan = with_tiles(&ONE_CORE, |_| {});
     let a = Tensor::from_fn(DType::F32, [1100, 1000], |i| (i / 1000) as f64).unwrap();
     let b = Tensor::scalar(1.0f32);
     let product = eval(&vulkan, [&a, &b], |[a, b]| a.matmul(b.broadcast_to([1000, 1000])?)).unwrap();
@@ -42,13 +42,13 @@ fn a_loop_that_the_driver_cuts_short_is_an_error() {
     let inputs = [Tensor::vector(vec![0i32]), Tensor::vector(vec![0i32; count]), Tensor::vector(vec![1i32; count])];
     match eval(&*VULKAN, inputs.each_ref(), |[data, at, updates]| data.scatter(0, at, updates, Some(BinaryOp::Add))) {
         Ok(total) => assert_eq!(total, Tensor::vector(vec![count as i32])),
-        Err(error) => assert!(error.to_string().contains("65,535 turns"), "{error}"),
+        Err(error) => assert!(error.to_string().contains("65,535 loop iterations"), "{error}"),
     }
     check(&VULKAN, [noise(&[3])], |[x]| x + 1.0);
 }
 
 #[test]
-fn many_rows_for_each_size_of_team() {
+fn many_rows_for_each_size_of_reduction_group() {
     for len in [3, 14, 45, 130] {
         let x = || [noise(&[131, len])];
         check(&VULKAN, x(), |[x]| x.softmax(-1));

@@ -1,4 +1,8 @@
-//! Tests that need a Vulkan device. They run under the validation layer and `spirv-val`.
+//! Tests that need a Vulkan device. They run under the validation layer and `spirv-val`, unless
+//! `FERRULE_VULKAN_VALIDATE` is 0.
+//!
+//! Compiling shaders takes most of their time, and each device compiles its own. So a test opens a device only if it
+//! needs other features or limits, or counts pipelines or memory.
 
 mod accuracy;
 mod decoding;
@@ -6,6 +10,7 @@ mod faults;
 mod halves;
 mod integers;
 mod large;
+mod process;
 mod quantized;
 mod resources;
 mod suite;
@@ -17,18 +22,44 @@ use ferrule_runtime::graph::{self, Builder, DType, Graph, Tensor, Var};
 use ferrule_runtime::suite::Suite;
 use ferrule_runtime::{Backend, Options, PlanStats};
 
-use crate::Vulkan;
 use crate::backend::{adapters, best};
 use crate::context::Context;
 use crate::driver::Adapter;
-use crate::kernels::gemm_tile::GemmTile;
+use crate::kernels::gemm_tile::{GEMM_TILES, GemmTile};
+use crate::options::VALIDATE;
+use crate::{DeviceOptions, Vulkan};
 
 /// One device for most tests, so that they share compiled kernels.
-pub(crate) static VULKAN: LazyLock<Vulkan> = LazyLock::new(|| Vulkan::new().unwrap());
+pub(crate) static VULKAN: LazyLock<Vulkan> = LazyLock::new(|| Vulkan::open_with(None, &options()).unwrap());
 
-/// The device, made to look like another one.
+/// One that is taken to have a single core, so that no GEMM is split to fill it.
+static ONE_CORE: LazyLock<Vulkan> = LazyLock::new(|| configured(GEMM_TILES, |adapter| adapter.limits.cores = 1));
+
+fn options() -> DeviceOptions {
+    let mut options = DeviceOptions::from_env().unwrap();
+    options.validate |= std::env::var_os(VALIDATE).is_none();
+    options
+}
+
+/// A backend that shares the device and the compiled kernels of `vulkan`, with other tiles to choose from.
+fn with_tiles(vulkan: &Vulkan, choose: impl FnOnce(&mut Context)) -> Vulkan {
+    let shared = &vulkan.context;
+    let mut context = Context {
+        id: shared.id.clone(),
+        device: shared.device.clone(),
+        pipelines: shared.pipelines.clone(),
+        tiles: shared.tiles.clone(),
+        coopmat_tiles: shared.coopmat_tiles.clone(),
+        conv_tiles: shared.conv_tiles.clone(),
+        recordings: Default::default(),
+    };
+    choose(&mut context);
+    Vulkan { context: Arc::new(context) }
+}
+
+/// Opens the device anew, with other features or limits.
 fn configured(tiles: &[GemmTile], configure: impl FnOnce(&mut Adapter)) -> Vulkan {
-    let mut adapters = adapters().unwrap();
+    let mut adapters = adapters(&options()).unwrap();
     let mut adapter = adapters.swap_remove(best(&adapters));
     configure(&mut adapter);
     Vulkan { context: Context::new("vulkan".into(), adapter, tiles).unwrap() }
@@ -51,13 +82,13 @@ fn graph_of<const N: usize>(
     g.finish()
 }
 
-/// The figures of the plan for a graph without symbols.
+/// The statistics of the plan for a graph without symbolic sizes.
 fn stats(vulkan: &Vulkan, graph: &Graph) -> PlanStats {
     let graph = ferrule_runtime::compiler::passes::canonicalize(graph).unwrap();
     vulkan.compile(&graph, &Options::default()).unwrap().bind(&Default::default()).unwrap().stats()
 }
 
-/// Holds `vulkan`, without any fallback, to the interpreter.
+/// Checks that `vulkan`, without any fallback, agrees with the interpreter.
 #[track_caller]
 fn check<const N: usize>(
     vulkan: &Vulkan,

@@ -1,4 +1,4 @@
-//! Packed weights with zero points, which the shared suite has only among weights that are not constant.
+//! Quantised weights with zero points, which the shared suite has only among weights that are not constant.
 
 use ferrule_runtime::graph::{DType, Tensor};
 

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use ferrule_runtime::cache::Cache;
 use ferrule_runtime::graph::{Builder, DType, Graph, Tensor, shape};
-use ferrule_runtime::{Backend, Options, Session, eval};
+use ferrule_runtime::{Backend, ErrorKind, Options, Session, eval};
 
-use super::{VULKAN, check, configured, graph_of, noise};
+use super::{VULKAN, check, configured, graph_of, noise, options};
 use crate::driver::faulty::FAULTS;
 use crate::kernels::gemm_tile::GEMM_TILES;
-use crate::{Error, Vulkan};
+use crate::{Error, Feature, Vulkan};
 
 fn session(vulkan: &Vulkan, graph: Graph) -> Session {
     session_with(vulkan, graph, Cache::disabled())
@@ -24,10 +24,24 @@ fn session_with(vulkan: &Vulkan, graph: Graph, cache: Cache) -> Session {
 #[test]
 fn devices_open_and_close_side_by_side() {
     let serve = |value: f32| {
-        let negated = eval(&Vulkan::new().unwrap(), [&Tensor::vector(vec![value])], |[x]| -x).unwrap();
+        let negated =
+            eval(&Vulkan::open_with(None, &options()).unwrap(), [&Tensor::vector(vec![value])], |[x]| -x).unwrap();
         assert_eq!(negated, Tensor::vector(vec![-value]));
     };
-    std::thread::scope(|scope| (0..6).for_each(|_| drop(scope.spawn(|| [1.0, 2.0, 3.0].map(serve)))));
+    std::thread::scope(|scope| {
+        for _ in 0..6 {
+            scope.spawn(|| [1.0, 2.0, 3.0].map(serve));
+        }
+    });
+}
+
+#[test]
+fn options_disable_features() {
+    let mut options = options();
+    options.disabled_features = vec![Feature::F64, Feature::I16];
+    assert!(Vulkan::devices_with(&options).unwrap().iter().all(|(device, _)| !device.f64 && !device.f16));
+    let vulkan = Vulkan::open_with(None, &options).unwrap();
+    assert!(eval(&vulkan, [&noise(&[4])], |[x]| x.cast(DType::F64)).unwrap_err().is_unsupported());
 }
 
 #[test]
@@ -40,7 +54,7 @@ fn a_device_that_does_not_exist_is_an_error() {
 fn what_is_too_large_is_an_error_that_the_device_survives() {
     let one = Tensor::scalar(1.0f32);
     let huge = eval(&*VULKAN, [&one], |[x]| x.broadcast_to([1usize << 20, 1 << 20])? + 1.0);
-    assert!(huge.unwrap_err().to_string().contains("out of memory"));
+    assert_eq!(huge.unwrap_err().kind(), ErrorKind::OutOfMemory);
     let long = eval(&*VULKAN, [&one], |[x]| x.broadcast_to([1usize << 31])?.sum(&[0]));
     assert!(long.unwrap_err().to_string().contains("too many"));
     check(&VULKAN, [one], |[x]| x + 1.0);
@@ -66,7 +80,7 @@ fn outputs_that_are_held_stay_as_they_were_and_pin_bounded_memory() {
 }
 
 #[test]
-fn the_parts_of_split_products_stay_within_what_values_need() {
+fn split_k_partial_sums_stay_within_what_values_need() {
     let vulkan = configured(&GEMM_TILES[GEMM_TILES.len() - 3..], |adapter| adapter.limits.cores = 132);
     let x = [noise(&[128, 384])];
     let graph = graph_of(&x, |[x]| {

@@ -5,19 +5,19 @@ use std::sync::Arc;
 use ferrule_runtime::graph::Window;
 use ferrule_runtime::suite::Suite;
 
-use super::{VULKAN, check, configured, graph_of, noise};
+use super::{ONE_CORE, VULKAN, check, configured, graph_of, noise, with_tiles};
 use crate::driver::Limits;
 use crate::kernels::gemm_tile::GEMM_TILES;
 use crate::kernels::gemv::GEMV_TILES;
 
-/// Enough cores that small products are split along their depth.
+/// Enough cores that small GEMMs use split-K.
 const MANY_CORES: usize = 1000;
 
 #[test]
 fn every_tile_multiplies_and_convolves() {
     for &tile in GEMM_TILES {
         assert!(tile.fits(&VULKAN.context.device.adapter.limits), "{tile:?} cannot be tested here");
-        let vulkan = configured(&[tile], |adapter| adapter.limits.cores = 1);
+        let vulkan = with_tiles(&ONE_CORE, |context| context.tiles = vec![tile]);
         let rows = tile.height() + 1;
         let columns = 4 * tile.width() + 4;
         let k = 2 * tile.k + 4;
@@ -31,27 +31,29 @@ fn every_tile_multiplies_and_convolves() {
 }
 
 #[test]
-fn every_strip_multiplies_one_row() {
+fn every_gemv_tile_multiplies_one_row() {
     let inputs = [noise(&[2, 1, 1601]), noise(&[2, 1601, 68])];
     let graph = graph_of(&inputs, |[a, b]| (a + 0.5)?.matmul(b)?.relu());
     let suite = Suite::new(Arc::new(VULKAN.clone())).requiring(|_| true);
     let names = suite.check_candidates(&graph, &[inputs.into()]).unwrap();
-    assert!(names.iter().all(|name| name.contains("strip")) && names.len() >= GEMV_TILES.len(), "{names:?}");
+    assert!(names.iter().all(|name| name.contains("gemv")) && names.len() >= GEMV_TILES.len(), "{names:?}");
 }
 
 #[test]
-fn deep_products_are_split() {
-    let vulkan =
-        configured(GEMM_TILES, |adapter| (adapter.limits.cores, adapter.limits.software) = (MANY_CORES, false));
+fn a_large_k_is_split() {
+    let vulkan = configured(GEMM_TILES, |adapter| {
+        adapter.limits.cores = MANY_CORES;
+        adapter.limits.software = false;
+    });
     check(&vulkan, [noise(&[2, 5, 4100]), noise(&[2, 4100, 12])], |[a, b]| a.matmul(b)?.tanh());
-    assert_eq!(vulkan.context.pipelines.len(), 2, "one kernel should make the parts, and one add them");
+    assert_eq!(vulkan.context.pipelines.len(), 2, "one kernel should make the partial sums, and one add them");
     check(&vulkan, [noise(&[3, 4099]), noise(&[4099, 7])], |[a, b]| a.matmul(b)? + 1.0);
     let same = [Window::new(3).padded(1, 1), Window::new(3).padded(1, 1)];
     check(&vulkan, [noise(&[1, 1024, 3, 3]), noise(&[8, 512, 3, 3])], |[x, w]| x.conv(w, &same, 2)?.relu());
 }
 
 #[test]
-fn candidates_that_split_accumulate_and_inline_are_right() {
+fn split_k_and_fused_prologue_candidates_are_right() {
     let vulkan = configured(&GEMM_TILES[GEMM_TILES.len() - 1..], |adapter| adapter.limits.cores = 16);
     let suite = Suite::new(Arc::new(vulkan)).requiring(|_| true);
     let same = [Window::new(3).padded(1, 1), Window::new(3).padded(1, 1)];
@@ -59,18 +61,19 @@ fn candidates_that_split_accumulate_and_inline_are_right() {
     let graph = graph_of(&inputs, |[x, weights, bias]| ((x + 0.5)?.conv(weights, &same, 1)? + bias)?.tanh());
     // Each plan runs twice, which shows a sum that was not cleared.
     let names = suite.check_candidates(&graph, &[inputs.into()]).unwrap();
-    for kind in ["split", "turns", "inline"] {
+    assert!(names.iter().any(|name| name.contains("split-K") && !name.contains("serial")), "{names:?}");
+    for kind in ["serial split-K", "fused prologue"] {
         assert!(names.iter().any(|name| name.contains(kind)), "no {kind} among {names:?}");
     }
 }
 
 #[test]
 fn winograd_takes_any_padding_in_one_round_or_in_several() {
-    let vulkan = configured(&GEMM_TILES[GEMM_TILES.len() - 1..], |adapter| adapter.limits.cores = 1);
+    let vulkan = with_tiles(&ONE_CORE, |context| context.tiles = vec![GEMM_TILES[GEMM_TILES.len() - 1]]);
     let mut dispatches = Vec::new();
     for (padding, spare) in [((1, 1), 3_200_000), ((0, 2), 2_100_000)] {
         let inputs = [noise(&[3, 256, 11, 15]), noise(&[32, 1, 1]), noise(&[spare])];
-        // A large input makes room.
+        // A large input raises the plan's workspace limit.
         let graph = graph_of(&inputs, |[x, bias, spare]| {
             let windows = [Window::new(3).padded(padding.0, padding.1), Window::new(3).padded(padding.1, padding.0)];
             let y = (x.conv(x.builder().constant(noise(&[32, 256, 3, 3])), &windows, 1)? + bias)?;

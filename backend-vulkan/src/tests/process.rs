@@ -3,9 +3,11 @@
 use std::process::Command;
 use std::sync::Arc;
 
-use ferrule_backend_vulkan::{Error, Vulkan};
 use ferrule_runtime::graph::{Builder, DType, Tensor};
 use ferrule_runtime::{Backend, Options, Session};
+
+use super::options;
+use crate::{Error, Vulkan};
 
 const CHILD: &str = "FERRULE_TEST_CHILD";
 
@@ -16,7 +18,7 @@ fn in_child(test: &str, variables: &[(&str, &str)], body: impl FnOnce()) {
     }
     let mut command = Command::new(std::env::current_exe().unwrap());
     let output = command
-        .args(["--exact", test, "--nocapture"])
+        .args(["--exact", &format!("tests::process::{test}"), "--nocapture"])
         .env(CHILD, "1")
         .envs(variables.iter().copied())
         .output()
@@ -28,7 +30,7 @@ fn in_child(test: &str, variables: &[(&str, &str)], body: impl FnOnce()) {
 
 /// A backend, a session, a tensor on the device, and an output that borrows a staging buffer.
 fn things() -> Vec<Box<dyn Send>> {
-    let vulkan = Arc::new(Vulkan::new().unwrap());
+    let vulkan = Arc::new(Vulkan::open_with(None, &options()).unwrap());
     let g = Builder::new();
     g.output("y", (g.input("x", DType::F32, [50_000]).unwrap() + 1.0).unwrap()).unwrap();
     let session = Session::new(g.finish(), [vulkan.clone() as _], Options::default()).unwrap();
