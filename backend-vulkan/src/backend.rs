@@ -118,8 +118,9 @@ impl Backend for Vulkan {
                 Op::Pool { op: PoolOp::Max | PoolOp::Sum, windows } => is_float && windows.len() == 2,
                 Op::Softmax | Op::Norm { .. } => is_float,
                 Op::Attention { scores, .. } => {
-                    let features = |input| node.input(input).shape().last().and_then(Size::known).unwrap_or(0) as usize;
-                    let tiles = FlashTile::all([0, 2].map(features), &self.context.device.adapter.limits);
+                    let head_size =
+                        |input| node.input(input).shape().last().and_then(Size::known).unwrap_or(0) as usize;
+                    let tiles = FlashTile::all([0, 2].map(head_size), &self.context.device.adapter.limits);
                     self.runs_program(scores) && !tiles.is_empty()
                 }
                 _ => false,
@@ -135,7 +136,7 @@ impl Backend for Vulkan {
     }
 
     fn compile(&self, graph: &Graph, options: &Options) -> ferrule_runtime::Result<Box<dyn Executable>> {
-        // Converting by integer arithmetic would cost more than the halves save.
+        // Converting by integer arithmetic would cost more than `f16` saves.
         let precision = if self.context.device.adapter.features.float16 { options.precision } else { Precision::F32 };
         let mut schedule = Schedule::new(&fold_half_casts(graph)?, options.fuse, |_| true)?;
         if options.fuse {

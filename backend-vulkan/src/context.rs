@@ -14,13 +14,13 @@ pub(crate) struct Context {
     pub(crate) id: String,
     pub(crate) device: Arc<Device>,
     pub(crate) pipelines: Arc<Pipelines>,
-    /// The tiles that products may use. All fit the device.
+    /// The tiles of the SIMT GEMM that fit the device.
     pub(crate) tiles: Vec<GemmTile>,
-    /// Likewise on matrix units. A device without those has none.
+    /// The tiles of the tensor-core GEMM that fit it. A device without tensor cores has none.
     pub(crate) coopmat_tiles: Vec<CoopmatTile>,
     /// The tiles of a [`ConvTile`]. Whether one fits depends on the window.
     pub(crate) conv_tiles: Vec<CoopmatTile>,
-    /// The number of parts of each recording that has been made.
+    /// The number of submissions of each recording that has been made.
     #[cfg(test)]
     pub(crate) recordings: parking_lot::Mutex<Vec<usize>>,
 }
@@ -47,7 +47,7 @@ impl Context {
         }))
     }
 
-    /// Says which device failed.
+    /// Converts a failure to the runtime's error, which names the device.
     pub(crate) fn report(&self, failure: impl Into<Failure>) -> ferrule_runtime::Error {
         match failure.into() {
             Failure::Device(Error::Stopped(stop)) => stop.into(),
@@ -64,7 +64,7 @@ impl Context {
     }
 }
 
-/// An error of either side, on its way to [`Context::report`].
+/// An error of the device or of the runtime, before [`Context::report`] converts it.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
 pub(crate) enum Failure {

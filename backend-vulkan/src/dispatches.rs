@@ -10,7 +10,7 @@ use crate::driver::{ArgumentBuffer, Buffer, Device, Location, MAX_ARGUMENT_BYTES
 use crate::error::Result;
 use crate::shader::{Launch, grid};
 
-/// A launch is compared with so many before it, and follows all that are older. That keeps long plans quick to make.
+/// A launch is compared with this many before it, and follows all that are older. That keeps long plans quick to make.
 const WINDOW: usize = 256;
 
 enum ArgumentBlock {
@@ -37,7 +37,7 @@ struct BufferedArguments {
     /// The host's copy, and whether the device's differs from it.
     staging: Buffer,
     is_stale: bool,
-    /// Each place that has the address of a port, with the number of that.
+    /// The offset of each address of a port, with the port's number.
     ports: Vec<(usize, usize)>,
 }
 
@@ -105,7 +105,7 @@ impl Dispatches {
         }
     }
 
-    /// Both ends of a copy that must come before the next run.
+    /// The source and the target of a copy that must come before the next run.
     pub(crate) fn arguments_to_copy(&self) -> Option<[&Buffer; 2]> {
         let arguments = self.arguments.as_ref().filter(|arguments| arguments.is_stale)?;
         Some([&arguments.staging, &arguments.buffer.contents])

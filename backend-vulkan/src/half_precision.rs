@@ -1,15 +1,15 @@
-//! What [`Precision::F16`] rounds: the operands of matrix work, and nothing else.
+//! What [`Precision::F16`] rounds: the operands of matmuls, convolutions and attention, and nothing else.
 //!
-//! An intermediate value is stored in half precision only if a product, a convolution or an attention would round it
-//! anyway. Masks, scores, variances and the sums that only a norm reads, as a decoder's residual stream, stay in `f32`
-//! with its range. So does all arithmetic, since kernels widen halves as they load them.
+//! An intermediate value is stored as `f16` only if one of those would round it anyway. Masks, scores, variances and
+//! sums that only a norm reads, such as a decoder's residual stream, stay in `f32` with its range. So does all
+//! arithmetic, since kernels convert `f16` to `f32` as they load it.
 
 use ferrule_runtime::Precision;
 use ferrule_runtime::graph::{DType, Op, PoolOp, Size};
 use ferrule_runtime::schedule::{Kernel, Operand, Schedule, Storage};
 
-/// A shallower product gains nothing from matrix units, and is often no layer but a formula, such as the angles of a
-/// rotary embedding.
+/// A matmul with a smaller K gains nothing from tensor cores. Often it is no layer but a formula, such as RoPE's
+/// angles.
 const MIN_K: i64 = 16;
 
 /// The inputs of `kernel` that it may round.
@@ -34,7 +34,7 @@ pub(crate) fn store_rounded(schedule: &mut Schedule, precision: Precision) {
         for input in rounded(kernel, precision) {
             is_half[input.buffer] = true;
         }
-        // Rounding keeps the order, so it may as well come before the greatest is chosen.
+        // Rounding is monotonic, so it may as well come before a max pool.
         if matches!(kernel.op, Some(Op::Pool { op: PoolOp::Max, .. })) && kernel.program.instrs().len() == 1 {
             is_half[kernel.inputs[0].buffer] |= is_half[kernel.outputs[0].buffer];
         }

@@ -1,7 +1,8 @@
-//! Finds the integer products that came from bytes, which matrix units can take.
+//! Range analysis that finds the integer GEMMs with int8 operands, which tensor cores can multiply exactly.
 //!
-//! A byte minus its zero point is an `I16` in −255..=255. Half precision holds those exactly, and `f32` every sum of
-//! [`MAX_EXACT_K`] of their products. A graph may also multiply any other `I16`, so each buffer's range is worked out.
+//! An `i8` or `u8` minus its zero point is an `I16` in −255..=255. `f16` holds those values exactly, and `f32` holds
+//! every sum of [`MAX_EXACT_K`] of their products. A graph may also multiply any other `I16`, so each buffer's range is
+//! computed.
 
 use ferrule_runtime::graph::{BinaryOp, DType, Instr, Op, Scalar, Tensor};
 use ferrule_runtime::schedule::{Kernel, Schedule, Storage};
@@ -11,7 +12,7 @@ const MAX_MAGNITUDE: i64 = 255;
 /// A power of two below `2²⁴ / 255²`.
 pub(crate) const MAX_EXACT_K: usize = 256;
 
-/// The least and the greatest of some integers.
+/// The minimum and the maximum of some integers.
 #[derive(Clone, Copy, PartialEq)]
 struct ValueRange(i64, i64);
 
@@ -47,12 +48,12 @@ impl ValueRange {
     }
 }
 
-/// Whether weights are such differences.
+/// Whether all weights lie in −255..=255.
 pub(crate) fn fits_int8(weights: &Tensor) -> bool {
     ValueRange::of_tensor(weights).fits_int8()
 }
 
-/// For each buffer, whether it is an intermediate value of `I16` that holds only such differences.
+/// For each buffer, whether it is an intermediate value of `I16` that lies in −255..=255.
 pub(crate) fn int8_buffers(schedule: &Schedule) -> Vec<bool> {
     let mut written: Vec<Option<ValueRange>> = vec![None; schedule.buffers.len()];
     for kernel in schedule.kernels.iter().flat_map(|kernel| kernel.prologue.as_deref().into_iter().chain([kernel])) {

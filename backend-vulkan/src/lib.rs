@@ -1,8 +1,8 @@
 //! Runs ferrule graphs on any GPU with Vulkan 1.2.
 //!
-//! Kernels are written in cubecl and compiled to SPIR-V when a graph first meets a kind of shape. Each plan records
-//! its dispatches once, so a warm run is one submission. The Vulkan loader is opened at run time: a program that
-//! links this crate starts on any machine, and gets [`Error::NoDriver`] where there is no driver.
+//! Kernels are written in cubecl, and compiled to SPIR-V when a graph first needs them. Each plan records its
+//! dispatches once, so a warm run only submits them. The Vulkan loader is opened at run time: a program that links
+//! this crate starts on any machine, and gets [`Error::NoDriver`] where there is no driver.
 //!
 //! ```
 //! use ferrule_backend_vulkan::Vulkan;
@@ -14,10 +14,25 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! With `FERRULE_VULKAN_VALIDATE=1`, `spirv-val` and the Khronos validation layer check every kernel and every call,
-//! and a complaint of either is an [`Error`].
+//! | To | Use |
+//! | --- | --- |
+//! | List and open devices | [`Vulkan`] |
+//! | Turn on validation, or do without a feature | [`DeviceOptions`] |
+//! | Write a kernel of your own | [`custom`] |
+//!
+//! # The source
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `backend`, `executable`, `weights` | Compile a graph: schedule it, and upload its prepacked weights |
+//! | `plan` | Bind sizes: lay out memory, record the dispatches, and reuse them while a KV cache grows |
+//! | `lower` | Choose each step's kernel and tile configuration |
+//! | `kernels` | GEMM, GEMV, convolution, flash attention, norms, reductions, sort and indexing |
+//! | `access`, `scalar` | Strided loads and stores, fused prologues and epilogues, and scalar functions |
+//! | `shader` | From a `#[cube]` function to SPIR-V and a pipeline |
+//! | `driver` | Safe owners of Vulkan objects |
 
-// The backend's three stages, and what they hold.
+// Compiling a graph, and binding and running a plan.
 mod backend;
 mod context;
 mod error;
@@ -31,7 +46,7 @@ mod tensor;
 mod transfer;
 mod weights;
 
-// From a task down to the driver.
+// From a step down to the driver.
 mod access;
 mod dispatches;
 mod driver;

@@ -1,14 +1,16 @@
-//! Which kernels must keep subnormal numbers on a device that takes them for zero.
+//! Finds the kernels that must keep subnormal numbers on a device that flushes them to zero, for lack of
+//! `DenormPreserve`.
 //!
-//! Models guard a logarithm or a division with a constant such as 10⁻⁴⁰. The programs on the way from such a constant to
-//! a function that tells it from zero use [emulated arithmetic](crate::scalar::subnormal).
+//! Models guard a logarithm or a division with a constant such as 10⁻⁴⁰. The programs on the path from such a constant
+//! to a function that distinguishes it from zero use [emulated arithmetic](crate::scalar::subnormal). Subnormal inputs
+//! and intermediate results start no such path, and the main loops of GEMMs, reductions and norms are never emulated.
 
 use ferrule_runtime::graph::{BinaryOp, DType, Instr, Op, Scalar, Tensor, UnaryOp};
 use ferrule_runtime::schedule::{Buffer, Kernel, Operand, Schedule, Storage};
 
 use crate::driver::Features;
 
-/// For each kernel, whether it lies on such a way.
+/// For each kernel, whether it lies on such a path.
 pub(crate) fn kernels_to_emulate(schedule: &Schedule, features: Features) -> Vec<bool> {
     let flushed = Flushed(features);
     let mut may_hold = vec![None; schedule.buffers.len()];
@@ -38,7 +40,7 @@ pub(crate) fn kernels_to_emulate(schedule: &Schedule, features: Features) -> Vec
     is_reached
 }
 
-/// What a kernel reads whose elements may reach its programs as they are.
+/// The operands whose elements may reach a kernel's programs unchanged.
 fn passed_on(kernel: &Kernel) -> impl Iterator<Item = &Operand> {
     let gathered = if matches!(kernel.op, Some(Op::Gather { .. })) { kernel.inputs.first() } else { None };
     kernel.parts().flat_map(|part| part.operands.iter().chain(&part.tables)).chain(gathered)
@@ -55,11 +57,11 @@ fn tells_from_zero(kernel: &Kernel) -> bool {
     })
 }
 
-/// Finds the numbers that a device with these features takes for zero.
+/// Finds the numbers that a device with these features flushes to zero.
 struct Flushed(Features);
 
 impl Flushed {
-    /// A larger weight is learnt, and guards nothing.
+    /// A larger constant is taken for a trained weight, which guards nothing.
     const MAX_ELEMENTS: usize = 1 << 16;
 
     fn is(&self, value: Scalar, dtype: DType) -> bool {

@@ -23,7 +23,7 @@ impl Transfer {
         Self::sized(device, MAX_STAGING_BYTES)
     }
 
-    /// One that is cheaper to make, for about so many bytes.
+    /// A transfer for about this many bytes, which is cheaper to make.
     pub(crate) fn sized(device: &Arc<Device>, bytes: usize) -> Result<Self> {
         let staging = Buffer::new(device, bytes.clamp(1, MAX_STAGING_BYTES), Location::Host)?;
         Ok(Self { device: device.clone(), staging, commands: Commands::new(device)?, fence: Fence::new(device)? })

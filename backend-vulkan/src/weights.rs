@@ -1,8 +1,8 @@
 //! A graph's constants on the device.
 //!
-//! The right operand of a product is packed so that it is read in vectors along its columns. That layout does not
-//! depend on the tile, so one copy serves all sizes. Where half precision is allowed it is also rounded, unless a weight
-//! is too large for that. [Small integers](crate::int8_ranges) become halves too, for matrix units.
+//! The right operand of a GEMM is prepacked so that it is read in vectors along its columns. That layout does not
+//! depend on the tile, so one copy serves all sizes. Where half precision is allowed it is also rounded to `f16`,
+//! unless a weight is too large for that. [Int8 weights](crate::int8_ranges) become `f16` too, for tensor cores.
 
 use std::collections::HashMap;
 
@@ -22,7 +22,7 @@ use crate::kernels::gemm_args::is_tiled;
 use crate::lower::weight_order;
 use crate::transfer::Transfer;
 
-/// How a buffer of the schedule is wanted.
+/// The packed form of one of the schedule's buffers.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Packing {
     buffer: usize,
@@ -98,7 +98,7 @@ impl Weights {
     }
 }
 
-/// How `kernel` wants its second input, where that is the same for all sizes.
+/// How to pack the second input of `kernel`, if that is the same for all sizes.
 fn packing(kernel: &Kernel, takes_f16: bool) -> Option<Packing> {
     let produced = kernel.program.instrs().find(|(instr, _)| **instr == Instr::Produced);
     let right = kernel.inputs.get(1).filter(|right| produced.is_some_and(|(_, sums)| is_tiled(right.dtype, sums)))?;
@@ -116,7 +116,7 @@ fn packing(kernel: &Kernel, takes_f16: bool) -> Option<Packing> {
     (order.shape().elements() > 0).then_some(Packing { buffer: right.buffer, order, dtype })
 }
 
-/// Weights in half precision, if no float overflows and every integer is small.
+/// The weights as `f16`, unless a float overflows or an integer is outside −255..=255.
 fn to_f16(tensor: &Tensor) -> Result<Option<Tensor>, Failure> {
     if tensor.dtype() == DType::I16 {
         if !fits_int8(tensor) {

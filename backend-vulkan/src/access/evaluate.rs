@@ -30,7 +30,7 @@ impl<T: CubePrimitive> StoreBatch<T> {
         StoreBatch::<T> { indices: Sequence::new(), is_valid: Sequence::new(), values: Sequence::new() }
     }
 
-    /// Adds the value for element `index`, which need not exist unless it is `is_valid`.
+    /// Adds the value for element `index`, which need not exist unless `is_valid`.
     pub(crate) fn push(&mut self, index: usize, is_valid: bool, value: T) {
         self.indices.push(select(is_valid, index, 0usize));
         self.is_valid.push(is_valid);
@@ -80,28 +80,28 @@ impl Fused {
 }
 
 /// One value for each element of a vector.
-type Lanes = Vec<Value>;
+type LaneValues = Vec<Value>;
 
 /// An element's coordinates, and what the kernel has produced for it.
 type Element<'a> = (&'a SequenceExpand<usize>, Option<Value>);
 
 struct Evaluated {
     coordinates: SequenceExpand<usize>,
-    results: Vec<Lanes>,
+    results: Vec<LaneValues>,
 }
 
 impl FusedExpand {
     fn evaluate(&self, scope: &Scope, index: NativeExpand<usize>, produced: Option<Value>) -> Evaluated {
         let coordinates = self.axes.__expand_coordinates_method(scope, index);
-        let mut values: Vec<Lanes> = Vec::with_capacity(self.ops.len());
+        let mut values: Vec<LaneValues> = Vec::with_capacity(self.ops.len());
         self.run_until(scope, self.ops.len(), (&coordinates, produced), &mut values);
         Evaluated { coordinates, results: self.results.iter().map(|&position| values[position].clone()).collect() }
     }
 
-    /// Adds the values of the steps before `end`.
-    fn run_until(&self, scope: &Scope, end: usize, element: Element<'_>, values: &mut Vec<Lanes>) {
+    /// Adds the values of the ops before `end`.
+    fn run_until(&self, scope: &Scope, end: usize, element: Element<'_>, values: &mut Vec<LaneValues>) {
         let (coordinates, produced) = element;
-        let each = |lane: &dyn Fn(usize) -> Value| (0..self.width).map(lane).collect::<Lanes>();
+        let each = |lane: &dyn Fn(usize) -> Value| (0..self.width).map(lane).collect::<LaneValues>();
         while let Some(&(fused_op, dtype)) = self.ops[..end].get(values.len()) {
             let dtype_of = |position: usize| self.ops[position].1;
             values.push(match fused_op {
@@ -161,14 +161,14 @@ impl FusedExpand {
         binary(scope, op, values, dtype)
     }
 
-    /// Adds the values of a loop whose body ends before step `end`, and of its sums. A program with loops has one lane.
+    /// Adds the values of a loop whose body ends before op `end`, and of its sums. A program with loops has one lane.
     fn repeat(
         &self,
         scope: &Scope,
         count: NativeExpand<usize>,
         end: usize,
         element: Element<'_>,
-        values: &mut Vec<Lanes>,
+        values: &mut Vec<LaneValues>,
     ) {
         let sum = |&(fused_op, dtype): &(FusedOp, DType)| {
             let FusedOp::Sum(term) = fused_op else { return None };
@@ -199,7 +199,7 @@ impl FusedExpand {
 }
 
 impl FusedOperandExpand {
-    fn load(&self, scope: &Scope, coordinates: &SequenceExpand<usize>, width: usize) -> Lanes {
+    fn load(&self, scope: &Scope, coordinates: &SequenceExpand<usize>, width: usize) -> LaneValues {
         let load = |lane| self.memory.load(scope, lane_position::expand(scope, &self.strides, coordinates, lane));
         let bits = match self.memory.width {
             _ if self.is_broadcast => vec![load(0); width],
@@ -209,7 +209,7 @@ impl FusedOperandExpand {
         bits.into_iter().map(|bits| decode(scope, bits, self.memory.dtype)).collect()
     }
 
-    fn store(&self, scope: &Scope, coordinates: &SequenceExpand<usize>, lanes: Lanes) {
+    fn store(&self, scope: &Scope, coordinates: &SequenceExpand<usize>, lanes: LaneValues) {
         let bits = lanes.into_iter().map(|value| encode(scope, value, self.memory.dtype)).collect();
         let pieces = if self.memory.width == 1 { bits } else { vec![join(scope, bits)] };
         for (lane, piece) in pieces.into_iter().enumerate() {
@@ -239,12 +239,12 @@ fn choose<T: CubePrimitive>(test: u32, a: T, b: T) -> T {
     select(test != 0, a, b)
 }
 
-pub(super) fn split(scope: &Scope, vector: Value, width: usize) -> Lanes {
+pub(super) fn split(scope: &Scope, vector: Value, width: usize) -> LaneValues {
     let lane = |lane: usize| scope.register_with_result(&CompositeExtractOp::new(scope.ctx_mut(), vector, lane));
     if width == 1 { vec![vector] } else { (0..width).map(lane).collect() }
 }
 
-pub(super) fn join(scope: &Scope, lanes: Lanes) -> Value {
+pub(super) fn join(scope: &Scope, lanes: LaneValues) -> Value {
     if let [only] = lanes[..] {
         return only;
     }

@@ -1,7 +1,7 @@
 //! A scalar program bound to its operands and outputs.
 //!
-//! A kernel names an element only by its number in row-major order. Whatever strides the operands have, and whatever
-//! is computed on the way in or out, is the business of a [`Fused`]; a plain load or store is its simplest case.
+//! A kernel names an element only by its number in row-major order. A [`Fused`] handles the operands' strides, and the
+//! prologue or epilogue that is computed on the way in or out. A plain load or store is its simplest case.
 
 use std::cmp::Reverse;
 
@@ -12,7 +12,7 @@ use ferrule_runtime::tensor_core::Layout;
 use super::{Axes, Constant, Memory, Strides, View};
 use crate::shader::argument;
 
-/// An instruction of a [`Program`], without the values of its constants. Steps name each other by position.
+/// An instruction of a [`Program`], without the values of its constants. Ops refer to each other by position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum FusedOp {
     /// The value that the kernel hands in.
@@ -27,12 +27,12 @@ pub(crate) enum FusedOp {
     Select(usize, usize, usize),
     /// The element of a table at an index.
     LookUp(usize, usize),
-    /// Repeats so many following steps as often as one of the counts says. Its value is the counter.
+    /// Repeats the next `ops` ops as often as the entry `count` of the counts says. Its value is the counter.
     Loop {
         count: usize,
         ops: usize,
     },
-    /// After a loop, the sum of one of its steps.
+    /// After a loop, the sum of one of its ops.
     Sum(usize),
 }
 
@@ -76,7 +76,7 @@ impl Fusion {
         Self { emulates_subnormals, ..self }
     }
 
-    /// Adds the steps of `statements`, and notes the place of each. `counter` is that of their loop.
+    /// Adds the ops of `statements`, and notes the position of each. `counter` is the position of their loop's counter.
     fn block<E>(
         &mut self,
         program: &Program,
@@ -255,7 +255,8 @@ impl Fusion {
         (Axes::coalesce(&mut layouts), layouts)
     }
 
-    /// Four if that many neighbours always lie along one axis, and else one. Loops want all the threads they can get.
+    /// The widest vector: four if the innermost axis is a multiple of that, and else one. A program with loops gets
+    /// one, and so the most threads.
     pub(crate) fn widest(&self) -> usize {
         let (_, layouts) = self.layouts();
         if layouts[0].shape().last().is_some_and(|size| size % 4 == 0) && self.counts.is_empty() { 4 } else { 1 }

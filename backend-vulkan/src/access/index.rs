@@ -12,7 +12,7 @@ pub(crate) fn check_size(elements: usize) -> Result<()> {
 }
 
 argument! {
-    /// A number to divide by with a multiplication and a shift, since GPUs have no integer divider.
+    /// Fast division by a multiplication and a shift, since GPUs have no integer divider.
     struct Divisor {
         value: usize,
         multiplier: usize,

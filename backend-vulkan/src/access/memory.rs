@@ -121,7 +121,7 @@ impl Memory {
         self.decode_raw::<T>(self.load_raw::<T>(position))
     }
 
-    /// The first half of a read, for which no thread waits. The result is good only for [`decode_raw`](Self::decode_raw).
+    /// Issues a load without waiting for it. The result is good only for [`decode_raw`](Self::decode_raw).
     pub(crate) fn load_raw<T: CubePrimitive>(&self, position: usize) -> T {
         intrinsic!(|scope| self.load(scope, position).into())
     }

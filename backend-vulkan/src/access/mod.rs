@@ -1,4 +1,5 @@
-//! How kernels reach tensors: through strides, and through the scalar programs that are fused into them.
+//! How kernels access tensors: through strides, and through the scalar programs that are fused into them as prologues
+//! and epilogues.
 
 mod constant;
 mod evaluate;

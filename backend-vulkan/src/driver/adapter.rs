@@ -7,7 +7,7 @@ use ash::vk::{self, ShaderFloatControlsIndependence as Independence};
 use super::Instance;
 use crate::error::Result;
 
-/// The optional abilities that kernels use.
+/// The optional features that kernels use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Features {
     /// 8-bit integers, in memory and in arithmetic. Booleans are stored as these.
@@ -24,7 +24,7 @@ pub(crate) struct Features {
     pub(crate) preserves_subnormals: [bool; 3],
     /// Sums and shuffles within subgroups, all of which are full.
     pub(crate) subgroups: bool,
-    /// Cooperative matrices that multiply `f16` and add in `f32`. See [`Adapter::fragment`].
+    /// Tensor cores: cooperative matrices that multiply `f16` and accumulate in `f32`. See [`Adapter::fragment`].
     pub(crate) cooperative_matrix: bool,
     /// Whether a kernel may forbid optimisations that assume there is no NaN or infinity, in `f32` and in `f64`.
     pub(crate) preserves_nan: [bool; 2],
@@ -32,7 +32,7 @@ pub(crate) struct Features {
     pub(crate) mapping: bool,
 }
 
-/// The product that a subgroup's matrix unit does at once: `[rows, k] × [k, columns]`.
+/// The shape that a subgroup multiplies in one tensor-core instruction: `[rows, k] × [k, columns]`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Fragment {
     pub(crate) rows: usize,
@@ -45,7 +45,7 @@ pub(crate) struct Fragment {
 /// The sizes that tiles and dispatches are chosen from.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
-    /// Cores that run workgroups side by side; a guess where the driver does not say.
+    /// Streaming multiprocessors or compute units. It is a guess where the driver does not say.
     pub(crate) cores: usize,
     pub(crate) workgroup_threads: usize,
     pub(crate) subgroup: usize,
@@ -73,7 +73,7 @@ pub(crate) struct Adapter {
     pub(super) queue_family: u32,
     pub(super) timestamp_bits: u32,
     pub(super) timestamp_nanoseconds: f64,
-    /// Whether it is layered over another interface, which whoever opens it must acknowledge.
+    /// Whether it is a portability subset, layered over another API. Opening it must enable that extension.
     pub(super) is_subset: bool,
     reports_budget: bool,
     fragment: Option<Fragment>,
@@ -123,7 +123,7 @@ impl Adapter {
         Ok(adapter)
     }
 
-    /// The shape of the matrix units, if the device has them and all that their kernels need.
+    /// The shape of the tensor cores, if the device has them and all that their kernels need.
     pub(crate) fn fragment(&self) -> Option<Fragment> {
         let Features { cooperative_matrix, float16, subgroups, .. } = self.features;
         if cooperative_matrix && float16 && subgroups { self.fragment } else { None }
@@ -279,8 +279,8 @@ impl Limits {
     }
 }
 
-/// One for computing alone if there is one. Beside graphics, a driver may set aside most of a core's shared memory, and
-/// the core then holds fewer workgroups.
+/// Prefers a compute-only queue. On a queue with graphics, a driver may set aside most of a core's shared memory, which
+/// lowers occupancy.
 fn queue_family(families: &[vk::QueueFamilyProperties]) -> Option<usize> {
     let computing = (0..families.len()).filter(|&i| families[i].queue_flags.contains(vk::QueueFlags::COMPUTE));
     computing.min_by_key(|&i| {

@@ -1,4 +1,4 @@
-//! Memory that kernels reach by its address.
+//! Buffers that kernels reach by their device address, and the pool through which small ones are reused.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 /// A multiple of every vector's size and of every device's cache line.
 const ALIGNMENT: u64 = 256;
 
-/// The largest buffer that is kept for reuse, and how many and how much may be.
+/// The limits of the buffer pool: the size of one buffer, their number, and their total size.
 const MAX_POOLED_BUFFER_BYTES: usize = 4 << 20;
 const MAX_POOLED_BUFFERS: usize = 256;
 const MAX_POOL_BYTES: usize = 128 << 20;
@@ -37,17 +37,18 @@ pub(crate) struct Region {
     pub(crate) len: usize,
 }
 
-/// No device has addresses from here to twice this, since their top bits are all alike.
+/// No real address lies between this and its double, since the top bits of an address are all equal.
 const PLACEHOLDER_BASE: u64 = 1 << 62;
 const PLACEHOLDER_SPACING: u64 = 1 << 40;
 
 impl Region {
-    /// Stands for the memory of a port, which is an input or an output of a plan, until a run tells where that is.
+    /// A region without an address yet: a slot while a step is lowered, and later an input or an output until a run
+    /// binds it.
     pub(crate) fn placeholder(index: usize, len: usize) -> Self {
         Self { address: PLACEHOLDER_BASE + index as u64 * PLACEHOLDER_SPACING, len }
     }
 
-    /// The port that it stands for, if any.
+    /// The index of the placeholder, if it is one.
     pub(crate) fn placeholder_index(self) -> Option<usize> {
         let is_placeholder = (PLACEHOLDER_BASE..2 * PLACEHOLDER_BASE).contains(&self.address);
         is_placeholder.then(|| ((self.address - PLACEHOLDER_BASE) / PLACEHOLDER_SPACING) as usize)
@@ -76,11 +77,11 @@ struct RawBuffer {
     raw: vk::Buffer,
     allocation: Allocation,
     address: u64,
-    /// Where it lies and how large it is, if it may be used again.
+    /// Its location and capacity, if it returns to the pool.
     class: Option<(Location, usize)>,
 }
 
-/// Blocks that wait to be used again, the latest last. A decoder asks for dozens in every call.
+/// Idle buffers, the most recently used last. A decoder asks for dozens in every call.
 #[derive(Default)]
 pub(super) struct BufferPool {
     blocks: VecDeque<RawBuffer>,
@@ -139,7 +140,7 @@ impl Buffer {
         Ok(buffer)
     }
 
-    /// One for short use. If it is small it has some more room, so that it can serve again.
+    /// A buffer for short use. A small one comes from the pool, with its capacity rounded up so that it can be reused.
     pub(crate) fn pooled(device: &Arc<Device>, len: usize, location: Location) -> Result<Self> {
         if len > MAX_POOLED_BUFFER_BYTES {
             return Self::new(device, len, location);

@@ -98,7 +98,7 @@ impl Device {
 impl Drop for Device {
     fn drop(&mut self) {
         self.clear_buffer_pool();
-        // SAFETY: nothing uses a spare pool.
+        // SAFETY: nothing uses an idle pool.
         unsafe {
             for (pool, _) in &*self.idle_command_pools.get_mut() {
                 self.raw.destroy_command_pool(*pool, None);

@@ -23,8 +23,8 @@ struct Script {
 /// One for the process, since the driver's functions have no room for state.
 static SCRIPT: Mutex<Script> = Mutex::new(Script { calls: 0, failing: 0..0, code: vk::Result::SUCCESS });
 
-/// The right to open faulty devices, which one test has at a time. A failed allocation frees the idle plans of the whole
-/// process, so a test that counts on keeping its own holds this too.
+/// The right to open faulty devices, which one test has at a time. A failed allocation frees the idle plans of the
+/// whole process, so a test that counts on keeping its own holds this too.
 pub(crate) struct FaultInjector(());
 
 pub(crate) static FAULTS: Mutex<FaultInjector> = Mutex::new(FaultInjector(()));

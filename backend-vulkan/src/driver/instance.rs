@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 
 const VALIDATION_LAYER: &CStr = c"VK_LAYER_KHRONOS_validation";
 
-/// The first complaint of the validation layer. It is never cleared, so no fault goes unseen.
+/// The validation layer's first message. It is never cleared, so no fault goes unseen.
 static VALIDATION_ERROR: Mutex<Option<String>> = Mutex::new(None);
 
 /// Held while devices are listed, opened or destroyed. Vulkan allows those side by side, but the loader and some
@@ -91,7 +91,7 @@ impl Instance {
         }
     }
 
-    /// Fails if the validation layer has complained.
+    /// Fails if the validation layer has reported a fault.
     pub(crate) fn check(&self) -> Result<()> {
         if self.validates
             && let Some(message) = VALIDATION_ERROR.lock().clone()

@@ -17,12 +17,12 @@ pub(crate) struct Pipeline {
 }
 
 impl Pipeline {
-    /// The pipeline, and what the driver wants kept for the next time, unless that is `cached` already.
+    /// The pipeline, and the driver's pipeline cache data, unless `cached` already has that.
     ///
     /// # Safety
-    /// `spirv` must be a valid module for this device, with a compute entry point called `main`. `cached` is empty,
-    /// or is what this function gave on this device and driver. `full_subgroups` needs that feature, and
-    /// workgroups of a multiple of the subgroup's size.
+    /// `spirv` must be a valid module for this device, with a compute entry point called `main`. `cached` is empty, or
+    /// is what this function gave on this device and driver. `full_subgroups` needs that feature, and workgroups of a
+    /// multiple of the subgroup's size.
     pub(crate) unsafe fn new(
         device: &Arc<Device>,
         spirv: &[u32],

@@ -1,18 +1,18 @@
-//! Attention for a few queries, as in a step of a decoder, where the time goes into waiting.
+//! Decode attention: flash attention for single queries against a short KV cache, which is bound by latency. Compare
+//! `ggml/src/ggml-cuda/fattn-vec.cuh`. Longer caches use [flash decoding](super::flash_decoding).
 //!
-//! A workgroup has one query. In each step a thread takes one vector of some of the keys and of some of the values, so
-//! that neighbours read neighbouring memory. It asks for all of that before it needs any, and so waits only once. The
-//! products for a key meet in shared memory, where one thread adds them up.
+//! A workgroup has one query. In each step a thread loads one vector each from several keys and values, so that
+//! accesses coalesce. It issues all loads before it uses any, and so waits for memory only once. The partial dot
+//! products of a key meet in shared memory, where one thread adds them up.
 
 use cubecl::prelude::*;
 
+use super::Float4;
 use super::flash_attention::{Finalize, HeadRows, finalize_row, softmax_weight};
 use super::gemm_args::has_item;
 use crate::access::{Divisor, Fused, snapshot};
 use crate::driver::Limits;
 use crate::shader::{Kernel, argument, workgroup};
-
-type Vec4 = Vector<f32, Const<4>>;
 
 /// The vectors of values that a thread holds.
 const VALUES_PER_THREAD: usize = 16;
@@ -22,16 +22,16 @@ const VALUES_PER_THREAD: usize = 16;
 pub(crate) struct DecodeTile {
     threads: usize,
     subgroups: usize,
-    /// The vectors of four in a query or a key, and in a value.
+    /// The head size in vectors: of queries and keys, and of values.
     qk_vectors: usize,
     v_vectors: usize,
 }
 
 impl DecodeTile {
-    /// The one for queries and values with so many features, which are whole vectors, if those fit in registers.
-    pub(crate) fn new(features: [usize; 2], limits: &Limits) -> Option<Self> {
+    /// The tile for these head sizes of queries and of values, which are multiples of four, if it fits the registers.
+    pub(crate) fn new(head_sizes: [usize; 2], limits: &Limits) -> Option<Self> {
         let threads = limits.workgroup_threads.min(256);
-        let [qk_vectors, v_vectors] = features.map(|features| features / 4);
+        let [qk_vectors, v_vectors] = head_sizes.map(|size| size / 4);
         let tile = Self { threads, subgroups: threads / limits.subgroup, qk_vectors, v_vectors };
         if qk_vectors.max(v_vectors) > 2 * VALUES_PER_THREAD || !threads.is_multiple_of(limits.subgroup) {
             return None;
@@ -45,7 +45,7 @@ impl DecodeTile {
         (self.threads / self.v_vectors).min(self.threads / VALUES_PER_THREAD)
     }
 
-    /// The products of a step in shared memory. Those of a key are an odd number apart, and so in different banks.
+    /// The partial dot products of a step in shared memory. Keys have an odd pitch, to avoid bank conflicts.
     fn products(self) -> usize {
         self.step() * (self.qk_vectors | 1)
     }
@@ -63,7 +63,7 @@ argument! {
         keys: HeadRows,
         values: HeadRows,
         scores: Fused,
-        /// The queries and the keys of a group. There is a key.
+        /// The numbers of queries and of keys in a group. There is at least one key.
         rows: Divisor,
         kv_len: usize,
         /// The queries of all groups.
@@ -72,7 +72,7 @@ argument! {
     }
     comptime {
         tile: DecodeTile,
-        /// Not partial.
+        /// Never [`Finalize::Partial`].
         finalize: Finalize,
     }
 }
@@ -92,9 +92,9 @@ impl Kernel for DecodeAttention {
 
 #[cube]
 fn decode_attention(this: &DecodeAttention, #[comptime] tile: DecodeTile) {
-    // Each thread's score, and then the greatest of each subgroup's.
+    // Each thread's score, and then the maximum of each subgroup.
     let mut scores = Shared::<[f32]>::new_slice(comptime![tile.threads + tile.subgroups]);
-    let mut partials = Shared::<[Vec4]>::new_slice(tile.threads);
+    let mut partials = Shared::<[Float4]>::new_slice(tile.threads);
     let mut products = Shared::<[f32]>::new_slice(comptime![tile.products()]);
     if workgroup() < this.count {
         let tid = UNIT_POS as usize;
@@ -104,19 +104,19 @@ fn decode_attention(this: &DecodeAttention, #[comptime] tile: DecodeTile) {
         let (group, _) = this.rows.divide(workgroup());
         let mut row_max = f32::NEG_INFINITY.runtime();
         let mut total = 0.0f32;
-        let mut sums = Vec4::new(0.0);
+        let mut sums = Float4::new(0.0);
         for start in range_stepped(0usize, this.kv_len, comptime![tile.step()]) {
-            let mut values = Array::<Vec4>::new(VALUES_PER_THREAD);
+            let mut values = Array::<Float4>::new(VALUES_PER_THREAD);
             #[unroll]
             for i in 0..VALUES_PER_THREAD {
                 let row = group * this.kv_len + min(start + slice + comptime![i * slices], this.kv_len - 1);
-                values[i] = this.values.memory.read::<Vec4>(this.values.start(row) + 4 * vector);
+                values[i] = this.values.memory.read::<Float4>(this.values.start(row) + 4 * vector);
             }
             multiply(this, group, start, &mut products, tile);
             sync_cube();
-            let own = score(this, start, &products, tile);
-            let subgroup_max = plane_max(select(own.is_nan(), f32::NEG_INFINITY, own));
-            scores[tid] = own;
+            let thread_score = score(this, start, &products, tile);
+            let subgroup_max = plane_max(select(thread_score.is_nan(), f32::NEG_INFINITY, thread_score));
+            scores[tid] = thread_score;
             if UNIT_POS_PLANE == 0 {
                 scores[tile.threads + PLANE_POS as usize] = subgroup_max;
             }
@@ -128,13 +128,13 @@ fn decode_attention(this: &DecodeAttention, #[comptime] tile: DecodeTile) {
             }
             let rescale = softmax_weight(old_max, row_max);
             total *= rescale;
-            sums *= Vec4::new(rescale);
+            sums *= Float4::new(rescale);
             #[unroll]
             for i in 0..VALUES_PER_THREAD {
                 let key = slice + comptime![i * slices];
                 let weight = softmax_weight(scores[key], row_max);
                 total += weight;
-                sums = select(start + key < this.kv_len, fma(Vec4::new(weight), values[i], sums), sums);
+                sums = select(start + key < this.kv_len, fma(Float4::new(weight), values[i], sums), sums);
             }
             sync_cube();
         }
@@ -148,7 +148,7 @@ fn decode_attention(this: &DecodeAttention, #[comptime] tile: DecodeTile) {
                 total += scores[tid + comptime![i * tile.v_vectors]];
             }
             this.output
-                .write::<Vec4>(4 * (workgroup() * tile.v_vectors + tid), finalize_row(sums, total, this.finalize));
+                .write::<Float4>(4 * (workgroup() * tile.v_vectors + tid), finalize_row(sums, total, this.finalize));
         }
     }
 }
@@ -170,8 +170,8 @@ fn multiply(
         let key = item / tile.qk_vectors;
         let vector = (UNIT_POS as usize + comptime![i * tile.threads % tile.qk_vectors]) % tile.qk_vectors;
         let key_at = this.keys.start(group * this.kv_len + min(start + key, this.kv_len - 1));
-        let product = this.queries.memory.read::<Vec4>(query_at + 4 * vector)
-            * this.keys.memory.read::<Vec4>(key_at + 4 * vector);
+        let product = this.queries.memory.read::<Float4>(query_at + 4 * vector)
+            * this.keys.memory.read::<Float4>(key_at + 4 * vector);
         if has_item(i, items, tile.threads) {
             products[key * comptime![tile.qk_vectors | 1] + vector] = product.vector_sum();
         }

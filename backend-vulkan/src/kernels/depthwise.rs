@@ -1,3 +1,7 @@
+//! Direct depthwise convolution, and pooling. Compare `ggml/src/ggml-vulkan/vulkan-shaders/conv2d_dw.comp`.
+//!
+//! A thread takes one vector of channels of one output pixel, so accesses to a channels-last image coalesce. It loads
+//! several taps before it uses any, to hide their latency.
 use cubecl::prelude::*;
 
 use super::window::Window;
@@ -6,7 +10,7 @@ use crate::access::{Divisor, Fused, Memory};
 use crate::shader::{Kernel, argument, thread};
 
 argument! {
-    /// Each channel on its own. A thread takes `width` neighbouring channels of one output pixel.
+    /// Without weights it pools.
     struct Depthwise {
         image: Memory,
         offset: usize,
@@ -21,7 +25,7 @@ argument! {
         output: Fused,
     }
     comptime {
-        /// Whether to take the greatest tap and not the sum.
+        /// Whether pooling takes the maximum and not the sum.
         max: bool,
         /// The taps whose loads are in flight together: a divisor of `taps`.
         loads_in_flight: usize,

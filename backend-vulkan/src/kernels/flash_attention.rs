@@ -1,32 +1,34 @@
-//! Attention in one pass, without its scores ever reaching memory.
+//! Flash attention: tiled attention with an online softmax, whose scores never reach device memory. See the forward
+//! kernel in Dao-AILab/flash-attention, `flash_attn/flash_attn_triton.py`.
 //!
-//! A workgroup has some queries of one group (the heads that share keys and values) and walks along the keys in steps.
-//! Each row keeps its greatest score so far, and its sums are rescaled whenever that grows. Keys and values take turns
-//! in one shared block; while one of them is used, the other is fetched into registers.
+//! A workgroup has a [block of queries](FlashTile) from one group (the heads that share keys and values), and loops
+//! over the keys. Each row keeps its maximum score so far, and its sums are rescaled whenever that grows. Keys and
+//! values alternate in one block of shared memory: while one is in use, the other is prefetched into registers.
 //!
-//! Where there are too few queries to fill the device, the keys are split among workgroups, and [`SplitKvReduce`] joins those.
+//! Where there are too few queries to fill the device, the keys are [split among workgroups](super::flash_decoding).
 
 use cubecl::prelude::*;
 
+use super::Float4;
 use super::flash_tile::FlashTile;
 use crate::access::{Axes, Divisor, Fused, Memory, Strides, snapshot};
 use crate::scalar::divide;
 use crate::shader::{Kernel, THREADS, argument, workgroup};
 
-type Vec4 = Vector<f32, Const<4>>;
-
-/// What becomes of a row's sums.
+/// How a row's sums become the output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Finalize {
+    /// Divides by the total of the weights. A row without a positive total gives NaN.
     Softmax,
-    /// A row without a positive total gives zeros.
+    /// Likewise, but such a row, as when all keys are masked, gives zeros.
     SafeSoftmax,
-    /// They are stored as they are, followed by a vector with the greatest score and the total of the weights.
+    /// For split-KV: stores the sums undivided, followed by a vector with the maximum score and the total of the
+    /// weights.
     Partial,
 }
 
 argument! {
-    /// Queries, keys or values whose features lie side by side.
+    /// Queries, keys or values that are contiguous along the head dimension.
     struct HeadRows {
         memory: Memory,
         axes: Axes,
@@ -36,7 +38,7 @@ argument! {
 
 #[cube]
 impl HeadRows {
-    /// The position of the first feature of a row.
+    /// The position of the first element of a row.
     pub(super) fn start(&self, row: usize) -> usize {
         self.strides.position(&self.axes.coordinates(row))
     }
@@ -48,7 +50,7 @@ argument! {
         keys: Fused,
         values: Fused,
         scores: Fused,
-        /// The queries and the keys of a group.
+        /// The numbers of queries and of keys in a group.
         rows: usize,
         kv_len: usize,
         /// The keys that one workgroup covers.
@@ -74,10 +76,10 @@ impl Kernel for FlashAttention {
     }
 }
 
-/// A thread's place in the problem. It has the rows `y + i·tile.y()` of the block, the four keys
-/// from `4·x` on of each step, and the vectors `x + j·tile.x` of the result.
+/// A thread's coordinates. It has the rows `y + i·threads_y` of the block, the four keys from `4·x` on of each step,
+/// and the vectors `x + j·threads_x` of the output.
 #[derive(CubeType)]
-struct ThreadCoords {
+struct FlashCoords {
     group: usize,
     split: usize,
     /// The first row of the block.
@@ -88,23 +90,23 @@ struct ThreadCoords {
     x: usize,
 }
 
-/// What a thread knows of its rows so far.
+/// The running state of the online softmax for a thread's rows.
 #[derive(CubeType)]
 struct OnlineSoftmax {
     row_max: Array<f32>,
-    /// Of the weights of this thread's keys.
+    /// The softmax denominators, over this thread's keys only.
     totals: Array<f32>,
-    sums: Array<Vec4>,
+    sums: Array<Float4>,
 }
 
 #[cube]
 fn flash_attention(this: &FlashAttention, #[comptime] tile: FlashTile) {
-    let mut shared = Shared::<[Vec4]>::new_slice(comptime![tile.shared()]);
+    let mut shared = Shared::<[Float4]>::new_slice(comptime![tile.shared()]);
     let mut exchange = Shared::<[f32]>::new_slice(comptime![tile.exchange()]);
     if workgroup() < this.workgroups {
         let (rest, block) = this.blocks.divide(workgroup());
         let (group, split) = this.splits.divide(rest);
-        let coords = ThreadCoords {
+        let coords = FlashCoords {
             group,
             split,
             row: block * comptime![tile.height()],
@@ -129,8 +131,8 @@ fn flash_attention(this: &FlashAttention, #[comptime] tile: FlashTile) {
 #[cube]
 fn main_loop(
     this: &FlashAttention,
-    coords: &ThreadCoords,
-    shared: &mut Shared<[Vec4]>,
+    coords: &FlashCoords,
+    shared: &mut Shared<[Float4]>,
     exchange: &mut Shared<[f32]>,
     state: &mut OnlineSoftmax,
     #[comptime] tile: FlashTile,
@@ -141,7 +143,7 @@ fn main_loop(
     let keys = comptime![(step, tile.qk_vectors)];
     let values = comptime![(step, tile.v_vectors)];
     let mut fetched =
-        Array::<Vec4>::new(comptime![(height.max(step) * tile.qk_vectors.max(tile.v_vectors)).div_ceil(THREADS)]);
+        Array::<Float4>::new(comptime![(height.max(step) * tile.qk_vectors.max(tile.v_vectors)).div_ceil(THREADS)]);
     fetch(&this.queries, coords.group * this.rows, coords.row, this.rows, &mut fetched, queries);
     store_shared(shared, &fetched, queries, 1usize, comptime![(0, tile.pitch())]);
 
@@ -164,34 +166,34 @@ fn main_loop(
     }
 }
 
-/// Reads this thread's share of a block of rows by vectors that starts at row `first + start`. Rows from `end` on
-/// are zero.
+/// Loads this thread's part of a `block` of rows × vectors that starts at row `first + start`. Rows from `end` on are
+/// zero.
 #[cube]
 fn fetch(
     source: &Fused,
     first: usize,
     start: usize,
     end: usize,
-    fetched: &mut Array<Vec4>,
+    fetched: &mut Array<Float4>,
     #[comptime] block: (usize, usize),
 ) {
     let (rows, vectors) = comptime![block];
     #[unroll]
     for i in 0..comptime![(rows * vectors).div_ceil(THREADS)] {
         let item = UNIT_POS as usize + comptime![i * THREADS];
-        fetched[i] = Vec4::new(0.0);
+        fetched[i] = Float4::new(0.0);
         if start + item / vectors < end {
-            fetched[i] = source.read::<Vec4>(4 * ((first + start) * vectors + item));
+            fetched[i] = source.read::<Float4>(4 * ((first + start) * vectors + item));
         }
     }
 }
 
-/// Puts what [`fetch`] read at `place`, which is a start and a pitch. Its rows are dealt out to so many `interleave`, so that
-/// threads which each take that many read neighbouring ones together.
+/// Stores what [`fetch`] loaded in shared memory at `place`, which is a start and a pitch. Rows are regrouped by their
+/// number modulo `interleave`, so that threads which each take that many consecutive rows read adjacent ones together.
 #[cube]
 fn store_shared(
-    shared: &mut Shared<[Vec4]>,
-    fetched: &Array<Vec4>,
+    shared: &mut Shared<[Float4]>,
+    fetched: &Array<Float4>,
     #[comptime] block: (usize, usize),
     #[comptime] interleave: usize,
     #[comptime] place: (usize, usize),
@@ -210,13 +212,13 @@ fn store_shared(
     }
 }
 
-/// The scores of this thread's rows for its four keys. The greatest of each row's goes to `exchange`.
+/// `Q·Kᵀ` for this thread's rows and its four keys. Its maximum for each row goes to `exchange`.
 #[cube]
 fn score(
     this: &FlashAttention,
-    coords: &ThreadCoords,
+    coords: &FlashCoords,
     start: usize,
-    shared: &Shared<[Vec4]>,
+    shared: &Shared<[Float4]>,
     exchange: &mut Shared<[f32]>,
     #[comptime] tile: FlashTile,
 ) -> Array<f32> {
@@ -228,16 +230,16 @@ fn score(
         scores[i] = 0.0;
     }
     #[unroll(this.unroll)]
-    for vec4 in 0..tile.qk_vectors {
-        let mut keys = Sequence::<Vec4>::new();
+    for k_vector in 0..tile.qk_vectors {
+        let mut keys = Sequence::<Float4>::new();
         #[unroll]
         for j in 0..4usize {
             let offset = comptime![tile.keys_at() + j * tile.threads_x * pitch];
-            keys.push(snapshot::<Vec4>(shared[coords.x * pitch + vec4 + offset]));
+            keys.push(snapshot::<Float4>(shared[coords.x * pitch + k_vector + offset]));
         }
         #[unroll]
         for i in 0..tile.rows {
-            let query = snapshot::<Vec4>(shared[coords.y * pitch + vec4 + comptime![i * threads_y * pitch]]);
+            let query = snapshot::<Float4>(shared[coords.y * pitch + k_vector + comptime![i * threads_y * pitch]]);
             #[unroll]
             for at in 0..16usize {
                 let score = comptime![4 * i + at % 4];
@@ -251,35 +253,35 @@ fn score(
     for i in 0..tile.rows {
         let row = coords.y + comptime![i * threads_y];
         let first = (coords.group * this.rows + min(coords.row + row, this.rows - 1)) * this.kv_len;
-        let mut own = Vec4::new(0.0);
+        let mut row_scores = Float4::new(0.0);
         #[unroll]
         for j in 0..4usize {
-            own.insert(j, scores[comptime![4 * i + j]]);
+            row_scores.insert(j, scores[comptime![4 * i + j]]);
         }
-        let own = apply_score_mod(&this.scores, first, start + 4 * coords.x, coords.end, own);
+        let row_scores = apply_score_mod(&this.scores, first, start + 4 * coords.x, coords.end, row_scores);
         let mut row_max = f32::NEG_INFINITY.runtime();
         #[unroll]
         for j in 0..4usize {
-            scores[comptime![4 * i + j]] = own.extract(j);
+            scores[comptime![4 * i + j]] = row_scores.extract(j);
             // A NaN that `max` drops still reaches the total.
-            row_max = max(row_max, own.extract(j));
+            row_max = max(row_max, row_scores.extract(j));
         }
         exchange[row * comptime![tile.threads_x + 1] + coords.x] = row_max;
     }
     scores
 }
 
-/// The scores for the `products` of a query with the four keys from `key` on, and −∞ for those from `end` on. `first`
-/// is the number of the query's first score.
+/// Applies the score `program` (scale, bias, mask) to the dot `products` of a query with the four keys from `key` on.
+/// Keys from `end` on get −∞. `first` is the number of the query's first score.
 #[cube]
-pub(super) fn apply_score_mod(program: &Fused, first: usize, key: usize, end: usize, products: Vec4) -> Vec4 {
+pub(super) fn apply_score_mod(program: &Fused, first: usize, key: usize, end: usize, products: Float4) -> Float4 {
     let width = program.width();
     let mut scores = products;
     if comptime![width == 4] {
         scores = select(
             key < end,
-            program.transform::<Vec4>(first + min(key, end - 4), products),
-            Vec4::new(f32::NEG_INFINITY),
+            program.transform::<Float4>(first + min(key, end - 4), products),
+            Float4::new(f32::NEG_INFINITY),
         );
     } else {
         #[unroll]
@@ -291,12 +293,12 @@ pub(super) fn apply_score_mod(program: &Fused, first: usize, key: usize, end: us
     scores
 }
 
-/// Turns scores into shared weights, and rescales what came before.
+/// One step of the online softmax: stores the weights in shared memory, and rescales the earlier sums.
 #[cube]
 fn update_softmax(
-    coords: &ThreadCoords,
+    coords: &FlashCoords,
     scores: &Array<f32>,
-    shared: &mut Shared<[Vec4]>,
+    shared: &mut Shared<[Float4]>,
     exchange: &Shared<[f32]>,
     state: &mut OnlineSoftmax,
     #[comptime] tile: FlashTile,
@@ -309,7 +311,7 @@ fn update_softmax(
         for j in 0..tile.threads_x {
             row_max = max(row_max, exchange[first + j]);
         }
-        let mut weights = Vec4::new(0.0);
+        let mut weights = Float4::new(0.0);
         #[unroll]
         for j in 0..4usize {
             weights.insert(j, softmax_weight(scores[comptime![4 * i + j]], row_max));
@@ -320,7 +322,7 @@ fn update_softmax(
         state.totals[i] = fma(state.totals[i], rescale, weights.vector_sum());
         #[unroll]
         for j in 0..comptime![tile.vectors()] {
-            state.sums[comptime![i * tile.vectors() + j]] *= Vec4::new(rescale);
+            state.sums[comptime![i * tile.vectors() + j]] *= Float4::new(rescale);
         }
     }
 }
@@ -332,11 +334,11 @@ pub(super) fn softmax_weight(score: f32, row_max: f32) -> f32 {
     select(power < -87.0f32, 0.0f32, select(power.is_nan(), power, power.exp()))
 }
 
-/// Adds the step's values, by their weights, to the sums.
+/// `P·V`: adds the step's values, times their weights, to the sums.
 #[cube]
 fn accumulate_values(
-    coords: &ThreadCoords,
-    shared: &Shared<[Vec4]>,
+    coords: &FlashCoords,
+    shared: &Shared<[Float4]>,
     state: &mut OnlineSoftmax,
     #[comptime] tile: FlashTile,
     #[comptime] unroll: bool,
@@ -346,23 +348,24 @@ fn accumulate_values(
     let vectors = comptime![tile.vectors()];
     #[unroll(unroll)]
     for owner in 0..threads_x {
-        let mut weights = Sequence::<Vec4>::new();
+        let mut weights = Sequence::<Float4>::new();
         #[unroll]
         for i in 0..tile.rows {
             let offset = comptime![tile.weights_at() + i * tile.threads_y() * (threads_x + 1)];
-            weights.push(snapshot::<Vec4>(shared[coords.y * comptime![threads_x + 1] + owner + offset]));
+            weights.push(snapshot::<Float4>(shared[coords.y * comptime![threads_x + 1] + owner + offset]));
         }
         #[unroll]
         for at in 0..comptime![4 * vectors] {
             let lane = comptime![at / vectors];
             let j = comptime![at % vectors];
             let vector = min(coords.x + comptime![j * threads_x], comptime![tile.v_vectors - 1]);
-            let value =
-                snapshot::<Vec4>(shared[vector + owner * pitch + comptime![tile.keys_at() + lane * threads_x * pitch]]);
+            let value = snapshot::<Float4>(
+                shared[vector + owner * pitch + comptime![tile.keys_at() + lane * threads_x * pitch]],
+            );
             #[unroll]
             for i in 0..tile.rows {
                 let sum = comptime![i * vectors + j];
-                state.sums[sum] = fma(Vec4::new(weights[i].extract(lane)), value, state.sums[sum]);
+                state.sums[sum] = fma(Float4::new(weights[i].extract(lane)), value, state.sums[sum]);
             }
         }
     }
@@ -371,7 +374,7 @@ fn accumulate_values(
 #[cube]
 fn finish(
     this: &FlashAttention,
-    coords: &ThreadCoords,
+    coords: &FlashCoords,
     exchange: &mut Shared<[f32]>,
     state: &OnlineSoftmax,
     #[comptime] tile: FlashTile,
@@ -399,27 +402,27 @@ fn finish(
             let vector = coords.x + comptime![j * threads_x];
             if (row < this.rows) && (vector < tile.v_vectors) {
                 let result = finalize_row(state.sums[comptime![i * vectors + j]], total, this.finalize);
-                this.output.write::<Vec4>(4 * (first + vector), result);
+                this.output.write::<Float4>(4 * (first + vector), result);
             }
         }
         if comptime![this.finalize == Finalize::Partial] {
-            let mut statistics = Vec4::new(total);
+            let mut statistics = Float4::new(total);
             statistics.insert(0usize, state.row_max[i]);
             if (row < this.rows) && (coords.x == 0) {
-                this.output.write::<Vec4>(4 * (first + tile.v_vectors), statistics);
+                this.output.write::<Float4>(4 * (first + tile.v_vectors), statistics);
             }
         }
     }
 }
 
 #[cube]
-pub(super) fn finalize_row(sums: Vec4, total: f32, #[comptime] finalize: Finalize) -> Vec4 {
+pub(super) fn finalize_row(sums: Float4, total: f32, #[comptime] finalize: Finalize) -> Float4 {
     let mut result = sums;
     if comptime![finalize != Finalize::Partial] {
         let undefined = comptime![if finalize == Finalize::SafeSoftmax { 0.0f32 } else { f32::NAN }].runtime();
-        result = Vec4::new(undefined);
+        result = Float4::new(undefined);
         if total > 0.0 {
-            result = sums * Vec4::new(divide(1.0f32, total));
+            result = sums * Float4::new(divide(1.0f32, total));
         }
     }
     result

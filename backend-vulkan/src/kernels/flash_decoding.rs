@@ -1,15 +1,20 @@
+//! The second kernel of split-KV attention (flash decoding). Compare
+//! `ggml/src/ggml-vulkan/vulkan-shaders/flash_attn_split_k_reduce.comp`.
+//!
+//! [Flash attention](super::flash_attention) leaves the undivided sums, the maximum score and the softmax denominator
+//! of each split of the keys. Here a thread takes one vector of the output, and merges its splits with an online
+//! softmax.
 use cubecl::prelude::*;
 
+use super::Float4;
 use super::flash_attention::{Finalize, finalize_row, softmax_weight};
 use crate::access::{Divisor, Fused, Memory};
 use crate::shader::{Kernel, argument, thread};
 
-type Vec4 = Vector<f32, Const<4>>;
-
 argument! {
-    /// Joins the partial results of an attention whose keys were split, and runs its epilogue.
+    /// Merges the splits, and runs the attention's epilogue.
     struct SplitKvReduce {
-        /// Dense, `[rows, splits, width + 1]` vectors.
+        /// Dense, `[rows, splits, v_vectors + 1]` vectors.
         partials: Memory,
         splits: usize,
         v_vectors: Divisor,
@@ -35,18 +40,18 @@ fn split_kv_reduce(this: &SplitKvReduce) {
         let (row, vector) = this.v_vectors.divide(thread());
         let mut row_max = f32::NEG_INFINITY.runtime();
         let mut total = 0.0f32;
-        let mut sums = Vec4::new(0.0);
+        let mut sums = Float4::new(0.0);
         for split in 0..this.splits {
             let first = (row * this.splits + split) * (this.v_vectors.value + 1);
-            let partial = this.partials.read::<Vec4>(4 * (first + vector));
-            let statistics = this.partials.read::<Vec4>(4 * (first + this.v_vectors.value));
+            let partial = this.partials.read::<Float4>(4 * (first + vector));
+            let statistics = this.partials.read::<Float4>(4 * (first + this.v_vectors.value));
             let new_max = max(row_max, statistics.extract(0usize));
             let rescale = softmax_weight(row_max, new_max);
             let split_weight = softmax_weight(statistics.extract(0usize), new_max);
             total = fma(total, rescale, statistics.extract(1usize) * split_weight);
-            sums = fma(sums, Vec4::new(rescale), partial * Vec4::new(split_weight));
+            sums = fma(sums, Float4::new(rescale), partial * Float4::new(split_weight));
             row_max = new_max;
         }
-        this.output.write::<Vec4>(4 * thread(), finalize_row(sums, total, this.finalize));
+        this.output.write::<Float4>(4 * thread(), finalize_row(sums, total, this.finalize));
     }
 }

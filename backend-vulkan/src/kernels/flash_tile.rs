@@ -1,24 +1,24 @@
-//! The shapes in which an attention is cut into workgroups.
+//! The tile configurations of [flash attention](super::flash_attention).
 
 use crate::driver::Limits;
 use crate::shader::THREADS;
 
-/// The queries that one workgroup takes past the keys, and how its threads divide them.
+/// The queries and keys that a workgroup takes in one step, and how its threads divide them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct FlashTile {
     /// Threads along the keys, each of which has four in a step.
     pub(crate) threads_x: usize,
     /// Queries that a thread has.
     pub(crate) rows: usize,
-    /// The vectors of four in a query or a key, and in a value.
+    /// The head size in vectors: of queries and keys, and of values.
     pub(crate) qk_vectors: usize,
     pub(crate) v_vectors: usize,
 }
 
 impl FlashTile {
-    /// Those that fit a device, for queries and values with so many features, from most reuse to least.
-    pub(crate) fn all(features: [usize; 2], limits: &Limits) -> Vec<Self> {
-        let [qk_vectors, v_vectors] = features.map(|features| if features % 4 == 0 { features / 4 } else { 0 });
+    /// The tiles that fit a device, from most reuse to least. `head_sizes` are the head sizes of queries and of values.
+    pub(crate) fn all(head_sizes: [usize; 2], limits: &Limits) -> Vec<Self> {
+        let [qk_vectors, v_vectors] = head_sizes.map(|size| if size % 4 == 0 { size / 4 } else { 0 });
         let shapes = [(16, 4), (8, 4), (8, 2), (16, 2), (8, 1), (16, 1), (4, 1)];
         let tiles = shapes.into_iter().map(|(threads_x, rows)| Self { threads_x, rows, qk_vectors, v_vectors });
         let is_supported =
@@ -53,12 +53,12 @@ impl FlashTile {
         self.qk_vectors.max(self.v_vectors) | 1
     }
 
-    /// Shared memory holds the queries, from here a step's keys or values,
+    /// Where a step's keys or values start in shared memory, after the queries.
     pub(crate) fn keys_at(self) -> usize {
         self.height() * self.pitch()
     }
 
-    /// and from here its weights.
+    /// Where a step's softmax weights start, after those.
     pub(crate) fn weights_at(self) -> usize {
         self.keys_at() + self.step() * self.pitch()
     }
@@ -68,7 +68,7 @@ impl FlashTile {
         self.weights_at() + self.exchange()
     }
 
-    /// One place for each thread of each row, in rows of an odd length.
+    /// The elements through which the threads of a row exchange maxima and totals: one each, with an odd pitch.
     pub(crate) fn exchange(self) -> usize {
         self.height() * (self.threads_x + 1)
     }

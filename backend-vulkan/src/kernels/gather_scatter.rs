@@ -1,4 +1,8 @@
-//! Gather and scatter, over data seen as `[outer, size, inner]`.
+//! Gather, and a deterministic scatter that sorts its indices and needs no atomics. For gather, compare
+//! `ggml/src/ggml-vulkan/vulkan-shaders/get_rows.comp`.
+//!
+//! The data is seen as `[outer, size, inner]`. Neighbouring threads take neighbouring elements of `inner`, so accesses
+//! coalesce.
 
 use cubecl::prelude::*;
 use ferrule_runtime::graph::{BinaryOp, DType};
@@ -17,7 +21,7 @@ argument! {
         count: Divisor,
         /// The size of the axis, which is not zero.
         size: usize,
-        /// Receives an index that is out of range. The host sees the fault because zero never is.
+        /// Receives an index that is out of range. Zero is always in range, so it means that there was none.
         fault: Memory,
     }
     comptime {
@@ -27,7 +31,7 @@ argument! {
 
 #[cube]
 impl Indices {
-    /// Index number `number` counted from the start of the axis; zero, if it is out of range.
+    /// Index number `number`, with a negative one counted from the end. It is zero if that is out of range.
     fn resolve<I: Int>(&self, number: usize) -> usize {
         let index = self.values.read::<I>(number);
         let size = I::cast_from(self.size);

@@ -1,11 +1,12 @@
-//! The tiled product on ordinary lanes, for `f32` and for integers.
+//! Tiled GEMM on ordinary (SIMT) cores, for `f32` and integers, with software pipelining, sliced-K and split-K. See
+//! "Efficient GEMM in CUDA" (NVIDIA/cutlass, `media/docs/efficient_gemm.md`).
 //!
-//! A workgroup walks along the depth in steps. It stages a step of both operands in shared memory, and fetches the
-//! next step into registers while it multiplies this one. A shared vector holds four rows or four columns at one depth,
-//! so that a thread needs few registers beside its sums.
+//! A workgroup computes one [tile](GemmTile) of the output, and loops over K. Each step stages both operands in shared
+//! memory, and prefetches the next step into registers while it multiplies this one. A vector in shared memory holds
+//! four rows or four columns at one K, so a thread needs few registers beside its accumulators.
 //!
-//! A product too small to fill the device is also cut along its depth, first among the slices of a workgroup and then
-//! among workgroups. Partial sums are always added in the same order, so the result does not depend on timing.
+//! A GEMM too small to fill the device also divides K: first within a workgroup (sliced-K), then among workgroups
+//! (split-K). Partial sums are always added in the same order, so the result does not depend on timing.
 
 use cubecl::prelude::*;
 use ferrule_runtime::graph::DType;
@@ -22,12 +23,12 @@ const EPILOGUE_VECTORS: usize = 4;
 
 argument! {
     struct Gemm {
-        work: GemmArgs,
+        args: GemmArgs,
     }
     comptime {
         sums: DType,
         tile: GemmTile,
-        /// Whether all elements of all steps exist, so that none need be replaced by zero.
+        /// Whether K is a multiple of the tile's, so that loads need no bounds check along it.
         is_even_k: bool,
         /// Whether a step is straight-line code, which is faster but takes longer to compile.
         unroll: bool,
@@ -43,13 +44,13 @@ impl Kernel for Gemm {
 
     fn expand(scope: &Scope, this: &GemmExpand) {
         scope.register_type::<Item>(register_type(this.sums));
-        gemm::expand(scope, &this.work, this.tile, this.is_even_k, this.unroll);
+        gemm::expand(scope, &this.args, this.tile, this.is_even_k, this.unroll);
     }
 }
 
-/// A thread's place in its workgroup.
+/// A thread's coordinates in its workgroup.
 #[derive(CubeType)]
-struct ThreadCoords {
+struct GemmCoords {
     /// Its first vector of rows, and of columns.
     row: usize,
     vector: usize,
@@ -74,7 +75,7 @@ fn gemm(this: &GemmArgs, #[comptime] tile: GemmTile, #[comptime] is_even_k: bool
             store_shared(&mut shared, &left, &right, tile);
             sync_cube();
             start += tile.k;
-            // To fetch a step in vain costs less than to branch around it.
+            // A useless prefetch after the last step costs less than a branch around it.
             let next = select(is_even_k.runtime() && (start >= block.end), block.start, start);
             fetch_left(this, &block, &origins, next, &mut left, tile, is_even_k);
             fetch_right(this, &block, next, &mut right, tile, is_even_k);
@@ -90,18 +91,19 @@ fn gemm(this: &GemmArgs, #[comptime] tile: GemmTile, #[comptime] is_even_k: bool
     }
 }
 
-/// Neighbouring threads take two vectors of rows and the same columns, so that pairs of them read the same shared vectors.
+/// Neighbouring threads take two vectors of rows and the same columns, so that pairs of them read the same shared
+/// vectors.
 #[cube]
-fn thread_coords(#[comptime] tile: GemmTile) -> ThreadCoords {
+fn thread_coords(#[comptime] tile: GemmTile) -> GemmCoords {
     let pair = UNIT_POS as usize / 2;
-    ThreadCoords {
+    GemmCoords {
         row: pair / tile.threads_x % comptime![tile.threads_y / 2] * 2 + UNIT_POS as usize % 2,
         vector: pair % tile.threads_x,
         slice: UNIT_POS as usize / comptime![tile.threads_y * tile.threads_x],
     }
 }
 
-/// Whether this thread has a share in fetching the left operand.
+/// Whether this thread takes part in loading the left operand.
 #[cube]
 fn fetches_left(#[comptime] tile: GemmTile) -> bool {
     has_item(0usize, comptime![tile.spacing() * tile.k_vectors()], comptime![tile.threads()])
@@ -148,7 +150,7 @@ fn fetch_right(
     for lane in 0..comptime![4 / width] {
         #[unroll]
         for i in 0..right.len() {
-            // Whole rows are left out of it, so that the compiler sees which items share a column.
+            // `item` leaves out whole rows, so that the compiler sees which loads share a column.
             let item = UNIT_POS as usize + comptime![i * threads % vectors];
             let column = min(block.column + item % vectors * 4 + lane, this.columns - 1);
             let k = start + item / vectors + comptime![i * threads / vectors];
@@ -160,7 +162,8 @@ fn fetch_right(
     }
 }
 
-/// Four vectors of the left operand are transposed on their way. Its depths lie lane by lane: 0, 4, 8, …, 1, 5, 9, ….
+/// Stores a prefetched step in shared memory. The left operand is transposed in blocks of 4 × 4, and its K indices lie
+/// in the order 0, 4, 8, …, 1, 5, 9, ….
 #[cube]
 fn store_shared(shared: &mut Shared<[Vec4]>, left: &Array<Vec4>, right: &Array<Vec4>, #[comptime] tile: GemmTile) {
     let tid = UNIT_POS as usize;
@@ -190,18 +193,18 @@ fn store_shared(shared: &mut Shared<[Vec4]>, left: &Array<Vec4>, right: &Array<V
     }
 }
 
-/// The tile's row that is number `own` of a thread's. The rows of a vector are those that were fetched together.
+/// The row of the tile for this thread's row number `thread_row`. A vector's four rows are those that one thread loaded.
 #[cube]
-fn row_of(coords: &ThreadCoords, own: usize, #[comptime] tile: GemmTile) -> usize {
-    let vector = coords.row + own / 4 * tile.threads_y;
+fn row_of(coords: &GemmCoords, thread_row: usize, #[comptime] tile: GemmTile) -> usize {
+    let vector = coords.row + thread_row / 4 * tile.threads_y;
     let spacing = comptime![tile.spacing()];
-    vector % spacing + (vector / spacing * 4 + own % 4) * spacing
+    vector % spacing + (vector / spacing * 4 + thread_row % 4) * spacing
 }
 
 #[cube]
 fn multiply(
     shared: &Shared<[Vec4]>,
-    coords: &ThreadCoords,
+    coords: &GemmCoords,
     sums: &mut Array<Vec4>,
     #[comptime] tile: GemmTile,
     #[comptime] unroll: bool,
@@ -242,9 +245,9 @@ fn multiply(
     }
 }
 
-/// Adds up the slices. Afterwards `sums[i]` of slice `s` is the total of accumulator `i * round + s`.
+/// The sliced-K reduction. Afterwards `sums[i]` of slice `s` is the total of accumulator `i * round + s`.
 #[cube]
-fn sum_slices(coords: &ThreadCoords, shared: &mut Shared<[Vec4]>, sums: &mut Array<Vec4>, #[comptime] tile: GemmTile) {
+fn sum_slices(coords: &GemmCoords, shared: &mut Shared<[Vec4]>, sums: &mut Array<Vec4>, #[comptime] tile: GemmTile) {
     let round = comptime![tile.round()];
     let threads = comptime![tile.threads()];
     let grid = comptime![tile.threads_y * tile.threads_x];
@@ -267,13 +270,13 @@ fn sum_slices(coords: &ThreadCoords, shared: &mut Shared<[Vec4]>, sums: &mut Arr
     }
 }
 
-/// Runs the epilogue, a burst of vectors at a time so that their operands are fetched together. The loop is a real
-/// one, which keeps the code short; as registers cannot be indexed, the sums move up after each burst.
+/// Runs the epilogue on a batch of vectors at a time, so that the loads of its operands overlap. The loop is not
+/// unrolled, which keeps the code short. Registers cannot be indexed, so the accumulators shift down after each batch.
 #[cube]
 fn epilogue(
     this: &GemmArgs,
     block: &WorkgroupTile,
-    coords: &ThreadCoords,
+    coords: &GemmCoords,
     sums: &mut Array<Vec4>,
     #[comptime] tile: GemmTile,
 ) {

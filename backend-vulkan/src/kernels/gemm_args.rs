@@ -1,7 +1,8 @@
-//! What the kernels for matmul and convolution share: their operands, and how workgroups divide the work.
+//! What the GEMM kernels share: their operands, and how workgroups divide the output.
 //!
-//! A convolution differs only in how the left operand is addressed: its rows are output pixels, and its depth is the
-//! window's taps times the channels.
+//! A convolution is an implicit GEMM: the im2col matrix is never stored, but addressed as it is loaded. Its rows are
+//! output pixels, and its K is the window's taps times the input channels. See "CUTLASS Convolution" (NVIDIA/cutlass,
+//! `media/docs/implicit_gemm_convolution.md`).
 
 use cubecl::prelude::*;
 use ferrule_runtime::graph::DType;
@@ -14,14 +15,14 @@ use crate::shader::{argument, workgroup};
 /// Four sums, or four operands widened to the type of the sums.
 pub(super) type Vec4 = Vector<Item, Const<4>>;
 
-/// Whether there is a tiled product of `operands` that gives `sums`. Small integers may be stored as `F16`.
+/// Whether there is a tiled GEMM from `operands` to `sums`. [Int8 operands](crate::int8_ranges) may be stored as `F16`.
 pub(crate) fn is_tiled(operands: DType, sums: DType) -> bool {
     use DType::{F16, F32, I16, I32};
     matches!((operands, sums), (F32 | F16, F32 | F16) | (F16 | I16 | I32, I32))
 }
 
 argument! {
-    /// A batch of matrices. Wide memory is read along the depth on the left, and along the columns on the right.
+    /// A batch of matrices. Vector loads run along K in the left operand, and along the columns in the right one.
     struct GemmOperand {
         memory: Memory,
         batches: Strides,
@@ -32,7 +33,7 @@ argument! {
 }
 
 argument! {
-    /// Makes the left operand the patches of an image, whose channels are `k_stride` apart.
+    /// Makes the left operand the im2col matrix of an image whose channels are `k_stride` apart.
     struct Im2col {
         window: Window,
         channels: Divisor,
@@ -50,9 +51,9 @@ argument! {
         rows: usize,
         columns: usize,
         k: usize,
-        /// The depth that one workgroup covers.
+        /// The length of K that one workgroup covers.
         k_per_split: usize,
-        /// Where the depth of the first split starts.
+        /// The K at which the first split starts.
         start: usize,
         /// A workgroup's number counts column tiles fastest, then row tiles, splits and batches.
         column_tiles: Divisor,
@@ -67,7 +68,7 @@ argument! {
     }
 }
 
-/// The part of the work that a workgroup has.
+/// A workgroup's tile: its first row and column, its range of K, and where its batch starts in each tensor.
 #[derive(CubeType)]
 pub(super) struct WorkgroupTile {
     pub(super) row: usize,
@@ -81,7 +82,7 @@ pub(super) struct WorkgroupTile {
 
 #[cube]
 impl WorkgroupTile {
-    /// With at most `len` of its depth, from `start` on.
+    /// The same tile, restricted to at most `len` of K from `start` on.
     pub(super) fn part(&self, start: usize, #[comptime] len: usize) -> WorkgroupTile {
         let end = min(start + len, self.end);
         WorkgroupTile {
@@ -98,7 +99,7 @@ impl WorkgroupTile {
 
 #[cube]
 impl GemmArgs {
-    /// This workgroup's part, where a `tile` has so many rows and columns.
+    /// This workgroup's tile, given a tile's rows and columns.
     pub(super) fn block(&self, #[comptime] tile: (usize, usize)) -> WorkgroupTile {
         let (rest, column) = self.column_tiles.divide(workgroup());
         let (rest, row) = self.row_tiles.divide(rest);
@@ -177,7 +178,7 @@ impl GemmArgs {
     }
 }
 
-/// Reads all of `into` from vector memory, or else one lane of it. What is not wanted is zero.
+/// A predicated load: all of `into` from vector memory, or else one lane of it. It gives zero unless `is_valid`.
 #[cube]
 pub(super) fn fetch(
     memory: &Memory,
@@ -211,7 +212,7 @@ pub(super) fn read<T: CubePrimitive>(memory: &Memory, prologue: &ComptimeOption<
     }
 }
 
-/// Whether this thread gets one of `items` in round `round` of dealing them out.
+/// Whether this thread has an item in this `round`, when `items` are distributed round-robin over the `threads`.
 #[cube]
 pub(super) fn has_item(#[comptime] round: usize, #[comptime] items: usize, #[comptime] threads: usize) -> bool {
     if comptime![(round + 1) * threads <= items] {

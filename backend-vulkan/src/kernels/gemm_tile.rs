@@ -1,26 +1,26 @@
-//! The shapes in which a matrix product is cut into workgroups.
+//! The tile configurations of the [SIMT GEMM](super::gemm).
 
 use crate::driver::Limits;
 
-/// The share of a product that one workgroup computes, and how its threads divide it.
+/// The part of a GEMM that one workgroup computes, and how its threads divide it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct GemmTile {
     /// Threads along the rows: an even number.
     pub(crate) threads_y: usize,
     /// Threads along the columns.
     pub(crate) threads_x: usize,
-    /// Copies of that grid of threads, each of which takes a part of every step of the depth.
+    /// Sliced-K: copies of that grid of threads, each of which takes a part of every step along K.
     pub(crate) slices: usize,
     /// Rows that a thread accumulates: a multiple of four.
     pub(crate) rows: usize,
     /// Vectors of four columns that a thread accumulates.
     pub(crate) vectors: usize,
-    /// The depth of one step.
+    /// The length of K in one step.
     pub(crate) k: usize,
 }
 
-/// From most reuse to least. The small ones are deep, so that a step's arithmetic still covers the wait for the next
-/// one's operands. None takes more than 32 KiB of shared memory, and the comments give rows by columns.
+/// From most reuse to least. The small tiles take long steps along K, so that a step's arithmetic still hides the
+/// latency of the next one's loads. None needs more than 32 KiB of shared memory. The comments give M × N.
 pub(crate) const GEMM_TILES: &[GemmTile] = &[
     GemmTile::new([16, 8, 1], [8, 2], 16), // 128 × 64
     GemmTile::new([8, 8, 2], [8, 2], 32),  // 64 × 64
@@ -50,23 +50,24 @@ impl GemmTile {
         self.threads_x * self.vectors
     }
 
-    /// The depth of a step in vectors.
+    /// The length of K in one step, in vectors.
     pub(crate) const fn k_vectors(self) -> usize {
         self.k / 4
     }
 
-    /// A thread that fetches the left operand takes one vector from rows that are so far apart, four rows at a time.
+    /// The distance between the rows of the left operand that one thread loads. It takes a vector from each of four
+    /// rows.
     pub(crate) fn spacing(self) -> usize {
         (self.threads() / self.k_vectors()).min(self.height() / 4)
     }
 
-    /// In shared memory, the vectors from one depth of the left operand to the next. Threads that store together then
-    /// use different banks.
+    /// The vectors from one K of the left operand to the next in shared memory, padded to avoid bank conflicts on
+    /// stores.
     pub(crate) const fn pitch(self) -> usize {
         self.height() / 4 + 8usize.div_ceil(self.k_vectors())
     }
 
-    /// Where the right operand starts there.
+    /// Where the right operand starts in shared memory.
     pub(crate) const fn right_at(self) -> usize {
         self.k * self.pitch()
     }
@@ -80,7 +81,7 @@ impl GemmTile {
         [self.height() / self.spacing(), (self.k * self.width()).div_ceil(self.threads())]
     }
 
-    /// The accumulators that a thread hands in at each round of summing the slices.
+    /// The accumulators that a thread writes to shared memory in each round of the sliced-K reduction.
     pub(crate) fn round(self) -> usize {
         self.slices.min(self.accumulators())
     }

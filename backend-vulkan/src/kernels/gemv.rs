@@ -1,8 +1,9 @@
-//! The product of one row with a matrix, where the time goes into reading the matrix.
+//! GEMV: one row times a matrix, as in a decode step. It is bound by reading the matrix. Compare
+//! `ggml/src/ggml-vulkan/vulkan-shaders/mul_mat_vec.comp`.
 //!
-//! A workgroup takes a strip of columns. Its threads deal out the depth, and have many loads in flight each.
-//! While those are under way, they work out the row together. Narrow strips spread even a small matrix over all cores
-//! without a second dispatch.
+//! A workgroup takes a narrow strip of columns, and its threads divide K (sliced-K), each with many loads in flight.
+//! While those are pending, the threads compute the row's fused prologue together. Narrow strips spread even a small
+//! matrix over all cores, without the second dispatch of split-K.
 
 use cubecl::prelude::*;
 use ferrule_runtime::graph::DType;
@@ -17,12 +18,12 @@ use crate::shader::{Kernel, argument, workgroup};
 /// The partial sums that one thread adds in the last round.
 const RADIX: usize = 8;
 
-/// The share of the matrix that one workgroup reads.
+/// The part of the matrix that one workgroup reads in a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct GemvTile {
     /// Threads along the columns, each of which has four.
     pub(crate) threads_x: usize,
-    /// Threads along the depth: a multiple of [`RADIX`].
+    /// Threads along K: a multiple of [`RADIX`].
     pub(crate) slices: usize,
     /// The loads that a thread has in flight.
     pub(crate) loads_in_flight: usize,
@@ -44,16 +45,16 @@ impl GemvTile {
         self.threads_x * self.slices
     }
 
-    /// The depth that it reads at once.
+    /// The length of K in one step.
     pub(crate) const fn step(self) -> usize {
         self.slices * self.loads_in_flight
     }
 }
 
 argument! {
-    /// The left operand has scalar memory and no patches, and the right one has vector memory.
+    /// The left operand is read in scalars and without im2col, and the right one in vectors.
     struct Gemv {
-        work: GemmArgs,
+        args: GemmArgs,
         norm: ComptimeOption<FusedNorm>,
     }
     comptime {
@@ -71,7 +72,7 @@ impl Kernel for Gemv {
     fn expand(scope: &Scope, this: &GemvExpand) {
         scope.register_type::<Item>(register_type(DType::F32));
         register_norm(scope, &this.norm);
-        gemv::expand(scope, &this.work, &this.norm, this.tile);
+        gemv::expand(scope, &this.args, &this.norm, this.tile);
     }
 }
 
@@ -118,7 +119,7 @@ fn gemv(this: &GemmArgs, norm: &ComptimeOption<FusedNorm>, #[comptime] tile: Gem
     }
 }
 
-/// Puts the step of the row from `start` on into `factors`.
+/// Stages the row's elements for the step from `start` on in `factors`, which is shared memory.
 #[cube]
 fn stage_row(
     this: &GemmArgs,
@@ -147,10 +148,10 @@ fn stage_row(
     }
 }
 
-/// Gives the totals to the threads of the first slice.
+/// The sliced-K reduction. Only the threads of the first slice get the totals.
 #[cube]
-fn add_slices(partials: &mut Shared<[Vec4]>, own: Vec4, #[comptime] tile: GemvTile) -> Vec4 {
-    let mut sums = own;
+fn add_slices(partials: &mut Shared<[Vec4]>, thread_sums: Vec4, #[comptime] tile: GemvTile) -> Vec4 {
+    let mut sums = thread_sums;
     let tid = UNIT_POS as usize;
     partials[tid] = sums;
     sync_cube();

@@ -1,4 +1,7 @@
-//! Kernels with one thread for each vector of their output.
+//! Fused elementwise kernels, with horizontal fusion: independent programs share one dispatch.
+//!
+//! A thread computes one vector of the output, and neighbouring threads write neighbouring vectors, so accesses
+//! coalesce. For the unfused form, compare `ggml/src/ggml-vulkan/vulkan-shaders/add.comp`.
 
 use cubecl::prelude::*;
 
@@ -34,7 +37,7 @@ fn map(this: &Map) {
     #[unroll]
     for i in 0..this.segments.len() {
         let segment = &this.segments[i];
-        // It wraps for the threads of earlier parts.
+        // For the threads of earlier segments this wraps to a large number.
         let number = thread() - segment.first;
         if number < segment.threads {
             segment.program.run(number * segment.program.width());

@@ -1,4 +1,13 @@
-//! The shaders. Each is a struct of arguments and a `#[cube]` function; `lower` fills in the arguments.
+//! The compute shaders. Each is a struct of arguments and a `#[cube]` function, and `lower` fills in the arguments.
+//!
+//! These words recur:
+//!
+//! - A *step* is one iteration of a kernel's main loop, along K in a GEMM and along the keys in attention.
+//! - A *vector* is four elements, and a *chunk* is eight `f16`: one 16-byte load.
+//! - A *pitch* is the distance between rows in shared memory. Most are odd, to avoid bank conflicts.
+//! - cubecl calls a thread a *unit*, a subgroup (a warp) a *plane*, and a workgroup a *cube*.
+//!
+//! Paths that begin with `ggml/` are in the repository ggml-org/llama.cpp.
 
 use cubecl::prelude::*;
 
@@ -24,8 +33,12 @@ pub(crate) mod split_k;
 pub(crate) mod window;
 pub(crate) mod winograd;
 
-// Each kernel that uses these says what they stand for before it is generated.
+// The element type and the vector width. A kernel registers both before its code is generated.
 define_scalar!(pub(crate) Item);
 define_size!(pub(crate) Width);
 
+/// `f32` in the kernel's vector width.
 type Lanes = Vector<f32, Width>;
+
+/// Four `f32`.
+type Float4 = Vector<f32, Const<4>>;

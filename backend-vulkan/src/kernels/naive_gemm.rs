@@ -1,3 +1,5 @@
+//! Naive GEMM, for the types that have no tiled kernel: one thread computes the dot product for each element of the
+//! output. It is the loop nest that [the tiled GEMM](super::gemm) starts from.
 use cubecl::prelude::*;
 use ferrule_runtime::graph::DType;
 
@@ -7,7 +9,7 @@ use crate::access::{Axes, Divisor, Fused, register_type};
 use crate::shader::{Kernel, argument, thread};
 
 argument! {
-    /// A matrix product without tiles, for the types that have no tiled kernel.
+    /// The output is `[batches, rows, columns]`.
     struct NaiveGemm {
         left: GemmOperand,
         right: GemmOperand,

@@ -1,11 +1,11 @@
-//! Softmax and normalisation along the last axis.
+//! Softmax, layer norm and RMS norm along the last axis. Compare `ggml/src/ggml-vulkan/vulkan-shaders/soft_max.comp`.
 //!
-//! A team passes over its row three times: twice for the statistics, and once to write. Only the first pass waits for
-//! memory, as the row then lies in the nearest cache. A norm's row that fits the registers of one subgroup is read once,
-//! and needs no barrier.
+//! In [`RowNorm`], a [reduction group](super::reduction_group) passes over its row three times: twice for the
+//! statistics, and once to write. Only the first pass waits for memory, as the row is then in the L1 cache.
+//! [`SubgroupNorm`] is for a row that fits the registers of one subgroup: it reads the row once, and needs no barrier.
 //!
-//! A row without variance would magnify any error of its mean. So that is summed relative to the row's first element,
-//! and subtracted in two parts.
+//! A row with little variance magnifies any error in its mean. So the mean is summed relative to the row's first
+//! element, and subtracted as a high and a low part.
 
 use cubecl::prelude::*;
 use ferrule_runtime::graph::{BinaryOp, DType};
@@ -27,7 +27,7 @@ pub(crate) enum RowOp {
 }
 
 argument! {
-    /// What is normalised, and how. A kernel that has these lets `Width` be that of the input.
+    /// The rows to normalise, and how. A kernel that has these registers the input's vector width as `Width`.
     struct NormRows {
         input: Fused,
         count: usize,
@@ -49,30 +49,30 @@ struct RowRange {
     step: usize,
 }
 
-/// What is subtracted from the elements of a row: an `f32`, and what that was rounded by.
+/// What is subtracted from the elements of a row: an `f32`, and its rounding error.
 #[derive(CubeType)]
 struct Centre {
-    rough: f32,
-    rest: f32,
+    high: f32,
+    low: f32,
 }
 
 #[cube]
 impl Centre {
     fn exactly(value: f32) -> Centre {
-        Centre { rough: value, rest: 0.0 }
+        Centre { high: value, low: 0.0 }
     }
 
     /// The mean of `len` elements whose distances from `pivot` have this sum.
     fn of_distances(pivot: f32, sum: f32, len: usize) -> Centre {
         let distance = sum / f32::cast_from(len);
-        let rough = pivot + distance;
-        Centre { rough, rest: (pivot - rough) + distance }
+        let high = pivot + distance;
+        Centre { high, low: (pivot - high) + distance }
     }
 
     fn subtract_from<N: Size>(&self, values: Vector<f32, N>, #[comptime] op: RowOp) -> Vector<f32, N> {
         match op {
-            RowOp::Softmax => values - Vector::new(self.rough),
-            RowOp::LayerNorm => (values - Vector::new(self.rough)) - Vector::new(self.rest),
+            RowOp::Softmax => values - Vector::new(self.high),
+            RowOp::LayerNorm => (values - Vector::new(self.high)) - Vector::new(self.low),
             RowOp::RmsNorm => values,
         }
     }
@@ -88,12 +88,12 @@ pub(super) struct Statistics {
 #[cube]
 impl Statistics {
     pub(super) fn neutral() -> Statistics {
-        Statistics { centre: Centre { rough: 0.0, rest: 0.0 }, factor: 1.0 }
+        Statistics { centre: Centre { high: 0.0, low: 0.0 }, factor: 1.0 }
     }
 
     pub(super) fn set(&mut self, other: Statistics) {
-        self.centre.rough = other.centre.rough;
-        self.centre.rest = other.centre.rest;
+        self.centre.high = other.centre.high;
+        self.centre.low = other.centre.low;
         self.factor = other.factor;
     }
 }
@@ -121,7 +121,7 @@ impl NormRows {
         Statistics { centre, factor: self.factor(group_reduce::<f32>(sums.vector_sum(), group, SUM)) }
     }
 
-    /// For the sum of a row's powers or squares.
+    /// The scale factor, given the sum of a row's exponentials or squares.
     fn factor(&self, sum: f32) -> f32 {
         let is_softmax = comptime![self.op == RowOp::Softmax];
         divide(1.0f32, if is_softmax { sum } else { (sum / f32::cast_from(self.len) + self.epsilon).sqrt() })
@@ -141,7 +141,7 @@ impl NormRows {
     }
 }
 
-/// What is subtracted from the row: its greatest element, its mean, or nothing.
+/// What is subtracted from the row: its maximum, its mean, or nothing.
 #[cube]
 fn centre(rows: &NormRows, range: &RowRange, #[comptime] op: RowOp, #[comptime] group: ReductionGroup) -> Centre {
     #[comptime]
@@ -199,22 +199,22 @@ fn row_norm(this: &RowNorm, #[comptime] group: ReductionGroup) {
 }
 
 argument! {
-    /// A norm that a product of few rows applies to its left operand. Each team works out its row's statistics for
-    /// itself, which is quicker than to wait for another dispatch.
+    /// A norm that a GEMV applies to its left operand as a prologue. Each reduction group computes its row's statistics
+    /// itself, which is quicker than waiting for another dispatch.
     struct FusedNorm {
         rows: NormRows,
         epilogue: Fused,
     }
 }
 
-/// Must come before the functions below.
+/// A kernel must call this before it expands [`statistics`] or [`normed`].
 pub(super) fn register_norm(scope: &Scope, norm: &ComptimeOptionExpand<FusedNorm>) {
     if let ComptimeOptionExpand::Some(norm) = norm {
         scope.register_size::<Width>(norm.rows.input.width);
     }
 }
 
-/// Those of the row that starts at element `start`. The whole workgroup must call it.
+/// The statistics of the row that starts at element `start`. The whole workgroup must call it.
 #[cube]
 pub(super) fn statistics(
     norm: &ComptimeOption<FusedNorm>,
@@ -228,7 +228,7 @@ pub(super) fn statistics(
     }
 }
 
-/// What becomes of the `values` from element `index` on.
+/// Applies the norm, if there is one, and its epilogue to the `values` from element `index` on.
 #[cube]
 pub(super) fn normed<N: Size>(
     norm: &ComptimeOption<FusedNorm>,
@@ -247,7 +247,7 @@ pub(super) fn normed<N: Size>(
 }
 
 argument! {
-    /// A norm with one subgroup for each row, which is made of whole vectors.
+    /// A norm that holds each row in the registers of one subgroup. The row's length is a multiple of four.
     struct SubgroupNorm {
         rows: NormRows,
         output: Fused,
@@ -282,7 +282,7 @@ fn subgroup_norm(this: &SubgroupNorm, #[comptime] subgroup: usize) {
         for i in 0..this.vectors {
             values[i] = rows.input.read::<Lanes>(first + min(start + comptime![4 * i * subgroup], rows.len - 4));
         }
-        let mut centre = Centre { rough: 0.0, rest: 0.0 };
+        let mut centre = Centre { high: 0.0, low: 0.0 };
         if comptime![rows.op == RowOp::LayerNorm] {
             let pivot = rows.input.read::<Lanes>(first).extract(0usize);
             let mut sums = zeros;
@@ -291,8 +291,8 @@ fn subgroup_norm(this: &SubgroupNorm, #[comptime] subgroup: usize) {
                 sums += select(start + comptime![4 * i * subgroup] < rows.len, values[i] - Lanes::new(pivot), zeros);
             }
             let mean = Centre::of_distances(pivot, plane_sum(sums.vector_sum()), rows.len);
-            centre.rough = mean.rough;
-            centre.rest = mean.rest;
+            centre.high = mean.high;
+            centre.low = mean.low;
         }
         let mut squares = zeros;
         #[unroll]

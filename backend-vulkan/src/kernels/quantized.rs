@@ -1,6 +1,8 @@
-//! Weights of 2, 4 or 8 bits, unpacked in registers.
+//! Weight-only quantisation in blocks, with 2, 4 or 8 bits: a GEMV that dequantises in registers, and a kernel that
+//! dequantises for a GEMM. Compare `ggml/src/ggml-vulkan/vulkan-shaders/mul_mat_vec.comp`.
 //!
-//! The weights of one output are a run of 32-bit words, each holding neighbours along the depth that share a scale.
+//! The weights of one output channel are a run of 32-bit words. A word holds neighbours along K, which share a scale.
+//! Neighbouring threads of the GEMV read neighbouring words, so accesses coalesce.
 
 use cubecl::prelude::*;
 use ferrule_runtime::graph::{BinaryOp, DType};
@@ -50,7 +52,7 @@ impl QuantizedWeights {
 }
 
 argument! {
-    /// For few rows, where reading the weights is the cost: a team computes one result.
+    /// For few rows, where reading the weights is the cost. A reduction group computes one result.
     struct QuantizedGemv {
         input: Fused,
         norm: ComptimeOption<FusedNorm>,
@@ -84,12 +86,12 @@ fn quantized_gemv(this: &QuantizedGemv, #[comptime] group: ReductionGroup) {
         let weights = this.weights.weights(output, word);
         let start = first + word * weights.len();
         #[unroll]
-        for vec4 in 0..comptime![weights.len() / 4] {
-            let at = start + comptime![4 * vec4];
+        for vector in 0..comptime![weights.len() / 4] {
+            let at = start + comptime![4 * vector];
             let values = normed::<Const<4>>(&this.norm, &statistics, at, this.input.read::<Vector<f32, Const<4>>>(at));
             #[unroll]
             for lane in 0..4usize {
-                sum = fma(values.extract(lane), weights[comptime![4 * vec4 + lane]], sum);
+                sum = fma(values.extract(lane), weights[comptime![4 * vector + lane]], sum);
             }
         }
     }
@@ -100,7 +102,7 @@ fn quantized_gemv(this: &QuantizedGemv, #[comptime] group: ReductionGroup) {
 }
 
 argument! {
-    /// For many rows: writes the weights as a dense `[k, outputs]` matrix for the tiled product.
+    /// For many rows: writes the weights as a dense `[k, outputs]` matrix for the tiled GEMM.
     struct Dequantize {
         weights: QuantizedWeights,
         matrix: Memory,

@@ -1,4 +1,8 @@
-//! Folds along rows, for every type. Element `i` of row `r` is element number `r · len + i` of the input.
+//! Reductions, argmin and argmax, and scans along rows, for every type. Compare
+//! `ggml/src/ggml-vulkan/vulkan-shaders/sum_rows.comp`.
+//!
+//! Element `i` of row `r` is element number `r · len + i` of the input. A [reduction group](super::reduction_group)
+//! strides over a row, so accesses coalesce, and then reduces in shared memory. Long rows take two stages.
 
 use cubecl::prelude::*;
 use ferrule_runtime::graph::{BinaryOp, DType};
@@ -13,7 +17,7 @@ use crate::shader::{Kernel, THREADS, argument};
 const LOADS_IN_FLIGHT: usize = 4;
 
 argument! {
-    /// A team folds one of the `splits` parts of a row. The output is `[rows, splits]`.
+    /// A reduction group reduces one of the `splits` parts of a row. The output is `[rows, splits]`.
     struct Reduce {
         input: Fused,
         rows: Divisor,
@@ -70,15 +74,15 @@ fn reduce<T: Numeric>(this: &Reduce, #[comptime] group: ReductionGroup, #[compti
 }
 
 argument! {
-    /// The index of the element of each row that comes first in an order; of equals, the earliest. A team searches one
-    /// of the `splits` parts of a row, and the output is `[rows, splits]`.
+    /// Argmin or argmax: the index of the element that comes first in an order, and the lowest index among equals. A
+    /// reduction group searches one of the `splits` parts of a row, and the output is `[rows, splits]`.
     struct ArgReduce {
         input: Fused,
         rows: usize,
         len: usize,
-        /// The output of an earlier search, whose rows are searched in place of all elements.
+        /// In the second stage, the indices that the first stage found. Only those elements are searched.
         candidates: ComptimeOption<Fused>,
-        /// The elements or finalists of a row, and of a part. No part is empty.
+        /// The elements or candidates of a row, and of a part. No part is empty.
         count: usize,
         split_len: usize,
         splits: Divisor,
@@ -99,7 +103,7 @@ impl Kernel for ArgReduce {
     }
 }
 
-/// The index of what is number `at` among those that are searched in `row`.
+/// The index in `row` of the searched element number `at`.
 #[cube]
 fn candidate(this: &ArgReduce, row: usize, at: usize) -> usize {
     #[comptime]
@@ -121,11 +125,11 @@ fn arg_reduce<T: Float>(this: &ArgReduce, #[comptime] group: ReductionGroup, #[c
         best = this.input.read::<T>(row * this.len + index);
     }
     for at in range_stepped(start + group_lane(group), end, group.size) {
-        let own = candidate(this, row, at);
-        let value = this.input.read::<T>(row * this.len + own);
+        let element = candidate(this, row, at);
+        let value = this.input.read::<T>(row * this.len + element);
         if precedes::<T>(value, best, order) {
             best = value;
-            index = own;
+            index = element;
         }
     }
 
@@ -152,7 +156,8 @@ fn arg_reduce<T: Float>(this: &ArgReduce, #[comptime] group: ReductionGroup, #[c
 }
 
 argument! {
-    /// The running fold of each row. A team takes as many elements at a time as it has members.
+    /// An inclusive scan (prefix sum) of each row, by the Hillis–Steele method. A reduction group takes one element for
+    /// each of its threads at a time, and carries the total on.
     struct Scan {
         input: Fused,
         rows: usize,

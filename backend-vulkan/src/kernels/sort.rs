@@ -1,7 +1,9 @@
-//! One pass of a bitonic sorting network over the indices of each row.
+//! Bitonic argsort: one pass of the sorting network over the indices of each row. Compare
+//! `ggml/src/ggml-vulkan/vulkan-shaders/argsort.comp`.
 //!
-//! Every comparison points the same way, so a row of any length sorts as if padded with elements that come last.
-//! Ties are broken by index, which makes the sort stable.
+//! A thread does one comparison, in device memory, so a row may have any length. All comparisons point the same way, so
+//! a row sorts as if it were padded with elements that come last. Ties are broken by index, which makes the sort
+//! stable.
 
 use cubecl::prelude::*;
 
@@ -11,7 +13,7 @@ use crate::scalar::{Order, precedes};
 use crate::shader::{Kernel, argument, thread};
 
 argument! {
-    /// Compares each place whose bit `span` is clear with the place that differs from it in the bits of `mask`.
+    /// Compares each position whose bit `span` is clear with the position that differs from it in the bits of `mask`.
     struct SortPass {
         keys: Fused,
         /// Dense `u32`, `[rows, len]`.

@@ -1,3 +1,7 @@
+//! The second kernel of a parallel split-K GEMM. See "Parallelized Reductions" in "Efficient GEMM in CUDA"
+//! (NVIDIA/cutlass, `media/docs/efficient_gemm.md`).
+//!
+//! A thread takes one vector of the output, and adds its partial sums in a fixed order.
 use cubecl::prelude::*;
 use ferrule_runtime::graph::DType;
 
@@ -6,7 +10,7 @@ use crate::access::{Fused, Memory, register_type};
 use crate::shader::{Kernel, argument, thread};
 
 argument! {
-    /// Adds up the parts of a product that was split along its depth, and runs its epilogue.
+    /// Adds up the partial sums, and runs the GEMM's epilogue.
     struct SplitKReduce {
         /// Dense, `[splits, elements]`.
         partials: Memory,
@@ -31,7 +35,7 @@ impl Kernel for SplitKReduce {
 
 type Sums = Vector<Item, Width>;
 
-/// The parts whose loads are in flight together.
+/// The partial sums whose loads are in flight together.
 const LOADS_IN_FLIGHT: usize = 8;
 
 #[cube]

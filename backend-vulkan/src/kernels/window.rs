@@ -1,4 +1,5 @@
-//! Sliding windows over images: their geometry, and the kernel for pooling and depthwise convolution.
+//! The geometry of a window that slides over an image, for convolution and pooling. A *tap* is one element of the
+//! window.
 
 use cubecl::prelude::*;
 
@@ -29,7 +30,7 @@ argument! {
     }
 }
 
-/// A place in an image, or a distance between two. Coordinates in the leading padding wrap round to large numbers.
+/// A position in an image, or a distance between two. Coordinates in the leading padding wrap to large numbers.
 #[derive(CubeType)]
 pub(crate) struct Point {
     pub(crate) position: usize,

@@ -1,11 +1,13 @@
-//! The transforms of Winograd's F(4 × 4, 3 × 3), which takes 36 multiplications for what otherwise takes 144.
+//! Winograd convolution, F(4 × 4, 3 × 3): 36 multiplications for each tile in place of 144. See the README of
+//! andravin/wincnn, which derives such transforms.
 //!
-//! Between them stand 36 products of `[tiles, channels]` by `[channels, out_channels]`. A thread transforms one channel of one
-//! tile, and its neighbours take the next channels, so every load and store of a subgroup is one run of memory.
+//! Between the input and output transforms stand 36 GEMMs of `[tiles, channels]` by `[channels, out_channels]`. A
+//! thread transforms one channel of one tile, and its neighbours take the next channels, so all accesses coalesce.
 //!
-//! Each result gets a rounding error in proportion to the greatest input of its whole tile, and a NaN or an infinity
-//! spreads over all. So a tile is *uneven*, and is summed directly, unless each of its windows holds a value that is nearly
-//! as great as any. Two small kernels find those tiles beside the transform and the products.
+//! Each output gets a rounding error in proportion to the largest input of its whole tile, and a NaN or an infinity
+//! spreads over the tile. So a tile is *flagged*, and convolved directly, unless each of its windows holds a value that
+//! is nearly as large as any. [`PixelAbsMax`] and [`FlagTiles`] find those tiles while the input transform and the
+//! GEMMs run.
 
 use cubecl::prelude::*;
 use ferrule_runtime::graph::{BinaryOp, DType};
@@ -16,22 +18,22 @@ use super::{Lanes, Width};
 use crate::access::{Divisor, Fused, Memory, StoreBatch, snapshot};
 use crate::shader::{Kernel, argument, thread};
 
-/// The side of a tile of results, and of the patch that it needs.
+/// The side of a tile of outputs, and of the patch of inputs that it needs.
 pub(crate) const SIDE: usize = 4;
 pub(crate) const PATCH: usize = 6;
 pub(crate) const POINTS: usize = PATCH * PATCH;
 
-/// How many times greater than a window's greatest value that of its tile may be.
+/// A tile is flagged if its absolute maximum is more than this many times that of one of its windows.
 const MAX_RATIO: f32 = 32.0;
 
 /// A transform of greater values may overflow.
 const MAX_MAGNITUDE: f32 = 1e30;
 
-/// The threads that share the channels of a pixel, so that their loads are one run of memory.
+/// The threads that share the channels of a pixel, so that their loads coalesce.
 pub(crate) const PIXEL_GROUP: ReductionGroup = ReductionGroup { size: 4, interleaved: false };
 
-/// A matrix `M` that turns a square `X` into `M·X·Mᵀ`. They interpolate at 0, ±1, 2, −½ and ∞, which loses about a third
-/// as much to rounding as ±2 would.
+/// A matrix `M` that turns a square `X` into `M·X·Mᵀ`. The matrices interpolate at 0, ±1, 2, −½ and ∞, which loses
+/// about a third as much to rounding as ±2 would.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Transform {
     Patch,
@@ -175,7 +177,7 @@ impl InputPatches {
 }
 
 argument! {
-    /// Writes the bits of the greatest absolute value of each pixel. They order sizes as numbers do, and put NaN last.
+    /// Writes the bits of each pixel's absolute maximum. As integers they order like the numbers, with NaN last.
     struct PixelAbsMax {
         /// `[pixels, channels]`.
         image: Fused,
@@ -216,11 +218,11 @@ fn pixel_abs_max(this: &PixelAbsMax, #[comptime] group: ReductionGroup) {
 }
 
 argument! {
-    /// Writes 1 for each uneven tile, and else 0.
+    /// Writes 1 for each tile that must be convolved directly, and else 0.
     struct FlagTiles {
         magnitudes: InputPatches,
         tiles: usize,
-        /// The results down and across an image.
+        /// The size of an output image.
         height: usize,
         width: usize,
         flags: Memory,
@@ -245,15 +247,16 @@ fn flag_tiles(this: &FlagTiles) {
         let mut min_window_max = u32::MAX.runtime();
         #[unroll]
         for i in 0..comptime![SIDE * SIDE] {
-            let mut own = 0u32;
+            let mut window_max = 0u32;
             #[unroll]
             for tap in 0..9usize {
-                own = max(own, patch[comptime![patch_index(i, tap)]]);
+                window_max = max(window_max, patch[comptime![patch_index(i, tap)]]);
             }
             let y = origin.y + window.y.padding + comptime![i / SIDE];
             let x = origin.x + window.x.padding + comptime![i % SIDE];
-            abs_max = max(abs_max, own);
-            min_window_max = select((y < this.height) && (x < this.width), min(min_window_max, own), min_window_max);
+            abs_max = max(abs_max, window_max);
+            min_window_max =
+                select((y < this.height) && (x < this.width), min(min_window_max, window_max), min_window_max);
         }
         let allowed =
             min(u32::reinterpret(f32::reinterpret(min_window_max) * MAX_RATIO), comptime![MAX_MAGNITUDE.to_bits()]);
@@ -261,7 +264,7 @@ fn flag_tiles(this: &FlagTiles) {
     }
 }
 
-/// The place in a patch of a tap of the window of the tile's result number `result`.
+/// The position in a patch of one `tap` of the tile's output number `result`.
 fn patch_index(result: usize, tap: usize) -> usize {
     (result / SIDE + tap / 3) * PATCH + result % SIDE + tap % 3
 }
@@ -299,14 +302,14 @@ argument! {
         points: Planes,
         first: usize,
         out_channels: Divisor,
-        /// The tiles down and across an image, and its pixels.
+        /// The numbers of tiles down and across an output image, and its size in pixels.
         down: Divisor,
         across: Divisor,
         height: usize,
         width: usize,
         output: Fused,
         flags: Memory,
-        /// What uneven tiles are summed from. The weights are `[taps, channels, out_channels]`.
+        /// The inputs of the direct convolution of flagged tiles. The weights are `[taps, channels, out_channels]`.
         patches: InputPatches,
         weights: Memory,
         channels: usize,

@@ -1,4 +1,5 @@
-//! Attention.
+//! Chooses among the attention kernels: flash attention on tensor cores, decode attention, and SIMT flash attention
+//! with or without split-KV (flash decoding).
 
 use ferrule_runtime::graph::DType;
 use ferrule_runtime::tensor_core::Layout;
@@ -17,9 +18,9 @@ use crate::shader::Launch;
 
 /// The most workgroups that share the keys of one query.
 const MAX_KV_SPLITS: usize = 32;
-/// The most keys that matrix units walk past without a split, where there are too few queries to fill the device.
+/// The longest KV cache for tensor cores, which have no split-KV, when there are too few queries to fill the device.
 const MAX_UNSPLIT_KEYS: usize = 2048;
-/// The most steps of a workgroup with one query. Beyond them a split is faster, though it takes a second dispatch.
+/// The most steps of decode attention. Beyond them split-KV is faster, though it takes a second dispatch.
 const MAX_DECODE_STEPS: usize = 4;
 
 /// The operation, with its sizes bound.
@@ -28,7 +29,7 @@ pub(crate) struct AttentionOp {
     pub(crate) inputs: [View; 3],
     pub(crate) scores: Fusion,
     pub(crate) safe_softmax: bool,
-    /// Whether other calls have other numbers of keys, which should not need other pipelines.
+    /// Whether the number of keys changes between calls, as with a KV cache. That must not need new pipelines.
     pub(crate) kv_len_varies: bool,
 }
 
@@ -50,8 +51,8 @@ impl AttentionProblem {
         self.groups * self.rows.div_ceil(tile.height())
     }
 
-    /// The cycles, roughly, that the busiest core spends on each key. A shared vector costs five multiply-adds, and a
-    /// core that holds few workgroups also waits for their barriers and fetches.
+    /// The cycles, roughly, that the busiest core spends on each key. A vector load from shared memory costs five
+    /// multiply-adds, and a core that holds few workgroups also waits for their barriers and fetches.
     fn cycles(self, tile: FlashTile, cores: usize) -> usize {
         let scoring = tile.qk_vectors;
         let mixing = tile.threads_x * tile.vectors();
@@ -59,7 +60,7 @@ impl AttentionProblem {
         (self.workgroups(tile).div_ceil(cores) * step).max(step + 1500) / tile.step()
     }
 
-    /// Likewise for all keys on matrix units, where the softmax costs more than the products.
+    /// Likewise for all keys on tensor cores, where the softmax costs more than the GEMMs.
     fn coopmat_cycles(self, tile: CoopmatFlashTile, limits: &Limits) -> usize {
         let workgroups = (self.groups * self.rows.div_ceil(tile.height())).div_ceil(limits.cores);
         let step = tile.step * (5 * tile.height() + (tile.qk_dim + tile.v_dim) / 2) / 16;
@@ -156,8 +157,8 @@ impl Lowering<'_> {
         };
         let (tile, is_split) = self.chooser.pick(best, others, name);
 
-        let wanted = if is_split { (cores / problem.workgroups(tile)).clamp(2, MAX_KV_SPLITS) } else { 1 };
-        let keys_per_split = problem.kv_len.div_ceil(wanted).max(1).next_multiple_of(tile.step());
+        let target_splits = if is_split { (cores / problem.workgroups(tile)).clamp(2, MAX_KV_SPLITS) } else { 1 };
+        let keys_per_split = problem.kv_len.div_ceil(target_splits).max(1).next_multiple_of(tile.step());
         let splits = problem.kv_len.div_ceil(keys_per_split).max(1);
         let [queries, keys, values] = inputs.each_ref().map(|view| Fusion::load(view).build(4));
         let workgroups = problem.workgroups(tile) * splits;

@@ -25,7 +25,7 @@ pub(crate) struct WindowGeometry {
 }
 
 /// The order in which kernels read `[out_channels, channels, height, width]` weights: as
-/// `[groups, height, width, channels, out_channels of a group]`, except that depthwise filters all form one group.
+/// `[groups, height, width, channels, out_channels of a group]`, except that depthwise weights all form one group.
 pub(crate) fn weight_order(weights: &Layout, dtype: DType, groups: usize) -> Layout {
     let axes: Vec<_> = weights.axes().collect();
     let (out_channels, stride) = axes[0];
@@ -38,7 +38,7 @@ fn is_depthwise(dtype: DType, group_channels: usize, out_channels: usize, groups
     dtype.is_float() && group_channels == 1 && out_channels == groups
 }
 
-/// `positions` are those down and across.
+/// `positions` are the numbers of the window's positions down and across.
 pub(super) fn window(image: &View, [y, x]: [WindowGeometry; 2], positions: [usize; 2]) -> Window {
     let axis_of = |axis: usize, geometry: WindowGeometry| WindowAxis {
         size: image.shape()[axis],
@@ -118,7 +118,7 @@ impl Lowering<'_> {
         self.gemm(gemm, use_coopmat, output)
     }
 
-    /// The ways to cut images of some `size` into rectangles, for a window that moves by one pixel.
+    /// The tiles of the direct convolution that fit, for output images of this `size`.
     fn pixel_tiles(&self, taps: [usize; 2], channels: usize, size: [usize; 2]) -> Vec<TileConfig> {
         let tiles = self.context.conv_tiles.iter().filter(|tile| channels > 0 && channels.is_multiple_of(tile.k()));
         let convs = tiles.map(|&tile| ConvTile { tile, taps }).filter(|conv| conv.fits(self.limits));

@@ -1,6 +1,7 @@
-//! The time of a product in cycles of a typical GPU core. It need only rank the ways to run one.
+//! The cost model of a GEMM, in cycles of a typical GPU core (an SM, or a compute unit). It only has to rank the
+//! configurations.
 //!
-//! The constants are fitted to the times of all tiles on some fifty products and convolutions.
+//! The constants are fitted to the times of all tiles on about fifty GEMMs and convolutions.
 
 use super::prologue::PrologueCost;
 use super::tiling::{GemmConfig, GemmProblem, TileConfig};
@@ -16,7 +17,7 @@ const LANES: f64 = 128.0;
 const REGISTERS: usize = 65536;
 /// The registers that a thread needs beside its sums and operands.
 const OTHER_REGISTERS: usize = 56;
-/// From asking memory for a step's operands to having them.
+/// The latency of a step's loads.
 const MEMORY_LATENCY: f64 = 1000.0;
 /// What a workgroup that has the core to itself loses at a barrier, until its arithmetic is under way again.
 const BARRIER: f64 = 350.0;
@@ -29,7 +30,7 @@ const PARTIALS_PER_CYCLE: f64 = 3.0;
 /// The `f32` that it moves to or from memory in a cycle.
 const STREAM_RATE: f64 = 3.5;
 
-/// The products that a core's matrix units add in a cycle, and the halves that reach it from the cache.
+/// The multiply-adds that a core's tensor cores do in a cycle, and the `f16` values that reach it from the cache.
 const COOPMAT_RATE: f64 = 900.0;
 const F16_LOAD_RATE: f64 = 15.0;
 
@@ -75,7 +76,8 @@ impl GemmProblem {
     }
 }
 
-/// A shared vector costs as much as four multiply-adds, and a load from memory, with its address and bounds, twenty.
+/// A vector load from shared memory costs as much as four multiply-adds, and a load from memory, with its address and
+/// bounds, twenty.
 fn simt_cost(tile: GemmTile, widths: [usize; 2], inlined: Option<PrologueCost>) -> WorkgroupCost {
     let k_vectors = tile.k_vectors() / tile.slices;
     let warps = tile.threads() as f64 / LANES;
@@ -96,7 +98,7 @@ fn simt_cost(tile: GemmTile, widths: [usize; 2], inlined: Option<PrologueCost>) 
     }
 }
 
-/// For steps of some `k`, in which a thread `fetches` so many chunks of each operand.
+/// For steps of this `k`, in which a thread `fetches` this many chunks of each operand.
 fn coopmat_cost(tile: CoopmatTile, k: usize, fetches: [usize; 2], widths: [usize; 2]) -> WorkgroupCost {
     let area = tile.height() * tile.width();
     let chunks = fetches[0] + fetches[1];
@@ -126,22 +128,22 @@ fn gemv_cost(tile: GemvTile, k: usize, inlined: Option<PrologueCost>) -> Workgro
     }
 }
 
-/// To move so many `f32` to or from memory.
+/// The cycles to move this many `f32` to or from memory.
 pub(super) fn streaming_cycles(elements: usize, limits: &Limits) -> f64 {
     elements as f64 / limits.cores as f64 / STREAM_RATE
 }
 
-/// A dispatch that does little else.
+/// The cycles of a dispatch that does little else.
 pub(super) fn pass_cycles(elements: usize, limits: &Limits) -> f64 {
     DISPATCH + streaming_cycles(elements, limits)
 }
 
-/// Whether to run a prologue so many `times` takes less than a dispatch of its own.
+/// Whether running a prologue this many `times` is quicker than a dispatch of its own.
 pub(super) fn is_worth_fusing(prologue: PrologueCost, times: usize, limits: &Limits) -> bool {
     prologue.elements as f64 * (prologue.work * times) as f64 / LANES / (limits.cores as f64) < DISPATCH
 }
 
-/// The workgroups that a core holds, if each thread needs so many `registers` for its sums and operands.
+/// The workgroups that a core holds, if each thread needs this many `registers` for its sums and operands.
 fn occupancy(threads: usize, registers: usize) -> usize {
     (REGISTERS / (threads * (registers + OTHER_REGISTERS).min(256))).max(1)
 }

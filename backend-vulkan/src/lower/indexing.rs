@@ -53,7 +53,8 @@ impl Lowering<'_> {
         let order = Order { dtype: keys.dtype, descending, nan_first: descending };
         for merge in 0..len.next_power_of_two().ilog2() {
             for bit in (0..=merge).rev() {
-                // The first pass of a merge compares mirror images, so that both halves may be sorted the same way.
+                // The first pass of a merge compares mirror images, so that both runs may be sorted in the same
+                // direction.
                 let span = 1 << bit;
                 let mask = if bit == merge { (2 << bit) - 1 } else { 1 << bit };
                 let keys = Fusion::load(keys).build(1);

@@ -1,4 +1,4 @@
-//! Matrix products.
+//! Matmul: chooses among GEMV and the GEMM kernels, and adds the reduction of split-K.
 
 use cubecl::prelude::ComptimeOption;
 use ferrule_runtime::graph::DType;
@@ -17,7 +17,7 @@ use crate::kernels::naive_gemm::NaiveGemm;
 use crate::kernels::split_k::SplitKReduce;
 use crate::shader::Launch;
 
-/// An operand that matrix units use so many times is worth copying into chunks first.
+/// An operand that tensor cores read this many times is worth copying into aligned `f16` first.
 const MIN_REUSE_TO_REPACK: usize = 512;
 
 /// The most elements that one load can take from runs of `len` along the last axis of `view`.
@@ -32,7 +32,7 @@ pub(super) fn widest_load(view: &View, len: usize) -> usize {
     }
 }
 
-/// A batch of products, ready to be tiled.
+/// A batch of GEMMs, ready to be tiled.
 pub(super) struct BatchedGemm {
     pub(super) sums: DType,
     pub(super) problem: GemmProblem,
@@ -42,7 +42,7 @@ pub(super) struct BatchedGemm {
     pub(super) right: GemmOperand,
     /// Whether the output is `[rows, batches, columns]`, as the groups of a convolution are, and not batches first.
     pub(super) interleaved: bool,
-    /// The ways to cut it on matrix units that only a convolution has.
+    /// For a convolution, the tiles of the direct convolution that could also run it.
     pub(super) pixel_tiles: Vec<TileConfig>,
 }
 
@@ -88,7 +88,7 @@ impl BatchedGemm {
         }
     }
 
-    /// The launch for one turn of a tiling, which is all of it unless it runs in turns.
+    /// The launch for one `pass` of a serial split-K. Any other configuration has only pass 0.
     fn launch(
         &self,
         config: GemmConfig,
@@ -112,7 +112,7 @@ impl BatchedGemm {
             Some((program, norm)) => (ComptimeOption::Some(program), norm),
             None => (ComptimeOption::None, ComptimeOption::None),
         };
-        let work = GemmArgs {
+        let args = GemmArgs {
             prologue,
             left,
             im2col: self.im2col.clone().map_or(ComptimeOption::None, ComptimeOption::Some),
@@ -135,13 +135,13 @@ impl BatchedGemm {
         let sums = self.sums;
         let is_even_k = k > 0 && k.is_multiple_of(tile_config.sizes()[2]);
         match tile_config {
-            TileConfig::Simt(tile) => Launch::new(Gemm { work, sums, tile, is_even_k, unroll }, workgroups),
-            TileConfig::Coopmat(tile) => Launch::new(CoopmatGemm { work, sums, tile, is_even_k }, workgroups),
+            TileConfig::Simt(tile) => Launch::new(Gemm { args, sums, tile, is_even_k, unroll }, workgroups),
+            TileConfig::Coopmat(tile) => Launch::new(CoopmatGemm { args, sums, tile, is_even_k }, workgroups),
             TileConfig::DirectConv(conv, image) => {
                 let [down, across] = conv.pixel_tiles(image).map(Divisor::new);
-                Launch::new(CoopmatConv { work, down, across, conv }, workgroups)
+                Launch::new(CoopmatConv { args, down, across, conv }, workgroups)
             }
-            TileConfig::Gemv(tile) => Launch::new(Gemv { work, norm, tile }, workgroups),
+            TileConfig::Gemv(tile) => Launch::new(Gemv { args, norm, tile }, workgroups),
         }
     }
 }
@@ -178,7 +178,7 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// The ways in which `gemm` can be cut into workgroups.
+    /// The tile configurations that can run `gemm`.
     fn tile_configs(&self, gemm: &BatchedGemm, use_coopmat: bool) -> Vec<TileConfig> {
         let BatchedGemm { sums, problem, im2col, .. } = gemm;
         if problem.rows == 1 && problem.widths[1] > 1 && *sums == DType::F32 && im2col.is_none() {

@@ -1,4 +1,4 @@
-//! From tasks with known sizes to launches: which kernel, which of its variants, and how many workgroups.
+//! Lowering: from a step with known sizes to launches. It chooses the kernel, its variant and the number of workgroups.
 
 mod attention;
 mod convolution;
@@ -32,22 +32,23 @@ use crate::error::Result;
 use crate::kernels::map::{Map, MapSegment};
 use crate::shader::{Launch, THREADS};
 
-/// Collects the launches of one task, whose output must not be empty.
+/// Collects the launches of one step, whose output must not be empty.
 pub(crate) struct Lowering<'a> {
     context: &'a Context,
     pub(crate) limits: &'a Limits,
-    /// Whether the task may turn its inputs into halves.
+    /// Whether the step may round its inputs to `f16`.
     pub(crate) rounds: bool,
-    /// Whether its convolution must not go Winograd's way.
+    /// Whether its convolution must not use Winograd's algorithm.
     pub(crate) forbids_winograd: bool,
     chooser: Chooser<'a>,
-    /// What makes the left operand of the task's product, until that takes it.
+    /// The prologue of the step's GEMM, until it is fused or launched.
     pub(crate) prologue: Option<Prologue>,
     pub(crate) launches: Vec<Launch>,
     /// The bytes of each [`Slot::Temporary`].
     pub(crate) temporaries: Vec<usize>,
-    /// The bytes that those should stay within. If that bears on a choice, the rooms for which it is the same.
+    /// The bytes that the temporaries should stay within.
     workspace_limit: usize,
+    /// If that limit affected a choice, the range of limits that lead to the same choice.
     pub(crate) valid_limits: Option<RangeInclusive<usize>>,
 }
 
@@ -71,13 +72,14 @@ impl<'a> Lowering<'a> {
         self.launches.extend(maps([program]));
     }
 
-    /// The shape of the matrix units, if the device has them and may give them these `inputs`.
+    /// The shape of the tensor cores, if the device has them and they may take these `inputs`.
     fn coopmat_for(&self, inputs: &[&View]) -> Option<Fragment> {
         let is_allowed = self.rounds || inputs.iter().all(|input| input.dtype == DType::F16);
         if is_allowed { self.context.coopmat_tiles.first().map(|tile| tile.fragment) } else { None }
     }
 
-    /// `view` in chunks along its last axis, copied if need be. Where that axis has no whole chunks it stays as it is.
+    /// `view` as aligned `f16` chunks along its last axis, copied if need be. If that axis is not a multiple of a
+    /// chunk, it stays as it is.
     fn in_chunks(&mut self, view: &View) -> Result<View> {
         let last = view.shape().len() - 1;
         if view.has_chunks_along(last) || !view.shape()[last].is_multiple_of(CHUNK) || view.elements() == 0 {
@@ -95,7 +97,7 @@ impl<'a> Lowering<'a> {
     }
 }
 
-/// Launches independent programs together, as far as their threads can be counted. Neighbouring threads write
+/// Launches independent programs together, as long as 31 bits can count their threads. Neighbouring threads write
 /// neighbouring elements.
 pub(crate) fn maps(programs: impl IntoIterator<Item = Fusion>) -> Vec<Launch> {
     let mut launches = Vec::new();

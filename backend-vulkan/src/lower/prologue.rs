@@ -1,4 +1,4 @@
-//! The kernel that makes the left operand of a product, which may run as that is read and so save a dispatch.
+//! A GEMM's prologue: the kernel that computes its left operand. Fusing it into the GEMM's loads saves a dispatch.
 
 use cubecl::prelude::ComptimeOption;
 
@@ -10,9 +10,9 @@ use crate::kernels::norm::{FusedNorm, NormRows, RowOp};
 const NORM_WORK: usize = 4;
 
 pub(crate) struct Prologue {
-    /// With its one output, which is dense.
+    /// It has one output, which is dense.
     pub(crate) program: Fusion,
-    /// A norm along the depth, whose epilogue the program is.
+    /// A norm along K, of which the program is the epilogue.
     pub(crate) norm: Option<Norm>,
 }
 
@@ -23,7 +23,7 @@ pub(crate) struct Norm {
     pub(crate) input: Fusion,
 }
 
-/// What the choice of a product's kernel needs to know of a prologue.
+/// What the choice of a GEMM's kernel needs to know of a prologue.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct PrologueCost {
     pub(super) elements: usize,
@@ -52,7 +52,7 @@ impl Prologue {
         PrologueCost { elements, work: self.program.work() + if is_norm { NORM_WORK } else { 0 }, is_norm }
     }
 
-    /// The most elements that it can make at once.
+    /// The widest vector that it can compute.
     pub(super) fn widest(&self) -> usize {
         match &self.norm {
             Some(norm) => common_width(norm.len(), &[&norm.input, &self.program]),
@@ -60,7 +60,7 @@ impl Prologue {
         }
     }
 
-    /// What gives `width` elements by their position, and what is then to be done with them.
+    /// The fused form: a program that gives `width` elements by their position, and the norm to apply to those, if any.
     pub(super) fn inlined(&self, width: usize) -> (Fused, ComptimeOption<FusedNorm>) {
         let Some(norm) = &self.norm else {
             return (self.program.clone().in_order_of_output().unstored().build(width), ComptimeOption::None);

@@ -1,4 +1,4 @@
-//! Products with packed weights.
+//! Matmul with quantised weights.
 
 use cubecl::prelude::ComptimeOption;
 use ferrule_runtime::graph::DType;
@@ -12,7 +12,7 @@ use crate::kernels::quantized::{Dequantize, QuantizedGemv, QuantizedWeights};
 use crate::kernels::reduction_group::ReductionGroup;
 use crate::shader::Launch;
 
-/// With more rows, unpacking once for the tiled product costs less than unpacking for each.
+/// With more rows, dequantising once for the tiled GEMM costs less than dequantising for each row.
 const FEW_ROWS: usize = 8;
 
 impl Lowering<'_> {

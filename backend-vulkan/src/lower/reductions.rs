@@ -12,7 +12,7 @@ use crate::kernels::reduction_group::ReductionGroup;
 use crate::scalar::Order;
 use crate::shader::Launch;
 
-/// The most elements that one thread folds in a row: it bounds the rounding error, and the time of a workgroup.
+/// The most elements that one thread reduces in sequence. It bounds the rounding error, and the time of a workgroup.
 const MAX_PER_THREAD: usize = 1024;
 /// The fewest that are worth a second launch.
 const MIN_PER_THREAD: usize = 32;
@@ -96,7 +96,7 @@ impl Lowering<'_> {
         self.reduce_rows(RowReduction { op, rows, len, group, count }, &input, output)
     }
 
-    /// Rows that are long and too few to fill the device, such as a decoder's logits, are searched in parts first.
+    /// Rows that are long and too few to fill the device, such as a decoder's logits, are searched in two stages.
     fn arg_reduce(
         &mut self,
         order: Order,
@@ -131,7 +131,7 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// Rows that are very long, or too few to fill the device, are folded in parts first.
+    /// Rows that are very long, or too few to fill the device, are reduced in two stages.
     fn reduce_rows(&mut self, reduction: RowReduction, input: &Fusion, output: &Fusion) -> Result<()> {
         let RowReduction { rows, len, group, .. } = reduction;
         let per_thread = len.div_ceil(group.size);

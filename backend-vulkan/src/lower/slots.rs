@@ -1,6 +1,6 @@
 //! The memory of a step, before it has addresses.
 //!
-//! Launches are made for numbered stand-ins, so that one lowering serves every layer of a model that does the same.
+//! Launches are made with numbered placeholders, so that one lowering serves all identical layers of a model.
 
 use ferrule_runtime::graph::DType;
 use ferrule_runtime::tensor_core::Layout;
@@ -10,14 +10,14 @@ use crate::access::{View, check_size};
 use crate::driver::Region;
 use crate::error::Result;
 
-/// What a stand-in stands for. Each will start at an address that suits every vector.
+/// What a placeholder stands for. Each will start at an address that is aligned for every vector.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Slot {
     /// The packed form of the second input.
     PackedWeights,
     /// Where an index that is out of range is reported.
     IndexFault,
-    /// Where a loop that was cut short is.
+    /// Where a loop that the driver ended early is reported.
     LoopLimit,
     /// One of the schedule's buffers that the step touches.
     Buffer(usize),

@@ -1,7 +1,7 @@
-//! Picks a product's tile and split by their [estimates](super::cost).
+//! Chooses a GEMM's tile configuration and split-K by their [estimated costs](super::cost).
 //!
-//! Those depend on nothing but the graph's sizes and the device's limits, so that without tuning a product always adds its
-//! terms in the same order.
+//! Those depend only on the graph's sizes and the device's limits. So without tuning, a GEMM always adds its terms in
+//! the same order.
 
 use std::fmt;
 
@@ -14,17 +14,17 @@ use crate::kernels::coopmat::gemm_tile::CoopmatTile;
 use crate::kernels::gemm_tile::GemmTile;
 use crate::kernels::gemv::GemvTile;
 
-/// The greatest depth of one workgroup: it bounds the rounding error, and the workgroup's time.
+/// The longest K for one workgroup. It bounds the rounding error, and the workgroup's time.
 const MAX_K_PER_WORKGROUP: usize = 1 << 16;
-/// The most partial sums that a split may keep.
+/// The most partial sums that split-K may keep.
 const MAX_PARTIAL_SUMS: f64 = (1 << 26) as f64;
-/// What is estimated to take this many times as long as the best is no candidate.
+/// A configuration that is estimated to take this many times as long as the best is not offered for tuning.
 const MAX_SLOWDOWN: f64 = 5.0;
-/// A split gains nothing once each core has this many workgroups.
+/// Split-K gains nothing once each core has this many workgroups.
 const MAX_WORKGROUPS_PER_CORE: usize = 4;
 const SPLITS: [usize; 13] = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256];
 
-/// The sizes of a batch of products.
+/// The sizes of a batch of GEMMs.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct GemmProblem {
     pub(super) batches: usize,
@@ -36,18 +36,18 @@ pub(super) struct GemmProblem {
     pub(super) prologue: Option<PrologueCost>,
 }
 
-/// A kernel, and the share of a product that one of its workgroups computes.
+/// A kernel, and the tile that one of its workgroups computes.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum TileConfig {
     Simt(GemmTile),
     Coopmat(CoopmatTile),
-    /// With the height and the width of the images that it makes.
+    /// With the height and the width of the output images.
     DirectConv(ConvTile, [usize; 2]),
     Gemv(GemvTile),
 }
 
 impl TileConfig {
-    /// Its rows, its columns, and the depth of one step.
+    /// The tile's M and N, and the K of one step.
     pub(super) fn sizes(self) -> [usize; 3] {
         match self {
             Self::Simt(tile) => [tile.height(), 4 * tile.width(), tile.k],
@@ -67,13 +67,13 @@ impl TileConfig {
     }
 }
 
-/// One way to run a product.
+/// One way to run a GEMM. Its [`Display`](fmt::Display) form is the name that tuning stores.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct GemmConfig {
     pub(super) tile_config: TileConfig,
-    /// The number of workgroups that share the depth of each tile.
+    /// Split-K: the number of workgroups that share the K of each tile.
     pub(super) splits: usize,
-    /// Whether those run one after another and add to one sum, which takes less memory than a part for each.
+    /// Serial split-K: the splits run one after another and add to one buffer, which needs less memory than one each.
     pub(super) is_serial: bool,
     /// Whether a prologue runs as the left operand is fetched, and not as a kernel before.
     pub(super) fuses_prologue: bool,
@@ -97,7 +97,7 @@ impl fmt::Display for GemmConfig {
 }
 
 impl GemmProblem {
-    /// The tiles down and across one product.
+    /// The tiles down and across one GEMM.
     pub(super) fn tiles(self, tile_config: TileConfig) -> [usize; 2] {
         let down = match tile_config {
             TileConfig::DirectConv(conv, image) => {
@@ -108,17 +108,17 @@ impl GemmProblem {
         [down, self.columns.div_ceil(tile_config.sizes()[1])]
     }
 
-    /// Without a split.
+    /// Without split-K.
     pub(super) fn workgroups(self, tile_config: TileConfig) -> usize {
         self.batches * self.tiles(tile_config).iter().product::<usize>()
     }
 
-    /// The depth that each of `splits` workgroups takes: whole steps.
+    /// The length of K that each of `splits` workgroups takes: a whole number of steps.
     pub(super) fn k_per_split(self, tile_config: TileConfig, splits: usize) -> usize {
         self.k.div_ceil(splits).max(1).next_multiple_of(tile_config.sizes()[2])
     }
 
-    /// All ways to run it, each with its estimate.
+    /// All configurations, each with its estimated cycles.
     fn configs(self, tile_configs: &[TileConfig], limits: &Limits) -> Vec<(f64, GemmConfig)> {
         let mut configs = Vec::new();
         for &tile_config in tile_configs {
@@ -167,7 +167,7 @@ impl GemmProblem {
         self.configs(tile_configs, limits).into_iter().map(|(cycles, _)| cycles).fold(f64::INFINITY, f64::min)
     }
 
-    /// The partial sums of a split.
+    /// The number of partial sums of a split-K.
     pub(super) fn partial_sums(self, config: GemmConfig) -> f64 {
         (self.batches * self.rows * self.columns) as f64 * config.splits as f64
     }
@@ -180,7 +180,7 @@ impl GemmProblem {
 }
 
 impl Lowering<'_> {
-    /// The quickest that has room for its parts. Tuning may pick one that needs more.
+    /// The quickest configuration whose partial sums fit the workspace limit. Tuning may pick one that needs more.
     pub(super) fn choose_config(&mut self, problem: GemmProblem, tile_configs: &[TileConfig]) -> GemmConfig {
         let configs = problem.configs(tile_configs, self.limits);
         let taken = self.temporaries.iter().sum::<usize>();
@@ -189,8 +189,8 @@ impl Lowering<'_> {
             let best = configs.iter().copied().min_by(|a, b| excess(a.1).cmp(&excess(b.1)).then(a.0.total_cmp(&b.0)));
             best.expect("the smallest tile fits every device")
         };
-        let (least, mut best) = quickest(usize::MAX);
-        // One row has few parts, and a decoder's room changes in every step.
+        let (min_cycles, mut best) = quickest(usize::MAX);
+        // A GEMV ignores the limit: it has few partial sums, and a decoder's limit changes with every token.
         if best.splits > 1 && problem.rows > 1 {
             let needed = taken + problem.workspace_bytes(best);
             let is_only_need = needed <= self.workspace_limit && self.valid_limits.is_none();
@@ -203,7 +203,10 @@ impl Lowering<'_> {
         let others = || {
             let mut all = configs;
             all.sort_by(|a, b| a.0.total_cmp(&b.0));
-            all.into_iter().filter(|(cycles, _)| *cycles <= MAX_SLOWDOWN * least).map(|(_, config)| config).collect()
+            all.into_iter()
+                .filter(|(cycles, _)| *cycles <= MAX_SLOWDOWN * min_cycles)
+                .map(|(_, config)| config)
+                .collect()
         };
         log::trace!("{problem:?} runs as {best}");
         self.chooser.pick(best, others, GemmConfig::to_string)

@@ -1,7 +1,7 @@
-//! Convolutions of 3 × 3 in `f32` as Winograd's transforms and products.
+//! 3 × 3 convolutions in `f32` as [Winograd's transforms](crate::kernels::winograd) and GEMMs.
 //!
-//! The transformed values take 2¼ times the memory, so tiles pass through in as many rounds as the room for temporaries
-//! needs. Filters are transformed in each run, and so are stored only once.
+//! The transformed values take 2¼ times the memory, so tiles pass through in as many rounds as the workspace limit
+//! needs. Weights are transformed in each run, so that the model holds only one copy.
 
 use ferrule_runtime::graph::DType;
 use ferrule_runtime::tensor_core::Layout;
@@ -18,16 +18,16 @@ use crate::kernels::winograd::{
 };
 use crate::shader::Launch;
 
-/// It must be estimated to take at most this share of the direct product's time, as it is a little less accurate.
+/// Winograd is a little less accurate, so it must be estimated to take at most this share of the implicit GEMM's time.
 const MAX_TIME_RATIO: f64 = 0.9;
 
-/// The tiles down and across each of the images of `output`.
+/// The number of images of `output`, and the tiles down and across each.
 fn tiles(output: &Fusion) -> [usize; 3] {
     [output.shape()[0], output.shape()[1].div_ceil(SIDE), output.shape()[2].div_ceil(SIDE)]
 }
 
 impl Lowering<'_> {
-    /// The tiles of one round, if that way is quicker than the `direct` product.
+    /// The tiles in one round, if Winograd is quicker than the implicit GEMM `direct`.
     pub(super) fn winograd_round(&mut self, direct: GemmProblem, output: &Fusion) -> Option<usize> {
         let channels = direct.k / 9;
         let out_channels = direct.columns;
@@ -71,10 +71,10 @@ impl Lowering<'_> {
         round_within(self.workspace_limit.saturating_sub(self.temporaries.iter().sum::<usize>() + flag_bytes))
     }
 
-    /// `filters` is dense, `[1, 3, 3, channels, filters]`.
+    /// `weights` is dense, `[1, 3, 3, channels, out_channels]`.
     pub(super) fn winograd(
         &mut self,
-        [image, filters]: [&View; 2],
+        [image, weights]: [&View; 2],
         geometry: [WindowGeometry; 2],
         round: usize,
         output: &Fusion,
@@ -83,16 +83,16 @@ impl Lowering<'_> {
         let [images, down, across] = tiles(output);
         let channels = image.shape()[3];
         let out_channels = output.shape()[3];
-        let weights = self.temporary(DType::F32, &[POINTS, channels, out_channels])?;
+        let transformed_weights = self.temporary(DType::F32, &[POINTS, channels, out_channels])?;
         let patches = self.temporary(DType::F32, &[POINTS, round, channels])?;
         let results = self.temporary(DType::F32, &[POINTS, round, out_channels])?;
         let planes = |view: &View, open: fn(&View, usize) -> Memory| Planes {
             memory: open(view, 1),
             len: view.elements() / POINTS,
         };
-        let taps = Planes { memory: Memory::reading(filters, 1), len: channels * out_channels };
+        let taps = Planes { memory: Memory::reading(weights, 1), len: channels * out_channels };
         self.launches.push(Launch::over(
-            FilterTransform { taps, points: planes(&weights, Memory::writing) },
+            FilterTransform { taps, points: planes(&transformed_weights, Memory::writing) },
             channels * out_channels,
         ));
 
@@ -108,7 +108,7 @@ impl Lowering<'_> {
                 points: planes(&patches, Memory::writing),
             };
             self.launches.push(Launch::over(before, rows * channels));
-            self.matmul(&patches, &weights, &Fusion::store(&results))?;
+            self.matmul(&patches, &transformed_weights, &Fusion::store(&results))?;
             let after = OutputTransform {
                 points: planes(&results, Memory::reading),
                 first,
@@ -120,7 +120,7 @@ impl Lowering<'_> {
                 output: output.build(1),
                 flags: Memory::reading(&flags, 1),
                 patches: patches_of(image, geometry, output),
-                weights: Memory::reading(filters, 1),
+                weights: Memory::reading(weights, 1),
                 channels,
             };
             self.launches.push(Launch::over(after, rows * out_channels));
@@ -128,7 +128,7 @@ impl Lowering<'_> {
         Ok(())
     }
 
-    /// Finds the uneven tiles.
+    /// Flags the tiles that must be convolved directly.
     fn flag_tiles(&mut self, image: &View, geometry: [WindowGeometry; 2], output: &Fusion) -> Result<View> {
         let shape = image.shape();
         let tiles = tiles(output).iter().product::<usize>();

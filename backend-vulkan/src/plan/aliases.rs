@@ -1,4 +1,4 @@
-//! Outputs that take the place of inputs.
+//! In-place updates: outputs that are written into the buffer of an input, such as a KV cache or an optimiser's state.
 
 use ferrule_runtime::{Call, Data};
 
@@ -16,14 +16,14 @@ pub(super) struct Alias {
 }
 
 impl Alias {
-    /// The links of a call, and its inputs with the linked ones on the device.
+    /// The aliases of a call, and its inputs with the aliased ones uploaded to the device.
     pub(super) fn all(compiled: &CompiledGraph, call: &Call<'_>) -> Result<(Vec<Self>, Vec<Data>), Failure> {
         let mut aliases = Vec::new();
         let mut inputs = call.inputs.to_vec();
         let context = &compiled.context;
         for (output, input) in call.replacements() {
             let Some(step) = compiled.schedule.overwrites(output, input) else { continue };
-            if !inputs[input].downcast::<GpuTensor>().is_some_and(|own| own.buffer.is_on(&context.device)) {
+            if !inputs[input].downcast::<GpuTensor>().is_some_and(|tensor| tensor.buffer.is_on(&context.device)) {
                 inputs[input] = GpuTensor::upload(context, &inputs[input].to_host()?)?.into();
             }
             aliases.push(Self { input, output, step });

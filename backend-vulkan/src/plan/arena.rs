@@ -1,7 +1,7 @@
-//! Where a plan's values lie.
+//! The layout of a plan's arena.
 //!
-//! The runtime's memory plan places the intermediate values in one buffer. The temporaries of each step, such as the
-//! parts of a split product, go into the gaps that those leave at the time.
+//! The schedule's memory plan places the intermediate values in one buffer. The temporaries of each step, such as the
+//! partial sums of split-K, go into the gaps that those values leave during that step.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -16,10 +16,10 @@ use crate::executable::CompiledGraph;
 /// A cache line on every GPU.
 const ALIGNMENT: usize = 256;
 
-/// Temporaries that are merely faster may take a plan's memory this far beyond what its values need: a quarter.
+/// Temporaries that only gain speed may add a quarter to the memory that a plan's values need.
 const SLACK_DIVISOR: usize = 4;
 
-/// The places of the schedule's buffers, for some sizes and all that need no more.
+/// The offsets of the schedule's buffers. They hold for some sizes, and for all sizes that need no larger buffers.
 pub(super) struct ArenaLayout {
     plan: MemoryPlan,
     /// The steps in which each buffer is first and last touched.
@@ -37,7 +37,7 @@ impl ArenaLayout {
         Ok(Self { plan: MemoryPlan::new(&compiled.schedule, sizes, ALIGNMENT)?, lifetimes })
     }
 
-    /// The bytes of the arena that a scratch buffer takes. For another, `0..` the most that it may have.
+    /// The range of the arena that a scratch buffer takes. For any other buffer, `0..capacity`.
     pub(super) fn range(&self, buffer: usize) -> Range<usize> {
         self.plan.range(buffer)
     }
@@ -73,7 +73,7 @@ impl ArenaLayout {
         (all, end)
     }
 
-    /// For each kind of step, the bytes that a temporary may have in all of them.
+    /// For each template, the most bytes that a temporary may have in all of its steps.
     pub(super) fn workspace_limits(&self, compiled: &CompiledGraph) -> Vec<usize> {
         let ports = (0..self.lifetimes.len()).filter(|&buffer| is_port(&compiled.schedule, buffer));
         let live = self.live_bytes(compiled);
@@ -94,7 +94,7 @@ impl ArenaLayout {
         workspace_limits
     }
 
-    /// Shows `visit` the start and the end of each value that the arena holds, step by step.
+    /// Calls `visit` for each step, with the start and the end of each value that is live in the arena.
     fn for_each_step(&self, compiled: &CompiledGraph, mut visit: impl FnMut(&mut BTreeMap<usize, usize>)) {
         let is_scratch = |&&buffer: &&usize| {
             matches!(compiled.schedule.buffers[buffer].storage, Storage::Scratch) && !self.range(buffer).is_empty()

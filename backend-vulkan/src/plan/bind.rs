@@ -29,7 +29,7 @@ pub(super) struct Binder<'a> {
 }
 
 impl<'a> Binder<'a> {
-    /// Lowers one step of the schedule, which has `workspace_limit` for so many bytes of temporaries.
+    /// Lowers one step of the schedule, whose temporaries should stay within `workspace_limit` bytes.
     pub(super) fn lower(
         compiled: &'a CompiledGraph,
         step: usize,
@@ -72,7 +72,7 @@ impl<'a> Binder<'a> {
         })
     }
 
-    /// `packed` stands in for the second input of the step's kernel.
+    /// `packed` replaces the second input of the step's kernel.
     fn step(&mut self, kernels: &[Kernel], packed: Option<View>) -> Result<(), Failure> {
         let Some(op) = &kernels[0].op else {
             let programs = kernels.iter().map(|kernel| self.map(kernel)).collect::<Result<Vec<_>, _>>()?;
@@ -135,9 +135,9 @@ impl<'a> Binder<'a> {
             return Ok(self.lowering.reduce(*op, axes, input, &Fusion::store(&outputs[0]))?);
         }
         if let Op::Custom(operator) = op
-            && let Some(own) = operator.kernel::<CubeKernel>()
+            && let Some(custom) = operator.kernel::<CubeKernel>()
         {
-            let launch = own.launch(&self.views(&kernel.inputs)?, &outputs[0]);
+            let launch = custom.launch(&self.views(&kernel.inputs)?, &outputs[0]);
             self.lowering.launches.push(launch);
             return Ok(());
         }
@@ -210,7 +210,7 @@ impl<'a> Binder<'a> {
         Ok(())
     }
 
-    /// Kernels trust their views, so this holds each to its buffer, and to what 32 bits can count.
+    /// Kernels do no bounds checks, so this checks that a view lies in its buffer, and that its sizes fit 31 bits.
     fn view(&mut self, operand: &Operand) -> Result<View, Failure> {
         let len = self.sizes.size(&self.compiled.schedule.buffers[operand.buffer].len)?;
         let layout = self.sizes.layout(operand)?;
@@ -258,7 +258,7 @@ fn norm(op: &Op, input: &View) -> Norm {
         Op::Norm { centered: false, epsilon } => (RowOp::RmsNorm, epsilon.to_f64()),
         _ => (RowOp::Softmax, 0.0),
     };
-    // The device may take a subnormal one for zero, and then divide by it.
+    // The device may flush a subnormal epsilon to zero, and then divide by it.
     let epsilon = if epsilon > 0.0 { (epsilon as f32).max(f32::MIN_POSITIVE) } else { epsilon as f32 };
     Norm { op, epsilon, input: Fusion::load(input) }
 }

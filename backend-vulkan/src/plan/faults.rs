@@ -1,4 +1,4 @@
-//! Indices out of range and loops that were cut short, which kernels report straight into host memory.
+//! Faults that kernels report straight into host memory: indices out of range, and loops that the driver ended early.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use crate::executable::CompiledGraph;
 
 const SLOT_BYTES: usize = 8;
 
-/// Two slots for each step. One holds zero or an index that it refused, and the other whether it ran out of turns.
+/// Two slots for each step. One holds zero or an index out of range, and the other whether the loop limit was reached.
 pub(super) struct FaultReports(Buffer);
 
 impl FaultReports {

@@ -1,4 +1,4 @@
-//! Copies in host memory. One core copies at a fraction of the speed of the bus, so large ones are shared out.
+//! Copies in host memory. One core copies at a fraction of the speed of the bus, so large ones use several threads.
 
 use std::sync::LazyLock;
 
@@ -43,12 +43,12 @@ pub(super) fn copy_pieces(
             }
         }
     };
-    let wanted = (from.len() / bytes.max(MIN_BYTES_PER_THREAD)).saturating_sub(1);
-    if wanted > 0
+    let extra_threads = (from.len() / bytes.max(MIN_BYTES_PER_THREAD)).saturating_sub(1);
+    if extra_threads > 0
         && let Some(pool) = POOL.as_ref()
     {
         pool.in_place_scope(|scope| {
-            for _ in 0..wanted.min(pool.current_num_threads()) {
+            for _ in 0..extra_threads.min(pool.current_num_threads()) {
                 scope.spawn(|_| work());
             }
             work();

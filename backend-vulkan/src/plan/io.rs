@@ -1,7 +1,7 @@
-//! The ways into and out of a plan.
+//! The inputs and outputs of a plan.
 //!
-//! Kernels work straight on tensors that are on the device, or are to stay there. Only those from or for the host
-//! pass through buffers of the plan's own.
+//! Kernels work directly on tensors that are on the device, or that are to stay there. Only tensors from or for the
+//! host pass through the plan's own buffers.
 
 use std::sync::Arc;
 
@@ -15,7 +15,8 @@ use crate::driver::{Buffer, Commands, Device, Location};
 use crate::error::Error;
 use crate::tensor::GpuTensor;
 
-/// An output of this many bytes is not copied out of its staging buffer: the caller's tensor borrows the buffer.
+/// An output of at least this many bytes is not copied out of its staging buffer: the caller's tensor borrows the
+/// buffer.
 const MIN_ZERO_COPY_BYTES: usize = 32 << 10;
 /// Bounds the pinned memory that a caller who keeps all outputs can hold. Beyond it outputs are copied.
 const MAX_ZERO_COPY_BUFFERS: usize = 3;
@@ -44,7 +45,7 @@ struct Staging {
     pieces: Vec<Commands>,
 }
 
-/// The way of an input in one run.
+/// Where an input is during one run.
 pub(super) struct InputBinding {
     /// What the kernels read.
     pub(super) buffer: Arc<Buffer>,
@@ -96,13 +97,13 @@ impl Input {
         Ok(InputBinding { buffer, host: Some(tensor) })
     }
 
-    /// Both ends of the copy that the run must begin with, if any.
+    /// The source and the target of the copy that the run must begin with, if any.
     pub(super) fn pending_copy<'a>(&'a self, binding: &'a InputBinding) -> Option<[&'a Buffer; 2]> {
         let staging = self.staging.as_ref().filter(|staging| binding.host.is_some() && staging.pieces.is_empty())?;
         Some([&staging.buffer, &binding.buffer])
     }
 
-    /// Puts a host tensor where the device can copy it from, and sets a large one on its way.
+    /// Puts a host tensor where the device can copy it from, and starts to upload a large one.
     ///
     /// # Safety
     /// If it succeeds, the caller must wait for the queue before `self` is used again or dropped.
@@ -149,11 +150,11 @@ pub(super) struct Output {
     staging: Vec<Arc<Buffer>>,
 }
 
-/// The way of an output in one run.
+/// Where an output is during one run.
 pub(super) struct OutputBinding {
     /// What the kernels write.
     pub(super) buffer: Arc<Buffer>,
-    /// The number of the staging buffer that it is copied to, unless it stays.
+    /// The number of the staging buffer that it is copied to, unless it stays on the device.
     staged: Option<usize>,
 }
 
@@ -178,7 +179,7 @@ impl Output {
         self.device_buffer.as_ref().map_or(0, |buffer| buffer.capacity())
     }
 
-    /// The way to a place that nothing else refers to.
+    /// Binds the output to memory that nothing else refers to. With `keep`, it stays on the device.
     pub(super) fn binding(&mut self, device: &Arc<Device>, keep: bool) -> Result<OutputBinding, Error> {
         let new = |location| Buffer::pooled(device, self.bytes, location).map(Arc::new);
         if keep {
@@ -194,7 +195,7 @@ impl Output {
         })
     }
 
-    /// Both ends of the copy that the run must end with, if any.
+    /// The source and the target of the copy that the run must end with, if any.
     pub(super) fn pending_copy<'a>(&'a self, binding: &'a OutputBinding) -> Option<[&'a Buffer; 2]> {
         Some([&binding.buffer, &self.staging[binding.staged?]])
     }

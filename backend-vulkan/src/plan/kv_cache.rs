@@ -1,8 +1,8 @@
-//! Hands a decoder's plan on from one length to the next.
+//! Reuses a decoder's plan while its KV cache grows.
 //!
-//! The runtime asks for a plan for each new set of sizes, and a decoder's cache has a new length in every call. So a
-//! plan that has run only once gives its memory and its recordings to the next one, if that is for the same work on
-//! a cache of another length. Should its own sizes come again after all, it is bound anew, and then stays.
+//! The runtime asks for a plan for each new set of sizes, and a KV cache has a new length in every call. So a plan that
+//! has run only once passes its memory and its recordings to the next plan, if only the cache's length differs. If the
+//! first plan's sizes come again after all, it is bound anew, and from then on keeps its resources.
 
 use std::sync::{Arc, Weak};
 
@@ -16,13 +16,13 @@ use super::RecordedPlan;
 use crate::context::Failure;
 use crate::executable::CompiledGraph;
 
-/// A plan that must grow gets room for its cache to double, and for at least so many more rows.
+/// A plan that must grow gets the capacity for its KV cache to double, and for at least this many more tokens.
 const MIN_GROWTH: usize = 256;
 
 type PlanSlot = Mutex<Option<RecordedPlan>>;
 
 pub(crate) struct PlanReuse {
-    /// The sizes of the results of products with weights. A call in which they are the same is a step of a decoder.
+    /// The output sizes of the GEMMs that have weights. A call that leaves them unchanged is taken for a decode step.
     gemm_sizes: Vec<Size>,
     /// The plans that have run once, the latest last.
     offered: Mutex<Vec<Weak<PlanSlot>>>,
@@ -82,8 +82,8 @@ impl PlanReuse {
     }
 }
 
-/// Sizes far along the line from `old` through `new`, and then ever nearer ones, as a model may not allow the far ones.
-/// Along that line, sizes that depend on each other stay in step.
+/// Sizes to reserve capacity for, largest first, since a model may not allow the largest. They extrapolate from `old`
+/// through `new`, so sizes that depend on each other stay consistent.
 pub(super) fn larger_sizes(schedule: &Schedule, old: &Bindings, new: &Bindings) -> impl Iterator<Item = Bindings> {
     let declared: Vec<_> = schedule.inputs.iter().flat_map(|(_, shape)| shape.iter().cloned()).collect();
     let axis = |size: &Size| Some((new.size(size).ok()?, new.size(size).ok()?.abs_diff(old.size(size).ok()?)));

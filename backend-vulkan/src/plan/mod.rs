@@ -1,6 +1,8 @@
-//! A graph with its sizes bound: its memory, and its kernels recorded once.
+//! A plan: a graph with its sizes bound, its memory allocated, and its kernels recorded once.
 //!
-//! Only the copies between host and device are recorded for each run, because their ends differ from call to call.
+//! Only the copies between host and device are recorded for each run, because their buffers differ from call to call. A
+//! *port* is an input or an output of a plan. A *step* is what the schedule runs as one: a kernel, or independent
+//! elementwise kernels.
 
 mod aliases;
 mod arena;
@@ -36,11 +38,11 @@ use crate::driver::{Buffer, Commands, Fence, Location, Recorder};
 use crate::error::Error;
 use crate::executable::CompiledGraph;
 
-/// A growing length passes through a few classes again and again, such as that of the multiples of four.
+/// A growing KV cache cycles through a few classes of length, such as the multiples of four, each with its own kernels.
 const MAX_RECORDINGS: usize = 8;
-/// The parts that are under way at once. Between such bundles a run can stop.
+/// The submissions that are in flight at once. A run can be interrupted between such batches.
 const MAX_IN_FLIGHT: usize = 2;
-/// A smaller arena is a buffer that serves again, and has some more room than it needs.
+/// A smaller arena comes from the buffer pool, and has some spare capacity.
 const MIN_UNPOOLED_ARENA_BYTES: usize = 256 << 10;
 
 struct RecordedPlan {
@@ -110,7 +112,7 @@ impl RecordedPlan {
         Ok(self)
     }
 
-    /// Makes the last recording one for the present sizes and these links.
+    /// Makes the last recording one for the present sizes and these aliases.
     fn record(&mut self, aliases: Vec<Alias>) -> Result<(), Failure> {
         let compiled = &self.compiled;
         let templates = &self.templates;
@@ -210,8 +212,8 @@ impl RecordedPlan {
         };
         let (early, last) = rest.split_at(rest.len().saturating_sub(MAX_IN_FLIGHT));
         let mut upload = Some(&self.upload);
-        // SAFETY: the plan or the routes hold all that the commands name, the arguments point at it, and
-        // binding has checked that operands lie in their buffers. No tensor shares a destination.
+        // SAFETY: the plan or the bindings hold all that the commands name, the arguments point at it, and binding has
+        // checked that operands lie in their buffers. No tensor shares a destination.
         let mut run =
             |submissions, download| unsafe { self.fence.run_separately(upload.take(), submissions, download) };
         for batch in before_writes.chunks(MAX_IN_FLIGHT).chain(early.chunks(MAX_IN_FLIGHT)) {
@@ -266,7 +268,7 @@ fn ports(compiled: &CompiledGraph, sizes: &Bindings) -> Result<(Vec<Input>, Vec<
     Ok((inputs, outputs))
 }
 
-/// Copies each buffer to its partner, once all earlier work is done.
+/// Records each `[from, to]` copy, after all earlier work.
 fn copy_all<'a>(recorder: &mut Recorder<'_>, copies: impl Iterator<Item = [&'a Buffer; 2]>) {
     recorder.full_barrier();
     for [from, to] in copies {

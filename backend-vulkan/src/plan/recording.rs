@@ -1,4 +1,5 @@
-//! A plan's kernels as commands, which serve all sizes that differ only in the arguments of kinds that vary.
+//! A plan's kernels as recorded commands. One recording serves all sizes that differ only in the arguments of the
+//! templates that vary.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -42,7 +43,7 @@ impl Addresses<'_> {
         let range = self.layout.range(buffer);
         match schedule.buffers[buffer].storage {
             Storage::Input(input) => Region::placeholder(input, range.len()),
-            // Barriers must know that a linked output is the memory of its input.
+            // Barriers must know that an aliased output is the memory of its input.
             Storage::Output(output) => {
                 let alias = aliases.iter().find(|alias| alias.output == output);
                 Region::placeholder(alias.map_or(schedule.inputs.len() + output, |alias| alias.input), range.len())
@@ -55,7 +56,8 @@ impl Addresses<'_> {
     }
 }
 
-/// All that the commands hold of the kinds that vary. Those keep the pipelines alive.
+/// Everything that the commands contain of the templates that vary. A recording keeps its pipelines alive, so their
+/// addresses identify them.
 #[derive(PartialEq)]
 pub(super) struct RecordingKey(Vec<TemplateKey>);
 
@@ -143,7 +145,7 @@ impl Recording {
                     }
                 }
                 recorder.full_barrier();
-                // The host looks for faults between parts. The download follows the last.
+                // The host looks for faults between submissions. The download follows the last.
                 if Some(submission) != rest.last() {
                     recorder.host_barrier();
                 }
@@ -157,7 +159,7 @@ impl Recording {
         Ok(Self { key: RecordingKey::of(templates), aliases, dispatches, steps, before_writes, rest, timing: None })
     }
 
-    /// Takes the present arguments of `templates`, which have its form.
+    /// Takes the present arguments of `templates`, which have its key.
     pub(super) fn adjust(&mut self, compiled: &CompiledGraph, templates: &StepTemplates) {
         for (step, template) in
             self.steps.iter_mut().zip(templates.of_steps(compiled)).filter(|(_, template)| template.varies)

@@ -7,7 +7,7 @@ use ferrule_runtime::graph::{Bindings, Shape, Size};
 use ferrule_runtime::schedule::Operand;
 use ferrule_runtime::tensor_core::Layout;
 
-/// What is made from these holds for all bindings under which the sizes that were read keep their values.
+/// Anything computed through this holds for all bindings in which the sizes that it read keep their values.
 pub(super) struct Sizes<'a> {
     bindings: &'a Bindings,
     read: RefCell<Vec<(Size, i64)>>,

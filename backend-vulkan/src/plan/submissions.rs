@@ -1,16 +1,16 @@
-//! Cuts a run into parts that are submitted one by one, because a desktop resets a device on which one submission
-//! takes more than a few seconds.
+//! Divides a run into submissions, because a desktop's watchdog resets a device on which one takes more than a few
+//! seconds.
 
 use std::ops::Range;
 
 use crate::driver::Limits;
 use crate::shader::grid;
 
-/// The operations for each core after which a part ends: a tenth of a second on a slow device.
+/// The FLOPs for each core after which a submission ends: a tenth of a second on a slow device.
 const SUBMISSION_FLOPS: u64 = 1 << 31;
-/// What moving a byte counts for.
+/// The FLOPs that moving one byte is counted as.
 const FLOPS_PER_BYTE: u64 = 16;
-/// A slice has at least so many workgroups for each core, lest the device idle.
+/// A slice has at least this many workgroups for each core, so that it fills the device.
 const MIN_WORKGROUPS_PER_CORE: usize = 4;
 
 /// A step of the schedule.
@@ -28,8 +28,8 @@ pub(super) enum Submission {
     Slice { step: usize, launch: usize, columns: u32, row: u32 },
 }
 
-/// Cuts the steps in `range` into runs that each stay within the budget, and a step beyond it into slices. `workgroups`
-/// gives those of a launch.
+/// Groups the steps in `range` into submissions that each stay within the budget, and slices a step that exceeds it.
+/// `workgroups` gives the workgroups of a launch.
 pub(super) fn split_into_submissions(
     steps: &[StepWork],
     range: Range<usize>,

@@ -1,7 +1,8 @@
-//! Lowers each kind of step once.
+//! Lowers identical steps once.
 //!
 //! A model's layers repeat, and the launches of a repeated step are those of its first occurrence at other addresses.
-//! A kind also remembers the sizes that it was lowered for, so that new sizes leave most kinds as they are.
+//! So such steps share a template. A template also remembers the sizes that it was lowered for, so new sizes leave most
+//! templates unchanged.
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
@@ -22,7 +23,7 @@ use crate::weights::Weights;
 
 /// A step of the schedule.
 pub(crate) struct StepInfo {
-    /// Kinds are numbered as they first occur.
+    /// Templates are numbered in the order of their first steps.
     pub(super) template: usize,
     /// The schedule's buffer in each [`Slot::Buffer`].
     pub(super) buffers: Vec<usize>,
@@ -59,7 +60,7 @@ pub(super) fn is_port(schedule: &Schedule, buffer: usize) -> bool {
     matches!(schedule.buffers[buffer].storage, Storage::Input(_) | Storage::Output(_))
 }
 
-/// The work of all steps of one kind, in [`Slot`]s.
+/// The launches of identical steps, with [`Slot`]s in place of addresses.
 #[derive(Default)]
 pub(super) struct StepTemplate {
     /// The first such step.
@@ -76,17 +77,17 @@ pub(super) struct StepTemplate {
     pub(super) lookup: Option<(DType, usize)>,
     /// Each size that it depends on, with its value.
     pub(super) sizes: Vec<(Size, i64)>,
-    /// If the room for temporaries bears on its launches, the rooms for which they are these.
+    /// If the workspace limit affected its launches, the range of limits that lead to these launches.
     pub(super) valid_limits: Option<RangeInclusive<usize>>,
-    /// Whether its sizes change from run to run. Then its arguments are in a buffer, and its grids have room.
+    /// Whether its sizes change from run to run. Then its arguments are in a buffer, and its grids are padded.
     pub(super) varies: bool,
 }
 
-/// The kinds of a schedule.
+/// The templates of a schedule.
 pub(super) struct StepTemplates(pub(super) Vec<StepTemplate>);
 
 impl StepTemplates {
-    /// Lowers each for `sizes`, for which the `layout` are.
+    /// Lowers each template for `sizes`, which are those of `layout`.
     pub(super) fn new(
         compiled: &CompiledGraph,
         sizes: &Bindings,
@@ -104,14 +105,14 @@ impl StepTemplates {
         templates.compiled(compiled)
     }
 
-    /// Lowers anew those that do not hold for `sizes`.
+    /// Lowers again the templates that do not hold for `sizes`.
     pub(super) fn resized(
         mut self,
         compiled: &CompiledGraph,
         sizes: &Bindings,
         choices: &Choices,
     ) -> Result<Self, Failure> {
-        // To work out the rooms takes longer than all else here, and a decoder seldom needs them.
+        // The workspace limits take longer to compute than all else here, and a decoder seldom needs them.
         let mut limits = Vec::new();
         for (number, template) in self.0.iter_mut().enumerate() {
             let step = template.step;
@@ -139,7 +140,7 @@ impl StepTemplates {
         Ok(self)
     }
 
-    /// The kind of each step.
+    /// The template of each step.
     pub(super) fn of_steps<'a>(&'a self, compiled: &'a CompiledGraph) -> impl Iterator<Item = &'a StepTemplate> {
         compiled.steps.iter().map(|step| &self.0[step.template])
     }

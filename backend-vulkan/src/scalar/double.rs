@@ -1,5 +1,5 @@
-//! The transcendental functions of `f64`, of which Vulkan has none. They follow their `f32` relatives with longer
-//! series, and are made for accuracy, not speed.
+//! The transcendental functions of `f64`, of which Vulkan has none. They follow [those of `f32`](super::elementary)
+//! with longer series, and are made for accuracy, not speed.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, FRAC_PI_2, FRAC_PI_4, LN_2, LOG2_E, SQRT_2};
 
@@ -91,7 +91,7 @@ fn with_sign(magnitude: f64, sign: f64) -> f64 {
     select(high_word(sign) < 0, -magnitude, magnitude)
 }
 
-/// Halves go to the even side, which lavapipe's own instruction gets wrong.
+/// Ties go to the even side, which lavapipe's own instruction gets wrong.
 #[cube]
 pub(super) fn round(x: f64) -> f64 {
     let below = x.abs().floor();
@@ -156,8 +156,8 @@ fn split(x: f64) -> (f64, f64) {
     (f64::cast_from(select(subnormal, exponent - 64, exponent)), mantissa - 1.0f64)
 }
 
-/// The power of a positive, finite `base`. The logarithm's error would be magnified, so its leading terms are multiplied
-/// exactly, and each part of the product gets an exponential of its own.
+/// The power of a positive, finite `base`. The logarithm's error would be magnified, so its leading terms are
+/// multiplied exactly, and each part of the product gets an exponential of its own.
 #[cube]
 pub(super) fn finite_power(base: f64, y: f64) -> f64 {
     let (exponent, f) = split(base);

@@ -1,4 +1,6 @@
-//! The sine and the cosine of `f64`, accurate over its whole range.
+//! The sine and the cosine of `f64`, accurate over its whole range. As in fdlibm's `e_rem_pio2.c` (ported in
+//! rust-lang/libm, `rem_pio2.rs`), small angles are reduced with π in several parts, and large ones with a table of
+//! bits.
 
 use std::f64::consts::{FRAC_1_PI, PI};
 

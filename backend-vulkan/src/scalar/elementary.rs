@@ -1,6 +1,8 @@
-//! Exponentials, logarithms and their relatives, to a few units in the last place of an `f32`.
+//! Exponentials, logarithms and their relatives, to a few units in the last place (ULP) of an `f32`. They use range
+//! reduction and a polynomial, as fdlibm's `e_exp.c` and `e_log.c` do (ported in rust-lang/libm, `exp.rs` and
+//! `log.rs`).
 //!
-//! Vulkan's own are allowed errors of up to 2^-11 and need not handle infinities, so only `sqrt` and a
+//! Vulkan's own functions are allowed errors of up to 2^-11 and need not handle infinities, so only `sqrt` and a
 //! well-conditioned `exp` are taken from it.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};

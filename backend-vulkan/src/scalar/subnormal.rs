@@ -1,4 +1,4 @@
-//! Arithmetic that keeps subnormal numbers on a device that takes them for zero.
+//! Arithmetic that keeps subnormal numbers on a device that flushes them to zero.
 //!
 //! A *tiny* operand is lifted into the normal range by its bits, and a tiny result is lowered again in the same way.
 

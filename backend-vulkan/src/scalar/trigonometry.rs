@@ -1,4 +1,6 @@
-//! Sine, cosine and inverse tangent, accurate over the whole range of an `f32`.
+//! Sine, cosine and inverse tangent, accurate over the whole range of an `f32`. Each reduces its argument to a small
+//! interval and evaluates a polynomial. Compare fdlibm's `k_rem_pio2.c` and `s_atan.c` (ported in rust-lang/libm,
+//! `rem_pio2_large.rs` and `atan.rs`).
 
 use std::f32::consts::{FRAC_PI_2, FRAC_PI_4, SQRT_2};
 

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 /// cubecl's passes recurse over the code.
 const STACK_BYTES: usize = 32 << 20;
 
-/// Beyond so many, those that no plan holds are dropped now and then, as a server may see ever new models.
+/// Beyond this many, those that no plan holds are dropped now and then, as a server may see ever new models.
 const MAX_PIPELINES: usize = 2048;
 
 type Entry = Arc<OnceLock<Result<Arc<Pipeline>>>>;

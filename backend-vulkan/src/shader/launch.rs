@@ -14,7 +14,7 @@ use crate::scalar::use_native_f16;
 /// The most workgroups along one axis that every device allows.
 const MAX_GROUPS: usize = 65535;
 
-/// So many idle workgroups cost next to nothing.
+/// This many idle workgroups cost next to nothing.
 const MIN_PADDED_WORKGROUPS: usize = 64;
 
 /// The most threads of a workgroup that every device allows.
@@ -65,7 +65,7 @@ pub(crate) struct Launch {
     pub(super) arguments: Arguments,
     pub(super) subgroups: bool,
     pub(crate) workgroups: usize,
-    /// Where it says that a loop was cut short, on a driver that does so.
+    /// Where it reports that the driver ended a loop early, on a driver that does so.
     pub(super) report: Option<Memory>,
     /// Whether its arguments may change once it is recorded.
     pub(crate) is_adjustable: bool,
@@ -110,7 +110,7 @@ impl Launch {
         launch
     }
 
-    /// Has it write a `u32` of 1 to `view` if the driver cuts one of its loops short.
+    /// Has it write a `u32` of 1 to `view` if the driver ends one of its loops early.
     pub(crate) fn detect_loop_limit(&mut self, view: &View) {
         self.report.insert(Memory::writing(view, 1)).collect(&mut self.arguments);
     }
@@ -140,7 +140,8 @@ impl Launch {
         self.regions().enumerate().filter_map(|(i, region)| Some((i * size_of::<u64>(), region.placeholder_index()?)))
     }
 
-    /// Whether its block is recorded with it. Otherwise that lies in a buffer, which has more room and can change.
+    /// Whether its arguments are push constants. Otherwise they lie in a uniform buffer, which is larger and can
+    /// change.
     pub(crate) fn is_pushed(&self, limits: &Limits) -> bool {
         let (start, words) = self.words();
         start + words.len() <= limits.push_constant_bytes && !self.is_adjustable
@@ -160,7 +161,7 @@ impl Launch {
     }
 }
 
-/// The columns and rows of a grid of at least so many `workgroups`. It has about `rows` rows, if those are enough.
+/// The columns and rows of a grid of at least this many `workgroups`. It has about `rows` rows, if those are enough.
 pub(crate) fn grid(workgroups: usize, rows: usize) -> [u32; 2] {
     let rows = workgroups.div_ceil(MAX_GROUPS).max(rows.clamp(1, MAX_GROUPS));
     let columns = workgroups.div_ceil(rows);

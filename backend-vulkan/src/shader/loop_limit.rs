@@ -1,13 +1,13 @@
-//! Notices that a software driver has cut a loop short.
+//! Detects that a software driver has ended a loop early.
 //!
-//! Lavapipe allows a thread 65,535 turns in all its loops together, and from then on leaves every loop after one turn,
-//! without saying so. A last loop of two turns therefore shows whether any before it was cut.
+//! Lavapipe allows a thread 65,535 iterations in all its loops together. From then on it silently leaves every loop
+//! after one iteration. A last loop of two iterations therefore shows whether any earlier one was ended.
 
 use cubecl::prelude::*;
 
 use crate::access::Memory;
 
-/// Writes 1 to `report` if this thread has used up its turns.
+/// Writes 1 to `report` if this thread has used up its iterations.
 #[cube]
 pub(super) fn report_loop_limit(report: &Memory) {
     // A grid is one workgroup deep, which the driver's compiler cannot know.

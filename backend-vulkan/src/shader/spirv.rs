@@ -212,7 +212,7 @@ impl Module {
         self.body.retain(|i| i.opcode != CAPABILITY || i.operands[0] != VULKAN_MEMORY_MODEL_CAPABILITY);
     }
 
-    /// cubecl's `round` leaves it to the driver which way a half goes.
+    /// cubecl's `round` leaves it to the driver which way a tie goes.
     pub(super) fn round_to_even(&mut self) {
         for o in self.all(EXT_INST).filter(|o| o[3] == GLSL_ROUND) {
             o[3] = GLSL_ROUND_EVEN;
@@ -235,13 +235,13 @@ impl Module {
         }
     }
 
-    /// Forbids the driver to take subnormal floats of `bits` for zero.
+    /// Forbids the driver to flush subnormal floats of `bits` to zero.
     pub(super) fn preserve_subnormals(&mut self, bits: u32) {
         self.control_floats(bits, PRESERVE_SUBNORMALS);
     }
 
-    /// Forbids the driver to regroup or simplify float arithmetic, which would undo each correction of a rounding error.
-    /// So a kernel that wants a fused multiply-add must say `fma`.
+    /// Forbids the driver to regroup or simplify float arithmetic, which would undo each correction of a rounding
+    /// error. So a kernel that wants a fused multiply-add must say `fma`.
     pub(super) fn keep_arithmetic_as_written(&mut self) {
         let is_arithmetic = |i: &&Instruction| match i.opcode {
             EXT_INST => i.operands[3] == GLSL_FMA,

@@ -13,12 +13,12 @@ fn samples() -> Vec<f32> {
     (0..=u32::MAX).step_by(40_009).map(f32::from_bits).filter(|x| x.is_normal()).collect()
 }
 
-/// `least` is the smallest normal value: a device may flush what is below it to zero.
-fn assert_accurate(op: UnaryOp, x: &Tensor, ulp: f64, least: f64) {
+/// `min_normal` is the smallest normal value: a device may flush what is below it to zero.
+fn assert_accurate(op: UnaryOp, x: &Tensor, ulp: f64, min_normal: f64) {
     let results = eval(&*VULKAN, [x], |[x]| x.unary(op)).unwrap();
     for (value, got) in x.scalars().zip(results.scalars().map(Scalar::to_f64)) {
         let expected = op.apply(value).cast(x.dtype()).to_f64();
-        let close = expected.is_finite() && (got - expected).abs() <= MAX_ULPS * ulp * expected.abs() + least;
+        let close = expected.is_finite() && (got - expected).abs() <= MAX_ULPS * ulp * expected.abs() + min_normal;
         let same = got == expected || (got.is_nan() && expected.is_nan());
         assert!(close || same, "{op:?}({value}) = {got}, not {expected}");
     }
@@ -41,8 +41,8 @@ fn functions_of_f64_are_within_a_few_ulps() {
 fn half_precision_rounds_as_the_host_does() {
     let x = Tensor::vector(samples());
     for dtype in [DType::F16, DType::BF16] {
-        let halves = eval(&*VULKAN, [&x], |[x]| x.cast(dtype)).unwrap();
-        assert!(halves == eval(&Reference, [&x], |[x]| x.cast(dtype)).unwrap(), "to {dtype}");
-        assert!(eval(&*VULKAN, [&halves], |[x]| x.cast(DType::F32)).unwrap() == halves.cast(DType::F32).unwrap());
+        let rounded = eval(&*VULKAN, [&x], |[x]| x.cast(dtype)).unwrap();
+        assert!(rounded == eval(&Reference, [&x], |[x]| x.cast(dtype)).unwrap(), "to {dtype}");
+        assert!(eval(&*VULKAN, [&rounded], |[x]| x.cast(DType::F32)).unwrap() == rounded.cast(DType::F32).unwrap());
     }
 }

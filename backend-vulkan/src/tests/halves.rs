@@ -45,8 +45,8 @@ fn error<const N: usize>(
     let expected = interpret(&graph, &inputs).unwrap().remove(0);
     let got = run(&session(vulkan, graph), &inputs);
     let errors = got.scalars().zip(expected.scalars()).map(|(a, b)| (a.to_f64() - b.to_f64()).abs());
-    let greatest = expected.scalars().map(|value| value.to_f64().abs()).fold(0.0, f64::max);
-    errors.max_by(f64::total_cmp).unwrap() / greatest
+    let abs_max = expected.scalars().map(|value| value.to_f64().abs()).fold(0.0, f64::max);
+    errors.max_by(f64::total_cmp).unwrap() / abs_max
 }
 
 #[test]
@@ -85,12 +85,12 @@ fn every_direct_convolution_tile_convolves() {
         // Two images and two groups. Only the channels are a multiple of the tile.
         let [height, width] = ConvTile { tile, taps: [3, 2] }.pixels();
         let channels = 2 * tile.k();
-        let halves = |shape: &[usize]| eighths(shape).cast(DType::F16).unwrap();
-        let inputs = [halves(&[2, height + 1, width + 3, 2 * channels])];
+        let f16_tensor = |shape: &[usize]| eighths(shape).cast(DType::F16).unwrap();
+        let inputs = [f16_tensor(&[2, height + 1, width + 3, 2 * channels])];
         let graph = graph_of(&inputs, |[x]| {
-            let filters = x.builder().constant(halves(&[2 * (tile.width() + 4), channels, 3, 2]));
+            let weights = x.builder().constant(f16_tensor(&[2 * (tile.width() + 4), channels, 3, 2]));
             x.permute(&[0, 3, 1, 2])?
-                .conv(filters, &[Window::new(3).padded(2, 1), Window::new(2).padded(0, 1)], 2)?
+                .conv(weights, &[Window::new(3).padded(2, 1), Window::new(2).padded(0, 1)], 2)?
                 .relu()
         });
         let names =
@@ -162,8 +162,8 @@ fn every_flash_attention_tile_attends() {
     let error = error(&VULKAN, inputs(131), attend);
     assert!(error < 2e-3, "{error}");
     if !VULKAN.context.coopmat_tiles.is_empty() && !is_software() {
-        let halves = inputs(140).map(|input| input.cast(DType::F16).unwrap());
-        let names = suite.check_candidates(&graph_of(&halves, attend), &[halves.into()]).unwrap();
+        let f16_inputs = inputs(140).map(|input| input.cast(DType::F16).unwrap());
+        let names = suite.check_candidates(&graph_of(&f16_inputs, attend), &[f16_inputs.into()]).unwrap();
         assert!(names.iter().any(|name| name.contains("coopmat")), "{names:?}");
     }
 }

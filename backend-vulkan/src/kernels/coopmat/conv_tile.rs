@@ -1,11 +1,11 @@
-//! The shapes in which a convolution on matrix units is cut into rectangles of pixels.
+//! The tile configurations of the [direct convolution](super::direct_conv).
 
 use super::gemm_tile::{CoopmatTile, Shape};
 use crate::access::CHUNK;
 use crate::driver::{Fragment, Limits};
 
-/// A tile whose every row of fragments is a row of pixels, and the window that slides over it. The tile's depth counts
-/// channels, so a step has that much for each tap.
+/// A tile in which each row of fragments is a row of pixels, and the window that slides over it. The tile's K counts
+/// channels, so a step has that many terms for each tap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ConvTile {
     pub(crate) tile: CoopmatTile,
@@ -13,7 +13,7 @@ pub(crate) struct ConvTile {
     pub(crate) taps: [usize; 2],
 }
 
-/// The comments give pixels down, pixels across and filters for fragments of 16.
+/// The comments give pixels down, pixels across and output channels for fragments of 16.
 const SHAPES: &[Shape] = &[
     ([2, 4, 1], [4, 2], 1), // 8 × 16 × 128
     ([2, 2, 1], [4, 2], 1), // 8 × 16 × 64
@@ -45,7 +45,7 @@ impl ConvTile {
         [0, 1].map(|axis| image[axis].div_ceil(self.pixels()[axis]))
     }
 
-    /// The pixels that it reads.
+    /// The pixels that it reads, with the halo.
     pub(crate) const fn input_pixels(self) -> [usize; 2] {
         [self.pixels()[0] + self.taps[0] - 1, self.pixels()[1] + self.taps[1] - 1]
     }
@@ -59,7 +59,7 @@ impl ConvTile {
         self.tap_count() * self.tile.k()
     }
 
-    /// The rows, and the chunks in each, of a step of the image and of the filters.
+    /// The rows, and the chunks in each, of a step of the image and of the weights.
     pub(crate) const fn blocks(self) -> [(usize, usize); 2] {
         [
             (self.input_pixels()[0] * self.input_pixels()[1], self.tile.k() / CHUNK),
@@ -72,7 +72,7 @@ impl ConvTile {
         self.blocks().map(|(rows, chunks)| (rows * chunks).div_ceil(self.tile.threads()))
     }
 
-    /// Where the filters start in shared memory.
+    /// Where the weights start in shared memory.
     pub(crate) fn weights_at(self) -> usize {
         self.blocks()[0].0 * self.tile.pitches()[0]
     }

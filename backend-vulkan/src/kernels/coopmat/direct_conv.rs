@@ -1,8 +1,10 @@
-//! Convolution on matrix units, for windows that move by one pixel.
+//! Direct convolution on tensor cores, for a stride and dilation of one, with a halo tile in shared memory. For halo
+//! tiles, see `convolutionSeparable.cu` in NVIDIA/cuda-samples.
 //!
-//! An implicit product fetches each pixel once for each tap, and that bounds it where there are few filters. Here a
-//! workgroup has a rectangle of pixels. It fetches that with its border once, a few channels in each step, and a tap is
-//! only another place in shared memory. A subgroup has neighbouring rows, so one fragment serves a column of taps.
+//! An implicit GEMM loads each pixel once for each tap, which bounds its speed where there are few output channels.
+//! Here a workgroup has a [rectangle of pixels](ConvTile). It loads that and its halo once, a few channels in each
+//! step, so a tap is only another offset into shared memory. A subgroup has neighbouring rows, so one fragment serves a
+//! column of taps.
 
 use cubecl::prelude::cmma::Matrix;
 use cubecl::prelude::*;
@@ -19,10 +21,10 @@ use crate::kernels::window::Point;
 use crate::shader::{Kernel, argument, workgroup};
 
 argument! {
-    /// Both operands are read in chunks, and the channels are whole steps.
+    /// Both operands are read in chunks, and the input channels are a multiple of the tile's K.
     struct CoopmatConv {
         /// Its row tiles are the rectangles of all images.
-        work: GemmArgs,
+        args: GemmArgs,
         /// The rectangles of one image.
         down: Divisor,
         across: Divisor,
@@ -42,18 +44,18 @@ impl Kernel for CoopmatConv {
 
     fn expand(scope: &Scope, this: &CoopmatConvExpand) {
         scope.register_type::<Item>(register_type(DType::F32));
-        let ComptimeOptionExpand::Some(im2col) = &this.work.im2col else { unreachable!("it has a window") };
+        let ComptimeOptionExpand::Some(im2col) = &this.args.im2col else { unreachable!("it has a window") };
         convolution::expand(scope, this, im2col, this.conv);
     }
 }
 
 #[cube]
 fn convolution(this: &CoopmatConv, im2col: &Im2col, #[comptime] conv: ConvTile) {
-    let work = &this.work;
+    let args = &this.args;
     let tile = comptime![conv.tile];
     let mut shared = Shared::<[Chunk]>::new_slice(comptime![conv.shared()]);
-    if workgroup() < work.workgroups {
-        let block = work.block(comptime![(1, tile.width())]);
+    if workgroup() < args.workgroups {
+        let block = args.block(comptime![(1, tile.width())]);
         let pixel_tile = pixel_tile(this, im2col, block.row, conv);
         let coords = subgroup_coords(tile);
         let sums = zero_sums(tile);
@@ -62,8 +64,8 @@ fn convolution(this: &CoopmatConv, im2col: &Im2col, #[comptime] conv: ConvTile) 
         let mut weights = Array::<Chunk>::new(comptime![conv.fetches()[1]]);
         let end = block.end / comptime![conv.tap_count()];
         let mut channel = block.start / comptime![conv.tap_count()];
-        fetch_pixels(work, im2col, &origin, snapshot::<usize>(channel), &mut pixels, conv);
-        fetch_weights(work, im2col, &block, snapshot::<usize>(channel), &mut weights, conv);
+        fetch_pixels(args, im2col, &origin, snapshot::<usize>(channel), &mut pixels, conv);
+        fetch_weights(args, im2col, &block, snapshot::<usize>(channel), &mut weights, conv);
         while channel < end {
             store_shared(&mut shared, &pixels, 0usize, comptime![conv.blocks()[0]], comptime![tile.threads()]);
             let start = comptime![conv.weights_at()];
@@ -71,13 +73,13 @@ fn convolution(this: &CoopmatConv, im2col: &Im2col, #[comptime] conv: ConvTile) 
             sync_cube();
             channel += comptime![tile.k()];
             if channel < end {
-                fetch_pixels(work, im2col, &origin, snapshot::<usize>(channel), &mut pixels, conv);
-                fetch_weights(work, im2col, &block, snapshot::<usize>(channel), &mut weights, conv);
+                fetch_pixels(args, im2col, &origin, snapshot::<usize>(channel), &mut pixels, conv);
+                fetch_weights(args, im2col, &block, snapshot::<usize>(channel), &mut weights, conv);
             }
             multiply(&shared, &coords, &sums, conv);
             sync_cube();
         }
-        epilogue(work, &block, &ComptimeOption::new_Some(pixel_tile), &coords, &mut shared, &sums, tile);
+        epilogue(args, &block, &ComptimeOption::new_Some(pixel_tile), &coords, &mut shared, &sums, tile);
     }
 }
 
@@ -95,7 +97,7 @@ fn pixel_tile(this: &CoopmatConv, im2col: &Im2col, number: usize, #[comptime] co
 
 #[cube]
 fn fetch_pixels(
-    work: &GemmArgs,
+    args: &GemmArgs,
     im2col: &Im2col,
     origin: &Point,
     channel: usize,
@@ -105,22 +107,22 @@ fn fetch_pixels(
     let (count, chunks) = comptime![conv.blocks()[0]];
     let across = comptime![conv.input_pixels()[1]];
     let threads = comptime![conv.tile.threads()];
-    let own = channel + UNIT_POS as usize % chunks * CHUNK;
+    let thread_channel = channel + UNIT_POS as usize % chunks * CHUNK;
     #[unroll]
     for i in 0..fetched.len() {
         let pixel = min(UNIT_POS as usize / chunks + comptime![i * threads / chunks], comptime![count - 1]);
         let offset = im2col.window.shift(pixel / across, pixel % across, 0usize);
         fetched[i] = Chunk::new(0u32);
         if im2col.window.contains(origin, &offset) {
-            fetched[i] = work.left.memory.chunk(origin.position + offset.position + own);
+            fetched[i] = args.left.memory.chunk(origin.position + offset.position + thread_channel);
         }
     }
 }
 
-/// Their rows in shared memory count a step's channels fastest, then the taps.
+/// In shared memory, the rows of weights count a step's channels fastest, then the taps.
 #[cube]
 fn fetch_weights(
-    work: &GemmArgs,
+    args: &GemmArgs,
     im2col: &Im2col,
     block: &WorkgroupTile,
     channel: usize,
@@ -130,13 +132,13 @@ fn fetch_weights(
     let (count, chunks) = comptime![conv.blocks()[1]];
     let step = comptime![conv.tile.k()];
     let threads = comptime![conv.tile.threads()];
-    let column = min(block.column + UNIT_POS as usize % chunks * CHUNK, work.columns - 1);
-    let first = block.right + column + channel * work.right.k_stride;
+    let column = min(block.column + UNIT_POS as usize % chunks * CHUNK, args.columns - 1);
+    let first = block.right + column + channel * args.right.k_stride;
     #[unroll]
     for i in 0..fetched.len() {
         let row = min(UNIT_POS as usize / chunks + comptime![i * threads / chunks], comptime![count - 1]);
         let k = row / step * im2col.channels.value + row % step;
-        fetched[i] = work.right.memory.chunk(first + k * work.right.k_stride);
+        fetched[i] = args.right.memory.chunk(first + k * args.right.k_stride);
     }
 }
 
@@ -148,8 +150,8 @@ fn multiply(
     #[comptime] conv: ConvTile,
 ) {
     let tile = comptime![conv.tile];
-    let down = comptime![conv.taps[0]];
-    let across = comptime![conv.taps[1]];
+    let taps_y = comptime![conv.taps[0]];
+    let taps_x = comptime![conv.taps[1]];
     let fragment = comptime![tile.fragment];
     let pixel_pitch = comptime![tile.pitches()[0]];
     let weight_pitch = comptime![tile.pitches()[1]];
@@ -158,22 +160,22 @@ fn multiply(
     let pixels_at = coords.y * comptime![tile.rows * line];
     let weights_at = coords.x * comptime![tile.columns * chunks] + comptime![conv.weights_at()];
     #[unroll]
-    for iteration in 0..comptime![tile.k_fragments * across] {
-        let channel = comptime![iteration / across * fragment.k];
-        let x = comptime![iteration % across];
+    for iteration in 0..comptime![tile.k_fragments * taps_x] {
+        let channel = comptime![iteration / taps_x * fragment.k];
+        let x = comptime![iteration % taps_x];
         let mut weights = Sequence::<Matrix<f16>>::new();
         #[unroll]
-        for i in 0..comptime![down * tile.columns] {
-            let row = comptime![(i / tile.columns * across + x) * tile.k() + channel];
+        for i in 0..comptime![taps_y * tile.columns] {
+            let row = comptime![(i / tile.columns * taps_x + x) * tile.k() + channel];
             let at = weights_at + comptime![row * weight_pitch + i % tile.columns * chunks];
             weights.push(load(shared, at, weight_pitch, Side::Right, fragment));
         }
         #[unroll]
-        for row in 0..comptime![tile.rows + down - 1] {
+        for row in 0..comptime![tile.rows + taps_y - 1] {
             let at = pixels_at + comptime![row * line + x * pixel_pitch + channel / CHUNK];
             let pixels = load(shared, at, pixel_pitch, Side::Left, fragment);
             #[unroll]
-            for i in 0..comptime![down * tile.columns] {
+            for i in 0..comptime![taps_y * tile.columns] {
                 let y = comptime![i / tile.columns];
                 let column = comptime![i % tile.columns];
                 if comptime![(y..y + tile.rows).contains(&row)] {

@@ -1,4 +1,5 @@
-//! The sums of a tile on matrix units, and their way through shared memory to the epilogue.
+//! The epilogue of a tile on tensor cores. The accumulators pass through shared memory, a band of rows at a time, so
+//! that threads can read the epilogue's operands and write the output with coalesced accesses.
 
 use cubecl::prelude::cmma::Matrix;
 use cubecl::prelude::*;
@@ -8,8 +9,8 @@ use super::{Float4, store, zeros};
 use crate::access::{Chunk, StoreBatch};
 use crate::kernels::gemm_args::{GemmArgs, Vec4, WorkgroupTile, has_item};
 
-/// A subgroup's place in its workgroup. Its rows of fragments are `y + i·tile.y`, so that the same `i` of all
-/// subgroups make a band of neighbouring rows.
+/// A subgroup's coordinates in its workgroup. Its rows of fragments are `y + i·subgroups_y`, so the same `i` of all
+/// subgroups makes a band of neighbouring rows.
 #[derive(CubeType)]
 pub(super) struct SubgroupCoords {
     pub(super) y: usize,
@@ -26,7 +27,8 @@ pub(super) fn subgroup_coords(#[comptime] tile: CoopmatTile) -> SubgroupCoords {
     }
 }
 
-/// A rectangle of pixels that stands in for a block's rows. A subgroup's rows of fragments are neighbouring rows of it.
+/// In a direct convolution, the rectangle of output pixels that takes the place of a tile's rows. A subgroup's rows of
+/// fragments are neighbouring rows of it.
 #[derive(CubeType)]
 pub(super) struct PixelTile {
     /// The number of its first pixel, and from that to the one below.
@@ -48,7 +50,7 @@ pub(super) fn zero_sums(#[comptime] tile: CoopmatTile) -> Sequence<Matrix<f32>> 
     sums
 }
 
-/// Runs the epilogue on all sums. The whole workgroup must call it, and have done with `shared`.
+/// Runs the epilogue on all sums. The whole workgroup must call it, and must no longer need `shared`.
 #[cube]
 pub(super) fn epilogue(
     this: &GemmArgs,
@@ -95,7 +97,7 @@ pub(super) fn store_band(
     }
 }
 
-/// Adds up the slices of vector number `item` of a band.
+/// The sliced-K reduction for vector number `item` of a band.
 #[cube]
 pub(super) fn total(
     shared: &Shared<[Chunk]>,
@@ -104,9 +106,9 @@ pub(super) fn total(
     #[comptime] is_integer: bool,
 ) -> Vec4 {
     let height = comptime![tile.band_height()];
-    let vec4s = comptime![tile.width() / 4];
+    let row_vectors = comptime![tile.width() / 4];
     let pitch = comptime![tile.sums_pitch()];
-    let at = item / vec4s % height * pitch + item % vec4s;
+    let at = item / row_vectors % height * pitch + item % row_vectors;
     let mut total = Vec4::from_int(0);
     #[unroll]
     for slice in 0..tile.slices {
@@ -128,8 +130,8 @@ fn write_band(
     #[comptime] tile: CoopmatTile,
 ) {
     let height = comptime![tile.band_height()];
-    let vec4s = comptime![tile.width() / 4];
-    let count = comptime![tile.vec4s()];
+    let row_vectors = comptime![tile.width() / 4];
+    let count = comptime![tile.band_vectors()];
     let width = this.output.width();
     let batch_len = comptime![if width == 4 { count } else { 1 }];
     for iteration in 0..comptime![count / batch_len] {
@@ -137,10 +139,10 @@ fn write_band(
         #[unroll]
         for i in 0..batch_len {
             let item = UNIT_POS as usize + (iteration * batch_len + i) * comptime![tile.threads()];
-            let is_in_band = has_item(i, comptime![height * vec4s], comptime![tile.threads()]);
+            let is_in_band = has_item(i, comptime![height * row_vectors], comptime![tile.threads()]);
             let sums = total(shared, item, tile, false);
-            let row = row_of(this, block, pixel_tile, band * height + item / vec4s, tile);
-            let column = block.column + item % vec4s * 4;
+            let row = row_of(this, block, pixel_tile, band * height + item / row_vectors, tile);
+            let column = block.column + item % row_vectors * 4;
             if comptime![width == 4] {
                 let index = block.output + row * this.row_step + column;
                 batch.push(index, is_in_band && (row < this.rows) && (column < this.columns), sums);
@@ -152,7 +154,7 @@ fn write_band(
     }
 }
 
-/// The product's row for one of the tile's. It is past the last if there is none.
+/// The GEMM's row for a `row` of the tile. It is past the last one for a pixel outside the image.
 #[cube]
 fn row_of(
     this: &GemmArgs,

@@ -1,8 +1,9 @@
-//! Attention in one pass on matrix units.
+//! Flash attention on tensor cores. Compare `ggml/src/ggml-vulkan/vulkan-shaders/flash_attn_cm1.comp`.
 //!
-//! The walk is that of the kernel on [ordinary lanes](crate::kernels::flash_attention). The units do its two products, and
-//! hand each to the threads through shared memory. Scores, masks, the softmax and the running sums stay in `f32`;
-//! only the weights, which lie in 0..1, are rounded.
+//! The main loop is that of the [SIMT kernel](crate::kernels::flash_attention). Tensor cores compute `Q·Kᵀ` and `P·V`,
+//! and pass each to the threads through shared memory. The queries stay in fragments throughout. Scores, masks, the
+//! online softmax and the running sums stay in `f32`. Only the softmax weights, which lie in 0..1, are rounded to
+//! `f16`.
 
 use cubecl::prelude::cmma::Matrix;
 use cubecl::prelude::*;
@@ -22,7 +23,7 @@ argument! {
         keys: HeadRows,
         values: HeadRows,
         scores: Fused,
-        /// The queries and the keys of a group.
+        /// The numbers of queries and of keys in a group.
         rows: usize,
         kv_len: usize,
         /// A workgroup's number counts blocks of rows fastest, then groups.
@@ -32,7 +33,7 @@ argument! {
     }
     comptime {
         tile: CoopmatFlashTile,
-        /// Not partial.
+        /// Never [`Finalize::Partial`].
         finalize: Finalize,
     }
 }
@@ -50,16 +51,16 @@ impl Kernel for CoopmatFlashAttention {
     }
 }
 
-/// A thread's place: that of its subgroup in the products, and its own in the softmax.
+/// A thread's coordinates: those of its subgroup in the two GEMMs, and its own in the softmax.
 #[derive(CubeType)]
-struct ThreadCoords {
+struct CoopmatFlashCoords {
     y: usize,
     x: usize,
     /// Its query, counted in the block and in the whole attention.
     row: usize,
     query: usize,
-    /// Its number in that query's crew.
-    group_lane: usize,
+    /// Its number among the threads that share that query.
+    query_lane: usize,
 }
 
 #[cube]
@@ -70,12 +71,12 @@ fn flash_attention(this: &CoopmatFlashAttention, #[comptime] tile: CoopmatFlashT
         let tid = PLANE_POS as usize * tile.fragment.subgroup + UNIT_POS_PLANE as usize;
         let threads_per_query = comptime![tile.threads_per_query()];
         let row = block * comptime![tile.height()] + tid / threads_per_query;
-        let coords = ThreadCoords {
+        let coords = CoopmatFlashCoords {
             y: PLANE_POS as usize / tile.subgroups_x,
             x: PLANE_POS as usize % tile.subgroups_x,
             row: tid / threads_per_query,
             query: group * this.rows + min(row, this.rows - 1),
-            group_lane: tid % threads_per_query,
+            query_lane: tid % threads_per_query,
         };
         let mut sums = Array::<Float4>::new(comptime![tile.vectors()]);
         let mut total = main_loop(this, group, block * comptime![tile.height()], &coords, &mut shared, &mut sums, tile);
@@ -86,9 +87,9 @@ fn flash_attention(this: &CoopmatFlashAttention, #[comptime] tile: CoopmatFlashT
         let mut batch = StoreBatch::<Float4>::new();
         #[unroll]
         for j in 0..sums.len() {
-            let feature = 4 * (coords.group_lane + comptime![j * threads_per_query]);
-            let is_valid = (row < this.rows) && (feature < tile.v_dim);
-            batch.push(coords.query * tile.v_dim + feature, is_valid, finalize_row(sums[j], total, this.finalize));
+            let column = 4 * (coords.query_lane + comptime![j * threads_per_query]);
+            let is_valid = (row < this.rows) && (column < tile.v_dim);
+            batch.push(coords.query * tile.v_dim + column, is_valid, finalize_row(sums[j], total, this.finalize));
         }
         this.output.write_all::<Float4>(&batch);
     }
@@ -100,7 +101,7 @@ fn main_loop(
     this: &CoopmatFlashAttention,
     group: usize,
     row: usize,
-    coords: &ThreadCoords,
+    coords: &CoopmatFlashCoords,
     shared: &mut Shared<[Chunk]>,
     sums: &mut Array<Float4>,
     #[comptime] tile: CoopmatFlashTile,
@@ -143,7 +144,7 @@ fn main_loop(
         #[unroll]
         for j in 0..sums.len() {
             let vector =
-                min(coords.group_lane + comptime![j * tile.threads_per_query()], comptime![tile.v_dim / 4 - 1]);
+                min(coords.query_lane + comptime![j * tile.threads_per_query()], comptime![tile.v_dim / 4 - 1]);
             let at = coords.row * comptime![tile.sums_pitch()] + vector + comptime![tile.sums_at()];
             sums[j] = fma(sums[j], Float4::new(rescale), Float4::reinterpret(shared[at]));
         }
@@ -151,8 +152,8 @@ fn main_loop(
     total
 }
 
-/// Reads this thread's share of the rows from `first + start` on, which have so many `chunks`. Rows from `end` on
-/// are zero.
+/// Loads this thread's part of the rows from `first + start` on, each of which has this many `chunks`. Rows from `end`
+/// on are zero.
 #[cube]
 fn fetch(
     source: &HeadRows,
@@ -175,7 +176,7 @@ fn fetch(
     }
 }
 
-/// Puts what [`fetch`] read of a `block` of rows by chunks at `at`.
+/// Stores what [`fetch`] loaded of a `block` of rows × chunks in shared memory, from `at` on.
 #[cube]
 fn store_shared(
     shared: &mut Shared<[Chunk]>,
@@ -194,11 +195,11 @@ fn store_shared(
     }
 }
 
-/// This subgroup's rows of a left operand, whose `place` is a start, a pitch and a depth.
+/// This subgroup's rows of a left operand, whose `place` is a start, a pitch and a length along K.
 #[cube]
 fn load_left(
     shared: &Shared<[Chunk]>,
-    coords: &ThreadCoords,
+    coords: &CoopmatFlashCoords,
     #[comptime] place: (usize, usize, usize),
     #[comptime] tile: CoopmatFlashTile,
 ) -> Sequence<Matrix<f16>> {
@@ -219,7 +220,7 @@ fn load_left(
 #[cube]
 fn multiply(
     shared: &mut Shared<[Chunk]>,
-    coords: &ThreadCoords,
+    coords: &CoopmatFlashCoords,
     left: &Sequence<Matrix<f16>>,
     #[comptime] side: Side,
     #[comptime] tile: CoopmatFlashTile,
@@ -253,12 +254,12 @@ fn multiply(
     }
 }
 
-/// Turns this thread's scores of a step into shared weights. Gives the greatest score of its row so far, and the
-/// total of those weights.
+/// One step of the online softmax: stores this thread's weights in shared memory. Gives its row's maximum score so far,
+/// and the total of those weights.
 #[cube]
 fn update_softmax(
     this: &CoopmatFlashAttention,
-    coords: &ThreadCoords,
+    coords: &CoopmatFlashCoords,
     start: usize,
     old_max: f32,
     shared: &mut Shared<[Chunk]>,
@@ -270,12 +271,12 @@ fn update_softmax(
     let mut row_max = old_max;
     #[unroll]
     for i in 0..scores.len() {
-        let vec4 = 2 * coords.group_lane + comptime![i / 2 * 2 * threads_per_query + i % 2];
-        let products = shared[coords.row * comptime![tile.sums_pitch()] + vec4 + comptime![tile.sums_at()]];
+        let vector = 2 * coords.query_lane + comptime![i / 2 * 2 * threads_per_query + i % 2];
+        let products = shared[coords.row * comptime![tile.sums_pitch()] + vector + comptime![tile.sums_at()]];
         scores[i] = apply_score_mod(
             &this.scores,
             coords.query * this.kv_len,
-            start + 4 * vec4,
+            start + 4 * vector,
             this.kv_len,
             Float4::reinterpret(products),
         );
@@ -296,7 +297,7 @@ fn update_softmax(
         let high = weights(scores[comptime![2 * i + 1]], row_max);
         totals += low + high;
         let at = coords.row * comptime![tile.weights_pitch()]
-            + coords.group_lane
+            + coords.query_lane
             + comptime![tile.weights_at() + i * threads_per_query];
         shared[at] = pack(low, high);
     }

@@ -1,25 +1,25 @@
-//! The shapes in which an attention on matrix units is cut into workgroups.
+//! The tile configurations of [flash attention on tensor cores](super::flash_attention).
 
 use crate::access::CHUNK;
 use crate::driver::{Fragment, Limits};
 
-/// The queries that one workgroup takes past the keys, and how its subgroups divide them.
+/// The queries and keys that a workgroup takes in one step, and how its subgroups divide them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct CoopmatFlashTile {
     pub(crate) fragment: Fragment,
     /// Subgroups along the queries, each of which has one fragment's rows.
     pub(crate) subgroups_y: usize,
-    /// Subgroups along the keys, and then along the features of the result.
+    /// Subgroups along the keys in `Q·Kᵀ`, and along the head dimension in `P·V`.
     pub(crate) subgroups_x: usize,
     /// The keys of a step.
     pub(crate) step: usize,
-    /// The features of a query or a key, and of a value.
+    /// The head size of queries and keys, and of values.
     pub(crate) qk_dim: usize,
     pub(crate) v_dim: usize,
 }
 
 impl CoopmatFlashTile {
-    /// Those that fit a device, for queries and values with so many features, from most reuse to least.
+    /// The tiles that fit a device and these head sizes, from most reuse to least.
     pub(crate) fn all([qk_dim, v_dim]: [usize; 2], fragment: Fragment, limits: &Limits) -> Vec<Self> {
         let shapes = [(4, 2, 64), (4, 1, 32), (2, 2, 64), (2, 4, 128), (2, 2, 32), (1, 4, 128), (1, 4, 64), (1, 2, 32)];
         let tiles = shapes.into_iter().map(|(subgroups_y, subgroups_x, step)| Self {
@@ -59,27 +59,27 @@ impl CoopmatFlashTile {
         (self.v_dim / 4).div_ceil(self.threads_per_query())
     }
 
-    /// The chunks between rows of queries, keys or values,
+    /// The chunks between rows of queries, keys or values.
     pub(crate) fn pitch(self) -> usize {
         (self.qk_dim.max(self.v_dim) / CHUNK) | 1
     }
 
-    /// of weights,
+    /// The chunks between rows of softmax weights.
     pub(crate) const fn weights_pitch(self) -> usize {
         (self.step / CHUNK) | 1
     }
 
-    /// and of sums.
+    /// The chunks between rows of sums.
     pub(crate) fn sums_pitch(self) -> usize {
         (self.step.max(self.v_dim) / 4) | 1
     }
 
-    /// Shared memory holds a step's keys or values, from here its weights,
+    /// Where a step's softmax weights start in shared memory, after its keys or values.
     pub(crate) fn weights_at(self) -> usize {
         self.step * self.pitch()
     }
 
-    /// and from here the sums of either product, or at first the queries.
+    /// Where the sums of either GEMM start, after those. At first the queries lie there.
     pub(crate) fn sums_at(self) -> usize {
         self.weights_at() + self.height() * self.weights_pitch()
     }

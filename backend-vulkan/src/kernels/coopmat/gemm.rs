@@ -1,10 +1,12 @@
-//! The tiled product on matrix units.
+//! Tiled GEMM on tensor cores, with software pipelining, sliced-K and split-K. See "Efficient GEMM in CUDA"
+//! (NVIDIA/cutlass, `media/docs/efficient_gemm.md`).
 //!
-//! As on ordinary lanes, a workgroup walks along the depth, and fetches the next step into registers while it
-//! multiplies this one. Aligned halves are moved as they are, a chunk at a time; any other operand is rounded on its way.
+//! As in the [SIMT GEMM](crate::kernels::gemm), a workgroup computes one [tile](CoopmatTile), loops over K, and
+//! prefetches the next step into registers while it multiplies this one. Aligned `f16` is moved in chunks, unconverted.
+//! Any other operand is rounded to `f16` as it is loaded.
 //!
-//! [Small integers](crate::int8_ranges) are multiplied a stretch of the depth at a time, so that the units' sums are exact.
-//! Threads add those up as integers.
+//! [Int8 operands](crate::int8_ranges) are multiplied [`MAX_EXACT_K`] terms at a time, so that the `f32` sums are
+//! exact. Threads add those sums as integers.
 
 use cubecl::prelude::cmma::Matrix;
 use cubecl::prelude::*;
@@ -23,12 +25,12 @@ use crate::shader::{Kernel, argument, workgroup};
 
 argument! {
     struct CoopmatGemm {
-        work: GemmArgs,
+        args: GemmArgs,
     }
     comptime {
         sums: DType,
         tile: CoopmatTile,
-        /// Whether all elements of all steps exist, so that none need be replaced by zero.
+        /// Whether K is a multiple of the tile's, so that loads need no bounds check along it.
         is_even_k: bool,
     }
 }
@@ -44,7 +46,7 @@ impl Kernel for CoopmatGemm {
     fn expand(scope: &Scope, this: &CoopmatGemmExpand) {
         scope.register_type::<Item>(register_type(this.sums));
         let body = if this.sums.is_float() { gemm::expand } else { int8_gemm::expand };
-        body(scope, &this.work, this.tile, this.is_even_k);
+        body(scope, &this.args, this.tile, this.is_even_k);
     }
 }
 
@@ -66,7 +68,7 @@ fn int8_gemm(this: &GemmArgs, #[comptime] tile: CoopmatTile, #[comptime] is_even
         let block = this.block(comptime![(tile.height(), tile.width())]);
         let coords = subgroup_coords(tile);
         let bands = comptime![tile.bands()];
-        let count = comptime![tile.vec4s()];
+        let count = comptime![tile.band_vectors()];
         let exact_k = comptime![MAX_EXACT_K * tile.slices];
         let mut totals = Array::<Vec4>::new(comptime![bands * count]);
         for start in range_stepped(block.start, block.end, exact_k) {
@@ -84,13 +86,13 @@ fn int8_gemm(this: &GemmArgs, #[comptime] tile: CoopmatTile, #[comptime] is_even
             }
         }
         let height = comptime![tile.band_height()];
-        let vec4s = comptime![tile.width() / 4];
+        let row_vectors = comptime![tile.width() / 4];
         #[unroll]
         for i in 0..comptime![bands * count] {
             let item = UNIT_POS as usize + comptime![i % count * tile.threads()];
-            if item < comptime![height * vec4s] {
-                let row = block.row + comptime![i / count * height] + item / vec4s;
-                this.write(&block, row, block.column + item % vec4s * 4, totals[i]);
+            if item < comptime![height * row_vectors] {
+                let row = block.row + comptime![i / count * height] + item / row_vectors;
+                this.write(&block, row, block.column + item % row_vectors * 4, totals[i]);
             }
         }
     }
@@ -145,7 +147,7 @@ fn fetch_left(
 ) {
     let width = this.left.memory.width();
     let first = start + UNIT_POS as usize % comptime![tile.k() / CHUNK] * CHUNK;
-    let mut vec4s = Array::<Vec4>::new(comptime![2 * tile.fetches()[0]]);
+    let mut row_vectors = Array::<Vec4>::new(comptime![2 * tile.fetches()[0]]);
     #[unroll]
     for piece in 0..comptime![CHUNK / width] {
         let lane = comptime![piece * width];
@@ -161,13 +163,13 @@ fn fetch_left(
                     left[i] = this.left.memory.chunk(position);
                 }
             } else {
-                let into = &mut vec4s[comptime![2 * i + lane / 4]];
+                let into = &mut row_vectors[comptime![2 * i + lane / 4]];
                 fetch(&this.left.memory, &this.prologue, position, is_valid, into, comptime![lane % 4]);
             }
         }
     }
     if comptime![width < CHUNK] {
-        pack_all(&vec4s, left);
+        pack_all(&row_vectors, left);
     }
 }
 
@@ -183,7 +185,7 @@ fn fetch_right(
     let width = this.right.memory.width();
     let chunks = comptime![tile.width() / CHUNK];
     let first = start + UNIT_POS as usize / chunks;
-    let mut vec4s = Array::<Vec4>::new(comptime![2 * tile.fetches()[1]]);
+    let mut row_vectors = Array::<Vec4>::new(comptime![2 * tile.fetches()[1]]);
     #[unroll]
     for piece in 0..comptime![CHUNK / width] {
         let lane = comptime![piece * width];
@@ -201,21 +203,24 @@ fn fetch_right(
                     right[i] = this.right.memory.chunk(position);
                 }
             } else {
-                let into = &mut vec4s[comptime![2 * i + lane / 4]];
+                let into = &mut row_vectors[comptime![2 * i + lane / 4]];
                 fetch(&this.right.memory, &ComptimeOption::new_None(), position, is_valid, into, comptime![lane % 4]);
             }
         }
     }
     if comptime![width < CHUNK] {
-        pack_all(&vec4s, right);
+        pack_all(&row_vectors, right);
     }
 }
 
 #[cube]
-fn pack_all(vec4s: &Array<Vec4>, chunks: &mut Array<Chunk>) {
+fn pack_all(row_vectors: &Array<Vec4>, chunks: &mut Array<Chunk>) {
     #[unroll]
     for i in 0..chunks.len() {
-        chunks[i] = pack(Float4::cast_from(vec4s[comptime![2 * i]]), Float4::cast_from(vec4s[comptime![2 * i + 1]]));
+        chunks[i] = pack(
+            Float4::cast_from(row_vectors[comptime![2 * i]]),
+            Float4::cast_from(row_vectors[comptime![2 * i + 1]]),
+        );
     }
 }
 
@@ -230,7 +235,7 @@ fn multiply(
     let k_fragments = comptime![tile.k_fragments / tile.slices];
     let left_pitch = comptime![tile.pitches()[0]];
     let right_pitch = comptime![tile.pitches()[1]];
-    // From one fragment to the next, along the rows and the depth on the left, and the depth and columns on the right.
+    // The distances between fragments: along M and K on the left, and along K and N on the right.
     let down = comptime![fragment.rows * left_pitch];
     let left_k_pitch = comptime![fragment.k / CHUNK];
     let right_k_pitch = comptime![fragment.k * right_pitch];

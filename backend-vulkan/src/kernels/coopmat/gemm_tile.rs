@@ -1,4 +1,4 @@
-//! The shapes in which a product on matrix units is cut into workgroups.
+//! The tile configurations of the [tensor-core GEMM](super::gemm).
 
 use crate::access::CHUNK;
 use crate::driver::{Fragment, Limits};
@@ -6,29 +6,29 @@ use crate::driver::{Fragment, Limits};
 /// The vectors of four sums whose epilogues a thread runs together.
 const EPILOGUE_VECTORS: usize = 8;
 
-/// The share of a product that one workgroup computes, and how its subgroups divide it.
+/// The part of a GEMM that one workgroup computes, and how its subgroups divide it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct CoopmatTile {
     pub(crate) fragment: Fragment,
     /// Subgroups along the rows and along the columns.
     pub(crate) subgroups_y: usize,
     pub(crate) subgroups_x: usize,
-    /// Copies of that grid of subgroups, each of which takes a part of every step of the depth.
+    /// Sliced-K: copies of that grid of subgroups, each of which takes a part of every step along K.
     pub(crate) slices: usize,
     /// The fragments that a subgroup accumulates.
     pub(crate) rows: usize,
     pub(crate) columns: usize,
-    /// The fragments along the depth of one step.
+    /// The fragments along K in one step.
     pub(crate) k_fragments: usize,
 }
 
-/// Subgroups, fragments of each, and layers.
+/// The subgroups along M, N and K; the fragments of each along M and N; and the fragments along K in a step.
 pub(super) type Shape = ([usize; 3], [usize; 2], usize);
 
-/// The comments give rows by columns by depth for fragments of 16.
+/// The comments give M × N × K for fragments of 16.
 ///
-/// Large products are bound by the cache, which wide tiles spare. Four subgroups with many fragments each are faster
-/// than eight with few. Small products have a core to themselves, and want few, deep steps.
+/// Large GEMMs are bound by the cache's bandwidth, which wide tiles save. Four subgroups with many fragments each are
+/// faster than eight with few. In small GEMMs a workgroup has a core to itself, and is fastest with few, long steps.
 const SHAPES: &[Shape] = &[
     ([2, 2, 1], [4, 4], 4),  // 128 × 128 × 64
     ([2, 2, 1], [4, 4], 2),  // 128 × 128 × 32
@@ -56,7 +56,7 @@ impl CoopmatTile {
     pub(crate) fn all(fragment: Fragment, limits: &Limits) -> impl Iterator<Item = Self> {
         let tiles = SHAPES.iter().map(move |&shape| Self::new(shape, fragment));
         tiles.filter(|tile| {
-            // A thread keeps its column as it fetches.
+            // A thread must load from the same column in every round.
             let divides_evenly = tile.threads() >= tile.k().max(tile.width()) / CHUNK;
             divides_evenly && tile.threads() <= limits.workgroup_threads && 16 * tile.shared() <= limits.shared_bytes
         })
@@ -103,12 +103,12 @@ impl CoopmatTile {
         self.right_at() + self.k() * self.pitches()[1]
     }
 
-    /// The chunks between rows of sums. Units store pairs of sums, which an even pitch keeps in different banks.
+    /// The chunks between rows of sums. Tensor cores store pairs of sums, which an even pitch keeps in different banks.
     pub(crate) const fn sums_pitch(self) -> usize {
         self.width() / 4 + 2
     }
 
-    /// The turns in which the sums pass through shared memory, a band of rows in each.
+    /// The number of passes in which the sums go through shared memory to the epilogue. Each takes a *band* of rows.
     pub(crate) fn bands(self) -> usize {
         let by_space = (self.slices * self.height() * self.sums_pitch()).div_ceil(self.operands());
         let by_registers = (self.height() * self.width() / 4).div_ceil(EPILOGUE_VECTORS * self.threads());
@@ -120,13 +120,13 @@ impl CoopmatTile {
     }
 
     /// The vectors of four sums that a thread takes from a band.
-    pub(crate) fn vec4s(self) -> usize {
+    pub(crate) fn band_vectors(self) -> usize {
         (self.band_height() * self.width() / 4).div_ceil(self.threads())
     }
 
-    /// Whether a thread has the registers to keep its share of all bands.
+    /// Whether a thread has the registers to keep integer totals for its part of all bands.
     pub(crate) fn can_add_integers(self) -> bool {
-        self.bands() * self.vec4s() <= EPILOGUE_VECTORS
+        self.bands() * self.band_vectors() <= EPILOGUE_VECTORS
     }
 
     /// The chunks of shared memory.

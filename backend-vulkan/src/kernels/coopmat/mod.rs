@@ -1,8 +1,9 @@
-//! Kernels on matrix units, which multiply `f16` and add in `f32`.
+//! Kernels on tensor cores, which Vulkan offers as cooperative matrices (*coopmat*). They multiply `f16` and accumulate
+//! in `f32`. A *fragment* is the matrix that a subgroup multiplies in one instruction.
 //!
-//! Vulkan does not say which thread holds which element of a cooperative matrix. So operands reach the units through
-//! shared memory, and results leave through it. One array of [`Chunk`]s serves both, holding eight halves or four sums
-//! in each. Its rows have an odd pitch, so that the eight rows of one access lie in different banks.
+//! Vulkan does not say which thread holds which element of a fragment. So operands reach the tensor cores through
+//! shared memory, and results leave through it. One array of [`Chunk`]s serves both, with eight `f16` or four `f32` in
+//! each. Its rows have an odd pitch, so that the eight rows of one access lie in different banks.
 
 pub(crate) mod conv_tile;
 pub(crate) mod direct_conv;
@@ -16,13 +17,12 @@ use cubecl::prelude::cmma::{Matrix, MatrixIdent, MatrixLayout};
 use cubecl::prelude::*;
 use half::f16;
 
+use super::Float4;
 use super::gemm_args::has_item;
 use crate::access::Chunk;
 use crate::driver::Fragment;
 
-type Float4 = Vector<f32, Const<4>>;
-
-/// Rounds eight values.
+/// Rounds eight values to `f16`.
 #[cube]
 fn pack(low: Float4, high: Float4) -> Chunk {
     let mut chunk = Chunk::new(0u32);
@@ -36,7 +36,7 @@ fn pack(low: Float4, high: Float4) -> Chunk {
     chunk
 }
 
-/// Shares a `block` of so many rows and chunks from `start` on. Its chunks were dealt out to the `threads` in turn.
+/// Stores a `block` of rows × chunks in shared memory from `start` on. The `threads` loaded its chunks round-robin.
 #[cube]
 fn store_shared(
     shared: &mut Shared<[Chunk]>,
@@ -65,7 +65,7 @@ fn zeros(#[comptime] fragment: Fragment) -> Matrix<f32> {
     Matrix::<f32>::from_value(MatrixIdent::Accumulator, m, n, k, MatrixLayout::Undefined, 0.0f32)
 }
 
-/// The part that a matrix plays, and how it lies in shared memory.
+/// Which operand a fragment is, and how it lies in shared memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Side {
     Left,
