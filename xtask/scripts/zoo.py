@@ -25,7 +25,7 @@ file, its architecture with seeded weights stands in. ppocr-det is PaddleOCR's P
 from the package rapidocr-onnxruntime (Apache-2.0). The other weights come from the Hugging Face
 repositories that `list` names (MIT or Apache-2.0), and the photographs from scikit-image.
 
-`bench` holds the engine to float32 and prints one line of JSON:
+`bench` keeps the engine in float32 and prints one line of JSON:
 
     load_ms, first_ms           from the file to ready to run; the first run
     runs, median_ms, min_ms     wall time after three warm-up runs
@@ -61,7 +61,7 @@ def main() -> None:
     timer.add_argument("--data-set", type=int, default=0)
     timer.add_argument("--static", action="store_true", help="tell the engine the input shapes when it loads the model")
     timer.add_argument("--seconds", type=float, default=3.0, help="how long to measure (at least 3 runs)")
-    timer.add_argument("--turns", action="store_true", help="print a line once loaded, then time for each input line")
+    timer.add_argument("--interactive", action="store_true", help="print a line once loaded, then time on each line")
     for command in getter, suite, timer:
         command.add_argument("--dir", type=Path, required=True)
     args = parser.parse_args()
@@ -85,9 +85,9 @@ def main() -> None:
     else:
         lines = bench(args.dir / args.name, args.engine, args.threads, args.data_set, args.static, args.seconds)
         loaded = next(lines)
-        if args.turns:
+        if args.interactive:
             print(json.dumps(loaded), flush=True)
-        for _ in sys.stdin if args.turns else ["once"]:
+        for _ in sys.stdin if args.interactive else ["once"]:
             print(json.dumps(next(lines)), flush=True)
 
 

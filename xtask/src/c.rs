@@ -7,9 +7,12 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::shell::{self, Run, VALIDATE};
+use crate::files;
+use crate::machine::{Cached, Machine, Need};
+use crate::shell::{self, Run};
+use crate::zoo::Zoo;
 
-const HEADER: &str = "bindings/c/include/ferrule.h";
+pub(crate) const HEADER: &str = "bindings/c/include/ferrule.h";
 pub(crate) const EXAMPLE: &str = "bindings/c/examples/train.c";
 
 #[derive(clap::Args)]
@@ -24,16 +27,28 @@ pub(crate) struct Options {
 
 /// `cargo xtask c-example`.
 pub(crate) fn run(options: &Options) -> Result<()> {
-    shell::cargo("build --release --locked --package ferrule-c --lib --examples").run()?;
-    Example::build()?.check(&options.device, options.valgrind)
+    let zoo = Zoo::default();
+    let machine = Machine::new(&zoo);
+    let example = Example::build(&machine)?;
+    let program = if options.valgrind { example.under_valgrind() } else { example.command() };
+    example.check(machine.on_device(&options.device, program), &options.device)
+}
+
+/// Runs the example on the CPU, and on Vulkan and under valgrind if the machine has them.
+pub(crate) fn check_example(machine: &Machine) -> Result<()> {
+    let example = Example::build(machine)?;
+    example.check(example.command(), "cpu")?;
+    if machine.has(Need::Vulkan) {
+        example.check(machine.on_device("vulkan", example.command()), "vulkan")?;
+    }
+    if machine.has(Need::Valgrind) {
+        example.check(example.under_valgrind(), "cpu")?;
+    }
+    Ok(())
 }
 
 fn generate_header() -> Result<String> {
-    let folder = shell::root().join("bindings/c");
-    let config = cbindgen::Config::from_file(folder.join("cbindgen.toml")).map_err(anyhow::Error::msg)?;
-    let mut header = Vec::new();
-    cbindgen::Builder::new().with_config(config).with_src(folder.join("src/lib.rs")).generate()?.write(&mut header);
-    Ok(String::from_utf8(header)?)
+    shell::cargo("run --quiet --locked --package xtask --profile xtask --example c_header").read()
 }
 
 pub(crate) fn write_header() -> Result<()> {
@@ -68,12 +83,15 @@ pub(crate) struct Prefix(pub(crate) PathBuf);
 impl Prefix {
     /// Fills `folder` anew with the libraries that were built last in a profile.
     pub(crate) fn install(profile: &str, folder: PathBuf) -> Result<Self> {
-        let prefix = Self(shell::empty_folder(folder)?);
-        let import_library = cfg!(target_env = "msvc").then(|| "ferrule_c.dll.lib".into());
-        for name in [Linking::Shared, Linking::Static].map(Linking::library).into_iter().chain(import_library) {
-            shell::copy(shell::target().join(profile).join(&name), prefix.0.join("lib").join(name))?;
+        let prefix = Self(files::empty_folder(folder)?);
+        let mut libraries = vec![Linking::Shared.library(), Linking::Static.library()];
+        if cfg!(target_env = "msvc") {
+            libraries.push("ferrule_c.dll.lib".into());
         }
-        shell::write(prefix.0.join("include/ferrule.h"), generate_header()?)?;
+        for name in libraries {
+            files::copy(shell::target().join(profile).join(&name), prefix.0.join("lib").join(name))?;
+        }
+        files::copy(shell::root().join(HEADER), prefix.0.join("include/ferrule.h"))?;
         let description = format!(
             "prefix=${{pcfiledir}}/../..\nincludedir=${{prefix}}/include\nlibdir=${{prefix}}/lib\n\n\
              Name: ferrule\nDescription: Runs tensor graphs and ONNX models on CPU SIMD and Vulkan\nVersion: {}\n\
@@ -81,7 +99,7 @@ impl Prefix {
             env!("CARGO_PKG_VERSION"),
             system_libraries()?
         );
-        shell::write(prefix.0.join("lib/pkgconfig/ferrule.pc"), description)?;
+        files::write(prefix.0.join("lib/pkgconfig/ferrule.pc"), description)?;
         Ok(prefix)
     }
 
@@ -89,16 +107,28 @@ impl Prefix {
         self.0.join("lib").join(linking.library())
     }
 
-    /// Compiles a C program with the flags that pkg-config gives.
-    pub(crate) fn compile(&self, source: &Path, program: &Path, linking: Linking) -> Result<()> {
+    /// The compiler's flags, from pkg-config if there is one.
+    fn flags(&self, linking: Linking) -> Result<String> {
+        let is_static = matches!(linking, Linking::Static);
+        if !shell::is_on_path("pkg-config") {
+            let system = if is_static { system_libraries()? } else { "" };
+            return Ok(format!("-Iinclude -Llib -lferrule_c {system}"));
+        }
         let mut query = shell::command("pkg-config");
         query.current_dir(&self.0).env("PKG_CONFIG_PATH", "lib/pkgconfig").args(["--cflags", "--libs", "ferrule"]);
-        let flags = query.args(matches!(linking, Linking::Static).then_some("--static")).read()?;
+        if is_static {
+            query.arg("--static");
+        }
+        query.read()
+    }
+
+    /// Compiles a C program against the library.
+    pub(crate) fn compile(&self, source: &Path, program: &Path, linking: Linking) -> Result<()> {
         let mut cc = shell::command(env::var_os("CC").unwrap_or("cc".into()));
         cc.current_dir(&self.0)
             .args(["-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-o"])
             .args([program, source]);
-        for flag in flags.split_whitespace() {
+        for flag in self.flags(linking)?.split_whitespace() {
             match linking {
                 // Given both kinds, a linker takes the shared one.
                 Linking::Static if flag == "-lferrule_c" => cc.arg(self.library(linking)),
@@ -109,14 +139,18 @@ impl Prefix {
     }
 }
 
-/// What Rust's standard library needs of the system, which is all that the static library does.
-fn system_libraries() -> Result<String> {
-    let mut rustc = shell::command("rustc");
-    rustc.args(["--crate-type=staticlib", "--print=native-static-libs", "-", "--out-dir"]);
-    let notes = rustc.arg(shell::target().join("tmp")).stdin(Stdio::null()).output()?.stderr;
-    let notes = String::from_utf8_lossy(&notes);
-    let listed = notes.lines().find_map(|line| line.strip_prefix("note: native-static-libs: "));
-    Ok(listed.with_context(|| format!("rustc names no system libraries: {notes}"))?.into())
+/// The system libraries that Rust's standard library links to. The static library needs no others.
+fn system_libraries() -> Result<&'static str> {
+    static FLAGS: Cached<String> = Cached::new();
+    let flags = FLAGS.get(|| {
+        let mut rustc = shell::command("rustc");
+        rustc.args(["--crate-type=staticlib", "--print=native-static-libs", "-", "--out-dir"]);
+        let notes = rustc.arg(shell::target().join("tmp")).stdin(Stdio::null()).output()?.stderr;
+        let notes = String::from_utf8_lossy(&notes);
+        let listed = notes.lines().find_map(|line| line.strip_prefix("note: native-static-libs: "));
+        Ok(listed.with_context(|| format!("rustc names no system libraries: {notes}"))?.into())
+    })?;
+    Ok(flags)
 }
 
 /// `train.c`, compiled, and the module that it trains from.
@@ -126,11 +160,12 @@ pub(crate) struct Example {
 }
 
 impl Example {
-    /// Cargo must have built the library and its examples.
-    pub(crate) fn build() -> Result<Self> {
+    fn build(machine: &Machine) -> Result<Self> {
+        machine.build()?;
         Self::build_in(Prefix::install("release", shell::target().join("c-example"))?, Linking::Shared)
     }
 
+    /// Cargo must have built the example `linear_step`, which writes the module.
     pub(crate) fn build_in(prefix: Prefix, linking: Linking) -> Result<Self> {
         let program = prefix.0.join(format!("train{EXE_SUFFIX}"));
         let module = prefix.0.join("step.ferrule");
@@ -139,20 +174,26 @@ impl Example {
         Ok(Self { program, module })
     }
 
-    /// Runs it, and holds what it prints to the known course of the training.
-    pub(crate) fn check(&self, device: &str, valgrind: bool) -> Result<()> {
-        let mut train = Command::new(if valgrind { Path::new("valgrind") } else { &self.program });
-        if valgrind {
-            train.args(["--quiet", "--error-exitcode=1", "--leak-check=full", "--fair-sched=try"]).arg(&self.program);
-        }
-        let output = train.env(VALIDATE, "1").arg(&self.module).arg(device).read()?;
-        print!("{output}");
-        check_course(&output)
+    pub(crate) fn command(&self) -> Command {
+        Command::new(&self.program)
+    }
+
+    fn under_valgrind(&self) -> Command {
+        let mut valgrind = Command::new("valgrind");
+        valgrind.args(["--quiet", "--error-exitcode=1", "--leak-check=full", "--fair-sched=try"]).arg(&self.program);
+        valgrind
+    }
+
+    /// Runs a command that starts the example, and checks the weights and losses that it prints.
+    pub(crate) fn check(&self, mut program: Command, device: &str) -> Result<()> {
+        let output = program.arg(&self.module).arg(device).read()?;
+        shell::say(output.trim_end());
+        check_steps(&output)
     }
 }
 
 /// The error starts at 1. Each step takes a tenth of it off each of the four parameters, which leaves 0.6 of it.
-fn check_course(output: &str) -> Result<()> {
+fn check_steps(output: &str) -> Result<()> {
     let steps: Vec<_> = output.lines().filter(|line| line.starts_with("Weights:")).collect();
     ensure!(steps.len() == 10, "the example printed {} steps, not 10", steps.len());
     for (step, line) in (0..).zip(steps) {

@@ -7,10 +7,11 @@ use std::{env, fs, process};
 use anyhow::{Result, ensure};
 
 use crate::c::{self, Example, Linking, Prefix};
+use crate::files;
 use crate::shell::{self, Run, cargo};
 
-/// What the shared library may weigh with only the CPU and modules.
-const MINIMAL_BYTES: u64 = 5_000_000;
+/// The size limit of the shared library with only the CPU and modules.
+const MAX_MINIMAL_BYTES: u64 = 5_000_000;
 
 const DOCUMENTS: &[&str] = &[
     "LICENSE-APACHE",
@@ -33,50 +34,68 @@ const COMPLETIONS: &[(&str, &str)] = &[
 pub(crate) struct Options {
     /// Only the C library, with the CPU and modules but neither Vulkan nor ONNX. It must stay under 5 MB.
     #[arg(long)]
-    pub(crate) minimal: bool,
+    minimal: bool,
 }
 
 pub(crate) fn run(&Options { minimal }: &Options) -> Result<()> {
+    let others = if minimal { "--no-default-features" } else { "--package ferrule-cli --bins" };
+    cargo(&format!("build --release --locked --package ferrule-c --examples {others}")).run()?;
+    package(minimal)
+}
+
+/// Packages and tries the minimal C library, after the tests' shared build.
+pub(crate) fn check_minimal() -> Result<()> {
+    package(true)
+}
+
+/// Builds the C library and writes the archive. The program and the example `linear_step` must be built already.
+fn package(minimal: bool) -> Result<()> {
     // By itself, so that it gets no features from the program or the examples. An rlib would rule out LTO.
     let profile = if minimal { "minimal" } else { "release" };
     let mut library = cargo("rustc --locked --package ferrule-c --lib --crate-type cdylib,staticlib --profile");
-    library.arg(profile).args(minimal.then_some("--no-default-features")).run()?;
+    library.arg(profile);
+    if minimal {
+        library.arg("--no-default-features");
+    }
+    library.run()?;
     let name = format!("ferrule-{}-{ARCH}-{OS}{}", env!("CARGO_PKG_VERSION"), if minimal { "-minimal" } else { "" });
     let folder = shell::target().join("dist");
     let archive = format!("{name}.tar.gz");
     let prefix = Prefix::install(profile, folder.join(&name))?;
     let bytes = prefix.library(Linking::Shared).metadata()?.len();
     eprintln!("the shared library has {:.2} MB", bytes as f64 / 1e6);
-    ensure!(!minimal || bytes < MINIMAL_BYTES, "that is not under {MINIMAL_BYTES} bytes");
-    let others = if minimal { "--no-default-features" } else { "--package ferrule-cli --bins" };
-    cargo(&format!("build --release --locked --package ferrule-c --examples {others}")).run()?;
+    ensure!(!minimal || bytes < MAX_MINIMAL_BYTES, "that is not under {MAX_MINIMAL_BYTES} bytes");
     if !minimal {
         add_program(&prefix.0)?;
     }
     for document in DOCUMENTS.iter().map(Path::new) {
         let copy = prefix.0.join("share/doc/ferrule").join(document.file_name().unwrap_or_default());
-        shell::copy(shell::root().join(document), copy)?;
+        files::copy(shell::root().join(document), copy)?;
     }
     shell::command("tar").current_dir(&folder).args(["-czf", &archive, &name]).run()?;
 
-    let elsewhere = shell::empty_folder(env::temp_dir().join(format!("ferrule-dist-{}", process::id())))?;
+    let elsewhere = files::empty_folder(env::temp_dir().join(format!("ferrule-dist-{}", process::id())))?;
     shell::command("tar").current_dir(&elsewhere).arg("-xzf").arg(folder.join(&archive)).run()?;
     let tried = try_out(&elsewhere.join(name), minimal);
     fs::remove_dir_all(elsewhere)?;
-    tried.map(|()| println!("{}", folder.join(archive).display()))
+    tried?;
+    println!("{}", folder.join(archive).display());
+    Ok(())
 }
 
 fn add_program(prefix: &Path) -> Result<()> {
     let program = format!("ferrule{EXE_SUFFIX}");
-    shell::copy(shell::target().join("release").join(&program), prefix.join("bin").join(program))?;
-    COMPLETIONS.iter().try_for_each(|(name, path)| {
-        shell::write(prefix.join("share").join(path), shell::ferrule().args(["completions", name]).read()?)
-    })
+    files::copy(shell::target().join("release").join(&program), prefix.join("bin").join(program))?;
+    for (name, path) in COMPLETIONS {
+        files::write(prefix.join("share").join(path), shell::ferrule().args(["completions", name]).read()?)?;
+    }
+    Ok(())
 }
 
 fn try_out(prefix: &Path, minimal: bool) -> Result<()> {
     for linking in [Linking::Shared, Linking::Static] {
-        Example::build_in(Prefix(prefix.into()), linking)?.check("cpu", false)?;
+        let example = Example::build_in(Prefix(prefix.into()), linking)?;
+        example.check(example.command(), "cpu")?;
     }
     if !minimal {
         let mut ferrule = shell::command(prefix.join("bin/ferrule"));

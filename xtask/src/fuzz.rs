@@ -6,9 +6,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::conformance;
 use crate::shell::{self, Run, cargo};
 use crate::zoo::Zoo;
+use crate::{conformance, files};
 
 const TARGETS: [&str; 5] = ["onnx", "module", "tensors", "cache", "cluster"];
 
@@ -55,17 +55,16 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// Checks the format and the lints of `fuzz/`, which is a workspace of its own.
+/// Lints `fuzz/`, which is a workspace of its own.
 pub(crate) fn lint() -> Result<()> {
-    cargo("fmt --check --manifest-path fuzz/Cargo.toml").run()?;
     let mut clippy = cargo("clippy --release --locked --no-default-features --manifest-path fuzz/Cargo.toml");
     clippy.arg("--target-dir").arg(shell::target()).args(["--", "--deny", "warnings"]).run()
 }
 
 fn fuzzer(target: &str, folder: &Path) -> Result<Command> {
     let mut fuzzer = cargo(&format!("fuzz run {target} --dev --no-trace-compares --codegen-units 64 --target-dir"));
-    fuzzer.arg(folder.join("build")).env("TMPDIR", shell::empty_folder(folder.join("scratch").join(target))?);
-    // The first lets a stable compiler use the sanitizer.
+    fuzzer.arg(folder.join("build")).env("TMPDIR", files::empty_folder(folder.join("scratch").join(target))?);
+    // RUSTC_BOOTSTRAP lets a stable compiler use the sanitizer.
     fuzzer.envs([("RUSTC_BOOTSTRAP", "1"), ("ASAN_OPTIONS", SANITIZER)]);
     Ok(fuzzer)
 }

@@ -2,11 +2,14 @@
 
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
 use std::fs;
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
 
-use crate::shell::{self, Run, VALIDATE};
+use crate::files;
+use crate::machine::{Cached, Machine, Need};
+use crate::shell::{self, Run};
 use crate::zoo::Zoo;
 
 #[derive(clap::Args)]
@@ -20,34 +23,43 @@ pub(crate) struct Options {
 
 /// `cargo xtask pytest`.
 pub(crate) fn run(options: &Options) -> Result<()> {
-    shell::cargo("build --release --locked --package ferrule-python").run()?;
-    pytest(&options.zoo)?.args(&options.pytest).run()
+    pytest(&Machine::new(&options.zoo), &options.pytest)
 }
 
-/// A Python that can import the package, with the extension that was built last.
-pub(crate) fn with_package(zoo: &Zoo) -> Result<Command> {
+/// A Python that can import the package.
+pub(crate) fn with_package(machine: &Machine) -> Result<Command> {
+    static SITE: Cached<PathBuf> = Cached::new();
+    machine.build()?;
+    let mut python = machine.vulkan_environment().apply(machine.zoo.python()?);
+    python.env("PYTHONPATH", SITE.get(assemble_package)?);
+    Ok(python)
+}
+
+/// Copies the Python sources and the extension into a package, and returns the folder to import it from.
+fn assemble_package() -> Result<PathBuf> {
     let site = shell::target().join("python");
-    let package = shell::empty_folder(site.join("ferrule"))?;
+    let package = files::empty_folder(site.join("ferrule"))?;
     for entry in fs::read_dir(shell::root().join("bindings/python/python/ferrule"))? {
         let entry = entry?;
         if entry.file_type()?.is_file() {
-            shell::copy(entry.path(), package.join(entry.file_name()))?;
+            files::copy(entry.path(), package.join(entry.file_name()))?;
         }
     }
-    let built = shell::target().join(format!("release/{DLL_PREFIX}ferrule_python{DLL_SUFFIX}"));
-    shell::copy(built, package.join(if cfg!(windows) { "_native.pyd" } else { "_native.abi3.so" }))?;
-    let mut python = zoo.python()?;
-    python.env("PYTHONPATH", site).env(VALIDATE, "1");
-    Ok(python)
+    let extension = shell::target().join(format!("release/{DLL_PREFIX}ferrule_python{DLL_SUFFIX}"));
+    files::copy(extension, package.join(if cfg!(windows) { "_native.pyd" } else { "_native.abi3.so" }))?;
+    Ok(site)
 }
 
-pub(crate) fn pytest(zoo: &Zoo) -> Result<Command> {
-    let mut python = with_package(zoo)?;
+pub(crate) fn pytest(machine: &Machine, arguments: &[String]) -> Result<()> {
+    let mut python = with_package(machine)?;
     python.current_dir(shell::root().join("bindings/python")).args(["-m", "pytest", "--quiet"]);
-    Ok(python)
+    if !machine.has(Need::Vulkan) {
+        python.args(["-k", "not vulkan"]);
+    }
+    python.args(arguments).run()
 }
 
-/// Holds the stubs to what the extension really has.
-pub(crate) fn check_stubs(zoo: &Zoo) -> Result<()> {
-    with_package(zoo)?.args(["-m", "mypy.stubtest", "--mypy-config-file", "mypy.ini", "ferrule._native"]).run()
+/// Compares the type stubs with what the extension really has.
+pub(crate) fn check_stubs(machine: &Machine) -> Result<()> {
+    with_package(machine)?.args(["-m", "mypy.stubtest", "--mypy-config-file", "mypy.ini", "ferrule._native"]).run()
 }

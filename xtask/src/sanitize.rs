@@ -1,8 +1,11 @@
-//! The CPU backend's tests under AddressSanitizer.
+//! The CPU kernels' tests under AddressSanitizer.
 
 use anyhow::Result;
 
 use crate::shell::{self, Run, cargo};
+
+/// Cargo's arguments for the tests that exercise the CPU kernels.
+pub(crate) const KERNEL_TESTS: &str = "--package ferrule-backend-cpu --test suite";
 
 #[derive(clap::Args, Default)]
 pub(crate) struct Options {
@@ -15,7 +18,7 @@ pub(crate) struct Options {
 pub(crate) fn run(options: &Options) -> Result<()> {
     // Naming the target keeps the sanitizer out of build scripts and macros.
     let host = shell::command("rustc").args(["--print", "host-tuple"]).read()?;
-    let mut test = cargo(&format!("test --locked --package ferrule-backend-cpu --test suite --target {}", host.trim()));
+    let mut test = cargo(&format!("test --locked {KERNEL_TESTS} --target {}", host.trim()));
     test.env("CARGO_TARGET_DIR", shell::target().join("sanitized"));
     test.envs([("RUSTC_BOOTSTRAP", "1"), ("RUSTFLAGS", "-Zsanitizer=address"), ("FERRULE_ISOLATE_BUFFERS", "1")]);
     // The optimiser would remove stray reads whose values are not used.

@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::c::HEADER;
+use crate::files;
+use crate::machine::{Machine, Need};
 use crate::shell::{self, Run, cargo};
-use crate::test::has_mpi;
-
-const HEADER: &str = "bindings/c/include/ferrule.h";
+use crate::zoo::Zoo;
 
 /// The packages that are no Rust library for users.
 const WITHOUT_INTERFACE: &[&str] = &["ferrule-c", "ferrule-cli", "ferrule-examples", "ferrule-python", "xtask"];
@@ -34,8 +35,10 @@ pub(crate) fn run(Options { revision }: &Options) -> Result<()> {
         shell::command("tar").arg("-xmf").arg(&archive).arg("-C").arg(source).run()
     })?;
     let new = describe("new", |source| {
-        let copy = |file: &String| shell::write(source.join(file), fs::read(shell::root().join(file))?);
-        shell::files(".")?.iter().try_for_each(copy)
+        for file in files::list()? {
+            files::write(source.join(&file), fs::read(shell::root().join(&file))?)?;
+        }
+        Ok(())
     })?;
 
     let mut broken = Vec::new();
@@ -44,7 +47,9 @@ pub(crate) fn run(Options { revision }: &Options) -> Result<()> {
         // A release may add, and nothing else, whatever its version number says.
         let mut check = cargo("semver-checks --release-type minor");
         check.arg("--baseline-rustdoc").arg(old.join(&file)).arg("--current-rustdoc").arg(new.join(&file));
-        broken.extend(check.run().is_err().then(|| Path::new(&file).with_extension("").display().to_string()));
+        if check.run().is_err() {
+            broken.push(Path::new(&file).with_extension("").display().to_string());
+        }
     }
     let new_header = fs::read_to_string(shell::root().join(HEADER))?;
     broken.extend(lost_declarations(&old_header, &new_header).iter().map(|lost| format!("ferrule.h: {lost}")));
@@ -59,20 +64,20 @@ pub(crate) fn run(Options { revision }: &Options) -> Result<()> {
 /// Cargo tells them apart by the files' times, which must therefore be new.
 fn describe(name: &str, unpack: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let folder = shell::target().join("semver");
-    let source = shell::empty_folder(folder.join("source"))?;
+    let source = files::empty_folder(folder.join("source"))?;
     let build = folder.join("build");
     unpack(&source)?;
-    let written = shell::empty_folder(build.join("doc"))?;
+    let written = files::empty_folder(build.join("doc"))?;
     let mut doc = cargo("doc --locked --no-deps --lib --workspace --features");
-    doc.arg(format!(
-        "ferrule-api/hub,ferrule-api/image,ferrule-runtime/suite{}",
-        if has_mpi() { ",ferrule-api/mpi" } else { "" }
-    ));
+    doc.arg("ferrule-api/hub,ferrule-api/image,ferrule-runtime/suite");
+    if Machine::new(&Zoo::default()).has(Need::Mpi) {
+        doc.arg("--features=ferrule-api/mpi");
+    }
     doc.args(WITHOUT_INTERFACE.iter().flat_map(|package| ["--exclude", package]));
     doc.env("RUSTC_BOOTSTRAP", "1").env("RUSTDOCFLAGS", RUSTDOC_FLAGS).env("CARGO_TARGET_DIR", &build);
     doc.current_dir(&source).run()?;
 
-    let described = shell::empty_folder(folder.join(name))?;
+    let described = files::empty_folder(folder.join(name))?;
     for entry in fs::read_dir(written)? {
         let entry = entry?;
         if entry.path().extension().is_some_and(|extension| extension == "json") {
@@ -120,7 +125,7 @@ mod tests {
             ("int b)", "long b)", Some("int f(int a, int b);")),
         ];
         for (before, after, lost) in cases {
-            assert_eq!(lost_declarations(old, &old.replace(before, after)), Vec::from_iter(lost), "{after}");
+            assert_eq!(lost_declarations(old, &old.replace(before, after)), lost.as_slice(), "{after}");
         }
     }
 }

@@ -1,14 +1,22 @@
 //! Where the workspace is, and running programs in it.
 
-use std::ffi::OsStr;
+use std::cell::RefCell;
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
-/// The variable that turns on Vulkan's validation layers and `spirv-val`.
-pub(crate) const VALIDATE: &str = "FERRULE_VULKAN_VALIDATE";
+use crate::files;
+
+thread_local! {
+    /// Where this thread's messages and the output of its commands go, if not to the terminal.
+    static LOG: RefCell<Option<File>> = const { RefCell::new(None) };
+}
 
 /// The workspace's folder.
 pub(crate) fn root() -> &'static Path {
@@ -18,35 +26,6 @@ pub(crate) fn root() -> &'static Path {
 /// Cargo's build folder.
 pub(crate) fn target() -> PathBuf {
     root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
-}
-
-/// The workspace's files that git does not ignore, and that match a pattern of its.
-pub(crate) fn files(pattern: &str) -> Result<Vec<String>> {
-    let listed =
-        command("git").args(["ls-files", "-z", "--cached", "--others", "--exclude-standard", pattern]).read()?;
-    // Git still lists a file whose deletion is not staged.
-    Ok(listed.split_terminator('\0').filter(|path| root().join(path).is_file()).map(Into::into).collect())
-}
-
-/// Makes a folder, in the place of any that is there.
-pub(crate) fn empty_folder(folder: PathBuf) -> Result<PathBuf> {
-    if folder.exists() {
-        fs::remove_dir_all(&folder)?;
-    }
-    fs::create_dir_all(&folder)?;
-    Ok(folder)
-}
-
-/// Writes a file, and the folders above it.
-pub(crate) fn write(path: impl AsRef<Path>, content: impl AsRef<[u8]>) -> Result<()> {
-    path.as_ref().parent().map_or(Ok(()), fs::create_dir_all)?;
-    Ok(fs::write(path, content)?)
-}
-
-/// Copies a file, and makes the folders above the copy.
-pub(crate) fn copy(from: PathBuf, to: PathBuf) -> Result<()> {
-    to.parent().map_or(Ok(()), fs::create_dir_all)?;
-    fs::copy(&from, to).map(drop).with_context(|| format!("cannot copy {}", from.display()))
 }
 
 /// A command that starts in the workspace's folder.
@@ -65,16 +44,16 @@ pub(crate) fn cargo(arguments: &str) -> Command {
             cargo.env_remove(name);
         }
     }
-    cargo.args(arguments.split(' '));
+    cargo.args(arguments.split_whitespace());
     cargo
 }
 
-/// Builds the `ferrule` program in the release profile.
+/// Builds the `ferrule` program as a user would.
 pub(crate) fn build_ferrule() -> Result<()> {
     cargo("build --release --locked --package ferrule-cli").run()
 }
 
-/// That program, once it is built.
+/// The `ferrule` program, once it is built.
 pub(crate) fn ferrule() -> Command {
     command(target().join("release/ferrule"))
 }
@@ -93,24 +72,91 @@ pub(crate) fn on_two_ranks(program: &Command) -> Command {
     mpirun
 }
 
-/// Running a command that must succeed.
+/// Whether a program is on `PATH`.
+pub(crate) fn is_on_path(program: &str) -> bool {
+    let name = format!("{program}{}", env::consts::EXE_SUFFIX);
+    env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|folder| folder.join(&name).is_file())
+}
+
+/// The value of a variable such as `PATH`, with one more folder in front.
+pub(crate) fn prepend_path(variable: &str, folder: PathBuf) -> Result<OsString> {
+    let mut folders = vec![folder];
+    if let Some(value) = env::var_os(variable).filter(|value| !value.is_empty()) {
+        folders.extend(env::split_paths(&value));
+    }
+    Ok(env::join_paths(folders)?)
+}
+
+/// Prints a line on the terminal, or into this thread's log.
+pub(crate) fn say(line: impl Display) {
+    let is_logged = LOG.with_borrow_mut(|log| log.as_mut().is_some_and(|log| writeln!(log, "{line}").is_ok()));
+    if !is_logged {
+        eprintln!("{line}");
+    }
+}
+
+/// Does `work` with its output in `target/logs/NAME.log`, and returns that output too.
+pub(crate) fn logged(name: &str, work: impl FnOnce() -> Result<()>) -> (Result<()>, String) {
+    let path = target().join(format!("logs/{name}.log"));
+    let result = files::write(&path, "").and_then(|()| {
+        let outer = LOG.replace(Some(File::options().append(true).open(&path)?));
+        let result = work();
+        LOG.set(outer);
+        result
+    });
+    (result, String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned())
+}
+
+/// The terminal, or this thread's log.
+fn output_stream() -> Result<Stdio> {
+    LOG.with_borrow(|log| match log {
+        Some(file) => Ok(file.try_clone()?.into()),
+        None => Ok(Stdio::inherit()),
+    })
+}
+
+/// Ways to run a command.
 pub(crate) trait Run {
-    /// Runs it with its output on the terminal.
+    /// Runs it and shows its output. It must succeed.
     fn run(&mut self) -> Result<()>;
-    /// Runs it and returns its standard output.
+    /// Runs it and returns its standard output. It must succeed.
     fn read(&mut self) -> Result<String>;
+    /// Runs it silently, and returns its standard output if it starts and succeeds.
+    fn probe(&mut self) -> Option<String>;
 }
 
 impl Run for Command {
     fn run(&mut self) -> Result<()> {
-        self.stdout(Stdio::inherit()).read().map(drop)
+        self.stdout(output_stream()?).read().map(drop)
     }
 
     fn read(&mut self) -> Result<String> {
         let words = std::iter::once(self.get_program()).chain(self.get_args()).map(OsStr::to_string_lossy);
         let line = words.collect::<Vec<_>>().join(" ");
-        let output = self.stderr(Stdio::inherit()).output().with_context(|| format!("cannot start `{line}`"))?;
+        let output = self.stderr(output_stream()?).output().with_context(|| format!("cannot start `{line}`"))?;
         ensure!(output.status.success(), "`{line}` failed ({})", output.status);
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    }
+
+    fn probe(&mut self) -> Option<String> {
+        let output = self.output().ok().filter(|output| output.status.success())?;
+        Some(String::from_utf8_lossy(&output.stdout).into_owned())
+    }
+}
+
+/// Collects the errors of independent checks, so that one failure does not hide the next.
+#[derive(Default)]
+pub(crate) struct Failures(Vec<String>);
+
+impl Failures {
+    pub(crate) fn record(&mut self, result: Result<()>) {
+        if let Err(error) = result {
+            self.0.push(format!("{error:#}"));
+        }
+    }
+
+    pub(crate) fn finish(self) -> Result<()> {
+        ensure!(self.0.is_empty(), "{}", self.0.join("\n"));
+        Ok(())
     }
 }

@@ -3,13 +3,18 @@
 use std::fs;
 use std::path::{self, PathBuf};
 use std::process::Command;
+use std::sync::Mutex;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
+use crate::machine::venv;
 use crate::shell::{self, Run};
 
+/// The smallest model with pretrained weights from the hub.
+pub(crate) const SMALL_MODEL: &str = "minilm";
+
 /// Where Python and the models are.
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub(crate) struct Zoo {
     /// A Python that already has xtask/scripts/requirements.txt [default: $FERRULE_PYTHON, else target/venv]
     #[arg(long, value_name = "PROGRAM")]
@@ -20,12 +25,12 @@ pub(crate) struct Zoo {
 }
 
 /// A row of `zoo.py list`.
-struct Listed {
+struct ListedModel {
     name: String,
     needs_pytorch: bool,
 }
 
-fn chosen(flag: &Option<PathBuf>, variable: &str) -> Option<PathBuf> {
+fn flag_or_variable(flag: &Option<PathBuf>, variable: &str) -> Option<PathBuf> {
     let path = flag.clone().or_else(|| std::env::var_os(variable).map(PathBuf::from))?;
     // Commands start in the workspace's folder. A bare name may be a program on PATH.
     Some(if path.components().count() > 1 { path::absolute(&path).unwrap_or(path) } else { path })
@@ -34,12 +39,17 @@ fn chosen(flag: &Option<PathBuf>, variable: &str) -> Option<PathBuf> {
 impl Zoo {
     /// The folder that holds one folder for each model.
     pub(crate) fn folder(&self) -> PathBuf {
-        shell::root().join(chosen(&self.zoo, "FERRULE_ZOO").unwrap_or_else(|| shell::target().join("zoo")))
+        shell::root().join(flag_or_variable(&self.zoo, "FERRULE_ZOO").unwrap_or_else(|| shell::target().join("zoo")))
+    }
+
+    /// The Python that the user has chosen, in which nothing is installed.
+    pub(crate) fn own_python(&self) -> Option<PathBuf> {
+        flag_or_variable(&self.python, "FERRULE_PYTHON")
     }
 
     /// Python with the basic requirements.
     pub(crate) fn python(&self) -> Result<Command> {
-        self.python_with("requirements.txt")
+        self.python_with(venv::REQUIREMENTS)
     }
 
     /// Python with PyTorch too.
@@ -54,50 +64,40 @@ impl Zoo {
         Ok(python)
     }
 
-    /// The user's Python as it is, or our own after installing `requirements` unless they are there unchanged.
     fn python_with(&self, requirements: &str) -> Result<Command> {
-        if let Some(python) = chosen(&self.python, "FERRULE_PYTHON") {
-            return Ok(shell::command(python));
+        match self.own_python() {
+            Some(python) => Ok(shell::command(python)),
+            None => Ok(shell::command(venv::python_with(requirements)?)),
         }
-        let venv = shell::target().join("venv");
-        let python = venv.join(if cfg!(windows) { "Scripts/python.exe" } else { "bin/python" });
-        let wanted = shell::root().join("xtask/scripts").join(requirements);
-        let installed = venv.join(requirements);
-        if !python.exists() || fs::read(&installed).ok() != Some(fs::read(&wanted)?) {
-            eprintln!("installing {requirements} into {}", venv.display());
-            let made = shell::command("python3").args(["-m", "venv"]).arg(&venv).run();
-            made.context("the scripts need Python 3.11 or newer, with venv")?;
-            shell::command(&python).args(["-m", "pip", "install", "--quiet", "-r"]).arg(&wanted).run()?;
-            fs::copy(wanted, installed)?;
-        }
-        Ok(shell::command(python))
     }
 
-    fn list(&self) -> Result<Vec<Listed>> {
+    fn list(&self) -> Result<Vec<ListedModel>> {
         let table = self.script("zoo.py")?.arg("list").read()?;
         let rows = table.lines().filter_map(|line| {
             let mut words = line.split_whitespace();
-            Some(Listed { name: words.next()?.into(), needs_pytorch: words.next()? == "export" })
+            Some(ListedModel { name: words.next()?.into(), needs_pytorch: words.next()? == "export" })
         });
         Ok(rows.collect())
     }
 
-    /// Writes those of the named models that are missing, and returns their names. No names means all.
-    pub(crate) fn get(&self, names: &[impl ToString]) -> Result<Vec<String>> {
-        let listed = self.list()?;
+    /// The names of all models.
+    pub(crate) fn names(&self) -> Result<Vec<String>> {
+        Ok(self.list()?.into_iter().map(|model| model.name).collect())
+    }
+
+    /// Writes those of the named models that are missing, and returns the folders of all of them.
+    pub(crate) fn get(&self, names: &[impl AsRef<str>]) -> Result<Vec<PathBuf>> {
+        static WRITING: Mutex<()> = Mutex::new(());
+        let _lock = WRITING.lock();
         let folder = self.folder();
-        let names: Vec<String> = match names {
-            [] => listed.iter().map(|model| model.name.clone()).collect(),
-            _ => names.iter().map(ToString::to_string).collect(),
-        };
-        let missing: Vec<&String> = names.iter().filter(|name| !folder.join(name).exists()).collect();
-        if listed.iter().any(|model| model.needs_pytorch && missing.contains(&&model.name)) {
-            self.python_with_pytorch()?;
-        }
+        let missing: Vec<&str> = names.iter().map(AsRef::as_ref).filter(|name| !folder.join(name).exists()).collect();
         if !missing.is_empty() {
-            self.script("zoo.py")?.args(["get", "--dir"]).arg(folder).args(missing).run()?;
+            if self.list()?.iter().any(|model| model.needs_pytorch && missing.contains(&model.name.as_str())) {
+                self.python_with_pytorch()?;
+            }
+            self.script("zoo.py")?.args(["get", "--dir"]).arg(&folder).args(missing).run()?;
         }
-        Ok(names)
+        Ok(names.iter().map(|name| folder.join(name.as_ref())).collect())
     }
 
     /// What a model is, if it only stands in for the one of that name.

@@ -1,7 +1,7 @@
 //! `cargo xtask bench`: the zoo on the CPU, beside ONNX Runtime and OpenVINO.
 //!
-//! Each engine has a process of its own. They take short turns, in an order that rotates, so that a machine whose
-//! speed drifts favours none of them.
+//! Each engine has a process of its own. They are timed in short rounds, in an order that rotates, so that a machine
+//! whose speed drifts favours none of them.
 
 mod peer;
 mod table;
@@ -29,7 +29,7 @@ pub(crate) struct Options {
     /// The thread counts to measure.
     #[arg(long, value_delimiter = ',', default_value = "1,2", value_parser = clap::value_parser!(u32).range(1..))]
     threads: Vec<u32>,
-    /// How many turns each engine takes for a figure.
+    /// How many times each engine is timed for one figure.
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// How long each engine is timed in a round.
@@ -58,15 +58,19 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     if options.ferrule.is_none() {
         shell::build_ferrule()?;
     }
-    let models = options.zoo.get(&options.models)?;
+    let models = if options.models.is_empty() { options.zoo.names()? } else { options.models.clone() };
+    options.zoo.get(&models)?;
     let mut sections = vec![method(options)?];
     for &threads in &options.threads {
-        let rows = models.iter().map(|model| Job { options, model, threads }.row()).collect::<Result<Vec<_>>>()?;
+        let rows =
+            models.iter().map(|model| Benchmark { options, model, threads }.row()).collect::<Result<Vec<_>>>()?;
         sections.push(table::render(threads, &rows));
     }
-    let notes =
-        models.iter().filter_map(|model| Some(format!("`{model}` is a stand-in: {}.", options.zoo.stand_in(model)?)));
-    sections.extend(notes);
+    for model in &models {
+        if let Some(note) = options.zoo.stand_in(model) {
+            sections.push(format!("`{model}` is a stand-in: {note}."));
+        }
+    }
     let text = sections.join("\n\n");
     println!("{text}");
     if !options.no_write && options.data_set == 0 {
@@ -97,26 +101,31 @@ fn method(options: &Options) -> Result<String> {
 }
 
 /// One model at one thread count.
-struct Job<'a> {
+struct Benchmark<'a> {
     options: &'a Options,
     model: &'a str,
     threads: u32,
 }
 
-impl Job<'_> {
+impl Benchmark<'_> {
     fn row(&self) -> Result<Row> {
         let mut outcomes = [(); 3].map(|()| Outcome::Timed(Vec::new()));
         let mut peers = PEERS.iter().map(|engine| self.start_peer(engine)).collect::<Result<Vec<_>>>()?;
         let status = self.check_ferrule()?;
-        peers.iter_mut().for_each(Peer::wait);
-        let runs = self.ferrule_runs(status)?.unwrap_or_else(|status| {
-            outcomes[0] = Outcome::Failed(status);
-            0
-        });
+        for peer in &mut peers {
+            peer.wait();
+        }
+        let mut runs = 0;
+        match self.ferrule_runs(status)? {
+            Ok(count) => runs = count,
+            Err(status) => outcomes[0] = Outcome::Failed(status),
+        }
         for round in 0..self.options.rounds as usize {
-            for engine in (0..outcomes.len()).map(|turn| (turn + round) % 3) {
+            for engine in (0..outcomes.len()).map(|position| (position + round) % 3) {
                 let Outcome::Timed(samples) = &mut outcomes[engine] else { continue };
-                match if engine == 0 { self.time_ferrule(runs)? } else { peer_sample(&peers[engine - 1].turn()) } {
+                let sample =
+                    if engine == 0 { self.time_ferrule(runs)? } else { peer_sample(&peers[engine - 1].time()) };
+                match sample {
                     Ok(sample) => samples.push(sample),
                     Err(status) => outcomes[engine] = Outcome::Failed(status),
                 }
@@ -137,8 +146,8 @@ impl Job<'_> {
         json_line(self.ferrule("check").arg(self.options.zoo.folder().join(self.model)))
     }
 
-    /// If ferrule's results are right, finds how many runs fill a turn.
-    fn ferrule_runs(&self, checked: Value) -> Result<Verdict<u64>> {
+    /// If ferrule's results are right, finds how many runs fill a round.
+    fn ferrule_runs(&self, checked: Value) -> Result<Measurement<u64>> {
         Ok(match checked["status"].as_str().unwrap_or("error") {
             "pass" => self.time_ferrule(1)?.map(|trial| ((1e3 * self.options.seconds / trial.ms) as u64).max(3)),
             status => {
@@ -148,7 +157,7 @@ impl Job<'_> {
         })
     }
 
-    fn time_ferrule(&self, runs: u64) -> Result<Verdict<Sample>> {
+    fn time_ferrule(&self, runs: u64) -> Result<Measurement<Sample>> {
         let folder = self.options.zoo.folder().join(self.model);
         let mut bench = self.ferrule("bench");
         bench
@@ -167,15 +176,15 @@ impl Job<'_> {
     }
 }
 
-fn peer_sample(line: &Value) -> Verdict<Sample> {
+fn peer_sample(line: &Value) -> Measurement<Sample> {
     let memory = line["peak_rss_mb"].as_f64().zip(line["base_rss_mb"].as_f64()).map(|(peak, base)| peak - base);
     if line["ok"] == false { Err("wrong".into()) } else { sample(line, memory) }
 }
 
 /// A figure, or the word that the table shows in its place.
-type Verdict<T> = Result<T, String>;
+type Measurement<T> = Result<T, String>;
 
-fn sample(line: &Value, memory_mib: Option<f64>) -> Verdict<Sample> {
+fn sample(line: &Value, memory_mib: Option<f64>) -> Measurement<Sample> {
     Ok(Sample { ms: line["median_ms"].as_f64().ok_or("error")?, memory_mib })
 }
 

@@ -1,4 +1,4 @@
-//! A peer's process, which loads its model once and then sleeps between its turns.
+//! A peer's process, which loads its model once and then sleeps between rounds.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -14,7 +14,7 @@ pub(super) struct Peer {
 impl Peer {
     /// Starts a `zoo.py bench` command.
     pub(super) fn start(bench: &mut Command) -> Result<Self> {
-        let mut process = bench.arg("--turns").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let mut process = bench.arg("--interactive").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let output = BufReader::new(process.stdout.take().context("a peer has no output")?);
         Ok(Self { process, output })
     }
@@ -24,8 +24,8 @@ impl Peer {
         self.answer();
     }
 
-    /// The figures of one turn, or null: one engine's failure must not cost the others' figures.
-    pub(super) fn turn(&mut self) -> Value {
+    /// The figures of one round, or null: one engine's failure must not cost the others' figures.
+    pub(super) fn time(&mut self) -> Value {
         let is_asked = self.process.stdin.as_mut().is_some_and(|input| writeln!(input).is_ok());
         if is_asked { self.answer() } else { Value::Null }
     }
@@ -38,7 +38,7 @@ impl Peer {
 
 impl Drop for Peer {
     fn drop(&mut self) {
-        // Waiting closes its input, at which it ends.
-        let _its_figures_are_in = self.process.wait();
+        // Waiting closes its input, at which it ends. Its figures are in, so its exit status does not matter.
+        let _ = self.process.wait();
     }
 }

@@ -6,9 +6,9 @@ const START: &str = "<!-- cargo xtask bench: start -->";
 const END: &str = "<!-- cargo xtask bench: end -->";
 
 /// The peers of each column of speeds.
-const RIVALS: [&[usize]; 3] = [&[1], &[2], &[1, 2]];
+const COMPARISONS: [&[usize]; 3] = [&[1], &[2], &[1, 2]];
 
-/// What one turn measured.
+/// What one engine measured in one round.
 #[derive(Clone, Copy)]
 pub(super) struct Sample {
     pub(super) ms: f64,
@@ -30,10 +30,7 @@ pub(super) struct Row {
 impl Outcome {
     fn median(&self, figure: impl Fn(&Sample) -> Option<f64>) -> Option<f64> {
         let Self::Timed(samples) = self else { return None };
-        let mut figures: Vec<f64> = samples.iter().filter_map(figure).collect();
-        figures.sort_by(f64::total_cmp);
-        let upper = figures.get(figures.len() / 2)?;
-        Some(f64::midpoint(figures[(figures.len() - 1) / 2], *upper))
+        median(samples.iter().filter_map(figure).collect())
     }
 
     fn ms(&self) -> Option<f64> {
@@ -58,7 +55,7 @@ impl Row {
 
     pub(super) fn render(&self) -> String {
         let times = self.outcomes.each_ref().map(Outcome::time_cell).join(" | ");
-        let ratios = RIVALS.map(|peers| cell(self.ratio(peers), |ratio| format!("{ratio:.2}×"))).join(" | ");
+        let ratios = COMPARISONS.map(|peers| cell(self.ratio(peers), |ratio| format!("{ratio:.2}×"))).join(" | ");
         let memory = |outcome: &Outcome| cell(outcome.median(|sample| sample.memory_mib), |mib| format!("{mib:.0}"));
         format!("| {} | {times} | {ratios} | {} |", self.model, self.outcomes.each_ref().map(memory).join(" / "))
     }
@@ -68,15 +65,28 @@ fn cell(figure: Option<f64>, show: impl Fn(f64) -> String) -> String {
     figure.map_or("–".into(), show)
 }
 
-/// The geometric mean of the ratios to some peers. It says so if some models have none.
-fn mean_cell(rows: &[Row], peers: &[usize]) -> String {
-    let logs: Vec<f64> = rows.iter().filter_map(|row| row.ratio(peers)).map(f64::ln).collect();
-    let mean = (logs.iter().sum::<f64>() / logs.len() as f64).exp();
-    match logs.len() {
-        0 => "–".into(),
-        count if count == rows.len() => format!("**{mean:.2}×**"),
-        count => format!("**{mean:.2}×** ({count} of {})", rows.len()),
+fn median(mut figures: Vec<f64>) -> Option<f64> {
+    figures.sort_by(f64::total_cmp);
+    let upper = figures.get(figures.len() / 2)?;
+    Some(f64::midpoint(figures[(figures.len() - 1) / 2], *upper))
+}
+
+fn geometric_mean(figures: Vec<f64>) -> Option<f64> {
+    if figures.is_empty() {
+        return None;
     }
+    Some((figures.iter().map(|figure| figure.ln()).sum::<f64>() / figures.len() as f64).exp())
+}
+
+/// A row with an average of each column of speeds. A cell says so if some models have no figure.
+fn summary_row(title: &str, rows: &[Row], average: fn(Vec<f64>) -> Option<f64>) -> String {
+    let cells = COMPARISONS.map(|peers| {
+        let ratios: Vec<f64> = rows.iter().filter_map(|row| row.ratio(peers)).collect();
+        let count =
+            if ratios.len() == rows.len() { String::new() } else { format!(" ({} of {})", ratios.len(), rows.len()) };
+        cell(average(ratios), |ratio| format!("**{ratio:.2}×**{count}"))
+    });
+    format!("| **{title}** | | | | {} | |", cells.join(" | "))
 }
 
 pub(super) fn render(threads: u32, rows: &[Row]) -> String {
@@ -89,7 +99,8 @@ pub(super) fn render(threads: u32, rows: &[Row]) -> String {
         format!("| --- |{}", " --: |".repeat(7)),
     ];
     lines.extend(rows.iter().map(Row::render));
-    lines.push(format!("| **Geometric mean** | | | | {} | |", RIVALS.map(|peers| mean_cell(rows, peers)).join(" | ")));
+    lines.push(summary_row("Geometric mean", rows, geometric_mean));
+    lines.push(summary_row("Median", rows, median));
     lines.join("\n")
 }
 
@@ -109,7 +120,7 @@ mod tests {
     }
 
     #[test]
-    fn ratios_use_medians_and_the_mean_leaves_out_failures() {
+    fn ratios_use_medians_and_the_averages_leave_out_failures() {
         let failed = |status: &str| Outcome::Failed(status.into());
         let rows = [
             Row { model: "a".into(), outcomes: [timed(&[5.0, 90.0, 4.0]), timed(&[30.0, 50.0]), failed("wrong")] },
@@ -122,6 +133,7 @@ mod tests {
             "| b | 200 | 100 | error | 0.50× | – | 0.50× | 400 / 200 / – |",
             "| c | unsupported | 1.00 | 2.00 | – | – | – | – / 2 / 4 |",
             "| **Geometric mean** | | | | **2.00×** (2 of 3) | – | **2.00×** (2 of 3) | |",
+            "| **Median** | | | | **4.25×** (2 of 3) | – | **4.25×** (2 of 3) | |",
         ];
         assert_eq!(table.lines().skip(2).collect::<Vec<_>>(), expected);
     }

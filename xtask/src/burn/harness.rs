@@ -10,8 +10,8 @@ use std::process::Command;
 use std::{env, fmt, fs};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 
+use crate::machine::Machine;
 use crate::shell::{self, Run};
 
 const VERSION: &str = "0.21.0";
@@ -57,31 +57,31 @@ impl fmt::Display for Suite {
     }
 }
 
-pub(super) struct Compiler {
+pub(super) struct Harness {
     tests: PathBuf,
     folder: PathBuf,
     libraries: BTreeMap<String, PathBuf>,
 }
 
-impl Compiler {
-    pub(super) fn new(checkout: &Path) -> Result<Self> {
+impl Harness {
+    pub(super) fn new(checkout: &Path, machine: &Machine) -> Result<Self> {
         let tests = std::path::absolute(checkout)?.join("crates/burn-backend-tests/tests");
         let manifest = fs::read_to_string(checkout.join("Cargo.toml")).unwrap_or_default();
         let is_release = manifest.lines().any(|line| line == format!("version = \"{VERSION}\""));
         ensure!(tests.is_dir() && is_release, "{} is no checkout of Burn at the tag v{VERSION}", checkout.display());
 
-        let mut compiler = Self { tests, folder: shell::target().join("burn-tests"), libraries: libraries()? };
-        fs::create_dir_all(&compiler.folder)?;
+        let mut harness = Self { tests, folder: shell::target().join("burn-tests"), libraries: libraries(machine)? };
+        fs::create_dir_all(&harness.folder)?;
         let name = format!("{}burn_backend_tests{}", env::consts::DLL_PREFIX, env::consts::DLL_SUFFIX);
-        let attributes = compiler.folder.join(name);
-        compiler
+        let attributes = harness.folder.join(name);
+        harness
             .rustc("burn_backend_tests", ATTRIBUTES)?
             .arg("--crate-type=proc-macro")
             .arg("-o")
             .arg(&attributes)
             .run()?;
-        compiler.libraries.insert("burn_backend_tests".into(), attributes);
-        Ok(compiler)
+        harness.libraries.insert("burn_backend_tests".into(), attributes);
+        Ok(harness)
     }
 
     /// The program with the suite's tests.
@@ -104,7 +104,8 @@ impl Compiler {
         for (name, path) in &self.libraries {
             rustc.arg("--extern").arg(joined(&format!("{name}="), path));
         }
-        rustc.run().map(|()| program)
+        rustc.run()?;
+        Ok(program)
     }
 
     fn rustc(&self, name: &str, source: &str) -> Result<Command> {
@@ -117,20 +118,17 @@ impl Compiler {
 }
 
 fn joined(prefix: &str, path: &Path) -> OsString {
-    OsString::from_iter([prefix.as_ref(), path.as_os_str()])
+    let mut joined = OsString::from(prefix);
+    joined.push(path);
+    joined
 }
 
-/// Builds the libraries, and says where they are. The example is what brings in Burn's autodiff.
-fn libraries() -> Result<BTreeMap<String, PathBuf>> {
-    let build = "build --release --locked --package ferrule-burn --example spirals";
-    let messages = shell::cargo(build).arg("--message-format=json-render-diagnostics").read()?;
-    let artifacts: Vec<_> = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok()).collect();
-    let library = |name: &&str| {
-        // What a build script uses is not optimised.
-        let own = artifacts.iter().filter(|a| a["target"]["name"] == *name && a["profile"]["opt_level"] != "0");
-        let files = own.filter_map(|artifact| artifact["filenames"].as_array()).flatten();
-        let file = files.filter_map(Value::as_str).find(|file| file.ends_with(".rlib"));
-        Ok((name.to_string(), file.with_context(|| format!("Cargo built no library {name}"))?.into()))
-    };
-    LIBRARIES.iter().map(library).collect()
+/// Where the tests' shared build has put the libraries.
+fn libraries(machine: &Machine) -> Result<BTreeMap<String, PathBuf>> {
+    let mut libraries = BTreeMap::new();
+    for &name in LIBRARIES {
+        let rlib = machine.build()?.library(name).with_context(|| format!("Cargo built no library {name}"))?;
+        libraries.insert(name.into(), rlib.into());
+    }
+    Ok(libraries)
 }

@@ -8,8 +8,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
-use self::harness::{Compiler, Suite};
+use self::harness::{Harness, Suite};
+use crate::machine::Machine;
 use crate::shell;
+use crate::zoo::Zoo;
 
 const KNOWN_FAILURES: &str = "xtask/known-failures/burn.txt";
 
@@ -29,11 +31,13 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     let list = fs::read_to_string(shell::root().join(KNOWN_FAILURES))?;
-    let compiler = Compiler::new(&options.checkout)?;
+    let zoo = Zoo::default();
+    let machine = Machine::new(&zoo);
+    let harness = Harness::new(&options.checkout, &machine)?;
     let mut report = Vec::new();
-    let mut surprises = Vec::new();
+    let mut differences = Vec::new();
     for &suite in &options.suite {
-        let program = compiler.build(suite)?;
+        let program = harness.build(suite)?;
         for device in &options.device {
             eprintln!("running {suite} on {device}");
             let mut tests = shell::command(&program);
@@ -50,14 +54,14 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             let known = known_failures(&list, device);
             for (name, _) in results.into_iter().filter(|(name, passed)| known.contains(name) == *passed) {
                 let what = failure(&text, name).unwrap_or("passes, but is listed");
-                surprises.push(format!("{name} on {device}: {what}"));
+                differences.push(format!("{name} on {device}: {what}"));
             }
         }
     }
-    for line in surprises.iter().chain(&report) {
+    for line in differences.iter().chain(&report) {
         println!("{line}");
     }
-    ensure!(surprises.is_empty(), "{} results differ from {KNOWN_FAILURES}", surprises.len());
+    ensure!(differences.is_empty(), "{} results differ from {KNOWN_FAILURES}", differences.len());
     Ok(())
 }
 
@@ -78,7 +82,8 @@ fn failure<'a>(output: &'a str, name: &str) -> Option<&'a str> {
 fn known_failures<'a>(list: &'a str, device: &str) -> Vec<&'a str> {
     let entry = |line: &'a str| {
         let (devices, rest) = line.split_once(' ')?;
-        (devices == "all" || device.starts_with(devices)).then_some(rest.split_once(' ')?.0)
+        let (test, _reason) = rest.split_once(' ')?;
+        if devices == "all" || device.starts_with(devices) { Some(test) } else { None }
     };
     list.lines().filter(|line| !line.starts_with('#')).filter_map(entry).collect()
 }

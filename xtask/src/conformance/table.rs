@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Verdict;
+use super::CaseResult;
 
 const INTRODUCTION: &str = "\
 # Operators
@@ -15,32 +15,35 @@ so nothing counts that falls back to the CPU. [Each failure is listed](../xtask/
 | --- | --: | --: | --: |
 ";
 
-/// `operators` gives each case's operator, and `results` the verdicts of the CPU and of Vulkan.
-pub(super) fn render(operators: &BTreeMap<String, String>, results: [&[Verdict]; 2]) -> String {
+/// `operators` gives each case's operator, and `by_device` the results of the CPU and of Vulkan.
+pub(super) fn render(operators: &BTreeMap<String, String>, by_device: [&[CaseResult]; 2]) -> String {
     let mut rows = BTreeMap::<&str, [usize; 3]>::new();
     for operator in operators.values() {
         rows.entry(operator).or_default()[0] += 1;
     }
-    for (column, verdicts) in (1..).zip(results) {
-        let passed = verdicts.iter().filter(|verdict| verdict.status == "pass");
-        for verdict in passed {
-            rows.entry(&operators[&verdict.case]).or_default()[column] += 1;
+    for (column, results) in (1..).zip(by_device) {
+        let passed = results.iter().filter(|result| result.status == "pass");
+        for result in passed {
+            rows.entry(&operators[&result.case]).or_default()[column] += 1;
         }
     }
     let totals = [0, 1, 2].map(|column| rows.values().map(|row| row[column]).sum());
-    let line = |(name, [tests, cpu, vulkan]): (&str, [usize; 3])| format!("| {name} | {tests} | {cpu} | {vulkan} |\n");
-    [("**All**", totals)].into_iter().chain(rows).map(line).fold(INTRODUCTION.into(), |page, line| page + &line)
+    let mut page = INTRODUCTION.to_owned();
+    for (name, [tests, cpu, vulkan]) in [("**All**", totals)].into_iter().chain(rows) {
+        page += &format!("| {name} | {tests} | {cpu} | {vulkan} |\n");
+    }
+    page
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::known::tests::verdicts;
+    use super::super::known::tests::results;
     use super::*;
 
     #[test]
     fn passes_are_counted_by_operator_and_device() {
         let operators = [("a", "Relu"), ("b", "Add"), ("c", "Add")].map(|(case, name)| (case.into(), name.into()));
-        let page = render(&operators.into(), [&verdicts(&["pass"; 3]), &verdicts(&["wrong", "pass", "unsupported"])]);
+        let page = render(&operators.into(), [&results(&["pass"; 3]), &results(&["wrong", "pass", "unsupported"])]);
         assert!(page.ends_with("| **All** | 3 | 3 | 1 |\n| Add | 2 | 2 | 1 |\n| Relu | 1 | 1 | 0 |\n"), "{page}");
     }
 }

@@ -1,12 +1,11 @@
 //! Rules for crates: their names and metadata, which may depend on which, and what they bring along.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
 
 use anyhow::Result;
-use serde::Deserialize;
 
 use crate::shell::{self, Run};
+use crate::workspace::{self, Package};
 
 /// Each crate's folder, and the crates directly beneath it. It may also use what lies beneath those.
 const LAYERS: &[(&str, &[&str])] = &[
@@ -33,35 +32,29 @@ const LAYERS: &[(&str, &[&str])] = &[
 /// Crates that a build for the CPU alone must not need, with their families (`cubecl-core`).
 const GPU_CRATES: &[&str] = &["ferrule-backend-vulkan", "ash", "cubecl", "gpu-allocator", "wgpu"];
 
-/// The crates with which someone runs graphs of their own on the CPU, and what those must stay under with all they need.
+/// Builds that must have none of those.
+const CPU_ONLY_BUILDS: &[&str] = &[
+    "--package ferrule-api --no-default-features --features cpu,onnx,files,image,hub",
+    "--package ferrule-cli --no-default-features",
+];
+
+/// The crates that it takes to run a graph of one's own on the CPU, and a limit on them and their dependencies.
 const CORE: &str = "--package ferrule-graph --package ferrule-runtime --package ferrule-backend-cpu";
-const CORE_CRATES: usize = 50;
-
-#[derive(Deserialize)]
-struct Metadata {
-    packages: Vec<Package>,
-}
-
-#[derive(Deserialize)]
-struct Package {
-    name: String,
-    manifest_path: PathBuf,
-    license: Option<String>,
-    description: Option<String>,
-    readme: Option<PathBuf>,
-    dependencies: Vec<Dependency>,
-}
-
-#[derive(Deserialize)]
-struct Dependency {
-    name: String,
-}
+const MAX_CORE_CRATES: usize = 50;
 
 pub(super) fn check() -> Result<Vec<String>> {
-    let metadata: Metadata = serde_json::from_str(&shell::cargo("metadata --no-deps --format-version 1").read()?)?;
-    let facade = tree("--package ferrule-api --no-default-features --features cpu,onnx,files,image,hub")?;
-    let weights = [gpu_crates(&facade), heavy_core(&tree(CORE)?)];
-    Ok(metadata.packages.iter().flat_map(check_package).chain(weights.into_iter().flatten()).collect())
+    let mut problems: Vec<String> = workspace::packages()?.iter().flat_map(check_package).collect();
+    for build in CPU_ONLY_BUILDS {
+        if let Some(name) = gpu_crate(&tree(build)?) {
+            problems.push(format!("`cargo build {build}` must build no GPU crate, but builds {name}"));
+        }
+    }
+    if is_heavy(&tree(CORE)?) {
+        problems.push(format!(
+            "graph, runtime and backend-cpu must need under {MAX_CORE_CRATES} crates, and no GPU or protobuf code"
+        ));
+    }
+    Ok(problems)
 }
 
 /// A line for each crate that some packages need.
@@ -98,30 +91,35 @@ fn check_package(package: &Package) -> Vec<String> {
     if folder != "xtask" && (package.description.is_none() || package.readme.is_none()) {
         problems.push(format!("{name}: give it a description and a README.md"));
     }
-    let ours = package.dependencies.iter().filter_map(|dependency| dependency.name.strip_prefix("ferrule-"));
-    // A crate names itself to turn a feature on for its tests.
-    let forbidden = ours.filter(|&other| other != folder && !may_use(folder, other));
-    problems.extend(forbidden.map(|other| format!("{name}: must not depend on ferrule-{other}")));
+    for dependency in &package.dependencies {
+        let Some(other) = dependency.name.strip_prefix("ferrule-") else { continue };
+        // A crate names itself to turn a feature on for its tests.
+        if other != folder && !may_use(folder, other) {
+            problems.push(format!("{name}: must not depend on ferrule-{other}"));
+        }
+        if dependency.req.starts_with('=') {
+            problems.push(format!("{name}: must not pin ferrule-{other} to an exact version"));
+        }
+    }
     problems
 }
 
-fn gpu_crates(tree: &str) -> Option<String> {
+/// The first GPU crate in a [`tree`].
+fn gpu_crate(tree: &str) -> Option<&str> {
     let is_gpu = |name: &&str| GPU_CRATES.iter().any(|gpu| name == gpu || name.starts_with(&format!("{gpu}-")));
-    let name = tree.lines().filter_map(|line| line.split(' ').next()).find(is_gpu)?;
-    Some(format!("ferrule-api: builds {name} without its feature `vulkan`"))
+    tree.lines().filter_map(|line| line.split(' ').next()).find(is_gpu)
 }
 
-fn heavy_core(tree: &str) -> Option<String> {
-    let crates = BTreeSet::from_iter(tree.lines().filter(|line| !line.is_empty()).map(|line| line.split(" (").next()));
-    let is_heavy = crates.len() >= CORE_CRATES || gpu_crates(tree).is_some() || tree.contains("prost");
-    is_heavy.then(|| {
-        format!("graph, runtime and backend-cpu must need under {CORE_CRATES} crates, and no GPU or protobuf code")
-    })
+fn is_heavy(tree: &str) -> bool {
+    let crates: BTreeSet<_> =
+        tree.lines().filter(|line| !line.is_empty()).map(|line| line.split(" (").next()).collect();
+    crates.len() >= MAX_CORE_CRATES || gpu_crate(tree).is_some() || tree.contains("prost")
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::workspace::Dependency;
 
     fn package(folder: &str, dependency: &str) -> Package {
         Package {
@@ -130,7 +128,8 @@ mod tests {
             license: Some("MIT OR Apache-2.0".into()),
             description: Some("A crate".into()),
             readme: Some("README.md".into()),
-            dependencies: vec![Dependency { name: format!("ferrule-{dependency}") }],
+            dependencies: vec![Dependency { name: format!("ferrule-{dependency}"), req: "^0.1.0".into() }],
+            features: [].into(),
         }
     }
 
@@ -161,15 +160,22 @@ mod tests {
     }
 
     #[test]
+    fn our_crates_do_not_pin_each_other() {
+        let mut package = package("graph", "tensor-core");
+        package.dependencies[0].req = "=0.1.0".into();
+        assert!(check_package(&package)[0].contains("exact version"));
+    }
+
+    #[test]
     fn the_core_stays_light() {
-        let crates = |count| String::from_iter((0..count).map(|n| format!("a{n} v1.0.0\na{n} v1.0.0 (*)\n\n")));
-        assert_eq!(heavy_core(&crates(CORE_CRATES - 1)), None);
-        assert!([&*crates(CORE_CRATES), "prost v0.14.0", "ash v0.38.0"].iter().all(|tree| heavy_core(tree).is_some()));
+        let crates = |count| (0..count).map(|n| format!("a{n} v1.0.0\na{n} v1.0.0 (*)\n\n")).collect::<String>();
+        assert!(!is_heavy(&crates(MAX_CORE_CRATES - 1)));
+        assert!([&*crates(MAX_CORE_CRATES), "prost v0.14.0", "ash v0.38.0"].into_iter().all(is_heavy));
     }
 
     #[test]
     fn gpu_crates_are_found_by_family() {
-        assert!(gpu_crates("half v2.0.0\ncubecl-core v0.11.3\n").unwrap().contains("cubecl-core"));
-        assert_eq!(gpu_crates("hashbrown v0.15.0\nashes v1.0.0\n"), None);
+        assert_eq!(gpu_crate("half v2.0.0\ncubecl-core v0.11.3\n"), Some("cubecl-core"));
+        assert_eq!(gpu_crate("hashbrown v0.15.0\nashes v1.0.0\n"), None);
     }
 }

@@ -3,34 +3,39 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
+use crate::files;
 use crate::shell::{self, Run};
 use crate::zoo::Zoo;
 
-/// Two MPI ranks, with two rows and with three, follow the losses of one device.
-pub(crate) fn ranks_equal_one_device() -> Result<()> {
+/// Two MPI ranks, with two rows and with three, get the same losses as one device.
+pub(super) fn mpi_matches_one_device() -> Result<()> {
     let batch = shell::target().join("tmp/batch.safetensors");
-    shell::write(&batch, pictures(&[("image", 8), ("target", 24)]))?;
+    files::write(&batch, images(&[("image", 8), ("target", 24)]))?;
     let losses = |mut program: std::process::Command, flags: &[&str]| -> Result<Vec<f64>> {
         let report = program.arg("assets/upscaler.onnx").arg(&batch).args(flags).read()?;
         let report: Value = serde_json::from_str(&report)?;
         Ok(report["losses"].as_array().context("there are no losses")?.iter().filter_map(Value::as_f64).collect())
     };
     let alone = losses(shell::example("train_steps"), &[])?;
-    let shared = losses(shell::on_two_ranks(&shell::example("train_steps")), &["--mpi", "--threads=1"])?;
-    let agree = alone.len() == shared.len() && alone.iter().zip(&shared).all(|(a, b)| (a / b - 1.0).abs() < 1e-4);
-    ensure!(agree && alone.last() < alone.first(), "one device has the losses {alone:?}, and two ranks {shared:?}");
+    let distributed = losses(shell::on_two_ranks(&shell::example("train_steps")), &["--mpi", "--threads=1"])?;
+    let agree =
+        alone.len() == distributed.len() && alone.iter().zip(&distributed).all(|(a, b)| (a / b - 1.0).abs() < 1e-4);
+    ensure!(
+        agree && alone.last() < alone.first(),
+        "one device has the losses {alone:?}, and two ranks {distributed:?}"
+    );
     Ok(())
 }
 
-/// Ten steps on three models follow PyTorch's losses.
-pub(crate) fn follows_pytorch(zoo: &Zoo) -> Result<()> {
+/// Ten steps on three models get the same losses as PyTorch.
+pub(super) fn matches_pytorch(zoo: &Zoo) -> Result<()> {
     let mut script = zoo.python_with_pytorch()?;
     script.arg("xtask/scripts/training.py").arg(shell::example("train_steps").get_program());
     script.arg("--dir").arg(shell::target().join("training")).run()
 }
 
-/// A safetensors file with five square pictures under each name.
-fn pictures(sides: &[(&str, usize)]) -> Vec<u8> {
+/// A safetensors file with five square images under each name.
+fn images(sides: &[(&str, usize)]) -> Vec<u8> {
     let mut header = json!({});
     let mut data = Vec::new();
     for &(name, side) in sides {
