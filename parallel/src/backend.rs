@@ -11,9 +11,9 @@ use parking_lot::Mutex;
 use crate::cost::Cluster;
 use crate::executable::Compiled;
 use crate::mesh::{Mesh, Strategy};
+use crate::process_group::Team;
 use crate::stages::{Capacity, balanced};
-use crate::team::Team;
-use crate::{by_hand, cost};
+use crate::{cost, manual_pipeline};
 
 /// Devices that share each graph that they are given. Clones share the devices.
 ///
@@ -80,7 +80,7 @@ impl Parallel {
     }
 
     pub(crate) fn stage_of(&self, graph: &Graph, stages: &[Capacity]) -> Vec<usize> {
-        if self.is_staged_by_hand { by_hand::stage_of(graph) } else { balanced(graph, stages) }
+        if self.is_staged_by_hand { manual_pipeline::stage_of(graph) } else { balanced(graph, stages) }
     }
 }
 

@@ -14,10 +14,10 @@ use xxhash_rust::xxh3::Xxh3;
 use crate::Parallel;
 use crate::collective::{Collectives, Traffic};
 use crate::cost::{CostEstimate, forecast, intensity};
-use crate::division::{Division, Portions};
-use crate::member::Turn;
 use crate::mesh::Mesh;
-use crate::routine::Routine;
+use crate::rank_context::Turn;
+use crate::rank_program::Routine;
+use crate::sharding_plan::{Division, Portions};
 
 pub(crate) struct Compiled {
     backend: Parallel,

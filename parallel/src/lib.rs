@@ -22,20 +22,20 @@
 //! ```
 
 mod backend;
-mod by_hand;
 pub mod collective;
 mod cost;
 mod cut;
-mod division;
 mod executable;
-mod member;
+mod manual_pipeline;
 mod mesh;
-mod routine;
+mod process_group;
+mod rank_context;
+mod rank_program;
 mod shard;
+mod sharding_plan;
 mod stages;
-mod team;
 
 pub use backend::Parallel;
-pub use by_hand::pipeline;
 pub use cost::{Cluster, CostEstimate, DeviceSpeed, Link, SplitEstimates, plan};
+pub use manual_pipeline::pipeline;
 pub use mesh::{Mesh, Strategy};

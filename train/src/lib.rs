@@ -23,9 +23,9 @@
 //! # Ok::<(), ferrule_train::Error>(())
 //! ```
 
+mod autodiff;
 mod checkpoint;
 mod error;
-mod gradient;
 mod layers;
 mod losses;
 mod net;
@@ -34,8 +34,8 @@ mod replica;
 mod trainer;
 mod update;
 
+pub use autodiff::{gradients, without_gradient};
 pub use error::{Error, Result};
-pub use gradient::{gradients, without_gradient};
 pub use layers::{BatchNorm, Layer};
 pub use losses::IGNORED_LABEL;
 pub use net::{Net, Network, Weights, inference};

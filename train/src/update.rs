@@ -5,8 +5,8 @@
 
 use ferrule_runtime::graph::{Builder, DType, Origin, Result, Tensor, Var};
 
+use crate::autodiff::differentiate;
 use crate::error::ensure;
-use crate::gradient::differentiate;
 use crate::net::{Net, Role, Slot};
 use crate::recipe::matches;
 use crate::{Optimizer, Recipe};

@@ -13,13 +13,13 @@
 //! # Ok::<(), ferrule_runtime::Error>(())
 //! ```
 
-#[cfg(feature = "mpi")]
-mod courier;
 mod endpoint;
-mod group;
 mod mailbox;
 #[cfg(feature = "mpi")]
 mod mpi;
+#[cfg(feature = "mpi")]
+mod progress;
+mod subgroup;
 pub(crate) mod tensors;
 
 use ferrule_runtime::Result;
@@ -28,9 +28,9 @@ use ferrule_runtime::tensor_core::split_range;
 
 pub(crate) use self::endpoint::named_threads;
 pub use self::endpoint::{Endpoint, threads};
-pub(crate) use self::group::{Group, Traffic};
 #[cfg(feature = "mpi")]
 pub use self::mpi::Mpi;
+pub(crate) use self::subgroup::{Group, Traffic};
 use self::tensors::{join, part, sum};
 
 /// Up to this size, one round of messages beats less traffic.

@@ -13,9 +13,9 @@ use mpi::Threading;
 use mpi::traits::Communicator;
 
 use super::Endpoint;
-use super::courier::{Courier, Order};
 use super::endpoint::Post;
 use super::mailbox::{Letter, Mailbox};
+use super::progress::{Courier, Order};
 
 /// This process's place among those that `mpirun` started. Clones share it. When the last of them and of its
 /// [`Endpoint`]s is dropped, it waits for the other ranks to do the same, and ends MPI.

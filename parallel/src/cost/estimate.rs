@@ -9,10 +9,10 @@ use ferrule_runtime::graph::{Bindings, Graph, Node, Op, Window};
 use ferrule_runtime::schedule::{Kernel, MemoryPlan, Schedule};
 
 use super::{Cluster, CostEstimate, DeviceSpeed, Link, intensity};
-use crate::division::Division;
 use crate::mesh::{Mesh, Place};
-use crate::routine::{Routine, Work};
+use crate::rank_program::{Routine, Work};
 use crate::shard::Exchange;
+use crate::sharding_plan::Division;
 use crate::stages::{Capacity, balanced};
 
 /// What the first rank of a stage, which has the largest share, spends on one micro-batch.

@@ -8,7 +8,7 @@ use ferrule_runtime::{Backend, EventKind, Options, Result, Session};
 
 use super::{Cluster, DeviceSpeed, Link};
 use crate::collective::Collectives;
-use crate::team::{Description, Team, barrier, share_with_all};
+use crate::process_group::{Description, Team, barrier, share_with_all};
 
 /// A probe grows until a run takes this long, and is then timed for that long.
 const LONG_ENOUGH: f64 = 4e-3;

@@ -3,17 +3,17 @@
 //! A share is pushed backwards from where it is wanted, by one [rule](rules) for each operation. Where no rule holds,
 //! the value is computed whole and cut. So any assignment of modes is right, and the choices bear only on speed.
 
+mod data_parallel;
 mod rewrite;
-mod rows;
 mod rules;
-mod tensor;
+mod tensor_parallel;
 
 use ferrule_runtime::compiler::passes::weights;
 use ferrule_runtime::graph::{Graph, Node, Op, Shape, Size};
 
+pub(crate) use data_parallel::{Batch, Rows, by_rows};
 pub(crate) use rewrite::Exchange;
-pub(crate) use rows::{Batch, Rows, by_rows};
-pub(crate) use tensor::by_tensor;
+pub(crate) use tensor_parallel::by_tensor;
 
 /// How a value is cut: its axis is taken as `[outer, units, inner]`, and each rank has a run of the units.
 ///

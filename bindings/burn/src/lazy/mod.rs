@@ -5,10 +5,10 @@
 //! ```
 
 mod arguments;
-mod call;
 mod engine;
 mod fingerprint;
 mod program;
+mod recorder;
 mod statistics;
 mod tape;
 mod tensor;
@@ -16,8 +16,8 @@ mod trace;
 mod weights;
 
 pub(crate) use arguments::{Argument, Recorded};
-pub(crate) use call::Call;
 pub(crate) use engine::Engine;
+pub(crate) use recorder::Call;
 pub use statistics::{Statistics, statistics};
 pub(crate) use tape::sync;
 pub use tensor::FerruleTensor;

@@ -1,18 +1,18 @@
 //! Burn's conventions in the terms of the graph's builder, where that takes more than a line.
 
 mod arithmetic;
+mod conv;
 mod gradient;
 mod movement;
 mod signals;
-mod windows;
 
 use ferrule_api::graph::{Result, Var};
 
 pub(crate) use self::arithmetic::*;
+pub(crate) use self::conv::*;
 pub(crate) use self::gradient::gradient;
 pub(crate) use self::movement::*;
 pub(crate) use self::signals::*;
-pub(crate) use self::windows::*;
 
 /// The size of an axis, which in these graphs is a number.
 pub(crate) fn len(x: Var<'_>, axis: i64) -> Result<usize> {

@@ -3,12 +3,12 @@
 //! A rule takes a node and the gradient of its result, and gives a share to each value that the node was made of. Shares
 //! are handed on from the latest node to the earliest, so that each node's are complete when its turn comes.
 
+mod conv;
+mod elementwise;
+mod formulas;
+mod matmul;
 mod movement;
-mod products;
-mod programs;
 mod reductions;
-mod scalars;
-mod windows;
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -130,8 +130,8 @@ fn shares<'g>(node: Var<'g>, gradient: Var<'g>, wanted: &[bool]) -> Result<Vec<(
     };
     let only = |share: Result<Var<'g>>| Ok(vec![(inputs[0], share?)]);
     match &op {
-        Op::Map(program) => each(&|input| programs::gradient(node, program, 0, input, gradient)),
-        Op::Formula { program, tables } => each(&|input| programs::gradient(node, program, *tables, input, gradient)),
+        Op::Map(program) => each(&|input| formulas::gradient(node, program, 0, input, gradient)),
+        Op::Formula { program, tables } => each(&|input| formulas::gradient(node, program, *tables, input, gradient)),
         Op::View(view) => only(movement::view(view, inputs[0], gradient)),
         Op::Pad { before, .. } => only(movement::pad(before, inputs[0], gradient)),
         Op::Concat { axis } => movement::concat(*axis, &inputs, gradient, wanted),
@@ -143,14 +143,12 @@ fn shares<'g>(node: Var<'g>, gradient: Var<'g>, wanted: &[bool]) -> Result<Vec<(
         Op::Scan(op) => only(reductions::scan(node, *op, gradient)),
         Op::Softmax => only(reductions::softmax(node, gradient)),
         Op::Norm { centered, epsilon } => only(reductions::norm(node, *centered, epsilon.to_f64(), gradient)),
-        Op::MatMul => products::matmul(inputs[0], inputs[1], gradient, wanted),
+        Op::MatMul => matmul::matmul(inputs[0], inputs[1], gradient, wanted),
         Op::Conv { windows, groups } => {
-            let conv = windows::Conv { x: inputs[0], weights: inputs[1], windows, groups: *groups, gradient };
+            let conv = conv::Conv { x: inputs[0], weights: inputs[1], windows, groups: *groups, gradient };
             each(&|input| if input == 0 { conv.of_picture() } else { conv.of_weights() }.map(Some))
         }
-        Op::Pool { op, windows } if windows::is_small(windows) => {
-            only(windows::pool(inputs[0], *op, windows, gradient))
-        }
+        Op::Pool { op, windows } if conv::is_small(windows) => only(conv::pool(inputs[0], *op, windows, gradient)),
         Op::Custom(operator) if let Some(given) = operator.gradient(&inputs, gradient) => {
             let given = given?;
             let fits =

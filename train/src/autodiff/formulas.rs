@@ -9,7 +9,7 @@ use ferrule_runtime::graph::{
     BinaryOp, DType, Error, Expr, Formula, Instr, Loop, Program, Reg, Result, Size, Statement, Var,
 };
 
-use super::{scalars, summed_to, zeros_like};
+use super::{elementwise, summed_to, zeros_like};
 
 /// The share of one input of `node`, of which the last `tables` are tables.
 pub(super) fn gradient<'g>(
@@ -192,11 +192,11 @@ impl<'f> Pass<'_, 'f, '_> {
         let shares = match *program.instr(reg) {
             Instr::Cast(a) => vec![(a, g.cast(program.dtype(a)))],
             Instr::Unary(op, a) => {
-                scalars::unary(op, value(a), value(reg), g)?.map(|share| (a, share)).into_iter().collect::<Vec<_>>()
+                elementwise::unary(op, value(a), value(reg), g)?.map(|share| (a, share)).into_iter().collect::<Vec<_>>()
             }
             Instr::Binary(op, a, b) => {
                 let fixed = [a, b].map(|operand| matches!(program.instr(operand), Instr::Const(_)));
-                [a, b].into_iter().zip(scalars::binary(op, [value(a), value(b)], fixed, value(reg), g)?).collect()
+                [a, b].into_iter().zip(elementwise::binary(op, [value(a), value(b)], fixed, value(reg), g)?).collect()
             }
             Instr::Select(test, a, b) => vec![(a, value(test).select(g, 0)), (b, value(test).select(g.of(0), g))],
             _ => Vec::new(),

@@ -10,9 +10,9 @@ use ferrule_runtime::{Backend, CompiledSubgraph, Data, DeviceKind, PartitionProf
 
 use crate::collective::tensors::{join, part};
 use crate::collective::{Collectives, Group, Traffic};
-use crate::division::{Division, Portions, Source};
 use crate::mesh::Place;
-use crate::routine::Routine;
+use crate::rank_program::Routine;
+use crate::sharding_plan::{Division, Portions, Source};
 
 pub(crate) struct Turn<'a> {
     pub(crate) division: &'a Division,

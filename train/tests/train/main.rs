@@ -1,0 +1,4 @@
+//! Gradients and trainers, run on the reference interpreter.
+
+mod gradients;
+mod trainers;
