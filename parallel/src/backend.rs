@@ -8,56 +8,59 @@ use ferrule_runtime::graph::{DType, Graph, Node, Op};
 use ferrule_runtime::{Backend, DeviceInfo, DeviceKind, Executable, Memory, Options, Result};
 use parking_lot::Mutex;
 
-use crate::cost::Cluster;
-use crate::executable::Compiled;
+use crate::cost::{self, Cluster};
+use crate::executable::ParallelExecutable;
+use crate::manual_pipeline;
 use crate::mesh::{Mesh, Strategy};
-use crate::process_group::Team;
-use crate::stages::{Capacity, balanced};
-use crate::{cost, manual_pipeline};
+use crate::process_group::ProcessGroup;
+use crate::sharding_plan::{Warning, WarningKind};
+use crate::stages::{Capacity, balanced_stages};
 
-/// Devices that share each graph that they are given. Clones share the devices.
+/// A backend that splits each graph over several devices. Clones share the devices.
 ///
-/// Each is a list, as a session's backends are: the device, and those that it falls back to. They may differ and they
-/// may repeat. Values pass between them through host memory, and outputs come to the host.
+/// Each device is given as a list of backends, as for a session: the device itself, and then its fallbacks. Devices may
+/// differ and may repeat. Values pass between them through host memory, and outputs are returned on the host.
 #[derive(Clone)]
 pub struct Parallel {
-    pub(crate) team: Arc<Team>,
-    /// Absent for [`Strategy::Auto`].
+    pub(crate) group: Arc<ProcessGroup>,
+    /// `None` for [`Strategy::Auto`].
     pub(crate) mesh: Option<Mesh>,
     pub(crate) micro_batches: Option<NonZeroUsize>,
-    /// Whether nodes carry their stage in their names.
-    pub(crate) is_staged_by_hand: bool,
-    /// What has been said, up to its colon, so that it is said once.
-    pub(crate) notes: Arc<Mutex<HashSet<String>>>,
+    /// Whether the user chose the stages, in which case each node has its stage in its name.
+    pub(crate) has_manual_stages: bool,
+    /// The warnings that have been logged.
+    warned: Arc<Mutex<HashSet<WarningKind>>>,
     measured: Arc<Mutex<Option<Cluster>>>,
 }
 
 impl Parallel {
-    /// Devices of this process, with a thread each.
+    /// Splits over devices of this process, with a thread for each.
     pub fn new(devices: impl IntoIterator<Item = Vec<Arc<dyn Backend>>>, strategy: Strategy) -> Result<Self> {
-        Self::of(Team::local(devices)?, strategy)
+        Self::with_group(ProcessGroup::local(devices)?, strategy)
     }
 
-    /// One device in each process. All must make the same calls, with the same model and inputs, in the same order;
-    /// that is checked. Each gets all outputs.
+    /// Splits over MPI ranks, each of which brings one device.
+    ///
+    /// All ranks must make the same calls in the same order, with the same model and inputs; this is checked. Every
+    /// rank gets all outputs.
     #[cfg(feature = "mpi")]
     pub fn across(mpi: crate::collective::Mpi, device: Vec<Arc<dyn Backend>>, strategy: Strategy) -> Result<Self> {
-        Self::of(Team::across(mpi, device)?, strategy)
+        Self::with_group(ProcessGroup::across(mpi, device)?, strategy)
     }
 
-    fn of(team: Team, strategy: Strategy) -> Result<Self> {
-        let mesh = strategy.mesh(team.size())?;
+    fn with_group(group: ProcessGroup, strategy: Strategy) -> Result<Self> {
+        let mesh = strategy.mesh(group.size())?;
         Ok(Self {
-            team: Arc::new(team),
+            group: Arc::new(group),
             mesh,
             micro_batches: None,
-            is_staged_by_hand: false,
-            notes: Default::default(),
-            measured: Default::default(),
+            has_manual_stages: false,
+            warned: Arc::default(),
+            measured: Arc::default(),
         })
     }
 
-    /// Cuts each copy's rows into so many micro-batches, instead of as many as pay.
+    /// Sets the number of micro-batches of each replica, which is otherwise chosen from the model and the batch.
     pub fn with_micro_batches(self, count: NonZeroUsize) -> Self {
         Self { micro_batches: Some(count), ..self }
     }
@@ -65,44 +68,60 @@ impl Parallel {
     /// The speeds of the devices and of the link between them. The first call measures them, for a few seconds.
     pub fn measure(&self) -> Result<Cluster> {
         let mut measured = self.measured.lock();
-        let cluster = measured.take().map_or_else(|| cost::measure(&self.team), Ok)?;
-        Ok(measured.insert(cluster).clone())
+        if let Some(cluster) = &*measured {
+            return Ok(cluster.clone());
+        }
+        let cluster = cost::measure(&self.group)?;
+        *measured = Some(cluster.clone());
+        Ok(cluster)
     }
 
-    /// What each stage can take. Only devices that differ are timed for it.
+    /// The speed and memory of each stage. Devices are timed for this only if they differ.
     pub(crate) fn capacities(&self, mesh: Mesh) -> Result<Vec<Capacity>> {
-        let devices = &self.team.devices;
+        let devices = &self.group.devices;
         let are_alike = devices.iter().all(|device| device.name == devices[0].name);
-        let measured =
-            (mesh.pipeline > 1 && !are_alike && !self.is_staged_by_hand).then(|| self.measure()).transpose()?;
-        let speed = |rank: usize| measured.as_ref().map_or(1.0, |cluster| cluster.devices[rank].gflops);
-        Ok(Capacity::of_stages(mesh, |rank| Capacity { speed: speed(rank), bytes: devices[rank].memory_bytes }))
+        let needs_speeds = mesh.pipeline > 1 && !are_alike && !self.has_manual_stages;
+        let measured = if needs_speeds { Some(self.measure()?) } else { None };
+        Ok(Capacity::of_stages(mesh, |rank| Capacity {
+            speed: measured.as_ref().map_or(1.0, |cluster| cluster.devices[rank].gflops),
+            bytes: devices[rank].memory_bytes,
+        }))
     }
 
-    pub(crate) fn stage_of(&self, graph: &Graph, stages: &[Capacity]) -> Vec<usize> {
-        if self.is_staged_by_hand { manual_pipeline::stage_of(graph) } else { balanced(graph, stages) }
+    /// The stage of each node.
+    pub(crate) fn assign_stages(&self, graph: &Graph, capacities: &[Capacity]) -> Vec<usize> {
+        if self.has_manual_stages { manual_pipeline::named_stages(graph) } else { balanced_stages(graph, capacities) }
+    }
+
+    /// Logs a warning, unless one of its kind has been logged before.
+    pub(crate) fn warn_once(&self, warning: &Warning) {
+        if self.warned.lock().insert(warning.kind) {
+            log::warn!("{}", warning.message);
+        }
     }
 }
 
 impl Backend for Parallel {
     fn device(&self) -> DeviceInfo {
-        let ids: Vec<_> = self.team.devices.iter().map(|device| &*device.id).collect();
+        let ids: Vec<_> = self.group.devices.iter().map(|device| &*device.id).collect();
         let split = self.mesh.map_or("auto".into(), |mesh| mesh.to_string());
-        let mut device = DeviceInfo::new(ids.join(","), format!("split: {split}"), DeviceKind::Several);
-        let own = || self.team.members.iter().map(|member| member.backends[0].device());
-        (device.f16, device.f64) = (own().all(|own| own.f16), own().all(|own| own.f64));
-        device
+        let local: Vec<_> = self.group.local_ranks.iter().map(|local| local.device().device()).collect();
+        let mut info = DeviceInfo::new(ids.join(","), format!("split: {split}"), DeviceKind::Several);
+        info.f16 = local.iter().all(|device| device.f16);
+        info.f64 = local.iter().all(|device| device.f64);
+        info
     }
 
-    /// That of this process's first device.
+    /// The memory of this process's first device.
     fn memory(&self) -> Memory {
-        self.team.members[0].backends[0].memory()
+        self.group.local_ranks[0].device().memory()
     }
 
-    /// Each device falls back by itself. Products in half precision are widened first, so that their terms can be added.
+    /// Each device has its own fallbacks, so nearly every node is supported. Half-precision matmuls and convolutions are
+    /// not: the compiler then widens them, so that their partial sums are not rounded before the all-reduce.
     fn supports(&self, node: Node<'_>) -> bool {
-        !(matches!(node.op(), Op::MatMul | Op::Conv { .. } | Op::QuantizedMatMul { .. })
-            && node.dtypes().any(DType::is_half))
+        let has_partial_sums = matches!(node.op(), Op::MatMul | Op::Conv { .. } | Op::QuantizedMatMul { .. });
+        !has_partial_sums || !node.dtypes().any(DType::is_half)
     }
 
     fn copies_weights(&self) -> bool {
@@ -110,10 +129,10 @@ impl Backend for Parallel {
     }
 
     fn fresh_seed(&self) -> Result<u64> {
-        self.team.first_rank_seed(self.team.members[0].backends[0].fresh_seed()?)
+        self.group.broadcast_seed(self.group.local_ranks[0].device().fresh_seed()?)
     }
 
     fn compile(&self, graph: &Graph, options: &Options) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(Compiled::new(self, graph, options)?))
+        Ok(Box::new(ParallelExecutable::new(self, graph, options)?))
     }
 }

@@ -1,74 +1,88 @@
-//! Cuts a graph into parts that run one after another.
+//! Cuts a graph into subgraphs that run one after another.
+//!
+//! This only finds the values at the boundaries. [`extract`] builds the subgraphs.
 
 use std::collections::{BTreeSet, HashSet};
 
 use ferrule_runtime::graph::rewrite::extract;
 use ferrule_runtime::graph::{Graph, Node, Op, Value};
 
-pub(crate) struct Part {
+pub(crate) struct Subgraph {
     pub(crate) graph: Graph,
-    /// The values of the whole graph that it reads and that it makes for others, each in order.
+    /// The values of the whole graph that it reads, sorted.
     pub(crate) inputs: Vec<Value>,
+    /// The values of the whole graph that it computes for later subgraphs or for the caller, sorted.
     pub(crate) outputs: Vec<Value>,
 }
 
-/// For each node, whether an input bears on it.
-pub(crate) fn varying(graph: &Graph) -> Vec<bool> {
-    let mut varies = vec![false; graph.len()];
+/// For each node, whether it depends on an input of the graph.
+pub(crate) fn depends_on_input(graph: &Graph) -> Vec<bool> {
+    let mut depends = vec![false; graph.len()];
     for node in graph.nodes() {
-        varies[node.index()] = *node.op() == Op::Input || node.inputs().any(|input| varies[input.index()]);
+        depends[node.index()] = *node.op() == Op::Input || node.inputs().any(|input| depends[input.index()]);
     }
-    varies
+    depends
 }
 
-/// For each node, whether it belongs to no part: a view, or what no input bears on. Each part that reads such a node
-/// makes its own, so neither weights nor broadcasts ever cross.
-pub(crate) fn floating(graph: &Graph) -> Vec<bool> {
-    let varies = varying(graph);
-    graph.nodes().map(|node| !varies[node.index()] || matches!(node.op(), Op::View(_))).collect()
+/// For each node, whether it is a view or depends on no input. Such a node is rematerialised: every subgraph that reads
+/// it gets its own copy, so weights and broadcasts never cross a cut.
+pub(crate) fn rematerialized(graph: &Graph) -> Vec<bool> {
+    let depends = depends_on_input(graph);
+    graph.nodes().map(|node| !depends[node.index()] || matches!(node.op(), Op::View(_))).collect()
 }
 
-/// The part of each node: no earlier than it `wishes`, nor than its inputs.
-pub(crate) fn earliest(graph: &Graph, wishes: impl Fn(Node<'_>) -> usize) -> Vec<usize> {
-    let mut parts = vec![0; graph.len()];
+/// The subgraph of each node: the one that `earliest` gives, or a later one if an input is computed there.
+pub(crate) fn assign_nodes(graph: &Graph, earliest: impl Fn(Node<'_>) -> usize) -> Vec<usize> {
+    let mut assignment = vec![0; graph.len()];
     for node in graph.nodes() {
-        parts[node.index()] = node.inputs().map(|input| parts[input.index()]).fold(wishes(node), usize::max);
+        let after_inputs = node.inputs().map(|input| assignment[input.index()]).max().unwrap_or(0);
+        assignment[node.index()] = earliest(node).max(after_inputs);
     }
-    parts
+    assignment
 }
 
-/// Like [`earliest`], but inputs and [floating] nodes have no wish of their own.
-pub(crate) fn placed(graph: &Graph, wishes: impl Fn(Node<'_>) -> usize) -> Vec<usize> {
-    let floats = floating(graph);
-    earliest(graph, |node| if floats[node.index()] || *node.op() == Op::Input { 0 } else { wishes(node) })
+/// Like [`assign_nodes`], but `earliest` is not asked about inputs and [rematerialised](rematerialized) nodes.
+pub(crate) fn assign_computed_nodes(graph: &Graph, earliest: impl Fn(Node<'_>) -> usize) -> Vec<usize> {
+    let is_rematerialized = rematerialized(graph);
+    assign_nodes(
+        graph,
+        |node| {
+            if is_rematerialized[node.index()] || *node.op() == Op::Input { 0 } else { earliest(node) }
+        },
+    )
 }
 
-/// `count` parts, from the part of each node. Each output of the graph is made by the part that its node has.
-pub(crate) fn cut(graph: &Graph, parts: &[usize], count: usize) -> Vec<Part> {
-    let floats = floating(graph);
+/// Cuts `graph` into `count` subgraphs, given the subgraph of each node. An output of the graph comes from the subgraph
+/// that its node is assigned to.
+pub(crate) fn cut(graph: &Graph, assignment: &[usize], count: usize) -> Vec<Subgraph> {
+    let is_rematerialized = rematerialized(graph);
     let mut inputs = vec![BTreeSet::new(); count];
     let mut outputs = vec![BTreeSet::new(); count];
     for (_, node) in graph.outputs() {
-        outputs[parts[node.index()]].insert(node.value());
+        outputs[assignment[node.index()]].insert(node.value());
     }
-    for part in (0..count).rev() {
-        let mut pending: Vec<_> = outputs[part].iter().copied().collect();
+    // Backwards, since what one subgraph reads adds to the outputs of earlier ones.
+    for current in (0..count).rev() {
+        let mut pending: Vec<_> = outputs[current].iter().copied().collect();
         let mut seen = HashSet::new();
-        while let Some(node) = pending.pop().map(|value| graph.node(value)) {
+        while let Some(value) = pending.pop() {
+            let node = graph.node(value);
+            let owner = assignment[node.index()];
             if *node.op() == Op::Input {
-                inputs[part].insert(node.value());
-            } else if !floats[node.index()] && parts[node.index()] != part {
-                inputs[part].insert(node.value());
-                outputs[parts[node.index()]].insert(node.value());
-            } else if seen.insert(node.value()) {
+                inputs[current].insert(value);
+            } else if owner != current && !is_rematerialized[node.index()] {
+                inputs[current].insert(value);
+                outputs[owner].insert(value);
+            } else if seen.insert(value) {
                 pending.extend(node.inputs().map(Node::value));
             }
         }
     }
-    let part = |(inputs, outputs): (BTreeSet<Value>, BTreeSet<Value>)| {
-        let inputs = Vec::from_iter(inputs);
-        let outputs = Vec::from_iter(outputs);
-        Part { graph: extract(graph, &inputs, &outputs), inputs, outputs }
-    };
-    inputs.into_iter().zip(outputs).map(part).collect()
+    let mut subgraphs = Vec::new();
+    for (inputs, outputs) in inputs.into_iter().zip(outputs) {
+        let inputs: Vec<_> = inputs.into_iter().collect();
+        let outputs: Vec<_> = outputs.into_iter().collect();
+        subgraphs.push(Subgraph { graph: extract(graph, &inputs, &outputs), inputs, outputs });
+    }
+    subgraphs
 }

@@ -1,4 +1,4 @@
-//! A graph that is compiled for a team, and its calls.
+//! A graph that is compiled for a process group, and its calls.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -13,54 +13,70 @@ use xxhash_rust::xxh3::Xxh3;
 
 use crate::Parallel;
 use crate::collective::{Collectives, Traffic};
-use crate::cost::{CostEstimate, forecast, intensity};
+use crate::cost::{CostEstimate, estimate_splits, min_arithmetic_intensity};
 use crate::mesh::Mesh;
-use crate::rank_context::Turn;
-use crate::rank_program::Routine;
-use crate::sharding_plan::{Division, Portions};
+use crate::rank_context::RankContext;
+use crate::rank_program::RankProgram;
+use crate::sharding_plan::{MicroBatches, ShardingPlan};
 
-pub(crate) struct Compiled {
+pub(crate) struct ParallelExecutable {
     backend: Parallel,
-    state: Mutex<State>,
+    compilation: Mutex<Compilation>,
 }
 
-enum State {
-    /// The mesh is left to the first call's sizes.
-    Open(Box<(Graph, Options)>),
-    Divided(Arc<Divided>),
+enum Compilation {
+    /// With `Strategy::Auto`, the mesh is chosen for the sizes of the first call.
+    Deferred {
+        graph: Box<Graph>,
+        options: Box<Options>,
+    },
+    Done(Arc<ShardedGraph>),
 }
 
-struct Divided {
+/// A graph that is divided over a mesh and compiled.
+struct ShardedGraph {
     backend: Parallel,
-    division: Division,
-    /// For each member of the team.
-    routines: Vec<Routine<CompiledSubgraph>>,
+    plan: ShardingPlan,
+    /// One for each rank of this process.
+    programs: Vec<RankProgram<CompiledSubgraph>>,
+    /// A hash of the graph and the split, on which all processes must agree.
     fingerprint: u64,
 }
 
-struct Bound {
-    divided: Arc<Divided>,
+/// A [`ShardedGraph`] that is bound to sizes.
+struct ParallelPlan {
+    sharded: Arc<ShardedGraph>,
     sizes: Bindings,
-    portions: Portions,
+    micro_batches: MicroBatches,
     stats: PlanStats,
     profile: Vec<PartitionProfile>,
 }
 
-/// The same in every process.
-fn hash(value: impl Hash) -> u64 {
+/// What one rank returns from a call.
+struct RankResult {
+    /// Empty unless the rank collects the outputs.
+    outputs: Vec<Tensor>,
+    profile: Vec<PartitionProfile>,
+    /// The number of transfers between devices. In a profiled call this and their bytes are summed over all ranks.
+    transfers: usize,
+    transfer_bytes: usize,
+}
+
+/// A hash that is the same in every process.
+fn stable_hash(value: impl Hash) -> u64 {
     let mut hasher = Xxh3::new();
     value.hash(&mut hasher);
     hasher.finish()
 }
 
-/// A hash of what a graph computes, with every byte of its weights.
+/// A hash of what a graph computes, including every byte of its weights.
 fn content_hash(graph: &Graph) -> Result<u64> {
     let mut hasher = Xxh3::new();
     for node in graph.nodes() {
         (node.ty(), node.inputs().map(Node::index).collect::<Vec<_>>()).hash(&mut hasher);
         match node.op() {
             Op::Constant(tensor) => tensor.scan_bytes(|bytes| hasher.update(bytes))?,
-            // A user's operator hashes its address.
+            // A custom operator hashes its address, which differs between processes.
             op @ Op::Custom(_) => op.name().hash(&mut hasher),
             op => op.hash(&mut hasher),
         }
@@ -68,121 +84,142 @@ fn content_hash(graph: &Graph) -> Result<u64> {
     Ok(hasher.finish())
 }
 
-impl Compiled {
+impl ParallelExecutable {
     pub(crate) fn new(backend: &Parallel, graph: &Graph, options: &Options) -> Result<Self> {
-        let state = match backend.mesh {
-            Some(mesh) => State::Divided(Divided::new(backend, graph, mesh, options)?),
-            None => State::Open(Box::new((graph.clone().detached()?, options.clone()))),
-        };
-        Ok(Self { backend: backend.clone(), state: Mutex::new(state) })
-    }
-
-    fn divided(&self, sizes: &Bindings) -> Result<Arc<Divided>> {
-        let mut state = self.state.lock();
-        let divided = match &*state {
-            State::Divided(divided) => return Ok(divided.clone()),
-            State::Open(open) => {
-                let forecast = forecast(&open.0, sizes, &self.backend.measure()?, self.backend.micro_batches)?;
-                let CostEstimate { mesh, latency, .. } = *forecast.best();
-                log::warn!("the best split is {mesh}, with a predicted {latency:.1?} for a call");
-                Divided::new(&self.backend, &open.0, mesh, &open.1)?
+        let compilation = match backend.mesh {
+            Some(mesh) => Compilation::Done(ShardedGraph::compile(backend, graph, mesh, options)?),
+            None => {
+                Compilation::Deferred { graph: Box::new(graph.clone().detached()?), options: Box::new(options.clone()) }
             }
         };
-        *state = State::Divided(divided.clone());
-        Ok(divided)
+        Ok(Self { backend: backend.clone(), compilation: Mutex::new(compilation) })
     }
-}
 
-impl Divided {
-    fn new(backend: &Parallel, graph: &Graph, mesh: Mesh, options: &Options) -> Result<Arc<Self>> {
-        let team = &backend.team;
-        let capacities = backend.capacities(mesh)?;
-        let (division, stages) = Division::new(graph, mesh, |graph| backend.stage_of(graph, &capacities));
-        let content = if team.is_remote() { content_hash(graph)? } else { 0 };
-        let fingerprint = hash((mesh, backend.micro_batches, content));
-        let compile = |member: usize, all: &dyn Collectives| {
-            let routine = match mesh.place(all.rank()) {
-                Some(place) => Routine::new(&stages[place.stage], mesh.tensor, place.shard)?,
-                None => Routine::new(&Graph::default(), 1, 0)?,
-            };
-            routine.compile(|piece| CompiledSubgraph::new(piece, &team.members[member].backends, options))
+    /// The compiled graph. If no mesh has been chosen yet, this picks the best one for `sizes` and compiles for it.
+    fn sharded(&self, sizes: &Bindings) -> Result<Arc<ShardedGraph>> {
+        let mut compilation = self.compilation.lock();
+        let (graph, options) = match &*compilation {
+            Compilation::Done(sharded) => return Ok(sharded.clone()),
+            Compilation::Deferred { graph, options } => (graph, options),
         };
-        let routines = team.run(|| fingerprint, compile)?;
-        Ok(Arc::new(Self { backend: backend.clone(), division, routines, fingerprint }))
-    }
-
-    /// What reports call a device of a member: its own, or one that it falls back to.
-    fn name(&self, member: usize, device: &str) -> String {
-        format!("{device} (rank {})", self.backend.team.members[member].rank)
+        let estimates = estimate_splits(graph, sizes, &self.backend.measure()?, self.backend.micro_batches)?;
+        let CostEstimate { mesh, latency, .. } = *estimates.best();
+        log::warn!("the best split is {mesh}, with a predicted {latency:.1?} for a call");
+        let sharded = ShardedGraph::compile(&self.backend, graph, mesh, options)?;
+        *compilation = Compilation::Done(sharded.clone());
+        Ok(sharded)
     }
 }
 
-impl Executable for Compiled {
+impl ShardedGraph {
+    fn compile(backend: &Parallel, graph: &Graph, mesh: Mesh, options: &Options) -> Result<Arc<Self>> {
+        let group = &backend.group;
+        let capacities = backend.capacities(mesh)?;
+        let (plan, stages) = ShardingPlan::new(graph, mesh, |graph| backend.assign_stages(graph, &capacities));
+        let content = if group.is_multi_process() { content_hash(graph)? } else { 0 };
+        let fingerprint = stable_hash((mesh, backend.micro_batches, content));
+        let compile_rank = |local: usize, world: &dyn Collectives| {
+            let program = match mesh.coordinates(world.rank()) {
+                Some(at) => RankProgram::new(&stages[at.stage], mesh.tensor, at.shard)?,
+                None => RankProgram::new(&Graph::default(), 1, 0)?,
+            };
+            program.compile(|subgraph| CompiledSubgraph::new(subgraph, &group.local_ranks[local].backends, options))
+        };
+        let programs = group.run(|| fingerprint, compile_rank)?;
+        Ok(Arc::new(Self { backend: backend.clone(), plan, programs, fingerprint }))
+    }
+
+    /// The name in reports of a local rank's device, or of one of its fallbacks.
+    fn device_name(&self, local: usize, device: &str) -> String {
+        format!("{device} (rank {})", self.backend.group.local_ranks[local].rank)
+    }
+}
+
+impl Executable for ParallelExecutable {
     fn kernels(&self) -> Vec<KernelInfo> {
-        self.splits().into_iter().flat_map(|split| split.kernels).collect()
+        self.splits().into_iter().flat_map(|partition| partition.kernels).collect()
     }
 
     fn splits(&self) -> Vec<Partition> {
-        let State::Divided(divided) = &*self.state.lock() else { return Vec::new() };
-        let mut all = Vec::new();
-        for (member, routine) in divided.routines.iter().enumerate() {
-            for mut split in routine.pieces().flat_map(|piece| piece.report().splits) {
-                split.device.id = divided.name(member, &split.device.id);
-                all.push(split);
+        let Compilation::Done(sharded) = &*self.compilation.lock() else { return Vec::new() };
+        let mut partitions = Vec::new();
+        for (local, program) in sharded.programs.iter().enumerate() {
+            for mut partition in program.subgraphs().flat_map(|subgraph| subgraph.report().splits) {
+                partition.device.id = sharded.device_name(local, &partition.device.id);
+                partitions.push(partition);
             }
         }
-        all
+        partitions
     }
 
     fn bind(&self, sizes: &Bindings) -> Result<Box<dyn Plan>> {
-        let divided = self.divided(sizes)?;
-        let intensity = intensity(self.backend.team.devices.iter().all(|device| device.is_cpu));
-        let portions = divided.division.portions(sizes, self.backend.micro_batches, intensity)?;
-        if let Some(note) = &portions.note
-            && self.backend.notes.lock().insert(note.split(':').next().unwrap_or(note).into())
-        {
-            log::warn!("{note}");
+        let sharded = self.sharded(sizes)?;
+        let is_cpu = self.backend.group.devices.iter().all(|device| device.is_cpu);
+        let micro_batches =
+            sharded.plan.micro_batches(sizes, self.backend.micro_batches, min_arithmetic_intensity(is_cpu))?;
+        if let Some(warning) = &micro_batches.warning {
+            self.backend.warn_once(warning);
         }
-        Ok(Box::new(Bound {
-            divided,
+        Ok(Box::new(ParallelPlan {
+            sharded,
             sizes: sizes.clone(),
-            portions,
+            micro_batches,
             stats: PlanStats::default(),
             profile: Vec::new(),
         }))
     }
 }
 
-impl Plan for Bound {
-    fn run(&mut self, call: Call<'_>) -> Result<Vec<Data>> {
-        let Divided { backend: Parallel { team, .. }, division, routines, fingerprint, .. } = &*self.divided;
-        let started = Instant::now();
-        let is_timed = call.events.is_some();
-        let inputs = call.inputs.iter().map(Data::to_host).collect::<Result<Vec<_>>>()?;
-        let take_turn = |member: usize, all: &dyn Collectives| {
-            let portions = &self.portions;
-            let sizes = &self.sizes;
-            let inputs = &inputs[..];
-            let collectors = 0..if team.is_remote() { team.size() } else { 1 };
-            let turn = Turn { division, portions, sizes, inputs, all, collectors, traffic: Traffic::default() };
-            let mut profile = Vec::new();
-            let recording = is_timed.then_some((&mut profile, started));
-            turn.work(&routines[member], &*team.members[member].backends[0], recording)?;
-            for split in profile.iter_mut() {
-                split.device = self.divided.name(member, &split.device);
-            }
-            let outputs = turn.collect()?;
-            let sent = Tensor::vector(turn.traffic.counts().into());
-            let sent = if is_timed { all.all_reduce(&sent)? } else { sent };
-            Ok((outputs, profile, sent.to_vec::<u64>()?))
+impl ParallelPlan {
+    /// One local rank's part of a call. `started` is when the call began, if it is profiled.
+    fn run_rank(
+        &self,
+        local: usize,
+        world: &dyn Collectives,
+        inputs: &[Tensor],
+        started: Option<Instant>,
+    ) -> Result<RankResult> {
+        let group = &self.sharded.backend.group;
+        let context = RankContext {
+            plan: &self.sharded.plan,
+            micro_batches: &self.micro_batches,
+            sizes: &self.sizes,
+            inputs,
+            world,
+            collectors: if group.is_multi_process() { 0..group.size() } else { 0..1 },
+            traffic: Traffic::default(),
         };
-        let contents = || inputs.iter().map(Tensor::bytes).collect::<Vec<_>>();
-        let mut turns = team.run(|| hash((fingerprint, is_timed, &self.sizes, contents())), take_turn)?;
-        if is_timed {
-            self.profile = turns.iter_mut().flat_map(|(_, profile, _)| std::mem::take(profile)).collect();
-            (self.stats.transfers, self.stats.transfer_bytes) = (turns[0].2[0] as usize, turns[0].2[1] as usize);
+        let mut profile =
+            context.run_stage(&self.sharded.programs[local], group.local_ranks[local].device(), started)?;
+        for partition in &mut profile {
+            partition.device = self.sharded.device_name(local, &partition.device);
         }
-        Ok(turns.swap_remove(0).0.into_iter().map(Data::from).collect())
+        let outputs = context.collect_outputs()?;
+        let mut sent = vec![context.traffic.transfers(), context.traffic.bytes()];
+        if started.is_some() {
+            sent = world.all_reduce(&Tensor::vector(sent))?.to_vec()?;
+        }
+        Ok(RankResult { outputs, profile, transfers: sent[0] as usize, transfer_bytes: sent[1] as usize })
+    }
+}
+
+impl Plan for ParallelPlan {
+    fn run(&mut self, call: Call<'_>) -> Result<Vec<Data>> {
+        let is_profiled = call.events.is_some();
+        let started = if is_profiled { Some(Instant::now()) } else { None };
+        let inputs = call.inputs.iter().map(Data::to_host).collect::<Result<Vec<_>>>()?;
+        let fingerprint = || {
+            let contents: Vec<_> = inputs.iter().map(Tensor::bytes).collect();
+            stable_hash((self.sharded.fingerprint, is_profiled, &self.sizes, contents))
+        };
+        let group = &self.sharded.backend.group;
+        let mut results = group.run(fingerprint, |local, world| self.run_rank(local, world, &inputs, started))?;
+        if is_profiled {
+            self.profile = results.iter_mut().flat_map(|result| std::mem::take(&mut result.profile)).collect();
+            self.stats.transfers = results[0].transfers;
+            self.stats.transfer_bytes = results[0].transfer_bytes;
+        }
+        Ok(results.swap_remove(0).outputs.into_iter().map(Data::from).collect())
     }
 
     fn splits(&mut self) -> Vec<PartitionProfile> {

@@ -1,8 +1,9 @@
-//! Splits a model over devices and machines, with the same answers as on one.
+//! Pipeline, tensor and data parallelism: one model on several devices and machines, with the results of one device.
 //!
-//! [`Parallel`] is a backend made of others, so a split model is an ordinary session. Its [`Strategy`] cuts a graph
-//! into stages, its products into shards, its batch into rows, or all three. [`pipeline`] takes stages by hand,
-//! [`plan`] says beforehand whether a split will pay, and [`collective`] is how ranks talk.
+//! [`Parallel`] is a backend made of other backends, so a split model is an ordinary session. Its [`Strategy`] cuts a
+//! graph into pipeline stages, shards its matmuls, shards its batch, or does all three. [`pipeline`] takes stages that
+//! you have cut yourself, [`plan`] predicts which split is fastest, and [`collective`] has all-reduce and the other
+//! collectives.
 //!
 //! ```
 //! use std::sync::Arc;
@@ -20,6 +21,19 @@
 //! assert_eq!(session.run([("x", ones([1, 8])?)])?["y"].to_vec::<f32>()?, [256.0]);
 //! # Ok::<(), ferrule_runtime::Error>(())
 //! ```
+//!
+//! A *rank* is one device, with the thread or process that drives it. A graph passes through these modules:
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `backend`, `executable` | Implement the runtime's traits |
+//! | `mesh` | Arranges the ranks along the data, pipeline and tensor axes |
+//! | `sharding_plan` | Divides the graph into stages, and a batch into micro-batches |
+//! | `stages`, `manual_pipeline` | Assign nodes to stages, by cost or as the user says |
+//! | `shard` | Rewrites a graph so that it computes one rank's shard |
+//! | `rank_program`, `cut` | Cut that graph into subgraphs, with collectives between them |
+//! | `process_group`, `rank_context` | Run the program of every rank in a call |
+//! | `cost` | Measures devices, and estimates the time and memory of a split |
 
 mod backend;
 pub mod collective;

@@ -1,19 +1,19 @@
-//! Ways to arrange devices.
+//! The device mesh: how ranks are arranged along the axes of data, pipeline and tensor parallelism.
 
 use std::fmt;
 use std::str::FromStr;
 
 use ferrule_runtime::{Error, Result};
 
-/// How a model is split. It parses from the names in lower case, and a mesh from `data=2,tensor=2`.
+/// How a model is split. It parses from a name in lower case, or from a mesh such as `data=2,tensor=2`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Strategy {
-    /// Each device has a run of layers, and micro-batches pass through them.
+    /// Pipeline parallelism: each device has consecutive layers, and micro-batches pass through them.
     Pipeline,
-    /// Each device has a share of every product.
+    /// Tensor parallelism: each device has a shard of every matmul and convolution.
     Tensor,
-    /// Each device has the whole model, and some rows of the batch.
+    /// Data parallelism: each device has the whole model, and some rows of the batch.
     Data,
     /// Whichever is predicted to be fastest for the first call, which may be one device alone.
     Auto,
@@ -21,24 +21,24 @@ pub enum Strategy {
     Mesh(Mesh),
 }
 
-/// Devices in a grid: copies of a pipeline, each of whose stages is split by tensor.
+/// Devices in a grid: replicas of a pipeline, each of whose stages is tensor-parallel.
 ///
-/// Neighbouring ranks share a stage, since they talk most.
+/// Neighbouring ranks share a stage, since they communicate most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Mesh {
-    /// The copies of the model.
+    /// The number of replicas of the model.
     pub data: usize,
-    /// The stages of each.
+    /// The number of pipeline stages in each replica.
     pub pipeline: usize,
-    /// The devices of each stage.
+    /// The number of tensor-parallel devices in each stage.
     pub tensor: usize,
 }
 
 /// A rank's position along each axis of a [`Mesh`].
 #[derive(Clone, Copy)]
-pub(crate) struct Place {
-    pub(crate) copy: usize,
+pub(crate) struct Coordinates {
+    pub(crate) replica: usize,
     pub(crate) stage: usize,
     pub(crate) shard: usize,
 }
@@ -57,7 +57,7 @@ impl Mesh {
         self.data.saturating_mul(self.pipeline).saturating_mul(self.tensor)
     }
 
-    /// Every mesh of so many devices.
+    /// Every mesh with this number of devices.
     pub(crate) fn all(devices: usize) -> impl Iterator<Item = Self> {
         let divisors = |of: usize| (1..=of).filter(move |&divisor| of.is_multiple_of(divisor));
         divisors(devices).flat_map(move |tensor| {
@@ -65,20 +65,49 @@ impl Mesh {
         })
     }
 
-    /// `None` for a rank beyond the mesh, which has no work.
-    pub(crate) fn place(self, rank: usize) -> Option<Place> {
+    /// `None` for a rank outside the mesh, which has no work.
+    pub(crate) fn coordinates(self, rank: usize) -> Option<Coordinates> {
+        if rank >= self.devices() {
+            return None;
+        }
         let group = rank / self.tensor;
-        let shard = rank % self.tensor;
-        (rank < self.devices()).then_some(Place { copy: group / self.pipeline, stage: group % self.pipeline, shard })
+        Some(Coordinates { replica: group / self.pipeline, stage: group % self.pipeline, shard: rank % self.tensor })
     }
 
-    pub(crate) fn rank(self, Place { copy, stage, shard }: Place) -> usize {
-        (copy * self.pipeline + stage) * self.tensor + shard
+    /// The coordinates of every rank, in order.
+    pub(crate) fn all_coordinates(self) -> impl Iterator<Item = Coordinates> {
+        (0..).map_while(move |rank| self.coordinates(rank))
+    }
+
+    pub(crate) fn rank(self, Coordinates { replica, stage, shard }: Coordinates) -> usize {
+        (replica * self.pipeline + stage) * self.tensor + shard
+    }
+
+    /// Reads a mesh such as `data=2,tensor=2`. An axis that is left out has size 1.
+    fn parse(text: &str) -> Option<Self> {
+        let mut data = None;
+        let mut pipeline = None;
+        let mut tensor = None;
+        for entry in text.split(',') {
+            let (name, size) = entry.trim().split_once('=')?;
+            let size: usize = size.parse().ok()?;
+            let axis = match name {
+                "data" => &mut data,
+                "pipeline" => &mut pipeline,
+                "tensor" => &mut tensor,
+                _ => return None,
+            };
+            if size == 0 || axis.is_some() {
+                return None;
+            }
+            *axis = Some(size);
+        }
+        Some(Self::new(data.unwrap_or(1), pipeline.unwrap_or(1), tensor.unwrap_or(1)))
     }
 }
 
 impl Strategy {
-    /// Its mesh on so many devices, unless that is left open.
+    /// Its mesh on this number of devices, or `None` if the mesh is chosen later.
     pub(crate) fn mesh(self, devices: usize) -> Result<Option<Mesh>> {
         Ok(Some(match self {
             Self::Auto => return Ok(None),
@@ -97,7 +126,7 @@ impl fmt::Display for Mesh {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let axes = [("data", self.data), ("pipeline", self.pipeline), ("tensor", self.tensor)];
         let axes: Vec<_> =
-            axes.iter().filter(|axis| axis.1 != 1).map(|(name, size)| format!("{name}={size}")).collect();
+            axes.iter().filter(|(_, size)| *size != 1).map(|(name, size)| format!("{name}={size}")).collect();
         f.pad(&if axes.is_empty() { "one device".into() } else { axes.join(",") })
     }
 }
@@ -106,26 +135,15 @@ impl FromStr for Strategy {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let mesh = || {
-            let mut sizes = [None; 3];
-            for axis in text.split(',') {
-                let (name, size) = axis.trim().split_once('=')?;
-                let position = ["data", "pipeline", "tensor"].iter().position(|&known| known == name)?;
-                let size = size.parse().ok().filter(|&size: &usize| size > 0)?;
-                if sizes[position].replace(size).is_some() {
-                    return None;
-                }
-            }
-            let [data, pipeline, tensor] = sizes.map(|size| size.unwrap_or(1));
-            Some(Self::Mesh(Mesh::new(data, pipeline, tensor)))
-        };
         let expected = "expected pipeline, tensor, data, auto, or a mesh such as data=2,tensor=2";
         match text {
             "pipeline" => Ok(Self::Pipeline),
             "tensor" => Ok(Self::Tensor),
             "data" => Ok(Self::Data),
             "auto" => Ok(Self::Auto),
-            _ => mesh().ok_or_else(|| Error::Input(format!("{text:?} is no split: {expected}"))),
+            _ => Mesh::parse(text)
+                .map(Self::Mesh)
+                .ok_or_else(|| Error::Input(format!("{text:?} is no split: {expected}"))),
         }
     }
 }
@@ -138,7 +156,8 @@ mod tests {
     fn meshes_parse_as_they_print() {
         for mesh in Mesh::all(12) {
             assert_eq!(mesh.to_string().parse::<Strategy>().unwrap(), Strategy::Mesh(mesh));
-            assert!((0..12).all(|rank| mesh.rank(mesh.place(rank).unwrap()) == rank) && mesh.place(12).is_none());
+            assert!((0..12).all(|rank| mesh.rank(mesh.coordinates(rank).unwrap()) == rank));
+            assert!(mesh.coordinates(12).is_none());
         }
         assert_eq!(Mesh::all(12).count(), 18);
         for bad in ["", "model", "data=0", "data=2,data=2", "data=2,", "rows=2"] {

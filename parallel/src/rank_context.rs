@@ -1,4 +1,4 @@
-//! One rank's part in a call.
+//! One rank's part in one call: it runs its stage on each micro-batch, and passes the results on.
 
 use std::ops::Range;
 use std::sync::mpsc;
@@ -8,128 +8,158 @@ use ferrule_runtime::graph::{Bindings, Tensor};
 use ferrule_runtime::tensor_core::limits::Limits;
 use ferrule_runtime::{Backend, CompiledSubgraph, Data, DeviceKind, PartitionProfile, Result};
 
-use crate::collective::tensors::{join, part};
-use crate::collective::{Collectives, Group, Traffic};
-use crate::mesh::Place;
-use crate::rank_program::Routine;
-use crate::sharding_plan::{Division, Portions, Source};
+use crate::collective::tensors::{concat, slice};
+use crate::collective::{Collectives, Subgroup, Traffic};
+use crate::mesh::Coordinates;
+use crate::rank_program::RankProgram;
+use crate::sharding_plan::{MicroBatches, ShardingPlan, StageInput};
 
-pub(crate) struct Turn<'a> {
-    pub(crate) division: &'a Division,
-    pub(crate) portions: &'a Portions,
+pub(crate) struct RankContext<'a> {
+    pub(crate) plan: &'a ShardingPlan,
+    pub(crate) micro_batches: &'a MicroBatches,
     pub(crate) sizes: &'a Bindings,
     pub(crate) inputs: &'a [Tensor],
-    pub(crate) all: &'a dyn Collectives,
-    /// The ranks that want the outputs.
+    /// All ranks.
+    pub(crate) world: &'a dyn Collectives,
+    /// The ranks that receive the graph's outputs.
     pub(crate) collectors: Range<usize>,
     pub(crate) traffic: Traffic,
 }
 
-/// Where a timed call lists its pieces, and when it began.
-pub(crate) type Recording<'a> = Option<(&'a mut Vec<PartitionProfile>, Instant)>;
-
-impl Turn<'_> {
-    /// Runs the rank's stage on each micro-batch, and sends its share of the graph's outputs to the collectors.
-    pub(crate) fn work(
+impl RankContext<'_> {
+    /// Runs the rank's stage on each micro-batch, and sends its part of the graph's outputs to the collectors.
+    ///
+    /// If `started` gives the time at which the call began, the run is profiled. Otherwise the profile is empty.
+    pub(crate) fn run_stage(
         &self,
-        routine: &Routine<CompiledSubgraph>,
+        program: &RankProgram<CompiledSubgraph>,
         device: &dyn Backend,
-        mut recording: Recording<'_>,
-    ) -> Result<()> {
-        let mesh = self.division.mesh;
-        let Some(place) = mesh.place(self.all.rank()) else { return Ok(()) };
-        let Some(micro_batches) = self.portions.copies.get(place.copy) else { return Ok(()) };
-        let first = mesh.rank(Place { shard: 0, ..place });
-        let stage_ranks = Group { all: self.all, ranks: first..first + mesh.tensor, traffic: &self.traffic };
-        let everybody = Group { ranks: 0..self.all.size(), ..stage_ranks };
+        started: Option<Instant>,
+    ) -> Result<Vec<PartitionProfile>> {
+        let mut profile = Vec::new();
+        let mesh = self.plan.mesh;
+        let Some(at) = mesh.coordinates(self.world.rank()) else { return Ok(profile) };
+        let Some(micro_batches) = self.micro_batches.by_replica.get(at.replica) else { return Ok(profile) };
+        let first_rank = mesh.rank(Coordinates { shard: 0, ..at });
+        let tensor_group =
+            Subgroup { world: self.world, ranks: first_rank..first_rank + mesh.tensor, traffic: &self.traffic };
+        let counted_world = Subgroup { ranks: 0..self.world.size(), ..tensor_group };
 
-        let outputs: Vec<_> = self.outputs_of(place).collect();
-        let mut results = vec![Vec::new(); outputs.len()];
-        let compute = |rows: &Range<usize>, inputs: Vec<Data>| {
-            let sizes = self.division.sizes(self.sizes, rows)?;
-            let made = routine.run(inputs, &sizes, &stage_ranks, |piece, inputs, keep| {
-                piece.run(inputs, &sizes, keep, recording.as_mut().map(|(splits, started)| (&mut **splits, *started)))
+        let outputs: Vec<_> = (0..self.plan.outputs.len()).filter(|&output| self.sends_output(at, output)).collect();
+        let mut output_slices = vec![Vec::new(); outputs.len()];
+        self.for_each_micro_batch(at, micro_batches, device, |rows, inputs| {
+            let sizes = self.plan.micro_batch_sizes(self.sizes, rows)?;
+            let results = program.run(inputs, &sizes, &tensor_group, |subgraph, inputs, keep| {
+                subgraph.run(inputs, &sizes, keep, started.map(|started| (&mut profile, started)))
             })?;
-            for (tensor, readers) in made.iter().zip(&self.division.stages[place.stage].readers) {
-                for &stage in readers.iter() {
-                    everybody.send(mesh.rank(Place { stage, ..place }), tensor)?;
+            for (tensor, consumers) in results.iter().zip(&self.plan.stages[at.stage].consumers) {
+                for &stage in consumers {
+                    counted_world.send(mesh.rank(Coordinates { stage, ..at }), tensor)?;
                 }
             }
-            for (&output, parts) in outputs.iter().zip(&mut results) {
-                let is_new = parts.is_empty() || self.axis(output).is_some();
-                parts.extend(is_new.then(|| made[self.division.outputs[output].1].clone()));
+            for (&output, slices) in outputs.iter().zip(&mut output_slices) {
+                // An output without a batch axis is the same for every micro-batch.
+                if slices.is_empty() || self.batch_axis(output).is_some() {
+                    slices.push(results[self.plan.outputs[output].position].clone());
+                }
             }
             Ok(())
-        };
-        self.feed(place, micro_batches, device, compute)?;
-        results.iter().flatten().try_for_each(|part| self.collectors.clone().try_for_each(|to| self.all.send(to, part)))
+        })?;
+        for tensor in output_slices.iter().flatten() {
+            for collector in self.collectors.clone() {
+                self.world.send(collector, tensor)?;
+            }
+        }
+        Ok(profile)
     }
 
-    /// The graph's outputs that the rank at `place` sends.
-    fn outputs_of(&self, place: Place) -> impl Iterator<Item = usize> {
-        let sends = move |&output: &usize| {
-            let is_wanted = place.shard == 0 && (place.copy == 0 || self.axis(output).is_some());
-            is_wanted && self.division.outputs[output].0 == place.stage
-        };
-        (0..self.division.outputs.len()).filter(sends)
+    /// Whether the rank `at` sends this output of the graph. Where several ranks have the same values, the first does.
+    fn sends_output(&self, at: Coordinates, output: usize) -> bool {
+        let is_first_holder = at.shard == 0 && (at.replica == 0 || self.batch_axis(output).is_some());
+        is_first_holder && self.plan.outputs[output].stage == at.stage
     }
 
-    /// An output's axis of rows.
-    fn axis(&self, output: usize) -> Option<usize> {
-        self.division.rows()?.outputs[output]
+    fn batch_axis(&self, output: usize) -> Option<usize> {
+        self.plan.batch_sharding()?.output_axes[output]
     }
 
-    /// Hands `compute` each micro-batch's inputs. Those of a GPU are uploaded while it works on the ones before.
-    fn feed(
+    /// Calls `compute` with the rows and the inputs of each micro-batch. On a GPU, another thread uploads the next
+    /// inputs in the meantime.
+    fn for_each_micro_batch(
         &self,
-        place: Place,
+        at: Coordinates,
         micro_batches: &[Range<usize>],
         device: &dyn Backend,
         mut compute: impl FnMut(&Range<usize>, Vec<Data>) -> Result<()>,
     ) -> Result<()> {
-        let fetch = |rows: &Range<usize>, put: &dyn Fn(&Tensor) -> Result<Data>| -> Result<Vec<Data>> {
-            self.division.stages[place.stage]
-                .inputs
-                .iter()
-                .map(|source| put(&self.input(source, place, rows)?))
-                .collect()
-        };
         if micro_batches.len() == 1 || device.device().kind == DeviceKind::Cpu {
-            return micro_batches.iter().try_for_each(|rows| compute(rows, fetch(rows, &|tensor| Ok(tensor.into()))?));
+            for rows in micro_batches {
+                compute(rows, self.stage_inputs(at, rows, None)?)?;
+            }
+            return Ok(());
         }
+        let limits = Limits::current();
         std::thread::scope(|scope| {
-            let (ready, fetched) = mpsc::sync_channel(0);
-            let upload = move |rows| ready.send(fetch(rows, &|tensor| device.upload(tensor))).ok();
-            let limits = Limits::current();
-            scope.spawn(move || limits.apply(|| micro_batches.iter().try_for_each(upload)));
-            micro_batches.iter().zip(fetched).try_for_each(|(rows, inputs)| compute(rows, inputs?))
+            let (sender, uploaded) = mpsc::sync_channel(0);
+            let upload_all = move || {
+                for rows in micro_batches {
+                    if sender.send(self.stage_inputs(at, rows, Some(device))).is_err() {
+                        break;
+                    }
+                }
+            };
+            scope.spawn(move || limits.apply(upload_all));
+            for (rows, inputs) in micro_batches.iter().zip(uploaded) {
+                compute(rows, inputs?)?;
+            }
+            Ok(())
         })
     }
 
-    fn input(&self, source: &Source, place: Place, rows: &Range<usize>) -> Result<Tensor> {
-        match *source {
-            Source::Stage(stage) => self.all.receive(self.division.mesh.rank(Place { stage, ..place })),
-            Source::Input(position) => {
-                let whole = &self.inputs[position];
-                let Some(axis) = self.division.rows().and_then(|own| own.inputs[position]) else {
-                    return Ok(whole.clone());
-                };
-                let each = whole.shape()[axis] / self.portions.rows.max(1);
-                part(whole, axis, each * rows.start..each * rows.end)
-            }
+    /// The stage's inputs for one micro-batch: on the device `upload_to`, or else on the host.
+    fn stage_inputs(&self, at: Coordinates, rows: &Range<usize>, upload_to: Option<&dyn Backend>) -> Result<Vec<Data>> {
+        let mut inputs = Vec::new();
+        for input in &self.plan.stages[at.stage].inputs {
+            let tensor = match *input {
+                StageInput::Stage(stage) => self.world.receive(self.plan.mesh.rank(Coordinates { stage, ..at }))?,
+                StageInput::Graph(position) => self.input_rows(position, rows)?,
+            };
+            inputs.push(match upload_to {
+                Some(device) => device.upload(&tensor)?,
+                None => tensor.into(),
+            });
         }
+        Ok(inputs)
     }
 
-    /// The graph's outputs, if this rank is a collector.
-    pub(crate) fn collect(&self) -> Result<Vec<Tensor>> {
-        let output = |(output, &(stage, _)): (usize, &(usize, usize))| {
-            let from = |copy: usize| self.all.receive(self.division.mesh.rank(Place { copy, stage, shard: 0 }));
-            let Some(axis) = self.axis(output) else { return from(0) };
-            let copies = self.portions.copies.iter().enumerate();
-            let parts = copies.flat_map(|(copy, micro_batches)| micro_batches.iter().map(move |_| from(copy)));
-            join(&parts.collect::<Result<Vec<_>>>()?, axis)
+    /// Some rows of an input of the graph, or all of it if it has no batch axis.
+    fn input_rows(&self, position: usize, rows: &Range<usize>) -> Result<Tensor> {
+        let input = &self.inputs[position];
+        let Some(axis) = self.plan.batch_sharding().and_then(|sharding| sharding.input_axes[position]) else {
+            return Ok(input.clone());
         };
-        let is_collector = self.collectors.contains(&self.all.rank());
-        self.division.outputs.iter().enumerate().filter(|_| is_collector).map(output).collect()
+        let per_row = input.shape()[axis] / self.micro_batches.batch_size.max(1);
+        slice(input, axis, per_row * rows.start..per_row * rows.end)
+    }
+
+    /// Receives the graph's outputs. A rank that is no collector gets none.
+    pub(crate) fn collect_outputs(&self) -> Result<Vec<Tensor>> {
+        if !self.collectors.contains(&self.world.rank()) {
+            return Ok(Vec::new());
+        }
+        (0..self.plan.outputs.len()).map(|output| self.collect_output(output)).collect()
+    }
+
+    fn collect_output(&self, output: usize) -> Result<Tensor> {
+        let stage = self.plan.outputs[output].stage;
+        let sender = |replica: usize| self.plan.mesh.rank(Coordinates { replica, stage, shard: 0 });
+        let Some(axis) = self.batch_axis(output) else { return self.world.receive(sender(0)) };
+        let mut slices = Vec::new();
+        for (replica, micro_batches) in self.micro_batches.by_replica.iter().enumerate() {
+            for _ in micro_batches {
+                slices.push(self.world.receive(sender(replica))?);
+            }
+        }
+        concat(&slices, axis)
     }
 }

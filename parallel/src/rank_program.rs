@@ -1,113 +1,140 @@
-//! What one rank does for a stage: pieces of graph, with exchanges between them.
+//! What one rank runs for its pipeline stage: subgraphs, with the collectives of tensor parallelism between them.
 
 use std::collections::{HashMap, HashSet};
 
-use ferrule_runtime::graph::{Bindings, Graph, Node, Size, Tensor, Value};
+use ferrule_runtime::graph::{Bindings, Graph, Size, Tensor, Value};
 use ferrule_runtime::{Data, Result};
 
 use crate::collective::Collectives;
-use crate::cut::{cut, earliest};
-use crate::shard::{Exchange, by_tensor};
+use crate::cut::{assign_nodes, cut};
+use crate::shard::{CollectiveOp, shard_tensors};
 
-/// `P` is a piece: a graph, or one that is compiled.
-pub(crate) struct Routine<P> {
+/// `G` is a subgraph, before or after it is compiled.
+pub(crate) struct RankProgram<G> {
     inputs: Vec<Value>,
-    pub(crate) steps: Vec<Step<P>>,
+    pub(crate) steps: Vec<RankStep<G>>,
     outputs: Vec<Value>,
 }
 
-pub(crate) struct Step<P> {
-    pub(crate) work: Work<P>,
+pub(crate) struct RankStep<G> {
+    pub(crate) op: RankOp<G>,
     reads: Vec<Value>,
     writes: Vec<Value>,
     /// The values that no later step reads.
     frees: Vec<Value>,
 }
 
-pub(crate) enum Work<P> {
-    /// With whether each of its outputs stays on the device.
-    Compute(P, Vec<bool>),
-    /// With the bytes of its result.
-    Exchange(Exchange, Size),
+pub(crate) enum RankOp<G> {
+    Compute {
+        subgraph: G,
+        /// For each output, whether it stays on the device.
+        keep: Vec<bool>,
+    },
+    Collective {
+        op: CollectiveOp,
+        result_bytes: Size,
+    },
 }
 
-impl Routine<Graph> {
-    /// That of `rank`, among `ranks` that split `stage` by tensor.
+impl RankProgram<Graph> {
+    /// The program of `rank`, one of the `ranks` that run `stage` with tensor parallelism.
     pub(crate) fn new(stage: &Graph, ranks: usize, rank: usize) -> Result<Self> {
-        let (graph, exchanges) = if ranks == 1 { (stage.clone(), Vec::new()) } else { by_tensor(stage, ranks, rank)? };
+        let (graph, collectives) =
+            if ranks == 1 { (stage.clone(), Vec::new()) } else { shard_tensors(stage, ranks, rank)? };
+        // The collectives' results follow the stage's inputs, and their operands precede its outputs.
         let mut inputs: Vec<_> = graph.inputs().map(|(_, node)| node.value()).collect();
         let results = inputs.split_off(stage.inputs().len());
-        let leaving: Vec<_> = graph.outputs().map(|(_, node)| node.value()).collect();
-        let (operands, outputs) = leaving.split_at(exchanges.len());
-        let [leaves, lasts] = [&leaving, outputs].map(HashSet::<&Value>::from_iter);
+        let mut operands: Vec<_> = graph.outputs().map(|(_, node)| node.value()).collect();
+        let needed_on_host: HashSet<Value> = operands.iter().copied().collect();
+        let outputs = operands.split_off(collectives.len());
 
-        let after = |node: Node<'_>| results.binary_search(&node.value()).map_or(0, |exchange| exchange + 1);
-        let parts = cut(&graph, &earliest(&graph, after), exchanges.len() + 1);
+        // Subgraph `k` runs before collective `k`, so whatever reads that one's result belongs to a later subgraph.
+        let assignment = assign_nodes(&graph, |node| results.binary_search(&node.value()).map_or(0, |k| k + 1));
         let mut steps = Vec::new();
-        let mut exchanges = exchanges.into_iter().zip(operands).zip(&results);
-        let step = |work, reads, writes| Step { work, reads, writes, frees: Vec::new() };
-        for part in parts {
-            if part.outputs.iter().any(|output| part.inputs.binary_search(output).is_err()) {
-                let keep = part.outputs.iter().map(|output| !leaves.contains(output)).collect();
-                steps.push(step(Work::Compute(part.graph, keep), part.inputs, part.outputs));
+        for (k, subgraph) in cut(&graph, &assignment, collectives.len() + 1).into_iter().enumerate() {
+            let computes_something = subgraph.outputs.iter().any(|value| subgraph.inputs.binary_search(value).is_err());
+            if computes_something {
+                let keep = subgraph.outputs.iter().map(|value| !needed_on_host.contains(value)).collect();
+                let op = RankOp::Compute { subgraph: subgraph.graph, keep };
+                steps.push(RankStep { op, reads: subgraph.inputs, writes: subgraph.outputs, frees: Vec::new() });
             }
-            steps.extend(exchanges.next().map(|((exchange, &operand), &result)| {
-                let bytes = Size::product(graph.node(result).shape()) * graph.node(result).dtype().bytes();
-                step(Work::Exchange(exchange, bytes), vec![operand], vec![result])
-            }));
+            if let Some(collective) = collectives.get(k) {
+                let result = graph.node(results[k]);
+                let result_bytes = Size::product(result.shape()) * result.dtype().bytes();
+                let op = RankOp::Collective { op: collective.clone(), result_bytes };
+                steps.push(RankStep { op, reads: vec![operands[k]], writes: vec![results[k]], frees: Vec::new() });
+            }
         }
-        let reads = steps.iter().enumerate().flat_map(|(at, step)| step.reads.iter().map(move |&value| (value, at)));
-        for (value, last) in HashMap::<Value, usize>::from_iter(reads) {
-            steps[last].frees.extend((!lasts.contains(&value)).then_some(value));
-        }
-        Ok(Self { inputs, steps, outputs: outputs.to_vec() })
+        free_after_last_use(&mut steps, &outputs);
+        Ok(Self { inputs, steps, outputs })
     }
 
-    pub(crate) fn compile<P>(self, compile: impl Fn(&Graph) -> Result<P>) -> Result<Routine<P>> {
-        let step = |Step { work, reads, writes, frees }| {
-            let work = match work {
-                Work::Compute(graph, keep) => Work::Compute(compile(&graph)?, keep),
-                Work::Exchange(exchange, bytes) => Work::Exchange(exchange, bytes),
+    pub(crate) fn compile<G>(self, compile: impl Fn(&Graph) -> Result<G>) -> Result<RankProgram<G>> {
+        let mut steps = Vec::new();
+        for RankStep { op, reads, writes, frees } in self.steps {
+            let op = match op {
+                RankOp::Compute { subgraph, keep } => RankOp::Compute { subgraph: compile(&subgraph)?, keep },
+                RankOp::Collective { op, result_bytes } => RankOp::Collective { op, result_bytes },
             };
-            Ok(Step { work, reads, writes, frees })
-        };
-        let steps = self.steps.into_iter().map(step).collect::<Result<_>>()?;
-        Ok(Routine { inputs: self.inputs, steps, outputs: self.outputs })
+            steps.push(RankStep { op, reads, writes, frees });
+        }
+        Ok(RankProgram { inputs: self.inputs, steps, outputs: self.outputs })
     }
 }
 
-impl<P> Routine<P> {
-    pub(crate) fn pieces(&self) -> impl Iterator<Item = &P> {
-        self.steps.iter().filter_map(|step| if let Work::Compute(piece, _) = &step.work { Some(piece) } else { None })
+fn free_after_last_use(steps: &mut [RankStep<Graph>], outputs: &[Value]) {
+    let mut needed_later: HashSet<Value> = outputs.iter().copied().collect();
+    for step in steps.iter_mut().rev() {
+        for &value in &step.reads {
+            if needed_later.insert(value) {
+                step.frees.push(value);
+            }
+        }
+    }
+}
+
+impl<G> RankProgram<G> {
+    pub(crate) fn subgraphs(&self) -> impl Iterator<Item = &G> {
+        self.steps.iter().filter_map(|step| match &step.op {
+            RankOp::Compute { subgraph, .. } => Some(subgraph),
+            RankOp::Collective { .. } => None,
+        })
     }
 
-    /// The stage's outputs, whole. `group` has the ranks of the stage.
+    /// Computes the stage's outputs, which are not sharded. `tensor_group` has the ranks of this stage.
     pub(crate) fn run(
         &self,
         inputs: Vec<Data>,
         sizes: &Bindings,
-        group: &dyn Collectives,
-        mut compute: impl FnMut(&P, &[Data], &[bool]) -> Result<Vec<Data>>,
+        tensor_group: &dyn Collectives,
+        mut compute: impl FnMut(&G, &[Data], &[bool]) -> Result<Vec<Data>>,
     ) -> Result<Vec<Tensor>> {
         let mut values: HashMap<Value, Data> = self.inputs.iter().copied().zip(inputs).collect();
-        for Step { work, reads, writes, frees } in &self.steps {
-            let given: Vec<_> = reads.iter().map(|value| values[value].clone()).collect();
-            let results = match work {
-                Work::Compute(piece, keep) => compute(piece, &given, keep)?,
-                Work::Exchange(exchange, _) => vec![run_exchange(exchange, &given[0].to_host()?, sizes, group)?.into()],
+        for step in &self.steps {
+            let operands: Vec<_> = step.reads.iter().map(|value| values[value].clone()).collect();
+            let results = match &step.op {
+                RankOp::Compute { subgraph, keep } => compute(subgraph, &operands, keep)?,
+                RankOp::Collective { op, .. } => {
+                    vec![run_collective(op, &operands[0].to_host()?, sizes, tensor_group)?.into()]
+                }
             };
-            values.extend(writes.iter().copied().zip(results));
-            for value in frees.iter() {
-                drop(values.remove(value));
+            values.extend(step.writes.iter().copied().zip(results));
+            for value in &step.frees {
+                values.remove(value);
             }
         }
         self.outputs.iter().map(|value| values[value].to_host()).collect()
     }
 }
 
-fn run_exchange(exchange: &Exchange, own: &Tensor, sizes: &Bindings, group: &dyn Collectives) -> Result<Tensor> {
-    let Exchange::Gather(shard, whole) = exchange else { return group.all_reduce(own) };
-    let runs = sizes.size(&(Size::product(&whole[..shard.axis]) * &shard.outer))?;
-    let joined = group.all_gather(&own.reshape([runs, own.len() / runs.max(1)])?, 1)?;
-    Ok(joined.reshape(sizes.shape(whole)?)?)
+fn run_collective(op: &CollectiveOp, local: &Tensor, sizes: &Bindings, group: &dyn Collectives) -> Result<Tensor> {
+    match op {
+        CollectiveOp::AllReduce => group.all_reduce(local),
+        CollectiveOp::AllGather { sharding, shape } => {
+            // Viewed as `[outer, rest]`, the shards lie side by side along the second axis.
+            let outer = sizes.size(&(Size::product(&shape[..sharding.axis]) * &sharding.outer))?;
+            let gathered = group.all_gather(&local.reshape([outer, local.len() / outer.max(1)])?, 1)?;
+            Ok(gathered.reshape(sizes.shape(shape)?)?)
+        }
+    }
 }

@@ -1,122 +1,199 @@
-//! A graph divided over a mesh. It depends on no device, so every rank works out the same.
+//! How a graph and a batch are divided over a mesh. This depends on no device, so every rank derives the same plan.
 
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 
+use ferrule_runtime::compiler::cost::flops;
 use ferrule_runtime::graph::{Bindings, Graph, Size, Value};
 use ferrule_runtime::tensor_core::split_range;
 use ferrule_runtime::{Error, Result};
 
-use crate::cut::{Part, cut};
+use crate::cut::{Subgraph, cut};
 use crate::mesh::Mesh;
-use crate::shard::{Batch, Rows, by_rows};
-use crate::stages::{flops, weight_bytes};
+use crate::shard::{Batch, BatchSharding, shard_batch};
+use crate::stages::weight_bytes;
 
-/// More micro-batches for each stage would shorten the idle start and end by little.
-const MICRO_BATCHES_A_STAGE: usize = 4;
+/// More would hardly shrink the pipeline bubble, the time in which stages idle at the start and the end of a call.
+const MAX_MICRO_BATCHES_PER_STAGE: usize = 4;
 
-pub(crate) struct Division {
+pub(crate) struct ShardingPlan {
     pub(crate) mesh: Mesh,
-    /// Absent if the mesh has no use for it.
+    /// `None` for a mesh with only tensor parallelism, which never divides the batch.
     batch: Option<Batch>,
     pub(crate) stages: Vec<Stage>,
-    /// For each output of the graph, its stage and its position among that one's outputs.
-    pub(crate) outputs: Vec<(usize, usize)>,
+    /// Where each output of the graph is computed.
+    pub(crate) outputs: Vec<StageOutput>,
     flops: Size,
     weight_bytes: f64,
 }
 
+/// How a pipeline stage is connected to the others.
 pub(crate) struct Stage {
-    pub(crate) inputs: Vec<Source>,
+    pub(crate) inputs: Vec<StageInput>,
     /// For each output, the later stages that read it.
-    pub(crate) readers: Vec<Vec<usize>>,
+    pub(crate) consumers: Vec<Vec<usize>>,
 }
 
-pub(crate) enum Source {
+pub(crate) enum StageInput {
     /// The graph's input at this position, which every rank has.
-    Input(usize),
-    /// The next output of this stage that is meant for the reader.
+    Graph(usize),
+    /// The next tensor that this earlier stage sends.
     Stage(usize),
 }
 
-/// The rows of a call: for each copy of the model that has any, its micro-batches.
-pub(crate) struct Portions {
-    pub(crate) copies: Vec<Vec<Range<usize>>>,
-    pub(crate) rows: usize,
-    /// What the user should know about them.
-    pub(crate) note: Option<String>,
+pub(crate) struct StageOutput {
+    pub(crate) stage: usize,
+    /// The position among that stage's outputs.
+    pub(crate) position: usize,
 }
 
-impl Division {
-    /// The division, and each stage's graph. `stage_of` gives the stage of each node of a graph.
-    pub(crate) fn new(graph: &Graph, mesh: Mesh, stage_of: impl Fn(&Graph) -> Vec<usize>) -> (Self, Vec<Graph>) {
-        let total = graph.nodes().map(flops);
+/// How the batch of one call is divided.
+pub(crate) struct MicroBatches {
+    /// For each replica that has any rows, the rows of each of its micro-batches.
+    pub(crate) by_replica: Vec<Vec<Range<usize>>>,
+    pub(crate) batch_size: usize,
+    pub(crate) warning: Option<Warning>,
+}
+
+/// Tells the user that a batch was not divided as they may expect.
+pub(crate) struct Warning {
+    pub(crate) kind: WarningKind,
+    pub(crate) message: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum WarningKind {
+    /// The model does not allow its batch to be divided.
+    IndivisibleBatch,
+    /// The batch has fewer rows than the mesh has replicas.
+    IdleDevices { batch_size: usize, used_devices: usize },
+}
+
+impl ShardingPlan {
+    /// The plan, and the graph of each stage. `assign_stages` gives the stage of each node of a graph.
+    pub(crate) fn new(graph: &Graph, mesh: Mesh, assign_stages: impl Fn(&Graph) -> Vec<usize>) -> (Self, Vec<Graph>) {
+        let flops = graph.nodes().map(flops).fold(Size::ZERO, |total, count| total + count);
         let weight_bytes = graph.nodes().map(weight_bytes).sum();
-        let flops = total.fold(Size::ZERO, |sum, own| sum + own);
-        let (batch, own) = (mesh.data * mesh.pipeline > 1).then(|| by_rows(graph)).unzip();
-        let graph = own.as_ref().unwrap_or(graph);
+        let (batch, micro_batch_graph) = if mesh.data * mesh.pipeline > 1 {
+            let (batch, graph) = shard_batch(graph);
+            (Some(batch), Some(graph))
+        } else {
+            (None, None)
+        };
+        let graph = micro_batch_graph.as_ref().unwrap_or(graph);
 
-        let stage_of = stage_of(graph);
-        let parts = cut(graph, &stage_of, mesh.pipeline);
-        let positions: HashMap<Value, usize> = graph.inputs().map(|(_, input)| input.value()).zip(0..).collect();
-        let source = |value: &Value| match positions.get(value) {
-            Some(&position) => Source::Input(position),
-            None => Source::Stage(stage_of[value.index()]),
-        };
-        let readers = |value: &Value| {
-            let is_sent = matches!(source(value), Source::Stage(_));
-            (0..parts.len()).filter(|&stage| is_sent && parts[stage].inputs.binary_search(value).is_ok()).collect()
-        };
-        let stage = |Part { inputs, outputs, .. }: &Part| Stage {
-            inputs: inputs.iter().map(source).collect(),
-            readers: outputs.iter().map(readers).collect(),
-        };
-        let outputs = graph.outputs().map(|(_, node)| {
+        let stage_of = assign_stages(graph);
+        let subgraphs = cut(graph, &stage_of, mesh.pipeline);
+        let stages = connect_stages(graph, &subgraphs, &stage_of);
+        let mut outputs = Vec::new();
+        for (_, node) in graph.outputs() {
             let stage = stage_of[node.index()];
-            (stage, parts[stage].outputs.partition_point(|&value| value < node.value()))
-        });
-        let stages = parts.iter().map(stage).collect();
-        let outputs = outputs.collect();
-        (Self { mesh, batch, stages, outputs, flops, weight_bytes }, parts.into_iter().map(|part| part.graph).collect())
-    }
-
-    /// How the stages' graphs take rows, unless they take only whole calls.
-    pub(crate) fn rows(&self) -> Option<&Rows> {
-        self.batch.as_ref()?.rows.as_ref().ok()
-    }
-
-    /// The sizes for a micro-batch.
-    pub(crate) fn sizes(&self, call: &Bindings, rows: &Range<usize>) -> Result<Bindings> {
-        self.rows().map_or(Ok(call.clone()), |own| own.bind(call, rows))
-    }
-
-    /// Shares out the rows of a call. Unless a number of micro-batches is `wanted`, each is large enough to do
-    /// `intensity` operations for each byte of weights, since each reads all of those again.
-    pub(crate) fn portions(&self, sizes: &Bindings, wanted: Option<NonZeroUsize>, intensity: f64) -> Result<Portions> {
-        let Mesh { data, pipeline, .. } = self.mesh;
-        let rows = self.batch.as_ref().map_or(Ok(1), |batch| sizes.size(&batch.size))?;
-        let refusal = self.batch.as_ref().and_then(|batch| batch.rows.as_ref().err()).filter(|_| rows > 1);
-        if let Some(reason) = refusal {
-            // Light work, such as that between two sizes that depend on data, would gain nothing.
-            if self.flops != 0 && (data > 1 || wanted.is_some_and(|count| count.get() > 1)) {
-                return Err(Error::Unsupported(format!("the model cannot be split by rows: {reason}")));
-            }
-            let note = (data > 1 || self.flops != 0).then(|| format!("the batch stays whole: {reason}"));
-            return Ok(Portions { copies: vec![vec![0..rows; 1]], rows, note });
+            let position = subgraphs[stage].outputs.partition_point(|&value| value < node.value());
+            outputs.push(StageOutput { stage, position });
         }
-        let busy = data.min(rows).max(1);
-        let flops = sizes.value(&self.flops).map_or(f64::MAX, |flops| flops as f64) / busy as f64;
-        let worthwhile = if pipeline > 1 { (flops / (intensity * self.weight_bytes)) as usize } else { 1 };
-        let count = wanted.map_or(worthwhile.min(MICRO_BATCHES_A_STAGE * pipeline), NonZeroUsize::get);
-        let micro_batches = |copy: usize| {
-            let own = split_range(rows, busy, copy);
-            let count = count.min(own.len()).max(1);
-            let parts = (0..count).map(|index| split_range(own.len(), count, index));
-            parts.map(|part| own.start + part.start..own.start + part.end).collect()
-        };
-        let [used, all] = [busy, data].map(|copies| copies * self.mesh.devices() / data);
-        let note = (busy < data).then(|| format!("a batch of {rows} uses {used} of the {all} devices"));
-        Ok(Portions { copies: (0..busy).map(micro_batches).collect(), rows, note })
+        let graphs = subgraphs.into_iter().map(|subgraph| subgraph.graph).collect();
+        (Self { mesh, batch, stages, outputs, flops, weight_bytes }, graphs)
     }
+
+    /// How the stages' graphs take a micro-batch, or `None` if they take only the whole batch.
+    pub(crate) fn batch_sharding(&self) -> Option<&BatchSharding> {
+        self.batch.as_ref()?.sharding.as_ref().ok()
+    }
+
+    /// The sizes for the micro-batch of these `rows`, given those of the call.
+    pub(crate) fn micro_batch_sizes(&self, call: &Bindings, rows: &Range<usize>) -> Result<Bindings> {
+        match self.batch_sharding() {
+            Some(sharding) => sharding.bind(call, rows),
+            None => Ok(call.clone()),
+        }
+    }
+
+    /// Divides the batch of a call among the replicas, and each replica's rows into micro-batches.
+    ///
+    /// Every micro-batch reads all weights again. So unless a number is `requested`, each is made large enough to do
+    /// `min_intensity` FLOPs for each byte of weights.
+    pub(crate) fn micro_batches(
+        &self,
+        sizes: &Bindings,
+        requested: Option<NonZeroUsize>,
+        min_intensity: f64,
+    ) -> Result<MicroBatches> {
+        let Mesh { data, pipeline, tensor } = self.mesh;
+        let batch_size = self.batch.as_ref().map_or(Ok(1), |batch| sizes.size(&batch.size))?;
+        if batch_size > 1
+            && let Some(Batch { sharding: Err(reason), .. }) = &self.batch
+        {
+            return self.undivided(batch_size, requested, reason);
+        }
+        let replicas = data.min(batch_size).max(1);
+        let count = match requested {
+            Some(count) => count.get(),
+            None if pipeline == 1 => 1,
+            None => {
+                let flops = sizes.value(&self.flops).map_or(f64::MAX, |flops| flops as f64) / replicas as f64;
+                let worthwhile = (flops / (min_intensity * self.weight_bytes)) as usize;
+                worthwhile.min(MAX_MICRO_BATCHES_PER_STAGE * pipeline)
+            }
+        };
+        let by_replica =
+            (0..replicas).map(|replica| split_rows(split_range(batch_size, replicas, replica), count)).collect();
+        let mut warning = None;
+        if replicas < data {
+            let used_devices = replicas * pipeline * tensor;
+            warning = Some(Warning {
+                kind: WarningKind::IdleDevices { batch_size, used_devices },
+                message: format!("a batch of {batch_size} uses {used_devices} of the {} devices", self.mesh.devices()),
+            });
+        }
+        Ok(MicroBatches { by_replica, batch_size, warning })
+    }
+
+    /// One micro-batch for a batch that cannot be divided, or an error if the user asked to divide it.
+    fn undivided(&self, batch_size: usize, requested: Option<NonZeroUsize>, reason: &str) -> Result<MicroBatches> {
+        let is_data_parallel = self.mesh.data > 1;
+        // A graph without FLOPs, such as the glue between two data-dependent sizes, would gain nothing from a split.
+        let has_flops = self.flops != 0;
+        if has_flops && (is_data_parallel || requested.is_some_and(|count| count.get() > 1)) {
+            return Err(Error::Unsupported(format!("the model cannot be split by rows: {reason}")));
+        }
+        let mut warning = None;
+        if is_data_parallel || has_flops {
+            let message = format!("the batch stays whole: {reason}");
+            warning = Some(Warning { kind: WarningKind::IndivisibleBatch, message });
+        }
+        Ok(MicroBatches { by_replica: vec![split_rows(0..batch_size, 1)], batch_size, warning })
+    }
+}
+
+/// Where the inputs of each stage come from, and where its outputs go.
+fn connect_stages(graph: &Graph, subgraphs: &[Subgraph], stage_of: &[usize]) -> Vec<Stage> {
+    let input_positions: HashMap<Value, usize> = graph.inputs().map(|(_, input)| input.value()).zip(0..).collect();
+    let source = |value: &Value| match input_positions.get(value) {
+        Some(&position) => StageInput::Graph(position),
+        None => StageInput::Stage(stage_of[value.index()]),
+    };
+    let consumers = |value: &Value| {
+        // Every rank has the graph's inputs, so they are never sent.
+        if input_positions.contains_key(value) {
+            return Vec::new();
+        }
+        (0..subgraphs.len()).filter(|&stage| subgraphs[stage].inputs.binary_search(value).is_ok()).collect()
+    };
+    subgraphs
+        .iter()
+        .map(|subgraph| Stage {
+            inputs: subgraph.inputs.iter().map(source).collect(),
+            consumers: subgraph.outputs.iter().map(consumers).collect(),
+        })
+        .collect()
+}
+
+/// Splits `rows` evenly into `count` ranges, or fewer if there are too few rows. There is always at least one.
+fn split_rows(rows: Range<usize>, count: usize) -> Vec<Range<usize>> {
+    let count = count.min(rows.len()).max(1);
+    (0..count)
+        .map(|index| split_range(rows.len(), count, index))
+        .map(|range| rows.start + range.start..rows.start + range.end)
+        .collect()
 }

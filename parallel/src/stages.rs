@@ -1,149 +1,163 @@
-//! Where to cut a graph into the stages of a pipeline.
+//! Pipeline parallelism: where to cut a graph into stages.
+//!
+//! Stages are consecutive runs of nodes. Each cut is placed so that a stage's estimated time is in proportion to its
+//! device's speed, with a penalty for the activations that would cross it.
 
 use std::collections::HashSet;
 
-use ferrule_runtime::graph::{Graph, Node, Op, Size};
+use ferrule_runtime::compiler::cost::flops;
+use ferrule_runtime::graph::{Graph, Node, Op};
 
-use crate::cut::{floating, placed};
+use crate::cut::{assign_computed_nodes, rematerialized};
 use crate::mesh::Mesh;
 
-/// The arithmetic that a device does in the time of reading a byte, and of handing one to another device.
-const FLOPS_A_BYTE: f64 = 8.0;
-const FLOPS_A_CROSSING_BYTE: f64 = 100.0;
-/// How much a node's share of the weights counts beside its share of the time.
-const MEMORY_SHARE: f64 = 0.1;
+/// The FLOPs that a device does in the time that it takes to read a byte.
+const FLOPS_PER_BYTE_READ: f64 = 8.0;
+/// The FLOPs that a device does in the time that it takes to send a byte to another.
+const FLOPS_PER_BYTE_SENT: f64 = 100.0;
+/// The part of a node's load that comes from its weights. The rest comes from its time.
+const MEMORY_FACTOR: f64 = 0.1;
+/// The part of a device's memory that weights may fill.
+const MAX_MEMORY_USE: f64 = 0.8;
 
-/// What a stage's device can take.
+/// The speed and memory of a rank or a stage.
 #[derive(Clone, Copy)]
 pub(crate) struct Capacity {
-    /// In any unit.
+    /// In any unit, since only ratios matter.
     pub(crate) speed: f64,
     pub(crate) bytes: f64,
 }
 
 impl Capacity {
-    /// That of each stage: the least among its ranks, which hold a share of its weights each.
+    /// The capacity of each stage, which its weakest rank limits. Its tensor-parallel ranks hold one shard each.
     pub(crate) fn of_stages(mesh: Mesh, of_rank: impl Fn(usize) -> Self) -> Vec<Self> {
         let mut stages = vec![Self { speed: f64::MAX, bytes: f64::MAX }; mesh.pipeline];
-        for (place, own) in (0..mesh.devices()).filter_map(|rank| Some((mesh.place(rank)?, of_rank(rank)))) {
-            let Self { speed, bytes } = stages[place.stage];
-            stages[place.stage] =
-                Self { speed: speed.min(own.speed), bytes: bytes.min(own.bytes * mesh.tensor as f64) };
+        for (rank, at) in mesh.all_coordinates().enumerate() {
+            let device = of_rank(rank);
+            let stage = &mut stages[at.stage];
+            stage.speed = stage.speed.min(device.speed);
+            stage.bytes = stage.bytes.min(device.bytes * mesh.tensor as f64);
         }
         stages
     }
-}
-
-/// The arithmetic of a product, a convolution or an attention.
-pub(crate) fn flops(node: Node<'_>) -> Size {
-    let shape = node.shape();
-    let last = |input: usize| node.input(input).shape().last().cloned().unwrap_or(Size::ONE);
-    let products = match node.op() {
-        Op::MatMul | Op::QuantizedMatMul { .. } => Size::product(shape) * last(0),
-        Op::Conv { .. } => Size::product(shape) * Size::product(&node.input(1).shape()[1..]),
-        Op::Attention { .. } => {
-            let keys = &node.input(1).shape()[shape.rank() - 2];
-            Size::product(&shape[..shape.rank() - 1]) * keys * (last(1) + last(2))
-        }
-        _ => Size::ZERO,
-    };
-    products * 2
 }
 
 pub(crate) fn weight_bytes(node: Node<'_>) -> f64 {
     if let Op::Constant(tensor) = node.op() { tensor.bytes().len() as f64 } else { 0.0 }
 }
 
-fn typical_bytes(node: Node<'_>) -> f64 {
+fn estimated_bytes(node: Node<'_>) -> f64 {
     node.shape().iter().map(|size| size.estimate() as f64).product::<f64>() * node.dtype().bytes() as f64
 }
 
-/// The stage of each node: runs of nodes whose time suits each device's speed, cut where little crosses. Where a
-/// device then lacks the memory, the weights are what is balanced.
-pub(crate) fn balanced(graph: &Graph, devices: &[Capacity]) -> Vec<usize> {
-    let loads = Loads::of(graph);
-    let by_time = loads.ends(MEMORY_SHARE, &devices.iter().map(|device| device.speed).collect::<Vec<_>>());
-    let held = |stage: usize| -> f64 {
-        let start = stage.checked_sub(1).map_or(0, |before| by_time[before]);
-        loads.memory[start..by_time.get(stage).copied().unwrap_or(graph.len())].iter().sum()
-    };
-    let fits = devices.iter().enumerate().all(|(stage, device)| held(stage) <= 0.8 * device.bytes);
-    let ends =
-        if fits { by_time } else { loads.ends(1.0, &devices.iter().map(|device| device.bytes).collect::<Vec<_>>()) };
-    placed(graph, |node| ends.partition_point(|&end| end <= node.index()))
+/// The stage of each node. Stages are balanced by time, or by weights if a device would otherwise run out of memory.
+pub(crate) fn balanced_stages(graph: &Graph, capacities: &[Capacity]) -> Vec<usize> {
+    let loads = NodeLoads::of(graph);
+    let speeds: Vec<_> = capacities.iter().map(|capacity| capacity.speed).collect();
+    let mut cuts = loads.cuts(MEMORY_FACTOR, &speeds);
+    if !loads.fit(&cuts, capacities) {
+        let memories: Vec<_> = capacities.iter().map(|capacity| capacity.bytes).collect();
+        cuts = loads.cuts(1.0, &memories);
+    }
+    assign_computed_nodes(graph, |node| cuts.partition_point(|&cut| cut <= node.index()))
 }
 
-/// By node, at typical sizes.
-struct Loads {
+/// Figures for each node, with estimates for symbolic sizes. Each list has one more entry, for a cut after the last node.
+struct NodeLoads {
+    /// Its time, in FLOPs.
     time: Vec<f64>,
-    /// The weights that it is the first to read.
+    /// The bytes of the weights that it is the first to read.
     memory: Vec<f64>,
-    /// The cost, in bytes that cross, of a cut just before it.
-    crossing: Vec<f64>,
+    /// The cost of a cut just before it, in bytes sent.
+    cut_cost: Vec<f64>,
 }
 
-impl Loads {
+impl NodeLoads {
     fn of(graph: &Graph) -> Self {
-        let floats = floating(graph);
-        let zeros = || vec![0.0; graph.len() + 1];
-        let mut loads = Self { time: zeros(), memory: zeros(), crossing: zeros() };
+        let is_rematerialized = rematerialized(graph);
+        let computed: Vec<_> =
+            graph.nodes().filter(|node| !is_rematerialized[node.index()] && *node.op() != Op::Input).collect();
+        let mut time = vec![0.0; graph.len() + 1];
+        let mut memory = vec![0.0; graph.len() + 1];
         let mut seen = HashSet::new();
-        let mut last_read: Vec<_> = (0..graph.len()).collect();
-        for node in graph.nodes().filter(|node| !floats[node.index()] && *node.op() != Op::Input) {
+        let mut last_use: Vec<_> = (0..graph.len()).collect();
+        for &node in &computed {
             let mut pending: Vec<_> = node.inputs().collect();
             while let Some(input) = pending.pop() {
-                last_read[input.index()] = node.index();
-                if floats[input.index()] && seen.insert(input.index()) {
-                    loads.memory[node.index()] += weight_bytes(input);
+                last_use[input.index()] = node.index();
+                if is_rematerialized[input.index()] && seen.insert(input.index()) {
+                    memory[node.index()] += weight_bytes(input);
                     pending.extend(input.inputs());
                 }
             }
-            // A map is mostly fused into the kernel before it.
+            // An elementwise map is usually fused into the kernel before it.
             let passes = if matches!(node.op(), Op::Map(_)) { 0.25 } else { 1.0 };
-            loads.time[node.index()] = flops(node).estimate() as f64 + passes * FLOPS_A_BYTE * typical_bytes(node);
+            time[node.index()] = flops(node).estimate() as f64 + passes * FLOPS_PER_BYTE_READ * estimated_bytes(node);
         }
-        // What a view is made of is read wherever the view is.
-        for node in graph.nodes().rev().filter(|node| floats[node.index()]) {
-            let own = last_read[node.index()];
-            let is_read = seen.contains(&node.index());
-            for input in node.inputs().filter(|_| is_read) {
-                last_read[input.index()] = own.max(last_read[input.index()]);
+        // The source of a view is live for as long as the view is.
+        for node in graph.nodes().rev().filter(|node| seen.contains(&node.index())) {
+            for input in node.inputs() {
+                last_use[input.index()] = last_use[input.index()].max(last_use[node.index()]);
             }
         }
-        for node in graph.nodes().filter(|node| !floats[node.index()] && *node.op() != Op::Input) {
-            loads.crossing[node.index() + 1] += typical_bytes(node);
-            loads.crossing[last_read[node.index()] + 1] -= typical_bytes(node);
+
+        // The bytes that are live at each cut, as a prefix sum of their changes.
+        let mut cut_cost = vec![0.0; graph.len() + 1];
+        for &node in &computed {
+            cut_cost[node.index() + 1] += estimated_bytes(node);
+            cut_cost[last_use[node.index()] + 1] -= estimated_bytes(node);
         }
-        for cut in 1..loads.crossing.len() {
-            loads.crossing[cut] = (loads.crossing[cut - 1] + loads.crossing[cut]).max(0.0);
+        for cut in 1..cut_cost.len() {
+            cut_cost[cut] = (cut_cost[cut - 1] + cut_cost[cut]).max(0.0);
         }
-        // A cut before a map parts an epilogue from its product, which costs another pass over the value.
+        // A cut before a map separates an epilogue from its matmul, which costs another pass over the value.
         let mut is_before_map = false;
         for node in graph.nodes().rev() {
-            is_before_map = if floats[node.index()] { is_before_map } else { matches!(node.op(), Op::Map(_)) };
-            loads.crossing[node.index()] *= if is_before_map { 2.0 } else { 1.0 };
+            if !is_rematerialized[node.index()] {
+                is_before_map = matches!(node.op(), Op::Map(_));
+            }
+            if is_before_map {
+                cut_cost[node.index()] *= 2.0;
+            }
         }
-        loads
+        Self { time, memory, cut_cost }
     }
 
-    /// The position at which each stage but the last ends, for stages of these relative sizes.
-    fn ends(&self, memory_share: f64, sizes: &[f64]) -> Vec<usize> {
-        let [time, memory, size] = [&self.time[..], &self.memory, sizes].map(|all| all.iter().sum::<f64>().max(1e-30));
-        let mut before = vec![0.0];
-        for (own_time, own_memory) in self.time.iter().zip(&self.memory) {
-            let share = (1.0 - memory_share) * own_time / time + memory_share * own_memory / memory;
-            before.push(before[before.len() - 1] + share);
+    /// The index of the node before which each stage but the last ends, for stages of these relative sizes.
+    fn cuts(&self, memory_factor: f64, stage_sizes: &[f64]) -> Vec<usize> {
+        let total = |values: &[f64]| values.iter().sum::<f64>().max(1e-30);
+        let total_time = total(&self.time);
+        let total_memory = total(&self.memory);
+        let total_size = total(stage_sizes);
+
+        // The fraction of the whole load that lies before each node.
+        let mut load_before = vec![0.0];
+        let mut load = 0.0;
+        for (time, memory) in self.time.iter().zip(&self.memory) {
+            load += (1.0 - memory_factor) * time / total_time + memory_factor * memory / total_memory;
+            load_before.push(load);
         }
-        // Stages were asked for, so no crossing is so dear that a device stays idle.
-        let price = (FLOPS_A_CROSSING_BYTE / time).min(0.1 / self.crossing.iter().copied().fold(1.0, f64::max));
-        let mut ends = Vec::new();
+        // The user asked for a pipeline, so the penalty is capped: no cut may cost so much that a device is left idle.
+        let max_cut_cost = self.cut_cost.iter().copied().fold(1.0, f64::max);
+        let penalty_per_byte = (FLOPS_PER_BYTE_SENT / total_time).min(0.1 / max_cut_cost);
+
+        let mut cuts = Vec::new();
         let mut target = 0.0;
-        for own in &sizes[..sizes.len() - 1] {
-            target += own / size;
-            let loss = |&end: &usize| (before[end] - target).abs() + price * self.crossing[end];
-            let later = (ends.last().copied().unwrap_or(0)..self.time.len()).rev();
-            ends.push(later.min_by(|a, b| loss(a).total_cmp(&loss(b))).unwrap_or(0));
+        for size in &stage_sizes[..stage_sizes.len() - 1] {
+            target += size / total_size;
+            let loss = |&cut: &usize| (load_before[cut] - target).abs() + penalty_per_byte * self.cut_cost[cut];
+            let candidates = cuts.last().copied().unwrap_or(0)..self.time.len();
+            cuts.push(candidates.rev().min_by(|a, b| loss(a).total_cmp(&loss(b))).unwrap_or(0));
         }
-        ends
+        cuts
+    }
+
+    /// Whether every stage has the memory for the weights that these cuts give it.
+    fn fit(&self, cuts: &[usize], capacities: &[Capacity]) -> bool {
+        capacities.iter().enumerate().all(|(stage, capacity)| {
+            let start = if stage == 0 { 0 } else { cuts[stage - 1] };
+            let end = cuts.get(stage).copied().unwrap_or(self.memory.len());
+            self.memory[start..end].iter().sum::<f64>() <= MAX_MEMORY_USE * capacity.bytes
+        })
     }
 }

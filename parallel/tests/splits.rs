@@ -1,7 +1,8 @@
-//! Split models against the interpreter, on devices that are the interpreter.
+//! Compares split models with the reference interpreter. Each device is the interpreter too.
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ferrule_parallel::{Cluster, Mesh, Parallel, pipeline, plan};
 use ferrule_runtime::graph::{self, Bindings, Builder, DType, Example, Graph, Node, Op, Tensor, Var, Window, shape};
@@ -10,7 +11,7 @@ use ferrule_runtime::{Backend, Call, Data, DeviceInfo, Error, Executable, Kernel
 use ferrule_runtime::{Result, Session};
 
 fn noise(shape: &[usize]) -> Tensor {
-    let scale = if let [depth, _] = shape { (*depth as f64).sqrt().recip() } else { 1.0 };
+    let scale = if let [k, _] = shape { (*k as f64).sqrt().recip() } else { 1.0 };
     Tensor::from_fn(DType::F32, shape, |i| scale * ((i * i + 7 * shape[0]) as f64).sin()).unwrap()
 }
 
@@ -36,13 +37,13 @@ fn model(sizes: &[usize], formula: impl for<'g> Fn(Var<'g>) -> graph::Result<Var
     g.finish()
 }
 
-/// Weights that no other layer shares.
+/// A linear layer whose weights no other layer shares.
 fn linear(x: Var<'_>, columns: usize, seed: usize) -> graph::Result<Var<'_>> {
     let weights = x.builder().constant(noise(&[x.size(-1)?.known().unwrap() as usize, columns + seed]));
     x.matmul(x.builder().constant(weights.slice(1, seed, columns, 1)?.fix_value()?))
 }
 
-/// Layers with nine heads, and three for keys and values.
+/// Layers with grouped-query attention: nine query heads and three KV heads.
 fn transformer(layers: usize) -> Graph {
     model(&[5, 36], |x| {
         (0..layers).try_fold(x, |x, layer| {
@@ -79,18 +80,18 @@ fn every_mesh_gives_the_interpreters_results() {
     }
 }
 
-/// Whatever the rules make of a graph, the result stays.
+/// However the rules shard a graph, its result must not change.
 mod on_any_graph {
     use super::*;
 
-    mod by_tensor {
+    mod tensor_parallel {
         use super::*;
         ferrule_runtime::backend_suite!(
             Suite::new(Arc::new(split("tensor", 3))); attention, quantized, fusions, random_graphs, structure, indexing
         );
     }
 
-    mod in_stages {
+    mod pipeline_parallel {
         use super::*;
         ferrule_runtime::backend_suite!(
             Suite::new(Arc::new(split("pipeline", 3))); views, indexing, reductions, random_graphs, structure
@@ -99,20 +100,20 @@ mod on_any_graph {
 }
 
 #[test]
-fn a_transformer_layer_takes_two_sums() {
+fn a_transformer_layer_takes_two_all_reduces() {
     let (transfers, bytes) = traffic(&session(&transformer(3), split("tensor", 2)), &[("x", noise(&[1, 5, 36]))]);
-    // In each sum, each of the two ranks sends its term.
+    // In each all-reduce, each of the two ranks sends its partial sum.
     assert_eq!((transfers, bytes), (3 * 2 * 2, 3 * 2 * 2 * 5 * 36 * 4));
 }
 
-/// The interpreter, which notes the bytes of the weights that it is given, and may fail.
+/// A backend that runs the interpreter, counts the bytes of the weights that it is given, and may fail.
 #[derive(Clone, Default)]
-struct Watched {
-    weights: Arc<std::sync::atomic::AtomicUsize>,
+struct SpyBackend {
+    weights: Arc<AtomicUsize>,
     fails: bool,
 }
 
-impl Backend for Watched {
+impl Backend for SpyBackend {
     fn device(&self) -> DeviceInfo {
         Reference.device()
     }
@@ -123,12 +124,12 @@ impl Backend for Watched {
 
     fn compile(&self, graph: &Graph, options: &Options) -> Result<Box<dyn Executable>> {
         let bytes = |node: Node<'_>| if let Op::Constant(tensor) = node.op() { tensor.bytes().len() } else { 0 };
-        self.weights.fetch_add(graph.nodes().map(bytes).sum(), std::sync::atomic::Ordering::Relaxed);
+        self.weights.fetch_add(graph.nodes().map(bytes).sum(), Ordering::Relaxed);
         if self.fails { Ok(Box::new(self.clone())) } else { Reference.compile(graph, options) }
     }
 }
 
-impl Executable for Watched {
+impl Executable for SpyBackend {
     fn kernels(&self) -> Vec<KernelInfo> {
         Vec::new()
     }
@@ -138,25 +139,25 @@ impl Executable for Watched {
     }
 }
 
-impl Plan for Watched {
+impl Plan for SpyBackend {
     fn run(&mut self, _: Call<'_>) -> Result<Vec<Data>> {
         Err(Error::device("reference", "it is lost"))
     }
 }
 
-fn watched(devices: &[Watched], strategy: &str) -> Parallel {
-    Parallel::new(devices.iter().map(|own| vec![Arc::new(own.clone()) as _]), strategy.parse().unwrap()).unwrap()
+fn split_over(devices: &[SpyBackend], strategy: &str) -> Parallel {
+    Parallel::new(devices.iter().map(|device| vec![Arc::new(device.clone()) as _]), strategy.parse().unwrap()).unwrap()
 }
 
 #[test]
-fn stages_are_even_hold_their_own_weights_and_hand_over_once() {
+fn stages_are_even_hold_their_own_weights_and_send_once() {
     let graph = transformer(4);
-    let devices = [Watched::default(), Watched::default()];
-    let staged = session(&graph, watched(&devices, "pipeline").with_micro_batches(NonZeroUsize::new(3).unwrap()));
+    let devices = [SpyBackend::default(), SpyBackend::default()];
+    let staged = session(&graph, split_over(&devices, "pipeline").with_micro_batches(NonZeroUsize::new(3).unwrap()));
     assert_eq!(traffic(&staged, &[("x", noise(&[6, 5, 36]))]), (3, 6 * 5 * 36 * 4));
     let two_layers = 2 * 4 * (36 * (36 + 12 + 12 + 36 + 96) + 48 * 36);
     for device in devices {
-        assert!(device.weights.load(std::sync::atomic::Ordering::Relaxed).abs_diff(two_layers) < 100);
+        assert!(device.weights.load(Ordering::Relaxed).abs_diff(two_layers) < 100);
     }
 }
 
@@ -164,8 +165,8 @@ fn stages_are_even_hold_their_own_weights_and_hand_over_once() {
 fn a_device_that_fails_ends_the_call_and_is_named() {
     for strategy in ["pipeline", "tensor", "data"] {
         for failing in 0..3 {
-            let devices = [0, 1, 2].map(|rank| Watched { fails: rank == failing, ..Watched::default() });
-            let error = session(&transformer(3), watched(&devices, strategy)).run([("x", noise(&[3, 5, 36]))]);
+            let devices = [0, 1, 2].map(|rank| SpyBackend { fails: rank == failing, ..SpyBackend::default() });
+            let error = session(&transformer(3), split_over(&devices, strategy)).run([("x", noise(&[3, 5, 36]))]);
             assert_eq!(error.unwrap_err().to_string(), format!("reference (rank {failing}): it is lost"));
         }
     }
@@ -180,15 +181,15 @@ fn rows_that_interact_are_never_split() {
         x.builder().set_origins(&[]);
         linear((hidden - centre)?, 8, 1)
     });
-    let by_data = session(&graph, split("data", 2));
-    let error = by_data.run([("x", noise(&[4, 8]))]).unwrap_err();
+    let data_parallel = session(&graph, split("data", 2));
+    let error = data_parallel.run([("x", noise(&[4, 8]))]).unwrap_err();
     assert!(error.is_unsupported() && error.to_string().contains("interact in node \"centre\""), "{error}");
-    assert!(by_data.run([("x", noise(&[1, 8]))]).is_ok());
+    assert!(data_parallel.run([("x", noise(&[1, 8]))]).is_ok());
     Suite::new(Arc::new(split("pipeline", 2))).check(&graph, &[vec![noise(&[4, 8])]]).unwrap();
 }
 
 #[test]
-fn light_work_across_rows_is_repeated_and_stays_right() {
+fn cheap_work_across_rows_is_repeated_and_stays_right() {
     let graph = model(&[8], |x| {
         let row = x.builder().iota(x.size(0)?)?.cast(DType::F32)?.unsqueeze(1)?;
         linear((((x - x.mean(&[0]))? + x.flip(0))? + row)?, 8, 0)
@@ -204,14 +205,15 @@ fn stage(input: &str, output: &str, seed: usize) -> (Arc<dyn Backend>, Graph) {
 }
 
 #[test]
-fn stages_by_hand_are_joined_by_name() {
+fn manual_stages_are_joined_by_name() {
     let stages = || [stage("x", "a", 0), stage("a", "b", 1), stage("a", "c", 2)];
     let session = pipeline(stages(), Options::default()).unwrap();
     let x = noise(&[3, 8]);
-    let [first, second, third] = stages().map(|(_, graph)| move |x: &[Tensor]| graph::interpret(&graph, x).unwrap());
-    let a = first(std::slice::from_ref(&x));
-    assert_eq!(session.run([("x", &x)]).unwrap().into_vec(), [second(&a), third(&a)].concat());
-    assert_eq!((session.report().unwrap().splits.len(), traffic(&session, &[("x", x)]).0), (3, 2));
+    let run_stage = |stage: usize, inputs: &[Tensor]| graph::interpret(&stages()[stage].1, inputs).unwrap();
+    let a = run_stage(0, std::slice::from_ref(&x));
+    assert_eq!(session.run([("x", &x)]).unwrap().into_vec(), [run_stage(1, &a), run_stage(2, &a)].concat());
+    assert_eq!(session.report().unwrap().splits.len(), 3);
+    assert_eq!(traffic(&session, &[("x", x)]).0, 2);
 
     let wide = (Arc::new(Reference) as _, model(&[9], |x| x.relu()));
     let error = pipeline([stage("in", "x", 0), wide], Options::default()).err().unwrap().to_string();
@@ -220,7 +222,7 @@ fn stages_by_hand_are_joined_by_name() {
 
 #[test]
 fn a_plan_follows_the_link_and_the_memory() {
-    let forecast = |batch: usize, memory_gib: f64, latency_us: f64| {
+    let estimates = |batch: usize, memory_gib: f64, latency_us: f64| {
         let text = format!(
             "devices_per_node = 2\ninside = {{ gbps = 10, latency_us = {latency_us} }}\n\
              device = {{ gflops = 0.01, gbps = 10, memory_gib = {memory_gib} }}"
@@ -228,14 +230,14 @@ fn a_plan_follows_the_link_and_the_memory() {
         let inputs = Example::from([("x".into(), noise(&[batch, 5, 36]))]);
         plan(&transformer(4), &inputs, &text.parse().unwrap(), None).unwrap()
     };
-    assert_eq!(forecast(8, 1.0, 1.0).best().mesh, Mesh::new(2, 1, 1));
-    assert_eq!(forecast(1, 1.0, 1.0).best().mesh, Mesh::new(1, 1, 2));
-    assert_eq!(forecast(1, 1.0, 1e5).best().mesh, Mesh::SINGLE);
-    assert_eq!(forecast(1, 1e-4, 1e5).best().mesh, Mesh::new(1, 2, 1));
+    assert_eq!(estimates(8, 1.0, 1.0).best().mesh, Mesh::new(2, 1, 1));
+    assert_eq!(estimates(1, 1.0, 1.0).best().mesh, Mesh::new(1, 1, 2));
+    assert_eq!(estimates(1, 1.0, 1e5).best().mesh, Mesh::SINGLE);
+    assert_eq!(estimates(1, 1e-4, 1e5).best().mesh, Mesh::new(1, 2, 1));
 
-    let by_tensor = forecast(1, 1.0, 1.0).estimates.pop().unwrap();
+    let tensor_parallel = estimates(1, 1.0, 1.0).estimates.pop().unwrap();
     let counted = traffic(&session(&transformer(4), split("tensor", 2)), &[("x", noise(&[1, 5, 36]))]);
-    assert_eq!(by_tensor.traffic_bytes, counted.1 as u64);
+    assert_eq!(tensor_parallel.traffic_bytes, counted.1 as u64);
     for bad in ["", "devices_per_node = 0", "nodes = 'many'"] {
         assert!(bad.parse::<Cluster>().unwrap_err().to_string().contains("the cluster is not valid"));
     }

@@ -7,34 +7,34 @@ use ferrule_runtime::graph::Tensor;
 use ferrule_runtime::{Error, Result};
 
 use super::Collectives;
-use super::mailbox::{Letter, Mailbox};
+use super::mailbox::{Mailbox, Message};
 
-/// What carries one rank's letters.
-pub(super) trait Post: Send + Sync {
-    fn post(&self, to: usize, letter: Letter);
+/// Carries one rank's messages.
+pub(super) trait Transport: Send + Sync {
+    fn send(&self, to: usize, message: Message);
 
-    /// The rank's own mailbox, at which it is about to wait.
+    /// The rank's own mailbox, on which it is about to wait.
     fn mailbox(&self) -> &Mailbox;
 }
 
-/// One rank of a group.
+/// One rank's connection to the others, which implements [`Collectives`].
 pub struct Endpoint {
     pub(super) rank: usize,
     pub(super) round: u64,
-    /// What errors call each rank.
+    /// The name of each rank in errors.
     pub(super) names: Arc<[String]>,
-    pub(super) post: Arc<dyn Post>,
+    pub(super) transport: Arc<dyn Transport>,
 }
 
 impl Endpoint {
-    /// Makes what any rank waits for an error that names this one and the reason.
+    /// Tells all ranks that this one has failed. Their receives then return an error with its name and the reason.
     pub fn fail(&self, reason: impl Display) {
         for to in 0..self.size() {
-            self.post.post(to, Letter::Failed(self.round, reason.to_string()));
+            self.transport.send(to, Message::Failed { round: self.round, reason: reason.to_string() });
         }
     }
 
-    fn check(&self, rank: usize) -> Result<()> {
+    fn check_rank(&self, rank: usize) -> Result<()> {
         if rank >= self.size() {
             return Err(Error::Input(format!("there is no rank {rank} among {}", self.size())));
         }
@@ -52,27 +52,27 @@ impl Collectives for Endpoint {
     }
 
     fn send(&self, to: usize, tensor: &Tensor) -> Result<()> {
-        self.check(to)?;
-        self.post.post(to, Letter::Tensor(self.round, Ok(tensor.clone())));
+        self.check_rank(to)?;
+        self.transport.send(to, Message::Tensor { round: self.round, tensor: Ok(tensor.clone()) });
         Ok(())
     }
 
     fn receive(&self, from: usize) -> Result<Tensor> {
-        self.check(from)?;
-        self.post.mailbox().take(from, self.round, &self.names)
+        self.check_rank(from)?;
+        self.transport.mailbox().receive(from, self.round, &self.names)
     }
 }
 
-/// `count` ranks for the threads of this process. Tensors pass between them without a copy, and a rank that is
-/// dropped has ended.
+/// `count` connected ranks, for threads of this process. Tensors pass between them without a copy. Dropping an endpoint
+/// ends its rank.
 pub fn threads(count: usize) -> Vec<Endpoint> {
     named_threads(&(0..count).map(|rank| format!("rank {rank}")).collect())
 }
 
 pub(crate) fn named_threads(names: &Arc<[String]>) -> Vec<Endpoint> {
     let mailboxes: Arc<[Mailbox]> = names.iter().map(|_| Mailbox::new(names.len())).collect();
-    let post = |rank| Arc::new(InProcess { rank, mailboxes: mailboxes.clone() });
-    (0..names.len()).map(|rank| Endpoint { rank, round: 0, names: names.clone(), post: post(rank) }).collect()
+    let transport = |rank| Arc::new(InProcess { rank, mailboxes: mailboxes.clone() });
+    (0..names.len()).map(|rank| Endpoint { rank, round: 0, names: names.clone(), transport: transport(rank) }).collect()
 }
 
 struct InProcess {
@@ -80,9 +80,9 @@ struct InProcess {
     mailboxes: Arc<[Mailbox]>,
 }
 
-impl Post for InProcess {
-    fn post(&self, to: usize, letter: Letter) {
-        self.mailboxes[to].deliver(self.rank, letter);
+impl Transport for InProcess {
+    fn send(&self, to: usize, message: Message) {
+        self.mailboxes[to].deliver(self.rank, message);
     }
 
     fn mailbox(&self) -> &Mailbox {
@@ -93,7 +93,7 @@ impl Post for InProcess {
 impl Drop for InProcess {
     fn drop(&mut self) {
         for to in 0..self.mailboxes.len() {
-            self.post(to, Letter::Left);
+            self.send(to, Message::Closed);
         }
     }
 }

@@ -1,6 +1,7 @@
-//! Where a rank's letters wait, whatever brought them.
+//! A rank's queues of incoming messages, for any transport.
 //!
-//! Letters belong to a *round*, such as one call of a model. What a failed round leaves behind is dropped in the next.
+//! Each message belongs to a *round*, such as one call of a model. Messages that a failed round leaves behind are dropped
+//! in the next.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -10,76 +11,101 @@ use ferrule_runtime::tensor_core::limits;
 use ferrule_runtime::{Error, Result};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-/// How long a receiver stays awake. Waking it takes longer than many layers do.
-const SPIN: Duration = Duration::from_micros(300);
+/// How long a receiver spins before it sleeps. Waking it takes longer than many layers do.
+const SPIN_TIME: Duration = Duration::from_micros(300);
 
-/// How often a sleeping receiver looks at its interrupts, since a rank that hangs sends nothing.
-const PATIENCE: Duration = Duration::from_millis(10);
+/// How often a sleeping receiver checks its interrupts, since a rank that hangs sends nothing.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-pub(super) enum Letter {
-    /// A tensor, or why its receiver could not take it.
-    Tensor(u64, Result<Tensor>),
-    /// The sender cannot finish this round, for a reason.
-    Failed(u64, String),
-    /// The sender is gone for good.
-    Left,
+pub(super) enum Message {
+    /// A tensor, or the reason why the receiver could not store it.
+    Tensor { round: u64, tensor: Result<Tensor> },
+    /// The sender cannot finish this round.
+    Failed { round: u64, reason: String },
+    /// The sender will send nothing more.
+    Closed,
+}
+
+/// Why a rank cannot go on through the fault of another. It is the cause of an [`Error::Device`] that names the other.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum PeerError {
+    #[error("{reason}")]
+    Failed { reason: String },
+    #[error("it has ended without sending what was expected")]
+    Ended,
+    #[error("its model, inputs or flags differ from those of rank 0, if only in a weight")]
+    Mismatch,
+}
+
+impl PeerError {
+    pub(crate) fn is_cause_of(error: &Error) -> bool {
+        matches!(error, Error::Device { cause, .. } if cause.is::<Self>())
+    }
 }
 
 pub(super) struct Mailbox {
-    senders: Mutex<Vec<Sender>>,
+    /// One for each sender.
+    queues: Mutex<Vec<PeerQueue>>,
     arrival: Condvar,
 }
 
+/// What one rank has sent, each with its round.
 #[derive(Default)]
-struct Sender {
+struct PeerQueue {
     tensors: VecDeque<(u64, Result<Tensor>)>,
     failures: VecDeque<(u64, String)>,
-    has_left: bool,
+    is_closed: bool,
 }
 
 impl Mailbox {
     pub(super) fn new(ranks: usize) -> Self {
-        Self { senders: Mutex::new((0..ranks).map(|_| Sender::default()).collect()), arrival: Condvar::new() }
+        Self { queues: Mutex::new((0..ranks).map(|_| PeerQueue::default()).collect()), arrival: Condvar::new() }
     }
 
-    pub(super) fn deliver(&self, from: usize, letter: Letter) {
-        let sender = &mut self.senders.lock()[from];
-        match letter {
-            Letter::Tensor(round, tensor) => sender.tensors.push_back((round, tensor)),
-            Letter::Failed(round, reason) => sender.failures.push_back((round, reason)),
-            Letter::Left => sender.has_left = true,
+    pub(super) fn deliver(&self, from: usize, message: Message) {
+        let queue = &mut self.queues.lock()[from];
+        match message {
+            Message::Tensor { round, tensor } => queue.tensors.push_back((round, tensor)),
+            Message::Failed { round, reason } => queue.failures.push_back((round, reason)),
+            Message::Closed => queue.is_closed = true,
         }
         self.arrival.notify_all();
     }
 
-    /// Waits for the next tensor, until it is certain that none will come. `names` are those of the ranks.
-    pub(super) fn take(&self, from: usize, round: u64, names: &[String]) -> Result<Tensor> {
-        let mut senders = self.senders.lock();
+    /// Waits for the next tensor from a rank, or until it is certain that none will come. Errors use the ranks' `names`.
+    pub(super) fn receive(&self, from: usize, round: u64, names: &[String]) -> Result<Tensor> {
+        let mut queues = self.queues.lock();
         let started = Instant::now();
         loop {
-            if let Some(outcome) = outcome(&mut senders, from, round, names) {
-                return outcome;
-            } else if started.elapsed() < SPIN {
-                MutexGuard::unlocked(&mut senders, std::thread::yield_now);
-            } else if self.arrival.wait_for(&mut senders, PATIENCE).timed_out() {
-                MutexGuard::unlocked(&mut senders, limits::check)?;
+            if let Some(result) = try_receive(&mut queues, from, round, names) {
+                return result;
+            } else if started.elapsed() < SPIN_TIME {
+                MutexGuard::unlocked(&mut queues, std::thread::yield_now);
+            } else if self.arrival.wait_for(&mut queues, POLL_INTERVAL).timed_out() {
+                MutexGuard::unlocked(&mut queues, limits::check)?;
             }
         }
     }
 }
 
-fn outcome(senders: &mut [Sender], from: usize, round: u64, names: &[String]) -> Option<Result<Tensor>> {
-    for (rank, sender) in senders.iter_mut().enumerate() {
-        sender.failures.retain(|(own, _)| *own >= round);
-        if let Some((_, reason)) = sender.failures.front().filter(|(own, _)| *own == round) {
-            return Some(Err(Error::device(&names[rank], reason.clone())));
+/// `None` if the tensor may still come.
+fn try_receive(queues: &mut [PeerQueue], from: usize, round: u64, names: &[String]) -> Option<Result<Tensor>> {
+    for (rank, queue) in queues.iter_mut().enumerate() {
+        queue.failures.retain(|(sent_in, _)| *sent_in >= round);
+        if let Some((sent_in, reason)) = queue.failures.front()
+            && *sent_in == round
+        {
+            return Some(Err(Error::device(&names[rank], PeerError::Failed { reason: reason.clone() })));
         }
     }
-    let Sender { tensors, failures, has_left } = &mut senders[from];
-    while tensors.pop_front_if(|(own, _)| *own < round).is_some() {}
-    if let Some((_, tensor)) = tensors.pop_front_if(|(own, _)| *own == round) {
+    let queue = &mut queues[from];
+    while queue.tensors.pop_front_if(|(sent_in, _)| *sent_in < round).is_some() {}
+    if let Some((_, tensor)) = queue.tensors.pop_front_if(|(sent_in, _)| *sent_in == round) {
         return Some(tensor);
     }
-    let is_over = *has_left || !tensors.is_empty() || !failures.is_empty();
-    is_over.then(|| Err(Error::device(&names[from], "it has ended without sending what was expected")))
+    let is_in_later_round = !queue.tensors.is_empty() || !queue.failures.is_empty();
+    if queue.is_closed || is_in_later_round {
+        return Some(Err(Error::device(&names[from], PeerError::Ended)));
+    }
+    None
 }

@@ -1,11 +1,11 @@
-//! Ranks in other processes.
+//! The MPI transport, for ranks in other processes.
 //!
-//! One thread makes every MPI call, so that tensors travel while the rank computes. It uses only sends and receives:
-//! MPI's own collectives cannot be woken when a rank fails, and do not promise the order of a sum.
+//! A progress thread makes every MPI call, so that communication overlaps computation. It uses only sends and receives:
+//! MPI's own collectives cannot be interrupted when a rank fails, and do not guarantee the order of a sum.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 
 use ferrule_runtime::{Error, Result};
@@ -13,12 +13,14 @@ use mpi::Threading;
 use mpi::traits::Communicator;
 
 use super::Endpoint;
-use super::endpoint::Post;
-use super::mailbox::{Letter, Mailbox};
-use super::progress::{Courier, Order};
+use super::endpoint::Transport;
+use super::mailbox::{Mailbox, Message};
+use super::progress::{Command, ProgressThread};
 
-/// This process's place among those that `mpirun` started. Clones share it. When the last of them and of its
-/// [`Endpoint`]s is dropped, it waits for the other ranks to do the same, and ends MPI.
+/// This process's connection to the others that `mpirun` started. Clones share it.
+///
+/// When the last clone and the last [`Endpoint`] are dropped, it waits for the other ranks to do the same, and finalises
+/// MPI.
 #[derive(Clone)]
 pub struct Mpi {
     connection: Arc<Connection>,
@@ -30,40 +32,54 @@ struct Connection {
     names: Arc<[String]>,
     rounds: AtomicU64,
     mailbox: Arc<Mailbox>,
-    orders: Sender<Order>,
-    courier: Option<JoinHandle<()>>,
+    commands: Sender<Command>,
+    progress_thread: Option<JoinHandle<()>>,
+}
+
+/// What the progress thread reports once MPI has started.
+struct Startup {
+    rank: usize,
+    size: usize,
+    local_size: usize,
+    mailbox: Arc<Mailbox>,
+}
+
+/// The body of the progress thread: starts MPI, reports the outcome, and serves until all ranks have closed.
+fn run_progress_thread(report: &Sender<Result<Startup>>, commands: &Receiver<Command>) {
+    let Some((universe, threading)) = mpi::initialize_with_threading(Threading::Funneled) else { return };
+    if threading < Threading::Funneled {
+        let _ = report.send(Err(Error::device("MPI", "the library does not allow a process to have threads")));
+        return;
+    }
+    let world = universe.world();
+    let size = world.size() as usize;
+    let mailbox = Arc::new(Mailbox::new(size));
+    let local_size = world.split_shared(0).size() as usize;
+    let _ = report.send(Ok(Startup { rank: world.rank() as usize, size, local_size, mailbox: mailbox.clone() }));
+    ProgressThread::new(world, mailbox).serve(commands);
 }
 
 impl Mpi {
-    /// Starts MPI, which a process can do once. Without `mpirun` it is the only rank.
+    /// Starts MPI, which a process can do once. Without `mpirun`, this process is the only rank.
     pub fn init() -> Result<Self> {
-        let (orders, inbox) = mpsc::channel();
-        let (started, start) = mpsc::channel();
-        let serve = move || {
-            let Some((universe, threading)) = mpi::initialize_with_threading(Threading::Funneled) else { return };
-            if threading < Threading::Funneled {
-                return drop(started.send(Err("the library does not allow a process to have threads")));
-            }
-            let world = universe.world();
-            let rank = world.rank() as usize;
-            let size = world.size() as usize;
-            let mailbox = Arc::new(Mailbox::new(size));
-            let local_size = world.split_shared(0).size() as usize;
-            let _ = started.send(Ok((rank, size, local_size, mailbox.clone())));
-            Courier::new(world, mailbox).serve(&inbox);
-        };
-        let courier = std::thread::Builder::new().name("ferrule-mpi".into()).spawn(serve);
-        let courier = courier.map_err(|error| Error::device("MPI", error))?;
-        let (rank, size, local_size, mailbox) = match start.recv().unwrap_or(Err("this process has already started it"))
-        {
-            Ok(place) => place,
-            Err(reason) => {
-                drop(courier.join());
-                return Err(Error::device("MPI", reason));
+        let (commands, command_queue) = mpsc::channel();
+        let (report, startup) = mpsc::channel();
+        let thread = std::thread::Builder::new()
+            .name("ferrule-mpi".into())
+            .spawn(move || run_progress_thread(&report, &command_queue))
+            .map_err(|error| Error::device("MPI", error))?;
+        let startup =
+            startup.recv().unwrap_or_else(|_| Err(Error::device("MPI", "this process has already started it")));
+        let Startup { rank, size, local_size, mailbox } = match startup {
+            Ok(startup) => startup,
+            Err(error) => {
+                let _ = thread.join();
+                return Err(error);
             }
         };
         let names = (0..size).map(|rank| format!("rank {rank}")).collect();
-        let connection = Connection { rank, names, rounds: AtomicU64::new(0), mailbox, orders, courier: Some(courier) };
+        let connection =
+            Connection { rank, names, rounds: AtomicU64::new(0), mailbox, commands, progress_thread: Some(thread) };
         Ok(Self { connection: Arc::new(connection), local_size })
     }
 
@@ -82,29 +98,35 @@ impl Mpi {
         self.local_size
     }
 
-    /// Starts the next round of talk, as every rank must. A failure ends one round, and the next starts afresh.
+    /// Starts the next round of communication, which every rank must do. A failure ends only the round that it is in.
     pub fn round(&self) -> Endpoint {
         let Connection { rank, names, rounds, .. } = &*self.connection;
         let round = rounds.fetch_add(1, Ordering::Relaxed);
-        Endpoint { rank: *rank, round, names: names.clone(), post: self.connection.clone() }
+        Endpoint { rank: *rank, round, names: names.clone(), transport: self.connection.clone() }
     }
 }
 
-/// The courier outlives the connection, so an order always arrives.
-impl Post for Connection {
-    fn post(&self, to: usize, letter: Letter) {
-        if to == self.rank { self.mailbox.deliver(to, letter) } else { drop(self.orders.send(Order::Send(to, letter))) }
+/// The progress thread outlives the connection, so sending it a command cannot fail.
+impl Transport for Connection {
+    fn send(&self, to: usize, message: Message) {
+        if to == self.rank {
+            self.mailbox.deliver(to, message);
+        } else {
+            let _ = self.commands.send(Command::Send { to, message });
+        }
     }
 
     fn mailbox(&self) -> &Mailbox {
-        drop(self.orders.send(Order::Hurry));
+        let _ = self.commands.send(Command::Poll);
         &self.mailbox
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        drop(self.orders.send(Order::Leave));
-        drop(self.courier.take().map(JoinHandle::join));
+        let _ = self.commands.send(Command::Shutdown);
+        if let Some(thread) = self.progress_thread.take() {
+            let _ = thread.join();
+        }
     }
 }

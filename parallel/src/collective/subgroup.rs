@@ -1,4 +1,4 @@
-//! Some neighbouring ranks as a group of their own, whose transfers are counted.
+//! A range of ranks as a communicator of its own, which counts its transfers.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
@@ -17,22 +17,25 @@ pub(crate) struct Traffic {
 }
 
 impl Traffic {
-    /// The transfers and their bytes.
-    pub(crate) fn counts(&self) -> [u64; 2] {
-        [self.transfers.load(Relaxed), self.bytes.load(Relaxed)]
+    pub(crate) fn transfers(&self) -> u64 {
+        self.transfers.load(Relaxed)
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes.load(Relaxed)
     }
 }
 
-pub(crate) struct Group<'a> {
-    pub(crate) all: &'a dyn Collectives,
-    /// It includes this rank.
+pub(crate) struct Subgroup<'a> {
+    pub(crate) world: &'a dyn Collectives,
+    /// The members, as ranks of `world`. This rank is one of them.
     pub(crate) ranks: Range<usize>,
     pub(crate) traffic: &'a Traffic,
 }
 
-impl Collectives for Group<'_> {
+impl Collectives for Subgroup<'_> {
     fn rank(&self) -> usize {
-        self.all.rank() - self.ranks.start
+        self.world.rank() - self.ranks.start
     }
 
     fn size(&self) -> usize {
@@ -44,10 +47,10 @@ impl Collectives for Group<'_> {
             self.traffic.transfers.fetch_add(1, Relaxed);
             self.traffic.bytes.fetch_add(tensor.bytes().len() as u64, Relaxed);
         }
-        self.all.send(self.ranks.start + to, tensor)
+        self.world.send(self.ranks.start + to, tensor)
     }
 
     fn receive(&self, from: usize) -> Result<Tensor> {
-        self.all.receive(self.ranks.start + from)
+        self.world.receive(self.ranks.start + from)
     }
 }

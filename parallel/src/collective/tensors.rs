@@ -1,54 +1,61 @@
-//! Cutting, joining and adding tensors on the host.
+//! Slicing, concatenating and adding tensors on the host.
 
 use std::ops::{Add, Range};
 
-use ferrule_runtime::graph::{BinaryOp, DType, Tensor};
+use ferrule_runtime::graph::{BinaryOp, DType, Shape, Tensor};
 use ferrule_runtime::tensor_core::{Element, HostBuffer, Layout};
 use ferrule_runtime::{Error, Result};
 
-fn refusal(verb: &str, parts: &[Tensor]) -> Error {
+fn mismatch(verb: &str, parts: &[Tensor]) -> Error {
     let types: Vec<_> = parts.iter().map(|part| format!("{} {}", part.dtype(), part.shape())).collect();
     Error::Input(format!("cannot {verb} {}", types.join(" and ")))
 }
 
-pub(crate) fn part(tensor: &Tensor, axis: usize, range: Range<usize>) -> Result<Tensor> {
+pub(crate) fn slice(tensor: &Tensor, axis: usize, range: Range<usize>) -> Result<Tensor> {
     if tensor.shape().get(axis).is_none_or(|&len| range.end > len) {
-        return Err(refusal(&format!("take {range:?} along axis {axis} of"), std::slice::from_ref(tensor)));
+        return Err(mismatch(&format!("take {range:?} along axis {axis} of"), std::slice::from_ref(tensor)));
     }
     Ok(tensor.select(&Layout::dense(tensor.shape()).slice(axis, range.start, range.len(), 1))?)
 }
 
-pub(crate) fn join(parts: &[Tensor], axis: usize) -> Result<Tensor> {
-    let frame = |part: &Tensor| {
-        let mut shape = part.shape().clone();
-        *shape.get_mut(axis)? = 0;
-        Some((part.dtype(), shape))
-    };
-    let common = parts.first().and_then(frame).filter(|(dtype, _)| dtype.bits() >= 8);
-    let Some((dtype, mut shape)) = common.clone().filter(|_| parts.iter().all(|part| frame(part) == common)) else {
-        return Err(refusal(&format!("join along axis {axis}"), parts));
+/// A tensor's type, and its shape with a zero for `axis`. Tensors that agree in this can be concatenated along it.
+fn type_without_axis(tensor: &Tensor, axis: usize) -> Option<(DType, Shape)> {
+    let mut shape = tensor.shape().clone();
+    *shape.get_mut(axis)? = 0;
+    Some((tensor.dtype(), shape))
+}
+
+pub(crate) fn concat(parts: &[Tensor], axis: usize) -> Result<Tensor> {
+    let common = parts.first().and_then(|first| type_without_axis(first, axis));
+    let all_agree = parts.iter().all(|part| type_without_axis(part, axis) == common);
+    let (dtype, mut shape) = match common {
+        Some((dtype, shape)) if all_agree && dtype.bits() >= 8 => (dtype, shape),
+        _ => return Err(mismatch(&format!("join along axis {axis}"), parts)),
     };
     if let [only] = parts {
         return Ok(only.clone());
     }
     shape[axis] = parts.iter().map(|part| part.shape()[axis]).sum();
     let mut joined = HostBuffer::zeroed(Tensor::bytes_needed(dtype, &shape)?)?;
-    let rows = shape[..axis].iter().product();
-    let mut at = 0;
-    for (row, part) in (0..rows).flat_map(|row: usize| parts.iter().map(move |part| (row, part.bytes()))) {
-        let len = part.len() / rows;
-        joined[at..at + len].copy_from_slice(&part[row * len..][..len]);
-        at += len;
+    let rows: usize = shape[..axis].iter().product();
+    let mut offset = 0;
+    for row in 0..rows {
+        for part in parts {
+            let len = part.bytes().len() / rows;
+            joined[offset..offset + len].copy_from_slice(&part.bytes()[row * len..][..len]);
+            offset += len;
+        }
     }
     Ok(Tensor::from_buffer(dtype, shape, joined)?)
 }
 
+/// Adds the tensors in order.
 pub(crate) fn sum(parts: &[Tensor]) -> Result<Tensor> {
     let dtype = parts[0].dtype();
     let shape = parts[0].shape();
     let is_number = dtype != DType::Bool && !dtype.is_storage();
     if !is_number || parts.iter().any(|part| (part.dtype(), part.shape()) != (dtype, shape)) {
-        return Err(refusal("add", parts));
+        return Err(mismatch("add", parts));
     }
     match dtype {
         DType::F32 => sum_as(parts, f32::add),

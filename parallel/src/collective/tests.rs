@@ -1,14 +1,14 @@
 use std::time::Duration;
 
 use ferrule_runtime::graph::DType;
-use ferrule_runtime::{ErrorKind, Interrupt};
+use ferrule_runtime::{Error, ErrorKind, Interrupt};
 
-use super::mailbox::{Letter, Mailbox};
+use super::mailbox::{Mailbox, Message};
 use super::*;
 
-fn on_each<T: Send>(count: usize, work: impl Fn(Endpoint) -> T + Sync) -> Vec<T> {
+fn on_each_rank<T: Send>(count: usize, work: impl Fn(Endpoint) -> T + Sync) -> Vec<T> {
     std::thread::scope(|scope| {
-        let ranks: Vec<_> = threads(count).into_iter().map(|all| scope.spawn(|| work(all))).collect();
+        let ranks: Vec<_> = threads(count).into_iter().map(|world| scope.spawn(|| work(world))).collect();
         ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
     })
 }
@@ -20,39 +20,60 @@ fn counting<const RANK: usize>(dtype: DType, shape: [usize; RANK], factor: usize
 #[test]
 fn sums_of_any_size_and_type_reach_every_rank() {
     for (dtype, len) in [(DType::F32, 0), (DType::F32, 10_001), (DType::F16, 7), (DType::I64, 5000), (DType::I32, 2)] {
-        let sums = on_each(3, |all| all.all_reduce(&counting(dtype, [len, 1], all.rank() + 1)).unwrap());
+        let sums = on_each_rank(3, |world| world.all_reduce(&counting(dtype, [len, 1], world.rank() + 1)).unwrap());
         assert!(sums.iter().all(|sum| *sum == counting(dtype, [len, 1], 6)), "{len} of {dtype}");
     }
 }
 
 #[test]
-fn uneven_shares_are_scattered_and_gathered() {
-    on_each(3, |all| {
-        let own = all.reduce_scatter(&counting(DType::F32, [4, 2, 3], 1), 1).unwrap();
-        assert_eq!(*own.shape(), [4, usize::from(all.rank() < 2), 3]);
-        assert_eq!(all.all_gather(&own, 1).unwrap(), counting(DType::F32, [4, 2, 3], 3));
-        assert_eq!(all.broadcast(1, &Tensor::scalar(all.rank() as i32)).unwrap(), Tensor::scalar(1));
+fn uneven_slices_are_scattered_and_gathered() {
+    on_each_rank(3, |world| {
+        let local = world.reduce_scatter(&counting(DType::F32, [4, 2, 3], 1), 1).unwrap();
+        assert_eq!(*local.shape(), [4, usize::from(world.rank() < 2), 3]);
+        assert_eq!(world.all_gather(&local, 1).unwrap(), counting(DType::F32, [4, 2, 3], 3));
+        assert_eq!(world.broadcast(1, &Tensor::scalar(world.rank() as i32)).unwrap(), Tensor::scalar(1));
     });
 }
 
 #[test]
 fn tensors_that_do_not_fit_are_errors() {
-    on_each(2, |all| {
-        let own = counting(DType::F32, [all.rank() + 1, 2], 1);
-        assert!(all.all_reduce(&own).unwrap_err().to_string().contains("f32 [1, 2] and f32 [2, 2]"));
-        assert!(all.all_gather(&own, 1).is_err() && all.reduce_scatter(&own, 2).is_err() && all.send(2, &own).is_err());
+    on_each_rank(2, |world| {
+        let local = counting(DType::F32, [world.rank() + 1, 2], 1);
+        assert!(world.all_reduce(&local).unwrap_err().to_string().contains("f32 [1, 2] and f32 [2, 2]"));
+        assert!(
+            world.all_gather(&local, 1).is_err()
+                && world.reduce_scatter(&local, 2).is_err()
+                && world.send(2, &local).is_err()
+        );
     });
 }
 
 #[test]
 fn a_rank_that_fails_or_ends_is_named_to_those_who_wait() {
-    let wait = |all: &Endpoint| all.receive(2).unwrap_err().to_string();
-    let failed = on_each(3, |all| {
-        (all.rank() == 2).then(|| all.fail("it is on fire"));
-        wait(&all)
+    let wait = |world: &Endpoint| world.receive(2).unwrap_err().to_string();
+    let failed = on_each_rank(3, |world| {
+        if world.rank() == 2 {
+            world.fail("it is on fire");
+        }
+        wait(&world)
     });
     assert_eq!(failed, ["rank 2: it is on fire"; 3]);
-    assert!(on_each(3, |all| all.rank() == 2 || wait(&all).starts_with("rank 2: it has ended")).iter().all(|&is| is));
+    assert!(
+        on_each_rank(3, |world| world.rank() == 2 || wait(&world).starts_with("rank 2: it has ended"))
+            .iter()
+            .all(|&is| is)
+    );
+}
+
+#[test]
+fn errors_that_another_rank_causes_are_told_by_their_type() {
+    let mut ranks = threads(2);
+    drop(ranks.pop());
+    assert!(PeerError::is_cause_of(&ranks[0].receive(1).unwrap_err()));
+    ranks[0].fail("it is on fire");
+    assert!(PeerError::is_cause_of(&ranks[0].receive(0).unwrap_err()));
+    // A name that looks like a rank's is not enough.
+    assert!(!PeerError::is_cause_of(&Error::device("rank 1", "it is on fire")));
 }
 
 #[test]
@@ -65,12 +86,12 @@ fn a_deadline_ends_the_wait_for_a_rank_that_hangs() {
 #[test]
 fn a_failed_round_leaves_nothing_to_the_next() {
     let mailbox = Mailbox::new(1);
-    let letter = |round: u64| Letter::Tensor(round, Ok(Tensor::scalar(round)));
-    for letter in [letter(0), Letter::Failed(0, "no".into()), letter(1), letter(2)] {
-        mailbox.deliver(0, letter);
+    let message = |round: u64| Message::Tensor { round, tensor: Ok(Tensor::scalar(round)) };
+    for message in [message(0), Message::Failed { round: 0, reason: "no".into() }, message(1), message(2)] {
+        mailbox.deliver(0, message);
     }
-    let take = |round| mailbox.take(0, round, &["rank 0".into()]).map_err(|error| error.to_string());
-    assert_eq!(take(0), Err("rank 0: no".into()));
-    assert_eq!(take(1), Ok(Tensor::scalar(1u64)));
-    assert!(take(1).is_err());
+    let receive = |round| mailbox.receive(0, round, &["rank 0".into()]).map_err(|error| error.to_string());
+    assert_eq!(receive(0), Err("rank 0: no".into()));
+    assert_eq!(receive(1), Ok(Tensor::scalar(1u64)));
+    assert!(receive(1).is_err());
 }

@@ -1,12 +1,12 @@
-//! Devices and the links between them, as figures.
+//! The speeds of devices and of the links between them, and the TOML file that describes them.
 
 use std::str::FromStr;
 
 use ferrule_runtime::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-/// More devices than this are a slip of the pen.
-const MOST_DEVICES: usize = 4096;
+/// A description with more devices than this is taken for a typing mistake.
+const MAX_DEVICES: usize = 4096;
 
 /// Devices that were [measured](crate::Parallel::measure), or described in TOML:
 ///
@@ -24,9 +24,9 @@ const MOST_DEVICES: usize = 4096;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Cluster {
-    /// Each rank's device while all of them work.
+    /// The speed of each rank's device while all of them work.
     pub devices: Vec<DeviceSpeed>,
-    /// The first one while the others rest, which is faster if they share a processor or memory.
+    /// The speed of the first device while the others idle. It is higher if they share a processor or memory.
     pub alone: DeviceSpeed,
     /// How many neighbouring ranks share a machine.
     pub devices_per_node: usize,
@@ -34,7 +34,7 @@ pub struct Cluster {
     pub inside: Link,
     /// The link between machines.
     pub between: Link,
-    /// Whether the figures were measured, and not described.
+    /// Whether the figures were measured, rather than read from a description.
     pub is_measured: bool,
 }
 
@@ -43,55 +43,68 @@ pub struct Cluster {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct DeviceSpeed {
-    /// For people.
+    /// A name to show in reports.
     #[serde(default)]
     pub name: String,
-    /// The rate of a large `f32` product, in GFLOP/s.
+    /// The rate of a large `f32` matmul, in GFLOP/s.
     pub gflops: f64,
-    /// That of a 3×3 convolution, if it differs.
+    /// The rate of a 3×3 convolution, if it differs.
     pub conv_gflops: Option<f64>,
-    /// That of attention, if it differs.
+    /// The rate of attention, if it differs.
     pub attention_gflops: Option<f64>,
-    /// The rate at which it reads its memory, in GB/s.
+    /// Its memory bandwidth, in GB/s.
     pub gbps: f64,
     /// Its memory in GiB.
     pub memory_gib: f64,
     /// The rate of copies to and from the host, in GB/s. A CPU has none.
     pub host_gbps: Option<f64>,
-    /// The least time of a kernel, in microseconds.
-    #[serde(default = "usual_kernel")]
+    /// The overhead of launching a kernel, in microseconds.
+    #[serde(default = "default_kernel_us")]
     pub kernel_us: f64,
-    /// The least time of a call, in microseconds.
-    #[serde(default = "usual_call")]
+    /// The overhead of a call, in microseconds.
+    #[serde(default = "default_call_us")]
     pub call_us: f64,
 }
 
-fn usual_kernel() -> f64 {
+fn default_kernel_us() -> f64 {
     3.0
 }
 
-fn usual_call() -> f64 {
+fn default_call_us() -> f64 {
     30.0
 }
 
-/// How fast ranks hand tensors to each other, from host memory to host memory.
+impl DeviceSpeed {
+    pub(super) fn memory_bytes(&self) -> f64 {
+        self.memory_gib * f64::from(1 << 30)
+    }
+
+    /// The time to copy this many bytes to or from the host.
+    pub(super) fn host_copy_seconds(&self, bytes: f64) -> f64 {
+        self.host_gbps.map_or(0.0, |gbps| bytes / (gbps * 1e9))
+    }
+}
+
+/// How fast ranks send tensors to each other, from host memory to host memory.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Link {
-    /// What one rank sends, in GB/s.
+    /// The bandwidth of one sender, in GB/s.
     pub gbps: f64,
-    /// The least time of a transfer, in microseconds.
+    /// The latency of a transfer, in microseconds.
     pub latency_us: f64,
 }
 
 impl Link {
-    pub(super) fn seconds(self, transfers: f64, bytes: f64) -> f64 {
-        transfers * self.latency_us * 1e-6 + bytes / (self.gbps * 1e9)
+    /// The time of one transfer.
+    pub(super) fn seconds(self, bytes: f64) -> f64 {
+        self.latency_us * 1e-6 + bytes / (self.gbps * 1e9)
     }
 }
 
 impl Cluster {
+    /// The link between two ranks.
     pub(super) fn link(&self, a: usize, b: usize) -> Link {
         if a / self.devices_per_node == b / self.devices_per_node { self.inside } else { self.between }
     }
@@ -99,7 +112,7 @@ impl Cluster {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Described {
+struct ClusterFile {
     nodes: Option<usize>,
     devices_per_node: usize,
     device: DeviceSpeed,
@@ -107,31 +120,44 @@ struct Described {
     between: Option<Link>,
 }
 
+fn invalid(reason: &str) -> Error {
+    Error::Input(format!("the cluster is not valid: {reason}"))
+}
+
+fn syntax_error(text: &str, error: &toml::de::Error) -> Error {
+    match error.span().and_then(|span| text.get(..span.start)) {
+        Some(before) if !before.is_empty() => {
+            invalid(&format!("{} in line {}", error.message(), before.split('\n').count()))
+        }
+        _ => invalid(error.message()),
+    }
+}
+
+fn are_figures_valid(device: &DeviceSpeed, inside: Link, between: Link) -> bool {
+    let rates = [device.gflops, device.gbps, device.memory_gib, inside.gbps, between.gbps];
+    let optional_rates = [device.conv_gflops, device.attention_gflops, device.host_gbps];
+    let times = [device.kernel_us, device.call_us, inside.latency_us, between.latency_us];
+    rates.iter().chain(optional_rates.iter().flatten()).all(|rate| (1e-6..1e12).contains(rate))
+        && times.iter().all(|time| (0.0..1e9).contains(time))
+}
+
 impl FromStr for Cluster {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let refuse = |reason: &str| Error::Input(format!("the cluster is not valid: {reason}"));
-        let Described { nodes, devices_per_node, device, inside, between } = toml::from_str(text).map_err(|error| {
-            let before = error.span().and_then(|span| text.get(..span.start)).filter(|before| !before.is_empty());
-            let line = before.map_or(String::new(), |before| format!(" in line {}", before.split('\n').count()));
-            refuse(&format!("{}{line}", error.message()))
-        })?;
+        let ClusterFile { nodes, devices_per_node, device, inside, between } =
+            toml::from_str(text).map_err(|error| syntax_error(text, &error))?;
         let count = nodes.unwrap_or(1).saturating_mul(devices_per_node);
-        if !(1..=MOST_DEVICES).contains(&count) {
-            return Err(refuse(&format!("it must have 1 to {MOST_DEVICES} devices, not {count}")));
+        if !(1..=MAX_DEVICES).contains(&count) {
+            return Err(invalid(&format!("it must have 1 to {MAX_DEVICES} devices, not {count}")));
         }
-        let between = between.or((count == devices_per_node).then_some(inside));
-        let between = between.ok_or_else(|| refuse("several nodes need the link `between`"))?;
-        let DeviceSpeed {
-            gflops, conv_gflops, attention_gflops, gbps, memory_gib, host_gbps, kernel_us, call_us, ..
-        } = device;
-        let mut rates = [gflops, gbps, memory_gib, inside.gbps, between.gbps]
-            .into_iter()
-            .chain([conv_gflops, attention_gflops, host_gbps].into_iter().flatten());
-        let times = [kernel_us, call_us, inside.latency_us, between.latency_us];
-        if !rates.all(|rate| (1e-6..1e12).contains(&rate)) || !times.iter().all(|time| (0.0..1e9).contains(time)) {
-            return Err(refuse("rates and memory must be positive, and times not negative"));
+        let between = match between {
+            Some(link) => link,
+            None if count == devices_per_node => inside,
+            None => return Err(invalid("several nodes need the link `between`")),
+        };
+        if !are_figures_valid(&device, inside, between) {
+            return Err(invalid("rates and memory must be positive, and times not negative"));
         }
         Ok(Self {
             devices: vec![device.clone(); count],

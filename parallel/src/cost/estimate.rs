@@ -1,28 +1,29 @@
-//! The cost model: the very pieces and exchanges that a mesh would run, with each kernel on a roofline.
+//! The cost of one mesh: it builds the subgraphs and collectives that would run, and times each kernel by a roofline model.
 
 use std::collections::{HashMap, HashSet};
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::time::Duration;
 
 use ferrule_runtime::Result;
 use ferrule_runtime::graph::{Bindings, Graph, Node, Op, Window};
 use ferrule_runtime::schedule::{Kernel, MemoryPlan, Schedule};
 
-use super::{Cluster, CostEstimate, DeviceSpeed, Link, intensity};
-use crate::mesh::{Mesh, Place};
-use crate::rank_program::{Routine, Work};
-use crate::shard::Exchange;
-use crate::sharding_plan::Division;
-use crate::stages::{Capacity, balanced};
+use super::{Cluster, CostEstimate, DeviceSpeed, Link, min_arithmetic_intensity};
+use crate::mesh::{Coordinates, Mesh};
+use crate::rank_program::{RankOp, RankProgram};
+use crate::shard::CollectiveOp;
+use crate::sharding_plan::ShardingPlan;
+use crate::stages::{Capacity, balanced_stages};
 
-/// What the first rank of a stage, which has the largest share, spends on one micro-batch.
+/// The cost of one micro-batch for the first rank of a stage, which has the largest shards.
 #[derive(Default)]
-struct Cost {
+struct StageCost {
     seconds: f64,
-    /// What all ranks of the stage send.
-    sent: f64,
-    weights: f64,
-    scratch: f64,
+    /// What all ranks of the stage send together.
+    sent_bytes: f64,
+    weight_bytes: f64,
+    scratch_bytes: f64,
 }
 
 pub(super) fn estimate(
@@ -30,117 +31,151 @@ pub(super) fn estimate(
     call: &Bindings,
     mesh: Mesh,
     cluster: &Cluster,
-    wanted: Option<NonZeroUsize>,
+    requested_micro_batches: Option<NonZeroUsize>,
 ) -> Result<CostEstimate> {
-    let memory = |rank: usize| cluster.devices[rank].memory_gib * f64::from(1 << 30);
     let are_alike = cluster.devices.iter().all(|device| device.name == cluster.alone.name);
-    let speed = |rank: usize| if are_alike { 1.0 } else { cluster.devices[rank].gflops };
-    let capacities = Capacity::of_stages(mesh, |rank| Capacity { speed: speed(rank), bytes: memory(rank) });
-    let (division, graphs) = Division::new(graph, mesh, |graph| balanced(graph, &capacities));
+    let capacities = Capacity::of_stages(mesh, |rank| Capacity {
+        speed: if are_alike { 1.0 } else { cluster.devices[rank].gflops },
+        bytes: cluster.devices[rank].memory_bytes(),
+    });
+    let (plan, stage_graphs) = ShardingPlan::new(graph, mesh, |graph| balanced_stages(graph, &capacities));
     let is_cpu = cluster.devices.iter().all(|device| device.host_gbps.is_none());
-    let portions = division.portions(call, wanted, intensity(is_cpu))?;
-    let copies = portions.copies.len();
-    let micro_batches = &portions.copies[0];
-    let sizes = division.sizes(call, &micro_batches[0])?;
-    // Unless their work overlaps, devices that share a processor do not slow each other.
-    let is_alone = copies * micro_batches.len() * mesh.tensor == 1;
+    let batches = plan.micro_batches(call, requested_micro_batches, min_arithmetic_intensity(is_cpu))?;
+    let replicas = batches.by_replica.len();
+    let micro_batches = &batches.by_replica[0];
+    let sizes = plan.micro_batch_sizes(call, &micro_batches[0])?;
+    let is_concurrent = replicas * micro_batches.len() * mesh.tensor > 1;
 
     let mut costs = Vec::new();
-    for (stage, own) in graphs.iter().enumerate() {
-        let rank = |copy: usize, shard: usize| mesh.rank(Place { copy, stage, shard });
-        let ranks = (0..copies).flat_map(|copy| (0..mesh.tensor).map(move |shard| rank(copy, shard)));
-        let slowest = ranks.map(|rank| &cluster.devices[rank]).min_by(|a, b| a.gflops.total_cmp(&b.gflops));
-        let device = slowest.filter(|device| !is_alone || device.name != cluster.alone.name).unwrap_or(&cluster.alone);
-        let mut cost = Cost::of(own, mesh.tensor, &sizes, device, cluster.link(rank(0, 0), rank(0, mesh.tensor - 1)))?;
-        for ((_, output), readers) in own.outputs().zip(&division.stages[stage].readers) {
-            for &reader in readers {
-                let link = cluster.link(rank(0, 0), mesh.rank(Place { copy: 0, stage: reader, shard: 0 }));
-                cost.seconds += link.seconds(1.0, bytes(output, &sizes)?);
-                cost.sent += mesh.tensor as f64 * bytes(output, &sizes)?;
+    for (stage, stage_graph) in stage_graphs.iter().enumerate() {
+        let first_rank = mesh.rank(Coordinates { replica: 0, stage, shard: 0 });
+        let device = match slowest_device(cluster, mesh, stage, replicas) {
+            Some(device) if is_concurrent || device.name != cluster.alone.name => device,
+            // Devices that share a processor slow each other down only while they work at the same time.
+            _ => &cluster.alone,
+        };
+        let link = cluster.link(first_rank, first_rank + mesh.tensor - 1);
+        let mut cost = StageCost::of(stage_graph, mesh.tensor, &sizes, device, link)?;
+        for ((_, output), consumers) in stage_graph.outputs().zip(&plan.stages[stage].consumers) {
+            for &consumer in consumers {
+                let link = cluster.link(first_rank, mesh.rank(Coordinates { replica: 0, stage: consumer, shard: 0 }));
+                let output_bytes = bytes(output, &sizes)?;
+                cost.seconds += link.seconds(output_bytes);
+                cost.sent_bytes += mesh.tensor as f64 * output_bytes;
             }
         }
         costs.push(cost);
     }
-    // Later micro-batches may be a row shorter than the first.
-    let in_firsts = |rows: usize| (rows as f64 / micro_batches[0].len().max(1) as f64).max(1.0);
-    let turns = in_firsts(micro_batches.iter().map(|rows| rows.len()).sum());
-    let times = || costs.iter().map(|cost| cost.seconds);
-    let mut seconds = times().sum::<f64>() + (turns - 1.0) * times().fold(0.0, f64::max);
-    if copies * micro_batches.len() > 1 {
-        let outputs = graph.outputs().map(|(_, output)| bytes(output, call)).sum::<Result<f64>>()?;
-        seconds += cluster.link(0, mesh.devices() - 1).seconds(1.0, outputs);
+
+    // The costs are those of the first micro-batch, and later ones may be a row shorter. So count in units of the first.
+    let in_micro_batches = |rows: usize| (rows as f64 / micro_batches[0].len().max(1) as f64).max(1.0);
+    let passes = in_micro_batches(micro_batches.iter().map(Range::len).sum());
+    // The first micro-batch passes through all stages. After it, the slowest stage sets the pace.
+    let all_stages: f64 = costs.iter().map(|cost| cost.seconds).sum();
+    let slowest_stage = costs.iter().map(|cost| cost.seconds).fold(0.0, f64::max);
+    let mut seconds = all_stages + (passes - 1.0) * slowest_stage;
+    if replicas * micro_batches.len() > 1 {
+        let output_bytes = graph.outputs().map(|(_, output)| bytes(output, call)).sum::<Result<f64>>()?;
+        seconds += cluster.link(0, mesh.devices() - 1).seconds(output_bytes);
     }
-    let held = |place: Place| (costs[place.stage].weights + costs[place.stage].scratch) as u64;
-    let memory_bytes: Vec<_> = (0..).map_while(|rank| mesh.place(rank)).map(held).collect();
+    let sent_bytes: f64 = costs.iter().map(|cost| cost.sent_bytes).sum();
+    let memory_bytes: Vec<_> = mesh
+        .all_coordinates()
+        .map(|at| (costs[at.stage].weight_bytes + costs[at.stage].scratch_bytes) as u64)
+        .collect();
     Ok(CostEstimate {
         mesh,
         micro_batches: micro_batches.len(),
         latency: Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX),
-        traffic_bytes: (in_firsts(portions.rows) * costs.iter().map(|cost| cost.sent).sum::<f64>()) as u64,
-        fits: memory_bytes.iter().enumerate().all(|(rank, &held)| held as f64 <= memory(rank)),
+        traffic_bytes: (in_micro_batches(batches.batch_size) * sent_bytes) as u64,
+        fits: memory_bytes.iter().zip(&cluster.devices).all(|(&needed, device)| needed as f64 <= device.memory_bytes()),
         memory_bytes,
     })
+}
+
+/// The slowest of the devices that run `stage` in the first `replicas` replicas.
+fn slowest_device(cluster: &Cluster, mesh: Mesh, stage: usize, replicas: usize) -> Option<&DeviceSpeed> {
+    (0..replicas)
+        .flat_map(|replica| (0..mesh.tensor).map(move |shard| Coordinates { replica, stage, shard }))
+        .map(|at| &cluster.devices[mesh.rank(at)])
+        .min_by(|a, b| a.gflops.total_cmp(&b.gflops))
 }
 
 fn bytes(node: Node<'_>, sizes: &Bindings) -> Result<f64> {
     Ok(sizes.shape(node.shape())?.iter().fold(node.dtype().bytes() as f64, |bytes, &size| bytes * size as f64))
 }
 
-impl Cost {
+impl StageCost {
     fn of(stage: &Graph, ranks: usize, sizes: &Bindings, device: &DeviceSpeed, link: Link) -> Result<Self> {
         let mut cost = Self::default();
-        for step in Routine::new(stage, ranks, 0)?.steps {
-            match step.work {
-                Work::Compute(piece, _) => cost.add_piece(&piece, sizes, device)?,
-                Work::Exchange(exchange, bytes) => {
-                    let whole = sizes.size(&bytes)? as f64;
+        for step in RankProgram::new(stage, ranks, 0)?.steps {
+            match step.op {
+                RankOp::Compute { subgraph, .. } => cost.add_subgraph(&subgraph, sizes, device)?,
+                RankOp::Collective { op, result_bytes } => {
+                    let result_bytes = sizes.size(&result_bytes)? as f64;
                     let ranks = ranks as f64;
-                    // A sum is scattered and gathered again.
-                    let sent = whole * (ranks - 1.0) * if matches!(exchange, Exchange::Sum) { 2.0 } else { 1.0 };
-                    let copies = device.host_gbps.map_or(0.0, |gbps| 2.0 * whole / (gbps * 1e9));
-                    cost.seconds += link.seconds(1.0, sent / ranks) + copies;
-                    cost.sent += sent;
+                    // An all-reduce is a reduce-scatter and then an all-gather.
+                    let phases = if matches!(op, CollectiveOp::AllReduce) { 2.0 } else { 1.0 };
+                    let sent_bytes = result_bytes * (ranks - 1.0) * phases;
+                    cost.seconds += link.seconds(sent_bytes / ranks) + device.host_copy_seconds(2.0 * result_bytes);
+                    cost.sent_bytes += sent_bytes;
                 }
             }
         }
-        let ports = stage.inputs().chain(stage.outputs()).map(|(_, port)| bytes(port, sizes)).sum::<Result<f64>>()?;
-        cost.seconds += device.host_gbps.map_or(0.0, |gbps| ports / (gbps * 1e9));
-        cost.scratch += ports;
+        let io_bytes =
+            stage.inputs().chain(stage.outputs()).map(|(_, node)| bytes(node, sizes)).sum::<Result<f64>>()?;
+        cost.seconds += device.host_copy_seconds(io_bytes);
+        cost.scratch_bytes += io_bytes;
         Ok(cost)
     }
 
-    fn add_piece(&mut self, piece: &Graph, sizes: &Bindings, device: &DeviceSpeed) -> Result<()> {
-        let schedule = Schedule::new(piece, true, |_| true)?;
+    fn add_subgraph(&mut self, subgraph: &Graph, sizes: &Bindings, device: &DeviceSpeed) -> Result<()> {
+        let schedule = Schedule::new(subgraph, true, |_| true)?;
         self.seconds += (device.call_us + device.kernel_us * schedule.steps().len() as f64) * 1e-6;
         for kernel in schedule.kernels.iter().flat_map(Kernel::parts) {
             let (flops, bytes) = kernel.cost(sizes)?;
-            // Arithmetic and memory overlap, though not fully.
+            // Arithmetic and memory traffic overlap, though not fully.
             self.seconds += 1e-9 * (flops as f64 / gflops(kernel, device)).hypot(bytes as f64 / device.gbps);
         }
-        // A share of a weight is a view of all of it, of which the device keeps only what it reads.
-        let mut read = HashMap::<usize, f64>::new();
-        for operand in HashSet::<_>::from_iter(schedule.kernels.iter().flat_map(Kernel::touches)) {
-            let layout = operand.bind(sizes)?;
-            let elements = layout.axes().filter(|(_, stride)| *stride != 0).map(|(size, _)| size as f64);
-            *read.entry(operand.buffer).or_default() += elements.product::<f64>();
+        self.weight_bytes += resident_weight_bytes(&schedule, sizes)?;
+        let arena_bytes = MemoryPlan::new(&schedule, sizes, 64)?.arena_bytes() as f64;
+        if device.host_gbps.is_none() {
+            // On a CPU, the subgraphs share their scratch memory.
+            self.scratch_bytes = self.scratch_bytes.max(arena_bytes);
+        } else {
+            // On a GPU each has its own, whose addresses are recorded in its commands.
+            self.scratch_bytes += arena_bytes;
         }
-        for (buffer, elements) in read.into_iter().map(|(buffer, elements)| (&schedule.buffers[buffer], elements)) {
-            let held = if buffer.is_weight() { elements.min(sizes.size(&buffer.len)? as f64) } else { 0.0 };
-            self.weights += held * buffer.dtype.bytes() as f64;
-        }
-        // A CPU's pieces share their working memory, and a GPU's record the addresses of their own.
-        let arena = MemoryPlan::new(&schedule, sizes, 64)?.arena_bytes() as f64;
-        self.scratch = if device.host_gbps.is_none() { self.scratch.max(arena) } else { self.scratch + arena };
         Ok(())
     }
 }
 
+/// A shard of a weight is a view of the full weight, of which the device keeps only the elements that it reads.
+fn resident_weight_bytes(schedule: &Schedule, sizes: &Bindings) -> Result<f64> {
+    let operands: HashSet<_> = schedule.kernels.iter().flat_map(Kernel::touches).collect();
+    let mut elements_read: HashMap<usize, f64> = HashMap::new();
+    for operand in operands {
+        let layout = operand.bind(sizes)?;
+        let elements: f64 = layout.axes().filter(|(_, stride)| *stride != 0).map(|(size, _)| size as f64).product();
+        *elements_read.entry(operand.buffer).or_default() += elements;
+    }
+    let mut bytes = 0.0;
+    for (index, elements) in elements_read {
+        let buffer = &schedule.buffers[index];
+        if buffer.is_weight() {
+            bytes += elements.min(sizes.size(&buffer.len)? as f64) * buffer.dtype.bytes() as f64;
+        }
+    }
+    Ok(bytes)
+}
+
+/// The rate at which `device` runs this kind of kernel.
 fn gflops(kernel: &Kernel, device: &DeviceSpeed) -> f64 {
-    let is_plain_three = |window: &Window| (window.size, window.stride, window.dilation) == (3, 1, 1);
-    let own = match &kernel.op {
-        Some(Op::Conv { windows, groups: 1 }) if windows.iter().all(is_plain_three) => device.conv_gflops,
+    let is_dense_3 = |window: &Window| window.size == 3 && window.stride == 1 && window.dilation == 1;
+    let special = match &kernel.op {
+        Some(Op::Conv { windows, groups: 1 }) if windows.iter().all(is_dense_3) => device.conv_gflops,
         Some(Op::Attention { .. }) => device.attention_gflops,
         _ => None,
     };
-    own.unwrap_or(device.gflops)
+    special.unwrap_or(device.gflops)
 }

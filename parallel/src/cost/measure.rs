@@ -1,36 +1,55 @@
-//! Times a team's devices on small models of our own, and its link on sums.
+//! Microbenchmarks of a process group: small synthetic models for its devices, and all-reduces for its link.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ferrule_runtime::graph::{self, Builder, DType, Size, Tensor, Var, Window};
 use ferrule_runtime::{Backend, EventKind, Options, Result, Session};
+use serde::{Deserialize, Serialize};
 
 use super::{Cluster, DeviceSpeed, Link};
 use crate::collective::Collectives;
-use crate::process_group::{Description, Team, barrier, share_with_all};
+use crate::process_group::{ProcessGroup, RankDevice, all_gather_object, barrier};
 
-/// A probe grows until a run takes this long, and is then timed for that long.
-const LONG_ENOUGH: f64 = 4e-3;
-const TIMING: Duration = Duration::from_millis(30);
-/// The probes take turns so many times, since a machine's speed drifts.
+/// A probe's batch doubles until one run takes this long.
+const MIN_RUN_SECONDS: f64 = 4e-3;
+/// How long a probe is timed in each round.
+const ROUND_TIME: Duration = Duration::from_millis(30);
+/// The probes are interleaved over this many rounds, since a machine's speed drifts.
 const ROUNDS: usize = 5;
+/// The number of kernels in the probe that measures their launch overhead.
+const MANY_KERNELS: usize = 33;
 
-pub(crate) fn measure(team: &Team) -> Result<Cluster> {
-    let on_rank = |member: usize, all: &dyn Collectives| {
-        let backends = &team.members[member].backends;
-        let description = &team.devices[all.rank()];
-        let probes = Probes::new(backends)?;
-        let together = probes.speed(description, &|| barrier(all))?;
-        let alone = (all.rank() == 0).then(|| probes.speed(description, &|| Ok(()))).transpose()?;
-        barrier(all)?;
-        let mut figures = share_with_all(all, &(together, alone, link(all)?))?;
-        let alone = figures[0].1.take().expect("the first rank was timed alone");
-        let link = figures[0].2;
-        let devices = figures.into_iter().map(|(together, ..)| together).collect();
-        Ok(Cluster { devices, alone, devices_per_node: all.size(), inside: link, between: link, is_measured: true })
-    };
-    Ok(team.run(|| 0, on_rank)?.swap_remove(0))
+/// What one rank has measured.
+#[derive(Serialize, Deserialize)]
+struct RankMeasurement {
+    /// Its speed while all ranks work.
+    concurrent: DeviceSpeed,
+    /// Its speed while the others idle. Only rank 0 measures this.
+    alone: Option<DeviceSpeed>,
+    link: Link,
+}
+
+pub(crate) fn measure(group: &ProcessGroup) -> Result<Cluster> {
+    let mut clusters = group.run(
+        || 0,
+        |local, world| measure_rank(&group.local_ranks[local].backends, &group.devices[world.rank()], world),
+    )?;
+    Ok(clusters.swap_remove(0))
+}
+
+fn measure_rank(backends: &[Arc<dyn Backend>], device: &RankDevice, world: &dyn Collectives) -> Result<Cluster> {
+    let probes = Probes::new(backends)?;
+    let concurrent = probes.speed(device, Some(world))?;
+    let alone = if world.rank() == 0 { Some(probes.speed(device, None)?) } else { None };
+    barrier(world)?;
+    let link = measure_link(world)?;
+
+    let mut ranks = all_gather_object(world, &RankMeasurement { concurrent, alone, link })?;
+    let alone = ranks[0].alone.take().expect("the first rank was timed alone");
+    let link = ranks[0].link;
+    let devices = ranks.into_iter().map(|rank| rank.concurrent).collect();
+    Ok(Cluster { devices, alone, devices_per_node: world.size(), inside: link, between: link, is_measured: true })
 }
 
 /// A model that repeats one layer, and an input that keeps the device busy.
@@ -43,65 +62,81 @@ struct Probe {
 #[derive(Clone, Copy, Default)]
 struct Sample {
     seconds: f64,
-    /// Those in kernels, and their work.
+    /// The part of `seconds` that was spent in kernels.
     kernel_seconds: f64,
     flops: f64,
     bytes: f64,
 }
 
 struct Probes {
-    product: Probe,
+    gemm: Probe,
     convolution: Probe,
     attention: Probe,
-    /// A row by more weights than a cache holds.
-    memory: Probe,
-    copy: Probe,
+    /// GEMVs with more weights than a cache holds, for the memory bandwidth.
+    gemv: Probe,
+    /// A large input and output with little work, for the bandwidth to the host.
+    host_copy: Probe,
     one_kernel: Probe,
     many_kernels: Probe,
 }
-
-const MANY: usize = 33;
 
 fn filled(shape: &[usize], value: f32) -> graph::Result<Tensor> {
     Ok(Tensor::new(shape, vec![value; shape.iter().product()])?)
 }
 
+/// Multiplies by a square matrix of weights.
+fn linear(x: Var<'_>, width: usize) -> graph::Result<Var<'_>> {
+    x.matmul(x.builder().constant(filled(&[width, width], 1.0 / width as f32)?))
+}
+
 impl Probe {
-    /// `layers` layers on an input of this shape, whose first axis may grow to `most`.
+    /// Applies `layer` `layers` times to an input of this shape, whose first axis may grow to `max_rows`.
     fn new(
         backends: &[Arc<dyn Backend>],
-        (shape, most): (&[usize], usize),
+        shape: &[usize],
+        max_rows: usize,
         layers: usize,
         layer: impl for<'g> Fn(Var<'g>) -> graph::Result<Var<'g>>,
     ) -> Result<Self> {
         let g = Builder::new();
-        let sizes = [g.symbol("rows")].into_iter().chain(shape[1..].iter().map(Size::from));
-        g.output("y", (0..layers).try_fold(g.input("x", DType::F32, sizes)?, |x, _| layer(x))?)?;
+        let mut sizes: Vec<_> = shape.iter().map(Size::from).collect();
+        sizes[0] = g.symbol("rows");
+        let mut x = g.input("x", DType::F32, sizes)?;
+        for _ in 0..layers {
+            x = layer(x)?;
+        }
+        g.output("y", x)?;
         let session = Session::new(g.finish(), backends.to_vec(), Options::default())?;
+
         let mut probe = Self { session, input: filled(shape, 1.0)? };
         let mut shape = shape.to_vec();
-        while probe.run().and_then(|_| probe.run())?.seconds < LONG_ENOUGH && shape[0] < most {
+        loop {
+            // The first run at each size is a warm-up.
+            probe.run()?;
+            if probe.run()?.seconds >= MIN_RUN_SECONDS || shape[0] >= max_rows {
+                return Ok(probe);
+            }
             shape[0] *= 2;
             probe.input = filled(&shape, 1.0)?;
         }
-        Ok(probe)
     }
 
     fn run(&self) -> Result<Sample> {
         let (_, profile) = self.session.profile([("x", &self.input)])?;
         let mut sample = Sample { seconds: profile.duration.as_secs_f64(), ..Sample::default() };
-        let events = profile.splits.iter().flat_map(|split| &split.events);
+        let events = profile.splits.iter().flat_map(|partition| &partition.events);
         for kernel in events.filter(|event| matches!(event.kind, EventKind::Kernel(_))) {
             sample.kernel_seconds += kernel.duration.as_secs_f64();
-            (sample.flops, sample.bytes) = (sample.flops + kernel.flops as f64, sample.bytes + kernel.bytes as f64);
+            sample.flops += kernel.flops as f64;
+            sample.bytes += kernel.bytes as f64;
         }
         Ok(sample)
     }
 
-    fn time(&self) -> Result<Vec<Sample>> {
+    fn time_one_round(&self) -> Result<Vec<Sample>> {
         let mut samples = vec![self.run()?];
         let started = Instant::now();
-        while started.elapsed() < TIMING {
+        while started.elapsed() < ROUND_TIME {
             samples.push(self.run()?);
         }
         Ok(samples)
@@ -110,76 +145,89 @@ impl Probe {
 
 impl Probes {
     fn new(backends: &[Arc<dyn Backend>]) -> Result<Self> {
-        let product = |size: usize, shape: (usize, usize), layers: usize| {
-            Probe::new(backends, (&[shape.0, size], shape.1), layers, |x| {
-                x.matmul(x.builder().constant(filled(&[size, size], 1.0 / size as f32)?))
-            })
-        };
-        let same = [Window::new(3).padded(1, 1), Window::new(3).padded(1, 1)];
+        let windows = [Window::new(3).padded(1, 1), Window::new(3).padded(1, 1)];
         Ok(Self {
-            product: product(768, (128, 512), 4)?,
-            convolution: Probe::new(backends, (&[1, 128, 28, 28], 8), 4, |x| {
-                x.conv(x.builder().constant(filled(&[128, 128, 3, 3], 1e-3)?), &same, 1)
+            gemm: Probe::new(backends, &[128, 768], 512, 4, |x| linear(x, 768))?,
+            convolution: Probe::new(backends, &[1, 128, 28, 28], 8, 4, |x| {
+                x.conv(x.builder().constant(filled(&[128, 128, 3, 3], 1e-3)?), &windows, 1)
             })?,
-            attention: Probe::new(backends, (&[1, 8, 192, 64], 8), 2, |x| x.attention(x, x, 0.125, None))?,
-            memory: product(2048, (1, 1), 6)?,
-            copy: Probe::new(backends, (&[1 << 19], 0), 1, |x| x + 1.0)?,
-            one_kernel: product(8, (1, 1), 1)?,
-            many_kernels: product(8, (1, 1), MANY)?,
+            attention: Probe::new(backends, &[1, 8, 192, 64], 8, 2, |x| x.attention(x, x, 0.125, None))?,
+            gemv: Probe::new(backends, &[1, 2048], 1, 6, |x| linear(x, 2048))?,
+            host_copy: Probe::new(backends, &[1 << 19], 0, 1, |x| x + 1.0)?,
+            one_kernel: Probe::new(backends, &[1, 8], 1, 1, |x| linear(x, 8))?,
+            many_kernels: Probe::new(backends, &[1, 8], 1, MANY_KERNELS, |x| linear(x, 8))?,
         })
     }
 
-    /// `start` is called before each probe, so that all ranks can run it at once.
-    fn speed(&self, device: &Description, start: &dyn Fn() -> Result<()>) -> Result<DeviceSpeed> {
-        let Self { product, convolution, attention, memory, copy, one_kernel, many_kernels } = self;
-        let mut timed =
-            [product, convolution, attention, memory, copy, one_kernel, many_kernels].map(|own| (own, vec![]));
-        for _ in 0..ROUNDS {
-            for (probe, samples) in &mut timed {
-                samples.extend(start().and_then(|()| probe.time())?);
-            }
-        }
-        let [product, convolution, attention, memory, copy, one, many] = timed.map(|(_, mut samples)| {
-            samples.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
-            samples[samples.len() / 2]
-        });
-        let giga = |work: f64, seconds: f64| (1e-9 * work / seconds.max(1e-9)).max(1e-6);
-        let gbps = giga(memory.bytes, memory.kernel_seconds);
-        // The inverse of the estimate's roofline.
-        let gflops = |sample: Sample| {
-            let reading = (1e-9 * sample.bytes / gbps).min(0.8 * sample.kernel_seconds);
-            giga(sample.flops, (sample.kernel_seconds.powi(2) - reading.powi(2)).sqrt())
-        };
-        let kernel = (many.seconds - one.seconds).max(0.0) / (MANY - 1) as f64;
+    /// Times the device. With `in_step_with`, all of those ranks run each probe at the same time.
+    fn speed(&self, device: &RankDevice, in_step_with: Option<&dyn Collectives>) -> Result<DeviceSpeed> {
+        let Self { gemm, convolution, attention, gemv, host_copy, one_kernel, many_kernels } = self;
+        let [gemm, convolution, attention, gemv, host_copy, one_kernel, many_kernels] =
+            median_samples([gemm, convolution, attention, gemv, host_copy, one_kernel, many_kernels], in_step_with)?;
+        let gbps = giga_per_second(gemv.bytes, gemv.kernel_seconds);
+        let copy_seconds = host_copy.seconds - host_copy.kernel_seconds - one_kernel.seconds;
+        let launch_seconds = (many_kernels.seconds - one_kernel.seconds).max(0.0) / (MANY_KERNELS - 1) as f64;
         Ok(DeviceSpeed {
             name: device.name.clone(),
-            gflops: gflops(product),
-            conv_gflops: Some(gflops(convolution)),
-            attention_gflops: Some(gflops(attention)),
+            gflops: gemm.gflops(gbps),
+            conv_gflops: Some(convolution.gflops(gbps)),
+            attention_gflops: Some(attention.gflops(gbps)),
             gbps,
             memory_gib: device.memory_bytes / f64::from(1 << 30),
-            host_gbps: (!device.is_cpu).then(|| giga(copy.bytes, copy.seconds - copy.kernel_seconds - one.seconds)),
-            kernel_us: 1e6 * kernel,
-            call_us: 1e6 * (one.seconds - kernel).max(0.0),
+            host_gbps: if device.is_cpu { None } else { Some(giga_per_second(host_copy.bytes, copy_seconds)) },
+            kernel_us: 1e6 * launch_seconds,
+            call_us: 1e6 * (one_kernel.seconds - launch_seconds).max(0.0),
         })
     }
 }
 
-fn link(all: &dyn Collectives) -> Result<Link> {
-    let time = |len: usize, runs: usize| -> Result<f64> {
-        let tensor = filled(&[len], 1.0)?;
-        let run = |_| {
-            let start = Instant::now();
-            all.all_reduce(&tensor).map(|_| start.elapsed())
-        };
-        let mut times = (0..runs).map(run).collect::<Result<Vec<_>>>()?;
-        times.sort();
-        Ok(times[runs / 2].as_secs_f64())
-    };
+impl Sample {
+    /// The rate of arithmetic for which the estimate's roofline model gives this sample's time, at a bandwidth of `gbps`.
+    fn gflops(self, gbps: f64) -> f64 {
+        let memory_seconds = (1e-9 * self.bytes / gbps).min(0.8 * self.kernel_seconds);
+        giga_per_second(self.flops, (self.kernel_seconds.powi(2) - memory_seconds.powi(2)).sqrt())
+    }
+}
+
+fn giga_per_second(amount: f64, seconds: f64) -> f64 {
+    (1e-9 * amount / seconds.max(1e-9)).max(1e-6)
+}
+
+/// The run of each probe with the median time.
+fn median_samples<const N: usize>(probes: [&Probe; N], in_step_with: Option<&dyn Collectives>) -> Result<[Sample; N]> {
+    let mut samples = [const { Vec::new() }; N];
+    for _ in 0..ROUNDS {
+        for (probe, samples) in probes.iter().zip(&mut samples) {
+            if let Some(world) = in_step_with {
+                barrier(world)?;
+            }
+            samples.extend(probe.time_one_round()?);
+        }
+    }
+    Ok(samples.map(|mut samples: Vec<Sample>| {
+        samples.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        samples[samples.len() / 2]
+    }))
+}
+
+fn measure_link(world: &dyn Collectives) -> Result<Link> {
     let len = 1 << 19;
-    let ranks = all.size() as f64;
-    let latency = time(1, 31)?;
-    let large = time(len, 9)?;
-    let sent = 4.0 * len as f64 * 2.0 * (ranks - 1.0).max(1.0) / ranks;
-    Ok(Link { gbps: 1e-9 * sent / (large - latency).max(1e-9), latency_us: 1e6 * latency })
+    let ranks = world.size() as f64;
+    let latency = median_all_reduce_seconds(world, 1, 31)?;
+    let seconds = median_all_reduce_seconds(world, len, 9)?;
+    // In each of the two phases of an all-reduce, a rank sends all but its own slice.
+    let sent_bytes = (len * size_of::<f32>()) as f64 * 2.0 * (ranks - 1.0).max(1.0) / ranks;
+    Ok(Link { gbps: 1e-9 * sent_bytes / (seconds - latency).max(1e-9), latency_us: 1e6 * latency })
+}
+
+fn median_all_reduce_seconds(world: &dyn Collectives, len: usize, runs: usize) -> Result<f64> {
+    let tensor = filled(&[len], 1.0)?;
+    let mut times = Vec::new();
+    for _ in 0..runs {
+        let start = Instant::now();
+        let _sum = world.all_reduce(&tensor)?;
+        times.push(start.elapsed());
+    }
+    times.sort();
+    Ok(times[runs / 2].as_secs_f64())
 }

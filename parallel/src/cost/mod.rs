@@ -1,4 +1,4 @@
-//! Predicting whether a split will pay, from the speeds of devices and links and without running the model.
+//! Estimates the time and memory of each split from the speeds of devices and links, without running the model.
 
 mod cluster;
 mod estimate;
@@ -16,32 +16,32 @@ pub(crate) use measure::measure;
 
 use crate::Mesh;
 
-/// A split must be predicted to leave at most this share of one device's time, or it is not worth its risk.
-const WORTHWHILE: f64 = 0.9;
+/// A split is chosen only if it is predicted to take less than this fraction of one device's time, since estimates are rough.
+const MAX_TIME_RATIO: f64 = 0.9;
 
-/// What each way to split a model would do.
+/// The cost estimates of all ways to split a model, from [`plan`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct SplitEstimates {
     /// One device alone, and then each mesh of all devices that can run the model.
     pub estimates: Vec<CostEstimate>,
-    /// The other meshes, each with the reason.
+    /// The meshes that cannot run it, each with the reason.
     pub rejected: Vec<(Mesh, String)>,
-    /// The rows of the batch.
+    /// The batch size.
     pub rows: usize,
 }
 
-/// The prediction for one mesh.
+/// The predicted cost of one mesh.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CostEstimate {
     /// How the devices are arranged.
     pub mesh: Mesh,
-    /// The micro-batches of each copy of the model.
+    /// The number of micro-batches in each replica of the model.
     pub micro_batches: usize,
     /// The time of one call.
     pub latency: Duration,
-    /// The bytes that devices hand to each other in a call, apart from its inputs and outputs.
+    /// The bytes that devices send to each other in a call, apart from its inputs and outputs.
     pub traffic_bytes: u64,
     /// The weights and working memory of each device.
     pub memory_bytes: Vec<u64>,
@@ -50,15 +50,19 @@ pub struct CostEstimate {
 }
 
 impl SplitEstimates {
-    /// The fastest that fits. That is one device unless a split is clearly faster.
+    /// The fastest mesh that fits in memory, which is one device unless a split is clearly faster. If none fits, the
+    /// one that needs the least memory on any device.
     pub fn best(&self) -> &CostEstimate {
-        let time = |own: &CostEstimate| own.latency.mul_f64(if own.mesh == Mesh::SINGLE { WORTHWHILE } else { 1.0 });
-        let needs = |own: &CostEstimate| own.memory_bytes.iter().copied().max().filter(|_| !own.fits);
-        self.estimates.iter().min_by_key(|own| (needs(own), time(own))).expect("one device is always estimated")
+        let rating = |estimate: &&CostEstimate| {
+            let excessive_memory = if estimate.fits { None } else { estimate.memory_bytes.iter().copied().max() };
+            let bias = if estimate.mesh == Mesh::SINGLE { MAX_TIME_RATIO } else { 1.0 };
+            (excessive_memory, estimate.latency.mul_f64(bias))
+        };
+        self.estimates.iter().min_by_key(rating).expect("one device is always estimated")
     }
 }
 
-/// Predicts a call of `model` on `inputs`, for each way to use `cluster`.
+/// Estimates the cost of running `model` on `inputs`, for each way to split it over `cluster`.
 ///
 /// # Errors
 /// If the model has branches, loops or sizes that depend on data, whose cost only a run could tell.
@@ -75,10 +79,11 @@ pub fn plan(
             node.origins()[0]
         )));
     }
-    forecast(&lower_storage_types(&canonicalize(&graph)?)?, &sizes, cluster, micro_batches)
+    estimate_splits(&lower_storage_types(&canonicalize(&graph)?)?, &sizes, cluster, micro_batches)
 }
 
-pub(crate) fn forecast(
+/// Like [`plan`], for a graph that is already canonical.
+pub(crate) fn estimate_splits(
     graph: &Graph,
     sizes: &Bindings,
     cluster: &Cluster,
@@ -87,17 +92,17 @@ pub(crate) fn forecast(
     let estimate = |mesh: Mesh| estimate::estimate(graph, sizes, mesh, cluster, micro_batches);
     let first_axis = graph.inputs().find_map(|(_, input)| input.shape().first());
     let rows = first_axis.map_or(Ok(1), |size| sizes.size(size))?;
-    let mut forecast = SplitEstimates { estimates: vec![estimate(Mesh::SINGLE)?], rejected: Vec::new(), rows };
+    let mut splits = SplitEstimates { estimates: vec![estimate(Mesh::SINGLE)?], rejected: Vec::new(), rows };
     for mesh in Mesh::all(cluster.devices.len()).filter(|&mesh| mesh != Mesh::SINGLE) {
         match estimate(mesh) {
-            Ok(estimate) => forecast.estimates.push(estimate),
-            Err(error) => forecast.rejected.push((mesh, error.to_string())),
+            Ok(estimate) => splits.estimates.push(estimate),
+            Err(error) => splits.rejected.push((mesh, error.to_string())),
         }
     }
-    Ok(forecast)
+    Ok(splits)
 }
 
-/// The operations for each byte of weights at which a kind of device no longer waits for memory.
-pub(crate) fn intensity(is_cpu: bool) -> f64 {
+/// The FLOPs for each byte of weights from which a kind of device is compute-bound rather than memory-bound.
+pub(crate) fn min_arithmetic_intensity(is_cpu: bool) -> f64 {
     if is_cpu { 16.0 } else { 128.0 }
 }

@@ -1,113 +1,143 @@
-//! The graph for some rows of a batch, which data splits and micro-batches run.
+//! Data parallelism and micro-batches: the graph that computes some rows of a batch.
 
 use std::ops::Range;
 
 use ferrule_runtime::Result;
-use ferrule_runtime::graph::{Bindings, Builder, Graph, Node, Op, Size};
+use ferrule_runtime::graph::{self, Bindings, Builder, Graph, Node, Op, Size};
 
-use super::rewrite::Rewrite;
-use super::{Demand, Mode, Shard, is_heavy};
-use crate::cut::varying;
+use super::rewrite::{ShardBuilder, UnitRange};
+use super::{Demand, Placement, Sharding, is_compute_heavy};
+use crate::cut::depends_on_input;
 
-/// A graph's batch: the first axis of an input.
+/// The number of inputs whose first axis is tried as the batch.
+const MAX_BATCH_CANDIDATES: usize = 4;
+
+/// A graph's batch, which is the first axis of one of its inputs.
 pub(crate) struct Batch {
     pub(crate) size: Size,
     /// How to run some of its rows, or why that cannot be done.
-    pub(crate) rows: Result<Rows, String>,
+    pub(crate) sharding: Result<BatchSharding, String>,
 }
 
-pub(crate) struct Rows {
-    /// The symbols of the first row and of the number of rows.
-    run: [Size; 2],
-    /// For each input and output, its axis of rows. Without one it is whole.
-    pub(crate) inputs: Vec<Option<usize>>,
-    pub(crate) outputs: Vec<Option<usize>>,
+pub(crate) struct BatchSharding {
+    /// The symbols for a micro-batch's first row and for its number of rows.
+    rows: UnitRange,
+    /// The batch axis of each input. An input without one is given in full to every micro-batch.
+    pub(crate) input_axes: Vec<Option<usize>>,
+    /// The batch axis of each output. An output without one is the same for every micro-batch.
+    pub(crate) output_axes: Vec<Option<usize>>,
 }
 
-impl Rows {
-    /// The whole graph's sizes, with those of a run of rows.
+impl BatchSharding {
+    /// Adds the rows of a micro-batch to the sizes of the whole call.
     pub(crate) fn bind(&self, sizes: &Bindings, rows: &Range<usize>) -> Result<Bindings> {
         let mut sizes = sizes.clone();
-        sizes.observe(&self.run, &[rows.start, rows.len()])?;
+        sizes.observe(&[self.rows.start.clone(), self.rows.len.clone()], &[rows.start, rows.len()])?;
         Ok(sizes)
     }
 }
 
-/// The batch, and the graph for some of its rows or else the graph as it is.
-pub(crate) fn by_rows(graph: &Graph) -> (Batch, Graph) {
-    let mut sizes: Vec<_> = graph.inputs().filter_map(|(_, input)| input.shape().first()).collect();
-    // Where the first input has one row, a longer first axis elsewhere is something else.
-    sizes.truncate(if sizes.first().is_some_and(|&size| *size == 1) { 1 } else { 4 });
-    sizes.dedup();
-    let mut refusal = None;
-    for &size in sizes.iter().filter(|size| size.known().is_none_or(|rows| rows > 1)) {
-        match rewritten(graph, size) {
-            Ok((rows, own)) => return (Batch { size: size.clone(), rows: Ok(rows) }, own),
-            Err(reason) => drop(refusal.get_or_insert(Batch { size: size.clone(), rows: Err(reason) })),
+/// Finds the batch, and gives the graph for a micro-batch. If the batch cannot be sharded, the graph is unchanged.
+pub(crate) fn shard_batch(graph: &Graph) -> (Batch, Graph) {
+    let mut candidates: Vec<_> = graph.inputs().filter_map(|(_, input)| input.shape().first()).collect();
+    // If the first input has one row, then so has the batch, and a longer first axis elsewhere is something else.
+    let has_one_row = candidates.first().is_some_and(|&size| *size == 1);
+    candidates.truncate(if has_one_row { 1 } else { MAX_BATCH_CANDIDATES });
+    candidates.dedup();
+    candidates.retain(|size| size.known().is_none_or(|rows| rows > 1));
+
+    let mut first_failure = None;
+    for size in candidates {
+        match shard_along(graph, size) {
+            Ok((sharding, sharded)) => return (Batch { size: size.clone(), sharding: Ok(sharding) }, sharded),
+            Err(reason) => {
+                first_failure.get_or_insert(Batch { size: size.clone(), sharding: Err(reason) });
+            }
         }
     }
-    (refusal.unwrap_or(Batch { size: Size::ONE, rows: Err("it has no batch".into()) }), graph.clone())
+    let batch = first_failure.unwrap_or(Batch { size: Size::ONE, sharding: Err("it has no batch".into()) });
+    (batch, graph.clone())
 }
 
-fn rewritten(graph: &Graph, batch: &Size) -> Result<(Rows, Graph), String> {
-    let along_rows = |node: Node<'_>| {
-        let shards = || (0..node.shape().rank()).map(|axis| Shard::new(axis, batch));
-        shards().find(|shard| shard.inner(node.shape()).is_some_and(|inner| inner == 1 || shard.axis == 0))
-    };
-    let wanted: Vec<_> = graph.outputs().map(|(_, node)| along_rows(node)).collect();
-    let modes = modes(graph, &wanted)?;
+fn shard_along(graph: &Graph, batch_size: &Size) -> Result<(BatchSharding, Graph), String> {
+    let outputs: Vec<_> = graph.outputs().map(|(_, node)| output_sharding(node, batch_size)).collect();
+    let placements = propagate(graph, &outputs)?;
 
     let g = Builder::rebuilding(graph);
-    let run = [g.symbol("first row"), g.symbol("rows")];
-    let build = || {
-        let any_units = |_: &Size| run.clone();
-        let mut rewrite = Rewrite::new(&g, graph, &modes, &any_units)?;
-        graph
-            .outputs()
-            .zip(&wanted)
-            .try_for_each(|((name, node), shard)| g.output(name, rewrite.get(node, shard.clone())?))
-    };
-    build().map_err(|error| error.to_string())?;
-    let axis = |(_, input): (&str, Node<'_>)| match &modes[input.index()] {
-        Mode::Share(shard) => Some(shard.axis),
-        _ => None,
-    };
-    let outputs = wanted.iter().map(|shard| Some(shard.as_ref()?.axis)).collect();
-    Ok((Rows { run, inputs: graph.inputs().map(axis).collect(), outputs }, g.finish()))
+    let rows = UnitRange { start: g.symbol("first row"), len: g.symbol("rows") };
+    build(&g, graph, &placements, &rows, &outputs).map_err(|error| error.to_string())?;
+    let input_axes = graph.inputs().map(|(_, input)| Some(placements[input.index()].result_sharding()?.axis)).collect();
+    let output_axes = outputs.iter().map(|sharding| Some(sharding.as_ref()?.axis)).collect();
+    Ok((BatchSharding { rows, input_axes, output_axes }, g.finish()))
 }
 
-/// Light work on all rows, such as a mask's, is repeated for each run of rows. Heavy work on all rows is refused.
-fn modes(graph: &Graph, wanted: &[Option<Shard>]) -> Result<Vec<Mode>, String> {
-    let varies = varying(graph);
+/// An output's batch axis is its first if that is a multiple of the batch size, and else any axis of just that size.
+fn output_sharding(node: Node<'_>, batch_size: &Size) -> Option<Sharding> {
+    (0..node.shape().rank())
+        .map(|axis| Sharding::new(axis, batch_size))
+        .find(|sharding| sharding.inner(node.shape()).is_some_and(|inner| inner == 1 || sharding.axis == 0))
+}
+
+fn build(
+    g: &Builder,
+    graph: &Graph,
+    placements: &[Placement],
+    rows: &UnitRange,
+    outputs: &[Option<Sharding>],
+) -> graph::Result<()> {
+    let local_rows = |_: &Size| rows.clone();
+    let mut shards = ShardBuilder::new(g, graph, placements, &local_rows)?;
+    for ((name, node), sharding) in graph.outputs().zip(outputs) {
+        g.output(name, shards.get(node, sharding.clone())?)?;
+    }
+    Ok(())
+}
+
+/// The placement of each node, given the sharding of each output.
+///
+/// Cheap work that needs all rows, such as building a mask, is repeated for each micro-batch. If a compute-heavy node
+/// needs all rows, the batch cannot be sharded.
+fn propagate(graph: &Graph, outputs: &[Option<Sharding>]) -> Result<Vec<Placement>, String> {
+    let is_dynamic = depends_on_input(graph);
     let mut demands = vec![Demand::Nothing; graph.len()];
-    let mut modes = vec![Mode::Whole; graph.len()];
-    for ((_, node), shard) in graph.outputs().zip(wanted) {
-        demands[node.index()].add(shard.clone());
+    let mut placements = vec![Placement::Replicated; graph.len()];
+    for ((_, node), sharding) in graph.outputs().zip(outputs) {
+        demands[node.index()].add(sharding.clone());
     }
-    // For each node, the reader because of which it is needed whole.
-    let mut culprits: Vec<Option<Node<'_>>> = vec![None; graph.len()];
-    let refusal = |culprit: Node<'_>| format!("the rows of its batch interact in {}", culprit.origins()[0]);
+    // For each node that is needed in full, the later node that is the reason. Errors name it.
+    let mut causes: Vec<Option<Node<'_>>> = vec![None; graph.len()];
     for node in graph.nodes().rev() {
-        if let Demand::Share(shard) = &demands[node.index()] {
-            let is_cut_by_the_caller = *node.op() == Op::Input && shard.outer == 1;
-            let mode = Mode::Share(shard.clone());
-            modes[node.index()] = if is_cut_by_the_caller || mode.needs(node).is_some() { mode } else { Mode::Whole };
+        if let Demand::Sharded(sharding) = &demands[node.index()] {
+            let is_sliced_by_caller = *node.op() == Op::Input && sharding.outer == 1;
+            let placement = Placement::Sharded(sharding.clone());
+            if is_sliced_by_caller || placement.is_valid_for(node) {
+                placements[node.index()] = placement;
+            }
         }
-        let is_whole = modes[node.index()] == Mode::Whole;
-        let folds_rows = matches!(node.op(), Op::Reduce { axes, .. } if axes.contains(&0));
-        let culprit = culprits[node.index()].filter(|_| is_whole && !folds_rows).unwrap_or(node);
-        if is_whole && is_heavy(node) && varies[node.index()] {
-            return Err(refusal(culprit));
+        let placement = &placements[node.index()];
+        let is_replicated = *placement == Placement::Replicated;
+        let reduces_batch = matches!(node.op(), Op::Reduce { axes, .. } if axes.contains(&0));
+        let cause = if is_replicated && !reduces_batch { causes[node.index()].unwrap_or(node) } else { node };
+        if is_replicated && is_compute_heavy(node) && is_dynamic[node.index()] {
+            return Err(rows_interact(cause));
         }
-        for (input, need) in node.inputs().zip(modes[node.index()].needs(node).unwrap_or_default()) {
-            culprits[input.index()] = culprits[input.index()].or(need.is_none().then_some(culprit));
-            demands[input.index()].add(need);
+        for (input, sharding) in node.inputs().zip(placement.input_shardings(node).unwrap_or_default()) {
+            if sharding.is_none() {
+                causes[input.index()].get_or_insert(cause);
+            }
+            demands[input.index()].add(sharding);
         }
     }
-    let is_split = |node: Node<'_>| (*node.op() == Op::Input || is_heavy(node)) && modes[node.index()] != Mode::Whole;
-    if graph.nodes().any(is_split) {
-        return Ok(modes);
+    let saves_work = graph.nodes().any(|node| {
+        (*node.op() == Op::Input || is_compute_heavy(node)) && placements[node.index()] != Placement::Replicated
+    });
+    if saves_work {
+        return Ok(placements);
     }
-    let culprit = graph.inputs().find_map(|(_, input)| culprits[input.index()]);
-    Err(culprit.map_or("no output follows its batch".into(), refusal))
+    let cause = graph.inputs().find_map(|(_, input)| causes[input.index()]);
+    Err(cause.map_or("no output follows its batch".into(), rows_interact))
+}
+
+fn rows_interact(node: Node<'_>) -> String {
+    format!("the rows of its batch interact in {}", node.origins()[0])
 }

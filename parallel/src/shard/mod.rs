@@ -1,7 +1,8 @@
-//! Graphs that compute a share of a value.
+//! Sharding propagation: rewrites a graph so that it computes one rank's shard of its values.
 //!
-//! A share is pushed backwards from where it is wanted, by one [rule](rules) for each operation. Where no rule holds,
-//! the value is computed whole and cut. So any assignment of modes is right, and the choices bear only on speed.
+//! A sharding is propagated backwards from where it is wanted, with one [rule](rules) for each operation. Where no rule
+//! applies, the value is replicated (computed in full on every rank) and then sliced. So every assignment of placements
+//! gives the right result, and the choice affects only the speed.
 
 mod data_parallel;
 mod rewrite;
@@ -11,99 +12,127 @@ mod tensor_parallel;
 use ferrule_runtime::compiler::passes::weights;
 use ferrule_runtime::graph::{Graph, Node, Op, Shape, Size};
 
-pub(crate) use data_parallel::{Batch, Rows, by_rows};
-pub(crate) use rewrite::Exchange;
-pub(crate) use tensor_parallel::by_tensor;
+pub(crate) use data_parallel::{Batch, BatchSharding, shard_batch};
+pub(crate) use rewrite::CollectiveOp;
+pub(crate) use tensor_parallel::shard_tensors;
 
-/// How a value is cut: its axis is taken as `[outer, units, inner]`, and each rank has a run of the units.
+/// The longest chain of views of a weight that still counts as a weight.
+const MAX_VIEW_DEPTH: u8 = 16;
+
+/// How a value is sharded: one axis is viewed as `[outer, units, inner]`, and each rank has a range of the units.
 ///
-/// The units may be the rows of a batch, or heads. With an `outer` of 3, a rank has its heads of queries, keys and values.
+/// The units may be the rows of a batch, or attention heads. A fused QKV projection has an `outer` of 3, so that a rank
+/// gets the same heads of the queries, the keys and the values.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Shard {
+pub(crate) struct Sharding {
     pub(crate) axis: usize,
     pub(crate) outer: Size,
     units: Size,
 }
 
-impl Shard {
+impl Sharding {
     fn new(axis: usize, units: impl Into<Size>) -> Self {
         Self { axis, outer: Size::ONE, units: units.into() }
     }
 
-    fn at(&self, axis: usize) -> Self {
+    fn with_axis(&self, axis: usize) -> Self {
         Self { axis, ..self.clone() }
     }
 
-    /// `None` if a value of this shape cannot be cut so.
+    /// The size of `inner`, or `None` if a value of this shape cannot be sharded in this way.
     fn inner(&self, shape: &[Size]) -> Option<Size> {
-        let is_empty = shape.iter().any(|size| *size == 0);
-        shape.get(self.axis).filter(|_| !is_empty)?.div_exact(&(&self.outer * &self.units))
+        if shape.iter().any(|size| *size == 0) {
+            return None;
+        }
+        shape.get(self.axis)?.div_exact(&(&self.outer * &self.units))
     }
 
-    /// What is left of a size along its axis in a share of `len` units.
-    fn scaled(&self, size: &Size, len: &Size) -> Size {
-        size.div_exact(&self.units).expect("a shard is given only to values that it fits") * len
+    fn fits(&self, shape: &[Size]) -> bool {
+        self.inner(shape).is_some()
     }
 
-    fn shape(&self, whole: &Shape<Size>, len: &Size) -> Shape<Size> {
-        let mut shape = whole.clone();
-        shape[self.axis] = self.scaled(&whole[self.axis], len);
+    /// What a size or an offset along the axis becomes in a shard of `len` units.
+    fn local_size(&self, size: &Size, len: &Size) -> Size {
+        size.div_exact(&self.units).expect("a sharding is given only to values that it fits") * len
+    }
+
+    /// The shape of a shard of `len` units.
+    fn local_shape(&self, full: &Shape<Size>, len: &Size) -> Shape<Size> {
+        let mut shape = full.clone();
+        shape[self.axis] = self.local_size(&full[self.axis], len);
         shape
     }
 }
 
-/// What a rank computes of a node.
+/// What each rank computes of a node.
 #[derive(Clone, Debug, PartialEq)]
-enum Mode {
-    Whole,
-    Share(Shard),
-    /// A term of a product's sum: this shard is that of its first input, along the depth.
-    Term(Shard),
+enum Placement {
+    /// All of it.
+    Replicated,
+    /// One shard.
+    Sharded(Sharding),
+    /// A partial sum of a row-parallel matmul or convolution. The sharding is that of its first input, along K.
+    Partial(Sharding),
 }
 
-/// What a node's readers want of it.
+/// For each input of a node, the sharding that the node needs it in, or `None` if it needs all of it.
+type InputShardings = Vec<Option<Sharding>>;
+
+impl Placement {
+    /// What `node` needs of its inputs to run with this placement, or `None` if it cannot.
+    fn input_shardings(&self, node: Node<'_>) -> Option<InputShardings> {
+        match self {
+            Self::Replicated => Some(vec![None; node.inputs().len()]),
+            Self::Sharded(sharding) => rules::sharded(node, sharding),
+            Self::Partial(sharding) => rules::partial(node, sharding),
+        }
+    }
+
+    fn is_valid_for(&self, node: Node<'_>) -> bool {
+        self.input_shardings(node).is_some()
+    }
+
+    /// The sharding of the node's result. A partial sum is all-reduced at once, so its result is not sharded.
+    fn result_sharding(&self) -> Option<&Sharding> {
+        if let Self::Sharded(sharding) = self { Some(sharding) } else { None }
+    }
+}
+
+/// What the consumers of a node need of it.
 #[derive(Clone, Debug, PartialEq)]
 enum Demand {
     Nothing,
-    Share(Shard),
-    Whole,
+    Sharded(Sharding),
+    Full,
 }
 
 impl Demand {
-    fn add(&mut self, wanted: Option<Shard>) {
-        *self = match (&*self, wanted) {
-            (Self::Nothing, Some(shard)) => Self::Share(shard),
-            (Self::Share(own), Some(shard)) if *own == shard => return,
-            _ => Self::Whole,
+    /// Adds the need of one more consumer. Consumers that disagree need the full value.
+    fn add(&mut self, needed: Option<Sharding>) {
+        *self = match (&*self, needed) {
+            (Self::Nothing, Some(sharding)) => Self::Sharded(sharding),
+            (Self::Sharded(current), Some(sharding)) if *current == sharding => return,
+            _ => Self::Full,
         };
     }
 }
 
-impl Mode {
-    /// The share that `node` needs of each input, or none for all of it. `None` if the node cannot run so.
-    fn needs(&self, node: Node<'_>) -> Option<Vec<Option<Shard>>> {
-        match self {
-            Self::Whole => Some(vec![None; node.inputs().len()]),
-            Self::Share(shard) => rules::share(node, shard),
-            Self::Term(shard) => rules::term(node, shard),
+/// For each node, whether it is a weight or a view of one. These get no placement: each consumer takes the shard it needs.
+fn weights_and_views(graph: &Graph) -> Vec<bool> {
+    // The number of views between a node and its weight.
+    let mut depths: Vec<Option<u8>> = weights(graph).into_iter().map(|is_weight| is_weight.then_some(0)).collect();
+    for view in graph.nodes().filter(|node| matches!(node.op(), Op::View(_))) {
+        if depths[view.index()].is_none()
+            && let Some(depth) = depths[view.input(0).index()]
+            && depth < MAX_VIEW_DEPTH
+        {
+            depths[view.index()] = Some(depth + 1);
         }
     }
+    depths.iter().map(Option::is_some).collect()
 }
 
-/// The most views of a weight that a share is followed through.
-const MOST_VIEWS: u8 = 16;
-
-/// For each node, whether it is a weight or a view of one. Each reader makes its own share of those.
-fn fixed(graph: &Graph) -> Vec<bool> {
-    let mut views: Vec<_> = weights(graph).into_iter().map(|is_weight| is_weight.then_some(0)).collect();
-    for view in graph.nodes().filter(|node| matches!(node.op(), Op::View(_))) {
-        let further = views[view.input(0).index()].filter(|&count| count < MOST_VIEWS).map(|count| count + 1);
-        views[view.index()] = views[view.index()].or(further);
-    }
-    views.iter().map(Option::is_some).collect()
-}
-
-/// Whether a node does much work for each of its elements.
-fn is_heavy(node: Node<'_>) -> bool {
+/// Whether a node does many FLOPs for each element of its result.
+fn is_compute_heavy(node: Node<'_>) -> bool {
     matches!(node.op(), Op::MatMul | Op::Conv { .. } | Op::QuantizedMatMul { .. } | Op::Attention { .. })
 }

@@ -1,142 +1,173 @@
-//! Builds one rank's graph from the mode of each node.
+//! Builds one rank's graph from the placement of each node.
 
 use std::collections::HashMap;
 
 use ferrule_runtime::graph::{Builder, Error, Graph, Node, Op, Result, Shape, Size, Var, View};
 
-use super::{Mode, Shard, fixed, rules};
+use super::{Placement, Sharding, rules, weights_and_views};
 
-/// What ranks do together between two pieces of their graphs. Exchange `k` takes a graph's output `k`, and gives the
-/// `k`th of the inputs that follow the original ones.
+/// A collective between two subgraphs of a rank's graph.
+///
+/// The operand of collective `k` is the graph's output `k`. Its result is the `k`th input after the original ones.
 #[derive(Clone)]
-pub(crate) enum Exchange {
-    Sum,
-    /// Joins the shares of a value of this shape.
-    Gather(Shard, Shape<Size>),
+pub(crate) enum CollectiveOp {
+    /// Adds partial sums.
+    AllReduce,
+    /// Concatenates the shards of a value whose full shape is `shape`.
+    AllGather { sharding: Sharding, shape: Shape<Size> },
 }
 
-/// A rank's first unit and their number, from the number of all units.
-type Run<'a> = &'a dyn Fn(&Size) -> [Size; 2];
+/// The units of a sharded axis that one rank has.
+#[derive(Clone)]
+pub(super) struct UnitRange {
+    pub(super) start: Size,
+    pub(super) len: Size,
+}
 
-pub(super) struct Rewrite<'g> {
+pub(super) struct ShardBuilder<'g> {
     g: &'g Builder,
-    modes: &'g [Mode],
-    run: Run<'g>,
-    is_fixed: Vec<bool>,
-    /// What there is so far of each node: a share, or all of it.
-    built: HashMap<(usize, Option<Shard>), Var<'g>>,
-    pub(super) exchanges: Vec<Exchange>,
+    placements: &'g [Placement],
+    /// This rank's range, given the total number of units.
+    local_units: &'g dyn Fn(&Size) -> UnitRange,
+    is_weight: Vec<bool>,
+    /// The values so far, by node and sharding. `None` stands for the full value.
+    built: HashMap<(usize, Option<Sharding>), Var<'g>>,
+    pub(super) collectives: Vec<CollectiveOp>,
 }
 
-impl<'g> Rewrite<'g> {
-    /// Builds all nodes, but no output.
-    pub(super) fn new(g: &'g Builder, graph: &Graph, modes: &'g [Mode], run: Run<'g>) -> Result<Self> {
-        let mut this = Self { g, modes, run, is_fixed: fixed(graph), built: HashMap::new(), exchanges: Vec::new() };
+impl<'g> ShardBuilder<'g> {
+    /// Builds all nodes. The caller declares the outputs.
+    pub(super) fn new(
+        g: &'g Builder,
+        graph: &Graph,
+        placements: &'g [Placement],
+        local_units: &'g dyn Fn(&Size) -> UnitRange,
+    ) -> Result<Self> {
+        let is_weight = weights_and_views(graph);
+        let mut this = Self { g, placements, local_units, is_weight, built: HashMap::new(), collectives: Vec::new() };
         for (name, node) in graph.inputs() {
-            let shard = this.own_shard(node);
-            let input = g.input(name, node.dtype(), this.shape(node, shard.as_ref()))?;
-            this.built.insert((node.index(), shard), input);
+            let sharding = this.sharding_of(node);
+            let input = g.input(name, node.dtype(), this.local_shape(node, sharding.as_ref()))?;
+            this.built.insert((node.index(), sharding), input);
         }
-        for node in graph.nodes().filter(|node| *node.op() != Op::Input) {
-            if !this.is_fixed[node.index()] {
-                let var = this.build(node, &modes[node.index()])?;
-                this.built.insert((node.index(), this.own_shard(node)), var);
+        for node in graph.nodes() {
+            if *node.op() != Op::Input && !this.is_weight[node.index()] {
+                let var = this.build(node, &placements[node.index()])?;
+                this.built.insert((node.index(), this.sharding_of(node)), var);
             }
         }
         Ok(this)
     }
 
-    fn own_shard(&self, node: Node<'_>) -> Option<Shard> {
-        if let Mode::Share(shard) = &self.modes[node.index()] { Some(shard.clone()) } else { None }
+    fn sharding_of(&self, node: Node<'_>) -> Option<Sharding> {
+        self.placements[node.index()].result_sharding().cloned()
     }
 
-    fn len(&self, shard: &Shard) -> Size {
-        let [_, len] = (self.run)(&shard.units);
-        len
+    /// The number of units that this rank has.
+    fn local_len(&self, sharding: &Sharding) -> Size {
+        (self.local_units)(&sharding.units).len
     }
 
-    fn shape(&self, node: Node<'_>, shard: Option<&Shard>) -> Shape<Size> {
-        shard.map_or_else(|| node.shape().clone(), |shard| shard.shape(node.shape(), &self.len(shard)))
+    fn local_shape(&self, node: Node<'_>, sharding: Option<&Sharding>) -> Shape<Size> {
+        match sharding {
+            Some(sharding) => sharding.local_shape(node.shape(), &self.local_len(sharding)),
+            None => node.shape().clone(),
+        }
     }
 
-    /// A share of a node that has been built, or all of it.
-    pub(super) fn get(&mut self, node: Node<'_>, wanted: Option<Shard>) -> Result<Var<'g>> {
-        let key = (node.index(), wanted);
+    /// This rank's shard of a node that has been built, or its full value. Reshards it if it was built in another way.
+    pub(super) fn get(&mut self, node: Node<'_>, sharding: Option<Sharding>) -> Result<Var<'g>> {
+        let key = (node.index(), sharding.clone());
         if let Some(&var) = self.built.get(&key) {
             return Ok(var);
         }
-        let mode = key.1.clone().map_or(Mode::Whole, Mode::Share);
-        let var = match (&key.1, self.own_shard(node)) {
-            _ if self.is_fixed[node.index()] && mode.needs(node).is_some() => self.build(node, &mode)?,
-            (Some(shard), _) => self.get(node, None).and_then(|whole| self.cut(whole, shard))?,
-            (None, own) => {
-                let own = own.expect("a node that is not there whole has a share");
-                let share = self.built[&(node.index(), Some(own.clone()))];
-                self.exchange(Exchange::Gather(own, node.shape().clone()), share, node)?
-            }
+        let placement = sharding.map_or(Placement::Replicated, Placement::Sharded);
+        let var = if self.is_weight[node.index()] && placement.is_valid_for(node) {
+            self.build(node, &placement)?
+        } else if let Placement::Sharded(sharding) = &placement {
+            let full = self.get(node, None)?;
+            self.slice(full, sharding)?
+        } else {
+            let sharding = self.sharding_of(node).expect("a node whose full value is missing is sharded");
+            let shard = self.built[&(node.index(), Some(sharding.clone()))];
+            self.collective(CollectiveOp::AllGather { sharding, shape: node.shape().clone() }, shard, node)?
         };
         self.built.insert(key, var);
         Ok(var)
     }
 
-    fn build(&mut self, node: Node<'_>, mode: &Mode) -> Result<Var<'g>> {
-        let needs = mode.needs(node).expect("a node is given only a mode that it can run in");
-        // A rank without units still asks for its inputs, since all must make the same exchanges.
+    fn build(&mut self, node: Node<'_>, placement: &Placement) -> Result<Var<'g>> {
+        let input_shardings = placement.input_shardings(node).expect("a node is given only a valid placement");
+        // A rank with an empty shard still asks for its inputs, since all ranks must run the same collectives.
         let mut inputs = Vec::new();
-        for (input, need) in node.inputs().zip(needs) {
-            inputs.push(self.get(input, need)?);
+        for (input, sharding) in node.inputs().zip(input_shardings) {
+            inputs.push(self.get(input, sharding)?);
         }
         self.g.set_origins(node.origins());
-        let (op, shape) = match mode {
-            Mode::Share(shard) => (rules::operation(node, shard, &self.len(shard)), self.shape(node, Some(shard))),
-            _ => (Some(node.op().clone()), node.shape().clone()),
-        };
-        let var = match (mode, op) {
-            (Mode::Share(shard) | Mode::Term(shard), _) if self.len(shard) == 0 => {
+        let shape = self.local_shape(node, placement.result_sharding());
+        let var = match placement {
+            Placement::Sharded(sharding) | Placement::Partial(sharding) if self.local_len(sharding) == 0 => {
                 self.g.full(node.dtype(), shape, 0)?
             }
-            (_, Some(op)) => {
+            _ => {
+                let op = self.local_op(node, placement)?;
                 if let Op::QuantizedMatMul { .. } = op {
-                    for weights in inputs[1..].iter_mut() {
-                        stored(*weights).map(|own| *weights = own)?;
+                    for weights in &mut inputs[1..] {
+                        *weights = materialize(*weights)?;
                     }
                 }
                 self.g.node(op, &inputs, node.dtype(), shape)?
             }
-            (_, None) => return Err(Error::Unsupported("its groups cannot vary".into()).at(&node.origins()[0])),
         };
-        if let Mode::Term(_) = mode { self.exchange(Exchange::Sum, var, node) } else { Ok(var) }
-    }
-
-    /// A share as views of the whole.
-    fn cut(&self, whole: Var<'g>, shard: &Shard) -> Result<Var<'g>> {
-        let shape = whole.shape();
-        let [start, len] = (self.run)(&shard.units);
-        let axis = shard.axis;
-        let inner = shard.inner(&shape).expect("a shard is given only to values that it fits");
-        let view = |x: Var<'g>, view: View, shape| self.g.node(Op::View(view), &[x], x.dtype(), shape);
-        let with_outer = |run: Size| [&shape[..axis], &[shard.outer.clone(), run], &shape[axis + 1..]].concat().into();
-        let own = shard.shape(&shape, &len);
-        let slice = |axis| View::Slice { axis, start: &start * &inner, step: 1 };
-        if len == 0 {
-            self.g.full(whole.dtype(), own, 0)
-        } else if shard.outer == 1 {
-            view(whole, slice(axis), own)
+        if let Placement::Partial(_) = placement {
+            self.collective(CollectiveOp::AllReduce, var, node)
         } else {
-            let spread = view(whole, View::Reshape, with_outer(&shard.units * &inner))?;
-            view(view(spread, slice(axis + 1), with_outer(&len * &inner))?, View::Reshape, own)
+            Ok(var)
         }
     }
 
-    fn exchange(&mut self, exchange: Exchange, operand: Var<'g>, node: Node<'_>) -> Result<Var<'g>> {
-        let name = format!("exchange {}", self.exchanges.len());
-        self.exchanges.push(exchange);
+    fn local_op(&self, node: Node<'_>, placement: &Placement) -> Result<Op> {
+        let Placement::Sharded(sharding) = placement else { return Ok(node.op().clone()) };
+        rules::local_op(node, sharding, &self.local_len(sharding))
+            .ok_or_else(|| Error::Unsupported("its groups cannot vary".into()).at(&node.origins()[0]))
+    }
+
+    /// This rank's shard, as views of the full value.
+    fn slice(&self, full: Var<'g>, sharding: &Sharding) -> Result<Var<'g>> {
+        let shape = full.shape();
+        let axis = sharding.axis;
+        let UnitRange { start, len } = (self.local_units)(&sharding.units);
+        let inner = sharding.inner(&shape).expect("a sharding is given only to values that it fits");
+        let local_shape = sharding.local_shape(&shape, &len);
+        if len == 0 {
+            return self.g.full(full.dtype(), local_shape, 0);
+        }
+        let start = &start * &inner;
+        if sharding.outer == 1 {
+            return self.view(full, View::Slice { axis, start, step: 1 }, local_shape);
+        }
+        // Split the axis into `[outer, units · inner]`, slice the second of those, and merge them again.
+        let split_shape =
+            |size: Size| [&shape[..axis], &[sharding.outer.clone(), size], &shape[axis + 1..]].concat().into();
+        let split = self.view(full, View::Reshape, split_shape(&sharding.units * &inner))?;
+        let sliced = self.view(split, View::Slice { axis: axis + 1, start, step: 1 }, split_shape(&len * &inner))?;
+        self.view(sliced, View::Reshape, local_shape)
+    }
+
+    fn view(&self, x: Var<'g>, view: View, shape: Shape<Size>) -> Result<Var<'g>> {
+        self.g.node(Op::View(view), &[x], x.dtype(), shape)
+    }
+
+    /// Adds a collective whose result is the full value of `node`.
+    fn collective(&mut self, op: CollectiveOp, operand: Var<'g>, node: Node<'_>) -> Result<Var<'g>> {
+        let name = format!("collective {}", self.collectives.len());
+        self.collectives.push(op);
         self.g.output(&name, operand)?;
         self.g.input(&name, node.dtype(), node.shape())
     }
 }
 
-/// A view of a constant as a constant of its own, which is what kernels for packed weights take.
-fn stored(var: Var<'_>) -> Result<Var<'_>> {
+/// Turns a view of a constant into a constant of its own, which the kernels for quantised weights need.
+fn materialize(var: Var<'_>) -> Result<Var<'_>> {
     Ok(if var.is_constant() { var.builder().constant(var.fix_value()?) } else { var })
 }

@@ -1,81 +1,100 @@
-//! For each operation, the shares of its inputs from which a share of its result is made.
+//! The sharding rule of each operation: which shards of its inputs give a shard of its result.
 
 use ferrule_runtime::graph::{DType, Instr, Node, Op, Size, View};
 
-use super::Shard;
+use super::{InputShardings, Sharding};
 
-/// For each input a share, or `None` for all of it.
-type Needs = Vec<Option<Shard>>;
-
-pub(super) fn share(node: Node<'_>, shard: &Shard) -> Option<Needs> {
-    shard.inner(node.shape())?;
-    let axis = shard.axis;
+/// What `node` needs of its inputs to compute one shard of its result, or `None` if it cannot.
+pub(super) fn sharded(node: Node<'_>, sharding: &Sharding) -> Option<InputShardings> {
+    if !sharding.fits(node.shape()) {
+        return None;
+    }
+    let axis = sharding.axis;
     let last = node.shape().rank() - 1;
     let count = node.inputs().len();
-    let same = Some(shard.clone());
-    let at = |axis: usize| Some(shard.at(axis));
-    let all = |holds: bool| holds.then(|| vec![same.clone(); count]);
-    let aligned = |input: Node<'_>| {
-        let own = (axis + input.shape().rank()).checked_sub(last + 1)?;
-        (input.shape()[own] != 1).then(|| shard.at(own))
-    };
-    let needs = match node.op() {
+    let same = Some(sharding.clone());
+    let along = |axis: usize| Some(sharding.with_axis(axis));
+    let inputs = match node.op() {
         Op::Map(program) if program.instrs().any(|(instr, _)| *instr == Instr::Index(axis)) => return None,
-        Op::Map(_) | Op::View(View::Broadcast) => node.inputs().map(aligned).collect(),
-        Op::View(View::Permute(order)) => vec![at(order[axis])],
-        Op::View(View::Reshape) => vec![Some(before_reshape(node, shard)?)],
-        Op::View(View::Slice { axis: cut, start, step }) if *cut == axis => {
-            // One of several equal parts, such as the keys of a product that also makes queries and values.
-            let len = &node.shape()[axis];
-            let whole = &node.input(0).shape()[axis];
-            start.div_exact(len).filter(|_| *step == 1)?;
-            vec![Some(Shard { outer: &shard.outer * whole.div_exact(len)?, ..shard.clone() })]
+        Op::Map(_) | Op::View(View::Broadcast) => {
+            node.inputs().map(|input| before_broadcast(node, input, sharding)).collect()
         }
-        Op::View(View::Slice { .. }) => all(true)?,
-        Op::Pad { .. } => all(node.shape()[axis] == node.input(0).shape()[axis])?,
-        Op::Concat { axis: joined } => all(*joined != axis)?,
-        Op::Reduce { axes, .. } => all(!axes.contains(&axis))?,
-        Op::Scan(_) | Op::Sort { .. } | Op::Softmax | Op::Norm { .. } => all(axis != last)?,
-        Op::Pool { .. } => all(axis < 2)?,
-        Op::Gather { axis: indexed } => match (axis.checked_sub(*indexed), node.input(1).shape().rank()) {
-            (None, _) => vec![same, None],
-            (Some(own), rank) if own < rank => vec![None, at(own)],
-            (_, rank) => vec![at(axis + 1 - rank), None],
-        },
+        Op::View(View::Permute(order)) => vec![along(order[axis])],
+        Op::View(View::Reshape) => vec![Some(before_reshape(node, sharding)?)],
+        Op::View(View::Slice { axis: sliced, start, step }) if *sliced == axis => {
+            // The slice must be one of several equal parts, such as the keys of a fused QKV projection.
+            let len = &node.shape()[axis];
+            if *step != 1 || start.div_exact(len).is_none() {
+                return None;
+            }
+            let parts = node.input(0).shape()[axis].div_exact(len)?;
+            vec![Some(Sharding { outer: &sharding.outer * parts, ..sharding.clone() })]
+        }
+
+        // These treat the positions along the sharded axis independently.
+        Op::View(View::Slice { .. }) => vec![same; count],
+        Op::Pad { .. } if node.shape()[axis] == node.input(0).shape()[axis] => vec![same; count],
+        Op::Concat { axis: joined } if *joined != axis => vec![same; count],
+        Op::Reduce { axes, .. } if !axes.contains(&axis) => vec![same; count],
+        Op::Scan(_) | Op::Sort { .. } | Op::Softmax | Op::Norm { .. } if axis != last => vec![same; count],
+        Op::Pool { .. } if axis < 2 => vec![same; count],
+
+        Op::Gather { axis: indexed } => {
+            let index_rank = node.input(1).shape().rank();
+            if axis < *indexed {
+                vec![same, None]
+            } else if axis < indexed + index_rank {
+                vec![None, along(axis - indexed)]
+            } else {
+                vec![along(axis + 1 - index_rank), None]
+            }
+        }
         Op::Scatter { axis: indexed, .. } if *indexed != axis => vec![same.clone(), None, same],
+
+        // Along N (column-parallel), along M, or along a batch axis.
         Op::MatMul if axis == last => vec![None, same],
         Op::MatMul if axis == last - 1 => vec![same, None],
-        Op::MatMul => all(true)?,
-        Op::Conv { .. } if axis == 0 => vec![same, None],
-        Op::Conv { groups: 1, .. } if axis == 1 => vec![None, at(0)],
-        Op::Conv { groups, .. } if axis == 1 => shard.at(0).inner(&[Size::from(*groups)]).map(|_| vec![same, at(0)])?,
-        Op::QuantizedMatMul { .. } if axis == last => first_and_rest(None, at(0), count),
+        Op::MatMul => vec![same; count],
+        Op::QuantizedMatMul { .. } if axis == last => first_and_rest(None, along(0), count),
         Op::QuantizedMatMul { .. } => first_and_rest(same, None, count),
+
+        // Along the batch, along the output channels, or by whole groups.
+        Op::Conv { .. } if axis == 0 => vec![same, None],
+        Op::Conv { groups: 1, .. } if axis == 1 => vec![None, along(0)],
+        Op::Conv { groups, .. } if axis == 1 && sharding.with_axis(0).fits(&[Size::from(*groups)]) => {
+            vec![same, along(0)]
+        }
+
         Op::Attention { .. } if axis < last => {
-            let keys = same.clone().filter(|_| axis < last - 1);
-            [same, keys.clone(), keys].into_iter().chain(node.inputs().skip(3).map(aligned)).collect()
+            // A shard of the queries needs all keys and values. A shard of the batch or the heads needs its own.
+            let keys = if axis == last - 1 { None } else { same.clone() };
+            let mut inputs = vec![same, keys.clone(), keys];
+            inputs.extend(node.inputs().skip(3).map(|input| before_broadcast(node, input, sharding)));
+            inputs
         }
         _ => return None,
     };
-    fitting(node, needs)
+    if_all_fit(node, inputs)
 }
 
-/// What a term of a product's sum needs, for a shard along the [depth](depth_axis) of its first input.
-pub(super) fn term(node: Node<'_>, shard: &Shard) -> Option<Needs> {
-    // Terms in a narrower type would be rounded before they are added.
+/// What `node` needs of its inputs to compute a partial sum, given the sharding of its first input along [K](k_axis).
+pub(super) fn partial(node: Node<'_>, sharding: &Sharding) -> Option<InputShardings> {
+    // Partial sums in a narrower type would be rounded before they are added.
     if !matches!(node.dtype(), DType::F32 | DType::F64 | DType::I32) {
         return None;
     }
-    let depth = match node.op() {
-        Op::MatMul => shard.axis - 1,
+    let weight_axis = match node.op() {
+        Op::MatMul => sharding.axis - 1,
         Op::Conv { groups: 1, .. } | Op::QuantizedMatMul { .. } => 1,
         _ => return None,
     };
-    fitting(node, first_and_rest(Some(shard.clone()), Some(shard.at(depth)), node.inputs().len()))
+    let weights = Some(sharding.with_axis(weight_axis));
+    if_all_fit(node, first_and_rest(Some(sharding.clone()), weights, node.inputs().len()))
 }
 
-/// The axis of a product's first input along which it sums, which is also that of its result's columns or channels.
-pub(super) fn depth_axis(node: Node<'_>) -> Option<usize> {
+/// The axis of the first input that a matmul or a convolution sums over: K, or the input channels. The same axis of the
+/// result is N, or the output channels.
+pub(super) fn k_axis(node: Node<'_>) -> Option<usize> {
     match node.op() {
         Op::MatMul | Op::QuantizedMatMul { .. } => Some(node.shape().rank() - 1),
         Op::Conv { .. } => Some(1),
@@ -83,35 +102,48 @@ pub(super) fn depth_axis(node: Node<'_>) -> Option<usize> {
     }
 }
 
-/// The operation that makes a share of `len` units.
-pub(super) fn operation(node: Node<'_>, shard: &Shard, len: &Size) -> Option<Op> {
+/// The operation that computes a shard of `len` units. `None` if a convolution's number of groups would be symbolic.
+pub(super) fn local_op(node: Node<'_>, sharding: &Sharding, len: &Size) -> Option<Op> {
     Some(match node.op().clone() {
-        Op::View(View::Slice { axis, start, step }) if axis == shard.axis => {
-            Op::View(View::Slice { axis, start: shard.scaled(&start, len), step })
+        Op::View(View::Slice { axis, start, step }) if axis == sharding.axis => {
+            Op::View(View::Slice { axis, start: sharding.local_size(&start, len), step })
         }
-        Op::Conv { windows, groups } if shard.axis == 1 && groups > 1 => {
-            Op::Conv { windows, groups: shard.scaled(&groups.into(), len).known()? as usize }
+        Op::Conv { windows, groups } if sharding.axis == 1 && groups > 1 => {
+            Op::Conv { windows, groups: sharding.local_size(&groups.into(), len).known()? as usize }
         }
         op => op,
     })
 }
 
-/// The units keep their place among the elements: after as many as the sizes before them multiply to.
-fn before_reshape(node: Node<'_>, shard: &Shard) -> Option<Shard> {
-    let before = Size::product(&node.shape()[..shard.axis]) * &shard.outer;
+/// The sharding of an input that is broadcast to the shape of `node`, or `None` if it is repeated along the sharded axis.
+fn before_broadcast(node: Node<'_>, input: Node<'_>, sharding: &Sharding) -> Option<Sharding> {
+    let axis = (sharding.axis + input.shape().rank()).checked_sub(node.shape().rank())?;
+    if input.shape()[axis] == 1 { None } else { Some(sharding.with_axis(axis)) }
+}
+
+/// A reshape keeps the order of the elements, so the sizes before the units must have the same product on both sides.
+fn before_reshape(node: Node<'_>, sharding: &Sharding) -> Option<Sharding> {
+    let before_units = Size::product(&node.shape()[..sharding.axis]) * &sharding.outer;
     let source = node.input(0).shape();
-    (0..source.rank()).find_map(|axis| {
-        let found =
-            Shard { axis, outer: before.div_exact(&Size::product(&source[..axis]))?, units: shard.units.clone() };
-        found.inner(source).map(|_| found)
-    })
+    (0..source.rank())
+        .filter_map(|axis| {
+            let outer = before_units.div_exact(&Size::product(&source[..axis]))?;
+            Some(Sharding { axis, outer, units: sharding.units.clone() })
+        })
+        .find(|candidate| candidate.fits(source))
 }
 
-fn first_and_rest(first: Option<Shard>, rest: Option<Shard>, count: usize) -> Needs {
-    [first].into_iter().chain(std::iter::repeat_n(rest, count - 1)).collect()
+fn first_and_rest(first: Option<Sharding>, rest: Option<Sharding>, count: usize) -> InputShardings {
+    let mut inputs = vec![rest; count];
+    inputs[0] = first;
+    inputs
 }
 
-fn fitting(node: Node<'_>, needs: Needs) -> Option<Needs> {
-    let fits = |(input, need): (Node<'_>, &Option<Shard>)| need.iter().all(|own| own.inner(input.shape()).is_some());
-    node.inputs().zip(&needs).all(fits).then_some(needs)
+fn if_all_fit(node: Node<'_>, shardings: InputShardings) -> Option<InputShardings> {
+    for (input, sharding) in node.inputs().zip(&shardings) {
+        if sharding.as_ref().is_some_and(|sharding| !sharding.fits(input.shape())) {
+            return None;
+        }
+    }
+    Some(shardings)
 }

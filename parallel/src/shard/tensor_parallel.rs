@@ -1,8 +1,12 @@
-//! The graph for one of the ranks that share every product.
+//! Tensor parallelism: the graph for one of the ranks that share every matmul, convolution and attention.
 //!
-//! A product whose result is needed whole is split along its depth if that lets the products before it be split by
-//! columns, heads or channels: one sum over the ranks then ends an MLP or an attention. Otherwise it is split by
-//! columns itself, and gathered after its epilogue.
+//! A *column-parallel* matmul is sharded along N, and so is its result. A *row-parallel* one is sharded along K, and an
+//! all-reduce adds its partial sums. The names are those of Megatron-LM (NVIDIA/Megatron-LM,
+//! `megatron/core/tensor_parallel/layers.py`), where the model's author picks the layers. Here the graph decides.
+//!
+//! A matmul whose result is needed in full is row-parallel if that lets the matmuls before it be sharded by columns,
+//! heads or channels. One all-reduce then ends an MLP or an attention block. Any other is column-parallel, and its result
+//! is all-gathered after its epilogue.
 
 use std::collections::HashSet;
 
@@ -10,122 +14,156 @@ use ferrule_runtime::Result;
 use ferrule_runtime::graph::{Builder, Graph, Node, Op, Size};
 use ferrule_runtime::tensor_core::split_range;
 
-use super::rewrite::{Exchange, Rewrite};
-use super::{Demand, Mode, Shard, fixed, is_heavy, rules};
+use super::rewrite::{CollectiveOp, ShardBuilder, UnitRange};
+use super::{Demand, Placement, Sharding, is_compute_heavy, rules, weights_and_views};
 
-/// A product of less depth is no more work than gathering it.
-const LEAST_DEPTH: i64 = 8;
-/// Shares in multiples of this suit vector kernels.
-const GRAIN: usize = 16;
-/// How many nodes are searched for the products before one.
-const MOST_STEPS: usize = 256;
+/// A matmul with a smaller K is no more work than gathering its result.
+const MIN_K: i64 = 8;
+/// Shards whose size is a multiple of this suit SIMD kernels.
+const SHARD_ALIGNMENT: usize = 16;
+/// How many nodes before a matmul are searched for others to pair it with.
+const MAX_SEARCHED_NODES: usize = 256;
 
-/// The graph of `rank`, with the inputs and outputs that its exchanges add.
-pub(crate) fn by_tensor(graph: &Graph, ranks: usize, rank: usize) -> Result<(Graph, Vec<Exchange>)> {
-    let modes = Planner { ranks, is_fixed: fixed(graph), demands: vec![Demand::Nothing; graph.len()] }.modes(graph);
-    let run = |units: &Size| {
-        let own = split_range(units.known().unwrap_or(0) as usize, ranks, rank);
-        [own.start.into(), own.len().into()]
+/// The graph of `rank`, with the inputs and outputs that its collectives add.
+pub(crate) fn shard_tensors(graph: &Graph, ranks: usize, rank: usize) -> Result<(Graph, Vec<CollectiveOp>)> {
+    let planner =
+        PlacementPlanner { ranks, is_weight: weights_and_views(graph), demands: vec![Demand::Nothing; graph.len()] };
+    let placements = planner.place_all(graph);
+    let local_units = |units: &Size| {
+        let range = split_range(units.known().unwrap_or(0) as usize, ranks, rank);
+        UnitRange { start: range.start.into(), len: range.len().into() }
     };
     let g = Builder::rebuilding(graph);
-    let mut rewrite = Rewrite::new(&g, graph, &modes, &run)?;
-    let outputs = graph.outputs().map(|(_, node)| rewrite.get(node, None)).collect::<Result<Vec<_>, _>>()?;
+    let mut shards = ShardBuilder::new(&g, graph, &placements, &local_units)?;
+    // The collectives' operands must be the first outputs, so gather everything before declaring the graph's own.
+    let outputs = graph.outputs().map(|(_, node)| shards.get(node, None)).collect::<Result<Vec<_>, _>>()?;
     for ((name, _), var) in graph.outputs().zip(outputs) {
         g.output(name, var)?;
     }
-    let exchanges = std::mem::take(&mut rewrite.exchanges);
-    Ok((g.finish(), exchanges))
+    let collectives = std::mem::take(&mut shards.collectives);
+    Ok((g.finish(), collectives))
 }
 
-struct Planner {
+struct PlacementPlanner {
     ranks: usize,
-    is_fixed: Vec<bool>,
-    /// Those of the nodes that have their mode. An output asks for nothing: it is gathered at the end.
+    is_weight: Vec<bool>,
+    /// What the nodes placed so far need of each node. The graph's outputs add nothing: they are gathered at the end.
     demands: Vec<Demand>,
 }
 
-impl Planner {
-    fn modes(mut self, graph: &Graph) -> Vec<Mode> {
-        let mut modes = vec![Mode::Whole; graph.len()];
+impl PlacementPlanner {
+    fn place_all(mut self, graph: &Graph) -> Vec<Placement> {
+        let mut placements = vec![Placement::Replicated; graph.len()];
         for node in graph.nodes().rev() {
-            let wanted = match &self.demands[node.index()] {
-                _ if self.is_fixed[node.index()] => continue,
-                Demand::Share(shard) => Some(Mode::Share(shard.clone())).filter(|mode| mode.needs(node).is_some()),
-                _ => None,
-            };
-            let mode = wanted.or_else(|| self.split(node)).unwrap_or(Mode::Whole);
-            let needs = node.inputs().zip(mode.needs(node).unwrap_or_default());
-            for (input, need) in needs {
-                self.demands[input.index()].add(need);
-            }
-            modes[node.index()] = mode;
-        }
-        gather_after_epilogues(graph, &mut modes);
-        modes
-    }
-
-    /// How to split a node that is needed whole.
-    fn split(&self, node: Node<'_>) -> Option<Mode> {
-        let runs = |mode: &Mode| mode.needs(node).is_some();
-        let shards = |of: Node<'_>, axis: usize| {
-            self.units(&of.shape()[axis]).into_iter().map(move |units| Shard::new(axis, units))
-        };
-        if let Op::Attention { .. } = node.op() {
-            return shards(node, node.shape().rank() - 3).map(Mode::Share).find(runs);
-        }
-        let axis = rules::depth_axis(node)?;
-        let first = node.input(0);
-        let is_shallow = first.shape()[axis].known().is_some_and(|depth| depth < LEAST_DEPTH);
-        if is_shallow && !matches!(node.op(), Op::Conv { .. }) {
-            return None;
-        }
-        let is_paired = |shard: &Shard| runs(&Mode::Term(shard.clone())) && self.reaches_products(first, shard);
-        let paired = shards(first, axis).find(is_paired).map(Mode::Term);
-        paired.or_else(|| shards(node, axis).map(Mode::Share).find(runs))
-    }
-
-    /// The numbers of units that a size can be cut into, those with the most even shares first.
-    fn units(&self, size: &Size) -> Vec<usize> {
-        let size = size.known().unwrap_or(0) as usize;
-        let small = (1..=size.isqrt()).filter(|&divisor| size.is_multiple_of(divisor));
-        let mut all: Vec<_> = small.flat_map(|divisor| [divisor, size / divisor]).filter(|&units| units > 1).collect();
-        // Shares that differ by less than a sixteenth count as even.
-        let longest = |units: usize| 16 * self.ranks * units.div_ceil(self.ranks) / units;
-        all.sort_by_key(|&units| (longest(units), !(size / units).is_multiple_of(GRAIN), units));
-        all
-    }
-
-    /// Whether a share of `start` comes from shares of products, with nothing on the way that needs more.
-    fn reaches_products(&self, start: Node<'_>, shard: &Shard) -> bool {
-        let mut pending = vec![(start, shard.clone())];
-        let mut seen = HashSet::new();
-        let mut found = false;
-        while let Some((node, shard)) = pending.pop().filter(|_| seen.len() < MOST_STEPS) {
-            let mut demand = self.demands[node.index()].clone();
-            demand.add(Some(shard.clone()));
-            let is_there = self.is_fixed[node.index()] || *node.op() == Op::Input || demand == Demand::Whole;
-            if is_there || !seen.insert(node.index()) {
+            if self.is_weight[node.index()] {
                 continue;
             }
-            let Some(needs) = rules::share(node, &shard) else { return false };
-            found |= is_heavy(node);
-            pending.extend(node.inputs().zip(needs).filter_map(|(input, need)| Some((input, need?))));
+            let placement = self.place(node);
+            for (input, sharding) in node.inputs().zip(placement.input_shardings(node).unwrap_or_default()) {
+                self.demands[input.index()].add(sharding);
+            }
+            placements[node.index()] = placement;
+        }
+        gather_after_epilogues(graph, &mut placements);
+        placements
+    }
+
+    fn place(&self, node: Node<'_>) -> Placement {
+        if let Demand::Sharded(sharding) = &self.demands[node.index()] {
+            let demanded = Placement::Sharded(sharding.clone());
+            if demanded.is_valid_for(node) {
+                return demanded;
+            }
+        }
+        self.parallelize(node).unwrap_or(Placement::Replicated)
+    }
+
+    /// How to divide the work of a node whose result is needed in full, if that is worthwhile.
+    fn parallelize(&self, node: Node<'_>) -> Option<Placement> {
+        if let Op::Attention { .. } = node.op() {
+            let head_axis = node.shape().rank() - 3;
+            return self.sharded_along(node, head_axis);
+        }
+        let axis = rules::k_axis(node)?;
+        let activations = node.input(0);
+        let has_small_k = activations.shape()[axis].known().is_some_and(|k| k < MIN_K);
+        if has_small_k && !matches!(node.op(), Op::Conv { .. }) {
+            return None;
+        }
+        for sharding in self.shardings(activations, axis) {
+            let row_parallel = Placement::Partial(sharding.clone());
+            if row_parallel.is_valid_for(node) && self.comes_from_sharded_matmuls(activations, sharding) {
+                return Some(row_parallel);
+            }
+        }
+        self.sharded_along(node, axis)
+    }
+
+    /// The best valid placement that shards the result of `node` along `axis`.
+    fn sharded_along(&self, node: Node<'_>, axis: usize) -> Option<Placement> {
+        self.shardings(node, axis).into_iter().map(Placement::Sharded).find(|placement| placement.is_valid_for(node))
+    }
+
+    /// The ways to shard a value along an axis, those with the most even shards first.
+    fn shardings(&self, node: Node<'_>, axis: usize) -> Vec<Sharding> {
+        let size = node.shape()[axis].known().unwrap_or(0) as usize;
+        let mut unit_counts: Vec<_> = (1..=size.isqrt())
+            .filter(|&divisor| size.is_multiple_of(divisor))
+            .flat_map(|divisor| [divisor, size / divisor])
+            .filter(|&units| units > 1)
+            .collect();
+        unit_counts.sort_by_key(|&units| {
+            // The largest shard, in sixteenths of the mean. Smaller differences count as even.
+            let imbalance = 16 * self.ranks * units.div_ceil(self.ranks) / units;
+            let is_unaligned = !(size / units).is_multiple_of(SHARD_ALIGNMENT);
+            (imbalance, is_unaligned, units)
+        });
+        unit_counts.into_iter().map(|units| Sharding::new(axis, units)).collect()
+    }
+
+    /// Whether a shard of `start` can be computed from shards of compute-heavy nodes, with no collective on the way.
+    fn comes_from_sharded_matmuls(&self, start: Node<'_>, sharding: Sharding) -> bool {
+        let mut pending = vec![(start, sharding)];
+        let mut seen = HashSet::new();
+        let mut found = false;
+        while seen.len() < MAX_SEARCHED_NODES
+            && let Some((node, sharding)) = pending.pop()
+        {
+            let mut demand = self.demands[node.index()].clone();
+            demand.add(Some(sharding.clone()));
+            let exists_in_full = self.is_weight[node.index()] || *node.op() == Op::Input || demand == Demand::Full;
+            if exists_in_full || !seen.insert(node.index()) {
+                continue;
+            }
+            let Some(input_shardings) = rules::sharded(node, &sharding) else { return false };
+            found |= is_compute_heavy(node);
+            for (input, sharding) in node.inputs().zip(input_shardings) {
+                if let Some(sharding) = sharding {
+                    pending.push((input, sharding));
+                }
+            }
         }
         found
     }
 }
 
-/// Gives a map the share of a value that only it reads.
-fn gather_after_epilogues(graph: &Graph, modes: &mut [Mode]) {
-    let mut readers = vec![0; graph.len()];
+/// Shards a replicated map like an input that only it reads, so that an epilogue runs before the all-gather.
+fn gather_after_epilogues(graph: &Graph, placements: &mut [Placement]) {
+    let mut consumers = vec![0; graph.len()];
     for input in graph.nodes().flat_map(Node::inputs) {
-        readers[input.index()] += 1;
+        consumers[input.index()] += 1;
     }
     for map in graph.nodes().filter(|node| matches!(node.op(), Op::Map(_))) {
-        let own = map.inputs().filter(|input| readers[input.index()] == 1 && input.shape() == map.shape());
-        let follows = |mode: &&Mode| matches!(mode, Mode::Share(_)) && mode.needs(map).is_some();
-        if let (Mode::Whole, Some(mode)) = (&modes[map.index()], own.map(|input| &modes[input.index()]).find(follows)) {
-            modes[map.index()] = mode.clone();
+        if placements[map.index()] != Placement::Replicated {
+            continue;
+        }
+        let inherited = map
+            .inputs()
+            .filter(|input| consumers[input.index()] == 1 && input.shape() == map.shape())
+            .map(|input| &placements[input.index()])
+            .find(|placement| matches!(placement, Placement::Sharded(_)) && placement.is_valid_for(map));
+        if let Some(placement) = inherited {
+            placements[map.index()] = placement.clone();
         }
     }
 }
