@@ -1,5 +1,5 @@
-//! Writes text with a language model, token by token. Neither the cache of keys and values nor the
-//! scores leave the device: a second, small graph draws each token there.
+//! Generates text with a language model: one prefill step over the prompt, then one decode step for each new token.
+//! Neither the KV cache nor the logits leave the device. A second, small graph samples each token there.
 //!
 //!     cargo run --release --example generate -- "Why is the sky blue?"
 
@@ -16,27 +16,27 @@ use ferrule_api::{DType, Options, Session, Stream, Tensor, inputs};
 use serde::Deserialize;
 use tokenizers::Tokenizer;
 
-use pretrained::{Pretrained, takes};
+use pretrained::{Pretrained, has_input};
 
-/// A token is drawn only if it is at least this share as likely as the likeliest.
-const LEAST_SHARE: f64 = 0.05;
+/// Min-p sampling: a token can be sampled only if its probability is at least this fraction of the greatest.
+const MIN_P: f64 = 0.05;
 
 /// Answers a prompt, or continues it with a model that is not trained to chat.
 #[derive(Parser)]
 #[command(mut_arg("model", |model| model.default_value("hf:HuggingFaceTB/SmolLM2-135M-Instruct")))]
-struct Flags {
+struct Arguments {
     /// A question, or the start of a text
     prompt: String,
-    /// Take the prompt as it is, even for a model that knows ChatML's turns
+    /// Take the prompt as it is, without the ChatML template of a chat model
     #[arg(long)]
     raw: bool,
-    /// The most tokens to write
+    /// The maximum number of tokens to generate
     #[arg(long, default_value_t = 256)]
     tokens: usize,
-    /// 0 takes the likeliest token each time; more is more varied
+    /// 0 is greedy decoding, which takes the likeliest token; higher values give more varied text
     #[arg(long, default_value_t = 0.0)]
     temperature: f64,
-    /// For the random choices
+    /// The seed for sampling
     #[arg(long, default_value_t = 0)]
     seed: u64,
     #[command(flatten)]
@@ -46,107 +46,154 @@ struct Flags {
 /// From `config.json`.
 #[derive(Deserialize)]
 struct Config {
-    /// One token, or a list.
+    /// The end-of-sequence token, or a list of them.
     eos_token_id: serde_json::Value,
+    /// The context length.
     #[serde(alias = "n_positions")]
     max_position_embeddings: Option<usize>,
 }
 
 impl Config {
-    fn ends_text(&self, token: u32) -> bool {
-        self.eos_token_id == token || self.eos_token_id.as_array().is_some_and(|ends| ends.contains(&token.into()))
+    fn is_eos(&self, token: u32) -> bool {
+        match self.eos_token_id.as_array() {
+            Some(tokens) => tokens.contains(&token.into()),
+            None => self.eos_token_id == token,
+        }
     }
 }
 
+/// A language model with its KV cache.
 struct Decoder<'s> {
     stream: Stream<'s>,
-    /// The number of tokens in the cache.
-    length: usize,
+    /// The number of tokens in the KV cache.
+    cached_tokens: usize,
 }
 
-impl Decoder<'_> {
-    /// Reads `tokens`, and gives for each the scores of the tokens that could follow.
-    fn advance(&mut self, tokens: &[u32]) -> Result<Data> {
-        let start = self.length;
-        let end = self.length + tokens.len();
-        let mut given = vec![
+impl<'s> Decoder<'s> {
+    fn new(session: &'s Session) -> Result<Self> {
+        // The stream feeds each step's keys and values to the next step. It keeps them and the logits on the device.
+        let stream = Stream::new(session, &[("present.*", "past_key_values.*")])?.keeping("logits")?;
+        Ok(Self { stream, cached_tokens: 0 })
+    }
+
+    /// Appends `tokens` to the KV cache, and returns their logits as `[1, tokens, vocabulary]`.
+    fn forward(&mut self, tokens: &[u32]) -> Result<Data> {
+        let start = self.cached_tokens;
+        let end = start + tokens.len();
+        let mut feed = vec![
             ("input_ids".to_owned(), Tensor::from_fn(DType::I64, [1, tokens.len()], |i| i64::from(tokens[i]))?),
             ("attention_mask".into(), Tensor::new([1, end], vec![1i64; end])?),
             ("position_ids".into(), Tensor::new([1, tokens.len()], (start as i64..end as i64).collect())?),
             ("use_cache_branch".into(), Tensor::vector(vec![start > 0])),
         ];
-        given.retain(|(name, _)| takes(self.stream.session(), name));
+        feed.retain(|(name, _)| has_input(self.stream.session(), name));
         if start == 0 {
-            given = inputs::with_initial_state(&self.stream, given)?;
+            // Prefill starts from an empty KV cache.
+            feed = inputs::with_initial_state(&self.stream, feed)?;
         }
-        let logits = self.stream.run(given)?["logits"].clone();
-        self.length = end;
+        let logits = self.stream.run(feed)?["logits"].clone();
+        self.cached_tokens = end;
         Ok(logits)
     }
 }
 
-/// The graph that draws a token from the last row of scores like `logits`, with the noise of a `seed`.
-fn sampler(decoder: &Session, logits: &Data, temperature: f64) -> Result<Session> {
-    let g = Builder::new();
-    let vocabulary = *logits.shape().last().context("the logits have no axes")?;
-    let rows = g.symbol("rows");
-    let logits = g.input("logits", logits.dtype(), shape![1, rows.clone(), vocabulary])?;
-    let mut scores = logits.slice(1, rows - 1, 1, 1)?.cast(DType::F32)?;
-    let seed = g.input("seed", DType::U32, shape![])?;
-    if temperature > 0.0 {
-        let relative = ((scores - scores.reduce(ReduceOp::Max, &[2])?)? / temperature)?;
-        // With Gumbel noise added, the greatest score is a draw from their softmax.
-        let noisy = (relative - (-seed.uniform(&relative.shape(), None)?.log()?)?.log()?)?;
-        scores = relative.less(LEAST_SHARE.ln())?.select(g.constant(Tensor::scalar(f32::NEG_INFINITY)), noisy)?;
-    }
-    g.output("token", scores.reduce(ReduceOp::ArgMax, &[2])?)?;
-    Ok(Session::new(g.finish(), decoder.backends().to_vec(), Options::default())?)
+/// Picks the next token on the model's device.
+struct Sampler {
+    session: Session,
+    random: fastrand::Rng,
 }
 
-fn encode(tokenizer: &Tokenizer, flags: &Flags) -> Result<Vec<u32>> {
-    let text = if !flags.raw && tokenizer.token_to_id("<|im_start|>").is_some() {
-        format!("<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n", flags.prompt)
+impl Sampler {
+    /// Builds the sampling graph for logits of the same type and vocabulary as `like`.
+    fn new(model: &Session, like: &Data, temperature: f64, seed: u64) -> Result<Self> {
+        let random = fastrand::Rng::with_seed(seed);
+        let vocabulary = *like.shape().last().context("the logits have no axes")?;
+
+        let g = Builder::new();
+        let positions = g.symbol("positions");
+        let logits = g.input("logits", like.dtype(), shape![1, positions.clone(), vocabulary])?;
+        let seed = g.input("seed", DType::U32, shape![])?;
+        // Only the last position's logits predict a new token.
+        let mut scores = logits.slice(1, positions - 1, 1, 1)?.cast(DType::F32)?;
+        if temperature > 0.0 {
+            // The logarithm of each token's probability, relative to the likeliest token's.
+            let relative = ((scores - scores.reduce(ReduceOp::Max, &[2])?)? / temperature)?;
+            // The Gumbel-max trick: with the noise -log(-log(u)) added, the argmax is a sample from the softmax.
+            let uniform = seed.uniform(&relative.shape(), None)?;
+            let noisy = (relative - (-uniform.log()?)?.log()?)?;
+            let is_too_unlikely = relative.less(MIN_P.ln())?;
+            scores = is_too_unlikely.select(g.constant(Tensor::scalar(f32::NEG_INFINITY)), noisy)?;
+        }
+        g.output("token", scores.reduce(ReduceOp::ArgMax, &[2])?)?;
+
+        let session = Session::new(g.finish(), model.backends().to_vec(), Options::default())?;
+        Ok(Self { session, random })
+    }
+
+    fn sample(&mut self, logits: Data) -> Result<u32> {
+        let seed = Tensor::scalar(self.random.u32(..));
+        let outputs = self.session.run([("logits", logits), ("seed", seed.into())])?;
+        Ok(outputs["token"].values::<i64>()?[0] as u32)
+    }
+}
+
+fn tokenize_prompt(tokenizer: &Tokenizer, arguments: &Arguments) -> Result<Vec<u32>> {
+    let is_chat_model = tokenizer.token_to_id("<|im_start|>").is_some();
+    let text = if is_chat_model && !arguments.raw {
+        format!("<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n", arguments.prompt)
     } else {
-        flags.prompt.clone()
+        arguments.prompt.clone()
     };
     Ok(tokenizer.encode(text, true).map_err(Error::msg)?.get_ids().to_vec())
 }
 
 fn main() -> Result<()> {
-    let flags = Flags::parse();
-    ensure!(flags.temperature >= 0.0, "the temperature must not be negative");
-    let tokenizer = flags.pretrained.tokenizer()?;
-    let config = flags.pretrained.json::<Config>("config.json")?;
-    let prompt = encode(&tokenizer, &flags)?;
-    let context = config.max_position_embeddings.unwrap_or(usize::MAX);
-    ensure!((1..=context).contains(&prompt.len()), "the prompt has {} tokens, not 1 to {context}", prompt.len());
-    let session = flags.pretrained.session()?;
-    let stream = Stream::new(&session, &[("present.*", "past_key_values.*")])?.keeping("logits")?;
-    let mut decoder = Decoder { stream, length: 0 };
+    let arguments = Arguments::parse();
+    ensure!(arguments.temperature >= 0.0, "the temperature must not be negative");
+    let tokenizer = arguments.pretrained.tokenizer()?;
+    let config: Config = arguments.pretrained.json("config.json")?;
+    let prompt = tokenize_prompt(&tokenizer, &arguments)?;
+    let context_length = config.max_position_embeddings.unwrap_or(usize::MAX);
+    ensure!(
+        (1..=context_length).contains(&prompt.len()),
+        "the prompt has {} tokens, not 1 to {context_length}",
+        prompt.len()
+    );
+    let session = arguments.pretrained.session()?;
+    let mut decoder = Decoder::new(&session)?;
 
+    // Prefill: the whole prompt in one step.
     let started = Instant::now();
-    let mut logits = decoder.advance(&prompt)?;
-    let sampler = sampler(&session, &logits, flags.temperature)?;
-    let reading = started.elapsed();
-    let mut text = tokenizer.decode_stream(true);
-    let mut random = fastrand::Rng::with_seed(flags.seed);
-    for written in 1..=flags.tokens {
-        let token = sampler.run([("logits", logits), ("seed", Tensor::scalar(random.u32(..)).into())])?["token"]
-            .values::<i64>()?[0] as u32;
-        if config.ends_text(token) {
+    let mut logits = decoder.forward(&prompt)?;
+    let mut sampler = Sampler::new(&session, &logits, arguments.temperature, arguments.seed)?;
+    let prefill_time = started.elapsed();
+
+    // Decode: one token in each step.
+    let mut detokenizer = tokenizer.decode_stream(true);
+    let mut stdout = io::stdout();
+    for generated in 1..=arguments.tokens {
+        let token = sampler.sample(logits)?;
+        if config.is_eos(token) {
             break;
         }
-        write!(io::stdout(), "{}", text.step(token).map_err(Error::msg)?.unwrap_or_default())?;
-        io::stdout().flush()?;
-        if written == flags.tokens || decoder.length == context {
+        // A token that ends inside a character gives no text until the next one completes it.
+        if let Some(text) = detokenizer.step(token).map_err(Error::msg)? {
+            write!(stdout, "{text}")?;
+            stdout.flush()?;
+        }
+        if generated == arguments.tokens || decoder.cached_tokens == context_length {
             break;
         }
-        logits = decoder.advance(&[token])?;
+        logits = decoder.forward(&[token])?;
     }
-    let steps = decoder.length - prompt.len();
-    let writing = started.elapsed() - reading;
-    writeln!(io::stdout())?;
-    let rate = steps as f64 / writing.as_secs_f64();
-    eprintln!("the prompt's {} tokens took {reading:.0?}; then {steps} at {rate:.1} tokens a second", prompt.len());
+    let decode_time = started.elapsed() - prefill_time;
+    writeln!(stdout)?;
+
+    let steps = decoder.cached_tokens - prompt.len();
+    let rate = steps as f64 / decode_time.as_secs_f64();
+    eprintln!(
+        "the prompt's {} tokens took {prefill_time:.0?}; then {steps} at {rate:.1} tokens a second",
+        prompt.len()
+    );
     Ok(())
 }

@@ -1,4 +1,5 @@
-//! y = W2ᵀ·relu(W1ᵀ·x) on two devices: first with one layer on each, then with half of both layers on each.
+//! The MLP y = W2ᵀ·relu(W1ᵀ·x) on two devices: first with pipeline parallelism, which puts one layer on each, then
+//! with tensor parallelism, which puts half of both layers on each.
 //!
 //! ```sh
 //! cargo run --release --example pipeline_mlp
@@ -10,31 +11,35 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use ferrule_api::graph::{Builder, Graph, Var, interpret};
 use ferrule_api::parallel::{Strategy, pipeline};
-use ferrule_api::{DType, Options, Session, Tensor, backends, devices, measure, split};
+use ferrule_api::{Backend, DType, Options, Session, Tensor, backends, devices, measure, split};
 
 const FEATURES: usize = 64;
-const BATCH: usize = 8;
+const BATCH_SIZE: usize = 8;
+const WARMUP_RUNS: usize = 3;
+const TIMED_RUNS: NonZeroUsize = NonZeroUsize::new(20).unwrap();
 
 fn main() -> Result<()> {
     let names = two_devices();
-    let x = noise([BATCH, FEATURES], 0)?;
+    let x = noise([BATCH_SIZE, FEATURES], 0)?;
     let whole = graph("x", "y", |x| layer(layer(x, 1)?.relu()?, 2))?;
     let reference = interpret(&whole, std::slice::from_ref(&x))?.remove(0);
 
     println!("\nOne layer to a stage");
-    let layers =
-        [graph("x", "hidden", |x| Ok(layer(x, 1)?.relu()?))?, graph("hidden", "y", |hidden| layer(hidden, 2))?];
+    let first = graph("x", "hidden", |x| Ok(layer(x, 1)?.relu()?))?;
+    let second = graph("hidden", "y", |hidden| layer(hidden, 2))?;
     let mut stages = Vec::new();
-    for (stage, (name, graph)) in names.iter().zip(layers).enumerate() {
+    for (stage, (name, graph)) in names.iter().zip([first, second]).enumerate() {
         let device = backends(name, None)?.remove(0);
         println!("  stage {stage}: {} ({})", device.device().id, device.device().name);
         stages.push((device, graph));
     }
-    report(&pipeline(stages, Options::default())?, "hand-offs", &x, &reference)?;
+    let session = pipeline(stages, Options::default())?;
+    report(&session, "hand-offs", &x, &reference)?;
 
     println!("\nSplit by tensor: columns of W1, rows of W2, and one all-reduce");
-    let both = split(&names.join(","), None, Strategy::Tensor)?;
-    report(&Session::new(whole, [Arc::new(both) as _], Options::default())?, "transfers", &x, &reference)
+    let both: Arc<dyn Backend> = Arc::new(split(&names.join(","), None, Strategy::Tensor)?);
+    let session = Session::new(whole, [both], Options::default())?;
+    report(&session, "transfers", &x, &reference)
 }
 
 /// Two Vulkan devices, or the only one twice, or else the CPU twice.
@@ -45,13 +50,14 @@ fn two_devices() -> [String; 2] {
     match &gpus[..] {
         [] => {
             println!("There is no Vulkan device, so the CPU stands in for both.");
-            ["cpu", "cpu"].map(String::from)
+            ["cpu".into(), "cpu".into()]
         }
         [only] => [only.clone(), only.clone()],
         [first, second, ..] => [first.clone(), second.clone()],
     }
 }
 
+/// Made-up values that are the same on every run.
 fn noise(shape: [usize; 2], seed: usize) -> Result<Tensor> {
     Ok(Tensor::from_fn(DType::F32, shape, |i| ((i * i + 1000 * seed) as f64).sin() / 4.0)?)
 }
@@ -61,19 +67,22 @@ fn layer(x: Var<'_>, seed: usize) -> Result<Var<'_>> {
     Ok(x.matmul(x.builder().constant(noise([FEATURES, FEATURES], seed)?))?)
 }
 
-fn graph(input: &str, output: &str, formula: impl for<'g> Fn(Var<'g>) -> Result<Var<'g>>) -> Result<Graph> {
+/// A graph with one input and one output.
+fn graph(input: &str, output: &str, forward: impl for<'g> Fn(Var<'g>) -> Result<Var<'g>>) -> Result<Graph> {
     let g = Builder::new();
-    g.output(output, formula(g.input(input, DType::F32, [BATCH, FEATURES])?)?)?;
+    let x = g.input(input, DType::F32, [BATCH_SIZE, FEATURES])?;
+    g.output(output, forward(x)?)?;
     Ok(g.finish())
 }
 
-fn report(session: &Session, transfers: &str, x: &Tensor, reference: &Tensor) -> Result<()> {
-    let timing = measure::time(session, &vec![("x".into(), x.clone())], 3, NonZeroUsize::new(20).unwrap())?;
+/// Times a session, and compares its result with the reference interpreter's.
+fn report(session: &Session, transfers_label: &str, x: &Tensor, reference: &Tensor) -> Result<()> {
+    let timing = measure::time(session, &vec![("x".into(), x.clone())], WARMUP_RUNS, TIMED_RUNS)?;
     let y = session.run([("x", x)])?.into_vec().remove(0);
     let errors = y.scalars().zip(reference.scalars()).map(|(a, b)| (a.to_f64() - b.to_f64()).abs());
     let error = errors.max_by(f64::total_cmp).unwrap_or(0.0);
     println!("  time: {:.1?}", timing.median);
-    println!("  {transfers}: {} ({} bytes)", timing.transfers, timing.transfer_bytes);
+    println!("  {transfers_label}: {} ({} bytes)", timing.transfers, timing.transfer_bytes);
     println!("  max |Y - reference| = {error:.1e}");
     ensure!(error < 1e-4, "the split gives another result");
     Ok(())

@@ -1,5 +1,5 @@
 //! Takes AdamW steps on one batch, and prints the losses, the time of a step and the peak memory as JSON.
-//! `xtask/scripts/training.py` holds those against PyTorch's.
+//! `xtask/scripts/training.py` compares those with PyTorch's.
 //!
 //!     cargo run --release --example train_steps -- MODEL.onnx BATCH.safetensors --device cpu,cpu
 
@@ -17,79 +17,119 @@ use ferrule_api::{Model, Options, Tensor, backends};
 /// Trains a model on a batch of its inputs and either a `target` for its first output or `labels` for it.
 #[derive(Parser)]
 struct Arguments {
+    /// The model to train
     model: PathBuf,
+    /// A file of named tensors
     batch: PathBuf,
+    /// The number of optimiser steps
     #[arg(long, default_value_t = 10)]
     steps: usize,
+    /// The learning rate
     #[arg(long, default_value_t = 1e-4)]
     rate: f64,
-    /// Several share the rows.
+    /// One device, or several with commas between them for data parallelism
     #[arg(long, default_value = "cpu")]
     device: String,
+    /// The threads of a CPU device
     #[arg(long)]
     threads: Option<NonZeroUsize>,
-    /// The MPI ranks share the rows.
+    /// Data parallelism over the MPI ranks
     #[cfg(feature = "mpi")]
     #[arg(long)]
     mpi: bool,
 }
 
-fn loss<'g>(net: &Net<'g>, network: &Network, batch: &[(&str, Tensor)], rows: &Size) -> graph::Result<Var<'g>> {
-    let declare = |(name, tensor): &(&str, Tensor)| {
-        net.input(name, tensor.dtype(), [rows.clone()].into_iter().chain(tensor.shape().iter().skip(1).map(Size::from)))
-    };
-    let vars = batch.iter().map(|part| Ok((part.0, declare(part)?))).collect::<graph::Result<Vec<_>>>()?;
-    let (truth, inputs): (Vec<_>, Vec<_>) = vars.into_iter().partition(|(name, _)| ["target", "labels"].contains(name));
-    let output = net.embed(network, &inputs)?[0];
-    match truth[..] {
-        [("target", target)] => net.mean_squared_error(output, target),
-        [(_, labels)] => net.cross_entropy(output, labels),
-        _ => Err(graph::Error::Invalid("the batch needs either a target or labels".into())),
-    }
-}
+type Batch<'a> = [(&'a str, Tensor)];
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    let stored = files::read(&arguments.batch)?;
-    let batch: Vec<_> = stored.iter().map(|(name, tensor)| (&**name, tensor.clone())).collect();
+    let tensors = files::read(&arguments.batch)?;
+    let batch: Vec<_> = tensors.iter().map(|(name, tensor)| (name.as_str(), tensor.clone())).collect();
     let network = Model::load(&arguments.model)?.network(Mode::Training, None)?;
-    let recipe = Recipe::adamw(arguments.rate);
-    let Arguments { device, threads, steps, .. } = &arguments;
-    let rows = batch.first().and_then(|(_, tensor)| tensor.shape().first().copied()).unwrap_or(1);
 
     #[cfg(feature = "mpi")]
     if arguments.mpi {
-        let mpi = ferrule_api::parallel::collective::Mpi::init()?;
-        let mut replicas = Replicas::across(&mpi, backends(device, *threads)?, &recipe, |net| {
-            loss(net, &network, &batch, &net.builder().symbol("rows"))
-        })?;
-        let own =
-            |(name, tensor): &(_, Tensor)| Ok((*name, ferrule_api::train::rows_of(tensor, mpi.rank(), mpi.size())?));
-        let own = batch.iter().map(own).collect::<Result<Vec<_>>>()?;
-        let report = report(*steps, || Ok(replicas.step(&own)?.loss))?;
-        (mpi.rank() == 0).then(|| println!("{report}"));
-        return Ok(());
+        return train_over_mpi(&arguments, &network, &batch);
     }
-    let report = if device.contains(',') {
-        let mut replicas =
-            Replicas::new(device, *threads, &recipe, |net| loss(net, &network, &batch, &net.builder().symbol("rows")))?;
-        report(*steps, || Ok(replicas.step(&batch)?.loss))?
+    if arguments.device.contains(',') {
+        train_on_replicas(&arguments, &network, &batch)
     } else {
-        let training = Training::new(&recipe, |net| loss(net, &network, &batch, &rows.into()))?;
-        let mut trainer = training.start(backends(device, *threads)?, Options::default())?;
-        report(*steps, || Ok(trainer.step(batch.clone())?.loss))?
-    };
+        train_on_one_device(&arguments, &network, &batch)
+    }
+}
+
+fn train_on_one_device(arguments: &Arguments, network: &Network, batch: &Batch<'_>) -> Result<()> {
+    let rows = batch.first().and_then(|(_, tensor)| tensor.shape().first().copied()).unwrap_or(1);
+    let recipe = Recipe::adamw(arguments.rate);
+    let training = Training::new(&recipe, |net| loss(net, network, batch, &rows.into()))?;
+    let mut trainer = training.start(backends(&arguments.device, arguments.threads)?, Options::default())?;
+    let report = time_steps(arguments.steps, || Ok(trainer.step(batch.to_vec())?.loss))?;
     println!("{report}");
     Ok(())
 }
 
-fn report(steps: usize, mut step: impl FnMut() -> Result<f64>) -> Result<serde_json::Value> {
-    let timed = |_| {
+/// Each device has a replica of the model, and gets a part of the batch's rows.
+fn train_on_replicas(arguments: &Arguments, network: &Network, batch: &Batch<'_>) -> Result<()> {
+    let recipe = Recipe::adamw(arguments.rate);
+    let mut replicas = Replicas::new(&arguments.device, arguments.threads, &recipe, |net| {
+        loss(net, network, batch, &net.builder().symbol("rows"))
+    })?;
+    let report = time_steps(arguments.steps, || Ok(replicas.step(batch)?.loss))?;
+    println!("{report}");
+    Ok(())
+}
+
+/// Each process has a replica of the model, and takes its own shard of the batch.
+#[cfg(feature = "mpi")]
+fn train_over_mpi(arguments: &Arguments, network: &Network, batch: &Batch<'_>) -> Result<()> {
+    let mpi = ferrule_api::parallel::collective::Mpi::init()?;
+    let recipe = Recipe::adamw(arguments.rate);
+    let mut replicas = Replicas::across(&mpi, backends(&arguments.device, arguments.threads)?, &recipe, |net| {
+        loss(net, network, batch, &net.builder().symbol("rows"))
+    })?;
+    let mut shard = Vec::new();
+    for (name, tensor) in batch {
+        shard.push((*name, ferrule_api::train::rows_of(tensor, mpi.rank(), mpi.size())?));
+    }
+    let report = time_steps(arguments.steps, || Ok(replicas.step(&shard)?.loss))?;
+    if mpi.rank() == 0 {
+        println!("{report}");
+    }
+    Ok(())
+}
+
+/// Declares an input with so many `rows` for each tensor of the batch, and builds the forward pass and the loss.
+fn loss<'g>(net: &Net<'g>, network: &Network, batch: &Batch<'_>, rows: &Size) -> graph::Result<Var<'g>> {
+    let mut inputs = Vec::new();
+    let mut targets = Vec::new();
+    for (name, tensor) in batch {
+        let mut shape = vec![rows.clone()];
+        shape.extend(tensor.shape().iter().skip(1).map(Size::from));
+        let input = net.input(name, tensor.dtype(), shape)?;
+        match *name {
+            "target" | "labels" => targets.push((*name, input)),
+            _ => inputs.push((*name, input)),
+        }
+    }
+    let output = net.embed(network, &inputs)?[0];
+    match targets[..] {
+        [("target", target)] => net.mean_squared_error(output, target),
+        [("labels", labels)] => net.cross_entropy(output, labels),
+        _ => Err(graph::Error::Invalid("the batch needs either a target or labels".into())),
+    }
+}
+
+/// Calls `step`, which returns the loss, so many times.
+fn time_steps(steps: usize, mut step: impl FnMut() -> Result<f64>) -> Result<serde_json::Value> {
+    let mut losses = Vec::new();
+    let mut milliseconds = Vec::new();
+    for _ in 0..steps {
         let started = Instant::now();
-        step().map(|loss| (loss, started.elapsed().as_secs_f64() * 1e3))
-    };
-    let (losses, mut times): (Vec<f64>, Vec<f64>) = (0..steps).map(timed).collect::<Result<_>>()?;
-    times.sort_by(f64::total_cmp);
+        losses.push(step()?);
+        milliseconds.push(started.elapsed().as_secs_f64() * 1e3);
+    }
+    milliseconds.sort_by(f64::total_cmp);
+    // The CPU device's peak is that of the whole process.
     let peak = backends("cpu", NonZeroUsize::new(1))?[0].memory().peak;
-    Ok(serde_json::json!({ "losses": losses, "median_ms": times.get(steps / 2), "peak_memory_bytes": peak }))
+    Ok(serde_json::json!({ "losses": losses, "median_ms": milliseconds.get(steps / 2), "peak_memory_bytes": peak }))
 }

@@ -16,15 +16,16 @@ fn main() -> Result<()> {
 
     let session = Model::load(model)?.session("auto")?;
     println!("running on {}", session.backends()[0].device().name);
-    let plain = Normalization::default();
+    // Pixels become floats from 0 to 1, and back.
+    let normalization = Normalization::default();
     for picture in pictures {
         let target = folder.join(picture.file_name().context("a picture must be a file")?).with_extension("png");
         ensure!(!target.exists(), "{} exists already", target.display());
-        let inputs = inputs::from_file(session.signature(), "", picture, &plain)?;
+        let inputs = inputs::from_file(session.signature(), "", picture, &normalization)?;
         let started = Instant::now();
         let outputs = session.run(inputs)?;
         println!("{}: {} in {:.1?}", target.display(), outputs[0].shape(), started.elapsed());
-        image::write(&target, &outputs[0], &plain)?;
+        image::write(&target, &outputs[0], &normalization)?;
     }
     Ok(())
 }

@@ -1,189 +1,174 @@
-//! Line plots and heat maps as picture files, for the examples that draw.
+//! Line plots and heat maps as picture files, drawn with plotters.
 
 #![allow(dead_code, reason = "each example uses a part")]
 
+use std::ops::Range;
 use std::path::Path;
 
+use anyhow::{Result, anyhow};
 use ferrule_api::image::{self, Normalization};
-use ferrule_api::{Result, Tensor};
+use ferrule_api::{DType, Tensor};
+use plotters::coord::Shift;
+use plotters::coord::ranged1d::{AsRangedCoord, ValueFormatter};
+use plotters::prelude::*;
+use plotters::style::register_font;
 
 const WIDTH: usize = 720;
 const HEIGHT: usize = 520;
-/// The frame's left, right, top and bottom.
-const FRAME: [f64; 4] = [80.0, 690.0, 30.0, 470.0];
+const FONT: (&str, u32) = ("sans-serif", 16);
+const LINE_COLOURS: [RGBColor; 2] = [RGBColor(31, 102, 191), RGBColor(217, 89, 26)];
 
-type Colour = [f32; 3];
-
-const INK: Colour = [0.1; 3];
-const GRID: Colour = [0.88; 3];
-const SERIES: [Colour; 2] = [[0.12, 0.40, 0.75], [0.85, 0.35, 0.10]];
-
-/// One direction of a plot.
-#[derive(Clone, Copy)]
-pub(crate) struct Axis<'a> {
-    pub(crate) label: &'a str,
-    pub(crate) is_logarithmic: bool,
+/// The titles of a plot's axes.
+pub(crate) struct Axes {
+    pub(crate) x: &'static str,
+    pub(crate) y: &'static str,
 }
 
-/// An axis with the range that it shows, after any logarithm.
-struct Scale<'a> {
-    axis: Axis<'a>,
-    range: [f64; 2],
-    pixels: [f64; 2],
+/// A line through `(x, y)` points, with its name in the legend.
+pub(crate) struct Line {
+    pub(crate) name: &'static str,
+    pub(crate) points: Vec<(f64, f64)>,
 }
 
-impl<'a> Scale<'a> {
-    fn new(axis: Axis<'a>, values: impl Iterator<Item = f64>, pixels: [f64; 2]) -> Self {
-        let shown = values
-            .map(|value| if axis.is_logarithmic { value.log10() } else { value })
-            .filter(|value| value.is_finite());
-        let [low, high] = shown.fold([f64::MAX, f64::MIN], |[low, high], value| [low.min(value), high.max(value)]);
-        let range = if low < high {
-            [low, high]
-        } else if low == high {
-            [low - 1.0, high + 1.0]
-        } else {
-            [0.0, 1.0]
-        };
-        Self { axis, range, pixels }
-    }
-
-    fn pixel(&self, value: f64) -> f64 {
-        let shown = if self.axis.is_logarithmic { value.log10() } else { value };
-        self.pixels[0] + (shown - self.range[0]) / (self.range[1] - self.range[0]) * (self.pixels[1] - self.pixels[0])
-    }
-
-    /// Round values in the range.
-    fn ticks(&self) -> Vec<f64> {
-        let by_decades = self.axis.is_logarithmic && self.range[1] - self.range[0] >= 1.5;
-        let [low, high] =
-            self.range.map(|end| if self.axis.is_logarithmic && !by_decades { 10f64.powf(end) } else { end });
-        let rough = if by_decades { ((high - low) / 8.0).max(1.0) } else { (high - low) / 7.0 };
-        let unit = 10f64.powf(rough.log10().floor());
-        let step =
-            [1.0, 2.0, 5.0].into_iter().map(|times| times * unit).find(|step| *step >= rough).unwrap_or(10.0 * unit);
-        let ticks = ((low / step).ceil() as i64..=(high / step).floor() as i64).map(|count| count as f64 * step);
-        ticks.map(|tick| if by_decades { 10f64.powf(tick) } else { tick }).collect()
-    }
-}
-
-/// Planes of red, green and blue.
-struct Canvas(Vec<f32>);
-
-impl Canvas {
-    fn new() -> Self {
-        Self(vec![1.0; 3 * WIDTH * HEIGHT])
-    }
-
-    fn dot(&mut self, [x, y]: [f64; 2], colour: Colour) {
-        if (0.0..WIDTH as f64).contains(&x) && (0.0..HEIGHT as f64).contains(&y) {
-            for (plane, &value) in colour.iter().enumerate() {
-                self.0[(plane * HEIGHT + y as usize) * WIDTH + x as usize] = value;
-            }
-        }
-    }
-
-    fn line(&mut self, from: [f64; 2], to: [f64; 2], colour: Colour) {
-        let steps = (to[0] - from[0]).abs().max((to[1] - from[1]).abs()).ceil().clamp(1.0, WIDTH as f64);
-        for share in (0..=steps as usize).map(|step| step as f64 / steps) {
-            self.dot([0, 1].map(|axis| from[axis] + share * (to[axis] - from[axis])), colour);
-        }
-    }
-
-    /// `before` is the share of the text that lies left of `x`.
-    fn text(&mut self, text: &str, [x, y]: [f64; 2], before: f64) {
-        for (place, letter) in text.bytes().enumerate() {
-            let left = x + 8.0 * (place as f64 - before * text.len() as f64);
-            for (row, bits) in (0..).zip(font8x8::legacy::BASIC_LEGACY[usize::from(letter & 127)]) {
-                for column in (0..8).filter(|column| bits >> column & 1 == 1) {
-                    self.dot([left + f64::from(column), y - 4.0 + f64::from(row)], INK);
-                }
-            }
-        }
-    }
-
-    fn axes(&mut self, x: &Scale<'_>, y: &Scale<'_>) {
-        let [left, right] = x.pixels;
-        let [bottom, top] = y.pixels;
-        let label = |tick: f64| {
-            if tick == 0.0 || (1e-3..1e6).contains(&tick.abs()) {
-                (tick as f32).to_string()
-            } else {
-                format!("{:e}", tick as f32)
-            }
-        };
-        for tick in x.ticks() {
-            self.line([x.pixel(tick), top], [x.pixel(tick), bottom], GRID);
-            self.text(&label(tick), [x.pixel(tick), bottom + 12.0], 0.5);
-        }
-        for tick in y.ticks() {
-            self.line([left, y.pixel(tick)], [right, y.pixel(tick)], GRID);
-            self.text(&label(tick), [left - 6.0, y.pixel(tick)], 1.0);
-        }
-        self.line([left, top], [left, bottom], INK);
-        self.line([left, bottom], [right, bottom], INK);
-        self.text(x.axis.label, [left.midpoint(right), bottom + 34.0], 0.5);
-        self.text(y.axis.label, [8.0, top - 16.0], 0.0);
-    }
-
-    fn save(self, path: &Path) -> Result<()> {
-        image::write(path, &Tensor::new([3, HEIGHT, WIDTH], self.0)?, &Normalization::default())
-    }
-}
-
-/// Draws each series of points as a line. Points that a logarithmic axis cannot show are left out.
-pub(crate) fn lines(path: &Path, [x, y]: [Axis<'_>; 2], series: &[Vec<[f64; 2]>]) -> Result<()> {
-    let x = Scale::new(x, series.iter().flatten().map(|point| point[0]), [FRAME[0], FRAME[1]]);
-    let y = Scale::new(y, series.iter().flatten().map(|point| point[1]), [FRAME[3], FRAME[2]]);
-    let mut canvas = Canvas::new();
-    canvas.axes(&x, &y);
-    for (points, &colour) in series.iter().zip(SERIES.iter().cycle()) {
-        let pixels = points.iter().map(|point| [x.pixel(point[0]), y.pixel(point[1])]);
-        let pixels: Vec<_> = pixels.filter(|pixel| pixel.iter().all(|at| at.is_finite())).collect();
-        for (&from, &to) in pixels.iter().zip(pixels.iter().skip(1).chain(pixels.last())) {
-            canvas.line(from, to, colour);
-            canvas.line([from[0], from[1] + 1.0], [to[0], to[1] + 1.0], colour);
-        }
-    }
-    canvas.save(path)
-}
-
-/// Draws values at points of a plane on a logarithmic scale of colours, each as a cell of a square grid.
-pub(crate) fn heat_map(path: &Path, axes: [Axis<'_>; 2], points: &[[f64; 2]], values: &[f64]) -> Result<()> {
-    const COLOURS: [Colour; 4] = [[0.05, 0.03, 0.25], [0.55, 0.1, 0.5], [0.95, 0.5, 0.15], [1.0, 1.0, 0.7]];
-    let side = FRAME[3] - FRAME[2];
-    let left = 150.0;
-    let x = Scale::new(axes[0], points.iter().map(|point| point[0]), [left, left + side]);
-    let y = Scale::new(axes[1], points.iter().map(|point| point[1]), [FRAME[3], FRAME[2]]);
-    let shade = Scale::new(Axis { label: "", is_logarithmic: true }, values.iter().copied(), [0.0, 2.999]);
-    let mut canvas = Canvas::new();
-    let reach = (side / (2.0 * (points.len() as f64).sqrt() - 2.0).max(8.0)).ceil() as i32;
-    canvas.axes(&x, &y);
-    for (point, &value) in points.iter().zip(values) {
-        let level = shade.pixel(value).clamp(0.0, 2.999);
-        let from = COLOURS[level as usize];
-        let to = COLOURS[level as usize + 1];
-        let colour = [0, 1, 2].map(|plane| from[plane] + (to[plane] - from[plane]) * level.fract() as f32);
-        for row in -reach..=reach {
-            let at = (y.pixel(point[1]) + f64::from(row)).clamp(FRAME[2], FRAME[3]);
-            let [first, last] =
-                [-reach, reach].map(|end| [(x.pixel(point[0]) + f64::from(end)).clamp(left, left + side), at]);
-            canvas.line(first, last, colour);
-        }
-    }
-    canvas.save(path)
-}
-
-/// Draws the loss of each step, and its running mean.
+/// Draws the loss of each training step, and its moving average.
 pub(crate) fn losses(path: &Path, losses: &[f64]) -> Result<()> {
     let window = losses.len().div_ceil(50);
-    let mean = |step: usize| {
-        let recent = &losses[(step + 1).saturating_sub(window)..=step];
-        recent.iter().sum::<f64>() / recent.len() as f64
-    };
-    let curve = |value: &dyn Fn(usize) -> f64| {
-        (0..losses.len()).map(|step| [step as f64 + 1.0, value(step)]).collect::<Vec<_>>()
-    };
-    let axes = [Axis { label: "step", is_logarithmic: false }, Axis { label: "loss", is_logarithmic: true }];
-    lines(path, axes, &[curve(&|step| losses[step]), curve(&mean)])
+    let mut raw = Line { name: "loss", points: Vec::new() };
+    let mut average = Line { name: "moving average", points: Vec::new() };
+    for step in 1..=losses.len() {
+        let recent = &losses[step.saturating_sub(window)..step];
+        raw.points.push((step as f64, losses[step - 1]));
+        average.points.push((step as f64, recent.iter().sum::<f64>() / recent.len() as f64));
+    }
+    let steps = 0.0..losses.len().max(1) as f64;
+    line_plot(path, &Axes { x: "step", y: "loss" }, steps, vec![raw, average])
+}
+
+/// Draws lines on two logarithmic axes. Points that those cannot show are left out.
+pub(crate) fn log_log(path: &Path, axes: &Axes, mut lines: Vec<Line>) -> Result<()> {
+    for line in &mut lines {
+        line.points.retain(|&(x, _)| fits_log_axis(x));
+    }
+    let x_range = decades(lines.iter().flat_map(|line| &line.points).map(|&(x, _)| x));
+    line_plot(path, axes, x_range.log_scale(), lines)
+}
+
+/// Draws lines with a logarithmic y axis.
+fn line_plot<X>(path: &Path, axes: &Axes, x_range: X, mut lines: Vec<Line>) -> Result<()>
+where
+    X: AsRangedCoord<Value = f64, CoordDescType: ValueFormatter<f64>>,
+{
+    for line in &mut lines {
+        line.points.retain(|&(_, y)| fits_log_axis(y));
+    }
+    let y_range = decades(lines.iter().flat_map(|line| &line.points).map(|&(_, y)| y));
+    render(path, |canvas| {
+        let mut chart = layout(canvas).build_cartesian_2d(x_range, y_range.log_scale())?;
+        draw_axes(&mut chart, axes)?;
+        for (line, colour) in lines.into_iter().zip(LINE_COLOURS.iter().cycle()) {
+            let style = colour.stroke_width(2);
+            chart
+                .draw_series(LineSeries::new(line.points, style))?
+                .label(line.name)
+                .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
+        }
+        let mut legend = chart.configure_series_labels();
+        Ok(legend.position(SeriesLabelPosition::UpperRight).background_style(WHITE).label_font(FONT).draw()?)
+    })
+}
+
+/// Draws a value for each point of a plane, as one cell of a square grid, on a logarithmic colour scale.
+pub(crate) fn heat_map(path: &Path, axes: &Axes, points: &[[f64; 2]], values: &[f64]) -> Result<()> {
+    let x_range = extent(points.iter().map(|point| point[0]));
+    let y_range = extent(points.iter().map(|point| point[1]));
+    let levels = extent(values.iter().filter(|&&value| value > 0.0).map(|value| value.log10()));
+    // A few scattered points still get small cells.
+    let intervals = ((points.len() as f64).sqrt() - 1.0).max(4.0);
+    let half_width = (x_range.end - x_range.start) / intervals / 2.0;
+    let half_height = (y_range.end - y_range.start) / intervals / 2.0;
+    let cells = points.iter().zip(values).map(|(&[x, y], value)| {
+        let colour = ViridisRGB::get_color_normalized(value.log10().max(levels.start), levels.start, levels.end);
+        Rectangle::new([(x - half_width, y - half_height), (x + half_width, y + half_height)], colour.filled())
+    });
+    render(path, |canvas| {
+        // These margins leave a square for the cells.
+        let mut chart = layout(canvas).margin_left(80).margin_right(130).build_cartesian_2d(
+            x_range.start - half_width..x_range.end + half_width,
+            y_range.start - half_height..y_range.end + half_height,
+        )?;
+        draw_axes(&mut chart, axes)?;
+        chart.draw_series(cells)?;
+        Ok(())
+    })
+}
+
+/// Lets `draw` fill a white canvas, and saves that in the format of the path's extension.
+fn render(path: &Path, draw: impl FnOnce(&DrawingArea<BitMapBackend<'_>, Shift>) -> Result<()>) -> Result<()> {
+    // The font is compiled in, so the machine needs none of its own.
+    register_font(FONT.0, FontStyle::Normal, dejavu::sans::regular()).map_err(|_| anyhow!("the font is invalid"))?;
+    let mut rgb = vec![u8::MAX; 3 * WIDTH * HEIGHT];
+    draw(&BitMapBackend::with_buffer(&mut rgb, (WIDTH as u32, HEIGHT as u32)).into_drawing_area())?;
+    let planes = Tensor::from_fn(DType::F32, [3, HEIGHT, WIDTH], |i| {
+        let channel = i / (WIDTH * HEIGHT);
+        let pixel = i % (WIDTH * HEIGHT);
+        f64::from(rgb[3 * pixel + channel]) / 255.0
+    })?;
+    Ok(image::write(path, &planes, &Normalization::default())?)
+}
+
+fn layout<'a, B: DrawingBackend>(canvas: &'a DrawingArea<B, Shift>) -> ChartBuilder<'a, 'static, B> {
+    let mut builder = ChartBuilder::on(canvas);
+    builder.margin(20).x_label_area_size(50).y_label_area_size(80);
+    builder
+}
+
+fn draw_axes<X, Y>(chart: &mut ChartContext<'_, BitMapBackend<'_>, Cartesian2d<X, Y>>, axes: &Axes) -> Result<()>
+where
+    X: Ranged<ValueType = f64> + ValueFormatter<f64>,
+    Y: Ranged<ValueType = f64> + ValueFormatter<f64>,
+{
+    let mut mesh = chart.configure_mesh();
+    mesh.x_desc(axes.x).x_labels(8).x_label_formatter(&tick_label);
+    mesh.y_desc(axes.y).y_label_formatter(&tick_label);
+    Ok(mesh.label_style(FONT).light_line_style(BLACK.mix(0.05)).draw()?)
+}
+
+/// Rounds away the error that ticks gather, so that 0.30000000000000004 reads 0.3 and 1.4e-17 reads 0.
+fn tick_label(&tick: &f64) -> String {
+    let rounded = tick as f32;
+    if rounded.abs() < 5e-16 {
+        "0".into()
+    } else if (1e-3..1e6).contains(&rounded.abs()) {
+        format!("{rounded}")
+    } else {
+        format!("{rounded:e}")
+    }
+}
+
+fn fits_log_axis(value: f64) -> bool {
+    value > 0.0 && (value as f32).is_normal()
+}
+
+/// From the least value to the greatest, but never empty.
+fn extent(values: impl Iterator<Item = f64>) -> Range<f64> {
+    let mut low = f64::MAX;
+    let mut high = f64::MIN;
+    for value in values {
+        low = low.min(value);
+        high = high.max(value);
+    }
+    if low < high {
+        low..high
+    } else if low == high {
+        low - 1.0..high + 1.0
+    } else {
+        0.0..1.0
+    }
+}
+
+/// A range of whole powers of ten around positive values, as plotters puts no ticks on a narrower logarithmic axis.
+fn decades(values: impl Iterator<Item = f64>) -> Range<f64> {
+    let exponents = extent(values.map(f64::log10));
+    // The slack keeps rounding from losing the ticks at both ends.
+    0.999 * 10f64.powf(exponents.start.floor())..1.001 * 10f64.powf(exponents.end.ceil())
 }

@@ -1,4 +1,4 @@
-//! A model with its tokenizer and settings, from a repository on the Hugging Face hub or a folder that is laid out so.
+//! A pretrained model with its tokenizer and settings, from the Hugging Face hub or a folder with the same files.
 
 #![allow(dead_code, reason = "each example needs other files")]
 
@@ -6,11 +6,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use ferrule_api::{HUB_PREFIX, Model, Session, hub};
+use ferrule_api::{HUB_PREFIX, Model, Session, Tensor, hub};
 use indicatif::{ProgressBar, ProgressStyle};
-use tokenizers::Tokenizer;
+use tokenizers::{Encoding, Tokenizer};
 
-/// Each example gives `model` a default of its own.
+/// The flags that choose a model and a device. Each example gives `model` a default of its own.
 #[derive(clap::Args)]
 pub(crate) struct Pretrained {
     /// hf:OWNER/REPO[@REVISION], or a folder with the same files
@@ -29,8 +29,8 @@ impl Pretrained {
         let folder = Path::new(&self.model);
         let path = match &self.onnx {
             Some(file) if Path::new(file).is_absolute() || !self.is_on_hub() => folder.join(file),
-            Some(file) => with_bar(|show| hub::download(&format!("{}/{file}", self.model), show))?,
-            None if self.is_on_hub() => with_bar(|show| hub::download(&self.model, show))?,
+            Some(file) => with_bar(|on_progress| hub::download(&format!("{}/{file}", self.model), on_progress))?,
+            None if self.is_on_hub() => with_bar(|on_progress| hub::download(&self.model, on_progress))?,
             None if folder.join("onnx").is_dir() => folder.join("onnx/model.onnx"),
             None => folder.join("model.onnx"),
         };
@@ -53,13 +53,13 @@ impl Pretrained {
 
     pub(crate) fn json<T: serde::de::DeserializeOwned>(&self, name: &str) -> Result<T> {
         let path = self.file(name)?;
-        let read = || anyhow::Ok(serde_json::from_slice(&fs::read(&path)?)?);
-        read().with_context(|| path.display().to_string())
+        let bytes = fs::read(&path).with_context(|| path.display().to_string())?;
+        serde_json::from_slice(&bytes).with_context(|| path.display().to_string())
     }
 
     fn file(&self, name: &str) -> Result<PathBuf> {
         if self.is_on_hub() {
-            with_bar(|show| hub::download_file(&format!("{}/{name}", self.model), show))
+            with_bar(|on_progress| hub::download_file(&format!("{}/{name}", self.model), on_progress))
         } else {
             Ok(Path::new(&self.model).join(name))
         }
@@ -70,34 +70,45 @@ impl Pretrained {
     }
 }
 
-type Show = Box<dyn Fn(&hub::Progress) + Send + Sync>;
+type OnProgress = Box<dyn Fn(&hub::Progress) + Send + Sync>;
 
-fn with_bar(download: impl FnOnce(Show) -> ferrule_api::Result<PathBuf>) -> Result<PathBuf> {
-    let bar =
-        ProgressBar::no_length().with_style(ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}")?);
-    let shown = bar.clone();
+/// Runs a download, and shows its progress in a bar.
+fn with_bar(download: impl FnOnce(OnProgress) -> ferrule_api::Result<PathBuf>) -> Result<PathBuf> {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}")?;
+    let bar = ProgressBar::no_length().with_style(style);
+    let handle = bar.clone();
     let path = download(Box::new(move |progress| {
-        shown.set_message(progress.file.clone());
-        shown.set_length(progress.total_bytes);
-        shown.set_position(progress.done_bytes);
+        handle.set_message(progress.file.clone());
+        handle.set_length(progress.total_bytes);
+        handle.set_position(progress.done_bytes);
     }));
     bar.finish_and_clear();
     Ok(path?)
 }
 
 /// Whether the model has an input of this name. Exporters differ in which they leave out.
-pub(crate) fn takes(session: &Session, input: &str) -> bool {
-    session.signature().inputs.iter().any(|port| port.name == input)
+pub(crate) fn has_input(session: &Session, name: &str) -> bool {
+    session.signature().inputs.iter().any(|input| input.name == name)
 }
 
-/// The `count` greatest scores with their positions, the greatest first.
-pub(crate) fn best(scores: &[f32], count: usize) -> Vec<(usize, f32)> {
-    let mut ranked: Vec<_> = scores.iter().copied().enumerate().collect();
-    let descending = |a: &(usize, f32), b: &(usize, f32)| b.1.total_cmp(&a.1);
-    if count < ranked.len() {
-        ranked.select_nth_unstable_by(count, descending);
-        ranked.truncate(count);
+/// A text encoder's input of this name, as `[batch, sequence]`, for encodings that are padded to one length.
+pub(crate) fn token_input(name: &str, encodings: &[Encoding]) -> Result<Tensor> {
+    let mut values = Vec::new();
+    for encoding in encodings {
+        let row = match name {
+            "attention_mask" => encoding.get_attention_mask(),
+            "token_type_ids" => encoding.get_type_ids(),
+            _ => encoding.get_ids(),
+        };
+        values.extend(row.iter().map(|&value| i64::from(value)));
     }
-    ranked.sort_by(descending);
+    Ok(Tensor::new([encodings.len(), encodings[0].len()], values)?)
+}
+
+/// The `k` greatest scores with their indices, the greatest first.
+pub(crate) fn top_k(scores: &[f32], k: usize) -> Vec<(usize, f32)> {
+    let mut ranked: Vec<_> = scores.iter().copied().enumerate().collect();
+    ranked.sort_by(|(_, a), (_, b)| b.total_cmp(a));
+    ranked.truncate(k);
     ranked
 }

@@ -27,18 +27,18 @@ use crate::intensity::{Calculator, Description, Points};
 use crate::measurement::Measurement;
 use crate::parameters::Parameters;
 use crate::particles::Particle;
-use crate::plot::Axis;
+use crate::plot::{Axes, Line};
 
-const CURVE_AXES: [Axis<'_>; 2] =
-    [Axis { label: "q, 1/A", is_logarithmic: true }, Axis { label: "I, 1/cm", is_logarithmic: true }];
+const CURVE_AXES: Axes = Axes { x: "q, 1/Å", y: "I, 1/cm" };
+const DETECTOR_AXES: Axes = Axes { x: "qx, 1/Å", y: "qy, 1/Å" };
 
 /// Computes, draws or fits the small-angle scattering of a particle, with sasmodels' parameters.
 #[derive(Parser)]
 struct Arguments {
     particle: Particle,
-    /// NAME=VALUE, such as radius=120. NAME_pd, NAME_pd_n and NAME_pd_nsigma disperse a size or an angle.
+    /// NAME=VALUE, such as radius=120. NAME_pd, NAME_pd_n and NAME_pd_nsigma set the polydispersity of a size or an angle.
     parameters: Vec<String>,
-    /// The sizes of q for a curve, in 1/Å. Without any points, there are 200 from 0.001 to 0.5.
+    /// The magnitudes of q for a curve, in 1/Å. Without any points, there are 200 from 0.001 to 0.5.
     #[arg(long, value_delimiter = ',', allow_hyphen_values = true, group = "points")]
     q: Vec<f64>,
     /// Points on the detector, for oriented particles.
@@ -50,6 +50,7 @@ struct Arguments {
     /// A square detector of so many pixels a side, out to --q-max, row by row.
     #[arg(long, value_parser = clap::value_parser!(u16).range(2..=4096), group = "points")]
     detector: Option<u16>,
+    /// The q at the detector's edges, in 1/Å.
     #[arg(long, default_value_t = 0.1)]
     q_max: f64,
     /// Fits a text file whose columns are q, I and dI, starting from the parameters.
@@ -58,21 +59,25 @@ struct Arguments {
     /// What a fit may change. By default the scale, the background, the sizes, and their widths that are above 0.
     #[arg(long, value_delimiter = ',', requires = "fit")]
     free: Vec<String>,
-    /// Leaves out the dispersion's points whose weight is not above this.
+    /// Leaves out the polydispersity points whose weight is not above this.
     #[arg(long, default_value_t = 1e-5)]
     cutoff: f64,
+    /// The precision.
     #[arg(long, default_value = "f64", value_parser = ["f32", "f64"])]
     dtype: String,
+    /// auto, cpu, vulkan or vulkan:N
     #[arg(long, default_value = "auto")]
     device: String,
+    /// The threads of the CPU device.
     #[arg(long)]
     threads: Option<NonZeroUsize>,
     /// Draws the curve or the detector's image.
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "scattering.png")]
     plot: Option<PathBuf>,
-    /// Computes it so many more times, and gives their median time and the peak memory.
+    /// Repeats the computation so many times, and reports the median time and the peak memory.
     #[arg(long, conflicts_with = "fit")]
     runs: Option<NonZeroUsize>,
+    /// Prints the result as JSON.
     #[arg(long)]
     json: bool,
 }
@@ -80,52 +85,72 @@ struct Arguments {
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
     let parameters = Parameters::parse(arguments.particle, &arguments.parameters)?;
-    let plane = arguments.plane()?;
-    // Before a device is opened, so that a refusal is quick.
-    parameters.grids(plane.is_some())?;
-    ensure!(
-        arguments.q.iter().chain(plane.iter().flatten().flatten()).all(|q| q.is_finite()),
-        "every q must be finite"
-    );
+    let detector = arguments.detector_points()?;
+    // Check the arguments before a device is opened, which takes a while.
+    parameters.grids(detector.is_some())?;
+    let mut all_q = arguments.q.iter().chain(detector.iter().flatten().flatten());
+    ensure!(all_q.all(|q| q.is_finite()), "every q must be finite");
     ensure!(arguments.cutoff >= 0.0, "the cutoff cannot be {}", arguments.cutoff);
 
     let mut options = Options::default();
     options.strict = true;
     let device = Device::new(backends(&arguments.device, arguments.threads)?, options);
     let dtype = if arguments.dtype == "f32" { DType::F32 } else { DType::F64 };
-    let description = Description { particle: arguments.particle, dtype, is_planar: plane.is_some(), free: Vec::new() };
+    let description = Description { particle: arguments.particle, dtype, is_2d: detector.is_some(), free: Vec::new() };
     let text = match &arguments.fit {
-        Some(file) => fitted(&arguments, description, &device, &parameters, file)?,
-        None => computed(&arguments, description, &device, &parameters, plane)?,
+        Some(file) => run_fit(&arguments, description, &device, &parameters, file)?,
+        None => compute(&arguments, description, &device, &parameters, detector.as_deref())?,
     };
     Ok(writeln!(std::io::stdout(), "{text}")?)
 }
 
 impl Arguments {
-    fn plane(&self) -> Result<Option<Vec<[f64; 2]>>> {
+    /// The `[qx, qy]` of a 2-D pattern, or `None` for a 1-D curve.
+    fn detector_points(&self) -> Result<Option<Vec<[f64; 2]>>> {
         if let Some(side) = self.detector {
-            let along = || (0..side).map(|i| self.q_max * (2.0 * f64::from(i) / f64::from(side - 1) - 1.0));
-            return Ok(Some(along().flat_map(|qy| along().map(move |qx| [qx, qy])).collect()));
+            let q_at = |pixel: u16| self.q_max * (2.0 * f64::from(pixel) / f64::from(side - 1) - 1.0);
+            let mut points = Vec::new();
+            for row in 0..side {
+                for column in 0..side {
+                    points.push([q_at(column), q_at(row)]);
+                }
+            }
+            return Ok(Some(points));
         }
         ensure!(self.qx.len() == self.qy.len(), "there are {} values of qx and {} of qy", self.qx.len(), self.qy.len());
-        Ok((!self.qx.is_empty()).then(|| self.qx.iter().zip(&self.qy).map(|(&qx, &qy)| [qx, qy]).collect()))
+        if self.qx.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(self.qx.iter().zip(&self.qy).map(|(&qx, &qy)| [qx, qy]).collect()))
+    }
+
+    /// The q of a 1-D curve. The default ones are evenly spaced on a logarithmic axis.
+    fn curve_points(&self) -> Vec<f64> {
+        if self.q.is_empty() {
+            (0..200).map(|i| 0.001 * 500f64.powf(f64::from(i) / 199.0)).collect()
+        } else {
+            self.q.clone()
+        }
     }
 }
 
-fn curve(q: &[f64], intensity: &[f64]) -> Vec<[f64; 2]> {
-    q.iter().zip(intensity).map(|(&q, &intensity)| [q, intensity]).collect()
+fn line(name: &'static str, q: &[f64], intensity: &[f64]) -> Line {
+    Line { name, points: q.iter().copied().zip(intensity.iter().copied()).collect() }
 }
 
-fn computed(
+/// Computes the intensity for given parameters, and returns the text to print.
+fn compute(
     arguments: &Arguments,
     description: Description,
     device: &Device,
     parameters: &Parameters,
-    plane: Option<Vec<[f64; 2]>>,
+    detector: Option<&[[f64; 2]]>,
 ) -> Result<String> {
-    let usual = || (0..200).map(|i| 0.001 * 500f64.powf(f64::from(i) / 199.0)).collect();
-    let q: Vec<f64> = if arguments.q.is_empty() { usual() } else { arguments.q.clone() };
-    let points = plane.as_deref().map_or(Points::Curve(&q), Points::Plane);
+    let q = arguments.curve_points();
+    let points = match detector {
+        Some(pixels) => Points::Detector(pixels),
+        None => Points::Curve(&q),
+    };
     let dtype = description.dtype;
     let calculator = Calculator::new(description, device.clone(), arguments.cutoff)?;
     let intensity = calculator.run(parameters, points)?.remove(0);
@@ -133,35 +158,38 @@ fn computed(
 
     let mut report = json!({ "intensity": intensity });
     if let Some(runs) = arguments.runs {
-        let timed = |_| {
+        let mut times = Vec::new();
+        for _ in 0..runs.get() {
             let started = Instant::now();
-            calculator.run(parameters, points).map(|_| started.elapsed())
-        };
-        let mut times = (0..runs.get()).map(timed).collect::<Result<Vec<_>>>()?;
+            calculator.run(parameters, points)?;
+            times.push(started.elapsed());
+        }
         times.sort();
         report["median_ms"] = json!(times[times.len() / 2].as_secs_f64() * 1e3);
         report["peak_memory_bytes"] = json!(backends("cpu", NonZeroUsize::new(1))?[0].memory().peak);
         eprintln!("{} ms, {} bytes at the peak", report["median_ms"], report["peak_memory_bytes"]);
     }
-    match (&arguments.plot, &plane) {
-        (Some(path), Some(plane)) => {
-            let axes = ["qx, 1/A", "qy, 1/A"].map(|label| Axis { label, is_logarithmic: false });
-            plot::heat_map(path, axes, plane, &intensity)?;
+    if let Some(path) = &arguments.plot {
+        match points {
+            Points::Detector(pixels) => plot::heat_map(path, &DETECTOR_AXES, pixels, &intensity)?,
+            Points::Curve(q) => plot::log_log(path, &CURVE_AXES, vec![line("model", q, &intensity)])?,
         }
-        (Some(path), None) => plot::lines(path, CURVE_AXES, &[curve(&q, &intensity)])?,
-        (None, _) => {}
     }
-    let place = |point: usize| {
-        plane.as_ref().map_or_else(
-            || format!("{:.6e}", q[point]),
-            |plane| format!("{:.6e} {:.6e}", plane[point][0], plane[point][1]),
-        )
-    };
-    let lines = intensity.iter().enumerate().map(|(point, value)| format!("{} {value:.9e}", place(point)));
-    Ok(if arguments.json { report.to_string() } else { Vec::from_iter(lines).join("\n") })
+    if arguments.json {
+        return Ok(report.to_string());
+    }
+    let mut rows = Vec::new();
+    for (i, value) in intensity.iter().enumerate() {
+        rows.push(match points {
+            Points::Detector(pixels) => format!("{:.6e} {:.6e} {value:.9e}", pixels[i][0], pixels[i][1]),
+            Points::Curve(q) => format!("{:.6e} {value:.9e}", q[i]),
+        });
+    }
+    Ok(rows.join("\n"))
 }
 
-fn fitted(
+/// Fits the measurement in `file`, and returns the text to print.
+fn run_fit(
     arguments: &Arguments,
     mut description: Description,
     device: &Device,
@@ -170,26 +198,41 @@ fn fitted(
 ) -> Result<String> {
     let data = Measurement::read(file)?;
     if data.skipped > 0 {
-        eprintln!("{}: left out {} rows that are not finite or whose dI is not positive", file.display(), data.skipped);
+        eprintln!(
+            "{}: left out {} rows that are incomplete or not finite, or whose dI is not positive",
+            file.display(),
+            data.skipped
+        );
     }
-    let is_usual = |name: &String| !name.starts_with("sld") && (!name.ends_with("_pd") || start.get(name) > 0.0);
-    description.free = if arguments.free.is_empty() {
-        description.inputs().into_iter().filter(is_usual).collect()
+    if arguments.free.is_empty() {
+        description.free = description.inputs();
+        description.free.retain(|name| !name.starts_with("sld") && (!name.ends_with("_pd") || start.get(name) > 0.0));
     } else {
-        arguments.free.clone()
-    };
+        description.free.clone_from(&arguments.free);
+    }
     let fit = fit::fit(&description, device, arguments.cutoff, start, &data)?;
     if let Some(path) = &arguments.plot {
-        plot::lines(path, CURVE_AXES, &[curve(&data.q, &data.intensity), curve(&data.q, &fit.intensity)])?;
+        let lines = vec![line("measured", &data.q, &data.intensity), line("fit", &data.q, &fit.intensity)];
+        plot::log_log(path, &CURVE_AXES, lines)?;
     }
-    let found = || {
-        description.free.iter().zip(&fit.errors).map(|(name, error)| (name.clone(), fit.parameters.get(name), *error))
-    };
+
     if arguments.json {
-        let (values, errors): (serde_json::Map<_, _>, serde_json::Map<_, _>) =
-            found().map(|(name, value, error)| ((name.clone(), json!(value)), (name, json!(error)))).unzip();
-        return Ok(json!({ "parameters": values, "errors": errors, "reduced_chi_square": fit.reduced_chi_square, "intensity": fit.intensity }).to_string());
+        let mut report = json!({
+            "parameters": {},
+            "errors": {},
+            "reduced_chi_square": fit.reduced_chi_square,
+            "intensity": fit.intensity,
+        });
+        for (name, error) in description.free.iter().zip(&fit.errors) {
+            report["parameters"][name] = json!(fit.parameters.get(name));
+            report["errors"][name] = json!(error);
+        }
+        return Ok(report.to_string());
     }
-    let lines = found().map(|(name, value, error)| format!("{name} = {value:.6e} ± {error:.1e}\n"));
-    Ok(format!("{}χ² for each degree of freedom: {:.4}", String::from_iter(lines), fit.reduced_chi_square))
+    let mut rows = Vec::new();
+    for (name, error) in description.free.iter().zip(&fit.errors) {
+        rows.push(format!("{name} = {:.6e} ± {error:.1e}", fit.parameters.get(name)));
+    }
+    rows.push(format!("χ² for each degree of freedom: {:.4}", fit.reduced_chi_square));
+    Ok(rows.join("\n"))
 }

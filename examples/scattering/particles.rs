@@ -29,9 +29,9 @@ impl Particle {
         }
     }
 
-    /// The default scattering length densities of it and of the solvent.
-    pub(crate) fn densities(self) -> [f64; 2] {
-        if self.has_axis() { [4.0, 1.0] } else { [1.0, 6.0] }
+    /// The default scattering length densities (SLDs) of the particle and of the solvent.
+    pub(crate) fn default_slds(self) -> (f64, f64) {
+        if self.has_axis() { (4.0, 1.0) } else { (1.0, 6.0) }
     }
 
     pub(crate) fn has_axis(self) -> bool {
@@ -54,7 +54,7 @@ impl Particle {
         }
     }
 
-    /// The amplitude at unit contrast, for the parts of q across the axis and along it.
+    /// The form factor amplitude F at unit contrast, for the components of q across the axis and along it.
     pub(crate) fn amplitude<'f>(self, sizes: &[Expr<'f>], across: Expr<'f>, along: Expr<'f>) -> Expr<'f> {
         match self {
             Self::Sphere => self.volume(sizes) * sphere_amplitude(across * sizes[0]),

@@ -7,7 +7,7 @@ fn parameters(particle: Particle, words: &str) -> Result<Parameters> {
 }
 
 fn description(particle: Particle, dtype: DType) -> Description {
-    Description { particle, dtype, is_planar: false, free: Vec::new() }
+    Description { particle, dtype, is_2d: false, free: Vec::new() }
 }
 
 fn intensities(device: &Device, dtype: DType, parameters: &Parameters, q: &[f64]) -> Result<Vec<f64>> {
@@ -86,11 +86,43 @@ fn files_come_in_many_forms() {
         "Sample 7\n2\nq\tI\tdI\n\n1e-2\t1.25E1\t.5 # first\n# 1 2 3\n0.02\t3.\t0.25\n",
         "q;I;dI\r0,01;12,5;0,5\r0,02; 3; 0,25\r",
         "\"q\",\"I\",\"dI\"\n\"0.01\",\"12.5\",\"0.5\"\n0,02\t3\t0,25",
+        "\"0,01\",\"12,5\",\"0,5\"\n;0.02;3;0.25",
+        "   0.01    12.5\t\t0.5  ok\n\t0.02 \t3 0.25\n",
     ];
     for text in forms {
-        assert_eq!(Measurement::parse(text), expected, "{text:?}");
+        assert_eq!(Measurement::parse(text.as_bytes()).unwrap(), expected, "{text:?}");
     }
-    assert_eq!(Measurement::parse("0.01 nan 1\n0.02 3 0").skipped, 2);
+    let text = "\u{feff}q/Å I dI\r\n0.01 12.5 0.5\r\n0.02 3 0.25";
+    let little_endian: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let big_endian: Vec<u8> = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
+    let latin_1 = b"# q in 1/\xc5\n0.01 12.5 0.5 # 20 \xb0C\n0.02 3 0.25".to_vec();
+    for bytes in [little_endian, big_endian, latin_1] {
+        assert_eq!(Measurement::parse(&bytes).unwrap(), expected, "{bytes:?}");
+    }
+    assert_eq!(Measurement::parse(b"0.01 nan 1\n0.02 3 0").unwrap().skipped, 2);
+    assert_eq!(Measurement::parse(b"0.01,12.5,0.5\n0.02,,0.25\nn/a,3,0.25").unwrap().skipped, 2);
+}
+
+#[test]
+fn ambiguous_rows_are_refused() {
+    for row in ["0.01,,0.5,9", "0.01 1,234.5 0.5", "0.01,\"1,234\",0.5", "0,01;12,5", "0.01;12.5 0.5", "I,dI,q"] {
+        let error = Measurement::parse(format!("q I dI\r\n{row}").as_bytes()).unwrap_err().to_string();
+        assert!(error.contains("line 2"), "{error}");
+    }
+}
+
+#[test]
+fn plots_take_any_points() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("plot.png");
+    for values in [&[][..], &[0.0], &[0.5], &[-1.0, 1e-300, 0.3, 1e300]] {
+        let pixels: Vec<_> = values.iter().map(|&value| [value, 0.1]).collect();
+        plot::log_log(&path, &CURVE_AXES, vec![line("model", values, values)])?;
+        plot::heat_map(&path, &DETECTOR_AXES, &pixels, values)?;
+        plot::losses(&path, values)?;
+    }
+    assert_eq!(image::image_dimensions(&path)?, (720, 520));
+    Ok(())
 }
 
 #[test]

@@ -1,7 +1,7 @@
-//! Serves one model from eight threads with ever new shapes, and then loads and drops it many times. It fails if a
-//! result differs by a bit from that of one thread alone, or if memory, threads, files or mappings pile up.
+//! A soak test. It serves one model from eight threads with changing shapes, and then loads and drops it many times.
+//! It fails if a result is not bit-identical to a single thread's, or if memory, threads, files or mappings leak.
 //!
-//! `cargo run --release --example soak -- vulkan --seconds 600`
+//!     cargo run --release --example soak -- vulkan --seconds 600
 
 mod gauges;
 mod model;
@@ -20,13 +20,13 @@ use crate::model::Inputs;
 
 const CALLERS: u64 = 8;
 
-/// The shapes of a round, which are more than a session keeps plans for.
-const SHAPES: u64 = 20;
+/// The number of input shapes in a round: more than a session caches plans for.
+const SHAPES_PER_ROUND: u64 = 20;
 
 /// The fewest rounds that can show a trend.
-const ROUNDS: u64 = 8;
+const MIN_ROUNDS: u64 = 8;
 
-/// The loads after which the device is opened anew.
+/// The device is reopened after at most so many loads.
 const LOADS_PER_DEVICE: usize = 25;
 
 #[derive(Parser)]
@@ -42,9 +42,15 @@ struct Soak {
     /// The threads of the CPU device.
     #[arg(long)]
     threads: Option<NonZeroUsize>,
-    /// Use the same shapes in each round, so that a short run is over its compiling at once.
+    /// Use the same shapes in each round, so that a short run compiles only in its first round.
     #[arg(long)]
     same_shapes: bool,
+}
+
+/// Inputs, and the outputs that a single thread gets for them.
+struct Case {
+    inputs: Inputs,
+    expected: Vec<Tensor>,
 }
 
 fn main() -> Result<()> {
@@ -56,8 +62,9 @@ impl Soak {
         let folder = tempfile::tempdir()?;
         let file = folder.path().join("soak.ferrule");
         Model::from_graph(model::build()?)?.save(&file)?;
-        let flat = [self.serve(&file)?.report(), self.reload(&file)?.report()];
-        ensure!(flat == [true; 2], "something has piled up");
+        let serving_is_level = self.serve(&file)?.report();
+        let loading_is_level = self.reload(&file)?.report();
+        ensure!(serving_is_level && loading_is_level, "a resource leaks: see the rows marked GROWS");
         Ok(())
     }
 
@@ -70,29 +77,24 @@ impl Soak {
         let started = Instant::now();
         let mut series = Series::new();
         let mut rounds = 0;
-        let mut stopped = 0;
-        while rounds < ROUNDS || started.elapsed().as_secs() < self.seconds {
-            let first = if self.same_shapes { 0 } else { rounds * SHAPES };
-            let alone = |seed: u64| {
+        let mut timed_out = 0;
+        while rounds < MIN_ROUNDS || started.elapsed().as_secs() < self.seconds {
+            let first = if self.same_shapes { 0 } else { rounds * SHAPES_PER_ROUND };
+            let mut cases = Vec::new();
+            for seed in first..first + SHAPES_PER_ROUND {
                 let inputs = model::inputs(seed)?;
-                Ok((inputs.clone(), session.run(inputs)?.into_vec()))
-            };
-            let cases = (first..first + SHAPES).map(alone).collect::<Result<Vec<_>>>()?;
-            stopped += std::thread::scope(|scope| {
-                let session = &session;
-                let cases = &cases;
-                let start = |caller| scope.spawn(move || call_all(session, cases, rounds * CALLERS + caller));
-                let callers: Vec<_> = (0..CALLERS).map(start).collect();
-                callers.into_iter().map(|caller| caller.join().expect("no call panics")).sum::<Result<u64>>()
-            })?;
+                let expected = session.run(inputs.clone())?.into_vec();
+                cases.push(Case { inputs, expected });
+            }
+            timed_out += call_concurrently(&session, &cases, rounds)?;
             drop(cases);
-            series.read(&*session.backends()[0]);
+            series.record(&*session.backends()[0]);
             rounds += 1;
         }
         let device = session.backends()[0].device();
-        let calls = rounds * CALLERS * SHAPES;
+        let calls = rounds * CALLERS * SHAPES_PER_ROUND;
         println!("{} ({}): {calls} calls from {CALLERS} threads in {:.0?}", device.id, device.name, started.elapsed());
-        println!("{stopped} were stopped by their own deadlines, and all others gave the bits of one thread");
+        println!("{timed_out} were stopped by their own deadlines, and all others gave the bits of one thread");
         Ok(series)
     }
 
@@ -100,15 +102,19 @@ impl Soak {
         let started = Instant::now();
         let mut series = Series::new();
         let inputs = model::inputs(0)?;
-        let each = LOADS_PER_DEVICE.min(self.loads.div_ceil(ROUNDS as usize)).max(1);
-        for first in (0..self.loads).step_by(each) {
+        let per_device = LOADS_PER_DEVICE.min(self.loads.div_ceil(MIN_ROUNDS as usize)).max(1);
+        for first in (0..self.loads).step_by(per_device) {
             let device = self.open()?;
-            for _ in first..self.loads.min(first + each) {
+            for _ in first..self.loads.min(first + per_device) {
                 load(file, device.clone())?.run(inputs.clone())?;
             }
-            series.read(&*device[0]);
+            series.record(&*device[0]);
         }
-        println!("\n{} loads and drops in {:.0?}, on a new device after each {each}", self.loads, started.elapsed());
+        println!(
+            "\n{} loads and drops in {:.0?}, on a new device after each {per_device}",
+            self.loads,
+            started.elapsed()
+        );
         Ok(series)
     }
 }
@@ -119,21 +125,32 @@ fn load(file: &Path, device: Vec<Arc<dyn Backend>>) -> Result<Session> {
     Ok(Session::new(Model::load(file)?, device, options)?)
 }
 
-/// Makes each call in an order of its own, one of them with a tight deadline, and counts those that it stops.
-fn call_all(session: &Session, cases: &[(Inputs, Vec<Tensor>)], seed: u64) -> Result<u64> {
+/// Runs all cases on each of several threads at once, and counts the calls that time out.
+fn call_concurrently(session: &Session, cases: &[Case], round: u64) -> Result<u64> {
+    std::thread::scope(|scope| {
+        let mut threads = Vec::new();
+        for caller in 0..CALLERS {
+            threads.push(scope.spawn(move || call_all(session, cases, round * CALLERS + caller)));
+        }
+        threads.into_iter().map(|thread| thread.join().expect("no call panics")).sum()
+    })
+}
+
+/// Runs the cases in a random order, the first with a tight deadline, and counts the calls that time out.
+fn call_all(session: &Session, cases: &[Case], seed: u64) -> Result<u64> {
     let mut random = fastrand::Rng::with_seed(seed);
-    let mut order = Vec::from_iter(cases);
-    let mut stopped = 0;
+    let mut order: Vec<&Case> = cases.iter().collect();
     random.shuffle(&mut order);
-    for (position, (inputs, expected)) in order.into_iter().enumerate() {
-        let is_hurried = position == 0;
-        let timeout = if is_hurried { Duration::from_micros(random.u64(..2000)) } else { Duration::MAX };
+    let mut timed_out = 0;
+    for (position, Case { inputs, expected }) in order.into_iter().enumerate() {
+        let has_deadline = position == 0;
+        let timeout = if has_deadline { Duration::from_micros(random.u64(..2000)) } else { Duration::MAX };
         match Interrupt::after(timeout).watch(|| session.run(inputs.clone())) {
-            Err(error) if is_hurried && error.kind() == ErrorKind::DeadlinePassed => stopped += 1,
+            Err(error) if has_deadline && error.kind() == ErrorKind::DeadlinePassed => timed_out += 1,
             outputs => ensure!(outputs?.into_vec() == *expected, "a result differs for {inputs:?}"),
         }
     }
-    Ok(stopped)
+    Ok(timed_out)
 }
 
 #[cfg(test)]
@@ -141,7 +158,7 @@ mod tests {
     use super::*;
 
     fn briefly(device: &str, loads: &str) -> Result<()> {
-        // The gauges are those of the whole process.
+        // The gauges measure the whole process, so the tests must not overlap.
         static ALONE: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
         let _alone = ALONE.lock();
         Soak::parse_from(["soak", device, "--seconds=0", "--threads=2", "--same-shapes", "--loads", loads]).run()

@@ -1,14 +1,15 @@
-//! Trains the README's upscaler, and writes the weights into a copy of its ONNX file.
+//! Trains the README's super-resolution model, and writes the weights into a copy of its ONNX file.
 //!
 //!     cargo run --release --example train_upscaler -- assets/upscaler.onnx trained.onnx --photos *.png
 
+mod dataset;
 mod drawings;
 #[path = "../plot/mod.rs"]
 mod plot;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use clap::Parser;
 use fastrand::Rng;
 use ferrule_api::graph::shape;
@@ -18,93 +19,68 @@ use image::Rgb32FImage;
 use image::imageops::{self, FilterType};
 use indicatif::{ProgressBar, ProgressStyle};
 
-const SCALE: u32 = 3;
-/// The side of a small picture in a batch.
-const PATCH: u32 = 32;
-/// The layer that repeats each pixel, to which the others learn what to add.
-const COPIES: &str = "copies*";
+use crate::dataset::{PATCH, Pair, SCALE, round_to_8_bits};
+use crate::drawings::drawing;
+
+/// The weights of the skip connection: a frozen layer that repeats each pixel. The other layers learn the residual.
+const SKIP_PREFIX: &str = "copies";
 const CHECKPOINT_EVERY: usize = 1000;
 
 /// Trains a network that triples the size of a picture, on seeded drawings and on any photos.
 #[derive(Parser)]
 struct Arguments {
-    /// The ONNX file that has the network. Its weights are drawn anew, unless --fine-tune is given.
+    /// The ONNX file that has the network. Training starts from random weights, unless --fine-tune is given.
     model: PathBuf,
-    /// The ONNX file to write. Beside it go a plot of the loss, and a checkpoint from which a stopped run goes on.
+    /// The ONNX file to write. Beside it go a plot of the loss, and a checkpoint from which an interrupted run resumes.
     output: PathBuf,
+    /// Start from the file's weights, with a lower learning rate
     #[arg(long)]
     fine_tune: bool,
-    /// Pictures to learn from as well.
+    /// Pictures to train on as well
     #[arg(long, num_args = 1..)]
     photos: Vec<PathBuf>,
-    /// Pictures to score the result on, beside drawings that it has not seen.
+    /// Pictures to evaluate the result on, besides drawings that it has not seen
     #[arg(long, num_args = 1..)]
     held_out: Vec<PathBuf>,
+    /// The number of optimiser steps
     #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u32).range(1..))]
     steps: u32,
+    /// The number of patches in a batch
     #[arg(long, default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
     batch: u16,
+    /// The number of drawings to train on
     #[arg(long, default_value_t = 160, value_parser = clap::value_parser!(u16).range(1..))]
     drawings: u16,
+    /// auto, cpu, vulkan or vulkan:N
     #[arg(long, default_value = "auto")]
     device: String,
-}
-
-/// A picture, and its version of a third the size.
-struct Pair {
-    small: Rgb32FImage,
-    large: Rgb32FImage,
-}
-
-impl Pair {
-    fn of(picture: &Rgb32FImage) -> Self {
-        let width = picture.width() / SCALE;
-        let height = picture.height() / SCALE;
-        let large = imageops::crop_imm(picture, 0, 0, width * SCALE, height * SCALE).to_image();
-        let mut small = imageops::resize(&large, width, height, FilterType::CatmullRom);
-        for value in small.iter_mut() {
-            *value = in_eight_bits(*value);
-        }
-        Self { small, large }
-    }
-
-    fn read(path: &PathBuf) -> Result<Self> {
-        let picture = image::open(path).with_context(|| format!("cannot read {}", path.display()))?.into_rgb32f();
-        ensure!(
-            picture.width().min(picture.height()) >= PATCH * SCALE,
-            "{} is under {} pixels a side",
-            path.display(),
-            PATCH * SCALE
-        );
-        Ok(Self::of(&picture))
-    }
-}
-
-fn in_eight_bits(value: f32) -> f32 {
-    (value.clamp(0.0, 1.0) * 255.0).round() / 255.0
 }
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
     let steps = arguments.steps as usize;
-    let rows = usize::from(arguments.batch);
+    let batch_size = usize::from(arguments.batch);
     let mut model = Model::load(&arguments.model)?;
     let mut network = model.network(Mode::Training, None)?;
     if !arguments.fine_tune {
-        draw_weights(&mut network)?;
+        initialize_weights(&mut network)?;
     }
     let photos = arguments.photos.iter().map(Pair::read).collect::<Result<Vec<_>>>()?;
     let held_out = arguments.held_out.iter().map(Pair::read).collect::<Result<Vec<_>>>()?;
-    let drawings: Vec<_> = (0..arguments.drawings).map(|seed| Pair::of(&drawings::drawing(seed.into()))).collect();
+    let drawings: Vec<_> = (0..arguments.drawings).map(|seed| Pair::new(&drawing(seed.into()))).collect();
 
     let mut recipe = Recipe::adam(if arguments.fine_tune { 2e-4 } else { 2e-3 });
-    (recipe.warmup, recipe.schedule, recipe.clip_norm) = (steps / 50, Schedule::Cosine { end: steps }, Some(0.5));
-    recipe.frozen = vec![COPIES.into()];
+    recipe.warmup = steps / 50;
+    recipe.schedule = Schedule::Cosine { end: steps };
+    recipe.clip_norm = Some(0.5);
+    recipe.frozen = vec![format!("{SKIP_PREFIX}*")];
     let training = Training::new(&recipe, |net| {
-        let small = net.input("image", DType::F32, shape![rows, 3, PATCH as usize, PATCH as usize])?;
+        let small = net.input("image", DType::F32, shape![batch_size, 3, PATCH as usize, PATCH as usize])?;
         let upscaled = net.embed(&network, &[("image", small)])?[0];
-        // Charbonnier's loss is a rounded absolute error, which keeps edges sharper than the squared one does.
-        ((upscaled - net.input("large", DType::F32, upscaled.shape()))?.pow(2)? + 1e-4)?.sqrt()?.mean(&[0, 1, 2, 3])
+        let target = net.input("large", DType::F32, upscaled.shape())?;
+        // The Charbonnier loss is a smoothed L1 loss, which keeps edges sharper than the squared error does.
+        let squared_error = (upscaled - target)?.pow(2)?;
+        (squared_error + 1e-4)?.sqrt()?.mean(&[0, 1, 2, 3])
     })?;
     let mut trainer = training.start(backends(&arguments.device, None)?, Options::default())?;
     let checkpoint = arguments.output.with_extension("checkpoint.safetensors");
@@ -117,7 +93,9 @@ fn main() -> Result<()> {
     let bar = ProgressBar::new(steps as u64).with_style(style);
     let mut losses = Vec::new();
     for number in trainer.batches()?..steps {
-        let step = trainer.step(batch(&drawings, &photos, rows, &mut Rng::with_seed(number as u64))?)?;
+        // A seed for each step gives a resumed run the same batches.
+        let batch = dataset::batch(&drawings, &photos, batch_size, &mut Rng::with_seed(number as u64))?;
+        let step = trainer.step(batch)?;
         bar.set_position(step.updates as u64);
         bar.set_message(format!("loss {:.4}", step.loss));
         losses.push(step.loss);
@@ -134,72 +112,64 @@ fn main() -> Result<()> {
     plot::losses(&arguments.output.with_extension("loss.png"), &losses)?;
 
     let session = model.session(&arguments.device)?;
-    let unseen: Vec<_> = (0..10).map(|number| Pair::of(&drawings::drawing(u64::from(u32::MAX) + number))).collect();
-    score(&session, "ten drawings", &unseen)?;
-    arguments
-        .held_out
-        .iter()
-        .zip(held_out)
-        .try_for_each(|(path, pair)| score(&session, &path.display().to_string(), &[pair]))
+    let unseen: Vec<_> = (0..10).map(|number| Pair::new(&drawing(u64::from(u32::MAX) + number))).collect();
+    evaluate(&session, "ten drawings", &unseen)?;
+    for (path, pair) in arguments.held_out.iter().zip(held_out) {
+        evaluate(&session, &path.display().to_string(), &[pair])?;
+    }
+    Ok(())
 }
 
-/// He's initialisation, with a last layer that starts near zero.
-fn draw_weights(network: &mut Network) -> Result<()> {
+/// He (Kaiming) uniform initialisation, with biases of zero and a last layer that starts near zero.
+fn initialize_weights(network: &mut Network) -> Result<()> {
     let mut random = Rng::with_seed(0);
-    for (_, weights) in network.weights.iter_mut().filter(|(name, _)| !name.starts_with(COPIES.trim_end_matches('*'))) {
-        let reach = match weights.shape()[..] {
-            [filters, channels, height, width] => {
-                (6.0 / (channels * height * width) as f64).sqrt()
-                    * if filters == (3 * SCALE * SCALE) as usize { 0.02 } else { 1.0 }
+    for (name, weights) in &mut network.weights {
+        if name.starts_with(SKIP_PREFIX) {
+            continue;
+        }
+        let bound = match weights.shape()[..] {
+            [out_channels, in_channels, height, width] => {
+                let fan_in = in_channels * height * width;
+                let is_last_layer = out_channels == (3 * SCALE * SCALE) as usize;
+                let gain = if is_last_layer { 0.02 } else { 1.0 };
+                (6.0 / fan_in as f64).sqrt() * gain
             }
             _ => 0.0,
         };
-        *weights = Tensor::from_fn(DType::F32, weights.shape(), |_| reach * (2.0 * random.f64() - 1.0))?;
+        *weights = Tensor::from_fn(DType::F32, weights.shape(), |_| bound * (2.0 * random.f64() - 1.0))?;
     }
     Ok(())
-}
-
-/// Random patches with their targets, turned, mirrored and with their colours shuffled. A third are of photos.
-fn batch(drawings: &[Pair], photos: &[Pair], rows: usize, random: &mut Rng) -> Result<[(&'static str, Tensor); 2]> {
-    let mut smalls = Vec::new();
-    let mut larges = Vec::new();
-    for _ in 0..rows {
-        let pairs = if !photos.is_empty() && random.u8(..3) == 0 { photos } else { drawings };
-        let Pair { small, large } = &pairs[random.usize(..pairs.len())];
-        let mut colours = [0, 1, 2];
-        let left = random.u32(..=small.width() - PATCH);
-        let top = random.u32(..=small.height() - PATCH);
-        let [mirrors, flips, turns] = [(); 3].map(|()| random.bool());
-        random.shuffle(&mut colours);
-        for (picture, scale, values) in [(small, 1, &mut smalls), (large, SCALE, &mut larges)] {
-            let along = |at: u32, is_reversed: bool| if is_reversed { PATCH * scale - 1 - at } else { at };
-            for (colour, y) in colours.into_iter().flat_map(|colour| (0..PATCH * scale).map(move |y| (colour, y))) {
-                values.extend((0..PATCH * scale).map(|x| {
-                    let (x, y) = if turns { (y, x) } else { (x, y) };
-                    picture.get_pixel(left * scale + along(x, mirrors), top * scale + along(y, flips))[colour]
-                }));
-            }
-        }
-    }
-    let tensor = |side: u32, values: Vec<f32>| Tensor::new([rows, 3, side as usize, side as usize], values);
-    Ok([("image", tensor(PATCH, smalls)?), ("large", tensor(PATCH * SCALE, larges)?)])
 }
 
 /// Prints the mean PSNR of bicubic interpolation and of the model.
-fn score(session: &Session, name: &str, pairs: &[Pair]) -> Result<()> {
-    let planes = |picture: &Rgb32FImage| {
-        (0..3).flat_map(|colour| picture.pixels().map(move |pixel| pixel[colour])).collect::<Vec<_>>()
-    };
-    let mut totals = [0.0; 2];
+fn evaluate(session: &Session, name: &str, pairs: &[Pair]) -> Result<()> {
+    let mut bicubic_psnr = 0.0;
+    let mut model_psnr = 0.0;
     for Pair { small, large } in pairs {
+        let target = planes(large);
+        let bicubic = imageops::resize(small, large.width(), large.height(), FilterType::CatmullRom);
+        bicubic_psnr += psnr(&planes(&bicubic), &target) / pairs.len() as f64;
+
         let input = Tensor::new([1, 3, small.height() as usize, small.width() as usize], planes(small))?;
-        let bicubic = planes(&imageops::resize(small, large.width(), large.height(), FilterType::CatmullRom));
-        for (total, result) in totals.iter_mut().zip([bicubic, session.run([("image", input)])?[0].to_vec()?]) {
-            let squares =
-                result.iter().zip(planes(large)).map(|(&got, truth)| f64::from(in_eight_bits(got) - truth).powi(2));
-            *total -= 10.0 * (squares.sum::<f64>() / result.len() as f64).log10() / pairs.len() as f64;
-        }
+        let upscaled = session.run([("image", input)])?[0].to_vec()?;
+        model_psnr += psnr(&upscaled, &target) / pairs.len() as f64;
     }
-    println!("{name}: bicubic {:.1} dB, the model {:.1} dB", totals[0], totals[1]);
+    println!("{name}: bicubic {bicubic_psnr:.1} dB, the model {model_psnr:.1} dB");
     Ok(())
+}
+
+/// A picture's values as `[3, height, width]`.
+fn planes(picture: &Rgb32FImage) -> Vec<f32> {
+    let mut values = Vec::new();
+    for channel in 0..3 {
+        values.extend(picture.pixels().map(|pixel| pixel[channel]));
+    }
+    values
+}
+
+/// The peak signal-to-noise ratio in dB, of a result that is saved with 8 bits.
+fn psnr(result: &[f32], target: &[f32]) -> f64 {
+    let errors = result.iter().zip(target).map(|(&value, target)| f64::from(round_to_8_bits(value) - target));
+    let mean_squared_error = errors.map(|error| error * error).sum::<f64>() / result.len() as f64;
+    -10.0 * mean_squared_error.log10()
 }
