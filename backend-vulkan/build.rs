@@ -14,9 +14,13 @@ fn main() -> io::Result<()> {
 
 fn hash(path: &Path, hasher: &mut DefaultHasher) -> io::Result<()> {
     if !path.is_dir() {
-        return fs::read(path).map(|text| text.hash(hasher));
+        fs::read(path)?.hash(hasher);
+        return Ok(());
     }
     let mut paths = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     paths.sort();
-    paths.iter().try_for_each(|path| hash(path, hasher))
+    for path in &paths {
+        hash(path, hasher)?;
+    }
+    Ok(())
 }

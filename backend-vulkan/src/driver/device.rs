@@ -153,7 +153,7 @@ impl Handles {
         let device = unsafe { adapter.instance.raw.create_device(adapter.raw, &info, None) }?;
         #[cfg(test)]
         let device = super::faulty::wrap(adapter, device);
-        Ok(Self { device, set_layout: Default::default(), pipeline_layout: Default::default() })
+        Ok(Self { device, set_layout: vk::DescriptorSetLayout::null(), pipeline_layout: vk::PipelineLayout::null() })
     }
 
     /// A kernel's arguments are push constants or, if too many, a window of a uniform buffer.

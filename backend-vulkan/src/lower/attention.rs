@@ -47,6 +47,7 @@ impl AttentionProblem {
     fn queries(self) -> usize {
         self.groups * self.rows
     }
+
     fn workgroups(self, tile: FlashTile) -> usize {
         self.groups * self.rows.div_ceil(tile.height())
     }
@@ -72,7 +73,8 @@ impl AttentionProblem {
 
 impl Lowering<'_> {
     pub(crate) fn attention(&mut self, op: &AttentionOp, output: &Fusion) -> Result<()> {
-        let (&[.., qk_dim], &[ref groups @ .., kv_len, v_dim]) = (op.inputs[0].shape(), op.inputs[2].shape()) else {
+        let &[.., qk_dim] = op.inputs[0].shape() else { unreachable!("attention has three axes or more") };
+        let &[ref groups @ .., kv_len, v_dim] = op.inputs[2].shape() else {
             unreachable!("attention has three axes or more")
         };
         let groups: usize = groups.iter().product();
@@ -160,14 +162,14 @@ impl Lowering<'_> {
         let target_splits = if is_split { (cores / problem.workgroups(tile)).clamp(2, MAX_KV_SPLITS) } else { 1 };
         let keys_per_split = problem.kv_len.div_ceil(target_splits).max(1).next_multiple_of(tile.step());
         let splits = problem.kv_len.div_ceil(keys_per_split).max(1);
-        let [queries, keys, values] = inputs.each_ref().map(|view| Fusion::load(view).build(4));
+        let load = |view: &View| Fusion::load(view).build(4);
         let workgroups = problem.workgroups(tile) * splits;
         let unroll = !self.limits.software;
         let scores = scores.build(if *kv_len_varies { 1 } else { common_width(problem.kv_len, &[scores]) });
         let kernel = |output: &Fusion, finalize: Finalize| FlashAttention {
-            queries,
-            keys,
-            values,
+            queries: load(&inputs[0]),
+            keys: load(&inputs[1]),
+            values: load(&inputs[2]),
             scores: scores.clone(),
             rows: problem.rows,
             kv_len: problem.kv_len,

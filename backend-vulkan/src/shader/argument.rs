@@ -79,7 +79,7 @@ impl Argument for usize {
 impl<T: Argument> Argument for Vec<T> {
     fn collect(&self, into: &mut Arguments) {
         into.specialise(&self.len());
-        for item in self.iter() {
+        for item in self {
             item.collect(into);
         }
     }

@@ -55,8 +55,10 @@ impl Pipelines {
         missing.sort_by_key(|(entry, _)| Arc::as_ptr(entry));
         missing.dedup_by_key(|(entry, _)| Arc::as_ptr(entry));
 
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = if missing.len() > 1 { cores().min(missing.len()) } else { missing.len() };
+        let mut threads = missing.len();
+        if threads > 1 {
+            threads = threads.min(std::thread::available_parallelism().map_or(1, usize::from));
+        }
         let queue = Mutex::new(missing);
         let next = || queue.lock().pop();
         let work = || {
