@@ -1,95 +1,114 @@
 //! The CPU as a [`Backend`].
 
-use std::sync::Arc;
-
+use ferrule_cpu_kernels::gemm::QuantizedGemm;
+use ferrule_cpu_kernels::{CoreSet, Engine, EngineOptions, SimdLevel, usable_cores};
 use ferrule_runtime::compiler::passes::use_int8_matmul;
 use ferrule_runtime::graph::{DType, Graph, Node, Op, Size};
 use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::{Backend, DeviceInfo, DeviceKind, Error, Executable, Memory, Options, Result};
 
-use crate::cores::CoreSet;
+use crate::buffer_pool::BufferPool;
 use crate::executable::CpuExecutable;
-use crate::gemm::quantized;
-use crate::launch::Engine;
-use crate::pool::ThreadPool;
-use crate::spares::BufferPool;
-use crate::{SimdLevel, machine};
+use crate::host;
 
 const ID: &str = "cpu";
 
-/// Names a level to use in place of the best one.
+/// The environment variable that names the default SIMD level.
 const LEVEL_VARIABLE: &str = "FERRULE_SIMD";
 
-/// Far more threads than any machine has cores.
-const MAX_THREADS: usize = 1024;
+/// The settings of a [`Cpu`].
+///
+/// ```
+/// use ferrule_backend_cpu::{Cpu, CpuOptions, SimdLevel};
+///
+/// let cpu = Cpu::with_options(CpuOptions { threads: Some(2), simd: Some(SimdLevel::Portable) })?;
+/// # Ok::<(), ferrule_runtime::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CpuOptions {
+    /// The number of threads, the caller's included. By default, one for each physical core that the process may use.
+    pub threads: Option<usize>,
+    /// The instruction set, which the processor must have. By default, the one that `FERRULE_SIMD` names, such as
+    /// `portable` or `avx2`, or else the best.
+    pub simd: Option<SimdLevel>,
+}
 
 /// The host's processor. Clones share their threads.
 #[derive(Clone)]
 pub struct Cpu(Engine);
 
 impl Cpu {
-    /// Uses each physical core that the process may use.
+    /// Uses the [default options](CpuOptions): each physical core that the process may use.
     pub fn new() -> Result<Self> {
-        Self::with_threads(machine::usable_cores())
+        Self::with_options(CpuOptions::default())
     }
 
-    /// Uses `threads` threads, the caller's included.
-    ///
-    /// It takes the best SIMD level, or the one that `FERRULE_SIMD` names, such as `portable` or `avx2`.
+    /// Uses `threads` threads, the caller's included, and the default SIMD level.
     pub fn with_threads(threads: usize) -> Result<Self> {
-        Self::on(threads, None)
+        Self::with_options(CpuOptions { threads: Some(threads), simd: None })
+    }
+
+    /// Uses the threads and the SIMD level that `options` gives.
+    pub fn with_options(options: CpuOptions) -> Result<Self> {
+        Self::start(options, None)
     }
 
     /// `count` devices that work side by side, with `threads` threads each or else equal shares of the cores. Where
-    /// there are enough, each keeps to cores of its own.
+    /// there are enough cores, each device is pinned to its own.
     pub fn several(count: usize, threads: Option<usize>) -> Result<Vec<Self>> {
-        let threads = threads.unwrap_or((machine::usable_cores() / count.max(1)).max(1));
-        let mut sets = (count > 1).then(|| CoreSet::divided(count, threads)).flatten().into_iter().flatten();
-        (0..count).map(|_| Self::on(threads, sets.next())).collect()
+        let threads = threads.unwrap_or((usable_cores() / count.max(1)).max(1));
+        let core_sets = if count > 1 { CoreSet::divided(count, threads).unwrap_or_default() } else { Vec::new() };
+        let options = CpuOptions { threads: Some(threads), simd: None };
+        (0..count).map(|device| Self::start(options, core_sets.get(device).cloned())).collect()
     }
 
     /// The threads for each of so many processes that share the machine.
     pub fn threads_among(processes: usize) -> usize {
-        (num_cpus::get_physical() / processes.max(1)).clamp(1, machine::usable_cores())
-    }
-
-    fn on(threads: usize, cores: Option<CoreSet>) -> Result<Self> {
-        if !(1..=MAX_THREADS).contains(&threads) {
-            return Err(Error::device(ID, format!("needs 1 to {MAX_THREADS} threads, not {threads}")));
-        }
-        let wanted = std::env::var(LEVEL_VARIABLE).unwrap_or_default();
-        let level = SimdLevel::available().into_iter().rfind(|level| wanted.is_empty() || level.to_string() == wanted);
-        let level = level.ok_or_else(|| lacks_level(&format!("{LEVEL_VARIABLE}={wanted}")))?;
-        let own = cores.clone();
-        let pool = ThreadPool::new(threads, move || (own.as_ref().map(CoreSet::pin), machine::KeepSubnormals::new()))
-            .map_err(|error| Error::device(ID, format!("cannot start a thread: {error}")))?;
-        Ok(Self(Engine { level, pool: Arc::new(pool), cores, arenas: Default::default() }))
+        (num_cpus::get_physical() / processes.max(1)).clamp(1, usable_cores())
     }
 
     /// The same threads with the kernels of `level`, which the processor must have.
     pub fn at_level(self, level: SimdLevel) -> Result<Self> {
-        let is_available = SimdLevel::available().contains(&level);
-        is_available.then_some(Self(Engine { level, ..self.0 })).ok_or_else(|| lacks_level(&level.to_string()))
+        self.0.at_level(level).map(Self).map_err(device_error)
+    }
+
+    fn start(options: CpuOptions, cores: Option<CoreSet>) -> Result<Self> {
+        let simd = match options.simd {
+            Some(level) => level,
+            None => default_level()?,
+        };
+        Engine::new(EngineOptions { threads: options.threads, simd: Some(simd), cores }).map(Self).map_err(device_error)
     }
 }
 
-fn lacks_level(wanted: &str) -> Error {
-    let levels: Vec<String> = SimdLevel::available().iter().map(SimdLevel::to_string).collect();
-    Error::device(ID, format!("cannot use {wanted}: this processor has {}", levels.join(", ")))
+fn default_level() -> Result<SimdLevel> {
+    let name = std::env::var(LEVEL_VARIABLE).unwrap_or_default();
+    if name.is_empty() {
+        return Ok(SimdLevel::best());
+    }
+    SimdLevel::available().into_iter().find(|level| level.to_string() == name).ok_or_else(|| {
+        let available = SimdLevel::available_names();
+        Error::device(ID, format!("cannot use {LEVEL_VARIABLE}={name}: this processor has {available}"))
+    })
+}
+
+fn device_error(error: ferrule_cpu_kernels::Error) -> Error {
+    Error::device(ID, error.to_string())
 }
 
 impl Backend for Cpu {
     fn device(&self) -> DeviceInfo {
-        let mut device = DeviceInfo::new(ID, machine::processor_name(), DeviceKind::Cpu);
-        let threads = self.0.pool.threads();
+        let mut device = DeviceInfo::new(ID, host::processor_name(), DeviceKind::Cpu);
+        let threads = self.0.threads();
         device.features =
-            vec![self.0.level.to_string(), format!("{threads} thread{}", if threads == 1 { "" } else { "s" })];
-        (device.f16, device.f64) = (true, true);
+            vec![self.0.level().to_string(), format!("{threads} thread{}", if threads == 1 { "" } else { "s" })];
+        device.f16 = true;
+        device.f64 = true;
         device
     }
 
     fn memory(&self) -> Memory {
-        machine::memory()
+        host::memory()
     }
 
     fn supports(&self, node: Node<'_>) -> bool {
@@ -99,10 +118,10 @@ impl Backend for Cpu {
             Op::Custom(operator) => operator.has_function(),
             Op::Formula { .. } => true,
             Op::Map(_) | Op::View(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Gather { .. } => true,
-            // Integer products multiply pairs of neighbours in depth.
+            // An integer GEMM multiplies pairs of neighbours along K.
             Op::MatMul if is_widening() => node.input(0).shape().last().is_some_and(is_even),
             Op::Conv { windows, .. } if is_widening() => windows.len() == 2 && is_even(&node.input(1).shape()[1]),
-            Op::QuantizedMatMul { bits, block } => node.dtype() == DType::F32 && quantized::supports(*bits, *block),
+            Op::QuantizedMatMul { bits, block } => node.dtype() == DType::F32 && QuantizedGemm::supports(*bits, *block),
             Op::Reduce { .. } | Op::Scan(_) | Op::Sort { .. } | Op::Scatter { .. } | Op::MatMul => {
                 !node.dtypes().any(DType::is_half)
             }
@@ -122,8 +141,10 @@ impl Backend for Cpu {
             return Err(Error::Unsupported(format!("{ID} has no kernel for {node}")));
         }
         let has_integers = graph.nodes().any(|node| node.dtype() == DType::I16);
-        let limit = self.0.level.int8_weight_limit().filter(|_| has_integers);
-        let with_int8 = limit.map(|limit| use_int8_matmul(graph, limit)).transpose()?;
+        let with_int8 = match self.0.level().int8_weight_limit() {
+            Some(limit) if has_integers => Some(use_int8_matmul(graph, limit)?),
+            _ => None,
+        };
         let schedule = Schedule::new(with_int8.as_ref().unwrap_or(graph), options.fuse, |node| match node.op() {
             Op::Softmax => false,
             _ => node.dtype() == DType::F32 || node.dtype() != node.input(0).dtype(),

@@ -2,17 +2,19 @@
 //!
 //! Values that share an arena, and tensors with their padding, would hide each other's overruns.
 
+use ferrule_cpu_kernels::memory::{Address, PageBuffer};
 use ferrule_runtime::Result;
 use ferrule_runtime::graph::Bindings;
 use ferrule_runtime::schedule::{Schedule, Storage};
 
-use crate::memory::{Address, PageBuffer};
+/// Copies of a run's buffers. Outputs are copied back when it is dropped.
+pub(crate) struct Isolated(Vec<BufferCopy>);
 
-/// Whether this is such a build.
-pub(crate) const IS_ISOLATED: bool = option_env!("FERRULE_ISOLATE_BUFFERS").is_some();
-
-/// Copies of a run's buffers, with the address of each original that is an output.
-pub(crate) struct Isolated(Vec<(PageBuffer, Option<Address>)>);
+struct BufferCopy {
+    copy: PageBuffer,
+    /// The original, if it is an output.
+    output: Option<Address>,
+}
 
 impl Isolated {
     /// Replaces each of `buffers` by a copy.
@@ -28,10 +30,11 @@ impl Isolated {
             })?;
             if !matches!(buffer.storage, Storage::Scratch) {
                 // SAFETY: the caller upholds this function's contract.
-                unsafe { copy.start().0.copy_from_nonoverlapping(address.0, copy.len()) };
+                unsafe { copy.start().0.copy_from_nonoverlapping(address.0, copy.bytes()) };
             }
             let original = std::mem::replace(address, copy.start());
-            copies.push((copy, matches!(buffer.storage, Storage::Output(_)).then_some(original)));
+            let output = if matches!(buffer.storage, Storage::Output(_)) { Some(original) } else { None };
+            copies.push(BufferCopy { copy, output });
         }
         Ok(Self(copies))
     }
@@ -39,9 +42,11 @@ impl Isolated {
 
 impl Drop for Isolated {
     fn drop(&mut self) {
-        for (copy, output) in self.0.iter().filter_map(|(copy, output)| Some((copy, (*output)?))) {
-            // SAFETY: as `new` was promised.
-            unsafe { output.0.copy_from_nonoverlapping(copy.start().0, copy.len()) };
+        for BufferCopy { copy, output } in &self.0 {
+            if let Some(output) = output {
+                // SAFETY: the caller of `new` has promised that the original is still there.
+                unsafe { output.0.copy_from_nonoverlapping(copy.start().0, copy.bytes()) };
+            }
         }
     }
 }

@@ -4,41 +4,41 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use ferrule_cpu_kernels::context::{Context, Workspace};
+use ferrule_cpu_kernels::interrupt::InterruptPoller;
+use ferrule_cpu_kernels::memory::{Address, IS_ISOLATED, PageBuffer, aligned};
 use ferrule_runtime::graph::{Bindings, DType, Shape, Size, Tensor};
 use ferrule_runtime::schedule::{MemoryPlan, Storage};
 use ferrule_runtime::tune::Choices;
 use ferrule_runtime::{Call, Data, Error, Event, EventKind, Plan, PlanStats, Result};
 
-use crate::cores::CoreSet;
-use crate::executable::CompiledGraph;
-use crate::growing::{CacheAppend, CacheLayout, KvCache};
-use crate::isolation::{IS_ISOLATED, Isolated};
-use crate::launch::{Frame, Launch, Workspace, aligned};
-use crate::machine::KeepSubnormals;
-use crate::memory::{Address, PageBuffer};
-use crate::resident::{InputGuard, MutableTensor};
-use crate::spares::PooledBuffer;
-use crate::watch::InterruptPoller;
+use crate::buffer_pool::PooledBuffer;
+use crate::compiled::CompiledGraph;
+use crate::frame::{Frame, Launch};
+use crate::isolation::Isolated;
+use crate::kv_cache::{CacheAppend, CacheLayout, KvCache};
+use crate::mutable_tensor::{InputGuard, MutableTensor};
 
 pub(crate) struct CpuPlan {
     compiled: Arc<CompiledGraph>,
     sizes: Bindings,
     memory: MemoryPlan,
     workspace: Workspace,
-    /// For each kernel that is its own twin and has something to write.
+    /// For each kernel that has something to write and is not a duplicate of an earlier one.
     launches: Vec<Option<Box<dyn Launch>>>,
     inputs: Vec<(DType, Shape)>,
     outputs: Vec<(DType, Shape)>,
     caches: CachePlan,
 }
 
-/// How a plan runs while some of its outputs [grow in place](crate::growing).
+/// How a plan runs while some of its outputs are [KV caches](crate::kv_cache) that grow in place.
 #[derive(Default)]
 struct CachePlan {
-    /// Those that the last call asked for, and those that do: all or none.
+    /// The caches that the last call asked for.
     requested: Vec<(CacheAppend, CacheLayout)>,
+    /// Those that do grow in place: all of them, or none.
     growing: Vec<(CacheAppend, CacheLayout)>,
-    /// For each step that touches them, what takes the place of its launch.
+    /// For each step that touches them, the launch that replaces its usual one.
     launches: HashMap<usize, Option<Arc<dyn Launch>>>,
 }
 
@@ -52,12 +52,8 @@ enum OutputMemory {
 
 impl Plan for CpuPlan {
     fn run(&mut self, call: Call<'_>) -> Result<Vec<Data>> {
-        if !call
-            .inputs
-            .iter()
-            .map(|input| (input.dtype(), input.shape()))
-            .eq(self.inputs.iter().map(|(dtype, shape)| (*dtype, shape)))
-        {
+        let given = call.inputs.iter().map(|input| (input.dtype(), input.shape()));
+        if !given.eq(self.inputs.iter().map(|(dtype, shape)| (*dtype, shape))) {
             return Err(Error::Input(format!("the plan is bound for the inputs {:?}", self.inputs)));
         }
         let mut inputs = call.inputs.to_vec();
@@ -65,23 +61,24 @@ impl Plan for CpuPlan {
         let mut results: Vec<_> = self.outputs.iter().map(|_| None).collect();
         for (output, input) in call.replacements() {
             if self.compiled.schedule.overwrites(output, input).is_some() && !overwritten[input] {
-                (inputs[input], overwritten[input]) = (MutableTensor::from(&inputs[input])?, true);
+                inputs[input] = MutableTensor::from(&inputs[input])?;
+                overwritten[input] = true;
                 results[output] = Some(OutputMemory::InPlace(input));
             }
         }
         self.prepare_caches(|append| call.keeps(append.output) && !overwritten[append.input]);
         for &(CacheAppend { input, output, .. }, layout) in &self.caches.growing {
-            let grown =
-                KvCache::extending(&inputs[input], &self.outputs[output].1, layout).map_err(|e| self.blame(e))?;
+            let shape = &self.outputs[output].1;
+            let cache = KvCache::extending(&inputs[input], shape, layout).map_err(|error| self.blame(error))?;
+            results[output] = Some(OutputMemory::Cache(cache));
             // No kernel reads the input any more.
-            (results[output], inputs[input]) = (Some(OutputMemory::Cache(grown)), Tensor::scalar(0u8).into());
+            inputs[input] = Tensor::scalar(0u8).into();
         }
         let mut results = self.with_fresh(results).map_err(|error| self.blame(error))?;
-        let mut guards = inputs
-            .iter()
-            .zip(overwritten)
-            .map(|(data, is_it)| InputGuard::new(data, is_it))
-            .collect::<Result<Vec<_>>>()?;
+        let mut guards = Vec::with_capacity(inputs.len());
+        for (data, is_overwritten) in inputs.iter().zip(overwritten) {
+            guards.push(InputGuard::new(data, is_overwritten)?);
+        }
         let sources: Vec<_> = guards.iter_mut().map(InputGuard::address).collect();
         let targets: Vec<_> = results
             .iter_mut()
@@ -91,7 +88,7 @@ impl Plan for CpuPlan {
                 OutputMemory::InPlace(input) => sources[*input],
             })
             .collect();
-        let arena = self.compiled.arenas.take(self.scratch_bytes()).map_err(|error| self.blame(error))?;
+        let arena = self.compiled.arenas.take(self.scratch_bytes()).map_err(|error| self.blame(error.into()))?;
 
         let outcome = self.launch(&sources, &targets, &arena, call.events);
         self.compiled.arenas.put(arena);
@@ -115,8 +112,8 @@ impl CpuPlan {
         let mut launches = Vec::new();
         let mut workspace = Workspace::default();
         for step in 0..compiled.schedule.kernels.len() {
-            let is_own = compiled.schedule.duplicate_of(step) == step;
-            launches.push(if is_own { compiled.bind(step, (sizes, choices), &[], &mut workspace)? } else { None });
+            let is_first = compiled.schedule.duplicate_of(step) == step;
+            launches.push(if is_first { compiled.bind(step, sizes, choices, &[], &mut workspace)? } else { None });
         }
         let bind = |types: &[(DType, Shape<Size>)]| -> Result<Vec<(DType, Shape)>> {
             types.iter().map(|(dtype, shape)| Ok((*dtype, sizes.shape(shape)?))).collect()
@@ -152,20 +149,20 @@ impl CpuPlan {
         &mut self,
         growing: &[(CacheAppend, CacheLayout)],
     ) -> Result<HashMap<usize, Option<Arc<dyn Launch>>>> {
-        let mut launches = HashMap::from_iter(growing.iter().map(|(append, _)| (append.step, None)));
-        let layout = HashMap::<_, _>::from_iter(growing.iter().map(|&(append, layout)| (append.buffer, layout)));
+        let mut launches: HashMap<_, _> = growing.iter().map(|(append, _)| (append.step, None)).collect();
+        let layouts: HashMap<_, _> = growing.iter().map(|&(append, layout)| (append.buffer, layout)).collect();
         let mut known: Vec<(_, Option<Arc<dyn Launch>>)> = Vec::new();
         for (step, kernel) in self.compiled.schedule.kernels.iter().enumerate() {
-            let own: Vec<_> = kernel.touches().map(|operand| layout.get(&operand.buffer)).collect();
-            if launches.contains_key(&step) || own.iter().all(Option::is_none) {
+            let touched: Vec<_> = kernel.touches().map(|operand| layouts.get(&operand.buffer)).collect();
+            if launches.contains_key(&step) || touched.iter().all(Option::is_none) {
                 continue;
             }
-            // Twins still share a launch where they are stored alike.
-            let form = (self.compiled.schedule.duplicate_of(step), own);
+            // Duplicate kernels still share a launch if their caches have the same layouts.
+            let form = (self.compiled.schedule.duplicate_of(step), touched);
             let position = known.iter().position(|(other, _)| *other == form).unwrap_or(known.len());
             if position == known.len() {
                 let launch =
-                    self.compiled.bind(step, (&self.sizes, &Choices::default()), growing, &mut self.workspace)?;
+                    self.compiled.bind(step, &self.sizes, &Choices::default(), growing, &mut self.workspace)?;
                 known.push((form, launch.map(Arc::from)));
             }
             launches.insert(step, known[position].1.clone());
@@ -173,7 +170,7 @@ impl CpuPlan {
         Ok(launches)
     }
 
-    /// Gives fresh memory to each output that has no place yet.
+    /// Gives memory from the buffer pool to each output that has none yet.
     fn with_fresh(&self, places: Vec<Option<OutputMemory>>) -> Result<Vec<OutputMemory>> {
         let fresh = self.outputs.iter().zip(&places).filter(|(_, place)| place.is_none());
         let sizes =
@@ -183,8 +180,7 @@ impl CpuPlan {
     }
 
     fn scratch_bytes(&self) -> usize {
-        let local = self.workspace.per_thread.saturating_mul(self.compiled.engine.pool.threads());
-        aligned(self.memory.arena_bytes()).saturating_add(self.workspace.shared).saturating_add(local)
+        aligned(self.memory.arena_bytes()).saturating_add(self.workspace.bytes(self.compiled.engine.threads()))
     }
 
     /// Names the node that needs the most memory in an error about running out of it.
@@ -208,31 +204,37 @@ impl CpuPlan {
             Storage::Scratch => arena.start().plus(self.memory.range(index).start),
         });
         let mut buffers: Vec<Address> = buffers.collect();
-        let isolates = IS_ISOLATED && self.caches.growing.is_empty();
-        // SAFETY: the inputs and outputs have the bound shapes, and only those that grow are not dense.
-        let _copies = isolates.then(|| unsafe { Isolated::new(schedule, &self.sizes, &mut buffers) }).transpose()?;
+        let _copies = if IS_ISOLATED && self.caches.growing.is_empty() {
+            // SAFETY: the inputs and outputs have the bound shapes, and only caches are not dense.
+            Some(unsafe { Isolated::new(schedule, &self.sizes, &mut buffers) }?)
+        } else {
+            None
+        };
         let workspace = arena.start().plus(aligned(self.memory.arena_bytes()));
 
-        let _while_it_runs = (KeepSubnormals::new(), engine.cores.as_ref().map(CoreSet::pin));
-        let started = events.is_some().then(Instant::now);
-        let poller = InterruptPoller::new();
+        let _while_it_runs = engine.set_up_thread();
+        let started = if events.is_some() { Some(Instant::now()) } else { None };
+        let poller = InterruptPoller::current();
         let mut slots = Vec::new();
         for (step, kernel) in schedule.kernels.iter().enumerate() {
-            let post_ops = || self.launches[schedule.duplicate_of(step)].as_deref();
-            let Some(launch) = self.caches.launches.get(&step).map_or_else(post_ops, Option::as_deref) else {
-                continue;
+            let launch = match self.caches.launches.get(&step) {
+                Some(replacement) => replacement.as_deref(),
+                None => self.launches[schedule.duplicate_of(step)].as_deref(),
             };
+            let Some(launch) = launch else { continue };
             poller.check()?;
             let operands = kernel.touches().enumerate();
             slots.clear();
             slots.extend(operands.map(|(slot, operand)| weights.of(step, slot).unwrap_or(buffers[operand.buffer])));
             // SAFETY: the launch was bound with this memory plan and workspace, the inputs and outputs have the
             // bound shapes, and the arena is this call's alone and holds `scratch_bytes`.
-            let frame = unsafe { Frame::new(engine, &poller, &slots, workspace, self.workspace) };
+            let frame = unsafe { Frame::new(Context::new(engine, &poller, workspace, self.workspace), &slots) };
             let start = started.map(|started| started.elapsed());
             launch.run(&frame).map_err(|error| error.at(&kernel.info.origins[0]))?;
             poller.outcome()?;
-            if let (Some(events), Some((started, start))) = (&mut events, started.zip(start)) {
+            if let Some(events) = &mut events
+                && let Some((started, start)) = started.zip(start)
+            {
                 let duration = started.elapsed() - start;
                 events.push(Event::new(
                     EventKind::Kernel(kernel.info.clone()),

@@ -1,18 +1,33 @@
-//! The map that makes a product's left-hand side.
+//! A kernel's prologue: the map that computes the left-hand operand of a GEMM, or the input of a convolution.
 
 use std::ops::Range;
 
+use ferrule_cpu_kernels::context::Workspace;
+use ferrule_cpu_kernels::epilogue::RawPrologue;
 use ferrule_runtime::Result;
 
-use crate::launch::{Binder, Frame, Launch, View, Workspace};
+use crate::binder::Binder;
+use crate::frame::Frame;
 use crate::map::{Grid, Map, MapProgram};
+use crate::view::View;
 
 pub(crate) enum ProgramPrologue {
     None,
-    /// It runs before the product.
+    /// It runs before the kernel.
     Whole(Box<Map>),
-    /// Each task makes its own rows, and finds them in its cache.
-    ByRows(Box<(Grid, MapProgram)>),
+    /// Each task computes its own rows, and finds them in its cache.
+    ByRows(Box<RowMap>),
+}
+
+pub(crate) struct RowMap {
+    grid: Grid,
+    program: MapProgram,
+}
+
+/// A prologue that runs by rows, with the memory of one run.
+pub(crate) struct FramePrologue<'a> {
+    map: &'a RowMap,
+    frame: &'a Frame<'a>,
 }
 
 impl ProgramPrologue {
@@ -26,44 +41,34 @@ impl ProgramPrologue {
         if order.last().is_some_and(|&axis| Some(output.shape()[axis]) == row) {
             let in_memory = |view: &View| view.with_layout(view.layout.permute(&order));
             let grid = Grid::in_order(views.iter().map(in_memory).collect());
-            // Each plane costs a start, which a few rows do not pay for.
+            // Each plane has a start-up cost, which a few rows do not pay for.
             if !grid.transposes() && grid.columns > 0 && (grid.planes == 1 || grid.rows >= 16) {
-                return Ok(Self::ByRows(Box::new((grid, MapProgram::new(binder, workspace)?))));
+                return Ok(Self::ByRows(Box::new(RowMap { grid, program: MapProgram::new(binder, workspace)? })));
             }
         }
         Ok(Self::Whole(Box::new(Map::bind(binder, workspace)?)))
     }
 
-    /// `launch`, with the whole prologue before it.
-    pub(crate) fn before(
-        launch: Box<dyn Launch>,
-        binder: Binder<'_>,
-        workspace: &mut Workspace,
-    ) -> Result<Box<dyn Launch>> {
-        let prologue = Self::bind(binder, None, workspace)?;
-        Ok(crate::kernels::launch(move |frame| {
-            prologue.begin(frame);
-            launch.run(frame)
-        }))
-    }
-
-    /// Call it before the tasks.
-    pub(crate) fn begin(&self, frame: &Frame<'_>) {
-        if let Self::Whole(map) = self {
-            map.apply(frame);
+    /// Runs a whole prologue now. One that runs by rows is returned, for the kernel's tasks to call.
+    pub(crate) fn begin<'a>(&'a self, frame: &'a Frame<'a>) -> Option<FramePrologue<'a>> {
+        match self {
+            Self::None => None,
+            Self::Whole(map) => {
+                map.apply(frame);
+                None
+            }
+            Self::ByRows(map) => Some(FramePrologue { map, frame }),
         }
     }
+}
 
-    /// Call it in each task, before it reads `rows`.
-    ///
-    /// # Safety
-    /// The rows exist, and no other task uses them.
-    pub(crate) unsafe fn make(&self, frame: &Frame<'_>, thread: usize, rows: Range<usize>) {
-        let Self::ByRows(job) = self else { return };
-        let (grid, code) = &**job;
+impl RawPrologue for FramePrologue<'_> {
+    unsafe fn produce(&self, thread: usize, rows: Range<usize>) {
+        let RowMap { grid, program } = self.map;
         for (plane, rows) in grid.runs(rows) {
+            let planes = grid.planes_at(self.frame, plane, rows.start, 0);
             // SAFETY: by the caller's contract; these rows lie in one plane.
-            unsafe { code.run(frame, thread, &grid.planes_at(frame, plane, rows.start, 0), rows.len(), grid.columns) };
+            unsafe { program.run(self.frame, thread, &planes, rows.len(), grid.columns) };
         }
     }
 }

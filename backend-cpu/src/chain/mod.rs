@@ -1,25 +1,28 @@
-//! Scalar programs that run in registers.
+//! The register interpreter: scalar programs that run on tiles of SIMD registers.
 //!
-//! Most maps and epilogues are a chain: each step takes the last one's result and perhaps one other value. A tile of
-//! eight vectors goes through all steps without touching memory, so a step costs little more than its arithmetic.
-//! Lanes are `f32`, which also holds every `f16`, `Bool` and integer of up to 16 bits, or else the bits of an `i32`.
-//! A program or a block that does not fit is left to the [block interpreter](crate::map).
+//! Most maps and epilogues are a *chain*: each operation takes the last one's result and perhaps one other value, as on
+//! an accumulator machine. A tile of eight vectors goes through all of them without touching memory, so an operation
+//! costs little more than its arithmetic. Lanes are `f32`, which also holds every `f16`, `Bool` and integer of up to 16
+//! bits, or else the bits of an `i32`. A program or a block that does not fit is left to the
+//! [block interpreter](crate::map).
+//!
+//! A program is simplified to an [`ir`], turned into operations by [`emit`], and run by the [`interpreter`].
 
-mod formula;
-mod machine;
-mod steps;
+mod emit;
+mod functions;
+mod interpreter;
+mod ir;
 
+use ferrule_cpu_kernels::SimdLevel;
+use ferrule_cpu_kernels::memory::Plane;
+use ferrule_cpu_kernels::simd::{KernelFn, MAX_LANES};
 use ferrule_runtime::graph::{Instr, Program};
 use smallvec::SmallVec;
 
-use self::formula::ChainIr;
-pub(crate) use self::formula::is_power_of_two;
-pub(crate) use self::machine::VECTORS;
-use self::machine::{ChainInterpreter, ChainPass, ViewCursor};
-use self::steps::ChainOp;
-use crate::SimdLevel;
-use crate::memory::Plane;
-use crate::simd::{KernelFn, MAX_LANES};
+use self::emit::ChainOp;
+use self::functions::VECTORS;
+use self::interpreter::{ChainInterpreter, ChainPass, ViewCursor};
+use self::ir::ChainIr;
 
 pub(crate) struct Chain {
     steps: Vec<ChainOp>,
@@ -39,7 +42,7 @@ impl Chain {
             Instr::Produced => Some(outputs + operands),
             _ => None,
         };
-        let steps = steps::of(&ChainIr::of(program, view)?, level)?;
+        let steps = emit::steps(&ChainIr::of(program, view)?, level)?;
         let mut widths: Vec<_> = program.outputs().iter().map(|&output| program.dtype(output).bytes()).collect();
         widths.resize(outputs + operands + 1, 0);
         for (view, dtype) in program.instrs().filter_map(|(instr, dtype)| Some((view(instr)?, dtype))) {
@@ -60,7 +63,8 @@ impl Chain {
         let tile = VECTORS * self.lanes;
         let used = || planes.iter().zip(&self.widths).filter(|(_, width)| **width > 0).map(|(plane, _)| plane);
         if used().all(|plane| plane.row_stride == plane.column_stride * columns as isize) {
-            (rows, columns) = (1, rows * columns);
+            columns *= rows;
+            rows = 1;
         }
         let (written, read) = planes.split_at(self.outputs);
         let has_tiles = columns >= tile || (columns >= lanes && rows >= VECTORS);
@@ -77,15 +81,17 @@ impl Chain {
         // SAFETY: the caller upholds this function's contract.
         unsafe {
             if varies_by_row {
-                (0..rows).for_each(|row| self.block(planes, row, 1, columns))
+                for row in 0..rows {
+                    self.block(planes, row, 1, columns);
+                }
             } else {
-                self.block(planes, 0, rows, columns)
+                self.block(planes, 0, rows, columns);
             }
         }
         true
     }
 
-    /// Runs `rows` rows from `first` on, in which a plane without a step between columns is one number.
+    /// Runs `rows` rows from `first` on. A plane whose column stride is 0 must be one value in all of them.
     unsafe fn block(&self, planes: &[Plane], first: usize, rows: usize, columns: usize) {
         let lanes = self.lanes;
         let tile = VECTORS * self.lanes;
@@ -98,11 +104,12 @@ impl Chain {
             if plane.column_stride == 0 && width > 0 {
                 // SAFETY: it is an element of the caller's plane.
                 numbers.push([unsafe { repeated(start, width) }; MAX_LANES]);
-                (start, row_bytes) = (numbers.as_mut_ptr().wrapping_add(numbers.len() - 1).cast(), 0);
+                start = numbers.as_mut_ptr().wrapping_add(numbers.len() - 1).cast();
+                row_bytes = 0;
             }
             ports.push(ViewCursor { start, row_bytes, column_bytes, stride: column_bytes * lanes as isize });
         }
-        // Tiles lie along the rows, and what is left of those is covered by tiles that stand upright.
+        // Horizontal tiles cover what they can of each row, and vertical tiles cover the remaining columns.
         let along = if rows < VECTORS { columns } else { columns - columns % tile };
         let pass = |ports: &[ViewCursor], span, tile| {
             // SAFETY: the tiles lie in the caller's planes.
@@ -114,13 +121,15 @@ impl Chain {
             pass(&ports, 0..along, (1, tile));
         }
         if along < columns {
-            ports.iter_mut().for_each(|port| port.stride = port.row_bytes);
+            for port in &mut ports {
+                port.stride = port.row_bytes;
+            }
             pass(&ports, along..columns, (VECTORS, lanes));
         }
     }
 }
 
-/// A word that is full of the element of `width` bytes at `from`.
+/// A 32-bit word filled with copies of the element of `width` bytes at `from`.
 unsafe fn repeated(from: *const u8, width: usize) -> u32 {
     // SAFETY: the caller upholds this function's contract.
     unsafe {

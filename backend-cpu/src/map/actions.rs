@@ -1,13 +1,14 @@
-//! The computing part of a program, as actions on registers.
+//! The computing part of a program as a list of actions on block registers, and the allocation of those registers.
 
+use ferrule_cpu_kernels::memory::Address;
 use ferrule_runtime::graph::{DType, Instr, Loop, Program, Reg, Scalar, Statement};
 use ferrule_runtime::{Error, Result};
 
-use super::BLOCK;
-use super::lanes::{self, LookUp};
-use super::steps::{self, BlockOp};
-use crate::launch::{Binder, Frame, View};
-use crate::memory::Address;
+use super::block_ops::{self, BlockOp};
+use super::lanes::{self, BLOCK, LookUp};
+use crate::binder::Binder;
+use crate::frame::Frame;
+use crate::view::View;
 
 pub(super) enum Action {
     /// With the registers of its result and its operands.
@@ -23,11 +24,11 @@ pub(super) enum Action {
     },
     Loop {
         count: i64,
-        /// The cost of one turn on a block.
+        /// The cost of one iteration on a block.
         work: usize,
         /// The register and the type of each sum.
         sums: Vec<(usize, DType)>,
-        /// It ends with the steps that add the terms.
+        /// It ends with the operations that add the terms to the sums.
         body: Vec<Action>,
     },
 }
@@ -37,7 +38,7 @@ pub(super) enum Action {
 /// # Safety
 /// The registers are those that the actions were planned for, and meet the contract of [`BlockOp::run`].
 pub(super) unsafe fn execute(actions: &[Action], frame: &Frame<'_>, registers: &[Address], len: usize, counter: i64) {
-    let level = frame.engine.level;
+    let level = frame.context.engine.level();
     // SAFETY: by the caller's contract; tables are dense and not empty, and look-ups keep their indices inside.
     unsafe {
         for action in actions {
@@ -53,18 +54,22 @@ pub(super) unsafe fn execute(actions: &[Action], frame: &Frame<'_>, registers: &
                     len,
                 }),
                 Action::Loop { count, work, sums, body } => {
-                    sums.iter()
-                        .for_each(|&(sum, dtype)| lanes::fill(level, registers[sum], Scalar::Int(0), dtype, len));
-                    let iterations =
-                        (0..*count).take_while(|&iteration| !frame.poller.should_stop(iteration as usize, *work));
-                    iterations.for_each(|iteration| execute(body, frame, registers, len, iteration));
+                    for &(sum, dtype) in sums {
+                        lanes::fill(level, registers[sum], Scalar::Int(0), dtype, len);
+                    }
+                    for iteration in 0..*count {
+                        if frame.context.poller.should_stop(iteration as usize, *work) {
+                            break;
+                        }
+                        execute(body, frame, registers, len, iteration);
+                    }
                 }
             }
         }
     }
 }
 
-/// Gives each value a register. Only inner values share theirs, and never with one of their operands.
+/// Gives each value a register. Only intermediate values share theirs, and never with one of their operands.
 pub(super) struct RegisterAllocator<'a> {
     binder: Binder<'a>,
     program: &'a Program,
@@ -79,20 +84,21 @@ impl<'a> RegisterAllocator<'a> {
         let mut allocator =
             Self { binder, program, assigned: vec![0; program.instrs().len()], count: 0, free: Vec::new() };
         for reg in program.regs() {
-            if !allocator.is_inner(reg) {
-                (allocator.assigned[reg.index()], allocator.count) = (allocator.count, allocator.count + 1);
+            if !allocator.is_intermediate(reg) {
+                allocator.assigned[reg.index()] = allocator.count;
+                allocator.count += 1;
             }
         }
         allocator
     }
 
-    fn is_inner(&self, reg: Reg) -> bool {
+    fn is_intermediate(&self, reg: Reg) -> bool {
         let instr = self.program.instr(reg);
         (instr.reads().next().is_some() || matches!(instr, Instr::Counter(_))) && !self.program.outputs().contains(&reg)
     }
 
     fn define(&mut self, reg: Reg) -> usize {
-        if self.is_inner(reg) {
+        if self.is_intermediate(reg) {
             self.assigned[reg.index()] = self.free.pop().unwrap_or(self.count);
             self.count = self.count.max(self.assigned[reg.index()] + 1);
         }
@@ -105,17 +111,21 @@ impl<'a> RegisterAllocator<'a> {
         for (position, statement) in statements.iter().enumerate() {
             self.visit_reads(statement, &mut |read| last_use[read.index()] = Some(position));
         }
-        sums.iter().for_each(|(_, term)| last_use[term.index()] = Some(statements.len()));
+        for (_, term) in sums {
+            last_use[term.index()] = Some(statements.len());
+        }
         let mut actions = Vec::new();
         let mut live = Vec::new();
         for (position, statement) in statements.iter().enumerate() {
             match statement {
                 Statement::Instr(reg) => {
-                    actions.extend(self.step(*reg, last_use[reg.index()].is_some())?);
+                    if let Some(action) = self.action(*reg, last_use[reg.index()].is_some())? {
+                        actions.push(action);
+                    }
                     live.push(*reg);
                 }
                 Statement::Loop(inner) => {
-                    actions.push(self.sums(inner)?);
+                    actions.push(self.loop_action(inner)?);
                     live.extend(inner.sums.iter().map(|(sum, _)| *sum));
                 }
             }
@@ -124,7 +134,7 @@ impl<'a> RegisterAllocator<'a> {
         for (sum, term) in sums {
             let total = self.assigned[sum.index()];
             let term = self.assigned[term.index()];
-            let step = steps::accumulate(self.program.dtype(*sum), self.binder.engine.level);
+            let step = block_ops::accumulate(self.program.dtype(*sum), self.binder.engine.level());
             actions.push(Action::BlockOp(step.ok_or_else(|| self.unsupported(*sum))?, [total, term, term, term]));
         }
         self.release(live);
@@ -133,7 +143,7 @@ impl<'a> RegisterAllocator<'a> {
 
     fn release(&mut self, regs: Vec<Reg>) {
         for reg in regs {
-            if self.is_inner(reg) {
+            if self.is_intermediate(reg) {
                 self.free.push(self.assigned[reg.index()]);
             }
         }
@@ -142,10 +152,18 @@ impl<'a> RegisterAllocator<'a> {
     fn visit_reads(&self, statement: &Statement, visit: &mut dyn FnMut(Reg)) {
         match statement {
             Statement::Instr(reg) if self.is_read_by_counter(*reg) => {}
-            Statement::Instr(reg) => self.program.instr(*reg).reads().for_each(visit),
+            Statement::Instr(reg) => {
+                for read in self.program.instr(*reg).reads() {
+                    visit(read);
+                }
+            }
             Statement::Loop(inner) => {
-                inner.body.iter().for_each(|statement| self.visit_reads(statement, visit));
-                inner.sums.iter().for_each(|(_, term)| visit(*term));
+                for statement in &inner.body {
+                    self.visit_reads(statement, visit);
+                }
+                for (_, term) in &inner.sums {
+                    visit(*term);
+                }
             }
         }
     }
@@ -155,7 +173,7 @@ impl<'a> RegisterAllocator<'a> {
         matches!(*self.program.instr(reg), Instr::Load { index, .. } if matches!(self.program.instr(index), Instr::Counter(_)))
     }
 
-    fn sums(&mut self, inner: &Loop) -> Result<Action> {
+    fn loop_action(&mut self, inner: &Loop) -> Result<Action> {
         let sums = inner.sums.iter().map(|&(sum, _)| (self.define(sum), self.program.dtype(sum))).collect();
         let count = self.binder.sizes.value(&inner.count)?;
         let body = self.block(&inner.body, &inner.sums)?;
@@ -166,27 +184,27 @@ impl<'a> RegisterAllocator<'a> {
         Ok(Action::Loop { count, work: body.iter().map(cost).fold(0, usize::saturating_add), sums, body })
     }
 
-    fn step(&mut self, reg: Reg, is_read: bool) -> Result<Option<Action>> {
+    fn action(&mut self, reg: Reg, is_read: bool) -> Result<Option<Action>> {
         let instr = self.program.instr(reg);
         let dtype = self.program.dtype(reg);
-        let level = self.binder.engine.level;
+        let level = self.binder.engine.level();
         let register = self.define(reg);
         Ok(match *instr {
-            Instr::Counter(_) => is_read.then_some(Action::Count(register)),
+            Instr::Counter(_) if is_read => Some(Action::Count(register)),
+            Instr::Counter(_) => None,
             Instr::Load { table, index } => Some(Action::LookUp {
                 read: lanes::look_up(dtype, level),
                 table: self.binder.table(table)?,
-                indices: (!self.is_read_by_counter(reg)).then_some(self.assigned[index.index()]),
+                indices: if self.is_read_by_counter(reg) { None } else { Some(self.assigned[index.index()]) },
                 register,
             }),
             _ if instr.reads().next().is_none() => None,
             _ => {
                 let mut registers = [register; 4];
-                registers[1..]
-                    .iter_mut()
-                    .zip(instr.reads())
-                    .for_each(|(slot, read)| *slot = self.assigned[read.index()]);
-                let step = steps::select(self.program, instr, dtype, level);
+                for (slot, read) in registers[1..].iter_mut().zip(instr.reads()) {
+                    *slot = self.assigned[read.index()];
+                }
+                let step = block_ops::select(self.program, instr, dtype, level);
                 Some(Action::BlockOp(step.ok_or_else(|| self.unsupported(reg))?, registers))
             }
         })

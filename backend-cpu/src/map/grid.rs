@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
+use ferrule_cpu_kernels::memory::Plane;
 use ferrule_runtime::tensor_core::Layout;
 use smallvec::SmallVec;
 
-use crate::launch::{Frame, Place, View};
-use crate::memory::Plane;
+use super::lanes::BLOCK;
+use crate::frame::Frame;
+use crate::view::{Place, View};
 
 pub(crate) struct Grid {
     pub(crate) planes: usize,
@@ -27,9 +29,9 @@ struct GridView {
 }
 
 impl Grid {
-    /// The grid that is fastest to walk, in no particular order. Its columns are adjacent in the first view.
-    /// Where another view is transposed against that, the rows are adjacent in it; else, where a plane
-    /// would not fill a block, they are the longest axis.
+    /// The grid that is fastest to walk, for work whose order does not matter. Its columns are the first view's
+    /// innermost axis. If another view is transposed against that, the rows are its innermost axis. Otherwise, if a
+    /// plane would not fill a block, the rows are the longest axis.
     pub(crate) fn for_map(views: Vec<View>) -> Self {
         let mut order: Vec<usize> = (0..views[0].layout.shape().rank()).collect();
         order.sort_by_key(|&axis| std::cmp::Reverse(views[0].layout.strides()[axis].unsigned_abs()));
@@ -42,7 +44,7 @@ impl Grid {
             let before_last = order.len() - 1;
             order[axis..before_last].rotate_left(1);
         } else if let [outer @ .., rows, columns] = &layouts[0].shape()[..]
-            && rows * columns < super::BLOCK
+            && rows * columns < BLOCK
             && let Some(axis) = (0..outer.len()).max_by_key(|&axis| outer[axis]).filter(|&axis| outer[axis] > *rows)
         {
             order[axis..=outer.len()].rotate_left(1);
@@ -54,7 +56,7 @@ impl Grid {
     pub(crate) fn in_order(views: Vec<View>) -> Self {
         let last = views[0].layout.shape().rank() - 1;
         let mut leading: Vec<Layout> =
-            views.iter().map(|view| view.layout.permute(&(0..last).collect::<Vec<_>>())).collect();
+            views.iter().map(|view| Layout::new(view.layout.axes().take(last), view.layout.offset())).collect();
         Layout::coalesce(&mut leading);
         let with_columns = |(leading, view): (&Layout, &View)| {
             Layout::new(leading.axes().chain(view.layout.axes().skip(last)), leading.offset())
@@ -69,7 +71,9 @@ impl Grid {
             let (columns, column_stride) = axes.next_back().unwrap_or((1, 1));
             let (rows, row_stride) = axes.next_back().unwrap_or((1, 0));
             let starts = Layout::new(axes, layout.offset());
-            (grid.planes, grid.rows, grid.columns) = (starts.shape().elements(), rows, columns);
+            grid.planes = starts.shape().elements();
+            grid.rows = rows;
+            grid.columns = columns;
             let width = if view.place == Place::Position { 1 } else { view.dtype.bytes() };
             grid.views.push(GridView { place: view.place, width, starts, row_stride, column_stride });
         }
@@ -90,6 +94,7 @@ impl Grid {
         (rows.start / self.rows..rows.end.div_ceil(self.rows)).map(of_plane)
     }
 
+    /// The bytes in an element of a view.
     pub(crate) fn width(&self, view: usize) -> usize {
         self.views[view].width
     }

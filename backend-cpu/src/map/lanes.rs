@@ -3,17 +3,18 @@
 //! Half-precision values are held as `f32`, and `Bool` as a `u32` of 0 or 1, so that masks are as wide as the
 //! floats that they choose between. Every other type is held as itself.
 
+use ferrule_cpu_kernels::SimdLevel;
+use ferrule_cpu_kernels::copy::copy_plane;
+use ferrule_cpu_kernels::memory::{Address, Plane};
+use ferrule_cpu_kernels::simd::{KernelFn, Simd, SimdKernel};
 use ferrule_runtime::graph::{DType, Scalar};
 use ferrule_runtime::tensor_core::{bf16, f16};
 use half::slice::HalfFloatSliceExt;
 
-use super::BLOCK;
-use crate::SimdLevel;
-use crate::copy::copy_plane;
-use crate::memory::{Address, Plane};
-use crate::simd::{KernelFn, Simd, SimdKernel};
+/// The most elements in a block, and so the lanes of a register.
+pub(super) const BLOCK: usize = 512;
 
-/// Rows and columns of a plane, and a register in which they are dense.
+/// A block of a plane, and a register in which it is dense.
 pub(super) struct TransferArgs {
     pub(super) plane: Plane,
     pub(super) register: Address,
@@ -21,7 +22,7 @@ pub(super) struct TransferArgs {
     pub(super) columns: usize,
 }
 
-/// Carries out a move in one direction. Both sides must hold the block.
+/// Copies a block in one direction. Both sides must hold the block.
 pub(super) type Transfer = KernelFn<TransferArgs>;
 
 /// The type that a register of `dtype` holds.
@@ -65,9 +66,11 @@ pub(super) fn store(dtype: DType, level: SimdLevel) -> Transfer {
 
 /// Loads the position of each element of a plane that has no memory.
 pub(super) unsafe fn load_positions(&TransferArgs { plane, register, rows, columns }: &TransferArgs) {
-    for (row, column) in (0..rows).flat_map(|row| (0..columns).map(move |column| (row, column))) {
-        // SAFETY: the caller's register holds the block.
-        unsafe { register.at::<i64>(row * columns + column).write(plane.at::<u8>(row, column).addr() as i64) }
+    for row in 0..rows {
+        for column in 0..columns {
+            // SAFETY: the caller's register holds the block.
+            unsafe { register.at::<i64>(row * columns + column).write(plane.at::<u8>(row, column).addr() as i64) }
+        }
     }
 }
 
@@ -123,7 +126,11 @@ impl LookUp {
             let at = |index: i64| convert(self.table.at::<A>(index.min(self.last).max(0) as usize).read_unaligned());
             let lanes = std::slice::from_raw_parts_mut(self.register.at::<B>(0), self.len);
             match self.indices {
-                Some(indices) => (0..).zip(lanes).for_each(|(i, lane)| *lane = at(indices.at::<i64>(i).read())),
+                Some(indices) => {
+                    for (i, lane) in lanes.iter_mut().enumerate() {
+                        *lane = at(indices.at::<i64>(i).read());
+                    }
+                }
                 None => lanes.fill(at(self.counter)),
             }
         }
@@ -186,7 +193,7 @@ impl<const LOADS: bool> SimdKernel for HalfTransfer<LOADS> {
     }
 }
 
-/// Moves elements of `WIDTH` bytes unchanged. A block's rows are short, so it is worth sparing each a call.
+/// Copies elements of `WIDTH` bytes unchanged. A block's rows are short, so a `memcpy` call for each would show.
 struct RawTransfer<const WIDTH: usize, const LOADS: bool>;
 
 impl<const WIDTH: usize, const LOADS: bool> SimdKernel for RawTransfer<WIDTH, LOADS> {

@@ -1,4 +1,4 @@
-//! Maps that run in registers, on blocks whose tiles lie, stand and overlap.
+//! Maps in the register interpreter, on blocks whose tiles are horizontal, vertical and overlapping.
 
 use ferrule_runtime::graph::{DType, Scalar, Tensor};
 

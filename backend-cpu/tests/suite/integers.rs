@@ -1,10 +1,10 @@
-//! Products of bytes, which must be exact whether or not the level multiplies them as bytes.
+//! Integer GEMMs and convolutions, which must be exact whether the level multiplies them as int8 or as int16.
 
 use ferrule_runtime::graph::{DType, Result, Tensor, Var, Window};
 
 use crate::{Case, check};
 
-/// Weights of at most `limit` in size, with runs at both ends of that range.
+/// Weights in `-limit..=limit`, with runs at both ends of that range.
 fn weights<'g>(case: &'g Case, shape: &[usize], limit: i64) -> Result<Var<'g>> {
     let random = &mut *case.random.borrow_mut();
     let weight = |i: usize| [limit, -limit].get(i / 97 % 5).copied().unwrap_or_else(|| random.i64(-limit..=limit));

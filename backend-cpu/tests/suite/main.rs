@@ -1,16 +1,17 @@
 //! The backend suite, and cases for the CPU's own kernels, at each SIMD level that this processor has.
 
 mod chains;
+mod convolution_kernels;
+mod gemm;
 mod integers;
+mod options;
 mod outputs;
-mod products;
 mod subnormals;
-mod windows;
 
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use ferrule_backend_cpu::{Cpu, SimdLevel};
+use ferrule_backend_cpu::{Cpu, CpuOptions, SimdLevel};
 use ferrule_runtime::graph::{Builder, DType, Result, Scalar, Tensor, Var};
 use ferrule_runtime::suite::Suite;
 
@@ -18,10 +19,11 @@ use ferrule_runtime::suite::Suite;
 fn at_every_level(test: impl Fn(Suite) -> Result<(), String>) -> Result<(), String> {
     let is_wanted = |level: &SimdLevel| std::env::var("FERRULE_SIMD").ok().is_none_or(|name| name == level.to_string());
     let best_first = SimdLevel::available().into_iter().rev().filter(is_wanted);
-    best_first.zip([3, 1, 2].into_iter().cycle()).try_for_each(|(level, threads)| {
-        let cpu = Cpu::with_threads(threads).unwrap().at_level(level).unwrap();
-        test(Suite::new(Arc::new(cpu)).requiring(|_| true)).map_err(|failures| format!("{level}:\n{failures}"))
-    })
+    for (level, threads) in best_first.zip([3, 1, 2].into_iter().cycle()) {
+        let cpu = Cpu::with_options(CpuOptions { threads: Some(threads), simd: Some(level) }).unwrap();
+        test(Suite::new(Arc::new(cpu)).requiring(|_| true)).map_err(|failures| format!("{level}:\n{failures}"))?;
+    }
+    Ok(())
 }
 
 struct EveryLevel;
@@ -72,7 +74,7 @@ impl Case {
     }
 }
 
-/// Holds every level to the interpreter on the outputs that `build` gives.
+/// Compares every level with the reference interpreter, on the outputs that `build` gives.
 #[track_caller]
 fn check(name: impl std::fmt::Debug, build: impl for<'g> FnOnce(&'g Case) -> Result<Vec<Var<'g>>>) {
     let case = Case { g: Builder::new(), random: fastrand::Rng::with_seed(1).into(), inputs: RefCell::default() };

@@ -1,0 +1,320 @@
+//! The loop for each instruction and type.
+//!
+//! Common `f32` work is vectorised by hand. The rest are plain loops that the compiler may vectorise,
+//! and the rarest go through the interpreter's own scalar functions.
+
+use ferrule_cpu_kernels::SimdLevel;
+use ferrule_cpu_kernels::memory::Address;
+use ferrule_cpu_kernels::simd::{KernelFn, MAX_LANES, Simd, SimdKernel, math};
+use ferrule_runtime::graph::{BinaryOp, DType, Instr, Program, Scalar, UnaryOp};
+use ferrule_runtime::tensor_core::{bf16, f16};
+use half::slice::HalfFloatSliceExt;
+
+use super::lanes::lane;
+use super::math_f64;
+use crate::number::{Number, with_number};
+
+/// Operations may run on to a multiple of this many lanes.
+pub(super) const STRIDE: usize = 4 * MAX_LANES;
+
+/// The registers of a result and up to three operands, and the number of lanes in use.
+pub(super) struct BlockArgs {
+    registers: [Address; 4],
+    len: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum BlockOp {
+    Loop(KernelFn<BlockArgs>),
+    Unary(UnaryOp, unsafe fn(&BlockArgs, UnaryOp)),
+    Binary(BinaryOp, unsafe fn(&BlockArgs, BinaryOp)),
+}
+
+impl BlockOp {
+    /// # Safety
+    /// The registers are aligned and hold whole [`STRIDE`]s of the operation's types, and the result's is none of the others.
+    #[inline]
+    pub(super) unsafe fn run(self, registers: [Address; 4], len: usize) {
+        let block = &BlockArgs { registers, len };
+        // SAFETY: the caller upholds this function's contract.
+        unsafe {
+            match self {
+                Self::Loop(run) => run(block),
+                Self::Unary(op, run) => run(block, op),
+                Self::Binary(op, run) => run(block, op),
+            }
+        }
+    }
+}
+
+impl BlockArgs {
+    /// Sets each lane of the result to a function of the lane's number.
+    #[inline(always)]
+    unsafe fn set<T>(&self, lane: impl Fn(usize) -> T) {
+        // SAFETY: the contract of `BlockOp::run`.
+        let result = unsafe { std::slice::from_raw_parts_mut(self.registers[0].at::<T>(0), self.len) };
+        for (i, slot) in result.iter_mut().enumerate() {
+            *slot = lane(i);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn operand<T>(&self, index: usize) -> &[T] {
+        // SAFETY: the contract of `BlockOp::run`.
+        unsafe { std::slice::from_raw_parts(self.registers[index + 1].at::<T>(0), self.len) }
+    }
+}
+
+/// An operation on `f32` that is written with [`Simd`].
+macro_rules! vectors {
+    ($level:expr, |$a:ident $(, $b:ident)?| $body:expr) => {{
+        struct Loop;
+
+        impl SimdKernel for Loop {
+            type Args = BlockArgs;
+
+            #[inline(always)]
+            unsafe fn run<S: Simd>(&BlockArgs { registers, len }: &BlockArgs) {
+                for first in (0..len.div_ceil(4 * S::LANES)).map(|stride| stride * 4 * S::LANES) {
+                    for i in (0..4).map(|vector| first + vector * S::LANES) {
+                        // SAFETY: the contract of `BlockOp::run`.
+                        unsafe {
+                            let $a = S::load(registers[1].at(i));
+                            $(let $b = S::load(registers[2].at(i));)?
+                            S::store($body, registers[0].at(i));
+                        }
+                    }
+                }
+            }
+        }
+        BlockOp::Loop($level.dispatch::<Loop>())
+    }};
+}
+
+/// An operation that is a plain loop over lanes, which the compiler may vectorise for the level.
+macro_rules! scalars {
+    ($level:expr, |$($name:ident: $lane:ty),*| $body:expr) => {{
+        struct Loop;
+
+        impl SimdKernel for Loop {
+            type Args = BlockArgs;
+
+            #[inline(always)]
+            unsafe fn run<S: Simd>(block: &BlockArgs) {
+                // SAFETY: the contract of `BlockOp::run`.
+                unsafe {
+                    let mut next = 0..;
+                    $(let $name = block.operand::<$lane>(next.next().unwrap_or(0));)*
+                    block.set(#[inline(always)] |i| {
+                        $(let $name = $name[i];)*
+                        $body
+                    })
+                }
+            }
+        }
+        BlockOp::Loop($level.dispatch::<Loop>())
+    }};
+}
+
+/// An operation by a function of [`math_f64`]. Operands for which `holds` is false go to the reference interpreter's.
+macro_rules! doubles {
+    ($level:expr, $lane:ty, $function:ident or $op:ident, |$a:ident| $holds:expr) => {{
+        struct Loop;
+
+        impl SimdKernel for Loop {
+            type Args = BlockArgs;
+
+            #[inline(always)]
+            #[allow(clippy::unnecessary_cast, reason = "one expression serves both types")]
+            unsafe fn run<S: Simd>(block: &BlockArgs) {
+                // SAFETY: the contract of `BlockOp::run`.
+                unsafe {
+                    let operand = block.operand::<$lane>(0);
+                    let holds = |$a: f64| $holds;
+                    block.set(
+                        #[inline(always)]
+                        |i| math_f64::$function(operand[i] as f64) as $lane,
+                    );
+                    if !operand.iter().fold(true, |all, &a| all & holds(a as f64)) {
+                        for (i, &a) in operand.iter().enumerate().filter(|(_, a)| !holds(**a as f64)) {
+                            let value = UnaryOp::$op.apply(Scalar::Float(a as f64)).to_f64();
+                            block.registers[0].at::<$lane>(i).write(value as $lane);
+                        }
+                    }
+                }
+            }
+        }
+        BlockOp::Loop($level.dispatch::<Loop>())
+    }};
+}
+
+/// Matches a type's lanes to their Rust type.
+macro_rules! with_lane {
+    ($dtype:expr, $name:ident => $body:expr) => {
+        with_number!(lane($dtype), $name => $body).ok()
+    };
+}
+
+/// The operation for an instruction that reads registers and gives `dtype`.
+pub(super) fn select(program: &Program, instr: &Instr, dtype: DType, level: SimdLevel) -> Option<BlockOp> {
+    match *instr {
+        Instr::Cast(a) => cast(program.dtype(a), dtype, level),
+        Instr::Unary(op, a) => unary(op, program.dtype(a), level),
+        Instr::Binary(op, a, _) => binary(op, program.dtype(a), level),
+        Instr::Select(..) => {
+            with_lane!(dtype, T => scalars!(level, |test: u32, a: T, b: T| if test != 0 { a } else { b }))
+        }
+        _ => None,
+    }
+}
+
+/// The operation that adds its operand to its result's register.
+pub(super) fn accumulate(dtype: DType, level: SimdLevel) -> Option<BlockOp> {
+    struct Add<T>(T);
+
+    impl<T: Number> SimdKernel for Add<T> {
+        type Args = BlockArgs;
+
+        #[inline(always)]
+        unsafe fn run<S: Simd>(block: &BlockArgs) {
+            // SAFETY: the contract of `BlockOp::run`.
+            let totals = unsafe { std::slice::from_raw_parts_mut(block.registers[0].at::<T>(0), block.len) };
+            // SAFETY: as above.
+            let terms = unsafe { block.operand(0) };
+            for (total, &term) in totals.iter_mut().zip(terms) {
+                *total = total.plus(term);
+            }
+        }
+    }
+    with_lane!(dtype, T => BlockOp::Loop(level.dispatch::<Add<T>>()))
+}
+
+#[allow(clippy::unnecessary_cast, reason = "one expression serves every pair of types")]
+fn cast(from: DType, to: DType, level: SimdLevel) -> Option<BlockOp> {
+    with_lane!(from, A => match to {
+        _ if lane(from) == DType::F32 && to.is_integer() && to.bits() <= 16 => {
+            with_lane!(to, B => scalars!(level, |a: f32| truncate(a, B::LOWEST as f32, B::HIGHEST as f32) as B))
+        }
+        DType::Bool => Some(scalars!(level, |a: A| u32::from(a != A::ZERO))),
+        DType::F16 if lane(from) == DType::F32 => Some(BlockOp::Loop(round_to_f16)),
+        DType::F16 => Some(scalars!(level, |a: A| f16::from_f64(a as f64).to_f32())),
+        DType::BF16 => Some(scalars!(level, |a: A| bf16::from_f32(a as f32).to_f32())),
+        _ => with_lane!(to, B => scalars!(level, |a: A| a as B)),
+    })?
+}
+
+/// Works on slices, which `half` converts with the processor's own instructions.
+unsafe fn round_to_f16(block: &BlockArgs) {
+    // SAFETY: the contract of `BlockOp::run`.
+    let from = unsafe { block.operand(0) };
+    // SAFETY: as above.
+    let to = unsafe { std::slice::from_raw_parts_mut(block.registers[0].at(0), block.len) };
+    let mut narrow = [f16::ZERO; 256];
+    for (from, to) in from.chunks(narrow.len()).zip(to.chunks_mut(narrow.len())) {
+        narrow[..from.len()].convert_from_f32_slice(from);
+        narrow[..from.len()].convert_to_f32_slice(to);
+    }
+}
+
+/// Rust's saturating cast, for bounds that an `f32` holds, in a way that vectorises.
+#[inline(always)]
+fn truncate(x: f32, low: f32, high: f32) -> i32 {
+    let limited = if x.is_nan() { 0.0 } else { x.clamp(low, high) };
+    // SAFETY: it is a number in the range of `i32`.
+    unsafe { limited.to_int_unchecked() }
+}
+
+fn unary(op: UnaryOp, dtype: DType, level: SimdLevel) -> Option<BlockOp> {
+    Some(match (op, lane(dtype)) {
+        (UnaryOp::Exp, DType::F32) => vectors!(level, |a| math::exp(a)),
+        (UnaryOp::Tanh, DType::F32) => vectors!(level, |a| math::tanh(a)),
+        (UnaryOp::Erf, DType::F32) => vectors!(level, |a| math::erf(a)),
+        (UnaryOp::Sigmoid, DType::F32) => vectors!(level, |a| math::sigmoid(a)),
+        (UnaryOp::Gelu, DType::F32) => vectors!(level, |a| math::gelu(a)),
+        (UnaryOp::GeluTanh, DType::F32) => vectors!(level, |a| math::gelu_tanh(a)),
+        (UnaryOp::Neg, DType::F32) => scalars!(level, |a: f32| -a),
+        (UnaryOp::Abs, DType::F32) => scalars!(level, |a: f32| a.abs()),
+        (UnaryOp::Sqrt, DType::F32) => scalars!(level, |a: f32| a.sqrt()),
+        (UnaryOp::Log, DType::F32) => doubles!(level, f32, log or Log, |a| (f64::MIN_POSITIVE..=f64::MAX).contains(&a)),
+        (UnaryOp::Sin, DType::F32) => doubles!(level, f32, sin or Sin, |a| a.abs() <= math_f64::MAX_ANGLE),
+        (UnaryOp::Cos, DType::F32) => doubles!(level, f32, cos or Cos, |a| a.abs() <= math_f64::MAX_ANGLE),
+        (UnaryOp::Log, DType::F64) => doubles!(level, f64, log or Log, |a| (f64::MIN_POSITIVE..=f64::MAX).contains(&a)),
+        (UnaryOp::Sin, DType::F64) => doubles!(level, f64, sin or Sin, |a| a.abs() <= math_f64::MAX_ANGLE),
+        (UnaryOp::Cos, DType::F64) => doubles!(level, f64, cos or Cos, |a| a.abs() <= math_f64::MAX_ANGLE),
+        (UnaryOp::Exp, DType::F64) => scalars!(level, |a: f64| math_f64::exp(a)),
+        (UnaryOp::Neg, DType::F64) => scalars!(level, |a: f64| -a),
+        (UnaryOp::Abs, DType::F64) => scalars!(level, |a: f64| a.abs()),
+        (UnaryOp::Sqrt, DType::F64) => scalars!(level, |a: f64| a.sqrt()),
+        (UnaryOp::Floor, DType::F64) => scalars!(level, |a: f64| a.floor()),
+        (UnaryOp::Round, DType::F32) => scalars!(level, |a: f32| round(a)),
+        (UnaryOp::Floor, DType::F32) => scalars!(level, |a: f32| if round(a) > a { round(a) - 1.0 } else { round(a) }),
+        (UnaryOp::Not, _) if dtype == DType::Bool => scalars!(level, |a: u32| a ^ 1),
+        (UnaryOp::IsNan, _) => with_lane!(dtype, T => scalars!(level, |a: T| u32::from(Number::is_nan(a))))?,
+        _ => with_lane!(dtype, T => BlockOp::Unary(op, interpret_unary::<T>))?,
+    })
+}
+
+/// Rounds half to even in a way that vectorises everywhere: from 2²³ on, an `f32` has no bits for a fraction.
+#[inline(always)]
+fn round(x: f32) -> f32 {
+    const WHOLE: f32 = 8_388_608.0;
+    if x.abs() < WHOLE { (x.abs() + WHOLE - WHOLE).copysign(x) } else { x }
+}
+
+fn binary(op: BinaryOp, dtype: DType, level: SimdLevel) -> Option<BlockOp> {
+    Some(match (op, lane(dtype)) {
+        (BinaryOp::Add, DType::F32) => vectors!(level, |a, b| a + b),
+        (BinaryOp::Sub, DType::F32) => vectors!(level, |a, b| a - b),
+        (BinaryOp::Mul, DType::F32) => vectors!(level, |a, b| a * b),
+        (BinaryOp::Div, DType::F32) => vectors!(level, |a, b| a / b),
+        (BinaryOp::Min, DType::F32) => vectors!(level, |a, b| a.min(b)),
+        (BinaryOp::Max, DType::F32) => vectors!(level, |a, b| a.max(b)),
+        (BinaryOp::Div, DType::F64) => scalars!(level, |a: f64, b: f64| a / b),
+        (BinaryOp::Div, DType::I64) => scalars!(level, |a: i64, b: i64| if b == 0 { 0 } else { a.wrapping_div(b) }),
+        (BinaryOp::Rem, DType::I64) => scalars!(level, |a: i64, b: i64| a.checked_rem(b).unwrap_or(0)),
+        (BinaryOp::And | BinaryOp::Or | BinaryOp::Xor | BinaryOp::ShiftLeft | BinaryOp::ShiftRight, lane) => {
+            return bitwise(op, lane, level);
+        }
+        _ => with_lane!(dtype, T => match op {
+            BinaryOp::Add => scalars!(level, |a: T, b: T| a.plus(b)),
+            BinaryOp::Sub => scalars!(level, |a: T, b: T| a.minus(b)),
+            BinaryOp::Mul => scalars!(level, |a: T, b: T| a.times(b)),
+            BinaryOp::Min => scalars!(level, |a: T, b: T| a.fold(BinaryOp::Min, b)),
+            BinaryOp::Max => scalars!(level, |a: T, b: T| a.fold(BinaryOp::Max, b)),
+            BinaryOp::Equal => scalars!(level, |a: T, b: T| u32::from(a == b)),
+            BinaryOp::Less => scalars!(level, |a: T, b: T| u32::from(a < b)),
+            BinaryOp::LessOrEqual => scalars!(level, |a: T, b: T| u32::from(a <= b)),
+            _ => BlockOp::Binary(op, interpret_binary::<T>),
+        })?,
+    })
+}
+
+fn bitwise(op: BinaryOp, lane: DType, level: SimdLevel) -> Option<BlockOp> {
+    macro_rules! of {
+        ($($dtype:ident $lane:ident),*) => {
+            match (op, lane) {
+                $(
+                    (BinaryOp::And, DType::$dtype) => scalars!(level, |a: $lane, b: $lane| a & b),
+                    (BinaryOp::Or, DType::$dtype) => scalars!(level, |a: $lane, b: $lane| a | b),
+                    (BinaryOp::Xor, DType::$dtype) => scalars!(level, |a: $lane, b: $lane| a ^ b),
+                    (BinaryOp::ShiftLeft, DType::$dtype) => scalars!(level, |a: $lane, b: $lane| a.unbounded_shl(b.min(64) as _)),
+                    (BinaryOp::ShiftRight, DType::$dtype) => scalars!(level, |a: $lane, b: $lane| a.unbounded_shr(b.min(64) as _)),
+                )*
+                _ => with_lane!(lane, T => BlockOp::Binary(op, interpret_binary::<T>))?,
+            }
+        };
+    }
+    Some(of!(U8 u8, U32 u32, U64 u64))
+}
+
+unsafe fn interpret_unary<T: Number>(block: &BlockArgs, op: UnaryOp) {
+    // SAFETY: the contract of `BlockOp::run`.
+    unsafe { block.set(|i| T::from_scalar(op.apply(block.operand::<T>(0)[i].to_scalar()))) }
+}
+
+unsafe fn interpret_binary<T: Number>(block: &BlockArgs, op: BinaryOp) {
+    // SAFETY: the contract of `BlockOp::run`.
+    let operand = |index: usize, i: usize| -> Scalar { unsafe { block.operand::<T>(index)[i].to_scalar() } };
+    // SAFETY: as above.
+    unsafe { block.set(|i| T::from_scalar(op.apply(operand(0, i), operand(1, i)))) }
+}

@@ -1,0 +1,73 @@
+//! `MatMul` of `f32`, int16 and int8, and `QuantizedMatMul`.
+
+use ferrule_cpu_kernels::context::Workspace;
+use ferrule_cpu_kernels::gemm::{
+    BatchedGemm, GemmType, PackedWeights, QuantizedGemm, QuantizedShape, QuantizedWeights, without_broadcast,
+};
+use ferrule_runtime::Result;
+
+use crate::binder::Binder;
+use crate::epilogue::ProgramEpilogue;
+use crate::frame::{Launch, launch};
+use crate::map::Map;
+use crate::packed_input::PackedInput;
+use crate::prologue::ProgramPrologue;
+use crate::view::View;
+
+/// A stack of matrices with contiguous rows, and the copy that makes it, if `view` is not one already.
+pub(super) fn with_contiguous_rows(view: View, workspace: &mut Workspace) -> (View, Option<Map>) {
+    if view.layout.axes().next_back().is_none_or(|(columns, stride)| columns <= 1 || stride == 1) {
+        return (view, None);
+    }
+    let source = view.with_layout(without_broadcast(&view.layout));
+    let dense = View::in_workspace(workspace, view.dtype, source.layout.shape());
+    (dense.with_layout(dense.layout.broadcast(view.layout.shape())), Some(Map::copy(source, dense)))
+}
+
+pub(super) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<dyn Launch>> {
+    let (left, copy_left) = with_contiguous_rows(binder.input(0)?, workspace);
+    let right = binder.input(1)?;
+    let gemm_type = GemmType::of(left.dtype);
+    let gemm = BatchedGemm::new(binder.engine, gemm_type, &left.layout, &right.layout, binder.blocking(), workspace)?;
+    let epilogue = ProgramEpilogue::bind(binder, gemm.block_limits(), workspace)?;
+    let right = PackedInput::bind(binder, 1, workspace)?;
+    let row = if gemm.takes_prologue() { left.layout.shape().last().copied() } else { None };
+    let prologue = ProgramPrologue::bind(binder, row, workspace)?;
+    Ok(launch(move |frame| {
+        let by_rows = prologue.begin(frame);
+        let by_rows = by_rows.as_ref().map(|prologue| prologue as _);
+        if let Some(copy) = &copy_left {
+            copy.apply(frame);
+        }
+        let weights = PackedWeights { start: right.get(frame), half: right.half(frame) };
+        // SAFETY: the frame holds the operands that the plan, the packing, the prologue and the epilogue were bound for.
+        unsafe { gemm.run(&frame.context, frame.base(left.place), weights, by_rows, &epilogue.on(frame)) };
+        Ok(())
+    }))
+}
+
+pub(super) fn bind_quantized(
+    binder: Binder<'_>,
+    bits: usize,
+    block: usize,
+    workspace: &mut Workspace,
+) -> Result<Box<dyn Launch>> {
+    let left = binder.input(0)?;
+    let blocks = binder.input(1)?.layout.shape()[1];
+    let (columns, rows) = binder.rows()?;
+    let gemm = QuantizedGemm::new(binder.engine, QuantizedShape { rows, columns, bits, block, blocks }, workspace)?;
+    let codes = PackedInput::bind(binder, 1, workspace)?;
+    let scales = PackedInput::bind(binder, 2, workspace)?;
+    let zeros = if binder.kernel.inputs.len() > 3 { Some(PackedInput::bind(binder, 3, workspace)?) } else { None };
+    let epilogue = ProgramEpilogue::bind(binder, gemm.block_limits(), workspace)?;
+    Ok(launch(move |frame| {
+        let weights = QuantizedWeights {
+            codes: codes.get(frame),
+            scales: scales.get(frame),
+            zeros: zeros.as_ref().map(|zeros| zeros.get(frame)),
+        };
+        // SAFETY: the left operand is dense, and the frame holds the operands that the rest was bound for.
+        unsafe { gemm.run(&frame.context, frame.start(&left), &weights, &epilogue.on(frame)) };
+        Ok(())
+    }))
+}

@@ -1,0 +1,38 @@
+//! Softmax, LayerNorm and RMSNorm along the last axis.
+
+use ferrule_cpu_kernels::context::Workspace;
+use ferrule_cpu_kernels::norm::Norm;
+use ferrule_cpu_kernels::softmax::softmax;
+use ferrule_runtime::Result;
+
+use crate::binder::Binder;
+use crate::epilogue::ProgramEpilogue;
+use crate::frame::{Launch, launch};
+
+pub(super) fn bind_softmax(binder: Binder<'_>) -> Result<Box<dyn Launch>> {
+    let input = binder.input(0)?;
+    let output = binder.output()?;
+    let (len, count) = binder.rows()?;
+    Ok(launch(move |frame| {
+        // SAFETY: both operands are dense, and the output is not empty.
+        unsafe { softmax(&frame.context, frame.start(&input), frame.start(&output), count, len) };
+        Ok(())
+    }))
+}
+
+pub(super) fn bind_norm(
+    binder: Binder<'_>,
+    centered: bool,
+    epsilon: f64,
+    workspace: &mut Workspace,
+) -> Result<Box<dyn Launch>> {
+    let input = binder.input(0)?;
+    let (len, count) = binder.rows()?;
+    let norm = Norm { count, len, centered, epsilon };
+    let epilogue = ProgramEpilogue::bind(binder, norm.block_limits(), workspace)?;
+    Ok(launch(move |frame| {
+        // SAFETY: the input is dense, and the frame holds the operands that the epilogue was bound for.
+        unsafe { norm.run(&frame.context, frame.start(&input), &epilogue.on(frame)) };
+        Ok(())
+    }))
+}

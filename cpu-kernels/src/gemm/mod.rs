@@ -1,0 +1,28 @@
+//! GEMM and GEMV: `C = A · B`, where A is M × K and B is K × N.
+//!
+//! B, usually the weights, is packed once into panels by a [`PanelPacking`]. A is read in place. [`BatchedGemm`]
+//! multiplies `f32` (with `f32`, `f16` or `bf16` weights), int16 and int8; [`QuantizedGemm`] multiplies `f32` by
+//! block-quantised weights of 2, 4 or 8 bits. Both switch to a GEMV kernel when M is at most 3, as it is in decoding.
+
+mod batched;
+mod blocked;
+mod blocking;
+mod gemv;
+pub(crate) mod gemv_strided;
+mod half_weights;
+mod microkernel;
+mod pack;
+mod quantized;
+pub(crate) mod tasks;
+mod types;
+
+pub(crate) use self::batched::packed_positions;
+pub use self::batched::{BatchedGemm, PackedWeights, without_broadcast};
+pub(crate) use self::blocked::{Gemm, PackedRhs};
+pub use self::blocking::Blocking;
+pub(crate) use self::blocking::MAX_TASK_ROWS;
+pub use self::half_weights::HalfFormat;
+pub(crate) use self::microkernel::Segment;
+pub use self::pack::PanelPacking;
+pub use self::quantized::{QuantizedGemm, QuantizedShape, QuantizedWeights};
+pub use self::types::GemmType;

@@ -1,0 +1,125 @@
+//! The element types of a GEMM, and how each is loaded and multiplied.
+//!
+//! Both operands are handled as 32-bit *words*: one `f32`, or two `i16` or four 8-bit integers that are neighbours
+//! along K. Within a GEMM, K, segments and strides all count words. For int8 arithmetic, see "Nuances of int8
+//! Computations" in the oneDNN developer guide.
+
+use ferrule_tensor_core::DType;
+
+use crate::simd::{KernelFn, Simd, SimdKernel, SimdLevel, with_simd};
+
+/// The element types of a GEMM's operands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum GemmType {
+    /// `f32` by `f32`.
+    F32,
+    /// `i16` by `i16`, summed as `i32`. K must be even.
+    Int16,
+    /// `u8` by `i8`, summed as `i32`. K must be a multiple of 4, and the weights within
+    /// [the level's limit](SimdLevel::int8_weight_limit), which must exist.
+    Int8,
+}
+
+impl GemmType {
+    /// The type of a GEMM with an operand of `dtype`.
+    pub fn of(dtype: DType) -> Self {
+        match dtype {
+            DType::I16 => Self::Int16,
+            DType::U8 | DType::I8 => Self::Int8,
+            _ => Self::F32,
+        }
+    }
+
+    /// The elements in a 32-bit word.
+    pub fn elements(self) -> usize {
+        match self {
+            Self::F32 => 1,
+            Self::Int16 => 2,
+            Self::Int8 => 4,
+        }
+    }
+
+    /// The table of kernels `T` for this type at a level.
+    pub(super) fn select<T: KernelTable>(self, level: SimdLevel) -> T {
+        with_simd!(level, S => match self {
+            Self::Int16 if const { S::HAS_INT8 } && level.has_vnni() => T::of::<S, Int16<true>>(),
+            Self::Int8 if const { S::HAS_INT8 } && level.has_vnni() => T::of::<S, Int8<true>>(),
+            Self::Int8 if const { S::HAS_INT8 } => T::of::<S, Int8<false>>(),
+            Self::Int16 | Self::Int8 => T::of::<S, Int16<false>>(),
+            Self::F32 => T::of::<S, F32>(),
+        })
+    }
+}
+
+/// Kernels that are compiled for each element type and instruction set.
+pub(super) trait KernelTable {
+    fn of<S: Simd, P: Arithmetic>() -> Self;
+}
+
+/// The loads and multiply-adds of one element type.
+pub(super) trait Arithmetic: 'static {
+    const IS_INTEGER: bool = false;
+    const VNNI: bool = false;
+    /// The bytes that a word of B takes in memory.
+    const BYTES: usize = 4;
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(from: *const u8) -> S {
+        // SAFETY: the caller upholds this function's contract.
+        unsafe { S::load(from.cast()) }
+    }
+
+    /// `sums + left · right`, in a kernel that was started by [`entry`].
+    #[inline(always)]
+    unsafe fn add<S: Simd>(sums: S, left: S, right: S) -> S {
+        left.mul_add(right, sums)
+    }
+}
+
+/// A kernel, compiled with the instructions that its arithmetic needs.
+pub(super) const fn entry<S: Simd, P: Arithmetic, R: SimdKernel>() -> KernelFn<R::Args> {
+    if const { P::VNNI } { S::enter_with_vnni::<R> } else { S::enter::<R> }
+}
+
+pub(super) struct F32;
+
+impl Arithmetic for F32 {}
+
+/// `f32` arithmetic on weights that are stored as `bf16`, or else as `f16`.
+pub(super) struct HalfWeights<const BF16: bool>;
+
+impl<const BF16: bool> Arithmetic for HalfWeights<BF16> {
+    const BYTES: usize = 2;
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(from: *const u8) -> S {
+        // SAFETY: the caller upholds this function's contract.
+        unsafe { if BF16 { S::load_bf16(from) } else { S::load_f16(from) } }
+    }
+}
+
+struct Int16<const VNNI: bool>;
+
+impl<const VNNI: bool> Arithmetic for Int16<VNNI> {
+    const IS_INTEGER: bool = true;
+    const VNNI: bool = VNNI;
+
+    #[inline(always)]
+    unsafe fn add<S: Simd>(sums: S, left: S, right: S) -> S {
+        // SAFETY: the caller upholds this function's contract.
+        unsafe { sums.dot_i16::<VNNI>(left, right) }
+    }
+}
+
+struct Int8<const VNNI: bool>;
+
+impl<const VNNI: bool> Arithmetic for Int8<VNNI> {
+    const IS_INTEGER: bool = true;
+    const VNNI: bool = VNNI;
+
+    #[inline(always)]
+    unsafe fn add<S: Simd>(sums: S, left: S, right: S) -> S {
+        // SAFETY: the caller upholds this function's contract.
+        unsafe { sums.dot_int8::<VNNI>(left, right) }
+    }
+}

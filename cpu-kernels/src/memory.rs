@@ -1,0 +1,153 @@
+//! Raw memory as kernels see it, and the large buffers that hold packed weights and scratch data.
+
+use std::alloc::Layout;
+
+use ferrule_tensor_core::Result;
+use ferrule_tensor_core::limits::{self, Charge};
+use memmap2::MmapMut;
+
+/// Whether this is a build for a memory checker, made with `FERRULE_ISOLATE_BUFFERS` set. Each [`PageBuffer`] is then
+/// a heap allocation of its exact size, and none is reused.
+pub const IS_ISOLATED: bool = option_env!("FERRULE_ISOLATE_BUFFERS").is_some();
+
+/// Rounds `bytes` up to whole pairs of cache lines. On overflow it gives a size that no allocation can have.
+#[inline]
+pub fn aligned(bytes: usize) -> usize {
+    bytes.checked_next_multiple_of(128).unwrap_or(usize::MAX)
+}
+
+/// A raw pointer that threads may share. Each kernel decides which thread may touch what behind it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Address(pub *mut u8);
+
+// SAFETY: an address alone gives no access; each use of it is in an unsafe block of its own.
+unsafe impl Send for Address {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Address {}
+
+impl Address {
+    /// The start of a slice. Nothing may be written through it.
+    #[inline]
+    pub fn of(bytes: &[u8]) -> Self {
+        Self(bytes.as_ptr().cast_mut())
+    }
+
+    /// The address of element `index` of an array of `T` that starts here. It need not be aligned.
+    #[inline(always)]
+    pub fn at<T>(self, index: usize) -> *mut T {
+        self.0.cast::<T>().wrapping_add(index)
+    }
+
+    /// The address so many bytes further on.
+    #[inline(always)]
+    pub fn plus(self, bytes: usize) -> Self {
+        Self(self.0.wrapping_add(bytes))
+    }
+}
+
+/// A strided matrix in raw memory. It has no size and no element type of its own.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Plane {
+    /// The element in the first row and the first column.
+    pub start: Address,
+    /// The distance from one row to the next, in elements.
+    pub row_stride: isize,
+    /// The distance from one column to the next, in elements.
+    pub column_stride: isize,
+}
+
+impl Plane {
+    /// A matrix of `f32` whose rows are contiguous.
+    #[inline]
+    pub fn of_rows(start: *mut f32, row_stride: isize) -> Self {
+        Self { start: Address(start.cast()), row_stride, column_stride: 1 }
+    }
+
+    /// The address of an element.
+    #[inline(always)]
+    pub fn at<T>(self, row: usize, column: usize) -> *mut T {
+        self.start.at::<T>(0).wrapping_offset(self.index(row, column))
+    }
+
+    /// The plane that starts at one of this one's elements, which are `width` bytes wide.
+    #[inline(always)]
+    pub fn from(self, row: usize, column: usize, width: usize) -> Self {
+        Self { start: Address(self.start.0.wrapping_offset(self.index(row, column) * width as isize)), ..self }
+    }
+
+    /// The same memory with rows and columns swapped.
+    #[inline]
+    pub fn transposed(self) -> Self {
+        Self { start: self.start, row_stride: self.column_stride, column_stride: self.row_stride }
+    }
+
+    #[inline(always)]
+    fn index(self, row: usize, column: usize) -> isize {
+        row as isize * self.row_stride + column as isize * self.column_stride
+    }
+}
+
+/// Zeroed pages straight from the system, which gets them back when the buffer is dropped.
+pub struct PageBuffer {
+    _pages: Pages,
+    start: Address,
+    len: usize,
+    _charge: Charge,
+}
+
+enum Pages {
+    Mapped {
+        _map: MmapMut,
+    },
+    /// In an [isolated](IS_ISOLATED) build, so that a checker knows the exact end.
+    Heap(Address, Layout),
+}
+
+impl PageBuffer {
+    /// Allocates `len` bytes, which count against the thread's [budget](limits::Budget).
+    pub fn new(len: usize) -> Result<Self> {
+        let ((_pages, start), _charge) = limits::allocate(len, || Pages::new(len.max(1)))?;
+        Ok(Self { _pages, start, len, _charge })
+    }
+
+    /// The first byte. It is [`aligned`].
+    #[inline]
+    pub fn start(&self) -> Address {
+        self.start
+    }
+
+    /// The size in bytes.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.len
+    }
+}
+
+impl Pages {
+    fn new(bytes: usize) -> Option<(Self, Address)> {
+        if IS_ISOLATED {
+            let layout = Layout::from_size_align(bytes, aligned(1)).ok()?;
+            // SAFETY: the size is not zero.
+            let start = Address(unsafe { std::alloc::alloc_zeroed(layout) });
+            if start.0.is_null() {
+                return None;
+            }
+            return Some((Self::Heap(start, layout), start));
+        }
+        let mut map = MmapMut::map_anon(bytes).ok()?;
+        // Kernels stream through far more memory than the TLB covers with small pages.
+        #[cfg(target_os = "linux")]
+        let _advice_may_be_ignored = map.advise(memmap2::Advice::HugePage);
+        let start = Address(map.as_mut_ptr());
+        Some((Self::Mapped { _map: map }, start))
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        if let Self::Heap(start, layout) = *self {
+            // SAFETY: `new` allocated it with this layout.
+            unsafe { std::alloc::dealloc(start.0, layout) };
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! NEON: the vectors of 64-bit Arm, which every such processor has.
+
+use std::arch::aarch64::*;
+use std::arch::asm;
+
+use super::portable::Portable;
+use super::vector::{Simd, SimdKernel};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Neon(float32x4_t);
+
+operators!(Neon: Add add vaddq_f32, Sub sub vsubq_f32, Mul mul vmulq_f32, Div div vdivq_f32);
+
+impl Neon {
+    intrinsics! {
+        fn words(self) -> uint32x4_t = vreinterpretq_u32_f32(self.0);
+        #[unsafe] fn of_words(words: uint32x4_t) -> Self = Self(vreinterpretq_f32_u32(words));
+        #[unsafe] fn power_of_two(n: int32x4_t) -> Self =
+            Self(vreinterpretq_f32_s32(vshlq_n_s32::<23>(vaddq_s32(n, vdupq_n_s32(127)))));
+        #[unsafe] fn four_bytes(from: *const u8) -> uint8x8_t = vcreate_u8(from.cast::<u32>().read_unaligned().into());
+        #[unsafe] fn four_halves(from: *const u8) -> uint16x4_t = vreinterpret_u16_u8(vld1_u8(from));
+        fn to_i16(self) -> int16x4_t = vmovn_s32(vcvtq_s32_f32(self.0));
+        fn to_f16(self) -> uint16x4_t = {
+            let halves;
+            asm!("fcvtn {:v}.4h, {:v}.4s", lateout(vreg) halves, in(vreg) self.0, options(pure, nomem, nostack));
+            halves
+        };
+        #[unsafe] fn of_f16(halves: uint16x4_t) -> Self = {
+            let floats;
+            asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) floats, in(vreg) halves, options(pure, nomem, nostack));
+            Self(floats)
+        };
+    }
+}
+
+impl Simd for Neon {
+    const LANES: usize = 4;
+    const REGISTERS: usize = 32;
+
+    unsafe fn enter<R: SimdKernel>(args: &R::Args) {
+        // SAFETY: the caller upholds this function's contract.
+        unsafe { R::run::<Self>(args) }
+    }
+
+    #[inline(always)]
+    unsafe fn dot_i16<const VNNI: bool>(self, left: Self, right: Self) -> Self {
+        // SAFETY: the instructions always exist.
+        unsafe {
+            let left = vreinterpretq_s16_f32(left.0);
+            let right = vreinterpretq_s16_f32(right.0);
+            let sums = vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
+            self.add_i32(Self(vreinterpretq_f32_s32(sums)))
+        }
+    }
+
+    intrinsics! {
+        #[unsafe] fn splat(value: f32) -> Self = Self(vdupq_n_f32(value));
+        #[unsafe] fn load(from: *const f32) -> Self = Self(from.cast::<float32x4_t>().read_unaligned());
+        #[unsafe] fn store(self, to: *mut f32) -> () = to.cast::<float32x4_t>().write_unaligned(self.0);
+        #[unsafe] fn load_part(from: *const f32, len: usize) -> Self = Self::load(Portable::load_part(from, len).lanes().as_ptr());
+        #[unsafe] fn store_part(self, to: *mut f32, len: usize) -> () = Portable::load(self.lanes().as_ptr()).store_part(to, len);
+        #[unsafe] fn load_u8(from: *const u8) -> Self = Self(vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(Self::four_bytes(from))))));
+        #[unsafe] fn load_i8(from: *const u8) -> Self =
+            Self(vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(Self::four_bytes(from)))))));
+        #[unsafe] fn load_i16(from: *const u8) -> Self = Self(vcvtq_f32_s32(vmovl_s16(vreinterpret_s16_u16(Self::four_halves(from)))));
+        #[unsafe] fn load_f16(from: *const u8) -> Self = Self::of_f16(Self::four_halves(from));
+        #[unsafe] fn load_bf16(from: *const u8) -> Self = Self::of_words(vshll_n_u16::<16>(Self::four_halves(from)));
+        #[unsafe] fn store_8bit(self, to: *mut u8) -> () = {
+            let bytes = vmovn_s16(vcombine_s16(self.to_i16(), self.to_i16()));
+            to.cast::<u32>().write_unaligned(vget_lane_u32::<0>(vreinterpret_u32_s8(bytes)))
+        };
+        #[unsafe] fn store_i16(self, to: *mut u8) -> () = vst1_u8(to, vreinterpret_u8_s16(self.to_i16()));
+        #[unsafe] fn store_f16(self, to: *mut u8) -> () = vst1_u8(to, vreinterpret_u8_u16(self.to_f16()));
+        fn mul_add(self, factor: Self, term: Self) -> Self = Self(vfmaq_f32(term.0, self.0, factor.0));
+        fn max_or(self, other: Self) -> Self = other.if_less(self, self, other);
+        fn min_or(self, other: Self) -> Self = self.if_less(other, self, other);
+        fn max(self, other: Self) -> Self = Self(vmaxq_f32(self.0, other.0));
+        fn min(self, other: Self) -> Self = Self(vminq_f32(self.0, other.0));
+        fn nan_or(self, other: Self) -> Self = Self(vbslq_f32(vceqq_f32(self.0, self.0), other.0, self.0));
+        fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self =
+            Self(vbslq_f32(vcltq_f32(self.0, other.0), then.0, otherwise.0));
+        fn if_at_most(self, other: Self, then: Self, otherwise: Self) -> Self =
+            Self(vbslq_f32(vcleq_f32(self.0, other.0), then.0, otherwise.0));
+        fn round(self) -> Self = Self(vrndnq_f32(self.0));
+        fn truncate(self) -> Self = Self(vrndq_f32(self.0));
+        fn round_to_f16(self) -> Self = Self::of_f16(self.to_f16());
+        fn sqrt(self) -> Self = Self(vsqrtq_f32(self.0));
+        fn scale(self, n: Self) -> Self = {
+            let n = vcvtq_s32_f32(n.0);
+            let half = vshrq_n_s32::<1>(n);
+            self * Self::power_of_two(half) * Self::power_of_two(vsubq_s32(n, half))
+        };
+        fn sum(self) -> f32 = vaddvq_f32(self.0);
+        fn add_i32(self, other: Self) -> Self = Self::of_words(vaddq_u32(self.words(), other.words()));
+        fn sub_i32(self, other: Self) -> Self = Self::of_words(vsubq_u32(self.words(), other.words()));
+        fn shift_right_signed(self, bits: u32) -> Self =
+            Self(vreinterpretq_f32_s32(vshlq_s32(vreinterpretq_s32_f32(self.0), vdupq_n_s32(-(bits as i32)))));
+        fn i32_to_f32(self) -> Self = Self(vcvtq_f32_s32(vreinterpretq_s32_f32(self.0)));
+        fn and(self, mask: u32) -> Self = Self::of_words(vandq_u32(self.words(), vdupq_n_u32(mask)));
+        fn shift_left(self, bits: u32) -> Self = Self::of_words(vshlq_u32(self.words(), vdupq_n_s32(bits as i32)));
+        fn shift_right(self, bits: u32) -> Self = Self::of_words(vshlq_u32(self.words(), vdupq_n_s32(-(bits as i32))));
+    }
+}
