@@ -143,7 +143,7 @@ impl Backend for Vulkan {
             schedule = schedule.with_row_prologues();
         }
         store_rounded(&mut schedule, precision);
-        Ok(Box::new(VulkanExecutable::new(&self.context, schedule, precision, &options.cache)?))
+        Ok(Box::new(VulkanExecutable::new(&self.context, schedule, precision, options)?))
     }
 }
 

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use ferrule_runtime::cache::Cache;
 use ferrule_runtime::graph::Bindings;
 use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::tune::{Choices, Tunable};
-use ferrule_runtime::{Executable, KernelInfo, Plan, Precision, Result};
+use ferrule_runtime::{Executable, KernelInfo, Options, Plan, Precision, Result};
 
 use crate::context::Context;
 use crate::plan::{PlanReuse, StepInfo};
@@ -16,7 +15,7 @@ use crate::weights::Weights;
 #[derive(Clone)]
 pub(crate) struct CompiledGraph {
     pub(crate) context: Arc<Context>,
-    pub(crate) cache: Cache,
+    pub(crate) options: Options,
     pub(crate) precision: Precision,
     /// Its weights are empty, so that the host's copies may be freed.
     pub(crate) schedule: Arc<Schedule>,
@@ -36,7 +35,7 @@ impl VulkanExecutable {
         context: &Arc<Context>,
         mut schedule: Schedule,
         precision: Precision,
-        cache: &Cache,
+        options: &Options,
     ) -> Result<Self> {
         let weights =
             Arc::new(Weights::upload(context, &schedule, precision).map_err(|failure| context.report(failure))?);
@@ -49,7 +48,7 @@ impl VulkanExecutable {
         }
         let compiled = CompiledGraph {
             context: context.clone(),
-            cache: cache.clone(),
+            options: options.clone(),
             precision,
             steps: StepInfo::all(&schedule, &weights, &emulating).into(),
             schedule: Arc::new(schedule),
@@ -84,7 +83,7 @@ impl Tunable for VulkanExecutable {
     }
 
     fn compile(&self, schedule: Schedule) -> Result<Box<dyn Tunable>> {
-        let CompiledGraph { context, precision, cache, .. } = &self.compiled;
-        Ok(Box::new(Self::new(context, schedule, *precision, cache)?))
+        let CompiledGraph { context, precision, options, .. } = &self.compiled;
+        Ok(Box::new(Self::new(context, schedule, *precision, options)?))
     }
 }

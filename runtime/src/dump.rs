@@ -1,24 +1,21 @@
-//! What the compiler makes, written to the folder that `FERRULE_DUMP` names. `docs/debugging.md` lists the files.
+//! What the compiler makes, written to the folder [`Options::dump`]. `docs/debugging.md` lists the files.
 //!
 //! A dump never changes a result: what cannot be written is a warning in the log.
 
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
-use std::{env, fmt, fs, io};
+use std::{fmt, fs, io};
 
 use ferrule_graph::module::Module;
 use ferrule_graph::{Bindings, Dim, Example, Graph, Signature, Source};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::schedule::fused_subgraphs;
-use crate::{Result, graph};
-
-static ROOT: LazyLock<Option<PathBuf>> =
-    LazyLock::new(|| env::var_os("FERRULE_DUMP").filter(|folder| !folder.is_empty()).map(PathBuf::from));
+use crate::{Options, Result, graph};
 
 /// For backends: writes a compiled kernel to `kernels/NAME-HASH.EXTENSION`, if a dump is asked for.
-pub fn kernel(name: &str, extension: &str, code: &[u8]) {
-    let Some(folder) = ROOT.as_ref().map(|root| root.join("kernels")) else { return };
+pub fn kernel(options: &Options, name: &str, extension: &str, code: &[u8]) {
+    let Some(root) = &options.dump else { return };
+    let folder = root.join("kernels");
     let path = folder.join(format!("{}-{:016x}.{extension}", file_name(name), xxh3_64(code)));
     or_warn(&path, fs::create_dir_all(folder).and_then(|()| fs::write(&path, code)));
 }
@@ -28,8 +25,8 @@ pub(crate) struct Folder(PathBuf);
 
 impl Folder {
     /// The first `graph-N` that does not exist yet, if a dump is asked for.
-    pub(crate) fn create() -> Option<Self> {
-        let root = ROOT.as_ref()?;
+    pub(crate) fn create(options: &Options) -> Option<Self> {
+        let root = options.dump.as_ref()?;
         let create = || {
             fs::create_dir_all(root)?;
             let attempt = |path: PathBuf| fs::create_dir(&path).map(|()| Self(path));
@@ -103,7 +100,7 @@ fn file_name(text: &str) -> String {
 }
 
 fn or_warn<T>(path: &Path, result: Result<T, impl fmt::Display>) -> Option<T> {
-    result.inspect_err(|error| log::warn!("FERRULE_DUMP: cannot write {}: {error}", path.display())).ok()
+    result.inspect_err(|error| log::warn!("cannot write the dump {}: {error}", path.display())).ok()
 }
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! Choices about how a model is compiled and run.
 
+use std::env;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::cache::Cache;
@@ -27,6 +29,8 @@ pub struct Options {
     pub tunings: Tunings,
     /// Where compiled kernels and results of tuning are kept between processes.
     pub cache: Cache,
+    /// A folder for the graph after each pass and for compiled kernels. The default is `FERRULE_DUMP`, if that is set.
+    pub dump: Option<PathBuf>,
     /// Who hears how far tuning is.
     pub progress: Option<Progress>,
     /// The most memory that the session may allocate, on the host and its devices. Sessions may share one.
@@ -48,6 +52,7 @@ impl Default for Options {
             tune: Tune::default(),
             tunings: Tunings::default(),
             cache: Cache::default(),
+            dump: env::var_os("FERRULE_DUMP").filter(|folder| !folder.is_empty()).map(PathBuf::from),
             progress: None,
             budget: None,
             timeout: None,

@@ -133,7 +133,7 @@ impl StepTemplates {
     fn compiled(mut self, compiled: &CompiledGraph) -> Result<Self, Failure> {
         let new: Vec<_> = self.0.iter_mut().filter(|template| template.pipelines.is_empty()).collect();
         let launches: Vec<_> = new.iter().flat_map(|template| &template.launches).collect();
-        let mut pipelines = compiled.context.pipelines.get(&launches, &compiled.cache)?.into_iter();
+        let mut pipelines = compiled.context.pipelines.get(&launches, &compiled.options)?.into_iter();
         for template in new {
             template.pipelines.extend(pipelines.by_ref().take(template.launches.len()));
         }

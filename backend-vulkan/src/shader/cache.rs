@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
-use ferrule_runtime::cache::Cache;
+use ferrule_runtime::Options;
 use parking_lot::Mutex;
 
 use super::{Launch, compile};
@@ -48,7 +48,7 @@ impl Pipelines {
     }
 
     /// A pipeline for each launch. Those that are new are compiled side by side.
-    pub(crate) fn get(&self, launches: &[&Launch], cache: &Cache) -> Result<Vec<Arc<Pipeline>>> {
+    pub(crate) fn get(&self, launches: &[&Launch], options: &Options) -> Result<Vec<Arc<Pipeline>>> {
         let entry = |launch: &&Launch| self.entry(launch.key(&self.device.adapter.limits));
         let entries: Vec<Entry> = launches.iter().map(entry).collect();
         let mut missing: Vec<_> = entries.iter().zip(launches).filter(|(entry, _)| entry.get().is_none()).collect();
@@ -63,7 +63,7 @@ impl Pipelines {
         let next = || queue.lock().pop();
         let work = || {
             while let Some((entry, launch)) = next() {
-                entry.get_or_init(|| compile::pipeline(&self.device, launch, cache).map(Arc::new));
+                entry.get_or_init(|| compile::pipeline(&self.device, launch, options).map(Arc::new));
             }
         };
         std::thread::scope(|scope| {

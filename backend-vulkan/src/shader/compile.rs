@@ -8,19 +8,19 @@ use std::time::Instant;
 use cubecl::{Compiler, VulkanCompilationOptions, WgpuCompilationOptions};
 use cubecl_spirv::SpirvCompiler;
 use ferrule_runtime::cache::{Cache, Kind};
-use ferrule_runtime::dump;
+use ferrule_runtime::{Options, dump};
 
 use super::Launch;
 use super::spirv::Module;
 use crate::driver::{Adapter, Device, MAX_ARGUMENT_BYTES, Pipeline};
 use crate::error::{Error, Result};
 
-/// Both the SPIR-V and what the driver makes of it come from `cache` if they are there, and go there if not.
+/// Both the SPIR-V and what the driver makes of it come from the disk cache if they are there, and go there if not.
 #[allow(unsafe_code)]
-pub(super) fn pipeline(device: &Arc<Device>, launch: &Launch, cache: &Cache) -> Result<Pipeline> {
+pub(super) fn pipeline(device: &Arc<Device>, launch: &Launch, options: &Options) -> Result<Pipeline> {
     let key = key(&device.adapter, launch);
     let started = Instant::now();
-    let cache = if launch.is_cached { cache } else { &Cache::disabled() };
+    let cache = if launch.is_cached { &options.cache } else { &Cache::disabled() };
     let failed = |reason| Error::Compile { kernel: launch.name, reason };
     let code: Vec<u32> = match cache.get(Kind::Kernel, &key) {
         Some(bytes) => bytemuck::pod_collect_to_vec(&bytes),
@@ -30,7 +30,7 @@ pub(super) fn pipeline(device: &Arc<Device>, launch: &Launch, cache: &Cache) -> 
             code
         }
     };
-    dump::kernel(launch.name, "spv", bytemuck::cast_slice(&code));
+    dump::kernel(options, launch.name, "spv", bytemuck::cast_slice(&code));
     if device.adapter.instance.validates {
         validate(&code).map_err(|error| failed(format!("spirv-val: {error}")))?;
     }

@@ -68,7 +68,7 @@ fn a_dump_has_each_pass_and_problems_that_run_alone() {
     }
 
     let blocked = Ran::of(folder.command(&format!("run {UPSCALE} --device cpu")).env("FERRULE_DUMP", "relu.onnx"));
-    assert!(blocked.succeeds().stderr.contains("FERRULE_DUMP: cannot write"));
+    assert!(blocked.succeeds().stderr.contains("cannot write the dump"));
 }
 
 #[cfg(feature = "vulkan")]

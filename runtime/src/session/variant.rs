@@ -87,7 +87,7 @@ impl Variant {
     }
 
     fn build(source: &Graph, passes: &[Pass], backends: &[Arc<dyn Backend>], options: &Options) -> Result<Self> {
-        let dump = dump::Folder::create();
+        let dump = dump::Folder::create(options);
         let mut dumped = 0;
         let mut dump_graph = |pass: &str, graph: &Graph| {
             if let Some(dump) = &dump {

@@ -189,3 +189,14 @@ fn a_size_from_data_may_refute_a_variant_in_mid_run() {
     }
     assert_eq!(run([1, 1, 1]).unwrap_err().to_string(), "cannot broadcast [3] with [2]: 3 ≠ 2");
 }
+
+#[test]
+fn the_options_say_where_a_dump_goes() {
+    let g = Builder::new();
+    g.output("y", g.input("x", DType::F32, [2]).unwrap().relu().unwrap()).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let mut options = Options::default();
+    options.dump = Some(folder.path().into());
+    Session::new(g.finish(), [Arc::new(Reference) as _], options).unwrap();
+    assert!(folder.path().join("graph-0/00-source.txt").is_file());
+}
