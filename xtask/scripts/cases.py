@@ -5,8 +5,8 @@
     python cases.py --bad DIR    files that must be refused with a clear message
 
 Everything is seeded. Expected values come from plain numpy, except in the cases called
-drawn_*: operators and graphs made at random, held to ONNX Runtime (Fourier transforms
-to onnx's evaluator). --rounds says how many of each family to draw.
+drawn_*: operators and graphs made at random, with results from ONNX Runtime (for Fourier
+transforms, from onnx's evaluator). --rounds says how many of each family to draw.
 
 Models use the standard ONNX test layout: DIR/NAME/model.onnx, and input_K.pb and
 output_K.pb in DIR/NAME/test_data_set_N. Every tensor file carries the name of its
@@ -29,9 +29,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-from onnx import (
-    numpy_helper,
-)
+from onnx import numpy_helper
 
 from caselib import accuracy, drawn, numerics, refused, rewrites, shapes, structure
 from caselib.build import (

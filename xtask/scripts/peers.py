@@ -8,7 +8,7 @@ test layout, with PyTorch's f32 result as the expected output. Needs torch (CUDA
 transformers and onnx; with onnxruntime and onnxruntime-ep-webgpu, the Vulkan peer is timed too.
 Figures are median milliseconds. "wrong" means that the engine's result missed the tolerance.
 "memory" is what ferrule holds beside weights and staging, over the largest set of live values.
-The workload "product" is the rate of a 4096-cube matrix product alone, by the device's clock.
+The workload "matmul" is the rate of a 4096 x 4096 x 4096 GEMM alone, by the device's clock.
 """
 
 from __future__ import annotations
@@ -33,8 +33,8 @@ from onnx import helper, numpy_helper
 from torch import nn
 
 PEAK_TOLERANCE = {"f32": 5e-5, "f16": 1e-2}  # share of the largest expected magnitude
-PRODUCT_SIDE = 4096
-PRODUCT_CHAIN = 16  # products in a run, so that the GPU is busy enough to keep its clock up
+MATMUL_SIDE = 4096
+MATMUL_CHAIN = 16  # matmuls in a run, so that the GPU is busy enough to keep its clock up
 Figure = float | str
 
 
@@ -194,7 +194,8 @@ def time_ferrule(binary: str, folder: Path, expected: np.ndarray, precision: str
 
 
 def compare(name: str, root: Path, ferrule: str | None) -> dict[str, Figure]:
-    workload, folder = WORKLOADS[name], root / name
+    workload = WORKLOADS[name]
+    folder = root / name
     torch.manual_seed(0)
     net = workload.network().eval()
     x = torch.randint(1000, 30000, workload.shape) if workload.tokens else torch.rand(workload.shape)
@@ -222,17 +223,17 @@ def compare(name: str, root: Path, ferrule: str | None) -> dict[str, Figure]:
     return row
 
 
-def product_rates(root: Path, ferrule: str, precision: str) -> tuple[Figure, float]:
+def matmul_rates(root: Path, ferrule: str, precision: str) -> tuple[Figure, float]:
     """The TFLOP/s of ferrule, which learns the sizes only at run time, and of PyTorch."""
-    folder = root / f"product-{precision}"
+    folder = root / f"matmul-{precision}"
     data = folder / "test_data_set_0"
     data.mkdir(parents=True, exist_ok=True)
     dtype = {"f32": torch.float32, "f16": torch.float16}[precision]
     torch.manual_seed(0)
-    x, w = (torch.randn(2, PRODUCT_SIDE, PRODUCT_SIDE, device="cuda") / PRODUCT_SIDE**0.5).to(dtype)
+    x, w = (torch.randn(2, MATMUL_SIDE, MATMUL_SIDE, device="cuda") / MATMUL_SIDE**0.5).to(dtype)
 
     def chain(y: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
-        for _ in range(PRODUCT_CHAIN):
+        for _ in range(MATMUL_CHAIN):
             y = y @ w
         return y
 
@@ -240,19 +241,20 @@ def product_rates(root: Path, ferrule: str, precision: str) -> tuple[Figure, flo
     protos = [numpy_helper.from_array(array.cpu().numpy()) for array in arrays.values()]
     for name, proto in zip(arrays, protos, strict=True):
         onnx.save_tensor(proto, data / f"{name}.pb")
-    nodes = [helper.make_node("MatMul", [f"x{i}", "w"], [f"x{i + 1}"]) for i in range(PRODUCT_CHAIN)]
-    shapes = {"x0": ["m", "n"], "w": ["n", "n"], f"x{PRODUCT_CHAIN}": ["m", "n"]}
+    nodes = [helper.make_node("MatMul", [f"x{i}", "w"], [f"x{i + 1}"]) for i in range(MATMUL_CHAIN)]
+    shapes = {"x0": ["m", "n"], "w": ["n", "n"], f"x{MATMUL_CHAIN}": ["m", "n"]}
     ports = [helper.make_tensor_value_info(name, protos[0].data_type, shape) for name, shape in shapes.items()]
-    graph = helper.make_graph(nodes, "product", ports[:2], ports[2:])
+    graph = helper.make_graph(nodes, "matmul", ports[:2], ports[2:])
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), folder / "model.onnx")
 
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
     chain(x, w)
     start.record()
     chain(x, w)
     end.record()
     end.synchronize()
-    peer = PRODUCT_CHAIN * 2 * PRODUCT_SIDE**3 / start.elapsed_time(end) / 1e9
+    peer = MATMUL_CHAIN * 2 * MATMUL_SIDE**3 / start.elapsed_time(end) / 1e9
     if not is_right(ferrule, folder, arrays["output_0"].cpu().numpy(), precision):
         return "wrong", peer
     command = [ferrule, "profile", f"{folder}/model.onnx", "--data", str(data), "--json", *device_flags(precision)]
@@ -265,12 +267,15 @@ def print_speeds(table: dict[str, dict[str, Figure]], precision: str) -> None:
     speeds = [peer / own for peer, own in pairs if isinstance(peer, float) and isinstance(own, float)]
     if len(speeds) == len(table):
         mean = statistics.geometric_mean(speeds)
-        print(f"{precision} against the graph: geometric mean {mean:.2f}x, least {min(speeds):.2f}x")
+        median = statistics.median(speeds)
+        print(
+            f"{precision} against the graph: geometric mean {mean:.2f}x, median {median:.2f}x, min {min(speeds):.2f}x"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join([*WORKLOADS, "product"]))
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join([*WORKLOADS, "matmul"]))
     parser.add_argument("--ferrule", metavar="BINARY")
     parser.add_argument("--dir", type=Path, default=Path("gpu-workloads"))
     parser.add_argument("--json", type=Path, metavar="FILE")
@@ -279,8 +284,8 @@ def main() -> None:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     torch.set_grad_enabled(False)
 
-    names = args.workloads or [*WORKLOADS, "product"]
-    table = {name: compare(name, args.dir, args.ferrule) for name in names if name != "product"}
+    names = args.workloads or [*WORKLOADS, "matmul"]
+    table = {name: compare(name, args.dir, args.ferrule) for name in names if name != "matmul"}
     print(f"{torch.cuda.get_device_name()}; webgpu is ONNX Runtime; eager and graph are PyTorch {torch.__version__}")
     columns = list(dict.fromkeys(column for row in table.values() for column in row))
     print(" " * 14 + "".join(f"{column:>13}" for column in columns))
@@ -290,10 +295,10 @@ def main() -> None:
     for precision in PEAK_TOLERANCE if args.ferrule else []:
         if table:
             print_speeds(table, precision)
-        if "product" in names:
-            own, peer = product_rates(args.dir, args.ferrule, precision)
+        if "matmul" in names:
+            own, peer = matmul_rates(args.dir, args.ferrule, precision)
             rate = own if isinstance(own, str) else f"{own:.1f}"
-            print(f"{precision} product in TFLOP/s: ferrule {rate}, PyTorch {peer:.1f}")
+            print(f"{precision} matmul in TFLOP/s: ferrule {rate}, PyTorch {peer:.1f}")
     if args.json:
         args.json.write_text(json.dumps(table, indent=1))
 

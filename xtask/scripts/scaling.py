@@ -71,7 +71,8 @@ def main() -> int:
             path.write_bytes(model.SerializeToString())
         return measure([options.ferrule, *shlex.split(options.command), str(path), f"--input={inputs}"], options.limit)
 
-    (few, many), failed = options.nodes, False
+    few, many = options.nodes
+    failed = False
     print(f"| Graph | {few:,} nodes, s | {many:,} nodes, s | Growth | Peak, MB |\n| --- | --- | --- | --- | --- |")
     for kind in options.kinds or KINDS:
         small = usage(kind, few)

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Hold the scattering example against sasmodels, whose kernels need a C compiler.
+"""Compare the scattering example with sasmodels, whose kernels need a C compiler.
 
 scattering.py check PROGRAM [--device D] [--cases N]    random parameters, in one and two dimensions
 scattering.py bench PROGRAM [--device D]                a dispersed cylinder, against one thread
@@ -51,11 +51,11 @@ def converged(particle: str, parameters: Parameters, q: np.ndarray) -> np.ndarra
 
     It takes 20, 76 or 500 directions as q times a half-size passes 10 and 100, which is too few just below each step.
     """
-    reach = [parameters[name] * (1 + 3 * parameters.get(f"{name}_pd", 0)) for name in SIZES[particle]]
-    least = [parameters[name] * max(1 - 3 * parameters.get(f"{name}_pd", 0), 0) for name in SIZES[particle]]
+    largest = [parameters[name] * (1 + 3 * parameters.get(f"{name}_pd", 0)) for name in SIZES[particle]]
+    smallest = [parameters[name] * max(1 - 3 * parameters.get(f"{name}_pd", 0), 0) for name in SIZES[particle]]
     scale = [1, 0.5] if particle == "cylinder" else [1, 1]
-    most, fewest = (q * max(size * own for size, own in zip(sizes, scale, strict=False)) for sizes in (reach, least))
-    is_exact = (most < 6) | ((fewest > 10) & (most < 50)) | ((fewest > 100) & (most < 350))
+    high, low = (q * max(size * own for size, own in zip(sizes, scale, strict=False)) for sizes in (largest, smallest))
+    is_exact = (high < 6) | ((low > 10) & (high < 50)) | ((low > 100) & (high < 350))
     return np.asarray(is_exact | (particle == "sphere"))
 
 
@@ -71,9 +71,12 @@ def draw(rng: np.random.Generator, particle: str, is_planar: bool) -> Parameters
 
 
 def check(program: list[str], cases: int) -> bool:
-    rng, worst, compared = np.random.default_rng(0), 0.0, 0
+    rng = np.random.default_rng(0)
+    worst = 0.0
+    compared = 0
     for case in range(cases):
-        particle, is_planar = list(SIZES)[case % 3], case % 2 == 1
+        particle = list(SIZES)[case % 3]
+        is_planar = case % 2 == 1
         parameters = draw(rng, particle, is_planar)
         q = list(rng.uniform(-0.2, 0.2, (2, 40))) if is_planar else [np.geomspace(1e-4, 0.8, 40)]
         errors = np.abs(
@@ -82,7 +85,8 @@ def check(program: list[str], cases: int) -> bool:
         errors = errors if is_planar else errors[converged(particle, parameters, q[0])]
         if not errors.max() <= TOLERANCE:
             print(f"{particle} {parameters} in {len(q)}-D is off by {errors.max():.1e}")
-        worst, compared = float(np.max([worst, errors.max()])), compared + len(errors)
+        worst = float(np.max([worst, errors.max()]))
+        compared = compared + len(errors)
     print(f"{compared} points of {cases} cases differ from sasmodels by at most {worst:.1e}")
     return worst <= TOLERANCE
 

@@ -21,7 +21,7 @@ import safetensors.numpy
 from onnx import numpy_helper
 
 # The fuzzer spends its time better on many small files than on a few large ones.
-MOST_BYTES = 24_000
+MAX_BYTES = 24_000
 # `INPUTS` of fuzz/src/mutate/protobuf.
 INPUTS = 999
 
@@ -99,7 +99,7 @@ def main() -> None:
     # An expanded node test is a long chain of operators that have tests of their own.
     found = (model.parent for folder in args.folders for model in sorted(folder.glob("*/model.onnx")))
     models = {case: with_inputs(case) for case in found if "_expanded" not in case.name}
-    cases = [case for case, content in models.items() if len(content) <= MOST_BYTES]
+    cases = [case for case, content in models.items() if len(content) <= MAX_BYTES]
     some = [case for number, case in enumerate(cases) if not case.name.startswith("test_") or number % 4 == 0]
     targets: dict[str, Seeds] = {
         "onnx": ((case.name, models[case]) for case in cases),
@@ -110,7 +110,7 @@ def main() -> None:
     }
     for target, seeds in targets.items():
         (args.dir / target).mkdir(parents=True, exist_ok=True)
-        small = [(name, content) for name, content in seeds if len(content) <= MOST_BYTES]
+        small = [(name, content) for name, content in seeds if len(content) <= MAX_BYTES]
         for name, content in small:
             (args.dir / target / name).write_bytes(content)
         print(f"wrote {len(small)} seeds for {target}")

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Hold ten AdamW steps of the example `train_steps` against eager PyTorch's: losses, time and memory.
+"""Compare ten AdamW steps of the example `train_steps` with eager PyTorch's: losses, time and memory.
 
     training.py PROGRAM [--device D] [--threads N] [--dir DIR] [TASK...]
 
@@ -28,8 +28,9 @@ from torch import nn
 from torch.nn import functional
 
 UPSCALER = Path(__file__).parents[2] / "assets/upscaler.onnx"
-STEPS, TOLERANCE = 10, 1e-3
-# At 1e-4, ResNet learns its batch by heart within three steps, and PyTorch's own losses in f32 and f64 part by 5e-4.
+STEPS = 10
+TOLERANCE = 1e-3
+# At 1e-4, ResNet memorises its batch within three steps, and PyTorch's own losses in f32 and f64 differ by 5e-4.
 RATES = {"upscaler": 1e-4, "minilm": 1e-4, "resnet18": 1e-5}
 Batch = dict[str, torch.Tensor]
 
@@ -56,7 +57,8 @@ class Classifier(nn.Module):
 
         super().__init__()
         config = BertConfig(hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536)
-        self.encoder, self.head = BertModel(config, add_pooling_layer=False), nn.Linear(384, 4)
+        self.encoder = BertModel(config, add_pooling_layer=False)
+        self.head = nn.Linear(384, 4)
 
     def forward(self, words: torch.Tensor) -> torch.Tensor:
         return self.head(self.encoder(words)[0].mean(1))
@@ -84,7 +86,8 @@ def draw_batch(task: str) -> Batch:
 def prepare(task: str, folder: Path) -> Path:
     """Writes the batch and the weights, and gives the ONNX file."""
     torch.manual_seed(0)
-    model, batch = MODELS[task]().eval(), draw_batch(task)
+    model = MODELS[task]().eval()
+    batch = draw_batch(task)
     if task == "minilm":
         try:
             trained = model.encoder.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False)
@@ -99,7 +102,8 @@ def prepare(task: str, folder: Path) -> Path:
     save_file(model.state_dict(), folder / "weights.safetensors")
     if task == "upscaler":
         return UPSCALER
-    (name, example), path = next(iter(batch.items())), folder / "model.onnx"
+    name, example = next(iter(batch.items()))
+    path = folder / "model.onnx"
     # Folding would merge each batch norm into its convolution.
     options: dict[str, Any] = {"dynamo": False, "do_constant_folding": task == "minilm", "opset_version": 17}
     torch.onnx.export(model, (example,), path, input_names=[name], dynamic_axes={name: {0: "rows"}}, **options)
@@ -116,11 +120,15 @@ def peer(task: str, folder: Path, device: str, threads: int) -> dict[str, Any]:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     with torch.device("meta"):
         torch.optim.AdamW(MODELS[task]().parameters())
-    base, model, batch = memory("VmRSS"), MODELS[task](), load_file(folder / "batch.safetensors")
+    base = memory("VmRSS")
+    model = MODELS[task]()
+    batch = load_file(folder / "batch.safetensors")
     model.load_state_dict(load_file(folder / "weights.safetensors"))
     # MiniLM is exported without its dropout.
     model.to(device).train(task != "minilm")
-    optimiser, losses, times = torch.optim.AdamW(model.parameters(), RATES[task]), [], []
+    optimiser = torch.optim.AdamW(model.parameters(), RATES[task])
+    losses = []
+    times = []
     truth = batch.pop("target" if "target" in batch else "labels")
     criterion = functional.mse_loss if truth.is_floating_point() else functional.cross_entropy
     for _ in range(STEPS):
@@ -137,7 +145,8 @@ def peer(task: str, folder: Path, device: str, threads: int) -> dict[str, Any]:
 def compare(task: str, args: argparse.Namespace) -> bool:
     folder = args.dir / task
     folder.mkdir(parents=True, exist_ok=True)
-    model, flags = prepare(task, folder), ["--device", args.device, "--threads", str(args.threads)]
+    model = prepare(task, folder)
+    flags = ["--device", args.device, "--threads", str(args.threads)]
     commands = (
         [args.program, model, folder / "batch.safetensors", "--steps", str(STEPS), "--rate", str(RATES[task]), *flags],
         [sys.executable, __file__, "--peer", args.program, task, "--dir", args.dir, *flags],

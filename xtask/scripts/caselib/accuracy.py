@@ -126,16 +126,16 @@ def subnormal_constants_guard(rng: Rng) -> Case:
     return build(nodes, weights, [{"x": f32([[0, 0, 0, 0], [1, 0, 3, 1e-30]])}], expect)
 
 
-def halves_are_rounded_once(rng: Rng) -> Case:
+def float16_is_rounded_once(rng: Rng) -> Case:
     """A sum beyond the range of float16 is finite where the operator's scale or bias brings it back."""
     weights = {"w": np.full((80, 80), 32, np.float16), "bias": np.full(80, -60000, np.float16)}
-    weights |= {"filters": weights["w"].reshape(80, 80, 1, 1), "shape": i64([1, 80, 1, 1])}
+    weights |= {"kernel": weights["w"].reshape(80, 80, 1, 1), "shape": i64([1, 80, 1, 1])}
     nodes = [
         node("Gemm", "x w bias", "gemm", transB=1),
         node("FusedMatMul", "x w", "scaled", alpha=2.0**-10, domain=MICROSOFT),
-        node("Reshape", "x shape", "picture"),
-        node("Conv", "picture filters bias", "conv"),
-        node("ConvTranspose", "picture filters bias", "spread"),
+        node("Reshape", "x shape", "image"),
+        node("Conv", "image kernel bias", "conv"),
+        node("ConvTranspose", "image kernel bias", "spread"),
     ]
 
     def expect(x: Array) -> Values:
@@ -160,8 +160,8 @@ def attention_scores_are_wide(rng: Rng) -> Case:
     return within(0, 0.1, build(nodes, {}, [feed], expect, opset=23))
 
 
-def deep_quantized_product_does_not_wrap(rng: Rng) -> Case:
-    """A product between DequantizeLinear nodes is one of floats, however deep."""
+def quantized_matmul_with_large_k_does_not_wrap(rng: Rng) -> Case:
+    """A MatMul between DequantizeLinear nodes has a float's range, however large K is."""
     weights = {"w": np.full((40_000, 2), 255, np.uint8), "scale": f32(1 / 255)}
     nodes = [
         node("DequantizeLinear", "x scale", "a"),
@@ -266,9 +266,9 @@ CASES: list[Callable[[Rng], Case]] = [
     counting_convolution_is_exact,
     transposed_convolution_spreads_no_nan,
     subnormal_constants_guard,
-    halves_are_rounded_once,
+    float16_is_rounded_once,
     attention_scores_are_wide,
-    deep_quantized_product_does_not_wrap,
+    quantized_matmul_with_large_k_does_not_wrap,
     norm_of_a_flat_row,
     samples_outside_are_zero,
     angle_of_a_negative_real_bin,

@@ -23,8 +23,12 @@ Values = dict[str, Any]
 Dims = Sequence[int | str | None]
 Rng = np.random.Generator
 
-FLOAT, INT32, INT64, BOOL = TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL
-INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
+FLOAT = TensorProto.FLOAT
+INT32 = TensorProto.INT32
+INT64 = TensorProto.INT64
+BOOL = TensorProto.BOOL
+INT64_MIN = -(2**63)
+INT64_MAX = 2**63 - 1
 
 
 @dataclass
@@ -37,7 +41,7 @@ class Case:
 
 
 @dataclass
-class Bad:
+class BadFile:
     """The bytes of a file to refuse, and a word that the message must contain."""
 
     content: bytes

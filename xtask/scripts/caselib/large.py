@@ -11,7 +11,7 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, 
 from .build import INT64_MAX, Array, Dims, f32, i64, info, make_model, node
 
 
-class Sketch:
+class GraphBuilder:
     """A graph that grows until it has enough nodes."""
 
     def __init__(self, size: int) -> None:
@@ -55,11 +55,11 @@ class Sketch:
 KINDS: dict[str, Callable[[int], ModelProto]] = {}
 
 
-def kind(draw: Callable[[Sketch], str | list[str]]) -> None:
+def kind(draw: Callable[[GraphBuilder], str | list[str]]) -> None:
     """Lists a function that adds nodes and gives the outputs."""
 
     def model(size: int) -> ModelProto:
-        g = Sketch(size)
+        g = GraphBuilder(size)
         outputs = draw(g)
         g.graph.node.extend(g.nodes)
         g.graph.output.extend(info(name) for name in ([outputs] if isinstance(outputs, str) else outputs))
@@ -82,47 +82,47 @@ def branch(op: str, x: str, dims: Dims) -> GraphProto:
 
 
 @kind
-def maps(g: Sketch) -> str:
+def maps(g: GraphBuilder) -> str:
     return g.chain(g.input(4, 8), lambda x: g.add("Tanh", g.add("Neg", x)))
 
 
 @kind
-def reversed_order(g: Sketch) -> str:
+def reversed_order(g: GraphBuilder) -> str:
     y = g.chain(g.input(4, 8), lambda x: g.add("Tanh", x))
     g.nodes.reverse()
     return y
 
 
 @kind
-def diamonds(g: Sketch) -> str:
+def diamonds(g: GraphBuilder) -> str:
     return g.chain(g.input(4, 8), lambda x: g.add("Add", g.add("Tanh", x), g.add("Sin", x)))
 
 
 @kind
-def views(g: Sketch) -> str:
+def views(g: GraphBuilder) -> str:
     shape = g.constant(i64([4, 8]))
     return g.chain(g.input(4, 8), lambda x: g.add("Reshape", g.add("Transpose", x), shape))
 
 
 @kind
-def slices(g: Sketch) -> str:
+def slices(g: GraphBuilder) -> str:
     bounds = [g.constant(i64([bound])) for bound in (-1, -9, 1, -1)]
     return g.chain(g.add("Tanh", g.input(4, 8)), lambda x: g.add("Slice", x, *bounds))
 
 
 @kind
-def views_of_a_weight(g: Sketch) -> str:
+def views_of_a_weight(g: GraphBuilder) -> str:
     bounds = [g.constant(i64([bound])) for bound in (-1, -99, 1, -1)]
     return g.add("MatMul", g.input(4, 65), g.chain(g.weight(65, 65), lambda w: g.add("Slice", w, *bounds)))
 
 
 @kind
-def products(g: Sketch) -> str:
+def matmuls(g: GraphBuilder) -> str:
     return g.chain(g.input("n", 8), lambda x: g.add("MatMul", x, g.weight(8, 8)))
 
 
 @kind
-def convolutions(g: Sketch) -> str:
+def convolutions(g: GraphBuilder) -> str:
     def layer(x: str) -> str:
         return g.add("Relu", g.add("Conv", x, g.weight(2, 2, 3, 3), g.weight(2), pads=[1] * 4))
 
@@ -130,8 +130,9 @@ def convolutions(g: Sketch) -> str:
 
 
 @kind
-def transformer(g: Sketch) -> str:
-    heads, rows = g.constant(i64([0, 0, 2, 4])), g.constant(i64([0, 0, 8]))
+def transformer(g: GraphBuilder) -> str:
+    heads = g.constant(i64([0, 0, 2, 4]))
+    rows = g.constant(i64([0, 0, 8]))
 
     def linear(x: str) -> str:
         return g.add("Add", g.add("MatMul", x, g.weight(8, 8)), g.weight(8))
@@ -148,7 +149,7 @@ def transformer(g: Sketch) -> str:
 
 
 @kind
-def shape_arithmetic(g: Sketch) -> str:
+def shape_arithmetic(g: GraphBuilder) -> str:
     zero, one, rest = (g.constant(i64([value])) for value in (0, 1, -1))
 
     def layer(x: str) -> str:
@@ -159,47 +160,50 @@ def shape_arithmetic(g: Sketch) -> str:
 
 
 @kind
-def free_slices(g: Sketch) -> str:
+def free_slices(g: GraphBuilder) -> str:
     """Each layer drops a row, if there is one, and adds another."""
-    start, end, pads = g.constant(i64([1])), g.constant(i64([INT64_MAX])), g.constant(i64([0, 0, 1, 0]))
+    start = g.constant(i64([1]))
+    end = g.constant(i64([INT64_MAX]))
+    pads = g.constant(i64([0, 0, 1, 0]))
     return g.chain(g.input("n", 2), lambda x: g.add("Pad", g.add("Tanh", g.add("Slice", x, start, end)), pads))
 
 
 @kind
-def free_concat(g: Sketch) -> str:
-    """A join of many parts of a free size."""
-    x, pads = g.input("n", 1), g.constant(i64([0, 0, 1, 0]))
+def free_concat(g: GraphBuilder) -> str:
+    """A Concat of many parts of a free size."""
+    x = g.input("n", 1)
+    pads = g.constant(i64([0, 0, 1, 0]))
     return g.add("Concat", *g.many(lambda: g.add("Mul", g.add("Pad", x, pads), g.weight(1))), axis=0)
 
 
 @kind
-def nested_joins(g: Sketch) -> str:
+def nested_concats(g: GraphBuilder) -> str:
     row = g.input(1, 1)
     return g.chain(row, lambda x: g.add("Concat", x, row, axis=0))
 
 
 @kind
-def wide_concat(g: Sketch) -> str:
+def wide_concat(g: GraphBuilder) -> str:
     x = g.input(1, 8)
     return g.add("Concat", *g.many(lambda: g.add("Add", x, g.weight(8))), axis=0)
 
 
 @kind
-def wide_sum(g: Sketch) -> str:
+def wide_sum(g: GraphBuilder) -> str:
     """All its terms are alive at once."""
     x = g.input(4, 8)
     return g.add("Sum", *g.many(lambda: g.add("MatMul", x, g.weight(8, 8))))
 
 
 @kind
-def wide_split(g: Sketch) -> str:
+def wide_split(g: GraphBuilder) -> str:
     parts = [f"part{index}" for index in range(g.size)]
     g.nodes.append(helper.make_node("Split", [g.input(g.size, 2)], parts))
     return g.add("Concat", *[g.add("Tanh", part) for part in parts], axis=1)
 
 
 @kind
-def long_skips(g: Sketch) -> str:
+def long_skips(g: GraphBuilder) -> str:
     """A stack of values, as a backward pass keeps them."""
     stack = [g.input(4, 8)]
     while len(g.nodes) < g.size / 2:
@@ -208,40 +212,40 @@ def long_skips(g: Sketch) -> str:
 
 
 @kind
-def constants(g: Sketch) -> str:
+def constants(g: GraphBuilder) -> str:
     return g.chain(g.input(8), lambda x: g.add("Add", x, g.add("Constant", value=numpy_helper.from_array(g.noise(8)))))
 
 
 @kind
-def folded(g: Sketch) -> str:
+def folded(g: GraphBuilder) -> str:
     return g.add("Add", g.input(8), g.chain(g.weight(8), lambda w: g.add("Add", w, g.weight(8))))
 
 
 @kind
-def inputs(g: Sketch) -> str:
+def inputs(g: GraphBuilder) -> str:
     return g.chain(g.input(8), lambda x: g.add("Add", x, g.input(8)))
 
 
 @kind
-def free_inputs(g: Sketch) -> str:
+def free_inputs(g: GraphBuilder) -> str:
     """Each input has a size of its own, and all turn out to be equal."""
     return g.chain(g.input("n"), lambda x: g.add("Add", x, g.input(f"n{len(g.nodes)}")))
 
 
 @kind
-def free_inputs_reversed(g: Sketch) -> str:
+def free_inputs_reversed(g: GraphBuilder) -> str:
     names = [g.input(f"n{index}") for index in range(g.size + 1)]
     return g.chain(names.pop(), lambda x: g.add("Add", x, names.pop()))
 
 
 @kind
-def outputs(g: Sketch) -> list[str]:
+def outputs(g: GraphBuilder) -> list[str]:
     x = g.input(8)
     return g.many(lambda: g.add("Add", x, g.weight(8)))
 
 
 @kind
-def branches(g: Sketch) -> str:
+def branches(g: GraphBuilder) -> str:
     x = g.input(4, 8)
     test = g.add("Less", g.add("ReduceSum", x, keepdims=0), g.weight())
     g.size //= 3
@@ -251,7 +255,7 @@ def branches(g: Sketch) -> str:
 
 
 @kind
-def calls(g: Sketch) -> str:
+def calls(g: GraphBuilder) -> str:
     body = [node("Neg", "x", "t"), node("Tanh", "t", "y")]
     g.functions.append(helper.make_function("own", "Layer", ["x"], ["y"], body, [helper.make_opsetid("", 17)]))
     g.size //= 2
@@ -259,14 +263,14 @@ def calls(g: Sketch) -> str:
 
 
 @kind
-def data_sizes(g: Sketch) -> str:
+def data_sizes(g: GraphBuilder) -> str:
     """The length of each layer depends on the values of the last."""
     limit = g.constant(f32(1e9))
     return g.chain(g.input(8), lambda x: g.add("Compress", g.add("Tanh", x), g.add("Less", x, limit), axis=0))
 
 
 @kind
-def data_shapes(g: Sketch) -> str:
+def data_shapes(g: GraphBuilder) -> str:
     """Each layer is reshaped to sizes that are computed from its values."""
     shape = g.constant(i64([4, 8]))
 
@@ -278,22 +282,23 @@ def data_shapes(g: Sketch) -> str:
 
 
 @kind
-def shrinking(g: Sketch) -> str:
+def shrinking(g: GraphBuilder) -> str:
     """Each layer drops a row, as long as there is one."""
-    start, end = g.constant(i64([1])), g.constant(i64([INT64_MAX]))
+    start = g.constant(i64([1]))
+    end = g.constant(i64([INT64_MAX]))
     return g.chain(g.input("n", 2), lambda x: g.add("Tanh", g.add("Slice", x, start, end)))
 
 
 @kind
-def crops(g: Sketch) -> str:
+def crops(g: GraphBuilder) -> str:
     """Each layer drops 16 rows at either end, as long as there are any."""
     zero, start, back, end = (g.constant(i64([index])) for index in (0, 16, -16, INT64_MAX))
     return g.chain(g.input("n", 2), lambda x: g.add("Tanh", g.add("Slice", g.add("Slice", x, start, end), zero, back)))
 
 
 @kind
-def halving(g: Sketch) -> str:
-    """Each layer halves a picture of any size, and doubles it again."""
+def halving(g: GraphBuilder) -> str:
+    """Each layer halves a image of any size, and doubles it again."""
     scales = g.constant(f32([1, 1, 2, 2]))
 
     def layer(x: str) -> str:
@@ -303,14 +308,15 @@ def halving(g: Sketch) -> str:
 
 
 @kind
-def shared_weight(g: Sketch) -> str:
+def shared_weight(g: GraphBuilder) -> str:
     weight = g.weight(128, 128)
     return g.chain(g.input(1, 128), lambda x: g.add("Tanh", g.add("MatMul", x, weight)))
 
 
 @kind
-def quantized(g: Sketch) -> str:
-    scale, zero = g.constant(f32(0.01)), g.constant(np.array(128, np.uint8))
+def quantized(g: GraphBuilder) -> str:
+    scale = g.constant(f32(0.01))
+    zero = g.constant(np.array(128, np.uint8))
 
     def layer(x: str) -> str:
         weight = g.add("DequantizeLinear", g.constant((g.noise(8, 8) * 100).astype(np.int8)), scale)
@@ -320,7 +326,7 @@ def quantized(g: Sketch) -> str:
 
 
 @kind
-def data_axes(g: Sketch) -> str:
+def data_axes(g: GraphBuilder) -> str:
     """An axis comes from the input, so the graph can be built only for an example."""
     x = g.input(4, 8)
     axis = g.add("Cast", g.add("ReduceMax", x, keepdims=0), to=TensorProto.INT64)
@@ -328,8 +334,9 @@ def data_axes(g: Sketch) -> str:
 
 
 @kind
-def loops(g: Sketch) -> str:
-    passes, truth = g.constant(i64(2)), g.constant(np.array(True))
+def loops(g: GraphBuilder) -> str:
+    passes = g.constant(i64(2))
+    truth = g.constant(np.array(True))
     ports = [info("i", [], TensorProto.INT64), info("go", [], TensorProto.BOOL), info("old", [4, 8])]
     steps = [node("Identity", "go", "again"), node("Tanh", "old", "new")]
     body = helper.make_graph(steps, "body", ports, [info("again", [], TensorProto.BOOL), info("new", [4, 8])])
@@ -338,7 +345,7 @@ def loops(g: Sketch) -> str:
 
 
 @kind
-def sequence(g: Sketch) -> str:
+def sequence(g: GraphBuilder) -> str:
     x = g.input(1, 8)
     items = g.chain(g.add("SequenceEmpty"), lambda old: g.add("SequenceInsert", old, g.add("Add", x, g.weight(8))))
     return g.add("ConcatFromSequence", items, axis=0)

@@ -77,7 +77,8 @@ def attention_with_infinite_mask(rng: Rng) -> Case:
 
 def float16_layernorm_large_variance(rng: Rng) -> Case:
     """LayerNormalization of float16 takes its statistics in float32: the variance may exceed 65504."""
-    gain, shift = uniform(rng, 0.5, 1.5, 96).astype(np.float16), normal(rng, 96, scale=0.1).astype(np.float16)
+    gain = uniform(rng, 0.5, 1.5, 96).astype(np.float16)
+    shift = normal(rng, 96, scale=0.1).astype(np.float16)
     x = (normal(rng, 3, 96) * f32([[1], [600], [1]])).astype(np.float16)
     x[2, 17] = 9000
 
@@ -87,10 +88,13 @@ def float16_layernorm_large_variance(rng: Rng) -> Case:
     return build([node("LayerNormalization", "x gain shift", "y")], {"gain": gain, "shift": shift}, [{"x": x}], expect)
 
 
-def uint8_int8_products_do_not_saturate(rng: Rng) -> Case:
+def uint8_int8_matmul_does_not_saturate(rng: Rng) -> Case:
     """MatMulInteger is exact even where two neighbouring products overflow 16 bits."""
-    a, w = rng.integers(0, 256, (5, 67), np.uint8), rng.integers(-128, 128, (67, 19), np.int8)
-    a[0], w[:, 0], w[:, 1] = 255, 127, -128
+    a = rng.integers(0, 256, (5, 67), np.uint8)
+    w = rng.integers(-128, 128, (67, 19), np.int8)
+    a[0] = 255
+    w[:, 0] = 127
+    w[:, 1] = -128
     weights = {"w": w, "a_zero": np.array(7, np.uint8), "w_zero": np.array(-3, np.int8)}
 
     def expect(a: Array) -> Values:
@@ -130,6 +134,6 @@ CASES = [
     activations_saturate,
     attention_with_infinite_mask,
     float16_layernorm_large_variance,
-    uint8_int8_products_do_not_saturate,
+    uint8_int8_matmul_does_not_saturate,
     more_than_65535_workgroups,
 ]

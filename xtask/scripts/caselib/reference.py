@@ -7,9 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from .build import (
-    Array,
-)
+from .build import Array
 
 
 def sigmoid(x: Array) -> Array:

@@ -20,7 +20,7 @@ from onnx import (
 
 from .build import (
     FLOAT,
-    Bad,
+    BadFile,
     Dims,
     f32,
     i64,
@@ -41,99 +41,102 @@ def small_model(nodes: Sequence[NodeProto], *weights: TensorProto, opset: int = 
 
 def wire_field(number: int, payload: bytes) -> bytes:
     """A length-delimited protobuf field, for messages too deep for the protobuf library."""
-    header, length = bytearray([number << 3 | 2]), len(payload)
+    header = bytearray([number << 3 | 2])
+    length = len(payload)
     while length >= 0x80:
         header.append(length & 0x7F | 0x80)
         length >>= 7
     return bytes([*header, length]) + payload
 
 
-def download_cut_short() -> Bad:
+def download_cut_short() -> BadFile:
     """A file that ends in the middle of its weights is reported as truncated."""
     w = numpy_helper.from_array(np.ones((4, 64), np.float32), "w")
     whole = small_model([node("MatMul", "x w", "y")], w, result=[64])
-    return Bad(whole[: len(whole) // 2], "truncated")
+    return BadFile(whole[: len(whole) // 2], "truncated")
 
 
-def zero_bytes() -> Bad:
+def zero_bytes() -> BadFile:
     """An empty file is reported as such, although protobuf reads it as a valid message."""
-    return Bad(b"", "empty")
+    return BadFile(b"", "empty")
 
 
-def pointer_file() -> Bad:
+def pointer_file() -> BadFile:
     """A Git LFS pointer is recognised."""
-    return Bad(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'5e' * 32}\nsize 14000000\n".encode(), "lfs")
+    return BadFile(
+        f"version https://git-lfs.github.com/spec/v1\noid sha256:{'5e' * 32}\nsize 14000000\n".encode(), "lfs"
+    )
 
 
-def web_page() -> Bad:
+def web_page() -> BadFile:
     """An HTML page saved in place of the model is recognised."""
-    return Bad(b"\n<!DOCTYPE html>\n<html><head><title>Sign in</title></head><body></body></html>\n", "html")
+    return BadFile(b"\n<!DOCTYPE html>\n<html><head><title>Sign in</title></head><body></body></html>\n", "html")
 
 
-def training_checkpoint() -> Bad:
+def training_checkpoint() -> BadFile:
     """A PyTorch zip checkpoint is recognised."""
     members = {"data.pkl": pickle.dumps({}, 2), "byteorder": b"little", "data/0": bytes(16), "version": b"3\n"}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, content in members.items():
             archive.writestr(zipfile.ZipInfo(f"archive/{name}"), content)
-    return Bad(buffer.getvalue(), "pytorch")
+    return BadFile(buffer.getvalue(), "pytorch")
 
 
-def external_file_missing() -> Bad:
+def external_file_missing() -> BadFile:
     """A missing data file is named."""
     w = numpy_helper.from_array(BAD_INPUT, "w")
     make_external(w, location="weights.bin", offset=0, length=16)
-    return Bad(small_model([node("Add", "x w", "y")], w), "weights.bin")
+    return BadFile(small_model([node("Add", "x w", "y")], w), "weights.bin")
 
 
-def external_file_outside_folder() -> Bad:
+def external_file_outside_folder() -> BadFile:
     """A data file outside the model's folder is named and not read, even though it exists."""
     w = numpy_helper.from_array(BAD_INPUT, "w")
     data = make_external(w, location="../neighbour.bin", offset=0, length=16)
-    return Bad(small_model([node("Add", "x w", "y")], w), "neighbour.bin", {"../neighbour.bin": data})
+    return BadFile(small_model([node("Add", "x w", "y")], w), "neighbour.bin", {"../neighbour.bin": data})
 
 
-def unknown_operator() -> Bad:
+def unknown_operator() -> BadFile:
     """An unknown operator is named."""
-    return Bad(small_model([node("Frobnicate", "x", "y")]), "frobnicate")
+    return BadFile(small_model([node("Frobnicate", "x", "y")]), "frobnicate")
 
 
-def from_the_future() -> Bad:
+def from_the_future() -> BadFile:
     """An opset newer than any supported one is refused, even if the operators look familiar."""
-    return Bad(small_model([node("Relu", "x", "y")], opset=999), "opset")
+    return BadFile(small_model([node("Relu", "x", "y")], opset=999), "opset")
 
 
-def nodes_feed_each_other() -> Bad:
+def nodes_feed_each_other() -> BadFile:
     """A cycle is reported as a cycle."""
-    return Bad(small_model([node("Add", "x b", "a"), node("Relu", "a", "b"), node("Neg", "b", "y")]), "cycle")
+    return BadFile(small_model([node("Add", "x b", "a"), node("Relu", "a", "b"), node("Neg", "b", "y")]), "cycle")
 
 
-def undefined_input() -> Bad:
+def undefined_input() -> BadFile:
     """A value that nothing defines is named."""
-    return Bad(small_model([node("Add", "x ghost_value", "y")]), "ghost_value")
+    return BadFile(small_model([node("Add", "x ghost_value", "y")]), "ghost_value")
 
 
-def raw_data_too_short() -> Bad:
+def raw_data_too_short() -> BadFile:
     """A tensor with fewer bytes than its dimensions need is named."""
     w = TensorProto(name="stunted_weight", data_type=FLOAT, dims=[4], raw_data=bytes(12))
-    return Bad(small_model([node("Add", "x stunted_weight", "y")], w), "stunted_weight")
+    return BadFile(small_model([node("Add", "x stunted_weight", "y")], w), "stunted_weight")
 
 
-def element_count_overflows() -> Bad:
+def element_count_overflows() -> BadFile:
     """A tensor is named whose element count wraps round in 64 bits to fit its data."""
     w = TensorProto(name="vast_weight", data_type=FLOAT, dims=[2**62 + 1, 4], raw_data=bytes(16))
-    return Bad(small_model([node("Add", "x vast_weight", "y")], w, result=[None, 4]), "vast_weight")
+    return BadFile(small_model([node("Add", "x vast_weight", "y")], w, result=[None, 4]), "vast_weight")
 
 
-def petabyte_fill() -> Bad:
+def petabyte_fill() -> BadFile:
     """A petabyte result gives an error that names the operator, not an abort."""
     shape = numpy_helper.from_array(i64([2**23, 2**23, 4]), "shape")
     nodes = [node("ConstantOfShape", "shape", "zeros"), node("Add", "zeros x", "y")]
-    return Bad(small_model(nodes, shape, result=[None, None, 4]), "constantofshape")
+    return BadFile(small_model(nodes, shape, result=[None, None, 4]), "constantofshape")
 
 
-def subgraphs_200_deep() -> Bad:
+def subgraphs_200_deep() -> BadFile:
     """Subgraphs nested 200 deep meet a nesting limit before they exhaust the stack."""
 
     def leaf(name: str) -> GraphProto:
@@ -152,7 +155,7 @@ def subgraphs_200_deep() -> Bad:
             shell.initializer.append(numpy_helper.from_array(np.array(True), "always"))
         graph = wire_field(GraphProto.NODE_FIELD_NUMBER, choice) + shell.SerializeToString()
     header = ModelProto(ir_version=8, opset_import=[helper.make_opsetid("", 17)]).SerializeToString()
-    return Bad(header + wire_field(ModelProto.GRAPH_FIELD_NUMBER, graph), "nest")
+    return BadFile(header + wire_field(ModelProto.GRAPH_FIELD_NUMBER, graph), "nest")
 
 
 CASES = [

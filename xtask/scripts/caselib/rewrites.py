@@ -24,7 +24,8 @@ from .reference import conv2d, sigmoid, softmax
 
 def fused_value_is_still_needed(rng: Rng) -> Case:
     """A value inside a fusable chain survives if it is a graph output or has a second reader."""
-    w, b = normal(rng, 8, 6, scale=0.4), normal(rng, 6)
+    w = normal(rng, 8, 6, scale=0.4)
+    b = normal(rng, 6)
     nodes = [
         node("MatMul", "x w", "product"),
         node("Add", "product b", "biased"),
@@ -79,7 +80,8 @@ def conv_batchnorm_shared_weights(rng: Rng) -> Case:
 
 def transposes_that_do_not_fold(rng: Rng) -> Case:
     """Only a swap of the last two axes is a matrix transpose, and two Transposes need not cancel."""
-    w, b = normal(rng, 4, 4), normal(rng, 4)
+    w = normal(rng, 4, 4)
+    b = normal(rng, 4)
     nodes = [
         node("Transpose", "m", "same", perm=[0, 1]),
         node("MatMul", "same w", "product"),

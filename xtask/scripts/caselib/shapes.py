@@ -23,7 +23,7 @@ from .reference import conv2d, pad2d, windows
 
 
 def empty_cache_then_growing(rng: Rng) -> Case:
-    """A cache of length zero is an ordinary input, before and after runs with longer ones."""
+    """A KV cache of length zero is an ordinary input, before and after runs with longer ones."""
     nodes = [
         node("Concat", "past new", "present", axis=-2),
         node("Transpose", "present", "keys", perm=[0, 1, 3, 2]),
@@ -71,7 +71,8 @@ def slice_bounds_and_steps(rng: Rng) -> Case:
         "head": (INT64_MIN, -2, 1),
         "nothing": (1, 4, -1),
     }
-    weights, nodes = {"axis": i64([-2])}, []
+    weights = {"axis": i64([-2])}
+    nodes = []
     for name, (start, end, step) in ranges.items():
         weights |= {f"{name}_start": i64([start]), f"{name}_end": i64([end]), f"{name}_step": i64([step])}
         nodes.append(node("Slice", f"x {name}_start {name}_end axis {name}_step", name))

@@ -45,7 +45,8 @@ def outputs_without_own_producer(rng: Rng) -> Case:
 
 def initialiser_is_a_default(rng: Rng) -> Case:
     """An initialiser that is also an input need not be fed; if it is, the fed value holds for that run."""
-    w, default = normal(rng, 4, 3), normal(rng, 3)
+    w = normal(rng, 4, 3)
+    default = normal(rng, 3)
     nodes = [node("Mul", "w gain", "scaled"), node("MatMul", "x scaled", "y")]
 
     def expect(x: Array, gain: Array = default) -> Values:
@@ -115,7 +116,10 @@ def tensors_in_typed_fields(rng: Rng) -> Case:
 
 def external_data_at_odd_offsets(rng: Rng) -> Case:
     """External tensors may share a file at unaligned offsets, or fill one with no offset or length given."""
-    w, b, order, gain = normal(rng, 5, 3), normal(rng, 3), i64([2, 0, 1]), normal(rng, 3)
+    w = normal(rng, 5, 3)
+    b = normal(rng, 3)
+    order = i64([2, 0, 1])
+    gain = normal(rng, 3)
     nodes = [node("Gemm", "x w b", "h"), node("Gather", "h order", "picked", axis=1), node("Mul", "picked gain", "y")]
     weights = {"w": w, "b": b, "order": order, "gain": gain}
     case = build(nodes, weights, [{"x": normal(rng, 2, 5)}], lambda x: {"y": (x @ w + b)[:, order] * gain})

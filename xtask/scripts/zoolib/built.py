@@ -1,4 +1,4 @@
-"""Models that are written node by node, so that the usual tests need no PyTorch."""
+"""Models that are built node by node, so that the usual tests need no PyTorch."""
 
 from __future__ import annotations
 
@@ -70,7 +70,9 @@ def super_resolution(path: Path) -> None:
 
 def seeded_super_resolution() -> onnx.ModelProto:
     """As in the published file, the weights are also inputs, and the pixel shuffle has 224 inside."""
-    rng, net, x = np.random.default_rng(0), Net(), "input"
+    rng = np.random.default_rng(0)
+    net = Net()
+    x = "input"
     for n, (into, out, side) in enumerate([(1, 64, 5), (64, 64, 3), (64, 32, 3), (32, 9, 3)], start=1):
         kernel = rng.normal(0, np.sqrt(2 / into) / side, (out, into, side, side)).astype(np.float32)
         x = net.conv(f"conv{n}", x, kernel, rng.normal(0, 0.1, out).astype(np.float32))
@@ -89,7 +91,8 @@ def seeded_super_resolution() -> onnx.ModelProto:
 
 def resnet50(path: Path) -> None:
     """The graph that PyTorch's exporter writes for timm's weights: batch norms are folded into convolutions."""
-    saved, net = load_file(hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")), Net()
+    saved = load_file(hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors"))
+    net = Net()
 
     def conv(name: str, norm: str, x: str, stride: int = 1) -> str:
         gain = saved[f"{norm}.weight"] / np.sqrt(saved[f"{norm}.running_var"] + np.float32(1e-5))
@@ -100,7 +103,8 @@ def resnet50(path: Path) -> None:
     x = net.add("MaxPool", "maxpool", x, kernel_shape=[3, 3], pads=[1] * 4, strides=[2, 2])
     for layer, blocks in enumerate([3, 4, 6, 3], start=1):
         for block in range(blocks):
-            at, stride = f"layer{layer}.{block}", 2 if layer > 1 and block == 0 else 1
+            at = f"layer{layer}.{block}"
+            stride = 2 if layer > 1 and block == 0 else 1
             y = net.add("Relu", f"{at}.act1", conv(f"{at}.conv1", f"{at}.bn1", x))
             y = net.add("Relu", f"{at}.act2", conv(f"{at}.conv2", f"{at}.bn2", y, stride))
             y = conv(f"{at}.conv3", f"{at}.bn3", y)

@@ -83,7 +83,8 @@ def peak_rss_mb() -> int | None:
 def compare(results: Sequence[np.ndarray], data: Path) -> tuple[bool, float | None]:
     """Whether the results are within the model's tolerance, and their largest absolute difference
     (None if a shape differs or a value is not finite)."""
-    tolerance, stated = {"rtol": RTOL, "atol": Model.atol, "l2": Model.l2}, data.parent / "data.json"
+    tolerance = {"rtol": RTOL, "atol": Model.atol, "l2": Model.l2}
+    stated = data.parent / "data.json"
     if stated.exists():
         tolerance |= json.loads(stated.read_text())
     expected = read_tensors(data, "output").values()
@@ -109,11 +110,13 @@ def bench(
         sys.exit(f"{data} does not exist: run `get` first, or choose another data set")
     feed = read_tensors(data, "input")
     version, load = ENGINES[engine](folder / "model.onnx", feed, threads, static)
-    base, start = peak_rss_mb(), time.perf_counter()
+    base = peak_rss_mb()
+    start = time.perf_counter()
     run = load()
     loaded = time.perf_counter()
     run()
-    load_ms, first_ms = 1e3 * (loaded - start), 1e3 * (time.perf_counter() - loaded)
+    load_ms = 1e3 * (loaded - start)
+    first_ms = 1e3 * (time.perf_counter() - loaded)
     run()
     peak = peak_rss_mb()  # before the expected outputs are read
     ok, error = compare(run(), data)
@@ -132,7 +135,8 @@ def times(run: Runner, seconds: float) -> dict[str, Any]:
     cpu: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(wall) < 3 or time.perf_counter() < deadline:
-        start, start_cpu = time.perf_counter(), time.process_time()
+        start = time.perf_counter()
+        start_cpu = time.process_time()
         run()
         wall.append(1e3 * (time.perf_counter() - start))
         cpu.append(1e3 * (time.process_time() - start_cpu))

@@ -123,7 +123,8 @@ def decoder(repo: str, path: Path) -> None:
         bias = torch.where(visible, 0.0, torch.finfo(torch.float32).min)
         kv = DynamicCache(zip(past[::2], past[1::2], strict=True))
         for layer, key, value in zip(kv.layers, past[::2], past[1::2], strict=True):
-            layer.keys, layer.values = key, value  # the inputs themselves, not the constructor's copies
+            layer.keys = key
+            layer.values = value  # the inputs themselves, not the constructor's copies
         logits = net(ids, attention_mask=bias, position_ids=positions, past_key_values=kv, use_cache=True).logits
         return logits, *(t for layer in kv.layers for t in (layer.keys, layer.values))
 

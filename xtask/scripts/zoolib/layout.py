@@ -54,7 +54,8 @@ def read_tensors(folder: Path, stem: str) -> Feed:
 
 def get(name: str, model: Model, root: Path) -> Path:
     """Make root/name unless it exists. The folder appears only once it is complete."""
-    folder, scratch = root / name, root / f".{name}.partial"
+    folder = root / name
+    scratch = root / f".{name}.partial"
     if folder.exists():
         return folder
     shutil.rmtree(scratch, ignore_errors=True)
@@ -97,7 +98,8 @@ def conformance(root: Path) -> None:
     operators = {}
     for case in cases:
         assert case.model is not None and case.data_sets is not None, "node cases carry their model and data"
-        folder, graph = root / case.name, case.model.graph
+        folder = root / case.name
+        graph = case.model.graph
         for n, (inputs, outputs) in enumerate(case.data_sets):
             write_values(folder / f"test_data_set_{n}", "input", list(map(encode, inputs, graph.input)))
             write_values(folder / f"test_data_set_{n}", "output", list(map(encode, outputs, graph.output)))

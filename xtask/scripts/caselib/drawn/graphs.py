@@ -9,7 +9,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ..build import FLOAT, INT64, INT64_MAX, Array, Case, Dims, f32, i64, info, make_model
-from .trial import Draw
+from .sampling import Draw
 
 # Each value is [batch, channels, height, width]. Only the channels are known when the graph is drawn.
 Value = tuple[str, int]
@@ -41,7 +41,7 @@ class Net:
     def tokens(self, x: str, channels: int) -> str:
         return self.op("Transpose", self.op("Reshape", x, i64([0, channels, -1])), perm=[0, 2, 1])
 
-    def picture(self, tokens: str, like: str) -> str:
+    def image(self, tokens: str, like: str) -> str:
         shape = self.shape(self.size(like, 0), -1, self.size(like, 2), self.size(like, 3))
         return self.op("Reshape", self.op("Transpose", tokens, perm=[0, 2, 1]), shape)
 
@@ -56,11 +56,13 @@ class Net:
 
 
 def convolution(n: Net, x: str, channels: int) -> Value:
-    size, groups = n.d.one_of(1, 3, 3, 5), n.d.one_of(1, 1, channels)
-    filters, stride = channels if groups > 1 else n.d.one_of(3, 8, 16, 20, 32), n.d.one_of(1, 1, 2)
-    w = n.d.floats(filters, channels // groups, size, size, scale=(channels // groups) ** -0.5 / size)
-    bias = [n.d.floats(filters)] * n.d.flag()
-    return n.op("Conv", x, w, *bias, group=groups, pads=[size // 2] * 4, strides=[stride] * 2), filters
+    size = n.d.one_of(1, 3, 3, 5)
+    groups = n.d.one_of(1, 1, channels)
+    out_channels = channels if groups > 1 else n.d.one_of(3, 8, 16, 20, 32)
+    stride = n.d.one_of(1, 1, 2)
+    w = n.d.floats(out_channels, channels // groups, size, size, scale=(channels // groups) ** -0.5 / size)
+    bias = [n.d.floats(out_channels)] * n.d.flag()
+    return n.op("Conv", x, w, *bias, group=groups, pads=[size // 2] * 4, strides=[stride] * 2), out_channels
 
 
 def activation(n: Net, x: str, channels: int) -> Value:
@@ -98,7 +100,8 @@ def pooling(n: Net, x: str, channels: int) -> Value:
 
 
 def view(n: Net, x: str, channels: int) -> Value:
-    axis, kept = n.d.between(2, 3), n.d.between(1, channels)
+    axis = n.d.between(2, 3)
+    kept = n.d.between(1, channels)
     match n.d.between(0, 5):
         case 0:
             return n.op("Transpose", x, perm=[0, 1, 3, 2]), channels
@@ -124,7 +127,9 @@ def regrouping(n: Net, x: str, channels: int) -> Value:
 
 
 def attention(n: Net, x: str, channels: int) -> Value:
-    heads, width, tokens = n.d.between(1, 3), n.d.one_of(4, 16), n.tokens(x, channels)
+    heads = n.d.between(1, 3)
+    width = n.d.one_of(4, 16)
+    tokens = n.tokens(x, channels)
     split = [n.op("Reshape", n.linear(tokens, channels, heads * width), i64([0, 0, heads, width])) for _ in range(3)]
     orders = [[0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]]
     q, k, v = (n.op("Transpose", part, perm=order) for part, order in zip(split, orders, strict=True))
@@ -136,14 +141,15 @@ def attention(n: Net, x: str, channels: int) -> Value:
         added = n.op("Add", scores, n.op("Where", is_later, never, f32(0)))
         scores = n.d.one_of(added, n.op("Where", is_later, never, scores))
     y = n.op("Transpose", n.op("MatMul", n.op("Softmax", scores), v), perm=[0, 2, 1, 3])
-    return n.picture(n.op("Reshape", y, i64([0, 0, -1])), x), heads * width
+    return n.image(n.op("Reshape", y, i64([0, 0, -1])), x), heads * width
 
 
 def feed_forward(n: Net, x: str, channels: int) -> Value:
-    tokens, width = n.tokens(x, channels), n.d.one_of(5, 32)
+    tokens = n.tokens(x, channels)
+    width = n.d.one_of(5, 32)
     normal = n.op("LayerNormalization", tokens, n.d.floats(channels), n.d.floats(channels), epsilon=0.1)
     hidden = n.op("Mul", n.op("Sigmoid", n.linear(normal, channels, width)), n.linear(normal, channels, width))
-    return n.picture(n.op("Add", tokens, n.linear(hidden, width, channels)), x), channels
+    return n.image(n.op("Add", tokens, n.linear(hidden, width, channels)), x), channels
 
 
 def branch(n: Net, x: str, channels: int) -> Value:
@@ -171,12 +177,14 @@ def network(d: Draw) -> Case:
             if more == channels:
                 x = n.op("Add", x, n.like(skip, x))
             else:
-                x, channels = n.op("Concat", x, n.like(skip, x), axis=1), channels + more
+                x = n.op("Concat", x, n.like(skip, x), axis=1)
+                channels = channels + more
         values.append((x, channels))
     outputs = sorted({values[-1][0], d.one_of(*values[1:])[0]})
     shapes = [[d.between(1, 2), values[0][1], *d.several(2, 1, 12)] for _ in range(3)]
     dims: Dims = ["n", values[0][1], "h", "w"]
     if d.flag():
-        dims, shapes = shapes[0], shapes[:1]
+        dims = shapes[0]
+        shapes = shapes[:1]
     graph = helper.make_graph(n.nodes, "main", [info("x", dims, FLOAT)], [info(y) for y in outputs], n.weights)
     return Case(make_model(graph, 20, 10), [({"x": d.floats(*shape)}, {}) for shape in shapes])

@@ -1,4 +1,4 @@
-"""Drawing one node, and making a case of it."""
+"""Drawing one node at random, and making a case of it with a reference engine's results."""
 
 from __future__ import annotations
 
@@ -29,12 +29,15 @@ class Stored:
 Operand = Array | Stored | None
 
 
-class Trial:
+class NodeSpec:
     """One node. An operator's name starts with its domain, and an attribute that is None is left out."""
 
     def __init__(self, op: str, opset: int, /, *operands: Operand, outputs: int = 1, **attributes: Any) -> None:
         self.domain, _, self.op = op.rpartition(".")
-        self.opset, self.operands, self.outputs, self.attributes = opset, list(operands), outputs, attributes
+        self.opset = opset
+        self.operands = list(operands)
+        self.outputs = outputs
+        self.attributes = attributes
         while self.operands and self.operands[-1] is None:
             self.operands.pop()
 
@@ -54,14 +57,14 @@ class Draw:
     def maybe(self, value: T) -> T | None:
         return value if self.flag() else None
 
-    def between(self, least: int, most: int) -> int:
-        return int(self.rng.integers(least, most + 1))
+    def between(self, low: int, high: int) -> int:
+        return int(self.rng.integers(low, high + 1))
 
-    def several(self, count: int, least: int, most: int) -> list[int]:
-        return [self.between(least, most) for _ in range(count)]
+    def several(self, count: int, low: int, high: int) -> list[int]:
+        return [self.between(low, high) for _ in range(count)]
 
-    def shape(self, least_rank: int = 1, least_size: int = 1) -> list[int]:
-        return self.several(self.between(least_rank, 4), least_size, 5)
+    def shape(self, min_rank: int = 1, min_size: int = 1) -> list[int]:
+        return self.several(self.between(min_rank, 4), min_size, 5)
 
     def axis(self, rank: int, opset: int = 11) -> int:
         """Axes may count from the end since opset 11."""
@@ -77,8 +80,8 @@ class Draw:
     def scales(self, *shape: int) -> Array:
         return np.asarray(self.rng.uniform(0.01, 0.05, shape), np.float32)
 
-    def integers(self, least: int, most: int, *shape: int, dtype: Any = np.int64) -> Array:
-        return np.asarray(self.rng.integers(least, most + 1, shape), dtype)
+    def integers(self, low: int, high: int, *shape: int, dtype: Any = np.int64) -> Array:
+        return np.asarray(self.rng.integers(low, high + 1, shape), dtype)
 
     def numbers(self, *shape: int) -> Array:
         """Small whole numbers, with ties, of one of the common types."""
@@ -93,9 +96,9 @@ class Draw:
 
 
 # ONNX Runtime's long transforms are inexact, and it misreads a half spectrum that is cut or padded.
-BY_ONNX_ITSELF = ("DFT", "STFT")
+NEEDS_ONNX_EVALUATOR = ("DFT", "STFT")
 
-Maker = Callable[[Draw], Trial | Case]
+Maker = Callable[[Draw], NodeSpec | Case]
 
 
 def case_of(make: Maker, rng: Rng) -> Case:
@@ -106,11 +109,11 @@ def case_of(make: Maker, rng: Rng) -> Case:
     onnxruntime.set_default_logger_severity(4)
     for _ in range(ATTEMPTS):
         drawn = make(Draw(rng))
-        case = without_results(drawn, Draw(rng)) if isinstance(drawn, Trial) else drawn
+        case = without_results(drawn, Draw(rng)) if isinstance(drawn, NodeSpec) else drawn
         names = [output.name for output in case.model.graph.output]
         try:
             session = onnxruntime.InferenceSession(case.model.SerializeToString(), options)
-            if isinstance(drawn, Trial) and drawn.op in BY_ONNX_ITSELF:
+            if isinstance(drawn, NodeSpec) and drawn.op in NEEDS_ONNX_EVALUATOR:
                 session = ReferenceEvaluator(case.model)
             for feed, results in case.data_sets:
                 results |= zip(names, session.run(None, feed), strict=True)
@@ -123,16 +126,16 @@ def case_of(make: Maker, rng: Rng) -> Case:
     raise RuntimeError(f"ONNX Runtime refuses every {make.__name__}") from refusal
 
 
-def without_results(trial: Trial, draw: Draw) -> Case:
-    names = ["" if operand is None else f"x{index}" for index, operand in enumerate(trial.operands)]
-    operands = dict(zip(names, trial.operands, strict=True))
+def without_results(spec: NodeSpec, draw: Draw) -> Case:
+    names = ["" if operand is None else f"x{index}" for index, operand in enumerate(spec.operands)]
+    operands = dict(zip(names, spec.operands, strict=True))
     feed: Values = {name: value for name, value in operands.items() if isinstance(value, np.ndarray)}
     weights = [numpy_helper.from_array(x.value, name) for name, x in operands.items() if isinstance(x, Stored)]
     inputs = [declare(name, [x], [draw.one_of(size, size, None) for size in x.shape]) for name, x in feed.items()]
-    outputs = [f"y{index}" for index in range(trial.outputs)]
-    node = helper.make_node(trial.op, names, outputs, domain=trial.domain, **trial.attributes)
+    outputs = [f"y{index}" for index in range(spec.outputs)]
+    node = helper.make_node(spec.op, names, outputs, domain=spec.domain, **spec.attributes)
     graph = helper.make_graph(
         [node], "main", inputs, [helper.make_empty_tensor_value_info(y) for y in outputs], weights
     )
-    opsets = [helper.make_opsetid("", trial.opset), helper.make_opsetid("com.microsoft", 1)]
+    opsets = [helper.make_opsetid("", spec.opset), helper.make_opsetid("com.microsoft", 1)]
     return Case(helper.make_model(graph, opset_imports=opsets, ir_version=10), [(feed, {})])
