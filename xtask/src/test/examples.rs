@@ -19,8 +19,8 @@ const PASSAGES: &str =
 const SCATTERING_CASES: u32 = 60;
 const SCATTERING_SAMPLE: u32 = 12;
 
-/// The examples that use a pretrained encoder.
-pub(super) fn check_pretrained(zoo: &Zoo) -> Result<()> {
+/// The examples that take a pretrained model from the zoo.
+pub(super) fn check_pretrained(zoo: &Zoo, scope: Scope) -> Result<()> {
     let mut failures = Failures::default();
 
     let passages = shell::target().join("tmp/passages.txt");
@@ -41,6 +41,11 @@ pub(super) fn check_pretrained(zoo: &Zoo) -> Result<()> {
     fine_tune.args(["--epochs=2", "--ask=my parcel never came"]);
     failures.record(expect(fine_tune, "delivery\tmy parcel"));
 
+    if scope == Scope::All {
+        let mut generate = with_model(zoo, "generate", "smollm2-135m")?;
+        generate.args(["What is the capital of France?", "--tokens=16"]);
+        failures.record(expect(generate, "Paris"));
+    }
     failures.finish()
 }
 

@@ -161,7 +161,9 @@ fn model_steps() -> Vec<Step> {
             .needs(&[Python, Hub, Vulkan])
             .prefetch(write_decoder)
             .concurrent(),
-        step("examples", |machine, _| examples::check_pretrained(machine.zoo)).needs(&[Python, Hub]).concurrent(),
+        step("examples", |machine, scope| examples::check_pretrained(machine.zoo, scope))
+            .needs(&[Python, Hub])
+            .concurrent(),
         step("scattering", examples::check_scattering).needs(&[Python]).optional(&[Vulkan]).concurrent(),
         step("decoder-cpu", |machine, _| {
             models::check_decoder(machine, "cpu")?;
