@@ -1,4 +1,4 @@
-//! Checkpoints: a safetensors file with all that changes in training. `docs/training.md` describes the format.
+//! Checkpoints: a safetensors file with every tensor that training changes. `docs/training.md` describes the format.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -7,18 +7,19 @@ use ferrule_runtime::graph::Tensor;
 use ferrule_tensor_core::files;
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::update::{BATCHES, next};
+use crate::trainer::TrainerTensor;
+use crate::update::{BATCHES, next_name};
 use crate::{Error, Result, Trainer};
 
 /// The tensor that holds the format's version.
-const VERSION: &str = "ferrule.checkpoint_version";
+const VERSION_KEY: &str = "ferrule.checkpoint_version";
 const FORMAT_VERSION: i32 = 2;
 /// The tensor that holds the checksum of the state, since version 2.
-const CHECKSUM: &str = "ferrule.checksum";
+const CHECKSUM_KEY: &str = "ferrule.checksum";
 
 /// The XXH3 hash of each tensor's name and bytes, in the order of the names.
 fn checksum(tensors: &[(String, Tensor)]) -> u64 {
-    let mut sorted = Vec::from_iter(tensors);
+    let mut sorted: Vec<_> = tensors.iter().collect();
     sorted.sort_by_key(|(name, _)| name);
     let mut hasher = Xxh3::new();
     for (name, tensor) in sorted {
@@ -29,73 +30,84 @@ fn checksum(tensors: &[(String, Tensor)]) -> u64 {
 }
 
 impl Trainer {
-    /// Writes a checkpoint, whose name ends in `.safetensors`. Any old file is replaced in one step.
+    /// Writes a checkpoint, whose name ends in `.safetensors`. An existing file is replaced atomically.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let mut tensors = self.changing_state()?;
-        tensors.push((CHECKSUM.into(), Tensor::scalar(checksum(&tensors))));
-        tensors.push((VERSION.into(), Tensor::scalar(FORMAT_VERSION)));
+        let mut tensors = self.mutable_state()?;
+        tensors.push((CHECKSUM_KEY.into(), Tensor::scalar(checksum(&tensors))));
+        tensors.push((VERSION_KEY.into(), Tensor::scalar(FORMAT_VERSION)));
         Ok(files::write(path, &tensors)?)
     }
 
-    /// A hash of all its weights and of the optimiser's state, by which replicas can tell that they are alike.
+    /// A hash of all its weights and of the optimiser's state, by which replicas can check that they agree.
     pub fn fingerprint(&self) -> Result<u64> {
-        let mut tensors = self.changing_state()?;
-        tensors.extend(self.held.iter().filter_map(|held| Some((held.name.clone(), held.frozen.clone()?))));
+        let mut tensors = self.mutable_state()?;
+        for tensor in &self.tensors {
+            if let Some(value) = &tensor.frozen {
+                tensors.push((tensor.name.clone(), value.clone()));
+            }
+        }
         Ok(checksum(&tensors))
     }
 
-    /// Takes over the state of a trainer of the same model and optimiser.
+    /// Copies the state of another trainer, which must have the same model and optimiser.
     pub fn copy_state_from(&mut self, other: &Self) -> Result<()> {
-        self.restore(other.changing_state()?);
+        self.restore(other.mutable_state()?);
         Ok(())
     }
 
-    fn changing_state(&self) -> Result<Vec<(String, Tensor)>> {
-        let changing = self.held.iter().filter(|held| held.frozen.is_none());
-        changing.map(|held| Ok((held.name.clone(), self.state.get(&held.name)?))).collect()
+    /// The tensors that are not frozen.
+    fn mutable_tensors(&self) -> impl Iterator<Item = &TrainerTensor> {
+        self.tensors.iter().filter(|tensor| tensor.frozen.is_none())
+    }
+
+    fn mutable_state(&self) -> Result<Vec<(String, Tensor)>> {
+        self.mutable_tensors().map(|tensor| Ok((tensor.name.clone(), self.state.get(&tensor.name)?))).collect()
     }
 
     fn restore(&mut self, values: Vec<(String, Tensor)>) {
         for (name, tensor) in values {
-            self.state.insert(&name, Some(&next(&name)), tensor);
+            self.state.insert(&name, Some(&next_name(&name)), tensor);
         }
     }
 
-    /// Goes on from a checkpoint of the same model and optimiser. On the same device, with the same batches from there on,
-    /// it gives the same bits as if it had never stopped. An error changes nothing.
+    /// Resumes from a checkpoint of the same model and optimiser. On the same device and with the same batches, training
+    /// then gives the same bits as if it had never stopped. After an error, the trainer is unchanged.
     pub fn resume(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        let refuse = |reason: String| Error::file(path.as_ref(), reason);
+        let invalid = |reason: String| Error::file(path.as_ref(), reason);
         let mut stored: BTreeMap<String, Tensor> = files::read(&path)?.into_iter().collect();
-        let version =
-            stored.remove(VERSION).ok_or_else(|| refuse(format!("it is no checkpoint, as it lacks {VERSION:?}")))?;
+        let version = stored
+            .remove(VERSION_KEY)
+            .ok_or_else(|| invalid(format!("it is no checkpoint, as it lacks {VERSION_KEY:?}")))?;
         let stated_checksum = match version.to_vec::<i32>().as_deref() {
             Ok([1]) => None,
-            Ok([FORMAT_VERSION]) => {
-                Some(stored.remove(CHECKSUM).ok_or_else(|| refuse(format!("it is damaged: it lacks {CHECKSUM:?}")))?)
-            }
+            Ok([FORMAT_VERSION]) => Some(
+                stored
+                    .remove(CHECKSUM_KEY)
+                    .ok_or_else(|| invalid(format!("it is damaged: it lacks {CHECKSUM_KEY:?}")))?,
+            ),
             Ok(&[newer]) if newer > FORMAT_VERSION => {
-                return Err(refuse(format!("it has format version {newer}, and the newest known is {FORMAT_VERSION}")));
+                return Err(invalid(format!(
+                    "it has format version {newer}, and the newest known is {FORMAT_VERSION}"
+                )));
             }
-            _ => return Err(refuse(format!("it is damaged: {VERSION:?} is {version}"))),
+            _ => return Err(invalid(format!("it is damaged: {VERSION_KEY:?} is {version}"))),
         };
         let mut values = Vec::new();
-        for held in self.held.iter().filter(|held| held.frozen.is_none()) {
-            let name = &held.name;
-            let (dtype, shape) = &held.shape;
-            let tensor = stored.remove(name).ok_or_else(|| refuse(format!("it lacks {name:?}")))?;
-            if (tensor.dtype(), tensor.shape()) != (*dtype, shape) {
-                return Err(refuse(format!("{name:?} is {} {}, not {dtype} {shape}", tensor.dtype(), tensor.shape())));
+        for TrainerTensor { name, dtype, shape, .. } in self.mutable_tensors() {
+            let tensor = stored.remove(name).ok_or_else(|| invalid(format!("it lacks {name:?}")))?;
+            if tensor.dtype() != *dtype || tensor.shape() != shape {
+                return Err(invalid(format!("{name:?} is {} {}, not {dtype} {shape}", tensor.dtype(), tensor.shape())));
             }
             if name == BATCHES && tensor.at(0).to_i64() < 0 {
-                return Err(refuse(format!("it is damaged: {name:?} is {tensor}")));
+                return Err(invalid(format!("it is damaged: {name:?} is {tensor}")));
             }
             values.push((name.clone(), tensor));
         }
         if let Some(name) = stored.keys().next() {
-            return Err(refuse(format!("it has {name:?}, which this training does not change")));
+            return Err(invalid(format!("it has {name:?}, which this training does not change")));
         }
         if stated_checksum.is_some_and(|stated| stated != Tensor::scalar(checksum(&values))) {
-            return Err(refuse("it is damaged: its checksum does not match".into()));
+            return Err(invalid("it is damaged: its checksum does not match".into()));
         }
         self.restore(values);
         Ok(())

@@ -3,7 +3,7 @@
 use ferrule_runtime::graph::{DType, Operator, ReduceOp, Result, Size, Tensor, Var};
 
 use crate::error::ensure;
-use crate::net::{Net, Purpose, Role};
+use crate::net::{Net, Phase, TensorRole};
 
 /// A batch norm's running statistics and settings.
 #[derive(Clone, Debug)]
@@ -11,9 +11,9 @@ use crate::net::{Net, Purpose, Role};
 pub struct BatchNorm {
     /// The name of the running mean, and the value that it starts from.
     pub mean: (String, Tensor),
-    /// Those of the running variance.
+    /// The name of the running variance, and the value that it starts from.
     pub variance: (String, Tensor),
-    /// The share of each batch in those.
+    /// The weight of each new batch in the running statistics.
     pub momentum: f64,
     /// What is added to the variance.
     pub epsilon: f64,
@@ -34,7 +34,7 @@ impl BatchNorm {
     }
 }
 
-/// Stands for one of these layers in the graph of a [`Network`](crate::Network), until a [`Net`] embeds that.
+/// A placeholder for one of these layers in the graph of a [`Network`](crate::Network), until a [`Net`] embeds the network.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Layer {
@@ -47,10 +47,13 @@ pub enum Layer {
 impl Layer {
     /// Adds the layer to the graph of `x`.
     pub fn apply<'g>(self, x: Var<'g>, parameters: &[Var<'g>]) -> Result<Var<'g>> {
-        let (name, count) = if let Self::Dropout(_) = self { ("Dropout", 0) } else { ("BatchNorm", 2) };
+        let (name, count) = match self {
+            Self::Dropout(_) => ("Dropout", 0),
+            Self::BatchNorm(_) => ("BatchNorm", 2),
+        };
         ensure!(parameters.len() == count, "{name} takes {count} parameters, not {}", parameters.len());
-        x.builder()
-            .apply(&Operator::new(name, |inputs| Ok(inputs[0].clone())).with_kernel(self), &[&[x], parameters].concat())
+        let placeholder = Operator::new(name, |inputs| Ok(inputs[0].clone())).with_kernel(self);
+        x.builder().apply(&placeholder, &[&[x], parameters].concat())
     }
 
     pub(crate) fn build<'g>(&self, net: &Net<'g>, inputs: &[Var<'g>]) -> Result<Var<'g>> {
@@ -64,18 +67,18 @@ impl Layer {
 impl<'g> Net<'g> {
     /// In training, zeroes each element with the probability `rate` and scales the others up.
     ///
-    /// The choice follows from the recipe's seed, the number of batches so far and the element's place in the whole
-    /// batch, so it is the same on any device, on any number of them, and after a resumption.
+    /// The mask depends only on the recipe's seed, the number of batches so far and the element's position in the whole
+    /// batch. So it is the same on any device, on any number of devices, and after resuming a checkpoint.
     pub fn dropout(&self, x: Var<'g>, rate: f64) -> Result<Var<'g>> {
         ensure!((0.0..1.0).contains(&rate), "dropout needs a rate from 0 to under 1, not {rate}");
-        let Purpose::Training { recipe, batches, .. } = self.purpose else { return Ok(x) };
+        let Phase::Training { recipe, batches, .. } = self.phase else { return Ok(x) };
         if rate == 0.0 {
             return Ok(x);
         }
-        let layer = self.draws.replace(self.draws.get() + 1);
+        let layer = self.next_random_layer();
         let key = (self.g.scalar(DType::U32, i64::from(recipe.seed))?.hash32()? + i64::from(layer))?.hash32()?;
-        let first = self.first_element(&x.shape())?;
-        let is_kept = (batches.cast(DType::U32)? + key)?.uniform(&x.shape(), first)?.greater_or_equal(rate)?;
+        let offset = self.first_element(&x.shape())?;
+        let is_kept = (batches.cast(DType::U32)? + key)?.uniform(&x.shape(), offset)?.greater_or_equal(rate)?;
         is_kept.select((x * (1.0 / (1.0 - rate)))?, 0)
     }
 
@@ -89,39 +92,40 @@ impl<'g> Net<'g> {
         let per_channel = |values: Var<'g>| {
             values.cast(dtype)?.reshape([vec![channels.clone()], vec![Size::ONE; x.rank() - 2]].concat())
         };
-        let running =
-            [self.slot(&norm.mean.0, norm.mean.1.clone())?, self.slot(&norm.variance.0, norm.variance.1.clone())?];
+        let running_mean = self.tensor(&norm.mean.0, norm.mean.1.clone())?;
+        let running_variance = self.tensor(&norm.variance.0, norm.variance.1.clone())?;
         let wide = x.cast(dtype)?;
         let axes: Vec<_> = [0].into_iter().chain(2..x.rank() as i64).collect();
 
-        let mut mean = per_channel(running[0])?;
-        let mut variance = per_channel(running[1])?;
-        if !running.iter().all(|statistic| statistic.is_constant()) {
-            let own = self.g.size(Size::product(&x.shape()[2..]) * x.size(0)?)?.cast(dtype)?;
-            let count = self.all_reduce(own)?;
+        let mut mean = per_channel(running_mean)?;
+        let mut variance = per_channel(running_variance)?;
+        let is_frozen = running_mean.is_constant() && running_variance.is_constant();
+        if !is_frozen {
+            let local_count = self.g.size(Size::product(&x.shape()[2..]) * x.size(0)?)?.cast(dtype)?;
+            let count = self.all_reduce(local_count)?;
             let average = |terms: Var<'g>| self.all_reduce(terms.reduce(ReduceOp::Sum, &axes)?)? / count;
-            // A channel without variance would magnify the rounding error of a plain sum.
+            // The mean is refined in a second pass, since a channel without variance would magnify its rounding error.
             let estimate = average(wide)?;
             mean = (estimate + average((wide - estimate)?)?)?;
             variance = average((wide - mean)?.pow(2)?)?;
             let unbiased = (variance * (count / (count - 1)?.maximum(1)))?;
-            for (name, old, new) in [(&norm.mean.0, running[0], mean), (&norm.variance.0, running[1], unbiased)] {
-                self.blend(name, new.reshape(old.shape())?.cast(old.dtype())?, norm.momentum)?;
-            }
+            self.update_statistic(&norm.mean.0, mean, norm.momentum)?;
+            self.update_statistic(&norm.variance.0, unbiased, norm.momentum)?;
         }
         let gain = (per_channel(scale)? / (variance + norm.epsilon)?.sqrt())?;
         (((wide - mean)? * gain)? + per_channel(bias))?.cast(x.dtype())
     }
 
     /// Moves the running statistic called `name` towards the batch's, unless it is frozen.
-    fn blend(&self, name: &str, batch: Var<'g>, momentum: f64) -> Result<()> {
-        let slot = &mut self.slots.borrow_mut()[self.positions.borrow()[name]];
-        let old = match slot.role {
-            Role::Frozen => return Ok(()),
-            Role::Learnt => slot.var,
-            Role::Statistic(updated) => updated,
+    fn update_statistic(&self, name: &str, batch: Var<'g>, momentum: f64) -> Result<()> {
+        let tensor = &mut self.tensors.borrow_mut()[self.positions.borrow()[name]];
+        let old = match tensor.role {
+            TensorRole::Frozen => return Ok(()),
+            TensorRole::Trainable => tensor.var,
+            TensorRole::RunningStatistic(updated) => updated,
         };
-        slot.role = Role::Statistic((old + ((batch - old)? * momentum))?);
+        let batch = batch.reshape(old.shape())?.cast(old.dtype())?;
+        tensor.role = TensorRole::RunningStatistic((old + ((batch - old)? * momentum))?);
         Ok(())
     }
 }

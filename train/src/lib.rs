@@ -1,4 +1,4 @@
-//! Training on any backend: gradients as a transformation of graphs, losses, optimisers and checkpoints.
+//! Training on any backend: reverse-mode automatic differentiation (autodiff), losses, optimisers and checkpoints.
 //!
 //! A [`Training`] is one graph that holds the forward pass, the backward pass and the update. A [`Trainer`] runs it, with
 //! the weights and the optimiser's state staying on the device. [`gradients`] alone differentiates any graph that is
@@ -11,7 +11,8 @@
 //! use ferrule_train::{Recipe, Training};
 //!
 //! let training = Training::new(&Recipe::sgd(0.1), |net| {
-//!     let (x, y) = (net.input("x", DType::F32, [2])?, net.input("y", DType::F32, [2])?);
+//!     let x = net.input("x", DType::F32, [2])?;
+//!     let y = net.input("y", DType::F32, [2])?;
 //!     let slope = net.parameter("slope", Tensor::scalar(0.0f32))?;
 //!     net.mean_squared_error((x * slope)?, y)
 //! })?;
@@ -22,6 +23,14 @@
 //! assert!((trainer.weights()?[0].1.at(0).to_f64() - 3.0).abs() < 1e-5);
 //! # Ok::<(), ferrule_train::Error>(())
 //! ```
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `autodiff` | The backward pass: one vector-Jacobian product (VJP) rule for each operation |
+//! | `net`, `layers`, `losses` | Describing the model and its loss |
+//! | `recipe`, `update` | The hyperparameters, and the optimiser's part of the graph |
+//! | `replica` | The all-reduces of data-parallel training |
+//! | `trainer`, `checkpoint` | Running steps, saving and resuming |
 
 mod autodiff;
 mod checkpoint;

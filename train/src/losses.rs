@@ -1,4 +1,4 @@
-//! Losses. Each is a mean over the batch, with no axes.
+//! Losses. Each is a scalar: the mean over the batch.
 
 use ferrule_runtime::graph::{DType, ReduceOp, Result, Var};
 
@@ -13,18 +13,19 @@ fn all_axes(x: Var<'_>) -> Vec<i64> {
 }
 
 impl<'g> Net<'g> {
-    /// The mean square of the differences between two tensors of one shape.
+    /// The mean squared error (MSE) between two tensors of the same shape.
     pub fn mean_squared_error(&self, predicted: Var<'g>, target: Var<'g>) -> Result<Var<'g>> {
-        let agree = || predicted.shape().iter().zip(target.shape()).all(|(a, b)| self.g.assume_equal(a, b));
-        ensure!(predicted.rank() == target.rank() && agree(), "cannot compare {} with {}", predicted.ty(), target.ty());
+        let fits = predicted.rank() == target.rank() && self.leading_axes_match(predicted, target);
+        ensure!(fits, "cannot compare {} with {}", predicted.ty(), target.ty());
         (predicted.widened()? - target.widened())?.pow(2)?.mean(&all_axes(target))
     }
 
-    /// The mean negative logarithm of the probability that the softmax of `logits`, along their last axis, gives each of
-    /// the integer `labels`. A label that is neither a class nor [`IGNORED_LABEL`] is an error of its step.
+    /// The mean cross-entropy between the softmax of `logits`, along their last axis, and the integer `labels`. A step
+    /// fails if a label is neither a class nor [`IGNORED_LABEL`].
     pub fn cross_entropy(&self, logits: Var<'g>, labels: Var<'g>) -> Result<Var<'g>> {
-        let agree = || logits.shape().iter().zip(labels.shape()).all(|(a, b)| self.g.assume_equal(a, b));
-        let fits = labels.dtype().is_integer() && labels.rank() + 1 == logits.rank() && agree();
+        let fits = labels.dtype().is_integer()
+            && labels.rank() + 1 == logits.rank()
+            && self.leading_axes_match(logits, labels);
         ensure!(fits, "{} are not the labels for the logits {}", labels.ty(), logits.ty());
         let logits = logits.widened()?;
         let labels = labels.cast(DType::I64)?;
@@ -37,7 +38,12 @@ impl<'g> Net<'g> {
         let picked = shifted.gather_elements(-1, classes.unsqueeze(-1)?)?.squeeze(&[-1])?;
         let losses = (!is_ignored)?.select((shifted.exp()?.sum(&[-1])?.log()? - picked)?, 0)?;
         let counted = (!is_ignored)?.cast(logits.dtype())?.sum(&all_axes(labels))?;
-        // Replicas may count different numbers of labels in a row.
-        losses.sum(&all_axes(labels))? / (self.all_reduce(counted)? * self.share(logits.dtype()))
+        // Replicas may ignore different numbers of labels, so divide by the count over all of them. The update weights each
+        // replica's loss by its fraction of the batch, which this cancels.
+        losses.sum(&all_axes(labels))? / (self.all_reduce(counted)? * self.batch_fraction(logits.dtype()))
+    }
+
+    fn leading_axes_match(&self, a: Var<'g>, b: Var<'g>) -> bool {
+        a.shape().iter().zip(b.shape()).all(|(a, b)| self.g.assume_equal(a, b))
     }
 }

@@ -1,13 +1,13 @@
-//! Describing what is trained: inputs, parameters and embedded networks.
+//! Describing the model that is trained: inputs, parameters and embedded networks.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
 
-use ferrule_runtime::graph::{Builder, DType, Graph, Op, RandomState, Result, Size, Tensor, Var};
+use ferrule_runtime::graph::{Builder, DType, Error, Graph, Op, RandomState, Result, Size, Tensor, Var};
 
 use crate::error::ensure;
-use crate::recipe::matches;
-use crate::replica::Exchanges;
+use crate::recipe::matches_glob;
+use crate::replica::ReplicaContext;
 use crate::{Layer, Recipe};
 
 /// Tensors by name.
@@ -24,7 +24,7 @@ pub struct Network {
 }
 
 impl Network {
-    /// A network whose inputs called as in `weights` are those.
+    /// A network in which the inputs that `weights` names are weights.
     pub fn new(graph: Graph, weights: Weights) -> Self {
         Self { graph, weights }
     }
@@ -33,62 +33,62 @@ impl Network {
 /// A model that is being described, for a [`Training`](crate::Training) or for [`inference`].
 pub struct Net<'g> {
     pub(crate) g: &'g Builder,
-    pub(crate) purpose: Purpose<'g>,
-    pub(crate) slots: RefCell<Vec<Slot<'g>>>,
-    /// The position of each slot, by its name.
+    pub(crate) phase: Phase<'g>,
+    pub(crate) tensors: RefCell<Vec<ModelTensor<'g>>>,
+    /// The position of each of `tensors`, by its name.
     pub(crate) positions: RefCell<HashMap<String, usize>>,
     /// The size of the first input's first axis.
-    pub(crate) rows: RefCell<Option<Size>>,
+    pub(crate) batch_size: RefCell<Option<Size>>,
     /// The number of layers so far that draw random numbers.
-    pub(crate) draws: Cell<u32>,
+    random_layers: Cell<u32>,
 }
 
-pub(crate) enum Purpose<'g> {
+pub(crate) enum Phase<'g> {
     Training {
         recipe: &'g Recipe,
         /// The number of batches so far, as `I32`.
         batches: Var<'g>,
-        exchanges: Option<Exchanges<'g>>,
+        replica: Option<ReplicaContext<'g>>,
     },
     Inference(HashMap<&'g str, &'g Tensor>),
 }
 
-/// A tensor of the model that has a name.
-pub(crate) struct Slot<'g> {
+/// A parameter or a running statistic.
+pub(crate) struct ModelTensor<'g> {
     pub(crate) name: String,
     pub(crate) initial: Tensor,
     pub(crate) var: Var<'g>,
-    pub(crate) role: Role<'g>,
+    pub(crate) role: TensorRole<'g>,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Role<'g> {
-    Learnt,
+pub(crate) enum TensorRole<'g> {
+    Trainable,
     Frozen,
     /// A running statistic, with its value after this batch.
-    Statistic(Var<'g>),
+    RunningStatistic(Var<'g>),
 }
 
 /// The graph of a model with trained `weights` as constants, dropout off, and batch norms on their running statistics.
 ///
-/// `describe` calls what the training's own description did, and names results with [`Net::output`].
+/// `describe` builds the same layers as in training, and declares its results with [`Net::output`].
 pub fn inference(weights: &[(String, Tensor)], describe: impl for<'g> FnOnce(&Net<'g>) -> Result<()>) -> Result<Graph> {
     let g = Builder::new();
-    let net = Net::new(&g, Purpose::Inference(weights.iter().map(|(name, tensor)| (&**name, tensor)).collect()));
+    let net = Net::new(&g, Phase::Inference(weights.iter().map(|(name, tensor)| (&**name, tensor)).collect()));
     describe(&net)?;
     drop(net);
     Ok(g.finish())
 }
 
 impl<'g> Net<'g> {
-    pub(crate) fn new(g: &'g Builder, purpose: Purpose<'g>) -> Self {
+    pub(crate) fn new(g: &'g Builder, phase: Phase<'g>) -> Self {
         Self {
             g,
-            purpose,
-            slots: Default::default(),
-            positions: Default::default(),
-            rows: Default::default(),
-            draws: Default::default(),
+            phase,
+            tensors: RefCell::default(),
+            positions: RefCell::default(),
+            batch_size: RefCell::default(),
+            random_layers: Cell::new(0),
         }
     }
 
@@ -97,38 +97,40 @@ impl<'g> Net<'g> {
         self.g
     }
 
-    /// Adds a part of a batch. The first axis of the first one counts the batch's rows.
+    /// Adds an input, such as the images or the labels of a batch. The first axis of the first input is the batch size.
     pub fn input(&self, name: &str, dtype: DType, shape: impl IntoIterator<Item: Into<Size>>) -> Result<Var<'g>> {
         let input = self.g.input(name, dtype, shape)?;
-        self.rows.borrow_mut().get_or_insert_with(|| input.size(0).unwrap_or(Size::ONE));
+        self.batch_size.borrow_mut().get_or_insert_with(|| input.size(0).unwrap_or(Size::ONE));
         Ok(input)
     }
 
-    /// Makes a value an output, which in training each [`StepResult`](crate::StepResult) then has.
+    /// Declares an output. In training, each [`StepResult`](crate::StepResult) has its value.
     pub fn output(&self, name: &str, value: Var<'g>) -> Result<()> {
         self.g.output(name, value)
     }
 
-    /// A tensor that is learnt, starting from `initial`, unless the recipe freezes it. The same name gives the same
-    /// parameter. One of half precision is kept and updated in `F32`.
+    /// A trainable tensor that starts from `initial`, unless the recipe freezes it. The same name gives the same
+    /// parameter. A half-precision parameter is kept and updated as an `F32` master copy.
     pub fn parameter(&self, name: &str, initial: Tensor) -> Result<Var<'g>> {
         let dtype = initial.dtype();
         ensure!(dtype.is_float(), "parameter {name:?} must be of floats, not {dtype}");
-        self.slot(name, initial)?.cast(dtype)
+        self.tensor(name, initial)?.cast(dtype)
     }
 
-    /// Adds a network on these inputs, with its weights as parameters, and gives its outputs.
+    /// Applies a network to these inputs, with its weights as parameters, and returns its outputs.
     pub fn embed(&self, network: &Network, inputs: &[(&str, Var<'g>)]) -> Result<Vec<Var<'g>>> {
         let mut given: HashMap<&str, Var<'g>> = inputs.iter().copied().collect();
-        let taken: HashSet<&str> = network.graph.inputs().map(|(name, _)| name).collect();
+        let input_names: HashSet<&str> = network.graph.inputs().map(|(name, _)| name).collect();
         for (name, _) in inputs {
-            ensure!(taken.contains(name), "the network has no input {name:?}");
+            ensure!(input_names.contains(name), "the network has no input {name:?}");
         }
         for (name, initial) in &network.weights {
             given.entry(name).or_insert(self.parameter(name, initial.clone())?);
         }
-        if network.graph.random_state_position().is_some() {
-            given.extend(self.random_state()?.map(|state| (RandomState::INPUT, state)));
+        if network.graph.random_state_position().is_some()
+            && let Some(state) = self.random_state()?
+        {
+            given.insert(RandomState::INPUT, state);
         }
         let given = |name: &str| given.get(name).copied();
         self.g.inline_replacing(&network.graph, "", given, |op, inputs| match op {
@@ -137,20 +139,25 @@ impl<'g> Net<'g> {
         })
     }
 
-    /// In training, the state for an embedded network's random operators. As for a dropout, it follows from the recipe's
+    /// In training, the state for an embedded network's random operators. As with dropout, it is derived from the recipe's
     /// seed and the number of batches, so that a resumed run repeats it.
     fn random_state(&self) -> Result<Option<Var<'g>>> {
-        let Purpose::Training { recipe, batches, .. } = self.purpose else { return Ok(None) };
-        let layer = self.draws.replace(self.draws.get() + 1);
+        let Phase::Training { recipe, batches, .. } = self.phase else { return Ok(None) };
+        let layer = self.next_random_layer();
         let words = self.g.constant(Tensor::vector(vec![recipe.seed, !recipe.seed, 0]));
-        let own = words.hash_combine(self.g.size(layer as usize)?)?.hash_combine(self.g.size(self.rank())?)?;
-        own.hash_combine(batches).map(Some)
+        let key = words.hash_combine(self.g.size(layer as usize)?)?.hash_combine(self.g.size(self.rank())?)?;
+        key.hash_combine(batches).map(Some)
     }
 
-    /// The value of a named tensor: an input where it changes, and else a constant.
-    pub(crate) fn slot(&self, name: &str, initial: Tensor) -> Result<Var<'g>> {
+    /// Numbers the layers that draw random numbers, so that each gets different ones.
+    pub(crate) fn next_random_layer(&self) -> u32 {
+        self.random_layers.replace(self.random_layers.get() + 1)
+    }
+
+    /// The value of a named tensor: a constant if it is frozen, and otherwise an input of the graph.
+    pub(crate) fn tensor(&self, name: &str, initial: Tensor) -> Result<Var<'g>> {
         if let Some(&position) = self.positions.borrow().get(name) {
-            let known = &self.slots.borrow()[position];
+            let known = &self.tensors.borrow()[position];
             ensure!(
                 known.initial.shape() == initial.shape(),
                 "{name:?} is {} and {}",
@@ -159,24 +166,28 @@ impl<'g> Net<'g> {
             );
             return Ok(known.var);
         }
-        let (initial, role) = match &self.purpose {
-            Purpose::Inference(weights) => {
-                let trained = weights.get(name).filter(|tensor| tensor.shape() == initial.shape());
-                ensure!(trained.is_some(), "there is no weight {name:?} of the shape {}", initial.shape());
-                (trained.map_or(initial, |&tensor| tensor.clone()), Role::Frozen)
+        let (initial, role) = match &self.phase {
+            Phase::Inference(weights) => {
+                let Some(&trained) = weights.get(name).filter(|tensor| tensor.shape() == initial.shape()) else {
+                    return Err(Error::Invalid(format!(
+                        "there is no weight {name:?} of the shape {}",
+                        initial.shape()
+                    )));
+                };
+                (trained.clone(), TensorRole::Frozen)
             }
-            Purpose::Training { recipe, .. } if recipe.frozen.iter().any(|pattern| matches(pattern, name)) => {
-                (initial, Role::Frozen)
+            Phase::Training { recipe, .. } if recipe.frozen.iter().any(|pattern| matches_glob(pattern, name)) => {
+                (initial, TensorRole::Frozen)
             }
-            Purpose::Training { .. } if initial.dtype().is_half() => (initial.cast(DType::F32)?, Role::Learnt),
-            Purpose::Training { .. } => (initial, Role::Learnt),
+            Phase::Training { .. } if initial.dtype().is_half() => (initial.cast(DType::F32)?, TensorRole::Trainable),
+            Phase::Training { .. } => (initial, TensorRole::Trainable),
         };
         let var = match role {
-            Role::Frozen => self.g.constant(initial.clone()),
+            TensorRole::Frozen => self.g.constant(initial.clone()),
             _ => self.g.input(name, initial.dtype(), initial.shape())?,
         };
-        self.positions.borrow_mut().insert(name.into(), self.slots.borrow().len());
-        self.slots.borrow_mut().push(Slot { name: name.into(), initial, var, role });
+        self.positions.borrow_mut().insert(name.into(), self.tensors.borrow().len());
+        self.tensors.borrow_mut().push(ModelTensor { name: name.into(), initial, var, role });
         Ok(var)
     }
 }

@@ -1,4 +1,4 @@
-//! The choices of a training: optimiser, learning rate, clipping, accumulation and frozen parameters.
+//! The hyperparameters of a training run: optimiser, learning rate, clipping, accumulation and frozen parameters.
 
 use std::f64::consts::PI;
 
@@ -10,43 +10,44 @@ use crate::error::ensure;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Recipe {
-    /// The rule of an update.
+    /// The update rule.
     pub optimizer: Optimizer,
     /// The learning rate, which the warm-up and the schedule scale.
     pub rate: f64,
-    /// The number of updates over which the rate grows evenly to its full size.
+    /// The number of updates over which the rate grows linearly to its full size.
     pub warmup: usize,
-    /// How the rate falls after those.
+    /// How the rate decays after the warm-up.
     pub schedule: Schedule,
-    /// The share of each parameter that is added to its gradient or, with AdamW, taken off at the learning rate.
+    /// The multiple of each parameter that is added to its gradient. With AdamW it is decoupled: it is scaled by the
+    /// learning rate and subtracted from the parameter.
     pub weight_decay: f64,
-    /// The greatest Euclidean norm of all gradients together. Longer ones are scaled down.
+    /// Gradient clipping: if the L2 norm of all gradients together exceeds this, they are scaled down to it.
     pub clip_norm: Option<f64>,
-    /// The number of batches whose mean gradient makes one update.
+    /// Gradient accumulation: the number of batches whose mean gradient makes one update.
     pub accumulation: usize,
-    /// The names of the parameters that stay as they are, in which `*` stands for any text.
+    /// The names of the parameters that are not trained. A `*` matches any text.
     pub frozen: Vec<String>,
-    /// Where dropout's random numbers start.
+    /// The seed of dropout and of a model's random operators.
     pub seed: u32,
 }
 
-/// The rule of an update, as PyTorch's optimiser of the name has it.
+/// An update rule. Each follows PyTorch's optimiser of the same name.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Optimizer {
     /// Stochastic gradient descent.
     Sgd {
-        /// The share of the last step's direction that is kept.
+        /// The fraction of the previous update's direction that is kept.
         momentum: f64,
     },
     /// Adam.
     Adam {
-        /// The shares that the mean gradient and the mean square keep.
+        /// The decay rates of the first and the second moment of the gradient.
         betas: [f64; 2],
-        /// What is added to the root of the mean square.
+        /// What is added to the square root of the second moment.
         epsilon: f64,
     },
-    /// Adam whose weight decay goes past the means.
+    /// Adam with decoupled weight decay, which does not enter the moments.
     AdamW {
         /// As Adam's.
         betas: [f64; 2],
@@ -55,27 +56,27 @@ pub enum Optimizer {
     },
 }
 
-/// How the learning rate changes after the warm-up. Updates count from the very first.
+/// How the learning rate changes after the warm-up. Updates are counted from the start, warm-up included.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Schedule {
-    /// It stays.
+    /// It does not change.
     Constant,
-    /// It falls evenly to zero.
+    /// It falls linearly to zero.
     Linear {
-        /// The update at which it gets there.
+        /// The update at which it reaches zero.
         end: usize,
     },
     /// It falls to zero along half a cosine.
     Cosine {
-        /// The update at which it gets there.
+        /// The update at which it reaches zero.
         end: usize,
     },
-    /// It is scaled now and then.
+    /// It is multiplied by a factor at regular intervals.
     Steps {
-        /// The updates from one scaling to the next.
+        /// The interval, in updates.
         every: usize,
-        /// What it is multiplied by.
+        /// The factor.
         factor: f64,
     },
 }
@@ -104,35 +105,35 @@ impl Recipe {
         Self { optimizer: Optimizer::Adam { betas: BETAS, epsilon: EPSILON }, ..Self::sgd(rate) }
     }
 
-    /// AdamW with those, and a weight decay of 0.01.
+    /// AdamW with the same betas and epsilon, and a weight decay of 0.01.
     pub fn adamw(rate: f64) -> Self {
         Self { optimizer: Optimizer::AdamW { betas: BETAS, epsilon: EPSILON }, weight_decay: 0.01, ..Self::sgd(rate) }
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        let is_size = |x: f64| x.is_finite() && x >= 0.0;
-        let is_share = |x: &f64| (0.0..1.0).contains(x);
-        ensure!(is_size(self.rate), "the learning rate cannot be {}", self.rate);
-        ensure!(is_size(self.weight_decay), "the weight decay cannot be {}", self.weight_decay);
+        let is_non_negative = |x: f64| x.is_finite() && x >= 0.0;
+        let is_fraction = |x: &f64| (0.0..1.0).contains(x);
+        ensure!(is_non_negative(self.rate), "the learning rate cannot be {}", self.rate);
+        ensure!(is_non_negative(self.weight_decay), "the weight decay cannot be {}", self.weight_decay);
         ensure!(self.clip_norm.is_none_or(|norm| norm > 0.0), "gradients cannot be clipped to {:?}", self.clip_norm);
         ensure!((1..1 << 24).contains(&self.accumulation), "{} batches cannot make an update", self.accumulation);
-        let is_sound = match self.optimizer {
-            Optimizer::Sgd { momentum } => is_share(&momentum),
+        let is_valid = match self.optimizer {
+            Optimizer::Sgd { momentum } => is_fraction(&momentum),
             Optimizer::Adam { betas, epsilon } | Optimizer::AdamW { betas, epsilon } => {
-                betas.iter().all(is_share) && is_size(epsilon) && epsilon > 0.0
+                betas.iter().all(is_fraction) && is_non_negative(epsilon) && epsilon > 0.0
             }
         };
-        ensure!(is_sound, "{:?} needs shares from 0 to under 1, and an epsilon above 0", self.optimizer);
-        let is_sound = match self.schedule {
+        ensure!(is_valid, "{:?} needs a momentum or betas from 0 to under 1, and an epsilon above 0", self.optimizer);
+        let is_valid = match self.schedule {
             Schedule::Constant => true,
             Schedule::Linear { end } | Schedule::Cosine { end } => end > self.warmup,
-            Schedule::Steps { every, factor } => every > 0 && is_size(factor),
+            Schedule::Steps { every, factor } => every > 0 && is_non_negative(factor),
         };
-        ensure!(is_sound, "{:?} cannot follow a warm-up of {} updates", self.schedule, self.warmup);
+        ensure!(is_valid, "{:?} cannot follow a warm-up of {} updates", self.schedule, self.warmup);
         Ok(())
     }
 
-    /// The learning rate after `done` updates, which is a float.
+    /// The learning rate after `done` updates. `done` is a float scalar.
     pub(crate) fn rate_after<'g>(&self, done: Var<'g>) -> Result<Var<'g>> {
         let warmup = self.warmup as f64;
         let progress = |end: usize| ((done - warmup)? / (end as f64 - warmup))?.clamp(0, 1);
@@ -148,10 +149,16 @@ impl Recipe {
     }
 }
 
-/// Whether `name` is `pattern` with some text in the place of each `*`.
-pub(crate) fn matches(pattern: &str, name: &str) -> bool {
-    let Some((start, rest)) = pattern.split_once('*') else { return pattern == name };
-    let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
-    let inside = name.strip_prefix(start).and_then(|name| name.strip_suffix(end));
-    inside.and_then(|name| middle.split('*').try_fold(name, |name, part| Some(name.split_once(part)?.1))).is_some()
+/// Whether `name` matches `pattern`, in which each `*` stands for any text.
+pub(crate) fn matches_glob(pattern: &str, name: &str) -> bool {
+    let Some((prefix, rest)) = pattern.split_once('*') else { return pattern == name };
+    let (middle, suffix) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let Some(mut remaining) = name.strip_prefix(prefix).and_then(|name| name.strip_suffix(suffix)) else {
+        return false;
+    };
+    for literal in middle.split('*') {
+        let Some((_, after)) = remaining.split_once(literal) else { return false };
+        remaining = after;
+    }
+    true
 }

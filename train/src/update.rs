@@ -1,202 +1,273 @@
-//! The end of a training step's graph: from the loss to the next state.
+//! The end of a training step's graph: the backward pass, gradient accumulation and clipping, and the optimiser's update.
 //!
-//! Every part of the state has a next value that is chosen between a new one and the old, by whether the loss and the
-//! gradient are finite. So one graph serves every step, and all that can fail comes before the first change.
+//! The next value of every state tensor is selected from a new value and the old one, by whether the loss and the gradient
+//! are finite. So one graph serves every step, and everything that can fail comes before the first change.
 
 use ferrule_runtime::graph::{Builder, DType, Origin, Result, Tensor, Var};
 
 use crate::autodiff::differentiate;
 use crate::error::ensure;
-use crate::net::{Net, Role, Slot};
-use crate::recipe::matches;
+use crate::net::{ModelTensor, Net, TensorRole};
+use crate::recipe::matches_glob;
 use crate::{Optimizer, Recipe};
 
-/// The input that counts the batches which were not skipped.
+/// The input that counts the batches that were not skipped.
 pub(crate) const BATCHES: &str = "ferrule.batches";
 
-/// The outputs that every step has.
+// The outputs that every step has.
 pub(crate) const LOSS: &str = "loss";
 pub(crate) const GRADIENT_NORM: &str = "gradient_norm";
 pub(crate) const LEARNING_RATE: &str = "learning_rate";
 pub(crate) const UPDATES: &str = "updates";
 
-/// The output that replaces an input of the state.
-pub(crate) fn next(name: &str) -> String {
+// The kinds of optimiser state. They are part of the keys in a checkpoint, and so never change.
+const ACCUMULATED_GRADIENT: &str = "accumulated";
+const MOMENTUM: &str = "momentum";
+const FIRST_MOMENT: &str = "mean";
+const SECOND_MOMENT: &str = "square";
+
+/// The name of the output that holds the next value of a state tensor.
+pub(crate) fn next_name(name: &str) -> String {
     format!("next.{name}")
 }
 
-/// A named tensor of a training, with the value that it starts from.
-#[derive(Clone, Debug)]
-pub(crate) struct Entry {
-    pub(crate) name: String,
-    pub(crate) initial: Tensor,
-    /// Whether it belongs to the model, and not to the optimiser.
-    pub(crate) is_weight: bool,
-    /// Whether it is an input with a [`next`] value, and not a constant.
-    pub(crate) changes: bool,
-}
-
-struct Update<'a, 'g> {
-    g: &'g Builder,
-    recipe: &'a Recipe,
-    entries: Vec<Entry>,
-}
-
-/// What all parameters' updates share. Each has no axes.
-#[derive(Clone, Copy)]
-struct Shared<'g> {
-    /// Whether this batch ends in an update.
-    applies: Var<'g>,
-    /// The factor of the gradient, if it is clipped.
-    clip: Option<Var<'g>>,
-    rate: Var<'g>,
-    /// The number of this update, from 1.
-    number: Var<'g>,
-}
-
-/// Adds the gradients of `loss` and the outputs of a step, and gives the state.
-pub(crate) fn finish<'g>(net: &Net<'g>, recipe: &Recipe, batches: Var<'g>, loss: Var<'g>) -> Result<Vec<Entry>> {
-    let g = net.g;
-    let slots = net.slots.take();
-    for pattern in &recipe.frozen {
-        ensure!(slots.iter().any(|slot| matches(pattern, &slot.name)), "no parameter to freeze is called {pattern:?}");
-    }
-    ensure!(
-        loss.dtype().is_float() && loss.shape().iter().all(|size| *size == 1),
-        "a loss must be one float, not {}",
-        loss.ty()
-    );
-    let is_double = loss.dtype() == DType::F64 || slots.iter().any(|slot| slot.var.dtype() == DType::F64);
-    let dtype = if is_double { DType::F64 } else { DType::F32 };
-    let own_loss = (loss.reshape([0; 0])?.cast(dtype)? * net.share(dtype))?;
-
-    let learnt: Vec<_> = slots.iter().filter(|slot| matches!(slot.role, Role::Learnt)).collect();
-    let found = differentiate(own_loss, None, &learnt.iter().map(|slot| slot.var).collect::<Vec<_>>())?;
-    let (learnt, gradients): (Vec<&Slot<'g>>, Vec<_>) =
-        learnt.into_iter().zip(found).filter_map(|(slot, own)| Some((slot, own?))).unzip();
-    ensure!(!learnt.is_empty(), "the loss depends on no parameter that is not frozen");
-    g.set_origin(Origin::new("update", "Optimizer"));
-    let mut gradients = net.totals([gradients, vec![own_loss]].concat(), dtype)?;
-    let loss = gradients.remove(learnt.len());
-
-    let mut update = Update { g, recipe, entries: Vec::new() };
-    let sums = update.accumulators(&learnt)?;
-    for (gradient, sum) in gradients.iter_mut().zip(&sums) {
-        *gradient = (*sum + (*gradient / recipe.accumulation as f64))?;
-    }
-    let norm = norm(&gradients, dtype)?;
-    let is_finite = (loss.abs()? + norm)?.less(f64::INFINITY)?;
-    let per_update = recipe.accumulation as i64;
-    let after = (batches + is_finite.cast(DType::I32))?;
-    let done = (batches / per_update)?.cast(dtype)?;
-    let shared = Shared {
-        applies: is_finite.and((after % per_update)?.equal(0))?,
-        clip: recipe.clip_norm.map(|most| (most / (norm + 1e-6)?)?.minimum(1)).transpose()?,
-        rate: recipe.rate_after(done)?,
-        number: (done + 1)?,
-    };
-    let reports = [(LOSS, loss), (GRADIENT_NORM, norm), (LEARNING_RATE, shared.rate), (UPDATES, (after / per_update)?)];
-    for (name, value) in reports {
-        g.output(name, value)?;
-    }
-
-    let mut positions = learnt.iter().enumerate().peekable();
-    for slot in &slots {
-        let position = positions.next_if(|(_, own)| own.name == slot.name).map(|(position, _)| position);
-        let new = match (slot.role, position) {
-            (Role::Statistic(new), _) => Some(is_finite.select(new, slot.var)?),
-            (Role::Learnt, Some(position)) => Some(update.parameter(slot, gradients[position], shared)?),
-            (Role::Learnt, None) => Some(slot.var),
-            (Role::Frozen, _) => None,
-        };
-        if let Some((&sum, position)) = position.and_then(|position| Some((sums.get(position)?, position))) {
-            let kept = shared.applies.select(g.scalar(sum.dtype(), 0)?, is_finite.select(gradients[position], sum))?;
-            g.output(&next(&beside("accumulated", slot)), kept)?;
-        }
-        if let Some(new) = new {
-            g.output(&next(&slot.name), new)?;
-        }
-        update.entries.push(Entry {
-            name: slot.name.clone(),
-            initial: slot.initial.clone(),
-            is_weight: true,
-            changes: new.is_some(),
-        });
-    }
-    g.output(&next(BATCHES), after)?;
-    update.entries.push(Entry { name: BATCHES.into(), initial: Tensor::scalar(0i32), is_weight: false, changes: true });
-    Ok(update.entries)
-}
-
-/// The Euclidean norm of all `gradients` together.
-fn norm<'g>(gradients: &[Var<'g>], dtype: DType) -> Result<Var<'g>> {
-    let square = |x: &Var<'g>| x.pow(2)?.sum(&(0..x.rank() as i64).collect::<Vec<_>>())?.cast(dtype)?.reshape([1]);
-    let squares = gradients.iter().map(square).collect::<Result<Vec<_>>>()?;
-    gradients[0].builder().concat(&squares, 0)?.sum(&[0])?.sqrt()
-}
-
-fn beside(kind: &str, parameter: &Slot<'_>) -> String {
+fn optimizer_state_name(kind: &str, parameter: &ModelTensor<'_>) -> String {
     format!("ferrule.{kind}.{}", parameter.name)
 }
 
-impl<'g> Update<'_, 'g> {
-    /// The sums of earlier batches' gradients, if there are such.
-    fn accumulators(&mut self, learnt: &[&Slot<'g>]) -> Result<Vec<Var<'g>>> {
-        let wanted = if self.recipe.accumulation > 1 { learnt } else { &[] };
-        wanted.iter().map(|slot| self.zeros("accumulated", slot)).collect()
+/// A tensor of the model or of the optimiser, with its initial value.
+#[derive(Clone, Debug)]
+pub(crate) struct StateEntry {
+    pub(crate) name: String,
+    pub(crate) initial: Tensor,
+    /// Whether it belongs to the model rather than to the optimiser.
+    pub(crate) is_weight: bool,
+    /// Whether it is a constant, rather than an input with a [next value](next_name).
+    pub(crate) is_frozen: bool,
+}
+
+struct UpdateBuilder<'a, 'g> {
+    g: &'g Builder,
+    recipe: &'a Recipe,
+    entries: Vec<StateEntry>,
+}
+
+/// The scalars that the updates of all parameters share.
+#[derive(Clone, Copy)]
+struct StepScalars<'g> {
+    /// Whether the loss and the gradient are finite. If not, the batch is skipped.
+    is_finite: Var<'g>,
+    /// Whether this batch ends in an update, rather than only accumulating its gradient.
+    does_update: Var<'g>,
+    /// The factor of the gradient, if it is clipped.
+    clip_factor: Option<Var<'g>>,
+    learning_rate: Var<'g>,
+    /// The number of this update, from 1.
+    update_number: Var<'g>,
+}
+
+/// Adds the backward pass of `loss`, the update and the outputs of a step. Returns the state that the step needs.
+pub(crate) fn finish<'g>(net: &Net<'g>, recipe: &Recipe, batches: Var<'g>, loss: Var<'g>) -> Result<Vec<StateEntry>> {
+    let g = net.g;
+    let tensors = net.tensors.take();
+    for pattern in &recipe.frozen {
+        let is_used = tensors.iter().any(|tensor| matches_glob(pattern, &tensor.name));
+        ensure!(is_used, "no parameter to freeze is called {pattern:?}");
+    }
+    let is_scalar = loss.shape().iter().all(|size| *size == 1);
+    ensure!(loss.dtype().is_float() && is_scalar, "a loss must be one float, not {}", loss.ty());
+    let is_double = loss.dtype() == DType::F64 || tensors.iter().any(|tensor| tensor.var.dtype() == DType::F64);
+    let dtype = if is_double { DType::F64 } else { DType::F32 };
+    let local_loss = (loss.reshape([0; 0])?.cast(dtype)? * net.batch_fraction(dtype))?;
+
+    let (parameters, mut local_values) = backward(local_loss, &tensors)?;
+    g.set_origin(Origin::new("update", "Optimizer"));
+    // One all-reduce sums both the gradients and the loss.
+    local_values.push(local_loss);
+    let mut gradients = net.all_reduce_bucket(local_values, dtype)?;
+    let loss = gradients.remove(parameters.len());
+
+    let mut builder = UpdateBuilder { g, recipe, entries: Vec::new() };
+    let accumulators = builder.accumulators(&parameters)?;
+    for (gradient, accumulator) in gradients.iter_mut().zip(&accumulators) {
+        *gradient = (*accumulator + (*gradient / recipe.accumulation as f64))?;
+    }
+    let norm = global_norm(&gradients, dtype)?;
+    let is_finite = (loss.abs()? + norm)?.less(f64::INFINITY)?;
+    let batches_per_update = recipe.accumulation as i64;
+    let next_batches = (batches + is_finite.cast(DType::I32))?;
+    let updates_done = (batches / batches_per_update)?.cast(dtype)?;
+    let scalars = StepScalars {
+        is_finite,
+        does_update: is_finite.and((next_batches % batches_per_update)?.equal(0))?,
+        clip_factor: recipe.clip_norm.map(|max_norm| (max_norm / (norm + 1e-6)?)?.minimum(1)).transpose()?,
+        learning_rate: recipe.rate_after(updates_done)?,
+        update_number: (updates_done + 1)?,
+    };
+    g.output(LOSS, loss)?;
+    g.output(GRADIENT_NORM, norm)?;
+    g.output(LEARNING_RATE, scalars.learning_rate)?;
+    g.output(UPDATES, (next_batches / batches_per_update)?)?;
+
+    // `parameters` is a subsequence of `tensors`.
+    let mut position = 0;
+    for tensor in &tensors {
+        let has_gradient = parameters.get(position).is_some_and(|parameter| parameter.name == tensor.name);
+        let next = match tensor.role {
+            TensorRole::Trainable if has_gradient => {
+                let next = builder.updated_parameter(tensor, gradients[position], scalars)?;
+                if let Some(&accumulator) = accumulators.get(position) {
+                    builder.update_accumulator(tensor, accumulator, gradients[position], scalars)?;
+                }
+                position += 1;
+                Some(next)
+            }
+            TensorRole::Trainable => Some(tensor.var),
+            TensorRole::RunningStatistic(next) => Some(is_finite.select(next, tensor.var)?),
+            TensorRole::Frozen => None,
+        };
+        if let Some(next) = next {
+            g.output(&next_name(&tensor.name), next)?;
+        }
+        builder.entries.push(StateEntry {
+            name: tensor.name.clone(),
+            initial: tensor.initial.clone(),
+            is_weight: true,
+            is_frozen: next.is_none(),
+        });
+    }
+    g.output(&next_name(BATCHES), next_batches)?;
+    let initial = Tensor::scalar(0i32);
+    builder.entries.push(StateEntry { name: BATCHES.into(), initial, is_weight: false, is_frozen: false });
+    Ok(builder.entries)
+}
+
+/// The trainable parameters that `loss` depends on, and their gradients.
+fn backward<'a, 'g>(loss: Var<'g>, tensors: &'a [ModelTensor<'g>]) -> Result<(Vec<&'a ModelTensor<'g>>, Vec<Var<'g>>)> {
+    let trainable: Vec<_> = tensors.iter().filter(|tensor| matches!(tensor.role, TensorRole::Trainable)).collect();
+    let vars: Vec<_> = trainable.iter().map(|tensor| tensor.var).collect();
+    let mut parameters = Vec::new();
+    let mut gradients = Vec::new();
+    for (parameter, gradient) in trainable.into_iter().zip(differentiate(loss, None, &vars)?) {
+        if let Some(gradient) = gradient {
+            parameters.push(parameter);
+            gradients.push(gradient);
+        }
+    }
+    ensure!(!parameters.is_empty(), "the loss depends on no parameter that is not frozen");
+    Ok((parameters, gradients))
+}
+
+/// The L2 norm of all `gradients` together.
+fn global_norm<'g>(gradients: &[Var<'g>], dtype: DType) -> Result<Var<'g>> {
+    let mut squares = Vec::new();
+    for gradient in gradients {
+        let axes: Vec<_> = (0..gradient.rank() as i64).collect();
+        squares.push(gradient.pow(2)?.sum(&axes)?.cast(dtype)?.reshape([1])?);
+    }
+    gradients[0].builder().concat(&squares, 0)?.sum(&[0])?.sqrt()
+}
+
+/// Adam's `1 − βⁿ`: the factor by which a moment is too small after `n` updates, having started at zero.
+fn bias_correction(beta: f64, n: Var<'_>) -> Result<Var<'_>> {
+    let log_beta = beta.max(f64::from(f32::MIN_POSITIVE)).ln();
+    let power_minus_one = (n * log_beta)?.expm1()?;
+    -power_minus_one
+}
+
+impl<'g> UpdateBuilder<'_, 'g> {
+    /// The accumulated gradient of each parameter. There are none without gradient accumulation.
+    fn accumulators(&mut self, parameters: &[&ModelTensor<'g>]) -> Result<Vec<Var<'g>>> {
+        if self.recipe.accumulation <= 1 {
+            return Ok(Vec::new());
+        }
+        parameters.iter().map(|parameter| self.optimizer_state(ACCUMULATED_GRADIENT, parameter)).collect()
     }
 
-    /// A part of the state that is shaped like a parameter.
-    fn zeros(&mut self, kind: &str, parameter: &Slot<'g>) -> Result<Var<'g>> {
-        let name = beside(kind, parameter);
+    /// Outputs an accumulator's next value: zero after an update, and otherwise the `total` that includes this batch.
+    fn update_accumulator(
+        &self,
+        parameter: &ModelTensor<'g>,
+        old: Var<'g>,
+        total: Var<'g>,
+        scalars: StepScalars<'g>,
+    ) -> Result<()> {
+        let next = scalars.does_update.select(self.g.scalar(old.dtype(), 0)?, scalars.is_finite.select(total, old))?;
+        self.g.output(&next_name(&optimizer_state_name(ACCUMULATED_GRADIENT, parameter)), next)
+    }
+
+    /// Declares a state tensor with the shape of a parameter, which starts at zero.
+    fn optimizer_state(&mut self, kind: &str, parameter: &ModelTensor<'g>) -> Result<Var<'g>> {
+        let name = optimizer_state_name(kind, parameter);
         let initial = Tensor::zeros(parameter.initial.dtype(), parameter.initial.shape())?;
-        let var = self.g.input(&name, initial.dtype(), initial.shape());
-        self.entries.push(Entry { name, initial, is_weight: false, changes: true });
-        var
+        let var = self.g.input(&name, initial.dtype(), initial.shape())?;
+        self.entries.push(StateEntry { name, initial, is_weight: false, is_frozen: false });
+        Ok(var)
     }
 
-    /// Such a part that keeps `share` of itself and takes `term`. Gives its next value.
-    fn running(
+    /// Declares a state tensor that becomes `decay · old + term` at each update, and returns its next value.
+    fn moving_average(
         &mut self,
         kind: &str,
-        parameter: &Slot<'g>,
-        share: f64,
+        parameter: &ModelTensor<'g>,
+        decay: f64,
         term: Var<'g>,
-        applies: Var<'g>,
+        does_update: Var<'g>,
     ) -> Result<Var<'g>> {
-        let old = self.zeros(kind, parameter)?;
-        let new = applies.select(((old * share)? + term)?, old)?;
-        self.g.output(&next(&beside(kind, parameter)), new).map(|()| new)
+        let old = self.optimizer_state(kind, parameter)?;
+        let next = does_update.select(((old * decay)? + term)?, old)?;
+        self.g.output(&next_name(&optimizer_state_name(kind, parameter)), next)?;
+        Ok(next)
     }
 
-    /// The next value of a parameter. What has no axes is worked out first, so that the rest is one kernel.
-    fn parameter(&mut self, slot: &Slot<'g>, gradient: Var<'g>, shared: Shared<'g>) -> Result<Var<'g>> {
-        let old = slot.var;
+    /// The next value of a parameter. Scalars are computed first, so that the rest fuses into one kernel.
+    fn updated_parameter(
+        &mut self,
+        parameter: &ModelTensor<'g>,
+        mut gradient: Var<'g>,
+        scalars: StepScalars<'g>,
+    ) -> Result<Var<'g>> {
+        let StepScalars { does_update, learning_rate, update_number, .. } = scalars;
+        let old = parameter.var;
+        let dtype = old.dtype();
         let decay = self.recipe.weight_decay;
-        let Shared { applies, rate, number, .. } = shared;
-        let own = |scalar: Result<Var<'g>>| scalar?.cast(old.dtype());
-        let mut gradient = shared.clip.map_or(Ok(gradient), |clip| gradient * own(Ok(clip)))?;
         let is_decoupled = matches!(self.recipe.optimizer, Optimizer::AdamW { .. });
+        if let Some(factor) = scalars.clip_factor {
+            gradient = (gradient * factor.cast(dtype))?;
+        }
         if decay > 0.0 && !is_decoupled {
             gradient = (gradient + old * decay)?;
         }
         let new = match self.recipe.optimizer {
-            Optimizer::Sgd { momentum: 0.0 } => (old - gradient * own(Ok(rate)))?,
+            Optimizer::Sgd { momentum: 0.0 } => (old - gradient * learning_rate.cast(dtype))?,
             Optimizer::Sgd { momentum } => {
-                (old - self.running("momentum", slot, momentum, gradient, applies)? * own(Ok(rate)))?
+                let velocity = self.moving_average(MOMENTUM, parameter, momentum, gradient, does_update)?;
+                (old - velocity * learning_rate.cast(dtype))?
             }
             Optimizer::Adam { betas, epsilon } | Optimizer::AdamW { betas, epsilon } => {
-                // `1 − βⁿ`, by which each mean falls short for having started at zero.
-                let grown = |beta: f64| -(number * beta.max(f64::from(f32::MIN_POSITIVE)).ln())?.expm1()?;
-                let root = grown(betas[1])?.sqrt()?;
-                let step = own((rate * root)? / grown(betas[0]))?;
-                let floor = own(root * epsilon)?;
-                let kept = (is_decoupled && decay > 0.0).then(|| own(1.0 - (rate * decay)?)).transpose()?;
-                let mean = self.running("mean", slot, betas[0], (gradient * (1.0 - betas[0]))?, applies)?;
-                let square = self.running("square", slot, betas[1], (gradient.pow(2)? * (1.0 - betas[1]))?, applies)?;
-                (kept.map_or(Ok(old), |kept| old * kept)? - (mean * step)? / (square.sqrt()? + floor))?
+                let [beta1, beta2] = betas;
+                // Both bias corrections are folded into the step size and epsilon.
+                let root_correction = bias_correction(beta2, update_number)?.sqrt()?;
+                let step_size =
+                    ((learning_rate * root_correction)? / bias_correction(beta1, update_number))?.cast(dtype)?;
+                let epsilon = (root_correction * epsilon)?.cast(dtype)?;
+                let decay_factor = if is_decoupled && decay > 0.0 {
+                    Some((1.0 - (learning_rate * decay)?)?.cast(dtype)?)
+                } else {
+                    None
+                };
+
+                let term = (gradient * (1.0 - beta1))?;
+                let first_moment = self.moving_average(FIRST_MOMENT, parameter, beta1, term, does_update)?;
+                let term = (gradient.pow(2)? * (1.0 - beta2))?;
+                let second_moment = self.moving_average(SECOND_MOMENT, parameter, beta2, term, does_update)?;
+                let decayed = match decay_factor {
+                    Some(factor) => (old * factor)?,
+                    None => old,
+                };
+                (decayed - (first_moment * step_size)? / (second_moment.sqrt()? + epsilon))?
             }
         };
-        applies.select(new, old)
+        does_update.select(new, old)
     }
 }

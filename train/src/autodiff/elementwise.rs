@@ -1,11 +1,11 @@
-//! The derivatives of the scalar functions. Where it can, a rule reads the function's result and not its operand, so that
-//! a fused activation keeps only one tensor.
+//! The VJPs of elementwise functions. Where it can, a rule reads the function's result rather than its operand, so that
+//! the forward pass of a fused activation stores only one tensor.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
 
 use ferrule_runtime::graph::{BinaryOp, Error, Expr, Result, UnaryOp};
 
-/// The share of `x` in the gradient `g` of `y = op(x)`.
+/// The gradient of `x`, given the gradient `g` of `y = op(x)`. `None` if it is zero.
 pub(super) fn unary<'f>(op: UnaryOp, x: Expr<'f>, y: Expr<'f>, g: Expr<'f>) -> Result<Option<Expr<'f>>> {
     Ok(Some(match op {
         UnaryOp::Floor | UnaryOp::Ceil | UnaryOp::Round => return Ok(None),
@@ -35,20 +35,20 @@ pub(super) fn unary<'f>(op: UnaryOp, x: Expr<'f>, y: Expr<'f>, g: Expr<'f>) -> R
     }))
 }
 
-/// The shares of both operands in the gradient `g` of `y = op(a, b)`. `fixed` says which of them are constants.
+/// The gradients of both operands, given the gradient `g` of `y = op(a, b)`.
 pub(super) fn binary<'f>(
     op: BinaryOp,
     [a, b]: [Expr<'f>; 2],
-    fixed: [bool; 2],
+    is_constant: [bool; 2],
     y: Expr<'f>,
     g: Expr<'f>,
 ) -> Result<[Expr<'f>; 2]> {
-    // A value that meets a constant bound gets nothing, as at the bend of a ReLU. Two that tie get half each.
-    let extreme = |own: Expr<'f>, other: Expr<'f>, is_bound: bool| {
-        if is_bound {
+    // A value that equals a constant bound gets no gradient, like ReLU at zero. Two variables that tie get half each.
+    let min_or_max = |this: Expr<'f>, other: Expr<'f>, is_other_constant: bool| {
+        if is_other_constant {
             y.equal(other).select(g.of(0), g)
         } else {
-            own.equal(other).select(g * 0.5, y.equal(own).select(g, 0))
+            this.equal(other).select(g * 0.5, y.equal(this).select(g, 0))
         }
     };
     Ok(match op {
@@ -60,7 +60,7 @@ pub(super) fn binary<'f>(
         BinaryOp::Pow => {
             [b.equal(0).select(g.of(0), g * b * a.pow(b - 1)), a.equal(0).select(g.of(0), g * y * a.log())]
         }
-        BinaryOp::Min | BinaryOp::Max => [extreme(a, b, fixed[1]), extreme(b, a, fixed[0])],
+        BinaryOp::Min | BinaryOp::Max => [min_or_max(a, b, is_constant[1]), min_or_max(b, a, is_constant[0])],
         _ => return Err(Error::Unsupported(format!("{op:?} has no gradient"))),
     })
 }

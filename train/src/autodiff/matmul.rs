@@ -1,35 +1,38 @@
-//! The gradients of a matrix product.
+//! The VJP of a matmul.
 
 use ferrule_runtime::graph::{Op, Result, Size, Var, View};
 
-pub(super) fn matmul<'g>(
-    a: Var<'g>,
-    b: Var<'g>,
-    gradient: Var<'g>,
-    wanted: &[bool],
-) -> Result<Vec<(Var<'g>, Var<'g>)>> {
-    let left = || Ok((a, gradient.matmul(b.transpose(-1, -2)?)?));
-    let right = || match shared_matrix(b) {
-        Some(matrix) => Ok((matrix, of_shared(matrix, as_rows(a)?, as_rows(gradient)?)?)),
-        None => Ok((b, a.transpose(-1, -2)?.matmul(gradient)?)),
-    };
-    wanted[0].then(left).into_iter().chain(wanted[1].then(right)).collect()
+use super::Contribution;
+
+pub(super) fn vjp<'g>(a: Var<'g>, b: Var<'g>, gradient: Var<'g>, needs_grad: &[bool]) -> Result<Vec<Contribution<'g>>> {
+    let mut contributions = Vec::new();
+    if needs_grad[0] {
+        contributions.push((a, gradient.matmul(b.transpose(-1, -2)?)?));
+    }
+    if needs_grad[1] {
+        contributions.push(match shared_matrix(b) {
+            Some(matrix) => (matrix, shared_matrix_gradient(matrix, as_matrix(a)?, as_matrix(gradient)?)?),
+            None => (b, a.transpose(-1, -2)?.matmul(gradient)?),
+        });
+    }
+    Ok(contributions)
 }
 
-/// The one matrix that all products of a batch multiply by.
+/// The matrix behind `b`, if every matmul of the batch multiplies by the same one.
 fn shared_matrix(b: Var<'_>) -> Option<Var<'_>> {
     let source = if b.op() == Op::View(View::Broadcast) { b.inputs()[0] } else { b };
-    (source.rank() == 2 && b.shape().ends_with(&source.shape())).then_some(source)
+    if source.rank() == 2 && b.shape().ends_with(&source.shape()) { Some(source) } else { None }
 }
 
-fn as_rows(x: Var<'_>) -> Result<Var<'_>> {
+/// Merges all axes but the last.
+fn as_matrix(x: Var<'_>) -> Result<Var<'_>> {
     x.reshape([Size::product(&x.shape()[..x.rank() - 1]), x.size(-1)?])
 }
 
-/// One deep product for the whole batch, whose result lies in memory as the matrix does.
-fn of_shared<'g>(matrix: Var<'g>, rows: Var<'g>, gradient: Var<'g>) -> Result<Var<'g>> {
+/// One matmul whose K covers the whole batch. Its result has the same memory layout as `matrix`.
+fn shared_matrix_gradient<'g>(matrix: Var<'g>, a: Var<'g>, gradient: Var<'g>) -> Result<Var<'g>> {
     match matrix.op() {
-        Op::View(View::Permute(_)) => gradient.transpose(0, 1)?.matmul(rows)?.transpose(0, 1),
-        _ => rows.transpose(0, 1)?.matmul(gradient),
+        Op::View(View::Permute(_)) => gradient.transpose(0, 1)?.matmul(a)?.transpose(0, 1),
+        _ => a.transpose(0, 1)?.matmul(gradient),
     }
 }

@@ -1,13 +1,15 @@
-//! Reverse-mode differentiation: one rule for each operation, which adds nodes to the graph that holds it.
+//! Reverse-mode automatic differentiation (backpropagation), which adds the backward pass to the graph being built.
 //!
-//! A rule takes a node and the gradient of its result, and gives a share to each value that the node was made of. Shares
-//! are handed on from the latest node to the earliest, so that each node's are complete when its turn comes.
+//! Each operation has a rule for its vector-Jacobian product (VJP). A rule takes a node and the gradient of its result,
+//! also called its cotangent, and gives a contribution to the gradient of each value that the node read. Nodes are visited
+//! from the last to the first, so all contributions to a node have been added before its own rule runs.
 
 mod conv;
 mod elementwise;
 mod formulas;
 mod matmul;
 mod movement;
+mod pool;
 mod reductions;
 
 use std::collections::{BTreeMap, HashMap};
@@ -16,10 +18,14 @@ use ferrule_runtime::graph::{Error, Op, Operator, Origin, ReduceOp, Result, Size
 
 use crate::error::ensure;
 
-/// The gradient of `output` with respect to each of `inputs`: zeros where it does not depend on one.
+/// A value, and a term of its gradient.
+type Contribution<'g> = (Var<'g>, Var<'g>);
+
+/// The gradient of `output` with respect to each of `inputs`. It is zero for an input that `output` does not depend on.
 ///
-/// `seed` is the gradient of `output` itself, of its type and shape. Without one, that of the sum of its elements is taken.
-/// Where an input is a reshaped or transposed value, all uses of that value count.
+/// `seed` is the gradient (cotangent) of `output` itself, with its type and shape, so the result is a vector-Jacobian
+/// product. Without a seed, the sum of the output's elements is differentiated. If an input is a reshape or a transpose of
+/// another value, all uses of that value count.
 ///
 /// ```
 /// use ferrule_runtime::graph::{Builder, DType, Tensor, interpret};
@@ -34,18 +40,24 @@ use crate::error::ensure;
 /// # Errors
 /// If an operation between them has no gradient, the error names it and its node.
 pub fn gradients<'g>(output: Var<'g>, seed: Option<Var<'g>>, inputs: &[Var<'g>]) -> Result<Vec<Var<'g>>> {
-    let found = inputs.iter().zip(differentiate(output, seed, inputs)?);
-    found.map(|(input, gradient)| gradient.map_or_else(|| zeros_like(*input), Ok)).collect()
+    let mut gradients = Vec::new();
+    for (&input, gradient) in inputs.iter().zip(differentiate(output, seed, inputs)?) {
+        gradients.push(match gradient {
+            Some(gradient) => gradient,
+            None => zeros_like(input)?,
+        });
+    }
+    Ok(gradients)
 }
 
-/// The same value, through which no gradient flows.
+/// The same value, through which no gradient flows. Other libraries call this `stop_gradient` or `detach`.
 pub fn without_gradient(x: Var<'_>) -> Result<Var<'_>> {
     let identity =
         Operator::new("WithoutGradient", |inputs| Ok(inputs[0].clone())).with_decomposition(|inputs| Ok(inputs[0]));
     x.builder().apply(&identity.with_gradient(|_, _| Ok(vec![None])), &[x])
 }
 
-/// Like [`gradients`], with `None` for the zeros.
+/// Like [`gradients`], with `None` for an input that `output` does not depend on.
 pub(crate) fn differentiate<'g>(
     output: Var<'g>,
     seed: Option<Var<'g>>,
@@ -53,111 +65,150 @@ pub(crate) fn differentiate<'g>(
 ) -> Result<Vec<Option<Var<'g>>>> {
     let g = output.builder();
     ensure!(output.dtype().is_float(), "{} has no gradient", output.ty());
-    let seed = seed.map_or_else(|| g.scalar(output.dtype(), 1), Ok)?.broadcast_to(output.shape())?;
+    let seed = match seed {
+        Some(seed) => seed,
+        None => g.scalar(output.dtype(), 1)?,
+    };
+    let seed = seed.broadcast_to(output.shape())?;
     ensure!(seed.dtype() == output.dtype(), "the gradient of {} cannot be {}", output.ty(), seed.ty());
-    let views = inputs.iter().map(|&input| views_of(input)).collect::<Result<Vec<_>>>()?;
-    let mut found: HashMap<usize, Option<Var<'g>>> = views.iter().map(|chain| (chain[0].index(), None)).collect();
-    let mut paths = Paths(found.keys().map(|&index| (index, true)).collect());
+    let chains = inputs.iter().map(|&input| ViewChain::of(input)).collect::<Result<Vec<_>>>()?;
+    let mut totals: HashMap<usize, Option<Var<'g>>> = chains.iter().map(|chain| (chain.base.index(), None)).collect();
+    let mut requires_grad = RequiresGrad(totals.keys().map(|&index| (index, true)).collect());
 
     let mut pending = BTreeMap::from([(output.index(), (output, seed))]);
     while let Some((_, (node, gradient))) = pending.pop_last() {
         let origin = node.origins().remove(0);
         g.set_origin(Origin::new(format!("gradient of {}", origin.name()), origin.operator()));
-        if let Some(total) = found.get_mut(&node.index()) {
-            *total = Some(total.map_or(Ok(gradient), |total| total + gradient)?);
+        if let Some(total) = totals.get_mut(&node.index()) {
+            *total = Some(accumulate(*total, gradient)?);
         }
-        let wanted: Vec<_> = node.inputs().into_iter().map(|input| paths.reaches(input)).collect();
-        if !wanted.contains(&true) {
+        let needs_grad: Vec<_> = node.inputs().into_iter().map(|input| requires_grad.of(input)).collect();
+        if !needs_grad.contains(&true) {
             continue;
         }
-        for (value, share) in shares(node, gradient, &wanted).map_err(|error| error.at(&origin))? {
-            let total = pending.get(&value.index()).map_or(Ok(share), |&(_, total)| total + share)?;
-            pending.insert(value.index(), (value, total));
+        for (value, term) in vjp(node, gradient, &needs_grad).map_err(|error| error.at(&origin))? {
+            let so_far = pending.get(&value.index()).map(|&(_, total)| total);
+            pending.insert(value.index(), (value, accumulate(so_far, term)?));
         }
     }
     g.set_origins(&[]);
-    let through = |gradient: Var<'g>, view: &Var<'g>| match view.op() {
-        Op::View(View::Permute(order)) => gradient.permute(&order),
-        _ => gradient.reshape(view.shape()),
-    };
-    views
-        .iter()
-        .map(|chain| found[&chain[0].index()].map(|own| chain[1..].iter().try_fold(own, through)).transpose())
-        .collect()
+    chains.iter().map(|chain| totals[&chain.base.index()].map(|total| chain.apply(total)).transpose()).collect()
 }
 
-/// The value that `input` renames, and the views that lead from there to it. The builder joins such views, so later nodes
-/// need not read `input` itself.
-fn views_of(input: Var<'_>) -> Result<Vec<Var<'_>>> {
-    let source = |var: &Var<'_>| matches!(var.op(), Op::View(View::Reshape | View::Permute(_)));
-    let mut chain: Vec<_> = std::iter::successors(Some(input), |var| source(var).then(|| var.inputs()[0])).collect();
-    chain.reverse();
-    ensure!(input.dtype().is_float(), "there is no gradient with respect to {}", input.ty());
-    let is_folded = input.is_constant() || chain[0].op() == Op::View(View::Broadcast);
-    ensure!(!is_folded, "there is no gradient with respect to a constant or a broadcast: make it an input");
-    Ok(chain)
+fn accumulate<'g>(total: Option<Var<'g>>, term: Var<'g>) -> Result<Var<'g>> {
+    match total {
+        Some(total) => total + term,
+        None => Ok(term),
+    }
 }
 
-/// Whether each value, by its index, depends on an input of the differentiation through floats.
-struct Paths(HashMap<usize, bool>);
+/// An input of the differentiation, as reshapes and transposes of another value. The builder merges such views, so later
+/// nodes may read the base without reading the input itself.
+struct ViewChain<'g> {
+    base: Var<'g>,
+    /// The views, in order from the base to the input.
+    views: Vec<Var<'g>>,
+}
 
-impl Paths {
-    fn reaches(&mut self, value: Var<'_>) -> bool {
+impl<'g> ViewChain<'g> {
+    fn of(input: Var<'g>) -> Result<Self> {
+        let mut base = input;
+        let mut views = Vec::new();
+        while matches!(base.op(), Op::View(View::Reshape | View::Permute(_))) {
+            views.push(base);
+            base = base.inputs()[0];
+        }
+        views.reverse();
+        ensure!(input.dtype().is_float(), "there is no gradient with respect to {}", input.ty());
+        let is_folded = input.is_constant() || base.op() == Op::View(View::Broadcast);
+        ensure!(!is_folded, "there is no gradient with respect to a constant or a broadcast: make it an input");
+        Ok(Self { base, views })
+    }
+
+    /// Turns the gradient of the base into that of the input.
+    fn apply(&self, mut gradient: Var<'g>) -> Result<Var<'g>> {
+        for view in &self.views {
+            gradient = match view.op() {
+                Op::View(View::Permute(order)) => gradient.permute(&order)?,
+                _ => gradient.reshape(view.shape())?,
+            };
+        }
+        Ok(gradient)
+    }
+}
+
+/// Caches, by a value's index, whether a path of floats leads to it from an input of the differentiation.
+struct RequiresGrad(HashMap<usize, bool>);
+
+impl RequiresGrad {
+    /// A depth-first search with its own stack, since recursion would overflow on a long graph.
+    fn of(&mut self, value: Var<'_>) -> bool {
         let mut stack = vec![value];
         while let Some(&top) = stack.last() {
-            let carries =
-                !self.0.contains_key(&top.index()) && (top.dtype().is_float() || matches!(top.op(), Op::Control(_)));
-            let inputs = if carries { top.inputs() } else { Vec::new() };
-            let depth = stack.len();
-            stack.extend(inputs.iter().filter(|input| !self.0.contains_key(&input.index())));
-            if stack.len() == depth {
-                let reaches = inputs.iter().any(|input| self.0[&input.index()]);
-                self.0.entry(top.index()).or_insert(reaches);
+            if self.0.contains_key(&top.index()) {
                 stack.pop();
+                continue;
             }
+            let carries_gradient = top.dtype().is_float() || matches!(top.op(), Op::Control(_));
+            let inputs = if carries_gradient { top.inputs() } else { Vec::new() };
+            let unknown: Vec<_> = inputs.iter().filter(|input| !self.0.contains_key(&input.index())).collect();
+            if unknown.is_empty() {
+                self.0.insert(top.index(), inputs.iter().any(|input| self.0[&input.index()]));
+            }
+            stack.extend(unknown);
         }
         self.0[&value.index()]
     }
 }
 
-/// Values that `node` was made of, each with its share of the node's `gradient`. Only `wanted` inputs need one.
-fn shares<'g>(node: Var<'g>, gradient: Var<'g>, wanted: &[bool]) -> Result<Vec<(Var<'g>, Var<'g>)>> {
+/// The VJP of `node`, given the `gradient` of its result. Inputs for which `needs_grad` is false may be left out.
+fn vjp<'g>(node: Var<'g>, gradient: Var<'g>, needs_grad: &[bool]) -> Result<Vec<Contribution<'g>>> {
     let op = node.op();
     let inputs = node.inputs();
-    let each = |rule: &dyn Fn(usize) -> Result<Option<Var<'g>>>| {
-        let wanted = (0..inputs.len()).filter(|&input| wanted[input]);
-        wanted.filter_map(|input| rule(input).map(|share| Some((inputs[input], share?))).transpose()).collect()
+    let each_input = |rule: &dyn Fn(usize) -> Result<Option<Var<'g>>>| {
+        let mut contributions = Vec::new();
+        for (position, &input) in inputs.iter().enumerate() {
+            if needs_grad[position]
+                && let Some(term) = rule(position)?
+            {
+                contributions.push((input, term));
+            }
+        }
+        Ok(contributions)
     };
-    let only = |share: Result<Var<'g>>| Ok(vec![(inputs[0], share?)]);
+    let first_input = |term: Var<'g>| Ok(vec![(inputs[0], term)]);
     match &op {
-        Op::Map(program) => each(&|input| formulas::gradient(node, program, 0, input, gradient)),
-        Op::Formula { program, tables } => each(&|input| formulas::gradient(node, program, *tables, input, gradient)),
-        Op::View(view) => only(movement::view(view, inputs[0], gradient)),
-        Op::Pad { before, .. } => only(movement::pad(before, inputs[0], gradient)),
-        Op::Concat { axis } => movement::concat(*axis, &inputs, gradient, wanted),
-        Op::Gather { axis } => only(movement::gather(*axis, inputs[0], inputs[1], gradient)),
+        Op::Map(program) => each_input(&|input| formulas::vjp(node, program, 0, input, gradient)),
+        Op::Formula { program, tables } => each_input(&|input| formulas::vjp(node, program, *tables, input, gradient)),
+        Op::View(view) => first_input(movement::view(view, inputs[0], gradient)?),
+        Op::Pad { before, .. } => first_input(movement::pad(before, inputs[0], gradient)?),
+        Op::Concat { axis } => movement::concat(*axis, &inputs, gradient, needs_grad),
+        Op::Gather { axis } => first_input(movement::gather(*axis, inputs[0], inputs[1], gradient)?),
         Op::Scatter { axis, combine } => {
-            each(&|input| movement::scatter(node, *axis, *combine, input, gradient).map(Some))
+            each_input(&|input| movement::scatter(node, *axis, *combine, input, gradient).map(Some))
         }
-        Op::Reduce { op, axes } => only(reductions::reduce(node, *op, axes, gradient)),
-        Op::Scan(op) => only(reductions::scan(node, *op, gradient)),
-        Op::Softmax => only(reductions::softmax(node, gradient)),
-        Op::Norm { centered, epsilon } => only(reductions::norm(node, *centered, epsilon.to_f64(), gradient)),
-        Op::MatMul => matmul::matmul(inputs[0], inputs[1], gradient, wanted),
+        Op::Reduce { op, axes } => first_input(reductions::reduce(node, *op, axes, gradient)?),
+        Op::Scan(op) => first_input(reductions::scan(node, *op, gradient)?),
+        Op::Softmax => first_input(reductions::softmax(node, gradient)?),
+        Op::Norm { centered, epsilon } => first_input(reductions::norm(node, *centered, epsilon.to_f64(), gradient)?),
+        Op::MatMul => matmul::vjp(inputs[0], inputs[1], gradient, needs_grad),
         Op::Conv { windows, groups } => {
-            let conv = conv::Conv { x: inputs[0], weights: inputs[1], windows, groups: *groups, gradient };
-            each(&|input| if input == 0 { conv.of_picture() } else { conv.of_weights() }.map(Some))
+            let conv = conv::ConvBackward { x: inputs[0], weights: inputs[1], windows, groups: *groups, gradient };
+            each_input(&|input| Ok(Some(if input == 0 { conv.input_gradient()? } else { conv.weight_gradient()? })))
         }
-        Op::Pool { op, windows } if conv::is_small(windows) => only(conv::pool(inputs[0], *op, windows, gradient)),
+        Op::Pool { op, windows } if pool::has_small_windows(windows) => {
+            first_input(pool::vjp(inputs[0], *op, windows, gradient)?)
+        }
         Op::Custom(operator) if let Some(given) = operator.gradient(&inputs, gradient) => {
             let given = given?;
-            let fits =
-                |(input, share): (&Var<'g>, &Option<Var<'g>>)| share.is_none_or(|share| share.ty() == input.ty());
-            let is_sound = given.len() == inputs.len() && inputs.iter().zip(&given).all(fits);
-            ensure!(is_sound, "{operator:?} gives the gradients {given:?} for the inputs {inputs:?}");
-            each(&|input| Ok(given[input]))
+            let types_match =
+                inputs.iter().zip(&given).all(|(input, term)| term.is_none_or(|term| term.ty() == input.ty()));
+            let is_valid = given.len() == inputs.len() && types_match;
+            ensure!(is_valid, "{operator:?} gives the gradients {given:?} for the inputs {inputs:?}");
+            each_input(&|input| Ok(given[input]))
         }
-        // The definition computes again what its gradient needs, such as attention's weights, so none of it is kept.
+        // Differentiate the decomposition instead. It recomputes what the backward pass needs, such as attention's weights,
+        // so the forward pass stores none of that.
         _ => {
             let name = if let Op::TupleElement { .. } = op { inputs[0].op().name() } else { op.name() };
             let definition = node.definition()?.ok_or_else(|| Error::Unsupported(format!("{name} has no gradient")))?;
@@ -170,11 +221,11 @@ fn zeros_like(x: Var<'_>) -> Result<Var<'_>> {
     x.builder().full(x.dtype(), x.shape(), 0)
 }
 
-/// Undoes a broadcast from `shape`.
-fn summed_to<'g>(gradient: Var<'g>, shape: &[Size]) -> Result<Var<'g>> {
-    let whole = gradient.shape();
+/// The VJP of a broadcast from `shape`: a sum over the axes that were repeated.
+fn unbroadcast<'g>(gradient: Var<'g>, shape: &[Size]) -> Result<Var<'g>> {
+    let full = gradient.shape();
     let added = gradient.rank() - shape.len();
-    let repeats = |&axis: &usize| whole[axis] != 1 && (axis < added || shape[axis - added] == 1);
-    let axes: Vec<_> = (0..whole.rank()).filter(repeats).map(|axis| axis as i64).collect();
+    let is_repeated = |&axis: &usize| full[axis] != 1 && (axis < added || shape[axis - added] == 1);
+    let axes: Vec<_> = (0..full.rank()).filter(is_repeated).map(|axis| axis as i64).collect();
     gradient.reduce(ReduceOp::Sum, &axes)?.reshape(shape)
 }

@@ -1,14 +1,14 @@
-//! The gradients of operations that move elements: each moves them back.
+//! The VJPs of operations that only move elements. Each moves the gradient back to where its element came from.
 
 use ferrule_runtime::graph::{BinaryOp, DType, Error, Result, Size, Var, View};
 
-use super::reductions::{indicator, of_factor};
-use super::{summed_to, zeros_like};
+use super::reductions::{indicator, product_derivative};
+use super::{Contribution, unbroadcast, zeros_like};
 
 pub(super) fn view<'g>(view: &View, x: Var<'g>, gradient: Var<'g>) -> Result<Var<'g>> {
     match *view {
         View::Reshape => gradient.reshape(x.shape()),
-        View::Broadcast => summed_to(gradient, &x.shape()),
+        View::Broadcast => unbroadcast(gradient, &x.shape()),
         View::Permute(ref order) => {
             let mut inverse: Vec<_> = (0..order.len()).collect();
             inverse.sort_by_key(|&axis| order[axis]);
@@ -16,11 +16,11 @@ pub(super) fn view<'g>(view: &View, x: Var<'g>, gradient: Var<'g>) -> Result<Var
         }
         View::Slice { axis, ref start, step } => {
             let along = axis as i64;
-            let len = gradient.size(axis as i64)?;
+            let len = gradient.size(along)?;
             match step {
                 _ if len == 0 => zeros_like(x),
-                1 => padded(gradient, axis, start.clone(), x.size(along)?, 0.0),
-                -1 => padded(gradient.flip(along)?, axis, start + 1 - len, x.size(along)?, 0.0),
+                1 => pad_axis(gradient, axis, start.clone(), x.size(along)?, 0.0),
+                -1 => pad_axis(gradient.flip(along)?, axis, start + 1 - len, x.size(along)?, 0.0),
                 _ => zeros_like(x)?.scatter(along, ((x.builder().iota(len)? * step)? + start.clone())?, gradient, None),
             }
         }
@@ -28,50 +28,50 @@ pub(super) fn view<'g>(view: &View, x: Var<'g>, gradient: Var<'g>) -> Result<Var
     }
 }
 
-/// `x` from `start` on along an axis of `len` elements, the others of which are `filling`.
-pub(super) fn padded(x: Var<'_>, axis: usize, start: Size, len: Size, filling: f64) -> Result<Var<'_>> {
+/// Pads `x` with `fill` along one axis, so that it starts at `start` and the axis has `len` elements.
+pub(super) fn pad_axis(x: Var<'_>, axis: usize, start: Size, len: Size, fill: f64) -> Result<Var<'_>> {
     let mut padding = vec![(Size::ZERO, Size::ZERO); x.rank()];
     padding[axis] = (start.clone(), len - start - &x.shape()[axis]);
-    x.pad(&padding, filling)
+    x.pad(&padding, fill)
 }
 
-pub(super) fn pad<'g>(before: &[Size], x: Var<'g>, gradient: Var<'g>) -> Result<Var<'g>> {
-    (0..)
-        .zip(before.iter().zip(x.shape()))
-        .try_fold(gradient, |rest, (axis, (start, len))| rest.slice(axis, start, len, 1))
+pub(super) fn pad<'g>(before: &[Size], x: Var<'g>, mut gradient: Var<'g>) -> Result<Var<'g>> {
+    for (axis, (start, len)) in before.iter().zip(x.shape()).enumerate() {
+        gradient = gradient.slice(axis as i64, start, len, 1)?;
+    }
+    Ok(gradient)
 }
 
-/// The share of each part that is `wanted`.
 pub(super) fn concat<'g>(
     axis: usize,
     parts: &[Var<'g>],
     gradient: Var<'g>,
-    wanted: &[bool],
-) -> Result<Vec<(Var<'g>, Var<'g>)>> {
-    let mut shares = Vec::new();
+    needs_grad: &[bool],
+) -> Result<Vec<Contribution<'g>>> {
+    let mut contributions = Vec::new();
     let mut start = Size::ZERO;
-    for (&part, &is_wanted) in parts.iter().zip(wanted) {
+    for (&part, &is_needed) in parts.iter().zip(needs_grad) {
         let len = part.size(axis as i64)?;
-        if is_wanted {
-            shares.push((part, gradient.slice(axis as i64, &start, &len, 1)?));
+        if is_needed {
+            contributions.push((part, gradient.slice(axis as i64, &start, &len, 1)?));
         }
         start = start + len;
     }
-    Ok(shares)
+    Ok(contributions)
 }
 
 pub(super) fn gather<'g>(axis: usize, data: Var<'g>, indices: Var<'g>, gradient: Var<'g>) -> Result<Var<'g>> {
-    let mut rows = data.shape();
-    rows[axis] = Size::product(&indices.shape());
+    let mut flat_shape = data.shape();
+    flat_shape[axis] = Size::product(&indices.shape());
     zeros_like(data)?.scatter(
         axis as i64,
-        indices.reshape([&rows[axis]])?,
-        gradient.reshape(rows)?,
+        indices.reshape([&flat_shape[axis]])?,
+        gradient.reshape(flat_shape)?,
         Some(BinaryOp::Add),
     )
 }
 
-/// The share of the data, which is input 0, or of the updates.
+/// The gradient of the data, which is input 0, or of the updates. `y` is the result of the scatter.
 pub(super) fn scatter<'g>(
     y: Var<'g>,
     axis: usize,
@@ -86,27 +86,33 @@ pub(super) fn scatter<'g>(
     let data = inputs[0];
     let indices = inputs[1];
     let updates = inputs[2];
-    let beside_input = |x: Var<'g>| if input == 0 { Ok(x) } else { x.gather(axis, indices) };
-    let folded = |op, of: &dyn Fn(Var<'g>) -> Result<Var<'g>>| of(data)?.scatter(axis, indices, of(updates)?, Some(op));
+    // Brings a value that is shaped like the result into the shape of the input in question.
+    let like_input = |x: Var<'g>| if input == 0 { Ok(x) } else { x.gather(axis, indices) };
     match combine {
         None if input == 0 => gradient.scatter(axis, indices, zeros_like(updates)?, None),
         None => {
-            let numbers = g.iota(indices.size(0)?)?;
-            let last =
-                g.full(DType::I64, [data.size(axis)?], -1)?.scatter(0, indices, numbers, None)?.gather(0, indices)?;
-            let survives = (0..inner).try_fold(last.equal(numbers)?, |flags, _| flags.unsqueeze(-1))?;
-            survives.select(beside_input(gradient)?, 0)
+            // Of several updates with the same index, only the last reaches the result.
+            let positions = g.iota(indices.size(0)?)?;
+            let writers = g.full(DType::I64, [data.size(axis)?], -1)?.scatter(0, indices, positions, None)?;
+            let mut is_last = writers.gather(0, indices)?.equal(positions)?;
+            for _ in 0..inner {
+                is_last = is_last.unsqueeze(-1)?;
+            }
+            is_last.select(like_input(gradient)?, 0)
         }
-        Some(BinaryOp::Add) => beside_input(gradient),
+        Some(BinaryOp::Add) => like_input(gradient),
         Some(BinaryOp::Mul) => {
-            let zeros = folded(BinaryOp::Add, &|x| indicator(x.equal(0)?, x))?;
-            let others = folded(BinaryOp::Mul, &|x| x + indicator(x.equal(0)?, x))?;
-            of_factor(inputs[input], beside_input(others)?, beside_input(zeros)?)? * beside_input(gradient)
+            let is_zero = |x: Var<'g>| indicator(x.equal(0)?, x);
+            let zero_to_one = |x: Var<'g>| x + is_zero(x);
+            let zeros = is_zero(data)?.scatter(axis, indices, is_zero(updates)?, Some(BinaryOp::Add))?;
+            let product = zero_to_one(data)?.scatter(axis, indices, zero_to_one(updates)?, Some(BinaryOp::Mul))?;
+            product_derivative(inputs[input], like_input(product)?, like_input(zeros)?)? * like_input(gradient)
         }
+        // A minimum or a maximum. Elements that tie get equal parts of the gradient.
         Some(_) => {
             let winners = indicator(updates.equal(y.gather(axis, indices))?, y)?;
             let ties = indicator(data.equal(y)?, y)?.scatter(axis, indices, winners, Some(BinaryOp::Add))?;
-            inputs[input].equal(beside_input(y))?.select(beside_input((gradient / ties)?)?, 0)
+            inputs[input].equal(like_input(y))?.select(like_input((gradient / ties)?)?, 0)
         }
     }
 }

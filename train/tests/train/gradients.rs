@@ -1,4 +1,4 @@
-//! Every rule against central differences in `f64`.
+//! Checks every VJP rule against central finite differences in `f64`.
 
 use ferrule_runtime::compiler::passes;
 use ferrule_runtime::graph::{
@@ -18,16 +18,17 @@ fn noise(shape: &[usize], seed: usize) -> Tensor {
 
 type Function<'a> = &'a dyn for<'g> Fn(&[Var<'g>]) -> Result<Var<'g>>;
 
-/// The graph of a weighted sum of the function's elements, and then of its gradients. With `open`, sizes are symbols.
-fn graph(inputs: &[Tensor], open: &[usize], function: Function<'_>) -> Result<Graph> {
+/// The graph of a weighted sum of the function's elements, and then of its gradients. The axes of the first
+/// input that `symbolic` lists get symbolic sizes.
+fn graph(inputs: &[Tensor], symbolic: &[usize], function: Function<'_>) -> Result<Graph> {
     let g = Builder::new();
-    let size = |input: usize, (axis, &size): (usize, &usize)| {
-        if input == 0 && open.contains(&axis) { g.symbol("n") } else { size.into() }
-    };
-    let declare = |(i, x): (usize, &Tensor)| {
-        g.input(&i.to_string(), x.dtype(), x.shape().iter().enumerate().map(|axis| size(i, axis)))
-    };
-    let vars = inputs.iter().enumerate().map(declare).collect::<Result<Vec<_>>>()?;
+    let mut vars = Vec::new();
+    for (position, x) in inputs.iter().enumerate() {
+        let is_symbolic = |axis: usize| position == 0 && symbolic.contains(&axis);
+        let shape = x.shape().iter().enumerate();
+        let shape = shape.map(|(axis, &size)| if is_symbolic(axis) { g.symbol("n") } else { size.into() });
+        vars.push(g.input(&position.to_string(), x.dtype(), shape)?);
+    }
     let y = function(&vars)?;
     let weights = (g.iota(Size::product(&y.shape()))?.cast(y.dtype())? + 0.5)?.sin()?.reshape(y.shape())?;
     g.output("sum", (y * weights)?.sum(&(0..y.rank() as i64).collect::<Vec<_>>())?)?;
@@ -38,16 +39,17 @@ fn graph(inputs: &[Tensor], open: &[usize], function: Function<'_>) -> Result<Gr
 }
 
 #[track_caller]
-fn check_at(name: &str, inputs: &[Tensor], open: &[usize], function: Function<'_>) {
+fn check_at(name: &str, inputs: &[Tensor], symbolic: &[usize], function: Function<'_>) {
     const STEP: f64 = 1e-6;
-    let graph = graph(inputs, open, function).unwrap_or_else(|error| panic!("{name}: {error}"));
+    let graph = graph(inputs, symbolic, function).unwrap_or_else(|error| panic!("{name}: {error}"));
     let results = interpret(&graph, inputs).unwrap_or_else(|error| panic!("{name}: {error}"));
     let forward = graph.with_outputs(graph.outputs().take(1).map(|(name, node)| (name.into(), node.value())));
     for (input, gradient) in results[1..].iter().enumerate() {
         assert_eq!(gradient.shape(), inputs[input].shape(), "{name}");
         for element in 0..gradient.len() {
             let moved = |step: f64| {
-                let (mut inputs, mut values) = (inputs.to_vec(), inputs[input].to_vec::<f64>().unwrap());
+                let mut values = inputs[input].to_vec::<f64>().unwrap();
+                let mut inputs = inputs.to_vec();
                 values[element] += step;
                 inputs[input] = Tensor::new(gradient.shape(), values).unwrap();
                 interpret(&forward, &inputs).unwrap()[0].at(0).to_f64()
@@ -64,12 +66,8 @@ fn check_at(name: &str, inputs: &[Tensor], open: &[usize], function: Function<'_
 
 #[track_caller]
 fn check(name: &str, shapes: &[&[usize]], function: Function<'_>) {
-    check_at(
-        name,
-        &shapes.iter().enumerate().map(|(seed, shape)| noise(shape, seed)).collect::<Vec<_>>(),
-        &[],
-        function,
-    );
+    let inputs: Vec<_> = shapes.iter().enumerate().map(|(seed, shape)| noise(shape, seed)).collect();
+    check_at(name, &inputs, &[], function);
 }
 
 fn indices<'g>(beside: Var<'g>, shape: &[usize], values: &[i64]) -> Var<'g> {
@@ -77,7 +75,7 @@ fn indices<'g>(beside: Var<'g>, shape: &[usize], values: &[i64]) -> Var<'g> {
 }
 
 #[test]
-fn scalar_functions() {
+fn elementwise_functions() {
     use UnaryOp::*;
     for op in [Neg, Abs, Floor, Ceil, Round, Exp, Expm1, Sin, Cos, Atan, Tanh, Erf, Sigmoid, Gelu, GeluTanh] {
         check(&format!("{op:?}"), &[&[7]], &|x| (x[0] * 2)?.unary(op));
@@ -113,7 +111,7 @@ fn movement() {
 }
 
 #[test]
-fn along_axes() {
+fn reductions_scans_and_norms() {
     for op in [ReduceOp::Sum, ReduceOp::Mean, ReduceOp::Product, ReduceOp::Min, ReduceOp::Max] {
         check(&format!("{op:?}"), &[&[2, 3, 2]], &|x| x[0].reduce(op, &[0, 2]));
     }
@@ -129,7 +127,7 @@ fn along_axes() {
 }
 
 #[test]
-fn products() {
+fn matmuls() {
     let pairs: [[&[usize]; 2]; 5] =
         [[&[2, 3], &[3, 4]], [&[2, 2, 3], &[3, 2]], [&[2, 3], &[2, 3, 2]], [&[2, 1, 2, 3], &[2, 3, 1]], [&[3], &[3]]];
     for shapes in pairs {
@@ -153,11 +151,11 @@ fn windows() -> Vec<[Window; 2]> {
 #[test]
 fn convolutions() {
     for windows in windows().into_iter().chain([[Window::new(2).padded(3, 2), Window::new(1)]]) {
-        for (channels, filters, groups) in [(2, 3, 1), (4, 2, 2), (2, 2, 2), (2, 4, 2)] {
-            let weights = [filters, channels / groups, windows[0].size, windows[1].size];
+        for (channels, out_channels, groups) in [(2, 3, 1), (4, 2, 2), (2, 2, 2), (2, 4, 2)] {
+            let weights = [out_channels, channels / groups, windows[0].size, windows[1].size];
             let inputs = [noise(&[2, channels, 5, 6], 0), noise(&weights, 1)];
-            for open in [&[][..], &[0, 3]].into_iter().take(if groups == 1 { 2 } else { 1 }) {
-                check_at(&format!("{windows:?} in {groups} groups, open {open:?}"), &inputs, open, &|x| {
+            for symbolic in [&[][..], &[0, 3]].into_iter().take(if groups == 1 { 2 } else { 1 }) {
+                check_at(&format!("{windows:?} in {groups} groups, symbolic {symbolic:?}"), &inputs, symbolic, &|x| {
                     x[0].conv(x[1], &windows, groups)
                 });
             }
@@ -174,8 +172,8 @@ fn convolutions() {
 fn pools() {
     for op in [PoolOp::Max, PoolOp::Sum] {
         for windows in windows() {
-            for open in [&[][..], &[2]] {
-                check_at(&format!("{op:?} {windows:?}"), &[noise(&[1, 2, 5, 6], 0)], open, &|x| {
+            for symbolic in [&[][..], &[2]] {
+                check_at(&format!("{op:?} {windows:?}"), &[noise(&[1, 2, 5, 6], 0)], symbolic, &|x| {
                     x[0].pool(op, &windows)
                 });
             }
@@ -214,10 +212,10 @@ fn formulas() {
     });
     check("interpolation", &[&[5], &[6]], &|x| {
         x[0].builder().formula(|f| {
-            let place = f.each(x[0]) * 3.1 + 2.5;
+            let position = f.each(x[0]) * 3.1 + 2.5;
             let table = f.table(x[1]);
-            let below = place.floor().cast(DType::I64);
-            table.at(below) + (table.at(below + 1) - table.at(below)) * (place - place.floor())
+            let below = position.floor().cast(DType::I64);
+            table.at(below) + (table.at(below + 1) - table.at(below)) * (position - position.floor())
         })
     });
 }
@@ -242,7 +240,7 @@ fn operators() {
     assert_eq!(interpret(&stopped, &[Tensor::vector(vec![2.0])]).unwrap()[1].at(0).to_f64(), 8.0 * 0.5f64.sin());
 }
 
-/// Attention is a composite only in `f32`, so it is held to the gradient of its spelled-out form.
+/// Attention is a composite only in `f32`, so it is compared with the gradient of its decomposition.
 #[test]
 fn attention() -> Result<()> {
     let shapes: [&[usize]; 4] = [&[2, 4, 3, 5], &[2, 2, 6, 5], &[2, 2, 6, 4], &[3, 6]];

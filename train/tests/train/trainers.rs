@@ -1,4 +1,4 @@
-//! Updates against their formulas, and what a trainer promises about its state.
+//! Checks the optimisers against their formulas, and a trainer's guarantees about its state.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -12,7 +12,7 @@ use ferrule_train::{
     BatchNorm, Error, IGNORED_LABEL, Net, Optimizer, Recipe, Result, Schedule, Trainer, Training, inference,
 };
 
-const NOTHING: [(&str, Tensor); 0] = [];
+const NO_INPUTS: [(&str, Tensor); 0] = [];
 
 fn start(training: Result<Training>) -> Trainer {
     training.unwrap().start([Arc::new(Reference) as _], Options::default()).unwrap()
@@ -37,12 +37,17 @@ fn changed(mut recipe: Recipe, change: impl FnOnce(&mut Recipe)) -> Recipe {
 
 #[test]
 fn updates_follow_their_formulas() {
-    let with_all =
-        |recipe| changed(recipe, |own| (own.weight_decay, own.clip_norm, own.accumulation) = (0.1, Some(3.0), 2));
-    let momentum = changed(Recipe::sgd(0.1), |own| own.optimizer = Optimizer::Sgd { momentum: 0.8 });
+    let with_all_options = |recipe| {
+        changed(recipe, |recipe| {
+            recipe.weight_decay = 0.1;
+            recipe.clip_norm = Some(3.0);
+            recipe.accumulation = 2;
+        })
+    };
+    let momentum = changed(Recipe::sgd(0.1), |recipe| recipe.optimizer = Optimizer::Sgd { momentum: 0.8 });
     for recipe in [Recipe::sgd(0.1), momentum, Recipe::adam(0.1), Recipe::adamw(0.1)]
         .into_iter()
-        .flat_map(|own| [own.clone(), with_all(own)])
+        .flat_map(|recipe| [recipe.clone(), with_all_options(recipe)])
     {
         let mut trainer = start(parabola(&recipe));
         let mut w = 1.0f64;
@@ -54,7 +59,7 @@ fn updates_follow_their_formulas() {
                 assert!((trainer.step(target(value)).unwrap().loss - (w - value).powi(2)).abs() < 1e-12, "{recipe:?}");
                 gradient += 2.0 * (w - value) / targets.len() as f64;
             }
-            gradient *= recipe.clip_norm.map_or(1.0, |most| (most / (gradient.abs() + 1e-6)).min(1.0));
+            gradient *= recipe.clip_norm.map_or(1.0, |max_norm| (max_norm / (gradient.abs() + 1e-6)).min(1.0));
             match recipe.optimizer {
                 Optimizer::AdamW { .. } => w *= 1.0 - 0.1 * recipe.weight_decay,
                 _ => gradient += recipe.weight_decay * w,
@@ -63,7 +68,8 @@ fn updates_follow_their_formulas() {
                 mean = momentum * mean + gradient;
                 w -= 0.1 * mean;
             } else {
-                (mean, square) = (0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient * gradient);
+                mean = 0.9 * mean + 0.1 * gradient;
+                square = 0.999 * square + 0.001 * gradient * gradient;
                 w -=
                     0.1 * mean / (1.0 - 0.9f64.powi(number)) / ((square / (1.0 - 0.999f64.powi(number))).sqrt() + 1e-8);
             }
@@ -81,8 +87,10 @@ fn schedules_give_their_rates() {
         (Schedule::Steps { every: 3, factor: 0.1 }, [0.5, 1.0, 1.0, 0.1, 0.1, 0.1, 0.01]),
     ];
     for (schedule, rates) in cases {
-        let mut trainer =
-            start(parabola(&changed(Recipe::sgd(0.25), |own| (own.warmup, own.schedule) = (2, schedule))));
+        let mut trainer = start(parabola(&changed(Recipe::sgd(0.25), |recipe| {
+            recipe.warmup = 2;
+            recipe.schedule = schedule;
+        })));
         for rate in rates {
             assert!((trainer.step(target(0.0)).unwrap().learning_rate - 0.25 * rate).abs() < 1e-12, "{schedule:?}");
         }
@@ -113,7 +121,11 @@ fn batch(number: usize) -> [(&'static str, Tensor); 2] {
 }
 
 fn resumable() -> Recipe {
-    changed(Recipe::adamw(0.05), |own| (own.accumulation, own.warmup, own.seed) = (2, 3, 7))
+    changed(Recipe::adamw(0.05), |recipe| {
+        recipe.accumulation = 2;
+        recipe.warmup = 3;
+        recipe.seed = 7;
+    })
 }
 
 #[test]
@@ -123,7 +135,7 @@ fn a_resumed_run_continues_bit_for_bit() {
     let mut second = start(classifier(&resumable()));
     let path = folder.path().join("run.safetensors");
     for number in 0..3 {
-        drop(first.step(batch(number)).unwrap());
+        first.step(batch(number)).unwrap();
     }
     first.save(&path).unwrap();
     second.resume(&path).unwrap();
@@ -139,14 +151,14 @@ fn a_resumed_run_continues_bit_for_bit() {
 }
 
 /// Each was written after three batches, and never changes.
-const FIRST_FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/version-1.safetensors");
-const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/version-2.safetensors");
+const VERSION_1_FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/version-1.safetensors");
+const VERSION_2_FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/version-2.safetensors");
 
 fn tensors(path: impl AsRef<Path>) -> BTreeMap<String, Tensor> {
     files::read(path).unwrap().into_iter().collect()
 }
 
-/// Those that training changes.
+/// The tensors of a checkpoint that training changes.
 fn state(path: impl AsRef<Path>) -> BTreeMap<String, Tensor> {
     let mut state = tensors(path);
     state.retain(|name, _| !["ferrule.checkpoint_version", "ferrule.checksum"].contains(&name.as_str()));
@@ -155,19 +167,19 @@ fn state(path: impl AsRef<Path>) -> BTreeMap<String, Tensor> {
 
 #[test]
 fn a_checkpoint_of_version_1_resumes() {
-    resumes(FIRST_FIXTURE);
+    resumes(VERSION_1_FIXTURE);
 }
 
 #[test]
 fn a_checkpoint_of_version_2_resumes() {
-    resumes(FIXTURE);
+    resumes(VERSION_2_FIXTURE);
 }
 
 fn resumes(fixture: &str) {
     let mut resumed = start(classifier(&resumable()));
     let mut fresh = start(classifier(&resumable()));
     for number in 0..3 {
-        drop(fresh.step(batch(number)).unwrap());
+        fresh.step(batch(number)).unwrap();
     }
     resumed.resume(fixture).unwrap();
     let folder = tempfile::tempdir().unwrap();
@@ -195,7 +207,7 @@ fn damaged_foreign_and_newer_checkpoints_are_refused_and_change_nothing() {
     let mut trainer = start(classifier(&resumable()));
     let path = folder.path().join("odd.safetensors");
     let before = trainer.weights().unwrap();
-    let mut refusal = || trainer.resume(&path).unwrap_err().to_string();
+    let mut resume_error = || trainer.resume(&path).unwrap_err().to_string();
     let cases = [
         ("ferrule.checkpoint_version", Some(Tensor::scalar(3)), "version 3, and the newest known is 2"),
         ("ferrule.checkpoint_version", Some(Tensor::scalar(1)), "it has \"ferrule.checksum\""),
@@ -209,14 +221,17 @@ fn damaged_foreign_and_newer_checkpoints_are_refused_and_change_nothing() {
         ("\u{1b}[2J", Some(Tensor::scalar(0)), "it has \"\\u{1b}[2J\""),
     ];
     for (name, tensor, reason) in cases {
-        let others = tensors(FIXTURE).into_iter().filter(|(own, _)| own != name);
-        files::write(&path, &others.chain(tensor.map(|tensor| (name.into(), tensor))).collect::<Vec<_>>()).unwrap();
-        assert!(refusal().contains(reason), "{}", refusal());
+        let mut edited: Vec<_> = tensors(VERSION_2_FIXTURE).into_iter().filter(|(key, _)| key != name).collect();
+        if let Some(tensor) = tensor {
+            edited.push((name.into(), tensor));
+        }
+        files::write(&path, &edited).unwrap();
+        assert!(resume_error().contains(reason), "{}", resume_error());
     }
-    let whole = std::fs::read(FIXTURE).unwrap();
+    let whole = std::fs::read(VERSION_2_FIXTURE).unwrap();
     for content in [&[][..], &whole[..100], &whole[..whole.len() - 1], b"PK\x03\x04 and the rest of an archive"] {
         std::fs::write(&path, content).unwrap();
-        assert!(refusal().contains("odd.safetensors"), "{}", refusal());
+        assert!(resume_error().contains("odd.safetensors"), "{}", resume_error());
     }
     assert_eq!((trainer.weights().unwrap(), trainer.batches().unwrap()), (before, 0));
 }
@@ -225,10 +240,12 @@ fn damaged_foreign_and_newer_checkpoints_are_refused_and_change_nothing() {
 #[test]
 fn saving_replaces_a_checkpoint_in_one_step() {
     let folder = tempfile::tempdir().unwrap();
-    let [path, link] = ["run.safetensors", "link"].map(|name| folder.path().join(name));
-    std::fs::copy(FIXTURE, &path).and_then(|_| std::fs::hard_link(&path, &link)).unwrap();
+    let path = folder.path().join("run.safetensors");
+    let link = folder.path().join("link");
+    std::fs::copy(VERSION_2_FIXTURE, &path).unwrap();
+    std::fs::hard_link(&path, &link).unwrap();
     start(classifier(&resumable())).save(&path).unwrap();
-    assert_eq!(std::fs::read(link).unwrap(), std::fs::read(FIXTURE).unwrap());
+    assert_eq!(std::fs::read(link).unwrap(), std::fs::read(VERSION_2_FIXTURE).unwrap());
     assert_eq!(tensors(path)["ferrule.batches"], Tensor::scalar(0));
     assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 2);
 }
@@ -252,29 +269,30 @@ fn a_bad_batch_changes_nothing() {
     assert_eq!(troubled.weights().unwrap(), calm.weights().unwrap());
 
     let root = Training::new(&Recipe::sgd(0.1), |net| net.parameter("w", Tensor::scalar(0.0f32))?.sqrt());
-    assert!(matches!(start(root).step(NOTHING), Err(Error::NotFinite { loss: 0.0, .. })));
+    assert!(matches!(start(root).step(NO_INPUTS), Err(Error::NotFinite { loss: 0.0, .. })));
 }
 
 #[test]
 fn frozen_parameters_stay() {
-    let mut trainer =
-        start(classifier(&changed(Recipe::adamw(0.1), |own| own.frozen = vec!["f*.w".into(), "*running*".into()])));
+    let mut trainer = start(classifier(&changed(Recipe::adamw(0.1), |recipe| {
+        recipe.frozen = vec!["f*.w".into(), "*running*".into()]
+    })));
     let before = trainer.weights().unwrap();
     trainer.step(batch(0)).unwrap();
     let moved =
         before.iter().zip(trainer.weights().unwrap()).filter(|(old, new)| **old != *new).map(|(old, _)| &*old.0);
-    assert_eq!(Vec::from_iter(moved), ["norm.scale", "norm.bias"]);
+    assert_eq!(moved.collect::<Vec<_>>(), ["norm.scale", "norm.bias"]);
 }
 
 #[test]
 fn recipes_that_cannot_work_are_refused() {
     type Mistake = fn(&mut Recipe);
     let cases: [(Mistake, &str); 5] = [
-        (|own| own.frozen = vec!["frist.*".into()], "\"frist.*\""),
-        (|own| own.frozen = vec!["*".into()], "no parameter"),
-        (|own| own.rate = f64::NAN, "learning rate"),
-        (|own| own.accumulation = 0, "0 batches"),
-        (|own| own.schedule = Schedule::Linear { end: 0 }, "warm-up"),
+        (|recipe| recipe.frozen = vec!["frist.*".into()], "\"frist.*\""),
+        (|recipe| recipe.frozen = vec!["*".into()], "no parameter"),
+        (|recipe| recipe.rate = f64::NAN, "learning rate"),
+        (|recipe| recipe.accumulation = 0, "0 batches"),
+        (|recipe| recipe.schedule = Schedule::Linear { end: 0 }, "warm-up"),
     ];
     for (change, reason) in cases {
         let error = classifier(&changed(Recipe::adam(0.1), change)).unwrap_err().to_string();
@@ -289,7 +307,8 @@ fn dropout_draws_anew_and_keeps_the_mean() {
         net.output("dropped", dropped)?;
         dropped.mean(&[0, 1])
     }));
-    let [first, second] = [(); 2].map(|()| trainer.step(NOTHING).unwrap());
+    let first = trainer.step(NO_INPUTS).unwrap();
+    let second = trainer.step(NO_INPUTS).unwrap();
     assert!((first.loss - 1.0).abs() < 0.04 && first.outputs["dropped"] != second.outputs["dropped"]);
     assert!(first.outputs["dropped"].to_vec::<f32>().unwrap().iter().all(|&x| x == 0.0 || x == 4.0 / 3.0));
 }
@@ -333,7 +352,7 @@ fn a_module_trains_without_a_trainer() -> Result<()> {
     let mut state = State::default();
     let step = session("step")?;
     let mut trainer = start(classifier(&resumable()));
-    for (name, value) in session("start")?.run(NOTHING)?.iter() {
+    for (name, value) in session("start")?.run(NO_INPUTS)?.iter() {
         state.insert(name, Some(&format!("next.{name}")), value.clone());
     }
     for number in 0..5 {
