@@ -117,8 +117,8 @@ impl Backend for Parallel {
         self.group.local_ranks[0].device().memory()
     }
 
-    /// Each device has its own fallbacks, so nearly every node is supported. Half-precision matmuls and convolutions are
-    /// not: the compiler then widens them, so that their partial sums are not rounded before the all-reduce.
+    /// Each device has its own fallbacks, so nearly every node is supported. Half-precision matmuls and convolutions
+    /// are not: the compiler then widens them, so that their partial sums are not rounded before the all-reduce.
     fn supports(&self, node: Node<'_>) -> bool {
         let has_partial_sums = matches!(node.op(), Op::MatMul | Op::Conv { .. } | Op::QuantizedMatMul { .. });
         !has_partial_sums || !node.dtypes().any(DType::is_half)

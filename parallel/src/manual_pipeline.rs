@@ -11,9 +11,9 @@ use crate::{Parallel, Strategy};
 
 /// A session that runs a pipeline of `stages`. Each is a device and a graph without branches or loops.
 ///
-/// Stages are connected by name: an input reads the latest earlier output of the same name. If there is none, it becomes
-/// an input of the session. Outputs that no later stage reads become the session's outputs. In errors and reports, the
-/// node `name` of stage 2 is called `stage 2/name`.
+/// Stages are connected by name: an input reads the latest earlier output of the same name. If there is none, it
+/// becomes an input of the session. Outputs that no later stage reads become the session's outputs. In errors and
+/// reports, the node `name` of stage 2 is called `stage 2/name`.
 pub fn pipeline(stages: impl IntoIterator<Item = (Arc<dyn Backend>, Graph)>, options: Options) -> Result<Session> {
     let g = Builder::new();
     let mut devices = Vec::new();

@@ -62,7 +62,8 @@ pub(crate) fn balanced_stages(graph: &Graph, capacities: &[Capacity]) -> Vec<usi
     assign_computed_nodes(graph, |node| cuts.partition_point(|&cut| cut <= node.index()))
 }
 
-/// Figures for each node, with estimates for symbolic sizes. Each list has one more entry, for a cut after the last node.
+/// Figures for each node, with estimates for symbolic sizes. Each list has one more entry, for a cut after the last
+/// node.
 struct NodeLoads {
     /// Its time, in FLOPs.
     time: Vec<f64>,

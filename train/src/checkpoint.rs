@@ -70,8 +70,8 @@ impl Trainer {
         }
     }
 
-    /// Resumes from a checkpoint of the same model and optimiser. On the same device and with the same batches, training
-    /// then gives the same bits as if it had never stopped. After an error, the trainer is unchanged.
+    /// Resumes from a checkpoint of the same model and optimiser. On the same device and with the same batches,
+    /// training then gives the same bits as if it had never stopped. After an error, the trainer is unchanged.
     pub fn resume(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let invalid = |reason: String| Error::file(path.as_ref(), reason);
         let mut stored: BTreeMap<String, Tensor> = files::read(&path)?.into_iter().collect();

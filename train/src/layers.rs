@@ -34,7 +34,8 @@ impl BatchNorm {
     }
 }
 
-/// A placeholder for one of these layers in the graph of a [`Network`](crate::Network), until a [`Net`] embeds the network.
+/// A placeholder for one of these layers in the graph of a [`Network`](crate::Network), until a [`Net`] embeds the
+/// network.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Layer {
@@ -84,8 +85,8 @@ impl<'g> Net<'g> {
 
     /// Normalises each channel of `[batch, channels, …]`, then applies its `scale` and `bias`.
     ///
-    /// Training uses the statistics of the whole batch, over all replicas, and updates the running ones as PyTorch does.
-    /// Inference uses the running ones, and so does a training whose recipe freezes them.
+    /// Training uses the statistics of the whole batch, over all replicas, and updates the running ones as PyTorch
+    /// does. Inference uses the running ones, and so does a training whose recipe freezes them.
     pub fn batch_norm(&self, x: Var<'g>, scale: Var<'g>, bias: Var<'g>, norm: &BatchNorm) -> Result<Var<'g>> {
         let dtype = if x.dtype().is_half() { DType::F32 } else { x.dtype() };
         let channels = x.size(1)?;

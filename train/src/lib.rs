@@ -1,8 +1,8 @@
 //! Training on any backend: reverse-mode automatic differentiation (autodiff), losses, optimisers and checkpoints.
 //!
-//! A [`Training`] is one graph that holds the forward pass, the backward pass and the update. A [`Trainer`] runs it, with
-//! the weights and the optimiser's state staying on the device. [`gradients`] alone differentiates any graph that is
-//! being built.
+//! A [`Training`] is one graph that holds the forward pass, the backward pass and the update. A [`Trainer`] runs it,
+//! with the weights and the optimiser's state staying on the device. [`gradients`] alone differentiates any graph that
+//! is being built.
 //!
 //! ```
 //! use std::sync::Arc;

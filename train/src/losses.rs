@@ -38,8 +38,8 @@ impl<'g> Net<'g> {
         let picked = shifted.gather_elements(-1, classes.unsqueeze(-1)?)?.squeeze(&[-1])?;
         let losses = (!is_ignored)?.select((shifted.exp()?.sum(&[-1])?.log()? - picked)?, 0)?;
         let counted = (!is_ignored)?.cast(logits.dtype())?.sum(&all_axes(labels))?;
-        // Replicas may ignore different numbers of labels, so divide by the count over all of them. The update weights each
-        // replica's loss by its fraction of the batch, which this cancels.
+        // Replicas may ignore different numbers of labels, so divide by the count over all of them. The update weights
+        // each replica's loss by its fraction of the batch, which this cancels.
         losses.sum(&all_axes(labels))? / (self.all_reduce(counted)? * self.batch_fraction(logits.dtype()))
     }
 

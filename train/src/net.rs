@@ -139,8 +139,8 @@ impl<'g> Net<'g> {
         })
     }
 
-    /// In training, the state for an embedded network's random operators. As with dropout, it is derived from the recipe's
-    /// seed and the number of batches, so that a resumed run repeats it.
+    /// In training, the state for an embedded network's random operators. As with dropout, it is derived from the
+    /// recipe's seed and the number of batches, so that a resumed run repeats it.
     fn random_state(&self) -> Result<Option<Var<'g>>> {
         let Phase::Training { recipe, batches, .. } = self.phase else { return Ok(None) };
         let layer = self.next_random_layer();

@@ -1,7 +1,7 @@
 //! Data-parallel training: several replicas of a model, each with some rows of the batch.
 //!
-//! An all-reduce is an operator of the graph like any other, and its gradient is another all-reduce. So the loss, the batch
-//! norms and the gradients are those of the whole batch, and every replica makes the same update.
+//! An all-reduce is an operator of the graph like any other, and its gradient is another all-reduce. So the loss, the
+//! batch norms and the gradients are those of the whole batch, and every replica makes the same update.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -22,7 +22,8 @@ pub struct Replica {
 }
 
 impl Replica {
-    /// Replica number `rank` of `count`. `all_reduce` must wait for a tensor from each, and give all of them the same sum.
+    /// Replica number `rank` of `count`. `all_reduce` must wait for a tensor from each, and give all of them the same
+    /// sum.
     pub fn new(
         rank: usize,
         count: usize,

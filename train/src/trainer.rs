@@ -26,7 +26,8 @@ impl Training {
         Self::build(recipe, None, describe)
     }
 
-    /// Like [`new`](Self::new), for one of several data-parallel trainers, each of which is given some rows of every batch.
+    /// Like [`new`](Self::new), for one of several data-parallel trainers, each of which is given some rows of every
+    /// batch.
     pub fn for_replica(
         recipe: &Recipe,
         replica: Replica,
@@ -53,8 +54,8 @@ impl Training {
 
     /// A module by which any program can train without this crate.
     ///
-    /// Its function `start` gives the state by name. `step` takes that and a batch, and gives `next.NAME` for each tensor of
-    /// the state, and then `loss`, `gradient_norm`, `learning_rate` and `updates`.
+    /// Its function `start` gives the state by name. `step` takes that and a batch, and gives `next.NAME` for each
+    /// tensor of the state, and then `loss`, `gradient_norm`, `learning_rate` and `updates`.
     pub fn module(&self) -> Result<Module> {
         let g = Builder::new();
         let mut module = Module::default();
@@ -66,8 +67,8 @@ impl Training {
         Ok(module)
     }
 
-    /// Compiles the step for `backends`, as a [`Session`] does. Replicas are never tuned, since tuning runs the graph, and
-    /// all replicas must run it equally often.
+    /// Compiles the step for `backends`, as a [`Session`] does. Replicas are never tuned, since tuning runs the graph,
+    /// and all replicas must run it equally often.
     pub fn start(self, backends: impl IntoIterator<Item = Arc<dyn Backend>>, mut options: Options) -> Result<Trainer> {
         if self.is_replica {
             options.tune = Tune::Off;

@@ -1,7 +1,8 @@
-//! The end of a training step's graph: the backward pass, gradient accumulation and clipping, and the optimiser's update.
+//! The end of a training step's graph: the backward pass, gradient accumulation and clipping, and the optimiser's
+//! update.
 //!
-//! The next value of every state tensor is selected from a new value and the old one, by whether the loss and the gradient
-//! are finite. So one graph serves every step, and everything that can fail comes before the first change.
+//! The next value of every state tensor is selected from a new value and the old one, by whether the loss and the
+//! gradient are finite. So one graph serves every step, and everything that can fail comes before the first change.
 
 use ferrule_runtime::graph::{Builder, DType, Origin, Result, Tensor, Var};
 

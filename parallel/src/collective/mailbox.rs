@@ -1,7 +1,7 @@
 //! A rank's queues of incoming messages, for any transport.
 //!
-//! Each message belongs to a *round*, such as one call of a model. Messages that a failed round leaves behind are dropped
-//! in the next.
+//! Each message belongs to a *round*, such as one call of a model. Messages that a failed round leaves behind are
+//! dropped in the next.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -72,7 +72,8 @@ impl Mailbox {
         self.arrival.notify_all();
     }
 
-    /// Waits for the next tensor from a rank, or until it is certain that none will come. Errors use the ranks' `names`.
+    /// Waits for the next tensor from a rank, or until it is certain that none will come. Errors use the ranks'
+    /// `names`.
     pub(super) fn receive(&self, from: usize, round: u64, names: &[String]) -> Result<Tensor> {
         let mut queues = self.queues.lock();
         let started = Instant::now();

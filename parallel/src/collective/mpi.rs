@@ -19,8 +19,8 @@ use super::progress::{Command, ProgressThread};
 
 /// This process's connection to the others that `mpirun` started. Clones share it.
 ///
-/// When the last clone and the last [`Endpoint`] are dropped, it waits for the other ranks to do the same, and finalises
-/// MPI.
+/// When the last clone and the last [`Endpoint`] are dropped, it waits for the other ranks to do the same, and
+/// finalises MPI.
 #[derive(Clone)]
 pub struct Mpi {
     connection: Arc<Connection>,

@@ -1,11 +1,12 @@
 //! The progress thread, which makes every MPI call.
 //!
-//! A message is a header, `[kind, round, dtype, sizes…]`, followed by a tensor's bytes in chunks. The design follows from
-//! these rules of MPI:
+//! A message is a header, `[kind, round, dtype, sizes…]`, followed by a tensor's bytes in chunks. The design follows
+//! from these rules of MPI:
 //!
 //! - A count is an `int`, so a long tensor is sent in chunks. Tags up to 32,767 always exist.
 //! - Sends from one rank with one tag arrive in order. So chunks need no number, and `Closed` is a rank's last message.
-//! - A send of any size may block until it is received. So the thread keeps receiving while one of its sends is pending.
+//! - A send of any size may block until it is received. So the thread keeps receiving while one of its sends is
+//!   pending.
 //! - The thread that initialises MPI must finalise it, with no message in flight.
 
 use std::sync::Arc;

@@ -1,4 +1,5 @@
-//! The cost of one mesh: it builds the subgraphs and collectives that would run, and times each kernel by a roofline model.
+//! The cost of one mesh: it builds the subgraphs and collectives that would run, and times each kernel by a roofline
+//! model.
 
 use std::collections::{HashMap, HashSet};
 use std::num::NonZeroUsize;
@@ -67,7 +68,8 @@ pub(super) fn estimate(
         costs.push(cost);
     }
 
-    // The costs are those of the first micro-batch, and later ones may be a row shorter. So count in units of the first.
+    // The costs are those of the first micro-batch, and later ones may be a row shorter. So count in units of the
+    // first.
     let in_micro_batches = |rows: usize| (rows as f64 / micro_batches[0].len().max(1) as f64).max(1.0);
     let passes = in_micro_batches(micro_batches.iter().map(Range::len).sum());
     // The first micro-batch passes through all stages. After it, the slowest stage sets the pace.

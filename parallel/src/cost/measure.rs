@@ -182,7 +182,8 @@ impl Probes {
 }
 
 impl Sample {
-    /// The rate of arithmetic for which the estimate's roofline model gives this sample's time, at a bandwidth of `gbps`.
+    /// The rate of arithmetic for which the estimate's roofline model gives this sample's time, at a bandwidth of
+    /// `gbps`.
     fn gflops(self, gbps: f64) -> f64 {
         let memory_seconds = (1e-9 * self.bytes / gbps).min(0.8 * self.kernel_seconds);
         giga_per_second(self.flops, (self.kernel_seconds.powi(2) - memory_seconds.powi(2)).sqrt())

@@ -16,7 +16,8 @@ pub(crate) use measure::measure;
 
 use crate::Mesh;
 
-/// A split is chosen only if it is predicted to take less than this fraction of one device's time, since estimates are rough.
+/// A split is chosen only if it is predicted to take less than this fraction of one device's time, since estimates are
+/// rough.
 const MAX_TIME_RATIO: f64 = 0.9;
 
 /// The cost estimates of all ways to split a model, from [`plan`].

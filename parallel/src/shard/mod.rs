@@ -117,7 +117,8 @@ impl Demand {
     }
 }
 
-/// For each node, whether it is a weight or a view of one. These get no placement: each consumer takes the shard it needs.
+/// For each node, whether it is a weight or a view of one. These get no placement: each consumer takes the shard it
+/// needs.
 fn weights_and_views(graph: &Graph) -> Vec<bool> {
     // The number of views between a node and its weight.
     let mut depths: Vec<Option<u8>> = weights(graph).into_iter().map(|is_weight| is_weight.then_some(0)).collect();

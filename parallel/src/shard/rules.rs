@@ -115,7 +115,8 @@ pub(super) fn local_op(node: Node<'_>, sharding: &Sharding, len: &Size) -> Optio
     })
 }
 
-/// The sharding of an input that is broadcast to the shape of `node`, or `None` if it is repeated along the sharded axis.
+/// The sharding of an input that is broadcast to the shape of `node`, or `None` if it is repeated along the sharded
+/// axis.
 fn before_broadcast(node: Node<'_>, input: Node<'_>, sharding: &Sharding) -> Option<Sharding> {
     let axis = (sharding.axis + input.shape().rank()).checked_sub(node.shape().rank())?;
     if input.shape()[axis] == 1 { None } else { Some(sharding.with_axis(axis)) }

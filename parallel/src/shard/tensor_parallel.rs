@@ -5,8 +5,8 @@
 //! `megatron/core/tensor_parallel/layers.py`), where the model's author picks the layers. Here the graph decides.
 //!
 //! A matmul whose result is needed in full is row-parallel if that lets the matmuls before it be sharded by columns,
-//! heads or channels. One all-reduce then ends an MLP or an attention block. Any other is column-parallel, and its result
-//! is all-gathered after its epilogue.
+//! heads or channels. One all-reduce then ends an MLP or an attention block. Any other is column-parallel, and its
+//! result is all-gathered after its epilogue.
 
 use std::collections::HashSet;
 

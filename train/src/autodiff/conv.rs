@@ -1,7 +1,7 @@
 //! The VJP of a convolution: its input gradient (dgrad) and its weight gradient (wgrad).
 //!
-//! Both are written as forward convolutions or matmuls, so a backend needs no backward kernels. A *tap* is one position in
-//! the window.
+//! Both are written as forward convolutions or matmuls, so a backend needs no backward kernels. A *tap* is one position
+//! in the window.
 
 use ferrule_runtime::graph::{Result, Size, Var, Window, shape};
 

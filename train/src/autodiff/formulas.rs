@@ -1,5 +1,5 @@
-//! The VJPs of elementwise maps and formulas. Each is another formula, with a forward sweep over the instructions and then
-//! a reverse sweep that accumulates each register's gradient (its adjoint).
+//! The VJPs of elementwise maps and formulas. Each is another formula, with a forward sweep over the instructions and
+//! then a reverse sweep that accumulates each register's gradient (its adjoint).
 //!
 //! The gradient of a sum is the sum of its terms' gradients, so it is a loop too, and stores no term. The gradient of a
 //! table is a scatter-add, of one value for each element and for each iteration of the loops that the index depends on.
@@ -94,7 +94,8 @@ impl<'g> FormulaVjp<'_, 'g> {
         Ok(total)
     }
 
-    /// A formula that runs both sweeps towards `target` and gives what `pick` takes from them. `None` if that is nothing.
+    /// A formula that runs both sweeps towards `target` and gives what `pick` takes from them. `None` if that is
+    /// nothing.
     fn build(
         &self,
         target: &Target<'_>,
@@ -252,7 +253,8 @@ impl<'f> Sweeps<'_, 'f, '_> {
         Ok(())
     }
 
-    /// Propagates adjoints backwards through a loop. Those that reach registers outside it are summed over its iterations.
+    /// Propagates adjoints backwards through a loop. Those that reach registers outside it are summed over its
+    /// iterations.
     fn reverse_loop(&self, inner: &Loop, depth: Option<usize>, outer: &mut SweepState<'f>) {
         // The loop's position among those around the target, if it is one of them.
         let position = depth

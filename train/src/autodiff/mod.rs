@@ -1,8 +1,8 @@
 //! Reverse-mode automatic differentiation (backpropagation), which adds the backward pass to the graph being built.
 //!
 //! Each operation has a rule for its vector-Jacobian product (VJP). A rule takes a node and the gradient of its result,
-//! also called its cotangent, and gives a contribution to the gradient of each value that the node read. Nodes are visited
-//! from the last to the first, so all contributions to a node have been added before its own rule runs.
+//! also called its cotangent, and gives a contribution to the gradient of each value that the node read. Nodes are
+//! visited from the last to the first, so all contributions to a node have been added before its own rule runs.
 
 mod conv;
 mod elementwise;
@@ -24,8 +24,8 @@ type Contribution<'g> = (Var<'g>, Var<'g>);
 /// The gradient of `output` with respect to each of `inputs`. It is zero for an input that `output` does not depend on.
 ///
 /// `seed` is the gradient (cotangent) of `output` itself, with its type and shape, so the result is a vector-Jacobian
-/// product. Without a seed, the sum of the output's elements is differentiated. If an input is a reshape or a transpose of
-/// another value, all uses of that value count.
+/// product. Without a seed, the sum of the output's elements is differentiated. If an input is a reshape or a transpose
+/// of another value, all uses of that value count.
 ///
 /// ```
 /// use ferrule_runtime::graph::{Builder, DType, Tensor, interpret};
@@ -102,8 +102,8 @@ fn accumulate<'g>(total: Option<Var<'g>>, term: Var<'g>) -> Result<Var<'g>> {
     }
 }
 
-/// An input of the differentiation, as reshapes and transposes of another value. The builder merges such views, so later
-/// nodes may read the base without reading the input itself.
+/// An input of the differentiation, as reshapes and transposes of another value. The builder merges such views, so
+/// later nodes may read the base without reading the input itself.
 struct ViewChain<'g> {
     base: Var<'g>,
     /// The views, in order from the base to the input.
@@ -207,8 +207,8 @@ fn vjp<'g>(node: Var<'g>, gradient: Var<'g>, needs_grad: &[bool]) -> Result<Vec<
             ensure!(is_valid, "{operator:?} gives the gradients {given:?} for the inputs {inputs:?}");
             each_input(&|input| Ok(given[input]))
         }
-        // Differentiate the decomposition instead. It recomputes what the backward pass needs, such as attention's weights,
-        // so the forward pass stores none of that.
+        // Differentiate the decomposition instead. It recomputes what the backward pass needs, such as attention's
+        // weights, so the forward pass stores none of that.
         _ => {
             let name = if let Op::TupleElement { .. } = op { inputs[0].op().name() } else { op.name() };
             let definition = node.definition()?.ok_or_else(|| Error::Unsupported(format!("{name} has no gradient")))?;

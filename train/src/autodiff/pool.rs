@@ -12,8 +12,8 @@ pub(super) fn has_small_windows(windows: &[Window]) -> bool {
     windows.iter().all(|window| window.size.max(window.stride) <= MAX_TAPS)
 }
 
-/// Pooling is separable, so this treats it as one pool along each axis, the last axis first. In that order, the gradient
-/// of a maximum goes to the first of several equal elements.
+/// Pooling is separable, so this treats it as one pool along each axis, the last axis first. In that order, the
+/// gradient of a maximum goes to the first of several equal elements.
 pub(super) fn vjp<'g>(x: Var<'g>, op: PoolOp, windows: &[Window], mut gradient: Var<'g>) -> Result<Var<'g>> {
     let mut passes = Vec::new();
     let mut input = x;
@@ -60,8 +60,8 @@ impl<'g> AxisPool<'_, 'g> {
 
     /// Gives each window's gradient to all of its taps, or only to its `argmax`.
     ///
-    /// Inputs that are a stride apart (a *phase*) are read by the same taps of neighbouring windows. So each phase is one
-    /// elementwise map, the phases are interleaved, and no scatter is needed.
+    /// Inputs that are a stride apart (a *phase*) are read by the same taps of neighbouring windows. So each phase is
+    /// one elementwise map, the phases are interleaved, and no scatter is needed.
     fn input_gradient(&self, gradient: Var<'g>, argmax: Option<Var<'g>>) -> Result<Var<'g>> {
         let Self { axis, window, input, .. } = *self;
         let along = axis as i64;

@@ -39,7 +39,8 @@ pub(super) fn scan<'g>(y: Var<'g>, op: BinaryOp, gradient: Var<'g>) -> Result<Va
     match op {
         BinaryOp::Add => reverse_cumsum(gradient),
         BinaryOp::Mul => {
-            // Factors after the first zero have no gradient. That of the first zero is computed with a one in its place.
+            // Factors after the first zero have no gradient. That of the first zero is computed with a one in its
+            // place.
             let zeros = x.equal(0)?.cast(DType::I32)?.scan(BinaryOp::Add, -1)?;
             let is_first_zero = x.equal(0)?.and(zeros.equal(1))?;
             let patched = (x + indicator(is_first_zero, x))?.scan(op, -1)?;
