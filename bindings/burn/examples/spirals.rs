@@ -66,7 +66,10 @@ fn main() -> anyhow::Result<()> {
         }
     }
     let (points, labels) = batch(4096, &device);
-    let is_right = model.valid().forward(points).argmax(1).squeeze_dim(1).equal(labels);
-    println!("{:.1}% of new points are classified rightly on {device}", 100.0 * is_right.float().mean().into_scalar());
+    let is_correct = model.valid().forward(points).argmax(1).squeeze_dim(1).equal(labels);
+    println!(
+        "{:.1}% of new points are classified correctly on {device}",
+        100.0 * is_correct.float().mean().into_scalar()
+    );
     Ok(())
 }

@@ -5,7 +5,7 @@ use burn_backend::{Backend, BackendTypes, DType, DTypeUsage, DTypeUsageSet, Devi
 use crate::lazy::{self, Engine};
 use crate::{FerruleDevice, FerruleTensor, NoQuantizedTensor, convert, random};
 
-/// The Burn backend. Its default types are `f32` and `i32`; `burn_tensor::set_default_dtypes` chooses others.
+/// The Burn backend. Its default types are `f32` and `i32`; `burn_tensor::set_default_dtypes` selects others.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Ferrule;
 
@@ -35,19 +35,19 @@ impl Backend for Ferrule {
 
     fn memory_cleanup(device: &FerruleDevice) {
         if let Ok(engine) = Engine::of(*device) {
-            engine.forget_programs();
+            engine.clear_cache();
         }
     }
 
     fn dtype_usage(device: &FerruleDevice, dtype: DType) -> DTypeUsageSet {
-        let has_doubles = || Engine::of(*device).is_ok_and(|engine| engine.info.f64);
-        let is_supported = convert::supported(dtype).is_some() && (dtype != DType::F64 || has_doubles());
+        let has_f64 = || Engine::of(*device).is_ok_and(|engine| engine.info.f64);
+        let is_supported = convert::supported(dtype).is_some() && (dtype != DType::F64 || has_f64());
         if is_supported { DTypeUsage::general() } else { DTypeUsageSet::empty() }
     }
 
     fn device_count(type_id: u16) -> usize {
         let present = ferrule_api::devices().into_iter().flatten();
-        let ids = present.filter_map(|(info, _)| FerruleDevice::called(&info.id)).map(DeviceId::from);
+        let ids = present.filter_map(|(info, _)| FerruleDevice::from_name(&info.id)).map(DeviceId::from);
         ids.filter(|id| id.type_id == type_id).count()
     }
 }

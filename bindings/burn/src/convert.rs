@@ -1,4 +1,4 @@
-//! Burn's types, numbers and host tensors as ferrule's, and back.
+//! Converts element types, scalars and host tensors between Burn and ferrule.
 
 use burn_backend::{self as burn, BoolStore, ExecutionError, TensorData};
 use ferrule_api::graph::Scalar;
@@ -24,7 +24,7 @@ pub(crate) fn supported(dtype: burn::DType) -> Option<DType> {
     TYPES.iter().find(|(theirs, _)| *theirs == dtype).map(|(_, ours)| *ours)
 }
 
-/// Truth values are kept in one way, whichever Burn asks for.
+/// Booleans have one representation, whichever Burn asks for.
 pub(crate) fn dtype(dtype: impl Into<burn::DType>) -> DType {
     match dtype.into() {
         burn::DType::Bool(_) => DType::Bool,
@@ -41,23 +41,23 @@ pub(crate) fn scalar(value: burn::Scalar) -> Scalar {
         burn::Scalar::Float(x) => Scalar::Float(x),
         burn::Scalar::Int(n) => Scalar::Int(n),
         burn::Scalar::UInt(n) => Scalar::Uint(n),
-        burn::Scalar::Bool(truth) => Scalar::Bool(truth),
+        burn::Scalar::Bool(value) => Scalar::Bool(value),
     }
 }
 
-struct Owner(burn::Bytes);
+struct BurnBytes(burn::Bytes);
 
-impl AsRef<[u8]> for Owner {
+impl AsRef<[u8]> for BurnBytes {
     fn as_ref(&self) -> &[u8] {
         &self.0
     }
 }
 
-/// Takes the elements over without a copy.
+/// Takes ownership of the elements, without a copy.
 pub(crate) fn tensor(data: TensorData) -> Tensor {
     let ours = dtype(data.dtype);
     let TensorData { bytes, shape, .. } = data.convert_dtype(burn_dtype(ours));
-    or_panic("from_data", Tensor::from_bytes(ours, &shape[..], bytes::Bytes::from_owner(Owner(bytes))))
+    or_panic("from_data", Tensor::from_bytes(ours, &shape[..], bytes::Bytes::from_owner(BurnBytes(bytes))))
 }
 
 pub(crate) fn data(tensor: &Tensor) -> TensorData {

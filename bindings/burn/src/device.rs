@@ -10,10 +10,10 @@ use ferrule_api::{Error, Options, Result};
 
 use crate::lazy::Engine;
 
-/// Names the default device.
-const VARIABLE: &str = "FERRULE_DEVICE";
+/// The environment variable that names the default device.
+const DEVICE_VARIABLE: &str = "FERRULE_DEVICE";
 
-/// Where tensors lie and work runs.
+/// The device that holds a tensor and runs its operations.
 ///
 /// Parsing `auto`, `cpu`, `vulkan` or `vulkan:N` opens a device, or says why it cannot. The default is the one that
 /// `FERRULE_DEVICE` names, and else `auto`: the best real GPU, or the CPU.
@@ -27,16 +27,16 @@ pub enum FerruleDevice {
 }
 
 impl FerruleDevice {
-    /// Sets the CPU's number of threads and the options of compiling, for all later work on this device.
+    /// Sets the CPU's number of threads and the compiler options, for all later work on this device.
     ///
-    /// Until then it has a thread for each core and is [strict](Options::strict), so that no work moves to the CPU
-    /// unasked.
+    /// By default the CPU has a thread for each core, and a device is [strict](Options::strict): no work falls back
+    /// to the CPU.
     pub fn configure(self, threads: Option<NonZeroUsize>, options: Options) -> Result<()> {
         Engine::reopen(self, threads, options)
     }
 
     /// The device with this [`id`](ferrule_api::runtime::DeviceInfo::id).
-    pub(crate) fn called(id: &str) -> Option<Self> {
+    pub(crate) fn from_name(id: &str) -> Option<Self> {
         if id == "cpu" { Some(Self::Cpu) } else { id.strip_prefix("vulkan:")?.parse().ok().map(Self::Vulkan) }
     }
 }
@@ -45,13 +45,13 @@ impl FromStr for FerruleDevice {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        if !matches!(name, "auto" | "vulkan") && Self::called(name).is_none() {
+        if !matches!(name, "auto" | "vulkan") && Self::from_name(name).is_none() {
             return Err(Error::DeviceUnavailable {
                 name: name.into(),
                 reason: "expected auto, cpu, vulkan or vulkan:N".into(),
             });
         }
-        Ok(Engine::named(name)?.device)
+        Ok(Engine::by_name(name)?.device)
     }
 }
 
@@ -59,9 +59,9 @@ impl FromStr for FerruleDevice {
 /// If `FERRULE_DEVICE` names a device that cannot be opened.
 impl Default for FerruleDevice {
     fn default() -> Self {
-        static CHOSEN: OnceLock<FerruleDevice> = OnceLock::new();
-        *CHOSEN.get_or_init(|| {
-            let name = std::env::var(VARIABLE).ok().filter(|name| !name.is_empty());
+        static DEFAULT: OnceLock<FerruleDevice> = OnceLock::new();
+        *DEFAULT.get_or_init(|| {
+            let name = std::env::var(DEVICE_VARIABLE).ok().filter(|name| !name.is_empty());
             name.as_deref().unwrap_or("auto").parse().unwrap_or_else(|error| panic!("no default device: {error}"))
         })
     }

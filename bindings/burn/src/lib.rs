@@ -9,8 +9,15 @@
 //! assert_eq!(y.into_data().to_vec::<f32>().unwrap(), [8.0, 11.0, 16.0, 23.0]);
 //! ```
 //!
-//! `ops` implements Burn's traits as tables, whose rows call the graph's builder or `lower`. `lazy` records those
-//! calls, and compiles and runs them when a tensor is read.
+//! Execution is lazy: operations are recorded, and are compiled and run together when a tensor is read.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `backend`, `device` | Implement Burn's `Backend` and `Device` |
+//! | `ops` | Implements Burn's operation traits, with one row of a table for each operation |
+//! | `lower` | Lowers the operations that need more than one call of the graph builder |
+//! | `lazy` | Records operations, and compiles, caches and runs their graphs |
+//! | `convert`, `random` | Convert types and host tensors, and generate random tensors |
 
 mod backend;
 mod convert;

@@ -18,11 +18,11 @@ use ferrule_burn::{Ferrule, FerruleDevice};
 
 use self::models::{Encoder, Network, ResNet18};
 
-const WARM_UP: usize = 3;
+const WARM_UP_RUNS: usize = 3;
 const ROUNDS: usize = 5;
-const ROUND: Duration = Duration::from_millis(300);
+const ROUND_TIME: Duration = Duration::from_millis(300);
 
-/// The greatest difference between results, as a share of the greatest element.
+/// The largest allowed difference between results, relative to the largest element.
 const TOLERANCE: f32 = 1e-3;
 
 /// One run, from an input in host memory to a result there.
@@ -51,49 +51,73 @@ macro_rules! runs {
     };
 }
 
-type Workload = (&'static str, &'static [usize], fn() -> [Run; 2]);
+struct Workload {
+    name: &'static str,
+    input_shape: &'static [usize],
+    /// Builds the runs on ferrule and on Flex.
+    runs: fn() -> [Run; 2],
+}
 
 const WORKLOADS: &[Workload] = &[
-    ("ResNet-18, batch 1", &[1, 3, 224, 224], runs!(inference ResNet18)),
-    ("ResNet-18, batch 4", &[4, 3, 224, 224], runs!(inference ResNet18)),
-    ("Encoder, batch 1", &[1, 128, 384], runs!(inference Encoder)),
-    ("Encoder, batch 4", &[4, 128, 384], runs!(inference Encoder)),
-    ("ResNet-18, training on 4 of 96 × 96", &[4, 3, 96, 96], runs!(training ResNet18)),
-    ("Encoder, training on 4", &[4, 128, 384], runs!(training Encoder)),
+    Workload { name: "ResNet-18, batch 1", input_shape: &[1, 3, 224, 224], runs: runs!(inference ResNet18) },
+    Workload { name: "ResNet-18, batch 4", input_shape: &[4, 3, 224, 224], runs: runs!(inference ResNet18) },
+    Workload { name: "Encoder, batch 1", input_shape: &[1, 128, 384], runs: runs!(inference Encoder) },
+    Workload { name: "Encoder, batch 4", input_shape: &[4, 128, 384], runs: runs!(inference Encoder) },
+    Workload {
+        name: "ResNet-18, training on 4 of 96 × 96",
+        input_shape: &[4, 3, 96, 96],
+        runs: runs!(training ResNet18),
+    },
+    Workload { name: "Encoder, training on 4", input_shape: &[4, 128, 384], runs: runs!(training Encoder) },
 ];
 
 fn main() {
     let filter = std::env::args().nth(1).unwrap_or_default();
     println!("| Workload | ferrule, ms | Flex, ms | Speed | ferrule's warm-up, ms |");
-    for (name, shape, runs) in WORKLOADS.iter().filter(|(name, ..)| name.contains(&filter)) {
+    for Workload { name, input_shape, runs } in WORKLOADS.iter().filter(|workload| workload.name.contains(&filter)) {
         let mut rng = fastrand::Rng::with_seed(2);
-        let input = TensorData::new((0..shape.iter().product()).map(|_| rng.f32() - 0.5).collect::<Vec<_>>(), *shape);
-        let mut runs = runs();
-        let warm_up = warm_up(&mut runs, &input);
-        let rounds = [(); ROUNDS].map(|()| runs.each_mut().map(|run| round(run, &input)));
-        let [ours, theirs] = [0, 1].map(|i| median(rounds.iter().map(|round| round[i]).collect()));
-        println!("| {name} | {ours:.1} | {theirs:.1} | {:.2}× | {warm_up:.0} |", theirs / ours);
+        let values: Vec<_> = (0..input_shape.iter().product()).map(|_| rng.f32() - 0.5).collect();
+        let input = TensorData::new(values, *input_shape);
+        let [mut ferrule, mut flex] = runs();
+
+        let (ferrule_result, warm_up_ms) = warm_up(&mut ferrule, &input);
+        let (flex_result, _) = warm_up(&mut flex, &input);
+        assert_close(&ferrule_result, &flex_result);
+
+        // The backends alternate, since a machine's speed drifts.
+        let mut ferrule_times = Vec::new();
+        let mut flex_times = Vec::new();
+        for _ in 0..ROUNDS {
+            ferrule_times.push(time_one_round(&mut ferrule, &input));
+            flex_times.push(time_one_round(&mut flex, &input));
+        }
+        let ferrule_ms = median(ferrule_times);
+        let flex_ms = median(flex_times);
+        println!("| {name} | {ferrule_ms:.1} | {flex_ms:.1} | {:.2}× | {warm_up_ms:.0} |", flex_ms / ferrule_ms);
     }
 }
 
-/// The milliseconds that ferrule's first runs take together. Both backends must then give the same result.
-fn warm_up(runs: &mut [Run; 2], input: &TensorData) -> f64 {
-    let warm = |run: &mut Run| {
-        let started = Instant::now();
-        let last = (0..WARM_UP).fold(None, |_, _| Some(run(input.clone())));
-        (last.iter().flat_map(TensorData::iter::<f32>).collect::<Vec<_>>(), milliseconds(started))
-    };
-    let [(ours, time), (theirs, _)] = runs.each_mut().map(warm);
-    let allowed = TOLERANCE * ours.iter().fold(0.0, |greatest, x| x.abs().max(greatest));
-    let agree = ours.len() == theirs.len() && ours.iter().zip(&theirs).all(|(a, b)| (a - b).abs() <= allowed);
-    assert!(agree, "the results differ: they start with {} and {}", ours[0], theirs[0]);
-    time
+/// The result of the last warm-up run, and the milliseconds that all of them take together.
+fn warm_up(run: &mut Run, input: &TensorData) -> (Vec<f32>, f64) {
+    let started = Instant::now();
+    for _ in 1..WARM_UP_RUNS {
+        run(input.clone());
+    }
+    let result = run(input.clone()).iter::<f32>().collect();
+    (result, milliseconds(started))
 }
 
-fn round(run: &mut Run, input: &TensorData) -> f64 {
-    let begun = Instant::now();
+fn assert_close(ours: &[f32], theirs: &[f32]) {
+    let allowed = TOLERANCE * ours.iter().fold(0.0, |largest, x| x.abs().max(largest));
+    let agree = ours.len() == theirs.len() && ours.iter().zip(theirs).all(|(a, b)| (a - b).abs() <= allowed);
+    assert!(agree, "the results differ: they start with {} and {}", ours[0], theirs[0]);
+}
+
+/// The median milliseconds of a run.
+fn time_one_round(run: &mut Run, input: &TensorData) -> f64 {
+    let round_start = Instant::now();
     let mut times = Vec::new();
-    while begun.elapsed() < ROUND {
+    while round_start.elapsed() < ROUND_TIME {
         let input = input.clone();
         let started = Instant::now();
         run(input);

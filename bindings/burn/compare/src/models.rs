@@ -26,9 +26,10 @@ impl<B: Backend> ModuleMapper<B> for Seeded {
         parameter.map(|old| {
             let dims = old.dims();
             let count = old.shape().num_elements();
-            let inputs = if D == 2 { dims[0] } else { count / dims[0] };
+            let fan_in = if D == 2 { dims[0] } else { count / dims[0] };
             // A vector may be a variance, so it is positive.
-            let (middle, width) = if D == 1 { (0.75, 0.5) } else { (0.0, (12.0 / inputs as f32).sqrt()) };
+            let middle = if D == 1 { 0.75 } else { 0.0 };
+            let width = if D == 1 { 0.5 } else { (12.0 / fan_in as f32).sqrt() };
             let values: Vec<_> = (0..count).map(|_| middle + width * (self.0.f32() - 0.5)).collect();
             Tensor::from_data(TensorData::new(values, dims), &old.device()).set_require_grad(old.is_require_grad())
         })
@@ -36,12 +37,12 @@ impl<B: Backend> ModuleMapper<B> for Seeded {
 }
 
 #[derive(Module, Debug)]
-struct Layer<B: Backend> {
+struct ConvNorm<B: Backend> {
     conv: Conv2d<B>,
     norm: BatchNorm<B>,
 }
 
-impl<B: Backend> Layer<B> {
+impl<B: Backend> ConvNorm<B> {
     fn new(channels: [usize; 2], size: usize, stride: usize, device: &B::Device) -> Self {
         let padding = PaddingConfig2d::Explicit(size / 2, size / 2, size / 2, size / 2);
         let conv = Conv2dConfig::new(channels, [size; 2]).with_stride([stride; 2]).with_padding(padding);
@@ -54,28 +55,28 @@ impl<B: Backend> Layer<B> {
 }
 
 #[derive(Module, Debug)]
-struct Block<B: Backend> {
-    first: Layer<B>,
-    second: Layer<B>,
-    shortcut: Option<Layer<B>>,
+struct BasicBlock<B: Backend> {
+    first: ConvNorm<B>,
+    second: ConvNorm<B>,
+    shortcut: Option<ConvNorm<B>>,
 }
 
 #[derive(Module, Debug)]
 pub(crate) struct ResNet18<B: Backend> {
-    stem: Layer<B>,
-    blocks: Vec<Block<B>>,
+    stem: ConvNorm<B>,
+    blocks: Vec<BasicBlock<B>>,
     head: Linear<B>,
 }
 
 impl<B: Backend> Network<B> for ResNet18<B> {
     fn new(device: &B::Device) -> Self {
-        let block = |&[from, to]: &[usize; 2]| Block {
-            first: Layer::new([from, to], 3, to / from, device),
-            second: Layer::new([to, to], 3, 1, device),
-            shortcut: (from != to).then(|| Layer::new([from, to], 1, 2, device)),
+        let block = |&[from, to]: &[usize; 2]| BasicBlock {
+            first: ConvNorm::new([from, to], 3, to / from, device),
+            second: ConvNorm::new([to, to], 3, 1, device),
+            shortcut: (from != to).then(|| ConvNorm::new([from, to], 1, 2, device)),
         };
         Self {
-            stem: Layer::new([3, 64], 7, 2, device),
+            stem: ConvNorm::new([3, 64], 7, 2, device),
             blocks: [64, 64, 64, 128, 128, 256, 256, 512, 512].array_windows().map(block).collect(),
             head: LinearConfig::new(512, 1000).init(device),
         }
@@ -85,9 +86,12 @@ impl<B: Backend> Network<B> for ResNet18<B> {
         let pool =
             MaxPool2dConfig::new([3, 3]).with_strides([2, 2]).with_padding(PaddingConfig2d::Explicit(1, 1, 1, 1));
         let mut x = pool.init().forward(relu(self.stem.forward(Tensor::from_data(input, device))));
-        for Block { first, second, shortcut } in &self.blocks {
-            let skipped = shortcut.iter().fold(x.clone(), |x, layer| layer.forward(x));
-            x = relu(second.forward(relu(first.forward(x))) + skipped);
+        for BasicBlock { first, second, shortcut } in &self.blocks {
+            let residual = match shortcut {
+                Some(layer) => layer.forward(x.clone()),
+                None => x.clone(),
+            };
+            x = relu(second.forward(relu(first.forward(x))) + residual);
         }
         self.head.forward(AdaptiveAvgPool2dConfig::new([1, 1]).init().forward(x).flatten(1, 3))
     }

@@ -1,4 +1,4 @@
-//! How each type of argument is recorded, and what it is when its operation is lowered.
+//! How each type of argument is recorded, and what it becomes when its operation is lowered.
 //!
 //! | Burn passes | A lowering gets |
 //! | --- | --- |
@@ -20,27 +20,29 @@ use burn_backend::{BoolDType, FloatDType, IntDType, Scalar, Shape, Slice};
 use ferrule_api::DType;
 use ferrule_api::graph::Var;
 
-use super::{Call, FerruleTensor};
+use super::{FerruleTensor, OpRecorder};
 use crate::convert;
 
+/// A type that Burn passes to operations.
 pub(crate) trait Argument {
     type Recorded: Recorded;
 
-    fn record(self, call: &mut Call) -> Self::Recorded;
+    fn record(self, recorder: &mut OpRecorder) -> Self::Recorded;
 }
 
-/// An argument without its tensors. Its hash covers all that a lowering can see of it.
+/// An argument in which tensors are replaced by their positions. Its hash covers everything that a lowering can see of
+/// it.
 pub(crate) trait Recorded: Hash + Send + Sync + 'static {
     type Lowered<'g>;
 
     fn lower<'g>(&self, inputs: &[Var<'g>]) -> Self::Lowered<'g>;
 }
 
-/// A position among the inputs.
+/// A position among the operation's inputs.
 #[derive(Hash)]
-pub(crate) struct Slot(usize);
+pub(crate) struct InputIndex(usize);
 
-impl Recorded for Slot {
+impl Recorded for InputIndex {
     type Lowered<'g> = Var<'g>;
 
     fn lower<'g>(&self, inputs: &[Var<'g>]) -> Var<'g> {
@@ -49,26 +51,26 @@ impl Recorded for Slot {
 }
 
 impl Argument for FerruleTensor {
-    type Recorded = Slot;
+    type Recorded = InputIndex;
 
-    fn record(self, call: &mut Call) -> Slot {
-        Slot(call.push(self))
+    fn record(self, recorder: &mut OpRecorder) -> InputIndex {
+        InputIndex(recorder.push(self))
     }
 }
 
 impl Argument for Scalar {
-    type Recorded = Slot;
+    type Recorded = InputIndex;
 
-    fn record(self, call: &mut Call) -> Slot {
-        Slot(call.push_number(convert::scalar(self)))
+    fn record(self, recorder: &mut OpRecorder) -> InputIndex {
+        InputIndex(recorder.push_scalar(convert::scalar(self)))
     }
 }
 
 impl<T: Argument> Argument for Option<T> {
     type Recorded = Option<T::Recorded>;
 
-    fn record(self, call: &mut Call) -> Self::Recorded {
-        self.map(|argument| argument.record(call))
+    fn record(self, recorder: &mut OpRecorder) -> Self::Recorded {
+        self.map(|argument| argument.record(recorder))
     }
 }
 
@@ -83,8 +85,8 @@ impl<T: Recorded> Recorded for Option<T> {
 impl<T: Argument> Argument for Vec<T> {
     type Recorded = Vec<T::Recorded>;
 
-    fn record(self, call: &mut Call) -> Self::Recorded {
-        self.into_iter().map(|argument| argument.record(call)).collect()
+    fn record(self, recorder: &mut OpRecorder) -> Self::Recorded {
+        self.into_iter().map(|argument| argument.record(recorder)).collect()
     }
 }
 
@@ -96,6 +98,7 @@ impl<T: Recorded> Recorded for Vec<T> {
     }
 }
 
+/// A value that a lowering gets as it is.
 #[derive(Hash)]
 pub(crate) struct Plain<T>(T);
 
@@ -107,16 +110,16 @@ impl<T: Clone + Hash + Send + Sync + 'static> Recorded for Plain<T> {
     }
 }
 
-/// A value of a type without `Hash`, which is told apart by how it prints.
-pub(crate) struct Printed<T>(T);
+/// A value of a type without `Hash`. Its `Debug` output is hashed instead.
+pub(crate) struct DebugHashed<T>(T);
 
-impl<T: Debug + 'static> Hash for Printed<T> {
+impl<T: Debug + 'static> Hash for DebugHashed<T> {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (TypeId::of::<T>(), format!("{:?}", self.0)).hash(state);
     }
 }
 
-impl<T: Clone + Debug + Send + Sync + 'static> Recorded for Printed<T> {
+impl<T: Clone + Debug + Send + Sync + 'static> Recorded for DebugHashed<T> {
     type Lowered<'g> = T;
 
     fn lower(&self, _: &[Var<'_>]) -> T {
@@ -132,7 +135,7 @@ macro_rules! values {
         impl Argument for $given {
             type Recorded = $wrapper<$kept>;
 
-            fn record(self, _: &mut Call) -> Self::Recorded {
+            fn record(self, _: &mut OpRecorder) -> Self::Recorded {
                 let $value = self;
                 $wrapper($convert)
             }
@@ -142,7 +145,7 @@ macro_rules! values {
 
 values!(Plain: bool, usize, [usize; 2], DeformConvOptions<2>);
 values!(Plain: ConvOptions<1>, ConvOptions<2>, ConvOptions<3>, ConvTransposeOptions<2>, ConvTransposeOptions<3>);
-values!(Printed: f64, AttentionModuleOptions, IndexingUpdateOp, InterpolateOptions, UnfoldOptions);
+values!(DebugHashed: f64, AttentionModuleOptions, IndexingUpdateOp, InterpolateOptions, UnfoldOptions);
 values! {
     &[usize] => Plain<Vec<usize>>, |list| list.to_vec();
     &[Slice] => Plain<Vec<Slice>>, |list| list.to_vec();

@@ -1,4 +1,4 @@
-//! An open device, and the programs that were compiled for it.
+//! An open device, with an LRU cache of the graphs that were compiled for it.
 
 use std::collections::{HashSet, VecDeque};
 use std::num::NonZeroUsize;
@@ -8,16 +8,16 @@ use ferrule_api::runtime::{Data, DeviceInfo};
 use ferrule_api::{Backend, Error, Options, Result, Session};
 use parking_lot::Mutex;
 
+use super::cached_graph::CachedGraph;
 use super::fingerprint::Fingerprint;
-use super::program::Program;
-use super::statistics::count;
-use super::trace::{Step, Trace};
+use super::statistics::increment;
+use super::trace::{Trace, TraceStep};
 use crate::FerruleDevice;
 
-const MOST_PROGRAMS: usize = 64;
+const MAX_CACHED_GRAPHS: usize = 64;
 
-/// The most bytes of weights that are packed more than once, as they are for each batch size.
-const MOST_REPEATED_BYTES: usize = 1 << 30;
+/// The limit on the bytes of weights that are packed more than once, as happens for each new batch size.
+const MAX_DUPLICATE_BYTES: usize = 1 << 30;
 
 static ENGINES: Mutex<Vec<Arc<Engine>>> = Mutex::new(Vec::new());
 
@@ -27,22 +27,29 @@ pub(crate) struct Engine {
     backends: Vec<Arc<dyn Backend>>,
     options: Options,
     /// The most recently used first.
-    programs: Mutex<VecDeque<(Fingerprint, Arc<Mutex<Program>>)>>,
+    cache: Mutex<VecDeque<(Fingerprint, Arc<Mutex<CachedGraph>>)>>,
 }
 
 impl Engine {
+    /// The engine of a device, which is opened on first use.
     pub(crate) fn of(device: FerruleDevice) -> Result<Arc<Self>> {
-        let open = ENGINES.lock().iter().find(|engine| engine.device == device).cloned();
-        open.map_or_else(|| Self::named(&device.to_string()), Ok)
+        if let Some(engine) = ENGINES.lock().iter().find(|engine| engine.device == device) {
+            return Ok(engine.clone());
+        }
+        Self::by_name(&device.to_string())
     }
 
-    pub(crate) fn named(name: &str) -> Result<Arc<Self>> {
+    /// Opens a device by a name such as `auto`. If that device is open already, its engine is kept.
+    pub(crate) fn by_name(name: &str) -> Result<Arc<Self>> {
         let mut options = Options::default();
         options.strict = true;
         let mut engines = ENGINES.lock();
         let opened = Self::open(name, None, options)?;
-        let known = engines.iter().find(|engine| engine.device == opened.device).cloned();
-        Ok(known.unwrap_or_else(|| engines.push_mut(opened).clone()))
+        if let Some(engine) = engines.iter().find(|engine| engine.device == opened.device) {
+            return Ok(engine.clone());
+        }
+        engines.push(opened.clone());
+        Ok(opened)
     }
 
     pub(crate) fn reopen(device: FerruleDevice, threads: Option<NonZeroUsize>, options: Options) -> Result<()> {
@@ -56,47 +63,52 @@ impl Engine {
     fn open(name: &str, threads: Option<NonZeroUsize>, options: Options) -> Result<Arc<Self>> {
         let backends = ferrule_api::backends(name, threads)?;
         let info = backends[0].device();
-        let device = FerruleDevice::called(&info.id).expect("only the CPU and Vulkan devices are opened");
-        Ok(Arc::new(Self { device, info, backends, options, programs: Mutex::default() }))
+        let device = FerruleDevice::from_name(&info.id).expect("only the CPU and Vulkan devices are opened");
+        Ok(Arc::new(Self { device, info, backends, options, cache: Mutex::default() }))
     }
 
-    /// Says whether there were any.
-    pub(crate) fn forget_programs(&self) -> bool {
-        !std::mem::take(&mut *self.programs.lock()).is_empty()
+    /// Drops all compiled graphs, and returns whether there were any.
+    pub(crate) fn clear_cache(&self) -> bool {
+        !std::mem::take(&mut *self.cache.lock()).is_empty()
     }
 
-    /// Makes the trace's outputs ready.
+    /// Computes the trace's outputs.
     pub(super) fn run(&self, trace: &Trace) -> Result<()> {
-        match self.attempt(trace) {
-            // Other programs may hold the very memory that the device lacks.
-            Err(Error::OutOfMemory { .. }) if self.forget_programs() => self.attempt(trace),
-            outcome => outcome,
+        match self.try_run(trace) {
+            // Other cached graphs may hold the memory that the device lacks.
+            Err(Error::OutOfMemory { .. }) if self.clear_cache() => self.try_run(trace),
+            result => result,
         }
     }
 
-    fn attempt(&self, trace: &Trace) -> Result<()> {
-        let session = self.program(trace).lock().session(trace, |graph| {
+    fn try_run(&self, trace: &Trace) -> Result<()> {
+        let session = self.cached_graph(trace).lock().session(trace, |graph| {
             self.release_weights();
-            count(|counts| &mut counts.compilations);
+            increment(|counts| &mut counts.compilations);
             Session::new(graph, self.backends.clone(), self.options.clone())
         })?;
-        let step = |name: &str| name.parse::<usize>().expect("ports are named after steps");
-        let ports = session.signature();
-        let inputs = ports.inputs.iter().map(|port| Ok((&port.name, self.input(&trace.steps[step(&port.name)])?)));
-        let stays = |name: &&str| self.device != FerruleDevice::Cpu && trace.target != Some(step(name));
-        let kept: Vec<_> = ports.outputs.iter().map(|port| &*port.name).filter(stays).collect();
-        let results = session.run_keeping(inputs.collect::<Result<Vec<_>>>()?, &kept)?;
-        count(|counts| &mut counts.runs);
+        let position = |name: &str| name.parse::<usize>().expect("inputs and outputs are named after steps");
+        let signature = session.signature();
+        let mut inputs = Vec::new();
+        for port in &signature.inputs {
+            inputs.push((&port.name, self.input(&trace.steps[position(&port.name)])?));
+        }
+        let stays_on_device = |name: &&str| self.device != FerruleDevice::Cpu && trace.target != Some(position(name));
+        let kept: Vec<_> = signature.outputs.iter().map(|port| &*port.name).filter(stays_on_device).collect();
+        let results = session.run_keeping(inputs, &kept)?;
+        increment(|counts| &mut counts.runs);
         for ((_, step), data) in trace.outputs().zip(results.into_vec()) {
             step.node.set(data);
         }
         Ok(())
     }
 
-    /// The value of a step. One that the program still holds moves to the device for good.
-    fn input(&self, step: &Step) -> Result<Data> {
+    /// The value of a step. If the user's code still refers to it, it is uploaded once and stays on the device.
+    fn input(&self, step: &TraceStep) -> Result<Data> {
         match step.data()?.expect("an input is not pending") {
-            Data::Host(tensor) if self.device != FerruleDevice::Cpu && step.is_held() && tensor.len() > 1 => {
+            Data::Host(tensor)
+                if self.device != FerruleDevice::Cpu && step.has_outside_reference() && tensor.len() > 1 =>
+            {
                 let data = self.backends[0].upload(&tensor)?;
                 step.node.set(data.clone());
                 Ok(data)
@@ -105,27 +117,39 @@ impl Engine {
         }
     }
 
-    fn program(&self, trace: &Trace) -> Arc<Mutex<Program>> {
+    /// The cache's entry for a trace, which is created if there is none.
+    fn cached_graph(&self, trace: &Trace) -> Arc<Mutex<CachedGraph>> {
         let key = trace.key();
-        let mut programs = self.programs.lock();
-        let known = programs.iter().position(|(own, _)| *own == key).and_then(|position| programs.remove(position));
-        programs.push_front(known.unwrap_or_else(|| (key, Arc::new(Mutex::new(Program::new(trace))))));
-        programs.truncate(MOST_PROGRAMS);
-        programs[0].1.clone()
+        let mut cache = self.cache.lock();
+        let position = cache.iter().position(|(cached_key, _)| *cached_key == key);
+        let graph = match position.and_then(|position| cache.remove(position)) {
+            Some((_, graph)) => graph,
+            None => Arc::new(Mutex::new(CachedGraph::new(trace))),
+        };
+        cache.push_front((key, graph.clone()));
+        cache.truncate(MAX_CACHED_GRAPHS);
+        graph
     }
 
-    /// Frees the packed forms of weights that are gone, and the oldest of those that are packed too often.
+    /// Frees the packed copies of weights that have been dropped, and the oldest duplicates beyond the limit.
     fn release_weights(&self) {
         let mut seen = HashSet::new();
-        let mut repeated = 0;
-        for mut program in self.programs.lock().iter().filter_map(|(_, program)| program.try_lock()) {
-            let tensors: Option<Vec<_>> = program.packed_tensors().collect();
-            let again = tensors.iter().flatten().filter(|node| !seen.insert(Arc::as_ptr(node)));
-            let bytes: usize = again.map(|node| node.bytes()).sum();
-            if tensors.is_none() || repeated + bytes > MOST_REPEATED_BYTES {
-                program.unpack();
+        let mut duplicate_bytes = 0;
+        for mut graph in self.cache.lock().iter().filter_map(|(_, graph)| graph.try_lock()) {
+            let Some(weights) = graph.packed_tensors() else {
+                graph.drop_packed();
+                continue;
+            };
+            let mut bytes = 0;
+            for node in &weights {
+                if !seen.insert(Arc::as_ptr(node)) {
+                    bytes += node.bytes();
+                }
+            }
+            if duplicate_bytes + bytes > MAX_DUPLICATE_BYTES {
+                graph.drop_packed();
             } else {
-                repeated += bytes;
+                duplicate_bytes += bytes;
             }
         }
     }

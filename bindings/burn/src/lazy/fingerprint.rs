@@ -1,4 +1,4 @@
-//! Hashes that are wide enough to stand for what they hash.
+//! 128-bit hashes, which are wide enough to serve as cache keys without comparing what they hash.
 
 use std::hash::{Hash, Hasher};
 
@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Fingerprint(u128);
 
-/// Gathers bytes, since hashing them all at once is much faster.
+/// Buffers bytes, since hashing them all at once is much faster.
 pub(super) struct Fingerprinter(Vec<u8>);
 
 impl Fingerprinter {

@@ -1,4 +1,5 @@
-//! Records one operation. Its result's type comes from lowering it alone, so a mistake fails where it is made.
+//! Records one operation. Its result's type is inferred by lowering it alone, so a wrong shape panics in the call that
+//! has it.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -9,35 +10,35 @@ use ferrule_api::graph::{self, Bindings, Builder, Op, Scalar, Var};
 use ferrule_api::{DType, Shape};
 
 use super::fingerprint::{Fingerprint, Fingerprinter};
-use super::tensor::{Lowering, Node, State, Work};
+use super::tensor::{LazyNode, Lowering, NodeState, PendingOp};
 use super::{FerruleTensor, tape};
 use crate::convert::or_panic;
 
-/// The longest chain of views that stays uncomputed, so that a loop of views cannot grow one for ever.
-const MOST_VIEWS: u8 = 8;
+/// The longest chain of views that is left uncomputed, so that a loop cannot grow a chain without limit.
+const MAX_VIEW_DEPTH: u8 = 8;
 
-/// The most results that a thread remembers.
-const MOST_OUTCOMES: usize = 1 << 16;
+/// The capacity of each thread's cache of result types.
+const MAX_CACHED_TYPES: usize = 1 << 16;
 
 #[derive(Clone)]
-struct Outcome {
+struct ResultType {
     dtype: DType,
     shape: Shape,
     is_view: bool,
 }
 
 thread_local! {
-    static OUTCOMES: RefCell<HashMap<Fingerprint, Outcome>> = RefCell::default();
+    static RESULT_TYPES: RefCell<HashMap<Fingerprint, ResultType>> = RefCell::default();
 }
 
-/// An operation whose arguments are being gathered.
-pub(crate) struct Call {
-    /// No two operations have the same.
+/// An operation whose arguments are being recorded.
+pub(crate) struct OpRecorder {
+    /// Unique to the operation, since it is part of the cache key.
     name: &'static str,
-    inputs: Vec<Arc<Node>>,
+    inputs: Vec<Arc<LazyNode>>,
 }
 
-impl Call {
+impl OpRecorder {
     pub(crate) fn new(name: &'static str) -> Self {
         Self { name, inputs: Vec::new() }
     }
@@ -50,12 +51,13 @@ impl Call {
         self.inputs.len() - 1
     }
 
-    pub(super) fn push_number(&mut self, value: Scalar) -> usize {
+    pub(super) fn push_scalar(&mut self, value: Scalar) -> usize {
         let first = self.inputs.first().expect("a tensor comes before any scalar");
-        self.push(FerruleTensor::number(value, first.dtype, first.device))
+        self.push(FerruleTensor::scalar(value, first.dtype, first.device))
     }
 
-    /// The pending result. `lower` is no closure, so that `arguments` are all that it can depend on.
+    /// Returns the pending result. `lower` is a function pointer, so it can depend on nothing but the hashed
+    /// `arguments`.
     pub(crate) fn finish<A: Hash + Send + Sync + 'static>(
         self,
         arguments: A,
@@ -67,38 +69,42 @@ impl Call {
     }
 
     fn pending(self, mut key: Fingerprinter, lower: Lowering) -> FerruleTensor {
-        for input in self.inputs.iter() {
+        for input in &self.inputs {
             key.add((input.dtype, &input.shape));
         }
         let key = key.fingerprint();
-        let Outcome { dtype, shape, is_view } = OUTCOMES.with_borrow_mut(|known| {
-            if known.len() == MOST_OUTCOMES {
-                known.clear();
+        let ResultType { dtype, shape, is_view } = RESULT_TYPES.with_borrow_mut(|cache| {
+            if cache.len() == MAX_CACHED_TYPES {
+                cache.clear();
             }
-            known.entry(key).or_insert_with(|| or_panic(self.name, self.outcome(&lower))).clone()
+            cache.entry(key).or_insert_with(|| or_panic(self.name, self.infer_type(&lower))).clone()
         });
-        let views = if is_view { (self.views_below() + 1) % (MOST_VIEWS + 1) } else { 0 };
+        // Past the limit the depth wraps to 0, so that this view is stored like any other result.
+        let view_depth = if is_view { (self.input_view_depth() + 1) % (MAX_VIEW_DEPTH + 1) } else { 0 };
         let Self { name, inputs } = self;
         let device = inputs[0].device;
-        let node = Node::new(device, dtype, shape, State::Pending(Arc::new(Work { name, key, lower, inputs, views })));
+        let op = PendingOp { name, key, lower, inputs, view_depth };
+        let node = LazyNode::new(device, dtype, shape, NodeState::Pending(Arc::new(op)));
         or_panic(name, tape::append(&node, key));
         FerruleTensor(node)
     }
 
-    fn outcome(&self, lower: &Lowering) -> graph::Result<Outcome> {
+    fn infer_type(&self, lower: &Lowering) -> graph::Result<ResultType> {
         let g = Builder::new();
-        let inputs =
-            self.inputs.iter().enumerate().map(|(i, input)| g.input(&i.to_string(), input.dtype, &input.shape));
-        let result = lower(&inputs.collect::<graph::Result<Vec<_>>>()?)?;
+        let mut inputs = Vec::new();
+        for (position, input) in self.inputs.iter().enumerate() {
+            inputs.push(g.input(&position.to_string(), input.dtype, &input.shape)?);
+        }
+        let result = lower(&inputs)?;
         let dtype = result.dtype();
         let shape = Bindings::default().shape(&result.shape())?;
         g.output("result", result)?;
         let is_view =
             self.inputs.len() == 1 && g.finish().nodes().all(|node| matches!(node.op(), Op::Input | Op::View(_)));
-        Ok(Outcome { dtype, shape, is_view })
+        Ok(ResultType { dtype, shape, is_view })
     }
 
-    fn views_below(&self) -> u8 {
-        if let State::Pending(work) = &*self.inputs[0].state.lock() { work.views } else { 0 }
+    fn input_view_depth(&self) -> u8 {
+        if let NodeState::Pending(op) = &*self.inputs[0].state.lock() { op.view_depth } else { 0 }
     }
 }

@@ -1,4 +1,4 @@
-//! Counts that show whether a loop has settled.
+//! Counters that show whether a loop has stopped recompiling.
 
 use std::cell::RefCell;
 
@@ -6,11 +6,11 @@ use std::cell::RefCell;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Statistics {
-    /// The graphs that were compiled.
+    /// The number of graphs that were compiled.
     pub compilations: u64,
-    /// The runs of graphs.
+    /// The number of times that a graph was run.
     pub runs: u64,
-    /// Those of the runs whose weights were packed beforehand.
+    /// How many of those runs used prepacked weights.
     pub packed_runs: u64,
 }
 
@@ -18,11 +18,11 @@ thread_local! {
     static COUNTS: RefCell<Statistics> = RefCell::default();
 }
 
-/// The counts of the calling thread.
+/// The counters of the calling thread.
 pub fn statistics() -> Statistics {
     COUNTS.with_borrow(|counts| *counts)
 }
 
-pub(super) fn count(counter: fn(&mut Statistics) -> &mut u64) {
+pub(super) fn increment(counter: fn(&mut Statistics) -> &mut u64) {
     COUNTS.with_borrow_mut(|counts| *counter(counts) += 1);
 }

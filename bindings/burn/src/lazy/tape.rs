@@ -1,10 +1,12 @@
-//! When recorded work runs.
+//! Decides when recorded operations run.
 //!
-//! Each thread notes its operations on a tape for each device. Reading a tensor runs all of the tape that is still
-//! wanted, so state that nothing reads, such as a running mean, keeps up, and each pass of a loop gives the same graph.
+//! Each thread appends its operations to a tape for each device. Reading a tensor flushes the tape, which runs every
+//! operation whose result is still referenced. So state that nothing reads, such as a running mean, stays up to date,
+//! and each iteration of a loop gives the same graph.
 //!
-//! A loop that reads nothing is cut as well. A cut after a fixed number of operations would fall somewhere else in the
-//! loop's body each time, and make a new graph. So a long tape is cut where its own beginning comes round again.
+//! The tape of a loop that reads nothing must be flushed too. A flush after a fixed number of operations would fall at
+//! a different point of the loop's body each time, and compile a new graph. So a long tape is flushed at the point
+//! where its first operations repeat.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -14,23 +16,24 @@ use ferrule_api::Result;
 
 use super::Engine;
 use super::fingerprint::Fingerprint;
-use super::tensor::Node;
+use super::tensor::LazyNode;
 use super::trace::Trace;
 use crate::FerruleDevice;
 
-/// A tape is long from this many operations, or once it holds on to this many bytes of new inputs.
-const LONG: (usize, usize) = (2048, 256 << 20);
+/// A tape is long once it has this many operations, or keeps this many bytes of new inputs alive.
+const LONG_TAPE_OPS: usize = 2048;
+const LONG_TAPE_BYTES: usize = 256 << 20;
 
-/// At this many times that, it is cut wherever it stands.
-const OVERLONG: usize = 4;
+/// At this multiple of either limit, it is flushed even if nothing repeats.
+const FORCED_FLUSH_FACTOR: usize = 4;
 
-/// The operations that must agree for the beginning to have come round.
-const BEGINNING: usize = 64;
+/// How many operations must match those at the start of the tape to count as a repeat.
+const PREFIX_LEN: usize = 64;
 
 #[derive(Default)]
 struct Tape {
     keys: Vec<Fingerprint>,
-    nodes: Vec<Weak<Node>>,
+    nodes: Vec<Weak<LazyNode>>,
     input_bytes: usize,
 }
 
@@ -38,16 +41,16 @@ impl Tape {
     /// The number of operations that should run now.
     fn due(&self) -> usize {
         let len = self.keys.len();
-        let fullness = (len / LONG.0).max(self.input_bytes / LONG.1);
-        let beginning = &self.keys[..BEGINNING.min(len / 2)];
+        let fullness = (len / LONG_TAPE_OPS).max(self.input_bytes / LONG_TAPE_BYTES);
+        let prefix = &self.keys[..PREFIX_LEN.min(len / 2)];
         match fullness {
-            OVERLONG.. => len,
-            1.. if self.keys.ends_with(beginning) => len - beginning.len(),
+            FORCED_FLUSH_FACTOR.. => len,
+            1.. if self.keys.ends_with(prefix) => len - prefix.len(),
             _ => 0,
         }
     }
 
-    fn take(&mut self, count: usize) -> Vec<Weak<Node>> {
+    fn take(&mut self, count: usize) -> Vec<Weak<LazyNode>> {
         self.input_bytes = 0;
         self.keys.drain(..count);
         self.nodes.drain(..count).collect()
@@ -61,35 +64,43 @@ fn with_tape<T>(device: FerruleDevice, act: impl FnOnce(&mut Tape) -> T) -> T {
     TAPES.with_borrow_mut(|tapes| act(tapes.entry(device).or_default()))
 }
 
+/// Counts a new input that pending operations may keep alive.
 pub(super) fn note_input(device: FerruleDevice, bytes: usize) {
-    with_tape(device, |tape| tape.input_bytes += if tape.keys.is_empty() { 0 } else { bytes });
+    with_tape(device, |tape| {
+        if !tape.keys.is_empty() {
+            tape.input_bytes += bytes;
+        }
+    });
 }
 
-/// Notes a new operation, and runs the tape if it is time.
-pub(super) fn append(node: &Arc<Node>, key: Fingerprint) -> Result<()> {
+/// Appends a new operation, and flushes the tape if that is due.
+pub(super) fn append(node: &Arc<LazyNode>, key: Fingerprint) -> Result<()> {
     let due = with_tape(node.device, |tape| {
         tape.keys.push(key);
         tape.nodes.push(Arc::downgrade(node));
-        Some(tape.due()).filter(|&count| count > 0).map(|count| tape.take(count))
+        match tape.due() {
+            0 => Vec::new(),
+            count => tape.take(count),
+        }
     });
-    due.map_or(Ok(()), |nodes| run(node.device, &nodes, None))
+    if due.is_empty() { Ok(()) } else { run(node.device, &due, None) }
 }
 
-/// Runs all that this thread has recorded for the device.
+/// Runs everything that this thread has recorded for the device.
 pub(crate) fn sync(device: FerruleDevice) -> Result<()> {
     run(device, &take_all(device), None)
 }
 
-/// Makes `target` ready. If the tape fails, the fault may lie with another tensor, so it is tried alone.
-pub(super) fn compute(target: &Arc<Node>) -> Result<()> {
+/// Computes `target`. If the whole tape fails, the fault may lie with another tensor, so `target` is then tried alone.
+pub(super) fn compute(target: &Arc<LazyNode>) -> Result<()> {
     run(target.device, &take_all(target.device), Some(target)).or_else(|_| run(target.device, &[], Some(target)))
 }
 
-fn take_all(device: FerruleDevice) -> Vec<Weak<Node>> {
+fn take_all(device: FerruleDevice) -> Vec<Weak<LazyNode>> {
     with_tape(device, |tape| tape.take(tape.keys.len()))
 }
 
-fn run(device: FerruleDevice, nodes: &[Weak<Node>], target: Option<&Arc<Node>>) -> Result<()> {
+fn run(device: FerruleDevice, nodes: &[Weak<LazyNode>], target: Option<&Arc<LazyNode>>) -> Result<()> {
     let trace = Trace::new(nodes.iter().filter_map(Weak::upgrade), target);
     if trace.outputs().next().is_none() { Ok(()) } else { Engine::of(device)?.run(&trace) }
 }

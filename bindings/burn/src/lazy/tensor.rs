@@ -1,4 +1,4 @@
-//! Tensors: nodes that hold either their elements or the work that gives them.
+//! Lazy tensors: nodes that hold either their elements or the operation that computes them.
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,47 +15,47 @@ use crate::{FerruleDevice, convert};
 
 /// A tensor of any kind on [`Ferrule`](crate::Ferrule), which may not be computed yet. Clones share it.
 #[derive(Clone)]
-pub struct FerruleTensor(pub(super) Arc<Node>);
+pub struct FerruleTensor(pub(super) Arc<LazyNode>);
 
-pub(super) struct Node {
+pub(super) struct LazyNode {
     pub(super) device: FerruleDevice,
     pub(super) dtype: DType,
     pub(super) shape: Shape,
-    pub(super) state: Mutex<State>,
+    pub(super) state: Mutex<NodeState>,
 }
 
 #[derive(Clone)]
-pub(super) enum State {
+pub(super) enum NodeState {
     /// The scalar argument of an operation.
-    Number(Scalar),
+    Scalar(Scalar),
     Ready(Data),
-    Pending(Arc<Work>),
+    Pending(Arc<PendingOp>),
 }
 
 /// Adds an operation to a graph, given the values of its inputs.
 pub(super) type Lowering = Box<dyn for<'g> Fn(&[Var<'g>]) -> graph::Result<Var<'g>> + Send + Sync>;
 
-pub(super) struct Work {
+pub(super) struct PendingOp {
     pub(super) name: &'static str,
-    /// Stands for the operation, its plain arguments, and the types and shapes of its inputs.
+    /// A hash of the operation, its plain arguments, and the types and shapes of its inputs.
     pub(super) key: Fingerprint,
     pub(super) lower: Lowering,
-    pub(super) inputs: Vec<Arc<Node>>,
-    /// The length of the chain of views that ends here. A view is never stored for later: its source is.
-    pub(super) views: u8,
+    pub(super) inputs: Vec<Arc<LazyNode>>,
+    /// The length of the chain of views that ends here, or 0 if this is to be stored. For a view, its source is stored.
+    pub(super) view_depth: u8,
 }
 
-impl Node {
-    pub(super) fn new(device: FerruleDevice, dtype: DType, shape: Shape, state: State) -> Arc<Self> {
+impl LazyNode {
+    pub(super) fn new(device: FerruleDevice, dtype: DType, shape: Shape, state: NodeState) -> Arc<Self> {
         Arc::new(Self { device, dtype, shape, state: Mutex::new(state) })
     }
 
-    pub(super) fn state(&self) -> State {
+    pub(super) fn state(&self) -> NodeState {
         self.state.lock().clone()
     }
 
     pub(super) fn set(&self, data: Data) {
-        *self.state.lock() = State::Ready(data);
+        *self.state.lock() = NodeState::Ready(data);
     }
 
     pub(super) fn bytes(&self) -> usize {
@@ -63,14 +63,14 @@ impl Node {
     }
 }
 
-/// Takes a long chain apart in a loop, where recursion would overflow the stack.
-impl Drop for Work {
+/// Drops a long chain of nodes in a loop, since recursion would overflow the stack.
+impl Drop for PendingOp {
     fn drop(&mut self) {
         while let Some(input) = self.inputs.pop() {
-            if let Some(State::Pending(work)) = Arc::into_inner(input).map(|node| node.state.into_inner())
-                && let Some(mut work) = Arc::into_inner(work)
+            if let Some(NodeState::Pending(op)) = Arc::into_inner(input).map(|node| node.state.into_inner())
+                && let Some(mut op) = Arc::into_inner(op)
             {
-                self.inputs.append(&mut work.inputs);
+                self.inputs.append(&mut op.inputs);
             }
         }
     }
@@ -79,19 +79,19 @@ impl Drop for Work {
 impl FerruleTensor {
     pub(crate) fn from_host(tensor: Tensor, device: FerruleDevice) -> Self {
         tape::note_input(device, tensor.bytes().len());
-        Self(Node::new(device, tensor.dtype(), tensor.shape().clone(), State::Ready(tensor.into())))
+        Self(LazyNode::new(device, tensor.dtype(), tensor.shape().clone(), NodeState::Ready(tensor.into())))
     }
 
-    /// An operand with no axes, whose value a compiled graph may hold as a constant.
-    pub(crate) fn number(value: Scalar, dtype: DType, device: FerruleDevice) -> Self {
-        Self(Node::new(device, dtype, Shape::scalar(), State::Number(value.cast(dtype))))
+    /// A scalar operand, whose value a compiled graph may hold as a constant.
+    pub(crate) fn scalar(value: Scalar, dtype: DType, device: FerruleDevice) -> Self {
+        Self(LazyNode::new(device, dtype, Shape::scalar(), NodeState::Scalar(value.cast(dtype))))
     }
 
     pub(crate) fn device(&self) -> FerruleDevice {
         self.0.device
     }
 
-    pub(crate) fn moved_to(self, device: FerruleDevice) -> Self {
+    pub(crate) fn on_device(self, device: FerruleDevice) -> Self {
         if device == self.device() {
             self
         } else {
@@ -104,10 +104,12 @@ impl FerruleTensor {
     }
 
     fn read(&self) -> Result<Tensor> {
-        if matches!(self.0.state(), State::Pending(_)) {
+        if matches!(self.0.state(), NodeState::Pending(_)) {
             tape::compute(&self.0)?;
         }
-        let State::Ready(data) = self.0.state() else { unreachable!("it was just computed, and Burn holds no number") };
+        let NodeState::Ready(data) = self.0.state() else {
+            unreachable!("it was just computed, and Burn holds no scalar operand")
+        };
         data.to_host()
     }
 }

@@ -1,4 +1,4 @@
-//! Pending work as a list, with a key that is the same wherever the structure is.
+//! Pending operations in topological order, with a cache key that depends only on their structure.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,44 +8,45 @@ use ferrule_api::runtime::Data;
 use ferrule_api::{Result, Tensor};
 
 use super::fingerprint::{Fingerprint, Fingerprinter};
-use super::tensor::{Node, State};
+use super::tensor::{LazyNode, NodeState};
 
-pub(super) struct Step {
-    pub(super) node: Arc<Node>,
+pub(super) struct TraceStep {
+    pub(super) node: Arc<LazyNode>,
     /// What the node was when it was traced. Another thread may have computed it since.
-    pub(super) state: State,
+    pub(super) state: NodeState,
     inputs: Vec<usize>,
     /// The number of times that later steps read it.
     readers: usize,
     is_output: bool,
 }
 
-impl Step {
+impl TraceStep {
     /// The value, unless it is pending.
     pub(super) fn data(&self) -> Result<Option<Data>> {
         Ok(match &self.state {
-            State::Number(value) => Some(Tensor::from_fn(self.node.dtype, &self.node.shape, |_| *value)?.into()),
-            State::Ready(data) => Some(data.clone()),
-            State::Pending(_) => None,
+            NodeState::Scalar(value) => Some(Tensor::from_fn(self.node.dtype, &self.node.shape, |_| *value)?.into()),
+            NodeState::Ready(data) => Some(data.clone()),
+            NodeState::Pending(_) => None,
         })
     }
 
-    /// Whether anything beside the trace refers to it: the program, or work that is not in the trace.
-    pub(super) fn is_held(&self) -> bool {
+    /// Whether anything outside the trace refers to the node: the user's program, or another pending operation.
+    pub(super) fn has_outside_reference(&self) -> bool {
         Arc::strong_count(&self.node) > self.readers + 1
     }
 }
 
-/// Steps come after their inputs. In its graphs, an input or an output is named after its step's position.
+/// Each step comes after its inputs. The inputs and outputs of the trace's graph are named after their steps'
+/// positions.
 pub(super) struct Trace {
-    pub(super) steps: Vec<Step>,
+    pub(super) steps: Vec<TraceStep>,
     /// The output that is wanted on the host.
     pub(super) target: Option<usize>,
 }
 
 impl Trace {
-    /// The work behind `roots` and `target`. Its outputs are the target, and whatever may be read later.
-    pub(super) fn new(roots: impl Iterator<Item = Arc<Node>>, target: Option<&Arc<Node>>) -> Self {
+    /// The operations that `roots` and `target` depend on. Its outputs are the target, and whatever may be read later.
+    pub(super) fn new(roots: impl Iterator<Item = Arc<LazyNode>>, target: Option<&Arc<LazyNode>>) -> Self {
         let mut trace = Self { steps: Vec::new(), target: None };
         let mut positions = HashMap::new();
         for root in roots.chain(target.cloned()) {
@@ -54,52 +55,53 @@ impl Trace {
         trace.target = target.map(|target| positions[&Arc::as_ptr(target)]);
         for position in (0..trace.steps.len()).rev() {
             let step = &mut trace.steps[position];
-            let is_wanted = std::mem::take(&mut step.is_output) || step.is_held();
+            let is_wanted = std::mem::take(&mut step.is_output) || step.has_outside_reference();
             match &step.state {
-                State::Pending(work) if work.views > 0 && trace.target != Some(position) => {
+                // A view is cheap to compute again, so its source is stored instead.
+                NodeState::Pending(op) if op.view_depth > 0 && trace.target != Some(position) => {
                     let source = step.inputs[0];
                     trace.steps[source].is_output |= is_wanted;
                 }
-                State::Pending(_) => step.is_output = is_wanted,
+                NodeState::Pending(_) => step.is_output = is_wanted,
                 _ => {}
             }
         }
         trace
     }
 
-    fn visit(&mut self, root: Arc<Node>, positions: &mut HashMap<*const Node, usize>) {
+    fn visit(&mut self, root: Arc<LazyNode>, positions: &mut HashMap<*const LazyNode, usize>) {
         let mut stack = vec![root];
         while let Some(node) = stack.pop() {
             if positions.contains_key(&Arc::as_ptr(&node)) {
                 continue;
             }
             let state = node.state();
-            let inputs = if let State::Pending(work) = &state { &work.inputs[..] } else { &[] };
-            let position = |input: &Arc<Node>| positions.get(&Arc::as_ptr(input)).copied();
+            let inputs = if let NodeState::Pending(op) = &state { &op.inputs[..] } else { &[] };
+            let position = |input: &Arc<LazyNode>| positions.get(&Arc::as_ptr(input)).copied();
             let Some(inputs) = inputs.iter().map(position).collect::<Option<Vec<_>>>() else {
                 stack.push(node);
                 stack.extend(inputs.iter().rev().filter(|input| position(input).is_none()).cloned());
                 continue;
             };
-            for &input in inputs.iter() {
+            for &input in &inputs {
                 self.steps[input].readers += 1;
             }
             positions.insert(Arc::as_ptr(&node), self.steps.len());
-            self.steps.push(Step { node, state, inputs, readers: 0, is_output: false });
+            self.steps.push(TraceStep { node, state, inputs, readers: 0, is_output: false });
         }
     }
 
-    pub(super) fn outputs(&self) -> impl Iterator<Item = (usize, &Step)> {
+    pub(super) fn outputs(&self) -> impl Iterator<Item = (usize, &TraceStep)> {
         self.steps.iter().enumerate().filter(|(_, step)| step.is_output)
     }
 
-    /// Covers all but the values of tensors and numbers.
+    /// A hash of everything but the values of tensors and scalars.
     pub(super) fn key(&self) -> Fingerprint {
         let mut key = Fingerprinter::new();
-        for Step { state, inputs, is_output, .. } in &self.steps {
+        for TraceStep { state, inputs, is_output, .. } in &self.steps {
             key.add(std::mem::discriminant(state));
-            if let State::Pending(work) = state {
-                key.add((work.key, inputs, is_output));
+            if let NodeState::Pending(op) = state {
+                key.add((op.key, inputs, is_output));
             }
         }
         key.fingerprint()
@@ -112,15 +114,15 @@ impl Trace {
         for (position, step) in self.steps.iter().enumerate() {
             let name = position.to_string();
             let var = match &step.state {
-                State::Pending(work) => {
-                    let origin = Origin::new(&*name, work.name);
+                NodeState::Pending(op) => {
+                    let origin = Origin::new(&*name, op.name);
                     g.set_origin(origin.clone());
                     let inputs: Vec<_> = step.inputs.iter().map(|&input| vars[input]).collect();
-                    (work.lower)(&inputs).map_err(|error: graph::Error| error.at(&origin))?
+                    (op.lower)(&inputs).map_err(|error: graph::Error| error.at(&origin))?
                 }
-                _ => match step.data()?.filter(|_| is_constant(position)) {
-                    Some(data) => g.constant(data.to_host()?),
-                    None => g.input(&name, step.node.dtype, &step.node.shape)?,
+                _ => match step.data()? {
+                    Some(data) if is_constant(position) => g.constant(data.to_host()?),
+                    _ => g.input(&name, step.node.dtype, &step.node.shape)?,
                 },
             };
             if step.is_output {

@@ -1,4 +1,4 @@
-//! Convolutions and pools.
+//! Convolution and pooling.
 
 use burn_backend::ops::{ConvOptions, ConvTransposeOptions, DeformConvOptions, UnfoldOptions};
 use ferrule_api::graph::{BinaryOp, Error, ReduceOp, Result, Size, Var, Window, shape};
@@ -70,8 +70,8 @@ pub(crate) fn deform_conv<'g>(
     with_channel_bias(taps.conv_taps(weight, options.weight_groups)?, bias)
 }
 
-/// The windows as `[batch, channels · taps, windows]`.
-pub(crate) fn columns<'g>(x: Var<'g>, size: [usize; 2], options: &UnfoldOptions) -> Result<Var<'g>> {
+/// The windows as columns: `[batch, channels · taps, windows]`.
+pub(crate) fn im2col<'g>(x: Var<'g>, size: [usize; 2], options: &UnfoldOptions) -> Result<Var<'g>> {
     let taps = x.unfold(&windows(size, options.stride, options.padding, options.dilation), 0)?;
     let shape = taps.shape();
     taps.reshape([shape[0].clone(), Size::product(&shape[1..3]), Size::product(&shape[3..])])
@@ -96,7 +96,7 @@ pub(crate) fn average_pool<'g>(x: Var<'g>, windows: &[Window; 2], counts_padding
     x.average_pool(windows, &counted.map(|padding| (padding.clone(), padding)))
 }
 
-pub(crate) fn adaptive_average(x: Var<'_>, size: [usize; 2]) -> Result<Var<'_>> {
+pub(crate) fn adaptive_average_pool(x: Var<'_>, size: [usize; 2]) -> Result<Var<'_>> {
     let from: [usize; 2] = spatial(x)?;
     match size {
         [0, _] | [_, 0] => Err(Error::Invalid(format!("cannot pool to the size {size:?}"))),
@@ -109,7 +109,7 @@ pub(crate) fn adaptive_average(x: Var<'_>, size: [usize; 2]) -> Result<Var<'_>> 
     }
 }
 
-/// The means of `bins` ranges along the last axis, each of which has all the elements that its equal share touches.
+/// The means of `bins` ranges along the last axis, which is divided evenly. An element on a boundary is in both.
 fn bin_means(x: Var<'_>, bins: usize) -> Result<Var<'_>> {
     let g = x.builder();
     let size = len(x, -1)?;
@@ -122,15 +122,15 @@ fn bin_means(x: Var<'_>, bins: usize) -> Result<Var<'_>> {
     terms.sum(&[-2])? / (ends - starts)?.cast(x.dtype())
 }
 
-/// For each window, the place of its greatest element in the picture, counted row by row.
-pub(crate) fn places_of_greatest<'g>(x: Var<'g>, windows: &[Window]) -> Result<Var<'g>> {
+/// For each window, the index of its maximum in the image, counted row by row.
+pub(crate) fn max_pool_indices<'g>(x: Var<'g>, windows: &[Window]) -> Result<Var<'g>> {
     let [height, width] = spatial(x)?;
     x.max_pool_indices(x.builder().iota(height * width)?.reshape([1, 1, height, width])?, windows)
 }
 
-/// Pictures shaped like `x`, with each of `values` added at its place.
-pub(crate) fn added_at_places<'g>(x: Var<'g>, values: Var<'g>, places: Var<'g>) -> Result<Var<'g>> {
+/// Scatter-adds `values` at their `indices`, into zeros shaped like `x`.
+pub(crate) fn max_pool_backward<'g>(x: Var<'g>, values: Var<'g>, indices: Var<'g>) -> Result<Var<'g>> {
     let flat = |x: Var<'g>| x.reshape(shape![x.size(0)?, x.size(1)?, Size::product(&x.shape()[2..])]);
     let zeros = flat(x.builder().full(values.dtype(), x.shape(), 0)?)?;
-    zeros.scatter_elements(2, index(flat(places)?)?, flat(values)?, Some(BinaryOp::Add))?.reshape(x.shape())
+    zeros.scatter_elements(2, index(flat(indices)?)?, flat(values)?, Some(BinaryOp::Add))?.reshape(x.shape())
 }

@@ -1,22 +1,26 @@
-//! The gradients of layers, from their definitions.
+//! The backward passes of layers, derived from their forward passes by autodiff.
 
 use ferrule_api::graph::{Builder, Result, Var};
 use ferrule_api::train::gradients;
 
-/// What `grad`, the gradient of `layer`'s result, gives for the one of its `inputs` at the position `wanted`.
+/// The vector-Jacobian product (VJP) of `layer`: the gradient of `inputs[wanted]`, given the gradient `grad` of its
+/// result.
 ///
-/// The layer is differentiated in a graph of its own, since in the caller's one input may depend on another.
+/// The layer is differentiated in a graph of its own, since in the caller's graph one input may depend on another.
 pub(crate) fn gradient<'g>(
     inputs: &[Var<'g>],
     wanted: usize,
     grad: Var<'g>,
     layer: impl for<'h> FnOnce(&[Var<'h>]) -> Result<Var<'h>>,
 ) -> Result<Var<'g>> {
-    let alone = Builder::new();
+    let g = Builder::new();
     let given = [inputs, &[grad]].concat();
-    let copies = given.iter().enumerate().map(|(i, var)| alone.input(&i.to_string(), var.dtype(), var.shape()));
-    let mut copies = copies.collect::<Result<Vec<_>>>()?;
+    let mut copies = Vec::new();
+    for (position, var) in given.iter().enumerate() {
+        copies.push(g.input(&position.to_string(), var.dtype(), var.shape())?);
+    }
     let seed = copies.pop();
-    alone.output("gradient", gradients(layer(&copies)?, seed, &[copies[wanted]])?[0])?;
-    Ok(grad.builder().inline(&alone.finish(), "gradient ", |name| given.get(name.parse::<usize>().ok()?).copied())?[0])
+    g.output("gradient", gradients(layer(&copies)?, seed, &[copies[wanted]])?[0])?;
+    let argument = |name: &str| given.get(name.parse::<usize>().ok()?).copied();
+    Ok(grad.builder().inline(&g.finish(), "gradient ", argument)?[0])
 }

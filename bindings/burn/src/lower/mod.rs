@@ -1,4 +1,4 @@
-//! Burn's conventions in the terms of the graph's builder, where that takes more than a line.
+//! Lowers Burn's operations to calls of the graph builder, where that takes more than a line.
 
 mod arithmetic;
 mod conv;
@@ -14,7 +14,7 @@ pub(crate) use self::gradient::gradient;
 pub(crate) use self::movement::*;
 pub(crate) use self::signals::*;
 
-/// The size of an axis, which in these graphs is a number.
+/// The size of an axis, which in these graphs is never symbolic.
 pub(crate) fn len(x: Var<'_>, axis: i64) -> Result<usize> {
     Ok(x.builder().fix_size(&x.size(axis)?)? as usize)
 }

@@ -1,4 +1,4 @@
-//! The activations that ferrule has operations of its own for.
+//! The activations for which ferrule has its own operations.
 
 use burn_backend::ops::ActivationOps;
 

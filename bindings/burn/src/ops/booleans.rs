@@ -1,4 +1,4 @@
-//! Operations on truth values.
+//! Operations on booleans.
 
 use burn_backend::ops::BoolTensorOps;
 use burn_backend::{BoolDType, FloatDType, IntDType, Scalar, Shape, Slice};
@@ -34,17 +34,17 @@ impl BoolTensorOps<Self> for Ferrule {
         bool_flip(x: Tensor, axes: &[usize]) => lower::flip(x, &axes);
         bool_slice(x: Tensor, slices: &[Slice]) => lower::slice(x, &slices);
         bool_slice_assign(x: Tensor, slices: &[Slice], value: Tensor) => lower::assign(x, 0, &slices, value);
-        bool_cat(parts: Vec<Tensor>, axis: usize) => lower::join(&parts, axis);
+        bool_cat(parts: Vec<Tensor>, axis: usize) => lower::concat(&parts, axis);
         bool_repeat_dim(x: Tensor, axis: usize, times: usize) => lower::repeat(x, axis, times);
         bool_unfold(x: Tensor, axis: usize, size: usize, step: usize) => lower::unfold(x, axis, size, step);
         bool_mask_where(x: Tensor, mask: Tensor, value: Tensor) => mask.select(value, x);
         bool_mask_fill(x: Tensor, mask: Tensor, value: Scalar) => mask.select(value, x);
-        bool_select(x: Tensor, axis: usize, at: Tensor) => x.gather(axis as i64, index(at)?);
-        bool_gather(axis: usize, x: Tensor, at: Tensor) => x.gather_elements(axis as i64, index(at)?);
-        bool_select_or(x: Tensor, axis: usize, at: Tensor, value: Tensor) =>
-            x.scatter(axis as i64, index(at)?, value, Some(BinaryOp::Max));
-        bool_scatter_or(axis: usize, x: Tensor, at: Tensor, value: Tensor) =>
-            x.scatter_elements(axis as i64, index(at)?, value, Some(BinaryOp::Max));
+        bool_select(x: Tensor, axis: usize, indices: Tensor) => x.gather(axis as i64, index(indices)?);
+        bool_gather(axis: usize, x: Tensor, indices: Tensor) => x.gather_elements(axis as i64, index(indices)?);
+        bool_select_or(x: Tensor, axis: usize, indices: Tensor, value: Tensor) =>
+            x.scatter(axis as i64, index(indices)?, value, Some(BinaryOp::Max));
+        bool_scatter_or(axis: usize, x: Tensor, indices: Tensor, value: Tensor) =>
+            x.scatter_elements(axis as i64, index(indices)?, value, Some(BinaryOp::Max));
 
         bool_equal(a: Tensor, b: Tensor) => a.equal(b);
         bool_equal_elem(a: Tensor, b: Scalar) => a.equal(b);

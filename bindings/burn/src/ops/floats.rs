@@ -5,7 +5,7 @@ use burn_backend::tensor::IndexingUpdateOp;
 use burn_backend::{BoolDType, Distribution, FloatDType, IntDType, Scalar, Shape, Slice};
 use ferrule_api::graph::{BinaryOp, ReduceOp};
 
-use super::{drawn, full};
+use super::{full, random_tensor};
 use crate::lower::{self, index};
 use crate::{Ferrule, FerruleDevice, FerruleTensor as Tensor};
 
@@ -29,7 +29,7 @@ impl FloatTensorOps<Self> for Ferrule {
     }
 
     fn float_random(shape: Shape, distribution: Distribution, device: &FerruleDevice, dtype: FloatDType) -> Tensor {
-        drawn(shape, distribution, device, dtype)
+        random_tensor(shape, distribution, device, dtype)
     }
 
     fn float_sort_with_indices(x: Tensor, axis: usize, descending: bool, dtype: IntDType) -> (Tensor, Tensor) {
@@ -48,20 +48,20 @@ impl FloatTensorOps<Self> for Ferrule {
         float_flip(x: Tensor, axes: &[usize]) => lower::flip(x, &axes);
         float_slice(x: Tensor, slices: &[Slice]) => lower::slice(x, &slices);
         float_slice_assign(x: Tensor, slices: &[Slice], value: Tensor) => lower::assign(x, 0, &slices, value);
-        float_cat(parts: Vec<Tensor>, axis: usize) => lower::join(&parts, axis);
+        float_cat(parts: Vec<Tensor>, axis: usize) => lower::concat(&parts, axis);
         float_repeat_dim(x: Tensor, axis: usize, times: usize) => lower::repeat(x, axis, times);
         float_unfold(x: Tensor, axis: usize, size: usize, step: usize) => lower::unfold(x, axis, size, step);
         float_mask_where(x: Tensor, mask: Tensor, value: Tensor) => mask.select(value, x);
         float_mask_fill(x: Tensor, mask: Tensor, value: Scalar) => mask.select(value, x);
-        float_select(x: Tensor, axis: usize, at: Tensor) => x.gather(axis as i64, index(at)?);
-        float_gather(axis: usize, x: Tensor, at: Tensor) => x.gather_elements(axis as i64, index(at)?);
-        float_select_add(x: Tensor, axis: usize, at: Tensor, value: Tensor) =>
-            x.scatter(axis as i64, index(at)?, value, Some(BinaryOp::Add));
-        float_scatter_add(axis: usize, x: Tensor, at: Tensor, value: Tensor) =>
-            x.scatter_elements(axis as i64, index(at)?, value, Some(BinaryOp::Add));
-        float_gather_nd(x: Tensor, at: Tensor) => x.gather_nd(index(at)?, 0);
-        float_scatter_nd(x: Tensor, at: Tensor, value: Tensor, update: IndexingUpdateOp) =>
-            x.scatter_nd(index(at)?, value, lower::combination(update));
+        float_select(x: Tensor, axis: usize, indices: Tensor) => x.gather(axis as i64, index(indices)?);
+        float_gather(axis: usize, x: Tensor, indices: Tensor) => x.gather_elements(axis as i64, index(indices)?);
+        float_select_add(x: Tensor, axis: usize, indices: Tensor, value: Tensor) =>
+            x.scatter(axis as i64, index(indices)?, value, Some(BinaryOp::Add));
+        float_scatter_add(axis: usize, x: Tensor, indices: Tensor, value: Tensor) =>
+            x.scatter_elements(axis as i64, index(indices)?, value, Some(BinaryOp::Add));
+        float_gather_nd(x: Tensor, indices: Tensor) => x.gather_nd(index(indices)?, 0);
+        float_scatter_nd(x: Tensor, indices: Tensor, value: Tensor, update: IndexingUpdateOp) =>
+            x.scatter_nd(index(indices)?, value, lower::combine_op(update));
 
         float_add(a: Tensor, b: Tensor) => a + b;
         float_add_scalar(a: Tensor, b: Scalar) => a + b;
@@ -110,9 +110,12 @@ impl FloatTensorOps<Self> for Ferrule {
             x.gather_elements(axis as i64, x.argsort(axis as i64, descending)?);
         float_argsort(x: Tensor, axis: usize, descending: bool, dtype: IntDType) =>
             x.argsort(axis as i64, descending)?.cast(dtype);
-        float_argtopk(x: Tensor, axis: usize, k: usize, dtype: IntDType) => x.top_k(axis as i64, k, true)?.1.cast(dtype);
-        float_argmin(x: Tensor, axis: usize, dtype: IntDType) => x.reduce(ReduceOp::ArgMin, &[axis as i64])?.cast(dtype);
-        float_argmax(x: Tensor, axis: usize, dtype: IntDType) => x.reduce(ReduceOp::ArgMax, &[axis as i64])?.cast(dtype);
+        float_argtopk(x: Tensor, axis: usize, k: usize, dtype: IntDType) =>
+            x.top_k(axis as i64, k, true)?.1.cast(dtype);
+        float_argmin(x: Tensor, axis: usize, dtype: IntDType) =>
+            x.reduce(ReduceOp::ArgMin, &[axis as i64])?.cast(dtype);
+        float_argmax(x: Tensor, axis: usize, dtype: IntDType) =>
+            x.reduce(ReduceOp::ArgMax, &[axis as i64])?.cast(dtype);
 
         float_recip(x: Tensor) => x.recip();
         float_sqrt(x: Tensor) => x.sqrt();

@@ -5,11 +5,11 @@ use burn_backend::tensor::IndexingUpdateOp;
 use burn_backend::{BoolDType, Distribution, FloatDType, IntDType, Scalar, Shape, Slice};
 use ferrule_api::graph::{BinaryOp, ReduceOp};
 
-use super::{drawn, full, index_type};
+use super::{full, index_type, random_tensor};
 use crate::lower::{self, index};
 use crate::{Ferrule, FerruleDevice, FerruleTensor as Tensor};
 
-/// Those that give indices are the ones for floats, which take any numbers.
+/// The operations that return indices reuse those for floats, which accept any element type.
 impl IntTensorOps<Self> for Ferrule {
     transfers!(int_from_data, int_into_data, int_device, int_to_device);
 
@@ -30,7 +30,7 @@ impl IntTensorOps<Self> for Ferrule {
     }
 
     fn int_random(shape: Shape, distribution: Distribution, device: &FerruleDevice, dtype: IntDType) -> Tensor {
-        drawn(shape, distribution, device, dtype)
+        random_tensor(shape, distribution, device, dtype)
     }
 
     fn int_argmin(x: Tensor, axis: usize) -> Tensor {
@@ -64,20 +64,20 @@ impl IntTensorOps<Self> for Ferrule {
         int_flip(x: Tensor, axes: &[usize]) => lower::flip(x, &axes);
         int_slice(x: Tensor, slices: &[Slice]) => lower::slice(x, &slices);
         int_slice_assign(x: Tensor, slices: &[Slice], value: Tensor) => lower::assign(x, 0, &slices, value);
-        int_cat(parts: Vec<Tensor>, axis: usize) => lower::join(&parts, axis);
+        int_cat(parts: Vec<Tensor>, axis: usize) => lower::concat(&parts, axis);
         int_repeat_dim(x: Tensor, axis: usize, times: usize) => lower::repeat(x, axis, times);
         int_unfold(x: Tensor, axis: usize, size: usize, step: usize) => lower::unfold(x, axis, size, step);
         int_mask_where(x: Tensor, mask: Tensor, value: Tensor) => mask.select(value, x);
         int_mask_fill(x: Tensor, mask: Tensor, value: Scalar) => mask.select(value, x);
-        int_select(x: Tensor, axis: usize, at: Tensor) => x.gather(axis as i64, index(at)?);
-        int_gather(axis: usize, x: Tensor, at: Tensor) => x.gather_elements(axis as i64, index(at)?);
-        int_select_add(x: Tensor, axis: usize, at: Tensor, value: Tensor) =>
-            x.scatter(axis as i64, index(at)?, value, Some(BinaryOp::Add));
-        int_scatter_add(axis: usize, x: Tensor, at: Tensor, value: Tensor) =>
-            x.scatter_elements(axis as i64, index(at)?, value, Some(BinaryOp::Add));
-        int_gather_nd(x: Tensor, at: Tensor) => x.gather_nd(index(at)?, 0);
-        int_scatter_nd(x: Tensor, at: Tensor, value: Tensor, update: IndexingUpdateOp) =>
-            x.scatter_nd(index(at)?, value, lower::combination(update));
+        int_select(x: Tensor, axis: usize, indices: Tensor) => x.gather(axis as i64, index(indices)?);
+        int_gather(axis: usize, x: Tensor, indices: Tensor) => x.gather_elements(axis as i64, index(indices)?);
+        int_select_add(x: Tensor, axis: usize, indices: Tensor, value: Tensor) =>
+            x.scatter(axis as i64, index(indices)?, value, Some(BinaryOp::Add));
+        int_scatter_add(axis: usize, x: Tensor, indices: Tensor, value: Tensor) =>
+            x.scatter_elements(axis as i64, index(indices)?, value, Some(BinaryOp::Add));
+        int_gather_nd(x: Tensor, indices: Tensor) => x.gather_nd(index(indices)?, 0);
+        int_scatter_nd(x: Tensor, indices: Tensor, value: Tensor, update: IndexingUpdateOp) =>
+            x.scatter_nd(index(indices)?, value, lower::combine_op(update));
 
         int_add(a: Tensor, b: Tensor) => a + b;
         int_add_scalar(a: Tensor, b: Scalar) => a + b;

@@ -1,13 +1,13 @@
 //! Burn's operation traits. An operation is one row of a table; those without a row keep Burn's own definitions.
 
-/// Defines functions that record an operation. A row has Burn's signature, and a body that builds the result from what
-/// the [arguments](crate::lazy::Argument) become in a graph.
+/// Defines functions that record an operation. A row has Burn's signature, and a body that builds the result in a
+/// graph. In the body, each [argument](crate::lazy::Argument) has its lowered type: a tensor is a `Var`.
 macro_rules! operations {
     ($($name:ident($($argument:ident: $type:ty),*) => $body:expr;)*) => {$(
         fn $name($($argument: $type),*) -> crate::FerruleTensor {
-            let mut call = crate::lazy::Call::new(stringify!($name));
-            let arguments = ($(crate::lazy::Argument::record($argument, &mut call),)*);
-            call.finish(arguments, |($($argument,)*), inputs| {
+            let mut recorder = crate::lazy::OpRecorder::new(stringify!($name));
+            let arguments = ($(crate::lazy::Argument::record($argument, &mut recorder),)*);
+            recorder.finish(arguments, |($($argument,)*), inputs| {
                 $(let $argument = crate::lazy::Recorded::lower($argument, inputs);)*
                 $body
             })
@@ -31,7 +31,7 @@ macro_rules! transfers {
         }
 
         fn $to_device(x: Tensor, device: &FerruleDevice) -> Tensor {
-            x.moved_to(*device)
+            x.on_device(*device)
         }
     };
 }
@@ -50,27 +50,28 @@ pub use quantized::NoQuantizedTensor;
 
 use crate::{Ferrule, FerruleDevice, FerruleTensor as Tensor, convert, random};
 
-/// A filled tensor of up to this many elements is stored, so that a new bias is like any other from its first use.
-const MOST_STORED: usize = 4096;
+/// A filled tensor of up to this many elements is stored, so that a newly initialised bias gives the same graph as a
+/// trained one. Larger ones are broadcasts.
+const MAX_STORED_FILL: usize = 4096;
 
-/// The first read runs the work of all the others, so nothing is gained by reading together.
+/// The first read computes all the other tensors too, so nothing is gained by batching reads.
 impl TransactionOps<Self> for Ferrule {}
 
 operations! {
-    repeated(number: Tensor, shape: Shape) => number.broadcast_to(shape);
+    broadcast_scalar(scalar: Tensor, shape: Shape) => scalar.broadcast_to(shape);
 }
 
 fn full(shape: Shape, value: impl Into<Scalar>, device: &FerruleDevice, dtype: impl Into<DType>) -> Tensor {
     let value = convert::scalar(value.into());
     let dtype = convert::dtype(dtype);
-    if ferrule_api::Shape::from(&shape[..]).elements() > MOST_STORED {
-        return repeated(Tensor::number(value, dtype, *device), shape);
+    if ferrule_api::Shape::from(&shape[..]).elements() > MAX_STORED_FILL {
+        return broadcast_scalar(Tensor::scalar(value, dtype, *device), shape);
     }
     Tensor::from_host(convert::or_panic("full", ferrule_api::Tensor::from_fn(dtype, &shape[..], |_| value)), *device)
 }
 
-fn drawn(shape: Shape, distribution: Distribution, device: &FerruleDevice, dtype: impl Into<DType>) -> Tensor {
-    Tensor::from_host(random::draw(distribution, convert::dtype(dtype), &shape), *device)
+fn random_tensor(shape: Shape, distribution: Distribution, device: &FerruleDevice, dtype: impl Into<DType>) -> Tensor {
+    Tensor::from_host(random::generate(distribution, convert::dtype(dtype), &shape), *device)
 }
 
 /// The type of indices into `x`, where Burn does not name one.

@@ -16,11 +16,12 @@ type Pair = [usize; 2];
 
 impl ModuleOps<Self> for Ferrule {
     operations! {
-        linear(x: Tensor, weight: Tensor, bias: Option<Tensor>) => lower::biased(lower::matmul(x, weight)?, bias);
-        linear_weight_backward(x: Tensor, grad: Tensor) => lower::rows(x)?.transpose(0, 1)?.matmul(lower::rows(grad)?);
-        linear_bias_backward(grad: Tensor) => lower::rows(grad)?.sum(&[0]);
+        linear(x: Tensor, weight: Tensor, bias: Option<Tensor>) => lower::add_bias(lower::matmul(x, weight)?, bias);
+        linear_weight_backward(x: Tensor, grad: Tensor) =>
+            lower::as_matrix(x)?.transpose(0, 1)?.matmul(lower::as_matrix(grad)?);
+        linear_bias_backward(grad: Tensor) => lower::as_matrix(grad)?.sum(&[0]);
         layer_norm(x: Tensor, scale: Tensor, bias: Option<Tensor>, epsilon: f64) =>
-            lower::biased((x.layer_norm(-1, epsilon)? * scale)?, bias);
+            lower::add_bias((x.layer_norm(-1, epsilon)? * scale)?, bias);
         attention(
             queries: Tensor, keys: Tensor, values: Tensor, mask: Option<Tensor>, bias: Option<Tensor>,
             options: AttentionModuleOptions
@@ -53,7 +54,7 @@ impl ModuleOps<Self> for Ferrule {
             x: Tensor, offset: Tensor, weight: Tensor, mask: Option<Tensor>, bias: Option<Tensor>,
             options: DeformConvOptions<2>
         ) => lower::deform_conv([x, offset, weight], mask, bias, &options);
-        unfold4d(x: Tensor, size: Pair, options: UnfoldOptions) => lower::columns(x, size, &options);
+        unfold4d(x: Tensor, size: Pair, options: UnfoldOptions) => lower::im2col(x, size, &options);
 
         avg_pool2d(x: Tensor, size: Pair, stride: Pair, padding: Pair, counts_padding: bool, ceil: bool) =>
             lower::average_pool(x, &pool_windows(size, stride, padding, [1, 1], ceil), counts_padding);
@@ -63,10 +64,10 @@ impl ModuleOps<Self> for Ferrule {
             let windows = pool_windows(size, stride, padding, [1, 1], ceil);
             gradient(&[x], 0, grad, |x| lower::average_pool(x[0], &windows, counts_padding))
         };
-        adaptive_avg_pool2d(x: Tensor, size: Pair) => lower::adaptive_average(x, size);
+        adaptive_avg_pool2d(x: Tensor, size: Pair) => lower::adaptive_average_pool(x, size);
         adaptive_avg_pool2d_backward(x: Tensor, grad: Tensor) => {
             let size = [lower::len(grad, 2)?, lower::len(grad, 3)?];
-            gradient(&[x], 0, grad, |x| lower::adaptive_average(x[0], size))
+            gradient(&[x], 0, grad, |x| lower::adaptive_average_pool(x[0], size))
         };
         max_pool2d(x: Tensor, size: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil: bool) =>
             x.pool(PoolOp::Max, &pool_windows(size, stride, padding, dilation, ceil));
@@ -75,7 +76,7 @@ impl ModuleOps<Self> for Ferrule {
         interpolate_backward(x: Tensor, grad: Tensor, size: Pair, options: InterpolateOptions) =>
             gradient(&[x], 0, grad, |x| lower::interpolate(x[0], size, &options));
         irfft(real: Tensor, imaginary: Tensor, axis: usize, len: Option<usize>) =>
-            lower::signal(real, imaginary, axis as i64, len);
+            lower::irfft(real, imaginary, axis as i64, len);
     }
 
     fn max_pool2d_with_indices(
@@ -113,24 +114,31 @@ impl ModuleOps<Self> for Ferrule {
         options: DeformConvOptions<2>,
     ) -> DeformConv2dBackward<Self> {
         let bias = bias.map(|bias| Self::conv2d_bias_backward(x.clone(), bias, grad.clone()));
+        let has_mask = mask.is_some();
         let inputs: Vec<_> = [x, offset, weight].into_iter().chain(mask).collect();
-        let of = |input: usize| deform_conv2d_gradient(inputs.clone(), input, grad.clone(), options.clone());
-        DeformConv2dBackward::new(of(0), of(1), of(2), (inputs.len() > 3).then(|| of(3)), bias)
+        let gradient_of = |input: usize| deform_conv2d_gradient(inputs.clone(), input, grad.clone(), options.clone());
+        DeformConv2dBackward::new(
+            gradient_of(0),
+            gradient_of(1),
+            gradient_of(2),
+            has_mask.then(|| gradient_of(3)),
+            bias,
+        )
     }
 
     fn rfft(signal: Tensor, axis: usize, len: Option<usize>) -> (Tensor, Tensor) {
-        (spectrum(signal.clone(), axis, len, 0), spectrum(signal, axis, len, 1))
+        (rfft_part(signal.clone(), axis, len, 0), rfft_part(signal, axis, len, 1))
     }
 }
 
-// The parts of operations that have several results. The builder shares the work that they have in common.
+// An operation with several results is recorded once for each. The builder merges their common subexpressions.
 operations! {
     max_pool2d_indices(
         x: Tensor, size: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil: bool, dtype: IntDType
-    ) => lower::places_of_greatest(x, &pool_windows(size, stride, padding, dilation, ceil))?.cast(dtype);
-    max_pool2d_backward(x: Tensor, grad: Tensor, places: Tensor) => lower::added_at_places(x, grad, places);
+    ) => lower::max_pool_indices(x, &pool_windows(size, stride, padding, dilation, ceil))?.cast(dtype);
+    max_pool2d_backward(x: Tensor, grad: Tensor, indices: Tensor) => lower::max_pool_backward(x, grad, indices);
     deform_conv2d_gradient(inputs: Vec<Tensor>, input: usize, grad: Tensor, options: DeformConvOptions<2>) =>
         gradient(&inputs, input, grad, |x| lower::deform_conv([x[0], x[1], x[2]], x.get(3).copied(), None, &options));
-    spectrum(signal: Tensor, axis: usize, len: Option<usize>, part: usize) =>
-        lower::spectrum(signal, axis as i64, len)?.slice(-1, part, 1, 1)?.squeeze(&[-1]);
+    rfft_part(signal: Tensor, axis: usize, len: Option<usize>, part: usize) =>
+        lower::rfft(signal, axis as i64, len)?.slice(-1, part, 1, 1)?.squeeze(&[-1]);
 }

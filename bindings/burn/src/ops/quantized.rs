@@ -1,4 +1,4 @@
-//! Burn's quantised tensors, which are refused.
+//! Burn's quantised tensors, which this backend does not support.
 
 use burn_backend::ops::QTensorOps;
 use burn_backend::quantization::{QuantScheme, QuantizationParametersPrimitive};
@@ -6,9 +6,9 @@ use burn_backend::{DType, ExecutionError, FloatDType, QTensorPrimitive, Shape, S
 
 use crate::{Ferrule, FerruleDevice, FerruleTensor as Tensor};
 
-const REFUSAL: &str = "ferrule's backend for Burn has no quantised tensors";
+const UNSUPPORTED: &str = "ferrule's backend for Burn has no quantised tensors";
 
-/// Stands where Burn wants the type of quantised tensors. There is no value of it.
+/// The type that Burn requires for quantised tensors. It has no values, since this backend does not support them.
 #[derive(Clone, Debug)]
 pub enum NoQuantizedTensor {}
 
@@ -16,7 +16,7 @@ pub enum NoQuantizedTensor {}
 macro_rules! impossible {
     ($($name:ident($first:ty $(, $other:ty)*) -> $result:ty;)*) => {$(
         fn $name(_: $first $(, _: $other)*) -> $result {
-            unreachable!("{REFUSAL}")
+            unreachable!("{UNSUPPORTED}")
         }
     )*};
 }
@@ -41,11 +41,11 @@ type Never = NoQuantizedTensor;
 
 impl QTensorOps<Self> for Ferrule {
     fn q_from_data(_: TensorData, _: &FerruleDevice) -> Never {
-        panic!("{REFUSAL}")
+        panic!("{UNSUPPORTED}")
     }
 
     fn quantize(_: Tensor, _: &QuantScheme, _: QuantizationParametersPrimitive<Self>) -> Never {
-        panic!("{REFUSAL}")
+        panic!("{UNSUPPORTED}")
     }
 
     async fn q_into_data(never: Never) -> Result<TensorData, ExecutionError> {

@@ -1,4 +1,4 @@
-//! A mistake is reported with its cause, and spoils nothing else.
+//! An error names its cause, and affects no other tensor.
 
 use burn_tensor::backend::Backend;
 use burn_tensor::module::conv2d;

@@ -32,7 +32,7 @@ impl<B: Backend> Network<B> {
     }
 }
 
-/// Learns a batch by heart, and then gives the same results with packed weights as without.
+/// Overfits one batch, and then checks that packed weights give the same results as unpacked ones.
 fn train(device: &FerruleDevice) {
     let mut network = Network::<Training> {
         conv: Conv2dConfig::new([2, 8], [3, 3]).init(device),
@@ -82,17 +82,17 @@ fn an_encoder_ignores_what_is_masked() {
     assert!(statistics().packed_runs > 0);
 }
 
-/// For a linear `f`, the gradient of `f(x) · y` by `x` gives that same number when it is multiplied by `x`.
+/// For a linear `f`, the gradient of `f(x) · y` with respect to `x` has a dot product with `x` of `f(x) · y`.
 #[test]
 fn gradients_are_adjoint_to_their_layers() {
-    type Picture = Tensor<Training, 4>;
-    fn resized(x: Picture, mode: InterpolateMode) -> Picture {
+    type Image = Tensor<Training, 4>;
+    fn resized(x: Image, mode: InterpolateMode) -> Image {
         interpolate(x, [5, 11], InterpolateOptions::new(mode).with_align_corners(false))
     }
-    fn convolved(x: Picture, weights: Picture, groups: usize) -> Picture {
+    fn convolved(x: Image, weights: Image, groups: usize) -> Image {
         conv2d(x, weights, None, ConvOptions::new([2, 1], [1, 3], [1, 2], groups))
     }
-    let layers: [fn(Picture) -> Picture; 8] = [
+    let layers: [fn(Image) -> Image; 8] = [
         |x| resized(x, InterpolateMode::Bilinear),
         |x| resized(x, InterpolateMode::Bicubic),
         |x| resized(x, InterpolateMode::Lanczos3),
@@ -100,13 +100,13 @@ fn gradients_are_adjoint_to_their_layers() {
         |x| avg_pool2d(x, [3; 2], [2; 2], [1; 2], false, true),
         |x| convolved(x, Tensor::from_inner(noise([6, 2, 3, 2])), 2),
         |x| convolved(Tensor::from_inner(noise([3, 8, 9, 12])), x, 2),
-        // The weights depend on the input, but their gradient is cut off.
+        // The weights depend on the input, but their gradient is detached.
         |x| convolved(x.clone(), x.detach(), 1),
     ];
     for layer in layers {
-        let x = Picture::from_inner(noise([2, 4, 8, 7])).require_grad();
+        let x = Image::from_inner(noise([2, 4, 8, 7])).require_grad();
         let result = layer(x.clone());
-        let total = (Picture::from_inner(noise(result.dims())) * result).sum();
+        let total = (Image::from_inner(noise(result.dims())) * result).sum();
         let gradient = x.grad(&total.backward()).unwrap();
         assert_close(&values((gradient * x.inner()).sum()), &values(total.inner()));
     }

@@ -1,4 +1,4 @@
-//! Loops settle on a few graphs, and what those hold as constants never goes stale.
+//! A loop compiles only a few graphs, and their constants never go stale.
 
 use burn_tensor::Tensor;
 use burn_tensor::backend::Backend;
@@ -6,14 +6,14 @@ use ferrule_burn::{Ferrule, statistics};
 
 use crate::{CPU, Matrix, assert_close, noise, values};
 
-fn product(row: &[f32], matrix: &[f32]) -> Vec<f32> {
+fn gemv(row: &[f32], matrix: &[f32]) -> Vec<f32> {
     let columns = matrix.len() / row.len();
     (0..columns).map(|j| row.iter().enumerate().map(|(i, x)| x * matrix[i * columns + j]).sum()).collect()
 }
 
-fn check_product(weights: &Matrix) {
+fn check_matmul(weights: &Matrix) {
     let x = noise([1, weights.dims()[0]]);
-    assert_close(&values(x.clone().matmul(weights.clone())), &product(&values(x), &values(weights.clone())));
+    assert_close(&values(x.clone().matmul(weights.clone())), &gemv(&values(x), &values(weights.clone())));
 }
 
 #[test]
@@ -40,7 +40,7 @@ fn weights_that_stay_are_packed_until_they_change() {
     for round in 1..=2 {
         let weights = noise([17, 5]);
         for _ in 0..40 {
-            check_product(&weights);
+            check_matmul(&weights);
         }
         assert_eq!((statistics().compilations, statistics().packed_runs), (1 + round, 38 * round));
     }
@@ -51,7 +51,7 @@ fn weights_that_keep_changing_are_left_unpacked() {
     for _ in 0..30 {
         let weights = noise([19, 5]);
         for _ in 0..4 {
-            check_product(&weights);
+            check_matmul(&weights);
         }
     }
     assert_eq!(statistics().compilations, 2);
@@ -62,14 +62,14 @@ fn an_input_that_comes_back_stays_an_input() {
     let weights = noise([23, 5]);
     let x = noise([1, 23]);
     for _ in 0..5 {
-        drop(values(x.clone().matmul(weights.clone())));
+        values(x.clone().matmul(weights.clone()));
     }
-    check_product(&weights);
+    check_matmul(&weights);
     assert_eq!((statistics().compilations, statistics().packed_runs), (2, 4));
 }
 
 #[test]
-fn a_loop_that_reads_nothing_is_cut_in_the_same_place() {
+fn a_loop_that_reads_nothing_is_flushed_in_the_same_place() {
     let mut x = Tensor::<Ferrule, 1>::zeros([7], CPU);
     for _ in 0..10_000 {
         x = (x + 3.0).abs() - 2.0;
