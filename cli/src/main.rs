@@ -2,6 +2,7 @@
 
 mod commands;
 mod flags;
+mod json;
 mod logging;
 mod ranks;
 mod shapes;

@@ -7,46 +7,41 @@ use std::time::Duration;
 
 use ferrule_api::Shape;
 use ferrule_api::graph::Origin;
-use serde_json::Value;
 
 use crate::ranks;
 
 /// Like `println!`, but a closed pipe is an error for `main` instead of a panic.
 macro_rules! say {
-    ($($format:tt)*) => { $crate::text::report(format_args!($($format)*))? };
+    ($($format:tt)*) => { $crate::text::print_line(format_args!($($format)*))? };
 }
 
 pub(crate) use say;
 
 /// Whether a terminal would obey a character instead of showing it. Some reverse the order of the text.
-fn is_command(c: char) -> bool {
+pub(crate) fn controls_terminal(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Names come from the model, so nothing in a line may command the terminal or start another line.
 pub(crate) fn write_line(mut out: impl Write, line: impl Display) -> io::Result<()> {
     // In one piece, since several ranks may share the terminal.
-    out.write_all((line.to_string().replace(is_command, "\u{fffd}") + "\n").as_bytes())
+    out.write_all((line.to_string().replace(controls_terminal, "\u{fffd}") + "\n").as_bytes())
 }
 
 /// A heading, after an empty line.
 pub(crate) fn section(title: impl Display) -> io::Result<()> {
-    report("").and_then(|()| report(title))
+    print_line("")?;
+    print_line(title)
 }
 
 /// A line on standard output, if this is the rank that reports.
-pub(crate) fn report(line: impl Display) -> io::Result<()> {
+pub(crate) fn print_line(line: impl Display) -> io::Result<()> {
     if ranks::reports() { write_line(io::stdout(), line) } else { Ok(()) }
 }
 
 /// The same on standard error.
 pub(crate) fn remark(line: impl Display) {
     let _nobody_is_left_to_tell = ranks::reports().then(|| write_line(io::stderr(), line));
-}
-
-pub(crate) fn json(object: Value) -> io::Result<()> {
-    let escaped = |c: char| if is_command(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
-    report(object.to_string().chars().map(escaped).collect::<String>())
 }
 
 /// Prints indented rows in columns. `alignment` has `<` (left) or `>` (right) for each column.

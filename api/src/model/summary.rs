@@ -43,8 +43,8 @@ pub(super) fn of_function(module: &Module, name: &str, function: &dyn Source) ->
 
 pub(super) fn remember(summary: &Summary, module: &mut Module, function: &str) {
     let Summary { producer, header, properties, opsets, operators, .. } = summary.clone();
-    let remembered = serde_json::json!(Remembered { producer, header, properties, opsets, operators });
-    module.metadata.insert(key(function), remembered.to_string());
+    let remembered = Remembered { producer, header, properties, opsets, operators };
+    module.metadata.insert(key(function), serde_json::to_string(&remembered).expect("all keys are strings"));
 }
 
 fn count_operators(variants: &[Graph]) -> BTreeMap<String, usize> {

@@ -1,5 +1,6 @@
 //! `ferrule bench`, and the part of `profile` that is the same.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
@@ -7,9 +8,10 @@ use anyhow::Result;
 use ferrule_api::inputs::{self, Inputs};
 use ferrule_api::measure::{self, Timing};
 use ferrule_api::{Session, Shape, Stream};
-use serde_json::{Value, json};
+use serde::Serialize;
 
 use crate::flags::ModelFlags;
+use crate::json::{self, OrderedMap};
 use crate::text::{self, milliseconds, ms, say};
 use crate::workload::{Workload, remark_on_fallbacks};
 
@@ -33,7 +35,7 @@ pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
         let measured = bench.measure(inputs)?;
         remark_on_fallbacks(&measured.timing.report);
         if json {
-            text::json(bench.json(&measured))?;
+            json::print(&bench.json(&measured))?;
         }
         results.push(measured);
     }
@@ -72,6 +74,42 @@ pub(super) struct Measured {
     rank_memories: Option<Vec<u64>>,
 }
 
+/// The line of JSON for one set of inputs.
+#[derive(Serialize)]
+pub(super) struct BenchJson {
+    device: String,
+    device_name: String,
+    load_ms: f64,
+    first_run_ms: f64,
+    runs: usize,
+    median_ms: f64,
+    mean_ms: f64,
+    min_ms: f64,
+    max_ms: f64,
+    sd_ms: f64,
+    fps: f64,
+    input_shapes: OrderedMap<Vec<usize>>,
+    output_shapes: OrderedMap<Vec<usize>>,
+    nodes: usize,
+    kernels: usize,
+    dispatches: Option<usize>,
+    splits: usize,
+    transfers: usize,
+    transfer_bytes: usize,
+    cpu_only_ops: BTreeMap<String, usize>,
+    peak_memory_bytes: Option<u64>,
+    rank_peak_memory_bytes: Option<Vec<u64>>,
+    peak_device_memory_bytes: Option<u64>,
+    plan_memory_bytes: Option<PlanMemoryJson>,
+}
+
+#[derive(Serialize)]
+struct PlanMemoryJson {
+    weights: usize,
+    scratch: usize,
+    live: usize,
+}
+
 impl<'a> Bench<'a> {
     pub(super) fn new(flags: &'a Flags) -> Result<Self> {
         let mut workload = Workload::load(&flags.model)?;
@@ -94,52 +132,64 @@ impl<'a> Bench<'a> {
         })
     }
 
-    pub(super) fn json(&self, Measured { input_shapes, timing, rank_memories }: &Measured) -> Value {
-        let shapes =
-            |shapes: &[(String, Shape)]| shapes.iter().map(|(name, shape)| (name, json!(**shape))).collect::<Value>();
+    pub(super) fn json(&self, measured: &Measured) -> BenchJson {
+        let Measured { input_shapes, timing, rank_memories } = measured;
         let backend = &self.session.backends()[0];
         let device = backend.device();
-        json!({
-            "device": device.id,
-            "device_name": device.name,
-            "load_ms": milliseconds(self.load_time),
-            "first_run_ms": milliseconds(timing.first_run),
-            "runs": timing.runs,
-            "median_ms": milliseconds(timing.median),
-            "mean_ms": milliseconds(timing.mean),
-            "min_ms": milliseconds(timing.min),
-            "max_ms": milliseconds(timing.max),
-            "sd_ms": milliseconds(timing.deviation),
-            "fps": timing.fps(),
-            "input_shapes": shapes(input_shapes),
-            "output_shapes": shapes(&timing.output_shapes),
-            "nodes": self.workload.model.summary().nodes,
-            "kernels": timing.report.kernels(),
-            "dispatches": timing.dispatches,
-            "splits": timing.report.splits.len(),
-            "transfers": timing.transfers,
-            "transfer_bytes": timing.transfer_bytes,
-            "cpu_only_ops": timing.report.fallback_operators(),
-            "peak_memory_bytes": measure::peak_memory(),
-            "rank_peak_memory_bytes": rank_memories,
-            "peak_device_memory_bytes": backend.memory().peak,
-            "plan_memory_bytes": timing.device_memory.map(|measure::DeviceMemory { weights, scratch, live, .. }| {
-                json!({"weights": weights, "scratch": scratch, "live": live})
+        BenchJson {
+            device: device.id,
+            device_name: device.name,
+            load_ms: milliseconds(self.load_time),
+            first_run_ms: milliseconds(timing.first_run),
+            runs: timing.runs,
+            median_ms: milliseconds(timing.median),
+            mean_ms: milliseconds(timing.mean),
+            min_ms: milliseconds(timing.min),
+            max_ms: milliseconds(timing.max),
+            sd_ms: milliseconds(timing.deviation),
+            fps: timing.fps(),
+            input_shapes: shapes_json(input_shapes),
+            output_shapes: shapes_json(&timing.output_shapes),
+            nodes: self.workload.model.summary().nodes,
+            kernels: timing.report.kernels(),
+            dispatches: timing.dispatches,
+            splits: timing.report.splits.len(),
+            transfers: timing.transfers,
+            transfer_bytes: timing.transfer_bytes,
+            cpu_only_ops: timing.report.fallback_operators(),
+            peak_memory_bytes: measure::peak_memory(),
+            rank_peak_memory_bytes: rank_memories.clone(),
+            peak_device_memory_bytes: backend.memory().peak,
+            plan_memory_bytes: timing.device_memory.map(|memory| PlanMemoryJson {
+                weights: memory.weights,
+                scratch: memory.scratch,
+                live: memory.live,
             }),
-        })
+        }
     }
 
     pub(super) fn print_summary(&self, results: &[Measured]) -> Result<()> {
         say!("Milliseconds over {} runs, after {} warm-ups:", self.flags.runs, self.flags.warmup);
-        let row = |Measured { input_shapes, timing: t, .. }: &Measured| {
-            let [first, median, mean, min, max, sd] =
-                [t.first_run, t.median, t.mean, t.min, t.max, t.deviation].map(ms);
-            let [inputs, outputs] = [input_shapes, &t.output_shapes].map(|shapes| first_shape(shapes));
-            [inputs, first, median, mean, min, max, sd, format!("{:.1}", t.fps()), outputs]
-        };
+        let rows = results.iter().map(|Measured { input_shapes, timing, .. }| {
+            [
+                first_shape(input_shapes),
+                ms(timing.first_run),
+                ms(timing.median),
+                ms(timing.mean),
+                ms(timing.min),
+                ms(timing.max),
+                ms(timing.deviation),
+                format!("{:.1}", timing.fps()),
+                first_shape(&timing.output_shapes),
+            ]
+        });
         let headings = ["input", "first run", "median", "mean", "min", "max", "sd", "FPS", "output"];
-        Ok(text::headed_table("<>>>>>>><", headings, results.iter().map(row))?)
+        Ok(text::headed_table("<>>>>>>><", headings, rows)?)
     }
+}
+
+fn shapes_json(shapes: &[(String, Shape)]) -> OrderedMap<Vec<usize>> {
+    shapes.iter().map(|(name, shape)| (name, shape.to_vec())).collect()
 }
 
 fn first_shape(shapes: &[(String, Shape)]) -> String {

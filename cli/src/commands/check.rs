@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use ferrule_tools::check::{self, Settings, Status};
-use serde_json::json;
+use serde::Serialize;
 
 use crate::flags::{DeviceFlags, StreamFlags, limit};
+use crate::json;
 use crate::text::{self, say};
 
 #[derive(clap::Args)]
@@ -29,6 +30,13 @@ pub(crate) struct Flags {
     device: DeviceFlags,
 }
 
+#[derive(Serialize)]
+struct CaseJson<'a> {
+    case: &'a str,
+    status: String,
+    message: &'a str,
+}
+
 pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
     let backends = flags.device.backends()?;
     let mut settings = Settings::default();
@@ -42,7 +50,7 @@ pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
         let status = verdict.status;
         let message = &verdict.message;
         if json {
-            text::json(json!({"case": case, "status": status.to_string(), "message": message}))?;
+            json::print(&CaseJson { case, status: status.to_string(), message })?;
         } else {
             say!("{status:12} {case}{}{message}", if message.is_empty() { "" } else { ": " });
         }

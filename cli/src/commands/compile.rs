@@ -5,9 +5,10 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use ferrule_api::{Compilation, Model, Module, Stream, inputs, measure};
-use serde_json::json;
+use serde::Serialize;
 
 use crate::flags::ModelFlags;
+use crate::json;
 use crate::text::{self, say};
 use crate::workload::{Workload, remark_on_fallbacks};
 
@@ -28,6 +29,16 @@ pub(crate) struct Flags {
     append: bool,
     #[command(flatten)]
     model: ModelFlags,
+}
+
+#[derive(Serialize)]
+struct CompiledJson<'a> {
+    output: &'a str,
+    bytes: u64,
+    function: &'a str,
+    functions: &'a [String],
+    variants: usize,
+    tunings: usize,
 }
 
 pub(crate) fn execute(Flags { output, name, append, model: flags }: &Flags, json: bool) -> Result<()> {
@@ -52,14 +63,14 @@ pub(crate) fn execute(Flags { output, name, append, model: flags }: &Flags, json
     let summary = written.summary();
     let bytes = written.file_bytes();
     if json {
-        text::json(json!({
-            "output": output.to_string_lossy(),
-            "bytes": bytes,
-            "function": name,
-            "functions": summary.functions,
-            "variants": summary.variants,
-            "tunings": summary.tunings,
-        }))?;
+        json::print(&CompiledJson {
+            output: &output.to_string_lossy(),
+            bytes,
+            function: name,
+            functions: &summary.functions,
+            variants: summary.variants,
+            tunings: summary.tunings,
+        })?;
     } else {
         let variants = text::count(summary.variants, "variant");
         let tunings = text::count(summary.tunings, "tuning result");

@@ -2,14 +2,21 @@
 
 use anyhow::Result;
 use clap::CommandFactory;
-use serde_json::json;
+use serde::Serialize;
 
-use crate::text::{self, say};
+use crate::json;
+use crate::text::say;
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
     /// The shell that is to read the script
     shell: clap_complete::Shell,
+}
+
+#[derive(Serialize)]
+struct ScriptJson {
+    shell: String,
+    script: String,
 }
 
 pub(crate) fn execute(&Flags { shell }: &Flags, json: bool) -> Result<()> {
@@ -18,9 +25,9 @@ pub(crate) fn execute(&Flags { shell }: &Flags, json: bool) -> Result<()> {
     clap_complete::generate(shell, &mut crate::Arguments::command(), "ferrule", &mut script);
     let script = String::from_utf8(script)?;
     if json {
-        text::json(json!({"shell": shell.to_string(), "script": script}))?
+        json::print(&ScriptJson { shell: shell.to_string(), script })?;
     } else {
-        say!("{}", script.trim_end())
+        say!("{}", script.trim_end());
     }
     Ok(())
 }

@@ -2,23 +2,36 @@
 
 use anyhow::Result;
 use ferrule_api::runtime::{DeviceInfo, DeviceKind, Memory};
-use serde_json::json;
+use serde::Serialize;
 
+use crate::json;
 use crate::text::{self, say};
+
+#[derive(Serialize)]
+struct DeviceJson<'a> {
+    device: &'a str,
+    name: &'a str,
+    kind: &'a str,
+    features: &'a [String],
+    f16: bool,
+    f64: bool,
+    free_memory_bytes: Option<u64>,
+    total_memory_bytes: Option<u64>,
+}
 
 pub(crate) fn execute(json: bool) -> Result<()> {
     for device in ferrule_api::devices() {
         match device {
-            Ok((device, memory)) if json => text::json(json!({
-                "device": device.id,
-                "name": device.name,
-                "kind": kind(&device),
-                "features": device.features,
-                "f16": device.f16,
-                "f64": device.f64,
-                "free_memory_bytes": memory.free,
-                "total_memory_bytes": memory.total,
-            }))?,
+            Ok((device, memory)) if json => json::print(&DeviceJson {
+                device: &device.id,
+                name: &device.name,
+                kind: kind(&device),
+                features: &device.features,
+                f16: device.f16,
+                f64: device.f64,
+                free_memory_bytes: memory.free,
+                total_memory_bytes: memory.total,
+            })?,
             Ok((device, memory)) => describe(&device, memory)?,
             Err(absence) if json => text::remark(absence),
             Err(absence) => say!("{absence}"),

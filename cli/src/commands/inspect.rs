@@ -1,12 +1,15 @@
 //! `ferrule inspect`.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result};
 use ferrule_api::graph::{Dim, Port, Source};
 use ferrule_api::runtime::{KernelInfo, Report};
 use ferrule_api::{Model, Session, inputs};
-use serde_json::{Value, json};
+use serde::Serialize;
 
 use crate::flags::ModelFlags;
+use crate::json;
 use crate::text::{self, say};
 use crate::workload::Workload;
 
@@ -25,28 +28,25 @@ pub(crate) fn execute(Flags { dot, model: flags }: &Flags, json: bool) -> Result
     if *dot {
         return draw(workload, flags, json);
     }
-    // What the file says is shown even if the model does not compile: that is when it is most wanted.
-    let compiled = flags.device.asks_for_a_device().then(|| compile(&workload, flags)).transpose();
-    let compiled_ok = compiled.as_ref().ok().and_then(Option::as_ref);
+    // The model is described even if it does not compile, since that is when a description helps most.
+    let outcome = compile_if_asked(&workload, flags);
+    let compiled = outcome.as_ref().ok().and_then(Option::as_ref);
     if json {
-        let mut object = model_json(&workload.model);
-        if let Some((_, report)) = compiled_ok {
-            add_plan(&mut object, report);
-        }
-        text::json(object)?;
+        json::print(&ModelJson::new(&workload.model, compiled.map(|(_, report)| report)))?;
     } else {
         print_model(&workload.model)?;
-        if let Some((session, report)) = compiled_ok {
+        if let Some((session, report)) = compiled {
             text::section("Plan")?;
             print_partition(&workload.model, session, report)?;
             print_kernels(report)?;
         }
     }
-    compiled.map(drop)
+    outcome?;
+    Ok(())
 }
 
 fn draw(mut workload: Workload, flags: &ModelFlags, json: bool) -> Result<()> {
-    let compiled = flags.device.asks_for_a_device().then(|| compile(&workload, flags)).transpose()?;
+    let compiled = compile_if_asked(&workload, flags)?;
     let graph = match workload.model.variants()?.into_iter().next() {
         Some(graph) if workload.input_sets.is_empty() => graph,
         _ => {
@@ -56,15 +56,22 @@ fn draw(mut workload: Workload, flags: &ModelFlags, json: bool) -> Result<()> {
     };
     let drawing = ferrule_tools::dot(&graph, compiled.as_ref().map(|(_, report)| report));
     if json {
-        text::json(json!({"dot": drawing}))?;
+        json::print(&DrawingJson { dot: drawing })?;
     } else {
-        drawing.lines().try_for_each(text::report)?;
+        for line in drawing.lines() {
+            say!("{line}");
+        }
     }
     Ok(())
 }
 
-/// Inputs that were given choose the variant. Random ones do where the model has no general form.
-fn compile(workload: &Workload, flags: &ModelFlags) -> Result<(Session, Report)> {
+/// Compiles the model if the flags ask for a device.
+///
+/// The given inputs select the variant. Without any, random inputs do so if the model's graph depends on its inputs.
+fn compile_if_asked(workload: &Workload, flags: &ModelFlags) -> Result<Option<(Session, Report)>> {
+    if !flags.device.asks_for_a_device() {
+        return Ok(None);
+    }
     let (session, _) = workload.compile(&flags.device)?;
     if let Some(inputs) = workload.input_sets.first() {
         session.run(inputs.clone())?;
@@ -72,7 +79,7 @@ fn compile(workload: &Workload, flags: &ModelFlags) -> Result<(Session, Report)>
         session.run(inputs::random(&workload.model, &[], Vec::new())?)?;
     }
     let report = session.report().context("the model was not compiled")?;
-    Ok((session, report))
+    Ok(Some((session, report)))
 }
 
 fn print_model(model: &Model) -> Result<()> {
@@ -112,7 +119,7 @@ fn print_model(model: &Model) -> Result<()> {
     Ok(())
 }
 
-/// Which device runs what.
+/// Prints how the model is partitioned over the devices.
 pub(super) fn print_partition(model: &Model, session: &Session, report: &Report) -> Result<()> {
     let backends: Vec<String> = session.backends().iter().map(|backend| backend.device().id).collect();
     let route: Vec<&str> = report.splits.iter().map(|split| &*split.device.id).collect();
@@ -138,45 +145,113 @@ fn print_kernels(report: &Report) -> Result<()> {
     Ok(text::headed_table("<<<", ["device", "kernel", "source nodes"], rows)?)
 }
 
-fn model_json(model: &Model) -> Value {
-    let summary = model.summary();
-    let signature = model.signature();
-    json!({
-        "inputs": signature.inputs.iter().map(port_json).collect::<Value>(),
-        "outputs": signature.outputs.iter().map(port_json).collect::<Value>(),
-        "opsets": summary.opsets,
-        "weight_bytes": summary.weight_bytes,
-        "nodes": summary.nodes,
-        "operators": summary.operators,
-        "unsupported": summary.unsupported,
-        "module": (!summary.functions.is_empty()).then(|| {
-            json!({"functions": summary.functions, "variants": summary.variants, "tunings": summary.tunings})
-        }),
-    })
+#[derive(Serialize)]
+struct DrawingJson {
+    dot: String,
 }
 
-fn port_json(port: &Port) -> Value {
-    let size = |dim: &Dim| match dim {
-        Dim::Fixed(size) => json!(size),
-        Dim::Free(label) => json!(label),
-    };
-    json!({
-        "name": port.name,
-        "type": port.dtype.map(|dtype| dtype.to_string()),
-        "shape": port.shape.as_ref().map(|shape| shape.iter().map(size).collect::<Value>()),
-        "optional": port.optional,
-        "sequence": port.sequence,
-    })
+#[derive(Serialize)]
+struct ModelJson<'a> {
+    inputs: Vec<PortJson>,
+    outputs: Vec<PortJson>,
+    opsets: &'a BTreeMap<String, i64>,
+    weight_bytes: u64,
+    nodes: usize,
+    operators: &'a BTreeMap<String, usize>,
+    unsupported: &'a [String],
+    module: Option<ModuleJson<'a>>,
+    /// Its keys are absent unless the model was compiled.
+    #[serde(flatten)]
+    plan: Option<PlanJson<'a>>,
 }
 
-pub(super) fn kernel_json(device: &str, kernel: &KernelInfo) -> Value {
-    let nodes: Vec<&str> = kernel.origins.iter().map(|node| node.name()).collect();
-    json!({"name": kernel.name, "device": device, "nodes": nodes})
+#[derive(Serialize)]
+struct ModuleJson<'a> {
+    functions: &'a [String],
+    variants: usize,
+    tunings: usize,
 }
 
-fn add_plan(object: &mut Value, report: &Report) {
-    object["kernels"] = json!(report.kernels());
-    object["splits"] = json!(report.splits.len());
-    object["cpu_only_ops"] = json!(report.fallback_operators());
-    object["plan"] = kernels(report).map(|(device, kernel)| kernel_json(device, kernel)).collect();
+#[derive(Serialize)]
+struct PlanJson<'a> {
+    kernels: usize,
+    splits: usize,
+    cpu_only_ops: BTreeMap<String, usize>,
+    plan: Vec<KernelJson<'a>>,
+}
+
+#[derive(Serialize)]
+pub(super) struct KernelJson<'a> {
+    name: &'a str,
+    device: &'a str,
+    nodes: Vec<&'a str>,
+}
+
+#[derive(Serialize)]
+struct PortJson {
+    name: String,
+    #[serde(rename = "type")]
+    dtype: Option<String>,
+    shape: Option<Vec<DimJson>>,
+    optional: bool,
+    sequence: bool,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum DimJson {
+    Size(usize),
+    Label(String),
+}
+
+impl<'a> ModelJson<'a> {
+    fn new(model: &'a Model, report: Option<&'a Report>) -> Self {
+        let summary = model.summary();
+        let signature = model.signature();
+        let module = ModuleJson { functions: &summary.functions, variants: summary.variants, tunings: summary.tunings };
+        Self {
+            inputs: signature.inputs.iter().map(PortJson::new).collect(),
+            outputs: signature.outputs.iter().map(PortJson::new).collect(),
+            opsets: &summary.opsets,
+            weight_bytes: summary.weight_bytes,
+            nodes: summary.nodes,
+            operators: &summary.operators,
+            unsupported: &summary.unsupported,
+            module: if summary.functions.is_empty() { None } else { Some(module) },
+            plan: report.map(PlanJson::new),
+        }
+    }
+}
+
+impl<'a> PlanJson<'a> {
+    fn new(report: &'a Report) -> Self {
+        Self {
+            kernels: report.kernels(),
+            splits: report.splits.len(),
+            cpu_only_ops: report.fallback_operators(),
+            plan: kernels(report).map(|(device, kernel)| KernelJson::new(device, kernel)).collect(),
+        }
+    }
+}
+
+impl<'a> KernelJson<'a> {
+    pub(super) fn new(device: &'a str, kernel: &'a KernelInfo) -> Self {
+        Self { name: &kernel.name, device, nodes: kernel.origins.iter().map(|node| node.name()).collect() }
+    }
+}
+
+impl PortJson {
+    fn new(port: &Port) -> Self {
+        let dim = |dim: &Dim| match dim {
+            Dim::Fixed(size) => DimJson::Size(*size),
+            Dim::Free(label) => DimJson::Label(label.clone()),
+        };
+        Self {
+            name: port.name.clone(),
+            dtype: port.dtype.map(|dtype| dtype.to_string()),
+            shape: port.shape.as_ref().map(|shape| shape.iter().map(dim).collect()),
+            optional: port.optional,
+            sequence: port.sequence,
+        }
+    }
 }

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use ferrule_api::parallel::{self, Cluster, CostEstimate, Link, Mesh, SplitEstimates, Strategy};
-use serde_json::json;
+use serde::Serialize;
 
 use crate::flags::ModelFlags;
+use crate::json;
 use crate::text::{self, milliseconds, ms, say};
 use crate::workload::Workload;
 
@@ -96,6 +97,21 @@ fn print_forecast(forecast: &SplitEstimates) -> Result<()> {
     Ok(())
 }
 
+#[derive(Serialize)]
+struct EstimateJson<'a> {
+    strategy: &'a str,
+    split: String,
+    devices: usize,
+    micro_batches: usize,
+    latency_ms: f64,
+    rows_per_second: f64,
+    traffic_bytes: u64,
+    memory_bytes: &'a [u64],
+    fits: bool,
+    best: bool,
+    measured_speeds: bool,
+}
+
 fn print_json(forecast: &SplitEstimates, cluster: &Cluster) -> Result<()> {
     for own in &forecast.estimates {
         let strategy = match (own.mesh.data, own.mesh.pipeline, own.mesh.tensor) {
@@ -105,21 +121,22 @@ fn print_json(forecast: &SplitEstimates, cluster: &Cluster) -> Result<()> {
             (1, 1, _) => "tensor",
             _ => "mesh",
         };
-        text::json(json!({
-            "strategy": strategy,
-            "split": own.mesh.to_string(),
-            "devices": own.mesh.devices(),
-            "micro_batches": own.micro_batches,
-            "latency_ms": milliseconds(own.latency),
-            "rows_per_second": rows_a_second(forecast, own),
-            "traffic_bytes": own.traffic_bytes,
-            "memory_bytes": own.memory_bytes,
-            "fits": own.fits,
-            "best": own.mesh == forecast.best().mesh,
-            "measured_speeds": cluster.is_measured,
-        }))?;
+        json::print(&EstimateJson {
+            strategy,
+            split: own.mesh.to_string(),
+            devices: own.mesh.devices(),
+            micro_batches: own.micro_batches,
+            latency_ms: milliseconds(own.latency),
+            rows_per_second: rows_a_second(forecast, own),
+            traffic_bytes: own.traffic_bytes,
+            memory_bytes: &own.memory_bytes,
+            fits: own.fits,
+            best: own.mesh == forecast.best().mesh,
+            measured_speeds: cluster.is_measured,
+        })?;
     }
-    let refusal = |(mesh, reason): &(Mesh, String)| text::remark(format_args!("note: not {mesh}: {reason}"));
-    forecast.rejected.iter().for_each(refusal);
+    for (mesh, reason) in &forecast.rejected {
+        text::remark(format_args!("note: not {mesh}: {reason}"));
+    }
     Ok(())
 }

@@ -8,10 +8,12 @@ use std::time::Duration;
 use anyhow::Result;
 use ferrule_api::measure::{self, Breakdown, KernelTime};
 use ferrule_api::tensor_core::replace_file;
-use serde_json::{Value, json};
+use serde::Serialize;
 
-use super::bench::{self, Bench, Measured};
-use super::{devices, inspect};
+use super::bench::{self, Bench, BenchJson, Measured};
+use super::devices;
+use super::inspect::{self, KernelJson};
+use crate::json;
 use crate::text::{self, milliseconds, ms, say};
 
 #[derive(clap::Args)]
@@ -41,7 +43,7 @@ pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
         let measured = bench.measure(inputs)?;
         let breakdown = measure::breakdown(&bench.session, inputs)?;
         if json {
-            text::json(add_breakdown(bench.json(&measured), &breakdown, &bench))?;
+            json::print(&ProfileJson::new(&bench, &measured, &breakdown))?;
         } else {
             if results.is_empty() {
                 text::section("Plan")?;
@@ -126,19 +128,43 @@ fn print_memory(bench: &Bench<'_>) -> Result<()> {
     Ok(text::table("<<", devices.chain([row("process".into(), measure::resident_memory(), measure::peak_memory())]))?)
 }
 
-fn add_breakdown(mut object: Value, breakdown: &Breakdown, bench: &Bench<'_>) -> Value {
-    let kernel = |timed: &KernelTime| {
-        let mut kernel = inspect::kernel_json(&timed.device, &timed.kernel);
-        kernel["ms"] = json!(milliseconds(timed.time));
-        kernel["gflops"] = json!(timed.gflops());
-        kernel["gbps"] = json!(timed.gbps());
-        kernel
-    };
-    object["kernel_times"] = breakdown.kernels.iter().map(kernel).collect();
-    object["profiled_ms"] = json!(milliseconds(breakdown.total));
-    object["upload_ms"] = json!(milliseconds(breakdown.upload));
-    object["download_ms"] = json!(milliseconds(breakdown.download));
-    object["device_memory_bytes"] = json!(bench.session.backends()[0].memory().used);
-    object["diagnosis"] = json!(breakdown.diagnosis);
-    object
+#[derive(Serialize)]
+struct ProfileJson<'a> {
+    #[serde(flatten)]
+    bench: BenchJson,
+    kernel_times: Vec<KernelTimeJson<'a>>,
+    profiled_ms: f64,
+    upload_ms: f64,
+    download_ms: f64,
+    device_memory_bytes: Option<u64>,
+    diagnosis: &'a [String],
+}
+
+#[derive(Serialize)]
+struct KernelTimeJson<'a> {
+    #[serde(flatten)]
+    kernel: KernelJson<'a>,
+    ms: f64,
+    gflops: f64,
+    gbps: f64,
+}
+
+impl<'a> ProfileJson<'a> {
+    fn new(bench: &Bench<'_>, measured: &Measured, breakdown: &'a Breakdown) -> Self {
+        let kernel_times = breakdown.kernels.iter().map(|timed| KernelTimeJson {
+            kernel: KernelJson::new(&timed.device, &timed.kernel),
+            ms: milliseconds(timed.time),
+            gflops: timed.gflops(),
+            gbps: timed.gbps(),
+        });
+        Self {
+            bench: bench.json(measured),
+            kernel_times: kernel_times.collect(),
+            profiled_ms: milliseconds(breakdown.total),
+            upload_ms: milliseconds(breakdown.upload),
+            download_ms: milliseconds(breakdown.download),
+            device_memory_bytes: bench.session.backends()[0].memory().used,
+            diagnosis: &breakdown.diagnosis,
+        }
+    }
 }

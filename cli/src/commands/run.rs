@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use ferrule_api::{Outputs, Stream, Tensor, inputs};
-use serde_json::json;
+use serde::Serialize;
 
 use crate::flags::ModelFlags;
+use crate::json;
 use crate::text::{self, say};
 use crate::workload::{Workload, remark_on_fallbacks};
 
@@ -51,13 +52,26 @@ pub(crate) fn execute(Flags { output, model: flags }: &Flags, json: bool) -> Res
     Ok(())
 }
 
-/// The least, the mean and the greatest of the elements that are not NaN, and how many are.
-fn statistics(tensor: &Tensor) -> ([f64; 3], usize) {
-    let numbers = tensor.scalars().map(|value| value.to_f64()).filter(|value| !value.is_nan());
-    let min = numbers.clone().fold(f64::NAN, f64::min);
-    let max = numbers.clone().fold(f64::NAN, f64::max);
-    let count = numbers.clone().count();
-    ([min, numbers.sum::<f64>() / count as f64, max], tensor.len() - count)
+/// Describes the elements of a tensor that are not NaN, and counts those that are.
+#[derive(Serialize)]
+struct Statistics {
+    min: f64,
+    mean: f64,
+    max: f64,
+    nans: usize,
+}
+
+impl Statistics {
+    fn of(tensor: &Tensor) -> Self {
+        let numbers = tensor.scalars().map(|value| value.to_f64()).filter(|value| !value.is_nan());
+        let count = numbers.clone().count();
+        Self {
+            min: numbers.clone().fold(f64::NAN, f64::min),
+            mean: numbers.clone().sum::<f64>() / count as f64,
+            max: numbers.fold(f64::NAN, f64::max),
+            nans: tensor.len() - count,
+        }
+    }
 }
 
 fn print_summary(outputs: &Outputs, device: &str) -> Result<()> {
@@ -65,30 +79,29 @@ fn print_summary(outputs: &Outputs, device: &str) -> Result<()> {
     for (name, tensor) in outputs.iter() {
         say!("{name}: {tensor}");
         if tensor.len() > 1 {
-            let (figures, nans) = statistics(tensor);
-            let [min, mean, max] = figures.map(|figure| figure as f32);
-            say!(
-                "  min {min:?}, mean {mean:?}, max {max:?}{}",
-                if nans > 0 { format!(", {nans} NaN") } else { "".into() }
-            );
+            let Statistics { min, mean, max, nans } = Statistics::of(tensor);
+            let nans = if nans > 0 { format!(", {nans} NaN") } else { String::new() };
+            say!("  min {:?}, mean {:?}, max {:?}{nans}", min as f32, mean as f32, max as f32);
         }
     }
     Ok(())
 }
 
+#[derive(Serialize)]
+struct OutputJson<'a> {
+    name: &'a str,
+    #[serde(rename = "type")]
+    dtype: String,
+    shape: &'a [usize],
+    #[serde(flatten)]
+    statistics: Statistics,
+    device: &'a str,
+}
+
 fn print_json(outputs: &Outputs, device: &str) -> Result<()> {
     for (name, tensor) in outputs.iter() {
-        let ([min, mean, max], nans) = statistics(tensor);
-        text::json(json!({
-            "name": name,
-            "type": tensor.dtype().to_string(),
-            "shape": **tensor.shape(),
-            "min": min,
-            "mean": mean,
-            "max": max,
-            "nans": nans,
-            "device": device,
-        }))?;
+        let dtype = tensor.dtype().to_string();
+        json::print(&OutputJson { name, dtype, shape: tensor.shape(), statistics: Statistics::of(tensor), device })?;
     }
     Ok(())
 }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use ferrule_api::verify::{self, Comparison, Fault, Finding, Tolerance, Verification};
-use serde_json::{Value, json};
+use serde::Serialize;
 
 use crate::flags::{ModelFlags, limit};
+use crate::json::{self, OrderedMap};
 use crate::text::{self, say};
 use crate::workload::{Workload, remark_on_fallbacks};
 
@@ -56,7 +57,7 @@ pub(crate) fn execute(Flags { output, atol, rtol, model: flags }: &Flags, json: 
             .transpose();
         let case = matches!(written, Ok(Some(()))).then_some(&*folder);
         if json {
-            text::json(to_json(&result, fault, case, &device))?;
+            json::print(&VerificationJson::new(&result, fault, case, &device))?;
         } else {
             print(&result, case, &device)?;
         }
@@ -106,24 +107,45 @@ fn print(result: &Verification, case: Option<&Path>, device: &str) -> Result<()>
     Ok(())
 }
 
-fn to_json(result: &Verification, fault: Option<&Fault>, case: Option<&Path>, device: &str) -> Value {
-    let (status, node) = match &result.finding {
-        Finding::Agrees => ("pass", None),
-        Finding::Rounding { first } => ("rounding", Some(first)),
-        _ => ("wrong", fault.map(|fault| &fault.origins[0])),
-    };
-    let output = |(name, output): &(String, Comparison)| {
-        (name.clone(), json!({"error": output.error, "difference": output.difference}))
-    };
-    json!({
-        "device": device,
-        "status": status,
-        "outputs": result.outputs.iter().map(output).collect::<Value>(),
-        "failure": result.failure,
-        "node": node.map(|node| node.name()),
-        "operator": node.map(|node| node.operator()),
-        "difference": fault.map(|fault| &fault.difference),
-        "cause": fault.map(|fault| fault.cause.to_string()),
-        "case": case.map(Path::to_string_lossy),
-    })
+#[derive(Serialize)]
+struct VerificationJson<'a> {
+    device: &'a str,
+    status: &'a str,
+    outputs: OrderedMap<ComparisonJson<'a>>,
+    failure: Option<&'a str>,
+    node: Option<&'a str>,
+    operator: Option<&'a str>,
+    difference: Option<&'a str>,
+    cause: Option<String>,
+    case: Option<String>,
+}
+
+#[derive(Serialize)]
+struct ComparisonJson<'a> {
+    error: f64,
+    difference: Option<&'a str>,
+}
+
+impl<'a> VerificationJson<'a> {
+    fn new(result: &'a Verification, fault: Option<&'a Fault>, case: Option<&Path>, device: &'a str) -> Self {
+        let (status, node) = match &result.finding {
+            Finding::Agrees => ("pass", None),
+            Finding::Rounding { first } => ("rounding", Some(first)),
+            _ => ("wrong", fault.map(|fault| &fault.origins[0])),
+        };
+        let outputs = result.outputs.iter().map(|(name, output)| {
+            (name, ComparisonJson { error: output.error, difference: output.difference.as_deref() })
+        });
+        Self {
+            device,
+            status,
+            outputs: outputs.collect(),
+            failure: result.failure.as_deref(),
+            node: node.map(|node| node.name()),
+            operator: node.map(|node| node.operator()),
+            difference: fault.map(|fault| fault.difference.as_str()),
+            cause: fault.map(|fault| fault.cause.to_string()),
+            case: case.map(|case| case.to_string_lossy().into()),
+        }
+    }
 }
