@@ -9,15 +9,15 @@ use crate::{Backend, Model, Options, Outputs, Result, Session};
 
 #[derive(Default)]
 struct Program {
-    /// Absent until its first call has compiled it.
+    /// `None` until the first call has compiled it.
     session: Mutex<Option<Arc<Session>>>,
     compiling: WorkLock,
 }
 
 /// A device that compiles each [`Model`] at its first call, and keeps the program. Clones share the programs.
 ///
-/// Models of equal content share one program. Any others never do, whatever they are called, and new values or sizes of
-/// the inputs compile nothing.
+/// Models of equal content share one program. Other models never do, even under the same name. New values or sizes of
+/// the inputs need no compilation.
 ///
 /// ```
 /// use ferrule_api::graph::{Builder, shape};
@@ -26,7 +26,8 @@ struct Program {
 /// let g = Builder::new();
 /// let x = g.input("x", DType::F64, shape![g.symbol("n")])?;
 /// g.output("y", g.formula(|f| f.each(x).square() + 1)?)?;
-/// let (model, device) = (Model::from_graph(g.finish())?, Device::open("reference")?);
+/// let model = Model::from_graph(g.finish())?;
+/// let device = Device::open("reference")?;
 ///
 /// assert_eq!(device.run(&model, [("x", Tensor::vector(vec![2.0f64]))])?["y"].to_vec::<f64>()?, [5.0]);
 /// device.run(&Model::from_bytes(model.to_bytes()?)?, [("x", Tensor::vector(vec![3.0f64, 4.0]))])?;
@@ -68,19 +69,24 @@ impl Device {
         self.program(model)?.run(inputs)
     }
 
-    /// The program of a model, which is compiled now if the device lacks it. Callers who need the same one wait for it.
+    /// The program of a model, which is compiled on first use. Concurrent callers wait for that one compilation.
     pub fn program(&self, model: &Model) -> Result<Arc<Session>> {
         let key = model.key();
         let program = self.0.programs.lock().entry(key).or_default().clone();
         if let Some(session) = program.session.lock().clone() {
             return Ok(session);
         }
-        let _one_at_a_time = program.compiling.lock()?;
+        let _guard = program.compiling.lock()?;
         if let Some(session) = program.session.lock().clone() {
             return Ok(session);
         }
-        let session = Session::new(model.clone(), self.0.backends.clone(), self.0.options.clone());
-        let session = Arc::new(session.inspect_err(|_| drop(self.0.programs.lock().remove(&key)))?);
+        let session = match Session::new(model.clone(), self.0.backends.clone(), self.0.options.clone()) {
+            Ok(session) => Arc::new(session),
+            Err(error) => {
+                self.0.programs.lock().remove(&key);
+                return Err(error);
+            }
+        };
         *program.session.lock() = Some(session.clone());
         Ok(session)
     }

@@ -1,4 +1,4 @@
-//! Devices by name.
+//! Listing devices, and opening them by name.
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
@@ -6,18 +6,21 @@ use std::sync::Arc;
 use crate::runtime::{DeviceInfo, DeviceKind, Memory, Reference};
 use crate::{Backend, Error, Result};
 
-/// The CPU, then each Vulkan device. Where a kind of device is absent, an error in its place says why.
+/// The CPU, then each Vulkan device. If a kind of device is unavailable, an error in its place says why.
 pub fn devices() -> Vec<Result<(DeviceInfo, Memory)>> {
     let cpu = cpu(None).map(|cpu| (cpu.device(), cpu.memory()));
-    let gpus = gpu::list()
-        .map_or_else(|absence| vec![Err(refusal("vulkan", absence))], |gpus| gpus.into_iter().map(Ok).collect());
-    std::iter::once(cpu).chain(gpus).collect()
+    let mut devices = vec![cpu];
+    match gpu::list() {
+        Ok(gpus) => devices.extend(gpus.into_iter().map(Ok)),
+        Err(reason) => devices.push(Err(unavailable("vulkan", reason))),
+    }
+    devices
 }
 
 /// Opens devices by their comma-separated names, for [`Session::new`](crate::Session::new).
 ///
-/// Each node of a model goes to the first device that runs it. Unless the list has the CPU, that is added as the
-/// last resort, which [`Options::strict`](crate::Options::strict) forbids to use.
+/// Each node of a model goes to the first device that runs it. If the list lacks the CPU, it is appended as a
+/// fallback. [`Options::strict`](crate::Options::strict) makes using that fallback an error.
 ///
 /// | Name | Device |
 /// | --- | --- |
@@ -25,13 +28,20 @@ pub fn devices() -> Vec<Result<(DeviceInfo, Memory)>> {
 /// | `cpu` | the CPU with `threads` threads, by default one for each physical core that the process may use |
 /// | `vulkan` | the best Vulkan device, which may be a software driver |
 /// | `vulkan:N` | the one that [`devices`] lists under that name |
-/// | `reference` | the reference interpreter: slow, and plainly right |
+/// | `reference` | the reference interpreter: slow, but simple enough to trust |
 pub fn backends(names: &str, threads: Option<NonZeroUsize>) -> Result<Vec<Arc<dyn Backend>>> {
-    let open = |name: &str| open_unless_cpu(name.trim())?.map_or_else(|| cpu(threads), Ok);
-    with_last_resort(names.split(',').map(open).collect::<Result<_>>()?, threads)
+    let mut backends = Vec::new();
+    for name in names.split(',') {
+        backends.push(match open_unless_cpu(name.trim())? {
+            Some(backend) => backend,
+            None => cpu(threads)?,
+        });
+    }
+    with_cpu_fallback(backends, threads)
 }
 
-pub(crate) fn with_last_resort(
+/// Appends the CPU, unless the list has it.
+pub(crate) fn with_cpu_fallback(
     mut backends: Vec<Arc<dyn Backend>>,
     threads: Option<NonZeroUsize>,
 ) -> Result<Vec<Arc<dyn Backend>>> {
@@ -41,7 +51,7 @@ pub(crate) fn with_last_resort(
     Ok(backends)
 }
 
-fn refusal(name: &str, reason: impl ToString) -> Error {
+fn unavailable(name: &str, reason: impl ToString) -> Error {
     Error::DeviceUnavailable { name: name.into(), reason: reason.to_string() }
 }
 
@@ -51,9 +61,11 @@ pub(crate) fn open_unless_cpu(name: &str) -> Result<Option<Arc<dyn Backend>>> {
     match name {
         "cpu" => Ok(None),
         "reference" => Ok(Some(Arc::new(Reference))),
-        "auto" => gpu::real().transpose(),
-        _ if name == "vulkan" || index.is_some() => gpu::open(index).map(Some).map_err(|reason| refusal(name, reason)),
-        _ => Err(refusal(name, "expected auto, cpu, vulkan, vulkan:N or reference")),
+        "auto" => gpu::best_hardware(),
+        _ if name == "vulkan" || index.is_some() => {
+            gpu::open(index).map(Some).map_err(|reason| unavailable(name, reason))
+        }
+        _ => Err(unavailable(name, "expected auto, cpu, vulkan, vulkan:N or reference")),
     }
 }
 
@@ -69,7 +81,7 @@ pub(crate) fn cpus(count: usize, threads: Option<NonZeroUsize>) -> Result<Vec<Ar
 
 #[cfg(not(feature = "cpu"))]
 pub(crate) fn cpus(_: usize, _: Option<NonZeroUsize>) -> Result<Vec<Arc<dyn Backend>>> {
-    Err(refusal("cpu", "ferrule-api was built without its feature `cpu`"))
+    Err(unavailable("cpu", "ferrule-api was built without its feature `cpu`"))
 }
 
 #[cfg(feature = "vulkan")]
@@ -85,14 +97,16 @@ mod gpu {
         Ok(Arc::new(index.map_or_else(Vulkan::new, Vulkan::open)?))
     }
 
-    /// The best GPU, if there is a real one that can run kernels.
-    pub(super) fn real() -> Option<Result<Arc<dyn Backend>>> {
-        let is_real = |device: &DeviceInfo| device.kind != DeviceKind::SoftwareGpu;
-        list().ok()?.iter().find(|(device, _)| is_real(device))?;
+    /// The best hardware GPU, if there is one that can run kernels.
+    pub(super) fn best_hardware() -> Result<Option<Arc<dyn Backend>>> {
+        let is_hardware = |device: &DeviceInfo| device.kind != DeviceKind::SoftwareGpu;
+        if !list().is_ok_and(|gpus| gpus.iter().any(|(device, _)| is_hardware(device))) {
+            return Ok(None);
+        }
         match open(None) {
-            Ok(gpu) => is_real(&gpu.device()).then_some(Ok(gpu)),
-            Err(vulkan::Error::Unsuitable { .. }) => None,
-            Err(error) => Some(Err(refusal("auto", error))),
+            Ok(gpu) if is_hardware(&gpu.device()) => Ok(Some(gpu)),
+            Ok(_) | Err(vulkan::Error::Unsuitable { .. }) => Ok(None),
+            Err(error) => Err(unavailable("auto", error)),
         }
     }
 }
@@ -101,17 +115,17 @@ mod gpu {
 mod gpu {
     use super::*;
 
-    const ABSENT: &str = "this build has no GPU code; build it with `--features vulkan`";
+    const NOT_BUILT: &str = "this build has no GPU code; build it with `--features vulkan`";
 
     pub(super) fn list() -> Result<Vec<(DeviceInfo, Memory)>, &'static str> {
-        Err(ABSENT)
+        Err(NOT_BUILT)
     }
 
     pub(super) fn open(_: Option<usize>) -> Result<Arc<dyn Backend>, &'static str> {
-        Err(ABSENT)
+        Err(NOT_BUILT)
     }
 
-    pub(super) fn real() -> Option<Result<Arc<dyn Backend>>> {
-        None
+    pub(super) fn best_hardware() -> Result<Option<Arc<dyn Backend>>> {
+        Ok(None)
     }
 }

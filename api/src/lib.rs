@@ -50,7 +50,7 @@
 //! | `parallel` | splits over devices: `split` and `parallel` | yes |
 //! | `train` | gradients and training: `train`; with `parallel`, on several devices | yes |
 //! | `mpi` | and over processes; it needs an MPI library and libclang | no |
-//! | `image` | pictures as tensors; with `onnx`, inputs from any kind of file | no |
+//! | `image` | images as tensors; with `onnx`, inputs from any kind of file | no |
 //! | `hub` | `hf:` names | no |
 
 mod device;

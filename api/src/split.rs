@@ -1,9 +1,9 @@
-//! Devices by name, sharing a model.
+//! Splitting a model over named devices.
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use crate::devices::{cpus, open_unless_cpu, with_last_resort};
+use crate::devices::{cpus, open_unless_cpu, with_cpu_fallback};
 use crate::parallel::{Parallel, Strategy};
 use crate::{Backend, Result};
 
@@ -24,21 +24,23 @@ use crate::{Backend, Result};
 /// # Ok::<(), ferrule_api::Error>(())
 /// ```
 pub fn split(names: &str, threads: Option<NonZeroUsize>, strategy: Strategy) -> Result<Parallel> {
-    Parallel::new(side_by_side(names, threads)?, strategy)
+    Parallel::new(open_each(names, threads)?, strategy)
 }
 
-/// The backends of each named device, for devices that work at the same time.
-pub(crate) fn side_by_side(names: &str, threads: Option<NonZeroUsize>) -> Result<Vec<Vec<Arc<dyn Backend>>>> {
+/// Opens devices that are to work at the same time. Each gets a list of backends that ends with a CPU fallback.
+pub(crate) fn open_each(names: &str, threads: Option<NonZeroUsize>) -> Result<Vec<Vec<Arc<dyn Backend>>>> {
     let opened = names.split(',').map(|name| open_unless_cpu(name.trim())).collect::<Result<Vec<_>>>()?;
     let count = opened.iter().filter(|device| device.is_none()).count();
     let mut cpus = if count > 0 { cpus(count, threads)? } else { Vec::new() }.into_iter();
-    opened
-        .into_iter()
-        .map(|device| with_last_resort(device.or_else(|| cpus.next()).into_iter().collect::<Vec<_>>(), threads))
-        .collect()
+    let mut devices = Vec::new();
+    for device in opened {
+        let backend = device.or_else(|| cpus.next()).expect("there is a CPU device for each name that stands for one");
+        devices.push(with_cpu_fallback(vec![backend], threads)?);
+    }
+    Ok(devices)
 }
 
-/// Like [`split`], where each MPI rank brings one device, and perhaps others to fall back to. The ranks on a machine
+/// Like [`split`], with one device in each MPI rank. Further names are its fallbacks. The ranks on a machine
 /// share its cores.
 #[cfg(feature = "mpi")]
 pub fn split_across(

@@ -24,32 +24,32 @@ pub(crate) struct DeviceFlags {
     /// Threads of each CPU device [default: its share of the physical cores that this process may use]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
-    /// f32 keeps the model's precision; f16 lets matrix work use half-precision operands
+    /// f32 keeps the model's precision; f16 lets matmuls and convolutions use f16 operands
     #[arg(long, default_value = "f32")]
     precision: Precision,
     /// Fail if any tensor work would fall back to another device
     #[arg(long)]
     strict: bool,
-    /// Share the model among the devices: pipeline, tensor, data, auto, or a mesh such as data=2,tensor=2
+    /// Split the model over the devices: pipeline, tensor, data, auto, or a mesh such as data=2,tensor=2
     #[arg(long, value_name = "S")]
     split: Option<Strategy>,
-    /// The parts in which a batch passes through a pipeline [default: as many as pay]
+    /// The number of micro-batches in a pipeline [default: the number that is predicted to be fastest]
     #[arg(long, value_name = "N")]
     pub(crate) micro_batches: Option<NonZeroUsize>,
-    /// Share it among the processes that mpirun started, each with its --device [default split: auto]
+    /// Split it over the processes that mpirun started, each with its --device [default split: auto]
     #[arg(long)]
     mpi: bool,
-    /// How hard to search for kernels, in the first run with new sizes. Results are cached
+    /// Autotune the kernels in the first run with new sizes. Results are cached
     #[arg(long, default_value = "off")]
     tune: Tune,
-    /// Makes the model's random operators repeat from run to run [default: they draw afresh]
+    /// Seed the model's random operators, so that results are reproducible [default: a new seed each time]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
     /// The most memory that a model may take, on the host and the devices together, such as 500M or 2G
-    #[arg(long, value_name = "BYTES", value_parser = bytes)]
+    #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
     memory_budget: Option<usize>,
     /// The longest that compiling may take, and each run
-    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
     timeout: Option<Duration>,
 }
 
@@ -68,9 +68,10 @@ enum Precision {
 
 impl DeviceFlags {
     pub(crate) fn backends(&self) -> Result<Vec<Arc<dyn Backend>>> {
-        Ok(match self.split.or(self.mpi.then_some(Strategy::Auto)) {
+        Ok(match self.split {
             Some(strategy) => vec![Arc::new(self.parallel(strategy)?)],
-            None if self.micro_batches.is_some() => crate::wrong_usage("--micro-batches needs --split"),
+            None if self.mpi => vec![Arc::new(self.parallel(Strategy::Auto)?)],
+            None if self.micro_batches.is_some() => crate::usage_error("--micro-batches needs --split"),
             None => ferrule_api::backends(self.names(), self.threads)?,
         })
     }
@@ -79,17 +80,20 @@ impl DeviceFlags {
         self.device.as_deref().unwrap_or("auto")
     }
 
-    /// The devices, sharing the work.
+    /// The devices as one backend that splits the model over them.
     pub(crate) fn parallel(&self, strategy: Strategy) -> Result<Parallel> {
         let devices = if self.mpi {
             crate::ranks::join(self.names(), self.threads, strategy)?
         } else {
             ferrule_api::split(self.names(), self.threads, strategy)?
         };
-        Ok(self.micro_batches.into_iter().fold(devices, Parallel::with_micro_batches))
+        Ok(match self.micro_batches {
+            Some(count) => devices.with_micro_batches(count),
+            None => devices,
+        })
     }
 
-    /// Whether the flags say something that only compiling for a device can follow.
+    /// Whether any flag has an effect only if the model is compiled for a device.
     pub(crate) fn asks_for_a_device(&self) -> bool {
         self.device.is_some() || self.strict || self.split.is_some() || self.mpi || self.tunes()
     }
@@ -121,13 +125,13 @@ impl DeviceFlags {
 fn tuning_bar() -> Progress {
     let style = ProgressStyle::with_template("tuning {wide_bar} {pos}/{len}, {eta}").expect("the template is valid");
     let bar = ProgressBar::no_length().with_style(style);
-    Progress::new(move |done, all| {
+    Progress::new(move |done, total| {
         if done == 0 {
-            bar.set_length(all as u64);
+            bar.set_length(total as u64);
             bar.reset();
         }
         bar.set_position(done as u64);
-        if done == all {
+        if done == total {
             bar.finish_and_clear();
         }
     })
@@ -140,10 +144,10 @@ pub(crate) struct ModelFlags {
     /// The function of a module [default: the only one, else main]
     #[arg(long, value_name = "NAME")]
     pub(crate) function: Option<String>,
-    /// Make these values the outputs: any of the model's, inner ones too
+    /// Make these values the outputs; intermediate values are allowed
     #[arg(long, value_name = "NAME[,NAME…]", value_delimiter = ',')]
     pub(crate) select: Vec<String>,
-    /// An input: .npy, .pb or a picture; or all of them by name in an .npz or .safetensors file
+    /// An input: .npy, .pb or an image; or all of them by name in an .npz or .safetensors file
     #[arg(long, value_name = "[NAME=]FILE", help_heading = "Inputs")]
     pub(crate) input: Vec<OsString>,
     /// A test_data_set_N folder as the inputs
@@ -154,11 +158,11 @@ pub(crate) struct ModelFlags {
     pub(crate) shape: Vec<Shapes>,
     #[command(flatten)]
     pub(crate) stream: StreamFlags,
-    /// Subtracted from a picture's values, which lie in [0, 1]: one figure, or one for each channel
+    /// Subtracted from an image's values, which lie in [0, 1]: one number, or one for each channel
     #[arg(long, value_name = "M[,M,M]", value_delimiter = ',', default_value = "0", allow_hyphen_values = true)]
     #[arg(help_heading = "Inputs")]
     mean: Vec<f32>,
-    /// What a picture's values are then divided by
+    /// What an image's values are then divided by
     #[arg(long, value_name = "S[,S,S]", value_delimiter = ',', default_value = "1", help_heading = "Inputs")]
     std: Vec<f32>,
     #[command(flatten)]
@@ -173,32 +177,32 @@ impl ModelFlags {
 
 #[derive(clap::Args)]
 pub(crate) struct StreamFlags {
-    /// Keep an output on the device as the next run's input; * matches the rest of a name
-    #[arg(long, value_name = "OUTPUT=INPUT", value_parser = tie, help_heading = "Inputs")]
+    /// Keep an output on the device as the next run's input, as for a KV cache; * matches the rest of a name
+    #[arg(long, value_name = "OUTPUT=INPUT", value_parser = parse_state, help_heading = "Inputs")]
     pub(crate) state: Vec<(String, String)>,
 }
 
-pub(crate) fn limit(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|limit: &f64| *limit >= 0.0).ok_or("a tolerance is a number, and not negative")
+pub(crate) fn parse_tolerance(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|tolerance: &f64| *tolerance >= 0.0).ok_or("a tolerance is a number, and not negative")
 }
 
-fn bytes(text: &str) -> Result<usize, &'static str> {
+fn parse_bytes(text: &str) -> Result<usize, &'static str> {
+    const EXPECTED: &str = "expected bytes, such as 1000000, 500M or 1.5G";
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let number: f64 = number.trim().parse().map_err(|_| EXPECTED)?;
     let unit = unit.to_uppercase();
-    let power = ["", "K", "M", "G", "T"].iter().position(|own| *own == unit.strip_suffix('B').unwrap_or(&unit));
-    let bytes = number.trim().parse::<f64>().ok().zip(power).map(|(number, power)| number * 1000f64.powi(power as i32));
-    bytes
-        .filter(|&bytes| bytes >= 1.0)
-        .map(|bytes| bytes as usize)
-        .ok_or("expected bytes, such as 1000000, 500M or 1.5G")
+    let prefix = unit.strip_suffix('B').unwrap_or(&unit);
+    let power = ["", "K", "M", "G", "T"].iter().position(|&known| known == prefix).ok_or(EXPECTED)?;
+    let bytes = number * 1000f64.powi(power as i32);
+    if bytes >= 1.0 { Ok(bytes as usize) } else { Err(EXPECTED) }
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().filter(|&seconds: &f64| seconds > 0.0);
     seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or("expected a positive number of seconds")
 }
 
-fn tie(text: &str) -> Result<(String, String), &'static str> {
+fn parse_state(text: &str) -> Result<(String, String), &'static str> {
     let (output, input) = text.split_once('=').ok_or("expected OUTPUT=INPUT, such as present.*=past_key_values.*")?;
     Ok((output.into(), input.into()))
 }

@@ -20,7 +20,7 @@ pub(crate) fn start() {
     };
     builder.format(move |out, record| {
         if record.level() == Level::Warn {
-            crate::text::remark(format_args!("note: {}", record.args()));
+            crate::text::eprint_line(format_args!("note: {}", record.args()));
             return Ok(());
         }
         let seconds = started.elapsed().as_secs_f64();

@@ -1,4 +1,5 @@
-//! The `ferrule` program: it turns arguments into calls of `ferrule-api`, and results into text or JSON.
+//! The `ferrule` program: it turns arguments into calls of `ferrule-api` and `ferrule-tools`, and their results into
+//! text or JSON.
 
 mod commands;
 mod flags;
@@ -50,7 +51,7 @@ enum Command {
     Plan(plan::Flags),
     /// Show or clear the compiled kernels and tuning results on disk
     Cache(cache::Flags),
-    /// Print the script with which a shell completes commands and flags
+    /// Print a shell completion script
     Completions(completions::Flags),
 }
 
@@ -70,29 +71,33 @@ fn main() -> ExitCode {
         Command::Cache(flags) => cache::execute(flags, json),
         Command::Completions(flags) => completions::execute(flags, json),
     };
-    let status = result.map_or_else(|error| failure(&error, &command), |()| ExitCode::SUCCESS);
+    let status = match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => report_failure(&error, &command),
+    };
     ranks::leave();
     status
 }
 
-/// Says what went wrong.
-fn failure(error: &anyhow::Error, command: &Command) -> ExitCode {
+/// Prints an error, and returns the exit status for it.
+fn report_failure(error: &anyhow::Error, command: &Command) -> ExitCode {
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
-        // The reader has seen enough, which is no failure. But a check that was cut short has not passed.
+        // A reader such as `head` has closed the pipe, which is not a failure. But a check that was cut short has not passed.
         return ExitCode::from(u8::from(matches!(command, Command::Check(_) | Command::Verify(_))));
     }
     let rank = ranks::rank().map_or(String::new(), |rank| format!(" on rank {rank}"));
-    let _nobody_is_left_to_tell = text::write_line(io::stderr(), format_args!("error{rank}: {error}{}", advice(error)));
+    // If standard error is closed too, there is nowhere to report that.
+    let _ = text::write_line(io::stderr(), format_args!("error{rank}: {error}{}", hint(error)));
     ExitCode::FAILURE
 }
 
 /// Exits with status 2, for a mistake that clap cannot see.
-fn wrong_usage(message: &str) -> ! {
+fn usage_error(message: &str) -> ! {
     clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, format!("{message}\n")).exit()
 }
 
-/// What to do about an error, where a flag is the answer.
-fn advice(error: &anyhow::Error) -> String {
+/// A hint to append to an error that a flag can fix.
+fn hint(error: &anyhow::Error) -> String {
     match error.downcast_ref() {
         Some(Error::FixedSize { name, given, .. }) => {
             format!("; to override the declared size, add --shape {name}={}", text::shape(given))

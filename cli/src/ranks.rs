@@ -1,4 +1,4 @@
-//! This process's place among MPI ranks. Only the first one reports.
+//! This process's MPI rank. Only rank 0 prints results and writes files.
 
 use std::num::NonZeroUsize;
 use std::sync::OnceLock;
@@ -13,7 +13,8 @@ pub(crate) fn rank() -> Option<usize> {
     RANK.get().copied()
 }
 
-pub(crate) fn reports() -> bool {
+/// Whether this is rank 0, or the only process.
+pub(crate) fn is_root() -> bool {
     rank().is_none_or(|rank| rank == 0)
 }
 
@@ -33,7 +34,7 @@ mod world {
         WORLD.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The devices of all ranks, of which these are this one's.
+    /// Starts MPI, and returns a backend over the devices of all ranks. `names` are those of this rank.
     pub(crate) fn join(names: &str, threads: Option<NonZeroUsize>, strategy: Strategy) -> Result<Parallel> {
         let mut world = world();
         let mpi = world.take().map_or_else(Mpi::init, Ok)?;

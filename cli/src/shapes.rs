@@ -5,7 +5,7 @@ use ferrule_api::Shape;
 /// One `--shape` flag. An empty name stands for the model's only input.
 pub(crate) type Shapes = Vec<(String, Shape)>;
 
-/// Commas part the inputs, and may also part the sizes, as in `a=1,3,b=(2, 4)`.
+/// Commas separate the inputs, and may also separate the sizes, as in `a=1,3,b=(2, 4)`.
 pub(crate) fn parse(text: &str) -> Result<Shapes, String> {
     let mut items: Vec<(&str, Vec<&str>)> = Vec::new();
     for piece in text.split(',') {
@@ -15,12 +15,15 @@ pub(crate) fn parse(text: &str) -> Result<Shapes, String> {
             (None, None) => items.push(("", vec![piece])),
         }
     }
-    let named = |(name, pieces): (&str, Vec<&str>)| {
+    let mut shapes = Shapes::new();
+    for (name, pieces) in items {
         let sizes = pieces.join(",");
-        let shape = shape(sizes.trim()).filter(|_| !text.trim().is_empty());
-        Ok((name.into(), shape.ok_or_else(|| format!("{sizes:?} is not a shape such as input=1x3x224x224"))?))
-    };
-    items.into_iter().map(named).collect()
+        match shape(sizes.trim()) {
+            Some(shape) if !text.trim().is_empty() => shapes.push((name.into(), shape)),
+            _ => return Err(format!("{sizes:?} is not a shape such as input=1x3x224x224")),
+        }
+    }
+    Ok(shapes)
 }
 
 fn shape(text: &str) -> Option<Shape> {

@@ -1,4 +1,4 @@
-//! Writing to the terminal: lines, tables and figures.
+//! Writing to the terminal: lines, tables and numbers.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -22,7 +22,7 @@ pub(crate) fn controls_terminal(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// Names come from the model, so nothing in a line may command the terminal or start another line.
+/// Names come from the model, so nothing in a line may control the terminal or start another line.
 pub(crate) fn write_line(mut out: impl Write, line: impl Display) -> io::Result<()> {
     // In one piece, since several ranks may share the terminal.
     out.write_all((line.to_string().replace(controls_terminal, "\u{fffd}") + "\n").as_bytes())
@@ -34,14 +34,17 @@ pub(crate) fn section(title: impl Display) -> io::Result<()> {
     print_line(title)
 }
 
-/// A line on standard output, if this is the rank that reports.
+/// A line on standard output, unless this is an MPI rank other than 0.
 pub(crate) fn print_line(line: impl Display) -> io::Result<()> {
-    if ranks::reports() { write_line(io::stdout(), line) } else { Ok(()) }
+    if ranks::is_root() { write_line(io::stdout(), line) } else { Ok(()) }
 }
 
 /// The same on standard error.
-pub(crate) fn remark(line: impl Display) {
-    let _nobody_is_left_to_tell = ranks::reports().then(|| write_line(io::stderr(), line));
+pub(crate) fn eprint_line(line: impl Display) {
+    if ranks::is_root() {
+        // If standard error is closed, there is nowhere to report that.
+        let _ = write_line(io::stderr(), line);
+    }
 }
 
 /// Prints indented rows in columns. `alignment` has `<` (left) or `>` (right) for each column.
@@ -94,7 +97,11 @@ pub(crate) fn shape(shape: &Shape) -> String {
 /// The first few items, and how many more there are.
 pub(crate) fn abridged(items: impl ExactSizeIterator<Item = String>, shown: usize) -> String {
     let more = items.len().saturating_sub(shown);
-    items.take(shown).chain((more > 0).then(|| format!("and {more} more"))).collect::<Vec<_>>().join(", ")
+    let mut parts: Vec<_> = items.take(shown).collect();
+    if more > 0 {
+        parts.push(format!("and {more} more"));
+    }
+    parts.join(", ")
 }
 
 pub(crate) fn named_shapes(shapes: &[(String, Shape)]) -> String {

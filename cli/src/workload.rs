@@ -16,12 +16,12 @@ use crate::flags::{DeviceFlags, ModelFlags};
 use crate::shapes::Shapes;
 use crate::text;
 
-/// A model with what it is to run on.
+/// A model and its inputs.
 pub(crate) struct Workload {
     pub(crate) model: Model,
     /// Empty if the flags give neither files nor shapes.
     pub(crate) input_sets: Vec<Inputs>,
-    reading_time: Duration,
+    read_time: Duration,
 }
 
 impl Workload {
@@ -32,24 +32,27 @@ impl Workload {
             Some(function) => Model::load_function(path, function)?,
             None => Model::load(path)?,
         };
-        let reading_time = started.elapsed();
+        let read_time = started.elapsed();
 
         if !flags.select.is_empty() {
             model.select_outputs(&flags.select)?;
         }
         let signature = model.signature();
-        let named = |(name, shape): &(String, _)| Ok((inputs::full_name(&signature, name)?, Clone::clone(shape)));
-        let shapes = flags.shape.iter().map(|set| set.iter().map(named).collect()).collect::<Result<Vec<Shapes>>>()?;
-        // The items of a sequence are no ports, and may have any size.
-        let is_port = |name: &str| signature.inputs.iter().any(|port| port.name == name);
-        for (name, shape) in shapes.iter().flatten().filter(|(name, _)| is_port(name)) {
-            model.override_shape(name, shape)?;
+        let mut shapes = flags.shape.clone();
+        for (name, _) in shapes.iter_mut().flatten() {
+            *name = inputs::full_name(&signature, name)?;
+        }
+        for (name, shape) in shapes.iter().flatten() {
+            // The items of a sequence are not declared, and may have any size.
+            if signature.inputs.iter().any(|port| port.name == *name) {
+                model.override_shape(name, shape)?;
+            }
         }
         let input_sets = combine(&model, read_files(flags, &model)?, &shapes)?;
-        Ok(Self { model, input_sets, reading_time })
+        Ok(Self { model, input_sets, read_time })
     }
 
-    /// Makes up one set of inputs if the flags gave none.
+    /// Generates one set of random inputs if the flags gave none.
     pub(crate) fn fill_with_defaults(&mut self) -> Result<()> {
         if self.input_sets.is_empty() {
             self.input_sets.push(inputs::random(&self.model, &[], Inputs::new())?);
@@ -62,15 +65,15 @@ impl Workload {
         let backends = flags.backends()?;
         let started = Instant::now();
         let session = Session::new(self.model.clone(), backends, flags.options())?;
-        Ok((session, self.reading_time + started.elapsed()))
+        Ok((session, self.read_time + started.elapsed()))
     }
 }
 
-/// Says so if work has moved to another device than the chosen one.
-pub(crate) fn remark_on_fallbacks(report: &Report) {
-    if let Some(split) = report.splits.iter().find(|split| split.is_fallback) {
+/// Prints a note if any node falls back from the chosen device.
+pub(crate) fn note_fallbacks(report: &Report) {
+    if let Some(partition) = report.splits.iter().find(|partition| partition.is_fallback) {
         let operators = text::operators(&report.fallback_operators());
-        text::remark(format_args!("note: falling back to {} for {operators}", split.device.id));
+        text::eprint_line(format_args!("note: falling back to {} for {operators}", partition.device.id));
     }
 }
 
@@ -79,11 +82,11 @@ fn locate(model: &Path) -> Result<PathBuf> {
     let Some(name) = model.to_str().filter(|name| name.starts_with(HUB_PREFIX)) else { return Ok(model.into()) };
     let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}, {eta}")?;
     let bar = ProgressBar::no_length().with_style(style);
-    let shown = bar.clone();
+    let handle = bar.clone();
     let path = hub::download(name, move |progress| {
-        shown.set_message(progress.file.clone());
-        shown.set_length(progress.total_bytes);
-        shown.set_position(progress.done_bytes);
+        handle.set_message(progress.file.clone());
+        handle.set_length(progress.total_bytes);
+        handle.set_position(progress.done_bytes);
     });
     bar.finish_and_clear();
     Ok(path?)
@@ -99,27 +102,37 @@ fn read_files(flags: &ModelFlags, model: &Model) -> Result<Vec<Inputs>> {
     let mut set = Inputs::new();
     for flag in &flags.input {
         // A path may have an equals sign of its own.
-        let named = flag.split_once("=").filter(|_| !Path::new(flag).exists());
-        let (name, path) = named.unwrap_or((OsStr::new(""), flag));
+        let (name, path) = match flag.split_once("=") {
+            Some(named) if !Path::new(flag).exists() => named,
+            _ => (OsStr::new(""), flag.as_os_str()),
+        };
         set.extend(inputs::from_file(&signature, &name.to_string_lossy(), path, &normalization)?);
     }
     Ok(vec![set])
 }
 
-/// Each set of files, filled up by the `--shape` that agrees with it; without files, a set for each `--shape`.
-fn combine(model: &Model, files: Vec<Inputs>, shapes: &[Shapes]) -> Result<Vec<Inputs>> {
-    let fill = |shapes: &Shapes, given: Inputs| Ok(inputs::random(model, shapes, given)?);
-    match (&files[..], shapes) {
-        (_, []) => Ok(files),
-        ([], _) => shapes.iter().map(|shapes| fill(shapes, Inputs::new())).collect(),
-        ([given], _) => shapes.iter().map(|shapes| fill(shapes, given.clone())).collect(),
-        (_, [first, ..]) => {
-            let agrees = |shapes: &Shapes, given: &Inputs| {
-                let differs = |name, shape| given.iter().any(|(own, tensor)| own == name && tensor.shape() != shape);
-                !shapes.iter().any(|(name, shape)| differs(name, shape))
-            };
-            let chosen = |given: &Inputs| shapes.iter().find(|shapes| agrees(shapes, given)).unwrap_or(first);
-            files.into_iter().map(|given| fill(chosen(&given), given)).collect()
+/// Completes each set of files with random inputs of the `--shape` that matches it. Without files, each `--shape`
+/// gives a set.
+fn combine(model: &Model, mut files: Vec<Inputs>, shapes: &[Shapes]) -> Result<Vec<Inputs>> {
+    if shapes.is_empty() {
+        return Ok(files);
+    }
+    let mut sets = Vec::new();
+    if files.len() <= 1 {
+        let given = files.pop().unwrap_or_default();
+        for shapes in shapes {
+            sets.push(inputs::random(model, shapes, given.clone())?);
+        }
+    } else {
+        for given in files {
+            let matching = shapes.iter().find(|shapes| is_consistent(shapes, &given)).unwrap_or(&shapes[0]);
+            sets.push(inputs::random(model, matching, given)?);
         }
     }
+    Ok(sets)
+}
+
+/// Whether each input that is both given and named in `shapes` has that shape.
+fn is_consistent(shapes: &Shapes, given: &Inputs) -> bool {
+    shapes.iter().all(|(name, shape)| given.iter().all(|(input, tensor)| input != name || tensor.shape() == shape))
 }

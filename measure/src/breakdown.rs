@@ -8,7 +8,7 @@ use crate::diagnosis;
 use crate::inputs::Inputs;
 use crate::timing::median;
 
-/// Each figure is the median of this many runs.
+/// Each time is the median of this many runs.
 const RUNS: usize = 5;
 
 /// Where the time of a run goes.
@@ -23,7 +23,7 @@ pub struct Breakdown {
     pub upload: Duration,
     /// Copying outputs to the host.
     pub download: Duration,
-    /// What limits the speed, in plain sentences.
+    /// The bottlenecks, in plain sentences.
     pub diagnosis: Vec<String>,
     /// The run of median length, event by event.
     pub profile: Profile,
@@ -39,33 +39,38 @@ pub struct KernelTime {
     pub kernel: KernelInfo,
     /// Its time by the device's own clock.
     pub time: Duration,
-    /// The arithmetic that it stands for; a multiply-add is two.
+    /// Its floating-point operations; a multiply-add counts as two.
     pub flops: u64,
     /// The bytes that it must read and write.
     pub bytes: u64,
 }
 
 impl KernelTime {
-    /// Its rate of arithmetic in GFLOP/s.
+    /// Its arithmetic throughput in GFLOP/s.
     pub fn gflops(&self) -> f64 {
         self.flops as f64 / self.time.as_nanos().max(1) as f64
     }
 
-    /// Its rate of reading and writing in GB/s.
+    /// Its memory bandwidth in GB/s.
     pub fn gbps(&self) -> f64 {
         self.bytes as f64 / self.time.as_nanos().max(1) as f64
     }
 }
 
-/// Profiles a few runs of a session that is warm for these inputs.
+/// Profiles a few runs of a session that has already run on inputs of these shapes.
 pub fn breakdown(session: &Session, inputs: &Inputs) -> Result<Breakdown> {
-    let mut profiles = (0..RUNS).map(|_| Ok(session.profile(inputs.clone())?.1)).collect::<Result<Vec<_>>>()?;
+    let mut profiles = Vec::new();
+    for _ in 0..RUNS {
+        let (_, profile) = session.profile(inputs.clone())?;
+        profiles.push(profile);
+    }
     profiles.sort_by_key(|profile| profile.duration);
     let runs: Vec<Vec<_>> = profiles.iter().map(events).collect();
     let profile = &profiles[RUNS / 2];
     let mut breakdown = Breakdown { total: profile.duration, profile: profile.clone(), ..Breakdown::default() };
     for (index, &(device, event)) in runs[RUNS / 2].iter().enumerate() {
-        let time = median(&mut runs.iter().filter_map(|run| Some(run.get(index)?.1.duration)).collect::<Vec<_>>());
+        let mut times: Vec<_> = runs.iter().filter_map(|run| run.get(index)).map(|(_, event)| event.duration).collect();
+        let time = median(&mut times);
         match &event.kind {
             EventKind::Kernel(kernel) => {
                 let device = device.into();
@@ -83,5 +88,9 @@ pub fn breakdown(session: &Session, inputs: &Inputs) -> Result<Breakdown> {
 
 /// Each event with its device.
 fn events(profile: &Profile) -> Vec<(&str, &Event)> {
-    profile.splits.iter().flat_map(|split| split.events.iter().map(|event| (&*split.device, event))).collect()
+    profile
+        .splits
+        .iter()
+        .flat_map(|partition| partition.events.iter().map(|event| (&*partition.device, event)))
+        .collect()
 }

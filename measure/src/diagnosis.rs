@@ -1,4 +1,4 @@
-//! What limits a run, in plain words. Each function looks for one cause.
+//! Names the bottlenecks of a run. Each function looks for one cause.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -7,9 +7,9 @@ use ferrule_runtime::{DeviceKind, Report};
 
 use crate::{Breakdown, KernelTime};
 
-/// A cause is named when it takes this share of a run.
+/// A cause is reported when it takes at least this share of a run.
 const LARGE_SHARE: f64 = 0.3;
-/// A dependent dispatch costs a few microseconds whatever it does, so a kernel this short is mostly its launch.
+/// A dependent dispatch costs a few microseconds whatever it does, so a kernel this short is mostly launch overhead.
 const SHORT_KERNEL: Duration = Duration::from_micros(10);
 
 pub(crate) fn diagnose(run: &Breakdown, report: &Report) -> Vec<String> {
@@ -29,6 +29,10 @@ impl Breakdown {
         time.div_duration_f64(self.total).min(1.0)
     }
 
+    fn is_large(&self, time: Duration) -> bool {
+        self.share(time) >= LARGE_SHARE
+    }
+
     fn percent(&self, time: Duration) -> String {
         format!("{:.0}%", 100.0 * self.share(time))
     }
@@ -39,21 +43,25 @@ fn sum<'a>(kernels: impl IntoIterator<Item = &'a KernelTime>) -> Duration {
 }
 
 fn software_driver(report: &Report) -> Option<String> {
-    let device = &report.splits.iter().find(|split| split.device.kind == DeviceKind::SoftwareGpu)?.device.id;
+    let device = &report.splits.iter().find(|partition| partition.device.kind == DeviceKind::SoftwareGpu)?.device.id;
     Some(format!("{device} is a software driver: these times say nothing about a real GPU, and `cpu` is faster."))
 }
 
 fn fallbacks(run: &Breakdown, report: &Report) -> Option<String> {
-    let Some(fallback) = report.splits.iter().find(|split| split.is_fallback) else {
-        let devices = BTreeSet::from_iter(report.splits.iter().map(|split| &*split.device.id));
-        let devices = devices.into_iter().map(String::from).reduce(|all, next| format!("{all} and {next}"))?;
+    let Some(fallback) = report.splits.iter().find(|partition| partition.is_fallback) else {
+        let devices: BTreeSet<&str> = report.splits.iter().map(|partition| &*partition.device.id).collect();
+        if devices.is_empty() {
+            return None;
+        }
+        let devices = devices.into_iter().collect::<Vec<_>>().join(" and ");
         return Some(format!("Everything runs on {devices}, with no fallback."));
     };
     let operators: Vec<String> = report.fallback_operators().iter().map(|(name, n)| format!("{name} ×{n}")).collect();
-    let is_fallback = |device: &str| report.splits.iter().any(|split| split.is_fallback && split.device.id == device);
-    let splits = run.profile.splits.iter().filter(|timed| is_fallback(&timed.device));
-    let trips = splits.clone().count();
-    let time = splits.map(|timed| timed.duration).sum();
+    let is_fallback =
+        |device: &str| report.splits.iter().any(|partition| partition.is_fallback && partition.device.id == device);
+    let partitions = run.profile.splits.iter().filter(|timed| is_fallback(&timed.device));
+    let trips = partitions.clone().count();
+    let time = partitions.map(|timed| timed.duration).sum();
     Some(format!(
         "Work falls back to {} ({}). That makes {trips} round trip{} between the devices in each run; the work there \
          takes {} of it, and all transfers {}.",
@@ -66,52 +74,55 @@ fn fallbacks(run: &Breakdown, report: &Report) -> Option<String> {
 }
 
 fn transfers(run: &Breakdown) -> Option<String> {
-    (run.share(run.upload + run.download) >= LARGE_SHARE).then(|| {
-        format!(
-            "Transfer-bound: uploads take {} of a run and downloads {}. Keep tensors on the device between calls, \
+    if !run.is_large(run.upload + run.download) {
+        return None;
+    }
+    Some(format!(
+        "Transfer-bound: uploads take {} of a run and downloads {}. Keep tensors on the device between calls, \
              or make the outputs smaller.",
-            run.percent(run.upload),
-            run.percent(run.download),
-        )
-    })
+        run.percent(run.upload),
+        run.percent(run.download),
+    ))
 }
 
 fn launches(run: &Breakdown) -> Option<String> {
     let short = run.kernels.iter().filter(|kernel| kernel.time < SHORT_KERNEL);
     let count = short.clone().count();
     let time = sum(short);
-    (run.share(time) >= LARGE_SHARE).then(|| {
-        format!(
-            "Launch-bound: {count} of {} kernels take under {SHORT_KERNEL:?} each, and {} of a run together. A larger \
+    if !run.is_large(time) {
+        return None;
+    }
+    Some(format!(
+        "Launch-bound: {count} of {} kernels take under {SHORT_KERNEL:?} each, and {} of a run together. A larger \
              batch would cost little more.",
-            run.kernels.len(),
-            run.percent(time),
-        )
-    })
+        run.kernels.len(),
+        run.percent(time),
+    ))
 }
 
 fn host_time(run: &Breakdown) -> Option<String> {
     let rest = run.total.saturating_sub(sum(&run.kernels) + run.upload + run.download);
-    (run.share(rest) >= LARGE_SHARE).then(|| {
-        format!(
-            "{} of a run is outside kernels and transfers: the cost of a call, and of waiting for the device.",
-            run.percent(rest)
-        )
-    })
+    if !run.is_large(rest) {
+        return None;
+    }
+    Some(format!(
+        "{} of a run is outside kernels and transfers: call overhead, and waiting for the device.",
+        run.percent(rest)
+    ))
 }
 
 fn dominant_kernel(run: &Breakdown) -> Option<String> {
     let slowest = run.kernels.iter().max_by_key(|kernel| kernel.time)?;
     let node = slowest.kernel.origins.first().map_or(String::new(), |origin| format!(", from {origin},"));
-    let figures = format!(
+    let details = format!(
         "{}{node} with {} of a run, at {:.1} GFLOP/s and {:.1} GB/s",
         slowest.kernel.name,
         run.percent(slowest.time),
         slowest.gflops(),
         slowest.gbps(),
     );
-    if run.share(slowest.time) >= LARGE_SHARE {
-        return Some(format!("The dominant kernel is {figures}."));
+    if run.is_large(slowest.time) {
+        return Some(format!("The dominant kernel is {details}."));
     }
     let mut families: BTreeMap<&str, Duration> = BTreeMap::new();
     for KernelTime { kernel, time, .. } in &run.kernels {
@@ -119,7 +130,7 @@ fn dominant_kernel(run: &Breakdown) -> Option<String> {
     }
     let (family, time) = families.into_iter().max_by_key(|(_, time)| *time)?;
     Some(format!(
-        "No kernel is dominant: the slowest is {figures}. {family} kernels together take {}.",
+        "No kernel is dominant: the slowest is {details}. {family} kernels together take {}.",
         run.percent(time)
     ))
 }

@@ -1,10 +1,10 @@
-//! How long a model takes, from inputs in host memory to outputs in host memory, and where the time goes.
+//! Latency statistics, from inputs in host memory to outputs in host memory.
 
 use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use ferrule_runtime::graph::Shape;
-use ferrule_runtime::{Data, DeviceKind, PlanStats, Report, Result, Session, Stream};
+use ferrule_runtime::{DeviceKind, PlanStats, Report, Result, Session, Stream};
 
 use crate::inputs::{self, Inputs};
 
@@ -14,7 +14,7 @@ use crate::inputs::{self, Inputs};
 pub struct Timing {
     /// The very first run, which plans memory and may compile.
     pub first_run: Duration,
-    /// The number of timed runs, which the next five figures describe.
+    /// The number of timed runs, which the next five fields describe.
     pub runs: usize,
     /// The median.
     pub median: Duration,
@@ -28,13 +28,13 @@ pub struct Timing {
     pub deviation: Duration,
     /// The shape of each output in the last run.
     pub output_shapes: Vec<(String, Shape)>,
-    /// The splits and kernels that served these inputs.
+    /// The partitions and kernels that ran these inputs.
     pub report: Report,
     /// The compute dispatches in a run, if it uses a GPU.
     pub dispatches: Option<usize>,
     /// On a GPU, what the run holds there.
     pub device_memory: Option<DeviceMemory>,
-    /// The tensors that the devices of a split hand to each other in a run.
+    /// The tensors that the devices of a split send to each other in a run.
     pub transfers: usize,
     /// The bytes of those.
     pub transfer_bytes: usize,
@@ -46,16 +46,31 @@ pub struct Timing {
 pub struct DeviceMemory {
     /// The weights, as the device holds them.
     pub weights: usize,
-    /// All else but staging.
+    /// All other buffers, except the staging buffers for transfers.
     pub scratch: usize,
-    /// The most that values need at once, which is the least that `scratch` could be.
+    /// The peak size of the values that are live at once: a lower bound for `scratch`.
     pub live: usize,
 }
 
 impl Timing {
-    /// Runs a second, by the mean.
+    /// Runs per second, from the mean time.
     pub fn fps(&self) -> f64 {
         self.mean.as_secs_f64().recip()
+    }
+
+    /// Adds the dispatches, memory and transfers of one partition's plan.
+    fn add_plan(&mut self, stats: &PlanStats) {
+        if let Some(dispatches) = stats.dispatches {
+            self.dispatches = Some(self.dispatches.unwrap_or(0).saturating_add(dispatches));
+        }
+        if let Some(live_bytes) = stats.live_bytes {
+            let memory = self.device_memory.get_or_insert_default();
+            memory.weights += stats.weight_bytes;
+            memory.scratch += stats.scratch_bytes;
+            memory.live = memory.live.max(live_bytes);
+        }
+        self.transfers += stats.transfers;
+        self.transfer_bytes += stats.transfer_bytes;
     }
 }
 
@@ -65,12 +80,12 @@ pub fn time(session: &Session, inputs: &Inputs, warmup: usize, runs: NonZeroUsiz
 }
 
 /// Like [`time`], with each run a step of `stream`, and `inputs` those of the first. Where the state grows, as a
-/// decoder's cache does, integer inputs with `mask` or `position` in their names follow it.
+/// decoder's KV cache does, integer inputs with `mask` or `position` in their names are advanced to match.
 pub fn time_steps(stream: &mut Stream<'_>, inputs: &Inputs, warmup: usize, runs: NonZeroUsize) -> Result<Timing> {
     let mut times = Vec::new();
     let mut output_shapes = Vec::new();
     for _ in 0..warmup.saturating_add(runs.get()) {
-        let tokens = growth(stream, inputs);
+        let tokens = cache_growth(stream, inputs);
         let advanced = inputs.iter().map(|(name, tensor)| Ok((name, inputs::advance(name, tensor, tokens)?)));
         let given = advanced.collect::<Result<Vec<_>>>()?;
         let started = Instant::now();
@@ -79,33 +94,30 @@ pub fn time_steps(stream: &mut Stream<'_>, inputs: &Inputs, warmup: usize, runs:
         output_shapes = outputs.iter().map(|(name, data)| (name.into(), data.shape().clone())).collect();
     }
     let session = stream.session();
-    let report = stream.session().report().unwrap_or_default();
-    let mut timing = Timing { output_shapes, report, ..statistics(&times, warmup) };
+    let mut timing =
+        Timing { output_shapes, report: session.report().unwrap_or_default(), ..statistics(&times, warmup) };
     if session.backends().iter().any(|backend| backend.device().kind != DeviceKind::Cpu) {
-        for PlanStats { weight_bytes, scratch_bytes, live_bytes, dispatches, transfers, transfer_bytes, .. } in
-            session.profile(inputs.clone())?.1.splits.iter().map(|split| split.stats)
-        {
-            timing.dispatches = dispatches.into_iter().chain(timing.dispatches).reduce(usize::saturating_add);
-            if let Some(live_bytes) = live_bytes {
-                let memory = timing.device_memory.get_or_insert_default();
-                memory.weights += weight_bytes;
-                memory.scratch += scratch_bytes;
-                memory.live = memory.live.max(live_bytes);
-            }
-            timing.transfers += transfers;
-            timing.transfer_bytes += transfer_bytes;
+        let (_, profile) = session.profile(inputs.clone())?;
+        for partition in &profile.splits {
+            timing.add_plan(&partition.stats);
         }
     }
     Ok(timing)
 }
 
-/// The most that an axis of the state has grown since the first step.
-fn growth(stream: &Stream<'_>, first: &Inputs) -> usize {
-    let grown = |(name, now): (&str, Option<&Data>)| {
-        let (_, then) = first.iter().find(|(own, _)| own == name)?;
-        now?.shape().iter().zip(then.shape()).map(|(now, then)| now.saturating_sub(*then)).max()
-    };
-    stream.state().filter_map(grown).max().unwrap_or(0)
+/// The tokens that a KV cache has gained: the most that any axis of the state has grown since the first step.
+fn cache_growth(stream: &Stream<'_>, first_inputs: &Inputs) -> usize {
+    let mut growth = 0;
+    for (name, current) in stream.state() {
+        if let Some(current) = current
+            && let Some((_, initial)) = first_inputs.iter().find(|(input, _)| input == name)
+        {
+            for (now, before) in current.shape().iter().zip(initial.shape()) {
+                growth = growth.max(now.saturating_sub(*before));
+            }
+        }
+    }
+    growth
 }
 
 fn statistics(times: &[Duration], warmup: usize) -> Timing {
@@ -130,7 +142,7 @@ fn statistics(times: &[Duration], warmup: usize) -> Timing {
     }
 }
 
-/// Sorts `times`, of which there is at least one.
+/// The median of `times`, which must not be empty. It sorts them.
 pub(crate) fn median(times: &mut [Duration]) -> Duration {
     times.sort();
     (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2

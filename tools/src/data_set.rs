@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use ferrule_api::graph::{Port, Signature};
 use ferrule_api::inputs::Inputs;
 use ferrule_api::onnx::{read_tensor, read_value};
-use ferrule_api::{Error, Result, Tensor, onnx_error};
+use ferrule_api::{Error, Result, onnx_error};
 
 /// Reads the files `input_K.pb` of a folder. A tensor is matched by the name inside it; failing that, and for a sequence
 /// or an optional, the position counts.
@@ -19,23 +19,24 @@ pub fn read_data_set(signature: &Signature, folder: impl AsRef<Path>) -> Result<
     Ok(values.into_iter().flat_map(|(_, tensors)| tensors).collect())
 }
 
-/// For each file `{role}_K.pb`, its port and its tensors under the names that a call has for them.
+/// For each file `{role}_K.pb`, its port and its tensors, named as a session names them.
 pub(crate) fn read_numbered<'a>(ports: &'a [Port], folder: &Path, role: &str) -> Result<Vec<(&'a Port, Inputs)>> {
     let files = numbered(folder, &format!("{role}_"), ".pb")?;
     // Inputs with defaults have no position, unless there is a file for every port.
-    let positioned = ports.iter().filter(|port| !port.optional || files.len() == ports.len());
-    let read = |(position, path): &(usize, PathBuf)| {
-        let named = |(name, tensor): (String, Tensor)| {
-            Some((ports.iter().find(|port| port.name == name && !port.sequence)?, vec![(name, tensor)]))
-        };
-        if let Some(found) = read_tensor(path).ok().and_then(named) {
-            return Ok(found);
+    let positional: Vec<&Port> = ports.iter().filter(|port| !port.optional || files.len() == ports.len()).collect();
+    let mut values = Vec::new();
+    for (position, path) in &files {
+        if let Ok((name, tensor)) = read_tensor(path)
+            && let Some(port) = ports.iter().find(|port| port.name == name && !port.sequence)
+        {
+            values.push((port, vec![(name, tensor)]));
+        } else if let Some(&port) = positional.get(*position) {
+            values.push((port, read_value(path, port).map_err(onnx_error)?));
+        } else {
+            return Err(Error::file(path, format!("the model has no {role} of its name or position")));
         }
-        let port = positioned.clone().nth(*position);
-        let port = port.ok_or_else(|| Error::file(path, format!("the model has no {role} of its name or position")))?;
-        Ok((port, read_value(path, port).map_err(onnx_error)?))
-    };
-    files.iter().map(read).collect()
+    }
+    Ok(values)
 }
 
 /// The entries of a folder that are named `{prefix}N{suffix}`, by ascending `N`.

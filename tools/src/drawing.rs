@@ -6,15 +6,15 @@ use ferrule_api::graph::{Graph, Node, Op, Origin};
 use ferrule_api::runtime::Report;
 
 /// The number of colours in Graphviz's schemes `set312`, for kernels, and `dark28`, for devices.
-const FILLS: usize = 12;
-const OUTLINES: usize = 8;
+const FILL_COLOURS: usize = 12;
+const OUTLINE_COLOURS: usize = 8;
 
 /// Draws the source model's nodes and the values between them, without weights.
 ///
 /// With a `report`, a node is filled with the colours of the kernels that run it, and outlined in that of their device.
 /// A node that no kernel runs, such as a reshape, stays white.
 pub fn dot(graph: &Graph, report: Option<&Report>) -> String {
-    let plan = Plan::new(report);
+    let placement = Placement::new(report);
     let mut lines =
         vec!["node [shape=box, fontname=sans, fontsize=10]".to_string(), "edge [fontname=sans, fontsize=9]".into()];
     let mut boxes = HashMap::<&[Origin], String>::new();
@@ -26,7 +26,10 @@ pub fn dot(graph: &Graph, report: Option<&Report>) -> String {
         drawn[node.index()] = Some(format!("input{position}"));
     }
     let mut connect = |lines: &mut Vec<String>, from: &Option<String>, value: Node<'_>, to: &str| {
-        if let Some(from) = from.as_ref().filter(|&from| from != to && edges.insert((value.index(), to.to_owned()))) {
+        if let Some(from) = from
+            && from != to
+            && edges.insert((value.index(), to.to_owned()))
+        {
             lines.push(format!("{from} -> {to} [label={}]", quoted(&value.ty().to_string())));
         }
     };
@@ -36,7 +39,7 @@ pub fn dot(graph: &Graph, report: Option<&Report>) -> String {
             continue;
         }
         let id = boxes.entry(node.origins()).or_insert_with(|| {
-            lines.push(format!("node{} [{}]", node.index(), plan.attributes(node.origins())));
+            lines.push(format!("node{} [{}]", node.index(), placement.attributes(node.origins())));
             format!("node{}", node.index())
         });
         for input in node.inputs() {
@@ -53,47 +56,48 @@ pub fn dot(graph: &Graph, report: Option<&Report>) -> String {
 
 /// Which kernels and devices run each source node.
 #[derive(Default)]
-struct Plan<'a> {
+struct Placement<'a> {
     devices: Vec<&'a str>,
     /// The name of each kernel, and the position of its device.
     kernels: Vec<(&'a str, usize)>,
     kernels_of: HashMap<&'a Origin, Vec<usize>>,
 }
 
-impl<'a> Plan<'a> {
+impl<'a> Placement<'a> {
     fn new(report: Option<&'a Report>) -> Self {
-        let mut plan = Self::default();
-        for split in report.iter().flat_map(|report| &report.splits) {
-            let device = plan.devices.iter().position(|id| *id == split.device.id).unwrap_or_else(|| {
-                plan.devices.push(&split.device.id);
-                plan.devices.len() - 1
+        let mut placement = Self::default();
+        for partition in report.iter().flat_map(|report| &report.splits) {
+            let device = placement.devices.iter().position(|id| *id == partition.device.id).unwrap_or_else(|| {
+                placement.devices.push(&partition.device.id);
+                placement.devices.len() - 1
             });
-            for kernel in &split.kernels {
+            for kernel in &partition.kernels {
                 for origin in kernel.origins.iter() {
-                    plan.kernels_of.entry(origin).or_default().push(plan.kernels.len());
+                    placement.kernels_of.entry(origin).or_default().push(placement.kernels.len());
                 }
-                plan.kernels.push((&kernel.name, device));
+                placement.kernels.push((&kernel.name, device));
             }
         }
-        plan
+        placement
     }
 
     fn attributes(&self, origins: &[Origin]) -> String {
-        let steps: BTreeSet<usize> =
+        let kernels: BTreeSet<usize> =
             origins.iter().filter_map(|origin| self.kernels_of.get(origin)).flatten().copied().collect();
         let operators: Vec<&str> = origins.iter().map(Origin::operator).collect();
         let mut label = vec![operators.join(", "), origins[0].name().into()];
-        label.extend(steps.iter().map(|&step| {
-            let (name, device) = self.kernels[step];
-            format!("kernel {} on {}: {name}", step + 1, self.devices[device])
-        }));
+        for &kernel in &kernels {
+            let (name, device) = self.kernels[kernel];
+            label.push(format!("kernel {} on {}: {name}", kernel + 1, self.devices[device]));
+        }
         let label = quoted(&label.join("\n"));
-        let Some(device) = steps.iter().map(|&step| self.kernels[step].1).max() else {
+        let Some(device) = kernels.iter().map(|&kernel| self.kernels[kernel].1).max() else {
             return format!("label={label}");
         };
-        let fills: Vec<String> = steps.iter().map(|step| format!("/set312/{}", step % FILLS + 1)).collect();
-        let style = if steps.len() > 1 { "striped" } else { "filled" };
-        let outline = device % OUTLINES + 1;
+        let fills: Vec<String> =
+            kernels.iter().map(|kernel| format!("/set312/{}", kernel % FILL_COLOURS + 1)).collect();
+        let style = if kernels.len() > 1 { "striped" } else { "filled" };
+        let outline = device % OUTLINE_COLOURS + 1;
         format!(
             "label={label}, style={style}, fillcolor=\"{}\", color=\"/dark28/{outline}\", penwidth=3",
             fills.join(":")

@@ -10,9 +10,9 @@ use std::time::Duration;
 use ferrule_tensor_core::{limits, replace_file};
 use ring::digest;
 
-use super::client::Listing;
-use super::name::{Name, stays_inside};
-use super::{Fault, pause};
+use super::client::FileMetadata;
+use super::name::{HubName, stays_inside};
+use super::{FetchError, sleep};
 
 const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(50);
 const CHUNK_BYTES: usize = 1 << 20;
@@ -24,13 +24,13 @@ pub(super) struct Cache {
 }
 
 impl Cache {
-    pub(super) fn new(root: &Path, name: &Name) -> Self {
+    pub(super) fn new(root: &Path, name: &HubName) -> Self {
         let folder = format!("models--{}--{}", name.owner, name.repository);
         Self { folder: root.join(&folder), locks: root.join(".locks").join(&folder), revision: name.revision.clone() }
     }
 
     /// The file as it was when the hub was last asked, unless its content is known to be wrong.
-    pub(super) fn last_known(&self, file: &str) -> Result<Option<PathBuf>, Fault> {
+    pub(super) fn cached_path(&self, file: &str) -> Result<Option<PathBuf>, FetchError> {
         let commit = fs::read_to_string(self.reference()).unwrap_or_else(|_| self.revision.clone());
         if !stays_inside(commit.trim()) {
             return Ok(None);
@@ -41,57 +41,58 @@ impl Cache {
         Ok(self.has_digest(&blob, &etag)?.then_some(path))
     }
 
-    /// Whether the content is there, whole and right.
-    pub(super) fn holds(&self, listing: &Listing) -> Result<bool, Fault> {
-        self.is_content(&self.blob(&listing.etag), listing)
+    /// Whether the blob is there, with the right size and digest.
+    pub(super) fn contains(&self, remote: &FileMetadata) -> Result<bool, FetchError> {
+        self.is_intact(&self.blob(&remote.etag), remote)
     }
 
-    /// Waits until no other process downloads this content. The lock ends with the file.
-    pub(super) fn lock(&self, listing: &Listing) -> Result<File, Fault> {
-        let path = self.locks.join(format!("{}.lock", listing.etag));
+    /// Waits until no other process downloads this content. Dropping the file releases the lock.
+    pub(super) fn lock(&self, remote: &FileMetadata) -> Result<File, FetchError> {
+        let path = self.locks.join(format!("{}.lock", remote.etag));
         let file = open_to_append(&path)?;
         loop {
             match file.try_lock() {
                 Ok(()) => return Ok(file),
-                Err(TryLockError::WouldBlock) => pause(LOCK_POLL_INTERVAL)?,
-                Err(TryLockError::Error(error)) => return Err(Fault::file(&path, error)),
+                Err(TryLockError::WouldBlock) => sleep(LOCK_POLL_INTERVAL)?,
+                Err(TryLockError::Error(error)) => return Err(FetchError::file(&path, error)),
             }
         }
     }
 
-    /// Where the content grows, across attempts and processes.
-    pub(super) fn draft(&self, listing: &Listing) -> PathBuf {
-        self.blob(&format!("{}.incomplete", listing.etag))
+    /// The partial download, which later attempts and other processes resume.
+    pub(super) fn partial_path(&self, remote: &FileMetadata) -> PathBuf {
+        self.blob(&format!("{}.incomplete", remote.etag))
     }
 
-    /// Makes the draft the content if it is right, and deletes it if not.
-    pub(super) fn accept_draft(&self, listing: &Listing) -> Result<(), Fault> {
-        let draft = self.draft(listing);
-        if !self.is_content(&draft, listing)? {
-            fs::remove_file(&draft).map_err(|error| Fault::file(&draft, error))?;
-            return Err(Fault::passing("what arrived does not have the size or the checksum that the hub gave"));
+    /// Renames the partial file to its blob if it is intact, and deletes it if not.
+    pub(super) fn commit_partial(&self, remote: &FileMetadata) -> Result<(), FetchError> {
+        let partial = self.partial_path(remote);
+        if !self.is_intact(&partial, remote)? {
+            fs::remove_file(&partial).map_err(|error| FetchError::file(&partial, error))?;
+            return Err(FetchError::transient("what arrived does not have the size or the checksum that the hub gave"));
         }
-        fs::rename(&draft, self.blob(&listing.etag)).map_err(|error| Fault::file(&draft, error))
+        fs::rename(&partial, self.blob(&remote.etag)).map_err(|error| FetchError::file(&partial, error))
     }
 
-    /// Gives the content its name in the revision, and returns that path. What is right already is not written.
-    pub(super) fn publish(&self, file: &str, listing: &Listing) -> Result<PathBuf, Fault> {
-        let path = self.snapshot(&listing.commit, file);
-        let blob = self.blob(&listing.etag);
+    /// Links the blob into the commit's snapshot, updates the revision, and returns the link. Nothing that is up to date
+    /// is written again.
+    pub(super) fn publish(&self, file: &str, remote: &FileMetadata) -> Result<PathBuf, FetchError> {
+        let path = self.snapshot(&remote.commit, file);
+        let blob = self.blob(&remote.etag);
         if !same_file::is_same_file(&path, &blob).unwrap_or(false) {
-            let _lock = self.lock(listing)?;
+            let _lock = self.lock(remote)?;
             if !same_file::is_same_file(&path, &blob).unwrap_or(false) {
                 create_folder_of(&path)?;
                 let _may_be_absent = fs::remove_file(&path);
-                link(&path, file, &listing.etag).map_err(|error| Fault::file(&path, error))?;
+                link(&path, file, &remote.etag).map_err(|error| FetchError::file(&path, error))?;
             }
         }
         let reference = self.reference();
         let known_commit = fs::read_to_string(&reference).unwrap_or_else(|_| self.revision.clone());
-        if known_commit != listing.commit {
+        if known_commit != remote.commit {
             create_folder_of(&reference)?;
-            replace_file(&reference, |out| Ok(out.write_all(listing.commit.as_bytes())?))
-                .map_err(|error| Fault::Lasting(error.to_string()))?;
+            replace_file(&reference, |out| Ok(out.write_all(remote.commit.as_bytes())?))
+                .map_err(|error| FetchError::Permanent(error.to_string()))?;
         }
         Ok(path)
     }
@@ -108,39 +109,39 @@ impl Cache {
         self.folder.join("refs").join(&self.revision)
     }
 
-    fn is_content(&self, path: &Path, listing: &Listing) -> Result<bool, Fault> {
+    fn is_intact(&self, path: &Path, remote: &FileMetadata) -> Result<bool, FetchError> {
         let Ok(metadata) = fs::metadata(path) else { return Ok(false) };
-        Ok(listing.size.is_none_or(|size| size == metadata.len()) && self.has_digest(path, &listing.etag)?)
+        Ok(remote.size.is_none_or(|size| size == metadata.len()) && self.has_digest(path, &remote.etag)?)
     }
 
-    /// False if the etag is a SHA-256 digest and the file has another. A file that passed is not read again until its
-    /// size or its time changes.
-    fn has_digest(&self, path: &Path, etag: &str) -> Result<bool, Fault> {
+    /// False if the etag is a SHA-256 digest that does not match the file. A file that passed is not read again until its
+    /// size or its modification time changes.
+    fn has_digest(&self, path: &Path, etag: &str) -> Result<bool, FetchError> {
         if etag.len() != 2 * digest::SHA256_OUTPUT_LEN || !etag.bytes().all(|byte| byte.is_ascii_hexdigit()) {
             return Ok(true);
         }
-        let metadata = fs::metadata(path).map_err(|error| Fault::file(path, error))?;
+        let metadata = fs::metadata(path).map_err(|error| FetchError::file(path, error))?;
         let stamp = format!("{} {:?}", metadata.len(), metadata.modified().ok());
         let record = self.locks.join(format!("{etag}.verified"));
         if fs::read_to_string(&record).is_ok_and(|known| known == stamp) {
             return Ok(true);
         }
-        let is_right = sha256(path)?.eq_ignore_ascii_case(etag);
-        if is_right {
+        let is_verified = sha256(path)?.eq_ignore_ascii_case(etag);
+        if is_verified {
             let _cache_may_be_read_only = fs::create_dir_all(&self.locks).and_then(|()| fs::write(record, stamp));
         }
-        Ok(is_right)
+        Ok(is_verified)
     }
 }
 
-pub(super) fn open_to_append(path: &Path) -> Result<File, Fault> {
+pub(super) fn open_to_append(path: &Path) -> Result<File, FetchError> {
     create_folder_of(path)?;
-    File::options().create(true).append(true).open(path).map_err(|error| Fault::file(path, error))
+    File::options().create(true).append(true).open(path).map_err(|error| FetchError::file(path, error))
 }
 
-fn create_folder_of(path: &Path) -> Result<(), Fault> {
+fn create_folder_of(path: &Path) -> Result<(), FetchError> {
     let folder = path.parent().unwrap_or(path);
-    fs::create_dir_all(folder).map_err(|error| Fault::file(folder, error))
+    fs::create_dir_all(folder).map_err(|error| FetchError::file(folder, error))
 }
 
 /// Links `path`, which is `file` in a snapshot, to a blob. The link is relative, so that the cache can be moved.
@@ -152,13 +153,13 @@ fn link(path: &Path, file: &str, etag: &str) -> io::Result<()> {
     return fs::hard_link(path.with_file_name("").join(target), path);
 }
 
-fn sha256(path: &Path) -> Result<String, Fault> {
-    let mut file = File::open(path).map_err(|error| Fault::file(path, error))?;
+fn sha256(path: &Path) -> Result<String, FetchError> {
+    let mut file = File::open(path).map_err(|error| FetchError::file(path, error))?;
     let mut context = digest::Context::new(&digest::SHA256);
     let mut chunk = vec![0; CHUNK_BYTES];
     loop {
-        limits::check().map_err(Fault::stopped)?;
-        match file.read(&mut chunk).map_err(|error| Fault::file(path, error))? {
+        limits::check().map_err(FetchError::stopped)?;
+        match file.read(&mut chunk).map_err(|error| FetchError::file(path, error))? {
             0 => return Ok(context.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect()),
             count => context.update(&chunk[..count]),
         }

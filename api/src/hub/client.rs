@@ -1,4 +1,4 @@
-//! The two requests that the hub is sent: what a file is, and its bytes.
+//! The hub's HTTP interface: a HEAD request for a file's metadata, and a GET request for its content.
 
 use std::io::Read;
 use std::sync::Arc;
@@ -9,47 +9,47 @@ use ureq::http::{Method, Request, Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use super::Fault;
-use super::name::Name;
-use super::settings::Settings;
+use super::FetchError;
+use super::name::HubName;
+use super::options::HubOptions;
 
 const MAX_REDIRECTS: usize = 10;
 
-/// What is escaped in one part of a path.
+/// The characters that are escaped in one segment of a URL's path.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// What the hub says of a file.
-pub(super) struct Listing {
+pub(super) struct FileMetadata {
     pub(super) commit: String,
-    /// Names its content. For a large file it is the SHA-256 digest.
+    /// Identifies its content. For a large file it is the SHA-256 digest.
     pub(super) etag: String,
     pub(super) size: Option<u64>,
 }
 
 /// The bytes of a file from `start` on.
-pub(super) struct Stream {
+pub(super) struct Download {
     pub(super) start: u64,
     pub(super) bytes: Box<dyn Read>,
 }
 
 pub(super) struct Client<'a> {
-    settings: &'a Settings,
-    name: &'a Name,
+    options: &'a HubOptions,
+    name: &'a HubName,
 }
 
 impl<'a> Client<'a> {
-    pub(super) fn new(settings: &'a Settings, name: &'a Name) -> Self {
-        Self { settings, name }
+    pub(super) fn new(options: &'a HubOptions, name: &'a HubName) -> Self {
+        Self { options, name }
     }
 
-    pub(super) fn list(&self, file: &str) -> Result<Listing, Fault> {
-        let agent = agent(self.settings.question_timeout);
+    pub(super) fn metadata(&self, file: &str) -> Result<FileMetadata, FetchError> {
+        let agent = agent(self.options.metadata_timeout);
         let mut url = self.url(file);
         let mut commit = None;
         for _ in 0..MAX_REDIRECTS {
             let response = self.send(&agent, Method::HEAD, &url, 0)?;
             commit = commit.or_else(|| header(&response, "x-repo-commit"));
-            // A large file lies on another host, and the redirect to it says all about it.
+            // A large file is stored on another host, and the redirect to it carries its metadata.
             let mut etag = header(&response, "x-linked-etag");
             let mut size = header(&response, "x-linked-size");
             match redirect(&response, &url) {
@@ -65,17 +65,20 @@ impl<'a> Client<'a> {
             }
             let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"').to_owned());
             let size = size.and_then(|size| size.parse().ok());
-            return match (commit.filter(|commit| is_plain(commit)), etag.filter(|etag| is_plain(etag))) {
-                (Some(commit), Some(etag)) => Ok(Listing { commit, etag, size }),
-                _ => Err(Fault::passing("the answer names no commit or no content, so it is not the hub's")),
+            return match (
+                commit.filter(|commit| is_safe_file_name(commit)),
+                etag.filter(|etag| is_safe_file_name(etag)),
+            ) {
+                (Some(commit), Some(etag)) => Ok(FileMetadata { commit, etag, size }),
+                _ => Err(FetchError::transient("the response has no commit or no etag, so it is not the hub's")),
             };
         }
-        Err(Fault::passing("too many redirects"))
+        Err(FetchError::transient("too many redirects"))
     }
 
-    /// The file from byte `start` on, or all of it if the server sends no parts.
-    pub(super) fn open(&self, file: &str, start: u64) -> Result<Stream, Fault> {
-        let agent = agent(self.settings.download_timeout);
+    /// The file from byte `start` on, or all of it if the server does not support ranges.
+    pub(super) fn open(&self, file: &str, start: u64) -> Result<Download, FetchError> {
+        let agent = agent(self.options.download_timeout);
         let mut url = self.url(file);
         for _ in 0..MAX_REDIRECTS {
             let response = self.send(&agent, Method::GET, &url, start)?;
@@ -88,45 +91,47 @@ impl<'a> Client<'a> {
                 StatusCode::OK => 0,
                 StatusCode::PARTIAL_CONTENT if range.starts_with(&format!("bytes {start}-")) => start,
                 _ if start > 0 => return self.open(file, 0),
-                status => return Err(Fault::passing(format!("the hub answers {status}"))),
+                status => return Err(FetchError::transient(format!("the hub answers {status}"))),
             };
-            return Ok(Stream { start, bytes: Box::new(response.into_body().into_reader()) });
+            return Ok(Download { start, bytes: Box::new(response.into_body().into_reader()) });
         }
-        Err(Fault::passing("too many redirects"))
+        Err(FetchError::transient("too many redirects"))
     }
 
     fn url(&self, file: &str) -> String {
         let escape = |part: &str| utf8_percent_encode(part, ESCAPED).to_string();
-        let Name { owner, repository, revision, .. } = self.name;
+        let HubName { owner, repository, revision, .. } = self.name;
         let parts = [owner, repository, "resolve", revision].into_iter().chain(file.split('/'));
-        format!("{}/{}", self.settings.endpoint, parts.map(escape).collect::<Vec<_>>().join("/"))
+        format!("{}/{}", self.options.endpoint.trim_end_matches('/'), parts.map(escape).collect::<Vec<_>>().join("/"))
     }
 
-    fn send(&self, agent: &Agent, method: Method, url: &str, start: u64) -> Result<Response<Body>, Fault> {
+    fn send(&self, agent: &Agent, method: Method, url: &str, start: u64) -> Result<Response<Body>, FetchError> {
         let mut request = Request::builder().method(method).uri(url).header("accept-encoding", "identity");
-        if let Some(token) = &self.settings.token
-            && origin(url) == origin(&self.settings.endpoint)
+        if let Some(token) = &self.options.token
+            && origin(url) == origin(&self.options.endpoint)
         {
             request = request.header("authorization", format!("Bearer {token}"));
         }
         if start > 0 {
             request = request.header("range", format!("bytes={start}-"));
         }
-        let request = request.body(()).map_err(|error| Fault::Lasting(format!("cannot ask for {url}: {error}")))?;
-        let response = agent.run(request).map_err(|error| Fault::passing(format!("{}: {error}", origin(url))))?;
+        let request =
+            request.body(()).map_err(|error| FetchError::Permanent(format!("cannot ask for {url}: {error}")))?;
+        let response =
+            agent.run(request).map_err(|error| FetchError::transient(format!("{}: {error}", origin(url))))?;
         let status = response.status();
         let reason = format!("the hub answers {status}");
         match status.as_u16() {
-            404 => Err(Fault::Missing),
-            401 | 403 => Err(Fault::Lasting(format!(
+            404 => Err(FetchError::NotFound),
+            401 | 403 => Err(FetchError::Permanent(format!(
                 "{reason}: check the name, and set HF_TOKEN if the repository is private or gated"
             ))),
             408 | 429 | 500.. => {
                 let seconds = header(&response, "retry-after").and_then(|seconds| seconds.parse().ok());
-                Err(Fault::Passing { reason, wait: Duration::from_secs(seconds.unwrap_or(0)) })
+                Err(FetchError::Transient { reason, wait: Duration::from_secs(seconds.unwrap_or(0)) })
             }
             416 | ..=399 => Ok(response),
-            _ => Err(Fault::Lasting(reason)),
+            _ => Err(FetchError::Permanent(reason)),
         }
     }
 }
@@ -156,9 +161,12 @@ fn header(response: &Response<Body>, name: &str) -> Option<String> {
     Some(response.headers().get(name)?.to_str().ok()?.to_owned())
 }
 
-/// Where the answer to a request for `url` sends its client, if anywhere.
+/// The URL that the response to a request for `url` redirects to, if any.
 fn redirect(response: &Response<Body>, url: &str) -> Option<String> {
-    let location = header(response, "location").filter(|_| response.status().is_redirection())?;
+    if !response.status().is_redirection() {
+        return None;
+    }
+    let location = header(response, "location")?;
     if location.starts_with('/') { Some(format!("{}{location}", origin(url))) } else { Some(location) }
 }
 
@@ -168,6 +176,6 @@ fn origin(url: &str) -> &str {
 }
 
 /// Whether what the server sent can name a file in the cache.
-fn is_plain(word: &str) -> bool {
-    !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+fn is_safe_file_name(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
 }

@@ -3,7 +3,7 @@
 mod cache;
 mod client;
 mod name;
-mod settings;
+mod options;
 
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
@@ -12,20 +12,21 @@ use std::{fs, thread};
 
 use ferrule_tensor_core::limits;
 
+pub use options::HubOptions;
+
 use self::cache::Cache;
-use self::client::{Client, Listing};
-use self::name::{Name, stays_inside};
-use self::settings::Settings;
+use self::client::{Client, FileMetadata};
+use self::name::{HubName, stays_inside};
 use crate::{Error, HUB_PREFIX, Result, onnx, onnx_error, tensor_core};
 
 const DEFAULT_FILES: &[&str] = &["onnx/model.onnx", "model.onnx"];
 
-/// How often a request is made without getting any further.
+/// How often a request is tried without making progress.
 const MAX_ATTEMPTS: u32 = 4;
 /// The wait after the first failure. It doubles with each.
-const FIRST_WAIT: Duration = Duration::from_millis(500);
+const INITIAL_BACKOFF: Duration = Duration::from_millis(500);
 /// The longest wait that a server may ask for.
-const MAX_WAIT: Duration = Duration::from_secs(30);
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
 const CHUNK_BYTES: usize = 1 << 18;
 
 /// How far the download of one file has come.
@@ -40,59 +41,70 @@ pub struct Progress {
     pub total_bytes: u64,
 }
 
-/// Brings a model and its external data into the usual cache, unless they are there and current, and gives its path.
+/// Downloads a model and its external data into the usual cache, unless they are up to date there, and returns its path.
 ///
-/// `FILE` defaults to `onnx/model.onnx`, then `model.onnx`. `HF_HOME`, `HF_TOKEN`, `HF_ENDPOINT` and `HF_HUB_OFFLINE`
-/// work as in the hub's other clients. A download that breaks off is resumed, and a file enters the cache only when it
-/// is whole. While the hub is out of reach, the cache answers.
+/// `FILE` defaults to `onnx/model.onnx`, then `model.onnx`. An interrupted download is resumed, and a file enters the
+/// cache only when it is complete. While the hub is unreachable, the cache is used. The [options](HubOptions) come from
+/// the environment: `HF_HOME`, `HF_TOKEN`, `HF_ENDPOINT`, `HF_HUB_OFFLINE` and others.
 pub fn download(name: &str, on_progress: impl Fn(&Progress) + Send + Sync + 'static) -> Result<PathBuf> {
-    let repository = Repository::open(name, &on_progress)?;
-    let candidates = repository.name.file.as_deref().map_or(DEFAULT_FILES.to_vec(), |file| vec![file]);
-    for file in &candidates {
-        let Some(path) = repository.get(file, &candidates)? else { continue };
-        let folder = &file[..file.rfind('/').map_or(0, |slash| slash + 1)];
-        for location in onnx::external_files(&path).map_err(onnx_error)? {
-            let data = format!("{folder}{}", location.trim_start_matches("./"));
-            if !stays_inside(&data) {
-                return Err(
-                    repository.failure(format!("the external data {location:?} lies outside the model's folder"))
-                );
-            }
-            repository.get(&data, &[&data])?.ok_or_else(|| repository.lacks(&data))?;
-        }
-        return Ok(path);
-    }
-    Err(repository.lacks(&candidates.join(" or ")))
+    HubOptions::default().download(name, on_progress)
 }
 
-/// Like [`download`] for any one file that `name` ends with, such as a tokenizer.
+/// Like [`download`] for the one file that `name` ends with, such as a tokenizer.
 pub fn download_file(name: &str, on_progress: impl Fn(&Progress) + Send + Sync + 'static) -> Result<PathBuf> {
-    let repository = Repository::open(name, &on_progress)?;
-    let Some(file) = &repository.name.file else {
-        return Err(repository.failure("expected hf:OWNER/REPO[@REVISION]/FILE".into()));
-    };
-    repository.get(file, &[file])?.ok_or_else(|| repository.lacks(file))
+    HubOptions::default().download_file(name, on_progress)
 }
 
-/// Why a file could not be had.
-enum Fault {
+impl HubOptions {
+    /// Like the function [`download`], with these options. [`Model::load`](crate::Model::load) takes the path.
+    pub fn download(&self, name: &str, on_progress: impl Fn(&Progress)) -> Result<PathBuf> {
+        let repository = Repository::open(name, self, &on_progress)?;
+        let candidates = repository.name.file.as_deref().map_or(DEFAULT_FILES.to_vec(), |file| vec![file]);
+        for file in &candidates {
+            let Some(path) = repository.get(file, &candidates)? else { continue };
+            let folder = &file[..file.rfind('/').map_or(0, |slash| slash + 1)];
+            for location in onnx::external_files(&path).map_err(onnx_error)? {
+                let data = format!("{folder}{}", location.trim_start_matches("./"));
+                if !stays_inside(&data) {
+                    let reason = format!("the external data {location:?} lies outside the model's folder");
+                    return Err(repository.failure(reason));
+                }
+                repository.get(&data, &[&data])?.ok_or_else(|| repository.not_found(&data))?;
+            }
+            return Ok(path);
+        }
+        Err(repository.not_found(&candidates.join(" or ")))
+    }
+
+    /// Like the function [`download_file`], with these options.
+    pub fn download_file(&self, name: &str, on_progress: impl Fn(&Progress)) -> Result<PathBuf> {
+        let repository = Repository::open(name, self, &on_progress)?;
+        let Some(file) = &repository.name.file else {
+            return Err(repository.failure("expected hf:OWNER/REPO[@REVISION]/FILE".into()));
+        };
+        repository.get(file, &[file])?.ok_or_else(|| repository.not_found(file))
+    }
+}
+
+/// Why a file could not be fetched.
+enum FetchError {
     /// There is no such file.
-    Missing,
+    NotFound,
     /// Another attempt may succeed, after at least `wait`.
-    Passing { reason: String, wait: Duration },
+    Transient { reason: String, wait: Duration },
     /// Another attempt would fail too.
-    Lasting(String),
+    Permanent(String),
     /// An interrupt or a deadline.
     Stopped(tensor_core::Error),
 }
 
-impl Fault {
-    fn passing(reason: impl ToString) -> Self {
-        Self::Passing { reason: reason.to_string(), wait: Duration::ZERO }
+impl FetchError {
+    fn transient(reason: impl ToString) -> Self {
+        Self::Transient { reason: reason.to_string(), wait: Duration::ZERO }
     }
 
     fn file(path: &Path, error: io::Error) -> Self {
-        Self::Lasting(format!("{}: {error}", path.display()))
+        Self::Permanent(format!("{}: {error}", path.display()))
     }
 
     fn stopped(cause: impl Into<tensor_core::Error>) -> Self {
@@ -102,108 +114,109 @@ impl Fault {
 
 struct Repository<'a> {
     label: &'a str,
-    name: Name,
-    settings: Settings,
+    name: HubName,
+    options: &'a HubOptions,
     cache: Cache,
     on_progress: &'a dyn Fn(&Progress),
 }
 
 impl<'a> Repository<'a> {
-    fn open(label: &'a str, on_progress: &'a dyn Fn(&Progress)) -> Result<Self> {
-        let Some(name) = label.strip_prefix(HUB_PREFIX).and_then(Name::parse) else {
+    fn open(label: &'a str, options: &'a HubOptions, on_progress: &'a dyn Fn(&Progress)) -> Result<Self> {
+        let Some(name) = label.strip_prefix(HUB_PREFIX).and_then(HubName::parse) else {
             return Err(Error::Hub { name: label.into(), reason: "expected hf:OWNER/REPO[@REVISION][/FILE]".into() });
         };
-        let settings = Settings::from_environment();
-        let cache = Cache::new(&settings.cache, &name);
-        Ok(Self { label, name, settings, cache, on_progress })
+        let cache = Cache::new(&options.cache_dir, &name);
+        Ok(Self { label, name, options, cache, on_progress })
     }
 
     fn failure(&self, reason: String) -> Error {
         Error::Hub { name: self.label.into(), reason }
     }
 
-    fn lacks(&self, file: &str) -> Error {
-        if self.settings.is_offline {
-            self.failure(format!("HF_HUB_OFFLINE is set, and the cache has no intact {file}"))
+    fn not_found(&self, file: &str) -> Error {
+        if self.options.offline {
+            self.failure(format!("offline mode (HF_HUB_OFFLINE) is on, and the cache has no intact {file}"))
         } else {
             self.failure(format!("the hub has no {file} for this repository and revision"))
         }
     }
 
-    /// The file's place in the cache, or none if there is no such file. If the hub is out of reach, the cache answers,
+    /// The file's path in the cache, or `None` if there is no such file. If the hub is unreachable, the cache is used,
     /// provided that it has one of the `candidates`.
     fn get(&self, file: &str, candidates: &[&str]) -> Result<Option<PathBuf>> {
         match self.fetch(file, candidates) {
             Ok(path) => Ok(Some(path)),
-            Err(Fault::Missing) => Ok(None),
-            Err(Fault::Passing { reason, .. } | Fault::Lasting(reason)) => {
+            Err(FetchError::NotFound) => Ok(None),
+            Err(FetchError::Transient { reason, .. } | FetchError::Permanent(reason)) => {
                 Err(self.failure(format!("cannot download {file}: {reason}")))
             }
-            Err(Fault::Stopped(cause)) => Err(cause.into()),
+            Err(FetchError::Stopped(cause)) => Err(cause.into()),
         }
     }
 
-    fn fetch(&self, file: &str, candidates: &[&str]) -> Result<PathBuf, Fault> {
-        if self.settings.is_offline {
-            return self.cache.last_known(file)?.ok_or(Fault::Missing);
+    fn fetch(&self, file: &str, candidates: &[&str]) -> Result<PathBuf, FetchError> {
+        if self.options.offline {
+            return self.cache.cached_path(file)?.ok_or(FetchError::NotFound);
         }
-        let client = Client::new(&self.settings, &self.name);
-        let is_cached = |candidate: &&str| matches!(self.cache.last_known(candidate), Ok(Some(_)));
-        let ask = || match client.list(file) {
-            Err(Fault::Passing { reason, .. }) if candidates.iter().any(is_cached) => {
-                log::warn!("{}: using the cache, since the hub is out of reach: {reason}", self.label);
+        let client = Client::new(self.options, &self.name);
+        let is_cached = |candidate: &&str| matches!(self.cache.cached_path(candidate), Ok(Some(_)));
+        let fetch_metadata = || match client.metadata(file) {
+            Err(FetchError::Transient { reason, .. }) if candidates.iter().any(is_cached) => {
+                log::warn!("{}: using the cache, since the hub is unreachable: {reason}", self.label);
                 Ok(None)
             }
             answer => answer.map(Some),
         };
-        let Some(listing) = retry(ask, || 0)? else {
-            return self.cache.last_known(file)?.ok_or(Fault::Missing);
+        let Some(remote) = retry(fetch_metadata, || 0)? else {
+            return self.cache.cached_path(file)?.ok_or(FetchError::NotFound);
         };
-        if !self.cache.holds(&listing)? {
-            let _lock = self.cache.lock(&listing)?;
-            if !self.cache.holds(&listing)? {
-                let draft_bytes = || fs::metadata(self.cache.draft(&listing)).map_or(0, |metadata| metadata.len());
-                retry(|| self.transfer(&client, file, &listing), draft_bytes)?;
+        if !self.cache.contains(&remote)? {
+            let _lock = self.cache.lock(&remote)?;
+            if !self.cache.contains(&remote)? {
+                let partial_bytes =
+                    || fs::metadata(self.cache.partial_path(&remote)).map_or(0, |metadata| metadata.len());
+                retry(|| self.transfer(&client, file, &remote), partial_bytes)?;
             }
         }
-        self.cache.publish(file, &listing)
+        self.cache.publish(file, &remote)
     }
 
-    /// Adds the rest of the file to its draft, and puts that in the cache.
-    fn transfer(&self, client: &Client, file: &str, listing: &Listing) -> Result<(), Fault> {
-        let path = self.cache.draft(listing);
-        let unwritable = |error| Fault::file(&path, error);
-        let mut draft = cache::open_to_append(&path)?;
-        let kept_bytes = draft.metadata().map_err(unwritable)?.len();
-        let can_resume = listing.size.is_some_and(|size| kept_bytes < size);
+    /// Adds the rest of the file to its partial file, and puts that in the cache.
+    fn transfer(&self, client: &Client, file: &str, remote: &FileMetadata) -> Result<(), FetchError> {
+        let path = self.cache.partial_path(remote);
+        let unwritable = |error| FetchError::file(&path, error);
+        let mut partial = cache::open_to_append(&path)?;
+        let kept_bytes = partial.metadata().map_err(unwritable)?.len();
+        let can_resume = remote.size.is_some_and(|size| kept_bytes < size);
         let mut stream = client.open(file, if can_resume { kept_bytes } else { 0 })?;
-        draft.set_len(stream.start).map_err(unwritable)?;
+        partial.set_len(stream.start).map_err(unwritable)?;
 
-        let total_bytes = listing.size.unwrap_or(0);
+        let total_bytes = remote.size.unwrap_or(0);
         let mut progress = Progress { file: file.into(), done_bytes: stream.start, total_bytes };
         let mut chunk = vec![0; CHUNK_BYTES];
-        while listing.size.is_none_or(|size| progress.done_bytes <= size) {
-            limits::check().map_err(Fault::stopped)?;
-            let count = stream.bytes.read(&mut chunk).map_err(Fault::passing)?;
+        while remote.size.is_none_or(|size| progress.done_bytes <= size) {
+            limits::check().map_err(FetchError::stopped)?;
+            let count = stream.bytes.read(&mut chunk).map_err(FetchError::transient)?;
             if count == 0 {
                 break;
             }
-            draft.write_all(&chunk[..count]).map_err(unwritable)?;
+            partial.write_all(&chunk[..count]).map_err(unwritable)?;
             progress.done_bytes += count as u64;
             (self.on_progress)(&progress);
         }
-        draft.sync_all().map_err(unwritable)?;
-        self.cache.accept_draft(listing)
+        partial.sync_all().map_err(unwritable)?;
+        self.cache.commit_partial(remote)
     }
 }
 
-/// Repeats `attempt` while its faults may pass. One that raises `progress` beyond all before it starts the count anew.
-fn retry<T>(attempt: impl Fn() -> Result<T, Fault>, progress: impl Fn() -> u64) -> Result<T, Fault> {
+/// Retries `attempt` after transient errors, with exponential backoff. An attempt that takes `progress` further than
+/// any before it resets the count of failures.
+fn retry<T>(attempt: impl Fn() -> Result<T, FetchError>, progress: impl Fn() -> u64) -> Result<T, FetchError> {
     let mut failures = 0;
     let mut furthest = progress();
     loop {
         let (reason, wait) = match attempt() {
-            Err(Fault::Passing { reason, wait }) => (reason, wait),
+            Err(FetchError::Transient { reason, wait }) => (reason, wait),
             outcome => return outcome,
         };
         if progress() > furthest {
@@ -212,18 +225,18 @@ fn retry<T>(attempt: impl Fn() -> Result<T, Fault>, progress: impl Fn() -> u64) 
         }
         failures += 1;
         if failures == MAX_ATTEMPTS {
-            return Err(Fault::Lasting(format!("{reason} (tried {MAX_ATTEMPTS} times)")));
+            return Err(FetchError::Permanent(format!("{reason} (tried {MAX_ATTEMPTS} times)")));
         }
         log::info!("trying the hub again: {reason}");
-        pause(wait.clamp(FIRST_WAIT * (1 << (failures - 1)), MAX_WAIT))?;
+        sleep(wait.clamp(INITIAL_BACKOFF * (1 << (failures - 1)), MAX_BACKOFF))?;
     }
 }
 
 /// Sleeps, unless interrupted.
-fn pause(duration: Duration) -> Result<(), Fault> {
+fn sleep(duration: Duration) -> Result<(), FetchError> {
     let start = Instant::now();
     while start.elapsed() < duration {
-        limits::check().map_err(Fault::stopped)?;
+        limits::check().map_err(FetchError::stopped)?;
         thread::sleep(Duration::from_millis(25));
     }
     Ok(())

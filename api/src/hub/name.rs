@@ -1,10 +1,10 @@
-//! What follows `hf:`.
+//! Parses the name that follows `hf:`.
 
 use percent_encoding::percent_decode_str;
 
 /// A repository at one revision, and maybe one of its files.
 #[derive(Debug, PartialEq)]
-pub(super) struct Name {
+pub(super) struct HubName {
     pub(super) owner: String,
     pub(super) repository: String,
     pub(super) revision: String,
@@ -16,7 +16,7 @@ pub(super) fn stays_inside(path: &str) -> bool {
     !path.contains(['\\', ':', '\0']) && path.split('/').all(|part| !["", ".", ".."].contains(&part))
 }
 
-impl Name {
+impl HubName {
     /// Reads `OWNER/REPO[@REVISION][/FILE]`. A revision `refs/KIND/NAME` has three parts; in any other, `%2F` stands
     /// for a slash.
     pub(super) fn parse(text: &str) -> Option<Self> {
@@ -29,9 +29,12 @@ impl Name {
         } else {
             (percent_decode_str(revision).decode_utf8().ok()?.into_owned(), &parts[2..])
         };
-        let file = (!file.is_empty()).then(|| file.join("/"));
-        let is_sound = [owner, repository, &revision].into_iter().chain(file.as_deref()).all(stays_inside);
-        is_sound.then(|| Self { owner: owner.into(), repository: repository.into(), revision, file })
+        let file = if file.is_empty() { None } else { Some(file.join("/")) };
+        let is_valid = [owner, repository, &revision].into_iter().chain(file.as_deref()).all(stays_inside);
+        if !is_valid {
+            return None;
+        }
+        Some(Self { owner: owner.into(), repository: repository.into(), revision, file })
     }
 }
 
@@ -43,16 +46,16 @@ mod tests {
     fn names_have_an_optional_revision_and_file() {
         let name = |revision: &str, file: Option<&str>| {
             let file = file.map(String::from);
-            Some(Name { owner: "o".into(), repository: "r".into(), revision: revision.into(), file })
+            Some(HubName { owner: "o".into(), repository: "r".into(), revision: revision.into(), file })
         };
-        assert_eq!(Name::parse("o/r"), name("main", None));
-        assert_eq!(Name::parse("o/r@v2"), name("v2", None));
-        assert_eq!(Name::parse("o/r@v2/a/b@c.onnx"), name("v2", Some("a/b@c.onnx")));
-        assert_eq!(Name::parse("o/r@refs/pr/1"), name("refs/pr/1", None));
-        assert_eq!(Name::parse("o/r@refs/pr/1/a/b.onnx"), name("refs/pr/1", Some("a/b.onnx")));
-        assert_eq!(Name::parse("o/r@fix%2Fpads/b.onnx"), name("fix/pads", Some("b.onnx")));
+        assert_eq!(HubName::parse("o/r"), name("main", None));
+        assert_eq!(HubName::parse("o/r@v2"), name("v2", None));
+        assert_eq!(HubName::parse("o/r@v2/a/b@c.onnx"), name("v2", Some("a/b@c.onnx")));
+        assert_eq!(HubName::parse("o/r@refs/pr/1"), name("refs/pr/1", None));
+        assert_eq!(HubName::parse("o/r@refs/pr/1/a/b.onnx"), name("refs/pr/1", Some("a/b.onnx")));
+        assert_eq!(HubName::parse("o/r@fix%2Fpads/b.onnx"), name("fix/pads", Some("b.onnx")));
         for bad in ["", "o", "o/", "/r", "o/r@", "o/r/", "o/r/../x", "o/r@..", "o/r@refs/pr", "o/r@..%2Fx"] {
-            assert_eq!(Name::parse(bad), None, "{bad}");
+            assert_eq!(HubName::parse(bad), None, "{bad}");
         }
     }
 }

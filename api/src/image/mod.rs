@@ -1,16 +1,16 @@
-//! Pictures as tensors: `[1, channels, height, width]` floats, in [0, 1] before normalisation.
+//! Images as tensors: `[1, channels, height, width]` floats, in [0, 1] before normalisation.
 
-mod picture;
+mod decode;
 
 use std::path::Path;
 
 use ::image::{ExtendedColorType, ImageFormat};
 use ferrule_tensor_core::replace_file;
 
-use self::picture::Picture;
+use self::decode::DecodedImage;
 use crate::{DType, Error, Result, Tensor};
 
-/// The share of red, green and blue in grey, as JPEG and most training code have it (BT.601).
+/// The weights of red, green and blue in grey, as JPEG and most training code have it (BT.601).
 const LUMA: [f32; 3] = [0.299, 0.587, 0.114];
 
 /// What a model expects of a channel: `(value − mean) / std`. The default changes nothing.
@@ -27,7 +27,7 @@ impl Default for Normalization {
 }
 
 impl Normalization {
-    /// Each list has one figure for all channels, or one for each.
+    /// Each list has one value for all channels, or one for each.
     pub fn new(mean: &[f32], std: &[f32]) -> Result<Self> {
         if mean.is_empty()
             || std.is_empty()
@@ -41,71 +41,75 @@ impl Normalization {
         Ok(Self { mean: mean.into(), std: std.into() })
     }
 
-    /// The mean and the deviation of each channel, if the figures fit that many.
+    /// The mean and the deviation of each channel, if the lists fit that many channels.
     fn per_channel(&self, channels: usize) -> Option<Vec<(f32, f32)>> {
-        let fits = [&self.mean, &self.std].iter().all(|figures| [1, channels].contains(&figures.len()));
+        if ![1, channels].contains(&self.mean.len()) || ![1, channels].contains(&self.std.len()) {
+            return None;
+        }
         let pairs = self.mean.iter().copied().cycle().zip(self.std.iter().copied().cycle());
-        fits.then(|| pairs.take(channels).collect())
+        Some(pairs.take(channels).collect())
     }
 }
 
-/// Whether the file's extension is that of a picture format.
-pub fn is_picture(path: impl AsRef<Path>) -> bool {
+/// Whether the file's extension is that of an image format.
+pub fn is_image(path: impl AsRef<Path>) -> bool {
     ImageFormat::from_path(path).is_ok()
 }
 
-/// Reads a PNG, JPEG or BMP file, upright, as `f32` with 1 (grey), 3 (RGB) or 4 (RGBA) channels. All 16 bits of a
-/// deep picture count, and alpha is dropped unless there is a channel for it.
+/// Reads a PNG, JPEG or BMP file, upright, as `f32` with 1 (grey), 3 (RGB) or 4 (RGBA) channels. 16-bit samples keep
+/// their precision, and alpha is dropped unless there is a channel for it.
 pub fn read(path: impl AsRef<Path>, channels: usize, normalization: &Normalization) -> Result<Tensor> {
     let path = path.as_ref();
     if ![1, 3, 4].contains(&channels) {
-        return Err(Error::file(path, format!("a picture has 1, 3 or 4 channels, but {channels} are needed")));
+        return Err(Error::file(path, format!("an image has 1, 3 or 4 channels, but {channels} are needed")));
     }
-    let figures = normalization.per_channel(channels);
-    let figures = figures.ok_or_else(|| Error::Input(format!("the mean and std must fit {channels} channels")))?;
-    let picture = Picture::open(path)?;
-    let [height, width] = picture.size();
+    let Some(mean_and_std) = normalization.per_channel(channels) else {
+        return Err(Error::Input(format!("the mean and std must fit {channels} channels")));
+    };
+    let decoded = DecodedImage::open(path)?;
+    let [height, width] = decoded.size();
     let element = |i: usize| {
         let channel = i / width / height;
-        let values = picture.pixel(i / width % height, i % width);
+        let values = decoded.pixel(i / width % height, i % width);
         let is_grey = values[0] == values[1] && values[1] == values[2];
         let value = match channels {
-            1 if !is_grey => LUMA.iter().zip(values).map(|(share, value)| share * value).sum(),
+            1 if !is_grey => LUMA.iter().zip(values).map(|(weight, value)| weight * value).sum(),
             _ => values[channel],
         };
-        let (mean, std) = figures[channel];
+        let (mean, std) = mean_and_std[channel];
         f64::from((value - mean) / std)
     };
     Ok(Tensor::from_fn(DType::F32, [1, channels, height, width], element)?)
 }
 
-/// The reverse of [`read`], with 8 bits a channel, replacing the file in one step. Leading axes of size 1 are optional.
+/// The reverse of [`read`], with 8 bits a channel, replacing the file atomically. Leading axes of size 1 are optional.
 ///
-/// A normalisation with figures for another number of channels is not undone: it describes a model's RGB
+/// A normalisation with values for another number of channels is not undone: it describes a model's RGB
 /// input, say, and not the grey mask that comes out.
 pub fn write(path: impl AsRef<Path>, tensor: &Tensor, normalization: &Normalization) -> Result<()> {
     let path = path.as_ref();
     let dtype = tensor.dtype();
     let shape = tensor.shape();
-    let not_a_picture =
-        || Error::file(path, format!("a picture is floats [1, 1 or 3 or 4, height, width], not {dtype} {shape}"));
+    let not_an_image =
+        || Error::file(path, format!("an image is floats [1, 1 or 3 or 4, height, width], not {dtype} {shape}"));
     let (channels, height, width) = match **shape {
         [1, channels, height, width] | [channels, height, width] => (channels, height, width),
         [height, width] => (1, height, width),
-        _ => return Err(not_a_picture()),
+        _ => return Err(not_an_image()),
     };
+    if !dtype.is_float() || tensor.is_empty() || u32::try_from(height.max(width)).is_err() {
+        return Err(not_an_image());
+    }
     let color = match channels {
-        _ if !dtype.is_float() || tensor.is_empty() || u32::try_from(height.max(width)).is_err() => None,
-        1 => Some(ExtendedColorType::L8),
-        3 => Some(ExtendedColorType::Rgb8),
-        4 => Some(ExtendedColorType::Rgba8),
-        _ => None,
+        1 => ExtendedColorType::L8,
+        3 => ExtendedColorType::Rgb8,
+        4 => ExtendedColorType::Rgba8,
+        _ => return Err(not_an_image()),
     };
-    let color = color.ok_or_else(not_a_picture)?;
-    let figures = normalization.per_channel(channels).unwrap_or_else(|| vec![(0.0, 1.0); channels]);
+    let mean_and_std = normalization.per_channel(channels).unwrap_or_else(|| vec![(0.0, 1.0); channels]);
     let planes = tensor.cast(DType::F32)?.to_vec::<f32>()?;
     let pixels: Vec<u8> = (0..height * width)
-        .flat_map(|pixel| planes[pixel..].iter().step_by(height * width).zip(&figures))
+        .flat_map(|pixel| planes[pixel..].iter().step_by(height * width).zip(&mean_and_std))
         .map(|(value, (mean, std))| (255.0 * (value * std + mean)).round() as u8)
         .collect();
     let format = ImageFormat::from_path(path).map_err(|error| Error::file(path, error))?;
@@ -125,14 +129,14 @@ mod tests {
     fn pixels_become_normalised_planes_and_come_back() {
         let folder = tempfile::tempdir().unwrap();
         let [first, second] = ["a.png", "b.png"].map(|name| folder.path().join(name));
-        let picture = ::image::RgbImage::from_raw(2, 1, vec![255, 0, 0, 0, 255, 255]).unwrap();
-        picture.save(&first).unwrap();
+        let bitmap = ::image::RgbImage::from_raw(2, 1, vec![255, 0, 0, 0, 255, 255]).unwrap();
+        bitmap.save(&first).unwrap();
 
         let normalization = Normalization::new(&[0.5, 0.0, 1.0], &[0.25]).unwrap();
         let tensor = read(&first, 3, &normalization).unwrap();
         assert_eq!(tensor, Tensor::new([1, 3, 1, 2], vec![2.0f32, -2.0, 0.0, 4.0, -4.0, 0.0]).unwrap());
         write(&second, &tensor, &normalization).unwrap();
-        assert_eq!(::image::open(&second).unwrap().into_rgb8(), picture);
+        assert_eq!(::image::open(&second).unwrap().into_rgb8(), bitmap);
 
         let grey = read(&first, 1, &Normalization::default()).unwrap().to_vec::<f32>().unwrap();
         assert_eq!(grey, [0.299, 0.587 + 0.114]);
@@ -140,7 +144,7 @@ mod tests {
     }
 
     #[test]
-    fn grey_deep_and_transparent_pictures_keep_their_values() {
+    fn grey_deep_and_transparent_images_keep_their_values() {
         let folder = tempfile::tempdir().unwrap();
         let deep = 1000.0 / 65535.0;
         let cases: [(DynamicImage, [f32; 4]); 4] = [
@@ -149,12 +153,12 @@ mod tests {
             (ImageBuffer::from_pixel(1, 1, Luma([1000u16])).into(), [deep, deep, deep, 1.0]),
             (ImageBuffer::from_pixel(1, 1, Rgba([1000u16, 0, 65535, 0])).into(), [deep, 0.0, 1.0, 0.0]),
         ];
-        for (picture, expected) in cases {
+        for (bitmap, expected) in cases {
             let path = folder.path().join("À la mer.PNG");
-            picture.save(&path).unwrap();
+            bitmap.save(&path).unwrap();
             let values = |channels| read(&path, channels, &Normalization::default()).unwrap().to_vec::<f32>().unwrap();
             assert_eq!((values(3), values(4)), (expected[..3].to_vec(), expected.to_vec()));
-            assert!(picture.color().has_color() || values(1) == expected[..1]);
+            assert!(bitmap.color().has_color() || values(1) == expected[..1]);
         }
     }
 
@@ -172,7 +176,7 @@ mod tests {
     }
 
     #[test]
-    fn a_photo_that_was_taken_sideways_is_turned_upright() {
+    fn a_photo_that_was_taken_sideways_is_rotated_upright() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let mut content = Vec::new();
         // One tag: the orientation 6, which is a quarter turn clockwise.
@@ -205,7 +209,7 @@ mod tests {
         assert_eq!(::image::open(&path).unwrap().as_bytes(), [0, 128, 255]);
         for (dtype, shape) in [(DType::F32, [2, 3, 4, 4]), (DType::F32, [1, 2, 4, 4]), (DType::I64, [1, 3, 4, 4])] {
             let error = write(&path, &Tensor::zeros(dtype, shape).unwrap(), &plain).unwrap_err().to_string();
-            assert!(error.contains("a picture is floats"), "{error}");
+            assert!(error.contains("an image is floats"), "{error}");
         }
     }
 }

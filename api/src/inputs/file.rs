@@ -1,4 +1,4 @@
-//! Inputs from a tensor file or a picture.
+//! Inputs from a tensor file or an image.
 
 use std::path::Path;
 
@@ -8,10 +8,10 @@ use crate::image::{self, Normalization};
 use crate::tensor_core::{Layout, files};
 use crate::{Error, Result, Tensor, onnx, onnx_error};
 
-/// Reads the input `name` from an `.npy` or `.pb` file or a picture, which gets the input's channels, first or last.
+/// Reads the input `name` from an `.npy` or `.pb` file or an image, which gets the input's channels, first or last.
 ///
 /// With an empty name, the file's own names count, so that an `.npz` or `.safetensors` file gives several inputs.
-/// A lone tensor also serves a model that has one input. A `.pb` file for a sequence holds all its items.
+/// A file's only tensor is used for a model's only input, whatever its name. A `.pb` file for a sequence holds all its items.
 ///
 /// Floats of another width than the input's are converted with a warning in the log, and so are integers, since
 /// NumPy saves 64 bits unless it is told otherwise. A value that is out of the new type's range is an error.
@@ -31,29 +31,33 @@ pub fn from_file(
         }
         ("pb", _) => vec![onnx::read_tensor(path).map_err(onnx_error)?],
         ("npy" | "npz" | "safetensors", _) => files::read(path)?,
-        (_, port) if image::is_picture(path) => vec![(String::new(), picture(port?, path, normalization)?)],
-        _ => return Err(Error::file(path, "an input is an .npy, .npz, .safetensors or .pb file, or a picture")),
+        (_, port) if image::is_image(path) => vec![(String::new(), read_image(port?, path, normalization)?)],
+        _ => return Err(Error::file(path, "an input is an .npy, .npz, .safetensors or .pb file, or an image")),
     };
-    let is_input = |name: &str| ports.get(name).is_ok();
-    match &mut tensors[..] {
-        [(own, _)] if !name.is_empty() || !is_input(own) && is_input("") => *own = name.into(),
-        _ if name.is_empty() => {}
-        _ => tensors.retain(|(own, _)| own == name),
+    if let [(stored_name, _)] = &mut tensors[..] {
+        let serves_the_only_input = ports.get(stored_name).is_err() && ports.get("").is_ok();
+        if !name.is_empty() || serves_the_only_input {
+            *stored_name = name.into();
+        }
+    } else if !name.is_empty() {
+        tensors.retain(|(stored_name, _)| stored_name == name);
+        if tensors.is_empty() {
+            return Err(Error::file(path, format!("it has no tensor {name:?}")));
+        }
     }
-    if tensors.is_empty() && !name.is_empty() {
-        return Err(Error::file(path, format!("it has no tensor {name:?}")));
+    let mut inputs = Inputs::new();
+    for (name, tensor) in tensors {
+        inputs.push((ports.full_name(&name)?, convert(tensor, ports.get(&name)?, path)?));
     }
-    let fit =
-        |(own, tensor): (String, Tensor)| Ok((ports.full_name(&own)?, converted(tensor, ports.get(&own)?, path)?));
-    tensors.into_iter().map(fit).collect()
+    Ok(inputs)
 }
 
-/// A tensor of another kind than the input's stays as it is, for the session to refuse.
-fn converted(tensor: Tensor, port: &Port, path: &Path) -> Result<Tensor> {
+/// Casts floats or integers to the input's width. Any other mismatch is left for the session to reject.
+fn convert(tensor: Tensor, port: &Port, path: &Path) -> Result<Tensor> {
     let given = tensor.dtype();
     let wanted = port.dtype.unwrap_or(tensor.dtype());
-    let is_alike = given.is_float() && wanted.is_float() || given.is_integer() && wanted.is_integer();
-    if given == wanted || !is_alike || wanted.is_storage() {
+    let is_same_kind = given.is_float() && wanted.is_float() || given.is_integer() && wanted.is_integer();
+    if given == wanted || !is_same_kind || wanted.is_storage() {
         return Ok(tensor);
     }
     let result = tensor.cast(wanted)?;
@@ -67,17 +71,20 @@ fn converted(tensor: Tensor, port: &Port, path: &Path) -> Result<Tensor> {
     Ok(result)
 }
 
-fn picture(port: &Port, path: &Path, normalization: &Normalization) -> Result<Tensor> {
+fn read_image(port: &Port, path: &Path, normalization: &Normalization) -> Result<Tensor> {
     let (channels, order) = match port.shape.as_deref() {
         Some([_, Dim::Fixed(channels @ (1 | 3 | 4)), _, _]) => (*channels, [0, 1, 2, 3]),
         Some([_, _, _, Dim::Fixed(channels @ (1 | 3 | 4))]) => (*channels, [0, 2, 3, 1]),
         Some([_, Dim::Free(_), _, _]) | None => (3, [0, 1, 2, 3]),
         _ => {
-            let reason = format!("a picture is [1, channels, height, width], but input {:?} is {port}", port.name);
+            let reason = format!("an image is [1, channels, height, width], but input {:?} is {port}", port.name);
             return Err(Error::file(path, reason));
         }
     };
     let planes = image::read(path, channels, normalization)?;
     let tensor = planes.select(&Layout::dense(planes.shape()).permute(&order))?;
-    Ok(port.dtype.filter(|dtype| dtype.is_float()).map_or(Ok(tensor.clone()), |dtype| tensor.cast(dtype))?)
+    match port.dtype {
+        Some(dtype) if dtype.is_float() => Ok(tensor.cast(dtype)?),
+        _ => Ok(tensor),
+    }
 }

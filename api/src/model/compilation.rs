@@ -1,4 +1,4 @@
-//! From a model to a function of a module.
+//! Compiling a model into a function of a module.
 
 use std::sync::Arc;
 
@@ -8,15 +8,16 @@ use crate::graph::{self, Source};
 use crate::runtime::compiler::Recorder;
 use crate::{Backend, Options, Result, Session};
 
-/// A model on its way into a module. It starts with the model's most general variant, and gains each variant and each
-/// tuning result that its sessions need.
+/// Collects what a module needs to hold a model. It starts with the model's most general variant, and records each
+/// variant and each tuning result that its sessions use.
 ///
 /// ```
 /// # #[cfg(all(feature = "onnx", feature = "cpu"))] {
 /// use ferrule_api::{Compilation, DType, Model, Module, Options, Tensor, backends};
 ///
 /// # let folder = tempfile::tempdir().unwrap();
-/// # let (onnx, path) = (concat!(env!("CARGO_MANIFEST_DIR"), "/../assets/upscaler.onnx"), folder.path().join("a.ferrule"));
+/// # let onnx = concat!(env!("CARGO_MANIFEST_DIR"), "/../assets/upscaler.onnx");
+/// # let path = folder.path().join("a.ferrule");
 /// let mut compilation = Compilation::new(&Model::load(onnx)?)?;
 /// let inputs = [("image", Tensor::zeros(DType::F32, [1, 3, 8, 8])?)];
 /// let before = compilation.session(backends("cpu", None)?, Options::default())?.run(inputs.clone())?;
@@ -31,12 +32,12 @@ use crate::{Backend, Options, Result, Session};
 pub struct Compilation {
     recorder: Arc<Recorder>,
     summary: Summary,
-    /// Those of each session, which shares its tuning results with them.
+    /// The options of each session, through which its tuning results are read.
     options: Vec<Options>,
 }
 
 impl Compilation {
-    /// Brings the variants that `model` has without an example into canonical form.
+    /// Starts with the variants that `model` can build without example inputs, in canonical form.
     pub fn new(model: &Model) -> Result<Self> {
         let recorder = Arc::new(Recorder::new(Arc::new(model.clone()))?);
         Ok(Self { recorder, summary: model.summary().clone(), options: Vec::new() })
@@ -51,12 +52,12 @@ impl Compilation {
     /// Makes the model the function `name` of `module`.
     ///
     /// # Errors
-    /// [`graph::Error::NeedsExample`] if the model's form depends on its inputs, and no session has run it.
+    /// [`graph::Error::NeedsExample`] if the model's graph depends on its inputs, and no session has run it.
     pub fn add_to(self, module: &mut Module, name: &str) -> Result<()> {
         if self.recorder.variants()?.is_empty() {
             return Err(graph::Error::NeedsExample.into());
         }
-        summary::remember(&self.summary, module, name);
+        summary::store(&self.summary, module, name);
         module.insert(name, self.recorder);
         module.tunings.extend(self.options.iter().flat_map(|options| options.tunings.entries()));
         Ok(())

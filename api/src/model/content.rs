@@ -1,11 +1,11 @@
-//! A model as bytes, and the key by which devices know its programs.
+//! Serialising a model, and the content hash under which a device caches its program.
 
 use std::hash::Hash;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Form, Model};
+use super::{Format, Model};
 use crate::Result;
 use crate::graph::module::Module;
 use crate::tensor_core::Bytes;
@@ -18,7 +18,7 @@ impl Model {
         if !crate::graph::module::has_module_header(&bytes) {
             return Ok(crate::onnx::Model::from_bytes(bytes).map_err(crate::onnx_error)?.into());
         }
-        Self::pick(&Module::from_bytes(bytes)?, None)
+        Self::from_module_or_default(&Module::from_bytes(bytes)?, None)
     }
 
     /// What [`save`](Self::save) would write.
@@ -31,23 +31,23 @@ impl Model {
         if let Some(key) = self.key.get() {
             return *key;
         }
-        // Worked out beforehand, so that the child of a fork never finds the cell half filled.
+        // Computed outside the cell, so that the child of a fork never finds the cell locked.
         let key = self.hash_content();
         *self.key.get_or_init(|| key)
     }
 
     fn hash_content(&self) -> u128 {
         let mut hasher = Xxh3::new();
-        match &self.form {
+        match &self.format {
             #[cfg(feature = "onnx")]
-            Form::Onnx(onnx) => onnx.hash(&mut hasher),
-            Form::Module(stored) => {
+            Format::Onnx(onnx) => onnx.hash(&mut hasher),
+            Format::Module(function) => {
                 let mut module = Module::default();
-                module.insert(Module::MAIN, stored.clone());
-                // A function that holds a user's operator is equal only to its clones.
-                match module.to_bytes().ok().filter(|_| !stored.has_operators()) {
-                    Some(bytes) => bytes.hash(&mut hasher),
-                    None => stored.identity().hash(&mut hasher),
+                module.insert(Module::MAIN, function.clone());
+                // A function that holds a custom operator is equal only to its clones.
+                match module.to_bytes() {
+                    Ok(bytes) if !function.has_custom_operators() => bytes.hash(&mut hasher),
+                    _ => function.identity().hash(&mut hasher),
                 }
             }
         }

@@ -1,10 +1,10 @@
-//! A model by its path or its name on the hub.
+//! Loading, inspecting and saving a model.
 
 mod compilation;
 mod content;
 #[cfg(feature = "onnx")]
 mod editing;
-mod stored;
+mod function;
 mod summary;
 
 use std::collections::BTreeMap;
@@ -14,7 +14,7 @@ use std::sync::{Arc, OnceLock};
 pub use crate::graph::Summary;
 pub use compilation::Compilation;
 
-use self::stored::Stored;
+use self::function::ModuleFunction;
 use crate::graph::module::{Module, is_module};
 use crate::graph::{self, Example, Graph, Signature, Source};
 use crate::{Error, HUB_PREFIX, Options, Result, Session};
@@ -25,7 +25,7 @@ use crate::{Error, HUB_PREFIX, Options, Result, Session};
 /// Loading checks the file, but not whether ferrule can run it, so that any model can be inspected.
 #[derive(Clone, Debug)]
 pub struct Model {
-    form: Form,
+    format: Format,
     summary: Summary,
     /// The model's file, and those with its weights.
     files: Vec<PathBuf>,
@@ -34,10 +34,10 @@ pub struct Model {
 }
 
 #[derive(Clone, Debug)]
-enum Form {
+enum Format {
     #[cfg(feature = "onnx")]
     Onnx(crate::onnx::Model),
-    Module(Stored),
+    Module(ModuleFunction),
 }
 
 impl Model {
@@ -56,7 +56,7 @@ impl Model {
     pub fn from_module(module: &Module, function: &str) -> Result<Self> {
         let source = module.function(function)?;
         let summary = summary::of_function(module, function, &source)?;
-        Ok(Self::of(Form::Module(Stored::new(source)), summary))
+        Ok(Self::new(Format::Module(ModuleFunction::new(source)), summary))
     }
 
     /// The model of a graph that was built in code.
@@ -66,33 +66,35 @@ impl Model {
         Self::from_module(&module, Module::MAIN)
     }
 
-    fn of(form: Form, summary: Summary) -> Self {
-        Self { form, summary, files: Vec::new(), key: Arc::default() }
+    fn new(format: Format, summary: Summary) -> Self {
+        Self { format, summary, files: Vec::new(), key: Arc::default() }
     }
 
     /// The named function of `module`; without a name its only one, or else `main`.
-    fn pick(module: &Module, function: Option<&str>) -> Result<Self> {
-        let only = module.names().next().filter(|_| module.names().len() == 1);
+    fn from_module_or_default(module: &Module, function: Option<&str>) -> Result<Self> {
+        let only = if module.names().len() == 1 { module.names().next() } else { None };
         Self::from_module(module, function.or(only).unwrap_or(Module::MAIN))
     }
 
-    /// The form, for a change of content.
-    fn edit(&mut self) -> &mut Form {
+    /// Access for a change of content, which invalidates the hash.
+    fn format_mut(&mut self) -> &mut Format {
         self.key = Arc::default();
-        &mut self.form
+        &mut self.format
     }
 
     fn read(name: &Path, function: Option<&str>) -> Result<Self> {
         let path = locate(name)?;
         if is_module(&path) {
-            let model = Self::pick(&Module::open(&path)?, function)?;
+            let model = Self::from_module_or_default(&Module::open(&path)?, function)?;
             return Ok(Self { files: vec![path], ..model });
         }
         let model = Self::import(&path)?;
-        match function.filter(|&function| function != Module::MAIN) {
-            Some(function) => Err(Error::file(path, format!("it is no module, so it has no function {function:?}"))),
-            None => Ok(model),
+        if let Some(function) = function
+            && function != Module::MAIN
+        {
+            return Err(Error::file(path, format!("it is not a module, so it has no function {function:?}")));
         }
+        Ok(model)
     }
 
     #[cfg(feature = "onnx")]
@@ -103,10 +105,10 @@ impl Model {
     #[cfg(not(feature = "onnx"))]
     fn import(path: &Path) -> Result<Self> {
         path.metadata().map_err(|error| Error::file(path, error))?;
-        Err(Error::file(path, "it is no module, and ferrule-api was built without its feature `onnx`"))
+        Err(Error::file(path, "it is not a module, and ferrule-api was built without its feature `onnx`"))
     }
 
-    /// What the file holds, and what ferrule lacks for it.
+    /// What the file holds, and which of its features are unsupported.
     pub fn summary(&self) -> &Summary {
         &self.summary
     }
@@ -118,24 +120,24 @@ impl Model {
 
     /// Lets `input` have `shape`, even though the model declares other sizes. Call it for each shape that is to run.
     ///
-    /// Constants that stand for such a size follow it. Where they cannot, compiling or running fails and names the node.
+    /// Constants that repeat such a size are adjusted too. Where that is impossible, compiling or running fails and names the node.
     /// A module has only the overrides that it was compiled with.
     pub fn override_shape(&mut self, input: &str, shape: &[usize]) -> Result<()> {
-        match self.edit() {
+        match self.format_mut() {
             #[cfg(feature = "onnx")]
-            Form::Onnx(onnx) => onnx.override_shape(input, shape).map_err(crate::onnx_error),
-            Form::Module(stored) => stored.check_shape(input, shape),
+            Format::Onnx(onnx) => onnx.override_shape(input, shape).map_err(crate::onnx_error),
+            Format::Module(function) => function.check_shape(input, shape),
         }
     }
 
-    /// Makes the named values the outputs; what none needs is not computed. Each may be any value of an ONNX model's
+    /// Makes the named values the outputs; nodes that they do not need are not computed. Each may be any value of an ONNX model's
     /// main graph, or any output of a module.
     pub fn select_outputs(&mut self, names: &[impl AsRef<str>]) -> Result<()> {
         let names: Vec<&str> = names.iter().map(AsRef::as_ref).collect();
-        match self.edit() {
+        match self.format_mut() {
             #[cfg(feature = "onnx")]
-            Form::Onnx(onnx) => onnx.select_outputs(&names).map_err(crate::onnx_error),
-            Form::Module(stored) => stored.select_outputs(&names),
+            Format::Onnx(onnx) => onnx.select_outputs(&names).map_err(crate::onnx_error),
+            Format::Module(function) => function.select_outputs(&names),
         }
     }
 
@@ -145,7 +147,7 @@ impl Model {
         Session::new(self.clone(), crate::backends(devices, None)?, Options::default())
     }
 
-    /// Writes the model as a module. For one whose form depends on its inputs, or for tuning, use a [`Compilation`].
+    /// Writes the model as a module. For one whose graph depends on its inputs, or for tuning, use a [`Compilation`].
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         self.check_module_output(&path)?;
         Ok(self.to_module()?.save(path)?)
@@ -165,26 +167,27 @@ impl Model {
         Ok(())
     }
 
-    /// Like [`check_output`](Self::check_output) for a module, which may take the place of the one that it came from.
+    /// Like [`check_output`](Self::check_output) for a module, which may replace the one that it came from.
     pub fn check_module_output(&self, path: impl AsRef<Path>) -> Result<()> {
         if self.is_module() { Ok(()) } else { self.check_output(path) }
     }
 
     /// Whether it is a function of a module, and not an ONNX model.
     pub fn is_module(&self) -> bool {
-        matches!(self.form, Form::Module(_))
+        matches!(self.format, Format::Module(_))
     }
 
     fn to_module(&self) -> Result<Module> {
         let mut module = Module::default();
-        Compilation::new(self)?.add_to(&mut module, Module::MAIN).map(|()| module)
+        Compilation::new(self)?.add_to(&mut module, Module::MAIN)?;
+        Ok(module)
     }
 
     fn source(&self) -> &dyn Source {
-        match &self.form {
+        match &self.format {
             #[cfg(feature = "onnx")]
-            Form::Onnx(onnx) => onnx,
-            Form::Module(stored) => stored,
+            Format::Onnx(onnx) => onnx,
+            Format::Module(function) => function,
         }
     }
 }

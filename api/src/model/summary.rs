@@ -1,4 +1,4 @@
-//! The summary of a module's function, part of which the module remembers from its source.
+//! The summary of a module's function, part of which is copied from the source model into the module's metadata.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -9,7 +9,7 @@ use crate::graph::{Graph, Node, Op, Source, Summary};
 /// The part of a summary that a module's metadata keeps for each function.
 #[derive(Default, serde::Serialize, serde::Deserialize)]
 #[serde(default)]
-struct Remembered {
+struct SourceInfo {
     producer: String,
     header: BTreeMap<String, String>,
     properties: BTreeMap<String, String>,
@@ -23,35 +23,36 @@ fn key(function: &str) -> String {
 
 pub(super) fn of_function(module: &Module, name: &str, function: &dyn Source) -> Result<Summary> {
     let variants = function.variants()?;
-    let remembered = module.metadata.get(&key(name)).and_then(|text| serde_json::from_str(text).ok());
+    let source_info = module.metadata.get(&key(name)).and_then(|text| serde_json::from_str(text).ok());
+    let SourceInfo { producer, header, properties, opsets, operators } =
+        source_info.unwrap_or_else(|| SourceInfo { operators: count_operators(&variants), ..SourceInfo::default() });
     let mut summary = Summary::default();
+    summary.producer = producer;
+    summary.header = header;
+    summary.properties = properties;
+    summary.opsets = opsets;
+    summary.operators = operators;
     let mut weights = HashSet::new();
-    Remembered {
-        producer: summary.producer,
-        header: summary.header,
-        properties: summary.properties,
-        opsets: summary.opsets,
-        operators: summary.operators,
-    } = remembered.unwrap_or_else(|| Remembered { operators: count_operators(&variants), ..Remembered::default() });
     collect_weights(&variants, &mut weights)?;
     summary.nodes = summary.operators.values().fold(0, |sum, count| sum.saturating_add(*count));
     summary.weight_bytes = weights.iter().map(|(_, len)| *len as u64).sum();
     summary.functions = module.names().map(Into::into).collect();
-    (summary.variants, summary.tunings) = (variants.len(), module.tunings.len());
+    summary.variants = variants.len();
+    summary.tunings = module.tunings.len();
     Ok(summary)
 }
 
-pub(super) fn remember(summary: &Summary, module: &mut Module, function: &str) {
+pub(super) fn store(summary: &Summary, module: &mut Module, function: &str) {
     let Summary { producer, header, properties, opsets, operators, .. } = summary.clone();
-    let remembered = Remembered { producer, header, properties, opsets, operators };
-    module.metadata.insert(key(function), serde_json::to_string(&remembered).expect("all keys are strings"));
+    let source_info = SourceInfo { producer, header, properties, opsets, operators };
+    module.metadata.insert(key(function), serde_json::to_string(&source_info).expect("all keys are strings"));
 }
 
 fn count_operators(variants: &[Graph]) -> BTreeMap<String, usize> {
-    let work =
+    let nodes =
         variants.iter().take(1).flat_map(Graph::nodes).filter(|node| !matches!(node.op(), Op::Input | Op::Constant(_)));
     let mut counts = BTreeMap::new();
-    for origin in work.flat_map(Node::origins).collect::<HashSet<_>>() {
+    for origin in nodes.flat_map(Node::origins).collect::<HashSet<_>>() {
         *counts.entry(origin.operator().to_owned()).or_default() += 1;
     }
     counts
@@ -61,7 +62,9 @@ fn count_operators(variants: &[Graph]) -> BTreeMap<String, usize> {
 fn collect_weights(variants: &[Graph], weights: &mut HashSet<(usize, usize)>) -> Result<()> {
     for node in variants.iter().flat_map(Graph::nodes) {
         match node.op() {
-            Op::Constant(tensor) => weights.extend([(tensor.bytes().as_ptr().addr(), tensor.bytes().len())]),
+            Op::Constant(tensor) => {
+                weights.insert((tensor.bytes().as_ptr().addr(), tensor.bytes().len()));
+            }
             Op::Control(control) => {
                 for body in control.bodies().iter() {
                     collect_weights(&body.variants()?, weights)?;

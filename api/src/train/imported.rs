@@ -11,13 +11,13 @@ use crate::{Model, Result, onnx, onnx_error};
 pub enum Mode {
     /// What they do in inference: nothing is dropped, and the running statistics stay as they are.
     Evaluation,
-    /// Elements are dropped, batches are normalised by their own statistics, and the running ones follow.
+    /// Elements are dropped, batches are normalised by their own statistics, and the running ones are updated.
     Training,
 }
 
 impl Model {
     /// An ONNX model with its [weights](onnx::Model::weights) as parameters, for [`Net::embed`](super::Net::embed).
-    /// If its form depends on its inputs, it needs an `example` of them.
+    /// If its graph depends on its inputs, it needs an `example` of them.
     pub fn network(&self, mode: Mode, example: Option<&Example>) -> Result<Network> {
         let mut onnx = self.onnx()?.clone();
         let weights = onnx.weights().map_err(onnx_error)?;
@@ -35,10 +35,12 @@ fn required<'g>(node: &onnx::Node<'_, 'g>, index: usize) -> graph::Result<Var<'g
     node.input(index)?.ok_or_else(|| graph::Error::Invalid(format!("input {index} is missing")))
 }
 
-/// `result`, and for the node's other outputs a value that no backend can compute. They are nearly never read.
-fn alone<'g>(node: &onnx::Node<'_, 'g>, result: Var<'g>) -> graph::Result<Vec<Var<'g>>> {
+/// `result`, and for the node's other outputs a placeholder that no backend can compute. They are rarely used.
+fn with_placeholders<'g>(node: &onnx::Node<'_, 'g>, result: Var<'g>) -> graph::Result<Vec<Var<'g>>> {
     let absent = Operator::new("a further output in training", |inputs| Ok(inputs[0].clone())).with_kernel(());
-    Ok([vec![result], vec![node.builder().apply(&absent, &[result])?; node.output_count().saturating_sub(1)]].concat())
+    let mut outputs = vec![result];
+    outputs.resize(node.output_count().max(1), node.builder().apply(&absent, &[result])?);
+    Ok(outputs)
 }
 
 fn dropout<'g>(node: &onnx::Node<'_, 'g>, mode: Mode) -> graph::Result<Vec<Var<'g>>> {
@@ -50,7 +52,7 @@ fn dropout<'g>(node: &onnx::Node<'_, 'g>, mode: Mode) -> graph::Result<Vec<Var<'
         .and_then(|rate| rate.scalars().next().map(|rate| rate.to_f64()));
     let x = required(node, 0)?;
     let rate = given.or(node.float("ratio")?).unwrap_or(0.5);
-    alone(node, if mode == Mode::Training { Layer::Dropout(rate).apply(x, &[])? } else { x })
+    with_placeholders(node, if mode == Mode::Training { Layer::Dropout(rate).apply(x, &[])? } else { x })
 }
 
 fn batch_norm<'g>(node: &onnx::Node<'_, 'g>) -> graph::Result<Vec<Var<'g>>> {
@@ -62,8 +64,12 @@ fn batch_norm<'g>(node: &onnx::Node<'_, 'g>) -> graph::Result<Vec<Var<'g>>> {
         Ok((node.input_name(index).unwrap_or_default().into(), required(node, index)?.fix_value()?))
     };
     let mut norm = BatchNorm::new("", 0)?;
-    (norm.mean, norm.variance) = (statistic(3)?, statistic(4)?);
+    norm.mean = statistic(3)?;
+    norm.variance = statistic(4)?;
     norm.momentum = node.float("momentum")?.map_or(norm.momentum, |kept| 1.0 - kept);
     norm.epsilon = node.float("epsilon")?.unwrap_or(norm.epsilon);
-    alone(node, Layer::BatchNorm(norm.into()).apply(required(node, 0)?, &[required(node, 1)?, required(node, 2)?])?)
+    with_placeholders(
+        node,
+        Layer::BatchNorm(norm.into()).apply(required(node, 0)?, &[required(node, 1)?, required(node, 2)?])?,
+    )
 }

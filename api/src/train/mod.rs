@@ -1,4 +1,4 @@
-//! Training: all of `ferrule-train`, ONNX models as its networks, and trainers on several devices.
+//! Training: all of `ferrule-train`, ONNX models as its networks, and data-parallel trainers.
 //! `docs/training.md` is the guide.
 
 #[cfg(feature = "onnx")]

@@ -5,18 +5,18 @@ use std::time::Duration;
 
 use ferrule_api::graph::{Bindings, Node};
 use ferrule_api::parallel::Parallel;
-use ferrule_api::runtime::{self, Call, Data, DeviceInfo, Executable, KernelInfo, Plan, Reference, State};
+use ferrule_api::runtime::{Call, Data, DeviceInfo, Executable, KernelInfo, Plan, Reference, State};
 use ferrule_api::{Backend, Budget, Interrupt, Shape};
 use parking_lot::Mutex;
 
 use super::*;
 
 fn a_panic_in_a_users_kernel_reaches_its_caller_only(device: &str) -> Result<()> {
-    let picky = Operator::new("Picky", |inputs| Ok(inputs[0].clone())).with_function(|inputs| {
+    let panicking = Operator::new("Panicking", |inputs| Ok(inputs[0].clone())).with_function(|inputs| {
         assert_ne!(*inputs[0].shape(), Shape::from([13]), "on purpose");
         Ok(inputs[0].clone())
     });
-    let session = session(device, function(|x| x.builder().apply(&picky, &[(x + x)?])? + x)?, |_| ())?;
+    let session = session(device, function(|x| x.builder().apply(&panicking, &[(x + x)?])? + x)?, |_| ())?;
     let calls = || {
         for _ in 0..3 {
             assert!(catch_unwind(AssertUnwindSafe(|| session.run(ones(13)))).is_err());
@@ -27,7 +27,7 @@ fn a_panic_in_a_users_kernel_reaches_its_caller_only(device: &str) -> Result<()>
     Ok(())
 }
 
-/// The interrupt is due at its first look, then at its second, and so on.
+/// The interrupt fires at its first poll, then at its second, and so on.
 fn an_interrupted_step_updates_all_state_or_none(device: &str) -> Result<()> {
     let g = Builder::new();
     let mut state = State::default();
@@ -37,9 +37,9 @@ fn an_interrupted_step_updates_all_state_or_none(device: &str) -> Result<()> {
     }
     let session = session(device, g.finish(), |_| ())?;
     let mut steps = 0;
-    for patience in (0..8).chain(0..8) {
-        let looks = AtomicUsize::new(0);
-        let interrupt = Interrupt::when(move || looks.fetch_add(1, Relaxed) >= patience);
+    for ignored_polls in (0..8).chain(0..8) {
+        let polls = AtomicUsize::new(0);
+        let interrupt = Interrupt::when(move || polls.fetch_add(1, Relaxed) >= ignored_polls);
         steps += i64::from(interrupt.watch(|| session.step(&mut state, None::<(&str, Tensor)>)).is_ok());
         assert_eq!([state.get("a")?, state.get("b")?].map(|value| value.at(0).to_i64()), [steps; 2]);
     }
@@ -47,8 +47,8 @@ fn an_interrupted_step_updates_all_state_or_none(device: &str) -> Result<()> {
     Ok(())
 }
 
-/// Something of the interpreter's, whose next run fails with the error that is waiting.
-struct Failing<T>(T, Arc<Mutex<Option<runtime::Error>>>);
+/// Wraps the interpreter's backend, executable or plan. Its next run fails with the pending error.
+struct Failing<T>(T, Arc<Mutex<Option<Error>>>);
 
 impl Backend for Failing<Reference> {
     fn device(&self) -> DeviceInfo {
@@ -59,7 +59,7 @@ impl Backend for Failing<Reference> {
         true
     }
 
-    fn compile(&self, graph: &Graph, options: &Options) -> runtime::Result<Box<dyn Executable>> {
+    fn compile(&self, graph: &Graph, options: &Options) -> Result<Box<dyn Executable>> {
         Ok(Box::new(Failing(self.0.compile(graph, options)?, self.1.clone())))
     }
 }
@@ -69,13 +69,13 @@ impl Executable for Failing<Box<dyn Executable>> {
         self.0.kernels()
     }
 
-    fn bind(&self, sizes: &Bindings) -> runtime::Result<Box<dyn Plan>> {
+    fn bind(&self, sizes: &Bindings) -> Result<Box<dyn Plan>> {
         Ok(Box::new(Failing(self.0.bind(sizes)?, self.1.clone())))
     }
 }
 
 impl Plan for Failing<Box<dyn Plan>> {
-    fn run(&mut self, call: Call<'_>) -> runtime::Result<Vec<Data>> {
+    fn run(&mut self, call: Call<'_>) -> Result<Vec<Data>> {
         let fault = self.1.lock().take();
         fault.map_or_else(|| self.0.run(call), Err)
     }
@@ -89,8 +89,8 @@ fn a_devices_fault_keeps_its_kind_also_in_a_split() -> Result<()> {
     for backend in [failing, Arc::new(split)] {
         let session = Session::new(function(|x| x + x)?, [backend], Options::default())?;
         let faults = [
-            (runtime::Error::OutOfMemory { device: "reference".into(), bytes: None }, ErrorKind::OutOfMemory),
-            (runtime::Error::DeviceLost { device: "reference".into() }, ErrorKind::DeviceLost),
+            (Error::OutOfMemory { device: "reference".into(), bytes: None }, ErrorKind::OutOfMemory),
+            (Error::DeviceLost { device: "reference".into() }, ErrorKind::DeviceLost),
         ];
         for (fault, expected) in faults {
             assert_eq!(session.run(ones(4))?[0].to_vec::<f32>()?, [2.0; 4]);

@@ -12,10 +12,10 @@ macro_rules! on_devices {
     };
 }
 
-mod emptiness;
+mod empty_tensors;
+mod failing_allocator;
 mod faults;
 mod memory;
-mod scarce;
 mod time;
 
 use std::num::NonZero;

@@ -8,8 +8,8 @@ use super::*;
 
 const MB: usize = 1 << 20;
 
-/// An allocation that fails frees the idle memory of the whole process. Tests that have one fail share this, and one
-/// that counts on its idle memory holds it alone.
+/// An allocation that fails frees the idle memory of the whole process. Tests that make one fail take the read
+/// lock, and a test that relies on its idle memory takes the write lock.
 static IDLE: RwLock<()> = RwLock::new(());
 
 fn a_call_over_the_budget_is_refused_and_all_memory_comes_back(device: &str) -> Result<()> {
@@ -45,14 +45,14 @@ fn weights_count_once_however_many_threads_call() -> Result<()> {
     let session = within(6 * MB)?;
     let calls = || (0..4).try_for_each(|_| session.run(ones(1024)).map(drop));
     std::thread::scope(|scope| {
-        [(); 8].map(|()| scope.spawn(calls)).into_iter().try_for_each(|own| own.join().unwrap())
-    })?;
-    Ok(())
+        let threads = [(); 8].map(|()| scope.spawn(calls));
+        threads.into_iter().try_for_each(|thread| thread.join().unwrap())
+    })
 }
 
 fn idle_memory_is_freed_before_a_call_is_refused(device: &str) -> Result<()> {
     let _alone = IDLE.write();
-    // Each of them needs 16 MB for its products, and keeps it for its next call.
+    // Each of them needs 16 MB for its outer product, and keeps it for its next call.
     let graph = function(|x| (x.unsqueeze(0)? * x.unsqueeze(1)?)?.softmax(1)?.sum(&[0]))?;
     let budget = Budget::new(48 * MB);
     let open = || session(device, graph.clone(), |options| options.budget = Some(budget.clone()));
@@ -77,11 +77,11 @@ fn memory_that_no_machine_has_is_an_error() -> Result<()> {
 
 /// Models whose values, weights and staging areas are all large allocations, for `x` of 16,384 elements.
 fn layers() -> Result<Vec<Graph>> {
-    let halves = Tensor::from_fn(DType::F32, [16384, 2], |i| (i % 4) as f64)?;
+    let matrix = Tensor::from_fn(DType::F32, [16384, 2], |i| (i % 4) as f64)?;
     let reverse = Operator::new("Reverse", |inputs| Ok(inputs[0].clone()))
         .with_function(|inputs| Ok(Tensor::from_fn(DType::F32, inputs[0].shape(), |i| inputs[0].at(16383 - i))?));
     Ok(vec![
-        function(|x| x.reshape([1, 16384])?.matmul(x.builder().constant(halves)))?,
+        function(|x| x.reshape([1, 16384])?.matmul(x.builder().constant(matrix)))?,
         function(|x| x.reshape([2, 8192])?.matmul(x.reshape([8192, 2])?))?,
         function(|x| {
             x.reshape([1, 4, 64, 64])?.conv(weights(x, &[4, 4, 1, 2])?, &[Window::new(1), Window::new(2)], 1)
@@ -106,7 +106,7 @@ fn every_allocation_may_fail(device: &str) -> Result<()> {
         let expected = compile()?.run(inputs.clone())?.into_vec();
         for granted in 0.. {
             let mut compiled = None;
-            let outcome = scarce::granting(granted, || compiled.insert(compile()?).run(inputs.clone()));
+            let outcome = failing_allocator::granting(granted, || compiled.insert(compile()?).run(inputs.clone()));
             let Some(kind) = kind(outcome) else { break };
             assert_eq!(kind, OutOfMemory, "after {granted} allocations in {graph}");
             assert_eq!(compiled.map_or_else(compile, Ok)?.run(inputs.clone())?.into_vec(), expected);

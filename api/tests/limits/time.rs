@@ -27,7 +27,8 @@ fn an_endless_loop_stops_for_its_own_call_only(device: &str) -> Result<()> {
 fn options_limit_every_call() -> Result<()> {
     let shutdown = Interrupt::new();
     let session = session("cpu", counter(false)?, |options| {
-        (options.timeout, options.interrupt) = (Some(Duration::from_secs(1)), Some(shutdown.clone()));
+        options.timeout = Some(Duration::from_secs(1));
+        options.interrupt = Some(shutdown.clone());
     })?;
     assert_eq!(kind(session.run(passes(i64::MAX))), Some(DeadlinePassed));
     assert_eq!(session.run(passes(3))?[0], Tensor::scalar(3.0f32));
@@ -36,10 +37,10 @@ fn options_limit_every_call() -> Result<()> {
     Ok(())
 }
 
-/// A model whose form depends on the result of a loop, which is therefore interpreted as a variant is built.
-struct Shaped;
+/// A model whose graph depends on the result of a loop, which is therefore interpreted as a variant is built.
+struct ShapeFromLoop;
 
-impl Source for Shaped {
+impl Source for ShapeFromLoop {
     fn signature(&self) -> Signature {
         Signature::new(vec![Port::new("passes", None, None)], vec![Port::new("y", None, None)])
     }
@@ -56,18 +57,18 @@ impl Source for Shaped {
 #[test]
 fn a_loop_stops_while_a_variant_is_built() -> Result<()> {
     let example = Example::from_iter(passes(i64::MAX).map(|(name, tensor)| (name.into(), tensor)));
-    assert_eq!(kind(Interrupt::after(SOON).watch(|| Shaped.graph(Some(&example)))), Some(DeadlinePassed));
+    assert_eq!(kind(Interrupt::after(SOON).watch(|| ShapeFromLoop.graph(Some(&example)))), Some(DeadlinePassed));
     Ok(())
 }
 
 /// Single kernels whose work grows far faster than their operands.
 fn long_kernels() -> Result<Vec<(&'static str, Graph)>> {
-    fn spread<'g>(x: Var<'g>, axes: usize) -> graph::Result<Var<'g>> {
+    fn broadcast<'g>(x: Var<'g>, axes: usize) -> graph::Result<Var<'g>> {
         x.slice(0, 0, 1, 1)?.broadcast_to(vec![x.shape()[0].clone(); axes])
     }
     Ok(vec![
-        ("a sum", function(|x| spread(x, 2)?.sum(&[0, 1]))?),
-        ("a maximum", function(|x| spread(x, 2)?.max(&[0]))?),
+        ("a sum", function(|x| broadcast(x, 2)?.sum(&[0, 1]))?),
+        ("a maximum", function(|x| broadcast(x, 2)?.max(&[0]))?),
         ("the sum of a map", function(|x| (x.unsqueeze(0)? - x.unsqueeze(1)?)?.sin()?.sum(&[0, 1]))?),
         (
             "a formula",
@@ -98,9 +99,9 @@ fn one_long_kernel_stops_midway() -> Result<()> {
             let session = Session::new(graph.clone(), backends("cpu", NonZero::new(threads))?, Options::default())?;
             let inputs = ones(1 << 16);
             let started = std::time::Instant::now();
-            // It is due only at a look from inside the kernel, since the three before it do not count.
-            let looks = AtomicUsize::new(0);
-            let outcome = Interrupt::when(move || looks.fetch_add(1, Relaxed) > 4).watch(|| session.run(inputs));
+            // It fires only when it is polled from inside the kernel: the polls before that are ignored.
+            let polls = AtomicUsize::new(0);
+            let outcome = Interrupt::when(move || polls.fetch_add(1, Relaxed) > 4).watch(|| session.run(inputs));
             assert_eq!(kind(outcome), Some(Cancelled), "{name}");
             println!("{name}, {threads} threads: stopped after {:.0?}", started.elapsed());
         }

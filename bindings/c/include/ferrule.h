@@ -37,7 +37,7 @@ enum FerruleStatus
   FERRULE_STATUS_ARGUMENT = 1,
   // A model cannot be read, or breaks its format's rules.
   FERRULE_STATUS_MODEL = 2,
-  // The request is sound, but ferrule or the device lacks something that it needs.
+  // The request is valid, but ferrule or the device does not support it.
   FERRULE_STATUS_UNSUPPORTED = 3,
   // The device is absent, or has failed.
   FERRULE_STATUS_DEVICE = 4,
@@ -103,17 +103,17 @@ typedef int32_t FerruleType;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
-// What `ferrule_session_create` can be asked for. Join them with `|`.
+// The flags of `ferrule_session_create`. Combine them with `|`.
 enum FerruleFlag
 #if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
   : uint32_t
 #endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
  {
-  // Work that the device lacks is an error, and does not fall back to the CPU.
+  // An operator that the device cannot run is an error, and does not fall back to the CPU.
   FERRULE_FLAG_STRICT = 1,
-  // Matrix work may use half-precision operands.
+  // Matmuls and convolutions may use f16 operands.
   FERRULE_FLAG_HALF = 2,
-  // The first call with new sizes times a few kernels for each step. The results are cached on disk.
+  // Autotuning: the first call with new sizes times a few candidates for each kernel. The results are cached on disk.
   FERRULE_FLAG_TUNE = 4,
 };
 #ifndef __cplusplus
@@ -124,16 +124,16 @@ typedef uint32_t FerruleFlag;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
-// An immutable, dense, row-major tensor on a device. A function on another device takes it too, by a copy in each call.
+// An immutable, dense, row-major tensor on a device. A function on another device accepts it, and copies it in each call.
 typedef struct FerruleBuffer FerruleBuffer;
 
-// An open device, with the CPU behind it for what it cannot run.
+// An open device, with the CPU as the fallback for what it cannot run.
 typedef struct FerruleDevice FerruleDevice;
 
 // A function of a module, compiled for a session's device.
 typedef struct FerruleFunction FerruleFunction;
 
-// A cancel handle, which may have a deadline. Make one for each request: once it is due, it stays so.
+// A cancel handle, which may have a deadline. Make one for each request: once it has fired, it cannot be reset.
 typedef struct FerruleInterrupt FerruleInterrupt;
 
 // Named functions that are not compiled for any device: a `.ferrule` module, or an ONNX model as the function "main".
@@ -142,7 +142,7 @@ typedef struct FerruleModule FerruleModule;
 // A device, and how functions are compiled for it.
 typedef struct FerruleSession FerruleSession;
 
-// What a buffer holds.
+// A buffer's element type and shape.
 typedef struct {
   // The type of its elements.
   FerruleType element;
@@ -154,15 +154,15 @@ typedef struct {
   size_t bytes;
 } FerruleBufferInfo;
 
-// What a device is.
+// Describes a device.
 typedef struct {
   // What `ferrule_device_create` takes, such as "cpu" or "vulkan:0".
   char id[32];
-  // The product's name, cut short if need be.
+  // The hardware's name, truncated to fit.
   char name[128];
   // Its memory in bytes, or 0 if that is not known.
   uint64_t total_memory;
-  // What could still be allocated, likewise.
+  // The bytes that could still be allocated, or 0 if that is not known.
   uint64_t free_memory;
   // Whether it is a real GPU: neither the CPU nor a software driver.
   bool is_gpu;
@@ -180,7 +180,7 @@ typedef struct {
   FerruleType element;
   // The number of its axes, or -1 if that is not declared.
   int32_t rank;
-  // The size of each axis, or -1 where any will do.
+  // The size of each axis, or -1 where it is dynamic.
   const int64_t *shape;
   // Whether it may be NULL in a call.
   bool optional;
@@ -209,7 +209,7 @@ FerruleStatus ferrule_buffer_read(const FerruleBuffer *buffer, void *data, size_
 // Releases a buffer.
 FerruleStatus ferrule_buffer_release(FerruleBuffer *buffer);
 
-// Describes up to `capacity` devices, the CPU first, and sets `count` to the number that there are.
+// Describes up to `capacity` devices, the CPU first, and sets `count` to the number of all devices.
 // A missing Vulkan driver is no error.
 FerruleStatus ferrule_devices(FerruleDeviceInfo *infos, size_t capacity, size_t *count);
 
@@ -251,7 +251,7 @@ FerruleStatus ferrule_function_call(const FerruleFunction *function,
                                     FerruleBuffer **outputs,
                                     size_t output_count);
 
-// Like `ferrule_function_call`, but fails once `interrupt` is due, unless that is NULL. Other calls go on.
+// Like `ferrule_function_call`, but fails once `interrupt` fires, unless that is NULL. Other calls go on.
 FerruleStatus ferrule_function_call_watched(const FerruleFunction *function,
                                             const FerruleInterrupt *interrupt,
                                             FerruleBuffer *const *inputs,
@@ -290,7 +290,7 @@ FerruleStatus ferrule_module_release(FerruleModule *module);
 // Makes a session on a device. `flags` is 0 or some `FerruleFlag`s.
 FerruleStatus ferrule_session_create(const FerruleDevice *device, uint32_t flags, FerruleSession **session);
 
-// Makes a session like `session`, with these limits in the place of its own. 0 or NULL means none.
+// Makes a session like `session`, with these limits instead of its own. 0 or NULL means none.
 //
 // All functions that are found with it share `budget_bytes` of host and device memory, for their weights, their calls
 // and the outputs that are not released yet. Finding one, and each call, may take `timeout_ms`. `interrupt` stops them all.

@@ -13,7 +13,7 @@ use crate::status::{Failure, Result, Status, guard};
 use crate::types::dtype;
 use crate::{Device, Type};
 
-/// An immutable, dense, row-major tensor on a device. A function on another device takes it too, by a copy in each call.
+/// An immutable, dense, row-major tensor on a device. A function on another device accepts it, and copies it in each call.
 pub struct Buffer {
     pub(crate) data: Data,
     shape: Vec<i64>,
@@ -33,7 +33,7 @@ impl Buffer {
     }
 }
 
-/// What a buffer holds.
+/// A buffer's element type and shape.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct BufferInfo {
@@ -61,13 +61,11 @@ pub unsafe extern "C" fn ferrule_buffer_create(
 ) -> Status {
     guard(|| {
         // SAFETY: the header's rule for pointers.
-        let (buffer, sizes, data) = unsafe {
-            (
-                slot(buffer, null_mut(), "buffer")?,
-                items(shape, rank, "shape")?,
-                items(data.cast::<u8>(), bytes, "data")?,
-            )
-        };
+        let buffer = unsafe { slot(buffer, null_mut(), "buffer") }?;
+        // SAFETY: the header's rule for pointers.
+        let sizes = unsafe { items(shape, rank, "shape") }?;
+        // SAFETY: the header's rule for pointers.
+        let data = unsafe { items(data.cast::<u8>(), bytes, "data") }?;
         let device = Device::get(device)?;
         let dtype = dtype(element)?;
         let shape: Option<Shape> = sizes.iter().map(|&size| usize::try_from(size).ok()).collect();
@@ -107,10 +105,10 @@ pub unsafe extern "C" fn ferrule_buffer_read(buffer: *const Buffer, data: *mut c
         let buffer = Buffer::get(buffer)?;
         let dtype = buffer.data.dtype();
         let shape = buffer.data.shape();
-        let own = buffer.bytes()?;
-        if own != bytes {
+        let needed = buffer.bytes()?;
+        if needed != bytes {
             return Err(Failure::argument(format!(
-                "the buffer is {dtype} {shape}, which has {own} bytes, not {bytes}"
+                "the buffer is {dtype} {shape}, which has {needed} bytes, not {bytes}"
             )));
         }
         data.write_copy_of_slice(buffer.data.to_host()?.bytes());

@@ -12,24 +12,24 @@ use crate::handle::Object;
 use crate::pointer::{slot, slots, text};
 use crate::status::{Status, guard};
 
-/// An open device, with the CPU behind it for what it cannot run.
+/// An open device, with the CPU as the fallback for what it cannot run.
 pub struct Device(pub(crate) Vec<Arc<dyn Backend>>);
 
 impl Object for Device {
     const KIND: &str = "device";
 }
 
-/// What a device is.
+/// Describes a device.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct DeviceInfo {
     /// What `ferrule_device_create` takes, such as "cpu" or "vulkan:0".
     pub id: [c_char; 32],
-    /// The product's name, cut short if need be.
+    /// The hardware's name, truncated to fit.
     pub name: [c_char; 128],
     /// Its memory in bytes, or 0 if that is not known.
     pub total_memory: u64,
-    /// What could still be allocated, likewise.
+    /// The bytes that could still be allocated, or 0 if that is not known.
     pub free_memory: u64,
     /// Whether it is a real GPU: neither the CPU nor a software driver.
     pub is_gpu: bool,
@@ -42,8 +42,8 @@ pub struct DeviceInfo {
 impl DeviceInfo {
     fn new(device: &runtime::DeviceInfo, memory: Memory) -> Self {
         Self {
-            id: in_place(&device.id),
-            name: in_place(&device.name),
+            id: to_c_array(&device.id),
+            name: to_c_array(&device.name),
             total_memory: memory.total.unwrap_or(0),
             free_memory: memory.free.unwrap_or(0),
             is_gpu: matches!(device.kind, DeviceKind::DiscreteGpu | DeviceKind::IntegratedGpu),
@@ -53,18 +53,20 @@ impl DeviceInfo {
     }
 }
 
-fn in_place<const N: usize>(text: &str) -> [c_char; N] {
+fn to_c_array<const N: usize>(text: &str) -> [c_char; N] {
     let fitting = &text.as_bytes()[..text.floor_char_boundary(N - 1)];
     std::array::from_fn(|i| fitting.get(i).map_or(0, |&byte| byte as c_char))
 }
 
-/// Describes up to `capacity` devices, the CPU first, and sets `count` to the number that there are.
+/// Describes up to `capacity` devices, the CPU first, and sets `count` to the number of all devices.
 /// A missing Vulkan driver is no error.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferrule_devices(infos: *mut DeviceInfo, capacity: usize, count: *mut usize) -> Status {
     guard(|| {
         // SAFETY: the header's rule for pointers.
-        let (count, infos) = unsafe { (slot(count, 0, "count")?, slots(infos, capacity, "infos")?) };
+        let count = unsafe { slot(count, 0, "count") }?;
+        // SAFETY: the header's rule for pointers.
+        let infos = unsafe { slots(infos, capacity, "infos") }?;
         let devices: Vec<_> = ferrule_api::devices().into_iter().flatten().collect();
         for (info, (device, memory)) in infos.iter_mut().zip(&devices) {
             info.write(DeviceInfo::new(device, *memory));
@@ -84,7 +86,9 @@ pub unsafe extern "C" fn ferrule_device_create(
 ) -> Status {
     guard(|| {
         // SAFETY: the header's rule for pointers.
-        let (device, name) = unsafe { (slot(device, null_mut(), "device")?, text(name, "name")?) };
+        let device = unsafe { slot(device, null_mut(), "device") }?;
+        // SAFETY: the header's rule for pointers.
+        let name = unsafe { text(name, "name") }?;
         *device = Device(ferrule_api::backends(name, NonZeroUsize::new(threads))?).into_handle();
         Ok(())
     })
@@ -96,7 +100,8 @@ pub unsafe extern "C" fn ferrule_device_describe(device: *const Device, info: *m
     guard(|| {
         let backend = &Device::get(device)?.0[0];
         // SAFETY: the header's rule for pointers.
-        unsafe { slot(info, DeviceInfo::new(&backend.device(), backend.memory()), "info") }.map(drop)
+        unsafe { slot(info, DeviceInfo::new(&backend.device(), backend.memory()), "info") }?;
+        Ok(())
     })
 }
 

@@ -13,8 +13,8 @@ use crate::{Buffer, Interrupt, Module, Session, Type};
 /// A function of a module, compiled for a session's device.
 pub struct Function {
     compiled: ferrule_api::Session,
-    inputs: Vec<Declared>,
-    outputs: Vec<Declared>,
+    inputs: Vec<DeclaredPort>,
+    outputs: Vec<DeclaredPort>,
 }
 
 impl Object for Function {
@@ -31,20 +31,20 @@ pub struct Port {
     pub element: Type,
     /// The number of its axes, or -1 if that is not declared.
     pub rank: i32,
-    /// The size of each axis, or -1 where any will do.
+    /// The size of each axis, or -1 where it is dynamic.
     pub shape: *const i64,
     /// Whether it may be NULL in a call.
     pub optional: bool,
 }
 
-/// What a [`Port`] points to.
-struct Declared {
+/// Owns the name and the shape that a [`Port`] points to.
+struct DeclaredPort {
     port: graph::Port,
     name: CString,
     shape: Vec<i64>,
 }
 
-impl Declared {
+impl DeclaredPort {
     fn new(port: &graph::Port) -> Result<Self> {
         if port.sequence {
             let message = format!("{:?} is a sequence, which the C interface does not support", port.name);
@@ -68,7 +68,7 @@ impl Declared {
 
 impl Function {
     fn new(compiled: ferrule_api::Session) -> Result<Self> {
-        let declare = |ports: &[graph::Port]| ports.iter().map(Declared::new).collect::<Result<Vec<_>>>();
+        let declare = |ports: &[graph::Port]| ports.iter().map(DeclaredPort::new).collect::<Result<Vec<_>>>();
         let mut inputs = declare(&compiled.signature().inputs)?;
         let outputs = declare(&compiled.signature().outputs)?;
         inputs.sort_by_key(|input| input.port.optional);
@@ -76,21 +76,28 @@ impl Function {
     }
 
     fn call(&self, inputs: &[*mut Buffer], results: usize) -> Result<Vec<Option<Buffer>>> {
-        let takes = self.inputs.len();
-        let gives = self.outputs.len();
-        let given = inputs.len();
-        if given > takes || results != gives {
-            let message = format!("the function has {takes} inputs and {gives} outputs, not {given} and {results}");
-            return Err(Failure::argument(message));
+        if inputs.len() > self.inputs.len() || results != self.outputs.len() {
+            return Err(Failure::argument(format!(
+                "the function has {} inputs and {} outputs, not {} and {results}",
+                self.inputs.len(),
+                self.outputs.len(),
+                inputs.len()
+            )));
         }
-        let present =
-            self.inputs.iter().zip(inputs).filter(|(input, buffer)| !(input.port.optional && buffer.is_null()));
-        let arguments = present.map(|(Declared { port, .. }, &buffer)| match Buffer::get(buffer) {
-            Ok(buffer) => Ok((&port.name, buffer.data.clone())),
-            Err(Failure(status, message)) => Err(Failure(status, format!("input {:?}: {message}", port.name))),
-        });
+        let mut arguments = Vec::with_capacity(inputs.len());
+        for (DeclaredPort { port, .. }, &buffer) in self.inputs.iter().zip(inputs) {
+            if port.optional && buffer.is_null() {
+                continue;
+            }
+            match Buffer::get(buffer) {
+                Ok(buffer) => arguments.push((&port.name, buffer.data.clone())),
+                Err(Failure(status, message)) => {
+                    return Err(Failure(status, format!("input {:?}: {message}", port.name)));
+                }
+            }
+        }
         let names: Vec<_> = self.outputs.iter().map(|output| output.port.name.as_str()).collect();
-        let outputs = self.compiled.run_keeping(arguments.collect::<Result<Vec<_>>>()?, &names)?;
+        let outputs = self.compiled.run_keeping(arguments, &names)?;
         Ok(names.iter().map(|name| outputs.get(name).cloned().map(Buffer::new)).collect())
     }
 }
@@ -105,7 +112,9 @@ pub unsafe extern "C" fn ferrule_function_find(
 ) -> Status {
     guard(|| {
         // SAFETY: the header's rule for pointers.
-        let (function, name) = unsafe { (slot(function, null_mut(), "function")?, text(name, "name")?) };
+        let function = unsafe { slot(function, null_mut(), "function") }?;
+        // SAFETY: the header's rule for pointers.
+        let name = unsafe { text(name, "name") }?;
         let session = Session::get(session)?;
         let source = Module::get(module)?.functions.function(name)?;
         let compiled = ferrule_api::Session::new(source, session.backends.clone(), session.options.clone());
@@ -126,8 +135,9 @@ pub unsafe extern "C" fn ferrule_function_counts(
         // SAFETY: the header's rule for pointers.
         unsafe {
             slot(inputs, function.inputs.len(), "inputs")?;
-            slot(outputs, function.outputs.len(), "outputs").map(drop)
+            slot(outputs, function.outputs.len(), "outputs")?;
         }
+        Ok(())
     })
 }
 
@@ -137,7 +147,8 @@ pub unsafe extern "C" fn ferrule_function_input(function: *const Function, index
     guard(|| {
         let described = nth(&Function::get(function)?.inputs, index, "inputs")?.describe()?;
         // SAFETY: the header's rule for pointers.
-        unsafe { slot(port, described, "port") }.map(drop)
+        unsafe { slot(port, described, "port") }?;
+        Ok(())
     })
 }
 
@@ -147,7 +158,8 @@ pub unsafe extern "C" fn ferrule_function_output(function: *const Function, inde
     guard(|| {
         let described = nth(&Function::get(function)?.outputs, index, "outputs")?.describe()?;
         // SAFETY: the header's rule for pointers.
-        unsafe { slot(port, described, "port") }.map(drop)
+        unsafe { slot(port, described, "port") }?;
+        Ok(())
     })
 }
 
@@ -157,7 +169,8 @@ pub unsafe extern "C" fn ferrule_function_fallbacks(function: *const Function, n
     guard(|| {
         let report = Function::get(function)?.compiled.report().unwrap_or_default();
         // SAFETY: the header's rule for pointers.
-        unsafe { slot(nodes, report.fallback_operators().values().sum(), "nodes") }.map(drop)
+        unsafe { slot(nodes, report.fallback_operators().values().sum(), "nodes") }?;
+        Ok(())
     })
 }
 
@@ -177,7 +190,7 @@ pub unsafe extern "C" fn ferrule_function_call(
     unsafe { ferrule_function_call_watched(function, null(), inputs, input_count, outputs, output_count) }
 }
 
-/// Like `ferrule_function_call`, but fails once `interrupt` is due, unless that is NULL. Other calls go on.
+/// Like `ferrule_function_call`, but fails once `interrupt` fires, unless that is NULL. Other calls go on.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferrule_function_call_watched(
     function: *const Function,
@@ -195,7 +208,10 @@ pub unsafe extern "C" fn ferrule_function_call_watched(
         // SAFETY: the caller promises that `inputs` points to `input_count` handles.
         let inputs = unsafe { items(inputs, input_count, "inputs") }?;
         let call = || function.call(inputs, output_count);
-        let results = Interrupt::optional(interrupt)?.map_or_else(call, |interrupt| interrupt.watch(call))?;
+        let results = match Interrupt::optional(interrupt)? {
+            Some(interrupt) => interrupt.watch(call)?,
+            None => call()?,
+        };
         for (output, result) in outputs.into_iter().zip(results) {
             *output = result.map_or(null_mut(), Buffer::into_handle);
         }

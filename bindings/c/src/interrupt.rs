@@ -7,7 +7,7 @@ use crate::handle::Object;
 use crate::pointer::slot;
 use crate::status::{Result, Status, guard};
 
-/// A cancel handle, which may have a deadline. Make one for each request: once it is due, it stays so.
+/// A cancel handle, which may have a deadline. Make one for each request: once it has fired, it cannot be reset.
 pub struct Interrupt(ferrule_api::Interrupt);
 
 impl Object for Interrupt {
@@ -15,15 +15,15 @@ impl Object for Interrupt {
 }
 
 impl Interrupt {
-    /// That of a handle which may be null.
+    /// The interrupt behind a handle that may be null.
     pub(crate) fn optional(handle: *const Self) -> Result<Option<ferrule_api::Interrupt>> {
-        (!handle.is_null()).then(|| Ok(Self::get(handle)?.0.clone())).transpose()
+        if handle.is_null() { Ok(None) } else { Ok(Some(Self::get(handle)?.0.clone())) }
     }
 }
 
 /// 0 stands for none.
 pub(crate) fn timeout(milliseconds: u64) -> Option<Duration> {
-    (milliseconds > 0).then(|| Duration::from_millis(milliseconds))
+    if milliseconds == 0 { None } else { Some(Duration::from_millis(milliseconds)) }
 }
 
 /// Makes an interrupt whose deadline is `timeout_ms` from now. With 0 it has none.

@@ -1,13 +1,15 @@
 //! ferrule's C interface: a shared and a static library, declared by `include/ferrule.h`.
 //!
 //! The header is generated from the comments here, and its opening states the rules that all calls share. The one
-//! that matters for safety: each pointer that is no handle is null, or valid for the size that goes with it.
+//! that matters for safety: each pointer that is not a handle is null, or valid for the size that goes with it.
 //!
 //! ```
 //! use std::ptr::null_mut;
 //! use ferrule_c::*;
 //!
-//! let (mut device, mut buffer, mut copy) = (null_mut(), null_mut(), [0.0f32; 2]);
+//! let mut device = null_mut();
+//! let mut buffer = null_mut();
+//! let mut copy = [0.0f32; 2];
 //! // SAFETY: each pointer is valid for the size that goes with it.
 //! unsafe {
 //!     assert_eq!(ferrule_device_create(c"cpu".as_ptr(), 0, &mut device), Status::Ok);

@@ -41,7 +41,9 @@ impl From<Model> for Module {
 pub unsafe extern "C" fn ferrule_module_from_file(path: *const c_char, module: *mut *mut Module) -> Status {
     guard(|| {
         // SAFETY: the header's rule for pointers.
-        let (module, path) = unsafe { (slot(module, null_mut(), "module")?, text(path, "path")?) };
+        let module = unsafe { slot(module, null_mut(), "module") }?;
+        // SAFETY: the header's rule for pointers.
+        let path = unsafe { text(path, "path") }?;
         let loaded = if is_module(path) {
             Module::from(module::Module::open(path).map_err(Failure::of_model)?)
         } else {
@@ -61,7 +63,9 @@ pub unsafe extern "C" fn ferrule_module_from_memory(
 ) -> Status {
     guard(|| {
         // SAFETY: the header's rule for pointers.
-        let (module, data) = unsafe { (slot(module, null_mut(), "module")?, items(data.cast::<u8>(), bytes, "data")?) };
+        let module = unsafe { slot(module, null_mut(), "module") }?;
+        // SAFETY: the header's rule for pointers.
+        let data = unsafe { items(data.cast::<u8>(), bytes, "data") }?;
         let copy = HostBuffer::copy_of(data)?;
         let loaded = if has_module_header(&copy) {
             Module::from(module::Module::from_bytes(copy).map_err(Failure::of_model)?)

@@ -21,11 +21,15 @@ fn check<T>(start: *const T, len: usize, name: &str) -> Result<()> {
 /// # Safety
 /// `start` is null, or may be read for that many during `'a`.
 pub(crate) unsafe fn items<'a, T>(start: *const T, len: usize, name: &str) -> Result<&'a [T]> {
+    if len == 0 {
+        return Ok(&[]);
+    }
+    check(start, len, name)?;
     // SAFETY: the caller's promise, and the check.
-    if len == 0 { Ok(&[]) } else { check(start, len, name).map(|()| unsafe { slice::from_raw_parts(start, len) }) }
+    Ok(unsafe { slice::from_raw_parts(start, len) })
 }
 
-/// Room for `len` results.
+/// The output argument `name`, with space for `len` results.
 ///
 /// # Safety
 /// `start` is null, or may be written for that many during `'a`, by nobody else.
@@ -33,11 +37,12 @@ pub(crate) unsafe fn slots<'a, T>(start: *mut T, len: usize, name: &str) -> Resu
     if len == 0 {
         return Ok(&mut []);
     }
+    check(start, len, name)?;
     // SAFETY: the caller's promise, and the check.
-    check(start, len, name).map(|()| unsafe { slice::from_raw_parts_mut(start.cast(), len) })
+    Ok(unsafe { slice::from_raw_parts_mut(start.cast(), len) })
 }
 
-/// Room for one result, which holds `initial` until there is one.
+/// The output argument `name` for one result, set to `initial`.
 ///
 /// # Safety
 /// As for [`slots`].
@@ -46,6 +51,8 @@ pub(crate) unsafe fn slot<'a, T>(place: *mut T, initial: T, name: &str) -> Resul
     Ok(unsafe { slots(place, 1, name) }?[0].write(initial))
 }
 
+/// The string argument `name`.
+///
 /// # Safety
 /// `start` is null, or may be read up to a zero byte during `'a`.
 pub(crate) unsafe fn text<'a>(start: *const c_char, name: &str) -> Result<&'a str> {
@@ -58,8 +65,9 @@ pub(crate) fn c_string(text: &str) -> CString {
     CString::new(text.replace('\0', "\u{fffd}")).unwrap_or_default()
 }
 
-/// The item number `index` of some things called `plural`.
+/// The item at `index`. `plural` names the items in the error.
 pub(crate) fn nth<'a, T>(items: &'a [T], index: usize, plural: &str) -> Result<&'a T> {
-    let beyond = || Failure::argument(format!("the index is {index}, but the number of {plural} is {}", items.len()));
-    items.get(index).ok_or_else(beyond)
+    let out_of_range =
+        || Failure::argument(format!("the index is {index}, but the number of {plural} is {}", items.len()));
+    items.get(index).ok_or_else(out_of_range)
 }

@@ -21,16 +21,16 @@ impl Object for Session {
     const KIND: &str = "session";
 }
 
-/// What `ferrule_session_create` can be asked for. Join them with `|`.
+/// The flags of `ferrule_session_create`. Combine them with `|`.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Flag {
-    /// Work that the device lacks is an error, and does not fall back to the CPU.
+    /// An operator that the device cannot run is an error, and does not fall back to the CPU.
     Strict = 1,
-    /// Matrix work may use half-precision operands.
+    /// Matmuls and convolutions may use f16 operands.
     Half = 2,
-    /// The first call with new sizes times a few kernels for each step. The results are cached on disk.
+    /// Autotuning: the first call with new sizes times a few candidates for each kernel. The results are cached on disk.
     Tune = 4,
 }
 
@@ -47,7 +47,7 @@ pub unsafe extern "C" fn ferrule_session_create(
         let backends = Device::get(device)?.0.clone();
         let mut options = Options::default();
         if flags & !(Flag::Strict as u32 | Flag::Half as u32 | Flag::Tune as u32) != 0 {
-            return Err(Failure::argument(format!("the flags {flags:#x} hold one that is unknown")));
+            return Err(Failure::argument(format!("the flags {flags:#x} include an unknown one")));
         }
         let has = |flag: Flag| flags & flag as u32 != 0;
         options.strict = has(Flag::Strict);
@@ -58,7 +58,7 @@ pub unsafe extern "C" fn ferrule_session_create(
     })
 }
 
-/// Makes a session like `session`, with these limits in the place of its own. 0 or NULL means none.
+/// Makes a session like `session`, with these limits instead of its own. 0 or NULL means none.
 ///
 /// All functions that are found with it share `budget_bytes` of host and device memory, for their weights, their calls
 /// and the outputs that are not released yet. Finding one, and each call, may take `timeout_ms`. `interrupt` stops them all.
@@ -75,7 +75,7 @@ pub unsafe extern "C" fn ferrule_session_with_limits(
         let limited = unsafe { slot(limited, null_mut(), "limited") }?;
         let session = Session::get(session)?;
         let mut options = session.options.clone();
-        options.budget = (budget_bytes > 0).then(|| Budget::new(budget_bytes));
+        options.budget = if budget_bytes == 0 { None } else { Some(Budget::new(budget_bytes)) };
         options.timeout = timeout(timeout_ms);
         options.interrupt = Interrupt::optional(interrupt)?;
         *limited = Session { backends: session.backends.clone(), options }.into_handle();

@@ -19,7 +19,7 @@ pub enum Status {
     Argument = 1,
     /// A model cannot be read, or breaks its format's rules.
     Model = 2,
-    /// The request is sound, but ferrule or the device lacks something that it needs.
+    /// The request is valid, but ferrule or the device does not support it.
     Unsupported = 3,
     /// The device is absent, or has failed.
     Device = 4,
@@ -48,7 +48,7 @@ impl Failure {
 
     /// For work that sees no inputs, so that only the model can be at fault.
     pub(crate) fn of_model(error: impl Into<Error>) -> Self {
-        match error.into().into() {
+        match Self::from(error) {
             Self(Status::Argument, message) => Self(Status::Model, message),
             failure => failure,
         }
@@ -77,14 +77,15 @@ thread_local! {
     static MESSAGE: RefCell<CString> = RefCell::default();
 }
 
-/// Runs the body of a call. Neither an error nor a panic gets further.
+/// Runs the body of a call. An error or a panic becomes a status and a message.
 pub(crate) fn guard(body: impl FnOnce() -> Result<()>) -> Status {
     let outcome = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(Failure(Status::Bug, format!("a bug in ferrule: {}", text.unwrap_or("it panicked"))))
     });
     let Err(Failure(status, message)) = outcome else { return Status::Ok };
-    let _an_ending_thread_has_no_message = MESSAGE.try_with(|own| own.replace(c_string(&message)));
+    // This fails only while the thread is exiting, when nobody can read the message.
+    let _ = MESSAGE.try_with(|slot| slot.replace(c_string(&message)));
     status
 }
 

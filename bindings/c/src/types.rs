@@ -66,7 +66,7 @@ const TYPES: &[(Type, DType)] = &[
 
 impl Type {
     pub(crate) fn of(dtype: DType) -> Result<Self> {
-        let known = TYPES.iter().find(|(_, own)| *own == dtype).map(|(ty, _)| *ty);
+        let known = TYPES.iter().find(|(_, known)| *known == dtype).map(|(ty, _)| *ty);
         known.ok_or_else(|| Failure(Status::Unsupported, format!("the C interface has no type {dtype}")))
     }
 }
@@ -74,7 +74,7 @@ impl Type {
 /// The element type that has this number.
 pub(crate) fn dtype(number: i32) -> Result<DType> {
     let known = TYPES.iter().find(|(ty, _)| *ty as i32 == number).map(|(_, dtype)| *dtype);
-    known.ok_or_else(|| Failure::argument(format!("{number} is no element type")))
+    known.ok_or_else(|| Failure::argument(format!("{number} is not an element type")))
 }
 
 #[cfg(test)]
@@ -82,7 +82,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_type_has_its_namesake() {
+    fn each_type_has_the_same_name_in_c() {
         for &each in DType::ARITHMETIC.iter().chain(DType::STORAGE) {
             let ty = Type::of(each).ok().unwrap();
             assert_eq!((format!("{ty:?}").to_lowercase(), dtype(ty as i32).ok()), (each.to_string(), Some(each)));

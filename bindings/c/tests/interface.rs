@@ -268,8 +268,8 @@ fn bad_buffers_are_errors() {
     let Handles { device, x, .. } = Handles::new(c"cpu");
     let mut values = [0.0f32; 4];
     let cases: [(i32, &[i64], usize, &str); 6] = [
-        (8, &[4], 16, "8 is no element type"),
-        (Type::Unknown as i32, &[4], 16, "0 is no element type"),
+        (8, &[4], 16, "8 is not an element type"),
+        (Type::Unknown as i32, &[4], 16, "0 is not an element type"),
         (F32, &[-1, 4], 16, "negative"),
         (F32, &[3], 16, "needs 12 bytes, but 16"),
         (F32, &[i64::MAX, i64::MAX, 0], 0, "overflows"),

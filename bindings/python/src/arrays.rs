@@ -18,15 +18,15 @@ use crate::errors::{self, InputError};
 use crate::types;
 
 /// The elements of a dense array, which it keeps alive.
-struct Lent {
+struct ArrayBytes {
     _array: Py<PyUntypedArray>,
     elements: *const [u8],
 }
 
 // SAFETY: the pointer is only read, and `Py` may be dropped on any thread.
-unsafe impl Send for Lent {}
+unsafe impl Send for ArrayBytes {}
 
-impl AsRef<[u8]> for Lent {
+impl AsRef<[u8]> for ArrayBytes {
     fn as_ref(&self) -> &[u8] {
         // SAFETY: NumPy neither frees nor moves the elements of an array to which there is a reference. As with any
         // extension that releases the GIL, it is for the caller not to write to them during a call.
@@ -34,21 +34,25 @@ impl AsRef<[u8]> for Lent {
     }
 }
 
-/// Anything that NumPy takes for an array, as a tensor that shares a dense array's memory. Its owner may change that
+/// Converts an array-like to a tensor, which shares the memory of a dense array. Its owner may change that
 /// after the call, so whatever keeps the tensor for longer needs [`owned`]. Python's own numbers become `declared`.
 pub(crate) fn borrow(value: &Bound<'_, PyAny>, declared: impl FnOnce() -> Option<DType>) -> PyResult<Tensor> {
     static DENSE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let is_dense = |array: &&Bound<'_, PyUntypedArray>| {
         array.is_c_contiguous() && array.is_aligned() && array.dtype().is_native_byteorder() != Some(false)
     };
-    let (py, copy);
+    let copy;
     let array = match value.cast::<PyUntypedArray>().ok().filter(is_dense) {
         Some(array) => array,
         None => {
-            py = value.py();
+            let py = value.py();
             let declared = declared().map(|dtype| types::to_numpy(py, dtype)).transpose()?;
             copy = DENSE.import(py, "ferrule._arrays", "dense")?.call1((value, declared))?;
-            Some(copy.cast()?).filter(is_dense).ok_or_else(|| InputError::new_err("it cannot be made contiguous"))?
+            let array = copy.cast()?;
+            if !is_dense(&array) {
+                return Err(InputError::new_err("it cannot be made contiguous"));
+            }
+            array
         }
     };
     let descr = array.dtype();
@@ -59,7 +63,7 @@ pub(crate) fn borrow(value: &Bound<'_, PyAny>, declared: impl FnOnce() -> Option
     // SAFETY: the object is an array.
     let start = unsafe { (*npyffi::_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data };
     let elements = std::ptr::slice_from_raw_parts(start.cast_const().cast(), array.len() * descr.itemsize());
-    let bytes = Bytes::from_owner(Lent { _array: array.clone().unbind(), elements });
+    let bytes = Bytes::from_owner(ArrayBytes { _array: array.clone().unbind(), elements });
     // NumPy gives each element a byte of its own.
     let tensor = if dtype.bits() < 8 {
         Tensor::from_bytes(DType::U8, array.shape(), bytes).and_then(|codes| Tensor::from_codes(dtype, &codes))
@@ -69,7 +73,7 @@ pub(crate) fn borrow(value: &Bound<'_, PyAny>, declared: impl FnOnce() -> Option
     tensor.map_err(errors::of_call)
 }
 
-/// The tensor in memory that nothing else has, which is a copy only if need be.
+/// The tensor in memory that nothing else shares. It is copied only if necessary.
 pub(crate) fn owned(tensor: Tensor) -> graph::Result<Tensor> {
     let dtype = tensor.dtype();
     let shape = tensor.shape().clone();
@@ -102,14 +106,14 @@ pub(crate) fn to_array(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyA
         let descr = descr.into_dtype_ptr();
         let rank = sizes.len() as _;
         let sizes = sizes.as_mut_ptr();
-        let none = null_mut();
+        let strides = null_mut();
         let array = PY_ARRAY_API.PyArray_NewFromDescr(
             py,
             class,
             descr,
             rank,
             sizes,
-            none,
+            strides,
             start.cast(),
             NPY_ARRAY_WRITEABLE,
             null_mut(),
@@ -120,10 +124,10 @@ pub(crate) fn to_array(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyA
     }
 }
 
-/// A model that sees only copies of its callers' arrays, since a variant keeps the inputs on which its form depends.
-pub(crate) struct Insulated(pub(crate) Model);
+/// A model that sees only copies of its callers' arrays, since a variant keeps the inputs on which its graph depends.
+pub(crate) struct CopyingSource(pub(crate) Model);
 
-impl Source for Insulated {
+impl Source for CopyingSource {
     fn signature(&self) -> Signature {
         self.0.signature()
     }

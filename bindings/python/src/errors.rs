@@ -18,7 +18,7 @@ pub(crate) fn of_call(error: impl Into<Error>) -> PyErr {
     exception(&error.into(), InputError::new_err)
 }
 
-/// An error where only the model can be.
+/// An error where only the model can be at fault.
 pub(crate) fn of_model(error: impl Into<Error>) -> PyErr {
     exception(&error.into(), ModelError::new_err)
 }

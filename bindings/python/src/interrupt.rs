@@ -1,4 +1,4 @@
-//! What stops a run: its own timeout, `RunOptions.terminate`, and Ctrl-C while Python's handlers have no turn.
+//! What stops a run: its own timeout, `RunOptions.terminate`, and Ctrl-C, for which it polls Python's signal handlers.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -7,12 +7,12 @@ use pyo3::prelude::*;
 
 use crate::errors::InputError;
 
-/// Taking the GIL may mean waiting for another thread, so it is done seldom.
-const INTERVAL: Duration = Duration::from_millis(100);
+/// Taking the GIL may mean waiting for another thread, so signals are polled rarely.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 thread_local! {
-    /// While this thread is in a run, when it last looked for signals.
-    static LOOKED: Cell<Option<Instant>> = const { Cell::new(None) };
+    /// While this thread is in a run, when it last polled for signals.
+    static LAST_POLL: Cell<Option<Instant>> = const { Cell::new(None) };
     /// What a signal's handler raised.
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
 }
@@ -42,25 +42,30 @@ pub(crate) fn timeout(seconds: f64) -> PyResult<Duration> {
 
 /// Runs Python's signal handlers now and then, and says whether one has raised.
 fn has_raised() -> bool {
-    if LOOKED.get().is_none_or(|looked| looked.elapsed() < INTERVAL) {
+    if LAST_POLL.get().is_none_or(|last| last.elapsed() < POLL_INTERVAL) {
         return false;
     }
     let raised = Python::try_attach(|py| py.check_signals().err()).flatten();
-    LOOKED.set(Some(Instant::now()));
-    raised.map(|error| RAISED.set(Some(error))).is_some()
+    LAST_POLL.set(Some(Instant::now()));
+    let Some(error) = raised else { return false };
+    RAISED.set(Some(error));
+    true
 }
 
-/// Does `work` without the GIL, until a signal's handler raises. `blame` makes the exception for any other error.
+/// Does `work` without the GIL, until a signal's handler raises. `to_exception` makes the exception for any other error.
 pub(crate) fn interruptible<T: Send>(
     py: Python<'_>,
-    blame: fn(ferrule_api::Error) -> PyErr,
+    to_exception: fn(ferrule_api::Error) -> PyErr,
     work: impl FnOnce() -> ferrule_api::Result<T> + Send,
 ) -> PyResult<T> {
     // A handler may start a run of its own.
-    let outer = LOOKED.replace(Some(Instant::now()));
+    let outer = LAST_POLL.replace(Some(Instant::now()));
     let result = py.detach(|| ferrule_api::Interrupt::when(has_raised).watch(work));
-    LOOKED.set(outer);
-    RAISED.take().map_or_else(|| result.map_err(blame), Err)
+    LAST_POLL.set(outer);
+    match RAISED.take() {
+        Some(raised) => Err(raised),
+        None => result.map_err(to_exception),
+    }
 }
 
 /// Does `work` under all of `interrupts`.

@@ -53,7 +53,8 @@ impl Port {
         let tensor = format!("tensor({})", port.dtype.map_or(Ok("undefined"), types::onnx_name)?);
         let size = |dim: &Dim| match dim {
             Dim::Fixed(size) => Size::Fixed(*size),
-            Dim::Free(label) => Size::Free(Some(label.clone()).filter(|label| !label.is_empty())),
+            Dim::Free(label) if label.is_empty() => Size::Free(None),
+            Dim::Free(label) => Size::Free(Some(label.clone())),
         };
         Ok(Self {
             name: port.name.clone(),
@@ -73,13 +74,13 @@ pub(crate) struct Split {
 }
 
 impl From<runtime::Partition> for Split {
-    fn from(split: runtime::Partition) -> Self {
+    fn from(partition: runtime::Partition) -> Self {
         let mut operators = BTreeMap::new();
-        for node in split.nodes.iter() {
+        for node in &partition.nodes {
             *operators.entry(node.operator().into()).or_default() += 1;
         }
-        let kernels = split.kernels.into_iter().map(|kernel| kernel.name).collect();
-        Self { device: split.device.id, is_fallback: split.is_fallback, operators, kernels }
+        let kernels = partition.kernels.into_iter().map(|kernel| kernel.name).collect();
+        Self { device: partition.device.id, is_fallback: partition.is_fallback, operators, kernels }
     }
 }
 

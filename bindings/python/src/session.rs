@@ -1,4 +1,4 @@
-//! A compiled model, and the way of a call's values in and out.
+//! A compiled model, and the conversion of a call's inputs and outputs.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyDict, PyList, PyTuple};
 
-use crate::arrays::{self, Insulated};
+use crate::arrays::{self, CopyingSource};
 use crate::errors::{self, DeviceError, InputError};
 use crate::interrupt::{self, Interrupt, interruptible, watched};
 use crate::reports::{self, Device};
@@ -25,7 +25,7 @@ use crate::value::Value;
 pub(crate) struct Session {
     compiled: Arc<ferrule_api::Session>,
     model: Model,
-    /// The process that made it. A fork's child has none of its threads, which only a lone CPU can do without.
+    /// The process that made it. A forked child has none of its threads, and only a single CPU device works without them.
     process: u32,
     survives_a_fork: bool,
 }
@@ -46,7 +46,7 @@ impl Session {
         let backends = py.detach(|| settings.backends())?;
         interruptible(py, errors::of_model, || {
             let model = settings.model()?;
-            let compiled = ferrule_api::Session::new(Insulated(model.clone()), backends, options)?;
+            let compiled = ferrule_api::Session::new(CopyingSource(model.clone()), backends, options)?;
             let survives_a_fork = compiled.backends().iter().all(|backend| backend.device().kind == DeviceKind::Cpu);
             Ok(Self { compiled: Arc::new(compiled), model, process: process::id(), survives_a_fork })
         })
@@ -70,29 +70,32 @@ impl Session {
         } else {
             names.iter().map(|name| self.output(name)).collect::<PyResult<_>>()?
         };
-        // What nobody wants need not come to the host.
-        let unwanted = ports.iter().filter(|port| !names.is_empty() && !port.sequence && !has(&names, &port.name));
-        let staying: Vec<_> = keep.iter().map(|name| &**name).chain(unwanted.map(|port| &*port.name)).collect();
+        // Outputs that were not asked for need not be downloaded.
+        let unwanted = ports.iter().filter(|port| !names.is_empty() && !port.sequence && !contains(&names, &port.name));
+        let on_device: Vec<_> = keep.iter().map(|name| &**name).chain(unwanted.map(|port| &*port.name)).collect();
         let deadline = timeout.map(interrupt::timeout).transpose()?.map(ferrule_api::Interrupt::after);
         let interrupts = [deadline, cancel.map(|cancel| cancel.get().0.clone())];
         let results = interruptible(py, errors::of_call, || {
             let inputs = inputs.iter().map(|(name, data)| (name, data.clone()));
-            let outputs = watched(&interrupts, || self.compiled.run_keeping(inputs, &staying))?;
-            wanted.iter().map(|port| tensors_of(port, &outputs, has(&keep, &port.name))).collect::<Result<Vec<_>, _>>()
+            let outputs = watched(&interrupts, || self.compiled.run_keeping(inputs, &on_device))?;
+            wanted
+                .iter()
+                .map(|port| tensors_of(port, &outputs, contains(&keep, &port.name)))
+                .collect::<Result<Vec<_>, _>>()
         })?;
 
-        let object = |(port, mut tensors): (&&Port, Vec<Data>)| {
-            let one = |data: Data| match data {
-                Data::Host(tensor) if !has(&keep, &port.name) => arrays::to_array(py, tensor),
+        let to_python = |(port, mut tensors): (&&Port, Vec<Data>)| {
+            let convert = |data: Data| match data {
+                Data::Host(tensor) if !contains(&keep, &port.name) => arrays::to_array(py, tensor),
                 kept => Value::new(kept)?.into_bound_py_any(py),
             };
             if port.sequence && !(port.optional && tensors.is_empty()) {
-                tensors.into_iter().map(one).collect::<PyResult<Vec<_>>>()?.into_bound_py_any(py)
+                tensors.into_iter().map(convert).collect::<PyResult<Vec<_>>>()?.into_bound_py_any(py)
             } else {
-                tensors.pop().map(one).transpose()?.into_bound_py_any(py)
+                tensors.pop().map(convert).transpose()?.into_bound_py_any(py)
             }
         };
-        wanted.iter().zip(results).map(object).collect()
+        wanted.iter().zip(results).map(to_python).collect()
     }
 
     fn upload(&self, array: &Bound<'_, PyAny>) -> PyResult<Value> {
@@ -166,16 +169,19 @@ impl Session {
         let mut inputs = Vec::with_capacity(feeds.len());
         for (name, value) in feeds.iter().filter(|(_, value)| !value.is_none()) {
             let name: String =
-                name.extract().map_err(|_| InputError::new_err(format!("the name {name} is no string")))?;
+                name.extract().map_err(|_| InputError::new_err(format!("the name {name} is not a string")))?;
             let port = || self.compiled.signature().inputs.iter().find(|port| port.name == name);
             let data = |value: &Bound<'_, PyAny>| match value.cast::<Value>() {
                 Ok(value) => Ok(value.get().0.clone()),
                 Err(_) => arrays::borrow(value, || port()?.dtype)
                     .map(Data::from)
-                    .map_err(|error| blame(value.py(), &name, error)),
+                    .map_err(|error| name_input(value.py(), &name, error)),
             };
             let is_list = value.is_instance_of::<PyList>() || value.is_instance_of::<PyTuple>();
-            if let Some(sequence) = is_list.then(port).flatten().filter(|port| port.sequence) {
+            if is_list
+                && let Some(sequence) = port()
+                && sequence.sequence
+            {
                 for (index, item) in value.try_iter()?.enumerate() {
                     inputs.push((sequence.item(index), data(&item?)?));
                 }
@@ -188,21 +194,23 @@ impl Session {
     }
 }
 
-fn has(names: &[PyBackedStr], name: &str) -> bool {
-    names.iter().any(|own| own == name)
+fn contains(names: &[PyBackedStr], name: &str) -> bool {
+    names.iter().any(|listed| listed == name)
 }
 
 /// A sequence's items, or else one tensor, or none of an empty optional.
 fn tensors_of(port: &Port, outputs: &Outputs<Data>, is_kept: bool) -> ferrule_api::Result<Vec<Data>> {
-    let items = (0..).map_while(|index| outputs.get(&port.sequence.then(|| port.item(index))?));
-    let place = |data: &Data| Ok(if is_kept { data.clone() } else { data.to_host()?.into() });
-    outputs.get(&port.name).into_iter().chain(items).map(place).collect()
+    let mut tensors: Vec<&Data> = outputs.get(&port.name).into_iter().collect();
+    if port.sequence {
+        tensors.extend((0..).map_while(|index| outputs.get(&port.item(index))));
+    }
+    tensors.into_iter().map(|data| Ok(if is_kept { data.clone() } else { data.to_host()?.into() })).collect()
 }
 
-/// Names the input in an error about a value that is no tensor.
-fn blame(py: Python<'_>, name: &str, error: PyErr) -> PyErr {
-    let is_refusal = error.is_instance_of::<PyValueError>(py)
+/// Names the input in an error about a value that cannot be converted.
+fn name_input(py: Python<'_>, name: &str, error: PyErr) -> PyErr {
+    let is_bad_value = error.is_instance_of::<PyValueError>(py)
         || error.is_instance_of::<PyTypeError>(py)
         || error.is_instance_of::<PyOverflowError>(py);
-    if is_refusal { InputError::new_err(format!("input {name:?}: {}", error.value(py))) } else { error }
+    if is_bad_value { InputError::new_err(format!("input {name:?}: {}", error.value(py))) } else { error }
 }

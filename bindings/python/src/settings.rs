@@ -1,11 +1,10 @@
-//! What `InferenceSession` is asked for, as a model, backends and options.
+//! The arguments of `InferenceSession`, converted to a model, backends and options.
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ferrule_api::parallel::Parallel;
 use ferrule_api::{Backend, Budget, Model, Module, Options, Precision, Result, Tune};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -53,8 +52,11 @@ impl Settings {
             return ferrule_api::backends(&self.device, self.threads).map_err(errors::of_call);
         };
         let strategy = split.parse().map_err(|reason| InputError::new_err(format!("split {split:?}: {reason}")))?;
-        let devices = ferrule_api::split(&self.device, self.threads, strategy).map_err(errors::of_call)?;
-        Ok(vec![Arc::new(self.micro_batches.into_iter().fold(devices, Parallel::with_micro_batches))])
+        let mut devices = ferrule_api::split(&self.device, self.threads, strategy).map_err(errors::of_call)?;
+        if let Some(count) = self.micro_batches {
+            devices = devices.with_micro_batches(count);
+        }
+        Ok(vec![Arc::new(devices)])
     }
 
     pub(crate) fn options(&self) -> PyResult<Options> {
@@ -64,8 +66,8 @@ impl Settings {
         options.strict = self.strict;
         options.seed = self.seed;
         options.precision = choose("precision", &self.precision, &[("f32", Precision::F32), ("f16", Precision::F16)])?;
-        let efforts = [("off", Tune::Off), ("quick", Tune::Quick), ("exhaustive", Tune::Exhaustive)];
-        options.tune = choose("tune", &self.tune, &efforts)?;
+        let levels = [("off", Tune::Off), ("quick", Tune::Quick), ("exhaustive", Tune::Exhaustive)];
+        options.tune = choose("tune", &self.tune, &levels)?;
         options.budget = self.memory_budget.map(Budget::new);
         options.timeout = self.timeout.map(timeout).transpose()?;
         Ok(options)

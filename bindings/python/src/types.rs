@@ -34,11 +34,11 @@ const TYPES: [(DType, &str, &str); 23] = [
     (DType::U2, "uint2", "uint2"),
 ];
 
-/// NumPy numbers the types that packages add from here on.
-const FIRST_ADDED_TYPE: i32 = 256;
+/// The first type number that NumPy gives to types from other packages.
+const FIRST_USER_TYPE: i32 = 256;
 
 fn row(dtype: DType) -> PyResult<usize> {
-    let row = TYPES.iter().position(|(own, ..)| *own == dtype);
+    let row = TYPES.iter().position(|(known, ..)| *known == dtype);
     row.ok_or_else(|| UnsupportedError::new_err(format!("NumPy has no type for {dtype}")))
 }
 
@@ -47,7 +47,7 @@ pub(crate) fn onnx_name(dtype: DType) -> PyResult<&'static str> {
 }
 
 pub(crate) fn to_numpy(py: Python<'_>, dtype: DType) -> PyResult<&Bound<'_, PyArrayDescr>> {
-    static MADE: [PyOnceLock<Py<PyArrayDescr>>; TYPES.len()] = [const { PyOnceLock::new() }; TYPES.len()];
+    static DESCRIPTORS: [PyOnceLock<Py<PyArrayDescr>>; TYPES.len()] = [const { PyOnceLock::new() }; TYPES.len()];
     let row = row(dtype)?;
     let make = || {
         let name = TYPES[row].1;
@@ -56,18 +56,18 @@ pub(crate) fn to_numpy(py: Python<'_>, dtype: DType) -> PyResult<&Bound<'_, PyAr
         }
         Ok(PyArrayDescr::new(py, name)?.unbind())
     };
-    Ok(MADE[row].get_or_try_init(py, make)?.bind(py))
+    Ok(DESCRIPTORS[row].get_or_try_init(py, make)?.bind(py))
 }
 
 /// The type that matches NumPy's, if there is one.
 pub(crate) fn from_numpy(descr: &Bound<'_, PyArrayDescr>) -> PyResult<Option<DType>> {
-    if descr.num() >= FIRST_ADDED_TYPE {
+    if descr.num() >= FIRST_USER_TYPE {
         let name: String = descr.getattr("name")?.extract()?;
-        return Ok(TYPES.iter().find(|(_, own, _)| *own == name).map(|(dtype, ..)| *dtype));
+        return Ok(TYPES.iter().find(|(_, known, _)| *known == name).map(|(dtype, ..)| *dtype));
     }
-    // A name costs microseconds. NumPy's code for a kind is the first letter of its types' names.
-    let is_it = |(dtype, name, _): &&(DType, &str, &str)| {
+    // Fetching the name costs microseconds. NumPy's code for a kind is the first letter of its types' names.
+    let is_match = |(dtype, name, _): &&(DType, &str, &str)| {
         name.as_bytes()[0] == descr.kind() && dtype.bits() == 8 * descr.itemsize()
     };
-    Ok(TYPES.iter().find(is_it).map(|(dtype, ..)| *dtype))
+    Ok(TYPES.iter().find(is_match).map(|(dtype, ..)| *dtype))
 }

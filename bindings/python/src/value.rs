@@ -51,7 +51,10 @@ impl Value {
             return Err(PyValueError::new_err("a Value reaches NumPy only as a copy"));
         }
         let array = self.numpy(py)?;
-        dtype.map_or(Ok(array.clone()), |dtype| array.call_method1("astype", (dtype,)))
+        match dtype {
+            Some(dtype) => array.call_method1("astype", (dtype,)),
+            None => Ok(array),
+        }
     }
 
     fn __repr__(&self) -> String {

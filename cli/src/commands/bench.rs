@@ -13,7 +13,7 @@ use serde::Serialize;
 use crate::flags::ModelFlags;
 use crate::json::{self, OrderedMap};
 use crate::text::{self, milliseconds, ms, say};
-use crate::workload::{Workload, remark_on_fallbacks};
+use crate::workload::{Workload, note_fallbacks};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -32,12 +32,12 @@ pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
     let bench = Bench::new(flags)?;
     let mut results = Vec::new();
     for inputs in &bench.workload.input_sets {
-        let measured = bench.measure(inputs)?;
-        remark_on_fallbacks(&measured.timing.report);
+        let measurement = bench.measure(inputs)?;
+        note_fallbacks(&measurement.timing.report);
         if json {
-            json::print(&bench.json(&measured))?;
+            json::print(&bench.json(&measurement))?;
         }
-        results.push(measured);
+        results.push(measurement);
     }
     if !json {
         let device = bench.session.backends()[0].device();
@@ -49,7 +49,7 @@ pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
             ms(bench.load_time)
         );
         bench.print_summary(&results)?;
-        for Measured { timing, .. } in results.iter().filter(|measured| measured.timing.transfers > 0) {
+        for Measurement { timing, .. } in results.iter().filter(|measurement| measurement.timing.transfers > 0) {
             let bytes = text::bytes(timing.transfer_bytes as u64);
             say!("Between devices: {} of {bytes} in all", text::count(timing.transfers, "transfer"));
         }
@@ -67,7 +67,7 @@ pub(super) struct Bench<'a> {
 }
 
 /// The result for one set of inputs.
-pub(super) struct Measured {
+pub(super) struct Measurement {
     pub(super) input_shapes: Vec<(String, Shape)>,
     pub(super) timing: Timing,
     /// With MPI, the peak memory of each rank.
@@ -122,18 +122,18 @@ impl<'a> Bench<'a> {
         Ok(Self { flags, workload, session, load_time })
     }
 
-    pub(super) fn measure(&self, inputs: &Inputs) -> Result<Measured> {
+    pub(super) fn measure(&self, inputs: &Inputs) -> Result<Measurement> {
         let input_shapes = inputs.iter().map(|(name, tensor)| (name.clone(), tensor.shape().clone())).collect();
         let mut stream = Stream::new(&self.session, &self.flags.model.stream.state)?;
-        Ok(Measured {
+        Ok(Measurement {
             input_shapes,
             timing: measure::time_steps(&mut stream, inputs, self.flags.warmup, self.flags.runs)?,
             rank_memories: crate::ranks::peak_memories()?,
         })
     }
 
-    pub(super) fn json(&self, measured: &Measured) -> BenchJson {
-        let Measured { input_shapes, timing, rank_memories } = measured;
+    pub(super) fn json(&self, measurement: &Measurement) -> BenchJson {
+        let Measurement { input_shapes, timing, rank_memories } = measurement;
         let backend = &self.session.backends()[0];
         let device = backend.device();
         BenchJson {
@@ -168,9 +168,9 @@ impl<'a> Bench<'a> {
         }
     }
 
-    pub(super) fn print_summary(&self, results: &[Measured]) -> Result<()> {
+    pub(super) fn print_summary(&self, results: &[Measurement]) -> Result<()> {
         say!("Milliseconds over {} runs, after {} warm-ups:", self.flags.runs, self.flags.warmup);
-        let rows = results.iter().map(|Measured { input_shapes, timing, .. }| {
+        let rows = results.iter().map(|Measurement { input_shapes, timing, .. }| {
             [
                 first_shape(input_shapes),
                 ms(timing.first_run),

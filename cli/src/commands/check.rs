@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use ferrule_tools::check::{self, Settings, Status};
+use ferrule_tools::check::{self, CheckOptions, Status};
 use serde::Serialize;
 
-use crate::flags::{DeviceFlags, StreamFlags, limit};
+use crate::flags::{DeviceFlags, StreamFlags, parse_tolerance};
 use crate::json;
 use crate::text::{self, say};
 
@@ -16,13 +16,13 @@ pub(crate) struct Flags {
     #[arg(value_name = "DIR", required = true)]
     folders: Vec<PathBuf>,
     /// The absolute tolerance of each element [default: that of the case's data.json, else 1e-7]
-    #[arg(long, value_parser = limit)]
+    #[arg(long, value_parser = parse_tolerance)]
     atol: Option<f64>,
     /// The relative tolerance of each element [default: that of data.json, else 1e-3]
-    #[arg(long, value_parser = limit)]
+    #[arg(long, value_parser = parse_tolerance)]
     rtol: Option<f64>,
     /// The relative tolerance of each output's norm [default: that of data.json, else none]
-    #[arg(long, value_parser = limit)]
+    #[arg(long, value_parser = parse_tolerance)]
     l2: Option<f64>,
     #[command(flatten)]
     stream: StreamFlags,
@@ -39,29 +39,34 @@ struct CaseJson<'a> {
 
 pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
     let backends = flags.device.backends()?;
-    let mut settings = Settings::default();
-    (settings.options, settings.state) = (flags.device.options(), flags.stream.state.clone());
-    (settings.tolerance.atol, settings.tolerance.rtol, settings.tolerance.l2) = (flags.atol, flags.rtol, flags.l2);
+    let mut options = CheckOptions::default();
+    options.session = flags.device.options();
+    options.state = flags.stream.state.clone();
+    options.tolerance.atol = flags.atol;
+    options.tolerance.rtol = flags.rtol;
+    options.l2 = flags.l2;
 
     let mut statuses = Vec::new();
     for case in flags.folders.iter().flat_map(check::cases) {
-        let verdict = check::run(&case, &backends, &settings);
-        let case = &verdict.case;
-        let status = verdict.status;
-        let message = &verdict.message;
+        let result = check::run(&case, &backends, &options);
+        let case = &result.case;
+        let status = result.status;
+        let message = &result.message;
         if json {
             json::print(&CaseJson { case, status: status.to_string(), message })?;
         } else {
             say!("{status:12} {case}{}{message}", if message.is_empty() { "" } else { ": " });
         }
-        if !verdict.fallbacks.is_empty() {
-            text::remark(format_args!("note: {case} fell back for {}", text::operators(&verdict.fallbacks)));
+        if !result.fallbacks.is_empty() {
+            text::eprint_line(format_args!("note: {case} fell back for {}", text::operators(&result.fallbacks)));
         }
         statuses.push(status);
     }
     let count = |wanted| statuses.iter().filter(|&&status| status == wanted).count();
-    let [passed, wrong, unsupported, errors] =
-        [Status::Pass, Status::Wrong, Status::Unsupported, Status::Error].map(count);
+    let passed = count(Status::Pass);
+    let wrong = count(Status::Wrong);
+    let unsupported = count(Status::Unsupported);
+    let errors = count(Status::Error);
     let summary = format!("{passed} of {} cases pass on {}", statuses.len(), backends[0].device().id);
     ensure!(passed == statuses.len(), "{summary} (wrong: {wrong}, unsupported: {unsupported}, error: {errors})");
     if !json {

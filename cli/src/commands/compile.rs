@@ -10,10 +10,10 @@ use serde::Serialize;
 use crate::flags::ModelFlags;
 use crate::json;
 use crate::text::{self, say};
-use crate::workload::{Workload, remark_on_fallbacks};
+use crate::workload::{Workload, note_fallbacks};
 
-/// A stream's first step may need another variant than those after it.
-const STEPS: NonZeroUsize = NonZeroUsize::new(2).unwrap();
+/// A stream's first step may need another variant than the later ones.
+const STREAM_STEPS: NonZeroUsize = NonZeroUsize::new(2).unwrap();
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -43,7 +43,7 @@ struct CompiledJson<'a> {
 
 pub(crate) fn execute(Flags { output, name, append, model: flags }: &Flags, json: bool) -> Result<()> {
     let is_onnx = output.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx"));
-    ensure!(!is_onnx, "{}: a module is no ONNX file; give it a name that ends in .ferrule", output.display());
+    ensure!(!is_onnx, "{}: a module is not an ONNX file; give it a name that ends in .ferrule", output.display());
     let mut module = if *append && output.exists() { Module::open(output)? } else { Module::default() };
     let workload = Workload::load(flags)?;
     workload.model.check_module_output(output)?;
@@ -53,12 +53,12 @@ pub(crate) fn execute(Flags { output, name, append, model: flags }: &Flags, json
     }
     let name = name.as_deref().or(flags.function.as_deref()).unwrap_or(Module::MAIN);
     compilation.add_to(&mut module, name)?;
-    if !crate::ranks::reports() {
+    if !crate::ranks::is_root() {
         return Ok(());
     }
     module.save(output)?;
 
-    // Reading it back shows now, and not where it is deployed, that the file is sound.
+    // Reading the file back finds a fault now, and not after it is deployed.
     let written = Model::load_function(output, name)?;
     let summary = written.summary();
     let bytes = written.file_bytes();
@@ -90,9 +90,9 @@ fn run_examples(compilation: &mut Compilation, mut workload: Workload, flags: &M
         if flags.stream.state.is_empty() {
             stream.run(given)?;
         } else {
-            measure::time_steps(&mut stream, &given, 0, STEPS)?;
+            measure::time_steps(&mut stream, &given, 0, STREAM_STEPS)?;
         }
     }
-    remark_on_fallbacks(&session.report().unwrap_or_default());
+    note_fallbacks(&session.report().unwrap_or_default());
     Ok(())
 }

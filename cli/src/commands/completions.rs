@@ -20,7 +20,7 @@ struct ScriptJson {
 }
 
 pub(crate) fn execute(&Flags { shell }: &Flags, json: bool) -> Result<()> {
-    // Not straight to the output: the generator panics if its reader goes away.
+    // Buffered, because the generator panics on a closed pipe.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut crate::Arguments::command(), "ferrule", &mut script);
     let script = String::from_utf8(script)?;

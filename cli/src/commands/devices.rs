@@ -33,8 +33,8 @@ pub(crate) fn execute(json: bool) -> Result<()> {
                 total_memory_bytes: memory.total,
             })?,
             Ok((device, memory)) => describe(&device, memory)?,
-            Err(absence) if json => text::remark(absence),
-            Err(absence) => say!("{absence}"),
+            Err(unavailable) if json => text::eprint_line(unavailable),
+            Err(unavailable) => say!("{unavailable}"),
         }
     }
     Ok(())

@@ -122,7 +122,7 @@ fn print_model(model: &Model) -> Result<()> {
 /// Prints how the model is partitioned over the devices.
 pub(super) fn print_partition(model: &Model, session: &Session, report: &Report) -> Result<()> {
     let backends: Vec<String> = session.backends().iter().map(|backend| backend.device().id).collect();
-    let route: Vec<&str> = report.splits.iter().map(|split| &*split.device.id).collect();
+    let route: Vec<&str> = report.splits.iter().map(|partition| &*partition.device.id).collect();
     let rows = [
         ["backends".into(), backends.join(", then ")],
         ["nodes".into(), model.summary().nodes.to_string()],
@@ -135,7 +135,7 @@ pub(super) fn print_partition(model: &Model, session: &Session, report: &Report)
 }
 
 fn kernels(report: &Report) -> impl Iterator<Item = (&String, &KernelInfo)> {
-    report.splits.iter().flat_map(|split| split.kernels.iter().map(|kernel| (&split.device.id, kernel)))
+    report.splits.iter().flat_map(|partition| partition.kernels.iter().map(|kernel| (&partition.device.id, kernel)))
 }
 
 fn print_kernels(report: &Report) -> Result<()> {

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
-use ferrule_api::parallel::{self, Cluster, CostEstimate, Link, Mesh, SplitEstimates, Strategy};
+use ferrule_api::parallel::{self, Cluster, CostEstimate, DeviceSpeed, Link, Mesh, SplitEstimates, Strategy};
 use serde::Serialize;
 
 use crate::flags::ModelFlags;
@@ -34,13 +34,13 @@ pub(crate) fn execute(Flags { cluster, model: flags }: &Flags, json: bool) -> Re
     }
     for inputs in &workload.input_sets {
         let example = inputs.iter().cloned().collect();
-        let forecast = parallel::plan(&workload.model, &example, &cluster, flags.device.micro_batches)?;
+        let predicted = parallel::plan(&workload.model, &example, &cluster, flags.device.micro_batches)?;
         if json {
-            print_json(&forecast, &cluster)?;
+            print_json(&predicted, &cluster)?;
         } else {
             let shapes: Vec<_> = inputs.iter().map(|(name, tensor)| (name.clone(), tensor.shape().clone())).collect();
             text::section(format_args!("Predicted for {}:", text::named_shapes(&shapes)))?;
-            print_forecast(&forecast)?;
+            print_estimates(&predicted)?;
         }
     }
     Ok(())
@@ -61,38 +61,49 @@ fn print_cluster(cluster: &Cluster) -> Result<()> {
         return Ok(());
     }
     say!("Measured on {count}, all working at once:");
-    let ranks = (0..).map(|rank: usize| rank.to_string()).zip(&cluster.devices).chain([("0 alone".into(), device)]);
-    let rows =
-        ranks.map(|(rank, own)| [rank, format!("{:.0}", own.gflops), format!("{:.0}", own.gbps), own.name.clone()]);
+    let row = |rank: String, speed: &DeviceSpeed| {
+        [rank, format!("{:.0}", speed.gflops), format!("{:.0}", speed.gbps), speed.name.clone()]
+    };
+    let mut rows: Vec<_> =
+        cluster.devices.iter().enumerate().map(|(rank, speed)| row(rank.to_string(), speed)).collect();
+    rows.push(row("0 alone".into(), device));
     text::headed_table("<>><", ["rank", "GFLOP/s", "GB/s", "device"], rows)?;
     say!("  link: {}", link(cluster.inside));
     Ok(())
 }
 
-fn rows_a_second(forecast: &SplitEstimates, estimate: &CostEstimate) -> f64 {
-    forecast.rows as f64 / estimate.latency.as_secs_f64()
+fn rows_per_second(predicted: &SplitEstimates, estimate: &CostEstimate) -> f64 {
+    predicted.rows as f64 / estimate.latency.as_secs_f64()
 }
 
-fn print_forecast(forecast: &SplitEstimates) -> Result<()> {
-    let speed = |own: &CostEstimate| forecast.estimates[0].latency.div_duration_f64(own.latency);
-    let row = |own: &CostEstimate| {
-        let mut memory: Vec<_> = own.memory_bytes.iter().map(|&bytes| text::bytes(bytes)).collect();
+fn print_estimates(predicted: &SplitEstimates) -> Result<()> {
+    let speedup = |estimate: &CostEstimate| predicted.estimates[0].latency.div_duration_f64(estimate.latency);
+    let row = |estimate: &CostEstimate| {
+        let mut memory: Vec<_> = estimate.memory_bytes.iter().map(|&bytes| text::bytes(bytes)).collect();
         memory.dedup();
-        let memory = text::abridged(memory.into_iter(), 4) + if own.fits { "" } else { " (too much)" };
-        let rate = format!("{:.1}", rows_a_second(forecast, own));
-        let speed = format!("{:.2}×", speed(own));
-        let traffic = text::bytes(own.traffic_bytes);
-        [own.mesh.to_string(), ms(own.latency), rate, speed, own.micro_batches.to_string(), traffic, memory]
+        let memory = text::abridged(memory.into_iter(), 4) + if estimate.fits { "" } else { " (too much)" };
+        let rate = format!("{:.1}", rows_per_second(predicted, estimate));
+        let speed = format!("{:.2}×", speedup(estimate));
+        let traffic = text::bytes(estimate.traffic_bytes);
+        [
+            estimate.mesh.to_string(),
+            ms(estimate.latency),
+            rate,
+            speed,
+            estimate.micro_batches.to_string(),
+            traffic,
+            memory,
+        ]
     };
     let headings = ["split", "ms a call", "rows/s", "speed", "micro-batches", "traffic", "memory of each device"];
-    text::headed_table("<>>>>><", headings, forecast.estimates.iter().map(row))?;
-    for same in forecast.rejected.chunk_by(|a, b| a.1 == b.1) {
+    text::headed_table("<>>>>><", headings, predicted.estimates.iter().map(row))?;
+    for same in predicted.rejected.chunk_by(|a, b| a.1 == b.1) {
         say!("  not {}: {}", text::abridged(same.iter().map(|(mesh, _)| mesh.to_string()), 2), same[0].1);
     }
-    match forecast.best() {
-        best if !best.fits => say!("The model fits in no way. It comes closest with {}.", best.mesh),
+    match predicted.best() {
+        best if !best.fits => say!("No split fits in memory. The closest is {}.", best.mesh),
         best if best.mesh == Mesh::SINGLE => say!("One device is better: no split is clearly faster."),
-        best => say!("The best is --split {}, at {:.2}× the speed of one device.", best.mesh, speed(best)),
+        best => say!("The best is --split {}, at {:.2}× the speed of one device.", best.mesh, speedup(best)),
     }
     Ok(())
 }
@@ -112,9 +123,9 @@ struct EstimateJson<'a> {
     measured_speeds: bool,
 }
 
-fn print_json(forecast: &SplitEstimates, cluster: &Cluster) -> Result<()> {
-    for own in &forecast.estimates {
-        let strategy = match (own.mesh.data, own.mesh.pipeline, own.mesh.tensor) {
+fn print_json(predicted: &SplitEstimates, cluster: &Cluster) -> Result<()> {
+    for estimate in &predicted.estimates {
+        let strategy = match (estimate.mesh.data, estimate.mesh.pipeline, estimate.mesh.tensor) {
             (1, 1, 1) => "single",
             (_, 1, 1) => "data",
             (1, _, 1) => "pipeline",
@@ -123,20 +134,20 @@ fn print_json(forecast: &SplitEstimates, cluster: &Cluster) -> Result<()> {
         };
         json::print(&EstimateJson {
             strategy,
-            split: own.mesh.to_string(),
-            devices: own.mesh.devices(),
-            micro_batches: own.micro_batches,
-            latency_ms: milliseconds(own.latency),
-            rows_per_second: rows_a_second(forecast, own),
-            traffic_bytes: own.traffic_bytes,
-            memory_bytes: &own.memory_bytes,
-            fits: own.fits,
-            best: own.mesh == forecast.best().mesh,
+            split: estimate.mesh.to_string(),
+            devices: estimate.mesh.devices(),
+            micro_batches: estimate.micro_batches,
+            latency_ms: milliseconds(estimate.latency),
+            rows_per_second: rows_per_second(predicted, estimate),
+            traffic_bytes: estimate.traffic_bytes,
+            memory_bytes: &estimate.memory_bytes,
+            fits: estimate.fits,
+            best: estimate.mesh == predicted.best().mesh,
             measured_speeds: cluster.is_measured,
         })?;
     }
-    for (mesh, reason) in &forecast.rejected {
-        text::remark(format_args!("note: not {mesh}: {reason}"));
+    for (mesh, reason) in &predicted.rejected {
+        text::eprint_line(format_args!("note: not {mesh}: {reason}"));
     }
     Ok(())
 }

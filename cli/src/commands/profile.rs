@@ -10,7 +10,7 @@ use ferrule_api::measure::{self, Breakdown, KernelTime};
 use ferrule_api::tensor_core::replace_file;
 use serde::Serialize;
 
-use super::bench::{self, Bench, BenchJson, Measured};
+use super::bench::{self, Bench, BenchJson, Measurement};
 use super::devices;
 use super::inspect::{self, KernelJson};
 use crate::json;
@@ -35,27 +35,27 @@ pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
         bench.workload.model.check_output(path)?;
     }
     if !json {
-        print_setting(&bench, flags)?;
+        print_device_and_model(&bench, flags)?;
     }
-    let mut results = Vec::<Measured>::new();
+    let mut results = Vec::<Measurement>::new();
     let mut breakdowns = Vec::new();
     for inputs in &bench.workload.input_sets {
-        let measured = bench.measure(inputs)?;
+        let measurement = bench.measure(inputs)?;
         let breakdown = measure::breakdown(&bench.session, inputs)?;
         if json {
-            json::print(&ProfileJson::new(&bench, &measured, &breakdown))?;
+            json::print(&ProfileJson::new(&bench, &measurement, &breakdown))?;
         } else {
             if results.is_empty() {
                 text::section("Plan")?;
-                inspect::print_partition(&bench.workload.model, &bench.session, &measured.timing.report)?;
+                inspect::print_partition(&bench.workload.model, &bench.session, &measurement.timing.report)?;
             }
-            print_timing(&measured)?;
+            print_timing(&measurement)?;
             print_kernels(&breakdown, flags.top)?;
         }
-        results.push(measured);
+        results.push(measurement);
         breakdowns.push(breakdown);
     }
-    let labels: Vec<String> = results.iter().map(|measured| text::named_shapes(&measured.input_shapes)).collect();
+    let labels: Vec<String> = results.iter().map(|measurement| text::named_shapes(&measurement.input_shapes)).collect();
     if !json {
         text::section("Summary")?;
         bench.print_summary(&results)?;
@@ -65,17 +65,20 @@ pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
             text::table("<", breakdown.diagnosis.iter().map(|finding| [finding.clone()]))?;
         }
     }
-    if let Some(path) = flags.trace.as_ref().filter(|_| crate::ranks::reports()) {
+    if let Some(path) = &flags.trace
+        && crate::ranks::is_root()
+    {
         let runs = labels.iter().zip(&breakdowns).map(|(label, breakdown)| (&**label, &breakdown.profile));
         replace_file(path, |out| Ok(out.write_all(measure::chrome_trace(runs).as_bytes())?))?;
     }
     Ok(())
 }
 
-fn print_setting(bench: &Bench<'_>, flags: &Flags) -> Result<()> {
+fn print_device_and_model(bench: &Bench<'_>, flags: &Flags) -> Result<()> {
     let backend = &bench.session.backends()[0];
     let model = &bench.workload.model;
-    let [size, weights] = [model.file_bytes(), model.summary().weight_bytes].map(text::bytes);
+    let size = text::bytes(model.file_bytes());
+    let weights = text::bytes(model.summary().weight_bytes);
     devices::describe(&backend.device(), backend.memory())?;
     text::section(format_args!("Model {}", flags.bench.model.model.display()))?;
     let rows = [
@@ -85,14 +88,20 @@ fn print_setting(bench: &Bench<'_>, flags: &Flags) -> Result<()> {
     Ok(text::table("<<", rows)?)
 }
 
-fn print_timing(Measured { input_shapes, timing, .. }: &Measured) -> Result<()> {
-    let [mean, min, max, sd] = [timing.mean, timing.min, timing.max, timing.deviation].map(ms);
+fn print_timing(Measurement { input_shapes, timing, .. }: &Measurement) -> Result<()> {
     text::section(format_args!(
         "{} → {}",
         text::named_shapes(input_shapes),
         text::named_shapes(&timing.output_shapes)
     ))?;
-    say!("  mean {mean} ms, min {min} ms, max {max} ms, standard deviation {sd} ms, {:.1} FPS", timing.fps());
+    say!(
+        "  mean {} ms, min {} ms, max {} ms, standard deviation {} ms, {:.1} FPS",
+        ms(timing.mean),
+        ms(timing.min),
+        ms(timing.max),
+        ms(timing.deviation),
+        timing.fps()
+    );
     Ok(())
 }
 
@@ -101,7 +110,8 @@ fn print_kernels(breakdown: &Breakdown, top: Option<usize>) -> Result<()> {
     let mut kernels: Vec<(usize, &KernelTime)> = (1..).zip(&breakdown.kernels).collect();
     kernels.sort_by_key(|(_, kernel)| Reverse(kernel.time));
     let rows = kernels.iter().take(top.unwrap_or(usize::MAX)).map(|(step, timed)| {
-        let [gflops, gbps] = [timed.gflops(), timed.gbps()].map(|rate| format!("{rate:.1}"));
+        let gflops = format!("{:.1}", timed.gflops());
+        let gbps = format!("{:.1}", timed.gbps());
         let name = timed.kernel.name.clone();
         let nodes = text::nodes(&timed.kernel.origins);
         [step.to_string(), ms(timed.time), share(timed.time), gflops, gbps, timed.device.clone(), name, nodes]
@@ -112,20 +122,29 @@ fn print_kernels(breakdown: &Breakdown, top: Option<usize>) -> Result<()> {
         rows,
     )?;
     let in_kernels = breakdown.kernels.iter().map(|kernel| kernel.time).sum();
-    let [total, in_kernels, up, down] = [breakdown.total, in_kernels, breakdown.upload, breakdown.download].map(ms);
-    say!("  Of a profiled run's {total} ms: kernels {in_kernels} ms; transfers {up} ms up and {down} ms down");
+    say!(
+        "  Of a profiled run's {} ms: kernels {} ms; transfers {} ms up and {} ms down",
+        ms(breakdown.total),
+        ms(in_kernels),
+        ms(breakdown.upload),
+        ms(breakdown.download)
+    );
     Ok(())
 }
 
 fn print_memory(bench: &Bench<'_>) -> Result<()> {
     let row =
         |name: String, used, peak| [name, format!("{} in use, {} at the peak", text::bytes(used), text::bytes(peak))];
-    let devices = bench.session.backends().iter().filter_map(|backend| {
+    let mut rows = Vec::new();
+    for backend in bench.session.backends() {
         let memory = backend.memory();
-        memory.used.is_some().then(|| row(backend.device().id, memory.used, memory.peak))
-    });
+        if memory.used.is_some() {
+            rows.push(row(backend.device().id, memory.used, memory.peak));
+        }
+    }
+    rows.push(row("process".into(), measure::resident_memory(), measure::peak_memory()));
     text::section("Memory afterwards")?;
-    Ok(text::table("<<", devices.chain([row("process".into(), measure::resident_memory(), measure::peak_memory())]))?)
+    Ok(text::table("<<", rows)?)
 }
 
 #[derive(Serialize)]
@@ -150,7 +169,7 @@ struct KernelTimeJson<'a> {
 }
 
 impl<'a> ProfileJson<'a> {
-    fn new(bench: &Bench<'_>, measured: &Measured, breakdown: &'a Breakdown) -> Self {
+    fn new(bench: &Bench<'_>, measurement: &Measurement, breakdown: &'a Breakdown) -> Self {
         let kernel_times = breakdown.kernels.iter().map(|timed| KernelTimeJson {
             kernel: KernelJson::new(&timed.device, &timed.kernel),
             ms: milliseconds(timed.time),
@@ -158,7 +177,7 @@ impl<'a> ProfileJson<'a> {
             gbps: timed.gbps(),
         });
         Self {
-            bench: bench.json(measured),
+            bench: bench.json(measurement),
             kernel_times: kernel_times.collect(),
             profiled_ms: milliseconds(breakdown.total),
             upload_ms: milliseconds(breakdown.upload),

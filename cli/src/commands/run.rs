@@ -9,12 +9,12 @@ use serde::Serialize;
 use crate::flags::ModelFlags;
 use crate::json;
 use crate::text::{self, say};
-use crate::workload::{Workload, remark_on_fallbacks};
+use crate::workload::{Workload, note_fallbacks};
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub(crate) struct Flags {
-    /// Write all outputs (.npz, .safetensors) or the only one (.npy, a picture) instead of a summary
+    /// Write all outputs (.npz, .safetensors) or the only one (.npy, an image) instead of a summary
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
     #[command(flatten)]
@@ -23,7 +23,7 @@ pub(crate) struct Flags {
 
 pub(crate) fn execute(Flags { output, model: flags }: &Flags, json: bool) -> Result<()> {
     if flags.data.len() > 1 && flags.stream.state.is_empty() || flags.shape.len() > 1 {
-        crate::wrong_usage(
+        crate::usage_error(
             "run takes one --shape (commas join those of several inputs), and several --data only with --state",
         );
     }
@@ -34,11 +34,16 @@ pub(crate) fn execute(Flags { output, model: flags }: &Flags, json: bool) -> Res
     let (session, _) = workload.compile(&flags.device)?;
     let mut stream = Stream::new(&session, &flags.stream.state)?;
     let mut steps = workload.input_sets.into_iter();
-    let first = stream.run(inputs::with_initial_state(&stream, steps.next().unwrap_or_default())?)?;
-    let outputs = steps.try_fold(first, |_, inputs| stream.run(inputs))?.to_host()?;
-    remark_on_fallbacks(&session.report().unwrap_or_default());
+    let mut outputs = stream.run(inputs::with_initial_state(&stream, steps.next().unwrap_or_default())?)?;
+    for inputs in steps {
+        outputs = stream.run(inputs)?;
+    }
+    let outputs = outputs.to_host()?;
+    note_fallbacks(&session.report().unwrap_or_default());
     let device = session.backends()[0].device().id;
-    if let Some(path) = output.as_ref().filter(|_| crate::ranks::reports()) {
+    if let Some(path) = output
+        && crate::ranks::is_root()
+    {
         ferrule_tools::write_outputs(path, &outputs, &flags.normalization()?)?;
     }
     match output {

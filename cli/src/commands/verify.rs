@@ -7,10 +7,10 @@ use anyhow::{Result, bail, ensure};
 use ferrule_api::verify::{self, Comparison, Fault, Finding, Tolerance, Verification};
 use serde::Serialize;
 
-use crate::flags::{ModelFlags, limit};
+use crate::flags::{ModelFlags, parse_tolerance};
 use crate::json::{self, OrderedMap};
 use crate::text::{self, say};
-use crate::workload::{Workload, remark_on_fallbacks};
+use crate::workload::{Workload, note_fallbacks};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -19,10 +19,10 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "DIR")]
     output: Option<PathBuf>,
     /// The absolute tolerance of each element [default: 0]
-    #[arg(long, value_parser = limit)]
+    #[arg(long, value_parser = parse_tolerance)]
     atol: Option<f64>,
     /// The tolerance relative to an element's size plus its tensor's RMS [default: by type, 2e-4 for f32]
-    #[arg(long, value_parser = limit)]
+    #[arg(long, value_parser = parse_tolerance)]
     rtol: Option<f64>,
     #[command(flatten)]
     model: ModelFlags,
@@ -30,7 +30,7 @@ pub(crate) struct Flags {
 
 pub(crate) fn execute(Flags { output, atol, rtol, model: flags }: &Flags, json: bool) -> Result<()> {
     if !flags.stream.state.is_empty() {
-        crate::wrong_usage("verify checks single runs, so it takes no --state");
+        crate::usage_error("verify checks single runs, so it takes no --state");
     }
     if let Some(folder) = output {
         let is_free = !folder.exists() || folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
@@ -41,21 +41,27 @@ pub(crate) fn execute(Flags { output, atol, rtol, model: flags }: &Flags, json: 
     let backends = flags.device.backends()?;
     let options = flags.device.options();
     let mut tolerance = Tolerance::default();
-    (tolerance.atol, tolerance.rtol) = (*atol, *rtol);
+    tolerance.atol = *atol;
+    tolerance.rtol = *rtol;
     let model = Arc::new(workload.model);
     let device = backends[0].device().id;
 
     for inputs in &workload.input_sets {
         let result = verify::verify(model.clone(), inputs, &backends, &options, tolerance)?;
-        remark_on_fallbacks(&result.report);
+        note_fallbacks(&result.report);
         let fault = if let Finding::Fault(fault) = &result.finding { Some(&**fault) } else { None };
-        let folder = output.clone().unwrap_or_else(free_folder);
+        let folder = output.clone().unwrap_or_else(unused_folder);
         // The finding is shown even if its case cannot be written.
-        let written = fault
-            .filter(|_| crate::ranks::reports())
-            .map(|fault| ferrule_tools::check::write_case(fault, &folder))
-            .transpose();
-        let case = matches!(written, Ok(Some(()))).then_some(&*folder);
+        let mut case = None;
+        let mut written = Ok(());
+        if let Some(fault) = fault
+            && crate::ranks::is_root()
+        {
+            written = ferrule_tools::check::write_case(fault, &folder);
+            if written.is_ok() {
+                case = Some(&*folder);
+            }
+        }
         if json {
             json::print(&VerificationJson::new(&result, fault, case, &device))?;
         } else {
@@ -71,9 +77,9 @@ pub(crate) fn execute(Flags { output, atol, rtol, model: flags }: &Flags, json: 
     Ok(())
 }
 
-fn free_folder() -> PathBuf {
-    let names = (1..=u32::MAX).map(|number| PathBuf::from(format!("failing-case-{number}")));
-    names.into_iter().find(|path| !path.exists()).unwrap_or_default()
+fn unused_folder() -> PathBuf {
+    let mut names = (1..=u32::MAX).map(|number| PathBuf::from(format!("failing-case-{number}")));
+    names.find(|path| !path.exists()).unwrap_or_default()
 }
 
 fn print(result: &Verification, case: Option<&Path>, device: &str) -> Result<()> {
@@ -92,15 +98,16 @@ fn print(result: &Verification, case: Option<&Path>, device: &str) -> Result<()>
         ),
         Finding::Fault(fault) => {
             say!("The first node that differs is {}", fault.origins[0]);
-            let rows = [
+            let mut rows = vec![
                 ["operation".into(), fault.node.clone()],
                 ["difference".into(), fault.difference.clone()],
                 ["introduced by".into(), fault.cause.to_string()],
                 ["smallest failing part".into(), text::nodes(&fault.source_nodes())],
             ];
-            let rerun = case
-                .map(|case| ["to run it alone".into(), format!("ferrule check {} --device {device}", case.display())]);
-            text::table("<<", rows.into_iter().chain(rerun))?;
+            if let Some(case) = case {
+                rows.push(["to run it alone".into(), format!("ferrule check {} --device {device}", case.display())]);
+            }
+            text::table("<<", rows)?;
         }
         _ => say!("No part of the model goes wrong by itself, so the fault may depend on timing or on memory"),
     }

@@ -45,7 +45,7 @@ fn a_drawing_has_the_nodes_of_a_kernel_in_one_colour() {
     let convolutions = fills("Conv");
     let activations = fills("Relu");
     assert!(activations.len() == 4 && activations[0] != activations[1], "{drawing}");
-    // The first convolution also has a kernel that makes the picture channels-last.
+    // The first convolution also has a kernel that makes the image channels-last.
     assert!(convolutions[0].ends_with(&activations[0][1..]), "{drawing}");
     assert_eq!(convolutions[1..4], activations[1..]);
 }

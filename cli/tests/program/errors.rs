@@ -31,7 +31,7 @@ fn a_bad_input_or_output_gets_one_message() {
     folder.save("good.npy", &[("", floats(&[1, 2], &[0.0; 2]))]);
     folder.save("ints.npy", &[("", Tensor::vector(vec![1i64, 2, 3]))]);
     folder.save("other.npz", &[("c", floats(&[1, 2], &[0.0; 2]))]);
-    folder.write("text.png", "not a picture");
+    folder.write("text.png", "not an image");
     let cases: &[(&str, &[&str])] = &[
         ("sum.onnx --input c=good.npy", &[r#"no input "c""#, r#"["a", "b"]"#]),
         ("sum.onnx --input other.npz", &[r#"no input "c""#]),
@@ -48,7 +48,7 @@ fn a_bad_input_or_output_gets_one_message() {
         ("relu.onnx --shape 3x3", &["[3]", "[3, 3]"]),
         ("relu.onnx --input gone.npy", &["gone.npy"]),
         ("relu.onnx --input x.csv", &["x.csv", ".npy"]),
-        ("relu.onnx --input lighthouse.png", &["a picture is", "f32 [3]"]),
+        ("relu.onnx --input lighthouse.png", &["an image is", "f32 [3]"]),
         ("relu.onnx --data gone", &["gone"]),
         ("relu.onnx --shape 3 --device tpu", &["tpu", "vulkan"]),
         ("relu.onnx --shape 3 --output y.png", &["y.png", "f32 [3]"]),

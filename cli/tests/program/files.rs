@@ -41,7 +41,7 @@ fn a_path_need_not_be_unicode() {
 }
 
 #[test]
-fn a_picture_takes_the_order_of_axes_that_the_input_has() {
+fn an_image_takes_the_order_of_axes_that_the_input_has() {
     let folder = Folder::new();
     folder.write("last.onnx", onnx::channels_last());
     let planes = floats(&[3, 1, 2], &[1.0, 0.0, 1.0, 0.0, 0.0, 1.0]);

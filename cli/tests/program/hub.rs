@@ -1,4 +1,4 @@
-//! `hf:` names, against a stand-in for the hub on the loopback interface.
+//! `hf:` names, against a mock of the hub on the loopback interface.
 
 use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Write};
@@ -20,7 +20,7 @@ fn weights() -> Vec<u8> {
 
 /// What goes wrong in one download of the weights.
 #[derive(Clone, Copy, Debug)]
-enum Mishap {
+enum Fault {
     ErrorPage,
     /// The connection ends after five bytes.
     BreaksOff,
@@ -31,7 +31,7 @@ enum Mishap {
 
 #[derive(Default)]
 struct Script {
-    mishaps: VecDeque<Mishap>,
+    faults: VecDeque<Fault>,
     is_down: bool,
     /// The head of each request for the bytes of the weights.
     downloads: Vec<String>,
@@ -45,12 +45,12 @@ struct Hub {
 }
 
 impl Hub {
-    fn new(mishaps: &[Mishap]) -> Self {
-        let script = Arc::new(Mutex::new(Script { mishaps: mishaps.to_vec().into(), ..Script::default() }));
-        let own = script.clone();
-        let storage = serve(move |head, stream| send_weights(&own, head, stream));
-        let own = script.clone();
-        let endpoint = serve(move |head, stream| answer(own.lock().unwrap().is_down, &storage, head, stream));
+    fn new(faults: &[Fault]) -> Self {
+        let script = Arc::new(Mutex::new(Script { faults: faults.to_vec().into(), ..Script::default() }));
+        let shared = script.clone();
+        let storage = serve(move |head, stream| send_weights(&shared, head, stream));
+        let shared = script.clone();
+        let endpoint = serve(move |head, stream| answer(shared.lock().unwrap().is_down, &storage, head, stream));
         let folder = Folder::new();
         folder.save("x.npy", &[("", floats(&[3], &[-10.0, 10.0, 20.0]))]);
         Self { endpoint, script, folder }
@@ -90,7 +90,7 @@ fn serve(respond: impl Fn(&str, TcpStream) + Send + Sync + 'static) -> String {
     thread::spawn(move || {
         for stream in listener.incoming().flatten() {
             let lines = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
-            let head = Vec::from_iter(lines).join("\n").to_lowercase();
+            let head = lines.collect::<Vec<_>>().join("\n").to_lowercase();
             let respond = respond.clone();
             thread::spawn(move || respond(&head, stream));
         }
@@ -126,16 +126,16 @@ fn answer(is_down: bool, storage: &str, head: &str, stream: TcpStream) {
 }
 
 fn send_weights(script: &Mutex<Script>, head: &str, stream: TcpStream) {
-    let mishap = {
+    let fault = {
         let mut script = script.lock().unwrap();
         script.downloads.push(head.into());
-        script.mishaps.pop_front()
+        script.faults.pop_front()
     };
-    match mishap {
-        Some(Mishap::ErrorPage) => send(stream, "500 Internal Server Error", "", 12, b"<p>oops!</p>"),
-        Some(Mishap::BreaksOff) => send(stream, "200 OK", "", 12, &weights()[..5]),
-        Some(Mishap::Silence) => thread::sleep(Duration::from_secs(60)),
-        Some(Mishap::WrongBytes) => send(stream, "200 OK", "", 12, &[7; 12]),
+    match fault {
+        Some(Fault::ErrorPage) => send(stream, "500 Internal Server Error", "", 12, b"<p>oops!</p>"),
+        Some(Fault::BreaksOff) => send(stream, "200 OK", "", 12, &weights()[..5]),
+        Some(Fault::Silence) => thread::sleep(Duration::from_secs(60)),
+        Some(Fault::WrongBytes) => send(stream, "200 OK", "", 12, &[7; 12]),
         None if head.contains("range: bytes=5-") => {
             send(stream, "206 Partial Content", "Content-Range: bytes 5-11/12\r\n", 7, &weights()[5..]);
         }
@@ -176,26 +176,26 @@ fn the_token_goes_to_the_hub_alone() {
 
 #[test]
 fn a_download_is_tried_again_and_resumed() {
-    let hub = Hub::new(&[Mishap::WrongBytes, Mishap::Silence, Mishap::BreaksOff]);
+    let hub = Hub::new(&[Fault::WrongBytes, Fault::Silence, Fault::BreaksOff]);
     hub.adds(&[]);
     assert!(hub.downloads()[3].contains("range: bytes=5-"), "{:?}", hub.downloads());
 }
 
 #[test]
 fn a_failed_download_is_not_kept() {
-    let hub = Hub::new(&[Mishap::ErrorPage; 4]);
+    let hub = Hub::new(&[Fault::ErrorPage; 4]);
     hub.run("hf:ann/adder", &[]).fails_with(&["weights.bin", "500"]);
     assert!(!hub.blob().exists());
     hub.adds(&[]);
 }
 
 #[test]
-fn a_spoiled_cache_is_mended() {
+fn a_corrupt_cache_is_repaired() {
     let hub = Hub::new(&[]);
     hub.adds(&[]);
-    for spoiled in ["<p>oops!</p>", "<p>a longer page</p>"] {
+    for corrupt in ["<p>oops!</p>", "<p>a longer page</p>"] {
         fs::remove_file(hub.blob()).unwrap();
-        fs::write(hub.blob(), spoiled).unwrap();
+        fs::write(hub.blob(), corrupt).unwrap();
         hub.run("hf:ann/adder", OFFLINE).fails_with(&["no intact"]);
         hub.adds(&[]);
     }

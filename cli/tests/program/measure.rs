@@ -69,3 +69,12 @@ fn profile_reports_everything_on_vulkan() {
     let line = profile_reports_everything("vulkan");
     assert!(line["dispatches"].as_u64() >= Some(6) && line["download_ms"].as_f64() > Some(0.0), "{line}");
 }
+
+#[test]
+fn json_keys_keep_their_order_and_appear_once() {
+    let arguments = "profile sum.onnx --shape a=1x2 --select sum,product,sum --device cpu --json";
+    let line = Folder::new().ferrule(arguments).succeeds().stdout;
+    assert!(line.starts_with(r#"{"device":"cpu","device_name":"#), "{line}");
+    assert!(line.contains(r#""output_shapes":{"sum":[1,2],"product":[1,2]},"nodes":2,"#), "{line}");
+    assert!(line.contains(r#""plan_memory_bytes":null,"kernel_times":[{"name":"#), "{line}");
+}

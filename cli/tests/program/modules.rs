@@ -80,7 +80,7 @@ fn functions_have_names() {
     let selected = folder.ferrule("run both.ferrule --device cpu --function sum --shape a=1x2 --select product --json");
     assert!(matches!(&selected.succeeds().json()[..], [output] if output["name"] == "product"));
     folder.ferrule("run both.ferrule --function sum --select inner").fails_with(&["no output \"inner\""]);
-    folder.ferrule("run relu.onnx --function relu").fails_with(&["relu.onnx", "no module"]);
+    folder.ferrule("run relu.onnx --function relu").fails_with(&["relu.onnx", "not a module"]);
 }
 
 #[test]

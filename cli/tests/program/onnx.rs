@@ -71,7 +71,7 @@ pub(crate) fn unary(operator: &str) -> Vec<u8> {
     model(&[input("x", "3"), node(operator, "x", "y"), output("y", "3")])
 }
 
-/// A copy of a picture whose channels come last.
+/// A copy of an image whose channels come last.
 pub(crate) fn channels_last() -> Vec<u8> {
     model(&[input("x", "n height width 3"), node("Identity", "x", "y"), output("y", "n height width 3")])
 }

@@ -13,7 +13,7 @@ pub use random::random;
 /// The inputs of one call, with their names. [`Session::run`](ferrule_runtime::Session::run) takes them.
 pub type Inputs = Vec<(String, Tensor)>;
 
-/// A model's inputs, found by name.
+/// An index of a model's inputs by name.
 pub struct Ports<'a> {
     by_name: HashMap<&'a str, &'a Port>,
     required: Vec<&'a Port>,
@@ -26,29 +26,46 @@ impl<'a> Ports<'a> {
         Self { by_name, required: signature.inputs.iter().filter(|port| !port.optional).collect() }
     }
 
-    /// The input called `name`, or the sequence that has an item `name[i]`.
+    /// The input called `name`, or the sequence that has an item of that name. An empty name stands for the only
+    /// required input.
     pub fn get(&self, name: &str) -> Result<&'a Port> {
-        let known = || self.required.iter().map(|port| port.name.as_str()).collect::<Vec<_>>();
-        let sequence = || self.by_name.get(name.rsplit_once('[')?.0).filter(|port| is_item(port, name));
-        match (name, &self.required[..]) {
-            ("", [only]) => Ok(only),
-            ("", _) => Err(Error::Input(format!("say which input is meant: the model's inputs are {:?}", known()))),
-            _ => (self.by_name.get(name).or_else(sequence).copied())
-                .ok_or_else(|| Error::Input(format!("the model has no input {name:?}; its inputs are {:?}", known()))),
+        if name.is_empty() {
+            if let [only] = self.required[..] {
+                return Ok(only);
+            }
+            let known = self.required_names();
+            return Err(Error::Input(format!("say which input is meant: the model's inputs are {known:?}")));
         }
+        if let Some(port) = self.by_name.get(name) {
+            return Ok(port);
+        }
+        if let Some((sequence, _)) = name.rsplit_once('[')
+            && let Some(port) = self.by_name.get(sequence)
+            && is_item(port, name)
+        {
+            return Ok(port);
+        }
+        Err(Error::Input(format!("the model has no input {name:?}; its inputs are {:?}", self.required_names())))
     }
 
     /// As the function [`full_name`].
     pub fn full_name(&self, name: &str) -> Result<String> {
-        Ok(match self.get(name)? {
-            port if is_item(port, name) => name.into(),
-            port if port.sequence => port.item(0),
-            port => port.name.clone(),
-        })
+        let port = self.get(name)?;
+        if is_item(port, name) {
+            Ok(name.into())
+        } else if port.sequence {
+            Ok(port.item(0))
+        } else {
+            Ok(port.name.clone())
+        }
+    }
+
+    fn required_names(&self) -> Vec<&str> {
+        self.required.iter().map(|port| port.name.as_str()).collect()
     }
 }
 
-/// Whether `name` is that of a tensor in the sequence `port`.
+/// Whether `name` is that of a tensor in the sequence `port`, such as `list[2]`.
 pub fn is_item(port: &Port, name: &str) -> bool {
     let index = || name.strip_prefix(&port.name)?.strip_prefix('[')?.strip_suffix(']')?.parse::<usize>().ok();
     port.sequence && index().is_some()
@@ -60,7 +77,7 @@ pub fn full_name(signature: &Signature, name: &str) -> Result<String> {
     Ports::of(signature).full_name(name)
 }
 
-/// What an input that holds no floats means, by the names that exporters give.
+/// The meaning of an integer or boolean input, guessed from the names that exporters use.
 enum Role {
     Mask,
     Positions,
@@ -69,46 +86,58 @@ enum Role {
 
 impl Role {
     fn of(name: &str, dtype: DType) -> Option<Self> {
-        let roles = [("mask", Self::Mask), ("position", Self::Positions), ("length", Self::Lengths)];
         let name = name.to_lowercase();
-        roles.into_iter().find(|(word, _)| !dtype.is_float() && name.contains(word)).map(|(_, role)| role)
+        if dtype.is_float() {
+            None
+        } else if name.contains("mask") {
+            Some(Self::Mask)
+        } else if name.contains("position") {
+            Some(Self::Positions)
+        } else if name.contains("length") {
+            Some(Self::Lengths)
+        } else {
+            None
+        }
     }
 }
 
-/// Completes the inputs of a stream's first step: each tied input that is required and not given starts as zeros,
-/// with length 0 along an axis that is labelled `past…`.
+/// Completes the inputs of a stream's first step. Each state input that is required and not given starts as zeros.
+/// An axis that is labelled `past…` gets length 0, which makes an empty KV cache.
 pub fn with_initial_state(stream: &Stream<'_>, mut given: Inputs) -> Result<Inputs> {
     let signature = stream.session().signature();
-    let wanted = |name: &str| stream.state().any(|(tied, _)| tied == name);
     let known = given.iter().map(|(name, tensor)| (name.clone(), tensor.shape().clone())).collect();
-    let sizes = sizes::OpenSizes::new(&signature.inputs, &known);
-    for port in signature.inputs.iter().filter(|port| !port.optional && wanted(&port.name)) {
-        if given.iter().all(|(name, _)| *name != port.name) {
+    let sizes = sizes::DynamicSizes::new(&signature.inputs, &known);
+    for port in &signature.inputs {
+        let is_state = stream.state().any(|(name, _)| name == port.name);
+        if is_state && !port.optional && given.iter().all(|(name, _)| *name != port.name) {
             given.push((port.name.clone(), Tensor::zeros(port.dtype.unwrap_or(DType::F32), sizes.shape(port)?)?));
         }
     }
     Ok(given)
 }
 
-/// A decoder's input once its cache is longer by `tokens`: a mask gets as many more ones, and positions move on.
+/// A decoder's input after its KV cache has grown by `tokens`: a mask gains that many ones, and positions increase.
 pub(crate) fn advance(name: &str, tensor: &Tensor, tokens: usize) -> Result<Tensor> {
+    if tokens == 0 {
+        return Ok(tensor.clone());
+    }
     let dtype = tensor.dtype();
     let mut shape = tensor.shape().clone();
-    Ok(match (Role::of(name, dtype), shape.last_mut()) {
-        _ if tokens == 0 => tensor.clone(),
+    match (Role::of(name, dtype), shape.last_mut()) {
         (Some(Role::Mask), Some(length)) => {
-            let old = *length;
-            let new = *length + tokens;
-            *length = new;
-            Tensor::from_fn(
-                dtype,
-                shape,
-                |i| if i % new < old { tensor.at(i / new * old + i % new).to_i64() } else { 1 },
-            )?
+            let old_length = *length;
+            let new_length = old_length + tokens;
+            *length = new_length;
+            let element = |index: usize| {
+                let row = index / new_length;
+                let column = index % new_length;
+                if column < old_length { tensor.at(row * old_length + column).to_i64() } else { 1 }
+            };
+            Ok(Tensor::from_fn(dtype, shape, element)?)
         }
         (Some(Role::Positions), _) => {
-            Tensor::from_fn(dtype, shape, |i| tensor.at(i).to_i64().wrapping_add(tokens as i64))?
+            Ok(Tensor::from_fn(dtype, shape, |index| tensor.at(index).to_i64().wrapping_add(tokens as i64))?)
         }
-        _ => tensor.clone(),
-    })
+        _ => Ok(tensor.clone()),
+    }
 }

@@ -6,13 +6,13 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use ferrule_runtime::graph::{DType, Graph, Node, Op, Port, Shape, Source, Tensor};
 use ferrule_runtime::{Error, Result, tensor_core};
 
-use super::sizes::OpenSizes;
+use super::sizes::DynamicSizes;
 use super::{Inputs, Ports, Role};
 
 /// Adds to `given` a seeded random tensor for each input that has one of `shapes`, or is required.
 ///
-/// A size that is still open is that of an axis with the same label. Failing that, it is 1 for a batch, 0 for
-/// the past of a decoder, 224 for a picture's side and 128 for anything else.
+/// A dynamic axis takes the size of a known axis with the same label. Failing that, its size is 1 for a batch, 0 for
+/// a decoder's KV cache, 224 for an image's side and 128 for anything else.
 ///
 /// Floats lie in [0, 1). Integers that index a table lie within it, and others are 0 or 1, except that the usual
 /// names get what they mean: a `mask` is all ones, `position`s count up, and `length`s are the sequence's length.
@@ -21,14 +21,17 @@ pub fn random(model: &dyn Source, shapes: &[(String, Shape)], mut given: Inputs)
     let signature = model.signature();
     let ports = Ports::of(&signature);
     let mut known = BTreeMap::new();
-    for (name, shape) in shapes.iter().cloned().chain(given.iter().map(|(n, t)| (n.clone(), t.shape().clone()))) {
+    let given_shapes = given.iter().map(|(name, tensor)| (name.clone(), tensor.shape().clone()));
+    for (name, shape) in shapes.iter().cloned().chain(given_shapes) {
         let name = ports.full_name(&name)?;
-        if let Some(other) = known.get(&name).filter(|&other| *other != shape) {
+        if let Some(other) = known.get(&name)
+            && *other != shape
+        {
             return Err(Error::Input(format!("input {name:?} has the shape {shape}, but {other} was asked for")));
         }
         known.insert(name, shape);
     }
-    let sizes = OpenSizes::new(&signature.inputs, &known);
+    let sizes = DynamicSizes::new(&signature.inputs, &known);
     let graph = LazyCell::new(|| model.graph(None).ok());
     let mut by_port = HashMap::<&str, Vec<(String, Shape)>>::new();
     for (name, shape) in known {
@@ -36,12 +39,12 @@ pub fn random(model: &dyn Source, shapes: &[(String, Shape)], mut given: Inputs)
     }
     let present: HashSet<String> = given.iter().map(|(name, _)| name.clone()).collect();
     for port in &signature.inputs {
-        let mut wanted = by_port.remove(&*port.name).unwrap_or_default();
-        if wanted.is_empty() && !port.optional {
-            wanted.push((ports.full_name(&port.name)?, sizes.shape(port)?));
+        let mut missing = by_port.remove(&*port.name).unwrap_or_default();
+        if missing.is_empty() && !port.optional {
+            missing.push((ports.full_name(&port.name)?, sizes.shape(port)?));
         }
-        wanted.retain(|(name, _)| !present.contains(name));
-        for (name, shape) in wanted {
+        missing.retain(|(name, _)| !present.contains(name));
+        for (name, shape) in missing {
             let rows = || table_rows(graph.as_ref()?, &name);
             let tensor = fill(port, shape, &sizes, given.len() as u64, rows);
             let tensor = tensor.map_err(|error| Error::Input(format!("input {name:?}: {error}")))?;
@@ -54,7 +57,7 @@ pub fn random(model: &dyn Source, shapes: &[(String, Shape)], mut given: Inputs)
 fn fill(
     port: &Port,
     shape: Shape,
-    sizes: &OpenSizes<'_>,
+    sizes: &DynamicSizes<'_>,
     seed: u64,
     table_rows: impl FnOnce() -> Option<u64>,
 ) -> tensor_core::Result<Tensor> {
@@ -82,9 +85,9 @@ fn split_mix(step: u64) -> u64 {
     x ^ x >> 31
 }
 
-/// The length of the shortest table that the input indexes, as it is or rearranged.
+/// The length of the shortest embedding table that the input indexes, directly or through views and casts.
 fn table_rows(graph: &Graph, name: &str) -> Option<u64> {
-    let (_, input) = graph.inputs().find(|(own, _)| *own == name)?;
+    let (_, input) = graph.inputs().find(|(input, _)| *input == name)?;
     let is_input = |mut node: Node<'_>| {
         while matches!(node.op(), Op::View(_)) || node.op().name() == "Cast" {
             node = node.input(0);

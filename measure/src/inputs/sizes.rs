@@ -1,24 +1,24 @@
-//! Sizes for the axes that a model leaves open.
+//! Default sizes for a model's dynamic axes.
 
 use std::collections::BTreeMap;
 
 use ferrule_runtime::graph::{DType, Dim, Port, Shape};
 use ferrule_runtime::{Error, Result};
 
-const PICTURE_SIDE: usize = 224;
+const IMAGE_SIDE: usize = 224;
 const SEQUENCE_LENGTH: usize = 128;
 
 /// Sizes that agree with the shapes that are known.
-pub(super) struct OpenSizes<'a> {
+pub(super) struct DynamicSizes<'a> {
     labelled: BTreeMap<&'a str, usize>,
     batch: usize,
     /// The number of new tokens.
     pub(super) sequence: usize,
-    /// The number of tokens in a decoder's cache.
+    /// The number of tokens in a decoder's KV cache.
     pub(super) past: usize,
 }
 
-impl<'a> OpenSizes<'a> {
+impl<'a> DynamicSizes<'a> {
     pub(super) fn new(ports: &'a [Port], known: &BTreeMap<String, Shape>) -> Self {
         let known = ports.iter().filter_map(|port| Some((port, port.shape.as_ref()?, known.get(&*port.name)?)));
         let mut sizes = Self { labelled: BTreeMap::new(), batch: 1, sequence: SEQUENCE_LENGTH, past: 0 };
@@ -39,9 +39,12 @@ impl<'a> OpenSizes<'a> {
     }
 
     pub(super) fn shape(&self, port: &Port) -> Result<Shape> {
-        let unknown =
-            || Error::Input(format!("the model does not declare the shape of input {:?}: give one", port.name));
-        let declared = port.shape.as_ref().ok_or_else(unknown)?;
+        let Some(declared) = &port.shape else {
+            return Err(Error::Input(format!(
+                "the model does not declare the shape of input {:?}: give one",
+                port.name
+            )));
+        };
         let size = |(axis, dim): (usize, &Dim)| match dim {
             Dim::Fixed(size) => *size,
             Dim::Free(label) => match (axis, declared.rank()) {
@@ -50,7 +53,7 @@ impl<'a> OpenSizes<'a> {
                 _ if is_past(label) => self.past,
                 _ if port.name.contains("mask") => self.past.saturating_add(self.sequence),
                 (1, 4) => 3,
-                (_, 4) if !label.contains("seq") => PICTURE_SIDE,
+                (_, 4) if !label.contains("seq") => IMAGE_SIDE,
                 _ => self.sequence,
             },
         };
@@ -58,7 +61,7 @@ impl<'a> OpenSizes<'a> {
     }
 }
 
-/// Exporters label a cache's length `past_sequence_length`, and the mask's `past_sequence_length + 1`.
+/// Exporters label a KV cache's length `past_sequence_length`, and the mask's `past_sequence_length + 1`.
 fn is_past(label: &str) -> bool {
     label.starts_with("past") && !label.contains('+')
 }

@@ -4,16 +4,83 @@ use ferrule_graph::{DType, Graph, Node, Scalar, Tensor};
 
 use crate::Precision;
 
-/// A float must satisfy `|got − expected| ≤ atol + rtol·(|expected| + rms)`, where `rms` is the root mean square of
-/// its tensor, since a sum's error goes with the size of its terms. Everything else must be equal.
+/// How far a float may be from the expected one. Shapes, types, integers and booleans must be equal.
+///
+/// [`verify`](super::verify) requires `|got − expected| ≤ atol + rtol·(|expected| + rms)`, where `rms` is the root mean
+/// square of the tensor, since a sum's error goes with the size of its terms. [`difference`](Self::difference) applies
+/// the plain rule of ONNX's test cases. Each has its own defaults.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Tolerance {
-    /// The default is 0, apart from denormal floats.
+    /// The absolute tolerance. The default of `verify` is 0, apart from denormal floats.
     pub atol: Option<f64>,
-    /// The default follows the narrowest float that a value is computed from: 1e-9 for `f64`, 2e-4 for `f32`, 2e-2
-    /// for `f16` and 1e-1 for `bf16`.
+    /// The relative tolerance. The default of `verify` follows the narrowest float that a value is computed from: 1e-9
+    /// for `f64`, 2e-4 for `f32`, 2e-2 for `f16` and 1e-1 for `bf16`.
     pub rtol: Option<f64>,
+}
+
+impl Tolerance {
+    /// Describes how `got` differs, unless each float satisfies `|got − expected| ≤ atol + rtol·|expected|`.
+    ///
+    /// The defaults are 1e-7 for `atol` and 1e-3 for `rtol`. NaN equals NaN.
+    pub fn difference(&self, got: &Tensor, expected: &Tensor) -> Option<String> {
+        if let Some(mismatch) = type_mismatch(got, expected) {
+            return Some(mismatch);
+        }
+        if got == expected {
+            return None;
+        }
+        let atol = self.atol.unwrap_or(1e-7);
+        let rtol = self.rtol.unwrap_or(1e-3);
+        let is_float = expected.dtype().is_float();
+        let mut count = 0;
+        let mut worst = (0, -1.0);
+        for (index, (got, want)) in got.scalars().zip(expected.scalars()).enumerate() {
+            let (is_close, error) = if is_float {
+                let got = got.to_f64();
+                let want = want.to_f64();
+                let error = (got - want).abs();
+                let is_same = got == want || got.is_nan() && want.is_nan();
+                (is_same || error.is_finite() && error <= atol + rtol * want.abs(), error)
+            } else {
+                (got == want, 0.0)
+            };
+            if !is_close {
+                count += 1;
+                if error.total_cmp(&worst.1).is_gt() {
+                    worst = (index, error);
+                }
+            }
+        }
+        describe(got, expected, count, worst.0)
+    }
+}
+
+fn type_mismatch(got: &Tensor, expected: &Tensor) -> Option<String> {
+    if got.dtype() == expected.dtype() && got.shape() == expected.shape() {
+        return None;
+    }
+    Some(format!("got {} {}, expected {} {}", got.dtype(), got.shape(), expected.dtype(), expected.shape()))
+}
+
+/// Says that `count` elements differ, if any do, and shows the one at the flat index `worst`.
+fn describe(got: &Tensor, expected: &Tensor, count: usize, worst: usize) -> Option<String> {
+    if count == 0 {
+        return None;
+    }
+    let shape = expected.shape();
+    let coordinate = |axis: usize| worst / shape[axis + 1..].iter().product::<usize>() % shape[axis];
+    let place: Vec<usize> = (0..shape.rank()).map(coordinate).collect();
+    let show = |tensor: &Tensor| match tensor.dtype() {
+        DType::F32 | DType::F16 | DType::BF16 => format!("{:?}", tensor.at(worst).to_f64() as f32),
+        _ => tensor.at(worst).to_string(),
+    };
+    Some(format!(
+        "{count} of {} elements differ; at {place:?} got {}, expected {}",
+        got.len(),
+        show(got),
+        show(expected)
+    ))
 }
 
 /// A device's value beside the interpreter's.
@@ -82,9 +149,7 @@ impl Limit {
     /// With a `band`, an element may also be anywhere between `expected` and those two.
     pub(super) fn compare(&self, got: &Tensor, expected: &Tensor, band: Option<&[Tensor; 2]>) -> Comparison {
         let dtype = expected.dtype();
-        let shape = expected.shape();
-        if (got.dtype(), got.shape()) != (dtype, shape) {
-            let difference = format!("got {} {}, expected {dtype} {shape}", got.dtype(), got.shape());
+        if let Some(difference) = type_mismatch(got, expected) {
             return Comparison { error: f64::INFINITY, difference: Some(difference) };
         }
         let mut greatest = 0.0f64;
@@ -111,16 +176,6 @@ impl Limit {
                 worst = if error > worst.1 { (index, error) } else { worst };
             }
         }
-        let difference = (strays > 0).then(|| {
-            let index = worst.0;
-            let along = |axis: usize| index / shape[axis + 1..].iter().product::<usize>() % shape[axis];
-            let place: Vec<usize> = (0..shape.rank()).map(along).collect();
-            let [got, want] = [got, expected].map(|tensor| match dtype {
-                DType::F32 | DType::F16 | DType::BF16 => format!("{:?}", tensor.at(index).to_f64() as f32),
-                _ => tensor.at(index).to_string(),
-            });
-            format!("{strays} of {} elements differ; at {place:?} got {got}, expected {want}", expected.len())
-        });
-        Comparison { error: greatest, difference }
+        Comparison { error: greatest, difference: describe(got, expected, strays, worst.0) }
     }
 }

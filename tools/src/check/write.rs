@@ -6,9 +6,10 @@ use std::path::Path;
 use ferrule_api::verify::Fault;
 use ferrule_api::{Error, Module, Result, onnx};
 
-use super::{DATA_SET, MODULE, TOLERANCE};
+use super::compare::DataJson;
+use super::{DATA_SET_PREFIX, MODULE_FILE, TOLERANCE_FILE};
 
-/// Writes the failing part of a graph as a case for [`check`](crate::check), into a folder that is new or empty.
+/// Writes the failing part of a graph as a case for [`run`](super::run), into a folder that is new or empty.
 ///
 /// The case fails as long as the device has the fault, and passes on `reference` unless a pass is to blame.
 pub fn write_case(fault: &Fault, folder: impl AsRef<Path>) -> Result<()> {
@@ -16,7 +17,7 @@ pub fn write_case(fault: &Fault, folder: impl AsRef<Path>) -> Result<()> {
     if fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_some()) {
         return Err(Error::file(folder, "the folder for the case is not empty"));
     }
-    let data_set = folder.join(format!("{DATA_SET}0"));
+    let data_set = folder.join(format!("{DATA_SET_PREFIX}0"));
     fs::create_dir_all(&data_set).map_err(|error| Error::file(folder, error))?;
     for (role, tensors) in [("input", &fault.inputs), ("output", &fault.expected)] {
         for (position, (name, tensor)) in tensors.iter().enumerate() {
@@ -24,9 +25,10 @@ pub fn write_case(fault: &Fault, folder: impl AsRef<Path>) -> Result<()> {
             fs::write(&path, onnx::encode_tensor(name, tensor)).map_err(|error| Error::file(path, error))?;
         }
     }
-    let tolerance = serde_json::json!({"atol": fault.atol, "rtol": fault.rtol});
-    fs::write(folder.join(TOLERANCE), tolerance.to_string()).map_err(|error| Error::file(folder, error))?;
+    let tolerance = DataJson { atol: Some(fault.atol), rtol: Some(fault.rtol), l2: None };
+    let tolerance = serde_json::to_vec(&tolerance).map_err(|error| Error::file(folder, error))?;
+    fs::write(folder.join(TOLERANCE_FILE), tolerance).map_err(|error| Error::file(folder, error))?;
     let mut module = Module::default();
     module.insert(Module::MAIN, fault.graph.clone());
-    Ok(module.save(folder.join(MODULE))?)
+    Ok(module.save(folder.join(MODULE_FILE))?)
 }

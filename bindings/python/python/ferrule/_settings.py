@@ -1,4 +1,4 @@
-"""All that a session is made from, which is also what its pickle holds."""
+"""A session's constructor arguments, which are also what its pickle holds."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ class BackendRep(base.BackendRep):
         self._outputs = base.namedtupledict("Outputs", [output.name for output in session.get_outputs()])
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Takes the inputs by name, in order, or a lone array. Index the result by position or by name."""
+        """Takes the inputs by name, in order, or as a single array. Index the result by position or by name."""
         if not isinstance(inputs, Mapping):
             values = [inputs] if isinstance(inputs, np.ndarray) else list(inputs)
             if len(values) > len(self._names):

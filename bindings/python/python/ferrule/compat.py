@@ -1,4 +1,4 @@
-"""What scripts for ONNX Runtime use around a session. Settings that mean nothing to ferrule are accepted and unused."""
+"""ONNX Runtime's options and functions. Settings that have no meaning in ferrule are accepted and ignored."""
 
 from __future__ import annotations
 
@@ -116,7 +116,7 @@ _seed: int | None = None
 
 
 def set_seed(seed: int | None) -> None:
-    """Makes the random operators of each later session repeat from run to run. With None they draw afresh again."""
+    """Seeds the random operators of all later sessions. With None, each session gets a new seed again."""
     global _seed
     _seed = None if seed is None else operator.index(seed) % 2**64
 
@@ -143,16 +143,20 @@ def get_available_providers() -> list[str]:
 def device_for(providers: Sequence[Provider], options: Sequence[Mapping[str, Any]] | None) -> str:
     """The device of the first provider that has one here. Any GPU's provider stands for Vulkan."""
     for position, provider in enumerate(providers):
-        name, own = (provider, options[position] if options else {}) if isinstance(provider, str) else provider
+        if isinstance(provider, str):
+            name = provider
+            settings = options[position] if options else {}
+        else:
+            name, settings = provider
         if name == CPU:
             return "cpu"
         gpus = [device.id for device in devices() if device.is_gpu] if name in _GPUS else []
-        if gpus and "device_id" not in own:
+        if gpus and "device_id" not in settings:
             return "auto"
-        if gpus and not 0 <= int(own["device_id"]) < len(gpus):
-            raise DeviceError(f"{name} has no device_id {own['device_id']}: the GPUs are {gpus}")
+        if gpus and not 0 <= int(settings["device_id"]) < len(gpus):
+            raise DeviceError(f"{name} has no device_id {settings['device_id']}: the GPUs are {gpus}")
         if gpus:
-            return gpus[int(own["device_id"])]
-        reason = "no GPU has a Vulkan driver here" if name in _GPUS else "ferrule has nothing like it"
-        warnings.warn(f"passing over {name}: {reason}", FallbackWarning, stacklevel=3)
+            return gpus[int(settings["device_id"])]
+        reason = "no GPU has a Vulkan driver here" if name in _GPUS else "ferrule has no equivalent"
+        warnings.warn(f"skipping {name}: {reason}", FallbackWarning, stacklevel=3)
     return "cpu"

@@ -14,7 +14,7 @@ class InputError(FerruleError, ValueError):
 
 
 class UnsupportedError(FerruleError, NotImplementedError):
-    """The request is sound, but ferrule or the device lacks something that it needs."""
+    """The request is valid, but ferrule or the device does not support it."""
 
 
 class DeviceError(FerruleError, RuntimeError):
@@ -38,4 +38,4 @@ class CancelledError(FerruleError):
 
 
 class FallbackWarning(UserWarning):
-    """Work goes to another device than the one that was asked for."""
+    """Some nodes run on a device other than the requested one."""

@@ -53,11 +53,11 @@ class ModelMetadata:
 
 @dataclass(frozen=True)
 class Split:
-    """A part of a model that one device runs."""
+    """A partition of a model: the part that one device runs."""
 
     device: str
     is_fallback: bool
-    """Whether the work came here because the session's first device lacks it."""
+    """Whether it runs here because the session's first device does not support it."""
     operators: dict[str, int]
     """The number of the model's nodes, by operator."""
     kernels: list[str]
@@ -65,12 +65,12 @@ class Split:
 
 @dataclass(frozen=True)
 class Kernel:
-    """One step of a run, timed by its device's own clock."""
+    """One kernel of a run, timed by its device's own clock."""
 
     name: str
     device: str
     nodes: list[str]
-    """The model's nodes that it stands for."""
+    """The model's nodes that were fused into it."""
     ms: float
     gflops: float
     gbps: float
@@ -78,14 +78,14 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Profile:
-    """Where the time of a run goes. Each figure is the median of several runs."""
+    """Where the time of a run goes. Each time is the median of several runs."""
 
     ms: float
     upload_ms: float
     download_ms: float
     kernels: list[Kernel]
-    """In running order."""
+    """In execution order."""
     diagnosis: list[str]
-    """What limits the speed, in plain sentences."""
+    """The bottlenecks, in plain sentences."""
     trace: str = field(repr=False)
     """The JSON of a trace that Chrome and Perfetto open."""

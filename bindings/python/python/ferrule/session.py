@@ -24,21 +24,21 @@ class InferenceSession:
     Args:
         path_or_bytes: The model's file, or its content.
         sess_options: ONNX Runtime's way to give `threads`, and to have the model written to a file.
-        providers: ONNX Runtime's way to give `device`: the first that has a device here counts.
-        provider_options: For each provider, perhaps its `device_id`.
+        providers: ONNX Runtime's way to give `device`: the first one that is available is used.
+        provider_options: The options of each provider. Only `device_id` is read.
         device: "auto" (the default: the best real GPU, else the CPU), "cpu", "vulkan", "vulkan:N" or "reference".
             Several, with commas between, are an order of fallbacks or the devices of a `split`.
         threads: For each CPU device. The default is its share of the physical cores.
-        precision: "f16" lets matrix work use half-precision operands.
+        precision: "f16" lets matmuls and convolutions use f16 operands.
         strict: Makes it an error, not a warning, if work would fall back to another device.
-        tune: How hard to search for kernels, in the first run with new sizes. Results are cached on disk.
-        split: Shares the model among the devices: "pipeline", "tensor", "data", "auto", or a mesh such as
+        tune: How thoroughly to autotune kernels, in the first run with new sizes. Results are cached on disk.
+        split: Splits the model over the devices: "pipeline", "tensor", "data", "auto", or a mesh such as
             "data=2,tensor=2".
-        micro_batches: The parts in which a batch passes through a pipeline.
+        micro_batches: The number of micro-batches in a pipeline.
         function: The function of a module that has several.
         memory_budget: The most bytes that the session may allocate, on the host and its devices together.
         timeout: The most seconds that compiling may take, and each run.
-        seed: Makes random operators give the same sequence of runs each time. The default is that of `set_seed`.
+        seed: Seeds the random operators, so that results are reproducible. The default is that of `set_seed`.
     """
 
     def __init__(
@@ -92,11 +92,11 @@ class InferenceSession:
     def __setstate__(self, settings: Settings) -> None:
         self._settings = settings
         self._session = _native.Session(settings)
-        self._look_for_fallbacks(stacklevel=4)
+        self._warn_about_fallbacks(stacklevel=4)
 
-    def _look_for_fallbacks(self, stacklevel: int) -> None:
-        # A model whose form depends on its inputs is compiled in its first run.
-        self._has_looked = self._session.is_compiled()
+    def _warn_about_fallbacks(self, stacklevel: int) -> None:
+        # A model whose graph depends on its inputs is compiled in its first run.
+        self._checked_fallbacks = self._session.is_compiled()
         fallbacks = [split for split in self.splits() if split.is_fallback]
         if fallbacks:
             operators = sum((Counter(split.operators) for split in fallbacks), Counter[str]())
@@ -115,14 +115,14 @@ class InferenceSession:
         """Computes the named outputs, or all of them, as new arrays. Those in `keep` stay on the device, as `Value`s.
 
         A feed is an array of the model's type, a `Value`, or Python's numbers. A sequence is a list of those, and
-        an empty optional is None. A contiguous array is read in place, so leave it alone until the run ends.
+        an empty optional is None. A contiguous array is read in place, so do not change it until the run ends.
         `timeout`, in seconds, and `run_options.terminate` stop this run and no other.
         """
         feeds = input_feed if type(input_feed) is dict else dict(input_feed)
         cancel = None if run_options is None else run_options._interrupt
         outputs = self._session.run(output_names or (), feeds, keep, cancel, timeout)
-        if not self._has_looked:
-            self._look_for_fallbacks(stacklevel=3)
+        if not self._checked_fallbacks:
+            self._warn_about_fallbacks(stacklevel=3)
         return outputs
 
     def upload(self, array: ArrayLike) -> _native.Value:
@@ -136,7 +136,7 @@ class InferenceSession:
         return Profile(**fields)
 
     def splits(self) -> list[Split]:
-        """What each device runs, in order. It is one part where one device does all, and may be none before a run."""
+        """The partitions in execution order: one if a single device runs everything, perhaps none before a run."""
         return [Split(**split) for split in self._session.splits()]
 
     def devices(self) -> list[Device]:

@@ -3,7 +3,7 @@
 use ferrule_api::graph::{self, Builder, PoolOp, Var, Window, shape};
 use ferrule_api::runtime::compiler::passes::canonicalize;
 use ferrule_api::train::{
-    self, BatchNorm, IGNORED_LABEL, Mode, Net, Network, Optimizer, Recipe, Replicas, Trainer, Training,
+    BatchNorm, IGNORED_LABEL, Mode, Net, Network, Optimizer, Recipe, Replicas, Trainer, Training,
 };
 use ferrule_api::{Budget, DType, Error, ErrorKind, Interrupt, Model, Options, Result, Tensor, backends};
 
@@ -11,8 +11,8 @@ const UPSCALER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../assets/upscaler.
 
 fn noise(shape: &[usize], seed: usize) -> Tensor {
     let mut random = fastrand::Rng::with_seed((seed + shape.iter().product::<usize>()) as u64);
-    let reach = (shape.iter().skip(1).product::<usize>() as f64).sqrt().recip();
-    Tensor::from_fn(DType::F32, shape, |_| reach * (2.0 * random.f64() - 1.0)).unwrap()
+    let scale = (shape.iter().skip(1).product::<usize>() as f64).sqrt().recip();
+    Tensor::from_fn(DType::F32, shape, |_| scale * (2.0 * random.f64() - 1.0)).unwrap()
 }
 
 /// Self-attention over 16 features as a network, in which it is recognised.
@@ -65,7 +65,8 @@ fn batch(number: usize) -> [(&'static str, Tensor); 3] {
 /// Momentum, unlike Adam, does not magnify the rounding of a gradient that is nearly zero.
 fn recipe() -> Recipe {
     let mut recipe = Recipe::sgd(0.05);
-    (recipe.optimizer, recipe.clip_norm) = (Optimizer::Sgd { momentum: 0.9 }, Some(1.0));
+    recipe.optimizer = Optimizer::Sgd { momentum: 0.9 };
+    recipe.clip_norm = Some(1.0);
     recipe
 }
 
@@ -78,9 +79,9 @@ fn trainer(device: &str, recipe: &Recipe) -> Result<Trainer> {
 #[track_caller]
 fn assert_close(got: &Trainer, expected: &Trainer) {
     for ((name, got), (_, expected)) in got.weights().unwrap().iter().zip(expected.weights().unwrap()) {
-        let most =
+        let max_error =
             got.scalars().zip(expected.scalars()).map(|(a, b)| (a.to_f64() - b.to_f64()).abs()).fold(0.0, f64::max);
-        assert!(most < 2e-5, "{name} is off by {most}");
+        assert!(max_error < 2e-5, "{name} is off by {max_error}");
     }
 }
 
@@ -97,7 +98,7 @@ fn follows_the_interpreter(device: &str) -> Result<()> {
                 .contains("out of range")
         );
         let poison = Tensor::from_fn(DType::F32, image.1.shape(), |_| f64::INFINITY)?;
-        assert!(matches!(own.step([("image", poison), words, labels]), Err(train::Error::NotFinite { .. })));
+        assert!(matches!(own.step([("image", poison), words, labels]), Err(Error::NotFinite { .. })));
         assert!((own.step(batch(number))?.loss - reference.step(batch(number))?.loss).abs() < 2e-5);
     }
     assert_close(&own, &reference);

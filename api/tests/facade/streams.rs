@@ -1,10 +1,10 @@
-//! Decoding with a cache that stays in a stream.
+//! Decoding with a KV cache that stays in a stream.
 
 use std::num::NonZeroUsize;
 
 use ferrule_api::graph::{Builder, shape};
 use ferrule_api::inputs::{self, Inputs};
-use ferrule_api::runtime::{self, Data};
+use ferrule_api::runtime::Data;
 use ferrule_api::{DType, Options, Outputs, Session, Stream, Tensor, backends, measure};
 
 /// Appends `position_ids` to two caches. Like a decoder, it needs a mask as long as the result.
@@ -32,7 +32,7 @@ fn step(position: i64, total: usize) -> Inputs {
 fn a_cache_grows_survives_an_error_and_is_reset() {
     let session = decoder();
     let mut stream = Stream::new(&session, &[("present.*", "past.*")]).unwrap();
-    let cache = |outputs: runtime::Result<Outputs<Data>>| outputs.unwrap()["present.1"].to_host().unwrap();
+    let cache = |outputs: ferrule_api::Result<Outputs<Data>>| outputs.unwrap()["present.1"].to_host().unwrap();
     let first = inputs::with_initial_state(&stream, step(7, 1)).unwrap();
     assert_eq!(cache(stream.run(first)), row(&[7]));
     assert!(stream.run(step(8, 5)).is_err());

@@ -4,11 +4,11 @@ use ferrule_api::Budget;
 
 use super::*;
 
-/// Convolves a picture without channels, within a budget.
-fn convolve(filters: usize, window: Window) -> Result<Tensor> {
+/// Convolves an image without channels, within a budget.
+fn convolve(output_channels: usize, window: Window) -> Result<Tensor> {
     let g = Builder::new();
     let x = Tensor::zeros(DType::F32, [1, 0, 1, 1])?;
-    let weights = g.constant(Tensor::zeros(DType::F32, [filters, 0, window.size, 1])?);
+    let weights = g.constant(Tensor::zeros(DType::F32, [output_channels, 0, window.size, 1])?);
     g.output("y", g.input("x", DType::F32, x.shape())?.conv(weights, &[window, Window::new(1)], 1)?)?;
     let session = session("cpu", g.finish(), |options| options.budget = Some(Budget::new(1 << 24)))?;
     Ok(session.run([("x", x)])?.into_vec().remove(0))
@@ -34,6 +34,6 @@ fn weights_without_elements_are_not_packed() -> Result<()> {
 }
 
 #[test]
-fn filters_without_weights_are_an_error_and_no_abort() {
+fn output_channels_without_weights_are_an_error_and_no_abort() {
     assert_eq!(kind(convolve(1 << 40, Window::new(1))), Some(ErrorKind::OverBudget));
 }

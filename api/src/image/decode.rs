@@ -1,4 +1,4 @@
-//! A decoded picture. It lies in memory once, as its file has it, and is turned and widened pixel by pixel.
+//! A decoded image. Its samples are held once, in the file's format, and each pixel is rotated and converted as it is read.
 
 use std::path::Path;
 
@@ -13,18 +13,18 @@ use zune_jpeg::zune_core::options::DecoderOptions;
 
 use crate::{Error, Result};
 
-/// Beyond any camera. A small file can describe a picture that would fill the memory.
+/// More than any camera has. A small file can describe an image that would fill the memory.
 const MAX_PIXELS: u64 = 1 << 28;
 
-pub(super) struct Picture {
+pub(super) struct DecodedImage {
     samples: HostBuffer,
     color: ColorType,
     orientation: Orientation,
-    /// Its height and width before it is turned.
-    stored: [usize; 2],
+    /// Its height and width before it is rotated.
+    stored_size: [usize; 2],
 }
 
-impl Picture {
+impl DecodedImage {
     pub(super) fn open(path: &Path) -> Result<Self> {
         let (mut decoder, format) = decoder(path).map_err(|error| Error::file(path, error))?;
         let (width, height) = decoder.dimensions();
@@ -37,11 +37,11 @@ impl Picture {
         } else {
             decoder.read_image(&mut samples).map_err(|error| Error::file(path, error))?;
         }
-        Ok(Self { samples, color, orientation, stored: [height as usize, width as usize] })
+        Ok(Self { samples, color, orientation, stored_size: [height as usize, width as usize] })
     }
 
-    /// Whether its rows are stored as columns, and whether the stored rows and columns then count backwards.
-    fn turns(&self) -> (bool, [bool; 2]) {
+    /// Whether it is stored transposed, and whether the stored rows and the stored columns are reversed.
+    fn axis_mapping(&self) -> (bool, [bool; 2]) {
         match self.orientation {
             Orientation::NoTransforms => (false, [false, false]),
             Orientation::FlipHorizontal => (false, [false, true]),
@@ -56,20 +56,20 @@ impl Picture {
 
     /// Its height and width when it is upright.
     pub(super) fn size(&self) -> [usize; 2] {
-        if self.turns().0 { [self.stored[1], self.stored[0]] } else { self.stored }
+        if self.axis_mapping().0 { [self.stored_size[1], self.stored_size[0]] } else { self.stored_size }
     }
 
-    /// Red, green, blue and alpha at a place of the upright picture, each from 0 to 1.
+    /// Red, green, blue and alpha at a position in the upright image, each from 0 to 1.
     pub(super) fn pixel(&self, row: usize, column: usize) -> [f32; 4] {
-        let (is_transposed, is_reversed) = self.turns();
+        let (is_transposed, is_reversed) = self.axis_mapping();
         let place = if is_transposed { [column, row] } else { [row, column] };
-        let [y, x] =
-            [0, 1].map(|axis| if is_reversed[axis] { self.stored[axis] - 1 - place[axis] } else { place[axis] });
+        let y = if is_reversed[0] { self.stored_size[0] - 1 - place[0] } else { place[0] };
+        let x = if is_reversed[1] { self.stored_size[1] - 1 - place[1] } else { place[1] };
         let bytes = usize::from(self.color.bytes_per_pixel());
         let channels = usize::from(self.color.channel_count());
-        let pixel = &self.samples[(y * self.stored[1] + x) * bytes..];
-        let depth = bytes / channels;
-        let sample = |channel: usize| match pixel[channel * depth..][..depth] {
+        let pixel = &self.samples[(y * self.stored_size[1] + x) * bytes..];
+        let sample_bytes = bytes / channels;
+        let sample = |channel: usize| match pixel[channel * sample_bytes..][..sample_bytes] {
             [a, b, c, d] => f32::from_ne_bytes([a, b, c, d]),
             [a, b] => f32::from(u16::from_ne_bytes([a, b])) / f32::from(u16::MAX),
             ref byte => f32::from(byte[0]) / f32::from(u8::MAX),
@@ -82,7 +82,9 @@ impl Picture {
 fn decoder(path: &Path) -> Result<(impl ImageDecoder, Option<ImageFormat>), Box<dyn std::error::Error>> {
     let reader = ImageReader::open(path)?.with_guessed_format()?;
     let format = reader.format();
-    if let Some(format) = format.filter(|format| !format.reading_enabled()) {
+    if let Some(format) = format
+        && !format.reading_enabled()
+    {
         return Err(format!("the format {format:?} is not supported: save it as PNG, JPEG or BMP").into());
     }
     let decoder = reader.into_decoder()?;
@@ -122,16 +124,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_orientation_is_turned_upright() {
+    fn every_orientation_is_rotated_upright() {
         let stored = GrayImage::from_raw(3, 2, vec![0, 1, 2, 3, 4, 5]).unwrap();
         for orientation in (1..=8).map(|tag| Orientation::from_exif(tag).unwrap()) {
             let samples = HostBuffer::copy_of(&stored).unwrap();
-            let picture = Picture { samples, color: ColorType::L8, orientation, stored: [2, 3] };
+            let bitmap = DecodedImage { samples, color: ColorType::L8, orientation, stored_size: [2, 3] };
             let mut upright = DynamicImage::from(stored.clone());
             upright.apply_orientation(orientation);
-            assert_eq!(picture.size(), [upright.height() as usize, upright.width() as usize]);
+            assert_eq!(bitmap.size(), [upright.height() as usize, upright.width() as usize]);
             for (x, y, value) in upright.into_luma8().enumerate_pixels() {
-                assert_eq!(picture.pixel(y as usize, x as usize)[0], f32::from(value[0]) / 255.0, "{orientation:?}");
+                assert_eq!(bitmap.pixel(y as usize, x as usize)[0], f32::from(value[0]) / 255.0, "{orientation:?}");
             }
         }
     }
@@ -141,12 +143,12 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("waves.jpg");
         ::image::RgbImage::from_fn(96, 96, |x, y| [(x * y) as u8, x as u8, y as u8].into()).save(&path).unwrap();
-        assert_eq!(*Picture::open(&path).unwrap().samples, *::image::open(&path).unwrap().into_bytes());
+        assert_eq!(*DecodedImage::open(&path).unwrap().samples, *::image::open(&path).unwrap().into_bytes());
         let whole = std::fs::read(&path).unwrap();
         let half = &whole[..whole.len() / 2];
         for content in [half.to_vec(), [half, &[0xff, 0xd9]].concat(), whole[..whole.len() - 40].to_vec()] {
             std::fs::write(&path, content).unwrap();
-            assert!(Picture::open(&path).err().unwrap().to_string().contains("truncated"));
+            assert!(DecodedImage::open(&path).err().unwrap().to_string().contains("truncated"));
         }
     }
 
@@ -155,7 +157,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("black.png");
         GrayImage::new(1000, 1000).save(&path).unwrap();
-        let error = |bytes| Budget::new(bytes).cover(|| Picture::open(&path)).err();
+        let error = |bytes| Budget::new(bytes).cover(|| DecodedImage::open(&path)).err();
         assert!(error(1_100_000).is_none() && error(900_000).unwrap().to_string().contains("budget"));
     }
 }

@@ -35,12 +35,12 @@ fn pass_through(chain: Chain) -> Result<()> {
     assert!(format!("{graph:#}").lines().count() > LAYERS);
     let expected = interpret(&graph, std::slice::from_ref(&x))?;
     let stored = Model::from_bytes(Model::from_graph(graph.clone())?.to_bytes()?)?;
-    let shared =
+    let split_over_cpus =
         |strategy| Ok::<_, ferrule_api::Error>(vec![std::sync::Arc::new(split("cpu,cpu", None, strategy)?) as _]);
     let sessions = [
         Session::new(stored, backends("cpu", None)?, Options::default())?,
-        Session::new(graph.clone(), shared(Strategy::Pipeline)?, Options::default())?,
-        Session::new(graph, shared(Strategy::Tensor)?, Options::default())?,
+        Session::new(graph.clone(), split_over_cpus(Strategy::Pipeline)?, Options::default())?,
+        Session::new(graph, split_over_cpus(Strategy::Tensor)?, Options::default())?,
     ];
     for session in sessions {
         for (got, expected) in session.run([("x", &x)])?.into_vec().iter().zip(&expected) {
@@ -66,10 +66,10 @@ fn maps() {
 }
 
 #[test]
-fn views_into_a_join() {
+fn views_into_a_concat() {
     check(|x| {
-        let turned = repeated(x.tanh()?.reshape([-1, 2, 4])?, |x| x.transpose(1, 2)?.reshape([-1, 2, 4]))?;
-        x.builder().concat(&[turned.reshape([-1, 8])?, x], 1)
+        let transposed = repeated(x.tanh()?.reshape([-1, 2, 4])?, |x| x.transpose(1, 2)?.reshape([-1, 2, 4]))?;
+        x.builder().concat(&[transposed.reshape([-1, 8])?, x], 1)
     });
 }
 

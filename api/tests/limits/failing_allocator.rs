@@ -1,4 +1,4 @@
-//! An allocator that runs out of memory on demand. Code that cannot take that aborts the tests.
+//! An allocator that runs out of memory on demand. Code that cannot handle that aborts the tests.
 
 #![allow(unsafe_code, reason = "an allocator")]
 
@@ -13,21 +13,21 @@ thread_local! {
     static GRANTED: Cell<usize> = const { Cell::new(usize::MAX) };
 }
 
-struct Scarce;
+struct FailingAllocator;
 
 #[global_allocator]
-static ALLOCATOR: Scarce = Scarce;
+static ALLOCATOR: FailingAllocator = FailingAllocator;
 
 // SAFETY: it fails, or leaves the work to the system's allocator.
-unsafe impl GlobalAlloc for Scarce {
+unsafe impl GlobalAlloc for FailingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         let is_refused = layout.size() >= LARGE && GRANTED.replace(GRANTED.get().saturating_sub(1)) == 0;
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps the contract of `GlobalAlloc`.
         if is_refused { std::ptr::null_mut() } else { unsafe { System.alloc(layout) } }
     }
 
     unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller keeps the contract of `GlobalAlloc`.
         unsafe { System.dealloc(start, layout) }
     }
 }

@@ -1,4 +1,4 @@
-//! Users' formulas and operators from outside our crates, and the life of their programs.
+//! Custom formulas, operators and kernels from outside our crates, and how their programs are cached.
 
 use std::process::Command;
 use std::sync::Arc;

@@ -1,0 +1,10 @@
+//! The facade from the outside. Tests with `on_vulkan` in their name need a Vulkan driver.
+//!
+//! Those of `limits` are a program of their own, because they replace the allocator.
+
+#[cfg(feature = "vulkan")]
+mod custom_kernels;
+mod errors;
+mod long_graphs;
+mod streams;
+mod training;
