@@ -120,7 +120,7 @@ impl Replicas {
                 stopped.trainer.copy_state_from(&finished.trainer)?;
             }
         }
-        results.swap_remove(0)
+        results.swap_remove(finished)
     }
 
     /// The first local trainer. All have the same weights, so its checkpoint serves all.
@@ -195,4 +195,36 @@ pub fn rows_of(tensor: &Tensor, number: usize, count: usize) -> Result<Tensor> {
     }
     let rows = split_range(len, count, number);
     Ok(tensor.select(&Layout::dense(tensor.shape()).slice(0, rows.start, rows.len(), 1))?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::DType;
+    use crate::graph::shape;
+    use crate::tensor_core::limits::Stop;
+
+    fn replicas() -> Result<Replicas> {
+        Replicas::new("reference,reference", None, &Recipe::sgd(0.5), |net| {
+            let x = net.input("x", DType::F32, shape![net.builder().symbol("rows")])?;
+            (x * net.parameter("w", Tensor::scalar(1.0f32))?)?.mean(&[0])
+        })
+    }
+
+    #[test]
+    fn a_step_succeeds_if_any_replica_finished_it() -> Result<()> {
+        for stopped in 0..2 {
+            let mut group = replicas()?;
+            let step = group.step(&[("x", Tensor::vector(vec![1.0f32, 3.0]))])?;
+            let weights = group.trainer().weights()?;
+            // As if this replica had been stopped between its last all-reduce and its update.
+            group.local[stopped] = replicas()?.local.remove(stopped);
+            let mut results = vec![Ok(step)];
+            results.insert(stopped, Err(Stop::DeadlinePassed.into()));
+
+            assert_eq!(group.conclude(results)?.updates, 1);
+            assert_eq!(group.local[stopped].trainer.weights()?, weights);
+        }
+        Ok(())
+    }
 }
