@@ -143,9 +143,11 @@ impl Session {
     /// Writes the model in the format that it came in, or as a module if the name ends in `.ferrule`.
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
         interruptible(py, errors::of_model, || {
+            if self.model.is_module() || path.extension().is_some_and(|extension| extension == "ferrule") {
+                return self.model.save(&path);
+            }
             self.model.check_output(&path)?;
-            let names_a_module = path.extension().is_some_and(|extension| extension == "ferrule");
-            if names_a_module || self.model.is_module() { self.model.save(&path) } else { self.model.save_onnx(&path) }
+            self.model.save_onnx(&path)
         })
     }
 }

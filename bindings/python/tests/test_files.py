@@ -52,5 +52,16 @@ def test_the_options_can_have_the_model_written(tmp_path: Path, name: str) -> No
     model = parse("negate (float[n] x) => (float[n] y) { y = Neg(x) }")
     ferrule.InferenceSession(model, ferrule.SessionOptions(optimized_model_filepath=tmp_path / name), device="cpu")
     assert ferrule.InferenceSession(tmp_path / name, device="cpu").run(None, {"x": [2]})[0] == -2
-    with pytest.raises(ferrule.FerruleError, match="would be lost"):
-        ferrule.InferenceSession(tmp_path / name, ferrule.SessionOptions(optimized_model_filepath=tmp_path / name))
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.ferrule"])
+def test_only_a_module_may_be_written_onto_its_own_file(tmp_path: Path, name: str) -> None:
+    path = tmp_path / name
+    options = ferrule.SessionOptions(optimized_model_filepath=path)
+    ferrule.InferenceSession(parse("negate (float[n] x) => (float[n] y) { y = Neg(x) }"), options, device="cpu")
+    if name == "model.onnx":
+        with pytest.raises(ferrule.FerruleError, match="would be lost"):
+            ferrule.InferenceSession(path, options, device="cpu")
+    else:
+        assert ferrule.InferenceSession(path, options, device="cpu").run(None, {"x": [2]})[0] == -2
+    assert ferrule.InferenceSession(path, device="cpu").run(None, {"x": [2]})[0] == -2
