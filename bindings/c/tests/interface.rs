@@ -140,8 +140,8 @@ fn null_and_released_handles_are_errors_in_every_call() {
 #[test]
 fn a_handle_of_another_kind_is_refused_and_lives_on() {
     let Handles { device, x, .. } = Handles::new(c"cpu");
-    fails(ferrule_device_release(x.cast()), Status::Argument, "no device");
-    fails(ferrule_buffer_release(device.cast()), Status::Argument, "no buffer");
+    fails(ferrule_device_release(x.cast()), Status::Argument, "not a valid device");
+    fails(ferrule_buffer_release(device.cast()), Status::Argument, "not a valid buffer");
     assert_eq!(read(x), [2.0, 3.0]);
 }
 
@@ -353,7 +353,7 @@ fn limits_have_statuses_of_their_own() {
     ok(ferrule_interrupt_cancel(request));
     fails(call(request, small), Status::Cancelled, "cancelled");
     ok(ferrule_interrupt_release(request));
-    fails(call(request, small), Status::Argument, "no interrupt");
+    fails(call(request, small), Status::Argument, "not a valid interrupt");
     ok(call(null(), small));
     ok(ferrule_interrupt_cancel(shutdown));
     fails(call(null(), small), Status::Cancelled, "cancelled");
