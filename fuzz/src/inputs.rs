@@ -3,7 +3,7 @@
 use ferrule_runtime::graph::{DType, Dim, Example, Port, Scalar, Shape, Signature, Tensor};
 
 /// Larger inputs take time and find nothing more.
-const MOST_ELEMENTS: usize = 1 << 16;
+const MAX_ELEMENTS: usize = 1 << 16;
 
 /// Inputs that fit `signature`, with the sizes and values of those that are `given` as far as they can have them.
 /// Each free size is `free` instead, if there is one.
@@ -31,5 +31,5 @@ fn tensor(port: &Port, given: Option<&Tensor>, free: Option<usize>) -> Option<Te
         Some(given) => given.at(index % given.len()),
         None => Scalar::Int([1, 0, 2, 1, 3][index % 5]),
     };
-    (shape.elements() <= MOST_ELEMENTS).then(|| Tensor::from_fn(dtype, shape, element).ok())?
+    (shape.elements() <= MAX_ELEMENTS).then(|| Tensor::from_fn(dtype, shape, element).ok())?
 }

@@ -22,13 +22,13 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::inputs::fitting;
 use crate::mutate::{TensorFormat, protobuf};
-use crate::patience::Impatient;
+use crate::work_limit::WorkLimited;
 
 /// How often a session may ask whether it is to stop. A count ends an endless loop at the same place in every run.
-const MOST_CHECKS: usize = 2000;
+const MAX_CHECKS: usize = 2000;
 const BUDGET: usize = 16 << 20;
 
-static CPU: LazyLock<Arc<dyn Backend>> = LazyLock::new(|| Arc::new(Impatient(cpu())));
+static CPU: LazyLock<Arc<dyn Backend>> = LazyLock::new(|| Arc::new(WorkLimited(cpu())));
 
 fn cpu() -> Cpu {
     Cpu::with_threads(1).expect("the host has a processor")
@@ -52,7 +52,7 @@ fn options() -> Options {
     let mut options = Options::default();
     let checks = AtomicUsize::new(0);
     (options.cache, options.budget) = (Cache::disabled(), Some(Budget::new(BUDGET)));
-    options.interrupt = Some(Interrupt::when(move || checks.fetch_add(1, Ordering::Relaxed) > MOST_CHECKS));
+    options.interrupt = Some(Interrupt::when(move || checks.fetch_add(1, Ordering::Relaxed) > MAX_CHECKS));
     options
 }
 

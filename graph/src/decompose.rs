@@ -19,7 +19,7 @@ pub(crate) fn decompose<'g>(g: &'g Builder, op: &Op, inputs: &[Var<'g>], ty: &Ty
         Op::Norm { centered: true, epsilon } => rms_norm(centered(centered(inputs[0].widened()?)?)?, *epsilon)?,
         Op::Formula { program, tables } => {
             let (operands, tables) = inputs.split_at(inputs.len() - tables);
-            Spelling::new(g, program, &ty.shape, operands, tables, None).result()?
+            ProgramExpander::new(g, program, &ty.shape, operands, tables, None).result()?
         }
         Op::Custom(operator) => return operator.decomposed(inputs, ty),
         _ => return Ok(None),
@@ -58,7 +58,7 @@ fn attention<'g>(
     softmax: fn(Var<'g>) -> Result<Var<'g>>,
 ) -> Result<Var<'g>> {
     // A run of heads that share a matrix is one taller matrix.
-    let by_heads = |a: Var<'g>, b: Var<'g>| {
+    let grouped_matmul = |a: Var<'g>, b: Var<'g>| {
         let mut stacked = a.shape();
         let mut result = a.shape();
         let heads = a.rank() - 3;
@@ -69,16 +69,17 @@ fn attention<'g>(
         result[heads + 2] = b.size(-1)?;
         a.view(View::Reshape, stacked)?.matmul(b)?.view(View::Reshape, result)
     };
-    let products = by_heads(inputs[0], inputs[1].transpose(-1, -2)?)?;
+    let raw_scores = grouped_matmul(inputs[0], inputs[1].transpose(-1, -2)?)?;
     let weights = softmax(
-        Spelling::new(products.builder(), scores, &products.shape(), &inputs[3..], &[], Some(products)).result()?,
+        ProgramExpander::new(raw_scores.builder(), scores, &raw_scores.shape(), &inputs[3..], &[], Some(raw_scores))
+            .result()?,
     )?;
     let zero = weights.builder().scalar(weights.dtype(), 0)?;
-    by_heads(if safe_softmax { weights.is_nan()?.select(zero, weights)? } else { weights }, inputs[2])
+    grouped_matmul(if safe_softmax { weights.is_nan()?.select(zero, weights)? } else { weights }, inputs[2])
 }
 
 /// A scalar program as a map for each step. Each level of sums is an axis in front of the result's.
-struct Spelling<'a, 'g> {
+struct ProgramExpander<'a, 'g> {
     g: &'g Builder,
     program: &'a Program,
     shape: &'a [Size],
@@ -88,7 +89,7 @@ struct Spelling<'a, 'g> {
     values: Vec<Option<Var<'g>>>,
 }
 
-impl<'a, 'g> Spelling<'a, 'g> {
+impl<'a, 'g> ProgramExpander<'a, 'g> {
     fn new(
         g: &'g Builder,
         program: &'a Program,
@@ -118,7 +119,7 @@ impl<'a, 'g> Spelling<'a, 'g> {
 
     fn block(&mut self, statements: &[Statement], counter: Option<Var<'g>>) -> Result<()> {
         statements.iter().try_for_each(|statement| match statement {
-            Statement::Instr(reg) => self.step(*reg, counter).map(|value| self.values[reg.index()] = value),
+            Statement::Instr(reg) => self.instr(*reg, counter).map(|value| self.values[reg.index()] = value),
             Statement::Loop(inner) => self.sums(inner),
         })
     }
@@ -134,7 +135,7 @@ impl<'a, 'g> Spelling<'a, 'g> {
         Ok(())
     }
 
-    fn step(&self, reg: Reg, counter: Option<Var<'g>>) -> Result<Option<Var<'g>>> {
+    fn instr(&self, reg: Reg, counter: Option<Var<'g>>) -> Result<Option<Var<'g>>> {
         let g = self.g;
         let dtype = self.program.dtype(reg);
         let value = |reg| self.value(reg);
@@ -165,11 +166,11 @@ fn conv<'g>(x: Var<'g>, weights: Var<'g>, windows: &[Window], groups: usize, dty
     let positions = columns.shape()[2 + windows.len()..].to_vec();
 
     let batch = x.size(0)?;
-    let filters = weights.size(0)?;
+    let out_channels = weights.size(0)?;
     let taps = Size::product(&weights.shape()[1..]);
     let columns = columns.reshape(shape![batch, groups, taps, Size::product(&positions)])?;
-    let rows = weights.reshape(shape![groups, &filters / groups, taps])?;
-    rows.matmul_as(columns, dtype)?.reshape([vec![batch, filters], positions].concat())
+    let rows = weights.reshape(shape![groups, &out_channels / groups, taps])?;
+    rows.matmul_as(columns, dtype)?.reshape([vec![batch, out_channels], positions].concat())
 }
 
 fn quantized_matmul<'g>(inputs: &[Var<'g>], bits: usize, block: usize) -> Result<Var<'g>> {
@@ -195,11 +196,11 @@ fn pool<'g>(x: Var<'g>, op: PoolOp, windows: &[Window]) -> Result<Var<'g>> {
 }
 
 /// Replaces each spatial axis by two: the taps of a window, and the window's positions.
-fn unfold<'g>(x: Var<'g>, windows: &[Window], filling: Scalar) -> Result<Var<'g>> {
+fn unfold<'g>(x: Var<'g>, windows: &[Window], fill_value: Scalar) -> Result<Var<'g>> {
     let g = x.builder();
     let mut padding = vec![(Size::ZERO, Size::ZERO); 2];
     padding.extend(windows.iter().map(|window| (window.before.clone(), window.after.clone())));
-    let mut unfolded = x.pad(&padding, filling)?;
+    let mut unfolded = x.pad(&padding, fill_value)?;
     for (i, window) in windows.iter().enumerate().rev() {
         let axis = i as i64 + 2;
         let taps = (g.iota(window.size)? * window.dilation as i64)?.unsqueeze(1)?;

@@ -19,7 +19,7 @@ fn indices<'g>(x: Var<'g>, indices: &[i64]) -> Var<'g> {
     x.builder().constant(Tensor::vector(indices.to_vec()))
 }
 
-fn picture(x: Var<'_>) -> Result<Var<'_>> {
+fn image(x: Var<'_>) -> Result<Var<'_>> {
     x.unsqueeze(0)?.unsqueeze(0)
 }
 
@@ -42,7 +42,7 @@ fn each_operation_gives_what_it_says() {
         (|x| x.log()?.softmax(0), &[2, 3], &[0.2, 2.0 / 7.0, 1.0 / 3.0, 0.8, 5.0 / 7.0, 2.0 / 3.0]),
         (|x| x.layer_norm(1, 0.0), &[2, 3], &[-root, 0.0, root, -root, 0.0, root]),
         (
-            |x| picture(x)?.pool(PoolOp::Max, &[Window::new(1), Window::new(2).strided(2).padded(0, 1)]),
+            |x| image(x)?.pool(PoolOp::Max, &[Window::new(1), Window::new(2).strided(2).padded(0, 1)]),
             &[1, 1, 2, 2],
             &[2.0, 3.0, 5.0, 6.0],
         ),
@@ -59,7 +59,7 @@ fn each_operation_gives_what_it_says() {
 fn a_convolution_pads_and_dilates() {
     let convolved = apply(|x| {
         let weights = x.builder().constant(Tensor::new([1, 1, 2, 2], vec![1.0f32, 10.0, 100.0, 1000.0])?);
-        picture(x)?.conv(weights, &[Window::new(2), Window::new(2).dilated(2).padded(1, 0)], 1)
+        image(x)?.conv(weights, &[Window::new(2), Window::new(2).dilated(2).padded(1, 0)], 1)
     });
     assert_eq!(convolved.unwrap(), Tensor::new([1, 1, 1, 2], vec![5020.0f32, 6431.0]).unwrap());
 }
@@ -76,7 +76,7 @@ fn packed_weights_are_unpacked_lowest_bits_first() {
 }
 
 #[test]
-fn mistakes_are_named() {
+fn errors_name_their_cause() {
     let cases: [(Formula, &str); 11] = [
         (|x| x.matmul(x.reshape([-1, 1, 3])?), "cannot multiply [rows, 3] by [rows, 1, 3]: 3 ≠ 1"),
         (|x| x + x.slice(1, 0, 2, 1), "cannot broadcast [rows, 3] with [rows, 2]: 3 ≠ 2"),

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use ferrule_graph::{Builder, Result, Tensor, Var};
 
-use crate::file::Stored;
+use crate::file::StoredTensor;
 use crate::lower::Call;
 
 /// Builds the outputs of a node.
-pub(crate) type Lowering = Arc<dyn for<'g> Fn(&Node<'_, 'g>) -> Result<Vec<Var<'g>>> + Send + Sync>;
+pub(crate) type CustomLowering = Arc<dyn for<'g> Fn(&Node<'_, 'g>) -> Result<Vec<Var<'g>>> + Send + Sync>;
 
 /// A node whose operator has been [registered](crate::Model::register).
 ///
@@ -68,7 +68,7 @@ impl<'g> Node<'_, 'g> {
 
     /// An attribute that is a tensor.
     pub fn tensor(&self, name: &str) -> Result<Option<Tensor>> {
-        self.0.tensor(name)?.map(Stored::tensor).transpose()
+        self.0.tensor(name)?.map(StoredTensor::tensor).transpose()
     }
 
     /// Accepts attributes that have no bearing on the result.

@@ -17,7 +17,7 @@ pub(crate) fn of(document: &Document) -> Summary {
     (summary.producer, summary.header) = (document.producer.clone(), document.header.clone());
     (summary.properties, summary.opsets) = (document.properties.clone(), document.opsets.clone());
     (summary.weight_bytes, summary.external_files) = (document.weight_bytes, document.external_files.clone());
-    summary.unsupported = [newer_opsets(document), missing_operators(document), foreign_ports(document)].concat();
+    summary.unsupported = [newer_opsets(document), missing_operators(document), unsupported_ports(document)].concat();
     summary
 }
 
@@ -54,11 +54,11 @@ fn missing_operators(document: &Document) -> Vec<String> {
     missing.into_iter().map(|name| format!("operator {}", name.escape_debug())).collect()
 }
 
-fn foreign_ports(document: &Document) -> Vec<String> {
+fn unsupported_ports(document: &Document) -> Vec<String> {
     let inputs = document.main.inputs.iter().filter(|input| !document.main.weights.contains_key(&input.port.name));
     let ports = inputs.map(|port| ("input", port)).chain(document.main.outputs.iter().map(|port| ("output", port)));
-    let describe = |(role, declared): (&str, &crate::file::Declared)| {
-        Some(format!("type {} of {role} {:?}", declared.foreign.as_ref()?, declared.port.name))
+    let describe = |(kind, declared): (&str, &crate::file::Declared)| {
+        Some(format!("type {} of {kind} {:?}", declared.unsupported_type.as_ref()?, declared.port.name))
     };
     ports.filter_map(describe).collect()
 }

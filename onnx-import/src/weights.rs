@@ -9,11 +9,11 @@ use std::sync::Arc;
 use ferrule_graph::tensor_core::replace_file;
 use ferrule_graph::{Dim, Port, Source, Tensor};
 
-use crate::file::{self, Declared, Stored};
+use crate::file::{self, Declared, StoredTensor};
 use crate::{Error, Model, Result};
 
 /// Operators whose float inputs from some position on are settings or statistics, and nothing to learn.
-const SETTINGS: &[(&str, usize)] = &[
+const NON_LEARNABLE_INPUTS: &[(&str, usize)] = &[
     ("BatchNormalization", 3),
     ("Clip", 1),
     ("DequantizeLinear", 1),
@@ -47,12 +47,15 @@ impl Model {
     fn learnable(&self) -> Vec<(String, Tensor)> {
         let main = &self.document.main;
         let settings = main.nodes.iter().flat_map(|node| {
-            let first = SETTINGS.iter().find(|(operator, _)| *operator == node.callee).map_or(usize::MAX, |own| own.1);
+            let first = NON_LEARNABLE_INPUTS
+                .iter()
+                .find(|(operator, _)| *operator == node.callee)
+                .map_or(usize::MAX, |own| own.1);
             node.inputs.iter().skip(first)
         });
         let mut seen: HashSet<&String> = settings.collect();
         let read: Vec<_> = main.nodes.iter().flat_map(|node| node.reads()).filter(|name| seen.insert(name)).collect();
-        let learnable = |name: &String, stored: &Stored| {
+        let learnable = |name: &String, stored: &StoredTensor| {
             let tensor = stored.tensor().ok()?;
             let is_float = tensor.dtype().is_float() && !tensor.dtype().is_storage();
             (is_float && tensor.shape().rank() > 0).then(|| (name.clone(), tensor))
@@ -74,7 +77,7 @@ impl Model {
             let main = &mut Arc::make_mut(&mut self.document).main;
             main.remove_stored(name);
             main.inputs.retain(|input| input.port.name != name);
-            main.inputs.push(Declared { port, foreign: None });
+            main.inputs.push(Declared { port, unsupported_type: None });
         }
         Ok(())
     }
@@ -93,7 +96,7 @@ impl Model {
                     new.shape()
                 )));
             }
-            Ok((name.clone(), Stored::Tensor(new.cast(old.dtype()).map_err(|error| refuse(error.to_string()))?)))
+            Ok((name.clone(), StoredTensor::Tensor(new.cast(old.dtype()).map_err(|error| refuse(error.to_string()))?)))
         };
         let fitted = weights.iter().map(fitted).collect::<Result<Vec<_>>>()?;
         let document = Arc::make_mut(&mut self.document);
@@ -105,8 +108,9 @@ impl Model {
     }
 
     /// Writes the ONNX file that was read with the present weights, inputs and outputs, replacing any file at `path` in
-    /// one step. All else in it stays as it was, except that external weights move into it, so it must stay under ONNX's
-    /// limit of 2 GiB. A model with a shape override is refused, since its constants would still hold the old sizes.
+    /// one step. All else in it stays as it was, except that external weights move into it, so it must stay under
+    /// ONNX's limit of 2 GiB. A model with a shape override is refused, since its constants would still hold the old
+    /// sizes.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let refuse = |reason: String| Error::Broken { path: Some(path.into()), reason };

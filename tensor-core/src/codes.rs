@@ -7,7 +7,7 @@ struct Minifloat {
     mantissa_bits: u8,
     bias: i32,
     /// The code of the greatest finite value.
-    greatest: u8,
+    max_code: u8,
     /// The sign's bit, or 0 in a format without one, which has no zero either.
     sign: u8,
     infinity: Option<u8>,
@@ -16,7 +16,7 @@ struct Minifloat {
 
 impl Minifloat {
     fn of(dtype: DType) -> Option<Self> {
-        let (mantissa_bits, bias, greatest, sign, infinity, nan) = match dtype {
+        let (mantissa_bits, bias, max_code, sign, infinity, nan) = match dtype {
             DType::F8E4M3FN => (3, 7, 0x7e, 0x80, None, Some(0x7f)),
             DType::F8E4M3FNUZ => (3, 8, 0x7f, 0x80, None, Some(0x80)),
             DType::F8E5M2 => (2, 15, 0x7b, 0x80, Some(0x7c), Some(0x7e)),
@@ -25,7 +25,7 @@ impl Minifloat {
             DType::F4E2M1 => (1, 1, 0x7, 0x8, None, None),
             _ => return None,
         };
-        Some(Self { mantissa_bits, bias, greatest, sign, infinity, nan })
+        Some(Self { mantissa_bits, bias, max_code, sign, infinity, nan })
     }
 
     /// The value of a code without its sign. It goes on rising beyond the greatest.
@@ -42,7 +42,7 @@ impl Minifloat {
     fn decode(&self, code: u8) -> f64 {
         let magnitude = match code & !self.sign {
             unsigned if Some(unsigned) == self.infinity => f64::INFINITY,
-            unsigned if unsigned > self.greatest || Some(code) == self.nan => return f64::NAN,
+            unsigned if unsigned > self.max_code || Some(code) == self.nan => return f64::NAN,
             unsigned => self.magnitude(unsigned),
         };
         if code & self.sign == 0 { magnitude } else { -magnitude }
@@ -59,10 +59,10 @@ impl Minifloat {
         // The number of codes that the value rounds beyond, found bit by bit.
         let bits = (0..8).rev().map(|bit| 1u8 << bit);
         let code = bits.fold(0, |code, bit| {
-            let is_beyond = (code | bit) - 1 <= self.greatest && rounds_beyond((code | bit) - 1);
+            let is_beyond = (code | bit) - 1 <= self.max_code && rounds_beyond((code | bit) - 1);
             if is_beyond { code | bit } else { code }
         });
-        let code = if code > self.greatest { self.infinity.or(self.nan).unwrap_or(self.greatest) } else { code };
+        let code = if code > self.max_code { self.infinity.or(self.nan).unwrap_or(self.max_code) } else { code };
         let signed = if value.is_sign_negative() { code | self.sign } else { code };
         // Where NaN has the place of −0, there is one zero.
         if code == 0 && Some(signed) == self.nan { 0 } else { signed }

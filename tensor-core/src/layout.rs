@@ -9,8 +9,8 @@ use crate::Shape;
 /// A strided view of a buffer. The element at `index` lies at `offset + Σ index[axis] · strides[axis]`,
 /// counted in elements. A stride of zero repeats an element, and a negative one walks backwards.
 ///
-/// A slice or a broadcast that does not fit gives a layout that is not [valid](Self::is_valid), as is every view of that.
-/// Selecting one from a tensor is an error.
+/// A slice or a broadcast that does not fit gives a layout that is not [valid](Self::is_valid), as is every view of
+/// that. Selecting one from a tensor is an error.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     shape: Shape,
@@ -19,7 +19,7 @@ pub struct Layout {
 }
 
 /// The offset of a layout that is not valid. No buffer has such a position.
-const NOWHERE: usize = usize::MAX;
+const INVALID_OFFSET: usize = usize::MAX;
 
 impl Layout {
     /// A view with one (size, stride) pair for each axis.
@@ -73,7 +73,7 @@ impl Layout {
 
     /// Whether each slice and broadcast that led to it fitted.
     pub fn is_valid(&self) -> bool {
-        self.offset != NOWHERE
+        self.offset != INVALID_OFFSET
     }
 
     /// The view of `shape` that repeats this one along new leading axes and along axes of size 1. Its other sizes must
@@ -81,7 +81,7 @@ impl Layout {
     pub fn broadcast(&self, shape: &[usize]) -> Self {
         let mut pairs = self.shape.iter().rev().zip(shape.iter().rev());
         if self.shape.rank() > shape.len() || pairs.any(|(&own, &size)| own != 1 && own != size) {
-            return Self { offset: NOWHERE, ..Self::dense(shape) };
+            return Self { offset: INVALID_OFFSET, ..Self::dense(shape) };
         }
         let own = self.axes().map(|(size, stride)| if size == 1 { 0 } else { stride });
         let strides = std::iter::repeat_n(0, shape.len() - self.shape.rank()).chain(own);
@@ -90,12 +90,12 @@ impl Layout {
 
     /// The view of `len` indices along `axis`, from `start` and `step` apart. The axis must have all of them.
     pub fn slice(&self, axis: usize, start: usize, len: usize, step: isize) -> Self {
-        let Some(&size) = self.shape.get(axis) else { return Self { offset: NOWHERE, ..self.clone() } };
+        let Some(&size) = self.shape.get(axis) else { return Self { offset: INVALID_OFFSET, ..self.clone() } };
         let last = start as i128 + (len as i128 - 1) * step as i128;
         let fits = if len == 0 { start <= size } else { start < size && (0..size as i128).contains(&last) };
         let mut view = self.clone();
         if !fits {
-            view.offset = NOWHERE;
+            view.offset = INVALID_OFFSET;
         } else if len > 0 && self.is_valid() {
             view.offset = self.offset.wrapping_add_signed((start as isize).wrapping_mul(self.strides[axis]));
         }

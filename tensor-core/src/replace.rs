@@ -1,8 +1,8 @@
 //! Writing a file so that nobody sees half of it.
 //!
 //! The content goes to a draft, which a rename then puts in the file's place. On Linux a draft has no name until it is
-//! whole, so a kill leaves nothing. Where that cannot be had, the next write to the folder removes what a kill has left:
-//! a writer locks its draft, so one that is not locked has none.
+//! whole, so a kill leaves nothing. Where that cannot be had, the next write to the folder removes what a kill has
+//! left: a writer locks its draft, so one that is not locked has none.
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
@@ -15,8 +15,8 @@ use crate::{Error, Result};
 /// Why a file cannot be read or written. The public functions add its path.
 pub(crate) type Reason = Box<dyn std::error::Error>;
 
-const DRAFT_PREFIX: &str = ".ferrule-";
-const DRAFT_SUFFIX: &str = ".partial";
+const TEMP_PREFIX: &str = ".ferrule-";
+const TEMP_SUFFIX: &str = ".partial";
 
 /// How long the writer of a draft that is still empty may take to lock it.
 const TIME_TO_LOCK: Duration = Duration::from_secs(60);
@@ -43,12 +43,12 @@ fn replace(path: &Path, fill: impl FnOnce(&mut BufWriter<File>) -> Result<(), Re
     }
     let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
     let folder = target.parent().ok_or("it is no name of a file")?;
-    remove_abandoned_drafts(folder);
+    remove_abandoned_temps(folder);
 
-    let draft = DraftName::in_folder(folder);
+    let temp = TempName::in_folder(folder);
     let (file, is_named) = match unnamed::create(folder) {
         Ok(file) => (file, false),
-        Err(_) => (File::create_new(&draft.0)?, true),
+        Err(_) => (File::create_new(&temp.0)?, true),
     };
     let _a_file_system_may_lack_locks = file.lock();
     if let Some(old) = old {
@@ -57,43 +57,43 @@ fn replace(path: &Path, fill: impl FnOnce(&mut BufWriter<File>) -> Result<(), Re
     let file = write_to(file)?;
     file.sync_all()?;
     if !is_named {
-        unnamed::link(&file, &draft.0)?;
+        unnamed::link(&file, &temp.0)?;
     }
-    Ok(fs::rename(&draft.0, &target)?)
+    Ok(fs::rename(&temp.0, &target)?)
 }
 
 /// Whatever still has the name when this is dropped is removed.
-struct DraftName(PathBuf);
+struct TempName(PathBuf);
 
-impl DraftName {
+impl TempName {
     fn in_folder(folder: &Path) -> Self {
         // Processes in different containers may share a process id, and those of one fork a random state.
         let number = RandomState::new().hash_one(std::process::id());
-        Self(folder.join(format!("{DRAFT_PREFIX}{number:016x}{DRAFT_SUFFIX}")))
+        Self(folder.join(format!("{TEMP_PREFIX}{number:016x}{TEMP_SUFFIX}")))
     }
 }
 
-impl Drop for DraftName {
+impl Drop for TempName {
     fn drop(&mut self) {
         let _may_not_exist = fs::remove_file(&self.0);
     }
 }
 
-fn remove_abandoned_drafts(folder: &Path) {
+fn remove_abandoned_temps(folder: &Path) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let name = entry.file_name();
-        let is_draft = name.to_str().is_some_and(|name| name.starts_with(DRAFT_PREFIX) && name.ends_with(DRAFT_SUFFIX));
-        if is_draft && is_abandoned(&entry).unwrap_or(false) {
+        let is_temp = name.to_str().is_some_and(|name| name.starts_with(TEMP_PREFIX) && name.ends_with(TEMP_SUFFIX));
+        if is_temp && is_abandoned(&entry).unwrap_or(false) {
             let _another_writer_may_be_first = fs::remove_file(entry.path());
         }
     }
 }
 
-fn is_abandoned(draft: &fs::DirEntry) -> io::Result<bool> {
-    let metadata = draft.metadata()?;
+fn is_abandoned(temp: &fs::DirEntry) -> io::Result<bool> {
+    let metadata = temp.metadata()?;
     let is_old = metadata.modified()?.elapsed().is_ok_and(|age| age > TIME_TO_LOCK);
     let was_locked = metadata.len() > 0 || is_old;
-    Ok(metadata.is_file() && was_locked && File::open(draft.path())?.try_lock_shared().is_ok())
+    Ok(metadata.is_file() && was_locked && File::open(temp.path())?.try_lock_shared().is_ok())
 }
 
 #[cfg(target_os = "linux")]
@@ -144,7 +144,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_write_removes_abandoned_drafts_and_no_others() {
+    fn a_write_removes_abandoned_temporary_files_and_no_others() {
         let folder = tempfile::tempdir().unwrap();
         let [abandoned, in_use, foreign] =
             [".ferrule-1.partial", ".ferrule-2.partial", "mine.partial"].map(|name| folder.path().join(name));

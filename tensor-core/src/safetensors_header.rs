@@ -7,10 +7,10 @@ use crate::DType;
 use crate::replace::Reason;
 
 /// Readers refuse a longer header.
-const MOST_BYTES: usize = 100_000_000;
+const MAX_HEADER_BYTES: usize = 100_000_000;
 
 /// The key under which the header holds notes instead of a tensor.
-const RESERVED: &str = "__metadata__";
+const METADATA_KEY: &str = "__metadata__";
 
 /// The format's name for a type, if it has one.
 pub fn stored_type(dtype: DType) -> Option<Dtype> {
@@ -46,16 +46,18 @@ pub fn encode<'a>(
     let mut entries = Vec::new();
     let mut end = 0;
     for (name, dtype, shape, bytes) in tensors {
-        if name == RESERVED {
-            return Err(format!("safetensors keeps the name {RESERVED:?} for itself").into());
+        if name == METADATA_KEY {
+            return Err(format!("safetensors keeps the name {METADATA_KEY:?} for itself").into());
         }
         entries.push((name, TensorInfo { dtype, shape, data_offsets: (end, end + bytes.len()) }));
         end += bytes.len();
     }
     let mut text = serde_json::to_vec(&Metadata::new(None, entries)?)?;
     text.resize((8 + text.len()).next_multiple_of(alignment) - 8, b' ');
-    if text.len() > MOST_BYTES {
-        return Err(format!("the tensors' names and shapes take more than the {MOST_BYTES} bytes of a header").into());
+    if text.len() > MAX_HEADER_BYTES {
+        return Err(
+            format!("the tensors' names and shapes take more than the {MAX_HEADER_BYTES} bytes of a header").into()
+        );
     }
     Ok([&(text.len() as u64).to_le_bytes()[..], &text].concat())
 }

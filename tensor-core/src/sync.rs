@@ -1,8 +1,8 @@
 //! Locks that the child of a `fork` finds unlocked.
 //!
 //! A child has only the thread that forked, so a lock that another thread held at that moment would stay locked for
-//! ever. A fork therefore waits until no thread is inside a [`Mutex`], and keeps all out until it is done. Hold one only
-//! for a moment; long work takes [`WorkLock`].
+//! ever. A fork therefore waits until no thread is inside a [`Mutex`], and keeps all out until it is done. Hold one
+//! only for a moment; long work takes [`WorkLock`].
 
 #![allow(unsafe_code, reason = "the handlers of a fork are registered with the C library")]
 
@@ -21,7 +21,7 @@ use crate::limits::{self, Stop};
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// The threads that hold a mutex or wait for one.
-static INSIDE: AtomicUsize = AtomicUsize::new(0);
+static LOCKING_THREADS: AtomicUsize = AtomicUsize::new(0);
 /// The forks that are under way.
 static FORKS: AtomicUsize = AtomicUsize::new(0);
 static HAS_HANDLERS: AtomicBool = AtomicBool::new(false);
@@ -107,11 +107,11 @@ impl NoFork {
             register_handlers();
         }
         if DEPTH.replace(DEPTH.get() + 1) == 0 {
-            INSIDE.fetch_add(1, SeqCst);
+            LOCKING_THREADS.fetch_add(1, SeqCst);
             while FORKS.load(SeqCst) > 0 {
-                INSIDE.fetch_sub(1, SeqCst);
+                LOCKING_THREADS.fetch_sub(1, SeqCst);
                 thread::yield_now();
-                INSIDE.fetch_add(1, SeqCst);
+                LOCKING_THREADS.fetch_add(1, SeqCst);
             }
         }
         Self(PhantomData)
@@ -121,7 +121,7 @@ impl NoFork {
 impl Drop for NoFork {
     fn drop(&mut self) {
         if DEPTH.replace(DEPTH.get() - 1) == 1 {
-            INSIDE.fetch_sub(1, SeqCst);
+            LOCKING_THREADS.fetch_sub(1, SeqCst);
         }
     }
 }
@@ -134,7 +134,7 @@ fn register_handlers() {
 
     extern "C" fn before() {
         FORKS.fetch_add(1, SeqCst);
-        while INSIDE.load(SeqCst) > own_share() {
+        while LOCKING_THREADS.load(SeqCst) > own_share() {
             thread::yield_now();
         }
     }
@@ -144,7 +144,7 @@ fn register_handlers() {
     }
 
     extern "C" fn in_child() {
-        INSIDE.store(own_share(), SeqCst);
+        LOCKING_THREADS.store(own_share(), SeqCst);
         FORKS.store(0, SeqCst);
     }
 
@@ -160,13 +160,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_turn_is_waited_for_unless_another_process_took_it() {
-        let turns = WorkLock::default();
-        let turn = turns.lock().unwrap();
-        assert!(limits::Interrupt::after(10 * POLL_INTERVAL).watch(|| turns.lock().is_err()));
-        std::mem::forget(turn);
-        turns.process.store(process::id() + 1, SeqCst);
-        assert!(turns.lock().is_ok());
+    fn a_work_lock_is_waited_for_unless_another_process_took_it() {
+        let lock = WorkLock::default();
+        let guard = lock.lock().unwrap();
+        assert!(limits::Interrupt::after(10 * POLL_INTERVAL).watch(|| lock.lock().is_err()));
+        std::mem::forget(guard);
+        lock.process.store(process::id() + 1, SeqCst);
+        assert!(lock.lock().is_ok());
     }
 
     #[test]

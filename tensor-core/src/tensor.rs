@@ -38,7 +38,7 @@ impl Default for Backing {
 }
 
 /// The elements that are computed between two looks at the thread's [interrupts](limits::Interrupt).
-const UNCHECKED: usize = 4096;
+const INTERRUPT_INTERVAL: usize = 4096;
 
 /// The instance of a function for the width of a type's elements.
 macro_rules! by_width {
@@ -92,7 +92,7 @@ impl Tensor {
         let shape = shape.into();
         let mut bytes = HostBuffer::zeroed(Self::bytes_needed(unpacked, &shape)?)?;
         for (i, slot) in bytes.chunks_exact_mut(dtype.bytes()).enumerate() {
-            if (i + 1).is_multiple_of(UNCHECKED) {
+            if (i + 1).is_multiple_of(INTERRUPT_INTERVAL) {
                 limits::check()?;
             }
             element(i).into().store(dtype, slot);
@@ -139,8 +139,8 @@ impl Tensor {
             return Err(Error::Length { dtype, shape, needed, given: bytes.len() });
         }
         if dtype == DType::Bool && bytes.iter().any(|&byte| byte > 1) {
-            return Self::build(dtype, shape, |truths| {
-                truths.iter_mut().zip(&bytes).for_each(|(to, from)| *to = 1.min(*from))
+            return Self::build(dtype, shape, |bools| {
+                bools.iter_mut().zip(&bytes).for_each(|(to, from)| *to = 1.min(*from))
             });
         }
         Ok(Self { dtype, shape, bytes, backing: Backing::default() })
@@ -256,8 +256,8 @@ impl Tensor {
         match (self.dtype, dtype) {
             (from, to) if from == to => Ok(self.clone()),
             (DType::F16, DType::F32) if !self.is_empty() => {
-                let halves = self.values::<f16>()?;
-                Self::build(dtype, self.shape.clone(), |out| halves.convert_to_f32_slice(bytemuck::cast_slice_mut(out)))
+                let values = self.values::<f16>()?;
+                Self::build(dtype, self.shape.clone(), |out| values.convert_to_f32_slice(bytemuck::cast_slice_mut(out)))
             }
             (from, _) if from.bits() == 8 && !dtype.is_storage() && self.len() > 256 => {
                 let table = Self::from_bytes(from, [256], (0..=u8::MAX).collect::<Vec<_>>())?.cast(dtype)?;
@@ -417,7 +417,7 @@ mod tests {
     }
 
     #[test]
-    fn long_casts_of_bytes_agree_with_single_ones() {
+    fn table_casts_of_8_bit_types_agree_with_scalar_casts() {
         for dtype in [DType::I8, DType::Bool, DType::F8E5M2] {
             let bytes = Tensor::from_fn(dtype, [300], |i| i as i64 - 150).unwrap();
             assert!(bytes.cast(DType::F32).unwrap().scalars().eq(bytes.scalars().map(|x| x.cast(DType::F32))));

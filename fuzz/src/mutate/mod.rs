@@ -33,7 +33,7 @@ pub fn store(file: Option<Vec<u8>>, buffer: &mut [u8]) -> Option<usize> {
 
 /// Changes an ONNX model or its inputs.
 pub fn onnx(file: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
-    protobuf::mutate(protobuf::Kind::Model, file, donor, rng)
+    protobuf::mutate(protobuf::MessageKind::Model, file, donor, rng)
 }
 
 /// Changes a module's manifest or its weights, and seals it again.
@@ -86,9 +86,9 @@ pub fn tensors(file: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
         TensorFormat::Npz => npz(file, donor, rng),
         TensorFormat::Safetensors => safetensors(file, donor, rng),
         TensorFormat::Protobuf if file.starts_with(b"\n") => {
-            protobuf::mutate(protobuf::Kind::Sequence, file, donor, rng)
+            protobuf::mutate(protobuf::MessageKind::Sequence, file, donor, rng)
         }
-        TensorFormat::Protobuf => protobuf::mutate(protobuf::Kind::Tensor, file, donor, rng),
+        TensorFormat::Protobuf => protobuf::mutate(protobuf::MessageKind::Tensor, file, donor, rng),
     }
 }
 

@@ -12,9 +12,9 @@ use crate::size::{Guard, Relation, Symbol};
 use crate::{Error, Result, Shape, Size};
 
 /// A symbol stays where replacing it could make a size longer than this: each of a chain of them might square it.
-const LONGEST_REPLACED: usize = 1024;
+const MAX_SUBSTITUTED_COMPLEXITY: usize = 1024;
 
-const MANY_TYPES: usize = 256;
+const USES_PER_BUCKET: usize = 256;
 
 impl Builder {
     /// Whether two sizes are equal, assuming that they are if nothing tells. From then on they are one size.
@@ -46,24 +46,28 @@ impl Builder {
     /// [`Error::NeedsExample`] if the size is symbolic and the builder has no example.
     pub fn fix_size(&self, size: &Size) -> Result<i64> {
         let size = self.simplify(size);
-        let value = size.known().or_else(|| self.in_example(&size)).ok_or(Error::NeedsExample)?;
+        let value = size.known().or_else(|| self.size_in_example(&size)).ok_or(Error::NeedsExample)?;
         self.assume_equal(size, value);
         Ok(value)
     }
 
     /// `size` with what has been assumed equal since it was made taken into account.
     pub fn simplify(&self, size: &Size) -> Size {
-        let equated = &self.0.borrow().equated.sizes;
-        if equated.is_empty() { size.clone() } else { size.substitute(&|symbol| equated.get(&symbol.id).cloned()) }
+        let substitutions = &self.0.borrow().substitutions.sizes;
+        if substitutions.is_empty() {
+            size.clone()
+        } else {
+            size.substitute(&|symbol| substitutions.get(&symbol.id).cloned())
+        }
     }
 
     /// `shape` for a message: in numbers, where an example gives them.
     pub fn display_shape(&self, shape: &[Size]) -> Shape<Size> {
-        shape.iter().map(|size| self.shown_size(size)).collect()
+        shape.iter().map(|size| self.display_size(size)).collect()
     }
 
-    pub(super) fn shown_size(&self, size: &Size) -> Size {
-        self.in_example(size).map_or_else(|| size.clone(), Size::from)
+    pub(super) fn display_size(&self, size: &Size) -> Size {
+        self.size_in_example(size).map_or_else(|| size.clone(), Size::from)
     }
 
     pub(super) fn simplify_shape(&self, shape: &[Size]) -> Shape<Size> {
@@ -82,7 +86,7 @@ impl Builder {
         })
     }
 
-    fn in_example(&self, size: &Size) -> Option<i64> {
+    fn size_in_example(&self, size: &Size) -> Option<i64> {
         size.eval(&self.0.borrow().example.as_ref()?.1)
     }
 
@@ -90,7 +94,8 @@ impl Builder {
         if let Some(proved) = usual.decided(left, right) {
             return proved;
         }
-        let seen = self.in_example(left).zip(self.in_example(right)).map(|(left, right)| usual.holds(left, right));
+        let seen =
+            self.size_in_example(left).zip(self.size_in_example(right)).map(|(left, right)| usual.holds(left, right));
         let state = &mut *self.0.borrow_mut();
         let fact = |relation: Relation| (left.clone(), relation, right.clone());
         let holds = seen.unwrap_or_else(|| !state.assumed.contains(&fact(usual.negated())));
@@ -106,76 +111,77 @@ impl Builder {
     fn equate(&self, a: &Size, b: &Size) {
         let state = &mut *self.0.borrow_mut();
         // A symbol may only give way to others that are bound no later than itself.
-        let time = |symbol: &Symbol| state.graph.late.get(&symbol.id);
+        let time = |symbol: &Symbol| state.graph.deferred_symbols.get(&symbol.id);
         let replaceable = |size: &Size, by: &Size| -> Option<(Symbol, Size)> {
             let symbol = size.as_symbol()?;
             let is_sound = by.symbols().iter().all(|other| other != symbol && time(other) <= time(symbol));
             is_sound.then(|| (symbol.clone(), by.clone()))
         };
         let choices = [replaceable(a, b), replaceable(b, a)];
-        state.equated.file(&state.graph.nodes);
+        state.substitutions.index_new_nodes(&state.graph.nodes);
         // The later symbol gives way, unless that rewrites many more types.
-        let rank = |(symbol, _): &(Symbol, Size)| (Reverse(state.equated.holders(symbol) / MANY_TYPES), symbol.id);
+        let rank =
+            |(symbol, _): &(Symbol, Size)| (Reverse(state.substitutions.uses(symbol) / USES_PER_BUCKET), symbol.id);
         let Some((old, new)) = choices.into_iter().flatten().max_by_key(rank) else { return };
-        state.equated.insert(&old, new, &mut state.graph.nodes);
+        state.substitutions.insert(&old, new, &mut state.graph.nodes);
     }
 }
 
 /// The symbols that are assumed equal to other sizes, and where the others stand.
 #[derive(Default)]
-pub(super) struct Equated {
+pub(super) struct Substitutions {
     /// By the symbol's id. No size here holds such a symbol.
     sizes: HashMap<usize, Size>,
     /// What holds each symbol, by its id.
-    holders: HashMap<usize, HashSet<Holder>>,
-    /// The number of nodes that `holders` covers.
-    filed: usize,
+    uses: HashMap<usize, HashSet<SymbolUse>>,
+    /// The number of nodes that `uses` covers.
+    indexed: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Holder {
+enum SymbolUse {
     /// The type of the node at this position.
     Node(usize),
     /// The size that stands for the symbol with this id.
     Symbol(usize),
 }
 
-impl Equated {
+impl Substitutions {
     /// Notes the symbols of the nodes that are new.
-    fn file(&mut self, nodes: &[NodeData]) {
-        for (position, node) in nodes.iter().enumerate().skip(self.filed) {
+    fn index_new_nodes(&mut self, nodes: &[NodeData]) {
+        for (position, node) in nodes.iter().enumerate().skip(self.indexed) {
             for symbol in Size::symbols_in(&node.ty.shape) {
-                self.holders.entry(symbol.id).or_default().insert(Holder::Node(position));
+                self.uses.entry(symbol.id).or_default().insert(SymbolUse::Node(position));
             }
         }
-        self.filed = nodes.len();
+        self.indexed = nodes.len();
     }
 
-    fn holders(&self, symbol: &Symbol) -> usize {
-        self.holders.get(&symbol.id).map_or(0, HashSet::len)
+    fn uses(&self, symbol: &Symbol) -> usize {
+        self.uses.get(&symbol.id).map_or(0, HashSet::len)
     }
 
     /// All `nodes` must have been filed.
     fn insert(&mut self, old: &Symbol, new: Size, nodes: &mut [NodeData]) {
-        let longest = |holder: &Holder| match holder {
-            Holder::Node(position) => nodes[*position].ty.shape.iter().map(Size::complexity).max(),
-            Holder::Symbol(id) => self.sizes.get(id).map(Size::complexity),
+        let longest = |user: &SymbolUse| match user {
+            SymbolUse::Node(position) => nodes[*position].ty.shape.iter().map(Size::complexity).max(),
+            SymbolUse::Symbol(id) => self.sizes.get(id).map(Size::complexity),
         };
-        let mut lengths = self.holders.get(&old.id).into_iter().flatten().filter_map(longest);
-        if new.complexity() > 1 && lengths.any(|length| length * new.complexity() > LONGEST_REPLACED) {
+        let mut lengths = self.uses.get(&old.id).into_iter().flatten().filter_map(longest);
+        if new.complexity() > 1 && lengths.any(|length| length * new.complexity() > MAX_SUBSTITUTED_COMPLEXITY) {
             return;
         }
-        let mut holders = self.holders.remove(&old.id).unwrap_or_default();
+        let mut uses = self.uses.remove(&old.id).unwrap_or_default();
         let replace = |size: &mut Size| *size = size.substitute(&|symbol| (symbol == old).then(|| new.clone()));
-        for holder in &holders {
-            match holder {
-                Holder::Node(position) => nodes[*position].ty.shape.iter_mut().for_each(replace),
-                Holder::Symbol(id) => self.sizes.get_mut(id).into_iter().for_each(replace),
+        for user in &uses {
+            match user {
+                SymbolUse::Node(position) => nodes[*position].ty.shape.iter_mut().for_each(replace),
+                SymbolUse::Symbol(id) => self.sizes.get_mut(id).into_iter().for_each(replace),
             }
         }
-        holders.insert(Holder::Symbol(old.id));
+        uses.insert(SymbolUse::Symbol(old.id));
         for symbol in Size::symbols_in([&new]) {
-            self.holders.entry(symbol.id).or_default().extend(&holders);
+            self.uses.entry(symbol.id).or_default().extend(&uses);
         }
         self.sizes.insert(old.id, new);
     }

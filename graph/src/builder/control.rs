@@ -8,7 +8,7 @@ use crate::ir::ControlKind;
 use crate::{Control, DType, Error, Graph, Op, Result, Shape, Size, Source, Tensor, Type};
 
 /// A result's element type, and those of its sizes that are the same in every call.
-type Foreseen = (DType, Vec<Option<i64>>);
+type ResultType = (DType, Vec<Option<i64>>);
 
 impl Var<'_> {
     /// The value of an integer with one element, as a size. It must not be negative.
@@ -21,8 +21,8 @@ impl Var<'_> {
         if value.is_constant() {
             return Ok(g.checked_shape([value.fix_value()?.at(0).to_i64().into()].into())?[0].clone());
         }
-        let size = g.late_symbol();
-        g.bind_in_example(&[g.push(Op::BindDim(size.clone()), &[value], meaningless())?])?;
+        let size = g.deferred_symbol();
+        g.bind_in_example(&[g.push(Op::BindDim(size.clone()), &[value], placeholder_type())?])?;
         Ok(size)
     }
 }
@@ -39,8 +39,8 @@ impl Builder {
     ) -> Result<Vec<Var<'g>>> {
         let [then, otherwise] = [results(&*bodies[0], arguments)?, results(&*bodies[1], arguments)?];
         ensure!(then.len() == otherwise.len(), "the branches give {} and {} results", then.len(), otherwise.len());
-        let types = then.into_iter().zip(otherwise).map(|(a, b)| either(a, b)).collect::<Result<_>>()?;
-        self.control(ControlKind::Branch(bodies), &[&[truth(condition)?], arguments].concat(), types)
+        let types = then.into_iter().zip(otherwise).map(|(a, b)| common_type(a, b)).collect::<Result<_>>()?;
+        self.control(ControlKind::Branch(bodies), &[&[as_condition(condition)?], arguments].concat(), types)
     }
 
     /// Runs `body` until it has made `limit` passes or `condition` is false.
@@ -57,7 +57,8 @@ impl Builder {
         carried: &[Var<'g>],
         captured: &[Var<'g>],
     ) -> Result<Vec<Var<'g>>> {
-        let inputs = [&[limit.cast(DType::I64)?.reshape([0; 0])?, truth(condition)?], carried, captured].concat();
+        let inputs =
+            [&[limit.cast(DType::I64)?.reshape([0; 0])?, as_condition(condition)?], carried, captured].concat();
         let mut given = results(&*body, &inputs)?;
         ensure!(
             given.len() > carried.len(),
@@ -70,24 +71,24 @@ impl Builder {
         let last = carried
             .iter()
             .zip(&given[1..])
-            .map(|(first, next)| either(foreseen(first.dtype(), &first.shape()), next.clone()));
+            .map(|(first, next)| common_type(result_type(first.dtype(), &first.shape()), next.clone()));
         let mut types = last.collect::<Result<Vec<_>>>()?;
-        let no_pass = |(dtype, sizes): &Foreseen| {
+        let empty_stack = |(dtype, sizes): &ResultType| {
             Tensor::zeros(
                 *dtype,
                 Shape::from_iter([0].into_iter().chain(sizes.iter().map(|n| n.unwrap_or(0) as usize))),
             )
         };
-        let empty = stacked.iter().map(no_pass).collect::<Result<_, _>>()?;
+        let empty = stacked.iter().map(empty_stack).collect::<Result<_, _>>()?;
         types.extend(stacked.into_iter().map(|(dtype, sizes)| (dtype, [vec![None], sizes].concat())));
         self.control(ControlKind::Loop { body, carried: carried.len(), empty }, &inputs, types)
     }
 
-    fn control<'g>(&'g self, kind: ControlKind, inputs: &[Var<'g>], types: Vec<Foreseen>) -> Result<Vec<Var<'g>>> {
-        let node = self.push(Op::Control(Control::new(kind)), inputs, meaningless())?;
-        let result = |(index, (dtype, sizes)): (usize, Foreseen)| {
+    fn control<'g>(&'g self, kind: ControlKind, inputs: &[Var<'g>], types: Vec<ResultType>) -> Result<Vec<Var<'g>>> {
+        let node = self.push(Op::Control(Control::new(kind)), inputs, placeholder_type())?;
+        let result = |(index, (dtype, sizes)): (usize, ResultType)| {
             let shape: Shape<Size> =
-                sizes.into_iter().map(|n| n.map_or_else(|| self.late_symbol(), Size::from)).collect();
+                sizes.into_iter().map(|n| n.map_or_else(|| self.deferred_symbol(), Size::from)).collect();
             self.push(Op::TupleElement { index, shape: shape.clone() }, &[node], Type::new(dtype, shape))
         };
         let results = types.into_iter().enumerate().map(result).collect::<Result<Vec<_>>>()?;
@@ -95,33 +96,33 @@ impl Builder {
         Ok(results)
     }
 
-    fn late_symbol(&self) -> Size {
+    fn deferred_symbol(&self) -> Size {
         let id = self.0.borrow().graph.symbols;
-        self.0.borrow_mut().graph.late.insert(id);
+        self.0.borrow_mut().graph.deferred_symbols.insert(id);
         self.symbol(&format!("size{id}"))
     }
 
     fn bind_in_example(&self, vars: &[Var<'_>]) -> Result<()> {
         let has_example = self.0.borrow().example.is_some();
-        if has_example { self.in_the_example(vars).map(drop) } else { Ok(()) }
+        if has_example { self.eval_on_example(vars).map(drop) } else { Ok(()) }
     }
 }
 
-fn meaningless() -> Type {
+fn placeholder_type() -> Type {
     Type::new(DType::Bool, [Size::ZERO])
 }
 
-fn truth(condition: Var<'_>) -> Result<Var<'_>> {
+fn as_condition(condition: Var<'_>) -> Result<Var<'_>> {
     ensure!(condition.dtype() == DType::Bool, "a condition must be bool, not {}", condition.dtype());
     condition.reshape([0; 0])
 }
 
-fn foreseen(dtype: DType, shape: &[Size]) -> Foreseen {
+fn result_type(dtype: DType, shape: &[Size]) -> ResultType {
     (dtype, shape.iter().map(Size::known).collect())
 }
 
 /// The results of a body, after checking that it takes `arguments`.
-fn results(body: &dyn Source, arguments: &[Var<'_>]) -> Result<Vec<Foreseen>> {
+fn results(body: &dyn Source, arguments: &[Var<'_>]) -> Result<Vec<ResultType>> {
     let graph: Graph = body.graph(None)?;
     let has_own_state = graph.random_state_position().is_some();
     ensure!(!has_own_state, "a body cannot have a random state of its own: pass it the outer graph's as an argument");
@@ -132,11 +133,11 @@ fn results(body: &dyn Source, arguments: &[Var<'_>]) -> Result<Vec<Foreseen>> {
         "a body that takes {:?} is given {arguments:?}",
         graph.inputs().map(|input| input.1).collect::<Vec<_>>()
     );
-    Ok(graph.outputs().map(|(_, node)| foreseen(node.dtype(), node.shape())).collect())
+    Ok(graph.outputs().map(|(_, node)| result_type(node.dtype(), node.shape())).collect())
 }
 
 /// What can be foreseen of a value that is one of two.
-fn either(a: Foreseen, b: Foreseen) -> Result<Foreseen> {
+fn common_type(a: ResultType, b: ResultType) -> Result<ResultType> {
     if a.0 != b.0 || a.1.len() != b.1.len() {
         let kinds = [a, b].map(|(dtype, sizes)| format!("{dtype} of rank {}", sizes.len())).join(" or ");
         return Err(Error::Unsupported(format!("a value that is {kinds}, depending on data, is not supported")));

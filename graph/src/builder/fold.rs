@@ -2,18 +2,19 @@
 
 use std::collections::BTreeSet;
 
-use super::{Builder, State, Var};
+use super::{Builder, BuilderState, Var};
 use crate::interpreter::{evaluate, evaluate_ancestors};
 use crate::{Bindings, DType, Error, Node, Op, Result, Size, Tensor, Type, Value, limits};
 
 /// Results of up to this many elements are always folded.
-pub(super) const SMALL: i64 = 4096;
+pub(super) const MAX_SMALL_ELEMENTS: i64 = 4096;
 
-/// Steps on so few elements are folded even past [`limits::FOLDING_BUDGET`], since the form of a graph may depend on them.
-const TINY: i64 = 64;
+/// Steps on so few elements are folded even past [`limits::FOLDING_BUDGET`], since the form of a graph may depend on
+/// them.
+const MAX_TINY_STEPS: i64 = 64;
 
 /// The most multiplications that are spent on folding one product.
-const PRODUCT_WORK: i64 = 1 << 26;
+const MAX_MATMUL_STEPS: i64 = 1 << 26;
 
 /// Whether neither the operation nor its type holds a symbol.
 pub(crate) fn is_static(op: &Op, ty: &Type) -> bool {
@@ -23,8 +24,8 @@ pub(crate) fn is_static(op: &Op, ty: &Type) -> bool {
 impl Builder {
     /// The value of a node with constant inputs, if storing it is better than computing it in each call.
     ///
-    /// Views of large weights stay views, so that a backend packs straight from the file. Likewise halves stay
-    /// halves, and the bytes of an integer product stay bytes. Nothing is folded that would be much larger than its inputs.
+    /// Views of large weights stay views, so that a backend packs straight from the file. Likewise halves stay halves,
+    /// and the bytes of an integer product stay bytes. Nothing is folded that would be much larger than its inputs.
     pub(super) fn fold(&self, op: &Op, inputs: &[Var<'_>], ty: &Type) -> Result<Option<Tensor>> {
         if !inputs.iter().all(|input| input.is_constant()) || !is_static(op, ty) || op.is_control_flow() {
             return Ok(None);
@@ -42,23 +43,23 @@ impl Builder {
         };
         let worthwhile = match op {
             Op::Formula { .. } | Op::Custom(_) => false,
-            _ if self.0.borrow().defers => elements <= SMALL,
-            Op::View(_) => elements <= SMALL,
-            _ if op.is_widening() => elements <= SMALL,
+            _ if self.0.borrow().defers_weights => elements <= MAX_SMALL_ELEMENTS,
+            Op::View(_) => elements <= MAX_SMALL_ELEMENTS,
+            _ if op.is_widening() => elements <= MAX_SMALL_ELEMENTS,
             Op::Map(_) if ty.dtype == DType::I16 && inputs.iter().all(|input| input.dtype().bits() == 8) => {
-                elements <= SMALL
+                elements <= MAX_SMALL_ELEMENTS
             }
             Op::MatMul | Op::Conv { .. } | Op::Pool { .. } | Op::QuantizedMatMul { .. } | Op::Attention { .. } => {
-                steps <= PRODUCT_WORK
+                steps <= MAX_MATMUL_STEPS
             }
             _ => true,
         };
         let stored = || inputs.iter().map(|input| input.stored_elements()).fold(0, i64::saturating_add);
         let allowed = || if let Op::Pad { .. } = op { stored().saturating_mul(2) } else { stored() };
-        if !worthwhile || elements.max(read) > allowed().max(SMALL) {
+        if !worthwhile || elements.max(read) > allowed().max(MAX_SMALL_ELEMENTS) {
             return Ok(None);
         }
-        if steps > TINY && self.0.borrow().folded > limits::FOLDING_BUDGET {
+        if steps > MAX_TINY_STEPS && self.0.borrow().folded > limits::FOLDING_BUDGET {
             return Ok(None);
         }
         self.0.borrow_mut().folded += steps;
@@ -67,14 +68,14 @@ impl Builder {
     }
 
     /// Interprets what `vars` are for the example, which also binds the symbols that they bring in.
-    pub(super) fn in_the_example(&self, vars: &[Var<'_>]) -> Result<Vec<Tensor>> {
-        let State { graph, example, evaluated, .. } = &mut *self.0.borrow_mut();
+    pub(super) fn eval_on_example(&self, vars: &[Var<'_>]) -> Result<Vec<Tensor>> {
+        let BuilderState { graph, example, evaluated, .. } = &mut *self.0.borrow_mut();
         let mut unbound = Bindings::default();
         let bindings = example.as_mut().map_or(&mut unbound, |(_, bindings)| bindings);
         // Small values are kept, so that the next question need not start from the inputs again.
         let mut small = Vec::new();
         let keep = |node: Node<'_>, tensor: &Tensor, _: &Bindings| {
-            let is_kept = tensor.len() <= SMALL as usize && !node.op().is_control_flow();
+            let is_kept = tensor.len() <= MAX_SMALL_ELEMENTS as usize && !node.op().is_control_flow();
             small.extend(is_kept.then(|| (node.value(), tensor.clone())));
             Ok(())
         };
@@ -104,14 +105,14 @@ impl Var<'_> {
             return self.constant_value();
         }
         let needed = {
-            let State { graph, fixed, .. } = &*self.builder.0.borrow();
+            let BuilderState { graph, fixed, .. } = &*self.builder.0.borrow();
             graph.ancestors(&[self.value], |value| fixed.contains(&value))
         };
         for size in self.sizes_in(&needed) {
             self.builder.fix_size(&size)?;
         }
         {
-            let State { graph, example, fixed, .. } = &mut *self.builder.0.borrow_mut();
+            let BuilderState { graph, example, fixed, .. } = &mut *self.builder.0.borrow_mut();
             for value in &needed {
                 let Ok(position) = graph.inputs.binary_search_by_key(value, |input| input.value) else { continue };
                 let input = &mut graph.inputs[position];
@@ -119,7 +120,7 @@ impl Var<'_> {
             }
             fixed.extend(needed);
         }
-        Ok(self.builder.in_the_example(&[self])?.remove(0))
+        Ok(self.builder.eval_on_example(&[self])?.remove(0))
     }
 
     /// The symbolic sizes in the nodes of `values`.

@@ -74,7 +74,7 @@ impl Var<'_> {
         );
         ensure!(updates.dtype() == dtype, "cannot scatter {} into {dtype}", updates.dtype());
         if let Some(op) = combine {
-            check_folds(op, dtype)?;
+            check_accumulates(op, dtype)?;
         }
         let mut needed = self.shape();
         needed[axis] = indices.size(0)?;
@@ -96,7 +96,7 @@ impl Var<'_> {
 }
 
 /// Checks that `op` can fold any number of values of `dtype`.
-pub(super) fn check_folds(op: BinaryOp, dtype: DType) -> Result<()> {
+pub(super) fn check_accumulates(op: BinaryOp, dtype: DType) -> Result<()> {
     let folds = matches!(op, BinaryOp::Add | BinaryOp::Mul | BinaryOp::Min | BinaryOp::Max);
     ensure!(folds && op.result(dtype).is_some(), "{op:?} cannot accumulate {dtype}");
     Ok(())

@@ -35,20 +35,20 @@ use crate::{
 ///
 /// As it goes, the builder evaluates what is constant and shares nodes that repeat.
 #[derive(Default)]
-pub struct Builder(RefCell<State>);
+pub struct Builder(RefCell<BuilderState>);
 
 #[derive(Default)]
-struct State {
+struct BuilderState {
     graph: Graph,
     /// What new nodes stand for.
     origins: SmallVec<[Origin; 1]>,
     /// Each node by its content.
-    shared: HashMap<Content, Value>,
+    shared: HashMap<NodeKey, Value>,
     /// For each node, whether it is a constant, or a view or a widening of one.
     constant: Vec<bool>,
     /// Each input by its name.
     inputs: HashMap<String, Value>,
-    equated: assume::Equated,
+    substitutions: assume::Substitutions,
     assumed: HashSet<(Size, Relation, Size)>,
     /// The call that the graph must hold for, and its sizes.
     example: Option<(Example, Bindings)>,
@@ -57,21 +57,21 @@ struct State {
     /// The nodes whose sizes and inputs have been [fixed](Var::fix_value).
     fixed: HashSet<Value>,
     /// Whether only small results are folded.
-    defers: bool,
+    defers_weights: bool,
     /// The steps that folding has taken, less those that the given constants have earned.
     folded: i64,
 }
 
 /// What a node is, with a hash that is worked out once, and not again whenever the table grows.
 #[derive(PartialEq, Eq)]
-struct Content {
+struct NodeKey {
     hash: u64,
     op: Op,
     inputs: SmallVec<[Value; 2]>,
     ty: Type,
 }
 
-impl Hash for Content {
+impl Hash for NodeKey {
     fn hash<H: Hasher>(&self, state: &mut H) {
         state.write_u64(self.hash);
     }
@@ -85,7 +85,10 @@ impl Builder {
 
     /// An empty graph that must hold for `example`: what it cannot prove about sizes, it looks up there.
     pub fn for_example(example: &Example) -> Self {
-        Self(RefCell::new(State { example: Some((example.clone(), Bindings::default())), ..State::default() }))
+        Self(RefCell::new(BuilderState {
+            example: Some((example.clone(), Bindings::default())),
+            ..BuilderState::default()
+        }))
     }
 
     /// An empty graph with the symbols and assumptions of `graph`.
@@ -93,12 +96,12 @@ impl Builder {
         let graph = Graph {
             guards: graph.guards.clone(),
             symbols: graph.symbols,
-            late: graph.late.clone(),
+            deferred_symbols: graph.deferred_symbols.clone(),
             ..Graph::default()
         };
         let fact = |guard: &Guard| (guard.left.clone(), guard.relation, guard.right.clone());
         let assumed = graph.guards.iter().map(fact).collect();
-        Self(RefCell::new(State { graph, assumed, ..State::default() }))
+        Self(RefCell::new(BuilderState { graph, assumed, ..BuilderState::default() }))
     }
 
     /// A new unknown size, to be given by an input's shape. The name is only for people.
@@ -146,7 +149,7 @@ impl Builder {
 
     fn store(&self, tensor: Tensor) -> Var<'_> {
         let ty = Type::new(tensor.dtype(), sizes(tensor.shape()));
-        if tensor.len() <= fold::SMALL as usize {
+        if tensor.len() <= fold::MAX_SMALL_ELEMENTS as usize {
             self.share(Op::Constant(tensor), SmallVec::new(), ty)
         } else {
             self.append(Op::Constant(tensor), SmallVec::new(), ty)
@@ -202,12 +205,12 @@ impl Builder {
 
     fn share(&self, op: Op, inputs: SmallVec<[Value; 2]>, ty: Type) -> Var<'_> {
         let hash = self.0.borrow().shared.hasher().hash_one((&op, &inputs, &ty));
-        let content = Content { hash, op, inputs, ty };
-        if let Some(&value) = self.0.borrow().shared.get(&content) {
+        let key = NodeKey { hash, op, inputs, ty };
+        if let Some(&value) = self.0.borrow().shared.get(&key) {
             return Var { builder: self, value };
         }
-        let var = self.append(content.op.clone(), content.inputs.clone(), content.ty.clone());
-        self.0.borrow_mut().shared.insert(content, var.value);
+        let var = self.append(key.op.clone(), key.inputs.clone(), key.ty.clone());
+        self.0.borrow_mut().shared.insert(key, var.value);
         var
     }
 

@@ -222,7 +222,9 @@ impl<'g> Var<'g> {
         if let Some(value) = self.uniform_value() {
             return Ok(Some(value.to_bool()));
         }
-        if !self.is_constant() || !matches!(Size::product(&self.shape()).known(), Some(1..=super::fold::SMALL)) {
+        if !self.is_constant()
+            || !matches!(Size::product(&self.shape()).known(), Some(1..=super::fold::MAX_SMALL_ELEMENTS))
+        {
             return Ok(None);
         }
         let flags = self.fix_value()?;

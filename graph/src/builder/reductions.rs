@@ -1,7 +1,7 @@
 //! Operations along axes: reductions, scans, sorting and normalisation.
 
 use super::Var;
-use super::indexing::check_folds;
+use super::indexing::check_accumulates;
 use crate::error::ensure;
 use crate::{BinaryOp, DType, Op, ReduceOp, Result, Scalar, Size, Type};
 
@@ -21,7 +21,7 @@ impl Var<'_> {
         let mut shape = self.shape();
         let mut dtype = self.dtype();
         match op {
-            ReduceOp::Sum | ReduceOp::Product => check_folds(BinaryOp::Add, dtype)?,
+            ReduceOp::Sum | ReduceOp::Product => check_accumulates(BinaryOp::Add, dtype)?,
             ReduceOp::Mean => self.check_is_float("a mean")?,
             ReduceOp::Min | ReduceOp::Max => {}
             ReduceOp::ArgMin | ReduceOp::ArgMax => {
@@ -48,7 +48,7 @@ impl Var<'_> {
 
     /// The inclusive running fold along `axis`, by `Add`, `Mul`, `Min` or `Max`.
     pub fn scan(self, op: BinaryOp, axis: i64) -> Result<Self> {
-        check_folds(op, self.dtype())?;
+        check_accumulates(op, self.dtype())?;
         self.along(axis, Op::Scan(op), self.dtype())
     }
 

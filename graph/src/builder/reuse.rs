@@ -15,7 +15,7 @@ impl Builder {
     /// stays in the graph, so that no weight is read or copied.
     pub fn rebuilding(graph: &Graph) -> Self {
         let builder = Self::like(graph);
-        builder.0.borrow_mut().defers = true;
+        builder.0.borrow_mut().defers_weights = true;
         builder
     }
 
@@ -106,7 +106,7 @@ impl Builder {
         };
         let given = |name: &str| match name {
             RandomState::INPUT => random_state,
-            _ => given(name).or_else(|| self.input_called(name)),
+            _ => given(name).or_else(|| self.input_named(name)),
         };
         let mut sizes = HashMap::new();
         for (input, var) in graph.inputs.iter().filter_map(|input| Some((input, given(&input.name)?))) {
@@ -163,7 +163,7 @@ impl Builder {
         self.random_state()?.hash_combine(self.scalar(DType::U32, position)?)
     }
 
-    pub(super) fn input_called(&self, name: &str) -> Option<Var<'_>> {
+    pub(super) fn input_named(&self, name: &str) -> Option<Var<'_>> {
         let value = *self.0.borrow().inputs.get(name)?;
         Some(Var { builder: self, value })
     }

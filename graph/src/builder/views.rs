@@ -13,8 +13,8 @@ impl Builder {
             for (common, size) in result.iter_mut().rev().zip(shape.iter().rev()) {
                 *common = self.broadcast_sizes(common, size).ok_or_else(|| {
                     let all: Vec<String> = shapes.iter().map(|shape| self.display_shape(shape).to_string()).collect();
-                    let a = self.shown_size(common);
-                    let b = self.shown_size(size);
+                    let a = self.display_size(common);
+                    let b = self.display_size(size);
                     Error::Invalid(format!("cannot broadcast {}: {a} ≠ {b}", all.join(" with ")))
                 })?;
             }
@@ -135,8 +135,8 @@ impl Var<'_> {
             len == 0 || (g.assume_at_most(0, &len) && inside()) || g.assume_equal(&len, 0),
             "axis {axis} of {} has no {} indices from {} in steps of {step}",
             self.display_shape(),
-            g.shown_size(&len),
-            g.shown_size(&start),
+            g.display_size(&len),
+            g.display_size(&start),
         );
         let step = if *len.bounds().end() <= 1 { 1 } else { step };
         let start = if len == 0 { Size::ZERO } else { start };

@@ -14,19 +14,19 @@ pub(super) fn map(program: &Program, inputs: &[Tensor], shape: Shape, bindings: 
     {
         return Ok(input.cast(program.dtype(output))?);
     }
-    if let Some(quick) = scaled(program, inputs, &shape).or_else(|| centered(program, inputs, &shape)) {
+    if let Some(quick) = scale_f32(program, inputs, &shape).or_else(|| subtract_zero_point(program, inputs, &shape)) {
         return quick;
     }
     super::program::run(program, inputs, 0, shape, bindings)
 }
 
 /// The quick way for bytes minus their zero points as `I16`, of which a quantised model has tens of millions.
-fn centered(program: &Program, inputs: &[Tensor], shape: &Shape) -> Option<Result<Tensor>> {
+fn subtract_zero_point(program: &Program, inputs: &[Tensor], shape: &Shape) -> Option<Result<Tensor>> {
     let output = program.outputs()[0];
     let (&Instr::Binary(BinaryOp::Sub, a, b), [codes, zero]) = (program.instr(output), inputs) else { return None };
     let widens = |reg, i| matches!(*program.instr(reg), Instr::Cast(byte) if *program.instr(byte) == Instr::Operand(i));
-    let are_bytes = inputs.iter().all(|input| matches!(input.dtype(), DType::I8 | DType::U8));
-    if !(program.dtype(output) == DType::I16 && widens(a, 0) && widens(b, 1) && are_bytes && codes.shape() == shape) {
+    let are_int8 = inputs.iter().all(|input| matches!(input.dtype(), DType::I8 | DType::U8));
+    if !(program.dtype(output) == DType::I16 && widens(a, 0) && widens(b, 1) && are_int8 && codes.shape() == shape) {
         return None;
     }
     // With its top bit flipped, a signed byte is an unsigned one that is 128 greater.
@@ -52,7 +52,7 @@ fn centered(program: &Program, inputs: &[Tensor], shape: &Shape) -> Option<Resul
 }
 
 /// The quick way for a tensor of `F32` times factors along one axis, which is how weights take in their scales.
-fn scaled(program: &Program, inputs: &[Tensor], shape: &Shape) -> Option<Result<Tensor>> {
+fn scale_f32(program: &Program, inputs: &[Tensor], shape: &Shape) -> Option<Result<Tensor>> {
     let (&Instr::Binary(BinaryOp::Mul, a, b), [tensor, ..], 3) =
         (program.instr(program.outputs()[0]), inputs, program.instrs().len())
     else {
@@ -158,13 +158,13 @@ pub(super) fn sort(input: &Tensor, descending: bool) -> Result<Tensor> {
 
 pub(super) fn matmul(a: &Tensor, b: &Tensor, dtype: DType, shape: Shape) -> Result<Tensor> {
     if a.dtype().is_float() {
-        products(a, b, dtype, shape, Scalar::to_f64, |sum, x, y| sum + x * y)
+        naive_matmul(a, b, dtype, shape, Scalar::to_f64, |sum, x, y| sum + x * y)
     } else {
-        products(a, b, dtype, shape, Scalar::to_i64, |sum, x, y| sum.wrapping_add(x.wrapping_mul(y)))
+        naive_matmul(a, b, dtype, shape, Scalar::to_i64, |sum, x, y| sum.wrapping_add(x.wrapping_mul(y)))
     }
 }
 
-fn products<T: Copy + Default + Into<Scalar>>(
+fn naive_matmul<T: Copy + Default + Into<Scalar>>(
     a: &Tensor,
     b: &Tensor,
     dtype: DType,

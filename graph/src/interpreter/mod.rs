@@ -1,9 +1,9 @@
 //! The reference interpreter: slow and plainly right. Floats accumulate in `f64`.
 
 mod arithmetic;
+mod control_flow;
 mod movement;
 mod program;
-mod structure;
 
 use ferrule_tensor_core::limits::{self, Charge};
 use std::collections::HashMap;
@@ -36,8 +36,8 @@ pub fn interpret_bound(graph: &Graph, inputs: &[Tensor], bindings: &Bindings) ->
         ensure!(fits, "input {name:?} must be {}, not {} {}", node.ty(), tensor.dtype(), tensor.shape());
         known.insert(node.value(), tensor.clone());
     }
-    let structure = graph.nodes().filter(|node| node.op().is_control_flow());
-    let roots: Vec<Value> = graph.outputs().map(|(_, node)| node).chain(structure).map(Node::value).collect();
+    let control_flow = graph.nodes().filter(|node| node.op().is_control_flow());
+    let roots: Vec<Value> = graph.outputs().map(|(_, node)| node).chain(control_flow).map(Node::value).collect();
     let guards = DeferredGuards::new(graph);
     let check = |node: Node<'_>, _: &Tensor, bindings: &Bindings| guards.check(node.op(), bindings);
     let mut values = evaluate_ancestors(graph, &known, &roots, &mut bindings.clone(), check)?;
@@ -68,7 +68,7 @@ pub(crate) fn evaluate_ancestors(
     for node in nodes() {
         let inputs: Vec<_> = node.inputs().map(|input| value_of(input.value(), &live)).collect();
         let result = match node.op() {
-            op if op.is_control_flow() => structure::evaluate(op, &inputs, &mut results, bindings),
+            op if op.is_control_flow() => control_flow::evaluate(op, &inputs, &mut results, bindings),
             op => evaluate(op, &inputs, node.ty(), bindings),
         };
         let result = result.map_err(|error| error.at(&node.origins()[0]))?;

@@ -6,7 +6,7 @@ use super::arithmetic::accumulate;
 use crate::error::ensure;
 use crate::{BinaryOp, Bindings, Instr, Program, Result, Scalar, Shape, Statement, Tensor};
 
-struct Machine<'a> {
+struct Evaluator<'a> {
     program: &'a Program,
     tables: &'a [Tensor],
     dense: Layout,
@@ -40,7 +40,7 @@ pub(super) fn run(
     let dense = Layout::dense(&shape);
     let operands = vec![Scalar::Int(0); inputs.len()];
     let mut machine =
-        Machine { program, tables, dense, regs: fixed.clone(), fixed, operands, element: 0, progress: Ok(()) };
+        Evaluator { program, tables, dense, regs: fixed.clone(), fixed, operands, element: 0, progress: Ok(()) };
     let statements = program.statements();
     let output = program.outputs()[0];
     let result = Tensor::from_fn(program.dtype(output), &shape, |element| {
@@ -55,26 +55,26 @@ pub(super) fn run(
     Ok(result)
 }
 
-impl Machine<'_> {
+impl Evaluator<'_> {
     fn block(&mut self, statements: &[Statement], counter: i64) {
         for statement in statements {
             match statement {
                 Statement::Instr(reg) => {
                     self.regs[reg.index()] =
-                        self.step(reg.index(), self.program.instr(*reg), counter).cast(self.program.dtype(*reg));
+                        self.instr(reg.index(), self.program.instr(*reg), counter).cast(self.program.dtype(*reg));
                 }
                 Statement::Loop(inner) => {
                     let dtypes = || inner.sums.iter().map(|(sum, _)| self.program.dtype(*sum));
                     let (dtypes, mut totals): (Vec<_>, Vec<_>) =
                         dtypes().map(|dtype| (dtype, Scalar::Int(0).cast(dtype))).unzip();
-                    for turn in 0..self.fixed[inner.sums[0].0.index()].to_i64() {
-                        if turn % 256 == 0 {
+                    for iteration in 0..self.fixed[inner.sums[0].0.index()].to_i64() {
+                        if iteration % 256 == 0 {
                             self.progress = self.progress.and_then(|()| limits::check());
                         }
                         if self.progress.is_err() {
                             return;
                         }
-                        self.block(&inner.body, turn);
+                        self.block(&inner.body, iteration);
                         for ((total, (_, term)), &dtype) in totals.iter_mut().zip(&inner.sums).zip(&dtypes) {
                             *total = accumulate(BinaryOp::Add, *total, self.regs[term.index()], dtype);
                         }
@@ -87,7 +87,7 @@ impl Machine<'_> {
         }
     }
 
-    fn step(&self, position: usize, instr: &Instr, counter: i64) -> Scalar {
+    fn instr(&self, position: usize, instr: &Instr, counter: i64) -> Scalar {
         let Self { regs, dense, .. } = self;
         match *instr {
             Instr::Const(_) | Instr::Size(_) | Instr::Produced | Instr::Sum { .. } => self.fixed[position],

@@ -14,9 +14,9 @@ use crate::{DType, Error, Result, Shape, Source, Tensor};
 ///
 /// A body is a [`Source`] with symbols of its own, so its sizes may change from one pass to the next.
 #[derive(Clone)]
-pub struct Control(Arc<Kind>);
+pub struct Control(Arc<ControlKind>);
 
-pub(crate) enum Kind {
+pub(crate) enum ControlKind {
     /// The bodies for true and for false.
     Branch([Arc<dyn Source>; 2]),
     Loop {
@@ -28,23 +28,23 @@ pub(crate) enum Kind {
 }
 
 impl Control {
-    pub(crate) fn new(kind: Kind) -> Self {
+    pub(crate) fn new(kind: ControlKind) -> Self {
         Self(Arc::new(kind))
     }
 
-    pub(crate) fn kind(&self) -> &Kind {
+    pub(crate) fn kind(&self) -> &ControlKind {
         &self.0
     }
 
     pub(crate) fn name(&self) -> &'static str {
-        if let Kind::Branch(_) = *self.0 { "If" } else { "Loop" }
+        if let ControlKind::Branch(_) = *self.0 { "If" } else { "Loop" }
     }
 
     /// The bodies, which take their inputs by position.
     pub fn bodies(&self) -> &[Arc<dyn Source>] {
         match &*self.0 {
-            Kind::Branch(bodies) => bodies,
-            Kind::Loop { body, .. } => std::slice::from_ref(body),
+            ControlKind::Branch(bodies) => bodies,
+            ControlKind::Loop { body, .. } => std::slice::from_ref(body),
         }
     }
 
@@ -57,26 +57,26 @@ impl Control {
         mut call: impl FnMut(usize, Vec<T>) -> Result<Vec<T>, E>,
     ) -> Result<Vec<T>, E> {
         let number = |value: &T| -> Result<i64, E> { Ok(only_element(&read(value)?)?) };
-        let Kind::Loop { carried, empty, .. } = &*self.0 else {
+        let ControlKind::Loop { carried, empty, .. } = &*self.0 else {
             return call(usize::from(number(&inputs[0])? == 0), inputs[1..].to_vec());
         };
         // The condition, then the carried values.
         let mut state = inputs[1..2 + carried].to_vec();
         let captured = &inputs[2 + carried..];
         let mut collected: Vec<_> = empty.iter().map(Stack::new).collect();
-        for pass in 0..number(&inputs[0])? {
+        for iteration in 0..number(&inputs[0])? {
             limits::check().map_err(Error::from)?;
             if number(&state[0])? == 0 {
                 break;
             }
-            let counters = [Tensor::scalar(pass).into(), Tensor::scalar(true).into()];
+            let counters = [Tensor::scalar(iteration).into(), Tensor::scalar(true).into()];
             state = call(0, [&counters, &state[1..], captured].concat())?;
             for (stack, part) in collected.iter_mut().zip(state.split_off(1 + carried)) {
                 stack.push(&read(&part)?)?;
             }
         }
         for (stack, empty) in collected.into_iter().zip(empty) {
-            state.push(if stack.passes == 0 { empty.clone() } else { stack.finish()? }.into());
+            state.push(if stack.iterations == 0 { empty.clone() } else { stack.finish()? }.into());
         }
         Ok(state.split_off(1))
     }
@@ -90,32 +90,32 @@ fn only_element(tensor: &Tensor) -> Result<i64> {
 /// The values that the passes of a loop give for one result, one after the other.
 struct Stack {
     dtype: DType,
-    each: Shape,
-    passes: usize,
+    item_shape: Shape,
+    iterations: usize,
     /// With room for more.
     bytes: HostBuffer,
 }
 
 impl Stack {
     fn new(empty: &Tensor) -> Self {
-        Self { dtype: empty.dtype(), each: Shape::scalar(), passes: 0, bytes: HostBuffer::default() }
+        Self { dtype: empty.dtype(), item_shape: Shape::scalar(), iterations: 0, bytes: HostBuffer::default() }
     }
 
     fn push(&mut self, part: &Tensor) -> Result<()> {
-        if self.passes == 0 {
-            (self.dtype, self.each) = (part.dtype(), part.shape().clone());
+        if self.iterations == 0 {
+            (self.dtype, self.item_shape) = (part.dtype(), part.shape().clone());
         }
-        let Self { dtype, each, passes, .. } = &*self;
-        let fits = (part.dtype(), part.shape()) == (*dtype, each);
-        ensure!(fits, "pass {passes} gives {} {} to stack on {dtype} {each}", part.dtype(), part.shape());
+        let Self { dtype, item_shape, iterations, .. } = &*self;
+        let fits = (part.dtype(), part.shape()) == (*dtype, item_shape);
+        ensure!(fits, "pass {iterations} gives {} {} to stack on {dtype} {item_shape}", part.dtype(), part.shape());
         let codes = part.codes()?;
-        let start = passes * codes.bytes().len();
+        let start = iterations * codes.bytes().len();
         let len = codes.bytes().len();
         if start + len > self.bytes.len() {
             self.resize(start + start.max(len))?;
         }
         self.bytes[start..][..len].copy_from_slice(codes.bytes());
-        self.passes += 1;
+        self.iterations += 1;
         Ok(())
     }
 
@@ -128,7 +128,7 @@ impl Stack {
     }
 
     fn finish(mut self) -> Result<Tensor> {
-        let shape: Shape = [self.passes].iter().chain(&self.each).copied().collect();
+        let shape: Shape = [self.iterations].iter().chain(&self.item_shape).copied().collect();
         let unpacked = if self.dtype.is_storage() { DType::U8 } else { self.dtype };
         self.resize(Tensor::bytes_needed(unpacked, &shape)?)?;
         Ok(Tensor::from_codes(self.dtype, &Tensor::from_buffer(unpacked, shape, self.bytes)?)?)

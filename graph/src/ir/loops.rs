@@ -1,14 +1,14 @@
 //! The loops of a scalar program.
 //!
-//! In a [`Program`] a sum is an expression like any other, and nothing says when a step runs. Here each step is put into
-//! the outermost loop that its operands allow, and independent sums over one range share a loop.
+//! In a [`Program`] a sum is an expression like any other, and nothing says when a step runs. Here each step is put
+//! into the outermost loop that its operands allow, and independent sums over one range share a loop.
 
 use std::collections::BTreeSet;
 
 use crate::{Instr, Program, Reg, Size};
 
 /// The most sums that can lie inside each other.
-pub(crate) const DEEPEST: usize = 16;
+pub(crate) const MAX_LOOP_DEPTH: usize = 16;
 
 /// One part of a [`Program`], in running order. A step may stand in several loops.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,29 +59,29 @@ impl Program {
             return self.regs().map(Statement::Instr).collect();
         }
         let depths: Vec<_> = self.counters().into_iter().map(u32::checked_ilog2).collect();
-        let mut nest = Nest { program: self, depths, needs: Vec::new() };
+        let mut scheduler = LoopScheduler { program: self, depths, needs: Vec::new() };
         for (instr, _) in self.instrs() {
-            nest.needs.push(match *instr {
-                Instr::Sum { level, term, .. } => nest.reach(&[term], Some(level as u32)).1,
+            scheduler.needs.push(match *instr {
+                Instr::Sum { level, term, .. } => scheduler.reach(&[term], Some(level as u32)).1,
                 _ => instr.reads().collect(),
             });
         }
-        nest.block(self.outputs(), None)
+        scheduler.block(self.outputs(), None)
     }
 
     /// The turns that all loops make for one element.
     pub fn loop_iterations(&self) -> Size {
-        fn turns(block: &[Statement]) -> Size {
+        fn iterations(block: &[Statement]) -> Size {
             block.iter().fold(Size::ZERO, |all, statement| match statement {
-                Statement::Loop(inner) => all + inner.count.max(0) * (turns(&inner.body) + 1),
+                Statement::Loop(inner) => all + inner.count.max(0) * (iterations(&inner.body) + 1),
                 Statement::Instr(_) => all,
             })
         }
-        turns(&self.statements())
+        iterations(&self.statements())
     }
 }
 
-struct Nest<'p> {
+struct LoopScheduler<'p> {
     program: &'p Program,
     /// For each step, the level of the innermost counter that it depends on.
     depths: Vec<Option<u32>>,
@@ -89,7 +89,7 @@ struct Nest<'p> {
     needs: Vec<Vec<Reg>>,
 }
 
-impl Nest<'_> {
+impl LoopScheduler<'_> {
     /// What `roots` need: the steps at `depth` in order, and the shallower ones that those read.
     fn reach(&self, roots: &[Reg], depth: Option<u32>) -> (Vec<Reg>, Vec<Reg>) {
         let mut seen = BTreeSet::new();

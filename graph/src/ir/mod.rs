@@ -1,24 +1,24 @@
 //! The intermediate representation: a list of nodes, each with one operation and one result.
 
 mod control;
+mod deferred_guards;
 mod display;
-mod late;
 mod loops;
 mod op;
 mod operator;
 mod origin;
 mod program;
-mod reform;
 mod scalar_op;
+mod subgraph;
 
 use std::collections::BTreeSet;
 
 use smallvec::SmallVec;
 
 pub use control::Control;
-pub(crate) use control::Kind as ControlKind;
-pub use late::DeferredGuards;
-pub(crate) use loops::DEEPEST as DEEPEST_LOOP;
+pub(crate) use control::ControlKind;
+pub use deferred_guards::DeferredGuards;
+pub(crate) use loops::MAX_LOOP_DEPTH;
 pub use loops::{Loop, Statement};
 pub use op::{Op, PoolOp, ReduceOp, View, Window};
 pub use operator::Operator;
@@ -93,7 +93,7 @@ pub struct Graph {
     pub(crate) guards: Vec<Guard>,
     pub(crate) symbols: usize,
     /// The ids of the symbols that structure binds, in the course of a run.
-    pub(crate) late: BTreeSet<usize>,
+    pub(crate) deferred_symbols: BTreeSet<usize>,
 }
 
 impl Graph {

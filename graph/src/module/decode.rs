@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::form;
-use super::variants::Stored;
-use super::words::{Spelled, parse};
+use super::variants::StoredFunction;
+use super::words::{Named, parse};
 use crate::error::ensure;
 use crate::ir::{ControlKind, Input, NodeData};
 use crate::size::{Guard, Relation, Symbol};
@@ -31,7 +31,7 @@ impl form::Function {
     pub(super) fn decode(&self, tensors: &[Tensor]) -> Result<Arc<dyn Source>> {
         ensure!(!self.variants.is_empty(), "a function has no variant");
         let ports = |ports: &[form::Port]| ports.iter().map(port).collect::<Result<Vec<_>>>();
-        Ok(Arc::new(Stored {
+        Ok(Arc::new(StoredFunction {
             signature: Signature::new(ports(&self.inputs)?, ports(&self.outputs)?),
             has_general: self.general,
             variants: self.variants.iter().map(|graph| validate(decode(graph, tensors)?)).collect::<Result<_>>()?,
@@ -138,16 +138,16 @@ impl Decoder<'_> {
                 Op::Pad { before: self.shape(before)?.to_vec(), value: parse(value, dtype)? }
             }
             &form::Op::Concat { axis } => Op::Concat { axis },
-            form::Op::Reduce { op, axes } => Op::Reduce { op: Spelled::named(op)?, axes: axes.clone() },
-            form::Op::Scan(op) => Op::Scan(Spelled::named(op)?),
+            form::Op::Reduce { op, axes } => Op::Reduce { op: Named::named(op)?, axes: axes.clone() },
+            form::Op::Scan(op) => Op::Scan(Named::named(op)?),
             &form::Op::Sort { descending } => Op::Sort { descending },
             &form::Op::Gather { axis } => Op::Gather { axis },
             form::Op::Scatter { axis, combine } => {
-                Op::Scatter { axis: *axis, combine: combine.as_deref().map(Spelled::named).transpose()? }
+                Op::Scatter { axis: *axis, combine: combine.as_deref().map(Named::named).transpose()? }
             }
             form::Op::Matmul => Op::MatMul,
             form::Op::Conv { windows, groups } => Op::Conv { windows: self.windows(windows)?, groups: *groups },
-            form::Op::Pool { op, windows } => Op::Pool { op: Spelled::named(op)?, windows: self.windows(windows)? },
+            form::Op::Pool { op, windows } => Op::Pool { op: Named::named(op)?, windows: self.windows(windows)? },
             form::Op::Softmax => Op::Softmax,
             form::Op::Norm { centered, epsilon } => {
                 Op::Norm { centered: *centered, epsilon: parse(epsilon, DType::F64)? }
@@ -175,25 +175,25 @@ impl Decoder<'_> {
         body.decode(self.tensors)
     }
 
-    fn program(&self, steps: &[(form::Step, form::Word)], result: usize) -> Result<Program> {
+    fn program(&self, steps: &[(form::Instr, form::Word)], result: usize) -> Result<Program> {
         let mut program = Program::default();
         let mut regs = Vec::new();
         for (step, dtype) in steps {
             let dtype = DType::named(dtype)?;
             let reg = |position: &usize| look_up(&regs, *position, "earlier step");
             let instr = match step {
-                form::Step::Operand(position) => Instr::Operand(*position),
-                form::Step::Produced => Instr::Produced,
-                form::Step::Const(value) => Instr::Const(parse(value, dtype)?),
-                form::Step::Index(axis) => Instr::Index(*axis),
-                form::Step::Size(size) => Instr::Size(self.size(*size)?),
-                form::Step::Cast(a) => Instr::Cast(reg(a)?),
-                form::Step::Unary(op, a) => Instr::Unary(Spelled::named(op)?, reg(a)?),
-                form::Step::Binary(op, a, b) => Instr::Binary(Spelled::named(op)?, reg(a)?, reg(b)?),
-                form::Step::Select(a, b, c) => Instr::Select(reg(a)?, reg(b)?, reg(c)?),
-                form::Step::Load { table, index } => Instr::Load { table: *table, index: reg(index)? },
-                form::Step::Counter(level) => Instr::Counter(*level),
-                form::Step::Sum { level, count, term } => {
+                form::Instr::Operand(position) => Instr::Operand(*position),
+                form::Instr::Produced => Instr::Produced,
+                form::Instr::Const(value) => Instr::Const(parse(value, dtype)?),
+                form::Instr::Index(axis) => Instr::Index(*axis),
+                form::Instr::Size(size) => Instr::Size(self.size(*size)?),
+                form::Instr::Cast(a) => Instr::Cast(reg(a)?),
+                form::Instr::Unary(op, a) => Instr::Unary(Named::named(op)?, reg(a)?),
+                form::Instr::Binary(op, a, b) => Instr::Binary(Named::named(op)?, reg(a)?, reg(b)?),
+                form::Instr::Select(a, b, c) => Instr::Select(reg(a)?, reg(b)?, reg(c)?),
+                form::Instr::Load { table, index } => Instr::Load { table: *table, index: reg(index)? },
+                form::Instr::Counter(level) => Instr::Counter(*level),
+                form::Instr::Sum { level, count, term } => {
                     Instr::Sum { level: *level, count: self.size(*count)?, term: reg(term)? }
                 }
             };

@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use super::form;
 use super::operators::expand_operators;
 use super::tensors::Tensors;
-use super::words::{Spelled, literal};
+use super::words::{Named, literal};
 use crate::ir::ControlKind;
-use crate::size::{Guard, Parts};
+use crate::size::{Guard, SizeExpr};
 use crate::{Dim, Error, Graph, Instr, Node, Op, Origin, Port, Program, Result, Size, Source, Tensor, View, Window};
 
 impl form::TensorType {
@@ -38,7 +38,7 @@ fn port(port: &Port) -> Result<form::Port> {
     };
     Ok(form::Port {
         name: port.name.clone(),
-        dtype: port.dtype.map(Spelled::word).transpose()?,
+        dtype: port.dtype.map(Named::word).transpose()?,
         shape: port.shape.as_ref().map(|shape| shape.iter().map(dim).collect()),
         optional: port.optional,
         sequence: port.sequence,
@@ -99,7 +99,7 @@ impl Encoder<'_> {
             &Op::Sort { descending } => form::Op::Sort { descending },
             &Op::Gather { axis } => form::Op::Gather { axis },
             &Op::Scatter { axis, combine } => {
-                form::Op::Scatter { axis, combine: combine.map(Spelled::word).transpose()? }
+                form::Op::Scatter { axis, combine: combine.map(Named::word).transpose()? }
             }
             Op::MatMul => form::Op::Matmul,
             Op::Conv { windows, groups } => form::Op::Conv { windows: self.windows(windows), groups: *groups },
@@ -134,25 +134,25 @@ impl Encoder<'_> {
         })
     }
 
-    fn steps(&mut self, program: &Program) -> Result<Vec<(form::Step, form::Word)>> {
+    fn steps(&mut self, program: &Program) -> Result<Vec<(form::Instr, form::Word)>> {
         program.instrs().map(|(instr, dtype)| Ok((self.step(instr)?, dtype.word()?))).collect()
     }
 
-    fn step(&mut self, instr: &Instr) -> Result<form::Step> {
+    fn step(&mut self, instr: &Instr) -> Result<form::Instr> {
         Ok(match *instr {
-            Instr::Operand(position) => form::Step::Operand(position),
-            Instr::Produced => form::Step::Produced,
-            Instr::Const(value) => form::Step::Const(literal(value)),
-            Instr::Index(axis) => form::Step::Index(axis),
-            Instr::Size(ref size) => form::Step::Size(self.size(size)),
-            Instr::Cast(a) => form::Step::Cast(a.index()),
-            Instr::Unary(op, a) => form::Step::Unary(op.word()?, a.index()),
-            Instr::Binary(op, a, b) => form::Step::Binary(op.word()?, a.index(), b.index()),
-            Instr::Select(a, b, c) => form::Step::Select(a.index(), b.index(), c.index()),
-            Instr::Load { table, index } => form::Step::Load { table, index: index.index() },
-            Instr::Counter(level) => form::Step::Counter(level),
+            Instr::Operand(position) => form::Instr::Operand(position),
+            Instr::Produced => form::Instr::Produced,
+            Instr::Const(value) => form::Instr::Const(literal(value)),
+            Instr::Index(axis) => form::Instr::Index(axis),
+            Instr::Size(ref size) => form::Instr::Size(self.size(size)),
+            Instr::Cast(a) => form::Instr::Cast(a.index()),
+            Instr::Unary(op, a) => form::Instr::Unary(op.word()?, a.index()),
+            Instr::Binary(op, a, b) => form::Instr::Binary(op.word()?, a.index(), b.index()),
+            Instr::Select(a, b, c) => form::Instr::Select(a.index(), b.index(), c.index()),
+            Instr::Load { table, index } => form::Instr::Load { table, index: index.index() },
+            Instr::Counter(level) => form::Instr::Counter(level),
             Instr::Sum { level, ref count, term } => {
-                form::Step::Sum { level, count: self.size(count), term: term.index() }
+                form::Instr::Sum { level, count: self.size(count), term: term.index() }
             }
         })
     }
@@ -189,18 +189,18 @@ impl Encoder<'_> {
             return known;
         }
         let entry = match size.parts() {
-            Parts::Known(value) => form::Size::Known(value),
-            Parts::Symbol(symbol) => {
+            SizeExpr::Known(value) => form::Size::Known(value),
+            SizeExpr::Symbol(symbol) => {
                 // A symbol of another builder stays without a name, and decoding refuses it.
                 if let Some(name) = self.stored.symbols.get_mut(symbol.id) {
                     *name = symbol.name.to_string();
                 }
                 form::Size::Symbol(symbol.id)
             }
-            Parts::Div(a, b) => form::Size::Div(self.size(&a), self.size(&b)),
-            Parts::Min(a, b) => form::Size::Min(self.size(&a), self.size(&b)),
-            Parts::Max(a, b) => form::Size::Max(self.size(&a), self.size(&b)),
-            Parts::Sum(terms) => form::Size::Sum(terms.iter().map(|term| (term.0, self.shape(&term.1))).collect()),
+            SizeExpr::Div(a, b) => form::Size::Div(self.size(&a), self.size(&b)),
+            SizeExpr::Min(a, b) => form::Size::Min(self.size(&a), self.size(&b)),
+            SizeExpr::Max(a, b) => form::Size::Max(self.size(&a), self.size(&b)),
+            SizeExpr::Sum(terms) => form::Size::Sum(terms.iter().map(|term| (term.0, self.shape(&term.1))).collect()),
         };
         self.stored.sizes.push(entry);
         self.sizes.insert(size.clone(), self.stored.sizes.len() - 1);

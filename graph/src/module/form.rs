@@ -108,7 +108,7 @@ pub(super) struct Node {
 pub(super) enum Op {
     Input { name: String, declared: Vec<SizeId>, pinned: Option<TensorId> },
     Constant(TensorId),
-    Map { steps: Vec<(Step, Word)>, result: usize },
+    Map { steps: Vec<(Instr, Word)>, result: usize },
     Reshape,
     Broadcast,
     Permute(Vec<usize>),
@@ -126,8 +126,8 @@ pub(super) enum Op {
     Softmax,
     Norm { centered: bool, epsilon: Literal },
     PackedMatmul { bits: usize, block: usize },
-    Attention { steps: Vec<(Step, Word)>, result: usize, guarded: bool },
-    Formula { steps: Vec<(Step, Word)>, result: usize, tables: usize },
+    Attention { steps: Vec<(Instr, Word)>, result: usize, guarded: bool },
+    Formula { steps: Vec<(Instr, Word)>, result: usize, tables: usize },
     Measure(SizeId),
     If(Box<[Function; 2]>),
     Loop { body: Box<Function>, carried: usize, empty: Vec<TensorId> },
@@ -137,7 +137,7 @@ pub(super) enum Op {
 /// One step of a scalar program. It names earlier steps by their positions.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Step {
+pub(super) enum Instr {
     Operand(usize),
     Produced,
     Const(Literal),

@@ -121,7 +121,7 @@ impl Module {
         let missing =
             || Error::Invalid(format!("the module has no function {name:?}; its functions are {:?}", known()));
         let source = self.functions.get(name).ok_or_else(missing)?.clone();
-        Ok(Arc::new(Tuned { source, tunings: self.tunings.clone() }))
+        Ok(Arc::new(TunedFunction { source, tunings: self.tunings.clone() }))
     }
 
     fn read(bytes: Bytes, file: Option<&MappedFile>) -> Result<Self, Reason> {
@@ -162,12 +162,12 @@ impl fmt::Debug for Module {
 }
 
 /// A function with its module's tuning results.
-struct Tuned {
+struct TunedFunction {
     source: Arc<dyn Source>,
     tunings: BTreeMap<String, String>,
 }
 
-impl Source for Tuned {
+impl Source for TunedFunction {
     fn signature(&self) -> Signature {
         self.source.signature()
     }

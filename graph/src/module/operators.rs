@@ -7,7 +7,7 @@ pub(super) fn expand_operators(graph: &Graph) -> Result<Graph> {
     let operator = |node: Node<'_>| if let Op::Custom(operator) = node.op() { Some(operator.clone()) } else { None };
     let mut graph = graph.clone();
     // A decomposition may apply other operators.
-    for _ in 0..DEEPEST {
+    for _ in 0..MAX_DEPTH {
         if graph.nodes().all(|node| operator(node).is_none()) {
             return Ok(graph);
         }
@@ -16,7 +16,7 @@ pub(super) fn expand_operators(graph: &Graph) -> Result<Graph> {
             operator.decomposed(&new.inputs(node), node.ty())?.ok_or_else(missing)
         })?;
     }
-    Err(Error::Invalid(format!("decompositions are nested more than {DEEPEST} deep")))
+    Err(Error::Invalid(format!("decompositions are nested more than {MAX_DEPTH} deep")))
 }
 
-const DEEPEST: usize = 16;
+const MAX_DEPTH: usize = 16;

@@ -7,13 +7,13 @@ use crate::source::example_input;
 use crate::{Bindings, Error, Example, Graph, RandomState, Result, Signature, Source, Tensor, interpret_bound};
 
 /// A function of a module, or the body of a branch or a loop in one.
-pub(super) struct Stored {
+pub(super) struct StoredFunction {
     pub(super) signature: Signature,
     pub(super) has_general: bool,
     pub(super) variants: Vec<Graph>,
 }
 
-impl Source for Stored {
+impl Source for StoredFunction {
     fn signature(&self) -> Signature {
         let is_random = self.variants.iter().any(|graph| graph.random_state_position().is_some());
         Signature { is_random, ..self.signature.clone() }

@@ -6,7 +6,7 @@ use crate::size::Relation;
 use crate::{BinaryOp, DType, Error, PoolOp, ReduceOp, Result, Scalar, UnaryOp};
 
 /// A type whose values each have a word.
-pub(super) trait Spelled: Copy + PartialEq + Debug + 'static {
+pub(super) trait Named: Copy + PartialEq + Debug + 'static {
     const WORDS: &[(Self, &str)];
 
     fn word(self) -> Result<String> {
@@ -22,7 +22,7 @@ pub(super) trait Spelled: Copy + PartialEq + Debug + 'static {
 
 macro_rules! words {
     ($type:ident: $($value:ident $word:literal),*) => {
-        impl Spelled for $type {
+        impl Named for $type {
             const WORDS: &[(Self, &str)] = &[$((Self::$value, $word)),*];
         }
     };

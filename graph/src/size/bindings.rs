@@ -40,7 +40,7 @@ impl Bindings {
     /// Binds the symbol of a [`BindDim`](crate::Op::BindDim) node to the value of its input.
     pub fn bind_dim(&mut self, symbol: &Size, value: &Tensor) -> Result<()> {
         let value = value.scalars().next().map_or(0, Scalar::to_i64);
-        ensure!((0..=Symbol::LIMIT).contains(&value), "{value} cannot be a size");
+        ensure!((0..=Symbol::MAX).contains(&value), "{value} cannot be a size");
         self.observe(std::slice::from_ref(symbol), &[value as usize])
     }
 
@@ -54,7 +54,7 @@ impl Bindings {
     pub(crate) fn unify(&mut self, declared: &[Size], actual: &[usize]) -> bool {
         for (size, &value) in declared.iter().zip(actual) {
             if let Some(symbol) = size.as_symbol()
-                && value <= Symbol::LIMIT as usize
+                && value <= Symbol::MAX as usize
                 && let Err(place) = self.position(symbol)
             {
                 self.values.insert(place, (symbol.id, value as i64));

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 pub use bindings::Bindings;
 pub(crate) use guard::{Guard, Relation};
-pub(crate) use parts::Parts;
+pub(crate) use parts::SizeExpr;
 
 /// An integer that may depend on symbols, such as `batch` or `(height + 1)/2`.
 ///
@@ -52,7 +52,7 @@ enum Function {
     Max,
 }
 
-/// An unknown between 0 and [`Symbol::LIMIT`]. Its name is only for people.
+/// An unknown between 0 and [`Symbol::MAX`]. Its name is only for people.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Symbol {
     pub(crate) id: usize,
@@ -61,7 +61,7 @@ pub(crate) struct Symbol {
 
 impl Symbol {
     /// Above any real axis, and low enough to tell that `i64::MAX` as a slice's end is beyond it.
-    pub(crate) const LIMIT: i64 = crate::limits::MAX_ELEMENTS;
+    pub(crate) const MAX: i64 = crate::limits::MAX_ELEMENTS;
 
     /// A long name is cut, since a message may repeat it thousands of times.
     pub(crate) fn new(id: usize, name: &str) -> Self {
@@ -201,9 +201,9 @@ impl Repr {
     }
 
     fn complexity(&self) -> usize {
-        let length =
+        let complexity =
             |factor: &Factor| if let Factor::Apply(_, a, b) = factor { 2 + a.complexity() + b.complexity() } else { 1 };
-        self.factors().map(length).sum()
+        self.factors().map(complexity).sum()
     }
 
     fn nesting(&self) -> usize {

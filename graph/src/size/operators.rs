@@ -5,7 +5,7 @@ use std::ops::{Add, Div, Mul, Neg, Sub};
 use super::{Function, Repr, Size, Term};
 
 /// The longest product of sums that is multiplied out. Without a bound, each further sum would double the terms.
-const LONGEST_PRODUCT: usize = 2048;
+const MAX_EXPANDED_COMPLEXITY: usize = 2048;
 
 macro_rules! conversions {
     ($($integer:ty),*) => {$(
@@ -47,8 +47,8 @@ fn mul(a: &Size, b: &Size) -> Size {
         _ => {
             let left = a.terms();
             let right = b.terms();
-            let length = a.complexity() * right.len() + b.complexity() * left.len();
-            if length > LONGEST_PRODUCT.max(a.complexity() + b.complexity()) {
+            let complexity = a.complexity() * right.len() + b.complexity() * left.len();
+            if complexity > MAX_EXPANDED_COMPLEXITY.max(a.complexity() + b.complexity()) {
                 return Size::opaque(Function::Mul, a, b);
             }
             Size::of_terms(left.iter().flat_map(|x| right.iter().map(move |y| (x, y))).map(|(x, y)| Term {

@@ -3,7 +3,7 @@
 use super::{Factor, Function, Repr, Size, Symbol};
 
 /// The outermost step of a size's expression.
-pub(crate) enum Parts {
+pub(crate) enum SizeExpr {
     Known(i64),
     Symbol(Symbol),
     Div(Size, Size),
@@ -14,26 +14,26 @@ pub(crate) enum Parts {
 }
 
 impl Size {
-    pub(crate) fn parts(&self) -> Parts {
+    pub(crate) fn parts(&self) -> SizeExpr {
         let terms = match &self.0 {
-            Repr::Known(value) => return Parts::Known(*value),
+            Repr::Known(value) => return SizeExpr::Known(*value),
             Repr::Sum(terms) => terms,
         };
         match (&terms[0].factors[..], terms[0].coefficient, terms.len()) {
-            ([Factor::Symbol(symbol)], 1, 1) => Parts::Symbol(symbol.clone()),
+            ([Factor::Symbol(symbol)], 1, 1) => SizeExpr::Symbol(symbol.clone()),
             ([Factor::Apply(function, a, b)], 1, 1) => {
                 let a = Self(a.clone());
                 let b = Self(b.clone());
                 match function {
-                    Function::Mul => Parts::Sum(vec![(1, vec![a, b])]),
-                    Function::Div => Parts::Div(a, b),
-                    Function::Min => Parts::Min(a, b),
-                    Function::Max => Parts::Max(a, b),
+                    Function::Mul => SizeExpr::Sum(vec![(1, vec![a, b])]),
+                    Function::Div => SizeExpr::Div(a, b),
+                    Function::Min => SizeExpr::Min(a, b),
+                    Function::Max => SizeExpr::Max(a, b),
                 }
             }
             _ => {
                 let factors = |factors: &[Factor]| factors.iter().cloned().map(Self::of_factor).collect();
-                Parts::Sum(terms.iter().map(|term| (term.coefficient, factors(&term.factors))).collect())
+                SizeExpr::Sum(terms.iter().map(|term| (term.coefficient, factors(&term.factors))).collect())
             }
         }
     }

@@ -171,7 +171,7 @@ fn multiply(a: Interval, b: Interval) -> Interval {
 
 impl Factor {
     fn bounds(&self) -> Interval {
-        let Self::Apply(function, a, b) = self else { return (0, Symbol::LIMIT.into()) };
+        let Self::Apply(function, a, b) = self else { return (0, Symbol::MAX.into()) };
         let a = a.bounds();
         let b = b.bounds();
         match function {

@@ -3,8 +3,8 @@
 //! Types, ranks and axes are checked at once. A relation between sizes is proved or refuted if possible; otherwise it
 //! becomes a guard, unless the graph has it already. So nothing runs on sizes that do not fit, whatever a file says.
 
+mod control_flow;
 mod operations;
-mod structure;
 
 use std::collections::HashSet;
 
@@ -14,47 +14,51 @@ use crate::{Error, Graph, Node, Op, Origin, Result, Size, limits};
 
 pub(crate) fn validate(mut graph: Graph) -> Result<Graph> {
     let assumed = graph.guards.iter().map(|guard| (guard.left.clone(), guard.relation, guard.right.clone()));
-    let mut facts = Facts { known: assumed.collect(), guards: Vec::new(), origin: None };
+    let mut constraints = Constraints { known: assumed.collect(), guards: Vec::new(), origin: None };
     let given = graph.inputs.iter().flat_map(|input| &input.declared).filter_map(Size::as_symbol);
-    let mut symbols = Symbols { bound: given.map(|symbol| symbol.id).collect(), late: Vec::new() };
+    let mut symbols = Symbols { bound: given.map(|symbol| symbol.id).collect(), deferred_symbols: Vec::new() };
     for node in graph.nodes() {
-        facts.origin = Some(node.origins()[0].clone());
-        let checked = symbols.visit(node).and_then(|()| check(&graph, node, &mut facts));
+        constraints.origin = Some(node.origins()[0].clone());
+        let checked = symbols.visit(node).and_then(|()| check(&graph, node, &mut constraints));
         checked.map_err(|error| Error::Invalid(format!("%{} ({}): {error}", node.index(), node.op().name())))?;
     }
     ensure!(graph.outputs().all(|(_, node)| has_value(node)), "an output has no value");
-    graph.guards.extend(facts.guards);
-    graph.late.extend(symbols.late);
+    graph.guards.extend(constraints.guards);
+    graph.deferred_symbols.extend(symbols.deferred_symbols);
     Ok(graph)
 }
 
 /// Checks one primitive or composite, and gives what it needs of sizes and cannot prove.
 pub(crate) fn requirements(node: Node<'_>) -> Result<Vec<Guard>> {
-    let mut facts = Facts { known: HashSet::new(), guards: Vec::new(), origin: None };
-    operations::check(node, &mut facts)?;
-    Ok(facts.guards)
+    let mut constraints = Constraints { known: HashSet::new(), guards: Vec::new(), origin: None };
+    operations::check(node, &mut constraints)?;
+    Ok(constraints.guards)
 }
 
 fn has_value(node: Node<'_>) -> bool {
     !matches!(node.op(), Op::BindDim(_) | Op::Control(_))
 }
 
-fn check(graph: &Graph, node: Node<'_>, facts: &mut Facts) -> Result<()> {
+fn check(graph: &Graph, node: Node<'_>, constraints: &mut Constraints) -> Result<()> {
     let op = node.op();
     let shape = node.shape();
     ensure!(matches!(op, Op::TupleElement { .. }) || node.inputs().all(has_value), "an input has no value");
     limits::check_shape(shape)?;
     for size in shape.iter() {
-        facts.at_most(0, size)?;
+        constraints.at_most(0, size)?;
     }
     if let Some(dtype) = node.dtypes().find(|dtype| dtype.is_storage()) {
         ensure!(matches!(op, Op::Input | Op::Constant(_)) || op.takes_storage_types(), "it cannot take {dtype}");
     }
     if *op == Op::Input {
         ensure!(node.inputs().len() == 0, "an input reads nothing");
-        return graph.input_at(node.value()).map_or(Ok(()), |input| facts.same_shape(&input.declared, shape));
+        return graph.input_at(node.value()).map_or(Ok(()), |input| constraints.same_shape(&input.declared, shape));
     }
-    if op.is_control_flow() { structure::check(graph, node, facts) } else { operations::check(node, facts) }
+    if op.is_control_flow() {
+        control_flow::check(graph, node, constraints)
+    } else {
+        operations::check(node, constraints)
+    }
 }
 
 /// The inputs of a node that must have `N`.
@@ -67,20 +71,20 @@ fn inputs<const N: usize>(node: Node<'_>) -> Result<[Node<'_>; N]> {
 struct Symbols {
     bound: HashSet<usize>,
     /// Those of them that structure has bound.
-    late: Vec<usize>,
+    deferred_symbols: Vec<usize>,
 }
 
 impl Symbols {
     fn visit(&mut self, node: Node<'_>) -> Result<()> {
-        let measured = match node.op() {
+        let newly_bound = match node.op() {
             Op::BindDim(size) => std::slice::from_ref(size),
             Op::TupleElement { shape, .. } => shape,
             _ => &[],
         };
-        let ids = measured.iter().filter_map(Size::as_symbol).map(|symbol| symbol.id);
-        self.late.extend(ids.filter(|&id| self.bound.insert(id)));
+        let ids = newly_bound.iter().filter_map(Size::as_symbol).map(|symbol| symbol.id);
+        self.deferred_symbols.extend(ids.filter(|&id| self.bound.insert(id)));
         let mut op = node.op().clone();
-        let used = op.sizes_mut().into_iter().map(|size| &*size).chain(node.shape()).chain(measured);
+        let used = op.sizes_mut().into_iter().map(|size| &*size).chain(node.shape()).chain(newly_bound);
         for symbol in used.filter(|size| size.known().is_none()).flat_map(Size::symbols) {
             ensure!(self.bound.contains(&symbol.id), "nothing gives the size {:?}", symbol.name);
         }
@@ -89,7 +93,7 @@ impl Symbols {
 }
 
 /// What must hold between sizes.
-struct Facts {
+struct Constraints {
     /// Proved, or guarded.
     known: HashSet<(Size, Relation, Size)>,
     /// Those that the graph lacked.
@@ -98,7 +102,7 @@ struct Facts {
     origin: Option<Origin>,
 }
 
-impl Facts {
+impl Constraints {
     fn require(&mut self, left: Size, relation: Relation, right: Size) -> Result<()> {
         let is_plain = left == right || left.known().zip(right.known()).is_some_and(|(a, b)| relation.holds(a, b));
         if is_plain || !self.known.insert((left.clone(), relation, right.clone())) {

@@ -1,45 +1,45 @@
 //! The rules of each primitive and composite, as [`Op`] states them.
 
-use super::{Facts, inputs};
+use super::{Constraints, inputs};
 use crate::error::ensure;
-use crate::ir::DEEPEST_LOOP;
+use crate::ir::MAX_LOOP_DEPTH;
 use crate::{BinaryOp, DType, Error, Instr, Node, Op, Program, ReduceOp, Result, Size, View, Window, limits, shape};
 
-pub(super) fn check(node: Node<'_>, facts: &mut Facts) -> Result<()> {
+pub(super) fn check(node: Node<'_>, constraints: &mut Constraints) -> Result<()> {
     let dtype = match node.op() {
         Op::Constant(tensor) => {
             let [] = inputs(node)?;
-            facts.same_shape(&tensor.shape().iter().map(Size::from).collect::<Vec<_>>(), node.shape())?;
+            constraints.same_shape(&tensor.shape().iter().map(Size::from).collect::<Vec<_>>(), node.shape())?;
             tensor.dtype()
         }
-        Op::Map(program) => map(node, program, facts)?,
-        Op::View(view) => self::view(node, view, facts)?,
-        Op::Pad { before, .. } => pad(node, before, facts)?,
-        Op::Concat { axis } => concat(node, *axis, facts)?,
-        Op::Reduce { op, axes } => reduce(node, *op, axes, facts)?,
-        Op::Scan(op) => folded(*op, rows(node, facts)?)?,
-        Op::Sort { .. } => rows(node, facts).map(|_| DType::I64)?,
-        Op::Softmax | Op::Norm { .. } => float(rows(node, facts)?)?,
+        Op::Map(program) => map(node, program, constraints)?,
+        Op::View(view) => self::view(node, view, constraints)?,
+        Op::Pad { before, .. } => pad(node, before, constraints)?,
+        Op::Concat { axis } => concat(node, *axis, constraints)?,
+        Op::Reduce { op, axes } => reduce(node, *op, axes, constraints)?,
+        Op::Scan(op) => accumulated(*op, rows(node, constraints)?)?,
+        Op::Sort { .. } => rows(node, constraints).map(|_| DType::I64)?,
+        Op::Softmax | Op::Norm { .. } => float(rows(node, constraints)?)?,
         Op::Gather { axis } => {
             let [data, indices] = inputs(node)?;
-            facts.same_shape(&gathered(data, indices, *axis)?, node.shape())?;
+            constraints.same_shape(&gathered(data, indices, *axis)?, node.shape())?;
             data.dtype()
         }
-        Op::Scatter { axis, combine } => scatter(node, *axis, *combine, facts)?,
-        Op::MatMul => matmul(node, facts)?,
-        Op::Conv { windows, groups } => conv(node, windows, *groups, facts)?,
+        Op::Scatter { axis, combine } => scatter(node, *axis, *combine, constraints)?,
+        Op::MatMul => matmul(node, constraints)?,
+        Op::Conv { windows, groups } => conv(node, windows, *groups, constraints)?,
         Op::Pool { windows, .. } => {
             let [x] = inputs(node)?;
-            let spatial = window_outputs(x, windows, facts)?;
-            facts.same_shape(&[&x.shape()[..2], &spatial].concat(), node.shape())?;
-            folded(BinaryOp::Add, x.dtype())?
+            let spatial = window_outputs(x, windows, constraints)?;
+            constraints.same_shape(&[&x.shape()[..2], &spatial].concat(), node.shape())?;
+            accumulated(BinaryOp::Add, x.dtype())?
         }
-        Op::QuantizedMatMul { bits, block } => quantized_matmul(node, *bits, *block, facts)?,
-        Op::Attention { scores, .. } => attention(node, scores, facts)?,
-        Op::Formula { program, tables } => formula(node, program, *tables, facts)?,
+        Op::QuantizedMatMul { bits, block } => quantized_matmul(node, *bits, *block, constraints)?,
+        Op::Attention { scores, .. } => attention(node, scores, constraints)?,
+        Op::Formula { program, tables } => formula(node, program, *tables, constraints)?,
         Op::Custom(operator) => {
             let ty = operator.result(&node.inputs().map(|input| input.ty().clone()).collect::<Vec<_>>())?;
-            facts.same_shape(&ty.shape, node.shape()).map(|()| ty.dtype)?
+            constraints.same_shape(&ty.shape, node.shape()).map(|()| ty.dtype)?
         }
         Op::Input | Op::BindDim(_) | Op::Control(_) | Op::TupleElement { .. } => node.dtype(),
     };
@@ -49,32 +49,32 @@ pub(super) fn check(node: Node<'_>, facts: &mut Facts) -> Result<()> {
 
 // Each of the following checks the operands and the result's shape, and gives the type that the result must have.
 
-fn map(node: Node<'_>, program: &Program, facts: &mut Facts) -> Result<DType> {
+fn map(node: Node<'_>, program: &Program, constraints: &mut Constraints) -> Result<DType> {
     for input in node.inputs() {
-        facts.broadcasts(input.shape(), node.shape())?;
+        constraints.broadcasts(input.shape(), node.shape())?;
     }
     let operands: Vec<DType> = node.inputs().map(Node::dtype).collect();
-    let dtype = steps(program, &operands, None, None, node.shape().rank())?;
+    let dtype = instrs(program, &operands, None, None, node.shape().rank())?;
     if node.dtypes().any(DType::is_storage) {
-        let steps: Vec<&Instr> = program.instrs().map(|(instr, _)| instr).collect();
-        let is_cast = matches!(steps[..], [Instr::Operand(0) | Instr::Const(_), Instr::Cast(_)]);
+        let instrs: Vec<&Instr> = program.instrs().map(|(instr, _)| instr).collect();
+        let is_cast = matches!(instrs[..], [Instr::Operand(0) | Instr::Const(_), Instr::Cast(_)]);
         ensure!(is_cast, "a map can only cast a storage type");
     }
     Ok(dtype)
 }
 
-fn formula(node: Node<'_>, program: &Program, tables: usize, facts: &mut Facts) -> Result<DType> {
+fn formula(node: Node<'_>, program: &Program, tables: usize, constraints: &mut Constraints) -> Result<DType> {
     ensure!(tables <= node.inputs().len(), "it lacks some of its {tables} tables");
     let first = node.inputs().len() - tables;
     let dtypes: Vec<_> = node.inputs().map(Node::dtype).collect();
     for operand in node.inputs().take(first) {
-        facts.broadcasts(operand.shape(), node.shape())?;
+        constraints.broadcasts(operand.shape(), node.shape())?;
     }
     for table in node.inputs().skip(first) {
         ensure!(table.shape().rank() == 1, "a table must be a vector, not {}", table.shape());
-        facts.at_most(1, &table.shape()[0])?;
+        constraints.at_most(1, &table.shape()[0])?;
     }
-    let dtype = steps(program, &dtypes[..first], Some(&dtypes[first..]), None, node.shape().rank())?;
+    let dtype = instrs(program, &dtypes[..first], Some(&dtypes[first..]), None, node.shape().rank())?;
     let counters = program.counters();
     let is_closed = |(instr, _): (&Instr, DType)| !matches!(instr, Instr::Sum { level, term, .. } if counters[term.index()] >> (level + 1) != 0);
     ensure!(
@@ -86,7 +86,7 @@ fn formula(node: Node<'_>, program: &Program, tables: usize, facts: &mut Facts) 
 
 /// Checks the type of each step of a program that may index `rank` axes, and gives that of its result. Only a formula
 /// has `tables`, and sums.
-fn steps(
+fn instrs(
     program: &Program,
     operands: &[DType],
     tables: Option<&[DType]>,
@@ -107,9 +107,9 @@ fn steps(
             Instr::Load { table, index } => {
                 tables.and_then(|all| all.get(table).copied()).filter(|_| of(index) == DType::I64)
             }
-            Instr::Counter(level) => tables.and(Some(DType::I64)).filter(|_| level < DEEPEST_LOOP),
+            Instr::Counter(level) => tables.and(Some(DType::I64)).filter(|_| level < MAX_LOOP_DEPTH),
             Instr::Sum { level, term, .. } => {
-                tables.and(BinaryOp::Add.result(of(term))).filter(|_| level < DEEPEST_LOOP && !dtype.is_half())
+                tables.and(BinaryOp::Add.result(of(term))).filter(|_| level < MAX_LOOP_DEPTH && !dtype.is_half())
             }
         };
         ensure!(result == Some(dtype), "step {position} cannot give {dtype}");
@@ -117,54 +117,54 @@ fn steps(
     Ok(program.dtype(program.outputs()[0]))
 }
 
-fn attention(node: Node<'_>, scores: &Program, facts: &mut Facts) -> Result<DType> {
+fn attention(node: Node<'_>, scores: &Program, constraints: &mut Constraints) -> Result<DType> {
     let is_sound = node.inputs().len() >= 3 && node.inputs().take(3).all(|input| input.dtype() == DType::F32);
     ensure!(is_sound, "it needs queries, keys and values of f32");
     let [q, k, v] = [0, 1, 2].map(|position| &node.input(position).shape()[..]);
-    let ([batch @ .., heads, queries, depth], [.., shared, keys, _], [.., width]) = (q, k, v) else {
+    let ([batch @ .., heads, queries, head_dim], [.., kv_heads, keys, _], [.., width]) = (q, k, v) else {
         return Err(Error::Invalid("it needs heads of matrices".into()));
     };
-    if heads != shared {
-        let run = (heads / shared).known().filter(|&run| run > 0);
-        facts.equal(
-            shared * run.ok_or_else(|| Error::Invalid(format!("{heads} heads cannot share {shared}")))?,
+    if heads != kv_heads {
+        let group_size = (heads / kv_heads).known().filter(|&group_size| group_size > 0);
+        constraints.equal(
+            kv_heads * group_size.ok_or_else(|| Error::Invalid(format!("{heads} heads cannot share {kv_heads}")))?,
             heads,
         )?;
     }
-    facts.same_shape(k, &[batch, &shape![shared, keys, depth]].concat())?;
-    facts.same_shape(v, &[batch, &shape![shared, keys, width]].concat())?;
-    facts.same_shape(node.shape(), &[batch, &shape![heads, queries, width]].concat())?;
+    constraints.same_shape(k, &[batch, &shape![kv_heads, keys, head_dim]].concat())?;
+    constraints.same_shape(v, &[batch, &shape![kv_heads, keys, width]].concat())?;
+    constraints.same_shape(node.shape(), &[batch, &shape![heads, queries, width]].concat())?;
     let all = [batch, &shape![heads, queries, keys]].concat();
     for operand in node.inputs().skip(3) {
-        facts.broadcasts(operand.shape(), &all)?;
+        constraints.broadcasts(operand.shape(), &all)?;
     }
     let operands: Vec<DType> = node.inputs().skip(3).map(Node::dtype).collect();
-    ensure!(steps(scores, &operands, None, Some(DType::F32), 0)? == DType::F32, "its scores must be f32");
+    ensure!(instrs(scores, &operands, None, Some(DType::F32), 0)? == DType::F32, "its scores must be f32");
     Ok(DType::F32)
 }
 
-fn view(node: Node<'_>, view: &View, facts: &mut Facts) -> Result<DType> {
+fn view(node: Node<'_>, view: &View, constraints: &mut Constraints) -> Result<DType> {
     let [input] = inputs(node)?;
     let from = input.shape();
     let to = node.shape();
     match view {
-        View::Reshape => facts.equal(Size::product(from), Size::product(to))?,
-        View::Broadcast => facts.broadcasts(from, to)?,
+        View::Reshape => constraints.equal(Size::product(from), Size::product(to))?,
+        View::Broadcast => constraints.broadcasts(from, to)?,
         View::Permute(order) => {
             let is_permutation = order.len() == from.rank() && (0..order.len()).all(|axis| order.contains(&axis));
             ensure!(is_permutation, "{order:?} is no order of the axes of {from}");
-            facts.same_shape(&order.iter().map(|&axis| from[axis].clone()).collect::<Vec<_>>(), to)?;
+            constraints.same_shape(&order.iter().map(|&axis| from[axis].clone()).collect::<Vec<_>>(), to)?;
         }
         View::Slice { axis, start, step } => {
             let len = size_of(node, *axis)?;
-            facts.same_shape(&replaced(input, *axis, std::slice::from_ref(len))?, to)?;
+            constraints.same_shape(&replaced(input, *axis, std::slice::from_ref(len))?, to)?;
             ensure!(*step != 0, "its step is 0");
             let last = start + (len - 1) * *step;
             let (lowest, highest) = if *step > 0 { (start, &last) } else { (&last, start) };
             // An empty slice may start anywhere.
             for excess in [-lowest, highest + 1 - &from[*axis]] {
                 if *excess.bounds().end() > 0 {
-                    facts.at_most(excess.min(len), 0)?;
+                    constraints.at_most(excess.min(len), 0)?;
                 }
             }
         }
@@ -172,29 +172,29 @@ fn view(node: Node<'_>, view: &View, facts: &mut Facts) -> Result<DType> {
     Ok(input.dtype())
 }
 
-fn pad(node: Node<'_>, before: &[Size], facts: &mut Facts) -> Result<DType> {
+fn pad(node: Node<'_>, before: &[Size], constraints: &mut Constraints) -> Result<DType> {
     let [input] = inputs(node)?;
     ensure!([input.shape().rank(), node.shape().rank()] == [before.len(); 2], "it needs a start for each axis");
     for ((before, size), padded) in before.iter().zip(input.shape()).zip(node.shape()) {
-        facts.at_most(0, before)?;
-        facts.at_most(before + size, padded)?;
+        constraints.at_most(0, before)?;
+        constraints.at_most(before + size, padded)?;
     }
     Ok(input.dtype())
 }
 
-fn concat(node: Node<'_>, axis: usize, facts: &mut Facts) -> Result<DType> {
+fn concat(node: Node<'_>, axis: usize, constraints: &mut Constraints) -> Result<DType> {
     ensure!(node.inputs().len() > 0, "it has nothing to join");
     let whole = size_of(node, axis)?;
     let mut sum = Size::ZERO;
     for part in node.inputs() {
         ensure!(part.dtype() == node.dtype(), "it cannot join {}", part.dtype());
-        facts.same_shape(&replaced(part, axis, std::slice::from_ref(whole))?, node.shape())?;
+        constraints.same_shape(&replaced(part, axis, std::slice::from_ref(whole))?, node.shape())?;
         sum = sum + &part.shape()[axis];
     }
-    facts.equal(sum, whole).map(|()| node.dtype())
+    constraints.equal(sum, whole).map(|()| node.dtype())
 }
 
-fn reduce(node: Node<'_>, op: ReduceOp, axes: &[usize], facts: &mut Facts) -> Result<DType> {
+fn reduce(node: Node<'_>, op: ReduceOp, axes: &[usize], constraints: &mut Constraints) -> Result<DType> {
     let [input] = inputs(node)?;
     let mut shape = input.shape().clone();
     let are_axes = axes.is_sorted_by(|a, b| a < b) && axes.last().is_some_and(|&last| last < shape.rank());
@@ -202,58 +202,58 @@ fn reduce(node: Node<'_>, op: ReduceOp, axes: &[usize], facts: &mut Facts) -> Re
     for &axis in axes.iter() {
         shape[axis] = Size::ONE;
     }
-    facts.same_shape(&shape, node.shape())?;
+    constraints.same_shape(&shape, node.shape())?;
     match op {
-        ReduceOp::Sum | ReduceOp::Product => folded(BinaryOp::Add, input.dtype()),
+        ReduceOp::Sum | ReduceOp::Product => accumulated(BinaryOp::Add, input.dtype()),
         ReduceOp::Mean => float(input.dtype()),
         ReduceOp::Min | ReduceOp::Max => Ok(input.dtype()),
         ReduceOp::ArgMin | ReduceOp::ArgMax => {
             ensure!(axes.len() == 1, "it needs one axis");
-            facts.at_most(1, &input.shape()[axes[0]]).map(|()| DType::I64)
+            constraints.at_most(1, &input.shape()[axes[0]]).map(|()| DType::I64)
         }
     }
 }
 
 /// For an operation along the last axis that keeps the shape. Gives the input's type.
-fn rows(node: Node<'_>, facts: &mut Facts) -> Result<DType> {
+fn rows(node: Node<'_>, constraints: &mut Constraints) -> Result<DType> {
     let [input] = inputs(node)?;
     size_of(input, 0)?;
-    facts.same_shape(input.shape(), node.shape()).map(|()| input.dtype())
+    constraints.same_shape(input.shape(), node.shape()).map(|()| input.dtype())
 }
 
-fn scatter(node: Node<'_>, axis: usize, combine: Option<BinaryOp>, facts: &mut Facts) -> Result<DType> {
+fn scatter(node: Node<'_>, axis: usize, combine: Option<BinaryOp>, constraints: &mut Constraints) -> Result<DType> {
     let [data, indices, updates] = inputs(node)?;
     ensure!(indices.shape().rank() == 1, "its indices must have one axis");
     ensure!(updates.dtype() == data.dtype(), "it cannot put {} into {}", updates.dtype(), data.dtype());
-    facts.same_shape(&gathered(data, indices, axis)?, updates.shape())?;
-    facts.same_shape(data.shape(), node.shape())?;
-    combine.map_or(Ok(data.dtype()), |op| folded(op, data.dtype()))
+    constraints.same_shape(&gathered(data, indices, axis)?, updates.shape())?;
+    constraints.same_shape(data.shape(), node.shape())?;
+    combine.map_or(Ok(data.dtype()), |op| accumulated(op, data.dtype()))
 }
 
-fn matmul(node: Node<'_>, facts: &mut Facts) -> Result<DType> {
+fn matmul(node: Node<'_>, constraints: &mut Constraints) -> Result<DType> {
     let [a, b] = inputs(node)?;
-    let ([batch @ .., rows, columns], Some(depth)) = (&node.shape()[..], a.shape().last()) else {
+    let ([batch @ .., rows, columns], Some(k)) = (&node.shape()[..], a.shape().last()) else {
         return Err(Error::Invalid("it needs matrices".into()));
     };
-    facts.same_shape(a.shape(), &[batch, &shape![rows, depth]].concat())?;
-    facts.same_shape(b.shape(), &[batch, &shape![depth, columns]].concat())?;
-    product(node, a, b)
+    constraints.same_shape(a.shape(), &[batch, &shape![rows, k]].concat())?;
+    constraints.same_shape(b.shape(), &[batch, &shape![k, columns]].concat())?;
+    matmul_dtype(node, a, b)
 }
 
-fn conv(node: Node<'_>, windows: &[Window], groups: usize, facts: &mut Facts) -> Result<DType> {
+fn conv(node: Node<'_>, windows: &[Window], groups: usize, constraints: &mut Constraints) -> Result<DType> {
     let [x, weights] = inputs(node)?;
-    let spatial = window_outputs(x, windows, facts)?;
-    let filters = size_of(weights, 0)?;
+    let spatial = window_outputs(x, windows, constraints)?;
+    let out_channels = size_of(weights, 0)?;
     ensure!((1..1 << 31).contains(&groups), "it cannot have {groups} groups");
     let taps: Vec<Size> = windows.iter().map(|window| window.size.into()).collect();
-    facts.equal(size_of(weights, 1)? * groups, &x.shape()[1])?;
-    facts.same_shape(&weights.shape()[2..], &taps)?;
-    facts.equal(filters / groups * groups, filters)?;
-    facts.same_shape(&[&shape![x.shape()[0], filters][..], &spatial].concat(), node.shape())?;
-    product(node, x, weights)
+    constraints.equal(size_of(weights, 1)? * groups, &x.shape()[1])?;
+    constraints.same_shape(&weights.shape()[2..], &taps)?;
+    constraints.equal(out_channels / groups * groups, out_channels)?;
+    constraints.same_shape(&[&shape![x.shape()[0], out_channels][..], &spatial].concat(), node.shape())?;
+    matmul_dtype(node, x, weights)
 }
 
-fn quantized_matmul(node: Node<'_>, bits: usize, block: usize, facts: &mut Facts) -> Result<DType> {
+fn quantized_matmul(node: Node<'_>, bits: usize, block: usize, constraints: &mut Constraints) -> Result<DType> {
     ensure!(matches!(node.inputs().len(), 3 | 4), "it needs 3 or 4 inputs");
     let is_sound = [2, 4, 8].contains(&bits) && (1..1 << 31).contains(&block) && (block * bits).is_multiple_of(8);
     ensure!(is_sound, "it cannot have blocks of {block} codes of {bits} bits");
@@ -263,23 +263,23 @@ fn quantized_matmul(node: Node<'_>, bits: usize, block: usize, facts: &mut Facts
     let blocks = size_of(codes, 1)?;
     let last = x.shape().rank().saturating_sub(1);
     ensure!(codes.dtype() == DType::U8, "its codes must be u8");
-    facts.same_shape(codes.shape(), &shape![outputs, blocks, block * bits / 8])?;
+    constraints.same_shape(codes.shape(), &shape![outputs, blocks, block * bits / 8])?;
     for parameter in node.inputs().skip(2) {
         ensure!(parameter.dtype() == x.dtype(), "its scales and zeros must be {}", x.dtype());
-        facts.same_shape(parameter.shape(), &codes.shape()[..2])?;
+        constraints.same_shape(parameter.shape(), &codes.shape()[..2])?;
     }
-    facts.equal(size_of(x, last)?, blocks * block)?;
-    facts.same_shape(&replaced(x, last, std::slice::from_ref(outputs))?, node.shape())?;
+    constraints.equal(size_of(x, last)?, blocks * block)?;
+    constraints.same_shape(&replaced(x, last, std::slice::from_ref(outputs))?, node.shape())?;
     float(x.dtype())
 }
 
-fn product(node: Node<'_>, a: Node<'_>, b: Node<'_>) -> Result<DType> {
+fn matmul_dtype(node: Node<'_>, a: Node<'_>, b: Node<'_>) -> Result<DType> {
     ensure!(a.dtype() == b.dtype(), "it cannot multiply {} by {}", a.dtype(), b.dtype());
     let widens = (a.dtype(), node.dtype()) == (DType::I16, DType::I32);
-    if widens { Ok(DType::I32) } else { folded(BinaryOp::Add, a.dtype()) }
+    if widens { Ok(DType::I32) } else { accumulated(BinaryOp::Add, a.dtype()) }
 }
 
-fn folded(op: BinaryOp, dtype: DType) -> Result<DType> {
+fn accumulated(op: BinaryOp, dtype: DType) -> Result<DType> {
     let folds = matches!(op, BinaryOp::Add | BinaryOp::Mul | BinaryOp::Min | BinaryOp::Max);
     op.result(dtype).filter(|_| folds).ok_or_else(|| Error::Invalid(format!("{op:?} cannot accumulate {dtype}")))
 }
@@ -305,14 +305,14 @@ fn gathered(data: Node<'_>, indices: Node<'_>, axis: usize) -> Result<Vec<Size>>
     replaced(data, axis, indices.shape())
 }
 
-fn window_outputs(x: Node<'_>, windows: &[Window], facts: &mut Facts) -> Result<Vec<Size>> {
+fn window_outputs(x: Node<'_>, windows: &[Window], constraints: &mut Constraints) -> Result<Vec<Size>> {
     ensure!(windows.len() >= 2 && x.shape().rank() == windows.len() + 2, "its windows do not fit {}", x.shape());
     let outputs = |(window, size): (&Window, &Size)| {
         let is_sound = [window.size, window.stride, window.dilation].iter().all(|n| (1..1 << 31).contains(n));
         ensure!(is_sound, "the window {window} is not valid");
-        facts.at_most(0, &window.before)?;
-        facts.at_most(0, &window.after)?;
-        facts.at_most(window.extent(), size + &window.before + &window.after)?;
+        constraints.at_most(0, &window.before)?;
+        constraints.at_most(0, &window.after)?;
+        constraints.at_most(window.extent(), size + &window.before + &window.after)?;
         Ok(window.outputs(size))
     };
     limits::check_padded(x.shape(), windows)?;

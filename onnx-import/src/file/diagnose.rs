@@ -4,11 +4,11 @@ use bytes::Bytes;
 use ferrule_graph::{Result, limits};
 use prost::Message;
 
-use super::census::Counted;
+use super::prescan::Prescan;
 use crate::error::{ensure, invalid};
 
 /// What other files start with, after any white space and in lower case.
-const IMPOSTORS: &[(&[u8], &str)] = &[
+const OTHER_FORMATS: &[(&[u8], &str)] = &[
     (b"version https://git-lfs", "a Git LFS pointer; `git lfs pull` fetches the file that it stands for"),
     (b"<!doctype html", "an HTML page; a download may have saved a web page in its place"),
     (b"<html", "an HTML page; a download may have saved a web page in its place"),
@@ -24,19 +24,19 @@ const IMPOSTORS: &[(&[u8], &str)] = &[
 ];
 
 /// Formats whose mark follows a length or an offset.
-const MARKED_LATER: &[(usize, &[u8], &str)] = &[
+const MAGIC_AT_OFFSET: &[(usize, &[u8], &str)] = &[
     (4, b"ORTM", "a model in ONNX Runtime's own .ort format"),
     (4, b"TFL3", "a TensorFlow Lite model"),
     (5, b"\0\0\0{\"", "a safetensors file, which holds weights but no graph"),
 ];
 
 /// Decodes the message that is an ONNX `kind`. Large fields share `bytes`.
-pub(super) fn decode<M: Message + Default + Counted>(bytes: Bytes, kind: &str) -> Result<M> {
+pub(super) fn decode<M: Message + Default + Prescan>(bytes: Bytes, kind: &str) -> Result<M> {
     ensure!(!bytes.is_empty(), "the file is empty");
-    let _room = M::make_room(&bytes)?;
+    let _charge = M::reserve_for_decoding(&bytes)?;
     M::decode(bytes.clone()).map_err(|error| {
         let detail = error.to_string();
-        match impostor(&bytes) {
+        match other_format(&bytes) {
             Some(what) => invalid!("this is not an ONNX {kind} but {what}"),
             None if detail.contains("recursion limit") => {
                 limits::exceeded("the nesting of its subgraphs or types", limits::MAX_NESTING, "levels")
@@ -52,10 +52,10 @@ pub(super) fn decode<M: Message + Default + Counted>(bytes: Bytes, kind: &str) -
 /// The key that models start with, for their version, and most tensors, for a size.
 const FIRST_FIELD: u8 = 0x08;
 
-fn impostor(bytes: &[u8]) -> Option<&'static str> {
+fn other_format(bytes: &[u8]) -> Option<&'static str> {
     let head = &bytes[..bytes.len().min(256)];
     let text = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(head).trim_ascii_start().to_ascii_lowercase();
-    let at_start = IMPOSTORS.iter().find(|(mark, _)| text.starts_with(mark)).map(|(_, what)| *what);
-    let is_marked = |at: usize, mark: &[u8]| head.get(at..).is_some_and(|rest| rest.starts_with(mark));
-    at_start.or_else(|| MARKED_LATER.iter().find(|(at, mark, _)| is_marked(*at, mark)).map(|(.., what)| *what))
+    let at_start = OTHER_FORMATS.iter().find(|(magic, _)| text.starts_with(magic)).map(|(_, what)| *what);
+    let has_magic = |at: usize, magic: &[u8]| head.get(at..).is_some_and(|rest| rest.starts_with(magic));
+    at_start.or_else(|| MAGIC_AT_OFFSET.iter().find(|(at, magic, _)| has_magic(*at, magic)).map(|(.., what)| *what))
 }

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use ferrule_graph::tensor_core::MappedFile;
 use ferrule_graph::{Origin, Port, Result, Tensor};
 
-use crate::custom::Lowering;
+use crate::custom::CustomLowering;
 use crate::error::unsupported;
 
 /// The version of each operator set, by domain. The default domain is `""`.
@@ -28,7 +28,7 @@ pub(crate) struct Document {
     /// The weights that have been replaced.
     pub(crate) edited: BTreeSet<String>,
     /// The user's operators, by [`Node::callee`].
-    pub(crate) registered: BTreeMap<String, Lowering>,
+    pub(crate) registered: BTreeMap<String, CustomLowering>,
     /// By [`Node::callee`].
     pub(crate) functions: HashMap<String, Function>,
     pub(crate) weight_bytes: u64,
@@ -56,7 +56,7 @@ impl Document {
 pub(crate) struct Body {
     pub(crate) inputs: Vec<Declared>,
     pub(crate) outputs: Vec<Declared>,
-    pub(crate) weights: HashMap<String, Stored>,
+    pub(crate) weights: HashMap<String, StoredTensor>,
     /// Each after those whose results it reads.
     pub(crate) nodes: Vec<Node>,
     /// The position of each `Constant` node, by the name of its value.
@@ -73,7 +73,7 @@ impl Body {
     }
 
     /// The initialiser, or the tensor of the `Constant` node, that is called `name`.
-    pub(crate) fn stored(&self, name: &str) -> Option<&Stored> {
+    pub(crate) fn stored(&self, name: &str) -> Option<&StoredTensor> {
         match self.constants.get(name).map(|&position| &self.nodes[position].attributes[..]) {
             Some([(_, Attribute::Tensor(stored))]) => Some(stored),
             Some(_) => None,
@@ -82,7 +82,7 @@ impl Body {
     }
 
     /// Replaces that.
-    pub(crate) fn set_stored(&mut self, name: String, stored: Stored) {
+    pub(crate) fn set_stored(&mut self, name: String, stored: StoredTensor) {
         match self.constants.get(&name) {
             Some(&position) => self.nodes[position].attributes = vec![("value".into(), Attribute::Tensor(stored))],
             None => drop(self.weights.insert(name, stored)),
@@ -123,7 +123,7 @@ pub(crate) struct Function {
 pub(crate) struct Declared {
     pub(crate) port: Port,
     /// Its type, if that is none that a graph's port can have.
-    pub(crate) foreign: Option<String>,
+    pub(crate) unsupported_type: Option<String>,
 }
 
 #[derive(Clone)]
@@ -165,7 +165,7 @@ pub(crate) enum Attribute {
     Ints(Vec<i64>),
     Floats(Vec<f32>),
     Texts(Vec<String>),
-    Tensor(Stored),
+    Tensor(StoredTensor),
     Graph(Arc<Body>),
     /// Stands for this attribute of the enclosing function's call.
     Reference(String),
@@ -175,17 +175,17 @@ pub(crate) enum Attribute {
 
 /// A tensor in the file.
 #[derive(Clone)]
-pub(crate) enum Stored {
+pub(crate) enum StoredTensor {
     Tensor(Tensor),
     /// One of this element type, which graphs lack. It is an error only if a node reads it.
-    Foreign(&'static str),
+    Unsupported(&'static str),
 }
 
-impl Stored {
+impl StoredTensor {
     pub(crate) fn tensor(&self) -> Result<Tensor> {
         match self {
             Self::Tensor(tensor) => Ok(tensor.clone()),
-            Self::Foreign(name) => Err(unsupported!("the element type {name}")),
+            Self::Unsupported(name) => Err(unsupported!("the element type {name}")),
         }
     }
 }

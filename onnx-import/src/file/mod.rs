@@ -1,11 +1,11 @@
 //! From bytes to a checked [`Document`]: decoding, tensors, external data and the order of nodes.
 
-mod census;
 mod diagnose;
 mod document;
-mod expansion;
 mod external;
+mod inlining;
 mod order;
+mod prescan;
 pub(crate) mod proto;
 mod reader;
 mod tensors;
@@ -18,8 +18,8 @@ use bytes::Bytes;
 use ferrule_graph::tensor_core::{self, HostBuffer, MappedFile};
 use ferrule_graph::{Port, Tensor};
 
-pub(crate) use document::{Attribute, Body, Declared, Document, Function, Node, Opsets, Stored};
-pub(crate) use expansion::check_nesting;
+pub(crate) use document::{Attribute, Body, Declared, Document, Function, Node, Opsets, StoredTensor};
+pub(crate) use inlining::check_nesting;
 pub(crate) use tensors::dtype;
 pub use tensors::encode_tensor;
 pub(crate) use writer::rewrite;

@@ -7,7 +7,9 @@ use bytes::Bytes;
 use ferrule_graph::{Dim, Origin, Port, Result};
 
 use super::external::Storage;
-use super::{Attribute, Body, Declared, Document, Function, Node, Opsets, Stored, expansion, order, proto, tensors};
+use super::{
+    Attribute, Body, Declared, Document, Function, Node, Opsets, StoredTensor, inlining, order, proto, tensors,
+};
 use crate::error::{ensure, invalid};
 use crate::ops;
 
@@ -53,7 +55,7 @@ pub(super) fn read(model: proto::Model, bytes: Bytes, storage: Storage) -> Resul
         is_random: reader.is_random,
     };
     document.check_unchanged()?;
-    expansion::check(&document).map(|()| document)
+    inlining::check(&document).map(|()| document)
 }
 
 impl Reader {
@@ -104,7 +106,7 @@ impl Reader {
         let name = std::iter::once(&node.name).chain(&node.output).find(|name| !name.is_empty());
         let origin = Origin::new(name.unwrap_or(&node.op_type), &node.op_type);
         let domain = domain(node.domain);
-        self.is_random |= ops::may_draw(&node.op_type, &node.input);
+        self.is_random |= ops::is_random_op(&node.op_type, &node.input);
         Ok(Node {
             callee: callee(&domain, &node.op_type, &node.overload),
             attributes: self.attributes(node.attribute).map_err(|error| error.at(&origin))?,
@@ -142,14 +144,14 @@ impl Reader {
         })
     }
 
-    fn tensor(&mut self, tensor: proto::Tensor) -> Result<Stored> {
+    fn tensor(&mut self, tensor: proto::Tensor) -> Result<StoredTensor> {
         let raw = tensor.raw_data.len();
         let stored = tensors::read(tensor, &mut self.storage)?;
         self.weight_bytes += stored.tensor().map_or(raw, |tensor| tensor.bytes().len()) as u64;
         Ok(stored)
     }
 
-    fn sparse(&mut self, sparse: proto::SparseTensor) -> Result<(String, Stored)> {
+    fn sparse(&mut self, sparse: proto::SparseTensor) -> Result<(String, StoredTensor)> {
         let (name, stored) = tensors::read_sparse(sparse, &mut self.storage)?;
         self.weight_bytes += stored.tensor().map_or(0, |tensor| tensor.bytes().len()) as u64;
         Ok((name, stored))
@@ -191,14 +193,14 @@ fn declared(info: proto::ValueInfo) -> Declared {
         (ty.sparse_tensor.is_some(), "sparse"),
         (ty.opaque.is_some(), "opaque"),
     ];
-    let mut foreign = others.iter().find(|(is_it, _)| *is_it).map(|(_, name)| *name);
+    let mut unsupported_type = others.iter().find(|(is_it, _)| *is_it).map(|(_, name)| *name);
     if let Some(tensor) = ty.tensor {
         let dtype = tensors::element_type(tensor.element_type.into());
-        foreign = dtype.err().filter(|_| tensor.element_type != 0);
+        unsupported_type = dtype.err().filter(|_| tensor.element_type != 0);
         port.dtype = dtype.ok();
         port.shape = tensor.shape.map(|shape| shape.dims.into_iter().map(dim).collect());
     }
-    Declared { port, foreign: foreign.map(String::from) }
+    Declared { port, unsupported_type: unsupported_type.map(String::from) }
 }
 
 /// Some exporters write −1 for a free size.

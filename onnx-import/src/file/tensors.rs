@@ -4,7 +4,7 @@ use ferrule_graph::tensor_core::HostBuffer;
 use ferrule_graph::{DType, Error, Result, Shape, Size, Tensor, limits};
 
 use super::external::Storage;
-use super::{Stored, proto};
+use super::{StoredTensor, proto};
 use crate::error::{ensure, invalid, unsupported};
 
 /// The element types by their code, or the names of those that graphs lack.
@@ -69,12 +69,12 @@ pub(super) fn to_message(name: &str, tensor: &Tensor) -> proto::Tensor {
     }
 }
 
-pub(super) fn read(tensor: proto::Tensor, storage: &mut Storage) -> Result<Stored> {
+pub(super) fn read(tensor: proto::Tensor, storage: &mut Storage) -> Result<StoredTensor> {
     let name = tensor.name.clone();
     ensure!(tensor.data_type != 0, "tensor {name:?} has no element type");
     match element_type(tensor.data_type.into()) {
-        Ok(dtype) => values(dtype, tensor, storage).map(Stored::Tensor).map_err(|error| named(&name, &error)),
-        Err(kind) => Ok(Stored::Foreign(kind)),
+        Ok(dtype) => values(dtype, tensor, storage).map(StoredTensor::Tensor).map_err(|error| named(&name, &error)),
+        Err(kind) => Ok(StoredTensor::Unsupported(kind)),
     }
 }
 
@@ -110,16 +110,16 @@ fn values(dtype: DType, tensor: proto::Tensor, storage: &mut Storage) -> Result<
 }
 
 /// The name and the dense form of a sparse tensor.
-pub(super) fn read_sparse(sparse: proto::SparseTensor, storage: &mut Storage) -> Result<(String, Stored)> {
+pub(super) fn read_sparse(sparse: proto::SparseTensor, storage: &mut Storage) -> Result<(String, StoredTensor)> {
     let values = sparse.values.ok_or_else(|| invalid!("a sparse tensor has no values"))?;
     let name = values.name.clone();
     let stored = match read(values, storage)? {
-        Stored::Tensor(values) if values.dtype().bits() >= 8 => {
+        StoredTensor::Tensor(values) if values.dtype().bits() >= 8 => {
             let indices = sparse.indices.map(|indices| read(indices, storage)?.tensor()).transpose()?;
             let dense = densify(&values, &indices.unwrap_or(Tensor::vector(Vec::<i64>::new())), shape(&sparse.dims)?);
-            Stored::Tensor(dense.map_err(|error| named(&name, &error))?)
+            StoredTensor::Tensor(dense.map_err(|error| named(&name, &error))?)
         }
-        _ => Stored::Foreign("of this sparse tensor"),
+        _ => StoredTensor::Unsupported("of this sparse tensor"),
     };
     Ok((name, stored))
 }

@@ -9,7 +9,7 @@ use ferrule_graph::{Builder, DType, Error, Origin, Result, Scalar, Size, Tensor,
 use super::scope::{Attributes, Scope};
 use super::{Overrides, Quantized, Value};
 use crate::error::{ensure, invalid, unsupported};
-use crate::file::{self, Attribute, Body, Node, Stored};
+use crate::file::{self, Attribute, Body, Node, StoredTensor};
 
 pub(crate) struct Call<'s, 'g> {
     pub(crate) g: &'g Builder,
@@ -59,8 +59,8 @@ impl<'s, 'g> Call<'s, 'g> {
     }
 
     /// An error that rests on a guess about the inputs, which may ask for an example instead.
-    pub(crate) fn doubtful(&self, error: Error) -> Error {
-        self.scope.context.doubtful(error)
+    pub(crate) fn or_needs_example(&self, error: Error) -> Error {
+        self.scope.context.or_needs_example(error)
     }
 
     /// The number of outputs, including those that are left out.
@@ -81,7 +81,7 @@ impl<'s, 'g> Call<'s, 'g> {
     }
 
     /// A tensor of the file as a value.
-    pub(crate) fn constant(&self, stored: &'g Stored) -> Result<Value<'g>> {
+    pub(crate) fn constant(&self, stored: &'g StoredTensor) -> Result<Value<'g>> {
         self.scope.context.constant(stored)
     }
 }
@@ -216,7 +216,7 @@ impl<'g> Call<'_, 'g> {
         ints: Ints, "a list of integers", &'g [i64], |value| value;
         floats: Floats, "a list of floats", &'g [f32], |value| value;
         texts: Texts, "a list of strings", &'g [String], |value| value;
-        tensor: Tensor, "a tensor", &'g Stored, |value| value;
+        tensor: Tensor, "a tensor", &'g StoredTensor, |value| value;
         optional_graph: Graph, "a graph", &'g Arc<Body>, |value| value;
     }
 

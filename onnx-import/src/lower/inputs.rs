@@ -24,7 +24,7 @@ pub(super) fn declare<'g>(
         }
         let given = inputs.unread.remove(&port.name);
         if given.is_none() && port.optional {
-            return Ok((!body.weights.contains_key(&port.name)).then_some(Value::Nothing));
+            return Ok((!body.weights.contains_key(&port.name)).then_some(Value::EmptyOptional));
         }
         ensure!(given.is_some() || example.is_none(), "input {:?} is missing", port.name);
         inputs.tensor(port, given.as_ref()).map(Some)
@@ -54,7 +54,7 @@ impl<'g> Inputs<'_, 'g> {
         while let Some((name, tensor)) = self.unread.remove_entry(&port.item(items.len())) {
             items.push(self.tensor(&Port::new(name, port.dtype, None), Some(&tensor))?);
         }
-        Ok(if items.is_empty() && port.optional { Value::Nothing } else { Value::Sequence(items.into()) })
+        Ok(if items.is_empty() && port.optional { Value::EmptyOptional } else { Value::Sequence(items.into()) })
     }
 
     fn shape(&mut self, port: &Port, given: Option<&Tensor>) -> Result<Vec<Size>> {

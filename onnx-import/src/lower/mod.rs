@@ -1,8 +1,8 @@
 //! Lowering a document to a graph: inputs become symbols, and each node is handed to its operator.
 
 mod call;
+mod dynamic_sizes;
 mod inputs;
-mod measure;
 mod overrides;
 mod quantized;
 mod random;
@@ -19,11 +19,11 @@ use ferrule_graph::{Builder, Error, Example, Graph, Port, Result, Size};
 pub(crate) use call::Call;
 pub(crate) use overrides::{FreedAxes, Overrides};
 pub(crate) use quantized::{Quantized, centered};
-pub(crate) use subgraph::Role;
+pub(crate) use subgraph::BodyKind;
 pub(crate) use value::{Sizes, Value};
 
-use crate::file::{Document, Stored};
-use random::Draws;
+use crate::file::{Document, StoredTensor};
+use random::RandomStreams;
 use scope::Scope;
 
 /// What all nodes of one lowering share.
@@ -32,17 +32,17 @@ struct Context<'g> {
     document: &'g Arc<Document>,
     overrides: Overrides,
     has_example: bool,
-    /// Whether a branch or a loop may give a [`Value::Lone`].
-    allows_lone: bool,
+    /// Whether a branch or a loop may give a [`Value::ScalarOrVector`].
+    allows_ambiguous_rank: bool,
     /// The number of branches and loops that run this graph.
     nesting: usize,
     /// The number of nodes so far, each counted as often as a loop or a function repeats it.
     lowered: Cell<usize>,
     /// By address, so that a weight is one node however often it is read.
-    constants: RefCell<HashMap<*const Stored, Value<'g>>>,
+    constants: RefCell<HashMap<*const StoredTensor, Value<'g>>>,
     /// The sizes that each tensor has been read as, by its index.
-    measured: RefCell<HashMap<usize, Vec<Size>>>,
-    draws: Draws<'g>,
+    dynamic_sizes: RefCell<HashMap<usize, Vec<Size>>>,
+    random_streams: RandomStreams<'g>,
 }
 
 impl<'g> Context<'g> {
@@ -59,21 +59,21 @@ impl<'g> Context<'g> {
             document,
             overrides,
             has_example,
-            allows_lone: true,
+            allows_ambiguous_rank: true,
             nesting,
             lowered: Default::default(),
             constants: Default::default(),
-            measured: Default::default(),
-            draws: Default::default(),
+            dynamic_sizes: Default::default(),
+            random_streams: Default::default(),
         }
     }
 
     /// An error that rests on a guess about the inputs. Unless an example bears the guess out, one is asked for.
-    fn doubtful(&self, error: Error) -> Error {
+    fn or_needs_example(&self, error: Error) -> Error {
         if self.has_example || !matches!(error.cause(), Error::Invalid(_)) { error } else { Error::NeedsExample }
     }
 
-    fn constant(&self, stored: &'g Stored) -> Result<Value<'g>> {
+    fn constant(&self, stored: &'g StoredTensor) -> Result<Value<'g>> {
         if let Some(value) = self.constants.borrow().get(&std::ptr::from_ref(stored)) {
             return Ok(value.clone());
         }
@@ -104,18 +104,18 @@ fn attempt(
     freed: &FreedAxes,
     outputs: &[Port],
     example: Option<&Example>,
-    allows_lone: bool,
+    allows_ambiguous_rank: bool,
 ) -> Result<Graph> {
     let g = example.map_or_else(Builder::new, Builder::for_example);
     let overrides = Overrides::new(&g, &document.main, freed);
     let ports: Vec<Port> = document.main.inputs.iter().map(|input| input.port.clone()).collect();
     let inputs = inputs::declare(&g, &document.main, &ports, &overrides, example)?;
-    let context = Context { allows_lone, ..Context::new(&g, document, overrides, example, 0) };
+    let context = Context { allows_ambiguous_rank, ..Context::new(&g, document, overrides, example, 0) };
     let names: Vec<&str> = outputs.iter().map(|port| port.name.as_str()).collect();
-    let blame = |error| if context.measured.borrow().is_empty() { error } else { context.doubtful(error) };
+    let blame = |error| if context.dynamic_sizes.borrow().is_empty() { error } else { context.or_needs_example(error) };
     for (port, result) in outputs.iter().zip(Scope::main(&context).run_for(inputs, &names).map_err(blame)?) {
         match result {
-            Value::Nothing => {}
+            Value::EmptyOptional => {}
             Value::Sequence(items) => {
                 for (index, item) in items.iter().enumerate() {
                     g.output(&port.item(index), item.var(&g)?)?;

@@ -76,7 +76,8 @@ impl Overrides {
             return Ok(target);
         }
         let unmerged: Vec<Size> = input.iter().flat_map(|size| self.unmerged(size)).collect();
-        let carried = [&unmerged[..], input].into_iter().find_map(|axes| Regrouping::new(self, axes, &target)?.carry());
+        let carried =
+            [&unmerged[..], input].into_iter().find_map(|axes| ReshapeMapping::new(self, axes, &target)?.carry());
         let Some((shape, merges)) = carried else {
             let from = input.iter().map(|size| self.declared(size)).collect::<Shape<Size>>();
             let to = Shape::from(target);
@@ -103,7 +104,7 @@ impl Overrides {
 }
 
 /// One Reshape, at the freed sizes and at the declared ones.
-struct Regrouping<'a> {
+struct ReshapeMapping<'a> {
     overrides: &'a Overrides,
     input: &'a [Size],
     /// As written: it may hold −1, and sizes that the model has computed.
@@ -114,7 +115,7 @@ struct Regrouping<'a> {
     merges: Vec<Vec<Size>>,
 }
 
-impl<'a> Regrouping<'a> {
+impl<'a> ReshapeMapping<'a> {
     fn new(overrides: &'a Overrides, input: &'a [Size], target: &'a [Size]) -> Option<Self> {
         let declared = |shape: &[Size]| shape.iter().map(|size| overrides.declared(size)).collect::<Vec<_>>();
         let from = declared(input);

@@ -34,7 +34,7 @@ impl<'g> Quantized<'g> {
     }
 
     /// Whether the codes are integers of at most a byte, with one scale along each of `axes`, counted from the end.
-    pub(crate) fn suits_product(&self, axes: impl IntoIterator<Item = i64>) -> bool {
+    pub(crate) fn suits_int8_matmul(&self, axes: impl IntoIterator<Item = i64>) -> bool {
         let dtype = self.codes.dtype();
         let mut sizes = axes.into_iter().filter_map(|axis| self.scale.size(axis).ok());
         dtype.is_integer() && dtype.bits() <= 8 && self.codes.rank() >= 2 && sizes.all(|size| size == 1)
@@ -62,8 +62,8 @@ impl<'g> Quantized<'g> {
 
 /// `codes` minus their zero point, as `dtype`.
 pub(crate) fn centered<'g>(codes: Var<'g>, zero: Option<Var<'g>>, dtype: DType) -> Result<Var<'g>> {
-    let is_stored = |bytes: Var<'_>| bytes.is_constant() && matches!(bytes.dtype(), DType::I8 | DType::U8);
-    if dtype == DType::I16 && is_stored(codes) && zero.is_none_or(is_stored) {
+    let is_int8_weight = |codes: Var<'_>| codes.is_constant() && matches!(codes.dtype(), DType::I8 | DType::U8);
+    if dtype == DType::I16 && is_int8_weight(codes) && zero.is_none_or(is_int8_weight) {
         return centered_weights(codes, zero);
     }
     let is_zero =

@@ -9,22 +9,22 @@ use super::Call;
 
 /// The random operators of one graph so far.
 #[derive(Default)]
-pub(super) struct Draws<'g> {
+pub(super) struct RandomStreams<'g> {
     /// The random state that a body is given. The main graph has the builder's.
     given: Option<Var<'g>>,
     /// How often the nodes of each name have drawn, as they do again in each pass of an unrolled loop.
     counts: RefCell<HashMap<String, u32>>,
 }
 
-impl<'g> Draws<'g> {
+impl<'g> RandomStreams<'g> {
     pub(super) fn given(state: Option<Var<'g>>) -> Self {
         Self { given: state, counts: RefCell::default() }
     }
 }
 
 impl<'g> Call<'_, 'g> {
-    /// New `F32` numbers that are uniform strictly between 0 and 1. With the node's own `seed`, they depend only on that
-    /// and on the number of the call and the pass.
+    /// New `F32` numbers that are uniform strictly between 0 and 1. With the node's own `seed`, they depend only on
+    /// that and on the number of the call and the pass.
     pub(crate) fn draw_uniform(&self, shape: &[Size], seed: Option<u32>) -> Result<Var<'g>> {
         let count = self.word(self.count_draw())?;
         let state = self.random_state()?;
@@ -49,12 +49,12 @@ impl<'g> Call<'_, 'g> {
     }
 
     fn random_state(&self) -> Result<Var<'g>> {
-        self.scope.context.draws.given.map_or_else(|| self.g.random_state(), Ok)
+        self.scope.context.random_streams.given.map_or_else(|| self.g.random_state(), Ok)
     }
 
     /// The number of this node's earlier draws.
     fn count_draw(&self) -> u32 {
-        let mut counts = self.scope.context.draws.counts.borrow_mut();
+        let mut counts = self.scope.context.random_streams.counts.borrow_mut();
         let count = counts.entry(self.origin().name().into()).or_default();
         *count += 1;
         *count - 1

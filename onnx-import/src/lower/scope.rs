@@ -12,7 +12,7 @@ use crate::file::{Attribute, Body, Document, Function, Node, Opsets, check_nesti
 use crate::ops;
 
 /// The bytes that are kept, from its end, of the name of a node in a function. Each call makes a copy.
-const LONGEST_NAME: usize = 1024;
+const MAX_NAME_BYTES: usize = 1024;
 
 pub(super) type Attributes<'g> = Vec<(&'g str, &'g Attribute)>;
 
@@ -32,7 +32,7 @@ pub(super) struct Scope<'s, 'g> {
 }
 
 /// What a subgraph needs of its scope, besides values, to be lowered after that scope has gone.
-pub(super) struct Surroundings {
+pub(super) struct ScopeSnapshot {
     pub(super) document: Arc<Document>,
     pub(super) nesting: usize,
     opsets: Opsets,
@@ -64,8 +64,8 @@ impl<'s, 'g> Scope<'s, 'g> {
         Self { body, values: HashMap::new(), outer: Some(self), arguments, prefix, depth: self.depth + 1, ..*self }
     }
 
-    pub(super) fn surroundings(&self) -> Surroundings {
-        Surroundings {
+    pub(super) fn snapshot(&self) -> ScopeSnapshot {
+        ScopeSnapshot {
             document: self.context.document.clone(),
             nesting: self.context.nesting,
             opsets: self.opsets.clone(),
@@ -76,7 +76,7 @@ impl<'s, 'g> Scope<'s, 'g> {
     }
 
     /// A scope for a subgraph that becomes a graph of its own.
-    pub(super) fn detached(context: &'s Context<'g>, body: &'g Body, around: &'g Surroundings) -> Self {
+    pub(super) fn detached(context: &'s Context<'g>, body: &'g Body, around: &'g ScopeSnapshot) -> Self {
         let arguments = around.arguments.iter().map(|(name, value)| (name.as_str(), value)).collect();
         let opsets = &around.opsets;
         let prefix = around.prefix.clone();
@@ -198,5 +198,5 @@ impl<'s, 'g> Scope<'s, 'g> {
 }
 
 fn ending(name: &str) -> &str {
-    &name[name.ceil_char_boundary(name.len().saturating_sub(LONGEST_NAME))..]
+    &name[name.ceil_char_boundary(name.len().saturating_sub(MAX_NAME_BYTES))..]
 }

@@ -5,17 +5,17 @@ use std::sync::{Arc, OnceLock};
 
 use ferrule_graph::{Builder, DType, Dim, Example, Graph, Port, Result, Signature, Size, Source, Tensor, Var};
 
-use super::scope::{Scope, Surroundings};
-use super::{Call, Context, Draws, FreedAxes, Overrides, Sizes, Value, inputs};
+use super::scope::{Scope, ScopeSnapshot};
+use super::{Call, Context, FreedAxes, Overrides, RandomStreams, Sizes, Value, inputs};
 use crate::error::ensure;
 use crate::file::{Body, Declared};
 
 /// How deep these may nest. Each level lowers its body a few times, so deeper ones are inlined.
-const DEEPEST: usize = 4;
+const MAX_DEPTH: usize = 4;
 
 /// How a graph's inputs and outputs become those of the subgraph.
 #[derive(Clone, Copy)]
-pub(crate) enum Role {
+pub(crate) enum BodyKind {
     Branch,
     /// A loop that may be told to ignore the condition that its body gives.
     Loop {
@@ -34,27 +34,27 @@ enum Captured {
     Constant(Tensor),
     /// The next input.
     Tensor,
-    Lone,
+    ScalarOrVector,
     /// With their symbolic elements as the later sizes of the next input, which is empty.
     Sizes(Sizes),
-    Nothing,
+    EmptyOptional,
 }
 
 struct Subgraph {
     body: Arc<Body>,
-    role: Role,
-    surroundings: Surroundings,
+    kind: BodyKind,
+    snapshot: ScopeSnapshot,
     captured: Vec<(String, Captured)>,
     ports: Vec<Port>,
-    /// The outputs that are [lone](Value::Lone) outside. A loop's body gets them so in its next pass, too.
-    lone: BTreeSet<usize>,
+    /// The outputs that are [lone](Value::ScalarOrVector) outside. A loop's body gets them so in its next pass, too.
+    ambiguous: BTreeSet<usize>,
     general: OnceLock<Lowered>,
 }
 
 struct Lowered {
     graph: Graph,
     /// The outputs that the body itself leaves lone.
-    lone: BTreeSet<usize>,
+    ambiguous: BTreeSet<usize>,
 }
 
 impl Source for Subgraph {
@@ -67,8 +67,8 @@ impl Source for Subgraph {
         if example.is_none() {
             return Ok(self.general()?.graph.clone());
         }
-        let Lowered { graph, lone } = self.lower(example)?;
-        ensure!(lone.is_subset(&self.lone), "the rank of a subgraph's result depends on data");
+        let Lowered { graph, ambiguous } = self.lower(example)?;
+        ensure!(ambiguous.is_subset(&self.ambiguous), "the rank of a subgraph's result depends on data");
         Ok(graph)
     }
 }
@@ -79,7 +79,7 @@ impl Subgraph {
     }
 
     fn lower(&self, example: Option<&Example>) -> Result<Lowered> {
-        self.surroundings.document.reading(|| self.build(example))
+        self.snapshot.document.reading(|| self.build(example))
     }
 
     fn build(&self, example: Option<&Example>) -> Result<Lowered> {
@@ -87,9 +87,9 @@ impl Subgraph {
         let overrides = Overrides::new(&g, &self.body, &FreedAxes::new());
         let declared = inputs::declare(&g, &self.body, &self.ports, &overrides, example)?;
         let mut inputs = declared.iter().flatten().map(|input| input.var(&g)).collect::<Result<Vec<_>>>()?;
-        let context = Context::new(&g, &self.surroundings.document, overrides, example, self.surroundings.nesting + 1);
-        let context = Context { draws: Draws::given(self.random_state(&mut inputs)?), ..context };
-        let mut scope = Scope::detached(&context, &self.body, &self.surroundings);
+        let context = Context::new(&g, &self.snapshot.document, overrides, example, self.snapshot.nesting + 1);
+        let context = Context { random_streams: RandomStreams::given(self.random_state(&mut inputs)?), ..context };
+        let mut scope = Scope::detached(&context, &self.body, &self.snapshot);
         for (name, captured) in self.captured.iter().rev() {
             scope.define(name, captured.value(&g, &mut inputs)?);
         }
@@ -103,44 +103,44 @@ impl Subgraph {
         let outputs = scope.run(arguments)?.into_iter().enumerate().filter(|(output, _)| is_given(*output));
         let mut outputs: Vec<Value<'_>> = outputs.map(|(_, value)| value).collect();
         let always = g.scalar(DType::Bool, true)?.into();
-        match (self.role, outputs.first_mut()) {
-            (Role::Scan { .. }, _) => outputs.insert(0, always),
-            (Role::Loop { is_conditional: false }, Some(condition)) => *condition = always,
-            (Role::Loop { .. }, Some(condition)) => *condition = condition.elements(&g)?.into(),
+        match (self.kind, outputs.first_mut()) {
+            (BodyKind::Scan { .. }, _) => outputs.insert(0, always),
+            (BodyKind::Loop { is_conditional: false }, Some(condition)) => *condition = always,
+            (BodyKind::Loop { .. }, Some(condition)) => *condition = condition.elements(&g)?.into(),
             _ => {}
         }
         for (index, output) in outputs.iter().enumerate() {
             let var = output.elements(&g)?;
-            g.output(&index.to_string(), if self.lone.contains(&index) { as_lone(var)? } else { var })?;
+            g.output(&index.to_string(), if self.ambiguous.contains(&index) { as_vector_of_one(var)? } else { var })?;
         }
-        let lone = (0..outputs.len()).filter(|&index| outputs[index].is_lone()).collect();
-        Ok(Lowered { graph: g.finish(), lone })
+        let ambiguous = (0..outputs.len()).filter(|&index| outputs[index].is_scalar_or_vector()).collect();
+        Ok(Lowered { graph: g.finish(), ambiguous })
     }
 
     /// Takes the random state off the end of `inputs`, if the model has one, and makes it that of this pass.
     fn random_state<'g>(&self, inputs: &mut Vec<Var<'g>>) -> Result<Option<Var<'g>>> {
-        match (inputs.pop_if(|_| self.surroundings.document.is_random), self.role) {
-            (Some(state), Role::Loop { .. } | Role::Scan { .. }) => state.hash_combine(inputs[0]).map(Some),
+        match (inputs.pop_if(|_| self.snapshot.document.is_random), self.kind) {
+            (Some(state), BodyKind::Loop { .. } | BodyKind::Scan { .. }) => state.hash_combine(inputs[0]).map(Some),
             (state, _) => Ok(state),
         }
     }
 
     fn arguments<'g>(&self, inputs: Vec<Var<'g>>) -> Result<Vec<Option<Value<'g>>>> {
-        let value = |port: usize| Ok(Some(marked(inputs[port], port > 0 && self.lone.contains(&(port - 1)))));
-        let Role::Scan { sequences } = self.role else { return (0..inputs.len()).map(value).collect() };
+        let value = |port: usize| Ok(Some(marked(inputs[port], port > 0 && self.ambiguous.contains(&(port - 1)))));
+        let BodyKind::Scan { sequences } = self.kind else { return (0..inputs.len()).map(value).collect() };
         let state = 2..inputs.len() - sequences;
         let rows = inputs[state.end..].iter().map(|sequence| Ok(Some(sequence.gather(0, inputs[0])?.into())));
         state.map(value).chain(rows).collect()
     }
 }
 
-fn as_lone(var: Var<'_>) -> Result<Var<'_>> {
+fn as_vector_of_one(var: Var<'_>) -> Result<Var<'_>> {
     ensure!(var.rank() == 0 || var.shape()[..] == [Size::ONE], "the rank of a subgraph's result depends on data");
     var.reshape([1])
 }
 
-fn marked(var: Var<'_>, is_lone: bool) -> Value<'_> {
-    if is_lone { Value::Lone(var) } else { var.into() }
+fn marked(var: Var<'_>, is_scalar_or_vector: bool) -> Value<'_> {
+    if is_scalar_or_vector { Value::ScalarOrVector(var) } else { var.into() }
 }
 
 fn is_positive_constant(scalar: Var<'_>) -> bool {
@@ -157,10 +157,10 @@ impl Captured {
     fn new<'g>(g: &'g Builder, value: &Value<'g>, arguments: &mut Vec<Var<'g>>) -> Result<Self> {
         let is_a_shape = |sizes: &Sizes| sizes.symbolic().all(|size| *size.bounds().start() >= 0);
         match value {
-            Value::Nothing => return Ok(Self::Nothing),
-            Value::Lone(var) => {
+            Value::EmptyOptional => return Ok(Self::EmptyOptional),
+            Value::ScalarOrVector(var) => {
                 arguments.push(*var);
-                return Ok(Self::Lone);
+                return Ok(Self::ScalarOrVector);
             }
             Value::Sizes(sizes) if is_a_shape(sizes) => {
                 arguments.push(g.full(DType::Bool, [&Size::ZERO].into_iter().chain(sizes.symbolic()), false)?);
@@ -179,10 +179,10 @@ impl Captured {
     /// Takes what it needs off the end of `inputs`.
     fn value<'g>(&self, g: &'g Builder, inputs: &mut Vec<Var<'g>>) -> Result<Value<'g>> {
         match self {
-            Self::Nothing => Ok(Value::Nothing),
+            Self::EmptyOptional => Ok(Value::EmptyOptional),
             Self::Constant(tensor) => Ok(g.constant(tensor.clone()).into()),
             Self::Tensor => Ok(inputs.remove(inputs.len() - 1).into()),
-            Self::Lone => Ok(Value::Lone(inputs.remove(inputs.len() - 1))),
+            Self::ScalarOrVector => Ok(Value::ScalarOrVector(inputs.remove(inputs.len() - 1))),
             Self::Sizes(outer) => {
                 let mut sizes = outer.clone();
                 let carrier = inputs.remove(inputs.len() - 1).shape();
@@ -211,27 +211,30 @@ impl<'g> Call<'_, 'g> {
         let mut arguments = Vec::new();
         let captured = self.capture(&bodies, &mut arguments)?;
         arguments.extend(self.random_state_for_bodies()?);
-        let source = |body, lone: &_| self.subgraph(body, Role::Branch, &captured, ports(&arguments), lone);
+        let source =
+            |body, ambiguous: &_| self.subgraph(body, BodyKind::Branch, &captured, ports(&arguments), ambiguous);
         let mut sources = bodies.map(|body| source(body, &BTreeSet::new()));
         let then = sources[0].general()?;
         let otherwise = sources[1].general()?;
-        let mut lone = &then.lone | &otherwise.lone;
+        let mut ambiguous = &then.ambiguous | &otherwise.ambiguous;
         let pairs = then.graph.outputs().zip(otherwise.graph.outputs()).enumerate();
-        lone.extend(
+        ambiguous.extend(
             pairs.filter(|(_, (a, b))| are_scalar_and_vector(a.1.shape(), b.1.shape())).map(|(index, _)| index),
         );
-        if !lone.is_empty() {
-            sources = bodies.map(|body| source(body, &lone));
+        if !ambiguous.is_empty() {
+            sources = bodies.map(|body| source(body, &ambiguous));
         }
-        self.results(0, &lone, || self.g.branch(condition, sources.map(|source| Arc::new(source) as _), &arguments))
+        self.results(0, &ambiguous, || {
+            self.g.branch(condition, sources.map(|source| Arc::new(source) as _), &arguments)
+        })
     }
 
-    /// `course` is the limit and the condition, both without axes. Gives the last `carried` values, then the stacks.
+    /// `bounds` is the limit and the condition, both without axes. Gives the last `carried` values, then the stacks.
     pub(crate) fn repeat(
         &self,
         body: &Arc<Body>,
-        role: Role,
-        course: [Var<'g>; 2],
+        kind: BodyKind,
+        bounds: [Var<'g>; 2],
         carried: &[Value<'g>],
         scanned: &[Var<'g>],
     ) -> Result<Vec<Value<'g>>> {
@@ -239,14 +242,14 @@ impl<'g> Call<'_, 'g> {
         let invariant = |index: usize| {
             let input = &body.inputs.get(2 + index)?.port.name;
             let output = &body.outputs.get(1 + index)?.port.name;
-            (matches!(role, Role::Loop { .. }) && input == output).then_some(input)
+            (matches!(kind, BodyKind::Loop { .. }) && input == output).then_some(input)
         };
         let (changing, kept): (Vec<usize>, Vec<usize>) = (0..carried.len()).partition(|&i| invariant(i).is_none());
         ensure!(
-            body.outputs.len() >= carried.len() + usize::from(matches!(role, Role::Loop { .. })),
+            body.outputs.len() >= carried.len() + usize::from(matches!(kind, BodyKind::Loop { .. })),
             "the body lacks outputs"
         );
-        let mut arguments = course.to_vec();
+        let mut arguments = bounds.to_vec();
         for &index in &changing {
             arguments.push(carried[index].elements(self.g)?);
         }
@@ -258,28 +261,32 @@ impl<'g> Call<'_, 'g> {
         arguments.extend(self.random_state_for_bodies()?);
 
         // Output `n` is the next pass's input `n + 1`.
-        let handed_on = 1..1 + changing.len();
-        let mut lone: BTreeSet<usize> = handed_on.clone().filter(|n| carried[changing[n - 1]].is_lone()).collect();
+        let carried_outputs = 1..1 + changing.len();
+        let mut ambiguous: BTreeSet<usize> =
+            carried_outputs.clone().filter(|n| carried[changing[n - 1]].is_scalar_or_vector()).collect();
         // Exporters start what a loop only writes with a placeholder of any type, which one pass makes irrelevant.
         let is_overwritten = |n: usize| {
-            let input = body.inputs.get(2 + changing[n - 1]).filter(|_| matches!(role, Role::Loop { .. }));
-            course.iter().all(|&x| is_positive_constant(x)) && input.is_some_and(|input| !body.reads(&input.port.name))
+            let input = body.inputs.get(2 + changing[n - 1]).filter(|_| matches!(kind, BodyKind::Loop { .. }));
+            bounds.iter().all(|&x| is_positive_constant(x)) && input.is_some_and(|input| !body.reads(&input.port.name))
         };
         let mut inputs = ports(&arguments);
         let source = loop {
-            let source = self.subgraph(body, role, &captured, inputs.clone(), &lone);
+            let source = self.subgraph(body, kind, &captured, inputs.clone(), &ambiguous);
             let general = source.general()?;
             let mut is_steady = true;
-            ensure!(general.lone.iter().all(|n| handed_on.contains(n)), "the rank of a stacked result depends on data");
-            for (n, (_, next)) in general.graph.outputs().enumerate().filter(|(n, _)| handed_on.contains(n)) {
+            ensure!(
+                general.ambiguous.iter().all(|n| carried_outputs.contains(n)),
+                "the rank of a stacked result depends on data"
+            );
+            for (n, (_, next)) in general.graph.outputs().enumerate().filter(|(n, _)| carried_outputs.contains(n)) {
                 let first = arguments[n + 1];
-                arguments[n + 1] = if lone.contains(&n) {
+                arguments[n + 1] = if ambiguous.contains(&n) {
                     continue;
                 } else if (first.dtype(), first.rank()) != (next.dtype(), next.shape().rank()) && is_overwritten(n) {
                     self.g.full(next.dtype(), next.shape().iter().map(|size| size.known().unwrap_or(0)), 0)?
-                } else if general.lone.contains(&n) || are_scalar_and_vector(&first.shape(), next.shape()) {
-                    lone.insert(n);
-                    as_lone(first)?
+                } else if general.ambiguous.contains(&n) || are_scalar_and_vector(&first.shape(), next.shape()) {
+                    ambiguous.insert(n);
+                    as_vector_of_one(first)?
                 } else {
                     continue;
                 };
@@ -291,7 +298,7 @@ impl<'g> Call<'_, 'g> {
         };
         let (first, rest) = arguments[2..].split_at(changing.len());
         let mut results =
-            self.results(1, &lone, || self.g.repeat(course[0], course[1], Arc::new(source), first, rest))?;
+            self.results(1, &ambiguous, || self.g.repeat(bounds[0], bounds[1], Arc::new(source), first, rest))?;
         for index in kept {
             results.insert(index, carried[index].clone());
         }
@@ -302,16 +309,16 @@ impl<'g> Call<'_, 'g> {
     fn results(
         &self,
         first: usize,
-        lone: &BTreeSet<usize>,
+        ambiguous: &BTreeSet<usize>,
         add: impl FnOnce() -> Result<Vec<Var<'g>>>,
     ) -> Result<Vec<Value<'g>>> {
-        ensure!(lone.is_empty() || self.scope.context.allows_lone, "the body must be inlined");
-        Ok((first..).zip(add()?).map(|(output, var)| marked(var, lone.contains(&output))).collect())
+        ensure!(ambiguous.is_empty() || self.scope.context.allows_ambiguous_rank, "the body must be inlined");
+        Ok((first..).zip(add()?).map(|(output, var)| marked(var, ambiguous.contains(&output))).collect())
     }
 
     fn capture(&self, bodies: &[&Arc<Body>], arguments: &mut Vec<Var<'g>>) -> Result<Vec<(String, Captured)>> {
         // The constants of a body that is lowered apart could not follow an override.
-        ensure!(self.scope.context.nesting < DEEPEST && self.overrides().is_empty(), "the body must be inlined");
+        ensure!(self.scope.context.nesting < MAX_DEPTH && self.overrides().is_empty(), "the body must be inlined");
         let mut captured = Vec::new();
         for name in bodies.iter().flat_map(|body| &body.captures).collect::<BTreeSet<_>>() {
             if let Some(value) = self.scope.find(name)? {
@@ -324,20 +331,20 @@ impl<'g> Call<'_, 'g> {
     fn subgraph(
         &self,
         body: &Arc<Body>,
-        role: Role,
+        kind: BodyKind,
         captured: &[(String, Captured)],
         ports: Vec<Port>,
-        lone: &BTreeSet<usize>,
+        ambiguous: &BTreeSet<usize>,
     ) -> Subgraph {
-        let surroundings = self.scope.surroundings();
-        let lone = lone.clone();
+        let snapshot = self.scope.snapshot();
+        let ambiguous = ambiguous.clone();
         Subgraph {
             body: body.clone(),
-            role,
-            surroundings,
+            kind,
+            snapshot,
             captured: captured.into(),
             ports,
-            lone,
+            ambiguous,
             general: OnceLock::new(),
         }
     }

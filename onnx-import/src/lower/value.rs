@@ -15,11 +15,11 @@ pub(crate) enum Value<'g> {
     /// A short list of integers and the parts that it is joined from, of which some may be known and some are not.
     Joined(Var<'g>, Rc<[Value<'g>]>),
     /// One element with no axis or with one, depending on the course of the call. The graph has it with one.
-    Lone(Var<'g>),
+    ScalarOrVector(Var<'g>),
     Quantized(Rc<Quantized<'g>>),
     Sequence(Rc<[Value<'g>]>),
     /// An optional that is empty. One that is not is its content.
-    Nothing,
+    EmptyOptional,
 }
 
 impl<'g> From<Var<'g>> for Value<'g> {
@@ -39,22 +39,22 @@ impl<'g> Value<'g> {
     pub(crate) fn var(&self, g: &'g Builder) -> Result<Var<'g>> {
         match self {
             Self::Tensor(var) | Self::Joined(var, _) => Ok(*var),
-            Self::Lone(_) => Err(Error::NeedsExample),
+            Self::ScalarOrVector(_) => Err(Error::NeedsExample),
             Self::Quantized(quantized) => quantized.real(),
             Self::Sizes(sizes) => sizes.var(g),
             Self::Sequence(_) => Err(invalid!("a tensor is needed where there is a sequence")),
-            Self::Nothing => Err(invalid!("a tensor is needed where there is an empty optional")),
+            Self::EmptyOptional => Err(invalid!("a tensor is needed where there is an empty optional")),
         }
     }
 
     /// Like [`var`](Self::var), for a reader to which the rank of a single element makes no difference.
     pub(crate) fn elements(&self, g: &'g Builder) -> Result<Var<'g>> {
-        if let Self::Lone(var) = self { Ok(*var) } else { self.var(g) }
+        if let Self::ScalarOrVector(var) = self { Ok(*var) } else { self.var(g) }
     }
 
     /// A sequence, which holds only tensors.
     pub(crate) fn sequence(items: Vec<Self>) -> Result<Self> {
-        let are_tensors = items.iter().all(|item| !matches!(item, Self::Sequence(_) | Self::Nothing));
+        let are_tensors = items.iter().all(|item| !matches!(item, Self::Sequence(_) | Self::EmptyOptional));
         if are_tensors {
             Ok(Self::Sequence(items.into()))
         } else {
@@ -69,19 +69,21 @@ impl<'g> Value<'g> {
     {
         let plain =
             parts.flat_map(|part| if let Self::Joined(_, inner) = part { inner } else { std::slice::from_ref(part) });
-        let parts: Rc<[Self]> = plain.take(Sizes::MOST + 1).cloned().collect();
-        if parts.len() <= Sizes::MOST { Self::Joined(whole, parts) } else { whole.into() }
+        let parts: Rc<[Self]> = plain.take(Sizes::MAX_ELEMENTS + 1).cloned().collect();
+        if parts.len() <= Sizes::MAX_ELEMENTS { Self::Joined(whole, parts) } else { whole.into() }
     }
 
-    pub(crate) fn is_lone(&self) -> bool {
-        matches!(self, Self::Lone(_))
+    pub(crate) fn is_scalar_or_vector(&self) -> bool {
+        matches!(self, Self::ScalarOrVector(_))
     }
 
     /// The value as sizes, if it was computed from some or is a small constant that they can stand for.
     pub(crate) fn as_sizes(&self) -> Option<Rc<Sizes>> {
         match self {
             Self::Sizes(sizes) => Some(sizes.clone()),
-            Self::Tensor(var) if var.is_constant() && Size::product(&var.shape()).known()? <= Sizes::MOST as i64 => {
+            Self::Tensor(var)
+                if var.is_constant() && Size::product(&var.shape()).known()? <= Sizes::MAX_ELEMENTS as i64 =>
+            {
                 Sizes::of(&var.fix_value().ok()?).map(Rc::new)
             }
             _ => None,
@@ -101,7 +103,7 @@ pub(crate) struct Sizes {
 
 impl Sizes {
     /// The most elements that are tracked.
-    pub(crate) const MOST: usize = 64;
+    pub(crate) const MAX_ELEMENTS: usize = 64;
 
     /// Integers of this shape.
     pub(crate) fn new(dtype: DType, shape: impl Into<Shape>, elements: Vec<Size>) -> Self {

@@ -13,7 +13,7 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 /// Queries, keys and values as `[batch, heads, positions, features]`, and what is added to their scores.
-pub(super) struct Heads<'g> {
+pub(super) struct AttentionInputs<'g> {
     pub(super) queries: Var<'g>,
     pub(super) keys: Var<'g>,
     pub(super) values: Var<'g>,
@@ -21,13 +21,13 @@ pub(super) struct Heads<'g> {
     pub(super) bias: Option<Var<'g>>,
 }
 
-impl<'g> Heads<'g> {
+impl<'g> AttentionInputs<'g> {
     pub(super) fn new(queries: Var<'g>, keys: Var<'g>, values: Var<'g>) -> Self {
         Self { queries, keys, values, bias: None }
     }
 
     /// Puts cached keys and values before the new ones, and gives their number.
-    pub(super) fn prepend(&mut self, keys: Option<Var<'g>>, values: Option<Var<'g>>) -> Result<Size> {
+    pub(super) fn prepend_kv_cache(&mut self, keys: Option<Var<'g>>, values: Option<Var<'g>>) -> Result<Size> {
         ensure!(keys.is_some() == values.is_some(), "past keys and past values must be given together");
         let (Some(keys), Some(values)) = (keys, values) else { return Ok(Size::ZERO) };
         let g = keys.builder();
@@ -70,12 +70,12 @@ impl<'g> Heads<'g> {
     }
 
     /// The values mixed by `weights`, in the queries' type.
-    pub(super) fn mix(&self, weights: Var<'g>) -> Result<Var<'g>> {
+    pub(super) fn weighted_values(&self, weights: Var<'g>) -> Result<Var<'g>> {
         weights.grouped_matmul(self.values.cast(weights.dtype())?)?.cast(self.queries.dtype())
     }
 
     pub(super) fn attend(&self, scale: f64) -> Result<Var<'g>> {
-        self.mix(biased(self.scores(scale)?, self.bias)?.softmax(-1)?)
+        self.weighted_values(biased(self.scores(scale)?, self.bias)?.softmax(-1)?)
     }
 }
 
@@ -85,15 +85,16 @@ pub(super) fn soft_capped(scores: Var<'_>, cap: f64) -> Result<Var<'_>> {
 }
 
 /// An input with its heads split off, unless they already are.
-pub(super) fn headed<'g>(c: &Call<'_, 'g>, x: Var<'g>, count: &str) -> Result<Var<'g>> {
+pub(super) fn with_heads_split<'g>(c: &Call<'_, 'g>, x: Var<'g>, count: &str) -> Result<Var<'g>> {
     c.ignore(&[count]);
     if x.rank() == 4 { Ok(x) } else { x.split_heads(c.count(count, None)?) }
 }
 
 fn attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
-    let input = |index, count| headed(c, c.input(index)?, count);
-    let mut heads = Heads::new(input(0, "q_num_heads")?, input(1, "kv_num_heads")?, input(2, "kv_num_heads")?);
-    let past = heads.prepend(c.optional(4)?, c.optional(5)?)?;
+    let input = |index, count| with_heads_split(c, c.input(index)?, count);
+    let mut heads =
+        AttentionInputs::new(input(0, "q_num_heads")?, input(1, "kv_num_heads")?, input(2, "kv_num_heads")?);
+    let past = heads.prepend_kv_cache(c.optional(4)?, c.optional(5)?)?;
     apply_masks(c, &mut heads, past)?;
 
     let dtype = heads.queries.dtype();
@@ -111,39 +112,39 @@ fn attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
         }
         _ => Ok(x),
     };
-    let y = zeroed(heads.mix(weights)?)?;
+    let y = zeroed(heads.weighted_values(weights)?)?;
     let mode = c.int("qk_matmul_output_mode", 0)?;
     let stage = [scores, capped, logits, zeroed(weights)?].get(mode as usize).copied();
     let stage = stage.ok_or_else(|| unsupported!("the qk_matmul_output_mode {mode}"))?.cast(dtype)?;
     Ok(vec![if c.input(0)?.rank() == 3 { y.merge_heads()? } else { y }, heads.keys, heads.values, stage])
 }
 
-fn apply_masks<'g>(c: &Call<'_, 'g>, heads: &mut Heads<'g>, past: Size) -> Result<()> {
-    const NEVER: f64 = f64::NEG_INFINITY;
+fn apply_masks<'g>(c: &Call<'_, 'g>, heads: &mut AttentionInputs<'g>, past: Size) -> Result<()> {
+    const MASKED: f64 = f64::NEG_INFINITY;
     if let Some(mask) = c.optional(3)? {
         let mut padding = vec![(Size::ZERO, Size::ZERO); mask.rank()];
         if !c.g.assume_equal(mask.size(-1)?, heads.keys.size(2)?) {
             padding[mask.axis(-1)?].1 = heads.keys.size(2)? - mask.size(-1)?;
         }
         match mask.dtype() {
-            DType::Bool => heads.mask(mask.pad(&padding, false)?, NEVER)?,
-            _ => heads.add_bias(mask.cast(heads.wide_type())?.pad(&padding, NEVER)?)?,
+            DType::Bool => heads.mask(mask.pad(&padding, false)?, MASKED)?,
+            _ => heads.add_bias(mask.cast(heads.wide_type())?.pad(&padding, MASKED)?)?,
         }
     }
     let mut first = c.g.size(past)?;
     if let Some(lens) = c.optional(6)? {
         let lens = lens.reshape([-1, 1, 1, 1])?;
-        heads.mask(heads.key_positions()?.less(lens)?, NEVER)?;
+        heads.mask(heads.key_positions()?.less(lens)?, MASKED)?;
         first = (lens - heads.queries.size(2)?)?;
     }
     let behind = c.int("left_window_size", -1)?;
     let ahead = c.int("right_window_size", -1)?;
     let ahead = if c.flag("is_causal", false)? { 0 } else { ahead };
     if ahead >= 0 {
-        heads.mask(heads.distances(first)?.greater_or_equal(-ahead)?, NEVER)?;
+        heads.mask(heads.distances(first)?.greater_or_equal(-ahead)?, MASKED)?;
     }
     if behind >= 0 {
-        heads.mask(heads.distances(first)?.less_or_equal(behind)?, NEVER)?;
+        heads.mask(heads.distances(first)?.less_or_equal(behind)?, MASKED)?;
     }
     Ok(())
 }
@@ -151,7 +152,7 @@ fn apply_masks<'g>(c: &Call<'_, 'g>, heads: &mut Heads<'g>, past: Size) -> Resul
 fn flex_attention<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let queries = c.ranked(0, 4)?;
     let dtype = c.dtype("softmax_precision")?.unwrap_or(queries.widened()?.dtype());
-    let heads = Heads::new(queries.cast(dtype)?, c.ranked(1, 4)?.cast(dtype)?, c.ranked(2, 4)?.cast(dtype)?);
+    let heads = AttentionInputs::new(queries.cast(dtype)?, c.ranked(1, 4)?.cast(dtype)?, c.ranked(2, 4)?.cast(dtype)?);
     let modified = |name: &str, x: Var<'g>| match c.optional_graph(name)? {
         Some(body) => c.run(body, vec![x.into()])?.first().ok_or_else(|| invalid!("{name} has no output"))?.var(c.g),
         None => Ok(x),
@@ -162,7 +163,7 @@ fn flex_attention<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 
 /// Rotates `[batch, heads, positions, features]`. The tables have a row for each of `positions`, or without those
 /// for each position of each batch entry.
-pub(super) fn rotated<'g>(
+pub(super) fn apply_rope<'g>(
     x: Var<'g>,
     tables: [Var<'g>; 2],
     positions: Option<Var<'g>>,
@@ -173,7 +174,7 @@ pub(super) fn rotated<'g>(
 }
 
 /// The tables of cosines and sines from input `first` on, cut to the features that rotate.
-pub(super) fn rotary_tables<'g>(c: &Call<'_, 'g>, first: usize) -> Result<[Var<'g>; 2]> {
+pub(super) fn rope_tables<'g>(c: &Call<'_, 'g>, first: usize) -> Result<[Var<'g>; 2]> {
     let features = c.int("rotary_embedding_dim", 0)?;
     let table = |index| if features > 0 { c.input(index)?.slice(-1, 0, features / 2, 1) } else { c.input(index) };
     Ok([table(first)?, table(first + 1)?])
@@ -181,6 +182,11 @@ pub(super) fn rotary_tables<'g>(c: &Call<'_, 'g>, first: usize) -> Result<[Var<'
 
 fn rotary_embedding<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let x = c.input(0)?;
-    let y = rotated(headed(c, x, "num_heads")?, rotary_tables(c, 1)?, c.optional(3)?, c.flag("interleaved", false)?)?;
+    let y = apply_rope(
+        with_heads_split(c, x, "num_heads")?,
+        rope_tables(c, 1)?,
+        c.optional(3)?,
+        c.flag("interleaved", false)?,
+    )?;
     if x.rank() == 3 { y.merge_heads() } else { Ok(y) }
 }

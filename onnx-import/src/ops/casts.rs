@@ -15,7 +15,7 @@ fn cast<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
     let result = convert(c, c.value(0)?.elements(c.g)?, target(c)?)?;
     Ok(vec![match c.value(0)? {
         Value::Joined(_, parts) if result.dtype() == DType::I64 => Value::Joined(result, parts.clone()),
-        Value::Lone(_) => Value::Lone(result),
+        Value::ScalarOrVector(_) => Value::ScalarOrVector(result),
         _ => result.into(),
     }])
 }

@@ -23,7 +23,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     values("SequenceMap", sequence_map),
     values("Optional", |c| {
         c.ignore(&["type"]);
-        Ok(vec![c.value(0).cloned().unwrap_or(Value::Nothing)])
+        Ok(vec![c.value(0).cloned().unwrap_or(Value::EmptyOptional)])
     }),
     one("OptionalHasElement", |c| c.g.scalar(DType::Bool, content(c).is_ok())),
     values("OptionalGetElement", |c| Ok(vec![content(c)?])),
@@ -102,6 +102,6 @@ fn sequence_map<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
 }
 
 fn content<'g>(c: &Call<'_, 'g>) -> Result<Value<'g>> {
-    let present = c.value(0).ok().filter(|value| !matches!(value, Value::Nothing));
-    present.cloned().ok_or_else(|| c.doubtful(invalid!("the optional is empty")))
+    let present = c.value(0).ok().filter(|value| !matches!(value, Value::EmptyOptional));
+    present.cloned().ok_or_else(|| c.or_needs_example(invalid!("the optional is empty")))
 }

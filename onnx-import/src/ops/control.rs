@@ -4,24 +4,24 @@
 use ferrule_graph::limits::{self, MAX_UNROLLED_ITERATIONS};
 use ferrule_graph::{Builder, DType, Dim, Result, Size, Var};
 
-use super::sampling::pick;
+use super::sampling::select_index;
 use super::{Operator, many, values};
 use crate::error::{ensure, invalid, unsupported};
 use crate::file::{Body, Declared};
-use crate::lower::{Call, Role, Value};
+use crate::lower::{BodyKind, Call, Value};
 
-pub(super) const OPERATORS: &[Operator] = &[values("If", branch), values("Loop", repeat), many("Scan", scan)];
+pub(super) const OPERATORS: &[Operator] = &[values("If", branch), values("Loop", while_loop), many("Scan", scan)];
 
 /// The most passes that are unrolled by choice.
-pub(super) const SHORT: i64 = 32;
+pub(super) const MAX_SHORT_LOOP: i64 = 32;
 
 /// The number of steps that a size asks for, to which the graph is then fixed.
 pub(super) fn steps(g: &Builder, size: &Size) -> Result<i64> {
     let steps = g.fix_size(size)?;
-    if steps > MAX_UNROLLED_ITERATIONS { Err(too_many_steps()) } else { Ok(steps) }
+    if steps > MAX_UNROLLED_ITERATIONS { Err(too_many_iterations()) } else { Ok(steps) }
 }
 
-fn too_many_steps() -> ferrule_graph::Error {
+fn too_many_iterations() -> ferrule_graph::Error {
     limits::exceeded("a loop that must be unrolled", MAX_UNROLLED_ITERATIONS, "passes")
 }
 
@@ -31,7 +31,7 @@ pub(super) fn stack<'g>(g: &'g Builder, parts: &[Var<'g>], axis: i64) -> Result<
 }
 
 /// Whether a condition needs no data.
-fn is_foreseen(condition: &Value<'_>) -> bool {
+fn is_known_at_import(condition: &Value<'_>) -> bool {
     condition.as_sizes().is_some()
 }
 
@@ -57,32 +57,32 @@ fn branch<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
     let otherwise = c.graph("else_branch")?;
     let takes_inputs = |body: &Body| body.inputs.iter().any(|input| !body.weights.contains_key(&input.port.name));
     ensure!(!takes_inputs(then) && !takes_inputs(otherwise), "a branch cannot have inputs");
-    if !is_foreseen(condition)
+    if !is_known_at_import(condition)
         && let Ok(results) = c.branch(c.scalar(0)?, [then, otherwise]).inspect_err(|why| log_inlining(c, why))
     {
         return Ok(results);
     }
     let results = c.run(if holds(c.g, condition)? { then } else { otherwise }, Vec::new());
-    results.map_err(|error| if matches!(condition, Value::Sizes(_)) { c.doubtful(error) } else { error })
+    results.map_err(|error| if matches!(condition, Value::Sizes(_)) { c.or_needs_example(error) } else { error })
 }
 
-fn repeat<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
+fn while_loop<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
     ensure!(c.has(0) || c.has(1), "it has neither a limit nor a condition, and would never end");
     let limit = if c.has(0) { c.scalar(0)?.cast(DType::I64)? } else { c.g.size(i64::MAX)? };
-    let is_short = limit.is_constant() && c.g.fix_size(&limit.to_size()?)? <= SHORT;
+    let is_short = limit.is_constant() && c.g.fix_size(&limit.to_size()?)? <= MAX_SHORT_LOOP;
     if is_short && let Some(results) = unroll(c, limit, false)? {
         return Ok(results);
     }
-    let in_each_call = || {
+    let at_run_time = || {
         let condition = if c.has(1) { c.scalar(1)? } else { c.g.scalar(DType::Bool, true)? };
         let carried = (2..c.values().len()).map(|index| c.value(index).cloned()).collect::<Result<Vec<_>>>()?;
-        c.repeat(c.graph("body")?, Role::Loop { is_conditional: c.has(1) }, [limit, condition], &carried, &[])
+        c.repeat(c.graph("body")?, BodyKind::Loop { is_conditional: c.has(1) }, [limit, condition], &carried, &[])
     };
-    in_each_call().inspect_err(|why| log_inlining(c, why)).or_else(|_| Ok(unroll(c, limit, true)?.unwrap_or_default()))
+    at_run_time().inspect_err(|why| log_inlining(c, why)).or_else(|_| Ok(unroll(c, limit, true)?.unwrap_or_default()))
 }
 
-/// Inlines every pass. Gives up at a condition that needs data, unless it `must` not.
-fn unroll<'g>(c: &Call<'_, 'g>, limit: Var<'g>, must: bool) -> Result<Option<Vec<Value<'g>>>> {
+/// Inlines every pass. Gives up at a condition that needs data, unless it `is_required` not.
+fn unroll<'g>(c: &Call<'_, 'g>, limit: Var<'g>, is_required: bool) -> Result<Option<Vec<Value<'g>>>> {
     let body = c.graph("body")?;
     let mut state = (2..c.values().len()).map(|index| c.value(index).cloned()).collect::<Result<Vec<_>>>()?;
     let carried = state.len();
@@ -94,14 +94,14 @@ fn unroll<'g>(c: &Call<'_, 'g>, limit: Var<'g>, must: bool) -> Result<Option<Vec
     let mut condition = if c.has(1) { c.value(1)?.clone() } else { c.g.scalar(DType::Bool, true)?.into() };
     let mut scanned = vec![Vec::new(); body.outputs.len() - 1 - carried];
     for step in 0..c.g.fix_size(&limit)? {
-        if c.has(1) && !must && !is_foreseen(&condition) {
+        if c.has(1) && !is_required && !is_known_at_import(&condition) {
             return Ok(None);
         }
         if c.has(1) && !holds(c.g, &condition)? {
             break;
         }
         if step == MAX_UNROLLED_ITERATIONS {
-            return Err(too_many_steps());
+            return Err(too_many_iterations());
         }
         let goes_on = c.g.scalar(DType::Bool, true)?;
         state = c.run(body, [vec![c.g.size(step)?.into(), goes_on.into()], state].concat())?;
@@ -135,7 +135,8 @@ fn scan<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
         return Err(unsupported!("a length for each sequence"));
     }
     let inputs = (1..c.values().len()).map(|index| c.input(index)).collect::<Result<Vec<_>>>()?;
-    let entry = |entry| scan_one(c, inputs.iter().map(|&x| pick(x, 0, entry)).collect::<Result<_>>()?, "directions");
+    let entry =
+        |entry| scan_one(c, inputs.iter().map(|&x| select_index(x, 0, entry)).collect::<Result<_>>()?, "directions");
     let entries = (0..steps(c.g, &c.input(1)?.size(0)?)?).map(entry).collect::<Result<Vec<_>>>()?;
     let output = |index: usize| stack(c.g, &entries.iter().map(|results| results[index]).collect::<Vec<_>>(), 0);
     (0..c.graph("body")?.outputs.len()).map(output).collect()
@@ -172,10 +173,10 @@ fn scan_rows<'g>(c: &Call<'_, 'g>, mut state: Vec<Var<'g>>, sequences: &[Var<'g>
     let carried = state.len();
     let len = sequences[0].size(0)?;
     ensure!(sequences.iter().all(|x| c.g.assume_equal(&x.shape()[0], &len)), "the scanned inputs differ in length");
-    if !matches!(len.known(), Some(1..=SHORT)) {
-        let role = Role::Scan { sequences: sequences.len() };
-        let course = [c.g.size(&len)?, c.g.scalar(DType::Bool, true)?];
-        let results = c.repeat(body, role, course, &as_values(state.clone()), sequences);
+    if !matches!(len.known(), Some(1..=MAX_SHORT_LOOP)) {
+        let kind = BodyKind::Scan { sequences: sequences.len() };
+        let bounds = [c.g.size(&len)?, c.g.scalar(DType::Bool, true)?];
+        let results = c.repeat(body, kind, bounds, &as_values(state.clone()), sequences);
         let results = results.and_then(|results| results.iter().map(|result| result.var(c.g)).collect());
         if let Ok(results) = results.inspect_err(|why| log_inlining(c, why)) {
             return Ok(results);
@@ -183,7 +184,7 @@ fn scan_rows<'g>(c: &Call<'_, 'g>, mut state: Vec<Var<'g>>, sequences: &[Var<'g>
     }
     let mut scanned = vec![Vec::new(); body.outputs.len() - carried];
     for step in 0..steps(c.g, &len)? {
-        let rows = sequences.iter().map(|&x| pick(x, 0, step)).collect::<Result<_>>()?;
+        let rows = sequences.iter().map(|&x| select_index(x, 0, step)).collect::<Result<_>>()?;
         state = c.run(body, as_values([state, rows].concat()))?.iter().map(|x| x.var(c.g)).collect::<Result<_>>()?;
         for (parts, part) in scanned.iter_mut().zip(state.split_off(carried)) {
             parts.push(part);

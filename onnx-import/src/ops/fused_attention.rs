@@ -2,9 +2,9 @@
 
 use ferrule_graph::{DType, Result, Size, Var, shape};
 
-use super::attention::{Heads, headed, rotary_tables, rotated, soft_capped};
-use super::quantized::{real_matmul, rescaled};
-use super::sampling::pick;
+use super::attention::{AttentionInputs, apply_rope, rope_tables, soft_capped, with_heads_split};
+use super::quantized::{int8_matmul_sums, rescaled};
+use super::sampling::select_index;
 use super::sizes::is_at_most;
 use super::slicing::{positions, split_into};
 use super::{Operator, biased, many, one};
@@ -33,14 +33,14 @@ fn refuse_extras(c: &Call<'_, '_>, first: usize, switches: &[&str]) -> Result<()
 }
 
 /// A scale of 0 stands for the usual one.
-fn scale(c: &Call<'_, '_>, heads: &Heads<'_>) -> Result<f64> {
+fn scale(c: &Call<'_, '_>, heads: &AttentionInputs<'_>) -> Result<f64> {
     heads.scale(c.optional_float("scale")?.filter(|&scale| scale != 0.0))
 }
 
 /// Attends with a padding mask and a bias, after `past` cached positions.
 fn masked_attention<'g>(
     c: &Call<'_, 'g>,
-    heads: &mut Heads<'g>,
+    heads: &mut AttentionInputs<'g>,
     past: Size,
     mask: Option<Var<'g>>,
     bias: Option<Var<'g>>,
@@ -59,7 +59,7 @@ fn masked_attention<'g>(
 }
 
 /// A mask holds each sequence's end, its end and its start, or a flag for each key or for each query and key.
-fn unpadded_keys<'g>(heads: &Heads<'g>, mask: Var<'g>) -> Result<Var<'g>> {
+fn unpadded_keys<'g>(heads: &AttentionInputs<'g>, mask: Var<'g>) -> Result<Var<'g>> {
     let g = mask.builder();
     let batch = heads.queries.size(0)?;
     let keys = heads.key_positions()?;
@@ -82,7 +82,7 @@ fn attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
 }
 
 fn quantized_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
-    let sums = real_matmul([c.ranked(0, 3)?, c.input(1)?], [c.optional(6)?, c.optional(7)?])?;
+    let sums = int8_matmul_sums([c.ranked(0, 3)?, c.input(1)?], [c.optional(6)?, c.optional(7)?])?;
     let projected = biased(rescaled(sums, c.input(3)?, c.input(4)?)?, Some(c.input(2)?))?;
     self_attention(c, projected, c.input(2)?.dtype(), [c.optional(5)?, c.optional(8)?, None])
 }
@@ -100,10 +100,10 @@ fn self_attention<'g>(
     let widths = c.ints("qkv_hidden_sizes")?.map_or(thirds, |widths| widths.iter().map(Size::from).collect());
     ensure!(widths.len() == 3, "qkv_hidden_sizes must have 3 elements");
     let parts = split_into(projected, 2, &widths)?;
-    let part = |index: usize| headed(c, parts[index], "num_heads");
-    let mut heads = Heads::new(part(0)?, part(1)?, part(2)?);
-    let cached = |index| cache.map(|past| pick(past, 0, index)?.cast(projected.dtype())).transpose();
-    let past = heads.prepend(cached(0)?, cached(1)?)?;
+    let part = |index: usize| with_heads_split(c, parts[index], "num_heads");
+    let mut heads = AttentionInputs::new(part(0)?, part(1)?, part(2)?);
+    let cached = |index| cache.map(|past| select_index(past, 0, index)?.cast(projected.dtype())).transpose();
+    let past = heads.prepend_kv_cache(cached(0)?, cached(1)?)?;
     let mut results = vec![masked_attention(c, &mut heads, past, mask, bias)?];
     if c.wants(1) {
         results.push(c.g.concat(&[heads.keys.unsqueeze(0)?, heads.values.unsqueeze(0)?], 0)?);
@@ -114,8 +114,9 @@ fn self_attention<'g>(
 fn multi_head_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     refuse_extras(c, 8, &[])?;
     // Packed operands are `[batch, positions, heads, 2 or 3, features]`.
-    let unpacked =
-        |x: Var<'g>, index: usize| pick(x, 3, index)?.reshape([x.size(0)?, x.size(1)?, x.size(2)? * x.size(4)?]);
+    let unpacked = |x: Var<'g>, index: usize| {
+        select_index(x, 3, index)?.reshape([x.size(0)?, x.size(1)?, x.size(2)? * x.size(4)?])
+    };
     let queries = c.input(0)?;
     let keys = c.optional(1)?;
     let operands = match keys {
@@ -130,11 +131,11 @@ fn multi_head_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
         // Keys and values that come with their heads split off have had their bias added.
         let bias = c.optional(3)?.filter(|_| x.rank() == 3);
         let bias = bias.map(|bias| bias.slice(0, operands[0].size(2)? * index, x.size(2)?, 1)).transpose()?;
-        headed(c, biased(x, bias)?, "num_heads")
+        with_heads_split(c, biased(x, bias)?, "num_heads")
     };
-    let mut heads = Heads::new(operand(0)?, operand(1)?, operand(2)?);
+    let mut heads = AttentionInputs::new(operand(0)?, operand(1)?, operand(2)?);
     let cached = |index: usize| c.optional(index)?.map(|past| past.cast(dtype)).transpose();
-    let past = heads.prepend(cached(6)?, cached(7)?)?;
+    let past = heads.prepend_kv_cache(cached(6)?, cached(7)?)?;
     if c.wants(3) {
         return Err(unsupported!("the output of the scores"));
     }
@@ -148,7 +149,7 @@ fn group_query_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     refuse_extras(c, 16, &["qk_output", "sliding_window_cache"])?;
     c.choice("k_quant_type", &[("NONE", ())]).and(c.choice("v_quant_type", &[("NONE", ())]))?;
     c.ignore(&["kv_cache_bit_width"]);
-    let mut heads = grouped_heads(c)?;
+    let mut heads = gqa_inputs(c)?;
     let epsilon = c.float("qk_norm_epsilon", 1e-6)? as f32;
     for (x, gain, name) in [(&mut heads.queries, 14, "q_norm_epsilon"), (&mut heads.keys, 15, "k_norm_epsilon")] {
         if let (Some(gain), epsilon) = (c.optional(gain)?, c.float(name, epsilon)?) {
@@ -163,8 +164,8 @@ fn group_query_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     let has_new_keys = is_at_most(c.g, 1, heads.keys.size(2)?);
     let interleaved = c.flag("rotary_interleaved", false)?;
     if c.flag("do_rotary", false)? {
-        let places = rotary_positions(c, first, &new, &total)?;
-        let rotate = |x| rotated(x, rotary_tables(c, 7)?, Some(places), interleaved);
+        let position_ids = rope_positions(c, first, &new, &total)?;
+        let rotate = |x| apply_rope(x, rope_tables(c, 7)?, Some(position_ids), interleaved);
         heads.queries = rotate(heads.queries)?;
         if has_new_keys {
             heads.keys = rotate(heads.keys)?;
@@ -173,8 +174,8 @@ fn group_query_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     ensure!(c.has(3) == c.has(4), "past keys and past values must be given together");
     match c.optional(3)?.zip(c.optional(4)?) {
         Some((keys, values)) if has_new_keys => {
-            heads.keys = packed(keys, heads.keys, first, &total)?;
-            heads.values = packed(values, heads.values, first, &total)?;
+            heads.keys = update_kv_cache(keys, heads.keys, first, &total)?;
+            heads.values = update_kv_cache(values, heads.values, first, &total)?;
         }
         Some(past) => (heads.keys, heads.values) = past,
         None => {}
@@ -197,11 +198,11 @@ fn group_query_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
         Some(sink) => softmax_with_sink(logits, sink)?,
         None => logits.softmax(-1)?,
     };
-    Ok(vec![heads.mix(weights)?.merge_heads()?, present[0], present[1]])
+    Ok(vec![heads.weighted_values(weights)?.merge_heads()?, present[0], present[1]])
 }
 
 /// The position of each of the `new` tokens. Of the `position_ids` of a first prompt, only the first element counts.
-fn rotary_positions<'g>(c: &Call<'_, 'g>, first: Var<'g>, new: &Size, total: &Size) -> Result<Var<'g>> {
+fn rope_positions<'g>(c: &Call<'_, 'g>, first: Var<'g>, new: &Size, total: &Size) -> Result<Var<'g>> {
     let Some(given) = c.optional(9)? else { return first.reshape([-1, 1])? + c.g.iota(new) };
     let given = given.cast(DType::I64)?;
     let counted = (given.reshape([-1])?.slice(0, 0, 1, 1)? + c.g.iota(new))?.unsqueeze(0)?;
@@ -212,35 +213,36 @@ fn rotary_positions<'g>(c: &Call<'_, 'g>, first: Var<'g>, new: &Size, total: &Si
     }
 }
 
-fn grouped_heads<'g>(c: &Call<'_, 'g>) -> Result<Heads<'g>> {
-    let many = c.count("num_heads", None)?;
-    let few = c.count("kv_num_heads", None)?;
+fn gqa_inputs<'g>(c: &Call<'_, 'g>) -> Result<AttentionInputs<'g>> {
+    let q_heads = c.count("num_heads", None)?;
+    let kv_heads = c.count("kv_num_heads", None)?;
     if c.has(1) {
-        return Ok(Heads::new(
-            c.input(0)?.split_heads(many)?,
-            c.input(1)?.split_heads(few)?,
-            c.input(2)?.split_heads(few)?,
+        return Ok(AttentionInputs::new(
+            c.input(0)?.split_heads(q_heads)?,
+            c.input(1)?.split_heads(kv_heads)?,
+            c.input(2)?.split_heads(kv_heads)?,
         ));
     }
-    let parts = split_into(c.input(0)?.split_heads(many + 2 * few)?, 1, &shape![many, few, few])?;
-    Ok(Heads::new(parts[0], parts[1], parts[2]))
+    let parts = split_into(c.input(0)?.split_heads(q_heads + 2 * kv_heads)?, 1, &shape![q_heads, kv_heads, kv_heads])?;
+    Ok(AttentionInputs::new(parts[0], parts[1], parts[2]))
 }
 
-/// The `past` cache with room for `total` positions, the `fresh` ones at `first` in each sequence, and zeros after them.
-fn packed<'g>(past: Var<'g>, fresh: Var<'g>, first: Var<'g>, total: &Size) -> Result<Var<'g>> {
+/// The `past` cache with room for `total` positions, the `new_rows` ones at `first` in each sequence, and zeros after
+/// them.
+fn update_kv_cache<'g>(past: Var<'g>, new_rows: Var<'g>, first: Var<'g>, total: &Size) -> Result<Var<'g>> {
     let g = past.builder();
     let held = past.size(2)?;
-    let cache = if g.assume_equal(total, &held + fresh.size(2)?) {
-        g.concat(&[past, fresh], 2)?
+    let cache = if g.assume_equal(total, &held + new_rows.size(2)?) {
+        g.concat(&[past, new_rows], 2)?
     } else {
         let growth = |axis| (Size::ZERO, if axis == 2 { (total - &held).max(0) } else { Size::ZERO });
         past.pad(&[0, 1, 2, 3].map(growth), 0)?
     };
-    let places = positions(cache, 2)?;
-    let count = fresh.size(2)?;
-    let index = (places - first)?;
+    let slots = positions(cache, 2)?;
+    let count = new_rows.size(2)?;
+    let index = (slots - first)?;
     let rows = index.clamp(0, &count - 1)?.broadcast_to([&cache.shape()[..3], &[Size::ONE]].concat())?;
-    index.less(0)?.select(cache, index.less(count)?.select(fresh.gather_nd(rows, 2)?, 0))
+    index.less(0)?.select(cache, index.less(count)?.select(new_rows.gather_nd(rows, 2)?, 0))
 }
 
 /// A sink is one more score for each head, whose share of the softmax goes to no value.
@@ -260,7 +262,7 @@ fn rotary_embedding<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         return Err(unsupported!("a scale other than 1"));
     }
     let x = c.input(0)?;
-    let tables = rotary_tables(c, 2)?;
+    let tables = rope_tables(c, 2)?;
     let count = c.int("num_heads", 0)?;
     let heads = match x.rank() {
         4 => x,
@@ -268,7 +270,7 @@ fn rotary_embedding<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         _ => x.split_heads(x.size(-1)? / (tables[0].size(-1)? * 2))?,
     };
     // A lone position is that of the first token.
-    let places = if c.input(1)?.rank() == 2 { c.input(1)? } else { (c.scalar(1)? + c.g.iota(heads.size(2)?))? };
-    let y = rotated(heads, tables, Some(places), c.flag("interleaved", false)?)?;
+    let position_ids = if c.input(1)?.rank() == 2 { c.input(1)? } else { (c.scalar(1)? + c.g.iota(heads.size(2)?))? };
+    let y = apply_rope(heads, tables, Some(position_ids), c.flag("interleaved", false)?)?;
     if x.rank() == 3 { y.merge_heads() } else { Ok(y) }
 }

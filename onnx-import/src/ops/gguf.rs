@@ -10,39 +10,39 @@ use crate::lower::Call;
 pub(super) const OPERATORS: &[Operator] = &[one("DequantizePacked", dequantize_packed)];
 
 /// A name, the elements and the bytes of a block, and element `i` of a block.
-type Format = (&'static str, usize, usize, fn(&[u8], usize) -> f32);
+type BlockFormat = (&'static str, usize, usize, fn(&[u8], usize) -> f32);
 
-const FORMATS: &[Format] = &[
-    ("gguf:q4_0", 32, 18, |b, i| half(b, 0) * (field(&b[2..], 4, 16, i) - 8.0)),
-    ("gguf:q4_1", 32, 20, |b, i| half(b, 0) * field(&b[4..], 4, 16, i) + half(b, 2)),
-    ("gguf:q5_0", 32, 22, |b, i| half(b, 0) * (five_bits(&b[2..], i) - 16.0)),
-    ("gguf:q5_1", 32, 24, |b, i| half(b, 0) * five_bits(&b[4..], i) + half(b, 2)),
-    ("gguf:q8_0", 32, 34, |b, i| half(b, 0) * signed(b[2 + i])),
-    ("gguf:q8_1", 32, 36, |b, i| half(b, 0) * signed(b[4 + i])),
-    ("gguf:iq4_nl", 32, 18, |b, i| half(b, 0) * signed(UNEVEN_STEPS[field(&b[2..], 4, 16, i) as usize] as u8)),
+const FORMATS: &[BlockFormat] = &[
+    ("gguf:q4_0", 32, 18, |b, i| read_f16(b, 0) * (field(&b[2..], 4, 16, i) - 8.0)),
+    ("gguf:q4_1", 32, 20, |b, i| read_f16(b, 0) * field(&b[4..], 4, 16, i) + read_f16(b, 2)),
+    ("gguf:q5_0", 32, 22, |b, i| read_f16(b, 0) * (five_bits(&b[2..], i) - 16.0)),
+    ("gguf:q5_1", 32, 24, |b, i| read_f16(b, 0) * five_bits(&b[4..], i) + read_f16(b, 2)),
+    ("gguf:q8_0", 32, 34, |b, i| read_f16(b, 0) * signed(b[2 + i])),
+    ("gguf:q8_1", 32, 36, |b, i| read_f16(b, 0) * signed(b[4 + i])),
+    ("gguf:iq4_nl", 32, 18, |b, i| read_f16(b, 0) * signed(IQ4_NL_VALUES[field(&b[2..], 4, 16, i) as usize] as u8)),
     ("gguf:mxfp4", 32, 17, |b, i| mxfp4(b[0], field(&b[1..], 4, 16, i) as usize)),
     ("gguf:q2_k", 256, 84, |b, i| {
         let scale = f32::from(b[i / 16] & 15);
-        let least = f32::from(b[i / 16] >> 4);
-        half(b, 80) * scale * field(&b[16..], 2, 32, i) - half(b, 82) * least
+        let min = f32::from(b[i / 16] >> 4);
+        read_f16(b, 80) * scale * field(&b[16..], 2, 32, i) - read_f16(b, 82) * min
     }),
     ("gguf:q3_k", 256, 110, |b, i| {
         let scale = field(&b[96..], 4, 8, i / 16) + 16.0 * field(&b[104..], 2, 4, i / 16) - 32.0;
-        half(b, 108) * scale * (field(&b[32..], 2, 32, i) + 4.0 * field(b, 1, 32, i) - 4.0)
+        read_f16(b, 108) * scale * (field(&b[32..], 2, 32, i) + 4.0 * field(b, 1, 32, i) - 4.0)
     }),
     ("gguf:q4_k", 256, 144, |b, i| with_six_bit_scales(b, i, field(&b[16..], 4, 32, i))),
     ("gguf:q5_k", 256, 176, |b, i| {
         with_six_bit_scales(b, i, field(&b[48..], 4, 32, i) + 16.0 * field(&b[16..], 1, 32, i))
     }),
     ("gguf:q6_k", 256, 210, |b, i| {
-        half(b, 208) * signed(b[192 + i / 16]) * (field(b, 4, 64, i) + 16.0 * field(&b[128..], 2, 32, i) - 32.0)
+        read_f16(b, 208) * signed(b[192 + i / 16]) * (field(b, 4, 64, i) + 16.0 * field(&b[128..], 2, 32, i) - 32.0)
     }),
     ("gguf:q8_k", 256, 292, |b, i| f32::from_le_bytes([b[0], b[1], b[2], b[3]]) * signed(b[4 + i])),
 ];
 
-const UNEVEN_STEPS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+const IQ4_NL_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
-fn half(block: &[u8], at: usize) -> f32 {
+fn read_f16(block: &[u8], at: usize) -> f32 {
     f16::from_le_bytes([block[at], block[at + 1]]).into()
 }
 
@@ -74,7 +74,7 @@ fn with_six_bit_scales(block: &[u8], i: usize, code: f32) -> f32 {
         0..4 => packed[4 * which + group] & 63,
         _ => packed[group + 4] >> (4 * which) & 15 | (packed[4 * which + group - 4] >> 6) << 4,
     };
-    half(block, 0) * f32::from(six_bits(0)) * code - half(block, 2) * f32::from(six_bits(1))
+    read_f16(block, 0) * f32::from(six_bits(0)) * code - read_f16(block, 2) * f32::from(six_bits(1))
 }
 
 fn dequantize_packed<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {

@@ -7,14 +7,16 @@ mod blockwise;
 mod casts;
 mod containers;
 mod control;
+mod conv_pool;
 mod creation;
 mod fused_attention;
 mod gguf;
-mod linear;
+mod linear_attention;
+mod loops;
 mod losses;
+mod matmul;
 mod norms;
 mod packing;
-mod passes;
 mod quantized;
 mod random;
 mod recurrent;
@@ -26,14 +28,12 @@ mod shapes;
 mod signal;
 mod sizes;
 mod slicing;
-mod stateful;
-mod windows;
 mod withdrawn;
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-pub(crate) use random::may_draw;
+pub(crate) use random::is_random_op;
 
 use ferrule_graph::tensor_core::sync::NoFork;
 use ferrule_graph::{Result, Var};
@@ -55,7 +55,7 @@ const FAMILIES: &[&[Operator]] = &[
     creation::OPERATORS,
     fused_attention::OPERATORS,
     gguf::OPERATORS,
-    linear::OPERATORS,
+    matmul::OPERATORS,
     losses::OPERATORS,
     norms::OPERATORS,
     packing::OPERATORS,
@@ -69,8 +69,8 @@ const FAMILIES: &[&[Operator]] = &[
     shapes::OPERATORS,
     signal::OPERATORS,
     slicing::OPERATORS,
-    stateful::OPERATORS,
-    windows::OPERATORS,
+    linear_attention::OPERATORS,
+    conv_pool::OPERATORS,
     withdrawn::OPERATORS,
 ];
 
@@ -122,24 +122,30 @@ impl Operator {
     }
 
     pub(crate) fn lower<'g>(&self, c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
-        if self.tracking.is_some_and(Tracking::is_elementwise) && c.values().iter().flatten().any(Value::is_lone) {
-            return self.lower_with_lone(c);
+        if self.tracking.is_some_and(Tracking::is_elementwise)
+            && c.values().iter().flatten().any(Value::is_scalar_or_vector)
+        {
+            return self.lower_with_ambiguous_rank(c);
         }
         let tracked = self.tracking.map(|tracking| tracking.apply(c, self.lowering)).transpose()?;
         tracked.flatten().map_or_else(|| self.lowering.apply(c), Ok)
     }
 
     /// Broadcasting settles the rank if another operand has an axis.
-    fn lower_with_lone<'g>(&self, c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
+    fn lower_with_ambiguous_rank<'g>(&self, c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
         let mut operands = Vec::new();
         let mut is_settled = false;
         for index in 0..c.values().len() {
             let operand = c.value(index)?.elements(c.g)?;
-            is_settled |= operand.rank() > 0 && !c.value(index)?.is_lone();
+            is_settled |= operand.rank() > 0 && !c.value(index)?.is_scalar_or_vector();
             operands.push(Some(operand.into()));
         }
         let results = self.lowering.apply(&c.with_inputs(operands))?;
-        if is_settled { Ok(results) } else { results.iter().map(|result| result.var(c.g).map(Value::Lone)).collect() }
+        if is_settled {
+            Ok(results)
+        } else {
+            results.iter().map(|result| result.var(c.g).map(Value::ScalarOrVector)).collect()
+        }
     }
 }
 

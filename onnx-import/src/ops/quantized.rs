@@ -3,16 +3,16 @@
 use ferrule_graph::{DType, Result, Scalar, Size, Var, Window};
 
 use super::activations::{along_rows_since, leaky_relu};
-use super::linear::transposed_if;
+use super::conv_pool::{average_pool, convolve, with_channel_bias};
+use super::matmul::transposed_if;
 use super::sampling::in_channels_last;
 use super::sizes::is_at_most;
-use super::windows::{average_pool, convolve, with_channel_bias};
 use super::{Operator, axes_from, biased, many, one, per_channel, values};
 use crate::error::{ensure, unsupported};
 use crate::lower::{Call, Quantized, Value, centered};
 
 /// The most products of two bytes, each less its zero point, whose sum `I32` always holds.
-const MAX_EXACT_DEPTH: i64 = i32::MAX as i64 / (255 * 255);
+const MAX_EXACT_K: i64 = i32::MAX as i64 / (255 * 255);
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("QuantizeLinear", quantize_linear),
@@ -34,14 +34,18 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("com.microsoft.MatMulIntegerToFloat", matmul_integer_to_float),
     one("com.microsoft.QGemm", qgemm),
     one("com.microsoft.QLinearConv", qlinear_conv),
-    one("com.microsoft.QLinearAdd", |c| requantized(c, 6, (real(c, 0)? + real(c, 3))?)),
-    one("com.microsoft.QLinearMul", |c| requantized(c, 6, (real(c, 0)? * real(c, 3))?)),
-    one("com.microsoft.QLinearSigmoid", |c| requantized(c, 3, real(c, 0)?.sigmoid()?)),
-    one("com.microsoft.QLinearLeakyRelu", |c| requantized(c, 3, leaky_relu(real(c, 0)?, c.float("alpha", 0.01)?)?)),
-    one("com.microsoft.QLinearSoftmax", |c| {
-        requantized(c, 3, along_rows_since(c, c.required_int("opset")?, real(c, 0)?, Var::softmax)?)
+    one("com.microsoft.QLinearAdd", |c| requantized(c, 6, (dequantized(c, 0)? + dequantized(c, 3))?)),
+    one("com.microsoft.QLinearMul", |c| requantized(c, 6, (dequantized(c, 0)? * dequantized(c, 3))?)),
+    one("com.microsoft.QLinearSigmoid", |c| requantized(c, 3, dequantized(c, 0)?.sigmoid()?)),
+    one("com.microsoft.QLinearLeakyRelu", |c| {
+        requantized(c, 3, leaky_relu(dequantized(c, 0)?, c.float("alpha", 0.01)?)?)
     }),
-    one("com.microsoft.QLinearWhere", |c| requantized(c, 7, c.input(0)?.select(real(c, 1)?, real(c, 4))?)),
+    one("com.microsoft.QLinearSoftmax", |c| {
+        requantized(c, 3, along_rows_since(c, c.required_int("opset")?, dequantized(c, 0)?, Var::softmax)?)
+    }),
+    one("com.microsoft.QLinearWhere", |c| {
+        requantized(c, 7, c.input(0)?.select(dequantized(c, 1)?, dequantized(c, 4))?)
+    }),
     one("com.microsoft.QLinearConcat", qlinear_concat),
     one("com.microsoft.QLinearAveragePool", |c| qlinear_pool(c, |x| average_pool(c, x))),
     one("com.microsoft.QLinearGlobalAveragePool", |c| {
@@ -99,7 +103,7 @@ fn dequantize_linear<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
 pub(super) fn quantized_matmul<'g>(stored: [&Quantized<'g>; 2], orders: [&[usize]; 2]) -> Result<Option<Var<'g>>> {
     let a = stored[0].permute(orders[0])?;
     let b = stored[1].permute(orders[1])?;
-    if !a.suits_product([-1]) || !b.suits_product([-2]) {
+    if !a.suits_int8_matmul([-1]) || !b.suits_int8_matmul([-2]) {
         return Ok(None);
     }
     // Weights are widened as they lie, and transposed only when they are packed.
@@ -115,7 +119,7 @@ pub(super) fn quantized_conv<'g>(
     weights: &Quantized<'g>,
 ) -> Result<Option<Var<'g>>> {
     let rank = x.codes.rank();
-    if !x.suits_product(-(rank as i64)..0) || !weights.suits_product(1 - rank as i64..0) {
+    if !x.suits_int8_matmul(-(rank as i64)..0) || !weights.suits_int8_matmul(1 - rank as i64..0) {
         return Ok(None);
     }
     let sums = convolve(c, x.centered(DType::I16)?, weights.centered(DType::I16)?, conv_sums)?;
@@ -137,7 +141,7 @@ fn per_row(parameter: Var<'_>) -> Result<Var<'_>> {
     if parameter.rank() == 1 && parameter.size(0)? != 1 { parameter.unsqueeze(1) } else { Ok(parameter) }
 }
 
-pub(super) fn centered_bytes<'g>(codes: Var<'g>, zero: Option<Var<'g>>) -> Result<Var<'g>> {
+pub(super) fn centered_int8<'g>(codes: Var<'g>, zero: Option<Var<'g>>) -> Result<Var<'g>> {
     if !matches!(codes.dtype(), DType::I8 | DType::U8) {
         return Err(unsupported!("an integer product of {}", codes.dtype()));
     }
@@ -145,17 +149,17 @@ pub(super) fn centered_bytes<'g>(codes: Var<'g>, zero: Option<Var<'g>>) -> Resul
 }
 
 fn matmul_operands<'g>([a, b]: [Var<'g>; 2], [a_zero, b_zero]: [Option<Var<'g>>; 2]) -> Result<[Var<'g>; 2]> {
-    Ok([centered_bytes(a, a_zero.map(per_row).transpose()?)?, centered_bytes(b, b_zero)?])
+    Ok([centered_int8(a, a_zero.map(per_row).transpose()?)?, centered_int8(b, b_zero)?])
 }
 
 fn conv_operands<'g>([x, w]: [Var<'g>; 2], [x_zero, w_zero]: [Option<Var<'g>>; 2]) -> Result<[Var<'g>; 2]> {
-    let per_filter = w_zero.map(|zero| per_channel(zero, w.rank() + 1)).transpose()?;
-    Ok([centered_bytes(x, x_zero)?, centered_bytes(w, per_filter)?])
+    let per_out_channel = w_zero.map(|zero| per_channel(zero, w.rank() + 1)).transpose()?;
+    Ok([centered_int8(x, x_zero)?, centered_int8(w, per_out_channel)?])
 }
 
 /// The product of two `I16` tensors in `I32`, or in `F32` if that could wrap.
 fn matmul_sums<'g>(a: Var<'g>, b: Var<'g>) -> Result<Var<'g>> {
-    if is_at_most(a.builder(), a.size(-1)?, MAX_EXACT_DEPTH) {
+    if is_at_most(a.builder(), a.size(-1)?, MAX_EXACT_K) {
         return a.matmul_integer(b);
     }
     a.cast(DType::F32)?.matmul(b.cast(DType::F32)?)
@@ -163,15 +167,15 @@ fn matmul_sums<'g>(a: Var<'g>, b: Var<'g>) -> Result<Var<'g>> {
 
 /// Like [`matmul_sums`] for a convolution.
 fn conv_sums<'g>(x: Var<'g>, weights: Var<'g>, windows: &[Window], groups: usize) -> Result<Var<'g>> {
-    let depth = Size::product(weights.shape().get(1..).unwrap_or_default());
-    if is_at_most(x.builder(), depth, MAX_EXACT_DEPTH) {
+    let k = Size::product(weights.shape().get(1..).unwrap_or_default());
+    if is_at_most(x.builder(), k, MAX_EXACT_K) {
         return x.conv_integer(weights, windows, groups);
     }
     x.cast(DType::F32)?.conv(weights.cast(DType::F32)?, windows, groups)
 }
 
 /// The sums of a product of bytes with these zero points that stands for one of floats.
-pub(super) fn real_matmul<'g>(codes: [Var<'g>; 2], zeros: [Option<Var<'g>>; 2]) -> Result<Var<'g>> {
+pub(super) fn int8_matmul_sums<'g>(codes: [Var<'g>; 2], zeros: [Option<Var<'g>>; 2]) -> Result<Var<'g>> {
     let [a, b] = matmul_operands(codes, zeros)?;
     matmul_sums(a, b)
 }
@@ -183,7 +187,7 @@ pub(super) fn rescaled<'g>(sums: Var<'g>, a: Var<'g>, b: Var<'g>) -> Result<Var<
 }
 
 /// The input `first`, with the scale and the zero point that follow it applied.
-fn real<'g>(c: &Call<'_, 'g>, first: usize) -> Result<Var<'g>> {
+fn dequantized<'g>(c: &Call<'_, 'g>, first: usize) -> Result<Var<'g>> {
     centered(c.input(first)?, c.optional(first + 2)?, DType::F32)? * c.input(first + 1)
 }
 
@@ -194,7 +198,7 @@ fn requantized<'g>(c: &Call<'_, 'g>, scale: usize, y: Var<'g>) -> Result<Var<'g>
 }
 
 fn qlinear_matmul<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let sums = real_matmul([c.input(0)?, c.input(3)?], [c.optional(2)?, c.optional(5)?])?;
+    let sums = int8_matmul_sums([c.input(0)?, c.input(3)?], [c.optional(2)?, c.optional(5)?])?;
     requantized(c, 6, rescaled(sums, per_row(c.input(1)?)?, c.input(4)?)?)
 }
 
@@ -202,35 +206,38 @@ fn qlinear_conv<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     laid_out(c, c.input(0)?, |x| {
         let [x, weights] = conv_operands([x, c.input(3)?], [c.optional(2)?, c.optional(5)?])?;
         let sums = convolve(c, x, weights, conv_sums)?;
-        let per_filter = per_channel(c.input(4)?, sums.rank())?;
-        requantized(c, 6, rescaled(with_channel_bias(sums, c.optional(8)?)?, c.input(1)?, per_filter)?)
+        let per_out_channel = per_channel(c.input(4)?, sums.rank())?;
+        requantized(c, 6, rescaled(with_channel_bias(sums, c.optional(8)?)?, c.input(1)?, per_out_channel)?)
     })
 }
 
 /// Quantises `x` by its own range, and multiplies it by `I16` weights that have had their zero point taken off.
-pub(super) fn dynamic_product<'g>(x: Var<'g>, weights: Var<'g>, weight_scale: Var<'g>) -> Result<Var<'g>> {
+pub(super) fn dynamic_quantized_matmul<'g>(x: Var<'g>, weights: Var<'g>, weight_scale: Var<'g>) -> Result<Var<'g>> {
     let [codes, scale, zero] = quantize_dynamically(x)?;
-    rescaled(matmul_sums(centered_bytes(codes, Some(zero))?, weights)?, scale, weight_scale)
+    rescaled(matmul_sums(centered_int8(codes, Some(zero))?, weights)?, scale, weight_scale)
 }
 
 fn dynamic_quantize_matmul<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    biased(dynamic_product(c.input(0)?, centered_bytes(c.input(1)?, c.optional(3)?)?, c.input(2)?)?, c.optional(4)?)
+    biased(
+        dynamic_quantized_matmul(c.input(0)?, centered_int8(c.input(1)?, c.optional(3)?)?, c.input(2)?)?,
+        c.optional(4)?,
+    )
 }
 
 fn matmul_integer_to_float<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let sums = real_matmul([c.input(0)?, c.input(1)?], [c.optional(4)?, c.optional(5)?])?;
+    let sums = int8_matmul_sums([c.input(0)?, c.input(1)?], [c.optional(4)?, c.optional(5)?])?;
     biased(rescaled(sums, c.input(2)?, c.input(3)?)?, c.optional(6)?)?.cast(c.input(2)?.dtype())
 }
 
 fn qgemm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let operands = [transposed_if(c, "transA", c.input(0)?)?, transposed_if(c, "transB", c.input(3)?)?];
-    let sums = biased(real_matmul(operands, [c.optional(2)?, c.optional(5)?])?, c.optional(6)?)?;
+    let sums = biased(int8_matmul_sums(operands, [c.optional(2)?, c.optional(5)?])?, c.optional(6)?)?;
     let y = rescaled(sums, (c.input(1)? * c.float("alpha", 1.0)?)?, c.input(4)?)?;
     if c.has(7) { requantized(c, 7, y) } else { Ok(y) }
 }
 
 fn qlinear_concat<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let parts = (2..c.values().len()).step_by(3).map(|first| real(c, first)).collect::<Result<Vec<_>>>()?;
+    let parts = (2..c.values().len()).step_by(3).map(|first| dequantized(c, first)).collect::<Result<Vec<_>>>()?;
     requantized(c, 0, c.g.concat(&parts, c.required_int("axis")?)?)
 }
 
@@ -240,5 +247,5 @@ fn laid_out<'g>(c: &Call<'_, 'g>, x: Var<'g>, layer: impl FnOnce(Var<'g>) -> Res
 }
 
 fn qlinear_pool<'g>(c: &Call<'_, 'g>, pool: impl FnOnce(Var<'g>) -> Result<Var<'g>>) -> Result<Var<'g>> {
-    requantized(c, 3, laid_out(c, real(c, 0)?, pool)?)
+    requantized(c, 3, laid_out(c, dequantized(c, 0)?, pool)?)
 }

@@ -21,7 +21,7 @@ pub(super) const OPERATORS: &[Operator] = &[
 type Distribution = for<'g> fn(&Call<'_, 'g>, &[Size]) -> Result<Var<'g>>;
 
 /// Whether a node of this operator and with these inputs may draw.
-pub(crate) fn may_draw(operator: &str, inputs: &[String]) -> bool {
+pub(crate) fn is_random_op(operator: &str, inputs: &[String]) -> bool {
     match operator {
         "Dropout" => inputs.get(2).is_some_and(|training_mode| !training_mode.is_empty()),
         _ => OPERATORS.iter().any(|own| own.name == operator),

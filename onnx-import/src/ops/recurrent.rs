@@ -4,35 +4,35 @@ use ferrule_graph::{DType, Result, Size, Var, shape};
 
 use super::activations::{elu, hard_sigmoid, leaky_relu, softplus, softsign};
 use super::control::stack;
-use super::passes::{Pass, recur};
-use super::quantized::{centered_bytes, dynamic_product};
-use super::sampling::pick;
+use super::loops::{LoopBody, for_loop};
+use super::quantized::{centered_int8, dynamic_quantized_matmul};
+use super::sampling::select_index;
 use super::{Operator, biased, many};
 use crate::error::{ensure, unsupported};
 use crate::lower::Call;
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("RNN", |c| layer(c, &RNN)),
-    many("GRU", |c| layer(c, &Kind { gates: 3, activations: &["Sigmoid", "Tanh"], step: gru, ..RNN })),
+    many("GRU", |c| layer(c, &CellKind { gates: 3, activations: &["Sigmoid", "Tanh"], step: gru, ..RNN })),
     many("LSTM", |c| layer(c, &LSTM)),
-    many("com.microsoft.DynamicQuantizeLSTM", |c| layer(c, &Kind { is_quantized: true, ..LSTM })),
+    many("com.microsoft.DynamicQuantizeLSTM", |c| layer(c, &CellKind { is_quantized: true, ..LSTM })),
 ];
 
-const RNN: Kind = Kind { gates: 1, states: 1, activations: &["Tanh"], step: rnn, is_quantized: false };
-const LSTM: Kind = Kind { gates: 4, states: 2, activations: &["Sigmoid", "Tanh", "Tanh"], step: lstm, ..RNN };
+const RNN: CellKind = CellKind { gates: 1, states: 1, activations: &["Tanh"], step: rnn, is_quantized: false };
+const LSTM: CellKind = CellKind { gates: 4, states: 2, activations: &["Sigmoid", "Tanh", "Tanh"], step: lstm, ..RNN };
 
-struct Kind {
+struct CellKind {
     gates: usize,
     states: usize,
     /// The defaults, for one direction.
     activations: &'static [&'static str],
-    step: Step,
+    step: CellFn,
     /// Whether the matrices are transposed bytes, whose scales and zero points are the inputs from 8 on.
     is_quantized: bool,
 }
 
 /// From the input's share of the gates and the states, to the new states. The first is the output.
-type Step = for<'g> fn(&Cell<'_, 'g>, Var<'g>, &[Var<'g>]) -> Result<Vec<Var<'g>>>;
+type CellFn = for<'g> fn(&Cell<'_, 'g>, Var<'g>, &[Var<'g>]) -> Result<Vec<Var<'g>>>;
 
 /// An activation function's name, in lower case, and its two parameters.
 type Activation = (String, f64, f64);
@@ -49,7 +49,7 @@ struct Cell<'a, 'g> {
     activations: &'a [Activation],
     clip: Option<f64>,
     /// Whether a GRU's reset gate applies after the product.
-    resets_last: bool,
+    linear_before_reset: bool,
     /// Whether an LSTM forgets as much as it admits.
     couples_gates: bool,
 }
@@ -63,7 +63,7 @@ impl<'g> Cell<'_, 'g> {
     /// The share of `state` in some gates.
     fn recurrence(&self, state: Var<'g>, first: usize, count: usize) -> Result<Var<'g>> {
         let bias = self.bias.map(|bias| self.gates(bias, first, count)).transpose()?;
-        biased(product(state, self.gates(self.weights, first, count)?, self.scale)?, bias)
+        biased(gate_matmul(state, self.gates(self.weights, first, count)?, self.scale)?, bias)
     }
 
     fn activate(&self, index: usize, x: Var<'g>) -> Result<Var<'g>> {
@@ -89,8 +89,8 @@ impl<'g> Cell<'_, 'g> {
     }
 }
 
-fn product<'g>(x: Var<'g>, weights: Var<'g>, scale: Option<Var<'g>>) -> Result<Var<'g>> {
-    scale.map_or_else(|| x.matmul(weights), |scale| dynamic_product(x, weights, scale))
+fn gate_matmul<'g>(x: Var<'g>, weights: Var<'g>, scale: Option<Var<'g>>) -> Result<Var<'g>> {
+    scale.map_or_else(|| x.matmul(weights), |scale| dynamic_quantized_matmul(x, weights, scale))
 }
 
 fn rnn<'g>(cell: &Cell<'_, 'g>, input: Var<'g>, states: &[Var<'g>]) -> Result<Vec<Var<'g>>> {
@@ -103,8 +103,11 @@ fn gru<'g>(cell: &Cell<'_, 'g>, input: Var<'g>, states: &[Var<'g>]) -> Result<Ve
     let both = cell.activate(0, (cell.gates(input, 0, 2)? + cell.recurrence(state, 0, 2))?)?;
     let update = cell.gates(both, 0, 1)?;
     let reset = cell.gates(both, 1, 1)?;
-    let recalled =
-        if cell.resets_last { reset * cell.recurrence(state, 2, 1) } else { cell.recurrence((reset * state)?, 2, 1) };
+    let recalled = if cell.linear_before_reset {
+        reset * cell.recurrence(state, 2, 1)
+    } else {
+        cell.recurrence((reset * state)?, 2, 1)
+    };
     let candidate = cell.activate(1, (cell.gates(input, 2, 1)? + recalled)?)?;
     Ok(vec![(((1.0 - update)? * candidate)? + update * state)?])
 }
@@ -112,18 +115,18 @@ fn gru<'g>(cell: &Cell<'_, 'g>, input: Var<'g>, states: &[Var<'g>]) -> Result<Ve
 /// The gates are input, output, forget and candidate.
 fn lstm<'g>(cell: &Cell<'_, 'g>, input: Var<'g>, states: &[Var<'g>]) -> Result<Vec<Var<'g>>> {
     let all = (input + cell.recurrence(states[0], 0, 4))?;
-    let gate = |index: usize, memory: Var<'g>| {
-        let glimpse = cell.peepholes.map(|peepholes| cell.gates(peepholes, index, 1)? * memory).transpose()?;
-        cell.activate(0, biased(cell.gates(all, index, 1)?, glimpse)?)
+    let gate = |index: usize, cell_state: Var<'g>| {
+        let peephole = cell.peepholes.map(|peepholes| cell.gates(peepholes, index, 1)? * cell_state).transpose()?;
+        cell.activate(0, biased(cell.gates(all, index, 1)?, peephole)?)
     };
-    let admitted = gate(0, states[1])?;
-    let kept = if cell.couples_gates { 1.0 - admitted } else { gate(2, states[1]) }?;
-    let memory = ((kept * states[1])? + admitted * cell.activate(1, cell.gates(all, 3, 1)?))?;
-    Ok(vec![(gate(1, memory)? * cell.function(2, memory))?, memory])
+    let input_gate = gate(0, states[1])?;
+    let forget_gate = if cell.couples_gates { 1.0 - input_gate } else { gate(2, states[1]) }?;
+    let cell_state = ((forget_gate * states[1])? + input_gate * cell.activate(1, cell.gates(all, 3, 1)?))?;
+    Ok(vec![(gate(1, cell_state)? * cell.function(2, cell_state))?, cell_state])
 }
 
 /// The functions of all directions. Each takes the next of the listed parameters, if it has any.
-fn activations(c: &Call<'_, '_>, kind: &Kind, directions: usize) -> Result<Vec<Activation>> {
+fn activations(c: &Call<'_, '_>, kind: &CellKind, directions: usize) -> Result<Vec<Activation>> {
     let names: Vec<String> = match c.texts("activations")? {
         Some(names) => names.iter().map(|name| name.to_lowercase()).collect(),
         None => kind.activations.repeat(directions).iter().map(|name| name.to_lowercase()).collect(),
@@ -146,7 +149,7 @@ fn activations(c: &Call<'_, '_>, kind: &Kind, directions: usize) -> Result<Vec<A
     Ok(names.into_iter().map(with_parameters).collect())
 }
 
-fn layer<'g>(c: &Call<'_, 'g>, kind: &Kind) -> Result<Vec<Var<'g>>> {
+fn layer<'g>(c: &Call<'_, 'g>, kind: &CellKind) -> Result<Vec<Var<'g>>> {
     c.ignore(&["hidden_size"]);
     let choices: [(&str, &[bool]); 3] =
         [("forward", &[false]), ("reverse", &[true]), ("bidirectional", &[false, true])];
@@ -169,23 +172,26 @@ fn layer<'g>(c: &Call<'_, 'g>, kind: &Kind) -> Result<Vec<Var<'g>>> {
 /// The outputs of all steps, and then the last states.
 fn one_direction<'g>(
     c: &Call<'_, 'g>,
-    kind: &Kind,
+    kind: &CellKind,
     direction: usize,
     reverse: bool,
     activations: &[Activation],
 ) -> Result<Vec<Var<'g>>> {
     let batch_first = c.flag("layout", false)?;
     let x = c.ranked(0, 3)?.widened()?.transpose(0, batch_first.into())?;
-    let own = |index: usize, axis: i64| c.optional(index)?.map(|all| pick(all, axis, direction)?.widened()).transpose();
+    let own = |index: usize, axis: i64| {
+        c.optional(index)?.map(|all| select_index(all, axis, direction)?.widened()).transpose()
+    };
     let matrix = |index: usize| {
-        let stored = pick(c.ranked(index, 3)?, 0, direction)?;
+        let stored = select_index(c.ranked(index, 3)?, 0, direction)?;
         if kind.is_quantized {
-            centered_bytes(stored, own(7 + 2 * index, 0)?)
+            centered_int8(stored, own(7 + 2 * index, 0)?)
         } else {
             stored.widened()?.transpose(0, 1)
         }
     };
-    let scale = |index: usize| kind.is_quantized.then(|| pick(c.input(6 + 2 * index)?, 0, direction)).transpose();
+    let scale =
+        |index: usize| kind.is_quantized.then(|| select_index(c.input(6 + 2 * index)?, 0, direction)).transpose();
     let recurrent = matrix(2)?;
     let batch = x.size(1)?;
     let hidden = recurrent.size(0)?;
@@ -195,24 +201,25 @@ fn one_direction<'g>(
     let initial = |state: usize| own(5 + state, batch_first.into())?.unwrap_or(zeros).broadcast_to(zeros.shape());
     let states = (0..kind.states).map(initial).collect::<Result<_>>()?;
     let lens = c.optional(4)?.map(|lens| lens.cast(DType::I64)?.unsqueeze(1)).transpose()?;
-    let inputs = biased(product(x, matrix(1)?, scale(1)?)?, bias(0)?)?;
+    let inputs = biased(gate_matmul(x, matrix(1)?, scale(1)?)?, bias(0)?)?;
     let shared = [Some(inputs), Some(recurrent), scale(2)?, bias(1)?, own(7, 0)?, lens];
 
     let clip = c.optional_float("clip")?;
-    let resets_last = c.flag("linear_before_reset", false)?;
+    let linear_before_reset = c.flag("linear_before_reset", false)?;
     let couples_gates = c.flag("input_forget", false)?;
-    let pass: Pass<'_> = &|number, states, shared| {
+    let body: LoopBody<'_> = &|iteration, states, shared| {
         let &[Some(inputs), Some(weights), scale, bias, peepholes, lens] = shared else { unreachable!("listed above") };
         let hidden = weights.size(0)?;
-        let cell = Cell { hidden, weights, scale, bias, peepholes, activations, clip, resets_last, couples_gates };
-        let time = if reverse { ((-number)? + (inputs.size(0)? - 1))? } else { number };
+        let cell =
+            Cell { hidden, weights, scale, bias, peepholes, activations, clip, linear_before_reset, couples_gates };
+        let time = if reverse { ((-iteration)? + (inputs.size(0)? - 1))? } else { iteration };
         let next = (kind.step)(&cell, inputs.gather(0, time)?, states)?;
         // A sequence that has ended keeps its state, and gives zeros.
-        let olds = [states, &[number.builder().scalar(inputs.dtype(), 0)?]].concat();
+        let olds = [states, &[iteration.builder().scalar(inputs.dtype(), 0)?]].concat();
         let news = next.iter().chain(&next[..1]);
         news.zip(olds).map(|(&new, old)| lens.map_or(Ok(new), |lens| lens.greater(time)?.select(new, old))).collect()
     };
-    let mut results = recur(c, &x.size(0)?, states, &shared, pass)?;
+    let mut results = for_loop(c, &x.size(0)?, states, &shared, body)?;
     results.rotate_right(1);
     results[0] = if reverse { results[0].flip(0)? } else { results[0] };
     Ok(results)

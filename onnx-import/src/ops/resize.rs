@@ -10,7 +10,7 @@ use crate::lower::Call;
 pub(super) const OPERATORS: &[Operator] = &[one("Resize", resize), one("Upsample", resize)];
 
 /// What becomes of one axis.
-struct Axis {
+struct ResizedAxis {
     axis: i64,
     from: Size,
     to: Size,
@@ -20,7 +20,7 @@ struct Axis {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Mapping {
+enum CoordinateMode {
     HalfPixel,
     HalfPixelSymmetric,
     PytorchHalfPixel,
@@ -30,14 +30,14 @@ enum Mapping {
     Crop,
 }
 
-const MAPPINGS: &[(&str, Mapping)] = &[
-    ("half_pixel", Mapping::HalfPixel),
-    ("half_pixel_symmetric", Mapping::HalfPixelSymmetric),
-    ("pytorch_half_pixel", Mapping::PytorchHalfPixel),
-    ("align_corners", Mapping::AlignCorners),
-    ("asymmetric", Mapping::Asymmetric),
-    ("tf_half_pixel_for_nn", Mapping::HalfPixelForNearest),
-    ("tf_crop_and_resize", Mapping::Crop),
+const COORDINATE_MODES: &[(&str, CoordinateMode)] = &[
+    ("half_pixel", CoordinateMode::HalfPixel),
+    ("half_pixel_symmetric", CoordinateMode::HalfPixelSymmetric),
+    ("pytorch_half_pixel", CoordinateMode::PytorchHalfPixel),
+    ("align_corners", CoordinateMode::AlignCorners),
+    ("asymmetric", CoordinateMode::Asymmetric),
+    ("tf_half_pixel_for_nn", CoordinateMode::HalfPixelForNearest),
+    ("tf_crop_and_resize", CoordinateMode::Crop),
 ];
 
 /// What is added to a place before it is rounded down: halves of an element, and whether a tie stays below.
@@ -53,8 +53,11 @@ fn resize<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let input = c.input(0)?;
     let cubic = Cubic(c.float("cubic_coeff_a", -0.75)?);
     let filter = c.choice("mode", &[("nearest", Floor), ("linear", Linear), ("bilinear", Linear), ("cubic", cubic)])?;
-    let mapping =
-        if c.opset < 11 { Mapping::Asymmetric } else { c.choice("coordinate_transformation_mode", MAPPINGS)? };
+    let mapping = if c.opset < 11 {
+        CoordinateMode::Asymmetric
+    } else {
+        c.choice("coordinate_transformation_mode", COORDINATE_MODES)?
+    };
     let rounding = c.choice("nearest_mode", ROUNDINGS)?;
     let filling = c.float("extrapolation_value", 0.0)?;
     let antialias = c.flag("antialias", false)?;
@@ -70,7 +73,7 @@ fn resize<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     };
     let axes = targets(c, input)?;
     let mut is_inside = c.g.scalar(DType::Bool, true)?;
-    let region = if mapping == Mapping::Crop {
+    let region = if mapping == CoordinateMode::Crop {
         c.fixed_floats(1)?
     } else {
         [0.0, 1.0].map(|end| vec![end; axes.len()]).concat()
@@ -81,7 +84,7 @@ fn resize<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         if axis.up == axis.down && axis.from == axis.to && ends == [0.0, 1.0] {
             continue;
         }
-        let exact = axis.places(c, mapping, ends);
+        let exact = axis.grid(c, mapping, ends);
         let shrinks = c.opset < 11 && !is_at_most(c.g, &axis.down, &axis.up);
         let rounding = if c.opset >= 11 {
             rounding
@@ -90,46 +93,46 @@ fn resize<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         } else {
             FLOOR
         };
-        let mut places = if filter == Floor { rounded(&exact, rounding) } else { exact.clone() };
-        places.widening = antialias.then(|| (axis.down.clone(), axis.up.clone()));
-        places.excludes_outside = excludes_outside;
-        x = x.resample(axis.axis, &places, filter)?;
-        if mapping == Mapping::Crop {
+        let mut grid = if filter == Floor { rounded(&exact, rounding) } else { exact.clone() };
+        grid.widening = antialias.then(|| (axis.down.clone(), axis.up.clone()));
+        grid.excludes_outside = excludes_outside;
+        x = x.resample(axis.axis, &grid, filter)?;
+        if mapping == CoordinateMode::Crop {
             let scaled = ((positions(x, axis.axis)? * exact.step)? + exact.offset)?;
             is_inside = is_inside.and(scaled.equal(scaled.clamp(0, (&axis.from - 1) * exact.divisor)))?;
         }
     }
-    if mapping == Mapping::Crop {
+    if mapping == CoordinateMode::Crop {
         x = is_inside.select(x, c.g.scalar(x.dtype(), filling))?;
     }
     if rounds { x.round()? } else { x }.cast(input.dtype())
 }
 
-fn rounded(places: &Resampling, (halves, stays_below): Rounding) -> Resampling {
-    let offset = &places.offset * 2 + &places.divisor * halves - i64::from(stays_below);
-    Resampling::new(places.len.clone(), &places.step * 2, offset, &places.divisor * 2)
+fn rounded(grid: &Resampling, (halves, stays_below): Rounding) -> Resampling {
+    let offset = &grid.offset * 2 + &grid.divisor * halves - i64::from(stays_below);
+    Resampling::new(grid.len.clone(), &grid.step * 2, offset, &grid.divisor * 2)
 }
 
-impl Axis {
-    fn places(&self, c: &Call<'_, '_>, mapping: Mapping, region: [f64; 2]) -> Resampling {
+impl ResizedAxis {
+    fn grid(&self, c: &Call<'_, '_>, mapping: CoordinateMode, region: [f64; 2]) -> Resampling {
         let Self { from, to, up, down, .. } = self;
-        let places = |step: Size, offset: Size, divisor: Size| Resampling::new(to.clone(), step, offset, divisor);
+        let grid = |step: Size, offset: Size, divisor: Size| Resampling::new(to.clone(), step, offset, divisor);
         match mapping {
-            Mapping::PytorchHalfPixel if !c.g.assume_unequal(to, 1) => places(Size::ZERO, Size::ZERO, Size::ONE),
-            Mapping::HalfPixel | Mapping::PytorchHalfPixel => places(down * 2, down - up, up * 2),
-            Mapping::HalfPixelSymmetric => places(down * 2, (from - 1) * up - (to - 1) * down, up * 2),
-            Mapping::Asymmetric => places(down.clone(), Size::ZERO, up.clone()),
-            Mapping::HalfPixelForNearest => places(down * 2, down.clone(), up * 2),
-            Mapping::AlignCorners => places(from - 1, Size::ZERO, (to - 1).max(1)),
-            Mapping::Crop => {
+            CoordinateMode::PytorchHalfPixel if !c.g.assume_unequal(to, 1) => grid(Size::ZERO, Size::ZERO, Size::ONE),
+            CoordinateMode::HalfPixel | CoordinateMode::PytorchHalfPixel => grid(down * 2, down - up, up * 2),
+            CoordinateMode::HalfPixelSymmetric => grid(down * 2, (from - 1) * up - (to - 1) * down, up * 2),
+            CoordinateMode::Asymmetric => grid(down.clone(), Size::ZERO, up.clone()),
+            CoordinateMode::HalfPixelForNearest => grid(down * 2, down.clone(), up * 2),
+            CoordinateMode::AlignCorners => grid(from - 1, Size::ZERO, (to - 1).max(1)),
+            CoordinateMode::Crop => {
                 let [(start, p), (end, q)] = region.map(fraction);
                 let start = (from - 1) * start * q;
                 let end = (from - 1) * end * p;
                 let whole = Size::from(p * q);
                 if c.g.assume_unequal(to, 1) {
-                    places(end - &start, start * (to - 1), whole * (to - 1))
+                    grid(end - &start, start * (to - 1), whole * (to - 1))
                 } else {
-                    places(Size::ZERO, start + end, whole * 2)
+                    grid(Size::ZERO, start + end, whole * 2)
                 }
             }
         }
@@ -154,7 +157,7 @@ fn fraction(value: f64) -> (i64, i64) {
     best
 }
 
-fn targets(c: &Call<'_, '_>, x: Var<'_>) -> Result<Vec<Axis>> {
+fn targets(c: &Call<'_, '_>, x: Var<'_>) -> Result<Vec<ResizedAxis>> {
     let axes = c.ints("axes")?.map_or_else(|| axes_from(x, 0), <[i64]>::to_vec);
     let policies = [("stretch", None), ("not_larger", Some(false)), ("not_smaller", Some(true))];
     let covers = c.choice("keep_aspect_ratio_policy", &policies)?;
@@ -168,7 +171,7 @@ fn targets(c: &Call<'_, '_>, x: Var<'_>) -> Result<Vec<Axis>> {
         let to = followed(c, to, &from)?;
         let ratio = to.div_exact(&from).map(|up| (up, Size::ONE)).or(from.div_exact(&to).map(|down| (Size::ONE, down)));
         let (up, down) = ratio.unwrap_or((to.clone(), from.clone()));
-        Ok(Axis { axis, from, to, up, down })
+        Ok(ResizedAxis { axis, from, to, up, down })
     };
     let mut targets = axes.iter().zip(sizes).map(target).collect::<Result<Vec<_>>>()?;
     if let Some(covers) = covers {
@@ -194,7 +197,7 @@ fn followed(c: &Call<'_, '_>, to: Size, from: &Size) -> Result<Size> {
     Ok(from * to.div_exact(&declared).ok_or_else(refuse)?)
 }
 
-fn by_scales(c: &Call<'_, '_>, x: Var<'_>, axes: &[i64]) -> Result<Vec<Axis>> {
+fn by_scales(c: &Call<'_, '_>, x: Var<'_>, axes: &[i64]) -> Result<Vec<ResizedAxis>> {
     let scales = match c.floats("scales")? {
         Some(scales) => scales.iter().map(|&scale| scale.into()).collect(),
         None => c.fixed_floats(if c.opset < 11 { 1 } else { 2 })?,
@@ -204,7 +207,7 @@ fn by_scales(c: &Call<'_, '_>, x: Var<'_>, axes: &[i64]) -> Result<Vec<Axis>> {
         let (up, down) =
             Some(fraction(scale)).filter(|ratio| ratio.0 > 0).ok_or_else(|| invalid!("a scale is {scale}"))?;
         let from = x.size(axis)?;
-        Ok(Axis { axis, to: &from * up / down, from, up: up.into(), down: down.into() })
+        Ok(ResizedAxis { axis, to: &from * up / down, from, up: up.into(), down: down.into() })
     };
     axes.iter().zip(scales).map(target).collect()
 }

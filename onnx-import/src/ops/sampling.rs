@@ -2,8 +2,8 @@
 
 use ferrule_graph::{DType, Interpolation, PadMode, Result, Size, Var, shape};
 
+use super::conv_pool::{explicit_windows, kernel_of, with_channel_bias};
 use super::slicing::positions;
-use super::windows::{kernel_of, with_channel_bias, written_windows};
 use super::{Operator, formula, one};
 use crate::error::ensure;
 use crate::lower::Call;
@@ -18,7 +18,7 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 /// Element `index` along `axis`, without that axis.
-pub(super) fn pick(x: Var<'_>, axis: i64, index: impl Into<Size>) -> Result<Var<'_>> {
+pub(super) fn select_index(x: Var<'_>, axis: i64, index: impl Into<Size>) -> Result<Var<'_>> {
     x.slice(axis, index, 1, 1)?.squeeze(&[axis])
 }
 
@@ -54,10 +54,10 @@ fn grid_sample<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     );
 
     let coordinate = |axis: usize| {
-        let unit = (pick(grid, -1, x.rank() - 1 - axis)? + 1)?;
+        let unit = (select_index(grid, -1, x.rank() - 1 - axis)? + 1)?;
         let size = x.size(axis as i64)?;
-        let place = if aligns { (unit * 0.5)? * (size - 1) } else { ((unit * size)? - 1)? * 0.5 }?;
-        if filter == Floor { place.round() } else { Ok(place) }
+        let position = if aligns { (unit * 0.5)? * (size - 1) } else { ((unit * size)? - 1)? * 0.5 }?;
+        if filter == Floor { position.round() } else { Ok(position) }
     };
     let coordinates = (2..x.rank()).map(coordinate).collect::<Result<Vec<_>>>()?;
     let wide = if x.dtype().is_float() { x.widened()? } else { x.cast(DType::F64)? };
@@ -73,11 +73,11 @@ fn affine_grid<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     formula(c, |theta| {
         let matrices = theta.reshape([&sizes[..1], &vec![Size::ONE; rank], &shape![rank, rank + 1]].concat())?;
         let points = c.g.full(DType::Bool, [spatial, &[Size::ONE]].concat(), false)?;
-        spatial.iter().enumerate().try_fold(pick(matrices, -1, rank)?, |sum, (axis, size)| {
+        spatial.iter().enumerate().try_fold(select_index(matrices, -1, rank)?, |sum, (axis, size)| {
             let twice = (positions(points, axis as i64)? * 2)?;
             let (from_start, span) = if aligns { (twice, (size - 1).max(1)) } else { ((twice + 1)?, size.clone()) };
             let unit = ((from_start - span.clone())?.cast(theta.dtype())? / span)?;
-            sum + pick(matrices, -1, rank - 1 - axis)? * unit
+            sum + select_index(matrices, -1, rank - 1 - axis)? * unit
         })
     })
 }
@@ -85,7 +85,7 @@ fn affine_grid<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 /// The samples of all regions along one axis, as `[regions, bins, samples]`.
 struct Samples<'g> {
     /// Limited to the picture.
-    places: Var<'g>,
+    coordinates: Var<'g>,
     /// False for a sample far outside the picture, which counts as zero, and for one beyond the region's number.
     is_read: Var<'g>,
     is_used: Var<'g>,
@@ -97,51 +97,52 @@ impl<'g> Samples<'g> {
         let mappings = [("half_pixel", true), ("output_half_pixel", false)];
         let is_centered = c.choice("coordinate_transformation_mode", &mappings)? && c.opset >= 16;
         let regions = (c.ranked(1, 2)?.widened()? * c.float("spatial_scale", 1.0)?)?;
-        let edge = |column| (pick(regions, 1, column)? - if is_centered { 0.5 } else { 0.0 })?.reshape([-1, 1, 1]);
+        let edge =
+            |column| (select_index(regions, 1, column)? - if is_centered { 0.5 } else { 0.0 })?.reshape([-1, 1, 1]);
         let extent = (edge(column + 2)? - edge(column))?;
         let bin = (if is_centered { extent } else { extent.maximum(1)? } / bins as i64)?;
-        let (count, most) = match c.int("sampling_ratio", 0)? {
+        let (count, max_count) = match c.int("sampling_ratio", 0)? {
             fixed @ 1.. => (c.g.scalar(bin.dtype(), fixed)?, fixed.into()),
             _ => (bin.ceil()?, bin.ceil()?.max(&[0, 1, 2])?.maximum(1)?.cast(DType::I64)?.to_size()?),
         };
         let bins = c.g.iota(bins)?.unsqueeze(1)?.cast(bin.dtype())?;
-        let steps = c.g.iota(most)?.cast(bin.dtype())?;
-        let places = ((edge(column)? + bins * bin)? + ((steps + 0.5)? * bin)? / count.maximum(1))?;
-        let is_used = steps.less(count)?.broadcast_to(places.shape())?;
-        let is_read = places.equal(places.clamp(-1, size.clone()))?.and(is_used)?;
-        Ok(Self { places: places.clamp(0, size - 1)?, is_read, is_used })
+        let steps = c.g.iota(max_count)?.cast(bin.dtype())?;
+        let coordinates = ((edge(column)? + bins * bin)? + ((steps + 0.5)? * bin)? / count.maximum(1))?;
+        let is_used = steps.less(count)?.broadcast_to(coordinates.shape())?;
+        let is_read = coordinates.equal(coordinates.clamp(-1, size.clone()))?.and(is_used)?;
+        Ok(Self { coordinates: coordinates.clamp(0, size - 1)?, is_read, is_used })
     }
 }
 
 /// Works on `[regions, bins down, samples down, bins across, samples across, channels]`.
 fn roi_align<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let x = c.ranked(0, 4)?.widened()?;
-    let entries = c.input(2)?.reshape([-1, 1, 1, 1, 1])?;
+    let batch_indices = c.input(2)?.reshape([-1, 1, 1, 1, 1])?;
     let down = Samples::along(c, 1, x.size(2)?, c.count("output_height", Some(1))?)?;
     let across = Samples::along(c, 0, x.size(3)?, c.count("output_width", Some(1))?)?;
     let rows = |v: Var<'g>| v.unsqueeze(3)?.unsqueeze(4);
     let columns = |v: Var<'g>| v.unsqueeze(1)?.unsqueeze(2);
-    let places = [rows(down.places)?, columns(across.places)?];
+    let coordinates = [rows(down.coordinates)?, columns(across.coordinates)?];
     let is_read = rows(down.is_read)?.and(columns(across.is_read))?.unsqueeze(-1)?;
     let is_used = rows(down.is_used)?.and(columns(across.is_used))?.unsqueeze(-1)?;
 
     let count = is_used.cast(x.dtype())?.sum(&[2, 4])?;
     let pooled = if c.choice("mode", &[("avg", true), ("max", false)])? {
-        let samples = x.grid_sample(entries, &places, Interpolation::Linear, Some(PadMode::Edge))?;
+        let samples = x.grid_sample(batch_indices, &coordinates, Interpolation::Linear, Some(PadMode::Edge))?;
         (is_read.select(samples, 0)?.sum(&[2, 4])? / count.maximum(1))?
     } else {
-        let samples = is_read.select(greatest_corner(x, entries, places)?, 0)?;
+        let samples = is_read.select(greatest_corner(x, batch_indices, coordinates)?, 0)?;
         count.greater(0)?.select(is_used.select(samples, f64::NEG_INFINITY)?.max(&[2, 4])?, 0)?
     };
     channels_first(pooled)?.cast(c.input(0)?.dtype())
 }
 
 /// The greatest of the four weighted terms of a linear interpolation, which is what RoiAlign's `max` takes.
-fn greatest_corner<'g>(x: Var<'g>, entries: Var<'g>, [row, column]: [Var<'g>; 2]) -> Result<Var<'g>> {
+fn greatest_corner<'g>(x: Var<'g>, batch_indices: Var<'g>, [row, column]: [Var<'g>; 2]) -> Result<Var<'g>> {
     let term = |down: i32, across: i32| {
         let corner = [(row.floor()? + down)?, (column.floor()? + across)?];
         let weight = ((1.0 - (row - corner[0])?.abs()?)? * (1.0 - (column - corner[1])?.abs()?))?;
-        x.grid_sample(entries, &corner, Interpolation::Floor, Some(PadMode::Edge))? * weight.unsqueeze(-1)
+        x.grid_sample(batch_indices, &corner, Interpolation::Floor, Some(PadMode::Edge))? * weight.unsqueeze(-1)
     };
     term(0, 0)?.maximum(term(0, 1))?.maximum(term(1, 0))?.maximum(term(1, 1))
 }
@@ -154,8 +155,8 @@ fn max_roi_pool<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let scale = c.float("spatial_scale", 1.0)?;
     ensure!(bins.len() == 2, "the pooled_shape must have 2 sizes, not {}", bins.len());
     let edge = |column: usize| {
-        let place = (pick(regions, 1, column)? * scale)?.reshape([-1, 1, 1, 1, 1])?;
-        (place.abs()? + 0.5)?.floor()? * place.sign()
+        let position = (select_index(regions, 1, column)? * scale)?.reshape([-1, 1, 1, 1, 1])?;
+        (position.abs()? + 0.5)?.floor()? * position.sign()
     };
     // Turns `[regions, channels, a, b]` into `[regions, channels, b, bins of a]`.
     let pool = |x: Var<'g>, column: usize, bins: i64| {
@@ -165,8 +166,8 @@ fn max_roi_pool<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         let is_inside = index.greater_or_equal((bin * step)?.floor())?.and(index.less(((bin + 1)? * step)?.ceil()))?;
         is_inside.select(x.transpose(2, 3)?.unsqueeze(3)?, f64::NEG_INFINITY)?.max(&[4])
     };
-    let pictures = x.gather(0, pick(regions, 1, 0)?.cast(DType::I64)?)?;
-    let greatest = pool(pool(pictures, 2, bins[0])?, 1, bins[1])?;
+    let images = x.gather(0, select_index(regions, 1, 0)?.cast(DType::I64)?)?;
+    let greatest = pool(pool(images, 2, bins[0])?, 1, bins[1])?;
     (!greatest.equal(f64::NEG_INFINITY)?)?.select(greatest, 0)
 }
 
@@ -176,7 +177,7 @@ fn deform_conv<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let offsets = c.input(2)?.widened()?;
     let groups = c.count("group", Some(1))?;
     let offset_groups = c.count("offset_group", Some(1))?;
-    let windows = written_windows(c, &kernel_of(c, weights)?)?;
+    let windows = explicit_windows(c, &kernel_of(c, weights)?)?;
     let mask = c.optional(4)?.map(Var::widened).transpose()?;
     let y = x.deformed_taps(offsets, mask, &windows, offset_groups)?.conv_taps(weights, groups)?;
     with_channel_bias(y, c.optional(3)?)?.cast(c.input(0)?.dtype())

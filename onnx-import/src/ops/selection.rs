@@ -2,8 +2,8 @@
 
 use ferrule_graph::{BinaryOp, DType, ReduceOp, Result, Size, Var, shape};
 
-use super::passes::repeat;
-use super::sampling::pick;
+use super::loops::while_loop;
+use super::sampling::select_index;
 use super::slicing::positions;
 use super::{Operator, many, one};
 use crate::error::ensure;
@@ -61,7 +61,7 @@ fn unique<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     let rows = slices.reshape(shape![len, width])?;
     let all = c.g.iota(&len)?;
     let by_column =
-        |order: Var<'g>, column| order.gather(0, pick(rows, 1, column)?.gather(0, order)?.argsort(0, false)?);
+        |order: Var<'g>, column| order.gather(0, select_index(rows, 1, column)?.gather(0, order)?.argsort(0, false)?);
     let order = (0..width).rev().try_fold(all, by_column)?;
 
     let sorted = rows.gather(0, order)?;
@@ -82,7 +82,7 @@ fn unique<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
 }
 
 /// The score of a box that is out of the running.
-const OUT: f64 = f64::NEG_INFINITY;
+const SUPPRESSED: f64 = f64::NEG_INFINITY;
 
 /// Each pass takes the best box that is left of every class, and puts those that overlap it out of the running.
 fn non_max_suppression<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
@@ -111,11 +111,11 @@ fn non_max_suppression<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 
     // One more box, which is out, leaves something to pick from where there is none.
     let one_more = [(0, 0), (0, 0), (0, 1)].map(|(before, after)| (Size::from(before), Size::from(after)));
-    let scores = is_in.select(scores.maximum(f32::MIN)?, OUT)?.pad(&one_more, OUT)?;
+    let scores = is_in.select(scores.maximum(f32::MIN)?, SUPPRESSED)?.pad(&one_more, SUPPRESSED)?;
     let corners = c.g.concat(&corners, 2)?.transpose(1, 2)?.pad(&one_more, 0)?;
     let limit = setting(2, DType::I64)?.map_or_else(|| c.g.size(0), Ok)?;
-    let picks =
-        repeat(c, limit, &[scores], &[Some(corners), setting(3, DType::F32)?], &suppress)?[1].permute(&[1, 2, 0])?;
+    let picks = while_loop(c, limit, &[scores], &[Some(corners), setting(3, DType::F32)?], &suppress)?[1]
+        .permute(&[1, 2, 0])?;
 
     let places = non_zero(picks.greater_or_equal(0)?)?.transpose(0, 1)?;
     c.g.concat(&[places.slice(1, 0, 2, 1)?, picks.gather_nd(places, 0)?.unsqueeze(1)?], 1)
@@ -137,7 +137,7 @@ fn suppress<'g>(_: Var<'g>, states: &[Var<'g>], shared: &[Option<Var<'g>>]) -> R
     let common = |axis: usize| (all[axis + 2].minimum(taken[axis + 2])? - all[axis].maximum(taken[axis]))?.relu();
     let common = (common(0)? * common(1))?;
     let overlaps = (common / ((area(&all)? + area(&taken))? - common))?.greater(threshold)?.and(common.greater(0))?;
-    let next = (!overlaps.or(positions(scores, 2)?.equal(best))?)?.select(scores, OUT)?;
-    let picked = scores.reduce(ReduceOp::Max, &[2])?.greater(OUT)?.select(best, -1)?.squeeze(&[2])?;
-    Ok(vec![next.max(&[0, 1, 2])?.greater(OUT)?, next, picked])
+    let next = (!overlaps.or(positions(scores, 2)?.equal(best))?)?.select(scores, SUPPRESSED)?;
+    let picked = scores.reduce(ReduceOp::Max, &[2])?.greater(SUPPRESSED)?.select(best, -1)?.squeeze(&[2])?;
+    Ok(vec![next.max(&[0, 1, 2])?.greater(SUPPRESSED)?, next, picked])
 }

@@ -11,7 +11,7 @@ use super::Lowering;
 use crate::lower::{Call, Sizes, Value};
 
 /// Longer expressions are left to tensors, so that repeated arithmetic stays far within the limit on them.
-const LONGEST_EXPRESSION: usize = 500;
+const MAX_COMPLEXITY: usize = 500;
 
 #[derive(Clone, Copy)]
 pub(super) enum Tracking {
@@ -92,14 +92,14 @@ fn each(c: &Call<'_, '_>, inputs: &[Rc<Sizes>], rule: Rule, dtype: DType) -> Opt
     };
     // Floats round a third, and what follows must see that. Only rounding it to an integer is safe.
     let are_exact = inputs.len() == 1 || inputs.iter().all(|input| input.denominator.count_ones() == 1);
-    if !are_exact || shape.elements() > Sizes::MOST {
+    if !are_exact || shape.elements() > Sizes::MAX_ELEMENTS {
         return None;
     }
     gathered(dtype, shape.clone(), (0..shape.elements()).map(element).collect::<Option<_>>()?)
 }
 
 fn is_short(size: &Size) -> bool {
-    size.complexity() <= LONGEST_EXPRESSION
+    size.complexity() <= MAX_COMPLEXITY
 }
 
 fn fractions(sizes: &Sizes) -> impl Iterator<Item = Fraction> {

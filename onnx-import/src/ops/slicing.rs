@@ -27,10 +27,10 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 /// Constant indices up to this are taken to lie inside an axis of symbolic size.
-const NEAR: i64 = 8;
+const MAX_NEAR_INDEX: i64 = 8;
 
 /// Constant indices from this on are taken to lie beyond an axis of symbolic size.
-const FAR: i64 = 1 << 28;
+const MIN_FAR_INDEX: i64 = 1 << 28;
 
 /// The index of each element along `axis`, shaped to broadcast against `x`.
 pub(super) fn positions(x: Var<'_>, axis: i64) -> Result<Var<'_>> {
@@ -76,7 +76,7 @@ fn followed(c: &Call<'_, '_>, index: &Size, size: &Size) -> Result<Size> {
     let distance = constant.saturating_abs();
     match overrides.declared(size).known() {
         Some(declared) if distance >= declared => Ok(size * constant.signum()),
-        Some(declared) if distance > NEAR || distance * 2 >= declared => {
+        Some(declared) if distance > MAX_NEAR_INDEX || distance * 2 >= declared => {
             Err(overrides.ambiguous(format_args!("the index {constant} is fixed for an axis of {declared}")))
         }
         _ => Ok(index.clone()),
@@ -91,13 +91,13 @@ fn bound(g: &Builder, index: &Size, size: &Size, least: i64, beyond: i64) -> Siz
     let from_end = !is_at_most(g, 0, index);
     match (from_end, distance) {
         (false, _) if index.bounds().start() >= most.bounds().end() => most,
-        (false, FAR..) if g.assume_at_most(&most, index) => most,
-        (true, FAR..) if g.assume_at_most(size + index, least) => least.into(),
-        (false, ..=NEAR) if g.assume_at_most(index, &most) => index.clone(),
-        (true, ..=NEAR) if g.assume_at_most(least, size + index) => size + index,
+        (false, MIN_FAR_INDEX..) if g.assume_at_most(&most, index) => most,
+        (true, MIN_FAR_INDEX..) if g.assume_at_most(size + index, least) => least.into(),
+        (false, ..=MAX_NEAR_INDEX) if g.assume_at_most(index, &most) => index.clone(),
+        (true, ..=MAX_NEAR_INDEX) if g.assume_at_most(least, size + index) => size + index,
         // The opposite has just been assumed.
-        (false, ..=NEAR) => most,
-        (true, ..=NEAR) => least.into(),
+        (false, ..=MAX_NEAR_INDEX) => most,
+        (true, ..=MAX_NEAR_INDEX) => least.into(),
         (false, _) => index.min(most),
         (true, _) => (size + index).max(least),
     }

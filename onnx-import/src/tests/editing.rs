@@ -2,7 +2,7 @@ use super::*;
 
 #[test]
 fn a_registered_operator_builds_its_nodes() {
-    let draft = |nodes| Draft::default().input("x", "n").nodes(nodes);
+    let draft = |nodes| TestGraph::default().input("x", "n").nodes(nodes);
     let registered = |nodes| {
         let mut model = draft(nodes).model();
         model.register("local.Scaled", |node| Ok(vec![(node.inputs()?[0] * node.float("by")?.unwrap_or(1.0))?]));
@@ -16,7 +16,7 @@ fn a_registered_operator_builds_its_nodes() {
 
 #[test]
 fn new_weights_are_written_into_the_file() {
-    let draft = Draft::default().input("x", "2").weight("w", ramp(&[2])).weight("power", floats(&[1], &[2.0]));
+    let draft = TestGraph::default().input("x", "2").weight("w", ramp(&[2])).weight("power", floats(&[1], &[2.0]));
     let mut model = draft.ints("shape", &[1, 2]).nodes("a = Add x w; b = Pow a power; y = Reshape b shape").model();
     assert_eq!(model.weights().unwrap(), [("w".into(), ramp(&[2]))]);
 
@@ -33,7 +33,7 @@ fn new_weights_are_written_into_the_file() {
 
 #[test]
 fn constant_nodes_are_the_weights_of_a_model_without_others() {
-    let mut draft = Draft::default().input("x", "2").nodes("w = Constant value=0; y = Add x w");
+    let mut draft = TestGraph::default().input("x", "2").nodes("w = Constant value=0; y = Add x w");
     let value =
         proto::Attribute { name: "value".into(), tensor: Some(stored("", &ramp(&[2])).into()), ..Default::default() };
     draft.0.node[0].attribute = vec![value];
@@ -54,7 +54,7 @@ fn constant_nodes_are_the_weights_of_a_model_without_others() {
 
 #[test]
 fn chosen_outputs_and_exposed_weights_are_saved_and_overrides_are_refused() {
-    let draft = Draft::default().input("x", "2").weight("w", ramp(&[2]));
+    let draft = TestGraph::default().input("x", "2").weight("w", ramp(&[2]));
     let mut model = draft.nodes("a = Add x w; y = Neg a").model();
     model.select_outputs(&["a"]).unwrap();
     model.expose_weights(["w"]).unwrap();

@@ -8,7 +8,7 @@ use super::*;
 use crate::{Error, external_files, read_tensor, read_value};
 
 fn adding(weight: proto::Tensor) -> proto::Model {
-    Draft::default().input("x", "2").stored(weight).nodes("y = Add x w").proto(21)
+    TestGraph::default().input("x", "2").stored(weight).nodes("y = Add x w").proto(21)
 }
 
 fn external(entries: &[(&str, &str)]) -> Vec<u8> {
@@ -23,9 +23,9 @@ fn external(entries: &[(&str, &str)]) -> Vec<u8> {
 fn broken_files_are_told_apart() {
     let weight = stored("w", &ramp(&[2]));
     let whole = adding(weight.clone()).encode_to_vec();
-    let wired = |nodes: &str| Draft::default().input("x", "2").nodes(nodes).proto(21).encode_to_vec();
-    let nested =
-        (0..40).fold(Draft::default(), |inner, _| Draft::default().nodes("y = If c").subgraph("then_branch", inner));
+    let wired = |nodes: &str| TestGraph::default().input("x", "2").nodes(nodes).proto(21).encode_to_vec();
+    let nested = (0..40)
+        .fold(TestGraph::default(), |inner, _| TestGraph::default().nodes("y = If c").subgraph("then_branch", inner));
     let cases: [(Vec<u8>, &str); _] = [
         (Vec::new(), "empty"),
         (whole[..whole.len() / 2].into(), "truncated"),
@@ -41,7 +41,7 @@ fn broken_files_are_told_apart() {
         (wired("y = Neg x; y = Abs x"), "defined twice"),
         (wired("x = RandomNormal shape=[2]; y = Neg x"), "\"x\" is defined twice"),
         (wired("y = Elu x alpha=@slope"), "lies in no function"),
-        (Draft::default().input("y", "2").input("y", "2").proto(21).encode_to_vec(), "two inputs"),
+        (TestGraph::default().input("y", "2").input("y", "2").proto(21).encode_to_vec(), "two inputs"),
         (wired("z = Neg x"), "nothing defines the output \"y\""),
         (external(&[("location", "w.bin")]), "must be opened by its path"),
     ];
@@ -54,7 +54,8 @@ fn broken_files_are_told_apart() {
 
 #[test]
 fn all_that_is_missing_is_listed_at_once() {
-    let model = load(&Draft::default().input("x", "2").nodes("a = Frob x; b = acme.Nicate a; y = Frob b").proto(999));
+    let model =
+        load(&TestGraph::default().input("x", "2").nodes("a = Frob x; b = acme.Nicate a; y = Frob b").proto(999));
     assert_eq!((model.summary().nodes, model.summary().operators["Frob"]), (3, 2));
     assert!(matches!(model.check_supported(), Err(Error::Unsupported { .. })));
     assert_fails(model.graph(None), "opset 999 (the newest known is 29), operator Frob, operator acme.Nicate");
@@ -62,14 +63,14 @@ fn all_that_is_missing_is_listed_at_once() {
 
 #[test]
 fn the_highest_version_of_a_domain_counts() {
-    let mut model = Draft::default().input("x", "2").nodes("y = Neg x").proto(21);
+    let mut model = TestGraph::default().input("x", "2").nodes("y = Neg x").proto(21);
     model.opset_import.push(proto::Opset { domain: "ai.onnx".into(), version: 9 });
     assert_eq!(load(&model).summary().opsets[""], 21);
 }
 
 #[test]
 fn an_opaque_input_is_not_taken_for_a_tensor() {
-    let mut draft = Draft::default().input("x", "2").nodes("y = Neg x");
+    let mut draft = TestGraph::default().input("x", "2").nodes("y = Neg x");
     draft.0.input[0].ty = Some(proto::Type { opaque: Some(Default::default()), ..Default::default() });
     assert_eq!(draft.model().summary().unsupported, ["type opaque of input \"x\""]);
 }
@@ -239,7 +240,7 @@ fn a_container_of_other_things_is_not_taken_for_an_empty_one() {
 
 #[test]
 fn a_sparse_weight_is_made_dense() {
-    let mut draft = Draft::default().nodes("y = Identity w");
+    let mut draft = TestGraph::default().nodes("y = Identity w");
     let coordinates = Tensor::new([2, 2], vec![0i64, 1, 1, 0]).unwrap();
     let values = Some(stored("w", &floats(&[2], &[3.0, 4.0])));
     let indices = Some(stored("", &coordinates));
@@ -254,7 +255,7 @@ proptest! {
     fn a_damaged_file_gives_an_error_or_a_graph_with_its_outputs(place: prop::sample::Index, byte: u8) {
         let nodes = "c = Conv x w pads=[1,1,1,1] strides=[2,2]; p = MaxPool c kernel_shape=[2,2]; s = Shape p; \
                      t = Slice s a b; u = Concat t a axis=0; r = Reshape p u; y = Softmax r axis=1";
-        let draft = Draft::default().input("x", "n 1 h 8").weight("w", ramp(&[2, 1, 1, 1])).ints("a", &[0]).ints("b", &[3]);
+        let draft = TestGraph::default().input("x", "n 1 h 8").weight("w", ramp(&[2, 1, 1, 1])).ints("a", &[0]).ints("b", &[3]);
         let mut bytes = draft.nodes(nodes).proto(21).encode_to_vec();
         *place.get_mut(&mut bytes) = byte;
         if let Ok(model) = Model::from_bytes(bytes) && let Ok(graph) = model.graph(None) {

@@ -4,11 +4,11 @@
 mod data;
 mod editing;
 mod files;
+mod functions_and_control;
 mod limits;
 mod operators;
 mod overrides;
 mod sizes;
-mod structure;
 
 use ferrule_graph::{DType, Example, Graph, RandomState, Result, Source, Tensor, interpret};
 use prost::Message;
@@ -18,7 +18,7 @@ use crate::file::{self, proto};
 
 /// A graph under construction. In lists of names, `_` leaves one out.
 #[derive(Clone, Default)]
-struct Draft(proto::Graph);
+struct TestGraph(proto::Graph);
 
 fn names(text: &str) -> Vec<String> {
     text.split_whitespace().map(|name| if name == "_" { String::new() } else { name.into() }).collect()
@@ -71,7 +71,7 @@ fn attribute(text: &str) -> proto::Attribute {
     attribute
 }
 
-impl Draft {
+impl TestGraph {
     /// Declares an input whose sizes are numbers or labels.
     fn typed(mut self, name: &str, dtype: DType, dims: &str) -> Self {
         let dims = names(dims).into_iter().map(|label| proto::Dimension { value: label.parse().ok(), label }).collect();
@@ -105,7 +105,7 @@ impl Draft {
     }
 
     /// Gives the last node a subgraph.
-    fn subgraph(mut self, name: &str, body: Draft) -> Self {
+    fn subgraph(mut self, name: &str, body: TestGraph) -> Self {
         let attribute = proto::Attribute { name: name.into(), graph: Some(Box::new(body.0)), ..Default::default() };
         self.0.node.last_mut().unwrap().attribute.push(attribute);
         self

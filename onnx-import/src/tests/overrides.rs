@@ -1,17 +1,17 @@
 use super::*;
 
-fn overridden(draft: Draft, shape: &[usize]) -> Result<Tensor> {
+fn overridden(draft: TestGraph, shape: &[usize]) -> Result<Tensor> {
     let mut model = draft.model();
     model.override_shape("x", shape).unwrap();
     Ok(interpret(&model.graph(None)?, &[ramp(shape)])?.remove(0))
 }
 
 /// Reshapes to each of `targets` in turn.
-fn reshaping(declared: &str, targets: &[&[i64]]) -> Draft {
-    let step = |draft: Draft, (i, target): (usize, &&[i64])| {
+fn reshaping(declared: &str, targets: &[&[i64]]) -> TestGraph {
+    let step = |draft: TestGraph, (i, target): (usize, &&[i64])| {
         draft.ints(&format!("t{i}"), target).nodes(&format!("x{} = Reshape x{i} t{i}", i + 1))
     };
-    let first = Draft::default().input("x", declared).nodes("x0 = Identity x");
+    let first = TestGraph::default().input("x", declared).nodes("x0 = Identity x");
     targets.iter().enumerate().fold(first, step).outputs(&format!("x{}", targets.len()))
 }
 
@@ -19,11 +19,11 @@ fn reshaping(declared: &str, targets: &[&[i64]]) -> Draft {
 fn a_pixel_shuffle_follows_any_size() {
     let nodes = "a = Reshape x split; b = Transpose a perm=[0,1,4,2,5,3]; y = Reshape b merged";
     for (declared, batch) in [("n 4 3 3", -1), ("1 4 3 3", -1), ("1 4 3 3", 1)] {
-        let draft = Draft::default().input("x", declared).ints("split", &[batch, 1, 2, 2, 3, 3]);
+        let draft = TestGraph::default().input("x", declared).ints("split", &[batch, 1, 2, 2, 3, 3]);
         let draft = draft.ints("merged", &[batch, 1, 6, 6]).nodes(nodes);
         // Twice the size would fit the constants as a batch of four.
         for shape in [[1, 4, 6, 6], [2, 4, 5, 3], [1, 4, 1, 9]] {
-            let shuffle = Draft::default().input("x", "n 4 h w").nodes("y = DepthToSpace x blocksize=2 mode=CRD");
+            let shuffle = TestGraph::default().input("x", "n 4 h w").nodes("y = DepthToSpace x blocksize=2 mode=CRD");
             assert_eq!(overridden(draft.clone(), &shape).unwrap(), overridden(shuffle, &shape).unwrap());
         }
     }
@@ -48,7 +48,7 @@ fn reshapes_keep_their_groups_of_axes() {
 
 #[test]
 fn what_cannot_follow_names_its_node() {
-    let line = || Draft::default().input("x", "1 1 20");
+    let line = || TestGraph::default().input("x", "1 1 20");
     let cases = [
         (reshaping("1 1 20", &[&[1, 4, 5]]), "node \"x1\" (Reshape): cannot follow the shape override"),
         (reshaping("1 1 20", &[&[1, -1, 5]]), "node \"x1\" (Reshape): cannot follow the shape override"),
@@ -65,7 +65,7 @@ fn what_cannot_follow_names_its_node() {
 
 #[test]
 fn other_constants_that_stand_for_a_size_follow_it() {
-    let line = || Draft::default().input("x", "1 1 20");
+    let line = || TestGraph::default().input("x", "1 1 20");
     let cases = [
         (line().ints("a", &[1]).ints("b", &[20]).ints("c", &[2]).nodes("y = Slice x a b c"), [1, 1, 29]),
         (line().ints("sizes", &[1, 1, 40]).nodes("y = Resize x _ _ sizes"), [1, 1, 60]),
@@ -79,14 +79,14 @@ fn other_constants_that_stand_for_a_size_follow_it() {
 
 #[test]
 fn a_class_token_repeats_for_a_larger_batch() {
-    let draft = Draft::default().input("x", "1 1").weight("token", floats(&[1, 1], &[9.0]));
+    let draft = TestGraph::default().input("x", "1 1").weight("token", floats(&[1, 1], &[9.0]));
     let joined = overridden(draft.nodes("y = Concat token x axis=1"), &[2, 1]).unwrap();
     assert_eq!(joined, floats(&[2, 2], &[9.0, 0.0, 9.0, 1.0]));
 }
 
 #[test]
 fn only_the_axes_that_differ_are_freed() {
-    let declared = Draft::default().input("x", "n 3 8 8").nodes("y = Relu x").model();
+    let declared = TestGraph::default().input("x", "n 3 8 8").nodes("y = Relu x").model();
     let mut model = declared.clone();
     model.override_shape("x", &[2, 3, 8, 9]).unwrap();
     assert_eq!(model.signature().inputs[0].to_string(), "f32 [n, 3, 8, ?]");

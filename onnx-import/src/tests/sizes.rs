@@ -2,8 +2,8 @@ use ferrule_graph::{Error, Op};
 
 use super::*;
 
-fn batch_of_rows() -> Draft {
-    let draft = Draft::default().input("x", "n m").ints("zero", &[0]).ints("one", &[1]).ints("open", &[-1]);
+fn batch_of_rows() -> TestGraph {
+    let draft = TestGraph::default().input("x", "n m").ints("zero", &[0]).ints("one", &[1]).ints("open", &[-1]);
     draft.weight("second", Tensor::scalar(1i64)).nodes("shape = Shape x; m = Gather shape second")
 }
 
@@ -44,7 +44,8 @@ fn slices_of_a_symbolic_axis_agree_with_those_of_a_fixed_one() {
     for (start, end) in bounds.into_iter().flat_map(|start| bounds.map(|end| (start, end))) {
         for (step, len) in [(1, 0), (1, 1), (2, 30), (-1, 0), (-1, 5), (-3, 30)] {
             let slice = |size: &str| {
-                let draft = Draft::default().input("x", size).ints("a", &[start]).ints("b", &[end]).ints("s", &[step]);
+                let draft =
+                    TestGraph::default().input("x", size).ints("a", &[start]).ints("b", &[end]).ints("s", &[step]);
                 run(&draft.nodes("y = Slice x a b _ s").model(), &[("x", ramp(&[len]))]).unwrap()
             };
             assert_eq!(slice("n"), slice(&len.to_string()), "{start}:{end}:{step} of {len}");
@@ -68,14 +69,14 @@ fn a_slice_is_not_taken_to_be_empty() {
 
 #[test]
 fn a_label_may_get_two_sizes() {
-    let model = Draft::default().input("a", "n").input("b", "n").nodes("y = Concat a b axis=0").model();
+    let model = TestGraph::default().input("a", "n").input("b", "n").nodes("y = Concat a b axis=0").model();
     assert_fails(model.graph(None).unwrap().bind(&[ramp(&[1]), ramp(&[2])]), "must have the shape");
     assert_eq!(run(&model, &[("a", ramp(&[1])), ("b", ramp(&[2]))]).unwrap(), [floats(&[3], &[0.0, 0.0, 1.0])]);
 }
 
 #[test]
 fn axes_from_an_input_pin_the_variant() {
-    let draft = Draft::default().input("x", "2 2").typed("axes", DType::I64, "1");
+    let draft = TestGraph::default().input("x", "2 2").typed("axes", DType::I64, "1");
     let model = draft.nodes("y = ReduceSum x axes keepdims=0").model();
     assert!(matches!(model.graph(None).unwrap_err().cause(), Error::NeedsExample));
     let example = |axis: i64| [("x", ramp(&[2, 2])), ("axes", Tensor::vector(vec![axis]))];

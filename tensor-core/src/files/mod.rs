@@ -23,13 +23,13 @@ use std::path::Path;
 use crate::replace::Reason;
 use crate::{Error, MappedFile, Result, Tensor, replace_file};
 
-enum Format {
+enum FileFormat {
     Npy,
     Npz,
     Safetensors,
 }
 
-impl Format {
+impl FileFormat {
     fn of(path: &Path) -> Result<Self> {
         match path.extension().map(|extension| extension.to_string_lossy().to_lowercase()).as_deref() {
             Some("npy") => Ok(Self::Npy),
@@ -50,14 +50,14 @@ fn in_file(path: &Path, reason: impl ToString) -> Error {
 /// memory, whatever becomes of the file.
 pub fn read(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
     let path = path.as_ref();
-    let format = Format::of(path)?;
+    let format = FileFormat::of(path)?;
     let file = MappedFile::open(path)?;
     let content = file.as_ref();
     let tensors: Result<Vec<(String, Tensor)>, Reason> = match format {
         _ if content.is_empty() => Err("the file is empty".into()),
-        Format::Npy => npy::read(content, content.len() as u64).map(|tensor| vec![(String::new(), tensor)]),
-        Format::Npz => npz::read(content),
-        Format::Safetensors => safetensors::read(&file),
+        FileFormat::Npy => npy::read(content, content.len() as u64).map(|tensor| vec![(String::new(), tensor)]),
+        FileFormat::Npz => npz::read(content),
+        FileFormat::Safetensors => safetensors::read(&file),
     };
     file.check_unchanged()?;
     let tensors = tensors.map_err(|reason| in_file(path, reason))?;
@@ -73,13 +73,13 @@ pub fn write(path: impl AsRef<Path>, tensors: &[(String, Tensor)]) -> Result<()>
     if let Some((name, _)) = tensors.iter().find(|(name, _)| !names.insert(name)) {
         return Err(in_file(path, format!("two tensors are named {name:?}")));
     }
-    match (Format::of(path)?, tensors) {
-        (Format::Npy, [(_, tensor)]) => replace_file(path, |out| npy::write(out, tensor)),
-        (Format::Npy, _) => Err(in_file(
+    match (FileFormat::of(path)?, tensors) {
+        (FileFormat::Npy, [(_, tensor)]) => replace_file(path, |out| npy::write(out, tensor)),
+        (FileFormat::Npy, _) => Err(in_file(
             path,
             format!("an .npy file holds one tensor, not {}: use .npz or .safetensors", tensors.len()),
         )),
-        (Format::Npz, _) => replace_file(path, |out| npz::write(out, tensors)),
-        (Format::Safetensors, _) => replace_file(path, |out| safetensors::write(out, tensors)),
+        (FileFormat::Npz, _) => replace_file(path, |out| npz::write(out, tensors)),
+        (FileFormat::Safetensors, _) => replace_file(path, |out| safetensors::write(out, tensors)),
     }
 }

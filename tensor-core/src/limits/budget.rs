@@ -63,34 +63,35 @@ impl Eq for Budget {}
 /// Bytes that count against a budget until this and its clones are dropped. Keep it beside the memory.
 #[derive(Clone, Debug, Default)]
 pub struct Charge {
-    _debt: Option<Arc<Debt>>,
+    _reservation: Option<Arc<Reservation>>,
 }
 
 #[derive(Debug)]
-struct Debt(Budget, usize);
+struct Reservation(Budget, usize);
 
 impl Charge {
     /// Counts `bytes` against this thread's budget, if it has one. [Idle](super::Idle) memory is freed to make room.
     pub fn new(bytes: usize) -> Result<Self, Stop> {
         let Some(budget) = Budget::current() else { return Ok(Self::default()) };
-        budget.take(bytes).or_else(|refusal| {
+        budget.take(bytes).or_else(|over_budget| {
             if bytes > budget.0.bytes {
-                return Err(refusal);
+                return Err(over_budget);
             }
             idle::free(|owner| owner == Some(&budget));
             budget.take(bytes)
         })?;
-        Ok(Self { _debt: Some(Arc::new(Debt(budget, bytes))) })
+        Ok(Self { _reservation: Some(Arc::new(Reservation(budget, bytes))) })
     }
 }
 
-impl Drop for Debt {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.0.0.used.fetch_sub(self.1, Relaxed);
     }
 }
 
-/// Charges `bytes` of host memory, and gets them from `attempt`. If that gives none, idle memory is freed for another try.
+/// Charges `bytes` of host memory, and gets them from `attempt`. If that gives none, idle memory is freed for another
+/// try.
 pub fn allocate<T>(bytes: usize, mut attempt: impl FnMut() -> Option<T>) -> crate::Result<(T, Charge)> {
     let charge = Charge::new(bytes)?;
     let memory = attempt().or_else(|| {
@@ -117,8 +118,8 @@ mod tests {
         let budget = Budget::new(1000);
         let zeros = |len: usize| budget.cover(|| Tensor::zeros(DType::U8, [len]));
         let view = zeros(600).unwrap().reshape([2, 300]).unwrap().select(&Layout::dense(&[5])).unwrap();
-        let refusal = Stop::OverBudget { bytes: 500, used: 600, budget: 1000 };
-        assert!(matches!(zeros(500), Err(Error::Stopped(stop)) if stop == refusal));
+        let over_budget = Stop::OverBudget { bytes: 500, used: 600, budget: 1000 };
+        assert!(matches!(zeros(500), Err(Error::Stopped(stop)) if stop == over_budget));
         assert!(Tensor::zeros(DType::U8, [5000]).is_ok());
         drop(view);
         assert_eq!(budget.used(), 0);

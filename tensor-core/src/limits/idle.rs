@@ -11,22 +11,22 @@ pub trait Idle: Send + Sync {
     fn free(&self);
 }
 
-type Offers = Vec<(Option<Budget>, Weak<dyn Idle>)>;
+type Registry = Vec<(Option<Budget>, Weak<dyn Idle>)>;
 
-fn offers() -> MutexGuard<'static, Offers> {
-    static OFFERS: Mutex<Offers> = Mutex::new(Vec::new());
-    OFFERS.lock()
+fn registry() -> MutexGuard<'static, Registry> {
+    static REGISTRY: Mutex<Registry> = Mutex::new(Vec::new());
+    REGISTRY.lock()
 }
 
 /// Has `cache` freed whenever this thread's present budget, the host or a device runs out of memory.
 pub fn offer_idle(cache: Weak<dyn Idle>) {
-    let mut offers = offers();
-    if offers.len() == offers.capacity() {
-        offers.retain(|(_, cache)| cache.strong_count() > 0);
-        let room = offers.len();
-        offers.reserve(room);
+    let mut registry = registry();
+    if registry.len() == registry.capacity() {
+        registry.retain(|(_, cache)| cache.strong_count() > 0);
+        let live = registry.len();
+        registry.reserve(live);
     }
-    offers.push((Budget::current(), cache));
+    registry.push((Budget::current(), cache));
 }
 
 /// Frees all idle memory of the process. Call it when an allocation has failed, and then try once more.
@@ -37,6 +37,6 @@ pub fn free_idle() {
 /// Frees the caches whose budget is `chosen`.
 pub(super) fn free(chosen: impl Fn(Option<&Budget>) -> bool) {
     let caches: Vec<_> =
-        offers().iter().filter(|(own, _)| chosen(own.as_ref())).filter_map(|(_, cache)| cache.upgrade()).collect();
+        registry().iter().filter(|(own, _)| chosen(own.as_ref())).filter_map(|(_, cache)| cache.upgrade()).collect();
     caches.iter().for_each(|cache| cache.free());
 }

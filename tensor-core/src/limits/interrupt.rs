@@ -11,10 +11,10 @@ use super::{Stop, scoped, with_current};
 /// A cancel handle, which may also have a deadline. It stops the work that it [watches](Self::watch) and no other, so
 /// a server makes one for each request. Clones are the same handle, and one that is due stays so.
 #[derive(Clone, Default)]
-pub struct Interrupt(Arc<State>);
+pub struct Interrupt(Arc<InterruptState>);
 
 #[derive(Default)]
-struct State {
+struct InterruptState {
     is_cancelled: AtomicBool,
     deadline: Option<Instant>,
     is_due: Option<Box<dyn Fn() -> bool + Send + Sync>>,
@@ -28,12 +28,12 @@ impl Interrupt {
 
     /// One whose deadline is `timeout` from now.
     pub fn after(timeout: Duration) -> Self {
-        Self(Arc::new(State { deadline: Instant::now().checked_add(timeout), ..State::default() }))
+        Self(Arc::new(InterruptState { deadline: Instant::now().checked_add(timeout), ..InterruptState::default() }))
     }
 
     /// One that is cancelled as soon as `is_due` says so. The working threads ask it often, so it must be quick.
     pub fn when(is_due: impl Fn() -> bool + Send + Sync + 'static) -> Self {
-        Self(Arc::new(State { is_due: Some(Box::new(is_due)), ..State::default() }))
+        Self(Arc::new(InterruptState { is_due: Some(Box::new(is_due)), ..InterruptState::default() }))
     }
 
     /// Stops the watched work, from any thread. It does not wait for that.
@@ -47,7 +47,7 @@ impl Interrupt {
     }
 
     pub(super) fn check(&self) -> Result<(), Stop> {
-        let State { is_cancelled, deadline, is_due } = &*self.0;
+        let InterruptState { is_cancelled, deadline, is_due } = &*self.0;
         if is_cancelled.load(Relaxed) || is_due.as_ref().is_some_and(|is_due| is_due()) {
             self.cancel();
             return Err(Stop::Cancelled);
@@ -58,7 +58,7 @@ impl Interrupt {
 
 impl fmt::Debug for Interrupt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let State { is_cancelled, deadline, .. } = &*self.0;
+        let InterruptState { is_cancelled, deadline, .. } = &*self.0;
         f.debug_struct("Interrupt").field("is_cancelled", is_cancelled).field("deadline", deadline).finish()
     }
 }

@@ -37,7 +37,8 @@ const CHUNK_BYTES: usize = 4 << 20;
 /// A file mapped read-only, whose tensors take memory only while they are read.
 ///
 /// If the file is changed in place or cut short, its tensors hold other values, and
-/// [`check_unchanged`](Self::check_unchanged) fails from then on. Replacing it by a rename, or deleting it, is harmless.
+/// [`check_unchanged`](Self::check_unchanged) fails from then on. Replacing it by a rename, or deleting it, is
+/// harmless.
 #[derive(Clone, Debug)]
 pub struct MappedFile(Content);
 
@@ -51,7 +52,7 @@ enum Content {
 struct Mapping {
     /// Declared before the map, so that it ends first.
     #[cfg(unix)]
-    guard: truncation::Guard,
+    guard: truncation::SigbusGuard,
     map: Mmap,
     path: PathBuf,
     stamp: Stamp,
@@ -180,7 +181,7 @@ impl Content {
         let map = unsafe { Mmap::map(&file) }?;
         Ok(Self::Mapped(Arc::new(Mapping {
             #[cfg(unix)]
-            guard: truncation::Guard::new(&map),
+            guard: truncation::SigbusGuard::new(&map),
             map,
             path: path.into(),
             stamp,

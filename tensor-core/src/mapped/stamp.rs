@@ -33,8 +33,8 @@ impl Stamp {
         let metadata = file.metadata()?;
         let path = path::absolute(path)?;
         let file = file.try_clone()?;
-        let has_room = STAMPS.fetch_add(1, Relaxed) < MAX_OPEN_FILES;
-        Ok(Self { file: has_room.then_some(file), path, metadata })
+        let may_stay_open = STAMPS.fetch_add(1, Relaxed) < MAX_OPEN_FILES;
+        Ok(Self { file: may_stay_open.then_some(file), path, metadata })
     }
 
     pub(super) fn is_current(&self) -> bool {

@@ -1,8 +1,8 @@
 //! Surviving a mapped file that is cut short while it is read.
 //!
-//! Reading a page beyond the file's new end raises `SIGBUS`, and no check beforehand can rule that out. The handler puts
-//! zeros in the place of the whole map and notes the fault, so the reader goes on and learns of it afterwards. Any other
-//! `SIGBUS` goes to the handler that was there before.
+//! Reading a page beyond the file's new end raises `SIGBUS`, and no check beforehand can rule that out. The handler
+//! puts zeros in the place of the whole map and notes the fault, so the reader goes on and learns of it afterwards. Any
+//! other `SIGBUS` goes to the handler that was there before.
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
@@ -29,9 +29,9 @@ static REGISTRY: Mutex<()> = Mutex::new(());
 
 /// Protects a map until it is dropped, which must be before the map is.
 #[derive(Debug)]
-pub(super) struct Guard(&'static Slot);
+pub(super) struct SigbusGuard(&'static Slot);
 
-impl Guard {
+impl SigbusGuard {
     pub(super) fn new(map: &[u8]) -> Self {
         let _one_at_a_time = REGISTRY.lock();
         PREVIOUS_HANDLER.get_or_init(install_handler);
@@ -51,7 +51,7 @@ impl Guard {
     }
 }
 
-impl Drop for Guard {
+impl Drop for SigbusGuard {
     fn drop(&mut self) {
         self.0.start.store(0, SeqCst);
     }

@@ -4,7 +4,7 @@ mod tree;
 
 use fastrand::Rng;
 
-pub(crate) use self::tree::Kind;
+pub(crate) use self::tree::MessageKind;
 use self::tree::{Field, Message};
 use super::edges;
 
@@ -33,16 +33,16 @@ const TENSOR_NAME: u64 = 8;
 const TENSOR_BYTES: u64 = 9;
 
 /// Where sizes stand.
-const SIZES: [(Kind, u64); 2] = [(Kind::Tensor, TENSOR_DIMS), (Kind::Dim, DIM_VALUE)];
+const SIZES: [(MessageKind, u64); 2] = [(MessageKind::Tensor, TENSOR_DIMS), (MessageKind::Dim, DIM_VALUE)];
 
 /// The encoded tensors in a model's field [`INPUTS`].
 pub(crate) fn inputs(model: &[u8]) -> Vec<Vec<u8>> {
-    Message::decode(Kind::Model, model)
+    Message::decode(MessageKind::Model, model)
         .map_or(Vec::new(), |model| model.messages(INPUTS).map(Message::encode).collect())
 }
 
-pub(super) fn mutate(kind: Kind, file: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
-    use Kind::*;
+pub(super) fn mutate(kind: MessageKind, file: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
+    use MessageKind::*;
     let mut root = Message::decode(kind, file)?;
     let donor = Message::decode(kind, donor)?;
     match rng.u8(..if kind == Model { 26 } else { 14 }) {
@@ -61,7 +61,7 @@ pub(super) fn mutate(kind: Kind, file: &[u8], donor: &[u8], rng: &mut Rng) -> Op
         17 => make_constant(&mut root, rng),
         18 => change_one(&mut root, Node, rng, |node, rng| add_field(node, &donor, rng)),
         19..22 => change_one(&mut root, Node, rng, change_attributes),
-        22 | 23 => hollow_out(&mut root, rng),
+        22 | 23 => zero_a_size(&mut root, rng),
         _ => append(&mut root, donor, rng),
     }?;
     Some(root.encode())
@@ -69,7 +69,7 @@ pub(super) fn mutate(kind: Kind, file: &[u8], donor: &[u8], rng: &mut Rng) -> Op
 
 fn change_one(
     root: &mut Message,
-    kind: Kind,
+    kind: MessageKind,
     rng: &mut Rng,
     change: impl Fn(&mut Message, &mut Rng) -> Option<()>,
 ) -> Option<()> {
@@ -87,20 +87,20 @@ fn change_one(
 fn change_field(message: &mut Message, donor: &Message, rng: &mut Rng) -> Option<()> {
     let kind = message.kind;
     // An attribute's name and kind are changed seldom, since that nearly always makes it unknown.
-    let is_telling = |number: u64| kind != Kind::Attribute || ![1, 20].contains(&number);
-    let at = (0..3)
-        .filter_map(|_| rng.choice(0..message.fields.len()))
-        .max_by_key(|&at| is_telling(message.fields[at].0))?;
+    let is_value = |number: u64| kind != MessageKind::Attribute || ![1, 20].contains(&number);
+    let at =
+        (0..3).filter_map(|_| rng.choice(0..message.fields.len())).max_by_key(|&at| is_value(message.fields[at].0))?;
     let (number, field) = &mut message.fields[at];
     match (field, rng.u8(..10)) {
         (_, 0) => drop(message.fields.remove(at)),
         (_, 1) => message.fields.insert(at, message.fields[at].clone()),
-        (Field::Integer(version), _) if kind == Kind::Opset => *version = rng.i64(0..28),
+        (Field::Integer(version), _) if kind == MessageKind::Opset => *version = rng.i64(0..28),
         (Field::Integer(value), _) => *value = edges::integer(*value, rng),
         (Field::Float(value), _) => *value = edges::float(rng) as f32,
         (Field::Bytes(name), 2) => name.clear(),
         (field, _) => {
-            let wired = if (kind, *number) == (Kind::Node, NODE_INPUTS) && rng.bool() { NODE_OUTPUTS } else { *number };
+            let wired =
+                if (kind, *number) == (MessageKind::Node, NODE_INPUTS) && rng.bool() { NODE_OUTPUTS } else { *number };
             *field =
                 rng.choice(donor.of_kind(kind).into_iter().flat_map(|own| own.all(wired)).collect::<Vec<_>>())?.clone();
         }
@@ -113,7 +113,7 @@ fn change_attributes(node: &mut Message, rng: &mut Rng) -> Option<()> {
     let new = edges::large(rng);
     node.messages(NODE_ATTRIBUTES).next()?;
     node.visit(&mut |attribute| {
-        let is_chosen = attribute.kind == Kind::Attribute && rng.bool();
+        let is_chosen = attribute.kind == MessageKind::Attribute && rng.bool();
         let is_whole = rng.bool();
         for (_, field) in attribute.fields.iter_mut().filter(|(number, _)| ATTRIBUTE_INTEGERS.contains(number)) {
             if is_chosen && (is_whole || rng.bool()) {
@@ -126,7 +126,7 @@ fn change_attributes(node: &mut Message, rng: &mut Rng) -> Option<()> {
 
 /// Adds an input, an output or an attribute of one of the donor's nodes.
 fn add_field(node: &mut Message, donor: &Message, rng: &mut Rng) -> Option<()> {
-    let other = rng.choice(donor.of_kind(Kind::Node))?;
+    let other = rng.choice(donor.of_kind(MessageKind::Node))?;
     let (number, mut field) = rng.choice(&other.fields)?.clone();
     if let (NODE_OUTPUTS, Field::Bytes(name)) = (number, &mut field) {
         name.push(rng.lowercase() as u8);
@@ -171,7 +171,7 @@ fn refill(tensor: &mut Message) -> Option<()> {
 }
 
 /// Replaces a number in the tensors and in the declared types, all at once so that they may still agree.
-fn replace_everywhere(model: &mut Message, places: [(Kind, u64); 2], old: i64, new: i64) {
+fn replace_everywhere(model: &mut Message, places: [(MessageKind, u64); 2], old: i64, new: i64) {
     model.visit(&mut |message| {
         let kind = message.kind;
         for (number, field) in &mut message.fields {
@@ -179,44 +179,44 @@ fn replace_everywhere(model: &mut Message, places: [(Kind, u64); 2], old: i64, n
                 *field = Field::Integer(new);
             }
         }
-        if kind == Kind::Tensor && message.all(TENSOR_BYTES).count() > 0 {
+        if kind == MessageKind::Tensor && message.all(TENSOR_BYTES).count() > 0 {
             refill(message);
         }
     });
 }
 
-fn any_integer(model: &Message, kind: Kind, number: u64, rng: &mut Rng) -> Option<i64> {
+fn any_integer(model: &Message, kind: MessageKind, number: u64, rng: &mut Rng) -> Option<i64> {
     rng.choice(model.of_kind(kind).into_iter().flat_map(|message| message.integers(number)).collect::<Vec<_>>())
 }
 
 fn resize(model: &mut Message, rng: &mut Rng) -> Option<()> {
-    let old = any_integer(model, Kind::Tensor, TENSOR_DIMS, rng)?;
+    let old = any_integer(model, MessageKind::Tensor, TENSOR_DIMS, rng)?;
     replace_everywhere(model, SIZES, old, edges::integer(old, rng));
     Some(())
 }
 
 /// Makes one size zero, so that another can be huge.
-fn hollow_out(model: &mut Message, rng: &mut Rng) -> Option<()> {
+fn zero_a_size(model: &mut Message, rng: &mut Rng) -> Option<()> {
     for new in [0, edges::large(rng)].into_iter().take(rng.usize(1..=2)) {
-        let old = any_integer(model, Kind::Tensor, TENSOR_DIMS, rng)?;
+        let old = any_integer(model, MessageKind::Tensor, TENSOR_DIMS, rng)?;
         replace_everywhere(model, SIZES, old, new);
     }
     Some(())
 }
 
 fn retype(model: &mut Message, rng: &mut Rng) -> Option<()> {
-    let old = any_integer(model, Kind::Tensor, TENSOR_TYPE, rng)?;
+    let old = any_integer(model, MessageKind::Tensor, TENSOR_TYPE, rng)?;
     let new = rng.i64(1..BITS.len() as i64);
-    replace_everywhere(model, [(Kind::Tensor, TENSOR_TYPE), (Kind::TensorType, ELEMENT_TYPE)], old, new);
+    replace_everywhere(model, [(MessageKind::Tensor, TENSOR_TYPE), (MessageKind::TensorType, ELEMENT_TYPE)], old, new);
     Some(())
 }
 
 /// Makes one declared size a symbol wherever it stands, or all of them.
 fn free_sizes(model: &mut Message, rng: &mut Rng) -> Option<()> {
-    let only = Some(any_integer(model, Kind::Dim, DIM_VALUE, rng)?).filter(|_| rng.bool());
+    let only = Some(any_integer(model, MessageKind::Dim, DIM_VALUE, rng)?).filter(|_| rng.bool());
     model.visit(&mut |dim| {
         let size = dim.integers(DIM_VALUE).next().filter(|&size| only.is_none_or(|only| only == size));
-        if let (Kind::Dim, Some(size)) = (dim.kind, size) {
+        if let (MessageKind::Dim, Some(size)) = (dim.kind, size) {
             dim.fields = vec![(DIM_LABEL, Field::Bytes(format!("n{size}").into()))];
         }
     });
@@ -246,10 +246,10 @@ fn append(model: &mut Message, mut donor: Message, rng: &mut Rng) -> Option<()> 
     let suffix = [rng.alphanumeric() as u8];
     donor.visit(&mut |message| {
         let numbers: &[u64] = match message.kind {
-            Kind::Node => &[NODE_INPUTS, NODE_OUTPUTS],
-            Kind::Function => &[4, 5],
-            Kind::Port => &[PORT_NAME],
-            Kind::Tensor => &[TENSOR_NAME],
+            MessageKind::Node => &[NODE_INPUTS, NODE_OUTPUTS],
+            MessageKind::Function => &[4, 5],
+            MessageKind::Port => &[PORT_NAME],
+            MessageKind::Tensor => &[TENSOR_NAME],
             _ => &[],
         };
         for (_, field) in message.fields.iter_mut().filter(|(number, _)| numbers.contains(number)) {

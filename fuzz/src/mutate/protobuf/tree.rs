@@ -6,7 +6,7 @@ use super::INPUTS;
 
 /// The messages that have others inside them, or that are changed in ways of their own.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Kind {
+pub(crate) enum MessageKind {
     Model,
     Opset,
     Function,
@@ -24,10 +24,10 @@ pub(crate) enum Kind {
     Dim,
 }
 
-impl Kind {
+impl MessageKind {
     /// The kind of the message in this field, by the numbers of `onnx.proto`.
     fn inside(self, number: u64) -> Option<Self> {
-        use Kind::*;
+        use MessageKind::*;
         Some(match (self, number) {
             (Model, 7) | (Attribute, 6) => Graph,
             (Model, 8) | (Function, 9) => Opset,
@@ -50,7 +50,7 @@ impl Kind {
 
 #[derive(Clone)]
 pub(super) struct Message {
-    pub(super) kind: Kind,
+    pub(super) kind: MessageKind,
     pub(super) fields: Vec<(u64, Field)>,
 }
 
@@ -64,14 +64,14 @@ pub(super) enum Field {
 }
 
 /// Beyond what the importer takes, and within the stack.
-const DEEPEST: usize = 120;
+const MAX_DEPTH: usize = 120;
 
 impl Message {
-    pub(super) fn decode(kind: Kind, bytes: &[u8]) -> Option<Self> {
+    pub(super) fn decode(kind: MessageKind, bytes: &[u8]) -> Option<Self> {
         Self::decode_at(kind, bytes, 0)
     }
 
-    fn decode_at(kind: Kind, mut bytes: &[u8], depth: usize) -> Option<Self> {
+    fn decode_at(kind: MessageKind, mut bytes: &[u8], depth: usize) -> Option<Self> {
         let mut fields = Vec::new();
         while !bytes.is_empty() {
             let key = decode_varint(&mut bytes).ok()?;
@@ -82,7 +82,7 @@ impl Message {
                 2 => {
                     let length = decode_varint(&mut bytes).ok()? as usize;
                     let content = bytes.split_off(..length)?;
-                    match kind.inside(key >> 3).filter(|_| depth < DEEPEST) {
+                    match kind.inside(key >> 3).filter(|_| depth < MAX_DEPTH) {
                         Some(inner) => Field::Message(Self::decode_at(inner, content, depth + 1)?),
                         None => Field::Bytes(content.into()),
                     }
@@ -147,7 +147,7 @@ impl Message {
     }
 
     /// It and each message inside it, if they are of this kind.
-    pub(super) fn of_kind(&self, kind: Kind) -> Vec<&Self> {
+    pub(super) fn of_kind(&self, kind: MessageKind) -> Vec<&Self> {
         let inner = self.fields.iter().flat_map(|(_, field)| match field {
             Field::Message(inner) => inner.of_kind(kind),
             _ => Vec::new(),

@@ -37,7 +37,7 @@ macro_rules! numbers {
                 let value = Scalar::from(self);
                 let dtype = other.dtype();
                 if !dtype.is_float() && value.cast(dtype).to_f64() != value.to_f64() {
-                    other.formula.refuse(format!("{dtype} cannot hold {value}"));
+                    other.formula.record_error(format!("{dtype} cannot hold {value}"));
                 }
                 other.formula.number(dtype, value)
             }
@@ -88,7 +88,7 @@ impl<'f> Expr<'f> {
 
     /// Applies `op` to this and `other`. Dividing an integer by zero fails the call, even if the quotient is not used.
     pub fn binary(self, op: BinaryOp, other: impl IntoExpr<'f>) -> Self {
-        let other = self.beside(other, &format!("{op:?}"));
+        let other = self.operand_reg(other, &format!("{op:?}"));
         if matches!(op, BinaryOp::Div | BinaryOp::Rem) && self.dtype().is_integer() {
             self.formula.check_divisor(Self { reg: other, ..self });
         }
@@ -98,10 +98,10 @@ impl<'f> Expr<'f> {
     /// `then` where this `Bool` is true, and else `otherwise`. Both are computed.
     pub fn select(self, then: Self, otherwise: impl IntoExpr<'f>) -> Self {
         if self.dtype() != DType::Bool {
-            self.formula.refuse(format!("a condition must be bool, not {}", self.dtype()));
+            self.formula.record_error(format!("a condition must be bool, not {}", self.dtype()));
         }
         let test = then.formula.own(self);
-        let otherwise = then.beside(otherwise, "a selection");
+        let otherwise = then.operand_reg(otherwise, "a selection");
         then.formula.push(Instr::Select(test, then.reg, otherwise), then.dtype())
     }
 
@@ -141,10 +141,10 @@ impl<'f> Expr<'f> {
         terms.fold(highest, |sum, &coefficient| sum * self + coefficient)
     }
 
-    fn beside(self, other: impl IntoExpr<'f>, work: &str) -> Reg {
+    fn operand_reg(self, other: impl IntoExpr<'f>, work: &str) -> Reg {
         let other = other.into_expr(self);
         if other.dtype() != self.dtype() {
-            self.formula.refuse(format!(
+            self.formula.record_error(format!(
                 "{work} needs operands of one type, not {} and {}",
                 self.dtype(),
                 other.dtype()
@@ -155,7 +155,7 @@ impl<'f> Expr<'f> {
 
     fn defined(self, op: impl std::fmt::Debug, result: Option<DType>) -> DType {
         result.unwrap_or_else(|| {
-            self.formula.refuse(format!("{op:?} is not defined for {}", self.dtype()));
+            self.formula.record_error(format!("{op:?} is not defined for {}", self.dtype()));
             self.dtype()
         })
     }
@@ -179,7 +179,7 @@ impl<'f> Table<'f> {
     /// The element at an integer `index`. One that is out of range gives the nearer end.
     pub fn at(&self, index: Expr<'f>) -> Expr<'f> {
         if !index.dtype().is_integer() {
-            self.formula.refuse(format!("a table's index must be an integer, not {}", index.dtype()));
+            self.formula.record_error(format!("a table's index must be an integer, not {}", index.dtype()));
         }
         self.formula
             .push(Instr::Load { table: self.number, index: self.formula.own(index.cast(DType::I64)) }, self.dtype)

@@ -1,7 +1,7 @@
 //! Portable kernels: a closure over symbolic scalars becomes one scalar program.
 
 mod expr;
-mod spread;
+mod split_sums;
 
 use std::cell::{Cell, RefCell};
 
@@ -9,7 +9,7 @@ pub use expr::{Expr, IntoExpr, Table};
 
 use super::{Builder, Var, sizes};
 use crate::error::ensure;
-use crate::ir::DEEPEST_LOOP;
+use crate::ir::MAX_LOOP_DEPTH;
 use crate::{DType, Error, Instr, Op, Program, Reg, Result, Scalar, Shape, Size, Type, Value};
 
 /// A formula that is being written: see [`Builder::formula`].
@@ -25,7 +25,7 @@ pub struct Formula {
     depth: Cell<usize>,
     /// For each division of integers so far, an `I32` that is 1 where its divisor is 0.
     zero_divisors: RefCell<Vec<Reg>>,
-    mistake: RefCell<Option<Error>>,
+    error: RefCell<Option<Error>>,
 }
 
 /// A finished formula.
@@ -62,7 +62,7 @@ impl Builder {
     pub fn formula(&self, write: impl FnOnce(&Formula) -> Expr<'_>) -> Result<Var<'_>> {
         let traced = self.trace(None, write)?;
         let check = self.division_check(&traced)?;
-        let result = self.spread(traced)?;
+        let result = self.split_sums(traced)?;
         check.map_or(Ok(result), |check| result.failing_where(check))
     }
 
@@ -89,12 +89,12 @@ impl Builder {
             tables: Default::default(),
             depth: Default::default(),
             zero_divisors: Default::default(),
-            mistake: Default::default(),
+            error: Default::default(),
         };
         let result = f.own(write(&f));
         let flags = f.zero_divisors.take().into_iter().map(|reg| Expr { formula: &f, reg });
         let divides_by_zero = flags.reduce(Expr::maximum).map(|any| any.greater(0).reg);
-        f.mistake.take().map_or(Ok(()), Err)?;
+        f.error.take().map_or(Ok(()), Err)?;
         let mut program = f.program.take();
         ensure!(program.counters()[result.index()] == 0, "the counter of a sum is used outside it");
         program.push_output(result);
@@ -141,7 +141,7 @@ impl Formula {
     pub fn table(&self, vector: Var<'_>) -> Table<'_> {
         let len = vector.shape().first().cloned().unwrap_or(Size::ZERO);
         if vector.rank() != 1 || !vector.builder.assume_at_most(1, &len) {
-            self.refuse(format!("a table must be a vector with an element, not {}", vector.display_shape()));
+            self.record_error(format!("a table must be a vector with an element, not {}", vector.display_shape()));
         }
         Table { formula: self, number: self.position(&self.tables, vector), dtype: vector.dtype(), len }
     }
@@ -162,8 +162,8 @@ impl Formula {
         self.push(Instr::Index(axis), DType::I64)
     }
 
-    /// The sum of `term(i)` for the `I64` counter `i` from 0 to `count − 1`, in the term's type. What does not depend on
-    /// the counter is computed before the loop.
+    /// The sum of `term(i)` for the `I64` counter `i` from 0 to `count − 1`, in the term's type. What does not depend
+    /// on the counter is computed before the loop.
     pub fn sum<'f>(&'f self, count: impl Into<Size>, term: impl FnOnce(Expr<'f>) -> Expr<'f>) -> Expr<'f> {
         self.sums(count, |counter| vec![term(counter)])[0]
     }
@@ -172,10 +172,10 @@ impl Formula {
     pub fn sums<'f>(&'f self, count: impl Into<Size>, terms: impl FnOnce(Expr<'f>) -> Vec<Expr<'f>>) -> Vec<Expr<'f>> {
         let count = count.into();
         let depth = self.depth.get();
-        if depth == DEEPEST_LOOP {
-            self.refuse(format!("sums are nested more than {DEEPEST_LOOP} deep"));
+        if depth == MAX_LOOP_DEPTH {
+            self.record_error(format!("sums are nested more than {MAX_LOOP_DEPTH} deep"));
         }
-        let level = depth.min(DEEPEST_LOOP - 1);
+        let level = depth.min(MAX_LOOP_DEPTH - 1);
         self.depth.set(depth + 1);
         let terms = terms(self.push(Instr::Counter(level), DType::I64));
         self.depth.set(depth);
@@ -188,10 +188,10 @@ impl Formula {
             let dtype = term.dtype();
             let term = self.own(term);
             if dtype == DType::Bool || dtype.is_half() {
-                self.refuse(format!("a sum cannot accumulate in {dtype}: cast its terms"));
+                self.record_error(format!("a sum cannot accumulate in {dtype}: cast its terms"));
             }
             if self.program.borrow().counters()[term.index()] >> (level + 1) != 0 {
-                self.refuse("the counter of a sum is used outside it".into());
+                self.record_error("the counter of a sum is used outside it".into());
             }
             self.push(Instr::Sum { level, count: count.clone(), term }, dtype)
         };
@@ -213,14 +213,14 @@ impl Formula {
 
     fn push(&self, instr: Instr, dtype: DType) -> Expr<'_> {
         if dtype.is_storage() {
-            self.refuse(format!("a formula is not defined for {dtype}, which must be cast first"));
+            self.record_error(format!("a formula is not defined for {dtype}, which must be cast first"));
         }
         Expr { formula: self, reg: self.program.borrow_mut().push(instr, dtype) }
     }
 
     fn position(&self, list: &RefCell<Vec<Value>>, var: Var<'_>) -> usize {
         if std::ptr::from_ref(var.builder).addr() != self.owner {
-            self.refuse("a value belongs to another builder".into());
+            self.record_error("a value belongs to another builder".into());
         }
         let mut list = list.borrow_mut();
         list.iter().position(|&known| known == var.value).unwrap_or_else(|| {
@@ -233,11 +233,11 @@ impl Formula {
         if std::ptr::eq(expr.formula, self) {
             return expr.reg;
         }
-        self.refuse("an expression belongs to another formula".into());
+        self.record_error("an expression belongs to another formula".into());
         self.number(expr.dtype(), 0).reg
     }
 
-    fn refuse(&self, mistake: String) {
-        self.mistake.borrow_mut().get_or_insert(Error::Invalid(mistake));
+    fn record_error(&self, error: String) {
+        self.error.borrow_mut().get_or_insert(Error::Invalid(error));
     }
 }

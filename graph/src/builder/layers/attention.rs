@@ -27,10 +27,12 @@ impl Var<'_> {
         if a[1] == b[1] {
             return self.matmul(other);
         }
-        let run = &a[1] / &b[1];
-        let fits = self.builder.assume_equal(&run * &b[1], &a[1]);
+        let group_size = &a[1] / &b[1];
+        let fits = self.builder.assume_equal(&group_size * &b[1], &a[1]);
         ensure!(fits, "the heads of {} cannot share those of {}", self.display_shape(), other.display_shape());
-        self.reshape(shape![a[0], b[1], run * &a[2], a[3]])?.matmul(other)?.reshape(shape![a[0], a[1], a[2], b[3]])
+        self.reshape(shape![a[0], b[1], group_size * &a[2], a[3]])?
+            .matmul(other)?
+            .reshape(shape![a[0], a[1], a[2], b[3]])
     }
 
     /// Turns `[batch, positions, heads·features]` into `[batch, heads, positions, features]`.

@@ -21,13 +21,13 @@ impl Var<'_> {
         let offsets = offsets.reshape([std::slice::from_ref(&entries), &kernel, &[rank.into()], &outputs].concat())?;
         let coordinate = |(i, window): (usize, &Window)| {
             let offset = offsets.slice(1 + rank as i64, i, 1, 1)?.squeeze(&[1 + rank as i64])?;
-            let tap = ((offset.own_index(1 + i)? * window.dilation as i64)? - window.before.clone())?;
-            offset + (tap + offset.own_index(1 + rank + i)? * window.stride as i64)?.cast(offset.dtype())
+            let tap = ((offset.axis_indices(1 + i)? * window.dilation as i64)? - window.before.clone())?;
+            offset + (tap + offset.axis_indices(1 + rank + i)? * window.stride as i64)?.cast(offset.dtype())
         };
         let coordinates = windows.iter().enumerate().map(coordinate).collect::<Result<Vec<_>>>()?;
-        let pictures = self.reshape([&[entries.clone(), &shape[1] / groups], &shape[2..]].concat())?;
-        let samples = pictures.grid_sample(coordinates[0].own_index(0)?, &coordinates, Interpolation::Linear, None)?;
-        let samples = samples.reshape(shape![entries, taps, area, pictures.size(1)?])?.permute(&[0, 3, 1, 2])?;
+        let images = self.reshape([&[entries.clone(), &shape[1] / groups], &shape[2..]].concat())?;
+        let samples = images.grid_sample(coordinates[0].axis_indices(0)?, &coordinates, Interpolation::Linear, None)?;
+        let samples = samples.reshape(shape![entries, taps, area, images.size(1)?])?.permute(&[0, 3, 1, 2])?;
         let masked = mask.map_or(Ok(samples), |mask| samples * mask.reshape(shape![entries, 1, taps, area]))?;
         masked.reshape([&shape[..2], &[taps], &outputs].concat())
     }

@@ -7,7 +7,7 @@ use crate::{Builder, Error, Result, Size, Var};
 type Label = i64;
 
 /// A tensor with a label for each axis.
-struct Term<'g> {
+struct Labelled<'g> {
     var: Var<'g>,
     labels: Vec<Label>,
 }
@@ -24,20 +24,20 @@ impl Builder {
         let term = |(text, var): (&&str, &Var<'g>)| {
             let labels = labels(text, var.rank().saturating_sub(text.replace("...", "").len()))?;
             ensure!(labels.len() == var.rank(), "{text:?} does not fit {}", var.display_shape());
-            Ok(Term { var: if is_one_step { *var } else { var.widened()? }, labels })
+            Ok(Labelled { var: if is_one_step { *var } else { var.widened()? }, labels })
         };
         let mut terms = texts.iter().zip(operands).map(term).collect::<Result<Vec<_>>>()?;
         let output = output_labels(right, &terms)?;
 
         terms.reverse();
-        let mut result = None::<Term<'g>>;
+        let mut result = None::<Labelled<'g>>;
         while let Some(term) = terms.pop() {
             let later: Vec<Label> = terms.iter().flat_map(|term| &term.labels).chain(&output).copied().collect();
             let term = term.diagonals()?;
-            result = Some(if let Some(earlier) = result { earlier.times(term, &later)? } else { term });
+            result = Some(if let Some(earlier) = result { earlier.contract(term, &later)? } else { term });
         }
         let result = result.ok_or_else(|| Error::Invalid("an einsum needs an operand".into()))?;
-        result.summed_but(&output)?.arranged(&output)?.cast(operands[0].dtype())
+        result.sum_all_except(&output)?.arranged(&output)?.cast(operands[0].dtype())
     }
 }
 
@@ -48,7 +48,7 @@ fn labels(text: &str, hidden: usize) -> Result<Vec<Label>> {
 }
 
 /// Unless they are written, they are the ellipsis and then the letters that occur once, in order.
-fn output_labels(text: Option<&str>, terms: &[Term<'_>]) -> Result<Vec<Label>> {
+fn output_labels(text: Option<&str>, terms: &[Labelled<'_>]) -> Result<Vec<Label>> {
     let mut all: Vec<Label> = terms.iter().flat_map(|term| term.labels.clone()).collect();
     all.sort_unstable();
     let Some(text) = text else {
@@ -60,7 +60,7 @@ fn output_labels(text: Option<&str>, terms: &[Term<'_>]) -> Result<Vec<Label>> {
     Ok(output)
 }
 
-impl<'g> Term<'g> {
+impl<'g> Labelled<'g> {
     fn axis(&self, label: Label) -> usize {
         self.labels.iter().take_while(|own| **own != label).count()
     }
@@ -91,16 +91,16 @@ impl<'g> Term<'g> {
         Self { var, labels: others.iter().chain([&first]).map(|&axis| self.labels[axis]).collect() }.diagonals()
     }
 
-    fn summed_but(self, kept: &[Label]) -> Result<Self> {
+    fn sum_all_except(self, kept: &[Label]) -> Result<Self> {
         let (labels, gone): (Vec<Label>, Vec<Label>) = self.labels.iter().partition(|label| kept.contains(label));
         let axes: Vec<i64> = gone.iter().map(|&label| self.axis(label) as i64).collect();
         Ok(Self { var: self.var.sum(&axes)?, labels })
     }
 
     /// The product, summed over the labels that are not needed `later`.
-    fn times(self, other: Self, later: &[Label]) -> Result<Self> {
-        let a = self.summed_but(&[later, &other.labels].concat())?;
-        let b = other.summed_but(&[later, &a.labels].concat())?;
+    fn contract(self, other: Self, later: &[Label]) -> Result<Self> {
+        let a = self.sum_all_except(&[later, &other.labels].concat())?;
+        let b = other.sum_all_except(&[later, &a.labels].concat())?;
         let (shared, rows): (Vec<Label>, Vec<Label>) = a.labels.iter().partition(|label| b.labels.contains(label));
         let (batch, inner): (Vec<Label>, Vec<Label>) = shared.iter().partition(|label| later.contains(label));
         let columns: Vec<Label> = b.labels.iter().copied().filter(|label| !shared.contains(label)).collect();

@@ -6,13 +6,13 @@ use crate::error::ensure;
 use crate::{Builder, Error, Result, Size, Tensor, Var, shape};
 
 /// The longest transform that is one product by choice. Its table has four times the square of this many elements.
-const DIRECT: usize = 512;
+const MAX_DIRECT_LEN: usize = 512;
 
 /// The greatest prime factor of a length, which cannot be split.
-const GREATEST_FACTOR: usize = 8192;
+const MAX_PRIME_FACTOR: usize = 8192;
 
 /// The longest transform.
-const LONGEST: i64 = 1 << 26;
+const MAX_LEN: i64 = 1 << 26;
 
 /// The cosine of `numerator / denominator` of a turn, exactly 0 at the odd quarters.
 fn cosine(numerator: usize, denominator: usize) -> f64 {
@@ -41,11 +41,12 @@ impl Var<'_> {
 }
 
 impl Fourier {
-    /// A transform of `len` points. If it is `onesided`, the signal is real, and its spectrum is given by the first half.
+    /// A transform of `len` points. If it is `onesided`, the signal is real, and its spectrum is given by the first
+    /// half.
     pub fn new(len: i64, inverse: bool, onesided: bool) -> Result<Self> {
         ensure!(len > 0, "a transform cannot have the length {len}");
-        if len > LONGEST {
-            return Err(Error::Unsupported(format!("a transform of more than {LONGEST} points is not supported")));
+        if len > MAX_LEN {
+            return Err(Error::Unsupported(format!("a transform of more than {MAX_LEN} points is not supported")));
         }
         Ok(Self { len: len as usize, inverse, onesided })
     }
@@ -57,10 +58,10 @@ impl Fourier {
         let parts = g.fix_size(&x.size(-1)?)? as usize;
         ensure!(parts == 1 || parts == 2, "the last axis of {} is not a real or complex number", x.shape());
         let points = points.min(if is_real { half } else { self.len });
-        if self.len > DIRECT {
+        if self.len > MAX_DIRECT_LEN {
             match (2..=self.len.isqrt()).rev().find(|&factor| self.len.is_multiple_of(factor)) {
-                Some(factor) => return self.in_two_stages(g, x.slice(-2, 0, points, 1)?, factor),
-                None if self.len > GREATEST_FACTOR => {
+                Some(factor) => return self.cooley_tukey(g, x.slice(-2, 0, points, 1)?, factor),
+                None if self.len > MAX_PRIME_FACTOR => {
                     return Err(Error::Unsupported(format!(
                         "a transform whose length has the prime factor {} is not supported",
                         self.len
@@ -83,7 +84,7 @@ impl Fourier {
     }
 
     /// Cooley and Tukey's way: the points as a matrix of `rows`, transformed down, turned, and transformed across.
-    fn in_two_stages<'g>(self, g: &'g Builder, mut x: Var<'g>, rows: usize) -> Result<Var<'g>> {
+    fn cooley_tukey<'g>(self, g: &'g Builder, mut x: Var<'g>, rows: usize) -> Result<Var<'g>> {
         let columns = self.len / rows;
         let outer = x.shape()[..x.rank() - 2].to_vec();
         let points = x.size(-2)?;
@@ -98,12 +99,12 @@ impl Fourier {
         let stage = |len: usize, x: Var<'g>| Self { len, onesided: false, ..self }.apply(g, x.transpose(1, 2)?);
 
         let down = stage(rows, matrix)?;
-        let turn = |to: usize| {
-            let entry = |i: usize| self.wave([i / rows, 0], [i % rows, to]);
+        let twiddle = |to: usize| {
+            let entry = |i: usize| self.root_of_unity([i / rows, 0], [i % rows, to]);
             Result::<_>::Ok(g.constant(Tensor::from_fn(x.dtype(), [columns, rows, 1], entry)?))
         };
-        let cos = turn(0)?;
-        let sin = turn(1)?;
+        let cos = twiddle(0)?;
+        let sin = twiddle(1)?;
         let real = down.slice(3, 0, 1, 1)?;
         let imaginary = down.slice(3, 1, 1, 1)?;
         let turned = g.concat(&[((real * cos)? - imaginary * sin)?, ((real * sin)? + imaginary * cos)?], 3)?;
@@ -117,12 +118,12 @@ impl Fourier {
 
     /// What one part of one input adds to one part of one output.
     fn factor(self, [input, from]: [usize; 2], output: [usize; 2]) -> f64 {
-        let wave = self.wave([input, from], output);
+        let root_of_unity = self.root_of_unity([input, from], output);
         let has_mirror_image = self.inverse && self.onesided && input != 0 && 2 * input != self.len;
-        wave * if has_mirror_image { 2.0 } else { 1.0 } / if self.inverse { self.len as f64 } else { 1.0 }
+        root_of_unity * if has_mirror_image { 2.0 } else { 1.0 } / if self.inverse { self.len as f64 } else { 1.0 }
     }
 
-    fn wave(self, [input, from]: [usize; 2], [output, to]: [usize; 2]) -> f64 {
+    fn root_of_unity(self, [input, from]: [usize; 2], [output, to]: [usize; 2]) -> f64 {
         let turned = input * output % self.len;
         let turned = if self.inverse { turned } else { self.len - turned };
         // An imaginary input is a quarter of a turn ahead, and an imaginary output sees a quarter less.

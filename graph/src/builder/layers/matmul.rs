@@ -16,10 +16,10 @@ impl Var<'_> {
     pub fn matmul_as(self, other: Self, result: DType) -> Result<Self> {
         let g = self.builder;
         let dtype = self.dtype();
-        let is_bytes = (dtype, other.dtype(), result) == (DType::U8, DType::I8, DType::I32);
-        let agree = is_bytes || (dtype == other.dtype() && dtype != DType::Bool);
+        let is_int8 = (dtype, other.dtype(), result) == (DType::U8, DType::I8, DType::I32);
+        let agree = is_int8 || (dtype == other.dtype() && dtype != DType::Bool);
         ensure!(agree, "cannot multiply {dtype} by {}", other.dtype());
-        let widens = is_bytes || matches!((dtype, result), (DType::I16, DType::I32) | (DType::F16, DType::F32));
+        let widens = is_int8 || matches!((dtype, result), (DType::I16, DType::I32) | (DType::F16, DType::F32));
         ensure!(widens || result == dtype, "a matmul of {dtype} cannot give {result}");
         let refuse = |why: String| {
             Error::Invalid(format!("cannot multiply {} by {}: {why}", self.display_shape(), other.display_shape()))
@@ -33,7 +33,7 @@ impl Var<'_> {
         let left = a.size(-1)?;
         let right = b.size(-2)?;
         if !g.assume_equal(&left, &right) {
-            return Err(refuse(format!("{} ≠ {}", g.shown_size(&left), g.shown_size(&right))));
+            return Err(refuse(format!("{} ≠ {}", g.display_size(&left), g.display_size(&right))));
         }
         let leading = |x: Self| Shape::from(&x.shape()[..x.rank() - 2]);
         let batch = g.broadcast_shapes(&[leading(a), leading(b)]).map_err(|error| refuse(error.to_string()))?;

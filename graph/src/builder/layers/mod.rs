@@ -1,24 +1,24 @@
 //! The layers of neural networks, lowered to the graph's operations.
 
 mod attention;
-mod blocks;
-mod borders;
+mod conv;
+mod conv_transpose;
 mod deformable;
 mod einsum;
-mod elements;
 mod fourier;
 mod functions;
+mod gather_scatter;
 mod matmul;
+mod padding;
+mod pixel_shuffle;
 mod pooling;
 mod quantized;
 mod random;
 mod resampling;
-mod transposed;
-mod windows;
 
-pub use blocks::BlockOrder;
-pub use borders::PadMode;
 pub use fourier::Fourier;
+pub use padding::PadMode;
+pub use pixel_shuffle::BlockOrder;
 pub use resampling::{Interpolation, Resampling};
 
 #[cfg(test)]

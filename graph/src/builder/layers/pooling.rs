@@ -24,7 +24,7 @@ impl Var<'_> {
                 continue;
             }
             // Each window starts `first` into the counted range.
-            let first = ((sums.own_index(axis)? * window.stride as i64)? + (before - &window.before))?;
+            let first = ((sums.axis_indices(axis)? * window.stride as i64)? + (before - &window.before))?;
             let taps_below = |index: Size| {
                 let distance = (g.size(index + (window.dilation - 1))? - first)?.relu()?;
                 (distance / window.dilation as i64)?.minimum(window.size as i64)

@@ -13,9 +13,9 @@ impl<'g> Var<'g> {
     /// Like [`matmul`](Self::matmul) for two `I16` tensors, with exact sums in `I32`.
     pub fn matmul_integer(self, other: Self) -> Result<Self> {
         check_i16(self, other)?;
-        let depth = if other.rank() == 1 { -1 } else { -2 };
-        if self.rank() > 0 && other.rank() > 0 && self.size(-1)? == other.size(depth)? {
-            return self.made_even(-1)?.matmul_as(other.made_even(depth)?, DType::I32);
+        let k = if other.rank() == 1 { -1 } else { -2 };
+        if self.rank() > 0 && other.rank() > 0 && self.size(-1)? == other.size(k)? {
+            return self.padded_to_even(-1)?.matmul_as(other.padded_to_even(k)?, DType::I32);
         }
         self.matmul_as(other, DType::I32)
     }
@@ -23,13 +23,13 @@ impl<'g> Var<'g> {
     /// Like [`conv`](Self::conv) for two `I16` tensors of values in −255..=255, with exact sums in `I32`.
     pub fn conv_integer(self, weights: Self, windows: &[Window], groups: usize) -> Result<Self> {
         check_i16(self, weights)?;
-        let depth = weights.shape().get(1..).and_then(|sizes| Size::product(sizes).known());
-        if groups > 1 && depth.is_some_and(|depth| depth <= EXACT_IN_F32) {
+        let k = weights.shape().get(1..).and_then(|sizes| Size::product(sizes).known());
+        if groups > 1 && k.is_some_and(|k| k <= EXACT_IN_F32) {
             // Too shallow for a matrix product to pay, and backends have depthwise kernels for floats.
             return self.cast(DType::F32)?.conv(weights.cast(DType::F32)?, windows, groups)?.cast(DType::I32);
         }
         if groups == 1 && self.size(1)? == weights.size(1)? {
-            return self.made_even(1)?.conv_as(weights.made_even(1)?, windows, 1, DType::I32);
+            return self.padded_to_even(1)?.conv_as(weights.padded_to_even(1)?, windows, 1, DType::I32);
         }
         self.conv_as(weights, windows, groups, DType::I32)
     }
@@ -51,16 +51,16 @@ impl<'g> Var<'g> {
         let outputs = codes.size(0)?;
         let blocks = codes.size(1)?;
         let block = g.fix_size(&codes.size(2)?)? as usize * (8 / bits);
-        let spare = &blocks * block - self.size(-1)?;
-        let fits = g.assume_at_most(0, &spare) && g.assume_at_most(&spare + 1, block);
+        let padding = &blocks * block - self.size(-1)?;
+        let fits = g.assume_at_most(0, &padding) && g.assume_at_most(&padding + 1, block);
         ensure!(
             fits,
             "cannot multiply {} by {} blocks of {block} weights",
             self.display_shape(),
-            g.shown_size(&blocks)
+            g.display_size(&blocks)
         );
 
-        let mut inputs = vec![self.extended(-1, spare)?, codes];
+        let mut inputs = vec![self.zero_padded(-1, padding)?, codes];
         for parameter in [scales].into_iter().chain(zeros) {
             inputs.push(parameter.cast(dtype)?.reshape(shape![outputs, blocks])?);
         }
@@ -68,12 +68,12 @@ impl<'g> Var<'g> {
         g.push(Op::QuantizedMatMul { bits, block }, &inputs, Type::new(dtype, shape))
     }
 
-    fn made_even(self, axis: i64) -> Result<Self> {
-        self.extended(axis, self.size(axis)?.known().map_or(0, |size| size % 2).into())
+    fn padded_to_even(self, axis: i64) -> Result<Self> {
+        self.zero_padded(axis, self.size(axis)?.known().map_or(0, |size| size % 2).into())
     }
 
     /// With `zeros` more elements at the end of `axis`.
-    fn extended(self, axis: i64, zeros: Size) -> Result<Self> {
+    fn zero_padded(self, axis: i64, zeros: Size) -> Result<Self> {
         let mut padding = vec![(Size::ZERO, Size::ZERO); self.rank()];
         padding[self.axis(axis)?].1 = zeros;
         self.pad(&padding, 0)

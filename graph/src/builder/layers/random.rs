@@ -6,7 +6,7 @@ use crate::{BinaryOp, Builder, DType, RandomState, Result, Size, Var};
 impl Builder {
     /// Three `U32` words that a session gives anew in each call, to seed [`Var::uniform`]. See [`RandomState`].
     pub fn random_state(&self) -> Result<Var<'_>> {
-        if let Some(state) = self.input_called(RandomState::INPUT) {
+        if let Some(state) = self.input_named(RandomState::INPUT) {
             return Ok(state);
         }
         if let Some((example, _)) = &mut self.0.borrow_mut().example {

@@ -104,22 +104,22 @@ impl Tap<'_> {
 
 impl<'g> Var<'g> {
     /// Scales one axis. Apply it to each in turn for a picture.
-    pub fn resample(self, axis: i64, places: &Resampling, interpolation: Interpolation) -> Result<Self> {
+    pub fn resample(self, axis: i64, grid: &Resampling, interpolation: Interpolation) -> Result<Self> {
         let (g, axis, size) = (self.builder, self.axis(axis)? as i64, self.size(axis)?);
-        match places.repeats(&size) {
-            Some(1) if places.offset == 0 && places.widening.is_none() => return Ok(self),
+        match grid.repeats(&size) {
+            Some(1) if grid.offset == 0 && grid.widening.is_none() => return Ok(self),
             Some(times) if interpolation == Interpolation::Floor => return self.repeat_interleave(axis, times),
             _ => {}
         }
-        let scaled = ((g.iota(&places.len)? * places.step.clone())? + places.offset.clone())?;
-        let rest = scaled.wrapped(places.divisor.clone())?;
-        let before = (scaled - rest)?.unchecked_binary(BinaryOp::Div, places.divisor.clone())?;
+        let scaled = ((g.iota(&grid.len)? * grid.step.clone())? + grid.offset.clone())?;
+        let rest = scaled.wrapped(grid.divisor.clone())?;
+        let before = (scaled - rest)?.unchecked_binary(BinaryOp::Div, grid.divisor.clone())?;
         if interpolation == Interpolation::Floor {
             return self.gather(axis, before.clamp(0, size - 1)?);
         }
         self.check_is_float("interpolation")?;
-        let fraction = (rest.cast(self.dtype())? / places.divisor.clone())?;
-        self.filtered(axis, (before, fraction), places, interpolation)
+        let fraction = (rest.cast(self.dtype())? / grid.divisor.clone())?;
+        self.filtered(axis, (before, fraction), grid, interpolation)
     }
 
     /// Each element `times` over along `axis`: `a a b b`.
@@ -137,28 +137,28 @@ impl<'g> Var<'g> {
     fn filtered(
         self,
         axis: i64,
-        place: (Self, Self),
-        places: &Resampling,
+        position: (Self, Self),
+        grid: &Resampling,
         interpolation: Interpolation,
     ) -> Result<Self> {
         let g = self.builder;
         let size = self.size(axis)?;
-        let (wide, narrow) = places.widening.clone().map_or((Size::ONE, Size::ONE), |(a, b)| (a.max(&b), b));
+        let (wide, narrow) = grid.widening.clone().map_or((Size::ONE, Size::ONE), |(a, b)| (a.max(&b), b));
         let radius = (&wide * interpolation.radius()).div_ceil(&narrow);
         let offsets = (g.iota(&radius * 2)? - (&radius - 1))?.unsqueeze(1)?;
-        let taps = (place.0 + offsets)?;
+        let taps = (position.0 + offsets)?;
         let inside = taps.clamp(0, size - 1)?;
 
-        let mut weights = interpolation.weight((((offsets.cast(self.dtype())? - place.1)? * narrow)? / wide)?)?;
-        if places.excludes_outside {
+        let mut weights = interpolation.weight((((offsets.cast(self.dtype())? - position.1)? * narrow)? / wide)?)?;
+        if grid.excludes_outside {
             weights = taps.equal(inside)?.select(weights, 0)?;
         }
-        if places.excludes_outside || places.widening.is_some() {
+        if grid.excludes_outside || grid.widening.is_some() {
             weights = (weights / weights.reduce(ReduceOp::Sum, &[0]))?;
         }
         let weights = (axis + 1..self.rank() as i64).try_fold(weights, |weights, _| weights.unsqueeze(-1))?;
         // A widened filter has taps beyond its reach, whose elements must not matter even if they are not finite.
-        let weighted = |values: Self, weights: Self| match places.widening {
+        let weighted = |values: Self, weights: Self| match grid.widening {
             Some(_) => (!weights.equal(0)?)?.select((values * weights)?, 0),
             None => values * weights,
         };
@@ -173,11 +173,11 @@ impl<'g> Var<'g> {
 
     /// The channels of `[batch, channels, spatial…]` at arbitrary points, as `[points…, channels]`.
     ///
-    /// `entries` gives each point's index in the batch, and `coordinates` its place along each spatial axis, counted
-    /// in elements; all of them broadcast. Without a `border`, the tensor is surrounded by zeros.
+    /// `batch_indices` gives each point's index in the batch, and `coordinates` its place along each spatial axis,
+    /// counted in elements; all of them broadcast. Without a `border`, the tensor is surrounded by zeros.
     pub fn grid_sample(
         self,
-        entries: Self,
+        batch_indices: Self,
         coordinates: &[Self],
         interpolation: Interpolation,
         border: Option<PadMode>,
@@ -195,7 +195,8 @@ impl<'g> Var<'g> {
         let rows = channels_last.reshape([&shape[0] * Size::product(&shape[2..]), shape[1].clone()])?;
 
         let is_inside = g.scalar(DType::Bool, true)?;
-        let mut corners = vec![Tap { index: entries.cast(DType::I64)?, weight: g.scalar(self.dtype(), 1)?, is_inside }];
+        let mut corners =
+            vec![Tap { index: batch_indices.cast(DType::I64)?, weight: g.scalar(self.dtype(), 1)?, is_inside }];
         for (coordinate, size) in coordinates.iter().zip(&shape[2..]) {
             let taps = coordinate.taps(size, interpolation, border)?;
             let pairs = corners.iter().flat_map(|corner| taps.iter().map(move |tap| (corner, tap)));
@@ -217,7 +218,7 @@ impl<'g> Var<'g> {
         let fraction = (self - before)?;
         let tap = |offset: i64| {
             let index = (before.clamp(-FAR, FAR)?.cast(DType::I64)? + offset)?;
-            let inside = index.brought_inside(size.clone(), border.unwrap_or(PadMode::Edge))?;
+            let inside = index.map_inside(size.clone(), border.unwrap_or(PadMode::Edge))?;
             let weight = match (interpolation, offset) {
                 (Interpolation::Floor, _) => self.builder.scalar(self.dtype(), 1),
                 // Without a kink at whole coordinates, the gradient there is that towards the next element.

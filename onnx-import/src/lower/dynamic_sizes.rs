@@ -15,7 +15,9 @@ impl<'g> Call<'_, 'g> {
             _ => {
                 let list = value.var(self.g)?;
                 match self.g.fix_size(&Size::product(&list.shape()))? {
-                    len if len <= Sizes::MOST as i64 && !list.is_constant() => self.measure(list.reshape([len])?, len),
+                    len if len <= Sizes::MAX_ELEMENTS as i64 && !list.is_constant() => {
+                        self.bind_sizes(list.reshape([len])?, len)
+                    }
                     _ => Ok(self.fixed(list)?.scalars().map(|value| value.to_i64().into()).collect()),
                 }
             }
@@ -23,20 +25,20 @@ impl<'g> Call<'_, 'g> {
     }
 
     /// A symbol is never negative, so each element is measured as two, one of which is assumed to be zero.
-    fn measure(&self, list: Var<'g>, len: i64) -> Result<Vec<Size>> {
-        let measured = &self.scope.context.measured;
-        if let Some(sizes) = measured.borrow().get(&list.index()) {
+    fn bind_sizes(&self, list: Var<'g>, len: i64) -> Result<Vec<Size>> {
+        let cache = &self.scope.context.dynamic_sizes;
+        if let Some(sizes) = cache.borrow().get(&list.index()) {
             return Ok(sizes.iter().map(|size| self.g.simplify(size)).collect());
         }
         // All that is to be read comes first, so that the device is waited for once.
         let whole = list.cast(DType::I64)?.clamp(-MAX_ELEMENTS, MAX_ELEMENTS)?;
-        let halves = [whole.relu()?, (-whole)?.relu()?];
-        let element = |i: i64| halves[i as usize % 2].slice(0, i / 2, 1, 1)?.reshape([0; 0]);
+        let signed_parts = [whole.relu()?, (-whole)?.relu()?];
+        let element = |i: i64| signed_parts[i as usize % 2].slice(0, i / 2, 1, 1)?.reshape([0; 0]);
         let elements = (0..2 * len).map(element).collect::<Result<Vec<_>>>()?;
         let symbols = elements.into_iter().map(Var::to_size).collect::<Result<Vec<_>>>()?;
         let signed = |pair: &[Size]| if self.g.assume_equal(&pair[1], 0) { pair[0].clone() } else { -&pair[1] };
         let sizes: Vec<Size> = symbols.chunks(2).map(signed).collect();
-        measured.borrow_mut().insert(list.index(), sizes.clone());
+        cache.borrow_mut().insert(list.index(), sizes.clone());
         Ok(sizes)
     }
 }

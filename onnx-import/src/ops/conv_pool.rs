@@ -60,7 +60,7 @@ fn per_axis(c: &Call<'_, '_>, name: &str, len: usize, least: i64) -> Result<Vec<
 }
 
 /// The windows with the strides, dilations and pads that the node spells out.
-pub(super) fn written_windows(c: &Call<'_, '_>, kernel: &[i64]) -> Result<Vec<Window>> {
+pub(super) fn explicit_windows(c: &Call<'_, '_>, kernel: &[i64]) -> Result<Vec<Window>> {
     let rank = kernel.len();
     ensure!(kernel.iter().all(|size| (1..1 << 31).contains(size)), "a window cannot have the shape {kernel:?}");
     let strides = per_axis(c, "strides", rank, 1)?;
@@ -92,7 +92,7 @@ fn windows(c: &Call<'_, '_>, x: Var<'_>, kernel: &[i64]) -> Result<Vec<Window>> 
             auto.share_out(window, if may_skip { total.max(0) } else { total })
         }
     };
-    Ok(written_windows(c, kernel)?.into_iter().zip(spatial(x, kernel.len())?).map(padded).collect())
+    Ok(explicit_windows(c, kernel)?.into_iter().zip(spatial(x, kernel.len())?).map(padded).collect())
 }
 
 /// The window's shape, as the weights give it.
@@ -131,7 +131,7 @@ fn conv_transpose<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let x = c.input(0)?.widened()?;
     let weights = c.input(1)?.widened()?;
     let auto = AutoPad::of(c)?;
-    let mut windows = written_windows(c, &kernel_of(c, weights)?)?;
+    let mut windows = explicit_windows(c, &kernel_of(c, weights)?)?;
     let rank = windows.len();
     let sizes = spatial(x, windows.len())?;
     let extra = per_axis(c, "output_padding", rank, 0)?;
@@ -263,7 +263,7 @@ fn max_pool<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
 fn max_unpool<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let x = c.input(0)?;
     let indices = c.input(1)?;
-    let windows = written_windows(c, c.ints("kernel_shape")?.unwrap_or_default())?;
+    let windows = explicit_windows(c, c.ints("kernel_shape")?.unwrap_or_default())?;
     let grown = |(w, size): (&Window, Size)| (size - 1) * w.stride + w.extent() - &w.before - &w.after;
     let inferred = windows.iter().zip(spatial(x, windows.len())?).map(grown);
     let shape: Vec<Size> = if c.has(2) { c.sizes(2)? } else { x.shape().into_iter().take(2).chain(inferred).collect() };
@@ -276,7 +276,7 @@ fn col2im<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let columns = c.ranked(0, 3)?;
     let sizes = c.sizes(1)?;
     let kernel = c.fixed_ints(2)?;
-    let windows = written_windows(c, &kernel)?;
+    let windows = explicit_windows(c, &kernel)?;
     let batch = columns.size(0)?;
     let area = Size::product(&sizes);
     let channels = columns.size(1)? / Size::product(&kernel.iter().map(Size::from).collect::<Vec<_>>());

@@ -1,7 +1,7 @@
 use super::*;
 
 pub(super) fn function(name: &str, nodes: &str) -> proto::Function {
-    let node = Draft::default().nodes(nodes).0.node;
+    let node = TestGraph::default().nodes(nodes).0.node;
     proto::Function {
         name: name.into(),
         domain: "local".into(),
@@ -13,7 +13,7 @@ pub(super) fn function(name: &str, nodes: &str) -> proto::Function {
 }
 
 pub(super) fn calling(nodes: &str, functions: Vec<proto::Function>) -> proto::Model {
-    proto::Model { functions, ..Draft::default().input("x", "1").nodes(nodes).proto(21) }
+    proto::Model { functions, ..TestGraph::default().input("x", "1").nodes(nodes).proto(21) }
 }
 
 #[test]
@@ -34,22 +34,23 @@ fn a_function_has_one_meaning() {
     assert_fails(Model::from_bytes(twice("y = Abs x").encode_to_vec()), "defined twice");
 
     // Inside the function, the `x` that this graph reads would be another value.
-    let caller = Draft::default().input("x", "1").nodes("t = Neg x; y = local.F t");
-    let caller = caller.subgraph("body", Draft::default().nodes("z = Abs x").outputs("z"));
+    let caller = TestGraph::default().input("x", "1").nodes("t = Neg x; y = local.F t");
+    let caller = caller.subgraph("body", TestGraph::default().nodes("z = Abs x").outputs("z"));
     let model = proto::Model { functions: vec![function("F", "y = SequenceMap x body=@body")], ..caller.proto(21) };
     assert_fails(load(&model).graph(None), "reads the caller's values");
 }
 
 #[test]
 fn a_loop_needs_a_limit_or_a_condition() {
-    let body = Draft::default().input("i", "").input("go", "").input("v", "").outputs("go v");
-    let forever = Draft::default().input("x", "1").nodes("y = Loop _ _ x").subgraph("body", body);
+    let body = TestGraph::default().input("i", "").input("go", "").input("v", "").outputs("go v");
+    let forever = TestGraph::default().input("x", "1").nodes("y = Loop _ _ x").subgraph("body", body);
     assert_fails(forever.model().graph(None), "would never end");
 }
 
 #[test]
 fn an_initialiser_that_is_an_input_is_a_default() {
-    let model = Draft::default().input("x", "2").input("w", "2").weight("w", ramp(&[2])).nodes("y = Add x w").model();
+    let model =
+        TestGraph::default().input("x", "2").input("w", "2").weight("w", ramp(&[2])).nodes("y = Add x w").model();
     assert!(model.signature().inputs[1].optional);
     assert_eq!(apply(&model.graph(None).unwrap(), ramp(&[2])), floats(&[2], &[0.0, 2.0]));
     let fed = run(&model, &[("x", ramp(&[2])), ("w", floats(&[2], &[5.0, 5.0]))]);
@@ -58,7 +59,7 @@ fn an_initialiser_that_is_an_input_is_a_default() {
 
 #[test]
 fn any_value_can_be_an_output() {
-    let mut model = Draft::default().input("x", "2").nodes("inner = Neg x; y = MatMul inner x; z = Det y").model();
+    let mut model = TestGraph::default().input("x", "2").nodes("inner = Neg x; y = MatMul inner x; z = Det y").model();
     model.select_outputs(&["inner", "x"]).unwrap();
     assert_eq!(model.signature().outputs[1].to_string(), "f32 [2]");
     assert_eq!(run(&model, &[("x", floats(&[2], &[1.0, 2.0]))]).unwrap()[0], floats(&[2], &[-1.0, -2.0]));
@@ -67,8 +68,8 @@ fn any_value_can_be_an_output() {
 
 #[test]
 fn a_branch_on_a_size_is_guarded() {
-    let branch = |nodes: &str| Draft::default().nodes(nodes).outputs("r");
-    let draft = Draft::default().input("x", "n").ints("one", &[1]).nodes("y = If is_single");
+    let branch = |nodes: &str| TestGraph::default().nodes(nodes).outputs("r");
+    let draft = TestGraph::default().input("x", "n").ints("one", &[1]).nodes("y = If is_single");
     let draft =
         draft.subgraph("then_branch", branch("r = Squeeze later")).subgraph("else_branch", branch("r = Abs later"));
     let model = draft.nodes("n = Shape x; is_single = Equal n one; later = Neg x").model();
@@ -82,9 +83,12 @@ fn a_branch_on_a_size_is_guarded() {
 fn sequences_vanish_on_import() {
     let nodes = "s = SplitToSequence x keepdims=0; last = SequenceAt s back; shorter = SequenceErase s; \
                  rotated = SequenceInsert shorter last front; negated = SequenceMap rotated";
+    let draft = TestGraph::default()
+        .input("x", "3 n")
+        .weight("back", Tensor::scalar(-1i64))
+        .weight("front", Tensor::scalar(0i64));
     let draft =
-        Draft::default().input("x", "3 n").weight("back", Tensor::scalar(-1i64)).weight("front", Tensor::scalar(0i64));
-    let draft = draft.nodes(nodes).subgraph("body", Draft::default().input("v", "n").nodes("r = Neg v").outputs("r"));
+        draft.nodes(nodes).subgraph("body", TestGraph::default().input("v", "n").nodes("r = Neg v").outputs("r"));
     let graph = draft.nodes("y = ConcatFromSequence negated axis=0").model().graph(None).unwrap();
     assert_eq!(apply(&graph, floats(&[3, 1], &[1.0, 2.0, 3.0])), floats(&[3], &[-3.0, -1.0, -2.0]));
 }

@@ -4,26 +4,26 @@ use std::sync::Arc;
 
 use ferrule_graph::{Builder, DType, Result, Size, Var};
 
-use super::control::{SHORT, stack};
+use super::control::{MAX_SHORT_LOOP, stack};
 use crate::lower::Call;
 
 /// From the number of the pass, the states and the values that all passes share, to the new states and then the
 /// pass's other results.
-pub(super) type Pass<'a> = &'a dyn for<'b> Fn(Var<'b>, &[Var<'b>], &[Option<Var<'b>>]) -> Result<Vec<Var<'b>>>;
+pub(super) type LoopBody<'a> = &'a dyn for<'b> Fn(Var<'b>, &[Var<'b>], &[Option<Var<'b>>]) -> Result<Vec<Var<'b>>>;
 
 /// The last states after `len` passes, and each other result stacked. A few passes are unrolled.
-pub(super) fn recur<'g>(
+pub(super) fn for_loop<'g>(
     c: &Call<'_, 'g>,
     len: &Size,
     mut states: Vec<Var<'g>>,
     shared: &[Option<Var<'g>>],
-    pass: Pass<'_>,
+    body: LoopBody<'_>,
 ) -> Result<Vec<Var<'g>>> {
-    let Some(len @ 1..=SHORT) = len.known() else {
-        let endless: Pass<'_> = &|number, states, shared| {
-            Ok([vec![number.builder().scalar(DType::Bool, true)?], pass(number, states, shared)?].concat())
+    let Some(len @ 1..=MAX_SHORT_LOOP) = len.known() else {
+        let endless: LoopBody<'_> = &|iteration, states, shared| {
+            Ok([vec![iteration.builder().scalar(DType::Bool, true)?], body(iteration, states, shared)?].concat())
         };
-        let mut results = repeat(c, c.g.size(len)?, &states, shared, endless)?;
+        let mut results = while_loop(c, c.g.size(len)?, &states, shared, endless)?;
         for stacked in &mut results[states.len()..] {
             *stacked = stacked.reshape([std::slice::from_ref(len), &stacked.shape()[1..]].concat())?;
         }
@@ -31,8 +31,8 @@ pub(super) fn recur<'g>(
     };
     let carried = states.len();
     let mut others = Vec::new();
-    for number in 0..len {
-        states = pass(c.g.size(number)?, &states, shared)?;
+    for iteration in 0..len {
+        states = body(c.g.size(iteration)?, &states, shared)?;
         others.push(states.split_off(carried));
     }
     for index in 0..others[0].len() {
@@ -41,27 +41,27 @@ pub(super) fn recur<'g>(
     Ok(states)
 }
 
-/// Like [`recur`] for up to `limit` passes, each of which first says whether to go on. States keep their shapes.
-pub(super) fn repeat<'g>(
+/// Like [`for_loop`] for up to `limit` passes, each of which first says whether to go on. States keep their shapes.
+pub(super) fn while_loop<'g>(
     c: &Call<'_, 'g>,
     limit: Var<'g>,
     states: &[Var<'g>],
     shared: &[Option<Var<'g>>],
-    pass: Pass<'_>,
+    body: LoopBody<'_>,
 ) -> Result<Vec<Var<'g>>> {
     let inner = Builder::new();
     inner.set_origin(c.origin().clone());
-    let mut mirror = Mirror { inner: &inner, sizes: Vec::new(), inputs: 0 };
+    let mut body_inputs = BodyInputs { inner: &inner, sizes: Vec::new(), inputs: 0 };
     let yes = c.g.scalar(DType::Bool, true)?;
     let leading = [&[c.g.size(0)?, yes], states].concat();
-    let leading = leading.into_iter().map(|var| mirror.input(var)).collect::<Result<Vec<_>>>()?;
-    let within = shared.iter().map(|var| var.map(|var| mirror.constant_or_input(var)).transpose());
-    let outputs = pass(leading[0], &leading[2..], &within.collect::<Result<Vec<_>>>()?)?;
+    let leading = leading.into_iter().map(|var| body_inputs.input(var)).collect::<Result<Vec<_>>>()?;
+    let within = shared.iter().map(|var| var.map(|var| body_inputs.constant_or_input(var)).transpose());
+    let outputs = body(leading[0], &leading[2..], &within.collect::<Result<Vec<_>>>()?)?;
     for (index, &output) in outputs.iter().enumerate() {
         inner.output(&index.to_string(), output)?;
     }
     let shapes: Vec<Vec<Option<Size>>> =
-        outputs[1..].iter().map(|output| output.shape().iter().map(|size| mirror.outer(size)).collect()).collect();
+        outputs[1..].iter().map(|output| output.shape().iter().map(|size| body_inputs.outer(size)).collect()).collect();
 
     let captured: Vec<Var<'g>> = shared.iter().flatten().copied().filter(|var| !var.is_constant()).collect();
     let results = c.g.repeat(limit, yes, Arc::new(inner.finish()), states, &captured)?;
@@ -77,14 +77,14 @@ pub(super) fn repeat<'g>(
 }
 
 /// Brings values of the outer graph into a loop's body.
-struct Mirror<'b> {
+struct BodyInputs<'b> {
     inner: &'b Builder,
     /// Each symbolic size outside, and its symbol inside.
     sizes: Vec<(Size, Size)>,
     inputs: usize,
 }
 
-impl<'b> Mirror<'b> {
+impl<'b> BodyInputs<'b> {
     fn input(&mut self, var: Var<'_>) -> Result<Var<'b>> {
         let shape: Vec<Size> = var.shape().iter().map(|size| self.inner_size(size)).collect();
         self.inputs += 1;

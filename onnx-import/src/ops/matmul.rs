@@ -14,7 +14,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Einsum", einsum),
     one("GroupedMatMul", grouped_matmul),
     one("Det", |c| formula(c, determinant)),
-    one("com.microsoft.FusedGemm", |c| rounded(c, super::windows::fused_activation(c, gemm(c)?)?)),
+    one("com.microsoft.FusedGemm", |c| rounded(c, super::conv_pool::fused_activation(c, gemm(c)?)?)),
     one("com.microsoft.FusedMatMul", fused_matmul),
     one("com.microsoft.TransposeMatMul", fused_matmul),
 ];
@@ -32,7 +32,7 @@ pub(super) fn transposed_if<'g>(c: &Call<'_, 'g>, flag: &str, x: Var<'g>) -> Res
 }
 
 /// The product of the first two inputs as integer work, if both are quantised. Either may be transposed first.
-fn quantized_product<'g>(c: &Call<'_, 'g>, transposes: [bool; 2]) -> Result<Option<Var<'g>>> {
+fn int8_matmul<'g>(c: &Call<'_, 'g>, transposes: [bool; 2]) -> Result<Option<Var<'g>>> {
     let (Some(a), Some(b)) = (c.quantized(0), c.quantized(1)) else { return Ok(None) };
     let order = |index: usize, rank: usize| {
         let mut order: Vec<usize> = (0..rank).collect();
@@ -43,7 +43,7 @@ fn quantized_product<'g>(c: &Call<'_, 'g>, transposes: [bool; 2]) -> Result<Opti
 }
 
 fn matmul<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    match quantized_product(c, [false; 2])? {
+    match int8_matmul(c, [false; 2])? {
         Some(product) => rounded(c, product),
         None => c.input(0)?.matmul(c.input(1)?),
     }
@@ -53,7 +53,7 @@ fn matmul<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 fn gemm<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     c.ignore(&["broadcast"]);
     let operand = |index: usize, flag: &str| transposed_if(c, flag, c.input(index)?.widened()?);
-    let product = match quantized_product(c, [c.flag("transA", false)?, c.flag("transB", false)?])? {
+    let product = match int8_matmul(c, [c.flag("transA", false)?, c.flag("transB", false)?])? {
         Some(product) => product,
         None => operand(0, "transA")?.matmul(operand(1, "transB")?)?,
     };

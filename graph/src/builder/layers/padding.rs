@@ -18,8 +18,8 @@ pub enum PadMode {
 }
 
 impl Var<'_> {
-    /// Like [`pad`](Self::pad), but continues the tensor as `border` says, however far.
-    pub fn pad_with(self, padding: &[(Size, Size)], border: PadMode) -> Result<Self> {
+    /// Like [`pad`](Self::pad), but continues the tensor as `mode` says, however far.
+    pub fn pad_with(self, padding: &[(Size, Size)], mode: PadMode) -> Result<Self> {
         let g = self.builder;
         ensure!(padding.len() == self.rank(), "{} pairs of padding do not fit {}", padding.len(), self.display_shape());
         let mut padded = (0..).zip(padding).filter(|(_, (before, after))| *before != 0 || *after != 0);
@@ -27,7 +27,7 @@ impl Var<'_> {
             let size = x.size(axis)?;
             ensure!(g.assume_at_most(1, &size), "cannot extend the empty axis {axis} of {}", x.display_shape());
             let indices = (g.iota(&size + before + after)? - before.clone())?;
-            x.gather(axis, indices.brought_inside(size, border)?)
+            x.gather(axis, indices.map_inside(size, mode)?)
         })
     }
 
@@ -38,12 +38,12 @@ impl Var<'_> {
     }
 
     /// The index in `0..size` whose element stands at each of these.
-    pub(super) fn brought_inside(self, size: Size, border: PadMode) -> Result<Self> {
-        match border {
+    pub(super) fn map_inside(self, size: Size, mode: PadMode) -> Result<Self> {
+        match mode {
             PadMode::Edge => self.clamp(0, size - 1),
             PadMode::Wrap => self.wrapped(size),
             PadMode::Symmetric => {
-                let phase = self.brought_inside(&size * 2, PadMode::Wrap)?;
+                let phase = self.map_inside(&size * 2, PadMode::Wrap)?;
                 phase.minimum(self.builder.size(size * 2 - 1)? - phase)
             }
             PadMode::Reflect => {

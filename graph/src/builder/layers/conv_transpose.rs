@@ -9,7 +9,7 @@ use crate::{Result, Size, Tensor, Var, Window, limits};
 
 /// Adjacent phases along one axis that read their input through the same window.
 #[derive(Clone, Copy)]
-struct Run {
+struct PhaseGroup {
     phases: usize,
     /// The taps that each phase has, which may be none.
     taps: usize,
@@ -21,7 +21,7 @@ struct Run {
 
 /// The phases of one axis.
 struct Phases {
-    runs: Vec<Run>,
+    phase_groups: Vec<PhaseGroup>,
     /// From one tap of a phase to its next, among the weights and among the inputs.
     tap_step: usize,
     dilation: usize,
@@ -38,45 +38,50 @@ impl Phases {
         let mut first_taps: Vec<_> = (0..size.min(tap_step)).collect();
         first_taps.sort_by_key(|tap| tap * dilation % stride);
 
-        let empty = |phases| Run { phases, taps: 0, first_tap: 0, delay: 0 };
-        let mut runs: Vec<Run> = Vec::new();
+        let empty = |phases| PhaseGroup { phases, taps: 0, first_tap: 0, delay: 0 };
+        let mut phase_groups: Vec<PhaseGroup> = Vec::new();
         let mut next_phase = 0;
         for first_tap in first_taps {
             let delay = first_tap * dilation / stride;
             let phase = first_tap * dilation % stride;
             let taps = (size - first_tap).div_ceil(tap_step);
             if phase > next_phase {
-                runs.push(empty(phase - next_phase));
+                phase_groups.push(empty(phase - next_phase));
             }
-            match runs.last_mut() {
-                Some(run) if (run.taps, run.delay, run.first_tap + run.phases) == (taps, delay, first_tap) => {
-                    run.phases += 1;
+            match phase_groups.last_mut() {
+                Some(group)
+                    if (group.taps, group.delay, group.first_tap + group.phases) == (taps, delay, first_tap) =>
+                {
+                    group.phases += 1;
                 }
-                _ => runs.push(Run { phases: 1, taps, first_tap, delay }),
+                _ => phase_groups.push(PhaseGroup { phases: 1, taps, first_tap, delay }),
             }
             next_phase = phase + 1;
         }
         if next_phase < stride {
-            runs.push(empty(stride - next_phase));
+            phase_groups.push(empty(stride - next_phase));
         }
-        Ok(Self { runs, tap_step, dilation: dilation / common, growth: (size - 1) * dilation / stride })
+        Ok(Self { phase_groups, tap_step, dilation: dilation / common, growth: (size - 1) * dilation / stride })
     }
 
-    fn window(&self, run: Run) -> Window {
-        let reach = (run.taps - 1) * self.dilation;
-        let dilation = if run.taps > 1 { self.dilation } else { 1 };
-        Window::new(run.taps).dilated(dilation).padded(run.delay + reach, self.growth - run.delay)
+    fn window(&self, group: PhaseGroup) -> Window {
+        let reach = (group.taps - 1) * self.dilation;
+        let dilation = if group.taps > 1 { self.dilation } else { 1 };
+        Window::new(group.taps).dilated(dilation).padded(group.delay + reach, self.growth - group.delay)
     }
 
     /// Replaces the weights' `axis` by two: the taps of a run's window, and its phases.
-    fn select<'g>(&self, run: Run, weights: Var<'g>, axis: usize) -> Result<Var<'g>> {
+    fn select<'g>(&self, group: PhaseGroup, weights: Var<'g>, axis: usize) -> Result<Var<'g>> {
         let mut shape = weights.shape().to_vec();
-        if shape[axis] == Size::from(run.taps * run.phases) {
-            shape.splice(axis..=axis, [run.taps.into(), run.phases.into()]);
+        if shape[axis] == Size::from(group.taps * group.phases) {
+            shape.splice(axis..=axis, [group.taps.into(), group.phases.into()]);
             return weights.reshape(shape)?.flip(axis as i64);
         }
-        let tap = |i: usize| (run.first_tap + (run.taps - 1 - i / run.phases) * self.tap_step + i % run.phases) as i64;
-        let taps = Tensor::new([run.taps, run.phases], (0..run.taps * run.phases).map(tap).collect::<Vec<_>>())?;
+        let tap = |i: usize| {
+            (group.first_tap + (group.taps - 1 - i / group.phases) * self.tap_step + i % group.phases) as i64
+        };
+        let taps =
+            Tensor::new([group.taps, group.phases], (0..group.taps * group.phases).map(tap).collect::<Vec<_>>())?;
         weights.gather(axis as i64, weights.builder.constant(taps))
     }
 }
@@ -86,61 +91,62 @@ fn greatest_common_divisor(a: usize, b: usize) -> usize {
 }
 
 /// One layer, while its runs are built.
-struct Layer<'g> {
+struct ConvTranspose<'g> {
     input: Var<'g>,
     weights: Var<'g>,
     groups: usize,
     axes: Vec<Phases>,
 }
 
-impl<'g> Layer<'g> {
-    /// The results of the `chosen` runs of the first axes and of all runs of the others, as `[batch, groups, filters]`
-    /// and then the positions and the phases of each axis.
-    fn results(&self, chosen: &[Run]) -> Result<Var<'g>> {
+impl<'g> ConvTranspose<'g> {
+    /// The results of the `chosen` runs of the first axes and of all runs of the others, as
+    /// `[batch, groups, out_channels]` and then the positions and the phases of each axis.
+    fn results(&self, chosen: &[PhaseGroup]) -> Result<Var<'g>> {
         let Some(axis) = self.axes.get(chosen.len()) else { return self.convolve(chosen) };
-        let parts = axis.runs.iter().map(|&run| self.results(&[chosen, &[run]].concat()));
+        let parts = axis.phase_groups.iter().map(|&group| self.results(&[chosen, &[group]].concat()));
         self.input.builder.concat(&parts.collect::<Result<Vec<_>>>()?, 4 + 2 * chosen.len() as i64)
     }
 
     /// Those of one run of each axis.
-    fn convolve(&self, runs: &[Run]) -> Result<Var<'g>> {
+    fn convolve(&self, phase_groups: &[PhaseGroup]) -> Result<Var<'g>> {
         let batch = self.input.size(0)?;
-        let filters = self.weights.size(1)?;
-        let rank = runs.len();
-        let phases: Vec<_> = runs.iter().map(|run| Size::from(run.phases)).collect();
+        let out_channels = self.weights.size(1)?;
+        let rank = phase_groups.len();
+        let phases: Vec<_> = phase_groups.iter().map(|group| Size::from(group.phases)).collect();
         let positions: Vec<_> =
             self.input.shape()[2..].iter().zip(&self.axes).map(|(n, axis)| n + axis.growth).collect();
-        let shape = [&[batch, self.groups.into()], &phases[..], &[filters], &positions].concat();
-        let sums = if runs.iter().any(|run| run.taps == 0) {
+        let shape = [&[batch, self.groups.into()], &phases[..], &[out_channels], &positions].concat();
+        let sums = if phase_groups.iter().any(|group| group.taps == 0) {
             self.input.builder.full(self.input.dtype(), shape, 0)?
         } else {
-            let windows: Vec<_> = self.axes.iter().zip(runs).map(|(axis, &run)| axis.window(run)).collect();
-            self.input.conv(self.filters(runs)?, &windows, self.groups)?.reshape(shape)?
+            let windows: Vec<_> = self.axes.iter().zip(phase_groups).map(|(axis, &group)| axis.window(group)).collect();
+            self.input.conv(self.phase_weights(phase_groups)?, &windows, self.groups)?.reshape(shape)?
         };
         let pairs = (2..2 + rank).flat_map(|axis| [axis + rank + 1, axis]);
         sums.permute(&[0, 1, 2 + rank].into_iter().chain(pairs).collect::<Vec<_>>())
     }
 
-    /// The weights as `[groups · phases · filters, channels / groups, taps…]`. With the filters innermost, the shuffle
-    /// moves whole pixels of a channels-last picture, and along one axis it moves nothing.
-    fn filters(&self, runs: &[Run]) -> Result<Var<'g>> {
+    /// The weights as `[groups · phases · out_channels, channels / groups, taps…]`. With the filters innermost, the
+    /// shuffle moves whole pixels of a channels-last picture, and along one axis it moves nothing.
+    fn phase_weights(&self, phase_groups: &[PhaseGroup]) -> Result<Var<'g>> {
         let mut weights = self.weights;
-        for (index, (axis, &run)) in self.axes.iter().zip(runs).enumerate().rev() {
-            weights = axis.select(run, weights, 2 + index)?;
+        for (index, (axis, &group)) in self.axes.iter().zip(phase_groups).enumerate().rev() {
+            weights = axis.select(group, weights, 2 + index)?;
         }
         let channels = weights.size(0)? / self.groups;
-        let all_filters = runs.iter().fold(weights.size(1)? * self.groups, |count, run| count * run.phases);
+        let all_out_channels =
+            phase_groups.iter().fold(weights.size(1)? * self.groups, |count, group| count * group.phases);
         let grouped = weights.reshape([&[self.groups.into(), channels.clone()], &weights.shape()[1..]].concat())?;
-        let tap_axes = (0..runs.len()).map(|index| 3 + 2 * index);
+        let tap_axes = (0..phase_groups.len()).map(|index| 3 + 2 * index);
         let order = [0].into_iter().chain(tap_axes.clone().map(|axis| axis + 1)).chain([2, 1]).chain(tap_axes);
-        let shape = [all_filters, channels].into_iter().chain(runs.iter().map(|run| run.taps.into()));
+        let shape = [all_out_channels, channels].into_iter().chain(phase_groups.iter().map(|group| group.taps.into()));
         grouped.permute(&Vec::from_iter(order))?.reshape(shape)
     }
 }
 
 impl Var<'_> {
-    /// Spreads `[batch, channels, spatial…]` by the weights `[channels, filters / groups, window…]`: the gradient of
-    /// [`conv`](Self::conv). A window's padding is cut off the result, and a negative one adds zeros.
+    /// Spreads `[batch, channels, spatial…]` by the weights `[channels, out_channels / groups, window…]`: the gradient
+    /// of [`conv`](Self::conv). A window's padding is cut off the result, and a negative one adds zeros.
     pub fn conv_transpose(self, weights: Self, windows: &[Window], groups: usize) -> Result<Self> {
         let g = self.builder;
         let is_valid = |w: &Window| [w.size, w.stride, w.dilation].iter().all(|n| (1..1 << 31).contains(n));
@@ -157,7 +163,7 @@ impl Var<'_> {
         );
 
         let axes = windows.iter().map(Phases::of).collect::<Result<_>>()?;
-        let phases = Layer { input: self, weights, groups, axes }.results(&[])?;
+        let phases = ConvTranspose { input: self, weights, groups, axes }.results(&[])?;
         let merged: Vec<_> = phases.shape()[1..].chunks(2).map(Size::product).collect();
         let mut result = phases.reshape([&[self.size(0)?], &merged[..]].concat())?;
 

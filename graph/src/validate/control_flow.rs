@@ -1,12 +1,12 @@
 //! The rules of measured sizes, branches and loops. A body checks its own arguments in each call, and the shape of a
 //! result is checked when it arrives, so what is left is the number and the types of the values that are handed on.
 
-use super::{Facts, inputs};
+use super::{Constraints, inputs};
 use crate::error::ensure;
 use crate::ir::ControlKind;
 use crate::{Control, DType, Error, Graph, Node, Op, Result, Value};
 
-pub(super) fn check(graph: &Graph, node: Node<'_>, facts: &mut Facts) -> Result<()> {
+pub(super) fn check(graph: &Graph, node: Node<'_>, constraints: &mut Constraints) -> Result<()> {
     match node.op() {
         Op::Control(control) => arguments(node, control),
         Op::TupleElement { index, shape } => {
@@ -19,7 +19,7 @@ pub(super) fn check(graph: &Graph, node: Node<'_>, facts: &mut Facts) -> Result<
             };
             let types = result_types(maker, control, *index)?;
             ensure!(types.iter().all(|dtype| *dtype == Some(node.dtype())), "result {index} is not {}", node.dtype());
-            facts.same_shape(shape, node.shape())
+            constraints.same_shape(shape, node.shape())
         }
         _ => {
             let [value] = inputs(node)?;
@@ -51,11 +51,11 @@ fn result_types(node: Node<'_>, control: &Control, index: usize) -> Result<Vec<O
     let (output, mut types) = match control.kind() {
         ControlKind::Branch(_) => (index, Vec::new()),
         ControlKind::Loop { carried, empty, .. } => {
-            let after_no_pass = match index.checked_sub(*carried) {
+            let without_iterations = match index.checked_sub(*carried) {
                 None => Some(node.input(2 + index).dtype()),
                 Some(stacked) => empty.get(stacked).map(|tensor| tensor.dtype()),
             };
-            (index.saturating_add(1), vec![after_no_pass])
+            (index.saturating_add(1), vec![without_iterations])
         }
     };
     for body in control.bodies() {

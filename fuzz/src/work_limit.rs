@@ -4,12 +4,12 @@ use ferrule_runtime::graph::{Bindings, Graph, Node, Op, Size};
 use ferrule_runtime::{Backend, Data, DeviceInfo, Error, Executable, KernelInfo, Options, Plan, Result};
 
 /// The most steps of arithmetic that are worth waiting for.
-const MOST_STEPS: i64 = 1 << 22;
+const MAX_STEPS: i64 = 1 << 22;
 
 /// A backend that compiles and binds anything, but runs only what is soon done.
-pub(crate) struct Impatient<B>(pub(crate) B);
+pub(crate) struct WorkLimited<B>(pub(crate) B);
 
-impl<B: Backend> Backend for Impatient<B> {
+impl<B: Backend> Backend for WorkLimited<B> {
     fn device(&self) -> DeviceInfo {
         self.0.device()
     }
@@ -23,16 +23,16 @@ impl<B: Backend> Backend for Impatient<B> {
     }
 
     fn compile(&self, graph: &Graph, options: &Options) -> Result<Box<dyn Executable>> {
-        Ok(Box::new(Weighed { graph: graph.clone(), executable: self.0.compile(graph, options)? }))
+        Ok(Box::new(WorkLimitedExecutable { graph: graph.clone(), executable: self.0.compile(graph, options)? }))
     }
 }
 
-struct Weighed {
+struct WorkLimitedExecutable {
     graph: Graph,
     executable: Box<dyn Executable>,
 }
 
-impl Executable for Weighed {
+impl Executable for WorkLimitedExecutable {
     fn kernels(&self) -> Vec<KernelInfo> {
         self.executable.kernels()
     }
@@ -40,7 +40,7 @@ impl Executable for Weighed {
     fn bind(&self, sizes: &Bindings) -> Result<Box<dyn Plan>> {
         let plan = self.executable.bind(sizes)?;
         let steps = self.graph.nodes().fold(0i64, |sum, node| sum.saturating_add(steps(node, sizes)));
-        if steps > MOST_STEPS { Err(Error::Unsupported(format!("{steps} steps take too long"))) } else { Ok(plan) }
+        if steps > MAX_STEPS { Err(Error::Unsupported(format!("{steps} steps take too long"))) } else { Ok(plan) }
     }
 }
 

@@ -16,7 +16,7 @@ pub enum BlockOrder {
 impl Var<'_> {
     /// Turns `[batch, channels·block², height, width]` into `[batch, channels, height·block, width·block]`.
     pub fn depth_to_space(self, block: usize, order: BlockOrder) -> Result<Self> {
-        let [batch, depth, height, width] = self.picture()?;
+        let [batch, depth, height, width] = self.image_shape()?;
         let channels = depth / (Size::from(block) * block);
         let (split, axes) = match order {
             BlockOrder::ChannelsFirst => (shape![batch, channels, block, block, height, width], [0, 1, 4, 2, 5, 3]),
@@ -27,7 +27,7 @@ impl Var<'_> {
 
     /// The inverse of [`depth_to_space`](Self::depth_to_space).
     pub fn space_to_depth(self, block: usize, order: BlockOrder) -> Result<Self> {
-        let [batch, channels, height, width] = self.picture()?;
+        let [batch, channels, height, width] = self.image_shape()?;
         let rows = height / block;
         let columns = width / block;
         let axes = match order {
@@ -38,7 +38,7 @@ impl Var<'_> {
         blocks.permute(&axes)?.reshape([batch, channels * block * block, rows, columns])
     }
 
-    fn picture(self) -> Result<[Size; 4]> {
+    fn image_shape(self) -> Result<[Size; 4]> {
         ensure!(self.rank() == 4, "{} is not a batch, channels, a height and a width", self.display_shape());
         let shape = self.shape();
         Ok(std::array::from_fn(|axis| shape[axis].clone()))

@@ -9,14 +9,14 @@ use prost::encoding::{WireType, decode_key, decode_varint};
 use super::proto;
 
 /// The most messages, names and lists in a file: enough for the most nodes, with a few names each.
-const MOST_PARTS: usize = 8 * limits::MAX_NODES;
+const MAX_FIELDS: usize = 8 * limits::MAX_NODES;
 
 /// The decoder refuses messages that lie deeper.
-const DEPTH: usize = 100;
+const MAX_DEPTH: usize = 100;
 
 /// What a field of a message holds.
 enum Field {
-    Message(Form),
+    Message(Schema),
     /// Packed integers, which take so many bytes each once they are decoded.
     Numbers(usize),
     /// Bytes that stay in the file.
@@ -26,40 +26,40 @@ enum Field {
 
 /// The size of a decoded message, and what it holds under each tag.
 #[derive(Clone, Copy)]
-struct Form(usize, fn(u32) -> Field);
+struct Schema(usize, fn(u32) -> Field);
 
 /// A message whose fields are known by their tags in [`proto`].
-pub(super) trait Counted {
+pub(super) trait Prescan {
     /// The memory for decoding `bytes` as this, if there is as much. Broken bytes are left for the decoder to describe.
-    fn make_room(bytes: &[u8]) -> Result<Charge>;
+    fn reserve_for_decoding(bytes: &[u8]) -> Result<Charge>;
 }
 
-macro_rules! forms {
+macro_rules! schemas {
     (@field [$width:literal]) => { Field::Numbers($width) };
     (@field shared) => { Field::Shared };
-    (@field $message:ident) => { Field::Message(proto::$message::FORM) };
+    (@field $message:ident) => { Field::Message(proto::$message::SCHEMA) };
     ($($message:ident { $($tag:pat => $field:tt),* })*) => {$(
         impl proto::$message {
-            const FORM: Form = Form(size_of::<Self>(), Self::field);
+            const SCHEMA: Schema = Schema(size_of::<Self>(), Self::field);
 
             #[allow(clippy::match_single_binding, reason = "some messages hold only text")]
             fn field(tag: u32) -> Field {
                 match tag {
-                    $($tag => forms!(@field $field),)*
+                    $($tag => schemas!(@field $field),)*
                     _ => Field::Other,
                 }
             }
         }
 
-        impl Counted for proto::$message {
-            fn make_room(bytes: &[u8]) -> Result<Charge> {
-                make_room(bytes, Self::FORM)
+        impl Prescan for proto::$message {
+            fn reserve_for_decoding(bytes: &[u8]) -> Result<Charge> {
+                reserve_for_decoding(bytes, Self::SCHEMA)
             }
         }
     )*};
 }
 
-forms! {
+schemas! {
     Model { 7 => Graph, 8 => Opset, 14 => Property, 25 => Function }
     Graph { 1 => Node, 5 => Tensor, 11 | 12 => ValueInfo, 15 => SparseTensor }
     Function { 7 => Node, 9 => Opset, 11 => Attribute }
@@ -80,17 +80,17 @@ forms! {
 }
 
 #[derive(Default)]
-struct Census {
+struct Scan {
     /// The messages, names and lists.
-    parts: usize,
+    fields: usize,
     bytes: usize,
 }
 
-impl Census {
+impl Scan {
     /// Counts fields until `rest` is down to `end` bytes. It gives up where the decoder would, or at the limit.
-    fn count(&mut self, rest: &mut &[u8], end: usize, form: Form, depth: usize) -> Option<()> {
-        self.bytes += form.0;
-        while rest.len() > end && self.parts <= MOST_PARTS {
+    fn count(&mut self, rest: &mut &[u8], end: usize, schema: Schema, depth: usize) -> Option<()> {
+        self.bytes += schema.0;
+        while rest.len() > end && self.fields <= MAX_FIELDS {
             let (tag, wire) = decode_key(rest).ok()?;
             let len = match wire {
                 WireType::LengthDelimited => usize::try_from(decode_varint(rest).ok()?).ok()?,
@@ -100,11 +100,11 @@ impl Census {
                 WireType::StartGroup | WireType::EndGroup => 0,
             };
             let after = rest.get(len..)?;
-            let is_part = wire == WireType::LengthDelimited;
-            self.parts += usize::from(is_part);
-            self.bytes += match form.1(tag) {
-                _ if !is_part => size_of::<u64>(),
-                Field::Message(inner) if depth < DEPTH => {
+            let is_delimited = wire == WireType::LengthDelimited;
+            self.fields += usize::from(is_delimited);
+            self.bytes += match schema.1(tag) {
+                _ if !is_delimited => size_of::<u64>(),
+                Field::Message(inner) if depth < MAX_DEPTH => {
                     self.count(rest, after.len(), inner, depth + 1)?;
                     continue;
                 }
@@ -118,14 +118,14 @@ impl Census {
     }
 }
 
-fn make_room(mut bytes: &[u8], form: Form) -> Result<Charge> {
-    let mut census = Census::default();
-    census.count(&mut bytes, 0, form, 0);
-    if census.parts > MOST_PARTS {
-        return Err(limits::exceeded("the file", MOST_PARTS, "nodes, names and other parts"));
+fn reserve_for_decoding(mut bytes: &[u8], schema: Schema) -> Result<Charge> {
+    let mut scan = Scan::default();
+    scan.count(&mut bytes, 0, schema, 0);
+    if scan.fields > MAX_FIELDS {
+        return Err(limits::exceeded("the file", MAX_FIELDS, "nodes, names and other parts"));
     }
     // Lists grow by doubling. The memory is only asked for, and never touched.
-    let (memory, charge) = reserve::<u8>(census.bytes.saturating_mul(2))?;
+    let (memory, charge) = reserve::<u8>(scan.bytes.saturating_mul(2))?;
     drop(std::hint::black_box(memory));
     Ok(charge)
 }

@@ -1,25 +1,26 @@
 //! Shares a formula's outermost sums among threads.
 //!
-//! Backends run a formula's elements side by side, and each element's loops in turn. A long sum for a few elements would
-//! leave a device idle, so it gets a last axis of lanes, each with a run of the terms, and a reduction adds the lanes.
+//! Backends run a formula's elements side by side, and each element's loops in turn. A long sum for a few elements
+//! would leave a device idle, so it gets a last axis of lanes, each with a run of the terms, and a reduction adds the
+//! lanes.
 
 use super::Traced;
 use crate::{BinaryOp, Builder, DType, Instr, Program, Reg, Result, Size, Var};
 
 /// The threads that fill a large GPU.
-const THREADS: i64 = 1 << 17;
+const TARGET_THREADS: i64 = 1 << 17;
 
 /// A sum of so few turns stays whole.
-const FEW_TURNS: i64 = 256;
+const MAX_UNSPLIT_ITERATIONS: i64 = 256;
 
 /// The most turns of one lane, if the outermost sum is long enough. It bounds the rounding error and a thread's time.
-const MOST_TURNS: i64 = 1 << 14;
+const MAX_LANE_ITERATIONS: i64 = 1 << 14;
 
 impl Builder {
-    pub(super) fn spread<'g>(&'g self, mut traced: Traced<'g>) -> Result<Var<'g>> {
+    pub(super) fn split_sums<'g>(&'g self, mut traced: Traced<'g>) -> Result<Var<'g>> {
         let counters = traced.program.counters();
         for reg in traced.program.regs().filter(|reg| counters[reg.index()] == 0) {
-            if let Some(total) = self.in_lanes(&traced, reg)? {
+            if let Some(total) = self.split_sum(&traced, reg)? {
                 traced.program.replace(reg, Instr::Operand(traced.operands.len()));
                 traced.operands.push(total);
             }
@@ -28,40 +29,40 @@ impl Builder {
     }
 
     /// The value of `sum`, if it is one that is worth sharing.
-    fn in_lanes<'g>(&'g self, traced: &Traced<'g>, sum: Reg) -> Result<Option<Var<'g>>> {
+    fn split_sum<'g>(&'g self, traced: &Traced<'g>, sum: Reg) -> Result<Option<Var<'g>>> {
         let Instr::Sum { level, count, term } = traced.program.instr(sum).clone() else { return Ok(None) };
-        let turns = traced.program.pruned(sum).0.loop_iterations();
+        let iterations = traced.program.pruned(sum).0.loop_iterations();
         let count = count.max(0);
-        let to_fill = Size::from(THREADS) / Size::product(&traced.shape).max(1);
-        let run = count.div_ceil(to_fill.max(turns.div_ceil(MOST_TURNS)).max(1)).max(1);
-        let lanes = count.div_ceil(&run);
-        if *turns.bounds().end() <= FEW_TURNS || lanes == 1 {
+        let to_fill = Size::from(TARGET_THREADS) / Size::product(&traced.shape).max(1);
+        let chunk = count.div_ceil(to_fill.max(iterations.div_ceil(MAX_LANE_ITERATIONS)).max(1)).max(1);
+        let lanes = count.div_ceil(&chunk);
+        if *iterations.bounds().end() <= MAX_UNSPLIT_ITERATIONS || lanes == 1 {
             return Ok(None);
         }
 
         let mut program = traced.program.clone();
         let dtype = traced.program.dtype(sum);
-        let [lane, length, turn, last] = [
+        let [lane, length, iteration, last] = [
             Instr::Index(traced.shape.rank()),
-            Instr::Size(run.clone()),
+            Instr::Size(chunk.clone()),
             Instr::Counter(level),
             Instr::Size(count - 1),
         ]
         .map(|instr| program.push(instr, DType::I64));
         let first = program.push(Instr::Binary(BinaryOp::Mul, lane, length), DType::I64);
-        let position = program.push(Instr::Binary(BinaryOp::Add, first, turn), DType::I64);
+        let position = program.push(Instr::Binary(BinaryOp::Add, first, iteration), DType::I64);
         let exists = program.push(Instr::Binary(BinaryOp::LessOrEqual, position, last), DType::Bool);
         // The last lane's spare turns repeat a real term, which is then dropped.
         let counter = program.push(Instr::Binary(BinaryOp::Min, position, last), DType::I64);
         let term = with_counter(&mut program, term, level, counter);
         let zero = program.push(Instr::Const(crate::Scalar::Int(0).cast(dtype)), dtype);
         let term = program.push(Instr::Select(exists, term, zero), dtype);
-        let part = program.push(Instr::Sum { level, count: run, term }, dtype);
+        let part = program.push(Instr::Sum { level, count: chunk, term }, dtype);
 
         let operands = traced.operands.iter().map(|operand| operand.unsqueeze(-1)).collect::<Result<_>>()?;
         let shape = traced.shape.iter().cloned().chain([lanes]).collect();
-        let spread = Traced { program, operands, tables: traced.tables.clone(), shape, divides_by_zero: None };
-        self.formula_node(&spread, part)?.sum(&[-1]).map(Some)
+        let split_sums = Traced { program, operands, tables: traced.tables.clone(), shape, divides_by_zero: None };
+        self.formula_node(&split_sums, part)?.sum(&[-1]).map(Some)
     }
 }
 

@@ -4,8 +4,8 @@ use crate::error::ensure;
 use crate::{DType, Op, PoolOp, Result, Size, Type, Var, Window, limits};
 
 impl Var<'_> {
-    /// Convolves `[batch, channels, spatial…]` with `[filters, channels / groups, window…]`, with one of
-    /// `windows` for each spatial axis. Add a bias of shape `[filters, 1, …]` afterwards: it fuses.
+    /// Convolves `[batch, channels, spatial…]` with `[out_channels, channels / groups, window…]`, with one of
+    /// `windows` for each spatial axis. Add a bias of shape `[out_channels, 1, …]` afterwards: it fuses.
     pub fn conv(self, weights: Self, windows: &[Window], groups: usize) -> Result<Self> {
         self.conv_as(weights, windows, groups, self.dtype())
     }
@@ -18,14 +18,18 @@ impl Var<'_> {
         ensure!(dtype == weights.dtype() && dtype != DType::Bool, "cannot convolve {dtype} with {}", weights.dtype());
         ensure!(x.rank() == w.rank(), "cannot convolve {x} with weights {w}: their ranks differ");
         let spatial = self.window_outputs(windows)?;
-        let filters = weights.size(0)?;
+        let out_channels = weights.size(0)?;
         ensure!(
             groups > 0 && g.assume_equal(self.size(1)?, weights.size(1)? * groups),
             "cannot convolve {x} with weights {w}: {} channels ≠ {groups} × {}",
             x[1],
             w[1],
         );
-        ensure!(g.assume_equal(&filters / groups * groups, &filters), "{} filters are not {groups} equal groups", w[0]);
+        ensure!(
+            g.assume_equal(&out_channels / groups * groups, &out_channels),
+            "{} filters are not {groups} equal groups",
+            w[0]
+        );
         let taps = weights.shape().into_iter().skip(2);
         let sizes: Vec<usize> = windows.iter().map(|window| window.size).collect();
         ensure!(taps.zip(&sizes).all(|(a, b)| g.assume_equal(a, b)), "weights {w} do not fit a window of {sizes:?}");
@@ -34,7 +38,7 @@ impl Var<'_> {
             let windows = [Window::new(1), window.clone()];
             return self.unsqueeze(2)?.conv_as(weights.unsqueeze(2)?, &windows, groups, result)?.squeeze(&[2]);
         }
-        let shape = [vec![self.size(0)?, filters], spatial].concat();
+        let shape = [vec![self.size(0)?, out_channels], spatial].concat();
         g.push(Op::Conv { windows: windows.into(), groups }, &[self, weights], Type::new(result, shape))
     }
 

@@ -11,8 +11,8 @@ pub struct DeferredGuards(HashMap<usize, Vec<Guard>>);
 impl DeferredGuards {
     /// Those of `graph`.
     pub fn new(graph: &Graph) -> Self {
-        let late = graph.nodes().flat_map(|node| symbols(bound_by(node.op())));
-        let mut guards: HashMap<usize, Vec<Guard>> = late.map(|symbol| (symbol, Vec::new())).collect();
+        let deferred_symbols = graph.nodes().flat_map(|node| symbols(bound_by(node.op())));
+        let mut guards: HashMap<usize, Vec<Guard>> = deferred_symbols.map(|symbol| (symbol, Vec::new())).collect();
         let relevant = if guards.is_empty() { &[] } else { &graph.guards[..] };
         for guard in relevant {
             for symbol in symbols([&guard.left, &guard.right]) {

@@ -63,7 +63,7 @@ impl Var<'_> {
         let is_inside = |(i, size): (usize, &Size)| i == axis || g.assume_at_most(size, &shape[i]);
         let fits = indices.rank() == self.rank() && indices.shape().iter().enumerate().all(is_inside);
         ensure!(fits, "indices {} do not fit {} beside axis {axis}", indices.display_shape(), self.display_shape());
-        let coordinate = |i: usize| if i == axis { indices.checked(&shape[i]) } else { indices.own_index(i) };
+        let coordinate = |i: usize| if i == axis { indices.checked(&shape[i]) } else { indices.axis_indices(i) };
         (0..shape.rank()).try_fold(g.size(0)?, |position, i| (position * shape[i].clone())? + coordinate(i))
     }
 
@@ -85,7 +85,7 @@ impl Var<'_> {
         for (i, size) in shape[..axes].iter().enumerate() {
             let coordinate = match i.checked_sub(batch_axes) {
                 Some(column) => indices.slice(-1, column, 1, 1)?.squeeze(&[-1])?.checked(size),
-                None => position.own_index(i),
+                None => position.axis_indices(i),
             };
             position = ((position * size.clone())? + coordinate)?;
         }
@@ -99,7 +99,7 @@ impl Var<'_> {
     }
 
     /// The index of each element along `axis`, shaped to broadcast against the tensor.
-    pub(super) fn own_index(self, axis: usize) -> Result<Self> {
+    pub(super) fn axis_indices(self, axis: usize) -> Result<Self> {
         let len = self.shape()[axis].clone();
         self.builder.iota(&len)?.reshape([vec![len], vec![Size::ONE; self.rank() - 1 - axis]].concat())
     }
