@@ -7,7 +7,7 @@
 //! let g = Builder::new();
 //! g.output("y", g.input("x", DType::F32, [4])?.softmax(-1)?)?;
 //!
-//! // Spells each softmax out.
+//! // Decomposes each softmax into primitives.
 //! let plain = rewrite(&g.finish(), |new, node| match node.op() {
 //!     Op::Softmax => new.builder().decompose(node.op(), &new.inputs(node), node.ty()),
 //!     _ => Ok(None),
@@ -17,13 +17,12 @@
 //! ```
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::error::ensure;
-use crate::ir::Input;
 use crate::{Builder, DType, Graph, Node, Op, Result, Tensor, Value, Var};
 
-/// What a rule builds with.
+/// The new graph as a rule sees it, with the mapping from old nodes to new values.
 pub struct Rewriter<'b> {
     builder: &'b Builder,
     /// The new value for each old node so far.
@@ -50,7 +49,7 @@ impl<'b> Rewriter<'b> {
         })
     }
 
-    /// What `make` gave when it was first asked for `node`.
+    /// Memoises `make` by `node`: it runs only the first time that it is asked for that node.
     pub fn once(&self, node: Node<'_>, make: impl FnOnce() -> Result<Var<'b>>) -> Result<Var<'b>> {
         let known = self.made.borrow().get(&node.index()).copied();
         let var = known.map_or_else(make, Ok)?;
@@ -63,7 +62,7 @@ impl<'b> Rewriter<'b> {
         node.inputs().map(|input| self.var(input)).collect()
     }
 
-    /// Says that what the rule builds next stands for all of `nodes`.
+    /// Attributes the nodes that the rule builds next to the source nodes of all of `nodes`. Call it when fusing them.
     pub fn set_origins(&self, nodes: &[Node<'_>]) {
         let mut origins: Vec<_> = nodes.iter().flat_map(|node| node.origins()).cloned().collect();
         origins.dedup();
@@ -79,7 +78,8 @@ pub fn rewrite<'g>(
     rewrite_with(Builder::like(graph), graph, rule)
 }
 
-/// Like [`rewrite`], but work on large constants stays in the graph, so that no weight is read or copied.
+/// Like [`rewrite`], but work on large constants is not folded and stays in the graph, so that no weight is read or
+/// copied.
 pub fn rewrite_deferring<'g>(
     graph: &'g Graph,
     rule: impl for<'b> Fn(&Rewriter<'b>, Node<'g>) -> Result<Option<Var<'b>>>,
@@ -114,7 +114,7 @@ fn rewrite_with<'g>(
     let mut inputs = graph.inputs.iter();
     for node in graph.nodes() {
         rewriter.set_origins(&[node]);
-        let declared = (*node.op() == Op::Input).then(|| inputs.next()).flatten();
+        let declared = if *node.op() == Op::Input { inputs.next() } else { None };
         let copy = match declared {
             Some(input) => builder.declare(input.clone(), node.ty().clone()),
             None => rule(&rewriter, node)
@@ -181,29 +181,10 @@ fn copy<'b>(builder: &'b Builder, node: Node<'_>, inputs: &[Var<'b>]) -> Result<
     }
 }
 
-/// The part of `graph` that computes `outputs` from `inputs`.
+/// The subgraph of `graph` that computes `outputs` from `inputs`. See also [`Graph::subgraph`].
 ///
-/// It shares the whole graph's symbols and checks none of its assumptions: run it with the whole graph's bindings.
+/// It shares the whole graph's symbols and checks none of its guards: run it with the whole graph's bindings.
 pub fn extract(graph: &Graph, inputs: &[Value], outputs: &[Value]) -> Graph {
-    let mut part = Graph { symbols: graph.symbols, ..Graph::default() };
-    let mut moved = HashMap::new();
-    for &input in inputs {
-        let mut node = graph.node(input).data().clone();
-        (node.op, node.inputs) = (Op::Input, Default::default());
-        let value = Value(part.len());
-        let declared = node.ty.shape.clone();
-        part.inputs.push(Input { name: format!("%{}", input.index()), value, declared, pinned: None });
-        part.nodes.push(node);
-        moved.insert(input, value);
-    }
-    for value in graph.ancestors(outputs, |value| moved.contains_key(&value)) {
-        let mut node = graph.node(value).data().clone();
-        for input in node.inputs.iter_mut() {
-            *input = moved[input];
-        }
-        moved.insert(value, Value(part.len()));
-        part.nodes.push(node);
-    }
-    part.outputs = outputs.iter().map(|output| (format!("%{}", output.index()), moved[output])).collect();
-    part
+    let is_input: HashSet<Value> = inputs.iter().copied().collect();
+    graph.copy_nodes(inputs, &graph.ancestors(outputs, |value| is_input.contains(&value)), outputs)
 }

@@ -1,6 +1,9 @@
-//! A graph, or a part of one, with another interface.
+//! Deriving graphs from a graph: other outputs, other bodies, and subgraphs.
 
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
+
+use smallvec::SmallVec;
 
 use super::{Control, ControlKind, Graph, Input, Node, NodeData};
 use crate::{Bindings, DType, Op, Origin, Result, Shape, Size, Source, Tensor, Type, Value};
@@ -26,48 +29,64 @@ impl Graph {
         Ok(self)
     }
 
-    /// The part that computes `outputs`, and the value of this graph that each of its inputs stands for.
+    /// The subgraph that computes `outputs` from the nodes for which `is_input` is true, and the value of this graph
+    /// that each of its inputs stands for.
     ///
-    /// Whatever reads a node that `is_given` reads an input instead, even if that node is among the outputs.
-    /// Like an [extracted](crate::rewrite::extract) part, it needs the whole graph's bindings.
-    pub fn subgraph(&self, outputs: &[Value], is_given: impl Fn(Node<'_>) -> bool) -> (Self, Vec<Value>) {
-        let is_given = |node: Node<'_>| *node.op() == Op::Input || is_given(node);
-        let mut given = vec![false; self.len()];
-        let mut computed = vec![false; self.len()];
-        for &output in outputs {
-            let marks = if *self.node(output).op() == Op::Input { &mut given } else { &mut computed };
-            marks[output.0] = true;
-        }
-        for node in self.nodes().rev() {
-            for input in node.inputs() {
-                let is_needed = computed[node.index()];
-                let marks = if is_given(input) { &mut given } else { &mut computed };
-                marks[input.index()] |= is_needed;
-            }
-        }
-        let inputs: Vec<Value> = self.nodes().map(Node::value).filter(|value| given[value.0]).collect();
-        let mut part = crate::rewrite::extract(self, &inputs, &[]);
-        let mut read = vec![Value(0); self.len()];
-        for (old, new) in inputs.iter().zip(&part.inputs) {
-            read[old.0] = new.value;
-        }
-        let mut made = read.clone();
-        for node in self.nodes().filter(|node| computed[node.index()]) {
-            made[node.index()] = Value(part.len());
-            let inputs = node.inputs().map(|input| read[input.index()]).collect();
-            part.nodes.push(NodeData { inputs, ..node.data().clone() });
-            if !given[node.index()] {
-                read[node.index()] = made[node.index()];
-            }
-        }
-        part.outputs = outputs.iter().map(|output| (format!("%{}", output.0), made[output.0])).collect();
-        (part, inputs)
+    /// It differs from [`extract`](crate::rewrite::extract) in two ways. It finds the inputs that it needs by itself.
+    /// And it computes an output even if `is_input` is true for it, while other nodes read an input in its place. Like
+    /// an extracted subgraph, it must be run with the whole graph's bindings.
+    pub fn subgraph(&self, outputs: &[Value], is_input: impl Fn(Node<'_>) -> bool) -> (Self, Vec<Value>) {
+        let is_graph_input = |value: Value| self.nodes[value.0].op == Op::Input;
+        let is_boundary = |value: Value| is_graph_input(value) || is_input(self.node(value));
+        let operands = |value: &Value| self.nodes[value.0].inputs.iter().copied();
+        let (mut inputs, mut computed): (BTreeSet<Value>, BTreeSet<Value>) =
+            outputs.iter().partition(|&&output| is_graph_input(output));
+        let roots: Vec<Value> = computed.iter().flat_map(operands).collect();
+        computed.extend(self.ancestors(&roots, is_boundary));
+        inputs.extend(computed.iter().flat_map(operands).filter(|&operand| is_boundary(operand)));
+        let inputs: Vec<Value> = inputs.into_iter().collect();
+        (self.copy_nodes(&inputs, &computed, outputs), inputs)
     }
 
-    /// Makes a part of a graph a model of its own, for which a backend picks the same kernels.
+    /// A graph with an input for each of `inputs` and a copy of each of the `computed` nodes. If a value is in both,
+    /// other nodes read the input, and an output is the copy.
+    pub(crate) fn copy_nodes(&self, inputs: &[Value], computed: &BTreeSet<Value>, outputs: &[Value]) -> Self {
+        let name = |value: Value| format!("%{}", value.0);
+        let mut part = Self { symbols: self.symbols, ..Self::default() };
+        let mut new_inputs = HashMap::new();
+        for &input in inputs {
+            let NodeData { ty, origins, .. } = &self.nodes[input.0];
+            let value = Value(part.len());
+            part.inputs.push(Input { name: name(input), value, declared: ty.shape.clone(), pinned: None });
+            part.nodes.push(NodeData {
+                op: Op::Input,
+                inputs: SmallVec::new(),
+                ty: ty.clone(),
+                origins: origins.clone(),
+            });
+            new_inputs.insert(input, value);
+        }
+        let mut copies = HashMap::new();
+        for &value in computed {
+            let mut node = self.nodes[value.0].clone();
+            for operand in &mut node.inputs {
+                *operand = *new_inputs.get(operand).unwrap_or_else(|| &copies[operand]);
+            }
+            copies.insert(value, Value(part.len()));
+            part.nodes.push(node);
+        }
+        for output in outputs {
+            part.outputs.push((name(*output), *copies.get(output).unwrap_or_else(|| &new_inputs[output])));
+        }
+        part
+    }
+
+    /// Makes a subgraph runnable as a model of its own. Its sizes stay symbolic, so a backend picks the same kernels as
+    /// it does in the whole graph.
     ///
-    /// If it has symbols, it gets a last input `sizes`, whose shape gives each one that `sizes` binds. The second
-    /// result is then that input, which has no elements.
+    /// A subgraph's inputs may not determine all its symbols. So if it has any, it gets a last input called `sizes`: an
+    /// empty tensor with an axis for each symbol that `sizes` binds. The second result is the tensor to pass for that
+    /// input.
     pub fn standalone(&self, sizes: &Bindings) -> Result<(Self, Option<Tensor>)> {
         const NAME: &str = "sizes";
         let mut graph = self.clone();
@@ -81,11 +100,11 @@ impl Graph {
         let origins = [Origin::new(NAME, "Input")].into();
         let tensor = Tensor::zeros(ty.dtype, sizes.shape(&declared)?)?;
         graph.inputs.push(Input { name: NAME.into(), value: Value(graph.len()), declared, pinned: None });
-        graph.nodes.push(NodeData { op: Op::Input, inputs: Default::default(), ty, origins });
+        graph.nodes.push(NodeData { op: Op::Input, inputs: SmallVec::new(), ty, origins });
         Ok((graph, Some(tensor)))
     }
 
-    /// Each symbol in its nodes, inputs and guards.
+    /// The distinct symbols in its nodes, inputs and guards, in the order of their creation.
     pub fn symbols(&self) -> Vec<Size> {
         let mut ops: Vec<_> = self.nodes.iter().map(|node| node.op.clone()).collect();
         let in_ops = ops.iter_mut().flat_map(Op::sizes_mut).map(|size| &*size);
