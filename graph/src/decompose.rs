@@ -15,7 +15,7 @@ pub(crate) fn decompose<'g>(g: &'g Builder, op: &Op, inputs: &[Var<'g>], ty: &Ty
         Op::Attention { scores, safe_softmax } => attention(inputs, scores, *safe_softmax, softmax)?,
         Op::Softmax => softmax(inputs[0].widened()?)?,
         Op::Norm { centered: false, epsilon } => rms_norm(inputs[0].widened()?, *epsilon)?,
-        // The second round takes off the error of the first mean, which a row without variance would magnify.
+        // Centring twice removes the rounding error of the first mean, which a row without variance would magnify.
         Op::Norm { centered: true, epsilon } => rms_norm(centered(centered(inputs[0].widened()?)?)?, *epsilon)?,
         Op::Formula { program, tables } => {
             let (operands, tables) = inputs.split_at(inputs.len() - tables);
@@ -57,7 +57,7 @@ fn attention<'g>(
     safe_softmax: bool,
     softmax: fn(Var<'g>) -> Result<Var<'g>>,
 ) -> Result<Var<'g>> {
-    // A run of heads that share a matrix is one taller matrix.
+    // GQA: a group of query heads that share a KV head is one taller matrix.
     let grouped_matmul = |a: Var<'g>, b: Var<'g>| {
         let mut stacked = a.shape();
         let mut result = a.shape();
@@ -78,7 +78,7 @@ fn attention<'g>(
     grouped_matmul(if safe_softmax { weights.is_nan()?.select(zero, weights)? } else { weights }, inputs[2])
 }
 
-/// A scalar program as a map for each step. Each level of sums is an axis in front of the result's.
+/// Expands a scalar program into one map for each instruction. Each level of sums is an axis in front of the result's.
 struct ProgramExpander<'a, 'g> {
     g: &'g Builder,
     program: &'a Program,
@@ -118,10 +118,13 @@ impl<'a, 'g> ProgramExpander<'a, 'g> {
     }
 
     fn block(&mut self, statements: &[Statement], counter: Option<Var<'g>>) -> Result<()> {
-        statements.iter().try_for_each(|statement| match statement {
-            Statement::Instr(reg) => self.instr(*reg, counter).map(|value| self.values[reg.index()] = value),
-            Statement::Loop(inner) => self.sums(inner),
-        })
+        for statement in statements {
+            match statement {
+                Statement::Instr(reg) => self.values[reg.index()] = self.instr(*reg, counter)?,
+                Statement::Loop(inner) => self.sums(inner)?,
+            }
+        }
+        Ok(())
     }
 
     fn sums(&mut self, Loop { level, count, body, sums }: &Loop) -> Result<()> {
@@ -157,7 +160,7 @@ impl<'a, 'g> ProgramExpander<'a, 'g> {
     }
 }
 
-/// One matrix product for each group: filters by taps, times taps by positions.
+/// im2col, then one matmul for each group: `[out_channels, taps] × [taps, positions]`.
 fn conv<'g>(x: Var<'g>, weights: Var<'g>, windows: &[Window], groups: usize, dtype: DType) -> Result<Var<'g>> {
     let unfolded = unfold(x, windows, Scalar::Int(0))?;
     let spatial = 0..windows.len();

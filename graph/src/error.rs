@@ -1,4 +1,4 @@
-//! What can go wrong while building or interpreting a graph.
+//! Errors in building or interpreting a graph.
 
 use crate::Origin;
 
@@ -12,10 +12,10 @@ pub enum Error {
     /// Types, shapes, axes or values do not fit the operation.
     #[error("{0}")]
     Invalid(String),
-    /// The request is sound, but ferrule lacks what it needs.
+    /// The request is valid, but ferrule does not implement it, or it exceeds a [limit](crate::limits).
     #[error("{0}")]
     Unsupported(String),
-    /// The graph's form depends on its inputs, so it can be built only for an [`Example`](crate::Example).
+    /// The graph's structure depends on its inputs, so it can be built only for an [`Example`](crate::Example).
     #[error("the graph's form depends on its inputs, which are not known yet")]
     NeedsExample,
     /// A module was compiled with no variant that holds for a call.
@@ -38,7 +38,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Blames the node `origin`, unless the error already names one.
+    /// Attributes the error to the node `origin`, unless it already names one.
     pub fn at(self, origin: &Origin) -> Self {
         let cause = match (self, origin.assertion()) {
             (blamed @ Self::Node { .. }, _) => return blamed,
@@ -48,7 +48,7 @@ impl Error {
         Self::Node { origin: origin.clone(), cause: Box::new(cause) }
     }
 
-    /// The error without the node that it is blamed on.
+    /// The underlying error, without the node that it is attributed to.
     pub fn cause(&self) -> &Self {
         match self {
             Self::Node { cause, .. } => cause.cause(),

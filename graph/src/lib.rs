@@ -1,9 +1,10 @@
 //! The tensor graph: its builder, symbolic sizes, reference interpreter and file format.
 //!
-//! A [`Builder`] hands out [`Var`]s, whose methods and operators add nodes and report a wrong shape at the
-//! call that causes it. The finished [`Graph`] holds a few kinds of [`Op`], with sizes that may be expressions
-//! over symbols. [`interpret`] runs it slowly and plainly; `ferrule-runtime` runs it fast. [`rewrite`] is the
-//! engine under graph passes, and a [`module`] stores graphs in a file.
+//! A [`Builder`] hands out [`Var`]s, whose methods and operators add nodes and report a wrong shape at the call that
+//! causes it. The finished [`Graph`] holds a few kinds of [`Op`], with [`Size`]s that may be expressions over symbols.
+//! [`interpret`] is the slow reference implementation; `ferrule-runtime` runs a graph fast. [`rewrite`] is the engine
+//! under graph passes, a [`module`] stores graphs in a file, and a [`Source`] is anything that makes graphs, such as an
+//! imported model.
 //!
 //! ```
 //! use ferrule_graph::{Builder, DType, Tensor, interpret, shape};
@@ -45,12 +46,10 @@ pub use builder::*;
 pub use error::{Error, Result};
 pub use interpreter::{interpret, interpret_bound};
 pub use ir::{
-    BinaryOp, Control, Graph, Instr, Node, Op, Operator, Origin, PoolOp, Program, ReduceOp, Reg, Type, UnaryOp, Value,
-    View, Window,
+    BinaryOp, Control, DeferredGuards, Graph, Instr, Loop, Node, Op, Operator, Origin, PoolOp, Program, ReduceOp, Reg,
+    Statement, Type, UnaryOp, Value, View, Window,
 };
-pub use ir::{DeferredGuards, Loop, Statement};
 pub use random::RandomState;
 pub use size::{Bindings, Size};
-pub use source::with_variant;
-pub use source::{Argument, Dim, Example, Port, Signature, Source};
+pub use source::{Argument, Dim, Example, Port, Signature, Source, with_variant};
 pub use summary::Summary;

@@ -22,10 +22,10 @@ pub const MAX_TABLE_ELEMENTS: usize = 1 << 30;
 /// The most nodes of a graph, and of a model with its functions inlined and its loops unrolled.
 pub const MAX_NODES: usize = 4_000_000;
 
-/// How deep subgraphs and calls of functions may lie inside each other.
+/// How deep subgraphs and calls of functions may be nested.
 pub const MAX_NESTING: usize = 30;
 
-/// The most passes of a loop that has to be unrolled.
+/// The most iterations of a loop that has to be unrolled.
 pub const MAX_UNROLLED_ITERATIONS: i64 = 10_000;
 
 /// The most elements of an input that gives axes, sizes or scales.
@@ -34,27 +34,30 @@ pub const MAX_LIST_ELEMENTS: i64 = 1 << 16;
 /// The most symbols and operations in the expression of one size.
 pub const MAX_SIZE_COMPLEXITY: usize = 1 << 16;
 
-/// How deep divisions, minima and maxima may lie inside each other in one size.
+/// How deep divisions, minima and maxima may be nested in one size.
 pub const MAX_SIZE_NESTING: usize = 256;
 
-/// The steps of arithmetic that a builder may spend on folding constants, besides [`FOLDING_BUDGET_PER_ELEMENT`]. Past that
-/// there is no error: the rest is computed when the model runs.
+/// The steps of arithmetic that a builder may spend on folding constants, besides [`FOLDING_BUDGET_PER_ELEMENT`]. Past
+/// that there is no error: the rest is computed when the model runs.
 pub const FOLDING_BUDGET: i64 = 1 << 28;
 
 /// The further steps for each element of the constants that the builder is given.
 pub const FOLDING_BUDGET_PER_ELEMENT: i64 = 32;
 
-/// The error for `what`, which has more than `limit` of some `unit`.
+/// The [`Error::Unsupported`] for an exceeded limit. It reads "`what` is too large: the limit is `limit` `unit`".
 pub fn exceeded(what: impl Display, limit: impl Display, unit: &str) -> Error {
     Error::Unsupported(format!("{what} is too large: the limit is {limit} {unit}"))
 }
 
-/// Checks a shape, as far as its sizes are known.
+/// Checks a shape against [`MAX_RANK`], the limits on the expression of a size, and, as far as its sizes are known,
+/// [`MAX_ELEMENTS`].
 pub fn check_shape(shape: &Shape<Size>) -> Result<()> {
     if shape.rank() > MAX_RANK {
         return Err(exceeded(format_args!("a rank of {}", shape.rank()), MAX_RANK, "axes"));
     }
-    shape.iter().try_for_each(check_size)?;
+    for size in shape {
+        check_size(size)?;
+    }
     check_elements(shape.iter().filter_map(Size::known), format_args!("the shape {shape}"))
 }
 
@@ -84,7 +87,8 @@ pub(crate) fn check_size(size: &Size) -> Result<()> {
     }
 }
 
-/// Checks the shape of a constant that is about to be made from a description.
+/// Checks the shape of a constant that an importer is about to generate against [`MAX_TABLE_ELEMENTS`]. Call it before
+/// allocating.
 pub fn check_table(shape: &Shape) -> Result<()> {
     check_shape(&shape.iter().map(Size::from).collect())?;
     let fits = shape.elements() <= MAX_TABLE_ELEMENTS;

@@ -7,7 +7,7 @@ use std::hash::{BuildHasher, RandomState as SystemKeys};
 
 use crate::{Graph, Tensor};
 
-/// The input of a graph from which it draws: a seed, and the number of the call.
+/// The extra input of a graph that draws random numbers: a seed, and the number of the call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RandomState {
     /// Tells one sequence of calls from another.

@@ -1,8 +1,8 @@
 //! Models as sources of graphs.
 //!
-//! A graph holds for many input sizes, but it may assume things: that two sizes are equal, that an input which
-//! gives an axis has a certain value. When a call breaks an assumption, a session asks the source for another
-//! variant, and shows it that call's inputs.
+//! A graph is valid for many input sizes, but it may be specialised: it may assume that two sizes are equal, or that an
+//! input which gives an axis has a certain value. Guards check that. When a call breaks a guard, a session passes that
+//! call's inputs to the source as an example, and asks for another *variant* of the graph.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
@@ -40,8 +40,11 @@ pub trait Source: Send + Sync {
 /// The inputs of one call, by name.
 pub type Example = HashMap<String, Tensor>;
 
-/// What `attempt` gives for the variant of `source` that holds for `example`, and for that variant's inputs in order.
-/// As in a session, that is the most general variant unless the attempt fails on it.
+/// Calls `attempt` with the variant of `source` that is valid for `example`, and with that variant's inputs in order.
+/// Returns the variant, the inputs and the result.
+///
+/// Like a session, it tries the most general variant first, and builds one for the example only if `attempt` fails on
+/// that.
 pub fn with_variant<T>(
     source: &dyn Source,
     example: &Example,
@@ -54,8 +57,13 @@ pub fn with_variant<T>(
     let is_port = |name: &&str| *name != RandomState::INPUT;
     let given = example.keys().map(String::as_str).filter(is_port).count();
     let takes_all = |graph: &Graph| graph.inputs().map(|(name, _)| name).filter(is_port).count() == given;
-    let general = source.graph(None).ok().filter(takes_all);
-    general.and_then(|graph| run(graph).ok()).map_or_else(|| run(source.graph(Some(example))?), Ok)
+    if let Ok(general) = source.graph(None)
+        && takes_all(&general)
+        && let Ok(result) = run(general)
+    {
+        return Ok(result);
+    }
+    run(source.graph(Some(example))?)
 }
 
 impl Graph {
@@ -67,8 +75,10 @@ impl Graph {
 
 /// The input called `name` in an example, which need not have a random state.
 pub(crate) fn example_input(example: &Example, name: &str) -> Option<Tensor> {
-    let default = || (name == RandomState::INPUT).then(|| RandomState::default().to_tensor());
-    example.get(name).cloned().or_else(default)
+    match example.get(name) {
+        None if name == RandomState::INPUT => Some(RandomState::default().to_tensor()),
+        given => given.cloned(),
+    }
 }
 
 /// The declared inputs and outputs of a model.
@@ -152,7 +162,7 @@ pub trait Argument {
     fn dtype(&self) -> DType;
     /// The shape.
     fn shape(&self) -> &Shape;
-    /// Whether the input is exactly `tensor`. Asked only of inputs on whose values a graph's form depends.
+    /// Whether the input is exactly `tensor`. Asked only of inputs on whose values a graph is specialised.
     fn equals(&self, tensor: &Tensor) -> bool;
 }
 

@@ -1,4 +1,5 @@
-//! The storage types: what each bit pattern, or *code*, stands for, and the code nearest to a value.
+//! Encoding and decoding of the storage types: float8, float4, and 4-bit and 2-bit integers. A *code* is an element's
+//! bit pattern.
 
 use crate::{DType, Scalar};
 
@@ -28,7 +29,7 @@ impl Minifloat {
         Some(Self { mantissa_bits, bias, max_code, sign, infinity, nan })
     }
 
-    /// The value of a code without its sign. It goes on rising beyond the greatest.
+    /// The value of a code without its sign bit. Codes above `max_code` continue the sequence, which rounding needs.
     fn magnitude(&self, code: u8) -> f64 {
         let steps = 1u8 << self.mantissa_bits;
         let exponent = i32::from(code / steps);
@@ -56,7 +57,7 @@ impl Minifloat {
             let middle = self.magnitude(code).midpoint(self.magnitude(code + 1));
             value.abs() > middle || (value.abs() == middle && code % 2 == 1)
         };
-        // The number of codes that the value rounds beyond, found bit by bit.
+        // Binary search for the nearest code, with ties to even.
         let bits = (0..8).rev().map(|bit| 1u8 << bit);
         let code = bits.fold(0, |code, bit| {
             let is_beyond = (code | bit) - 1 <= self.max_code && rounds_beyond((code | bit) - 1);
@@ -64,7 +65,7 @@ impl Minifloat {
         });
         let code = if code > self.max_code { self.infinity.or(self.nan).unwrap_or(self.max_code) } else { code };
         let signed = if value.is_sign_negative() { code | self.sign } else { code };
-        // Where NaN has the place of −0, there is one zero.
+        // The FNUZ formats use the code of −0 for NaN, so they have only +0.
         if code == 0 && Some(signed) == self.nan { 0 } else { signed }
     }
 }

@@ -69,7 +69,7 @@ impl DType {
         self.bits().div_ceil(8)
     }
 
-    /// The bytes that `elements` elements take, unless no allocation could be that large.
+    /// The bytes that `elements` elements take, or `None` if that exceeds the largest possible allocation.
     pub fn bytes_for(self, elements: usize) -> Option<usize> {
         let unpacked = elements.checked_mul(self.bytes()).filter(|&bytes| bytes <= isize::MAX as usize)?;
         Some(unpacked.div_ceil(8usize.div_ceil(self.bits())))
@@ -120,7 +120,7 @@ pub trait Element: sealed::Sealed + bytemuck::NoUninit + Send + Sync {
 
 mod sealed {
     pub trait Sealed: Clone {
-        /// The values that `bytes` hold, if they can be used where they lie.
+        /// `bytes` as a slice of values, if they are aligned and valid.
         fn view(bytes: &[u8]) -> Option<&[Self]>;
 
         /// The value in the bytes of one element.

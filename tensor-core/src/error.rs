@@ -1,4 +1,4 @@
-//! What can go wrong with a host tensor.
+//! Errors of host tensors and tensor files.
 
 use std::path::PathBuf;
 

@@ -71,7 +71,7 @@ impl Layout {
         Self::new(order.iter().map(|&axis| (self.shape[axis], self.strides[axis])), self.offset)
     }
 
-    /// Whether each slice and broadcast that led to it fitted.
+    /// Whether every slice and broadcast that produced this layout was in range.
     pub fn is_valid(&self) -> bool {
         self.offset != INVALID_OFFSET
     }
@@ -154,8 +154,8 @@ impl Layout {
         })
     }
 
-    /// Rewrites views of one shape with as few axes as keep each one's order of positions: axes of size 1 go,
-    /// and neighbours merge where every view steps through both as through one. Scalars end with no axis.
+    /// Collapses views of one shape to as few axes as possible, keeping each view's order of positions. Axes of size 1
+    /// are dropped, and adjacent axes merge if they are contiguous in every view. Scalars end with no axis.
     ///
     /// # Panics
     /// If the views differ in rank.

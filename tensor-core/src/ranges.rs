@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-/// Part `index` of `0..len` cut into `parts`, of which the first are longer by one where they cannot be equal.
+/// Range number `index` when `0..len` is split into `parts` nearly equal ranges. The first `len % parts` are one
+/// longer.
 #[inline(always)]
 pub fn split_range(len: usize, parts: usize, index: usize) -> Range<usize> {
     let start = |index: usize| index * (len / parts) + index.min(len % parts);

@@ -1,8 +1,8 @@
-//! Writing a file so that nobody sees half of it.
+//! Atomic replacement of a file.
 //!
-//! The content goes to a draft, which a rename then puts in the file's place. On Linux a draft has no name until it is
-//! whole, so a kill leaves nothing. Where that cannot be had, the next write to the folder removes what a kill has
-//! left: a writer locks its draft, so one that is not locked has none.
+//! The content goes to a temporary file, which is then renamed over the target. On Linux the temporary file has no name
+//! until it is complete (`O_TMPFILE`), so a killed process leaves nothing behind. Elsewhere, the next write to the
+//! folder removes leftovers: a writer locks its temporary file, so an unlocked one is abandoned.
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
@@ -18,11 +18,12 @@ pub(crate) type Reason = Box<dyn std::error::Error>;
 const TEMP_PREFIX: &str = ".ferrule-";
 const TEMP_SUFFIX: &str = ".partial";
 
-/// How long the writer of a draft that is still empty may take to lock it.
+/// How long a writer may take to lock a temporary file that is still empty.
 const TIME_TO_LOCK: Duration = Duration::from_secs(60);
 
-/// Replaces a file in one step with what `fill` writes: readers see all of the old content or all of the new, and
-/// a failure or a kill keeps the old.
+/// Atomically replaces the file at `path` with what `fill` writes: readers see all of the old content or all of the
+/// new, and a failure or a killed process keeps the old. The file keeps its permissions. A pipe or a device is written
+/// to directly.
 pub fn replace_file(
     path: &Path,
     fill: impl FnOnce(&mut BufWriter<File>) -> Result<(), Box<dyn std::error::Error>>,
@@ -42,7 +43,7 @@ fn replace(path: &Path, fill: impl FnOnce(&mut BufWriter<File>) -> Result<(), Re
         return write_to(File::create(path)?).map(drop);
     }
     let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-    let folder = target.parent().ok_or("it is no name of a file")?;
+    let folder = target.parent().ok_or("it is not the name of a file")?;
     remove_abandoned_temps(folder);
 
     let temp = TempName::in_folder(folder);
@@ -62,12 +63,12 @@ fn replace(path: &Path, fill: impl FnOnce(&mut BufWriter<File>) -> Result<(), Re
     Ok(fs::rename(&temp.0, &target)?)
 }
 
-/// Whatever still has the name when this is dropped is removed.
+/// The name of a temporary file, which is removed on drop if it still exists.
 struct TempName(PathBuf);
 
 impl TempName {
     fn in_folder(folder: &Path) -> Self {
-        // Processes in different containers may share a process id, and those of one fork a random state.
+        // Use both: processes in different containers may share a process id, and forked ones share a random state.
         let number = RandomState::new().hash_one(std::process::id());
         Self(folder.join(format!("{TEMP_PREFIX}{number:016x}{TEMP_SUFFIX}")))
     }
@@ -146,8 +147,9 @@ mod tests {
     #[test]
     fn a_write_removes_abandoned_temporary_files_and_no_others() {
         let folder = tempfile::tempdir().unwrap();
-        let [abandoned, in_use, foreign] =
-            [".ferrule-1.partial", ".ferrule-2.partial", "mine.partial"].map(|name| folder.path().join(name));
+        let abandoned = folder.path().join(".ferrule-1.partial");
+        let in_use = folder.path().join(".ferrule-2.partial");
+        let foreign = folder.path().join("mine.partial");
         for path in [&abandoned, &in_use, &foreign] {
             fs::write(path, b"half").unwrap();
         }

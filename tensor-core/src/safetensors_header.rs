@@ -1,4 +1,5 @@
-//! The header of the safetensors format, which tensor files and modules share.
+//! Writes the header of the safetensors format, for writers that stream the tensors' bytes themselves, as tensor files
+//! and modules do.
 
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
@@ -9,7 +10,7 @@ use crate::replace::Reason;
 /// Readers refuse a longer header.
 const MAX_HEADER_BYTES: usize = 100_000_000;
 
-/// The key under which the header holds notes instead of a tensor.
+/// The key that holds metadata instead of a tensor.
 const METADATA_KEY: &str = "__metadata__";
 
 /// The format's name for a type, if it has one.
@@ -37,8 +38,8 @@ pub fn stored_type(dtype: DType) -> Option<Dtype> {
     })
 }
 
-/// The header for tensors whose bytes follow it in this order, each given as its name, type, shape and bytes.
-/// Its length is a multiple of `alignment`.
+/// Encodes the header, with its length prefix, for tensors whose bytes will follow it in this order. Each tensor is
+/// given as its name, type, shape and bytes. The header is padded to a multiple of `alignment`.
 pub fn encode<'a>(
     tensors: impl IntoIterator<Item = (String, Dtype, Vec<usize>, &'a [u8])>,
     alignment: usize,

@@ -10,7 +10,8 @@ use crate::limits::{self, Charge};
 /// A cache line, and the widest SIMD vector.
 const ALIGNMENT: usize = 64;
 
-/// Writable host memory that starts on a cache line. [`Tensor::from_buffer`] freezes it without a copy.
+/// Writable host memory that is aligned to a cache line. [`Tensor::from_buffer`](crate::Tensor::from_buffer) makes it a
+/// tensor without a copy.
 #[derive(Debug, Default)]
 pub struct HostBuffer {
     bytes: Vec<u8>,
@@ -28,7 +29,7 @@ impl HostBuffer {
         Ok(Self { bytes, start, len, charge })
     }
 
-    /// A copy of `bytes`, which is allocated likewise.
+    /// A copy of `bytes`. It can fail as [`zeroed`](Self::zeroed) does.
     pub fn copy_of(bytes: &[u8]) -> Result<Self> {
         let mut copy = Self::zeroed(bytes.len())?;
         copy.copy_from_slice(bytes);

@@ -1,8 +1,8 @@
-//! Locks that the child of a `fork` finds unlocked.
+//! Fork-safe locks.
 //!
-//! A child has only the thread that forked, so a lock that another thread held at that moment would stay locked for
-//! ever. A fork therefore waits until no thread is inside a [`Mutex`], and keeps all out until it is done. Hold one
-//! only for a moment; long work takes [`WorkLock`].
+//! A forked child has only the thread that forked, so a lock that another thread held at that moment would stay locked
+//! for ever. A fork therefore waits until no thread holds a [`Mutex`], and blocks new lockers until it is done. Hold a
+//! mutex only briefly, and use a [`WorkLock`] for long work.
 
 #![allow(unsafe_code, reason = "the handlers of a fork are registered with the C library")]
 
@@ -17,7 +17,7 @@ use std::{process, thread};
 
 use crate::limits::{self, Stop};
 
-/// How often a thread that waits for its turn looks again.
+/// How often a thread that waits for a [`WorkLock`] tries again.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// The threads that hold a mutex or wait for one.
@@ -37,7 +37,7 @@ pub struct Mutex<T>(std::sync::Mutex<T>);
 
 /// The value of a locked [`Mutex`].
 pub struct MutexGuard<'a, T> {
-    /// Declared first, so that it ends first.
+    /// Declared first, so that it is dropped first.
     guard: std::sync::MutexGuard<'a, T>,
     _no_fork: NoFork,
 }
@@ -69,18 +69,19 @@ impl<T> DerefMut for MutexGuard<'_, T> {
     }
 }
 
-/// Lets one thread of a process at a time do some long work. A fork does not wait for it, and the child starts anew.
+/// An interruptible lock for long work, such as compiling. A fork does not wait for it, and the child finds it
+/// unlocked.
 #[derive(Debug, Default)]
 pub struct WorkLock {
-    /// The process in which the work is under way, or 0.
+    /// The id of the process that holds the lock, or 0.
     process: AtomicU32,
 }
 
-/// The turn lasts until this is dropped.
+/// Holds a [`WorkLock`] until it is dropped.
 pub struct WorkGuard<'a>(&'a WorkLock);
 
 impl WorkLock {
-    /// Waits for this thread's turn, or until it is interrupted.
+    /// Waits for the lock, or fails when the thread is interrupted.
     pub fn lock(&self) -> Result<WorkGuard<'_>, Stop> {
         while self.process.swap(process::id(), SeqCst) == process::id() {
             limits::check()?;
@@ -96,7 +97,7 @@ impl Drop for WorkGuard<'_> {
     }
 }
 
-/// While it lives, a fork waits. It stays on its thread.
+/// Makes any `fork` wait until it is dropped. It cannot be sent to another thread.
 pub struct NoFork(PhantomData<*const ()>);
 
 impl NoFork {

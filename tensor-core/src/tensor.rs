@@ -1,6 +1,7 @@
 //! The host tensor.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
@@ -24,7 +25,7 @@ pub struct Tensor {
     backing: Backing,
 }
 
-/// What a tensor knows about its memory.
+/// Where a tensor's memory comes from.
 #[derive(Clone)]
 enum Backing {
     Heap { _charge: Charge },
@@ -37,10 +38,10 @@ impl Default for Backing {
     }
 }
 
-/// The elements that are computed between two looks at the thread's [interrupts](limits::Interrupt).
+/// The number of elements between two checks of the thread's [interrupts](limits::Interrupt).
 const INTERRUPT_INTERVAL: usize = 4096;
 
-/// The instance of a function for the width of a type's elements.
+/// Selects the instance of a const-generic function for a type's element width.
 macro_rules! by_width {
     ($dtype:expr, $function:ident) => {
         [$function::<1>, $function::<2>, $function::<4>, $function::<8>][$dtype.bytes().ilog2() as usize]
@@ -58,6 +59,15 @@ impl<T: Element> AsRef<[u8]> for Values<T> {
 
 impl Tensor {
     /// A tensor that takes over `values`.
+    ///
+    /// ```
+    /// # use ferrule_tensor_core::*;
+    /// let matrix = Tensor::new([2, 3], vec![1, 2, 3, 4, 5, 6])?;
+    /// assert_eq!(matrix.dtype(), DType::I32);
+    /// assert_eq!(*matrix.shape(), [2, 3]);
+    /// assert!(Tensor::new([2, 3], vec![1, 2]).is_err());
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn new<T: Element>(shape: impl Into<Shape>, values: Vec<T>) -> Result<Self> {
         Self::from_bytes(T::DTYPE, shape, Bytes::from_owner(Values(values)))
     }
@@ -78,11 +88,24 @@ impl Tensor {
     }
 
     /// A tensor of zeros.
+    ///
+    /// ```
+    /// # use ferrule_tensor_core::*;
+    /// assert_eq!(Tensor::zeros(DType::F32, [2])?.to_vec::<f32>()?, [0.0, 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn zeros(dtype: DType, shape: impl Into<Shape>) -> Result<Self> {
         Self::build(dtype, shape.into(), |_| ())
     }
 
     /// A tensor whose element number `i`, in row-major order, is `element(i)` cast to `dtype`.
+    ///
+    /// ```
+    /// # use ferrule_tensor_core::*;
+    /// let squares = Tensor::from_fn(DType::U8, [2, 2], |i| (i * i) as i64)?;
+    /// assert_eq!(squares.to_vec::<u8>()?, [0, 1, 4, 9]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn from_fn<S: Into<Scalar>>(
         dtype: DType,
         shape: impl Into<Shape>,
@@ -100,7 +123,7 @@ impl Tensor {
         Self::from_codes(dtype, &Self::from_buffer(unpacked, shape, bytes)?)
     }
 
-    /// The inverse of [`codes`](Self::codes). Bits that `dtype` has no room for are ignored.
+    /// The inverse of [`codes`](Self::codes). Bits above the width of `dtype` are ignored.
     pub fn from_codes(dtype: DType, codes: &Tensor) -> Result<Self> {
         if !dtype.is_storage() {
             return Ok(codes.clone());
@@ -115,22 +138,39 @@ impl Tensor {
     }
 
     /// For a [storage type](DType::STORAGE), each element's bits as a `U8`. Any other tensor is returned as it is.
+    ///
+    /// ```
+    /// # use ferrule_tensor_core::*;
+    /// let int4 = Tensor::vector(vec![1, -1]).cast(DType::I4)?;
+    /// assert_eq!(int4.bytes(), [0xf1]);
+    /// assert_eq!(int4.codes()?.to_vec::<u8>()?, [0x1, 0xf]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn codes(&self) -> Result<Self> {
         if !self.dtype.is_storage() {
             return Ok(self.clone());
         }
         Self::build(DType::U8, self.shape.clone(), |codes| {
-            codes.iter_mut().enumerate().for_each(|(i, code)| *code = self.code(i));
+            for (i, code) in codes.iter_mut().enumerate() {
+                *code = self.code(i);
+            }
         })
     }
 
     fn code(&self, index: usize) -> u8 {
         let bits = self.dtype.bits();
-        let first = index * self.dtype.bits();
+        let first = index * bits;
         self.bytes[first / 8] << (8 - bits - first % 8) >> (8 - bits)
     }
 
     /// A tensor over little-endian `bytes`, which need not be aligned. Any byte but zero is a true `Bool`.
+    ///
+    /// ```
+    /// # use ferrule_tensor_core::*;
+    /// let tensor = Tensor::from_bytes(DType::U16, [2], vec![1u8, 0, 0, 1])?;
+    /// assert_eq!(tensor.to_vec::<u16>()?, [1, 256]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn from_bytes(dtype: DType, shape: impl Into<Shape>, bytes: impl Into<Bytes>) -> Result<Self> {
         let shape: Shape = shape.into();
         let bytes: Bytes = bytes.into();
@@ -140,7 +180,9 @@ impl Tensor {
         }
         if dtype == DType::Bool && bytes.iter().any(|&byte| byte > 1) {
             return Self::build(dtype, shape, |bools| {
-                bools.iter_mut().zip(&bytes).for_each(|(to, from)| *to = 1.min(*from))
+                for (to, &from) in bools.iter_mut().zip(&bytes) {
+                    *to = from.min(1);
+                }
             });
         }
         Ok(Self { dtype, shape, bytes, backing: Backing::default() })
@@ -203,11 +245,22 @@ impl Tensor {
     }
 
     /// The elements in row-major order, borrowed unless they are misaligned.
+    ///
+    /// ```
+    /// # use ferrule_tensor_core::*;
+    /// let tensor = Tensor::vector(vec![1.0f32, 2.0]);
+    /// assert_eq!(tensor.values::<f32>()?.iter().sum::<f32>(), 3.0);
+    /// assert!(tensor.values::<i32>().is_err());
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn values<T: Element>(&self) -> Result<Cow<'_, [T]>> {
         if T::DTYPE != self.dtype {
             return Err(Error::Type { wanted: T::DTYPE, actual: self.dtype });
         }
-        T::view(&self.bytes).map_or_else(|| self.copied().map(Cow::Owned), |values| Ok(values.into()))
+        match T::view(&self.bytes) {
+            Some(values) => Ok(Cow::Borrowed(values)),
+            None => self.copied().map(Cow::Owned),
+        }
     }
 
     /// A copy of the elements in row-major order.
@@ -228,6 +281,13 @@ impl Tensor {
     ///
     /// # Panics
     /// If the tensor has no such element.
+    ///
+    /// ```
+    /// # use ferrule_tensor_core::*;
+    /// let tensor = Tensor::new([2, 2], vec![1u8, 2, 3, 4])?;
+    /// assert_eq!(tensor.at(2).to_f64(), 3.0);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn at(&self, index: usize) -> Scalar {
         if self.dtype.is_storage() {
             return Scalar::load(self.dtype, &[self.code(index)]);
@@ -242,6 +302,13 @@ impl Tensor {
     }
 
     /// The same elements under another shape, without a copy.
+    ///
+    /// ```
+    /// # use ferrule_tensor_core::*;
+    /// let matrix = Tensor::vector(vec![1, 2, 3, 4]).reshape([2, 2])?;
+    /// assert_eq!(*matrix.shape(), [2, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn reshape(&self, shape: impl Into<Shape>) -> Result<Self> {
         let dtype = self.dtype;
         let shape = shape.into();
@@ -252,6 +319,13 @@ impl Tensor {
     }
 
     /// Each element converted as by [`Scalar::cast`].
+    ///
+    /// ```
+    /// # use ferrule_tensor_core::*;
+    /// let floats = Tensor::vector(vec![2.9f32, -1.0, 300.0]);
+    /// assert_eq!(floats.cast(DType::U8)?.to_vec::<u8>()?, [2, 0, 255]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn cast(&self, dtype: DType) -> Result<Self> {
         match (self.dtype, dtype) {
             (from, to) if from == to => Ok(self.clone()),
@@ -268,6 +342,14 @@ impl Tensor {
     }
 
     /// The elements that `view` picks from this tensor's, as a dense tensor. A dense view shares the data.
+    ///
+    /// ```
+    /// # use ferrule_tensor_core::*;
+    /// let matrix = Tensor::new([2, 3], vec![1, 2, 3, 4, 5, 6])?;
+    /// let last_column = Layout::dense(matrix.shape()).slice(1, 2, 1, 1);
+    /// assert_eq!(matrix.select(&last_column)?.to_vec::<i32>()?, [3, 6]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn select(&self, view: &Layout) -> Result<Self> {
         if !view.is_valid() {
             return Err(Error::InvalidView { view: view.shape().clone() });
@@ -295,7 +377,7 @@ impl Tensor {
         }
     }
 
-    /// The same tensor in memory that no file lies behind, for whoever keeps it. Only a [`MappedFile`]'s is copied.
+    /// The same tensor, independent of any file, for code that keeps it. Only a [`MappedFile`]'s tensor is copied.
     pub fn detached(&self) -> Result<Self> {
         match &self.backing {
             Backing::File(file) => Self::from_bytes(self.dtype, &self.shape, file.detach(&self.bytes)?),
@@ -311,7 +393,21 @@ impl Tensor {
         }
     }
 
-    /// Shows all its bytes to `visit`, in order. Those of a [`MappedFile`] do not stay in memory, and are checked.
+    /// Like [`check_unchanged`](Self::check_unchanged) for many tensors. It asks the file system once for each file.
+    pub fn check_all_unchanged<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
+        let mut checked = HashSet::new();
+        for tensor in tensors {
+            if let Backing::File(file) = &tensor.backing
+                && checked.insert(file.id())
+            {
+                file.check_unchanged()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Passes all its bytes to `visit`, in order. Those of a [`MappedFile`] are evicted afterwards, and it is an error
+    /// if the file has changed.
     pub fn scan_bytes(&self, mut visit: impl FnMut(&[u8])) -> Result<()> {
         match &self.backing {
             Backing::File(file) => return file.scan(&self.bytes, visit),
@@ -323,7 +419,9 @@ impl Tensor {
 
 fn look_up<const WIDTH: usize>(table: &[u8], indices: &[u8], to: &mut [u8]) {
     let table = table.as_chunks::<WIDTH>().0;
-    to.as_chunks_mut::<WIDTH>().0.iter_mut().zip(indices).for_each(|(slot, &index)| *slot = table[usize::from(index)]);
+    for (slot, &index) in to.as_chunks_mut::<WIDTH>().0.iter_mut().zip(indices) {
+        *slot = table[usize::from(index)];
+    }
 }
 
 fn copy_strided<const WIDTH: usize>(from: &[u8], view: &Layout, to: &mut [u8]) {

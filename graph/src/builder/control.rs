@@ -1,4 +1,4 @@
-//! Sizes, branches and loops that depend on data.
+//! Control flow, and sizes that depend on data.
 
 use std::sync::Arc;
 
@@ -14,6 +14,16 @@ impl Var<'_> {
     /// The value of an integer with one element, as a size. It must not be negative.
     ///
     /// Unless the value is constant, the size is a new symbol, and a device must wait here for the host to read it.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let n = g.input("n", DType::I64, shape![])?.to_size()?;
+    /// g.output("range", g.iota(n)?)?;
+    /// let outputs = interpret(&g.finish(), &[Tensor::scalar(3i64)])?;
+    /// assert_eq!(outputs[0].to_vec::<i64>()?, [0, 1, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn to_size(self) -> Result<Size> {
         let g = self.builder;
         ensure!(!self.dtype().is_float(), "a size cannot be {}", self.dtype());
@@ -28,27 +38,65 @@ impl Var<'_> {
 }
 
 impl Builder {
-    /// Runs the first of `bodies` on `arguments` where `condition` is true, and else the second.
+    /// An if-else: runs the first of `bodies` on `arguments` if `condition` is true, and otherwise the second.
     ///
-    /// Both must have a general variant, and give results of the same types and ranks.
+    /// Both bodies must be buildable without an example, and return results of the same types and ranks.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let times = |factor: i32| -> Result<std::sync::Arc<dyn Source>> {
+    ///     let body = Builder::new();
+    ///     body.output("y", (body.input("x", DType::I32, [2])? * factor)?)?;
+    ///     Ok(std::sync::Arc::new(body.finish()))
+    /// };
+    /// let x = g.input("x", DType::I32, [2])?;
+    /// let results = g.branch(x.sum(&[0])?.greater(0)?, [times(10)?, times(-1)?], &[x])?;
+    /// g.output("y", results[0])?;
+    /// let outputs = interpret(&g.finish(), &[Tensor::vector(vec![1, 2])])?;
+    /// assert_eq!(outputs[0].to_vec::<i32>()?, [10, 20]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias("if", "cond"))]
     pub fn branch<'g>(
         &'g self,
         condition: Var<'g>,
         bodies: [Arc<dyn Source>; 2],
         arguments: &[Var<'g>],
     ) -> Result<Vec<Var<'g>>> {
-        let [then, otherwise] = [results(&*bodies[0], arguments)?, results(&*bodies[1], arguments)?];
+        let then = results(&*bodies[0], arguments)?;
+        let otherwise = results(&*bodies[1], arguments)?;
         ensure!(then.len() == otherwise.len(), "the branches give {} and {} results", then.len(), otherwise.len());
         let types = then.into_iter().zip(otherwise).map(|(a, b)| common_type(a, b)).collect::<Result<_>>()?;
         self.control(ControlKind::Branch(bodies), &[&[as_condition(condition)?], arguments].concat(), types)
     }
 
-    /// Runs `body` until it has made `limit` passes or `condition` is false.
+    /// A while loop: runs `body` while `condition` is true, for at most `limit` iterations.
     ///
-    /// The body takes the pass's number (`I64`), the condition (`Bool`), the `carried` values and the `captured`
-    /// ones. It gives the next condition, the next carried values and any number of others. The results are the last
-    /// carried values, then each of the others stacked over the passes. The body must have a general variant, and
-    /// its signature must leave free each carried size that changes.
+    /// The body takes the iteration number (`I64`), the condition (`Bool`), the loop-`carried` values and the
+    /// `captured` ones. It returns the next condition, the next carried values and any number of other values. The
+    /// loop's results are the final carried values, then each of the other values stacked over the iterations. The body
+    /// must be buildable without an example, and each size of a carried value that changes must be free in its
+    /// signature.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// // while x < 100 { x *= 2 }
+    /// let body = Builder::new();
+    /// body.input("iteration", DType::I64, shape![])?;
+    /// body.input("condition", DType::Bool, shape![])?;
+    /// let doubled = (body.input("x", DType::I32, shape![])? * 2)?;
+    /// body.output("condition", doubled.less(100)?)?;
+    /// body.output("x", doubled)?;
+    ///
+    /// let x = g.input("x", DType::I32, shape![])?;
+    /// let results = g.repeat(g.size(i64::MAX)?, x.less(100)?, std::sync::Arc::new(body.finish()), &[x], &[])?;
+    /// g.output("y", results[0])?;
+    /// assert_eq!(interpret(&g.finish(), &[Tensor::scalar(3)])?, [Tensor::scalar(192)]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias("while", "while_loop", "loop"))]
     pub fn repeat<'g>(
         &'g self,
         limit: Var<'g>,
@@ -74,10 +122,8 @@ impl Builder {
             .map(|(first, next)| common_type(result_type(first.dtype(), &first.shape()), next.clone()));
         let mut types = last.collect::<Result<Vec<_>>>()?;
         let empty_stack = |(dtype, sizes): &ResultType| {
-            Tensor::zeros(
-                *dtype,
-                Shape::from_iter([0].into_iter().chain(sizes.iter().map(|n| n.unwrap_or(0) as usize))),
-            )
+            let sizes = sizes.iter().map(|size| size.unwrap_or(0) as usize);
+            Tensor::zeros(*dtype, [0].into_iter().chain(sizes).collect::<Shape>())
         };
         let empty = stacked.iter().map(empty_stack).collect::<Result<_, _>>()?;
         types.extend(stacked.into_iter().map(|(dtype, sizes)| (dtype, [vec![None], sizes].concat())));
@@ -104,10 +150,14 @@ impl Builder {
 
     fn bind_in_example(&self, vars: &[Var<'_>]) -> Result<()> {
         let has_example = self.0.borrow().example.is_some();
-        if has_example { self.eval_on_example(vars).map(drop) } else { Ok(()) }
+        if has_example {
+            self.eval_on_example(vars)?;
+        }
+        Ok(())
     }
 }
 
+/// The type of a node whose own result is never read.
 fn placeholder_type() -> Type {
     Type::new(DType::Bool, [Size::ZERO])
 }
@@ -136,11 +186,11 @@ fn results(body: &dyn Source, arguments: &[Var<'_>]) -> Result<Vec<ResultType>> 
     Ok(graph.outputs().map(|(_, node)| result_type(node.dtype(), node.shape())).collect())
 }
 
-/// What can be foreseen of a value that is one of two.
+/// The type of a value that is either `a` or `b`.
 fn common_type(a: ResultType, b: ResultType) -> Result<ResultType> {
     if a.0 != b.0 || a.1.len() != b.1.len() {
         let kinds = [a, b].map(|(dtype, sizes)| format!("{dtype} of rank {}", sizes.len())).join(" or ");
         return Err(Error::Unsupported(format!("a value that is {kinds}, depending on data, is not supported")));
     }
-    Ok((a.0, a.1.into_iter().zip(b.1).map(|(a, b)| a.filter(|_| a == b)).collect()))
+    Ok((a.0, a.1.into_iter().zip(b.1).map(|(a, b)| if a == b { a } else { None }).collect()))
 }

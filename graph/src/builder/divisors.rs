@@ -1,7 +1,8 @@
 //! Makes a division of integers by zero an error.
 //!
-//! No backend reports that by itself, but every one reports a gather's index that is out of range. So the check is a
-//! gather from a table of one element, whose origin says what an index of 1 means.
+//! No backend reports that by itself, but every one reports a gather index that is out of range. So the check is a
+//! gather from a table of one element, with index 1 where the divisor is zero. The gather's origin holds the error
+//! message.
 
 use super::Var;
 use crate::error::ensure;
@@ -10,7 +11,8 @@ use crate::{DType, Instr, Op, Origin, Result, Size, Tensor};
 const DIVISION_BY_ZERO: &str = "integer division by zero";
 
 impl Var<'_> {
-    /// The same integers, after a check that a quotient of this shape meets no zero among them.
+    /// The same integers, with a check that none is zero. `quotient` is the result's shape: an empty one needs no
+    /// check.
     pub(super) fn checked_divisor(self, quotient: &[Size]) -> Result<Self> {
         let elements = Size::product(quotient);
         if elements == 0 || self.is_known_to_lack_zero()? {

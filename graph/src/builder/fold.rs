@@ -1,4 +1,4 @@
-//! Evaluating values while the graph is built: constants always, and inputs where the graph's form depends on them.
+//! Constant folding, and evaluating a value on the example when the graph's structure depends on it.
 
 use std::collections::BTreeSet;
 
@@ -9,11 +9,10 @@ use crate::{Bindings, DType, Error, Node, Op, Result, Size, Tensor, Type, Value,
 /// Results of up to this many elements are always folded.
 pub(super) const MAX_SMALL_ELEMENTS: i64 = 4096;
 
-/// Steps on so few elements are folded even past [`limits::FOLDING_BUDGET`], since the form of a graph may depend on
-/// them.
+/// Work this small is folded even past [`limits::FOLDING_BUDGET`], since the graph's structure may depend on it.
 const MAX_TINY_STEPS: i64 = 64;
 
-/// The most multiplications that are spent on folding one product.
+/// The most multiplications that are spent on folding one matmul or convolution.
 const MAX_MATMUL_STEPS: i64 = 1 << 26;
 
 /// Whether neither the operation nor its type holds a symbol.
@@ -24,8 +23,9 @@ pub(crate) fn is_static(op: &Op, ty: &Type) -> bool {
 impl Builder {
     /// The value of a node with constant inputs, if storing it is better than computing it in each call.
     ///
-    /// Views of large weights stay views, so that a backend packs straight from the file. Likewise halves stay halves,
-    /// and the bytes of an integer product stay bytes. Nothing is folded that would be much larger than its inputs.
+    /// Views of large weights stay views, so that a backend packs straight from the file. Likewise f16 and bf16 weights
+    /// are not widened, nor are the int8 weights of an integer matmul. Nothing is folded that would be much larger than
+    /// its inputs.
     pub(super) fn fold(&self, op: &Op, inputs: &[Var<'_>], ty: &Type) -> Result<Option<Tensor>> {
         if !inputs.iter().all(|input| input.is_constant()) || !is_static(op, ty) || op.is_control_flow() {
             return Ok(None);
@@ -67,16 +67,17 @@ impl Builder {
         evaluate(op, &tensors, ty, &Bindings::default()).map(Some)
     }
 
-    /// Interprets what `vars` are for the example, which also binds the symbols that they bring in.
+    /// Evaluates `vars` on the example with the interpreter, which also binds their data-dependent symbols.
     pub(super) fn eval_on_example(&self, vars: &[Var<'_>]) -> Result<Vec<Tensor>> {
         let BuilderState { graph, example, evaluated, .. } = &mut *self.0.borrow_mut();
         let mut unbound = Bindings::default();
         let bindings = example.as_mut().map_or(&mut unbound, |(_, bindings)| bindings);
-        // Small values are kept, so that the next question need not start from the inputs again.
+        // Cache small values, so that the next evaluation need not start from the inputs again.
         let mut small = Vec::new();
         let keep = |node: Node<'_>, tensor: &Tensor, _: &Bindings| {
-            let is_kept = tensor.len() <= MAX_SMALL_ELEMENTS as usize && !node.op().is_control_flow();
-            small.extend(is_kept.then(|| (node.value(), tensor.clone())));
+            if tensor.len() <= MAX_SMALL_ELEMENTS as usize && !node.op().is_control_flow() {
+                small.push((node.value(), tensor.clone()));
+            }
             Ok(())
         };
         let roots: Vec<Value> = vars.iter().map(|var| var.value).collect();
@@ -93,13 +94,24 @@ impl Var<'_> {
         self.builder.0.borrow().constant[self.value.0]
     }
 
-    /// The value of a tensor on which the graph's form depends, such as a list of axes.
+    /// The value of a tensor, now, while the graph is built. Use it to read a constant, or a value on which the graph's
+    /// structure depends, such as a list of axes.
     ///
-    /// Unless it is constant, it is computed from the builder's example, and the graph will hold only where the
-    /// inputs and sizes that it is computed from are the same.
+    /// A value that is not constant is computed from the builder's example. The graph is then specialised: it is valid
+    /// only for calls with the same values of the inputs and sizes that this one is computed from.
     ///
     /// # Errors
     /// [`Error::NeedsExample`] if it depends on an input and the builder has no example.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::vector(vec![1, 2]));
+    /// assert_eq!((x * 3)?.fix_value()?.to_vec::<i32>()?, [3, 6]);
+    /// assert!(matches!(g.input("y", DType::I32, [2])?.fix_value(), Err(Error::NeedsExample)));
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias("specialise", "specialize"))]
     pub fn fix_value(self) -> Result<Tensor> {
         if self.is_constant() {
             return self.constant_value();
@@ -165,7 +177,8 @@ mod tests {
     #[test]
     fn past_the_limit_only_tiny_steps_are_folded() {
         let g = Builder::new();
-        let [tiny, long] = [2, 100].map(|len| g.constant(Tensor::vector(vec![1i32; len])));
+        let tiny = g.constant(Tensor::vector(vec![1i32; 2]));
+        let long = g.constant(Tensor::vector(vec![1i32; 100]));
         g.0.borrow_mut().folded = limits::FOLDING_BUDGET - 150;
         let sums = std::iter::successors(Some(long), |sum| (-*sum).ok()).skip(1);
         assert_eq!(sums.take(3).map(Var::is_constant).collect::<Vec<_>>(), [true, true, false]);

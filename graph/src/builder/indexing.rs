@@ -6,6 +6,16 @@ use crate::{BinaryOp, DType, Error, Op, Result, Scalar, Size, Type};
 
 impl Builder {
     /// Joins tensors along `axis`. They must agree in type and in every other size.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let a = g.constant(Tensor::new([2, 1], vec![1, 2])?);
+    /// let b = g.constant(Tensor::new([2, 2], vec![3, 4, 5, 6])?);
+    /// assert_eq!(g.concat(&[a, b], 1)?.fix_value()?, Tensor::new([2, 3], vec![1, 3, 4, 2, 5, 6])?);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias = "cat")]
     pub fn concat<'g>(&'g self, parts: &[Var<'g>], axis: i64) -> Result<Var<'g>> {
         let &first = parts.first().ok_or_else(|| Error::Invalid("there is nothing to concatenate".into()))?;
         let axis = first.axis(axis)?;
@@ -34,6 +44,14 @@ impl Builder {
 
 impl Var<'_> {
     /// Surrounds the tensor with `value`: `padding` has the amounts before and after each axis.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::vector(vec![1, 2]));
+    /// assert_eq!(x.pad(&[(1.into(), 2.into())], 9)?.fix_value()?.to_vec::<i32>()?, [9, 1, 2, 9, 9]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn pad(self, padding: &[(Size, Size)], value: impl Into<Scalar>) -> Result<Self> {
         let g = self.builder;
         ensure!(padding.len() == self.rank(), "{} pairs of padding do not fit {}", padding.len(), self.display_shape());
@@ -47,7 +65,18 @@ impl Var<'_> {
         g.push(Op::Pad { before, value: value.into().cast(self.dtype()) }, &[self], Type::new(self.dtype(), shape))
     }
 
-    /// Picks along `axis`, whose place the axes of `indices` take. See [`Op::Gather`].
+    /// Selects slices along `axis` by index, as an embedding lookup does. The axes of `indices` replace that axis. See
+    /// [`Op::Gather`].
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let table = g.constant(Tensor::new([3, 2], vec![0, 1, 10, 11, 20, 21])?);
+    /// let tokens = g.constant(Tensor::vector(vec![2i64, 0]));
+    /// assert_eq!(table.gather(0, tokens)?.fix_value()?, Tensor::new([2, 2], vec![20, 21, 0, 1])?);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias("index_select", "embedding", "take"))]
     pub fn gather(self, axis: i64, indices: Self) -> Result<Self> {
         let position = self.axis(axis)?;
         indices.check_is_index()?;
@@ -60,8 +89,19 @@ impl Var<'_> {
         self.builder.push(Op::Gather { axis: position }, &[self, indices], Type::new(self.dtype(), shape))
     }
 
-    /// A copy in which the slices along `axis` that the vector `indices` names take those of `updates`, or are
-    /// combined with them. See [`Op::Scatter`].
+    /// A copy in which the slices at `indices`, a vector, along `axis` are replaced by those of `updates`, or are
+    /// combined with them by `combine`. See [`Op::Scatter`].
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let counts = g.constant(Tensor::vector(vec![0, 0, 0]));
+    /// let indices = g.constant(Tensor::vector(vec![2i64, 0, 2]));
+    /// let histogram = counts.scatter(0, indices, g.full(DType::I32, [3], 1)?, Some(BinaryOp::Add))?;
+    /// assert_eq!(histogram.fix_value()?.to_vec::<i32>()?, [1, 0, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias = "index_add")]
     pub fn scatter(self, axis: i64, indices: Self, updates: Self, combine: Option<BinaryOp>) -> Result<Self> {
         let g = self.builder;
         let axis = self.axis(axis)?;
@@ -95,7 +135,7 @@ impl Var<'_> {
     }
 }
 
-/// Checks that `op` can fold any number of values of `dtype`.
+/// Checks that `op` can accumulate any number of values of `dtype`.
 pub(super) fn check_accumulates(op: BinaryOp, dtype: DType) -> Result<()> {
     let folds = matches!(op, BinaryOp::Add | BinaryOp::Mul | BinaryOp::Min | BinaryOp::Max);
     ensure!(folds && op.result(dtype).is_some(), "{op:?} cannot accumulate {dtype}");

@@ -33,16 +33,19 @@ use crate::{
 
 /// A graph under construction. See the [crate's example](crate).
 ///
-/// As it goes, the builder evaluates what is constant and shares nodes that repeat.
+/// The builder folds constants and eliminates common subexpressions as nodes are added.
+///
+/// The examples of most methods apply them to constants, and read the result with [`Var::fix_value`]. They work in the
+/// same way on inputs.
 #[derive(Default)]
 pub struct Builder(RefCell<BuilderState>);
 
 #[derive(Default)]
 struct BuilderState {
     graph: Graph,
-    /// What new nodes stand for.
+    /// The source nodes that new nodes are attributed to.
     origins: SmallVec<[Origin; 1]>,
-    /// Each node by its content.
+    /// For common subexpression elimination.
     shared: HashMap<NodeKey, Value>,
     /// For each node, whether it is a constant, or a view or a widening of one.
     constant: Vec<bool>,
@@ -56,13 +59,13 @@ struct BuilderState {
     evaluated: HashMap<Value, Tensor>,
     /// The nodes whose sizes and inputs have been [fixed](Var::fix_value).
     fixed: HashSet<Value>,
-    /// Whether only small results are folded.
+    /// Whether work on large constants stays in the graph instead of being folded.
     defers_weights: bool,
-    /// The steps that folding has taken, less those that the given constants have earned.
+    /// The steps spent on constant folding, less the allowance for the constants that were added.
     folded: i64,
 }
 
-/// What a node is, with a hash that is worked out once, and not again whenever the table grows.
+/// What identifies a node, with a cached hash so that growing the table does not compute it again.
 #[derive(PartialEq, Eq)]
 struct NodeKey {
     hash: u64,
@@ -83,7 +86,8 @@ impl Builder {
         Self::default()
     }
 
-    /// An empty graph that must hold for `example`: what it cannot prove about sizes, it looks up there.
+    /// An empty graph that must be valid for the inputs `example`. A relation between sizes that cannot be proved is
+    /// evaluated on them.
     pub fn for_example(example: &Example) -> Self {
         Self(RefCell::new(BuilderState {
             example: Some((example.clone(), Bindings::default())),
@@ -104,7 +108,18 @@ impl Builder {
         Self(RefCell::new(BuilderState { graph, assumed, ..BuilderState::default() }))
     }
 
-    /// A new unknown size, to be given by an input's shape. The name is only for people.
+    /// A new symbolic size (a dynamic dimension), which an input's shape binds in each call. The name is only for
+    /// display.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// let x = g.input("x", DType::I32, [g.symbol("n")])?;
+    /// g.output("total", x.sum(&[0])?)?;
+    /// let graph = g.finish();
+    /// assert_eq!(interpret(&graph, &[Tensor::vector(vec![1, 2])])?, [Tensor::scalar(3)]);
+    /// assert_eq!(interpret(&graph, &[Tensor::vector(vec![1, 2, 3])])?, [Tensor::scalar(6)]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn symbol(&self, name: &str) -> Size {
         let graph = &mut self.0.borrow_mut().graph;
         graph.symbols += 1;
@@ -112,6 +127,17 @@ impl Builder {
     }
 
     /// Adds the next input.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let a = g.input("a", DType::I32, [2])?;
+    /// let b = g.input("b", DType::I32, [2])?;
+    /// g.output("difference", (a - b)?)?;
+    /// let outputs = interpret(&g.finish(), &[Tensor::vector(vec![5, 7]), Tensor::vector(vec![1, 2])])?;
+    /// assert_eq!(outputs[0].to_vec::<i32>()?, [4, 5]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn input(&self, name: &str, dtype: DType, shape: impl IntoIterator<Item: Into<Size>>) -> Result<Var<'_>> {
         let shape = sizes(shape);
         limits::check_shape(&shape).map_err(|error| Error::Unsupported(format!("input {name:?}: {error}")))?;
@@ -134,14 +160,25 @@ impl Builder {
     pub(crate) fn declare(&self, input: Input, ty: Type) -> Var<'_> {
         let var = self.append(Op::Input, SmallVec::new(), ty);
         let state = &mut *self.0.borrow_mut();
-        let given = state.example.as_ref().and_then(|(example, _)| example.get(&input.name));
-        state.evaluated.extend(given.map(|tensor| (var.value, tensor.clone())));
+        if let Some((example, _)) = &state.example
+            && let Some(tensor) = example.get(&input.name)
+        {
+            state.evaluated.insert(var.value, tensor.clone());
+        }
         state.inputs.insert(input.name.clone(), var.value);
         state.graph.inputs.push(Input { value: var.value, ..input });
         var
     }
 
-    /// Adds a fixed tensor.
+    /// Adds a constant, such as a weight.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let weights = g.constant(Tensor::vector(vec![1.0f32, 2.0]));
+    /// assert!((weights * 2.0)?.is_constant());
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn constant(&self, tensor: Tensor) -> Var<'_> {
         self.0.borrow_mut().folded -= tensor.len() as i64 * limits::FOLDING_BUDGET_PER_ELEMENT;
         self.store(tensor)
@@ -163,12 +200,12 @@ impl Builder {
         Ok(())
     }
 
-    /// Says which node of a source model the following calls stand for.
+    /// Attributes the nodes that are added next to a node of the source model, which errors and profiles then name.
     pub fn set_origin(&self, origin: Origin) {
         self.set_origins(&[origin]);
     }
 
-    /// Like [`set_origin`](Self::set_origin), for calls that stand for several nodes, or for none.
+    /// Like [`set_origin`](Self::set_origin), for several source nodes, or for none.
     pub fn set_origins(&self, origins: &[Origin]) {
         self.0.borrow_mut().origins = origins.into();
     }
@@ -187,7 +224,9 @@ impl Builder {
     pub(crate) fn push(&self, op: Op, inputs: &[Var<'_>], ty: Type) -> Result<Var<'_>> {
         self.own(inputs)?;
         let stored = inputs.iter().map(|input| input.dtype()).chain([ty.dtype]).find(|dtype| dtype.is_storage());
-        if let Some(dtype) = stored.filter(|_| !op.takes_storage_types()) {
+        if let Some(dtype) = stored
+            && !op.takes_storage_types()
+        {
             return Err(Error::Invalid(format!("{} is not defined for {dtype}, which must be cast first", op.name())));
         }
         let ty = Type::new(ty.dtype, self.simplify_shape(&ty.shape));
@@ -233,6 +272,16 @@ impl Builder {
 ///
 /// The operators `+ - * / %` broadcast as NumPy's do and give a [`Result`]. Their other side is a `Var`, a
 /// `Result<Var>` or a number, which takes the `Var`'s type. An `axis` may be negative, to count from the end.
+///
+/// ```
+/// # use ferrule_graph::*;
+/// # let g = Builder::new();
+/// let matrix = g.constant(Tensor::new([2, 2], vec![1.0f32, 2.0, 3.0, 4.0])?);
+/// let row = g.constant(Tensor::vector(vec![10.0f32, 20.0]));
+/// let y = ((matrix * 2.0)? + row)?;
+/// assert_eq!(y.fix_value()?.to_vec::<f32>()?, [12.0, 24.0, 16.0, 28.0]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Copy)]
 pub struct Var<'g> {
     builder: &'g Builder,
@@ -287,7 +336,7 @@ impl<'g> Var<'g> {
         self.read(|node| (node.op.clone(), node.inputs.first().map(|&value| Self { value, ..self })))
     }
 
-    /// The shape for a message: in numbers, where an example gives them.
+    /// See [`Builder::display_shape`].
     fn display_shape(self) -> Shape<Size> {
         self.builder.display_shape(&self.shape())
     }

@@ -8,7 +8,7 @@ use crate::{BinaryOp, DType, Error, Instr, Op, Program, Reg, Result, Scalar, Sha
 
 /// The other operand of an element-wise operation: a [`Var`], a `Result<Var>`, a number or a [`Size`].
 pub trait IntoVar<'g> {
-    /// The operand as a value beside `other`, whose type a number takes.
+    /// Converts the operand. A number takes the type of `other`.
     fn into_var(self, other: Var<'g>) -> Result<Var<'g>>;
 }
 
@@ -53,6 +53,13 @@ impl Builder {
     }
 
     /// A tensor with `value` everywhere, which takes no memory.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// assert_eq!(g.full(DType::I32, [2, 2], 7)?.fix_value()?.to_vec::<i32>()?, [7; 4]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn full(
         &self,
         dtype: DType,
@@ -69,6 +76,14 @@ impl Builder {
     }
 
     /// The `I64` vector `0, 1, …, len − 1`.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// assert_eq!(g.iota(4)?.fix_value()?.to_vec::<i64>()?, [0, 1, 2, 3]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias("arange", "range"))]
     pub fn iota(&self, len: impl Into<Size>) -> Result<Var<'_>> {
         let shape = self.checked_shape(sizes([len]))?;
         self.push(Op::Map(Program::single(Instr::Index(0), DType::I64)), &[], Type::new(DType::I64, shape))
@@ -120,6 +135,14 @@ macro_rules! binary_methods {
 
 impl<'g> Var<'g> {
     /// Applies `op` to each element.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::vector(vec![4.0f32, 9.0]));
+    /// assert_eq!(x.unary(UnaryOp::Sqrt)?.fix_value()?.to_vec::<f32>()?, [2.0, 3.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn unary(self, op: UnaryOp) -> Result<Self> {
         let dtype = op.result(self.dtype()).ok_or_else(|| undefined(op, self.dtype()))?;
         self.builder.map(&[self], dtype, |regs| Instr::Unary(op, regs[0]))
@@ -128,6 +151,15 @@ impl<'g> Var<'g> {
     /// Applies `op` to each pair of elements, broadcasting both sides. They must have one type.
     ///
     /// Dividing an integer by zero is an error, here if that is known and else in the call.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::vector(vec![1, 3]));
+    /// assert_eq!(x.binary(BinaryOp::ShiftLeft, 2)?.fix_value()?.to_vec::<i32>()?, [4, 12]);
+    /// assert!(x.binary(BinaryOp::Div, 0).is_err());
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn binary(self, op: BinaryOp, other: impl IntoVar<'g>) -> Result<Self> {
         let other = other.into_var(self)?;
         let result = self.unchecked_binary(op, other)?;
@@ -148,12 +180,21 @@ impl<'g> Var<'g> {
     }
 
     /// `then` where this `Bool` is true, and else `otherwise`. All three broadcast.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::vector(vec![1, 5, 3]));
+    /// assert_eq!(x.greater(2)?.select(x, -1)?.fix_value()?.to_vec::<i32>()?, [-1, 5, 3]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias = "where")]
     pub fn select(self, then: Self, otherwise: impl IntoVar<'g>) -> Result<Self> {
         let otherwise = otherwise.into_var(then)?;
         let dtype = then.dtype();
         ensure!(self.dtype() == DType::Bool, "a condition must be bool, not {}", self.dtype());
         ensure!(dtype == otherwise.dtype(), "cannot select between {dtype} and {}", otherwise.dtype());
-        if let Some(holds) = self.settled_condition()? {
+        if let Some(holds) = self.constant_condition()? {
             let shape = self.builder.broadcast_shapes(&[self.shape(), then.shape(), otherwise.shape()])?;
             self.builder.own(&[then, otherwise])?;
             return if holds { then } else { otherwise }.broadcast_to(shape);
@@ -162,6 +203,14 @@ impl<'g> Var<'g> {
     }
 
     /// Converts each element as [`Scalar::cast`] does.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::vector(vec![2.9f32, -2.9]));
+    /// assert_eq!(x.cast(DType::I32)?.fix_value()?.to_vec::<i32>()?, [2, -2]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn cast(self, dtype: DType) -> Result<Self> {
         if dtype == self.dtype() { Ok(self) } else { self.builder.map(&[self], dtype, |regs| Instr::Cast(regs[0])) }
     }
@@ -185,14 +234,14 @@ impl<'g> Var<'g> {
         other.into_var(self)?.less_or_equal(self)
     }
 
-    /// [`BinaryOp::Pow`] of each pair of elements. Squares and cubes become products.
+    /// [`BinaryOp::Pow`] of each pair of elements. Squares and cubes become multiplications.
     pub fn pow(self, exponent: impl IntoVar<'g>) -> Result<Self> {
         let exponent = exponent.into_var(self)?;
         let fits = exponent.dtype() == self.dtype() && exponent.rank() <= self.rank();
         let is_number = fits && exponent.shape().iter().all(|size| *size == 1);
-        match exponent.uniform_value().filter(|_| is_number).map(Scalar::to_f64) {
-            Some(2.0) => self * self,
-            Some(3.0) => self.in_full_precision(|x| x * x * x),
+        match exponent.uniform_value().map(Scalar::to_f64) {
+            Some(2.0) if is_number => self * self,
+            Some(3.0) if is_number => self.in_full_precision(|x| x * x * x),
             _ => self.binary(BinaryOp::Pow, exponent),
         }
     }
@@ -203,6 +252,15 @@ impl<'g> Var<'g> {
     }
 
     /// Each element limited to `low..=high`.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::vector(vec![-3, 2, 9]));
+    /// assert_eq!(x.clamp(0, 6)?.fix_value()?.to_vec::<i32>()?, [0, 2, 6]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias = "clip")]
     pub fn clamp(self, low: impl IntoVar<'g>, high: impl IntoVar<'g>) -> Result<Self> {
         self.maximum(low)?.minimum(high)
     }
@@ -217,8 +275,8 @@ impl<'g> Var<'g> {
         self.in_full_precision(|x| x * x.sigmoid())
     }
 
-    /// What every element of a condition is, if it is a small constant whose elements agree.
-    fn settled_condition(self) -> Result<Option<bool>> {
+    /// The condition's value, if it is a small constant whose elements are all equal.
+    fn constant_condition(self) -> Result<Option<bool>> {
         if let Some(value) = self.uniform_value() {
             return Ok(Some(value.to_bool()));
         }
@@ -228,7 +286,8 @@ impl<'g> Var<'g> {
             return Ok(None);
         }
         let flags = self.fix_value()?;
-        Ok(flags.scalars().all(|flag| flag == flags.at(0)).then(|| flags.at(0).to_bool()))
+        let first = flags.at(0);
+        Ok(if flags.scalars().all(|flag| flag == first) { Some(first.to_bool()) } else { None })
     }
 
     /// The value of every element, if this is one constant, perhaps broadcast.

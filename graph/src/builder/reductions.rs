@@ -15,7 +15,17 @@ macro_rules! reductions {
 }
 
 impl Var<'_> {
-    /// Folds along `axes`, which stay with size 1 so that the result broadcasts against the input.
+    /// Reduces along `axes`, which stay with size 1 (`keepdims`) so that the result broadcasts against the input.
+    /// [`sum`](Self::sum), [`mean`](Self::mean), [`min`](Self::min) and [`max`](Self::max) remove them.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::new([2, 3], vec![1, 2, 3, 4, 5, 6])?);
+    /// assert_eq!(x.reduce(ReduceOp::Max, &[-1])?.fix_value()?, Tensor::new([2, 1], vec![3, 6])?);
+    /// assert_eq!(x.sum(&[0])?.fix_value()?, Tensor::vector(vec![5, 7, 9]));
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn reduce(self, op: ReduceOp, axes: &[i64]) -> Result<Self> {
         let axes = self.axes(axes)?;
         let mut shape = self.shape();
@@ -33,7 +43,7 @@ impl Var<'_> {
         if axes.is_empty() {
             return Ok(self);
         }
-        for &axis in axes.iter() {
+        for &axis in &axes {
             shape[axis] = Size::ONE;
         }
         self.builder.push(Op::Reduce { op, axes }, &[self], Type::new(dtype, shape))
@@ -42,33 +52,83 @@ impl Var<'_> {
     reductions!(sum Sum, mean Mean, min Min, max Max);
 
     /// The `I64` index of the first greatest element along `axis`, which is removed.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let logits = g.constant(Tensor::new([2, 3], vec![0.1f32, 0.7, 0.2, 0.9, 0.0, 0.1])?);
+    /// assert_eq!(logits.argmax(-1)?.fix_value()?.to_vec::<i64>()?, [1, 0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn argmax(self, axis: i64) -> Result<Self> {
         self.reduce(ReduceOp::ArgMax, &[axis])?.squeeze(&[axis])
     }
 
-    /// The inclusive running fold along `axis`, by `Add`, `Mul`, `Min` or `Max`.
+    /// The inclusive prefix scan along `axis`, by `Add` (a cumulative sum), `Mul`, `Min` or `Max`.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::vector(vec![1, 2, 3]));
+    /// assert_eq!(x.scan(BinaryOp::Add, 0)?.fix_value()?.to_vec::<i32>()?, [1, 3, 6]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias("cumsum", "cumprod"))]
     pub fn scan(self, op: BinaryOp, axis: i64) -> Result<Self> {
         check_accumulates(op, self.dtype())?;
         self.along(axis, Op::Scan(op), self.dtype())
     }
 
     /// The `I64` indices that sort along `axis`. See [`Op::Sort`].
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::vector(vec![30, 10, 20]));
+    /// assert_eq!(x.argsort(0, false)?.fix_value()?.to_vec::<i64>()?, [1, 2, 0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn argsort(self, axis: i64, descending: bool) -> Result<Self> {
         self.along(axis, Op::Sort { descending }, DType::I64)
     }
 
     /// `exp(x) / Σ exp(x)` along `axis`.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let logits = g.constant(Tensor::vector(vec![3.0f32, 3.0, f32::NEG_INFINITY]));
+    /// assert_eq!(logits.softmax(-1)?.fix_value()?.to_vec::<f32>()?, [0.5, 0.5, 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn softmax(self, axis: i64) -> Result<Self> {
         self.check_is_float("softmax")?;
         self.along(axis, Op::Softmax, self.dtype())
     }
 
-    /// Zero mean and unit variance along `axis`. Multiply and add for a scale and a bias: both fuse.
+    /// Layer normalisation: zero mean and unit variance along `axis`. Multiply and add for a scale and a bias: both
+    /// fuse.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::vector(vec![1.0f32, 5.0]));
+    /// assert_eq!(x.layer_norm(-1, 0.0)?.fix_value()?.to_vec::<f32>()?, [-1.0, 1.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn layer_norm(self, axis: i64, epsilon: f64) -> Result<Self> {
         self.norm(axis, true, epsilon)
     }
 
-    /// Unit root mean square along `axis`.
+    /// RMS normalisation: unit root mean square along `axis`.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::vector(vec![4.0f32, 0.0, 0.0, 0.0]));
+    /// assert_eq!(x.rms_norm(-1, 0.0)?.fix_value()?.to_vec::<f32>()?, [2.0, 0.0, 0.0, 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn rms_norm(self, axis: i64, epsilon: f64) -> Result<Self> {
         self.norm(axis, false, epsilon)
     }

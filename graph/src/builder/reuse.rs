@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use smallvec::SmallVec;
+
 use super::{Builder, Var};
 use crate::decompose::{decompose, define};
 use crate::error::ensure;
@@ -11,8 +13,8 @@ use crate::validate::requirements;
 use crate::{DType, Error, Graph, Op, Origin, RandomState, Result, Shape, Size, Type, Value, View};
 
 impl Builder {
-    /// An empty graph with the symbols and assumptions of `graph`, for a pass that rebuilds it. Work on large constants
-    /// stays in the graph, so that no weight is read or copied.
+    /// An empty graph with the symbols and guards of `graph`, for a pass that rebuilds it. Work on large constants is
+    /// not folded but stays in the graph, so that no weight is read or copied.
     pub fn rebuilding(graph: &Graph) -> Self {
         let builder = Self::like(graph);
         builder.0.borrow_mut().defers_weights = true;
@@ -24,8 +26,8 @@ impl Builder {
         Self::like(&Graph { symbols: graph.symbols, ..Graph::default() })
     }
 
-    /// Adds any primitive or composite, with the type that its result is said to have. That is checked, and what it
-    /// needs of symbolic sizes is assumed.
+    /// Adds any primitive or composite, given the type of its result. The type is checked, and what the operation needs
+    /// of symbolic sizes becomes guards.
     pub fn node(&self, op: Op, inputs: &[Var<'_>], dtype: DType, shape: Shape<Size>) -> Result<Var<'_>> {
         self.checked_node(op, inputs, Type::new(dtype, shape), |input| input)
     }
@@ -63,13 +65,13 @@ impl Builder {
     /// Checks a node, with each input as the type that it is `loaded` as, and assumes what it needs of symbolic sizes.
     fn require(&self, op: &Op, inputs: &[Var<'_>], ty: &Type, loaded: impl Fn(DType) -> DType) -> Result<()> {
         self.own(inputs)?;
-        ensure!(*op != Op::Input && !op.is_control_flow(), "{} is no primitive or composite", op.name());
+        ensure!(*op != Op::Input && !op.is_control_flow(), "{} is not a primitive or a composite", op.name());
         let origin = self.0.borrow().origins.first().cloned();
         let origin = origin.unwrap_or_else(|| Origin::new("", op.name()));
         let data = |op, inputs, ty| NodeData { op, inputs, ty, origins: [origin.clone()].into() };
         let given = inputs
             .iter()
-            .map(|input| data(Op::Input, Default::default(), Type::new(loaded(input.dtype()), input.shape())));
+            .map(|input| data(Op::Input, SmallVec::new(), Type::new(loaded(input.dtype()), input.shape())));
         let nodes = given.chain([data(op.clone(), (0..inputs.len()).map(Value).collect(), ty.clone())]).collect();
         let alone = Graph { nodes, ..Graph::default() };
         for guard in requirements(alone.node(Value(inputs.len()))).map_err(|error| error.at(&origin))? {
@@ -78,10 +80,24 @@ impl Builder {
         Ok(())
     }
 
-    /// Adds the nodes of `graph`, which has no [structure](Op::is_control_flow), and gives its outputs.
+    /// Adds the nodes of `graph`, which has no [control flow](Op::is_control_flow), and gives its outputs.
     ///
-    /// Each of its inputs is what `given` has for that name, or else this graph's input of the name, which is added if
-    /// need be. The names of its source nodes get `prefix` in front.
+    /// Each input of `graph` is the value that `given` returns for its name. If there is none, it is this graph's input
+    /// of that name, which is added if need be. The names of the source nodes are prefixed with `prefix`.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let square = Builder::new();
+    /// let x = square.input("x", DType::I32, [square.symbol("n")])?;
+    /// square.output("y", (x * x)?)?;
+    /// let square = square.finish();
+    ///
+    /// let argument = g.constant(Tensor::vector(vec![2, 3]));
+    /// let results = g.inline(&square, "square/", |_name| Some(argument))?;
+    /// assert_eq!(results[0].fix_value()?.to_vec::<i32>()?, [4, 9]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn inline<'g>(
         &'g self,
         graph: &Graph,
@@ -91,8 +107,8 @@ impl Builder {
         self.inline_replacing(graph, prefix, given, |_, _| Ok(None))
     }
 
-    /// Like [`inline`](Self::inline), but where `replace` gives a value for an operation and its inputs, that takes its
-    /// place.
+    /// Like [`inline`](Self::inline), but `replace` sees each operation with its new inputs. If it returns a value,
+    /// that is used instead of a copy of the node.
     pub fn inline_replacing<'g>(
         &'g self,
         graph: &Graph,
@@ -137,7 +153,7 @@ impl Builder {
             );
             copies.insert(input.value, var);
         }
-        for guard in graph.guards.iter() {
+        for guard in &graph.guards {
             self.assume(&own(&guard.left), guard.relation, &own(&guard.right))?;
         }
         for node in graph.nodes().filter(|node| *node.op() != Op::Input) {
@@ -148,9 +164,10 @@ impl Builder {
                 *size = own(size);
             }
             let inputs: Vec<_> = node.inputs().map(|input| copies[&input.value()]).collect();
-            let copy = replace(&op, &inputs)
-                .transpose()
-                .unwrap_or_else(|| self.node(op, &inputs, node.dtype(), own_shape(node.shape())));
+            let copy = match replace(&op, &inputs).transpose() {
+                Some(replacement) => replacement,
+                None => self.node(op, &inputs, node.dtype(), own_shape(node.shape())),
+            };
             copies.insert(node.value(), copy.map_err(|error| error.at(&node.origins()[0]))?);
         }
         self.set_origins(&[]);
@@ -201,7 +218,8 @@ impl Var<'_> {
         self.read(|node| node.origins.to_vec())
     }
 
-    /// The same value by the definition of its operation in terms of simpler ones, if there is such.
+    /// The same value, rebuilt from simpler operations. `None` for a primitive. Automatic differentiation uses this for
+    /// composites that have no gradient rule of their own.
     pub fn definition(self) -> Result<Option<Self>> {
         define(self.builder, &self.op(), &self.inputs(), &self.ty())
     }

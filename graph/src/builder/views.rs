@@ -28,9 +28,15 @@ impl Builder {
         if a == 1 || b == 1 {
             return Some(a * b);
         }
-        (self.unified(&a, &b))
-            .or_else(|| self.assume_equal(&a, 1).then(|| b.clone()))
-            .or_else(|| self.assume_equal(&b, 1).then_some(a))
+        if let Some(common) = self.unified(&a, &b) {
+            Some(common)
+        } else if self.assume_equal(&a, 1) {
+            Some(b)
+        } else if self.assume_equal(&b, 1) {
+            Some(a)
+        } else {
+            None
+        }
     }
 
     pub(crate) fn checked_shape(&self, shape: Shape<Size>) -> Result<Shape<Size>> {
@@ -45,6 +51,15 @@ impl Builder {
 
 impl Var<'_> {
     /// The same elements under another shape, in which one size may be −1 for "the rest".
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.input("x", DType::F32, shape![g.symbol("batch"), 3, 4])?;
+    /// assert_eq!(x.reshape(shape![x.size(0)?, -1])?.shape().to_string(), "[batch, 12]");
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias("view", "flatten"))]
     pub fn reshape(self, shape: impl IntoIterator<Item: Into<Size>>) -> Result<Self> {
         let g = self.builder;
         let mut shape = g.simplify_shape(&sizes(shape));
@@ -63,6 +78,15 @@ impl Var<'_> {
     }
 
     /// Inserts an axis of size 1, so that it is the result's `axis`.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.input("x", DType::F32, [2, 3])?;
+    /// assert_eq!(x.unsqueeze(-1)?.shape(), shape![2, 3, 1]);
+    /// assert_eq!(x.unsqueeze(0)?.squeeze(&[0])?.shape(), shape![2, 3]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn unsqueeze(self, axis: i64) -> Result<Self> {
         let rank = self.rank() as i64 + 1;
         ensure!((-rank..rank).contains(&axis), "cannot insert an axis at {axis} into {}", self.display_shape());
@@ -87,6 +111,14 @@ impl Var<'_> {
     }
 
     /// Reorders the axes: the result's axis `i` is this one's `order[i]`.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let nchw = g.input("x", DType::F32, [1, 3, 32, 64])?;
+    /// assert_eq!(nchw.permute(&[0, 2, 3, 1])?.shape(), shape![1, 32, 64, 3]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn permute(self, order: &[usize]) -> Result<Self> {
         let is_permutation = order.len() == self.rank() && (0..order.len()).all(|axis| order.contains(&axis));
         ensure!(is_permutation, "{order:?} is no order of the axes of {}", self.display_shape());
@@ -101,6 +133,14 @@ impl Var<'_> {
     }
 
     /// Swaps two axes.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::new([2, 3], vec![1, 2, 3, 4, 5, 6])?);
+    /// assert_eq!(x.transpose(0, 1)?.fix_value()?, Tensor::new([3, 2], vec![1, 4, 2, 5, 3, 6])?);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn transpose(self, a: i64, b: i64) -> Result<Self> {
         let mut order: Vec<usize> = (0..self.rank()).collect();
         order.swap(self.axis(a)?, self.axis(b)?);
@@ -108,6 +148,15 @@ impl Var<'_> {
     }
 
     /// Repeats the tensor along new leading axes and along axes of size 1, to fill `shape`.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let row = g.constant(Tensor::vector(vec![1, 2]));
+    /// assert_eq!(row.broadcast_to([2, 2])?.fix_value()?.to_vec::<i32>()?, [1, 2, 1, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias = "expand")]
     pub fn broadcast_to(self, shape: impl IntoIterator<Item: Into<Size>>) -> Result<Self> {
         let g = self.builder;
         let shape = g.checked_shape(sizes(shape))?;
@@ -118,6 +167,16 @@ impl Var<'_> {
     }
 
     /// The `len` indices `start, start + step, …` along `axis`, all of which must exist.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.iota(6)?;
+    /// assert_eq!(x.slice(0, 1, 3, 2)?.fix_value()?.to_vec::<i64>()?, [1, 3, 5]);
+    /// assert_eq!(x.slice(0, 5, 2, -1)?.fix_value()?.to_vec::<i64>()?, [5, 4]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias = "narrow")]
     pub fn slice(self, axis: i64, start: impl Into<Size>, len: impl Into<Size>, step: i64) -> Result<Self> {
         let g = self.builder;
         let axis = self.axis(axis)?;

@@ -20,45 +20,48 @@ pub(super) fn map(program: &Program, inputs: &[Tensor], shape: Shape, bindings: 
     super::program::run(program, inputs, 0, shape, bindings)
 }
 
-/// The quick way for bytes minus their zero points as `I16`, of which a quantised model has tens of millions.
+/// The fast path for int8 weights minus their zero points as `I16`. A quantised model has tens of millions of them.
 fn subtract_zero_point(program: &Program, inputs: &[Tensor], shape: &Shape) -> Option<Result<Tensor>> {
     let output = program.outputs()[0];
     let (&Instr::Binary(BinaryOp::Sub, a, b), [codes, zero]) = (program.instr(output), inputs) else { return None };
     let widens = |reg, i| matches!(*program.instr(reg), Instr::Cast(byte) if *program.instr(byte) == Instr::Operand(i));
     let are_int8 = inputs.iter().all(|input| matches!(input.dtype(), DType::I8 | DType::U8));
-    if !(program.dtype(output) == DType::I16 && widens(a, 0) && widens(b, 1) && are_int8 && codes.shape() == shape) {
+    if program.dtype(output) != DType::I16 || !widens(a, 0) || !widens(b, 1) || !are_int8 || codes.shape() != shape {
         return None;
     }
     // With its top bit flipped, a signed byte is an unsigned one that is 128 greater.
     let flip = if codes.dtype().is_signed() { 128 } else { 0 };
-    let set = |((to, &code), &zero): ((&mut [u8; 2], &u8), &i16)| *to = (i16::from(code ^ flip) - zero).to_ne_bytes();
-    let build = || {
-        let (mut zeros, _charge) = limits::reserve(zero.len())?;
-        zeros.extend(zero.scalars().map(|zero| zero.to_i64() as i16 + i16::from(flip)));
-        let mut values = HostBuffer::zeroed(Tensor::bytes_needed(DType::I16, shape)?)?;
-        let pairs = values.as_chunks_mut::<2>().0.iter_mut().zip(codes.bytes());
-        if zeros.iter().all(|&zero| zero == zeros[0]) {
-            let same = zeros.first().copied().unwrap_or_default();
-            for pair in pairs {
-                set((pair, &same));
-            }
-        } else {
-            let spread = Layout::dense(zero.shape()).broadcast(shape);
-            pairs.zip(spread.positions().map(|position| &zeros[position])).for_each(set);
-        }
-        Ok(Tensor::from_buffer(DType::I16, shape, values)?)
-    };
-    Some(build())
+    Some(subtract_per_element(codes, zero, flip, shape))
 }
 
-/// The quick way for a tensor of `F32` times factors along one axis, which is how weights take in their scales.
+fn subtract_per_element(codes: &Tensor, zero: &Tensor, flip: u8, shape: &Shape) -> Result<Tensor> {
+    let (mut zeros, _charge) = limits::reserve(zero.len())?;
+    zeros.extend(zero.scalars().map(|zero| zero.to_i64() as i16 + i16::from(flip)));
+    let mut values = HostBuffer::zeroed(Tensor::bytes_needed(DType::I16, shape)?)?;
+    let pairs = values.as_chunks_mut::<2>().0.iter_mut().zip(codes.bytes());
+    let difference = |code: u8, zero: i16| (i16::from(code ^ flip) - zero).to_ne_bytes();
+    if zeros.iter().all(|&zero| zero == zeros[0]) {
+        let zero = zeros.first().copied().unwrap_or_default();
+        for (to, &code) in pairs {
+            *to = difference(code, zero);
+        }
+    } else {
+        let broadcast = Layout::dense(zero.shape()).broadcast(shape);
+        for ((to, &code), position) in pairs.zip(broadcast.positions()) {
+            *to = difference(code, zeros[position]);
+        }
+    }
+    Ok(Tensor::from_buffer(DType::I16, shape, values)?)
+}
+
+/// The fast path for `F32` times factors along one axis, which is how scales are folded into weights.
 fn scale_f32(program: &Program, inputs: &[Tensor], shape: &Shape) -> Option<Result<Tensor>> {
     let (&Instr::Binary(BinaryOp::Mul, a, b), [tensor, ..], 3) =
         (program.instr(program.outputs()[0]), inputs, program.instrs().len())
     else {
         return None;
     };
-    if !(tensor.dtype() == DType::F32 && tensor.shape() == shape && *program.instr(a) == Instr::Operand(0)) {
+    if tensor.dtype() != DType::F32 || tensor.shape() != shape || *program.instr(a) != Instr::Operand(0) {
         return None;
     }
     let (factors, run): (Tensor, usize) = match (program.instr(b), inputs.get(1)) {
@@ -69,23 +72,33 @@ fn scale_f32(program: &Program, inputs: &[Tensor], shape: &Shape) -> Option<Resu
         }
         _ => return None,
     };
-    Some(HostBuffer::zeroed(tensor.bytes().len()).map_err(Into::into).and_then(|mut result| {
-        let factors = factors.values::<f32>()?;
-        let to = result.as_chunks_mut::<4>().0;
-        let from = tensor.bytes().as_chunks::<4>().0;
-        let set = |((to, from), factor): ((&mut [u8; 4], &[u8; 4]), &f32)| {
-            *to = (f32::from_ne_bytes(*from) * factor).to_ne_bytes()
-        };
-        let len = if run == 1 { factors.len() } else { run };
-        for ((to, from), factor) in to.chunks_mut(len).zip(from.chunks(len)).zip(factors.iter().cycle()) {
-            let pairs = to.iter_mut().zip(from);
-            if run == 1 { pairs.zip(&*factors).for_each(set) } else { pairs.for_each(|pair| set((pair, factor))) }
-        }
-        Ok(Tensor::from_buffer(DType::F32, shape, result)?)
-    }))
+    Some(scale_runs(tensor, &factors, run))
 }
 
-/// One step of a fold. Floats stay in `f64`.
+/// Multiplies each `run` of consecutive elements by the next of `factors`, cyclically.
+fn scale_runs(tensor: &Tensor, factors: &Tensor, run: usize) -> Result<Tensor> {
+    let mut result = HostBuffer::zeroed(tensor.bytes().len())?;
+    let factors = factors.values::<f32>()?;
+    let to = result.as_chunks_mut::<4>().0;
+    let from = tensor.bytes().as_chunks::<4>().0;
+    let scaled = |from: &[u8; 4], factor: f32| (f32::from_ne_bytes(*from) * factor).to_ne_bytes();
+    let len = if run == 1 { factors.len() } else { run };
+    for ((to, from), &factor) in to.chunks_mut(len).zip(from.chunks(len)).zip(factors.iter().cycle()) {
+        let pairs = to.iter_mut().zip(from);
+        if run == 1 {
+            for ((to, from), &factor) in pairs.zip(&*factors) {
+                *to = scaled(from, factor);
+            }
+        } else {
+            for (to, from) in pairs {
+                *to = scaled(from, factor);
+            }
+        }
+    }
+    Ok(Tensor::from_buffer(DType::F32, tensor.shape(), result)?)
+}
+
+/// One step of a reduction. Floats stay in `f64`.
 pub(super) fn accumulate(op: BinaryOp, total: Scalar, value: Scalar, dtype: DType) -> Scalar {
     op.apply(total, value).cast(if dtype.is_float() { DType::F64 } else { dtype })
 }

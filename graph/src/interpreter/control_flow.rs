@@ -1,9 +1,9 @@
-//! Sizes, branches and loops that depend on data.
+//! Control flow, and sizes that depend on data.
 
 use super::interpret;
 use crate::{Bindings, Control, Error, Graph, Op, Result, Tensor};
 
-/// Runs a node of structure. A branch or a loop leaves its `results` for the nodes that follow.
+/// Runs a control-flow node. A branch or a loop leaves its `results` for the nodes that follow.
 pub(super) fn evaluate(
     op: &Op,
     inputs: &[Tensor],
@@ -15,7 +15,8 @@ pub(super) fn evaluate(
         Op::Control(control) => *results = run(control, inputs)?,
         Op::TupleElement { index, shape } => {
             let result = results.get(*index).ok_or_else(|| Error::Invalid(format!("a body has no result {index}")))?;
-            return bindings.observe(shape, result.shape()).map(|()| result.clone());
+            bindings.observe(shape, result.shape())?;
+            return Ok(result.clone());
         }
         _ => {}
     }
@@ -23,7 +24,7 @@ pub(super) fn evaluate(
 }
 
 fn run(control: &Control, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    // Only a loop calls twice, and always its one body.
+    // Only a loop makes more than one call, and it has one body, so caching one graph is enough.
     let mut latest: Option<Graph> = None;
     let call = |body: usize, arguments: Vec<Tensor>| {
         if let Some(Ok(results)) = latest.as_ref().map(|graph| interpret(graph, &arguments)) {

@@ -5,8 +5,9 @@ mod control_flow;
 mod movement;
 mod program;
 
-use ferrule_tensor_core::limits::{self, Charge};
 use std::collections::HashMap;
+
+use ferrule_tensor_core::limits::{self, Charge};
 
 use crate::decompose::decompose;
 use crate::error::ensure;
@@ -45,7 +46,7 @@ pub fn interpret_bound(graph: &Graph, inputs: &[Tensor], bindings: &Bindings) ->
     values.iter().map(|value| Ok(value.detached()?)).collect()
 }
 
-/// The values of `roots`, given those of the inputs that they depend on. Other values go after their last use.
+/// The values of `roots`, given those of the inputs that they depend on. Other values are freed after their last use.
 /// `observe` sees each node as soon as it has run.
 pub(crate) fn evaluate_ancestors(
     graph: &Graph,
@@ -63,7 +64,7 @@ pub(crate) fn evaluate_ancestors(
     let value_of = |value: Value, live: &HashMap<Value, Tensor>| {
         live.get(&value).or_else(|| known.get(&value)).cloned().expect("a value stays until its last use")
     };
-    // The results of the latest branch or loop, whose `Result` nodes follow it at once.
+    // The results of the latest branch or loop, whose `TupleElement` nodes follow it directly.
     let mut results = Vec::new();
     for node in nodes() {
         let inputs: Vec<_> = node.inputs().map(|input| value_of(input.value(), &live)).collect();
@@ -85,7 +86,7 @@ pub(crate) fn evaluate_ancestors(
 pub(crate) fn evaluate(op: &Op, inputs: &[Tensor], ty: &Type, bindings: &Bindings) -> Result<Tensor> {
     limits::check()?;
     let result = compute(op, inputs, ty, bindings);
-    inputs.iter().try_for_each(Tensor::check_unchanged)?;
+    Tensor::check_all_unchanged(inputs)?;
     result
 }
 
@@ -130,7 +131,7 @@ fn composite(op: &Op, inputs: &[Tensor], dtype: DType, shape: &Shape, bindings: 
     }
     let g = Builder::new();
     let vars = inputs.iter().enumerate().map(|(i, tensor)| g.input(&i.to_string(), tensor.dtype(), tensor.shape()));
-    let ty = Type::new(dtype, Shape::from_iter(shape.iter().map(Size::from)));
+    let ty = Type::new(dtype, shape.iter().map(Size::from).collect::<Shape<Size>>());
     if let Some(result) = decompose(&g, &op, &vars.collect::<Result<Vec<_>>>()?, &ty)? {
         g.output("result", result)?;
     }

@@ -15,7 +15,7 @@ struct Evaluator<'a> {
     regs: Vec<Scalar>,
     operands: Vec<Scalar>,
     element: usize,
-    /// Once the work is interrupted, no loop takes another turn.
+    /// Once the work is interrupted, no loop starts another iteration.
     progress: Result<(), limits::Stop>,
 }
 
@@ -64,9 +64,8 @@ impl Evaluator<'_> {
                         self.instr(reg.index(), self.program.instr(*reg), counter).cast(self.program.dtype(*reg));
                 }
                 Statement::Loop(inner) => {
-                    let dtypes = || inner.sums.iter().map(|(sum, _)| self.program.dtype(*sum));
-                    let (dtypes, mut totals): (Vec<_>, Vec<_>) =
-                        dtypes().map(|dtype| (dtype, Scalar::Int(0).cast(dtype))).unzip();
+                    let dtypes: Vec<_> = inner.sums.iter().map(|(sum, _)| self.program.dtype(*sum)).collect();
+                    let mut totals: Vec<_> = dtypes.iter().map(|&dtype| Scalar::Int(0).cast(dtype)).collect();
                     for iteration in 0..self.fixed[inner.sums[0].0.index()].to_i64() {
                         if iteration % 256 == 0 {
                             self.progress = self.progress.and_then(|()| limits::check());

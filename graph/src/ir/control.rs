@@ -1,4 +1,4 @@
-//! Branches and loops whose course depends on data.
+//! Data-dependent control flow: branches and while loops.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -12,7 +12,7 @@ use crate::{DType, Error, Result, Shape, Source, Tensor};
 /// A branch or a loop, as [`Builder::branch`](crate::Builder::branch) and
 /// [`Builder::repeat`](crate::Builder::repeat) describe them.
 ///
-/// A body is a [`Source`] with symbols of its own, so its sizes may change from one pass to the next.
+/// A body is a [`Source`] with symbols of its own, so its sizes may change from one iteration to the next.
 #[derive(Clone)]
 pub struct Control(Arc<ControlKind>);
 
@@ -22,7 +22,7 @@ pub(crate) enum ControlKind {
     Loop {
         body: Arc<dyn Source>,
         carried: usize,
-        /// What each stacked result is after no pass.
+        /// What each stacked result is after zero iterations.
         empty: Vec<Tensor>,
     },
 }
@@ -40,7 +40,7 @@ impl Control {
         if let ControlKind::Branch(_) = *self.0 { "If" } else { "Loop" }
     }
 
-    /// The bodies, which take their inputs by position.
+    /// The bodies: those for true and for false of a branch, or the one of a loop. They take their inputs by position.
     pub fn bodies(&self) -> &[Arc<dyn Source>] {
         match &*self.0 {
             ControlKind::Branch(bodies) => bodies,
@@ -48,8 +48,11 @@ impl Control {
         }
     }
 
-    /// Gives the results for the node's `inputs`, which may lie on any device. `read` brings a value to the host,
-    /// and `call` runs the body at a position of [`bodies`](Self::bodies).
+    /// Runs the branch or loop on the node's `inputs`, and returns its results. This is all that an executor needs to
+    /// implement control flow.
+    ///
+    /// `T` is the executor's handle of a value, which may lie on any device. `read` copies a value to the host, and
+    /// `call(i, arguments)` runs body number `i` of [`bodies`](Self::bodies).
     pub fn run<T: Clone + From<Tensor>, E: From<Error>>(
         &self,
         inputs: &[T],
@@ -87,12 +90,12 @@ fn only_element(tensor: &Tensor) -> Result<i64> {
     Ok(tensor.at(0).to_i64())
 }
 
-/// The values that the passes of a loop give for one result, one after the other.
+/// One stacked result of a loop: the values of all iterations, one after the other.
 struct Stack {
     dtype: DType,
     item_shape: Shape,
     iterations: usize,
-    /// With room for more.
+    /// With spare capacity.
     bytes: HostBuffer,
 }
 
@@ -103,14 +106,20 @@ impl Stack {
 
     fn push(&mut self, part: &Tensor) -> Result<()> {
         if self.iterations == 0 {
-            (self.dtype, self.item_shape) = (part.dtype(), part.shape().clone());
+            self.dtype = part.dtype();
+            self.item_shape = part.shape().clone();
         }
         let Self { dtype, item_shape, iterations, .. } = &*self;
         let fits = (part.dtype(), part.shape()) == (*dtype, item_shape);
-        ensure!(fits, "pass {iterations} gives {} {} to stack on {dtype} {item_shape}", part.dtype(), part.shape());
+        ensure!(
+            fits,
+            "iteration {iterations} gives {} {} to stack on {dtype} {item_shape}",
+            part.dtype(),
+            part.shape()
+        );
         let codes = part.codes()?;
-        let start = iterations * codes.bytes().len();
         let len = codes.bytes().len();
+        let start = iterations * len;
         if start + len > self.bytes.len() {
             self.resize(start + start.max(len))?;
         }

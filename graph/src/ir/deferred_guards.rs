@@ -1,20 +1,23 @@
-//! Checking what a graph assumes about the sizes that depend on data.
+//! Guards on sizes that depend on data.
 
 use std::collections::HashMap;
 
 use crate::size::Guard;
 use crate::{Bindings, Graph, Op, Result, Size};
 
-/// A graph's guards, under each symbol of theirs that [structure](Op::is_control_flow) binds.
+/// The guards that [`Graph::bind`] cannot check, because a [control-flow node](Op::is_control_flow) binds one of their
+/// symbols while the graph runs. An executor calls [`check`](Self::check) after each such node.
 pub struct DeferredGuards(HashMap<usize, Vec<Guard>>);
 
 impl DeferredGuards {
-    /// Those of `graph`.
+    /// Collects the deferred guards of `graph`.
     pub fn new(graph: &Graph) -> Self {
         let deferred_symbols = graph.nodes().flat_map(|node| symbols(bound_by(node.op())));
         let mut guards: HashMap<usize, Vec<Guard>> = deferred_symbols.map(|symbol| (symbol, Vec::new())).collect();
-        let relevant = if guards.is_empty() { &[] } else { &graph.guards[..] };
-        for guard in relevant {
+        if guards.is_empty() {
+            return Self(guards);
+        }
+        for guard in &graph.guards {
             for symbol in symbols([&guard.left, &guard.right]) {
                 guards.entry(symbol).and_modify(|own| own.push(guard.clone()));
             }
@@ -22,10 +25,15 @@ impl DeferredGuards {
         Self(guards)
     }
 
-    /// Checks those that the node with `op`, which has just run, may have settled.
+    /// Checks the guards on the symbols that a node with `op` has just bound. A guard that still has an unbound symbol
+    /// passes.
     pub fn check(&self, op: &Op, bindings: &Bindings) -> Result<()> {
-        let mut guards = symbols(bound_by(op)).into_iter().filter_map(|symbol| self.0.get(&symbol)).flatten();
-        guards.try_for_each(|guard| guard.check(bindings))
+        for symbol in symbols(bound_by(op)) {
+            for guard in self.0.get(&symbol).into_iter().flatten() {
+                guard.check(bindings)?;
+            }
+        }
+        Ok(())
     }
 }
 

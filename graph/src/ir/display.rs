@@ -17,7 +17,10 @@ impl fmt::Display for Graph {
             let origins = || node.origins().iter().map(|own| own.name().escape_debug().to_string()).collect::<Vec<_>>();
             if f.alternate() { writeln!(f, "{node}  # {}", origins().join(", ")) } else { writeln!(f, "{node}") }?;
         }
-        self.outputs().try_for_each(|(name, node)| writeln!(f, "output {name:?} = %{}", node.index()))
+        for (name, node) in self.outputs() {
+            writeln!(f, "output {name:?} = %{}", node.index())?;
+        }
+        Ok(())
     }
 }
 
@@ -70,5 +73,8 @@ impl fmt::Display for Window {
 /// ` = [2, 3]` for a symbolic shape whose symbols are bound, and nothing otherwise.
 pub(super) fn as_bound(shape: &[Size], bindings: &Bindings) -> String {
     let symbolic = shape.iter().any(|size| size.known().is_none());
-    bindings.shape(shape).ok().filter(|_| symbolic).map_or(String::new(), |bound| format!(" = {bound}"))
+    match bindings.shape(shape) {
+        Ok(bound) if symbolic => format!(" = {bound}"),
+        _ => String::new(),
+    }
 }

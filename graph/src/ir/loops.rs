@@ -1,19 +1,20 @@
 //! The loops of a scalar program.
 //!
-//! In a [`Program`] a sum is an expression like any other, and nothing says when a step runs. Here each step is put
-//! into the outermost loop that its operands allow, and independent sums over one range share a loop.
+//! In a [`Program`] a sum is an expression like any other, and nothing says when an instruction runs. This module
+//! schedules it: each instruction is hoisted to the outermost loop that its operands allow (loop-invariant code
+//! motion), and independent sums over one range share a loop (loop fusion).
 
 use std::collections::BTreeSet;
 
 use crate::{Instr, Program, Reg, Size};
 
-/// The most sums that can lie inside each other.
+/// How deep sums can be nested.
 pub(crate) const MAX_LOOP_DEPTH: usize = 16;
 
-/// One part of a [`Program`], in running order. A step may stand in several loops.
+/// One statement of a scheduled [`Program`]: see [`Program::statements`]. An instruction may appear in several loops.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Statement {
-    /// An instruction that is no sum.
+    /// An instruction other than a sum.
     Instr(Reg),
     /// A loop.
     Loop(Loop),
@@ -23,23 +24,24 @@ pub enum Statement {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Loop {
-    /// That of its [`Counter`](Instr::Counter).
+    /// The level of its [`Counter`](Instr::Counter).
     pub level: usize,
-    /// The number of turns.
+    /// The number of iterations.
     pub count: Size,
-    /// One turn.
+    /// The statements of one iteration.
     pub body: Vec<Statement>,
-    /// Each sum, which starts at zero, with the term that is added to it after each turn.
+    /// Each sum, which starts at zero, with the term that is added to it after each iteration.
     pub sums: Vec<(Reg, Reg)>,
 }
 
 impl Program {
-    /// Whether any step is a sum.
+    /// Whether any instruction is a sum.
     pub fn has_loops(&self) -> bool {
         self.instrs().any(|(instr, _)| matches!(instr, Instr::Sum { .. }))
     }
 
-    /// For each step, the counters that it depends on: bit `l` stands for that of level `l`.
+    /// For each instruction, the loop counters that it depends on, as a mask: bit `l` is set for the counter of level
+    /// `l`. An instruction with the mask 0 is invariant in every loop.
     pub fn counters(&self) -> Vec<u32> {
         let mut counters: Vec<u32> = Vec::with_capacity(self.instrs().len());
         for (instr, _) in self.instrs() {
@@ -53,7 +55,8 @@ impl Program {
         counters
     }
 
-    /// The steps in running order.
+    /// The program as nested loops and instructions, in execution order. A backend that runs formulas generates its
+    /// code from this.
     pub fn statements(&self) -> Vec<Statement> {
         if self.instrs().all(|(instr, _)| !matches!(instr, Instr::Sum { .. } | Instr::Counter(_))) {
             return self.regs().map(Statement::Instr).collect();
@@ -69,7 +72,7 @@ impl Program {
         scheduler.block(self.outputs(), None)
     }
 
-    /// The turns that all loops make for one element.
+    /// The total number of iterations that all loops make for one element, nested ones included. It is 0 without loops.
     pub fn loop_iterations(&self) -> Size {
         fn iterations(block: &[Statement]) -> Size {
             block.iter().fold(Size::ZERO, |all, statement| match statement {
@@ -83,14 +86,14 @@ impl Program {
 
 struct LoopScheduler<'p> {
     program: &'p Program,
-    /// For each step, the level of the innermost counter that it depends on.
+    /// For each instruction, the level of the innermost counter that it depends on.
     depths: Vec<Option<u32>>,
-    /// What must be computed before each step. For a sum, that is all that its loop reads from outside.
+    /// What must be computed before each instruction. For a sum, that is all that its loop reads from outside.
     needs: Vec<Vec<Reg>>,
 }
 
 impl LoopScheduler<'_> {
-    /// What `roots` need: the steps at `depth` in order, and the shallower ones that those read.
+    /// What `roots` need: the instructions at `depth` in order, and the shallower ones that those read.
     fn reach(&self, roots: &[Reg], depth: Option<u32>) -> (Vec<Reg>, Vec<Reg>) {
         let mut seen = BTreeSet::new();
         let mut pending = roots.to_vec();
@@ -103,7 +106,7 @@ impl LoopScheduler<'_> {
         seen.into_iter().partition(is_inside)
     }
 
-    /// Steps go in stages: first those that wait for no sum, then the sums that can start, and so on.
+    /// Instructions are ordered in stages: first those that wait for no sum, then the sums that can start, and so on.
     fn block(&self, roots: &[Reg], depth: Option<u32>) -> Vec<Statement> {
         let mut regs = self.reach(roots, depth).0;
         let mut stages = vec![0; self.depths.len()];
@@ -131,10 +134,10 @@ impl LoopScheduler<'_> {
                     }),
                 }
             }
-            block.extend(loops.into_iter().map(|own| {
+            for own in loops {
                 let terms: Vec<_> = own.sums.iter().map(|(_, term)| *term).collect();
-                Statement::Loop(Loop { body: self.block(&terms, Some(own.level as u32)), ..own })
-            }));
+                block.push(Statement::Loop(Loop { body: self.block(&terms, Some(own.level as u32)), ..own }));
+            }
         }
         block
     }

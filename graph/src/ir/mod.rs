@@ -92,7 +92,7 @@ pub struct Graph {
     pub(crate) outputs: Vec<(String, Value)>,
     pub(crate) guards: Vec<Guard>,
     pub(crate) symbols: usize,
-    /// The ids of the symbols that structure binds, in the course of a run.
+    /// The ids of the symbols that control-flow nodes bind while the graph runs.
     pub(crate) deferred_symbols: BTreeSet<usize>,
 }
 
@@ -132,7 +132,7 @@ impl Graph {
         self.outputs.iter().map(|(name, value)| (name.as_str(), self.node(*value)))
     }
 
-    /// Reads the symbols' values off `arguments`, one for each input, and checks all that the graph assumes.
+    /// Binds the symbols to the shapes of `arguments`, one for each input, and checks the graph's guards.
     pub fn bind(&self, arguments: &[impl Argument]) -> Result<Bindings> {
         let wanted = self.inputs.len();
         let given = arguments.len();
@@ -155,7 +155,7 @@ impl Graph {
                 ensure!(argument.equals(tensor), "this graph holds only where input {name:?} is {tensor}");
             }
         }
-        for guard in self.guards.iter() {
+        for guard in &self.guards {
             guard.check(&bindings)?;
         }
         Ok(bindings)
@@ -163,21 +163,21 @@ impl Graph {
 
     /// Fails if a constant lies in a file that has changed since it was loaded.
     pub fn check_unchanged(&self) -> Result<()> {
-        for node in &self.nodes {
-            if let Op::Constant(tensor) = &node.op {
-                tensor.check_unchanged()?;
-            }
-        }
-        Ok(())
+        Ok(Tensor::check_all_unchanged(self.constants())?)
     }
 
     /// [Evicts](Tensor::evict) every constant.
     pub fn evict(&self) {
-        for node in &self.nodes {
-            if let Op::Constant(tensor) = &node.op {
-                tensor.evict();
-            }
+        for tensor in self.constants() {
+            tensor.evict();
         }
+    }
+
+    fn constants(&self) -> impl Iterator<Item = &Tensor> {
+        self.nodes.iter().filter_map(|node| match &node.op {
+            Op::Constant(tensor) => Some(tensor),
+            _ => None,
+        })
     }
 
     /// The same graph with constants that [depend on no file](Tensor::detached).
@@ -190,12 +190,14 @@ impl Graph {
         Ok(self)
     }
 
-    /// The graph without its outputs, nodes and weights: all that [`bind`](Self::bind) needs.
+    /// Only the graph's inputs and guards, which is all that [`bind`](Self::bind) needs. Keep this instead of the whole
+    /// graph after compiling, so that the weights can be freed.
     pub fn interface(self) -> Self {
         Self { outputs: Vec::new(), ..self }.keeping(|_| false)
     }
 
-    /// `roots` and all that they depend on, short of each node that `is_known`. It takes no time for the other nodes.
+    /// `roots` and all that they depend on, stopping before each node that `is_known`. The time taken does not depend
+    /// on the rest of the graph.
     pub(crate) fn ancestors(&self, roots: &[Value], is_known: impl Fn(Value) -> bool) -> BTreeSet<Value> {
         let mut needed = BTreeSet::new();
         let mut pending = roots.to_vec();
@@ -207,7 +209,7 @@ impl Graph {
         needed
     }
 
-    /// The graph without the nodes that no output needs. Inputs stay, and so does structure, which binds symbols.
+    /// Dead code elimination. Inputs stay, and so does control flow, which binds symbols.
     pub(crate) fn pruned(self) -> Self {
         self.keeping(Op::is_control_flow)
     }
@@ -219,7 +221,7 @@ impl Graph {
             needed[port.0] = true;
         }
         for (index, node) in self.nodes.iter().enumerate().rev() {
-            for input in node.inputs.iter() {
+            for input in &node.inputs {
                 needed[input.0] |= needed[index];
             }
         }
@@ -227,16 +229,16 @@ impl Graph {
         for (mut node, needed) in std::mem::take(&mut self.nodes).into_iter().zip(needed) {
             moved.push(Value(self.nodes.len()));
             if needed {
-                for input in node.inputs.iter_mut() {
+                for input in &mut node.inputs {
                     *input = moved[input.0];
                 }
                 self.nodes.push(node);
             }
         }
-        for input in self.inputs.iter_mut() {
+        for input in &mut self.inputs {
             input.value = moved[input.value.0];
         }
-        for (_, value) in self.outputs.iter_mut() {
+        for (_, value) in &mut self.outputs {
             *value = moved[value.0];
         }
         self

@@ -4,9 +4,9 @@ use crate::{BinaryOp, Control, DType, Instr, Operator, Program, Result, Scalar, 
 
 /// What a node computes. The shape of the result is part of the node's [`Type`](crate::Type), not of the operation.
 ///
-/// A complete backend runs the *primitives*. A *composite* exists because a dedicated kernel is much faster; each
-/// has one decomposition into primitives, which is its definition, its fallback and its test oracle. *Structure* is run
-/// by the runtime, between the parts that backends run.
+/// A complete backend runs the *primitives*. A *composite* exists because a dedicated kernel is much faster; each has
+/// one decomposition into primitives, which is its definition, its fallback and its test oracle. *Control flow* is run
+/// by the runtime, between the partitions that backends run.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Op {
@@ -23,7 +23,7 @@ pub enum Op {
     Pad {
         /// For each axis, the index at which the input starts.
         before: Vec<Size>,
-        /// The filling, of the input's type.
+        /// The fill value, of the input's type.
         value: Scalar,
     },
     /// The inputs joined along an axis.
@@ -31,14 +31,14 @@ pub enum Op {
         /// The axis along which they are joined.
         axis: usize,
     },
-    /// Folds the input along some axes, which stay with size 1.
+    /// Reduces the input along some axes, which stay with size 1.
     Reduce {
-        /// How elements are folded.
+        /// How elements are reduced.
         op: ReduceOp,
         /// Ascending and distinct. `ArgMin` and `ArgMax` have exactly one.
         axes: Vec<usize>,
     },
-    /// The inclusive running fold along the last axis, by `Add`, `Mul`, `Min` or `Max`.
+    /// The inclusive prefix scan along the last axis, by `Add`, `Mul`, `Min` or `Max`.
     Scan(BinaryOp),
     /// The `I64` indices that sort the last axis. Equal elements keep their order, and NaN is the greatest.
     Sort {
@@ -63,18 +63,18 @@ pub enum Op {
     /// The result has the inputs' type, or is `I32` for inputs of `I16`.
     MatMul,
     /// Composite: the cross-correlation of `[batch, channels, spatial…]` with the weights
-    /// `[filters, channels / groups, window…]`, padded with zeros. It has two or more spatial axes, and no bias.
+    /// `[out_channels, channels / groups, window…]`, padded with zeros. It has two or more spatial axes, and no bias.
     /// Its types are those of a `MatMul`.
     Conv {
         /// One for each spatial axis.
         windows: Vec<Window>,
-        /// The number of independent groups that channels and filters are split into.
+        /// The number of independent groups that input and output channels are split into.
         groups: usize,
     },
-    /// Composite: folds each window of `[batch, channels, spatial…]`, ignoring the padding.
+    /// Composite: reduces each window of `[batch, channels, spatial…]`, ignoring the padding.
     /// It has two or more spatial axes.
     Pool {
-        /// How a window is folded.
+        /// How a window is reduced.
         op: PoolOp,
         /// One for each spatial axis.
         windows: Vec<Window>,
@@ -97,14 +97,14 @@ pub enum Op {
         /// The number of weights that share a scale.
         block: usize,
     },
-    /// Composite: `softmax(scores(q · kᵀ)) · v` in `F32`, for the inputs `q` of `[…, heads, m, d]`, `k` of
-    /// `[…, shared, n, d]` and `v` of `[…, shared, n, e]`. Each shared head serves a run of adjacent heads, whose
-    /// length is a constant.
+    /// Composite: attention, `softmax(scores(q · kᵀ)) · v`, in `F32`. The inputs are `q` of `[…, heads, m, d]`, `k` of
+    /// `[…, kv_heads, n, d]` and `v` of `[…, kv_heads, n, e]`. As in GQA, each KV head serves a group of adjacent query
+    /// heads, whose size is a constant.
     Attention {
-        /// Makes a score from its product, [`Instr::Produced`], and has no [`Instr::Index`]. Its operands are the
-        /// inputs after `v`, which repeat as a `Map`'s do to fill `[…, heads, m, n]`.
+        /// Scales and masks a score. It reads the dot product as [`Instr::Produced`], and has no [`Instr::Index`]. Its
+        /// operands are the inputs after `v`, which broadcast as a `Map`'s do to `[…, heads, m, n]`.
         scores: Program,
-        /// Whether a row whose softmax is NaN, as that of a query that may see no key is, gives zeros.
+        /// Whether a row whose softmax is NaN gives zeros. That happens when all keys are masked for a query.
         safe_softmax: bool,
     },
     /// Composite: a `Map` whose program may have sums and look-ups.
@@ -116,11 +116,12 @@ pub enum Op {
     },
     /// A user's own operation.
     Custom(Operator),
-    /// Structure: binds this symbol to the value of its input, an `I64` with no axes. Its own result means nothing.
+    /// Control flow: binds this symbol to the value of its input, an `I64` with no axes. Its own result is unused.
     BindDim(Size),
-    /// Structure: a branch or a loop. Its own result means nothing: a `TupleElement` node follows it for each real one.
+    /// Control flow: a branch or a loop. Its own result is unused: a `TupleElement` node follows it for each real
+    /// one.
     Control(Control),
-    /// Structure: one result of its input, a `Control` node.
+    /// Control flow: one result of its input, a `Control` node.
     TupleElement {
         /// Which of the results it is.
         index: usize,
@@ -144,7 +145,8 @@ impl Op {
         )
     }
 
-    /// Whether the runtime runs it, so that no backend ever sees it.
+    /// Whether it is a branch, a loop, one of their results, or a [`BindDim`](Self::BindDim). The runtime runs these,
+    /// so no backend ever sees one.
     pub fn is_control_flow(&self) -> bool {
         matches!(self, Self::BindDim(_) | Self::Control(_) | Self::TupleElement { .. })
     }
@@ -175,7 +177,7 @@ impl Op {
         Ok(Self::Pad { before: before.clone(), value: code })
     }
 
-    /// A short name. A `Map` of one step is named after it.
+    /// A short name. A `Map` of one instruction is named after it.
     pub fn name(&self) -> String {
         let name = match self {
             Self::Map(program) => match program.instr(program.outputs()[0]) {
@@ -253,7 +255,8 @@ pub enum View {
     },
 }
 
-/// How a [`Reduce`](Op::Reduce) folds. Floats narrower than `F32` accumulate in at least `F32`; integers wrap.
+/// How a [`Reduce`](Op::Reduce) combines elements. Floats narrower than `F32` accumulate in at least `F32`; integers
+/// wrap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ReduceOp {
@@ -273,7 +276,7 @@ pub enum ReduceOp {
     ArgMax,
 }
 
-/// How a [`Pool`](Op::Pool) folds a window.
+/// How a [`Pool`](Op::Pool) reduces a window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum PoolOp {

@@ -13,8 +13,9 @@ type Function = dyn Fn(&[Tensor]) -> Result<Tensor> + Send + Sync;
 type Decomposition = dyn for<'g> Fn(&[Var<'g>]) -> Result<Var<'g>> + Send + Sync;
 type Gradient = dyn for<'g> Fn(&[Var<'g>], Var<'g>) -> Result<Vec<Option<Var<'g>>>> + Send + Sync;
 
-/// An operation of your own with one result: a shape rule, and any of a function for the host, kernels for other
-/// backends, and a decomposition. A backend runs its own kernel, else the decomposition; else the next backend is asked.
+/// A custom operator with one result. It has a shape rule, and any of: a function for the host, kernels for other
+/// backends, and a decomposition. A backend runs its own kernel if there is one, and otherwise the decomposition. If it
+/// can do neither, the next backend is asked.
 ///
 /// An operator is equal only to its clones, whatever its name.
 ///
@@ -48,10 +49,10 @@ impl Operator {
         Self(Arc::new(Definition {
             name: name.into(),
             rule: Arc::new(rule),
-            function: Default::default(),
-            kernels: Default::default(),
-            decomposition: Default::default(),
-            gradient: Default::default(),
+            function: None,
+            kernels: Vec::new(),
+            decomposition: None,
+            gradient: None,
         }))
     }
 
@@ -85,7 +86,7 @@ impl Operator {
         self
     }
 
-    /// The name, which is only for people.
+    /// The name, which is only for display.
     pub fn name(&self) -> &str {
         &self.0.name
     }
@@ -104,18 +105,18 @@ impl Operator {
     pub fn call(&self, inputs: &[Tensor], dtype: DType, shape: &Shape) -> Result<Tensor> {
         let missing = || Error::Unsupported(format!("{} has no function for the host", self.name()));
         let result = self.0.function.as_ref().ok_or_else(missing)?(inputs)?;
-        let given = (result.dtype(), result.shape());
         ensure!(
-            given == (dtype, shape),
+            result.dtype() == dtype && result.shape() == shape,
             "{} gave {} {}, but its rule says {dtype} {shape}",
             self.name(),
-            given.0,
-            given.1
+            result.dtype(),
+            result.shape()
         );
         Ok(result)
     }
 
-    /// What its [gradient rule](Self::with_gradient) gives, if it has one.
+    /// Applies its [gradient rule](Self::with_gradient) to a node's `inputs` and the `gradient` of its result. Returns
+    /// the gradient of each input, or `None` if the operator has no rule.
     pub fn gradient<'g>(&self, inputs: &[Var<'g>], gradient: Var<'g>) -> Option<Result<Vec<Option<Var<'g>>>>> {
         Some(self.0.gradient.as_ref()?(inputs, gradient))
     }

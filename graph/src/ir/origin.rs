@@ -1,4 +1,4 @@
-//! What a node stands for.
+//! The source node that a graph node came from.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -12,7 +12,7 @@ pub struct Origin(Arc<Fields>);
 struct Fields {
     name: String,
     operator: String,
-    /// For a gather that only checks a condition: what it means that an index is out of range.
+    /// For a gather that only checks a condition: the error message for an index that is out of range.
     assertion: Option<String>,
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::{BinaryOp, DType, Scalar, Size, UnaryOp};
 
-/// The result of one instruction of a [`Program`].
+/// A virtual register: the result of one instruction of a [`Program`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Reg(usize);
 
@@ -15,7 +15,7 @@ impl Reg {
     }
 }
 
-/// One step of a [`Program`]. Its operands are of the type of its result, unless it says otherwise.
+/// One instruction of a [`Program`]. Its operands are of the type of its result, unless it says otherwise.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Instr {
@@ -41,7 +41,7 @@ pub enum Instr {
     Load {
         /// The table's position among them.
         table: usize,
-        /// An `I64`. One that is out of range stands for the nearer end.
+        /// An `I64`. One that is out of range is clamped.
         index: Reg,
     },
     /// In a formula, the `I64` counter of the sum around it that has this level.
@@ -85,7 +85,7 @@ impl Instr {
 
 /// A scalar program in single-assignment form, run once for each element of a shape.
 ///
-/// A backend may keep `F16` and `BF16` values in `F32` between steps, but a `Cast` always takes effect.
+/// A backend may keep `F16` and `BF16` values in `F32` between instructions, but a `Cast` always takes effect.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Program {
     instrs: Vec<(Instr, DType)>,
@@ -98,7 +98,7 @@ impl Program {
         Self { instrs: vec![(instr, dtype)], outputs: vec![Reg(0)] }
     }
 
-    /// Appends an instruction whose result has the type `dtype`, unless the program already has it.
+    /// Appends an instruction whose result has the type `dtype`. If the program already has it, returns that register.
     pub fn push(&mut self, instr: Instr, dtype: DType) -> Reg {
         let step = (instr, dtype);
         Reg(self.instrs.iter().position(|known| *known == step).unwrap_or_else(|| {
@@ -107,7 +107,8 @@ impl Program {
         }))
     }
 
-    /// Appends the steps of `other`, whose operand `i` is `operands[i]`, and returns its outputs.
+    /// Appends the instructions of `other`, with its operand `i` replaced by `operands[i]`, and returns the registers
+    /// of its outputs. This is how element-wise operations are fused.
     pub fn inline(&mut self, other: &Program, operands: &[Reg]) -> Vec<Reg> {
         self.inline_with_tables(other, operands, &[])
     }
@@ -127,7 +128,7 @@ impl Program {
         other.outputs.iter().map(|output| regs[output.0]).collect()
     }
 
-    /// The steps that `result` needs, and which of the old operands and tables are the new program's.
+    /// The instructions that `result` needs, and which of the old operands and tables are the new program's.
     pub(crate) fn pruned(&self, result: Reg) -> (Self, Vec<usize>, Vec<usize>) {
         let mut needed = vec![false; self.instrs.len()];
         needed[result.0] = true;

@@ -1,4 +1,4 @@
-//! The frame of a module's file: a header, the manifest, the weights, and a checksum of all three.
+//! The container of a module's file: a header, the manifest, the weights, and a checksum of all three.
 
 use std::fs::File;
 use std::io::{Read, Write};
@@ -49,7 +49,9 @@ pub(super) fn write(
         checksum.update(bytes);
         out.write_all(bytes)
     };
-    [MAGIC, numbers.as_flattened(), &manifest, weights_header].into_iter().try_for_each(&mut put)?;
+    for section in [MAGIC, numbers.as_flattened(), &manifest, weights_header] {
+        put(section)?;
+    }
     for tensor in tensors {
         let written = put(tensor.bytes());
         tensor.check_unchanged()?;
@@ -59,7 +61,7 @@ pub(super) fn write(
     Ok(out.write_all(&checksum.digest().to_le_bytes())?)
 }
 
-/// The manifest and the weights of a file that is whole.
+/// The manifest and the weights of a file, after checking its length and checksum.
 pub(super) fn read(bytes: &Bytes, file: Option<&MappedFile>) -> Result<(Bytes, Bytes), Reason> {
     if bytes.is_empty() {
         return Err("the file is empty".into());

@@ -72,7 +72,8 @@ fn decode(stored: &form::Graph, tensors: &[Tensor]) -> Result<Graph> {
 
 /// Works each size out with today's arithmetic, which brings it into today's canonical form.
 ///
-/// Sizes refer to each other, so without the limits a few entries could spell one that fills the stack or the memory.
+/// Sizes refer to each other, so without the limits a few entries could describe one that fills the stack or the
+/// memory.
 fn sizes(stored: &form::Graph) -> Result<Vec<Size>> {
     let mut table: Vec<Size> = Vec::new();
     let bounded = |size: Size| limits::check_size(&size).map(|()| size);

@@ -71,7 +71,7 @@ struct Manifest {
 }
 
 impl Module {
-    /// The name of a function where nobody has chosen another.
+    /// The default name of a function.
     pub const MAIN: &str = "main";
 
     /// Checks the file at `path` and maps its weights. If it is then written to in place, sessions keep their answers,
@@ -90,7 +90,7 @@ impl Module {
         Self::read(bytes.into(), None).map_err(|reason| Error::Invalid(reason.to_string()))
     }
 
-    /// Writes the module, replacing any file at `path` in one step. Equal weights are stored once.
+    /// Writes the module, replacing any file at `path` atomically. Equal weights are stored once.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let (manifest, tensors) = self.encode()?;
         Ok(replace_file(path.as_ref(), |out| write(out, &manifest, &tensors))?)

@@ -3,6 +3,9 @@
 use crate::rewrite::replace_deferring;
 use crate::{Error, Graph, Node, Op, Result};
 
+/// How deep decompositions may apply other custom operators.
+const MAX_DEPTH: usize = 16;
+
 pub(super) fn expand_operators(graph: &Graph) -> Result<Graph> {
     let operator = |node: Node<'_>| if let Op::Custom(operator) = node.op() { Some(operator.clone()) } else { None };
     let mut graph = graph.clone();
@@ -18,5 +21,3 @@ pub(super) fn expand_operators(graph: &Graph) -> Result<Graph> {
     }
     Err(Error::Invalid(format!("decompositions are nested more than {MAX_DEPTH} deep")))
 }
-
-const MAX_DEPTH: usize = 16;

@@ -21,9 +21,13 @@ impl Source for StoredFunction {
 
     fn graph(&self, example: Option<&Example>) -> Result<Graph> {
         let Some(example) = example else {
-            return self.variants.first().filter(|_| self.has_general).cloned().ok_or(Error::NeedsExample);
+            return match self.variants.first() {
+                Some(general) if self.has_general => Ok(general.clone()),
+                _ => Err(Error::NeedsExample),
+            };
         };
-        // Where the inputs leave one choice that the caller has not seen, a run checks the rest soon enough.
+        // If the inputs fit only one variant, and it is not the general one that the caller has tried already, skip its
+        // deferred guards here: the run checks them.
         let unseen = &self.variants[usize::from(self.has_general)..];
         let fitting: Vec<&Graph> = self.variants.iter().filter(|graph| bind(graph, example).is_ok()).collect();
         if let [only] = fitting[..]
@@ -60,7 +64,7 @@ fn bind(graph: &Graph, example: &Example) -> Result<(Vec<Tensor>, Bindings)> {
 }
 
 impl Graph {
-    /// Checks that all which the graph assumes holds for the call `example`. Sizes that depend on data are found with
+    /// Checks that all the graph's guards hold for the inputs `example`. Sizes that depend on data are computed with
     /// the interpreter, if a guard needs them.
     pub fn check_example(&self, example: &Example) -> Result<()> {
         let (inputs, sizes) = bind(self, example)?;

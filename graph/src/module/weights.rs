@@ -1,6 +1,7 @@
 //! A module's tensors as safetensors data, each named after its position.
 //!
-//! The manifest has their types and shapes, since safetensors lacks some of the narrow types. Those are stored as bytes.
+//! The manifest has their types and shapes, since safetensors lacks some of the narrow types. Those are stored as
+//! bytes.
 
 use std::cmp::Reverse;
 
@@ -13,15 +14,16 @@ use super::Reason;
 use super::container::ALIGNMENT;
 
 fn stored_as(tensor: &Tensor) -> (Dtype, Vec<usize>) {
-    match stored_type(tensor.dtype()).filter(|_| !tensor.dtype().is_storage()) {
-        Some(dtype) => (dtype, tensor.shape().to_vec()),
-        None => (Dtype::U8, vec![tensor.bytes().len()]),
+    match stored_type(tensor.dtype()) {
+        Some(dtype) if !tensor.dtype().is_storage() => (dtype, tensor.shape().to_vec()),
+        _ => (Dtype::U8, vec![tensor.bytes().len()]),
     }
 }
 
 /// The safetensors header, and the tensors in the order in which their bytes follow it.
 ///
-/// The format allows no gaps, so the roundest lengths come first: each tensor then starts as aligned as its length is.
+/// The format allows no gaps, so the lengths with the most trailing zero bits come first: each tensor's start is then
+/// as aligned as its length.
 pub(super) fn arrange(tensors: &[Tensor]) -> Result<(Vec<u8>, Vec<&Tensor>), Reason> {
     let mut ordered: Vec<(usize, &Tensor)> = tensors.iter().enumerate().collect();
     ordered.sort_by_key(|(_, tensor)| Reverse((tensor.bytes().len() | ALIGNMENT).trailing_zeros()));

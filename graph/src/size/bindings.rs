@@ -30,10 +30,11 @@ impl Bindings {
         Ok(shape)
     }
 
-    /// Binds the new symbols of a [`TupleElement`](crate::Op::TupleElement) node, from the shape that its value has.
+    /// Binds the new symbols in the `declared` shape of a [`TupleElement`](crate::Op::TupleElement) node to the
+    /// `actual` shape of its value. It is an error if the two disagree.
     pub fn observe(&mut self, declared: &[Size], actual: &[usize]) -> Result<()> {
         let fits = self.unify(declared, actual);
-        ensure!(fits, "a result has the sizes {actual:?}, where {declared:?} were foreseen");
+        ensure!(fits, "a result has the sizes {actual:?}, where {declared:?} were expected");
         Ok(())
     }
 
@@ -44,7 +45,8 @@ impl Bindings {
         self.observe(std::slice::from_ref(symbol), &[value as usize])
     }
 
-    /// The values of these [symbols](crate::Graph::symbols) alone.
+    /// Only the bindings of these symbols, which must be in the order of [`Graph::symbols`](crate::Graph::symbols). Use
+    /// it as the key of a plan that depends on no others.
     pub fn restricted_to(&self, symbols: &[Size]) -> Self {
         let value = |size: &Size| size.as_symbol().and_then(|symbol| Some((symbol.id, self.get(symbol)?)));
         Self { values: symbols.iter().filter_map(value).collect() }

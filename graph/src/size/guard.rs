@@ -1,4 +1,4 @@
-//! Facts about sizes that a graph assumes, to be checked when its symbols are bound.
+//! Guards: relations between sizes that a graph assumes, and that are checked when its symbols are bound.
 
 use std::fmt;
 
@@ -71,7 +71,10 @@ impl Guard {
             return Ok(());
         }
         let error = Error::Invalid(format!("needs {self}, but {left} {} {right}", self.relation.negated()));
-        Err(self.origin.iter().fold(error, Error::at))
+        Err(match &self.origin {
+            Some(origin) => error.at(origin),
+            None => error,
+        })
     }
 }
 

@@ -17,10 +17,20 @@ use std::sync::Arc;
 pub use bindings::Bindings;
 pub(crate) use guard::{Guard, Relation};
 pub(crate) use parts::SizeExpr;
+pub(crate) use simplify::gcd;
 
 /// An integer that may depend on symbols, such as `batch` or `(height + 1)/2`.
 ///
 /// Sizes take `+`, `-`, `*`, and `/`, which rounds down and gives 0 for a divisor of 0. Arithmetic saturates.
+///
+/// ```
+/// # use ferrule_graph::*;
+/// # let g = Builder::new();
+/// let n = g.symbol("n");
+/// assert_eq!((&n * 6 + 3) / 3, &n * 2 + 1);
+/// assert_eq!(((&n + 1) * (&n - 1)).to_string(), "n·n - 1");
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Size(Repr);
 
@@ -52,7 +62,7 @@ enum Function {
     Max,
 }
 
-/// An unknown between 0 and [`Symbol::MAX`]. Its name is only for people.
+/// An unknown between 0 and [`Symbol::MAX`]. Its name is only for display.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Symbol {
     pub(crate) id: usize,
@@ -84,6 +94,15 @@ impl Size {
     pub const ONE: Self = Self(Repr::Known(1));
 
     /// The value, if it depends on no symbol.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let n = g.symbol("n");
+    /// assert_eq!(n.known(), None);
+    /// assert_eq!((&n + 2 - &n).known(), Some(2));
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn known(&self) -> Option<i64> {
         match self.0 {
             Repr::Known(value) => Some(value),
@@ -92,16 +111,35 @@ impl Size {
     }
 
     /// The product of `sizes`: the number of elements of a shape.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let batch = g.symbol("batch");
+    /// assert_eq!(Size::product(&shape![batch, 3, 4]), batch * 12);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn product<'a>(sizes: impl IntoIterator<Item = &'a Size>) -> Self {
         sizes.into_iter().fold(Self::ONE, |product, size| product * size)
     }
 
     /// The value under `bindings`, if they bind every symbol in it.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let n = g.symbol("n");
+    /// g.input("x", DType::F32, [&n])?;
+    /// let bindings = g.finish().bind(&[Tensor::zeros(DType::F32, [5])?])?;
+    /// assert_eq!((n * 2).eval(&bindings), Some(10));
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn eval(&self, bindings: &Bindings) -> Option<i64> {
         self.0.eval(&|symbol| bindings.get(symbol))
     }
 
-    /// The value with every symbol at a middling size: for choices that bear on speed, never on results.
+    /// An estimate of the value, with every symbol taken as 256. Use it for heuristics that affect speed, never
+    /// results.
     pub fn estimate(&self) -> i64 {
         self.0.eval(&|_| Some(256)).unwrap_or(0)
     }
@@ -156,12 +194,13 @@ impl Size {
         distinct.into_iter().flat_map(Size::symbols).collect()
     }
 
-    /// How long the expression is; of two equal sizes, a graph keeps the shorter.
+    /// The number of symbols and operations in the expression, which is 0 for a constant. Of two equal sizes, a graph
+    /// keeps the less complex.
     pub fn complexity(&self) -> usize {
         self.0.complexity()
     }
 
-    /// How deep opaque factors lie inside each other.
+    /// How deep opaque factors are nested.
     pub(crate) fn nesting(&self) -> usize {
         self.0.nesting()
     }
@@ -250,10 +289,18 @@ impl fmt::Display for Repr {
         // The constant sorts first, and reads best last.
         let (constant, rest) = terms.split_at(usize::from(terms[0].factors.is_empty()));
         for (i, term) in rest.iter().chain(constant).enumerate() {
-            let sign = [["", "-"], [" + ", " - "]][usize::from(i > 0)][usize::from(term.coefficient < 0)];
+            let sign = match (i == 0, term.coefficient < 0) {
+                (true, false) => "",
+                (true, true) => "-",
+                (false, false) => " + ",
+                (false, true) => " - ",
+            };
             let magnitude = term.coefficient.unsigned_abs();
-            let number = (magnitude != 1 || term.factors.is_empty()).then(|| magnitude.to_string());
-            let parts: Vec<String> = number.into_iter().chain(term.factors.iter().map(Factor::to_string)).collect();
+            let mut parts = Vec::new();
+            if magnitude != 1 || term.factors.is_empty() {
+                parts.push(magnitude.to_string());
+            }
+            parts.extend(term.factors.iter().map(Factor::to_string));
             write!(f, "{sign}{}", parts.join("·"))?;
         }
         Ok(())

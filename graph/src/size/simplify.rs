@@ -6,6 +6,15 @@ use super::{Factor, Function, Repr, Size, Symbol, Term};
 
 impl Size {
     /// The smaller of two sizes.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let n = g.symbol("n");
+    /// assert_eq!(n.min(&n + 1), n);
+    /// assert_eq!(n.min(8).to_string(), "min(8, n)");
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn min(&self, other: impl Into<Size>) -> Self {
         Self::apply(Function::Min, self, &other.into())
     }
@@ -16,6 +25,15 @@ impl Size {
     }
 
     /// The quotient, rounded up.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// assert_eq!(Size::from(7).div_ceil(2), 4);
+    /// let n = g.symbol("n");
+    /// assert_eq!((&n * 2 + 1).div_ceil(2), n + 1);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn div_ceil(&self, divisor: impl Into<Size>) -> Self {
         let divisor = divisor.into();
         match divisor.known() {
@@ -25,6 +43,13 @@ impl Size {
     }
 
     /// A range that holds the value, whatever the symbols are.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// assert_eq!((g.symbol("n").min(8) + 1).bounds(), 1..=9);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn bounds(&self) -> RangeInclusive<i64> {
         let (low, high) = self.0.bounds();
         let clamp = |bound: i128| bound.clamp(i64::MIN.into(), i64::MAX.into()) as i64;
@@ -60,7 +85,10 @@ impl Size {
             _ => return None,
         };
         let [Factor::Apply(inner, Repr::Known(b), a)] = &factors[..] else { return None };
-        let limit = function.eval(b.checked_add(k)?, c.known().filter(|_| *inner == function)?);
+        if *inner != function {
+            return None;
+        }
+        let limit = function.eval(b.checked_add(k)?, c.known()?);
         Some(Self::apply(function, &(Self(a.clone()) + k), &limit.into()))
     }
 
@@ -112,7 +140,16 @@ impl Size {
         self.div_exact(divisor).filter(|quotient| *quotient == 0 || !divisor.bounds().contains(&0))
     }
 
-    /// The size that, times `divisor`, gives this one, if simple means find it.
+    /// The exact quotient, if polynomial long division finds one. Unlike `/`, it cancels a divisor that may be zero.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let n = g.symbol("n");
+    /// assert_eq!((&n * 12).div_exact(&(&n * 4)), Some(3.into()));
+    /// assert_eq!((&n + 1).div_exact(&n), None);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn div_exact(&self, divisor: &Size) -> Option<Self> {
         let mut rest = self.clone();
         let mut quotient = Self::ZERO;
@@ -142,7 +179,8 @@ fn ordered<'a>(a: &'a Size, b: &'a Size) -> Option<(&'a Size, &'a Size)> {
     if high <= 0 { Some((a, b)) } else { (low >= 0).then_some((b, a)) }
 }
 
-fn gcd(a: u64, b: u64) -> u64 {
+/// The greatest common divisor.
+pub(crate) fn gcd(a: u64, b: u64) -> u64 {
     if b == 0 { a } else { gcd(b, a % b) }
 }
 

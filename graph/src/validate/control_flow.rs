@@ -1,5 +1,5 @@
-//! The rules of measured sizes, branches and loops. A body checks its own arguments in each call, and the shape of a
-//! result is checked when it arrives, so what is left is the number and the types of the values that are handed on.
+//! The rules of control-flow nodes. A body checks its own arguments in each call, and the shape of a result is checked
+//! when it arrives. What is left to check here is the number and the types of the values that are passed.
 
 use super::{Constraints, inputs};
 use crate::error::ensure;
@@ -23,7 +23,11 @@ pub(super) fn check(graph: &Graph, node: Node<'_>, constraints: &mut Constraints
         }
         _ => {
             let [value] = inputs(node)?;
-            ensure!(value.dtype() == DType::I64 && value.shape().rank() == 0, "it cannot measure {}", value.ty());
+            ensure!(
+                value.dtype() == DType::I64 && value.shape().rank() == 0,
+                "it cannot bind a size to {}",
+                value.ty()
+            );
             Ok(())
         }
     }

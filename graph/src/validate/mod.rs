@@ -1,4 +1,4 @@
-//! Checks that a graph which no builder made is as sound as one that it did.
+//! Validates a graph that no builder made, such as one from a file.
 //!
 //! Types, ranks and axes are checked at once. A relation between sizes is proved or refuted if possible; otherwise it
 //! becomes a guard, unless the graph has it already. So nothing runs on sizes that do not fit, whatever a file says.
@@ -28,7 +28,7 @@ pub(crate) fn validate(mut graph: Graph) -> Result<Graph> {
     Ok(graph)
 }
 
-/// Checks one primitive or composite, and gives what it needs of sizes and cannot prove.
+/// Checks one primitive or composite, and returns the guards that it needs.
 pub(crate) fn requirements(node: Node<'_>) -> Result<Vec<Guard>> {
     let mut constraints = Constraints { known: HashSet::new(), guards: Vec::new(), origin: None };
     operations::check(node, &mut constraints)?;
@@ -44,7 +44,7 @@ fn check(graph: &Graph, node: Node<'_>, constraints: &mut Constraints) -> Result
     let shape = node.shape();
     ensure!(matches!(op, Op::TupleElement { .. }) || node.inputs().all(has_value), "an input has no value");
     limits::check_shape(shape)?;
-    for size in shape.iter() {
+    for size in shape {
         constraints.at_most(0, size)?;
     }
     if let Some(dtype) = node.dtypes().find(|dtype| dtype.is_storage()) {
@@ -70,7 +70,7 @@ fn inputs<const N: usize>(node: Node<'_>) -> Result<[Node<'_>; N]> {
 /// The symbols that have a value when the next node runs, by id.
 struct Symbols {
     bound: HashSet<usize>,
-    /// Those of them that structure has bound.
+    /// Those of them that control-flow nodes have bound.
     deferred_symbols: Vec<usize>,
 }
 
@@ -96,9 +96,9 @@ impl Symbols {
 struct Constraints {
     /// Proved, or guarded.
     known: HashSet<(Size, Relation, Size)>,
-    /// Those that the graph lacked.
+    /// The guards that the graph lacked.
     guards: Vec<Guard>,
-    /// That of the node which is being checked.
+    /// The origin of the node that is being checked.
     origin: Option<Origin>,
 }
 
@@ -126,12 +126,19 @@ impl Constraints {
 
     fn same_shape(&mut self, a: &[Size], b: &[Size]) -> Result<()> {
         ensure!(a.len() == b.len(), "the shapes {a:?} and {b:?} must be equal");
-        a.iter().zip(b).try_for_each(|(a, b)| self.equal(a, b))
+        for (a, b) in a.iter().zip(b) {
+            self.equal(a, b)?;
+        }
+        Ok(())
     }
 
     fn broadcasts(&mut self, from: &[Size], to: &[Size]) -> Result<()> {
         ensure!(from.len() <= to.len(), "{from:?} cannot be broadcast to {to:?}");
-        let pairs = from.iter().rev().zip(to.iter().rev());
-        pairs.filter(|(own, _)| **own != 1).try_for_each(|(own, size)| self.equal(own, size))
+        for (own, size) in from.iter().rev().zip(to.iter().rev()) {
+            if *own != 1 {
+                self.equal(own, size)?;
+            }
+        }
+        Ok(())
     }
 }

@@ -39,7 +39,8 @@ pub(super) fn check(node: Node<'_>, constraints: &mut Constraints) -> Result<()>
         Op::Formula { program, tables } => formula(node, program, *tables, constraints)?,
         Op::Custom(operator) => {
             let ty = operator.result(&node.inputs().map(|input| input.ty().clone()).collect::<Vec<_>>())?;
-            constraints.same_shape(&ty.shape, node.shape()).map(|()| ty.dtype)?
+            constraints.same_shape(&ty.shape, node.shape())?;
+            ty.dtype
         }
         Op::Input | Op::BindDim(_) | Op::Control(_) | Op::TupleElement { .. } => node.dtype(),
     };
@@ -76,7 +77,10 @@ fn formula(node: Node<'_>, program: &Program, tables: usize, constraints: &mut C
     }
     let dtype = instrs(program, &dtypes[..first], Some(&dtypes[first..]), None, node.shape().rank())?;
     let counters = program.counters();
-    let is_closed = |(instr, _): (&Instr, DType)| !matches!(instr, Instr::Sum { level, term, .. } if counters[term.index()] >> (level + 1) != 0);
+    let is_closed = |(instr, _): (&Instr, DType)| match instr {
+        Instr::Sum { level, term, .. } => counters[term.index()] >> (level + 1) == 0,
+        _ => true,
+    };
     ensure!(
         counters[program.outputs()[0].index()] == 0 && program.instrs().all(is_closed),
         "a counter lies outside its sum"
@@ -84,8 +88,8 @@ fn formula(node: Node<'_>, program: &Program, tables: usize, constraints: &mut C
     Ok(dtype)
 }
 
-/// Checks the type of each step of a program that may index `rank` axes, and gives that of its result. Only a formula
-/// has `tables`, and sums.
+/// Checks the type of each instruction of a program that may index `rank` axes, and gives that of its result. Only a
+/// formula has `tables`, and sums.
 fn instrs(
     program: &Program,
     operands: &[DType],
@@ -93,24 +97,22 @@ fn instrs(
     produced: Option<DType>,
     rank: usize,
 ) -> Result<DType> {
+    let may_loop = |level: usize| tables.is_some() && level < MAX_LOOP_DEPTH;
     for (position, (instr, dtype)) in program.instrs().enumerate() {
         let of = |reg| program.dtype(reg);
         let result = match *instr {
             Instr::Operand(input) => operands.get(input).copied(),
             Instr::Produced => produced,
             Instr::Const(_) | Instr::Cast(_) => Some(dtype),
-            Instr::Index(axis) => (axis < rank).then_some(DType::I64),
+            Instr::Index(axis) if axis < rank => Some(DType::I64),
             Instr::Size(_) => Some(DType::I64),
             Instr::Unary(op, a) => op.result(of(a)),
-            Instr::Binary(op, a, b) => op.result(of(a)).filter(|_| of(a) == of(b)),
-            Instr::Select(condition, a, b) => (of(condition) == DType::Bool && of(a) == of(b)).then(|| of(a)),
-            Instr::Load { table, index } => {
-                tables.and_then(|all| all.get(table).copied()).filter(|_| of(index) == DType::I64)
-            }
-            Instr::Counter(level) => tables.and(Some(DType::I64)).filter(|_| level < MAX_LOOP_DEPTH),
-            Instr::Sum { level, term, .. } => {
-                tables.and(BinaryOp::Add.result(of(term))).filter(|_| level < MAX_LOOP_DEPTH && !dtype.is_half())
-            }
+            Instr::Binary(op, a, b) if of(a) == of(b) => op.result(of(a)),
+            Instr::Select(condition, a, b) if of(condition) == DType::Bool && of(a) == of(b) => Some(of(a)),
+            Instr::Load { table, index } if of(index) == DType::I64 => tables.and_then(|all| all.get(table).copied()),
+            Instr::Counter(level) if may_loop(level) => Some(DType::I64),
+            Instr::Sum { level, term, .. } if may_loop(level) && !dtype.is_half() => BinaryOp::Add.result(of(term)),
+            _ => None,
         };
         ensure!(result == Some(dtype), "step {position} cannot give {dtype}");
     }
@@ -120,7 +122,9 @@ fn instrs(
 fn attention(node: Node<'_>, scores: &Program, constraints: &mut Constraints) -> Result<DType> {
     let is_sound = node.inputs().len() >= 3 && node.inputs().take(3).all(|input| input.dtype() == DType::F32);
     ensure!(is_sound, "it needs queries, keys and values of f32");
-    let [q, k, v] = [0, 1, 2].map(|position| &node.input(position).shape()[..]);
+    let q = &node.input(0).shape()[..];
+    let k = &node.input(1).shape()[..];
+    let v = &node.input(2).shape()[..];
     let ([batch @ .., heads, queries, head_dim], [.., kv_heads, keys, _], [.., width]) = (q, k, v) else {
         return Err(Error::Invalid("it needs heads of matrices".into()));
     };
@@ -191,7 +195,8 @@ fn concat(node: Node<'_>, axis: usize, constraints: &mut Constraints) -> Result<
         constraints.same_shape(&replaced(part, axis, std::slice::from_ref(whole))?, node.shape())?;
         sum = sum + &part.shape()[axis];
     }
-    constraints.equal(sum, whole).map(|()| node.dtype())
+    constraints.equal(sum, whole)?;
+    Ok(node.dtype())
 }
 
 fn reduce(node: Node<'_>, op: ReduceOp, axes: &[usize], constraints: &mut Constraints) -> Result<DType> {
@@ -199,7 +204,7 @@ fn reduce(node: Node<'_>, op: ReduceOp, axes: &[usize], constraints: &mut Constr
     let mut shape = input.shape().clone();
     let are_axes = axes.is_sorted_by(|a, b| a < b) && axes.last().is_some_and(|&last| last < shape.rank());
     ensure!(are_axes, "{axes:?} are not ascending axes of {shape}");
-    for &axis in axes.iter() {
+    for &axis in axes {
         shape[axis] = Size::ONE;
     }
     constraints.same_shape(&shape, node.shape())?;
@@ -209,7 +214,8 @@ fn reduce(node: Node<'_>, op: ReduceOp, axes: &[usize], constraints: &mut Constr
         ReduceOp::Min | ReduceOp::Max => Ok(input.dtype()),
         ReduceOp::ArgMin | ReduceOp::ArgMax => {
             ensure!(axes.len() == 1, "it needs one axis");
-            constraints.at_most(1, &input.shape()[axes[0]]).map(|()| DType::I64)
+            constraints.at_most(1, &input.shape()[axes[0]])?;
+            Ok(DType::I64)
         }
     }
 }
@@ -218,7 +224,8 @@ fn reduce(node: Node<'_>, op: ReduceOp, axes: &[usize], constraints: &mut Constr
 fn rows(node: Node<'_>, constraints: &mut Constraints) -> Result<DType> {
     let [input] = inputs(node)?;
     size_of(input, 0)?;
-    constraints.same_shape(input.shape(), node.shape()).map(|()| input.dtype())
+    constraints.same_shape(input.shape(), node.shape())?;
+    Ok(input.dtype())
 }
 
 fn scatter(node: Node<'_>, axis: usize, combine: Option<BinaryOp>, constraints: &mut Constraints) -> Result<DType> {
@@ -280,8 +287,9 @@ fn matmul_dtype(node: Node<'_>, a: Node<'_>, b: Node<'_>) -> Result<DType> {
 }
 
 fn accumulated(op: BinaryOp, dtype: DType) -> Result<DType> {
-    let folds = matches!(op, BinaryOp::Add | BinaryOp::Mul | BinaryOp::Min | BinaryOp::Max);
-    op.result(dtype).filter(|_| folds).ok_or_else(|| Error::Invalid(format!("{op:?} cannot accumulate {dtype}")))
+    let accumulates = matches!(op, BinaryOp::Add | BinaryOp::Mul | BinaryOp::Min | BinaryOp::Max);
+    ensure!(accumulates && op.result(dtype).is_some(), "{op:?} cannot accumulate {dtype}");
+    Ok(dtype)
 }
 
 fn float(dtype: DType) -> Result<DType> {
@@ -297,7 +305,8 @@ fn size_of(node: Node<'_>, axis: usize) -> Result<&Size> {
 
 /// The shape of `node` with `sizes` in the place of one axis.
 fn replaced(node: Node<'_>, axis: usize, sizes: &[Size]) -> Result<Vec<Size>> {
-    size_of(node, axis).map(|_| [&node.shape()[..axis], sizes, &node.shape()[axis + 1..]].concat())
+    size_of(node, axis)?;
+    Ok([&node.shape()[..axis], sizes, &node.shape()[axis + 1..]].concat())
 }
 
 fn gathered(data: Node<'_>, indices: Node<'_>, axis: usize) -> Result<Vec<Size>> {

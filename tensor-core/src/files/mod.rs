@@ -44,10 +44,10 @@ fn in_file(path: &Path, reason: impl ToString) -> Error {
     Error::File { path: path.into(), reason: reason.to_string() }
 }
 
-/// The tensors of a file with their names. That of an `.npy` file's only tensor is empty.
+/// Reads a file's tensors with their names. The one tensor of an `.npy` file has an empty name.
 ///
-/// NumPy arrays may have either byte order and either axis order, and may be compressed. The tensors are in
-/// memory, whatever becomes of the file.
+/// NumPy arrays may have either byte order, C or Fortran order, and may be compressed. The tensors are copied into
+/// memory, so later changes to the file do not affect them.
 pub fn read(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
     let path = path.as_ref();
     let format = FileFormat::of(path)?;
@@ -66,7 +66,7 @@ pub fn read(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
 
 /// Writes named tensors. An `.npy` file takes exactly one, and drops its name.
 ///
-/// The file is replaced in one step: readers see all of the old content or all of the new, and a failure keeps the old.
+/// The file is replaced atomically: readers see all of the old content or all of the new, and a failure keeps the old.
 pub fn write(path: impl AsRef<Path>, tensors: &[(String, Tensor)]) -> Result<()> {
     let path = path.as_ref();
     let mut names = HashSet::new();

@@ -39,7 +39,9 @@ pub(super) fn read(mut source: impl Read, length: u64) -> Result<Tensor, Reason>
     let mut data = HostBuffer::zeroed(needed)?;
     source.read_exact(&mut data)?;
     if element.endianness() == Endianness::Big {
-        data.chunks_exact_mut(dtype.bytes()).for_each(<[u8]>::reverse);
+        for element in data.chunks_exact_mut(dtype.bytes()) {
+            element.reverse();
+        }
     }
     let tensor = Tensor::from_buffer(dtype, &shape, data)?;
     if header.order() == Order::C {
@@ -67,7 +69,7 @@ fn read_header(source: &mut impl Read) -> Result<(NpyHeader, u64), Reason> {
     Ok((header, bytes.len() as u64))
 }
 
-/// Refuses what would exhaust the stack of the header's parser, or overflow its arithmetic.
+/// Rejects headers that would overflow the parser's stack or its arithmetic.
 fn check_literal(text: &str) -> Result<(), Reason> {
     if text.matches(['{', '[', '(']).count() > 2 {
         return Err("NumPy's structured types are not supported".into());

@@ -26,7 +26,7 @@ pub(super) fn read(file: &MappedFile) -> Result<Vec<(String, Tensor)>, Reason> {
 
 /// The format allows no gaps, so the widest types come first, which aligns each tensor.
 pub(super) fn write(out: &mut impl Write, tensors: &[(String, Tensor)]) -> Result<(), Reason> {
-    let mut ordered = Vec::from_iter(tensors);
+    let mut ordered: Vec<_> = tensors.iter().collect();
     ordered.sort_by_key(|(name, tensor)| (Reverse(tensor.dtype().bytes()), name));
     let entries = ordered.iter().map(|(name, tensor)| {
         let dtype = stored_type(tensor.dtype());
@@ -34,5 +34,8 @@ pub(super) fn write(out: &mut impl Write, tensors: &[(String, Tensor)]) -> Resul
         Ok((name.clone(), dtype, tensor.shape().to_vec(), tensor.bytes()))
     });
     out.write_all(&safetensors_header::encode(entries.collect::<Result<Vec<_>, Reason>>()?, size_of::<u64>())?)?;
-    Ok(ordered.iter().try_for_each(|(_, tensor)| out.write_all(tensor.bytes()))?)
+    for (_, tensor) in ordered {
+        out.write_all(tensor.bytes())?;
+    }
+    Ok(())
 }

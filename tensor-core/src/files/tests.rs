@@ -1,5 +1,4 @@
 use std::fs;
-
 use std::io::{Cursor, Write};
 
 use zip::write::SimpleFileOptions;

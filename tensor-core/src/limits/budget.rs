@@ -25,7 +25,7 @@ impl Budget {
         Self(Arc::new(Account { bytes, used: AtomicUsize::new(0) }))
     }
 
-    /// The budget that [covers](Self::cover) this thread's work.
+    /// The budget that [covers](Self::cover) this thread's work, if any.
     pub fn current() -> Option<Self> {
         with_current(|limits| limits.budget.clone())
     }
@@ -35,19 +35,18 @@ impl Budget {
         self.0.used.load(Relaxed)
     }
 
-    /// Does `work`, whose allocations count against this budget in place of any other.
+    /// Runs `work` on this thread, and counts its allocations against this budget instead of any outer one.
     pub fn cover<T>(&self, work: impl FnOnce() -> T) -> T {
         scoped(|limits| limits.budget.replace(self.clone()), |limits, outer| limits.budget = outer, work)
     }
 
     fn take(&self, bytes: usize) -> Result<(), Stop> {
         let budget = self.0.bytes;
-        let fitting = |used: usize| used.checked_add(bytes).filter(|&total| total <= budget);
-        self.0.used.try_update(Relaxed, Relaxed, fitting).map(drop).map_err(|used| Stop::OverBudget {
-            bytes,
-            used,
-            budget,
-        })
+        let add_if_fits = |used: usize| used.checked_add(bytes).filter(|&total| total <= budget);
+        match self.0.used.try_update(Relaxed, Relaxed, add_if_fits) {
+            Ok(_) => Ok(()),
+            Err(used) => Err(Stop::OverBudget { bytes, used, budget }),
+        }
     }
 }
 
@@ -67,31 +66,34 @@ pub struct Charge {
 }
 
 #[derive(Debug)]
-struct Reservation(Budget, usize);
+struct Reservation {
+    budget: Budget,
+    bytes: usize,
+}
 
 impl Charge {
     /// Counts `bytes` against this thread's budget, if it has one. [Idle](super::Idle) memory is freed to make room.
     pub fn new(bytes: usize) -> Result<Self, Stop> {
         let Some(budget) = Budget::current() else { return Ok(Self::default()) };
-        budget.take(bytes).or_else(|over_budget| {
+        if let Err(over_budget) = budget.take(bytes) {
             if bytes > budget.0.bytes {
                 return Err(over_budget);
             }
             idle::free(|owner| owner == Some(&budget));
-            budget.take(bytes)
-        })?;
-        Ok(Self { _reservation: Some(Arc::new(Reservation(budget, bytes))) })
+            budget.take(bytes)?;
+        }
+        Ok(Self { _reservation: Some(Arc::new(Reservation { budget, bytes })) })
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.0.0.used.fetch_sub(self.1, Relaxed);
+        self.budget.0.used.fetch_sub(self.bytes, Relaxed);
     }
 }
 
-/// Charges `bytes` of host memory, and gets them from `attempt`. If that gives none, idle memory is freed for another
-/// try.
+/// Charges `bytes` to this thread's budget and calls `attempt` to allocate them. If that fails, frees idle memory and
+/// tries once more.
 pub fn allocate<T>(bytes: usize, mut attempt: impl FnMut() -> Option<T>) -> crate::Result<(T, Charge)> {
     let charge = Charge::new(bytes)?;
     let memory = attempt().or_else(|| {
@@ -101,7 +103,7 @@ pub fn allocate<T>(bytes: usize, mut attempt: impl FnMut() -> Option<T>) -> crat
     Ok((memory.ok_or(Error::OutOfMemory { bytes })?, charge))
 }
 
-/// An empty vector with room for `len` items, which is [allocated](allocate) within the limits.
+/// An empty vector with capacity for `len` items, [allocated](allocate) within the budget.
 pub fn reserve<T>(len: usize) -> crate::Result<(Vec<T>, Charge)> {
     let mut items = Vec::new();
     let ((), charge) = allocate(len.saturating_mul(size_of::<T>()), || items.try_reserve_exact(len).ok())?;

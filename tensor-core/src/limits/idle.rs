@@ -1,13 +1,13 @@
-//! Memory that is kept only for speed, and is given up before an allocation fails.
+//! Caches and buffer pools that are freed under memory pressure, before an allocation fails.
 
 use std::sync::Weak;
 
 use super::Budget;
 use crate::sync::{Mutex, MutexGuard};
 
-/// A cache of memory that nothing is using, such as plans that wait for another call.
+/// A cache of unused memory, such as a buffer pool or plans that wait for the next call.
 pub trait Idle: Send + Sync {
-    /// Frees it. Any allocation may call this, so nothing may allocate while it holds a lock that this takes.
+    /// Frees the unused memory. Any allocation may call this, so never allocate while holding a lock that it takes.
     fn free(&self);
 }
 
@@ -18,7 +18,7 @@ fn registry() -> MutexGuard<'static, Registry> {
     REGISTRY.lock()
 }
 
-/// Has `cache` freed whenever this thread's present budget, the host or a device runs out of memory.
+/// Registers `cache` to be freed whenever this thread's current budget, the host or a device runs out of memory.
 pub fn offer_idle(cache: Weak<dyn Idle>) {
     let mut registry = registry();
     if registry.len() == registry.capacity() {
@@ -38,5 +38,7 @@ pub fn free_idle() {
 pub(super) fn free(chosen: impl Fn(Option<&Budget>) -> bool) {
     let caches: Vec<_> =
         registry().iter().filter(|(own, _)| chosen(own.as_ref())).filter_map(|(_, cache)| cache.upgrade()).collect();
-    caches.iter().for_each(|cache| cache.free());
+    for cache in &caches {
+        cache.free();
+    }
 }

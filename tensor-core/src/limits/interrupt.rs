@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use super::{Stop, scoped, with_current};
 
-/// A cancel handle, which may also have a deadline. It stops the work that it [watches](Self::watch) and no other, so
-/// a server makes one for each request. Clones are the same handle, and one that is due stays so.
+/// A cancellation token, with an optional deadline. It stops only the work that it [watches](Self::watch), so a server
+/// makes one for each request. Clones share their state, and once an interrupt has fired it stays fired.
 #[derive(Clone, Default)]
 pub struct Interrupt(Arc<InterruptState>);
 
@@ -21,27 +21,27 @@ struct InterruptState {
 }
 
 impl Interrupt {
-    /// One that is due only once it is cancelled.
+    /// An interrupt that fires only when it is cancelled.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// One whose deadline is `timeout` from now.
+    /// An interrupt whose deadline is `timeout` from now.
     pub fn after(timeout: Duration) -> Self {
         Self(Arc::new(InterruptState { deadline: Instant::now().checked_add(timeout), ..InterruptState::default() }))
     }
 
-    /// One that is cancelled as soon as `is_due` says so. The working threads ask it often, so it must be quick.
+    /// An interrupt that fires as soon as `is_due` returns true. Worker threads poll it often, so it must be quick.
     pub fn when(is_due: impl Fn() -> bool + Send + Sync + 'static) -> Self {
         Self(Arc::new(InterruptState { is_due: Some(Box::new(is_due)), ..InterruptState::default() }))
     }
 
-    /// Stops the watched work, from any thread. It does not wait for that.
+    /// Stops the watched work. It can be called from any thread, and does not wait for the work to end.
     pub fn cancel(&self) {
         self.0.is_cancelled.store(true, Relaxed);
     }
 
-    /// Does `work` on this thread. What it asks of ferrule fails once this interrupt, or one further out, is due.
+    /// Runs `work` on this thread. Its calls into ferrule fail once this interrupt, or an enclosing one, has fired.
     pub fn watch<T>(&self, work: impl FnOnce() -> T) -> T {
         scoped(|limits| limits.interrupts.push(self.clone()), |limits, ()| drop(limits.interrupts.pop()), work)
     }
@@ -63,14 +63,18 @@ impl fmt::Debug for Interrupt {
     }
 }
 
-/// Fails if an interrupt that watches this thread is due.
+/// Fails if an interrupt that watches this thread has fired.
 pub fn check() -> Result<(), Stop> {
-    // Each is asked outside the borrow, since its function may itself do watched work.
-    let mut watching = (0..).map_while(|depth| with_current(|limits| limits.interrupts.get(depth).cloned()));
-    watching.try_for_each(|interrupt| interrupt.check())
+    // Poll each outside the borrow, since its callback may itself run watched work.
+    let mut depth = 0;
+    while let Some(interrupt) = with_current(|limits| limits.interrupts.get(depth).cloned()) {
+        interrupt.check()?;
+        depth += 1;
+    }
+    Ok(())
 }
 
-/// Does `work` that must not be left half done, whatever is due.
+/// Runs `work` with interrupts masked, for work that must not be left half done.
 pub fn uninterrupted<T>(work: impl FnOnce() -> T) -> T {
     scoped(|limits| std::mem::take(&mut limits.interrupts), |limits, own| limits.interrupts = own, work)
 }

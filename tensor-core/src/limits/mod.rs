@@ -1,8 +1,9 @@
 //! Limits on the memory and the time that work may take.
 //!
-//! A limit belongs to a thread for the length of a closure, so it reaches all that the closure calls: an importer, the
-//! interpreter, a backend's kernels. Users set a [`Budget`] and an [`Interrupt`]. Whoever allocates memory whose size
-//! comes from a model or an input takes a [`Charge`], and whoever works for long calls [`check`] now and then.
+//! A limit is set on a thread for the duration of a closure, so it applies to everything that the closure calls: an
+//! importer, the interpreter, a backend's kernels. Users set a [`Budget`] and an [`Interrupt`]. Code that allocates
+//! memory whose size comes from a model or an input takes a [`Charge`], and long-running code calls [`check`]
+//! regularly.
 //!
 //! ```
 //! use ferrule_tensor_core::limits::{Budget, Interrupt};
@@ -26,7 +27,7 @@ pub use budget::{Budget, Charge, allocate, reserve};
 pub use idle::{Idle, free_idle, offer_idle};
 pub use interrupt::{Interrupt, check, uninterrupted};
 
-/// The limit at which work has stopped.
+/// The limit that stopped some work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Stop {
@@ -40,7 +41,7 @@ pub enum Stop {
         /// The budget.
         budget: usize,
     },
-    /// The time of an [`Interrupt`] is up.
+    /// The deadline of an [`Interrupt`] has passed.
     #[error("the deadline has passed")]
     DeadlinePassed,
     /// An [`Interrupt`] was cancelled.
@@ -48,7 +49,7 @@ pub enum Stop {
     Cancelled,
 }
 
-/// The limits of one thread, for others to which it hands part of its work.
+/// A snapshot of one thread's limits, to pass to the worker threads that help it.
 #[derive(Clone, Debug, Default)]
 pub struct Limits {
     budget: Option<Budget>,
@@ -60,7 +61,7 @@ thread_local! {
 }
 
 impl Limits {
-    /// Those of this thread.
+    /// The limits of this thread.
     pub fn current() -> Self {
         with_current(|limits| limits.clone())
     }
@@ -70,7 +71,7 @@ impl Limits {
         self.interrupts.iter().try_for_each(Interrupt::check)
     }
 
-    /// Does `work` within these limits, in place of the thread's own.
+    /// Runs `work` within these limits instead of the thread's own.
     pub fn apply<T>(&self, work: impl FnOnce() -> T) -> T {
         scoped(|limits| std::mem::replace(limits, self.clone()), |limits, own| *limits = own, work)
     }
@@ -81,7 +82,7 @@ fn with_current<T: Default>(action: impl FnOnce(&mut Limits) -> T) -> T {
     CURRENT.try_with(|limits| action(&mut limits.borrow_mut())).unwrap_or_default()
 }
 
-/// Does `work` between a change to the thread's limits and its undoing, which a panic does not skip.
+/// Changes the thread's limits, runs `work`, and undoes the change, even after a panic.
 fn scoped<S: Default, T>(
     change: impl FnOnce(&mut Limits) -> S,
     undo: fn(&mut Limits, S),

@@ -1,7 +1,7 @@
-//! Files whose weights are read in place, so that loading a model does not hold them twice.
+//! Memory-mapped files, so that loading a model does not hold its weights twice.
 //!
-//! Another program may write to such a file at any time. So whoever reads a mapped tensor calls
-//! [`Tensor::check_unchanged`] afterwards, and whoever keeps one takes [`Tensor::detached`] instead.
+//! Another program may write to such a file at any time. So code that reads a mapped tensor calls
+//! [`Tensor::check_unchanged`] afterwards, and code that keeps one calls [`Tensor::detached`] instead.
 
 #![allow(unsafe_code, reason = "mapping a file is a call into the operating system")]
 
@@ -50,13 +50,13 @@ enum Content {
 
 #[derive(Debug)]
 struct Mapping {
-    /// Declared before the map, so that it ends first.
+    /// Declared before the map, so that it is dropped first.
     #[cfg(unix)]
     guard: truncation::SigbusGuard,
     map: Mmap,
     path: PathBuf,
     stamp: Stamp,
-    /// The parts that have been copied to memory, so that all who keep one share it.
+    /// The ranges that have been copied to memory, so that all users of a range share one copy.
     copies: Mutex<HashMap<Range<usize>, Weak<HostBuffer>>>,
 }
 
@@ -115,6 +115,11 @@ impl MappedFile {
         Ok(())
     }
 
+    /// The address of the content, which clones share and no other open file has.
+    pub(crate) fn id(&self) -> usize {
+        self.as_ref().as_ptr().addr()
+    }
+
     /// The bytes of `part` in memory that does not depend on the file.
     pub(crate) fn detach(&self, part: &Bytes) -> Result<Bytes> {
         let Some((mapping, range)) = self.locate(part) else { return Ok(part.clone()) };
@@ -133,7 +138,7 @@ impl MappedFile {
         Ok(Bytes::from_owner(SharedCopy(copy)))
     }
 
-    /// Shows `part` to `visit` a piece at a time, and keeps no more of it in memory.
+    /// Passes `part` to `visit` in chunks, and evicts each chunk from memory afterwards.
     pub fn scan(&self, part: &[u8], mut visit: impl FnMut(&[u8])) -> Result<()> {
         for chunk in part.chunks(CHUNK_BYTES) {
             visit(chunk);

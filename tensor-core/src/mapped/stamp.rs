@@ -1,4 +1,4 @@
-//! Telling from its metadata whether an open file has been written to.
+//! Detects from its metadata whether an open file has been written to.
 
 use std::fs::{self, File, Metadata};
 use std::io;
@@ -10,7 +10,8 @@ use std::time::Duration;
 /// The coarsest tick of the clock from which Linux takes a file's times.
 const CLOCK_TICK: Duration = Duration::from_millis(10);
 
-/// The most files that stay open for their stamps. A model may have a file for each weight, and a process 1,024 in all.
+/// The most files that are kept open for this check. A model may have a file for each weight, and a process is usually
+/// limited to 1,024 open files.
 const MAX_OPEN_FILES: usize = 256;
 
 static STAMPS: AtomicUsize = AtomicUsize::new(0);
@@ -18,7 +19,8 @@ static STAMPS: AtomicUsize = AtomicUsize::new(0);
 /// A file's state at one moment.
 #[derive(Debug)]
 pub(super) struct Stamp {
-    /// Without it only the path can be asked, and a file that has been moved, replaced or deleted counts as changed.
+    /// `None` beyond [`MAX_OPEN_FILES`]. Then only the path is checked, and a file that was moved, replaced or deleted
+    /// counts as changed.
     file: Option<File>,
     path: PathBuf,
     metadata: Metadata,

@@ -21,6 +21,16 @@ fn is_reported_as_changed(tensor: &Tensor) -> bool {
 }
 
 #[test]
+fn checking_many_tensors_looks_at_every_file() {
+    let (_first_path, _, first) = mapped();
+    let (second_path, _, second) = mapped();
+    let all = [&first, &first, &Tensor::scalar(1i32), &second];
+    Tensor::check_all_unchanged(all).unwrap();
+    fs::write(&second_path, vec![0; 4 * LEN + 1]).unwrap();
+    assert!(Tensor::check_all_unchanged(all).is_err());
+}
+
+#[test]
 fn a_tensor_survives_eviction() {
     let (_path, values, tensor) = mapped();
     tensor.evict();

@@ -1,8 +1,8 @@
 //! Surviving a mapped file that is cut short while it is read.
 //!
 //! Reading a page beyond the file's new end raises `SIGBUS`, and no check beforehand can rule that out. The handler
-//! puts zeros in the place of the whole map and notes the fault, so the reader goes on and learns of it afterwards. Any
-//! other `SIGBUS` goes to the handler that was there before.
+//! replaces the whole map with zero pages and records the fault, so the reader continues and finds out afterwards. Any
+//! other `SIGBUS` goes to the previous handler.
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
@@ -57,7 +57,7 @@ impl Drop for SigbusGuard {
     }
 }
 
-/// Gives the handler that it replaces.
+/// Returns the previous handler.
 fn install_handler() -> libc::sigaction {
     // SAFETY: zeros are a valid `sigaction`, and the handler has the signature that `SA_SIGINFO` asks for.
     unsafe {
@@ -79,7 +79,7 @@ extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, context: *
     }
 }
 
-/// Whether `address` lies in one of the maps, which then holds zeros.
+/// If `address` lies in one of the maps, replaces that map with zero pages and returns true.
 fn fill_with_zeros(address: usize) -> bool {
     for slot in std::iter::successors(FIRST.get(), |slot| slot.next.get()) {
         let start = slot.start.load(SeqCst);

@@ -14,7 +14,7 @@ pub struct Expr<'f> {
 
 /// The other operand of an operation on an [`Expr`]: another one, a number or a [`Size`].
 pub trait IntoExpr<'f> {
-    /// The operand as a scalar beside `other`, whose type a number takes.
+    /// Converts the operand. A number takes the type of `other`.
     fn into_expr(self, other: Expr<'f>) -> Expr<'f>;
 }
 
@@ -129,12 +129,12 @@ impl<'f> Expr<'f> {
         self.of(other).less_or_equal(self)
     }
 
-    /// Its product with itself.
+    /// Its square.
     pub fn square(self) -> Self {
         self * self
     }
 
-    /// The value here of the polynomial with these coefficients, the constant term first.
+    /// Evaluates the polynomial with these coefficients, constant term first, by Horner's rule.
     pub fn polynomial(self, coefficients: &[f64]) -> Self {
         let mut terms = coefficients.iter().rev();
         let highest = self.of(terms.next().copied().unwrap_or(0.0));

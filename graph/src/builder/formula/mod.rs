@@ -14,7 +14,7 @@ use crate::{DType, Error, Instr, Op, Program, Reg, Result, Scalar, Shape, Size, 
 
 /// A formula that is being written: see [`Builder::formula`].
 ///
-/// Arithmetic on its [`Expr`]s gives no `Result`. The first mistake is kept, and is the error of the whole formula.
+/// Arithmetic on its [`Expr`]s returns no `Result`. The first error is recorded, and the whole formula fails with it.
 pub struct Formula {
     /// The address of the builder.
     owner: usize,
@@ -41,17 +41,19 @@ struct Traced<'g> {
 impl Builder {
     /// A kernel of your own that runs on every backend, fuses, has gradients and can be stored.
     ///
-    /// `write` runs once, now, and gives the formula for one element. The result has the shape that the tensors of
-    /// [`Formula::each`] broadcast to. The terms of a [sum](Formula::sum) are never stored, and where there are too few
-    /// elements to fill a device, its threads share the outermost sums.
+    /// `write` runs once, now, and returns the expression for one element. The result has the shape that the tensors of
+    /// [`Formula::each`] broadcast to. The terms of a [sum](Formula::sum) are never stored. If there are too few
+    /// elements to fill a device, the outermost sums are split among its threads.
     ///
     /// ```
     /// use ferrule_graph::{Builder, DType, Tensor, interpret, shape};
     ///
     /// let g = Builder::new();
-    /// let (x, terms) = (g.input("x", DType::F64, [2])?, g.input("terms", DType::F64, shape![g.symbol("n")])?);
+    /// let x = g.input("x", DType::F64, [2])?;
+    /// let terms = g.input("terms", DType::F64, shape![g.symbol("n")])?;
     /// let series = g.formula(|f| {
-    ///     let (x, terms) = (f.each(x), f.table(terms));
+    ///     let x = f.each(x);
+    ///     let terms = f.table(terms);
     ///     f.sum(terms.len(), |k| terms.at(k) * (x * k.cast(DType::F64)).cos())
     /// })?;
     /// g.output("y", series)?;
@@ -63,10 +65,21 @@ impl Builder {
         let traced = self.trace(None, write)?;
         let check = self.division_check(&traced)?;
         let result = self.split_sums(traced)?;
-        check.map_or(Ok(result), |check| result.failing_where(check))
+        match check {
+            Some(check) => result.failing_where(check),
+            None => Ok(result),
+        }
     }
 
     /// Like [`formula`](Self::formula) with a result of `shape`, each of whose elements one thread computes alone.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let identity = g.formula_over([2, 2], |f| f.index(0).equal(f.index(1)).cast(DType::I32))?;
+    /// assert_eq!(identity.fix_value()?.to_vec::<i32>()?, [1, 0, 0, 1]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn formula_over(
         &self,
         shape: impl IntoIterator<Item: Into<Size>>,
@@ -74,7 +87,10 @@ impl Builder {
     ) -> Result<Var<'_>> {
         let traced = self.trace(Some(self.checked_shape(sizes(shape))?), write)?;
         let result = self.formula_node(&traced, traced.program.outputs()[0])?;
-        self.division_check(&traced)?.map_or(Ok(result), |check| result.failing_where(check))
+        match self.division_check(&traced)? {
+            Some(check) => result.failing_where(check),
+            None => Ok(result),
+        }
     }
 
     fn division_check<'g>(&'g self, traced: &Traced<'g>) -> Result<Option<Var<'g>>> {
@@ -84,17 +100,19 @@ impl Builder {
     fn trace(&self, shape: Option<Shape<Size>>, write: impl FnOnce(&Formula) -> Expr<'_>) -> Result<Traced<'_>> {
         let f = Formula {
             owner: std::ptr::from_ref(self).addr(),
-            program: Default::default(),
-            operands: Default::default(),
-            tables: Default::default(),
-            depth: Default::default(),
-            zero_divisors: Default::default(),
-            error: Default::default(),
+            program: RefCell::default(),
+            operands: RefCell::default(),
+            tables: RefCell::default(),
+            depth: Cell::new(0),
+            zero_divisors: RefCell::default(),
+            error: RefCell::default(),
         };
         let result = f.own(write(&f));
         let flags = f.zero_divisors.take().into_iter().map(|reg| Expr { formula: &f, reg });
         let divides_by_zero = flags.reduce(Expr::maximum).map(|any| any.greater(0).reg);
-        f.error.take().map_or(Ok(()), Err)?;
+        if let Some(error) = f.error.take() {
+            return Err(error);
+        }
         let mut program = f.program.take();
         ensure!(program.counters()[result.index()] == 0, "the counter of a sum is used outside it");
         program.push_output(result);
@@ -129,11 +147,11 @@ impl Builder {
 }
 
 impl Formula {
-    /// The element of `tensor` that goes with the result's.
+    /// The element of `tensor` at the index of the result's element, after broadcasting.
     pub fn each(&self, tensor: Var<'_>) -> Expr<'_> {
-        match tensor.uniform_value().filter(|_| tensor.rank() == 0) {
-            Some(value) => self.number(tensor.dtype(), value),
-            None => self.push(Instr::Operand(self.position(&self.operands, tensor)), tensor.dtype()),
+        match tensor.uniform_value() {
+            Some(value) if tensor.rank() == 0 => self.number(tensor.dtype(), value),
+            _ => self.push(Instr::Operand(self.position(&self.operands, tensor)), tensor.dtype()),
         }
     }
 
@@ -198,7 +216,7 @@ impl Formula {
         terms.into_iter().map(sum).collect()
     }
 
-    /// Has a call fail where this divisor of integers is 0.
+    /// Makes a call fail if this integer divisor is 0.
     fn check_divisor(&self, divisor: Expr<'_>) {
         let is_safe = match self.program.borrow().instr(divisor.reg) {
             Instr::Const(value) => value.to_i64() != 0,

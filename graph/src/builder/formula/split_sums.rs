@@ -1,8 +1,8 @@
-//! Shares a formula's outermost sums among threads.
+//! Splits a formula's outermost sums among threads, as split-K does for a matmul.
 //!
-//! Backends run a formula's elements side by side, and each element's loops in turn. A long sum for a few elements
-//! would leave a device idle, so it gets a last axis of lanes, each with a run of the terms, and a reduction adds the
-//! lanes.
+//! Backends run a formula's elements in parallel, and each element's loops sequentially. A long sum for a few elements
+//! would leave a device idle. So it gets a last axis of lanes, each of which sums a chunk of the terms, and a reduction
+//! adds the lanes.
 
 use super::Traced;
 use crate::{BinaryOp, Builder, DType, Instr, Program, Reg, Result, Size, Var};
@@ -10,10 +10,11 @@ use crate::{BinaryOp, Builder, DType, Instr, Program, Reg, Result, Size, Var};
 /// The threads that fill a large GPU.
 const TARGET_THREADS: i64 = 1 << 17;
 
-/// A sum of so few turns stays whole.
+/// A sum with at most this many iterations is not split.
 const MAX_UNSPLIT_ITERATIONS: i64 = 256;
 
-/// The most turns of one lane, if the outermost sum is long enough. It bounds the rounding error and a thread's time.
+/// The most iterations of one lane, if the outermost sum is long enough. It bounds the rounding error and a thread's
+/// time.
 const MAX_LANE_ITERATIONS: i64 = 1 << 14;
 
 impl Builder {
@@ -28,7 +29,7 @@ impl Builder {
         self.formula_node(&traced, traced.program.outputs()[0])
     }
 
-    /// The value of `sum`, if it is one that is worth sharing.
+    /// The value of `sum`, if it is one that is worth splitting.
     fn split_sum<'g>(&'g self, traced: &Traced<'g>, sum: Reg) -> Result<Option<Var<'g>>> {
         let Instr::Sum { level, count, term } = traced.program.instr(sum).clone() else { return Ok(None) };
         let iterations = traced.program.pruned(sum).0.loop_iterations();
@@ -42,17 +43,14 @@ impl Builder {
 
         let mut program = traced.program.clone();
         let dtype = traced.program.dtype(sum);
-        let [lane, length, iteration, last] = [
-            Instr::Index(traced.shape.rank()),
-            Instr::Size(chunk.clone()),
-            Instr::Counter(level),
-            Instr::Size(count - 1),
-        ]
-        .map(|instr| program.push(instr, DType::I64));
+        let lane = program.push(Instr::Index(traced.shape.rank()), DType::I64);
+        let length = program.push(Instr::Size(chunk.clone()), DType::I64);
+        let iteration = program.push(Instr::Counter(level), DType::I64);
+        let last = program.push(Instr::Size(count - 1), DType::I64);
         let first = program.push(Instr::Binary(BinaryOp::Mul, lane, length), DType::I64);
         let position = program.push(Instr::Binary(BinaryOp::Add, first, iteration), DType::I64);
         let exists = program.push(Instr::Binary(BinaryOp::LessOrEqual, position, last), DType::Bool);
-        // The last lane's spare turns repeat a real term, which is then dropped.
+        // The last lane's extra iterations repeat a real term, which is then masked out.
         let counter = program.push(Instr::Binary(BinaryOp::Min, position, last), DType::I64);
         let term = with_counter(&mut program, term, level, counter);
         let zero = program.push(Instr::Const(crate::Scalar::Int(0).cast(dtype)), dtype);
@@ -61,8 +59,8 @@ impl Builder {
 
         let operands = traced.operands.iter().map(|operand| operand.unsqueeze(-1)).collect::<Result<_>>()?;
         let shape = traced.shape.iter().cloned().chain([lanes]).collect();
-        let split_sums = Traced { program, operands, tables: traced.tables.clone(), shape, divides_by_zero: None };
-        self.formula_node(&split_sums, part)?.sum(&[-1]).map(Some)
+        let lanewise = Traced { program, operands, tables: traced.tables.clone(), shape, divides_by_zero: None };
+        self.formula_node(&lanewise, part)?.sum(&[-1]).map(Some)
     }
 }
 

@@ -1,11 +1,27 @@
-//! Attention over `[batch, heads, positions, features]`, and rotary position embeddings.
+//! Attention over `[batch, heads, positions, features]`, and rotary position embeddings (RoPE).
 
 use crate::error::ensure;
 use crate::{Result, Size, Tensor, Var, shape};
 
 impl Var<'_> {
-    /// `softmax(scale · self · keysᵀ + bias) · values`. Keys and values may have fewer heads than these queries:
-    /// each then serves a run of adjacent ones. Halves are rounded only at the end.
+    /// Scaled dot-product attention, `softmax(scale · self · keysᵀ + bias) · values`, where `self` is the queries. All
+    /// are `[batch, heads, positions, features]`.
+    ///
+    /// Keys and values may have fewer heads than the queries, as in grouped-query attention (GQA): each KV head then
+    /// serves a group of adjacent query heads. A mask is a `bias` of minus infinity. F16 and BF16 are computed in F32
+    /// and rounded once.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// // One query and two keys. The scores are equal, so the result is the mean of the values.
+    /// let queries = g.constant(Tensor::new([1, 1, 1, 2], vec![1.0f32, 1.0])?);
+    /// let keys = g.constant(Tensor::new([1, 1, 2, 2], vec![1.0f32, 0.0, 0.0, 1.0])?);
+    /// let values = g.constant(Tensor::new([1, 1, 2, 1], vec![10.0f32, 20.0])?);
+    /// assert_eq!(queries.attention(keys, values, 0.5, None)?.fix_value()?.to_vec::<f32>()?, [15.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias("sdpa", "scaled_dot_product_attention", "gqa"))]
     pub fn attention(self, keys: Self, values: Self, scale: f64, bias: Option<Self>) -> Result<Self> {
         self.in_full_precision(|queries| {
             let scores = (queries.grouped_matmul(keys.widened()?.transpose(-1, -2)?)? * scale)?;
@@ -14,7 +30,8 @@ impl Var<'_> {
         })
     }
 
-    /// The product of each head's matrices, where each head of `other` serves a run of these and is not repeated.
+    /// A matmul for each head of `[batch, heads, rows, columns]`. As in GQA, each head of `other` serves a group of
+    /// adjacent heads of `self`, without being repeated in memory.
     pub fn grouped_matmul(self, other: Self) -> Result<Self> {
         let a = self.shape();
         let b = other.shape();
@@ -36,6 +53,15 @@ impl Var<'_> {
     }
 
     /// Turns `[batch, positions, heads·features]` into `[batch, heads, positions, features]`.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.input("x", DType::F32, [1, 5, 12])?;
+    /// assert_eq!(x.split_heads(3)?.shape(), shape![1, 3, 5, 4]);
+    /// assert_eq!(x.split_heads(3)?.merge_heads()?.shape(), x.shape());
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn split_heads(self, heads: impl Into<Size>) -> Result<Self> {
         let heads = heads.into();
         let shape = self.shape();
@@ -48,8 +74,21 @@ impl Var<'_> {
         self.transpose(1, 2)?.reshape([self.size(0)?, self.size(2)?, self.size(1)? * self.size(3)?])
     }
 
-    /// Rotates pairs of the first features by angles whose cosines and sines lie along the last axes of `cos` and
-    /// `sin`. A pair is two neighbours if `interleaved`, and else one from each half. Later features stay.
+    /// Rotary position embedding (RoPE). Rotates pairs of the leading features by angles whose cosines and sines lie
+    /// along the last axes of `cos` and `sin`. A pair is two neighbours if `interleaved`, and otherwise one feature
+    /// from each half. Features beyond the pairs are unchanged.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// // A quarter turn of the pair (1, 2).
+    /// let x = g.constant(Tensor::vector(vec![1.0f32, 2.0]));
+    /// let cos = g.constant(Tensor::vector(vec![0.0f32]));
+    /// let sin = g.constant(Tensor::vector(vec![1.0f32]));
+    /// assert_eq!(x.rotary(cos, sin, true)?.fix_value()?.to_vec::<f32>()?, [-2.0, 1.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias = "rope")]
     pub fn rotary(self, cos: Self, sin: Self, interleaved: bool) -> Result<Self> {
         let rotating = cos.size(-1)? * 2;
         let axis = pair_axis(interleaved);

@@ -6,6 +6,17 @@ use crate::{DType, Op, PoolOp, Result, Size, Type, Var, Window, limits};
 impl Var<'_> {
     /// Convolves `[batch, channels, spatial…]` with `[out_channels, channels / groups, window…]`, with one of
     /// `windows` for each spatial axis. Add a bias of shape `[out_channels, 1, …]` afterwards: it fuses.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let image = g.constant(Tensor::new([1, 1, 2, 3], vec![1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0])?);
+    /// let weights = g.full(DType::F32, [1, 1, 2, 2], 1)?;
+    /// let y = image.conv(weights, &[Window::new(2), Window::new(2)], 1)?;
+    /// assert_eq!(y.fix_value()?, Tensor::new([1, 1, 1, 2], vec![12.0f32, 16.0])?);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias("conv1d", "conv2d", "convolution"))]
     pub fn conv(self, weights: Self, windows: &[Window], groups: usize) -> Result<Self> {
         self.conv_as(weights, windows, groups, self.dtype())
     }
@@ -27,7 +38,7 @@ impl Var<'_> {
         );
         ensure!(
             g.assume_equal(&out_channels / groups * groups, &out_channels),
-            "{} filters are not {groups} equal groups",
+            "{} output channels are not {groups} equal groups",
             w[0]
         );
         let taps = weights.shape().into_iter().skip(2);
@@ -42,7 +53,16 @@ impl Var<'_> {
         g.push(Op::Conv { windows: windows.into(), groups }, &[self, weights], Type::new(result, shape))
     }
 
-    /// Folds each window of `[batch, channels, spatial…]`, ignoring the padding.
+    /// Reduces each window of `[batch, channels, spatial…]`, ignoring the padding.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::new([1, 1, 4], vec![1.0f32, 3.0, 9.0, 5.0])?);
+    /// assert_eq!(x.pool(PoolOp::Max, &[Window::new(2).strided(2)])?.fix_value()?.to_vec::<f32>()?, [3.0, 9.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias = "max_pool")]
     pub fn pool(self, op: PoolOp, windows: &[Window]) -> Result<Self> {
         ensure!(self.dtype() != DType::Bool, "cannot pool bool");
         let spatial = self.window_outputs(windows)?;

@@ -1,10 +1,12 @@
 //! Transposed convolution.
 //!
-//! With a stride of `s`, outputs that lie `s` apart see the same taps. So each of the `s` phases is an ordinary
-//! convolution, phases with alike windows are computed as the filters of one, and a pixel shuffle interleaves them.
-//! Nothing is multiplied by a zero that is no weight, so an infinity reaches only the outputs whose windows hold it.
+//! This is the sub-pixel (polyphase) form. With a stride of `s`, outputs that lie `s` apart see the same taps. So each
+//! of the `s` phases is an ordinary convolution. Phases with the same window are computed as the output channels of one
+//! convolution, and a pixel shuffle interleaves them. No zeros are inserted into the input, so an infinity reaches only
+//! the outputs whose windows hold it.
 
 use crate::error::ensure;
+use crate::size::gcd;
 use crate::{Result, Size, Tensor, Var, Window, limits};
 
 /// Adjacent phases along one axis that read their input through the same window.
@@ -33,7 +35,7 @@ impl Phases {
     fn of(window: &Window) -> Result<Self> {
         let &Window { size, stride, dilation, .. } = window;
         limits::check_table(&[size].into())?;
-        let common = greatest_common_divisor(stride, dilation);
+        let common = gcd(stride as u64, dilation as u64) as usize;
         let tap_step = stride / common;
         let mut first_taps: Vec<_> = (0..size.min(tap_step)).collect();
         first_taps.sort_by_key(|tap| tap * dilation % stride);
@@ -70,7 +72,7 @@ impl Phases {
         Window::new(group.taps).dilated(dilation).padded(group.delay + reach, self.growth - group.delay)
     }
 
-    /// Replaces the weights' `axis` by two: the taps of a run's window, and its phases.
+    /// Replaces the weights' `axis` by two: the taps of a phase group's window, and its phases.
     fn select<'g>(&self, group: PhaseGroup, weights: Var<'g>, axis: usize) -> Result<Var<'g>> {
         let mut shape = weights.shape().to_vec();
         if shape[axis] == Size::from(group.taps * group.phases) {
@@ -86,11 +88,7 @@ impl Phases {
     }
 }
 
-fn greatest_common_divisor(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { greatest_common_divisor(b, a % b) }
-}
-
-/// One layer, while its runs are built.
+/// One layer, while its phase groups are built.
 struct ConvTranspose<'g> {
     input: Var<'g>,
     weights: Var<'g>,
@@ -99,7 +97,7 @@ struct ConvTranspose<'g> {
 }
 
 impl<'g> ConvTranspose<'g> {
-    /// The results of the `chosen` runs of the first axes and of all runs of the others, as
+    /// The results of the `chosen` phase groups of the first axes and of all phase groups of the others, as
     /// `[batch, groups, out_channels]` and then the positions and the phases of each axis.
     fn results(&self, chosen: &[PhaseGroup]) -> Result<Var<'g>> {
         let Some(axis) = self.axes.get(chosen.len()) else { return self.convolve(chosen) };
@@ -107,7 +105,7 @@ impl<'g> ConvTranspose<'g> {
         self.input.builder.concat(&parts.collect::<Result<Vec<_>>>()?, 4 + 2 * chosen.len() as i64)
     }
 
-    /// Those of one run of each axis.
+    /// The results of one phase group of each axis.
     fn convolve(&self, phase_groups: &[PhaseGroup]) -> Result<Var<'g>> {
         let batch = self.input.size(0)?;
         let out_channels = self.weights.size(1)?;
@@ -126,8 +124,8 @@ impl<'g> ConvTranspose<'g> {
         sums.permute(&[0, 1, 2 + rank].into_iter().chain(pairs).collect::<Vec<_>>())
     }
 
-    /// The weights as `[groups · phases · out_channels, channels / groups, taps…]`. With the filters innermost, the
-    /// shuffle moves whole pixels of a channels-last picture, and along one axis it moves nothing.
+    /// The weights as `[groups · phases · out_channels, channels / groups, taps…]`. With the output channels innermost,
+    /// the shuffle moves whole pixels of a channels-last image, and along one axis it moves nothing.
     fn phase_weights(&self, phase_groups: &[PhaseGroup]) -> Result<Var<'g>> {
         let mut weights = self.weights;
         for (index, (axis, &group)) in self.axes.iter().zip(phase_groups).enumerate().rev() {
@@ -140,13 +138,25 @@ impl<'g> ConvTranspose<'g> {
         let tap_axes = (0..phase_groups.len()).map(|index| 3 + 2 * index);
         let order = [0].into_iter().chain(tap_axes.clone().map(|axis| axis + 1)).chain([2, 1]).chain(tap_axes);
         let shape = [all_out_channels, channels].into_iter().chain(phase_groups.iter().map(|group| group.taps.into()));
-        grouped.permute(&Vec::from_iter(order))?.reshape(shape)
+        grouped.permute(&order.collect::<Vec<_>>())?.reshape(shape)
     }
 }
 
 impl Var<'_> {
-    /// Spreads `[batch, channels, spatial…]` by the weights `[channels, out_channels / groups, window…]`: the gradient
-    /// of [`conv`](Self::conv). A window's padding is cut off the result, and a negative one adds zeros.
+    /// Transposed convolution of `[batch, channels, spatial…]` with the weights
+    /// `[channels, out_channels / groups, window…]`: the gradient of [`conv`](Self::conv). A window's padding is cut
+    /// off the result, and a negative one adds zeros.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::new([1, 1, 2], vec![1.0f32, 2.0])?);
+    /// let weights = g.constant(Tensor::new([1, 1, 2], vec![1.0f32, 10.0])?);
+    /// let y = x.conv_transpose(weights, &[Window::new(2).strided(2)], 1)?;
+    /// assert_eq!(y.fix_value()?.to_vec::<f32>()?, [1.0, 10.0, 2.0, 20.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias = "deconv")]
     pub fn conv_transpose(self, weights: Self, windows: &[Window], groups: usize) -> Result<Self> {
         let g = self.builder;
         let is_valid = |w: &Window| [w.size, w.stride, w.dilation].iter().all(|n| (1..1 << 31).contains(n));
@@ -157,7 +167,7 @@ impl Var<'_> {
             && windows.iter().zip(&weights.shape()[2..]).all(|(window, size)| g.assume_equal(size, window.size));
         ensure!(
             fits,
-            "cannot spread {} by weights {} in {groups} groups",
+            "cannot apply a transposed convolution to {} with weights {} in {groups} groups",
             self.display_shape(),
             weights.display_shape()
         );

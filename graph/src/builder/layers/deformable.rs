@@ -1,4 +1,5 @@
-//! Deformable convolution: every tap of every window is sampled, and the weights are one matrix for each group.
+//! Deformable convolution: a deformable im2col, which samples every tap of every window, then one matmul for each
+//! group.
 
 use crate::error::ensure;
 use crate::{Interpolation, Result, Size, Var, Window, shape};

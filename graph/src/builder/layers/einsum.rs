@@ -1,4 +1,4 @@
-//! Einstein summation, as matrix products of the operands from left to right.
+//! Einstein summation, as matmuls of the operands from left to right.
 
 use crate::error::ensure;
 use crate::{Builder, Error, Result, Size, Var};
@@ -14,12 +14,22 @@ struct Labelled<'g> {
 
 impl Builder {
     /// Multiplies and sums as NumPy's `einsum` does for an equation such as `bij,bjk->bik` or `...ii`.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::new([2, 2], vec![1, 2, 3, 4])?);
+    /// assert_eq!(g.einsum("ij,kj->ik", &[x, x])?.fix_value()?.to_vec::<i32>()?, [5, 11, 11, 25]);
+    /// assert_eq!(g.einsum("ii", &[x])?.fix_value()?, Tensor::scalar(5));
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn einsum<'g>(&'g self, equation: &str, operands: &[Var<'g>]) -> Result<Var<'g>> {
         let compact: String = equation.split_whitespace().collect();
         let (left, right) = compact.split_once("->").map_or((&compact[..], None), |(left, right)| (left, Some(right)));
         let texts: Vec<&str> = left.split(',').collect();
         ensure!(texts.len() == operands.len(), "{equation:?} does not have {} operands", operands.len());
-        // Halves are rounded only at the end. One operand is at most summed, which does that anyway.
+        // F16 and BF16 are rounded only at the end. A single operand is at most summed, which accumulates in F32
+        // anyway.
         let is_one_step = operands.len() == 1;
         let term = |(text, var): (&&str, &Var<'g>)| {
             let labels = labels(text, var.rank().saturating_sub(text.replace("...", "").len()))?;
@@ -47,7 +57,8 @@ fn labels(text: &str, hidden: usize) -> Result<Vec<Label>> {
     Ok(front.bytes().map(Label::from).chain(-(hidden as i64)..0).chain(back.bytes().map(Label::from)).collect())
 }
 
-/// Unless they are written, they are the ellipsis and then the letters that occur once, in order.
+/// The result's labels. In implicit mode they are the ellipsis, then the letters that occur once, in alphabetical
+/// order.
 fn output_labels(text: Option<&str>, terms: &[Labelled<'_>]) -> Result<Vec<Label>> {
     let mut all: Vec<Label> = terms.iter().flat_map(|term| term.labels.clone()).collect();
     all.sort_unstable();
@@ -97,7 +108,7 @@ impl<'g> Labelled<'g> {
         Ok(Self { var: self.var.sum(&axes)?, labels })
     }
 
-    /// The product, summed over the labels that are not needed `later`.
+    /// Contracts two operands over the labels that are not needed `later`.
     fn contract(self, other: Self, later: &[Label]) -> Result<Self> {
         let a = self.sum_all_except(&[later, &other.labels].concat())?;
         let b = other.sum_all_except(&[later, &a.labels].concat())?;

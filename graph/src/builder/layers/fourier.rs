@@ -1,11 +1,11 @@
-//! Fourier transforms, as products with tables of the waves.
+//! Discrete Fourier transforms, as matmuls with the DFT matrix. Long ones are split by Cooley–Tukey steps.
 
 use std::f64::consts::TAU;
 
 use crate::error::ensure;
 use crate::{Builder, Error, Result, Size, Tensor, Var, shape};
 
-/// The longest transform that is one product by choice. Its table has four times the square of this many elements.
+/// The longest transform that is a single matmul by choice. Its matrix has four times the square of this many elements.
 const MAX_DIRECT_LEN: usize = 512;
 
 /// The greatest prime factor of a length, which cannot be split.
@@ -83,7 +83,8 @@ impl Fourier {
         rows.matmul(table)?.reshape([outer, &results.map(Size::from)].concat())
     }
 
-    /// Cooley and Tukey's way: the points as a matrix of `rows`, transformed down, turned, and transformed across.
+    /// One Cooley–Tukey step: view the points as a matrix with `rows` rows, transform the columns, multiply by the
+    /// twiddle factors, and transform the rows.
     fn cooley_tukey<'g>(self, g: &'g Builder, mut x: Var<'g>, rows: usize) -> Result<Var<'g>> {
         let columns = self.len / rows;
         let outer = x.shape()[..x.rank() - 2].to_vec();
@@ -116,7 +117,7 @@ impl Fourier {
         }
     }
 
-    /// What one part of one input adds to one part of one output.
+    /// An entry of the DFT matrix: the weight of one input's real or imaginary part in one output's.
     fn factor(self, [input, from]: [usize; 2], output: [usize; 2]) -> f64 {
         let root_of_unity = self.root_of_unity([input, from], output);
         let has_mirror_image = self.inverse && self.onesided && input != 0 && 2 * input != self.len;

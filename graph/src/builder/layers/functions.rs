@@ -1,4 +1,4 @@
-//! Element-wise functions that are formulas of the scalar operations. Halves are rounded only at the end.
+//! Element-wise functions that are composed of the scalar operations. F16 and BF16 are rounded only at the end.
 
 use std::f64::consts::{FRAC_PI_2, LN_2};
 
@@ -14,6 +14,15 @@ impl Var<'_> {
     }
 
     /// Applies `steps` to the [widened](Self::widened) tensor, and rounds the result to this one's type.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// // 300² overflows F16, but the intermediate value is F32.
+    /// let x = g.scalar(DType::F16, 300)?;
+    /// assert_eq!(x.in_full_precision(|x| (x * x)?.sqrt())?.fix_value()?.at(0).to_f64(), 300.0);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn in_full_precision(self, steps: impl FnOnce(Self) -> Result<Self>) -> Result<Self> {
         steps(self.widened()?)?.cast(self.dtype())
     }

@@ -4,7 +4,18 @@ use crate::error::ensure;
 use crate::{BinaryOp, Result, Size, Var};
 
 impl Var<'_> {
-    /// A tensor shaped like `indices`, each element from its own place but for its index along `axis`.
+    /// A tensor shaped like `indices`. Each element is read from the same position, except along `axis`, where
+    /// `indices` gives the index. This is PyTorch's `gather`.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::new([2, 2], vec![1, 2, 3, 4])?);
+    /// let columns = g.constant(Tensor::new([2, 1], vec![1i64, 0])?);
+    /// assert_eq!(x.gather_elements(1, columns)?.fix_value()?.to_vec::<i32>()?, [2, 3]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias = "take_along_axis")]
     pub fn gather_elements(self, axis: i64, indices: Self) -> Result<Self> {
         self.flattened(self.rank())?.gather(0, self.element_positions(axis, indices)?)
     }
@@ -29,6 +40,17 @@ impl Var<'_> {
     }
 
     /// The `k` greatest or least elements along `axis`, in order, and their `I64` indices. Ties keep their order.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::vector(vec![5, 9, 1, 7]));
+    /// let (values, indices) = x.top_k(0, 2, true)?;
+    /// assert_eq!(values.fix_value()?.to_vec::<i32>()?, [9, 7]);
+    /// assert_eq!(indices.fix_value()?.to_vec::<i64>()?, [1, 3]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias = "topk")]
     pub fn top_k(self, axis: i64, k: impl Into<Size>, greatest: bool) -> Result<(Self, Self)> {
         let indices = self.argsort(axis, greatest)?.slice(axis, 0, k, 1)?;
         Ok((self.gather_elements(axis, indices)?, indices))
@@ -92,8 +114,8 @@ impl Var<'_> {
         Ok((axes, position))
     }
 
-    /// These indices counted from the start. Looking them up makes one that is out of range an error, where its
-    /// position would have fallen into the next row.
+    /// These indices with negative ones counted from the end. The gather makes an index that is out of range an error;
+    /// otherwise its flat position would fall into the next row.
     fn checked(self, size: &Size) -> Result<Self> {
         self.builder.iota(size)?.gather(0, self)
     }

@@ -1,11 +1,22 @@
-//! The matrix product.
+//! Matrix multiplication.
 
 use crate::error::ensure;
 use crate::{DType, Error, Op, Result, Shape, Size, Type, Var};
 
 impl Var<'_> {
-    /// The matrix product as NumPy's `matmul`: leading axes broadcast, and a vector is a row on the left and a
+    /// Matrix multiplication, as NumPy's `matmul`: leading axes broadcast, and a vector is a row on the left and a
     /// column on the right.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let a = g.constant(Tensor::new([2, 2], vec![1.0f32, 2.0, 3.0, 4.0])?);
+    /// let v = g.constant(Tensor::vector(vec![10.0f32, 1.0]));
+    /// assert_eq!(a.matmul(a)?.fix_value()?.to_vec::<f32>()?, [7.0, 10.0, 15.0, 22.0]);
+    /// assert_eq!(a.matmul(v)?.fix_value()?.to_vec::<f32>()?, [12.0, 34.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias("gemm", "dot", "linear"))]
     pub fn matmul(self, other: Self) -> Result<Self> {
         self.matmul_as(other, self.dtype())
     }
@@ -41,7 +52,13 @@ impl Var<'_> {
         let operands = [a.broadcast_to(batched(a.size(-2)?, left))?, b.broadcast_to(batched(right, b.size(-1)?))?];
         let product = g.push(Op::MatMul, &operands, Type::new(result, batched(a.size(-2)?, b.size(-1)?)))?;
 
-        let vectors = [(self.rank() == 1).then_some(-2), (other.rank() == 1).then_some(-1)];
-        product.squeeze(&vectors.into_iter().flatten().collect::<Vec<_>>())
+        let mut added_axes = Vec::new();
+        if self.rank() == 1 {
+            added_axes.push(-2);
+        }
+        if other.rank() == 1 {
+            added_axes.push(-1);
+        }
+        product.squeeze(&added_axes)
     }
 }

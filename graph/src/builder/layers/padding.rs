@@ -1,4 +1,4 @@
-//! Padding with a tensor's own elements.
+//! Edge, reflect and wrap padding.
 
 use crate::error::ensure;
 use crate::{BinaryOp, Result, Size, Var};
@@ -18,17 +18,31 @@ pub enum PadMode {
 }
 
 impl Var<'_> {
-    /// Like [`pad`](Self::pad), but continues the tensor as `mode` says, however far.
+    /// Like [`pad`](Self::pad), but fills with the tensor's own elements as `mode` says. The padding may be longer than
+    /// the axis.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::vector(vec![1, 2, 3]));
+    /// let padded = x.pad_with(&[(2.into(), 1.into())], PadMode::Reflect)?;
+    /// assert_eq!(padded.fix_value()?.to_vec::<i32>()?, [3, 2, 1, 2, 3, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn pad_with(self, padding: &[(Size, Size)], mode: PadMode) -> Result<Self> {
         let g = self.builder;
         ensure!(padding.len() == self.rank(), "{} pairs of padding do not fit {}", padding.len(), self.display_shape());
-        let mut padded = (0..).zip(padding).filter(|(_, (before, after))| *before != 0 || *after != 0);
-        padded.try_fold(self, |x, (axis, (before, after))| {
+        let mut x = self;
+        for (axis, (before, after)) in (0..).zip(padding) {
+            if *before == 0 && *after == 0 {
+                continue;
+            }
             let size = x.size(axis)?;
             ensure!(g.assume_at_most(1, &size), "cannot extend the empty axis {axis} of {}", x.display_shape());
             let indices = (g.iota(&size + before + after)? - before.clone())?;
-            x.gather(axis, indices.map_inside(size, mode)?)
-        })
+            x = x.gather(axis, indices.map_inside(size, mode)?)?;
+        }
+        Ok(x)
     }
 
     /// These integers modulo a positive size, from 0 up.
@@ -37,7 +51,7 @@ impl Var<'_> {
         (rest + size.clone())?.unchecked_binary(BinaryOp::Rem, size)
     }
 
-    /// The index in `0..size` whose element stands at each of these.
+    /// Maps these indices, which may be out of range, to those in `0..size` that `mode` reads for them.
     pub(super) fn map_inside(self, size: Size, mode: PadMode) -> Result<Self> {
         match mode {
             PadMode::Edge => self.clamp(0, size - 1),

@@ -3,7 +3,7 @@
 use crate::error::ensure;
 use crate::{Result, Size, Var, shape};
 
-/// How the channels of a tensor stand for channels of a larger picture and for places in its blocks.
+/// How the channel axis splits into the larger image's channel and the position in a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum BlockOrder {
@@ -15,6 +15,16 @@ pub enum BlockOrder {
 
 impl Var<'_> {
     /// Turns `[batch, channels·block², height, width]` into `[batch, channels, height·block, width·block]`.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::new([1, 4, 1, 1], vec![1, 2, 3, 4])?);
+    /// let image = x.depth_to_space(2, BlockOrder::ChannelsFirst)?;
+    /// assert_eq!(image.fix_value()?, Tensor::new([1, 1, 2, 2], vec![1, 2, 3, 4])?);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias = "pixel_shuffle")]
     pub fn depth_to_space(self, block: usize, order: BlockOrder) -> Result<Self> {
         let [batch, depth, height, width] = self.image_shape()?;
         let channels = depth / (Size::from(block) * block);

@@ -1,4 +1,4 @@
-//! Averages over windows, and the windows themselves.
+//! Average pooling, max-pool indices, and unfolding (im2col).
 
 use crate::error::ensure;
 use crate::{DType, PoolOp, ReduceOp, Result, Scalar, Size, Var, Window};
@@ -6,6 +6,16 @@ use crate::{DType, PoolOp, ReduceOp, Result, Scalar, Size, Var, Window};
 impl Var<'_> {
     /// The mean of each window of `[batch, channels, spatial…]`. `counted` says how much of the padding before and
     /// after each spatial axis counts as zeros; the rest is left out of the mean.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::new([1, 1, 4], vec![1.0f32, 3.0, 5.0, 9.0])?);
+    /// let pooled = x.average_pool(&[Window::new(2).strided(2)], &[(0.into(), 0.into())])?;
+    /// assert_eq!(pooled.fix_value()?.to_vec::<f32>()?, [2.0, 7.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias = "avg_pool")]
     pub fn average_pool(self, windows: &[Window], counted: &[(Size, Size)]) -> Result<Self> {
         self.check_is_float("an average")?;
         ensure!(
@@ -14,9 +24,8 @@ impl Var<'_> {
             counted.len(),
             windows.len()
         );
-        let wide = if self.dtype().is_half() { DType::F32 } else { self.dtype() };
         let g = self.builder;
-        let sums = self.cast(wide)?.pool(PoolOp::Sum, windows)?;
+        let sums = self.widened()?.pool(PoolOp::Sum, windows)?;
         let mut count = g.size(1)?;
         for (axis, (window, (before, after))) in (2..).zip(windows.iter().zip(counted)) {
             if window.before == *before && window.after == *after {
@@ -31,11 +40,11 @@ impl Var<'_> {
             };
             count = (count * (taps_below(self.size(axis as i64)? + before + after)? - taps_below(Size::ZERO)))?;
         }
-        (sums / count.cast(wide))?.cast(self.dtype())
+        (sums / count.cast(sums.dtype()))?.cast(self.dtype())
     }
 
-    /// For each window of `[batch, channels, spatial…]`, the one of `labels` that stands where its greatest element
-    /// does, or the first of equal ones. Labels are signed integers from 0 up, and broadcast over batch and channels.
+    /// For each window of `[batch, channels, spatial…]`, the element of `labels` at the position of the window's first
+    /// maximum. Labels are signed integers from 0 up, and broadcast over batch and channels.
     pub fn max_pool_indices(self, labels: Self, windows: &[Window]) -> Result<Self> {
         let greatest = self.pool(PoolOp::Max, windows)?.unsqueeze(2)?;
         let taps = self.unfold(windows, Scalar::lowest(self.dtype()))?;
@@ -47,6 +56,7 @@ impl Var<'_> {
 
     /// The taps of each window of `[batch, channels, spatial…]`, as `[batch, channels, taps, windows…]`.
     /// Those in the padding are `filling`.
+    #[doc(alias = "im2col")]
     pub fn unfold(self, windows: &[Window], filling: impl Into<Scalar>) -> Result<Self> {
         let g = self.builder;
         let positions = g.full(DType::I32, self.shape(), 0)?.pool(PoolOp::Max, windows)?.shape();

@@ -1,12 +1,12 @@
-//! Products of quantised values.
+//! Quantised matmul and convolution.
 //!
-//! A byte minus its zero point fits in `I16`, so integer products take that type: they need no correction for zero
-//! points, pad with plain zeros, and cannot saturate. Their depth is made even, since processors multiply pairs.
+//! An int8 value minus its zero point fits in `I16`, so integer matmuls take that type: they need no correction for
+//! zero points, pad with plain zeros, and cannot saturate. K is padded to be even, since processors multiply pairs.
 
 use crate::error::ensure;
 use crate::{DType, Op, Result, Size, Type, Var, Window, shape};
 
-/// The most products of two such differences whose sum `F32` holds exactly.
+/// The largest K for which `F32` holds such a dot product exactly.
 const EXACT_IN_F32: i64 = (1 << 24) / (255 * 255);
 
 impl<'g> Var<'g> {
@@ -25,7 +25,7 @@ impl<'g> Var<'g> {
         check_i16(self, weights)?;
         let k = weights.shape().get(1..).and_then(|sizes| Size::product(sizes).known());
         if groups > 1 && k.is_some_and(|k| k <= EXACT_IN_F32) {
-            // Too shallow for a matrix product to pay, and backends have depthwise kernels for floats.
+            // K is too small for a GEMM to pay, and backends have depthwise kernels for floats.
             return self.cast(DType::F32)?.conv(weights.cast(DType::F32)?, windows, groups)?.cast(DType::I32);
         }
         if groups == 1 && self.size(1)? == weights.size(1)? {
@@ -34,12 +34,23 @@ impl<'g> Var<'g> {
         self.conv_as(weights, windows, groups, DType::I32)
     }
 
-    /// Multiplies by the transpose of weights that stay packed; see [`Op::QuantizedMatMul`] for the operands.
-    /// The last block may reach beyond this tensor's last axis.
+    /// Multiplies by the transpose of block-quantised weights, which stay packed. See [`Op::QuantizedMatMul`] for the
+    /// operands. The last block may reach beyond this tensor's last axis.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// // One block of two 4-bit codes, 10 and 9. With the zero point 8 and the scale 0.5, the weights are 1 and 0.5.
+    /// let codes = g.constant(Tensor::new([1, 1, 1], vec![0x9au8])?);
+    /// let scales = g.constant(Tensor::vector(vec![0.5f32]));
+    /// let x = g.constant(Tensor::new([1, 2], vec![3.0f32, 4.0])?);
+    /// assert_eq!(x.matmul_quantized(codes, 4, scales, None)?.fix_value()?.to_vec::<f32>()?, [5.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn matmul_quantized(self, codes: Self, bits: usize, scales: Self, zeros: Option<Self>) -> Result<Self> {
         let g = self.builder;
         let dtype = self.dtype();
-        self.check_is_float("a product with packed weights")?;
+        self.check_is_float("a quantised matmul")?;
         ensure!([2, 4, 8].contains(&bits), "packed weights have 2, 4 or 8 bits, not {bits}");
         let fits = codes.dtype() == DType::U8 && codes.rank() == 3;
         ensure!(
@@ -83,6 +94,6 @@ impl<'g> Var<'g> {
 fn check_i16(a: Var<'_>, b: Var<'_>) -> Result<()> {
     let a = a.dtype();
     let b = b.dtype();
-    ensure!(a == DType::I16 && b == DType::I16, "an integer product needs i16, not {a} and {b}");
+    ensure!(a == DType::I16 && b == DType::I16, "an integer matmul needs i16, not {a} and {b}");
     Ok(())
 }

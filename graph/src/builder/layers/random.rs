@@ -1,4 +1,4 @@
-//! Random numbers, as a hash of a seed and each element's position. They are the same on every device.
+//! Counter-based random numbers: a hash of a seed and each element's position. They are the same on every device.
 
 use crate::error::ensure;
 use crate::{BinaryOp, Builder, DType, RandomState, Result, Size, Var};
@@ -37,7 +37,7 @@ impl Var<'_> {
         (bits.binary(BinaryOp::ShiftRight, 9)?.cast(DType::F32)? + 0.5)? / (1 << 23)
     }
 
-    /// Other `U32` words, which follow from these and from an integer `key` and look unrelated to both.
+    /// Mixes an integer `key` into these `U32` words. Use it to derive an independent seed for each node or iteration.
     pub fn hash_combine(self, key: Self) -> Result<Self> {
         (self.hash32()? + key.cast(DType::U32))?.hash32()
     }

@@ -1,4 +1,4 @@
-//! Reading a tensor between its elements: along one axis at even steps, or anywhere.
+//! Interpolation: resizing along one axis, and sampling at arbitrary coordinates (grid sample).
 
 use std::f64::consts::PI;
 
@@ -6,11 +6,11 @@ use super::PadMode;
 use crate::error::ensure;
 use crate::{BinaryOp, DType, ReduceOp, Result, Size, Var};
 
-/// How a value between elements is made from those around it.
+/// How a value between elements is interpolated.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Interpolation {
-    /// The element at or before the place.
+    /// The element at or before the position.
     Floor,
     /// A straight line through two elements.
     Linear,
@@ -21,7 +21,7 @@ pub enum Interpolation {
 }
 
 impl Interpolation {
-    /// How far from a place elements have weight.
+    /// How far from a position elements have weight.
     fn radius(self) -> i64 {
         match self {
             Self::Floor | Self::Linear => 1,
@@ -43,7 +43,7 @@ impl Interpolation {
     }
 }
 
-/// The places at which [`Var::resample`] reads an axis: output `i` lies at `(i·step + offset) / divisor`.
+/// The positions at which [`Var::resample`] reads an axis: output `i` lies at `(i·step + offset) / divisor`.
 /// Integers keep that exact, so that rounding never picks the wrong neighbour.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -52,28 +52,28 @@ pub struct Resampling {
     pub len: Size,
     /// The distance between outputs, times the divisor.
     pub step: Size,
-    /// The place of the first output, times the divisor.
+    /// The position of the first output, times the divisor.
     pub offset: Size,
     /// Positive.
     pub divisor: Size,
     /// Against aliasing, the filter is widened by this numerator over this denominator, if that is above 1.
     pub widening: Option<(Size, Size)>,
-    /// Whether places beyond the ends have no weight. If not, they repeat the elements at the ends.
+    /// Whether positions beyond the ends have no weight. If not, they repeat the elements at the ends.
     pub excludes_outside: bool,
 }
 
 impl Resampling {
-    /// The `len` places `(i·step + offset) / divisor`.
+    /// The `len` positions `(i·step + offset) / divisor`.
     pub fn new(len: Size, step: Size, offset: Size, divisor: Size) -> Self {
         Self { len, step, offset, divisor, widening: None, excludes_outside: false }
     }
 
-    /// The places that scale an axis of size `from` to `to`, with elements as cells whose outer edges stay.
+    /// The positions that scale an axis of size `from` to `to`, with elements as cells whose outer edges stay.
     pub fn scaling(from: &Size, to: &Size) -> Self {
         Self::new(to.clone(), from * 2, from - to, to * 2)
     }
 
-    /// How often each element is repeated, if that is all that rounding these places down does.
+    /// How often each element is repeated, if that is all that rounding these positions down does.
     fn repeats(&self, size: &Size) -> Option<i64> {
         let step = self.step.known()?;
         let offset = self.offset.known()?;
@@ -103,9 +103,21 @@ impl Tap<'_> {
 }
 
 impl<'g> Var<'g> {
-    /// Scales one axis. Apply it to each in turn for a picture.
+    /// Scales one axis. Apply it to each in turn to resize an image.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::vector(vec![0.0f32, 4.0]));
+    /// let doubled = x.resample(0, &Resampling::scaling(&2.into(), &4.into()), Interpolation::Linear)?;
+    /// assert_eq!(doubled.fix_value()?.to_vec::<f32>()?, [0.0, 1.0, 3.0, 4.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias("resize", "interpolate"))]
     pub fn resample(self, axis: i64, grid: &Resampling, interpolation: Interpolation) -> Result<Self> {
-        let (g, axis, size) = (self.builder, self.axis(axis)? as i64, self.size(axis)?);
+        let g = self.builder;
+        let axis = self.axis(axis)? as i64;
+        let size = self.size(axis)?;
         match grid.repeats(&size) {
             Some(1) if grid.offset == 0 && grid.widening.is_none() => return Ok(self),
             Some(times) if interpolation == Interpolation::Floor => return self.repeat_interleave(axis, times),
@@ -119,10 +131,18 @@ impl<'g> Var<'g> {
         }
         self.check_is_float("interpolation")?;
         let fraction = (rest.cast(self.dtype())? / grid.divisor.clone())?;
-        self.filtered(axis, (before, fraction), grid, interpolation)
+        self.filtered(axis, before, fraction, grid, interpolation)
     }
 
     /// Each element `times` over along `axis`: `a a b b`.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// # let g = Builder::new();
+    /// let x = g.constant(Tensor::vector(vec![1, 2]));
+    /// assert_eq!(x.repeat_interleave(0, 2)?.fix_value()?.to_vec::<i32>()?, [1, 1, 2, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn repeat_interleave(self, axis: i64, times: impl Into<Size>) -> Result<Self> {
         let axis = self.axis(axis)?;
         let times = times.into();
@@ -133,11 +153,12 @@ impl<'g> Var<'g> {
         self.unsqueeze(axis as i64 + 1)?.broadcast_to(spread)?.reshape(merged)
     }
 
-    /// The weighted sum of the taps around each place, which is an index and a fraction.
+    /// The weighted sum of the taps around each position, which is an index and a fraction.
     fn filtered(
         self,
         axis: i64,
-        position: (Self, Self),
+        index: Self,
+        fraction: Self,
         grid: &Resampling,
         interpolation: Interpolation,
     ) -> Result<Self> {
@@ -146,10 +167,10 @@ impl<'g> Var<'g> {
         let (wide, narrow) = grid.widening.clone().map_or((Size::ONE, Size::ONE), |(a, b)| (a.max(&b), b));
         let radius = (&wide * interpolation.radius()).div_ceil(&narrow);
         let offsets = (g.iota(&radius * 2)? - (&radius - 1))?.unsqueeze(1)?;
-        let taps = (position.0 + offsets)?;
+        let taps = (index + offsets)?;
         let inside = taps.clamp(0, size - 1)?;
 
-        let mut weights = interpolation.weight((((offsets.cast(self.dtype())? - position.1)? * narrow)? / wide)?)?;
+        let mut weights = interpolation.weight((((offsets.cast(self.dtype())? - fraction)? * narrow)? / wide)?)?;
         if grid.excludes_outside {
             weights = taps.equal(inside)?.select(weights, 0)?;
         }
@@ -173,7 +194,7 @@ impl<'g> Var<'g> {
 
     /// The channels of `[batch, channels, spatial…]` at arbitrary points, as `[points…, channels]`.
     ///
-    /// `batch_indices` gives each point's index in the batch, and `coordinates` its place along each spatial axis,
+    /// `batch_indices` gives each point's index in the batch, and `coordinates` its position along each spatial axis,
     /// counted in elements; all of them broadcast. Without a `border`, the tensor is surrounded by zeros.
     pub fn grid_sample(
         self,
@@ -202,7 +223,7 @@ impl<'g> Var<'g> {
             let pairs = corners.iter().flat_map(|corner| taps.iter().map(move |tap| (corner, tap)));
             corners = pairs.map(|(corner, tap)| corner.combined(tap, size)).collect::<Result<_>>()?;
         }
-        // The zeros outside are chosen and not multiplied in, since the element that is read instead may be infinite.
+        // Select the zeros outside rather than multiply by 0, since the element that is read instead may be infinite.
         let term = |corner: &Tap<'g>| {
             let values = corner.is_inside.unsqueeze(-1)?.select(rows.gather(0, corner.index)?, 0)?;
             values * corner.is_inside.select(corner.weight, 0)?.unsqueeze(-1)
