@@ -31,5 +31,8 @@ fn tensor(port: &Port, given: Option<&Tensor>, free: Option<usize>) -> Option<Te
         Some(given) => given.at(index % given.len()),
         None => Scalar::Int([1, 0, 2, 1, 3][index % 5]),
     };
-    (shape.elements() <= MAX_ELEMENTS).then(|| Tensor::from_fn(dtype, shape, element).ok())?
+    if shape.elements() > MAX_ELEMENTS {
+        return None;
+    }
+    Tensor::from_fn(dtype, shape, element).ok()
 }

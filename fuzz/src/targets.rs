@@ -51,7 +51,8 @@ fn written(path: PathBuf, content: &[u8]) -> PathBuf {
 fn options() -> Options {
     let mut options = Options::default();
     let checks = AtomicUsize::new(0);
-    (options.cache, options.budget) = (Cache::disabled(), Some(Budget::new(BUDGET)));
+    options.cache = Cache::disabled();
+    options.budget = Some(Budget::new(BUDGET));
     options.interrupt = Some(Interrupt::when(move || checks.fetch_add(1, Ordering::Relaxed) > MAX_CHECKS));
     options
 }
@@ -60,8 +61,10 @@ fn options() -> Options {
 fn run(source: impl Source + 'static, given: &Example, choice: u64) -> Corpus {
     let Ok(session) = Session::new(source, [CPU.clone()], options()) else { return Corpus::Reject };
     let other = [0, 1, 2, 8, 17][choice as usize % 5];
-    let [first, second] = [None, Some(other)].map(|free| fitting(session.signature(), given, free));
-    for inputs in first.iter().chain(second.iter().filter(|_| first != second)) {
+    let first = fitting(session.signature(), given, None);
+    let second = fitting(session.signature(), given, Some(other));
+    let second = if second == first { None } else { second };
+    for inputs in first.iter().chain(&second) {
         let _an_error_is_no_finding = black_box(session.run(inputs.clone()));
     }
     if session.report().is_some() { Corpus::Keep } else { Corpus::Reject }
@@ -82,8 +85,12 @@ pub fn onnx(file: &[u8]) -> Corpus {
 /// A module: opened, and each of its functions compiled and run.
 pub fn module(file: &[u8]) -> Corpus {
     let Ok(module) = Module::from_bytes(file.to_vec()) else { return Corpus::Reject };
-    let functions = module.names().map(|name| module.function(name).expect("it lists that name"));
-    functions.fold(Corpus::Reject, |_, function| run(function, &Example::new(), xxh3_64(file)))
+    let mut verdict = Corpus::Reject;
+    for name in module.names() {
+        let function = module.function(name).expect("it lists that name");
+        verdict = run(function, &Example::new(), xxh3_64(file));
+    }
+    verdict
 }
 
 /// A file of tensors in any of the four formats: read, and the ends of each tensor looked at.
@@ -100,13 +107,15 @@ pub fn tensors(file: &[u8]) {
 }
 
 fn protobuf_values(path: &Path) -> Vec<(String, Tensor)> {
-    let [mut sequence, mut optional] = ["sequence", "optional"].map(|name| Port::new(name, None, None));
-    (sequence.sequence, optional.optional) = (true, true);
+    let mut sequence = Port::new("sequence", None, None);
+    sequence.sequence = true;
+    let mut optional = Port::new("optional", None, None);
+    optional.optional = true;
     let contained = [sequence, optional].into_iter().flat_map(|port| read_value(path, &port).unwrap_or_default());
     contained.chain(read_tensor(path).ok()).collect()
 }
 
-/// Two products with weights, and inputs for them.
+/// Two matmuls with weights, and inputs for them.
 fn small_model() -> graph::Result<(Graph, Example)> {
     let g = Builder::new();
     let ones = |shape: [usize; 2]| Tensor::from_fn(DType::F32, shape, |_| 1.0);
@@ -122,7 +131,8 @@ fn run_tuned(cache: &Cache) -> Vec<String> {
     static TUNABLE: LazyLock<Arc<dyn Backend>> = LazyLock::new(|| Arc::new(cpu()));
     let (graph, inputs) = SMALL_MODEL.clone();
     let mut options = Options::default();
-    (options.tune, options.cache) = (Tune::Quick, cache.clone());
+    options.tune = Tune::Quick;
+    options.cache = cache.clone();
     let tunings = options.tunings.clone();
     let outputs = Session::new(graph, [TUNABLE.clone()], options).and_then(|session| session.run(inputs));
     assert!(outputs.expect("no cache makes a run fail")["y"].scalars().all(|y| y.to_f64() == 256.0));
@@ -150,13 +160,13 @@ pub fn cache(content: &[u8]) {
     // A result that is not understood starts a search, which takes long, so most are made to look like one.
     let plausible = format!("Quick: {}", String::from_utf8_lossy(content));
     let result = if xxh3_64(content).is_multiple_of(256) { content } else { plausible.as_bytes() };
-    for key in keys.iter() {
+    for key in keys {
         cache.put(Kind::Tuning, key.as_bytes(), result);
     }
     run_tuned(cache);
 }
 
-/// The description of a cluster: read, and a split of a small model over it foreseen.
+/// The description of a cluster: read, and used to plan the split of a small model.
 pub fn cluster(file: &[u8]) {
     let Ok(cluster) = String::from_utf8_lossy(file).parse::<Cluster>() else { return };
     if let Ok(forecast) = plan(&SMALL_MODEL.0, &SMALL_MODEL.1, &cluster, None) {

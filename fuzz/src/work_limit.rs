@@ -1,4 +1,4 @@
-//! Telling a hang from honest work: a few bytes may ask for a product that takes hours, and that is no fault.
+//! Tells a hang from legitimate work: a few bytes may ask for a matmul that takes hours, and that is not a bug.
 
 use ferrule_runtime::graph::{Bindings, Graph, Node, Op, Size};
 use ferrule_runtime::{Backend, Data, DeviceInfo, Error, Executable, KernelInfo, Options, Plan, Result};
@@ -6,7 +6,7 @@ use ferrule_runtime::{Backend, Data, DeviceInfo, Error, Executable, KernelInfo, 
 /// The most steps of arithmetic that are worth waiting for.
 const MAX_STEPS: i64 = 1 << 22;
 
-/// A backend that compiles and binds anything, but runs only what is soon done.
+/// A backend that compiles and binds anything, but refuses to run more than [`MAX_STEPS`].
 pub(crate) struct WorkLimited<B>(pub(crate) B);
 
 impl<B: Backend> Backend for WorkLimited<B> {

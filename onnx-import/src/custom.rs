@@ -1,4 +1,4 @@
-//! Operators that users bring.
+//! Custom operators, which users register with a lowering of their own.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ pub(crate) type CustomLowering = Arc<dyn for<'g> Fn(&Node<'_, 'g>) -> Result<Vec
 
 /// A node whose operator has been [registered](crate::Model::register).
 ///
-/// An attribute that is never asked for might change the result, so it makes the node an error.
+/// An attribute that the lowering never reads might change the result, so it is an error. See [`ignore`](Self::ignore).
 pub struct Node<'a, 'g>(pub(crate) &'a Call<'a, 'g>);
 
 impl<'g> Node<'_, 'g> {
@@ -31,7 +31,7 @@ impl<'g> Node<'_, 'g> {
         self.0.optional(index)
     }
 
-    /// What the model calls an input.
+    /// The name of an input in the model.
     pub fn input_name(&self, index: usize) -> Option<&'g str> {
         self.0.input_name(index)
     }

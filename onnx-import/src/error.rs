@@ -1,4 +1,4 @@
-//! What can go wrong with a file.
+//! Errors in reading or editing an ONNX file.
 
 use std::path::{Path, PathBuf};
 
@@ -15,7 +15,7 @@ pub enum Error {
     /// The file is missing, is not ONNX, or breaks the format's rules.
     #[error("{}{reason}", prefix(path))]
     Broken { path: Option<PathBuf>, reason: String },
-    /// The file is sound, but needs something that ferrule lacks.
+    /// The file is valid, but needs something that ferrule lacks.
     #[error("{}{reason}", prefix(path))]
     Unsupported { path: Option<PathBuf>, reason: String },
     /// Memory or time ran out while a file was read, which says nothing about the file.
@@ -33,16 +33,23 @@ pub enum Error {
 }
 
 impl Error {
-    /// Blames `cause` on the file at `path`.
+    /// Attributes `cause` to the file at `path`.
     pub(crate) fn in_file(path: Option<&Path>, cause: ferrule_graph::Error) -> Self {
         let path = path.map(Path::to_path_buf);
         let reason = cause.to_string();
-        match cause.cause() {
-            ferrule_graph::Error::Unsupported(_) => Self::Unsupported { path, reason },
-            ferrule_graph::Error::Tensor(OutOfMemory { .. } | Stopped(_)) => Self::Exhausted(cause),
-            _ => Self::Broken { path, reason },
+        if is_exhaustion(&cause) {
+            Self::Exhausted(cause)
+        } else if matches!(cause.cause(), ferrule_graph::Error::Unsupported(_)) {
+            Self::Unsupported { path, reason }
+        } else {
+            Self::Broken { path, reason }
         }
     }
+}
+
+/// Whether memory or time ran out, or the work was cancelled. Such an error must keep its type.
+pub(crate) fn is_exhaustion(error: &ferrule_graph::Error) -> bool {
+    matches!(error.cause(), ferrule_graph::Error::Tensor(OutOfMemory { .. } | Stopped(_)))
 }
 
 fn prefix(path: &Option<PathBuf>) -> String {

@@ -60,7 +60,7 @@ impl Model {
 
     /// Fails with [`Error::Unsupported`], which lists all of [`Summary::unsupported`], unless that is empty.
     pub fn check_supported(&self) -> Result<()> {
-        self.refusal().map_err(|cause| Error::in_file(self.path.as_deref(), cause))
+        self.check_nothing_is_missing().map_err(|cause| Error::in_file(self.path.as_deref(), cause))
     }
 
     /// Lets `input` have `shape`, by freeing each axis where that differs from a size that the model declares.
@@ -89,17 +89,23 @@ impl Model {
     pub fn select_outputs(&mut self, names: &[&str]) -> Result<()> {
         let main = &self.document.main;
         let port = |&name: &&str| {
-            let declared = main.outputs.iter().chain(&main.inputs).find(|declared| declared.port.name == name);
+            if let Some(declared) = main.outputs.iter().chain(&main.inputs).find(|declared| declared.port.name == name)
+            {
+                return Ok(declared.port.clone());
+            }
             let mut computed = main.nodes.iter().flat_map(|node| &node.outputs).chain(main.weights.keys());
-            let inner = computed.any(|own| own == name && !name.is_empty()).then(|| Port::new(name, None, None));
-            declared.map(|declared| declared.port.clone()).or(inner).ok_or(Error::NoSuchValue { name: name.into() })
+            if !name.is_empty() && computed.any(|own| own == name) {
+                Ok(Port::new(name, None, None))
+            } else {
+                Err(Error::NoSuchValue { name: name.into() })
+            }
         };
         self.outputs = names.iter().map(port).collect::<Result<_>>()?;
         Ok(())
     }
 
-    /// Has `lower` build the outputs of each node of an operator, in place of any lowering that ferrule has for it.
-    /// The name starts with the domain unless that is the default one, as in `org.example.Mish`.
+    /// Registers a custom operator: `lower` builds the outputs of each of its nodes, instead of any lowering that
+    /// ferrule has for it. The name starts with the domain unless that is the default one, as in `org.example.Mish`.
     pub fn register(
         &mut self,
         operator: &str,
@@ -109,7 +115,7 @@ impl Model {
         self.summary = Arc::new(summary::of(&self.document));
     }
 
-    fn refusal(&self) -> ferrule_graph::Result<()> {
+    fn check_nothing_is_missing(&self) -> ferrule_graph::Result<()> {
         match &self.summary.unsupported[..] {
             [] => Ok(()),
             missing => Err(ferrule_graph::Error::Unsupported(format!("not supported: {}", missing.join(", ")))),
@@ -139,7 +145,7 @@ impl Source for Model {
     }
 
     fn graph(&self, example: Option<&Example>) -> ferrule_graph::Result<Graph> {
-        self.refusal()?;
+        self.check_nothing_is_missing()?;
         self.document.reading(|| lower::graph(&self.document, &self.freed, &self.outputs, example))
     }
 }
@@ -149,19 +155,22 @@ impl Hash for Model {
     fn hash<H: Hasher>(&self, state: &mut H) {
         let Document { bytes, main, registered, external_files, edited, .. } = &*self.document;
         (&bytes[..], format!("{:?}", self.signature())).hash(state);
-        for (name, lower) in registered.iter() {
+        for (name, lower) in registered {
             (name, Arc::as_ptr(lower).addr()).hash(state);
         }
-        for path in self.path.iter().filter(|_| !external_files.is_empty()) {
+        if !external_files.is_empty()
+            && let Some(path) = &self.path
+        {
             path.hash(state);
         }
-        let mut weights: Vec<_> =
-            main.weights.iter().filter(|_| !edited.is_empty() || !external_files.is_empty()).collect();
-        weights.sort_by_key(|(name, _)| *name);
-        for tensor in weights.iter().flat_map(|(_, stored)| stored.tensor()) {
-            tensor.bytes().hash(state);
+        if !edited.is_empty() || !external_files.is_empty() {
+            let mut weights: Vec<_> = main.weights.iter().collect();
+            weights.sort_by_key(|(name, _)| *name);
+            for tensor in weights.iter().flat_map(|(_, stored)| stored.tensor()) {
+                tensor.bytes().hash(state);
+            }
         }
-        // What was read from a rewritten file must not pass for the model that is in it now.
+        // A model whose file has been rewritten must not hash like the model that the file now holds.
         self.document.check_unchanged().is_ok().hash(state);
     }
 }

@@ -14,9 +14,12 @@ pub(crate) fn of(document: &Document) -> Summary {
         count(&function.body, &mut summary.operators);
     }
     summary.nodes = summary.operators.values().sum();
-    (summary.producer, summary.header) = (document.producer.clone(), document.header.clone());
-    (summary.properties, summary.opsets) = (document.properties.clone(), document.opsets.clone());
-    (summary.weight_bytes, summary.external_files) = (document.weight_bytes, document.external_files.clone());
+    summary.producer = document.producer.clone();
+    summary.header = document.header.clone();
+    summary.properties = document.properties.clone();
+    summary.opsets = document.opsets.clone();
+    summary.weight_bytes = document.weight_bytes;
+    summary.external_files = document.external_files.clone();
     summary.unsupported = [newer_opsets(document), missing_operators(document), unsupported_ports(document)].concat();
     summary
 }
@@ -36,7 +39,7 @@ fn newer_opsets(document: &Document) -> Vec<String> {
     newest.map(|version| format!("opset {version} (the newest known is {})", ops::NEWEST_OPSET)).into_iter().collect()
 }
 
-/// Functions that nothing calls may need what they like.
+/// Functions that are never called do not count.
 fn missing_operators(document: &Document) -> Vec<String> {
     let mut missing = BTreeSet::new();
     let mut called = BTreeSet::new();
@@ -44,10 +47,12 @@ fn missing_operators(document: &Document) -> Vec<String> {
     while let Some(body) = bodies.pop() {
         for node in &body.nodes {
             bodies.extend(node.subgraphs());
-            match document.functions.get(&node.callee) {
-                Some(function) => bodies.extend(called.insert(&node.callee).then_some(&function.body)),
-                None if document.registered.contains_key(&node.callee) => {}
-                None => missing.extend(ops::find(&node.callee).is_none().then_some(&node.callee)),
+            if let Some(function) = document.functions.get(&node.callee) {
+                if called.insert(&node.callee) {
+                    bodies.push(&function.body);
+                }
+            } else if !document.registered.contains_key(&node.callee) && ops::find(&node.callee).is_none() {
+                missing.insert(&node.callee);
             }
         }
     }

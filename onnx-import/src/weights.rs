@@ -1,4 +1,4 @@
-//! Getting at a model's weights, for training them and putting them back.
+//! Reading and replacing a model's weights, and saving the model, as fine-tuning needs.
 
 use std::cell::LazyCell;
 use std::collections::HashSet;
@@ -107,8 +107,8 @@ impl Model {
         Ok(())
     }
 
-    /// Writes the ONNX file that was read with the present weights, inputs and outputs, replacing any file at `path` in
-    /// one step. All else in it stays as it was, except that external weights move into it, so it must stay under
+    /// Writes the ONNX file that was read with the present weights, inputs and outputs, replacing any file at `path`
+    /// atomically. All else in it stays as it was, except that external weights move into it, so it must stay under
     /// ONNX's limit of 2 GiB. A model with a shape override is refused, since its constants would still hold the old
     /// sizes.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
@@ -131,8 +131,10 @@ impl Model {
     fn typed_outputs(&self) -> Vec<Port> {
         let computed = LazyCell::new(|| self.graph(None).map(|graph| graph.signature().outputs).unwrap_or_default());
         let typed = |port: &Port| {
-            let found = port.dtype.is_none().then(|| computed.iter().find(|own| own.name == port.name));
-            found.flatten().unwrap_or(port).clone()
+            if port.dtype.is_some() {
+                return port.clone();
+            }
+            computed.iter().find(|own| own.name == port.name).unwrap_or(port).clone()
         };
         self.outputs.iter().map(typed).collect()
     }

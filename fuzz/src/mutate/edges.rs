@@ -1,4 +1,4 @@
-//! The numbers at which code tends to break.
+//! Boundary values, at which code tends to break.
 
 use fastrand::Rng;
 
@@ -34,7 +34,9 @@ pub(super) fn overwrite(elements: &mut [u8], width: usize, are_floats: bool, rng
     let mut elements: Vec<_> = elements.chunks_exact_mut(width).collect();
     let chosen = rng.usize(..elements.len().max(1));
     let mut old = [0; 8];
-    elements.get(chosen).inspect(|element| old[..width].copy_from_slice(element));
+    if let Some(element) = elements.get(chosen) {
+        old[..width].copy_from_slice(element);
+    }
     let new = match (are_floats, width) {
         (true, 8) => float(rng).to_le_bytes(),
         (true, 4) => u64::from((float(rng) as f32).to_bits()).to_le_bytes(),

@@ -1,7 +1,7 @@
-//! Changing what a file says, while its framing and checksums stay right.
+//! Structure-aware mutators: they change a file's content, and keep its framing and checksums valid.
 //!
-//! Each mutator takes a file and a donor of parts, which is the file itself or another of the corpus. It gives `None`
-//! for a file that it cannot take apart, and libFuzzer then changes bytes.
+//! Each mutator takes a file and a donor for crossover, which is the file itself or another of the corpus. It returns
+//! `None` for a file that it cannot parse, and libFuzzer then mutates raw bytes.
 
 mod edges;
 mod json;
@@ -36,7 +36,7 @@ pub fn onnx(file: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
     protobuf::mutate(protobuf::MessageKind::Model, file, donor, rng)
 }
 
-/// Changes a module's manifest or its weights, and seals it again.
+/// Changes a module's manifest or its weights, and recomputes its checksum.
 pub fn module(file: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
     let (manifest, weights) = sections(file)?;
     let (other_manifest, other_weights) = sections(donor)?;
@@ -130,10 +130,10 @@ fn safetensors(file: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
 
 /// Changes the words and numbers of a tuning result.
 pub fn cache(file: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
-    rng.bool().then(|| text::mutate(file, donor, rng))?
+    if rng.bool() { text::mutate(file, donor, rng) } else { None }
 }
 
 /// Changes the words and numbers of a cluster's description.
 pub fn cluster(file: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
-    (rng.u8(..4) > 0).then(|| text::mutate(file, donor, rng))?
+    if rng.u8(..4) > 0 { text::mutate(file, donor, rng) } else { None }
 }

@@ -1,10 +1,10 @@
-//! Decoding, and telling what a file is when it is not what it should be.
+//! Decodes a message, and says what is wrong with a file that does not decode.
 
 use bytes::Bytes;
 use ferrule_graph::{Result, limits};
 use prost::Message;
 
-use super::prescan::Prescan;
+use super::prescan::{Defect, Prescan};
 use crate::error::{ensure, invalid};
 
 /// What other files start with, after any white space and in lower case.
@@ -23,7 +23,7 @@ const OTHER_FORMATS: &[(&[u8], &str)] = &[
     (b"{\"", "JSON text"),
 ];
 
-/// Formats whose mark follows a length or an offset.
+/// Formats whose magic number follows a length or an offset.
 const MAGIC_AT_OFFSET: &[(usize, &[u8], &str)] = &[
     (4, b"ORTM", "a model in ONNX Runtime's own .ort format"),
     (4, b"TFL3", "a TensorFlow Lite model"),
@@ -33,19 +33,16 @@ const MAGIC_AT_OFFSET: &[(usize, &[u8], &str)] = &[
 /// Decodes the message that is an ONNX `kind`. Large fields share `bytes`.
 pub(super) fn decode<M: Message + Default + Prescan>(bytes: Bytes, kind: &str) -> Result<M> {
     ensure!(!bytes.is_empty(), "the file is empty");
-    let _charge = M::reserve_for_decoding(&bytes)?;
-    M::decode(bytes.clone()).map_err(|error| {
-        let detail = error.to_string();
-        match other_format(&bytes) {
-            Some(what) => invalid!("this is not an ONNX {kind} but {what}"),
-            None if detail.contains("recursion limit") => {
-                limits::exceeded("the nesting of its subgraphs or types", limits::MAX_NESTING, "levels")
-            }
-            None if detail.contains("buffer underflow") && bytes[0] == FIRST_FIELD => {
-                invalid!("the file is truncated: it ends after {} bytes, in the middle of the {kind}", bytes.len())
-            }
-            None => invalid!("this is not an ONNX {kind}, or it is damaged or truncated ({detail})"),
+    let (_charge, defect) = M::reserve_for_decoding(&bytes)?;
+    M::decode(bytes.clone()).map_err(|error| match (other_format(&bytes), defect) {
+        (Some(what), _) => invalid!("this is not an ONNX {kind} but {what}"),
+        (None, Some(Defect::TooDeep)) => {
+            limits::exceeded("the nesting of its subgraphs or types", limits::MAX_NESTING, "levels")
         }
+        (None, Some(Defect::Truncated)) if bytes[0] == FIRST_FIELD => {
+            invalid!("the file is truncated: it ends after {} bytes, in the middle of the {kind}", bytes.len())
+        }
+        _ => invalid!("this is not an ONNX {kind}, or it is damaged or truncated ({error})"),
     })
 }
 

@@ -1,4 +1,4 @@
-//! A model as read: its nodes in running order, and its weights as tensors.
+//! A model as read: its nodes in topological order, and its weights as tensors.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
@@ -38,7 +38,7 @@ pub(crate) struct Document {
 }
 
 impl Document {
-    /// Does `work` on the weights, which counts only if their files are as they were when they were loaded.
+    /// Runs `work`, which reads weights. It is an error if one of their files has changed since it was loaded.
     pub(crate) fn reading<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         self.check_unchanged()?;
         let result = work();
@@ -47,11 +47,14 @@ impl Document {
     }
 
     pub(crate) fn check_unchanged(&self) -> Result<()> {
-        Ok(self.files.iter().try_for_each(|(_, file)| file.check_unchanged())?)
+        for (_, file) in &self.files {
+            file.check_unchanged()?;
+        }
+        Ok(())
     }
 }
 
-/// The main graph, a subgraph, or what a function does.
+/// The main graph, a subgraph, or the body of a function.
 #[derive(Clone)]
 pub(crate) struct Body {
     pub(crate) inputs: Vec<Declared>,
@@ -81,7 +84,7 @@ impl Body {
         }
     }
 
-    /// Replaces that.
+    /// Replaces the [stored](Self::stored) tensor called `name`.
     pub(crate) fn set_stored(&mut self, name: String, stored: StoredTensor) {
         match self.constants.get(&name) {
             Some(&position) => self.nodes[position].attributes = vec![("value".into(), Attribute::Tensor(stored))],
@@ -89,7 +92,7 @@ impl Body {
         }
     }
 
-    /// Takes that out. A node stays in its place, and defines nothing.
+    /// Removes the [stored](Self::stored) tensor called `name`. A `Constant` node stays in its place, without outputs.
     pub(crate) fn remove_stored(&mut self, name: &str) {
         self.weights.remove(name);
         if let Some(position) = self.constants.remove(name) {
@@ -97,7 +100,7 @@ impl Body {
         }
     }
 
-    /// The nodes that the values called `names` depend on, in running order.
+    /// The nodes that the values called `names` depend on, in topological order.
     pub(crate) fn needed_for(&self, names: &[&str]) -> impl Iterator<Item = &Node> + use<'_> {
         let mut wanted = names.iter().copied().collect::<HashSet<_>>();
         let mut needed = Vec::new();
@@ -122,7 +125,7 @@ pub(crate) struct Function {
 #[derive(Clone)]
 pub(crate) struct Declared {
     pub(crate) port: Port,
-    /// Its type, if that is none that a graph's port can have.
+    /// The name of its type, if a graph's port cannot have that type.
     pub(crate) unsupported_type: Option<String>,
 }
 
@@ -141,7 +144,7 @@ pub(crate) struct Node {
 impl Node {
     /// The name of its value, if it is a `Constant`.
     pub(crate) fn constant(&self) -> Option<&String> {
-        self.outputs.first().filter(|_| self.callee == "Constant")
+        if self.callee == "Constant" { self.outputs.first() } else { None }
     }
 
     pub(crate) fn subgraphs(&self) -> impl Iterator<Item = &Body> {
@@ -177,7 +180,7 @@ pub(crate) enum Attribute {
 #[derive(Clone)]
 pub(crate) enum StoredTensor {
     Tensor(Tensor),
-    /// One of this element type, which graphs lack. It is an error only if a node reads it.
+    /// A tensor of the named element type, which graphs lack. It is an error only if a node reads it.
     Unsupported(&'static str),
 }
 

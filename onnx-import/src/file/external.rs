@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
 
 use bytes::Bytes;
-use ferrule_graph::tensor_core::MappedFile;
+use ferrule_graph::tensor_core::{self, MappedFile};
 use ferrule_graph::{DType, Result, Shape, Tensor};
 
-use super::{proto, without_path};
+use super::proto;
 use crate::error::{ensure, invalid};
 
 /// The files behind one model. By default there are none.
@@ -64,8 +64,10 @@ impl Storage {
             return Err(invalid!("its data is in the file {location:?}, so the model must be opened by its path"));
         };
         let path = resolve(model, location)?;
-        let file = MappedFile::open(&path);
-        let file = file.map_err(|error| invalid!("cannot read its data file {location:?}: {}", without_path(error)))?;
+        let file = MappedFile::open(&path).map_err(|error| match error {
+            tensor_core::Error::File { reason, .. } => invalid!("cannot read its data file {location:?}: {reason}"),
+            other => other.into(),
+        })?;
         self.external.insert(location.into(), (path, file.clone()));
         Ok(file)
     }

@@ -1,4 +1,4 @@
-//! What calls of functions come to once they are inlined, worked out without inlining them.
+//! Computes the size and depth that a model will have once its functions are inlined, without inlining them.
 
 use std::collections::HashMap;
 
@@ -30,7 +30,7 @@ struct InlinedSize {
 
 struct Estimator<'d> {
     document: &'d Document,
-    /// `None` for a function that is being surveyed.
+    /// `None` for a function that is being measured, so meeting it again is recursion.
     functions: HashMap<&'d str, Option<InlinedSize>>,
 }
 

@@ -81,13 +81,12 @@ fn contents(mut container: proto::Container, is_optional: bool) -> ferrule_graph
 fn read_pb<T>(path: &Path, read: impl FnOnce(Bytes, &mut Storage) -> ferrule_graph::Result<T>) -> Result<T> {
     let file = map(path)?;
     // A copy, because an input file may be overwritten while its tensor is in use.
-    let copy = HostBuffer::zeroed(file.as_ref().len()).map_err(Into::into);
-    let result = copy.and_then(|mut copy| {
-        copy.copy_from_slice(file.as_ref());
+    let read_copy = || {
+        let copy = HostBuffer::copy_of(file.as_ref())?;
         file.check_unchanged()?;
         read(copy.into(), &mut Storage::beside(path, &file))
-    });
-    result.map_err(|cause| Error::in_file(Some(path), cause))
+    };
+    read_copy().map_err(|cause| Error::in_file(Some(path), cause))
 }
 
 /// The files in which the model at `path` keeps its weights, relative to its folder. They need not exist yet.
@@ -96,7 +95,7 @@ pub fn external_files(path: impl AsRef<Path>) -> Result<Vec<String>> {
     let list = |model: proto::Model| {
         let mut locations = BTreeSet::new();
         external::collect_locations(&model, &mut locations);
-        for location in locations.iter() {
+        for location in &locations {
             external::check_is_below(location)?;
         }
         Ok(locations.into_iter().collect())
@@ -105,7 +104,10 @@ pub fn external_files(path: impl AsRef<Path>) -> Result<Vec<String>> {
 }
 
 fn map(path: &Path) -> Result<MappedFile> {
-    MappedFile::open(path).map_err(|error| Error::Broken { path: Some(path.into()), reason: without_path(error) })
+    MappedFile::open(path).map_err(|error| match error {
+        tensor_core::Error::File { reason, .. } => Error::Broken { path: Some(path.into()), reason },
+        other => Error::in_file(Some(path), other.into()),
+    })
 }
 
 pub(crate) fn without_path(error: tensor_core::Error) -> String {

@@ -1,4 +1,4 @@
-//! Putting nodes in running order, which the format demands but published models do not always keep.
+//! Sorts nodes topologically. The format demands that order, but published models do not always keep it.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap, HashMap, HashSet};
@@ -8,11 +8,11 @@ use ferrule_graph::Result;
 use super::Body;
 use crate::error::{ensure, invalid};
 
-/// Sorts the nodes, keeping the file's order where it is free, and finds what the body captures.
+/// Sorts the nodes, keeping the file's order where possible, and finds what the body captures from outer graphs.
 pub(super) fn arrange(mut body: Body) -> Result<Body> {
     let given = given(&body)?;
     let producers = producers(&body, &given)?;
-    let order = running_order(&body, &producers)?;
+    let order = topological_order(&body, &producers)?;
 
     let read = body.nodes.iter().flat_map(|node| node.reads()).chain(body.outputs.iter().map(|out| &out.port.name));
     let is_outer = |name: &&String| !given.contains(name) && !producers.contains_key(name.as_str());
@@ -58,7 +58,7 @@ fn producers<'b>(body: &'b Body, given: &HashSet<&String>) -> Result<HashMap<&'b
     Ok(producers)
 }
 
-fn running_order(body: &Body, producers: &HashMap<&str, usize>) -> Result<Vec<usize>> {
+fn topological_order(body: &Body, producers: &HashMap<&str, usize>) -> Result<Vec<usize>> {
     let sources = |index: usize| body.nodes[index].reads().filter_map(|name| producers.get(name.as_str()).copied());
     let all = 0..body.nodes.len();
     let mut waiting: Vec<usize> = all.clone().map(|index| sources(index).count()).collect();

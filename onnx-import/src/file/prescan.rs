@@ -1,6 +1,7 @@
-//! Working out what decoding a file will take, before it starts.
+//! A scan of the protobuf wire format before decoding. It finds how much memory decoding will take, and notes defects.
 //!
-//! Two bytes can stand for a message of two hundred, and the decoder aborts if it runs out of memory.
+//! Two bytes can stand for a message of two hundred, and prost aborts if it runs out of memory. Its errors also have no
+//! public kind, so the scan is what tells a truncated file from one that is nested too deep.
 
 use ferrule_graph::tensor_core::limits::{Charge, reserve};
 use ferrule_graph::{Result, limits};
@@ -11,7 +12,7 @@ use super::proto;
 /// The most messages, names and lists in a file: enough for the most nodes, with a few names each.
 const MAX_FIELDS: usize = 8 * limits::MAX_NODES;
 
-/// The decoder refuses messages that lie deeper.
+/// prost's recursion limit.
 const MAX_DEPTH: usize = 100;
 
 /// What a field of a message holds.
@@ -24,14 +25,26 @@ enum Field {
     Other,
 }
 
+/// A reason why decoding may fail.
+#[derive(Clone, Copy)]
+pub(super) enum Defect {
+    /// A field reaches past the end of the file.
+    Truncated,
+    /// Messages are nested as deep as [`MAX_DEPTH`].
+    TooDeep,
+}
+
 /// The size of a decoded message, and what it holds under each tag.
 #[derive(Clone, Copy)]
-struct Schema(usize, fn(u32) -> Field);
+struct Schema {
+    size: usize,
+    field: fn(u32) -> Field,
+}
 
 /// A message whose fields are known by their tags in [`proto`].
 pub(super) trait Prescan {
-    /// The memory for decoding `bytes` as this, if there is as much. Broken bytes are left for the decoder to describe.
-    fn reserve_for_decoding(bytes: &[u8]) -> Result<Charge>;
+    /// Reserves the memory for decoding `bytes` as this message, and returns the first defect that it found, if any.
+    fn reserve_for_decoding(bytes: &[u8]) -> Result<(Charge, Option<Defect>)>;
 }
 
 macro_rules! schemas {
@@ -40,7 +53,7 @@ macro_rules! schemas {
     (@field $message:ident) => { Field::Message(proto::$message::SCHEMA) };
     ($($message:ident { $($tag:pat => $field:tt),* })*) => {$(
         impl proto::$message {
-            const SCHEMA: Schema = Schema(size_of::<Self>(), Self::field);
+            const SCHEMA: Schema = Schema { size: size_of::<Self>(), field: Self::field };
 
             #[allow(clippy::match_single_binding, reason = "some messages hold only text")]
             fn field(tag: u32) -> Field {
@@ -52,7 +65,7 @@ macro_rules! schemas {
         }
 
         impl Prescan for proto::$message {
-            fn reserve_for_decoding(bytes: &[u8]) -> Result<Charge> {
+            fn reserve_for_decoding(bytes: &[u8]) -> Result<(Charge, Option<Defect>)> {
                 reserve_for_decoding(bytes, Self::SCHEMA)
             }
         }
@@ -84,12 +97,16 @@ struct Scan {
     /// The messages, names and lists.
     fields: usize,
     bytes: usize,
+    defect: Option<Defect>,
 }
 
 impl Scan {
     /// Counts fields until `rest` is down to `end` bytes. It gives up where the decoder would, or at the limit.
     fn count(&mut self, rest: &mut &[u8], end: usize, schema: Schema, depth: usize) -> Option<()> {
-        self.bytes += schema.0;
+        self.bytes += schema.size;
+        if depth == MAX_DEPTH {
+            self.defect.get_or_insert(Defect::TooDeep);
+        }
         while rest.len() > end && self.fields <= MAX_FIELDS {
             let (tag, wire) = decode_key(rest).ok()?;
             let len = match wire {
@@ -99,10 +116,13 @@ impl Scan {
                 WireType::SixtyFourBit => 8,
                 WireType::StartGroup | WireType::EndGroup => 0,
             };
-            let after = rest.get(len..)?;
+            let Some(after) = rest.get(len..) else {
+                self.defect.get_or_insert(Defect::Truncated);
+                return None;
+            };
             let is_delimited = wire == WireType::LengthDelimited;
             self.fields += usize::from(is_delimited);
-            self.bytes += match schema.1(tag) {
+            self.bytes += match (schema.field)(tag) {
                 _ if !is_delimited => size_of::<u64>(),
                 Field::Message(inner) if depth < MAX_DEPTH => {
                     self.count(rest, after.len(), inner, depth + 1)?;
@@ -118,14 +138,14 @@ impl Scan {
     }
 }
 
-fn reserve_for_decoding(mut bytes: &[u8], schema: Schema) -> Result<Charge> {
+fn reserve_for_decoding(mut bytes: &[u8], schema: Schema) -> Result<(Charge, Option<Defect>)> {
     let mut scan = Scan::default();
     scan.count(&mut bytes, 0, schema, 0);
     if scan.fields > MAX_FIELDS {
         return Err(limits::exceeded("the file", MAX_FIELDS, "nodes, names and other parts"));
     }
-    // Lists grow by doubling. The memory is only asked for, and never touched.
+    // Lists grow by doubling. The memory is only reserved, and never touched.
     let (memory, charge) = reserve::<u8>(scan.bytes.saturating_mul(2))?;
     drop(std::hint::black_box(memory));
-    Ok(charge)
+    Ok((charge, scan.defect))
 }

@@ -1,6 +1,6 @@
-//! Turns the decoded messages into a [`Document`], using them up so that no weight is held twice.
+//! Turns the decoded messages into a [`Document`], consuming them so that no weight is held twice.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -47,15 +47,16 @@ pub(super) fn read(model: proto::Model, bytes: Bytes, storage: Storage) -> Resul
         main,
         bytes,
         files: reader.storage.files(),
-        edited: Default::default(),
-        registered: Default::default(),
+        edited: BTreeSet::new(),
+        registered: BTreeMap::new(),
         functions,
         weight_bytes: reader.weight_bytes,
         external_files: reader.storage.locations(),
         is_random: reader.is_random,
     };
     document.check_unchanged()?;
-    inlining::check(&document).map(|()| document)
+    inlining::check(&document)?;
+    Ok(document)
 }
 
 impl Reader {
@@ -65,7 +66,8 @@ impl Reader {
             weights.insert(tensor.name.clone(), self.tensor(tensor)?);
         }
         for sparse in graph.sparse_initializer {
-            weights.extend([self.sparse(sparse)?]);
+            let (name, tensor) = self.sparse(sparse)?;
+            weights.insert(name, tensor);
         }
         order::arrange(Body {
             inputs: graph.input.into_iter().map(declared).collect(),
@@ -181,10 +183,12 @@ fn declared(info: proto::ValueInfo) -> Declared {
     let mut port = Port::new(info.name, None, None);
     let mut ty = info.ty.unwrap_or_default();
     if let Some(optional) = ty.optional {
-        (port.optional, ty) = (true, optional.element.unwrap_or_default());
+        port.optional = true;
+        ty = optional.element.unwrap_or_default();
     }
     if let Some(sequence) = ty.sequence {
-        (port.sequence, ty) = (true, sequence.element.unwrap_or_default());
+        port.sequence = true;
+        ty = sequence.element.unwrap_or_default();
     }
     let is_nested = ty.sequence.is_some() || ty.optional.is_some();
     let others = [
@@ -196,7 +200,7 @@ fn declared(info: proto::ValueInfo) -> Declared {
     let mut unsupported_type = others.iter().find(|(is_it, _)| *is_it).map(|(_, name)| *name);
     if let Some(tensor) = ty.tensor {
         let dtype = tensors::element_type(tensor.element_type.into());
-        unsupported_type = dtype.err().filter(|_| tensor.element_type != 0);
+        unsupported_type = if tensor.element_type == 0 { None } else { dtype.err() };
         port.dtype = dtype.ok();
         port.shape = tensor.shape.map(|shape| shape.dims.into_iter().map(dim).collect());
     }

@@ -5,7 +5,7 @@ use ferrule_graph::{DType, Error, Result, Shape, Size, Tensor, limits};
 
 use super::external::Storage;
 use super::{StoredTensor, proto};
-use crate::error::{ensure, invalid, unsupported};
+use crate::error::{ensure, invalid, is_exhaustion, unsupported};
 
 /// The element types by their code, or the names of those that graphs lack.
 const ELEMENT_TYPES: [Result<DType, &str>; 29] = [
@@ -73,13 +73,13 @@ pub(super) fn read(tensor: proto::Tensor, storage: &mut Storage) -> Result<Store
     let name = tensor.name.clone();
     ensure!(tensor.data_type != 0, "tensor {name:?} has no element type");
     match element_type(tensor.data_type.into()) {
-        Ok(dtype) => values(dtype, tensor, storage).map(StoredTensor::Tensor).map_err(|error| named(&name, &error)),
+        Ok(dtype) => values(dtype, tensor, storage).map(StoredTensor::Tensor).map_err(|error| named(&name, error)),
         Err(kind) => Ok(StoredTensor::Unsupported(kind)),
     }
 }
 
-fn named(name: &str, error: &Error) -> Error {
-    invalid!("tensor {name:?}: {error}")
+fn named(name: &str, error: Error) -> Error {
+    if is_exhaustion(&error) { error } else { invalid!("tensor {name:?}: {error}") }
 }
 
 fn shape(dims: &[i64]) -> Result<Shape> {
@@ -117,7 +117,7 @@ pub(super) fn read_sparse(sparse: proto::SparseTensor, storage: &mut Storage) ->
         StoredTensor::Tensor(values) if values.dtype().bits() >= 8 => {
             let indices = sparse.indices.map(|indices| read(indices, storage)?.tensor()).transpose()?;
             let dense = densify(&values, &indices.unwrap_or(Tensor::vector(Vec::<i64>::new())), shape(&sparse.dims)?);
-            StoredTensor::Tensor(dense.map_err(|error| named(&name, &error))?)
+            StoredTensor::Tensor(dense.map_err(|error| named(&name, error))?)
         }
         _ => StoredTensor::Unsupported("of this sparse tensor"),
     };

@@ -30,9 +30,10 @@ pub(crate) fn rewrite(document: &Document, outputs: &[Port]) -> Result<Bytes> {
     ensure!(i32::try_from(model.len()).is_ok(), "it would have {} bytes, and ONNX allows 2 GiB", model.len());
     let mut outside = BTreeSet::new();
     external::collect_locations(&diagnose::decode(model.clone(), "model")?, &mut outside);
-    outside
-        .first()
-        .map_or(Ok(model), |file| Err(unsupported!("saving a subgraph or an attribute with data in {file:?}")))
+    match outside.first() {
+        Some(file) => Err(unsupported!("saving a subgraph or an attribute with data in {file:?}")),
+        None => Ok(model),
+    }
 }
 
 fn graph(document: &Document, outputs: &[Port], old: Bytes) -> Result<Bytes> {
@@ -101,11 +102,13 @@ fn declaration(port: &Port) -> Bytes {
     };
     let shape = port.shape.as_ref().map(|shape| proto::TensorShape { dims: shape.iter().map(dimension).collect() });
     let tensor = port.dtype.map(|dtype| proto::TensorType { element_type: tensors::code(dtype), shape });
-    let ty = tensor.filter(|_| !port.sequence).map(|tensor| proto::Type { tensor: Some(tensor), ..Default::default() });
+    let tensor = if port.sequence { None } else { tensor };
+    let ty = tensor.map(|tensor| proto::Type { tensor: Some(tensor), ..Default::default() });
     proto::ValueInfo { name: port.name.clone(), ty }.encode_to_vec().into()
 }
 
-/// A message in which each nested message with one of these field numbers gives way to the field that `new` makes of it.
+/// Copies an encoded message. Each nested message with one of these field `numbers` is replaced by the field that `new`
+/// returns for it, or is dropped.
 fn edit(
     mut message: Bytes,
     numbers: &[u32],

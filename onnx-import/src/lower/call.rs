@@ -1,4 +1,5 @@
-//! One node as its operator sees it: inputs and attributes by type, with errors that name what is wrong.
+//! [`Call`]: one node as its lowering sees it. It gives inputs and attributes by type, with errors that say what is
+//! wrong.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -19,7 +20,7 @@ pub(crate) struct Call<'s, 'g> {
     node: &'g Node,
     origin: &'s Origin,
     inputs: Vec<Option<Value<'g>>>,
-    /// With whether the operator has looked at each.
+    /// Each with whether the lowering has read it.
     attributes: Rc<[(&'g str, &'g Attribute, Cell<bool>)]>,
 }
 
@@ -58,7 +59,7 @@ impl<'s, 'g> Call<'s, 'g> {
         &self.scope.context.overrides
     }
 
-    /// An error that rests on a guess about the inputs, which may ask for an example instead.
+    /// See [`Context::or_needs_example`](super::Context::or_needs_example).
     pub(crate) fn or_needs_example(&self, error: Error) -> Error {
         self.scope.context.or_needs_example(error)
     }
@@ -110,7 +111,7 @@ impl<'g> Call<'_, 'g> {
     }
 
     pub(crate) fn optional(&self, index: usize) -> Result<Option<Var<'g>>> {
-        self.has(index).then(|| self.input(index)).transpose()
+        if self.has(index) { self.input(index).map(Some) } else { Ok(None) }
     }
 
     /// Every input, of which there is at least one.
@@ -149,7 +150,7 @@ impl<'g> Call<'_, 'g> {
         only(index, self.sizes(index)?)
     }
 
-    /// An integer input on which the graph's form depends.
+    /// An integer input on whose value the graph is specialised.
     pub(crate) fn fixed_ints(&self, index: usize) -> Result<Vec<i64>> {
         match self.value(index)? {
             Value::Sizes(_) => self.sizes(index)?.iter().map(|size| self.g.fix_size(size)).collect(),
@@ -161,7 +162,7 @@ impl<'g> Call<'_, 'g> {
         only(index, self.fixed_ints(index)?)
     }
 
-    /// A float input on which the graph's form depends.
+    /// A float input on whose value the graph is specialised.
     pub(crate) fn fixed_floats(&self, index: usize) -> Result<Vec<f64>> {
         Ok(self.fixed(self.input(index)?)?.scalars().map(Scalar::to_f64).collect())
     }
@@ -182,15 +183,17 @@ impl<'g> Call<'_, 'g> {
     pub(crate) fn list(&self, name: &str, index: usize) -> Result<Option<Vec<Size>>> {
         match self.ints(name)? {
             Some(list) => Ok(Some(list.iter().map(Size::from).collect())),
-            None => self.has(index).then(|| self.sizes(index)).transpose(),
+            None if self.has(index) => self.sizes(index).map(Some),
+            None => Ok(None),
         }
     }
 
-    /// Like [`list`](Self::list), for the one called `axes`, on which the graph's form depends.
+    /// Like [`list`](Self::list), for the one called `axes`, on whose value the graph is specialised.
     pub(crate) fn axes(&self, index: usize) -> Result<Option<Vec<i64>>> {
         match self.ints("axes")? {
             Some(axes) => Ok(Some(axes.into())),
-            None => self.has(index).then(|| self.fixed_ints(index)).transpose(),
+            None if self.has(index) => self.fixed_ints(index).map(Some),
+            None => Ok(None),
         }
     }
 }

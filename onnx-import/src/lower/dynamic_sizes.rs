@@ -1,4 +1,4 @@
-//! Reading an input as sizes. Those that depend on data become symbols that are bound in the course of each call.
+//! Reads an input as sizes. Those that depend on data become symbols that are bound at run time.
 
 use ferrule_graph::limits::MAX_ELEMENTS;
 use ferrule_graph::{DType, Result, Size, Var};
@@ -24,13 +24,14 @@ impl<'g> Call<'_, 'g> {
         }
     }
 
-    /// A symbol is never negative, so each element is measured as two, one of which is assumed to be zero.
+    /// A symbol is never negative, so each element becomes two, its positive and its negative part. One of them is
+    /// assumed to be zero.
     fn bind_sizes(&self, list: Var<'g>, len: i64) -> Result<Vec<Size>> {
         let cache = &self.scope.context.dynamic_sizes;
         if let Some(sizes) = cache.borrow().get(&list.index()) {
             return Ok(sizes.iter().map(|size| self.g.simplify(size)).collect());
         }
-        // All that is to be read comes first, so that the device is waited for once.
+        // Compute all elements before binding any, so that the host waits for the device only once.
         let whole = list.cast(DType::I64)?.clamp(-MAX_ELEMENTS, MAX_ELEMENTS)?;
         let signed_parts = [whole.relu()?, (-whole)?.relu()?];
         let element = |i: i64| signed_parts[i as usize % 2].slice(0, i / 2, 1, 1)?.reshape([0; 0]);

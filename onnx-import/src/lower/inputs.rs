@@ -20,17 +20,21 @@ pub(super) fn declare<'g>(
     inputs.unread.remove(RandomState::INPUT);
     let mut declare = |port: &Port| {
         if port.sequence {
-            return example.ok_or(Error::NeedsExample).and_then(|_| inputs.sequence(port).map(Some));
+            return if example.is_some() { inputs.sequence(port).map(Some) } else { Err(Error::NeedsExample) };
         }
         let given = inputs.unread.remove(&port.name);
         if given.is_none() && port.optional {
-            return Ok((!body.weights.contains_key(&port.name)).then_some(Value::EmptyOptional));
+            let has_default = body.weights.contains_key(&port.name);
+            return Ok(if has_default { None } else { Some(Value::EmptyOptional) });
         }
         ensure!(given.is_some() || example.is_none(), "input {:?} is missing", port.name);
         inputs.tensor(port, given.as_ref()).map(Some)
     };
     let values = ports.iter().map(&mut declare).collect::<Result<_>>()?;
-    inputs.unread.keys().next().map_or(Ok(values), |name| Err(invalid!("the model has no input {name:?}")))
+    match inputs.unread.keys().next() {
+        Some(name) => Err(invalid!("the model has no input {name:?}")),
+        None => Ok(values),
+    }
 }
 
 struct Inputs<'a, 'g> {

@@ -34,7 +34,7 @@ struct Context<'g> {
     has_example: bool,
     /// Whether a branch or a loop may give a [`Value::ScalarOrVector`].
     allows_ambiguous_rank: bool,
-    /// The number of branches and loops that run this graph.
+    /// The number of branches and loops around this graph.
     nesting: usize,
     /// The number of nodes so far, each counted as often as a loop or a function repeats it.
     lowered: Cell<usize>,
@@ -61,14 +61,15 @@ impl<'g> Context<'g> {
             has_example,
             allows_ambiguous_rank: true,
             nesting,
-            lowered: Default::default(),
-            constants: Default::default(),
-            dynamic_sizes: Default::default(),
-            random_streams: Default::default(),
+            lowered: Cell::new(0),
+            constants: RefCell::default(),
+            dynamic_sizes: RefCell::default(),
+            random_streams: RandomStreams::default(),
         }
     }
 
-    /// An error that rests on a guess about the inputs. Unless an example bears the guess out, one is asked for.
+    /// For an error that may follow from a wrong assumption about the inputs. Without an example to confirm it, the
+    /// error becomes [`Error::NeedsExample`].
     fn or_needs_example(&self, error: Error) -> Error {
         if self.has_example || !matches!(error.cause(), Error::Invalid(_)) { error } else { Error::NeedsExample }
     }
@@ -91,7 +92,8 @@ pub(crate) fn graph(
     example: Option<&Example>,
 ) -> Result<Graph> {
     match attempt(document, freed, outputs, example, true) {
-        // The rank of a lone element matters after all, so the course that the example takes must be inlined.
+        // The rank of a `ScalarOrVector` matters after all, so inline the branches and iterations that the example
+        // takes.
         Err(error) if example.is_some() && matches!(error.cause(), Error::NeedsExample) => {
             attempt(document, freed, outputs, example, false)
         }

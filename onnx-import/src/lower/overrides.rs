@@ -1,8 +1,9 @@
-//! Sizes that the model declares and the caller has freed, and how the model's constants follow them.
+//! Shape overrides: axes that the model declares as fixed and the caller has made dynamic ("freed"), and how the
+//! model's constants follow them.
 //!
-//! An exporter that traces fixed sizes writes them into the model: into the target of a Reshape, the end of a Slice.
-//! Such a constant is read at the declared sizes, where the model is known to be right, and what it does there is
-//! carried over. Where that could be done in two ways, it is an error.
+//! An exporter that traces fixed sizes writes them into constants, such as the target of a Reshape or the end of a
+//! Slice. Such a constant is interpreted at the declared sizes, where the model is known to be right, and the same
+//! operation is applied to the symbolic sizes. If that is ambiguous, it is an error.
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
@@ -13,7 +14,7 @@ use ferrule_graph::{Builder, Dim, Error, Result, Shape, Size};
 use crate::error::invalid;
 use crate::file::Body;
 
-/// Each by the name of its input.
+/// The freed axes, each as an input's name and an axis.
 pub(crate) type FreedAxes = BTreeSet<(String, usize)>;
 
 pub(crate) struct Overrides {
@@ -83,7 +84,7 @@ impl Overrides {
             let to = Shape::from(target);
             return Err(self.ambiguous(format_args!("reshaping {from} to {to} has a freed size built into it")));
         };
-        for axes in merges.iter() {
+        for axes in &merges {
             self.note_merge(axes);
         }
         Ok(shape)
@@ -94,7 +95,11 @@ impl Overrides {
         let whole = Size::product(axes);
         let parts: Vec<Size> = axes.iter().filter(|size| **size != 1).flat_map(|size| self.unmerged(size)).collect();
         if parts.len() > 1 && self.is_freed(&whole) {
-            self.merged.borrow_mut().entry(whole).or_insert(Some(parts.clone())).take_if(|known| *known != parts);
+            let mut merged = self.merged.borrow_mut();
+            let known = merged.entry(whole).or_insert(Some(parts.clone()));
+            if known.as_ref() != Some(&parts) {
+                *known = None;
+            }
         }
     }
 
@@ -140,10 +145,13 @@ impl<'a> ReshapeMapping<'a> {
             let placed = self.place_units(units.clone(), slots.clone());
             // A freed leading axis that has no place of its own joins the next, as a batch joins the rows.
             let joins_next = slots.is_empty() && self.to.len() > j + 1 && (i == 0 || self.target[j] == -1);
-            let start = if placed { units.end } else { joins_next.then_some(i)? };
+            if !placed && !joins_next {
+                return None;
+            }
+            let start = if placed { units.end } else { i };
             if units.end == self.from.len() || slots.end == self.to.len() {
                 let is_complete = placed && units.end == self.from.len() && slots.end == self.to.len();
-                return is_complete.then_some((self.result, self.merges));
+                return if is_complete { Some((self.result, self.merges)) } else { None };
             }
             (i, j) = self.group_ends(units.end, slots.end)?;
             self.place_group(start..i, slots.end..j)?;
@@ -164,7 +172,11 @@ impl<'a> ReshapeMapping<'a> {
             if a == b {
                 return Some((end_i, end_j));
             }
-            *(if a.estimate() < b.estimate() { &mut end_i } else { &mut end_j }) += 1;
+            if a.estimate() < b.estimate() {
+                end_i += 1;
+            } else {
+                end_j += 1;
+            }
         }
     }
 
@@ -203,8 +215,11 @@ impl<'a> ReshapeMapping<'a> {
             let fixed = -Size::product(written);
             self.result[places.start + open] = elements.div_exact(&fixed)?;
             // The last axis then holds what is left of the first, and all the others.
-            let rest = parts[0].div_exact(&fixed).filter(|_| open + 1 == written.len());
-            self.merges.extend(rest.map(|rest| [&[rest], &parts[1..]].concat()));
+            if open + 1 == written.len()
+                && let Some(rest) = parts[0].div_exact(&fixed)
+            {
+                self.merges.push([&[rest], &parts[1..]].concat());
+            }
         }
         Some(())
     }

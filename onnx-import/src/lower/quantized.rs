@@ -1,4 +1,5 @@
-//! A tensor that is dequantised only if something other than an integer product reads it.
+//! The lazy result of DequantizeLinear. It is dequantised only if something other than a matmul or a convolution reads
+//! it, so QDQ models run on int8 kernels.
 
 use std::cell::OnceCell;
 
@@ -33,7 +34,7 @@ impl<'g> Quantized<'g> {
         Ok(*self.real.get_or_init(|| real))
     }
 
-    /// Whether the codes are integers of at most a byte, with one scale along each of `axes`, counted from the end.
+    /// Whether the codes are integers of at most 8 bits, with one scale along each of `axes`, counted from the end.
     pub(crate) fn suits_int8_matmul(&self, axes: impl IntoIterator<Item = i64>) -> bool {
         let dtype = self.codes.dtype();
         let mut sizes = axes.into_iter().filter_map(|axis| self.scale.size(axis).ok());
@@ -69,18 +70,23 @@ pub(crate) fn centered<'g>(codes: Var<'g>, zero: Option<Var<'g>>, dtype: DType) 
     let is_zero =
         |zero: &Var<'_>| zero.is_constant() && zero.fix_value().is_ok_and(|z| z.bytes().iter().all(|&b| b == 0));
     let codes = codes.cast(dtype)?;
-    zero.filter(|zero| !is_zero(zero)).map_or(Ok(codes), |zero| codes - zero.cast(dtype))
+    match zero {
+        Some(zero) if !is_zero(&zero) => codes - zero.cast(dtype),
+        _ => Ok(codes),
+    }
 }
 
-/// One map from the bytes, which stays in the graph until a backend packs it.
+/// A single map from the int8 weights, which stays in the graph until a backend packs it.
 fn centered_weights<'g>(codes: Var<'g>, zero: Option<Var<'g>>) -> Result<Var<'g>> {
     let g = codes.builder();
     let mut program = Program::default();
     let inputs = [codes, zero.map_or_else(|| g.scalar(codes.dtype(), 0), Ok)?];
-    let [wide, zero] = [0, 1].map(|i| {
-        let byte = program.push(Instr::Operand(i), inputs[i].dtype());
-        program.push(Instr::Cast(byte), DType::I16)
-    });
+    let mut widened = |i: usize| {
+        let int8 = program.push(Instr::Operand(i), inputs[i].dtype());
+        program.push(Instr::Cast(int8), DType::I16)
+    };
+    let wide = widened(0);
+    let zero = widened(1);
     let difference = program.push(Instr::Binary(BinaryOp::Sub, wide, zero), DType::I16);
     program.push_output(difference);
     g.node(Op::Map(program), &inputs, DType::I16, codes.shape())

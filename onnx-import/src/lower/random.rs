@@ -1,4 +1,4 @@
-//! A sequence of random numbers for each node, each pass of a loop and each call.
+//! An independent stream of random numbers for each node, loop iteration and call.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -12,7 +12,7 @@ use super::Call;
 pub(super) struct RandomStreams<'g> {
     /// The random state that a body is given. The main graph has the builder's.
     given: Option<Var<'g>>,
-    /// How often the nodes of each name have drawn, as they do again in each pass of an unrolled loop.
+    /// How often the nodes of each name have drawn, as they do again in each iteration of an unrolled loop.
     counts: RefCell<HashMap<String, u32>>,
 }
 
@@ -24,7 +24,7 @@ impl<'g> RandomStreams<'g> {
 
 impl<'g> Call<'_, 'g> {
     /// New `F32` numbers that are uniform strictly between 0 and 1. With the node's own `seed`, they depend only on
-    /// that and on the number of the call and the pass.
+    /// that and on the number of the call and the iteration.
     pub(crate) fn draw_uniform(&self, shape: &[Size], seed: Option<u32>) -> Result<Var<'g>> {
         let count = self.word(self.count_draw())?;
         let state = self.random_state()?;

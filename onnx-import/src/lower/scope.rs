@@ -11,7 +11,7 @@ use crate::error::{ensure, invalid, unsupported};
 use crate::file::{Attribute, Body, Document, Function, Node, Opsets, check_nesting};
 use crate::ops;
 
-/// The bytes that are kept, from its end, of the name of a node in a function. Each call makes a copy.
+/// The name of a node in a function is cut to its last so many bytes, since each call copies it.
 const MAX_NAME_BYTES: usize = 1024;
 
 pub(super) type Attributes<'g> = Vec<(&'g str, &'g Attribute)>;
@@ -48,11 +48,11 @@ impl<'s, 'g> Scope<'s, 'g> {
         Self {
             context,
             body,
-            values: Default::default(),
+            values: HashMap::new(),
             outer: None,
             opsets,
-            arguments: Default::default(),
-            prefix: Default::default(),
+            arguments: Vec::new(),
+            prefix: String::new(),
             depth: 0,
         }
     }
@@ -106,7 +106,9 @@ impl<'s, 'g> Scope<'s, 'g> {
         ensure!(inputs.len() <= body.inputs.len(), "{} inputs are given for {}", inputs.len(), body.inputs.len());
         tensor_core::limits::check()?;
         let lowered = &self.context.lowered;
-        if lowered.replace(lowered.get() + body.nodes.len() + 1) >= limits::MAX_NODES {
+        let earlier = lowered.get();
+        lowered.set(earlier + body.nodes.len() + 1);
+        if earlier >= limits::MAX_NODES {
             return Err(limits::exceeded("the model, with its loops unrolled,", limits::MAX_NODES, "nodes"));
         }
         let given = body.inputs.iter().zip(inputs);
@@ -114,7 +116,7 @@ impl<'s, 'g> Scope<'s, 'g> {
         let last_reads = LazyCell::new(|| {
             let reads =
                 body.needed_for(outputs).zip(0..).flat_map(|(node, at)| node.reads().map(move |name| (&**name, at)));
-            HashMap::<&str, usize>::from_iter(reads.chain(outputs.iter().map(|&name| (name, usize::MAX))))
+            reads.chain(outputs.iter().map(|&name| (name, usize::MAX))).collect::<HashMap<&str, usize>>()
         });
         for (position, node) in body.needed_for(outputs).enumerate() {
             let origin = match self.prefix.as_str() {

@@ -1,4 +1,4 @@
-//! Subgraphs as sources of their own, for the branches and loops whose course is decided in each call.
+//! Lowers the subgraphs of If, Loop and Scan as sources of their own, for control flow that is decided at run time.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
@@ -21,7 +21,8 @@ pub(crate) enum BodyKind {
     Loop {
         is_conditional: bool,
     },
-    /// The body knows of no pass or condition, and gets a row of each of this many inputs after its state.
+    /// A Scan's body takes no iteration number or condition. After its state, it gets one row of each of this many
+    /// inputs.
     Scan {
         sequences: usize,
     },
@@ -35,7 +36,7 @@ enum Captured {
     /// The next input.
     Tensor,
     ScalarOrVector,
-    /// With their symbolic elements as the later sizes of the next input, which is empty.
+    /// Sizes. Their symbolic elements are passed as the later axes of the next input, an empty tensor.
     Sizes(Sizes),
     EmptyOptional,
 }
@@ -46,14 +47,15 @@ struct Subgraph {
     snapshot: ScopeSnapshot,
     captured: Vec<(String, Captured)>,
     ports: Vec<Port>,
-    /// The outputs that are [lone](Value::ScalarOrVector) outside. A loop's body gets them so in its next pass, too.
+    /// The outputs whose rank is [ambiguous](Value::ScalarOrVector) outside. In a loop, so is that of the next
+    /// iteration's inputs.
     ambiguous: BTreeSet<usize>,
     general: OnceLock<Lowered>,
 }
 
 struct Lowered {
     graph: Graph,
-    /// The outputs that the body itself leaves lone.
+    /// The outputs that the body itself gives an ambiguous rank.
     ambiguous: BTreeSet<usize>,
 }
 
@@ -117,7 +119,7 @@ impl Subgraph {
         Ok(Lowered { graph: g.finish(), ambiguous })
     }
 
-    /// Takes the random state off the end of `inputs`, if the model has one, and makes it that of this pass.
+    /// Takes the random state off the end of `inputs`, if the model has one, and makes it that of this iteration.
     fn random_state<'g>(&self, inputs: &mut Vec<Var<'g>>) -> Result<Option<Var<'g>>> {
         match (inputs.pop_if(|_| self.snapshot.document.is_random), self.kind) {
             (Some(state), BodyKind::Loop { .. } | BodyKind::Scan { .. }) => state.hash_combine(inputs[0]).map(Some),
@@ -229,7 +231,8 @@ impl<'g> Call<'_, 'g> {
         })
     }
 
-    /// `bounds` is the limit and the condition, both without axes. Gives the last `carried` values, then the stacks.
+    /// `bounds` is the iteration limit and the condition, both scalars. Returns the final `carried` values, then the
+    /// stacked outputs.
     pub(crate) fn repeat(
         &self,
         body: &Arc<Body>,
@@ -238,7 +241,7 @@ impl<'g> Call<'_, 'g> {
         carried: &[Value<'g>],
         scanned: &[Var<'g>],
     ) -> Result<Vec<Value<'g>>> {
-        // What every pass hands on untouched is captured instead, so that weights stay constants.
+        // Loop-invariant values are captured instead of carried, so that weights stay constants.
         let invariant = |index: usize| {
             let input = &body.inputs.get(2 + index)?.port.name;
             let output = &body.outputs.get(1 + index)?.port.name;
@@ -260,14 +263,16 @@ impl<'g> Call<'_, 'g> {
         }
         arguments.extend(self.random_state_for_bodies()?);
 
-        // Output `n` is the next pass's input `n + 1`.
+        // Output `n` is the next iteration's input `n + 1`.
         let carried_outputs = 1..1 + changing.len();
         let mut ambiguous: BTreeSet<usize> =
             carried_outputs.clone().filter(|n| carried[changing[n - 1]].is_scalar_or_vector()).collect();
-        // Exporters start what a loop only writes with a placeholder of any type, which one pass makes irrelevant.
+        // Exporters initialise a value that the loop only writes with a placeholder of any type. It is irrelevant if
+        // the loop runs at least once.
         let is_overwritten = |n: usize| {
-            let input = body.inputs.get(2 + changing[n - 1]).filter(|_| matches!(kind, BodyKind::Loop { .. }));
-            bounds.iter().all(|&x| is_positive_constant(x)) && input.is_some_and(|input| !body.reads(&input.port.name))
+            matches!(kind, BodyKind::Loop { .. })
+                && bounds.iter().all(|&x| is_positive_constant(x))
+                && body.inputs.get(2 + changing[n - 1]).is_some_and(|input| !body.reads(&input.port.name))
         };
         let mut inputs = ports(&arguments);
         let source = loop {
@@ -290,7 +295,8 @@ impl<'g> Call<'_, 'g> {
                 } else {
                     continue;
                 };
-                (inputs[n + 1], is_steady) = (ports(&arguments).swap_remove(n + 1), false);
+                inputs[n + 1] = ports(&arguments).swap_remove(n + 1);
+                is_steady = false;
             }
             if is_steady && !free_what_changes(&mut inputs[2..2 + changing.len()], &general.graph) {
                 break source;
@@ -350,7 +356,7 @@ impl<'g> Call<'_, 'g> {
     }
 }
 
-/// Frees each size of a carried value that a pass of `body` does not hand on as it is, and says if there was one.
+/// Makes each size of a carried value free if an iteration of `body` changes it. Returns whether any was not yet free.
 fn free_what_changes(carried: &mut [Port], body: &Graph) -> bool {
     let mut has_freed = false;
     for (port, ((_, before), (_, after))) in carried.iter_mut().zip(body.inputs().skip(2).zip(body.outputs().skip(1))) {

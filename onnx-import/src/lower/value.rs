@@ -10,15 +10,15 @@ use crate::error::{invalid, unsupported};
 #[derive(Clone)]
 pub(crate) enum Value<'g> {
     Tensor(Var<'g>),
-    /// A tensor that is not in the graph unless tensor work reads it.
+    /// Symbolic sizes, such as the result of Shape. They become a node only if a tensor operation reads them.
     Sizes(Rc<Sizes>),
     /// A short list of integers and the parts that it is joined from, of which some may be known and some are not.
     Joined(Var<'g>, Rc<[Value<'g>]>),
-    /// One element with no axis or with one, depending on the course of the call. The graph has it with one.
+    /// A single element whose rank, 0 or 1, depends on the branches taken at run time. In the graph it has rank 1.
     ScalarOrVector(Var<'g>),
     Quantized(Rc<Quantized<'g>>),
     Sequence(Rc<[Value<'g>]>),
-    /// An optional that is empty. One that is not is its content.
+    /// An optional without a value. One that has a value is represented by that value.
     EmptyOptional,
 }
 
@@ -121,7 +121,10 @@ impl Sizes {
 
     /// Floats qualify if they are short binary fractions, with which float arithmetic on sizes is exact.
     fn of(tensor: &Tensor) -> Option<Self> {
-        let dtype = Some(tensor.dtype()).filter(|&dtype| Self::can_be(dtype))?;
+        let dtype = tensor.dtype();
+        if !Self::can_be(dtype) {
+            return None;
+        }
         if !dtype.is_float() {
             return Some(Self::new(dtype, tensor.shape(), tensor.scalars().map(|n| n.to_i64().into()).collect()));
         }
@@ -134,7 +137,7 @@ impl Sizes {
 
     /// The value, which is an ordinary constant if no symbol is left.
     pub(crate) fn into_value(mut self, g: &Builder) -> Result<Value<'_>> {
-        for size in self.elements.iter_mut() {
+        for size in &mut self.elements {
             *size = g.simplify(size);
         }
         if self.elements.iter().all(|size| size.known().is_some()) {

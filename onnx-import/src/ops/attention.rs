@@ -1,4 +1,5 @@
-//! Attention and rotary embeddings of the default domain.
+//! Attention and rotary position embeddings (RoPE) of the default domain, and what all attention operators share: the
+//! KV cache, and causal, sliding-window and padding masks.
 
 use ferrule_graph::{DType, ReduceOp, Result, Size, Var};
 
@@ -26,28 +27,29 @@ impl<'g> AttentionInputs<'g> {
         Self { queries, keys, values, bias: None }
     }
 
-    /// Puts cached keys and values before the new ones, and gives their number.
+    /// Concatenates the KV cache (the past keys and values) before the new ones, and returns its length.
     pub(super) fn prepend_kv_cache(&mut self, keys: Option<Var<'g>>, values: Option<Var<'g>>) -> Result<Size> {
         ensure!(keys.is_some() == values.is_some(), "past keys and past values must be given together");
         let (Some(keys), Some(values)) = (keys, values) else { return Ok(Size::ZERO) };
         let g = keys.builder();
-        (self.keys, self.values) = (g.concat(&[keys, self.keys], 2)?, g.concat(&[values, self.values], 2)?);
+        self.keys = g.concat(&[keys, self.keys], 2)?;
+        self.values = g.concat(&[values, self.values], 2)?;
         keys.size(2)
     }
 
     /// The type of the scores.
-    pub(super) fn wide_type(&self) -> DType {
-        if self.queries.dtype().is_half() { DType::F32 } else { self.queries.dtype() }
+    pub(super) fn score_type(&self) -> Result<DType> {
+        Ok(self.queries.widened()?.dtype())
     }
 
     pub(super) fn add_bias(&mut self, bias: Var<'g>) -> Result<()> {
-        self.bias = Some(biased(bias.cast(self.wide_type())?, self.bias)?);
+        self.bias = Some(biased(bias.cast(self.score_type()?)?, self.bias)?);
         Ok(())
     }
 
     /// Adds `penalty` to the scores that are not `allowed`.
     pub(super) fn mask(&mut self, allowed: Var<'g>, penalty: f64) -> Result<()> {
-        self.add_bias(allowed.select(allowed.builder().scalar(self.wide_type(), 0)?, penalty)?)
+        self.add_bias(allowed.select(allowed.builder().scalar(self.score_type()?, 0)?, penalty)?)
     }
 
     pub(super) fn key_positions(&self) -> Result<Var<'g>> {
@@ -59,17 +61,19 @@ impl<'g> AttentionInputs<'g> {
         (first.builder().iota(self.queries.size(2)?)?.unsqueeze(1)? + first)? - self.key_positions()
     }
 
-    /// The factor that is `given`, or else the usual one.
+    /// The scale that is `given`, or else `1/√head_dim`.
     pub(super) fn scale(&self, given: Option<f64>) -> Result<f64> {
-        let usual = || Ok((self.queries.builder().fix_size(&self.queries.size(3)?)? as f64).sqrt().recip());
-        given.map_or_else(usual, Ok)
+        match given {
+            Some(scale) => Ok(scale),
+            None => Ok((self.queries.builder().fix_size(&self.queries.size(3)?)? as f64).sqrt().recip()),
+        }
     }
 
     pub(super) fn scores(&self, scale: f64) -> Result<Var<'g>> {
         self.queries.widened()?.grouped_matmul(self.keys.widened()?.transpose(2, 3)?)? * scale
     }
 
-    /// The values mixed by `weights`, in the queries' type.
+    /// The sum of the values weighted by the attention `weights`, in the queries' type.
     pub(super) fn weighted_values(&self, weights: Var<'g>) -> Result<Var<'g>> {
         weights.grouped_matmul(self.values.cast(weights.dtype())?)?.cast(self.queries.dtype())
     }
@@ -105,7 +109,7 @@ fn attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     // The inputs' own type, if it is named, is no reason to round the scores.
     let precision = c.dtype("softmax_precision")?.filter(|&named| named != dtype).unwrap_or(logits.dtype());
     let weights = logits.cast(precision)?.softmax(-1)?.cast(logits.dtype())?;
-    // A query that may see no key gives zeros, where the softmax gives NaN.
+    // A query whose keys are all masked gives zeros, where the softmax gives NaN.
     let zeroed = |x: Var<'g>| match heads.bias {
         Some(bias) if [3, 6].iter().any(|&input| c.has(input)) || c.int("left_window_size", -1)? >= 0 => {
             (!bias.reduce(ReduceOp::Max, &[-1])?.equal(f64::NEG_INFINITY)?)?.select(x, 0)
@@ -128,7 +132,7 @@ fn apply_masks<'g>(c: &Call<'_, 'g>, heads: &mut AttentionInputs<'g>, past: Size
         }
         match mask.dtype() {
             DType::Bool => heads.mask(mask.pad(&padding, false)?, MASKED)?,
-            _ => heads.add_bias(mask.cast(heads.wide_type())?.pad(&padding, MASKED)?)?,
+            _ => heads.add_bias(mask.cast(heads.score_type()?)?.pad(&padding, MASKED)?)?,
         }
     }
     let mut first = c.g.size(past)?;
@@ -161,16 +165,16 @@ fn flex_attention<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     modified("prob_mod", scores.softmax(-1)?)?.grouped_matmul(heads.values)?.cast(queries.dtype())
 }
 
-/// Rotates `[batch, heads, positions, features]`. The tables have a row for each of `positions`, or without those
-/// for each position of each batch entry.
+/// Applies RoPE to `[batch, heads, positions, features]`. `tables` are the cosines and the sines. They have a row for
+/// each position id, or without `positions`, for each position of each batch entry.
 pub(super) fn apply_rope<'g>(
     x: Var<'g>,
     tables: [Var<'g>; 2],
     positions: Option<Var<'g>>,
     interleaved: bool,
 ) -> Result<Var<'g>> {
-    let [cos, sin] = tables.map(|table| positions.map_or(Ok(table), |rows| table.gather(0, rows))?.unsqueeze(-3));
-    x.rotary(cos?, sin?, interleaved)
+    let rows = |table: Var<'g>| positions.map_or(Ok(table), |ids| table.gather(0, ids))?.unsqueeze(-3);
+    x.rotary(rows(tables[0])?, rows(tables[1])?, interleaved)
 }
 
 /// The tables of cosines and sines from input `first` on, cut to the features that rotate.

@@ -1,4 +1,4 @@
-//! Weights of a few bits, with a scale for each block.
+//! Block-quantised weights: MatMulNBits, bitsandbytes' FP4 and NF4, and quantised embedding tables.
 
 use ferrule_graph::tensor_core::HostBuffer;
 use ferrule_graph::{DType, Result, Size, Tensor, Var, shape};
@@ -35,12 +35,14 @@ fn matmul_n_bits<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     };
     let mut codes = c.input(1)?.reshape([outputs, blocks, block * bits / 8])?;
     if let Some(groups) = c.optional(4)? {
-        // Each input names its block. Sorting the inputs by that makes the blocks runs again.
+        // `g_idx` gives the block of each index along K (GPTQ's act-order). Sorting by it makes the blocks contiguous
+        // again.
         let order = order_by_block(&groups.fix_value()?, inputs, block)?;
-        (x, codes) = (x.gather(-1, c.g.constant(Tensor::vector(order.clone())))?, reordered(codes, bits, &order)?);
+        x = x.gather(-1, c.g.constant(Tensor::vector(order.clone())))?;
+        codes = reordered(codes, bits, &order)?;
     }
-    let product = |x: Var<'g>| biased(x.matmul_quantized(codes, bits, c.input(2)?, zeros)?, c.optional(5)?);
-    if c.has(5) { x.in_full_precision(product) } else { product(x) }
+    let matmul = |x: Var<'g>| biased(x.matmul_quantized(codes, bits, c.input(2)?, zeros)?, c.optional(5)?);
+    if c.has(5) { x.in_full_precision(matmul) } else { matmul(x) }
 }
 
 fn order_by_block(groups: &Tensor, inputs: usize, block: usize) -> Result<Vec<i64>> {

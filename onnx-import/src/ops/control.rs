@@ -1,5 +1,6 @@
-//! Branches and loops. What is known at import and short is inlined. The rest is decided in each call, unless its
-//! body cannot be a graph of its own: then it is inlined too, and the graph holds only for calls that go the same way.
+//! If, Loop and Scan. A branch that is known at import is inlined, and a short loop is unrolled. The rest is decided at
+//! run time, unless its body cannot be a graph of its own: then it is inlined too, and the graph is valid only for
+//! calls that take the same path.
 
 use ferrule_graph::limits::{self, MAX_UNROLLED_ITERATIONS};
 use ferrule_graph::{Builder, DType, Dim, Result, Size, Var};
@@ -12,17 +13,17 @@ use crate::lower::{BodyKind, Call, Value};
 
 pub(super) const OPERATORS: &[Operator] = &[values("If", branch), values("Loop", while_loop), many("Scan", scan)];
 
-/// The most passes that are unrolled by choice.
+/// The most iterations that are unrolled by choice.
 pub(super) const MAX_SHORT_LOOP: i64 = 32;
 
-/// The number of steps that a size asks for, to which the graph is then fixed.
+/// The number of iterations to unroll for `size`. The graph is specialised on it.
 pub(super) fn steps(g: &Builder, size: &Size) -> Result<i64> {
     let steps = g.fix_size(size)?;
     if steps > MAX_UNROLLED_ITERATIONS { Err(too_many_iterations()) } else { Ok(steps) }
 }
 
 fn too_many_iterations() -> ferrule_graph::Error {
-    limits::exceeded("a loop that must be unrolled", MAX_UNROLLED_ITERATIONS, "passes")
+    limits::exceeded("a loop that must be unrolled", MAX_UNROLLED_ITERATIONS, "iterations")
 }
 
 /// The parts along a new axis.
@@ -35,7 +36,7 @@ fn is_known_at_import(condition: &Value<'_>) -> bool {
     condition.as_sizes().is_some()
 }
 
-/// A condition on sizes is assumed to be what it is for middling ones, so that it needs no example.
+/// The value of a condition. One on sizes is assumed to be what it is for their estimates, so that it needs no example.
 fn holds<'g>(g: &'g Builder, condition: &Value<'g>) -> Result<bool> {
     match condition {
         Value::Sizes(sizes) if sizes.elements.len() == 1 => Ok(super::sizes::is_at_most(g, 1, &sizes.elements[0])),
@@ -78,10 +79,16 @@ fn while_loop<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
         let carried = (2..c.values().len()).map(|index| c.value(index).cloned()).collect::<Result<Vec<_>>>()?;
         c.repeat(c.graph("body")?, BodyKind::Loop { is_conditional: c.has(1) }, [limit, condition], &carried, &[])
     };
-    at_run_time().inspect_err(|why| log_inlining(c, why)).or_else(|_| Ok(unroll(c, limit, true)?.unwrap_or_default()))
+    match at_run_time() {
+        Ok(results) => Ok(results),
+        Err(why) => {
+            log_inlining(c, &why);
+            Ok(unroll(c, limit, true)?.unwrap_or_default())
+        }
+    }
 }
 
-/// Inlines every pass. Gives up at a condition that needs data, unless it `is_required` not.
+/// Unrolls every iteration. Returns `None` at a condition that depends on data, unless unrolling `is_required`.
 fn unroll<'g>(c: &Call<'_, 'g>, limit: Var<'g>, is_required: bool) -> Result<Option<Vec<Value<'g>>>> {
     let body = c.graph("body")?;
     let mut state = (2..c.values().len()).map(|index| c.value(index).cloned()).collect::<Result<Vec<_>>>()?;
@@ -116,7 +123,7 @@ fn unroll<'g>(c: &Call<'_, 'g>, limit: Var<'g>, is_required: bool) -> Result<Opt
     Ok(Some(state))
 }
 
-/// With no step there is only the declared type to go by.
+/// Stacks the outputs of the iterations. With none, only the declared type is known.
 fn stacked<'g>(g: &'g Builder, parts: &[Var<'g>], declared: &Declared) -> Result<Var<'g>> {
     if !parts.is_empty() {
         return stack(g, parts, 0);

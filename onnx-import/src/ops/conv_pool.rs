@@ -14,7 +14,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("ConvTranspose", conv_transpose),
     many("MaxPool", max_pool),
     one("AveragePool", |c| average_pool(c, c.input(0)?)),
-    one("LpPool", |c| lp(c, |x| Pooling::of(c, x)?.fold(x, PoolOp::Sum))),
+    one("LpPool", |c| lp(c, |x| Pooling::of(c, x)?.apply(x, PoolOp::Sum))),
     one("GlobalMaxPool", |c| global(c.input(0)?, ReduceOp::Max)),
     one("GlobalAveragePool", |c| global(c.input(0)?, ReduceOp::Mean)),
     one("GlobalLpPool", |c| lp(c, |x| global(x, ReduceOp::Sum))),
@@ -22,7 +22,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Col2Im", col2im),
     one("com.microsoft.FusedConv", |c| rounded(c, fused_activation(c, biased(conv(c)?, c.optional(3)?)?)?)),
     one("com.microsoft.NhwcConv", nhwc_conv),
-    one("com.microsoft.NhwcMaxPool", |c| in_channels_last(c.input(0)?, |x| Pooling::of(c, x)?.fold(x, PoolOp::Max))),
+    one("com.microsoft.NhwcMaxPool", |c| in_channels_last(c.input(0)?, |x| Pooling::of(c, x)?.apply(x, PoolOp::Max))),
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -46,7 +46,7 @@ impl AutoPad {
 
     fn share_out(self, window: Window, total: Size) -> Window {
         let less = &total / 2;
-        let more = &total - &total / 2;
+        let more = &total - &less;
         if self == Self::SameUpper { window.padded(less, more) } else { window.padded(more, less) }
     }
 }
@@ -116,9 +116,12 @@ pub(super) fn with_channel_bias<'g>(y: Var<'g>, bias: Option<Var<'g>>) -> Result
 
 /// Gives at least `F32`.
 fn conv<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let of_integers =
-        c.quantized(0).zip(c.quantized(1)).map_or(Ok(None), |(x, weights)| quantized_conv(c, x, weights))?;
-    let y = of_integers.map_or_else(|| convolve(c, c.input(0)?.widened()?, c.input(1)?.widened()?, Var::conv), Ok)?;
+    if let (Some(x), Some(weights)) = (c.quantized(0), c.quantized(1))
+        && let Some(y) = quantized_conv(c, x, weights)?
+    {
+        return with_channel_bias(y, c.optional(2)?);
+    }
+    let y = convolve(c, c.input(0)?.widened()?, c.input(1)?.widened()?, Var::conv)?;
     with_channel_bias(y, c.optional(2)?)
 }
 
@@ -142,8 +145,12 @@ fn conv_transpose<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     }
     for (i, window) in windows.iter_mut().enumerate() {
         let full = (&sizes[i] - 1) * window.stride + window.extent() + extra[i];
-        let wanted = stated.map(|shape| shape[shape.len() - rank + i].into());
-        if let Some(wanted) = wanted.or(auto.is_same().then(|| &sizes[i] * window.stride)) {
+        let wanted: Option<Size> = match stated {
+            Some(shape) => Some(shape[shape.len() - rank + i].into()),
+            None if auto.is_same() => Some(&sizes[i] * window.stride),
+            None => None,
+        };
+        if let Some(wanted) = wanted {
             let total = full - wanted;
             let grows = !super::sizes::is_at_most(c.g, 0, &total);
             *window = if grows { window.clone().padded(0, total) } else { auto.share_out(window.clone(), total) };
@@ -155,7 +162,7 @@ fn conv_transpose<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     rounded(c, with_channel_bias(x.conv_transpose(weights, &windows, c.count("group", Some(1))?)?, c.optional(2)?)?)
 }
 
-/// The activation that an optimiser has merged into a product.
+/// The activation that an optimiser has fused into a convolution or a GEMM.
 pub(super) fn fused_activation<'g>(c: &Call<'_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
     let listed = c.floats("activation_params")?.unwrap_or_default();
     let parameter = |i: usize, name: &str| {
@@ -204,7 +211,7 @@ impl Pooling {
         let mut windows = written.clone();
         if c.flag("ceil_mode", false)? && AutoPad::of(c)? == AutoPad::Explicit {
             // A window may overhang by less than a stride, but must start before the padding does.
-            for w in windows.iter_mut() {
+            for w in &mut windows {
                 w.after = (&w.after + (w.stride - 1)).min(w.extent() - 1);
             }
         }
@@ -215,7 +222,7 @@ impl Pooling {
         Ok(Self { written, windows, is_global })
     }
 
-    fn fold<'g>(&self, x: Var<'g>, op: PoolOp) -> Result<Var<'g>> {
+    fn apply<'g>(&self, x: Var<'g>, op: PoolOp) -> Result<Var<'g>> {
         match (self.is_global, op) {
             (true, PoolOp::Max) => global(x, ReduceOp::Max),
             (true, _) => global(x, ReduceOp::Sum),
@@ -247,7 +254,7 @@ fn max_pool<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     let x = c.input(0)?;
     let pooling = Pooling::of(c, x)?;
     let is_column_major = c.flag("storage_order", false)?;
-    let greatest = pooling.fold(x, PoolOp::Max)?;
+    let greatest = pooling.apply(x, PoolOp::Max)?;
     if !c.wants(1) {
         return Ok(vec![greatest]);
     }

@@ -32,12 +32,12 @@ fn refuse_extras(c: &Call<'_, '_>, first: usize, switches: &[&str]) -> Result<()
     Ok(())
 }
 
-/// A scale of 0 stands for the usual one.
+/// A scale of 0 stands for `1/√head_dim`.
 fn scale(c: &Call<'_, '_>, heads: &AttentionInputs<'_>) -> Result<f64> {
     heads.scale(c.optional_float("scale")?.filter(|&scale| scale != 0.0))
 }
 
-/// Attends with a padding mask and a bias, after `past` cached positions.
+/// Attention with a padding mask and a bias, after `past` positions in the KV cache.
 fn masked_attention<'g>(
     c: &Call<'_, 'g>,
     heads: &mut AttentionInputs<'g>,
@@ -50,11 +50,13 @@ fn masked_attention<'g>(
         heads.mask(unpadded_keys(heads, mask)?, penalty)?;
     }
     if c.flag("unidirectional", false)? {
-        // Fewer queries than keys are the last positions, as they are behind a cache.
+        // With fewer queries than keys, the queries are the last positions, as in decoding with a KV cache.
         let first = (heads.keys.size(2)? - heads.queries.size(2)?).max(past);
         heads.mask(heads.distances(c.g.size(first)?)?.greater_or_equal(0)?, f64::NEG_INFINITY)?;
     }
-    bias.map(|bias| heads.add_bias(bias)).transpose()?;
+    if let Some(bias) = bias {
+        heads.add_bias(bias)?;
+    }
     heads.attend(scale(c, heads)?)?.merge_heads()
 }
 
@@ -87,7 +89,7 @@ fn quantized_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     self_attention(c, projected, c.input(2)?.dtype(), [c.optional(5)?, c.optional(8)?, None])
 }
 
-/// Attends within the `projected` queries, keys and values, which lie side by side. The results are of `dtype`.
+/// Self-attention on the fused QKV projection `projected`. The results are of `dtype`.
 fn self_attention<'g>(
     c: &Call<'_, 'g>,
     projected: Var<'g>,
@@ -124,13 +126,15 @@ fn multi_head_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
         Some(keys) if keys.rank() == 5 => [queries, unpacked(keys, 0)?, unpacked(keys, 1)?],
         Some(keys) => [queries, keys, c.input(2)?],
     };
-    // With a bias, halves are widened so that the sums are not rounded.
+    // With a bias, F16 and BF16 are widened so that the sums are not rounded.
     let dtype = if c.has(3) { queries.widened()?.dtype() } else { queries.dtype() };
     let operand = |index: usize| {
         let x = operands[index].cast(dtype)?;
         // Keys and values that come with their heads split off have had their bias added.
-        let bias = c.optional(3)?.filter(|_| x.rank() == 3);
-        let bias = bias.map(|bias| bias.slice(0, operands[0].size(2)? * index, x.size(2)?, 1)).transpose()?;
+        let bias = match c.optional(3)? {
+            Some(bias) if x.rank() == 3 => Some(bias.slice(0, operands[0].size(2)? * index, x.size(2)?, 1)?),
+            _ => None,
+        };
         with_heads_split(c, biased(x, bias)?, "num_heads")
     };
     let mut heads = AttentionInputs::new(operand(0)?, operand(1)?, operand(2)?);
@@ -143,22 +147,27 @@ fn multi_head_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     [y, heads.keys, heads.values].into_iter().map(|result| result.cast(queries.dtype())).collect()
 }
 
-/// Each sequence's keys are packed at the front of the cache, and `seqlens_k` has the index of the last. The cache
-/// grows to the total length, unless it is a buffer that already has the room. Without new keys, it is only read.
+/// Grouped-query attention (GQA) with a KV cache, for both prefill and decode.
+///
+/// Each sequence's keys lie at the front of the cache, and `seqlens_k` has the index of the last. The cache grows to
+/// the total length, unless it is a preallocated buffer with enough capacity. Without new keys, it is only read.
 fn group_query_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     refuse_extras(c, 16, &["qk_output", "sliding_window_cache"])?;
-    c.choice("k_quant_type", &[("NONE", ())]).and(c.choice("v_quant_type", &[("NONE", ())]))?;
+    c.choice("k_quant_type", &[("NONE", ())])?;
+    c.choice("v_quant_type", &[("NONE", ())])?;
     c.ignore(&["kv_cache_bit_width"]);
     let mut heads = gqa_inputs(c)?;
     let epsilon = c.float("qk_norm_epsilon", 1e-6)? as f32;
     for (x, gain, name) in [(&mut heads.queries, 14, "q_norm_epsilon"), (&mut heads.keys, 15, "k_norm_epsilon")] {
-        if let (Some(gain), epsilon) = (c.optional(gain)?, c.float(name, epsilon)?) {
+        let gain = c.optional(gain)?;
+        let epsilon = c.float(name, epsilon)?;
+        if let Some(gain) = gain {
             *x = x.in_full_precision(|x| x.rms_norm(-1, epsilon)? * gain.widened())?;
         }
     }
     let new = heads.queries.size(2)?;
     let last = c.input(5)?.cast(DType::I64)?.reshape([-1, 1, 1, 1])?;
-    // A first prompt is padded at its end, so its queries start at 0 however long it is.
+    // In prefill, the prompt is padded at its end, so its queries start at position 0 however long it is.
     let first = (last - (&new - 1))?.relu()?;
     let total = c.size(6)?;
     let has_new_keys = is_at_most(c.g, 1, heads.keys.size(2)?);
@@ -182,7 +191,8 @@ fn group_query_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     }
     let present = [heads.keys, heads.values];
     if !c.g.assume_equal(heads.keys.size(2)?, &total) {
-        (heads.keys, heads.values) = (heads.keys.slice(2, 0, &total, 1)?, heads.values.slice(2, 0, &total, 1)?);
+        heads.keys = heads.keys.slice(2, 0, &total, 1)?;
+        heads.values = heads.values.slice(2, 0, &total, 1)?;
     }
 
     let distances = heads.distances(first)?;
@@ -191,17 +201,19 @@ fn group_query_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     let is_visible = is_visible.and(distances.less(if window > 0 { window } else { i64::MAX }))?;
     let last_key = if has_new_keys { last.maximum(first + (new - 1))? } else { last };
     heads.mask(is_visible.and(heads.key_positions()?.less_or_equal(last_key))?, f64::NEG_INFINITY)?;
-    c.optional(10)?.map(|bias| heads.add_bias(bias)).transpose()?;
+    if let Some(bias) = c.optional(10)? {
+        heads.add_bias(bias)?;
+    }
 
     let logits = biased(soft_capped(heads.scores(scale(c, &heads)?)?, c.float("softcap", 0.0)?)?, heads.bias)?;
-    let weights = match sink(c, heads.wide_type())? {
+    let weights = match sink(c, heads.score_type()?)? {
         Some(sink) => softmax_with_sink(logits, sink)?,
         None => logits.softmax(-1)?,
     };
     Ok(vec![heads.weighted_values(weights)?.merge_heads()?, present[0], present[1]])
 }
 
-/// The position of each of the `new` tokens. Of the `position_ids` of a first prompt, only the first element counts.
+/// The RoPE position of each of the `new` tokens. In prefill, only the first element of `position_ids` counts.
 fn rope_positions<'g>(c: &Call<'_, 'g>, first: Var<'g>, new: &Size, total: &Size) -> Result<Var<'g>> {
     let Some(given) = c.optional(9)? else { return first.reshape([-1, 1])? + c.g.iota(new) };
     let given = given.cast(DType::I64)?;
@@ -227,8 +239,8 @@ fn gqa_inputs<'g>(c: &Call<'_, 'g>) -> Result<AttentionInputs<'g>> {
     Ok(AttentionInputs::new(parts[0], parts[1], parts[2]))
 }
 
-/// The `past` cache with room for `total` positions, the `new_rows` ones at `first` in each sequence, and zeros after
-/// them.
+/// The KV cache `past`, grown to `total` positions, with `new_rows` written from position `first` of each sequence and
+/// zeros after them.
 fn update_kv_cache<'g>(past: Var<'g>, new_rows: Var<'g>, first: Var<'g>, total: &Size) -> Result<Var<'g>> {
     let g = past.builder();
     let held = past.size(2)?;
@@ -245,10 +257,14 @@ fn update_kv_cache<'g>(past: Var<'g>, new_rows: Var<'g>, first: Var<'g>, total: 
     index.less(0)?.select(cache, index.less(count)?.select(new_rows.gather_nd(rows, 2)?, 0))
 }
 
-/// A sink is one more score for each head, whose share of the softmax goes to no value.
+/// An attention sink is one more score for each head, whose share of the softmax goes to no value.
 fn sink<'g>(c: &Call<'_, 'g>, dtype: DType) -> Result<Option<Var<'g>>> {
-    let smooth = (c.int("smooth_softmax", -1)? == 1).then(|| c.g.scalar(dtype, 0));
-    c.optional(11)?.map(|sinks| sinks.cast(dtype)?.reshape([-1, 1, 1])).or(smooth).transpose()
+    let is_smooth = c.int("smooth_softmax", -1)? == 1;
+    match c.optional(11)? {
+        Some(sinks) => sinks.cast(dtype)?.reshape([-1, 1, 1]).map(Some),
+        None if is_smooth => c.g.scalar(dtype, 0).map(Some),
+        None => Ok(None),
+    }
 }
 
 fn softmax_with_sink<'g>(logits: Var<'g>, sink: Var<'g>) -> Result<Var<'g>> {
@@ -269,7 +285,7 @@ fn rotary_embedding<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         _ if count > 0 => x.split_heads(count)?,
         _ => x.split_heads(x.size(-1)? / (tables[0].size(-1)? * 2))?,
     };
-    // A lone position is that of the first token.
+    // A single position is that of the first token.
     let position_ids = if c.input(1)?.rank() == 2 { c.input(1)? } else { (c.scalar(1)? + c.g.iota(heads.size(2)?))? };
     let y = apply_rope(heads, tables, Some(position_ids), c.flag("interleaved", false)?)?;
     if x.rank() == 3 { y.merge_heads() } else { Ok(y) }

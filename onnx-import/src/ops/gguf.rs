@@ -66,7 +66,7 @@ fn mxfp4(exponent: u8, code: usize) -> f32 {
     (if code < 8 { magnitude } else { 0.0 - magnitude }) as f32
 }
 
-/// Each 32 elements have a scale and a least value of six bits, spread over twelve bytes.
+/// Each 32 elements have a scale and a minimum of six bits, spread over twelve bytes.
 fn with_six_bit_scales(block: &[u8], i: usize, code: f32) -> f32 {
     let packed = &block[4..16];
     let group = i / 32;

@@ -1,4 +1,4 @@
-//! The layers of state-space and linear-attention decoders, which hand a state from call to call.
+//! The layers of state-space and linear-attention decoders, which pass a recurrent state from call to call.
 
 use ferrule_graph::{DType, Result, Size, Var, Window, shape};
 
@@ -42,16 +42,23 @@ fn linear_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     ensure!(c.choice("update_rule", &rules)? == [c.has(4), c.has(5)], "the decay and beta do not fit the update rule");
     let query_heads = c.count("q_num_heads", None)?;
     let key_heads = c.count("kv_num_heads", None)?;
-    let heads = Some(c.int("v_num_heads", 0)?).filter(|&heads| heads != 0).unwrap_or(key_heads as i64);
+    let heads = match c.int("v_num_heads", 0)? {
+        0 => key_heads as i64,
+        heads => heads,
+    };
     let input = |index: usize, count: Size| c.input(index)?.cast(DType::F32)?.split_heads(count);
     let repeated = |x: Var<'g>| x.repeat_interleave(1, (Size::from(heads) / x.size(1)?).max(1));
     let queries = repeated(input(0, query_heads.into())?)?;
     let keys = repeated(input(1, key_heads.into())?)?;
     let values = input(2, heads.into())?;
-    // These two may broadcast, which a pass must know beforehand.
+    // These two may broadcast, which the loop's body must know beforehand.
     let width = |index: usize| c.g.fix_size(&c.input(index)?.size(-1)?);
-    let decays = c.has(4).then(|| width(4).and_then(|_| input(4, heads.into())?.exp())).transpose()?;
-    let rates = c.has(5).then(|| input(5, width(5)?.into())).transpose()?;
+    let mut decays = None;
+    if c.has(4) {
+        width(4)?;
+        decays = Some(input(4, heads.into())?.exp()?);
+    }
+    let rates = if c.has(5) { Some(input(5, width(5)?.into())?) } else { None };
 
     let dtype = c.input(0)?.dtype();
     let past = c.optional(3)?;
@@ -66,17 +73,22 @@ fn linear_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
         let state = decay.map_or(Ok(states[0]), |decay| states[0] * decay.transpose(2, 3))?;
         let update = rate.map_or(Ok(value), |rate| rate * (value - key.matmul(state)))?;
         let state = (state + key.transpose(2, 3)? * update)?;
-        Ok([state, query.grouped_matmul(state)?.squeeze(&[2])?]
-            .into_iter()
-            .chain(keeps_states.then_some(state))
-            .collect())
+        let mut results = vec![state, query.grouped_matmul(state)?.squeeze(&[2])?];
+        if keeps_states {
+            results.push(state);
+        }
+        Ok(results)
     };
     let results =
         for_loop(c, &keys.size(2)?, vec![state], &[Some(queries), Some(keys), Some(values), decays, rates], body)?;
 
     let usual = (c.g.fix_size(&keys.size(3)?)? as f64).sqrt().recip();
     let scale = c.optional_float("scale")?.filter(|&scale| scale != 0.0).unwrap_or(usual);
-    let y = (results[1].permute(&[1, 2, 0, 3])? * scale)?.merge_heads()?.cast(dtype);
-    let states = [Ok(results[0])].into_iter().chain(results.get(2).map(|all| all.transpose(0, 1)));
-    [y].into_iter().chain(states.map(|state| state?.cast(past.map_or(dtype, Var::dtype)))).collect()
+    let y = (results[1].permute(&[1, 2, 0, 3])? * scale)?.merge_heads()?.cast(dtype)?;
+    let state_dtype = past.map_or(dtype, Var::dtype);
+    let mut outputs = vec![y, results[0].cast(state_dtype)?];
+    if let Some(all_states) = results.get(2) {
+        outputs.push(all_states.transpose(0, 1)?.cast(state_dtype)?);
+    }
+    Ok(outputs)
 }

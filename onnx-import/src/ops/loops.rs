@@ -1,4 +1,4 @@
-//! Loops inside the lowering of one operator, whose pass is written in code.
+//! Loops inside the lowering of one operator, such as an LSTM, whose body is Rust code.
 
 use std::sync::Arc;
 
@@ -7,11 +7,11 @@ use ferrule_graph::{Builder, DType, Result, Size, Var};
 use super::control::{MAX_SHORT_LOOP, stack};
 use crate::lower::Call;
 
-/// From the number of the pass, the states and the values that all passes share, to the new states and then the
-/// pass's other results.
+/// A loop's body. It takes the iteration number, the states and the loop-invariant values, and returns the new states
+/// and then its other results.
 pub(super) type LoopBody<'a> = &'a dyn for<'b> Fn(Var<'b>, &[Var<'b>], &[Option<Var<'b>>]) -> Result<Vec<Var<'b>>>;
 
-/// The last states after `len` passes, and each other result stacked. A few passes are unrolled.
+/// The final states after `len` iterations, and each other result stacked. A short loop is unrolled.
 pub(super) fn for_loop<'g>(
     c: &Call<'_, 'g>,
     len: &Size,
@@ -41,7 +41,8 @@ pub(super) fn for_loop<'g>(
     Ok(states)
 }
 
-/// Like [`for_loop`] for up to `limit` passes, each of which first says whether to go on. States keep their shapes.
+/// Like [`for_loop`] for up to `limit` iterations. The body's first result says whether to continue. States keep their
+/// shapes.
 pub(super) fn while_loop<'g>(
     c: &Call<'_, 'g>,
     limit: Var<'g>,

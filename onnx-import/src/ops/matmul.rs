@@ -1,4 +1,4 @@
-//! Matrix products.
+//! MatMul, Gemm, Einsum, their fused forms, and the determinant.
 
 use ferrule_graph::{DType, ReduceOp, Result, Var};
 
@@ -31,7 +31,7 @@ pub(super) fn transposed_if<'g>(c: &Call<'_, 'g>, flag: &str, x: Var<'g>) -> Res
     if c.flag(flag, false)? && x.rank() > 1 { x.transpose(-1, -2) } else { Ok(x) }
 }
 
-/// The product of the first two inputs as integer work, if both are quantised. Either may be transposed first.
+/// The matmul of the first two inputs in int8, if both are quantised. Either may be transposed first.
 fn int8_matmul<'g>(c: &Call<'_, 'g>, transposes: [bool; 2]) -> Result<Option<Var<'g>>> {
     let (Some(a), Some(b)) = (c.quantized(0), c.quantized(1)) else { return Ok(None) };
     let order = |index: usize, rank: usize| {

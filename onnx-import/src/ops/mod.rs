@@ -1,4 +1,4 @@
-//! The operators. Each is one function and one row in the table of its family.
+//! The ONNX operators. Each is one function that lowers it, and one row in the table of its family.
 
 mod activations;
 mod arithmetic;
@@ -127,8 +127,12 @@ impl Operator {
         {
             return self.lower_with_ambiguous_rank(c);
         }
-        let tracked = self.tracking.map(|tracking| tracking.apply(c, self.lowering)).transpose()?;
-        tracked.flatten().map_or_else(|| self.lowering.apply(c), Ok)
+        if let Some(tracking) = self.tracking
+            && let Some(results) = tracking.apply(c, self.lowering)?
+        {
+            return Ok(results);
+        }
+        self.lowering.apply(c)
     }
 
     /// Broadcasting settles the rank if another operand has an axis.
@@ -159,12 +163,12 @@ impl Lowering {
     }
 }
 
-/// A formula of several steps on the first input, rounded to its type only at the end.
+/// Applies `steps` to the first input in at least `F32`, and rounds to its type only at the end.
 fn formula<'g>(c: &Call<'_, 'g>, steps: impl FnOnce(Var<'g>) -> Result<Var<'g>>) -> Result<Var<'g>> {
     c.input(0)?.in_full_precision(steps)
 }
 
-/// A result that was worked out in a wider type, in that of the first input.
+/// Rounds a result that was computed in a wider type to the type of the first input.
 fn rounded<'g>(c: &Call<'_, 'g>, wide: Var<'g>) -> Result<Var<'g>> {
     match c.quantized(0) {
         Some(quantized) => wide.cast(quantized.dtype),

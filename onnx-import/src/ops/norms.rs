@@ -37,7 +37,7 @@ fn moments<'g>(x: Var<'g>, axes: &[i64]) -> Result<(Var<'g>, Var<'g>)> {
     Ok((mean, (x - mean)?.pow(2)?.reduce(ReduceOp::Mean, axes)?))
 }
 
-/// One product and one sum, whose operands are constants if the statistics are.
+/// One multiplication and one addition, whose operands are constants if the statistics are.
 fn batch_norm<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     let input = c.input(0)?;
     let momentum = c.float("momentum", 0.9)?;
@@ -145,9 +145,11 @@ fn layer_norm<'g>(c: &Call<'_, 'g>, centered: bool) -> Result<Vec<Var<'g>>> {
     let mut results = vec![biased(y, c.optional(2)?)?.cast(dtype)?];
     if c.output_count() > 1 {
         let (mean, factor) = statistics(x, &axes_from(x, axis), centered, epsilon)?;
-        for statistic in centered.then_some(mean).into_iter().chain([factor]) {
-            results.push(statistic.cast(c.dtype("stash_type")?.unwrap_or(DType::F32))?);
+        let stash = c.dtype("stash_type")?.unwrap_or(DType::F32);
+        if centered {
+            results.push(mean.cast(stash)?);
         }
+        results.push(factor.cast(stash)?);
     }
     Ok(results)
 }
@@ -161,23 +163,24 @@ fn skip_layer_norm<'g>(c: &Call<'_, 'g>, centered: bool) -> Result<Vec<Var<'g>>>
     Ok(vec![rounded(c, y)?, mean.cast(DType::F32)?, factor.cast(DType::F32)?, rounded(c, sum)?])
 }
 
-/// Gives the normalised sum of the embeddings, the length of each unmasked sequence, and that sum. `real` makes floats
-/// of what is taken from an input.
+/// Returns the normalised sum of the embeddings, the length of each unmasked sequence, and the sum itself. `dequantize`
+/// makes floats of the values that are read from the input with a given index.
 fn embed_layer_norm<'g>(
     c: &Call<'_, 'g>,
-    places: Option<Var<'g>>,
-    real: impl Fn(usize, Var<'g>) -> Result<Var<'g>>,
+    position_ids: Option<Var<'g>>,
+    dequantize: impl Fn(usize, Var<'g>) -> Result<Var<'g>>,
 ) -> Result<Vec<Var<'g>>> {
     c.ignore(&["mask_index_type"]);
     let tokens = c.ranked(0, 2)?;
-    let dtype = real(5, c.input(5)?)?.dtype();
-    let real = |index: usize, values: Var<'g>| real(index, values)?.widened();
-    let rows = |table: usize, indices| real(table, c.input(table)?.gather(0, indices)?);
-    let mut sum = (rows(2, tokens)? + rows(3, places.map_or_else(|| c.g.iota(tokens.size(1)?), Ok)?))?;
+    let dtype = dequantize(5, c.input(5)?)?.dtype();
+    let dequantize = |index: usize, values: Var<'g>| dequantize(index, values)?.widened();
+    let rows = |table: usize, indices| dequantize(table, c.input(table)?.gather(0, indices)?);
+    let mut sum = (rows(2, tokens)? + rows(3, position_ids.map_or_else(|| c.g.iota(tokens.size(1)?), Ok)?))?;
     if let Some(segments) = c.optional(1)? {
         sum = (sum + rows(4, segments))?;
     }
-    let y = ((sum.layer_norm(-1, c.float("epsilon", 1e-12)?)? * real(5, c.input(5)?))? + real(6, c.input(6)?))?;
+    let y =
+        ((sum.layer_norm(-1, c.float("epsilon", 1e-12)?)? * dequantize(5, c.input(5)?))? + dequantize(6, c.input(6)?))?;
     let lens = match c.optional(7)? {
         Some(mask) => mask.equal(1)?.cast(DType::I32)?.sum(&[1])?,
         None => c.g.full(DType::I32, [tokens.size(0)?], 0)?,

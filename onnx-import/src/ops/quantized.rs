@@ -1,4 +1,5 @@
-//! Quantisation. Products of integers are exact, in `I32`, unless they stand for floats and are too deep for that.
+//! Quantisation, and int8 matmuls and convolutions. Those accumulate exactly in `I32`, unless they stand for a float
+//! operation and K is so large that the sum could wrap.
 
 use ferrule_graph::{DType, Result, Scalar, Size, Var, Window};
 
@@ -11,7 +12,7 @@ use super::{Operator, axes_from, biased, many, one, per_channel, values};
 use crate::error::{ensure, unsupported};
 use crate::lower::{Call, Quantized, Value, centered};
 
-/// The most products of two bytes, each less its zero point, whose sum `I32` always holds.
+/// The largest K for which `I32` always holds a dot product of int8 values less their zero points.
 const MAX_EXACT_K: i64 = i32::MAX as i64 / (255 * 255);
 
 pub(super) const OPERATORS: &[Operator] = &[
@@ -98,8 +99,8 @@ fn dequantize_linear<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
     Ok(vec![Quantized::new(codes, zero, wide, c.dtype("output_dtype")?.unwrap_or(scale.dtype())).into()])
 }
 
-/// The product of two tensors that have not been dequantised yet, as integer work, if their scales allow that.
-/// Each has its axes put in an order first. The result is in at least `F32`.
+/// The matmul of two tensors that have not been dequantised yet, in int8, if their scales allow that. Each is first
+/// permuted by its entry of `orders`. The result is in at least `F32`.
 pub(super) fn quantized_matmul<'g>(stored: [&Quantized<'g>; 2], orders: [&[usize]; 2]) -> Result<Option<Var<'g>>> {
     let a = stored[0].permute(orders[0])?;
     let b = stored[1].permute(orders[1])?;
@@ -136,14 +137,14 @@ fn quantize_dynamically(x: Var<'_>) -> Result<[Var<'_>; 3]> {
     Ok([quantized((x / scale)?, Some(zero), DType::U8)?, scale, zero])
 }
 
-/// A vector on the left of a product has one value for each row.
+/// A vector on the left of a matmul has one value for each row.
 fn per_row(parameter: Var<'_>) -> Result<Var<'_>> {
     if parameter.rank() == 1 && parameter.size(0)? != 1 { parameter.unsqueeze(1) } else { Ok(parameter) }
 }
 
 pub(super) fn centered_int8<'g>(codes: Var<'g>, zero: Option<Var<'g>>) -> Result<Var<'g>> {
     if !matches!(codes.dtype(), DType::I8 | DType::U8) {
-        return Err(unsupported!("an integer product of {}", codes.dtype()));
+        return Err(unsupported!("an integer matmul or convolution of {}", codes.dtype()));
     }
     centered(codes, zero, DType::I16)
 }
@@ -157,7 +158,7 @@ fn conv_operands<'g>([x, w]: [Var<'g>; 2], [x_zero, w_zero]: [Option<Var<'g>>; 2
     Ok([centered_int8(x, x_zero)?, centered_int8(w, per_out_channel)?])
 }
 
-/// The product of two `I16` tensors in `I32`, or in `F32` if that could wrap.
+/// The matmul of two `I16` tensors in `I32`, or in `F32` if that could wrap.
 fn matmul_sums<'g>(a: Var<'g>, b: Var<'g>) -> Result<Var<'g>> {
     if is_at_most(a.builder(), a.size(-1)?, MAX_EXACT_K) {
         return a.matmul_integer(b);
@@ -174,7 +175,7 @@ fn conv_sums<'g>(x: Var<'g>, weights: Var<'g>, windows: &[Window], groups: usize
     x.cast(DType::F32)?.conv(weights.cast(DType::F32)?, windows, groups)
 }
 
-/// The sums of a product of bytes with these zero points that stands for one of floats.
+/// The accumulators of an int8 matmul with these zero points, before they are scaled to floats.
 pub(super) fn int8_matmul_sums<'g>(codes: [Var<'g>; 2], zeros: [Option<Var<'g>>; 2]) -> Result<Var<'g>> {
     let [a, b] = matmul_operands(codes, zeros)?;
     matmul_sums(a, b)

@@ -1,4 +1,4 @@
-//! Random numbers, which are new in each call and in each pass of a loop.
+//! Random numbers, which are new in each call and in each iteration of a loop.
 
 use std::f64::consts::TAU;
 
@@ -56,7 +56,7 @@ fn like<'g>(c: &Call<'_, 'g>, distribution: Distribution) -> Result<Var<'g>> {
     distribution(c, &x.shape())?.cast(c.dtype("dtype")?.unwrap_or(x.dtype()))
 }
 
-/// The greatest of the log-probabilities plus Gumbel noise is a sample.
+/// The greatest of the log-probabilities plus Gumbel noise is a sample (the Gumbel-max trick).
 fn multinomial<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let logits = c.ranked(0, 2)?.cast(DType::F32)?;
     let shape = shape![logits.size(0)?, c.count("sample_size", Some(1))?, logits.size(1)?];

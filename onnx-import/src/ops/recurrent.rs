@@ -1,4 +1,4 @@
-//! Recurrent layers. The inputs' share of all steps is one product.
+//! RNN, GRU and LSTM. The input projection of all time steps is one matmul.
 
 use ferrule_graph::{DType, Result, Size, Var, shape};
 
@@ -27,11 +27,11 @@ struct CellKind {
     /// The defaults, for one direction.
     activations: &'static [&'static str],
     step: CellFn,
-    /// Whether the matrices are transposed bytes, whose scales and zero points are the inputs from 8 on.
+    /// Whether the matrices are transposed int8, whose scales and zero points are the inputs from 8 on.
     is_quantized: bool,
 }
 
-/// From the input's share of the gates and the states, to the new states. The first is the output.
+/// One time step: from the input projection and the states, to the new states. The first is the output.
 type CellFn = for<'g> fn(&Cell<'_, 'g>, Var<'g>, &[Var<'g>]) -> Result<Vec<Var<'g>>>;
 
 /// An activation function's name, in lower case, and its two parameters.
@@ -48,9 +48,9 @@ struct Cell<'a, 'g> {
     peepholes: Option<Var<'g>>,
     activations: &'a [Activation],
     clip: Option<f64>,
-    /// Whether a GRU's reset gate applies after the product.
+    /// Whether a GRU's reset gate applies after the matmul.
     linear_before_reset: bool,
-    /// Whether an LSTM forgets as much as it admits.
+    /// Whether an LSTM's forget gate is one minus its input gate.
     couples_gates: bool,
 }
 
@@ -60,7 +60,7 @@ impl<'g> Cell<'_, 'g> {
         x.slice(-1, &self.hidden * first, &self.hidden * count, 1)
     }
 
-    /// The share of `state` in some gates.
+    /// The recurrent projection of `state` for `count` gates from `first` on.
     fn recurrence(&self, state: Var<'g>, first: usize, count: usize) -> Result<Var<'g>> {
         let bias = self.bias.map(|bias| self.gates(bias, first, count)).transpose()?;
         biased(gate_matmul(state, self.gates(self.weights, first, count)?, self.scale)?, bias)
@@ -190,8 +190,9 @@ fn one_direction<'g>(
             stored.widened()?.transpose(0, 1)
         }
     };
-    let scale =
-        |index: usize| kind.is_quantized.then(|| select_index(c.input(6 + 2 * index)?, 0, direction)).transpose();
+    let scale = |index: usize| {
+        if kind.is_quantized { select_index(c.input(6 + 2 * index)?, 0, direction).map(Some) } else { Ok(None) }
+    };
     let recurrent = matrix(2)?;
     let batch = x.size(1)?;
     let hidden = recurrent.size(0)?;
@@ -221,6 +222,8 @@ fn one_direction<'g>(
     };
     let mut results = for_loop(c, &x.size(0)?, states, &shared, body)?;
     results.rotate_right(1);
-    results[0] = if reverse { results[0].flip(0)? } else { results[0] };
+    if reverse {
+        results[0] = results[0].flip(0)?;
+    }
     Ok(results)
 }

@@ -1,4 +1,4 @@
-//! Operators that fold, scan or sort along axes.
+//! Operators that reduce, scan or sort along axes.
 
 use ferrule_graph::{BinaryOp, DType, ReduceOp, Result, Size, Var, limits};
 
@@ -29,14 +29,14 @@ pub(super) const OPERATORS: &[Operator] = &[
     many("TopK", top_k),
 ];
 
-fn reduce<'g>(c: &Call<'_, 'g>, fold: fn(Var<'g>, &[i64]) -> Result<Var<'g>>) -> Result<Var<'g>> {
+fn reduce<'g>(c: &Call<'_, 'g>, reduction: fn(Var<'g>, &[i64]) -> Result<Var<'g>>) -> Result<Var<'g>> {
     let x = c.input(0)?;
     let mut axes = c.axes(1)?.unwrap_or_default();
     if !c.flag("noop_with_empty_axes", false)? && axes.is_empty() {
         axes = axes_from(x, 0);
     }
-    let folded = fold(x, &axes)?.cast(x.dtype())?;
-    if c.flag("keepdims", true)? { Ok(folded) } else { folded.squeeze(&axes) }
+    let reduced = reduction(x, &axes)?.cast(x.dtype())?;
+    if c.flag("keepdims", true)? { Ok(reduced) } else { reduced.squeeze(&axes) }
 }
 
 fn in_floats<'g>(x: Var<'g>, steps: impl FnOnce(Var<'g>) -> Result<Var<'g>>) -> Result<Var<'g>> {
@@ -109,7 +109,8 @@ fn top_k<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     c.ignore(&["sorted"]);
     let k = match c.optional_int("k")? {
         Some(k) => k.into(),
-        None => c.has(1).then(|| c.size(1)).ok_or_else(|| invalid!("k is missing"))??,
+        None if c.has(1) => c.size(1)?,
+        None => return Err(invalid!("k is missing")),
     };
     let (values, indices) = c.input(0)?.top_k(c.int("axis", -1)?, k, c.flag("largest", true)?)?;
     Ok(vec![values, indices])

@@ -1,10 +1,10 @@
-//! Resizing. Scales are read as the simplest fractions that they round from, so that places are exact.
+//! Resizing. Scales are read as the simplest fractions that they round from, so that coordinates are exact.
 
 use ferrule_graph::{DType, Interpolation, Resampling, Result, Size, Var};
 
 use super::slicing::positions;
 use super::{Operator, axes_from, one, sizes::is_at_most};
-use crate::error::{ensure, invalid};
+use crate::error::ensure;
 use crate::lower::Call;
 
 pub(super) const OPERATORS: &[Operator] = &[one("Resize", resize), one("Upsample", resize)];
@@ -40,7 +40,7 @@ const COORDINATE_MODES: &[(&str, CoordinateMode)] = &[
     ("tf_crop_and_resize", CoordinateMode::Crop),
 ];
 
-/// What is added to a place before it is rounded down: halves of an element, and whether a tie stays below.
+/// What is added to a coordinate before it is rounded down, in units of half an element, and whether a tie rounds down.
 type Rounding = (i64, bool);
 
 const FLOOR: Rounding = (0, false);
@@ -94,7 +94,9 @@ fn resize<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
             FLOOR
         };
         let mut grid = if filter == Floor { rounded(&exact, rounding) } else { exact.clone() };
-        grid.widening = antialias.then(|| (axis.down.clone(), axis.up.clone()));
+        if antialias {
+            grid.widening = Some((axis.down.clone(), axis.up.clone()));
+        }
         grid.excludes_outside = excludes_outside;
         x = x.resample(axis.axis, &grid, filter)?;
         if mapping == CoordinateMode::Crop {
@@ -125,7 +127,8 @@ impl ResizedAxis {
             CoordinateMode::HalfPixelForNearest => grid(down * 2, down.clone(), up * 2),
             CoordinateMode::AlignCorners => grid(from - 1, Size::ZERO, (to - 1).max(1)),
             CoordinateMode::Crop => {
-                let [(start, p), (end, q)] = region.map(fraction);
+                let (start, p) = fraction(region[0]);
+                let (end, q) = fraction(region[1]);
                 let start = (from - 1) * start * q;
                 let end = (from - 1) * end * p;
                 let whole = Size::from(p * q);
@@ -152,7 +155,8 @@ fn fraction(value: f64) -> (i64, i64) {
         if term == 0 || next.1 > 1 << 16 {
             break;
         }
-        (earlier, best) = (best, next);
+        earlier = best;
+        best = next;
     }
     best
 }
@@ -180,7 +184,9 @@ fn targets(c: &Call<'_, '_>, x: Var<'_>) -> Result<Vec<ResizedAxis>> {
         let scales = targets.iter().map(|axis| (axis.up.clone(), axis.down.clone()));
         let (up, down) = scales.reduce(better).unwrap_or((Size::ONE, Size::ONE));
         for axis in &mut targets {
-            (axis.to, axis.up, axis.down) = ((&axis.from * &up * 2 + &down) / (&down * 2), up.clone(), down.clone());
+            axis.to = (&axis.from * &up * 2 + &down) / (&down * 2);
+            axis.up = up.clone();
+            axis.down = down.clone();
         }
     }
     Ok(targets)
@@ -204,8 +210,8 @@ fn by_scales(c: &Call<'_, '_>, x: Var<'_>, axes: &[i64]) -> Result<Vec<ResizedAx
     };
     ensure!(scales.len() == axes.len(), "{} scales do not fit {} axes", scales.len(), axes.len());
     let target = |(&axis, scale): (&i64, f64)| {
-        let (up, down) =
-            Some(fraction(scale)).filter(|ratio| ratio.0 > 0).ok_or_else(|| invalid!("a scale is {scale}"))?;
+        let (up, down) = fraction(scale);
+        ensure!(up > 0, "a scale is {scale}");
         let from = x.size(axis)?;
         Ok(ResizedAxis { axis, to: &from * up / down, from, up: up.into(), down: down.into() })
     };

@@ -1,4 +1,4 @@
-//! Operators that read pictures at computed places.
+//! Operators that sample images at computed coordinates: GridSample, ROI pooling and deformable convolution.
 
 use ferrule_graph::{DType, Interpolation, PadMode, Result, Size, Var, shape};
 
@@ -84,9 +84,9 @@ fn affine_grid<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 
 /// The samples of all regions along one axis, as `[regions, bins, samples]`.
 struct Samples<'g> {
-    /// Limited to the picture.
+    /// Limited to the image.
     coordinates: Var<'g>,
-    /// False for a sample far outside the picture, which counts as zero, and for one beyond the region's number.
+    /// False for a sample far outside the image, which counts as zero, and for one beyond the region's number.
     is_read: Var<'g>,
     is_used: Var<'g>,
 }
@@ -147,7 +147,7 @@ fn greatest_corner<'g>(x: Var<'g>, batch_indices: Var<'g>, [row, column]: [Var<'
     term(0, 0)?.maximum(term(0, 1))?.maximum(term(1, 0))?.maximum(term(1, 1))
 }
 
-/// Masks each bin out of the whole picture, one axis after the other.
+/// Masks each bin out of the whole image, one axis after the other.
 fn max_roi_pool<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let x = c.ranked(0, 4)?;
     let regions = c.ranked(1, 2)?.widened()?;

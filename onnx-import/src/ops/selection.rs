@@ -75,16 +75,18 @@ fn unique<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     let mut runs = all.scatter(0, order, (starts_run.cast(DType::I64)?.scan(BinaryOp::Add, 0)? - 1)?, None)?;
     if !c.flag("sorted", true)? {
         let as_met = firsts.argsort(0, false)?;
-        (firsts, counts) = (firsts.gather(0, as_met)?, counts.gather(0, as_met)?);
+        firsts = firsts.gather(0, as_met)?;
+        counts = counts.gather(0, as_met)?;
         runs = as_met.argsort(0, false)?.gather(0, runs)?;
     }
     Ok(vec![x.gather(axis, firsts)?, firsts, runs, counts])
 }
 
-/// The score of a box that is out of the running.
+/// The score of a box that has been suppressed or selected already.
 const SUPPRESSED: f64 = f64::NEG_INFINITY;
 
-/// Each pass takes the best box that is left of every class, and puts those that overlap it out of the running.
+/// Greedy non-maximum suppression (NMS). Each iteration selects the best remaining box of every class, and suppresses
+/// those that overlap it.
 fn non_max_suppression<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let setting = |index: usize, dtype: DType| {
         let given = c.optional(index)?.filter(|setting| Size::product(&setting.shape()) != 0);
@@ -109,7 +111,7 @@ fn non_max_suppression<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     };
     let is_in = setting(4, DType::F32)?.map_or_else(|| scores.equal(scores), |least| scores.greater(least))?;
 
-    // One more box, which is out, leaves something to pick from where there is none.
+    // Add one suppressed box, so that the arg-max has an element even if there are no boxes.
     let one_more = [(0, 0), (0, 0), (0, 1)].map(|(before, after)| (Size::from(before), Size::from(after)));
     let scores = is_in.select(scores.maximum(f32::MIN)?, SUPPRESSED)?.pad(&one_more, SUPPRESSED)?;
     let corners = c.g.concat(&corners, 2)?.transpose(1, 2)?.pad(&one_more, 0)?;
@@ -121,13 +123,14 @@ fn non_max_suppression<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     c.g.concat(&[places.slice(1, 0, 2, 1)?, picks.gather_nd(places, 0)?.unsqueeze(1)?], 1)
 }
 
-/// Takes scores `[batch, classes, boxes]`, corners `[batch, 4, boxes]` and the overlap that is too much. Gives whether
+/// Takes scores `[batch, classes, boxes]`, corners `[batch, 4, boxes]` and the IoU threshold. Gives whether
 /// any box is left, the new scores, and the box taken of each class or −1.
 fn suppress<'g>(_: Var<'g>, states: &[Var<'g>], shared: &[Option<Var<'g>>]) -> Result<Vec<Var<'g>>> {
     let scores = states[0];
     let g = states[0].builder();
-    let [corners, threshold] = [0, 1].map(|index| shared[index].map_or_else(|| g.scalar(DType::F32, 0), Ok));
-    let corners = corners?;
+    let or_zero = |index: usize| shared[index].map_or_else(|| g.scalar(DType::F32, 0), Ok);
+    let corners = or_zero(0)?;
+    let threshold = or_zero(1)?;
     let best = scores.reduce(ReduceOp::ArgMax, &[2])?;
     let all = (0..4).map(|index| corners.slice(1, index, 1, 1)).collect::<Result<Vec<_>>>()?;
     let taken =

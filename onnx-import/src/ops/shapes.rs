@@ -94,7 +94,10 @@ fn transpose<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
         Some(order) => order.iter().map(|&axis| x.axis(axis)).collect::<Result<_>>()?,
         None => (0..x.rank()).rev().collect(),
     };
-    Ok(vec![c.quantized(0).map_or_else(|| x.permute(&order).map(Value::from), |x| x.permute(&order).map(Value::from))?])
+    Ok(vec![match c.quantized(0) {
+        Some(quantized) => quantized.permute(&order)?.into(),
+        None => x.permute(&order)?.into(),
+    }])
 }
 
 fn expand<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
@@ -134,7 +137,9 @@ fn concat<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
     let axis = c.required_int("axis")?;
     let is_freed_one = |batch: &Size| *batch != 1 && c.overrides().declared(batch) == 1;
     let batch = parts.iter().filter_map(|part| part.size(0).ok()).find(is_freed_one);
-    if let Some(batch) = batch.filter(|_| parts[0].axis(axis).is_ok_and(|axis| axis > 0)) {
+    if let Some(batch) = batch
+        && parts[0].axis(axis).is_ok_and(|axis| axis > 0)
+    {
         for part in parts.iter_mut().filter(|part| part.size(0).is_ok_and(|size| size == 1)) {
             *part = part.broadcast_to([std::slice::from_ref(&batch), &part.shape()[1..]].concat())?;
         }

@@ -1,4 +1,5 @@
-//! Applying operators to tensors of symbolic sizes, so that a model's shape arithmetic leaves no node behind.
+//! Symbolic shape arithmetic: applies operators to tensors of symbolic sizes at import, so that a model's computations
+//! on shapes leave no node behind.
 //!
 //! Each rule may decline, and the operator then runs on tensors as usual.
 
@@ -13,6 +14,7 @@ use crate::lower::{Call, Sizes, Value};
 /// Longer expressions are left to tensors, so that repeated arithmetic stays far within the limit on them.
 const MAX_COMPLEXITY: usize = 500;
 
+/// How an operator applies to symbolic sizes.
 #[derive(Clone, Copy)]
 pub(super) enum Tracking {
     /// The operator only rearranges the elements of its first input. Quantised ones stay so, too.
@@ -62,7 +64,7 @@ impl Tracking {
     }
 }
 
-/// Lets the operator move the numbers of the elements, which are constants, and sees where they land.
+/// Runs the operator on constant tensors of element numbers, and reads off where each element lands.
 fn rearranged(c: &Call<'_, '_>, inputs: &[Rc<Sizes>], lowering: Lowering) -> Result<Option<Vec<Sizes>>> {
     let mut pool = Vec::new();
     let mut numbered = c.values().to_vec();
@@ -114,7 +116,7 @@ fn gathered(dtype: DType, shape: Shape, elements: Vec<Fraction>) -> Option<Sizes
     (denominator < 1 << 24).then_some(Sizes { dtype, shape, elements, denominator })
 }
 
-/// Whether `a ≤ b`. Unless that can be proved, the graph assumes what holds for middling sizes.
+/// Whether `a ≤ b`. Unless that can be proved, the graph assumes what holds for the sizes' estimates.
 pub(super) fn is_at_most(g: &Builder, a: impl Into<Size>, b: impl Into<Size>) -> bool {
     let a = a.into();
     let b = b.into();
@@ -160,13 +162,18 @@ pub(super) const DIV: Rule = |c, x| {
     if is_float(c) {
         return b.known().filter(|divisor| (1..1 << 24).contains(divisor)).map(|divisor| Fraction(a * *q, p * divisor));
     }
-    let exact = is_at_most(c.g, 1, b).then(|| a.div_exact(b))?;
-    whole(exact.unwrap_or_else(|| truncated(c.g, a, b)))
+    if !is_at_most(c.g, 1, b) {
+        return None;
+    }
+    whole(a.div_exact(b).unwrap_or_else(|| truncated(c.g, a, b)))
 };
 
 pub(super) const MOD: Rule = |c, x| {
     let [Fraction(a, 1), Fraction(b, 1)] = x else { return None };
-    let truncates = c.flag("fmod", false).ok().filter(|_| is_at_most(c.g, 1, b))?;
+    let truncates = c.flag("fmod", false).ok()?;
+    if !is_at_most(c.g, 1, b) {
+        return None;
+    }
     whole(a - b * if truncates { truncated(c.g, a, b) } else { a / b })
 };
 
@@ -213,11 +220,14 @@ pub(super) fn cast(c: &Call<'_, '_>, x: &Sizes, dtype: DType) -> Option<Sizes> {
     gathered(dtype, x.shape.clone(), converted.collect::<Option<_>>()?)
 }
 
-/// Folds a vector of integers into one.
-pub(super) fn reduce(c: &Call<'_, '_>, x: &Sizes, fold: fn(Size, Size) -> Size) -> Result<Option<Sizes>> {
+/// Reduces a vector of integers into one.
+pub(super) fn reduce(c: &Call<'_, '_>, x: &Sizes, combine: fn(Size, Size) -> Size) -> Result<Option<Sizes>> {
     let axes = c.axes(1)?.unwrap_or_default();
-    let folds = matches!(axes[..], [0 | -1]) | (!c.flag("noop_with_empty_axes", false)? && axes.is_empty());
+    let reduces_all = matches!(axes[..], [0 | -1]) | (!c.flag("noop_with_empty_axes", false)? && axes.is_empty());
     let shape = vec![1; usize::from(c.flag("keepdims", true)?)];
-    let total = x.elements.iter().cloned().reduce(fold).filter(|_| folds && x.shape.rank() == 1 && !x.dtype.is_float());
+    if !reduces_all || x.shape.rank() != 1 || x.dtype.is_float() {
+        return Ok(None);
+    }
+    let total = x.elements.iter().cloned().reduce(combine);
     Ok(total.filter(is_short).map(|total| Sizes::new(x.dtype, shape, vec![total])))
 }

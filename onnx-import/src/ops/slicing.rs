@@ -190,20 +190,20 @@ fn scatter<'g>(
     ((sums / counts)? - rounds_up)?.cast(data.dtype())
 }
 
-/// Writes each batch entry's update into its cache from a position of its own.
+/// A KV cache update: writes each batch entry's new rows into the cache, from that entry's own position.
 fn tensor_scatter<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let cache = c.input(0)?;
     let update = c.input(1)?;
     let axis = c.int("axis", -2)?;
     let is_circular = c.choice("mode", &[("linear", false), ("circular", true)])?;
-    let mut places = positions(update, axis)?;
+    let mut slots = positions(update, axis)?;
     if let Some(starts) = c.optional(2)? {
-        places = (places + starts.reshape((0..update.rank()).map(|axis| if axis == 0 { -1 } else { 1 })))?;
+        slots = (slots + starts.reshape((0..update.rank()).map(|axis| if axis == 0 { -1 } else { 1 })))?;
     }
     if is_circular {
-        places = (places % cache.size(axis)?)?;
+        slots = (slots % cache.size(axis)?)?;
     }
-    cache.scatter_elements(axis, places.broadcast_to(update.shape())?, update, None)
+    cache.scatter_elements(axis, slots.broadcast_to(update.shape())?, update, None)
 }
 
 fn pad<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {

@@ -53,6 +53,24 @@ fn broken_files_are_told_apart() {
 }
 
 #[test]
+fn a_file_that_ends_inside_a_field_is_reported_with_its_length() {
+    let whole = adding(stored("w", &ramp(&[2]))).encode_to_vec();
+    assert_fails(Model::from_bytes(whole[..20].to_vec()), "the file is truncated: it ends after 20 bytes");
+    // A complete field of the wrong wire type is damage of another kind.
+    assert_fails(Model::from_bytes(vec![0x08, 0x0a, 0x38, 0x01]), "damaged or truncated");
+}
+
+#[test]
+fn running_out_of_memory_in_a_tensor_is_not_blamed_on_the_file() {
+    let mut graph = TestGraph::default().nodes("y = Identity w");
+    let values = Some(stored("w", &floats(&[0], &[])));
+    graph.0.sparse_initializer.push(proto::SparseTensor { values, indices: None, dims: vec![1 << 20] });
+    let bytes = graph.proto(21).encode_to_vec();
+    let budget = ferrule_graph::tensor_core::limits::Budget::new(1 << 20);
+    assert!(matches!(budget.cover(|| Model::from_bytes(bytes)), Err(Error::Exhausted(_))));
+}
+
+#[test]
 fn all_that_is_missing_is_listed_at_once() {
     let model =
         load(&TestGraph::default().input("x", "2").nodes("a = Frob x; b = acme.Nicate a; y = Frob b").proto(999));
@@ -207,7 +225,8 @@ fn a_value_is_read_as_its_port_says() {
     let read = |bytes: Vec<u8>, optional: bool, sequence: bool| {
         let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
         let mut port = Port::new("p", None, None);
-        (port.optional, port.sequence) = (optional, sequence);
+        port.optional = optional;
+        port.sequence = sequence;
         fs::write(&path, bytes).unwrap();
         read_value(&path, &port).unwrap().into_iter().map(|(name, _)| name).collect::<Vec<_>>()
     };

@@ -1,5 +1,5 @@
 //! Small models written in code and run by the interpreter. `cargo xtask conformance` covers each operator's results;
-//! these cover what that suite leaves out: symbolic sizes, overrides, structure and broken files.
+//! these cover what that suite leaves out: symbolic sizes, overrides, control flow and broken files.
 
 mod data;
 mod editing;

@@ -83,8 +83,9 @@ fn dequantised_operands_are_multiplied_as_integers() {
             TestGraph::default().typed("x", DType::U8, &"_ ".repeat(shape.len())).weight("codes", bytes(&shape));
         let draft = draft.weight("scales", floats(&[2], &[0.5, 2.0])).weight("half", Tensor::scalar(0.5f32));
         let draft = draft.weight("zero", Tensor::scalar(9u8)).nodes(nodes).nodes("real = DequantizeLinear x half zero");
-        let [lazy, eager] =
-            ["a = Identity real", "a = Max real"].map(|link| draft.clone().nodes(link).model().graph(None).unwrap());
+        let linked = |link: &str| draft.clone().nodes(link).model().graph(None).unwrap();
+        let lazy = linked("a = Identity real");
+        let eager = linked("a = Max real");
         let has_sums = |graph: &Graph| {
             graph.nodes().any(|node| matches!(node.op(), Op::MatMul | Op::Conv { .. }) && node.dtype() == DType::I32)
         };

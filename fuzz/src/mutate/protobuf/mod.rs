@@ -50,7 +50,7 @@ pub(super) fn mutate(kind: MessageKind, file: &[u8], donor: &[u8], rng: &mut Rng
             let often = [Attribute, Attribute, Attribute, Attribute, Node, Node, Node, Opset, Tensor, Shape, Dim];
             let seldom = [Model, Function, Graph, Sparse, Sequence, Port, Type, TensorType];
             let kinds = often.into_iter().chain(rng.choice(seldom)).filter(|&kind| !root.of_kind(kind).is_empty());
-            let kind = rng.choice(Vec::from_iter(kinds))?;
+            let kind = rng.choice(kinds.collect::<Vec<_>>())?;
             change_one(&mut root, kind, rng, |message, rng| change_field(message, &donor, rng))
         }
         8..12 => change_one(&mut root, Tensor, rng, change_values),
@@ -78,7 +78,9 @@ fn change_one(
     root.visit(&mut |message| {
         if message.kind == kind && position > 0 {
             position -= 1;
-            changed = (position == 0).then(|| change(message, rng)).flatten();
+            if position == 0 {
+                changed = change(message, rng);
+            }
         }
     });
     changed
@@ -165,7 +167,10 @@ fn change_shape(tensor: &mut Message, rng: &mut Rng) -> Option<()> {
 fn refill(tensor: &mut Message) -> Option<()> {
     let bits = tensor.integers(TENSOR_DIMS).fold(bits(tensor)?, |bits, size| bits.saturating_mul(size as usize));
     let old = tensor.strings(TENSOR_BYTES).last().filter(|old| !old.is_empty()).cloned().unwrap_or(vec![1]);
-    let new = (bits <= 1 << 17).then(|| old.into_iter().cycle().take(bits.div_ceil(8)).collect())?;
+    if bits > 1 << 17 {
+        return None;
+    }
+    let new = old.into_iter().cycle().take(bits.div_ceil(8)).collect();
     tensor.set(TENSOR_BYTES, [Field::Bytes(new)]);
     Some(())
 }
@@ -213,7 +218,8 @@ fn retype(model: &mut Message, rng: &mut Rng) -> Option<()> {
 
 /// Makes one declared size a symbol wherever it stands, or all of them.
 fn free_sizes(model: &mut Message, rng: &mut Rng) -> Option<()> {
-    let only = Some(any_integer(model, MessageKind::Dim, DIM_VALUE, rng)?).filter(|_| rng.bool());
+    let chosen = any_integer(model, MessageKind::Dim, DIM_VALUE, rng)?;
+    let only = if rng.bool() { Some(chosen) } else { None };
     model.visit(&mut |dim| {
         let size = dim.integers(DIM_VALUE).next().filter(|&size| only.is_none_or(|only| only == size));
         if let (MessageKind::Dim, Some(size)) = (dim.kind, size) {
@@ -235,7 +241,7 @@ fn make_constant(model: &mut Message, rng: &mut Rng) -> Option<()> {
     Some(())
 }
 
-/// Has the donor's graph go on from an output of the model's, in the place of one of its inputs.
+/// Appends the donor's graph, with one of its inputs connected to an output of the model.
 fn append(model: &mut Message, mut donor: Message, rng: &mut Rng) -> Option<()> {
     let mut graph = model.messages(MODEL_GRAPH).next()?.clone();
     let name = |graph: &Message, ports: u64, rng: &mut Rng| {

@@ -82,9 +82,9 @@ impl Message {
                 2 => {
                     let length = decode_varint(&mut bytes).ok()? as usize;
                     let content = bytes.split_off(..length)?;
-                    match kind.inside(key >> 3).filter(|_| depth < MAX_DEPTH) {
-                        Some(inner) => Field::Message(Self::decode_at(inner, content, depth + 1)?),
-                        None => Field::Bytes(content.into()),
+                    match kind.inside(key >> 3) {
+                        Some(inner) if depth < MAX_DEPTH => Field::Message(Self::decode_at(inner, content, depth + 1)?),
+                        _ => Field::Bytes(content.into()),
                     }
                 }
                 _ => return None,
