@@ -25,6 +25,7 @@ impl Builder {
     ///
     /// ```
     /// # use ferrule_graph::*;
+    /// let g = Builder::new();
     /// let rows = g.symbol("rows");
     /// let columns = g.symbol("columns");
     /// g.output("y", g.input("x", DType::F32, shape![rows, columns])?)?;

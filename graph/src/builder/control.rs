@@ -17,7 +17,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let n = g.input("n", DType::I64, shape![])?.to_size()?;
     /// g.output("range", g.iota(n)?)?;
     /// let outputs = interpret(&g.finish(), &[Tensor::scalar(3i64)])?;
@@ -44,7 +44,7 @@ impl Builder {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let times = |factor: i32| -> Result<std::sync::Arc<dyn Source>> {
     ///     let body = Builder::new();
     ///     body.output("y", (body.input("x", DType::I32, [2])? * factor)?)?;
@@ -81,7 +81,7 @@ impl Builder {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// // while x < 100 { x *= 2 }
     /// let body = Builder::new();
     /// body.input("iteration", DType::I64, shape![])?;

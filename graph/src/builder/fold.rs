@@ -105,7 +105,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::vector(vec![1, 2]));
     /// assert_eq!((x * 3)?.fix_value()?.to_vec::<i32>()?, [3, 6]);
     /// assert!(matches!(g.input("y", DType::I32, [2])?.fix_value(), Err(Error::NeedsExample)));

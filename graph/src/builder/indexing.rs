@@ -9,7 +9,7 @@ impl Builder {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let a = g.constant(Tensor::new([2, 1], vec![1, 2])?);
     /// let b = g.constant(Tensor::new([2, 2], vec![3, 4, 5, 6])?);
     /// assert_eq!(g.concat(&[a, b], 1)?.fix_value()?, Tensor::new([2, 3], vec![1, 3, 4, 2, 5, 6])?);
@@ -47,7 +47,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::vector(vec![1, 2]));
     /// assert_eq!(x.pad(&[(1.into(), 2.into())], 9)?.fix_value()?.to_vec::<i32>()?, [9, 1, 2, 9, 9]);
     /// # Ok::<(), Error>(())
@@ -70,7 +70,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let table = g.constant(Tensor::new([3, 2], vec![0, 1, 10, 11, 20, 21])?);
     /// let tokens = g.constant(Tensor::vector(vec![2i64, 0]));
     /// assert_eq!(table.gather(0, tokens)?.fix_value()?, Tensor::new([2, 2], vec![20, 21, 0, 1])?);
@@ -94,7 +94,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let counts = g.constant(Tensor::vector(vec![0, 0, 0]));
     /// let indices = g.constant(Tensor::vector(vec![2i64, 0, 2]));
     /// let histogram = counts.scatter(0, indices, g.full(DType::I32, [3], 1)?, Some(BinaryOp::Add))?;

@@ -113,6 +113,7 @@ impl Builder {
     ///
     /// ```
     /// # use ferrule_graph::*;
+    /// let g = Builder::new();
     /// let x = g.input("x", DType::I32, [g.symbol("n")])?;
     /// g.output("total", x.sum(&[0])?)?;
     /// let graph = g.finish();
@@ -130,7 +131,7 @@ impl Builder {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let a = g.input("a", DType::I32, [2])?;
     /// let b = g.input("b", DType::I32, [2])?;
     /// g.output("difference", (a - b)?)?;
@@ -174,7 +175,7 @@ impl Builder {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let weights = g.constant(Tensor::vector(vec![1.0f32, 2.0]));
     /// assert!((weights * 2.0)?.is_constant());
     /// # Ok::<(), Error>(())
@@ -275,7 +276,7 @@ impl Builder {
 ///
 /// ```
 /// # use ferrule_graph::*;
-/// # let g = Builder::new();
+/// let g = Builder::new();
 /// let matrix = g.constant(Tensor::new([2, 2], vec![1.0f32, 2.0, 3.0, 4.0])?);
 /// let row = g.constant(Tensor::vector(vec![10.0f32, 20.0]));
 /// let y = ((matrix * 2.0)? + row)?;

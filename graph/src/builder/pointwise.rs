@@ -56,7 +56,7 @@ impl Builder {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// assert_eq!(g.full(DType::I32, [2, 2], 7)?.fix_value()?.to_vec::<i32>()?, [7; 4]);
     /// # Ok::<(), Error>(())
     /// ```
@@ -79,7 +79,7 @@ impl Builder {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// assert_eq!(g.iota(4)?.fix_value()?.to_vec::<i64>()?, [0, 1, 2, 3]);
     /// # Ok::<(), Error>(())
     /// ```
@@ -138,7 +138,7 @@ impl<'g> Var<'g> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::vector(vec![4.0f32, 9.0]));
     /// assert_eq!(x.unary(UnaryOp::Sqrt)?.fix_value()?.to_vec::<f32>()?, [2.0, 3.0]);
     /// # Ok::<(), Error>(())
@@ -154,7 +154,7 @@ impl<'g> Var<'g> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::vector(vec![1, 3]));
     /// assert_eq!(x.binary(BinaryOp::ShiftLeft, 2)?.fix_value()?.to_vec::<i32>()?, [4, 12]);
     /// assert!(x.binary(BinaryOp::Div, 0).is_err());
@@ -183,7 +183,7 @@ impl<'g> Var<'g> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::vector(vec![1, 5, 3]));
     /// assert_eq!(x.greater(2)?.select(x, -1)?.fix_value()?.to_vec::<i32>()?, [-1, 5, 3]);
     /// # Ok::<(), Error>(())
@@ -206,7 +206,7 @@ impl<'g> Var<'g> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::vector(vec![2.9f32, -2.9]));
     /// assert_eq!(x.cast(DType::I32)?.fix_value()?.to_vec::<i32>()?, [2, -2]);
     /// # Ok::<(), Error>(())
@@ -255,7 +255,7 @@ impl<'g> Var<'g> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::vector(vec![-3, 2, 9]));
     /// assert_eq!(x.clamp(0, 6)?.fix_value()?.to_vec::<i32>()?, [0, 2, 6]);
     /// # Ok::<(), Error>(())

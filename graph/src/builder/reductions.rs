@@ -20,7 +20,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::new([2, 3], vec![1, 2, 3, 4, 5, 6])?);
     /// assert_eq!(x.reduce(ReduceOp::Max, &[-1])?.fix_value()?, Tensor::new([2, 1], vec![3, 6])?);
     /// assert_eq!(x.sum(&[0])?.fix_value()?, Tensor::vector(vec![5, 7, 9]));
@@ -55,7 +55,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let logits = g.constant(Tensor::new([2, 3], vec![0.1f32, 0.7, 0.2, 0.9, 0.0, 0.1])?);
     /// assert_eq!(logits.argmax(-1)?.fix_value()?.to_vec::<i64>()?, [1, 0]);
     /// # Ok::<(), Error>(())
@@ -68,7 +68,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::vector(vec![1, 2, 3]));
     /// assert_eq!(x.scan(BinaryOp::Add, 0)?.fix_value()?.to_vec::<i32>()?, [1, 3, 6]);
     /// # Ok::<(), Error>(())
@@ -83,7 +83,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::vector(vec![30, 10, 20]));
     /// assert_eq!(x.argsort(0, false)?.fix_value()?.to_vec::<i64>()?, [1, 2, 0]);
     /// # Ok::<(), Error>(())
@@ -96,7 +96,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let logits = g.constant(Tensor::vector(vec![3.0f32, 3.0, f32::NEG_INFINITY]));
     /// assert_eq!(logits.softmax(-1)?.fix_value()?.to_vec::<f32>()?, [0.5, 0.5, 0.0]);
     /// # Ok::<(), Error>(())
@@ -111,7 +111,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::vector(vec![1.0f32, 5.0]));
     /// assert_eq!(x.layer_norm(-1, 0.0)?.fix_value()?.to_vec::<f32>()?, [-1.0, 1.0]);
     /// # Ok::<(), Error>(())
@@ -124,7 +124,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::vector(vec![4.0f32, 0.0, 0.0, 0.0]));
     /// assert_eq!(x.rms_norm(-1, 0.0)?.fix_value()?.to_vec::<f32>()?, [2.0, 0.0, 0.0, 0.0]);
     /// # Ok::<(), Error>(())

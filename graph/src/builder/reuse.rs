@@ -87,7 +87,7 @@ impl Builder {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let square = Builder::new();
     /// let x = square.input("x", DType::I32, [square.symbol("n")])?;
     /// square.output("y", (x * x)?)?;

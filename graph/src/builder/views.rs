@@ -54,7 +54,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.input("x", DType::F32, shape![g.symbol("batch"), 3, 4])?;
     /// assert_eq!(x.reshape(shape![x.size(0)?, -1])?.shape().to_string(), "[batch, 12]");
     /// # Ok::<(), Error>(())
@@ -81,7 +81,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.input("x", DType::F32, [2, 3])?;
     /// assert_eq!(x.unsqueeze(-1)?.shape(), shape![2, 3, 1]);
     /// assert_eq!(x.unsqueeze(0)?.squeeze(&[0])?.shape(), shape![2, 3]);
@@ -114,7 +114,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let nchw = g.input("x", DType::F32, [1, 3, 32, 64])?;
     /// assert_eq!(nchw.permute(&[0, 2, 3, 1])?.shape(), shape![1, 32, 64, 3]);
     /// # Ok::<(), Error>(())
@@ -136,7 +136,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::new([2, 3], vec![1, 2, 3, 4, 5, 6])?);
     /// assert_eq!(x.transpose(0, 1)?.fix_value()?, Tensor::new([3, 2], vec![1, 4, 2, 5, 3, 6])?);
     /// # Ok::<(), Error>(())
@@ -151,7 +151,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let row = g.constant(Tensor::vector(vec![1, 2]));
     /// assert_eq!(row.broadcast_to([2, 2])?.fix_value()?.to_vec::<i32>()?, [1, 2, 1, 2]);
     /// # Ok::<(), Error>(())
@@ -170,7 +170,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.iota(6)?;
     /// assert_eq!(x.slice(0, 1, 3, 2)?.fix_value()?.to_vec::<i64>()?, [1, 3, 5]);
     /// assert_eq!(x.slice(0, 5, 2, -1)?.fix_value()?.to_vec::<i64>()?, [5, 4]);

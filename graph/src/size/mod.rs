@@ -25,7 +25,7 @@ pub(crate) use simplify::gcd;
 ///
 /// ```
 /// # use ferrule_graph::*;
-/// # let g = Builder::new();
+/// let g = Builder::new();
 /// let n = g.symbol("n");
 /// assert_eq!((&n * 6 + 3) / 3, &n * 2 + 1);
 /// assert_eq!(((&n + 1) * (&n - 1)).to_string(), "n·n - 1");
@@ -97,7 +97,7 @@ impl Size {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let n = g.symbol("n");
     /// assert_eq!(n.known(), None);
     /// assert_eq!((&n + 2 - &n).known(), Some(2));
@@ -114,7 +114,7 @@ impl Size {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let batch = g.symbol("batch");
     /// assert_eq!(Size::product(&shape![batch, 3, 4]), batch * 12);
     /// # Ok::<(), Error>(())
@@ -127,7 +127,7 @@ impl Size {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let n = g.symbol("n");
     /// g.input("x", DType::F32, [&n])?;
     /// let bindings = g.finish().bind(&[Tensor::zeros(DType::F32, [5])?])?;

@@ -9,7 +9,7 @@ impl Size {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let n = g.symbol("n");
     /// assert_eq!(n.min(&n + 1), n);
     /// assert_eq!(n.min(8).to_string(), "min(8, n)");
@@ -28,7 +28,7 @@ impl Size {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// assert_eq!(Size::from(7).div_ceil(2), 4);
     /// let n = g.symbol("n");
     /// assert_eq!((&n * 2 + 1).div_ceil(2), n + 1);
@@ -46,7 +46,7 @@ impl Size {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// assert_eq!((g.symbol("n").min(8) + 1).bounds(), 1..=9);
     /// # Ok::<(), Error>(())
     /// ```
@@ -144,7 +144,7 @@ impl Size {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let n = g.symbol("n");
     /// assert_eq!((&n * 12).div_exact(&(&n * 4)), Some(3.into()));
     /// assert_eq!((&n + 1).div_exact(&n), None);

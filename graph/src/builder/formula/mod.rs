@@ -75,7 +75,7 @@ impl Builder {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let identity = g.formula_over([2, 2], |f| f.index(0).equal(f.index(1)).cast(DType::I32))?;
     /// assert_eq!(identity.fix_value()?.to_vec::<i32>()?, [1, 0, 0, 1]);
     /// # Ok::<(), Error>(())

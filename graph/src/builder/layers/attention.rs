@@ -13,7 +13,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// // One query and two keys. The scores are equal, so the result is the mean of the values.
     /// let queries = g.constant(Tensor::new([1, 1, 1, 2], vec![1.0f32, 1.0])?);
     /// let keys = g.constant(Tensor::new([1, 1, 2, 2], vec![1.0f32, 0.0, 0.0, 1.0])?);
@@ -56,7 +56,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.input("x", DType::F32, [1, 5, 12])?;
     /// assert_eq!(x.split_heads(3)?.shape(), shape![1, 3, 5, 4]);
     /// assert_eq!(x.split_heads(3)?.merge_heads()?.shape(), x.shape());
@@ -80,7 +80,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// // A quarter turn of the pair (1, 2).
     /// let x = g.constant(Tensor::vector(vec![1.0f32, 2.0]));
     /// let cos = g.constant(Tensor::vector(vec![0.0f32]));

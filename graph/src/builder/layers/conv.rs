@@ -9,7 +9,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let image = g.constant(Tensor::new([1, 1, 2, 3], vec![1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0])?);
     /// let weights = g.full(DType::F32, [1, 1, 2, 2], 1)?;
     /// let y = image.conv(weights, &[Window::new(2), Window::new(2)], 1)?;
@@ -57,7 +57,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::new([1, 1, 4], vec![1.0f32, 3.0, 9.0, 5.0])?);
     /// assert_eq!(x.pool(PoolOp::Max, &[Window::new(2).strided(2)])?.fix_value()?.to_vec::<f32>()?, [3.0, 9.0]);
     /// # Ok::<(), Error>(())

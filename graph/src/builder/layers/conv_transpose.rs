@@ -149,7 +149,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::new([1, 1, 2], vec![1.0f32, 2.0])?);
     /// let weights = g.constant(Tensor::new([1, 1, 2], vec![1.0f32, 10.0])?);
     /// let y = x.conv_transpose(weights, &[Window::new(2).strided(2)], 1)?;

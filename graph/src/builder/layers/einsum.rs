@@ -17,7 +17,7 @@ impl Builder {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::new([2, 2], vec![1, 2, 3, 4])?);
     /// assert_eq!(g.einsum("ij,kj->ik", &[x, x])?.fix_value()?.to_vec::<i32>()?, [5, 11, 11, 25]);
     /// assert_eq!(g.einsum("ii", &[x])?.fix_value()?, Tensor::scalar(5));

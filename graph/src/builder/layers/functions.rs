@@ -17,7 +17,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// // 300² overflows F16, but the intermediate value is F32.
     /// let x = g.scalar(DType::F16, 300)?;
     /// assert_eq!(x.in_full_precision(|x| (x * x)?.sqrt())?.fix_value()?.at(0).to_f64(), 300.0);

@@ -9,7 +9,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::new([2, 2], vec![1, 2, 3, 4])?);
     /// let columns = g.constant(Tensor::new([2, 1], vec![1i64, 0])?);
     /// assert_eq!(x.gather_elements(1, columns)?.fix_value()?.to_vec::<i32>()?, [2, 3]);
@@ -43,7 +43,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::vector(vec![5, 9, 1, 7]));
     /// let (values, indices) = x.top_k(0, 2, true)?;
     /// assert_eq!(values.fix_value()?.to_vec::<i32>()?, [9, 7]);

@@ -9,7 +9,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let a = g.constant(Tensor::new([2, 2], vec![1.0f32, 2.0, 3.0, 4.0])?);
     /// let v = g.constant(Tensor::vector(vec![10.0f32, 1.0]));
     /// assert_eq!(a.matmul(a)?.fix_value()?.to_vec::<f32>()?, [7.0, 10.0, 15.0, 22.0]);

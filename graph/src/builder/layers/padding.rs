@@ -23,7 +23,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::vector(vec![1, 2, 3]));
     /// let padded = x.pad_with(&[(2.into(), 1.into())], PadMode::Reflect)?;
     /// assert_eq!(padded.fix_value()?.to_vec::<i32>()?, [3, 2, 1, 2, 3, 2]);

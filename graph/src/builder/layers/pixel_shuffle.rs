@@ -18,7 +18,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::new([1, 4, 1, 1], vec![1, 2, 3, 4])?);
     /// let image = x.depth_to_space(2, BlockOrder::ChannelsFirst)?;
     /// assert_eq!(image.fix_value()?, Tensor::new([1, 1, 2, 2], vec![1, 2, 3, 4])?);

@@ -9,7 +9,7 @@ impl Var<'_> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::new([1, 1, 4], vec![1.0f32, 3.0, 5.0, 9.0])?);
     /// let pooled = x.average_pool(&[Window::new(2).strided(2)], &[(0.into(), 0.into())])?;
     /// assert_eq!(pooled.fix_value()?.to_vec::<f32>()?, [2.0, 7.0]);

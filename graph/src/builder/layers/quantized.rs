@@ -39,7 +39,7 @@ impl<'g> Var<'g> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// // One block of two 4-bit codes, 10 and 9. With the zero point 8 and the scale 0.5, the weights are 1 and 0.5.
     /// let codes = g.constant(Tensor::new([1, 1, 1], vec![0x9au8])?);
     /// let scales = g.constant(Tensor::vector(vec![0.5f32]));

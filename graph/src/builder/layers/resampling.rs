@@ -107,7 +107,7 @@ impl<'g> Var<'g> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::vector(vec![0.0f32, 4.0]));
     /// let doubled = x.resample(0, &Resampling::scaling(&2.into(), &4.into()), Interpolation::Linear)?;
     /// assert_eq!(doubled.fix_value()?.to_vec::<f32>()?, [0.0, 1.0, 3.0, 4.0]);
@@ -138,7 +138,7 @@ impl<'g> Var<'g> {
     ///
     /// ```
     /// # use ferrule_graph::*;
-    /// # let g = Builder::new();
+    /// let g = Builder::new();
     /// let x = g.constant(Tensor::vector(vec![1, 2]));
     /// assert_eq!(x.repeat_interleave(0, 2)?.fix_value()?.to_vec::<i32>()?, [1, 1, 2, 2]);
     /// # Ok::<(), Error>(())
