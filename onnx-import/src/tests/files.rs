@@ -274,7 +274,8 @@ proptest! {
     fn a_damaged_file_gives_an_error_or_a_graph_with_its_outputs(place: prop::sample::Index, byte: u8) {
         let nodes = "c = Conv x w pads=[1,1,1,1] strides=[2,2]; p = MaxPool c kernel_shape=[2,2]; s = Shape p; \
                      t = Slice s a b; u = Concat t a axis=0; r = Reshape p u; y = Softmax r axis=1";
-        let draft = TestGraph::default().input("x", "n 1 h 8").weight("w", ramp(&[2, 1, 1, 1])).ints("a", &[0]).ints("b", &[3]);
+        let draft = TestGraph::default().input("x", "n 1 h 8").weight("w", ramp(&[2, 1, 1, 1]));
+        let draft = draft.ints("a", &[0]).ints("b", &[3]);
         let mut bytes = draft.nodes(nodes).proto(21).encode_to_vec();
         *place.get_mut(&mut bytes) = byte;
         if let Ok(model) = Model::from_bytes(bytes) && let Ok(graph) = model.graph(None) {
