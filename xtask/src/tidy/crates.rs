@@ -22,11 +22,12 @@ const LAYERS: &[(&str, &[&str])] = &[
     ("measure", &["runtime"]),
     ("api", &["onnx-import", "backend-cpu", "backend-vulkan", "parallel", "train", "measure"]),
     ("tools", &["api"]),
-    ("cli", &["api", "tools"]),
+    ("shared-features", &[]),
+    ("cli", &["api", "tools", "shared-features"]),
     ("examples", &["api"]),
     ("burn", &["api"]),
-    ("c", &["api"]),
-    ("python", &["api"]),
+    ("c", &["api", "shared-features"]),
+    ("python", &["api", "shared-features"]),
     ("xtask", &[]),
 ];
 

@@ -1,6 +1,7 @@
 //! `cargo xtask tidy`: the rules of the codebase that a machine can check.
 
 mod crates;
+mod features;
 mod links;
 mod sources;
 
@@ -12,6 +13,7 @@ use crate::{files, shell};
 
 pub(crate) fn run() -> Result<()> {
     let mut problems = crates::check()?;
+    problems.extend(features::check()?);
     for path in files::list()? {
         let content = fs::read(shell::root().join(&path))?;
         problems.extend(sources::check(&path, &content));

@@ -31,7 +31,8 @@ pub(super) fn check(path: &str, content: &[u8]) -> Vec<String> {
     if stems.any(|stem| VAGUE_NAMES.contains(&stem)) {
         problems.push(format!("{path}: must be named for what it holds"));
     }
-    if path.ends_with("/src/lib.rs") && !opens_with_example(text) {
+    let has_code = text.lines().any(|line| !line.starts_with("#![doc"));
+    if path.ends_with("/src/lib.rs") && has_code && !opens_with_example(text) {
         problems.push(format!("{path}: must open with an example that runs"));
     }
     let mut rest = text;
