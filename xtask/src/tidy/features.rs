@@ -8,6 +8,9 @@ use anyhow::Result;
 
 use crate::shell::{self, Run};
 
+/// The crates of cubecl that the Vulkan backend names. Burn brings others, of another version.
+const ROOTS: &[&str] = &["cubecl", "cubecl-spirv"];
+
 const PROGRAM: &str = "--package ferrule-cli --edges normal,build";
 const OTHER_BUILDS: &[&str] = &[
     "--package ferrule-python --edges normal,build",
@@ -33,7 +36,7 @@ fn tree(build: &str) -> Result<String> {
     shell::cargo(&format!("tree --locked --prefix depth {build}")).args(["--format", " {p} [{f}]"]).read()
 }
 
-/// The cubecl crates of a [`tree`] and all that they depend on, with their features.
+/// The [`ROOTS`] of a [`tree`] and all that they depend on, with their features.
 fn beneath_cubecl(tree: &str) -> BTreeSet<String> {
     let mut dependencies = BTreeMap::<&str, Vec<&str>>::new();
     let mut ancestors: Vec<&str> = Vec::new();
@@ -50,7 +53,8 @@ fn beneath_cubecl(tree: &str) -> BTreeSet<String> {
     }
 
     let mut found = BTreeSet::new();
-    let mut pending: Vec<&str> = dependencies.keys().copied().filter(|name| name.starts_with("cubecl")).collect();
+    let is_root = |package: &&str| ROOTS.iter().any(|root| package.split(' ').next() == Some(root));
+    let mut pending: Vec<&str> = dependencies.keys().copied().filter(is_root).collect();
     while let Some(package) = pending.pop() {
         if found.insert(package.to_owned()) {
             pending.extend(dependencies.get(package).into_iter().flatten());
