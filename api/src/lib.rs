@@ -29,7 +29,7 @@
 //! | To | Use |
 //! | --- | --- |
 //! | Load, inspect and save a model | [`Model`], [`Compilation`] |
-//! | List and open devices | [`devices`], [`backends`] |
+//! | List and open devices | [`devices()`], [`backends`] |
 //! | Compile a model once, and run it from any thread | [`Session`], [`Options`] |
 //! | Keep state, such as a KV cache, on the device between runs | [`Stream`] |
 //! | Run many models on one device, each compiled at its first call | [`Device`] |

@@ -7,8 +7,9 @@ use crate::devices::{cpus, open_unless_cpu, with_cpu_fallback};
 use crate::parallel::{Parallel, Strategy};
 use crate::{Backend, Result};
 
-/// The named devices as one backend that splits a model over them. The names are those of [`backends`](crate::backends),
-/// and may repeat. Each CPU device has `threads` threads, or else an equal share of the cores.
+/// The named devices as one backend that splits a model over them. The names are those of
+/// [`backends`](crate::backends), and may repeat. Each CPU device has `threads` threads, or else an equal share of the
+/// cores.
 ///
 /// ```
 /// # #[cfg(all(feature = "onnx", feature = "cpu"))] {

@@ -82,7 +82,8 @@ fn main() -> ExitCode {
 /// Prints an error, and returns the exit status for it.
 fn report_failure(error: &anyhow::Error, command: &Command) -> ExitCode {
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
-        // A reader such as `head` has closed the pipe, which is not a failure. But a check that was cut short has not passed.
+        // A reader such as `head` has closed the pipe, which is not a failure. But a check that was cut short has not
+        // passed.
         return ExitCode::from(u8::from(matches!(command, Command::Check(_) | Command::Verify(_))));
     }
     let rank = ranks::rank().map_or(String::new(), |rank| format!(" on rank {rank}"));

@@ -19,7 +19,8 @@ pub enum Error {
     /// The graph, or a node with these inputs, is at fault.
     #[error(transparent)]
     Graph(#[from] graph::Error),
-    /// An argument does not fit the model: an input is unknown, missing, repeated, or of the wrong type or rank, for example.
+    /// An argument does not fit the model: an input is unknown, missing, repeated, or of the wrong type or rank, for
+    /// example.
     #[error("{0}")]
     Input(String),
     /// An input differs in a size that the model declares as fixed.

@@ -8,8 +8,8 @@ use ferrule_api::inputs::Inputs;
 use ferrule_api::onnx::{read_tensor, read_value};
 use ferrule_api::{Error, Result, onnx_error};
 
-/// Reads the files `input_K.pb` of a folder. A tensor is matched by the name inside it; failing that, and for a sequence
-/// or an optional, the position counts.
+/// Reads the files `input_K.pb` of a folder. A tensor is matched by the name inside it; failing that, and for a
+/// sequence or an optional, the position counts.
 pub fn read_data_set(signature: &Signature, folder: impl AsRef<Path>) -> Result<Inputs> {
     let folder = folder.as_ref();
     let values = read_numbered(&signature.inputs, folder, "input")?;

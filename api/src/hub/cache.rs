@@ -74,8 +74,8 @@ impl Cache {
         fs::rename(&partial, self.blob(&remote.etag)).map_err(|error| FetchError::file(&partial, error))
     }
 
-    /// Links the blob into the commit's snapshot, updates the revision, and returns the link. Nothing that is up to date
-    /// is written again.
+    /// Links the blob into the commit's snapshot, updates the revision, and returns the link. Nothing that is up to
+    /// date is written again.
     pub(super) fn publish(&self, file: &str, remote: &FileMetadata) -> Result<PathBuf, FetchError> {
         let path = self.snapshot(&remote.commit, file);
         let blob = self.blob(&remote.etag);
@@ -114,8 +114,8 @@ impl Cache {
         Ok(remote.size.is_none_or(|size| size == metadata.len()) && self.has_digest(path, &remote.etag)?)
     }
 
-    /// False if the etag is a SHA-256 digest that does not match the file. A file that passed is not read again until its
-    /// size or its modification time changes.
+    /// False if the etag is a SHA-256 digest that does not match the file. A file that passed is not read again until
+    /// its size or its modification time changes.
     fn has_digest(&self, path: &Path, etag: &str) -> Result<bool, FetchError> {
         if etag.len() != 2 * digest::SHA256_OUTPUT_LEN || !etag.bytes().all(|byte| byte.is_ascii_hexdigit()) {
             return Ok(true);

@@ -41,7 +41,8 @@ pub struct Progress {
     pub total_bytes: u64,
 }
 
-/// Downloads a model and its external data into the usual cache, unless they are up to date there, and returns its path.
+/// Downloads a model and its external data into the usual cache, unless they are up to date there, and returns its
+/// path.
 ///
 /// `FILE` defaults to `onnx/model.onnx`, then `model.onnx`. An interrupted download is resumed, and a file enters the
 /// cache only when it is complete. While the hub is unreachable, the cache is used. The [options](HubOptions) come from

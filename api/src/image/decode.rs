@@ -1,4 +1,5 @@
-//! A decoded image. Its samples are held once, in the file's format, and each pixel is rotated and converted as it is read.
+//! A decoded image. Its samples are held once, in the file's format, and each pixel is rotated and converted as it is
+//! read.
 
 use std::path::Path;
 

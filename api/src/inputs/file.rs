@@ -11,7 +11,8 @@ use crate::{Error, Result, Tensor, onnx, onnx_error};
 /// Reads the input `name` from an `.npy` or `.pb` file or an image, which gets the input's channels, first or last.
 ///
 /// With an empty name, the file's own names count, so that an `.npz` or `.safetensors` file gives several inputs.
-/// A file's only tensor is used for a model's only input, whatever its name. A `.pb` file for a sequence holds all its items.
+/// A file's only tensor is used for a model's only input, whatever its name. A `.pb` file for a sequence holds all its
+/// items.
 ///
 /// Floats of another width than the input's are converted with a warning in the log, and so are integers, since
 /// NumPy saves 64 bits unless it is told otherwise. A value that is out of the new type's range is an error.

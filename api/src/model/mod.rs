@@ -120,8 +120,8 @@ impl Model {
 
     /// Lets `input` have `shape`, even though the model declares other sizes. Call it for each shape that is to run.
     ///
-    /// Constants that repeat such a size are adjusted too. Where that is impossible, compiling or running fails and names the node.
-    /// A module has only the overrides that it was compiled with.
+    /// Constants that repeat such a size are adjusted too. Where that is impossible, compiling or running fails and
+    /// names the node. A module has only the overrides that it was compiled with.
     pub fn override_shape(&mut self, input: &str, shape: &[usize]) -> Result<()> {
         match self.format_mut() {
             #[cfg(feature = "onnx")]
@@ -130,8 +130,8 @@ impl Model {
         }
     }
 
-    /// Makes the named values the outputs; nodes that they do not need are not computed. Each may be any value of an ONNX model's
-    /// main graph, or any output of a module.
+    /// Makes the named values the outputs; nodes that they do not need are not computed. Each may be any value of an
+    /// ONNX model's main graph, or any output of a module.
     pub fn select_outputs(&mut self, names: &[impl AsRef<str>]) -> Result<()> {
         let names: Vec<&str> = names.iter().map(AsRef::as_ref).collect();
         match self.format_mut() {

@@ -113,7 +113,7 @@ enum FerruleFlag
   FERRULE_FLAG_STRICT = 1,
   // Matmuls and convolutions may use f16 operands.
   FERRULE_FLAG_HALF = 2,
-  // Autotuning: the first call with new sizes times a few candidates for each kernel. The results are cached on disk.
+  // Autotuning: the first call with new sizes times a few candidates for each kernel. Results are cached on disk.
   FERRULE_FLAG_TUNE = 4,
 };
 #ifndef __cplusplus
@@ -124,7 +124,7 @@ typedef uint32_t FerruleFlag;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
-// An immutable, dense, row-major tensor on a device. A function on another device accepts it, and copies it in each call.
+// An immutable, dense, row-major tensor on a device. A function on another device takes a copy of it in each call.
 typedef struct FerruleBuffer FerruleBuffer;
 
 // An open device, with the CPU as the fallback for what it cannot run.

@@ -13,7 +13,7 @@ use crate::status::{Failure, Result, Status, guard};
 use crate::types::dtype;
 use crate::{Device, Type};
 
-/// An immutable, dense, row-major tensor on a device. A function on another device accepts it, and copies it in each call.
+/// An immutable, dense, row-major tensor on a device. A function on another device takes a copy of it in each call.
 pub struct Buffer {
     pub(crate) data: Data,
     shape: Vec<i64>,

@@ -30,7 +30,7 @@ pub enum Flag {
     Strict = 1,
     /// Matmuls and convolutions may use f16 operands.
     Half = 2,
-    /// Autotuning: the first call with new sizes times a few candidates for each kernel. The results are cached on disk.
+    /// Autotuning: the first call with new sizes times a few candidates for each kernel. Results are cached on disk.
     Tune = 4,
 }
 

@@ -52,7 +52,8 @@ fn has_raised() -> bool {
     true
 }
 
-/// Does `work` without the GIL, until a signal's handler raises. `to_exception` makes the exception for any other error.
+/// Does `work` without the GIL, until a signal's handler raises. `to_exception` makes the exception for any other
+/// error.
 pub(crate) fn interruptible<T: Send>(
     py: Python<'_>,
     to_exception: fn(ferrule_api::Error) -> PyErr,

@@ -25,7 +25,8 @@ use crate::value::Value;
 pub(crate) struct Session {
     compiled: Arc<ferrule_api::Session>,
     model: Model,
-    /// The process that made it. A forked child has none of its threads, and only a single CPU device works without them.
+    /// The process that made it. A forked child has none of its threads, and only a single CPU device works without
+    /// them.
     process: u32,
     survives_a_fork: bool,
 }

@@ -30,7 +30,8 @@ const DATA_SET_PREFIX: &str = "test_data_set_";
 pub struct CheckOptions {
     /// How each model is compiled.
     pub session: Options,
-    /// Overrides `atol` and `rtol` of each case's `data.json`. [`Tolerance::difference`] gives the rule and the defaults.
+    /// Overrides `atol` and `rtol` of each case's `data.json`. [`Tolerance::difference`] gives the rule and the
+    /// defaults.
     pub tolerance: Tolerance,
     /// Overrides its `l2`: each output must satisfy `‖got − expected‖ ≤ l2·‖expected‖`. By default it need not.
     pub l2: Option<f64>,
