@@ -41,6 +41,14 @@ struct Arguments {
 
 type Batch<'a> = [(&'a str, Tensor)];
 
+/// What the program prints, as JSON.
+#[derive(serde::Serialize)]
+struct Report {
+    losses: Vec<f64>,
+    median_ms: Option<f64>,
+    peak_memory_bytes: Option<u64>,
+}
+
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
     let tensors = files::read(&arguments.batch)?;
@@ -120,7 +128,7 @@ fn loss<'g>(net: &Net<'g>, network: &Network, batch: &Batch<'_>, rows: &Size) ->
 }
 
 /// Calls `step`, which returns the loss, so many times.
-fn time_steps(steps: usize, mut step: impl FnMut() -> Result<f64>) -> Result<serde_json::Value> {
+fn time_steps(steps: usize, mut step: impl FnMut() -> Result<f64>) -> Result<String> {
     let mut losses = Vec::new();
     let mut milliseconds = Vec::new();
     for _ in 0..steps {
@@ -131,5 +139,6 @@ fn time_steps(steps: usize, mut step: impl FnMut() -> Result<f64>) -> Result<ser
     milliseconds.sort_by(f64::total_cmp);
     // The CPU device's peak is that of the whole process.
     let peak = backends("cpu", NonZeroUsize::new(1))?[0].memory().peak;
-    Ok(serde_json::json!({ "losses": losses, "median_ms": milliseconds.get(steps / 2), "peak_memory_bytes": peak }))
+    let report = Report { losses, median_ms: milliseconds.get(steps / 2).copied(), peak_memory_bytes: peak };
+    Ok(serde_json::to_string(&report)?)
 }

@@ -13,6 +13,7 @@ mod special;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
@@ -21,7 +22,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use clap::Parser;
 use ferrule_api::{DType, Device, Options, backends};
-use serde_json::json;
+use serde::Serialize;
 
 use crate::intensity::{Calculator, Description, Points};
 use crate::measurement::Measurement;
@@ -80,6 +81,29 @@ struct Arguments {
     /// Prints the result as JSON.
     #[arg(long)]
     json: bool,
+}
+
+/// What `--json` prints.
+#[derive(Serialize)]
+struct IntensityReport<'a> {
+    intensity: &'a [f64],
+    #[serde(flatten)]
+    timing: Option<Timing>,
+}
+
+#[derive(Serialize)]
+struct Timing {
+    median_ms: f64,
+    peak_memory_bytes: Option<u64>,
+}
+
+/// What `--json` prints with `--fit`.
+#[derive(Serialize)]
+struct FitReport<'a> {
+    parameters: BTreeMap<&'a str, f64>,
+    errors: BTreeMap<&'a str, f64>,
+    reduced_chi_square: f64,
+    intensity: &'a [f64],
 }
 
 fn main() -> Result<()> {
@@ -156,7 +180,7 @@ fn compute(
     let intensity = calculator.run(parameters, points)?.remove(0);
     ensure!(intensity.iter().all(|value| value.is_finite()), "the intensity overflows {dtype} for these parameters");
 
-    let mut report = json!({ "intensity": intensity });
+    let mut timing = None;
     if let Some(runs) = arguments.runs {
         let mut times = Vec::new();
         for _ in 0..runs.get() {
@@ -165,9 +189,13 @@ fn compute(
             times.push(started.elapsed());
         }
         times.sort();
-        report["median_ms"] = json!(times[times.len() / 2].as_secs_f64() * 1e3);
-        report["peak_memory_bytes"] = json!(backends("cpu", NonZeroUsize::new(1))?[0].memory().peak);
-        eprintln!("{} ms, {} bytes at the peak", report["median_ms"], report["peak_memory_bytes"]);
+        let median_ms = times[times.len() / 2].as_secs_f64() * 1e3;
+        let peak_memory_bytes = backends("cpu", NonZeroUsize::new(1))?[0].memory().peak;
+        match peak_memory_bytes {
+            Some(bytes) => eprintln!("{median_ms} ms, {bytes} bytes at the peak"),
+            None => eprintln!("{median_ms} ms"),
+        }
+        timing = Some(Timing { median_ms, peak_memory_bytes });
     }
     if let Some(path) = &arguments.plot {
         match points {
@@ -176,7 +204,7 @@ fn compute(
         }
     }
     if arguments.json {
-        return Ok(report.to_string());
+        return Ok(serde_json::to_string(&IntensityReport { intensity: &intensity, timing })?);
     }
     let mut rows = Vec::new();
     for (i, value) in intensity.iter().enumerate() {
@@ -217,17 +245,14 @@ fn run_fit(
     }
 
     if arguments.json {
-        let mut report = json!({
-            "parameters": {},
-            "errors": {},
-            "reduced_chi_square": fit.reduced_chi_square,
-            "intensity": fit.intensity,
-        });
-        for (name, error) in description.free.iter().zip(&fit.errors) {
-            report["parameters"][name] = json!(fit.parameters.get(name));
-            report["errors"][name] = json!(error);
-        }
-        return Ok(report.to_string());
+        let names = || description.free.iter().map(String::as_str);
+        let report = FitReport {
+            parameters: names().map(|name| (name, fit.parameters.get(name))).collect(),
+            errors: names().zip(fit.errors.iter().copied()).collect(),
+            reduced_chi_square: fit.reduced_chi_square,
+            intensity: &fit.intensity,
+        };
+        return Ok(serde_json::to_string(&report)?);
     }
     let mut rows = Vec::new();
     for (name, error) in description.free.iter().zip(&fit.errors) {
