@@ -1,12 +1,11 @@
 //! Tensors that a run may change: the state that is updated in place.
 
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError, TryLockResult};
 
 use ferrule_cpu_kernels::memory::Address;
 use ferrule_runtime::graph::{DType, Shape, Tensor};
 use ferrule_runtime::tensor_core::HostBuffer;
 use ferrule_runtime::{Data, DeviceTensor, Error, Result};
-use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 pub(crate) struct MutableTensor {
     dtype: DType,
@@ -37,7 +36,8 @@ impl DeviceTensor for MutableTensor {
     }
 
     fn download(&self) -> Result<Tensor> {
-        Ok(Tensor::from_buffer(self.dtype, &self.shape, HostBuffer::copy_of(&self.bytes.read())?)?)
+        let bytes = self.bytes.read().unwrap_or_else(PoisonError::into_inner);
+        Ok(Tensor::from_buffer(self.dtype, &self.shape, HostBuffer::copy_of(&bytes)?)?)
     }
 }
 
@@ -51,8 +51,11 @@ pub(crate) enum InputGuard<'a> {
 impl<'a> InputGuard<'a> {
     pub(crate) fn new(data: &'a Data, is_overwritten: bool) -> Result<Self> {
         let Some(MutableTensor { bytes, .. }) = data.downcast() else { return data.to_host().map(Self::Tensor) };
-        let guard =
-            if is_overwritten { bytes.try_write().map(Self::Writing) } else { bytes.try_read().map(Self::Reading) };
+        let guard = if is_overwritten {
+            acquired(bytes.try_write()).map(Self::Writing)
+        } else {
+            acquired(bytes.try_read()).map(Self::Reading)
+        };
         guard.ok_or_else(|| Error::Input("a tensor that is being updated in place is also in use elsewhere".into()))
     }
 
@@ -62,5 +65,14 @@ impl<'a> InputGuard<'a> {
             Self::Reading(bytes) => Address::of(bytes),
             Self::Writing(bytes) => Address(bytes.as_mut_ptr()),
         }
+    }
+}
+
+/// The guard, unless the lock is taken. A run that panicked leaves valid bytes, so poisoning is ignored.
+fn acquired<Guard>(attempt: TryLockResult<Guard>) -> Option<Guard> {
+    match attempt {
+        Ok(guard) => Some(guard),
+        Err(TryLockError::Poisoned(error)) => Some(error.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
     }
 }

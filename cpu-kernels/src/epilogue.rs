@@ -142,6 +142,12 @@ impl TileOrigin {
 }
 
 impl OutputBlock {
+    /// A block whose results go to `plane` through `post_ops`. It prefetches nothing.
+    #[inline]
+    pub fn new(plane: Plane, post_ops: PostOps<Plane>) -> Self {
+        Self { plane, post_ops, is_staged: false, prefetched: Default::default() }
+    }
+
     /// A block in a staging area, which stores results as they are.
     #[inline]
     pub fn staged(plane: Plane) -> Self {

@@ -28,6 +28,56 @@ pub enum Error {
         /// The level that was asked for.
         level: SimdLevel,
     },
+    /// A slice has the wrong length.
+    #[error("{operand} must have {expected} elements, not {actual}")]
+    Length {
+        /// Which slice it is.
+        operand: &'static str,
+        /// The length that its shape asks for.
+        expected: usize,
+        /// Its length.
+        actual: usize,
+    },
+    /// A view has the wrong rank, or sizes that do not match the other operands.
+    #[error("{operand} must have {expected}, not the shape {actual:?}")]
+    Shape {
+        /// Which view it is.
+        operand: &'static str,
+        /// What the kernel needs, in words.
+        expected: String,
+        /// Its shape.
+        actual: Vec<usize>,
+    },
+    /// A view has strides that the kernel cannot read.
+    #[error("the kernel cannot read {operand} with these strides: copy it to a row-major slice first")]
+    NotContiguous {
+        /// Which view it is.
+        operand: &'static str,
+    },
+    /// A layout reaches outside its slice.
+    #[error("a view of shape {shape:?} reaches outside the {len} elements of its slice")]
+    OutOfBounds {
+        /// The view's shape.
+        shape: Vec<usize>,
+        /// The slice's length.
+        len: usize,
+    },
+    /// A shape has more elements than any memory could hold.
+    #[error("the shape {shape:?} is too large")]
+    TooLarge {
+        /// The shape.
+        shape: Vec<usize>,
+    },
+    /// A setting is out of range.
+    #[error("{name} must be {expected}, not {value}")]
+    Parameter {
+        /// Which setting it is.
+        name: &'static str,
+        /// Its value.
+        value: usize,
+        /// What is allowed, in words.
+        expected: String,
+    },
     /// Memory ran out, or a [budget or an interrupt](ferrule_tensor_core::limits) stopped the work.
     #[error(transparent)]
     Resource(#[from] ferrule_tensor_core::Error),

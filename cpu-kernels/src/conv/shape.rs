@@ -38,7 +38,7 @@ pub struct ConvAxis {
 
 impl ConvAxis {
     /// The length from the first tap of the first window to the last tap of the last.
-    pub(super) fn reach(self) -> usize {
+    pub(crate) fn reach(self) -> usize {
         (self.output - 1) * self.stride + (self.taps - 1) * self.dilation + 1
     }
 

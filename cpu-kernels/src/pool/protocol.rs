@@ -5,9 +5,7 @@
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::Arc;
-
-use parking_lot::Mutex;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use super::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -107,7 +105,7 @@ impl ThreadPool {
                 shared.catching(meanwhile);
             }
         }
-        let panic = shared.panic.lock().take();
+        let panic = shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
         self.is_taken.store(false, Release);
         if let Some(panic) = panic {
             resume_unwind(panic);
@@ -164,7 +162,7 @@ impl Shared {
 
     fn catching(&self, work: impl FnOnce()) {
         if let Err(panic) = catch_unwind(AssertUnwindSafe(work)) {
-            *self.panic.lock() = Some(panic);
+            *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
         }
     }
 }
