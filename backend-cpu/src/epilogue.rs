@@ -156,7 +156,8 @@ impl ScoreMod for FrameEpilogue<'_> {
 }
 
 impl FrameEpilogue<'_> {
-    /// Runs the program on the `staged` results of a region. It writes to `output`, if given, in place of the first view.
+    /// Runs the program on the `staged` results of a region. It writes to `output`, if given, in place of the first
+    /// view.
     unsafe fn run_staged(&self, thread: usize, staged: Plane, region: &Region, output: Option<Plane>) {
         let ProgramEpilogue { grid, program: Some(program), .. } = self.epilogue else { return };
         for (plane, rows) in grid.runs(region.rows.clone()) {

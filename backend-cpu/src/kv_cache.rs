@@ -110,7 +110,8 @@ pub(crate) struct CacheLayout {
 }
 
 impl CacheLayout {
-    /// Translates a view of the dense tensor to one of the cache, unless an axis of it runs from one sequence into the next.
+    /// Translates a view of the dense tensor to one of the cache, unless an axis of it runs from one sequence into the
+    /// next.
     pub(crate) fn map_view(self, view: &Layout) -> Option<Layout> {
         if view.shape().elements() == 0 {
             return Some(view.clone());
@@ -144,7 +145,8 @@ pub(crate) struct KvCache {
 }
 
 impl KvCache {
-    /// A cache of `shape` whose sequences start with those of `old`. The caller must write the rest before anyone reads it.
+    /// A cache of `shape` whose sequences start with those of `old`. The caller must write the rest before anyone reads
+    /// it.
     pub(crate) fn extending(old: &Data, shape: &Shape, layout: CacheLayout) -> Result<Self> {
         let dtype = old.dtype();
         let cache = old.downcast::<Self>().filter(|cache| cache.layout.count == layout.count);

@@ -12,7 +12,8 @@ use ferrule_runtime::tensor_core::{Layout, limits};
 
 use crate::packing::Packing;
 
-/// The bytes before a packed constant. They hold its `Option<HalfFormat>`, in which kernels that share a launch may differ.
+/// The bytes before a packed constant. They hold its `Option<HalfFormat>`, in which kernels that share a launch may
+/// differ.
 const HEADER: usize = 128;
 
 /// A constant and the way to pack it.

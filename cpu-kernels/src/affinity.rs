@@ -60,7 +60,7 @@ fn allowed() -> Vec<usize> {
     let mut mask = Mask::default();
     // SAFETY: it writes at most the given number of bytes. If it fails, the set stays empty.
     unsafe { libc::sched_getaffinity(0, size_of::<Mask>(), mask.as_mut_ptr().cast()) };
-    (0..64 * mask.len()).filter(|own| mask[own / 64] >> (own % 64) & 1 == 1).collect()
+    (0..64 * mask.len()).filter(|processor| mask[processor / 64] >> (processor % 64) & 1 == 1).collect()
 }
 
 #[cfg(target_os = "linux")]

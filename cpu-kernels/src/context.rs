@@ -79,8 +79,8 @@ impl<'a> Context<'a> {
         self.engine.pool().run(count, &unless_stopped, &|| self.poller.poll());
     }
 
-    /// A parallel loop over `0..len`, where an item costs `work` simple operations. `task` gets a range and its thread's
-    /// number. Long ranges come in pieces, between which interrupts are polled.
+    /// A parallel loop over `0..len`, where an item costs `work` simple operations. `task` gets a range and its
+    /// thread's number. Long ranges come in pieces, between which interrupts are polled.
     pub fn split(&self, len: usize, work: usize, task: impl Fn(Range<usize>, usize) + Sync) {
         let count = self.engine.task_count(len, work);
         let max_piece = if len.saturating_mul(work) <= POLL_INTERVAL { len } else { POLL_INTERVAL.div_ceil(work) };

@@ -1,4 +1,5 @@
-//! Polling for [interrupts](ferrule_tensor_core::limits::Interrupt) inside a long kernel, at a negligible cost to short ones.
+//! Polling for [interrupts](ferrule_tensor_core::limits::Interrupt) inside a long kernel, at a negligible cost to short
+//! ones.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;

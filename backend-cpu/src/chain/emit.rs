@@ -1,4 +1,5 @@
-//! Orders the terms of a [`ChainIr`] as operations on one tile of registers, and spills the values that are needed again.
+//! Orders the terms of a [`ChainIr`] as operations on one tile of registers, and spills the values that are needed
+//! again.
 
 use ferrule_cpu_kernels::SimdLevel;
 use ferrule_cpu_kernels::simd::KernelFn;

@@ -16,7 +16,7 @@ pub(super) struct Tile(pub(super) *mut f32);
 
 /// The kernel that applies a function to a tile.
 pub(super) fn function(op: UnaryOp, level: SimdLevel) -> Option<KernelFn<Tile>> {
-    macro_rules! routine {
+    macro_rules! kernel {
         ($function:path) => {{
             struct Function;
 
@@ -35,12 +35,12 @@ pub(super) fn function(op: UnaryOp, level: SimdLevel) -> Option<KernelFn<Tile>> 
         }};
     }
     match op {
-        UnaryOp::Exp => routine!(math::exp),
-        UnaryOp::Tanh => routine!(math::tanh),
-        UnaryOp::Erf => routine!(math::erf),
-        UnaryOp::Sigmoid => routine!(math::sigmoid),
-        UnaryOp::Gelu => routine!(math::gelu),
-        UnaryOp::GeluTanh => routine!(math::gelu_tanh),
+        UnaryOp::Exp => kernel!(math::exp),
+        UnaryOp::Tanh => kernel!(math::tanh),
+        UnaryOp::Erf => kernel!(math::erf),
+        UnaryOp::Sigmoid => kernel!(math::sigmoid),
+        UnaryOp::Gelu => kernel!(math::gelu),
+        UnaryOp::GeluTanh => kernel!(math::gelu_tanh),
         _ => None,
     }
 }

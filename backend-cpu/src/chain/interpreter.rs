@@ -19,8 +19,8 @@ pub(super) struct ViewCursor {
     pub(super) stride: isize,
 }
 
-/// Covers some columns of all rows with tiles. The last tile in each direction overlaps the one before, so that there is
-/// no remainder.
+/// Covers some columns of all rows with tiles. The last tile in each direction overlaps the one before, so that there
+/// is no remainder.
 pub(super) struct ChainPass {
     pub(super) steps: *const [ChainOp],
     pub(super) ports: *const ViewCursor,

@@ -32,7 +32,8 @@ pub(super) enum BlockOp {
 
 impl BlockOp {
     /// # Safety
-    /// The registers are aligned and hold whole [`STRIDE`]s of the operation's types, and the result's is none of the others.
+    /// The registers are aligned and hold whole [`STRIDE`]s of the operation's types, and the result's is none of the
+    /// others.
     #[inline]
     pub(super) unsafe fn run(self, registers: [Address; 4], len: usize) {
         let block = &BlockArgs { registers, len };

@@ -23,7 +23,8 @@ use crate::frame::{Frame, Launch};
 use crate::program::is_copy;
 use crate::view::View;
 
-/// The most elements in a patch, the unit of work. It is a rectangle, so that a transpose reads and writes whole cache lines.
+/// The most elements in a patch, the unit of work. It is a rectangle, so that a transpose reads and writes whole cache
+/// lines.
 pub(crate) const PATCH: usize = 8 * BLOCK;
 
 pub(crate) struct Map {

@@ -1,7 +1,7 @@
 //! A map fused into a sum, so that the map's results are never stored.
 //!
-//! Each thread takes an equal run of the map's patches, computes one at a time in its cache, and adds it to partial sums
-//! of its own in `f64`. Those are added in the order of the runs, so the result does not depend on timing.
+//! Each thread takes an equal run of the map's patches, computes one at a time in its cache, and adds it to partial
+//! sums of its own in `f64`. Those are added in the order of the runs, so the result does not depend on timing.
 
 use ferrule_cpu_kernels::context::Workspace;
 use ferrule_cpu_kernels::memory::Plane;

@@ -40,7 +40,8 @@ pub(super) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<
             copy.apply(frame);
         }
         let weights = PackedWeights { start: right.get(frame), half: right.half(frame) };
-        // SAFETY: the frame holds the operands that the plan, the packing, the prologue and the epilogue were bound for.
+        // SAFETY: the frame holds the operands that the plan, the packing, the prologue and the epilogue were bound
+        // for.
         unsafe { gemm.run(&frame.context, frame.base(left.place), weights, by_rows, &epilogue.on(frame)) };
         Ok(())
     }))

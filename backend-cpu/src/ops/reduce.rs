@@ -178,7 +178,7 @@ impl Reduce {
         self.each(frame, |first: *const f32| {
             let mut total = 0.0;
             for start in self.folded.starts(frame.context.poller) {
-                // SAFETY: it is a run of adjacent elements of the source.
+                // SAFETY: it is a contiguous run of the source.
                 unsafe { sum(&RowSum { row: first.wrapping_add(start), len: self.folded.len, total: &raw mut total }) };
             }
             self.finish::<f32>(total)
@@ -191,7 +191,7 @@ impl Reduce {
         self.each(frame, |first: *const f32| {
             let mut max = f32::NEG_INFINITY;
             for start in self.folded.starts(frame.context.poller) {
-                // SAFETY: it is a run of adjacent elements of the source.
+                // SAFETY: it is a contiguous run of the source.
                 unsafe {
                     greatest(&RowMax { row: first.wrapping_add(start), len: self.folded.len, sign, max: &raw mut max })
                 };

@@ -10,7 +10,8 @@ fn session(graph: &Graph) -> Result<Session> {
     Session::new(graph.clone(), [Arc::new(Cpu::with_threads(2)?) as _], Options::default())
 }
 
-/// Appends tokens to a KV cache of three heads, and attends to it. With `reads_flattened` it also reads across the heads.
+/// Appends tokens to a KV cache of three heads, and attends to it. With `reads_flattened` it also reads across the
+/// heads.
 fn decoder(reads_flattened: bool) -> Result<Graph> {
     let g = Builder::new();
     let x = g.input("x", DType::F32, shape![2, 3, g.symbol("new"), 8])?;
@@ -23,7 +24,8 @@ fn decoder(reads_flattened: bool) -> Result<Graph> {
     Ok(g.finish())
 }
 
-/// Runs a decoding step and compares it with the interpreter's. Returns the cache as the stream keeps it and as it should be.
+/// Runs a decoding step and compares it with the interpreter's. Returns the cache as the stream keeps it and as it
+/// should be.
 fn step(stream: &mut Stream<'_>, graph: &Graph, past: &Tensor, tokens: usize, seed: usize) -> Result<(Data, Tensor)> {
     let x = Tensor::from_fn(DType::F32, [2, 3, tokens, 8], |i| ((i * i + seed) as f64).sin())?;
     let outputs = stream.run([("x", &x), ("past", past)])?;

@@ -1,4 +1,4 @@
-//! Numbers below the least normal one keep their values.
+//! Subnormal numbers are not flushed to zero.
 
 use ferrule_runtime::graph::{DType, Tensor, Window};
 

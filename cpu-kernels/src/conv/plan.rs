@@ -67,8 +67,8 @@ impl ConvPlan {
     ///
     /// # Safety
     /// The context [fits](Context). `images` is the dense NHWC input, and `weights` is packed by the
-    /// [`ConvPacking`](super::ConvPacking) of the same algorithm and level. `epilogue` opens valid blocks for the results.
-    /// There is a prologue only if the plan [takes one](Self::prologue_row).
+    /// [`ConvPacking`](super::ConvPacking) of the same algorithm and level. `epilogue` opens valid blocks for the
+    /// results. There is a prologue only if the plan [takes one](Self::prologue_row).
     pub unsafe fn run(
         &self,
         context: &Context<'_>,

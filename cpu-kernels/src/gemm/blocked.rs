@@ -231,7 +231,8 @@ impl Gemm {
         }
     }
 
-    /// If the rows are few enough for the GEMV kernel, multiplies them by the full panels. Returns how many it has done.
+    /// If the rows are few enough for the GEMV kernel, multiplies them by the full panels. Returns how many it has
+    /// done.
     unsafe fn gemv(
         &self,
         rows: &[*const f32],

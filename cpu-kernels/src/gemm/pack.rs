@@ -90,7 +90,8 @@ impl PanelPacking {
         let staging = PageBuffer::new(each.saturating_mul(engine.threads() * size_of::<f32>()))?;
         self.each_panel(engine, |matrix, first, place, thread| {
             let floats = staging.start().at::<f32>(thread * each);
-            // SAFETY: by the caller's contract; each task writes panels of its own, through its thread's part of the staging area.
+            // SAFETY: by the caller's contract; each task writes panels of its own, through its thread's part of the
+            // staging area.
             unsafe {
                 self.pack_panel(from, matrix, first, floats);
                 let narrow = std::slice::from_raw_parts_mut(to.at(place.start), place.len());

@@ -46,7 +46,8 @@ unsafe impl Sync for Shared {}
 struct Padded<T>(T);
 
 impl ThreadPool {
-    /// A pool of `threads` threads, the caller being one. Each worker calls `prepare`, and holds the result until it ends.
+    /// A pool of `threads` threads, the caller being one. Each worker calls `prepare`, and holds the result until it
+    /// ends.
     pub(crate) fn new<T>(threads: usize, prepare: impl Fn() -> T + Clone + Send + 'static) -> std::io::Result<Self> {
         let shared = Arc::new(Shared {
             state: Padded::default(),
@@ -74,8 +75,8 @@ impl ThreadPool {
     }
 
     /// Runs tasks `0..count` and returns when all are done. Tasks that run at once get different thread numbers.
-    /// If another caller has the workers, this one does all its tasks itself. If it has to wait long for the workers, it
-    /// calls `meanwhile` now and then. A task's panic goes on in the caller.
+    /// If another caller has the workers, this one does all its tasks itself. If it has to wait long for the workers,
+    /// it calls `meanwhile` now and then. A task's panic goes on in the caller.
     pub(crate) fn run(&self, count: usize, task: &TaskFn<'_>, meanwhile: &dyn Fn()) {
         if count <= 1 || self.threads() == 1 || self.is_taken.swap(true, Acquire) {
             for index in 0..count {

@@ -22,7 +22,8 @@ pub struct AttentionOptions {
     pub causal: bool,
 }
 
-/// `softmax(Q · Kᵀ · scale) · V` by the [flash attention kernel](crate::attention), with multi-query and grouped-query heads.
+/// `softmax(Q · Kᵀ · scale) · V` by the [flash attention kernel](crate::attention), with multi-query and grouped-query
+/// heads.
 ///
 /// ```
 /// use ferrule_cpu_kernels::{Attention, AttentionOptions, Engine, EngineOptions, TensorView};

@@ -13,10 +13,11 @@ use crate::simd::{KernelFn, Simd, SimdKernel, SimdLevel, math};
 /// It sees each result once. Runs come in no particular order, and from several threads at a time.
 pub type CustomEpilogue<'a> = dyn Fn(usize, usize, &mut [f32]) + Sync + 'a;
 
-/// What is fused after a GEMM or a convolution: `custom(activation(x · scale + bias + residual))`. The default does nothing.
+/// What is fused after a GEMM or a convolution: `custom(activation(x · scale + bias + residual))`. The default does
+/// nothing.
 ///
-/// Results are a row-major matrix: M × N for a GEMM, and all pixels by the output channels for a convolution. The scale,
-/// the bias, the residual and a clamp are applied in registers, and the rest to blocks that are still in cache.
+/// Results are a row-major matrix: M × N for a GEMM, and all pixels by the output channels for a convolution. The
+/// scale, the bias, the residual and a clamp are applied in registers, and the rest to blocks that are still in cache.
 ///
 /// ```
 /// use ferrule_cpu_kernels::{Engine, EngineOptions, Epilogue, PackedMatrix, TensorView};

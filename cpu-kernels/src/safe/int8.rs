@@ -13,7 +13,8 @@ use crate::error::Result;
 use crate::gemm::{BatchedGemm, Blocking, GemmType, PackedWeights};
 use crate::memory::{Address, PageBuffer};
 
-/// A K × N matrix of `i8`, packed for multiplying rows of `u8` by it. Sums are exact, unless they overflow `i32` and wrap.
+/// A K × N matrix of `i8`, packed for multiplying rows of `u8` by it. Sums are exact, unless they overflow `i32` and
+/// wrap.
 ///
 /// It uses int8 dot products if the weights are within [the level's limit](crate::SimdLevel::int8_weight_limit), and
 /// else widens both operands to `i16`.

@@ -29,7 +29,8 @@ impl PackedMatrix {
 
     /// The same, but stores the weights as `f16` or `bf16` if that holds every element of the view's slice exactly.
     ///
-    /// The arithmetic is still `f32`. A GEMV then reads half as much memory, and a GEMM with many rows is slightly slower.
+    /// The arithmetic is still `f32`. A GEMV then reads half as much memory, and a GEMM with many rows is slightly
+    /// slower.
     pub fn compact(engine: &Engine, weights: &TensorView<'_>) -> Result<Self> {
         Self::pack(engine, weights, HalfFormat::lossless_for(bytemuck::cast_slice(weights.data()), engine))
     }

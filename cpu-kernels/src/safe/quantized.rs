@@ -19,7 +19,8 @@ pub struct BlockFormat {
     pub block: usize,
 }
 
-/// A K × N matrix of block-quantised weights, which stay quantised in memory. A weight is `(code − zero point) · scale`.
+/// A K × N matrix of block-quantised weights, which stay quantised in memory. A weight is
+/// `(code − zero point) · scale`.
 ///
 /// ```
 /// use ferrule_cpu_kernels::{BlockFormat, Engine, EngineOptions, Epilogue, QuantizedMatrix, TensorView};

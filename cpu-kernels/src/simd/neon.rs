@@ -18,16 +18,16 @@ impl Neon {
         #[unsafe] fn power_of_two(n: int32x4_t) -> Self =
             Self(vreinterpretq_f32_s32(vshlq_n_s32::<23>(vaddq_s32(n, vdupq_n_s32(127)))));
         #[unsafe] fn four_bytes(from: *const u8) -> uint8x8_t = vcreate_u8(from.cast::<u32>().read_unaligned().into());
-        #[unsafe] fn four_halves(from: *const u8) -> uint16x4_t = vreinterpret_u16_u8(vld1_u8(from));
+        #[unsafe] fn four_u16(from: *const u8) -> uint16x4_t = vreinterpret_u16_u8(vld1_u8(from));
         fn to_i16(self) -> int16x4_t = vmovn_s32(vcvtq_s32_f32(self.0));
         fn to_f16(self) -> uint16x4_t = {
-            let halves;
-            asm!("fcvtn {:v}.4h, {:v}.4s", lateout(vreg) halves, in(vreg) self.0, options(pure, nomem, nostack));
-            halves
+            let bits;
+            asm!("fcvtn {:v}.4h, {:v}.4s", lateout(vreg) bits, in(vreg) self.0, options(pure, nomem, nostack));
+            bits
         };
-        #[unsafe] fn of_f16(halves: uint16x4_t) -> Self = {
+        #[unsafe] fn of_f16(bits: uint16x4_t) -> Self = {
             let floats;
-            asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) floats, in(vreg) halves, options(pure, nomem, nostack));
+            asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) floats, in(vreg) bits, options(pure, nomem, nostack));
             Self(floats)
         };
     }
@@ -62,9 +62,9 @@ impl Simd for Neon {
         #[unsafe] fn load_u8(from: *const u8) -> Self = Self(vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(Self::four_bytes(from))))));
         #[unsafe] fn load_i8(from: *const u8) -> Self =
             Self(vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(Self::four_bytes(from)))))));
-        #[unsafe] fn load_i16(from: *const u8) -> Self = Self(vcvtq_f32_s32(vmovl_s16(vreinterpret_s16_u16(Self::four_halves(from)))));
-        #[unsafe] fn load_f16(from: *const u8) -> Self = Self::of_f16(Self::four_halves(from));
-        #[unsafe] fn load_bf16(from: *const u8) -> Self = Self::of_words(vshll_n_u16::<16>(Self::four_halves(from)));
+        #[unsafe] fn load_i16(from: *const u8) -> Self = Self(vcvtq_f32_s32(vmovl_s16(vreinterpret_s16_u16(Self::four_u16(from)))));
+        #[unsafe] fn load_f16(from: *const u8) -> Self = Self::of_f16(Self::four_u16(from));
+        #[unsafe] fn load_bf16(from: *const u8) -> Self = Self::of_words(vshll_n_u16::<16>(Self::four_u16(from)));
         #[unsafe] fn store_8bit(self, to: *mut u8) -> () = {
             let bytes = vmovn_s16(vcombine_s16(self.to_i16(), self.to_i16()));
             to.cast::<u32>().write_unaligned(vget_lane_u32::<0>(vreinterpret_u32_s8(bytes)))

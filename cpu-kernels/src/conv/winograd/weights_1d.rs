@@ -1,5 +1,5 @@
-//! The weights of 1-D Winograd: for each point, one packed matrix whose K runs over the window's lines, their chunks and
-//! the input channels. The untransformed weights follow, for the [`fallback`].
+//! The weights of 1-D Winograd: for each point, one packed matrix whose K runs over the window's lines, their chunks
+//! and the input channels. The untransformed weights follow, for the [`fallback`].
 
 use ferrule_tensor_core::Layout;
 
