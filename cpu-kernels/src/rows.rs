@@ -8,7 +8,7 @@ pub(crate) const CHUNK: usize = 2048;
 /// Loads the last `len` elements of a row, with `filling` in the other lanes.
 #[inline(always)]
 unsafe fn load_filled<S: Simd>(from: *const f32, len: usize, filling: f32) -> S {
-    static LANE_NUMBERS: [f32; MAX_LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+    const LANE_NUMBERS: [f32; MAX_LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
     // SAFETY: the caller's row holds `len < LANES` elements.
     unsafe { S::load(LANE_NUMBERS.as_ptr()).if_less(S::splat(len as f32), S::load_part(from, len), S::splat(filling)) }
 }

@@ -33,6 +33,8 @@ pub struct PoolPlan(Depthwise);
 
 impl PoolPlan {
     /// Plans the pooling.
+    // Inlining this would compile the kernels again in each crate that calls it.
+    #[inline(never)]
     pub fn new(level: SimdLevel, kind: PoolKind, shape: ConvShape) -> Self {
         let kernel = match kind {
             PoolKind::Sum => level.dispatch::<AnyWindow<SUM>>(),
