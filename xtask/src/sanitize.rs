@@ -5,7 +5,8 @@ use anyhow::Result;
 use crate::shell::{self, Run, cargo};
 
 /// Cargo's arguments for the tests that exercise the CPU kernels.
-pub(crate) const KERNEL_TESTS: &str = "--package ferrule-cpu-kernels --package ferrule-backend-cpu --lib --test suite";
+pub(crate) const KERNEL_TESTS: &str =
+    "--package ferrule-cpu-kernels --package ferrule-backend-cpu --lib --test suite --test kernels";
 
 #[derive(clap::Args, Default)]
 pub(crate) struct Options {

@@ -31,8 +31,9 @@ pub(super) fn check(path: &str, content: &[u8]) -> Vec<String> {
     if stems.any(|stem| VAGUE_NAMES.contains(&stem)) {
         problems.push(format!("{path}: must be named for what it holds"));
     }
-    let has_code = text.lines().any(|line| !line.starts_with("#![doc"));
-    if path.ends_with("/src/lib.rs") && has_code && !opens_with_example(text) {
+    // The example may be in a README that serves as the documentation.
+    let includes_readme = text.starts_with(r#"#![doc = include_str!("../README.md")]"#);
+    if path.ends_with("/src/lib.rs") && !includes_readme && !opens_with_example(text) {
         problems.push(format!("{path}: must open with an example that runs"));
     }
     let mut rest = text;

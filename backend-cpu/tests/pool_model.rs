@@ -5,7 +5,7 @@
 
 #![allow(unsafe_code, reason = "the protocol shares a job between threads")]
 
-#[path = "../src/pool/protocol.rs"]
+#[path = "../../cpu-kernels/src/pool/protocol.rs"]
 mod protocol;
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -14,7 +14,7 @@ use std::sync::Arc;
 use loom::cell::UnsafeCell;
 use protocol::ThreadPool;
 
-/// What the protocol finds in place of `src/pool/sync.rs`.
+/// What the protocol finds in place of `cpu-kernels/src/pool/sync.rs`.
 mod sync {
     pub(crate) use loom::cell::UnsafeCell;
     pub(crate) use loom::sync::atomic;
