@@ -44,7 +44,7 @@ def test_a_session_is_refused(model: Any, options: dict[str, Any], error: type[E
         ({"a": ROW}, '"b".* is missing'),
         ({"a": ROW, "b": None}, '"b".* is missing'),
         ({"a": ROW, "b": ROW, "c": ROW}, 'no input "c"'),
-        ({"a": ROW, 1: ROW}, "no string"),
+        ({"a": ROW, 1: ROW}, "not a string"),
         ({"a": ROW, "b": ROW.astype(np.float64)}, "not f64"),
         ({"a": ROW, "b": ROW[0]}, r"not f32 \[3\]"),
         ({"a": ROW, "b": ROW[:, :2]}, r"\[1, 2\]"),
