@@ -63,14 +63,14 @@ impl Config {
 }
 
 /// A language model with its KV cache.
-struct Decoder<'s> {
-    stream: Stream<'s>,
+struct Decoder {
+    stream: Stream,
     /// The number of tokens in the KV cache.
     cached_tokens: usize,
 }
 
-impl<'s> Decoder<'s> {
-    fn new(session: &'s Session) -> Result<Self> {
+impl Decoder {
+    fn new(session: &Session) -> Result<Self> {
         // The stream feeds each step's keys and values to the next step. It keeps them and the logits on the device.
         let stream = Stream::new(session, &[("present.*", "past_key_values.*")])?.keeping("logits")?;
         Ok(Self { stream, cached_tokens: 0 })

@@ -86,15 +86,35 @@ pub(crate) fn cpus(_: usize, _: Option<NonZeroUsize>) -> Result<Vec<Arc<dyn Back
 
 #[cfg(feature = "vulkan")]
 mod gpu {
+    use std::sync::Weak;
+
+    use ferrule_runtime::tensor_core::sync::Mutex;
+
     use super::*;
     use crate::vulkan::{self, Vulkan};
+
+    /// The process that opened a device, and the index and the options that it asked for.
+    type Request = (u32, Option<usize>, vulkan::DeviceOptions);
+
+    /// The devices that are in use. Sessions on one of them share its weights, its shaders and its tensors.
+    static OPEN: Mutex<Vec<(Request, Weak<Vulkan>)>> = Mutex::new(Vec::new());
 
     pub(super) fn list() -> Result<Vec<(DeviceInfo, Memory)>, vulkan::Error> {
         Vulkan::devices()
     }
 
     pub(super) fn open(index: Option<usize>) -> Result<Arc<dyn Backend>, vulkan::Error> {
-        Ok(Arc::new(index.map_or_else(Vulkan::new, Vulkan::open)?))
+        // A forked process cannot use its parent's devices.
+        let key = (std::process::id(), index, vulkan::DeviceOptions::from_env()?);
+        let known = OPEN.lock().iter().filter(|(own, _)| *own == key).find_map(|(_, gpu)| gpu.upgrade());
+        if let Some(gpu) = known.filter(|gpu| !gpu.is_lost()) {
+            return Ok(gpu);
+        }
+        let gpu = Arc::new(Vulkan::open_with(index, &key.2)?);
+        let mut open = OPEN.lock();
+        open.retain(|(own, _)| *own != key);
+        open.push((key, Arc::downgrade(&gpu)));
+        Ok(gpu)
     }
 
     /// The best hardware GPU, if there is one that can run kernels.

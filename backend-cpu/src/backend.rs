@@ -1,20 +1,28 @@
 //! The CPU as a [`Backend`].
 
+use std::sync::{Arc, Weak};
+
 use ferrule_cpu_kernels::gemm::QuantizedGemm;
 use ferrule_cpu_kernels::{CoreSet, Engine, EngineOptions, SimdLevel, usable_cores};
-use ferrule_runtime::compiler::passes::use_int8_matmul;
-use ferrule_runtime::graph::{DType, Graph, Node, Op, Size};
+use ferrule_runtime::compiler::passes::{add_key_bounds, read_half_caches, use_int8_matmul};
+use ferrule_runtime::graph::{DType, Graph, Node, Op, Shape, Size, Tensor};
 use ferrule_runtime::schedule::Schedule;
-use ferrule_runtime::{Backend, DeviceInfo, DeviceKind, Error, Executable, Memory, Options, Result};
+use ferrule_runtime::tensor_core::HostBuffer;
+use ferrule_runtime::tensor_core::sync::Mutex;
+use ferrule_runtime::{Backend, Data, DeviceInfo, DeviceKind, Error, Executable, Memory, Options, Result};
 
 use crate::buffer_pool::BufferPool;
 use crate::executable::CpuExecutable;
 use crate::host;
+use crate::mutable_tensor::MutableTensor;
 
 const ID: &str = "cpu";
 
 /// The environment variable that names the default SIMD level.
 const LEVEL_VARIABLE: &str = "FERRULE_SIMD";
+
+/// The threads of all devices that ask for no particular number, and the process that started them: a fork has none.
+static DEFAULT_POOL: Mutex<(u32, Weak<Engine>)> = Mutex::new((0, Weak::new()));
 
 /// The settings of a [`Cpu`].
 ///
@@ -26,7 +34,8 @@ const LEVEL_VARIABLE: &str = "FERRULE_SIMD";
 /// ```
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CpuOptions {
-    /// The number of threads, the caller's included. By default, one for each physical core that the process may use.
+    /// The number of threads, the caller's included, in a pool of this device's own. By default, all devices share one
+    /// pool, with a thread for each physical core that the process may use.
     pub threads: Option<usize>,
     /// The instruction set, which the processor must have. By default, the one that `FERRULE_SIMD` names, such as
     /// `portable` or `avx2`, or else the best.
@@ -35,7 +44,11 @@ pub struct CpuOptions {
 
 /// The host's processor. Clones share their threads.
 #[derive(Clone)]
-pub struct Cpu(Engine);
+pub struct Cpu {
+    engine: Engine,
+    /// Keeps the default pool, if it uses that, for other devices to find.
+    _default_pool: Option<Arc<Engine>>,
+}
 
 impl Cpu {
     /// Uses the [default options](CpuOptions): each physical core that the process may use.
@@ -56,8 +69,11 @@ impl Cpu {
     /// `count` devices that work side by side, with `threads` threads each or else equal shares of the cores. Where
     /// there are enough cores, each device is pinned to its own.
     pub fn several(count: usize, threads: Option<usize>) -> Result<Vec<Self>> {
+        if count == 1 {
+            return Ok(vec![Self::with_options(CpuOptions { threads, simd: None })?]);
+        }
         let threads = threads.unwrap_or((usable_cores() / count.max(1)).max(1));
-        let core_sets = if count > 1 { CoreSet::divided(count, threads).unwrap_or_default() } else { Vec::new() };
+        let core_sets = if count > 0 { CoreSet::divided(count, threads).unwrap_or_default() } else { Vec::new() };
         let options = CpuOptions { threads: Some(threads), simd: None };
         (0..count).map(|device| Self::start(options, core_sets.get(device).cloned())).collect()
     }
@@ -69,7 +85,7 @@ impl Cpu {
 
     /// The same threads with the kernels of `level`, which the processor must have.
     pub fn at_level(self, level: SimdLevel) -> Result<Self> {
-        self.0.at_level(level).map(Self).map_err(device_error)
+        Ok(Self { engine: self.engine.at_level(level).map_err(device_error)?, ..self })
     }
 
     fn start(options: CpuOptions, cores: Option<CoreSet>) -> Result<Self> {
@@ -77,8 +93,24 @@ impl Cpu {
             Some(level) => level,
             None => default_level()?,
         };
-        Engine::new(EngineOptions { threads: options.threads, simd: Some(simd), cores }).map(Self).map_err(device_error)
+        if options.threads.is_none() {
+            let pool = default_pool()?;
+            return Self { engine: Engine::clone(&pool), _default_pool: Some(pool) }.at_level(simd);
+        }
+        let engine = Engine::new(EngineOptions { threads: options.threads, simd: Some(simd), cores });
+        Ok(Self { engine: engine.map_err(device_error)?, _default_pool: None })
     }
+}
+
+fn default_pool() -> Result<Arc<Engine>> {
+    let process = std::process::id();
+    let (owner, pool) = DEFAULT_POOL.lock().clone();
+    if let Some(engine) = pool.upgrade().filter(|engine| owner == process && engine.threads() == usable_cores()) {
+        return Ok(engine);
+    }
+    let engine = Arc::new(Engine::new(EngineOptions::default()).map_err(device_error)?);
+    *DEFAULT_POOL.lock() = (process, Arc::downgrade(&engine));
+    Ok(engine)
 }
 
 fn default_level() -> Result<SimdLevel> {
@@ -99,9 +131,9 @@ fn device_error(error: ferrule_cpu_kernels::Error) -> Error {
 impl Backend for Cpu {
     fn device(&self) -> DeviceInfo {
         let mut device = DeviceInfo::new(ID, host::processor_name(), DeviceKind::Cpu);
-        let threads = self.0.threads();
+        let threads = self.engine.threads();
         device.features =
-            vec![self.0.level().to_string(), format!("{threads} thread{}", if threads == 1 { "" } else { "s" })];
+            vec![self.engine.level().to_string(), format!("{threads} thread{}", if threads == 1 { "" } else { "s" })];
         device.f16 = true;
         device.f64 = true;
         device
@@ -118,6 +150,8 @@ impl Backend for Cpu {
             Op::Custom(operator) => operator.has_function(),
             Op::Formula { .. } => true,
             Op::Map(_) | Op::View(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Gather { .. } => true,
+            Op::Scatter { combine: None, .. } => true,
+            Op::Unpack { .. } => node.is_stored(),
             // An integer GEMM multiplies pairs of neighbours along K.
             Op::MatMul if is_widening() => node.input(0).shape().last().is_some_and(is_even),
             Op::Conv { windows, .. } if is_widening() => windows.len() == 2 && is_even(&node.input(1).shape()[1]),
@@ -131,6 +165,10 @@ impl Backend for Cpu {
         }
     }
 
+    fn allocate(&self, dtype: DType, shape: &Shape) -> Result<Data> {
+        Ok(MutableTensor::over(dtype, shape, HostBuffer::zeroed(Tensor::bytes_needed(dtype, shape)?)?))
+    }
+
     fn copies_weights(&self) -> bool {
         true
     }
@@ -141,15 +179,15 @@ impl Backend for Cpu {
             return Err(Error::Unsupported(format!("{ID} has no kernel for {node}")));
         }
         let has_integers = graph.nodes().any(|node| node.dtype() == DType::I16);
-        let with_int8 = match self.0.level().int8_weight_limit() {
-            Some(limit) if has_integers => Some(use_int8_matmul(graph, limit)?),
-            _ => None,
-        };
-        let schedule = Schedule::new(with_int8.as_ref().unwrap_or(graph), options.fuse, |node| match node.op() {
+        let mut graph = read_half_caches(&add_key_bounds(graph)?)?;
+        if let Some(limit) = self.engine.level().int8_weight_limit().filter(|_| has_integers) {
+            graph = use_int8_matmul(&graph, limit)?;
+        }
+        let schedule = Schedule::with_updates(&graph, options.fuse, |node| match node.op() {
             Op::Softmax => false,
             _ => node.dtype() == DType::F32 || node.dtype() != node.input(0).dtype(),
         })?;
-        drop(with_int8);
-        Ok(Box::new(CpuExecutable::new(schedule, self.0.clone(), BufferPool::new(options.reuse_outputs))?))
+        drop(graph);
+        Ok(Box::new(CpuExecutable::new(schedule, self.engine.clone(), BufferPool::new(options.reuse_outputs))?))
     }
 }

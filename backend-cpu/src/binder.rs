@@ -2,12 +2,11 @@
 
 use ferrule_cpu_kernels::Engine;
 use ferrule_cpu_kernels::gemm::Blocking;
+use ferrule_runtime::Result;
 use ferrule_runtime::graph::Bindings;
 use ferrule_runtime::schedule::{Kernel, Operand};
 use ferrule_runtime::tune::Chooser;
-use ferrule_runtime::{Error, Result};
 
-use crate::kv_cache::{CacheAppend, CacheLayout};
 use crate::view::{Place, View};
 use crate::weights::Weights;
 
@@ -23,8 +22,6 @@ pub(crate) struct Binder<'a> {
     pub(crate) first_slot: usize,
     pub(crate) sizes: &'a Bindings,
     pub(crate) chooser: Chooser<'a>,
-    /// The buffers that are [KV caches](crate::kv_cache), stored with spare capacity.
-    pub(crate) kv_caches: &'a [(CacheAppend, CacheLayout)],
 }
 
 impl Binder<'_> {
@@ -58,11 +55,7 @@ impl Binder<'_> {
     }
 
     fn view(&self, slot: usize, operand: &Operand) -> Result<View> {
-        let mut layout = operand.bind(self.sizes)?;
-        if let Some((_, cache)) = self.kv_caches.iter().find(|(append, _)| append.buffer == operand.buffer) {
-            let crosses = || Error::Unsupported("a view crosses the sequences of a KV cache".into());
-            layout = cache.map_view(&layout).ok_or_else(crosses)?;
-        }
+        let layout = operand.bind(self.sizes)?;
         Ok(View { place: Place::Buffer(self.first_slot + slot), dtype: operand.dtype, layout })
     }
 

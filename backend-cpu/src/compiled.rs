@@ -13,7 +13,6 @@ use ferrule_runtime::tune::Choices;
 use crate::binder::Binder;
 use crate::buffer_pool::BufferPool;
 use crate::frame::Launch;
-use crate::kv_cache::{CacheAppend, CacheLayout};
 use crate::ops;
 use crate::weights::Weights;
 
@@ -23,15 +22,13 @@ pub(crate) struct CompiledGraph {
     pub(crate) weights: Weights,
     pub(crate) arenas: Arc<ArenaPool>,
     pub(crate) buffer_pool: BufferPool,
-    pub(crate) appends: Vec<CacheAppend>,
 }
 
 impl CompiledGraph {
     pub(crate) fn new(mut schedule: Schedule, engine: Engine, buffer_pool: BufferPool) -> Result<Self> {
         let weights = Weights::pack(&mut schedule, &engine)?;
         let arenas = engine.arenas();
-        let appends = CacheAppend::all(&schedule);
-        Ok(Self { engine, schedule, weights, arenas, buffer_pool, appends })
+        Ok(Self { engine, schedule, weights, arenas, buffer_pool })
     }
 
     /// The launch for a step, unless it has nothing to write. It enlarges `largest` to the workspace that it needs.
@@ -40,7 +37,6 @@ impl CompiledGraph {
         step: usize,
         sizes: &Bindings,
         choices: &Choices,
-        kv_caches: &[(CacheAppend, CacheLayout)],
         largest: &mut Workspace,
     ) -> Result<Option<Box<dyn Launch>>> {
         let kernel = &self.schedule.kernels[step];
@@ -51,7 +47,7 @@ impl CompiledGraph {
         let engine = &self.engine;
         let weights = &self.weights;
         let chooser = choices.of(step);
-        let binder = Binder { engine, weights, step, kernel, first_slot: 0, sizes, chooser, kv_caches };
+        let binder = Binder { engine, weights, step, kernel, first_slot: 0, sizes, chooser };
         let launch = ops::bind(binder, &mut workspace)?;
         *largest = largest.max(workspace);
         Ok(Some(launch))

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ferrule_cpu_kernels::Engine;
 use ferrule_runtime::graph::Bindings;
-use ferrule_runtime::schedule::Schedule;
+use ferrule_runtime::schedule::{Schedule, Updates};
 use ferrule_runtime::tune::{Choices, Tunable};
 use ferrule_runtime::{Executable, KernelInfo, Plan, Result};
 
@@ -29,6 +29,10 @@ impl Executable for CpuExecutable {
         self.bind_with(sizes, &Choices::default())
     }
 
+    fn updates(&self) -> &[Updates] {
+        &self.0.schedule.updates
+    }
+
     fn tunable(&self) -> Option<&dyn Tunable> {
         Some(self)
     }
@@ -44,6 +48,6 @@ impl Tunable for CpuExecutable {
     }
 
     fn bind_with(&self, sizes: &Bindings, choices: &Choices) -> Result<Box<dyn Plan>> {
-        Ok(Box::new(CpuPlan::new(&self.0, sizes, choices)?))
+        Ok(Box::new(CpuPlan::new(&self.0, &self.0.schedule.complete(sizes)?, choices)?))
     }
 }

@@ -42,7 +42,6 @@ mod executable;
 mod frame;
 mod host;
 mod isolation;
-mod kv_cache;
 mod map;
 mod mutable_tensor;
 mod number;

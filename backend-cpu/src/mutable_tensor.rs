@@ -20,9 +20,14 @@ impl MutableTensor {
             return Ok(data.clone());
         }
         let tensor = data.to_host()?;
-        let bytes = RwLock::new(HostBuffer::copy_of(tensor.bytes())?);
+        let bytes = HostBuffer::copy_of(tensor.bytes())?;
         tensor.evict();
-        Ok(Data::Device(Arc::new(Self { dtype: tensor.dtype(), shape: tensor.shape().clone(), bytes })))
+        Ok(Self::over(tensor.dtype(), tensor.shape(), bytes))
+    }
+
+    /// A mutable tensor that takes over `bytes`, which have its size.
+    pub(crate) fn over(dtype: DType, shape: &Shape, bytes: HostBuffer) -> Data {
+        Data::Device(Arc::new(Self { dtype, shape: shape.clone(), bytes: RwLock::new(bytes) }))
     }
 }
 

@@ -31,7 +31,11 @@ impl PackedInput {
         if binder.weights.of(binder.step, input).is_some() {
             return Ok(Self::Constant(Place::Buffer(input)));
         }
-        let from = binder.input(input)?;
+        Self::each_run(binder, input, binder.input(input)?, workspace)
+    }
+
+    /// Packs `from` in each run, as the kernel's input number `input`.
+    pub(crate) fn each_run(binder: Binder<'_>, input: usize, from: View, workspace: &mut Workspace) -> Result<Self> {
         let packing = Packing::of(binder.kernel, input, &from.layout, binder.engine.level());
         let packing =
             packing.ok_or_else(|| Error::Unsupported(format!("{} packs nothing", binder.kernel.info.name)))?;

@@ -1,6 +1,5 @@
 //! A compiled graph with its sizes bound, and the memory in which a run of it works.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -9,6 +8,7 @@ use ferrule_cpu_kernels::interrupt::InterruptPoller;
 use ferrule_cpu_kernels::memory::{Address, IS_ISOLATED, PageBuffer, aligned};
 use ferrule_runtime::graph::{Bindings, DType, Shape, Size, Tensor};
 use ferrule_runtime::schedule::{MemoryPlan, Storage};
+use ferrule_runtime::tensor_core::HostBuffer;
 use ferrule_runtime::tune::Choices;
 use ferrule_runtime::{Call, Data, Error, Event, EventKind, Plan, PlanStats, Result};
 
@@ -16,7 +16,6 @@ use crate::buffer_pool::PooledBuffer;
 use crate::compiled::CompiledGraph;
 use crate::frame::{Frame, Launch};
 use crate::isolation::Isolated;
-use crate::kv_cache::{CacheAppend, CacheLayout, KvCache};
 use crate::mutable_tensor::{InputGuard, MutableTensor};
 
 pub(crate) struct CpuPlan {
@@ -28,30 +27,22 @@ pub(crate) struct CpuPlan {
     launches: Vec<Option<Box<dyn Launch>>>,
     inputs: Vec<(DType, Shape)>,
     outputs: Vec<(DType, Shape)>,
-    caches: CachePlan,
-}
-
-/// How a plan runs while some of its outputs are [KV caches](crate::kv_cache) that grow in place.
-#[derive(Default)]
-struct CachePlan {
-    /// The caches that the last call asked for.
-    requested: Vec<(CacheAppend, CacheLayout)>,
-    /// Those that do grow in place: all of them, or none.
-    growing: Vec<(CacheAppend, CacheLayout)>,
-    /// For each step that touches them, the launch that replaces its usual one.
-    launches: HashMap<usize, Option<Arc<dyn Launch>>>,
+    /// The outputs that have spare capacity, for later runs to append to.
+    growing: Vec<usize>,
 }
 
 /// Where a run writes an output.
-enum OutputMemory {
+enum OutputMemory<'a> {
     Fresh(PooledBuffer),
-    Cache(KvCache),
+    Callers(&'a mut [u8]),
+    /// A buffer that later runs will write to as well.
+    Mutable(HostBuffer),
     /// In the place of the input at this position.
     InPlace(usize),
 }
 
 impl Plan for CpuPlan {
-    fn run(&mut self, call: Call<'_>) -> Result<Vec<Data>> {
+    fn run(&mut self, mut call: Call<'_>) -> Result<Vec<Data>> {
         let given = call.inputs.iter().map(|input| (input.dtype(), input.shape()));
         if !given.eq(self.inputs.iter().map(|(dtype, shape)| (*dtype, shape))) {
             return Err(Error::Input(format!("the plan is bound for the inputs {:?}", self.inputs)));
@@ -60,19 +51,25 @@ impl Plan for CpuPlan {
         let mut overwritten = vec![false; call.inputs.len()];
         let mut results: Vec<_> = self.outputs.iter().map(|_| None).collect();
         for (output, input) in call.replacements() {
-            if self.compiled.schedule.overwrites(output, input).is_some() && !overwritten[input] {
+            let may_overwrite = self.compiled.schedule.overwrites(output, input).is_some();
+            if may_overwrite && self.inputs[input] == self.outputs[output] && !overwritten[input] {
                 inputs[input] = MutableTensor::from(&inputs[input])?;
                 overwritten[input] = true;
                 results[output] = Some(OutputMemory::InPlace(input));
             }
         }
-        self.prepare_caches(|append| call.keeps(append.output) && !overwritten[append.input]);
-        for &(CacheAppend { input, output, .. }, layout) in &self.caches.growing {
-            let shape = &self.outputs[output].1;
-            let cache = KvCache::extending(&inputs[input], shape, layout).map_err(|error| self.blame(error))?;
-            results[output] = Some(OutputMemory::Cache(cache));
-            // No kernel reads the input any more.
-            inputs[input] = Tensor::scalar(0u8).into();
+        for &output in &self.growing {
+            if results[output].is_none() {
+                let (dtype, shape) = &self.outputs[output];
+                let bytes = HostBuffer::zeroed(Tensor::bytes_needed(*dtype, shape)?);
+                results[output] = Some(OutputMemory::Mutable(bytes.map_err(|error| self.blame(error.into()))?));
+            }
+        }
+        for (output, (dtype, shape)) in self.outputs.iter().enumerate().take(call.buffers.len()) {
+            let buffer = call.take_buffer(output, Tensor::bytes_needed(*dtype, shape)?);
+            if let Some(buffer) = buffer.filter(|buffer| buffer.as_ptr().addr().is_multiple_of(dtype.bytes())) {
+                results[output].get_or_insert(OutputMemory::Callers(buffer));
+            }
         }
         let mut results = self.with_fresh(results).map_err(|error| self.blame(error))?;
         let mut guards = Vec::with_capacity(inputs.len());
@@ -84,7 +81,8 @@ impl Plan for CpuPlan {
             .iter_mut()
             .map(|result| match result {
                 OutputMemory::Fresh(memory) => memory.start(),
-                OutputMemory::Cache(tensor) => tensor.start(),
+                OutputMemory::Callers(bytes) => Address(bytes.as_mut_ptr()),
+                OutputMemory::Mutable(bytes) => Address(bytes.as_mut_ptr()),
                 OutputMemory::InPlace(input) => sources[*input],
             })
             .collect();
@@ -93,10 +91,11 @@ impl Plan for CpuPlan {
         let outcome = self.launch(&sources, &targets, &arena, call.events);
         self.compiled.arenas.put(arena);
         outcome?;
-        let freeze = |(result, (dtype, shape)): (OutputMemory, &(DType, Shape))| match result {
+        let freeze = |(result, (dtype, shape)): (OutputMemory<'_>, &(DType, Shape))| match result {
             OutputMemory::InPlace(input) => Ok(inputs[input].clone()),
             OutputMemory::Fresh(memory) => Ok(memory.into_tensor(*dtype, shape)?.into()),
-            OutputMemory::Cache(tensor) => Ok(Data::Device(Arc::new(tensor))),
+            OutputMemory::Callers(_) => Ok(Data::delivered(*dtype, shape)),
+            OutputMemory::Mutable(bytes) => Ok(MutableTensor::over(*dtype, shape, bytes)),
         };
         results.into_iter().zip(&self.outputs).map(freeze).collect()
     }
@@ -113,65 +112,27 @@ impl CpuPlan {
         let mut workspace = Workspace::default();
         for step in 0..compiled.schedule.kernels.len() {
             let is_first = compiled.schedule.duplicate_of(step) == step;
-            launches.push(if is_first { compiled.bind(step, sizes, choices, &[], &mut workspace)? } else { None });
+            launches.push(if is_first { compiled.bind(step, sizes, choices, &mut workspace)? } else { None });
         }
         let bind = |types: &[(DType, Shape<Size>)]| -> Result<Vec<(DType, Shape)>> {
             types.iter().map(|(dtype, shape)| Ok((*dtype, sizes.shape(shape)?))).collect()
         };
         let inputs = bind(&compiled.schedule.inputs)?;
         let outputs = bind(&compiled.schedule.outputs)?;
-        Ok(Self {
-            compiled: compiled.clone(),
-            sizes: sizes.clone(),
-            memory,
-            workspace,
-            launches,
-            inputs,
-            outputs,
-            caches: CachePlan::default(),
-        })
-    }
-
-    /// Makes the outputs for which `may_grow` holds grow in place, if all kernels can take them so.
-    fn prepare_caches(&mut self, may_grow: impl Fn(&CacheAppend) -> bool) {
-        let with_layout = |append: &CacheAppend| Some((*append, append.layout(&self.outputs[append.output].1)?));
-        let requested: Vec<_> =
-            self.compiled.appends.iter().filter(|append| may_grow(append)).filter_map(with_layout).collect();
-        if requested != self.caches.requested {
-            self.caches = match self.bind_caches(&requested) {
-                Ok(launches) => CachePlan { growing: requested.clone(), requested, launches },
-                Err(_) => CachePlan { requested, ..CachePlan::default() },
-            };
-        }
-    }
-
-    fn bind_caches(
-        &mut self,
-        growing: &[(CacheAppend, CacheLayout)],
-    ) -> Result<HashMap<usize, Option<Arc<dyn Launch>>>> {
-        let mut launches: HashMap<_, _> = growing.iter().map(|(append, _)| (append.step, None)).collect();
-        let layouts: HashMap<_, _> = growing.iter().map(|&(append, layout)| (append.buffer, layout)).collect();
-        let mut known: Vec<(_, Option<Arc<dyn Launch>>)> = Vec::new();
-        for (step, kernel) in self.compiled.schedule.kernels.iter().enumerate() {
-            let touched: Vec<_> = kernel.touches().map(|operand| layouts.get(&operand.buffer)).collect();
-            if launches.contains_key(&step) || touched.iter().all(Option::is_none) {
-                continue;
+        let mut growing = Vec::new();
+        for updates in &compiled.schedule.updates {
+            if let Some(growth) = &updates.growth
+                && sizes.size(&growth.new_capacity)? > sizes.size(&growth.new_len)?
+            {
+                growing.extend(updates.ports.iter().map(|&(_, output)| output));
             }
-            // Duplicate kernels still share a launch if their caches have the same layouts.
-            let form = (self.compiled.schedule.duplicate_of(step), touched);
-            let position = known.iter().position(|(other, _)| *other == form).unwrap_or(known.len());
-            if position == known.len() {
-                let launch =
-                    self.compiled.bind(step, &self.sizes, &Choices::default(), growing, &mut self.workspace)?;
-                known.push((form, launch.map(Arc::from)));
-            }
-            launches.insert(step, known[position].1.clone());
         }
-        Ok(launches)
+        let sizes = sizes.clone();
+        Ok(Self { compiled: compiled.clone(), sizes, memory, workspace, launches, inputs, outputs, growing })
     }
 
     /// Gives memory from the buffer pool to each output that has none yet.
-    fn with_fresh(&self, places: Vec<Option<OutputMemory>>) -> Result<Vec<OutputMemory>> {
+    fn with_fresh<'a>(&self, places: Vec<Option<OutputMemory<'a>>>) -> Result<Vec<OutputMemory<'a>>> {
         let fresh = self.outputs.iter().zip(&places).filter(|(_, place)| place.is_none());
         let sizes =
             fresh.map(|((dtype, shape), _)| Tensor::bytes_needed(*dtype, shape)).collect::<Result<Vec<_>, _>>()?;
@@ -204,8 +165,8 @@ impl CpuPlan {
             Storage::Scratch => arena.start().plus(self.memory.range(index).start),
         });
         let mut buffers: Vec<Address> = buffers.collect();
-        let _copies = if IS_ISOLATED && self.caches.growing.is_empty() {
-            // SAFETY: the inputs and outputs have the bound shapes, and only caches are not dense.
+        let _copies = if IS_ISOLATED {
+            // SAFETY: the inputs and outputs have the bound shapes.
             Some(unsafe { Isolated::new(schedule, &self.sizes, &mut buffers) }?)
         } else {
             None
@@ -217,11 +178,7 @@ impl CpuPlan {
         let poller = InterruptPoller::current();
         let mut slots = Vec::new();
         for (step, kernel) in schedule.kernels.iter().enumerate() {
-            let launch = match self.caches.launches.get(&step) {
-                Some(replacement) => replacement.as_deref(),
-                None => self.launches[schedule.duplicate_of(step)].as_deref(),
-            };
-            let Some(launch) = launch else { continue };
+            let Some(launch) = &self.launches[schedule.duplicate_of(step)] else { continue };
             poller.check()?;
             let operands = kernel.touches().enumerate();
             slots.clear();

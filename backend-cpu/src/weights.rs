@@ -1,14 +1,16 @@
-//! Prepacks constant weights, once for each compiled graph.
+//! Prepacks constant weights, unless the [weight store](WeightStore) has them already.
 
 use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::{Arc, LazyLock};
 
 use ferrule_cpu_kernels::gemm::HalfFormat;
 use ferrule_cpu_kernels::memory::{Address, PageBuffer, aligned};
 use ferrule_cpu_kernels::{Engine, SimdLevel};
-use ferrule_runtime::Result;
-use ferrule_runtime::graph::{Bindings, DType, Op, Size};
+use ferrule_runtime::graph::{Bindings, DType, Op, Size, Tensor};
 use ferrule_runtime::schedule::{Kernel, Schedule, Storage};
 use ferrule_runtime::tensor_core::{Layout, limits};
+use ferrule_runtime::{Result, WeightId, WeightStore};
 
 use crate::packing::Packing;
 
@@ -16,55 +18,84 @@ use crate::packing::Packing;
 /// differ.
 const HEADER: usize = 128;
 
-/// A constant and the way to pack it.
+/// All CPU devices share the host's memory, and so one store.
+static STORE: LazyLock<WeightStore<PackedForm, PackedWeight>> = LazyLock::new(WeightStore::default);
+
+/// The way to pack a constant.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct PackingJob {
-    buffer: usize,
+struct PackedForm {
     offset: usize,
     packing: Packing,
     may_use_half: bool,
+    level: SimdLevel,
+}
+
+/// One of a schedule's buffers, and the way to pack it.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct PackingJob {
+    buffer: usize,
+    form: PackedForm,
+}
+
+/// A header and a packed constant. Those that are packed together share an allocation, so that small ones lie in huge
+/// pages too.
+struct PackedWeight {
+    memory: Arc<PageBuffer>,
+    range: Range<usize>,
+}
+
+impl Drop for PackedWeight {
+    fn drop(&mut self) {
+        // SAFETY: the range is this weight's own, and no executable holds the weight any more.
+        unsafe { self.memory.release(self.range.clone()) };
+    }
 }
 
 /// The packed constants of a schedule.
 pub(crate) struct Weights {
-    memory: PageBuffer,
-    /// The bytes of that memory that are in use.
-    used: usize,
+    /// One for each job.
+    packed: Vec<Option<Arc<PackedWeight>>>,
     /// For each input of each kernel, where its packed form starts, if it has one.
-    starts: Vec<Vec<Option<usize>>>,
+    starts: Vec<Vec<Option<Address>>>,
 }
 
 impl Weights {
     /// Packs the constants that kernels read in packed form, and frees the originals that no kernel reads any more.
     pub(crate) fn pack(schedule: &mut Schedule, engine: &Engine) -> Result<Self> {
         let (jobs, job_of_input) = PackingJob::all(schedule, engine.level());
-        let memory = PageBuffer::new(jobs.iter().map(|job| job.bytes(None)).fold(0, usize::saturating_add))?;
-        // A weight is there twice while it is packed, which adds least to the peak if the largest come first.
-        let mut order: Vec<usize> = (0..jobs.len()).collect();
-        order.sort_by_cached_key(|&index| std::cmp::Reverse(jobs[index].packing.floats()));
-        let mut job_starts = vec![0; jobs.len()];
-        let mut used = 0;
-        for index in order {
+        let mut packed = vec![None; jobs.len()];
+        let mut missing = Vec::new();
+        for (index, job) in jobs.iter().enumerate() {
             limits::check()?;
-            let job = &jobs[index];
-            let Some(tensor) = schedule.buffers[job.buffer].weight()? else { continue };
-            let from = Address::of(tensor.bytes()).plus(job.offset * tensor.dtype().bytes());
-            let half = if job.may_use_half { HalfFormat::lossless_for(tensor.bytes(), engine) } else { None };
-            job_starts[index] = used + HEADER;
-            let to = memory.start().plus(job_starts[index]);
-            // SAFETY: `PackingJob::of` checked the layout against the tensor, and the memory was sized above.
-            unsafe {
-                memory.start().plus(used).at::<Option<HalfFormat>>(0).write(half);
-                match (&job.packing, half) {
-                    (Packing::Panels(panels), Some(half)) => panels.pack_half(engine, from, to, half)?,
-                    (packing, _) => packing.pack(engine, from, to),
-                }
+            let Some(id) = WeightId::of(&schedule.buffers[job.buffer]) else { continue };
+            packed[index] = STORE.get(id, job.form.clone());
+            if packed[index].is_none() {
+                missing.push((index, id));
             }
-            used += job.bytes(half);
+        }
+        // A weight is there twice while it is packed, which adds least to the peak if the largest come first.
+        missing.sort_by_cached_key(|&(index, _)| std::cmp::Reverse(jobs[index].form.packing.floats()));
+        let bytes = missing.iter().map(|&(index, _)| jobs[index].form.bytes(None)).fold(0, usize::saturating_add);
+        let memory = Arc::new(PageBuffer::new(bytes)?);
+        let mut used = 0;
+        for (index, id) in missing {
+            limits::check()?;
+            let PackingJob { buffer, form } = &jobs[index];
+            let Some(tensor) = schedule.buffers[*buffer].weight()? else { continue };
+            // SAFETY: `PackingJob::of` checked the layout against the tensor, and the memory was sized above.
+            let len = unsafe { form.pack(engine, &tensor, memory.start().plus(used)) }?;
+            let weight = Arc::new(PackedWeight { memory: memory.clone(), range: used..used + len });
+            STORE.insert(id, form.clone(), &weight);
+            packed[index] = Some(weight);
+            used += len;
             tensor.evict();
         }
-        let starts_of = |inputs: Vec<Option<usize>>| inputs.into_iter().map(|job| Some(job_starts[job?])).collect();
-        let weights = Self { memory, used, starts: job_of_input.into_iter().map(starts_of).collect() };
+        let start = |job: &Option<usize>| {
+            let weight: &Arc<PackedWeight> = packed[(*job)?].as_ref()?;
+            Some(weight.memory.start().plus(weight.range.start + HEADER))
+        };
+        let starts = job_of_input.iter().map(|inputs| inputs.iter().map(start).collect()).collect();
+        let weights = Self { packed, starts };
         weights.free_originals(schedule)?;
         Ok(weights)
     }
@@ -93,13 +124,14 @@ impl Weights {
 
     /// The packed form of an input of the kernel at `step`, if it is constant.
     pub(crate) fn of(&self, step: usize, input: usize) -> Option<Address> {
-        self.starts[step].get(input)?.map(|start| self.memory.start().plus(start))
+        *self.starts[step].get(input)?
     }
 
     /// The memory of all weights, packed or not.
     pub(crate) fn bytes(&self, schedule: &Schedule) -> usize {
         let size = |storage: &Storage| if let Storage::Constant(tensor) = storage { tensor.bytes().len() } else { 0 };
-        self.used + schedule.buffers.iter().map(|buffer| size(&buffer.storage)).sum::<usize>()
+        let packed: usize = self.packed.iter().flatten().map(|weight| weight.range.len()).sum();
+        packed + schedule.buffers.iter().map(|buffer| size(&buffer.storage)).sum::<usize>()
     }
 }
 
@@ -150,7 +182,30 @@ impl PackingJob {
         let has_many_rows = || kernel.shape.iter().rev().nth(1).and_then(Size::known).is_some_and(|rows| rows > 64);
         let may_use_half = kernel.op == Some(Op::MatMul) && operand.dtype == DType::F32 && !has_many_rows();
         let packing = Packing::of(kernel, input, &layout, level)?;
-        Some(Self { buffer: operand.buffer, offset: layout.offset(), packing, may_use_half })
+        Some(Self {
+            buffer: operand.buffer,
+            form: PackedForm { offset: layout.offset(), packing, may_use_half, level },
+        })
+    }
+}
+
+impl PackedForm {
+    /// Writes the header and the packed form of `tensor`, and gives their size in bytes.
+    ///
+    /// # Safety
+    /// The packing's layout lies in the tensor, and `to` is aligned and valid for [`bytes`](Self::bytes) in `f32`.
+    unsafe fn pack(&self, engine: &Engine, tensor: &Tensor, to: Address) -> Result<usize> {
+        let from = Address::of(tensor.bytes()).plus(self.offset * tensor.dtype().bytes());
+        let half = if self.may_use_half { HalfFormat::lossless_for(tensor.bytes(), engine) } else { None };
+        // SAFETY: the caller upholds this function's contract.
+        unsafe {
+            to.at::<Option<HalfFormat>>(0).write(half);
+            match (&self.packing, half) {
+                (Packing::Panels(panels), Some(half)) => panels.pack_half(engine, from, to.plus(HEADER), half)?,
+                (packing, _) => packing.pack(engine, from, to.plus(HEADER)),
+            }
+        }
+        Ok(self.bytes(half))
     }
 
     /// The bytes that the packed form takes, with its header.

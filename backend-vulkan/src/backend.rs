@@ -4,14 +4,15 @@ use std::fmt;
 use std::sync::Arc;
 
 use ash::vk::PhysicalDeviceType;
-use ferrule_runtime::compiler::passes::fold_half_casts;
-use ferrule_runtime::graph::{DType, Graph, Instr, Node, Op, PoolOp, Program, ReduceOp, Size, Tensor};
+use ferrule_runtime::compiler::passes::{add_key_bounds, fold_half_casts, read_half_caches};
+use ferrule_runtime::graph::{DType, Graph, Instr, Node, Op, PoolOp, Program, ReduceOp, Shape, Size, Tensor};
 use ferrule_runtime::schedule::Schedule;
+use ferrule_runtime::tensor_core::Layout;
 use ferrule_runtime::{Backend, Data, DeviceInfo, DeviceKind, Executable, Memory, Options, Precision};
 
 use crate::context::Context;
 use crate::custom::CubeKernel;
-use crate::driver::{Adapter, Instance};
+use crate::driver::{Adapter, Buffer, Instance, Location};
 use crate::error::{Error, Result};
 use crate::executable::VulkanExecutable;
 use crate::half_precision::store_rounded;
@@ -58,6 +59,11 @@ impl Vulkan {
     pub fn devices_with(options: &DeviceOptions) -> Result<Vec<(DeviceInfo, Memory)>, Error> {
         let adapters = adapters(options)?;
         Ok(adapters.iter().enumerate().map(|(i, adapter)| (describe(id(i), adapter), memory(adapter))).collect())
+    }
+
+    /// Whether the device has hung, been reset or been removed. It must then be opened again.
+    pub fn is_lost(&self) -> bool {
+        self.context.device.check().is_err()
     }
 
     fn has_type(&self, dtype: DType) -> bool {
@@ -111,8 +117,9 @@ impl Backend for Vulkan {
                 Op::Reduce { .. } if node.dtype().is_half() => false,
                 Op::MatMul => node.input(0).dtype() == node.dtype() || is_tiled(node.input(0).dtype(), node.dtype()),
                 Op::QuantizedMatMul { bits, block } => {
-                    is_float && (bits * block).is_multiple_of(32) && matches!(node.input(1).op(), Op::Constant(_))
+                    is_float && (bits * block).is_multiple_of(32) && node.input(1).is_stored()
                 }
+                Op::Unpack { .. } => node.is_stored(),
                 Op::Conv { windows, .. } => is_tiled(node.input(0).dtype(), node.dtype()) && windows.len() == 2,
                 Op::Reduce { op: Sum | Mean | Product | Min | Max | ArgMin | ArgMax, .. } => true,
                 Op::Pool { op: PoolOp::Max | PoolOp::Sum, windows } => is_float && windows.len() == 2,
@@ -131,6 +138,20 @@ impl Backend for Vulkan {
         GpuTensor::upload(&self.context, tensor).map(Data::from).map_err(|error| self.context.report(error))
     }
 
+    fn allocate(&self, dtype: DType, shape: &Shape) -> ferrule_runtime::Result<Data> {
+        let buffer = Buffer::pooled(&self.context.device, Tensor::bytes_needed(dtype, shape)?, Location::Device);
+        let buffer = Arc::new(buffer.map_err(|error| self.context.report(error))?);
+        Ok(GpuTensor { context: self.context.clone(), buffer, dtype, shape: shape.clone() }.into())
+    }
+
+    fn copy(&self, from: &Data, part: &Layout) -> ferrule_runtime::Result<Data> {
+        let own = from.downcast::<GpuTensor>().filter(|tensor| tensor.buffer.is_on(&self.context.device));
+        match own.and_then(|tensor| tensor.select(part).transpose()) {
+            Some(copy) => copy.map(Data::from).map_err(|error| self.context.report(error)),
+            None => self.upload(&from.to_host()?.select(part)?),
+        }
+    }
+
     fn copies_weights(&self) -> bool {
         true
     }
@@ -138,7 +159,9 @@ impl Backend for Vulkan {
     fn compile(&self, graph: &Graph, options: &Options) -> ferrule_runtime::Result<Box<dyn Executable>> {
         // Converting by integer arithmetic would cost more than `f16` saves.
         let precision = if self.context.device.adapter.features.float16 { options.precision } else { Precision::F32 };
-        let mut schedule = Schedule::new(&fold_half_casts(graph)?, options.fuse, |_| true)?;
+        let graph = fold_half_casts(&read_half_caches(&add_key_bounds(graph)?)?)?;
+        let mut schedule = Schedule::with_updates(&graph, options.fuse, |_| true)?;
+        drop(graph);
         if options.fuse {
             schedule = schedule.with_row_prologues();
         }

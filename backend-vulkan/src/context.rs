@@ -2,18 +2,23 @@
 
 use std::sync::Arc;
 
+use ferrule_runtime::WeightStore;
+
 use crate::driver::{Adapter, Device};
 use crate::error::{Error, Result};
 use crate::kernels::coopmat::conv_tile::ConvTile;
 use crate::kernels::coopmat::gemm_tile::CoopmatTile;
 use crate::kernels::gemm_tile::GemmTile;
 use crate::shader::Pipelines;
+use crate::weights::{Packing, Uploaded};
 
 pub(crate) struct Context {
     /// The name by which users ask for the device.
     pub(crate) id: String,
     pub(crate) device: Arc<Device>,
     pub(crate) pipelines: Arc<Pipelines>,
+    /// Weights without a packing lie as they are.
+    pub(crate) weights: WeightStore<Option<Packing>, Uploaded>,
     /// The tiles of the SIMT GEMM that fit the device.
     pub(crate) tiles: Vec<GemmTile>,
     /// The tiles of the tensor-core GEMM that fit it. A device without tensor cores has none.
@@ -39,6 +44,7 @@ impl Context {
             id,
             pipelines: Arc::new(Pipelines::new(device.clone())),
             device,
+            weights: WeightStore::default(),
             tiles,
             coopmat_tiles,
             conv_tiles,

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use ferrule_runtime::graph::Bindings;
-use ferrule_runtime::schedule::Schedule;
+use ferrule_runtime::graph::{Bindings, Op, Size};
+use ferrule_runtime::schedule::{Schedule, Updates};
 use ferrule_runtime::tune::{Choices, Tunable};
 use ferrule_runtime::{Executable, KernelInfo, Options, Plan, Precision, Result};
 
 use crate::context::Context;
-use crate::plan::{PlanReuse, StepInfo};
+use crate::plan::{RecordedPlan, StepInfo};
 use crate::subnormals;
 use crate::weights::Weights;
 
@@ -23,11 +23,12 @@ pub(crate) struct CompiledGraph {
     pub(crate) infos: Arc<[KernelInfo]>,
     pub(crate) steps: Arc<[StepInfo]>,
     pub(crate) weights: Arc<Weights>,
+    /// The output sizes of the GEMMs that have weights. Calls that agree in them differ only in a KV cache's length.
+    pub(crate) gemm_sizes: Arc<[Size]>,
 }
 
 pub(crate) struct VulkanExecutable {
     compiled: CompiledGraph,
-    reuse: Arc<PlanReuse>,
 }
 
 impl VulkanExecutable {
@@ -51,12 +52,22 @@ impl VulkanExecutable {
             options: options.clone(),
             precision,
             steps: StepInfo::all(&schedule, &weights, &emulating).into(),
+            gemm_sizes: gemm_sizes(&schedule),
             schedule: Arc::new(schedule),
             infos: infos.into(),
             weights,
         };
-        Ok(Self { reuse: PlanReuse::new(&compiled.schedule), compiled })
+        Ok(Self { compiled })
     }
+}
+
+fn gemm_sizes(schedule: &Schedule) -> Arc<[Size]> {
+    let gemms = schedule.kernels.iter().enumerate().filter(|&(position, kernel)| {
+        matches!(kernel.op, Some(Op::MatMul | Op::QuantizedMatMul { .. } | Op::Conv { .. }))
+            && schedule.duplicate_of(position) == position
+            && schedule.buffers[kernel.inputs[1].buffer].is_weight()
+    });
+    gemms.map(|(_, kernel)| Size::product(&kernel.shape)).collect()
 }
 
 impl Executable for VulkanExecutable {
@@ -66,6 +77,10 @@ impl Executable for VulkanExecutable {
 
     fn bind(&self, sizes: &Bindings) -> Result<Box<dyn Plan>> {
         self.bind_with(sizes, &Choices::default())
+    }
+
+    fn updates(&self) -> &[Updates] {
+        &self.compiled.schedule.updates
     }
 
     fn tunable(&self) -> Option<&dyn Tunable> {
@@ -79,7 +94,8 @@ impl Tunable for VulkanExecutable {
     }
 
     fn bind_with(&self, sizes: &Bindings, choices: &Choices) -> Result<Box<dyn Plan>> {
-        self.reuse.bind(&self.compiled, sizes, choices).map_err(|failure| self.compiled.context.report(failure))
+        let plan = RecordedPlan::new(&self.compiled, &self.compiled.schedule.complete(sizes)?, choices);
+        Ok(Box::new(plan.map_err(|failure| self.compiled.context.report(failure))?))
     }
 
     fn compile(&self, schedule: Schedule) -> Result<Box<dyn Tunable>> {

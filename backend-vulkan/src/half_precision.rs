@@ -24,7 +24,9 @@ pub(crate) fn rounded(kernel: &Kernel, precision: Precision) -> &[Operand] {
         _ => 0,
     };
     let inputs = &kernel.inputs[..count];
-    if inputs.iter().all(|input| matches!(input.dtype, DType::F32 | DType::F16)) { inputs } else { &[] }
+    // Only a KV cache is read as `bf16`.
+    let is_attention = matches!(kernel.op, Some(Op::Attention { .. }));
+    if is_attention || inputs.iter().all(|input| matches!(input.dtype, DType::F32 | DType::F16)) { inputs } else { &[] }
 }
 
 /// Changes the type of the scratch buffers that are rounded.

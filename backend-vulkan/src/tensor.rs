@@ -3,13 +3,16 @@
 use std::sync::Arc;
 
 use ferrule_runtime::graph::{DType, Shape, Tensor};
-use ferrule_runtime::tensor_core::HostBuffer;
+use ferrule_runtime::tensor_core::{HostBuffer, Layout};
 use ferrule_runtime::{Data, DeviceTensor};
 
 use crate::context::Context;
 use crate::driver::Buffer;
 use crate::error::Result;
-use crate::transfer::Transfer;
+use crate::transfer::{Transfer, copy_runs};
+
+/// With more runs than this, recording their copies takes longer than a way through the host.
+const MAX_COPIED_RUNS: usize = 4096;
 
 pub(crate) struct GpuTensor {
     pub(crate) context: Arc<Context>,
@@ -22,6 +25,26 @@ impl GpuTensor {
     pub(crate) fn upload(context: &Arc<Context>, tensor: &Tensor) -> Result<Self> {
         let buffer = Arc::new(Transfer::sized(&context.device, tensor.bytes().len())?.upload(tensor.bytes())?);
         Ok(Self { context: context.clone(), buffer, dtype: tensor.dtype(), shape: tensor.shape().clone() })
+    }
+
+    /// The elements of `part`, copied on the device. `None` unless they are a few contiguous runs within the tensor.
+    pub(crate) fn select(&self, part: &Layout) -> Result<Option<Self>> {
+        if self.dtype.is_storage() || part.span().is_none_or(|span| span.is_empty() || span.end > self.shape.elements())
+        {
+            return Ok(None);
+        }
+        let mut layout = [part.clone()];
+        Layout::coalesce(&mut layout);
+        let mut axes: Vec<(usize, isize)> = layout[0].axes().collect();
+        let run = axes.pop_if(|&mut (_, stride)| stride == 1).map_or(1, |(len, _)| len);
+        let starts = Layout::new(axes, layout[0].offset());
+        if starts.shape().elements() > MAX_COPIED_RUNS {
+            return Ok(None);
+        }
+        let width = self.dtype.bytes();
+        let starts: Vec<usize> = starts.positions().map(|start| start * width).collect();
+        let buffer = Arc::new(copy_runs(&self.context.device, &self.buffer, &starts, run * width)?);
+        Ok(Some(Self { context: self.context.clone(), buffer, dtype: self.dtype, shape: part.shape().clone() }))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Copies between host and device outside of a plan, as for weights.
+//! Copies outside of a plan: between host and device, as for weights, and within the device.
 
 #![allow(unsafe_code, reason = "submits commands")]
 
@@ -57,4 +57,19 @@ impl Transfer {
         }
         Ok(())
     }
+}
+
+/// A new buffer with the `len` bytes from each of the `starts` in `from`, one run after the other.
+pub(crate) fn copy_runs(device: &Arc<Device>, from: &Buffer, starts: &[usize], len: usize) -> Result<Buffer> {
+    let to = Buffer::pooled(device, starts.len().saturating_mul(len), Location::Device)?;
+    let mut commands = Commands::new(device)?;
+    commands.record(|recorder| {
+        recorder.full_barrier();
+        for (number, &start) in starts.iter().enumerate() {
+            recorder.copy((from, start), (&to, number * len), len);
+        }
+    })?;
+    // SAFETY: the commands name only two buffers, which are alive.
+    unsafe { Fence::new(device)?.run([&commands]) }?;
+    Ok(to)
 }

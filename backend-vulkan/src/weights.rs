@@ -1,15 +1,16 @@
-//! A graph's constants on the device.
+//! A graph's constants on the device. They are uploaded unless the device's weight store has them already.
 //!
 //! The right operand of a GEMM is prepacked so that it is read in vectors along its columns. That layout does not
 //! depend on the tile, so one copy serves all sizes. Where half precision is allowed it is also rounded to `f16`,
 //! unless a weight is too large for that. [Int8 weights](crate::int8_ranges) become `f16` too, for tensor cores.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use ferrule_runtime::Precision;
 use ferrule_runtime::graph::{DType, Instr, Op, Size, Tensor};
 use ferrule_runtime::schedule::{Kernel, Operand, Schedule};
 use ferrule_runtime::tensor_core::{HostBuffer, Layout};
+use ferrule_runtime::{Precision, WeightId};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
@@ -22,21 +23,26 @@ use crate::kernels::gemm_args::is_tiled;
 use crate::lower::weight_order;
 use crate::transfer::Transfer;
 
-/// The packed form of one of the schedule's buffers.
+/// The order and the type in which a weight is packed.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Packing {
-    buffer: usize,
+pub(crate) struct Packing {
     order: Layout,
+    dtype: DType,
+}
+
+/// A weight on the device.
+pub(crate) struct Uploaded {
+    buffer: Buffer,
+    /// Its packing's type, or its own if it does not fit that.
     dtype: DType,
 }
 
 #[derive(Default)]
 pub(crate) struct Weights {
-    /// By their buffer in the schedule.
-    plain: HashMap<usize, Buffer>,
-    packed: HashMap<Packing, (Buffer, DType)>,
-    /// How the second input of a kernel is packed, by the kernel's position.
-    packings: HashMap<usize, Packing>,
+    /// By their buffer in the schedule, and their packing unless they are read as they are.
+    uploaded: HashMap<(usize, Option<Packing>), Arc<Uploaded>>,
+    /// The buffer and the packing of a kernel's second input, by the kernel's position.
+    packings: HashMap<usize, (usize, Option<Packing>)>,
 }
 
 impl Weights {
@@ -49,52 +55,56 @@ impl Weights {
                 || kernel.inputs.first().is_some_and(|left| is_int8.get(left.buffer) == Some(&true));
             for (number, operand) in kernel.touches().enumerate() {
                 let buffer = &schedule.buffers[operand.buffer];
-                let key = if number == 1 { packing(kernel, takes_f16) } else { None };
-                if let Some(key) = &key
-                    && buffer.is_weight()
-                {
+                let packing = if number == 1 && buffer.is_weight() { packing(kernel, takes_f16) } else { None };
+                let key = (operand.buffer, packing.clone());
+                if packing.is_some() {
                     weights.packings.insert(position, key.clone());
                 }
-                let is_uploaded = match &key {
-                    Some(key) => weights.packed.contains_key(key),
-                    None => weights.plain.contains_key(&operand.buffer),
-                };
-                if is_uploaded {
+                if weights.uploaded.contains_key(&key) {
                     continue;
                 }
-                let Some(tensor) = buffer.weight()? else { continue };
-                match key {
-                    Some(key) => {
-                        let converted = if key.dtype == tensor.dtype() { None } else { to_f16(&tensor)? };
-                        let source = converted.as_ref().unwrap_or(&tensor);
-                        let pack = if source.dtype().bytes() == 2 { pack::<2> } else { pack::<4> };
-                        let packed = transfer.upload(&pack(source, &key.order)?)?;
-                        weights.packed.insert(key, (packed, source.dtype()));
-                    }
-                    None => {
-                        weights.plain.insert(operand.buffer, transfer.upload(tensor.bytes())?);
-                    }
+                let Some(id) = WeightId::of(buffer) else { continue };
+                if let Some(stored) = context.weights.get(id, packing.clone()) {
+                    weights.uploaded.insert(key, stored);
+                } else if let Some(tensor) = buffer.weight()? {
+                    let uploaded = Arc::new(Uploaded::new(&mut transfer, &tensor, packing.as_ref())?);
+                    tensor.evict();
+                    context.weights.insert(id, packing, &uploaded);
+                    weights.uploaded.insert(key, uploaded);
                 }
-                tensor.evict();
             }
         }
         Ok(weights)
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.plain.values().chain(self.packed.values().map(|(buffer, _)| buffer)).map(Buffer::len).sum()
+        let distinct: HashMap<_, _> =
+            self.uploaded.values().map(|weight| (Arc::as_ptr(weight), weight.buffer.len())).collect();
+        distinct.values().sum()
     }
 
     /// A constant as it is, if some kernel reads it so.
     pub(crate) fn plain(&self, buffer: usize) -> Option<Region> {
-        self.plain.get(&buffer).map(Buffer::region)
+        self.uploaded.get(&(buffer, None)).map(|weight| weight.buffer.region())
     }
 
     /// The second input of the kernel at `position`, if it is packed: dense, with its last axis padded.
     pub(crate) fn packed(&self, position: usize) -> Option<View> {
-        let packing = self.packings.get(&position)?;
-        let (buffer, dtype) = &self.packed[packing];
-        Some(View { region: buffer.region(), dtype: *dtype, layout: padded(&packing.order, *dtype) })
+        let key @ (_, packing) = self.packings.get(&position)?;
+        let Uploaded { buffer, dtype } = &*self.uploaded[key];
+        Some(View { region: buffer.region(), dtype: *dtype, layout: padded(&packing.as_ref()?.order, *dtype) })
+    }
+}
+
+impl Uploaded {
+    fn new(transfer: &mut Transfer, tensor: &Tensor, packing: Option<&Packing>) -> Result<Self, Failure> {
+        let Some(Packing { order, dtype }) = packing else {
+            return Ok(Self { buffer: transfer.upload(tensor.bytes())?, dtype: tensor.dtype() });
+        };
+        let converted = if *dtype == tensor.dtype() { None } else { to_f16(tensor)? };
+        let source = converted.as_ref().unwrap_or(tensor);
+        let pack = if source.dtype().bytes() == 2 { pack::<2> } else { pack::<4> };
+        Ok(Self { buffer: transfer.upload(&pack(source, order)?)?, dtype: source.dtype() })
     }
 }
 
@@ -113,7 +123,7 @@ fn packing(kernel: &Kernel, takes_f16: bool) -> Option<Packing> {
         }
         _ => return None,
     };
-    (order.shape().elements() > 0).then_some(Packing { buffer: right.buffer, order, dtype })
+    (order.shape().elements() > 0).then_some(Packing { order, dtype })
 }
 
 /// The weights as `f16`, unless a float overflows or an integer is outside −255..=255.

@@ -24,21 +24,7 @@ const ROW_FLOPS: usize = 5;
 /// ```
 pub fn flops(node: Node<'_>) -> Size {
     let inputs: Vec<&[Size]> = node.inputs().map(|input| &input.shape()[..]).collect();
-    multiply_adds(node.op(), &inputs, node.shape()) * 2
-}
-
-fn multiply_adds(op: &Op, inputs: &[&[Size]], result: &[Size]) -> Size {
-    let last_size = |input: usize| inputs[input].last().cloned().unwrap_or(Size::ONE);
-    match op {
-        Op::MatMul | Op::QuantizedMatMul { .. } => Size::product(result) * last_size(0),
-        Op::Conv { .. } => Size::product(result) * Size::product(&inputs[1][1..]),
-        Op::Attention { .. } => {
-            let queries = Size::product(&result[..result.len() - 1]);
-            let keys = &inputs[1][result.len() - 2];
-            queries * keys * (last_size(1) + last_size(2))
-        }
-        _ => Size::ZERO,
-    }
+    node.op().multiply_adds(&inputs, node.shape()) * 2
 }
 
 impl Kernel {
@@ -61,7 +47,7 @@ impl Kernel {
         let Some(op) = &self.op else { return Ok(elementwise as u64) };
         let inputs: Vec<&[Size]> = self.inputs.iter().map(|input| &input.shape[..]).collect();
         // A count that overflows saturates, as the others do.
-        let multiply_adds = sizes.size(&multiply_adds(op, &inputs, &self.shape)).unwrap_or(usize::MAX);
+        let multiply_adds = sizes.size(&op.multiply_adds(&inputs, &self.shape)).unwrap_or(usize::MAX);
         Ok(elementwise.saturating_add(multiply_adds.saturating_mul(2)) as u64)
     }
 
@@ -70,6 +56,10 @@ impl Kernel {
         if let Some(Op::Gather { .. }) = self.op {
             // It reads as much of its table as it writes.
             operands[0] = &self.outputs[0];
+        }
+        if let Some(Op::Scatter { .. }) = self.op {
+            // It writes only as much as its updates.
+            operands[2] = &self.inputs[1];
         }
         let mut bytes = 0;
         for operand in operands {

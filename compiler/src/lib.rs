@@ -5,9 +5,10 @@
 //! | [`passes`] | Rewrite a graph: recognise composites, fold scales into weights, legalise for a backend |
 //! | [`partition`] | Give each node to the first backend that supports it |
 //! | [`schedule`] | Fuse nodes into kernels, choose layouts, and plan memory |
+//! | [`loops`] | Rewrite the body of a loop of known count, so that a device runs all its passes alone |
 //! | [`cost`] | Count the FLOPs and bytes of a node or a kernel |
 //!
-//! A session of `ferrule-runtime` calls the first two, and a backend calls the third.
+//! A session of `ferrule-runtime` runs the passes and partitions, and a backend schedules.
 //!
 //! ```
 //! use ferrule_compiler::passes::canonicalize;
@@ -30,6 +31,7 @@
 //! ```
 
 pub mod cost;
+pub mod loops;
 pub mod partition;
 pub mod passes;
 mod recorder;

@@ -20,7 +20,7 @@ pub trait Target {
     fn supports(&self, node: Node<'_>) -> bool;
 }
 
-/// Nodes that run together. [`extract`](ferrule_graph::rewrite::extract) makes a graph of them.
+/// Nodes that run together. [`Graph::subgraph`] makes a graph of them.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Subgraph {

@@ -89,16 +89,14 @@ impl Plane {
 
 /// Zeroed pages straight from the system, which gets them back when the buffer is dropped.
 pub struct PageBuffer {
-    _pages: Pages,
+    pages: Pages,
     start: Address,
     len: usize,
     _charge: Charge,
 }
 
 enum Pages {
-    Mapped {
-        _map: MmapMut,
-    },
+    Mapped(MmapMut),
     /// In an [isolated](IS_ISOLATED) build, so that a checker knows the exact end.
     Heap(Address, Layout),
 }
@@ -106,8 +104,8 @@ enum Pages {
 impl PageBuffer {
     /// Allocates `len` bytes, which count against the thread's [budget](limits::Budget).
     pub fn new(len: usize) -> Result<Self> {
-        let ((_pages, start), _charge) = limits::allocate(len, || Pages::new(len.max(1)))?;
-        Ok(Self { _pages, start, len, _charge })
+        let ((pages, start), _charge) = limits::allocate(len, || Pages::new(len.max(1)))?;
+        Ok(Self { pages, start, len, _charge })
     }
 
     /// The first byte. It is [`aligned`].
@@ -120,6 +118,27 @@ impl PageBuffer {
     #[inline]
     pub fn bytes(&self) -> usize {
         self.len
+    }
+
+    /// Gives the pages that lie wholly in `range` back to the system.
+    ///
+    /// # Safety
+    /// `range` lies in the buffer, and nothing uses it again.
+    pub unsafe fn release(&self, range: std::ops::Range<usize>) {
+        // A multiple of every system's page size.
+        const ALIGNMENT: usize = 64 << 10;
+        let base = self.start.0.addr();
+        let start = (base + range.start).next_multiple_of(ALIGNMENT) - base;
+        let len = range.end.saturating_sub(start) / ALIGNMENT * ALIGNMENT;
+        match &self.pages {
+            #[cfg(unix)]
+            Pages::Mapped(map) if len > 0 => {
+                // SAFETY: the pages lie in the map, and the caller has no more use for them.
+                let _advice_may_be_ignored =
+                    unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, len) };
+            }
+            _ => {}
+        }
     }
 }
 
@@ -139,7 +158,7 @@ impl Pages {
         #[cfg(target_os = "linux")]
         let _advice_may_be_ignored = map.advise(memmap2::Advice::HugePage);
         let start = Address(map.as_mut_ptr());
-        Some((Self::Mapped { _map: map }, start))
+        Some((Self::Mapped(map), start))
     }
 }
 

@@ -47,15 +47,12 @@ impl Executable for WorkLimitedExecutable {
 fn steps(node: Node<'_>, sizes: &Bindings) -> i64 {
     let product =
         |shape: &[Size]| shape.iter().fold(1i64, |all, size| all.saturating_mul(size.eval(sizes).unwrap_or(1)));
-    let last =
-        |input: usize, axes: usize| product(&node.input(input).shape()[node.input(input).shape().rank() - axes..]);
+    let inputs: Vec<&[Size]> = node.inputs().map(|input| &input.shape()[..]).collect();
+    let multiply_adds = node.op().multiply_adds(&inputs, node.shape()).eval(sizes).unwrap_or(i64::MAX);
     let for_each_element = match node.op() {
-        Op::MatMul | Op::QuantizedMatMul { .. } => last(0, 1),
-        Op::Attention { .. } => last(1, 2),
-        Op::Conv { .. } => product(&node.input(1).shape()[1..]),
         Op::Pool { windows, .. } => product(&windows.iter().map(|window| window.size.into()).collect::<Vec<_>>()),
         Op::Formula { program, .. } => product(&[program.loop_iterations()]),
         _ => 1,
     };
-    product(node.shape()).saturating_mul(for_each_element.max(1))
+    product(node.shape()).saturating_mul(for_each_element.max(1)).max(multiply_adds)
 }

@@ -11,8 +11,9 @@ pub(crate) fn decompose<'g>(g: &'g Builder, op: &Op, inputs: &[Var<'g>], ty: &Ty
     let result = match op {
         Op::Conv { windows, groups } => conv(inputs[0], inputs[1], windows, *groups, ty.dtype)?,
         Op::QuantizedMatMul { bits, block } => quantized_matmul(inputs, *bits, *block)?,
+        Op::Unpack { format, part } => inputs[0].unpack_by_primitives(*format, *part)?.reshape(&ty.shape)?,
         Op::Pool { op, windows } => pool(inputs[0], *op, windows)?,
-        Op::Attention { scores, safe_softmax } => attention(inputs, scores, *safe_softmax, softmax)?,
+        Op::Attention { scores, safe_softmax, .. } => attention(inputs, scores, *safe_softmax, softmax)?,
         Op::Softmax => softmax(inputs[0].widened()?)?,
         Op::Norm { centered: false, epsilon } => rms_norm(inputs[0].widened()?, *epsilon)?,
         // Centring twice removes the rounding error of the first mean, which a row without variance would magnify.
@@ -30,7 +31,9 @@ pub(crate) fn decompose<'g>(g: &'g Builder, op: &Op, inputs: &[Var<'g>], ty: &Ty
 /// Like [`decompose`], but in the plainest form, which keeps the composites that a composite is made of.
 pub(crate) fn define<'g>(g: &'g Builder, op: &Op, inputs: &[Var<'g>], ty: &Type) -> Result<Option<Var<'g>>> {
     match op {
-        Op::Attention { scores, safe_softmax } => attention(inputs, scores, *safe_softmax, |x| x.softmax(-1)).map(Some),
+        Op::Attention { scores, safe_softmax, .. } => {
+            attention(inputs, scores, *safe_softmax, |x| x.softmax(-1)).map(Some)
+        }
         Op::Norm { centered: true, epsilon } => {
             inputs[0].in_full_precision(|x| rms_norm(centered(x)?, *epsilon)).map(Some)
         }

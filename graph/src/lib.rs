@@ -28,6 +28,7 @@
 mod builder;
 mod decompose;
 mod error;
+mod evaluator;
 mod interpreter;
 mod ir;
 pub mod limits;
@@ -40,10 +41,11 @@ mod summary;
 mod validate;
 
 pub use ferrule_tensor_core as tensor_core;
-pub use ferrule_tensor_core::{DType, Scalar, Shape, Tensor};
+pub use ferrule_tensor_core::{BlockFormat, DType, Scalar, Shape, Tensor};
 
 pub use builder::*;
 pub use error::{Error, Result};
+pub use evaluator::{Evaluator, with_evaluator};
 pub use interpreter::{interpret, interpret_bound};
 pub use ir::{
     BinaryOp, Control, DeferredGuards, Graph, Instr, Loop, Node, Op, Operator, Origin, PoolOp, Program, ReduceOp, Reg,

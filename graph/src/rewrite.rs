@@ -17,10 +17,10 @@
 //! ```
 
 use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use crate::error::ensure;
-use crate::{Builder, DType, Graph, Node, Op, Result, Tensor, Value, Var};
+use crate::{Builder, DType, Graph, Node, Op, Result, Tensor, Var};
 
 /// The new graph as a rule sees it, with the mapping from old nodes to new values.
 pub struct Rewriter<'b> {
@@ -179,12 +179,4 @@ fn copy<'b>(builder: &'b Builder, node: Node<'_>, inputs: &[Var<'b>]) -> Result<
         Op::Constant(tensor) => Ok(builder.constant(tensor.clone())),
         op => builder.push(op.clone(), inputs, node.ty().clone()),
     }
-}
-
-/// The subgraph of `graph` that computes `outputs` from `inputs`. See also [`Graph::subgraph`].
-///
-/// It shares the whole graph's symbols and checks none of its guards: run it with the whole graph's bindings.
-pub fn extract(graph: &Graph, inputs: &[Value], outputs: &[Value]) -> Graph {
-    let is_input: HashSet<Value> = inputs.iter().copied().collect();
-    graph.copy_nodes(inputs, &graph.ancestors(outputs, |value| is_input.contains(&value)), outputs)
 }

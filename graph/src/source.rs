@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 
-use crate::{DType, Error, Graph, RandomState, Result, Shape, Tensor};
+use crate::{Bindings, DType, Error, Graph, RandomState, Result, Shape, Tensor};
 
 /// Something that makes graphs: an imported model, or a [`Graph`] itself.
 pub trait Source: Send + Sync {
@@ -198,25 +198,33 @@ impl<S: Source + ?Sized> Source for std::sync::Arc<S> {
     }
 }
 
-/// A graph is its own only variant.
+/// A graph is its own only variant, except where a free size that it broadcasts is 1.
 impl Source for Graph {
     fn signature(&self) -> Signature {
         let port = |name: &str, ty: &crate::Type| {
             let dim = |size: &crate::Size| size.known().map_or(Dim::Free(size.to_string()), |n| Dim::Fixed(n as usize));
             Port::new(name, Some(ty.dtype), Some(ty.shape.iter().map(dim).collect()))
         };
-        let inputs = self.inputs().filter(|(name, _)| *name != RandomState::INPUT);
+        let graph = self.open.as_ref().map_or(self, |open| &open.graph);
+        let inputs = graph.inputs().filter(|(name, _)| *name != RandomState::INPUT);
         Signature {
             inputs: inputs.map(|(name, node)| port(name, node.ty())).collect(),
-            outputs: self.outputs().map(|(name, node)| port(name, node.ty())).collect(),
+            outputs: graph.outputs().map(|(name, node)| port(name, node.ty())).collect(),
             is_random: self.random_state_position().is_some(),
         }
     }
 
     fn graph(&self, example: Option<&Example>) -> Result<Graph> {
-        if let Some(example) = example {
-            self.bind(&self.arrange(example))?;
+        match (example, &self.open) {
+            (Some(example), open) => match (self.bind(&self.arrange(example)), open) {
+                (Ok(_), _) => Ok(self.clone()),
+                (Err(_), Some(open)) => open.for_example(example),
+                (Err(error), None) => Err(error),
+            },
+            (None, Some(_)) if self.guards.iter().any(|guard| guard.check(&Bindings::default()).is_err()) => {
+                Err(Error::NeedsExample)
+            }
+            (None, _) => Ok(self.clone()),
         }
-        Ok(self.clone())
     }
 }

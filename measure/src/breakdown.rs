@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use ferrule_runtime::{Event, EventKind, KernelInfo, Profile, Result, Session};
+use ferrule_runtime::{Event, EventKind, KernelInfo, Profile, Result, Session, Stream};
 
 use crate::diagnosis;
 use crate::inputs::Inputs;
 use crate::timing::median;
+use crate::timing::next_inputs;
 
 /// Each time is the median of this many runs.
 const RUNS: usize = 5;
@@ -59,9 +60,21 @@ impl KernelTime {
 
 /// Profiles a few runs of a session that has already run on inputs of these shapes.
 pub fn breakdown(session: &Session, inputs: &Inputs) -> Result<Breakdown> {
+    breakdown_of_steps(&mut Stream::new(session, &[("", ""); 0])?, inputs)
+}
+
+/// Like [`breakdown`], with each run a step of `stream`, as in [`time_steps`](crate::time_steps).
+pub fn breakdown_of_steps(stream: &mut Stream, inputs: &Inputs) -> Result<Breakdown> {
+    if stream.state().next().is_some() {
+        // A KV cache is in its place on the device only after the second step.
+        for _ in 0..2 {
+            stream.run(next_inputs(stream, inputs)?)?;
+        }
+    }
+    let session = &stream.session().clone();
     let mut profiles = Vec::new();
     for _ in 0..RUNS {
-        let (_, profile) = session.profile(inputs.clone())?;
+        let (_, profile) = stream.profile(next_inputs(stream, inputs)?)?;
         profiles.push(profile);
     }
     profiles.sort_by_key(|profile| profile.duration);

@@ -36,7 +36,7 @@ mod memory;
 mod timing;
 mod trace;
 
-pub use breakdown::{Breakdown, KernelTime, breakdown};
+pub use breakdown::{Breakdown, KernelTime, breakdown, breakdown_of_steps};
 pub use memory::{peak_memory, resident_memory};
 pub use timing::{DeviceMemory, Timing, time, time_steps};
 pub use trace::chrome_trace;

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use ferrule_runtime::graph::Shape;
-use ferrule_runtime::{DeviceKind, PlanStats, Report, Result, Session, Stream};
+use ferrule_runtime::{PlanStats, Report, Result, Session, Stream};
 
 use crate::inputs::{self, Inputs};
 
@@ -81,13 +81,11 @@ pub fn time(session: &Session, inputs: &Inputs, warmup: usize, runs: NonZeroUsiz
 
 /// Like [`time`], with each run a step of `stream`, and `inputs` those of the first. Where the state grows, as a
 /// decoder's KV cache does, integer inputs with `mask` or `position` in their names are advanced to match.
-pub fn time_steps(stream: &mut Stream<'_>, inputs: &Inputs, warmup: usize, runs: NonZeroUsize) -> Result<Timing> {
+pub fn time_steps(stream: &mut Stream, inputs: &Inputs, warmup: usize, runs: NonZeroUsize) -> Result<Timing> {
     let mut times = Vec::new();
     let mut output_shapes = Vec::new();
     for _ in 0..warmup.saturating_add(runs.get()) {
-        let tokens = cache_growth(stream, inputs);
-        let advanced = inputs.iter().map(|(name, tensor)| Ok((name, inputs::advance(name, tensor, tokens)?)));
-        let given = advanced.collect::<Result<Vec<_>>>()?;
+        let given = next_inputs(stream, inputs)?;
         let started = Instant::now();
         let outputs = stream.run(given)?;
         times.push(started.elapsed());
@@ -96,17 +94,21 @@ pub fn time_steps(stream: &mut Stream<'_>, inputs: &Inputs, warmup: usize, runs:
     let session = stream.session();
     let mut timing =
         Timing { output_shapes, report: session.report().unwrap_or_default(), ..statistics(&times, warmup) };
-    if session.backends().iter().any(|backend| backend.device().kind != DeviceKind::Cpu) {
-        let (_, profile) = session.profile(inputs.clone())?;
-        for partition in &profile.splits {
-            timing.add_plan(&partition.stats);
-        }
+    let (_, profile) = session.profile(inputs.clone())?;
+    for partition in &profile.splits {
+        timing.add_plan(&partition.stats);
     }
     Ok(timing)
 }
 
+/// The inputs of a stream's next step, given those of its first.
+pub(crate) fn next_inputs(stream: &Stream, first_inputs: &Inputs) -> Result<Inputs> {
+    let tokens = cache_growth(stream, first_inputs);
+    first_inputs.iter().map(|(name, tensor)| Ok((name.clone(), inputs::advance(name, tensor, tokens)?))).collect()
+}
+
 /// The tokens that a KV cache has gained: the most that any axis of the state has grown since the first step.
-fn cache_growth(stream: &Stream<'_>, first_inputs: &Inputs) -> usize {
+fn cache_growth(stream: &Stream, first_inputs: &Inputs) -> usize {
     let mut growth = 0;
     for (name, current) in stream.state() {
         if let Some(current) = current

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use ferrule_graph::{Dim, Example, Graph, Port, Signature, Source, Summary, Var};
 
 use crate::file::{self, Document};
-use crate::lower::{self, FreedAxes};
+use crate::lower::{self, FreedAxes, Wanted};
 use crate::{Error, Node, Result, summary};
 
 /// An ONNX model. Clones share the file, but each has its own shape overrides and outputs.
@@ -115,6 +115,11 @@ impl Model {
         self.summary = Arc::new(summary::of(&self.document));
     }
 
+    fn build(&self, wanted: Wanted<'_>) -> ferrule_graph::Result<Graph> {
+        self.check_nothing_is_missing()?;
+        self.document.reading(|| lower::graph(&self.document, &self.freed, &self.outputs, wanted))
+    }
+
     fn check_nothing_is_missing(&self) -> ferrule_graph::Result<()> {
         match &self.summary.unsupported[..] {
             [] => Ok(()),
@@ -145,8 +150,11 @@ impl Source for Model {
     }
 
     fn graph(&self, example: Option<&Example>) -> ferrule_graph::Result<Graph> {
-        self.check_nothing_is_missing()?;
-        self.document.reading(|| lower::graph(&self.document, &self.freed, &self.outputs, example))
+        self.build(Wanted::of(example))
+    }
+
+    fn variants(&self) -> ferrule_graph::Result<Vec<Graph>> {
+        lower::variants(|wanted| self.build(wanted))
     }
 }
 

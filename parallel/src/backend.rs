@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use ferrule_runtime::graph::{DType, Graph, Node, Op};
-use ferrule_runtime::{Backend, DeviceInfo, DeviceKind, Executable, Memory, Options, Result};
+use ferrule_runtime::{Backend, DeviceInfo, Executable, Memory, Options, Result};
 use parking_lot::Mutex;
 
 use crate::cost::{self, Cluster};
@@ -106,7 +106,7 @@ impl Backend for Parallel {
         let ids: Vec<_> = self.group.devices.iter().map(|device| &*device.id).collect();
         let split = self.mesh.map_or("auto".into(), |mesh| mesh.to_string());
         let local: Vec<_> = self.group.local_ranks.iter().map(|local| local.device().device()).collect();
-        let mut info = DeviceInfo::new(ids.join(","), format!("split: {split}"), DeviceKind::Several);
+        let mut info = DeviceInfo::new(ids.join(","), format!("split: {split}"), local[0].kind);
         info.f16 = local.iter().all(|device| device.f16);
         info.f64 = local.iter().all(|device| device.f64);
         info
@@ -126,6 +126,11 @@ impl Backend for Parallel {
 
     fn copies_weights(&self) -> bool {
         true
+    }
+
+    /// The other ranks would not join in a second attempt.
+    fn can_retry(&self) -> bool {
+        false
     }
 
     fn fresh_seed(&self) -> Result<u64> {

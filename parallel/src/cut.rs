@@ -1,10 +1,9 @@
 //! Cuts a graph into subgraphs that run one after another.
 //!
-//! This only finds the values at the boundaries. [`extract`] builds the subgraphs.
+//! This only finds the values at the boundaries. [`Graph::subgraph`] builds the subgraphs.
 
 use std::collections::{BTreeSet, HashSet};
 
-use ferrule_runtime::graph::rewrite::extract;
 use ferrule_runtime::graph::{Graph, Node, Op, Value};
 
 pub(crate) struct Subgraph {
@@ -82,7 +81,7 @@ pub(crate) fn cut(graph: &Graph, assignment: &[usize], count: usize) -> Vec<Subg
     for (inputs, outputs) in inputs.into_iter().zip(outputs) {
         let inputs: Vec<_> = inputs.into_iter().collect();
         let outputs: Vec<_> = outputs.into_iter().collect();
-        subgraphs.push(Subgraph { graph: extract(graph, &inputs, &outputs), inputs, outputs });
+        subgraphs.push(Subgraph { graph: graph.subgraph(&inputs, &outputs), inputs, outputs });
     }
     subgraphs
 }

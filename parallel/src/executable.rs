@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use ferrule_runtime::graph::{Bindings, Graph, Node, Op, Tensor};
 use ferrule_runtime::{
-    Call, CompiledSubgraph, Data, Executable, KernelInfo, Options, Partition, PartitionProfile, Plan, PlanStats, Result,
+    Call, Data, Executable, KernelInfo, Options, Partition, PartitionProfile, Plan, PlanStats, Result,
 };
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::Xxh3;
@@ -17,6 +17,7 @@ use crate::cost::{CostEstimate, estimate_splits, min_arithmetic_intensity};
 use crate::mesh::Mesh;
 use crate::rank_context::RankContext;
 use crate::rank_program::RankProgram;
+use crate::shard_session::ShardSession;
 use crate::sharding_plan::{MicroBatches, ShardingPlan};
 
 pub(crate) struct ParallelExecutable {
@@ -38,7 +39,7 @@ struct ShardedGraph {
     backend: Parallel,
     plan: ShardingPlan,
     /// One for each rank of this process.
-    programs: Vec<RankProgram<CompiledSubgraph>>,
+    programs: Vec<RankProgram<ShardSession>>,
     /// A hash of the graph and the split, on which all processes must agree.
     fingerprint: u64,
 }
@@ -123,7 +124,7 @@ impl ShardedGraph {
                 Some(at) => RankProgram::new(&stages[at.stage], mesh.tensor, at.shard)?,
                 None => RankProgram::new(&Graph::default(), 1, 0)?,
             };
-            program.compile(|subgraph| CompiledSubgraph::new(subgraph, &group.local_ranks[local].backends, options))
+            program.compile(|subgraph| ShardSession::new(subgraph, &group.local_ranks[local].backends, options))
         };
         let programs = group.run(|| fingerprint, compile_rank)?;
         Ok(Arc::new(Self { backend: backend.clone(), plan, programs, fingerprint }))
@@ -144,7 +145,7 @@ impl Executable for ParallelExecutable {
         let Compilation::Done(sharded) = &*self.compilation.lock() else { return Vec::new() };
         let mut partitions = Vec::new();
         for (local, program) in sharded.programs.iter().enumerate() {
-            for mut partition in program.subgraphs().flat_map(|subgraph| subgraph.report().splits) {
+            for mut partition in program.subgraphs().flat_map(|own| own.session.report().unwrap_or_default().splits) {
                 partition.device.id = sharded.device_name(local, &partition.device.id);
                 partitions.push(partition);
             }

@@ -46,6 +46,7 @@ mod process_group;
 mod rank_context;
 mod rank_program;
 mod shard;
+mod shard_session;
 mod sharding_plan;
 mod stages;
 

@@ -6,12 +6,13 @@ use std::time::Instant;
 
 use ferrule_runtime::graph::{Bindings, Tensor};
 use ferrule_runtime::tensor_core::limits::Limits;
-use ferrule_runtime::{Backend, CompiledSubgraph, Data, DeviceKind, PartitionProfile, Result};
+use ferrule_runtime::{Backend, Data, DeviceKind, PartitionProfile, Result};
 
 use crate::collective::tensors::{concat, slice};
 use crate::collective::{Collectives, Subgroup, Traffic};
 use crate::mesh::Coordinates;
 use crate::rank_program::RankProgram;
+use crate::shard_session::ShardSession;
 use crate::sharding_plan::{MicroBatches, ShardingPlan, StageInput};
 
 pub(crate) struct RankContext<'a> {
@@ -32,7 +33,7 @@ impl RankContext<'_> {
     /// If `started` gives the time at which the call began, the run is profiled. Otherwise the profile is empty.
     pub(crate) fn run_stage(
         &self,
-        program: &RankProgram<CompiledSubgraph>,
+        program: &RankProgram<ShardSession>,
         device: &dyn Backend,
         started: Option<Instant>,
     ) -> Result<Vec<PartitionProfile>> {

@@ -8,8 +8,10 @@
 //! allocates, has idle memory freed before it gives up on an allocation, and checks for an interrupt wherever a run
 //! can stop.
 
-use ferrule_graph::{Bindings, Graph, Node, Tensor};
+use ferrule_graph::tensor_core::Layout;
+use ferrule_graph::{Bindings, DType, Graph, Node, Shape, Tensor};
 
+use crate::schedule::Updates;
 use crate::tune::Tunable;
 use crate::{Data, DeviceInfo, Error, Event, KernelInfo, Memory, Options, Partition, PartitionProfile, Result};
 
@@ -33,6 +35,21 @@ pub trait Backend: Send + Sync {
     /// Copies a tensor to the device, where it can be the input of many calls.
     fn upload(&self, tensor: &Tensor) -> Result<Data> {
         Ok(Data::Host(tensor.clone()))
+    }
+
+    /// A tensor on the device whose elements are arbitrary, for calls to [overwrite](Call::replaces).
+    fn allocate(&self, dtype: DType, shape: &Shape) -> Result<Data> {
+        self.upload(&Tensor::zeros(dtype, shape)?)
+    }
+
+    /// A dense tensor on this device with the elements that `part` selects from a tensor on any device.
+    fn copy(&self, from: &Data, part: &Layout) -> Result<Data> {
+        self.upload(&from.to_host()?.select(part)?)
+    }
+
+    /// Whether work that has run out of memory may be tried again, once the runtime has freed some.
+    fn can_retry(&self) -> bool {
+        true
     }
 
     /// Whether [`compile`](Self::compile) copies all that it needs of the constants, as packing, uploading and
@@ -61,6 +78,12 @@ pub trait Executable: Send + Sync {
     /// Turns sizes into a memory plan and launch arguments. The result must stay valid after this is dropped.
     fn bind(&self, sizes: &Bindings) -> Result<Box<dyn Plan>>;
 
+    /// The outputs that it updates in place, if it is built on [`Schedule::with_updates`](crate::schedule::Schedule).
+    /// The runtime then keeps KV caches with spare capacity, and binds the symbols that say so.
+    fn updates(&self) -> &[Updates] {
+        &[]
+    }
+
     /// If it delegates its work to other devices, what each of those runs.
     fn splits(&self) -> Vec<Partition> {
         Vec::new()
@@ -76,6 +99,42 @@ pub trait Executable: Send + Sync {
 pub trait Plan: Send {
     /// Computes the graph's outputs, in order. The plan must still be usable after an error.
     fn run(&mut self, call: Call<'_>) -> Result<Vec<Data>>;
+
+    /// Queues a run whose outputs all stay on the device, and returns before it ends. Later work on that device, and
+    /// downloads, may use the outputs at once: they are done in order.
+    ///
+    /// After a success, the plan is used for nothing else until [`wait`](Self::wait) has returned. A backend without a
+    /// queue just runs.
+    fn submit(&mut self, call: Call<'_>) -> Result<Vec<Data>> {
+        self.run(call)
+    }
+
+    /// Whether the submitted run has ended, so that [`wait`](Self::wait) returns at once.
+    fn is_done(&self) -> bool {
+        true
+    }
+
+    /// Waits for the submitted run to end, and reports its errors.
+    fn wait(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Runs the passes of a loop without waiting for the host between them, and gives the outputs of the last. All
+    /// outputs stay on the device. `None`, before any work is done, leaves it to the runtime to call `run` for each.
+    fn repeat(&mut self, _call: Call<'_>, _passes: Passes<'_>) -> Result<Option<Vec<Data>>> {
+        Ok(None)
+    }
+
+    /// Whether [`rebind`](Self::rebind) to these sizes is much cheaper than a new plan, as when only the length of a
+    /// KV cache differs.
+    fn can_rebind(&self, _sizes: &Bindings) -> bool {
+        false
+    }
+
+    /// Becomes the plan for sizes that it [can](Self::can_rebind) take. After an error it is dropped.
+    fn rebind(&mut self, _sizes: &Bindings) -> Result<()> {
+        Err(Error::Unsupported("the plan cannot take other sizes".into()))
+    }
 
     /// If it delegates its work to other devices, what each of those did in the last timed run.
     fn splits(&mut self) -> Vec<PartitionProfile> {
@@ -100,6 +159,9 @@ pub struct Call<'a> {
     /// For each output, an input that nothing else needs. The plan may write the one over the other, if that is a
     /// device tensor of its own and its schedule [allows](crate::schedule::Schedule::overwrites) it.
     pub replaces: &'a [Option<usize>],
+    /// For each output, memory of the caller's that is to hold it in the end. A plan saves a copy if it
+    /// [takes](Self::take_buffer) that.
+    pub buffers: Vec<Option<&'a mut [u8]>>,
     /// If present, the run is timed, and its kernels and transfers are added here.
     pub events: Option<&'a mut Vec<Event>>,
 }
@@ -107,7 +169,13 @@ pub struct Call<'a> {
 impl<'a> Call<'a> {
     /// An untimed call with all outputs on the host.
     pub fn new(inputs: &'a [Data]) -> Self {
-        Self { inputs, keep: &[], replaces: &[], events: None }
+        Self { inputs, keep: &[], replaces: &[], buffers: Vec::new(), events: None }
+    }
+
+    /// The caller's memory for output number `output`, if it has any of at least `len` bytes. A plan that writes the
+    /// output there returns [`Data::delivered`] in its place.
+    pub fn take_buffer(&mut self, output: usize, len: usize) -> Option<&'a mut [u8]> {
+        self.buffers.get_mut(output)?.take()?.get_mut(..len)
     }
 
     /// Each output that may take the place of an input, with that input.
@@ -121,11 +189,22 @@ impl<'a> Call<'a> {
     }
 }
 
+/// The passes that [`Plan::repeat`] makes.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Passes<'a> {
+    /// Their number: at least one.
+    pub count: usize,
+    /// For each output, the input that it is in the next pass. Nothing else needs those inputs, so the plan may write
+    /// to them.
+    pub feeds: &'a [usize],
+}
+
 /// Figures about a [`Plan`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PlanStats {
-    /// The device memory that holds packed weights, which plans of one executable share.
+    /// The device memory that holds packed weights, which other plans may share.
     pub weight_bytes: usize,
     /// The device memory that a run needs for its intermediate values.
     pub scratch_bytes: usize,

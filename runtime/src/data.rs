@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ferrule_graph::{Argument, DType, Shape, Tensor};
 
-use crate::Result;
+use crate::{Error, Result};
 
 /// A tensor in a device's memory, which it keeps alive. A backend implements it for a type of its own.
 ///
@@ -29,7 +29,29 @@ pub enum Data {
     Device(Arc<dyn DeviceTensor>),
 }
 
+/// An output that lies in the caller's own memory.
+pub(crate) struct Delivered(DType, Shape);
+
+impl DeviceTensor for Delivered {
+    fn dtype(&self) -> DType {
+        self.0
+    }
+
+    fn shape(&self) -> &Shape {
+        &self.1
+    }
+
+    fn download(&self) -> Result<Tensor> {
+        Err(Error::Input("the output is in the buffer that was given for it".into()))
+    }
+}
+
 impl Data {
+    /// What stands for an output that a plan has written to the [caller's buffer](crate::Call::take_buffer).
+    pub fn delivered(dtype: DType, shape: &Shape) -> Self {
+        Self::Device(Arc::new(Delivered(dtype, shape.clone())))
+    }
+
     /// The element type.
     pub fn dtype(&self) -> DType {
         match self {

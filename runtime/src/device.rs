@@ -37,8 +37,6 @@ pub enum DeviceKind {
     IntegratedGpu,
     /// A GPU driver that computes on the host's processor: for tests, never for speed.
     SoftwareGpu,
-    /// Several devices that share the work.
-    Several,
 }
 
 /// A device's memory in bytes, as far as it is known.

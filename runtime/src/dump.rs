@@ -69,7 +69,7 @@ impl PendingPartition {
 }
 
 fn save_kernel(path: &Path, kernel: &Graph, sizes: &Bindings) -> Result<()> {
-    let (graph, _) = kernel.standalone(sizes)?;
+    let (graph, _) = kernel.standalone(|symbol| symbol.eval(sizes).is_some());
     let mut signature = graph.signature();
     for (port, (_, node)) in signature.inputs.iter_mut().zip(graph.inputs()) {
         port.shape = Some(sizes.shape(node.shape())?.into_iter().map(Dim::Fixed).collect());

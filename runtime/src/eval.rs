@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use ferrule_compiler::passes::CANONICAL;
 use ferrule_graph::{Builder, RandomState, Tensor, Var};
 
-use crate::session::{OutputBinding, Variant};
+use crate::session::{Delivery, OutputBinding, Variant};
 use crate::{Backend, Data, Options, Result, graph};
 
 /// Computes `formula` of `inputs` on `backend`. It compiles in every call: for a loop, keep a [`Session`](crate::Session).
@@ -29,10 +28,11 @@ pub fn eval<const INPUTS: usize>(
     g.output("result", formula(std::array::from_fn(|i| vars[i]))?)?;
 
     let graph = g.finish();
-    let variant = Variant::compile(&graph, CANONICAL, &[Arc::new(backend.clone())], &Options::default())?;
+    let variant = Variant::compile(&graph, &[Arc::new(backend.clone())], &Options::default())?;
     let mut inputs = Vec::from(inputs.map(Data::from));
     if graph.random_state_position().is_some() {
         inputs.push(RandomState { seed: backend.fresh_seed()?, call: 0 }.to_tensor().into());
     }
-    variant.run(&inputs, variant.bind(&inputs)?, OutputBinding::default(), None)?.into_result()?[0].to_host()
+    variant.run(&inputs, variant.bind(&inputs)?, OutputBinding::default(), Delivery::Return, None)?.into_result()?[0]
+        .to_host()
 }

@@ -36,6 +36,7 @@ mod session;
 pub mod suite;
 pub mod tune;
 pub mod verify;
+mod weights;
 
 pub use ferrule_compiler as compiler;
 pub use ferrule_compiler::schedule::{self, KernelInfo};
@@ -43,7 +44,7 @@ pub use ferrule_graph as graph;
 pub use ferrule_graph::tensor_core;
 pub use ferrule_graph::tensor_core::limits::{Budget, Interrupt};
 
-pub use backend::{Backend, Call, Executable, Plan, PlanStats};
+pub use backend::{Backend, Call, Executable, Passes, Plan, PlanStats};
 pub use data::{Data, DeviceTensor};
 pub use device::{DeviceInfo, DeviceKind, Memory};
 pub use error::{Error, ErrorKind, Result};
@@ -51,5 +52,5 @@ pub use eval::eval;
 pub use options::{Options, Precision};
 pub use profile::{Event, EventKind, PartitionProfile, Profile};
 pub use reference::Reference;
-pub use session::CompiledSubgraph;
-pub use session::{Outputs, Partition, Report, Session, State, Stream};
+pub use session::{Outputs, Partition, Report, Session, State, Stream, Submission};
+pub use weights::{WeightId, WeightStore};

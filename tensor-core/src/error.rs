@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::{DType, Shape};
+use crate::{BlockFormat, DType, Shape};
 
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -28,6 +28,8 @@ pub enum Error {
     OutOfBounds { view: Shape, elements: usize },
     #[error("the view of shape {view} is a slice beyond the ends of an axis, or a broadcast that does not fit")]
     InvalidView { view: Shape },
+    #[error("{dtype} {shape} does not end in whole {format} blocks of {} bytes", format.bytes)]
+    NotBlocks { format: BlockFormat, dtype: DType, shape: Shape },
     #[error("{}: {reason}", path.display())]
     File { path: PathBuf, reason: String },
 }

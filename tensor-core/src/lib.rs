@@ -13,6 +13,7 @@
 //! # Ok::<(), ferrule_tensor_core::Error>(())
 //! ```
 
+pub mod blocks;
 mod codes;
 mod dtype;
 mod error;
@@ -34,6 +35,7 @@ mod tensor;
 pub use bytes::Bytes;
 pub use half::{bf16, f16};
 
+pub use blocks::BlockFormat;
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use layout::Layout;

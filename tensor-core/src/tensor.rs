@@ -6,8 +6,8 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 
 use bytes::Bytes;
-use half::f16;
 use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
 
 use crate::limits::{self, Charge};
 use crate::{DType, Element, Error, HostBuffer, Layout, MappedFile, Result, Scalar, Shape};
@@ -333,6 +333,11 @@ impl Tensor {
                 let values = self.values::<f16>()?;
                 Self::build(dtype, self.shape.clone(), |out| values.convert_to_f32_slice(bytemuck::cast_slice_mut(out)))
             }
+            (DType::BF16, DType::F32) => Self::build(dtype, self.shape.clone(), |out| {
+                for (to, from) in out.as_chunks_mut::<4>().0.iter_mut().zip(self.bytes.as_chunks::<2>().0) {
+                    *to = bf16::from_le_bytes(*from).to_f32().to_le_bytes();
+                }
+            }),
             (from, _) if from.bits() == 8 && !dtype.is_storage() && self.len() > 256 => {
                 let table = Self::from_bytes(from, [256], (0..=u8::MAX).collect::<Vec<_>>())?.cast(dtype)?;
                 Self::build(dtype, self.shape.clone(), |out| by_width!(dtype, look_up)(&table.bytes, &self.bytes, out))
@@ -404,6 +409,19 @@ impl Tensor {
             }
         }
         Ok(())
+    }
+
+    /// Feeds `hasher` with what tells this tensor from all others of the process. For a [`MappedFile`]'s tensor that is
+    /// its place in the file, so that it is not read. For any other it is all of its bytes.
+    pub fn identify(&self, hasher: &mut impl Hasher) {
+        let place = match &self.backing {
+            Backing::File(file) => file.place_of(&self.bytes),
+            Backing::Heap { .. } => None,
+        };
+        (self.dtype, &self.shape, &place).hash(hasher);
+        if place.is_none() {
+            hasher.write(&self.bytes);
+        }
     }
 
     /// Passes all its bytes to `visit`, in order. Those of a [`MappedFile`] are evicted afterwards, and it is an error

@@ -8,3 +8,4 @@ mod errors;
 mod long_graphs;
 mod streams;
 mod training;
+mod weights;

@@ -103,7 +103,9 @@ fn gather<T: Copy>(table: &IndexedTensor, output: &View, frame: &Frame<'_>) {
 pub(crate) fn bind_scatter(binder: Binder<'_>, axis: usize, combine: Option<BinaryOp>) -> Result<Box<dyn Launch>> {
     let table = IndexedTensor::new(binder.output()?, binder.input(0)?, axis);
     let updates = binder.input(1)?;
-    let scatter = with_number!(updates.dtype, T => scatter::<T> as fn(&IndexedTensor, &View, _, &Frame<'_>))?;
+    // Replacing only moves bits.
+    let dtype = if combine.is_none() && updates.dtype.is_half() { DType::U16 } else { updates.dtype };
+    let scatter = with_number!(dtype, T => scatter::<T> as fn(&IndexedTensor, &View, _, &Frame<'_>))?;
     Ok(launch(move |frame| {
         table.check(frame)?;
         scatter(&table, &updates, combine, frame);
@@ -120,6 +122,12 @@ fn scatter<T: Number>(table: &IndexedTensor, updates: &View, combine: Option<Bin
         for (outer, number) in outers.flat_map(|outer| (0..table.count).map(move |number| (outer, number))) {
             let to = table.position(frame, outer, number);
             let from = (outer * table.count + number) * inner;
+            if combine.is_none() && inner > 1 {
+                let row = updates.at::<T>(from).cast::<u8>();
+                // SAFETY: the index is checked, both tensors are dense, and each task has a part of its own.
+                unsafe { row.copy_to_nonoverlapping(data.at::<T>(to).cast(), inner * size_of::<T>()) };
+                continue;
+            }
             for i in 0..inner {
                 // SAFETY: the index is checked, both tensors are dense, and each task has a part of its own.
                 unsafe {

@@ -30,7 +30,9 @@ pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<
         Some(Op::QuantizedMatMul { bits, block }) => matmul::bind_quantized(binder, *bits, *block, workspace),
         Some(Op::Conv { windows, groups }) => conv::bind(binder, windows, *groups, workspace),
         Some(Op::Pool { op, windows, .. }) => conv::bind_pool(binder, *op, windows, workspace),
-        Some(Op::Attention { scores, safe_softmax }) => attention::bind(binder, scores, *safe_softmax, workspace),
+        Some(Op::Attention { scores, safe_softmax, has_key_bounds }) => {
+            attention::bind(binder, scores, *safe_softmax, *has_key_bounds, workspace)
+        }
         Some(Op::Softmax) => normalize::bind_softmax(binder),
         Some(Op::Norm { centered, epsilon }) => normalize::bind_norm(binder, *centered, epsilon.to_f64(), workspace),
         Some(Op::Reduce { op, axes }) => reduce::bind(binder, *op, axes, workspace),

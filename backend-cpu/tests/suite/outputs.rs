@@ -26,7 +26,7 @@ fn decoder(reads_flattened: bool) -> Result<Graph> {
 
 /// Runs a decoding step and compares it with the interpreter's. Returns the cache as the stream keeps it and as it
 /// should be.
-fn step(stream: &mut Stream<'_>, graph: &Graph, past: &Tensor, tokens: usize, seed: usize) -> Result<(Data, Tensor)> {
+fn step(stream: &mut Stream, graph: &Graph, past: &Tensor, tokens: usize, seed: usize) -> Result<(Data, Tensor)> {
     let x = Tensor::from_fn(DType::F32, [2, 3, tokens, 8], |i| ((i * i + seed) as f64).sin())?;
     let outputs = stream.run([("x", &x), ("past", past)])?;
     let expected = interpret(graph, &[x, past.clone()])?;

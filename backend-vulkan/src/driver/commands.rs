@@ -195,15 +195,38 @@ impl Fence {
     /// handle or by address, must be alive, and their kernels must stay within it. Nothing may
     /// borrow the host memory that they write.
     pub(crate) unsafe fn run<'a>(&mut self, commands: impl IntoIterator<Item = &'a Commands>) -> Result<()> {
-        let api = &self.device.raw;
+        // SAFETY: the caller vouches for the commands, until the wait has returned.
+        unsafe { self.start(commands) }?;
+        self.wait()
+    }
+
+    /// Submits `commands` together.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), until [`wait`](Self::wait) has returned, which must be the fence's next use.
+    unsafe fn start<'a>(&mut self, commands: impl IntoIterator<Item = &'a Commands>) -> Result<()> {
         let commands: Vec<_> = commands.into_iter().map(|commands| commands.raw).collect();
-        let failure = |code| self.device.failure(code);
-        let spin = if self.device.adapter.limits.software { Duration::ZERO } else { SPIN };
         // SAFETY: the caller vouches for the commands, and `&mut self` guards the fence.
         unsafe {
-            api.reset_fences(&[self.raw]).map_err(failure)?;
-            submit(&self.device, &commands, self.raw)?;
-            let start = Instant::now();
+            self.device.raw.reset_fences(&[self.raw]).map_err(|code| self.device.failure(code))?;
+            submit(&self.device, &commands, self.raw)
+        }
+    }
+
+    /// Whether the commands that were started have ended, or failed.
+    pub(crate) fn is_done(&self) -> bool {
+        // SAFETY: the fence is alive, and reading its status needs no lock.
+        unsafe { self.device.raw.get_fence_status(self.raw) }.unwrap_or(true)
+    }
+
+    /// Waits for the commands that were started.
+    pub(crate) fn wait(&mut self) -> Result<()> {
+        let api = &self.device.raw;
+        let failure = |code| self.device.failure(code);
+        let spin = if self.device.adapter.limits.software { Duration::ZERO } else { SPIN };
+        let start = Instant::now();
+        // SAFETY: the fence is alive, and `&mut self` guards it.
+        unsafe {
             while start.elapsed() < spin && !api.get_fence_status(self.raw).map_err(failure)? {
                 std::hint::spin_loop();
             }
@@ -214,11 +237,11 @@ impl Fence {
         self.device.adapter.instance.check()
     }
 
-    /// Like [`run`](Self::run), with a submission for each of `submissions`. `first` and `last` go with the outer ones.
+    /// Starts a submission for each of `submissions`. `first` and `last` go with the outer ones.
     ///
     /// # Safety
-    /// As for `run`.
-    pub(crate) unsafe fn run_separately(
+    /// As for [`run`](Self::run), until [`wait`](Self::wait) has returned, which must be the fence's next use.
+    pub(crate) unsafe fn start_separately(
         &mut self,
         mut first: Option<&Commands>,
         submissions: &[Commands],
@@ -232,7 +255,7 @@ impl Fence {
                     first.take().into_iter().chain([submission]).map(|commands| commands.raw).collect();
                 submit(&self.device, &commands, vk::Fence::null())?;
             }
-            self.run(first.into_iter().chain(late).chain(last))
+            self.start(first.into_iter().chain(late).chain(last))
         }
     }
 }

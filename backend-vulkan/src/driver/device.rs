@@ -72,7 +72,7 @@ impl Device {
     }
 
     /// Fails if the device is known to be lost. Its calls may go on succeeding, with results that mean nothing.
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         if self.is_lost.load(Relaxed) { Err(Error::DeviceLost) } else { Ok(()) }
     }
 

@@ -45,11 +45,34 @@ impl HeadRows {
 }
 
 argument! {
+    /// For each query, its first key that is not masked and the end of those. Each is a row of one `i32`.
+    struct KeyBounds {
+        first: HeadRows,
+        end: HeadRows,
+    }
+}
+
+#[cube]
+impl KeyBounds {
+    /// The keys that the queries `from..to` need, widened to multiples of four that lie within `kv_len`.
+    pub(super) fn visible(&self, from: usize, to: usize, kv_len: usize) -> (usize, usize) {
+        let mut first = kv_len;
+        let mut end = 0usize;
+        for query in from..to {
+            first = min(first, self.first.memory.read::<i32>(self.first.start(query)) as usize);
+            end = max(end, self.end.memory.read::<i32>(self.end.start(query)) as usize);
+        }
+        (first / 4 * 4, min(end.div_ceil(4) * 4, kv_len))
+    }
+}
+
+argument! {
     struct FlashAttention {
         queries: Fused,
         keys: Fused,
         values: Fused,
         scores: Fused,
+        bounds: ComptimeOption<KeyBounds>,
         /// The numbers of queries and of keys in a group.
         rows: usize,
         kv_len: usize,
@@ -84,7 +107,8 @@ struct FlashCoords {
     split: usize,
     /// The first row of the block.
     row: usize,
-    /// Where the workgroup's keys end.
+    /// Where the workgroup's keys start and end.
+    start: usize,
     end: usize,
     y: usize,
     x: usize,
@@ -106,11 +130,25 @@ fn flash_attention(this: &FlashAttention, #[comptime] tile: FlashTile) {
     if workgroup() < this.workgroups {
         let (rest, block) = this.blocks.divide(workgroup());
         let (group, split) = this.splits.divide(rest);
+        let row = block * comptime![tile.height()];
+        let mut start = split * this.keys_per_split;
+        let mut end = min(start + this.keys_per_split, this.kv_len);
+        #[comptime]
+        if let ComptimeOption::Some(bounds) = &this.bounds {
+            let queries = group * this.rows;
+            let rows_end = min(row + comptime![tile.height()], this.rows);
+            let (first, last) = bounds.visible(queries + row, queries + rows_end, this.kv_len);
+            let step = comptime![tile.step()];
+            let (steps, _) = this.splits.divide((last - min(first, last)).div_ceil(step) + this.splits.value - 1);
+            start = first + split * steps * step;
+            end = min(start + steps * step, last);
+        }
         let coords = FlashCoords {
             group,
             split,
-            row: block * comptime![tile.height()],
-            end: min((split + 1) * this.keys_per_split, this.kv_len),
+            row,
+            start,
+            end,
             y: UNIT_POS as usize / tile.threads_x,
             x: UNIT_POS as usize % tile.threads_x,
         };
@@ -148,7 +186,7 @@ fn main_loop(
     store_shared(shared, &fetched, queries, 1usize, comptime![(0, tile.pitch())]);
 
     let first = coords.group * this.kv_len;
-    let mut start = coords.split * this.keys_per_split;
+    let mut start = coords.start;
     fetch(&this.keys, first, start, coords.end, &mut fetched, keys);
     while start < coords.end {
         store_shared(shared, &fetched, keys, 4usize, comptime![(tile.keys_at(), tile.pitch())]);

@@ -167,3 +167,47 @@ fn scatter<T: Numeric>(this: &Scatter, #[comptime] combine: Option<BinaryOp>, #[
         this.new.write::<T>(index, value);
     }
 }
+
+argument! {
+    /// A scatter of few slices that replaces, in one dispatch. A thread writes its element unless a later index names
+    /// the same slice.
+    struct ScatterFew {
+        indices: Indices,
+        inner: Divisor,
+        updates: Fused,
+        elements: usize,
+        output: Fused,
+    }
+    comptime {
+        dtype: DType,
+    }
+}
+
+impl Kernel for ScatterFew {
+    const NAME: &'static str = "scatter_few";
+
+    fn expand(scope: &Scope, this: &ScatterFewExpand) {
+        scope.register_type::<Index>(register_type(this.indices.dtype));
+        scope.register_type::<Item>(register_type(this.dtype));
+        scope.register_size::<Width>(this.output.width);
+        scatter_few::expand::<Vector<Item, Width>>(scope, this);
+    }
+}
+
+#[cube]
+fn scatter_few<T: CubePrimitive>(this: &ScatterFew) {
+    let index = thread() * this.output.width();
+    if index < this.elements {
+        let (rest, inner) = this.inner.divide(index);
+        let (outer, number) = this.indices.count.divide(rest);
+        let row = this.indices.resolve::<Index>(number);
+        let mut repeats = 0usize;
+        for later in number + 1..this.indices.count.value {
+            repeats += select(this.indices.resolve::<Index>(later) == row, 1usize, 0usize);
+        }
+        if repeats == 0 {
+            let position = (outer * this.indices.size + row) * this.inner.value + inner;
+            this.output.write::<T>(position, this.updates.read::<T>(index));
+        }
+    }
+}

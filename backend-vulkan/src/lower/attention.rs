@@ -1,6 +1,7 @@
 //! Chooses among the attention kernels: flash attention on tensor cores, decode attention, and SIMT flash attention
 //! with or without split-KV (flash decoding).
 
+use cubecl::prelude::ComptimeOption;
 use ferrule_runtime::graph::DType;
 use ferrule_runtime::tensor_core::Layout;
 
@@ -11,23 +12,30 @@ use crate::error::Result;
 use crate::kernels::coopmat::flash_attention::CoopmatFlashAttention;
 use crate::kernels::coopmat::flash_tile::CoopmatFlashTile;
 use crate::kernels::decode_attention::{DecodeAttention, DecodeTile};
-use crate::kernels::flash_attention::{Finalize, FlashAttention, HeadRows};
+use crate::kernels::flash_attention::{Finalize, FlashAttention, HeadRows, KeyBounds};
 use crate::kernels::flash_decoding::SplitKvReduce;
 use crate::kernels::flash_tile::FlashTile;
 use crate::shader::Launch;
 
 /// The most workgroups that share the keys of one query.
-const MAX_KV_SPLITS: usize = 32;
+const MAX_KV_SPLITS: usize = 64;
 /// The longest KV cache for tensor cores, which have no split-KV, when there are too few queries to fill the device.
 const MAX_UNSPLIT_KEYS: usize = 2048;
 /// The most steps of decode attention. Beyond them split-KV is faster, though it takes a second dispatch.
-const MAX_DECODE_STEPS: usize = 4;
+const MAX_DECODE_STEPS: usize = 3;
+/// The most queries of a group for decode attention. More use the keys better in the tiles of flash attention.
+const MAX_DECODE_ROWS: usize = 16;
+
+/// With fewer keys, skipping some saves less than reading their bounds costs.
+const MIN_BOUNDED_KEYS: usize = 256;
 
 /// The operation, with its sizes bound.
 pub(crate) struct AttentionOp {
     /// The queries, keys and values.
     pub(crate) inputs: [View; 3],
     pub(crate) scores: Fusion,
+    /// The first and the end of each query's keys, broadcast as the scores' operands are.
+    pub(crate) key_bounds: Option<[View; 2]>,
     pub(crate) safe_softmax: bool,
     /// Whether the number of keys changes between calls, as with a KV cache. That must not need new pipelines.
     pub(crate) kv_len_varies: bool,
@@ -84,9 +92,8 @@ impl Lowering<'_> {
         if !coopmat_tiles.is_empty() {
             return self.coopmat_attention(op, problem, coopmat_tiles, finalize, output);
         }
-        if let Some(tile) = self.decode_tile(op, problem) {
-            self.decode_attention(op, problem, tile, finalize, output);
-            return Ok(());
+        if let Some((tile, splits)) = self.decode_tile(op, problem) {
+            return self.decode_attention(op, problem, (tile, splits), finalize, output);
         }
         self.flash_attention(op, problem, finalize, output)
     }
@@ -102,37 +109,79 @@ impl Lowering<'_> {
         CoopmatFlashTile::all([problem.qk_dim, problem.v_dim], fragment, self.limits)
     }
 
-    /// The tile of the decode kernel, if there are few queries and the KV cache is short enough.
-    fn decode_tile(&self, op: &AttentionOp, problem: AttentionProblem) -> Option<DecodeTile> {
+    /// The tile of the decode kernel and the number of its splits, if there are few queries.
+    fn decode_tile(&self, op: &AttentionOp, problem: AttentionProblem) -> Option<(DecodeTile, usize)> {
         let tile = DecodeTile::new([problem.qk_dim, problem.v_dim], self.limits)?;
-        let is_suitable = self.context.device.adapter.features.subgroups
-            && op.inputs.iter().all(|input| input.has_vectors_along(input.shape().len() - 1))
-            && problem.queries() <= 2 * self.limits.cores
-            && (1..=MAX_DECODE_STEPS * tile.step()).contains(&problem.kv_len);
-        is_suitable.then_some(tile)
+        let has_vectors = op.inputs.iter().all(|input| input.has_vectors_along(input.shape().len() - 1));
+        if !self.context.device.adapter.features.subgroups || !has_vectors || problem.kv_len == 0 {
+            return None;
+        }
+        let steps = problem.kv_len.div_ceil(tile.step());
+        if problem.queries() <= 2 * self.limits.cores && steps <= MAX_DECODE_STEPS {
+            return Some((tile, 1));
+        }
+        if problem.rows > MAX_DECODE_ROWS || (steps == 1 && !op.kv_len_varies) {
+            return None;
+        }
+        let tile = tile.for_group(problem.rows);
+        let wanted = (4 * self.limits.cores).div_ceil(problem.groups * problem.rows.div_ceil(tile.rows));
+        // A power of two changes seldom as the cache grows.
+        let useful = if steps <= MAX_DECODE_STEPS { 1 } else { steps.next_power_of_two() };
+        Some((tile, wanted.min(useful).min(MAX_KV_SPLITS)))
     }
 
     fn decode_attention(
         &mut self,
         op: &AttentionOp,
         problem: AttentionProblem,
-        tile: DecodeTile,
+        (tile, splits): (DecodeTile, usize),
         finalize: Finalize,
         output: &Fusion,
-    ) {
-        let kernel = DecodeAttention {
-            queries: head_rows(&op.inputs[0], 4),
-            keys: head_rows(&op.inputs[1], 4),
-            values: head_rows(&op.inputs[2], 4),
-            scores: op.scores.build(1),
-            rows: Divisor::new(problem.rows),
-            kv_len: problem.kv_len,
-            count: problem.queries(),
-            output: output.build(4),
-            tile,
-            finalize,
+    ) -> Result<()> {
+        let blocks = problem.rows.div_ceil(tile.rows);
+        let workgroups = problem.groups * splits * blocks;
+        let launch = |output: &Fusion, finalize: Finalize| {
+            let kernel = DecodeAttention {
+                queries: head_rows(&op.inputs[0], 4),
+                keys: head_rows(&op.inputs[1], 4),
+                values: head_rows(&op.inputs[2], 4),
+                scores: op.scores.build(1),
+                bounds: key_bounds(op, problem),
+                rows: problem.rows,
+                kv_len: problem.kv_len,
+                blocks: Divisor::new(blocks),
+                splits: Divisor::new(splits),
+                workgroups,
+                output: output.build(4),
+                tile,
+                finalize,
+            };
+            Launch::new(kernel, workgroups)
         };
-        self.launches.push(Launch::new(kernel, problem.queries()));
+        if splits > 1 {
+            return self.split_kv(problem, splits, finalize, output, launch);
+        }
+        self.launches.push(launch(output, finalize));
+        Ok(())
+    }
+
+    /// Has `launch` leave the partial results of each split, and merges those.
+    fn split_kv(
+        &mut self,
+        problem: AttentionProblem,
+        splits: usize,
+        finalize: Finalize,
+        output: &Fusion,
+        launch: impl Fn(&Fusion, Finalize) -> Launch,
+    ) -> Result<()> {
+        let partials = self.temporary(DType::F32, &[problem.queries() * splits * (problem.v_dim + 4)])?;
+        self.launches.push(launch(&Fusion::store(&partials), Finalize::Partial));
+        let partials = Memory::reading(&partials, 4);
+        let vectors = output.elements() / 4;
+        let v_vectors = Divisor::new(problem.v_dim / 4);
+        let reduce = SplitKvReduce { partials, splits, v_vectors, vectors, output: output.build(4), finalize };
+        self.launches.push(Launch::over(reduce, vectors));
+        Ok(())
     }
 
     fn flash_attention(
@@ -171,6 +220,7 @@ impl Lowering<'_> {
             keys: load(&inputs[1]),
             values: load(&inputs[2]),
             scores: scores.clone(),
+            bounds: key_bounds(op, problem),
             rows: problem.rows,
             kv_len: problem.kv_len,
             keys_per_split,
@@ -182,17 +232,11 @@ impl Lowering<'_> {
             finalize,
             unroll,
         };
-        if !is_split {
-            self.launches.push(Launch::new(kernel(output, finalize), workgroups));
-            return Ok(());
+        if is_split {
+            return self
+                .split_kv(problem, splits, finalize, output, |to, how| Launch::new(kernel(to, how), workgroups));
         }
-        let partials = self.temporary(DType::F32, &[problem.queries() * splits * (v_dim + 4)])?;
-        self.launches.push(Launch::new(kernel(&Fusion::store(&partials), Finalize::Partial), workgroups));
-        let partials = Memory::reading(&partials, 4);
-        let vectors = output.elements() / 4;
-        let v_vectors = Divisor::new(tile.v_vectors);
-        let reduce = SplitKvReduce { partials, splits, v_vectors, vectors, output: output.build(4), finalize };
-        self.launches.push(Launch::over(reduce, vectors));
+        self.launches.push(Launch::new(kernel(output, finalize), workgroups));
         Ok(())
     }
 
@@ -215,6 +259,7 @@ impl Lowering<'_> {
             keys: rows(1)?,
             values: rows(2)?,
             scores: scores.build(common_width(problem.kv_len, &[scores])),
+            bounds: key_bounds(op, problem),
             rows: problem.rows,
             kv_len: problem.kv_len,
             blocks: Divisor::new(blocks),
@@ -225,6 +270,15 @@ impl Lowering<'_> {
         };
         self.launches.push(Launch::new(kernel, problem.groups * blocks));
         Ok(())
+    }
+}
+
+fn key_bounds(op: &AttentionOp, problem: AttentionProblem) -> ComptimeOption<KeyBounds> {
+    match &op.key_bounds {
+        Some([first, end]) if problem.kv_len >= MIN_BOUNDED_KEYS => {
+            ComptimeOption::Some(KeyBounds { first: head_rows(first, 1), end: head_rows(end, 1) })
+        }
+        _ => ComptimeOption::None,
     }
 }
 

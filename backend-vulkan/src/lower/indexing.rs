@@ -5,10 +5,13 @@ use ferrule_runtime::graph::{BinaryOp, DType};
 use super::{Lowering, common_width};
 use crate::access::{Divisor, Fusion, Memory, View};
 use crate::error::Result;
-use crate::kernels::gather_scatter::{Gather, Indices, ResolveIndices, Scatter};
+use crate::kernels::gather_scatter::{Gather, Indices, ResolveIndices, Scatter, ScatterFew};
 use crate::kernels::sort::SortPass;
 use crate::scalar::Order;
 use crate::shader::Launch;
+
+/// Up to so many indices, comparing each with the later ones is faster than sorting them.
+const MAX_UNSORTED_INDICES: usize = 128;
 
 /// Indices into an axis of some data that is not empty.
 pub(crate) struct Lookup {
@@ -92,6 +95,22 @@ impl Lowering<'_> {
     ) -> Result<()> {
         let count = lookup.indices.elements();
         let elements = updates.elements();
+        if combine.is_none() && count <= MAX_UNSORTED_INDICES {
+            let source = Fusion::load(updates);
+            let output = Fusion::store(data);
+            let inner = lookup.inner(data);
+            let width = common_width(inner, &[&source, &output]);
+            let kernel = ScatterFew {
+                indices: lookup.checked(data),
+                inner: Divisor::new(inner),
+                updates: source.build(width),
+                elements,
+                output: output.build(width),
+                dtype: data.dtype,
+            };
+            self.launches.push(Launch::over(kernel, elements / width));
+            return Ok(());
+        }
         let rows = self.temporary(DType::U32, &[count])?;
         let resolve = ResolveIndices { indices: lookup.checked(data), output: Memory::writing(&rows, 1) };
         self.launches.push(Launch::over(resolve, count));

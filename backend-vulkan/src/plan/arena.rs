@@ -28,13 +28,22 @@ pub(super) struct ArenaLayout {
 
 impl ArenaLayout {
     pub(super) fn new(compiled: &CompiledGraph, sizes: &Bindings) -> Result<Self, Failure> {
+        Self::with_capacity(compiled, sizes, sizes)
+    }
+
+    /// A layout in which each buffer also has the room that it needs for the sizes `capacity`.
+    pub(super) fn with_capacity(
+        compiled: &CompiledGraph,
+        sizes: &Bindings,
+        capacity: &Bindings,
+    ) -> Result<Self, Failure> {
         let mut lifetimes = vec![[usize::MAX, 0]; compiled.schedule.buffers.len()];
         for (number, step) in compiled.steps.iter().enumerate() {
             for &buffer in &step.buffers {
                 lifetimes[buffer] = [lifetimes[buffer][0].min(number), number];
             }
         }
-        Ok(Self { plan: MemoryPlan::new(&compiled.schedule, sizes, ALIGNMENT)?, lifetimes })
+        Ok(Self { plan: MemoryPlan::with_capacity(&compiled.schedule, sizes, capacity, ALIGNMENT)?, lifetimes })
     }
 
     /// The range of the arena that a scratch buffer takes. For any other buffer, `0..capacity`.

@@ -176,7 +176,7 @@ impl<'a> Binder<'a> {
                 let inputs = self.views(&kernel.inputs)?;
                 self.lowering.quantized_matmul(&inputs, *bits, &output)?;
             }
-            Op::Attention { scores, safe_softmax } => {
+            Op::Attention { scores, safe_softmax, has_key_bounds } => {
                 let keys = self.view(&kernel.inputs[1])?;
                 let values = self.view(&kernel.inputs[2])?;
                 let mut shape = input.shape().to_vec();
@@ -186,13 +186,14 @@ impl<'a> Binder<'a> {
                 for view in [&input, &keys, &values] {
                     check_size(view.elements())?;
                 }
-                let operands = self.views(&kernel.inputs[3..])?;
+                let mut operands = self.views(&kernel.inputs[3..])?;
+                let key_bounds =
+                    operands.split_off(operands.len() - if *has_key_bounds { 2 } else { 0 }).try_into().ok();
                 let scores = Fusion::new(scores, &shape, operands, Vec::new(), |size| self.sizes.value(size))?;
                 let kv_len_varies = kernel.inputs[1].shape[last - 1].known().is_none();
-                self.lowering.attention(
-                    &AttentionOp { inputs: [input, keys, values], scores, safe_softmax: *safe_softmax, kv_len_varies },
-                    &output,
-                )?;
+                let inputs = [input, keys, values];
+                let op = AttentionOp { inputs, scores, key_bounds, safe_softmax: *safe_softmax, kv_len_varies };
+                self.lowering.attention(&op, &output)?;
             }
             Op::Softmax | Op::Norm { .. } => self.lowering.row_norm(&norm(op, &input), &output),
             Op::Scan(op) => self.lowering.scan(*op, &Fusion::load(&input), &output),

@@ -145,7 +145,7 @@ impl Staging {
 pub(super) struct Output {
     pub(super) bytes: usize,
     dtype: DType,
-    shape: Shape,
+    pub(super) shape: Shape,
     device_buffer: Option<Arc<Buffer>>,
     staging: Vec<Arc<Buffer>>,
 }
@@ -200,8 +200,17 @@ impl Output {
         Some([&binding.buffer, &self.staging[binding.staged?]])
     }
 
-    /// The result, once the run has ended.
-    pub(super) fn finish(&self, context: &Arc<Context>, binding: OutputBinding) -> Result<Data, Failure> {
+    /// The result. One for the host is there once the run has ended, and goes to `callers` memory if there is any.
+    pub(super) fn finish(
+        &self,
+        context: &Arc<Context>,
+        binding: OutputBinding,
+        callers: Option<&mut [u8]>,
+    ) -> Result<Data, Failure> {
+        if let Some((number, bytes)) = binding.staged.zip(callers) {
+            copy(self.staging[number].bytes(), bytes)?;
+            return Ok(Data::delivered(self.dtype, &self.shape));
+        }
         let dtype = self.dtype;
         let shape = self.shape.clone();
         Ok(match binding.staged {

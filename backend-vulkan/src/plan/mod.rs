@@ -10,42 +10,44 @@ mod bind;
 mod faults;
 mod host_copy;
 mod io;
-mod kv_cache;
 mod recording;
+mod repeat;
 mod sizes;
 mod submissions;
 mod templates;
 mod timing;
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use ferrule_runtime::graph::{Bindings, Tensor};
 use ferrule_runtime::tensor_core::limits;
 use ferrule_runtime::tune::Choices;
-use ferrule_runtime::{Call, Data, PlanStats};
+use ferrule_runtime::{Call, Data, Passes, Plan, PlanStats};
 
 use self::aliases::Alias;
 use self::arena::ArenaLayout;
 use self::faults::FaultReports;
 use self::io::{Input, InputBinding, Output, OutputBinding};
-pub(crate) use self::kv_cache::PlanReuse;
 use self::recording::{Addresses, Recording, RecordingKey};
 pub(crate) use self::templates::StepInfo;
 use self::templates::StepTemplates;
 use self::timing::Timing;
 use crate::context::Failure;
-use crate::driver::{Buffer, Commands, Fence, Location, Recorder};
+use crate::driver::{Buffer, Commands, Fence, Location, Recorder, Region};
 use crate::error::Error;
 use crate::executable::CompiledGraph;
 
 /// A growing KV cache cycles through a few classes of length, such as the multiples of four, each with its own kernels.
 const MAX_RECORDINGS: usize = 8;
+/// An arena that must grow gets the capacity for its KV cache to double, and for at least this many more tokens.
+const MIN_GROWTH: usize = 256;
 /// The submissions that are in flight at once. A run can be interrupted between such batches.
 const MAX_IN_FLIGHT: usize = 2;
 /// A smaller arena comes from the buffer pool, and has some spare capacity.
 const MIN_UNPOOLED_ARENA_BYTES: usize = 256 << 10;
 
-struct RecordedPlan {
+pub(crate) struct RecordedPlan {
     compiled: CompiledGraph,
     sizes: Bindings,
     choices: Choices,
@@ -56,21 +58,78 @@ struct RecordedPlan {
     live_bytes: usize,
     arena: Buffer,
     faults: FaultReports,
-    /// The one for the present sizes is the last.
+    /// The one that ran last is the last.
     recordings: Vec<Recording>,
+    /// Whether the sizes have changed since then.
+    is_resized: bool,
     upload: Commands,
     download: Commands,
     fence: Fence,
+    /// The ports' buffers, while a run that was submitted has not been waited for.
+    in_flight: Option<Vec<Arc<Buffer>>>,
+}
+
+impl Drop for RecordedPlan {
+    fn drop(&mut self) {
+        if self.in_flight.is_some() {
+            let _nobody_asks = self.fence.wait();
+        }
+    }
+}
+
+impl Plan for RecordedPlan {
+    fn run(&mut self, call: Call<'_>) -> ferrule_runtime::Result<Vec<Data>> {
+        self.execute(call, false).map_err(|failure| self.compiled.context.report(failure))
+    }
+
+    fn submit(&mut self, call: Call<'_>) -> ferrule_runtime::Result<Vec<Data>> {
+        let is_queued = (0..self.outputs.len()).all(|output| call.keeps(output)) && call.events.is_none();
+        self.execute(call, is_queued).map_err(|failure| self.compiled.context.report(failure))
+    }
+
+    fn is_done(&self) -> bool {
+        self.in_flight.is_none() || self.fence.is_done()
+    }
+
+    fn wait(&mut self) -> ferrule_runtime::Result<()> {
+        let Some(_until_it_has_ended) = self.in_flight.take() else { return Ok(()) };
+        self.fence.wait().map_err(|error| self.compiled.context.report(error))?;
+        self.faults.check(&self.compiled, &self.templates)
+    }
+
+    fn repeat(&mut self, call: Call<'_>, passes: Passes<'_>) -> ferrule_runtime::Result<Option<Vec<Data>>> {
+        self.submit_passes(call, passes).map_err(|failure| self.compiled.context.report(failure))
+    }
+
+    fn can_rebind(&self, sizes: &Bindings) -> bool {
+        let gemm_sizes = &self.compiled.gemm_sizes;
+        !gemm_sizes.is_empty() && gemm_sizes.iter().all(|size| size.eval(sizes) == size.eval(&self.sizes))
+    }
+
+    fn rebind(&mut self, sizes: &Bindings) -> ferrule_runtime::Result<()> {
+        self.wait()?;
+        self.resize(&self.compiled.schedule.complete(sizes)?).map_err(|failure| self.compiled.context.report(failure))
+    }
+
+    fn stats(&self) -> PlanStats {
+        let ports = self.inputs.iter().map(Input::device_bytes).chain(self.outputs.iter().map(Output::device_bytes));
+        let arguments = self.recordings.iter().map(|recording| recording.dispatches.argument_bytes());
+        let scratch = self.arena.capacity() + ports.chain(arguments).sum::<usize>();
+        let dispatches = self.templates.of_steps(&self.compiled).map(|template| template.launches.len()).sum();
+        let mut stats = PlanStats::new(self.compiled.weights.bytes(), scratch, Some(dispatches));
+        stats.live_bytes = Some(self.live_bytes);
+        stats
+    }
 }
 
 impl RecordedPlan {
-    fn new(compiled: &CompiledGraph, sizes: &Bindings, choices: &Choices) -> Result<Self, Failure> {
+    pub(crate) fn new(compiled: &CompiledGraph, sizes: &Bindings, choices: &Choices) -> Result<Self, Failure> {
         let (inputs, outputs) = ports(compiled, sizes)?;
         let device = &compiled.context.device;
         let layout = ArenaLayout::new(compiled, sizes)?;
         Buffer::check_len(device, layout.arena_bytes())?;
         let templates = StepTemplates::new(compiled, sizes, choices, &layout)?;
-        let mut plan = Self {
+        Ok(Self {
             compiled: compiled.clone(),
             sizes: sizes.clone(),
             choices: choices.clone(),
@@ -82,34 +141,30 @@ impl RecordedPlan {
             layout,
             faults: FaultReports::new(device, compiled.steps.len())?,
             recordings: Vec::new(),
+            is_resized: false,
             upload: Commands::new(device)?,
             download: Commands::new(device)?,
             fence: Fence::new(device)?,
-        };
-        plan.record(Vec::new())?;
-        Ok(plan)
+            in_flight: None,
+        })
     }
 
-    /// The plan for other sizes. It has the kernels that a new one would have, and so gives the same bits.
-    fn resized(mut self, sizes: &Bindings) -> Result<Self, Failure> {
+    /// Becomes the plan for other sizes. It has the kernels that a new one would have, and so gives the same bits.
+    fn resize(&mut self, sizes: &Bindings) -> Result<(), Failure> {
         let compiled = &self.compiled;
         (self.inputs, self.outputs) = ports(compiled, sizes)?;
-        self.templates = self.templates.resized(compiled, sizes, &self.choices)?;
+        self.templates = std::mem::take(&mut self.templates).resized(compiled, sizes, &self.choices)?;
         if !self.layout.fits(compiled, &self.templates) {
-            let larger = kv_cache::larger_sizes(&compiled.schedule, &self.sizes, sizes)
-                .filter_map(|sizes| ArenaLayout::new(compiled, &sizes).ok())
-                .find(|layout| layout.fits(compiled, &self.templates));
-            self.layout = match larger {
-                Some(layout) => layout,
-                None => ArenaLayout::new(compiled, sizes)?,
-            };
+            self.layout = ArenaLayout::with_capacity(compiled, sizes, &sizes.doubled_since(&self.sizes, MIN_GROWTH))?;
+            if Buffer::check_len(&compiled.context.device, self.layout.arena_bytes()).is_err() {
+                self.layout = ArenaLayout::new(compiled, sizes)?;
+            }
             self.live_bytes = self.layout.live_bytes(compiled);
             self.recordings.clear();
         }
         self.sizes = sizes.clone();
-        let aliases = self.recordings.last().map_or(Vec::new(), |recording| recording.aliases.clone());
-        self.record(aliases)?;
-        Ok(self)
+        self.is_resized = true;
+        Ok(())
     }
 
     /// Makes the last recording one for the present sizes and these aliases.
@@ -141,17 +196,16 @@ impl RecordedPlan {
 
     /// Points the kernels at where they are to find each input and leave each output of `call`.
     fn bind_io(&mut self, call: &Call<'_>) -> Result<(Vec<InputBinding>, Vec<OutputBinding>), Failure> {
-        let (aliases, given) = Alias::all(&self.compiled, call)?;
-        if self.recordings.last().is_none_or(|recording| recording.aliases != aliases) {
+        self.wait()?;
+        let (aliases, given) = Alias::all(&self.compiled, call, &self.outputs)?;
+        if self.is_resized || self.recordings.last().is_none_or(|recording| recording.aliases != aliases) {
             self.record(aliases.clone())?;
+            self.is_resized = false;
         }
         let device = &self.compiled.context.device;
-        let mut regions = Vec::with_capacity(self.inputs.len() + self.outputs.len());
         let mut input_bindings = Vec::with_capacity(self.inputs.len());
         for (input, data) in self.inputs.iter_mut().zip(&given) {
-            let binding = input.binding(device, data)?;
-            regions.push(binding.buffer.region());
-            input_bindings.push(binding);
+            input_bindings.push(input.binding(device, data)?);
         }
         let mut output_bindings = Vec::with_capacity(self.outputs.len());
         for (i, output) in self.outputs.iter_mut().enumerate() {
@@ -159,15 +213,16 @@ impl RecordedPlan {
                 Some(alias) => OutputBinding::kept(input_bindings[alias.input].buffer.clone()),
                 None => output.binding(device, call.keeps(i))?,
             };
-            regions.push(binding.buffer.region());
             output_bindings.push(binding);
         }
+        let regions = regions(&input_bindings, &output_bindings);
         self.recordings.last_mut().expect("it has just been recorded").dispatches.point_at(&regions);
         Ok((input_bindings, output_bindings))
     }
 
+    /// Runs, and waits for the end unless the run `is_queued`.
     #[allow(unsafe_code, reason = "submits commands")]
-    fn submit(&mut self, call: Call<'_>) -> Result<Vec<Data>, Failure> {
+    fn execute(&mut self, mut call: Call<'_>, is_queued: bool) -> Result<Vec<Data>, Failure> {
         let start = Instant::now();
         let (input_bindings, output_bindings) = self.bind_io(&call)?;
         let compiled = &self.compiled;
@@ -212,42 +267,45 @@ impl RecordedPlan {
         };
         let (early, last) = rest.split_at(rest.len().saturating_sub(MAX_IN_FLIGHT));
         let mut upload = Some(&self.upload);
-        // SAFETY: the plan or the bindings hold all that the commands name, the arguments point at it, and binding has
-        // checked that operands lie in their buffers. No tensor shares a destination.
-        let mut run =
-            |submissions, download| unsafe { self.fence.run_separately(upload.take(), submissions, download) };
         for batch in before_writes.chunks(MAX_IN_FLIGHT).chain(early.chunks(MAX_IN_FLIGHT)) {
-            run(batch, None)?;
+            // SAFETY: the plan or the bindings hold all that the commands name, the arguments point at it, and binding
+            // has checked that operands lie in their buffers. No tensor shares a destination.
+            unsafe { self.fence.start_separately(upload.take(), batch, None) }?;
+            self.fence.wait()?;
             self.faults.check(compiled, &self.templates)?;
             limits::check().map_err(Error::from)?;
         }
-        run(last, Some(&self.download))?;
-        self.faults.check(compiled, &self.templates)?;
+        // SAFETY: as above. A queued run keeps the bindings' buffers, and the plan waits before it changes or is dropped.
+        unsafe { self.fence.start_separately(upload, last, Some(&self.download)) }?;
+        if is_queued {
+            let inputs = input_bindings.iter().map(|input| &input.buffer);
+            self.in_flight = Some(inputs.chain(output_bindings.iter().map(|output| &output.buffer)).cloned().collect());
+        } else {
+            self.fence.wait()?;
+            self.faults.check(compiled, &self.templates)?;
+        }
 
         let bytes = [
             input_bindings.iter().map(InputBinding::copied_bytes).sum(),
             output_bindings.iter().map(OutputBinding::copied_bytes).sum(),
         ];
         let start = Instant::now();
-        let results =
-            self.outputs.iter().zip(output_bindings).map(|(output, binding)| output.finish(&compiled.context, binding));
-        let results = results.collect();
+        let mut results = Vec::with_capacity(self.outputs.len());
+        for (position, (output, binding)) in self.outputs.iter().zip(output_bindings).enumerate() {
+            results.push(output.finish(&compiled.context, binding, call.take_buffer(position, output.bytes))?);
+        }
         if let (Some(timing), Some(events)) = (timing, call.events) {
             events.extend(timing.events(&recording.steps, &compiled.infos, [staging, start.elapsed()], bytes)?);
         }
         recording.dispatches.arguments_are_copied();
-        results
+        Ok(results)
     }
+}
 
-    fn stats(&self) -> PlanStats {
-        let ports = self.inputs.iter().map(Input::device_bytes).chain(self.outputs.iter().map(Output::device_bytes));
-        let arguments = self.recordings.iter().map(|recording| recording.dispatches.argument_bytes());
-        let scratch = self.arena.capacity() + ports.chain(arguments).sum::<usize>();
-        let dispatches = self.templates.of_steps(&self.compiled).map(|template| template.launches.len()).sum();
-        let mut stats = PlanStats::new(self.compiled.weights.bytes(), scratch, Some(dispatches));
-        stats.live_bytes = Some(self.live_bytes);
-        stats
-    }
+/// Where each port is in one run.
+fn regions(inputs: &[InputBinding], outputs: &[OutputBinding]) -> Vec<Region> {
+    let buffers = inputs.iter().map(|input| &input.buffer).chain(outputs.iter().map(|output| &output.buffer));
+    buffers.map(|buffer| buffer.region()).collect()
 }
 
 fn arena(compiled: &CompiledGraph, bytes: usize) -> Result<Buffer, Error> {

@@ -9,6 +9,7 @@ use ferrule_runtime::schedule::Storage;
 use super::aliases::Alias;
 use super::arena::ArenaLayout;
 use super::faults::FaultReports;
+use super::repeat::RecordedPasses;
 use super::submissions::{StepWork, Submission, split_into_submissions};
 use super::templates::StepTemplates;
 use super::timing::Timing;
@@ -17,6 +18,7 @@ use crate::driver::{Commands, Region};
 use crate::error::Result;
 use crate::executable::CompiledGraph;
 use crate::lower::Slot;
+use crate::shader::Launch;
 
 /// What gives slots their addresses.
 pub(super) struct Addresses<'a> {
@@ -28,6 +30,24 @@ pub(super) struct Addresses<'a> {
 }
 
 impl Addresses<'_> {
+    /// The launches of all steps, and the work of each step.
+    pub(super) fn launches(
+        &self,
+        compiled: &CompiledGraph,
+        templates: &StepTemplates,
+        aliases: &[Alias],
+    ) -> (Vec<Launch>, Vec<StepWork>) {
+        let mut launches = Vec::new();
+        let mut steps = Vec::new();
+        for (step, template) in templates.of_steps(compiled).enumerate() {
+            let place = |region| self.of(compiled, aliases, step, Slot::of(region));
+            let start = launches.len();
+            launches.extend(template.launches.iter().map(|launch| launch.moved(place)));
+            steps.push(StepWork { cost: template.cost, launches: start..launches.len() });
+        }
+        (launches, steps)
+    }
+
     fn of(&self, compiled: &CompiledGraph, aliases: &[Alias], step: usize, slot: Slot) -> Region {
         let CompiledGraph { schedule, weights, steps, .. } = compiled;
         let in_arena = |range: Range<usize>| self.arena.part(range.start, range.len());
@@ -105,6 +125,8 @@ pub(super) struct Recording {
     pub(super) rest: Vec<Commands>,
     /// Made for the first profile.
     pub(super) timing: Option<Timing>,
+    /// Made when it first runs as the body of a loop.
+    pub(super) passes: Option<RecordedPasses>,
 }
 
 impl Recording {
@@ -115,19 +137,13 @@ impl Recording {
         aliases: Vec<Alias>,
     ) -> Result<Self> {
         let device = &compiled.context.device;
-        let mut launches = Vec::new();
-        let mut steps = Vec::new();
-        for (step, template) in templates.of_steps(compiled).enumerate() {
-            let place = |region| addresses.of(compiled, &aliases, step, Slot::of(region));
-            let start = launches.len();
-            launches.extend(template.launches.iter().map(|launch| launch.moved(place)));
-            steps.push(StepWork { cost: template.cost, launches: start..launches.len() });
-        }
+        let (launches, steps) = addresses.launches(compiled, templates, &aliases);
         let pipelines = templates.of_steps(compiled).flat_map(|template| template.pipelines.iter().cloned());
         let dispatches = Dispatches::new(device, &launches, pipelines)?;
 
         let may_fail = templates.0.iter().any(|template| template.lookup.is_some());
-        let first_write = if may_fail { aliases.iter().map(|alias| alias.step).min().unwrap_or(0) } else { 0 };
+        let writes = aliases.iter().map(|alias| alias.step).filter(|&step| step < steps.len());
+        let first_write = if may_fail { writes.min().unwrap_or(0) } else { 0 };
         let split = |range| {
             split_into_submissions(&steps, range, &device.adapter.limits, |launch| dispatches.workgroups(launch))
         };
@@ -156,11 +172,15 @@ impl Recording {
         let rest = rest.iter().map(record).collect::<Result<Vec<_>>>()?;
         #[cfg(test)]
         compiled.context.recordings.lock().push(before_writes.len() + rest.len());
-        Ok(Self { key: RecordingKey::of(templates), aliases, dispatches, steps, before_writes, rest, timing: None })
+        let key = RecordingKey::of(templates);
+        Ok(Self { key, aliases, dispatches, steps, before_writes, rest, timing: None, passes: None })
     }
 
     /// Takes the present arguments of `templates`, which have its key.
     pub(super) fn adjust(&mut self, compiled: &CompiledGraph, templates: &StepTemplates) {
+        if templates.0.iter().any(|template| template.varies) {
+            self.passes = None;
+        }
         for (step, template) in
             self.steps.iter_mut().zip(templates.of_steps(compiled)).filter(|(_, template)| template.varies)
         {

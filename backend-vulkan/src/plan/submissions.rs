@@ -28,6 +28,19 @@ pub(super) enum Submission {
     Slice { step: usize, launch: usize, columns: u32, row: u32 },
 }
 
+impl StepWork {
+    /// Its cost in FLOPs.
+    fn weight(&self) -> u64 {
+        let (flops, bytes) = self.cost;
+        if self.launches.is_empty() { 0 } else { flops.saturating_add(bytes.saturating_mul(FLOPS_PER_BYTE)) }
+    }
+}
+
+/// How often one submission may run all of `steps`.
+pub(super) fn runs_per_submission(steps: &[StepWork], limits: &Limits) -> u64 {
+    SUBMISSION_FLOPS * limits.cores as u64 / steps.iter().map(StepWork::weight).fold(1, u64::saturating_add)
+}
+
 /// Groups the steps in `range` into submissions that each stay within the budget, and slices a step that exceeds it.
 /// `workgroups` gives the workgroups of a launch.
 pub(super) fn split_into_submissions(
@@ -40,8 +53,8 @@ pub(super) fn split_into_submissions(
     let mut submissions = Vec::new();
     let mut spent = 0u64;
     for step in range {
-        let StepWork { cost: (flops, bytes), launches } = &steps[step];
-        let cost = if launches.is_empty() { 0 } else { flops.saturating_add(bytes.saturating_mul(FLOPS_PER_BYTE)) };
+        let launches = &steps[step].launches;
+        let cost = steps[step].weight();
         spent = spent.saturating_add(cost);
         match submissions.last_mut() {
             Some(Submission::Steps(submission)) if spent <= budget => submission.end = step + 1,

@@ -84,6 +84,7 @@ pub(super) struct StepTemplate {
 }
 
 /// The templates of a schedule.
+#[derive(Default)]
 pub(super) struct StepTemplates(pub(super) Vec<StepTemplate>);
 
 impl StepTemplates {

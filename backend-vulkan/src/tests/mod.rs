@@ -48,6 +48,7 @@ fn with_tiles(vulkan: &Vulkan, choose: impl FnOnce(&mut Context)) -> Vulkan {
         id: shared.id.clone(),
         device: shared.device.clone(),
         pipelines: shared.pipelines.clone(),
+        weights: Default::default(),
         tiles: shared.tiles.clone(),
         coopmat_tiles: shared.coopmat_tiles.clone(),
         conv_tiles: shared.conv_tiles.clone(),

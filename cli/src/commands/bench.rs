@@ -122,9 +122,13 @@ impl<'a> Bench<'a> {
         Ok(Self { flags, workload, session, load_time })
     }
 
+    pub(super) fn stream(&self) -> Result<Stream> {
+        Ok(Stream::new(&self.session, &self.flags.model.stream.state)?)
+    }
+
     pub(super) fn measure(&self, inputs: &Inputs) -> Result<Measurement> {
         let input_shapes = inputs.iter().map(|(name, tensor)| (name.clone(), tensor.shape().clone())).collect();
-        let mut stream = Stream::new(&self.session, &self.flags.model.stream.state)?;
+        let mut stream = self.stream()?;
         Ok(Measurement {
             input_shapes,
             timing: measure::time_steps(&mut stream, inputs, self.flags.warmup, self.flags.runs)?,

@@ -46,7 +46,6 @@ fn kind(device: &DeviceInfo) -> &'static str {
         DeviceKind::DiscreteGpu => "discrete GPU",
         DeviceKind::IntegratedGpu => "integrated GPU",
         DeviceKind::SoftwareGpu => "software GPU",
-        DeviceKind::Several => "several devices",
         _ => "other",
     }
 }

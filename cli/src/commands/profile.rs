@@ -41,7 +41,7 @@ pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
     let mut breakdowns = Vec::new();
     for inputs in &bench.workload.input_sets {
         let measurement = bench.measure(inputs)?;
-        let breakdown = measure::breakdown(&bench.session, inputs)?;
+        let breakdown = measure::breakdown_of_steps(&mut bench.stream()?, inputs)?;
         if json {
             json::print(&ProfileJson::new(&bench, &measurement, &breakdown))?;
         } else {

@@ -3,7 +3,7 @@
 //! The activations are 8-bit values minus a zero point, and `Σ (x − zero)·w = Σ x·w − zero·Σ w`. The last sum is a
 //! constant for each output channel. Sums wrap, so this is exact. A convolution is then padded with its zero point.
 
-use ferrule_graph::rewrite::{Rewriter, extract, replace_deferring};
+use ferrule_graph::rewrite::{Rewriter, replace_deferring};
 use ferrule_graph::tensor_core::HostBuffer;
 use ferrule_graph::{BinaryOp, DType, Graph, Instr, Node, Op, Result, Size, Tensor, Var, View, interpret};
 
@@ -162,7 +162,7 @@ impl<'g> Int8MatMul<'g> {
 fn narrowed(graph: &Graph, weight: Node<'_>, limit: i8) -> Option<Tensor> {
     let high = i16::from(limit);
     let low = if limit == i8::MAX { -128 } else { -i16::from(limit) };
-    let wide = interpret(&extract(graph, &[], &[weight.value()]), &[]).ok()?.pop()?;
+    let wide = interpret(&graph.subgraph(&[], &[weight.value()]), &[]).ok()?.pop()?;
     let constants =
         || weight.inputs().filter_map(|input| if let Op::Constant(own) = input.op() { Some(own) } else { None });
     let values = wide.values::<i16>().ok()?;

@@ -5,7 +5,10 @@ mod gelu;
 mod half_casts;
 mod hoist;
 mod int8;
+mod key_bounds;
+mod kv_cache;
 mod legalize;
+mod lookups;
 mod norms;
 mod pattern;
 mod rope;
@@ -16,6 +19,8 @@ mod weights;
 
 pub use half_casts::fold_half_casts;
 pub use int8::use_int8_matmul;
+pub use key_bounds::add_key_bounds;
+pub use kv_cache::read_half_caches;
 pub use legalize::legalize;
 pub use storage::lower_storage_types;
 pub use weights::weights;
@@ -37,6 +42,7 @@ pub const CANONICAL: &[Pass] = &[
     Pass { name: "gelu", run: gelu::recognize },
     Pass { name: "rotary", run: rope::recognize },
     Pass { name: "attention", run: attention::recognize },
+    Pass { name: "lookups", run: lookups::widen_afterwards },
     Pass { name: "hoist", run: hoist::hoist_maps },
 ];
 

@@ -33,7 +33,14 @@ impl Schedule {
     ///
     /// It may where nothing reads the input after that step, and in it only a map that writes each element just where
     /// it has read it. A backend that does this must load all operands of an element before it stores any result.
+    ///
+    /// So may each of the [`updates`](Self::updates). One that only appends changes nothing that the input holds, and
+    /// gives the number of steps.
     pub fn overwrites(&self, output: usize, input: usize) -> Option<usize> {
+        if let Some(updates) = self.updates.iter().find(|updates| updates.ports.contains(&(input, output))) {
+            let first_write = self.port_uses.first_writes[output].filter(|_| updates.growth.is_none());
+            return Some(first_write.map_or(self.steps.len(), |(step, _)| step));
+        }
         if self.inputs.get(input)? != self.outputs.get(output)? {
             return None;
         }

@@ -1,7 +1,6 @@
 //! Single kernels taken out of their model, for dumps and for checking tuned candidates.
 
 use ferrule_graph::Result;
-use ferrule_graph::rewrite::extract;
 use ferrule_graph::{Bindings, DType, Graph, Node, Op, Shape, Size, Tensor, Value};
 
 use super::KernelInfo;
@@ -29,7 +28,7 @@ pub fn fused_subgraphs(graph: &Graph) -> Result<Vec<(KernelInfo, Graph)>> {
         inputs.dedup();
         (
             info(&group.nodes),
-            extract(&graph, &inputs, &group.outputs.iter().map(|node| node.value()).collect::<Vec<_>>()),
+            graph.subgraph(&inputs, &group.outputs.iter().map(|node| node.value()).collect::<Vec<_>>()),
         )
     });
     Ok(subgraphs.collect())

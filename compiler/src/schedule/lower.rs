@@ -6,7 +6,6 @@
 
 use std::collections::{HashMap, HashSet};
 
-use ferrule_graph::rewrite::extract;
 use ferrule_graph::{DType, Graph, Instr, Node, Op, Program, Reg, Shape, Size, View};
 
 use super::KernelInfo;
@@ -14,6 +13,7 @@ use super::destination::borders;
 use super::exactness::needs_plain_sums;
 use super::fuse::{Group, program_of, tables_of};
 use super::operand::{channels_last, row_major};
+use super::updates::{self, Update};
 use super::{Buffer, Kernel, Operand, Schedule, Storage};
 
 pub(super) struct Lowering<'g> {
@@ -26,9 +26,13 @@ pub(super) struct Lowering<'g> {
     pub(super) starts: HashMap<usize, Vec<Size>>,
     /// Dense copies that have been made, by the node's index and the order.
     copies: HashMap<(usize, Vec<usize>), Operand>,
+    /// How often nodes and the graph's outputs read each node.
+    reads: Vec<usize>,
+    /// For each node that [updates] an input, by its index, the symbol that says whether it copies that.
+    update_copies: HashMap<usize, Size>,
 }
 
-pub(super) fn lower<'g>(graph: &'g Graph, is_weight: &[bool], groups: &[Group<'g>]) -> Schedule {
+pub(super) fn lower<'g>(graph: &'g Graph, is_weight: &[bool], groups: &[Group<'g>], has_updates: bool) -> Schedule {
     let mut readers = vec![Vec::new(); graph.len()];
     for node in graph.nodes() {
         for (position, input) in node.inputs().enumerate() {
@@ -38,11 +42,27 @@ pub(super) fn lower<'g>(graph: &'g Graph, is_weight: &[bool], groups: &[Group<'g
     let ty = |(_, node): (&str, Node<'_>)| (node.dtype(), node.shape().clone());
     let inputs = graph.inputs().map(ty).collect();
     let outputs = graph.outputs().map(ty).collect();
-    let schedule = Schedule { inputs, outputs, ..Schedule::default() };
-    let mut lowering =
-        Lowering { schedule, places: HashMap::new(), readers, starts: HashMap::new(), copies: HashMap::new() };
+    let mut reads: Vec<usize> = readers.iter().map(Vec::len).collect();
+    for (_, node) in graph.outputs() {
+        reads[node.index()] += 1;
+    }
+    let (found, updates) = if has_updates { updates::find(graph, &reads) } else { Default::default() };
+    let mut lowering = Lowering {
+        schedule: Schedule { inputs, outputs, updates, ..Schedule::default() },
+        places: HashMap::new(),
+        readers,
+        starts: HashMap::new(),
+        copies: HashMap::new(),
+        reads,
+        update_copies: HashMap::new(),
+    };
+    for update in &found {
+        lowering.place_update(update);
+    }
     for (position, (_, node)) in graph.inputs().enumerate() {
-        lowering.place(node, Storage::Input(position), &row_major(node.shape().rank()));
+        let (dtype, stored) = lowering.schedule.inputs[position].clone();
+        let whole = lowering.allocate(Storage::Input(position), dtype, &stored, &row_major(stored.rank()));
+        lowering.places.insert(node.index(), Operand { shape: node.shape().clone(), ..whole });
     }
     for group in groups {
         let node = group.nodes[0];
@@ -53,7 +73,7 @@ pub(super) fn lower<'g>(graph: &'g Graph, is_weight: &[bool], groups: &[Group<'g
         let storage = match node.op() {
             Op::Constant(tensor) => Storage::Constant(tensor.clone()),
             _ if is_weight[node.index()] && needs_kernel() => {
-                Storage::Derived(Box::new(extract(graph, &[], &[node.value()])))
+                Storage::Derived(Box::new(graph.subgraph(&[], &[node.value()])))
             }
             _ => {
                 lowering.group(group);
@@ -69,6 +89,28 @@ pub(super) fn lower<'g>(graph: &'g Graph, is_weight: &[bool], groups: &[Group<'g
 }
 
 impl<'g> Lowering<'g> {
+    /// Puts an update in its output's buffer. If it grows, both of its ports get a capacity.
+    fn place_update(&mut self, &Update { input, output, node, group }: &Update<'g>) {
+        let Schedule { inputs, outputs, updates, .. } = &mut self.schedule;
+        let mut stored = node.shape().clone();
+        if let Some(growth) = &updates[group].growth {
+            inputs[input].1[growth.axis] = growth.old_capacity.clone();
+            stored[growth.axis] = growth.new_capacity.clone();
+            outputs[output].1 = stored.clone();
+        }
+        self.update_copies.insert(node.index(), updates[group].copies.clone());
+        let whole = self.allocate(Storage::Output(output), node.dtype(), &stored, &row_major(stored.rank()));
+        self.places.insert(node.index(), Operand { shape: node.shape().clone(), ..whole });
+    }
+
+    /// Copies the value that a concatenation or a scatter starts from, which an update in place need not do.
+    fn copy_start(&mut self, from: Operand, mut to: Operand, node: Node<'g>) {
+        if let Some(copies) = self.update_copies.get(&node.index()) {
+            to.shape[0] = &to.shape[0] * copies;
+        }
+        self.copy(from, to, node);
+    }
+
     fn group(&mut self, group: &Group<'g>) {
         let node = group.nodes.iter().copied().find(|&node| program_of(node).is_none()).unwrap_or(group.nodes[0]);
         match node.op() {
@@ -120,7 +162,11 @@ impl<'g> Lowering<'g> {
         let whole = self.whole(node, &order_like(&parts, node.shape()));
         for (input, from) in parts.into_iter().enumerate().filter(|(_, from)| from.buffer != whole.buffer) {
             let to = self.part(&whole, node, input);
-            self.copy(from, to, node);
+            if input == 0 {
+                self.copy_start(from, to, node);
+            } else {
+                self.copy(from, to, node);
+            }
         }
         if let Op::Pad { before, value } = node.op() {
             for border in borders(&whole, before, node.input(0).shape()) {
@@ -134,8 +180,17 @@ impl<'g> Lowering<'g> {
     fn scatter(&mut self, node: Node<'g>) {
         let inputs =
             node.inputs().skip(1).map(|input| self.dense(input, &row_major(input.shape().rank()), node)).collect();
-        let output = self.place(node, Storage::Scratch, &row_major(node.shape().rank()));
-        self.copy(self.at(node.input(0)), output.clone(), node);
+        let order = row_major(node.shape().rank());
+        let data = self.at(node.input(0));
+        let output = if self.is_dead_after_read(node.input(0)) && data.is_dense_in(&order) {
+            Operand { offset: data.offset, ..Operand::dense(data.buffer, data.dtype, node.shape(), &order) }
+        } else {
+            let placed = self.places.get(&node.index()).cloned();
+            let output = placed.unwrap_or_else(|| self.allocate(Storage::Scratch, node.dtype(), node.shape(), &order));
+            self.copy_start(data, output.clone(), node);
+            output
+        };
+        self.places.insert(node.index(), output.clone());
         self.schedule.kernels.push(Kernel {
             op: Some(node.op().clone()),
             prologue: None,
@@ -148,6 +203,12 @@ impl<'g> Lowering<'g> {
             needs_plain_sums: false,
             info: info(&[node]),
         });
+    }
+
+    /// Whether the only reader of `node` may overwrite its buffer.
+    fn is_dead_after_read(&self, node: Node<'g>) -> bool {
+        let is_own = updates::unshared(node, &self.reads).is_some_and(|source| !matches!(source.op(), Op::View(_)));
+        is_own && matches!(self.schedule.buffers[self.at(node).buffer].storage, Storage::Scratch)
     }
 
     /// The kernel of a group whose one node that is no map, or else whose first node, is `main`.
@@ -293,6 +354,9 @@ impl<'g> Lowering<'g> {
         let value = self.at(node);
         let order = row_major(node.shape().rank());
         let buffer = &mut self.schedule.buffers[value.buffer];
+        if matches!(buffer.storage, Storage::Output(own) if own == position) {
+            return;
+        }
         let fills_buffer = value.offset == 0 && value.is_dense_in(&order) && buffer.len == Size::product(node.shape());
         if fills_buffer && matches!(buffer.storage, Storage::Scratch) {
             buffer.storage = Storage::Output(position);

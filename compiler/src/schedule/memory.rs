@@ -8,6 +8,10 @@ use ferrule_graph::{Error, Result};
 use super::placement::{LiveRange, place};
 use super::{Operand, Schedule, Storage};
 
+/// On a GPU, each reuse of memory is one more reason for a barrier, and those are most of the time of a small loop's pass.
+/// So up to this total, the buffers of a schedule with updates share none.
+const MAX_UNSHARED_BYTES: usize = 256 << 10;
+
 /// The size of each buffer of a schedule for some sizes, and where the scratch buffers lie in one arena.
 #[derive(Clone, Debug)]
 pub struct MemoryPlan {
@@ -20,6 +24,12 @@ impl MemoryPlan {
     ///
     /// It also checks that every operand lies inside its buffer, so kernels need not.
     pub fn new(schedule: &Schedule, sizes: &Bindings, alignment: usize) -> Result<Self> {
+        Self::with_capacity(schedule, sizes, sizes, alignment)
+    }
+
+    /// Like [`new`](Self::new), but each buffer also has the room that it needs for the sizes `capacity`. The plan then
+    /// serves a KV cache until that has grown so far.
+    pub fn with_capacity(schedule: &Schedule, sizes: &Bindings, capacity: &Bindings, alignment: usize) -> Result<Self> {
         let mut ranges = vec![0..0; schedule.buffers.len()];
         let mut live_ranges: Vec<Option<Range<usize>>> = vec![None; schedule.buffers.len()];
         let steps = schedule.steps().iter().enumerate();
@@ -36,7 +46,8 @@ impl MemoryPlan {
                     Some(live) => live.end = step + 1,
                     first_use => {
                         *first_use = Some(step..step + 1);
-                        ranges[operand.buffer] = 0..sizes.size(len)? * operand.dtype.bytes();
+                        let spare = capacity.size(len).unwrap_or(0);
+                        ranges[operand.buffer] = 0..sizes.size(len)?.max(spare).saturating_mul(operand.dtype.bytes());
                     }
                 }
             }
@@ -45,6 +56,12 @@ impl MemoryPlan {
         for (buffer, live) in live_ranges.into_iter().enumerate() {
             if let (Storage::Scratch, Some(steps)) = (&schedule.buffers[buffer].storage, live) {
                 scratch.push(LiveRange { buffer, steps });
+            }
+        }
+        let total = scratch.iter().map(|live| ranges[live.buffer].len()).fold(0, usize::saturating_add);
+        if !schedule.updates.is_empty() && total <= MAX_UNSHARED_BYTES {
+            for live in &mut scratch {
+                live.steps = 0..schedule.steps().len();
             }
         }
         let arena = place(scratch, &mut ranges, alignment);

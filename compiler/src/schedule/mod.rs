@@ -36,6 +36,7 @@ mod operand;
 mod placement;
 mod prologue;
 mod steps;
+mod updates;
 
 use std::fmt;
 use std::ops::Range;
@@ -48,6 +49,7 @@ pub use isolate::fused_subgraphs;
 pub use kernel::Kernel;
 pub use memory::MemoryPlan;
 pub use operand::Operand;
+pub use updates::{Growth, Updates};
 
 use ferrule_graph::Result;
 
@@ -64,6 +66,8 @@ pub struct Schedule {
     pub inputs: Vec<(DType, Shape<Size>)>,
     /// Those of each output.
     pub outputs: Vec<(DType, Shape<Size>)>,
+    /// The outputs that can be updated in place. Only [`with_updates`](Self::with_updates) finds any.
+    pub updates: Vec<Updates>,
     steps: Vec<Range<usize>>,
     duplicates: Vec<usize>,
     port_uses: in_place::PortUses,
@@ -74,10 +78,24 @@ impl Schedule {
     /// kernel for the node can apply a program to each element before it stores it. Without `fuse`, each node is a
     /// kernel of its own and weights stay as they are, which helps to find a fault.
     pub fn new(graph: &Graph, fuse: bool, takes_epilogue: impl Fn(Node<'_>) -> bool) -> Result<Self> {
+        Self::build(graph, fuse, &takes_epilogue, false)
+    }
+
+    /// Like [`new`](Self::new), but a KV cache, or any other output that is an input with a part appended or replaced,
+    /// can be updated in place.
+    ///
+    /// The schedule has further symbols, which the runtime binds if the executable hands it the [`Updates`]. In turn
+    /// the plan must write an output into the buffer of the input that it [overwrites](Self::overwrites) whenever a
+    /// call offers that.
+    pub fn with_updates(graph: &Graph, fuse: bool, takes_epilogue: impl Fn(Node<'_>) -> bool) -> Result<Self> {
+        Self::build(graph, fuse, &takes_epilogue, true)
+    }
+
+    fn build(graph: &Graph, fuse: bool, takes_epilogue: &dyn Fn(Node<'_>) -> bool, updates: bool) -> Result<Self> {
         let graph = prepared(graph, fuse)?;
         let is_weight = weights(&graph);
-        let groups = fuse::fuse(&graph, &is_weight, fuse.then_some(&takes_epilogue));
-        let mut schedule = lower::lower(&graph, &is_weight, &groups);
+        let groups = fuse::fuse(&graph, &is_weight, fuse.then_some(takes_epilogue));
+        let mut schedule = lower::lower(&graph, &is_weight, &groups, updates);
         if fuse {
             prologue::attach(&mut schedule);
         }

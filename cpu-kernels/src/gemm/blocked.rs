@@ -184,6 +184,40 @@ impl Gemm {
         self.k_blocks[0].1 * self.width()
     }
 
+    /// Like [`multiply`](Self::multiply) for a GEMM of one segment and `f32` weights, but sums only over `part` of K,
+    /// which is not empty.
+    ///
+    /// # Safety
+    /// As for `multiply`.
+    pub(crate) unsafe fn multiply_part(
+        &self,
+        rows: &[*const f32],
+        matrix: PackedRhs,
+        part: Range<usize>,
+        panels: Range<usize>,
+        target: &OutputBlock,
+    ) {
+        let max_k = self.k_blocks[0].1;
+        for (place, panel) in panels.enumerate() {
+            let width = self.padded_width(panel);
+            for start in part.clone().step_by(max_k) {
+                let k = max_k.min(part.end - start);
+                let word = self.panel_start(panel) + start * width;
+                let k_block = KBlock {
+                    segments: &[Segment { start, len: k }],
+                    k,
+                    weights: matrix.at(word).cast(),
+                    ahead: matrix.at(word + k * width).cast(),
+                    ahead_words: width,
+                    continues: start > part.start,
+                    finishes: start + k == part.end,
+                };
+                // SAFETY: the caller upholds this function's contract.
+                unsafe { self.run_k_block(rows, panel, place, &k_block, target) };
+            }
+        }
+    }
+
     /// Multiplies `rows` by some panels of `matrix`, into `target`. Meanwhile it prefetches the weights that come next.
     ///
     /// # Safety

@@ -63,6 +63,25 @@ impl HalfFormat {
         floats.iter().zip(bits()).fold(0, |differences, (float, bits)| differences | (float.to_bits() ^ bits)) == 0
     }
 
+    /// Converts as many elements as `to` has, whose bytes `from` holds.
+    pub fn widen(self, from: &[u8], to: &mut [f32]) {
+        let elements = from.as_chunks::<2>().0;
+        for (to, from) in to.chunks_mut(CHUNK / 8).zip(elements.chunks(CHUNK / 8)) {
+            let mut aligned = [f16::ZERO; CHUNK / 8];
+            for (slot, &bytes) in aligned.iter_mut().zip(from) {
+                *slot = f16::from_ne_bytes(bytes);
+            }
+            match self {
+                Self::F16 => aligned[..to.len()].convert_to_f32_slice(to),
+                Self::Bf16 => {
+                    for (to, bits) in to.iter_mut().zip(aligned) {
+                        *to = f32::from_bits(u32::from(bits.to_bits()) << 16);
+                    }
+                }
+            }
+        }
+    }
+
     pub(super) fn narrow(self, from: &[f32], to: &mut [u16]) {
         match self {
             Self::F16 => bytemuck::cast_slice_mut::<u16, f16>(to).convert_from_f32_slice(from),

@@ -8,7 +8,6 @@ mod batched;
 mod blocked;
 mod blocking;
 mod gemv;
-pub(crate) mod gemv_strided;
 mod half_weights;
 mod microkernel;
 mod pack;

@@ -1,5 +1,7 @@
 //! Scaled dot-product attention.
 
+use std::ops::Range;
+
 use super::checks;
 use super::epilogue::{Epilogue, SliceEpilogue};
 use super::runner::Runner;
@@ -92,17 +94,15 @@ impl Attention {
             queries: queries.layout(),
             keys: keys.layout(),
             values: values.layout(),
-            keys_are_packed: false,
-            values_are_packed: false,
+            half: None,
+            is_prepacked: false,
         };
         let mut workspace = Workspace::default();
         let plan = FlashAttention::new(engine, layout, false, &mut workspace)?;
         let mut keys = KvInput { view: keys, packed: None };
-        if plan.packs_keys() {
-            keys.reserve(FlashAttention::key_packing(layout.keys, engine.level()), &mut workspace);
-        }
         let mut values = KvInput { view: values, packed: None };
-        if plan.packs_values() {
+        if plan.packs() {
+            keys.reserve(FlashAttention::key_packing(layout.keys, engine.level()), &mut workspace);
             values.reserve(FlashAttention::value_packing(layout.values, engine.level()), &mut workspace);
         }
         let scores = ScaleAndMask {
@@ -154,6 +154,11 @@ struct ScaleAndMask {
 }
 
 impl ScoreMod for ScaleAndMask {
+    fn visible_keys(&self, rows: Range<usize>) -> Range<usize> {
+        let last_query = rows.map(|row| row % self.query_count).max().filter(|_| self.causal);
+        0..last_query.map_or(self.key_count, |query| self.key_count - self.query_count + query + 1)
+    }
+
     unsafe fn apply(&self, _thread: usize, region: &Region, scores: Plane, multiply: &dyn Fn(&OutputBlock)) {
         multiply(&OutputBlock::new(scores, PostOps { scale: Some(Term::Number(self.scale)), ..PostOps::default() }));
         if !self.causal {

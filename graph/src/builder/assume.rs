@@ -74,7 +74,9 @@ impl Builder {
     #[doc(alias("specialise", "specialize"))]
     pub fn fix_size(&self, size: &Size) -> Result<i64> {
         let size = self.simplify(size);
-        let value = size.known().or_else(|| self.size_in_example(&size)).ok_or(Error::NeedsExample)?;
+        let value = size.known().or_else(|| self.size_in_example(&size));
+        self.check_example()?;
+        let value = value.ok_or(Error::NeedsExample)?;
         self.assume_equal(size, value);
         Ok(value)
     }
@@ -95,7 +97,8 @@ impl Builder {
     }
 
     pub(super) fn display_size(&self, size: &Size) -> Size {
-        self.size_in_example(size).map_or_else(|| size.clone(), Size::from)
+        let value = self.0.borrow().example.as_ref().and_then(|(_, sizes)| size.eval(sizes));
+        value.map_or_else(|| size.clone(), Size::from)
     }
 
     pub(super) fn simplify_shape(&self, shape: &[Size]) -> Shape<Size> {
@@ -113,10 +116,6 @@ impl Builder {
         let a = self.simplify(a);
         let b = self.simplify(b);
         Some(if b.complexity() < a.complexity() { b } else { a })
-    }
-
-    fn size_in_example(&self, size: &Size) -> Option<i64> {
-        size.eval(&self.0.borrow().example.as_ref()?.1)
     }
 
     /// Whether the relation `usual` holds. Adds a guard unless that is proved.

@@ -31,8 +31,13 @@ impl Var<'_> {
         if value.is_constant() {
             return Ok(g.checked_shape([value.fix_value()?.at(0).to_i64().into()].into())?[0].clone());
         }
+        let known = g.0.borrow().bound_sizes.get(&value.value).cloned();
+        if let Some(size) = known {
+            return Ok(g.simplify(&size));
+        }
         let size = g.deferred_symbol();
-        g.bind_in_example(&[g.push(Op::BindDim(size.clone()), &[value], placeholder_type())?])?;
+        g.bind_when_needed(&[g.push(Op::BindDim(size.clone()), &[value], placeholder_type())?]);
+        g.0.borrow_mut().bound_sizes.insert(value.value, size.clone());
         Ok(size)
     }
 }
@@ -138,7 +143,7 @@ impl Builder {
             self.push(Op::TupleElement { index, shape: shape.clone() }, &[node], Type::new(dtype, shape))
         };
         let results = types.into_iter().enumerate().map(result).collect::<Result<Vec<_>>>()?;
-        self.bind_in_example(&results)?;
+        self.bind_when_needed(&results);
         Ok(results)
     }
 
@@ -146,14 +151,6 @@ impl Builder {
         let id = self.0.borrow().graph.symbols;
         self.0.borrow_mut().graph.deferred_symbols.insert(id);
         self.symbol(&format!("size{id}"))
-    }
-
-    fn bind_in_example(&self, vars: &[Var<'_>]) -> Result<()> {
-        let has_example = self.0.borrow().example.is_some();
-        if has_example {
-            self.eval_on_example(vars)?;
-        }
-        Ok(())
     }
 }
 

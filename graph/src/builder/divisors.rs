@@ -1,4 +1,4 @@
-//! Makes a division of integers by zero an error.
+//! Checks that run with the graph, such as the one that makes a division of integers by zero an error.
 //!
 //! No backend reports that by itself, but every one reports a gather index that is out of range. So the check is a
 //! gather from a table of one element, with index 1 where the divisor is zero. The gather's origin holds the error
@@ -24,12 +24,18 @@ impl Var<'_> {
 
     /// The same value, but a call fails if any of `divides_by_zero`, which has its shape, is true.
     pub(super) fn failing_where(self, divides_by_zero: Self) -> Result<Self> {
+        self.asserting_not(divides_by_zero, DIVISION_BY_ZERO)
+    }
+
+    /// The same value, but a call that needs it fails with `message` if any of `is_wrong` is true. The two broadcast.
+    #[doc(alias = "assert")]
+    pub fn asserting_not(self, is_wrong: Self, message: &str) -> Result<Self> {
         let g = self.builder;
         let table = g.constant(Tensor::vector(vec![true]));
-        let index = divides_by_zero.cast(DType::I32)?;
+        let index = is_wrong.cast(DType::I32)?;
         let origins = g.0.borrow().origins.clone();
         let origin = origins.first().cloned().unwrap_or_else(|| Origin::new(format!("%{}", self.index()), "Div"));
-        g.set_origin(origin.asserting(DIVISION_BY_ZERO));
+        g.set_origin(origin.asserting(message));
         let has_passed = table.gather(0, index);
         g.set_origins(&origins);
         has_passed?.select(self, self)

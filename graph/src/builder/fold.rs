@@ -1,10 +1,8 @@
-//! Constant folding, and evaluating a value on the example when the graph's structure depends on it.
+//! Constant folding.
 
-use std::collections::BTreeSet;
-
-use super::{Builder, BuilderState, Var};
-use crate::interpreter::{evaluate, evaluate_ancestors};
-use crate::{Bindings, DType, Error, Node, Op, Result, Size, Tensor, Type, Value, limits};
+use super::{Builder, Var};
+use crate::interpreter::evaluate;
+use crate::{Bindings, DType, Op, Result, Size, Tensor, Type, limits};
 
 /// Results of up to this many elements are always folded.
 pub(super) const MAX_SMALL_ELEMENTS: i64 = 4096;
@@ -33,18 +31,21 @@ impl Builder {
         let elements = ty.elements().unwrap_or(i64::MAX);
         let read = inputs.iter().filter_map(|input| input.read(|node| node.ty.elements())).max().unwrap_or(0);
         let steps = match op {
-            Op::MatMul => elements.saturating_mul(inputs[0].size(-1)?.known().unwrap_or(0)),
             Op::Conv { windows, .. } | Op::Pool { windows, .. } => {
                 let padding = Size::product(&windows.iter().map(|w| &w.before + &w.after + 1).collect::<Vec<_>>());
                 elements.saturating_mul(read.max(padding.known().unwrap_or(0)))
             }
-            Op::QuantizedMatMul { .. } | Op::Attention { .. } => elements.saturating_mul(read),
+            Op::MatMul | Op::QuantizedMatMul { .. } | Op::Attention { .. } => {
+                let shapes: Vec<_> = inputs.iter().map(|input| input.shape()).collect();
+                let shapes: Vec<&[Size]> = shapes.iter().map(|shape| &shape[..]).collect();
+                op.multiply_adds(&shapes, &ty.shape).known().unwrap_or(i64::MAX)
+            }
             _ => elements.max(read),
         };
         let worthwhile = match op {
             Op::Formula { .. } | Op::Custom(_) => false,
             _ if self.0.borrow().defers_weights => elements <= MAX_SMALL_ELEMENTS,
-            Op::View(_) => elements <= MAX_SMALL_ELEMENTS,
+            Op::View(_) | Op::Unpack { .. } => elements <= MAX_SMALL_ELEMENTS,
             _ if op.is_widening() => elements <= MAX_SMALL_ELEMENTS,
             Op::Map(_) if ty.dtype == DType::I16 && inputs.iter().all(|input| input.dtype().bits() == 8) => {
                 elements <= MAX_SMALL_ELEMENTS
@@ -66,85 +67,12 @@ impl Builder {
         let tensors = inputs.iter().map(|input| input.fix_value()).collect::<Result<Vec<_>>>()?;
         evaluate(op, &tensors, ty, &Bindings::default()).map(Some)
     }
-
-    /// Evaluates `vars` on the example with the interpreter, which also binds their data-dependent symbols.
-    pub(super) fn eval_on_example(&self, vars: &[Var<'_>]) -> Result<Vec<Tensor>> {
-        let BuilderState { graph, example, evaluated, .. } = &mut *self.0.borrow_mut();
-        let mut unbound = Bindings::default();
-        let bindings = example.as_mut().map_or(&mut unbound, |(_, bindings)| bindings);
-        // Cache small values, so that the next evaluation need not start from the inputs again.
-        let mut small = Vec::new();
-        let keep = |node: Node<'_>, tensor: &Tensor, _: &Bindings| {
-            if tensor.len() <= MAX_SMALL_ELEMENTS as usize && !node.op().is_control_flow() {
-                small.push((node.value(), tensor.clone()));
-            }
-            Ok(())
-        };
-        let roots: Vec<Value> = vars.iter().map(|var| var.value).collect();
-        let tensors = evaluate_ancestors(graph, evaluated, &roots, bindings, keep)?;
-        evaluated.extend(small);
-        evaluated.extend(roots.into_iter().zip(tensors.iter().cloned()));
-        Ok(tensors)
-    }
 }
 
 impl Var<'_> {
     /// Whether the value is the same in every call, and known now.
     pub fn is_constant(self) -> bool {
         self.builder.0.borrow().constant[self.value.0]
-    }
-
-    /// The value of a tensor, now, while the graph is built. Use it to read a constant, or a value on which the graph's
-    /// structure depends, such as a list of axes.
-    ///
-    /// A value that is not constant is computed from the builder's example. The graph is then specialised: it is valid
-    /// only for calls with the same values of the inputs and sizes that this one is computed from.
-    ///
-    /// # Errors
-    /// [`Error::NeedsExample`] if it depends on an input and the builder has no example.
-    ///
-    /// ```
-    /// # use ferrule_graph::*;
-    /// let g = Builder::new();
-    /// let x = g.constant(Tensor::vector(vec![1, 2]));
-    /// assert_eq!((x * 3)?.fix_value()?.to_vec::<i32>()?, [3, 6]);
-    /// assert!(matches!(g.input("y", DType::I32, [2])?.fix_value(), Err(Error::NeedsExample)));
-    /// # Ok::<(), Error>(())
-    /// ```
-    #[doc(alias("specialise", "specialize"))]
-    pub fn fix_value(self) -> Result<Tensor> {
-        if self.is_constant() {
-            return self.constant_value();
-        }
-        let needed = {
-            let BuilderState { graph, fixed, .. } = &*self.builder.0.borrow();
-            graph.ancestors(&[self.value], |value| fixed.contains(&value))
-        };
-        for size in self.sizes_in(&needed) {
-            self.builder.fix_size(&size)?;
-        }
-        {
-            let BuilderState { graph, example, fixed, .. } = &mut *self.builder.0.borrow_mut();
-            for value in &needed {
-                let Ok(position) = graph.inputs.binary_search_by_key(value, |input| input.value) else { continue };
-                let input = &mut graph.inputs[position];
-                input.pinned = example.as_ref().ok_or(Error::NeedsExample)?.0.get(&input.name).cloned();
-            }
-            fixed.extend(needed);
-        }
-        Ok(self.builder.eval_on_example(&[self])?.remove(0))
-    }
-
-    /// The symbolic sizes in the nodes of `values`.
-    fn sizes_in(self, values: &BTreeSet<Value>) -> Vec<Size> {
-        let nodes = &mut self.builder.0.borrow_mut().graph.nodes;
-        let mut sizes = Vec::new();
-        for value in values {
-            let node = &mut nodes[value.0];
-            let own = node.op.sizes_mut().into_iter().chain(node.ty.shape.iter_mut());
-            sizes.extend(own.filter(|size| size.known().is_none()).map(|size| size.clone()));
-        }
-        sizes
     }
 
     /// This value and those that it is a view or a widening of, ending with the one that is neither.
@@ -161,7 +89,7 @@ impl Var<'_> {
         self.view_chain().filter_map(|var| var.read(|node| node.ty.elements())).min().unwrap_or(0)
     }
 
-    fn constant_value(self) -> Result<Tensor> {
+    pub(super) fn constant_value(self) -> Result<Tensor> {
         let mut tensors = Vec::new();
         for var in self.view_chain().collect::<Vec<_>>().into_iter().rev() {
             tensors = vec![var.read(|node| evaluate(&node.op, &tensors, &node.ty, &Bindings::default()))?];

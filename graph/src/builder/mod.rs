@@ -1,8 +1,10 @@
 //! Building graphs. Every method checks its types and shapes, so a mistake fails at the call that makes it.
 
 mod assume;
+mod broadcasts;
 mod control;
 mod divisors;
+mod example;
 mod fold;
 mod formula;
 mod indexing;
@@ -13,12 +15,13 @@ mod reuse;
 mod views;
 
 use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::fmt;
 use std::hash::{BuildHasher, Hash, Hasher};
 
 use smallvec::{SmallVec, smallvec};
 
+pub(crate) use broadcasts::OpenGraph;
 pub(crate) use fold::is_static;
 pub use formula::{Expr, Formula, IntoExpr, Table};
 pub use layers::*;
@@ -57,12 +60,35 @@ struct BuilderState {
     example: Option<(Example, Bindings)>,
     /// The values that nodes have for the example, where they were needed.
     evaluated: HashMap<Value, Tensor>,
+    /// The results of the control flow that has not been run on the example yet, in order.
+    unbound: VecDeque<Vec<Value>>,
+    /// Why running it failed, until a method can report that.
+    example_failure: Option<Error>,
+    /// The symbol that each value has been [bound](Var::to_size) to.
+    bound_sizes: HashMap<Value, Size>,
+    assumptions: Assumptions,
+    /// The broadcasts in which either size may be 1, if there are any.
+    open_broadcasts: Option<Vec<broadcasts::OpenBroadcast>>,
     /// The nodes whose sizes and inputs have been [fixed](Var::fix_value).
     fixed: HashSet<Value>,
     /// Whether work on large constants stays in the graph instead of being folded.
     defers_weights: bool,
     /// The steps spent on constant folding, less the allowance for the constants that were added.
     folded: i64,
+}
+
+/// What a builder does where it cannot prove a relation between sizes, and has no example to look it up in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Assumptions {
+    /// It assumes the usual case, except that a size of 1 still broadcasts. This suits a graph that is its own
+    /// [`Source`](crate::Source).
+    #[default]
+    Broadcasting,
+    /// It assumes the usual case. This suits a source that builds another graph when a guard fails.
+    Usual,
+    /// Likewise, but callers should [avoid](Builder::speculates) the guards that only make the graph faster.
+    Fewest,
 }
 
 /// What identifies a node, with a cached hash so that growing the table does not compute it again.
@@ -86,11 +112,23 @@ impl Builder {
         Self::default()
     }
 
+    /// An empty graph that makes these assumptions.
+    pub fn assuming(assumptions: Assumptions) -> Self {
+        Self(RefCell::new(BuilderState { assumptions, ..BuilderState::default() }))
+    }
+
+    /// Whether a caller should assume the usual case, behind a guard, where it could also build a slower form that
+    /// holds in every case.
+    pub fn speculates(&self) -> bool {
+        self.0.borrow().assumptions != Assumptions::Fewest
+    }
+
     /// An empty graph that must be valid for the inputs `example`. A relation between sizes that cannot be proved is
     /// evaluated on them.
     pub fn for_example(example: &Example) -> Self {
         Self(RefCell::new(BuilderState {
             example: Some((example.clone(), Bindings::default())),
+            assumptions: Assumptions::Usual,
             ..BuilderState::default()
         }))
     }
@@ -105,7 +143,7 @@ impl Builder {
         };
         let fact = |guard: &Guard| (guard.left.clone(), guard.relation, guard.right.clone());
         let assumed = graph.guards.iter().map(fact).collect();
-        Self(RefCell::new(BuilderState { graph, assumed, ..BuilderState::default() }))
+        Self(RefCell::new(BuilderState { graph, assumed, assumptions: Assumptions::Usual, ..BuilderState::default() }))
     }
 
     /// A new symbolic size (a dynamic dimension), which an input's shape binds in each call. The name is only for
@@ -197,6 +235,7 @@ impl Builder {
     /// Makes `var` the next output.
     pub fn output(&self, name: &str, var: Var<'_>) -> Result<()> {
         self.own(&[var])?;
+        self.check_example()?;
         self.0.borrow_mut().graph.outputs.push((name.into(), var.value));
         Ok(())
     }
@@ -213,7 +252,11 @@ impl Builder {
 
     /// The graph, without the nodes that no output needs.
     pub fn finish(self) -> Graph {
-        self.0.into_inner().graph.pruned()
+        let BuilderState { graph, open_broadcasts, .. } = self.0.into_inner();
+        match open_broadcasts {
+            Some(broadcasts) => OpenGraph::new(graph.pruned(), broadcasts).usual(),
+            None => graph.pruned(),
+        }
     }
 
     fn own(&self, vars: &[Var<'_>]) -> Result<()> {
@@ -224,6 +267,7 @@ impl Builder {
     /// Adds a node whose type the caller has worked out and checked.
     pub(crate) fn push(&self, op: Op, inputs: &[Var<'_>], ty: Type) -> Result<Var<'_>> {
         self.own(inputs)?;
+        self.check_example()?;
         let stored = inputs.iter().map(|input| input.dtype()).chain([ty.dtype]).find(|dtype| dtype.is_storage());
         if let Some(dtype) = stored
             && !op.takes_storage_types()

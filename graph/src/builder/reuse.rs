@@ -1,5 +1,6 @@
 //! Building from other graphs: whole ones, and single nodes for passes outside this crate.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 
 use smallvec::SmallVec;
@@ -8,7 +9,7 @@ use super::{Builder, Var};
 use crate::decompose::{decompose, define};
 use crate::error::ensure;
 use crate::ir::NodeData;
-use crate::size::Relation;
+use crate::size::{Guard, Relation};
 use crate::validate::requirements;
 use crate::{DType, Error, Graph, Op, Origin, RandomState, Result, Shape, Size, Type, Value, View};
 
@@ -32,15 +33,15 @@ impl Builder {
         self.checked_node(op, inputs, Type::new(dtype, shape), |input| input)
     }
 
-    /// Like [`node`](Self::node), for a kernel that widens its inputs as it loads them: `F16` for a result of `F32`,
-    /// and `U8` or `I8` for a result of `I32`.
+    /// Like [`node`](Self::node), for a kernel that widens its inputs as it loads them: `F16` or `BF16` for a result of
+    /// `F32`, and `U8` or `I8` for a result of `I32`.
     ///
     /// A backend makes such nodes in its own part of a graph, just before it schedules it. The interpreter, modules
     /// and other backends do not take them.
     pub fn mixed_precision_node(&self, op: Op, inputs: &[Var<'_>], ty: Type) -> Result<Var<'_>> {
         let result = ty.dtype;
         self.checked_node(op, inputs, ty, |input| match (input, result) {
-            (DType::F16, DType::F32) => DType::F32,
+            (DType::F16 | DType::BF16, DType::F32) => DType::F32,
             (DType::U8 | DType::I8, DType::I32) => DType::I16,
             _ => input,
         })
@@ -80,7 +81,7 @@ impl Builder {
         Ok(())
     }
 
-    /// Adds the nodes of `graph`, which has no [control flow](Op::is_control_flow), and gives its outputs.
+    /// Adds the nodes of `graph`, which has no branch and no loop, and gives its outputs.
     ///
     /// Each input of `graph` is the value that `given` returns for its name. If there is none, it is this graph's input
     /// of that name, which is added if need be. The names of the source nodes are prefixed with `prefix`.
@@ -132,7 +133,8 @@ impl Builder {
         for symbol in graph.inputs.iter().flat_map(|input| &input.declared).flat_map(Size::symbols) {
             sizes.entry(symbol.id).or_insert_with(|| self.symbol(&symbol.name));
         }
-        let own = |size: &Size| size.substitute(&|symbol| sizes.get(&symbol.id).cloned());
+        let sizes = RefCell::new(sizes);
+        let own = |size: &Size| size.substitute(&|symbol| sizes.borrow().get(&symbol.id).cloned());
         let own_shape = |shape: &Shape<Size>| -> Shape<Size> { shape.iter().map(own).collect() };
 
         let mut copies = HashMap::new();
@@ -153,12 +155,29 @@ impl Builder {
             );
             copies.insert(input.value, var);
         }
-        for guard in &graph.guards {
-            self.assume(&own(&guard.left), guard.relation, &own(&guard.right))?;
-        }
+        // Each guard is assumed as soon as all its symbols stand for sizes of this graph.
+        let mut waiting: Vec<&Guard> = graph.guards.iter().collect();
+        let mut assume_guards = || -> Result<()> {
+            let is_ready = |guard: &mut &Guard| {
+                Size::symbols_in([&guard.left, &guard.right]).iter().all(|own| sizes.borrow().contains_key(&own.id))
+            };
+            for guard in waiting.extract_if(.., is_ready) {
+                self.assume(&own(&guard.left), guard.relation, &own(&guard.right))?;
+            }
+            Ok(())
+        };
+        assume_guards()?;
         for node in graph.nodes().filter(|node| *node.op() != Op::Input) {
             let renamed = |origin: &Origin| origin.renamed(format!("{prefix}{}", origin.name()));
             self.set_origins(&node.origins().iter().map(renamed).collect::<Vec<_>>());
+            if let Op::BindDim(size) = node.op()
+                && let Some(symbol) = size.as_symbol()
+            {
+                let bound = copies[&node.input(0).value()].to_size()?;
+                sizes.borrow_mut().insert(symbol.id, bound);
+                assume_guards()?;
+                continue;
+            }
             let mut op = node.op().clone();
             for size in op.sizes_mut() {
                 *size = own(size);

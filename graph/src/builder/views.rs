@@ -28,6 +28,9 @@ impl Builder {
         if a == 1 || b == 1 {
             return Some(a * b);
         }
+        if self.may_stretch(&a, &b) || self.may_stretch(&b, &a) {
+            return Some(self.open_broadcast(a, b));
+        }
         if let Some(common) = self.unified(&a, &b) {
             Some(common)
         } else if self.assume_equal(&a, 1) {
@@ -160,10 +163,11 @@ impl Var<'_> {
     pub fn broadcast_to(self, shape: impl IntoIterator<Item: Into<Size>>) -> Result<Self> {
         let g = self.builder;
         let shape = g.checked_shape(sizes(shape))?;
+        let stretched = self.stretched(&shape)?;
         let fits = |(own, size): (&Size, &Size)| *own == 1 || g.assume_equal(own, size) || g.assume_equal(own, 1);
-        let all_fit = self.rank() <= shape.rank() && self.shape().iter().rev().zip(shape.iter().rev()).all(fits);
+        let all_fit = self.rank() <= shape.rank() && stretched.shape().iter().rev().zip(shape.iter().rev()).all(fits);
         ensure!(all_fit, "cannot broadcast {} to {}", self.display_shape(), g.display_shape(&shape));
-        self.ready_to_broadcast(&shape)?.view(View::Broadcast, shape)
+        stretched.ready_to_broadcast(&shape)?.view(View::Broadcast, shape)
     }
 
     /// The `len` indices `start, start + step, …` along `axis`, all of which must exist.
@@ -227,13 +231,14 @@ impl Var<'_> {
 
     /// Writes the constant 1 for each size that is only assumed to be 1, since only such axes repeat.
     pub(super) fn ready_to_broadcast(self, target: &[Size]) -> Result<Self> {
-        let mut shape = self.shape();
+        let stretched = self.stretched(target)?;
+        let mut shape = stretched.shape();
         for (size, target) in shape.iter_mut().rev().zip(target.iter().rev()) {
             if *size != 1 && size != target && *target != 1 && !self.builder.assume_equal(&*size, target) {
                 *size = Size::ONE;
             }
         }
-        self.view(View::Reshape, shape)
+        stretched.view(View::Reshape, shape)
     }
 
     /// Adds a view that the caller has checked, unless it changes nothing.

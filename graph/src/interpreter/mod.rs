@@ -26,7 +26,13 @@ pub fn interpret(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         inputs.insert(position, RandomState::fresh().to_tensor());
         return interpret(graph, &inputs);
     }
-    interpret_bound(graph, inputs, &graph.bind(inputs)?)
+    match (graph.bind(inputs), &graph.open) {
+        (Err(_), Some(open)) if inputs.len() == graph.inputs().len() => {
+            let example = graph.inputs().map(|(name, _)| name.to_owned()).zip(inputs.iter().cloned()).collect();
+            interpret(&open.for_example(&example)?, inputs)
+        }
+        (sizes, _) => interpret_bound(graph, inputs, &sizes?),
+    }
 }
 
 /// Like [`interpret`] with sizes that are already bound, as they are for a part of a larger graph.
@@ -116,6 +122,7 @@ fn compute(op: &Op, inputs: &[Tensor], ty: &Type, bindings: &Bindings) -> Result
         Op::Concat { axis } => movement::concat(inputs, *axis, shape),
         Op::Gather { axis } => movement::gather(&inputs[0], &inputs[1], *axis, shape),
         Op::Scatter { axis, combine } => movement::scatter(&inputs[0], &inputs[1], &inputs[2], *axis, *combine),
+        Op::Unpack { format, part } => Ok(format.unpack(&inputs[0], *part)?.reshape(shape)?),
         Op::Conv { .. } | Op::Pool { .. } | Op::QuantizedMatMul { .. } | Op::Attention { .. } | Op::Custom(_) => {
             composite(op, inputs, dtype, &shape, bindings)
         }

@@ -48,6 +48,11 @@ impl Control {
         }
     }
 
+    /// The number of carried values, if it is a loop.
+    pub fn carried(&self) -> Option<usize> {
+        if let ControlKind::Loop { carried, .. } = *self.0 { Some(carried) } else { None }
+    }
+
     /// Runs the branch or loop on the node's `inputs`, and returns its results. This is all that an executor needs to
     /// implement control flow.
     ///

@@ -11,7 +11,8 @@ mod program;
 mod scalar_op;
 mod subgraph;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
@@ -26,6 +27,7 @@ pub use origin::Origin;
 pub use program::{Instr, Program, Reg};
 pub use scalar_op::{BinaryOp, UnaryOp};
 
+use crate::builder::OpenGraph;
 use crate::error::ensure;
 use crate::size::Guard;
 use crate::{Argument, Bindings, DType, Result, Shape, Size, Tensor};
@@ -94,6 +96,8 @@ pub struct Graph {
     pub(crate) symbols: usize,
     /// The ids of the symbols that control-flow nodes bind while the graph runs.
     pub(crate) deferred_symbols: BTreeSet<usize>,
+    /// If it assumes that free sizes which it broadcasts are equal, the form from which it is built for other calls.
+    pub(crate) open: Option<Arc<OpenGraph>>,
 }
 
 impl Graph {
@@ -161,6 +165,12 @@ impl Graph {
         Ok(bindings)
     }
 
+    /// Whether it lacks a guard that `other` has, and so may hold for calls for which that does not.
+    pub fn lacks_a_guard_of(&self, other: &Self) -> bool {
+        let own: HashSet<_> = self.guards.iter().map(|guard| (&guard.left, guard.relation, &guard.right)).collect();
+        other.guards.iter().any(|guard| !own.contains(&(&guard.left, guard.relation, &guard.right)))
+    }
+
     /// Fails if a constant lies in a file that has changed since it was loaded.
     pub fn check_unchanged(&self) -> Result<()> {
         Ok(Tensor::check_all_unchanged(self.constants())?)
@@ -182,6 +192,7 @@ impl Graph {
 
     /// The same graph with constants that [depend on no file](Tensor::detached).
     pub fn detached(mut self) -> Result<Self> {
+        self.open = None;
         for node in &mut self.nodes {
             if let Op::Constant(tensor) = &mut node.op {
                 *tensor = tensor.detached()?;
@@ -193,7 +204,7 @@ impl Graph {
     /// Only the graph's inputs and guards, which is all that [`bind`](Self::bind) needs. Keep this instead of the whole
     /// graph after compiling, so that the weights can be freed.
     pub fn interface(self) -> Self {
-        Self { outputs: Vec::new(), ..self }.keeping(|_| false)
+        Self { outputs: Vec::new(), open: None, ..self }.keeping(|_| false)
     }
 
     /// `roots` and all that they depend on, stopping before each node that `is_known`. The time taken does not depend

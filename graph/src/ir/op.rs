@@ -1,6 +1,7 @@
 //! The operations of a graph.
 
 use crate::{BinaryOp, Control, DType, Instr, Operator, Program, Result, Scalar, Shape, Size, Tensor};
+use ferrule_tensor_core::blocks::{BlockFormat, BlockPart};
 
 /// What a node computes. The shape of the result is part of the node's [`Type`](crate::Type), not of the operation.
 ///
@@ -97,6 +98,14 @@ pub enum Op {
         /// The number of weights that share a scale.
         block: usize,
     },
+    /// Composite: one part of the planar form of `U8` blocks `[n, blocks, bytes]`, as an input for
+    /// [`QuantizedMatMul`](Self::QuantizedMatMul). For a constant it is a step of a weight's recipe.
+    Unpack {
+        /// The blocks' format.
+        format: BlockFormat,
+        /// The part.
+        part: BlockPart,
+    },
     /// Composite: attention, `softmax(scores(q · kᵀ)) · v`, in `F32`. The inputs are `q` of `[…, heads, m, d]`, `k` of
     /// `[…, kv_heads, n, d]` and `v` of `[…, kv_heads, n, e]`. As in GQA, each KV head serves a group of adjacent query
     /// heads, whose size is a constant.
@@ -106,6 +115,9 @@ pub enum Op {
         scores: Program,
         /// Whether a row whose softmax is NaN gives zeros. That happens when all keys are masked for a query.
         safe_softmax: bool,
+        /// Whether the last two inputs are `I32` that `scores` does not read, and that do not vary along the keys. They
+        /// give each query's first key and the end of its keys: no other has weight, so a kernel may skip them.
+        has_key_bounds: bool,
     },
     /// Composite: a `Map` whose program may have sums and look-ups.
     Formula {
@@ -140,6 +152,7 @@ impl Op {
                 | Self::Softmax
                 | Self::Norm { .. }
                 | Self::QuantizedMatMul { .. }
+                | Self::Unpack { .. }
                 | Self::Attention { .. }
                 | Self::Formula { .. }
         )
@@ -149,6 +162,22 @@ impl Op {
     /// so no backend ever sees one.
     pub fn is_control_flow(&self) -> bool {
         matches!(self, Self::BindDim(_) | Self::Control(_) | Self::TupleElement { .. })
+    }
+
+    /// The multiply-adds of a matmul, a convolution or an attention with inputs and a result of these shapes, by the
+    /// textbook algorithm. Any other operation counts as zero.
+    pub fn multiply_adds(&self, inputs: &[&[Size]], result: &[Size]) -> Size {
+        let last_size = |input: usize| inputs[input].last().cloned().unwrap_or(Size::ONE);
+        match self {
+            Self::MatMul | Self::QuantizedMatMul { .. } => Size::product(result) * last_size(0),
+            Self::Conv { .. } => Size::product(result) * Size::product(&inputs[1][1..]),
+            Self::Attention { .. } => {
+                let queries = Size::product(&result[..result.len() - 1]);
+                let keys = &inputs[1][result.len() - 2];
+                queries * keys * (last_size(1) + last_size(2))
+            }
+            _ => Size::ZERO,
+        }
     }
 
     /// Whether it only moves or casts elements, which is all that a storage type allows.
@@ -208,6 +237,7 @@ impl Op {
             Self::Norm { centered: true, .. } => "LayerNorm",
             Self::Norm { centered: false, .. } => "RmsNorm",
             Self::QuantizedMatMul { .. } => "QuantizedMatMul",
+            Self::Unpack { .. } => "Unpack",
             Self::Attention { .. } => "Attention",
             Self::Formula { .. } => "Formula",
             Self::Custom(operator) => return operator.name().escape_debug().to_string(),

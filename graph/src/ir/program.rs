@@ -70,7 +70,8 @@ impl Instr {
         regs.into_iter().flatten()
     }
 
-    pub(crate) fn renamed(&self, regs: &[Reg]) -> Self {
+    /// The same instruction in another program, where `regs` gives the register for each of this one's.
+    pub fn renamed(&self, regs: &[Reg]) -> Self {
         match *self {
             Self::Cast(a) => Self::Cast(regs[a.0]),
             Self::Unary(op, a) => Self::Unary(op, regs[a.0]),

@@ -1,17 +1,26 @@
 //! Deriving graphs from a graph: other outputs, other bodies, and subgraphs.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use super::{Control, ControlKind, Graph, Input, Node, NodeData};
-use crate::{Bindings, DType, Op, Origin, Result, Shape, Size, Source, Tensor, Type, Value};
+use crate::{DType, Op, Origin, Result, Shape, Size, Source, Type, Value, View};
+
+impl Node<'_> {
+    /// Whether it is a constant, reshapes one, or [unpacks](Op::Unpack) either. A schedule then holds it as a weight.
+    pub fn is_stored(self) -> bool {
+        let source = if matches!(self.op(), Op::Unpack { .. }) { self.input(0) } else { self };
+        let source = if *source.op() == Op::View(View::Reshape) { source.input(0) } else { source };
+        matches!(source.op(), Op::Constant(_))
+    }
+}
 
 impl Graph {
     /// The graph with these outputs, and without the nodes that they do not need.
     pub fn with_outputs(&self, outputs: impl IntoIterator<Item = (String, Value)>) -> Self {
-        Self { outputs: outputs.into_iter().collect(), ..self.clone() }.pruned()
+        Self { outputs: outputs.into_iter().collect(), open: None, ..self.clone() }.pruned()
     }
 
     /// The graph with what `map` gives in place of each body of its branches and loops. A new body must have the
@@ -29,28 +38,18 @@ impl Graph {
         Ok(self)
     }
 
-    /// The subgraph that computes `outputs` from the nodes for which `is_input` is true, and the value of this graph
-    /// that each of its inputs stands for.
+    /// The subgraph that computes `outputs` from `inputs`. A value that is among both is computed, unless it is an
+    /// input of this graph, while the nodes that read it take the input.
     ///
-    /// It differs from [`extract`](crate::rewrite::extract) in two ways. It finds the inputs that it needs by itself.
-    /// And it computes an output even if `is_input` is true for it, while other nodes read an input in its place. Like
-    /// an extracted subgraph, it must be run with the whole graph's bindings.
-    pub fn subgraph(&self, outputs: &[Value], is_input: impl Fn(Node<'_>) -> bool) -> (Self, Vec<Value>) {
-        let is_graph_input = |value: Value| self.nodes[value.0].op == Op::Input;
-        let is_boundary = |value: Value| is_graph_input(value) || is_input(self.node(value));
-        let operands = |value: &Value| self.nodes[value.0].inputs.iter().copied();
-        let (mut inputs, mut computed): (BTreeSet<Value>, BTreeSet<Value>) =
-            outputs.iter().partition(|&&output| is_graph_input(output));
-        let roots: Vec<Value> = computed.iter().flat_map(operands).collect();
-        computed.extend(self.ancestors(&roots, is_boundary));
-        inputs.extend(computed.iter().flat_map(operands).filter(|&operand| is_boundary(operand)));
-        let inputs: Vec<Value> = inputs.into_iter().collect();
-        (self.copy_nodes(&inputs, &computed, outputs), inputs)
-    }
+    /// It shares the whole graph's symbols and checks none of its guards: run it with the whole graph's bindings.
+    #[doc(alias = "extract")]
+    pub fn subgraph(&self, inputs: &[Value], outputs: &[Value]) -> Self {
+        let is_input: HashSet<Value> = inputs.iter().copied().collect();
+        let is_passed_on = |value: &Value| self.nodes[value.0].op == Op::Input && is_input.contains(value);
+        let mut computed: BTreeSet<Value> = outputs.iter().copied().filter(|value| !is_passed_on(value)).collect();
+        let operands: Vec<Value> = computed.iter().flat_map(|value| self.nodes[value.0].inputs.clone()).collect();
+        computed.extend(self.ancestors(&operands, |value| is_input.contains(&value)));
 
-    /// A graph with an input for each of `inputs` and a copy of each of the `computed` nodes. If a value is in both,
-    /// other nodes read the input, and an output is the copy.
-    pub(crate) fn copy_nodes(&self, inputs: &[Value], computed: &BTreeSet<Value>, outputs: &[Value]) -> Self {
         let name = |value: Value| format!("%{}", value.0);
         let mut part = Self { symbols: self.symbols, ..Self::default() };
         let mut new_inputs = HashMap::new();
@@ -67,7 +66,7 @@ impl Graph {
             new_inputs.insert(input, value);
         }
         let mut copies = HashMap::new();
-        for &value in computed {
+        for value in computed {
             let mut node = self.nodes[value.0].clone();
             for operand in &mut node.inputs {
                 *operand = *new_inputs.get(operand).unwrap_or_else(|| &copies[operand]);
@@ -84,24 +83,38 @@ impl Graph {
     /// Makes a subgraph runnable as a model of its own. Its sizes stay symbolic, so a backend picks the same kernels as
     /// it does in the whole graph.
     ///
-    /// A subgraph's inputs may not determine all its symbols. So if it has any, it gets a last input called `sizes`: an
-    /// empty tensor with an axis for each symbol that `sizes` binds. The second result is the tensor to pass for that
-    /// input.
-    pub fn standalone(&self, sizes: &Bindings) -> Result<(Self, Option<Tensor>)> {
+    /// A subgraph's inputs may not determine all its symbols. So if `is_given` picks any of them, it gets a last input
+    /// called `sizes`: an empty tensor of `F32` with an axis for each. The second result is the shape of that input.
+    pub fn standalone(&self, is_given: impl Fn(&Size) -> bool) -> (Self, Option<Shape<Size>>) {
         const NAME: &str = "sizes";
-        let mut graph = self.clone();
-        let symbols = self.symbols();
-        if symbols.is_empty() {
-            return Ok((graph, None));
+        let mut graph = Self { open: None, ..self.clone() };
+        let declared: Shape<Size> =
+            [Size::ZERO].into_iter().chain(self.symbols().into_iter().filter(is_given)).collect();
+        if declared.rank() == 1 {
+            return (graph, None);
         }
-        let bound = symbols.into_iter().filter(|size| size.eval(sizes).is_some());
-        let declared: Shape<Size> = [Size::ZERO].into_iter().chain(bound).collect();
         let ty = Type::new(DType::F32, &declared);
         let origins = [Origin::new(NAME, "Input")].into();
-        let tensor = Tensor::zeros(ty.dtype, sizes.shape(&declared)?)?;
-        graph.inputs.push(Input { name: NAME.into(), value: Value(graph.len()), declared, pinned: None });
+        let input = Input { name: NAME.into(), value: Value(graph.len()), declared: declared.clone(), pinned: None };
+        graph.inputs.push(input);
         graph.nodes.push(NodeData { op: Op::Input, inputs: SmallVec::new(), ty, origins });
-        Ok((graph, Some(tensor)))
+        (graph, Some(declared))
+    }
+
+    /// Whether the graph does the same, and holds, however long the input `value` is along `axis`: nothing reads it,
+    /// and its length is a symbol that occurs nowhere else.
+    pub fn ignores_length(&self, value: Value, axis: usize) -> bool {
+        let len = &self.nodes[value.0].ty.shape[axis];
+        let is_read = self.nodes.iter().any(|node| node.inputs.contains(&value));
+        if is_read || len.as_symbol().is_none() || self.outputs.iter().any(|(_, output)| *output == value) {
+            return false;
+        }
+        let mut without = self.clone();
+        without.nodes[value.0].ty.shape[axis] = Size::ZERO;
+        for input in without.inputs.iter_mut().filter(|input| input.value == value) {
+            input.declared[axis] = Size::ZERO;
+        }
+        !without.symbols().contains(len)
     }
 
     /// The distinct symbols in its nodes, inputs and guards, in the order of their creation.

@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::Reason;
 
 /// The format of the modules that this release writes. It reads that and all earlier ones.
-pub const FORMAT_VERSION: u64 = 2;
+pub const FORMAT_VERSION: u64 = 3;
 
 /// The sections start at multiples of this: a cache line, and the widest SIMD vector.
 pub(super) const ALIGNMENT: usize = 64;

@@ -10,8 +10,8 @@ use crate::ir::{ControlKind, Input, NodeData};
 use crate::size::{Guard, Relation, Symbol};
 use crate::validate::validate;
 use crate::{
-    Control, DType, Dim, Error, Graph, Instr, Op, Origin, Port, Program, Result, Shape, Signature, Size, Source,
-    Tensor, Type, Value, View, Window, limits,
+    BlockFormat, Control, DType, Dim, Error, Graph, Instr, Op, Origin, Port, Program, Result, Shape, Signature, Size,
+    Source, Tensor, Type, Value, View, Window, limits,
 };
 
 impl form::TensorType {
@@ -154,8 +154,12 @@ impl Decoder<'_> {
                 Op::Norm { centered: *centered, epsilon: parse(epsilon, DType::F64)? }
             }
             &form::Op::PackedMatmul { bits, block } => Op::QuantizedMatMul { bits, block },
+            form::Op::Unpack { format, part } => Op::Unpack {
+                format: BlockFormat::named(format).ok_or_else(|| Error::Invalid(format!("{format:?} is unknown")))?,
+                part: Named::named(part)?,
+            },
             form::Op::Attention { steps, result, guarded } => {
-                Op::Attention { scores: self.program(steps, *result)?, safe_softmax: *guarded }
+                Op::Attention { scores: self.program(steps, *result)?, safe_softmax: *guarded, has_key_bounds: false }
             }
             form::Op::Formula { steps, result, tables } => {
                 Op::Formula { program: self.program(steps, *result)?, tables: *tables }

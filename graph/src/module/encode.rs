@@ -107,7 +107,8 @@ impl Encoder<'_> {
             Op::Softmax => form::Op::Softmax,
             &Op::Norm { centered, epsilon } => form::Op::Norm { centered, epsilon: literal(epsilon) },
             &Op::QuantizedMatMul { bits, block } => form::Op::PackedMatmul { bits, block },
-            Op::Attention { scores, safe_softmax } => form::Op::Attention {
+            Op::Unpack { format, part } => form::Op::Unpack { format: format.name.into(), part: part.word()? },
+            Op::Attention { scores, safe_softmax, .. } => form::Op::Attention {
                 steps: self.steps(scores)?,
                 result: scores.outputs()[0].index(),
                 guarded: *safe_softmax,

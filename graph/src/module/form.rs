@@ -126,6 +126,7 @@ pub(super) enum Op {
     Softmax,
     Norm { centered: bool, epsilon: Literal },
     PackedMatmul { bits: usize, block: usize },
+    Unpack { format: Word, part: Word },
     Attention { steps: Vec<(Instr, Word)>, result: usize, guarded: bool },
     Formula { steps: Vec<(Instr, Word)>, result: usize, tables: usize },
     Measure(SizeId),

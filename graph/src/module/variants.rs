@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 
 use crate::error::ensure;
+use crate::evaluator::evaluate_quickly;
 use crate::source::example_input;
-use crate::{Bindings, Error, Example, Graph, RandomState, Result, Signature, Source, Tensor, interpret_bound};
+use crate::{Bindings, Error, Example, Graph, RandomState, Result, Signature, Source, Tensor};
 
 /// A function of a module, or the body of a branch or a loop in one.
 pub(super) struct StoredFunction {
@@ -65,11 +66,11 @@ fn bind(graph: &Graph, example: &Example) -> Result<(Vec<Tensor>, Bindings)> {
 
 impl Graph {
     /// Checks that all the graph's guards hold for the inputs `example`. Sizes that depend on data are computed with
-    /// the interpreter, if a guard needs them.
+    /// the thread's [evaluator](crate::Evaluator), if a guard needs them.
     pub fn check_example(&self, example: &Example) -> Result<()> {
         let (inputs, sizes) = bind(self, example)?;
         if self.guards.iter().any(|guard| guard.left.eval(&sizes).and(guard.right.eval(&sizes)).is_none()) {
-            interpret_bound(&Graph { outputs: Vec::new(), ..self.clone() }, &inputs, &sizes)?;
+            evaluate_quickly(&self.with_outputs([]), &inputs, &sizes)?;
         }
         Ok(())
     }

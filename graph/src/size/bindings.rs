@@ -52,6 +52,16 @@ impl Bindings {
         Self { values: symbols.iter().filter_map(value).collect() }
     }
 
+    /// Sizes to reserve memory for: each symbol that has changed since `earlier` is doubled, and grows by at least
+    /// `min_growth`. They need not satisfy any guard.
+    pub fn doubled_since(&self, earlier: &Self, min_growth: usize) -> Self {
+        let grown = |&(id, value): &(usize, i64)| {
+            let is_unchanged = earlier.values.binary_search(&(id, value)).is_ok();
+            (id, if is_unchanged { value } else { (value + value.max(min_growth as i64)).min(Symbol::MAX) })
+        };
+        Self { values: self.values.iter().map(grown).collect() }
+    }
+
     /// Takes the values of the still unbound symbols in `declared` from `actual`, and says if the two then agree.
     pub(crate) fn unify(&mut self, declared: &[Size], actual: &[usize]) -> bool {
         for (size, &value) in declared.iter().zip(actual) {

@@ -1,6 +1,7 @@
 //! The rules of each primitive and composite, as [`Op`] states them.
 
 use super::{Constraints, inputs};
+use crate::builder::unpacked_type;
 use crate::error::ensure;
 use crate::ir::MAX_LOOP_DEPTH;
 use crate::{BinaryOp, DType, Error, Instr, Node, Op, Program, ReduceOp, Result, Size, View, Window, limits, shape};
@@ -35,7 +36,16 @@ pub(super) fn check(node: Node<'_>, constraints: &mut Constraints) -> Result<()>
             accumulated(BinaryOp::Add, x.dtype())?
         }
         Op::QuantizedMatMul { bits, block } => quantized_matmul(node, *bits, *block, constraints)?,
-        Op::Attention { scores, .. } => attention(node, scores, constraints)?,
+        Op::Unpack { format, part } => {
+            let [blocks] = inputs(node)?;
+            let (rows, count) = (size_of(blocks, 0)?, size_of(blocks, 1)?);
+            ensure!(blocks.dtype() == DType::U8, "its blocks must be u8");
+            constraints.same_shape(blocks.shape(), &shape![rows, count, format.bytes])?;
+            let ty = unpacked_type(*format, *part, rows, count);
+            constraints.same_shape(&ty.shape, node.shape())?;
+            ty.dtype
+        }
+        Op::Attention { scores, has_key_bounds, .. } => attention(node, scores, *has_key_bounds, constraints)?,
         Op::Formula { program, tables } => formula(node, program, *tables, constraints)?,
         Op::Custom(operator) => {
             let ty = operator.result(&node.inputs().map(|input| input.ty().clone()).collect::<Vec<_>>())?;
@@ -119,7 +129,7 @@ fn instrs(
     Ok(program.dtype(program.outputs()[0]))
 }
 
-fn attention(node: Node<'_>, scores: &Program, constraints: &mut Constraints) -> Result<DType> {
+fn attention(node: Node<'_>, scores: &Program, has_key_bounds: bool, constraints: &mut Constraints) -> Result<DType> {
     let is_sound = node.inputs().len() >= 3 && node.inputs().take(3).all(|input| input.dtype() == DType::F32);
     ensure!(is_sound, "it needs queries, keys and values of f32");
     let q = &node.input(0).shape()[..];
@@ -142,7 +152,13 @@ fn attention(node: Node<'_>, scores: &Program, constraints: &mut Constraints) ->
     for operand in node.inputs().skip(3) {
         constraints.broadcasts(operand.shape(), &all)?;
     }
-    let operands: Vec<DType> = node.inputs().skip(3).map(Node::dtype).collect();
+    let mut operands: Vec<DType> = node.inputs().skip(3).map(Node::dtype).collect();
+    if has_key_bounds {
+        let is_by_query = |bound: Node<'_>| bound.shape().last().is_none_or(|size| *size == 1);
+        let is_sound = operands.ends_with(&[DType::I32; 2]) && node.inputs().rev().take(2).all(is_by_query);
+        ensure!(is_sound, "it needs two i32 bounds for each query");
+        operands.truncate(operands.len() - 2);
+    }
     ensure!(instrs(scores, &operands, None, Some(DType::F32), 0)? == DType::F32, "its scores must be f32");
     Ok(DType::F32)
 }

@@ -103,7 +103,7 @@ impl Role {
 
 /// Completes the inputs of a stream's first step. Each state input that is required and not given starts as zeros.
 /// An axis that is labelled `past…` gets length 0, which makes an empty KV cache.
-pub fn with_initial_state(stream: &Stream<'_>, mut given: Inputs) -> Result<Inputs> {
+pub fn with_initial_state(stream: &Stream, mut given: Inputs) -> Result<Inputs> {
     let signature = stream.session().signature();
     let known = given.iter().map(|(name, tensor)| (name.clone(), tensor.shape().clone())).collect();
     let sizes = sizes::DynamicSizes::new(&signature.inputs, &known);

@@ -1,8 +1,10 @@
 //! Lowering a document to a graph: inputs become symbols, and each node is handed to its operator.
 
 mod call;
+mod captured;
 mod dynamic_sizes;
 mod inputs;
+mod list;
 mod overrides;
 mod quantized;
 mod random;
@@ -14,9 +16,10 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ferrule_graph::{Builder, Error, Example, Graph, Port, Result, Size};
+use ferrule_graph::{Assumptions, Builder, Error, Example, Graph, Port, Result, Size};
 
 pub(crate) use call::Call;
+pub(crate) use list::List;
 pub(crate) use overrides::{FreedAxes, Overrides};
 pub(crate) use quantized::{Quantized, centered};
 pub(crate) use subgraph::BodyKind;
@@ -84,18 +87,62 @@ impl<'g> Context<'g> {
     }
 }
 
-/// The variant of the model that gives `outputs` and holds for `example`, or the most general one.
+/// Which variant of a model, or of a body, to build.
+#[derive(Clone, Copy)]
+pub(crate) enum Wanted<'a> {
+    /// The one for the usual case.
+    General,
+    /// One that is slower, and holds in more cases. A module needs it, since it cannot build others.
+    Fallback,
+    For(&'a Example),
+}
+
+impl<'a> Wanted<'a> {
+    pub(crate) fn of(example: Option<&'a Example>) -> Self {
+        example.map_or(Self::General, Self::For)
+    }
+
+    fn example(self) -> Option<&'a Example> {
+        if let Self::For(example) = self { Some(example) } else { None }
+    }
+
+    fn builder(self) -> Builder {
+        match self {
+            Self::General => Builder::assuming(Assumptions::Usual),
+            Self::Fallback => Builder::assuming(Assumptions::Fewest),
+            Self::For(example) => Builder::for_example(example),
+        }
+    }
+}
+
+/// The variants that need no example, of which `build` makes one.
+pub(crate) fn variants(build: impl Fn(Wanted<'_>) -> Result<Graph>) -> Result<Vec<Graph>> {
+    let general = match build(Wanted::General) {
+        Err(error) if matches!(error.cause(), Error::NeedsExample) => return Ok(Vec::new()),
+        general => general?,
+    };
+    if !Graph::default().lacks_a_guard_of(&general) {
+        return Ok(vec![general]);
+    }
+    match build(Wanted::Fallback) {
+        Ok(fallback) if fallback.lacks_a_guard_of(&general) => Ok(vec![general, fallback]),
+        Err(error) if matches!(error.cause(), Error::Tensor(_)) => Err(error),
+        _ => Ok(vec![general]),
+    }
+}
+
+/// The variant of the model that gives `outputs`.
 pub(crate) fn graph(
     document: &Arc<Document>,
     freed: &FreedAxes,
     outputs: &[Port],
-    example: Option<&Example>,
+    wanted: Wanted<'_>,
 ) -> Result<Graph> {
-    match attempt(document, freed, outputs, example, true) {
+    match attempt(document, freed, outputs, wanted, true) {
         // The rank of a `ScalarOrVector` matters after all, so inline the branches and iterations that the example
         // takes.
-        Err(error) if example.is_some() && matches!(error.cause(), Error::NeedsExample) => {
-            attempt(document, freed, outputs, example, false)
+        Err(error) if wanted.example().is_some() && matches!(error.cause(), Error::NeedsExample) => {
+            attempt(document, freed, outputs, wanted, false)
         }
         result => result,
     }
@@ -105,10 +152,11 @@ fn attempt(
     document: &Arc<Document>,
     freed: &FreedAxes,
     outputs: &[Port],
-    example: Option<&Example>,
+    wanted: Wanted<'_>,
     allows_ambiguous_rank: bool,
 ) -> Result<Graph> {
-    let g = example.map_or_else(Builder::new, Builder::for_example);
+    let g = wanted.builder();
+    let example = wanted.example();
     let overrides = Overrides::new(&g, &document.main, freed);
     let ports: Vec<Port> = document.main.inputs.iter().map(|input| input.port.clone()).collect();
     let inputs = inputs::declare(&g, &document.main, &ports, &overrides, example)?;
@@ -118,8 +166,8 @@ fn attempt(
     for (port, result) in outputs.iter().zip(Scope::main(&context).run_for(inputs, &names).map_err(blame)?) {
         match result {
             Value::EmptyOptional => {}
-            Value::Sequence(items) => {
-                for (index, item) in items.iter().enumerate() {
+            Value::Sequence(_) | Value::List(_) => {
+                for (index, item) in result.items(&g)?.iter().enumerate() {
                     g.output(&port.item(index), item.var(&g)?)?;
                 }
             }

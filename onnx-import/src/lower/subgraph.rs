@@ -1,12 +1,14 @@
 //! Lowers the subgraphs of If, Loop and Scan as sources of their own, for control flow that is decided at run time.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, OnceLock};
 
-use ferrule_graph::{Builder, DType, Dim, Example, Graph, Port, Result, Signature, Size, Source, Tensor, Var};
+use ferrule_graph::{Builder, DType, Dim, Example, Graph, Port, Result, Signature, Size, Source, Var};
 
+use super::captured::Captured;
+use super::list::ListType;
 use super::scope::{Scope, ScopeSnapshot};
-use super::{Call, Context, FreedAxes, Overrides, RandomStreams, Sizes, Value, inputs};
+use super::{Call, Context, FreedAxes, Overrides, RandomStreams, Value, Wanted, inputs, variants};
 use crate::error::ensure;
 use crate::file::{Body, Declared};
 
@@ -28,18 +30,9 @@ pub(crate) enum BodyKind {
     },
 }
 
-/// A value from the graphs around a subgraph.
-#[derive(Clone)]
-enum Captured {
-    /// Held inside, so that a backend can pack it.
-    Constant(Tensor),
-    /// The next input.
-    Tensor,
-    ScalarOrVector,
-    /// Sizes. Their symbolic elements are passed as the later axes of the next input, an empty tensor.
-    Sizes(Sizes),
-    EmptyOptional,
-}
+/// The outputs that are sequences, with their types unless they are always empty. Each stands for the elements of a
+/// [`List`](super::List), whose table is a further output: after the carried values of a loop, or the results of a branch.
+type Lists = BTreeMap<usize, Option<ListType>>;
 
 struct Subgraph {
     body: Arc<Body>,
@@ -50,6 +43,9 @@ struct Subgraph {
     /// The outputs whose rank is [ambiguous](Value::ScalarOrVector) outside. In a loop, so is that of the next
     /// iteration's inputs.
     ambiguous: BTreeSet<usize>,
+    lists: Lists,
+    /// In a loop, the number of the body's own carried values.
+    carried: Option<usize>,
     general: OnceLock<Lowered>,
 }
 
@@ -57,6 +53,8 @@ struct Lowered {
     graph: Graph,
     /// The outputs that the body itself gives an ambiguous rank.
     ambiguous: BTreeSet<usize>,
+    /// The sequences that the body itself gives.
+    lists: Lists,
 }
 
 impl Source for Subgraph {
@@ -66,26 +64,38 @@ impl Source for Subgraph {
     }
 
     fn graph(&self, example: Option<&Example>) -> Result<Graph> {
-        if example.is_none() {
-            return Ok(self.general()?.graph.clone());
-        }
-        let Lowered { graph, ambiguous } = self.lower(example)?;
-        ensure!(ambiguous.is_subset(&self.ambiguous), "the rank of a subgraph's result depends on data");
-        Ok(graph)
+        self.variant(Wanted::of(example))
+    }
+
+    fn variants(&self) -> Result<Vec<Graph>> {
+        variants(|wanted| self.variant(wanted))
     }
 }
 
 impl Subgraph {
+    fn variant(&self, wanted: Wanted<'_>) -> Result<Graph> {
+        if matches!(wanted, Wanted::General) {
+            return Ok(self.general()?.graph.clone());
+        }
+        let Lowered { graph, ambiguous, lists } = self.lower(wanted)?;
+        ensure!(ambiguous.is_subset(&self.ambiguous), "the rank of a subgraph's result depends on data");
+        ensure!(common_lists(&self.lists, &lists)? == self.lists, "the shapes in a subgraph's sequence depend on data");
+        Ok(graph)
+    }
+
     fn general(&self) -> Result<&Lowered> {
-        self.general.get().map_or_else(|| self.lower(None).map(|lowered| self.general.get_or_init(|| lowered)), Ok)
+        self.general
+            .get()
+            .map_or_else(|| self.lower(Wanted::General).map(|lowered| self.general.get_or_init(|| lowered)), Ok)
     }
 
-    fn lower(&self, example: Option<&Example>) -> Result<Lowered> {
-        self.snapshot.document.reading(|| self.build(example))
+    fn lower(&self, wanted: Wanted<'_>) -> Result<Lowered> {
+        self.snapshot.document.reading(|| self.build(wanted))
     }
 
-    fn build(&self, example: Option<&Example>) -> Result<Lowered> {
-        let g = example.map_or_else(Builder::new, Builder::for_example);
+    fn build(&self, wanted: Wanted<'_>) -> Result<Lowered> {
+        let g = wanted.builder();
+        let example = wanted.example();
         let overrides = Overrides::new(&g, &self.body, &FreedAxes::new());
         let declared = inputs::declare(&g, &self.body, &self.ports, &overrides, example)?;
         let mut inputs = declared.iter().flatten().map(|input| input.var(&g)).collect::<Result<Vec<_>>>()?;
@@ -111,12 +121,22 @@ impl Subgraph {
             (BodyKind::Loop { .. }, Some(condition)) => *condition = condition.elements(&g)?.into(),
             _ => {}
         }
+        let mut lists = Lists::new();
+        let mut tables = Vec::new();
+        for (index, output) in outputs.iter_mut().enumerate().filter(|(_, output)| output.is_sequence()) {
+            let (ty, [elements, table]) = list_parts(&g, output, self.lists.get(&index).and_then(Option::as_ref))?;
+            lists.insert(index, ty);
+            *output = elements.into();
+            tables.push(Value::from(table));
+        }
+        let end = self.carried.map_or(outputs.len(), |carried| outputs.len().min(1 + carried));
+        outputs.splice(end..end, tables);
         for (index, output) in outputs.iter().enumerate() {
             let var = output.elements(&g)?;
             g.output(&index.to_string(), if self.ambiguous.contains(&index) { as_vector_of_one(var)? } else { var })?;
         }
         let ambiguous = (0..outputs.len()).filter(|&index| outputs[index].is_scalar_or_vector()).collect();
-        Ok(Lowered { graph: g.finish(), ambiguous })
+        Ok(Lowered { graph: g.finish(), ambiguous, lists })
     }
 
     /// Takes the random state off the end of `inputs`, if the model has one, and makes it that of this iteration.
@@ -127,13 +147,60 @@ impl Subgraph {
         }
     }
 
-    fn arguments<'g>(&self, inputs: Vec<Var<'g>>) -> Result<Vec<Option<Value<'g>>>> {
-        let value = |port: usize| Ok(Some(marked(inputs[port], port > 0 && self.ambiguous.contains(&(port - 1)))));
+    fn arguments<'g>(&self, mut inputs: Vec<Var<'g>>) -> Result<Vec<Option<Value<'g>>>> {
+        let carried_lists = if self.carried.is_some() { self.lists.len() } else { 0 };
+        let tables = inputs.split_off(inputs.len() - carried_lists);
+        let lists: BTreeMap<usize, _> =
+            self.lists.iter().zip(tables).map(|((n, ty), table)| (n + 1, (ty, table))).collect();
+        let value = |port: usize| match lists.get(&port) {
+            Some(&(ty, table)) => list_value(ty.as_ref(), inputs[port], table).map(Some),
+            None => Ok(Some(marked(inputs[port], port > 0 && self.ambiguous.contains(&(port - 1))))),
+        };
         let BodyKind::Scan { sequences } = self.kind else { return (0..inputs.len()).map(value).collect() };
         let state = 2..inputs.len() - sequences;
         let rows = inputs[state.end..].iter().map(|sequence| Ok(Some(sequence.gather(0, inputs[0])?.into())));
         state.map(value).chain(rows).collect()
     }
+}
+
+/// The type of a sequence, and its elements and table. An empty one gets those of the `expected` type.
+fn list_parts<'g>(
+    g: &'g Builder,
+    sequence: &Value<'g>,
+    expected: Option<&ListType>,
+) -> Result<(Option<ListType>, [Var<'g>; 2])> {
+    Ok(match sequence.list(g)? {
+        Some(list) => (Some(list.ty()), [list.elements, list.table]),
+        None => (None, ListType::empty(expected, g)?),
+    })
+}
+
+fn list_value<'g>(ty: Option<&ListType>, elements: Var<'g>, table: Var<'g>) -> Result<Value<'g>> {
+    ty.map_or_else(|| Value::sequence(Vec::new()), |ty| Ok(ty.list(elements, table, None).into()))
+}
+
+/// The types of outputs that may be those of either.
+fn common_lists(a: &Lists, b: &Lists) -> Result<Lists> {
+    ensure!(a.keys().eq(b.keys()), "whether a subgraph's result is a sequence depends on data");
+    let common = |((&output, a), b): ((&usize, &Option<ListType>), &Option<ListType>)| {
+        Ok((output, ListType::common(a.as_ref(), b.as_ref())?))
+    };
+    a.iter().zip(b.values()).map(common).collect()
+}
+
+/// Joins the elements among `results`, which stand for the outputs from `first` on, with their tables from `tables` on.
+fn join_lists<'g>(
+    g: &'g Builder,
+    results: &mut Vec<Value<'g>>,
+    first: usize,
+    tables: usize,
+    lists: &Lists,
+) -> Result<()> {
+    let tables: Vec<Value<'g>> = results.drain(tables..tables + lists.len()).collect();
+    for ((output, ty), table) in lists.iter().zip(tables) {
+        results[output - first] = list_value(ty.as_ref(), results[output - first].var(g)?, table.var(g)?)?;
+    }
+    Ok(())
 }
 
 fn as_vector_of_one(var: Var<'_>) -> Result<Var<'_>> {
@@ -154,50 +221,6 @@ fn are_scalar_and_vector(a: &[Size], b: &[Size]) -> bool {
     a.len() + b.len() == 1 && a.iter().chain(b).all(|size| *size == 1)
 }
 
-impl Captured {
-    /// Adds to `arguments` what must be handed over in each call.
-    fn new<'g>(g: &'g Builder, value: &Value<'g>, arguments: &mut Vec<Var<'g>>) -> Result<Self> {
-        let is_a_shape = |sizes: &Sizes| sizes.symbolic().all(|size| *size.bounds().start() >= 0);
-        match value {
-            Value::EmptyOptional => return Ok(Self::EmptyOptional),
-            Value::ScalarOrVector(var) => {
-                arguments.push(*var);
-                return Ok(Self::ScalarOrVector);
-            }
-            Value::Sizes(sizes) if is_a_shape(sizes) => {
-                arguments.push(g.full(DType::Bool, [&Size::ZERO].into_iter().chain(sizes.symbolic()), false)?);
-                return Ok(Self::Sizes(Sizes::clone(sizes)));
-            }
-            _ => {}
-        }
-        let var = value.var(g)?;
-        if var.is_constant() {
-            return var.fix_value().map(Self::Constant);
-        }
-        arguments.push(var);
-        Ok(Self::Tensor)
-    }
-
-    /// Takes what it needs off the end of `inputs`.
-    fn value<'g>(&self, g: &'g Builder, inputs: &mut Vec<Var<'g>>) -> Result<Value<'g>> {
-        match self {
-            Self::EmptyOptional => Ok(Value::EmptyOptional),
-            Self::Constant(tensor) => Ok(g.constant(tensor.clone()).into()),
-            Self::Tensor => Ok(inputs.remove(inputs.len() - 1).into()),
-            Self::ScalarOrVector => Ok(Value::ScalarOrVector(inputs.remove(inputs.len() - 1))),
-            Self::Sizes(outer) => {
-                let mut sizes = outer.clone();
-                let carrier = inputs.remove(inputs.len() - 1).shape();
-                let symbolic = sizes.elements.iter_mut().filter(|size| size.known().is_none());
-                for (size, inner) in symbolic.zip(&carrier[1..]) {
-                    *size = inner.clone();
-                }
-                sizes.into_value(g)
-            }
-        }
-    }
-}
-
 /// A port for each argument. Equal sizes get one label, and so stay equal inside.
 fn ports(arguments: &[Var<'_>]) -> Vec<Port> {
     let dim = |size: Size| size.known().map_or_else(|| Dim::Free(size.to_string()), |size| Dim::Fixed(size as usize));
@@ -213,22 +236,30 @@ impl<'g> Call<'_, 'g> {
         let mut arguments = Vec::new();
         let captured = self.capture(&bodies, &mut arguments)?;
         arguments.extend(self.random_state_for_bodies()?);
-        let source =
-            |body, ambiguous: &_| self.subgraph(body, BodyKind::Branch, &captured, ports(&arguments), ambiguous);
-        let mut sources = bodies.map(|body| source(body, &BTreeSet::new()));
+        let source = |body, ambiguous: &_, lists: &Lists| Subgraph {
+            lists: lists.clone(),
+            ..self.subgraph(body, BodyKind::Branch, &captured, ports(&arguments), ambiguous)
+        };
+        let mut sources = bodies.map(|body| source(body, &BTreeSet::new(), &Lists::new()));
         let then = sources[0].general()?;
         let otherwise = sources[1].general()?;
+        let lists = common_lists(&then.lists, &otherwise.lists)?;
+        // Outside a loop, inlining gives each tensor of a sequence a shape of its own.
+        ensure!(lists.is_empty() || self.scope.context.nesting > 0, "the body must be inlined");
         let mut ambiguous = &then.ambiguous | &otherwise.ambiguous;
         let pairs = then.graph.outputs().zip(otherwise.graph.outputs()).enumerate();
         ambiguous.extend(
             pairs.filter(|(_, (a, b))| are_scalar_and_vector(a.1.shape(), b.1.shape())).map(|(index, _)| index),
         );
-        if !ambiguous.is_empty() {
-            sources = bodies.map(|body| source(body, &ambiguous));
+        if !ambiguous.is_empty() || !lists.is_empty() {
+            sources = bodies.map(|body| source(body, &ambiguous, &lists));
         }
-        self.results(0, &ambiguous, || {
+        let mut results = self.results(0, &ambiguous, || {
             self.g.branch(condition, sources.map(|source| Arc::new(source) as _), &arguments)
-        })
+        })?;
+        let tables = results.len() - lists.len();
+        join_lists(self.g, &mut results, 0, tables, &lists)?;
+        Ok(results)
     }
 
     /// `bounds` is the iteration limit and the condition, both scalars. Returns the final `carried` values, then the
@@ -253,9 +284,20 @@ impl<'g> Call<'_, 'g> {
             "the body lacks outputs"
         );
         let mut arguments = bounds.to_vec();
-        for &index in &changing {
-            arguments.push(carried[index].elements(self.g)?);
+        let mut lists = Lists::new();
+        let mut tables = Vec::new();
+        for (output, &index) in (1..).zip(&changing) {
+            if carried[index].is_sequence() {
+                let (ty, [elements, table]) = list_parts(self.g, &carried[index], None)?;
+                lists.insert(output, ty);
+                arguments.push(elements);
+                tables.push(table);
+            } else {
+                arguments.push(carried[index].elements(self.g)?);
+            }
         }
+        arguments.extend(tables);
+        let all_carried = changing.len() + lists.len();
         arguments.extend(scanned);
         let mut captured = self.capture(&[body], &mut arguments)?;
         for (name, value) in kept.iter().filter_map(|&index| Some((invariant(index)?, &carried[index]))) {
@@ -276,8 +318,32 @@ impl<'g> Call<'_, 'g> {
         };
         let mut inputs = ports(&arguments);
         let source = loop {
-            let source = self.subgraph(body, kind, &captured, inputs.clone(), &ambiguous);
+            // A list's length is free from the start, so that a body may read the items of earlier passes.
+            for (table, output) in (2 + changing.len()..).zip(lists.keys()) {
+                for port in [output + 1, table] {
+                    if let Some(shape) = &mut inputs[port].shape {
+                        shape[0] = Dim::Free(String::new());
+                    }
+                }
+            }
+            let source = Subgraph {
+                lists: lists.clone(),
+                carried: Some(changing.len()),
+                ..self.subgraph(body, kind, &captured, inputs.clone(), &ambiguous)
+            };
             let general = source.general()?;
+            let common = common_lists(&lists, &general.lists)?;
+            if common != lists {
+                for (table, (&output, ty)) in (2 + changing.len()..).zip(&common) {
+                    let parts = list_parts(self.g, &carried[changing[output - 1]], ty.as_ref())?.1;
+                    for (port, part) in [output + 1, table].into_iter().zip(parts) {
+                        arguments[port] = part;
+                        inputs[port] = ports(&arguments).swap_remove(port);
+                    }
+                }
+                lists = common;
+                continue;
+            }
             let mut is_steady = true;
             ensure!(
                 general.ambiguous.iter().all(|n| carried_outputs.contains(n)),
@@ -298,13 +364,14 @@ impl<'g> Call<'_, 'g> {
                 inputs[n + 1] = ports(&arguments).swap_remove(n + 1);
                 is_steady = false;
             }
-            if is_steady && !free_what_changes(&mut inputs[2..2 + changing.len()], &general.graph) {
+            if is_steady && !free_what_changes(&mut inputs[2..2 + all_carried], &general.graph) {
                 break source;
             }
         };
-        let (first, rest) = arguments[2..].split_at(changing.len());
+        let (first, rest) = arguments[2..].split_at(all_carried);
         let mut results =
             self.results(1, &ambiguous, || self.g.repeat(bounds[0], bounds[1], Arc::new(source), first, rest))?;
+        join_lists(self.g, &mut results, 1, changing.len(), &lists)?;
         for index in kept {
             results.insert(index, carried[index].clone());
         }
@@ -351,6 +418,8 @@ impl<'g> Call<'_, 'g> {
             captured: captured.into(),
             ports,
             ambiguous,
+            lists: Lists::new(),
+            carried: None,
             general: OnceLock::new(),
         }
     }

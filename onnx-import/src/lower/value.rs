@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use ferrule_graph::{Builder, DType, Error, Result, Scalar, Shape, Size, Tensor, Var};
 
-use super::Quantized;
+use super::{List, Quantized};
 use crate::error::{invalid, unsupported};
 
 #[derive(Clone)]
@@ -18,6 +18,8 @@ pub(crate) enum Value<'g> {
     ScalarOrVector(Var<'g>),
     Quantized(Rc<Quantized<'g>>),
     Sequence(Rc<[Value<'g>]>),
+    /// A sequence whose length is known only at run time.
+    List(Rc<List<'g>>),
     /// An optional without a value. One that has a value is represented by that value.
     EmptyOptional,
 }
@@ -25,6 +27,12 @@ pub(crate) enum Value<'g> {
 impl<'g> From<Var<'g>> for Value<'g> {
     fn from(var: Var<'g>) -> Self {
         Self::Tensor(var)
+    }
+}
+
+impl<'g> From<List<'g>> for Value<'g> {
+    fn from(list: List<'g>) -> Self {
+        Self::List(Rc::new(list))
     }
 }
 
@@ -42,7 +50,7 @@ impl<'g> Value<'g> {
             Self::ScalarOrVector(_) => Err(Error::NeedsExample),
             Self::Quantized(quantized) => quantized.real(),
             Self::Sizes(sizes) => sizes.var(g),
-            Self::Sequence(_) => Err(invalid!("a tensor is needed where there is a sequence")),
+            Self::Sequence(_) | Self::List(_) => Err(invalid!("a tensor is needed where there is a sequence")),
             Self::EmptyOptional => Err(invalid!("a tensor is needed where there is an empty optional")),
         }
     }
@@ -54,11 +62,32 @@ impl<'g> Value<'g> {
 
     /// A sequence, which holds only tensors.
     pub(crate) fn sequence(items: Vec<Self>) -> Result<Self> {
-        let are_tensors = items.iter().all(|item| !matches!(item, Self::Sequence(_) | Self::EmptyOptional));
+        let are_tensors = items.iter().all(|item| !item.is_sequence() && !matches!(item, Self::EmptyOptional));
         if are_tensors {
             Ok(Self::Sequence(items.into()))
         } else {
             Err(unsupported!("a sequence of anything but tensors"))
+        }
+    }
+
+    pub(crate) fn is_sequence(&self) -> bool {
+        matches!(self, Self::Sequence(_) | Self::List(_))
+    }
+
+    /// The tensors of a sequence. If its length is known only at run time, the graph is specialised on their shapes.
+    pub(crate) fn items(&self, g: &'g Builder) -> Result<Rc<[Self]>> {
+        match self {
+            Self::Sequence(items) => Ok(items.clone()),
+            Self::List(list) => Ok(list.items(g)?.into_iter().map(Self::from).collect()),
+            _ => Err(invalid!("a sequence is needed where there is none")),
+        }
+    }
+
+    /// A sequence as a [`List`], unless it is empty and so has no type.
+    pub(crate) fn list(&self, g: &'g Builder) -> Result<Option<List<'g>>> {
+        match self {
+            Self::List(list) => Ok(Some(List::clone(list))),
+            _ => List::of(&self.items(g)?.iter().map(|item| item.var(g)).collect::<Result<Vec<_>>>()?),
         }
     }
 

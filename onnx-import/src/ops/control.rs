@@ -3,7 +3,7 @@
 //! calls that take the same path.
 
 use ferrule_graph::limits::{self, MAX_UNROLLED_ITERATIONS};
-use ferrule_graph::{Builder, DType, Dim, Result, Size, Var};
+use ferrule_graph::{Builder, DType, Dim, Error, Result, Size, Var};
 
 use super::sampling::select_index;
 use super::{Operator, many, values};
@@ -22,7 +22,7 @@ pub(super) fn steps(g: &Builder, size: &Size) -> Result<i64> {
     if steps > MAX_UNROLLED_ITERATIONS { Err(too_many_iterations()) } else { Ok(steps) }
 }
 
-fn too_many_iterations() -> ferrule_graph::Error {
+fn too_many_iterations() -> Error {
     limits::exceeded("a loop that must be unrolled", MAX_UNROLLED_ITERATIONS, "iterations")
 }
 
@@ -48,8 +48,20 @@ fn as_values(vars: Vec<Var<'_>>) -> Vec<Value<'_>> {
     vars.into_iter().map(Value::from).collect()
 }
 
-fn log_inlining(c: &Call<'_, '_>, why: &ferrule_graph::Error) {
-    log::info!("node {:?} is inlined, since its body cannot stand alone: {why}", c.origin().name());
+/// The results of a node that runs its bodies as graphs of their own, unless those cannot be such. Running out of memory
+/// or time is no reason to inline them.
+fn unless_inlined<T>(c: &Call<'_, '_>, results: Result<T>) -> Result<Option<T>> {
+    use ferrule_graph::tensor_core::Error::{File, OutOfMemory, Stopped};
+    match results {
+        Err(error) if matches!(error.cause(), Error::Tensor(Stopped(_) | OutOfMemory { .. } | File { .. })) => {
+            Err(error)
+        }
+        Err(why) => {
+            log::info!("node {:?} is inlined, since its body cannot stand alone: {why}", c.origin().name());
+            Ok(None)
+        }
+        Ok(results) => Ok(Some(results)),
+    }
 }
 
 fn branch<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
@@ -59,7 +71,7 @@ fn branch<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
     let takes_inputs = |body: &Body| body.inputs.iter().any(|input| !body.weights.contains_key(&input.port.name));
     ensure!(!takes_inputs(then) && !takes_inputs(otherwise), "a branch cannot have inputs");
     if !is_known_at_import(condition)
-        && let Ok(results) = c.branch(c.scalar(0)?, [then, otherwise]).inspect_err(|why| log_inlining(c, why))
+        && let Some(results) = unless_inlined(c, c.branch(c.scalar(0)?, [then, otherwise]))?
     {
         return Ok(results);
     }
@@ -79,12 +91,9 @@ fn while_loop<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
         let carried = (2..c.values().len()).map(|index| c.value(index).cloned()).collect::<Result<Vec<_>>>()?;
         c.repeat(c.graph("body")?, BodyKind::Loop { is_conditional: c.has(1) }, [limit, condition], &carried, &[])
     };
-    match at_run_time() {
-        Ok(results) => Ok(results),
-        Err(why) => {
-            log_inlining(c, &why);
-            Ok(unroll(c, limit, true)?.unwrap_or_default())
-        }
+    match unless_inlined(c, at_run_time())? {
+        Some(results) => Ok(results),
+        None => Ok(unroll(c, limit, true)?.unwrap_or_default()),
     }
 }
 
@@ -185,7 +194,7 @@ fn scan_rows<'g>(c: &Call<'_, 'g>, mut state: Vec<Var<'g>>, sequences: &[Var<'g>
         let bounds = [c.g.size(&len)?, c.g.scalar(DType::Bool, true)?];
         let results = c.repeat(body, kind, bounds, &as_values(state.clone()), sequences);
         let results = results.and_then(|results| results.iter().map(|result| result.var(c.g)).collect());
-        if let Ok(results) = results.inspect_err(|why| log_inlining(c, why)) {
+        if let Some(results) = unless_inlined(c, results)? {
             return Ok(results);
         }
     }

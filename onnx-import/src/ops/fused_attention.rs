@@ -1,6 +1,6 @@
 //! The attention operators that ONNX Runtime's optimiser and model builder write.
 
-use ferrule_graph::{DType, Result, Size, Var, shape};
+use ferrule_graph::{DType, ReduceOp, Result, Size, Var, shape};
 
 use super::attention::{AttentionInputs, apply_rope, rope_tables, soft_capped, with_heads_split};
 use super::quantized::{int8_matmul_sums, rescaled};
@@ -104,13 +104,22 @@ fn self_attention<'g>(
     let parts = split_into(projected, 2, &widths)?;
     let part = |index: usize| with_heads_split(c, parts[index], "num_heads");
     let mut heads = AttentionInputs::new(part(0)?, part(1)?, part(2)?);
-    let cached = |index| cache.map(|past| select_index(past, 0, index)?.cast(projected.dtype())).transpose();
-    let past = heads.prepend_kv_cache(cached(0)?, cached(1)?)?;
-    let mut results = vec![masked_attention(c, &mut heads, past, mask, bias)?];
-    if c.wants(1) {
-        results.push(c.g.concat(&[heads.keys.unsqueeze(0)?, heads.values.unsqueeze(0)?], 0)?);
+    let stacked = |heads: &AttentionInputs<'g>| c.g.concat(&[heads.keys.unsqueeze(0)?, heads.values.unsqueeze(0)?], 0);
+    let mut present = if c.wants(1) { Some(stacked(&heads)?) } else { None };
+    let mut past = Size::ZERO;
+    if let Some(cache) = cache {
+        // The keys and the values are one cache, which grows as a whole.
+        let both = c.g.concat(&[cache, stacked(&heads)?.cast(cache.dtype())?], 3)?;
+        present = Some(both);
+        past = cache.size(3)?;
+        heads.keys = select_index(both, 0, 0)?;
+        heads.values = select_index(both, 0, 1)?;
     }
-    results.into_iter().map(|result| result.cast(dtype)).collect()
+    [masked_attention(c, &mut heads, past, mask, bias)?]
+        .into_iter()
+        .chain(present)
+        .map(|result| result.cast(dtype))
+        .collect()
 }
 
 fn multi_head_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
@@ -138,8 +147,11 @@ fn multi_head_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
         with_heads_split(c, biased(x, bias)?, "num_heads")
     };
     let mut heads = AttentionInputs::new(operand(0)?, operand(1)?, operand(2)?);
-    let cached = |index: usize| c.optional(index)?.map(|past| past.cast(dtype)).transpose();
-    let past = heads.prepend_kv_cache(cached(6)?, cached(7)?)?;
+    if let Some(cache) = c.optional(6)? {
+        heads.keys = heads.keys.cast(cache.dtype())?;
+        heads.values = heads.values.cast(cache.dtype())?;
+    }
+    let past = heads.prepend_kv_cache(c.optional(6)?, c.optional(7)?)?;
     if c.wants(3) {
         return Err(unsupported!("the output of the scores"));
     }
@@ -244,6 +256,19 @@ fn gqa_inputs<'g>(c: &Call<'_, 'g>) -> Result<AttentionInputs<'g>> {
 fn update_kv_cache<'g>(past: Var<'g>, new_rows: Var<'g>, first: Var<'g>, total: &Size) -> Result<Var<'g>> {
     let g = past.builder();
     let held = past.size(2)?;
+    let start = total - new_rows.size(2)?;
+    // Unless the batch was padded, every sequence's new rows are its last. The cache is then updated in place.
+    let is_ragged = || (!first.equal(start.clone())?)?.reshape([-1])?.reduce(ReduceOp::Max, &[0])?.to_size();
+    if g.speculates() && g.assume_equal(is_ragged()?, 0) {
+        if g.assume_equal(&start, &held) {
+            return g.concat(&[past, new_rows], 2);
+        }
+        if g.assume_at_most(total, &held) && g.assume_at_most(0, &start) {
+            let mut unused = past.shape();
+            unused[2] = &held - total;
+            return g.concat(&[past.slice(2, 0, start, 1)?, new_rows, g.full(past.dtype(), unused, 0)?], 2);
+        }
+    }
     let cache = if g.assume_equal(total, &held + new_rows.size(2)?) {
         g.concat(&[past, new_rows], 2)?
     } else {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrule_graph::{Builder, DType, Result, Size, Var};
+use ferrule_graph::{Assumptions, Builder, DType, Result, Size, Var};
 
 use super::control::{MAX_SHORT_LOOP, stack};
 use crate::lower::Call;
@@ -50,7 +50,7 @@ pub(super) fn while_loop<'g>(
     shared: &[Option<Var<'g>>],
     body: LoopBody<'_>,
 ) -> Result<Vec<Var<'g>>> {
-    let inner = Builder::new();
+    let inner = Builder::assuming(Assumptions::Usual);
     inner.set_origin(c.origin().clone());
     let mut body_inputs = BodyInputs { inner: &inner, sizes: Vec::new(), inputs: 0 };
     let yes = c.g.scalar(DType::Bool, true)?;

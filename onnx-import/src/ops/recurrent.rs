@@ -156,11 +156,7 @@ fn layer<'g>(c: &Call<'_, 'g>, kind: &CellKind) -> Result<Vec<Var<'g>>> {
     let directions = c.choice("direction", &choices)?;
     let batch_first = c.flag("layout", false)?;
     let functions = activations(c, kind, directions.len())?;
-    let run = |((index, &reverse), functions): ((usize, &bool), &[Activation])| {
-        one_direction(c, kind, index, reverse, functions)
-    };
-    let runs = directions.iter().enumerate().zip(functions.chunks(kind.activations.len())).map(run);
-    let runs = runs.collect::<Result<Vec<_>>>()?;
+    let runs = run_directions(c, kind, directions, &functions)?;
     let output = |index: usize| {
         let joined = stack(c.g, &runs.iter().map(|run| run[index]).collect::<Vec<_>>(), -3)?;
         let order: &[usize] = if index == 0 { &[2, 0, 1, 3] } else { &[1, 0, 2] };
@@ -169,14 +165,13 @@ fn layer<'g>(c: &Call<'_, 'g>, kind: &CellKind) -> Result<Vec<Var<'g>>> {
     (0..=kind.states).map(output).collect()
 }
 
-/// The outputs of all steps, and then the last states.
-fn one_direction<'g>(
-    c: &Call<'_, 'g>,
-    kind: &CellKind,
-    direction: usize,
-    reverse: bool,
-    activations: &[Activation],
-) -> Result<Vec<Var<'g>>> {
+/// What each step of a direction reads: the projected inputs, the recurrent weights with their scale and bias, the
+/// peepholes, and the sequences' lengths.
+type Shared<'g> = [Option<Var<'g>>; SHARED];
+const SHARED: usize = 6;
+
+/// The first states of a direction, and what its steps read.
+fn prepare<'g>(c: &Call<'_, 'g>, kind: &CellKind, direction: usize) -> Result<(Vec<Var<'g>>, Shared<'g>)> {
     let batch_first = c.flag("layout", false)?;
     let x = c.ranked(0, 3)?.widened()?.transpose(0, batch_first.into())?;
     let own = |index: usize, axis: i64| {
@@ -203,27 +198,57 @@ fn one_direction<'g>(
     let states = (0..kind.states).map(initial).collect::<Result<_>>()?;
     let lens = c.optional(4)?.map(|lens| lens.cast(DType::I64)?.unsqueeze(1)).transpose()?;
     let inputs = biased(gate_matmul(x, matrix(1)?, scale(1)?)?, bias(0)?)?;
-    let shared = [Some(inputs), Some(recurrent), scale(2)?, bias(1)?, own(7, 0)?, lens];
+    Ok((states, [Some(inputs), Some(recurrent), scale(2)?, bias(1)?, own(7, 0)?, lens]))
+}
 
+/// For each direction, the outputs of all steps and then the last states. One loop runs both, so that a device can work
+/// on them side by side.
+fn run_directions<'g>(
+    c: &Call<'_, 'g>,
+    kind: &CellKind,
+    is_reverse: &[bool],
+    functions: &[Activation],
+) -> Result<Vec<Vec<Var<'g>>>> {
+    let mut states = Vec::new();
+    let mut shared = Vec::new();
+    for direction in 0..is_reverse.len() {
+        let (own_states, own_shared) = prepare(c, kind, direction)?;
+        states.extend(own_states);
+        shared.extend(own_shared);
+    }
     let clip = c.optional_float("clip")?;
     let linear_before_reset = c.flag("linear_before_reset", false)?;
     let couples_gates = c.flag("input_forget", false)?;
     let body: LoopBody<'_> = &|iteration, states, shared| {
-        let &[Some(inputs), Some(weights), scale, bias, peepholes, lens] = shared else { unreachable!("listed above") };
-        let hidden = weights.size(0)?;
-        let cell =
-            Cell { hidden, weights, scale, bias, peepholes, activations, clip, linear_before_reset, couples_gates };
-        let time = if reverse { ((-iteration)? + (inputs.size(0)? - 1))? } else { iteration };
-        let next = (kind.step)(&cell, inputs.gather(0, time)?, states)?;
-        // A sequence that has ended keeps its state, and gives zeros.
-        let olds = [states, &[iteration.builder().scalar(inputs.dtype(), 0)?]].concat();
-        let news = next.iter().chain(&next[..1]);
-        news.zip(olds).map(|(&new, old)| lens.map_or(Ok(new), |lens| lens.greater(time)?.select(new, old))).collect()
+        let mut results = Vec::new();
+        let mut outputs = Vec::new();
+        for (direction, &reverse) in is_reverse.iter().enumerate() {
+            let states = &states[direction * kind.states..][..kind.states];
+            let activations = &functions[direction * kind.activations.len()..];
+            let [Some(inputs), Some(weights), scale, bias, peepholes, lens] = shared[direction * SHARED..][..SHARED]
+            else {
+                unreachable!("`prepare` gives these")
+            };
+            let hidden = weights.size(0)?;
+            let cell =
+                Cell { hidden, weights, scale, bias, peepholes, activations, clip, linear_before_reset, couples_gates };
+            let time = if reverse { ((-iteration)? + (inputs.size(0)? - 1))? } else { iteration };
+            let next = (kind.step)(&cell, inputs.gather(0, time)?, states)?;
+            // A sequence that has ended keeps its state, and gives zeros.
+            let unless_ended = |new, old| lens.map_or(Ok(new), |lens| lens.greater(time)?.select(new, old));
+            for (&new, &old) in next.iter().zip(states) {
+                results.push(unless_ended(new, old)?);
+            }
+            outputs.push(unless_ended(next[0], iteration.builder().scalar(inputs.dtype(), 0)?)?);
+        }
+        Ok([results, outputs].concat())
     };
-    let mut results = for_loop(c, &x.size(0)?, states, &shared, body)?;
-    results.rotate_right(1);
-    if reverse {
-        results[0] = results[0].flip(0)?;
+    let len = c.ranked(0, 3)?.size(c.flag("layout", false)?.into())?;
+    let results = for_loop(c, &len, states, &shared, body)?;
+    let (states, outputs) = results.split_at(is_reverse.len() * kind.states);
+    let mut runs = Vec::new();
+    for ((&reverse, &output), states) in is_reverse.iter().zip(outputs).zip(states.chunks(kind.states)) {
+        runs.push([&[if reverse { output.flip(0)? } else { output }], states].concat());
     }
-    Ok(results)
+    Ok(runs)
 }

@@ -5,7 +5,7 @@ use ferrule_graph::{DType, Interpolation, Resampling, Result, Size, Var};
 use super::slicing::positions;
 use super::{Operator, axes_from, one, sizes::is_at_most};
 use crate::error::ensure;
-use crate::lower::Call;
+use crate::lower::{Call, Value};
 
 pub(super) const OPERATORS: &[Operator] = &[one("Resize", resize), one("Upsample", resize)];
 
@@ -74,14 +74,18 @@ fn resize<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let axes = targets(c, input)?;
     let mut is_inside = c.g.scalar(DType::Bool, true)?;
     let region = if mapping == CoordinateMode::Crop {
-        c.fixed_floats(1)?
+        fractions(c, 1)?
     } else {
-        [0.0, 1.0].map(|end| vec![end; axes.len()]).concat()
+        [0, 1].map(|end| vec![(Size::from(end), Size::ONE); axes.len()]).concat()
     };
     ensure!(region.len() == 2 * axes.len(), "the region has {} numbers for {} axes", region.len(), axes.len());
     for (i, axis) in axes.iter().enumerate() {
-        let ends = [region[i], region[axes.len() + i]];
-        if axis.up == axis.down && axis.from == axis.to && ends == [0.0, 1.0] {
+        let ends = [&region[i], &region[axes.len() + i]];
+        let is_whole = || {
+            is_same(c, input, axis.axis, &ends[0].0, &Size::ZERO)
+                && is_same(c, input, axis.axis, &ends[1].0, &ends[1].1)
+        };
+        if axis.up == axis.down && axis.from == axis.to && is_whole() {
             continue;
         }
         let exact = axis.grid(c, mapping, ends);
@@ -116,7 +120,7 @@ fn rounded(grid: &Resampling, (halves, stays_below): Rounding) -> Resampling {
 }
 
 impl ResizedAxis {
-    fn grid(&self, c: &Call<'_, '_>, mapping: CoordinateMode, region: [f64; 2]) -> Resampling {
+    fn grid(&self, c: &Call<'_, '_>, mapping: CoordinateMode, region: [&Fraction; 2]) -> Resampling {
         let Self { from, to, up, down, .. } = self;
         let grid = |step: Size, offset: Size, divisor: Size| Resampling::new(to.clone(), step, offset, divisor);
         match mapping {
@@ -127,11 +131,10 @@ impl ResizedAxis {
             CoordinateMode::HalfPixelForNearest => grid(down * 2, down.clone(), up * 2),
             CoordinateMode::AlignCorners => grid(from - 1, Size::ZERO, (to - 1).max(1)),
             CoordinateMode::Crop => {
-                let (start, p) = fraction(region[0]);
-                let (end, q) = fraction(region[1]);
+                let [(start, p), (end, q)] = region;
                 let start = (from - 1) * start * q;
                 let end = (from - 1) * end * p;
-                let whole = Size::from(p * q);
+                let whole = p * q;
                 if c.g.assume_unequal(to, 1) {
                     grid(end - &start, start * (to - 1), whole * (to - 1))
                 } else {
@@ -140,6 +143,29 @@ impl ResizedAxis {
             }
         }
     }
+}
+
+/// A numerator and a positive denominator.
+type Fraction = (Size, Size);
+
+/// The floats of an input. Those that are not constant are read in each call.
+fn fractions(c: &Call<'_, '_>, index: usize) -> Result<Vec<Fraction>> {
+    if matches!(c.value(index)?, Value::Sizes(_)) || !c.input(index)?.is_constant() {
+        return c.fractions(c.value(index)?);
+    }
+    Ok(c.fixed_floats(index)?.into_iter().map(constant_fraction).collect())
+}
+
+fn constant_fraction(value: f64) -> Fraction {
+    let (numerator, denominator) = fraction(value);
+    (numerator.into(), denominator.into())
+}
+
+/// Whether two sizes that describe an axis of `x` are equal. That is assumed only for the batch and the channels, which
+/// are seldom resized.
+fn is_same(c: &Call<'_, '_>, x: Var<'_>, axis: i64, a: &Size, b: &Size) -> bool {
+    let is_leading = x.rank() > 2 && x.axis(axis).is_ok_and(|axis| axis < 2);
+    a == b || (is_leading && c.g.speculates() && c.g.assume_equal(a, b))
 }
 
 /// The first convergent of the continued fraction that is the same `f32`, or the last with a modest denominator.
@@ -205,15 +231,17 @@ fn followed(c: &Call<'_, '_>, to: Size, from: &Size) -> Result<Size> {
 
 fn by_scales(c: &Call<'_, '_>, x: Var<'_>, axes: &[i64]) -> Result<Vec<ResizedAxis>> {
     let scales = match c.floats("scales")? {
-        Some(scales) => scales.iter().map(|&scale| scale.into()).collect(),
-        None => c.fixed_floats(if c.opset < 11 { 1 } else { 2 })?,
+        Some(scales) => scales.iter().map(|&scale| constant_fraction(scale.into())).collect(),
+        None => fractions(c, if c.opset < 11 { 1 } else { 2 })?,
     };
     ensure!(scales.len() == axes.len(), "{} scales do not fit {} axes", scales.len(), axes.len());
-    let target = |(&axis, scale): (&i64, f64)| {
-        let (up, down) = fraction(scale);
-        ensure!(up > 0, "a scale is {scale}");
+    let target = |(&axis, (up, down)): (&i64, Fraction)| {
+        ensure!(c.g.assume_at_most(1, &up), "the scale of axis {axis} must be positive");
         let from = x.size(axis)?;
-        Ok(ResizedAxis { axis, to: &from * up / down, from, up: up.into(), down: down.into() })
+        if is_same(c, x, axis, &up, &down) {
+            return Ok(ResizedAxis { axis, to: from.clone(), from, up: Size::ONE, down: Size::ONE });
+        }
+        Ok(ResizedAxis { axis, to: &from * &up / &down, from, up, down })
     };
     axes.iter().zip(scales).map(target).collect()
 }

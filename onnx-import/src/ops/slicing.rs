@@ -54,10 +54,16 @@ fn slice<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         let end = followed(c, end, &size)?;
         // Backwards, the indices run from `size − 1` to just before 0.
         let back = i64::from(step < 0);
+        let step = step.clamp(-limits::MAX_ELEMENTS, limits::MAX_ELEMENTS);
+        if !c.g.speculates() {
+            let start = clamped(&start, &size, 0, -back);
+            let distance = (clamped(&end, &size, -back, -back) - &start) * step.signum();
+            x = x.slice(axis, start, distance.max(0).div_ceil(step.abs()), step)?;
+            continue;
+        }
         let index = start.known();
         let start = bound(c.g, &start, &size, 0, -back);
         let end = bound(c.g, &end, &size, -back, -back);
-        let step = step.clamp(-limits::MAX_ELEMENTS, limits::MAX_ELEMENTS);
         let distance = match index {
             // This form holds the size once, so that it does not double in length with each slice of a chain.
             Some(index @ 0..) if step > 0 && end == size && start != index && start != size => (&size - index).max(0),
@@ -83,7 +89,14 @@ fn followed(c: &Call<'_, '_>, index: &Size, size: &Size) -> Result<Size> {
     }
 }
 
-/// `index` counted from the start and limited to `least..=size + beyond`. Assuming which side of a limit it lies
+/// `index` counted from the start and limited to `least..=size + beyond`, whatever the two are.
+fn clamped(index: &Size, size: &Size, least: i64, beyond: i64) -> Size {
+    let index = index.max(-limits::MAX_ELEMENTS).min(limits::MAX_ELEMENTS);
+    let is_negative = (-&index).max(0).min(1);
+    (index + size * is_negative).max(least).min(size + beyond)
+}
+
+/// Like [`clamped`], but assuming which side of a limit it lies
 /// on keeps the sizes simple; that is done only where the other side is rare, since it would need a second graph.
 fn bound(g: &Builder, index: &Size, size: &Size, least: i64, beyond: i64) -> Size {
     let most = size + beyond;
@@ -196,14 +209,28 @@ fn tensor_scatter<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let update = c.input(1)?;
     let axis = c.int("axis", -2)?;
     let is_circular = c.choice("mode", &[("linear", false), ("circular", true)])?;
-    let mut slots = positions(update, axis)?;
+    let position = cache.axis(axis)?;
+    ensure!(position > 0 && update.rank() == cache.rank(), "the cache needs a batch axis, and an update of its rank");
+    let capacity = cache.size(axis)?;
+    let mut slots = c.g.iota(update.size(axis)?)?.unsqueeze(0)?;
     if let Some(starts) = c.optional(2)? {
-        slots = (slots + starts.reshape((0..update.rank()).map(|axis| if axis == 0 { -1 } else { 1 })))?;
+        slots = (slots + starts.reshape([-1, 1]))?;
     }
     if is_circular {
-        slots = (slots % cache.size(axis)?)?;
+        slots = (slots % capacity.clone())?;
     }
-    cache.scatter_elements(axis, slots.broadcast_to(update.shape())?, update, None)
+    if slots.size(0)? == 1 {
+        return cache.scatter(axis, slots.squeeze(&[0])?, update, None);
+    }
+    // Each index names a whole row, among those of all batch entries and heads.
+    let shape = cache.shape();
+    let heads = Size::product(&shape[1..position]);
+    let first_rows =
+        (c.g.iota(&shape[0] * &heads)? * capacity.clone())?.reshape([shape[0].clone(), heads, Size::ONE])?;
+    let rows = (first_rows + c.g.iota(&capacity)?.gather(0, slots)?.unsqueeze(1))?;
+    let by_rows =
+        |x: Var<'g>| x.reshape([&[Size::product(&x.shape()[..=position])], &x.shape()[position + 1..]].concat());
+    by_rows(cache)?.scatter(0, rows.reshape([Size::product(&rows.shape())])?, by_rows(update)?, None)?.reshape(shape)
 }
 
 fn pad<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {

@@ -27,7 +27,7 @@ fn ranks_and_sizes_are_limited() {
         (TestGraph::default().ints("s", &[1 << 22; 2]).nodes("y = ConstantOfShape s"), "the limit is 4398046511104"),
         (TestGraph::default().ints("n", &[1 << 31]).nodes("y = HannWindow n"), "the limit is 1073741824 elements"),
         (TestGraph::default().input("x", "1").ints("a", &[0; 65537]).nodes("y = Squeeze x a"), "the limit is 65536"),
-        (TestGraph::default().input("x", "10001").nodes("y = SplitToSequence x"), "the limit is 10000 iterations"),
+        (TestGraph::default().input("x", "4000001").nodes("y = SplitToSequence x"), "the limit is 4000000 tensors"),
         (
             TestGraph::default()
                 .input("x", "1 1 1 1")

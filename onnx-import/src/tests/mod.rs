@@ -6,6 +6,7 @@ mod editing;
 mod files;
 mod functions_and_control;
 mod limits;
+mod lists;
 mod operators;
 mod overrides;
 mod sizes;

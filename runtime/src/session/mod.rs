@@ -1,57 +1,68 @@
 //! Sessions: a model, compiled for some backends, serving calls.
 
 mod arguments;
+mod control_flow;
+mod counted_loop;
+mod example;
+mod kv_cache;
 mod lru;
 mod outputs;
+mod plans;
 mod prepare;
+mod queued;
 mod random;
 mod report;
 mod segment;
 mod state;
 mod stream;
-mod subgraph;
+mod updates;
 mod variant;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use ferrule_compiler::passes::CANONICAL;
 use ferrule_graph::tensor_core::limits;
 use ferrule_graph::tensor_core::sync::{Mutex, WorkLock};
 use ferrule_graph::{Bindings, Example, Graph, RandomState, Signature, Source};
 
 pub use outputs::Outputs;
 pub(crate) use prepare::prepare;
+pub(crate) use queued::Delivery;
+pub use queued::Submission;
 pub use report::{Partition, Report};
+pub(crate) use segment::{Donation, OutputBinding};
 pub use state::State;
 pub use stream::Stream;
-pub use subgraph::CompiledSubgraph;
-pub(crate) use variant::{OutputBinding, Variant};
+pub(crate) use variant::Variant;
 
 use self::arguments::{Arguments, Interface, PortKey};
+use self::example::ExampleRunner;
 use self::lru::Lru;
+use self::queued::InFlight;
 use self::random::{LazyRandomState, RANDOM_STATE, RandomCallCounter};
 use self::segment::Profiling;
 use self::variant::Outcome;
-use crate::{Backend, Data, DeviceKind, Error, ErrorKind, Options, Profile, Result, graph};
+use crate::{Backend, Data, Error, ErrorKind, Options, Profile, Result, graph};
 
-/// The most variants of a model that stay compiled. Each may hold its own packed weights.
+/// The most variants of a model that stay compiled.
 const MAX_VARIANTS: usize = 8;
 
-/// A model that is ready to run. Any number of threads may call it at once; they share its weights.
+/// A model that is ready to run. Any number of threads may call it at once; they share its weights. Clones are cheap,
+/// and are the same session.
 ///
 /// New input sizes compile nothing, unless they break something that the graph assumes. Then the session asks
 /// its [`Source`] for another variant, and keeps that too.
+#[derive(Clone)]
 pub struct Session {
-    source: Box<dyn Source>,
-    interface: Interface,
-    backends: Vec<Arc<dyn Backend>>,
-    options: Options,
-    variants: Mutex<Lru<Arc<CompiledVariant>>>,
+    source: Arc<dyn Source>,
+    interface: Arc<Interface>,
+    backends: Arc<[Arc<dyn Backend>]>,
+    options: Arc<Options>,
+    variants: Arc<Mutex<Lru<Arc<CompiledVariant>>>>,
     /// One variant is made at a time, so that callers who need the same one wait for it.
-    compiling: WorkLock,
-    random_calls: RandomCallCounter,
+    compiling: Arc<WorkLock>,
+    random_calls: Arc<RandomCallCounter>,
 }
 
 struct CompiledVariant {
@@ -70,12 +81,24 @@ struct RunOptions<'a> {
     keep: &'a dyn Fn(&str) -> bool,
     /// The input whose memory that output may take.
     replaces: &'a dyn Fn(&str) -> Option<PortKey>,
+    donation: Donation,
+    /// Where to leave the last segment, if the call is not to wait for it.
+    queue: Option<&'a mut Option<InFlight>>,
+    /// The caller's memory for some outputs.
+    buffers: Vec<(&'a str, &'a mut [u8])>,
     profiling: Profiling<'a>,
 }
 
 impl Default for RunOptions<'_> {
     fn default() -> Self {
-        Self { keep: &|_| false, replaces: &|_| None, profiling: None }
+        Self {
+            keep: &|_| false,
+            replaces: &|_| None,
+            donation: Donation::Slots,
+            queue: None,
+            buffers: Vec::new(),
+            profiling: None,
+        }
     }
 }
 
@@ -88,16 +111,7 @@ impl Session {
         backends: impl IntoIterator<Item = Arc<dyn Backend>>,
         options: Options,
     ) -> Result<Self> {
-        options.tunings.extend(source.tunings());
-        let session = Self {
-            interface: Interface::new(source.signature()),
-            source: Box::new(source),
-            backends: backends.into_iter().collect(),
-            options,
-            variants: Mutex::new(Lru::new(MAX_VARIANTS)),
-            compiling: WorkLock::default(),
-            random_calls: RandomCallCounter::default(),
-        };
+        let session = Self::uncompiled(Arc::new(source), backends.into_iter().collect(), options);
         if session.backends.is_empty() {
             return Err(Error::Unsupported("a session needs at least one backend".into()));
         }
@@ -106,6 +120,20 @@ impl Session {
             general => session.compile(&general?).map(drop),
         })?;
         Ok(session)
+    }
+
+    /// A session that compiles each variant when a call first needs it.
+    fn uncompiled(source: Arc<dyn Source>, backends: Arc<[Arc<dyn Backend>]>, options: Options) -> Self {
+        options.tunings.extend(source.tunings());
+        Self {
+            interface: Arc::new(Interface::new(source.signature())),
+            source,
+            backends,
+            options: Arc::new(options),
+            variants: Arc::new(Mutex::new(Lru::new(MAX_VARIANTS))),
+            compiling: Arc::default(),
+            random_calls: Arc::default(),
+        }
     }
 
     /// The model's inputs and outputs.
@@ -189,10 +217,15 @@ impl Session {
             let keep: Vec<_> = compiled.outputs.iter().map(|name| (run_options.keep)(name)).collect();
             let replaced =
                 |name: &String| (run_options.replaces)(name).and_then(|key| compiled.positions.get(&key).copied());
-            let overwrites = compiled.outputs.iter().any(|name| replaced(name).is_some());
-            let replaces = if overwrites { compiled.outputs.iter().map(replaced).collect() } else { Vec::new() };
-            let binding = OutputBinding { keep: &keep, replaces: &replaces };
-            match compiled.variant.run(&inputs, sizes, binding, run_options.profiling.as_deref_mut()) {
+            let donates = compiled.outputs.iter().any(|name| replaced(name).is_some());
+            let replaces = if donates { compiled.outputs.iter().map(replaced).collect() } else { Vec::new() };
+            let overwrites = donates && run_options.donation != Donation::Slots;
+            let binding = OutputBinding { keep: &keep, replaces: &replaces, donation: run_options.donation };
+            let delivery = match run_options.queue.as_deref_mut() {
+                Some(slot) => Delivery::Queue(slot),
+                None => compiled.delivery(&mut run_options.buffers),
+            };
+            match compiled.variant.run(&inputs, sizes, binding, delivery, run_options.profiling.as_deref_mut()) {
                 Ok(Outcome::GuardFailed(_)) if !is_new => rejected.push(compiled),
                 // A call that may have overwritten state cannot be made again, but the next one finds the memory free.
                 Err(error) if error.lacks_memory() && self.evict_variants(Some(&compiled)) && !overwrites => {
@@ -227,7 +260,11 @@ impl Session {
         if let Some(ready) = self.find(arguments, random, rejected) {
             return Ok((ready, false));
         }
-        let make = || self.compile(&self.source.graph(Some(&self.example(arguments, random)?))?);
+        let make = || {
+            // While the runner lives, so do the weights that it has packed, which the variant then shares.
+            let runner = ExampleRunner::new(self);
+            self.compile(&runner.graph(&*self.source, &self.example(arguments, random)?)?)
+        };
         let compiled = match make() {
             Err(error) if error.lacks_memory() && self.evict_variants(None) => make(),
             compiled => compiled,
@@ -248,8 +285,7 @@ impl Session {
 
     /// Frees the weights of all variants but the one that is `needed`, and says whether there were any.
     fn evict_variants(&self, needed: Option<&Arc<CompiledVariant>>) -> bool {
-        // The other ranks of a split would not join in a second attempt.
-        if self.backends.iter().any(|backend| backend.device().kind == DeviceKind::Several) {
+        if !self.backends.iter().all(|backend| backend.can_retry()) {
             return false;
         }
         let is_unused = |compiled: &Arc<CompiledVariant>| needed.is_none_or(|needed| !Arc::ptr_eq(compiled, needed));
@@ -265,10 +301,20 @@ impl Session {
             inputs,
             random_state: graph.random_state_position(),
             outputs: graph.outputs().map(|(name, _)| name.to_owned()).collect(),
-            variant: Variant::compile(graph, CANONICAL, &self.backends, &self.options)?,
+            variant: Variant::compile(graph, &self.backends, &self.options)?,
         });
         let _outside_the_lock = self.variants.lock().insert(compiled.clone());
         Ok(compiled)
+    }
+}
+
+impl CompiledVariant {
+    fn delivery<'a>(&self, buffers: &'a mut [(&str, &mut [u8])]) -> Delivery<'a> {
+        if buffers.is_empty() {
+            return Delivery::Return;
+        }
+        let mut named: HashMap<&str, &mut [u8]> = buffers.iter_mut().map(|(name, own)| (*name, &mut **own)).collect();
+        Delivery::Buffers(self.outputs.iter().map(|name| named.remove(name.as_str())).collect())
     }
 }
 

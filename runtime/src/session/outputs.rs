@@ -19,6 +19,10 @@ impl<T> Outputs<T> {
         Self { names, values }
     }
 
+    pub(super) fn try_map<U>(&self, mut map: impl FnMut(&str, &T) -> Result<U>) -> Result<Outputs<U>> {
+        Ok(Outputs::new(self.names.clone(), self.iter().map(|(name, value)| map(name, value)).collect::<Result<_>>()?))
+    }
+
     /// The output called `name`.
     pub fn get(&self, name: &str) -> Option<&T> {
         self.iter().find(|(own, _)| *own == name).map(|(_, value)| value)
@@ -38,7 +42,7 @@ impl<T> Outputs<T> {
 impl Outputs<Data> {
     /// Every output in host memory.
     pub fn to_host(&self) -> Result<Outputs> {
-        Ok(Outputs::new(self.names.clone(), self.values.iter().map(Data::to_host).collect::<Result<_>>()?))
+        self.try_map(|_, data| data.to_host())
     }
 }
 

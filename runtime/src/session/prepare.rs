@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ferrule_compiler::partition::Target;
-use ferrule_compiler::passes::{Pass, legalize, lower_storage_types};
+use ferrule_compiler::passes::{CANONICAL, Pass, legalize, lower_storage_types};
 use ferrule_graph::tensor_core::limits;
 use ferrule_graph::{DType, Graph, Node, Op, Result};
 
-use crate::{Backend, DeviceKind, Error, Options};
+use crate::{Backend, DeviceKind, Error, Options, dump};
 
 /// The backends that may get work.
 pub(super) fn usable<'a>(backends: &'a [Arc<dyn Backend>], options: &Options) -> Vec<&'a dyn Backend> {
@@ -17,15 +17,39 @@ pub(super) fn usable<'a>(backends: &'a [Arc<dyn Backend>], options: &Options) ->
 
 /// Refuses a GPU without `F64` for a graph that asks for that type, in its interface or in a formula. Where it only
 /// occurs on the way, as exporters leave it, those nodes fall back.
-pub(super) fn check_precision(graph: &Graph, backend: &dyn Backend) -> crate::Result<()> {
+fn check_precision(graph: &Graph, backend: &dyn Backend) -> crate::Result<()> {
     let ports = graph.inputs().chain(graph.outputs()).map(|(_, node)| node);
     let formulas = graph.nodes().filter(|node| matches!(node.op(), Op::Formula { .. }));
     let Some(node) = ports.chain(formulas).find(|node| node.dtype() == DType::F64) else { return Ok(()) };
     let device = backend.device();
-    if device.f64 || matches!(device.kind, DeviceKind::Cpu | DeviceKind::Several) {
+    if device.f64 || device.kind == DeviceKind::Cpu {
         return Ok(());
     }
     Err(Error::Unsupported(format!("{} ({}) has no f64, which {} needs", device.id, device.name, node.origins()[0])))
+}
+
+/// Like [`prepare`], and writes each stage to the folder for dumps, if the options have one.
+pub(super) fn prepare_dumping(
+    source: &Graph,
+    backends: &[Arc<dyn Backend>],
+    options: &Options,
+) -> crate::Result<(Graph, Option<dump::Folder>)> {
+    let dump = dump::Folder::create(options);
+    let mut dumped = 0;
+    let mut dump_graph = |pass: &str, graph: &Graph| {
+        if let Some(dump) = &dump {
+            dump.graph(dumped, pass, graph);
+            dumped += 1;
+        }
+    };
+    dump_graph("source", source);
+    check_precision(source, &*backends[0])?;
+    let graph = prepare(source, CANONICAL, backends, options, &mut |pass, result| {
+        if let Ok(graph) = result {
+            dump_graph(pass, graph);
+        }
+    })?;
+    Ok((graph, dump))
 }
 
 /// Runs `passes` and then those for the backends, and shows each one's name and result to `observe`.

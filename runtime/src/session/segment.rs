@@ -4,44 +4,62 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Instant;
 
-use ferrule_graph::tensor_core::limits::{self, Idle};
+use ferrule_graph::tensor_core::limits;
 use ferrule_graph::tensor_core::sync::Mutex;
 use ferrule_graph::{Bindings, Graph, Node, Op, Size};
 
-use super::OutputBinding;
-use super::lru::Lru;
-use crate::tune::Tuner;
+use super::plans::{BoundPlan, IdlePlans};
+use super::queued::{Delivery, InFlight};
+use super::updates::{PlannedRun, open_caches};
+use crate::tune::{Choices, Tuner};
 use crate::{
-    Backend, Call, Data, Error, Executable, Options, Partition, PartitionProfile, Plan, Profile, Result, dump,
+    Backend, Call, Data, Error, Executable, Options, Partition, PartitionProfile, Passes, Plan, Profile, Result, dump,
 };
 
-/// The most plans that wait for another call with their sizes.
-const MAX_IDLE_PLANS: usize = 16;
-
 pub(super) struct Segment {
+    pub(super) backend: Arc<dyn Backend>,
     executable: Box<dyn Executable>,
     /// The symbols of its graph. Its plans depend on no others.
     symbols: Vec<Size>,
     tuner: Tuner,
     pub(super) partition: Partition,
     idle: Arc<IdlePlans>,
+    /// For each output, whether it may get spare capacity. One that another segment reads must be dense.
+    pub(super) may_grow: Vec<bool>,
     /// What its first run is to dump.
     pub(super) dump: Mutex<Option<dump::PendingPartition>>,
 }
 
-struct IdlePlans(Mutex<Lru<(Bindings, Box<dyn Plan>)>>);
+/// What becomes of each output, as in a [`Call`].
+#[derive(Clone, Copy, Default)]
+pub(crate) struct OutputBinding<'a> {
+    pub(crate) keep: &'a [bool],
+    pub(crate) replaces: &'a [Option<usize>],
+    pub(crate) donation: Donation,
+}
 
-impl Idle for IdlePlans {
-    fn free(&self) {
-        let _outside_the_lock = self.0.lock().remove(|_| true);
-    }
+/// How far a run may overwrite the inputs that its caller gives up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Donation {
+    /// Only the slots of a preallocated cache that it fills. Making the same run again then gives the same results.
+    #[default]
+    Slots,
+    /// Wholly. They must not be left half done, so the run cannot be interrupted.
+    State,
+    /// Wholly, and nothing needs them after an error.
+    Scratch,
 }
 
 /// A profile that is being taken, and when its call began.
 pub(crate) type Profiling<'a> = Option<&'a mut (Profile, Instant)>;
 
 impl Segment {
-    pub(super) fn compile(graph: &Graph, backend: &dyn Backend, is_fallback: bool, options: &Options) -> Result<Self> {
+    pub(super) fn compile(
+        graph: &Graph,
+        backend: &Arc<dyn Backend>,
+        is_fallback: bool,
+        options: &Options,
+    ) -> Result<Self> {
         let executable = if backend.copies_weights() {
             backend.compile(graph, options)?
         } else {
@@ -51,14 +69,16 @@ impl Segment {
         let work = graph.nodes().filter(|node| !matches!(node.op(), Op::Input | Op::Constant(_)));
         let nodes = work.flat_map(Node::origins).filter(|&origin| seen.insert(origin)).cloned().collect();
         let partition = Partition { device: backend.device(), is_fallback, nodes, kernels: executable.kernels() };
-        let idle = Arc::new(IdlePlans(Mutex::new(Lru::new(MAX_IDLE_PLANS))));
+        let idle = Arc::new(IdlePlans::new());
         limits::offer_idle(Arc::downgrade(&idle) as _);
         Ok(Self {
+            backend: backend.clone(),
             executable,
             symbols: graph.symbols(),
             tuner: Tuner::new(&partition.device, options),
             partition,
             idle,
+            may_grow: vec![false; graph.outputs().len()],
             dump: Mutex::default(),
         })
     }
@@ -68,55 +88,138 @@ impl Segment {
         if delegated.is_empty() { vec![self.partition.clone()] } else { delegated }
     }
 
-    /// Runs it with one of `keep` for each output.
+    /// Runs it once. `binding` says for each output whether to keep it.
     pub(super) fn run(
         &self,
         inputs: &[Data],
         sizes: &Bindings,
-        OutputBinding { keep, replaces }: OutputBinding<'_>,
+        binding: OutputBinding<'_>,
+        delivery: Delivery<'_>,
         profiling: Profiling<'_>,
     ) -> Result<Vec<Data>> {
-        let (sizes, mut plan) = self.plan(sizes.restricted_to(&self.symbols), inputs)?;
+        let (buffers, queue) = match delivery {
+            Delivery::Return => (Vec::new(), None),
+            Delivery::Queue(slot) => (Vec::new(), Some(slot)),
+            Delivery::Buffers(buffers) => (buffers, None),
+        };
+        let is_queued = queue.is_some();
+        self.with_plan(inputs, sizes, binding, queue, |plan, call| {
+            let call = Call { buffers, ..call };
+            if is_queued {
+                plan.submit(call)
+            } else if binding.donation == Donation::State && call.replacements().next().is_some() {
+                limits::uninterrupted(|| self.timed(plan, call, profiling))
+            } else {
+                self.timed(plan, call, profiling)
+            }
+        })
+    }
+
+    /// Runs the passes of a loop, in which no output may grow.
+    pub(super) fn repeat(
+        &self,
+        inputs: &[Data],
+        sizes: &Bindings,
+        passes: Passes<'_>,
+        mut profiling: Profiling<'_>,
+    ) -> Result<Vec<Data>> {
+        let keep = vec![true; passes.feeds.len()];
+        let replaces: Vec<Option<usize>> = passes.feeds.iter().copied().map(Some).collect();
+        let binding = OutputBinding { keep: &keep, replaces: &replaces, donation: Donation::Scratch };
+        self.with_plan(inputs, sizes, binding, None, |plan, Call { inputs, keep, replaces, .. }| {
+            if profiling.is_none()
+                && let Some(outputs) = plan.repeat(Call { keep, replaces, ..Call::new(inputs) }, passes)?
+            {
+                return Ok(outputs);
+            }
+            let mut inputs = inputs.to_vec();
+            for _ in 0..passes.count {
+                limits::check()?;
+                let call = Call { keep, replaces, ..Call::new(&inputs) };
+                let outputs = self.timed(plan, call, profiling.as_deref_mut())?;
+                for (&input, output) in passes.feeds.iter().zip(outputs) {
+                    inputs[input] = output;
+                }
+            }
+            Ok(passes.feeds.iter().map(|&input| inputs[input].clone()).collect())
+        })
+    }
+
+    /// Has `work` compute the outputs with the plan for this call, which is then idle, or else left in `queue`.
+    fn with_plan(
+        &self,
+        inputs: &[Data],
+        sizes: &Bindings,
+        binding: OutputBinding<'_>,
+        queue: Option<&mut Option<InFlight>>,
+        work: impl FnOnce(&mut dyn Plan, Call<'_>) -> Result<Vec<Data>>,
+    ) -> Result<Vec<Data>> {
+        let updates = self.executable.updates();
+        let mut buffers = inputs.to_vec();
+        let storages = open_caches(updates, &mut buffers, &*self.backend)?;
+        // All threads lock in the order of the addresses, so that none waits for another in a circle.
+        let mut distinct: Vec<_> = storages.iter().flatten().collect();
+        distinct.sort_by_key(|storage| Arc::as_ptr(storage));
+        distinct.dedup_by_key(|storage| Arc::as_ptr(storage));
+        let _locks = distinct.iter().map(|storage| storage.in_use.lock()).collect::<Result<Vec<_>, _>>()?;
+
+        let sizes = sizes.restricted_to(&self.symbols);
+        let run = PlannedRun::new(updates, (buffers, &storages), sizes, binding, &self.may_grow)?;
+        let mut bound = self.plan(&run)?;
+        let call = Call { keep: binding.keep, replaces: &run.replaces, ..Call::new(&run.inputs) };
+        let outputs = work(&mut *bound.plan, call);
+        match queue {
+            Some(slot) if outputs.is_ok() => *slot = Some(InFlight { bound: Some(bound), idle: self.idle.clone() }),
+            _ => self.idle.insert(bound),
+        }
+        let mut outputs = outputs?;
+        run.close_caches(&mut outputs);
+        Ok(outputs)
+    }
+
+    /// Runs a plan, and adds the run to the profile if one is taken.
+    fn timed(&self, plan: &mut dyn Plan, call: Call<'_>, profiling: Profiling<'_>) -> Result<Vec<Data>> {
+        let device = &self.partition.device.id;
+        let keep = call.keep;
         let begun = profiling.is_some().then(Instant::now);
         let mut events = Vec::new();
-        let device = &self.partition.device.id;
-        let call = Call { inputs, keep, replaces, events: profiling.is_some().then_some(&mut events) };
-        // State that is overwritten in place must not be left half done.
-        let overwrites = replaces.iter().any(Option::is_some);
-        let outputs = if overwrites { limits::uninterrupted(|| plan.run(call)) } else { plan.run(call) };
+        let outputs = plan.run(Call { events: profiling.is_some().then_some(&mut events), ..call });
         if let Some(((profile, started), begun)) = profiling.zip(begun) {
             let start = begun - *started;
             let duration = begun.elapsed();
-            profile.splits.push(PartitionProfile {
-                device: device.clone(),
-                start,
-                duration,
-                events,
-                stats: plan.stats(),
-            });
-            profile
-                .splits
-                .extend(plan.splits().into_iter().map(|own| PartitionProfile { start: start + own.start, ..own }));
+            let stats = plan.stats();
+            profile.splits.push(PartitionProfile { device: device.clone(), start, duration, events, stats });
+            for own in plan.splits() {
+                profile.splits.push(PartitionProfile { start: start + own.start, ..own });
+            }
         }
-        let _outside_the_lock = self.idle.0.lock().insert((sizes, plan));
         match outputs? {
             outputs if outputs.len() == keep.len() => Ok(outputs),
             outputs => Err(Error::device(device, format!("gave {} outputs for {}", outputs.len(), keep.len()))),
         }
     }
 
-    fn plan(&self, sizes: Bindings, inputs: &[Data]) -> Result<(Bindings, Box<dyn Plan>)> {
-        if let Some(waiting) = self.idle.0.lock().take(|(own, _)| *own == sizes) {
+    fn plan(&self, run: &PlannedRun<'_>) -> Result<BoundPlan> {
+        let sizes = &run.sizes;
+        if let Some(waiting) = self.idle.take(sizes) {
             return Ok(waiting);
         }
         let dump = self.dump.lock().take();
         if let Some(part) = dump {
-            part.write(&sizes);
+            part.write(sizes);
         }
-        let plan = match self.executable.tunable() {
-            Some(tunable) => self.tuner.bind(tunable, &sizes, inputs),
-            None => self.executable.bind(&sizes),
+        let tunable = self.executable.tunable();
+        let choices = match tunable {
+            Some(tunable) => self.tuner.choose(tunable, &run.copying_sizes, &run.inputs)?,
+            None => Choices::default(),
         };
-        Ok((sizes, plan?))
+        let recurs = self.idle.has_given_up(sizes);
+        let rebindable = if recurs { None } else { self.idle.take_rebindable(sizes, &choices) };
+        let plan = match (rebindable, tunable) {
+            (Some(mut plan), _) => plan.rebind(sizes).map(|()| plan),
+            (None, Some(tunable)) => tunable.bind_with(sizes, &choices),
+            (None, None) => self.executable.bind(sizes),
+        };
+        Ok(BoundPlan { plan: plan?, sizes: sizes.clone(), choices, recurs })
     }
 }

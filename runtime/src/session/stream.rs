@@ -1,10 +1,17 @@
 //! Outputs that stay on the device as the next call's inputs.
 
+use std::time::Instant;
+
+use super::Donation;
 use super::arguments::Interface;
-use crate::{Data, Error, Outputs, Result, Session};
+use super::kv_cache::truncated;
+use super::segment::Profiling;
+use crate::{Data, Error, Outputs, Profile, Result, Session, State};
 
 /// A series of calls in which some outputs become the next call's inputs without leaving the device: a decoder's KV
 /// cache, or a streaming model's memory. One session serves any number of streams.
+///
+/// A KV cache is updated in place. A clone shares it, and the second of the two to go on pays for one copy.
 ///
 /// ```
 /// use std::sync::Arc;
@@ -24,33 +31,24 @@ use crate::{Data, Error, Outputs, Result, Session};
 /// # Ok::<(), ferrule_runtime::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Stream<'s> {
-    session: &'s Session,
-    ties: Vec<Tie>,
+pub struct Stream {
+    session: Session,
+    state: State,
     kept: Vec<String>,
 }
 
-#[derive(Clone)]
-struct Tie {
-    output: String,
-    input: String,
-    /// The output of the last step.
-    value: Option<Data>,
-}
-
-impl<'s> Stream<'s> {
+impl Stream {
     /// Ties each pair's output to its input. A `*` in both stands for the same text: `("present.*", "past.*")`.
-    pub fn new(session: &'s Session, ties: &[(impl AsRef<str>, impl AsRef<str>)]) -> Result<Self> {
-        let mut all: Vec<Tie> = Vec::new();
+    pub fn new(session: &Session, ties: &[(impl AsRef<str>, impl AsRef<str>)]) -> Result<Self> {
+        let mut state = State::default();
         for (output, input) in ties {
-            for tie in expand(&session.interface, output.as_ref(), input.as_ref())? {
-                if all.iter().any(|other| other.input == tie.input) {
-                    return Err(Error::Input(format!("input {:?} is tied to two outputs", tie.input)));
+            for (output, input) in expand(&session.interface, output.as_ref(), input.as_ref())? {
+                if !state.tie(&input, Some(&output), None) {
+                    return Err(Error::Input(format!("input {input:?} is tied to two outputs")));
                 }
-                all.push(tie);
             }
         }
-        Ok(Self { session, ties: all, kept: Vec::new() })
+        Ok(Self { session: session.clone(), state, kept: Vec::new() })
     }
 
     /// Leaves one more output on its device, as for another session to read.
@@ -62,46 +60,82 @@ impl<'s> Stream<'s> {
 
     /// Runs one step. Tied and [kept](Self::keeping) outputs stay on their device, and the others come to the host.
     ///
-    /// The first step takes the tied inputs like any others; later steps ignore them. A step that fails changes nothing.
+    /// The first step takes the tied inputs like any others; later steps ignore them. After an error the stream is
+    /// where it was before the step, which has written at most the slots of a preallocated cache that it was to fill.
     pub fn run(
         &mut self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>,
     ) -> Result<Outputs<Data>> {
-        let given: Vec<(_, Data)> = inputs.into_iter().map(|(name, data)| (name, data.into())).collect();
-        let held = || self.state().filter_map(|(name, value)| Some((name, value?.clone())));
-        let given = given.iter().map(|(name, data)| (name.as_ref(), data.clone()));
-        let is_held = |name: &str| self.state().any(|(tied, value)| tied == name && value.is_some());
-        let keep: Vec<&str> = self.ties.iter().map(|tie| &tie.output).chain(&self.kept).map(String::as_str).collect();
-        let outputs = self.session.run_keeping(given.filter(|(name, _)| !is_held(name)).chain(held()), &keep)?;
-        for tie in &mut self.ties {
-            tie.value = outputs.get(&tie.output).cloned();
-        }
-        Ok(outputs)
+        self.step(inputs, None)
+    }
+
+    /// Like [`run`](Self::run), and times each kernel and transfer, which slows the step a little.
+    pub fn profile(
+        &mut self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>,
+    ) -> Result<(Outputs<Data>, Profile)> {
+        let mut profiling = (Profile::default(), Instant::now());
+        let outputs = self.step(inputs, Some(&mut profiling))?;
+        Ok((outputs, Profile { duration: profiling.1.elapsed(), ..profiling.0 }))
+    }
+
+    fn step(
+        &mut self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>,
+        profiling: Profiling<'_>,
+    ) -> Result<Outputs<Data>> {
+        let given: Vec<_> = inputs.into_iter().filter(|(name, _)| self.state.value(name.as_ref()).is_none()).collect();
+        self.session.advance(&mut self.state, given, &self.kept, Donation::Slots, profiling)
     }
 
     /// Each tied input, with its value for the next step. Before the first step it has none.
     pub fn state(&self) -> impl Iterator<Item = (&str, Option<&Data>)> {
-        self.ties.iter().map(|tie| (&*tie.input, tie.value.as_ref()))
+        self.state.entries.iter().map(|entry| (&*entry.input, entry.value.as_ref()))
+    }
+
+    /// Forgets the last `positions` of each KV cache, as after tokens that were guessed wrong. It copies nothing.
+    ///
+    /// # Errors
+    /// If the last step did not append to some tied value, or that is shorter. Nothing has changed then. To return to
+    /// such a state, keep a clone of the stream.
+    pub fn rewind(&mut self, positions: usize) -> Result<()> {
+        if positions == 0 {
+            return Ok(());
+        }
+        let mut values = Vec::new();
+        for entry in &self.state.entries {
+            let refuse = |reason: &str| Error::Input(format!("cannot rewind {:?}: {reason}", entry.input));
+            let grown = entry.value.as_ref().zip(entry.grown_axis);
+            let (value, axis) = grown.ok_or_else(|| refuse("it is no cache that steps have appended to"))?;
+            let len = value.shape()[axis];
+            let rest = len.checked_sub(positions).ok_or_else(|| refuse(&format!("it has only {len} positions")))?;
+            values.push(truncated(value, axis, rest)?);
+        }
+        for (entry, value) in self.state.entries.iter_mut().zip(values) {
+            entry.value = Some(value);
+        }
+        Ok(())
     }
 
     /// Makes the next step a first one again.
     pub fn reset(&mut self) {
-        for tie in &mut self.ties {
-            tie.value = None;
+        for entry in &mut self.state.entries {
+            entry.value = None;
         }
     }
 
     /// The session that runs the steps.
-    pub fn session(&self) -> &'s Session {
-        self.session
+    pub fn session(&self) -> &Session {
+        &self.session
     }
 }
 
-fn expand(interface: &Interface, output: &str, input: &str) -> Result<Vec<Tie>> {
+/// The output and the input of each pair that a pattern stands for.
+fn expand(interface: &Interface, output: &str, input: &str) -> Result<Vec<(String, String)>> {
     let tie = |output: &str, input: String| {
         interface.output(output)?;
         interface.input(&input)?;
-        Ok(Tie { output: output.into(), input, value: None })
+        Ok((output.to_owned(), input))
     };
     let matching = interface.signature.outputs.iter().filter_map(|port| {
         let (start, end) = output.split_once('*')?;

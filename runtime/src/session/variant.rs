@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use ferrule_compiler::partition::{Runner, Subgraph, Target, partition};
-use ferrule_compiler::passes::Pass;
-use ferrule_graph::rewrite::extract;
 use ferrule_graph::tensor_core::limits;
-use ferrule_graph::{Bindings, DType, DeferredGuards, Graph, Node, Op, Origin, Tensor, Value};
+use ferrule_graph::{Bindings, DType, DeferredGuards, Graph, Node, Tensor, Value};
 
-use super::prepare::{check_precision, prepare, usable};
-use super::segment::{Profiling, Segment};
-use crate::{Backend, Data, Error, Options, Report, Result, Session, dump, graph};
+use super::control_flow::ControlFlow;
+use super::prepare::{prepare_dumping, usable};
+use super::queued::Delivery;
+use super::segment::{OutputBinding, Profiling, Segment};
+use crate::{Backend, Data, Error, Options, Report, Result};
 
 pub(crate) struct Variant {
     /// The graph's inputs and assumptions, without its nodes and weights.
@@ -26,16 +26,13 @@ struct VariantStep {
     work: Work,
     /// The slot of each input.
     inputs: Vec<usize>,
+    /// The slots that no later step and no output needs.
+    last_uses: Vec<usize>,
 }
 
 enum Work {
     Segment(Box<Segment>, Vec<Destination>),
-    /// A control-flow node, with a session for each of its bodies.
-    ControlFlow {
-        op: Op,
-        origin: Origin,
-        bodies: Vec<Session>,
-    },
+    ControlFlow(Box<ControlFlow>),
 }
 
 /// Where an output of a segment is needed.
@@ -45,13 +42,8 @@ struct Destination {
     outputs: Vec<usize>,
     /// Whether the host or another device reads it anyway.
     leaves: bool,
-}
-
-/// What becomes of each output, as in a [`Call`](crate::Call).
-#[derive(Clone, Copy, Default)]
-pub(crate) struct OutputBinding<'a> {
-    pub(crate) keep: &'a [bool],
-    pub(crate) replaces: &'a [Option<usize>],
+    /// Whether a later step reads it.
+    is_read: bool,
 }
 
 /// How a run ends that meets no error.
@@ -71,37 +63,17 @@ impl Outcome {
 }
 
 impl Variant {
-    /// Compiles `source` after these first `passes`.
-    pub(crate) fn compile(
-        source: &Graph,
-        passes: &[Pass],
-        backends: &[Arc<dyn Backend>],
-        options: &Options,
-    ) -> Result<Self> {
+    pub(crate) fn compile(source: &Graph, backends: &[Arc<dyn Backend>], options: &Options) -> Result<Self> {
         source.check_unchanged()?;
-        let variant = Self::build(source, passes, backends, options);
+        let variant = Self::build(source, backends, options);
         // Reading one weight brings back pages of its neighbours, which may have been evicted already.
         source.evict();
         source.check_unchanged()?;
         variant
     }
 
-    fn build(source: &Graph, passes: &[Pass], backends: &[Arc<dyn Backend>], options: &Options) -> Result<Self> {
-        let dump = dump::Folder::create(options);
-        let mut dumped = 0;
-        let mut dump_graph = |pass: &str, graph: &Graph| {
-            if let Some(dump) = &dump {
-                dump.graph(dumped, pass, graph);
-                dumped += 1;
-            }
-        };
-        dump_graph("source", source);
-        check_precision(source, &*backends[0])?;
-        let graph = prepare(source, passes, backends, options, &mut |pass, result| {
-            if let Ok(graph) = result {
-                dump_graph(pass, graph);
-            }
-        })?;
+    fn build(source: &Graph, backends: &[Arc<dyn Backend>], options: &Options) -> Result<Self> {
+        let (graph, dump) = prepare_dumping(source, backends, options)?;
         let usable = usable(backends, options);
         let targets: Vec<&dyn Target> = usable.iter().map(|backend| backend as _).collect();
         let parts = partition(&graph, &targets)?;
@@ -115,46 +87,46 @@ impl Variant {
             let outputs: Vec<_> = part.outputs.iter().copied().collect();
             let work = match part.runner {
                 Runner::Backend(backend) => {
-                    let own = extract(&graph, &inputs, &outputs);
-                    let segment = Segment::compile(&own, usable[backend], backend > 0, options)?;
+                    let own = graph.subgraph(&inputs, &outputs);
+                    let mut segment = Segment::compile(&own, &backends[backend], backend > 0, options)?;
                     *segment.dump.lock() =
                         dump.as_ref().map(|dump| dump.part(steps.len(), &segment.partition.device.id, &own));
-                    let destinations = outputs.iter().map(|value| destinations.remove(value).unwrap_or_default());
-                    Work::Segment(Box::new(segment), destinations.collect())
+                    let destinations: Vec<Destination> =
+                        outputs.iter().map(|value| destinations.remove(value).unwrap_or_default()).collect();
+                    segment.may_grow = destinations.iter().map(|destination| !destination.is_read).collect();
+                    Work::Segment(Box::new(segment), destinations)
                 }
                 Runner::ControlFlow(value) => {
                     inputs = graph.node(value).inputs().map(Node::value).collect();
-                    Work::control_flow(graph.node(value), backends, options)?
+                    Work::ControlFlow(Box::new(ControlFlow::compile(graph.node(value), backends, options)?))
                 }
             };
-            steps.push(VariantStep { work, inputs: inputs.iter().map(|value| slots[value]).collect() });
+            let inputs = inputs.iter().map(|value| slots[value]).collect();
+            steps.push(VariantStep { work, inputs, last_uses: Vec::new() });
             slots.extend(outputs.iter().copied().zip(count..));
             count += outputs.len();
         }
-        let outputs =
-            graph.outputs().zip(source.outputs()).map(|((_, new), (_, old))| (slots[&new.value()], old.dtype()));
-        Ok(Self {
-            outputs: outputs.collect(),
-            interface: source.clone().interface(),
-            deferred_guards: DeferredGuards::new(source),
-            steps,
-        })
+        let pairs = graph.outputs().zip(source.outputs());
+        let outputs: Vec<_> = pairs.map(|((_, new), (_, old))| (slots[&new.value()], old.dtype())).collect();
+        let mut is_needed_later = vec![false; count];
+        for &(slot, _) in &outputs {
+            is_needed_later[slot] = true;
+        }
+        for VariantStep { inputs, last_uses, .. } in steps.iter_mut().rev() {
+            last_uses.extend(inputs.iter().filter(|&&slot| !std::mem::replace(&mut is_needed_later[slot], true)));
+        }
+        Ok(Self { outputs, interface: source.clone().interface(), deferred_guards: DeferredGuards::new(source), steps })
     }
 
     pub(super) fn report(&self) -> Report {
         let mut report = Report::default();
         for step in &self.steps {
-            match &step.work {
-                Work::Segment(segment, _) => {
-                    for partition in segment.splits() {
-                        report.push(partition);
-                    }
-                }
-                Work::ControlFlow { bodies, .. } => {
-                    for split in bodies.iter().filter_map(Session::report).flat_map(|body| body.splits) {
-                        report.push(split);
-                    }
-                }
+            let partitions = match &step.work {
+                Work::Segment(segment, _) => segment.splits(),
+                Work::ControlFlow(node) => node.splits(),
+            };
+            for partition in partitions {
+                report.push(partition);
             }
         }
         report
@@ -171,12 +143,13 @@ impl Variant {
         inputs: &[Data],
         mut sizes: Bindings,
         binding: OutputBinding<'_>,
+        mut delivery: Delivery<'_>,
         mut profiling: Profiling<'_>,
     ) -> Result<Outcome> {
         let as_codes = |input: &Data| {
             Ok(if input.dtype().is_storage() { input.to_host()?.codes()?.into() } else { input.clone() })
         };
-        let mut slots = inputs.iter().map(as_codes).collect::<Result<Vec<Data>>>()?;
+        let mut slots = inputs.iter().map(|input| as_codes(input).map(Some)).collect::<Result<Vec<Option<Data>>>>()?;
         // The results of the latest branch or loop, whose `TupleElement` nodes follow it at once.
         let mut results = Vec::new();
         for (position, step) in self.steps.iter().enumerate() {
@@ -184,37 +157,48 @@ impl Variant {
             if position > 0 {
                 limits::check()?;
             }
-            let inputs: Vec<Data> = step.inputs.iter().map(|&slot| slots[slot].clone()).collect();
+            let inputs: Vec<Data> = step.inputs.iter().filter_map(|&slot| slots[slot].clone()).collect();
+            for &slot in &step.last_uses {
+                slots[slot] = None;
+            }
             match &step.work {
                 Work::Segment(segment, destinations) => {
                     let keep: Vec<bool> =
                         destinations.iter().map(|destination| destination.stays(binding.keep)).collect();
                     // Only the last step may overwrite, since later ones could still read an input, or fail.
-                    let may_replace = position + 1 == self.steps.len() && !binding.replaces.is_empty();
+                    let is_last = position + 1 == self.steps.len();
+                    let may_replace = is_last && !binding.replaces.is_empty();
                     let replaces =
                         if may_replace { self.replacements(step, destinations, binding.replaces) } else { Vec::new() };
-                    slots.extend(segment.run(
-                        &inputs,
-                        &sizes,
-                        OutputBinding { keep: &keep, replaces: &replaces },
-                        profiling.as_deref_mut(),
-                    )?);
+                    let own = OutputBinding { keep: &keep, replaces: &replaces, ..binding };
+                    let delivery = if is_last { std::mem::take(&mut delivery) } else { Delivery::Return };
+                    let delivery = self.delivery_to(destinations, delivery);
+                    let outputs = segment.run(&inputs, &sizes, own, delivery, profiling.as_deref_mut())?;
+                    slots.extend(outputs.into_iter().map(Some));
                 }
-                Work::ControlFlow { op, origin, bodies } => {
-                    let call = |body: usize, arguments| bodies[body].call_body(arguments, profiling.as_deref_mut());
-                    let value = run_control_flow(op, &inputs, &mut results, &mut sizes, call);
-                    slots.push(value.map_err(|error| error.at(origin))?);
-                    if let Err(rejected) = self.deferred_guards.check(op, &sizes) {
+                Work::ControlFlow(node) => {
+                    slots.push(Some(node.run(&inputs, &mut results, &mut sizes, profiling.as_deref_mut())?));
+                    if let Err(rejected) = self.deferred_guards.check(&node.op, &sizes) {
                         return Ok(Outcome::GuardFailed(rejected.into()));
                     }
                 }
             }
         }
-        let output = |&(slot, dtype): &(usize, DType)| match &slots[slot] {
+        let output = |&(slot, dtype): &(usize, DType)| match slots[slot].as_ref().expect("an output is never freed") {
             codes if dtype.is_storage() => Ok(Tensor::from_codes(dtype, &codes.to_host()?)?.into()),
             value => Ok(value.clone()),
         };
         self.outputs.iter().map(output).collect::<Result<_>>().map(Outcome::Done)
+    }
+
+    /// Puts the buffers for the graph's outputs in the order of a step's.
+    fn delivery_to<'a>(&self, destinations: &[Destination], delivery: Delivery<'a>) -> Delivery<'a> {
+        let Delivery::Buffers(mut buffers) = delivery else { return delivery };
+        let buffer = |destination: &Destination| match destination.outputs[..] {
+            [output] if !self.outputs[output].1.is_storage() => buffers[output].take(),
+            _ => None,
+        };
+        Delivery::Buffers(destinations.iter().map(buffer).collect())
     }
 
     /// For each output of a step, the input of the step whose place it may take.
@@ -236,39 +220,6 @@ impl Variant {
     }
 }
 
-impl Work {
-    fn control_flow(node: Node<'_>, backends: &[Arc<dyn Backend>], options: &Options) -> Result<Self> {
-        let sources = if let Op::Control(control) = node.op() { control.bodies() } else { &[] };
-        let bodies = sources.iter().map(|body| Session::new(body.clone(), backends.to_vec(), options.clone()));
-        Ok(Self::ControlFlow {
-            op: node.op().clone(),
-            origin: node.origins()[0].clone(),
-            bodies: bodies.collect::<Result<_>>()?,
-        })
-    }
-}
-
-fn run_control_flow(
-    op: &Op,
-    inputs: &[Data],
-    results: &mut Vec<Data>,
-    sizes: &mut Bindings,
-    call: impl FnMut(usize, Vec<Data>) -> Result<Vec<Data>>,
-) -> Result<Data> {
-    match op {
-        Op::BindDim(symbol) => sizes.bind_dim(symbol, &inputs[0].to_host()?)?,
-        Op::Control(control) => *results = control.run(inputs, Data::to_host, call)?,
-        Op::TupleElement { index, shape } => {
-            let result =
-                results.get(*index).ok_or_else(|| graph::Error::Invalid(format!("a body has no result {index}")))?;
-            sizes.observe(shape, result.shape())?;
-            return Ok(result.clone());
-        }
-        _ => return Err(Error::Unsupported(format!("the runtime cannot run {}", op.name()))),
-    }
-    Ok(inputs[0].clone())
-}
-
 impl Destination {
     /// That of each value which a part hands out.
     fn all(parts: &[Subgraph], graph: &Graph) -> HashMap<Value, Self> {
@@ -276,7 +227,9 @@ impl Destination {
         let mut producers = HashMap::new();
         for Subgraph { runner, inputs, outputs, .. } in parts {
             for &value in inputs {
-                all.entry(value).or_default().leaves |= match runner {
+                let destination = all.entry(value).or_default();
+                destination.is_read = true;
+                destination.leaves |= match runner {
                     Runner::ControlFlow(_) => graph.node(value).shape().rank() == 0,
                     backend => producers.get(&value) != Some(&backend),
                 };

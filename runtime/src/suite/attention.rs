@@ -1,6 +1,6 @@
 //! Attention as exporters spell it out, at sizes on both sides of usual blocks.
 
-use ferrule_graph::{DType, Result, Size, Var, shape};
+use ferrule_graph::{DType, Result, Size, Tensor, Var, shape};
 
 use super::Run;
 use super::case::Case;
@@ -14,6 +14,7 @@ pub(super) fn attention(run: &mut Run<'_>) {
         [2, 1, 70, 133, 32, 20],
         [9, 3, 1, 300, 64, 64],
         [1, 1, 3, 1100, 12, 128],
+        [7, 1, 1, 900, 128, 128],
         [4, 2, 7, 9, 5, 3],
     ];
     for [heads, shared, queries, keys, head_size, width] in sizes {
@@ -29,6 +30,12 @@ pub(super) fn attention(run: &mut Run<'_>) {
         run.case(format!("rows that are masked whole, safe_softmax: {safe_softmax}"), |case| {
             masked(case, safe_softmax)
         });
+    }
+    for [queries, keys] in [[1, 700], [3, 301], [130, 300]] {
+        for (lowest, dtype) in [(f64::NEG_INFINITY, DType::F32), (f32::MIN.into(), DType::F16)] {
+            let name = format!("a window over {queries}×{keys} of {dtype}, masked by {lowest:e}");
+            run.case(name, |case| windowed(case, [queries, keys], lowest, dtype));
+        }
     }
     run.case("scores far apart", |case| {
         let x = || case.floats(&[1, 2, 90, 8]);
@@ -88,4 +95,16 @@ fn decoder(case: &Case, interleaved: bool) -> Result<()> {
     let keys = cached(heads(2)?.rotary(cos, sin, interleaved)?)?;
     let values = cached(heads(2)?)?;
     case.output(queries.attention(keys, values, 0.2, None)?.merge_heads())
+}
+
+/// Causal attention in a sliding window, for which a kernel may skip keys. All keys of the second sequence are padding.
+fn windowed(case: &Case, [queries, keys]: [usize; 2], lowest: f64, dtype: DType) -> Result<()> {
+    let g = &case.g;
+    let ends = case.feed(Tensor::new([2, 1, 1, 1], vec![keys as i64 - 9, 0])?)?;
+    let positions = g.iota(keys)?;
+    let distances = ((g.iota(queries)?.unsqueeze(1)? + (keys - queries) as i64)? - positions)?;
+    let is_visible = distances.greater_or_equal(0)?.and(distances.less(70))?.and(positions.less(ends))?;
+    let mask = is_visible.select(g.scalar(DType::F32, 0)?, lowest)?;
+    let cache = || case.input(dtype, &[2, 1, keys, 40]);
+    case.output(case.floats(&[2, 3, queries, 40])?.attention(cache()?, cache()?, 0.2, Some(mask)))
 }

@@ -21,9 +21,11 @@ mod layers;
 mod movement;
 mod pointwise;
 mod quantized;
+mod queue;
 mod random;
 mod reductions;
 mod sessions;
+mod state;
 mod structure;
 
 use std::collections::BTreeSet;
@@ -42,7 +44,7 @@ macro_rules! backend_suite {
     ($suite:expr) => {
         $crate::backend_suite!(
             $suite; unary, binary, casts, broadcasting, views, indexing, reductions, rows, matmuls, convolutions,
-            pools, attention, quantized, fusions, formulas, random_graphs, structure, sessions
+            pools, attention, quantized, fusions, formulas, random_graphs, structure, sessions, state, queue
         );
     };
     ($suite:expr; $($family:ident),*) => {$(
@@ -95,6 +97,8 @@ impl Suite {
             "random_graphs" => random::random_graphs,
             "structure" => structure::structure,
             "sessions" => sessions::sessions,
+            "state" => state::state,
+            "queue" => queue::queue,
             _ => return Err(format!("the suite has no family {family:?}")),
         };
         let mut run = Run { suite: self, failures: Vec::new() };

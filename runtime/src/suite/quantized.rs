@@ -1,6 +1,7 @@
 //! Integer matmuls, block-quantised weights and the storage types.
 
-use ferrule_graph::{DType, Result, Size, Tensor, Var, Window};
+use ferrule_graph::tensor_core::blocks::Factor;
+use ferrule_graph::{BlockFormat, DType, Result, Size, Tensor, Var, Window};
 
 use super::Run;
 use super::case::Case;
@@ -14,6 +15,7 @@ fn differences<'g>(case: &'g Case, shape: &[usize], is_constant: bool) -> Result
 pub(super) fn quantized(run: &mut Run<'_>) {
     integer_matmuls(run);
     block_quantized_matmuls(run);
+    block_formats(run);
     storage_types(run);
 }
 
@@ -55,6 +57,30 @@ fn block_quantized_matmuls(run: &mut Run<'_>) {
                 x.matmul_quantized(case.g.constant(codes.clone()), bits, scales, None)? + case.weights(&[columns]),
             )?;
             case.output(x.matmul_quantized(case.feed(codes)?, bits, scales, Some(zeros)))
+        });
+    }
+}
+
+/// Constant blocks are unpacked as weights, and the others by the graph.
+fn block_formats(run: &mut Run<'_>) {
+    for (number, &format) in BlockFormat::ALL.iter().enumerate() {
+        run.case(format!("weights in {format}"), |case| {
+            let mut bytes =
+                case.random.tensor(DType::U8, &[70, 512 / format.weights * format.bytes])?.to_vec::<u8>()?;
+            for block in bytes.chunks_mut(format.bytes) {
+                for Factor { byte, float, .. } in [format.scale].into_iter().chain(format.offset) {
+                    block[byte + float.bytes() - 1] = if float.bytes() == 1 { 120 } else { 0x08 };
+                }
+            }
+            let blocks = Tensor::new([70, bytes.len() / 70], bytes)?;
+            let x = case.floats(&[[1, 3, 11][number % 3], 512])?;
+            case.output(x.matmul_blocks(case.g.constant(blocks.clone()), format))?;
+            if [BlockFormat::Q4_K, BlockFormat::MXFP4].contains(&format) {
+                let given = case.feed(blocks)?;
+                case.output(x.matmul_blocks(given, format))?;
+                case.output(given.decode_blocks(format))?;
+            }
+            Ok(())
         });
     }
 }

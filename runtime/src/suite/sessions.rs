@@ -7,8 +7,8 @@ use super::case::{Random, compare};
 use crate::suite::Suite;
 use crate::{Data, Error, ErrorKind, EventKind, State};
 
-type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
-type Test = fn(&Suite) -> Outcome;
+pub(super) type Outcome = Result<(), Box<dyn std::error::Error + Send + Sync>>;
+pub(super) type Test = fn(&Suite) -> Outcome;
 
 pub(super) fn sessions(run: &mut Run<'_>) {
     let tests: [(&str, Test); 9] = [

@@ -1,4 +1,4 @@
-//! Binds a plan with the results that are known, after a search for those that are not.
+//! Chooses a plan's kernels by the results that are known, after a search for those that are not.
 
 use ferrule_graph::Bindings;
 
@@ -6,7 +6,7 @@ use super::problem::{Problem, problems};
 use super::search::Search;
 use super::{Choices, Tunable, Tune};
 use crate::cache::Kind;
-use crate::{Data, DeviceInfo, Options, Plan, Result};
+use crate::{Data, DeviceInfo, Options, Result};
 
 /// The candidates that a quick search tries for each problem.
 const QUICK_CANDIDATES: usize = 8;
@@ -29,11 +29,11 @@ impl Tuner {
         Self { options: options.clone(), device }
     }
 
-    /// The plan for `sizes`, after a search on `inputs` if the options ask for one.
-    pub(crate) fn bind(&self, model: &dyn Tunable, sizes: &Bindings, inputs: &[Data]) -> Result<Box<dyn Plan>> {
+    /// The choices for `sizes`, after a search on `inputs` if the options ask for one.
+    pub(crate) fn choose(&self, model: &dyn Tunable, sizes: &Bindings, inputs: &[Data]) -> Result<Choices> {
         let Options { tune, tunings, .. } = &self.options;
         if *tune == Tune::Off && tunings.is_empty() {
-            return model.bind_with(sizes, &Choices::default());
+            return Ok(Choices::default());
         }
         let mut requests = vec![None; model.schedule().kernels.len()];
         let mut unknown = Vec::new();
@@ -66,7 +66,7 @@ impl Tuner {
                 problem.request(winner, &mut requests);
             }
         }
-        model.bind_with(sizes, &Choices::requesting(requests))
+        Ok(Choices::requesting(requests))
     }
 
     /// The winner of a search that was at least as thorough as the options ask.

@@ -1,6 +1,8 @@
 //! All of the interpreter's values for one call, and parts of the graph that start from them.
 
-use ferrule_graph::{Bindings, Graph, Node, Op, Tensor, Value, interpret_bound};
+use std::collections::BTreeSet;
+
+use ferrule_graph::{Bindings, DType, Graph, Node, Op, Tensor, Value, interpret_bound};
 
 use crate::Result;
 
@@ -62,14 +64,35 @@ impl<'g> ReferenceValues<'g> {
 
     /// The part that computes `outputs` from the nodes that `is_given` picks. Weights stay weights.
     pub(super) fn part(&self, outputs: &[Value], is_given: impl Fn(Node<'_>) -> bool) -> Result<Reproducer> {
-        let (part, given) = self.graph.subgraph(outputs, |node| self.has(node) && is_given(node));
-        let (graph, sizes) = part.standalone(&self.sizes)?;
-        Ok(Reproducer {
-            graph,
-            inputs: given.iter().map(|&value| self.of(value).clone()).chain(sizes).collect(),
-            given,
-        })
+        let given = boundary(self.graph, outputs, |node| self.has(node) && is_given(node));
+        let part = self.graph.subgraph(&given, outputs);
+        let (graph, carrier) = part.standalone(|symbol| symbol.eval(&self.sizes).is_some());
+        let mut inputs: Vec<Tensor> = given.iter().map(|&value| self.of(value).clone()).collect();
+        if let Some(shape) = carrier {
+            inputs.push(Tensor::zeros(DType::F32, self.sizes.shape(&shape)?)?);
+        }
+        Ok(Reproducer { graph, inputs, given })
     }
+}
+
+/// The values from which `outputs` are computed, in order: inputs of the graph, and nodes that `is_given` picks.
+pub(super) fn boundary(graph: &Graph, outputs: &[Value], is_given: impl Fn(Node<'_>) -> bool) -> Vec<Value> {
+    let mut pending: Vec<Node<'_>> = outputs.iter().map(|&value| graph.node(value)).collect();
+    let mut given: BTreeSet<Value> = BTreeSet::new();
+    let mut seen: BTreeSet<Value> = BTreeSet::new();
+    while let Some(node) = pending.pop() {
+        if *node.op() == Op::Input {
+            given.insert(node.value());
+        }
+        for operand in node.inputs() {
+            if is_given(operand) {
+                given.insert(operand.value());
+            } else if seen.insert(operand.value()) {
+                pending.push(operand);
+            }
+        }
+    }
+    given.into_iter().collect()
 }
 
 impl Reproducer {

@@ -57,7 +57,8 @@ impl Plan for Spoiled {
         let mut known = inputs.collect::<Result<std::collections::HashMap<_, _>>>()?;
         let outputs: Vec<Value> = self.graph.outputs().map(|(_, node)| node.value()).collect();
         for value in [self.node].into_iter().chain(outputs.iter().copied()) {
-            let (part, given) = self.graph.subgraph(&[value], |node| known.contains_key(&node.value()));
+            let given = super::reference::boundary(&self.graph, &[value], |node| known.contains_key(&node.value()));
+            let part = self.graph.subgraph(&given, &[value]);
             let inputs: Vec<Tensor> = given.iter().map(|value| known[value].clone()).collect();
             let right = interpret_bound(&part, &inputs, &self.sizes)?.remove(0);
             let wrong = Tensor::from_fn(right.dtype(), right.shape(), |i| (self.spoil)(right.at(i).to_f64()))?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ferrule_compiler::passes::canonicalize;
 use ferrule_graph::module::{Module, is_module};
 use ferrule_graph::{BinaryOp, Bindings, Builder, DType, Node, PoolOp, Size, Tensor, Var, Window, interpret, shape};
-use ferrule_graph::{Graph, Source};
+use ferrule_graph::{BlockFormat, Graph, Source};
 use ferrule_runtime::suite::Suite;
 use ferrule_runtime::{Backend, Call, Data, DeviceInfo, Executable, KernelInfo, Options, Plan, Reference, Session};
 use ferrule_runtime::{Result, graph};
@@ -69,6 +69,18 @@ fn sharing() -> graph::Result<Graph> {
     Ok(g.finish())
 }
 
+/// Rows of one `Q4_K` block each.
+fn blocks() -> Tensor {
+    Tensor::from_fn(DType::U8, [40, 144], |i| (i * 37 % 61) as i64).unwrap()
+}
+
+/// Multiplies by [`blocks`].
+fn blocked() -> graph::Result<Graph> {
+    let g = Builder::new();
+    g.output("y", g.input("x", DType::F32, [256])?.matmul_blocks(g.constant(blocks()), BlockFormat::Q4_K)?)?;
+    Ok(g.finish())
+}
+
 fn sample() -> Module {
     let mut module = Module::default();
     module.insert("layers", layers().unwrap());
@@ -112,6 +124,24 @@ fn a_module_of_the_second_version_loads() {
             assert_eq!(run(8).unwrap().into_vec(), [Tensor::vector(vec![12]), Tensor::vector(vec![7, 0, call])]);
         }
         assert!(run(0).unwrap_err().to_string().contains("division by zero"));
+    }
+}
+
+#[test]
+fn a_module_of_the_third_version_loads() {
+    let mut anew = sample();
+    anew.insert("blocked", blocked().unwrap());
+    let weights = BlockFormat::Q4_K.decode(&blocks()).unwrap();
+    let last = Tensor::from_fn(DType::F32, [256], |i| i == 255).unwrap();
+    for bytes in [anew.to_bytes().unwrap()] {
+        let module = Module::from_bytes(bytes).unwrap();
+        check_sample(&module);
+        let graph = module.function("blocked").unwrap().graph(None).unwrap();
+        assert!(graph.nodes().any(|node| node.op().name() == "Unpack"));
+        let column = interpret(&graph, std::slice::from_ref(&last)).unwrap().remove(0);
+        for (row, got) in column.scalars().enumerate() {
+            assert!((got.to_f64() - weights.at(256 * row + 255).to_f64()).abs() < 1e-3, "row {row}");
+        }
     }
 }
 
@@ -178,7 +208,8 @@ impl Executable for Stored {
     }
 
     fn bind(&self, sizes: &Bindings) -> Result<Box<dyn Plan>> {
-        let (graph, sizes) = self.graph.standalone(sizes)?;
+        let (graph, carrier) = self.graph.standalone(|symbol| symbol.eval(sizes).is_some());
+        let sizes = carrier.map(|shape| Tensor::zeros(DType::F32, sizes.shape(&shape).unwrap()).unwrap());
         let mut module = Module::default();
         module.insert(Module::MAIN, graph.clone());
         let loaded = Module::from_bytes(module.to_bytes()?)?.function(Module::MAIN)?.graph(None)?;

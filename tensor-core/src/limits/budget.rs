@@ -1,5 +1,6 @@
 //! Counting memory against a limit.
 
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -58,6 +59,12 @@ impl PartialEq for Budget {
 }
 
 impl Eq for Budget {}
+
+impl Hash for Budget {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.0).hash(state);
+    }
+}
 
 /// Bytes that count against a budget until this and its clones are dropped. Keep it beside the memory.
 #[derive(Clone, Debug, Default)]

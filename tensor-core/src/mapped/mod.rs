@@ -16,6 +16,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
@@ -33,6 +35,9 @@ const MIN_MAPPED_TENSOR_BYTES: usize = 1024;
 
 /// How much of a file is in memory twice while it is copied.
 const CHUNK_BYTES: usize = 4 << 20;
+
+/// The number of files that this process has mapped.
+static MAPPINGS: AtomicU64 = AtomicU64::new(0);
 
 /// A file mapped read-only, whose tensors take memory only while they are read.
 ///
@@ -54,6 +59,8 @@ struct Mapping {
     #[cfg(unix)]
     guard: truncation::SigbusGuard,
     map: Mmap,
+    /// No other mapping of this process has had this number.
+    serial: u64,
     path: PathBuf,
     stamp: Stamp,
     /// The ranges that have been copied to memory, so that all users of a range share one copy.
@@ -118,6 +125,11 @@ impl MappedFile {
     /// The address of the content, which clones share and no other open file has.
     pub(crate) fn id(&self) -> usize {
         self.as_ref().as_ptr().addr()
+    }
+
+    /// The number of the mapping and the place in it, which together stand for the bytes of `part`.
+    pub(crate) fn place_of(&self, part: &[u8]) -> Option<(u64, Range<usize>)> {
+        self.locate(part).map(|(mapping, range)| (mapping.serial, range))
     }
 
     /// The bytes of `part` in memory that does not depend on the file.
@@ -188,6 +200,7 @@ impl Content {
             #[cfg(unix)]
             guard: truncation::SigbusGuard::new(&map),
             map,
+            serial: MAPPINGS.fetch_add(1, Relaxed),
             path: path.into(),
             stamp,
             copies: Mutex::default(),

@@ -157,8 +157,9 @@ fn try_run(case: &Path, backends: &[Arc<dyn Backend>], options: &CheckOptions) -
     Ok(session.report().unwrap_or_default())
 }
 
-fn run_data_set(stream: &mut Stream<'_>, folder: &Path, tolerance: DataJson) -> Result<(), Failure> {
-    let signature = stream.session().signature();
+fn run_data_set(stream: &mut Stream, folder: &Path, tolerance: DataJson) -> Result<(), Failure> {
+    let session = stream.session().clone();
+    let signature = session.signature();
     let given = inputs::with_initial_state(stream, read_data_set(signature, folder)?)?;
     let outputs = stream.run(given)?.to_host()?;
     let expected = read_numbered(&signature.outputs, folder, "output")?;

@@ -24,6 +24,10 @@ const EXAMPLES: &str = "api/examples/";
 /// The released examples use one table of the crate `font8x8`. Its type is all that a type check needs.
 const FONT8X8: &str = "pub mod legacy { pub const BASIC_LEGACY: [[u8; 8]; 128] = [[0; 8]; 128]; }";
 
+/// The upgrade steps of `CHANGELOG.md` that the released examples need: a text, and what replaces it.
+const UPGRADE_STEPS: &[(&str, &str)] =
+    &[("Stream<'s>", "Stream"), ("struct Decoder<'s>", "struct Decoder"), ("impl Decoder<'_>", "impl Decoder")];
+
 pub(crate) fn is_in_history() -> bool {
     shell::command("git").args(["cat-file", "-e", &format!("{COMMIT}:{BACKEND}")]).probe().is_some()
 }
@@ -70,7 +74,7 @@ fn run_backend(machine: &Machine, folder: &Path) -> Result<()> {
 fn type_check_examples(machine: &Machine, folder: &Path, paths: &[&str]) -> Result<()> {
     let mut all_code = String::new();
     for path in paths {
-        let code = read_released(path)?;
+        let code = UPGRADE_STEPS.iter().fold(read_released(path)?, |code, (old, new)| code.replace(old, new));
         files::write(folder.join(path), &code)?;
         all_code += &code;
     }

@@ -12,7 +12,7 @@ use half::f16;
 use super::flash_tile::CoopmatFlashTile;
 use super::{Float4, Side, load, pack, store, zeros};
 use crate::access::{CHUNK, Chunk, Divisor, Fused, StoreBatch};
-use crate::kernels::flash_attention::{Finalize, HeadRows, apply_score_mod, finalize_row, softmax_weight};
+use crate::kernels::flash_attention::{Finalize, HeadRows, KeyBounds, apply_score_mod, finalize_row, softmax_weight};
 use crate::kernels::gemm_args::has_item;
 use crate::shader::{Kernel, argument, workgroup};
 
@@ -23,6 +23,7 @@ argument! {
         keys: HeadRows,
         values: HeadRows,
         scores: Fused,
+        bounds: ComptimeOption<KeyBounds>,
         /// The numbers of queries and of keys in a group.
         rows: usize,
         kv_len: usize,
@@ -116,16 +117,25 @@ fn main_loop(
     let mut next_keys = Array::<Chunk>::new(comptime![(step * qk_chunks).div_ceil(tile.threads())]);
     let mut next_values = Array::<Chunk>::new(comptime![(step * v_chunks).div_ceil(tile.threads())]);
     let first = group * this.kv_len;
+    let mut first_key = 0usize;
+    let mut end_key = this.kv_len;
+    #[comptime]
+    if let ComptimeOption::Some(bounds) = &this.bounds {
+        let rows_end = min(row + comptime![tile.height()], this.rows);
+        let (from, to) = bounds.visible(group * this.rows + row, group * this.rows + rows_end, this.kv_len);
+        first_key = from;
+        end_key = to;
+    }
     fetch(&this.queries, group * this.rows, row, this.rows, &mut next_queries, qk_chunks, tile);
-    fetch(&this.keys, first, 0usize, this.kv_len, &mut next_keys, qk_chunks, tile);
-    fetch(&this.values, first, 0usize, this.kv_len, &mut next_values, v_chunks, tile);
+    fetch(&this.keys, first, first_key, this.kv_len, &mut next_keys, qk_chunks, tile);
+    fetch(&this.values, first, first_key, this.kv_len, &mut next_values, v_chunks, tile);
     store_shared(shared, &next_queries, queries, comptime![tile.sums_at()], tile);
     sync_cube();
     let query_fragments = load_left(&*shared, coords, comptime![(tile.sums_at(), tile.pitch(), tile.qk_dim)], tile);
 
     let mut row_max = f32::NEG_INFINITY.runtime();
     let mut total = 0.0f32;
-    for start in range_stepped(0usize, this.kv_len, step) {
+    for start in range_stepped(first_key, end_key, step) {
         store_shared(shared, &next_keys, keys, 0usize, tile);
         sync_cube();
         fetch(&this.keys, first, start + step, this.kv_len, &mut next_keys, qk_chunks, tile);

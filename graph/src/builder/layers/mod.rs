@@ -1,6 +1,7 @@
 //! The layers of neural networks, lowered to the graph's operations.
 
 mod attention;
+mod blocks;
 mod conv;
 mod conv_transpose;
 mod deformable;
@@ -16,6 +17,7 @@ mod quantized;
 mod random;
 mod resampling;
 
+pub(crate) use blocks::unpacked_type;
 pub use fourier::Fourier;
 pub use padding::PadMode;
 pub use pixel_shuffle::BlockOrder;
