@@ -3,6 +3,9 @@
 //!
 //!     cargo run --release --example train_steps -- MODEL.onnx BATCH.safetensors --device cpu,cpu
 
+#[path = "llama/model.rs"]
+mod llama;
+
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Instant;
@@ -10,6 +13,7 @@ use std::time::Instant;
 use anyhow::Result;
 use clap::Parser;
 use ferrule_api::graph::{self, Size, Var};
+use ferrule_api::nn::{Lora, Weights};
 use ferrule_api::tensor_core::files;
 use ferrule_api::train::{Mode, Net, Network, Recipe, Replicas, Training};
 use ferrule_api::{Model, Options, Tensor, backends};
@@ -17,7 +21,7 @@ use ferrule_api::{Model, Options, Tensor, backends};
 /// Trains a model on a batch of its inputs and either a `target` for its first output or `labels` for it.
 #[derive(Parser)]
 struct Arguments {
-    /// The model to train
+    /// The model to train: an ONNX file, or the folder of a Llama, of which only LoRA's adapters are trained
     model: PathBuf,
     /// A file of named tensors
     batch: PathBuf,
@@ -27,6 +31,9 @@ struct Arguments {
     /// The learning rate
     #[arg(long, default_value_t = 1e-4)]
     rate: f64,
+    /// Multiply matrices in f16
+    #[arg(long)]
+    mixed_precision: bool,
     /// One device, or several with commas between them for data parallelism
     #[arg(long, default_value = "cpu")]
     device: String,
@@ -37,6 +44,19 @@ struct Arguments {
     #[cfg(feature = "mpi")]
     #[arg(long)]
     mpi: bool,
+}
+
+impl Arguments {
+    fn recipe(&self) -> Recipe {
+        let mut recipe = Recipe::adamw(self.rate);
+        recipe.mixed_precision = self.mixed_precision;
+        recipe
+    }
+}
+
+enum Trained {
+    Onnx(Network),
+    Llama(Weights, llama::Config),
 }
 
 type Batch<'a> = [(&'a str, Tensor)];
@@ -53,7 +73,12 @@ fn main() -> Result<()> {
     let arguments = Arguments::parse();
     let tensors = files::read(&arguments.batch)?;
     let batch: Vec<_> = tensors.iter().map(|(name, tensor)| (name.as_str(), tensor.clone())).collect();
-    let network = Model::load(&arguments.model)?.network(Mode::Training, None)?;
+    let network = if arguments.model.is_dir() {
+        let config = serde_json::from_slice(&std::fs::read(arguments.model.join("config.json"))?)?;
+        Trained::Llama(Weights::open(&arguments.model)?, config)
+    } else {
+        Trained::Onnx(Model::load(&arguments.model)?.network(Mode::Training, None)?)
+    };
 
     #[cfg(feature = "mpi")]
     if arguments.mpi {
@@ -66,9 +91,9 @@ fn main() -> Result<()> {
     }
 }
 
-fn train_on_one_device(arguments: &Arguments, network: &Network, batch: &Batch<'_>) -> Result<()> {
+fn train_on_one_device(arguments: &Arguments, network: &Trained, batch: &Batch<'_>) -> Result<()> {
     let rows = batch.first().and_then(|(_, tensor)| tensor.shape().first().copied()).unwrap_or(1);
-    let recipe = Recipe::adamw(arguments.rate);
+    let recipe = arguments.recipe();
     let training = Training::new(&recipe, |net| loss(net, network, batch, &rows.into()))?;
     let mut trainer = training.start(backends(&arguments.device, arguments.threads)?, Options::default())?;
     let report = time_steps(arguments.steps, || Ok(trainer.step(batch.to_vec())?.loss))?;
@@ -77,8 +102,8 @@ fn train_on_one_device(arguments: &Arguments, network: &Network, batch: &Batch<'
 }
 
 /// Each device has a replica of the model, and gets a part of the batch's rows.
-fn train_on_replicas(arguments: &Arguments, network: &Network, batch: &Batch<'_>) -> Result<()> {
-    let recipe = Recipe::adamw(arguments.rate);
+fn train_on_replicas(arguments: &Arguments, network: &Trained, batch: &Batch<'_>) -> Result<()> {
+    let recipe = arguments.recipe();
     let mut replicas = Replicas::new(&arguments.device, arguments.threads, &recipe, |net| {
         loss(net, network, batch, &net.builder().symbol("rows"))
     })?;
@@ -89,9 +114,9 @@ fn train_on_replicas(arguments: &Arguments, network: &Network, batch: &Batch<'_>
 
 /// Each process has a replica of the model, and takes its own shard of the batch.
 #[cfg(feature = "mpi")]
-fn train_over_mpi(arguments: &Arguments, network: &Network, batch: &Batch<'_>) -> Result<()> {
+fn train_over_mpi(arguments: &Arguments, network: &Trained, batch: &Batch<'_>) -> Result<()> {
     let mpi = ferrule_api::parallel::collective::Mpi::init()?;
-    let recipe = Recipe::adamw(arguments.rate);
+    let recipe = arguments.recipe();
     let mut replicas = Replicas::across(&mpi, backends(&arguments.device, arguments.threads)?, &recipe, |net| {
         loss(net, network, batch, &net.builder().symbol("rows"))
     })?;
@@ -107,7 +132,7 @@ fn train_over_mpi(arguments: &Arguments, network: &Network, batch: &Batch<'_>) -
 }
 
 /// Declares an input with so many `rows` for each tensor of the batch, and builds the forward pass and the loss.
-fn loss<'g>(net: &Net<'g>, network: &Network, batch: &Batch<'_>, rows: &Size) -> graph::Result<Var<'g>> {
+fn loss<'g>(net: &Net<'g>, network: &Trained, batch: &Batch<'_>, rows: &Size) -> graph::Result<Var<'g>> {
     let mut inputs = Vec::new();
     let mut targets = Vec::new();
     for (name, tensor) in batch {
@@ -119,7 +144,14 @@ fn loss<'g>(net: &Net<'g>, network: &Network, batch: &Batch<'_>, rows: &Size) ->
             _ => inputs.push((*name, input)),
         }
     }
-    let output = net.embed(network, &inputs)?[0];
+    let output = match (network, &inputs[..]) {
+        (Trained::Onnx(network), _) => net.embed(network, &inputs)?[0],
+        (Trained::Llama(weights, config), [(_, tokens)]) => {
+            let scope = net.scope(weights).with_lora(&Lora::new(8, 16.0, &["q_proj", "v_proj"]));
+            llama::llama(tokens.array(), &scope, config).var()?
+        }
+        _ => return Err(graph::Error::Invalid("a Llama's batch has its tokens and its labels".into())),
+    };
     match targets[..] {
         [("target", target)] => net.mean_squared_error(output, target),
         [("labels", labels)] => net.cross_entropy(output, labels),

@@ -45,12 +45,14 @@
 //! | --- | --- | --- |
 //! | `cpu` | the device `cpu` | yes |
 //! | `vulkan` | the devices `vulkan:N`; without it, no GPU code is built | yes |
-//! | `onnx` | `.onnx` files; modules load without it | yes |
+//! | `onnx` | reading and writing `.onnx` files; modules load without it | yes |
 //! | `files` | `.npy`, `.npz` and `.safetensors` in `tensor_core::files` | yes |
+//! | `nn` | layers and weights by name: `nn` | yes |
 //! | `parallel` | splits over devices: `split` and `parallel` | yes |
 //! | `train` | gradients and training: `train`; with `parallel`, on several devices | yes |
 //! | `mpi` | and over processes; it needs an MPI library and libclang | no |
 //! | `image` | images as tensors; with `onnx`, inputs from any kind of file | no |
+//! | `ndarray` | tensors to and from the arrays of `ndarray` | no |
 //! | `hub` | `hf:` names | no |
 
 mod device;
@@ -73,6 +75,10 @@ pub use ferrule_backend_cpu as cpu;
 #[cfg(feature = "vulkan")]
 pub use ferrule_backend_vulkan as vulkan;
 pub use ferrule_measure as measure;
+#[cfg(feature = "nn")]
+pub use ferrule_nn as nn;
+#[cfg(feature = "onnx")]
+pub use ferrule_onnx_export as onnx_export;
 #[cfg(feature = "onnx")]
 pub use ferrule_onnx_import as onnx;
 #[cfg(feature = "parallel")]
@@ -81,9 +87,9 @@ pub use ferrule_runtime::graph::module::Module;
 pub use ferrule_runtime::tune::Tune;
 pub use ferrule_runtime::{
     self as runtime, Backend, Budget, Error, ErrorKind, Interrupt, Options, Outputs, Precision, Result, Session,
-    Stream, eval, graph, verify,
+    Stream, eval, eval_many, graph, verify,
 };
-pub use ferrule_tensor_core::{self as tensor_core, DType, Shape, Tensor};
+pub use ferrule_tensor_core::{self as tensor_core, DType, Index, Shape, Tensor};
 
 pub use device::Device;
 pub use devices::{backends, devices};

@@ -4,12 +4,15 @@ use ferrule_cpu_kernels::context::Context;
 use ferrule_cpu_kernels::memory::Address;
 use ferrule_runtime::Result;
 
+use crate::packed_input::Invariants;
 use crate::view::{Place, View};
 
 /// The memory of one kernel's run. Only [`Frame::new`] is unsafe: holding a frame means that its addresses are valid.
 pub(crate) struct Frame<'a> {
     pub(crate) context: Context<'a>,
     buffers: &'a [Address],
+    /// In a loop, the inputs that are the same in every pass.
+    pub(crate) invariants: Option<Invariants<'a>>,
 }
 
 impl<'a> Frame<'a> {
@@ -17,7 +20,7 @@ impl<'a> Frame<'a> {
     /// The frame is given only to launches that the context fits, and that were bound for buffers of these sizes and
     /// packings. Nothing else uses the memory.
     pub(crate) unsafe fn new(context: Context<'a>, buffers: &'a [Address]) -> Self {
-        Self { context, buffers }
+        Self { context, buffers, invariants: None }
     }
 
     /// The address from which a view's positions count.

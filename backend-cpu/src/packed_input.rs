@@ -1,9 +1,14 @@
 //! An input that a kernel reads in packed form.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
 use ferrule_cpu_kernels::context::Workspace;
 use ferrule_cpu_kernels::gemm::HalfFormat;
 use ferrule_cpu_kernels::memory::Address;
 use ferrule_runtime::graph::DType;
+use ferrule_runtime::tensor_core::HostBuffer;
+use ferrule_runtime::tensor_core::sync::Mutex;
 use ferrule_runtime::{Error, Result};
 
 use crate::binder::Binder;
@@ -24,6 +29,32 @@ pub(crate) struct RunTimePacking {
     packing: Packing,
     from: View,
     to: View,
+}
+
+/// The packed forms of a loop's invariant inputs, by the address of their [`RunTimePacking`] and the input's position.
+pub(crate) type PackedInvariants = Mutex<HashMap<(usize, usize), HostBuffer>>;
+
+/// The inputs that no pass of a loop changes, such as a recurrent weight in training. The first pass packs them for all.
+#[derive(Clone, Copy)]
+pub(crate) struct Invariants<'a> {
+    pub(crate) inputs: &'a [Address],
+    pub(crate) packed: &'a PackedInvariants,
+}
+
+impl RunTimePacking {
+    /// Where the packed form stays for the rest of a loop, and whether it is there already. `None` for an input that changes,
+    /// or if there is no memory to spare.
+    fn kept(&self, frame: &Frame<'_>) -> Option<(Address, bool)> {
+        let Invariants { inputs, packed } = frame.invariants?;
+        let input = inputs.iter().position(|input| input.0 == frame.base(self.from.place).0)?;
+        Some(match packed.lock().entry((std::ptr::from_ref(self).addr(), input)) {
+            Entry::Occupied(mut buffer) => (Address(buffer.get_mut().as_mut_ptr()), true),
+            Entry::Vacant(slot) => {
+                let buffer = HostBuffer::zeroed(self.packing.floats() * size_of::<f32>()).ok()?;
+                (Address(slot.insert(buffer).as_mut_ptr()), false)
+            }
+        })
+    }
 }
 
 impl PackedInput {
@@ -55,10 +86,12 @@ impl PackedInput {
         match self {
             Self::Constant(place) => frame.base(*place),
             Self::EachRun(job) => {
-                let RunTimePacking { packing, from, to } = &**job;
-                // SAFETY: the packing was made for this operand, and its destination was reserved in the workspace.
-                unsafe { packing.pack(frame.context.engine, frame.start(from), frame.start(to)) };
-                frame.start(to)
+                let (to, is_packed) = job.kept(frame).unwrap_or((frame.start(&job.to), false));
+                if !is_packed {
+                    // SAFETY: the packing was made for this operand, and its destination was reserved for it.
+                    unsafe { job.packing.pack(frame.context.engine, frame.start(&job.from), to) };
+                }
+                to
             }
         }
     }

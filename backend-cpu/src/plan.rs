@@ -8,15 +8,16 @@ use ferrule_cpu_kernels::interrupt::InterruptPoller;
 use ferrule_cpu_kernels::memory::{Address, IS_ISOLATED, PageBuffer, aligned};
 use ferrule_runtime::graph::{Bindings, DType, Shape, Size, Tensor};
 use ferrule_runtime::schedule::{MemoryPlan, Storage};
-use ferrule_runtime::tensor_core::HostBuffer;
+use ferrule_runtime::tensor_core::{HostBuffer, limits};
 use ferrule_runtime::tune::Choices;
-use ferrule_runtime::{Call, Data, Error, Event, EventKind, Plan, PlanStats, Result};
+use ferrule_runtime::{Call, Data, Error, Event, EventKind, Passes, Plan, PlanStats, Result};
 
 use crate::buffer_pool::PooledBuffer;
 use crate::compiled::CompiledGraph;
 use crate::frame::{Frame, Launch};
 use crate::isolation::Isolated;
 use crate::mutable_tensor::{InputGuard, MutableTensor};
+use crate::packed_input::{Invariants, PackedInvariants};
 
 pub(crate) struct CpuPlan {
     compiled: Arc<CompiledGraph>,
@@ -42,7 +43,59 @@ enum OutputMemory<'a> {
 }
 
 impl Plan for CpuPlan {
-    fn run(&mut self, mut call: Call<'_>) -> Result<Vec<Data>> {
+    fn run(&mut self, call: Call<'_>) -> Result<Vec<Data>> {
+        self.execute(call, None)
+    }
+
+    fn repeat(&mut self, call: Call<'_>, passes: Passes<'_>) -> Result<Option<Vec<Data>>> {
+        let packed = PackedInvariants::default();
+        let mut inputs = call.inputs.to_vec();
+        for _ in 0..passes.count {
+            limits::check()?;
+            let mut pass = Call::new(&inputs);
+            pass.keep = call.keep;
+            pass.replaces = call.replaces;
+            let outputs = self.execute(pass, Some((passes, &packed)))?;
+            for (&input, output) in passes.feeds.iter().zip(outputs) {
+                inputs[input] = output;
+            }
+        }
+        Ok(Some(passes.feeds.iter().map(|&input| inputs[input].clone()).collect()))
+    }
+
+    fn stats(&self) -> PlanStats {
+        PlanStats::new(self.compiled.weights.bytes(&self.compiled.schedule), self.scratch_bytes(), None)
+    }
+}
+
+impl CpuPlan {
+    pub(crate) fn new(compiled: &Arc<CompiledGraph>, sizes: &Bindings, choices: &Choices) -> Result<Self> {
+        let memory = MemoryPlan::new(&compiled.schedule, sizes, aligned(1))?;
+        let mut launches = Vec::new();
+        let mut workspace = Workspace::default();
+        for step in 0..compiled.schedule.kernels.len() {
+            let is_first = compiled.schedule.duplicate_of(step) == step;
+            launches.push(if is_first { compiled.bind(step, sizes, choices, &mut workspace)? } else { None });
+        }
+        let bind = |types: &[(DType, Shape<Size>)]| -> Result<Vec<(DType, Shape)>> {
+            types.iter().map(|(dtype, shape)| Ok((*dtype, sizes.shape(shape)?))).collect()
+        };
+        let inputs = bind(&compiled.schedule.inputs)?;
+        let outputs = bind(&compiled.schedule.outputs)?;
+        let mut growing = Vec::new();
+        for updates in &compiled.schedule.updates {
+            if let Some(growth) = &updates.growth
+                && sizes.size(&growth.new_capacity)? > sizes.size(&growth.new_len)?
+            {
+                growing.extend(updates.ports.iter().map(|&(_, output)| output));
+            }
+        }
+        let sizes = sizes.clone();
+        Ok(Self { compiled: compiled.clone(), sizes, memory, workspace, launches, inputs, outputs, growing })
+    }
+
+    /// One run, which may be a pass of a loop.
+    fn execute(&self, mut call: Call<'_>, repeated: Option<(Passes<'_>, &PackedInvariants)>) -> Result<Vec<Data>> {
         let given = call.inputs.iter().map(|input| (input.dtype(), input.shape()));
         if !given.eq(self.inputs.iter().map(|(dtype, shape)| (*dtype, shape))) {
             return Err(Error::Input(format!("the plan is bound for the inputs {:?}", self.inputs)));
@@ -88,7 +141,10 @@ impl Plan for CpuPlan {
             .collect();
         let arena = self.compiled.arenas.take(self.scratch_bytes()).map_err(|error| self.blame(error.into()))?;
 
-        let outcome = self.launch(&sources, &targets, &arena, call.events);
+        let is_invariant = |input: &usize| repeated.is_some_and(|(passes, _)| !passes.feeds.contains(input));
+        let unchanged: Vec<Address> = (0..sources.len()).filter(is_invariant).map(|input| sources[input]).collect();
+        let invariants = repeated.map(|(_, packed)| Invariants { inputs: &unchanged, packed });
+        let outcome = self.launch(&sources, &targets, &arena, invariants, call.events);
         self.compiled.arenas.put(arena);
         outcome?;
         let freeze = |(result, (dtype, shape)): (OutputMemory<'_>, &(DType, Shape))| match result {
@@ -98,37 +154,6 @@ impl Plan for CpuPlan {
             OutputMemory::Mutable(bytes) => Ok(MutableTensor::over(*dtype, shape, bytes)),
         };
         results.into_iter().zip(&self.outputs).map(freeze).collect()
-    }
-
-    fn stats(&self) -> PlanStats {
-        PlanStats::new(self.compiled.weights.bytes(&self.compiled.schedule), self.scratch_bytes(), None)
-    }
-}
-
-impl CpuPlan {
-    pub(crate) fn new(compiled: &Arc<CompiledGraph>, sizes: &Bindings, choices: &Choices) -> Result<Self> {
-        let memory = MemoryPlan::new(&compiled.schedule, sizes, aligned(1))?;
-        let mut launches = Vec::new();
-        let mut workspace = Workspace::default();
-        for step in 0..compiled.schedule.kernels.len() {
-            let is_first = compiled.schedule.duplicate_of(step) == step;
-            launches.push(if is_first { compiled.bind(step, sizes, choices, &mut workspace)? } else { None });
-        }
-        let bind = |types: &[(DType, Shape<Size>)]| -> Result<Vec<(DType, Shape)>> {
-            types.iter().map(|(dtype, shape)| Ok((*dtype, sizes.shape(shape)?))).collect()
-        };
-        let inputs = bind(&compiled.schedule.inputs)?;
-        let outputs = bind(&compiled.schedule.outputs)?;
-        let mut growing = Vec::new();
-        for updates in &compiled.schedule.updates {
-            if let Some(growth) = &updates.growth
-                && sizes.size(&growth.new_capacity)? > sizes.size(&growth.new_len)?
-            {
-                growing.extend(updates.ports.iter().map(|&(_, output)| output));
-            }
-        }
-        let sizes = sizes.clone();
-        Ok(Self { compiled: compiled.clone(), sizes, memory, workspace, launches, inputs, outputs, growing })
     }
 
     /// Gives memory from the buffer pool to each output that has none yet.
@@ -154,6 +179,7 @@ impl CpuPlan {
         inputs: &[Address],
         outputs: &[Address],
         arena: &PageBuffer,
+        invariants: Option<Invariants<'_>>,
         mut events: Option<&mut Vec<Event>>,
     ) -> Result<()> {
         let CompiledGraph { engine, schedule, weights, .. } = &*self.compiled;
@@ -185,7 +211,8 @@ impl CpuPlan {
             slots.extend(operands.map(|(slot, operand)| weights.of(step, slot).unwrap_or(buffers[operand.buffer])));
             // SAFETY: the launch was bound with this memory plan and workspace, the inputs and outputs have the
             // bound shapes, and the arena is this call's alone and holds `scratch_bytes`.
-            let frame = unsafe { Frame::new(Context::new(engine, &poller, workspace, self.workspace), &slots) };
+            let mut frame = unsafe { Frame::new(Context::new(engine, &poller, workspace, self.workspace), &slots) };
+            frame.invariants = invariants;
             let start = started.map(|started| started.elapsed());
             launch.run(&frame).map_err(|error| error.at(&kernel.info.origins[0]))?;
             poller.outcome()?;

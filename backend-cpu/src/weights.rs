@@ -135,6 +135,18 @@ impl Weights {
     }
 }
 
+/// For each buffer, whether matmuls read it in different layouts, as a training step does forwards and backwards.
+fn has_two_layouts(schedule: &Schedule) -> Vec<bool> {
+    let mut first_strides = HashMap::new();
+    let mut differs = vec![false; schedule.buffers.len()];
+    for kernel in schedule.kernels.iter().filter(|kernel| kernel.op == Some(Op::MatMul)) {
+        let right = &kernel.inputs[1];
+        let last_stride = right.strides.last();
+        differs[right.buffer] |= *first_strides.entry(right.buffer).or_insert(last_stride) != last_stride;
+    }
+    differs
+}
+
 impl PackingJob {
     /// The distinct jobs of a schedule, and for each input of each kernel the index of its job.
     ///
@@ -143,11 +155,13 @@ impl PackingJob {
         let mut jobs = Vec::new();
         let mut known = HashMap::new();
         let mut job_of_input = Vec::new();
+        let has_two_layouts = has_two_layouts(schedule);
         for kernel in &schedule.kernels {
             let mut indices = vec![None; kernel.inputs.len()];
             // The first input is always read in place.
             for (input, index) in indices.iter_mut().enumerate().skip(1) {
-                let Some(job) = Self::of(schedule, kernel, input, level) else { continue };
+                let is_packed_twice = has_two_layouts[kernel.inputs[input].buffer];
+                let Some(job) = Self::of(schedule, kernel, input, is_packed_twice, level) else { continue };
                 *index = Some(*known.entry(job.clone()).or_insert_with(|| {
                     jobs.push(job);
                     jobs.len() - 1
@@ -159,7 +173,7 @@ impl PackingJob {
     }
 
     /// The job for a kernel's input, if nothing about it depends on the call.
-    fn of(schedule: &Schedule, kernel: &Kernel, input: usize, level: SimdLevel) -> Option<Self> {
+    fn of(schedule: &Schedule, kernel: &Kernel, input: usize, is_packed_twice: bool, level: SimdLevel) -> Option<Self> {
         let mut operand = kernel.inputs[input].clone();
         let buffer = &schedule.buffers[operand.buffer];
         if !buffer.is_weight() {
@@ -178,9 +192,10 @@ impl PackingJob {
         if layout.span()?.end as i64 > len {
             return None;
         }
-        // Widening takes a few percent of a GEMM with many rows, which gains nothing from 16-bit weights.
+        // Widening takes a few percent of a GEMM with many rows, so it is worth it only to save a second copy.
         let has_many_rows = || kernel.shape.iter().rev().nth(1).and_then(Size::known).is_some_and(|rows| rows > 64);
-        let may_use_half = kernel.op == Some(Op::MatMul) && operand.dtype == DType::F32 && !has_many_rows();
+        let is_f32_matmul = kernel.op == Some(Op::MatMul) && operand.dtype == DType::F32;
+        let may_use_half = is_f32_matmul && (is_packed_twice || !has_many_rows());
         let packing = Packing::of(kernel, input, &layout, level)?;
         Some(Self {
             buffer: operand.buffer,

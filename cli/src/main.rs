@@ -16,7 +16,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use ferrule_api::{Error, graph};
 
-use commands::{bench, cache, check, compile, completions, devices, inspect, plan, profile, run, verify};
+use commands::{bench, cache, check, compile, completions, devices, export, inspect, plan, profile, run, verify};
 
 /// Runs ONNX models on CPU SIMD and on any Vulkan GPU.
 #[derive(Parser)]
@@ -47,6 +47,8 @@ enum Command {
     Verify(verify::Flags),
     /// Write a .ferrule module, which loads without the importer and runs on any device
     Compile(compile::Flags),
+    /// Write a module, or the graph of any model, as an ONNX file
+    Export(export::Flags),
     /// Predict the time and memory of each way to split a model over real or described devices
     Plan(plan::Flags),
     /// Show or clear the compiled kernels and tuning results on disk
@@ -67,6 +69,7 @@ fn main() -> ExitCode {
         Command::Profile(flags) => profile::execute(flags, json),
         Command::Verify(flags) => verify::execute(flags, json),
         Command::Compile(flags) => compile::execute(flags, json),
+        Command::Export(flags) => export::execute(flags, json),
         Command::Plan(flags) => plan::execute(flags, json),
         Command::Cache(flags) => cache::execute(flags, json),
         Command::Completions(flags) => completions::execute(flags, json),

@@ -4,7 +4,7 @@
 //! pass, which the body [updates](crate::schedule::Updates) in place. So does a carried value that the body only appends
 //! to, such as a list. Sizes then stay the same from pass to pass, and one plan serves the whole loop.
 
-use ferrule_graph::{Builder, DType, Graph, Node, Op, Result, Size, Type, Value};
+use ferrule_graph::{Builder, DType, Graph, Node, Result, Size, Type, Value};
 
 /// The body of a loop that never stops early.
 #[derive(Clone, Debug)]
@@ -56,24 +56,17 @@ impl CountedBody {
             body.outputs().map(|(name, node)| (name.into(), node.value())).collect();
         let mut roles = Vec::new();
         for (position, (_, value)) in outputs.iter_mut().skip(1).enumerate() {
-            let next = body.node(*value);
-            roles.push(match next.op() {
-                _ if position >= carried => Role::Stacked,
-                _ if next.ty() == inputs[2 + position].ty() => Role::Carried,
-                Op::Concat { axis } if next.inputs().len() == 2 && next.input(0) == inputs[2 + position] => {
-                    *value = next.input(1).value();
-                    Role::Appends(*axis)
-                }
-                _ => return None,
+            roles.push(if position >= carried {
+                Role::Stacked
+            } else if body.node(*value).ty() == inputs[2 + position].ty() {
+                Role::Carried
+            } else {
+                let (axis, item) = body.appended_item(position)?;
+                *value = item;
+                Role::Appends(axis)
             });
         }
-        let body = body.with_outputs(outputs);
-        for (role, (_, input)) in roles.iter().zip(body.inputs().skip(2)) {
-            if matches!(role, Role::Appends(axis) if !body.ignores_length(input.value(), *axis)) {
-                return None;
-            }
-        }
-        Self::build(&body, &roles).ok().flatten()
+        Self::build(&body.with_outputs(outputs), &roles).ok().flatten()
     }
 
     fn build(body: &Graph, roles: &[Role]) -> Result<Option<Self>> {

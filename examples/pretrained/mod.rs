@@ -6,6 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
+use ferrule_api::nn::Weights;
 use ferrule_api::{HUB_PREFIX, Model, Session, Tensor, hub};
 use indicatif::{ProgressBar, ProgressStyle};
 use tokenizers::{Encoding, Tokenizer};
@@ -35,6 +36,15 @@ impl Pretrained {
             None => folder.join("model.onnx"),
         };
         Ok(Model::load(path)?)
+    }
+
+    /// The model's safetensors.
+    pub(crate) fn weights(&self) -> Result<Weights> {
+        if self.is_on_hub() {
+            Ok(Weights::open(with_bar(|on_progress| hub::download_weights(&self.model, on_progress))?)?)
+        } else {
+            Ok(Weights::open(&self.model)?)
+        }
     }
 
     pub(crate) fn session(&self) -> Result<Session> {

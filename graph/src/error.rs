@@ -48,6 +48,20 @@ impl Error {
         Self::Node { origin: origin.clone(), cause: Box::new(cause) }
     }
 
+    /// An error with the same message, and of the same kind where that can be copied.
+    pub(crate) fn duplicate(&self) -> Self {
+        match self {
+            Self::Node { origin, cause } => Self::Node { origin: origin.clone(), cause: Box::new(cause.duplicate()) },
+            Self::Unsupported(message) => Self::Unsupported(message.clone()),
+            Self::NeedsExample => Self::NeedsExample,
+            &Self::Tensor(ferrule_tensor_core::Error::Stopped(stop)) => stop.into(),
+            &Self::Tensor(ferrule_tensor_core::Error::OutOfMemory { bytes }) => {
+                ferrule_tensor_core::Error::OutOfMemory { bytes }.into()
+            }
+            other => Self::Invalid(other.to_string()),
+        }
+    }
+
     /// The underlying error, without the node that it is attributed to.
     pub fn cause(&self) -> &Self {
         match self {

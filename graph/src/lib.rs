@@ -1,7 +1,7 @@
 //! The tensor graph: its builder, symbolic sizes, reference interpreter and file format.
 //!
 //! A [`Builder`] hands out [`Var`]s, whose methods and operators add nodes and report a wrong shape at the call that
-//! causes it. The finished [`Graph`] holds a few kinds of [`Op`], with [`Size`]s that may be expressions over symbols.
+//! causes it. An [`Array`] is a `Var` that needs no `?`. The finished [`Graph`] holds a few kinds of [`Op`], with [`Size`]s that may be expressions over symbols.
 //! [`interpret`] is the slow reference implementation; `ferrule-runtime` runs a graph fast. [`rewrite`] is the engine
 //! under graph passes, a [`module`] stores graphs in a file, and a [`Source`] is anything that makes graphs, such as an
 //! imported model.
@@ -41,7 +41,7 @@ mod summary;
 mod validate;
 
 pub use ferrule_tensor_core as tensor_core;
-pub use ferrule_tensor_core::{BlockFormat, DType, Scalar, Shape, Tensor};
+pub use ferrule_tensor_core::{BlockFormat, DType, Index, Scalar, Shape, Tensor};
 
 pub use builder::*;
 pub use error::{Error, Result};
@@ -52,6 +52,6 @@ pub use ir::{
     Statement, Type, UnaryOp, Value, View, Window,
 };
 pub use random::RandomState;
-pub use size::{Bindings, Size};
+pub use size::{Bindings, Guard, Relation, Size, SizeExpr};
 pub use source::{Argument, Dim, Example, Port, Signature, Source, with_variant};
 pub use summary::Summary;

@@ -1,6 +1,8 @@
 //! The builder and the interpreter, against results that were worked out without them.
 
-use ferrule_graph::{BinaryOp, Builder, DType, Op, PoolOp, Result, Size, Tensor, Var, Window, interpret, shape};
+use ferrule_graph::{
+    BinaryOp, Builder, DType, Index, LoopBody, Op, PoolOp, Result, Size, Tensor, Var, Window, interpret, shape,
+};
 
 type Formula = for<'g> fn(Var<'g>) -> Result<Var<'g>>;
 
@@ -127,4 +129,54 @@ fn names_print_as_text() {
     for line in format!("{graph:#}{error}\n{port}").lines() {
         assert!(line.contains(r#"a\"b\\c\n\u{1b}[2J\u{202e}../d"#) && !line.contains(['\u{1b}', '\u{202e}']), "{line}");
     }
+}
+
+#[test]
+fn indices_of_a_free_axis_pick_what_they_do_of_a_tensor() -> Result<()> {
+    let ends = [i64::MIN, -4, -2, -1, 0, 1, 3, i64::MAX];
+    let ranges = ends
+        .into_iter()
+        .flat_map(|start| ends.into_iter().flat_map(move |end| [1, 2].map(|step| Index::step(start..end, step))));
+    for index in ranges.chain([Index::At(-2), Index::At(1)]) {
+        let g = Builder::new();
+        g.output("y", g.input("x", DType::I32, shape![2, g.symbol("n")])?.i((1, index))?)?;
+        let graph = g.finish();
+        for len in 0..6 {
+            let x = Tensor::from_fn(DType::I32, [2, len], |i| i as i64)?;
+            let got = interpret(&graph, std::slice::from_ref(&x)).ok().map(|mut outputs| outputs.remove(0));
+            assert_eq!(got, x.i((1, index)).ok(), "{index:?} of {len}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn an_array_s_error_has_the_line_that_caused_it() -> Result<()> {
+    let g = Builder::new();
+    let x = g.input("x", DType::F32, [2])?.array();
+    let wrong = x + g.input("y", DType::F32, [3])?;
+    let line = line!() - 1;
+    let later = (1.0 - x * wrong).sum(&[0]);
+    for array in [later, wrong] {
+        let error = g.output("z", array).unwrap_err().to_string();
+        assert!(
+            error.contains(&format!("builder.rs:{line}:")) && error.contains("cannot broadcast [2] with [3]"),
+            "{error}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_loop_s_results_have_the_outer_sizes_even_after_no_pass() -> Result<()> {
+    let g = Builder::new();
+    let x = g.input("x", DType::I64, shape![g.symbol("passes"), g.symbol("width")])?;
+    let body = LoopBody::new(&g)?;
+    body.stack((body.builder().iota(x.size(1)? * 2)? + body.iteration().tap("pass"))?)?;
+    g.output("y", body.finish(x.size(0)?)?[0])?;
+    let graph = g.finish();
+    let run = |passes: usize| interpret(&graph, &[Tensor::zeros(DType::I64, [passes, 1])?]);
+    assert_eq!(run(2)?, [Tensor::new([2, 2], vec![0i64, 1, 1, 2])?, Tensor::vector(vec![0i64, 1])]);
+    assert_eq!(*run(0)?[0].shape(), [0, 2]);
+    Ok(())
 }

@@ -157,7 +157,8 @@ pub struct Call<'a> {
     /// For each output, whether it should stay on the device. Those beyond the end go to the host.
     pub keep: &'a [bool],
     /// For each output, an input that nothing else needs. The plan may write the one over the other, if that is a
-    /// device tensor of its own and its schedule [allows](crate::schedule::Schedule::overwrites) it.
+    /// device tensor of its own and its schedule [allows](crate::schedule::Schedule::overwrites) it. The output is then
+    /// a clone of that input's `Data`, by which the runtime knows that the two share their memory.
     pub replaces: &'a [Option<usize>],
     /// For each output, memory of the caller's that is to hold it in the end. A plan saves a copy if it
     /// [takes](Self::take_buffer) that.

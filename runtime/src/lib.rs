@@ -48,7 +48,7 @@ pub use backend::{Backend, Call, Executable, Passes, Plan, PlanStats};
 pub use data::{Data, DeviceTensor};
 pub use device::{DeviceInfo, DeviceKind, Memory};
 pub use error::{Error, ErrorKind, Result};
-pub use eval::eval;
+pub use eval::{Backends, eval, eval_many};
 pub use options::{Options, Precision};
 pub use profile::{Event, EventKind, PartitionProfile, Profile};
 pub use reference::Reference;

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::{BlockFormat, DType, Shape};
+use crate::{BlockFormat, DType, Index, Shape};
 
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -30,6 +30,16 @@ pub enum Error {
     InvalidView { view: Shape },
     #[error("{dtype} {shape} does not end in whole {format} blocks of {} bytes", format.bytes)]
     NotBlocks { format: BlockFormat, dtype: DType, shape: Shape },
+    #[error("there is no axis {axis} in the shape {shape}")]
+    Axis { axis: i64, shape: Shape },
+    #[error("the shape {shape} has no part {indices:?}")]
+    Index { indices: Vec<Index>, shape: Shape },
+    #[error("cannot take {wanted} elements along axis {axis} of the shape {shape}")]
+    TooFew { wanted: usize, axis: usize, shape: Shape },
+    #[error("cannot join {} {} and {} {}", dtypes[0], shapes[0], dtypes[1], shapes[1])]
+    Join { dtypes: [DType; 2], shapes: Box<[Shape; 2]> },
+    #[error("there are no tensors to join")]
+    NothingToJoin,
     #[error("{}: {reason}", path.display())]
     File { path: PathBuf, reason: String },
 }

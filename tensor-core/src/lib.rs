@@ -2,7 +2,7 @@
 //!
 //! A [`Tensor`] is an immutable, dense, row-major array that is cheap to clone. A [`Layout`] describes
 //! any strided view of one. With the feature `files`, tensors are read from and written to NumPy and
-//! safetensors files.
+//! safetensors files. With the feature `ndarray`, they convert to and from that crate's arrays.
 //!
 //! ```
 //! use ferrule_tensor_core::{Layout, Tensor};
@@ -19,6 +19,7 @@ mod dtype;
 mod error;
 #[cfg(feature = "files")]
 pub mod files;
+mod index;
 mod layout;
 pub mod limits;
 mod mapped;
@@ -38,6 +39,7 @@ pub use half::{bf16, f16};
 pub use blocks::BlockFormat;
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
+pub use index::{Index, Indices};
 pub use layout::Layout;
 pub use mapped::MappedFile;
 pub use ranges::split_range;

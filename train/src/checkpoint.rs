@@ -90,7 +90,7 @@ impl Trainer {
                     "it has format version {newer}, and the newest known is {FORMAT_VERSION}"
                 )));
             }
-            _ => return Err(invalid(format!("it is damaged: {VERSION_KEY:?} is {version}"))),
+            _ => return Err(invalid(format!("it is damaged: {VERSION_KEY:?} is {version:?}"))),
         };
         let mut values = Vec::new();
         for TrainerTensor { name, dtype, shape, .. } in self.mutable_tensors() {
@@ -99,7 +99,7 @@ impl Trainer {
                 return Err(invalid(format!("{name:?} is {} {}, not {dtype} {shape}", tensor.dtype(), tensor.shape())));
             }
             if name == BATCHES && tensor.at(0).to_i64() < 0 {
-                return Err(invalid(format!("it is damaged: {name:?} is {tensor}")));
+                return Err(invalid(format!("it is damaged: {name:?} is {tensor:?}")));
             }
             values.push((name.clone(), tensor));
         }

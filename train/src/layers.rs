@@ -1,38 +1,10 @@
 //! The layers that differ between training and inference.
 
-use ferrule_runtime::graph::{DType, Operator, ReduceOp, Result, Size, Tensor, Var};
+use ferrule_nn::{BatchNorm, Recomputed};
+use ferrule_runtime::graph::{DType, Operator, ReduceOp, Result, Size, Var};
 
 use crate::error::ensure;
 use crate::net::{Net, Phase, TensorRole};
-
-/// A batch norm's running statistics and settings.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct BatchNorm {
-    /// The name of the running mean, and the value that it starts from.
-    pub mean: (String, Tensor),
-    /// The name of the running variance, and the value that it starts from.
-    pub variance: (String, Tensor),
-    /// The weight of each new batch in the running statistics.
-    pub momentum: f64,
-    /// What is added to the variance.
-    pub epsilon: f64,
-}
-
-impl BatchNorm {
-    /// PyTorch's defaults, with the statistics `NAME.running_mean` and `NAME.running_var`.
-    pub fn new(name: &str, channels: usize) -> Result<Self> {
-        let statistic = |kind: &str, value: f64| {
-            Tensor::from_fn(DType::F32, [channels], |_| value).map(|all| (format!("{name}.{kind}"), all))
-        };
-        Ok(Self {
-            mean: statistic("running_mean", 0.0)?,
-            variance: statistic("running_var", 1.0)?,
-            momentum: 0.1,
-            epsilon: 1e-5,
-        })
-    }
-}
 
 /// A placeholder for one of these layers in the graph of a [`Network`](crate::Network), until a [`Net`] embeds the
 /// network.
@@ -72,7 +44,7 @@ impl<'g> Net<'g> {
     /// batch. So it is the same on any device, on any number of devices, and after resuming a checkpoint.
     pub fn dropout(&self, x: Var<'g>, rate: f64) -> Result<Var<'g>> {
         ensure!((0.0..1.0).contains(&rate), "dropout needs a rate from 0 to under 1, not {rate}");
-        let Phase::Training { recipe, batches, .. } = self.phase else { return Ok(x) };
+        let Phase::Training { recipe, batches, .. } = self.shared.phase else { return Ok(x) };
         if rate == 0.0 {
             return Ok(x);
         }
@@ -80,7 +52,13 @@ impl<'g> Net<'g> {
         let key = (self.g.scalar(DType::U32, i64::from(recipe.seed))?.hash32()? + i64::from(layer))?.hash32()?;
         let offset = self.first_element(&x.shape())?;
         let is_kept = (batches.cast(DType::U32)? + key)?.uniform(&x.shape(), offset)?.greater_or_equal(rate)?;
-        is_kept.select((x * (1.0 / (1.0 - rate)))?, 0)
+        Ok(self.only_in_training(is_kept.select((x * (1.0 / (1.0 - rate)))?, 0)?, x))
+    }
+
+    /// `block(x)`, whose inner values are not kept, but computed again in the backward pass. That trades time for memory,
+    /// and is also called gradient checkpointing.
+    pub fn recomputed(&self, x: Var<'g>, block: impl FnOnce(Var<'g>) -> Result<Var<'g>>) -> Result<Var<'g>> {
+        Recomputed::mark(x, block(x)?)
     }
 
     /// Normalises each channel of `[batch, channels, …]`, then applies its `scale` and `bias`.
@@ -88,38 +66,30 @@ impl<'g> Net<'g> {
     /// Training uses the statistics of the whole batch, over all replicas, and updates the running ones as PyTorch
     /// does. Inference uses the running ones, and so does a training whose recipe freezes them.
     pub fn batch_norm(&self, x: Var<'g>, scale: Var<'g>, bias: Var<'g>, norm: &BatchNorm) -> Result<Var<'g>> {
-        let dtype = if x.dtype().is_half() { DType::F32 } else { x.dtype() };
-        let channels = x.size(1)?;
-        let per_channel = |values: Var<'g>| {
-            values.cast(dtype)?.reshape([vec![channels.clone()], vec![Size::ONE; x.rank() - 2]].concat())
-        };
-        let running_mean = self.tensor(&norm.mean.0, norm.mean.1.clone())?;
-        let running_variance = self.tensor(&norm.variance.0, norm.variance.1.clone())?;
-        let wide = x.cast(dtype)?;
-        let axes: Vec<_> = [0].into_iter().chain(2..x.rank() as i64).collect();
-
-        let mut mean = per_channel(running_mean)?;
-        let mut variance = per_channel(running_variance)?;
-        let is_frozen = running_mean.is_constant() && running_variance.is_constant();
-        if !is_frozen {
-            let local_count = self.g.size(Size::product(&x.shape()[2..]) * x.size(0)?)?.cast(dtype)?;
-            let count = self.all_reduce(local_count)?;
-            let average = |terms: Var<'g>| self.all_reduce(terms.reduce(ReduceOp::Sum, &axes)?)? / count;
-            // The mean is refined in a second pass, since a channel without variance would magnify its rounding error.
-            let estimate = average(wide)?;
-            mean = (estimate + average((wide - estimate)?)?)?;
-            variance = average((wide - mean)?.pow(2)?)?;
-            let unbiased = (variance * (count / (count - 1)?.maximum(1)))?;
-            self.update_statistic(&norm.mean.0, mean, norm.momentum)?;
-            self.update_statistic(&norm.variance.0, unbiased, norm.momentum)?;
+        let running_mean = self.tensor(&norm.mean.0, norm.mean.1.clone(), false)?;
+        let running_variance = self.tensor(&norm.variance.0, norm.variance.1.clone(), false)?;
+        let plain = norm.apply(x, scale, bias, [running_mean, running_variance])?;
+        if running_mean.is_constant() && running_variance.is_constant() {
+            return Ok(plain);
         }
-        let gain = (per_channel(scale)? / (variance + norm.epsilon)?.sqrt())?;
-        (((wide - mean)? * gain)? + per_channel(bias))?.cast(x.dtype())
+        let wide = x.widened()?;
+        let axes: Vec<_> = [0].into_iter().chain(2..x.rank() as i64).collect();
+        let local_count = self.g.size(Size::product(&x.shape()[2..]) * x.size(0)?)?.cast(wide.dtype())?;
+        let count = self.all_reduce(local_count)?;
+        let average = |terms: Var<'g>| self.all_reduce(terms.reduce(ReduceOp::Sum, &axes)?)? / count;
+        // The mean is refined in a second pass, since a channel without variance would magnify its rounding error.
+        let estimate = average(wide)?;
+        let mean = (estimate + average((wide - estimate)?)?)?;
+        let variance = average((wide - mean)?.pow(2)?)?;
+        let unbiased = (variance * (count / (count - 1)?.maximum(1)))?;
+        self.update_statistic(&norm.mean.0, mean, norm.momentum)?;
+        self.update_statistic(&norm.variance.0, unbiased, norm.momentum)?;
+        Ok(self.only_in_training(norm.apply(x, scale, bias, [mean, variance])?, plain))
     }
 
     /// Moves the running statistic called `name` towards the batch's, unless it is frozen.
     fn update_statistic(&self, name: &str, batch: Var<'g>, momentum: f64) -> Result<()> {
-        let tensor = &mut self.tensors.borrow_mut()[self.positions.borrow()[name]];
+        let tensor = &mut self.shared.tensors.borrow_mut()[self.shared.positions.borrow()[name]];
         let old = match tensor.role {
             TensorRole::Frozen => return Ok(()),
             TensorRole::Trainable => tensor.var,

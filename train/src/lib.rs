@@ -28,14 +28,16 @@
 //! | --- | --- |
 //! | `autodiff` | The backward pass: one vector-Jacobian product (VJP) rule for each operation |
 //! | `net`, `layers`, `losses` | Describing the model and its loss |
-//! | `recipe`, `update` | The hyperparameters, and the optimiser's part of the graph |
+//! | `recipe`, `update`, `custom`, `loss_scale` | The hyperparameters, and the optimiser's part of the graph |
 //! | `replica` | The all-reduces of data-parallel training |
 //! | `trainer`, `checkpoint` | Running steps, saving and resuming |
 
 mod autodiff;
 mod checkpoint;
+mod custom;
 mod error;
 mod layers;
+mod loss_scale;
 mod losses;
 mod net;
 mod recipe;
@@ -44,10 +46,12 @@ mod trainer;
 mod update;
 
 pub use autodiff::{gradients, without_gradient};
+pub use custom::{CustomOptimizer, Update};
 pub use error::{Error, Result};
-pub use layers::{BatchNorm, Layer};
+pub use ferrule_nn::BatchNorm;
+pub use layers::Layer;
 pub use losses::IGNORED_LABEL;
-pub use net::{Net, Network, Weights, inference};
-pub use recipe::{Optimizer, Recipe, Schedule};
+pub use net::{NamedTensors, Net, Network, inference};
+pub use recipe::{Group, Optimizer, Recipe, Schedule};
 pub use replica::Replica;
-pub use trainer::{StepResult, Trainer, Training};
+pub use trainer::{Evaluation, StepResult, Trainer, Training};

@@ -1,6 +1,6 @@
 //! Losses. Each is a scalar: the mean over the batch.
 
-use ferrule_runtime::graph::{DType, ReduceOp, Result, Var};
+use ferrule_runtime::graph::{Array, DType, ReduceOp, Result, Var};
 
 use crate::error::ensure;
 use crate::{Net, without_gradient};
@@ -14,7 +14,9 @@ fn all_axes(x: Var<'_>) -> Vec<i64> {
 
 impl<'g> Net<'g> {
     /// The mean squared error (MSE) between two tensors of the same shape.
-    pub fn mean_squared_error(&self, predicted: Var<'g>, target: Var<'g>) -> Result<Var<'g>> {
+    pub fn mean_squared_error(&self, predicted: impl Into<Array<'g>>, target: impl Into<Array<'g>>) -> Result<Var<'g>> {
+        let predicted = predicted.into().var()?;
+        let target = target.into().var()?;
         let fits = predicted.rank() == target.rank() && self.leading_axes_match(predicted, target);
         ensure!(fits, "cannot compare {} with {}", predicted.ty(), target.ty());
         (predicted.widened()? - target.widened())?.pow(2)?.mean(&all_axes(target))
@@ -22,7 +24,9 @@ impl<'g> Net<'g> {
 
     /// The mean cross-entropy between the softmax of `logits`, along their last axis, and the integer `labels`. A step
     /// fails if a label is neither a class nor [`IGNORED_LABEL`].
-    pub fn cross_entropy(&self, logits: Var<'g>, labels: Var<'g>) -> Result<Var<'g>> {
+    pub fn cross_entropy(&self, logits: impl Into<Array<'g>>, labels: impl Into<Array<'g>>) -> Result<Var<'g>> {
+        let logits = logits.into().var()?;
+        let labels = labels.into().var()?;
         let fits = labels.dtype().is_integer()
             && labels.rank() + 1 == logits.rank()
             && self.leading_axes_match(logits, labels);

@@ -1,10 +1,12 @@
 //! The hyperparameters of a training run: optimiser, learning rate, clipping, accumulation and frozen parameters.
 
 use std::f64::consts::PI;
+use std::sync::Arc;
 
-use ferrule_runtime::graph::{Result, Var};
+use ferrule_runtime::graph::{Array, Result, Var};
 
 use crate::error::ensure;
+use crate::{CustomOptimizer, Update};
 
 /// How parameters are updated. Start from one of the optimisers and set fields.
 #[derive(Clone, Debug, PartialEq)]
@@ -29,10 +31,40 @@ pub struct Recipe {
     pub frozen: Vec<String>,
     /// The seed of dropout and of a model's random operators.
     pub seed: u32,
+    /// Other rates and weight decays for some parameters. Of the groups that match a name and set one, the first counts.
+    pub groups: Vec<Group>,
+    /// Mixed precision: a GPU multiplies matrices in `f16`, while the weights, the sums and the update stay in `f32`. The
+    /// loss is scaled up, so that small gradients do not vanish.
+    pub mixed_precision: bool,
+}
+
+/// Parameters with settings of their own: `Group::new("*.bias").weight_decay(0.0)`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Group {
+    pub(crate) pattern: String,
+    rate: Option<f64>,
+    weight_decay: Option<f64>,
+}
+
+impl Group {
+    /// The parameters whose names match `pattern`, in which a `*` stands for any text.
+    pub fn new(pattern: impl Into<String>) -> Self {
+        Self { pattern: pattern.into(), rate: None, weight_decay: None }
+    }
+
+    /// Their learning rate, which the warm-up and the schedule scale.
+    pub fn rate(self, rate: f64) -> Self {
+        Self { rate: Some(rate), ..self }
+    }
+
+    /// Their weight decay.
+    pub fn weight_decay(self, weight_decay: f64) -> Self {
+        Self { weight_decay: Some(weight_decay), ..self }
+    }
 }
 
 /// An update rule. Each follows PyTorch's optimiser of the same name.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Optimizer {
     /// Stochastic gradient descent.
@@ -54,6 +86,8 @@ pub enum Optimizer {
         /// As Adam's.
         epsilon: f64,
     },
+    /// A rule of your own.
+    Custom(CustomOptimizer),
 }
 
 /// How the learning rate changes after the warm-up. Updates are counted from the start, warm-up included.
@@ -97,6 +131,8 @@ impl Recipe {
             accumulation: 1,
             frozen: Vec::new(),
             seed: 0,
+            groups: Vec::new(),
+            mixed_precision: false,
         }
     }
 
@@ -110,14 +146,43 @@ impl Recipe {
         Self { optimizer: Optimizer::AdamW { betas: BETAS, epsilon: EPSILON }, weight_decay: 0.01, ..Self::sgd(rate) }
     }
 
+    /// An optimiser of your own: `rule` gives a parameter's next value. It is compiled with the step, and the recipe's
+    /// schedule, clipping, accumulation and checkpoints all apply.
+    ///
+    /// ```
+    /// let rmsprop = ferrule_train::Recipe::custom(1e-2, |update| {
+    ///     let gradient = update.gradient;
+    ///     let square = update.state("square", |old| old * 0.99 + gradient * gradient * 0.01);
+    ///     update.parameter - update.rate * gradient / (square.sqrt() + 1e-8)
+    /// });
+    /// assert_eq!(rmsprop.rate, 1e-2);
+    /// ```
+    pub fn custom(rate: f64, rule: impl for<'g> Fn(&Update<'_, 'g>) -> Array<'g> + Send + Sync + 'static) -> Self {
+        Self { optimizer: Optimizer::Custom(CustomOptimizer(Arc::new(rule))), ..Self::sgd(rate) }
+    }
+
+    /// The learning rate and the weight decay of a parameter.
+    pub(crate) fn settings_of(&self, name: &str) -> (f64, f64) {
+        let groups = || self.groups.iter().filter(|group| matches_glob(&group.pattern, name));
+        let rate = groups().find_map(|group| group.rate).unwrap_or(self.rate);
+        (rate, groups().find_map(|group| group.weight_decay).unwrap_or(self.weight_decay))
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let is_non_negative = |x: f64| x.is_finite() && x >= 0.0;
         let is_fraction = |x: &f64| (0.0..1.0).contains(x);
         ensure!(is_non_negative(self.rate), "the learning rate cannot be {}", self.rate);
         ensure!(is_non_negative(self.weight_decay), "the weight decay cannot be {}", self.weight_decay);
+        for group in &self.groups {
+            ensure!(
+                group.rate.into_iter().chain(group.weight_decay).all(is_non_negative),
+                "{group:?} has a negative setting"
+            );
+        }
         ensure!(self.clip_norm.is_none_or(|norm| norm > 0.0), "gradients cannot be clipped to {:?}", self.clip_norm);
         ensure!((1..1 << 24).contains(&self.accumulation), "{} batches cannot make an update", self.accumulation);
         let is_valid = match self.optimizer {
+            Optimizer::Custom(_) => true,
             Optimizer::Sgd { momentum } => is_fraction(&momentum),
             Optimizer::Adam { betas, epsilon } | Optimizer::AdamW { betas, epsilon } => {
                 betas.iter().all(is_fraction) && is_non_negative(epsilon) && epsilon > 0.0
@@ -133,8 +198,8 @@ impl Recipe {
         Ok(())
     }
 
-    /// The learning rate after `done` updates. `done` is a float scalar.
-    pub(crate) fn rate_after<'g>(&self, done: Var<'g>) -> Result<Var<'g>> {
+    /// The factor of the learning rates after `done` updates. `done` is a float scalar.
+    pub(crate) fn rate_factor_after<'g>(&self, done: Var<'g>) -> Result<Var<'g>> {
         let warmup = self.warmup as f64;
         let progress = |end: usize| ((done - warmup)? / (end as f64 - warmup))?.clamp(0, 1);
         let scale = match self.schedule {
@@ -145,7 +210,7 @@ impl Recipe {
                 done.builder().scalar(done.dtype(), factor)?.pow(((done + 0.5)? / every as f64)?.floor())?
             }
         };
-        (scale * ((done + 1)? / warmup.max(1.0))?.minimum(1))? * self.rate
+        scale * ((done + 1)? / warmup.max(1.0))?.minimum(1)
     }
 }
 

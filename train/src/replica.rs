@@ -74,7 +74,7 @@ impl<'g> Net<'g> {
         let Some(context) = self.replica_context() else { return Ok(value) };
         let tag = context.all_reduces.get() + 1;
         context.all_reduces.set(tag);
-        self.g.apply(&context.replica.operator(tag), &[value])
+        Ok(self.only_in_training(self.g.apply(&context.replica.operator(tag), &[value])?, value))
     }
 
     /// Sums each value over all replicas in one [`all_reduce`](Self::all_reduce), of a flat bucket of type `dtype`.
@@ -117,11 +117,11 @@ impl<'g> Net<'g> {
     }
 
     fn replica_context(&self) -> Option<&ReplicaContext<'g>> {
-        if let Phase::Training { replica, .. } = &self.phase { replica.as_ref() } else { None }
+        if let Phase::Training { replica, .. } = &self.shared.phase { replica.as_ref() } else { None }
     }
 
     fn local_batch_size(&self) -> Result<Size> {
-        let size = self.batch_size.borrow().as_ref().map(|size| self.g.simplify(size));
+        let size = self.shared.batch_size.borrow().as_ref().map(|size| self.g.simplify(size));
         size.ok_or_else(|| Error::Invalid("a replica needs a batch, which `Net::input` declares".into()))
     }
 

@@ -5,19 +5,23 @@ use std::sync::Arc;
 use ferrule_runtime::graph::module::Module;
 use ferrule_runtime::graph::{self, Builder, DType, Graph, Tensor, Var};
 use ferrule_runtime::tune::Tune;
-use ferrule_runtime::{Backend, Data, Options, Outputs, Session, State};
+use ferrule_runtime::{Backend, Data, Options, Outputs, Precision, Session, State};
 
+use crate::loss_scale::LOSS_SCALE;
 use crate::net::Phase;
 use crate::replica::ReplicaContext;
 use crate::update::{self, BATCHES, GRADIENT_NORM, LEARNING_RATE, LOSS, StateEntry, UPDATES, next_name};
-use crate::{Error, Net, Recipe, Replica, Result, Weights};
+use crate::{Error, NamedTensors, Net, Recipe, Replica, Result};
 
 /// One step of training as a graph, with the state that it starts from. Nothing is compiled yet.
 #[derive(Clone, Debug)]
 pub struct Training {
     graph: Graph,
+    /// The forward pass alone, as in inference.
+    evaluation: Graph,
     entries: Vec<StateEntry>,
     is_replica: bool,
+    is_mixed: bool,
 }
 
 impl Training {
@@ -47,9 +51,12 @@ impl Training {
         let batches = g.input(BATCHES, DType::I32, [0; 0])?;
         let replica = replica.map(ReplicaContext::new).transpose()?;
         let net = Net::new(&g, Phase::Training { recipe, batches, replica });
-        let entries = update::finish(&net, recipe, batches, describe(&net)?)?;
+        let loss = describe(&net)?;
+        g.output_taps();
+        let evaluation = g.snapshot(&[(LOSS, loss)], &net.shared.in_evaluation.take())?;
+        let entries = update::finish(&net, recipe, batches, loss)?;
         drop(net);
-        Ok(Self { graph: g.finish(), entries, is_replica })
+        Ok(Self { graph: g.finish(), evaluation, entries, is_replica, is_mixed: recipe.mixed_precision })
     }
 
     /// A module by which any program can train without this crate.
@@ -73,20 +80,31 @@ impl Training {
         if self.is_replica {
             options.tune = Tune::Off;
         }
+        if self.is_mixed {
+            options.precision = Precision::F16;
+        }
         let mut state = State::default();
         for entry in self.entries.iter().filter(|entry| !entry.is_frozen) {
             state.insert(&entry.name, Some(&next_name(&entry.name)), entry.initial.clone());
         }
         let tensors = self.entries.into_iter().map(TrainerTensor::from).collect();
-        Ok(Trainer { session: Session::new(self.graph, backends, options)?, state, tensors })
+        let session = Session::new(self.graph, backends, options.clone())?;
+        Ok(Trainer { session, evaluator: Evaluator::Described(Box::new((self.evaluation, options))), state, tensors })
     }
 }
 
 /// A model in training on a device, where its weights and the optimiser's state stay and are updated in place.
 pub struct Trainer {
     session: Session,
+    evaluator: Evaluator,
     pub(crate) state: State,
     pub(crate) tensors: Vec<TrainerTensor>,
+}
+
+/// The forward pass for [`Trainer::evaluate`], which is compiled when it is first needed.
+enum Evaluator {
+    Described(Box<(Graph, Options)>),
+    Compiled(Session),
 }
 
 /// A [`StateEntry`] without its initial value, whose memory can then be freed.
@@ -127,26 +145,79 @@ pub struct StepResult {
     pub outputs: Outputs,
 }
 
+/// The result of [`Trainer::evaluate`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Evaluation {
+    /// The loss.
+    pub loss: f64,
+    /// What [`Net::output`] has named, and then the loss as a tensor.
+    pub outputs: Outputs,
+}
+
+/// The value of one of the step's own outputs. Those come after the user's, which may have the same names.
+fn figure(outputs: &Outputs, wanted: &str) -> f64 {
+    let output = outputs.iter().filter(|(name, _)| *name == wanted).last();
+    output.map_or(f64::NAN, |(_, tensor)| tensor.at(0).to_f64())
+}
+
+fn owned(batch: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>) -> Vec<(String, Data)> {
+    batch.into_iter().map(|(name, data)| (name.as_ref().into(), data.into())).collect()
+}
+
 impl Trainer {
-    /// Runs one training step on a batch.
+    /// Runs one training step on a batch. In mixed precision, one whose gradient overflows is run again with a smaller
+    /// loss scale.
     ///
     /// # Errors
     /// [`Error::NotFinite`], and whatever is wrong with the batch. Neither changes the state.
     pub fn step(&mut self, batch: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>) -> Result<StepResult> {
-        let outputs = self.session.step(&mut self.state, batch)?;
-        // The step's own outputs come after the user's, which may have the same names.
-        let scalar = |wanted: &str| {
-            let output = outputs.iter().filter(|(name, _)| *name == wanted).last();
-            output.map_or(f64::NAN, |(_, tensor)| tensor.at(0).to_f64())
-        };
-        let loss = scalar(LOSS);
-        let gradient_norm = scalar(GRADIENT_NORM);
-        let learning_rate = scalar(LEARNING_RATE);
-        let updates = scalar(UPDATES) as usize;
-        if !(loss + gradient_norm).is_finite() {
+        let batch = owned(batch);
+        // The loss scale before the first attempt, once one has overflowed.
+        let mut first_scale: Option<f64> = None;
+        let mut halvings = 0;
+        loop {
+            let outputs = self.session.step(&mut self.state, batch.iter().cloned())?;
+            let loss = figure(&outputs, LOSS);
+            let gradient_norm = figure(&outputs, GRADIENT_NORM);
+            let updates = figure(&outputs, UPDATES) as usize;
+            if (loss + gradient_norm).is_finite() {
+                let learning_rate = figure(&outputs, LEARNING_RATE);
+                return Ok(StepResult { loss, gradient_norm, learning_rate, updates, outputs });
+            }
+            if loss.is_finite() && self.state.value(LOSS_SCALE).is_some() {
+                let first = *first_scale.get_or_insert(2.0 * self.state.get(LOSS_SCALE)?.at(0).to_f64());
+                halvings += 1;
+                if first >= 2f64.powi(halvings) {
+                    continue;
+                }
+                // It is not the scale that is at fault.
+                self.state.insert(LOSS_SCALE, Some(&next_name(LOSS_SCALE)), Tensor::scalar(first as f32));
+            }
             return Err(Error::NotFinite { loss, gradient_norm, updates });
         }
-        Ok(StepResult { loss, gradient_norm, learning_rate, updates, outputs })
+    }
+
+    /// The loss and the outputs for a batch, as in inference: without dropout, and with the running statistics. It reads
+    /// the weights where they are, and changes nothing.
+    pub fn evaluate(
+        &mut self,
+        batch: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Data>)>,
+    ) -> Result<Evaluation> {
+        let session = match &self.evaluator {
+            Evaluator::Compiled(session) => session.clone(),
+            Evaluator::Described(described) => {
+                let (graph, options) = (**described).clone();
+                Session::new(graph, self.session.backends().to_vec(), options)?
+            }
+        };
+        self.evaluator = Evaluator::Compiled(session.clone());
+        let mut inputs = owned(batch);
+        for port in &session.signature().inputs {
+            inputs.extend(self.state.value(&port.name).map(|value| (port.name.clone(), value.clone())));
+        }
+        let outputs = session.run(inputs)?;
+        Ok(Evaluation { loss: figure(&outputs, LOSS), outputs })
     }
 
     /// The number of batches that it has trained on, including those before a resumed checkpoint.
@@ -155,7 +226,7 @@ impl Trainer {
     }
 
     /// A copy of the model's parameters, frozen or not, and of its running statistics.
-    pub fn weights(&self) -> Result<Weights> {
+    pub fn weights(&self) -> Result<NamedTensors> {
         let mut weights = Vec::new();
         for tensor in self.tensors.iter().filter(|tensor| tensor.is_weight) {
             let value = match &tensor.frozen {

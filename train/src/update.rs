@@ -4,13 +4,17 @@
 //! The next value of every state tensor is selected from a new value and the old one, by whether the loss and the
 //! gradient are finite. So one graph serves every step, and everything that can fail comes before the first change.
 
-use ferrule_runtime::graph::{Builder, DType, Origin, Result, Tensor, Var};
+use std::cell::RefCell;
+
+use ferrule_runtime::graph::{Array, Builder, DType, Op, Origin, Result, Tensor, Var, View};
 
 use crate::autodiff::differentiate;
+use crate::custom::StateUpdate;
 use crate::error::ensure;
+use crate::loss_scale::{FIRST_SCALE, LOSS_SCALE, next_scale};
 use crate::net::{ModelTensor, Net, TensorRole};
 use crate::recipe::matches_glob;
-use crate::{Optimizer, Recipe};
+use crate::{CustomOptimizer, Group, Optimizer, Recipe, Update};
 
 /// The input that counts the batches that were not skipped.
 pub(crate) const BATCHES: &str = "ferrule.batches";
@@ -50,7 +54,7 @@ pub(crate) struct StateEntry {
 struct UpdateBuilder<'a, 'g> {
     g: &'g Builder,
     recipe: &'a Recipe,
-    entries: Vec<StateEntry>,
+    entries: RefCell<Vec<StateEntry>>,
 }
 
 /// The scalars that the updates of all parameters share.
@@ -60,9 +64,10 @@ struct StepScalars<'g> {
     is_finite: Var<'g>,
     /// Whether this batch ends in an update, rather than only accumulating its gradient.
     does_update: Var<'g>,
-    /// The factor of the gradient, if it is clipped.
-    clip_factor: Option<Var<'g>>,
-    learning_rate: Var<'g>,
+    /// The factor of the gradient, if it is clipped or the loss is scaled.
+    gradient_factor: Option<Var<'g>>,
+    /// The factor of the learning rates, from the warm-up and the schedule.
+    rate_factor: Var<'g>,
     /// The number of this update, from 1.
     update_number: Var<'g>,
 }
@@ -70,10 +75,16 @@ struct StepScalars<'g> {
 /// Adds the backward pass of `loss`, the update and the outputs of a step. Returns the state that the step needs.
 pub(crate) fn finish<'g>(net: &Net<'g>, recipe: &Recipe, batches: Var<'g>, loss: Var<'g>) -> Result<Vec<StateEntry>> {
     let g = net.g;
-    let tensors = net.tensors.take();
+    let tensors = net.shared.tensors.take();
     for pattern in &recipe.frozen {
         let is_used = tensors.iter().any(|tensor| matches_glob(pattern, &tensor.name));
         ensure!(is_used, "no parameter to freeze is called {pattern:?}");
+    }
+    for Group { pattern, .. } in &recipe.groups {
+        ensure!(
+            tensors.iter().any(|tensor| matches_glob(pattern, &tensor.name)),
+            "no parameter is in the group {pattern:?}"
+        );
     }
     let is_scalar = loss.shape().iter().all(|size| *size == 1);
     ensure!(loss.dtype().is_float() && is_scalar, "a loss must be one float, not {}", loss.ty());
@@ -81,19 +92,29 @@ pub(crate) fn finish<'g>(net: &Net<'g>, recipe: &Recipe, batches: Var<'g>, loss:
     let dtype = if is_double { DType::F64 } else { DType::F32 };
     let local_loss = (loss.reshape([0; 0])?.cast(dtype)? * net.batch_fraction(dtype))?;
 
-    let (parameters, mut local_values) = backward(local_loss, &tensors)?;
+    let builder = UpdateBuilder { g, recipe, entries: RefCell::default() };
+    let scale = if recipe.mixed_precision {
+        Some(builder.declare(LOSS_SCALE.into(), Tensor::scalar(FIRST_SCALE))?)
+    } else {
+        None
+    };
+    let seed = scale.map(|scale| scale.cast(dtype)).transpose()?;
+    let (parameters, mut local_values) = backward(local_loss, seed, &tensors)?;
     g.set_origin(Origin::new("update", "Optimizer"));
     // One all-reduce sums both the gradients and the loss.
     local_values.push(local_loss);
     let mut gradients = net.all_reduce_bucket(local_values, dtype)?;
     let loss = gradients.remove(parameters.len());
 
-    let mut builder = UpdateBuilder { g, recipe, entries: Vec::new() };
+    // The scale is undone where the gradients are read anyway: as they are accumulated, or else by the update.
+    let mut unscale = seed.map(Var::recip).transpose()?;
     let accumulators = builder.accumulators(&parameters)?;
     for (gradient, accumulator) in gradients.iter_mut().zip(&accumulators) {
-        *gradient = (*accumulator + (*gradient / recipe.accumulation as f64))?;
+        *gradient = (*accumulator + times(*gradient, unscale)? / recipe.accumulation as f64)?;
     }
-    let norm = global_norm(&gradients, dtype)?;
+    unscale = unscale.filter(|_| accumulators.is_empty());
+    let norm = times(global_norm(&gradients, dtype)?, unscale)?;
+    let clip_factor = recipe.clip_norm.map(|max_norm| (max_norm / (norm + 1e-6)?)?.minimum(1)).transpose()?;
     let is_finite = (loss.abs()? + norm)?.less(f64::INFINITY)?;
     let batches_per_update = recipe.accumulation as i64;
     let next_batches = (batches + is_finite.cast(DType::I32))?;
@@ -101,13 +122,13 @@ pub(crate) fn finish<'g>(net: &Net<'g>, recipe: &Recipe, batches: Var<'g>, loss:
     let scalars = StepScalars {
         is_finite,
         does_update: is_finite.and((next_batches % batches_per_update)?.equal(0))?,
-        clip_factor: recipe.clip_norm.map(|max_norm| (max_norm / (norm + 1e-6)?)?.minimum(1)).transpose()?,
-        learning_rate: recipe.rate_after(updates_done)?,
+        gradient_factor: clip_factor.map(|factor| times(factor, unscale)).transpose()?.or(unscale),
+        rate_factor: recipe.rate_factor_after(updates_done)?,
         update_number: (updates_done + 1)?,
     };
     g.output(LOSS, loss)?;
     g.output(GRADIENT_NORM, norm)?;
-    g.output(LEARNING_RATE, scalars.learning_rate)?;
+    g.output(LEARNING_RATE, (scalars.rate_factor * recipe.rate)?)?;
     g.output(UPDATES, (next_batches / batches_per_update)?)?;
 
     // `parameters` is a subsequence of `tensors`.
@@ -130,26 +151,37 @@ pub(crate) fn finish<'g>(net: &Net<'g>, recipe: &Recipe, batches: Var<'g>, loss:
         if let Some(next) = next {
             g.output(&next_name(&tensor.name), next)?;
         }
-        builder.entries.push(StateEntry {
+        builder.entries.borrow_mut().push(StateEntry {
             name: tensor.name.clone(),
             initial: tensor.initial.clone(),
             is_weight: true,
             is_frozen: next.is_none(),
         });
     }
+    if let Some(scale) = scale {
+        g.output(&next_name(LOSS_SCALE), next_scale(scale, loss, is_finite, next_batches)?)?;
+    }
     g.output(&next_name(BATCHES), next_batches)?;
     let initial = Tensor::scalar(0i32);
-    builder.entries.push(StateEntry { name: BATCHES.into(), initial, is_weight: false, is_frozen: false });
-    Ok(builder.entries)
+    builder.entries.borrow_mut().push(StateEntry { name: BATCHES.into(), initial, is_weight: false, is_frozen: false });
+    Ok(builder.entries.into_inner())
+}
+
+fn times<'g>(x: Var<'g>, factor: Option<Var<'g>>) -> Result<Var<'g>> {
+    factor.map_or(Ok(x), |factor| x * factor.cast(x.dtype()))
 }
 
 /// The trainable parameters that `loss` depends on, and their gradients.
-fn backward<'a, 'g>(loss: Var<'g>, tensors: &'a [ModelTensor<'g>]) -> Result<(Vec<&'a ModelTensor<'g>>, Vec<Var<'g>>)> {
+fn backward<'a, 'g>(
+    loss: Var<'g>,
+    seed: Option<Var<'g>>,
+    tensors: &'a [ModelTensor<'g>],
+) -> Result<(Vec<&'a ModelTensor<'g>>, Vec<Var<'g>>)> {
     let trainable: Vec<_> = tensors.iter().filter(|tensor| matches!(tensor.role, TensorRole::Trainable)).collect();
     let vars: Vec<_> = trainable.iter().map(|tensor| tensor.var).collect();
     let mut parameters = Vec::new();
     let mut gradients = Vec::new();
-    for (parameter, gradient) in trainable.into_iter().zip(differentiate(loss, None, &vars)?) {
+    for (parameter, gradient) in trainable.into_iter().zip(differentiate(loss, seed, &vars)?) {
         if let Some(gradient) = gradient {
             parameters.push(parameter);
             gradients.push(gradient);
@@ -162,7 +194,11 @@ fn backward<'a, 'g>(loss: Var<'g>, tensors: &'a [ModelTensor<'g>]) -> Result<(Ve
 /// The L2 norm of all `gradients` together.
 fn global_norm<'g>(gradients: &[Var<'g>], dtype: DType) -> Result<Var<'g>> {
     let mut squares = Vec::new();
-    for gradient in gradients {
+    for mut gradient in gradients.iter().copied() {
+        // The order of the elements does not matter, so they are read as they lie.
+        while matches!(gradient.op(), Op::View(View::Reshape | View::Permute(_))) {
+            gradient = gradient.inputs()[0];
+        }
         let axes: Vec<_> = (0..gradient.rank() as i64).collect();
         squares.push(gradient.pow(2)?.sum(&axes)?.cast(dtype)?.reshape([1])?);
     }
@@ -178,7 +214,7 @@ fn bias_correction(beta: f64, n: Var<'_>) -> Result<Var<'_>> {
 
 impl<'g> UpdateBuilder<'_, 'g> {
     /// The accumulated gradient of each parameter. There are none without gradient accumulation.
-    fn accumulators(&mut self, parameters: &[&ModelTensor<'g>]) -> Result<Vec<Var<'g>>> {
+    fn accumulators(&self, parameters: &[&ModelTensor<'g>]) -> Result<Vec<Var<'g>>> {
         if self.recipe.accumulation <= 1 {
             return Ok(Vec::new());
         }
@@ -198,17 +234,53 @@ impl<'g> UpdateBuilder<'_, 'g> {
     }
 
     /// Declares a state tensor with the shape of a parameter, which starts at zero.
-    fn optimizer_state(&mut self, kind: &str, parameter: &ModelTensor<'g>) -> Result<Var<'g>> {
-        let name = optimizer_state_name(kind, parameter);
+    fn optimizer_state(&self, kind: &str, parameter: &ModelTensor<'g>) -> Result<Var<'g>> {
         let initial = Tensor::zeros(parameter.initial.dtype(), parameter.initial.shape())?;
+        self.declare(optimizer_state_name(kind, parameter), initial)
+    }
+
+    fn declare(&self, name: String, initial: Tensor) -> Result<Var<'g>> {
         let var = self.g.input(&name, initial.dtype(), initial.shape())?;
-        self.entries.push(StateEntry { name, initial, is_weight: false, is_frozen: false });
+        self.entries.borrow_mut().push(StateEntry { name, initial, is_weight: false, is_frozen: false });
         Ok(var)
+    }
+
+    /// The next value of a parameter by a user's rule, whose state this outputs.
+    fn by_custom_rule(
+        &self,
+        rule: &CustomOptimizer,
+        parameter: &ModelTensor<'g>,
+        gradient: Var<'g>,
+        scalars: StepScalars<'g>,
+    ) -> Result<Var<'g>> {
+        let (rate, weight_decay) = self.recipe.settings_of(&parameter.name);
+        let dtype = parameter.var.dtype();
+        let update = Update {
+            name: &parameter.name,
+            parameter: parameter.var.array(),
+            gradient: gradient.array(),
+            rate: (scalars.rate_factor.array() * rate).cast(dtype),
+            number: scalars.update_number.array().cast(dtype),
+            weight_decay,
+            declare: &|kind| self.optimizer_state(kind, parameter),
+            states: RefCell::default(),
+        };
+        let like_parameter = |value: Array<'g>| -> Result<Var<'g>> {
+            let value = value.var()?;
+            ensure!(value.ty() == parameter.var.ty(), "the optimiser turns {:?} into {}", parameter.name, value.ty());
+            Ok(value)
+        };
+        let new = like_parameter(rule.0(&update))?;
+        for StateUpdate { kind, old, new } in update.states.take() {
+            let next = scalars.does_update.select(like_parameter(new)?, old.var())?;
+            self.g.output(&next_name(&optimizer_state_name(&kind, parameter)), next)?;
+        }
+        Ok(new)
     }
 
     /// Declares a state tensor that becomes `decay · old + term` at each update, and returns its next value.
     fn moving_average(
-        &mut self,
+        &self,
         kind: &str,
         parameter: &ModelTensor<'g>,
         decay: f64,
@@ -223,23 +295,23 @@ impl<'g> UpdateBuilder<'_, 'g> {
 
     /// The next value of a parameter. Scalars are computed first, so that the rest fuses into one kernel.
     fn updated_parameter(
-        &mut self,
+        &self,
         parameter: &ModelTensor<'g>,
         mut gradient: Var<'g>,
         scalars: StepScalars<'g>,
     ) -> Result<Var<'g>> {
-        let StepScalars { does_update, learning_rate, update_number, .. } = scalars;
+        let StepScalars { does_update, update_number, .. } = scalars;
         let old = parameter.var;
         let dtype = old.dtype();
-        let decay = self.recipe.weight_decay;
-        let is_decoupled = matches!(self.recipe.optimizer, Optimizer::AdamW { .. });
-        if let Some(factor) = scalars.clip_factor {
-            gradient = (gradient * factor.cast(dtype))?;
-        }
+        let (rate, decay) = self.recipe.settings_of(&parameter.name);
+        let learning_rate = (scalars.rate_factor * rate)?;
+        let is_decoupled = matches!(self.recipe.optimizer, Optimizer::AdamW { .. } | Optimizer::Custom(_));
+        gradient = times(gradient, scalars.gradient_factor)?;
         if decay > 0.0 && !is_decoupled {
             gradient = (gradient + old * decay)?;
         }
         let new = match self.recipe.optimizer {
+            Optimizer::Custom(ref rule) => self.by_custom_rule(rule, parameter, gradient, scalars)?,
             Optimizer::Sgd { momentum: 0.0 } => (old - gradient * learning_rate.cast(dtype))?,
             Optimizer::Sgd { momentum } => {
                 let velocity = self.moving_average(MOMENTUM, parameter, momentum, gradient, does_update)?;
@@ -260,7 +332,8 @@ impl<'g> UpdateBuilder<'_, 'g> {
 
                 let term = (gradient * (1.0 - beta1))?;
                 let first_moment = self.moving_average(FIRST_MOMENT, parameter, beta1, term, does_update)?;
-                let term = (gradient.pow(2)? * (1.0 - beta2))?;
+                // Not the square, which the norm has too and which would then be stored.
+                let term = (gradient * (1.0 - beta2) * gradient)?;
                 let second_moment = self.moving_average(SECOND_MOMENT, parameter, beta2, term, does_update)?;
                 let decayed = match decay_factor {
                     Some(factor) => (old * factor)?,

@@ -13,7 +13,17 @@ use serde::Deserialize;
 use crate::shell::{self, Run};
 
 /// The examples that a test runs. Clippy checks the others, which saves linking them.
-const EXAMPLES: &[&str] = &["classify", "fine_tune", "generate", "linear_step", "scattering", "search", "train_steps"];
+const EXAMPLES: &[&str] = &[
+    "classify",
+    "fine_tune",
+    "generate",
+    "llama",
+    "sequence_classifier",
+    "linear_step",
+    "scattering",
+    "search",
+    "train_steps",
+];
 
 /// A package, as `cargo metadata` describes it.
 #[derive(Deserialize)]

@@ -56,6 +56,13 @@ pub fn download_file(name: &str, on_progress: impl Fn(&Progress) + Send + Sync +
     HubOptions::default().download_file(name, on_progress)
 }
 
+/// Downloads a checkpoint with all its shards, and gives the path for [`Weights::open`](crate::nn::Weights::open).
+/// Without a file in the name, it is `model.safetensors` or its index.
+#[cfg(feature = "nn")]
+pub fn download_weights(name: &str, on_progress: impl Fn(&Progress) + Send + Sync + 'static) -> Result<PathBuf> {
+    HubOptions::default().download_weights(name, on_progress)
+}
+
 impl HubOptions {
     /// Like the function [`download`], with these options. [`Model::load`](crate::Model::load) takes the path.
     pub fn download(&self, name: &str, on_progress: impl Fn(&Progress)) -> Result<PathBuf> {
@@ -71,6 +78,24 @@ impl HubOptions {
                     return Err(repository.failure(reason));
                 }
                 repository.get(&data, &[&data])?.ok_or_else(|| repository.not_found(&data))?;
+            }
+            return Ok(path);
+        }
+        Err(repository.not_found(&candidates.join(" or ")))
+    }
+
+    /// Like the function [`download_weights`], with these options.
+    #[cfg(feature = "nn")]
+    pub fn download_weights(&self, name: &str, on_progress: impl Fn(&Progress)) -> Result<PathBuf> {
+        let repository = Repository::open(name, self, &on_progress)?;
+        let candidates = repository.name.file.as_deref().map_or(crate::nn::Weights::FILES.to_vec(), |file| vec![file]);
+        for file in &candidates {
+            let Some(path) = repository.get(file, &candidates)? else { continue };
+            let folder = &file[..file.rfind('/').map_or(0, |slash| slash + 1)];
+            let shards = if file.ends_with(".json") { crate::nn::Weights::shards(&path)? } else { Vec::new() };
+            for shard in shards {
+                let shard = format!("{folder}{}", shard.display());
+                repository.get(&shard, &[&shard])?.ok_or_else(|| repository.not_found(&shard))?;
             }
             return Ok(path);
         }

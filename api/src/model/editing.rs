@@ -1,10 +1,11 @@
-//! What only an ONNX model can do: take custom operators and new weights, and be written as ONNX again.
+//! Writing a model as ONNX, and what only an ONNX model can do: take custom operators and new weights.
 
 use std::path::Path;
 
 use super::{Format, Model};
 use crate::graph::{self, Var};
-use crate::{Error, Result, Tensor, onnx, onnx_error};
+use crate::onnx_export::Export;
+use crate::{Error, Module, Result, Tensor, onnx, onnx_error};
 
 impl From<onnx::Model> for Model {
     fn from(onnx: onnx::Model) -> Self {
@@ -40,6 +41,30 @@ impl Model {
     /// Writes the ONNX file that the model came from, with its current weights and outputs. See [`onnx::Model::save`].
     pub fn save_onnx(&self, path: impl AsRef<Path>) -> Result<()> {
         self.onnx()?.save(path).map_err(onnx_error)
+    }
+
+    /// Writes any model as ONNX, from its graph: a module, or a graph that was built in code. Weights of more than 2 GiB go
+    /// to a second file, whose name has `.data` appended. [`onnx_export`](crate::onnx_export) has the details.
+    ///
+    /// ```
+    /// use ferrule_api::graph::Builder;
+    /// use ferrule_api::{DType, Model};
+    ///
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let path = folder.path().join("square.onnx");
+    /// let g = Builder::new();
+    /// let x = g.input("x", DType::F32, [g.symbol("n")])?;
+    /// g.output("y", (x * x)?)?;
+    /// Model::from_graph(g.finish())?.export_onnx(&path)?;
+    /// assert!(!Model::load(&path)?.is_module());
+    /// # Ok::<(), ferrule_api::Error>(())
+    /// ```
+    pub fn export_onnx(&self, path: impl AsRef<Path>) -> Result<()> {
+        let export = Export::new(&self.to_module()?.function(Module::MAIN)?)?;
+        for file in export.files(&path) {
+            self.check_output(file)?;
+        }
+        Ok(export.save(path)?)
     }
 
     pub(crate) fn onnx(&self) -> Result<&onnx::Model> {

@@ -5,7 +5,9 @@
 #[cfg(feature = "vulkan")]
 mod custom_kernels;
 mod errors;
+mod layers;
 mod long_graphs;
+mod long_sequences;
 mod streams;
 mod training;
 mod weights;

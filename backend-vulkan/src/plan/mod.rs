@@ -37,6 +37,7 @@ use crate::context::Failure;
 use crate::driver::{Buffer, Commands, Fence, Location, Recorder, Region};
 use crate::error::Error;
 use crate::executable::CompiledGraph;
+use crate::tensor::GpuTensor;
 
 /// A growing KV cache cycles through a few classes of length, such as the multiples of four, each with its own kernels.
 const MAX_RECORDINGS: usize = 8;
@@ -292,7 +293,15 @@ impl RecordedPlan {
         let start = Instant::now();
         let mut results = Vec::with_capacity(self.outputs.len());
         for (position, (output, binding)) in self.outputs.iter().zip(output_bindings).enumerate() {
-            results.push(output.finish(&compiled.context, binding, call.take_buffer(position, output.bytes))?);
+            let overwritten =
+                recording.aliases.iter().find(|alias| alias.output == position).map(|alias| &call.inputs[alias.input]);
+            let is_same = |input: &&Data| {
+                input.downcast::<GpuTensor>().is_some_and(|own| Arc::ptr_eq(&own.buffer, &binding.buffer))
+            };
+            results.push(match overwritten.filter(is_same) {
+                Some(input) => input.clone(),
+                None => output.finish(&compiled.context, binding, call.take_buffer(position, output.bytes))?,
+            });
         }
         if let (Some(timing), Some(events)) = (timing, call.events) {
             events.extend(timing.events(&recording.steps, &compiled.infos, [staging, start.elapsed()], bytes)?);

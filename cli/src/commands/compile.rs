@@ -43,14 +43,15 @@ struct CompiledJson<'a> {
 
 pub(crate) fn execute(Flags { output, name, append, model: flags }: &Flags, json: bool) -> Result<()> {
     let is_onnx = output.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx"));
-    ensure!(!is_onnx, "{}: a module is not an ONNX file; give it a name that ends in .ferrule", output.display());
+    ensure!(
+        !is_onnx,
+        "{}: a module is not an ONNX file; give it a name that ends in .ferrule, or use `ferrule export`",
+        output.display()
+    );
     let mut module = if *append && output.exists() { Module::open(output)? } else { Module::default() };
     let workload = Workload::load(flags)?;
     workload.model.check_module_output(output)?;
-    let mut compilation = Compilation::new(&workload.model)?;
-    if !workload.input_sets.is_empty() || flags.device.asks_for_a_device() {
-        run_examples(&mut compilation, workload, flags)?;
-    }
+    let compilation = compile(workload, flags)?;
     let name = name.as_deref().or(flags.function.as_deref()).unwrap_or(Module::MAIN);
     compilation.add_to(&mut module, name)?;
     if !crate::ranks::is_root() {
@@ -77,6 +78,15 @@ pub(crate) fn execute(Flags { output, name, append, model: flags }: &Flags, json
         say!("wrote {} ({}): function {name:?} with {variants} and {tunings}", output.display(), text::bytes(bytes));
     }
     Ok(())
+}
+
+/// The model's variants: its most general one, and those that the given inputs need.
+pub(super) fn compile(workload: Workload, flags: &ModelFlags) -> Result<Compilation> {
+    let mut compilation = Compilation::new(&workload.model)?;
+    if !workload.input_sets.is_empty() || flags.device.asks_for_a_device() {
+        run_examples(&mut compilation, workload, flags)?;
+    }
+    Ok(compilation)
 }
 
 fn run_examples(compilation: &mut Compilation, mut workload: Workload, flags: &ModelFlags) -> Result<()> {

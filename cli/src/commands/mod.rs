@@ -6,6 +6,7 @@ pub(crate) mod check;
 pub(crate) mod compile;
 pub(crate) mod completions;
 pub(crate) mod devices;
+pub(crate) mod export;
 pub(crate) mod inspect;
 pub(crate) mod plan;
 pub(crate) mod profile;

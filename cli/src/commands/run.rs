@@ -82,7 +82,7 @@ impl Statistics {
 fn print_summary(outputs: &Outputs, device: &str) -> Result<()> {
     say!("ran on {device}");
     for (name, tensor) in outputs.iter() {
-        say!("{name}: {tensor}");
+        say!("{name}: {tensor:?}");
         if tensor.len() > 1 {
             let Statistics { min, mean, max, nans } = Statistics::of(tensor);
             let nans = if nans > 0 { format!(", {nans} NaN") } else { String::new() };

@@ -106,3 +106,18 @@ fn broken_modules_and_wrong_targets_are_clear_errors() {
     folder.write("unknown.onnx", onnx::unknown_operators());
     folder.ferrule("compile unknown.onnx --output u.ferrule").fails_with(&["Frobnicate", "Twiddle"]);
 }
+
+#[test]
+fn an_exported_module_gives_the_results_of_its_model() {
+    let folder = Folder::new();
+    folder.ferrule("compile upscaler.onnx --output up.ferrule").succeeds();
+    folder.ferrule("export up.ferrule --output inside.onnx").prints(&["wrote inside.onnx ("]);
+    folder.ferrule("export upscaler.onnx --output beside.onnx --external-data").prints(&["and beside.onnx.data"]);
+    let [expected, results @ ..] = ["upscaler.onnx", "inside.onnx", "beside.onnx"].map(|model| {
+        folder.ferrule(&format!("run {model} --device cpu --shape 2x3x5x7 --output y.npy")).succeeds();
+        folder.load("y.npy")
+    });
+    assert!(results.iter().all(|result| *result == expected));
+    folder.ferrule("export beside.onnx --output beside.onnx.data").fails_with(&["would be lost"]);
+    folder.ferrule("export up.ferrule --output up.ferrule").fails_with(&["would be lost"]);
+}

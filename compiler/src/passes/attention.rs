@@ -120,8 +120,7 @@ fn build<'b>(new: &Rewriter<'b>, node: Node<'_>, found: &Attention<'_>, readers:
     let keys = by_heads(transposed(keys)?, heads / group_size, columns)?;
     let values = if node.input(1).op().is_widening() { node.input(1).input(0) } else { node.input(1) };
     let values = by_heads(new.var(values), heads / group_size, columns)?;
-    let shared = unrepeated(keys)?.zip(unrepeated(values)?).filter(|(k, v)| k.size(-3).ok() == v.size(-3).ok());
-    let (keys, values) = shared.unwrap_or((keys, values));
+    let (keys, values) = keys.without_repeated_heads(values)?;
 
     let inputs = [by_heads(queries, heads.clone(), rows)?, keys, values].map(|x| x.cast(DType::F32));
     let inputs = inputs.into_iter().chain(operands.into_iter().map(Ok)).collect::<Result<Vec<_>>>()?;
@@ -185,25 +184,4 @@ fn transposed(x: Var<'_>) -> Result<Var<'_>> {
         (Op::View(View::Reshape), Some(source)) if matrix(source) == matrix(x) => source.transpose(-1, -2),
         _ => x.transpose(-1, -2),
     }
-}
-
-/// The distinct heads, if `x` repeats each of them as the `repeat_kv` of GQA does.
-fn unrepeated(x: Var<'_>) -> Result<Option<Var<'_>>> {
-    let repeated = match x.op_and_input() {
-        (Op::View(View::Reshape), Some(source)) if source.rank() == x.rank() + 1 => source,
-        _ => x,
-    };
-    let (Op::View(View::Broadcast), Some(source)) = repeated.op_and_input() else { return Ok(None) };
-    let mut shape = x.shape();
-    let mut once = repeated.shape();
-    let heads = x.rank() - 3;
-    once[repeated.rank() - 3] = Size::ONE;
-    shape[heads] = once[heads].clone();
-    let fits =
-        source.shape() == once && shape[..heads] == once[..heads] && shape[heads + 1..] == once[once.rank() - 2..];
-    let is_fixed = x.size(-3)?.known().zip(shape[heads].known()).is_some_and(|(all, distinct)| all * distinct > 0);
-    if !fits || !is_fixed {
-        return Ok(None);
-    }
-    Ok(Some(source.apply_view(View::Reshape, shape)?))
 }

@@ -7,7 +7,9 @@
 use std::ops::Range;
 
 use ferrule_graph::rewrite::rewrite;
-use ferrule_graph::{Graph, Instr, Op, Result, Shape, Size, Var, View};
+use ferrule_graph::{Graph, Instr, Node, Op, Result, Shape, Size, Var, View};
+
+use super::pattern::Readers;
 
 /// The most views that one map is moved through.
 const MAX_VIEWS: usize = 4;
@@ -23,11 +25,21 @@ pub(super) fn hoist_maps(graph: &Graph) -> Result<Graph> {
             op => *op == Op::MatMul || op.is_composite(),
         };
     }
+    let readers = Readers::of(graph);
+    // Whether a value is a view of one that something else reads too. The map cannot be its epilogue then, and moving
+    // it would only part it from the maps that follow.
+    let views_a_shared_value = |mut node: Node<'_>| {
+        let is_view = matches!(node.op(), Op::View(_));
+        while let Op::View(_) = node.op() {
+            node = node.input(0);
+        }
+        is_view && readers.count(node) > 1
+    };
     rewrite(graph, |new, node| {
         let Op::Map(program) = node.op() else { return Ok(None) };
         let is_main = |&i: &usize| follows_operation[node.input(i).index()] && node.input(i).shape() == node.shape();
         let main = (0..node.inputs().len()).filter(is_main).max_by_key(|&i| node.input(i).index());
-        let Some(main) = main else { return Ok(None) };
+        let Some(main) = main.filter(|&main| !views_a_shared_value(node.input(main))) else { return Ok(None) };
         if program.instrs().any(|(instr, _)| matches!(instr, Instr::Index(_))) {
             return Ok(None);
         }

@@ -129,9 +129,9 @@ fn attention() {
                 let masked = merged.matmul(merged)?.reshape([2, 4, 4, 4])? + weights(g, &[2, 1, 4, 4], 1);
                 masked?.reshape([8, 4, 4])?.softmax(-1)?.matmul(merged)
             },
-            |_, x| x.attention(x.slice(1, 0, 2, 1)?, x.slice(1, 2, 2, 1)?, 0.5, None),
+            |_, x| spelled_out(x, x.slice(1, 0, 2, 1)?, x.slice(1, 2, 2, 1)?),
             // Heads that repeat in turn, and not in runs.
-            |_, x| x.attention(repeated(x, 1)?, repeated(x.tanh()?, 1)?, 0.5, None),
+            |_, x| spelled_out(x, repeated(x, 1)?, repeated(x.tanh()?, 1)?),
         ],
     );
     assert_each_has(
@@ -147,9 +147,14 @@ fn attention() {
     );
 }
 
+/// Attention as an exporter writes it.
+fn spelled_out<'g>(queries: Var<'g>, keys: Var<'g>, values: Var<'g>) -> Result<Var<'g>> {
+    (queries.grouped_matmul(keys.transpose(-1, -2)?)? * 0.5)?.softmax(-1)?.grouped_matmul(values)
+}
+
 #[test]
 fn repeated_heads_are_read_once() {
-    let graph = optimised(|_, x| x.attention(repeated(x, 2)?, repeated(x.tanh()?, 2)?, 0.5, None));
+    let graph = optimised(|_, x| spelled_out(x, repeated(x, 2)?, repeated(x.tanh()?, 2)?));
     let attention = graph.nodes().find(|node| matches!(node.op(), Op::Attention { .. })).unwrap();
     assert!(attention.inputs().skip(1).all(|input| input.shape()[1] == 2), "{graph}");
 }

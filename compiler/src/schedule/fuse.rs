@@ -1,11 +1,11 @@
 //! Operator fusion: groups the nodes of a graph into kernels.
 //!
 //! A group is a set of maps of one shape, perhaps headed by an operation whose epilogue they are, or ended by a
-//! reduction whose prologue they are. It runs at the place of its last node. That is sound as long as nothing
+//! reduction whose prologue they are. It usually runs at the place of its last node. That is sound as long as nothing
 //! outside has read from it before, so a group is *open* to new members only until something does. Its values that
 //! are read later become extra outputs: nothing is ever computed twice.
 
-use ferrule_graph::{Graph, Node, Op, Program};
+use ferrule_graph::{Graph, Node, Op, Program, Size};
 
 /// Bounds the size of generated kernels and the time to compile them. An epilogue has at most so many steps.
 const MAX_NODES: usize = 48;
@@ -30,6 +30,8 @@ struct Fuser<'g> {
     open: Vec<bool>,
     /// For each node, how often other nodes and the graph's outputs read it.
     reads: Vec<usize>,
+    /// For each node, whether a reduction is all that reads it.
+    is_only_reduced: Vec<bool>,
 }
 
 /// Every node in exactly one group, and the groups in an order in which they can run. A weight is alone in its
@@ -45,7 +47,13 @@ pub(super) fn fuse<'g>(
         reads[node.index()] += 1;
     }
     let members = graph.nodes().map(|node| vec![node]).collect();
-    let mut fuser = Fuser { members, last: (0..graph.len()).collect(), open: vec![false; graph.len()], reads };
+    let mut is_only_reduced = vec![false; graph.len()];
+    for reduced in graph.nodes().filter(|node| matches!(node.op(), Op::Reduce { .. })).map(|node| node.input(0).index())
+    {
+        is_only_reduced[reduced] = reads[reduced] == 1;
+    }
+    let open = vec![false; graph.len()];
+    let mut fuser = Fuser { members, last: (0..graph.len()).collect(), open, reads, is_only_reduced };
 
     for node in graph.nodes().filter(|node| !is_weight[node.index()]) {
         let is_map = program_of(node).is_some();
@@ -62,16 +70,46 @@ pub(super) fn fuse<'g>(
         fuser.open[node.index()] =
             takes_epilogue.is_some_and(|takes_epilogue| is_map || (is_head && takes_epilogue(node)));
     }
-    let groups = fuser.members.iter().filter(|nodes| !nodes.is_empty());
+    let places = fuser.places();
+    let mut order: Vec<usize> = (0..graph.len()).filter(|&last| !fuser.members[last].is_empty()).collect();
+    order.sort_by_key(|&last| places[last]);
+    let groups = order.into_iter().map(|last| &fuser.members[last]);
     groups.map(|nodes| Group { nodes: nodes.clone(), outputs: fuser.read_outside(nodes) }).collect()
 }
 
 impl<'g> Fuser<'g> {
+    /// Where each group runs, by its last node. One whose head frees more than it writes, as the gradient of a weight does,
+    /// runs as soon as it can, however late its epilogue stands in the graph.
+    fn places(&self) -> Vec<usize> {
+        let mut places: Vec<usize> = (0..self.members.len()).collect();
+        let elements = |node: Node<'_>| Size::product(node.shape()).estimate();
+        for (last, nodes) in self.members.iter().enumerate() {
+            if nodes.iter().any(|node| matches!(node.op(), Op::Input | Op::Constant(_))) {
+                places[last] = 0;
+                continue;
+            }
+            let Some(&head) = nodes.iter().find(|node| program_of(**node).is_none()) else { continue };
+            let is_reduction = matches!(head.op(), Op::Reduce { .. });
+            if is_reduction || nodes.len() == 1 || head.inputs().any(|input| elements(input) <= elements(head)) {
+                continue;
+            }
+            let operands = nodes.iter().flat_map(|node| node.inputs()).filter(|input| self.last[input.index()] != last);
+            places[last] = operands.map(|input| places[self.last[input.index()]]).fold(head.index(), usize::max);
+        }
+        places
+    }
+
     /// Moves the group of `input` into that of `node`, if they can be one kernel.
     fn try_join(&mut self, input: Node<'g>, node: Node<'g>) {
         let from = self.last[input.index()];
         let to = node.index();
         if from == to || !self.open[from] {
+            return;
+        }
+        // As the reduction's prologue the map is not stored, and `input` is stored anyway.
+        let reads_nothing_else = || node.inputs().all(|own| own == input || own.shape() != node.shape());
+        let is_read_elsewhere = self.reads[input.index()] > node.inputs().filter(|own| *own == input).count();
+        if self.is_only_reduced[to] && is_read_elsewhere && reads_nothing_else() {
             return;
         }
         let mut nodes = [&self.members[from][..], &self.members[to]].concat();

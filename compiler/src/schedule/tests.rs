@@ -50,8 +50,8 @@ fn a_value_that_is_read_elsewhere_ends_its_kernel() {
         let powers = g.input("x", DType::F32, [4, 5])?.exp()?;
         Ok(vec![(powers / (powers * powers)?.sum(&[0]))?])
     });
-    assert_eq!(names(&schedule), ["Exp+Mul", "ReduceSum", "Div"]);
-    assert_eq!(schedule.kernels[0].outputs.len(), 2);
+    assert_eq!(names(&schedule), ["Exp", "ReduceSum+Mul", "Div"]);
+    assert_eq!(schedule.kernels[0].outputs.len(), 1);
 }
 
 #[test]

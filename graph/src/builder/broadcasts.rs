@@ -13,7 +13,7 @@ use crate::error::ensure;
 use crate::size::{Guard, Relation};
 use crate::{Example, Graph, Op, Origin, Result, Shape, Size, Type, View};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct OpenBroadcast {
     sizes: [Size; 2],
     /// A symbol that nothing binds, unless one of the sizes is known.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Builder, Var};
 use crate::error::ensure;
 use crate::ir::ControlKind;
-use crate::{Control, DType, Error, Graph, Op, Result, Shape, Size, Source, Tensor, Type};
+use crate::{Control, DType, Error, Graph, Node, Op, Result, Shape, Size, Source, Tensor, Type, Value};
 
 /// A result's element type, and those of its sizes that are the same in every call.
 type ResultType = (DType, Vec<Option<i64>>);
@@ -40,6 +40,50 @@ impl Var<'_> {
         g.0.borrow_mut().bound_sizes.insert(value.value, size.clone());
         Ok(size)
     }
+
+    /// The results of a branch's or a loop's node, in order.
+    pub fn results(self) -> Vec<Self> {
+        let graph = &self.builder.0.borrow().graph;
+        let is_result =
+            |node: &Node<'_>| matches!(node.op(), Op::TupleElement { .. }) && node.input(0).value() == self.value;
+        graph.nodes().skip(self.value.0).filter(is_result).map(|node| Self { value: node.value(), ..self }).collect()
+    }
+
+    /// Makes this node, a loop, also stack `value` of its body's most general graph, and gives that result. A backward
+    /// pass uses it to keep what it needs of each pass. `item` is the value's shape, in the sizes of the loop's graph.
+    pub fn also_stack(self, value: Value, item: &[Size]) -> Result<Self> {
+        let g = self.builder;
+        let not_a_loop = || Error::Invalid(format!("{self:?} is no loop"));
+        let Op::Control(control) = self.op() else { return Err(not_a_loop()) };
+        let ControlKind::Loop { body, carried, empty } = control.kind() else { return Err(not_a_loop()) };
+        let body = body.graph(None)?;
+        ensure!(value.0 < body.len(), "the loop's body has no value %{}", value.0);
+        let dtype = body.node(value).dtype();
+        let passes = match self.results().get(*carried) {
+            Some(stacked) => stacked.size(0)?,
+            None => g.deferred_symbol(),
+        };
+        let outputs = body.outputs.iter().cloned().chain([(format!("stacked {}", empty.len()), value)]);
+        let kind = ControlKind::Loop {
+            body: Arc::new(body.with_outputs(outputs)),
+            carried: *carried,
+            empty: [empty.clone(), vec![empty_stack(dtype, item.iter().map(Size::known))?]].concat(),
+        };
+        g.0.borrow_mut().graph.nodes[self.value.0].op = Op::Control(Control::new(kind));
+        let result = self.tuple_element(carried + empty.len(), Type::new(dtype, [&[passes], item].concat()))?;
+        g.bind_when_needed(&[result]);
+        Ok(result)
+    }
+
+    pub(super) fn tuple_element(self, index: usize, ty: Type) -> Result<Self> {
+        self.builder.push(Op::TupleElement { index, shape: ty.shape.clone() }, &[self], ty)
+    }
+}
+
+/// What a stacked result is after no pass, given those sizes of an item that are known.
+pub(super) fn empty_stack(dtype: DType, item: impl Iterator<Item = Option<i64>>) -> Result<Tensor> {
+    let shape: Shape = [0].into_iter().chain(item.map(|size| size.unwrap_or(0) as usize)).collect();
+    Ok(Tensor::zeros(dtype, shape)?)
 }
 
 impl Builder {
@@ -73,10 +117,12 @@ impl Builder {
         let otherwise = results(&*bodies[1], arguments)?;
         ensure!(then.len() == otherwise.len(), "the branches give {} and {} results", then.len(), otherwise.len());
         let types = then.into_iter().zip(otherwise).map(|(a, b)| common_type(a, b)).collect::<Result<_>>()?;
+        let types = self.with_new_symbols(types);
         self.control(ControlKind::Branch(bodies), &[&[as_condition(condition)?], arguments].concat(), types)
     }
 
-    /// A while loop: runs `body` while `condition` is true, for at most `limit` iterations.
+    /// A while loop: runs `body` while `condition` is true, for at most `limit` iterations. Where the carried values keep
+    /// their shapes, a [`LoopBody`](crate::LoopBody) is easier to write.
     ///
     /// The body takes the iteration number (`I64`), the condition (`Bool`), the loop-`carried` values and the
     /// `captured` ones. It returns the next condition, the next carried values and any number of other values. The
@@ -126,28 +172,37 @@ impl Builder {
             .zip(&given[1..])
             .map(|(first, next)| common_type(result_type(first.dtype(), &first.shape()), next.clone()));
         let mut types = last.collect::<Result<Vec<_>>>()?;
-        let empty_stack = |(dtype, sizes): &ResultType| {
-            let sizes = sizes.iter().map(|size| size.unwrap_or(0) as usize);
-            Tensor::zeros(*dtype, [0].into_iter().chain(sizes).collect::<Shape>())
-        };
-        let empty = stacked.iter().map(empty_stack).collect::<Result<_, _>>()?;
+        let empty = stacked.iter().map(|(dtype, sizes)| empty_stack(*dtype, sizes.iter().copied()));
+        let empty = empty.collect::<Result<_>>()?;
         types.extend(stacked.into_iter().map(|(dtype, sizes)| (dtype, [vec![None], sizes].concat())));
-        self.control(ControlKind::Loop { body, carried: carried.len(), empty }, &inputs, types)
+        self.control(ControlKind::Loop { body, carried: carried.len(), empty }, &inputs, self.with_new_symbols(types))
     }
 
-    fn control<'g>(&'g self, kind: ControlKind, inputs: &[Var<'g>], types: Vec<ResultType>) -> Result<Vec<Var<'g>>> {
+    fn with_new_symbols(&self, types: Vec<ResultType>) -> Vec<Type> {
+        let size = |known: Option<i64>| known.map_or_else(|| self.deferred_symbol(), Size::from);
+        let ty = |(dtype, sizes): ResultType| Type::new(dtype, sizes.into_iter().map(size).collect::<Vec<_>>());
+        types.into_iter().map(ty).collect()
+    }
+
+    pub(super) fn control<'g>(
+        &'g self,
+        kind: ControlKind,
+        inputs: &[Var<'g>],
+        types: Vec<Type>,
+    ) -> Result<Vec<Var<'g>>> {
         let node = self.push(Op::Control(Control::new(kind)), inputs, placeholder_type())?;
-        let result = |(index, (dtype, sizes)): (usize, ResultType)| {
-            let shape: Shape<Size> =
-                sizes.into_iter().map(|n| n.map_or_else(|| self.deferred_symbol(), Size::from)).collect();
-            self.push(Op::TupleElement { index, shape: shape.clone() }, &[node], Type::new(dtype, shape))
-        };
-        let results = types.into_iter().enumerate().map(result).collect::<Result<Vec<_>>>()?;
+        let results = types.into_iter().enumerate().map(|(index, ty)| node.tuple_element(index, ty));
+        let results = results.collect::<Result<Vec<_>>>()?;
         self.bind_when_needed(&results);
         Ok(results)
     }
 
-    fn deferred_symbol(&self) -> Size {
+    /// Whether `size` has a symbol that is bound only while the graph runs.
+    pub fn depends_on_data(&self, size: &Size) -> bool {
+        self.0.borrow().graph.depends_on_data(size)
+    }
+
+    pub(super) fn deferred_symbol(&self) -> Size {
         let id = self.0.borrow().graph.symbols;
         self.0.borrow_mut().graph.deferred_symbols.insert(id);
         self.symbol(&format!("size{id}"))

@@ -1,5 +1,6 @@
 //! Building graphs. Every method checks its types and shapes, so a mistake fails at the call that makes it.
 
+mod array;
 mod assume;
 mod broadcasts;
 mod control;
@@ -9,6 +10,9 @@ mod fold;
 mod formula;
 mod indexing;
 mod layers;
+mod loop_body;
+mod outputs;
+mod parts;
 mod pointwise;
 mod reductions;
 mod reuse;
@@ -21,10 +25,12 @@ use std::hash::{BuildHasher, Hash, Hasher};
 
 use smallvec::{SmallVec, smallvec};
 
+pub use array::Array;
 pub(crate) use broadcasts::OpenGraph;
 pub(crate) use fold::is_static;
 pub use formula::{Expr, Formula, IntoExpr, Table};
 pub use layers::*;
+pub use loop_body::LoopBody;
 pub use pointwise::IntoVar;
 
 use crate::error::ensure;
@@ -75,6 +81,10 @@ struct BuilderState {
     defers_weights: bool,
     /// The steps spent on constant folding, less the allowance for the constants that were added.
     folded: i64,
+    /// The errors that [`Array`]s hold.
+    failures: Vec<Error>,
+    /// The values that become the last outputs.
+    taps: Vec<(String, Value)>,
 }
 
 /// What a builder does where it cannot prove a relation between sizes, and has no example to look it up in.
@@ -232,14 +242,6 @@ impl Builder {
         }
     }
 
-    /// Makes `var` the next output.
-    pub fn output(&self, name: &str, var: Var<'_>) -> Result<()> {
-        self.own(&[var])?;
-        self.check_example()?;
-        self.0.borrow_mut().graph.outputs.push((name.into(), var.value));
-        Ok(())
-    }
-
     /// Attributes the nodes that are added next to a node of the source model, which errors and profiles then name.
     pub fn set_origin(&self, origin: Origin) {
         self.set_origins(&[origin]);
@@ -250,13 +252,23 @@ impl Builder {
         self.0.borrow_mut().origins = origins.into();
     }
 
-    /// The graph, without the nodes that no output needs.
-    pub fn finish(self) -> Graph {
-        let BuilderState { graph, open_broadcasts, .. } = self.0.into_inner();
-        match open_broadcasts {
-            Some(broadcasts) => OpenGraph::new(graph.pruned(), broadcasts).usual(),
-            None => graph.pruned(),
-        }
+    /// The source nodes that new nodes are attributed to.
+    pub fn origins(&self) -> Vec<Origin> {
+        self.0.borrow().origins.to_vec()
+    }
+
+    /// Attributes the nodes that `build` adds to `origin`, and then goes back to the origins before.
+    pub fn with_origin<T>(&self, origin: Origin, build: impl FnOnce() -> T) -> T {
+        let before = self.origins();
+        self.set_origin(origin);
+        let result = build();
+        self.set_origins(&before);
+        result
+    }
+
+    /// The inputs so far, in order.
+    pub fn inputs(&self) -> Vec<Var<'_>> {
+        self.0.borrow().graph.inputs.iter().map(|input| Var { builder: self, value: input.value }).collect()
     }
 
     fn own(&self, vars: &[Var<'_>]) -> Result<()> {
@@ -316,7 +328,8 @@ impl Builder {
 /// A value in a graph under construction.
 ///
 /// The operators `+ - * / %` broadcast as NumPy's do and give a [`Result`]. Their other side is a `Var`, a
-/// `Result<Var>` or a number, which takes the `Var`'s type. An `axis` may be negative, to count from the end.
+/// `Result<Var>` or a number, which takes the `Var`'s type. An `axis` may be negative, to count from the end. An
+/// [`Array`] has the same operations without the `Result`.
 ///
 /// ```
 /// # use ferrule_graph::*;

@@ -6,7 +6,8 @@ use super::{Builder, Var, sizes};
 use crate::error::ensure;
 use crate::{BinaryOp, DType, Error, Instr, Op, Program, Reg, Result, Scalar, Shape, Size, Tensor, Type, UnaryOp};
 
-/// The other operand of an element-wise operation: a [`Var`], a `Result<Var>`, a number or a [`Size`].
+/// The other operand of an element-wise operation: a [`Var`], a `Result<Var>`, an [`Array`](crate::Array), a number or a
+/// [`Size`].
 pub trait IntoVar<'g> {
     /// Converts the operand. A number takes the type of `other`.
     fn into_var(self, other: Var<'g>) -> Result<Var<'g>>;
@@ -217,7 +218,7 @@ impl<'g> Var<'g> {
 
     unary_methods!(
         abs Abs, is_nan IsNan, floor Floor, ceil Ceil, round Round, sqrt Sqrt, exp Exp, expm1 Expm1, log Log,
-        log1p Log1p, sin Sin, cos Cos, atan Atan, tanh Tanh, erf Erf, sigmoid Sigmoid, gelu Gelu
+        log1p Log1p, sin Sin, cos Cos, atan Atan, tanh Tanh, erf Erf, sigmoid Sigmoid, gelu Gelu, gelu_tanh GeluTanh
     );
 
     binary_methods!(

@@ -106,6 +106,26 @@ impl Var<'_> {
         self.along(axis, Op::Softmax, self.dtype())
     }
 
+    /// The logarithm of the [`softmax`](Self::softmax), which stays accurate where that is near 0 or 1.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// let g = Builder::new();
+    /// let logits = g.constant(Tensor::vector(vec![0.0f32, -200.0]));
+    /// assert_eq!(logits.log_softmax(-1)?.fix_value()?.to_vec::<f32>()?, [0.0, -200.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn log_softmax(self, axis: i64) -> Result<Self> {
+        self.in_full_precision(|x| {
+            let shifted = (x - x.reduce(ReduceOp::Max, &[axis]))?;
+            // The greatest term of the sum is 1. Leaving it out keeps the digits of the others.
+            let is_greatest = shifted.equal(0)?;
+            let others = (!is_greatest)?.select(shifted.exp()?, 0)?.reduce(ReduceOp::Sum, &[axis])?;
+            let ties = (is_greatest.cast(x.dtype())?.reduce(ReduceOp::Sum, &[axis])? - 1)?;
+            shifted - (others + ties)?.log1p()
+        })
+    }
+
     /// Layer normalisation: zero mean and unit variance along `axis`. Multiply and add for a scale and a bias: both
     /// fuse.
     ///

@@ -11,7 +11,7 @@ use crate::error::ensure;
 use crate::ir::NodeData;
 use crate::size::{Guard, Relation};
 use crate::validate::requirements;
-use crate::{DType, Error, Graph, Op, Origin, RandomState, Result, Shape, Size, Type, Value, View};
+use crate::{Control, DType, Error, Graph, Node, Op, Origin, RandomState, Result, Shape, Size, Type, Value, View};
 
 impl Builder {
     /// An empty graph with the symbols and guards of `graph`, for a pass that rebuilds it. Work on large constants is
@@ -81,7 +81,7 @@ impl Builder {
         Ok(())
     }
 
-    /// Adds the nodes of `graph`, which has no branch and no loop, and gives its outputs.
+    /// Adds the nodes of `graph`, and gives its outputs.
     ///
     /// Each input of `graph` is the value that `given` returns for its name. If there is none, it is this graph's input
     /// of that name, which is added if need be. The names of the source nodes are prefixed with `prefix`.
@@ -105,17 +105,17 @@ impl Builder {
         prefix: &str,
         given: impl Fn(&str) -> Option<Var<'g>>,
     ) -> Result<Vec<Var<'g>>> {
-        self.inline_replacing(graph, prefix, given, |_, _| Ok(None))
+        self.inline_replacing(graph, prefix, given, |_, copy| Ok(copy))
     }
 
-    /// Like [`inline`](Self::inline), but `replace` sees each operation with its new inputs. If it returns a value,
-    /// that is used instead of a copy of the node.
+    /// Like [`inline`](Self::inline), but `replace` sees each node that has a value, other than an input, with its copy.
+    /// What it returns takes the copy's place.
     pub fn inline_replacing<'g>(
         &'g self,
         graph: &Graph,
         prefix: &str,
         given: impl Fn(&str) -> Option<Var<'g>>,
-        replace: impl Fn(&Op, &[Var<'g>]) -> Result<Option<Var<'g>>>,
+        mut replace: impl FnMut(Node<'_>, Var<'g>) -> Result<Var<'g>>,
     ) -> Result<Vec<Var<'g>>> {
         let random_state = match graph.random_state_position() {
             Some(_) => Some(given(RandomState::INPUT).map_or_else(|| self.random_state_of_copy(), Ok)?),
@@ -167,6 +167,7 @@ impl Builder {
             Ok(())
         };
         assume_guards()?;
+        let origins = self.origins();
         for node in graph.nodes().filter(|node| *node.op() != Op::Input) {
             let renamed = |origin: &Origin| origin.renamed(format!("{prefix}{}", origin.name()));
             self.set_origins(&node.origins().iter().map(renamed).collect::<Vec<_>>());
@@ -178,18 +179,33 @@ impl Builder {
                 assume_guards()?;
                 continue;
             }
+            if let Op::TupleElement { shape, .. } = node.op() {
+                for symbol in shape.iter().filter_map(Size::as_symbol) {
+                    sizes.borrow_mut().entry(symbol.id).or_insert_with(|| self.deferred_symbol());
+                }
+            }
             let mut op = node.op().clone();
             for size in op.sizes_mut() {
                 *size = own(size);
             }
             let inputs: Vec<_> = node.inputs().map(|input| copies[&input.value()]).collect();
-            let copy = match replace(&op, &inputs).transpose() {
-                Some(replacement) => replacement,
-                None => self.node(op, &inputs, node.dtype(), own_shape(node.shape())),
+            let copy = match op {
+                // A new identity keeps two copies from being merged.
+                Op::Control(control) => {
+                    self.push(Op::Control(Control::new(control.kind().clone())), &inputs, node.ty().clone())
+                }
+                Op::TupleElement { index, shape } => {
+                    let result = inputs[0].tuple_element(index, Type::new(node.dtype(), shape))?;
+                    self.bind_when_needed(&[result]);
+                    assume_guards().and_then(|()| replace(node, result.reshape(own_shape(node.shape()))?))
+                }
+                op => {
+                    self.node(op, &inputs, node.dtype(), own_shape(node.shape())).and_then(|copy| replace(node, copy))
+                }
             };
             copies.insert(node.value(), copy.map_err(|error| error.at(&node.origins()[0]))?);
         }
-        self.set_origins(&[]);
+        self.set_origins(&origins);
         Ok(graph.outputs().map(|(_, node)| copies[&node.value()]).collect())
     }
 

@@ -62,7 +62,7 @@ impl Var<'_> {
     /// assert_eq!(x.reshape(shape![x.size(0)?, -1])?.shape().to_string(), "[batch, 12]");
     /// # Ok::<(), Error>(())
     /// ```
-    #[doc(alias("view", "flatten"))]
+    #[doc(alias = "view")]
     pub fn reshape(self, shape: impl IntoIterator<Item: Into<Size>>) -> Result<Self> {
         let g = self.builder;
         let mut shape = g.simplify_shape(&sizes(shape));

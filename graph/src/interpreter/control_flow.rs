@@ -15,8 +15,12 @@ pub(super) fn evaluate(
         Op::Control(control) => *results = run(control, inputs)?,
         Op::TupleElement { index, shape } => {
             let result = results.get(*index).ok_or_else(|| Error::Invalid(format!("a body has no result {index}")))?;
+            let result = match bindings.empty_shape(shape, result.shape()) {
+                Some(shape) => result.reshape(shape)?,
+                None => result.clone(),
+            };
             bindings.observe(shape, result.shape())?;
-            return Ok(result.clone());
+            return Ok(result);
         }
         _ => {}
     }

@@ -16,6 +16,7 @@ use crate::{DType, Error, Result, Shape, Source, Tensor};
 #[derive(Clone)]
 pub struct Control(Arc<ControlKind>);
 
+#[derive(Clone)]
 pub(crate) enum ControlKind {
     /// The bodies for true and for false.
     Branch([Arc<dyn Source>; 2]),

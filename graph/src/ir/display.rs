@@ -29,7 +29,7 @@ impl fmt::Display for Node<'_> {
         let inputs: Vec<String> = self.inputs().map(|input| format!("%{}", input.index())).collect();
         write!(f, "%{}: {} = {}({})", self.index(), self.ty(), self.op().name(), inputs.join(", "))?;
         match self.op() {
-            Op::Constant(tensor) => write!(f, " {tensor}"),
+            Op::Constant(tensor) => write!(f, " {tensor:?}"),
             Op::Map(program) | Op::Formula { program, .. } => write!(f, " {program}"),
             Op::View(View::Permute(order)) => write!(f, " order {order:?}"),
             Op::View(View::Slice { axis, start, step }) => write!(f, " axis {axis} from {start} step {step}"),

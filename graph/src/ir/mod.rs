@@ -6,6 +6,7 @@ mod display;
 mod loops;
 mod op;
 mod operator;
+mod order;
 mod origin;
 mod program;
 mod scalar_op;
@@ -131,6 +132,26 @@ impl Graph {
         Some(&self.inputs[self.inputs.binary_search_by_key(&value, |input| input.value).ok()?])
     }
 
+    /// The shape by which input number `position` binds symbols. Its node's may have been found equal to a simpler one.
+    pub fn declared_shape(&self, position: usize) -> &Shape<Size> {
+        &self.inputs[position].declared
+    }
+
+    /// The one value of input number `position` for which the graph holds, if it is specialised on that.
+    pub fn pinned_value(&self, position: usize) -> Option<&Tensor> {
+        self.inputs[position].pinned.as_ref()
+    }
+
+    /// What the graph assumes of its sizes.
+    pub fn guards(&self) -> &[Guard] {
+        &self.guards
+    }
+
+    /// Whether `size` has a symbol that is bound only while the graph runs.
+    pub fn depends_on_data(&self, size: &Size) -> bool {
+        size.symbols().iter().any(|symbol| self.deferred_symbols.contains(&symbol.id))
+    }
+
     /// The outputs, in order.
     pub fn outputs(&self) -> impl ExactSizeIterator<Item = (&str, Node<'_>)> {
         self.outputs.iter().map(|(name, value)| (name.as_str(), self.node(*value)))
@@ -156,7 +177,7 @@ impl Graph {
                 display::as_bound(declared, &bindings),
             );
             if let Some(tensor) = pinned {
-                ensure!(argument.equals(tensor), "this graph holds only where input {name:?} is {tensor}");
+                ensure!(argument.equals(tensor), "this graph holds only where input {name:?} is {tensor:?}");
             }
         }
         for guard in &self.guards {

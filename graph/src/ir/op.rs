@@ -256,6 +256,7 @@ impl Op {
             }
             Self::View(View::Slice { start, .. }) => vec![start],
             Self::Pad { before, .. } => before.iter_mut().collect(),
+            Self::TupleElement { shape, .. } => shape.iter_mut().collect(),
             Self::Conv { windows, .. } | Self::Pool { windows, .. } => {
                 windows.iter_mut().flat_map(|window| [&mut window.before, &mut window.after]).collect()
             }

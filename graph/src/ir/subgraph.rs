@@ -101,9 +101,24 @@ impl Graph {
         (graph, Some(declared))
     }
 
+    /// For the body of a loop: if all that it does with carried value number `carried` is to append to it, the axis
+    /// along which it does, and what it appends.
+    pub fn appended_item(&self, carried: usize) -> Option<(usize, Value)> {
+        let next = self.node(self.outputs.get(1 + carried)?.1);
+        let Op::Concat { axis } = *next.op() else { return None };
+        if next.inputs().len() != 2 || next.input(0).value() != self.inputs.get(2 + carried)?.value {
+            return None;
+        }
+        let item = next.input(1).value();
+        let mut outputs = self.outputs.clone();
+        outputs[1 + carried].1 = item;
+        let without = self.with_outputs(outputs);
+        if without.ignores_length(without.inputs[2 + carried].value, axis) { Some((axis, item)) } else { None }
+    }
+
     /// Whether the graph does the same, and holds, however long the input `value` is along `axis`: nothing reads it,
     /// and its length is a symbol that occurs nowhere else.
-    pub fn ignores_length(&self, value: Value, axis: usize) -> bool {
+    fn ignores_length(&self, value: Value, axis: usize) -> bool {
         let len = &self.nodes[value.0].ty.shape[axis];
         let is_read = self.nodes.iter().any(|node| node.inputs.contains(&value));
         if is_read || len.as_symbol().is_none() || self.outputs.iter().any(|(_, output)| *output == value) {

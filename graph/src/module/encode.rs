@@ -66,9 +66,11 @@ struct Encoder<'a> {
 
 impl Encoder<'_> {
     fn node(&mut self, node: Node<'_>) -> Result<form::Node> {
+        // The bounds of attention's keys follow from its mask, and a backend works them out again.
+        let hints = if matches!(node.op(), Op::Attention { has_key_bounds: true, .. }) { 2 } else { 0 };
         Ok(form::Node {
             op: self.op(node)?,
-            inputs: node.inputs().map(Node::index).collect(),
+            inputs: node.inputs().take(node.inputs().len() - hints).map(Node::index).collect(),
             dtype: node.dtype().word()?,
             shape: self.shape(node.shape()),
             origins: node.origins().iter().map(|origin| self.origin(origin)).collect(),
@@ -191,12 +193,13 @@ impl Encoder<'_> {
         }
         let entry = match size.parts() {
             SizeExpr::Known(value) => form::Size::Known(value),
-            SizeExpr::Symbol(symbol) => {
+            SizeExpr::Symbol(name) => {
+                let id = size.as_symbol().map_or(usize::MAX, |symbol| symbol.id);
                 // A symbol of another builder stays without a name, and decoding refuses it.
-                if let Some(name) = self.stored.symbols.get_mut(symbol.id) {
-                    *name = symbol.name.to_string();
+                if let Some(stored) = self.stored.symbols.get_mut(id) {
+                    *stored = name;
                 }
-                form::Size::Symbol(symbol.id)
+                form::Size::Symbol(id)
             }
             SizeExpr::Div(a, b) => form::Size::Div(self.size(&a), self.size(&b)),
             SizeExpr::Min(a, b) => form::Size::Min(self.size(&a), self.size(&b)),

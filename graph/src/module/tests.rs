@@ -108,7 +108,7 @@ fn weights_are_aligned_safetensors_and_stored_once() {
     for node in Module::open(&path).unwrap().function("b").unwrap().graph(None).unwrap().nodes() {
         let Op::Constant(tensor) = node.op() else { panic!("{node}") };
         let alignment = if tensor.len() > 3 { 64 } else { tensor.dtype().bytes() };
-        assert_eq!(tensor.bytes().as_ptr().addr() % alignment, 0, "{tensor}");
+        assert_eq!(tensor.bytes().as_ptr().addr() % alignment, 0, "{tensor:?}");
     }
 }
 

@@ -38,6 +38,16 @@ impl Bindings {
         Ok(())
     }
 
+    /// The shape that a result of a loop without passes takes in place of its `actual` one, which lacks the sizes that
+    /// only a pass would have shown.
+    pub fn empty_shape(&self, declared: &[Size], actual: &[usize]) -> Option<Shape> {
+        if actual.first() != Some(&0) || declared.len() != actual.len() {
+            return None;
+        }
+        let item = declared.iter().zip(actual).skip(1).map(|(size, &given)| self.size(size).unwrap_or(given));
+        Some([0].into_iter().chain(item).collect())
+    }
+
     /// Binds the symbol of a [`BindDim`](crate::Op::BindDim) node to the value of its input.
     pub fn bind_dim(&mut self, symbol: &Size, value: &Tensor) -> Result<()> {
         let value = value.scalars().next().map_or(0, Scalar::to_i64);

@@ -5,11 +5,16 @@ use std::fmt;
 use super::{Bindings, Size};
 use crate::{Error, Origin, Result};
 
+/// How two sizes compare.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Relation {
+pub enum Relation {
+    /// `=`
     Equal,
+    /// `≠`
     Unequal,
+    /// `≤`
     AtMost,
+    /// `>`
     Above,
 }
 
@@ -54,13 +59,18 @@ impl fmt::Display for Relation {
     }
 }
 
+/// An assumption of a graph: `left relation right`.
 #[derive(Clone, Debug)]
-pub(crate) struct Guard {
-    pub(crate) left: Size,
-    pub(crate) relation: Relation,
-    pub(crate) right: Size,
+#[non_exhaustive]
+pub struct Guard {
+    /// One size.
+    pub left: Size,
+    /// How it compares to the other.
+    pub relation: Relation,
+    /// The other size.
+    pub right: Size,
     /// The node that first relied on it.
-    pub(crate) origin: Option<Origin>,
+    pub origin: Option<Origin>,
 }
 
 impl Guard {

@@ -15,8 +15,8 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use bindings::Bindings;
-pub(crate) use guard::{Guard, Relation};
-pub(crate) use parts::SizeExpr;
+pub use guard::{Guard, Relation};
+pub use parts::SizeExpr;
 pub(crate) use simplify::gcd;
 
 /// An integer that may depend on symbols, such as `batch` or `(height + 1)/2`.

@@ -1,26 +1,33 @@
-//! A size taken apart, for storing it.
+//! A size taken apart, for storing or translating it.
 
-use super::{Factor, Function, Repr, Size, Symbol};
+use super::{Factor, Function, Repr, Size};
 
 /// The outermost step of a size's expression.
-pub(crate) enum SizeExpr {
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SizeExpr {
+    /// A constant.
     Known(i64),
-    Symbol(Symbol),
+    /// The size is one symbol, which has this name.
+    Symbol(String),
+    /// The quotient, rounded down, or 0 for a divisor of 0.
     Div(Size, Size),
+    /// The lesser.
     Min(Size, Size),
+    /// The greater.
     Max(Size, Size),
     /// Each term is a coefficient and its factors.
     Sum(Vec<(i64, Vec<Size>)>),
 }
 
 impl Size {
-    pub(crate) fn parts(&self) -> SizeExpr {
+    /// The outermost step of its expression.
+    pub fn parts(&self) -> SizeExpr {
         let terms = match &self.0 {
             Repr::Known(value) => return SizeExpr::Known(*value),
             Repr::Sum(terms) => terms,
         };
         match (&terms[0].factors[..], terms[0].coefficient, terms.len()) {
-            ([Factor::Symbol(symbol)], 1, 1) => SizeExpr::Symbol(symbol.clone()),
+            ([Factor::Symbol(symbol)], 1, 1) => SizeExpr::Symbol(symbol.name.to_string()),
             ([Factor::Apply(function, a, b)], 1, 1) => {
                 let a = Self(a.clone());
                 let b = Self(b.clone());

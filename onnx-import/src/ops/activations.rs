@@ -28,7 +28,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("GeGLU", |c| formula(c, |x| gelu(c, x)? * c.input(1)?.widened())),
     one("SwiGLU", |c| formula(c, |x| swish(x, c.float("alpha", 1.0)?)? * c.input(1)?.widened())),
     one("Softmax", |c| along_rows(c, Var::softmax)),
-    one("LogSoftmax", |c| along_rows(c, log_softmax)),
+    one("LogSoftmax", |c| along_rows(c, Var::log_softmax)),
     one("Hardmax", |c| along_rows(c, hardmax)),
     one("com.microsoft.Gelu", |c| formula(c, Var::gelu)),
     one("com.microsoft.BiasGelu", |c| formula(c, |x| biased(x, c.optional(1)?)?.gelu())),
@@ -125,16 +125,6 @@ pub(super) fn along_rows_since<'g>(
 }
 
 /// One term of the sum is exactly 1. Leaving it out keeps the digits of a probability near 1.
-pub(super) fn log_softmax(x: Var<'_>, axis: i64) -> Result<Var<'_>> {
-    use ferrule_graph::ReduceOp::{Max, Sum};
-    let wide = x.widened()?;
-    let shifted = (wide - wide.reduce(Max, &[axis]))?;
-    let is_greatest = shifted.equal(0)?;
-    let others = (!is_greatest)?.select(shifted.exp()?, 0)?.reduce(Sum, &[axis])?;
-    let ties = (is_greatest.cast(wide.dtype())?.reduce(Sum, &[axis])? - 1)?;
-    (shifted - (others + ties)?.log1p())?.cast(x.dtype())
-}
-
 fn hardmax(x: Var<'_>, axis: i64) -> Result<Var<'_>> {
     super::slicing::positions(x, axis)?.equal(x.reduce(ferrule_graph::ReduceOp::ArgMax, &[axis]))?.cast(x.dtype())
 }

@@ -6,7 +6,6 @@ use std::rc::Rc;
 use ferrule_graph::limits::MAX_UNROLLED_ITERATIONS;
 use ferrule_graph::{DType, Result, Size, Var};
 
-use super::control::stack;
 use super::slicing::split_into;
 use super::{Operator, one, values};
 use crate::error::{ensure, invalid};
@@ -117,7 +116,7 @@ fn concat_from_sequence<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         return if is_new { list.stack(axis) } else { list.concat(axis) };
     }
     let parts = items(c, 0)?.iter().map(|item| item.var(c.g)).collect::<Result<Vec<_>>>()?;
-    if is_new { stack(c.g, &parts, axis) } else { c.g.concat(&parts, axis) }
+    if is_new { c.g.stack(&parts, axis) } else { c.g.concat(&parts, axis) }
 }
 
 fn sequence_map<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {

@@ -26,11 +26,6 @@ fn too_many_iterations() -> Error {
     limits::exceeded("a loop that must be unrolled", MAX_UNROLLED_ITERATIONS, "iterations")
 }
 
-/// The parts along a new axis.
-pub(super) fn stack<'g>(g: &'g Builder, parts: &[Var<'g>], axis: i64) -> Result<Var<'g>> {
-    g.concat(&parts.iter().map(|part| part.unsqueeze(axis)).collect::<Result<Vec<_>>>()?, axis)
-}
-
 /// Whether a condition needs no data.
 fn is_known_at_import(condition: &Value<'_>) -> bool {
     condition.as_sizes().is_some()
@@ -135,7 +130,7 @@ fn unroll<'g>(c: &Call<'_, 'g>, limit: Var<'g>, is_required: bool) -> Result<Opt
 /// Stacks the outputs of the iterations. With none, only the declared type is known.
 fn stacked<'g>(g: &'g Builder, parts: &[Var<'g>], declared: &Declared) -> Result<Var<'g>> {
     if !parts.is_empty() {
-        return stack(g, parts, 0);
+        return g.stack(parts, 0);
     }
     let dtype = declared.port.dtype.ok_or_else(|| invalid!("no step is run, and an output declares no type"))?;
     let sizes = declared.port.shape.iter().flatten().map(|dim| if let Dim::Fixed(size) = dim { *size } else { 0 });
@@ -154,7 +149,7 @@ fn scan<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     let entry =
         |entry| scan_one(c, inputs.iter().map(|&x| select_index(x, 0, entry)).collect::<Result<_>>()?, "directions");
     let entries = (0..steps(c.g, &c.input(1)?.size(0)?)?).map(entry).collect::<Result<Vec<_>>>()?;
-    let output = |index: usize| stack(c.g, &entries.iter().map(|results| results[index]).collect::<Vec<_>>(), 0);
+    let output = |index: usize| c.g.stack(&entries.iter().map(|results| results[index]).collect::<Vec<_>>(), 0);
     (0..c.graph("body")?.outputs.len()).map(output).collect()
 }
 

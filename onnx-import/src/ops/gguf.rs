@@ -52,7 +52,7 @@ impl Format {
 
 fn dequantize_packed<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let name = c.optional_text("format")?.unwrap_or_default();
-    let format = Format::named(&name).ok_or_else(|| unsupported!("the format {name:?}"))?;
+    let format = Format::named(name).ok_or_else(|| unsupported!("the format {name:?}"))?;
     let (elements, bytes) = format.block();
     let sizes = c.ints("shape")?.unwrap_or_default().iter();
     let shape: Shape =

@@ -3,7 +3,7 @@
 use ferrule_graph::{DType, Result, Size, Var, Window, shape};
 
 use super::conv_pool::with_channel_bias;
-use super::loops::{LoopBody, for_loop};
+use super::loops::{Iteration, for_loop};
 use super::{Operator, many};
 use crate::error::ensure;
 use crate::lower::Call;
@@ -65,7 +65,7 @@ fn linear_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     let state_shape = shape![keys.size(0)?, heads, keys.size(3)?, values.size(3)?];
     let state = past.map_or_else(|| c.g.full(DType::F32, &state_shape, 0), |past| past.cast(DType::F32))?;
     let keeps_states = c.wants(2);
-    let body: LoopBody<'_> = &|token, states, shared| {
+    let body: Iteration<'_> = &|token, states, shared| {
         let rows = shared.iter().map(|x| x.map(|x| x.gather(2, token)?.unsqueeze(2)).transpose());
         let [Some(query), Some(key), Some(value), decay, rate] = rows.collect::<Result<Vec<_>>>()?[..] else {
             unreachable!("listed below")

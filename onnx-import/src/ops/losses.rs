@@ -2,7 +2,6 @@
 
 use ferrule_graph::{DType, Result, Var};
 
-use super::activations::log_softmax;
 use super::{Operator, axes_from, formula, many, one};
 use crate::lower::Call;
 
@@ -39,6 +38,6 @@ fn negative_log_likelihood<'g>(c: &Call<'_, 'g>, log_probabilities: Var<'g>) -> 
 
 fn softmax_cross_entropy<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     let scores = c.input(0)?;
-    let log_probabilities = log_softmax(scores.widened()?, 1)?;
+    let log_probabilities = scores.widened()?.log_softmax(1)?;
     [negative_log_likelihood(c, log_probabilities)?, log_probabilities].iter().map(|y| y.cast(scores.dtype())).collect()
 }

@@ -3,8 +3,7 @@
 use ferrule_graph::{DType, Result, Size, Var, shape};
 
 use super::activations::{elu, hard_sigmoid, leaky_relu, softplus, softsign};
-use super::control::stack;
-use super::loops::{LoopBody, for_loop};
+use super::loops::{Iteration, for_loop};
 use super::quantized::{centered_int8, dynamic_quantized_matmul};
 use super::sampling::select_index;
 use super::{Operator, biased, many};
@@ -13,12 +12,15 @@ use crate::lower::Call;
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("RNN", |c| layer(c, &RNN)),
-    many("GRU", |c| layer(c, &CellKind { gates: 3, activations: &["Sigmoid", "Tanh"], step: gru, ..RNN })),
+    many("GRU", |c| {
+        layer(c, &CellKind { gates: 3, activations: &["Sigmoid", "Tanh"], step: gru, only_adds_bias: false, ..RNN })
+    }),
     many("LSTM", |c| layer(c, &LSTM)),
     many("com.microsoft.DynamicQuantizeLSTM", |c| layer(c, &CellKind { is_quantized: true, ..LSTM })),
 ];
 
-const RNN: CellKind = CellKind { gates: 1, states: 1, activations: &["Tanh"], step: rnn, is_quantized: false };
+const RNN: CellKind =
+    CellKind { gates: 1, states: 1, activations: &["Tanh"], step: rnn, only_adds_bias: true, is_quantized: false };
 const LSTM: CellKind = CellKind { gates: 4, states: 2, activations: &["Sigmoid", "Tanh", "Tanh"], step: lstm, ..RNN };
 
 struct CellKind {
@@ -27,6 +29,8 @@ struct CellKind {
     /// The defaults, for one direction.
     activations: &'static [&'static str],
     step: CellFn,
+    /// Whether the recurrent bias is only added to the input's, which can then be done before the loop.
+    only_adds_bias: bool,
     /// Whether the matrices are transposed int8, whose scales and zero points are the inputs from 8 on.
     is_quantized: bool,
 }
@@ -158,7 +162,7 @@ fn layer<'g>(c: &Call<'_, 'g>, kind: &CellKind) -> Result<Vec<Var<'g>>> {
     let functions = activations(c, kind, directions.len())?;
     let runs = run_directions(c, kind, directions, &functions)?;
     let output = |index: usize| {
-        let joined = stack(c.g, &runs.iter().map(|run| run[index]).collect::<Vec<_>>(), -3)?;
+        let joined = c.g.stack(&runs.iter().map(|run| run[index]).collect::<Vec<_>>(), -3)?;
         let order: &[usize] = if index == 0 { &[2, 0, 1, 3] } else { &[1, 0, 2] };
         if batch_first { joined.permute(order)? } else { joined }.cast(c.input(0)?.dtype())
     };
@@ -197,8 +201,12 @@ fn prepare<'g>(c: &Call<'_, 'g>, kind: &CellKind, direction: usize) -> Result<(V
     let initial = |state: usize| own(5 + state, batch_first.into())?.unwrap_or(zeros).broadcast_to(zeros.shape());
     let states = (0..kind.states).map(initial).collect::<Result<_>>()?;
     let lens = c.optional(4)?.map(|lens| lens.cast(DType::I64)?.unsqueeze(1)).transpose()?;
-    let inputs = biased(gate_matmul(x, matrix(1)?, scale(1)?)?, bias(0)?)?;
-    Ok((states, [Some(inputs), Some(recurrent), scale(2)?, bias(1)?, own(7, 0)?, lens]))
+    let (input_bias, recurrent_bias) = match (bias(0)?, bias(1)?) {
+        (Some(first), Some(second)) if kind.only_adds_bias => (Some((first + second)?), None),
+        both => both,
+    };
+    let inputs = biased(gate_matmul(x, matrix(1)?, scale(1)?)?, input_bias)?;
+    Ok((states, [Some(inputs), Some(recurrent), scale(2)?, recurrent_bias, own(7, 0)?, lens]))
 }
 
 /// For each direction, the outputs of all steps and then the last states. One loop runs both, so that a device can work
@@ -219,7 +227,7 @@ fn run_directions<'g>(
     let clip = c.optional_float("clip")?;
     let linear_before_reset = c.flag("linear_before_reset", false)?;
     let couples_gates = c.flag("input_forget", false)?;
-    let body: LoopBody<'_> = &|iteration, states, shared| {
+    let body: Iteration<'_> = &|iteration, states, shared| {
         let mut results = Vec::new();
         let mut outputs = Vec::new();
         for (direction, &reverse) in is_reverse.iter().enumerate() {

@@ -59,6 +59,10 @@ impl ControlFlow {
                     let result = results.get_mut(*index).and_then(Option::take);
                     let result =
                         result.ok_or_else(|| graph::Error::Invalid(format!("a body has no result {index}")))?;
+                    let result = match sizes.empty_shape(shape, result.shape()) {
+                        Some(shape) => Tensor::zeros(result.dtype(), shape)?.into(),
+                        None => result,
+                    };
                     sizes.observe(shape, result.shape())?;
                     return Ok(result);
                 }

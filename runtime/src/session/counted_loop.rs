@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use ferrule_compiler::loops::{CountedBody, LoopResult};
 use ferrule_graph::tensor_core::HostBuffer;
-use ferrule_graph::{Control, Graph, Node, Op, Shape, Tensor};
+use ferrule_graph::tensor_core::limits::{self, Idle};
+use ferrule_graph::tensor_core::sync::Mutex;
+use ferrule_graph::{Control, DType, Graph, Node, Op, Shape, Tensor};
 
 use super::prepare::prepare_dumping;
 use super::queued::Delivery;
@@ -19,6 +21,34 @@ pub(super) struct CountedLoop {
     /// The interface of the body as the model has it.
     original: Graph,
     pub(super) segment: Segment,
+    stacks: Arc<Stacks>,
+}
+
+/// The buffers of the last run's stacked results. Fresh memory would cost more than the passes that fill it.
+#[derive(Default)]
+struct Stacks(Mutex<Vec<Data>>);
+
+impl Stacks {
+    /// Buffers of these types, of which every row will be written. Those that no one else holds any longer are reused.
+    fn take(&self, types: &[(DType, Shape)], backend: &dyn Backend) -> Result<Vec<Data>> {
+        let mut old = std::mem::take(&mut *self.0.lock()).into_iter();
+        let is_free = |data: &Data| matches!(data, Data::Device(tensor) if Arc::strong_count(tensor) == 1);
+        let reusable = |(dtype, shape): &(DType, Shape)| {
+            old.next().filter(|data| is_free(data) && data.dtype() == *dtype && data.shape() == shape)
+        };
+        let reused: Vec<Option<Data>> = types.iter().map(reusable).collect();
+        types
+            .iter()
+            .zip(reused)
+            .map(|((dtype, shape), data)| data.map_or_else(|| backend.allocate(*dtype, shape), Ok))
+            .collect()
+    }
+}
+
+impl Idle for Stacks {
+    fn free(&self) {
+        let _outside_the_lock = std::mem::take(&mut *self.0.lock());
+    }
 }
 
 impl CountedLoop {
@@ -40,7 +70,9 @@ impl CountedLoop {
         let segment = segment?;
         *segment.dump.lock() = dump.map(|dump| dump.part(0, &segment.partition.device.id, &graph));
         body.graph = body.graph.interface();
-        Ok(Some(Self { body, original: original.interface(), segment }))
+        let stacks = Arc::<Stacks>::default();
+        limits::offer_idle(Arc::downgrade(&stacks) as _);
+        Ok(Some(Self { body, original: original.interface(), segment, stacks }))
     }
 
     /// The results for the inputs of the loop's node. `None` if there is no pass or no end to them, or the body's guards do not hold.
@@ -66,10 +98,11 @@ impl CountedLoop {
             });
         }
         let first_stack = inputs.len();
+        let mut types = Vec::new();
         for item in &self.body.stacked {
-            let shape: Shape = [count].into_iter().chain(original_sizes.shape(&item.shape)?).collect();
-            inputs.push(self.segment.backend.allocate(item.dtype, &shape)?);
+            types.push((item.dtype, [count].into_iter().chain(original_sizes.shape(&item.shape)?).collect()));
         }
+        inputs.extend(self.stacks.take(&types, &*self.segment.backend)?);
         let sizes = self.body.graph.bind(&inputs)?;
 
         // The first pass must leave the loop's inputs alone. Its outputs are the loop's own, for the rest to overwrite.
@@ -83,6 +116,9 @@ impl CountedLoop {
             }
             outputs = self.segment.repeat(&inputs, &sizes, Passes { count: count - 1, feeds }, profiling)?;
         }
+        let stacks = feeds.iter().zip(&outputs).filter(|(input, _)| **input >= first_stack);
+        let stacks = stacks.map(|(_, stack)| stack.clone()).collect();
+        let _outside_the_lock = std::mem::replace(&mut *self.stacks.0.lock(), stacks);
         let result = |(position, result): (usize, &LoopResult)| match *result {
             LoopResult::Output(output) => Ok(outputs[output].clone()),
             LoopResult::Appended { output, axis } => {

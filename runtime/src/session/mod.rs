@@ -28,7 +28,7 @@ use ferrule_graph::{Bindings, Example, Graph, RandomState, Signature, Source};
 
 pub use outputs::Outputs;
 pub(crate) use prepare::prepare;
-pub(crate) use queued::Delivery;
+use queued::Delivery;
 pub use queued::Submission;
 pub use report::{Partition, Report};
 pub(crate) use segment::{Donation, OutputBinding};

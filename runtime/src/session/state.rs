@@ -74,7 +74,8 @@ impl State {
         is_new
     }
 
-    pub(super) fn value(&self, input: &str) -> Option<&Data> {
+    /// The present value of `input`, wherever it lies. A step copies a value that is still held elsewhere.
+    pub fn value(&self, input: &str) -> Option<&Data> {
         self.entries[*self.positions.get(input)?].value.as_ref()
     }
 }

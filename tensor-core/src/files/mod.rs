@@ -49,6 +49,12 @@ fn in_file(path: &Path, reason: impl ToString) -> Error {
 /// NumPy arrays may have either byte order, C or Fortran order, and may be compressed. The tensors are copied into
 /// memory, so later changes to the file do not affect them.
 pub fn read(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
+    map(path)?.into_iter().map(|(name, tensor)| Ok((name, tensor.detached()?))).collect()
+}
+
+/// Like [`read`], but the tensors of a safetensors file stay in the [`MappedFile`], and are read only when they are used.
+/// A session that has packed them no longer depends on the file.
+pub fn map(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
     let path = path.as_ref();
     let format = FileFormat::of(path)?;
     let file = MappedFile::open(path)?;
@@ -60,8 +66,7 @@ pub fn read(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
         FileFormat::Safetensors => safetensors::read(&file),
     };
     file.check_unchanged()?;
-    let tensors = tensors.map_err(|reason| in_file(path, reason))?;
-    tensors.into_iter().map(|(name, tensor)| Ok((name, tensor.detached()?))).collect()
+    tensors.map_err(|reason| in_file(path, reason))
 }
 
 /// Writes named tensors. An `.npy` file takes exactly one, and drops its name.

@@ -44,6 +44,12 @@ impl<'g> ConvBackward<'_, 'g> {
         let Self { x, weights, windows, groups, gradient } = *self;
         let is_depthwise = groups > 1 && weights.size(1)? == 1;
         let is_pointwise = !windows.iter().any(|window| window.size > 1);
+        let pixels = gradient.size(0)? * Size::product(&gradient.shape()[2..]);
+        let has_few_pixels =
+            pixels.known().zip(weights.size(0)?.known()).is_some_and(|(pixels, outputs)| pixels <= 2 * outputs);
+        if has_few_pixels && groups == 1 && !is_pointwise {
+            return self.weight_gradient_by_columns();
+        }
         // The output's sizes become those of a window, which must be known.
         let output_sizes: Option<Vec<i64>> =
             gradient.shape()[2..].iter().map(|size| size.known().filter(|&n| n > 0)).collect();
@@ -68,6 +74,16 @@ impl<'g> ConvBackward<'_, 'g> {
             taps = taps.slice(axis, 0, window.size, 1)?;
         }
         taps.transpose(0, 1)
+    }
+
+    /// im2col and one matmul, whose result has the layout of the weights. Deep layers have many weights and few pixels, so
+    /// that costs less than reordering the result of a convolution.
+    fn weight_gradient_by_columns(&self) -> Result<Var<'g>> {
+        let taps = self.pixels_of_each_tap()?.into_iter().map(|pixels| pixels.permute(&channels_last(pixels.rank())));
+        let columns =
+            self.x.builder().stack(&taps.collect::<Result<Vec<_>>>()?, -1)?.flatten(-2, -1)?.flatten(0, -2)?;
+        let rows = channels_last_by_group(self.gradient, 1)?.squeeze(&[0])?;
+        rows.transpose(0, 1)?.matmul(columns)?.reshape(self.weights.shape())
     }
 
     /// The gradient of each tap is a matmul of the result's gradient with the pixels that the tap reads.
@@ -107,10 +123,14 @@ impl<'g> ConvBackward<'_, 'g> {
     }
 }
 
+/// The order of axes that moves the channels to the end.
+fn channels_last(rank: usize) -> Vec<usize> {
+    [0].into_iter().chain(2..rank).chain([1]).collect()
+}
+
 /// Views `[batch, channels, spatial…]` as `[groups, pixels of the batch, channels of a group]`.
 fn channels_last_by_group(images: Var<'_>, groups: usize) -> Result<Var<'_>> {
-    let order: Vec<_> = [0].into_iter().chain(2..images.rank()).chain([1]).collect();
-    let channels_last = images.permute(&order)?;
+    let channels_last = images.permute(&channels_last(images.rank()))?;
     let pixels = Size::product(&channels_last.shape()[..images.rank() - 1]);
     channels_last.reshape(shape![pixels, groups, images.size(1)? / groups])?.transpose(0, 1)
 }

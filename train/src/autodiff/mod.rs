@@ -1,25 +1,31 @@
 //! Reverse-mode automatic differentiation (backpropagation), which adds the backward pass to the graph being built.
 //!
 //! Each operation has a rule for its vector-Jacobian product (VJP). A rule takes a node and the gradient of its result,
-//! also called its cotangent, and gives a contribution to the gradient of each value that the node read. Nodes are
-//! visited from the last to the first, so all contributions to a node have been added before its own rule runs.
+//! also called its cotangent, and gives a term of the gradient of each value that the node read.
 
+mod attention;
+mod backward_loop;
+mod control_flow;
 mod conv;
 mod elementwise;
 mod formulas;
 mod matmul;
 mod movement;
 mod pool;
+mod recompute;
 mod reductions;
+mod sweep;
+mod terms;
 
-use std::collections::{BTreeMap, HashMap};
+use ferrule_nn::Recomputed;
+use ferrule_runtime::graph::{Error, Op, Operator, ReduceOp, Result, Size, Var, View};
 
-use ferrule_runtime::graph::{Error, Op, Operator, Origin, ReduceOp, Result, Size, Var, View};
-
+use self::sweep::{Sweep, Totals};
+use self::terms::Term;
 use crate::error::ensure;
 
 /// A value, and a term of its gradient.
-type Contribution<'g> = (Var<'g>, Var<'g>);
+type Contribution<'g> = (Var<'g>, Term<'g>);
 
 /// The gradient of `output` with respect to each of `inputs`. It is zero for an input that `output` does not depend on.
 ///
@@ -71,28 +77,20 @@ pub(crate) fn differentiate<'g>(
     };
     let seed = seed.broadcast_to(output.shape())?;
     ensure!(seed.dtype() == output.dtype(), "the gradient of {} cannot be {}", output.ty(), seed.ty());
-    let chains = inputs.iter().map(|&input| ViewChain::of(input)).collect::<Result<Vec<_>>>()?;
-    let mut totals: HashMap<usize, Option<Var<'g>>> = chains.iter().map(|chain| (chain.base.index(), None)).collect();
-    let mut requires_grad = RequiresGrad(totals.keys().map(|&index| (index, true)).collect());
+    differentiate_all(&[(output, seed)], inputs)
+}
 
-    let mut pending = BTreeMap::from([(output.index(), (output, seed))]);
-    while let Some((_, (node, gradient))) = pending.pop_last() {
-        let origin = node.origins().remove(0);
-        g.set_origin(Origin::new(format!("gradient of {}", origin.name()), origin.operator()));
-        if let Some(total) = totals.get_mut(&node.index()) {
-            *total = Some(accumulate(*total, gradient)?);
-        }
-        let needs_grad: Vec<_> = node.inputs().into_iter().map(|input| requires_grad.of(input)).collect();
-        if !needs_grad.contains(&true) {
-            continue;
-        }
-        for (value, term) in vjp(node, gradient, &needs_grad).map_err(|error| error.at(&origin))? {
-            let so_far = pending.get(&value.index()).map(|&(_, total)| total);
-            pending.insert(value.index(), (value, accumulate(so_far, term)?));
-        }
+/// The gradients of `inputs`, given some values with their gradients.
+fn differentiate_all<'g>(seeds: &[(Var<'g>, Var<'g>)], inputs: &[Var<'g>]) -> Result<Vec<Option<Var<'g>>>> {
+    let chains = inputs.iter().map(|&input| ViewChain::of(input)).collect::<Result<Vec<_>>>()?;
+    let mut sweep = Sweep::default();
+    let mut totals = Totals::default();
+    for chain in &chains {
+        sweep.add_source(chain.base);
+        totals.0.insert(chain.base.index(), None);
     }
-    g.set_origins(&[]);
-    chains.iter().map(|chain| totals[&chain.base.index()].map(|total| chain.apply(total)).transpose()).collect()
+    sweep.run(seeds, &mut totals)?;
+    chains.iter().map(|chain| totals.0[&chain.base.index()].map(|total| chain.apply(total)).transpose()).collect()
 }
 
 fn accumulate<'g>(total: Option<Var<'g>>, term: Var<'g>) -> Result<Var<'g>> {
@@ -137,30 +135,6 @@ impl<'g> ViewChain<'g> {
     }
 }
 
-/// Caches, by a value's index, whether a path of floats leads to it from an input of the differentiation.
-struct RequiresGrad(HashMap<usize, bool>);
-
-impl RequiresGrad {
-    /// A depth-first search with its own stack, since recursion would overflow on a long graph.
-    fn of(&mut self, value: Var<'_>) -> bool {
-        let mut stack = vec![value];
-        while let Some(&top) = stack.last() {
-            if self.0.contains_key(&top.index()) {
-                stack.pop();
-                continue;
-            }
-            let carries_gradient = top.dtype().is_float() || matches!(top.op(), Op::Control(_));
-            let inputs = if carries_gradient { top.inputs() } else { Vec::new() };
-            let unknown: Vec<_> = inputs.iter().filter(|input| !self.0.contains_key(&input.index())).collect();
-            if unknown.is_empty() {
-                self.0.insert(top.index(), inputs.iter().any(|input| self.0[&input.index()]));
-            }
-            stack.extend(unknown);
-        }
-        self.0[&value.index()]
-    }
-}
-
 /// The VJP of `node`, given the `gradient` of its result. Inputs for which `needs_grad` is false may be left out.
 fn vjp<'g>(node: Var<'g>, gradient: Var<'g>, needs_grad: &[bool]) -> Result<Vec<Contribution<'g>>> {
     let op = node.op();
@@ -171,19 +145,19 @@ fn vjp<'g>(node: Var<'g>, gradient: Var<'g>, needs_grad: &[bool]) -> Result<Vec<
             if needs_grad[position]
                 && let Some(term) = rule(position)?
             {
-                contributions.push((input, term));
+                contributions.push((input, Term::Dense(term)));
             }
         }
         Ok(contributions)
     };
-    let first_input = |term: Var<'g>| Ok(vec![(inputs[0], term)]);
+    let first_input = |term: Var<'g>| Ok(vec![(inputs[0], Term::Dense(term))]);
     match &op {
         Op::Map(program) => each_input(&|input| formulas::vjp(node, program, 0, input, gradient)),
         Op::Formula { program, tables } => each_input(&|input| formulas::vjp(node, program, *tables, input, gradient)),
-        Op::View(view) => first_input(movement::view(view, inputs[0], gradient)?),
+        Op::View(view) => Ok(vec![(inputs[0], movement::view(view, inputs[0], gradient)?)]),
         Op::Pad { before, .. } => first_input(movement::pad(before, inputs[0], gradient)?),
         Op::Concat { axis } => movement::concat(*axis, &inputs, gradient, needs_grad),
-        Op::Gather { axis } => first_input(movement::gather(*axis, inputs[0], inputs[1], gradient)?),
+        Op::Gather { axis } => Ok(vec![(inputs[0], Term::gathered(inputs[0], *axis, inputs[1], gradient)?)]),
         Op::Scatter { axis, combine } => {
             each_input(&|input| movement::scatter(node, *axis, *combine, input, gradient).map(Some))
         }
@@ -199,6 +173,11 @@ fn vjp<'g>(node: Var<'g>, gradient: Var<'g>, needs_grad: &[bool]) -> Result<Vec<
         Op::Pool { op, windows } if pool::has_small_windows(windows) => {
             first_input(pool::vjp(inputs[0], *op, windows, gradient)?)
         }
+        Op::Attention { .. } => attention::vjp(node, gradient, needs_grad),
+        &Op::TupleElement { index, .. } => Ok(vec![(inputs[0], Term::Result { index, gradient })]),
+        Op::Custom(operator) if operator.kernel::<Recomputed>().is_some() => {
+            Ok(vec![(recompute::replay(inputs[0], inputs[1])?, Term::Dense(gradient))])
+        }
         Op::Custom(operator) if let Some(given) = operator.gradient(&inputs, gradient) => {
             let given = given?;
             let types_match =
@@ -207,12 +186,11 @@ fn vjp<'g>(node: Var<'g>, gradient: Var<'g>, needs_grad: &[bool]) -> Result<Vec<
             ensure!(is_valid, "{operator:?} gives the gradients {given:?} for the inputs {inputs:?}");
             each_input(&|input| Ok(given[input]))
         }
-        // Differentiate the decomposition instead. It recomputes what the backward pass needs, such as attention's
-        // weights, so the forward pass stores none of that.
+        // Differentiate the decomposition instead, which computes again what the backward pass needs.
         _ => {
-            let name = if let Op::TupleElement { .. } = op { inputs[0].op().name() } else { op.name() };
-            let definition = node.definition()?.ok_or_else(|| Error::Unsupported(format!("{name} has no gradient")))?;
-            Ok(vec![(definition, gradient)])
+            let definition =
+                node.definition()?.ok_or_else(|| Error::Unsupported(format!("{} has no gradient", op.name())))?;
+            Ok(vec![(definition, Term::Dense(gradient))])
         }
     }
 }

@@ -3,29 +3,29 @@
 use ferrule_runtime::graph::{BinaryOp, DType, Error, Result, Size, Var, View};
 
 use super::reductions::{indicator, product_derivative};
+use super::terms::Term;
 use super::{Contribution, unbroadcast, zeros_like};
 
-pub(super) fn view<'g>(view: &View, x: Var<'g>, gradient: Var<'g>) -> Result<Var<'g>> {
-    match *view {
-        View::Reshape => gradient.reshape(x.shape()),
-        View::Broadcast => unbroadcast(gradient, &x.shape()),
+pub(super) fn view<'g>(view: &View, x: Var<'g>, gradient: Var<'g>) -> Result<Term<'g>> {
+    Ok(match *view {
+        View::Reshape => Term::Dense(gradient.reshape(x.shape())?),
+        View::Broadcast => Term::Dense(unbroadcast(gradient, &x.shape())?),
         View::Permute(ref order) => {
             let mut inverse: Vec<_> = (0..order.len()).collect();
             inverse.sort_by_key(|&axis| order[axis]);
-            gradient.permute(&inverse)
+            Term::Dense(gradient.permute(&inverse)?)
         }
         View::Slice { axis, ref start, step } => {
-            let along = axis as i64;
-            let len = gradient.size(along)?;
+            let len = gradient.size(axis as i64)?;
             match step {
-                _ if len == 0 => zeros_like(x),
-                1 => pad_axis(gradient, axis, start.clone(), x.size(along)?, 0.0),
-                -1 => pad_axis(gradient.flip(along)?, axis, start + 1 - len, x.size(along)?, 0.0),
-                _ => zeros_like(x)?.scatter(along, ((x.builder().iota(len)? * step)? + start.clone())?, gradient, None),
+                _ if len == 0 => Term::Dense(zeros_like(x)?),
+                1 => Term::Slice { axis, start: start.clone(), gradient },
+                -1 => Term::Slice { axis, start: start + 1 - len, gradient: gradient.flip(axis as i64)? },
+                _ => Term::Rows { axis, indices: ((x.builder().iota(len)? * step)? + start.clone())?, gradient },
             }
         }
-        _ => Err(Error::Unsupported(format!("{view:?} has no gradient"))),
-    }
+        _ => return Err(Error::Unsupported(format!("{view:?} has no gradient"))),
+    })
 }
 
 /// Pads `x` with `fill` along one axis, so that it starts at `start` and the axis has `len` elements.
@@ -53,22 +53,11 @@ pub(super) fn concat<'g>(
     for (&part, &is_needed) in parts.iter().zip(needs_grad) {
         let len = part.size(axis as i64)?;
         if is_needed {
-            contributions.push((part, gradient.slice(axis as i64, &start, &len, 1)?));
+            contributions.push((part, Term::Dense(gradient.slice(axis as i64, &start, &len, 1)?)));
         }
         start = start + len;
     }
     Ok(contributions)
-}
-
-pub(super) fn gather<'g>(axis: usize, data: Var<'g>, indices: Var<'g>, gradient: Var<'g>) -> Result<Var<'g>> {
-    let mut flat_shape = data.shape();
-    flat_shape[axis] = Size::product(&indices.shape());
-    zeros_like(data)?.scatter(
-        axis as i64,
-        indices.reshape([&flat_shape[axis]])?,
-        gradient.reshape(flat_shape)?,
-        Some(BinaryOp::Add),
-    )
 }
 
 /// The gradient of the data, which is input 0, or of the updates. `y` is the result of the scatter.

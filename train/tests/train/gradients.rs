@@ -1,9 +1,11 @@
 //! Checks every VJP rule against central finite differences in `f64`.
 
+use std::sync::Arc;
+
 use ferrule_runtime::compiler::passes;
 use ferrule_runtime::graph::{
-    BinaryOp, Builder, DType, Graph, Operator, PoolOp, ReduceOp, Result, Size, Tensor, UnaryOp, Var, Window, interpret,
-    shape,
+    BinaryOp, Builder, DType, Graph, LoopBody, Operator, PoolOp, ReduceOp, Result, Size, Source, Tensor, UnaryOp, Var,
+    Window, interpret, shape,
 };
 use ferrule_train::{gradients, without_gradient};
 
@@ -107,6 +109,111 @@ fn movement() {
     for combine in [None, Some(BinaryOp::Add), Some(BinaryOp::Mul), Some(BinaryOp::Min), Some(BinaryOp::Max)] {
         let scatter: Function<'_> = &|x| x[0].scatter(1, indices(x[0], &[4], &[3, 0, -1, 3]), x[1], combine);
         check(&format!("Scatter by {combine:?}"), &[&[2, 4, 2], &[2, 4, 2]], scatter);
+    }
+}
+
+#[test]
+fn many_parts_of_one_value() {
+    check("slices that tile, leave gaps and overlap", &[&[2, 9]], &|x| {
+        let starts = [6, 0, 2, 1, 6, 7];
+        x[0].builder().stack(&starts.map(|start| x[0].slice(1, start, 2, 1).unwrap().sin().unwrap()), 0)?
+            * x[0].i((0, 3))
+    });
+    check("gathers and strides", &[&[5, 2]], &|x| {
+        x[0].gather(0, indices(x[0], &[2], &[4, 4]))? * x[0].slice(0, 0, 2, 3)? + x[0].i(1..3)?
+    });
+    check("a matrix in several matmuls", &[&[1, 6], &[6, 6]], &|x| x[0].matmul(x[1])?.tanh()?.matmul(x[1]));
+    check("LogSoftmax", &[&[3, 4]], &|x| x[0].log_softmax(0));
+}
+
+#[test]
+fn the_gradient_of_a_value_that_is_read_row_by_row_is_linear() -> Result<()> {
+    let written = |rows: usize| -> Result<i64> {
+        let graph = graph(&[noise(&[rows, 4], 0)], &[], &|x| {
+            (1..rows).try_fold(x[0].i(0)?, |total, row| (total * x[0].i(row))?.tanh())
+        })?;
+        Ok(graph.nodes().filter_map(|node| node.ty().elements()).sum())
+    };
+    assert!(written(200)? < 21 * written(20)? / 2);
+    Ok(())
+}
+
+/// `h ← tanh(h · w + x[t] + b)` over the rows of `x`: its last value times the sum of all.
+fn recurrence<'g>(x: &[Var<'g>], stops_early: bool) -> Result<Var<'g>> {
+    let body = LoopBody::new(x[0].builder())?;
+    let hidden = body.carry(x[1])?;
+    let count = body.carry(x[0].builder().size(0)?)?;
+    let recalled = hidden.matmul(body.capture(x[2])?.transpose(0, 1)?)?;
+    let next = ((recalled + body.capture(x[0])?.gather(0, count))? * body.capture(x[3])?)?.tanh()?;
+    body.update(count, (count + 1)?)?;
+    let last = body.update(hidden, next)?;
+    let all = body.stack((next * hidden)?)?;
+    if stops_early {
+        body.continue_if(count.less(2)?)?;
+    }
+    let results = body.finish(x[0].size(0)?)?;
+    results[last] * results[all].sum(&[0])
+}
+
+#[test]
+fn loops() {
+    for (steps, stops_early) in [(0, false), (1, false), (40, false), (6, true)] {
+        let inputs: Vec<_> = [&[steps, 2, 3][..], &[2, 3], &[3, 3], &[3]]
+            .iter()
+            .zip(0..)
+            .map(|(shape, seed)| noise(shape, seed))
+            .collect();
+        check_at(&format!("{steps} steps"), &inputs, &[0], &|x| recurrence(x, stops_early));
+    }
+    check("a loop in a loop", &[&[3, 2, 3], &[2, 3], &[3, 3], &[3]], &|x| {
+        let body = LoopBody::new(x[0].builder())?;
+        let inner = [body.capture(x[0])?, body.carry(x[1])?, body.capture(x[2])?, body.capture(x[3])?];
+        body.update(inner[1], recurrence(&inner, false)?)?;
+        Ok(body.finish(2)?[0])
+    });
+    check("a window that moves", &[&[6]], &|x| {
+        let body = LoopBody::new(x[0].builder())?;
+        body.stack(body.capture(x[0])?.slice(0, body.iteration().to_size()?, 3, 1)?.sin()?)?;
+        Ok(body.finish(4)?[0])
+    });
+}
+
+/// A loop that carries a state and a list, whose next values `step` gives.
+fn with_list<'g>(x: &[Var<'g>], step: impl for<'b> Fn(Var<'b>, Var<'b>) -> Result<[Var<'b>; 2]>) -> Result<Var<'g>> {
+    let body = Builder::new();
+    body.input("pass", DType::I64, shape![])?;
+    body.output("condition", body.input("condition", DType::Bool, shape![])?)?;
+    let state = body.input("state", DType::F64, [2, 2])?;
+    let [state, list] = step(state, body.input("list", DType::F64, shape![2, body.symbol("len")])?)?;
+    body.output("state", state)?;
+    body.output("list", list)?;
+    let g = x[0].builder();
+    Ok(g.repeat(g.size(3)?, g.scalar(DType::Bool, true)?, Arc::new(body.finish()), x, &[])?[1])
+}
+
+#[test]
+fn lists() {
+    check("a list that is appended to", &[&[2, 2], &[2, 1]], &|x| {
+        with_list(x, |state, list| Ok([state.matmul(state)?, list.builder().concat(&[list, state.sin()?], 1)?]))
+    });
+    let doubling: Function<'_> = &|x| with_list(x, |state, list| Ok([state, list.builder().concat(&[list, list], 1)?]));
+    let error = graph(&[noise(&[2, 2], 0), noise(&[2, 1], 1)], &[], doubling).unwrap_err().to_string();
+    assert!(error.contains("f64 [2, 1] into f64 [2, 2] has no gradient"), "{error}");
+}
+
+#[test]
+fn branches() {
+    let body = |function: Function<'_>| -> Arc<dyn Source> {
+        let g = Builder::new();
+        let inputs = [g.input("a", DType::F64, [g.symbol("n")]).unwrap(), g.input("b", DType::F64, [1]).unwrap()];
+        g.output("y", function(&inputs).unwrap()).unwrap();
+        Arc::new(g.finish())
+    };
+    for limit in [-10.0, 10.0] {
+        check_at("a branch", &[noise(&[3], 0), noise(&[1], 1)], &[0], &|x| {
+            let bodies = [body(&|x| x[0].sin()? * x[1]), body(&|x| x[0].i(1..)?.exp())];
+            x[0].builder().branch(x[1].less(limit)?, bodies, x)?[0] * x[1]
+        });
     }
 }
 

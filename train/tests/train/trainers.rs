@@ -9,7 +9,7 @@ use ferrule_runtime::graph::{self, DType, Tensor, Var, interpret, shape};
 use ferrule_runtime::{Options, Reference, Session, State};
 use ferrule_tensor_core::files;
 use ferrule_train::{
-    BatchNorm, Error, IGNORED_LABEL, Net, Optimizer, Recipe, Result, Schedule, Trainer, Training, inference,
+    BatchNorm, Error, Group, IGNORED_LABEL, Net, Optimizer, Recipe, Result, Schedule, Trainer, Training, inference,
 };
 
 const NO_INPUTS: [(&str, Tensor); 0] = [];
@@ -359,4 +359,103 @@ fn a_module_trains_without_a_trainer() -> Result<()> {
         assert_eq!(step.step(&mut state, batch(number))?["loss"].at(0).to_f64(), trainer.step(batch(number))?.loss);
     }
     Ok(())
+}
+
+/// The loss `(a + b.bias − target)²`, from ones.
+fn sum_of_two(recipe: &Recipe) -> Result<Training> {
+    Training::new(recipe, |net| {
+        let [a, b] = ["a", "b.bias"].map(|name| net.parameter(name, Tensor::vector(vec![1.0f64])));
+        net.mean_squared_error((a? + b)?, net.input("target", DType::F64, [1])?)
+    })
+}
+
+fn values(trainer: &Trainer) -> Vec<f64> {
+    trainer.weights().unwrap().iter().map(|(_, tensor)| tensor.at(0).to_f64()).collect()
+}
+
+#[test]
+fn groups_have_their_own_rates_and_decays() {
+    let mut recipe = Recipe::sgd(0.5);
+    recipe.weight_decay = 1.0;
+    recipe.warmup = 2;
+    recipe.groups = vec![Group::new("*.bias").weight_decay(0.0), Group::new("b*").rate(0.25).weight_decay(9.0)];
+    let mut trainer = start(sum_of_two(&recipe));
+    trainer.step(target(1.0)).unwrap();
+    assert_eq!(values(&trainer), [1.0 - 0.25 * 3.0, 1.0 - 0.125 * 2.0]);
+    recipe.groups.push(Group::new("c"));
+    assert!(sum_of_two(&recipe).unwrap_err().to_string().contains("no parameter is in the group \"c\""));
+}
+
+#[test]
+fn a_custom_optimiser_is_accumulated_and_resumed_like_any_other() {
+    let own = Recipe::custom(0.1, |update| {
+        update.parameter - update.rate * update.state("velocity", |old| old * 0.8 + update.gradient)
+    });
+    let builtin = changed(Recipe::sgd(0.1), |recipe| recipe.optimizer = Optimizer::Sgd { momentum: 0.8 });
+    let [own, builtin] = [own, builtin].map(|recipe| changed(recipe, |recipe| recipe.accumulation = 2));
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("run.safetensors");
+    let mut expected = start(sum_of_two(&builtin));
+    start(sum_of_two(&own)).save(&path).unwrap();
+    for value in [4.0, -2.0, 7.0, 5.0, 0.5, 1.5] {
+        let mut trainer = start(sum_of_two(&own));
+        trainer.resume(&path).unwrap();
+        trainer.step(target(value)).unwrap();
+        trainer.save(&path).unwrap();
+        expected.step(target(value)).unwrap();
+        assert_eq!(values(&trainer), values(&expected));
+    }
+    let wrong = Recipe::custom(0.1, |update| update.parameter.sum(&[0]));
+    assert!(sum_of_two(&wrong).unwrap_err().to_string().contains("turns \"a\" into f64 []"));
+}
+
+/// The gradient passes through `F16`, in which it is `factor` times the loss scale.
+#[test]
+fn the_loss_scale_saves_small_gradients_and_backs_off_from_large_ones() {
+    let trainer = |mixed_precision: bool, accumulation: usize| {
+        let mut recipe = Recipe::sgd(1.0);
+        recipe.mixed_precision = mixed_precision;
+        recipe.accumulation = accumulation;
+        start(Training::new(&recipe, |net| {
+            let w = net.parameter("w", Tensor::scalar(0.0f32))?.cast(DType::F16)?;
+            w.cast(DType::F32)? * net.input("factor", DType::F32, shape![])?
+        }))
+    };
+    let factor = |value: f32| [("factor", Tensor::scalar(value))];
+    let tiny = 2f32.powi(-30);
+    assert_eq!(trainer(false, 1).step(factor(tiny)).unwrap().gradient_norm, 0.0);
+    for accumulation in [1, 2] {
+        for value in [tiny, 1024.0] {
+            let mut mixed = trainer(true, accumulation);
+            for _ in 0..accumulation {
+                mixed.step(factor(value)).unwrap();
+            }
+            assert_eq!((values(&mixed), mixed.batches().unwrap()), (vec![f64::from(-value)], accumulation));
+        }
+    }
+    let mut mixed = trainer(true, 1);
+    let before = mixed.fingerprint().unwrap();
+    assert!(matches!(mixed.step(factor(1e6)), Err(Error::NotFinite { .. })));
+    assert_eq!(mixed.fingerprint().unwrap(), before);
+}
+
+#[test]
+fn evaluation_gives_what_inference_does_and_changes_nothing() {
+    fn describe<'g>(net: &Net<'g>) -> graph::Result<Var<'g>> {
+        let x = net.input("x", DType::F32, shape![net.builder().symbol("rows"), 2])?;
+        let [scale, bias] = ["scale", "bias"].map(|name| net.parameter(name, Tensor::vector(vec![0.5f32; 2])));
+        let normalised = net.batch_norm(net.dropout(x, 0.5)?, scale?, bias?, &BatchNorm::new("norm", 2)?)?;
+        net.dropout(normalised, 0.25)?.tap("y").pow(2)?.mean(&[0, 1])
+    }
+    let x = |rows: usize| Tensor::from_fn(DType::F32, [rows, 2], |i| (i * i) as f64).unwrap();
+    let mut trainer = start(Training::new(&Recipe::sgd(0.1), describe));
+    for _ in 0..2 {
+        trainer.step([("x", x(8))]).unwrap();
+        let before = trainer.fingerprint().unwrap();
+        let evaluation = trainer.evaluate([("x", x(3))]).unwrap();
+        assert_eq!(trainer.fingerprint().unwrap(), before);
+        let graph = inference(&trainer.weights().unwrap(), |net| net.output("loss", describe(net)?)).unwrap();
+        let expected = interpret(&graph, &[x(3)]).unwrap();
+        assert_eq!((evaluation.loss, &evaluation.outputs["y"]), (expected[0].at(0).to_f64(), &expected[1]));
+    }
 }

@@ -60,6 +60,32 @@ pub(super) fn check_generate(decoder: &Path) -> Result<()> {
     Ok(())
 }
 
+/// The Llama that is written with `nn` must write the same text as ONNX Runtime, and learn another with LoRA.
+pub(super) fn check_llama(decoder: &Path) -> Result<()> {
+    let prompt = fs::read_to_string(decoder.join("prompt.txt"))?;
+    let llama = || {
+        let mut llama = shell::example("llama");
+        llama.arg(&prompt).args(["--device=cpu", "--tokens=16"]);
+        llama
+    };
+    expect(llama(), fs::read_to_string(decoder.join("answer.txt"))?.trim())?;
+    let lesson = "It is a town called Tensorville.";
+    let mut taught = llama();
+    taught.args(["--teach", lesson]);
+    expect(taught, lesson)
+}
+
+/// An LSTM must learn its task, and its export must give the same logits in ONNX Runtime.
+pub(super) fn check_sequence_classifier(zoo: &Zoo) -> Result<()> {
+    let folder = files::empty_folder(shell::target().join("tmp/sequences"))?;
+    let model = folder.join("classifier.onnx");
+    let sample = folder.join("sample.npz");
+    let mut classifier = shell::example("sequence_classifier");
+    classifier.arg("--device=cpu").arg("--output").arg(&model).arg("--sample").arg(&sample);
+    expect(classifier, "32 of 32")?;
+    zoo.script("exports.py")?.arg("--sample").arg(sample).arg(model).run()
+}
+
 /// Compares the scattering example with sasmodels on random parameters.
 pub(super) fn check_scattering(machine: &Machine, scope: Scope) -> Result<()> {
     let check = |device: &str, cases: u32| {

@@ -63,6 +63,12 @@ pub(super) fn check_generated(machine: &Machine, device: &str) -> Result<()> {
     check(machine, device).arg(generated_models(machine)?).run()
 }
 
+/// Real and generated models become modules and then ONNX again, and run in ONNX Runtime.
+pub(super) fn check_exports(machine: &Machine, scope: Scope) -> Result<()> {
+    let mut script = machine.zoo.script("exports.py")?;
+    script.arg(shell::ferrule().get_program()).args(real_models(machine, scope)?).arg(generated_models(machine)?).run()
+}
+
 /// The folder of the decoder of `decoder.py`, which is written if it is missing.
 pub(super) fn decoder(machine: &Machine) -> Result<&'static Path> {
     static FOLDER: Cached<PathBuf> = Cached::new();

@@ -164,6 +164,14 @@ fn model_steps() -> Vec<Step> {
         step("examples", |machine, scope| examples::check_pretrained(machine.zoo, scope))
             .needs(&[Python, Hub])
             .concurrent(),
+        step("exports", models::check_exports).needs(&[Python, Hub]).prefetch(write_cases).concurrent(),
+        step("nn-examples", |machine, _| {
+            examples::check_sequence_classifier(machine.zoo)?;
+            examples::check_llama(models::decoder(machine)?)
+        })
+        .needs(&[Python, Hub])
+        .prefetch(write_decoder)
+        .concurrent(),
         step("scattering", examples::check_scattering).needs(&[Python]).optional(&[Vulkan]).concurrent(),
         step("decoder-cpu", |machine, _| {
             models::check_decoder(machine, "cpu")?;

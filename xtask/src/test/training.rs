@@ -27,7 +27,7 @@ pub(super) fn mpi_matches_one_device() -> Result<()> {
     Ok(())
 }
 
-/// Ten steps on three models get the same losses as PyTorch.
+/// Ten steps on five models get the same losses as PyTorch.
 pub(super) fn matches_pytorch(zoo: &Zoo) -> Result<()> {
     let mut script = zoo.python_with_pytorch()?;
     script.arg("xtask/scripts/training.py").arg(shell::example("train_steps").get_program());

@@ -1,9 +1,23 @@
 //! Attention over `[batch, heads, positions, features]`, and rotary position embeddings (RoPE).
 
 use crate::error::ensure;
-use crate::{Result, Size, Tensor, Var, shape};
+use crate::{BinaryOp, DType, Instr, Op, Program, Result, Scalar, Size, Tensor, UnaryOp, Var, View, shape};
 
-impl Var<'_> {
+/// Which keys a query sees, and what else happens to its scores. The default changes nothing.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct AttentionMask<'g> {
+    /// It is added to the scores, and broadcasts to `[batch, heads, queries, keys]`.
+    pub bias: Option<Var<'g>>,
+    /// Whether a query sees no later key. The queries are the last positions of the keys, as with a KV cache.
+    pub is_causal: bool,
+    /// With a causal mask, the most keys that a query sees, its own included: a sliding window.
+    pub window: Option<usize>,
+    /// A bound on the scores, which become `cap · tanh(score / cap)` before the bias.
+    pub soft_cap: Option<f64>,
+}
+
+impl<'g> Var<'g> {
     /// Scaled dot-product attention, `softmax(scale · self · keysᵀ + bias) · values`, where `self` is the queries. All
     /// are `[batch, heads, positions, features]`.
     ///
@@ -23,11 +37,117 @@ impl Var<'_> {
     /// ```
     #[doc(alias("sdpa", "scaled_dot_product_attention", "gqa"))]
     pub fn attention(self, keys: Self, values: Self, scale: f64, bias: Option<Self>) -> Result<Self> {
+        self.masked_attention(keys, values, scale, &AttentionMask { bias, ..AttentionMask::default() })
+    }
+
+    /// Like [`attention`](Self::attention), with a causal mask or a window. Those take no memory for each pair of
+    /// positions, and kernels skip the keys that they hide.
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// let g = Builder::new();
+    /// let zeros = g.full(DType::F32, [1, 1, 3, 1], 0)?;
+    /// let values = g.constant(Tensor::new([1, 1, 3, 1], vec![2.0f32, 4.0, 8.0])?);
+    /// let mut mask = AttentionMask::default();
+    /// mask.is_causal = true;
+    /// mask.window = Some(2);
+    /// assert_eq!(zeros.masked_attention(zeros, values, 1.0, &mask)?.fix_value()?.to_vec::<f32>()?, [2.0, 3.0, 6.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn masked_attention(self, keys: Self, values: Self, scale: f64, mask: &AttentionMask<'g>) -> Result<Self> {
+        ensure!(
+            mask.window.is_none_or(|window| window > 0 && mask.is_causal),
+            "a window needs a causal mask and a key"
+        );
         self.in_full_precision(|queries| {
-            let scores = (queries.grouped_matmul(keys.widened()?.transpose(-1, -2)?)? * scale)?;
-            let logits = bias.map_or(Ok(scores), |bias| scores + bias.widened())?;
-            logits.softmax(-1)?.grouped_matmul(values.widened()?)
+            let g = self.builder;
+            let keys = keys.widened()?;
+            let values = values.widened()?;
+            let products = queries.grouped_matmul(keys.transpose(-1, -2)?)?;
+            let bounds = if mask.is_causal { Some(products.key_bounds(mask.window)?) } else { None };
+            let mut scores = (products * scale)?;
+            if let Some(cap) = mask.soft_cap {
+                scores = ((scores / cap)?.tanh()? * cap)?;
+            }
+            let bias = mask.bias.map(Var::widened).transpose()?;
+            if let Some(bias) = bias {
+                scores = (scores + bias)?;
+            }
+            let mut operands: Vec<Self> = bias.into_iter().collect();
+            if let Some([first, end]) = bounds {
+                let [position, first, end] = [g.iota(keys.size(2)?)?, first, end].map(|x| x.cast(DType::F32));
+                let [position, first, end] = [position?, first?, end?];
+                scores = position.less(end)?.and(first.less_or_equal(position))?.select(scores, f64::NEG_INFINITY)?;
+                operands.extend([position, end]);
+                operands.extend(mask.window.map(|_| first));
+            }
+            let spelled_out = scores.softmax(-1)?.grouped_matmul(values)?;
+
+            // One operation takes only a constant group of heads, and broadcasts nothing but the mask.
+            let repeats =
+                |shape: &[Size]| shape.iter().rev().zip(products.shape().iter().rev()).all(|(a, b)| *a == 1 || a == b);
+            let is_regular = queries.dtype() == DType::F32
+                && keys.shape()[..3] == values.shape()[..3]
+                && keys.size(0)? == queries.size(0)?
+                && (queries.size(1)? == keys.size(1)?
+                    || (queries.size(1)? / keys.size(1)?).known().is_some_and(|n| n > 0))
+                && scores.shape() == products.shape()
+                && operands.iter().all(|operand| repeats(&operand.shape()));
+            if !is_regular {
+                return Ok(spelled_out);
+            }
+            for bound in bounds.into_iter().flatten() {
+                operands.push(bound.cast(DType::I32)?);
+            }
+            let (keys, values) = keys.without_repeated_heads(values)?;
+            let op = Op::Attention { scores: mask.program(scale), safe_softmax: false, has_key_bounds: mask.is_causal };
+            g.node(op, &[vec![queries, keys, values], operands].concat(), DType::F32, spelled_out.shape())
         })
+    }
+
+    /// For causal scores of this shape, the first key of each query and the end of its keys, as `I64` columns.
+    fn key_bounds(self, window: Option<usize>) -> Result<[Self; 2]> {
+        let g = self.builder;
+        let queries = self.size(2)?;
+        let keys = self.size(3)?;
+        ensure!(
+            g.assume_at_most(&queries, &keys),
+            "a causal mask needs a key for each query: {}",
+            self.display_shape()
+        );
+        let end = (g.iota(&queries)?.unsqueeze(1)? + (keys - queries + 1))?;
+        let first = match window {
+            Some(window) => (end - Size::from(window))?.relu()?,
+            None => g.scalar(DType::I64, 0)?,
+        };
+        Ok([first, end])
+    }
+
+    /// These keys and `values` with each head once, if both repeat their heads as the `repeat_kv` of GQA does.
+    pub fn without_repeated_heads(self, values: Self) -> Result<(Self, Self)> {
+        let distinct = self.distinct_heads()?.zip(values.distinct_heads()?);
+        Ok(distinct.filter(|(keys, values)| keys.size(-3).ok() == values.size(-3).ok()).unwrap_or((self, values)))
+    }
+
+    fn distinct_heads(self) -> Result<Option<Self>> {
+        let repeated = match self.op_and_input() {
+            (Op::View(View::Reshape), Some(source)) if source.rank() == self.rank() + 1 => source,
+            _ => self,
+        };
+        let (Op::View(View::Broadcast), Some(source)) = repeated.op_and_input() else { return Ok(None) };
+        let heads = self.axis(-3)?;
+        let mut shape = self.shape();
+        let mut once = repeated.shape();
+        once[repeated.rank() - 3] = Size::ONE;
+        shape[heads] = once[heads].clone();
+        let fits =
+            source.shape() == once && shape[..heads] == once[..heads] && shape[heads + 1..] == once[once.rank() - 2..];
+        let is_fixed =
+            self.size(-3)?.known().zip(shape[heads].known()).is_some_and(|(all, distinct)| all * distinct > 0);
+        if !fits || !is_fixed {
+            return Ok(None);
+        }
+        Ok(Some(source.apply_view(View::Reshape, shape)?))
     }
 
     /// A matmul for each head of `[batch, heads, rows, columns]`. As in GQA, each head of `other` serves a group of
@@ -122,6 +242,43 @@ impl Var<'_> {
         let shape = if interleaved { [1, 2] } else { [2, 1] };
         let signs = self.builder.constant(Tensor::from_fn(flipped.dtype(), shape, |i| 2 * i as i64 - 1)?);
         self.in_full_precision(|x| (x * cos.widened())? + (flipped * signs)? * sin.widened()?)
+    }
+}
+
+impl AttentionMask<'_> {
+    /// The program of the scores. Its operands are the bias, each key's position, and each query's end and first key,
+    /// as far as the mask has them.
+    fn program(&self, scale: f64) -> Program {
+        let mut program = Program::default();
+        let mut push = |instr: Instr, dtype: DType| program.push(instr, dtype);
+        let number = |value: f64| Instr::Const(Scalar::Float(value).cast(DType::F32));
+        let product = push(Instr::Produced, DType::F32);
+        let factor = push(number(scale / self.soft_cap.unwrap_or(1.0)), DType::F32);
+        let mut score = push(Instr::Binary(BinaryOp::Mul, product, factor), DType::F32);
+        if let Some(cap) = self.soft_cap {
+            let bounded = push(Instr::Unary(UnaryOp::Tanh, score), DType::F32);
+            let cap = push(number(cap), DType::F32);
+            score = push(Instr::Binary(BinaryOp::Mul, bounded, cap), DType::F32);
+        }
+        if self.bias.is_some() {
+            let bias = push(Instr::Operand(0), DType::F32);
+            score = push(Instr::Binary(BinaryOp::Add, score, bias), DType::F32);
+        }
+        if self.is_causal {
+            let operand = usize::from(self.bias.is_some());
+            let position = push(Instr::Operand(operand), DType::F32);
+            let end = push(Instr::Operand(operand + 1), DType::F32);
+            let mut is_seen = push(Instr::Binary(BinaryOp::Less, position, end), DType::Bool);
+            if self.window.is_some() {
+                let first = push(Instr::Operand(operand + 2), DType::F32);
+                let is_recent = push(Instr::Binary(BinaryOp::LessOrEqual, first, position), DType::Bool);
+                is_seen = push(Instr::Binary(BinaryOp::And, is_seen, is_recent), DType::Bool);
+            }
+            let hidden = push(number(f64::NEG_INFINITY), DType::F32);
+            score = push(Instr::Select(is_seen, score, hidden), DType::F32);
+        }
+        program.push_output(score);
+        program
     }
 }
 

@@ -17,6 +17,7 @@ mod quantized;
 mod random;
 mod resampling;
 
+pub use attention::AttentionMask;
 pub(crate) use blocks::unpacked_type;
 pub use fourier::Fourier;
 pub use padding::PadMode;

@@ -1,16 +1,22 @@
 //! The host tensor.
 
+mod cast;
+mod display;
+mod join;
+#[cfg(feature = "ndarray")]
+mod ndarray;
+mod ranking;
+
+use std::any::Any;
 use std::borrow::Cow;
 use std::collections::HashSet;
-use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 
 use bytes::Bytes;
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
 
 use crate::limits::{self, Charge};
-use crate::{DType, Element, Error, HostBuffer, Layout, MappedFile, Result, Scalar, Shape};
+use crate::{DType, Element, Error, HostBuffer, Index, Indices, Layout, MappedFile, Result, Scalar, Shape};
 
 const _: () = assert!(cfg!(target_endian = "little"), "tensors share their bytes with little-endian files");
 
@@ -28,7 +34,11 @@ pub struct Tensor {
 /// Where a tensor's memory comes from.
 #[derive(Clone)]
 enum Backing {
-    Heap { _charge: Charge },
+    Heap {
+        _charge: Charge,
+    },
+    /// A `Vec` of elements, which [`Tensor::into_vec`] can give back.
+    Vector(Arc<dyn Any + Send + Sync>),
     File(MappedFile),
 }
 
@@ -48,8 +58,10 @@ macro_rules! by_width {
     };
 }
 
+use by_width;
+
 /// Lets [`Bytes`] own a typed vector.
-struct Values<T>(Vec<T>);
+struct Values<T>(Arc<Vec<T>>);
 
 impl<T: Element> AsRef<[u8]> for Values<T> {
     fn as_ref(&self) -> &[u8] {
@@ -69,16 +81,18 @@ impl Tensor {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn new<T: Element>(shape: impl Into<Shape>, values: Vec<T>) -> Result<Self> {
-        Self::from_bytes(T::DTYPE, shape, Bytes::from_owner(Values(values)))
+        let Self { dtype, bytes, backing, .. } = Self::vector(values);
+        Ok(Self { backing, ..Self::from_bytes(dtype, shape, bytes)? })
     }
 
     /// A tensor with one axis.
     pub fn vector<T: Element>(values: Vec<T>) -> Self {
+        let values = Arc::new(values);
         Self {
             dtype: T::DTYPE,
             shape: [values.len()].into(),
-            bytes: Bytes::from_owner(Values(values)),
-            backing: Backing::default(),
+            bytes: Bytes::from_owner(Values(values.clone())),
+            backing: Backing::Vector(values),
         }
     }
 
@@ -271,6 +285,28 @@ impl Tensor {
         }
     }
 
+    /// The elements in row-major order. A tensor that was made from a `Vec` gives it back without a copy, unless a clone
+    /// or a part of it still shares that. Memory of any other origin is copied: borrow it with [`values`](Self::values).
+    ///
+    /// ```
+    /// # use ferrule_tensor_core::*;
+    /// let values = vec![1.0f32, 2.0, 3.0, 4.0];
+    /// let start = values.as_ptr();
+    /// let flat = Tensor::new([2, 2], values)?.reshape([4])?;
+    /// let values = flat.into_vec::<f32>()?;
+    /// assert_eq!(values.as_ptr(), start);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn into_vec<T: Element>(self) -> Result<Vec<T>> {
+        let whole = match &self.backing {
+            Backing::Vector(owner) => owner.clone().downcast::<Vec<T>>().ok().filter(|all| all.len() == self.len()),
+            _ => None,
+        };
+        let Some(values) = whole else { return self.to_vec() };
+        drop(self);
+        Ok(Arc::unwrap_or_clone(values))
+    }
+
     fn copied<T: Element>(&self) -> Result<Vec<T>> {
         let (mut values, _no_longer_ours) = limits::reserve(self.len())?;
         values.extend(self.bytes.chunks_exact(size_of::<T>()).map(T::read));
@@ -318,32 +354,64 @@ impl Tensor {
         Ok(Self { backing: self.backing.clone(), ..Self::from_bytes(dtype, shape, self.bytes.clone())? })
     }
 
-    /// Each element converted as by [`Scalar::cast`].
+    /// The part that `indices` pick, as in NumPy: an integer takes one position and removes its axis, and a range is
+    /// cut to the axis. Negative positions count from the end. A part without gaps shares the data.
     ///
     /// ```
     /// # use ferrule_tensor_core::*;
-    /// let floats = Tensor::vector(vec![2.9f32, -1.0, 300.0]);
-    /// assert_eq!(floats.cast(DType::U8)?.to_vec::<u8>()?, [2, 0, 255]);
+    /// let matrix = Tensor::new([2, 3], vec![1, 2, 3, 4, 5, 6])?;
+    /// assert_eq!(matrix.i(-1)?.to_vec::<i32>()?, [4, 5, 6]);
+    /// assert_eq!(matrix.i((.., 1..))?.to_vec::<i32>()?, [2, 3, 5, 6]);
+    /// assert_eq!(matrix.i((Index::Rest, 0))?.to_vec::<i32>()?, [1, 4]);
     /// # Ok::<(), Error>(())
     /// ```
-    pub fn cast(&self, dtype: DType) -> Result<Self> {
-        match (self.dtype, dtype) {
-            (from, to) if from == to => Ok(self.clone()),
-            (DType::F16, DType::F32) if !self.is_empty() => {
-                let values = self.values::<f16>()?;
-                Self::build(dtype, self.shape.clone(), |out| values.convert_to_f32_slice(bytemuck::cast_slice_mut(out)))
+    #[doc(alias("index", "get"))]
+    pub fn i(&self, indices: impl Indices) -> Result<Self> {
+        let indices = indices.into_indices();
+        let refuse = || Error::Index { indices: indices.clone(), shape: self.shape.clone() };
+        let mut view = Layout::dense(&self.shape);
+        let mut kept = Vec::new();
+        for (axis, index) in Index::for_each_axis(&indices, self.shape.rank()).ok_or_else(refuse)?.iter().enumerate() {
+            let size = self.shape[axis] as i64;
+            let counted = |position: i64| if position < 0 { position + size } else { position };
+            if let Index::Range { start, end, step } = *index {
+                let start = counted(start).clamp(0, size) as usize;
+                let end = counted(end).clamp(0, size) as usize;
+                view = view.slice(axis, start, end.saturating_sub(start).div_ceil(step), step as isize);
+                kept.push(axis);
+            } else if let Index::At(position) = *index
+                && (-size..size).contains(&position)
+            {
+                view = view.slice(axis, counted(position) as usize, 1, 1);
+            } else {
+                return Err(refuse());
             }
-            (DType::BF16, DType::F32) => Self::build(dtype, self.shape.clone(), |out| {
-                for (to, from) in out.as_chunks_mut::<4>().0.iter_mut().zip(self.bytes.as_chunks::<2>().0) {
-                    *to = bf16::from_le_bytes(*from).to_f32().to_le_bytes();
-                }
-            }),
-            (from, _) if from.bits() == 8 && !dtype.is_storage() && self.len() > 256 => {
-                let table = Self::from_bytes(from, [256], (0..=u8::MAX).collect::<Vec<_>>())?.cast(dtype)?;
-                Self::build(dtype, self.shape.clone(), |out| by_width!(dtype, look_up)(&table.bytes, &self.bytes, out))
-            }
-            _ => Self::from_fn(dtype, self.shape.clone(), |i| self.at(i)),
         }
+        self.select(&view.permute(&kept))
+    }
+
+    /// The positions `range` along one axis, which are counted and cut as by [`i`](Self::i).
+    ///
+    /// ```
+    /// # use ferrule_tensor_core::*;
+    /// let matrix = Tensor::new([2, 3], vec![1, 2, 3, 4, 5, 6])?;
+    /// assert_eq!(matrix.slice(-1, ..2)?, Tensor::new([2, 2], vec![1, 2, 4, 5])?);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[doc(alias = "narrow")]
+    pub fn slice(&self, axis: i64, range: impl Into<Index>) -> Result<Self> {
+        let mut indices = vec![Index::from(..); self.axis(axis)?];
+        indices.push(range.into());
+        self.i(indices)
+    }
+
+    /// The position of `axis`, which may count from the end.
+    fn axis(&self, axis: i64) -> Result<usize> {
+        let rank = self.shape.rank() as i64;
+        if !(-rank..rank).contains(&axis) {
+            return Err(Error::Axis { axis, shape: self.shape.clone() });
+        }
+        Ok(axis.rem_euclid(rank) as usize)
     }
 
     /// The elements that `view` picks from this tensor's, as a dense tensor. A dense view shares the data.
@@ -386,7 +454,7 @@ impl Tensor {
     pub fn detached(&self) -> Result<Self> {
         match &self.backing {
             Backing::File(file) => Self::from_bytes(self.dtype, &self.shape, file.detach(&self.bytes)?),
-            Backing::Heap { .. } => Ok(self.clone()),
+            Backing::Heap { .. } | Backing::Vector(_) => Ok(self.clone()),
         }
     }
 
@@ -394,7 +462,7 @@ impl Tensor {
     pub fn check_unchanged(&self) -> Result<()> {
         match &self.backing {
             Backing::File(file) => file.check_unchanged(),
-            Backing::Heap { .. } => Ok(()),
+            Backing::Heap { .. } | Backing::Vector(_) => Ok(()),
         }
     }
 
@@ -416,7 +484,7 @@ impl Tensor {
     pub fn identify(&self, hasher: &mut impl Hasher) {
         let place = match &self.backing {
             Backing::File(file) => file.place_of(&self.bytes),
-            Backing::Heap { .. } => None,
+            Backing::Heap { .. } | Backing::Vector(_) => None,
         };
         (self.dtype, &self.shape, &place).hash(hasher);
         if place.is_none() {
@@ -429,16 +497,9 @@ impl Tensor {
     pub fn scan_bytes(&self, mut visit: impl FnMut(&[u8])) -> Result<()> {
         match &self.backing {
             Backing::File(file) => return file.scan(&self.bytes, visit),
-            Backing::Heap { .. } => visit(&self.bytes),
+            Backing::Heap { .. } | Backing::Vector(_) => visit(&self.bytes),
         }
         Ok(())
-    }
-}
-
-fn look_up<const WIDTH: usize>(table: &[u8], indices: &[u8], to: &mut [u8]) {
-    let table = table.as_chunks::<WIDTH>().0;
-    for (slot, &index) in to.as_chunks_mut::<WIDTH>().0.iter_mut().zip(indices) {
-        *slot = table[usize::from(index)];
     }
 }
 
@@ -472,78 +533,5 @@ impl Hash for Tensor {
     }
 }
 
-/// The type, the shape and the first few elements.
-impl fmt::Display for Tensor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const SHOWN: usize = 8;
-        let first: Vec<String> = self.scalars().take(SHOWN).map(|value| value.to_string()).collect();
-        let more = if self.len() > SHOWN { ", …" } else { "" };
-        write!(f, "{} {} {{{}{more}}}", self.dtype, self.shape, first.join(", "))
-    }
-}
-
-impl fmt::Debug for Tensor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn bad_sizes_are_errors() {
-        let matrix = Tensor::zeros(DType::U8, [2, 3]).unwrap();
-        let rows = Layout::dense(matrix.shape());
-        let cases = [
-            (Tensor::new([2, 2], vec![1.0f32; 3]), "needs 16 bytes, but 12"),
-            (Tensor::zeros(DType::F32, [1 << 62, 4]), "overflows"),
-            (Tensor::zeros(DType::F32, [0, 1 << 62, 4]), "overflows"),
-            (Tensor::zeros(DType::U8, [1 << 60]), "out of memory"),
-            (Tensor::vector(vec![1u8; 4]).select(&Layout::new([(3, 2)], 0)), "outside"),
-            (matrix.select(&rows.slice(1, 2, 2, 1)), "beyond the ends"),
-            (matrix.select(&rows.slice(1, 0, 2, -1).slice(0, 1, 1, 1)), "beyond the ends"),
-            (matrix.select(&rows.slice(1, 4, 0, 1)), "beyond the ends"),
-            (matrix.select(&rows.slice(2, 0, 1, 1).permute(&[1, 0])), "beyond the ends"),
-            (matrix.select(&rows.broadcast(&[2, 2])), "does not fit"),
-            (matrix.select(&rows.broadcast(&[3])), "does not fit"),
-        ];
-        for (result, message) in cases {
-            let error = result.unwrap_err().to_string();
-            assert!(error.contains(message), "{error}");
-        }
-    }
-
-    #[test]
-    fn only_the_last_owner_may_write_to_a_buffer() {
-        let tensor = Tensor::zeros(DType::F32, [5]).unwrap();
-        let start = tensor.bytes().as_ptr();
-        assert!(tensor.clone().into_bytes().try_into_mut().is_err());
-        assert_eq!(tensor.into_bytes().try_into_mut().unwrap().as_ptr(), start);
-    }
-
-    #[test]
-    fn narrow_elements_are_packed() {
-        let tensor = Tensor::from_fn(DType::I4, [3], |i| [1, -2, 7][i]).unwrap();
-        assert_eq!(tensor.bytes(), [0xe1, 0x07]);
-        let reversed = tensor.select(&Layout::dense(&[3]).slice(0, 2, 3, -1)).unwrap();
-        assert_eq!(reversed.cast(DType::I8).unwrap(), Tensor::vector(vec![7i8, -2, 1]));
-        assert!(tensor.reshape([4]).is_err());
-    }
-
-    #[test]
-    fn table_casts_of_8_bit_types_agree_with_scalar_casts() {
-        for dtype in [DType::I8, DType::Bool, DType::F8E5M2] {
-            let bytes = Tensor::from_fn(dtype, [300], |i| i as i64 - 150).unwrap();
-            assert!(bytes.cast(DType::F32).unwrap().scalars().eq(bytes.scalars().map(|x| x.cast(DType::F32))));
-        }
-    }
-
-    #[test]
-    fn views_reverse_and_repeat() {
-        let tensor = Tensor::vector(vec![1i16, 2, 3]);
-        let view = Layout::dense(&[3]).slice(0, 2, 2, -2).broadcast(&[2, 2]);
-        assert_eq!(tensor.select(&view).unwrap(), Tensor::new([2, 2], vec![3i16, 1, 3, 1]).unwrap());
-    }
-}
+mod tests;

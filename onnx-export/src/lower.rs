@@ -1,0 +1,39 @@
+//! Replaces what ONNX has no operator for by its decomposition.
+
+use ferrule_graph::rewrite::replace_deferring;
+use ferrule_graph::{Error, Graph, Node, Op, Result};
+
+use crate::layers::has_operator;
+
+/// How deep decompositions may hold other composites.
+const MAX_DEPTH: usize = 16;
+
+pub(crate) fn lower(graph: &Graph) -> Result<Graph> {
+    // Stored blocks are unpacked now, so that a quantised matmul has constant codes.
+    let stored_blocks = |node: Node<'_>| match *node.op() {
+        Op::Unpack { format, part } if node.is_stored() => Some((format, part)),
+        _ => None,
+    };
+    let mut graph = replace_deferring(graph, stored_blocks, |new, node, &(format, part)| {
+        new.builder().constant(format.unpack(&new.var(node.input(0)).fix_value()?, part)?).reshape(node.shape())
+    })?;
+    let is_foreign =
+        |node: Node<'_>| matches!(node.op(), Op::Custom(_)) || (node.op().is_composite() && !has_operator(node));
+    for _ in 0..MAX_DEPTH {
+        if !graph.nodes().any(is_foreign) {
+            return Ok(graph);
+        }
+        let find = |node: Node<'_>| if is_foreign(node) { Some(()) } else { None };
+        graph = replace_deferring(&graph, find, |new, node, ()| {
+            let copy = new.builder().node(node.op().clone(), &new.inputs(node), node.dtype(), node.shape().clone())?;
+            let missing = || {
+                Error::Unsupported(format!(
+                    "{} cannot be written as ONNX, as it has no decomposition",
+                    node.op().name()
+                ))
+            };
+            if copy.is_constant() { Ok(copy) } else { copy.definition()?.ok_or_else(missing) }
+        })?;
+    }
+    Err(Error::Invalid(format!("decompositions are nested more than {MAX_DEPTH} deep")))
+}
