@@ -2,14 +2,13 @@
 
 use std::sync::{Arc, Weak};
 
-use ferrule_cpu_kernels::gemm::QuantizedGemm;
 use ferrule_cpu_kernels::{CoreSet, Engine, EngineOptions, SimdLevel, usable_cores};
-use ferrule_runtime::compiler::passes::{add_key_bounds, read_half_caches, use_int8_matmul};
+use ferrule_runtime::compiler::passes::{add_key_bounds, read_half_caches, read_paged_caches, use_int8_matmul};
 use ferrule_runtime::graph::{DType, Graph, Node, Op, Shape, Size, Tensor};
 use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::tensor_core::HostBuffer;
 use ferrule_runtime::tensor_core::sync::Mutex;
-use ferrule_runtime::{Backend, Data, DeviceInfo, DeviceKind, Error, Executable, Memory, Options, Result};
+use ferrule_runtime::{Backend, Data, DeviceInfo, DeviceKind, Error, Executable, Memory, Options, Precision, Result};
 
 use crate::buffer_pool::BufferPool;
 use crate::executable::CpuExecutable;
@@ -151,11 +150,10 @@ impl Backend for Cpu {
             Op::Formula { .. } => true,
             Op::Map(_) | Op::View(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Gather { .. } => true,
             Op::Scatter { combine: None, .. } => true,
-            Op::Unpack { .. } => node.is_stored(),
             // An integer GEMM multiplies pairs of neighbours along K.
             Op::MatMul if is_widening() => node.input(0).shape().last().is_some_and(is_even),
             Op::Conv { windows, .. } if is_widening() => windows.len() == 2 && is_even(&node.input(1).shape()[1]),
-            Op::QuantizedMatMul { bits, block } => node.dtype() == DType::F32 && QuantizedGemm::supports(*bits, *block),
+            Op::QuantizedMatMul { .. } => node.dtype() == DType::F32 && node.has_panels(),
             Op::Reduce { .. } | Op::Scan(_) | Op::Sort { .. } | Op::Scatter { .. } | Op::MatMul => {
                 !node.dtypes().any(DType::is_half)
             }
@@ -179,15 +177,18 @@ impl Backend for Cpu {
             return Err(Error::Unsupported(format!("{ID} has no kernel for {node}")));
         }
         let has_integers = graph.nodes().any(|node| node.dtype() == DType::I16);
-        let mut graph = read_half_caches(&add_key_bounds(graph)?)?;
+        let mut graph = read_half_caches(&read_paged_caches(&add_key_bounds(graph)?)?)?;
         if let Some(limit) = self.engine.level().int8_weight_limit().filter(|_| has_integers) {
             graph = use_int8_matmul(&graph, limit)?;
         }
-        let schedule = Schedule::with_updates(&graph, options.fuse, |node| match node.op() {
+        let mut schedule = Schedule::with_updates(&graph, options.fuse, |node| match node.op() {
             Op::Softmax => false,
             _ => node.dtype() == DType::F32 || node.dtype() != node.input(0).dtype(),
         })?;
         drop(graph);
+        if options.precision == Precision::F32 {
+            schedule.forbid_rounding();
+        }
         Ok(Box::new(CpuExecutable::new(schedule, self.engine.clone(), BufferPool::new(options.reuse_outputs))?))
     }
 }

@@ -1,5 +1,7 @@
 //! A kernel launch, and the memory that it runs on.
 
+use std::borrow::Cow;
+
 use ferrule_cpu_kernels::context::Context;
 use ferrule_cpu_kernels::memory::Address;
 use ferrule_runtime::Result;
@@ -35,6 +37,17 @@ impl<'a> Frame<'a> {
     /// The address of a view's first element.
     pub(crate) fn start(&self, view: &View) -> Address {
         self.base(view.place).plus(view.layout.offset() * view.dtype.bytes())
+    }
+
+    /// The elements of a dense view of `I32` that are not negative.
+    pub(crate) fn indices(&self, view: &View) -> Cow<'_, [u32]> {
+        let len = view.layout.shape().elements();
+        if len == 0 {
+            return Cow::Borrowed(&[]);
+        }
+        // SAFETY: the view lies in its buffer, which no kernel writes while this one reads it.
+        let bytes = unsafe { std::slice::from_raw_parts(self.start(view).0, len * size_of::<u32>()) };
+        bytemuck::try_cast_slice(bytes).map_or_else(|_| Cow::Owned(bytemuck::pod_collect_to_vec(bytes)), Cow::Borrowed)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use ferrule_cpu_kernels::attention::FlashAttention;
 use ferrule_cpu_kernels::conv::{ConvAlgorithm, ConvLayer, ConvPacking};
-use ferrule_cpu_kernels::gemm::{BatchedGemm, GemmType, PanelPacking, QuantizedGemm};
+use ferrule_cpu_kernels::gemm::{BatchedGemm, GemmType, PanelPacking};
 use ferrule_cpu_kernels::memory::Address;
 use ferrule_cpu_kernels::{Engine, SimdLevel};
 use ferrule_runtime::graph::{DType, Instr, Op, Window};
@@ -30,7 +30,6 @@ impl Packing {
                 let algorithm = conv_algorithm(kernel, windows, *groups, layout, level);
                 Self::Conv(ConvPacking::new(algorithm, layout, dtype, *groups, level))
             }
-            Op::QuantizedMatMul { .. } => Self::Panels(QuantizedGemm::packing(layout.shape(), dtype.bytes(), level)),
             Op::Attention { .. } if input == KEYS => Self::Panels(FlashAttention::key_packing(layout, level)),
             Op::Attention { .. } if input == VALUES => Self::Panels(FlashAttention::value_packing(layout, level)),
             _ => return None,

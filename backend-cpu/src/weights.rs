@@ -4,18 +4,19 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
-use ferrule_cpu_kernels::gemm::HalfFormat;
+use ferrule_cpu_kernels::gemm::{HalfFormat, PackedPanels};
 use ferrule_cpu_kernels::memory::{Address, PageBuffer, aligned};
 use ferrule_cpu_kernels::{Engine, SimdLevel};
-use ferrule_runtime::graph::{Bindings, DType, Op, Size, Tensor};
-use ferrule_runtime::schedule::{Kernel, Schedule, Storage};
+use ferrule_runtime::graph::{Bindings, DType, Op, Size, WeightFormat};
+use ferrule_runtime::schedule::{Schedule, Storage};
+use ferrule_runtime::tensor_core::blocks::{Packer, PanelLayout};
 use ferrule_runtime::tensor_core::{Layout, limits};
 use ferrule_runtime::{Result, WeightId, WeightStore};
 
 use crate::packing::Packing;
 
-/// The bytes before a packed constant. They hold its `Option<HalfFormat>`, in which kernels that share a launch may
-/// differ.
+/// The bytes before a packed constant. They hold its `Option<HalfFormat>` or its [`PanelLayout`], in which kernels that
+/// share a launch may differ.
 const HEADER: usize = 128;
 
 /// All CPU devices share the host's memory, and so one store.
@@ -23,18 +24,21 @@ static STORE: LazyLock<WeightStore<PackedForm, PackedWeight>> = LazyLock::new(We
 
 /// The way to pack a constant.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct PackedForm {
-    offset: usize,
-    packing: Packing,
-    may_use_half: bool,
-    level: SimdLevel,
+#[allow(clippy::large_enum_variant, reason = "there is one for each weight, and only while it is packed")]
+enum PackedForm {
+    Floats { offset: usize, packing: Packing, may_use_half: bool, level: SimdLevel },
+    Quantized { format: WeightFormat, matrices: usize, lanes: usize },
 }
 
-/// One of a schedule's buffers, and the way to pack it.
-#[derive(Clone, PartialEq, Eq, Hash)]
+/// A weight of a schedule, and the way to pack it.
 struct PackingJob {
-    buffer: usize,
+    id: WeightId,
     form: PackedForm,
+    /// A kernel that reads it, by its position, and as which input.
+    step: usize,
+    input: usize,
+    /// The most bytes that it takes with its header.
+    max_bytes: usize,
 }
 
 /// A header and a packed constant. Those that are packed together share an allocation, so that small ones lie in huge
@@ -67,28 +71,25 @@ impl Weights {
         let mut missing = Vec::new();
         for (index, job) in jobs.iter().enumerate() {
             limits::check()?;
-            let Some(id) = WeightId::of(&schedule.buffers[job.buffer]) else { continue };
-            packed[index] = STORE.get(id, job.form.clone());
+            packed[index] = STORE.get(job.id, job.form.clone());
             if packed[index].is_none() {
-                missing.push((index, id));
+                missing.push(index);
             }
         }
         // A weight is there twice while it is packed, which adds least to the peak if the largest come first.
-        missing.sort_by_cached_key(|&(index, _)| std::cmp::Reverse(jobs[index].form.packing.floats()));
-        let bytes = missing.iter().map(|&(index, _)| jobs[index].form.bytes(None)).fold(0, usize::saturating_add);
+        missing.sort_by_key(|&index| std::cmp::Reverse(jobs[index].max_bytes));
+        let bytes = missing.iter().map(|&index| jobs[index].max_bytes).fold(0, usize::saturating_add);
         let memory = Arc::new(PageBuffer::new(bytes)?);
         let mut used = 0;
-        for (index, id) in missing {
+        for index in missing {
             limits::check()?;
-            let PackingJob { buffer, form } = &jobs[index];
-            let Some(tensor) = schedule.buffers[*buffer].weight()? else { continue };
-            // SAFETY: `PackingJob::of` checked the layout against the tensor, and the memory was sized above.
-            let len = unsafe { form.pack(engine, &tensor, memory.start().plus(used)) }?;
+            let job = &jobs[index];
+            // SAFETY: the job is this schedule's, and the memory was sized above.
+            let len = unsafe { job.pack(schedule, engine, memory.start().plus(used)) }?;
             let weight = Arc::new(PackedWeight { memory: memory.clone(), range: used..used + len });
-            STORE.insert(id, form.clone(), &weight);
+            STORE.insert(job.id, job.form.clone(), &weight);
             packed[index] = Some(weight);
             used += len;
-            tensor.evict();
         }
         let start = |job: &Option<usize>| {
             let weight: &Arc<PackedWeight> = packed[(*job)?].as_ref()?;
@@ -120,6 +121,15 @@ impl Weights {
     pub(crate) unsafe fn half_format(packed: Address) -> Option<HalfFormat> {
         // SAFETY: `pack` has written a header before each constant.
         unsafe { packed.0.sub(HEADER).cast::<Option<HalfFormat>>().read() }
+    }
+
+    /// Quantised weights with their layout.
+    ///
+    /// # Safety
+    /// `packed` came from [`of`](Self::of) for a part of such weights, and they are still alive.
+    pub(crate) unsafe fn panels(packed: Address) -> PackedPanels {
+        // SAFETY: `pack` has written a header before them.
+        PackedPanels { start: packed, layout: unsafe { packed.0.sub(HEADER).cast::<PanelLayout>().read() } }
     }
 
     /// The packed form of an input of the kernel at `step`, if it is constant.
@@ -156,13 +166,17 @@ impl PackingJob {
         let mut known = HashMap::new();
         let mut job_of_input = Vec::new();
         let has_two_layouts = has_two_layouts(schedule);
-        for kernel in &schedule.kernels {
+        for (step, kernel) in schedule.kernels.iter().enumerate() {
             let mut indices = vec![None; kernel.inputs.len()];
             // The first input is always read in place.
             for (input, index) in indices.iter_mut().enumerate().skip(1) {
-                let is_packed_twice = has_two_layouts[kernel.inputs[input].buffer];
-                let Some(job) = Self::of(schedule, kernel, input, is_packed_twice, level) else { continue };
-                *index = Some(*known.entry(job.clone()).or_insert_with(|| {
+                let job = if input <= kernel.weight_parts().len() {
+                    Self::quantized(schedule, step, level)
+                } else {
+                    Self::floats(schedule, step, input, has_two_layouts[kernel.inputs[input].buffer], level)
+                };
+                let Some(job) = job else { continue };
+                *index = Some(*known.entry((job.id, job.form.clone())).or_insert_with(|| {
                     jobs.push(job);
                     jobs.len() - 1
                 }));
@@ -172,8 +186,29 @@ impl PackingJob {
         (jobs, job_of_input)
     }
 
+    /// The one job for all parts of a kernel's quantised weights.
+    fn quantized(schedule: &Schedule, step: usize, level: SimdLevel) -> Option<Self> {
+        let kernel = &schedule.kernels[step];
+        let Some(Op::QuantizedMatMul { format, experts, .. }) = kernel.op else { return None };
+        let parts = kernel.weight_parts();
+        let matrices = experts.unwrap_or(1);
+        let lanes = level.lanes();
+        let last_size = |shape: &[Size]| shape.last().and_then(Size::known).map(|size| size as usize);
+        let columns = matrices * last_size(&kernel.shape)?.next_multiple_of(lanes);
+        let widest =
+            PanelLayout::of(format, parts.len() > 2, if parts.len() > 1 { DType::F32 } else { parts[0].dtype });
+        Some(Self {
+            id: WeightId::of_operands(schedule, parts)?,
+            form: PackedForm::Quantized { format, matrices, lanes },
+            step,
+            input: 1,
+            max_bytes: with_header(columns * widest.column_bytes(last_size(&kernel.inputs[0].shape)?)),
+        })
+    }
+
     /// The job for a kernel's input, if nothing about it depends on the call.
-    fn of(schedule: &Schedule, kernel: &Kernel, input: usize, is_packed_twice: bool, level: SimdLevel) -> Option<Self> {
+    fn floats(schedule: &Schedule, step: usize, input: usize, is_packed_twice: bool, level: SimdLevel) -> Option<Self> {
+        let kernel = &schedule.kernels[step];
         let mut operand = kernel.inputs[input].clone();
         let buffer = &schedule.buffers[operand.buffer];
         if !buffer.is_weight() {
@@ -198,34 +233,53 @@ impl PackingJob {
         let may_use_half = is_f32_matmul && (is_packed_twice || !has_many_rows());
         let packing = Packing::of(kernel, input, &layout, level)?;
         Some(Self {
-            buffer: operand.buffer,
-            form: PackedForm { offset: layout.offset(), packing, may_use_half, level },
+            id: WeightId::of(buffer)?,
+            step,
+            input,
+            max_bytes: with_header(packing.floats().saturating_mul(size_of::<f32>())),
+            form: PackedForm::Floats { offset: layout.offset(), packing, may_use_half, level },
         })
+    }
+
+    /// Writes the header and the packed form, and gives their size in bytes.
+    ///
+    /// # Safety
+    /// The job was made for `schedule`, and `to` is aligned and valid for its most bytes.
+    unsafe fn pack(&self, schedule: &Schedule, engine: &Engine, to: Address) -> Result<usize> {
+        let kernel = &schedule.kernels[self.step];
+        match &self.form {
+            PackedForm::Floats { offset, packing, may_use_half, .. } => {
+                let tensor = schedule.buffers[kernel.inputs[self.input].buffer].weight()?.expect("a job has a weight");
+                let from = Address::of(tensor.bytes()).plus(offset * tensor.dtype().bytes());
+                let half = if *may_use_half { HalfFormat::lossless_for(tensor.bytes(), engine) } else { None };
+                // SAFETY: by the caller's contract; `floats` has checked the layout against the tensor.
+                unsafe {
+                    to.at::<Option<HalfFormat>>(0).write(half);
+                    match (packing, half) {
+                        (Packing::Panels(panels), Some(half)) => {
+                            panels.pack_half(engine, from, to.plus(HEADER), half)?
+                        }
+                        (packing, _) => packing.pack(engine, from, to.plus(HEADER)),
+                    }
+                }
+                tensor.evict();
+                Ok(with_header(packing.floats() * if half.is_some() { size_of::<u16>() } else { size_of::<f32>() }))
+            }
+            PackedForm::Quantized { format, matrices, lanes } => {
+                let parts = schedule.weight_parts(kernel)?;
+                let packer = Packer::new(*format, &parts, *matrices, *lanes)?;
+                // SAFETY: by the caller's contract; no layout of the format is wider than the one that was measured.
+                unsafe { to.at::<PanelLayout>(0).write(PackedPanels::pack(engine, &packer, to.plus(HEADER)).layout) };
+                for part in &parts {
+                    part.evict();
+                }
+                Ok(with_header(packer.panels() * packer.panel_bytes()))
+            }
+        }
     }
 }
 
-impl PackedForm {
-    /// Writes the header and the packed form of `tensor`, and gives their size in bytes.
-    ///
-    /// # Safety
-    /// The packing's layout lies in the tensor, and `to` is aligned and valid for [`bytes`](Self::bytes) in `f32`.
-    unsafe fn pack(&self, engine: &Engine, tensor: &Tensor, to: Address) -> Result<usize> {
-        let from = Address::of(tensor.bytes()).plus(self.offset * tensor.dtype().bytes());
-        let half = if self.may_use_half { HalfFormat::lossless_for(tensor.bytes(), engine) } else { None };
-        // SAFETY: the caller upholds this function's contract.
-        unsafe {
-            to.at::<Option<HalfFormat>>(0).write(half);
-            match (&self.packing, half) {
-                (Packing::Panels(panels), Some(half)) => panels.pack_half(engine, from, to.plus(HEADER), half)?,
-                (packing, _) => packing.pack(engine, from, to.plus(HEADER)),
-            }
-        }
-        Ok(self.bytes(half))
-    }
-
-    /// The bytes that the packed form takes, with its header.
-    fn bytes(&self, half: Option<HalfFormat>) -> usize {
-        let width = if half.is_some() { size_of::<u16>() } else { size_of::<f32>() };
-        aligned(self.packing.floats().saturating_mul(width).saturating_add(HEADER))
-    }
+fn with_header(bytes: usize) -> usize {
+    const { assert!(size_of::<PanelLayout>() <= HEADER) };
+    aligned(bytes.saturating_add(HEADER))
 }

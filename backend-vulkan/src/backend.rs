@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use ash::vk::PhysicalDeviceType;
-use ferrule_runtime::compiler::passes::{add_key_bounds, fold_half_casts, read_half_caches};
+use ferrule_runtime::compiler::passes::{add_key_bounds, fold_half_casts, read_half_caches, read_paged_caches};
 use ferrule_runtime::graph::{DType, Graph, Instr, Node, Op, PoolOp, Program, ReduceOp, Shape, Size, Tensor};
 use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::tensor_core::Layout;
@@ -116,10 +116,7 @@ impl Backend for Vulkan {
                 Op::MatMul if node.dtype() == DType::BF16 => false,
                 Op::Reduce { .. } if node.dtype().is_half() => false,
                 Op::MatMul => node.input(0).dtype() == node.dtype() || is_tiled(node.input(0).dtype(), node.dtype()),
-                Op::QuantizedMatMul { bits, block } => {
-                    is_float && (bits * block).is_multiple_of(32) && node.input(1).is_stored()
-                }
-                Op::Unpack { .. } => node.is_stored(),
+                Op::QuantizedMatMul { .. } => is_float && node.has_panels() && self.has_type(DType::F16),
                 Op::Conv { windows, .. } => is_tiled(node.input(0).dtype(), node.dtype()) && windows.len() == 2,
                 Op::Reduce { op: Sum | Mean | Product | Min | Max | ArgMin | ArgMax, .. } => true,
                 Op::Pool { op: PoolOp::Max | PoolOp::Sum, windows } => is_float && windows.len() == 2,
@@ -158,12 +155,16 @@ impl Backend for Vulkan {
 
     fn compile(&self, graph: &Graph, options: &Options) -> ferrule_runtime::Result<Box<dyn Executable>> {
         // Converting by integer arithmetic would cost more than `f16` saves.
-        let precision = if self.context.device.adapter.features.float16 { options.precision } else { Precision::F32 };
-        let graph = fold_half_casts(&read_half_caches(&add_key_bounds(graph)?)?)?;
+        let lacks_f16 = options.precision == Precision::F16 && !self.context.device.adapter.features.float16;
+        let precision = if lacks_f16 { Precision::Auto } else { options.precision };
+        let graph = fold_half_casts(&read_half_caches(&read_paged_caches(&add_key_bounds(graph)?)?)?)?;
         let mut schedule = Schedule::with_updates(&graph, options.fuse, |_| true)?;
         drop(graph);
         if options.fuse {
             schedule = schedule.with_row_prologues();
+        }
+        if precision == Precision::F32 {
+            schedule.forbid_rounding();
         }
         store_rounded(&mut schedule, precision);
         Ok(Box::new(VulkanExecutable::new(&self.context, schedule, precision, options)?))

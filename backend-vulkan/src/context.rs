@@ -23,6 +23,8 @@ pub(crate) struct Context {
     pub(crate) tiles: Vec<GemmTile>,
     /// The tiles of the tensor-core GEMM that fit it. A device without tensor cores has none.
     pub(crate) coopmat_tiles: Vec<CoopmatTile>,
+    /// Those for quantised weights.
+    pub(crate) panel_tiles: Vec<CoopmatTile>,
     /// The tiles of a [`ConvTile`]. Whether one fits depends on the window.
     pub(crate) conv_tiles: Vec<CoopmatTile>,
     /// The number of submissions of each recording that has been made.
@@ -34,9 +36,11 @@ impl Context {
     pub(crate) fn new(id: String, adapter: Adapter, tiles: &[GemmTile]) -> Result<Arc<Self>> {
         let tiles = tiles.iter().copied().filter(|tile| tile.fits(&adapter.limits)).collect();
         let mut coopmat_tiles = Vec::new();
+        let mut panel_tiles = Vec::new();
         let mut conv_tiles = Vec::new();
         if let Some(fragment) = adapter.fragment() {
             coopmat_tiles.extend(CoopmatTile::all(fragment, &adapter.limits));
+            panel_tiles.extend(CoopmatTile::for_panels(fragment, &adapter.limits));
             conv_tiles.extend(ConvTile::tiles(fragment));
         }
         let device = Device::open(adapter)?;
@@ -47,6 +51,7 @@ impl Context {
             weights: WeightStore::default(),
             tiles,
             coopmat_tiles,
+            panel_tiles,
             conv_tiles,
             #[cfg(test)]
             recordings: Default::default(),

@@ -62,6 +62,8 @@ pub enum Feature {
     F64,
     /// `subgroups`: subgroup sums and shuffles, which tensor cores also need.
     Subgroups,
+    /// `dot`: dot products of 8-bit integers, for quantised weights.
+    IntegerDot,
     /// `matrices`: tensor cores, through `VK_KHR_cooperative_matrix`.
     CooperativeMatrix,
     /// `mapping`: writing inputs straight into device memory, without a staging buffer.
@@ -80,6 +82,7 @@ impl Feature {
             Self::F16 => features.float16 = false,
             Self::F64 => features.float64 = false,
             Self::Subgroups => features.subgroups = false,
+            Self::IntegerDot => features.integer_dot = false,
             Self::CooperativeMatrix => features.cooperative_matrix = false,
             Self::Mapping => features.mapping = false,
         }
@@ -97,6 +100,7 @@ impl FromStr for Feature {
             "f16" => Self::F16,
             "f64" => Self::F64,
             "subgroups" => Self::Subgroups,
+            "dot" => Self::IntegerDot,
             "matrices" => Self::CooperativeMatrix,
             "mapping" => Self::Mapping,
             _ => return Err(Error::UnknownFeature { name: name.into() }),

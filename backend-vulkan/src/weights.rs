@@ -2,17 +2,21 @@
 //!
 //! The right operand of a GEMM is prepacked so that it is read in vectors along its columns. That layout does not
 //! depend on the tile, so one copy serves all sizes. Where half precision is allowed it is also rounded to `f16`,
-//! unless a weight is too large for that. [Int8 weights](crate::int8_ranges) become `f16` too, for tensor cores.
+//! unless a weight is too large for that. One that was widened from half precision is stored so again.
+//! [Int8 weights](crate::int8_ranges) become `f16` too, for tensor cores. Quantised
+//! weights are packed into [panels](crate::kernels::panels).
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ferrule_runtime::graph::{DType, Instr, Op, Size, Tensor};
-use ferrule_runtime::schedule::{Kernel, Operand, Schedule};
+use ferrule_runtime::graph::{DType, Instr, Op, Size, Tensor, WeightFormat};
+use ferrule_runtime::schedule::{self, Kernel, Operand, Schedule};
+use ferrule_runtime::tensor_core::blocks::{Packer, PanelLayout};
 use ferrule_runtime::tensor_core::{HostBuffer, Layout};
 use ferrule_runtime::{Precision, WeightId};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
+use parking_lot::Mutex;
 
 use crate::access::{CHUNK, View};
 use crate::context::{Context, Failure};
@@ -20,29 +24,73 @@ use crate::driver::{Buffer, Region};
 use crate::half_precision::rounded;
 use crate::int8_ranges::{fits_int8, int8_buffers};
 use crate::kernels::gemm_args::is_tiled;
+use crate::kernels::panels::PANEL;
 use crate::lower::weight_order;
 use crate::transfer::Transfer;
 
-/// The order and the type in which a weight is packed.
+/// The fewest bytes of panels that are worth a thread.
+const BYTES_PER_THREAD: usize = 1 << 19;
+
+/// The way in which a weight is packed.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct Packing {
-    order: Layout,
-    dtype: DType,
+pub(crate) enum Packing {
+    /// With `is_exact`, the type is taken only if it holds every weight.
+    Matrix {
+        order: Layout,
+        dtype: DType,
+        is_exact: bool,
+    },
+    Panels {
+        format: WeightFormat,
+        matrices: usize,
+    },
+}
+
+/// What a kernel reads in place of its second input.
+#[derive(Clone)]
+pub(crate) enum Packed {
+    /// Dense, with its last axis padded.
+    Matrix(View),
+    Panels(Region, PanelLayout),
+}
+
+impl Packed {
+    pub(crate) fn region(&self) -> Region {
+        match self {
+            Self::Matrix(view) => view.region,
+            Self::Panels(region, _) => *region,
+        }
+    }
+
+    /// The same in other memory.
+    pub(crate) fn moved(self, region: Region) -> Self {
+        match self {
+            Self::Matrix(view) => Self::Matrix(View { region, ..view }),
+            Self::Panels(_, layout) => Self::Panels(region, layout),
+        }
+    }
 }
 
 /// A weight on the device.
 pub(crate) struct Uploaded {
     buffer: Buffer,
+    stored: Stored,
+}
+
+/// The form of a weight on the device, which may depend on its values.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Stored {
     /// Its packing's type, or its own if it does not fit that.
-    dtype: DType,
+    Elements(DType),
+    Panels(PanelLayout),
 }
 
 #[derive(Default)]
 pub(crate) struct Weights {
-    /// By their buffer in the schedule, and their packing unless they are read as they are.
-    uploaded: HashMap<(usize, Option<Packing>), Arc<Uploaded>>,
-    /// The buffer and the packing of a kernel's second input, by the kernel's position.
-    packings: HashMap<usize, (usize, Option<Packing>)>,
+    /// Those that are read as they are, by their buffer in the schedule.
+    plain: HashMap<usize, Arc<Uploaded>>,
+    /// The packing of a kernel's second input and its result, by the kernel's position.
+    packed: HashMap<usize, (Packing, Arc<Uploaded>)>,
 }
 
 impl Weights {
@@ -50,27 +98,34 @@ impl Weights {
         let mut weights = Self::default();
         let mut transfer = Transfer::new(&context.device)?;
         let is_int8 = if context.coopmat_tiles.is_empty() { Vec::new() } else { int8_buffers(schedule) };
+        let mut ids: HashMap<usize, Option<WeightId>> = HashMap::new();
         for (position, kernel) in schedule.kernels.iter().enumerate() {
             let takes_f16 = !rounded(kernel, precision).is_empty()
                 || kernel.inputs.first().is_some_and(|left| is_int8.get(left.buffer) == Some(&true));
-            for (number, operand) in kernel.touches().enumerate() {
+            let parts = kernel.weight_parts();
+            if let Some(Op::QuantizedMatMul { format, experts, .. }) = kernel.op
+                && let Some(id) = WeightId::of_operands(schedule, parts)
+            {
+                let matrices = experts.unwrap_or(1);
+                let packing = Packing::Panels { format, matrices };
+                let upload = || Uploaded::panels(&mut transfer, format, &schedule.weight_parts(kernel)?, matrices);
+                weights.packed.insert(position, (packing.clone(), shared(context, id, Some(packing), upload)?));
+            }
+            for (number, operand) in
+                kernel.touches().enumerate().filter(|(number, _)| !(1..=parts.len()).contains(number))
+            {
                 let buffer = &schedule.buffers[operand.buffer];
-                let packing = if number == 1 && buffer.is_weight() { packing(kernel, takes_f16) } else { None };
-                let key = (operand.buffer, packing.clone());
-                if packing.is_some() {
-                    weights.packings.insert(position, key.clone());
-                }
-                if weights.uploaded.contains_key(&key) {
-                    continue;
-                }
-                let Some(id) = WeightId::of(buffer) else { continue };
-                if let Some(stored) = context.weights.get(id, packing.clone()) {
-                    weights.uploaded.insert(key, stored);
-                } else if let Some(tensor) = buffer.weight()? {
-                    let uploaded = Arc::new(Uploaded::new(&mut transfer, &tensor, packing.as_ref())?);
+                let Some(id) = *ids.entry(operand.buffer).or_insert_with(|| WeightId::of(buffer)) else { continue };
+                let packing = if number == 1 { packing(kernel, buffer, takes_f16) } else { None };
+                let uploaded = shared(context, id, packing.clone(), || {
+                    let tensor = buffer.weight()?.expect("only a weight has an identity");
+                    let uploaded = Uploaded::new(&mut transfer, &tensor, packing.as_ref());
                     tensor.evict();
-                    context.weights.insert(id, packing, &uploaded);
-                    weights.uploaded.insert(key, uploaded);
+                    uploaded
+                })?;
+                match packing {
+                    Some(packing) => drop(weights.packed.insert(position, (packing, uploaded))),
+                    None => drop(weights.plain.insert(operand.buffer, uploaded)),
                 }
             }
         }
@@ -78,41 +133,105 @@ impl Weights {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        let distinct: HashMap<_, _> =
-            self.uploaded.values().map(|weight| (Arc::as_ptr(weight), weight.buffer.len())).collect();
+        let all = self.plain.values().chain(self.packed.values().map(|(_, weight)| weight));
+        let distinct: HashMap<_, _> = all.map(|weight| (Arc::as_ptr(weight), weight.buffer.len())).collect();
         distinct.values().sum()
     }
 
     /// A constant as it is, if some kernel reads it so.
     pub(crate) fn plain(&self, buffer: usize) -> Option<Region> {
-        self.uploaded.get(&(buffer, None)).map(|weight| weight.buffer.region())
+        self.plain.get(&buffer).map(|weight| weight.buffer.region())
     }
 
-    /// The second input of the kernel at `position`, if it is packed: dense, with its last axis padded.
-    pub(crate) fn packed(&self, position: usize) -> Option<View> {
-        let key @ (_, packing) = self.packings.get(&position)?;
-        let Uploaded { buffer, dtype } = &*self.uploaded[key];
-        Some(View { region: buffer.region(), dtype: *dtype, layout: padded(&packing.as_ref()?.order, *dtype) })
+    /// The form of the second input of the kernel at `position`, if it is packed.
+    pub(crate) fn stored(&self, position: usize) -> Option<Stored> {
+        self.packed.get(&position).map(|(_, weight)| weight.stored)
     }
+
+    /// That input.
+    pub(crate) fn packed(&self, position: usize) -> Option<Packed> {
+        let (packing, weight) = self.packed.get(&position)?;
+        let region = weight.buffer.region();
+        match (packing, weight.stored) {
+            (Packing::Matrix { order, .. }, Stored::Elements(dtype)) => {
+                Some(Packed::Matrix(View { region, dtype, layout: padded(order, dtype) }))
+            }
+            (_, Stored::Panels(layout)) => Some(Packed::Panels(region, layout)),
+            (Packing::Panels { .. }, Stored::Elements(_)) => None,
+        }
+    }
+}
+
+/// The weight in the device's store, or else the one that `upload` makes.
+fn shared(
+    context: &Context,
+    id: WeightId,
+    packing: Option<Packing>,
+    upload: impl FnOnce() -> Result<Uploaded, Failure>,
+) -> Result<Arc<Uploaded>, Failure> {
+    if let Some(stored) = context.weights.get(id, packing.clone()) {
+        return Ok(stored);
+    }
+    let uploaded = Arc::new(upload()?);
+    context.weights.insert(id, packing, &uploaded);
+    Ok(uploaded)
 }
 
 impl Uploaded {
     fn new(transfer: &mut Transfer, tensor: &Tensor, packing: Option<&Packing>) -> Result<Self, Failure> {
-        let Some(Packing { order, dtype }) = packing else {
-            return Ok(Self { buffer: transfer.upload(tensor.bytes())?, dtype: tensor.dtype() });
+        let Some(Packing::Matrix { order, dtype, is_exact }) = packing else {
+            return Ok(Self { buffer: transfer.upload(tensor.bytes())?, stored: Stored::Elements(tensor.dtype()) });
         };
-        let converted = if *dtype == tensor.dtype() { None } else { to_f16(tensor)? };
+        let converted = if *dtype == tensor.dtype() {
+            None
+        } else if *is_exact {
+            let narrow = tensor.cast(*dtype)?;
+            if narrow.cast(tensor.dtype())? == *tensor { Some(narrow) } else { None }
+        } else {
+            to_f16(tensor)?
+        };
         let source = converted.as_ref().unwrap_or(tensor);
         let pack = if source.dtype().bytes() == 2 { pack::<2> } else { pack::<4> };
-        Ok(Self { buffer: transfer.upload(&pack(source, order)?)?, dtype: source.dtype() })
+        Ok(Self { buffer: transfer.upload(&pack(source, order)?)?, stored: Stored::Elements(source.dtype()) })
+    }
+
+    fn panels(
+        transfer: &mut Transfer,
+        format: WeightFormat,
+        parts: &[Tensor],
+        matrices: usize,
+    ) -> Result<Self, Failure> {
+        let packer = Packer::new(format, parts, matrices, PANEL)?;
+        let mut panels = HostBuffer::zeroed(packer.panels() * packer.panel_bytes())?;
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(panels.len() / BYTES_PER_THREAD);
+        let queue = Mutex::new(panels.chunks_exact_mut(packer.panel_bytes()).enumerate());
+        let next = || queue.lock().next();
+        let work = || {
+            while let Some((panel, bytes)) = next() {
+                packer.pack(panel, bytes);
+            }
+        };
+        std::thread::scope(|scope| {
+            for _ in 1..threads {
+                // The others do the work of a thread that cannot be started.
+                let _ = std::thread::Builder::new().spawn_scoped(scope, work);
+            }
+            work();
+        });
+        for part in parts {
+            part.evict();
+        }
+        Ok(Self { buffer: transfer.upload(&panels)?, stored: Stored::Panels(packer.layout()) })
     }
 }
 
 /// How to pack the second input of `kernel`, if that is the same for all sizes.
-fn packing(kernel: &Kernel, takes_f16: bool) -> Option<Packing> {
+fn packing(kernel: &Kernel, weight: &schedule::Buffer, takes_f16: bool) -> Option<Packing> {
     let produced = kernel.program.instrs().find(|(instr, _)| **instr == Instr::Produced);
     let right = kernel.inputs.get(1).filter(|right| produced.is_some_and(|(_, sums)| is_tiled(right.dtype, sums)))?;
-    let dtype = if takes_f16 { DType::F16 } else { right.dtype };
+    let is_f32_matmul = kernel.op == Some(Op::MatMul) && right.dtype == DType::F32;
+    let exact = if is_f32_matmul && !takes_f16 { half_source(weight) } else { None };
+    let dtype = exact.unwrap_or(if takes_f16 { DType::F16 } else { right.dtype });
     let order = match kernel.op.as_ref()? {
         Op::Conv { groups, .. } => weight_order(&fixed_layout(right, 0)?, right.dtype, *groups),
         Op::MatMul => {
@@ -123,7 +242,14 @@ fn packing(kernel: &Kernel, takes_f16: bool) -> Option<Packing> {
         }
         _ => return None,
     };
-    (order.shape().elements() > 0).then_some(Packing { order, dtype })
+    (order.shape().elements() > 0).then_some(Packing::Matrix { order, dtype, is_exact: exact.is_some() })
+}
+
+/// The half-precision type that all constants of a weight's recipe have, if there is one.
+fn half_source(weight: &schedule::Buffer) -> Option<DType> {
+    let schedule::Storage::Derived(recipe) = &weight.storage else { return None };
+    let mut dtypes = recipe.nodes().filter(|node| matches!(node.op(), Op::Constant(_))).map(|node| node.dtype());
+    dtypes.next().filter(|first| first.is_half() && dtypes.all(|other| other == *first))
 }
 
 /// The weights as `f16`, unless a float overflows or an integer is outside −255..=255.

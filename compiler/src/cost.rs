@@ -61,12 +61,26 @@ impl Kernel {
             // It writes only as much as its updates.
             operands[2] = &self.inputs[1];
         }
-        let mut bytes = 0;
+        let mut bytes = Vec::new();
         for operand in operands {
             let layout = operand.bind(sizes)?;
             let distinct = layout.axes().map(|(size, stride)| if stride == 0 { size.min(1) } else { size });
-            bytes += distinct.fold(operand.dtype.bytes(), usize::saturating_mul) as u64;
+            bytes.push(distinct.fold(operand.dtype.bytes(), usize::saturating_mul) as u64);
         }
-        Ok(bytes)
+        // These read only the experts that are chosen, or the slots that are named.
+        let (looked_up, wanted, all) = match &self.op {
+            Some(op @ Op::QuantizedMatMul { experts: Some(count), .. }) => {
+                let rows = Size::product(&self.shape[..self.shape.rank() - 1]);
+                (op.weight_parts(self.inputs.len()), sizes.size(&rows)?.min(*count), *count)
+            }
+            Some(Op::Attention { has_slots: true, .. }) => {
+                (1..3, sizes.size(&Size::product(&self.inputs[3].shape))?, sizes.size(&self.inputs[1].shape[2])?)
+            }
+            _ => (0..0, 1, 1),
+        };
+        for bytes in &mut bytes[looked_up] {
+            *bytes = (*bytes / all.max(1) as u64).saturating_mul(wanted as u64);
+        }
+        Ok(bytes.iter().sum())
     }
 }

@@ -11,8 +11,8 @@ use std::time::Instant;
 use divan::Bencher;
 use divan::counter::ItemsCount;
 use ferrule_cpu_kernels::{
-    Attention, AttentionOptions, BlockFormat, Conv2d, Conv2dOptions, Engine, EngineOptions, Epilogue, Int8Matrix,
-    PackedMatrix, QuantizedMatrix, Result, TensorView,
+    Attention, AttentionOptions, BlockFormat, Conv2d, Conv2dOptions, DType, Engine, EngineOptions, Epilogue,
+    Int8Matrix, PackedMatrix, QuantizedMatrix, Result, Tensor, TensorView, WeightFormat,
 };
 
 /// Floating-point operations in a nanosecond.
@@ -129,11 +129,10 @@ fn gemv(bencher: Bencher<'_, '_>, bits: usize) {
     let row = TensorView::new(&row, &[1, k]).unwrap();
     let mut output = vec![0.0; n];
     if bits == 4 {
-        let codes: Vec<u8> = noise(n * k / 2).into_iter().map(|x| (255.0 * x.abs()) as u8).collect();
-        let scales = noise(n * k / 32);
-        let packed =
-            QuantizedMatrix::new(&engine(), BlockFormat { bits, block: 32 }, [k, n], &codes, &scales, None).unwrap();
-        let ideal = (codes.len() + size_of_val(&*scales)) as f64 / *BANDWIDTH;
+        let format = BlockFormat::Q4_0;
+        let blocks = Tensor::from_fn(DType::U8, [n, k / format.weights, format.bytes], |i| (i % 61) as i64).unwrap();
+        let ideal = blocks.len() as f64 / *BANDWIDTH;
+        let packed = QuantizedMatrix::new(&engine(), WeightFormat::Blocks(format), &[blocks]).unwrap().rounding_input();
         time(bencher, ideal, || packed.multiply(&row, &mut output, &Epilogue::default()));
     } else {
         let mask = u32::MAX << (32 - bits);

@@ -78,13 +78,13 @@ pub enum Error {
         /// What is allowed, in words.
         expected: String,
     },
-    /// Memory ran out, or a [budget or an interrupt](ferrule_tensor_core::limits) stopped the work.
+    /// Memory ran out, or a [budget or an interrupt](ferrule_tensor_core::limits) stopped the work, or a tensor is unfit.
     #[error(transparent)]
-    Resource(#[from] ferrule_tensor_core::Error),
+    Tensor(#[from] ferrule_tensor_core::Error),
 }
 
 impl From<Stop> for Error {
     fn from(stop: Stop) -> Self {
-        Self::Resource(stop.into())
+        Self::Tensor(stop.into())
     }
 }

@@ -40,9 +40,10 @@ mod subnormals;
 pub use affinity::{CoreSet, usable_cores};
 pub use engine::{Engine, EngineOptions, ThreadSetup};
 pub use error::{Error, Result};
-pub use ferrule_tensor_core::{DType, Layout};
+pub use ferrule_tensor_core::blocks::WeightFormat;
+pub use ferrule_tensor_core::{BlockFormat, DType, Layout, Tensor};
 pub use safe::{
-    Activation, Attention, AttentionOptions, BlockFormat, Conv2d, Conv2dOptions, CustomEpilogue, Epilogue, Int8Matrix,
-    PackedMatrix, QuantizedMatrix, TensorView,
+    Activation, Attention, AttentionOptions, Conv2d, Conv2dOptions, CustomEpilogue, Epilogue, Int8Matrix, PackedMatrix,
+    QuantizedMatrix, TensorView,
 };
 pub use simd::SimdLevel;

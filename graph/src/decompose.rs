@@ -2,7 +2,7 @@
 
 use crate::{
     BinaryOp, Builder, DType, Instr, Loop, Op, PoolOp, Program, ReduceOp, Reg, Result, Scalar, Size, Statement, Tensor,
-    Type, Var, View, Window, shape,
+    Type, Var, View, WeightFormat, Window, shape,
 };
 
 /// Builds a composite whose result is of the type `ty` from primitives, or a user's operator as it says. Gives `None`
@@ -10,8 +10,11 @@ use crate::{
 pub(crate) fn decompose<'g>(g: &'g Builder, op: &Op, inputs: &[Var<'g>], ty: &Type) -> Result<Option<Var<'g>>> {
     let result = match op {
         Op::Conv { windows, groups } => conv(inputs[0], inputs[1], windows, *groups, ty.dtype)?,
-        Op::QuantizedMatMul { bits, block } => quantized_matmul(inputs, *bits, *block)?,
-        Op::Unpack { format, part } => inputs[0].unpack_by_primitives(*format, *part)?.reshape(&ty.shape)?,
+        Op::QuantizedMatMul { format, experts, .. } => {
+            let weights = dequantized(*format, &inputs[op.weight_parts(inputs.len())])?;
+            quantized_matmul(inputs[0].widened()?, weights, experts.zip(inputs.last().copied()))?
+        }
+        Op::Attention { has_slots: true, .. } => return Ok(None),
         Op::Pool { op, windows } => pool(inputs[0], *op, windows)?,
         Op::Attention { scores, safe_softmax, .. } => attention(inputs, scores, *safe_softmax, softmax)?,
         Op::Softmax => softmax(inputs[0].widened()?)?,
@@ -31,7 +34,7 @@ pub(crate) fn decompose<'g>(g: &'g Builder, op: &Op, inputs: &[Var<'g>], ty: &Ty
 /// Like [`decompose`], but in the plainest form, which keeps the composites that a composite is made of.
 pub(crate) fn define<'g>(g: &'g Builder, op: &Op, inputs: &[Var<'g>], ty: &Type) -> Result<Option<Var<'g>>> {
     match op {
-        Op::Attention { scores, safe_softmax, .. } => {
+        Op::Attention { scores, safe_softmax, has_slots: false, .. } => {
             attention(inputs, scores, *safe_softmax, |x| x.softmax(-1)).map(Some)
         }
         Op::Norm { centered: true, epsilon } => {
@@ -179,18 +182,33 @@ fn conv<'g>(x: Var<'g>, weights: Var<'g>, windows: &[Window], groups: usize, dty
     rows.matmul_as(columns, dtype)?.reshape([vec![batch, out_channels], positions].concat())
 }
 
-fn quantized_matmul<'g>(inputs: &[Var<'g>], bits: usize, block: usize) -> Result<Var<'g>> {
-    let x = inputs[0].widened()?;
-    let packed = inputs[1];
-    let g = inputs[0].builder();
-    let outputs = packed.size(0)?;
-    let blocks = packed.size(1)?;
-    let shifts = g.constant(Tensor::vector((0..8).step_by(bits).collect::<Vec<u8>>()));
-    let per_byte = |parameter: Var<'g>| parameter.widened()?.reshape(shape![outputs, blocks, 1, 1]);
-    let codes = packed.unsqueeze(3)?.binary(BinaryOp::ShiftRight, shifts)?.and((1 << bits) - 1)?.cast(x.dtype())?;
-    let zeros = inputs.get(3).map_or_else(|| g.scalar(x.dtype(), 1 << (bits - 1)), |&zeros| per_byte(zeros));
-    let weights = ((codes - zeros)? * per_byte(inputs[2]))?;
-    x.matmul(weights.reshape(shape![outputs, &blocks * block])?.transpose(0, 1)?)
+/// The weights that the `parts` of a format stand for, as `[n, k]`.
+fn dequantized<'g>(format: WeightFormat, parts: &[Var<'g>]) -> Result<Var<'g>> {
+    let codes = parts[0];
+    let g = codes.builder();
+    let outputs = codes.size(0)?;
+    let blocks = codes.size(1)?;
+    let weights = match format {
+        WeightFormat::Floats => codes,
+        WeightFormat::Blocks(format) => codes.decode_blocks(format)?,
+        WeightFormat::Planar { bits, .. } => {
+            let per_byte = |parameter: Var<'g>| parameter.widened()?.reshape(shape![outputs, blocks, 1, 1]);
+            let scales = per_byte(parts[1])?;
+            let zeros =
+                parts.get(2).map_or_else(|| g.scalar(scales.dtype(), 1 << (bits - 1)), |&zeros| per_byte(zeros));
+            let shifts = g.constant(Tensor::vector((0..8).step_by(bits).collect::<Vec<u8>>()));
+            let codes = codes.unsqueeze(3)?.binary(BinaryOp::ShiftRight, shifts)?.and((1 << bits) - 1)?;
+            ((codes.cast(scales.dtype())? - zeros)? * scales)?
+        }
+    };
+    weights.reshape(shape![outputs, &blocks * format.block()])
+}
+
+fn quantized_matmul<'g>(x: Var<'g>, weights: Var<'g>, experts: Option<(usize, Var<'g>)>) -> Result<Var<'g>> {
+    let weights = weights.cast(x.dtype())?;
+    let Some((count, choices)) = experts else { return x.matmul(weights.transpose(0, 1)?) };
+    let matrices = weights.reshape(shape![count, weights.size(0)? / count, weights.size(1)?])?;
+    matrices.gather(0, choices)?.matmul(x.unsqueeze(-1)?)?.squeeze(&[-1])
 }
 
 fn pool<'g>(x: Var<'g>, op: PoolOp, windows: &[Window]) -> Result<Var<'g>> {

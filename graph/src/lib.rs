@@ -41,6 +41,7 @@ mod summary;
 mod validate;
 
 pub use ferrule_tensor_core as tensor_core;
+pub use ferrule_tensor_core::blocks::WeightFormat;
 pub use ferrule_tensor_core::{BlockFormat, DType, Index, Scalar, Shape, Tensor};
 
 pub use builder::*;

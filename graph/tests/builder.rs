@@ -1,7 +1,8 @@
 //! The builder and the interpreter, against results that were worked out without them.
 
 use ferrule_graph::{
-    BinaryOp, Builder, DType, Index, LoopBody, Op, PoolOp, Result, Size, Tensor, Var, Window, interpret, shape,
+    BinaryOp, Builder, DType, Index, LoopBody, Op, PoolOp, QuantizedWeights, Result, Size, Tensor, Var, Window,
+    interpret, shape,
 };
 
 type Formula = for<'g> fn(Var<'g>) -> Result<Var<'g>>;
@@ -71,7 +72,7 @@ fn packed_weights_are_unpacked_lowest_bits_first() {
     let product = apply(|x| {
         let g = x.builder();
         let codes = g.constant(Tensor::new([1, 2, 1], vec![0x9au8, 0xf5])?);
-        x.matmul_quantized(codes, 4, g.constant(Tensor::vector(vec![1.0f32, 0.5])), None)
+        x.matmul_quantized(&QuantizedWeights::planar(codes, 4, g.constant(Tensor::vector(vec![1.0f32, 0.5])), None)?)
     });
     // The weights are 2, 1 and −1.5.
     assert_eq!(product.unwrap(), Tensor::new([2, 1], vec![-0.5f32, 4.0]).unwrap());

@@ -1,6 +1,6 @@
 //! Multi-head attention, with grouped queries (GQA), RoPE and a KV cache.
 
-use ferrule_graph::{Array, AttentionMask, DType, Result, Var};
+use ferrule_graph::{Array, AttentionMask, DType, Result, Size, Var};
 
 use crate::linear::{affine, linear_with};
 use crate::scope::fixed_size;
@@ -18,6 +18,7 @@ pub struct Attention<'g> {
     scale: Option<f64>,
     rope: Option<Rope>,
     qk_norm: Option<f64>,
+    is_gated: bool,
     mask: AttentionMask<'g>,
     bias: Option<Array<'g>>,
     padding_mask: Option<Array<'g>>,
@@ -35,6 +36,7 @@ impl<'g> Attention<'g> {
             scale: None,
             rope: None,
             qk_norm: None,
+            is_gated: false,
             mask: AttentionMask::default(),
             bias: None,
             padding_mask: None,
@@ -86,6 +88,11 @@ impl<'g> Attention<'g> {
         Self { qk_norm: Some(epsilon), ..self }
     }
 
+    /// Has `q_proj` give a gate after each head's query, whose sigmoid scales that head's result.
+    pub fn gated(self) -> Self {
+        Self { is_gated: true, ..self }
+    }
+
     /// Adds `bias` to the scores, which are `[batch, heads, queries, keys]`.
     pub fn bias(self, bias: impl Into<Array<'g>>) -> Self {
         Self { bias: Some(bias.into()), ..self }
@@ -111,7 +118,7 @@ impl<'g> Attention<'g> {
         let memory = self.memory.map_or(Ok(x), Array::var)?;
         let features = fixed_size(x, -1)?;
         let stored_rows = |name: &str| scope.stored(name).and_then(|weight| weight.shape().first().copied());
-        let width = stored_rows("q_proj.weight").unwrap_or(features);
+        let width = stored_rows("q_proj.weight").map_or(features, |rows| rows / self.query_parts());
         let divides = self.heads > 0 && (self.head_size.is_some() || width % self.heads == 0);
         ensure!(divides, "{width} features are not {} equal heads", self.heads);
         let head_size = self.head_size.unwrap_or(width / self.heads);
@@ -133,8 +140,13 @@ impl<'g> Attention<'g> {
         let projection = |part: usize, name: &str, heads: usize| {
             linear_with(sources[part].array(), &scope.at(name).features(heads * head_size), false).var()
         };
-        let queries = projection(0, "q_proj", self.heads)?;
+        let queries = projection(0, "q_proj", self.heads * self.query_parts())?;
         Ok(([queries, projection(1, "k_proj", kv_heads)?, projection(2, "v_proj", kv_heads)?], head_size))
+    }
+
+    /// How many vectors of a head's size `q_proj` gives for each head.
+    fn query_parts(&self) -> usize {
+        1 + usize::from(self.is_gated)
     }
 
     fn score_bias(&self, dtype: DType) -> Result<Option<Var<'g>>> {
@@ -148,30 +160,53 @@ impl<'g> Attention<'g> {
 
     fn apply(&self, x: Var<'g>, scope: &Scope<'g>) -> Result<Var<'g>> {
         ensure!(x.rank() == 3, "{} is not a batch, positions and features", x.shape());
-        let (projections, head_size) = self.project(x, scope)?;
-        let [queries, keys, values] = projections.map(|all| all.split_heads(all.size(-1)? / head_size));
-        let positions = self.positions.map_or_else(|| scope.builder().iota(x.size(1)?)? + scope.past(), Array::var)?;
+        let ([queries, keys, values], head_size) = self.project(x, scope)?;
+        let [keys, values] = [keys, values].map(|all| all.split_heads(all.size(-1)? / head_size));
+        let parts = queries.split_heads(self.heads)?.chunks(-1, self.query_parts())?;
+        let paged_cache = scope.paged_cache.filter(|_| self.memory.is_none());
+        let positions = match (self.positions, paged_cache) {
+            (Some(positions), _) => positions.var()?,
+            (None, Some(cache)) => cache.positions(),
+            (None, None) => (scope.builder().iota(x.size(1)?)? + scope.past())?,
+        };
         let prepare = |heads: Var<'g>, norm: &str| {
             let heads = self.qk_norm.map_or(heads.array(), |epsilon| rms_norm(heads, scope.at(norm), epsilon));
             self.rope.as_ref().map_or(heads, |rope| rope.apply(heads, positions)).var()
         };
-        let queries = prepare(queries?, "q_norm")?;
-        let mut keys = prepare(keys?, "k_norm")?;
-        let mut values = values?;
-        if self.memory.is_none() {
-            keys = kv_cache::extended(scope, "key", keys)?;
-            values = kv_cache::extended(scope, "value", values)?;
-        }
+        let queries = prepare(parts[0], "q_norm")?;
+        let mut rows = [prepare(keys?, "k_norm")?, values?];
         let mut mask = self.mask;
         mask.bias = self.score_bias(queries.widened()?.dtype())?;
+        if scope.has("sinks") {
+            ensure!(mask.bias.is_none(), "sinks cannot be combined with a bias or a padding mask");
+            mask.sinks = Some(scope.find("sinks", &[Some(self.heads)], Init::Constant(0.0))?);
+        }
+        if let Some(cache) = paged_cache {
+            ensure!(mask.is_causal, "a paged cache needs causal attention");
+            rows = cache.extended(scope, rows, &mut mask)?;
+        } else {
+            for (rows, kind) in rows.iter_mut().zip(["key", "value"]) {
+                if self.memory.is_none() {
+                    *rows = kv_cache::extended(scope, kind, *rows)?;
+                }
+                if mask.sinks.is_some() {
+                    *rows = rows.pad(&[0, 0, 1, 0].map(|before| (before.into(), Size::ZERO)), 0)?;
+                }
+            }
+        }
         let scale = self.scale.unwrap_or((head_size as f64).sqrt().recip());
-        let mixed = queries.masked_attention(keys, values, scale, &mask)?.merge_heads()?;
+        let mut mixed = queries.masked_attention(rows[0], rows[1], scale, &mask)?;
+        if let Some(gates) = parts.get(1) {
+            mixed = (mixed * gates.sigmoid())?;
+        }
+        let mixed = mixed.merge_heads()?;
         let output = if scope.has("out_proj.weight") { "out_proj" } else { "o_proj" };
         linear_with(mixed.array(), &scope.at(output).features(fixed_size(x, -1)?), false).var()
     }
 }
 
-/// Attention over `[batch, positions, features]`, with its four projections. New ones have no bias.
+/// Attention over `[batch, positions, features]`, with its four projections. New ones have no bias. A stored
+/// weight `sinks` is a score for each head that joins its softmax, and has no value.
 ///
 /// In a scope [`with_cache`](Scope::with_cache), `x` holds only the new positions.
 #[doc(alias("multi_head_attention", "self_attention", "cross_attention"))]

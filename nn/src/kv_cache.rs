@@ -4,8 +4,8 @@ use ferrule_graph::{Dim, Result, Shape, Signature, Tensor, Var};
 
 use crate::{Scope, ensure};
 
-const PAST: &str = "past.";
-const PRESENT: &str = "present.";
+pub(crate) const PAST: &str = "past.";
+pub(crate) const PRESENT: &str = "present.";
 
 /// The ties for `Stream::new`, which make each step's cache the next one's. The first step takes [`empty_caches`].
 pub const CACHE_TIES: &[(&str, &str)] = &[("present.*", "past.*")];

@@ -34,15 +34,18 @@
 //! | [`dropout`] | `Dropout` | |
 //! | [`attention`] | `MultiheadAttention`, or a Llama's | `q_proj`, `k_proj`, `v_proj`, `o_proj`; or `in_proj_weight`, `out_proj` |
 //! | [`gated_mlp`] | A Llama's MLP | `gate_proj`, `up_proj`, `down_proj` |
+//! | [`mixture_of_experts`] | A Mixtral's or a Qwen's | `gate`; `experts.gate_proj`, `experts.up_proj`, `experts.down_proj` |
 //! | [`lstm`], [`gru`] | `LSTM`, `GRU` | `weight_ih_l0`, `weight_hh_l0`, `bias_ih_l0`, … |
 
 mod attention;
 mod context;
 mod conv;
+mod experts;
 mod init;
 mod kv_cache;
 mod linear;
 mod norms;
+mod paged_cache;
 mod recurrent;
 mod rope;
 mod scope;
@@ -53,10 +56,12 @@ pub use ferrule_graph::Array;
 pub use attention::{Attention, attention};
 pub use context::{Context, Recomputed};
 pub use conv::{Conv, PerAxis, conv, conv_transpose};
+pub use experts::{Routing, mixture_of_experts};
 pub use init::Init;
 pub use kv_cache::{CACHE_TIES, empty_caches};
 pub use linear::{Lora, embedding, gated_mlp, linear};
 pub use norms::{BatchNorm, batch_norm, dropout, group_norm, layer_norm, rms_norm};
+pub use paged_cache::PagedCache;
 pub use recurrent::{Recurrence, Recurrent, gru, lstm};
 pub use rope::Rope;
 pub use scope::Scope;

@@ -1,6 +1,6 @@
 //! Layers that are one matrix, their low-rank adapters (LoRA), and gated MLPs.
 
-use ferrule_graph::{Array, Result, Var};
+use ferrule_graph::{Array, QuantizedWeights, Result, Var};
 
 use crate::scope::fixed_size;
 use crate::{Init, Scope, ensure};
@@ -63,10 +63,17 @@ pub(crate) fn linear_with<'g>(x: Array<'g>, scope: &Scope<'g>, has_bias_by_defau
         let inputs = fixed_size(x, -1)?;
         let init = Init::for_fan_in(inputs);
         let has_bias = scope.wants_bias("bias", "weight", has_bias_by_default);
-        let weight = scope.find("weight", &[scope.features, Some(inputs)], init)?;
-        let outputs = fixed_size(weight, 0)?;
-        let bias = if has_bias { Some(scope.find("bias", &[Some(outputs)], init)?) } else { None };
-        let result = affine(x, weight, bias)?;
+        let mut result = match scope.blocks("weight") {
+            Some((blocks, format)) => {
+                x.matmul_quantized(&QuantizedWeights::blocks(blocks, format)?.rounding_input())?
+            }
+            None => affine(x, scope.find("weight", &[scope.features, Some(inputs)], init)?, None)?,
+        };
+        let outputs = fixed_size(result, -1)?;
+        ensure!(scope.features.is_none_or(|features| features == outputs), "the weight cannot have {outputs} rows");
+        if has_bias {
+            result = (result + scope.find("bias", &[Some(outputs)], init)?)?;
+        }
         match &scope.lora {
             Some(lora) if lora.targets(scope.path()) => result + lora.adapter(x, scope, outputs),
             _ => Ok(result),
@@ -78,6 +85,9 @@ pub(crate) fn linear_with<'g>(x: Array<'g>, scope: &Scope<'g>, has_bias_by_defau
 pub fn embedding<'g>(ids: impl Into<Array<'g>>, scope: Scope<'g>) -> Array<'g> {
     scope.layer("Embedding", || {
         let ids = ids.into().var()?;
+        if let Some((blocks, format)) = scope.blocks("weight") {
+            return blocks.gather(0, ids)?.decode_blocks(format);
+        }
         let table = scope.find("weight", &[scope.rows, scope.features], Init::Normal(1.0))?;
         table.gather(0, ids)
     })

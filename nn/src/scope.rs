@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use std::fmt::{self, Display};
 use std::rc::Rc;
 
-use ferrule_graph::{Array, Builder, DType, Error, Origin, Result, Shape, Size, Tensor, Var};
+use ferrule_graph::{Array, BlockFormat, Builder, DType, Error, Origin, Result, Shape, Size, Tensor, Var};
 
-use crate::{Context, Init, Lora, Recomputed, Weights, ensure};
+use crate::{Context, Init, Lora, PagedCache, Recomputed, Weights, ensure};
 
 /// A place in a model: a prefix of its weights' names, and settings that the layers beneath it inherit.
 ///
@@ -27,6 +27,7 @@ pub struct Scope<'g> {
     pub(crate) lora: Option<Rc<Lora>>,
     /// The type of the KV cache, and the number of positions in it.
     pub(crate) cache: Option<(DType, Size)>,
+    pub(crate) paged_cache: Option<PagedCache<'g>>,
 }
 
 struct Shared<'g> {
@@ -57,6 +58,7 @@ impl<'g> Scope<'g> {
             dtype: DType::F32,
             lora: None,
             cache: None,
+            paged_cache: None,
         }
     }
 
@@ -114,6 +116,16 @@ impl<'g> Scope<'g> {
         Self { cache: Some((dtype, self.builder().symbol("past"))), ..self }
     }
 
+    /// Likewise gives each a part of `cache`, for a batch of sequences that differ in length.
+    pub fn with_paged_cache(self, cache: PagedCache<'g>) -> Self {
+        Self { paged_cache: Some(cache), ..self }
+    }
+
+    /// The paged cache, if there is one.
+    pub fn paged_cache(&self) -> Option<PagedCache<'g>> {
+        self.paged_cache
+    }
+
     /// The graph that the layers are added to.
     pub fn builder(&self) -> &'g Builder {
         self.shared.context.builder()
@@ -137,7 +149,7 @@ impl<'g> Scope<'g> {
     /// The stored weight `name`, whatever its shape.
     pub fn get(&self, name: &str) -> Array<'g> {
         self.layer("Weight", || {
-            let tensor = self.stored(name).ok_or_else(|| self.missing(name))?;
+            let tensor = self.stored_floats(name)?.ok_or_else(|| self.missing(name))?;
             self.value(name, tensor)
         })
     }
@@ -180,6 +192,20 @@ impl<'g> Scope<'g> {
         self.shared.weights.get(&self.name_of(name))
     }
 
+    /// The same, with any blocks decoded.
+    fn stored_floats(&self, name: &str) -> Result<Option<Tensor>> {
+        match (self.stored(name), self.shared.weights.format(&self.name_of(name))) {
+            (Some(blocks), Some(format)) => Ok(Some(format.decode(&blocks)?)),
+            (tensor, _) => Ok(tensor),
+        }
+    }
+
+    /// The stored weight `name` as a constant with its format, if it holds blocks.
+    pub(crate) fn blocks(&self, name: &str) -> Option<(Var<'g>, BlockFormat)> {
+        let format = self.shared.weights.format(&self.name_of(name))?;
+        Some((self.builder().constant(self.stored(name)?), format))
+    }
+
     /// The scope of an adapter, which is trained although its layer is frozen.
     pub(crate) fn adapter(&self, name: &str, seed: u64) -> Self {
         let seed = if self.context().is_training() { Some(seed) } else { self.seed };
@@ -198,7 +224,7 @@ impl<'g> Scope<'g> {
     /// The stored tensor, or else a new one.
     pub(crate) fn tensor(&self, name: &str, shape: Pattern<'_>, init: Init) -> Result<Tensor> {
         let full_name = self.name_of(name);
-        let Some(tensor) = self.stored(name) else {
+        let Some(tensor) = self.stored_floats(name)? else {
             let seed = self.seed.ok_or_else(|| self.missing(name))?;
             let unknown = || {
                 Error::Invalid(format!(
@@ -236,7 +262,7 @@ impl<'g> Scope<'g> {
         value.cast(self.dtype)
     }
 
-    fn missing(&self, name: &str) -> Error {
+    pub(crate) fn missing(&self, name: &str) -> Error {
         let name = self.name_of(name);
         let others = suggestion("; ", &self.shared.weights.near_matches(&name, |_| true));
         Error::Invalid(format!("there is no weight {name:?}{others}"))

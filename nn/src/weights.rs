@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use ferrule_graph::{Builder, Result, Tensor};
+use ferrule_graph::{BlockFormat, Builder, Result, Tensor};
 use ferrule_tensor_core::sync::Mutex;
 use ferrule_tensor_core::{Error, files};
 
@@ -20,6 +20,8 @@ const MIN_SIMILARITY: f64 = 0.4;
 #[derive(Clone, Default)]
 pub struct Weights {
     tensors: Arc<Mutex<BTreeMap<String, Tensor>>>,
+    /// The format of each tensor that holds blocks.
+    formats: Arc<Mutex<BTreeMap<String, BlockFormat>>>,
     /// If a weight that is missing is made, the seed for it.
     pub(crate) seed: Option<u64>,
 }
@@ -69,9 +71,15 @@ impl Weights {
         Ok(ShardIndex::read(index.as_ref())?.shards().into_iter().cloned().collect())
     }
 
-    /// Writes all weights to a `.safetensors` or `.npz` file.
+    /// Writes all weights to a `.safetensors` or `.npz` file. Blocks are written as the floats that they hold.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        Ok(files::write(path, &self.to_vec())?)
+        let mut tensors = self.to_vec();
+        for (name, tensor) in &mut tensors {
+            if let Some(format) = self.format(name) {
+                *tensor = format.decode(tensor)?;
+            }
+        }
+        Ok(files::write(path, &tensors)?)
     }
 
     /// The root of these weights, for inference: they are constants of `builder`, and dropout does nothing.
@@ -86,7 +94,22 @@ impl Weights {
 
     /// Adds a tensor, or replaces the one of its name.
     pub fn insert(&self, name: impl Into<String>, tensor: Tensor) {
-        self.tensors.lock().insert(name.into(), tensor);
+        let name = name.into();
+        self.formats.lock().remove(&name);
+        self.tensors.lock().insert(name, tensor);
+    }
+
+    /// Likewise for quantised weights: `U8`, with whole blocks along the last axis. Linear layers, embeddings and experts
+    /// read them as they are, and may round their inputs to 8 bits as GGUF's runtime does.
+    pub fn insert_blocks(&self, name: impl Into<String>, blocks: Tensor, format: BlockFormat) {
+        let name = name.into();
+        self.insert(&name, blocks);
+        self.formats.lock().insert(name, format);
+    }
+
+    /// The format of the tensor of this name, if it holds blocks.
+    pub fn format(&self, name: &str) -> Option<BlockFormat> {
+        self.formats.lock().get(name).copied()
     }
 
     /// All names, sorted.

@@ -1,6 +1,6 @@
 //! Matmuls, convolutions, pools and norms, where ONNX has an operator for them.
 
-use ferrule_graph::{DType, Error, Node, Op, PoolOp, Result, Scalar, Size, Tensor, View, Window};
+use ferrule_graph::{DType, Error, Node, Op, PoolOp, Result, Scalar, Size, Tensor, View, WeightFormat, Window};
 
 use crate::proto::Attribute;
 use crate::types::carrier;
@@ -16,7 +16,7 @@ pub(crate) fn has_operator(node: Node<'_>) -> bool {
         Op::Norm { centered, .. } => {
             *centered && is_single && node.shape().last().and_then(Size::known).is_some_and(|len| len > 0)
         }
-        Op::QuantizedMatMul { bits, block } => {
+        Op::QuantizedMatMul { format: WeightFormat::Planar { bits, block }, experts: None, .. } => {
             let is_fixed = node.input(1).ty().elements().is_some_and(|elements| elements > 0);
             let has_whole_zeros = node.inputs().nth(3).is_none_or(|zeros| packed_zeros(zeros, *bits).is_some());
             let has_kernel = [4, 8].contains(bits) && block.is_power_of_two() && (16..=256).contains(block);
@@ -70,7 +70,7 @@ impl Writer<'_> {
         self.wrapped(product, node.dtype())
     }
 
-    pub(crate) fn quantized_matmul(&self, node: Node<'_>, bits: usize, block: usize) -> Result<Name> {
+    pub(crate) fn quantized_matmul(&self, node: Node<'_>, bits: usize, block: usize, may_round: bool) -> Result<Name> {
         self.shared.uses_microsoft.set(true);
         let sizes: Vec<i64> = node.input(1).shape().iter().filter_map(Size::known).collect();
         let source =
@@ -88,7 +88,10 @@ impl Writer<'_> {
         );
         let settings =
             [("N", sizes[0]), ("K", sizes[1] * block as i64), ("bits", bits as i64), ("block_size", block as i64)];
-        let attributes = settings.map(|(name, value)| Attribute::of_int(name, value)).into();
+        let mut attributes: Vec<Attribute> = settings.map(|(name, value)| Attribute::of_int(name, value)).into();
+        if may_round {
+            attributes.push(Attribute::of_int("accuracy_level", 4));
+        }
         Ok(self.op_with(
             "com.microsoft.MatMulNBits",
             &inputs.iter().map(String::as_str).collect::<Vec<_>>(),

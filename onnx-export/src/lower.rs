@@ -9,14 +9,7 @@ use crate::layers::has_operator;
 const MAX_DEPTH: usize = 16;
 
 pub(crate) fn lower(graph: &Graph) -> Result<Graph> {
-    // Stored blocks are unpacked now, so that a quantised matmul has constant codes.
-    let stored_blocks = |node: Node<'_>| match *node.op() {
-        Op::Unpack { format, part } if node.is_stored() => Some((format, part)),
-        _ => None,
-    };
-    let mut graph = replace_deferring(graph, stored_blocks, |new, node, &(format, part)| {
-        new.builder().constant(format.unpack(&new.var(node.input(0)).fix_value()?, part)?).reshape(node.shape())
-    })?;
+    let mut graph = graph.clone();
     let is_foreign =
         |node: Node<'_>| matches!(node.op(), Op::Custom(_)) || (node.op().is_composite() && !has_operator(node));
     for _ in 0..MAX_DEPTH {

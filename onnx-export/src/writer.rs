@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
 
-use ferrule_graph::{DType, Error, Graph, Node, Op, Result, Scalar, Size, Tensor, Value, View};
+use ferrule_graph::{DType, Error, Graph, Node, Op, Result, Scalar, Size, Tensor, Value, View, WeightFormat};
 
 use crate::proto::{self, Attribute};
 use crate::types::{self, carrier};
@@ -194,7 +194,9 @@ impl<'a> Writer<'a> {
             Op::Pool { op, windows } => self.pool(node, *op, windows),
             Op::Softmax => Ok(self.op("Softmax", &[&self.input(node, 0)?])),
             Op::Norm { epsilon, .. } => self.layer_norm(node, epsilon.to_f64()),
-            Op::QuantizedMatMul { bits, block } => self.quantized_matmul(node, *bits, *block),
+            &Op::QuantizedMatMul { format: WeightFormat::Planar { bits, block }, may_round, .. } => {
+                self.quantized_matmul(node, bits, block, may_round)
+            }
             Op::BindDim(symbol) => {
                 let size = self.unsqueeze(&self.input(node, 0)?, [0]);
                 self.frame.borrow_mut().sizes.insert(symbol.clone(), size.clone());

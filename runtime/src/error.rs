@@ -94,6 +94,14 @@ pub enum Error {
         /// The number of updates so far.
         updates: usize,
     },
+    /// A language model's sequence does not fit its context.
+    #[error("the context is full: {needed} tokens do not fit its {context}")]
+    ContextFull {
+        /// The tokens that the sequence needs.
+        needed: usize,
+        /// The most that it may have.
+        context: usize,
+    },
     /// An importer, such as that of ONNX, rejected a model or a change to it.
     #[error("{cause}")]
     Import {
@@ -149,7 +157,9 @@ impl Error {
                 graph::Error::Tensor(Stopped(_)) => ErrorKind::Cancelled,
                 _ => ErrorKind::Invalid,
             },
-            Self::Input(_) | Self::FixedSize { .. } | Self::NotFinite { .. } => ErrorKind::Invalid,
+            Self::Input(_) | Self::FixedSize { .. } | Self::NotFinite { .. } | Self::ContextFull { .. } => {
+                ErrorKind::Invalid
+            }
             Self::Unsupported(_) => ErrorKind::Unsupported,
             Self::OutOfMemory { .. } => ErrorKind::OutOfMemory,
             Self::DeviceLost { .. } => ErrorKind::DeviceLost,

@@ -84,9 +84,12 @@ fn watch<T>(interrupt: Option<&Interrupt>, work: impl FnOnce() -> T) -> T {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Precision {
-    /// The model's own types.
+    /// What the model asks for: its own types, except that a quantised matmul may round its input to 8 bits where the
+    /// format's own runtime does so (GGUF, and `MatMulNBits` with `accuracy_level=4`).
     #[default]
+    Auto,
+    /// The model's own types, with no such rounding.
     F32,
-    /// Matrix work may use half-precision operands. A backend is free to be more accurate.
+    /// Like `Auto`, and matrix work may use half-precision operands. A backend is free to be more accurate.
     F16,
 }

@@ -8,11 +8,11 @@ use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::{Arc, LazyLock, Weak};
 
 use ferrule_graph::tensor_core::sync::Mutex;
-use ferrule_graph::{Node, Op};
+use ferrule_graph::{Bindings, Node, Op};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::Budget;
-use crate::schedule::{Buffer, Storage};
+use crate::schedule::{Buffer, Operand, Schedule, Storage};
 
 /// No model can know it, and so none can be made to collide with another's weights.
 static SEED: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(0));
@@ -41,6 +41,15 @@ impl WeightId {
                 }
             }
             Storage::Input(_) | Storage::Output(_) | Storage::Scratch => {}
+        }
+        Some(Self(hasher.digest128()))
+    }
+
+    /// The identity of some operands together, such as the parts of quantised weights, if all are weights.
+    pub fn of_operands(schedule: &Schedule, operands: &[Operand]) -> Option<Self> {
+        let mut hasher = Xxh3::with_seed(*SEED);
+        for operand in operands {
+            (Self::of(&schedule.buffers[operand.buffer])?, operand.bind(&Bindings::default()).ok()?).hash(&mut hasher);
         }
         Some(Self(hasher.digest128()))
     }

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use crate::blocks::WeightFormat;
 use crate::{BlockFormat, DType, Index, Shape};
 
 /// A result whose error is this crate's [`Error`].
@@ -30,6 +31,10 @@ pub enum Error {
     InvalidView { view: Shape },
     #[error("{dtype} {shape} does not end in whole {format} blocks of {} bytes", format.bytes)]
     NotBlocks { format: BlockFormat, dtype: DType, shape: Shape },
+    #[error("a weight is not finite, or too large for {format}")]
+    OutOfRange { format: BlockFormat },
+    #[error("tensors of the shapes {shapes:?} are no weights in {format:?} that can be packed")]
+    NotWeights { format: WeightFormat, shapes: Vec<Shape> },
     #[error("there is no axis {axis} in the shape {shape}")]
     Axis { axis: i64, shape: Shape },
     #[error("the shape {shape} has no part {indices:?}")]

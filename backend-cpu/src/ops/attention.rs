@@ -21,14 +21,16 @@ use crate::view::{Place, View};
 /// The keys or the values, in the form that the plan takes.
 enum KvInput {
     InPlace(Place),
-    /// A cache in half precision is widened before it is packed.
+    /// A cache that is paged or in half precision is copied into dense `f32` before it is packed.
     Packed(Option<Box<Widening>>, PackedInput),
 }
 
 struct Widening {
-    format: HalfFormat,
-    /// The start of each row.
+    format: Option<HalfFormat>,
+    /// The start of each row. In a paged cache, that of slot 0.
     rows: View,
+    /// The elements from one slot to the next.
+    slot_stride: isize,
     len: usize,
     to: View,
 }
@@ -47,30 +49,40 @@ fn row_starts(view: &View) -> View {
     view.with_layout(Layout::new(layout.axes().take(layout.shape().rank() - 1), layout.offset()))
 }
 
+/// The keys or the values. Those of a paged cache get the shape that they would have if they were gathered.
+fn rows_of(binder: Binder<'_>, input: usize, slots: Option<&View>) -> Result<View> {
+    let view = binder.input(input)?;
+    let Some(slots) = slots else { return Ok(view) };
+    let mut axes: Vec<(usize, isize)> = view.layout.axes().collect();
+    axes[0] = (slots.layout.shape()[0], 0);
+    axes[2].0 = slots.layout.shape()[1];
+    Ok(view.with_layout(Layout::new(axes, view.layout.offset())))
+}
+
 impl KvInput {
-    fn bind(binder: Binder<'_>, input: usize, is_packed: bool, workspace: &mut Workspace) -> Result<Self> {
-        let view = binder.input(input)?;
-        if !is_packed {
-            return Ok(Self::InPlace(view.place));
-        }
-        let Some(format) = half_format(view.dtype) else {
+    fn bind(binder: Binder<'_>, input: usize, view: &View, is_paged: bool, workspace: &mut Workspace) -> Result<Self> {
+        let format = half_format(view.dtype);
+        if format.is_none() && !is_paged {
             return Ok(Self::Packed(None, PackedInput::bind(binder, input, workspace)?));
-        };
+        }
         // The plan expects a matrix that several groups share to be packed once.
-        let distinct = view.with_layout(without_broadcast(&view.layout));
+        let distinct = if is_paged { view.clone() } else { view.with_layout(without_broadcast(&view.layout)) };
         let shape = distinct.layout.shape();
         let to = View::in_workspace(workspace, DType::F32, shape);
         let wide = to.with_layout(to.layout.broadcast(view.layout.shape()));
-        let widening = Widening { format, rows: row_starts(&distinct), len: shape[shape.rank() - 1], to };
+        let mut axes: Vec<(usize, isize)> = row_starts(&distinct).layout.axes().collect();
+        let slot_stride = if is_paged { std::mem::take(&mut axes[2].1) } else { 0 };
+        let rows = distinct.with_layout(Layout::new(axes, distinct.layout.offset()));
+        let widening = Widening { format, rows, slot_stride, len: shape[shape.rank() - 1], to };
         Ok(Self::Packed(Some(Box::new(widening)), PackedInput::each_run(binder, input, wide, workspace)?))
     }
 
-    fn get(&self, frame: &Frame<'_>) -> Address {
+    fn get(&self, frame: &Frame<'_>, slots: Option<&[u32]>) -> Address {
         match self {
             Self::InPlace(place) => frame.base(*place),
             Self::Packed(widening, packed) => {
                 if let Some(widening) = widening {
-                    widening.apply(frame);
+                    widening.apply(frame, slots);
                 }
                 packed.get(frame)
             }
@@ -79,16 +91,23 @@ impl KvInput {
 }
 
 impl Widening {
-    fn apply(&self, frame: &Frame<'_>) {
+    fn apply(&self, frame: &Frame<'_>, slots: Option<&[u32]>) {
         let from = frame.base(self.rows.place);
         let to = frame.start(&self.to);
-        frame.context.split(self.rows.layout.shape().elements(), self.len, |rows, _| {
+        let shape = self.rows.layout.shape();
+        let bytes = self.rows.dtype.bytes();
+        frame.context.split(shape.elements(), self.len, |rows, _| {
             for row in rows {
-                let start = from.at::<u16>(self.rows.layout.position(row)).cast::<u8>();
+                let slot = slots.map_or(0, |slots| slots[row / (shape[1] * shape[2]) * shape[2] + row % shape[2]]);
+                let position = self.rows.layout.position(row).wrapping_add_signed(slot as isize * self.slot_stride);
                 // SAFETY: both rows are contiguous and lie in their buffers, and no other task has this one.
-                unsafe {
-                    let narrow = std::slice::from_raw_parts(start, self.len * size_of::<u16>());
-                    self.format.widen(narrow, std::slice::from_raw_parts_mut(to.at(row * self.len), self.len));
+                let (stored, wide) = unsafe {
+                    let stored = std::slice::from_raw_parts(from.plus(position * bytes).0, self.len * bytes);
+                    (stored, std::slice::from_raw_parts_mut(to.at::<f32>(row * self.len), self.len))
+                };
+                match self.format {
+                    Some(format) => format.widen(stored, wide),
+                    None => bytemuck::cast_slice_mut(wide).copy_from_slice(stored),
                 }
             }
         });
@@ -125,20 +144,31 @@ pub(super) fn bind(
     scores: &Program,
     safe_softmax: bool,
     has_key_bounds: bool,
+    has_slots: bool,
     workspace: &mut Workspace,
 ) -> Result<Box<dyn Launch>> {
     let queries = binder.input(0)?;
-    let key_view = binder.input(KEYS)?;
+    let slots = if has_slots { Some(binder.input(VALUES + 1)?) } else { None };
+    let key_view = rows_of(binder, KEYS, slots.as_ref())?;
+    let value_view = rows_of(binder, VALUES, slots.as_ref())?;
     let layout = AttentionLayout {
         queries: &queries.layout,
         keys: &key_view.layout,
-        values: &binder.input(VALUES)?.layout,
+        values: &value_view.layout,
         half: half_format(key_view.dtype),
         is_prepacked: [KEYS, VALUES].iter().any(|&input| binder.weights.of(binder.step, input).is_some()),
+        is_paged: has_slots,
     };
     let plan = FlashAttention::new(binder.engine, layout, safe_softmax, workspace)?;
-    let keys = KvInput::bind(binder, KEYS, plan.packs(), workspace)?;
-    let values = KvInput::bind(binder, VALUES, plan.packs(), workspace)?;
+    let mut kv_input = |input: usize, view: &View| {
+        if plan.packs() {
+            KvInput::bind(binder, input, view, has_slots, workspace)
+        } else {
+            Ok(KvInput::InPlace(view.place))
+        }
+    };
+    let keys = kv_input(KEYS, &key_view)?;
+    let values = kv_input(VALUES, &value_view)?;
 
     // The program's output is a view without memory, since the kernel says where each block of scores goes.
     let mut score_shape = queries.layout.shape().clone();
@@ -146,7 +176,7 @@ pub(super) fn bind(
     score_shape[last] = key_view.layout.shape()[last - 1];
     let positions = Layout::dense(&[score_shape[last]]).broadcast(&score_shape);
     let mut views = vec![View { place: Place::Position, dtype: DType::F32, layout: positions }];
-    for input in VALUES + 1..binder.kernel.inputs.len() {
+    for input in VALUES + 1 + usize::from(has_slots)..binder.kernel.inputs.len() {
         views.push(binder.input(input)?);
     }
     let mut bounds: Vec<View> = Vec::new();
@@ -163,11 +193,13 @@ pub(super) fn bind(
 
     Ok(launch(move |frame| {
         let queries = frame.base(queries.place);
-        let keys = keys.get(frame);
-        let values = values.get(frame);
+        let slots = slots.as_ref().map(|slots| frame.indices(slots));
+        let slots = slots.as_deref();
+        let rows = [keys.get(frame, slots), values.get(frame, slots)];
         let scores = BoundedScores { program: score_mod.on(frame), bounds: &bounds, frame };
-        // SAFETY: the frame holds the operands that the plan and both programs were bound for.
-        unsafe { plan.run(&frame.context, queries, keys, values, &scores, &epilogue.on(frame)) };
+        // SAFETY: the frame holds the operands that the plan and both programs were bound for. The pass that
+        // gave attention its slots has them checked.
+        unsafe { plan.run(&frame.context, queries, rows, slots, &scores, &epilogue.on(frame)) };
         Ok(())
     }))
 }

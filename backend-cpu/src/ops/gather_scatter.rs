@@ -105,15 +105,26 @@ pub(crate) fn bind_scatter(binder: Binder<'_>, axis: usize, combine: Option<Bina
     let updates = binder.input(1)?;
     // Replacing only moves bits.
     let dtype = if combine.is_none() && updates.dtype.is_half() { DType::U16 } else { updates.dtype };
-    let scatter = with_number!(dtype, T => scatter::<T> as fn(&IndexedTensor, &View, _, &Frame<'_>))?;
+    let scatter = with_number!(dtype, T => scatter::<T> as fn(&IndexedTensor, &View, _, _, &Frame<'_>))?;
+    let strides = match axis {
+        1 => [updates.layout.strides()[0], updates.layout.strides()[1]],
+        _ => [(table.count * table.inner) as isize, table.inner as isize],
+    };
     Ok(launch(move |frame| {
         table.check(frame)?;
-        scatter(&table, &updates, combine, frame);
+        scatter(&table, &updates, strides, combine, frame);
         Ok(())
     }))
 }
 
-fn scatter<T: Number>(table: &IndexedTensor, updates: &View, combine: Option<BinaryOp>, frame: &Frame<'_>) {
+/// `strides` are the updates' along the outer axes and along the indices.
+fn scatter<T: Number>(
+    table: &IndexedTensor,
+    updates: &View,
+    strides: [isize; 2],
+    combine: Option<BinaryOp>,
+    frame: &Frame<'_>,
+) {
     let data = frame.start(&table.data);
     let updates = frame.start(updates);
     let inner = table.inner;
@@ -121,18 +132,17 @@ fn scatter<T: Number>(table: &IndexedTensor, updates: &View, combine: Option<Bin
     frame.context.split(table.outer, table.count * inner, |outers, _| {
         for (outer, number) in outers.flat_map(|outer| (0..table.count).map(move |number| (outer, number))) {
             let to = table.position(frame, outer, number);
-            let from = (outer * table.count + number) * inner;
+            let from = updates.at::<T>(0).wrapping_offset(outer as isize * strides[0] + number as isize * strides[1]);
             if combine.is_none() && inner > 1 {
-                let row = updates.at::<T>(from).cast::<u8>();
-                // SAFETY: the index is checked, both tensors are dense, and each task has a part of its own.
-                unsafe { row.copy_to_nonoverlapping(data.at::<T>(to).cast(), inner * size_of::<T>()) };
+                // SAFETY: the index is checked, both rows are dense, and each task has a part of its own.
+                unsafe { from.cast::<u8>().copy_to_nonoverlapping(data.at::<T>(to).cast(), inner * size_of::<T>()) };
                 continue;
             }
             for i in 0..inner {
-                // SAFETY: the index is checked, both tensors are dense, and each task has a part of its own.
+                // SAFETY: the index is checked, both rows are dense, and each task has a part of its own.
                 unsafe {
                     let slot = data.at::<T>(to + i);
-                    let update = updates.at::<T>(from + i).read_unaligned();
+                    let update = from.add(i).read_unaligned();
                     slot.write(combine.map_or(update, |op| slot.read().fold(op, update)));
                 }
             }

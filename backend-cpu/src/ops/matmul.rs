@@ -2,7 +2,7 @@
 
 use ferrule_cpu_kernels::context::Workspace;
 use ferrule_cpu_kernels::gemm::{
-    BatchedGemm, GemmType, PackedWeights, QuantizedGemm, QuantizedShape, QuantizedWeights, without_broadcast,
+    BatchedGemm, GemmType, PackedWeights, QuantizedGemm, QuantizedShape, without_broadcast,
 };
 use ferrule_runtime::Result;
 
@@ -12,7 +12,8 @@ use crate::frame::{Launch, launch};
 use crate::map::Map;
 use crate::packed_input::PackedInput;
 use crate::prologue::ProgramPrologue;
-use crate::view::View;
+use crate::view::{Place, View};
+use crate::weights::Weights;
 
 /// A stack of matrices with contiguous rows, and the copy that makes it, if `view` is not one already.
 pub(super) fn with_contiguous_rows(view: View, workspace: &mut Workspace) -> (View, Option<Map>) {
@@ -49,26 +50,25 @@ pub(super) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<
 
 pub(super) fn bind_quantized(
     binder: Binder<'_>,
-    bits: usize,
-    block: usize,
+    experts: Option<usize>,
+    rounds: bool,
     workspace: &mut Workspace,
 ) -> Result<Box<dyn Launch>> {
     let left = binder.input(0)?;
-    let blocks = binder.input(1)?.layout.shape()[1];
+    let k = left.layout.shape().last().copied().unwrap_or(0);
     let (columns, rows) = binder.rows()?;
-    let gemm = QuantizedGemm::new(binder.engine, QuantizedShape { rows, columns, bits, block, blocks }, workspace)?;
-    let codes = PackedInput::bind(binder, 1, workspace)?;
-    let scales = PackedInput::bind(binder, 2, workspace)?;
-    let zeros = if binder.kernel.inputs.len() > 3 { Some(PackedInput::bind(binder, 3, workspace)?) } else { None };
+    let shape = QuantizedShape { rows, columns, k, matrices: experts.unwrap_or(1), rounds };
+    let gemm = QuantizedGemm::new(binder.engine, shape, workspace)?;
+    let choices = experts.map(|_| binder.input(binder.kernel.inputs.len() - 1)).transpose()?;
     let epilogue = ProgramEpilogue::bind(binder, gemm.block_limits(), workspace)?;
     Ok(launch(move |frame| {
-        let weights = QuantizedWeights {
-            codes: codes.get(frame),
-            scales: scales.get(frame),
-            zeros: zeros.as_ref().map(|zeros| zeros.get(frame)),
-        };
-        // SAFETY: the left operand is dense, and the frame holds the operands that the rest was bound for.
-        unsafe { gemm.run(&frame.context, frame.start(&left), &weights, &epilogue.on(frame)) };
+        let choices = choices.as_ref().map(|choices| frame.indices(choices));
+        // SAFETY: the left operand is dense, the frame holds the panels in place of their first part, and it holds the
+        // operands that the epilogue was bound for.
+        unsafe {
+            let weights = Weights::panels(frame.base(Place::Buffer(1)));
+            gemm.run(&frame.context, frame.start(&left), weights, choices.as_deref(), &epilogue.on(frame));
+        }
         Ok(())
     }))
 }

@@ -27,11 +27,13 @@ pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<
         None => Ok(Box::new(Map::bind(binder, workspace)?)),
         Some(Op::MatMul) if uses_gemm(binder.kernel) => matmul::bind(binder, workspace),
         Some(Op::MatMul) => naive_matmul::bind(binder, workspace),
-        Some(Op::QuantizedMatMul { bits, block }) => matmul::bind_quantized(binder, *bits, *block, workspace),
+        Some(Op::QuantizedMatMul { experts, may_round, .. }) => {
+            matmul::bind_quantized(binder, *experts, *may_round, workspace)
+        }
         Some(Op::Conv { windows, groups }) => conv::bind(binder, windows, *groups, workspace),
         Some(Op::Pool { op, windows, .. }) => conv::bind_pool(binder, *op, windows, workspace),
-        Some(Op::Attention { scores, safe_softmax, has_key_bounds }) => {
-            attention::bind(binder, scores, *safe_softmax, *has_key_bounds, workspace)
+        Some(Op::Attention { scores, safe_softmax, has_key_bounds, has_slots }) => {
+            attention::bind(binder, scores, *safe_softmax, *has_key_bounds, *has_slots, workspace)
         }
         Some(Op::Softmax) => normalize::bind_softmax(binder),
         Some(Op::Norm { centered, epsilon }) => normalize::bind_norm(binder, *centered, epsilon.to_f64(), workspace),

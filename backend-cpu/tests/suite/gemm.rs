@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ferrule_backend_cpu::Cpu;
-use ferrule_runtime::graph::{Builder, DType, Tensor};
+use ferrule_runtime::graph::{Builder, DType, QuantizedWeights, Tensor};
 use ferrule_runtime::{Backend, Call, Options};
 
 use crate::check;
@@ -39,15 +39,15 @@ fn weights_are_stored_in_16_bits_only_if_every_one_fits() -> ferrule_runtime::Re
 
 #[test]
 fn gemv_with_quantized_weights() {
-    for problem @ (rows, bits, block, columns) in [(1, 2, 16, 41), (2, 4, 8, 100), (3, 4, 64, 7), (1, 8, 4, 64)] {
+    for problem @ (rows, bits, block, columns) in [(1, 2, 16, 41), (2, 4, 32, 100), (3, 4, 64, 7), (1, 8, 96, 64)] {
         check(problem, |case| {
-            let codes = case.g.constant(case.tensor(DType::U8, &[columns, 5, block * bits / 8])?);
-            let x = case.input(DType::F32, &[rows, 5 * block])?;
-            let scales = case.weights(&[columns, 5])?;
-            let zeros = (case.weights(&[columns, 5])? + 2.0)?;
+            let codes = case.g.constant(case.tensor(DType::U8, &[columns, 6, block * bits / 8])?);
+            let x = case.input(DType::F32, &[rows, 6 * block])?;
+            let scales = case.weights(&[columns, 6])?;
+            let zeros = (case.weights(&[columns, 6])? + 2.0)?;
             Ok(vec![
-                x.matmul_quantized(codes, bits, scales, None)?,
-                x.matmul_quantized(codes, bits, scales, Some(zeros))?.gelu()?,
+                x.matmul_quantized(&QuantizedWeights::planar(codes, bits, scales, None)?)?,
+                x.matmul_quantized(&QuantizedWeights::planar(codes, bits, scales, Some(zeros))?)?.gelu()?,
             ])
         });
     }

@@ -24,6 +24,8 @@ pub(crate) struct Features {
     pub(crate) preserves_subnormals: [bool; 3],
     /// Sums and shuffles within subgroups, all of which are full.
     pub(crate) subgroups: bool,
+    /// Dot products of four 8-bit integers in one instruction.
+    pub(crate) integer_dot: bool,
     /// Tensor cores: cooperative matrices that multiply `f16` and accumulate in `f32`. See [`Adapter::fragment`].
     pub(crate) cooperative_matrix: bool,
     /// Whether a kernel may forbid optimisations that assume there is no NaN or infinity, in `f32` and in `f64`.
@@ -132,6 +134,7 @@ impl Adapter {
     fn query_features(&mut self, has: impl Fn(&CStr) -> bool) {
         let mut matrices = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default();
         let mut subgroups = vk::PhysicalDeviceSubgroupSizeControlFeatures::default();
+        let mut dots = vk::PhysicalDeviceShaderIntegerDotProductFeatures::default();
         let mut v11 = vk::PhysicalDeviceVulkan11Features::default();
         let mut v12 = vk::PhysicalDeviceVulkan12Features::default();
         let mut all = vk::PhysicalDeviceFeatures2::default().push_next(&mut v11).push_next(&mut v12);
@@ -140,6 +143,9 @@ impl Adapter {
         }
         if has(ash::ext::subgroup_size_control::NAME) {
             all = all.push_next(&mut subgroups);
+        }
+        if has(ash::khr::shader_integer_dot_product::NAME) {
+            all = all.push_next(&mut dots);
         }
         // SAFETY: the chain holds only structures of Vulkan 1.2 and of the device's extensions.
         unsafe { self.instance.raw.get_physical_device_features2(self.raw, &mut all) };
@@ -151,6 +157,7 @@ impl Adapter {
             float64: v10.shader_float64 != 0,
             float16: v12.shader_float16 & v10.shader_int16 & v11.storage_buffer16_bit_access != 0,
             subgroups: subgroups.compute_full_subgroups != 0,
+            integer_dot: dots.shader_integer_dot_product != 0,
             cooperative_matrix: matrices.cooperative_matrix & v12.vulkan_memory_model != 0,
             ..Features::default()
         };

@@ -130,6 +130,7 @@ impl Handles {
             [vk::DeviceQueueCreateInfo::default().queue_family_index(adapter.queue_family).queue_priorities(&[1.0])];
         let mut subgroups = vk::PhysicalDeviceSubgroupSizeControlFeatures::default().compute_full_subgroups(true);
         let mut matrices = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
+        let mut dots = vk::PhysicalDeviceShaderIntegerDotProductFeatures::default().shader_integer_dot_product(true);
         let mut extensions = Vec::new();
         let mut info = vk::DeviceCreateInfo::default()
             .queue_create_infos(&queues)
@@ -139,6 +140,10 @@ impl Handles {
         if has.subgroups {
             extensions.push(ash::ext::subgroup_size_control::NAME.as_ptr());
             info = info.push_next(&mut subgroups);
+        }
+        if has.integer_dot {
+            extensions.push(ash::khr::shader_integer_dot_product::NAME.as_ptr());
+            info = info.push_next(&mut dots);
         }
         if cooperative_matrix {
             extensions.push(ash::khr::cooperative_matrix::NAME.as_ptr());

@@ -8,7 +8,7 @@
 use cubecl::prelude::*;
 
 use super::Float4;
-use super::flash_attention::{Finalize, HeadRows, KeyBounds, finalize_row, softmax_weight};
+use super::flash_attention::{Finalize, HeadRows, KeyBounds, KeySlots, finalize_row, key_row, softmax_weight};
 use super::gemm_args::has_item;
 use crate::access::{Divisor, Fused, snapshot};
 use crate::driver::Limits;
@@ -77,6 +77,7 @@ argument! {
         queries: HeadRows,
         keys: HeadRows,
         values: HeadRows,
+        slots: ComptimeOption<KeySlots>,
         scores: Fused,
         bounds: ComptimeOption<KeyBounds>,
         /// The numbers of queries and of keys in a group. There is at least one key.
@@ -113,8 +114,7 @@ struct DecodeCoords {
     /// The numbers of its first query and of the group's last, among those of all groups.
     query: usize,
     last_query: usize,
-    /// The number of the group's first key, among those of all groups.
-    first_key: usize,
+    group: usize,
     split: usize,
     /// Its keys, within the group.
     start: usize,
@@ -138,14 +138,7 @@ fn coordinates(this: &DecodeAttention, #[comptime] tile: DecodeTile) -> DecodeCo
     let step = comptime![tile.step()];
     let (steps, _) = this.splits.divide((end - first).div_ceil(step) + this.splits.value - 1);
     let start = first + split * steps * step;
-    DecodeCoords {
-        query,
-        last_query,
-        first_key: group * this.kv_len,
-        split,
-        start,
-        end: min(start + steps * step, end),
-    }
+    DecodeCoords { query, last_query, group, split, start, end: min(start + steps * step, end) }
 }
 
 #[cube]
@@ -174,13 +167,14 @@ fn decode_attention(this: &DecodeAttention, #[comptime] tile: DecodeTile) {
             #[unroll]
             for i in 0..comptime![tile.keys_per_thread()] {
                 let (key, vector) = key_vector(i, tile);
-                let at = this.keys.start(coords.first_key + min(start + key, coords.end - 1));
+                let at =
+                    this.keys.start(key_row(&this.slots, coords.group, min(start + key, coords.end - 1), this.kv_len));
                 keys[i] = this.keys.memory.read::<Float4>(at + 4 * vector);
             }
             #[unroll]
             for i in 0..VALUES_PER_THREAD {
-                let at =
-                    this.values.start(coords.first_key + min(start + slice + comptime![i * slices], coords.end - 1));
+                let key = min(start + slice + comptime![i * slices], coords.end - 1);
+                let at = this.values.start(key_row(&this.slots, coords.group, key, this.kv_len));
                 values[i] = this.values.memory.read::<Float4>(at + 4 * (tid % tile.v_vectors));
             }
             #[unroll]

@@ -45,6 +45,30 @@ impl HeadRows {
 }
 
 argument! {
+    /// The table of a paged cache, whose keys and values have a row for each slot of each head.
+    struct KeySlots {
+        /// Dense, with each sequence's `kv_len` slots.
+        table: Fused,
+        heads: Divisor,
+        /// The slots of a head.
+        pool: usize,
+    }
+}
+
+/// The row that holds a key of a group. In a paged cache, a key past the end stands for the last.
+#[cube]
+pub(super) fn key_row(slots: &ComptimeOption<KeySlots>, group: usize, key: usize, kv_len: usize) -> usize {
+    #[comptime]
+    match slots {
+        ComptimeOption::Some(slots) => {
+            let (sequence, head) = slots.heads.divide(group);
+            head * slots.pool + slots.table.read::<i32>(sequence * kv_len + min(key, kv_len - 1)) as usize
+        }
+        ComptimeOption::None => group * kv_len + key,
+    }
+}
+
+argument! {
     /// For each query, its first key that is not masked and the end of those. Each is a row of one `i32`.
     struct KeyBounds {
         first: HeadRows,
@@ -71,6 +95,7 @@ argument! {
         queries: Fused,
         keys: Fused,
         values: Fused,
+        slots: ComptimeOption<KeySlots>,
         scores: Fused,
         bounds: ComptimeOption<KeyBounds>,
         /// The numbers of queries and of keys in a group.
@@ -182,34 +207,45 @@ fn main_loop(
     let values = comptime![(step, tile.v_vectors)];
     let mut fetched =
         Array::<Float4>::new(comptime![(height.max(step) * tile.qk_vectors.max(tile.v_vectors)).div_ceil(THREADS)]);
-    fetch(&this.queries, coords.group * this.rows, coords.row, this.rows, &mut fetched, queries);
+    fetch(
+        &this.queries,
+        &ComptimeOption::new_None(),
+        coords.group,
+        this.rows,
+        coords.row,
+        this.rows,
+        &mut fetched,
+        queries,
+    );
     store_shared(shared, &fetched, queries, 1usize, comptime![(0, tile.pitch())]);
 
-    let first = coords.group * this.kv_len;
     let mut start = coords.start;
-    fetch(&this.keys, first, start, coords.end, &mut fetched, keys);
+    fetch(&this.keys, &this.slots, coords.group, this.kv_len, start, coords.end, &mut fetched, keys);
     while start < coords.end {
         store_shared(shared, &fetched, keys, 4usize, comptime![(tile.keys_at(), tile.pitch())]);
         sync_cube();
-        fetch(&this.values, first, start, coords.end, &mut fetched, values);
+        fetch(&this.values, &this.slots, coords.group, this.kv_len, start, coords.end, &mut fetched, values);
         let scores = score(this, coords, start, &*shared, exchange, tile);
         sync_cube();
         update_softmax(coords, &scores, shared, &*exchange, state, tile);
         store_shared(shared, &fetched, values, 4usize, comptime![(tile.keys_at(), tile.pitch())]);
         sync_cube();
         start += step;
-        fetch(&this.keys, first, start, coords.end, &mut fetched, keys);
+        fetch(&this.keys, &this.slots, coords.group, this.kv_len, start, coords.end, &mut fetched, keys);
         accumulate_values(coords, &*shared, state, tile, this.unroll);
         sync_cube();
     }
 }
 
-/// Loads this thread's part of a `block` of rows × vectors that starts at row `first + start`. Rows from `end` on are
-/// zero.
+/// Loads this thread's part of a `block` of rows × vectors that starts at row `start` of a group's `len`. Rows from `end`
+/// on are zero.
 #[cube]
+#[allow(clippy::too_many_arguments, reason = "queries, keys and values differ in each")]
 fn fetch(
     source: &Fused,
-    first: usize,
+    slots: &ComptimeOption<KeySlots>,
+    group: usize,
+    len: usize,
     start: usize,
     end: usize,
     fetched: &mut Array<Float4>,
@@ -221,7 +257,8 @@ fn fetch(
         let item = UNIT_POS as usize + comptime![i * THREADS];
         fetched[i] = Float4::new(0.0);
         if start + item / vectors < end {
-            fetched[i] = source.read::<Float4>(4 * ((first + start) * vectors + item));
+            fetched[i] = source
+                .read::<Float4>(4 * (key_row(slots, group, start + item / vectors, len) * vectors + item % vectors));
         }
     }
 }

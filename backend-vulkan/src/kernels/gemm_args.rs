@@ -17,8 +17,8 @@ pub(super) type Vec4 = Vector<Item, Const<4>>;
 
 /// Whether there is a tiled GEMM from `operands` to `sums`. [Int8 operands](crate::int8_ranges) may be stored as `F16`.
 pub(crate) fn is_tiled(operands: DType, sums: DType) -> bool {
-    use DType::{F16, F32, I16, I32};
-    matches!((operands, sums), (F32 | F16, F32 | F16) | (F16 | I16 | I32, I32))
+    use DType::{BF16, F16, F32, I16, I32};
+    matches!((operands, sums), (F32 | F16, F32 | F16) | (BF16, F32) | (F16 | I16 | I32, I32))
 }
 
 argument! {

@@ -98,7 +98,7 @@ fn gemv(this: &GemmArgs, norm: &ComptimeOption<FusedNorm>, #[comptime] tile: Gem
                 row.set(statistics(
                     norm,
                     block.left,
-                    comptime![ReductionGroup { size: tile.threads(), interleaved: false }],
+                    comptime![ReductionGroup { size: tile.threads(), interleaved: false, subgroup: None }],
                 ));
             } else {
                 sync_cube();
@@ -150,7 +150,7 @@ fn stage_row(
 
 /// The sliced-K reduction. Only the threads of the first slice get the totals.
 #[cube]
-fn add_slices(partials: &mut Shared<[Vec4]>, thread_sums: Vec4, #[comptime] tile: GemvTile) -> Vec4 {
+pub(super) fn add_slices(partials: &mut Shared<[Vec4]>, thread_sums: Vec4, #[comptime] tile: GemvTile) -> Vec4 {
     let mut sums = thread_sums;
     let tid = UNIT_POS as usize;
     partials[tid] = sums;

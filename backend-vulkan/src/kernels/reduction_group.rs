@@ -1,6 +1,6 @@
 //! Reduction groups: the threads of a workgroup that share one row.
 //!
-//! They reduce through a tree in shared memory, so nothing depends on the size of a subgroup.
+//! They reduce through a tree in shared memory, so nothing depends on the size of a subgroup, or else by subgroups first.
 
 use cubecl::prelude::*;
 use ferrule_runtime::graph::{BinaryOp, DType};
@@ -17,6 +17,8 @@ pub(crate) struct ReductionGroup {
     pub(crate) size: usize,
     /// Whether neighbouring threads belong to different groups, as suits rows that lie side by side in memory.
     pub(crate) interleaved: bool,
+    /// For a whole workgroup of a kernel with full subgroups, their size.
+    pub(crate) subgroup: Option<usize>,
 }
 
 impl ReductionGroup {
@@ -29,7 +31,7 @@ impl ReductionGroup {
             17..=64 => 32,
             _ => THREADS,
         };
-        Self { size, interleaved: false }
+        Self { size, interleaved: false, subgroup: None }
     }
 
     /// The groups in one workgroup.
@@ -64,6 +66,41 @@ pub(super) fn group_reduce<T: Numeric>(
     #[comptime] group: ReductionGroup,
     #[comptime] op: (BinaryOp, DType),
 ) -> T {
+    if comptime![group.subgroup.is_some()] {
+        reduce_by_subgroups::<T>(value, comptime![group.size], comptime![group.subgroup.unwrap()], op)
+    } else {
+        reduce_by_tree::<T>(value, group, op)
+    }
+}
+
+#[cube]
+fn reduce_by_subgroups<T: Numeric>(
+    value: T,
+    #[comptime] threads: usize,
+    #[comptime] subgroup: usize,
+    #[comptime] op: (BinaryOp, DType),
+) -> T {
+    let (op, dtype) = comptime![op];
+    let mut total = value;
+    #[unroll]
+    for bit in 0..comptime![subgroup.ilog2()] {
+        total = fold::<T>(total, plane_shuffle_xor(total, comptime![1u32 << bit]), op, dtype);
+    }
+    let mut shared = Shared::<[T]>::new_slice(comptime![threads / subgroup]);
+    if UNIT_POS_PLANE == 0 {
+        shared[PLANE_POS as usize] = total;
+    }
+    sync_cube();
+    total = shared[0];
+    #[unroll]
+    for i in 1..comptime![threads / subgroup] {
+        total = fold::<T>(total, shared[i], op, dtype);
+    }
+    total
+}
+
+#[cube]
+fn reduce_by_tree<T: Numeric>(value: T, #[comptime] group: ReductionGroup, #[comptime] op: (BinaryOp, DType)) -> T {
     let (op, dtype) = comptime![op];
     let mut total = value;
     // A tree of radix eight takes three barriers for 128 threads, where pairs would take seven.

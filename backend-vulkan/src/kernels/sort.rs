@@ -4,6 +4,8 @@
 //! A thread does one comparison, in device memory, so a row may have any length. All comparisons point the same way, so
 //! a row sorts as if it were padded with elements that come last. Ties are broken by index, which makes the sort
 //! stable.
+//!
+//! A short row, such as a router's scores, is sorted by counting instead, in one dispatch.
 
 use cubecl::prelude::*;
 
@@ -11,6 +13,9 @@ use super::Item;
 use crate::access::{Divisor, Fused, Memory, register_type};
 use crate::scalar::{Order, precedes};
 use crate::shader::{Kernel, argument, thread};
+
+/// The keys that a thread of a [`RankSort`] loads before it waits for any.
+const LOADS_IN_FLIGHT: usize = 16;
 
 argument! {
     /// Compares each position whose bit `span` is clear with the position that differs from it in the bits of `mask`.
@@ -54,5 +59,47 @@ fn sort_pass<T: Float>(this: &SortPass, #[comptime] order: Order) {
             this.indices.write::<u32>(start + low, second);
             this.indices.write::<u32>(start + high, first);
         }
+    }
+}
+
+argument! {
+    /// A thread counts the elements of its row that come before its own, which gives that one's place.
+    struct RankSort {
+        keys: Fused,
+        len: Divisor,
+        elements: usize,
+        indices: Fused,
+    }
+    comptime {
+        order: Order,
+    }
+}
+
+impl Kernel for RankSort {
+    const NAME: &'static str = "rank_sort";
+
+    fn expand(scope: &Scope, this: &RankSortExpand) {
+        scope.register_type::<Item>(register_type(this.order.dtype));
+        rank_sort::expand::<Item>(scope, this, this.order);
+    }
+}
+
+#[cube]
+fn rank_sort<T: Float>(this: &RankSort, #[comptime] order: Order) {
+    if thread() < this.elements {
+        let (row, own) = this.len.divide(thread());
+        let start = row * this.len.value;
+        let key = this.keys.read::<T>(thread());
+        let mut rank = 0usize;
+        for first in range_stepped(0usize, this.len.value, LOADS_IN_FLIGHT) {
+            #[unroll]
+            for i in 0..LOADS_IN_FLIGHT {
+                let other = this.keys.read::<T>(start + min(first + i, this.len.value - 1));
+                let is_before =
+                    precedes::<T>(other, key, order) || (!precedes::<T>(key, other, order) && (first + i < own));
+                rank += select(is_before && (first + i < this.len.value), 1usize, 0usize);
+            }
+        }
+        this.indices.write::<u32>(start + rank, own as u32);
     }
 }

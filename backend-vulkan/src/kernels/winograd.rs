@@ -30,7 +30,7 @@ const MAX_RATIO: f32 = 32.0;
 const MAX_MAGNITUDE: f32 = 1e30;
 
 /// The threads that share the channels of a pixel, so that their loads coalesce.
-pub(crate) const PIXEL_GROUP: ReductionGroup = ReductionGroup { size: 4, interleaved: false };
+pub(crate) const PIXEL_GROUP: ReductionGroup = ReductionGroup { size: 4, interleaved: false, subgroup: None };
 
 /// A matrix `M` that turns a square `X` into `M·X·Mᵀ`. The matrices interpolate at 0, ±1, 2, −½ and ∞, which loses
 /// about a third as much to rounding as ±2 would.

@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::kernels::coopmat::flash_attention::CoopmatFlashAttention;
 use crate::kernels::coopmat::flash_tile::CoopmatFlashTile;
 use crate::kernels::decode_attention::{DecodeAttention, DecodeTile};
-use crate::kernels::flash_attention::{Finalize, FlashAttention, HeadRows, KeyBounds};
+use crate::kernels::flash_attention::{Finalize, FlashAttention, HeadRows, KeyBounds, KeySlots};
 use crate::kernels::flash_decoding::SplitKvReduce;
 use crate::kernels::flash_tile::FlashTile;
 use crate::shader::Launch;
@@ -33,6 +33,8 @@ const MIN_BOUNDED_KEYS: usize = 256;
 pub(crate) struct AttentionOp {
     /// The queries, keys and values.
     pub(crate) inputs: [View; 3],
+    /// For a paged cache, each sequence's slots.
+    pub(crate) slots: Option<View>,
     pub(crate) scores: Fusion,
     /// The first and the end of each query's keys, broadcast as the scores' operands are.
     pub(crate) key_bounds: Option<[View; 2]>,
@@ -85,7 +87,12 @@ impl Lowering<'_> {
         let &[ref groups @ .., kv_len, v_dim] = op.inputs[2].shape() else {
             unreachable!("attention has three axes or more")
         };
-        let groups: usize = groups.iter().product();
+        let mut groups: usize = groups.iter().product();
+        let mut kv_len = kv_len;
+        if let Some(slots) = &op.slots {
+            groups *= slots.shape()[0];
+            kv_len = slots.shape()[1];
+        }
         let problem = AttentionProblem { groups, rows: output.elements() / v_dim / groups, kv_len, qk_dim, v_dim };
         let finalize = if op.safe_softmax || kv_len == 0 { Finalize::SafeSoftmax } else { Finalize::Softmax };
         let coopmat_tiles = self.coopmat_attention_tiles(op, problem);
@@ -93,6 +100,16 @@ impl Lowering<'_> {
             return self.coopmat_attention(op, problem, coopmat_tiles, finalize, output);
         }
         if let Some((tile, splits)) = self.decode_tile(op, problem) {
+            let others = || {
+                [1, 2, 4]
+                    .into_iter()
+                    .flat_map(|rows| {
+                        [1, 4, 8, 16, 32, 64].map(|splits| (tile.for_group(rows.min(problem.rows)), splits))
+                    })
+                    .collect()
+            };
+            let name = |&(tile, splits): &(DecodeTile, usize)| format!("{} rows, {splits} splits", tile.rows);
+            let (tile, splits) = self.chooser.pick((tile, splits), others, name);
             return self.decode_attention(op, problem, (tile, splits), finalize, output);
         }
         self.flash_attention(op, problem, finalize, output)
@@ -120,11 +137,12 @@ impl Lowering<'_> {
         if problem.queries() <= 2 * self.limits.cores && steps <= MAX_DECODE_STEPS {
             return Some((tile, 1));
         }
-        if problem.rows > MAX_DECODE_ROWS || (steps == 1 && !op.kv_len_varies) {
+        if problem.rows > MAX_DECODE_ROWS || (steps == 1 && !op.kv_len_varies && op.slots.is_none()) {
             return None;
         }
-        let tile = tile.for_group(problem.rows);
-        let wanted = (4 * self.limits.cores).div_ceil(problem.groups * problem.rows.div_ceil(tile.rows));
+        // Queries share their loads only if the device is full without that.
+        let tile = if problem.queries() > 2 * self.limits.cores { tile.for_group(problem.rows) } else { tile };
+        let wanted = (2 * self.limits.cores / (problem.groups * problem.rows.div_ceil(tile.rows))).max(1);
         // A power of two changes seldom as the cache grows.
         let useful = if steps <= MAX_DECODE_STEPS { 1 } else { steps.next_power_of_two() };
         Some((tile, wanted.min(useful).min(MAX_KV_SPLITS)))
@@ -146,6 +164,7 @@ impl Lowering<'_> {
                 keys: head_rows(&op.inputs[1], 4),
                 values: head_rows(&op.inputs[2], 4),
                 scores: op.scores.build(1),
+                slots: key_slots(op),
                 bounds: key_bounds(op, problem),
                 rows: problem.rows,
                 kv_len: problem.kv_len,
@@ -220,6 +239,7 @@ impl Lowering<'_> {
             keys: load(&inputs[1]),
             values: load(&inputs[2]),
             scores: scores.clone(),
+            slots: key_slots(op),
             bounds: key_bounds(op, problem),
             rows: problem.rows,
             kv_len: problem.kv_len,
@@ -259,6 +279,7 @@ impl Lowering<'_> {
             keys: rows(1)?,
             values: rows(2)?,
             scores: scores.build(common_width(problem.kv_len, &[scores])),
+            slots: key_slots(op),
             bounds: key_bounds(op, problem),
             rows: problem.rows,
             kv_len: problem.kv_len,
@@ -280,6 +301,12 @@ fn key_bounds(op: &AttentionOp, problem: AttentionProblem) -> ComptimeOption<Key
         }
         _ => ComptimeOption::None,
     }
+}
+
+fn key_slots(op: &AttentionOp) -> ComptimeOption<KeySlots> {
+    let Some(table) = &op.slots else { return ComptimeOption::None };
+    let pool = op.inputs[1].shape();
+    ComptimeOption::Some(KeySlots { table: Fusion::load(table).build(1), heads: Divisor::new(pool[1]), pool: pool[2] })
 }
 
 fn head_rows(view: &View, width: usize) -> HeadRows {

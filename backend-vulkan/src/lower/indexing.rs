@@ -6,12 +6,16 @@ use super::{Lowering, common_width};
 use crate::access::{Divisor, Fusion, Memory, View};
 use crate::error::Result;
 use crate::kernels::gather_scatter::{Gather, Indices, ResolveIndices, Scatter, ScatterFew};
-use crate::kernels::sort::SortPass;
+use crate::kernels::sort::{RankSort, SortPass};
 use crate::scalar::Order;
 use crate::shader::Launch;
 
 /// Up to so many indices, comparing each with the later ones is faster than sorting them.
 const MAX_UNSORTED_INDICES: usize = 128;
+
+/// The longest row that is sorted by counting, and the most comparisons that this may take in all rows.
+const MAX_COUNTED_LEN: usize = 1024;
+const MAX_COMPARISONS: usize = 1 << 28;
 
 /// Indices into an axis of some data that is not empty.
 pub(crate) struct Lookup {
@@ -49,11 +53,24 @@ impl Lowering<'_> {
         let last = keys.shape().len() - 1;
         let len = keys.shape()[last];
         let indices = self.temporary(DType::U32, keys.shape())?;
+        let order = Order { dtype: keys.dtype, descending, nan_first: descending };
+        let elements = keys.elements();
+        if len <= MAX_COUNTED_LEN && elements * len <= MAX_COMPARISONS {
+            let stored = Fusion::store(&indices).build(1);
+            let kernel = RankSort {
+                keys: Fusion::load(keys).build(1),
+                len: Divisor::new(len),
+                elements,
+                indices: stored,
+                order,
+            };
+            self.launches.push(Launch::over(kernel, elements));
+            return Ok(indices);
+        }
         self.map(Fusion::iota(keys.shape(), last, DType::U32).stored_in(&indices));
 
         let rows = keys.elements() / len;
         let pairs = len.next_power_of_two() / 2;
-        let order = Order { dtype: keys.dtype, descending, nan_first: descending };
         for merge in 0..len.next_power_of_two().ilog2() {
             for bit in (0..=merge).rev() {
                 // The first pass of a merge compares mirror images, so that both runs may be sorted in the same

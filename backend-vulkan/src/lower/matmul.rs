@@ -14,6 +14,7 @@ use crate::kernels::gemm::Gemm;
 use crate::kernels::gemm_args::{GemmArgs, GemmOperand, Im2col, is_tiled};
 use crate::kernels::gemv::{GEMV_TILES, Gemv};
 use crate::kernels::naive_gemm::NaiveGemm;
+use crate::kernels::panels::Panels;
 use crate::kernels::split_k::SplitKReduce;
 use crate::shader::Launch;
 
@@ -40,6 +41,8 @@ pub(super) struct BatchedGemm {
     pub(super) left: GemmOperand,
     pub(super) im2col: Option<Im2col>,
     pub(super) right: GemmOperand,
+    /// Quantised weights, which take the place of the right operand.
+    pub(super) panels: Option<Panels>,
     /// Whether the output is `[rows, batches, columns]`, as the groups of a convolution are, and not batches first.
     pub(super) interleaved: bool,
     /// For a convolution, the tiles of the direct convolution that could also run it.
@@ -83,9 +86,17 @@ impl BatchedGemm {
             left: matrix(left, &batches[0], row_stride, left.layout.strides()[rank - 1]),
             im2col: None,
             right: matrix(right, &batches[1], right.layout.strides()[rank - 1], right.layout.strides()[rank - 2]),
+            panels: None,
             interleaved: false,
             pixel_tiles: Vec::new(),
         }
+    }
+
+    /// A matrix times so many columns of quantised weights, on tensor cores.
+    pub(super) fn quantized(left: &View, panels: Panels, columns: usize) -> Self {
+        let mut gemm = Self::new(left, left, columns, DType::F32);
+        gemm.problem.widths[1] = CHUNK;
+        Self { panels: Some(panels), ..gemm }
     }
 
     /// The launch for one `pass` of a serial split-K. Any other configuration has only pass 0.
@@ -136,7 +147,10 @@ impl BatchedGemm {
         let is_even_k = k > 0 && k.is_multiple_of(tile_config.sizes()[2]);
         match tile_config {
             TileConfig::Simt(tile) => Launch::new(Gemm { args, sums, tile, is_even_k, unroll }, workgroups),
-            TileConfig::Coopmat(tile) => Launch::new(CoopmatGemm { args, sums, tile, is_even_k }, workgroups),
+            TileConfig::Coopmat(tile) => {
+                let panels = self.panels.clone().map_or(ComptimeOption::None, ComptimeOption::Some);
+                Launch::new(CoopmatGemm { args, panels, sums, tile, is_even_k }, workgroups)
+            }
             TileConfig::DirectConv(conv, image) => {
                 let [down, across] = conv.pixel_tiles(image).map(Divisor::new);
                 Launch::new(CoopmatConv { args, down, across, conv }, workgroups)
@@ -152,10 +166,8 @@ impl Lowering<'_> {
         let use_coopmat = self.coopmat_for(&[left, right]).is_some();
         let mut gemm = BatchedGemm::new(left, right, columns, output.produced());
         if use_coopmat && gemm.problem.rows > 1 {
-            let mut operand =
-                |view: &View, uses| if uses < MIN_REUSE_TO_REPACK { Ok(view.clone()) } else { self.in_chunks(view) };
-            let left = operand(left, columns)?;
-            let right = operand(right, gemm.problem.rows)?;
+            let left = self.in_chunks_if_reused(left, columns)?;
+            let right = self.in_chunks_if_reused(right, gemm.problem.rows)?;
             gemm = BatchedGemm::new(&left, &right, columns, output.produced());
         }
         if is_tiled(left.dtype, gemm.sums) {
@@ -178,10 +190,17 @@ impl Lowering<'_> {
         Ok(())
     }
 
+    /// An operand for tensor cores that read it so many times.
+    pub(super) fn in_chunks_if_reused(&mut self, view: &View, uses: usize) -> Result<View> {
+        if uses < MIN_REUSE_TO_REPACK { Ok(view.clone()) } else { self.in_chunks(view) }
+    }
+
     /// The tile configurations that can run `gemm`.
     fn tile_configs(&self, gemm: &BatchedGemm, use_coopmat: bool) -> Vec<TileConfig> {
         let BatchedGemm { sums, problem, im2col, .. } = gemm;
-        if problem.rows == 1 && problem.widths[1] > 1 && *sums == DType::F32 && im2col.is_none() {
+        if gemm.panels.is_some() {
+            self.context.panel_tiles.iter().copied().map(TileConfig::Coopmat).collect()
+        } else if problem.rows == 1 && problem.widths[1] > 1 && *sums == DType::F32 && im2col.is_none() {
             let tiles = GEMV_TILES.iter().filter(|tile| tile.threads() <= self.limits.workgroup_threads);
             tiles.copied().map(TileConfig::Gemv).collect()
         } else if use_coopmat {

@@ -23,6 +23,7 @@ pub(crate) use attention::AttentionOp;
 pub(crate) use convolution::{WindowGeometry, weight_order};
 pub(crate) use indexing::Lookup;
 pub(crate) use prologue::{Norm, Prologue};
+pub(crate) use quantized::QuantizedOp;
 pub(crate) use slots::Slot;
 
 use crate::access::{CHUNK, Fusion, View, check_size};

@@ -76,7 +76,7 @@ impl Lowering<'_> {
         let dense_across =
             |view: &View| kept.iter().any(|&axis| view.shape()[axis] >= 16 && view.layout.strides()[axis] == 1);
         let group = if input.views().next().is_some_and(dense_across) {
-            ReductionGroup { size: if len < 8 { 1 } else { 4 }, interleaved: true }
+            ReductionGroup { size: if len < 8 { 1 } else { 4 }, interleaved: true, subgroup: None }
         } else {
             ReductionGroup::along(rows, len / 4)
         };

@@ -13,7 +13,8 @@ use crate::custom::CubeKernel;
 use crate::executable::CompiledGraph;
 use crate::half_precision::rounded;
 use crate::kernels::norm::RowOp;
-use crate::lower::{AttentionOp, Lookup, Lowering, Norm, Prologue, Slot, WindowGeometry, maps};
+use crate::lower::{AttentionOp, Lookup, Lowering, Norm, Prologue, QuantizedOp, Slot, WindowGeometry, maps};
+use crate::weights::Packed;
 
 const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
 
@@ -47,8 +48,11 @@ impl<'a> Binder<'a> {
             Self { compiled, sizes: own_sizes, buffers, bytes, lookup: None, lowering, emulates_subnormals };
         let packed = compiled.weights.packed(positions.start);
         let kernels = &compiled.schedule.kernels[positions];
-        binder
-            .step(kernels, packed.map(|view| View { region: Slot::PackedWeights.region(view.region.len), ..view }))?;
+        let in_its_slot = |packed: Packed| {
+            let len = packed.region().len;
+            packed.moved(Slot::PackedWeights.region(len))
+        };
+        binder.step(kernels, packed.map(in_its_slot))?;
 
         let Lowering { mut launches, temporaries, valid_limits, limits, .. } = binder.lowering;
         for launch in &mut launches {
@@ -73,14 +77,19 @@ impl<'a> Binder<'a> {
     }
 
     /// `packed` replaces the second input of the step's kernel.
-    fn step(&mut self, kernels: &[Kernel], packed: Option<View>) -> Result<(), Failure> {
+    fn step(&mut self, kernels: &[Kernel], packed: Option<Packed>) -> Result<(), Failure> {
         let Some(op) = &kernels[0].op else {
             let programs = kernels.iter().map(|kernel| self.map(kernel)).collect::<Result<Vec<_>, _>>()?;
             self.lowering.launches = maps(programs.into_iter().flatten());
             return Ok(());
         };
         let may_round = !rounded(&kernels[0], self.compiled.precision).is_empty();
-        self.lowering.rounds = packed.as_ref().map_or(may_round, |weights| weights.dtype == DType::F16);
+        self.lowering.rounds = match &packed {
+            Some(Packed::Matrix(weights)) => {
+                weights.dtype == DType::F16 && (may_round || kernels[0].inputs[0].dtype != DType::F32)
+            }
+            _ => may_round,
+        };
         self.lowering.forbids_winograd = kernels[0].needs_plain_sums;
         if let Some(prologue) = &kernels[0].prologue {
             self.lowering.prologue = self.prologue(prologue)?;
@@ -116,7 +125,7 @@ impl<'a> Binder<'a> {
         Ok(fusion.with_tables(tables).emulating_subnormals(self.emulates_subnormals))
     }
 
-    fn kernel(&mut self, op: &Op, kernel: &Kernel, packed: Option<View>) -> Result<(), Failure> {
+    fn kernel(&mut self, op: &Op, kernel: &Kernel, packed: Option<Packed>) -> Result<(), Failure> {
         let outputs = self.views(&kernel.outputs)?;
         if let Op::Scatter { axis, combine } = *op {
             let indices = self.view(&kernel.inputs[0])?;
@@ -146,21 +155,21 @@ impl<'a> Binder<'a> {
     }
 
     /// An operation with inputs of its own, whose results go to `output`.
-    fn operation(&mut self, op: &Op, kernel: &Kernel, packed: Option<View>, output: Fusion) -> Result<(), Failure> {
+    fn operation(&mut self, op: &Op, kernel: &Kernel, packed: Option<Packed>, output: Fusion) -> Result<(), Failure> {
         let input = self.view(&kernel.inputs[0])?;
         let image = || input.with(input.layout.permute(&CHANNELS_LAST));
         match op {
             Op::MatMul => {
                 let right = match packed {
-                    Some(matrix) => for_each_batch(&matrix, &input),
-                    None => self.view(&kernel.inputs[1])?,
+                    Some(Packed::Matrix(matrix)) => for_each_batch(&matrix, &input),
+                    _ => self.view(&kernel.inputs[1])?,
                 };
                 self.lowering.matmul(&input, &right, &output)?;
             }
             Op::Conv { windows, groups } => {
                 let packed_weights = match packed {
-                    Some(packed_weights) => packed_weights,
-                    None => {
+                    Some(Packed::Matrix(packed_weights)) => packed_weights,
+                    _ => {
                         let weights = self.view(&kernel.inputs[1])?;
                         self.lowering.pack_conv_weights(&weights, *groups)?
                     }
@@ -172,27 +181,29 @@ impl<'a> Binder<'a> {
                 let geometry = self.geometry(windows, &input)?;
                 self.lowering.pool(&image(), geometry, *op == PoolOp::Max, &output.permute(&CHANNELS_LAST));
             }
-            Op::QuantizedMatMul { bits, .. } => {
-                let inputs = self.views(&kernel.inputs)?;
-                self.lowering.quantized_matmul(&inputs, *bits, &output)?;
+            &Op::QuantizedMatMul { experts, may_round, .. } if let Some(Packed::Panels(region, layout)) = packed => {
+                let choices = experts.map(|_| self.view(&kernel.inputs[kernel.inputs.len() - 1])).transpose()?;
+                let op = QuantizedOp { input, region, layout, experts: experts.zip(choices), may_round };
+                self.lowering.quantized_matmul(&op, &output)?;
             }
-            Op::Attention { scores, safe_softmax, has_key_bounds } => {
+            &Op::Attention { ref scores, safe_softmax, has_key_bounds, has_slots } => {
                 let keys = self.view(&kernel.inputs[1])?;
                 let values = self.view(&kernel.inputs[2])?;
+                let mut operands = self.views(&kernel.inputs[3..])?;
+                let slots = if has_slots { Some(operands.remove(0)) } else { None };
                 let mut shape = input.shape().to_vec();
                 let last = input.shape().len() - 1;
-                shape[last] = keys.shape()[last - 1];
+                shape[last] = slots.as_ref().map_or(keys.shape()[last - 1], |slots| slots.shape()[1]);
                 check_size(Shape::from(&shape[..]).elements())?;
                 for view in [&input, &keys, &values] {
                     check_size(view.elements())?;
                 }
-                let mut operands = self.views(&kernel.inputs[3..])?;
                 let key_bounds =
-                    operands.split_off(operands.len() - if *has_key_bounds { 2 } else { 0 }).try_into().ok();
+                    operands.split_off(operands.len() - if has_key_bounds { 2 } else { 0 }).try_into().ok();
                 let scores = Fusion::new(scores, &shape, operands, Vec::new(), |size| self.sizes.value(size))?;
-                let kv_len_varies = kernel.inputs[1].shape[last - 1].known().is_none();
+                let kv_len_varies = has_slots || kernel.inputs[1].shape[last - 1].known().is_none();
                 let inputs = [input, keys, values];
-                let op = AttentionOp { inputs, scores, key_bounds, safe_softmax: *safe_softmax, kv_len_varies };
+                let op = AttentionOp { inputs, slots, scores, key_bounds, safe_softmax, kv_len_varies };
                 self.lowering.attention(&op, &output)?;
             }
             Op::Softmax | Op::Norm { .. } => self.lowering.row_norm(&norm(op, &input), &output),

@@ -53,7 +53,10 @@ impl Addresses<'_> {
         let in_arena = |range: Range<usize>| self.arena.part(range.start, range.len());
         let buffer = match slot {
             Slot::PackedWeights => {
-                return weights.packed(schedule.steps()[step].start).expect("steps of one template pack alike").region;
+                return weights
+                    .packed(schedule.steps()[step].start)
+                    .expect("steps of one template pack alike")
+                    .region();
             }
             Slot::IndexFault => return self.faults.index(step),
             Slot::LoopLimit => return self.faults.loop_limit(step),

@@ -46,7 +46,7 @@ impl StepInfo {
                 operands.push((slot, operand.dtype, is_port(schedule, operand.buffer)));
             }
             let duplicates: Vec<_> = positions.clone().map(|position| schedule.duplicate_of(position)).collect();
-            let packed = weights.packed(positions.start).map(|view| view.dtype);
+            let packed = weights.stored(positions.start);
             let count = templates.len();
             let emulates_subnormals = emulating[positions.clone()].contains(&true);
             let template = *templates.entry((duplicates, operands, packed, emulates_subnormals)).or_insert(count);

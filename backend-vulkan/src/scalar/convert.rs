@@ -57,6 +57,14 @@ pub(crate) fn decode(scope: &Scope, bits: Value, dtype: DType) -> Value {
     }
 }
 
+/// The `F16` or `BF16` in the low half of a word.
+#[cube]
+#[allow(unused_variables, reason = "the macro hides that the intrinsic reads them")]
+pub(crate) fn from_half(word: u32, #[comptime] dtype: DType) -> f32 {
+    let bits = u16::cast_from(word);
+    intrinsic!(|scope| decode(scope, bits.read_value(scope), dtype).into())
+}
+
 /// The inverse of [`decode`], rounding to the nearest and a tie to the even.
 pub(crate) fn encode(scope: &Scope, value: Value, dtype: DType) -> Value {
     match dtype {

@@ -62,6 +62,7 @@ fn spirv(adapter: &Adapter, launch: &Launch) -> Result<Vec<u32>, String> {
     let vulkan = VulkanCompilationOptions {
         max_spirv_version: (1, 5),
         max_vector_size: 4,
+        supports_dp4a: adapter.features.integer_dot,
         // cubecl counts only the addresses, so the choice is made for it.
         push_constant_size: if launch.is_pushed(&adapter.limits) { usize::MAX } else { 0 },
         ..Default::default()
@@ -70,6 +71,11 @@ fn spirv(adapter: &Adapter, launch: &Launch) -> Result<Vec<u32>, String> {
     let kernel = SpirvCompiler
         .compile(launch.source.define(adapter.features, launch.report.as_ref()), &options)
         .map_err(|error| error.to_string())?;
+    // A driver may accept more, and then lose the device.
+    let limit = adapter.limits.shared_bytes;
+    if kernel.shared_size > limit {
+        return Err(format!("it takes {} bytes of shared memory, and the limit is {limit}", kernel.shared_size));
+    }
 
     let mut module = Module::parse(&kernel.assembled_module);
     module.repair_shared_memory();

@@ -97,6 +97,11 @@ impl Launch {
         Self::new(kernel, workgroups)
     }
 
+    /// The same with full subgroups if they are `needed`, for a kernel that uses them only in some variants.
+    pub(crate) fn with_subgroups(self, needed: bool) -> Self {
+        Self { subgroups: needed, ..self }
+    }
+
     pub(crate) fn uncached(self) -> Self {
         Self { is_cached: false, ..self }
     }

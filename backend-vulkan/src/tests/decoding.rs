@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrule_runtime::graph::{Builder, DType, Graph, ReduceOp, Result, Tensor, UnaryOp, Var, shape};
+use ferrule_runtime::graph::{Builder, DType, Graph, QuantizedWeights, ReduceOp, Result, Tensor, UnaryOp, Var, shape};
 use ferrule_runtime::suite::Suite;
 use ferrule_runtime::{Backend, Data, Options, Reference, Session, Stream, eval};
 
@@ -99,15 +99,12 @@ fn a_gemv_fuses_the_norm_or_the_gate_before_it() {
         suite.check(&graph, &[x.to_vec()]).unwrap();
         assert_eq!(super::stats(&vulkan, &graph).dispatches, Some(2));
     }
-    let x = [noise(&[1, 80])];
-    let codes = Tensor::from_fn(DType::U8, [12, 5, 8], |i| (i * 37 % 256) as i64).unwrap();
+    let x = [noise(&[1, 96])];
+    let codes = Tensor::from_fn(DType::U8, [12, 6, 8], |i| (i * 37 % 256) as i64).unwrap();
     let graph = graph_of(&x, |[x]| {
-        normalised(x, false)?.matmul_quantized(
-            x.builder().constant(codes),
-            4,
-            x.builder().constant(noise(&[12, 5])),
-            None,
-        )
+        let g = x.builder();
+        let weights = QuantizedWeights::planar(g.constant(codes), 4, g.constant(noise(&[12, 6])), None)?;
+        normalised(x, false)?.matmul_quantized(&weights)
     });
     suite.check(&graph, &[x.into()]).unwrap();
     assert_eq!(super::stats(&vulkan, &graph).dispatches, Some(1));

@@ -51,6 +51,7 @@ fn with_tiles(vulkan: &Vulkan, choose: impl FnOnce(&mut Context)) -> Vulkan {
         weights: Default::default(),
         tiles: shared.tiles.clone(),
         coopmat_tiles: shared.coopmat_tiles.clone(),
+        panel_tiles: shared.panel_tiles.clone(),
         conv_tiles: shared.conv_tiles.clone(),
         recordings: Default::default(),
     };

@@ -125,7 +125,7 @@ fn build<'b>(new: &Rewriter<'b>, node: Node<'_>, found: &Attention<'_>, readers:
     let inputs = [by_heads(queries, heads.clone(), rows)?, keys, values].map(|x| x.cast(DType::F32));
     let inputs = inputs.into_iter().chain(operands.into_iter().map(Ok)).collect::<Result<Vec<_>>>()?;
     let result_shape = [batch, &[heads.clone(), rows.clone(), values.size(-1)?]].concat();
-    let op = Op::Attention { scores: program, safe_softmax: *safe_softmax, has_key_bounds: false };
+    let op = Op::Attention { scores: program, safe_softmax: *safe_softmax, has_key_bounds: false, has_slots: false };
     let result = new.builder().node(op, &inputs, DType::F32, result_shape.into())?;
     result.cast(node.dtype())?.apply_view(View::Reshape, node.shape().clone())
 }

@@ -14,7 +14,7 @@ enum F16Operand<'g> {
     Widened(ViewChain<'g>, Node<'g>),
     /// It is a view of a constant whose values this `F16` tensor holds exactly.
     Constant(ViewChain<'g>, Tensor),
-    /// It is no float.
+    /// It is no float, or a part of quantised weights.
     Unchanged(Node<'g>),
 }
 
@@ -32,7 +32,11 @@ fn operands(node: Node<'_>) -> Option<Vec<F16Operand<'_>>> {
     if !converts || node.dtype() != DType::F32 || !is_widened(node.input(0)) {
         return None;
     }
-    node.inputs().map(F16Operand::of).collect()
+    let parts = node.op().weight_parts(node.inputs().len());
+    let operand = |(position, input)| {
+        if parts.contains(&position) { Some(F16Operand::Unchanged(input)) } else { F16Operand::of(input) }
+    };
+    node.inputs().enumerate().map(operand).collect()
 }
 
 impl<'g> F16Operand<'g> {

@@ -24,7 +24,7 @@ pub fn add_key_bounds(graph: &Graph) -> Result<Graph> {
         let Op::Attention { scores, safe_softmax, .. } = node.op().clone() else { unreachable!("it has a mask") };
         let mut inputs = new.inputs(node);
         inputs.extend(bounds(new, node, mask)?);
-        let op = Op::Attention { scores, safe_softmax, has_key_bounds: true };
+        let op = Op::Attention { scores, safe_softmax, has_key_bounds: true, has_slots: false };
         new.builder().node(op, &inputs, node.dtype(), node.shape().clone())
     })
 }
@@ -36,7 +36,7 @@ fn size_from_end(node: Node<'_>, later: usize) -> Size {
 
 /// The scores' program for a dot product of 0, if `node` is attention whose mask is the same for all heads.
 fn mask_program(node: Node<'_>) -> Option<Program> {
-    let Op::Attention { scores, has_key_bounds: false, .. } = node.op() else { return None };
+    let Op::Attention { scores, has_key_bounds: false, has_slots: false, .. } = node.op() else { return None };
     let masks = || node.inputs().skip(3);
     let keys = size_from_end(node.input(1), 1);
     let is_decode = size_from_end(node, 1) == 1;

@@ -22,7 +22,7 @@ pub fn read_half_caches(graph: &Graph) -> Result<Graph> {
 }
 
 fn narrow_keys_and_values<'g>(node: Node<'g>, is_weight: &[bool]) -> Option<[Node<'g>; 2]> {
-    if !matches!(node.op(), Op::Attention { .. }) {
+    if !matches!(node.op(), Op::Attention { has_slots: false, .. }) {
         return None;
     }
     let keys = narrow_cache(node.input(1), is_weight)?;

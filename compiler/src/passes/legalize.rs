@@ -38,12 +38,26 @@ pub fn legalize(graph: &Graph, backends: &[&dyn Fn(Node<'_>) -> bool]) -> Result
 fn makes_legal(rewrite: Rewrite, graph: &Graph, node: Node<'_>, supports: Supports<'_>) -> bool {
     let trial = || -> Result<bool> {
         let g = Builder::with_symbols_of(graph);
-        let inputs = node.inputs().enumerate().map(|(i, input)| g.input(&i.to_string(), input.dtype(), input.shape()));
+        // A kernel for quantised weights needs to see that they are stored.
+        let stored = if node.has_panels() { node.op().weight_parts(node.inputs().len()) } else { 0..0 };
+        let stand_in = |(position, input): (usize, Node<'_>)| {
+            if stored.contains(&position) {
+                copy_stored(&g, input)
+            } else {
+                g.input(&position.to_string(), input.dtype(), input.shape())
+            }
+        };
+        let inputs = node.inputs().enumerate().map(stand_in);
         let Some(result) = rewrite(node, &inputs.collect::<Result<Vec<_>>>()?)? else { return Ok(false) };
         g.output("result", result)?;
         Ok(g.finish().nodes().all(|node| matches!(node.op(), Op::Input | Op::Constant(_)) || supports(node)))
     };
     trial().unwrap_or(false)
+}
+
+fn copy_stored<'b>(g: &'b Builder, node: Node<'_>) -> Result<Var<'b>> {
+    let inputs = node.inputs().map(|input| copy_stored(g, input)).collect::<Result<Vec<_>>>()?;
+    g.node(node.op().clone(), &inputs, node.dtype(), node.shape().clone())
 }
 
 fn widened<'b>(node: Node<'_>, inputs: &[Var<'b>]) -> Result<Option<Var<'b>>> {

@@ -10,6 +10,7 @@ mod kv_cache;
 mod legalize;
 mod lookups;
 mod norms;
+mod paged_cache;
 mod pattern;
 mod rope;
 mod scales;
@@ -22,6 +23,7 @@ pub use int8::use_int8_matmul;
 pub use key_bounds::add_key_bounds;
 pub use kv_cache::read_half_caches;
 pub use legalize::legalize;
+pub use paged_cache::read_paged_caches;
 pub use storage::lower_storage_types;
 pub use weights::weights;
 

@@ -28,7 +28,8 @@ pub(super) fn merge(graph: &Graph) -> Result<Graph> {
     let mut families = BTreeMap::<usize, Vec<Sibling<'_>>>::new();
     let mut kinds = HashMap::new();
     for (matmul, weight_form) in graph.nodes().filter_map(|node| Some((node, weight_form(node, &analysis)?))) {
-        let kind = (matmul.input(0).index(), matmul.op(), matmul.dtype(), weight_form);
+        let types: Vec<DType> = matmul.dtypes().collect();
+        let kind = (matmul.input(0).index(), matmul.op(), types, weight_form);
         families.entry(*kinds.entry(kind).or_insert(matmul.index())).or_default().push(sibling(matmul, &analysis));
     }
     let mut found = HashMap::new();
@@ -52,7 +53,7 @@ pub(super) fn merge(graph: &Graph) -> Result<Graph> {
 
 /// If `node` is a matmul with exclusive weights, what those of its siblings must agree in.
 fn weight_form<'g>(node: Node<'g>, analysis: &WeightAnalysis<'g>) -> Option<usize> {
-    let is_quantized = matches!(node.op(), Op::QuantizedMatMul { .. });
+    let is_quantized = matches!(node.op(), Op::QuantizedMatMul { experts: None, .. });
     let is_exclusive = is_quantized && node.inputs().skip(1).all(|input| analysis.is_exclusive(input));
     if is_exclusive { Some(node.inputs().len()) } else { analysis.matrix(node).map(|matrix| matrix.columns) }
 }
@@ -68,15 +69,18 @@ fn sibling<'g>(matmul: Node<'g>, analysis: &WeightAnalysis<'g>) -> Sibling<'g> {
 }
 
 fn saves_kernels(family: &[Sibling<'_>], analysis: &WeightAnalysis<'_>) -> bool {
+    // Quantised weights mostly meet a few rows, where a kernel's fixed cost outweighs that of a cast in its reader.
+    let is_quantized = matches!(family[0].matmul.op(), Op::QuantizedMatMul { .. });
+    let is_epilogue =
+        |reader: &Node<'_>| matches!(reader.op(), Op::Map(_)) && !(is_quantized && reader.op().is_widening());
     let has_epilogue = |sibling: &&Sibling<'_>| {
-        analysis
-            .readers
-            .nodes(sibling.result)
-            .any(|reader| matches!(reader.op(), Op::Map(_)) && reader.shape() == sibling.result.shape())
+        let mut readers = analysis.readers.nodes(sibling.result);
+        readers.any(|reader| is_epilogue(&reader) && reader.shape() == sibling.result.shape())
     };
     // The epilogues of a gated pair meet in one map.
-    let is_pair =
-        family.len() == 2 && family[0].matmul.dtype() == DType::F32 && family[0].result.ty() == family[1].result.ty();
+    let is_pair = family.len() == 2
+        && (is_quantized || family[0].matmul.dtype() == DType::F32)
+        && family[0].result.ty() == family[1].result.ty();
     family.len() > 1 && (is_pair || family.iter().filter(has_epilogue).count() <= 1)
 }
 

@@ -19,7 +19,7 @@ pub fn weights(graph: &Graph) -> Vec<bool> {
             Op::Map(_) => node.inputs().any(|input| input.shape() == node.shape()),
             Op::View(view) => *view != View::Broadcast,
             Op::Pad { .. } => is_small_pad(node),
-            op => matches!(op, Op::Constant(_) | Op::Concat { .. } | Op::Unpack { .. }),
+            op => matches!(op, Op::Constant(_) | Op::Concat { .. }),
         };
         let depth = node.inputs().try_fold(0, |depth, input| Some(depth.max(depths[input.index()]? + 1)));
         depths.push(depth.filter(|&depth| depth <= MAX_DEPTH && keeps_size() && node.is_static()));

@@ -11,7 +11,7 @@ use super::Operand;
 /// | --- | --- | --- | --- |
 /// | none | none | the whole work | any strides |
 /// | `MatMul` | any strides | epilogue | any strides, but 1 on the last axis |
-/// | `Attention` | any strides, but 1 on the last axis; then what its scores read, broadcast | epilogue | as `MatMul` |
+/// | `Attention` | any strides, but 1 on the last axis; then any slots, dense; then what its scores read, broadcast | epilogue | as `MatMul` |
 /// | `Conv` | dense channels-last; weights with any strides | epilogue | any strides, but 1 on axis 1 |
 /// | `Pool` | dense channels-last | epilogue | as `Conv` |
 /// | `Softmax`, `Norm`, `QuantizedMatMul` | dense | epilogue | dense |
@@ -19,7 +19,7 @@ use super::Operand;
 /// | `Scan`, `Sort` | dense | none | dense |
 /// | `Gather` | data and indices, dense | none | dense |
 /// | `Custom` | dense | none | dense |
-/// | `Scatter` | indices and updates, dense | none | dense; it already holds the data, and is updated in place |
+/// | `Scatter` | indices, dense; updates, dense, but for a scatter along axis 1 with any strides on the first two axes | none | dense; it already holds the data, and is updated in place |
 ///
 /// "Dense" is row-major without gaps, from any offset; "channels-last" is that with axis 1 moved to the end. The
 /// stride of an axis of size 1 means nothing. All outputs of a kernel have the same shape and strides, and share no
@@ -85,6 +85,11 @@ impl Kernel {
     /// Everything that the kernel itself reads: its inputs, then its program's operands and tables.
     pub fn reads(&self) -> impl Iterator<Item = &Operand> {
         self.inputs.iter().chain(&self.operands).chain(&self.tables)
+    }
+
+    /// For a quantised matmul, the inputs that are its weights' parts.
+    pub fn weight_parts(&self) -> &[Operand] {
+        &self.inputs[self.op.as_ref().map_or(0..0, |op| op.weight_parts(self.inputs.len()))]
     }
 
     /// The kernel, and then its prologue if it has one.

@@ -178,8 +178,14 @@ impl<'g> Lowering<'g> {
     }
 
     fn scatter(&mut self, node: Node<'g>) {
-        let inputs =
-            node.inputs().skip(1).map(|input| self.dense(input, &row_major(input.shape().rank()), node)).collect();
+        let indices = self.dense(node.input(1), &[0], node);
+        let mut updates = self.at(node.input(2));
+        let dense = Operand::dense(0, updates.dtype, &updates.shape, &row_major(updates.shape.rank()));
+        let has_dense_rows = updates.strides.iter().skip(2).eq(dense.strides.iter().skip(2));
+        if !has_dense_rows || !matches!(node.op(), Op::Scatter { axis: 1, .. }) {
+            updates = self.dense(node.input(2), &row_major(updates.shape.rank()), node);
+        }
+        let inputs = vec![indices, updates];
         let order = row_major(node.shape().rank());
         let data = self.at(node.input(0));
         let output = if self.is_dead_after_read(node.input(0)) && data.is_dense_in(&order) {
@@ -261,8 +267,10 @@ impl<'g> Lowering<'g> {
     fn attention_inputs(&mut self, node: Node<'g>) -> Vec<Operand> {
         let mut scores = node.shape().clone();
         let last = node.shape().rank() - 1;
-        scores[last] = node.input(1).shape()[last - 1].clone();
+        let has_slots = matches!(node.op(), Op::Attention { has_slots: true, .. });
+        scores[last] = if has_slots { &node.input(3).shape()[1] } else { &node.input(1).shape()[last - 1] }.clone();
         let input = |(position, input): (usize, Node<'g>)| match self.at(input) {
+            _ if has_slots && position == 3 => self.dense(input, &row_major(2), node),
             operand if position > 2 => operand.broadcast(&scores),
             operand if operand.is_adjacent_along(last) => operand,
             _ => self.dense(input, &row_major(last + 1), node),

@@ -42,7 +42,7 @@ use std::fmt;
 use std::ops::Range;
 
 use crate::passes::{PREPARING, weights};
-use ferrule_graph::{DType, Graph, Node, Shape, Size, Tensor, interpret};
+use ferrule_graph::{Bindings, DType, Error, Graph, Node, Op, Shape, Size, Tensor, interpret};
 
 pub use info::KernelInfo;
 pub use isolate::fused_subgraphs;
@@ -123,6 +123,25 @@ impl Schedule {
     /// which are no duplicates binds a few dozen instead of hundreds.
     pub fn duplicate_of(&self, position: usize) -> usize {
         self.duplicates[position]
+    }
+
+    /// Has every quantised matmul keep its input as it is, whatever the model allows.
+    pub fn forbid_rounding(&mut self) {
+        for kernel in &mut self.kernels {
+            if let Some(Op::QuantizedMatMul { may_round, .. }) = &mut kernel.op {
+                *may_round = false;
+            }
+        }
+    }
+
+    /// The contents of the parts of a quantised matmul that [has panels](Node::has_panels).
+    pub fn weight_parts(&self, kernel: &Kernel) -> Result<Vec<Tensor>> {
+        let contents = |part: &Operand| {
+            let weight = self.buffers[part.buffer].weight()?;
+            let weight = weight.ok_or_else(|| Error::Unsupported(format!("{part} is no constant")))?;
+            Ok(weight.select(&part.bind(&Bindings::default())?)?)
+        };
+        kernel.weight_parts().iter().map(contents).collect()
     }
 
     /// Keeps the weights in the buffers that are `wanted` as `Constant`s that depend on no file, and frees all others,

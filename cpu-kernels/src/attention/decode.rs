@@ -74,10 +74,15 @@ impl CacheRows {
         }
     }
 
-    fn chunk(&self, base: Address, group: usize, keys: &Range<usize>) -> Chunk {
+    /// `slots` are those of the group's sequence.
+    fn chunk(&self, base: Address, group: usize, keys: &Range<usize>, slots: Option<&[u32]>) -> Chunk {
         let pitch = self.stride * self.bytes as isize;
-        let start = base.plus(self.starts.position(group) * self.bytes).0.wrapping_offset(keys.start as isize * pitch);
-        Chunk { start, pitch, count: keys.len(), len: self.len }
+        let start = base.plus(self.starts.position(group) * self.bytes).0;
+        let chunk = Chunk { start, pitch, slots: None, count: keys.len(), len: self.len };
+        match slots {
+            Some(slots) => Chunk { slots: Some(&slots[keys.start..]), ..chunk },
+            None => Chunk { start: start.wrapping_offset(keys.start as isize * pitch), ..chunk },
+        }
     }
 }
 
@@ -167,6 +172,11 @@ impl DecodeAttention {
         }
         let scores = context.local(thread, self.scores).at::<f32>(0);
         let partials = self.partials_of(context, task);
+        let key_count = self.problem.key_count;
+        let slots = operands.slots.map(|all| {
+            let sequence = group * (all.len() / key_count) / self.problem.groups;
+            &all[sequence * key_count..][..key_count]
+        });
         let pitch = partial_pitch(self.values.len);
         // SAFETY: by the caller's contract; the scores are this thread's, and hold a chunk for each row.
         unsafe {
@@ -176,8 +186,8 @@ impl DecodeAttention {
             }
             for start in own.clone().step_by(CHUNK) {
                 let columns = visible.start + start..visible.start + own.end.min(start + CHUNK);
-                let keys = self.keys.chunk(operands.keys, group, &columns);
-                let values = self.values.chunk(operands.values, group, &columns);
+                let keys = self.keys.chunk(operands.keys, group, &columns, slots);
+                let values = self.values.chunk(operands.values, group, &columns, slots);
                 let region = Region { rows: rows.clone(), columns };
                 operands.score_mod.apply(thread, &region, Plane::of_rows(scores, CHUNK as isize), &|target| {
                     (self.score)(&Score { queries: &queries[..height], keys, target })
@@ -213,6 +223,8 @@ struct Chunk {
     start: *const u8,
     /// The bytes from one to the next.
     pitch: isize,
+    /// In a paged cache, the slots from the first one on, which count from `start`.
+    slots: Option<*const [u32]>,
     count: usize,
     /// The elements of each.
     len: usize,
@@ -225,7 +237,12 @@ impl Chunk {
 
     #[inline(always)]
     fn row(self, index: usize) -> *const u8 {
-        self.start.wrapping_offset(index as isize * self.pitch)
+        let slot = match self.slots {
+            // SAFETY: the slots outlive a chunk, and are not empty. Only a prefetch asks for one past their end.
+            Some(slots) => unsafe { slots.cast::<u32>().add(index.min(slots.len() - 1)).read() as usize },
+            None => index,
+        };
+        self.start.wrapping_offset(slot as isize * self.pitch)
     }
 
     #[inline(always)]

@@ -50,6 +50,9 @@ pub struct AttentionLayout<'a> {
     pub half: Option<HalfFormat>,
     /// Whether the keys or the values are only at hand in packed form, as constants are.
     pub is_prepacked: bool,
+    /// Whether keys and values lie in a paged cache. Their first axis is then a batch, with a row of slots for each of its
+    /// sequences, and the position of a key along its axis is its slot.
+    pub is_paged: bool,
 }
 
 /// The sizes of an attention, and where its queries lie.
@@ -114,9 +117,16 @@ impl FlashAttention {
         Layout::coalesce(&mut query_starts);
         let [query_starts] = query_starts;
         let problem = Problem { query_starts, groups, rows, key_count: layout.keys.shape()[last - 1], safe_softmax };
+        // A paged cache is gathered before it is packed.
+        let gathered = [layout.keys, layout.values].map(|rows| Layout::dense(rows.shape()));
         Ok(Self(if !layout.is_prepacked && DecodeAttention::suits(&problem) {
             Algorithm::Decode(Box::new(DecodeAttention::new(engine, problem, layout, workspace)))
         } else {
+            let layout = if layout.is_paged {
+                AttentionLayout { keys: &gathered[0], values: &gathered[1], ..layout }
+            } else {
+                layout
+            };
             Algorithm::Prefill(Box::new(PrefillAttention::new(engine, problem, layout, workspace)?))
         }))
     }
@@ -138,17 +148,17 @@ impl FlashAttention {
     ///
     /// # Safety
     /// The context [fits](Context). Each operand is its packed form if the plan takes that, and else the buffer that
-    /// its layout indexes. `score_mod` and `epilogue` give valid blocks for the scores and for the results.
+    /// its layout indexes. A paged cache that is read in place needs its `slots`, each of which exists. `score_mod` and `epilogue` give valid blocks for the scores and for the results.
     pub unsafe fn run(
         &self,
         context: &Context<'_>,
         queries: Address,
-        keys: Address,
-        values: Address,
+        [keys, values]: [Address; 2],
+        slots: Option<&[u32]>,
         score_mod: &dyn ScoreMod,
         epilogue: &dyn RawEpilogue,
     ) {
-        let operands = Operands { queries, keys, values, score_mod, epilogue };
+        let operands = Operands { queries, keys, values, slots, score_mod, epilogue };
         // SAFETY: the caller upholds this function's contract.
         unsafe {
             match &self.0 {
@@ -164,6 +174,7 @@ struct Operands<'a> {
     queries: Address,
     keys: Address,
     values: Address,
+    slots: Option<&'a [u32]>,
     score_mod: &'a dyn ScoreMod,
     epilogue: &'a dyn RawEpilogue,
 }

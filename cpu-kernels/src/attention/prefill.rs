@@ -84,7 +84,7 @@ impl PrefillAttention {
     }
 
     unsafe fn block(&self, context: &Context<'_>, thread: usize, block: usize, operands: &Operands<'_>) {
-        let &Operands { queries, keys, values, score_mod, epilogue } = operands;
+        let &Operands { queries, keys, values, score_mod, epilogue, .. } = operands;
         let scores = Plane::of_rows(context.local(thread, self.scores).at(0), self.pitch as isize);
         let group = block / self.blocks;
         let rows = split_range(self.problem.rows, self.blocks, block % self.blocks);

@@ -2,7 +2,7 @@
 //!
 //! B, usually the weights, is packed once into panels by a [`PanelPacking`]. A is read in place. [`BatchedGemm`]
 //! multiplies `f32` (with `f32`, `f16` or `bf16` weights), int16 and int8; [`QuantizedGemm`] multiplies `f32` by
-//! block-quantised weights of 2, 4 or 8 bits. Both switch to a GEMV kernel when M is at most 3, as it is in decoding.
+//! quantised weights of any format. Both switch to a GEMV kernel when M is small, as it is in decoding.
 
 mod batched;
 mod blocked;
@@ -23,5 +23,5 @@ pub(crate) use self::blocking::MAX_TASK_ROWS;
 pub use self::half_weights::HalfFormat;
 pub(crate) use self::microkernel::Segment;
 pub use self::pack::PanelPacking;
-pub use self::quantized::{QuantizedGemm, QuantizedShape, QuantizedWeights};
+pub use self::quantized::{PackedPanels, QuantizedGemm, QuantizedShape};
 pub use self::types::GemmType;

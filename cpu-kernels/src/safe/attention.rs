@@ -96,6 +96,7 @@ impl Attention {
             values: values.layout(),
             half: None,
             is_prepacked: false,
+            is_paged: false,
         };
         let mut workspace = Workspace::default();
         let plan = FlashAttention::new(engine, layout, false, &mut workspace)?;
@@ -114,7 +115,14 @@ impl Attention {
         self.runner.run(workspace, |context| {
             // SAFETY: the views lie in their slices and have the planned layouts, and the output has the result's size.
             unsafe {
-                plan.run(context, queries.base(), keys.prepare(context), values.prepare(context), &scores, &epilogue)
+                plan.run(
+                    context,
+                    queries.base(),
+                    [keys.prepare(context), values.prepare(context)],
+                    None,
+                    &scores,
+                    &epilogue,
+                )
             }
         })
     }

@@ -15,5 +15,5 @@ pub use conv::{Conv2d, Conv2dOptions};
 pub use epilogue::{Activation, CustomEpilogue, Epilogue};
 pub use int8::Int8Matrix;
 pub use matrix::PackedMatrix;
-pub use quantized::{BlockFormat, QuantizedMatrix};
+pub use quantized::QuantizedMatrix;
 pub use view::TensorView;

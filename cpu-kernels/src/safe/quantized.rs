@@ -1,86 +1,57 @@
-//! `f32` GEMM with block-quantised weights.
+//! `f32` GEMM with quantised weights.
 
-use super::checks;
+use ferrule_tensor_core::Tensor;
+use ferrule_tensor_core::blocks::{Packer, WeightFormat};
+
 use super::epilogue::{Epilogue, SliceEpilogue};
 use super::runner::Runner;
 use super::view::TensorView;
 use crate::context::Workspace;
 use crate::engine::Engine;
-use crate::error::{Error, Result};
-use crate::gemm::{QuantizedGemm, QuantizedShape, QuantizedWeights};
-use crate::memory::{Address, PageBuffer};
+use crate::error::Result;
+use crate::gemm::{PackedPanels, QuantizedGemm, QuantizedShape};
+use crate::memory::PageBuffer;
 
-/// How weights are quantised.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct BlockFormat {
-    /// The bits in a code: 2, 4 or 8.
-    pub bits: usize,
-    /// The weights, neighbours along K, that share a scale and a zero point. Their codes must fill whole 32-bit words.
-    pub block: usize,
-}
-
-/// A K × N matrix of block-quantised weights, which stay quantised in memory. A weight is
-/// `(code − zero point) · scale`.
+/// A K × N matrix of quantised weights, which stay quantised in memory.
 ///
 /// ```
-/// use ferrule_cpu_kernels::{BlockFormat, Engine, EngineOptions, Epilogue, QuantizedMatrix, TensorView};
+/// use ferrule_cpu_kernels::{BlockFormat, Engine, EngineOptions, Epilogue, QuantizedMatrix, Tensor, TensorView, WeightFormat};
 ///
 /// let engine = Engine::new(EngineOptions::default())?;
-/// // One column of eight 4-bit codes: 9, 10 and six times 8, around the default zero point of 8.
-/// let format = BlockFormat { bits: 4, block: 8 };
-/// let weights = QuantizedMatrix::new(&engine, format, [8, 1], &[0xa9, 0x88, 0x88, 0x88], &[0.5], None)?;
+/// // One column of one block, with the scale 1 and the codes 0 to 31.
+/// let blocks = Tensor::new([1, 1, 34], [0x00, 0x3c].into_iter().chain(0..32u8).collect())?;
+/// let weights = QuantizedMatrix::new(&engine, WeightFormat::Blocks(BlockFormat::Q8_0), &[blocks])?;
 /// let mut output = [0.0];
-/// weights.multiply(&TensorView::new(&[1.0; 8], &[1, 8])?, &mut output, &Epilogue::default())?;
-/// assert_eq!(output, [1.5]);
+/// weights.multiply(&TensorView::new(&[1.0; 32], &[1, 32])?, &mut output, &Epilogue::default())?;
+/// assert_eq!(output, [496.0]);
 /// # Ok::<(), ferrule_cpu_kernels::Error>(())
 /// ```
 pub struct QuantizedMatrix {
     runner: Runner,
-    format: BlockFormat,
     k: usize,
     n: usize,
-    codes: PageBuffer,
-    scales: PageBuffer,
-    zeros: Option<PageBuffer>,
+    rounds: bool,
+    panels: PackedPanels,
+    _memory: PageBuffer,
 }
 
 impl QuantizedMatrix {
-    /// Packs weights of the shape `[k, n]`, where `k` is whole blocks. All three slices go column by column.
-    ///
-    /// `codes` has the first code of a byte in its lowest bits. `scales` and `zeros` have one element for each block.
-    /// Without `zeros`, each zero point is `2^(bits − 1)`.
-    pub fn new(
-        engine: &Engine,
-        format: BlockFormat,
-        [k, n]: [usize; 2],
-        codes: &[u8],
-        scales: &[f32],
-        zeros: Option<&[f32]>,
-    ) -> Result<Self> {
-        let BlockFormat { bits, block } = format;
-        if ![2, 4, 8].contains(&bits) {
-            return Err(Error::Parameter { name: "bits", value: bits, expected: "2, 4 or 8".into() });
-        }
-        checks::small("block", block, 1)?;
-        if !QuantizedGemm::supports(bits, block) || !k.is_multiple_of(block) {
-            let expected = format!("a multiple of {} that divides K, which is {k}", 32 / bits);
-            return Err(Error::Parameter { name: "block", value: block, expected });
-        }
-        checks::elements(&[k, n])?;
-        let runner = Runner::new(engine);
-        let pack = |operand: &'static str, bytes: &[u8], width: usize, shape: &[usize]| {
-            checks::length(operand, bytes.len() / width, shape)?;
-            // SAFETY: the slice is dense with this shape.
-            unsafe { runner.pack(&QuantizedGemm::packing(shape, width, engine.level()), Address::of(bytes)) }
-        };
-        let per_block = [n, k / block];
-        let codes = pack("the codes", codes, 1, &[n, k / block, block * bits / 8])?;
-        let scales = pack("the scales", bytemuck::cast_slice(scales), size_of::<f32>(), &per_block)?;
-        let zeros = match zeros {
-            Some(zeros) => Some(pack("the zero points", bytemuck::cast_slice(zeros), size_of::<f32>(), &per_block)?),
-            None => None,
-        };
-        Ok(Self { runner, format, k, n, codes, scales, zeros })
+    /// Packs the `parts` of weights, which have a row for each of the N columns. K must be a multiple of 32.
+    pub fn new(engine: &Engine, format: WeightFormat, parts: &[Tensor]) -> Result<Self> {
+        let packer = Packer::new(format, parts, 1, engine.level().lanes())?;
+        let memory = PageBuffer::new(packer.panels() * packer.panel_bytes())?;
+        // SAFETY: the buffer is new, and has the size of all panels.
+        let panels = unsafe { PackedPanels::pack(engine, &packer, memory.start()) };
+        let shape = parts[0].shape();
+        let k = shape[1] * format.block();
+        let rounds = false;
+        Ok(Self { runner: Runner::new(engine), k, n: shape[0], rounds, panels, _memory: memory })
+    }
+
+    /// Lets [`multiply`](Self::multiply) round A to 8 bits, with a scale for each 32 elements or fewer. That is several times
+    /// as fast for more than a few rows.
+    pub fn rounding_input(self) -> Self {
+        Self { rounds: true, ..self }
     }
 
     /// K and N.
@@ -100,18 +71,12 @@ impl QuantizedMatrix {
         if m == 0 || self.n == 0 {
             return Ok(());
         }
-        let BlockFormat { bits, block } = self.format;
-        let shape = QuantizedShape { rows: m, columns: self.n, bits, block, blocks: k / block };
+        let shape = QuantizedShape { rows: m, columns: self.n, k, matrices: 1, rounds: self.rounds };
         let mut workspace = Workspace::default();
         let gemm = QuantizedGemm::new(engine, shape, &mut workspace)?;
-        let weights = QuantizedWeights {
-            codes: self.codes.start(),
-            scales: self.scales.start(),
-            zeros: self.zeros.as_ref().map(PageBuffer::start),
-        };
         self.runner.run(workspace, |context| {
             // SAFETY: A is dense, the weights were packed for these sizes, and the output is M × N.
-            unsafe { gemm.run(context, a.start(), &weights, &epilogue) }
+            unsafe { gemm.run(context, a.start(), self.panels, None, &epilogue) }
         })
     }
 }

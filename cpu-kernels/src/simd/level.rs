@@ -65,6 +65,15 @@ impl SimdLevel {
         matches!(self, Self::Avx2Vnni | Self::Avx512Vnni)
     }
 
+    /// Whether one instruction adds the products of four bytes: VNNI, or Arm's dot product extension.
+    pub fn has_dot_products(self) -> bool {
+        #[cfg(target_arch = "aarch64")]
+        if self == Self::Neon {
+            return std::arch::is_aarch64_feature_detected!("dotprod");
+        }
+        self.has_vnni()
+    }
+
     /// The largest weight, in absolute value, for which the int8 GEMM is exact. `None` if the level has no int8 GEMM
     /// that is faster than its int16 one.
     pub fn int8_weight_limit(self) -> Option<i8> {

@@ -12,6 +12,30 @@ pub(crate) struct Neon(float32x4_t);
 operators!(Neon: Add add vaddq_f32, Sub sub vsubq_f32, Mul mul vmulq_f32, Div div vdivq_f32);
 
 impl Neon {
+    /// Adds to each lane, as an `i32`, the dot product of the four `i8` in that lane of `left` and of `right`.
+    ///
+    /// # Safety
+    /// With `DOT`, the processor has the dot product extension.
+    #[inline(always)]
+    unsafe fn dot_i8<const DOT: bool>(mut self, left: Self, right: Self) -> Self {
+        // SAFETY: the caller upholds this function's contract.
+        unsafe {
+            if DOT {
+                asm!(
+                    ".arch_extension dotprod",
+                    "sdot {:v}.4s, {:v}.16b, {:v}.16b",
+                    inout(vreg) self.0, in(vreg) left.0, in(vreg) right.0,
+                    options(pure, nomem, nostack),
+                );
+                return self;
+            }
+            let left = vreinterpretq_s8_f32(left.0);
+            let right = vreinterpretq_s8_f32(right.0);
+            let pairs = vpaddq_s16(vmull_s8(vget_low_s8(left), vget_low_s8(right)), vmull_high_s8(left, right));
+            Self(vreinterpretq_f32_s32(vpadalq_s16(vreinterpretq_s32_f32(self.0), pairs)))
+        }
+    }
+
     intrinsics! {
         fn words(self) -> uint32x4_t = vreinterpretq_u32_f32(self.0);
         #[unsafe] fn of_words(words: uint32x4_t) -> Self = Self(vreinterpretq_f32_u32(words));
@@ -53,8 +77,23 @@ impl Simd for Neon {
         }
     }
 
+    #[inline(always)]
+    unsafe fn dot_codes<const DOT: bool, const BITS: u32>(self, codes: Self, x: Self) -> Self {
+        // SAFETY: the caller upholds this function's contract.
+        unsafe {
+            if BITS < 8 {
+                return self.dot_i8::<DOT>(codes, x);
+            }
+            let eighth_bits = self.of(0.0).dot_i8::<DOT>(codes.and(0x8080_8080), x);
+            // As an `i8`, that bit is −128.
+            self.dot_i8::<DOT>(codes.and(0x7f7f_7f7f), x).sub_i32(eighth_bits)
+        }
+    }
+
     intrinsics! {
         #[unsafe] fn splat(value: f32) -> Self = Self(vdupq_n_f32(value));
+        fn look_up(self, table: &[u8; 16]) -> Self =
+            Self(vreinterpretq_f32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), vreinterpretq_u8_f32(self.0))));
         #[unsafe] fn load(from: *const f32) -> Self = Self(from.cast::<float32x4_t>().read_unaligned());
         #[unsafe] fn store(self, to: *mut f32) -> () = to.cast::<float32x4_t>().write_unaligned(self.0);
         #[unsafe] fn load_part(from: *const f32, len: usize) -> Self = Self::load(Portable::load_part(from, len).lanes().as_ptr());

@@ -145,6 +145,18 @@ impl Simd for Portable {
         self.add_i32(left.zip_words(right, |a, b| product(a, b, 0).wrapping_add(product(a, b, 16)) as u32))
     }
 
+    #[inline(always)]
+    unsafe fn dot_codes<const DOT: bool, const BITS: u32>(self, codes: Self, x: Self) -> Self {
+        let product = |code: u32, x: u32, byte: u32| i32::from((code >> byte) as u8) * i32::from((x >> byte) as i8);
+        let dot = |a: u32, b: u32| product(a, b, 0) + product(a, b, 8) + product(a, b, 16) + product(a, b, 24);
+        self.add_i32(codes.zip_words(x, |a, b| dot(a, b) as u32))
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &[u8; 16]) -> Self {
+        self.zip_words(self, |word, _| u32::from_le_bytes(word.to_le_bytes().map(|byte| table[usize::from(byte % 16)])))
+    }
+
     methods! {
         #[unsafe] fn load_u8(from: *const u8) -> Self = Self::load_as::<u8>(from, f32::from);
         #[unsafe] fn load_i8(from: *const u8) -> Self = Self::load_as::<i8>(from, f32::from);

@@ -136,6 +136,24 @@ pub trait Simd: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Se
         unreachable!("no int8 GEMM is planned for a level without one")
     }
 
+    /// Adds to each lane the dot product of the four `u8` of `codes`, which are below `2^BITS`, and the four `i8` of `x`,
+    /// none of which is −128. The sums start as zero bits, take up to eight such steps, and end in
+    /// [`finish_dot`](Self::finish_dot).
+    ///
+    /// # Safety
+    /// With `DOT`, the level [has dot products](super::SimdLevel::has_dot_products), and it runs under
+    /// [`enter_with_vnni`](Self::enter_with_vnni).
+    unsafe fn dot_codes<const DOT: bool, const BITS: u32>(self, codes: Self, x: Self) -> Self;
+
+    /// The sums of [`dot_codes`](Self::dot_codes) as `f32`.
+    #[inline(always)]
+    fn finish_dot<const DOT: bool, const BITS: u32>(self) -> Self {
+        self.i32_to_f32()
+    }
+
+    /// Replaces each byte, which is below 16, by that entry of `table`.
+    fn look_up(self, table: &[u8; 16]) -> Self;
+
     /// A vector with `value` in every lane.
     #[inline(always)]
     fn of(self, value: f32) -> Self {

@@ -16,6 +16,34 @@ operators!(Avx512: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 const TOWARDS_ZERO: i32 = _MM_FROUND_TO_ZERO | _MM_FROUND_NO_EXC;
 
+/// Defines `dot_codes` and `finish_dot`. Without VNNI, pairs of products are `i16`. Those of small codes stay so for all eight
+/// steps, and a code's eighth bit is multiplied apart, so that nothing saturates.
+macro_rules! quantized_dots {
+    ($multiply_pairs:ident, $add_i16:ident, $add_pairs:ident, $splat_i16:ident) => {
+        #[inline(always)]
+        unsafe fn dot_codes<const DOT: bool, const BITS: u32>(self, codes: Self, x: Self) -> Self {
+            // SAFETY: the caller upholds this function's contract.
+            unsafe {
+                match BITS {
+                    _ if DOT => self.dot_int8::<true>(codes, x),
+                    ..=4 => Self::of_words($add_i16(self.words(), $multiply_pairs(codes.words(), x.words()))),
+                    5..=7 => self.dot_int8::<false>(codes, x),
+                    _ => self.dot_int8::<false>(codes.and(0x7f7f_7f7f), x).dot_int8::<false>(codes.and(0x8080_8080), x),
+                }
+            }
+        }
+
+        #[inline(always)]
+        fn finish_dot<const DOT: bool, const BITS: u32>(self) -> Self {
+            if DOT || BITS > 4 {
+                return self.i32_to_f32();
+            }
+            // SAFETY: a vector proves that the instructions exist.
+            unsafe { Self::of_words($add_pairs(self.words(), $splat_i16(1))).i32_to_f32() }
+        }
+    };
+}
+
 impl Avx2 {
     intrinsics! {
         #[unsafe] fn first(len: usize) -> __m256i =
@@ -79,8 +107,12 @@ impl Simd for Avx2 {
         }
     }
 
+    quantized_dots!(_mm256_maddubs_epi16, _mm256_add_epi16, _mm256_madd_epi16, _mm256_set1_epi16);
+
     intrinsics! {
         #[unsafe] fn splat(value: f32) -> Self = Self(_mm256_set1_ps(value));
+        fn look_up(self, table: &[u8; 16]) -> Self =
+            Self::of_words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), self.words()));
         #[unsafe] fn load(from: *const f32) -> Self = Self(_mm256_loadu_ps(from));
         #[unsafe] fn store(self, to: *mut f32) -> () = _mm256_storeu_ps(to, self.0);
         #[unsafe] fn load_part(from: *const f32, len: usize) -> Self = Self(_mm256_maskload_ps(from, Self::first(len)));
@@ -184,8 +216,12 @@ impl Simd for Avx512 {
         }
     }
 
+    quantized_dots!(_mm512_maddubs_epi16, _mm512_add_epi16, _mm512_madd_epi16, _mm512_set1_epi16);
+
     intrinsics! {
         #[unsafe] fn splat(value: f32) -> Self = Self(_mm512_set1_ps(value));
+        fn look_up(self, table: &[u8; 16]) -> Self =
+            Self::of_words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), self.words()));
         #[unsafe] fn load(from: *const f32) -> Self = Self(_mm512_loadu_ps(from));
         #[unsafe] fn store(self, to: *mut f32) -> () = _mm512_storeu_ps(to, self.0);
         #[unsafe] fn load_part(from: *const f32, len: usize) -> Self = Self(_mm512_maskz_loadu_ps((1 << len) - 1, from));

@@ -1,8 +1,8 @@
 //! Wrong lengths, shapes and parameters are errors, and limits apply.
 
 use ferrule_cpu_kernels::{
-    Attention, AttentionOptions, BlockFormat, Conv2d, Conv2dOptions, Engine, EngineOptions, Epilogue, Error,
-    Int8Matrix, Layout, PackedMatrix, QuantizedMatrix, Result, SimdLevel, TensorView,
+    Attention, AttentionOptions, Conv2d, Conv2dOptions, DType, Engine, EngineOptions, Epilogue, Error, Int8Matrix,
+    Layout, PackedMatrix, QuantizedMatrix, Result, SimdLevel, Tensor, TensorView, WeightFormat,
 };
 use ferrule_tensor_core::limits::{Budget, Interrupt};
 
@@ -67,15 +67,21 @@ fn quantized_gemm() -> Result<()> {
     assert!(matches!(int8.multiply(&[0; 3], 2, &mut [0; 6]), Err(Error::Length { expected: 4, .. })));
     assert!(matches!(int8.multiply(&[0; 4], 2, &mut [0; 5]), Err(Error::Length { expected: 6, .. })));
 
-    let pack = |bits: usize, block: usize, codes: usize, scales: usize| {
-        QuantizedMatrix::new(&engine, BlockFormat { bits, block }, [16, 1], &vec![0; codes], &ZEROS[..scales], None)
+    let pack = |bits: usize, block: usize, codes: [usize; 3], scales: [usize; 2]| {
+        let parts = [Tensor::zeros(DType::U8, codes)?, Tensor::zeros(DType::F32, scales)?];
+        QuantizedMatrix::new(&engine, WeightFormat::Planar { bits, block }, &parts)
     };
-    pack(4, 8, 8, 2)?;
-    for (bits, block) in [(3, 32), (4, 0), (4, 4), (4, 24)] {
-        assert!(matches!(pack(bits, block, 8, 2), Err(Error::Parameter { .. })), "{bits} bits in blocks of {block}");
+    pack(4, 16, [1, 2, 8], [1, 2])?;
+    for (bits, block, codes, scales) in [
+        (3, 32, [1, 2, 12], [1, 2]),
+        (4, 0, [1, 2, 0], [1, 2]),
+        (4, 24, [1, 4, 12], [1, 4]),
+        (4, 16, [1, 2, 7], [1, 2]),
+        (4, 16, [1, 2, 8], [1, 1]),
+    ] {
+        let refused = pack(bits, block, codes, scales);
+        assert!(matches!(refused, Err(Error::Tensor(_))), "{bits} bits in blocks of {block}");
     }
-    assert!(matches!(pack(4, 8, 7, 2), Err(Error::Length { expected: 8, .. })));
-    assert!(matches!(pack(4, 8, 8, 1), Err(Error::Length { expected: 2, .. })));
     Ok(())
 }
 
@@ -119,11 +125,11 @@ fn attention() -> Result<()> {
 #[test]
 fn budgets_and_interrupts_apply() -> Result<()> {
     let engine = engine();
-    assert!(matches!(Budget::new(16).cover(|| PackedMatrix::new(&engine, &zeros(&[8, 8]))), Err(Error::Resource(_))));
+    assert!(matches!(Budget::new(16).cover(|| PackedMatrix::new(&engine, &zeros(&[8, 8]))), Err(Error::Tensor(_))));
     let packed = PackedMatrix::new(&engine, &zeros(&[8, 8]))?;
     let interrupt = Interrupt::new();
     interrupt.cancel();
     let outcome = interrupt.watch(|| packed.multiply(&zeros(&[1, 8]), &mut [0.0; 8], &Epilogue::default()));
-    assert!(matches!(outcome, Err(Error::Resource(_))));
+    assert!(matches!(outcome, Err(Error::Tensor(_))));
     Ok(())
 }

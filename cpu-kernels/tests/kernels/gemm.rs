@@ -2,7 +2,8 @@
 
 use ferrule_cpu_kernels::gemm::HalfFormat;
 use ferrule_cpu_kernels::{
-    Activation, BlockFormat, Epilogue, Int8Matrix, Layout, PackedMatrix, QuantizedMatrix, Result, SimdLevel, TensorView,
+    Activation, BlockFormat, Epilogue, Int8Matrix, Layout, PackedMatrix, QuantizedMatrix, Result, SimdLevel, Tensor,
+    TensorView, WeightFormat,
 };
 
 use crate::{assert_close, engines, noise};
@@ -160,31 +161,43 @@ fn int8_is_exact() -> Result<()> {
 }
 
 #[test]
-fn block_quantized_weights() -> Result<()> {
-    let mut random = fastrand::Rng::with_seed(12);
-    for (bits, block) in [(2, 16), (4, 32), (8, 4)] {
-        for [m, blocks, n] in [[1, 5, 100], [3, 2, 7], [14, 20, 70], [2, 0, 5], [6, 0, 5]] {
-            let k = blocks * block;
-            let a = noise(13, m * k);
-            let codes: Vec<u8> = (0..n * k * bits / 8).map(|_| random.u8(..)).collect();
-            let middle = (1 << (bits - 1)) as f32;
-            let scales: Vec<f32> = noise(14, n * blocks).into_iter().map(|x| x / middle).collect();
-            let zeros: Vec<f32> = noise(15, n * blocks).into_iter().map(|x| x + middle).collect();
-            for zeros in [None, Some(&zeros[..])] {
-                let weight = |step: usize, column: usize| {
-                    let bit = (column * k + step) * bits;
-                    let code = usize::from(codes[bit / 8] >> (bit % 8)) % (1 << bits);
-                    let at = column * blocks + step / block;
-                    (code as f32 - zeros.map_or(middle, |zeros| zeros[at])) * scales[at]
-                };
-                let expected = naive([m, k, n], |i, j| a[i * k + j], weight);
-                for engine in engines() {
-                    let packed =
-                        QuantizedMatrix::new(&engine, BlockFormat { bits, block }, [k, n], &codes, &scales, zeros)?;
-                    let mut output = vec![f32::NAN; m * n];
-                    packed.multiply(&TensorView::new(&a, &[m, k])?, &mut output, &Epilogue::default())?;
-                    assert_close(&output, &expected, 1e-4, (bits, m, k, n, engine.level()));
-                }
+fn quantized_weights() -> Result<()> {
+    for (&format, [m, n]) in BlockFormat::ALL.iter().zip([[1, 100], [3, 7], [15, 70]].into_iter().cycle()) {
+        let k = 768;
+        let blocks = format.encode(&Tensor::new([n, k], noise(14, n * k))?)?;
+        let weights = format.decode(&blocks)?.to_vec::<f32>()?;
+        let parts = [blocks.reshape([n, k / format.weights, format.bytes])?];
+        // Rounding to 8 bits does not change these.
+        let mut a: Vec<f32> = noise(13, m * k).into_iter().map(|x| (x * 127.0).round() / 128.0).collect();
+        a.iter_mut().step_by(16).for_each(|x| *x = 127.0 / 128.0);
+        let expected = naive([m, k, n], |i, j| a[i * k + j], |i, j| weights[j * k + i]);
+        for engine in engines() {
+            let exact = || QuantizedMatrix::new(&engine, WeightFormat::Blocks(format), &parts);
+            for packed in [exact()?, exact()?.rounding_input()] {
+                let mut output = vec![f32::NAN; m * n];
+                packed.multiply(&TensorView::new(&a, &[m, k])?, &mut output, &Epilogue::default())?;
+                assert_close(&output, &expected, 1e-4, (format, m, n, engine.level()));
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_rounded_row_has_the_same_result_alone_and_among_others() -> Result<()> {
+    let [m, k, n] = [7, 1024, 50];
+    let a = noise(3, m * k);
+    for format in [BlockFormat::Q4_0, BlockFormat::Q6_K] {
+        let blocks = format.encode(&Tensor::new([n, k / format.weights, format.weights], noise(4, n * k))?)?;
+        for engine in engines() {
+            let packed = QuantizedMatrix::new(&engine, WeightFormat::Blocks(format), std::slice::from_ref(&blocks))?;
+            let packed = packed.rounding_input();
+            let mut together = vec![0.0; m * n];
+            packed.multiply(&TensorView::new(&a, &[m, k])?, &mut together, &Epilogue::default())?;
+            for (row, expected) in a.chunks(k).zip(together.chunks(n)) {
+                let mut alone = vec![0.0; n];
+                packed.multiply(&TensorView::new(row, &[1, k])?, &mut alone, &Epilogue::default())?;
+                assert_eq!(alone, expected, "{format} at {}", engine.level());
             }
         }
     }

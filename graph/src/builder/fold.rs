@@ -13,6 +13,9 @@ const MAX_TINY_STEPS: i64 = 64;
 /// The most multiplications that are spent on folding one matmul or convolution.
 const MAX_MATMUL_STEPS: i64 = 1 << 26;
 
+/// Larger constants, such as a layer's experts, are joined only as a backend packs them, so that they are not held twice.
+const MAX_JOINED_ELEMENTS: i64 = 1 << 22;
+
 /// Whether neither the operation nor its type holds a symbol.
 pub(crate) fn is_static(op: &Op, ty: &Type) -> bool {
     ty.elements().is_some() && op.clone().sizes_mut().iter().all(|size| size.known().is_some())
@@ -45,7 +48,8 @@ impl Builder {
         let worthwhile = match op {
             Op::Formula { .. } | Op::Custom(_) => false,
             _ if self.0.borrow().defers_weights => elements <= MAX_SMALL_ELEMENTS,
-            Op::View(_) | Op::Unpack { .. } => elements <= MAX_SMALL_ELEMENTS,
+            Op::View(_) => elements <= MAX_SMALL_ELEMENTS,
+            Op::Concat { .. } if elements > MAX_JOINED_ELEMENTS => false,
             _ if op.is_widening() => elements <= MAX_SMALL_ELEMENTS,
             Op::Map(_) if ty.dtype == DType::I16 && inputs.iter().all(|input| input.dtype().bits() == 8) => {
                 elements <= MAX_SMALL_ELEMENTS

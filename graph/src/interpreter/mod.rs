@@ -122,7 +122,6 @@ fn compute(op: &Op, inputs: &[Tensor], ty: &Type, bindings: &Bindings) -> Result
         Op::Concat { axis } => movement::concat(inputs, *axis, shape),
         Op::Gather { axis } => movement::gather(&inputs[0], &inputs[1], *axis, shape),
         Op::Scatter { axis, combine } => movement::scatter(&inputs[0], &inputs[1], &inputs[2], *axis, *combine),
-        Op::Unpack { format, part } => Ok(format.unpack(&inputs[0], *part)?.reshape(shape)?),
         Op::Conv { .. } | Op::Pool { .. } | Op::QuantizedMatMul { .. } | Op::Attention { .. } | Op::Custom(_) => {
             composite(op, inputs, dtype, &shape, bindings)
         }

@@ -42,8 +42,9 @@ impl fmt::Display for Node<'_> {
             Op::Conv { windows, groups } => write!(f, " {} groups {groups}", Shape::from(&windows[..])),
             Op::Pool { windows, .. } => write!(f, " {}", Shape::from(&windows[..])),
             Op::Norm { epsilon, .. } => write!(f, " epsilon {epsilon}"),
-            Op::QuantizedMatMul { bits, block } => write!(f, " bits {bits} block {block}"),
-            Op::Unpack { format, part } => write!(f, " {part:?} of {format}"),
+            Op::QuantizedMatMul { format, experts, may_round } => {
+                write!(f, " {format:?} experts {experts:?} may_round {may_round}")
+            }
             Op::Attention { scores, safe_softmax, .. } => write!(f, " scores {scores} safe_softmax {safe_softmax}"),
             Op::BindDim(size) => write!(f, " as {size}"),
             Op::TupleElement { index, .. } => write!(f, " number {index}"),

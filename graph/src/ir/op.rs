@@ -1,7 +1,9 @@
 //! The operations of a graph.
 
+use std::ops::Range;
+
 use crate::{BinaryOp, Control, DType, Instr, Operator, Program, Result, Scalar, Shape, Size, Tensor};
-use ferrule_tensor_core::blocks::{BlockFormat, BlockPart};
+use ferrule_tensor_core::blocks::WeightFormat;
 
 /// What a node computes. The shape of the result is part of the node's [`Type`](crate::Type), not of the operation.
 ///
@@ -89,22 +91,17 @@ pub enum Op {
         /// A float.
         epsilon: Scalar,
     },
-    /// Composite: `x · wᵀ` for floats `x` of `[…, blocks·block]` and weights `w[n, b, i] = (code − zeros[n, b]) ·
-    /// scales[n, b]`. The inputs are `x`, the `U8` codes `[n, blocks, block·bits/8]` with the first in the lowest bits,
-    /// `scales` and perhaps `zeros`, which is otherwise `2^(bits − 1)`.
+    /// Composite: `x · wᵀ` for floats `x` of `[…, k]`, and weights that stay in their format. The inputs are `x` and the
+    /// format's parts.
     QuantizedMatMul {
-        /// The width of a code: 2, 4 or 8.
-        bits: usize,
-        /// The number of weights that share a scale.
-        block: usize,
-    },
-    /// Composite: one part of the planar form of `U8` blocks `[n, blocks, bytes]`, as an input for
-    /// [`QuantizedMatMul`](Self::QuantizedMatMul). For a constant it is a step of a weight's recipe.
-    Unpack {
-        /// The blocks' format.
-        format: BlockFormat,
-        /// The part.
-        part: BlockPart,
+        /// What the parts hold.
+        format: WeightFormat,
+        /// For a mixture of experts, the number of matrices whose rows the parts hold one after another. The last input
+        /// is then an `I32` for each row of `x`, which must be the number of one of those.
+        experts: Option<usize>,
+        /// Whether the model lets a kernel round `x` to 8 bits, with a scale for each 32 elements or fewer, or both
+        /// operands to `F16`.
+        may_round: bool,
     },
     /// Composite: attention, `softmax(scores(q · kᵀ)) · v`, in `F32`. The inputs are `q` of `[…, heads, m, d]`, `k` of
     /// `[…, kv_heads, n, d]` and `v` of `[…, kv_heads, n, e]`. As in GQA, each KV head serves a group of adjacent query
@@ -118,6 +115,9 @@ pub enum Op {
         /// Whether the last two inputs are `I32` that `scores` does not read, and that do not vary along the keys. They
         /// give each query's first key and the end of its keys: no other has weight, so a kernel may skip them.
         has_key_bounds: bool,
+        /// Whether it reads a paged KV cache. `k` and `v` are then `[1, kv_heads, slots, …]`, and the next input is the
+        /// slot of each key, as `I32` of `[batch, n]`. Only a backend's own schedule has such a node.
+        has_slots: bool,
     },
     /// Composite: a `Map` whose program may have sums and look-ups.
     Formula {
@@ -152,7 +152,6 @@ impl Op {
                 | Self::Softmax
                 | Self::Norm { .. }
                 | Self::QuantizedMatMul { .. }
-                | Self::Unpack { .. }
                 | Self::Attention { .. }
                 | Self::Formula { .. }
         )
@@ -171,12 +170,20 @@ impl Op {
         match self {
             Self::MatMul | Self::QuantizedMatMul { .. } => Size::product(result) * last_size(0),
             Self::Conv { .. } => Size::product(result) * Size::product(&inputs[1][1..]),
-            Self::Attention { .. } => {
+            Self::Attention { has_slots, .. } => {
                 let queries = Size::product(&result[..result.len() - 1]);
-                let keys = &inputs[1][result.len() - 2];
+                let keys = if *has_slots { &inputs[3][1] } else { &inputs[1][result.len() - 2] };
                 queries * keys * (last_size(1) + last_size(2))
             }
             _ => Size::ZERO,
+        }
+    }
+
+    /// For a quantised matmul with so many inputs, the positions of its weights' parts. Any other operation has none.
+    pub fn weight_parts(&self, inputs: usize) -> Range<usize> {
+        match self {
+            Self::QuantizedMatMul { experts, .. } => 1..inputs.saturating_sub(usize::from(experts.is_some())),
+            _ => 0..0,
         }
     }
 
@@ -237,7 +244,6 @@ impl Op {
             Self::Norm { centered: true, .. } => "LayerNorm",
             Self::Norm { centered: false, .. } => "RmsNorm",
             Self::QuantizedMatMul { .. } => "QuantizedMatMul",
-            Self::Unpack { .. } => "Unpack",
             Self::Attention { .. } => "Attention",
             Self::Formula { .. } => "Formula",
             Self::Custom(operator) => return operator.name().escape_debug().to_string(),

@@ -8,12 +8,31 @@ use smallvec::SmallVec;
 use super::{Control, ControlKind, Graph, Input, Node, NodeData};
 use crate::{DType, Op, Origin, Result, Shape, Size, Source, Type, Value, View};
 
+/// The most steps from constants to a value that counts as stored.
+const MAX_RECIPE_STEPS: usize = 5;
+
 impl Node<'_> {
-    /// Whether it is a constant, reshapes one, or [unpacks](Op::Unpack) either. A schedule then holds it as a weight.
+    /// Whether it is a constant, or reshapes, casts or joins constants. A schedule then holds it as a dense weight.
     pub fn is_stored(self) -> bool {
-        let source = if matches!(self.op(), Op::Unpack { .. }) { self.input(0) } else { self };
-        let source = if *source.op() == Op::View(View::Reshape) { source.input(0) } else { source };
-        matches!(source.op(), Op::Constant(_))
+        self.is_stored_within(MAX_RECIPE_STEPS)
+    }
+
+    fn is_stored_within(self, steps: usize) -> bool {
+        let is_step = match self.op() {
+            Op::Constant(_) => return true,
+            Op::View(View::Reshape) | Op::Concat { .. } => true,
+            op => op.is_widening() && self.shape() == self.input(0).shape(),
+        };
+        is_step && steps > 0 && self.inputs().all(|input| input.is_stored_within(steps - 1))
+    }
+
+    /// Whether it is a quantised matmul whose weights are stored, and can be packed into panels.
+    pub fn has_panels(self) -> bool {
+        let Op::QuantizedMatMul { format, .. } = self.op() else { return false };
+        let k = self.input(0).shape().last().and_then(Size::known);
+        let is_packable = |part: Node<'_>| part.is_stored() && part.dtype() != DType::F64;
+        k.is_some_and(|k| format.fits_panels(k as usize))
+            && self.op().weight_parts(self.inputs().len()).all(|part| is_packable(self.input(part)))
     }
 }
 

@@ -11,7 +11,7 @@ use crate::size::{Guard, Relation, Symbol};
 use crate::validate::validate;
 use crate::{
     BlockFormat, Control, DType, Dim, Error, Graph, Instr, Op, Origin, Port, Program, Result, Shape, Signature, Size,
-    Source, Tensor, Type, Value, View, Window, limits,
+    Source, Tensor, Type, Value, View, WeightFormat, Window, limits,
 };
 
 impl form::TensorType {
@@ -153,14 +153,24 @@ impl Decoder<'_> {
             form::Op::Norm { centered, epsilon } => {
                 Op::Norm { centered: *centered, epsilon: parse(epsilon, DType::F64)? }
             }
-            &form::Op::PackedMatmul { bits, block } => Op::QuantizedMatMul { bits, block },
-            form::Op::Unpack { format, part } => Op::Unpack {
-                format: BlockFormat::named(format).ok_or_else(|| Error::Invalid(format!("{format:?} is unknown")))?,
-                part: Named::named(part)?,
-            },
-            form::Op::Attention { steps, result, guarded } => {
-                Op::Attention { scores: self.program(steps, *result)?, safe_softmax: *guarded, has_key_bounds: false }
+            &form::Op::PackedMatmul { bits, block, experts, may_round } => {
+                Op::QuantizedMatMul { format: WeightFormat::Planar { bits, block }, experts, may_round }
             }
+            form::Op::BlockMatmul { format, experts, may_round } => {
+                let format = match format {
+                    Some(name) => WeightFormat::Blocks(
+                        BlockFormat::named(name).ok_or_else(|| Error::Invalid(format!("{name:?} is unknown")))?,
+                    ),
+                    None => WeightFormat::Floats,
+                };
+                Op::QuantizedMatMul { format, experts: *experts, may_round: *may_round }
+            }
+            form::Op::Attention { steps, result, guarded } => Op::Attention {
+                scores: self.program(steps, *result)?,
+                safe_softmax: *guarded,
+                has_key_bounds: false,
+                has_slots: false,
+            },
             form::Op::Formula { steps, result, tables } => {
                 Op::Formula { program: self.program(steps, *result)?, tables: *tables }
             }

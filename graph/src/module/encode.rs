@@ -8,7 +8,9 @@ use super::tensors::Tensors;
 use super::words::{Named, literal};
 use crate::ir::ControlKind;
 use crate::size::{Guard, SizeExpr};
-use crate::{Dim, Error, Graph, Instr, Node, Op, Origin, Port, Program, Result, Size, Source, Tensor, View, Window};
+use crate::{
+    Dim, Error, Graph, Instr, Node, Op, Origin, Port, Program, Result, Size, Source, Tensor, View, WeightFormat, Window,
+};
 
 impl form::TensorType {
     /// That of `tensor`.
@@ -108,8 +110,16 @@ impl Encoder<'_> {
             Op::Pool { op, windows } => form::Op::Pool { op: op.word()?, windows: self.windows(windows) },
             Op::Softmax => form::Op::Softmax,
             &Op::Norm { centered, epsilon } => form::Op::Norm { centered, epsilon: literal(epsilon) },
-            &Op::QuantizedMatMul { bits, block } => form::Op::PackedMatmul { bits, block },
-            Op::Unpack { format, part } => form::Op::Unpack { format: format.name.into(), part: part.word()? },
+            &Op::QuantizedMatMul { format, experts, may_round } => match format {
+                WeightFormat::Planar { bits, block } => form::Op::PackedMatmul { bits, block, experts, may_round },
+                WeightFormat::Blocks(format) => {
+                    form::Op::BlockMatmul { format: Some(format.name.into()), experts, may_round }
+                }
+                WeightFormat::Floats => form::Op::BlockMatmul { format: None, experts, may_round },
+            },
+            Op::Attention { has_slots: true, .. } => {
+                return Err(Error::Unsupported("a backend's own form of attention cannot be stored".into()));
+            }
             Op::Attention { scores, safe_softmax, .. } => form::Op::Attention {
                 steps: self.steps(scores)?,
                 result: scores.outputs()[0].index(),

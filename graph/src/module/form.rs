@@ -106,33 +106,94 @@ pub(super) struct Node {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 pub(super) enum Op {
-    Input { name: String, declared: Vec<SizeId>, pinned: Option<TensorId> },
+    Input {
+        name: String,
+        declared: Vec<SizeId>,
+        pinned: Option<TensorId>,
+    },
     Constant(TensorId),
-    Map { steps: Vec<(Instr, Word)>, result: usize },
+    Map {
+        steps: Vec<(Instr, Word)>,
+        result: usize,
+    },
     Reshape,
     Broadcast,
     Permute(Vec<usize>),
-    Slice { axis: usize, start: SizeId, step: i64 },
-    Pad { before: Vec<SizeId>, value: Literal },
-    Concat { axis: usize },
-    Reduce { op: Word, axes: Vec<usize> },
+    Slice {
+        axis: usize,
+        start: SizeId,
+        step: i64,
+    },
+    Pad {
+        before: Vec<SizeId>,
+        value: Literal,
+    },
+    Concat {
+        axis: usize,
+    },
+    Reduce {
+        op: Word,
+        axes: Vec<usize>,
+    },
     Scan(Word),
-    Sort { descending: bool },
-    Gather { axis: usize },
-    Scatter { axis: usize, combine: Option<Word> },
+    Sort {
+        descending: bool,
+    },
+    Gather {
+        axis: usize,
+    },
+    Scatter {
+        axis: usize,
+        combine: Option<Word>,
+    },
     Matmul,
-    Conv { windows: Vec<Window>, groups: usize },
-    Pool { op: Word, windows: Vec<Window> },
+    Conv {
+        windows: Vec<Window>,
+        groups: usize,
+    },
+    Pool {
+        op: Word,
+        windows: Vec<Window>,
+    },
     Softmax,
-    Norm { centered: bool, epsilon: Literal },
-    PackedMatmul { bits: usize, block: usize },
-    Unpack { format: Word, part: Word },
-    Attention { steps: Vec<(Instr, Word)>, result: usize, guarded: bool },
-    Formula { steps: Vec<(Instr, Word)>, result: usize, tables: usize },
+    Norm {
+        centered: bool,
+        epsilon: Literal,
+    },
+    PackedMatmul {
+        bits: usize,
+        block: usize,
+        #[serde(default)]
+        experts: Option<usize>,
+        #[serde(default)]
+        may_round: bool,
+    },
+    BlockMatmul {
+        format: Option<Word>,
+        experts: Option<usize>,
+        may_round: bool,
+    },
+    Attention {
+        steps: Vec<(Instr, Word)>,
+        result: usize,
+        guarded: bool,
+    },
+    Formula {
+        steps: Vec<(Instr, Word)>,
+        result: usize,
+        tables: usize,
+    },
     Measure(SizeId),
     If(Box<[Function; 2]>),
-    Loop { body: Box<Function>, carried: usize, empty: Vec<TensorId> },
-    Result { index: usize, shape: Vec<SizeId> },
+    Loop {
+        body: Box<Function>,
+        carried: usize,
+        empty: Vec<TensorId>,
+    },
+    Result {
+        index: usize,
+        shape: Vec<SizeId>,
+    },
 }
 
 /// One step of a scalar program. It names earlier steps by their positions.

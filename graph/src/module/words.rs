@@ -2,8 +2,6 @@
 
 use std::fmt::Debug;
 
-use ferrule_tensor_core::blocks::BlockPart;
-
 use crate::size::Relation;
 use crate::{BinaryOp, DType, Error, PoolOp, ReduceOp, Result, Scalar, UnaryOp};
 
@@ -46,7 +44,6 @@ words!(BinaryOp:
 );
 words!(ReduceOp: Sum "sum", Mean "mean", Product "product", Min "min", Max "max", ArgMin "argmin", ArgMax "argmax");
 words!(PoolOp: Max "max", Sum "sum");
-words!(BlockPart: Codes "codes", Scales "scales", Zeros "zeros");
 words!(Relation: Equal "==", Unequal "!=", AtMost "<=", Above ">");
 
 /// The shortest text from which [`parse`] gets the value back.

@@ -1,10 +1,11 @@
 //! The rules of each primitive and composite, as [`Op`] states them.
 
 use super::{Constraints, inputs};
-use crate::builder::unpacked_type;
 use crate::error::ensure;
 use crate::ir::MAX_LOOP_DEPTH;
-use crate::{BinaryOp, DType, Error, Instr, Node, Op, Program, ReduceOp, Result, Size, View, Window, limits, shape};
+use crate::{
+    BinaryOp, DType, Error, Instr, Node, Op, Program, ReduceOp, Result, Size, View, WeightFormat, Window, limits, shape,
+};
 
 pub(super) fn check(node: Node<'_>, constraints: &mut Constraints) -> Result<()> {
     let dtype = match node.op() {
@@ -35,17 +36,10 @@ pub(super) fn check(node: Node<'_>, constraints: &mut Constraints) -> Result<()>
             constraints.same_shape(&[&x.shape()[..2], &spatial].concat(), node.shape())?;
             accumulated(BinaryOp::Add, x.dtype())?
         }
-        Op::QuantizedMatMul { bits, block } => quantized_matmul(node, *bits, *block, constraints)?,
-        Op::Unpack { format, part } => {
-            let [blocks] = inputs(node)?;
-            let (rows, count) = (size_of(blocks, 0)?, size_of(blocks, 1)?);
-            ensure!(blocks.dtype() == DType::U8, "its blocks must be u8");
-            constraints.same_shape(blocks.shape(), &shape![rows, count, format.bytes])?;
-            let ty = unpacked_type(*format, *part, rows, count);
-            constraints.same_shape(&ty.shape, node.shape())?;
-            ty.dtype
+        Op::QuantizedMatMul { format, experts, .. } => quantized_matmul(node, *format, *experts, constraints)?,
+        Op::Attention { scores, has_key_bounds, has_slots, .. } => {
+            attention(node, scores, *has_key_bounds, *has_slots, constraints)?
         }
-        Op::Attention { scores, has_key_bounds, .. } => attention(node, scores, *has_key_bounds, constraints)?,
         Op::Formula { program, tables } => formula(node, program, *tables, constraints)?,
         Op::Custom(operator) => {
             let ty = operator.result(&node.inputs().map(|input| input.ty().clone()).collect::<Vec<_>>())?;
@@ -129,7 +123,13 @@ fn instrs(
     Ok(program.dtype(program.outputs()[0]))
 }
 
-fn attention(node: Node<'_>, scores: &Program, has_key_bounds: bool, constraints: &mut Constraints) -> Result<DType> {
+fn attention(
+    node: Node<'_>,
+    scores: &Program,
+    has_key_bounds: bool,
+    has_slots: bool,
+    constraints: &mut Constraints,
+) -> Result<DType> {
     let is_sound = node.inputs().len() >= 3 && node.inputs().take(3).all(|input| input.dtype() == DType::F32);
     ensure!(is_sound, "it needs queries, keys and values of f32");
     let q = &node.input(0).shape()[..];
@@ -145,14 +145,23 @@ fn attention(node: Node<'_>, scores: &Program, has_key_bounds: bool, constraints
             heads,
         )?;
     }
-    constraints.same_shape(k, &[batch, &shape![kv_heads, keys, head_dim]].concat())?;
-    constraints.same_shape(v, &[batch, &shape![kv_heads, keys, width]].concat())?;
+    let caches = if has_slots { &[Size::ONE] } else { batch };
+    constraints.same_shape(k, &[caches, &shape![kv_heads, keys, head_dim]].concat())?;
+    constraints.same_shape(v, &[caches, &shape![kv_heads, keys, width]].concat())?;
     constraints.same_shape(node.shape(), &[batch, &shape![heads, queries, width]].concat())?;
+    let mut keys = keys;
+    if has_slots {
+        let slots = node.inputs().nth(3).filter(|slots| slots.dtype() == DType::I32);
+        let slots = slots.ok_or_else(|| Error::Invalid("it needs i32 slots".into()))?;
+        keys = size_of(slots, 1)?;
+        constraints.same_shape(slots.shape(), &[batch, std::slice::from_ref(keys)].concat())?;
+    }
     let all = [batch, &shape![heads, queries, keys]].concat();
-    for operand in node.inputs().skip(3) {
+    let first_operand = 3 + usize::from(has_slots);
+    for operand in node.inputs().skip(first_operand) {
         constraints.broadcasts(operand.shape(), &all)?;
     }
-    let mut operands: Vec<DType> = node.inputs().skip(3).map(Node::dtype).collect();
+    let mut operands: Vec<DType> = node.inputs().skip(first_operand).map(Node::dtype).collect();
     if has_key_bounds {
         let is_by_query = |bound: Node<'_>| bound.shape().last().is_none_or(|size| *size == 1);
         let is_sound = operands.ends_with(&[DType::I32; 2]) && node.inputs().rev().take(2).all(is_by_query);
@@ -276,23 +285,47 @@ fn conv(node: Node<'_>, windows: &[Window], groups: usize, constraints: &mut Con
     matmul_dtype(node, x, weights)
 }
 
-fn quantized_matmul(node: Node<'_>, bits: usize, block: usize, constraints: &mut Constraints) -> Result<DType> {
-    ensure!(matches!(node.inputs().len(), 3 | 4), "it needs 3 or 4 inputs");
-    let is_sound = [2, 4, 8].contains(&bits) && (1..1 << 31).contains(&block) && (block * bits).is_multiple_of(8);
-    ensure!(is_sound, "it cannot have blocks of {block} codes of {bits} bits");
+fn quantized_matmul(
+    node: Node<'_>,
+    format: WeightFormat,
+    experts: Option<usize>,
+    constraints: &mut Constraints,
+) -> Result<DType> {
+    let parts: Vec<Node<'_>> = node.op().weight_parts(node.inputs().len()).map(|part| node.input(part)).collect();
+    let counts = if matches!(format, WeightFormat::Planar { .. }) { 2..=3 } else { 1..=1 };
+    ensure!(counts.contains(&parts.len()), "weights in {format:?} cannot have {} parts", parts.len());
     let x = node.input(0);
-    let codes = node.input(1);
-    let outputs = size_of(codes, 0)?;
-    let blocks = size_of(codes, 1)?;
-    let last = x.shape().rank().saturating_sub(1);
-    ensure!(codes.dtype() == DType::U8, "its codes must be u8");
-    constraints.same_shape(codes.shape(), &shape![outputs, blocks, block * bits / 8])?;
-    for parameter in node.inputs().skip(2) {
-        ensure!(parameter.dtype() == x.dtype(), "its scales and zeros must be {}", x.dtype());
-        constraints.same_shape(parameter.shape(), &codes.shape()[..2])?;
+    let rows = size_of(parts[0], 0)?;
+    let blocks = size_of(parts[0], 1)?;
+    let bytes = match format {
+        WeightFormat::Floats => None,
+        WeightFormat::Blocks(format) => Some(format.bytes),
+        WeightFormat::Planar { bits, block } => {
+            let is_sound = [2, 4, 8].contains(&bits) && (1..1 << 31).contains(&block) && (block * bits) % 8 == 0;
+            ensure!(is_sound, "it cannot have blocks of {block} codes of {bits} bits");
+            Some(block * bits / 8)
+        }
+    };
+    if let Some(bytes) = bytes {
+        ensure!(parts[0].dtype() == DType::U8, "its codes must be u8");
+        constraints.same_shape(parts[0].shape(), &shape![rows, blocks, bytes])?;
     }
-    constraints.equal(size_of(x, last)?, blocks * block)?;
-    constraints.same_shape(&replaced(x, last, std::slice::from_ref(outputs))?, node.shape())?;
+    for floats in &parts[usize::from(bytes.is_some())..] {
+        float(floats.dtype())?;
+        constraints.same_shape(floats.shape(), &shape![rows, blocks])?;
+    }
+    ensure!(parts.len() < 3 || parts[1].dtype() == parts[2].dtype(), "its scales and zero points differ in type");
+    let last = x.shape().rank().saturating_sub(1);
+    constraints.equal(size_of(x, last)?, blocks * format.block())?;
+    let mut outputs = rows.clone();
+    if let Some(count) = experts {
+        let choices = node.input(node.inputs().len() - 1);
+        ensure!((1..1 << 31).contains(&count) && choices.dtype() == DType::I32, "it needs experts, chosen by i32");
+        constraints.same_shape(choices.shape(), &x.shape()[..last])?;
+        outputs = rows / count;
+        constraints.equal(&outputs * count, rows)?;
+    }
+    constraints.same_shape(&replaced(x, last, &[outputs])?, node.shape())?;
     float(x.dtype())
 }
 

@@ -1,7 +1,7 @@
 //! Block-quantised weights: MatMulNBits, bitsandbytes' FP4 and NF4, and quantised embedding tables.
 
 use ferrule_graph::tensor_core::HostBuffer;
-use ferrule_graph::{DType, Result, Size, Tensor, Var, shape};
+use ferrule_graph::{DType, QuantizedWeights, Result, Size, Tensor, Var, shape};
 
 use super::packing::unpack_bits;
 use super::quantized::by_blocks;
@@ -16,7 +16,6 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 fn matmul_n_bits<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    c.ignore(&["accuracy_level"]);
     if c.flag("weight_prepacked", false)? {
         return Err(unsupported!("a prepacked weight"));
     }
@@ -41,8 +40,14 @@ fn matmul_n_bits<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
         x = x.gather(-1, c.g.constant(Tensor::vector(order.clone())))?;
         codes = reordered(codes, bits, &order)?;
     }
-    let matmul = |x: Var<'g>| biased(x.matmul_quantized(codes, bits, c.input(2)?, zeros)?, c.optional(5)?);
+    let weights = at_accuracy_level(c, QuantizedWeights::planar(codes, bits, c.input(2)?, zeros)?)?;
+    let matmul = |x: Var<'g>| biased(x.matmul_quantized(&weights)?, c.optional(5)?);
     if c.has(5) { x.in_full_precision(matmul) } else { matmul(x) }
+}
+
+/// Level 4 is the one that allows an input of 8 bits.
+pub(super) fn at_accuracy_level<'g>(c: &Call<'_, 'g>, weights: QuantizedWeights<'g>) -> Result<QuantizedWeights<'g>> {
+    Ok(if c.int("accuracy_level", 0)? == 4 { weights.rounding_input() } else { weights })
 }
 
 fn order_by_block(groups: &Tensor, inputs: usize, block: usize) -> Result<Vec<i64>> {

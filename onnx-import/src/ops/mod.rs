@@ -9,6 +9,7 @@ mod containers;
 mod control;
 mod conv_pool;
 mod creation;
+mod experts;
 mod fused_attention;
 mod gguf;
 mod linear_attention;
@@ -53,6 +54,7 @@ const FAMILIES: &[&[Operator]] = &[
     containers::OPERATORS,
     control::OPERATORS,
     creation::OPERATORS,
+    experts::OPERATORS,
     fused_attention::OPERATORS,
     gguf::OPERATORS,
     matmul::OPERATORS,

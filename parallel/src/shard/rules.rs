@@ -55,8 +55,8 @@ pub(super) fn sharded(node: Node<'_>, sharding: &Sharding) -> Option<InputShardi
         Op::MatMul if axis == last => vec![None, same],
         Op::MatMul if axis == last - 1 => vec![same, None],
         Op::MatMul => vec![same; count],
-        Op::QuantizedMatMul { .. } if axis == last => first_and_rest(None, along(0), count),
-        Op::QuantizedMatMul { .. } => first_and_rest(same, None, count),
+        Op::QuantizedMatMul { experts: None, .. } if axis == last => first_and_rest(None, along(0), count),
+        Op::QuantizedMatMul { experts: None, .. } => first_and_rest(same, None, count),
 
         // Along the batch, along the output channels, or by whole groups.
         Op::Conv { .. } if axis == 0 => vec![same, None],
@@ -85,7 +85,7 @@ pub(super) fn partial(node: Node<'_>, sharding: &Sharding) -> Option<InputShardi
     }
     let weight_axis = match node.op() {
         Op::MatMul => sharding.axis - 1,
-        Op::Conv { groups: 1, .. } | Op::QuantizedMatMul { .. } => 1,
+        Op::Conv { groups: 1, .. } | Op::QuantizedMatMul { experts: None, .. } => 1,
         _ => return None,
     };
     let weights = Some(sharding.with_axis(weight_axis));

@@ -74,6 +74,10 @@ impl State {
         is_new
     }
 
+    pub(super) fn entry_mut(&mut self, input: &str) -> Option<&mut Entry> {
+        Some(&mut self.entries[*self.positions.get(input)?])
+    }
+
     /// The present value of `input`, wherever it lies. A step copies a value that is still held elsewhere.
     pub fn value(&self, input: &str) -> Option<&Data> {
         self.entries[*self.positions.get(input)?].value.as_ref()

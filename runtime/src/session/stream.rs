@@ -93,6 +93,14 @@ impl Stream {
         self.state.entries.iter().map(|entry| (&*entry.input, entry.value.as_ref()))
     }
 
+    /// Gives a tied input another value for the next step, such as a larger cache, or takes its value away. Returns the
+    /// old one.
+    pub fn replace(&mut self, input: &str, value: Option<Data>) -> Result<Option<Data>> {
+        let entry = self.state.entry_mut(input).ok_or_else(|| Error::Input(format!("{input:?} is no tied input")))?;
+        entry.grown_axis = None;
+        Ok(std::mem::replace(&mut entry.value, value))
+    }
+
     /// Forgets the last `positions` of each KV cache, as after tokens that were guessed wrong. It copies nothing.
     ///
     /// # Errors

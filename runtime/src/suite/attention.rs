@@ -1,6 +1,6 @@
 //! Attention as exporters spell it out, at sizes on both sides of usual blocks.
 
-use ferrule_graph::{DType, Result, Size, Tensor, Var, shape};
+use ferrule_graph::{AttentionMask, DType, Result, Size, Tensor, Var, shape};
 
 use super::Run;
 use super::case::Case;
@@ -37,6 +37,11 @@ pub(super) fn attention(run: &mut Run<'_>) {
             run.case(name, |case| windowed(case, [queries, keys], lowest, dtype));
         }
     }
+    for (queries, keys, dtype) in
+        [(1, 700, DType::F16), (1, 40, DType::F32), (21, 300, DType::F16), (9, 30, DType::F32)]
+    {
+        run.case(format!("a paged cache of {dtype}, for {queries}×{keys}"), |case| paged(case, queries, keys, dtype));
+    }
     run.case("scores far apart", |case| {
         let x = || case.floats(&[1, 2, 90, 8]);
         let steps = (case.g.iota(90)? - 40)?.abs()?.cast(DType::F32)?;
@@ -50,6 +55,21 @@ pub(super) fn attention(run: &mut Run<'_>) {
     for interleaved in [false, true] {
         run.case(format!("a decoder layer, interleaved: {interleaved}"), |case| decoder(case, interleaved));
     }
+}
+
+/// Three sequences of different lengths, whose keys lie anywhere in a pool. One result has a window and sinks.
+fn paged(case: &Case, queries: usize, keys: usize, dtype: DType) -> Result<()> {
+    let slots = case.feed(Tensor::from_fn(DType::I32, [3, keys], |_| case.random.below(500) as i64)?)?;
+    let rows = || case.input(dtype, &[2, 500, 16])?.gather(1, slots)?.transpose(0, 1)?.cast(DType::F32);
+    let q = case.floats(&[3, 4, queries, 16])?;
+    let end = |i: usize| (keys - queries - i / queries * keys / 4 + i % queries + 1) as i64;
+    let mut mask = AttentionMask::default();
+    mask.is_causal = true;
+    mask.key_ends = Some(case.feed(Tensor::from_fn(DType::I32, [3, queries], end)?)?);
+    case.output(q.masked_attention(rows()?, rows()?, 0.4, &mask))?;
+    mask.window = Some(7);
+    mask.sinks = Some(case.weights(&[4])?);
+    case.output(q.masked_attention(rows()?, rows()?, 0.4, &mask))
 }
 
 fn masked(case: &Case, safe_softmax: bool) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Integer matmuls, block-quantised weights and the storage types.
 
 use ferrule_graph::tensor_core::blocks::Factor;
-use ferrule_graph::{BlockFormat, DType, Result, Size, Tensor, Var, Window};
+use ferrule_graph::{BlockFormat, DType, QuantizedWeights, Result, Size, Tensor, Var, Window};
 
 use super::Run;
 use super::case::Case;
@@ -16,6 +16,7 @@ pub(super) fn quantized(run: &mut Run<'_>) {
     integer_matmuls(run);
     block_quantized_matmuls(run);
     block_formats(run);
+    experts(run);
     storage_types(run);
 }
 
@@ -44,41 +45,85 @@ fn integer_matmuls(run: &mut Run<'_>) {
 }
 
 fn block_quantized_matmuls(run: &mut Run<'_>) {
-    let problems =
-        [(1, 576, 70, 4, 32), (37, 300, 17, 4, 128), (3, 64, 130, 8, 16), (9, 50, 5, 2, 16), (2, 12, 3, 4, 2)];
+    let problems = [
+        (1, 576, 70, 4, 32),
+        (37, 300, 17, 4, 128),
+        (3, 64, 130, 8, 16),
+        (9, 50, 5, 2, 16),
+        (2, 12, 3, 4, 2),
+        (1, 9216, 36, 2, 64),
+    ];
     for (rows, depth, columns, bits, block) in problems {
         run.case(format!("{rows}×{depth} by {columns} columns of {bits} bits in blocks of {block}"), |case| {
             let x = case.floats(&[1, rows, depth])?;
             let blocks = usize::div_ceil(depth, block);
             let codes = case.random.tensor(DType::U8, &[columns, blocks, block * bits / 8])?;
+            let stored = case.g.constant(codes.clone());
             let scales = case.weights(&[columns, blocks])?;
             let zeros = (case.weights(&[columns, blocks])? * 3.0)?;
-            case.output(
-                x.matmul_quantized(case.g.constant(codes.clone()), bits, scales, None)? + case.weights(&[columns]),
-            )?;
-            case.output(x.matmul_quantized(case.feed(codes)?, bits, scales, Some(zeros)))
+            let multiply =
+                |codes, scales, zeros| x.matmul_quantized(&QuantizedWeights::planar(codes, bits, scales, zeros)?);
+            case.output(multiply(stored, scales, None)? + case.weights(&[columns]))?;
+            case.output(multiply(stored, scales.cast(DType::F16)?, None))?;
+            case.output(multiply(stored, scales, Some(zeros)))?;
+            case.output(multiply(case.feed(codes)?, scales, Some(zeros)))
         });
     }
 }
 
-/// Constant blocks are unpacked as weights, and the others by the graph.
+/// Rows of random blocks, whose floats are small.
+fn random_blocks(case: &Case, format: BlockFormat, rows: usize, k: usize) -> Result<Tensor> {
+    let mut bytes = case.random.tensor(DType::U8, &[rows, k / format.weights * format.bytes])?.to_vec::<u8>()?;
+    for block in bytes.chunks_mut(format.bytes) {
+        for Factor { byte, float, .. } in [format.scale].into_iter().chain(format.offset) {
+            block[byte + float.bytes() - 1] = if float.bytes() == 1 { 120 } else { 0x08 };
+        }
+    }
+    Ok(Tensor::new([rows, bytes.len() / rows], bytes)?)
+}
+
+/// An input that rounding to 8 bits does not change.
+fn on_a_grid<'g>(case: &'g Case, shape: &[usize]) -> Result<Var<'g>> {
+    let code = |i: usize| if i % 16 == 5 { -127.0 } else { case.random.below(255) as f64 - 127.0 };
+    case.feed(Tensor::from_fn(DType::F32, shape, |i| code(i) / f64::from(64 << (i / 32 % 3)))?)
+}
+
+/// Constant blocks are packed as weights, and the others are decoded by the graph.
 fn block_formats(run: &mut Run<'_>) {
     for (number, &format) in BlockFormat::ALL.iter().enumerate() {
         run.case(format!("weights in {format}"), |case| {
-            let mut bytes =
-                case.random.tensor(DType::U8, &[70, 512 / format.weights * format.bytes])?.to_vec::<u8>()?;
-            for block in bytes.chunks_mut(format.bytes) {
-                for Factor { byte, float, .. } in [format.scale].into_iter().chain(format.offset) {
-                    block[byte + float.bytes() - 1] = if float.bytes() == 1 { 120 } else { 0x08 };
-                }
+            let blocks = random_blocks(case, format, 70, 768)?;
+            let weights = QuantizedWeights::blocks(case.g.constant(blocks.clone()), format)?;
+            let x = case.floats(&[[1, 3, 11][number % 3], 768])?;
+            case.output(x.matmul_quantized(&weights))?;
+            // A kernel may also round the weights to half precision, and so these results are judged as such.
+            let rounding = weights.rounding_input();
+            for rows in [1, [7, 2, 19, 70][number % 4]] {
+                case.output(on_a_grid(case, &[rows, 768])?.matmul_quantized(&rounding)?.cast(DType::F16))?;
             }
-            let blocks = Tensor::new([70, bytes.len() / 70], bytes)?;
-            let x = case.floats(&[[1, 3, 11][number % 3], 512])?;
-            case.output(x.matmul_blocks(case.g.constant(blocks.clone()), format))?;
             if [BlockFormat::Q4_K, BlockFormat::MXFP4].contains(&format) {
                 let given = case.feed(blocks)?;
-                case.output(x.matmul_blocks(given, format))?;
+                case.output(x.matmul_quantized(&QuantizedWeights::blocks(given, format)?))?;
                 case.output(given.decode_blocks(format))?;
+            }
+            Ok(())
+        });
+    }
+}
+
+fn experts(run: &mut Run<'_>) {
+    const EXPERTS: usize = 5;
+    for tokens in [1, 13] {
+        run.case(format!("experts for {tokens} tokens"), |case| {
+            let choices = case.feed(Tensor::from_fn(DType::I64, [tokens, 2], |i| (i * i % 4 + i % 2) as i64)?)?;
+            let blocks = case.g.constant(random_blocks(case, BlockFormat::Q4_K, EXPERTS * 38, 256)?);
+            let quantized = QuantizedWeights::blocks(blocks, BlockFormat::Q4_K)?;
+            let x = on_a_grid(case, &[tokens, 1, 256])?;
+            case.output(x.matmul_experts(&quantized, EXPERTS, choices)? + case.weights(&[38]))?;
+            case.output(x.matmul_experts(&quantized.rounding_input(), EXPERTS, choices)?.relu())?;
+            for dtype in [DType::F32, DType::F16, DType::BF16] {
+                let floats = QuantizedWeights::floats(case.weights(&[EXPERTS * 20, 72])?.cast(dtype)?)?;
+                case.output(case.floats(&[tokens, 2, 72])?.matmul_experts(&floats, EXPERTS, choices))?;
             }
             Ok(())
         });

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ferrule_compiler::passes::canonicalize;
 use ferrule_graph::module::{Module, is_module};
 use ferrule_graph::{BinaryOp, Bindings, Builder, DType, Node, PoolOp, Size, Tensor, Var, Window, interpret, shape};
-use ferrule_graph::{BlockFormat, Graph, Source};
+use ferrule_graph::{BlockFormat, Graph, QuantizedWeights, Source};
 use ferrule_runtime::suite::Suite;
 use ferrule_runtime::{Backend, Call, Data, DeviceInfo, Executable, KernelInfo, Options, Plan, Reference, Session};
 use ferrule_runtime::{Result, graph};
@@ -15,6 +15,9 @@ const VERSION_1: &[u8] = include_bytes!("../../../graph/tests/fixtures/version-1
 
 /// [`sample`] with [`sharing`], as the second version of the format has it. It must never change.
 const VERSION_2: &[u8] = include_bytes!("../../../graph/tests/fixtures/version-2.ferrule");
+
+/// [`sample`] with [`blocked`], as the third version has it. It must never change.
+const VERSION_3: &[u8] = include_bytes!("../../../graph/tests/fixtures/version-3.ferrule");
 
 fn ramp(shape: &[usize]) -> Tensor {
     Tensor::from_fn(DType::F32, shape, |i| (i * 7 % 11) as f64 / 8.0 - 0.5).unwrap()
@@ -29,7 +32,7 @@ fn layers() -> graph::Result<Graph> {
     let y = y.pool(PoolOp::Max, &[Window::new(2).strided(2), Window::new(1)])?.layer_norm(-1, 1e-5)?;
     let y = y.attention(x, x.flip(2)?, 0.5, None)?.matmul(g.constant(ramp(&[4, 4])))?;
     let codes = g.constant(Tensor::from_fn(DType::U8, [3, 1, 2], |i| i as i64 * 37)?);
-    let y = y.matmul_quantized(codes, 4, g.constant(ramp(&[3, 1])), None)?;
+    let y = y.matmul_quantized(&QuantizedWeights::planar(codes, 4, g.constant(ramp(&[3, 1])), None)?)?;
     let y = y.pad(&[0, 0, 0, 1].map(|n| (Size::from(n), Size::ZERO)), -1.0)?.softmax(-1)?;
     let row = g.concat(&[y, x], 2)?.sum(&[0, 1, 2])?.scan(BinaryOp::Add, 0)?;
     let order = row.argsort(0, true)?;
@@ -77,7 +80,11 @@ fn blocks() -> Tensor {
 /// Multiplies by [`blocks`].
 fn blocked() -> graph::Result<Graph> {
     let g = Builder::new();
-    g.output("y", g.input("x", DType::F32, [256])?.matmul_blocks(g.constant(blocks()), BlockFormat::Q4_K)?)?;
+    let weights = QuantizedWeights::blocks(g.constant(blocks()), BlockFormat::Q4_K)?.rounding_input();
+    let second = g.constant(Tensor::scalar(1));
+    let x = g.input("x", DType::F32, [256])?;
+    g.output("y", x.matmul_quantized(&weights)?)?;
+    g.output("expert", x.matmul_experts(&weights, 2, second)?)?;
     Ok(g.finish())
 }
 
@@ -133,12 +140,13 @@ fn a_module_of_the_third_version_loads() {
     anew.insert("blocked", blocked().unwrap());
     let weights = BlockFormat::Q4_K.decode(&blocks()).unwrap();
     let last = Tensor::from_fn(DType::F32, [256], |i| i == 255).unwrap();
-    for bytes in [anew.to_bytes().unwrap()] {
+    for bytes in [VERSION_3.to_vec(), anew.to_bytes().unwrap()] {
         let module = Module::from_bytes(bytes).unwrap();
         check_sample(&module);
         let graph = module.function("blocked").unwrap().graph(None).unwrap();
-        assert!(graph.nodes().any(|node| node.op().name() == "Unpack"));
-        let column = interpret(&graph, std::slice::from_ref(&last)).unwrap().remove(0);
+        assert!(graph.nodes().any(|node| node.op().name() == "QuantizedMatMul"));
+        let [column, expert] = &interpret(&graph, std::slice::from_ref(&last)).unwrap()[..] else { panic!() };
+        assert_eq!(*expert, column.i(20..).unwrap());
         for (row, got) in column.scalars().enumerate() {
             assert!((got.to_f64() - weights.at(256 * row + 255).to_f64()).abs() < 1e-3, "row {row}");
         }

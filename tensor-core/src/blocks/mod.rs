@@ -1,10 +1,9 @@
 //! Block formats: weights that are quantised in blocks of a fixed number of bytes, as in GGUF files.
 //!
 //! A format is only a description of its bit fields. A weight is `scale · code + offset`, where a *group* of neighbours
-//! in a block shares the scale and the offset. The decoder, and a graph's operations on blocks, follow from that.
-//!
-//! Kernels take every format in one planar form, whose [parts](BlockPart) are codes of 2, 4 or 8 bits, scales and zero
-//! points. So a new format is one more entry in `formats.rs`.
+//! in a block shares the scale and the offset. The decoder, the quantiser and a graph's operations on blocks follow from
+//! that. So does the packing into [panels](PanelLayout), which is all that kernels read: a new format is one more entry
+//! in `formats.rs`.
 //!
 //! ```
 //! use ferrule_tensor_core::{BlockFormat, Tensor, f16};
@@ -16,14 +15,23 @@
 //! # Ok::<(), ferrule_tensor_core::Error>(())
 //! ```
 
+mod decode;
+mod encode;
 mod formats;
-mod unpack;
+mod packer;
+mod panels;
+mod quads;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 
 use half::f16;
+
+pub use packer::Packer;
+pub use panels::{Codes, FactorPlace, PanelLayout, UNIT};
 
 /// A format. It dereferences to its [`Descriptor`].
 #[derive(Clone, Copy)]
@@ -91,22 +99,42 @@ pub enum BlockFloat {
     HalvedE8M0,
 }
 
-/// A part of the planar form, in which a weight is `(code − zero point) · scale`.
+/// How the weights of a quantised matmul are given: as one or more tensors, its *parts*, with a row for each output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum BlockPart {
-    /// `U8`: for each group its codes of [`planar_bits`](Descriptor::planar_bits), the first in the lowest bits.
-    Codes,
-    /// `F32`, one for each group.
-    Scales,
-    /// `F32`, one for each group. Without offsets they are all `2^(bits − 1)`.
-    Zeros,
+pub enum WeightFormat {
+    /// `U8` blocks, as `[n, blocks, bytes]`.
+    Blocks(BlockFormat),
+    /// As in ONNX Runtime's `MatMulNBits`, where a weight is `(code − zero point) · scale`. The parts are the `U8` codes
+    /// `[n, blocks, block·bits/8]` with the first in the lowest bits, the scales `[n, blocks]`, and perhaps the zero
+    /// points likewise. Without those, each is `2^(bits − 1)`.
+    Planar {
+        /// The width of a code: 2, 4 or 8.
+        bits: usize,
+        /// The number of weights that share a scale.
+        block: usize,
+    },
+    /// Plain floats, as `[n, k]`. It is for experts that are not quantised.
+    Floats,
+}
+
+impl WeightFormat {
+    /// The weights that one index along the second axis of a part stands for.
+    pub fn block(self) -> usize {
+        match self {
+            Self::Blocks(format) => format.weights,
+            Self::Planar { block, .. } => block,
+            Self::Floats => 1,
+        }
+    }
+
+    /// Whether rows of `k` weights can be packed into [panels](PanelLayout).
+    pub fn fits_panels(self, k: usize) -> bool {
+        let block = self.block();
+        k > 0 && k.is_multiple_of(UNIT) && (self == Self::Floats || block == UNIT / 2 || block.is_multiple_of(UNIT))
+    }
 }
 
 impl BlockFormat {
-    /// The planar form's scale for a group whose own is 0 and whose offset is not. It is so small that the codes vanish
-    /// beside the zero point.
-    pub const TINY_SCALE: f32 = 1.0 / (1u64 << 60) as f32;
-
     /// The format of this name, in capitals.
     pub fn named(name: &str) -> Option<Self> {
         Self::ALL.iter().copied().find(|format| format.name == name)
@@ -118,22 +146,6 @@ impl Descriptor {
     pub fn groups(&self) -> usize {
         self.weights / self.group
     }
-
-    /// The width of a code in the planar form: the least of 2, 4 and 8 bits that holds every one.
-    pub fn planar_bits(&self) -> usize {
-        let fits = |&bits: &usize| self.code.values().all(|value| self.shifted(value, bits) >> bits == 0);
-        [2, 4].into_iter().find(fits).unwrap_or(8)
-    }
-
-    /// For each pattern of a code's bits, its code in the planar form.
-    pub fn planar_codes(&self) -> Vec<u8> {
-        let bits = self.planar_bits();
-        self.code.values().map(|value| self.shifted(value, bits) as u8).collect()
-    }
-
-    fn shifted(&self, value: i8, bits: usize) -> i32 {
-        i32::from(value) + if self.offset.is_some() { 0 } else { 1 << (bits - 1) }
-    }
 }
 
 impl IntegerField {
@@ -141,11 +153,6 @@ impl IntegerField {
     pub fn values(&self) -> impl Iterator<Item = i8> + use<> {
         let [low, high] = (self.bits)(0);
         (0..=((1u16 << (low.count + high.count)) - 1) as u8).map(self.value)
-    }
-
-    fn read(&self, block: &[u8], position: usize) -> i8 {
-        let [low, high] = (self.bits)(position);
-        (self.value)((u16::from(high.read(block)) << low.count) as u8 | low.read(block))
     }
 }
 
@@ -155,16 +162,26 @@ impl Bits {
         ((1u16 << self.count) - 1) as u8
     }
 
-    fn read(self, block: &[u8]) -> u8 {
-        (block[self.byte] >> self.shift) & self.mask()
+    /// The pattern whose low and high bits lie at `both`.
+    fn read(both: [Self; 2], block: &[u8]) -> u8 {
+        let [low, high] = both.map(|bits| (block[bits.byte] >> bits.shift) & bits.mask());
+        (u16::from(high) << both[0].count) as u8 | low
+    }
+
+    /// Puts a pattern into bits that are clear.
+    fn write([low, high]: [Self; 2], pattern: u8, block: &mut [u8]) {
+        block[low.byte] |= (pattern & low.mask()) << low.shift;
+        block[high.byte] |= ((u16::from(pattern) >> low.count) as u8 & high.mask()) << high.shift;
     }
 }
 
 impl Factor {
-    fn read(&self, block: &[u8], group: usize) -> f32 {
-        let bytes = block[self.byte..][..self.float.bytes()].iter().rev();
-        let float = self.float.value(bytes.fold(0, |bits, &byte| bits << 8 | u16::from(byte)));
-        float * f32::from(self.multiplier.read(block, group))
+    /// The bits of the block's own float.
+    fn float_bits(&self, block: &[u8]) -> u16 {
+        match self.float {
+            BlockFloat::F16 => u16::from_le_bytes([block[self.byte], block[self.byte + 1]]),
+            BlockFloat::HalvedE8M0 => block[self.byte].into(),
+        }
     }
 }
 

@@ -12,7 +12,9 @@ use half::f16;
 use super::flash_tile::CoopmatFlashTile;
 use super::{Float4, Side, load, pack, store, zeros};
 use crate::access::{CHUNK, Chunk, Divisor, Fused, StoreBatch};
-use crate::kernels::flash_attention::{Finalize, HeadRows, KeyBounds, apply_score_mod, finalize_row, softmax_weight};
+use crate::kernels::flash_attention::{
+    Finalize, HeadRows, KeyBounds, KeySlots, apply_score_mod, finalize_row, key_row, softmax_weight,
+};
 use crate::kernels::gemm_args::has_item;
 use crate::shader::{Kernel, argument, workgroup};
 
@@ -23,6 +25,7 @@ argument! {
         keys: HeadRows,
         values: HeadRows,
         scores: Fused,
+        slots: ComptimeOption<KeySlots>,
         bounds: ComptimeOption<KeyBounds>,
         /// The numbers of queries and of keys in a group.
         rows: usize,
@@ -116,7 +119,6 @@ fn main_loop(
     let mut next_queries = Array::<Chunk>::new(comptime![(tile.height() * qk_chunks).div_ceil(tile.threads())]);
     let mut next_keys = Array::<Chunk>::new(comptime![(step * qk_chunks).div_ceil(tile.threads())]);
     let mut next_values = Array::<Chunk>::new(comptime![(step * v_chunks).div_ceil(tile.threads())]);
-    let first = group * this.kv_len;
     let mut first_key = 0usize;
     let mut end_key = this.kv_len;
     #[comptime]
@@ -126,9 +128,9 @@ fn main_loop(
         first_key = from;
         end_key = to;
     }
-    fetch(&this.queries, group * this.rows, row, this.rows, &mut next_queries, qk_chunks, tile);
-    fetch(&this.keys, first, first_key, this.kv_len, &mut next_keys, qk_chunks, tile);
-    fetch(&this.values, first, first_key, this.kv_len, &mut next_values, v_chunks, tile);
+    fetch(&this.queries, &ComptimeOption::new_None(), group, row, this.rows, &mut next_queries, qk_chunks, tile);
+    fetch(&this.keys, &this.slots, group, first_key, this.kv_len, &mut next_keys, qk_chunks, tile);
+    fetch(&this.values, &this.slots, group, first_key, this.kv_len, &mut next_values, v_chunks, tile);
     store_shared(shared, &next_queries, queries, comptime![tile.sums_at()], tile);
     sync_cube();
     let query_fragments = load_left(&*shared, coords, comptime![(tile.sums_at(), tile.pitch(), tile.qk_dim)], tile);
@@ -138,7 +140,7 @@ fn main_loop(
     for start in range_stepped(first_key, end_key, step) {
         store_shared(shared, &next_keys, keys, 0usize, tile);
         sync_cube();
-        fetch(&this.keys, first, start + step, this.kv_len, &mut next_keys, qk_chunks, tile);
+        fetch(&this.keys, &this.slots, group, start + step, this.kv_len, &mut next_keys, qk_chunks, tile);
         multiply(shared, coords, &query_fragments, Side::RightTransposed, tile);
         sync_cube();
         let (new_max, added) = update_softmax(this, coords, start, row_max, shared, tile);
@@ -147,7 +149,7 @@ fn main_loop(
         row_max = new_max;
         store_shared(shared, &next_values, values, 0usize, tile);
         sync_cube();
-        fetch(&this.values, first, start + step, this.kv_len, &mut next_values, v_chunks, tile);
+        fetch(&this.values, &this.slots, group, start + step, this.kv_len, &mut next_values, v_chunks, tile);
         let weights = load_left(&*shared, coords, comptime![(tile.weights_at(), tile.weights_pitch(), step)], tile);
         multiply(shared, coords, &weights, Side::Right, tile);
         sync_cube();
@@ -162,12 +164,14 @@ fn main_loop(
     total
 }
 
-/// Loads this thread's part of the rows from `first + start` on, each of which has this many `chunks`. Rows from `end`
+/// Loads this thread's part of a group's rows from `start` on, each of which has this many `chunks`. Rows from `end`
 /// on are zero.
 #[cube]
+#[allow(clippy::too_many_arguments, reason = "queries, keys and values differ in each")]
 fn fetch(
     source: &HeadRows,
-    first: usize,
+    slots: &ComptimeOption<KeySlots>,
+    group: usize,
     start: usize,
     end: usize,
     fetched: &mut Array<Chunk>,
@@ -178,7 +182,7 @@ fn fetch(
     for i in 0..fetched.len() {
         let item = UNIT_POS as usize + comptime![i * tile.threads()];
         let row = start + item / chunks;
-        let position = source.start(first + row) + item % chunks * CHUNK;
+        let position = source.start(key_row(slots, group, row, end)) + item % chunks * CHUNK;
         fetched[i] = Chunk::new(0u32);
         if row < end {
             fetched[i] = source.memory.chunk(position);

@@ -5,6 +5,8 @@
 //! prefetches the next step into registers while it multiplies this one. Aligned `f16` is moved in chunks, unconverted.
 //! Any other operand is rounded to `f16` as it is loaded.
 //!
+//! [Quantised weights](super::quantized) are decoded on their way into shared memory.
+//!
 //! [Int8 operands](crate::int8_ranges) are multiplied [`MAX_EXACT_K`] terms at a time, so that the `f32` sums are
 //! exact. Threads add those sums as integers.
 
@@ -15,17 +17,20 @@ use half::f16;
 
 use super::epilogue::{SubgroupCoords, epilogue, store_band, subgroup_coords, total, zero_sums};
 use super::gemm_tile::CoopmatTile;
+use super::quantized::quantized_gemm;
 use super::{Float4, Side, load, pack, store_shared};
 use crate::access::{CHUNK, Chunk, register_type};
 use crate::int8_ranges::MAX_EXACT_K;
 use crate::kernels::Item;
 use crate::kernels::gemm_args::{GemmArgs, Vec4, WorkgroupTile, fetch};
+use crate::kernels::panels::Panels;
 use crate::kernels::window::Point;
 use crate::shader::{Kernel, argument, workgroup};
 
 argument! {
     struct CoopmatGemm {
         args: GemmArgs,
+        panels: ComptimeOption<Panels>,
     }
     comptime {
         sums: DType,
@@ -45,6 +50,9 @@ impl Kernel for CoopmatGemm {
 
     fn expand(scope: &Scope, this: &CoopmatGemmExpand) {
         scope.register_type::<Item>(register_type(this.sums));
+        if let ComptimeOptionExpand::Some(panels) = &this.panels {
+            return quantized_gemm::expand(scope, &this.args, panels, this.tile, this.is_even_k);
+        }
         let body = if this.sums.is_float() { gemm::expand } else { int8_gemm::expand };
         body(scope, &this.args, this.tile, this.is_even_k);
     }
@@ -136,7 +144,7 @@ fn main_loop(
 }
 
 #[cube]
-fn fetch_left(
+pub(super) fn fetch_left(
     this: &GemmArgs,
     block: &WorkgroupTile,
     origins: &Sequence<Point>,
@@ -225,7 +233,7 @@ fn pack_all(row_vectors: &Array<Vec4>, chunks: &mut Array<Chunk>) {
 }
 
 #[cube]
-fn multiply(
+pub(super) fn multiply(
     shared: &Shared<[Chunk]>,
     coords: &SubgroupCoords,
     sums: &Sequence<Matrix<f32>>,
@@ -238,8 +246,9 @@ fn multiply(
     // The distances between fragments: along M and K on the left, and along K and N on the right.
     let down = comptime![fragment.rows * left_pitch];
     let left_k_pitch = comptime![fragment.k / CHUNK];
-    let right_k_pitch = comptime![fragment.k * right_pitch];
-    let across = comptime![fragment.columns / CHUNK];
+    let right_k_pitch = comptime![if tile.is_transposed { fragment.k / CHUNK } else { fragment.k * right_pitch }];
+    let across = comptime![if tile.is_transposed { fragment.columns * right_pitch } else { fragment.columns / CHUNK }];
+    let side = comptime![if tile.is_transposed { Side::RightTransposed } else { Side::Right }];
     let left_at = coords.y * down + coords.slice * comptime![k_fragments * left_k_pitch];
     let right_at = coords.slice * comptime![k_fragments * right_k_pitch] + coords.x * comptime![tile.columns * across];
     #[unroll]
@@ -248,7 +257,7 @@ fn multiply(
         #[unroll]
         for j in 0..tile.columns {
             let at = right_at + comptime![tile.right_at() + k_fragment * right_k_pitch + j * across];
-            right.push(load(shared, at, right_pitch, Side::Right, fragment));
+            right.push(load(shared, at, right_pitch, side, fragment));
         }
         #[unroll]
         for i in 0..tile.rows {

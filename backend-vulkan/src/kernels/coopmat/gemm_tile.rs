@@ -20,6 +20,8 @@ pub(crate) struct CoopmatTile {
     pub(crate) columns: usize,
     /// The fragments along K in one step.
     pub(crate) k_fragments: usize,
+    /// Whether the right operand lies in shared memory with a row for each column, as quantised weights are decoded.
+    pub(crate) is_transposed: bool,
 }
 
 /// The subgroups along M, N and K; the fragments of each along M and N; and the fragments along K in a step.
@@ -44,22 +46,43 @@ const SHAPES: &[Shape] = &[
     ([1, 1, 4], [1, 2], 16), // 16 × 32 × 256
 ];
 
+/// Those for quantised weights. Each tile decodes its weights anew, which tall ones do least often.
+const PANEL_SHAPES: &[Shape] = &[
+    ([4, 2, 1], [4, 4], 2),  // 256 × 128 × 32
+    ([4, 1, 1], [4, 4], 4),  // 256 × 64 × 64
+    ([2, 2, 1], [4, 4], 4),  // 128 × 128 × 64
+    ([2, 2, 1], [4, 2], 4),  // 128 × 64 × 64
+    ([2, 2, 1], [2, 2], 8),  // 64 × 64 × 128
+    ([1, 4, 1], [2, 1], 8),  // 32 × 64 × 128
+    ([1, 4, 1], [1, 2], 8),  // 16 × 128 × 128
+    ([1, 4, 1], [1, 1], 8),  // 16 × 64 × 128
+    ([1, 4, 2], [1, 1], 16), // 16 × 64 × 256
+    ([1, 2, 2], [1, 1], 16), // 16 × 32 × 256
+];
+
 impl CoopmatTile {
     pub(super) fn new(
         ([subgroups_y, subgroups_x, slices], [rows, columns], k_fragments): Shape,
         fragment: Fragment,
     ) -> Self {
-        Self { fragment, subgroups_y, subgroups_x, slices, rows, columns, k_fragments }
+        Self { fragment, subgroups_y, subgroups_x, slices, rows, columns, k_fragments, is_transposed: false }
     }
 
     /// Those that fit a device.
     pub(crate) fn all(fragment: Fragment, limits: &Limits) -> impl Iterator<Item = Self> {
-        let tiles = SHAPES.iter().map(move |&shape| Self::new(shape, fragment));
-        tiles.filter(|tile| {
-            // A thread must load from the same column in every round.
-            let divides_evenly = tile.threads() >= tile.k().max(tile.width()) / CHUNK;
-            divides_evenly && tile.threads() <= limits.workgroup_threads && 16 * tile.shared() <= limits.shared_bytes
-        })
+        SHAPES.iter().map(move |&shape| Self::new(shape, fragment)).filter(|tile| tile.fits(limits))
+    }
+
+    /// Those for quantised weights that fit it.
+    pub(crate) fn for_panels(fragment: Fragment, limits: &Limits) -> impl Iterator<Item = Self> {
+        let tiles = PANEL_SHAPES.iter().map(move |&shape| Self { is_transposed: true, ..Self::new(shape, fragment) });
+        tiles.filter(|tile| tile.fits(limits))
+    }
+
+    fn fits(self, limits: &Limits) -> bool {
+        // A thread must load from the same column in every round.
+        let divides_evenly = self.threads() >= self.k().max(self.width()) / CHUNK;
+        divides_evenly && self.threads() <= limits.workgroup_threads && 16 * self.shared() <= limits.shared_bytes
     }
 
     pub(crate) const fn threads(self) -> usize {
@@ -80,7 +103,9 @@ impl CoopmatTile {
 
     /// The rows, and the chunks in each, of a step of the left operand and of the right one.
     pub(crate) const fn blocks(self) -> [(usize, usize); 2] {
-        [(self.height(), self.k() / CHUNK), (self.k(), self.width() / CHUNK)]
+        let right =
+            if self.is_transposed { (self.width(), self.k() / CHUNK) } else { (self.k(), self.width() / CHUNK) };
+        [(self.height(), self.k() / CHUNK), right]
     }
 
     /// The chunks of each that a thread fetches.
@@ -100,7 +125,7 @@ impl CoopmatTile {
 
     /// The chunks of both operands.
     fn operands(self) -> usize {
-        self.right_at() + self.k() * self.pitches()[1]
+        self.right_at() + self.blocks()[1].0 * self.pitches()[1]
     }
 
     /// The chunks between rows of sums. Tensor cores store pairs of sums, which an even pitch keeps in different banks.

@@ -12,6 +12,7 @@ pub(crate) mod flash_attention;
 pub(crate) mod flash_tile;
 pub(crate) mod gemm;
 pub(crate) mod gemm_tile;
+mod quantized;
 
 use cubecl::prelude::cmma::{Matrix, MatrixIdent, MatrixLayout};
 use cubecl::prelude::*;

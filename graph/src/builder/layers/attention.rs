@@ -11,10 +11,16 @@ pub struct AttentionMask<'g> {
     pub bias: Option<Var<'g>>,
     /// Whether a query sees no later key. The queries are the last positions of the keys, as with a KV cache.
     pub is_causal: bool,
+    /// With a causal mask, the end of each query's keys, as integers of `[batch, queries]`. It is for a batch whose
+    /// sequences differ in length, and takes the place of the rule that the queries come last.
+    pub key_ends: Option<Var<'g>>,
     /// With a causal mask, the most keys that a query sees, its own included: a sliding window.
     pub window: Option<usize>,
     /// A bound on the scores, which become `cap · tanh(score / cap)` before the bias.
     pub soft_cap: Option<f64>,
+    /// For attention sinks: a score for each head, which replaces that of the first key. Every query sees that key, and
+    /// its value should be zero.
+    pub sinks: Option<Var<'g>>,
 }
 
 impl<'g> Var<'g> {
@@ -64,7 +70,7 @@ impl<'g> Var<'g> {
             let keys = keys.widened()?;
             let values = values.widened()?;
             let products = queries.grouped_matmul(keys.transpose(-1, -2)?)?;
-            let bounds = if mask.is_causal { Some(products.key_bounds(mask.window)?) } else { None };
+            let mut bounds = if mask.is_causal { Some(products.key_bounds(mask)?) } else { None };
             let mut scores = (products * scale)?;
             if let Some(cap) = mask.soft_cap {
                 scores = ((scores / cap)?.tanh()? * cap)?;
@@ -80,6 +86,15 @@ impl<'g> Var<'g> {
                 scores = position.less(end)?.and(first.less_or_equal(position))?.select(scores, f64::NEG_INFINITY)?;
                 operands.extend([position, end]);
                 operands.extend(mask.window.map(|_| first));
+            }
+            if let Some(sinks) = mask.sinks {
+                let is_sink = g.iota(keys.size(2)?)?.less(1)?;
+                let sinks = sinks.cast(DType::F32)?.reshape([-1, 1, 1])?;
+                scores = is_sink.select(sinks.cast(scores.dtype())?, scores)?;
+                operands.extend([is_sink, sinks]);
+                if let Some([first, _]) = &mut bounds {
+                    *first = g.scalar(DType::I64, 0)?;
+                }
             }
             let spelled_out = scores.softmax(-1)?.grouped_matmul(values)?;
 
@@ -100,23 +115,29 @@ impl<'g> Var<'g> {
                 operands.push(bound.cast(DType::I32)?);
             }
             let (keys, values) = keys.without_repeated_heads(values)?;
-            let op = Op::Attention { scores: mask.program(scale), safe_softmax: false, has_key_bounds: mask.is_causal };
+            let scores = mask.program(scale);
+            let op = Op::Attention { scores, safe_softmax: false, has_key_bounds: mask.is_causal, has_slots: false };
             g.node(op, &[vec![queries, keys, values], operands].concat(), DType::F32, spelled_out.shape())
         })
     }
 
     /// For causal scores of this shape, the first key of each query and the end of its keys, as `I64` columns.
-    fn key_bounds(self, window: Option<usize>) -> Result<[Self; 2]> {
+    fn key_bounds(self, mask: &AttentionMask<'g>) -> Result<[Self; 2]> {
         let g = self.builder;
-        let queries = self.size(2)?;
-        let keys = self.size(3)?;
-        ensure!(
-            g.assume_at_most(&queries, &keys),
-            "a causal mask needs a key for each query: {}",
-            self.display_shape()
-        );
-        let end = (g.iota(&queries)?.unsqueeze(1)? + (keys - queries + 1))?;
-        let first = match window {
+        let end = match mask.key_ends {
+            Some(ends) => {
+                ensure!(ends.rank() == 2, "the ends of the keys are a batch of rows, not {}", ends.display_shape());
+                ends.cast(DType::I64)?.unsqueeze(1)?.unsqueeze(3)?
+            }
+            None => {
+                let queries = self.size(2)?;
+                let keys = self.size(3)?;
+                let fits = g.assume_at_most(&queries, &keys);
+                ensure!(fits, "a causal mask needs a key for each query: {}", self.display_shape());
+                (g.iota(&queries)?.unsqueeze(1)? + (keys - queries + 1))?
+            }
+        };
+        let first = match mask.window {
             Some(window) => (end - Size::from(window))?.relu()?,
             None => g.scalar(DType::I64, 0)?,
         };
@@ -247,7 +268,7 @@ impl<'g> Var<'g> {
 
 impl AttentionMask<'_> {
     /// The program of the scores. Its operands are the bias, each key's position, and each query's end and first key,
-    /// as far as the mask has them.
+    /// and then whether a key is the sink and the sink's score, as far as the mask has them.
     fn program(&self, scale: f64) -> Program {
         let mut program = Program::default();
         let mut push = |instr: Instr, dtype: DType| program.push(instr, dtype);
@@ -276,6 +297,13 @@ impl AttentionMask<'_> {
             }
             let hidden = push(number(f64::NEG_INFINITY), DType::F32);
             score = push(Instr::Select(is_seen, score, hidden), DType::F32);
+        }
+        if self.sinks.is_some() {
+            let causal = if self.is_causal { 2 + usize::from(self.window.is_some()) } else { 0 };
+            let operand = usize::from(self.bias.is_some()) + causal;
+            let is_sink = push(Instr::Operand(operand), DType::Bool);
+            let sink = push(Instr::Operand(operand + 1), DType::F32);
+            score = push(Instr::Select(is_sink, sink, score), DType::F32);
         }
         program.push_output(score);
         program

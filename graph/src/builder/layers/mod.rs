@@ -14,14 +14,15 @@ mod padding;
 mod pixel_shuffle;
 mod pooling;
 mod quantized;
+mod quantized_weights;
 mod random;
 mod resampling;
 
 pub use attention::AttentionMask;
-pub(crate) use blocks::unpacked_type;
 pub use fourier::Fourier;
 pub use padding::PadMode;
 pub use pixel_shuffle::BlockOrder;
+pub use quantized_weights::QuantizedWeights;
 pub use resampling::{Interpolation, Resampling};
 
 #[cfg(test)]

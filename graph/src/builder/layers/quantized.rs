@@ -1,10 +1,10 @@
-//! Quantised matmul and convolution.
+//! Integer matmul and convolution.
 //!
 //! An int8 value minus its zero point fits in `I16`, so integer matmuls take that type: they need no correction for
 //! zero points, pad with plain zeros, and cannot saturate. K is padded to be even, since processors multiply pairs.
 
 use crate::error::ensure;
-use crate::{DType, Op, Result, Size, Type, Var, Window, shape};
+use crate::{DType, Result, Size, Var, Window};
 
 /// The largest K for which `F32` holds such a dot product exactly.
 const EXACT_IN_F32: i64 = (1 << 24) / (255 * 255);
@@ -34,57 +34,12 @@ impl<'g> Var<'g> {
         self.conv_as(weights, windows, groups, DType::I32)
     }
 
-    /// Multiplies by the transpose of block-quantised weights, which stay packed. See [`Op::QuantizedMatMul`] for the
-    /// operands. The last block may reach beyond this tensor's last axis.
-    ///
-    /// ```
-    /// # use ferrule_graph::*;
-    /// let g = Builder::new();
-    /// // One block of two 4-bit codes, 10 and 9. With the zero point 8 and the scale 0.5, the weights are 1 and 0.5.
-    /// let codes = g.constant(Tensor::new([1, 1, 1], vec![0x9au8])?);
-    /// let scales = g.constant(Tensor::vector(vec![0.5f32]));
-    /// let x = g.constant(Tensor::new([1, 2], vec![3.0f32, 4.0])?);
-    /// assert_eq!(x.matmul_quantized(codes, 4, scales, None)?.fix_value()?.to_vec::<f32>()?, [5.0]);
-    /// # Ok::<(), Error>(())
-    /// ```
-    pub fn matmul_quantized(self, codes: Self, bits: usize, scales: Self, zeros: Option<Self>) -> Result<Self> {
-        let g = self.builder;
-        let dtype = self.dtype();
-        self.check_is_float("a quantised matmul")?;
-        ensure!([2, 4, 8].contains(&bits), "packed weights have 2, 4 or 8 bits, not {bits}");
-        let fits = codes.dtype() == DType::U8 && codes.rank() == 3;
-        ensure!(
-            fits,
-            "packed weights must be u8 [outputs, blocks, bytes], not {} {}",
-            codes.dtype(),
-            codes.display_shape()
-        );
-        let outputs = codes.size(0)?;
-        let blocks = codes.size(1)?;
-        let block = g.fix_size(&codes.size(2)?)? as usize * (8 / bits);
-        let padding = &blocks * block - self.size(-1)?;
-        let fits = g.assume_at_most(0, &padding) && g.assume_at_most(&padding + 1, block);
-        ensure!(
-            fits,
-            "cannot multiply {} by {} blocks of {block} weights",
-            self.display_shape(),
-            g.display_size(&blocks)
-        );
-
-        let mut inputs = vec![self.zero_padded(-1, padding)?, codes];
-        for parameter in [scales].into_iter().chain(zeros) {
-            inputs.push(parameter.cast(dtype)?.reshape(shape![outputs, blocks])?);
-        }
-        let shape = [&self.shape()[..self.rank() - 1], &[outputs]].concat();
-        g.push(Op::QuantizedMatMul { bits, block }, &inputs, Type::new(dtype, shape))
-    }
-
     fn padded_to_even(self, axis: i64) -> Result<Self> {
         self.zero_padded(axis, self.size(axis)?.known().map_or(0, |size| size % 2).into())
     }
 
     /// With `zeros` more elements at the end of `axis`.
-    fn zero_padded(self, axis: i64, zeros: Size) -> Result<Self> {
+    pub(super) fn zero_padded(self, axis: i64, zeros: Size) -> Result<Self> {
         let mut padding = vec![(Size::ZERO, Size::ZERO); self.rank()];
         padding[self.axis(axis)?].1 = zeros;
         self.pad(&padding, 0)
