@@ -6,17 +6,19 @@
 #[path = "llama/model.rs"]
 mod llama;
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::Parser;
-use ferrule_api::graph::{self, Size, Var};
+use ferrule_api::graph::{self, Dim, Size, Var};
 use ferrule_api::nn::{Lora, Weights};
 use ferrule_api::tensor_core::files;
 use ferrule_api::train::{Mode, Net, Network, Recipe, Replicas, Training};
-use ferrule_api::{Model, Options, Tensor, backends};
+use ferrule_api::{DType, Model, Options, Session, Tensor, backends};
 
 /// Trains a model on a batch of its inputs and either a `target` for its first output or `labels` for it.
 #[derive(Parser)]
@@ -25,6 +27,9 @@ struct Arguments {
     model: PathBuf,
     /// A file of named tensors
     batch: PathBuf,
+    /// On one device, also list the slowest kernels of a step on standard error
+    #[arg(long)]
+    profile: bool,
     /// The number of optimiser steps
     #[arg(long, default_value_t = 10)]
     steps: usize,
@@ -98,6 +103,29 @@ fn train_on_one_device(arguments: &Arguments, network: &Trained, batch: &Batch<'
     let mut trainer = training.start(backends(&arguments.device, arguments.threads)?, Options::default())?;
     let report = time_steps(arguments.steps, || Ok(trainer.step(batch.to_vec())?.loss))?;
     println!("{report}");
+    if arguments.profile { print_slowest_kernels(trainer.session(), batch) } else { Ok(()) }
+}
+
+/// Adds up the kernels of each name. The state is zeros, which changes no kernel's time.
+fn print_slowest_kernels(session: &Session, batch: &Batch<'_>) -> Result<()> {
+    let mut inputs: Vec<(String, Tensor)> =
+        batch.iter().map(|(name, tensor)| (name.to_string(), tensor.clone())).collect();
+    for port in session.signature().inputs.iter().filter(|port| batch.iter().all(|(name, _)| *name != port.name)) {
+        let size = |dim: &Dim| if let Dim::Fixed(size) = dim { *size } else { 1 };
+        let shape: Vec<usize> = port.shape.iter().flatten().map(size).collect();
+        inputs.push((port.name.clone(), Tensor::zeros(port.dtype.unwrap_or(DType::F32), shape)?));
+    }
+    let mut totals = BTreeMap::<String, (Duration, usize)>::new();
+    for kernel in ferrule_api::measure::breakdown(session, &inputs)?.kernels {
+        let (time, count) = totals.entry(kernel.kernel.name).or_default();
+        *time += kernel.time;
+        *count += 1;
+    }
+    let mut totals = Vec::from_iter(totals);
+    totals.sort_by_key(|(_, (time, _))| Reverse(*time));
+    for (name, (time, count)) in totals.iter().take(15) {
+        eprintln!("{time:>10.2?} {count:>4} × {name}");
+    }
     Ok(())
 }
 

@@ -51,6 +51,8 @@
 //! | `parallel` | splits over devices: `split` and `parallel` | yes |
 //! | `train` | gradients and training: `train`; with `parallel`, on several devices | yes |
 //! | `mpi` | and over processes; it needs an MPI library and libclang | no |
+//! | `llm` | language models: `llm` | no |
+//! | `schema` | and output that is constrained to a JSON schema | no |
 //! | `image` | images as tensors; with `onnx`, inputs from any kind of file | no |
 //! | `ndarray` | tensors to and from the arrays of `ndarray` | no |
 //! | `hub` | `hf:` names | no |
@@ -64,6 +66,8 @@ pub mod hub;
 #[cfg(feature = "image")]
 pub mod image;
 pub mod inputs;
+#[cfg(feature = "llm")]
+pub mod llm;
 mod model;
 #[cfg(feature = "parallel")]
 mod split;

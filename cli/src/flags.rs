@@ -24,9 +24,10 @@ pub(crate) struct DeviceFlags {
     /// Threads of each CPU device [default: its share of the physical cores that this process may use]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
-    /// f32 keeps the model's precision; f16 lets matmuls and convolutions use f16 operands
-    #[arg(long, default_value = "f32")]
-    precision: Precision,
+    /// auto rounds only what a quantised format's own runtime does; f32 rounds nothing; f16 lets matmuls and convolutions
+    /// use f16 operands [default: auto, and f32 for check and verify]
+    #[arg(long)]
+    precision: Option<Precision>,
     /// Fail if any tensor work would fall back to another device
     #[arg(long)]
     strict: bool,
@@ -42,7 +43,7 @@ pub(crate) struct DeviceFlags {
     /// Autotune the kernels in the first run with new sizes. Results are cached
     #[arg(long, default_value = "off")]
     tune: Tune,
-    /// Seed the model's random operators, so that results are reproducible [default: a new seed each time]
+    /// Seed the model's random operators and the drawing of tokens, so that results are reproducible [default: a new seed each time]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
     /// The most memory that a model may take, on the host and the devices together, such as 500M or 2G
@@ -62,6 +63,7 @@ enum Tune {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Precision {
+    Auto,
     F32,
     F16,
 }
@@ -102,12 +104,22 @@ impl DeviceFlags {
         self.tune != Tune::Off
     }
 
+    /// The options for comparing results with exact ones.
+    pub(crate) fn exact_options(&self) -> Options {
+        let mut options = self.options();
+        if self.precision.is_none() {
+            options.precision = ferrule_api::Precision::F32;
+        }
+        options
+    }
+
     pub(crate) fn options(&self) -> Options {
         let mut options = Options::default();
         options.strict = self.strict;
         options.precision = match self.precision {
-            Precision::F32 => ferrule_api::Precision::F32,
-            Precision::F16 => ferrule_api::Precision::F16,
+            None | Some(Precision::Auto) => ferrule_api::Precision::Auto,
+            Some(Precision::F32) => ferrule_api::Precision::F32,
+            Some(Precision::F16) => ferrule_api::Precision::F16,
         };
         options.tune = match self.tune {
             Tune::Off => ferrule_api::Tune::Off,
@@ -139,7 +151,7 @@ fn tuning_bar() -> Progress {
 
 #[derive(clap::Args)]
 pub(crate) struct ModelFlags {
-    /// An .onnx file, a .ferrule module, or hf:OWNER/REPO[@REVISION][/FILE]
+    /// An .onnx or .gguf file, a .ferrule module, a checkpoint's folder, or hf:OWNER/REPO[@REVISION][/FILE]
     pub(crate) model: PathBuf,
     /// The function of a module [default: the only one, else main]
     #[arg(long, value_name = "NAME")]

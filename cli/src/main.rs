@@ -2,8 +2,11 @@
 //! text or JSON.
 
 mod commands;
+mod download;
 mod flags;
 mod json;
+#[cfg(feature = "llm")]
+mod language_model;
 mod logging;
 mod ranks;
 mod shapes;
@@ -16,9 +19,11 @@ use std::process::ExitCode;
 use clap::Parser;
 use ferrule_api::{Error, graph};
 
-use commands::{bench, cache, check, compile, completions, devices, export, inspect, plan, profile, run, verify};
+use commands::{
+    bench, cache, check, compile, completions, devices, export, inspect, plan, profile, quantize, run, verify,
+};
 
-/// Runs ONNX models on CPU SIMD and on any Vulkan GPU.
+/// Runs ONNX models and language models on CPU SIMD and on any Vulkan GPU.
 #[derive(Parser)]
 #[command(name = "ferrule", version)]
 struct Arguments {
@@ -37,6 +42,12 @@ enum Command {
     Inspect(inspect::Flags),
     /// Run a model once
     Run(run::Flags),
+    /// Talk with a language model
+    #[cfg(feature = "llm")]
+    Chat(commands::chat::Flags),
+    /// Have a language model answer one prompt
+    #[cfg(feature = "llm")]
+    Generate(commands::generate::Flags),
     /// Run test cases in the ONNX layout
     Check(check::Flags),
     /// Load a model once, then time each set of inputs
@@ -49,6 +60,8 @@ enum Command {
     Compile(compile::Flags),
     /// Write a module, or the graph of any model, as an ONNX file
     Export(export::Flags),
+    /// Write a checkpoint as a quantised GGUF file, or an ONNX model with 4-bit or 8-bit weights or in int8
+    Quantize(quantize::Flags),
     /// Predict the time and memory of each way to split a model over real or described devices
     Plan(plan::Flags),
     /// Show or clear the compiled kernels and tuning results on disk
@@ -64,12 +77,17 @@ fn main() -> ExitCode {
         Command::Devices => devices::execute(json),
         Command::Inspect(flags) => inspect::execute(flags, json),
         Command::Run(flags) => run::execute(flags, json),
+        #[cfg(feature = "llm")]
+        Command::Chat(flags) => commands::chat::execute(flags, json),
+        #[cfg(feature = "llm")]
+        Command::Generate(flags) => commands::generate::execute(flags, json),
         Command::Check(flags) => check::execute(flags, json),
         Command::Bench(flags) => bench::execute(flags, json),
         Command::Profile(flags) => profile::execute(flags, json),
         Command::Verify(flags) => verify::execute(flags, json),
         Command::Compile(flags) => compile::execute(flags, json),
         Command::Export(flags) => export::execute(flags, json),
+        Command::Quantize(flags) => quantize::execute(flags, json),
         Command::Plan(flags) => plan::execute(flags, json),
         Command::Cache(flags) => cache::execute(flags, json),
         Command::Completions(flags) => completions::execute(flags, json),

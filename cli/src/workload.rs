@@ -1,7 +1,7 @@
 //! From the flags to a model, its sets of inputs, and a session.
 
 use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -9,24 +9,34 @@ use clap_lex::OsStrExt;
 use ferrule_api::graph::Source;
 use ferrule_api::inputs::{self, Inputs};
 use ferrule_api::runtime::Report;
-use ferrule_api::{HUB_PREFIX, Model, Session, hub};
-use indicatif::{ProgressBar, ProgressStyle};
+use ferrule_api::{Model, Options, Session};
 
 use crate::flags::{DeviceFlags, ModelFlags};
 use crate::shapes::Shapes;
-use crate::text;
+use crate::{download, text};
 
 /// A model and its inputs.
 pub(crate) struct Workload {
     pub(crate) model: Model,
     /// Empty if the flags give neither files nor shapes.
     pub(crate) input_sets: Vec<Inputs>,
-    read_time: Duration,
+    /// The outputs that are the next run's inputs.
+    pub(crate) state: Vec<(String, String)>,
+    pub(crate) options: Options,
+    pub(crate) read_time: Duration,
 }
 
 impl Workload {
     pub(crate) fn load(flags: &ModelFlags) -> Result<Self> {
-        let path = locate(&flags.model)?;
+        Self::read(&download::any_model(&flags.model)?, flags)
+    }
+
+    /// The same, once the model is at `path`.
+    pub(crate) fn read(path: &Path, flags: &ModelFlags) -> Result<Self> {
+        #[cfg(feature = "llm")]
+        if ferrule_api::llm::Checkpoint::is_at(path) {
+            return crate::language_model::one_step(path, flags);
+        }
         let started = Instant::now();
         let mut model = match &flags.function {
             Some(function) => Model::load_function(path, function)?,
@@ -49,7 +59,7 @@ impl Workload {
             }
         }
         let input_sets = combine(&model, read_files(flags, &model)?, &shapes)?;
-        Ok(Self { model, input_sets, read_time })
+        Ok(Self { model, input_sets, state: flags.stream.state.clone(), options: flags.device.options(), read_time })
     }
 
     /// Generates one set of random inputs if the flags gave none.
@@ -64,7 +74,7 @@ impl Workload {
     pub(crate) fn compile(&self, flags: &DeviceFlags) -> Result<(Session, Duration)> {
         let backends = flags.backends()?;
         let started = Instant::now();
-        let session = Session::new(self.model.clone(), backends, flags.options())?;
+        let session = Session::new(self.model.clone(), backends, self.options.clone())?;
         Ok((session, self.read_time + started.elapsed()))
     }
 }
@@ -75,21 +85,6 @@ pub(crate) fn note_fallbacks(report: &Report) {
         let operators = text::operators(&report.fallback_operators());
         text::eprint_line(format_args!("note: falling back to {} for {operators}", partition.device.id));
     }
-}
-
-/// The model's file, downloaded with a progress bar if it is on the hub.
-fn locate(model: &Path) -> Result<PathBuf> {
-    let Some(name) = model.to_str().filter(|name| name.starts_with(HUB_PREFIX)) else { return Ok(model.into()) };
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}, {eta}")?;
-    let bar = ProgressBar::no_length().with_style(style);
-    let handle = bar.clone();
-    let path = hub::download(name, move |progress| {
-        handle.set_message(progress.file.clone());
-        handle.set_length(progress.total_bytes);
-        handle.set_position(progress.done_bytes);
-    });
-    bar.finish_and_clear();
-    Ok(path?)
 }
 
 /// A set of inputs for each `--data`, or one for all `--input`s.

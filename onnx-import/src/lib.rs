@@ -22,6 +22,7 @@ mod file;
 mod lower;
 mod model;
 mod ops;
+mod quantize;
 mod summary;
 mod weights;
 
@@ -29,6 +30,7 @@ pub use custom::Node;
 pub use error::{Error, Result};
 pub use file::{encode_tensor, external_files, read_tensor, read_value};
 pub use model::Model;
+pub use quantize::{Deviation, Quantization};
 
 #[cfg(test)]
 mod tests;

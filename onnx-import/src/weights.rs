@@ -3,13 +3,13 @@
 use std::cell::LazyCell;
 use std::collections::HashSet;
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ferrule_graph::tensor_core::replace_file;
 use ferrule_graph::{Dim, Port, Source, Tensor};
 
-use crate::file::{self, Declared, StoredTensor};
+use crate::file::{self, ALIGNMENT, Declared, Patch, StoredTensor};
 use crate::{Error, Model, Result};
 
 /// Operators whose float inputs from some position on are settings or statistics, and nothing to learn.
@@ -112,18 +112,34 @@ impl Model {
     /// ONNX's limit of 2 GiB. A model with a shape override is refused, since its constants would still hold the old
     /// sizes.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
+        self.save_patched(path.as_ref(), &Patch::default())
+    }
+
+    pub(crate) fn save_patched(&self, path: &Path, patch: &Patch) -> Result<()> {
         let refuse = |reason: String| Error::Broken { path: Some(path.into()), reason };
         if let Some((input, _)) = self.freed.iter().next() {
             let reason = "an ONNX file cannot hold it; save the model as a module".into();
             return Err(Error::Override { input: input.clone(), reason });
         }
-        let target = path.canonicalize().ok();
-        if self.document.files.iter().skip(1).any(|(data, _)| Some(data) == target.as_ref()) {
-            return Err(refuse("it holds the weights of this very model; choose another name".into()));
+        let rewritten = self.document.reading(|| file::rewrite(&self.document, &self.typed_outputs(), patch));
+        let (bytes, external) = rewritten.map_err(|cause| Error::in_file(Some(path), cause))?;
+        let data = patch.data_file.as_ref().filter(|_| !external.is_empty()).map(|name| path.with_file_name(name));
+        for target in data.iter().map(PathBuf::as_path).chain([path]).filter_map(|file| file.canonicalize().ok()) {
+            if self.document.files.iter().skip(1).any(|(own, _)| *own == target) {
+                return Err(refuse("it holds the weights of this very model; choose another name".into()));
+            }
         }
-        let bytes = self.document.reading(|| file::rewrite(&self.document, &self.typed_outputs()));
-        let bytes = bytes.map_err(|cause| Error::in_file(Some(path), cause))?;
+        if let Some(data) = data {
+            let written = replace_file(&data, |out| {
+                for tensor in &external {
+                    let len = tensor.bytes().len();
+                    out.write_all(tensor.bytes())?;
+                    out.write_all(&[0; ALIGNMENT][..len.next_multiple_of(ALIGNMENT) - len])?;
+                }
+                Ok(Tensor::check_all_unchanged(&external)?)
+            });
+            written.map_err(|error| refuse(error.to_string()))?;
+        }
         replace_file(path, |out| Ok(out.write_all(&bytes)?)).map_err(|error| refuse(file::without_path(error)))
     }
 

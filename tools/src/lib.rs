@@ -31,6 +31,7 @@ pub mod check;
 mod data_set;
 mod drawing;
 mod outputs;
+pub mod quantize;
 
 pub use data_set::read_data_set;
 pub use drawing::dot;

@@ -2,6 +2,8 @@
 
 mod cache;
 mod client;
+#[cfg(feature = "llm")]
+mod language_model;
 mod name;
 mod options;
 
@@ -12,6 +14,8 @@ use std::{fs, thread};
 
 use ferrule_tensor_core::limits;
 
+#[cfg(feature = "llm")]
+pub use language_model::download_language_model;
 pub use options::HubOptions;
 
 use self::cache::Cache;
@@ -68,20 +72,10 @@ impl HubOptions {
     pub fn download(&self, name: &str, on_progress: impl Fn(&Progress)) -> Result<PathBuf> {
         let repository = Repository::open(name, self, &on_progress)?;
         let candidates = repository.name.file.as_deref().map_or(DEFAULT_FILES.to_vec(), |file| vec![file]);
-        for file in &candidates {
-            let Some(path) = repository.get(file, &candidates)? else { continue };
-            let folder = &file[..file.rfind('/').map_or(0, |slash| slash + 1)];
-            for location in onnx::external_files(&path).map_err(onnx_error)? {
-                let data = format!("{folder}{}", location.trim_start_matches("./"));
-                if !stays_inside(&data) {
-                    let reason = format!("the external data {location:?} lies outside the model's folder");
-                    return Err(repository.failure(reason));
-                }
-                repository.get(&data, &[&data])?.ok_or_else(|| repository.not_found(&data))?;
-            }
-            return Ok(path);
-        }
-        Err(repository.not_found(&candidates.join(" or ")))
+        let found = repository.first_of(&candidates)?;
+        let (file, path) = found.ok_or_else(|| repository.not_found(&candidates.join(" or ")))?;
+        repository.get_external_data(file, &path)?;
+        Ok(path)
     }
 
     /// Like the function [`download_weights`], with these options.
@@ -89,17 +83,10 @@ impl HubOptions {
     pub fn download_weights(&self, name: &str, on_progress: impl Fn(&Progress)) -> Result<PathBuf> {
         let repository = Repository::open(name, self, &on_progress)?;
         let candidates = repository.name.file.as_deref().map_or(crate::nn::Weights::FILES.to_vec(), |file| vec![file]);
-        for file in &candidates {
-            let Some(path) = repository.get(file, &candidates)? else { continue };
-            let folder = &file[..file.rfind('/').map_or(0, |slash| slash + 1)];
-            let shards = if file.ends_with(".json") { crate::nn::Weights::shards(&path)? } else { Vec::new() };
-            for shard in shards {
-                let shard = format!("{folder}{}", shard.display());
-                repository.get(&shard, &[&shard])?.ok_or_else(|| repository.not_found(&shard))?;
-            }
-            return Ok(path);
-        }
-        Err(repository.not_found(&candidates.join(" or ")))
+        let found = repository.first_of(&candidates)?;
+        let (file, path) = found.ok_or_else(|| repository.not_found(&candidates.join(" or ")))?;
+        repository.get_shards(file, &path)?;
+        Ok(path)
     }
 
     /// Like the function [`download_file`], with these options.
@@ -108,8 +95,13 @@ impl HubOptions {
         let Some(file) = &repository.name.file else {
             return Err(repository.failure("expected hf:OWNER/REPO[@REVISION]/FILE".into()));
         };
-        repository.get(file, &[file])?.ok_or_else(|| repository.not_found(file))
+        repository.require(file)
     }
+}
+
+/// What comes before the name of a `file` in a repository, with its slash.
+fn folder_of(file: &str) -> &str {
+    &file[..file.rfind('/').map_or(0, |slash| slash + 1)]
 }
 
 /// Why a file could not be fetched.
@@ -178,6 +170,43 @@ impl<'a> Repository<'a> {
             }
             Err(FetchError::Stopped(cause)) => Err(cause.into()),
         }
+    }
+
+    fn require(&self, file: &str) -> Result<PathBuf> {
+        self.get(file, &[file])?.ok_or_else(|| self.not_found(file))
+    }
+
+    /// The first of these files that there is, and its path in the cache.
+    fn first_of<'f>(&self, candidates: &[&'f str]) -> Result<Option<(&'f str, PathBuf)>> {
+        for &file in candidates {
+            if let Some(path) = self.get(file, candidates)? {
+                return Ok(Some((file, path)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// For the ONNX model `file`, which is at `path`.
+    fn get_external_data(&self, file: &str, path: &Path) -> Result<()> {
+        for location in onnx::external_files(path).map_err(onnx_error)? {
+            let data = format!("{}{}", folder_of(file), location.trim_start_matches("./"));
+            if !stays_inside(&data) {
+                return Err(self.failure(format!("the external data {location:?} lies outside the model's folder")));
+            }
+            self.require(&data)?;
+        }
+        Ok(())
+    }
+
+    /// For the safetensors `file`, which is at `path` and may be an index.
+    #[cfg(feature = "nn")]
+    fn get_shards(&self, file: &str, path: &Path) -> Result<()> {
+        if file.ends_with(".json") {
+            for shard in crate::nn::Weights::shards(path)? {
+                self.require(&format!("{}{}", folder_of(file), shard.display()))?;
+            }
+        }
+        Ok(())
     }
 
     fn fetch(&self, file: &str, candidates: &[&str]) -> Result<PathBuf, FetchError> {

@@ -67,7 +67,8 @@ impl Model {
         Ok(export.save(path)?)
     }
 
-    pub(crate) fn onnx(&self) -> Result<&onnx::Model> {
+    /// The ONNX model that this is. A module is none.
+    pub fn onnx(&self) -> Result<&onnx::Model> {
         match &self.format {
             Format::Onnx(onnx) => Ok(onnx),
             Format::Module(_) => {

@@ -66,6 +66,15 @@ impl Model {
         Self::from_module(&module, Module::MAIN)
     }
 
+    /// The model of a [graph](crate::llm::Checkpoint::graph) of `checkpoint`, which knows its files.
+    #[cfg(feature = "llm")]
+    pub fn from_checkpoint(checkpoint: &crate::llm::Checkpoint, graph: Graph) -> Result<Self> {
+        let mut model = Self { files: checkpoint.files().into(), ..Self::from_graph(graph)? };
+        model.summary.producer = format!("a checkpoint of {checkpoint}");
+        model.summary.functions.clear();
+        Ok(model)
+    }
+
     fn new(format: Format, summary: Summary) -> Self {
         Self { format, summary, files: Vec::new(), key: Arc::default() }
     }
@@ -169,7 +178,7 @@ impl Model {
 
     /// Like [`check_output`](Self::check_output) for a module, which may replace the one that it came from.
     pub fn check_module_output(&self, path: impl AsRef<Path>) -> Result<()> {
-        if self.is_module() { Ok(()) } else { self.check_output(path) }
+        if is_module(path.as_ref()) && self.is_module() { Ok(()) } else { self.check_output(path) }
     }
 
     /// Whether it is a function of a module, and not an ONNX model.
@@ -192,7 +201,7 @@ impl Model {
     }
 }
 
-fn locate(name: &Path) -> Result<PathBuf> {
+pub(crate) fn locate(name: &Path) -> Result<PathBuf> {
     match name.to_str().filter(|name| name.starts_with(HUB_PREFIX)) {
         #[cfg(feature = "hub")]
         Some(name) => crate::hub::download(name, |_| ()),

@@ -5,6 +5,8 @@
 #[cfg(feature = "vulkan")]
 mod custom_kernels;
 mod errors;
+#[cfg(feature = "schema")]
+mod language_models;
 mod layers;
 mod long_graphs;
 mod long_sequences;

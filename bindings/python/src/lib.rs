@@ -6,6 +6,7 @@
 mod arrays;
 mod errors;
 mod interrupt;
+mod language_model;
 mod reports;
 mod session;
 mod settings;
@@ -15,7 +16,13 @@ mod value;
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::{interrupt::Interrupt, reports::devices, session::Session, value::Value};
+    use crate::{
+        interrupt::Interrupt,
+        language_model::{Generation, LanguageModel},
+        reports::devices,
+        session::Session,
+        value::Value,
+    };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,7 +1,7 @@
 //! The arguments of `InferenceSession`, converted to a model, backends and options.
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -47,6 +47,13 @@ impl Settings {
         }
     }
 
+    pub(crate) fn path(&self) -> PyResult<&Path> {
+        match &self.model {
+            Location::File(path) => Ok(path),
+            Location::Memory(_) => Err(InputError::new_err("a language model is a path or a name, not bytes")),
+        }
+    }
+
     pub(crate) fn backends(&self) -> PyResult<Vec<Arc<dyn Backend>>> {
         let Some(split) = &self.split else {
             return ferrule_api::backends(&self.device, self.threads).map_err(errors::of_call);
@@ -65,7 +72,8 @@ impl Settings {
         options.reuse_outputs = false;
         options.strict = self.strict;
         options.seed = self.seed;
-        options.precision = choose("precision", &self.precision, &[("f32", Precision::F32), ("f16", Precision::F16)])?;
+        let precisions = [("auto", Precision::Auto), ("f32", Precision::F32), ("f16", Precision::F16)];
+        options.precision = choose("precision", &self.precision, &precisions)?;
         let levels = [("off", Tune::Off), ("quick", Tune::Quick), ("exhaustive", Tune::Exhaustive)];
         options.tune = choose("tune", &self.tune, &levels)?;
         options.budget = self.memory_budget.map(Budget::new);
@@ -74,7 +82,7 @@ impl Settings {
     }
 }
 
-fn choose<T: Copy>(setting: &str, given: &str, choices: &[(&str, T)]) -> PyResult<T> {
+pub(crate) fn choose<T: Copy>(setting: &str, given: &str, choices: &[(&str, T)]) -> PyResult<T> {
     choices.iter().find(|(name, _)| *name == given).map(|(_, choice)| *choice).ok_or_else(|| {
         let names: Vec<_> = choices.iter().map(|(name, _)| name).collect();
         InputError::new_err(format!("{setting} must be one of {names:?}, not {given:?}"))

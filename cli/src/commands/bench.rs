@@ -10,6 +10,7 @@ use ferrule_api::measure::{self, Timing};
 use ferrule_api::{Session, Shape, Stream};
 use serde::Serialize;
 
+use crate::download;
 use crate::flags::ModelFlags;
 use crate::json::{self, OrderedMap};
 use crate::text::{self, milliseconds, ms, say};
@@ -18,6 +19,15 @@ use crate::workload::{Workload, note_fallbacks};
 #[derive(clap::Args)]
 #[group(skip)]
 pub(crate) struct Flags {
+    #[command(flatten)]
+    runs: RunFlags,
+    #[cfg(feature = "llm")]
+    #[command(flatten)]
+    tokens: super::bench_tokens::TokenFlags,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct RunFlags {
     /// Runs before the timed ones
     #[arg(long, value_name = "N", default_value_t = 3)]
     pub(super) warmup: usize,
@@ -29,7 +39,22 @@ pub(crate) struct Flags {
 }
 
 pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
-    let bench = Bench::new(flags)?;
+    let model = &flags.runs.model;
+    #[cfg(feature = "llm")]
+    if flags.tokens.generate {
+        return super::bench_tokens::execute(
+            &download::language_model(&model.model)?,
+            &flags.tokens,
+            &model.device,
+            json,
+        );
+    }
+    let path = download::any_model(&model.model)?;
+    #[cfg(feature = "llm")]
+    if model.shape.is_empty() && ferrule_api::llm::Checkpoint::is_at(&path) {
+        return super::bench_tokens::execute(&path, &flags.tokens, &model.device, json);
+    }
+    let bench = Bench::new(Workload::read(&path, model)?, &flags.runs)?;
     let mut results = Vec::new();
     for inputs in &bench.workload.input_sets {
         let measurement = bench.measure(inputs)?;
@@ -41,13 +66,7 @@ pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
     }
     if !json {
         let device = bench.session.backends()[0].device();
-        say!(
-            "{} on {} ({}), loaded in {} ms",
-            flags.model.model.display(),
-            device.id,
-            device.name,
-            ms(bench.load_time)
-        );
+        say!("{} on {} ({}), loaded in {} ms", model.model.display(), device.id, device.name, ms(bench.load_time));
         bench.print_summary(&results)?;
         for Measurement { timing, .. } in results.iter().filter(|measurement| measurement.timing.transfers > 0) {
             let bytes = text::bytes(timing.transfer_bytes as u64);
@@ -60,7 +79,7 @@ pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
 
 /// A model that is loaded once, to be timed on each set of inputs.
 pub(super) struct Bench<'a> {
-    flags: &'a Flags,
+    flags: &'a RunFlags,
     pub(super) workload: Workload,
     pub(super) session: Session,
     pub(super) load_time: Duration,
@@ -111,11 +130,10 @@ struct PlanMemoryJson {
 }
 
 impl<'a> Bench<'a> {
-    pub(super) fn new(flags: &'a Flags) -> Result<Self> {
-        let mut workload = Workload::load(&flags.model)?;
+    pub(super) fn new(mut workload: Workload, flags: &'a RunFlags) -> Result<Self> {
         workload.fill_with_defaults()?;
         let (session, load_time) = workload.compile(&flags.model.device)?;
-        let stream = Stream::new(&session, &flags.model.stream.state)?;
+        let stream = Stream::new(&session, &workload.state)?;
         for set in &mut workload.input_sets {
             *set = inputs::with_initial_state(&stream, std::mem::take(set))?;
         }
@@ -123,7 +141,7 @@ impl<'a> Bench<'a> {
     }
 
     pub(super) fn stream(&self) -> Result<Stream> {
-        Ok(Stream::new(&self.session, &self.flags.model.stream.state)?)
+        Ok(Stream::new(&self.session, &self.workload.state)?)
     }
 
     pub(super) fn measure(&self, inputs: &Inputs) -> Result<Measurement> {

@@ -40,7 +40,7 @@ struct CaseJson<'a> {
 pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
     let backends = flags.device.backends()?;
     let mut options = CheckOptions::default();
-    options.session = flags.device.options();
+    options.session = flags.device.exact_options();
     options.state = flags.stream.state.clone();
     options.tolerance.atol = flags.atol;
     options.tolerance.rtol = flags.rtol;

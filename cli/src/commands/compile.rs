@@ -90,7 +90,7 @@ pub(super) fn compile(workload: Workload, flags: &ModelFlags) -> Result<Compilat
 }
 
 fn run_examples(compilation: &mut Compilation, mut workload: Workload, flags: &ModelFlags) -> Result<()> {
-    let session = compilation.session(flags.device.backends()?, flags.device.options())?;
+    let session = compilation.session(flags.device.backends()?, workload.options.clone())?;
     if flags.device.tunes() {
         workload.fill_with_defaults()?;
     }

@@ -15,6 +15,7 @@ use super::devices;
 use super::inspect::{self, KernelJson};
 use crate::json;
 use crate::text::{self, milliseconds, ms, say};
+use crate::workload::Workload;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -26,11 +27,11 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "N")]
     top: Option<usize>,
     #[command(flatten)]
-    bench: bench::Flags,
+    bench: bench::RunFlags,
 }
 
 pub(crate) fn execute(flags: &Flags, json: bool) -> Result<()> {
-    let bench = Bench::new(&flags.bench)?;
+    let bench = Bench::new(Workload::load(&flags.bench.model)?, &flags.bench)?;
     if let Some(path) = &flags.trace {
         bench.workload.model.check_output(path)?;
     }

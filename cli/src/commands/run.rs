@@ -32,7 +32,7 @@ pub(crate) fn execute(Flags { output, model: flags }: &Flags, json: bool) -> Res
         workload.model.check_output(path)?;
     }
     let (session, _) = workload.compile(&flags.device)?;
-    let mut stream = Stream::new(&session, &flags.stream.state)?;
+    let mut stream = Stream::new(&session, &workload.state)?;
     let mut steps = workload.input_sets.into_iter();
     let mut outputs = stream.run(inputs::with_initial_state(&stream, steps.next().unwrap_or_default())?)?;
     for inputs in steps {

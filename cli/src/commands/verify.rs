@@ -39,7 +39,7 @@ pub(crate) fn execute(Flags { output, atol, rtol, model: flags }: &Flags, json: 
     let mut workload = Workload::load(flags)?;
     workload.fill_with_defaults()?;
     let backends = flags.device.backends()?;
-    let options = flags.device.options();
+    let options = flags.device.exact_options();
     let mut tolerance = Tolerance::default();
     tolerance.atol = *atol;
     tolerance.rtol = *rtol;

@@ -8,10 +8,13 @@ mod devices;
 mod errors;
 mod files;
 mod hub;
+#[cfg(feature = "llm")]
+mod language_models;
 mod measure;
 mod modules;
 mod names;
 mod onnx;
+mod quantize;
 mod run;
 mod splits;
 

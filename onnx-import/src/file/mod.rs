@@ -20,9 +20,9 @@ use ferrule_graph::{Port, Tensor};
 
 pub(crate) use document::{Attribute, Body, Declared, Document, Function, Node, Opsets, StoredTensor};
 pub(crate) use inlining::check_nesting;
-pub(crate) use tensors::dtype;
 pub use tensors::encode_tensor;
-pub(crate) use writer::rewrite;
+pub(crate) use tensors::{code, dtype};
+pub(crate) use writer::{ALIGNMENT, Patch, rewrite};
 
 use crate::error::{ensure, unsupported};
 use crate::{Error, Result};

@@ -50,7 +50,7 @@ pub(crate) fn dtype(code: i64) -> Result<DType> {
 }
 
 /// The code of an element type.
-pub(super) fn code(dtype: DType) -> i32 {
+pub(crate) fn code(dtype: DType) -> i32 {
     (0..).zip(ELEMENT_TYPES).find(|(_, own)| *own == Ok(dtype)).map_or(0, |(code, _)| code)
 }
 
@@ -60,11 +60,15 @@ pub fn encode_tensor(name: &str, tensor: &Tensor) -> Vec<u8> {
 }
 
 pub(super) fn to_message(name: &str, tensor: &Tensor) -> proto::Tensor {
+    proto::Tensor { raw_data: tensor.bytes().to_vec().into(), ..header(name, tensor) }
+}
+
+/// A tensor's message without its elements.
+pub(super) fn header(name: &str, tensor: &Tensor) -> proto::Tensor {
     proto::Tensor {
         dims: tensor.shape().iter().map(|&size| size as i64).collect(),
         data_type: code(tensor.dtype()),
         name: name.into(),
-        raw_data: tensor.bytes().to_vec().into(),
         ..Default::default()
     }
 }

@@ -1,4 +1,4 @@
-"""Runs ONNX models on CPU SIMD and on any Vulkan GPU.
+"""Runs ONNX models and language models on CPU SIMD and on any Vulkan GPU.
 
 The interface is ONNX Runtime's, so most scripts need only `import ferrule as onnxruntime`.
 """
@@ -27,6 +27,7 @@ from .errors import (
     ModelError,
     UnsupportedError,
 )
+from .language_model import Generation, LanguageModel
 from .reports import Device, Kernel, ModelMetadata, NodeArg, Profile, Split, devices
 from .session import InferenceSession
 
@@ -43,10 +44,12 @@ __all__ = [
     "ExecutionOrder",
     "FallbackWarning",
     "FerruleError",
+    "Generation",
     "GraphOptimizationLevel",
     "InferenceSession",
     "InputError",
     "Kernel",
+    "LanguageModel",
     "ModelError",
     "ModelMetadata",
     "NodeArg",
