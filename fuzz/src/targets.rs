@@ -9,6 +9,7 @@ use std::sync::{Arc, LazyLock};
 use std::{env, fs, process};
 
 use ferrule_backend_cpu::Cpu;
+use ferrule_llm::{Checkpoint, LanguageModel, Message, Request, Settings};
 use ferrule_onnx_import::{Model, read_tensor, read_value};
 use ferrule_parallel::{Cluster, plan};
 use ferrule_runtime::cache::{Cache, Kind};
@@ -91,6 +92,19 @@ pub fn module(file: &[u8]) -> Corpus {
         verdict = run(function, &Example::new(), xxh3_64(file));
     }
     verdict
+}
+
+/// A GGUF file: opened, compiled, and asked for a few tokens.
+pub fn gguf(file: &[u8]) -> Corpus {
+    let path = written(scratch("model.gguf"), file);
+    let Ok(checkpoint) = Budget::new(BUDGET).cover(|| Checkpoint::open(path)) else { return Corpus::Reject };
+    let prompt = checkpoint.tokenizer().and_then(|tokenizer| tokenizer.encode_chat(&[Message::user("the sky")]));
+    let mut request = Request::new(prompt.unwrap_or(vec![0, 1]));
+    request.max_tokens = Some(2);
+    if let Ok(mut model) = LanguageModel::new(&checkpoint, vec![CPU.clone()], options(), &Settings::default()) {
+        let _an_error_is_no_finding = black_box(model.generate(request).map(Iterator::count));
+    }
+    Corpus::Keep
 }
 
 /// A file of tensors in any of the four formats: read, and the ends of each tensor looked at.

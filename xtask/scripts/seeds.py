@@ -11,7 +11,9 @@ from __future__ import annotations
 
 import argparse
 import io
+import json
 import subprocess
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +21,7 @@ import numpy as np
 import onnx
 import safetensors.numpy
 from onnx import numpy_helper
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 # The fuzzer spends its time better on many small files than on a few large ones.
 MAX_BYTES = 24_000
@@ -89,6 +92,27 @@ def tensor_files(cases: list[Path]) -> Seeds:
             yield f"{case.name}.pb", file.read_bytes()
 
 
+def gguf_files(ferrule: Path) -> Seeds:
+    """A model of each architecture, with the shapes of the tests'."""
+    fixture = Path(__file__).parents[2] / "api" / "tests" / "transformers-logits.json"
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({text: token for token, text in enumerate([*alphabet, "th"])}, [("t", "h")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    rng = np.random.default_rng(0)
+    for name, case in json.loads(fixture.read_text()).items():
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            weights = {key: rng.uniform(-0.2, 0.2, shape).astype("f4") for key, shape in case["shapes"].items()}
+            safetensors.numpy.save_file(weights, folder / "model.safetensors")
+            tokenizer.save(str(folder / "tokenizer.json"))
+            (folder / "config.json").write_text(json.dumps(case["config"]))
+            (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
+            command = [str(ferrule), "quantize", scratch, "--to=Q4_0", f"--output={folder / 'model.gguf'}"]
+            if subprocess.run(command, capture_output=True, check=False).returncode == 0:
+                yield name, (folder / "model.gguf").read_bytes()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ferrule", type=Path, required=True, metavar="PROGRAM", help="what compiles the modules")
@@ -104,13 +128,14 @@ def main() -> None:
     targets: dict[str, Seeds] = {
         "onnx": ((case.name, models[case]) for case in cases),
         "module": modules(some, args.ferrule, args.dir),
+        "gguf": gguf_files(args.ferrule),
         "tensors": tensor_files(cases),
         "cache": iter([("slab", b"128 KiB"), ("rows", b"256 KiB by 6 rows"), ("whole", bytes(46))]),
         "cluster": iter([("nodes", CLUSTER.encode())]),
     }
     for target, seeds in targets.items():
         (args.dir / target).mkdir(parents=True, exist_ok=True)
-        small = [(name, content) for name, content in seeds if len(content) <= MAX_BYTES]
+        small = [(name, content) for name, content in seeds if len(content) <= MAX_BYTES or target == "gguf"]
         for name, content in small:
             (args.dir / target / name).write_bytes(content)
         print(f"wrote {len(small)} seeds for {target}")

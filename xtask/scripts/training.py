@@ -31,6 +31,8 @@ from torch.nn import functional
 
 UPSCALER = Path(__file__).parents[2] / "assets/upscaler.onnx"
 STEPS = 10
+# A GPU raises its clock only after a while, so it takes more steps. The first losses are compared.
+GPU_STEPS = 150
 TOLERANCE = 1e-3
 MIXED_TOLERANCE = 5e-2
 # At 1e-4, ResNet memorises its batch within three steps, and PyTorch's own losses in f32 and f64 differ by 5e-4.
@@ -208,7 +210,7 @@ def peer(task: str, folder: Path, device: str, threads: int, is_mixed: bool) -> 
     losses = []
     times = []
     truth = batch.pop("target" if "target" in batch else "labels")
-    for _ in range(STEPS):
+    for _ in range(STEPS if device == "cpu" else GPU_STEPS):
         started = time.perf_counter()
         optimiser.zero_grad()
         with torch.autocast(device, torch.float16, enabled=is_mixed):
@@ -227,15 +229,16 @@ def compare(task: str, args: argparse.Namespace) -> bool:
     folder.mkdir(parents=True, exist_ok=True)
     model = prepare(task, folder)
     flags = ["--device", args.device, "--threads", str(args.threads), *["--mixed-precision"] * args.mixed_precision]
+    steps = GPU_STEPS if args.device.startswith("vulkan") and torch.cuda.is_available() else STEPS
     commands = (
-        [args.program, model, folder / "batch.safetensors", "--steps", str(STEPS), "--rate", str(RATES[task]), *flags],
+        [args.program, model, folder / "batch.safetensors", "--steps", str(steps), "--rate", str(RATES[task]), *flags],
         [sys.executable, __file__, "--peer", args.program, task, "--dir", args.dir, *flags],
     )
     ours, theirs = (json.loads(subprocess.check_output(command)) for command in commands)
-    error = max(abs(own / other - 1) for own, other in zip(ours["losses"], theirs["losses"], strict=True))
+    error = max(abs(own / other - 1) for own, other in zip(ours["losses"][:STEPS], theirs["losses"][:STEPS], strict=True))
     speed = theirs["median_ms"] / ours["median_ms"]
     print(
-        f"{task}: losses from {ours['losses'][0]:.4g} to {ours['losses'][-1]:.4g}, off by {error:.1e}; "
+        f"{task}: losses from {ours['losses'][0]:.4g} to {ours['losses'][STEPS - 1]:.4g}, off by {error:.1e}; "
         f"{ours['median_ms']:.2f} ms against {theirs['median_ms']:.2f} ({speed:.2f}x); "
         f"{ours['peak_memory_bytes'] >> 20} MiB against {theirs['peak_memory_bytes'] >> 20}",
         flush=True,

@@ -10,13 +10,13 @@ use crate::shell::{self, Run, cargo};
 use crate::zoo::Zoo;
 use crate::{conformance, files};
 
-const TARGETS: [&str; 5] = ["onnx", "module", "tensors", "cache", "cluster"];
+const TARGETS: [&str; 6] = ["onnx", "module", "gguf", "tensors", "cache", "cluster"];
 
 /// A larger allocation fails, so one that is sized by a file and not checked shows as an abort.
 const SANITIZER: &str = "allocator_may_return_null=1:max_allocation_size_mb=256";
 
 /// An input that takes a minute counts as a hang. With so much code, the entropic schedule would take most of the time.
-const LIBFUZZER: &str = "-max_len=32768 -len_control=0 -entropic=0 -mutate_depth=3 -timeout=60 -print_final_stats=1";
+const LIBFUZZER: &str = "-len_control=0 -entropic=0 -mutate_depth=3 -timeout=60 -print_final_stats=1";
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -48,6 +48,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         }
         fs::create_dir_all(&findings)?;
         fuzzer.arg(corpus).arg("--").args(LIBFUZZER.split(' '));
+        // The smallest language models are larger than any other seed.
+        fuzzer.arg(if target == "gguf" { "-max_len=262144" } else { "-max_len=32768" });
         fuzzer.arg(format!("-max_total_time={}", options.minutes * 60));
         fuzzer.arg(format!("-artifact_prefix={}/", findings.display()));
         fuzzer.run().with_context(|| format!("{target} has failed; any finding is in {}", findings.display()))?;

@@ -36,6 +36,16 @@ pub fn onnx(file: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
     protobuf::mutate(protobuf::MessageKind::Model, file, donor, rng)
 }
 
+/// Gives one of the numbers in a GGUF file's header another value. A file that keeps its length keeps its framing.
+pub fn gguf(file: &[u8], _donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
+    let is_small_number = |&place: &usize| file[place] != 0 && file[place + 1..place + 4] == [0; 3];
+    let places: Vec<usize> = (0..file.len().saturating_sub(4)).filter(is_small_number).collect();
+    let place = rng.choice(places)?;
+    let old = u32::from(file[place]);
+    let new = rng.choice([0, 1, old - 1, old + 1, old * 2, old / 2, 1 << 16, 1 << 31, u32::MAX])?;
+    Some([&file[..place], &new.to_le_bytes(), &file[place + 4..]].concat())
+}
+
 /// Changes a module's manifest or its weights, and recomputes its checksum.
 pub fn module(file: &[u8], donor: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
     let (manifest, weights) = sections(file)?;

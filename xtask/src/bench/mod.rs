@@ -1,4 +1,4 @@
-//! `cargo xtask bench`: the zoo on the CPU, beside ONNX Runtime and OpenVINO.
+//! `cargo xtask bench`: the zoo on the CPU, beside ONNX Runtime and OpenVINO, or language models beside llama.cpp.
 //!
 //! Each engine has a process of its own. They are timed in short rounds, in an order that rotates, so that a machine
 //! whose speed drifts favours none of them.
@@ -7,7 +7,7 @@ mod peer;
 mod table;
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -41,6 +41,13 @@ pub(crate) struct Options {
     /// A program to time in place of this workspace's own.
     #[arg(long, value_name = "PROGRAM")]
     ferrule: Option<PathBuf>,
+    /// Time language models beside the llama.cpp whose shared libraries are in this folder. The models are then 1b, 8b, 70b
+    /// or 30b-moe [default: 1b]
+    #[arg(long, value_name = "FOLDER")]
+    llama: Option<PathBuf>,
+    /// The device for those.
+    #[arg(long, default_value = "cpu", requires = "llama")]
+    device: String,
     /// Print the table, but leave docs/performance.md as it is.
     #[arg(long)]
     no_write: bool,
@@ -57,6 +64,9 @@ impl Options {
 pub(crate) fn run(options: &Options) -> Result<()> {
     if options.ferrule.is_none() {
         shell::build_ferrule()?;
+    }
+    if let Some(llama) = &options.llama {
+        return language_models(options, llama);
     }
     let models = if options.models.is_empty() { options.zoo.names()? } else { options.models.clone() };
     options.zoo.get(&models)?;
@@ -76,6 +86,19 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     if !options.no_write && options.data_set == 0 {
         let page = shell::root().join("docs/performance.md");
         fs::write(&page, table::splice(&fs::read_to_string(&page)?, &text).context("docs/performance.md")?)?;
+    }
+    Ok(())
+}
+
+fn language_models(options: &Options, llama: &Path) -> Result<()> {
+    let is_cpu = options.device == "cpu";
+    for threads in options.threads.iter().rev().take(if is_cpu { usize::MAX } else { 1 }) {
+        println!("\n{}, {threads} threads\n", options.device);
+        let mut script = options.zoo.script("decoders.py")?;
+        script.args(&options.models).arg("--ferrule").arg(options.program().get_program()).arg("--llama").arg(llama);
+        script.arg("--dir").arg(shell::target().join("decoders"));
+        script.args(["--onnx", "--device", &options.device, "--threads", &threads.to_string()]);
+        script.args(["--depth", if is_cpu { "2048" } else { "4096" }]).run()?;
     }
     Ok(())
 }

@@ -173,5 +173,28 @@ def quantized_layer(d: Draw) -> NodeSpec:
     )
 
 
+def experts(d: Draw) -> NodeSpec:
+    """Mixtures of experts, with gated MLPs whose two first layers are interleaved."""
+    count = d.between(2, 5)
+    rows = d.one_of(1, 7)
+    width = d.one_of(32, 64)
+    hidden = d.one_of(32, 96)
+    inputs = [d.floats(rows, width), d.floats(rows, count)]
+    settings: dict[str, Any] = {"k": d.between(1, 2), "normalize_routing_weights": d.flag(), "swiglu_fusion": 1}
+    settings |= {"activation_type": "swiglu", "activation_alpha": 1.702, "activation_beta": 1.0, "swiglu_limit": 2.0}
+    bits = d.one_of(0, 4, 8)
+    layers: list[Operand] = []
+    for n, k in (2 * hidden, width), (width, hidden):
+        if bits:
+            layers += [Stored(codes(d, np.uint8, count, n, k * bits // 8)), Stored(d.scales(count, n) / 2**bits)]
+        else:
+            layers.append(Stored(d.floats(count, n, k) / 4))
+        layers.append(d.maybe(Stored(d.floats(count, n))))
+    if bits:
+        settings["normalize_routing_weights"] = 1  # ONNX Runtime's CPU kernel would ignore a 0
+        return NodeSpec(MS + "QMoE", 17, *inputs, *layers, expert_weight_bits=bits, **settings)
+    return NodeSpec(MS + "MoE", 17, *inputs, *layers, **settings)
+
+
 MAKERS = [linear_quantization, integer_conv, integer_matmul, qlinear]
-MAKERS += [matmul_n_bits, gather_block_quantized, matmul_bnb4, quantized_layer]
+MAKERS += [matmul_n_bits, gather_block_quantized, matmul_bnb4, quantized_layer, experts]

@@ -1,0 +1,3 @@
+#![no_main]
+
+ferrule_fuzz::program!(gguf);

@@ -1,0 +1,1 @@
+"""Seeded language models of real sizes, and llama.cpp to time them with."""
