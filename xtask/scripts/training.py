@@ -235,7 +235,9 @@ def compare(task: str, args: argparse.Namespace) -> bool:
         [sys.executable, __file__, "--peer", args.program, task, "--dir", args.dir, *flags],
     )
     ours, theirs = (json.loads(subprocess.check_output(command)) for command in commands)
-    error = max(abs(own / other - 1) for own, other in zip(ours["losses"][:STEPS], theirs["losses"][:STEPS], strict=True))
+    error = max(
+        abs(own / other - 1) for own, other in zip(ours["losses"][:STEPS], theirs["losses"][:STEPS], strict=True)
+    )
     speed = theirs["median_ms"] / ours["median_ms"]
     print(
         f"{task}: losses from {ours['losses'][0]:.4g} to {ours['losses'][STEPS - 1]:.4g}, off by {error:.1e}; "
