@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use ferrule_cpu_kernels::{CoreSet, Engine, EngineOptions, SimdLevel, usable_cores};
 use ferrule_runtime::compiler::passes::{add_key_bounds, read_half_caches, read_paged_caches, use_int8_matmul};
-use ferrule_runtime::graph::{DType, Graph, Node, Op, Shape, Size, Tensor};
+use ferrule_runtime::graph::{Algorithm, DType, Graph, Node, Op, Shape, Size, Tensor, Window};
 use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::tensor_core::HostBuffer;
 use ferrule_runtime::tensor_core::sync::Mutex;
@@ -127,6 +127,14 @@ fn device_error(error: ferrule_cpu_kernels::Error) -> Error {
     Error::device(ID, error.to_string())
 }
 
+/// Whether a pool is faster as one pass for each axis: its channels do not fill a vector, or its windows overlap much.
+fn is_separated(pool: Node<'_>, windows: &[Window]) -> bool {
+    const MIN_CHANNELS: i64 = 8;
+    const MAX_READS: usize = 16;
+    let reads = windows.iter().fold(1usize, |reads, window| reads.saturating_mul(window.size.div_ceil(window.stride)));
+    reads > MAX_READS || pool.shape()[1].known().is_some_and(|channels| channels < MIN_CHANNELS)
+}
+
 impl Backend for Cpu {
     fn device(&self) -> DeviceInfo {
         let mut device = DeviceInfo::new(ID, host::processor_name(), DeviceKind::Cpu);
@@ -157,7 +165,12 @@ impl Backend for Cpu {
             Op::Reduce { .. } | Op::Scan(_) | Op::Sort { .. } | Op::Scatter { .. } | Op::MatMul => {
                 !node.dtypes().any(DType::is_half)
             }
-            Op::Conv { windows, .. } | Op::Pool { windows, .. } => node.dtype() == DType::F32 && windows.len() == 2,
+            Op::Algorithm(Algorithm::GatherElements { .. }) => true,
+            Op::Algorithm(_) => !node.dtypes().any(DType::is_half),
+            Op::Conv { windows, .. } => node.dtype() == DType::F32 && windows.len() == 2,
+            Op::Pool { windows, .. } => {
+                node.dtype() == DType::F32 && windows.len() == 2 && !is_separated(node, windows)
+            }
             Op::Softmax | Op::Norm { .. } | Op::Attention { .. } => node.dtype() == DType::F32,
             _ => false,
         }

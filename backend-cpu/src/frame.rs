@@ -1,11 +1,17 @@
 //! A kernel launch, and the memory that it runs on.
 
 use std::borrow::Cow;
+use std::cell::Cell;
+use std::ops::Range;
+use std::sync::OnceLock;
 
+use bytemuck::Pod;
 use ferrule_cpu_kernels::context::Context;
 use ferrule_cpu_kernels::memory::Address;
+use ferrule_cpu_kernels::simd::{Simd, SimdKernel};
 use ferrule_runtime::Result;
 
+use crate::number::Number;
 use crate::packed_input::Invariants;
 use crate::view::{Place, View};
 
@@ -39,15 +45,70 @@ impl<'a> Frame<'a> {
         self.base(view.place).plus(view.layout.offset() * view.dtype.bytes())
     }
 
-    /// The elements of a dense view of `I32` that are not negative.
-    pub(crate) fn indices(&self, view: &View) -> Cow<'_, [u32]> {
+    /// The elements of a dense input, which are copied only if they are not aligned.
+    pub(crate) fn values<T: Pod>(&self, view: &View) -> Cow<'_, [T]> {
         let len = view.layout.shape().elements();
         if len == 0 {
             return Cow::Borrowed(&[]);
         }
         // SAFETY: the view lies in its buffer, which no kernel writes while this one reads it.
-        let bytes = unsafe { std::slice::from_raw_parts(self.start(view).0, len * size_of::<u32>()) };
+        let bytes = unsafe { std::slice::from_raw_parts(self.start(view).0, len * view.dtype.bytes()) };
         bytemuck::try_cast_slice(bytes).map_or_else(|_| Cow::Owned(bytemuck::pod_collect_to_vec(bytes)), Cow::Borrowed)
+    }
+
+    /// Fills a dense output in parallel, by rows of `row_len` elements that cost `work` each. The last may be shorter.
+    /// `task` gets the number of a row, and that row with some that follow it.
+    pub(crate) fn fill<T: Pod>(
+        &self,
+        output: &View,
+        row_len: usize,
+        work: usize,
+        task: impl Fn(usize, &mut [T]) -> Result<()> + Sync,
+    ) -> Result<()> {
+        assert!(output.layout.is_dense() && output.dtype.bytes() == size_of::<T>());
+        let len = output.layout.shape().elements();
+        let start = self.start(output);
+        let failure = OnceLock::new();
+        let task = |rows: Range<usize>, _: usize| {
+            let first = rows.start * row_len;
+            // SAFETY: an output is aligned, and each task has rows of its own.
+            let results =
+                unsafe { std::slice::from_raw_parts_mut(start.at(first), len.min(rows.end * row_len) - first) };
+            if let Err(error) = task(rows.start, results) {
+                failure.get_or_init(|| error);
+            }
+        };
+        self.context.split(len.div_ceil(row_len), work, &task as &(dyn Fn(Range<usize>, usize) + Sync));
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+
+    /// Whether a kernel should give up before iteration `step` of a loop whose iterations cost `work` each.
+    #[inline]
+    pub(crate) fn should_stop(&self, step: usize, work: usize) -> bool {
+        self.context.poller.should_stop(step, work)
+    }
+
+    /// Runs `work`, which must be marked `#[inline(always)]`. If `T` is `f32`, it is compiled for the engine's SIMD level.
+    #[inline(always)]
+    pub(crate) fn vectorized<T: Number, F: FnOnce()>(&self, work: F) {
+        struct Call<F>(Cell<Option<F>>);
+
+        impl<F: FnOnce()> SimdKernel for Call<F> {
+            type Args = Self;
+
+            #[inline(always)]
+            unsafe fn run<S: Simd>(call: &Self) {
+                if let Some(work) = call.0.take() {
+                    work();
+                }
+            }
+        }
+        if T::IS_F32 {
+            // SAFETY: an engine's level is one that the processor has.
+            unsafe { self.context.engine.level().dispatch::<Call<F>>()(&Call(Cell::new(Some(work)))) }
+        } else {
+            work();
+        }
     }
 }
 

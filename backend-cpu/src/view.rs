@@ -35,6 +35,12 @@ impl View {
         Self { place: self.place, dtype: self.dtype, layout }
     }
 
+    /// Its shape as three axes: those before `axis`, that one, and those after it.
+    pub(crate) fn around(&self, axis: usize) -> [usize; 3] {
+        let shape = self.layout.shape();
+        [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()]
+    }
+
     /// Whether no element is repeated along an axis.
     pub(crate) fn has_no_broadcast(&self) -> bool {
         self.layout.axes().all(|(size, stride)| size == 1 || stride != 0)

@@ -98,10 +98,12 @@ impl<'a> Partitioner<'a> {
         }
         let makes = |&backend: &usize| {
             node.inputs().all(|input| self.makes(backend, input))
-                && (matches!(node.op(), Op::Constant(_)) || self.backends[backend].supports(node))
+                && ((matches!(node.op(), Op::Constant(_)) && !node.has_strings())
+                    || self.backends[backend].supports(node))
         };
         let makers: Vec<_> = (0..self.backends.len()).filter(makes).collect();
-        (makers.len() >= if is_view { 1 } else { self.backends.len() }).then_some(Place::Constant(makers))
+        (makers.len() >= if is_view || node.has_strings() { 1 } else { self.backends.len() })
+            .then_some(Place::Constant(makers))
     }
 
     fn makes(&self, backend: usize, node: Node<'_>) -> bool {

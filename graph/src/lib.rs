@@ -49,8 +49,8 @@ pub use error::{Error, Result};
 pub use evaluator::{Evaluator, with_evaluator};
 pub use interpreter::{interpret, interpret_bound};
 pub use ir::{
-    BinaryOp, Control, DeferredGuards, Graph, Instr, Loop, Node, Op, Operator, Origin, PoolOp, Program, ReduceOp, Reg,
-    Statement, Type, UnaryOp, Value, View, Window,
+    Algorithm, BinaryOp, Cell, Control, DeferredGuards, Graph, Instr, Loop, Node, Op, Operator, Origin, Pattern,
+    PoolOp, Program, ReduceOp, Reg, Statement, Text, Tokenizer, Type, UnaryOp, Value, View, Window,
 };
 pub use random::RandomState;
 pub use size::{Bindings, Guard, Relation, Size, SizeExpr};

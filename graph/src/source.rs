@@ -114,12 +114,15 @@ pub struct Port {
     pub optional: bool,
     /// Whether it is a sequence: any number of tensors of this type and shape, each called by its [item](Self::item).
     pub sequence: bool,
+    /// If the tensor stands for maps, a vector with the key of each position along its last axis. An input is one map, and
+    /// an output has one in each row. An input with an empty vector takes the values of any keys, in ascending order.
+    pub keys: Option<Tensor>,
 }
 
 impl Port {
     /// A required port.
     pub fn new(name: impl Into<String>, dtype: Option<DType>, shape: Option<Shape<Dim>>) -> Self {
-        Self { name: name.into(), dtype, shape, optional: false, sequence: false }
+        Self { name: name.into(), dtype, shape, optional: false, sequence: false, keys: None }
     }
 
     /// The name of a sequence's tensor number `index`: `name[index]`.
@@ -133,7 +136,8 @@ impl fmt::Display for Port {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let dtype = self.dtype.map_or("any type".into(), |dtype| dtype.to_string());
         let shape = self.shape.as_ref().map_or("of any shape".into(), Shape::to_string);
-        write!(f, "{}{dtype} {shape}", if self.sequence { "a sequence of " } else { "" })
+        write!(f, "{}{dtype} {shape}", if self.sequence { "a sequence of " } else { "" })?;
+        self.keys.as_ref().map_or(Ok(()), |keys| write!(f, " by the keys {keys:?}"))
     }
 }
 

@@ -1,4 +1,4 @@
-//! The reference interpreter as a backend.
+//! The reference interpreter as a backend, for whole graphs and for their strings.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -24,6 +24,23 @@ impl Backend for Reference {
 
     fn compile(&self, graph: &Graph, _: &Options) -> Result<Box<dyn Executable>> {
         Ok(Box::new(Interpreted { graph: Arc::new(graph.clone()), sizes: Bindings::default() }))
+    }
+}
+
+/// What runs the nodes with strings, beside any backends.
+pub(crate) struct Strings;
+
+impl Backend for Strings {
+    fn device(&self) -> DeviceInfo {
+        DeviceInfo::new("host", "strings", DeviceKind::Cpu)
+    }
+
+    fn supports(&self, node: Node<'_>) -> bool {
+        node.has_strings()
+    }
+
+    fn compile(&self, graph: &Graph, options: &Options) -> Result<Box<dyn Executable>> {
+        Reference.compile(graph, options)
     }
 }
 

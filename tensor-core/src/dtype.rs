@@ -6,7 +6,7 @@ use half::{bf16, f16};
 
 /// The type of a tensor's elements.
 ///
-/// Those from `F8E4M3FN` on are [storage types](Self::STORAGE), with the bit patterns that ONNX gives them.
+/// Those from `F8E4M3FN` to `U2` are [storage types](Self::STORAGE), with the bit patterns that ONNX gives them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "named after the Rust types, or after their exponent and mantissa bits")]
@@ -35,6 +35,8 @@ pub enum DType {
     U4,
     I2,
     U2,
+    /// UTF-8 text of any length, which stays on the host. See [`Tensor::from_strings`](crate::Tensor::from_strings).
+    String,
 }
 
 impl DType {
@@ -51,10 +53,10 @@ impl DType {
         &[F64, F32, F16, BF16, I64, I32, I16, I8, U64, U32, U16, U8, Bool]
     };
 
-    /// The width of one element in bits.
+    /// The width of one element in bits. For a string, that is without its text.
     pub const fn bits(self) -> usize {
         match self {
-            Self::F64 | Self::I64 | Self::U64 => 64,
+            Self::F64 | Self::I64 | Self::U64 | Self::String => 64,
             Self::F32 | Self::I32 | Self::U32 => 32,
             Self::F16 | Self::BF16 | Self::I16 | Self::U16 => 16,
             Self::I8 | Self::U8 | Self::Bool => 8,
@@ -77,12 +79,12 @@ impl DType {
 
     /// Whether this is a floating-point type.
     pub const fn is_float(self) -> bool {
-        !self.is_integer() && !matches!(self, Self::Bool)
+        !self.is_integer() && !matches!(self, Self::Bool | Self::String)
     }
 
     /// Whether this is one of [`STORAGE`](Self::STORAGE).
     pub const fn is_storage(self) -> bool {
-        self as u8 > Self::Bool as u8
+        self as u8 > Self::Bool as u8 && !matches!(self, Self::String)
     }
 
     /// Whether this is `F16` or `BF16`.

@@ -43,6 +43,10 @@ pub enum Error {
     TooFew { wanted: usize, axis: usize, shape: Shape },
     #[error("cannot join {} {} and {} {}", dtypes[0], shapes[0], dtypes[1], shapes[1])]
     Join { dtypes: [DType; 2], shapes: Box<[Shape; 2]> },
+    #[error("the bytes are not {count} strings in UTF-8")]
+    NotStrings { count: usize },
+    #[error("{text:?} is not a number of the type {dtype}")]
+    NotANumber { text: String, dtype: DType },
     #[error("there are no tensors to join")]
     NothingToJoin,
     #[error("{}: {reason}", path.display())]

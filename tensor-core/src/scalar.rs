@@ -88,6 +88,7 @@ impl Scalar {
             DType::U16 => via!(u16, Uint),
             DType::U8 => via!(u8, Uint),
             DType::Bool => Self::Bool(self.to_bool()),
+            DType::String => self,
             _ => codes::decode(dtype, codes::encode(dtype, self)),
         }
     }

@@ -12,7 +12,7 @@ use half::slice::HalfFloatSliceExt;
 
 use super::lanes::lane;
 use super::math_f64;
-use crate::number::{Number, with_number};
+use crate::number::{Number, with_bits, with_number};
 
 /// Operations may run on to a multiple of this many lanes.
 pub(super) const STRIDE: usize = 4 * MAX_LANES;
@@ -242,6 +242,11 @@ fn unary(op: UnaryOp, dtype: DType, level: SimdLevel) -> Option<BlockOp> {
         (UnaryOp::Log, DType::F64) => doubles!(level, f64, log or Log, |a| (f64::MIN_POSITIVE..=f64::MAX).contains(&a)),
         (UnaryOp::Sin, DType::F64) => doubles!(level, f64, sin or Sin, |a| a.abs() <= math_f64::MAX_ANGLE),
         (UnaryOp::Cos, DType::F64) => doubles!(level, f64, cos or Cos, |a| a.abs() <= math_f64::MAX_ANGLE),
+        (UnaryOp::Log1p, DType::F32) => doubles!(level, f32, log1p or Log1p, |a| a > -1.0 && a <= f64::MAX),
+        (UnaryOp::Expm1, DType::F32) => scalars!(level, |a: f32| math_f64::expm1(a.into()) as f32),
+        (UnaryOp::Atan, DType::F32) => scalars!(level, |a: f32| math_f64::atan(a.into()) as f32),
+        (UnaryOp::Tanh, DType::F64) => scalars!(level, |a: f64| math_f64::tanh(a)),
+        (UnaryOp::Sigmoid, DType::F64) => scalars!(level, |a: f64| math_f64::sigmoid(a)),
         (UnaryOp::Exp, DType::F64) => scalars!(level, |a: f64| math_f64::exp(a)),
         (UnaryOp::Neg, DType::F64) => scalars!(level, |a: f64| -a),
         (UnaryOp::Abs, DType::F64) => scalars!(level, |a: f64| a.abs()),
@@ -249,7 +254,14 @@ fn unary(op: UnaryOp, dtype: DType, level: SimdLevel) -> Option<BlockOp> {
         (UnaryOp::Floor, DType::F64) => scalars!(level, |a: f64| a.floor()),
         (UnaryOp::Round, DType::F32) => scalars!(level, |a: f32| round(a)),
         (UnaryOp::Floor, DType::F32) => scalars!(level, |a: f32| if round(a) > a { round(a) - 1.0 } else { round(a) }),
+        (UnaryOp::Ceil, DType::F32) => {
+            scalars!(level, |a: f32| if round(a) < a { round(a) + 1.0 } else { round(a) }.copysign(a))
+        }
         (UnaryOp::Not, _) if dtype == DType::Bool => scalars!(level, |a: u32| a ^ 1),
+        (UnaryOp::Not, _) => with_bits!(dtype, T => scalars!(level, |a: T| !a)).ok()?,
+        (UnaryOp::Neg, _) => with_bits!(dtype, T => scalars!(level, |a: T| a.wrapping_neg())).ok()?,
+        (UnaryOp::Abs, DType::I32) => scalars!(level, |a: i32| a.wrapping_abs()),
+        (UnaryOp::Abs, DType::I64) => scalars!(level, |a: i64| a.wrapping_abs()),
         (UnaryOp::IsNan, _) => with_lane!(dtype, T => scalars!(level, |a: T| u32::from(Number::is_nan(a))))?,
         _ => with_lane!(dtype, T => BlockOp::Unary(op, interpret_unary::<T>))?,
     })
@@ -273,9 +285,14 @@ fn binary(op: BinaryOp, dtype: DType, level: SimdLevel) -> Option<BlockOp> {
         (BinaryOp::Div, DType::F64) => scalars!(level, |a: f64, b: f64| a / b),
         (BinaryOp::Div, DType::I64) => scalars!(level, |a: i64, b: i64| if b == 0 { 0 } else { a.wrapping_div(b) }),
         (BinaryOp::Rem, DType::I64) => scalars!(level, |a: i64, b: i64| a.checked_rem(b).unwrap_or(0)),
-        (BinaryOp::And | BinaryOp::Or | BinaryOp::Xor | BinaryOp::ShiftLeft | BinaryOp::ShiftRight, lane) => {
-            return bitwise(op, lane, level);
-        }
+        (BinaryOp::Div, DType::I32) => scalars!(level, |a: i32, b: i32| if b == 0 { 0 } else { a.wrapping_div(b) }),
+        (BinaryOp::Rem, DType::I32) => scalars!(level, |a: i32, b: i32| a.checked_rem(b).unwrap_or(0)),
+        (BinaryOp::Rem, DType::F32) => scalars!(level, |a: f32, b: f32| a % b),
+        (BinaryOp::Pow, DType::F32) => BlockOp::Loop(level.dispatch::<Power>()),
+        (BinaryOp::And, lane) => with_bits!(lane, T => scalars!(level, |a: T, b: T| a & b)).ok()?,
+        (BinaryOp::Or, lane) => with_bits!(lane, T => scalars!(level, |a: T, b: T| a | b)).ok()?,
+        (BinaryOp::Xor, lane) => with_bits!(lane, T => scalars!(level, |a: T, b: T| a ^ b)).ok()?,
+        (BinaryOp::ShiftLeft | BinaryOp::ShiftRight, lane) => return shift(op, lane, level),
         _ => with_lane!(dtype, T => match op {
             BinaryOp::Add => scalars!(level, |a: T, b: T| a.plus(b)),
             BinaryOp::Sub => scalars!(level, |a: T, b: T| a.minus(b)),
@@ -290,14 +307,37 @@ fn binary(op: BinaryOp, dtype: DType, level: SimdLevel) -> Option<BlockOp> {
     })
 }
 
-fn bitwise(op: BinaryOp, lane: DType, level: SimdLevel) -> Option<BlockOp> {
+/// `aᵇ = exp(b · log(a))` in `f64`. What has no logarithm, and exponents that are not finite, go to the library's.
+struct Power;
+
+impl SimdKernel for Power {
+    type Args = BlockArgs;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(block: &BlockArgs) {
+        // SAFETY: the contract of `BlockOp::run`.
+        unsafe {
+            let bases = block.operand::<f32>(0);
+            let exponents = block.operand::<f32>(1);
+            block.set(
+                #[inline(always)]
+                |i| math_f64::exp(f64::from(exponents[i]) * math_f64::log(bases[i].into())) as f32,
+            );
+            let holds = |i: usize| (bases[i] > 0.0) & bases[i].is_finite() & exponents[i].is_finite();
+            if !(0..block.len).fold(true, |all, i| all & holds(i)) {
+                for i in (0..block.len).filter(|&i| !holds(i)) {
+                    block.registers[0].at::<f32>(i).write(bases[i].powf(exponents[i]));
+                }
+            }
+        }
+    }
+}
+
+fn shift(op: BinaryOp, lane: DType, level: SimdLevel) -> Option<BlockOp> {
     macro_rules! of {
         ($($dtype:ident $lane:ident),*) => {
             match (op, lane) {
                 $(
-                    (BinaryOp::And, DType::$dtype) => scalars!(level, |a: $lane, b: $lane| a & b),
-                    (BinaryOp::Or, DType::$dtype) => scalars!(level, |a: $lane, b: $lane| a | b),
-                    (BinaryOp::Xor, DType::$dtype) => scalars!(level, |a: $lane, b: $lane| a ^ b),
                     (BinaryOp::ShiftLeft, DType::$dtype) => scalars!(level, |a: $lane, b: $lane| a.unbounded_shl(b.min(64) as _)),
                     (BinaryOp::ShiftRight, DType::$dtype) => scalars!(level, |a: $lane, b: $lane| a.unbounded_shr(b.min(64) as _)),
                 )*

@@ -39,7 +39,7 @@ pub(super) fn load(dtype: DType, level: SimdLevel) -> Transfer {
     unsafe {
         match (dtype, dtype.bytes()) {
             (DType::F16, _) => level.dispatch::<HalfTransfer<true>>(),
-            (DType::BF16, _) => |block| block.convert(block.plane, block.dense(), bf16::to_f32),
+            (DType::BF16, _) => |block| block.convert(block.plane, block.dense(), |bits: u16| u32::from(bits) << 16),
             (DType::Bool, _) => |block| block.convert(block.plane, block.dense(), |x: u8| u32::from(x)),
             (_, 1) => level.dispatch::<RawTransfer<1, true>>(),
             (_, 2) => level.dispatch::<RawTransfer<2, true>>(),
@@ -157,6 +157,14 @@ impl TransferArgs {
 
     unsafe fn convert<A, B>(&self, from: Plane, to: Plane, convert: impl Fn(A) -> B) {
         for row in 0..self.rows {
+            if from.column_stride == 1 && to.column_stride == 1 {
+                let (from, to) = (from.at::<A>(row, 0), to.at::<B>(row, 0));
+                for column in 0..self.columns {
+                    // SAFETY: the caller's planes hold the block.
+                    unsafe { to.add(column).write_unaligned(convert(from.add(column).read_unaligned())) }
+                }
+                continue;
+            }
             for column in 0..self.columns {
                 // SAFETY: the caller's planes hold the block.
                 unsafe { to.at::<B>(row, column).write_unaligned(convert(from.at::<A>(row, column).read_unaligned())) }

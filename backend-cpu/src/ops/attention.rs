@@ -193,7 +193,7 @@ pub(super) fn bind(
 
     Ok(launch(move |frame| {
         let queries = frame.base(queries.place);
-        let slots = slots.as_ref().map(|slots| frame.indices(slots));
+        let slots = slots.as_ref().map(|slots| frame.values::<u32>(slots));
         let slots = slots.as_deref();
         let rows = [keys.get(frame, slots), values.get(frame, slots)];
         let scores = BoundedScores { program: score_mod.on(frame), bounds: &bounds, frame };

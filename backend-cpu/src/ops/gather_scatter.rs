@@ -1,11 +1,11 @@
-//! Gather and scatter. Every index is checked before any is used.
+//! Gather and scatter. A scatter checks every index before it writes, since it may update state in place.
 
 use ferrule_runtime::Result;
 use ferrule_runtime::graph::{BinaryOp, DType, Error};
 
 use crate::binder::Binder;
 use crate::frame::{Frame, Launch, launch};
-use crate::number::{Number, with_number};
+use crate::number::{Number, with_bits, with_number};
 use crate::view::View;
 
 /// A tensor as `[outer, size, inner]`, and indices into its middle axis.
@@ -20,10 +20,7 @@ struct IndexedTensor {
 
 impl IndexedTensor {
     fn new(data: View, indices: View, axis: usize) -> Self {
-        let shape = data.layout.shape();
-        let outer = shape[..axis].iter().product();
-        let size = shape[axis];
-        let inner = shape[axis + 1..].iter().product();
+        let [outer, size, inner] = data.around(axis);
         Self { count: indices.layout.shape().elements(), data, indices, outer, size, inner }
     }
 
@@ -44,7 +41,7 @@ impl IndexedTensor {
         for number in 0..self.count {
             let index = self.index(frame, number);
             if !(-size..size).contains(&index) {
-                return Err(Error::Invalid(format!("index {index} is out of range for a size of {size}")).into());
+                return Err(out_of_range(index, self.size));
             }
         }
         Ok(())
@@ -58,20 +55,71 @@ impl IndexedTensor {
     }
 }
 
+#[cold]
+fn out_of_range(index: i64, size: usize) -> ferrule_runtime::Error {
+    Error::Invalid(format!("index {index} is out of range for a size of {size}")).into()
+}
+
+/// The position that an index stands for, which may count from the end.
+#[inline(always)]
+fn resolve(index: impl Into<i64>, size: usize) -> Result<usize> {
+    let index = index.into();
+    let position = if index < 0 { index + size as i64 } else { index } as usize;
+    if position < size { Ok(position) } else { Err(out_of_range(index, size)) }
+}
+
 pub(crate) fn bind_gather(binder: Binder<'_>, axis: usize) -> Result<Box<dyn Launch>> {
     let table = IndexedTensor::new(binder.input(0)?, binder.input(1)?, axis);
     let output = binder.output()?;
-    let gather = match output.dtype.bytes() {
-        1 => gather::<u8>,
-        2 => gather::<u16>,
-        4 => gather::<u32>,
-        _ => gather::<u64>,
-    };
-    Ok(launch(move |frame| {
+    if table.inner == 1 {
+        return bind_elements(table, output, true);
+    }
+    with_bits!(output.dtype, T => launch(move |frame| {
         table.check(frame)?;
-        gather(&table, &output, frame);
+        gather::<T>(&table, &output, frame);
         Ok(())
     }))
+}
+
+pub(crate) fn bind_gather_elements(binder: Binder<'_>, axis: usize) -> Result<Box<dyn Launch>> {
+    bind_elements(IndexedTensor::new(binder.input(0)?, binder.input(1)?, axis), binder.output()?, false)
+}
+
+fn bind_elements(table: IndexedTensor, output: View, shares_indices: bool) -> Result<Box<dyn Launch>> {
+    with_bits!(output.dtype, T => launch(move |frame| match table.indices.dtype {
+        DType::I32 => gather_elements::<T, i32>(&table, &output, shares_indices, frame),
+        _ => gather_elements::<T, i64>(&table, &output, shares_indices, frame),
+    }))
+}
+
+/// Gathers with an index for each result, or with the same indices for each outer position.
+fn gather_elements<T: Number, Index: Number + Into<i64>>(
+    table: &IndexedTensor,
+    output: &View,
+    shares_indices: bool,
+    frame: &Frame<'_>,
+) -> Result<()> {
+    let &IndexedTensor { size, inner, outer, .. } = table;
+    let indices = frame.values::<Index>(&table.indices);
+    let data = frame.start(&table.data);
+    let len = output.layout.shape().elements() / outer;
+    frame.fill(output, inner, 2 * inner, |first, mut results: &mut [T]| {
+        let mut position = first * inner;
+        while !results.is_empty() {
+            let (own, rest) = results.split_at_mut(results.len().min(len - position % len));
+            let indices = &indices[if shares_indices { position % len } else { position }..];
+            let start = position / len * size * inner;
+            let mut column = 0;
+            for (result, &index) in own.iter_mut().zip(indices) {
+                // SAFETY: the data is dense, and the index is checked.
+                *result = unsafe { data.at::<T>(start + resolve(index, size)? * inner + column).read_unaligned() };
+                column = if column + 1 == inner { 0 } else { column + 1 };
+            }
+            position += own.len();
+            results = rest;
+        }
+        Ok(())
+    })
 }
 
 fn gather<T: Copy>(table: &IndexedTensor, output: &View, frame: &Frame<'_>) {
@@ -85,12 +133,7 @@ fn gather<T: Copy>(table: &IndexedTensor, output: &View, frame: &Frame<'_>) {
             let from = data.at::<T>(table.position(frame, outer, number));
             let to = output.at::<T>(slice * inner);
             // SAFETY: the index is checked, both tensors are dense, and each task has slices of its own.
-            unsafe {
-                match inner {
-                    1 => to.write(from.read_unaligned()),
-                    _ => from.cast::<u8>().copy_to_nonoverlapping(to.cast(), inner * size_of::<T>()),
-                }
-            }
+            unsafe { from.cast::<u8>().copy_to_nonoverlapping(to.cast(), inner * size_of::<T>()) };
             number += 1;
             if number == table.count {
                 outer += 1;

@@ -62,7 +62,7 @@ pub(super) fn bind_quantized(
     let choices = experts.map(|_| binder.input(binder.kernel.inputs.len() - 1)).transpose()?;
     let epilogue = ProgramEpilogue::bind(binder, gemm.block_limits(), workspace)?;
     Ok(launch(move |frame| {
-        let choices = choices.as_ref().map(|choices| frame.indices(choices));
+        let choices = choices.as_ref().map(|choices| frame.values::<u32>(choices));
         // SAFETY: the left operand is dense, the frame holds the panels in place of their first part, and it holds the
         // operands that the epilogue was bound for.
         unsafe {

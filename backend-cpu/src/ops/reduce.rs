@@ -1,17 +1,16 @@
 //! Reductions. A plain operand is reduced in place. A prologue is [fused into a sum](super::fused_sum), or else run
 //! first, into the workspace.
 //!
-//! Sums of `f32` are vectorised along whichever axis is contiguous, whether it is reduced or kept. Minima and maxima
-//! are vectorised along a reduced one.
+//! A reduction is vectorised along its rows, if those are contiguous and long, and otherwise across neighbouring results.
 
-use std::cmp::Ordering;
+use std::hint::select_unpredictable;
 
 use ferrule_cpu_kernels::context::Workspace;
 use ferrule_cpu_kernels::interrupt::{InterruptPoller, POLL_INTERVAL};
 use ferrule_cpu_kernels::memory::Address;
 use ferrule_cpu_kernels::rows;
 use ferrule_cpu_kernels::simd::{MAX_LANES, Simd, SimdKernel};
-use ferrule_runtime::graph::{BinaryOp, DType, ReduceOp};
+use ferrule_runtime::graph::{BinaryOp, DType, Instr, Program, ReduceOp};
 use ferrule_runtime::tensor_core::Layout;
 use ferrule_runtime::{Error, Result};
 
@@ -77,7 +76,7 @@ pub(crate) fn bind(
 ) -> Result<Box<dyn Launch>> {
     let kernel = binder.kernel;
     let output = binder.output()?;
-    let (source, prologue) = if is_copy(&kernel.program) {
+    let (source, prologue) = if is_copy(&kernel.program) || (op == ReduceOp::Sum && widens_integers(&kernel.program)) {
         (binder.operand(0)?, None)
     } else {
         if matches!(op, ReduceOp::Sum | ReduceOp::Mean)
@@ -102,14 +101,14 @@ pub(crate) fn bind(
         Reduce { op, prologue, source: source.with_layout(firsts), output: output.with_layout(results), folded };
 
     let is_sum = source.dtype == DType::F32 && matches!(op, ReduceOp::Sum | ReduceOp::Mean);
-    let is_rows = reduce.folded.stride == 1 && reduce.folded.len >= 8;
     let fold: fn(&Reduce, &Frame<'_>) = match op {
-        _ if is_sum && is_rows => Reduce::sum_rows,
+        _ if is_sum && reduce.is_by_rows() => Reduce::sum_rows,
         _ if is_sum && reduce.source.layout.strides().last() == Some(&1) => Reduce::sum_columns,
-        ReduceOp::Min | ReduceOp::Max if source.dtype == DType::F32 && is_rows => Reduce::extreme_of_rows,
-        ReduceOp::ArgMin | ReduceOp::ArgMax => with_number!(source.dtype, T => Reduce::arg_extreme::<T> as _)?,
+        ReduceOp::Min | ReduceOp::Max if source.dtype == DType::F32 && reduce.is_by_rows() => Reduce::extreme_of_rows,
+        ReduceOp::ArgMin => with_number!(source.dtype, T => Reduce::arg_extreme::<T, false> as _)?,
+        ReduceOp::ArgMax => with_number!(source.dtype, T => Reduce::arg_extreme::<T, true> as _)?,
         ReduceOp::Sum | ReduceOp::Mean | ReduceOp::Product | ReduceOp::Min | ReduceOp::Max => {
-            with_number!(source.dtype, T => Reduce::fold::<T> as _)?
+            with_number!(source.dtype, T => Reduce::any::<T> as _)?
         }
         _ => return Err(Error::Unsupported(format!("the CPU has no reduction {op:?}"))),
     };
@@ -122,7 +121,50 @@ pub(crate) fn bind(
     }))
 }
 
+/// Whether a program only casts integers or truth values to `I64`, as a count does. A sum can do that as it reads.
+fn widens_integers(program: &Program) -> bool {
+    let instrs: Vec<_> = program.instrs().collect();
+    matches!(instrs[..], [(Instr::Operand(0), from), (Instr::Cast(_), DType::I64)] if !from.is_float())
+}
+
+/// Neighbouring results, and the first of each one's elements.
+struct Columns<T> {
+    first: *const T,
+    stride: isize,
+    len: usize,
+}
+
+impl<T: Number> Columns<T> {
+    /// Passes the element at `offset` from the first of each result to `visit`, with the result's number.
+    #[inline(always)]
+    fn each(&self, offset: usize, mut visit: impl FnMut(usize, T)) {
+        let row = self.first.wrapping_add(offset);
+        let len = self.len.min(COLUMNS);
+        // SAFETY: `Reduce::by_columns` makes these from the source, and offsets are those of its folded elements.
+        let read = |position: isize| unsafe { row.wrapping_offset(position).read_unaligned() };
+        if self.stride == 1 {
+            for column in 0..len {
+                visit(column, read(column as isize));
+            }
+        } else {
+            for column in 0..len {
+                visit(column, read(column as isize * self.stride));
+            }
+        }
+    }
+}
+
+/// The most neighbouring results that a reduction of any type works on together.
+const COLUMNS: usize = 256;
+
+/// The number of totals among which it deals out a row.
+const LANES: usize = 32;
+
 impl Reduce {
+    fn is_by_rows(&self) -> bool {
+        self.folded.stride == 1 && self.folded.len >= 16
+    }
+
     /// Sets each result to a function of the address of its first element.
     fn each<T, U>(&self, frame: &Frame<'_>, result: impl Fn(*const T) -> U + Sync) {
         let source = frame.base(self.source.place);
@@ -136,40 +178,120 @@ impl Reduce {
         });
     }
 
-    fn values<T: Number>(&self, frame: &Frame<'_>, first: *const T) -> impl Iterator<Item = T> {
-        // SAFETY: `first` comes from `each`, so these are elements of the source.
-        self.folded
-            .positions(frame.context.poller)
-            .map(move |offset| unsafe { first.wrapping_add(offset).read_unaligned() })
+    /// Has `compute` work out the results in blocks of up to [`COLUMNS`].
+    fn by_columns<T, U: Number>(&self, frame: &Frame<'_>, compute: &(dyn Fn(&Columns<T>, &mut [U; COLUMNS]) + Sync)) {
+        let source = frame.base(self.source.place);
+        let output = frame.base(self.output.place);
+        let firsts = Runs::of(&self.source.layout);
+        let results = Runs::of(&self.output.layout);
+        let blocks = firsts.len.div_ceil(COLUMNS);
+        let work = (self.folded.count() + 2).saturating_mul(firsts.len.min(COLUMNS));
+        frame.context.split(firsts.starts.shape().elements() * blocks, work, |tasks, _| {
+            let mut values = [U::ZERO; COLUMNS];
+            for (run, column) in tasks.map(|task| (task / blocks, task % blocks * COLUMNS)) {
+                let len = COLUMNS.min(firsts.len - column);
+                let first =
+                    source.at::<T>(firsts.starts.position(run)).wrapping_offset(column as isize * firsts.stride);
+                compute(&Columns { first, stride: firsts.stride, len }, &mut values);
+                let start = output.at::<U>(results.starts.position(run));
+                for (column, &value) in (column..).zip(&values[..len]) {
+                    // SAFETY: it is an element of the output that no other task has.
+                    unsafe { start.offset(column as isize * results.stride).write(value) };
+                }
+            }
+        });
     }
 
     fn finish<T: Number>(&self, total: T::Wide) -> T {
         T::narrow(if self.op == ReduceOp::Mean { total.mean(self.folded.count()) } else { total })
     }
 
-    fn fold<T: Number>(&self, frame: &Frame<'_>) {
-        let is_bool = self.source.dtype == DType::Bool;
-        self.each(frame, |first| {
-            let values = self.values::<T>(frame, first).map(T::widen);
-            let highest = if is_bool { T::ONE } else { T::HIGHEST };
-            self.finish::<T>(match self.op {
-                ReduceOp::Product => values.fold(T::ONE.widen(), Number::times),
-                ReduceOp::Min => values.fold(highest.widen(), |least, x| Number::fold(least, BinaryOp::Min, x)),
-                ReduceOp::Max => values.fold(T::LOWEST.widen(), |most, x| Number::fold(most, BinaryOp::Max, x)),
-                _ => values.fold(T::ZERO.widen(), Number::plus),
-            })
+    fn any<T: Number>(&self, frame: &Frame<'_>) {
+        let highest = if self.source.dtype == DType::Bool { T::ONE } else { T::HIGHEST };
+        match self.op {
+            ReduceOp::Min => self.fold(frame, highest, |x: T| x, |a, b| a.fold(BinaryOp::Min, b), |least| least),
+            ReduceOp::Max => self.fold(frame, T::LOWEST, |x: T| x, |a, b| a.fold(BinaryOp::Max, b), |most| most),
+            ReduceOp::Product => self.fold(frame, T::ONE.widen(), T::widen, Number::times, T::narrow),
+            _ if !T::IS_FLOAT && self.output.dtype != self.source.dtype => {
+                self.fold(frame, 0, |x: T| i64::from_scalar(x.to_scalar()), Number::plus, |total| total)
+            }
+            _ => self.fold(frame, T::ZERO.widen(), T::widen, Number::plus, |total| self.finish::<T>(total)),
+        }
+    }
+
+    /// A reduction whose elements are `lift`ed to totals, which `combine` joins in any order.
+    fn fold<T: Number, Total: Number, U: Number>(
+        &self,
+        frame: &Frame<'_>,
+        identity: Total,
+        lift: impl Fn(T) -> Total + Sync,
+        combine: impl Fn(Total, Total) -> Total + Sync,
+        finish: impl Fn(Total) -> U + Sync,
+    ) {
+        let poller = frame.context.poller;
+        if self.is_by_rows() {
+            return self.each(frame, |first: *const T| {
+                let mut totals = [identity; LANES];
+                let len = self.folded.len;
+                for row in self.folded.starts(poller).map(|start| first.wrapping_add(start)) {
+                    for block in (0..len / LANES).map(|block| row.wrapping_add(block * LANES)) {
+                        // SAFETY: the block lies in a contiguous run of the source.
+                        let values = unsafe { block.cast::<[T; LANES]>().read_unaligned() };
+                        for (total, value) in totals.iter_mut().zip(values) {
+                            *total = combine(*total, lift(value));
+                        }
+                    }
+                    for (total, i) in totals.iter_mut().zip(len / LANES * LANES..len) {
+                        // SAFETY: as above.
+                        *total = combine(*total, lift(unsafe { row.add(i).read_unaligned() }));
+                    }
+                }
+                finish(totals.into_iter().fold(identity, &combine))
+            });
+        }
+        self.by_columns(frame, &|columns: &Columns<T>, results| {
+            let mut totals = [identity; COLUMNS];
+            frame.vectorized::<T, _>(
+                #[inline(always)]
+                || {
+                    for offset in self.folded.positions(poller) {
+                        columns.each(offset, |column, value| totals[column] = combine(totals[column], lift(value)));
+                    }
+                },
+            );
+            for (result, &total) in results.iter_mut().zip(&totals[..columns.len]) {
+                *result = finish(total);
+            }
         });
     }
 
-    fn arg_extreme<T: Number>(&self, frame: &Frame<'_>) {
-        let better = Some(if self.op == ReduceOp::ArgMin { Ordering::Less } else { Ordering::Greater });
-        let beats = |new: T, old: T| !old.is_nan() && (new.is_nan() || new.partial_cmp(&old) == better);
-        self.each(frame, |first| {
-            let best = self
-                .values::<T>(frame, first)
-                .enumerate()
-                .reduce(|old, new| if beats(new.1, old.1) { new } else { old });
-            best.map_or(0, |(index, _)| index as i64)
+    fn arg_extreme<T: Number, const IS_MAX: bool>(&self, frame: &Frame<'_>) {
+        if self.is_by_rows() {
+            return self.each(frame, |first: *const T| {
+                let mut best = 0;
+                frame.vectorized::<T, _>(
+                    #[inline(always)]
+                    // SAFETY: one axis is reduced, so the result's elements are one contiguous run of the source.
+                    || best = unsafe { arg_extreme_of_row::<T, IS_MAX>(first, self.folded.len) },
+                );
+                best as i64
+            });
+        }
+        self.by_columns(frame, &|columns: &Columns<T>, indices: &mut [i64; COLUMNS]| {
+            let mut best = [if IS_MAX { T::LOWEST } else { T::HIGHEST }; COLUMNS];
+            indices.fill(0);
+            frame.vectorized::<T, _>(
+                #[inline(always)]
+                || {
+                    for (index, offset) in (0..).zip(self.folded.positions(frame.context.poller)) {
+                        columns.each(offset, |column, value| {
+                            let is_better = value.beats(best[column], IS_MAX);
+                            best[column] = select_unpredictable(is_better, value, best[column]);
+                            indices[column] = select_unpredictable(is_better, index, indices[column]);
+                        });
+                    }
+                },
+            );
         });
     }
 
@@ -233,6 +355,24 @@ impl Reduce {
             },
         );
     }
+}
+
+/// Looks closely only at the blocks that hold a new record.
+#[inline(always)]
+unsafe fn arg_extreme_of_row<T: Number, const IS_MAX: bool>(row: *const T, len: usize) -> usize {
+    // SAFETY: the caller's row has `len` elements, and at least one.
+    let at = |index: usize| unsafe { row.add(index).read_unaligned() };
+    let mut best = (0, at(0));
+    for start in (0..len).step_by(LANES) {
+        let is_whole = start + LANES <= len;
+        if is_whole && !(0..LANES).fold(false, |any, lane| any | at(start + lane).beats(best.1, IS_MAX)) {
+            continue;
+        }
+        for index in start..len.min(start + LANES) {
+            best = select_unpredictable(at(index).beats(best.1, IS_MAX), (index, at(index)), best);
+        }
+    }
+    best.0
 }
 
 /// Adds a row to a total.

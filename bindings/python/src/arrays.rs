@@ -12,6 +12,7 @@ use ferrule_api::{DType, Model, Tensor};
 use numpy::npyffi::{self, NPY_ARRAY_WRITEABLE, NpyTypes, npy_intp};
 use numpy::{PY_ARRAY_API, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
 use pyo3::sync::PyOnceLock;
 
 use crate::errors::{self, InputError};
@@ -34,10 +35,15 @@ impl AsRef<[u8]> for ArrayBytes {
     }
 }
 
+/// A function of the package's module for the conversions that NumPy does best.
+pub(crate) fn helper<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
+    static MODULE: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    MODULE.get_or_try_init(py, || py.import("ferrule._arrays").map(Bound::unbind))?.bind(py).getattr(name)
+}
+
 /// Converts an array-like to a tensor, which shares the memory of a dense array. Its owner may change that
 /// after the call, so whatever keeps the tensor for longer needs [`owned`]. Python's own numbers become `declared`.
 pub(crate) fn borrow(value: &Bound<'_, PyAny>, declared: impl FnOnce() -> Option<DType>) -> PyResult<Tensor> {
-    static DENSE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let is_dense = |array: &&Bound<'_, PyUntypedArray>| {
         array.is_c_contiguous() && array.is_aligned() && array.dtype().is_native_byteorder() != Some(false)
     };
@@ -47,7 +53,7 @@ pub(crate) fn borrow(value: &Bound<'_, PyAny>, declared: impl FnOnce() -> Option
         None => {
             let py = value.py();
             let declared = declared().map(|dtype| types::to_numpy(py, dtype)).transpose()?;
-            copy = DENSE.import(py, "ferrule._arrays", "dense")?.call1((value, declared))?;
+            copy = helper(py, "dense")?.call1((value, declared))?;
             let array = copy.cast()?;
             if !is_dense(&array) {
                 return Err(InputError::new_err("it cannot be made contiguous"));
@@ -56,6 +62,10 @@ pub(crate) fn borrow(value: &Bound<'_, PyAny>, declared: impl FnOnce() -> Option
         }
     };
     let descr = array.dtype();
+    if matches!(descr.kind(), b'O' | b'U' | b'S' | b'T') {
+        let strings: Vec<PyBackedStr> = helper(value.py(), "strings")?.call1((array,))?.extract()?;
+        return Tensor::from_strings(array.shape(), &strings).map_err(errors::of_call);
+    }
     let dtype = types::from_numpy(&descr)?.ok_or_else(|| InputError::new_err(format!("no tensor holds {descr}")))?;
     if array.is_empty() {
         return Tensor::zeros(dtype, array.shape()).map_err(errors::of_call);
@@ -93,6 +103,9 @@ struct Memory {
 
 /// A writable array, which takes over the tensor's memory unless something else shares that.
 pub(crate) fn to_array(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
+    if let Ok(strings) = tensor.strings() {
+        return helper(py, "of_strings")?.call1((strings.collect::<Vec<_>>(), &tensor.shape()[..]));
+    }
     let descr = types::to_numpy(py, tensor.dtype())?.clone();
     let mut sizes: Vec<_> = tensor.shape().iter().map(|&size| size as npy_intp).collect();
     let tensor = if tensor.dtype().bits() < 8 { tensor.codes().map_err(errors::of_call)? } else { tensor };

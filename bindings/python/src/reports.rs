@@ -51,6 +51,12 @@ pub(crate) struct Port {
 impl Port {
     pub(crate) fn new(port: &graph::Port) -> PyResult<Self> {
         let tensor = format!("tensor({})", port.dtype.map_or(Ok("undefined"), types::onnx_name)?);
+        if let Some(keys) = &port.keys {
+            let map = format!("map({},{tensor})", types::onnx_name(keys.dtype())?);
+            let has_rows = port.shape.as_ref().is_some_and(|shape| shape.rank() == 2);
+            let ty = if has_rows { format!("seq({map})") } else { map };
+            return Ok(Self { name: port.name.clone(), ty, shape: Vec::new(), optional: port.optional });
+        }
         let size = |dim: &Dim| match dim {
             Dim::Fixed(size) => Size::Fixed(*size),
             Dim::Free(label) if label.is_empty() => Size::Free(None),

@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use ferrule_api::graph::Port;
 use ferrule_api::runtime::{Data, DeviceKind};
-use ferrule_api::{Model, Outputs, measure};
+use ferrule_api::{DType, Model, Outputs, measure};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use pyo3::types::{PyDict, PyList, PyTuple};
+use pyo3::types::{PyDict, PyList, PyMapping, PyTuple};
 
 use crate::arrays::{self, CopyingSource};
 use crate::errors::{self, DeviceError, InputError};
@@ -87,7 +87,11 @@ impl Session {
 
         let to_python = |(port, mut tensors): (&&Port, Vec<Data>)| {
             let convert = |data: Data| match data {
-                Data::Host(tensor) if !contains(&keep, &port.name) => arrays::to_array(py, tensor),
+                Data::Host(tensor) if !contains(&keep, &port.name) => {
+                    let array = arrays::to_array(py, tensor)?;
+                    let Some(keys) = &port.keys else { return Ok(array) };
+                    arrays::helper(py, "maps")?.call1((array, arrays::to_array(py, keys.clone())?))
+                }
                 kept => Value::new(kept)?.into_bound_py_any(py),
             };
             if port.sequence && !(port.optional && tensors.is_empty()) {
@@ -102,9 +106,13 @@ impl Session {
     fn upload(&self, array: &Bound<'_, PyAny>) -> PyResult<Value> {
         self.check_process()?;
         let tensor = arrays::borrow(array, || None)?;
-        // The runtime unpacks storage types on the host.
+        // The runtime unpacks storage types on the host, and strings stay there.
         let upload = || {
-            if tensor.dtype().is_storage() { Ok((&tensor).into()) } else { self.compiled.backends()[0].upload(&tensor) }
+            if !DType::ARITHMETIC.contains(&tensor.dtype()) {
+                Ok((&tensor).into())
+            } else {
+                self.compiled.backends()[0].upload(&tensor)
+            }
         };
         Value::new(array.py().detach(upload).map_err(errors::of_call)?)
     }
@@ -188,6 +196,14 @@ impl Session {
                 for (index, item) in value.try_iter()?.enumerate() {
                     inputs.push((sequence.item(index), data(&item?)?));
                 }
+            } else if value.cast::<PyMapping>().is_ok()
+                && let Some(Port { keys: Some(keys), dtype, .. }) = port()
+            {
+                let keys = arrays::to_array(value.py(), keys.clone())?;
+                let values =
+                    arrays::helper(value.py(), "map_values")?.call1((&value, keys, *dtype == Some(DType::String)))?;
+                let data = data(&values)?;
+                inputs.push((name, data));
             } else {
                 let data = data(&value)?;
                 inputs.push((name, data));

@@ -8,7 +8,7 @@ use pyo3::sync::PyOnceLock;
 use crate::errors::UnsupportedError;
 
 /// Each type with its name in NumPy and in ONNX. Those from `BF16` on come from the package `ml_dtypes`.
-const TYPES: [(DType, &str, &str); 23] = [
+const TYPES: [(DType, &str, &str); 24] = [
     (DType::F32, "float32", "float"),
     (DType::I64, "int64", "int64"),
     (DType::F64, "float64", "double"),
@@ -21,6 +21,7 @@ const TYPES: [(DType, &str, &str); 23] = [
     (DType::U16, "uint16", "uint16"),
     (DType::U8, "uint8", "uint8"),
     (DType::Bool, "bool", "bool"),
+    (DType::String, "object", "string"),
     (DType::BF16, "bfloat16", "bfloat16"),
     (DType::F8E4M3FN, "float8_e4m3fn", "float8e4m3fn"),
     (DType::F8E4M3FNUZ, "float8_e4m3fnuz", "float8e4m3fnuz"),

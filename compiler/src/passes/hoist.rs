@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use ferrule_graph::rewrite::rewrite;
+use ferrule_graph::rewrite::rewrite_deferring;
 use ferrule_graph::{Graph, Instr, Node, Op, Result, Shape, Size, Var, View};
 
 use super::pattern::Readers;
@@ -22,7 +22,7 @@ pub(super) fn hoist_maps(graph: &Graph) -> Result<Graph> {
             Op::View(View::Reshape | View::Permute(_)) => follows_operation[node.input(0).index()],
             Op::Map(_) => node.inputs().any(|input| follows_operation[input.index()] && input.shape() == node.shape()),
             Op::Formula { .. } => false,
-            op => *op == Op::MatMul || op.is_composite(),
+            op => op.may_take_epilogue(),
         };
     }
     let readers = Readers::of(graph);
@@ -35,7 +35,7 @@ pub(super) fn hoist_maps(graph: &Graph) -> Result<Graph> {
         }
         is_view && readers.count(node) > 1
     };
-    rewrite(graph, |new, node| {
+    rewrite_deferring(graph, |new, node| {
         let Op::Map(program) = node.op() else { return Ok(None) };
         let is_main = |&i: &usize| follows_operation[node.input(i).index()] && node.input(i).shape() == node.shape();
         let main = (0..node.inputs().len()).filter(is_main).max_by_key(|&i| node.input(i).index());
@@ -47,8 +47,8 @@ pub(super) fn hoist_maps(graph: &Graph) -> Result<Graph> {
         let mut views = Vec::new();
         loop {
             let (view, source) = match operands[main].op_and_input() {
-                (Op::Map(_) | Op::MatMul, _) => break,
-                (op, _) if op.is_composite() => break,
+                (Op::Map(_), _) => break,
+                (op, _) if op.may_take_epilogue() => break,
                 (Op::View(view), Some(source)) => (view, source),
                 _ => return Ok(None),
             };

@@ -66,7 +66,7 @@ pub(super) fn fuse<'g>(
             }
         }
         fuser.close_inputs_of(node);
-        let is_head = *node.op() == Op::MatMul || node.op().is_composite();
+        let is_head = node.op().may_take_epilogue();
         fuser.open[node.index()] =
             takes_epilogue.is_some_and(|takes_epilogue| is_map || (is_head && takes_epilogue(node)));
     }

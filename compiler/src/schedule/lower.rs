@@ -118,8 +118,57 @@ impl<'g> Lowering<'g> {
             Op::View(view) => self.view(node, view),
             Op::Pad { .. } | Op::Concat { .. } => self.join(node),
             Op::Scatter { .. } => self.scatter(node),
+            Op::Gather { .. } | Op::Algorithm(_) if self.along_own_order(node) => {}
             _ => self.compute(group, node),
         }
+    }
+
+    /// Runs an operation that works along one axis in the order in which its data lies, so that an image stays
+    /// channels-last. Returns whether that order is another than the usual, and it has done so.
+    fn along_own_order(&mut self, node: Node<'g>) -> bool {
+        let data = self.at(node.input(0));
+        let order = data.order();
+        let rank = order.len();
+        let mut op = node.op().clone();
+        let axis = match &mut op {
+            Op::Gather { axis } if node.shape().rank() == rank => Some(axis),
+            Op::Algorithm(algorithm) => algorithm.axis_mut(),
+            _ => None,
+        };
+        let is_stored =
+            matches!(self.schedule.buffers[data.buffer].storage, Storage::Constant(_) | Storage::Derived(_));
+        let Some(axis) = axis.filter(|_| order != row_major(rank) && data.is_dense_in(&order) && !is_stored) else {
+            return false;
+        };
+        *axis = order.iter().take_while(|own| *own != axis).count();
+        let permuted = |operand: &Operand| {
+            let shape = order.iter().map(|&axis| operand.shape[axis].clone()).collect();
+            Operand {
+                offset: operand.offset.clone(),
+                ..Operand::dense(operand.buffer, operand.dtype, &shape, &row_major(rank))
+            }
+        };
+        let mut inputs = vec![permuted(&data)];
+        inputs.extend(node.inputs().skip(1).map(|input| self.dense(input, &row_major(input.shape().rank()), node)));
+        let output = permuted(&self.outputs(&Group { nodes: vec![node], outputs: vec![node] }, node, &order)[0]);
+        self.push_plain(op, inputs, output, node);
+        true
+    }
+
+    /// Adds a kernel without an epilogue.
+    fn push_plain(&mut self, op: Op, inputs: Vec<Operand>, output: Operand, node: Node<'g>) {
+        self.schedule.kernels.push(Kernel {
+            op: Some(op),
+            prologue: None,
+            inputs,
+            program: Program::single(Instr::Produced, node.dtype()),
+            operands: Vec::new(),
+            tables: Vec::new(),
+            shape: output.shape.clone(),
+            outputs: vec![output],
+            needs_plain_sums: false,
+            info: info(&[node]),
+        });
     }
 
     fn view(&mut self, node: Node<'g>, view: &View) {
@@ -197,18 +246,7 @@ impl<'g> Lowering<'g> {
             output
         };
         self.places.insert(node.index(), output.clone());
-        self.schedule.kernels.push(Kernel {
-            op: Some(node.op().clone()),
-            prologue: None,
-            inputs,
-            program: Program::single(Instr::Produced, node.dtype()),
-            operands: Vec::new(),
-            tables: Vec::new(),
-            shape: node.shape().clone(),
-            outputs: vec![output],
-            needs_plain_sums: false,
-            info: info(&[node]),
-        });
+        self.push_plain(node.op().clone(), inputs, output, node);
     }
 
     /// Whether the only reader of `node` may overwrite its buffer.

@@ -2,7 +2,7 @@
 
 use super::{Builder, Var};
 use crate::interpreter::evaluate;
-use crate::{Bindings, DType, Op, Result, Size, Tensor, Type, limits};
+use crate::{Algorithm, Bindings, DType, Op, Result, Size, Tensor, Type, limits};
 
 /// Results of up to this many elements are always folded.
 pub(super) const MAX_SMALL_ELEMENTS: i64 = 4096;
@@ -47,6 +47,8 @@ impl Builder {
         };
         let worthwhile = match op {
             Op::Formula { .. } | Op::Custom(_) => false,
+            Op::Algorithm(Algorithm::Determinant | Algorithm::Inverse | Algorithm::NonMaxSuppression)
+            | Op::Algorithm(Algorithm::Recurrent(_) | Algorithm::TreeEnsemble { .. }) => steps <= MAX_SMALL_ELEMENTS,
             _ if self.0.borrow().defers_weights => elements <= MAX_SMALL_ELEMENTS,
             Op::View(_) => elements <= MAX_SMALL_ELEMENTS,
             Op::Concat { .. } if elements > MAX_JOINED_ELEMENTS => false,

@@ -16,6 +16,7 @@ mod parts;
 mod pointwise;
 mod reductions;
 mod reuse;
+mod text;
 mod views;
 
 use std::cell::RefCell;
@@ -280,9 +281,7 @@ impl Builder {
     pub(crate) fn push(&self, op: Op, inputs: &[Var<'_>], ty: Type) -> Result<Var<'_>> {
         self.own(inputs)?;
         self.check_example()?;
-        let stored = inputs.iter().map(|input| input.dtype()).chain([ty.dtype]).find(|dtype| dtype.is_storage());
-        if let Some(dtype) = stored
-            && !op.takes_storage_types()
+        if let Some(dtype) = inputs.iter().map(|input| input.dtype()).chain([ty.dtype]).find(|&dtype| !op.takes(dtype))
         {
             return Err(Error::Invalid(format!("{} is not defined for {dtype}, which must be cast first", op.name())));
         }

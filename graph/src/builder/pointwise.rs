@@ -4,7 +4,9 @@ use std::ops::{Add, Div, Mul, Neg, Not, Rem, Sub};
 
 use super::{Builder, Var, sizes};
 use crate::error::ensure;
-use crate::{BinaryOp, DType, Error, Instr, Op, Program, Reg, Result, Scalar, Shape, Size, Tensor, Type, UnaryOp};
+use crate::{
+    BinaryOp, DType, Error, Instr, Op, Program, Reg, Result, Scalar, Shape, Size, Tensor, Text, Type, UnaryOp,
+};
 
 /// The other operand of an element-wise operation: a [`Var`], a `Result<Var>`, an [`Array`](crate::Array), a number or a
 /// [`Size`].
@@ -162,6 +164,9 @@ impl<'g> Var<'g> {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn binary(self, op: BinaryOp, other: impl IntoVar<'g>) -> Result<Self> {
+        if op == BinaryOp::Equal && self.dtype() == DType::String {
+            return self.text(Text::Equal, Some(other.into_var(self)?));
+        }
         let other = other.into_var(self)?;
         let result = self.unchecked_binary(op, other)?;
         if matches!(op, BinaryOp::Div | BinaryOp::Rem) && other.dtype().is_integer() {
@@ -191,6 +196,9 @@ impl<'g> Var<'g> {
     /// ```
     #[doc(alias = "where")]
     pub fn select(self, then: Self, otherwise: impl IntoVar<'g>) -> Result<Self> {
+        if then.dtype() == DType::String {
+            return self.select_text(then, otherwise.into_var(then)?);
+        }
         let otherwise = otherwise.into_var(then)?;
         let dtype = then.dtype();
         ensure!(self.dtype() == DType::Bool, "a condition must be bool, not {}", self.dtype());
@@ -213,7 +221,13 @@ impl<'g> Var<'g> {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn cast(self, dtype: DType) -> Result<Self> {
-        if dtype == self.dtype() { Ok(self) } else { self.builder.map(&[self], dtype, |regs| Instr::Cast(regs[0])) }
+        if dtype == self.dtype() {
+            Ok(self)
+        } else if dtype == DType::String || self.dtype() == DType::String {
+            self.builder.push(Op::Text(Text::Cast), &[self], Type::new(dtype, self.shape()))
+        } else {
+            self.builder.map(&[self], dtype, |regs| Instr::Cast(regs[0]))
+        }
     }
 
     unary_methods!(

@@ -3,7 +3,7 @@
 use super::Var;
 use super::indexing::check_accumulates;
 use crate::error::ensure;
-use crate::{BinaryOp, DType, Op, ReduceOp, Result, Scalar, Size, Type};
+use crate::{Algorithm, BinaryOp, DType, Op, ReduceOp, Result, Scalar, Size, Type};
 
 macro_rules! reductions {
     ($($method:ident $op:ident),*) => {$(
@@ -76,7 +76,11 @@ impl Var<'_> {
     #[doc(alias("cumsum", "cumprod"))]
     pub fn scan(self, op: BinaryOp, axis: i64) -> Result<Self> {
         check_accumulates(op, self.dtype())?;
-        self.along(axis, Op::Scan(op), self.dtype())
+        let axis = self.axis(axis)?;
+        if axis + 1 < self.rank() {
+            return self.builder.algorithm(Algorithm::Scan { op, axis }, &[self], self.dtype(), self.shape());
+        }
+        self.builder.push(Op::Scan(op), &[self], self.ty())
     }
 
     /// The `I64` indices that sort along `axis`. See [`Op::Sort`].

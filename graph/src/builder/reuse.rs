@@ -11,7 +11,9 @@ use crate::error::ensure;
 use crate::ir::NodeData;
 use crate::size::{Guard, Relation};
 use crate::validate::requirements;
-use crate::{Control, DType, Error, Graph, Node, Op, Origin, RandomState, Result, Shape, Size, Type, Value, View};
+use crate::{
+    Algorithm, Control, DType, Error, Graph, Node, Op, Origin, RandomState, Result, Shape, Size, Type, Value, View,
+};
 
 impl Builder {
     /// An empty graph with the symbols and guards of `graph`, for a pass that rebuilds it. Work on large constants is
@@ -33,6 +35,17 @@ impl Builder {
         self.checked_node(op, inputs, Type::new(dtype, shape), |input| input)
     }
 
+    /// Like [`node`](Self::node), for an [`Algorithm`].
+    pub fn algorithm(
+        &self,
+        algorithm: Algorithm,
+        inputs: &[Var<'_>],
+        dtype: DType,
+        shape: impl IntoIterator<Item: Into<Size>>,
+    ) -> Result<Var<'_>> {
+        self.node(Op::Algorithm(algorithm), inputs, dtype, super::sizes(shape))
+    }
+
     /// Like [`node`](Self::node), for a kernel that widens its inputs as it loads them: `F16` or `BF16` for a result of
     /// `F32`, and `U8` or `I8` for a result of `I32`.
     ///
@@ -47,7 +60,7 @@ impl Builder {
         })
     }
 
-    /// Adds what a composite or a user's operator is defined as, in primitives. Gives `None` for any other operation.
+    /// Adds what a composite or a user's operator is made of. That may hold simpler composites, and loops. Gives `None` for any other operation.
     /// `ty` is the type of the node that it replaces.
     pub fn decompose<'g>(&'g self, op: &Op, inputs: &[Var<'g>], ty: &Type) -> Result<Option<Var<'g>>> {
         self.require(op, inputs, ty, |input| input)?;

@@ -4,16 +4,17 @@ mod arithmetic;
 mod control_flow;
 mod movement;
 mod program;
+mod text;
 
 use std::collections::HashMap;
 
 use ferrule_tensor_core::limits::{self, Charge};
 
-use crate::decompose::decompose;
+use crate::decompose::{decompose, define};
 use crate::error::ensure;
 use crate::{
     Bindings, Builder, DType, DeferredGuards, Error, Graph, Node, Op, RandomState, Result, Shape, Size, Tensor, Type,
-    Value,
+    Value, Var,
 };
 
 /// Runs `graph` on one tensor for each input, and returns one for each output. A [`RandomState`] may be left out, to
@@ -102,7 +103,7 @@ fn compute(op: &Op, inputs: &[Tensor], ty: &Type, bindings: &Bindings) -> Result
     if shape.elements() == 0 {
         return Ok(Tensor::zeros(dtype, shape)?);
     }
-    if dtype.is_storage() && matches!(op, Op::Pad { .. } | Op::Concat { .. }) {
+    if dtype.is_storage() && matches!(op, Op::Pad { .. }) {
         let codes = inputs.iter().map(Tensor::codes).collect::<Result<Vec<_>, _>>()?;
         let moved = evaluate(&op.on_codes(dtype)?, &codes, &Type::new(DType::U8, &ty.shape), bindings)?;
         return Ok(Tensor::from_codes(dtype, &moved)?);
@@ -116,21 +117,34 @@ fn compute(op: &Op, inputs: &[Tensor], ty: &Type, bindings: &Bindings) -> Result
         Op::Reduce { op, axes } => arithmetic::reduce(*op, axes, &inputs[0], dtype, shape),
         Op::Scan(op) => arithmetic::scan(*op, &inputs[0]),
         Op::Sort { descending } => arithmetic::sort(&inputs[0], *descending),
+        Op::Text(op) => text::evaluate(op, inputs, dtype, shape),
         Op::MatMul => arithmetic::matmul(&inputs[0], &inputs[1], dtype, shape),
         Op::View(view) => movement::view(view, &inputs[0], shape, bindings),
         Op::Pad { before, value } => movement::pad(&inputs[0], &bindings.shape(before)?, *value, shape),
-        Op::Concat { axis } => movement::concat(inputs, *axis, shape),
+        Op::Concat { axis } => Ok(Tensor::concat(inputs, *axis as i64)?),
         Op::Gather { axis } => movement::gather(&inputs[0], &inputs[1], *axis, shape),
         Op::Scatter { axis, combine } => movement::scatter(&inputs[0], &inputs[1], &inputs[2], *axis, *combine),
-        Op::Conv { .. } | Op::Pool { .. } | Op::QuantizedMatMul { .. } | Op::Attention { .. } | Op::Custom(_) => {
-            composite(op, inputs, dtype, &shape, bindings)
+        Op::Conv { .. } | Op::Pool { .. } | Op::Algorithm(_) => composite(define, op, inputs, dtype, &shape, bindings),
+        Op::QuantizedMatMul { .. } | Op::Attention { .. } | Op::Custom(_) => {
+            composite(decompose, op, inputs, dtype, &shape, bindings)
         }
-        Op::Softmax | Op::Norm { .. } => composite(op, &[inputs[0].cast(DType::F64)?], dtype, &shape, bindings),
+        Op::Softmax | Op::Norm { .. } => {
+            composite(decompose, op, &[inputs[0].cast(DType::F64)?], dtype, &shape, bindings)
+        }
     }
 }
 
-/// Interprets the decomposition for these very sizes.
-fn composite(op: &Op, inputs: &[Tensor], dtype: DType, shape: &Shape, bindings: &Bindings) -> Result<Tensor> {
+type Expansion = for<'g> fn(&'g Builder, &Op, &[Var<'g>], &Type) -> Result<Option<Var<'g>>>;
+
+/// Interprets what `expand` builds for these very sizes.
+fn composite(
+    expand: Expansion,
+    op: &Op,
+    inputs: &[Tensor],
+    dtype: DType,
+    shape: &Shape,
+    bindings: &Bindings,
+) -> Result<Tensor> {
     let mut op = op.clone();
     for size in op.sizes_mut() {
         *size = Size::from(bindings.value(size)?);
@@ -138,7 +152,7 @@ fn composite(op: &Op, inputs: &[Tensor], dtype: DType, shape: &Shape, bindings: 
     let g = Builder::new();
     let vars = inputs.iter().enumerate().map(|(i, tensor)| g.input(&i.to_string(), tensor.dtype(), tensor.shape()));
     let ty = Type::new(dtype, shape.iter().map(Size::from).collect::<Shape<Size>>());
-    if let Some(result) = decompose(&g, &op, &vars.collect::<Result<Vec<_>>>()?, &ty)? {
+    if let Some(result) = expand(&g, &op, &vars.collect::<Result<Vec<_>>>()?, &ty)? {
         g.output("result", result)?;
     }
     let result = interpret(&g.finish(), inputs)?.pop();

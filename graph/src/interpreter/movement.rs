@@ -5,7 +5,7 @@ use ferrule_tensor_core::{HostBuffer, Layout};
 use super::arithmetic::accumulate;
 use super::filled;
 use crate::error::ensure;
-use crate::{BinaryOp, Bindings, Result, Scalar, Shape, Tensor, View};
+use crate::{BinaryOp, Bindings, DType, Result, Scalar, Shape, Tensor, View};
 
 pub(super) fn view(view: &View, input: &Tensor, shape: Shape, bindings: &Bindings) -> Result<Tensor> {
     let dense = Layout::dense(input.shape());
@@ -25,21 +25,6 @@ pub(super) fn pad(input: &Tensor, before: &[usize], value: Scalar, shape: Shape)
     let inside = axes.fold(Layout::dense(&shape), |view, (axis, (&start, &len))| view.slice(axis, start, len, 1));
     place(input, &inside, &mut result);
     Ok(Tensor::from_buffer(input.dtype(), shape, result)?)
-}
-
-pub(super) fn concat(parts: &[Tensor], axis: usize, shape: Shape) -> Result<Tensor> {
-    let dtype = parts[0].dtype();
-    let mut result = HostBuffer::zeroed(Tensor::bytes_needed(dtype, &shape)?)?;
-    let slice = shape[axis + 1..].iter().product::<usize>() * dtype.bytes();
-    let mut start = 0;
-    for (part, len) in parts.iter().map(|part| (part, part.shape()[axis] * slice)).filter(|&(_, len)| len > 0) {
-        let rows = result.chunks_mut(shape[axis] * slice).zip(part.bytes().chunks(len));
-        for (row, piece) in rows {
-            row[start..][..len].copy_from_slice(piece);
-        }
-        start += len;
-    }
-    Ok(Tensor::from_buffer(dtype, shape, result)?)
 }
 
 /// Copies `part` to the positions of `view`.
@@ -67,6 +52,10 @@ fn indexed(data: &Tensor, indices: &Tensor, axis: usize) -> Result<impl Fn(usize
 
 pub(super) fn gather(data: &Tensor, indices: &Tensor, axis: usize, shape: Shape) -> Result<Tensor> {
     let position = indexed(data, indices, axis)?;
+    if data.dtype() == DType::String {
+        let strings = (0..shape.elements()).map(|i| data.string_at(position(i)));
+        return Ok(Tensor::from_strings(shape, strings)?);
+    }
     Ok(Tensor::from_fn(data.dtype(), shape, |i| data.at(position(i)))?)
 }
 

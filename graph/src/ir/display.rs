@@ -46,6 +46,8 @@ impl fmt::Display for Node<'_> {
                 write!(f, " {format:?} experts {experts:?} may_round {may_round}")
             }
             Op::Attention { scores, safe_softmax, .. } => write!(f, " scores {scores} safe_softmax {safe_softmax}"),
+            Op::Algorithm(algorithm) => write!(f, " {algorithm:?}"),
+            Op::Text(text) => write!(f, " {text:?}"),
             Op::BindDim(size) => write!(f, " as {size}"),
             Op::TupleElement { index, .. } => write!(f, " number {index}"),
             Op::Control(_) | Op::Custom(_) | Op::Input | Op::View(_) | Op::MatMul | Op::Softmax => Ok(()),

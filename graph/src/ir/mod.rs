@@ -1,5 +1,6 @@
 //! The intermediate representation: a list of nodes, each with one operation and one result.
 
+mod algorithm;
 mod control;
 mod deferred_guards;
 mod display;
@@ -11,12 +12,14 @@ mod origin;
 mod program;
 mod scalar_op;
 mod subgraph;
+mod text;
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+pub use algorithm::{Algorithm, Cell};
 pub use control::Control;
 pub(crate) use control::ControlKind;
 pub use deferred_guards::DeferredGuards;
@@ -27,6 +30,7 @@ pub use operator::Operator;
 pub use origin::Origin;
 pub use program::{Instr, Program, Reg};
 pub use scalar_op::{BinaryOp, UnaryOp};
+pub use text::{Pattern, Text, Tokenizer};
 
 use crate::builder::OpenGraph;
 use crate::error::ensure;
@@ -335,6 +339,11 @@ impl<'g> Node<'g> {
     /// Whether neither its operation nor its type holds a symbol.
     pub fn is_static(self) -> bool {
         crate::builder::is_static(self.op(), self.ty())
+    }
+
+    /// Whether it reads or gives strings. The runtime runs such a node on the host.
+    pub fn has_strings(self) -> bool {
+        self.dtype() == DType::String || self.inputs().any(|input| input.dtype() == DType::String)
     }
 
     /// Every element type that the node reads, computes in or writes. Some may repeat.

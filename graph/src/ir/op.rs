@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use crate::{BinaryOp, Control, DType, Instr, Operator, Program, Result, Scalar, Shape, Size, Tensor};
+use crate::{Algorithm, BinaryOp, Control, DType, Instr, Operator, Program, Result, Scalar, Shape, Size, Tensor, Text};
 use ferrule_tensor_core::blocks::WeightFormat;
 
 /// What a node computes. The shape of the result is part of the node's [`Type`](crate::Type), not of the operation.
 ///
 /// A complete backend runs the *primitives*. A *composite* exists because a dedicated kernel is much faster; each has
-/// one decomposition into primitives, which is its definition, its fallback and its test oracle. *Control flow* is run
+/// a decomposition into simpler operations, which is its fallback and its test oracle. *Control flow* is run
 /// by the runtime, between the partitions that backends run.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -126,6 +126,10 @@ pub enum Op {
         /// The number of inputs, at the end, that are tables: vectors with at least one element.
         tables: usize,
     },
+    /// Composite: a classical algorithm, such as a selection, an elimination or a walk down trees.
+    Algorithm(Algorithm),
+    /// An operation on strings, which no backend sees.
+    Text(Text),
     /// A user's own operation.
     Custom(Operator),
     /// Control flow: binds this symbol to the value of its input, an `I64` with no axes. Its own result is unused.
@@ -154,7 +158,13 @@ impl Op {
                 | Self::QuantizedMatMul { .. }
                 | Self::Attention { .. }
                 | Self::Formula { .. }
+                | Self::Algorithm(_)
         )
+    }
+
+    /// Whether the maps that follow it may become its kernel's epilogue.
+    pub fn may_take_epilogue(&self) -> bool {
+        *self == Self::MatMul || (self.is_composite() && !matches!(self, Self::Algorithm(_)))
     }
 
     /// Whether it is a branch, a loop, one of their results, or a [`BindDim`](Self::BindDim). The runtime runs these,
@@ -187,11 +197,15 @@ impl Op {
         }
     }
 
-    /// Whether it only moves or casts elements, which is all that a storage type allows.
-    pub(crate) fn takes_storage_types(&self) -> bool {
+    /// Whether it is defined for a type. A storage type may only be moved and cast, and strings have their own
+    /// operations.
+    pub(crate) fn takes(&self, dtype: DType) -> bool {
         match self {
+            _ if DType::ARITHMETIC.contains(&dtype) => true,
+            Self::Input | Self::Constant(_) | Self::View(_) | Self::Concat { .. } | Self::Gather { .. } => true,
+            _ if dtype == DType::String => matches!(self, Self::Text(_)) || self.is_control_flow(),
             Self::Map(program) => matches!(program.instr(program.outputs()[0]), Instr::Cast(_)),
-            _ => matches!(self, Self::View(_) | Self::Pad { .. } | Self::Concat { .. } | Self::Gather { .. }),
+            _ => matches!(self, Self::Pad { .. }),
         }
     }
 
@@ -246,6 +260,8 @@ impl Op {
             Self::QuantizedMatMul { .. } => "QuantizedMatMul",
             Self::Attention { .. } => "Attention",
             Self::Formula { .. } => "Formula",
+            Self::Algorithm(algorithm) => return algorithm.name(),
+            Self::Text(text) => text.name(),
             Self::Custom(operator) => return operator.name().escape_debug().to_string(),
             Self::BindDim(_) => "BindDim",
             Self::Control(control) => control.name(),
@@ -266,6 +282,7 @@ impl Op {
             Self::Conv { windows, .. } | Self::Pool { windows, .. } => {
                 windows.iter_mut().flat_map(|window| [&mut window.before, &mut window.after]).collect()
             }
+            Self::Algorithm(algorithm) => algorithm.sizes_mut(),
             _ => Vec::new(),
         }
     }

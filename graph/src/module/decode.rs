@@ -10,8 +10,8 @@ use crate::ir::{ControlKind, Input, NodeData};
 use crate::size::{Guard, Relation, Symbol};
 use crate::validate::validate;
 use crate::{
-    BlockFormat, Control, DType, Dim, Error, Graph, Instr, Op, Origin, Port, Program, Result, Shape, Signature, Size,
-    Source, Tensor, Type, Value, View, WeightFormat, Window, limits,
+    Algorithm, BlockFormat, Control, DType, Dim, Error, Graph, Instr, Op, Origin, Port, Program, Result, Shape,
+    Signature, Size, Source, Tensor, Type, Value, View, WeightFormat, Window, limits,
 };
 
 impl form::TensorType {
@@ -30,7 +30,7 @@ impl form::Function {
     /// A source that has the stored variants and no others. It is an error if one of them is not a sound graph.
     pub(super) fn decode(&self, tensors: &[Tensor]) -> Result<Arc<dyn Source>> {
         ensure!(!self.variants.is_empty(), "a function has no variant");
-        let ports = |ports: &[form::Port]| ports.iter().map(port).collect::<Result<Vec<_>>>();
+        let ports = |ports: &[form::Port]| ports.iter().map(|own| port(own, tensors)).collect::<Result<Vec<_>>>();
         Ok(Arc::new(StoredFunction {
             signature: Signature::new(ports(&self.inputs)?, ports(&self.outputs)?),
             has_general: self.general,
@@ -39,7 +39,7 @@ impl form::Function {
     }
 }
 
-fn port(port: &form::Port) -> Result<Port> {
+fn port(port: &form::Port, tensors: &[Tensor]) -> Result<Port> {
     let dim = |dim: &form::Dim| match dim {
         form::Dim::Fixed(size) => Dim::Fixed(*size),
         form::Dim::Free(label) => Dim::Free(label.clone()),
@@ -47,7 +47,11 @@ fn port(port: &form::Port) -> Result<Port> {
     let dtype = port.dtype.as_deref().map(DType::named).transpose()?;
     let shape = port.shape.as_ref();
     let required = Port::new(&port.name, dtype, shape.map(|shape| shape.iter().map(dim).collect()));
-    Ok(Port { optional: port.optional, sequence: port.sequence, ..required })
+    let keys = match port.keys {
+        Some(id) => Some(look_up(tensors, id, "tensor")?.detached()?),
+        None => None,
+    };
+    Ok(Port { optional: port.optional, sequence: port.sequence, keys, ..required })
 }
 
 fn look_up<T: Clone>(table: &[T], position: usize, what: &str) -> Result<T> {
@@ -174,6 +178,8 @@ impl Decoder<'_> {
             form::Op::Formula { steps, result, tables } => {
                 Op::Formula { program: self.program(steps, *result)?, tables: *tables }
             }
+            form::Op::Algorithm(algorithm) => Op::Algorithm(self.algorithm(algorithm)?),
+            form::Op::Text(op) => Op::Text(super::text::decode(op)?),
             form::Op::Measure(symbol) => Op::BindDim(self.size(*symbol)?),
             form::Op::If(bodies) => {
                 Op::Control(Control::new(ControlKind::Branch([self.body(&bodies[0])?, self.body(&bodies[1])?])))
@@ -183,6 +189,28 @@ impl Decoder<'_> {
                 Op::Control(Control::new(ControlKind::Loop { body: self.body(body)?, carried: *carried, empty }))
             }
             form::Op::Result { index, shape } => Op::TupleElement { index: *index, shape: self.shape(shape)? },
+        })
+    }
+
+    fn algorithm(&self, algorithm: &form::Algorithm) -> Result<Algorithm> {
+        Ok(match *algorithm {
+            form::Algorithm::TopK { descending } => Algorithm::TopK { descending },
+            form::Algorithm::Compact => Algorithm::Compact,
+            form::Algorithm::FirstOccurrence => Algorithm::FirstOccurrence,
+            form::Algorithm::NonMaxSuppression => Algorithm::NonMaxSuppression,
+            form::Algorithm::Determinant => Algorithm::Determinant,
+            form::Algorithm::Inverse => Algorithm::Inverse,
+            form::Algorithm::Scan { ref op, axis } => Algorithm::Scan { op: Named::named(op)?, axis },
+            form::Algorithm::Pool { ref op, axis, ref window } => {
+                Algorithm::Pool { op: Named::named(op)?, axis, window: self.window(window)? }
+            }
+            form::Algorithm::ArgMaxPool { ref windows } => Algorithm::ArgMaxPool { windows: self.windows(windows)? },
+            form::Algorithm::GatherElements { axis } => Algorithm::GatherElements { axis },
+            form::Algorithm::Interpolate { ref op, axis } => Algorithm::Interpolate { op: Named::named(op)?, axis },
+            form::Algorithm::Recurrent(ref cell) => Algorithm::Recurrent(Named::named(cell)?),
+            form::Algorithm::TreeEnsemble { ref combine, depth } => {
+                Algorithm::TreeEnsemble { combine: Named::named(combine)?, depth }
+            }
         })
     }
 
@@ -219,10 +247,11 @@ impl Decoder<'_> {
     }
 
     fn windows(&self, windows: &[form::Window]) -> Result<Vec<Window>> {
-        let window = |&form::Window { size, stride, dilation, before, after }: &form::Window| {
-            Ok(Window { size, stride, dilation, before: self.size(before)?, after: self.size(after)? })
-        };
-        windows.iter().map(window).collect()
+        windows.iter().map(|window| self.window(window)).collect()
+    }
+
+    fn window(&self, &form::Window { size, stride, dilation, before, after }: &form::Window) -> Result<Window> {
+        Ok(Window { size, stride, dilation, before: self.size(before)?, after: self.size(after)? })
     }
 
     fn guard(&self, guard: &form::Guard) -> Result<Guard> {

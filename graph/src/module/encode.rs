@@ -9,7 +9,8 @@ use super::words::{Named, literal};
 use crate::ir::ControlKind;
 use crate::size::{Guard, SizeExpr};
 use crate::{
-    Dim, Error, Graph, Instr, Node, Op, Origin, Port, Program, Result, Size, Source, Tensor, View, WeightFormat, Window,
+    Algorithm, Dim, Error, Graph, Instr, Node, Op, Origin, Port, Program, Result, Size, Source, Tensor, View,
+    WeightFormat, Window,
 };
 
 impl form::TensorType {
@@ -27,13 +28,13 @@ impl form::Function {
             return Err(Error::NeedsExample);
         }
         let signature = source.signature();
-        let ports = |ports: &[Port]| ports.iter().map(port).collect::<Result<Vec<_>>>();
+        let mut ports = |ports: &[Port]| ports.iter().map(|own| port(own, tensors)).collect::<Result<Vec<_>>>();
         let general = source.graph(None).is_ok();
         Ok(Self { inputs: ports(&signature.inputs)?, outputs: ports(&signature.outputs)?, general, variants })
     }
 }
 
-fn port(port: &Port) -> Result<form::Port> {
+fn port(port: &Port, tensors: &mut Tensors) -> Result<form::Port> {
     let dim = |dim: &Dim| match dim {
         Dim::Fixed(size) => form::Dim::Fixed(*size),
         Dim::Free(label) => form::Dim::Free(label.clone()),
@@ -44,6 +45,7 @@ fn port(port: &Port) -> Result<form::Port> {
         shape: port.shape.as_ref().map(|shape| shape.iter().map(dim).collect()),
         optional: port.optional,
         sequence: port.sequence,
+        keys: port.keys.as_ref().map(|keys| tensors.position(keys)),
     })
 }
 
@@ -128,10 +130,34 @@ impl Encoder<'_> {
             Op::Formula { program, tables } => {
                 form::Op::Formula { steps: self.steps(program)?, result: program.outputs()[0].index(), tables: *tables }
             }
+            Op::Algorithm(algorithm) => form::Op::Algorithm(self.algorithm(algorithm)?),
+            Op::Text(op) => form::Op::Text(super::text::encode(op)),
             Op::Custom(operator) => return Err(Error::Unsupported(format!("{operator:?} cannot be stored"))),
             Op::BindDim(symbol) => form::Op::Measure(self.size(symbol)),
             Op::Control(control) => self.control(control.kind())?,
             Op::TupleElement { index, shape } => form::Op::Result { index: *index, shape: self.shape(shape) },
+        })
+    }
+
+    fn algorithm(&mut self, algorithm: &Algorithm) -> Result<form::Algorithm> {
+        Ok(match *algorithm {
+            Algorithm::TopK { descending } => form::Algorithm::TopK { descending },
+            Algorithm::Compact => form::Algorithm::Compact,
+            Algorithm::FirstOccurrence => form::Algorithm::FirstOccurrence,
+            Algorithm::NonMaxSuppression => form::Algorithm::NonMaxSuppression,
+            Algorithm::Determinant => form::Algorithm::Determinant,
+            Algorithm::Inverse => form::Algorithm::Inverse,
+            Algorithm::Scan { op, axis } => form::Algorithm::Scan { op: op.word()?, axis },
+            Algorithm::Pool { op, axis, ref window } => {
+                form::Algorithm::Pool { op: op.word()?, axis, window: self.window(window) }
+            }
+            Algorithm::ArgMaxPool { ref windows } => form::Algorithm::ArgMaxPool { windows: self.windows(windows) },
+            Algorithm::GatherElements { axis } => form::Algorithm::GatherElements { axis },
+            Algorithm::Interpolate { op, axis } => form::Algorithm::Interpolate { op: op.word()?, axis },
+            Algorithm::Recurrent(cell) => form::Algorithm::Recurrent(cell.word()?),
+            Algorithm::TreeEnsemble { combine, depth } => {
+                form::Algorithm::TreeEnsemble { combine: combine.word()?, depth }
+            }
         })
     }
 
@@ -171,14 +197,11 @@ impl Encoder<'_> {
     }
 
     fn windows(&mut self, windows: &[Window]) -> Vec<form::Window> {
-        let window = |&Window { size, stride, dilation, ref before, ref after }: &Window| form::Window {
-            size,
-            stride,
-            dilation,
-            before: self.size(before),
-            after: self.size(after),
-        };
-        windows.iter().map(window).collect()
+        windows.iter().map(|window| self.window(window)).collect()
+    }
+
+    fn window(&mut self, &Window { size, stride, dilation, ref before, ref after }: &Window) -> form::Window {
+        form::Window { size, stride, dilation, before: self.size(before), after: self.size(after) }
     }
 
     fn guard(&mut self, Guard { left, relation, right, origin }: &Guard) -> Result<form::Guard> {

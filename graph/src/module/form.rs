@@ -46,6 +46,9 @@ pub(super) struct Port {
     pub(super) shape: Option<Vec<Dim>>,
     pub(super) optional: bool,
     pub(super) sequence: bool,
+    /// Since version 3.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) keys: Option<TensorId>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -183,6 +186,8 @@ pub(super) enum Op {
         result: usize,
         tables: usize,
     },
+    Algorithm(Algorithm),
+    Text(Text),
     Measure(SizeId),
     If(Box<[Function; 2]>),
     Loop {
@@ -194,6 +199,49 @@ pub(super) enum Op {
         index: usize,
         shape: Vec<SizeId>,
     },
+}
+
+/// Since version 3.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub(super) enum Algorithm {
+    TopK { descending: bool },
+    Compact,
+    FirstOccurrence,
+    NonMaxSuppression,
+    Determinant,
+    Inverse,
+    Scan { op: Word, axis: usize },
+    Pool { op: Word, axis: usize, window: Window },
+    ArgMaxPool { windows: Vec<Window> },
+    GatherElements { axis: usize },
+    Interpolate { op: Word, axis: usize },
+    Recurrent(Word),
+    TreeEnsemble { combine: Word, depth: usize },
+}
+
+/// Since version 3.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Text {
+    Cast,
+    Equal,
+    Join,
+    Lowercase,
+    Uppercase,
+    Matches(String),
+    Find,
+    Rank,
+    Count(Tokenizer),
+    Split(Tokenizer),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub(super) enum Tokenizer {
+    Delimited { delimiter: String, limit: usize },
+    Separated { patterns: Vec<String>, min_chars: usize },
+    Matching { pattern: String, min_chars: usize },
 }
 
 /// One step of a scalar program. It names earlier steps by their positions.

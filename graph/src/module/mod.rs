@@ -28,6 +28,7 @@ mod encode;
 mod form;
 mod operators;
 mod tensors;
+mod text;
 mod variants;
 mod weights;
 mod words;

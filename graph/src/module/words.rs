@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 
 use crate::size::Relation;
-use crate::{BinaryOp, DType, Error, PoolOp, ReduceOp, Result, Scalar, UnaryOp};
+use crate::{BinaryOp, Cell, DType, Error, PoolOp, ReduceOp, Result, Scalar, UnaryOp};
 
 /// A type whose values each have a word.
 pub(super) trait Named: Copy + PartialEq + Debug + 'static {
@@ -31,7 +31,7 @@ macro_rules! words {
 words!(DType:
     F64 "f64", F32 "f32", F16 "f16", BF16 "bf16", I64 "i64", I32 "i32", I16 "i16", I8 "i8", U64 "u64", U32 "u32",
     U16 "u16", U8 "u8", Bool "bool", F8E4M3FN "f8e4m3fn", F8E4M3FNUZ "f8e4m3fnuz", F8E5M2 "f8e5m2",
-    F8E5M2FNUZ "f8e5m2fnuz", F8E8M0 "f8e8m0", F4E2M1 "f4e2m1", I4 "i4", U4 "u4", I2 "i2", U2 "u2"
+    F8E5M2FNUZ "f8e5m2fnuz", F8E8M0 "f8e8m0", F4E2M1 "f4e2m1", I4 "i4", U4 "u4", I2 "i2", U2 "u2", String "string"
 );
 words!(UnaryOp:
     Neg "neg", Abs "abs", Not "not", IsNan "is_nan", Floor "floor", Ceil "ceil", Round "round", Sqrt "sqrt", Exp "exp",
@@ -44,6 +44,7 @@ words!(BinaryOp:
 );
 words!(ReduceOp: Sum "sum", Mean "mean", Product "product", Min "min", Max "max", ArgMin "argmin", ArgMax "argmax");
 words!(PoolOp: Max "max", Sum "sum");
+words!(Cell: Rnn "rnn", Gru "gru", GruResetAfter "gru_reset_after", Lstm "lstm");
 words!(Relation: Equal "==", Unequal "!=", AtMost "<=", Above ">");
 
 /// The shortest text from which [`parse`] gets the value back.

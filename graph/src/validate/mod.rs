@@ -3,6 +3,7 @@
 //! Types, ranks and axes are checked at once. A relation between sizes is proved or refuted if possible; otherwise it
 //! becomes a guard, unless the graph has it already. So nothing runs on sizes that do not fit, whatever a file says.
 
+mod algorithms;
 mod control_flow;
 mod operations;
 
@@ -47,8 +48,8 @@ fn check(graph: &Graph, node: Node<'_>, constraints: &mut Constraints) -> Result
     for size in shape {
         constraints.at_most(0, size)?;
     }
-    if let Some(dtype) = node.dtypes().find(|dtype| dtype.is_storage()) {
-        ensure!(matches!(op, Op::Input | Op::Constant(_)) || op.takes_storage_types(), "it cannot take {dtype}");
+    if let Some(dtype) = node.dtypes().find(|&dtype| !op.takes(dtype)) {
+        return Err(Error::Invalid(format!("it cannot take {dtype}")));
     }
     if *op == Op::Input {
         ensure!(node.inputs().len() == 0, "an input reads nothing");

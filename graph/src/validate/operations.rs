@@ -4,7 +4,8 @@ use super::{Constraints, inputs};
 use crate::error::ensure;
 use crate::ir::MAX_LOOP_DEPTH;
 use crate::{
-    BinaryOp, DType, Error, Instr, Node, Op, Program, ReduceOp, Result, Size, View, WeightFormat, Window, limits, shape,
+    BinaryOp, DType, Error, Instr, Node, Op, Program, ReduceOp, Result, Size, Text, View, WeightFormat, Window, limits,
+    shape,
 };
 
 pub(super) fn check(node: Node<'_>, constraints: &mut Constraints) -> Result<()> {
@@ -41,6 +42,8 @@ pub(super) fn check(node: Node<'_>, constraints: &mut Constraints) -> Result<()>
             attention(node, scores, *has_key_bounds, *has_slots, constraints)?
         }
         Op::Formula { program, tables } => formula(node, program, *tables, constraints)?,
+        Op::Algorithm(algorithm) => super::algorithms::check(node, algorithm, constraints)?,
+        Op::Text(op) => text(node, op, constraints)?,
         Op::Custom(operator) => {
             let ty = operator.result(&node.inputs().map(|input| input.ty().clone()).collect::<Vec<_>>())?;
             constraints.same_shape(&ty.shape, node.shape())?;
@@ -201,6 +204,24 @@ fn view(node: Node<'_>, view: &View, constraints: &mut Constraints) -> Result<DT
     Ok(input.dtype())
 }
 
+fn text(node: Node<'_>, op: &Text, constraints: &mut Constraints) -> Result<DType> {
+    let count = 1 + usize::from(matches!(op, Text::Equal | Text::Join | Text::Find | Text::Split(_)));
+    ensure!(node.inputs().len() == count, "it needs {count} inputs, not {}", node.inputs().len());
+    let are_strings = node.inputs().all(|input| input.dtype() == DType::String);
+    ensure!(are_strings || (*op == Text::Cast && node.dtype() == DType::String), "it needs strings");
+    let mut shape = node.input(0).shape().to_vec();
+    match op {
+        Text::Equal | Text::Join => constraints.same_shape(node.input(1).shape(), &shape)?,
+        Text::Split(_) => {
+            constraints.same_shape(node.input(1).shape(), &[])?;
+            shape.push(size_of(node, shape.len())?.clone());
+        }
+        _ => {}
+    }
+    constraints.same_shape(&shape, node.shape())?;
+    Ok(op.result().unwrap_or(node.dtype()))
+}
+
 fn pad(node: Node<'_>, before: &[Size], constraints: &mut Constraints) -> Result<DType> {
     let [input] = inputs(node)?;
     ensure!([input.shape().rank(), node.shape().rank()] == [before.len(); 2], "it needs a start for each axis");
@@ -335,25 +356,25 @@ fn matmul_dtype(node: Node<'_>, a: Node<'_>, b: Node<'_>) -> Result<DType> {
     if widens { Ok(DType::I32) } else { accumulated(BinaryOp::Add, a.dtype()) }
 }
 
-fn accumulated(op: BinaryOp, dtype: DType) -> Result<DType> {
+pub(super) fn accumulated(op: BinaryOp, dtype: DType) -> Result<DType> {
     let accumulates = matches!(op, BinaryOp::Add | BinaryOp::Mul | BinaryOp::Min | BinaryOp::Max);
     ensure!(accumulates && op.result(dtype).is_some(), "{op:?} cannot accumulate {dtype}");
     Ok(dtype)
 }
 
-fn float(dtype: DType) -> Result<DType> {
+pub(super) fn float(dtype: DType) -> Result<DType> {
     ensure!(dtype.is_float(), "it needs floats, not {dtype}");
     Ok(dtype)
 }
 
 // Shapes.
 
-fn size_of(node: Node<'_>, axis: usize) -> Result<&Size> {
+pub(super) fn size_of(node: Node<'_>, axis: usize) -> Result<&Size> {
     node.shape().get(axis).ok_or_else(|| Error::Invalid(format!("there is no axis {axis} in {}", node.shape())))
 }
 
 /// The shape of `node` with `sizes` in the place of one axis.
-fn replaced(node: Node<'_>, axis: usize, sizes: &[Size]) -> Result<Vec<Size>> {
+pub(super) fn replaced(node: Node<'_>, axis: usize, sizes: &[Size]) -> Result<Vec<Size>> {
     size_of(node, axis)?;
     Ok([&node.shape()[..axis], sizes, &node.shape()[axis + 1..]].concat())
 }
@@ -363,16 +384,17 @@ fn gathered(data: Node<'_>, indices: Node<'_>, axis: usize) -> Result<Vec<Size>>
     replaced(data, axis, indices.shape())
 }
 
-fn window_outputs(x: Node<'_>, windows: &[Window], constraints: &mut Constraints) -> Result<Vec<Size>> {
+pub(super) fn window_outputs(x: Node<'_>, windows: &[Window], constraints: &mut Constraints) -> Result<Vec<Size>> {
     ensure!(windows.len() >= 2 && x.shape().rank() == windows.len() + 2, "its windows do not fit {}", x.shape());
-    let outputs = |(window, size): (&Window, &Size)| {
-        let is_sound = [window.size, window.stride, window.dilation].iter().all(|n| (1..1 << 31).contains(n));
-        ensure!(is_sound, "the window {window} is not valid");
-        constraints.at_most(0, &window.before)?;
-        constraints.at_most(0, &window.after)?;
-        constraints.at_most(window.extent(), size + &window.before + &window.after)?;
-        Ok(window.outputs(size))
-    };
     limits::check_padded(x.shape(), windows)?;
-    windows.iter().zip(&x.shape()[2..]).map(outputs).collect()
+    windows.iter().zip(&x.shape()[2..]).map(|(window, size)| window_output(window, size, constraints)).collect()
+}
+
+pub(super) fn window_output(window: &Window, size: &Size, constraints: &mut Constraints) -> Result<Size> {
+    let is_sound = [window.size, window.stride, window.dilation].iter().all(|n| (1..1 << 31).contains(n));
+    ensure!(is_sound, "the window {window} is not valid");
+    constraints.at_most(0, &window.before)?;
+    constraints.at_most(0, &window.after)?;
+    constraints.at_most(window.extent(), size + &window.before + &window.after)?;
+    Ok(window.outputs(size))
 }

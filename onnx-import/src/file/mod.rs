@@ -4,6 +4,7 @@ mod diagnose;
 mod document;
 mod external;
 mod inlining;
+mod maps;
 mod order;
 mod prescan;
 pub(crate) mod proto;

@@ -138,6 +138,8 @@ pub(crate) struct Tensor {
     pub(crate) float_data: Vec<f32>,
     #[prost(int32, repeated, tag = "5")]
     pub(crate) int32_data: Vec<i32>,
+    #[prost(bytes = "bytes", repeated, tag = "6")]
+    pub(crate) string_data: Vec<Bytes>,
     #[prost(int64, repeated, tag = "7")]
     pub(crate) int64_data: Vec<i64>,
     #[prost(string, tag = "8")]
@@ -204,8 +206,8 @@ pub(crate) struct Type {
     pub(crate) tensor: Option<TensorType>,
     #[prost(message, optional, boxed, tag = "4")]
     pub(crate) sequence: Option<Box<ContainerType>>,
-    #[prost(bytes = "bytes", optional, tag = "5")]
-    pub(crate) map: Option<Bytes>,
+    #[prost(message, optional, boxed, tag = "5")]
+    pub(crate) map: Option<Box<MapType>>,
     #[prost(bytes = "bytes", optional, tag = "7")]
     pub(crate) opaque: Option<Bytes>,
     #[prost(bytes = "bytes", optional, tag = "8")]
@@ -218,6 +220,12 @@ pub(crate) struct Type {
 pub(crate) struct ContainerType {
     #[prost(message, optional, tag = "1")]
     pub(crate) element: Option<Type>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct MapType {
+    #[prost(message, optional, tag = "2")]
+    pub(crate) value: Option<Type>,
 }
 
 #[derive(Clone, PartialEq, Message)]

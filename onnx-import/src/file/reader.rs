@@ -8,7 +8,7 @@ use ferrule_graph::{Dim, Origin, Port, Result};
 
 use super::external::Storage;
 use super::{
-    Attribute, Body, Declared, Document, Function, Node, Opsets, StoredTensor, inlining, order, proto, tensors,
+    Attribute, Body, Declared, Document, Function, Node, Opsets, StoredTensor, inlining, maps, order, proto, tensors,
 };
 use crate::error::{ensure, invalid};
 use crate::ops;
@@ -38,6 +38,7 @@ pub(super) fn read(model: proto::Model, bytes: Bytes, storage: Storage) -> Resul
     for input in &mut main.inputs {
         input.port.optional |= main.weights.contains_key(&input.port.name);
     }
+    maps::resolve(&mut main)?;
     let functions = reader.functions(model.functions)?;
     let document = Document {
         producer: format!("{} {}", text(&model.producer_name), text(&model.producer_version)).trim().into(),
@@ -193,12 +194,14 @@ fn declared(info: proto::ValueInfo) -> Declared {
     let is_nested = ty.sequence.is_some() || ty.optional.is_some();
     let others = [
         (is_nested, "nested container"),
-        (ty.map.is_some(), "map"),
+        (ty.map.is_some(), maps::TYPE_NAME),
         (ty.sparse_tensor.is_some(), "sparse"),
         (ty.opaque.is_some(), "opaque"),
     ];
     let mut unsupported_type = others.iter().find(|(is_it, _)| *is_it).map(|(_, name)| *name);
-    if let Some(tensor) = ty.tensor {
+    if let Some(values) = ty.map.and_then(|map| map.value?.tensor) {
+        port.dtype = tensors::element_type(values.element_type.into()).ok();
+    } else if let Some(tensor) = ty.tensor {
         let dtype = tensors::element_type(tensor.element_type.into());
         unsupported_type = if tensor.element_type == 0 { None } else { dtype.err() };
         port.dtype = dtype.ok();

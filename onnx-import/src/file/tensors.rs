@@ -17,7 +17,7 @@ const ELEMENT_TYPES: [Result<DType, &str>; 29] = [
     Ok(DType::I16),
     Ok(DType::I32),
     Ok(DType::I64),
-    Err("string"),
+    Ok(DType::String),
     Ok(DType::Bool),
     Ok(DType::F16),
     Ok(DType::F64),
@@ -60,6 +60,12 @@ pub fn encode_tensor(name: &str, tensor: &Tensor) -> Vec<u8> {
 }
 
 pub(super) fn to_message(name: &str, tensor: &Tensor) -> proto::Tensor {
+    if let Ok(strings) = tensor.strings() {
+        return proto::Tensor {
+            string_data: strings.map(|text| text.to_owned().into()).collect(),
+            ..header(name, tensor)
+        };
+    }
     proto::Tensor { raw_data: tensor.bytes().to_vec().into(), ..header(name, tensor) }
 }
 
@@ -93,6 +99,10 @@ fn shape(dims: &[i64]) -> Result<Shape> {
 
 fn values(dtype: DType, tensor: proto::Tensor, storage: &mut Storage) -> Result<Tensor> {
     let shape = shape(&tensor.dims)?;
+    if dtype == DType::String {
+        let strings = tensor.string_data.iter().map(|bytes| str::from_utf8(bytes)).collect::<Result<Vec<_>, _>>();
+        return Ok(Tensor::from_strings(shape, strings.map_err(|_| invalid!("a string is not UTF-8"))?)?);
+    }
     if tensor.is_external {
         return storage.external(dtype, shape, &tensor.external_data);
     }
@@ -118,7 +128,7 @@ pub(super) fn read_sparse(sparse: proto::SparseTensor, storage: &mut Storage) ->
     let values = sparse.values.ok_or_else(|| invalid!("a sparse tensor has no values"))?;
     let name = values.name.clone();
     let stored = match read(values, storage)? {
-        StoredTensor::Tensor(values) if values.dtype().bits() >= 8 => {
+        StoredTensor::Tensor(values) if values.dtype().bits() >= 8 && values.dtype() != DType::String => {
             let indices = sparse.indices.map(|indices| read(indices, storage)?.tensor()).transpose()?;
             let dense = densify(&values, &indices.unwrap_or(Tensor::vector(Vec::<i64>::new())), shape(&sparse.dims)?);
             StoredTensor::Tensor(dense.map_err(|error| named(&name, error))?)

@@ -229,6 +229,18 @@ impl<'g> Call<'_, 'g> {
         Some(value)
     }
 
+    /// A list of any type, or a tensor, as a vector.
+    pub(crate) fn vector(&self, name: &str) -> Result<Option<Tensor>> {
+        Ok(Some(match self.attribute(name) {
+            Some(Attribute::Ints(list)) => Tensor::vector(list.clone()),
+            Some(Attribute::Floats(list)) => Tensor::vector(list.clone()),
+            Some(Attribute::Texts(list)) => Tensor::from_strings([list.len()], list)?,
+            Some(Attribute::Tensor(stored)) => stored.tensor()?.reshape([stored.tensor()?.len()])?,
+            Some(_) => return Err(invalid!("the attribute {name:?} must be a list")),
+            None => return Ok(None),
+        }))
+    }
+
     /// Accepts attributes that have no bearing on the result.
     pub(crate) fn ignore(&self, names: &[&str]) {
         for (.., seen) in self.attributes.iter().filter(|(name, ..)| names.contains(name)) {

@@ -1,10 +1,11 @@
 //! Convolution and pooling.
 
-use ferrule_graph::{PoolOp, ReduceOp, Result, Size, Var, Window, shape};
+use ferrule_graph::{DType, PoolOp, ReduceOp, Result, Size, Var, Window, shape};
 
 use super::activations::{elu, hard_sigmoid, leaky_relu, softplus, softsign};
 use super::quantized::quantized_conv;
 use super::sampling::{channels_first, in_channels_last};
+use super::slicing::positions;
 use super::{Operator, axes_from, biased, formula, many, one, per_channel, rounded};
 use crate::error::{ensure, invalid, unsupported};
 use crate::lower::Call;
@@ -258,13 +259,15 @@ fn max_pool<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     if !c.wants(1) {
         return Ok(vec![greatest]);
     }
-    let mut order: Vec<usize> = (0..x.rank()).collect();
+    let sizes = &x.shape()[2..];
+    let area = Size::product(sizes);
+    let mut indices = x.max_pool_indices(&pooling.windows)?;
     if is_column_major {
-        order[2..].reverse();
+        let numbers = c.g.iota(&area)?.reshape(sizes.iter().rev())?;
+        indices = numbers.permute(&(0..sizes.len()).rev().collect::<Vec<_>>())?.reshape([&area])?.gather(0, indices)?;
     }
-    let count = Size::product(&x.shape());
-    let numbers = c.g.iota(&count)?.reshape(x.permute(&order)?.shape())?.permute(&order)?;
-    Ok(vec![greatest, x.max_pool_indices(numbers, &pooling.windows)?])
+    let planes = ((positions(x, 0)? * x.size(1)?)? + positions(x, 1))?;
+    Ok(vec![greatest, (indices + planes * area)?])
 }
 
 fn max_unpool<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
@@ -284,14 +287,8 @@ fn col2im<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let sizes = c.sizes(1)?;
     let kernel = c.fixed_ints(2)?;
     let windows = explicit_windows(c, &kernel)?;
-    let batch = columns.size(0)?;
-    let area = Size::product(&sizes);
-    let channels = columns.size(1)? / Size::product(&kernel.iter().map(Size::from).collect::<Vec<_>>());
-    // Taps in the padding go to one place past the end.
-    let image = c.g.iota(&area)?.reshape([&[Size::ONE, Size::ONE], &sizes[..]].concat())?;
-    let places = image.unfold(&windows, -1)?.reshape([-1])?;
-    let updates = columns.reshape(shape![batch, channels, places.size(0)?])?;
-    let zeros = c.g.full(columns.dtype(), shape![batch, channels, &area + 1], 0)?;
-    let sums = zeros.scatter(2, places, updates, Some(ferrule_graph::BinaryOp::Add))?;
-    sums.slice(2, 0, area, 1)?.reshape([vec![batch, channels], sizes].concat())
+    let taps = Size::product(&kernel.iter().map(Size::from).collect::<Vec<_>>());
+    let by_taps = columns.reshape(shape![columns.size(0)?, columns.size(1)? / &taps, taps, columns.size(2)?])?;
+    let floats = if columns.dtype().is_float() { by_taps.widened() } else { by_taps.cast(DType::F64) };
+    floats?.fold_windows(&windows, &sizes)?.cast(columns.dtype())
 }

@@ -27,9 +27,11 @@ fn constant<'g>(c: &Call<'_, 'g>) -> Result<Vec<Value<'g>>> {
         c.optional_float("value_float")?.map(|value| Tensor::scalar(value as f32)),
         c.ints("value_ints")?.map(|all| Tensor::from_fn(DType::I64, [all.len()], |i| all[i])).transpose()?,
         c.floats("value_floats")?.map(|all| Tensor::from_fn(DType::F32, [all.len()], |i| all[i])).transpose()?,
+        c.optional_text("value_string")?.map(|text| Tensor::from_strings([0usize; 0], [text])).transpose()?,
+        c.texts("value_strings")?.map(|all| Tensor::from_strings([all.len()], all)).transpose()?,
     ];
     let tensor = forms.into_iter().flatten().next();
-    Ok(vec![c.g.constant(tensor.ok_or_else(|| crate::error::unsupported!("a constant that is not numeric"))?).into()])
+    Ok(vec![c.g.constant(tensor.ok_or_else(|| invalid!("it has no value"))?).into()])
 }
 
 /// Such a tensor takes no memory itself, so without this the error would name whichever node reads it.

@@ -152,11 +152,12 @@ fn multi_head_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
         heads.values = heads.values.cast(cache.dtype())?;
     }
     let past = heads.prepend_kv_cache(c.optional(6)?, c.optional(7)?)?;
-    if c.wants(3) {
-        return Err(unsupported!("the output of the scores"));
-    }
     let y = masked_attention(c, &mut heads, past, c.optional(4)?, c.optional(5)?)?;
-    [y, heads.keys, heads.values].into_iter().map(|result| result.cast(queries.dtype())).collect()
+    let mut results = vec![y, heads.keys, heads.values];
+    if c.wants(3) {
+        results.push(biased(heads.scores(scale(c, &heads)?)?, heads.bias)?);
+    }
+    results.into_iter().map(|result| result.cast(queries.dtype())).collect()
 }
 
 /// Grouped-query attention (GQA) with a KV cache, for both prefill and decode.
@@ -164,7 +165,7 @@ fn multi_head_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
 /// Each sequence's keys lie at the front of the cache, and `seqlens_k` has the index of the last. The cache grows to
 /// the total length, unless it is a preallocated buffer with enough capacity. Without new keys, it is only read.
 fn group_query_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
-    refuse_extras(c, 16, &["qk_output", "sliding_window_cache"])?;
+    refuse_extras(c, 16, &["sliding_window_cache"])?;
     c.choice("k_quant_type", &[("NONE", ())])?;
     c.choice("v_quant_type", &[("NONE", ())])?;
     c.ignore(&["kv_cache_bit_width"]);
@@ -222,7 +223,14 @@ fn group_query_attention<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
         Some(sink) => softmax_with_sink(logits, sink)?,
         None => logits.softmax(-1)?,
     };
-    Ok(vec![heads.weighted_values(weights)?.merge_heads()?, present[0], present[1]])
+    let mut results = vec![heads.weighted_values(weights)?.merge_heads()?, present[0], present[1]];
+    match c.int("qk_output", 0)? {
+        0 => {}
+        1 => results.push(heads.scores(scale(c, &heads)?)?.cast(heads.queries.dtype())?),
+        2 => results.push(weights.cast(heads.queries.dtype())?),
+        other => return Err(unsupported!("the qk_output {other}")),
+    }
+    Ok(results)
 }
 
 /// The RoPE position of each of the `new` tokens. In prefill, only the first element of `position_ids` counts.

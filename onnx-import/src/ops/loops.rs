@@ -18,7 +18,7 @@ pub(super) fn for_loop<'g>(
     body: Iteration<'_>,
 ) -> Result<Vec<Var<'g>>> {
     let Some(len @ 1..=MAX_SHORT_LOOP) = len.known() else {
-        return build(c, &states, shared, body, false)?.finish(len);
+        return build(c, &states, shared, body)?.finish(len);
     };
     let carried = states.len();
     let mut others = Vec::new();
@@ -32,33 +32,17 @@ pub(super) fn for_loop<'g>(
     Ok(states)
 }
 
-/// Like [`for_loop`] for up to `limit` iterations. The body's first result says whether to continue. States keep their
-/// shapes.
-pub(super) fn while_loop<'g>(
-    c: &Call<'_, 'g>,
-    limit: Var<'g>,
-    states: &[Var<'g>],
-    shared: &[Option<Var<'g>>],
-    body: Iteration<'_>,
-) -> Result<Vec<Var<'g>>> {
-    build(c, states, shared, body, true)?.finish_within(limit)
-}
-
 fn build<'g>(
     c: &Call<'_, 'g>,
     states: &[Var<'g>],
     shared: &[Option<Var<'g>>],
     iteration: Iteration<'_>,
-    has_condition: bool,
 ) -> Result<LoopBody<'g>> {
     let body = LoopBody::new(c.g)?;
     body.builder().set_origin(c.origin().clone());
     let states = states.iter().map(|&state| body.carry(state)).collect::<Result<Vec<_>>>()?;
     let shared = shared.iter().map(|var| var.map(|var| body.capture(var)).transpose()).collect::<Result<Vec<_>>>()?;
-    let mut results = iteration(body.iteration(), &states, &shared)?;
-    if has_condition {
-        body.continue_if(results.remove(0))?;
-    }
+    let results = iteration(body.iteration(), &states, &shared)?;
     for (position, result) in results.into_iter().enumerate() {
         match states.get(position) {
             Some(&state) => body.update(state, result)?,

@@ -1,9 +1,8 @@
-//! MatMul, Gemm, Einsum, their fused forms, and the determinant.
+//! MatMul, Gemm, Einsum, their fused forms, distances, determinants and inverses.
 
-use ferrule_graph::{DType, ReduceOp, Result, Var};
+use ferrule_graph::{DType, Result, Var};
 
 use super::quantized::quantized_matmul;
-use super::slicing::positions;
 use super::{Operator, biased, formula, one, rounded};
 use crate::error::{ensure, invalid};
 use crate::lower::Call;
@@ -13,7 +12,9 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Gemm", |c| rounded(c, gemm(c)?)),
     one("Einsum", einsum),
     one("GroupedMatMul", grouped_matmul),
-    one("Det", |c| formula(c, determinant)),
+    one("Det", |c| formula(c, Var::determinant)),
+    one("com.microsoft.Inverse", |c| formula(c, Var::inverse)),
+    one("com.microsoft.CDist", |c| formula(c, |x| distances(c, x))),
     one("com.microsoft.FusedGemm", |c| rounded(c, super::conv_pool::fused_activation(c, gemm(c)?)?)),
     one("com.microsoft.FusedMatMul", fused_matmul),
     one("com.microsoft.TransposeMatMul", fused_matmul),
@@ -96,23 +97,17 @@ fn grouped_matmul<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     rounded(c, biased(rows.widened()?.matmul(weights.widened()?)?.squeeze(&[2])?, bias)?)
 }
 
-/// Gaussian elimination, one column at a time, with the greatest element of each as the pivot.
-fn determinant(mut x: Var<'_>) -> Result<Var<'_>> {
-    let g = x.builder();
-    let size = super::control::steps(x.builder(), &x.size(-1)?)?;
-    ensure!(g.assume_equal(x.size(-2)?, size), "the matrices {} are not square", g.display_shape(&x.shape()));
-    let mut product = g.full(x.dtype(), [&x.shape()[..x.rank() - 2], &ferrule_graph::shape![1, 1]].concat(), 1)?;
-    for rest in (0..size).rev() {
-        let best = x.slice(-1, 0, 1, 1)?.abs()?.reduce(ReduceOp::ArgMax, &[-2])?;
-        let rows = positions(x, -2)?;
-        let swapped = rows.equal(0)?.select(best, (!rows.equal(best)?)?.select(rows, 0))?;
-        x = x.gather_elements(-2, swapped.broadcast_to(x.shape())?)?;
-        let top = x.slice(-2, 0, 1, 1)?;
-        let below = x.slice(-2, 1, rest, 1)?;
-        let pivot = top.slice(-1, 0, 1, 1)?;
-        product = (product * best.equal(0)?.select(pivot, -pivot))?;
-        let factors = (!pivot.equal(0)?)?.select((below.slice(-1, 0, 1, 1)? / pivot)?, 0)?;
-        x = (below - factors * top)?.slice(-1, 1, rest, 1)?;
-    }
-    product.squeeze(&[-2, -1])
+/// The distance of each row of `x` from each row of the second input.
+fn distances<'g>(c: &Call<'_, 'g>, x: Var<'g>) -> Result<Var<'g>> {
+    let squares = squared_distances(x, c.ranked(1, 2)?.widened()?)?;
+    if c.choice("metric", &[("sqeuclidean", false), ("euclidean", true)])? { squares.sqrt() } else { Ok(squares) }
+}
+
+/// `|a|² − 2·a·b + |b|²` for each pair of rows, as a matmul. Both are centred on `b` first, so that little cancels.
+pub(super) fn squared_distances<'g>(a: Var<'g>, b: Var<'g>) -> Result<Var<'g>> {
+    let center = b.mean(&[0])?;
+    let a = (a - center)?;
+    let b = (b - center)?;
+    let products = a.matmul((b * -2.0)?.transpose(0, 1)?)?;
+    ((products + (a * a)?.sum(&[-1])?.unsqueeze(-1))? + (b * b)?.sum(&[1]))?.relu()
 }

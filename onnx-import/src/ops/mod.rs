@@ -16,6 +16,8 @@ mod linear_attention;
 mod loops;
 mod losses;
 mod matmul;
+mod ml;
+mod ngrams;
 mod norms;
 mod packing;
 mod quantized;
@@ -29,6 +31,7 @@ mod shapes;
 mod signal;
 mod sizes;
 mod slicing;
+mod strings;
 mod withdrawn;
 
 use std::collections::HashMap;
@@ -74,6 +77,12 @@ const FAMILIES: &[&[Operator]] = &[
     linear_attention::OPERATORS,
     conv_pool::OPERATORS,
     withdrawn::OPERATORS,
+    strings::OPERATORS,
+    ngrams::OPERATORS,
+    ml::encoders::OPERATORS,
+    ml::linear::OPERATORS,
+    ml::preprocessing::OPERATORS,
+    ml::trees::OPERATORS,
 ];
 
 /// The operator called `name`, which starts with its domain unless that is the default one.

@@ -41,10 +41,12 @@ fn moments<'g>(x: Var<'g>, axes: &[i64]) -> Result<(Var<'g>, Var<'g>)> {
 fn batch_norm<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     let input = c.input(0)?;
     let momentum = c.float("momentum", 0.9)?;
-    let is_training = c.flag("training_mode", false)?;
-    if (c.opset < 14 && (1..5).any(|output| c.wants(output))) || (c.opset < 7 && !c.flag("is_test", false)?) {
-        return Err(unsupported!("training before opset 14"));
-    }
+    // Older versions train if they give the statistics, and the oldest unless they are told not to.
+    let is_training = match c.opset {
+        ..7 => !c.flag("is_test", false)?,
+        7..14 => (1..5).any(|output| c.wants(output)),
+        _ => c.flag("training_mode", false)?,
+    };
     let x = input.widened()?;
     let is_spatial = c.flag("spatial", true)?;
     let parameter = |index| {
@@ -55,10 +57,14 @@ fn batch_norm<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
     let mut variance = parameter(4)?;
     let mut running = Vec::new();
     if is_training {
-        (mean, variance) = moments(x, &[vec![0], axes_from(x, 2)].concat())?;
+        (mean, variance) = moments(x, &[vec![0], if is_spatial { axes_from(x, 2) } else { Vec::new() }].concat())?;
+        let like =
+            |index: usize, values: Var<'g>| values.reshape(c.input(index)?.shape())?.cast(c.input(index)?.dtype());
         for (index, current) in [(3, mean), (4, variance)] {
-            let blend = ((parameter(index)? * momentum)? + current * (1.0 - momentum))?;
-            running.push(blend.reshape([-1])?.cast(c.input(index)?.dtype())?);
+            running.push(like(index, ((parameter(index)? * momentum)? + current * (1.0 - momentum))?)?);
+        }
+        if c.opset < 14 {
+            running.extend([like(3, mean)?, like(4, variance)?]);
         }
     }
     let gain = (parameter(1)? / (variance + c.float("epsilon", 1e-5)?)?.sqrt())?;

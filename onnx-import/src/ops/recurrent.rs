@@ -1,8 +1,9 @@
 //! RNN, GRU and LSTM. The input projection of all time steps is one matmul.
 
-use ferrule_graph::{DType, Result, Size, Var, shape};
+use ferrule_graph::{Algorithm, Cell as FusedCell, DType, Result, Size, Var, shape};
 
 use super::activations::{elu, hard_sigmoid, leaky_relu, softplus, softsign};
+use super::control::MAX_SHORT_LOOP;
 use super::loops::{Iteration, for_loop};
 use super::quantized::{centered_int8, dynamic_quantized_matmul};
 use super::sampling::select_index;
@@ -18,6 +19,9 @@ pub(super) const OPERATORS: &[Operator] = &[
     many("LSTM", |c| layer(c, &LSTM)),
     many("com.microsoft.DynamicQuantizeLSTM", |c| layer(c, &CellKind { is_quantized: true, ..LSTM })),
 ];
+
+/// The widest state that runs as one fused kernel. Beyond it, a step is worth a GEMM on all threads.
+const MAX_FUSED_HIDDEN: i64 = 128;
 
 const RNN: CellKind =
     CellKind { gates: 1, states: 1, activations: &["Tanh"], step: rnn, only_adds_bias: true, is_quantized: false };
@@ -227,6 +231,20 @@ fn run_directions<'g>(
     let clip = c.optional_float("clip")?;
     let linear_before_reset = c.flag("linear_before_reset", false)?;
     let couples_gates = c.flag("input_forget", false)?;
+    let len = c.ranked(0, 3)?.size(c.flag("layout", false)?.into())?;
+    let has_usual_functions =
+        functions.iter().zip(kind.activations.iter().cycle()).all(|(own, usual)| own.0.eq_ignore_ascii_case(usual));
+    let is_usual = has_usual_functions && clip.is_none() && !couples_gates && !kind.is_quantized && !c.has(7);
+    let is_small = states[0].size(1)?.known().is_some_and(|hidden| (1..=MAX_FUSED_HIDDEN).contains(&hidden));
+    if is_usual && is_small && states[0].dtype() == DType::F32 && len.known().is_none_or(|len| len > MAX_SHORT_LOOP) {
+        let cell = match kind.gates {
+            1 => FusedCell::Rnn,
+            3 if linear_before_reset => FusedCell::GruResetAfter,
+            3 => FusedCell::Gru,
+            _ => FusedCell::Lstm,
+        };
+        return fused(cell, is_reverse, &states, &shared);
+    }
     let body: Iteration<'_> = &|iteration, states, shared| {
         let mut results = Vec::new();
         let mut outputs = Vec::new();
@@ -251,12 +269,58 @@ fn run_directions<'g>(
         }
         Ok([results, outputs].concat())
     };
-    let len = c.ranked(0, 3)?.size(c.flag("layout", false)?.into())?;
     let results = for_loop(c, &len, states, &shared, body)?;
     let (states, outputs) = results.split_at(is_reverse.len() * kind.states);
     let mut runs = Vec::new();
     for ((&reverse, &output), states) in is_reverse.iter().zip(outputs).zip(states.chunks(kind.states)) {
         runs.push([&[if reverse { output.flip(0)? } else { output }], states].concat());
+    }
+    Ok(runs)
+}
+
+/// Like [`run_directions`], as one [`Algorithm::Recurrent`].
+fn fused<'g>(
+    cell: FusedCell,
+    is_reverse: &[bool],
+    states: &[Var<'g>],
+    shared: &[Option<Var<'g>>],
+) -> Result<Vec<Vec<Var<'g>>>> {
+    let g = states[0].builder();
+    let batch = states[0].size(0)?;
+    let hidden = states[0].size(1)?;
+    let in_order = |direction: usize, steps: Var<'g>| if is_reverse[direction] { steps.flip(0) } else { Ok(steps) };
+    let mut layers = Vec::new();
+    for (direction, (states, shared)) in states.chunks(cell.states()).zip(shared.chunks(SHARED)).enumerate() {
+        let [Some(mut inputs), Some(weights), _, bias, _, lens] = shared[..] else {
+            unreachable!("`prepare` gives these")
+        };
+        let mut last_bias = g.full(DType::F32, [&hidden], 0)?;
+        if let Some(bias) = bias {
+            let others = &hidden * (cell.gates() - 1);
+            inputs = (inputs + g.concat(&[bias.slice(0, 0, &others, 1)?, last_bias], 0))?;
+            last_bias = bias.slice(0, others, &hidden, 1)?;
+        }
+        let time = inputs.size(0)?;
+        let is_taken = match lens {
+            Some(lens) => g.iota(&time)?.unsqueeze(1)?.less(lens.squeeze(&[1]))?,
+            None => g.scalar(DType::Bool, true)?,
+        };
+        let is_taken = in_order(direction, is_taken.broadcast_to(shape![time, batch])?)?;
+        layers.push([in_order(direction, inputs)?, weights, last_bias, g.stack(states, 0)?, is_taken]);
+    }
+    let stacked = |input: usize| g.stack(&layers.iter().map(|layer| layer[input]).collect::<Vec<_>>(), 0);
+    let inputs = (0..5).map(stacked).collect::<Result<Vec<_>>>()?;
+    let time = inputs[0].size(1)?;
+    let shape = shape![layers.len(), &time + cell.states(), batch, hidden];
+    let all = g.algorithm(Algorithm::Recurrent(cell), &inputs, DType::F32, shape)?;
+    let mut runs = Vec::new();
+    for direction in 0..layers.len() {
+        let own = select_index(all, 0, direction)?;
+        let mut run = vec![in_order(direction, own.slice(0, 0, &time, 1)?)?];
+        for state in 0..cell.states() {
+            run.push(select_index(own, 0, &time + state)?);
+        }
+        runs.push(run);
     }
     Ok(runs)
 }

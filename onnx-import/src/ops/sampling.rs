@@ -1,6 +1,6 @@
 //! Operators that sample images at computed coordinates: GridSample, ROI pooling and deformable convolution.
 
-use ferrule_graph::{DType, Interpolation, PadMode, Result, Size, Var, shape};
+use ferrule_graph::{DType, Interpolation, PadMode, PoolOp, Result, Size, Taps, Var, shape};
 
 use super::conv_pool::{explicit_windows, kernel_of, with_channel_bias};
 use super::slicing::positions;
@@ -82,93 +82,81 @@ fn affine_grid<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     })
 }
 
-/// The samples of all regions along one axis, as `[regions, bins, samples]`.
-struct Samples<'g> {
-    /// Limited to the image.
-    coordinates: Var<'g>,
-    /// False for a sample far outside the image, which counts as zero, and for one beyond the region's number.
-    is_read: Var<'g>,
-    is_used: Var<'g>,
+/// The start and the end of all regions along one axis, whose first coordinate stands in `column`, as `[regions, 1, 1]`.
+fn region_edges<'g>(regions: Var<'g>, column: usize) -> Result<[Var<'g>; 2]> {
+    let edge = |column: usize| select_index(regions, 1, column)?.unsqueeze(1)?.unsqueeze(1);
+    Ok([edge(column)?, edge(column + 2)?])
 }
 
-impl<'g> Samples<'g> {
-    /// `column` is where the regions' first coordinate along the axis stands.
-    fn along(c: &Call<'_, 'g>, column: usize, size: Size, bins: usize) -> Result<Self> {
-        let mappings = [("half_pixel", true), ("output_half_pixel", false)];
-        let is_centered = c.choice("coordinate_transformation_mode", &mappings)? && c.opset >= 16;
-        let regions = (c.ranked(1, 2)?.widened()? * c.float("spatial_scale", 1.0)?)?;
-        let edge =
-            |column| (select_index(regions, 1, column)? - if is_centered { 0.5 } else { 0.0 })?.reshape([-1, 1, 1]);
-        let extent = (edge(column + 2)? - edge(column))?;
-        let bin = (if is_centered { extent } else { extent.maximum(1)? } / bins as i64)?;
-        let (count, max_count) = match c.int("sampling_ratio", 0)? {
-            fixed @ 1.. => (c.g.scalar(bin.dtype(), fixed)?, fixed.into()),
-            _ => (bin.ceil()?, bin.ceil()?.max(&[0, 1, 2])?.maximum(1)?.cast(DType::I64)?.to_size()?),
-        };
-        let bins = c.g.iota(bins)?.unsqueeze(1)?.cast(bin.dtype())?;
-        let steps = c.g.iota(max_count)?.cast(bin.dtype())?;
-        let coordinates = ((edge(column)? + bins * bin)? + ((steps + 0.5)? * bin)? / count.maximum(1))?;
-        let is_used = steps.less(count)?.broadcast_to(coordinates.shape())?;
-        let is_read = coordinates.equal(coordinates.clamp(-1, size.clone()))?.and(is_used)?;
-        Ok(Self { coordinates: coordinates.clamp(0, size - 1)?, is_read, is_used })
+/// The taps of RoiAlign's samples along an axis of `size`, as `[regions, bins, taps]`. Their weights make an average if
+/// it `is_mean`.
+fn roi_taps<'g>(c: &Call<'_, 'g>, column: usize, size: Size, bins: usize, is_mean: bool) -> Result<Taps<'g>> {
+    let mappings = [("half_pixel", true), ("output_half_pixel", false)];
+    let is_centered = c.choice("coordinate_transformation_mode", &mappings)? && c.opset >= 16;
+    let regions =
+        ((c.ranked(1, 2)?.widened()? * c.float("spatial_scale", 1.0)?)? - if is_centered { 0.5 } else { 0.0 })?;
+    let [start, end] = region_edges(regions, column)?;
+    let extent = (end - start)?;
+    let bin = (if is_centered { extent } else { extent.maximum(1)? } / bins as i64)?;
+    let (count, max_count) = match c.int("sampling_ratio", 0)? {
+        fixed @ 1.. => (c.g.scalar(bin.dtype(), fixed)?, fixed.into()),
+        _ => (bin.ceil()?, bin.ceil()?.max(&[0, 1, 2])?.maximum(1)?.cast(DType::I64)?.to_size()?.max(1)),
+    };
+    let bins = c.g.iota(bins)?.unsqueeze(1)?.cast(bin.dtype())?;
+    let steps = c.g.iota(max_count)?.cast(bin.dtype())?;
+    let coordinates = ((start + bins * bin)? + ((steps + 0.5)? * bin)? / count.maximum(1))?;
+    // A sample far outside the image counts as zero.
+    let is_near = coordinates.equal(coordinates.clamp(-1, size.clone()))?;
+    let is_used = if is_mean { steps.less(count)?.and(is_near) } else { steps.less(count) }?;
+    let scale = is_near.select(if is_mean { count.maximum(1)?.recip() } else { c.g.scalar(bin.dtype(), 1) }?, 0)?;
+    let taps = coordinates.clamp(0, &size - 1)?.taps(&size, Interpolation::Linear, Some(PadMode::Edge))?;
+    Ok(Taps {
+        offsets: is_used.unsqueeze(-1)?.select(taps.offsets, -1)?.flatten(2, 3)?,
+        weights: (taps.weights * scale.unsqueeze(-1))?.flatten(2, 3)?,
+    })
+}
+
+/// Pools the bins of regions, given their taps `down` and `across`. A bin without any gives zero.
+fn pool_regions<'g>(c: &Call<'_, 'g>, images: Var<'g>, [down, across]: [Taps<'g>; 2], op: PoolOp) -> Result<Var<'g>> {
+    let spread = |taps: Taps<'g>, axis: i64| -> Result<Taps<'g>> {
+        Ok(Taps { offsets: taps.offsets.unsqueeze(axis)?, weights: taps.weights.unsqueeze(axis)? })
+    };
+    let x = c.ranked(0, 4)?;
+    let images = images.unsqueeze(1)?.unsqueeze(1)?;
+    let mut pooled = x.widened()?.sample_pixels(images, &[spread(down, 2)?, spread(across, 1)?], op)?;
+    if op == PoolOp::Max {
+        pooled = (!pooled.equal(f64::NEG_INFINITY)?)?.select(pooled, 0)?;
     }
+    channels_first(pooled)?.cast(x.dtype())
 }
 
-/// Works on `[regions, bins down, samples down, bins across, samples across, channels]`.
+/// Its mode `max` takes the greatest of the weighted terms of all samples.
 fn roi_align<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
-    let x = c.ranked(0, 4)?.widened()?;
-    let batch_indices = c.input(2)?.reshape([-1, 1, 1, 1, 1])?;
-    let down = Samples::along(c, 1, x.size(2)?, c.count("output_height", Some(1))?)?;
-    let across = Samples::along(c, 0, x.size(3)?, c.count("output_width", Some(1))?)?;
-    let rows = |v: Var<'g>| v.unsqueeze(3)?.unsqueeze(4);
-    let columns = |v: Var<'g>| v.unsqueeze(1)?.unsqueeze(2);
-    let coordinates = [rows(down.coordinates)?, columns(across.coordinates)?];
-    let is_read = rows(down.is_read)?.and(columns(across.is_read))?.unsqueeze(-1)?;
-    let is_used = rows(down.is_used)?.and(columns(across.is_used))?.unsqueeze(-1)?;
-
-    let count = is_used.cast(x.dtype())?.sum(&[2, 4])?;
-    let pooled = if c.choice("mode", &[("avg", true), ("max", false)])? {
-        let samples = x.grid_sample(batch_indices, &coordinates, Interpolation::Linear, Some(PadMode::Edge))?;
-        (is_read.select(samples, 0)?.sum(&[2, 4])? / count.maximum(1))?
-    } else {
-        let samples = is_read.select(greatest_corner(x, batch_indices, coordinates)?, 0)?;
-        count.greater(0)?.select(is_used.select(samples, f64::NEG_INFINITY)?.max(&[2, 4])?, 0)?
-    };
-    channels_first(pooled)?.cast(c.input(0)?.dtype())
+    let x = c.ranked(0, 4)?;
+    let op = c.choice("mode", &[("avg", PoolOp::Sum), ("max", PoolOp::Max)])?;
+    let down = roi_taps(c, 1, x.size(2)?, c.count("output_height", Some(1))?, op == PoolOp::Sum)?;
+    let across = roi_taps(c, 0, x.size(3)?, c.count("output_width", Some(1))?, op == PoolOp::Sum)?;
+    pool_regions(c, c.input(2)?.reshape([down.offsets.size(0)?])?, [down, across], op)
 }
 
-/// The greatest of the four weighted terms of a linear interpolation, which is what RoiAlign's `max` takes.
-fn greatest_corner<'g>(x: Var<'g>, batch_indices: Var<'g>, [row, column]: [Var<'g>; 2]) -> Result<Var<'g>> {
-    let term = |down: i32, across: i32| {
-        let corner = [(row.floor()? + down)?, (column.floor()? + across)?];
-        let weight = ((1.0 - (row - corner[0])?.abs()?)? * (1.0 - (column - corner[1])?.abs()?))?;
-        x.grid_sample(batch_indices, &corner, Interpolation::Floor, Some(PadMode::Edge))? * weight.unsqueeze(-1)
-    };
-    term(0, 0)?.maximum(term(0, 1))?.maximum(term(1, 0))?.maximum(term(1, 1))
-}
-
-/// Masks each bin out of the whole image, one axis after the other.
 fn max_roi_pool<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let x = c.ranked(0, 4)?;
     let regions = c.ranked(1, 2)?.widened()?;
     let bins = c.ints("pooled_shape")?.unwrap_or_default();
-    let scale = c.float("spatial_scale", 1.0)?;
     ensure!(bins.len() == 2, "the pooled_shape must have 2 sizes, not {}", bins.len());
-    let edge = |column: usize| {
-        let position = (select_index(regions, 1, column)? * scale)?.reshape([-1, 1, 1, 1, 1])?;
-        (position.abs()? + 0.5)?.floor()? * position.sign()
-    };
-    // Turns `[regions, channels, a, b]` into `[regions, channels, b, bins of a]`.
-    let pool = |x: Var<'g>, column: usize, bins: i64| {
-        let step = (((edge(column + 2)? - edge(column))? + 1)?.maximum(1)? / bins)?;
+    let scaled = (regions * c.float("spatial_scale", 1.0)?)?;
+    let pixels = ((scaled.abs()? + 0.5)?.floor()? * scaled.sign())?;
+    let taps = |column: usize, size: Size, bins: i64| -> Result<Taps<'g>> {
+        let [start, end] = region_edges(pixels, column)?;
+        let step = (((end - start)? + 1)?.maximum(1)? / bins)?;
         let bin = c.g.iota(bins)?.cast(step.dtype())?.unsqueeze(1)?;
-        let index = (c.g.iota(x.size(2)?)?.cast(step.dtype())? - edge(column))?;
-        let is_inside = index.greater_or_equal((bin * step)?.floor())?.and(index.less(((bin + 1)? * step)?.ceil()))?;
-        is_inside.select(x.transpose(2, 3)?.unsqueeze(3)?, f64::NEG_INFINITY)?.max(&[4])
+        let first = ((bin * step)?.floor()? + start)?.clamp(0, size.clone())?.cast(DType::I64)?;
+        let end = ((((bin + 1)? * step)?.ceil()? + start)?).clamp(0, size)?.cast(DType::I64)?;
+        let indices = (first + c.g.iota((end - first)?.max(&[0, 1, 2])?.maximum(1)?.to_size()?.max(1)))?;
+        Ok(Taps { offsets: indices.less(end)?.select(indices, -1)?, weights: c.g.full(step.dtype(), [1, 1, 1], 1)? })
     };
-    let images = x.gather(0, select_index(regions, 1, 0)?.cast(DType::I64)?)?;
-    let greatest = pool(pool(images, 2, bins[0])?, 1, bins[1])?;
-    (!greatest.equal(f64::NEG_INFINITY)?)?.select(greatest, 0)
+    let filter = [taps(2, x.size(2)?, bins[0])?, taps(1, x.size(3)?, bins[1])?];
+    pool_regions(c, select_index(regions, 1, 0)?, filter, PoolOp::Max)
 }
 
 fn deform_conv<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {

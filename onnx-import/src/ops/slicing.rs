@@ -290,7 +290,11 @@ fn center_crop_pad<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
 fn reverse_sequence<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let x = c.input(0)?;
     let time = c.int("time_axis", 0)?;
-    let lens = c.ranked(1, 1)?.cast(DType::I64)?.reshape(positions(x, c.int("batch_axis", 1)?)?.shape())?;
-    let steps = positions(x, time)?;
-    x.gather_elements(time, steps.less(lens)?.select(((lens - 1)? - steps)?, steps)?.broadcast_to(x.shape())?)
+    let batch = c.int("batch_axis", 1)?;
+    ensure!(x.rank() >= 2 && matches!((time, batch), (0, 1) | (1, 0)), "time and batch must be the first two axes");
+    let rows = c.g.iota(x.size(0)? * x.size(1)?)?.reshape(&x.shape()[..2])?;
+    let lens = c.ranked(1, 1)?.cast(DType::I64)?.reshape(positions(rows, batch)?.shape())?;
+    let steps = positions(rows, time)?;
+    let sources = steps.less(lens)?.select(((lens - 1)? - steps)?, steps)?.broadcast_to(rows.shape())?;
+    x.flatten(0, 1)?.gather(0, rows.gather_elements(time, sources)?)
 }

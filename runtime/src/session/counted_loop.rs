@@ -61,7 +61,7 @@ impl CountedLoop {
         let backend = backends[0].clone();
         let (graph, dump) = prepare_dumping(&body.graph, backends, options)?;
         let is_supported = |node: Node<'_>| matches!(node.op(), Op::Input | Op::Constant(_)) || backend.supports(node);
-        if !graph.nodes().all(is_supported) {
+        if graph.nodes().any(|node| node.has_strings() || !is_supported(node)) {
             return Ok(None);
         }
         let segment = Segment::compile(&graph, &backend, false, options);

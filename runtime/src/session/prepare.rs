@@ -8,6 +8,7 @@ use ferrule_compiler::passes::{CANONICAL, Pass, legalize, lower_storage_types};
 use ferrule_graph::tensor_core::limits;
 use ferrule_graph::{DType, Graph, Node, Op, Result};
 
+use crate::reference::Strings;
 use crate::{Backend, DeviceKind, Error, Options, dump};
 
 /// The backends that may get work.
@@ -75,7 +76,8 @@ pub(crate) fn prepare(
         graph = apply(&graph, "storage", &lower_storage_types)?;
     }
     let usable = usable(backends, options);
-    let supports: Vec<_> = usable.iter().map(|backend| |node: Node<'_>| backend.supports(node)).collect();
+    let supports: Vec<_> =
+        usable.iter().map(|backend| |node: Node<'_>| node.has_strings() || backend.supports(node)).collect();
     apply(&graph, "legalize", &|graph| legalize(graph, &supports.iter().map(|ask| ask as _).collect::<Vec<_>>()))
 }
 
@@ -85,6 +87,16 @@ impl Target for &dyn Backend {
     }
 
     fn supports(&self, node: Node<'_>) -> bool {
-        Backend::supports(*self, node)
+        !node.has_strings() && Backend::supports(*self, node)
+    }
+}
+
+impl Target for Strings {
+    fn device_id(&self) -> String {
+        self.device().id
+    }
+
+    fn supports(&self, node: Node<'_>) -> bool {
+        Backend::supports(self, node)
     }
 }

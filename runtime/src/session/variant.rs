@@ -11,6 +11,7 @@ use super::control_flow::ControlFlow;
 use super::prepare::{prepare_dumping, usable};
 use super::queued::Delivery;
 use super::segment::{OutputBinding, Profiling, Segment};
+use crate::reference::Strings;
 use crate::{Backend, Data, Error, Options, Report, Result};
 
 pub(crate) struct Variant {
@@ -75,7 +76,10 @@ impl Variant {
     fn build(source: &Graph, backends: &[Arc<dyn Backend>], options: &Options) -> Result<Self> {
         let (graph, dump) = prepare_dumping(source, backends, options)?;
         let usable = usable(backends, options);
-        let targets: Vec<&dyn Target> = usable.iter().map(|backend| backend as _).collect();
+        let mut targets: Vec<&dyn Target> = usable.iter().map(|backend| backend as _).collect();
+        if graph.nodes().any(Node::has_strings) {
+            targets.push(&Strings);
+        }
         let parts = partition(&graph, &targets)?;
 
         let mut slots: HashMap<Value, usize> = graph.inputs().map(|(_, node)| node.value()).zip(0..).collect();
@@ -88,7 +92,11 @@ impl Variant {
             let work = match part.runner {
                 Runner::Backend(backend) => {
                     let own = graph.subgraph(&inputs, &outputs);
-                    let mut segment = Segment::compile(&own, &backends[backend], backend > 0, options)?;
+                    let mut segment = if backend < usable.len() {
+                        Segment::compile(&own, &backends[backend], backend > 0, options)?
+                    } else {
+                        Segment::compile(&own, &(Arc::new(Strings) as _), false, options)?
+                    };
                     *segment.dump.lock() =
                         dump.as_ref().map(|dump| dump.part(steps.len(), &segment.partition.device.id, &own));
                     let destinations: Vec<Destination> =

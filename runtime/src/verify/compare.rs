@@ -73,6 +73,7 @@ fn describe(got: &Tensor, expected: &Tensor, count: usize, worst: usize) -> Opti
     let place: Vec<usize> = (0..shape.rank()).map(coordinate).collect();
     let show = |tensor: &Tensor| match tensor.dtype() {
         DType::F32 | DType::F16 | DType::BF16 => format!("{:?}", tensor.at(worst).to_f64() as f32),
+        DType::String => format!("{:?}", tensor.string_at(worst)),
         _ => tensor.at(worst).to_string(),
     };
     Some(format!(

@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use ferrule_graph::{BinaryOp, Instr, Node, Op, ReduceOp, Tensor, UnaryOp, Value, interpret};
+use ferrule_graph::{Algorithm, BinaryOp, Instr, Node, Op, ReduceOp, Tensor, UnaryOp, Value, interpret};
 
 use super::compare::Limits;
 use super::reference::ReferenceValues;
@@ -51,6 +51,12 @@ impl Discontinuities {
                     pinned[operand.index()] = true;
                     None
                 }
+                (Op::Algorithm(algorithm), Some(_)) if decides(algorithm) => {
+                    for operand in node.inputs().filter(|input| is_inexact[input.index()]) {
+                        pinned[operand.index()] = true;
+                    }
+                    None
+                }
                 _ => None,
             };
             let only_moves =
@@ -70,6 +76,12 @@ impl Discontinuities {
         }
         Ok(Self { pinned, bands })
     }
+}
+
+/// Whether its result jumps where one value passes another.
+fn decides(algorithm: &Algorithm) -> bool {
+    use Algorithm::{ArgMaxPool, FirstOccurrence, NonMaxSuppression, TopK, TreeEnsemble};
+    matches!(algorithm, TopK { .. } | FirstOccurrence | NonMaxSuppression | ArgMaxPool { .. } | TreeEnsemble { .. })
 }
 
 impl StepChain {

@@ -116,7 +116,7 @@ fn look_up<const WIDTH: usize>(table: &[u8], indices: &[u8], to: &mut [u8]) {
 }
 
 impl Tensor {
-    /// Each element converted as by [`Scalar::cast`].
+    /// Each element converted as by [`Scalar::cast`]. Strings are parsed, and numbers become their digits.
     ///
     /// ```
     /// # use ferrule_tensor_core::*;
@@ -129,6 +129,8 @@ impl Tensor {
         match (self.dtype, dtype) {
             (from, to) if from == to => Ok(self.clone()),
             _ if self.is_empty() => Self::zeros(dtype, shape),
+            (DType::String, _) => self.parsed(dtype),
+            (_, DType::String) => self.formatted(),
             // The processor has instructions for these two.
             (DType::F16, DType::F32) => {
                 let values = self.values::<f16>()?;

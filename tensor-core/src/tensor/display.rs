@@ -28,6 +28,7 @@ impl fmt::Display for Tensor {
         let precision = f.precision().unwrap_or(DEFAULT_PRECISION);
         if self.shape.rank() == 0 {
             return match (self.at(0), f.precision()) {
+                _ if self.dtype == DType::String => f.write_str(self.string_at(0)),
                 (Scalar::Float(x), Some(precision)) => write!(f, "{x:.precision$}"),
                 (Scalar::Bool(truth), _) => f.write_str(if truth { "True" } else { "False" }),
                 (value, _) => write!(f, "{value}"),
@@ -37,6 +38,9 @@ impl fmt::Display for Tensor {
         for &size in &self.shape {
             let positions = self.shown_positions(size);
             shown = shown.iter().flat_map(|row| positions.iter().flatten().map(move |at| row * size + at)).collect();
+        }
+        if self.dtype == DType::String {
+            return self.write_axis(f, 0, &mut shown.into_iter().map(|index| self.word(index)));
         }
         let values: Vec<Scalar> = shown.into_iter().map(|index| self.at(index)).collect();
         let words = if self.dtype.is_float() { floats(&values, self.dtype, precision) } else { exact(&values) };
@@ -50,13 +54,17 @@ impl fmt::Display for Tensor {
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN: usize = 8;
-        let first: Vec<String> = self.scalars().take(SHOWN).map(|value| value.to_string()).collect();
+        let first: Vec<String> = (0..self.len().min(SHOWN)).map(|index| self.word(index)).collect();
         let more = if self.len() > SHOWN { ", …" } else { "" };
         write!(f, "{} {} {{{}{more}}}", self.dtype, self.shape, first.join(", "))
     }
 }
 
 impl Tensor {
+    fn word(&self, index: usize) -> String {
+        if self.dtype == DType::String { format!("{:?}", self.string_at(index)) } else { self.at(index).to_string() }
+    }
+
     /// The positions of an axis that are printed, with `None` for those that are left out.
     fn shown_positions(&self, size: usize) -> Vec<Option<usize>> {
         if self.len() <= MAX_WHOLE || size <= 2 * EDGE {

@@ -1,7 +1,7 @@
 //! Joining tensors.
 
 use super::Tensor;
-use crate::{Error, Result, Shape};
+use crate::{DType, Error, Result, Shape};
 
 impl Tensor {
     /// Joins tensors along `axis`. They must agree in type and in every other size.
@@ -30,6 +30,15 @@ impl Tensor {
             return Self::from_codes(first.dtype, &Self::concat(&codes, axis as i64)?);
         }
         let rows: usize = if shape.elements() == 0 { 0 } else { shape[..axis].iter().product() };
+        if first.dtype == DType::String {
+            let strings = (0..rows).flat_map(|row| {
+                parts.iter().flat_map(move |part| {
+                    let len = part.len() / rows;
+                    (row * len..(row + 1) * len).map(|index| part.string_at(index))
+                })
+            });
+            return Self::from_strings(shape, strings);
+        }
         Self::build(first.dtype, shape, |out| {
             let mut filled = 0;
             for row in 0..rows {
@@ -74,7 +83,6 @@ fn mismatch(first: &Tensor, other: &Tensor) -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::DType;
 
     #[test]
     fn packed_and_empty_parts_join() {

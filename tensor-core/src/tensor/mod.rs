@@ -6,6 +6,7 @@ mod join;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod ranking;
+mod strings;
 
 use std::any::Any;
 use std::borrow::Cow;
@@ -125,6 +126,9 @@ impl Tensor {
         shape: impl Into<Shape>,
         mut element: impl FnMut(usize) -> S,
     ) -> Result<Self> {
+        if dtype == DType::String {
+            return Err(Error::Type { wanted: DType::F64, actual: dtype });
+        }
         let unpacked = if dtype.is_storage() { DType::U8 } else { dtype };
         let shape = shape.into();
         let mut bytes = HostBuffer::zeroed(Self::bytes_needed(unpacked, &shape)?)?;
@@ -189,7 +193,9 @@ impl Tensor {
         let shape: Shape = shape.into();
         let bytes: Bytes = bytes.into();
         let needed = Self::bytes_needed(dtype, &shape)?;
-        if needed != bytes.len() {
+        if dtype == DType::String {
+            strings::check(&bytes, shape.elements())?;
+        } else if needed != bytes.len() {
             return Err(Error::Length { dtype, shape, needed, given: bytes.len() });
         }
         if dtype == DType::Bool && bytes.iter().any(|&byte| byte > 1) {
@@ -313,7 +319,7 @@ impl Tensor {
         Ok(values)
     }
 
-    /// Element number `index` in row-major order, whatever the type.
+    /// Element number `index` in row-major order, whatever the type. A string gives a hash, which tells it from others.
     ///
     /// # Panics
     /// If the tensor has no such element.
@@ -327,6 +333,9 @@ impl Tensor {
     pub fn at(&self, index: usize) -> Scalar {
         if self.dtype.is_storage() {
             return Scalar::load(self.dtype, &[self.code(index)]);
+        }
+        if self.dtype == DType::String {
+            return self.string_hash(index);
         }
         let width = self.dtype.bytes();
         Scalar::load(self.dtype, &self.bytes[index * width..][..width])
@@ -346,12 +355,12 @@ impl Tensor {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn reshape(&self, shape: impl Into<Shape>) -> Result<Self> {
-        let dtype = self.dtype;
         let shape = shape.into();
         if shape.elements() != self.len() {
             return Err(Error::Reshape { from: self.shape.clone(), to: shape });
         }
-        Ok(Self { backing: self.backing.clone(), ..Self::from_bytes(dtype, shape, self.bytes.clone())? })
+        Self::bytes_needed(self.dtype, &shape)?;
+        Ok(Self { shape, ..self.clone() })
     }
 
     /// The part that `indices` pick, as in NumPy: an integer takes one position and removes its axis, and a range is
@@ -433,6 +442,11 @@ impl Tensor {
         let Some(span) = view.span().filter(|span| span.end <= self.len()) else {
             return Err(Error::OutOfBounds { view: view.shape().clone(), elements: self.len() });
         };
+        if self.dtype == DType::String {
+            let (mut strings, _charge) = limits::reserve(view.shape().elements())?;
+            strings.extend(view.positions().map(|position| self.string_at(position)));
+            return Self::from_strings(view.shape(), &strings);
+        }
         let width = self.dtype.bytes();
         if view.is_dense() {
             let part =

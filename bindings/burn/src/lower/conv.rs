@@ -122,12 +122,6 @@ fn bin_means(x: Var<'_>, bins: usize) -> Result<Var<'_>> {
     terms.sum(&[-2])? / (ends - starts)?.cast(x.dtype())
 }
 
-/// For each window, the index of its maximum in the image, counted row by row.
-pub(crate) fn max_pool_indices<'g>(x: Var<'g>, windows: &[Window]) -> Result<Var<'g>> {
-    let [height, width] = spatial(x)?;
-    x.max_pool_indices(x.builder().iota(height * width)?.reshape([1, 1, height, width])?, windows)
-}
-
 /// Scatter-adds `values` at their `indices`, into zeros shaped like `x`.
 pub(crate) fn max_pool_backward<'g>(x: Var<'g>, values: Var<'g>, indices: Var<'g>) -> Result<Var<'g>> {
     let flat = |x: Var<'g>| x.reshape(shape![x.size(0)?, x.size(1)?, Size::product(&x.shape()[2..])]);

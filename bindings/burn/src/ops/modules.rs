@@ -135,7 +135,7 @@ impl ModuleOps<Self> for Ferrule {
 operations! {
     max_pool2d_indices(
         x: Tensor, size: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil: bool, dtype: IntDType
-    ) => lower::max_pool_indices(x, &pool_windows(size, stride, padding, dilation, ceil))?.cast(dtype);
+    ) => x.max_pool_indices(&pool_windows(size, stride, padding, dilation, ceil))?.cast(dtype);
     max_pool2d_backward(x: Tensor, grad: Tensor, indices: Tensor) => lower::max_pool_backward(x, grad, indices);
     deform_conv2d_gradient(inputs: Vec<Tensor>, input: usize, grad: Tensor, options: DeformConvOptions<2>) =>
         gradient(&inputs, input, grad, |x| lower::deform_conv([x[0], x[1], x[2]], x.get(3).copied(), None, &options));

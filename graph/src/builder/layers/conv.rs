@@ -21,7 +21,7 @@ impl Var<'_> {
         self.conv_as(weights, windows, groups, self.dtype())
     }
 
-    pub(super) fn conv_as(self, weights: Self, windows: &[Window], groups: usize, result: DType) -> Result<Self> {
+    pub(crate) fn conv_as(self, weights: Self, windows: &[Window], groups: usize, result: DType) -> Result<Self> {
         let g = self.builder;
         let dtype = self.dtype();
         let x = self.display_shape();

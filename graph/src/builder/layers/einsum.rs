@@ -1,7 +1,7 @@
 //! Einstein summation, as matmuls of the operands from left to right.
 
 use crate::error::ensure;
-use crate::{Builder, Error, Result, Size, Var};
+use crate::{Builder, Error, ReduceOp, Result, Size, Var};
 
 /// A letter's code, or for an axis under an ellipsis, its negative distance from the ellipsis' end.
 type Label = i64;
@@ -127,7 +127,13 @@ impl<'g> Labelled<'g> {
         };
         let left = matrices(&a, &rows)?;
         let right = matrices(&b, &columns)?.transpose(-1, -2)?;
-        let product = if inner.is_empty() { left * right } else { left.matmul(right) }?;
+        let product = if inner.is_empty() {
+            (left * right)?
+        } else if rows.is_empty() && columns.is_empty() {
+            (left * right.transpose(-1, -2))?.reduce(ReduceOp::Sum, &[-1])?
+        } else {
+            left.matmul(right)?
+        };
         let shape = [&product.shape()[..batch.len()], &a.sizes(&rows), &b.sizes(&columns)].concat();
         Ok(Self { var: product.reshape(shape)?, labels: [batch, rows, columns].concat() })
     }

@@ -1,7 +1,7 @@
 //! Gathering and scattering by single elements or by coordinates, through positions in the flattened tensor.
 
 use crate::error::ensure;
-use crate::{BinaryOp, Result, Size, Var};
+use crate::{Algorithm, BinaryOp, DType, Result, Size, Var};
 
 impl Var<'_> {
     /// A tensor shaped like `indices`. Each element is read from the same position, except along `axis`, where
@@ -17,13 +17,22 @@ impl Var<'_> {
     /// ```
     #[doc(alias = "take_along_axis")]
     pub fn gather_elements(self, axis: i64, indices: Self) -> Result<Self> {
-        self.flattened(self.rank())?.gather(0, self.element_positions(axis, indices)?)
+        let axis = self.indexed_axis(axis, indices)?;
+        if !DType::ARITHMETIC.contains(&self.dtype()) {
+            return self.flattened(self.rank())?.gather(0, self.element_positions(axis, indices)?);
+        }
+        let mut data = self;
+        for (other, size) in indices.shape().iter().enumerate().filter(|(other, _)| *other != axis) {
+            data = data.slice(other as i64, 0, size, 1)?;
+        }
+        self.builder.algorithm(Algorithm::GatherElements { axis }, &[data, indices], self.dtype(), indices.shape())
     }
 
     /// A copy in which each of `updates` goes where [`gather_elements`](Self::gather_elements) would read.
     /// See [`Op::Scatter`](crate::Op::Scatter) for `combine`.
     pub fn scatter_elements(self, axis: i64, indices: Self, updates: Self, combine: Option<BinaryOp>) -> Result<Self> {
-        self.scatter_rows(self.rank(), self.element_positions(axis, indices)?, updates, combine)
+        let positions = self.element_positions(self.indexed_axis(axis, indices)?, indices)?;
+        self.scatter_rows(self.rank(), positions, updates, combine)
     }
 
     /// The slices whose leading coordinates lie along the last axis of `indices`. The first `batch_axes` of both
@@ -37,23 +46,6 @@ impl Var<'_> {
     pub fn scatter_nd(self, indices: Self, updates: Self, combine: Option<BinaryOp>) -> Result<Self> {
         let (axes, positions) = self.slice_positions(indices, 0)?;
         self.scatter_rows(axes, positions, updates, combine)
-    }
-
-    /// The `k` greatest or least elements along `axis`, in order, and their `I64` indices. Ties keep their order.
-    ///
-    /// ```
-    /// # use ferrule_graph::*;
-    /// let g = Builder::new();
-    /// let x = g.constant(Tensor::vector(vec![5, 9, 1, 7]));
-    /// let (values, indices) = x.top_k(0, 2, true)?;
-    /// assert_eq!(values.fix_value()?.to_vec::<i32>()?, [9, 7]);
-    /// assert_eq!(indices.fix_value()?.to_vec::<i64>()?, [1, 3]);
-    /// # Ok::<(), Error>(())
-    /// ```
-    #[doc(alias = "topk")]
-    pub fn top_k(self, axis: i64, k: impl Into<Size>, greatest: bool) -> Result<(Self, Self)> {
-        let indices = self.argsort(axis, greatest)?.slice(axis, 0, k, 1)?;
-        Ok((self.gather_elements(axis, indices)?, indices))
     }
 
     /// The tensor with its first `axes` as one.
@@ -78,13 +70,21 @@ impl Var<'_> {
         rows.scatter(0, positions.flattened(rank)?, updates.flattened(rank)?, combine)?.reshape(self.shape())
     }
 
-    fn element_positions(self, axis: i64, indices: Self) -> Result<Self> {
+    /// The position of `axis`, if `indices` fit the others.
+    fn indexed_axis(self, axis: i64, indices: Self) -> Result<usize> {
         let g = self.builder;
         let axis = self.axis(axis)?;
         let shape = self.shape();
         let is_inside = |(i, size): (usize, &Size)| i == axis || g.assume_at_most(size, &shape[i]);
         let fits = indices.rank() == self.rank() && indices.shape().iter().enumerate().all(is_inside);
         ensure!(fits, "indices {} do not fit {} beside axis {axis}", indices.display_shape(), self.display_shape());
+        Ok(axis)
+    }
+
+    /// Where each of `indices` along `axis` lies in the flattened tensor.
+    pub(crate) fn element_positions(self, axis: usize, indices: Self) -> Result<Self> {
+        let g = self.builder;
+        let shape = self.shape();
         let coordinate = |i: usize| if i == axis { indices.checked(&shape[i]) } else { indices.axis_indices(i) };
         (0..shape.rank()).try_fold(g.size(0)?, |position, i| (position * shape[i].clone())? + coordinate(i))
     }
@@ -103,7 +103,7 @@ impl Var<'_> {
             indices.display_shape(),
             self.display_shape()
         );
-        let mut position = g.full(crate::DType::I64, &indices.shape()[..indices.rank() - 1], 0)?;
+        let mut position = g.full(DType::I64, &indices.shape()[..indices.rank() - 1], 0)?;
         for (i, size) in shape[..axes].iter().enumerate() {
             let coordinate = match i.checked_sub(batch_axes) {
                 Some(column) => indices.slice(-1, column, 1, 1)?.squeeze(&[-1])?.checked(size),
@@ -121,7 +121,7 @@ impl Var<'_> {
     }
 
     /// The index of each element along `axis`, shaped to broadcast against the tensor.
-    pub(super) fn axis_indices(self, axis: usize) -> Result<Self> {
+    pub(crate) fn axis_indices(self, axis: usize) -> Result<Self> {
         let len = self.shape()[axis].clone();
         self.builder.iota(&len)?.reshape([vec![len], vec![Size::ONE; self.rank() - 1 - axis]].concat())
     }

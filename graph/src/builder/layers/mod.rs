@@ -9,6 +9,7 @@ mod einsum;
 mod fourier;
 mod functions;
 mod gather_scatter;
+mod linear_algebra;
 mod matmul;
 mod padding;
 mod pixel_shuffle;
@@ -17,13 +18,14 @@ mod quantized;
 mod quantized_weights;
 mod random;
 mod resampling;
+mod selection;
 
 pub use attention::AttentionMask;
 pub use fourier::Fourier;
 pub use padding::PadMode;
 pub use pixel_shuffle::BlockOrder;
 pub use quantized_weights::QuantizedWeights;
-pub use resampling::{Interpolation, Resampling};
+pub use resampling::{Interpolation, Resampling, Taps};
 
 #[cfg(test)]
 mod tests;

@@ -3,6 +3,9 @@
 use crate::error::ensure;
 use crate::{BinaryOp, Result, Size, Var};
 
+/// The most axes that are padded by joining views, each of which triples their number.
+const MAX_JOINED_AXES: usize = 3;
+
 /// What lies beyond the ends of an axis `a b c`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -32,6 +35,14 @@ impl Var<'_> {
     pub fn pad_with(self, padding: &[(Size, Size)], mode: PadMode) -> Result<Self> {
         let g = self.builder;
         ensure!(padding.len() == self.rank(), "{} pairs of padding do not fit {}", padding.len(), self.display_shape());
+        let padded_axes = padding.iter().filter(|(before, after)| *before != 0 || *after != 0).count();
+        let is_short =
+            |amount: &Size, size: &Size| *amount == 0 || (g.speculates() && g.assume_at_most(amount + 1, size));
+        let is_narrow =
+            |((before, after), size): (&(Size, Size), Size)| is_short(before, &size) && is_short(after, &size);
+        if padded_axes <= MAX_JOINED_AXES && padding.iter().zip(self.shape()).all(is_narrow) {
+            return self.joined_with_borders(padding, mode, 0);
+        }
         let mut x = self;
         for (axis, (before, after)) in (0..).zip(padding) {
             if *before == 0 && *after == 0 {
@@ -43,6 +54,31 @@ impl Var<'_> {
             x = x.gather(axis, indices.map_inside(size, mode)?)?;
         }
         Ok(x)
+    }
+
+    /// Pads the axes from `axis` on by less than their sizes. Each part is a view, and so is copied once.
+    fn joined_with_borders(self, padding: &[(Size, Size)], mode: PadMode, axis: i64) -> Result<Self> {
+        let Some((before, after)) = padding.get(axis as usize) else { return Ok(self) };
+        if *before == 0 && *after == 0 {
+            return self.joined_with_borders(padding, mode, axis + 1);
+        }
+        let size = self.size(axis)?;
+        let repeated = |index: Size, times: &Size| {
+            let mut shape = self.shape();
+            shape[axis as usize] = times.clone();
+            self.slice(axis, index, 1, 1)?.broadcast_to(shape)
+        };
+        let (front, back) = match mode {
+            PadMode::Edge => (repeated(Size::ZERO, before), repeated(size - 1, after)),
+            PadMode::Reflect => (self.slice(axis, before, before, -1), self.slice(axis, size - 2, after, -1)),
+            PadMode::Symmetric => (self.slice(axis, before - 1, before, -1), self.slice(axis, size - 1, after, -1)),
+            PadMode::Wrap => (self.slice(axis, size - before, before, 1), self.slice(axis, 0, after, 1)),
+        };
+        let mut parts = Vec::new();
+        for part in [front?, self, back?] {
+            parts.push(part.joined_with_borders(padding, mode, axis + 1)?);
+        }
+        self.builder.concat(&parts, axis)
     }
 
     /// These integers modulo a positive size, from 0 up.

@@ -1,7 +1,7 @@
-//! Average pooling, max-pool indices, and unfolding (im2col).
+//! Average pooling, max-pool indices, unfolding (im2col) and folding (col2im).
 
 use crate::error::ensure;
-use crate::{DType, PoolOp, ReduceOp, Result, Scalar, Size, Var, Window};
+use crate::{Algorithm, DType, PoolOp, Result, Scalar, Size, Taps, Var, Window, shape};
 
 impl Var<'_> {
     /// The mean of each window of `[batch, channels, spatial…]`. `counted` says how much of the padding before and
@@ -43,15 +43,42 @@ impl Var<'_> {
         (sums / count.cast(sums.dtype()))?.cast(self.dtype())
     }
 
-    /// For each window of `[batch, channels, spatial…]`, the element of `labels` at the position of the window's first
-    /// maximum. Labels are signed integers from 0 up, and broadcast over batch and channels.
-    pub fn max_pool_indices(self, labels: Self, windows: &[Window]) -> Result<Self> {
-        let greatest = self.pool(PoolOp::Max, windows)?.unsqueeze(2)?;
-        let taps = self.unfold(windows, Scalar::lowest(self.dtype()))?;
-        let labels = labels.unfold(windows, -1)?;
-        let is_greatest = taps.equal(greatest)?.or(!taps.equal(taps)?)?.and(labels.greater_or_equal(0))?;
-        let first = is_greatest.cast(DType::I32)?.reduce(ReduceOp::ArgMax, &[2])?;
-        labels.broadcast_to(taps.shape())?.gather_elements(2, first)?.squeeze(&[2])
+    /// For each window of `[batch, channels, spatial…]`, the `I64` position of its first maximum, counted row by row
+    /// within the spatial axes.
+    pub fn max_pool_indices(self, windows: &[Window]) -> Result<Self> {
+        let shape = self.pool(PoolOp::Max, windows)?.shape();
+        if let [window] = windows {
+            return self.unsqueeze(2)?.max_pool_indices(&[Window::new(1), window.clone()])?.squeeze(&[2]);
+        }
+        self.builder.algorithm(Algorithm::ArgMaxPool { windows: windows.into() }, &[self], DType::I64, shape)
+    }
+
+    /// Adds each tap of `[batch, channels, taps, windows]`, floats, to the place that [`unfold`](Self::unfold) would
+    /// have read it from, in images of these `sizes`.
+    #[doc(alias("col2im", "overlap_add"))]
+    pub fn fold_windows(self, windows: &[Window], sizes: &[Size]) -> Result<Self> {
+        let g = self.builder;
+        ensure!(windows.len() == sizes.len(), "{} windows do not fit {} axes", windows.len(), sizes.len());
+        let images = g.full(DType::I32, [&shape![self.size(0)?, self.size(1)?], sizes].concat(), 0)?;
+        let positions = images.pool(PoolOp::Max, windows)?.shape()[2..].to_vec();
+        let kernel: Vec<Size> = windows.iter().map(|window| window.size.into()).collect();
+        let columns =
+            self.reshape([&images.shape()[..2], &[Size::product(&kernel) * Size::product(&positions)]].concat())?;
+        let mut filter = Vec::new();
+        for (i, window) in windows.iter().enumerate() {
+            let stride = window.stride as i64;
+            // The last window that starts at or before a place, and those before it that may still reach it.
+            let place = (images.axis_indices(2 + i)? + window.before.clone())?.unsqueeze(-1)?;
+            let position = ((place / stride)? - g.iota(window.extent().div_ceil(stride)))?;
+            let distance = (place - position * stride)?;
+            let tap = (distance / window.dilation as i64)?;
+            let is_tap = (tap * window.dilation as i64)?.equal(distance)?.and(tap.less(window.size as i64))?;
+            let is_read = is_tap.and(position.equal(position.clamp(0, &positions[i] - 1)))?;
+            let tap_stride = Size::product(&kernel[i + 1..]) * Size::product(&positions);
+            let offsets = ((tap * tap_stride)? + position * Size::product(&positions[i + 1..]))?;
+            filter.push(Taps { offsets: is_read.select(offsets, -1)?, weights: g.scalar(self.dtype(), 1)? });
+        }
+        columns.interpolate(2, &filter, PoolOp::Sum)?.reshape(images.shape())
     }
 
     /// The taps of each window of `[batch, channels, spatial…]`, as `[batch, channels, taps, windows…]`.

@@ -4,7 +4,7 @@ use std::f64::consts::PI;
 
 use super::PadMode;
 use crate::error::ensure;
-use crate::{BinaryOp, DType, ReduceOp, Result, Size, Var};
+use crate::{Algorithm, BinaryOp, DType, PoolOp, ReduceOp, Result, Size, Var, shape};
 
 /// How a value between elements is interpolated.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -83,23 +83,13 @@ impl Resampling {
     }
 }
 
-/// One of the elements that each sample is made from.
-struct Tap<'g> {
-    index: Var<'g>,
-    weight: Var<'g>,
-    /// False where it lies among the zeros around the tensor.
-    is_inside: Var<'g>,
-}
-
-impl Tap<'_> {
-    /// This tap together with one along the next axis, which has this size.
-    fn combined(&self, next: &Self, size: &Size) -> Result<Self> {
-        Ok(Self {
-            index: ((self.index * size.clone())? + next.index)?,
-            weight: (self.weight * next.weight.cast(self.weight.dtype()))?,
-            is_inside: self.is_inside.and(next.is_inside)?,
-        })
-    }
+/// One dimension of a separable filter, for [`Var::interpolate`]. Both parts broadcast to `[points…, taps]`.
+#[derive(Clone, Copy, Debug)]
+pub struct Taps<'g> {
+    /// Integers: what each tap adds to the index. A negative one leaves the tap out.
+    pub offsets: Var<'g>,
+    /// What each tap multiplies by.
+    pub weights: Var<'g>,
 }
 
 impl<'g> Var<'g> {
@@ -113,7 +103,7 @@ impl<'g> Var<'g> {
     /// assert_eq!(doubled.fix_value()?.to_vec::<f32>()?, [0.0, 1.0, 3.0, 4.0]);
     /// # Ok::<(), Error>(())
     /// ```
-    #[doc(alias("resize", "interpolate"))]
+    #[doc(alias = "resize")]
     pub fn resample(self, axis: i64, grid: &Resampling, interpolation: Interpolation) -> Result<Self> {
         let g = self.builder;
         let axis = self.axis(axis)? as i64;
@@ -166,30 +156,58 @@ impl<'g> Var<'g> {
         let size = self.size(axis)?;
         let (wide, narrow) = grid.widening.clone().map_or((Size::ONE, Size::ONE), |(a, b)| (a.max(&b), b));
         let radius = (&wide * interpolation.radius()).div_ceil(&narrow);
-        let offsets = (g.iota(&radius * 2)? - (&radius - 1))?.unsqueeze(1)?;
-        let taps = (index + offsets)?;
-        let inside = taps.clamp(0, size - 1)?;
+        let offsets = (g.iota(&radius * 2)? - (&radius - 1))?;
+        let taps = (index.unsqueeze(1)? + offsets)?;
+        let mut inside = taps.clamp(0, size - 1)?;
 
-        let mut weights = interpolation.weight((((offsets.cast(self.dtype())? - fraction)? * narrow)? / wide)?)?;
+        let distances = (offsets.cast(self.dtype())? - fraction.unsqueeze(1))?;
+        let mut weights = interpolation.weight(((distances * narrow)? / wide)?)?;
         if grid.excludes_outside {
             weights = taps.equal(inside)?.select(weights, 0)?;
         }
         if grid.excludes_outside || grid.widening.is_some() {
-            weights = (weights / weights.reduce(ReduceOp::Sum, &[0]))?;
+            weights = (weights / weights.reduce(ReduceOp::Sum, &[1]))?;
         }
-        let weights = (axis + 1..self.rank() as i64).try_fold(weights, |weights, _| weights.unsqueeze(-1))?;
         // A widened filter has taps beyond its reach, whose elements must not matter even if they are not finite.
-        let weighted = |values: Self, weights: Self| match grid.widening {
-            Some(_) => (!weights.equal(0)?)?.select((values * weights)?, 0),
-            None => values * weights,
-        };
-        let Some(few @ 1..=2) = radius.known() else {
-            return weighted(self.gather(axis, inside)?, weights)?.sum(&[axis]);
-        };
-        // A few terms written out fuse into one map, and make no tensor of all the taps.
-        let row = |table: Self, tap: i64| table.slice(0, tap, 1, 1)?.squeeze(&[0]);
-        let term = |tap: i64| weighted(self.gather(axis, row(inside, tap)?)?, row(weights, tap)?);
-        (1..2 * few).try_fold(term(0)?, |sum, tap| sum + term(tap))
+        if grid.widening.is_some() {
+            inside = (!weights.equal(0)?)?.select(inside, -1)?;
+        }
+        self.interpolate(axis, &[Taps { offsets: inside, weights }], PoolOp::Sum)
+    }
+
+    /// Samples `axis` with a separable `filter`, whose points take its place. See [`Algorithm::Interpolate`].
+    ///
+    /// ```
+    /// # use ferrule_graph::*;
+    /// let g = Builder::new();
+    /// let x = g.constant(Tensor::vector(vec![2.0f32, 4.0, 8.0]));
+    /// let offsets = g.constant(Tensor::new([2, 2], vec![0, 1, 2, -1])?);
+    /// let means = x.interpolate(0, &[Taps { offsets, weights: g.scalar(DType::F32, 0.5)? }], PoolOp::Sum)?;
+    /// assert_eq!(means.fix_value()?.to_vec::<f32>()?, [3.0, 4.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn interpolate(self, axis: i64, filter: &[Taps<'g>], op: PoolOp) -> Result<Self> {
+        let g = self.builder;
+        let axis = self.axis(axis)?;
+        self.check_is_float("interpolation")?;
+        let mut counts = Vec::new();
+        let mut shapes = Vec::new();
+        for taps in filter {
+            let mut shape = g.broadcast_shapes(&[taps.offsets.shape(), taps.weights.shape()])?.to_vec();
+            counts.push(shape.pop().unwrap_or(Size::ONE));
+            shapes.push(shape.into());
+        }
+        let points = g.broadcast_shapes(&shapes)?;
+        let mut inputs = vec![self];
+        for (taps, count) in filter.iter().zip(counts) {
+            for part in [taps.offsets.cast(DType::I32)?, taps.weights.cast(self.dtype())?] {
+                let whole = part.broadcast_to([&points[..], &shape![count]].concat())?;
+                inputs.push(whole.reshape(shape![Size::product(&points), count])?);
+            }
+        }
+        let shape = |points: &[Size]| [&self.shape()[..axis], points, &self.shape()[axis + 1..]].concat();
+        let flat = shape(&[Size::product(&points)]);
+        g.algorithm(Algorithm::Interpolate { op, axis }, &inputs, self.dtype(), flat)?.reshape(shape(&points))
     }
 
     /// The channels of `[batch, channels, spatial…]` at arbitrary points, as `[points…, channels]`.
@@ -210,48 +228,53 @@ impl<'g> Var<'g> {
             self.display_shape()
         );
         ensure!(coordinates.len() <= 5, "cannot interpolate along {} axes", coordinates.len());
-        let g = self.builder;
-        let shape = self.shape();
-        let channels_last = self.permute(&[0].into_iter().chain(2..self.rank()).chain([1]).collect::<Vec<_>>())?;
-        let rows = channels_last.reshape([&shape[0] * Size::product(&shape[2..]), shape[1].clone()])?;
-
-        let is_inside = g.scalar(DType::Bool, true)?;
-        let mut corners =
-            vec![Tap { index: batch_indices.cast(DType::I64)?, weight: g.scalar(self.dtype(), 1)?, is_inside }];
-        for (coordinate, size) in coordinates.iter().zip(&shape[2..]) {
-            let taps = coordinate.taps(size, interpolation, border)?;
-            let pairs = corners.iter().flat_map(|corner| taps.iter().map(move |tap| (corner, tap)));
-            corners = pairs.map(|(corner, tap)| corner.combined(tap, size)).collect::<Result<_>>()?;
+        let mut filter = Vec::new();
+        for (coordinate, size) in coordinates.iter().zip(&self.shape()[2..]) {
+            filter.push(coordinate.taps(size, interpolation, border)?);
         }
-        // Select the zeros outside rather than multiply by 0, since the element that is read instead may be infinite.
-        let term = |corner: &Tap<'g>| {
-            let values = corner.is_inside.unsqueeze(-1)?.select(rows.gather(0, corner.index)?, 0)?;
-            values * corner.is_inside.select(corner.weight, 0)?.unsqueeze(-1)
-        };
-        corners[1..].iter().try_fold(term(&corners[0])?, |sum, corner| sum + term(corner))
+        self.sample_pixels(batch_indices, &filter, PoolOp::Sum)
     }
 
-    /// The elements around each of these coordinates.
-    fn taps(self, size: &Size, interpolation: Interpolation, border: Option<PadMode>) -> Result<Vec<Tap<'g>>> {
+    /// Like [`grid_sample`](Self::grid_sample) with any separable `filter`, which has the indices along each spatial
+    /// axis.
+    pub fn sample_pixels(self, batch_indices: Self, filter: &[Taps<'g>], op: PoolOp) -> Result<Self> {
+        let shape = self.shape();
+        let fits = !filter.is_empty() && self.rank() == filter.len() + 2;
+        ensure!(fits, "a filter of {} axes does not fit {}", filter.len(), self.display_shape());
+        let channels_last = self.permute(&[0].into_iter().chain(2..self.rank()).chain([1]).collect::<Vec<_>>())?;
+        let rows = channels_last.reshape([&shape[0] * Size::product(&shape[2..]), shape[1].clone()])?;
+        // The gather makes an index outside the batch an error.
+        let images = self.builder.iota(&shape[0])?.gather(0, batch_indices.cast(DType::I64)?)?.unsqueeze(-1)?;
+        let mut flat = Vec::new();
+        for (axis, taps) in (2..).zip(filter) {
+            let mut offsets = (taps.offsets.cast(DType::I64)? * Size::product(&shape[axis + 1..]))?;
+            if axis == 2 {
+                offsets = offsets.less(0)?.select(offsets, offsets + images * Size::product(&shape[2..]))?;
+            }
+            flat.push(Taps { offsets, ..*taps });
+        }
+        rows.interpolate(0, &flat, op)
+    }
+
+    /// The elements around each of these coordinates along an axis of `size`. Without a `border`, those outside are
+    /// left out.
+    pub fn taps(self, size: &Size, interpolation: Interpolation, border: Option<PadMode>) -> Result<Taps<'g>> {
         const FAR: f64 = 1e15;
-        let before = self.floor()?;
-        let is_single = interpolation == Interpolation::Floor;
-        let fraction = (self - before)?;
-        let tap = |offset: i64| {
-            let index = (before.clamp(-FAR, FAR)?.cast(DType::I64)? + offset)?;
-            let inside = index.map_inside(size.clone(), border.unwrap_or(PadMode::Edge))?;
-            let weight = match (interpolation, offset) {
-                (Interpolation::Floor, _) => self.builder.scalar(self.dtype(), 1),
-                // Without a kink at whole coordinates, the gradient there is that towards the next element.
-                (Interpolation::Linear, 0) => 1.0 - fraction,
-                (Interpolation::Linear, _) => Ok(fraction),
-                _ => interpolation.weight((fraction - offset)?),
-            }?;
-            let is_inside =
-                if border.is_some() { self.builder.scalar(DType::Bool, true) } else { index.equal(inside) }?;
-            Ok(Tap { index: inside, weight, is_inside })
-        };
+        let g = self.builder;
+        let coordinates = self.unsqueeze(-1)?;
+        let before = coordinates.floor()?;
+        let fraction = (coordinates - before)?;
         let radius = interpolation.radius();
-        (1 - radius..=if is_single { 0 } else { radius }).map(tap).collect()
+        let steps = (g.iota(if interpolation == Interpolation::Floor { 1 } else { 2 * radius })? + (1 - radius))?;
+        let indices = (before.clamp(-FAR, FAR)?.cast(DType::I64)? + steps)?;
+        let inside = indices.map_inside(size.clone(), border.unwrap_or(PadMode::Edge))?;
+        let weights = match interpolation {
+            Interpolation::Floor => g.scalar(self.dtype(), 1),
+            // Without a kink at whole coordinates, the gradient there is that towards the next element.
+            Interpolation::Linear => steps.equal(1)?.select(fraction, 1.0 - fraction),
+            _ => interpolation.weight((fraction - steps.cast(self.dtype()))?),
+        }?;
+        let offsets = if border.is_some() { inside } else { indices.equal(inside)?.select(inside, -1)? };
+        Ok(Taps { offsets, weights })
     }
 }

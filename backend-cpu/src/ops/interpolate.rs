@@ -1,0 +1,192 @@
+//! Sampling with a separable filter. A point's terms are worked out once, and then serve a vector of neighbouring
+//! elements, or else a few rows.
+
+use std::borrow::Cow;
+
+use ferrule_runtime::Result;
+use ferrule_runtime::graph::{BinaryOp, PoolOp};
+
+use crate::binder::Binder;
+use crate::frame::{Frame, Launch, launch};
+use crate::number::{Float, with_float};
+use crate::view::View;
+
+/// The rows that are sampled together if the axis is the last.
+const ROWS: usize = 4;
+
+/// The fewest neighbouring elements that are worth a vector loop.
+const MIN_RUN: usize = 8;
+
+/// One dimension of the filter.
+struct Taps<'a, T: Clone> {
+    offsets: Cow<'a, [i32]>,
+    weights: Cow<'a, [T]>,
+    count: usize,
+}
+
+struct Sampler<'a, T: Clone> {
+    data: Cow<'a, [T]>,
+    filter: Vec<Taps<'a, T>>,
+    size: usize,
+    points: usize,
+    inner: usize,
+}
+
+pub(super) fn bind(binder: Binder<'_>, op: PoolOp, axis: usize) -> Result<Box<dyn Launch>> {
+    let inputs = (0..binder.kernel.inputs.len()).map(|input| binder.input(input)).collect::<Result<Vec<_>>>()?;
+    let output = binder.output()?;
+    with_float!(output.dtype, T => launch(move |frame| match op {
+        PoolOp::Max => sample::<T, true>(frame, &inputs, &output, axis),
+        _ => sample::<T, false>(frame, &inputs, &output, axis),
+    }))
+}
+
+fn sample<T: Float, const IS_MAX: bool>(frame: &Frame<'_>, inputs: &[View], output: &View, axis: usize) -> Result<()> {
+    let [outer, points, inner] = output.around(axis);
+    let taps = |pair: &[View]| Taps {
+        offsets: frame.values(&pair[0]),
+        weights: frame.values::<T>(&pair[1]),
+        count: pair[0].layout.shape()[1],
+    };
+    let filter: Vec<_> = inputs[1..].chunks(2).map(taps).collect();
+    let terms = filter.iter().fold(1usize, |terms, taps| terms.saturating_mul(taps.count));
+    let size = inputs[0].layout.shape()[axis];
+    let sampler = Sampler { data: frame.values(&inputs[0]), filter, size, points, inner };
+    if inner == 1 && outer >= ROWS {
+        return frame.fill(output, ROWS * points, terms.saturating_mul(ROWS * points), |first, results| {
+            for (group, results) in (first..).zip(results.chunks_mut(ROWS * points)) {
+                sampler.rows::<IS_MAX>(frame, group * ROWS, results);
+            }
+            Ok(())
+        });
+    }
+    frame.fill(output, inner, terms.saturating_mul(4 + inner / 4), |first, results| {
+        match inner {
+            ..MIN_RUN => sampler.short_runs::<IS_MAX>(first, results),
+            _ => frame.vectorized::<T, _>(
+                #[inline(always)]
+                || sampler.runs::<IS_MAX>(first, results),
+            ),
+        }
+        Ok(())
+    })
+}
+
+fn identity<T: Float, const IS_MAX: bool>() -> T {
+    if IS_MAX { T::LOWEST } else { T::ZERO }
+}
+
+#[inline(always)]
+fn combine<T: Float, const IS_MAX: bool>(total: T, term: T) -> T {
+    if IS_MAX { total.fold(BinaryOp::Max, term) } else { total + term }
+}
+
+impl<T: Float> Taps<'_, T> {
+    /// The offset and the weight of each tap of a point that is not left out.
+    #[inline(always)]
+    fn of(&self, point: usize) -> impl Iterator<Item = (usize, T)> {
+        let own = point * self.count..(point + 1) * self.count;
+        let pairs = self.offsets[own.clone()].iter().zip(&self.weights[own]);
+        pairs.filter_map(|(&offset, &weight)| Some((usize::try_from(offset).ok()?, weight)))
+    }
+}
+
+impl<T: Float> Sampler<'_, T> {
+    /// Visits the index and the weight of each term of a point. `prefixes` is scratch space for the terms of all
+    /// dimensions but the last.
+    #[inline(always)]
+    fn each_term(&self, point: usize, prefixes: &mut Vec<(usize, T)>, mut visit: impl FnMut(usize, T)) {
+        let one = [(0, T::ONE)];
+        let (earlier, last) = self.filter.split_at(self.filter.len() - 1);
+        let mut first = 0;
+        if let Some((taps, others)) = earlier.split_first() {
+            prefixes.clear();
+            prefixes.extend(taps.of(point));
+            for taps in others {
+                for i in std::mem::replace(&mut first, prefixes.len())..first {
+                    let (start, factor) = prefixes[i];
+                    prefixes.extend(taps.of(point).map(|(offset, weight)| (start + offset, factor * weight)));
+                }
+            }
+        }
+        for &(start, factor) in if earlier.is_empty() { &one } else { &prefixes[first..] } {
+            for (offset, weight) in last[0].of(point) {
+                if start + offset < self.size {
+                    visit(start + offset, factor * weight);
+                }
+            }
+        }
+    }
+
+    /// Each of the `results` from number `first` on, with its point and the data that it samples.
+    #[inline(always)]
+    fn each_run<'r>(&self, first: usize, results: &'r mut [T]) -> impl Iterator<Item = (usize, &[T], &'r mut [T])> {
+        let len = self.size * self.inner;
+        let mut outer = first / self.points;
+        let mut next = first % self.points;
+        results.chunks_exact_mut(self.inner).map(move |run| {
+            if next == self.points {
+                next = 0;
+                outer += 1;
+            }
+            next += 1;
+            (next - 1, &self.data[outer * len..][..len], run)
+        })
+    }
+
+    #[inline(always)]
+    fn runs<const IS_MAX: bool>(&self, first: usize, results: &mut [T]) {
+        let mut prefixes = Vec::new();
+        for (point, data, run) in self.each_run(first, results) {
+            run.fill(identity::<T, IS_MAX>());
+            self.each_term(
+                point,
+                &mut prefixes,
+                #[inline(always)]
+                |index, weight| {
+                    for (total, &value) in run.iter_mut().zip(&data[index * self.inner..]) {
+                        *total = combine::<T, IS_MAX>(*total, value * weight);
+                    }
+                },
+            );
+        }
+    }
+
+    /// Computes four totals in registers whether the run has so many or not.
+    fn short_runs<const IS_MAX: bool>(&self, first: usize, results: &mut [T]) {
+        let mut prefixes = Vec::new();
+        for (point, data, run) in self.each_run(first, results) {
+            for (part, results) in run.chunks_mut(4).enumerate() {
+                let lanes: [usize; 4] = std::array::from_fn(|lane| 4 * part + lane.min(results.len() - 1));
+                let mut totals = [identity::<T, IS_MAX>(); 4];
+                self.each_term(point, &mut prefixes, |index, weight| {
+                    for (total, lane) in totals.iter_mut().zip(lanes) {
+                        *total = combine::<T, IS_MAX>(*total, data[index * self.inner + lane] * weight);
+                    }
+                });
+                for (total, lane) in totals.into_iter().zip(lanes) {
+                    results[lane - 4 * part] = total;
+                }
+            }
+        }
+    }
+
+    /// Samples up to [`ROWS`] rows from the `first` on. The last stands in for those that are missing.
+    fn rows<const IS_MAX: bool>(&self, frame: &Frame<'_>, first: usize, results: &mut [T]) {
+        let last = results.len() / self.points - 1;
+        let lanes: [usize; ROWS] = std::array::from_fn(|lane| lane.min(last));
+        let rows = lanes.map(|lane| &self.data[(first + lane) * self.size..][..self.size]);
+        let mut prefixes = Vec::new();
+        for point in (0..self.points).take_while(|&point| !frame.should_stop(point, 64)) {
+            let mut totals = [identity::<T, IS_MAX>(); ROWS];
+            self.each_term(point, &mut prefixes, |index, weight| {
+                for (total, row) in totals.iter_mut().zip(rows) {
+                    *total = combine::<T, IS_MAX>(*total, row[index] * weight);
+                }
+            });
+            for (total, lane) in totals.into_iter().zip(lanes) {
+                results[lane * self.points + point] = total;
+            }
+        }
+    }
+}
