@@ -64,7 +64,7 @@ fn locate(name: &Path) -> Result<PathBuf> {
     if let Some(name) = name.to_str().filter(|name| name.starts_with(crate::HUB_PREFIX)) {
         return crate::hub::download_language_model(name, |_| ());
     }
-    crate::model::locate(name)
+    if name.is_dir() { Ok(name.into()) } else { crate::model::location::locate(name) }
 }
 
 fn exported_decoder(path: &Path) -> Option<PathBuf> {

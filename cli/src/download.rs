@@ -3,12 +3,15 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use ferrule_api::HUB_PREFIX;
+use ferrule_api::{HUB_PREFIX, Model};
 use ferrule_api::hub::{HubOptions, Progress};
 use indicatif::{ProgressBar, ProgressStyle};
 
 /// A repository's ONNX model, or else its language model.
 pub(crate) fn any_model(name: &Path) -> Result<PathBuf> {
+    if let Some(file) = Model::file_in(name) {
+        return Ok(file);
+    }
     #[cfg(feature = "llm")]
     return locate(name, |options, name, on_progress| options.download_any(name, on_progress));
     #[cfg(not(feature = "llm"))]

@@ -9,6 +9,9 @@ use crate::layers::has_operator;
 const MAX_DEPTH: usize = 16;
 
 pub(crate) fn lower(graph: &Graph) -> Result<Graph> {
+    if graph.nodes().any(|node| node.has_strings()) {
+        return Err(Error::Unsupported("strings cannot be written as ONNX".into()));
+    }
     let mut graph = graph.clone();
     let is_foreign =
         |node: Node<'_>| matches!(node.op(), Op::Custom(_)) || (node.op().is_composite() && !has_operator(node));

@@ -21,9 +21,8 @@ pub use options::HubOptions;
 use self::cache::Cache;
 use self::client::{Client, FileMetadata};
 use self::name::{HubName, stays_inside};
+use crate::model::location::DEFAULT_FILES;
 use crate::{Error, HUB_PREFIX, Result, onnx, onnx_error, tensor_core};
-
-const DEFAULT_FILES: &[&str] = &["onnx/model.onnx", "model.onnx"];
 
 /// How often a request is tried without making progress.
 const MAX_ATTEMPTS: u32 = 4;

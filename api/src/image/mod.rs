@@ -56,8 +56,9 @@ pub fn is_image(path: impl AsRef<Path>) -> bool {
     ImageFormat::from_path(path).is_ok()
 }
 
-/// Reads a PNG, JPEG or BMP file, upright, as `f32` with 1 (grey), 3 (RGB) or 4 (RGBA) channels. 16-bit samples keep
-/// their precision, and alpha is dropped unless there is a channel for it.
+/// Reads a PNG, JPEG, WebP, TIFF, GIF or BMP file, upright, as `f32` with 1 (grey), 3 (RGB) or 4 (RGBA) channels. 16-bit
+/// samples keep their precision, and alpha is dropped unless there is a channel for it. Of an animation or of several
+/// pages, it reads the first.
 pub fn read(path: impl AsRef<Path>, channels: usize, normalization: &Normalization) -> Result<Tensor> {
     let path = path.as_ref();
     if ![1, 3, 4].contains(&channels) {

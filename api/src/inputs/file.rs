@@ -6,9 +6,13 @@ use super::{Inputs, Ports};
 use crate::graph::{Dim, Port, Signature};
 use crate::image::{self, Normalization};
 use crate::tensor_core::{Layout, files};
-use crate::{Error, Result, Tensor, onnx, onnx_error};
+use crate::{DType, Error, Result, Tensor, onnx, onnx_error};
+
+const CHANNELS_FIRST: [usize; 4] = [0, 1, 2, 3];
+const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
 
 /// Reads the input `name` from an `.npy` or `.pb` file or an image, which gets the input's channels, first or last.
+/// Its samples are floats from 0 to 1 before `normalization`, or for an input of `U8` its bytes.
 ///
 /// With an empty name, the file's own names count, so that an `.npz` or `.safetensors` file gives several inputs.
 /// A file's only tensor is used for a model's only input, whatever its name. A `.pb` file for a sequence holds all its
@@ -74,17 +78,31 @@ fn convert(tensor: Tensor, port: &Port, path: &Path) -> Result<Tensor> {
 
 fn read_image(port: &Port, path: &Path, normalization: &Normalization) -> Result<Tensor> {
     let (channels, order) = match port.shape.as_deref() {
-        Some([_, Dim::Fixed(channels @ (1 | 3 | 4)), _, _]) => (*channels, [0, 1, 2, 3]),
-        Some([_, _, _, Dim::Fixed(channels @ (1 | 3 | 4))]) => (*channels, [0, 2, 3, 1]),
-        Some([_, Dim::Free(_), _, _]) | None => (3, [0, 1, 2, 3]),
+        Some([_, Dim::Fixed(channels @ (1 | 3 | 4)), _, _] | [Dim::Fixed(channels @ (3 | 4)), _, _]) => {
+            (*channels, CHANNELS_FIRST)
+        }
+        Some([_, _, _, Dim::Fixed(channels @ (1 | 3 | 4))] | [_, _, Dim::Fixed(channels @ (1 | 3 | 4))]) => {
+            (*channels, CHANNELS_LAST)
+        }
+        Some([Dim::Fixed(1), _, _]) => (1, CHANNELS_FIRST),
+        Some([_, Dim::Free(_), _, _]) | None => (3, CHANNELS_FIRST),
         _ => {
             let reason = format!("an image is [1, channels, height, width], but input {:?} is {port}", port.name);
             return Err(Error::file(path, reason));
         }
     };
     let planes = image::read(path, channels, normalization)?;
-    let tensor = planes.select(&Layout::dense(planes.shape()).permute(&order))?;
+    let mut tensor = planes.select(&Layout::dense(planes.shape()).permute(&order))?;
+    if port.shape.as_ref().is_some_and(|shape| shape.len() == 3) {
+        tensor = tensor.i(0)?;
+    }
     match port.dtype {
+        Some(DType::U8) if *normalization != Normalization::default() => {
+            Err(Error::Input(format!("input {:?} takes the image's bytes, so it has no mean or std", port.name)))
+        }
+        Some(DType::U8) => {
+            Ok(Tensor::from_fn(DType::U8, tensor.shape(), |index| (255.0 * tensor.at(index).to_f64()).round())?)
+        }
         Some(dtype) if dtype.is_float() => Ok(tensor.cast(dtype)?),
         _ => Ok(tensor),
     }

@@ -5,6 +5,7 @@ mod content;
 #[cfg(feature = "onnx")]
 mod editing;
 mod function;
+pub(crate) mod location;
 mod summary;
 
 use std::collections::BTreeMap;
@@ -15,9 +16,10 @@ pub use crate::graph::Summary;
 pub use compilation::Compilation;
 
 use self::function::ModuleFunction;
+use self::location::locate;
 use crate::graph::module::{Module, is_module};
 use crate::graph::{self, Example, Graph, Signature, Source};
-use crate::{Error, HUB_PREFIX, Options, Result, Session};
+use crate::{Error, Options, Result, Session};
 
 /// The description of a model, with nothing compiled: an ONNX file, one function of a module, or a graph.
 /// Clones share the weights, which stay in the mapped file. It can be serialised and sent to another process.
@@ -41,7 +43,7 @@ enum Format {
 }
 
 impl Model {
-    /// Reads an `.onnx` file or a `.ferrule` module or, with the feature `hub`, downloads
+    /// Reads an `.onnx` file, [a folder's](Self::file_in) or a `.ferrule` module or, with the feature `hub`, downloads
     /// `hf:OWNER/REPO[@REVISION][/FILE]` first. Of a module it takes the only function, or else `main`.
     pub fn load(name: impl AsRef<Path>) -> Result<Self> {
         Self::read(name.as_ref(), None)
@@ -198,18 +200,6 @@ impl Model {
             Format::Onnx(onnx) => onnx,
             Format::Module(function) => function,
         }
-    }
-}
-
-pub(crate) fn locate(name: &Path) -> Result<PathBuf> {
-    match name.to_str().filter(|name| name.starts_with(HUB_PREFIX)) {
-        #[cfg(feature = "hub")]
-        Some(name) => crate::hub::download(name, |_| ()),
-        #[cfg(not(feature = "hub"))]
-        Some(name) => {
-            Err(Error::Hub { name: name.into(), reason: "ferrule-api was built without its feature `hub`".into() })
-        }
-        None => Ok(name.into()),
     }
 }
 

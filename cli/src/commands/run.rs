@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use ferrule_api::{Outputs, Stream, Tensor, inputs};
+use ferrule_api::{DType, Outputs, Stream, Tensor, inputs};
 use serde::Serialize;
 
 use crate::flags::ModelFlags;
@@ -83,7 +83,7 @@ fn print_summary(outputs: &Outputs, device: &str) -> Result<()> {
     say!("ran on {device}");
     for (name, tensor) in outputs.iter() {
         say!("{name}: {tensor:?}");
-        if tensor.len() > 1 {
+        if tensor.len() > 1 && tensor.dtype() != DType::String {
             let Statistics { min, mean, max, nans } = Statistics::of(tensor);
             let nans = if nans > 0 { format!(", {nans} NaN") } else { String::new() };
             say!("  min {:?}, mean {:?}, max {:?}{nans}", min as f32, mean as f32, max as f32);
@@ -99,14 +99,18 @@ struct OutputJson<'a> {
     dtype: String,
     shape: &'a [usize],
     #[serde(flatten)]
-    statistics: Statistics,
+    statistics: Option<Statistics>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    strings: Option<Vec<&'a str>>,
     device: &'a str,
 }
 
 fn print_json(outputs: &Outputs, device: &str) -> Result<()> {
     for (name, tensor) in outputs.iter() {
         let dtype = tensor.dtype().to_string();
-        json::print(&OutputJson { name, dtype, shape: tensor.shape(), statistics: Statistics::of(tensor), device })?;
+        let strings = tensor.strings().ok().map(Iterator::collect);
+        let statistics = strings.is_none().then(|| Statistics::of(tensor));
+        json::print(&OutputJson { name, dtype, shape: tensor.shape(), statistics, strings, device })?;
     }
     Ok(())
 }

@@ -65,6 +65,9 @@ fn fill(
     let row = shape.last().copied().unwrap_or(1);
     let noise = |index: usize| split_mix(seed << 48 ^ index as u64);
     match Role::of(&port.name, dtype) {
+        _ if dtype == DType::String => {
+            Tensor::from_strings(&shape, (0..shape.elements()).map(|index| (noise(index) % 100).to_string()))
+        }
         Some(Role::Mask) => Tensor::from_fn(dtype, shape, |_| 1i64),
         Some(Role::Positions) => Tensor::from_fn(dtype, shape, |index| (sizes.past + index % row) as i64),
         Some(Role::Lengths) => Tensor::from_fn(dtype, shape, |_| sizes.sequence as i64),

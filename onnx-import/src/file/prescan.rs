@@ -82,7 +82,8 @@ schemas! {
     SparseTensor { 1 | 2 => Tensor, 3 => [8] }
     Container { 3 => Tensor, 5 => Container }
     ValueInfo { 2 => Type }
-    Type { 1 => TensorType, 4 | 9 => ContainerType }
+    Type { 1 => TensorType, 4 | 9 => ContainerType, 5 => MapType }
+    MapType { 2 => Type }
     ContainerType { 1 => Type }
     TensorType { 2 => TensorShape }
     TensorShape { 1 => Dimension }

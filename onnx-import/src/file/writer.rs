@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use bytes::{Buf, Bytes};
-use ferrule_graph::{Dim, Port, Result, Tensor};
+use ferrule_graph::{DType, Dim, Port, Result, Tensor};
 use prost::Message;
 use prost::encoding::{self, DecodeContext, WireType};
 
@@ -62,7 +62,7 @@ struct Placer<'a> {
 impl Placer<'_> {
     fn encode(&mut self, name: &str, tensor: &Tensor) -> Bytes {
         let len = tensor.bytes().len();
-        let Some(location) = self.data_file.filter(|_| len >= ALIGNMENT) else {
+        let Some(location) = self.data_file.filter(|_| len >= ALIGNMENT && tensor.dtype() != DType::String) else {
             return encode_tensor(name, tensor).into();
         };
         let entries = [("location", location.into()), ("offset", self.end.to_string()), ("length", len.to_string())];

@@ -89,6 +89,34 @@ def seeded_super_resolution() -> onnx.ModelProto:
     return model
 
 
+def unet3d(path: Path) -> None:
+    """Four levels of two convolutions with instance norms, as nnU-Net has them."""
+    rng = np.random.default_rng(0)
+    net = Net()
+
+    def kernel(*shape: int, fan_in: int) -> np.ndarray:
+        return rng.normal(0, np.sqrt(2 / fan_in), shape).astype(np.float32)
+
+    def level(name: str, x: str, into: int, out: int) -> str:
+        for n, channels in enumerate([into, out]):
+            x = net.add("Conv", f"{name}.conv{n}", x, kernel(out, channels, 3, 3, 3, fan_in=27 * channels), pads=[1] * 6)
+            gain, bias = rng.uniform(0.5, 1, (2, out)).astype(np.float32)
+            x = net.add("LeakyRelu", f"{name}.act{n}", net.add("InstanceNormalization", f"{name}.norm{n}", x, gain, bias))
+        return x
+
+    halving = {"kernel_shape": [2] * 3, "strides": [2] * 3}
+    skips = [level("down16", "input", 1, 16)]
+    for width in (32, 64, 128):
+        skips.append(level(f"down{width}", net.add("MaxPool", f"pool{width}", skips[-1], **halving), width // 2, width))
+    x = skips.pop()
+    for width in (64, 32, 16):
+        x = net.add("ConvTranspose", f"grow{width}", x, kernel(2 * width, width, 2, 2, 2, fan_in=2 * width), **halving)
+        x = level(f"up{width}", net.add("Concat", f"join{width}", skips.pop(), x, axis=1), 2 * width, width)
+    net.add("Conv", "logits", x, kernel(3, 16, 1, 1, 1, fan_in=16))
+    sides = ["depth", "height", "width"]
+    onnx.save(net.model(["batch", 1, *sides], ["batch", 3, *sides]), path)
+
+
 def resnet50(path: Path) -> None:
     """The graph that PyTorch's exporter writes for timm's weights: batch norms are folded into convolutions."""
     saved = load_file(hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors"))

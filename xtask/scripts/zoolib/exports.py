@@ -15,6 +15,7 @@ from .feeds import (
     WHISPER,
     mel_feeds,
     photos,
+    scene_feeds,
     sentence_feeds,
 )
 from .layout import Feed
@@ -90,6 +91,25 @@ def mobilenetv2(path: Path) -> None:
 
     batch = photos("chelsea coffee astronaut rocket")
     export_classifier(path, untrained(partial(timm.create_model, "mobilenetv2_100"), batch))
+
+
+def detector(name: str, outputs: Sequence[str], path: Path) -> None:
+    """One of torchvision's two-stage detectors. Its random scores are spread out, so that rounding decides no ranks."""
+    import torch
+    import torchvision
+
+    torch.manual_seed(0)
+    make = getattr(torchvision.models.detection, name)
+    net = make(weights=None, weights_backbone=None, min_size=480, max_size=640, box_detections_per_img=20).eval()
+    net.backbone = untrained(lambda: net.backbone, photos("coffee astronaut", 480, 640))
+    torch.nn.init.normal_(net.rpn.head.cls_logits.weight, 0, 0.1)
+    torch.nn.init.normal_(net.roi_heads.box_predictor.cls_score.weight, 0, 0.1)
+
+    def forward(image: Any) -> Any:
+        found = net([image])[0]
+        return tuple(found[output] for output in outputs)
+
+    export(path, net, scene_feeds()[0], outputs, {output: {0: "detections"} for output in outputs}, forward)
 
 
 def vit(path: Path) -> None:

@@ -65,6 +65,15 @@ def page_feeds(_: Path) -> list[Feed]:
     return [{"x": photos("page", 320, 640, (0.5, 0.5))}, {"x": photos("page text", 192, 384, (0.5, 0.5))}]
 
 
+def volume_feeds(_: Path) -> list[Feed]:
+    rng = np.random.default_rng(0)
+    return [{"input": rng.standard_normal(shape, np.float32)} for shape in [(1, 1, 64, 64, 64), (2, 1, 16, 40, 24)]]
+
+
+def scene_feeds(_: Path | None = None) -> list[Feed]:
+    return [{"image": photos(name, 480, 640, (0, 1))[0]} for name in ("coffee", "astronaut")]
+
+
 def tokens(repo: str, texts: Sequence[str], limit: int) -> Feed:
     """Token ids and attention mask, cut to `limit` and padded to the longest text."""
     from tokenizers import Tokenizer

@@ -32,8 +32,10 @@ from .feeds import (
     page_feeds,
     photos,
     piper_feeds,
+    scene_feeds,
     sentence_feeds,
     transcript_feeds,
+    volume_feeds,
 )
 from .layout import NOTE, Feed, Model, get
 
@@ -150,6 +152,19 @@ MODELS = {
         page_feeds,
         exported=False,
     ),
+    "faster-rcnn": Model(
+        "torchvision's Faster R-CNN on ResNet-50 with seeded random weights, 480 x 640: top-k, NMS and RoiAlign",
+        partial(exports.detector, "fasterrcnn_resnet50_fpn", ["boxes", "labels", "scores"]),
+        scene_feeds,
+        atol=0.02,
+    ),
+    "mask-rcnn": Model(
+        "Mask R-CNN likewise, which pastes its masks in a loop",
+        partial(exports.detector, "maskrcnn_resnet50_fpn", ["boxes", "labels", "scores", "masks"]),
+        scene_feeds,
+        atol=0.02,
+    ),
+    "unet3d": Model("a 3-D U-Net with seeded random weights, on 64 x 64 x 64 voxels", built.unet3d, volume_feeds, False),
     "vit-base": Model(
         "google/vit-base-patch16-224, dynamo exporter", exports.vit, partial(image_feeds, norm=(0.5, 0.5))
     ),

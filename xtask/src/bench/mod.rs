@@ -1,4 +1,4 @@
-//! `cargo xtask bench`: the zoo on the CPU, beside ONNX Runtime and OpenVINO, or language models beside llama.cpp.
+//! `cargo xtask bench`: the zoo on the CPU, beside ONNX Runtime and OpenVINO; or language models, or single operators.
 //!
 //! Each engine has a process of its own. They are timed in short rounds, in an order that rotates, so that a machine
 //! whose speed drifts favours none of them.
@@ -43,12 +43,16 @@ pub(crate) struct Options {
     ferrule: Option<PathBuf>,
     /// Time language models beside the llama.cpp whose shared libraries are in this folder. The models are then 1b, 8b, 70b
     /// or 30b-moe [default: 1b]
-    #[arg(long, value_name = "FOLDER")]
+    #[arg(long, value_name = "FOLDER", group = "subject")]
     llama: Option<PathBuf>,
-    /// The device for those.
-    #[arg(long, default_value = "cpu", requires = "llama")]
+    /// Time single operators: on the CPU beside ONNX Runtime, and on a GPU beside their memory traffic. The models are
+    /// then names of operators. A run of all on the CPU writes docs/operator-costs.md.
+    #[arg(long, group = "subject")]
+    operators: bool,
+    /// The device for language models or operators.
+    #[arg(long, default_value = "cpu", requires = "subject")]
     device: String,
-    /// Print the table, but leave docs/performance.md as it is.
+    /// Print the table, but leave the docs as they are.
     #[arg(long)]
     no_write: bool,
     #[command(flatten)]
@@ -67,6 +71,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     if let Some(llama) = &options.llama {
         return language_models(options, llama);
+    }
+    if options.operators {
+        return operators(options);
     }
     let models = if options.models.is_empty() { options.zoo.names()? } else { options.models.clone() };
     options.zoo.get(&models)?;
@@ -101,6 +108,16 @@ fn language_models(options: &Options, llama: &Path) -> Result<()> {
         script.args(["--depth", if is_cpu { "2048" } else { "4096" }]).run()?;
     }
     Ok(())
+}
+
+fn operators(options: &Options) -> Result<()> {
+    let mut script = options.zoo.script("operators.py")?;
+    script.arg("bench").args(&options.models).arg("--ferrule").arg(options.program().get_program());
+    script.args(["--device", &options.device, "--threads", &options.threads[0].to_string()]);
+    if options.models.is_empty() && options.device == "cpu" && !options.no_write {
+        script.arg("--page").arg(shell::root().join("docs/operator-costs.md"));
+    }
+    script.run()
 }
 
 /// The hardware, the versions and the command, in words.

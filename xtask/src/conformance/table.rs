@@ -10,6 +10,7 @@ const INTRODUCTION: &str = "\
 How many of ONNX's own node tests pass, by the operator that each is about. `cargo xtask conformance` writes this
 page, with the version of `onnx` in [requirements.txt](../xtask/scripts/requirements.txt). Vulkan runs with `--strict`,
 so nothing counts that falls back to the CPU. [Each failure is listed](../xtask/known-failures) with its reason.
+[What each operator costs](operator-costs.md) is measured at realistic sizes.
 
 | Operator | Tests | CPU | Vulkan |
 | --- | --: | --: | --: |

@@ -63,6 +63,21 @@ pub(super) fn check_generated(machine: &Machine, device: &str) -> Result<()> {
     check(machine, device).arg(generated_models(machine)?).run()
 }
 
+/// The cases of the operators' benchmark at a small size, with ONNX Runtime's results.
+pub(super) fn operators(machine: &Machine) -> Result<&'static Path> {
+    static FOLDER: Cached<PathBuf> = Cached::new();
+    let folder = FOLDER.get(|| {
+        let folder = files::empty_folder(shell::target().join("operators"))?;
+        machine.zoo.script("operators.py")?.arg("write").arg(&folder).run()?;
+        Ok(folder)
+    })?;
+    Ok(folder)
+}
+
+pub(super) fn check_operators(machine: &Machine, device: &str) -> Result<()> {
+    check(machine, device).arg(operators(machine)?).run()
+}
+
 /// Real and generated models become modules and then ONNX again, and run in ONNX Runtime.
 pub(super) fn check_exports(machine: &Machine, scope: Scope) -> Result<()> {
     let mut script = machine.zoo.script("exports.py")?;

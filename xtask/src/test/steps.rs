@@ -135,6 +135,7 @@ fn model_steps() -> Vec<Step> {
     let write_node_tests: Action = |machine, _| conformance::node_tests(machine.zoo).map(drop);
     let write_models: Action = |machine, scope| models::real_models(machine, scope).map(drop);
     let write_cases: Action = |machine, _| models::generated_models(machine).map(drop);
+    let write_operators: Action = |machine, _| models::operators(machine).map(drop);
     let write_decoder: Action = |machine, _| models::decoder(machine).map(drop);
     vec![
         step("node-tests-cpu", |machine, _| conformance::check_device(machine, "cpu", true))
@@ -151,6 +152,10 @@ fn model_steps() -> Vec<Step> {
         step("generated-vulkan", |machine, _| models::check_generated(machine, "vulkan"))
             .needs(&[Python, Vulkan])
             .prefetch(write_cases)
+            .concurrent(),
+        step("operators-vulkan", |machine, _| models::check_operators(machine, "vulkan"))
+            .needs(&[Python, Vulkan])
+            .prefetch(write_operators)
             .concurrent(),
         step("models-vulkan", |machine, scope| models::check_real(machine, scope, "vulkan"))
             .scope(Scope::Quick)
@@ -180,6 +185,10 @@ fn model_steps() -> Vec<Step> {
         .needs(&[Python, Hub])
         .prefetch(write_decoder)
         .concurrent(),
+        step("operators-cpu", |machine, _| models::check_operators(machine, "cpu"))
+            .needs(&[Python])
+            .prefetch(write_operators)
+            .concurrent(),
         step("generated-cpu", |machine, _| models::check_generated(machine, "cpu"))
             .needs(&[Python])
             .prefetch(write_cases)
