@@ -14,6 +14,7 @@ use crate::buffer_pool::BufferPool;
 use crate::executable::CpuExecutable;
 use crate::host;
 use crate::mutable_tensor::MutableTensor;
+use crate::ops::is_fused;
 
 const ID: &str = "cpu";
 
@@ -166,6 +167,7 @@ impl Backend for Cpu {
                 !node.dtypes().any(DType::is_half)
             }
             Op::Algorithm(Algorithm::GatherElements { .. }) => true,
+            Op::Algorithm(Algorithm::Recurrent(_)) => is_fused(node),
             Op::Algorithm(_) => !node.dtypes().any(DType::is_half),
             Op::Conv { windows, .. } => node.dtype() == DType::F32 && windows.len() == 2,
             Op::Pool { windows, .. } => {

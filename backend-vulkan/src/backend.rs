@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ash::vk::PhysicalDeviceType;
 use ferrule_runtime::compiler::passes::{add_key_bounds, fold_half_casts, read_half_caches, read_paged_caches};
-use ferrule_runtime::graph::{DType, Graph, Instr, Node, Op, PoolOp, Program, ReduceOp, Shape, Size, Tensor};
+use ferrule_runtime::graph::{Algorithm, Cell, DType, Graph, Instr, Node, Op, PoolOp, Program, ReduceOp, Shape, Size, Tensor};
 use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::tensor_core::Layout;
 use ferrule_runtime::{Backend, Data, DeviceInfo, DeviceKind, Executable, Memory, Options, Precision};
@@ -19,6 +19,7 @@ use crate::half_precision::store_rounded;
 use crate::kernels::flash_tile::FlashTile;
 use crate::kernels::gemm_args::is_tiled;
 use crate::kernels::gemm_tile::GEMM_TILES;
+use crate::kernels::recurrent;
 use crate::options::DeviceOptions;
 use crate::scalar::{has_binary, has_unary};
 use crate::tensor::GpuTensor;
@@ -112,6 +113,10 @@ impl Backend for Vulkan {
                 Op::Custom(operator) => operator.kernel::<CubeKernel>().is_some(),
                 Op::View(_) | Op::Pad { .. } | Op::Concat { .. } | Op::Gather { .. } | Op::Scatter { .. } => true,
                 Op::Scan(_) | Op::Sort { .. } => true,
+                Op::Algorithm(Algorithm::TopK { .. } | Algorithm::GatherElements { .. }) => true,
+                Op::Algorithm(Algorithm::Recurrent(Cell::Rnn | Cell::GruResetAfter | Cell::Lstm)) => {
+                    node.shape()[3].known().is_some_and(|hidden| hidden as usize <= recurrent::MAX_HIDDEN)
+                }
                 // The runtime widens these, which gives them the tiled kernel and partial sums in f32.
                 Op::MatMul if node.dtype() == DType::BF16 => false,
                 Op::Reduce { .. } if node.dtype().is_half() => false,

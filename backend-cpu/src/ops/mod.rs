@@ -25,6 +25,8 @@ use ferrule_cpu_kernels::context::Workspace;
 use ferrule_runtime::graph::{Algorithm, Op};
 use ferrule_runtime::{Error, Result};
 
+pub(crate) use recurrent::is_fused;
+
 use crate::binder::Binder;
 use crate::frame::Launch;
 use crate::map::Map;

@@ -3,10 +3,18 @@
 
 use ferrule_cpu_kernels::simd::{Simd, SimdKernel, math};
 use ferrule_runtime::Result;
-use ferrule_runtime::graph::Cell;
+use ferrule_runtime::graph::{Cell, Node};
 
 use crate::binder::Binder;
 use crate::frame::{Launch, launch};
+
+/// The widest state that is fused. Beyond it, a step is worth a GEMM on all threads.
+const MAX_HIDDEN: i64 = 128;
+
+/// Whether a recurrent `node` is faster here than as a loop of GEMMs.
+pub(crate) fn is_fused(node: Node<'_>) -> bool {
+    node.shape()[3].known().is_some_and(|hidden| hidden <= MAX_HIDDEN)
+}
 
 /// One step of one sequence. Each pointer leads to as many floats as [`Cell`] and `hidden` say.
 struct Step {

@@ -55,6 +55,8 @@ argument! {
     }
     comptime {
         dtype: DType,
+        /// Whether the indices have the output's shape. Their count is then the size of its indexed axis.
+        has_index_per_element: bool,
     }
 }
 
@@ -65,16 +67,17 @@ impl Kernel for Gather {
         scope.register_type::<Index>(register_type(this.indices.dtype));
         scope.register_type::<Item>(register_type(this.dtype));
         scope.register_size::<Width>(this.output.width);
-        gather::expand::<Vector<Item, Width>>(scope, this);
+        gather::expand::<Vector<Item, Width>>(scope, this, this.has_index_per_element);
     }
 }
 
 #[cube]
-fn gather<T: CubePrimitive>(this: &Gather) {
+fn gather<T: CubePrimitive>(this: &Gather, #[comptime] has_index_per_element: bool) {
     let index = thread() * this.output.width();
     if index < this.elements {
         let (rest, inner) = this.inner.divide(index);
         let (outer, number) = this.indices.count.divide(rest);
+        let number = if comptime![has_index_per_element] { index } else { number };
         let row = outer * this.indices.size + this.indices.resolve::<Index>(number);
         this.output.write::<T>(index, this.data.read::<T>(row * this.inner.value + inner));
     }

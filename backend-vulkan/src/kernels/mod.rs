@@ -27,6 +27,7 @@ pub(crate) mod naive_gemm;
 pub(crate) mod norm;
 pub(crate) mod panels;
 pub(crate) mod quantized_gemv;
+pub(crate) mod recurrent;
 pub(crate) mod reduce;
 pub(crate) mod reduction_group;
 pub(crate) mod sort;

@@ -157,11 +157,15 @@ fn arg_reduce<T: Float>(this: &ArgReduce, #[comptime] group: ReductionGroup, #[c
 
 argument! {
     /// An inclusive scan (prefix sum) of each row, by the Hillis–Steele method. A reduction group takes one element for
-    /// each of its threads at a time, and carries the total on.
+    /// each of its threads at a time, and carries the total on through one of the `splits` parts of a row.
     struct Scan {
         input: Fused,
         rows: usize,
         len: usize,
+        splits: Divisor,
+        split_len: usize,
+        /// For several parts, the scan of their totals: `[rows, splits]`.
+        totals: ComptimeOption<Fused>,
         identity: Constant,
         output: Fused,
     }
@@ -189,15 +193,22 @@ fn scan<T: Numeric>(
     #[comptime] op: BinaryOp,
     #[comptime] dtype: DType,
 ) {
-    let row = group_index(group);
+    let (row, split) = this.splits.divide(group_index(group));
+    let end = min((split + 1) * this.split_len, this.len);
     let tid = UNIT_POS as usize;
     let lane = group_lane(group);
     let identity = this.identity.get::<T>();
     let mut shared = Shared::<[T]>::new_slice(THREADS);
     let mut carried = identity;
-    for iteration in 0..this.len.div_ceil(group.size) {
-        let at = iteration * group.size + lane;
-        let is_valid = (row < this.rows) && (at < this.len);
+    #[comptime]
+    if let ComptimeOption::Some(totals) = &this.totals {
+        if (row < this.rows) && (split > 0) {
+            carried = totals.read::<T>(group_index(group) - 1);
+        }
+    }
+    for iteration in 0..this.split_len.div_ceil(group.size) {
+        let at = split * this.split_len + iteration * group.size + lane;
+        let is_valid = (row < this.rows) && (at < end);
         let mut total = identity;
         if is_valid {
             total = this.input.read::<T>(row * this.len + at);

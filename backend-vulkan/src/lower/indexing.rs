@@ -1,4 +1,4 @@
-//! Sort, gather and scatter.
+//! Gather and scatter.
 
 use ferrule_runtime::graph::{BinaryOp, DType};
 
@@ -6,16 +6,10 @@ use super::{Lowering, common_width};
 use crate::access::{Divisor, Fusion, Memory, View};
 use crate::error::Result;
 use crate::kernels::gather_scatter::{Gather, Indices, ResolveIndices, Scatter, ScatterFew};
-use crate::kernels::sort::{RankSort, SortPass};
-use crate::scalar::Order;
 use crate::shader::Launch;
 
 /// Up to so many indices, comparing each with the later ones is faster than sorting them.
 const MAX_UNSORTED_INDICES: usize = 128;
-
-/// The longest row that is sorted by counting, and the most comparisons that this may take in all rows.
-const MAX_COUNTED_LEN: usize = 1024;
-const MAX_COMPARISONS: usize = 1 << 28;
 
 /// Indices into an axis of some data that is not empty.
 pub(crate) struct Lookup {
@@ -42,50 +36,6 @@ impl Lookup {
 }
 
 impl Lowering<'_> {
-    pub(crate) fn sort(&mut self, keys: &View, descending: bool, output: &View) -> Result<()> {
-        let order = self.sorting_order(keys, descending)?;
-        self.map(Fusion::load(&order).stored_in(output));
-        Ok(())
-    }
-
-    /// The `u32` indices that sort the last axis.
-    fn sorting_order(&mut self, keys: &View, descending: bool) -> Result<View> {
-        let last = keys.shape().len() - 1;
-        let len = keys.shape()[last];
-        let indices = self.temporary(DType::U32, keys.shape())?;
-        let order = Order { dtype: keys.dtype, descending, nan_first: descending };
-        let elements = keys.elements();
-        if len <= MAX_COUNTED_LEN && elements * len <= MAX_COMPARISONS {
-            let stored = Fusion::store(&indices).build(1);
-            let kernel = RankSort {
-                keys: Fusion::load(keys).build(1),
-                len: Divisor::new(len),
-                elements,
-                indices: stored,
-                order,
-            };
-            self.launches.push(Launch::over(kernel, elements));
-            return Ok(indices);
-        }
-        self.map(Fusion::iota(keys.shape(), last, DType::U32).stored_in(&indices));
-
-        let rows = keys.elements() / len;
-        let pairs = len.next_power_of_two() / 2;
-        for merge in 0..len.next_power_of_two().ilog2() {
-            for bit in (0..=merge).rev() {
-                // The first pass of a merge compares mirror images, so that both runs may be sorted in the same
-                // direction.
-                let span = 1 << bit;
-                let mask = if bit == merge { (2 << bit) - 1 } else { 1 << bit };
-                let keys = Fusion::load(keys).build(1);
-                let indices = Memory::writing(&indices, 1);
-                let pass = SortPass { keys, indices, rows, len, pairs: Divisor::new(pairs), span, mask, order };
-                self.launches.push(Launch::over(pass, rows * pairs));
-            }
-        }
-        Ok(indices)
-    }
-
     pub(crate) fn gather(&mut self, data: &View, lookup: &Lookup, output: &Fusion) {
         let source = Fusion::load(data);
         let inner = lookup.inner(data);
@@ -98,8 +48,22 @@ impl Lowering<'_> {
             elements,
             output: output.build(width),
             dtype: data.dtype,
+            has_index_per_element: false,
         };
         self.launches.push(Launch::over(kernel, elements / width));
+    }
+
+    pub(crate) fn gather_elements(&mut self, data: &View, lookup: &Lookup, output: &Fusion) {
+        let kernel = Gather {
+            data: Fusion::load(data).build(1),
+            indices: Indices { count: Divisor::new(lookup.indices.shape()[lookup.axis]), ..lookup.checked(data) },
+            inner: Divisor::new(lookup.inner(data)),
+            elements: output.elements(),
+            output: output.build(1),
+            dtype: data.dtype,
+            has_index_per_element: true,
+        };
+        self.launches.push(Launch::over(kernel, output.elements()));
     }
 
     /// Updates `data` in place.
@@ -131,7 +95,7 @@ impl Lowering<'_> {
         let rows = self.temporary(DType::U32, &[count])?;
         let resolve = ResolveIndices { indices: lookup.checked(data), output: Memory::writing(&rows, 1) };
         self.launches.push(Launch::over(resolve, count));
-        let order = self.sorting_order(&rows, false)?;
+        let order = self.sorting_order(&rows, false, count)?;
         let kernel = Scatter {
             rows: Memory::reading(&rows, 1),
             order: Memory::reading(&order, 1),

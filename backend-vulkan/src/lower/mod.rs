@@ -7,8 +7,10 @@ mod indexing;
 mod matmul;
 mod prologue;
 mod quantized;
+mod recurrent;
 mod reductions;
 mod slots;
+mod sorting;
 mod tiling;
 mod winograd;
 

@@ -16,6 +16,8 @@ use crate::shader::Launch;
 const MAX_PER_THREAD: usize = 1024;
 /// The fewest that are worth a second launch.
 const MIN_PER_THREAD: usize = 32;
+/// The same for a scan, whose every element costs barriers.
+const MIN_SCANNED_PER_THREAD: usize = 8;
 /// The most vectors of a row that one thread keeps in registers.
 const MAX_VECTORS_PER_THREAD: usize = 8;
 
@@ -148,14 +150,40 @@ impl Lowering<'_> {
         self.reduce_rows(second_stage, &Fusion::load(&partials), output)
     }
 
-    pub(crate) fn scan(&mut self, op: BinaryOp, input: &Fusion, output: &Fusion) {
+    /// Rows that are long and too few to fill the device are cut into parts, whose totals are scanned first.
+    pub(crate) fn scan(&mut self, op: BinaryOp, input: &Fusion, output: &Fusion) -> Result<()> {
         let (rows, len) = rows_of(input);
         let dtype = input.dtype();
-        let input = input.build(1);
-        let output = output.build(1);
         let group = ReductionGroup::along(rows, len);
-        let kernel = Scan { input, rows, len, identity: identity(op, dtype), output, op, dtype, group };
-        self.launches.push(Launch::over(kernel, rows * group.size));
+        let per_thread = len.div_ceil(group.size);
+        let to_fill = (16 * self.limits.cores / rows).min(per_thread / MIN_SCANNED_PER_THREAD);
+        let splits = to_fill.max(per_thread.div_ceil(MAX_PER_THREAD)).max(1);
+        let mut totals = ComptimeOption::None;
+        if splits > 1 {
+            // Half precision is `f32` in registers, and must not be rounded between the stages.
+            let wide = if dtype.is_half() { DType::F32 } else { dtype };
+            let parts = self.temporary(wide, &[rows, splits])?;
+            let scanned = self.temporary(wide, &[rows, splits])?;
+            let reduction = RowReduction { op, rows, len, group, count: None };
+            self.launches.push(reduction.launch(input, splits, &Fusion::store(&parts)));
+            self.scan(op, &Fusion::load(&parts), &Fusion::store(&scanned))?;
+            totals = ComptimeOption::Some(Fusion::load(&scanned).build(1));
+        }
+        let kernel = Scan {
+            input: input.build(1),
+            rows,
+            len,
+            splits: Divisor::new(splits),
+            split_len: len.div_ceil(splits),
+            totals,
+            identity: identity(op, dtype),
+            output: output.build(1),
+            op,
+            dtype,
+            group,
+        };
+        self.launches.push(Launch::over(kernel, rows * splits * group.size));
+        Ok(())
     }
 
     pub(crate) fn row_norm(&mut self, norm: &Norm, output: &Fusion) {

@@ -1,6 +1,6 @@
 //! Gives a scheduled kernel its sizes and slots, and hands it to the lowering.
 
-use ferrule_runtime::graph::{Bindings, DType, Op, PoolOp, Shape, Window};
+use ferrule_runtime::graph::{Algorithm, Bindings, DType, Op, PoolOp, Shape, Window};
 use ferrule_runtime::schedule::{Kernel, Operand};
 use ferrule_runtime::tensor_core::Layout;
 use ferrule_runtime::tune::Choices;
@@ -207,8 +207,8 @@ impl<'a> Binder<'a> {
                 self.lowering.attention(&op, &output)?;
             }
             Op::Softmax | Op::Norm { .. } => self.lowering.row_norm(&norm(op, &input), &output),
-            Op::Scan(op) => self.lowering.scan(*op, &Fusion::load(&input), &output),
-            Op::Sort { descending } => {
+            Op::Scan(op) => self.lowering.scan(*op, &Fusion::load(&input), &output)?,
+            Op::Sort { descending } | Op::Algorithm(Algorithm::TopK { descending }) => {
                 let indices = self.view(&kernel.outputs[0])?;
                 self.lowering.sort(&input, *descending, &indices)?;
             }
@@ -216,6 +216,16 @@ impl<'a> Binder<'a> {
                 let indices = self.view(&kernel.inputs[1])?;
                 let lookup = self.lookup(kernel, &input, *axis, indices)?;
                 self.lowering.gather(&input, &lookup, &output);
+            }
+            Op::Algorithm(Algorithm::GatherElements { axis }) => {
+                let indices = self.view(&kernel.inputs[1])?;
+                let lookup = self.lookup(kernel, &input, *axis, indices)?;
+                self.lowering.gather_elements(&input, &lookup, &output);
+            }
+            Op::Algorithm(Algorithm::Recurrent(cell)) => {
+                let inputs = self.views(&kernel.inputs)?;
+                let results = self.view(&kernel.outputs[0])?;
+                self.lowering.recurrent(*cell, &inputs, &results)?;
             }
             _ => return Err(ferrule_runtime::Error::Unsupported(format!("Vulkan has no {}", op.name())).into()),
         }

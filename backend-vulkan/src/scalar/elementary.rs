@@ -138,13 +138,13 @@ pub(super) fn log1p(x: f32) -> f32 {
 }
 
 #[cube]
-pub(super) fn tanh(x: f32) -> f32 {
+pub(crate) fn tanh(x: f32) -> f32 {
     let grown = expm1(2.0f32 * min(x.abs(), 10.0f32));
     select(x.is_nan(), x, with_sign(select(x.abs() < 10.0f32, grown / (grown + 2.0f32), 1.0f32), x))
 }
 
 #[cube]
-pub(super) fn sigmoid(x: f32) -> f32 {
+pub(crate) fn sigmoid(x: f32) -> f32 {
     let small = exp(-x.abs());
     select(x < 0.0f32, small, 1.0f32) / (1.0f32 + small)
 }

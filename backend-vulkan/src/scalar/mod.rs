@@ -9,5 +9,5 @@ pub(crate) mod subnormal;
 mod trigonometry;
 
 pub(crate) use convert::{cast, decode, encode, from_half, use_native_f16};
-pub(crate) use elementary::{divide, exp};
+pub(crate) use elementary::{divide, exp, sigmoid, tanh};
 pub(crate) use operators::{Order, binary, fold, has_binary, has_unary, precedes, unary};

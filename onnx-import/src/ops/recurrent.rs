@@ -20,8 +20,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     many("com.microsoft.DynamicQuantizeLSTM", |c| layer(c, &CellKind { is_quantized: true, ..LSTM })),
 ];
 
-/// The widest state that runs as one fused kernel. Beyond it, a step is worth a GEMM on all threads.
-const MAX_FUSED_HIDDEN: i64 = 128;
+
 
 const RNN: CellKind =
     CellKind { gates: 1, states: 1, activations: &["Tanh"], step: rnn, only_adds_bias: true, is_quantized: false };
@@ -235,8 +234,8 @@ fn run_directions<'g>(
     let has_usual_functions =
         functions.iter().zip(kind.activations.iter().cycle()).all(|(own, usual)| own.0.eq_ignore_ascii_case(usual));
     let is_usual = has_usual_functions && clip.is_none() && !couples_gates && !kind.is_quantized && !c.has(7);
-    let is_small = states[0].size(1)?.known().is_some_and(|hidden| (1..=MAX_FUSED_HIDDEN).contains(&hidden));
-    if is_usual && is_small && states[0].dtype() == DType::F32 && len.known().is_none_or(|len| len > MAX_SHORT_LOOP) {
+    let has_units = states[0].size(1)?.known().is_some_and(|hidden| hidden > 0);
+    if is_usual && has_units && states[0].dtype() == DType::F32 && len.known().is_none_or(|len| len > MAX_SHORT_LOOP) {
         let cell = match kind.gates {
             1 => FusedCell::Rnn,
             3 if linear_before_reset => FusedCell::GruResetAfter,

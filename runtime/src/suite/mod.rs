@@ -11,6 +11,7 @@
 //! # Suite::new(Arc::new(Reference)).run("sessions").unwrap();
 //! ```
 
+mod algorithms;
 mod attention;
 mod candidates;
 mod case;
@@ -44,7 +45,7 @@ macro_rules! backend_suite {
     ($suite:expr) => {
         $crate::backend_suite!(
             $suite; unary, binary, casts, broadcasting, views, indexing, reductions, rows, matmuls, convolutions,
-            pools, attention, quantized, fusions, formulas, random_graphs, structure, sessions, state, queue
+            pools, algorithms, attention, quantized, fusions, formulas, random_graphs, structure, sessions, state, queue
         );
     };
     ($suite:expr; $($family:ident),*) => {$(
@@ -75,8 +76,8 @@ impl Suite {
     }
 
     /// Runs one family of cases: `unary`, `binary`, `casts`, `broadcasting`, `views`, `indexing`, `reductions`,
-    /// `rows`, `matmuls`, `convolutions`, `pools`, `attention`, `quantized`, `fusions`, `formulas`, `random_graphs`, `structure`
-    /// or `sessions`. The error has a line for each case that failed.
+    /// `rows`, `matmuls`, `convolutions`, `pools`, `algorithms`, `attention`, `quantized`, `fusions`, `formulas`,
+    /// `random_graphs`, `structure`, `sessions`, `state` or `queue`. The error has a line for each case that failed.
     pub fn run(&self, family: &str) -> Result<(), String> {
         let cases: fn(&mut Run<'_>) = match family {
             "unary" => pointwise::unary,
@@ -90,6 +91,7 @@ impl Suite {
             "matmuls" => layers::matmuls,
             "convolutions" => layers::convolutions,
             "pools" => layers::pools,
+            "algorithms" => algorithms::algorithms,
             "attention" => attention::attention,
             "fusions" => fusions::fusions,
             "formulas" => formulas::formulas,

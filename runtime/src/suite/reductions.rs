@@ -42,7 +42,7 @@ pub(super) fn reductions(run: &mut Run<'_>) {
 }
 
 /// Rows with repeated values; some also hold infinities or NaN.
-fn awkward_rows() -> Result<Tensor> {
+pub(super) fn awkward_rows() -> Result<Tensor> {
     Ok(Tensor::from_fn(DType::F32, [5, 70], |i| match (i / 70, i % 70) {
         (1, 20 | 66) => f64::NAN,
         (2, 3) => f64::INFINITY,
