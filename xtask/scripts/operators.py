@@ -19,6 +19,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 from onnx import numpy_helper
+
 from operatorlib import cases, page
 from operatorlib.case import Case, normal
 from operatorlib.cost import MIB, Cost, Ferrule, onnxruntime_cost

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import ferrule
 import lightgbm
 import numpy as np
 import onnxmltools
@@ -31,6 +30,8 @@ from sklearn import (
 )
 from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
+
+import ferrule
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from caselib.build import Array, Rng, declare
 from numpy.typing import DTypeLike
 from onnx import ModelProto, ValueInfoProto, helper, numpy_helper
+
+from caselib.build import Array, Rng, declare
 
 ML = "ai.onnx.ml"
 MICROSOFT = "com.microsoft"

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
-from caselib.build import f32, i64
 from onnx import TensorProto
+
+from caselib.build import f32, i64
 
 from .case import MICROSOFT, Case, constant, flags, integers, normal, scaled, uniform, weight
 

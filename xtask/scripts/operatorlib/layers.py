@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+
 from caselib.build import Array, Rng, f32
 
 from .case import MICROSOFT, Case, Drawn, Operand, constant, integers, normal, scaled, weight
@@ -25,12 +26,13 @@ def products(scale: float) -> Iterator[Case]:
     yield Case("MatMul", "i64", [integers(-9, 9, rows, 64), integers(-9, 9, 64, 64)])
     yield Case("Gemm", "linear layer", [normal(rows, 512), weight(512, 512), weight(512)], {"transB": 1})
     yield Case("Gemm", "transposed", [normal(512, rows, deviation=0.05), normal(512, 512)], {"transA": 1})
-    for equation, shapes in {
+    equations: dict[str, list[tuple[int, ...]]] = {
         "bhqd,bhkd->bhqk": [(1, scaled(12, scale), 128, 64)] * 2,
         "nd,nd->n": [(24 * rows, 128)] * 2,
         "i,j->ij": [(6 * rows,), (500,)],
         "ij,jk,kl->il": [(rows, 256), (256, 16), (16, 256)],
-    }.items():
+    }
+    for equation, shapes in equations.items():
         yield Case("Einsum", equation, [normal(*shape, deviation=0.3) for shape in shapes], {"equation": equation})
 
     # Seven bits of weights, with which no instruction set saturates.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
+
 from caselib.build import INT64_MIN, f32, i64
 
 from .case import Case, Drawn, constant, integers, normal, scaled

@@ -55,7 +55,7 @@ class Row:
 
 HEADING = """\
 | Operator | Case | ms | Ratio | ms at 10× | Ratio | First run, ms | MiB | Cliff |
-| --- | --- | --: | --: | --: | --: | --: | --: | --- |"""  # noqa: RUF001
+| --- | --- | --: | --: | --: | --: | --: | --: | --- |"""
 
 
 def summary(rows: Sequence[Row]) -> str:

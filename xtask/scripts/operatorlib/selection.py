@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
+
 from caselib.build import Array, Rng, f32, i64
 
 from .case import MICROSOFT, Case, Drawn, flags, integers, normal, scaled, uniform, weight

@@ -99,9 +99,13 @@ def unet3d(path: Path) -> None:
 
     def level(name: str, x: str, into: int, out: int) -> str:
         for n, channels in enumerate([into, out]):
-            x = net.add("Conv", f"{name}.conv{n}", x, kernel(out, channels, 3, 3, 3, fan_in=27 * channels), pads=[1] * 6)
+            x = net.add(
+                "Conv", f"{name}.conv{n}", x, kernel(out, channels, 3, 3, 3, fan_in=27 * channels), pads=[1] * 6
+            )
             gain, bias = rng.uniform(0.5, 1, (2, out)).astype(np.float32)
-            x = net.add("LeakyRelu", f"{name}.act{n}", net.add("InstanceNormalization", f"{name}.norm{n}", x, gain, bias))
+            x = net.add(
+                "LeakyRelu", f"{name}.act{n}", net.add("InstanceNormalization", f"{name}.norm{n}", x, gain, bias)
+            )
         return x
 
     halving = {"kernel_shape": [2] * 3, "strides": [2] * 3}

@@ -164,7 +164,9 @@ MODELS = {
         scene_feeds,
         atol=0.02,
     ),
-    "unet3d": Model("a 3-D U-Net with seeded random weights, on 64 x 64 x 64 voxels", built.unet3d, volume_feeds, False),
+    "unet3d": Model(
+        "a 3-D U-Net with seeded random weights, on 64 x 64 x 64 voxels", built.unet3d, volume_feeds, False
+    ),
     "vit-base": Model(
         "google/vit-base-patch16-224, dynamo exporter", exports.vit, partial(image_feeds, norm=(0.5, 0.5))
     ),
