@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use ash::vk::PhysicalDeviceType;
 use ferrule_runtime::compiler::passes::{add_key_bounds, fold_half_casts, read_half_caches, read_paged_caches};
-use ferrule_runtime::graph::{Algorithm, Cell, DType, Graph, Instr, Node, Op, PoolOp, Program, ReduceOp, Shape, Size, Tensor};
+use ferrule_runtime::graph::{
+    Algorithm, Cell, DType, Graph, Instr, Node, Op, PoolOp, Program, ReduceOp, Shape, Size, Tensor,
+};
 use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::tensor_core::Layout;
 use ferrule_runtime::{Backend, Data, DeviceInfo, DeviceKind, Executable, Memory, Options, Precision};

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use ferrule_api::{HUB_PREFIX, Model};
 use ferrule_api::hub::{HubOptions, Progress};
+use ferrule_api::{HUB_PREFIX, Model};
 use indicatif::{ProgressBar, ProgressStyle};
 
 /// A repository's ONNX model, or else its language model.

@@ -86,7 +86,9 @@ fn decoder(path: &Path) -> Result<(impl ImageDecoder, Option<ImageFormat>), Box<
     if let Some(format) = format
         && !format.reading_enabled()
     {
-        return Err(format!("the format {format:?} is not supported: save it as PNG, JPEG, WebP, TIFF, GIF or BMP").into());
+        return Err(
+            format!("the format {format:?} is not supported: save it as PNG, JPEG, WebP, TIFF, GIF or BMP").into()
+        );
     }
     let decoder = reader.into_decoder()?;
     let (width, height) = decoder.dimensions();

@@ -159,13 +159,6 @@ impl Fusion {
         fusion.stored_in(view)
     }
 
-    /// Gives each element of `shape` its index along `axis`.
-    pub(crate) fn iota(shape: &[usize], axis: usize, dtype: DType) -> Self {
-        let mut fusion = Self::empty(shape);
-        fusion.index(axis, dtype);
-        fusion
-    }
-
     /// Stores the only result in `view`, converted to its type.
     pub(crate) fn stored_in(mut self, view: &View) -> Self {
         if self.dtype() != view.dtype {

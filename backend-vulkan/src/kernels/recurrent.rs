@@ -174,18 +174,17 @@ fn recurrent_steps(this: &RecurrentSteps, #[comptime] cell: Cell, #[comptime] ti
 #[cube]
 fn advance(inputs: &Array<f32>, recalled: &Array<f32>, state: f32, memory: f32, #[comptime] cell: Cell) -> (f32, f32) {
     let first = inputs[0usize] + recalled[0usize];
-    let mut next_state = state;
     let mut next_memory = memory;
-    if comptime![cell == Cell::Lstm] {
+    let next_state = if comptime![cell == Cell::Lstm] {
         let kept = sigmoid(inputs[2usize] + recalled[2usize]) * memory;
         next_memory = kept + sigmoid(first) * tanh(inputs[3usize] + recalled[3usize]);
-        next_state = sigmoid(inputs[1usize] + recalled[1usize]) * tanh(next_memory);
+        sigmoid(inputs[1usize] + recalled[1usize]) * tanh(next_memory)
     } else if comptime![cell == Cell::GruResetAfter] {
         let update = sigmoid(first);
         let candidate = tanh(inputs[2usize] + sigmoid(inputs[1usize] + recalled[1usize]) * recalled[2usize]);
-        next_state = (1.0f32 - update) * candidate + update * state;
+        (1.0f32 - update) * candidate + update * state
     } else {
-        next_state = tanh(first);
-    }
+        tanh(first)
+    };
     (next_state, next_memory)
 }

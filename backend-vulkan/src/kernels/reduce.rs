@@ -202,9 +202,8 @@ fn scan<T: Numeric>(
     let mut carried = identity;
     #[comptime]
     if let ComptimeOption::Some(totals) = &this.totals {
-        if (row < this.rows) && (split > 0) {
-            carried = totals.read::<T>(group_index(group) - 1);
-        }
+        let follows = (row < this.rows) && (split > 0);
+        carried = select(follows, totals.read::<T>(select(follows, group_index(group) - 1, 0usize)), identity);
     }
     for iteration in 0..this.split_len.div_ceil(group.size) {
         let at = split * this.split_len + iteration * group.size + lane;

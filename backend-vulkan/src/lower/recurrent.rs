@@ -19,7 +19,8 @@ const ROWS: usize = 4;
 
 impl Lowering<'_> {
     pub(crate) fn recurrent(&mut self, cell: Cell, inputs: &[View], output: &View) -> Result<()> {
-        let ([projected, weights, bias, first_states, is_taken], &[layers, _, batch, hidden]) = (inputs, output.shape())
+        let ([projected, weights, bias, first_states, is_taken], &[layers, _, batch, hidden]) =
+            (inputs, output.shape())
         else {
             unreachable!("the node was validated")
         };

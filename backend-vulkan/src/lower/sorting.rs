@@ -96,7 +96,13 @@ struct Sorter<'a> {
 }
 
 impl Sorter<'_> {
-    fn tiles(&self, candidates: Option<&View>, [first_run, last_run]: [usize; 2], keep: usize, output: &View) -> Launch {
+    fn tiles(
+        &self,
+        candidates: Option<&View>,
+        [first_run, last_run]: [usize; 2],
+        keep: usize,
+        output: &View,
+    ) -> Launch {
         let &Self { keys, rows, len, order, tile } = self;
         let count = candidates.map_or(len, |candidates| candidates.elements() / rows);
         let tiles = count.div_ceil(tile);

@@ -20,8 +20,6 @@ pub(super) const OPERATORS: &[Operator] = &[
     many("com.microsoft.DynamicQuantizeLSTM", |c| layer(c, &CellKind { is_quantized: true, ..LSTM })),
 ];
 
-
-
 const RNN: CellKind =
     CellKind { gates: 1, states: 1, activations: &["Tanh"], step: rnn, only_adds_bias: true, is_quantized: false };
 const LSTM: CellKind = CellKind { gates: 4, states: 2, activations: &["Sigmoid", "Tanh", "Tanh"], step: lstm, ..RNN };

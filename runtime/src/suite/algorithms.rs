@@ -13,7 +13,9 @@ pub(super) fn algorithms(run: &mut Run<'_>) {
 }
 
 fn selection(run: &mut Run<'_>) {
-    for (shape, k) in [([5, 8], 2), ([3, 700], 1), ([2, 5000], 50), ([1, 9001], 512), ([2, 2500], 2500), ([300, 500], 9)] {
+    for (shape, k) in
+        [([5, 8], 2), ([3, 700], 1), ([2, 5000], 50), ([1, 9001], 512), ([2, 2500], 2500), ([300, 500], 9)]
+    {
         for dtype in [DType::F32, DType::I8] {
             run.case(format!("top {k} of {dtype} {shape:?}"), |case| {
                 let (values, indices) = case.input(dtype, &shape)?.top_k(1, k, k != 50)?;
@@ -23,7 +25,9 @@ fn selection(run: &mut Run<'_>) {
         }
     }
     for greatest in [false, true] {
-        run.case("top-k with ties and NaN", |case| case.output(Ok(case.feed(awkward_rows()?)?.top_k(1, 5, greatest)?.1)));
+        run.case("top-k with ties and NaN", |case| {
+            case.output(Ok(case.feed(awkward_rows()?)?.top_k(1, 5, greatest)?.1))
+        });
     }
     for axis in [0, 1] {
         run.case(format!("long scans along axis {axis}"), |case| {
@@ -60,7 +64,11 @@ fn sampling(run: &mut Run<'_>) {
         }
     }
     run.case("the places of maxima", |case| {
-        case.output(case.input(DType::I8, &[2, 3, 9, 11])?.cast(DType::F32)?.max_pool_indices(&[Window::new(3), Window::new(2)]))
+        case.output(
+            case.input(DType::I8, &[2, 3, 9, 11])?
+                .cast(DType::F32)?
+                .max_pool_indices(&[Window::new(3), Window::new(2)]),
+        )
     });
     for op in [PoolOp::Sum, PoolOp::Max] {
         run.case(format!("{op:?} of wide windows over three axes"), |case| {
@@ -73,7 +81,8 @@ fn matrices(run: &mut Run<'_>) {
     for side in [1, 3, 7] {
         run.case(format!("determinants and inverses of side {side}"), |case| {
             // The large elements lie off the diagonal, so that rows must be exchanged.
-            let large = Tensor::from_fn(DType::F32, [side, side], |i| 9 * i64::from((i / side + 1) % side == i % side))?;
+            let large =
+                Tensor::from_fn(DType::F32, [side, side], |i| 9 * i64::from((i / side + 1) % side == i % side))?;
             let x = (case.floats(&[5, side, side])? + case.g.constant(large))?;
             case.output(x.determinant())?;
             case.output(x.inverse())

@@ -75,7 +75,7 @@ impl Tensor {
             Scalar::Bool(truth) => u8::from(truth).to_string(),
             integer => integer.to_string(),
         };
-        Self::from_strings(&self.shape, &self.scalars().map(text).collect::<Vec<String>>())
+        Self::from_strings(&self.shape, self.scalars().map(text).collect::<Vec<String>>())
     }
 
     /// The number that each string spells.
