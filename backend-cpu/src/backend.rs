@@ -14,7 +14,7 @@ use crate::buffer_pool::BufferPool;
 use crate::executable::CpuExecutable;
 use crate::host;
 use crate::mutable_tensor::MutableTensor;
-use crate::ops::is_fused;
+use crate::ops::{is_fused, is_narrow};
 
 const ID: &str = "cpu";
 
@@ -168,6 +168,10 @@ impl Backend for Cpu {
             }
             Op::Algorithm(Algorithm::GatherElements { .. }) => true,
             Op::Algorithm(Algorithm::Recurrent(_)) => is_fused(node),
+            // Short rows are faster side by side.
+            Op::Algorithm(Algorithm::LogSoftmax) => {
+                node.dtype() == DType::F32 && node.shape().last().and_then(Size::known).is_none_or(|len| len >= 16)
+            }
             Op::Algorithm(_) => !node.dtypes().any(DType::is_half),
             Op::Conv { windows, .. } => node.dtype() == DType::F32 && windows.len() == 2,
             Op::Pool { windows, .. } => {
@@ -198,6 +202,7 @@ impl Backend for Cpu {
         }
         let mut schedule = Schedule::with_updates(&graph, options.fuse, |node| match node.op() {
             Op::Softmax => false,
+            Op::MatMul if is_narrow(node.input(1).dtype(), node.input(1).shape()) => false,
             _ => node.dtype() == DType::F32 || node.dtype() != node.input(0).dtype(),
         })?;
         drop(graph);

@@ -119,6 +119,7 @@ macro_rules! numbers {
                 Scalar::$kind(self.into())
             }
 
+            #[inline(always)]
             fn from_scalar(scalar: Scalar) -> Self {
                 if let Scalar::Float(x) = scalar { x as Self } else { scalar.to_i64() as Self }
             }

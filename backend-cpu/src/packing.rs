@@ -9,6 +9,8 @@ use ferrule_runtime::graph::{DType, Instr, Op, Window};
 use ferrule_runtime::schedule::Kernel;
 use ferrule_runtime::tensor_core::Layout;
 
+use crate::ops::is_narrow;
+
 /// The positions of the keys and the values among the inputs of attention.
 pub(crate) const KEYS: usize = 1;
 pub(crate) const VALUES: usize = 2;
@@ -57,8 +59,11 @@ impl Packing {
     }
 }
 
-/// Whether the GEMM kernels take a `MatMul`: one of `f32`, or of `i16` or int8 to `i32`.
+/// Whether the GEMM kernels take a `MatMul`: one of `f32` that is not narrow, or of `i16` or int8 to `i32`.
 pub(crate) fn uses_gemm(kernel: &Kernel) -> bool {
+    if kernel.program.instrs().len() == 1 && is_narrow(kernel.inputs[1].dtype, &kernel.inputs[1].shape) {
+        return false;
+    }
     let produced = kernel.program.instrs().find(|(instr, _)| **instr == Instr::Produced).map(|(_, dtype)| dtype);
     matches!((kernel.inputs[0].dtype, produced), (DType::F32, _) | (DType::I16 | DType::U8, Some(DType::I32)))
 }

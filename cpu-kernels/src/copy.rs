@@ -60,14 +60,20 @@ unsafe fn one_by_one<T: Copy>(from: Plane, to: Plane, rows: usize, columns: usiz
 
 /// Copies a column-major plane of 32-bit elements to a row-major one, in blocks of 4 × 4. The last block of each
 /// direction overlaps the one before, so there is no remainder.
+///
+/// Lines that lie far apart may share a cache set, so the side with the longer stride has each of its lines finished at once.
 unsafe fn transpose(from: Plane, to: Plane, rows: usize, columns: usize) {
-    for row in (0..rows).step_by(4).map(|row| row.min(rows - 4)) {
+    let band = if from.column_stride.abs() > to.row_stride.abs() { 16 } else { 4 };
+    for first in (0..rows).step_by(band) {
         for column in (0..columns).step_by(4).map(|column| column.min(columns - 4)) {
-            // SAFETY: the block lies in the caller's planes.
-            unsafe {
-                let block = [0, 1, 2, 3].map(|i| from.at::<f32>(row, column + i).cast::<[f32; 4]>().read_unaligned());
-                for (i, line) in transposed(block).into_iter().enumerate() {
-                    to.at::<f32>(row + i, column).cast::<[f32; 4]>().write_unaligned(line);
+            for row in (first..rows.min(first + band)).step_by(4).map(|row| row.min(rows - 4)) {
+                // SAFETY: the block lies in the caller's planes.
+                unsafe {
+                    let block =
+                        [0, 1, 2, 3].map(|i| from.at::<f32>(row, column + i).cast::<[f32; 4]>().read_unaligned());
+                    for (i, line) in transposed(block).into_iter().enumerate() {
+                        to.at::<f32>(row + i, column).cast::<[f32; 4]>().write_unaligned(line);
+                    }
                 }
             }
         }

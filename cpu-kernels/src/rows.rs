@@ -72,12 +72,14 @@ pub(crate) unsafe fn fold<S: Simd>(row: *const f32, len: usize, op: impl Fn(S, S
             folds[0] = op(folds[0], S::load(row.add(at)));
             at += S::LANES;
         }
-        let mut all = op(op(folds[0], folds[1]), op(folds[2], folds[3]));
-        let lanes = all.lanes();
-        for &lane in &lanes[1..S::LANES] {
-            all = op(all, all.of(lane));
+        let lanes = op(op(folds[0], folds[1]), op(folds[2], folds[3])).lanes();
+        for (i, fold) in folds.iter_mut().enumerate() {
+            *fold = last.of(lanes[i % S::LANES]);
         }
-        all.lanes()[0]
+        for (i, &lane) in lanes.iter().enumerate().take(S::LANES).skip(4) {
+            folds[i % 4] = op(folds[i % 4], last.of(lane));
+        }
+        op(op(folds[0], folds[1]), op(folds[2], folds[3])).lanes()[0]
     }
 }
 

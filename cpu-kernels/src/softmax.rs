@@ -44,6 +44,57 @@ pub unsafe fn softmax(context: &Context<'_>, input: Address, output: Address, co
     });
 }
 
+/// Like [`softmax`], for its logarithm.
+///
+/// # Safety
+/// As for [`softmax`].
+pub unsafe fn log_softmax(context: &Context<'_>, input: Address, output: Address, count: usize, len: usize) {
+    let kernel = context.engine.level().dispatch::<LogSoftmaxRow>();
+    context.split(count, 4 * len, |rows, _| {
+        for row in rows {
+            // SAFETY: both operands are dense, and each task has rows of its own.
+            unsafe { kernel(&LogSoftmaxRow { input: input.at(row * len), output: output.at(row * len), len }) };
+        }
+    });
+}
+
+struct LogSoftmaxRow {
+    input: *const f32,
+    output: *mut f32,
+    len: usize,
+}
+
+impl SimdKernel for LogSoftmaxRow {
+    type Args = Self;
+
+    /// The greatest terms, which are 1, are counted apart. That keeps the digits of the others.
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&Self { input, output, len }: &Self) {
+        // SAFETY: the caller upholds this function's contract.
+        unsafe {
+            let max = S::splat(rows::max::<S>(input, len, 1.0));
+            let others = rows::sum::<S>(
+                input,
+                len,
+                f32::NEG_INFINITY,
+                #[inline(always)]
+                |x, _| x.if_less(max, math::exp(x - max), x - max),
+            );
+            let ties = rows::sum::<S>(
+                input,
+                len,
+                f32::NEG_INFINITY,
+                #[inline(always)]
+                |x, _| x.if_less(max, x.of(0.0), x.of(1.0)),
+            );
+            let logarithm = max.of(((others + (ties - 1.0)) as f32).ln_1p());
+            for at in (0..len.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
+                (S::load_up_to(input.add(at), len - at) - max - logarithm).store_up_to(output.add(at), len - at);
+            }
+        }
+    }
+}
+
 impl SimdKernel for SoftmaxArgs {
     type Args = Self;
 

@@ -137,9 +137,22 @@ impl Layout {
 
     /// Every position, in row-major order.
     pub fn positions(&self) -> impl ExactSizeIterator<Item = usize> + '_ {
+        self.positions_from(0)
+    }
+
+    /// Like [`positions`](Self::positions), from element number `first` on.
+    pub fn positions_from(&self, first: usize) -> impl ExactSizeIterator<Item = usize> + '_ {
         let mut index: SmallVec<[usize; 4]> = smallvec::smallvec![0; self.shape.rank()];
         let mut next = self.offset;
-        (0..self.shape.elements()).map(move |_| {
+        let mut rest = first;
+        for (at, (size, stride)) in index.iter_mut().zip(self.axes()).rev() {
+            if rest > 0 && size > 0 {
+                *at = rest % size;
+                rest /= size;
+                next = next.wrapping_add_signed((*at as isize).wrapping_mul(stride));
+            }
+        }
+        (first..self.shape.elements()).map(move |_| {
             let position = next;
             for (at, (size, stride)) in index.iter_mut().zip(self.axes()).rev() {
                 *at += 1;

@@ -38,7 +38,7 @@ def write(case: Case, root: Path) -> None:
     folder.mkdir(parents=True)
     model, feeds = case.build()
     onnx.save(model, folder / "model.onnx")
-    results = session(folder / "model.onnx").run(None, feeds)
+    results = [case.reference(*feeds.values())] if case.reference else session(folder / "model.onnx").run(None, feeds)
     data = folder / "test_data_set_0"
     write_values(data, "input", [numpy_helper.from_array(value, name) for name, value in feeds.items()])
     write_values(data, "output", [numpy_helper.from_array(value) for value in results])

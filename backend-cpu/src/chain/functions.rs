@@ -36,6 +36,8 @@ pub(super) fn function(op: UnaryOp, level: SimdLevel) -> Option<KernelFn<Tile>> 
     }
     match op {
         UnaryOp::Exp => kernel!(math::exp),
+        UnaryOp::Expm1 => kernel!(math::expm1),
+        UnaryOp::Atan => kernel!(math::atan),
         UnaryOp::Tanh => kernel!(math::tanh),
         UnaryOp::Erf => kernel!(math::erf),
         UnaryOp::Sigmoid => kernel!(math::sigmoid),

@@ -84,6 +84,10 @@ fn is_within((min, max): (f32, f32), dtype: DType) -> bool {
 impl ChainIr {
     /// `None` if a chain cannot compute the program. `view` says which view an instruction reads, if any.
     pub(super) fn of(program: &Program, view: impl Fn(&Instr) -> Option<usize>) -> Option<Self> {
+        // Truth values alone are faster as bytes.
+        if program.instrs().all(|(_, dtype)| dtype == DType::Bool) {
+            return None;
+        }
         let mut formula = Self::default();
         let mut ids = Vec::new();
         for (instr, dtype) in program.instrs() {
@@ -95,6 +99,7 @@ impl ChainIr {
                 Instr::Const(value) => formula.number(value, dtype),
                 Instr::Cast(a) => formula.cast(id(a), program.dtype(a), dtype)?,
                 Instr::Unary(op, a) if is_float(program.dtype(a)) => formula.unary(op, id(a))?,
+                Instr::Unary(UnaryOp::Not, a) if dtype == DType::Bool => formula.not(id(a)),
                 Instr::Binary(op, a, b) => formula.binary(op, id(a), id(b), program.dtype(a))?,
                 Instr::Select(test, a, b) => formula.select(id(test), id(a), id(b), dtype),
                 _ => formula.push(Expr::Read(view(instr)?, dtype), range_of(dtype)),
@@ -129,7 +134,12 @@ impl ChainIr {
     fn cast(&mut self, a: Id, from: DType, to: DType) -> Option<Id> {
         Some(match (from, to) {
             (DType::I32, DType::F32) => self.push(Expr::Unary(Unary::I32ToF32, a), None),
-            (DType::I32, _) | (_, DType::I32 | DType::Bool) => return None,
+            (DType::I32, _) | (_, DType::I32) => return None,
+            (_, DType::Bool) => {
+                let zero = self.push(Expr::Number(0.0), None);
+                let is_zero = self.equal(a, zero);
+                self.not(is_zero)
+            }
             (_, DType::F32) => a,
             (_, DType::F16) => match self.terms[a] {
                 Expr::Unary(Unary::ToF16, _) | Expr::Read(_, DType::F16) => a,
@@ -174,23 +184,46 @@ impl ChainIr {
         Some(Expr::Binary(Binary::Quantize(low, high), x, zero))
     }
 
+    fn function(&mut self, op: BinaryOp, a: Id, b: Id, dtype: DType) -> Id {
+        self.push(Expr::Binary(Binary::Function(op), a, b), range_of(dtype))
+    }
+
+    fn not(&mut self, a: Id) -> Id {
+        let one = self.push(Expr::Number(1.0), None);
+        self.function(BinaryOp::Sub, one, a, DType::Bool)
+    }
+
+    fn equal(&mut self, a: Id, b: Id) -> Id {
+        let is_at_most = self.function(BinaryOp::LessOrEqual, a, b, DType::Bool);
+        let is_at_least = self.function(BinaryOp::LessOrEqual, b, a, DType::Bool);
+        self.function(BinaryOp::Mul, is_at_least, is_at_most, DType::Bool)
+    }
+
     fn unary(&mut self, op: UnaryOp, a: Id) -> Option<Id> {
-        use UnaryOp::{Abs, Erf, Exp, Gelu, GeluTanh, Neg, Round, Sigmoid, Sqrt, Tanh};
+        use UnaryOp::{Abs, Atan, Erf, Exp, Expm1, Floor, Gelu, GeluTanh, Neg, Round, Sigmoid, Sqrt, Tanh};
         match op {
-            Neg | Abs | Round | Sqrt | Exp | Tanh | Erf | Sigmoid | Gelu | GeluTanh => {
+            Neg | Abs | Round | Sqrt | Exp | Expm1 | Atan | Tanh | Erf | Sigmoid | Gelu | GeluTanh => {
                 Some(self.push(Expr::Unary(Unary::Function(op), a), None))
+            }
+            Floor => {
+                let nearest = self.unary(Round, a)?;
+                let is_above = self.function(BinaryOp::Less, a, nearest, DType::Bool);
+                Some(self.function(BinaryOp::Sub, nearest, is_above, DType::F32))
             }
             _ => None,
         }
     }
 
     fn binary(&mut self, op: BinaryOp, a: Id, b: Id, dtype: DType) -> Option<Id> {
-        use BinaryOp::{Add, Div, Less, LessOrEqual, Max, Min, Mul, Sub};
+        use BinaryOp::{Add, And, Div, Equal, Less, LessOrEqual, Max, Min, Mul, Or, Sub};
         let plain = Expr::Binary(Binary::Function(op), a, b);
         let (term, range) = match (op, self.number_at(b)) {
             (Add, _) if dtype == DType::I32 => (Expr::Binary(Binary::AddI32, a, b), None),
             (Sub, _) if dtype == DType::I32 => (Expr::Binary(Binary::SubI32, a, b), None),
             _ if dtype == DType::I32 => return None,
+            (Equal, _) => return Some(self.equal(a, b)),
+            (And, _) if dtype == DType::Bool => return Some(self.function(Mul, a, b, dtype)),
+            (Or, _) if dtype == DType::Bool => return Some(self.function(Max, a, b, dtype)),
             (Less | LessOrEqual, _) => (plain, Some((0.0, 1.0))),
             (Min | Max, _) if !is_float(dtype) => (plain, range_of(dtype)),
             // Integers are added only where they cannot wrap.

@@ -149,6 +149,15 @@ macro_rules! doubles {
     }};
 }
 
+/// Rust's saturating cast of an `f32` to an integer whose greatest value it cannot hold, in a way that vectorises.
+macro_rules! saturated {
+    ($x:expr, $integer:ty) => {{
+        const BEYOND: f32 = -(<$integer>::MIN as f32);
+        let limited = if $x.is_nan() { 0.0 } else { $x.clamp(-BEYOND, BEYOND.next_down()) };
+        if $x >= BEYOND { <$integer>::MAX } else { limited.to_int_unchecked::<$integer>() }
+    }};
+}
+
 /// Matches a type's lanes to their Rust type.
 macro_rules! with_lane {
     ($dtype:expr, $name:ident => $body:expr) => {
@@ -162,9 +171,11 @@ pub(super) fn select(program: &Program, instr: &Instr, dtype: DType, level: Simd
         Instr::Cast(a) => cast(program.dtype(a), dtype, level),
         Instr::Unary(op, a) => unary(op, program.dtype(a), level),
         Instr::Binary(op, a, _) => binary(op, program.dtype(a), level),
-        Instr::Select(..) => {
-            with_lane!(dtype, T => scalars!(level, |test: u32, a: T, b: T| if test != 0 { a } else { b }))
-        }
+        // With an `if`, the compiler would choose between the addresses, and then gather.
+        Instr::Select(..) => with_bits!(lane(dtype), T => {
+            scalars!(level, |test: u8, a: T, b: T| b ^ ((a ^ b) & T::from(test).wrapping_neg()))
+        })
+        .ok(),
         _ => None,
     }
 }
@@ -196,7 +207,9 @@ fn cast(from: DType, to: DType, level: SimdLevel) -> Option<BlockOp> {
         _ if lane(from) == DType::F32 && to.is_integer() && to.bits() <= 16 => {
             with_lane!(to, B => scalars!(level, |a: f32| truncate(a, B::LOWEST as f32, B::HIGHEST as f32) as B))
         }
-        DType::Bool => Some(scalars!(level, |a: A| u32::from(a != A::ZERO))),
+        DType::I32 if lane(from) == DType::F32 => Some(scalars!(level, |a: f32| saturated!(a, i32))),
+        DType::I64 if lane(from) == DType::F32 => Some(scalars!(level, |a: f32| saturated!(a, i64))),
+        DType::Bool => Some(scalars!(level, |a: A| u8::from(a != A::ZERO))),
         DType::F16 if lane(from) == DType::F32 => Some(BlockOp::Loop(round_to_f16)),
         DType::F16 => Some(scalars!(level, |a: A| f16::from_f64(a as f64).to_f32())),
         DType::BF16 => Some(scalars!(level, |a: A| bf16::from_f32(a as f32).to_f32())),
@@ -243,8 +256,8 @@ fn unary(op: UnaryOp, dtype: DType, level: SimdLevel) -> Option<BlockOp> {
         (UnaryOp::Sin, DType::F64) => doubles!(level, f64, sin or Sin, |a| a.abs() <= math_f64::MAX_ANGLE),
         (UnaryOp::Cos, DType::F64) => doubles!(level, f64, cos or Cos, |a| a.abs() <= math_f64::MAX_ANGLE),
         (UnaryOp::Log1p, DType::F32) => doubles!(level, f32, log1p or Log1p, |a| a > -1.0 && a <= f64::MAX),
-        (UnaryOp::Expm1, DType::F32) => scalars!(level, |a: f32| math_f64::expm1(a.into()) as f32),
-        (UnaryOp::Atan, DType::F32) => scalars!(level, |a: f32| math_f64::atan(a.into()) as f32),
+        (UnaryOp::Expm1, DType::F32) => vectors!(level, |a| math::expm1(a)),
+        (UnaryOp::Atan, DType::F32) => vectors!(level, |a| math::atan(a)),
         (UnaryOp::Tanh, DType::F64) => scalars!(level, |a: f64| math_f64::tanh(a)),
         (UnaryOp::Sigmoid, DType::F64) => scalars!(level, |a: f64| math_f64::sigmoid(a)),
         (UnaryOp::Exp, DType::F64) => scalars!(level, |a: f64| math_f64::exp(a)),
@@ -252,26 +265,23 @@ fn unary(op: UnaryOp, dtype: DType, level: SimdLevel) -> Option<BlockOp> {
         (UnaryOp::Abs, DType::F64) => scalars!(level, |a: f64| a.abs()),
         (UnaryOp::Sqrt, DType::F64) => scalars!(level, |a: f64| a.sqrt()),
         (UnaryOp::Floor, DType::F64) => scalars!(level, |a: f64| a.floor()),
-        (UnaryOp::Round, DType::F32) => scalars!(level, |a: f32| round(a)),
-        (UnaryOp::Floor, DType::F32) => scalars!(level, |a: f32| if round(a) > a { round(a) - 1.0 } else { round(a) }),
-        (UnaryOp::Ceil, DType::F32) => {
-            scalars!(level, |a: f32| if round(a) < a { round(a) + 1.0 } else { round(a) }.copysign(a))
-        }
-        (UnaryOp::Not, _) if dtype == DType::Bool => scalars!(level, |a: u32| a ^ 1),
+        (UnaryOp::Round, DType::F32) => vectors!(level, |a| a.round()),
+        (UnaryOp::Floor, DType::F32) => vectors!(level, |a| floor(a)),
+        (UnaryOp::Ceil, DType::F32) => vectors!(level, |a| floor(a * a.of(-1.0)) * a.of(-1.0)),
+        (UnaryOp::Not, DType::Bool) => scalars!(level, |a: u8| a ^ 1),
         (UnaryOp::Not, _) => with_bits!(dtype, T => scalars!(level, |a: T| !a)).ok()?,
         (UnaryOp::Neg, _) => with_bits!(dtype, T => scalars!(level, |a: T| a.wrapping_neg())).ok()?,
         (UnaryOp::Abs, DType::I32) => scalars!(level, |a: i32| a.wrapping_abs()),
         (UnaryOp::Abs, DType::I64) => scalars!(level, |a: i64| a.wrapping_abs()),
-        (UnaryOp::IsNan, _) => with_lane!(dtype, T => scalars!(level, |a: T| u32::from(Number::is_nan(a))))?,
+        (UnaryOp::IsNan, _) => with_lane!(dtype, T => scalars!(level, |a: T| u8::from(Number::is_nan(a))))?,
         _ => with_lane!(dtype, T => BlockOp::Unary(op, interpret_unary::<T>))?,
     })
 }
 
-/// Rounds half to even in a way that vectorises everywhere: from 2²³ on, an `f32` has no bits for a fraction.
 #[inline(always)]
-fn round(x: f32) -> f32 {
-    const WHOLE: f32 = 8_388_608.0;
-    if x.abs() < WHOLE { (x.abs() + WHOLE - WHOLE).copysign(x) } else { x }
+fn floor<S: Simd>(x: S) -> S {
+    let nearest = x.round();
+    x.if_less(nearest, nearest - x.of(1.0), nearest)
 }
 
 fn binary(op: BinaryOp, dtype: DType, level: SimdLevel) -> Option<BlockOp> {
@@ -283,10 +293,10 @@ fn binary(op: BinaryOp, dtype: DType, level: SimdLevel) -> Option<BlockOp> {
         (BinaryOp::Min, DType::F32) => vectors!(level, |a, b| a.min(b)),
         (BinaryOp::Max, DType::F32) => vectors!(level, |a, b| a.max(b)),
         (BinaryOp::Div, DType::F64) => scalars!(level, |a: f64, b: f64| a / b),
-        (BinaryOp::Div, DType::I64) => scalars!(level, |a: i64, b: i64| if b == 0 { 0 } else { a.wrapping_div(b) }),
-        (BinaryOp::Rem, DType::I64) => scalars!(level, |a: i64, b: i64| a.checked_rem(b).unwrap_or(0)),
-        (BinaryOp::Div, DType::I32) => scalars!(level, |a: i32, b: i32| if b == 0 { 0 } else { a.wrapping_div(b) }),
-        (BinaryOp::Rem, DType::I32) => scalars!(level, |a: i32, b: i32| a.checked_rem(b).unwrap_or(0)),
+        (BinaryOp::Div, DType::I64) => BlockOp::Loop(level.dispatch::<Division<i64, false>>()),
+        (BinaryOp::Rem, DType::I64) => BlockOp::Loop(level.dispatch::<Division<i64, true>>()),
+        (BinaryOp::Div, DType::I32) => BlockOp::Loop(level.dispatch::<Division<i32, false>>()),
+        (BinaryOp::Rem, DType::I32) => BlockOp::Loop(level.dispatch::<Division<i32, true>>()),
         (BinaryOp::Rem, DType::F32) => scalars!(level, |a: f32, b: f32| a % b),
         (BinaryOp::Pow, DType::F32) => BlockOp::Loop(level.dispatch::<Power>()),
         (BinaryOp::And, lane) => with_bits!(lane, T => scalars!(level, |a: T, b: T| a & b)).ok()?,
@@ -299,12 +309,49 @@ fn binary(op: BinaryOp, dtype: DType, level: SimdLevel) -> Option<BlockOp> {
             BinaryOp::Mul => scalars!(level, |a: T, b: T| a.times(b)),
             BinaryOp::Min => scalars!(level, |a: T, b: T| a.fold(BinaryOp::Min, b)),
             BinaryOp::Max => scalars!(level, |a: T, b: T| a.fold(BinaryOp::Max, b)),
-            BinaryOp::Equal => scalars!(level, |a: T, b: T| u32::from(a == b)),
-            BinaryOp::Less => scalars!(level, |a: T, b: T| u32::from(a < b)),
-            BinaryOp::LessOrEqual => scalars!(level, |a: T, b: T| u32::from(a <= b)),
+            BinaryOp::Equal => scalars!(level, |a: T, b: T| u8::from(a == b)),
+            BinaryOp::Less => scalars!(level, |a: T, b: T| u8::from(a < b)),
+            BinaryOp::LessOrEqual => scalars!(level, |a: T, b: T| u8::from(a <= b)),
             _ => BlockOp::Binary(op, interpret_binary::<T>),
         })?,
     })
+}
+
+/// The quotient or the remainder of integers, and 0 for a divisor of 0. A division of `f64` vectorises, and has the
+/// right whole part as long as both are small.
+struct Division<T, const IS_REMAINDER: bool>(T);
+
+impl<T: Number + Into<i64>, const IS_REMAINDER: bool> SimdKernel for Division<T, IS_REMAINDER> {
+    type Args = BlockArgs;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(block: &BlockArgs) {
+        const SMALL: u64 = 1 << 51;
+        // SAFETY: the contract of `BlockOp::run`, and a quotient of small integers is in the range of `i64`.
+        unsafe {
+            let operands =
+                |i: usize| -> [i64; 2] { [block.operand::<T>(0)[i].into(), block.operand::<T>(1)[i].into()] };
+            let result = |[a, b]: [i64; 2], quotient: i64| {
+                let exact = if IS_REMAINDER { a.wrapping_sub(quotient.wrapping_mul(b)) } else { quotient };
+                T::from_scalar(Scalar::Int(if b == 0 { 0 } else { exact }))
+            };
+            let bits = (0..block.len).map(operands).fold(0, |bits, [a, b]| bits | a.unsigned_abs() | b.unsigned_abs());
+            if bits < SMALL {
+                block.set(
+                    #[inline(always)]
+                    |i| {
+                        let [a, b] = operands(i);
+                        result([a, b], (a as f64 / (b | i64::from(b == 0)) as f64).to_int_unchecked())
+                    },
+                );
+            } else {
+                block.set(|i| {
+                    let [a, b] = operands(i);
+                    result([a, b], a.wrapping_div(b | i64::from(b == 0)))
+                });
+            }
+        }
+    }
 }
 
 /// `aᵇ = exp(b · log(a))` in `f64`. What has no logarithm, and exponents that are not finite, go to the library's.

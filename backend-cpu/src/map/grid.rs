@@ -112,6 +112,19 @@ impl Grid {
         Plane { start, row_stride, column_stride }.from(row, column, width)
     }
 
+    /// Some of one view's planes, in order.
+    pub(crate) fn planes_in(
+        &self,
+        frame: &Frame<'_>,
+        view: usize,
+        planes: Range<usize>,
+    ) -> impl Iterator<Item = Plane> {
+        let GridView { place, width, ref starts, row_stride, column_stride } = self.views[view];
+        let base = frame.base(place);
+        let positions = starts.positions_from(planes.start).take(planes.len());
+        positions.map(move |position| Plane { start: base.plus(position * width), row_stride, column_stride })
+    }
+
     /// Each view's plane, starting at the given element.
     pub(crate) fn planes_at(
         &self,

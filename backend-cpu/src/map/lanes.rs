@@ -1,7 +1,6 @@
 //! How each element type lies in a register, and moving blocks in and out.
 //!
-//! Half-precision values are held as `f32`, and `Bool` as a `u32` of 0 or 1, so that masks are as wide as the
-//! floats that they choose between. Every other type is held as itself.
+//! Half-precision values are held as `f32`. Every other type is held as itself, and `Bool` is a byte of 0 or 1.
 
 use ferrule_cpu_kernels::SimdLevel;
 use ferrule_cpu_kernels::copy::copy_plane;
@@ -29,7 +28,6 @@ pub(super) type Transfer = KernelFn<TransferArgs>;
 pub(super) fn lane(dtype: DType) -> DType {
     match dtype {
         DType::F16 | DType::BF16 => DType::F32,
-        DType::Bool => DType::U32,
         _ => dtype,
     }
 }
@@ -40,7 +38,6 @@ pub(super) fn load(dtype: DType, level: SimdLevel) -> Transfer {
         match (dtype, dtype.bytes()) {
             (DType::F16, _) => level.dispatch::<HalfTransfer<true>>(),
             (DType::BF16, _) => |block| block.convert(block.plane, block.dense(), |bits: u16| u32::from(bits) << 16),
-            (DType::Bool, _) => |block| block.convert(block.plane, block.dense(), |x: u8| u32::from(x)),
             (_, 1) => level.dispatch::<RawTransfer<1, true>>(),
             (_, 2) => level.dispatch::<RawTransfer<2, true>>(),
             (_, 4) => level.dispatch::<RawTransfer<4, true>>(),
@@ -55,7 +52,6 @@ pub(super) fn store(dtype: DType, level: SimdLevel) -> Transfer {
         match (dtype, dtype.bytes()) {
             (DType::F16, _) => level.dispatch::<HalfTransfer<false>>(),
             (DType::BF16, _) => |block| block.convert(block.dense(), block.plane, bf16::from_f32),
-            (DType::Bool, _) => |block| block.convert(block.dense(), block.plane, |x: u32| x as u8),
             (_, 1) => level.dispatch::<RawTransfer<1, false>>(),
             (_, 2) => level.dispatch::<RawTransfer<2, false>>(),
             (_, 4) => level.dispatch::<RawTransfer<4, false>>(),
@@ -65,11 +61,20 @@ pub(super) fn store(dtype: DType, level: SimdLevel) -> Transfer {
 }
 
 /// Loads the position of each element of a plane that has no memory.
-pub(super) unsafe fn load_positions(&TransferArgs { plane, register, rows, columns }: &TransferArgs) {
-    for row in 0..rows {
-        for column in 0..columns {
-            // SAFETY: the caller's register holds the block.
-            unsafe { register.at::<i64>(row * columns + column).write(plane.at::<u8>(row, column).addr() as i64) }
+pub(super) struct Positions;
+
+impl SimdKernel for Positions {
+    type Args = TransferArgs;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&TransferArgs { plane, register, rows, columns }: &TransferArgs) {
+        for row in 0..rows {
+            let mut position = plane.at::<u8>(row, 0).addr() as i64;
+            // SAFETY: the caller's register is aligned and holds the block.
+            for lane in unsafe { std::slice::from_raw_parts_mut(register.at::<i64>(row * columns), columns) } {
+                *lane = position;
+                position += plane.column_stride as i64;
+            }
         }
     }
 }
@@ -109,7 +114,6 @@ pub(super) fn look_up(dtype: DType, level: SimdLevel) -> KernelFn<LookUp> {
         match (dtype, dtype.bytes()) {
             (DType::F16, _) => |all| all.read(f16::to_f32),
             (DType::BF16, _) => |all| all.read(bf16::to_f32),
-            (DType::Bool, _) => |all| all.read(|x: u8| u32::from(x)),
             (_, 1) => level.dispatch::<Elements<u8>>(),
             (_, 2) => level.dispatch::<Elements<u16>>(),
             (_, 4) => level.dispatch::<Elements<u32>>(),

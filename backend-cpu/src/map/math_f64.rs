@@ -1,7 +1,7 @@
 //! Functions of `f64` without branches, so that loops over them vectorise. Each is within 4 units in the last place,
 //! unless it says that it serves `f32`.
 
-use std::f64::consts::{FRAC_1_PI, FRAC_1_SQRT_2, FRAC_PI_2, FRAC_PI_4, LN_2, LOG2_E, SQRT_2};
+use std::f64::consts::{FRAC_1_PI, FRAC_1_SQRT_2, LN_2, LOG2_E};
 
 /// Adding this to a number below 2⁵¹ rounds it to an integer, which the sum's lowest bits then hold.
 const ROUNDER: f64 = (3u64 << 51) as f64;
@@ -104,7 +104,7 @@ pub(super) fn log(x: f64) -> f64 {
 
 /// `eˣ − 1`, by its series where the difference would cancel.
 #[inline(always)]
-pub(super) fn expm1(x: f64) -> f64 {
+fn expm1(x: f64) -> f64 {
     let series = x * (1.0 + x * polynomial(x, const { taylor::<16>(2, 1, 1.0) }));
     if x.abs() < LN_2 { series } else { exp(x) - 1.0 }
 }
@@ -125,28 +125,4 @@ pub(super) fn sigmoid(x: f64) -> f64 {
 #[inline(always)]
 pub(super) fn log1p(x: f64) -> f64 {
     if x.abs() < 1e-8 { x } else { log(1.0 + x) }
-}
-
-/// The arc tangent of an `f32`: Gregory's series, about the nearest multiple of π/4.
-#[inline(always)]
-pub(super) fn atan(x: f64) -> f64 {
-    const SERIES: [f64; 10] = {
-        let mut terms = [0.0; 10];
-        let mut i = 0;
-        while i < terms.len() {
-            terms[i] = if i % 2 == 0 { 1.0 } else { -1.0 } / (2 * i + 1) as f64;
-            i += 1;
-        }
-        terms
-    };
-    let size = x.abs();
-    let (angle, above, below) = if size > SQRT_2 + 1.0 {
-        (FRAC_PI_2, -1.0, size)
-    } else if size > SQRT_2 - 1.0 {
-        (FRAC_PI_4, size - 1.0, size + 1.0)
-    } else {
-        (0.0, size, 1.0)
-    };
-    let rest = above / below;
-    (angle + rest * polynomial(rest * rest, SERIES)).copysign(x)
 }

@@ -14,6 +14,8 @@ mod program;
 use ferrule_cpu_kernels::context::Workspace;
 use ferrule_cpu_kernels::copy::copy_plane;
 use ferrule_runtime::Result;
+use ferrule_runtime::graph::DType;
+use ferrule_runtime::tensor_core::Layout;
 
 pub(crate) use self::grid::Grid;
 use self::lanes::BLOCK;
@@ -63,13 +65,21 @@ impl Map {
     }
 
     fn new(program: Option<MapProgram>, views: Vec<View>, work: usize) -> Self {
-        let grid = Grid::for_map(views);
-        let columns = grid.columns.clamp(1, if grid.transposes() { 32 } else { PATCH });
+        let grid = Grid::for_map(if program.is_none() { widened(views) } else { views });
+        let columns = grid.columns.clamp(1, if grid.transposes() { 32.max(PATCH / grid.rows.max(1)) } else { PATCH });
         Self { program, patch: (PATCH / columns, columns), grid, work }
     }
 
     pub(crate) fn apply(&self, frame: &Frame<'_>) {
         let grid = &self.grid;
+        if self.program.is_none() && grid.rows * grid.columns <= BLOCK {
+            return frame.context.split(grid.planes, grid.rows * grid.columns + 16, |planes, _| {
+                for (to, from) in grid.planes_in(frame, 0, planes.clone()).zip(grid.planes_in(frame, 1, planes)) {
+                    // SAFETY: both planes lie in their views, and no other task writes this one.
+                    unsafe { copy_plane(from, to, grid.rows, grid.columns, grid.width(0)) };
+                }
+            });
+        }
         let (height, width) = self.patch;
         let patches_down = grid.rows.div_ceil(height);
         let patches_across = grid.columns.div_ceil(width);
@@ -91,6 +101,25 @@ impl Map {
             }
         });
     }
+}
+
+/// The views of a copy, with a short run that is contiguous in both, such as a complex number, as one wider element.
+fn widened(views: Vec<View>) -> Vec<View> {
+    let shape = views[0].layout.shape();
+    let is_run = |axis: &usize| shape[*axis] > 1 && views.iter().all(|view| view.layout.strides()[*axis] == 1);
+    let Some(run) = (0..shape.rank()).find(is_run) else { return views };
+    let len = shape[run];
+    let wide =
+        [DType::U16, DType::U32, DType::U64].into_iter().find(|wide| wide.bytes() == len * views[0].dtype.bytes());
+    let widen = |view: &View| {
+        let others = view.layout.axes().enumerate().filter(|&(axis, (size, _))| axis != run && size != 1);
+        let others = others.map(|(_, axis)| axis);
+        let offset = view.layout.offset();
+        let is_whole = offset.is_multiple_of(len) && others.clone().all(|(_, stride)| stride % len as isize == 0);
+        let layout = Layout::new(others.map(|(size, stride)| (size, stride / len as isize)), offset / len);
+        Some(View { place: view.place, dtype: wide.filter(|_| is_whole)?, layout })
+    };
+    views.iter().map(widen).collect::<Option<_>>().unwrap_or(views)
 }
 
 impl Launch for Map {

@@ -114,7 +114,7 @@ impl MapProgram {
                     code.loads.push(Binding {
                         view,
                         register,
-                        transfer: lanes::load_positions,
+                        transfer: level.dispatch::<lanes::Positions>(),
                         width: 1,
                         may_alias: false,
                     });

@@ -1,5 +1,6 @@
 //! Gather and scatter. A scatter checks every index before it writes, since it may update state in place.
 
+use ferrule_cpu_kernels::memory::Address;
 use ferrule_runtime::Result;
 use ferrule_runtime::graph::{BinaryOp, DType, Error};
 
@@ -7,6 +8,9 @@ use crate::binder::Binder;
 use crate::frame::{Frame, Launch, launch};
 use crate::number::{Number, with_bits, with_number};
 use crate::view::View;
+
+/// The indices that are checked together, before they are used.
+const CHUNK: usize = 1024;
 
 /// A tensor as `[outer, size, inner]`, and indices into its middle axis.
 struct IndexedTensor {
@@ -37,6 +41,9 @@ impl IndexedTensor {
     }
 
     fn check(&self, frame: &Frame<'_>) -> Result<()> {
+        if self.indices.dtype == DType::I64 && are_plain(frame, &frame.values::<i64>(&self.indices), self.size) {
+            return Ok(());
+        }
         let size = self.size as i64;
         for number in 0..self.count {
             let index = self.index(frame, number);
@@ -103,23 +110,47 @@ fn gather_elements<T: Number, Index: Number + Into<i64>>(
     let indices = frame.values::<Index>(&table.indices);
     let data = frame.start(&table.data);
     let len = output.layout.shape().elements() / outer;
+    let are_shared_plain = shares_indices && are_plain(frame, &indices, size);
     frame.fill(output, inner, 2 * inner, |first, mut results: &mut [T]| {
-        let mut position = first * inner;
+        let mut slice = first * inner / len;
+        let mut skipped = first * inner % len;
         while !results.is_empty() {
-            let (own, rest) = results.split_at_mut(results.len().min(len - position % len));
-            let indices = &indices[if shares_indices { position % len } else { position }..];
-            let start = position / len * size * inner;
-            let mut column = 0;
-            for (result, &index) in own.iter_mut().zip(indices) {
-                // SAFETY: the data is dense, and the index is checked.
-                *result = unsafe { data.at::<T>(start + resolve(index, size)? * inner + column).read_unaligned() };
-                column = if column + 1 == inner { 0 } else { column + 1 };
+            let (own, rest) = results.split_at_mut(results.len().min(len - skipped).min(CHUNK * inner));
+            let indices = &indices[skipped + if shares_indices { 0 } else { slice * len }..][..own.len()];
+            let data = data.at::<T>(slice * size * inner);
+            if inner == 1 && (are_shared_plain || are_plain(frame, indices, size)) {
+                for (result, &index) in own.iter_mut().zip(indices) {
+                    // SAFETY: the data is dense, and the index is checked.
+                    *result = unsafe { data.add(index.into() as usize).read_unaligned() };
+                }
+            } else {
+                for (results, indices) in own.chunks_mut(inner).zip(indices.chunks(inner)) {
+                    for (column, (result, &index)) in results.iter_mut().zip(indices).enumerate() {
+                        // SAFETY: as above.
+                        *result = unsafe { data.add(resolve(index, size)? * inner + column).read_unaligned() };
+                    }
+                }
             }
-            position += own.len();
+            skipped += own.len();
+            if skipped == len {
+                skipped = 0;
+                slice += 1;
+            }
             results = rest;
         }
         Ok(())
     })
+}
+
+/// Whether all `indices` are in range without counting from the end.
+#[inline]
+fn are_plain<Index: Number + Into<i64>>(frame: &Frame<'_>, indices: &[Index], size: usize) -> bool {
+    let mut greatest = 0;
+    frame.vectorized::<f32, _>(
+        #[inline(always)]
+        || greatest = indices.iter().fold(0, |greatest: u64, &index| greatest.max(index.into() as u64)),
+    );
+    greatest < size as u64
 }
 
 fn gather<T: Copy>(table: &IndexedTensor, output: &View, frame: &Frame<'_>) {
@@ -171,6 +202,13 @@ fn scatter<T: Number>(
     let data = frame.start(&table.data);
     let updates = frame.start(updates);
     let inner = table.inner;
+    if inner == 1 && table.indices.dtype == DType::I64 {
+        return match combine {
+            None => scatter_elements(table, updates, strides, frame, |_, new: T| new),
+            Some(BinaryOp::Add) => scatter_elements(table, updates, strides, frame, T::plus),
+            Some(op) => scatter_elements(table, updates, strides, frame, |old: T, new| old.fold(op, new)),
+        };
+    }
     // Indices may repeat, so only the outer axis is split among the threads.
     frame.context.split(table.outer, table.count * inner, |outers, _| {
         for (outer, number) in outers.flat_map(|outer| (0..table.count).map(move |number| (outer, number))) {
@@ -188,6 +226,33 @@ fn scatter<T: Number>(
                     let update = from.add(i).read_unaligned();
                     slot.write(combine.map_or(update, |op| slot.read().fold(op, update)));
                 }
+            }
+        }
+    });
+}
+
+/// A scatter whose slices are single elements, and whose indices are `I64`.
+fn scatter_elements<T: Number>(
+    table: &IndexedTensor,
+    updates: Address,
+    strides: [isize; 2],
+    frame: &Frame<'_>,
+    combine: impl Fn(T, T) -> T + Sync,
+) {
+    let data = frame.start(&table.data);
+    let indices = frame.values::<i64>(&table.indices);
+    let size = table.size;
+    frame.context.split(table.outer, table.count, |outers, _| {
+        for outer in outers {
+            let row = data.at::<T>(outer * size);
+            let mut update = updates.at::<T>(0).wrapping_offset(outer as isize * strides[0]);
+            for &index in indices.iter() {
+                // SAFETY: the index is checked, and each task has rows of its own.
+                unsafe {
+                    let slot = row.add(if index < 0 { index + size as i64 } else { index } as usize);
+                    slot.write(combine(slot.read(), update.read_unaligned()));
+                }
+                update = update.wrapping_offset(strides[1]);
             }
         }
     });

@@ -1,5 +1,5 @@
 //! Sampling with a separable filter. A point's terms are worked out once, and then serve a vector of neighbouring
-//! elements, or else a few rows.
+//! elements, or else a group of rows.
 
 use std::borrow::Cow;
 
@@ -11,8 +11,11 @@ use crate::frame::{Frame, Launch, launch};
 use crate::number::{Float, with_float};
 use crate::view::View;
 
-/// The rows that are sampled together if the axis is the last.
+/// If the axis is the last: the rows that are sampled together, the most that share the work on their terms, and the
+/// number of terms that are worked out at a time.
 const ROWS: usize = 4;
+const MAX_GROUP: usize = 32;
+const TERMS: usize = 1024;
 
 /// The fewest neighbouring elements that are worth a vector loop.
 const MIN_RUN: usize = 8;
@@ -53,16 +56,18 @@ fn sample<T: Float, const IS_MAX: bool>(frame: &Frame<'_>, inputs: &[View], outp
     let size = inputs[0].layout.shape()[axis];
     let sampler = Sampler { data: frame.values(&inputs[0]), filter, size, points, inner };
     if inner == 1 && outer >= ROWS {
-        return frame.fill(output, ROWS * points, terms.saturating_mul(ROWS * points), |first, results| {
-            for (group, results) in (first..).zip(results.chunks_mut(ROWS * points)) {
-                sampler.rows::<IS_MAX>(frame, group * ROWS, results);
+        let rows = outer.div_ceil(frame.context.engine.threads()).next_multiple_of(ROWS).min(MAX_GROUP);
+        return frame.fill(output, rows * points, terms.saturating_mul(rows * points), |first, results| {
+            for (group, results) in (first..).zip(results.chunks_mut(rows * points)) {
+                sampler.rows::<IS_MAX>(frame, group * rows, results);
             }
             Ok(())
         });
     }
     frame.fill(output, inner, terms.saturating_mul(4 + inner / 4), |first, results| {
         match inner {
-            ..MIN_RUN => sampler.short_runs::<IS_MAX>(first, results),
+            1 => sampler.short_runs::<IS_MAX, 1>(first, results),
+            ..MIN_RUN => sampler.short_runs::<IS_MAX, 4>(first, results),
             _ => frame.vectorized::<T, _>(
                 #[inline(always)]
                 || sampler.runs::<IS_MAX>(first, results),
@@ -96,6 +101,14 @@ impl<T: Float> Sampler<'_, T> {
     /// dimensions but the last.
     #[inline(always)]
     fn each_term(&self, point: usize, prefixes: &mut Vec<(usize, T)>, mut visit: impl FnMut(usize, T)) {
+        if let [rows, columns] = &self.filter[..] {
+            for (start, factor) in rows.of(point) {
+                for (offset, weight) in columns.of(point).filter(|(offset, _)| start + offset < self.size) {
+                    visit(start + offset, factor * weight);
+                }
+            }
+            return;
+        }
         let one = [(0, T::ONE)];
         let (earlier, last) = self.filter.split_at(self.filter.len() - 1);
         let mut first = 0;
@@ -152,41 +165,70 @@ impl<T: Float> Sampler<'_, T> {
         }
     }
 
-    /// Computes four totals in registers whether the run has so many or not.
-    fn short_runs<const IS_MAX: bool>(&self, first: usize, results: &mut [T]) {
+    /// Computes `LANES` totals in registers whether the run has so many or not.
+    fn short_runs<const IS_MAX: bool, const LANES: usize>(&self, first: usize, results: &mut [T]) {
         let mut prefixes = Vec::new();
         for (point, data, run) in self.each_run(first, results) {
-            for (part, results) in run.chunks_mut(4).enumerate() {
-                let lanes: [usize; 4] = std::array::from_fn(|lane| 4 * part + lane.min(results.len() - 1));
-                let mut totals = [identity::<T, IS_MAX>(); 4];
+            for (part, results) in run.chunks_mut(LANES).enumerate() {
+                let lanes: [usize; LANES] = std::array::from_fn(|lane| LANES * part + lane.min(results.len() - 1));
+                let mut totals = [identity::<T, IS_MAX>(); LANES];
                 self.each_term(point, &mut prefixes, |index, weight| {
                     for (total, lane) in totals.iter_mut().zip(lanes) {
                         *total = combine::<T, IS_MAX>(*total, data[index * self.inner + lane] * weight);
                     }
                 });
                 for (total, lane) in totals.into_iter().zip(lanes) {
-                    results[lane - 4 * part] = total;
+                    results[lane - LANES * part] = total;
                 }
             }
         }
     }
 
-    /// Samples up to [`ROWS`] rows from the `first` on. The last stands in for those that are missing.
+    /// Samples a group of rows from the `first` on.
     fn rows<const IS_MAX: bool>(&self, frame: &Frame<'_>, first: usize, results: &mut [T]) {
+        let mut prefixes = Vec::new();
+        let mut terms = Vec::new();
+        let mut ends = Vec::new();
+        let mut start = 0;
+        for point in (0..self.points).take_while(|&point| !frame.should_stop(point, 64)) {
+            self.each_term(point, &mut prefixes, |index, weight| terms.push((index, weight)));
+            ends.push(terms.len());
+            if terms.len() >= TERMS || point + 1 == self.points {
+                for (row, results) in (first..).step_by(ROWS).zip(results.chunks_mut(ROWS * self.points)) {
+                    self.apply::<IS_MAX>(row, start, &terms, &ends, results);
+                }
+                start = point + 1;
+                terms.clear();
+                ends.clear();
+            }
+        }
+    }
+
+    /// Samples up to [`ROWS`] rows from the `first` on, at the points from `start` on, whose `terms` have these `ends`.
+    /// The last row stands in for those that are missing.
+    fn apply<const IS_MAX: bool>(
+        &self,
+        first: usize,
+        start: usize,
+        terms: &[(usize, T)],
+        ends: &[usize],
+        results: &mut [T],
+    ) {
         let last = results.len() / self.points - 1;
         let lanes: [usize; ROWS] = std::array::from_fn(|lane| lane.min(last));
         let rows = lanes.map(|lane| &self.data[(first + lane) * self.size..][..self.size]);
-        let mut prefixes = Vec::new();
-        for point in (0..self.points).take_while(|&point| !frame.should_stop(point, 64)) {
+        let mut done = 0;
+        for (point, &end) in (start..).zip(ends) {
             let mut totals = [identity::<T, IS_MAX>(); ROWS];
-            self.each_term(point, &mut prefixes, |index, weight| {
+            for &(index, weight) in &terms[done..end] {
                 for (total, row) in totals.iter_mut().zip(rows) {
                     *total = combine::<T, IS_MAX>(*total, row[index] * weight);
                 }
-            });
+            }
             for (total, lane) in totals.into_iter().zip(lanes) {
                 results[lane * self.points + point] = total;
             }
+            done = end;
         }
     }
 }

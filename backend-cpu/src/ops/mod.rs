@@ -11,6 +11,7 @@ mod gather_scatter;
 mod interpolate;
 mod matmul;
 mod naive_matmul;
+mod narrow_matmul;
 mod normalize;
 mod pool;
 mod recurrent;
@@ -22,9 +23,10 @@ mod top_k;
 mod trees;
 
 use ferrule_cpu_kernels::context::Workspace;
-use ferrule_runtime::graph::{Algorithm, Op};
+use ferrule_runtime::graph::{Algorithm, DType, Op};
 use ferrule_runtime::{Error, Result};
 
+pub(crate) use narrow_matmul::is_narrow;
 pub(crate) use recurrent::is_fused;
 
 use crate::binder::Binder;
@@ -36,6 +38,7 @@ pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<
     match &binder.kernel.op {
         None => Ok(Box::new(Map::bind(binder, workspace)?)),
         Some(Op::MatMul) if uses_gemm(binder.kernel) => matmul::bind(binder, workspace),
+        Some(Op::MatMul) if binder.kernel.inputs[0].dtype == DType::F32 => narrow_matmul::bind(binder, workspace),
         Some(Op::MatMul) => naive_matmul::bind(binder, workspace),
         Some(Op::QuantizedMatMul { experts, may_round, .. }) => {
             matmul::bind_quantized(binder, *experts, *may_round, workspace)
@@ -45,7 +48,7 @@ pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<
         Some(Op::Attention { scores, safe_softmax, has_key_bounds, has_slots }) => {
             attention::bind(binder, scores, *safe_softmax, *has_key_bounds, *has_slots, workspace)
         }
-        Some(Op::Softmax) => normalize::bind_softmax(binder),
+        Some(Op::Softmax) => normalize::bind_softmax(binder, false),
         Some(Op::Norm { centered, epsilon }) => normalize::bind_norm(binder, *centered, epsilon.to_f64(), workspace),
         Some(Op::Reduce { op, axes }) => reduce::bind(binder, *op, axes, workspace),
         Some(Op::Scan(op)) => scan::bind(binder, *op, binder.kernel.shape.rank() - 1),
@@ -66,6 +69,7 @@ fn bind_algorithm(binder: Binder<'_>, algorithm: &Algorithm) -> Result<Box<dyn L
         Algorithm::NonMaxSuppression => suppression::bind(binder),
         Algorithm::Determinant => elimination::bind(binder, false),
         Algorithm::Inverse => elimination::bind(binder, true),
+        Algorithm::LogSoftmax => normalize::bind_softmax(binder, true),
         Algorithm::Scan { op, axis } => scan::bind(binder, op, axis),
         Algorithm::Pool { op, axis, ref window } => pool::bind_pass(binder, op, axis, window),
         Algorithm::ArgMaxPool { ref windows } => pool::bind_arg_max(binder, windows),

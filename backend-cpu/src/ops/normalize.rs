@@ -2,20 +2,21 @@
 
 use ferrule_cpu_kernels::context::Workspace;
 use ferrule_cpu_kernels::norm::Norm;
-use ferrule_cpu_kernels::softmax::softmax;
+use ferrule_cpu_kernels::softmax::{log_softmax, softmax};
 use ferrule_runtime::Result;
 
 use crate::binder::Binder;
 use crate::epilogue::ProgramEpilogue;
 use crate::frame::{Launch, launch};
 
-pub(super) fn bind_softmax(binder: Binder<'_>) -> Result<Box<dyn Launch>> {
+pub(super) fn bind_softmax(binder: Binder<'_>, is_logarithm: bool) -> Result<Box<dyn Launch>> {
     let input = binder.input(0)?;
     let output = binder.output()?;
     let (len, count) = binder.rows()?;
+    let kernel = if is_logarithm { log_softmax } else { softmax };
     Ok(launch(move |frame| {
         // SAFETY: both operands are dense, and the output is not empty.
-        unsafe { softmax(&frame.context, frame.start(&input), frame.start(&output), count, len) };
+        unsafe { kernel(&frame.context, frame.start(&input), frame.start(&output), count, len) };
         Ok(())
     }))
 }

@@ -12,6 +12,9 @@ use crate::number::{Number, with_number};
 /// About the most results that a pass accumulates together, so that they stay in the L1 cache.
 const BLOCK: usize = 2048;
 
+/// The results that fit the registers.
+const TOTALS: usize = 64;
+
 /// A window over an axis whose sizes are bound.
 #[derive(Clone, Copy)]
 struct Axis {
@@ -68,8 +71,13 @@ fn pass<T: Number>(
 ) -> Result<Box<dyn Launch>> {
     let input = binder.input(0)?;
     let output = binder.output()?;
-    let [_, _, inner] = input.around(axis);
-    let axis = Axis::bind(binder, axis, window)?;
+    let [outer, _, inner] = input.around(axis);
+    let mut axis = Axis::bind(binder, axis, window)?;
+    // Windows that tile their rows exactly also tile all rows as one.
+    if axis.before == 0 && axis.outputs * axis.stride == axis.size && (axis.taps - 1) * axis.dilation < axis.stride {
+        axis.size *= outer;
+        axis.outputs *= outer;
+    }
     Ok(launch(move |frame| {
         let values = frame.values::<T>(&input);
         frame.fill(&output, inner, inner * axis.taps.min(axis.size).div_ceil(4), |mut row, mut results: &mut [T]| {
@@ -78,10 +86,9 @@ fn pass<T: Number>(
                 let count = (axis.outputs - first).min(results.len() / inner).min(BLOCK.div_ceil(inner));
                 let (block, rest) = results.split_at_mut(count * inner);
                 let data = &values[row / axis.outputs * axis.size * inner..][..axis.size * inner];
-                block.fill(identity);
                 frame.vectorized::<T, _>(
                     #[inline(always)]
-                    || slide(&axis, data, inner, first, block, combine),
+                    || pool_block(&axis, data, inner, first, block, identity, combine),
                 );
                 results = rest;
                 row += count;
@@ -89,6 +96,44 @@ fn pass<T: Number>(
             Ok(())
         })
     }))
+}
+
+/// Computes the `results` from the output `first` on. Whole windows that step by one keep their totals in registers.
+#[inline(always)]
+fn pool_block<T: Number>(
+    axis: &Axis,
+    data: &[T],
+    inner: usize,
+    first: usize,
+    results: &mut [T],
+    identity: T,
+    combine: impl Fn(T, T) -> T + Copy,
+) {
+    let count = results.len() / inner;
+    let start = axis.inside(first, 1, count).start;
+    let end = axis.inside(first + (axis.taps - 1) * axis.dilation, 1, count).end;
+    if axis.stride > 1 || end.saturating_sub(start) * inner < TOTALS {
+        results.fill(identity);
+        return slide(axis, data, inner, first, results, combine);
+    }
+    for edge in [0..start, end..count].into_iter().filter(|edge| !edge.is_empty()) {
+        let results = &mut results[edge.start * inner..edge.end * inner];
+        results.fill(identity);
+        slide(axis, data, inner, first + edge.start, results, combine);
+    }
+    let data = &data[(first + start - axis.before) * inner..];
+    let results = &mut results[start * inner..end * inner];
+    let last = results.len() - TOTALS;
+    for at in (0..results.len()).step_by(TOTALS).map(|at| at.min(last)) {
+        let mut totals = [identity; TOTALS];
+        for tap in 0..axis.taps {
+            let values = &data[at + tap * axis.dilation * inner..][..TOTALS];
+            for (total, &value) in totals.iter_mut().zip(values) {
+                *total = combine(*total, value);
+            }
+        }
+        results[at..][..TOTALS].copy_from_slice(&totals);
+    }
 }
 
 /// Adds all taps to the `results` from the output `first` on.
@@ -113,7 +158,12 @@ fn slide<T: Number>(
         let results = &mut results[outputs.start * inner..outputs.end * inner];
         if inner == 1 && axis.stride > 1 {
             let data = &data[..(results.len() - 1) * axis.stride + 1];
-            for (i, result) in results.iter_mut().enumerate() {
+            // The usual stride is a constant, so that the loop vectorises.
+            let pairs = if axis.stride == 2 { data.as_chunks::<2>().0 } else { &[] };
+            for (result, pair) in results.iter_mut().zip(pairs) {
+                *result = combine(*result, pair[0]);
+            }
+            for (i, result) in results.iter_mut().enumerate().skip(pairs.len()) {
                 *result = combine(*result, data[i * axis.stride]);
             }
             continue;

@@ -10,10 +10,13 @@ use crate::frame::{Launch, launch};
 
 /// The widest state that is fused. Beyond it, a step is worth a GEMM on all threads.
 const MAX_HIDDEN: i64 = 128;
+/// The same for the states of a whole batch.
+const MAX_UNITS: i64 = 512;
 
 /// Whether a recurrent `node` is faster here than as a loop of GEMMs.
 pub(crate) fn is_fused(node: Node<'_>) -> bool {
-    node.shape()[3].known().is_some_and(|hidden| hidden <= MAX_HIDDEN)
+    let batch = node.shape()[2].known().unwrap_or(1);
+    node.shape()[3].known().is_some_and(|hidden| hidden <= MAX_HIDDEN && hidden.saturating_mul(batch) <= MAX_UNITS)
 }
 
 /// One step of one sequence. Each pointer leads to as many floats as [`Cell`] and `hidden` say.

@@ -105,6 +105,9 @@ pub(crate) fn bind(
         _ if is_sum && reduce.is_by_rows() => Reduce::sum_rows,
         _ if is_sum && reduce.source.layout.strides().last() == Some(&1) => Reduce::sum_columns,
         ReduceOp::Min | ReduceOp::Max if source.dtype == DType::F32 && reduce.is_by_rows() => Reduce::extreme_of_rows,
+        ReduceOp::ArgMin | ReduceOp::ArgMax if source.dtype == DType::F32 && reduce.is_by_rows() => {
+            Reduce::arg_extreme_of_rows
+        }
         ReduceOp::ArgMin => with_number!(source.dtype, T => Reduce::arg_extreme::<T, false> as _)?,
         ReduceOp::ArgMax => with_number!(source.dtype, T => Reduce::arg_extreme::<T, true> as _)?,
         ReduceOp::Sum | ReduceOp::Mean | ReduceOp::Product | ReduceOp::Min | ReduceOp::Max => {
@@ -322,6 +325,17 @@ impl Reduce {
         });
     }
 
+    fn arg_extreme_of_rows(&self, frame: &Frame<'_>) {
+        let search = frame.context.engine.level().dispatch::<RowArgMax>();
+        let sign = if self.op == ReduceOp::ArgMax { 1.0 } else { -1.0 };
+        self.each(frame, |row: *const f32| {
+            let mut index = 0;
+            // SAFETY: one axis is reduced, so the result's elements are one contiguous run of the source.
+            unsafe { search(&RowArgMax { row, len: self.folded.len, sign, index: &raw mut index }) };
+            index as i64
+        });
+    }
+
     fn sum_columns(&self, frame: &Frame<'_>) {
         let source: Address = frame.base(self.source.place);
         let output: Address = frame.base(self.output.place);
@@ -415,6 +429,40 @@ impl SimdKernel for RowMax {
     unsafe fn run<S: Simd>(&Self { row, len, sign, max }: &Self) {
         // SAFETY: the caller upholds this function's contract.
         unsafe { *max = Number::fold(*max, BinaryOp::Max, rows::max::<S>(row, len, sign)) }
+    }
+}
+
+/// Finds the first greatest element of a row times a sign: first the chunk that has it, and then its place in that.
+struct RowArgMax {
+    row: *const f32,
+    len: usize,
+    sign: f32,
+    index: *mut usize,
+}
+
+impl SimdKernel for RowArgMax {
+    type Args = Self;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&Self { row, len, sign, index }: &Self) {
+        const CHUNK: usize = 2048;
+        // SAFETY: the caller upholds this function's contract.
+        unsafe {
+            let mut best = (0, f32::NEG_INFINITY);
+            for start in (0..len).step_by(CHUNK) {
+                let max = rows::max::<S>(row.add(start), CHUNK.min(len - start), sign);
+                if max.beats(best.1, true) {
+                    best = (start, max);
+                }
+            }
+            let (mut at, max) = best;
+            let is_it = |value: f32| (value == sign * max) | value.is_nan();
+            let block = |at: usize| row.add(at).cast::<[f32; LANES]>().read_unaligned();
+            while at + LANES < len && !block(at).into_iter().fold(false, |any, value| any | is_it(value)) {
+                at += LANES;
+            }
+            *index = (at..len).find(|&i| is_it(row.add(i).read_unaligned())).unwrap_or(0);
+        }
     }
 }
 

@@ -1,8 +1,8 @@
 //! Transcendental functions of vectors, each within 4e-7 of its value. NaN gives NaN.
 //!
-//! The coefficients, lowest power first, are minimax fits for relative error over the clamped ranges.
+//! The coefficients, lowest power first, are series, or minimax fits for relative error over the clamped ranges.
 
-use std::f32::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
+use std::f32::consts::{FRAC_2_SQRT_PI, FRAC_PI_2, FRAC_PI_4, LN_2, LOG2_E, SQRT_2};
 
 use super::group::Lanes;
 
@@ -34,14 +34,54 @@ pub fn exp<S: Lanes>(x: S) -> S {
     x.if_less(x.of(VANISHES), x.of(0.0), exp_of_rest(bounded, n)).scale(n)
 }
 
-/// `eʳ` for `r = x − n·ln(2)`.
+/// `x − n·ln(2)`.
 #[inline(always)]
-fn exp_of_rest<S: Lanes>(x: S, n: S) -> S {
+fn rest<S: Lanes>(x: S, n: S) -> S {
     // ln(2) in two parts, the first short enough for its product with `n` to be exact.
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
-    let r = n.mul_add(x.of(-LN_2_LOW), n.mul_add(x.of(-LN_2_HIGH), x));
-    polynomial(r, [1.0, 1.0, 0.499_999_94, 0.166_665_21, 0.041_668_39, 0.008_368_71, 0.001_381_461_3])
+    n.mul_add(x.of(-LN_2_LOW), n.mul_add(x.of(-LN_2_HIGH), x))
+}
+
+#[inline(always)]
+fn exp_of_rest<S: Lanes>(x: S, n: S) -> S {
+    polynomial(rest(x, n), [1.0, 1.0, 0.499_999_94, 0.166_665_21, 0.041_668_39, 0.008_368_71, 0.001_381_461_3])
+}
+
+/// `x` where it is so small that it is its own result, which keeps the sign of a zero.
+#[inline(always)]
+fn unless_tiny<S: Lanes>(x: S, result: S) -> S {
+    x.max_or(x.of(0.0) - x).if_less(x.of(1e-10), x, result)
+}
+
+/// `eˣ − 1 = 2ⁿ · (eʳ − 1 + 1 − 2⁻ⁿ)`, with Taylor's series of `eʳ − 1`.
+#[inline(always)]
+pub fn expm1<S: Lanes>(x: S) -> S {
+    let one = x.of(1.0);
+    let bounded = clamp(x, -20.0, 89.0);
+    let n = (bounded * x.of(LOG2_E)).round();
+    let r = rest(bounded, n);
+    let series = polynomial(r, [1.0 / 2.0, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0]);
+    unless_tiny(x, ((r * r).mul_add(series, r) + (one - one.scale(x.of(0.0) - n))).scale(n))
+}
+
+/// Chooses by whether the angle whose tangent is `size` is nearest to 0, to π/4 or to π/2.
+#[inline(always)]
+fn by_size<S: Lanes>(size: S, small: S, middle: S, large: S) -> S {
+    size.if_less(size.of(SQRT_2 - 1.0), small, size.of(SQRT_2 + 1.0).if_less(size, large, middle))
+}
+
+/// The arc tangent: Gregory's series, about the nearest multiple of π/4.
+#[inline(always)]
+pub fn atan<S: Lanes>(x: S) -> S {
+    let zero = x.of(0.0);
+    let one = x.of(1.0);
+    let size = x.max_or(zero - x);
+    let r = by_size(size, size, size - one, zero - one) / by_size(size, one, size + one, size);
+    let terms = [-1.0 / 3.0, 1.0 / 5.0, -1.0 / 7.0, 1.0 / 9.0, -1.0 / 11.0, 1.0 / 13.0, -1.0 / 15.0, 1.0 / 17.0];
+    let angle =
+        by_size(size, zero, x.of(FRAC_PI_4), x.of(FRAC_PI_2)) + (r * r * r).mul_add(polynomial(r * r, terms), r);
+    unless_tiny(x, x.if_less(zero, zero - angle, angle))
 }
 
 /// `eˣ · 2^exponent` for `x ≤ 0`, with half the work. Results below 2⁻¹²⁶ are 0.

@@ -32,13 +32,14 @@ impl Var<'_> {
     pub fn asserting_not(self, is_wrong: Self, message: &str) -> Result<Self> {
         let g = self.builder;
         let table = g.constant(Tensor::vector(vec![true]));
-        let index = is_wrong.cast(DType::I32)?;
+        let axes: Vec<i64> = (0..is_wrong.rank() as i64).collect();
+        let index = is_wrong.max(&axes)?.cast(DType::I32)?;
         let origins = g.0.borrow().origins.clone();
         let origin = origins.first().cloned().unwrap_or_else(|| Origin::new(format!("%{}", self.index()), "Div"));
         g.set_origin(origin.asserting(message));
         let has_passed = table.gather(0, index);
         g.set_origins(&origins);
-        has_passed?.select(self, self)
+        has_passed?.broadcast_to(is_wrong.shape())?.select(self, self)
     }
 
     fn is_known_to_lack_zero(self) -> Result<bool> {

@@ -120,14 +120,8 @@ impl Var<'_> {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn log_softmax(self, axis: i64) -> Result<Self> {
-        self.in_full_precision(|x| {
-            let shifted = (x - x.reduce(ReduceOp::Max, &[axis]))?;
-            // The greatest term of the sum is 1. Leaving it out keeps the digits of the others.
-            let is_greatest = shifted.equal(0)?;
-            let others = (!is_greatest)?.select(shifted.exp()?, 0)?.reduce(ReduceOp::Sum, &[axis])?;
-            let ties = (is_greatest.cast(x.dtype())?.reduce(ReduceOp::Sum, &[axis])? - 1)?;
-            shifted - (others + ties)?.log1p()
-        })
+        self.check_is_float("softmax")?;
+        self.in_full_precision(|x| x.along(axis, Op::Algorithm(Algorithm::LogSoftmax), x.dtype()))
     }
 
     /// Layer normalisation: zero mean and unit variance along `axis`. Multiply and add for a scale and a bias: both

@@ -79,6 +79,7 @@ fn define_algorithm<'g>(algorithm: &Algorithm, inputs: &[Var<'g>], ty: &Type) ->
         Algorithm::NonMaxSuppression => suppression::non_max_suppression(x, inputs[1], inputs[2], &ty.shape),
         Algorithm::Determinant => elimination::determinant(x.widened()?),
         Algorithm::Inverse => elimination::inverse(x.widened()?),
+        Algorithm::LogSoftmax => log_softmax(x.widened()?),
         Algorithm::Scan { op, axis } => x.transpose(axis as i64, -1)?.scan(op, -1)?.transpose(axis as i64, -1),
         Algorithm::Pool { op, axis, ref window } => windows::pool_along(x, op, axis, window),
         Algorithm::ArgMaxPool { ref windows } => windows::arg_max_pool(x, windows),
@@ -92,6 +93,15 @@ fn define_algorithm<'g>(algorithm: &Algorithm, inputs: &[Var<'g>], ty: &Type) ->
 fn softmax(x: Var<'_>) -> Result<Var<'_>> {
     let powers = (x - x.reduce(ReduceOp::Max, &[-1]))?.exp()?;
     powers / powers.reduce(ReduceOp::Sum, &[-1])
+}
+
+fn log_softmax(x: Var<'_>) -> Result<Var<'_>> {
+    let shifted = (x - x.reduce(ReduceOp::Max, &[-1]))?;
+    // The greatest term of the sum is 1. Leaving it out keeps the digits of the others.
+    let is_greatest = shifted.equal(0)?;
+    let others = (!is_greatest)?.select(shifted.exp()?, 0)?.reduce(ReduceOp::Sum, &[-1])?;
+    let ties = (is_greatest.cast(x.dtype())?.reduce(ReduceOp::Sum, &[-1])? - 1)?;
+    shifted - (others + ties)?.log1p()
 }
 
 fn centered(x: Var<'_>) -> Result<Var<'_>> {

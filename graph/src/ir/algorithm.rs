@@ -25,6 +25,8 @@ pub enum Algorithm {
     Determinant,
     /// The inverse of each square matrix of floats. That of a singular one is not finite.
     Inverse,
+    /// The logarithm of a [`Softmax`](crate::Op::Softmax).
+    LogSoftmax,
     /// A [`Scan`](crate::Op::Scan) along any axis.
     Scan {
         /// `Add`, `Mul`, `Min` or `Max`.
@@ -140,6 +142,7 @@ impl Algorithm {
             Self::NonMaxSuppression => "NonMaxSuppression",
             Self::Determinant => "Determinant",
             Self::Inverse => "Inverse",
+            Self::LogSoftmax => "LogSoftmax",
             Self::Scan { .. } => "Scan",
             Self::Pool { op, .. } => return format!("{op:?}Pool"),
             Self::ArgMaxPool { .. } => "ArgMaxPool",

@@ -199,6 +199,7 @@ impl Decoder<'_> {
             form::Algorithm::FirstOccurrence => Algorithm::FirstOccurrence,
             form::Algorithm::NonMaxSuppression => Algorithm::NonMaxSuppression,
             form::Algorithm::Determinant => Algorithm::Determinant,
+            form::Algorithm::LogSoftmax => Algorithm::LogSoftmax,
             form::Algorithm::Inverse => Algorithm::Inverse,
             form::Algorithm::Scan { ref op, axis } => Algorithm::Scan { op: Named::named(op)?, axis },
             form::Algorithm::Pool { ref op, axis, ref window } => {

@@ -146,6 +146,7 @@ impl Encoder<'_> {
             Algorithm::FirstOccurrence => form::Algorithm::FirstOccurrence,
             Algorithm::NonMaxSuppression => form::Algorithm::NonMaxSuppression,
             Algorithm::Determinant => form::Algorithm::Determinant,
+            Algorithm::LogSoftmax => form::Algorithm::LogSoftmax,
             Algorithm::Inverse => form::Algorithm::Inverse,
             Algorithm::Scan { op, axis } => form::Algorithm::Scan { op: op.word()?, axis },
             Algorithm::Pool { op, axis, ref window } => {

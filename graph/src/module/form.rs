@@ -211,6 +211,7 @@ pub(super) enum Algorithm {
     NonMaxSuppression,
     Determinant,
     Inverse,
+    LogSoftmax,
     Scan { op: Word, axis: usize },
     Pool { op: Word, axis: usize, window: Window },
     ArgMaxPool { windows: Vec<Window> },

@@ -41,6 +41,12 @@ pub(super) fn check(node: Node<'_>, algorithm: &Algorithm, constraints: &mut Con
             constraints.same_shape(&x.shape()[..kept], node.shape())?;
             float(x.dtype())
         }
+        Algorithm::LogSoftmax => {
+            let [x] = inputs(node)?;
+            size_of(x, 0)?;
+            constraints.same_shape(x.shape(), node.shape())?;
+            float(x.dtype())
+        }
         Algorithm::Scan { op, axis } => {
             let [x] = inputs(node)?;
             size_of(x, *axis)?;

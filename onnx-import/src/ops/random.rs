@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use ferrule_graph::{DType, ReduceOp, Result, Size, Var, shape};
+use ferrule_graph::{BinaryOp, DType, ReduceOp, Result, Size, Var, shape};
 
 use super::{Operator, many, one};
 use crate::error::{ensure, invalid};
@@ -56,12 +56,15 @@ fn like<'g>(c: &Call<'_, 'g>, distribution: Distribution) -> Result<Var<'g>> {
     distribution(c, &x.shape())?.cast(c.dtype("dtype")?.unwrap_or(x.dtype()))
 }
 
-/// The greatest of the log-probabilities plus Gumbel noise is a sample (the Gumbel-max trick).
+/// Inverse transform sampling: a binary search of the cumulative weights.
 fn multinomial<'g>(c: &Call<'_, 'g>) -> Result<Var<'g>> {
     let logits = c.ranked(0, 2)?.cast(DType::F32)?;
-    let shape = shape![logits.size(0)?, c.count("sample_size", Some(1))?, logits.size(1)?];
-    let noisy = (logits.unsqueeze(1)? - (-unit(c, &shape)?.log()?)?.log())?;
-    noisy.reduce(ReduceOp::ArgMax, &[2])?.squeeze(&[2])?.cast(c.dtype("dtype")?.unwrap_or(DType::I32))
+    let weights = (logits - logits.reduce(ReduceOp::Max, &[1]))?.exp()?;
+    // However the sums are rounded, they never fall, and do not rise at a class that cannot be drawn.
+    let sums = weights.greater(0)?.select(weights.scan(BinaryOp::Add, 1)?, 0)?.scan(BinaryOp::Max, 1)?;
+    let shares = unit(c, &shape![logits.size(0)?, c.count("sample_size", Some(1))?])?;
+    let classes = sums.search_sorted((shares * sums.slice(1, sums.size(1)? - 1, 1, 1))?)?;
+    classes.cast(c.dtype("dtype")?.unwrap_or(DType::I32))
 }
 
 fn dropout<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {

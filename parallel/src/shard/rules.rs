@@ -1,6 +1,6 @@
 //! The sharding rule of each operation: which shards of its inputs give a shard of its result.
 
-use ferrule_runtime::graph::{DType, Instr, Node, Op, Size, View};
+use ferrule_runtime::graph::{Algorithm, DType, Instr, Node, Op, Size, View};
 
 use super::{InputShardings, Sharding};
 
@@ -37,7 +37,12 @@ pub(super) fn sharded(node: Node<'_>, sharding: &Sharding) -> Option<InputShardi
         Op::Concat { axis: joined } if *joined != axis => vec![same; count],
         Op::Reduce { axes, .. } if !axes.contains(&axis) => vec![same; count],
         Op::Scan(_) | Op::Sort { .. } | Op::Softmax | Op::Norm { .. } if axis != last => vec![same; count],
-        Op::Pool { .. } if axis < 2 => vec![same; count],
+        Op::Algorithm(Algorithm::LogSoftmax | Algorithm::TopK { .. }) if axis != last => vec![same; count],
+        Op::Algorithm(Algorithm::Scan { axis: own, .. } | Algorithm::GatherElements { axis: own }) if *own != axis => {
+            vec![same; count]
+        }
+        Op::Algorithm(Algorithm::Interpolate { axis: own, .. }) if *own != axis => first_and_rest(same, None, count),
+        Op::Pool { .. } | Op::Algorithm(Algorithm::ArgMaxPool { .. }) if axis < 2 => vec![same; count],
 
         Op::Gather { axis: indexed } => {
             let index_rank = node.input(1).shape().rank();

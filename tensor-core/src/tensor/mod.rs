@@ -198,7 +198,7 @@ impl Tensor {
         } else if needed != bytes.len() {
             return Err(Error::Length { dtype, shape, needed, given: bytes.len() });
         }
-        if dtype == DType::Bool && bytes.iter().any(|&byte| byte > 1) {
+        if dtype == DType::Bool && bytes.iter().fold(0, |bits, byte| bits | byte) > 1 {
             return Self::build(dtype, shape, |bools| {
                 for (to, &from) in bools.iter_mut().zip(&bytes) {
                     *to = from.min(1);

@@ -68,6 +68,7 @@ class Case:
     domain: str = ""
     opset: int = 23
     atol: float = 1e-4
+    reference: Callable[..., Array] | None = None  # where ONNX Runtime is not accurate enough
     is_random: bool = False  # its results cannot be compared
     growth: float = 10  # of its work, at ten times the scale
 

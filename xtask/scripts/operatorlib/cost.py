@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-SECONDS = 0.15  # for which an engine is timed
+SECONDS = 0.1  # for which an engine is timed
 MIB = 2**20
 
 
@@ -84,6 +84,6 @@ def time_onnxruntime(folder: Path, threads: int) -> tuple[Cost, int]:
 def onnxruntime_cost(folder: Path, threads: int) -> tuple[Cost, int]:
     """Its cost, and the bytes of the results."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["__main__", __name__])
+    context.set_forkserver_preload(["numpy", "onnx", "onnxruntime"])
     with ProcessPoolExecutor(1, context) as child:
         return child.submit(time_onnxruntime, folder, threads).result()

@@ -54,10 +54,15 @@ def matrices(scale: float) -> Iterator[Case]:
     yield Case("CDist", "squared", points, {"metric": "sqeuclidean"}, domain=MICROSOFT)
 
 
+def fourier_transform(signal: Array) -> Array:
+    spectrum = np.fft.fft(signal.astype(np.float64).view(np.complex128), axis=1)
+    return f32(np.concatenate([spectrum.real, spectrum.imag], axis=2))
+
+
 def signals(scale: float) -> Iterator[Case]:
     for length in (16, 400, 1024, 8191):
         signal = normal(scaled(100_000 // length, scale), length, 2, deviation=length**-0.5)
-        yield Case("DFT", f"{length} points", [signal], atol=2e-3)
+        yield Case("DFT", f"{length} points", [signal], reference=fourier_transform)
     yield Case("DFT", "real", [normal(scaled(100, scale), 1024, 1, deviation=0.03)], {"onesided": 1}, atol=2e-3)
     for length in (400, 512):
         speech = normal(1, length + scaled(16_000, scale), 1, deviation=0.05)

@@ -64,6 +64,16 @@ impl Var<'_> {
         let kernel: Vec<Size> = windows.iter().map(|window| window.size.into()).collect();
         let columns =
             self.reshape([&images.shape()[..2], &[Size::product(&kernel) * Size::product(&positions)]].concat())?;
+        let tiles = |((window, count), size): ((&Window, &Size), &Size)| {
+            *window == Window { stride: window.size, ..Window::new(window.size) } && count * window.size == *size
+        };
+        if windows.iter().zip(&positions).zip(sizes).all(tiles) {
+            let interleaved = (2..2 + windows.len()).flat_map(|tap| [tap + windows.len(), tap]);
+            let patches = columns.reshape([&images.shape()[..2], &kernel, &positions].concat())?;
+            return patches
+                .permute(&[0, 1].into_iter().chain(interleaved).collect::<Vec<_>>())?
+                .reshape(images.shape());
+        }
         let mut filter = Vec::new();
         for (i, window) in windows.iter().enumerate() {
             let stride = window.stride as i64;

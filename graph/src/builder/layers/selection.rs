@@ -74,7 +74,7 @@ impl Var<'_> {
     }
 
     /// For each of `values`, the `I64` number of this vector's elements that are less. It must be ascending, and not
-    /// empty.
+    /// empty. Of a matrix, each row is searched for that row of `values`.
     ///
     /// ```
     /// # use ferrule_graph::*;
@@ -86,13 +86,16 @@ impl Var<'_> {
     /// ```
     #[doc(alias("searchsorted", "bucketize", "lower_bound"))]
     pub fn search_sorted(self, values: Self) -> Result<Self> {
-        let len = self.size(0)?;
+        let len = self.size(-1)?;
+        let table = self.flatten(0, -1)?;
+        let starts = if self.rank() == 1 { None } else { Some((values.axis_indices(0)? * len.clone())?) };
         let longest = (*len.bounds().end()).clamp(1, limits::MAX_ELEMENTS);
         self.builder.formula_over(values.shape(), |f| {
             let mut below = f.size(0);
             for bit in (0..=longest.ilog2()).rev() {
                 let tried = below + (1i64 << bit);
-                let is_less = f.table(self).at(tried - 1).less(f.each(values));
+                let is_less =
+                    f.table(table).at(starts.map_or(tried, |starts| tried + f.each(starts)) - 1).less(f.each(values));
                 below = tried.less_or_equal(len.clone()).and(is_less).select(tried, below);
             }
             below
