@@ -10,6 +10,8 @@ use super::lanes::BLOCK;
 use crate::frame::Frame;
 use crate::view::{Place, View};
 
+const MIN_TRANSPOSED: usize = 4;
+
 pub(crate) struct Grid {
     pub(crate) planes: usize,
     pub(crate) rows: usize,
@@ -42,6 +44,10 @@ impl Grid {
         let transposed = layouts.iter().find(|layout| layout.strides().last().is_some_and(|step| step.abs() > 1));
         if let Some(axis) = transposed.and_then(|layout| layout.strides().iter().position(|step| step.abs() == 1)) {
             let before_last = order.len() - 1;
+            // A transpose needs more than a few columns, so such an axis goes before the other two.
+            if axis + 1 < before_last && layouts[0].shape()[before_last] < MIN_TRANSPOSED {
+                order.swap(before_last - 1, before_last);
+            }
             order[axis..before_last].rotate_left(1);
         } else if let [outer @ .., rows, columns] = &layouts[0].shape()[..]
             && rows * columns < BLOCK

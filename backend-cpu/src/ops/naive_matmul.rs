@@ -1,5 +1,5 @@
-//! `MatMul` of the types that have no GEMM kernel: `f64`, and integers that are not widened. Nothing is packed. Tiles of the
-//! result stay in registers, and what is left of a row is a sum of scaled rows of the right-hand matrix.
+//! `MatMul` of the types that have no GEMM kernel: `f64`, and integers that are not widened. Nothing is packed. Tiles of
+//! floats stay in registers. Otherwise a row of the result is a sum of scaled rows of the right-hand matrix.
 
 use std::marker::PhantomData;
 
@@ -85,7 +85,7 @@ impl<T: Number> SimdKernel for Multiply<T> {
     /// The compiler vectorises it with the instructions of `S`.
     #[inline(always)]
     unsafe fn run<S: Simd>(&RowArgs { rows, left, right, output, k, columns }: &RowArgs) {
-        let tiled = if rows == ROWS { columns - columns % COLUMNS } else { 0 };
+        let tiled = if T::IS_FLOAT && rows == ROWS { columns - columns % COLUMNS } else { 0 };
         // SAFETY: by the caller's contract; outputs are aligned.
         unsafe {
             for first in (0..tiled).step_by(COLUMNS) {

@@ -12,9 +12,6 @@ use crate::number::{Number, with_number};
 /// About the most results that a pass accumulates together, so that they stay in the L1 cache.
 const BLOCK: usize = 2048;
 
-/// The results that fit the registers.
-const TOTALS: usize = 64;
-
 /// A window over an axis whose sizes are bound.
 #[derive(Clone, Copy)]
 struct Axis {
@@ -86,9 +83,10 @@ fn pass<T: Number>(
                 let count = (axis.outputs - first).min(results.len() / inner).min(BLOCK.div_ceil(inner));
                 let (block, rest) = results.split_at_mut(count * inner);
                 let data = &values[row / axis.outputs * axis.size * inner..][..axis.size * inner];
+                block.fill(identity);
                 frame.vectorized::<T, _>(
                     #[inline(always)]
-                    || pool_block(&axis, data, inner, first, block, identity, combine),
+                    || slide(&axis, data, inner, first, block, combine),
                 );
                 results = rest;
                 row += count;
@@ -96,44 +94,6 @@ fn pass<T: Number>(
             Ok(())
         })
     }))
-}
-
-/// Computes the `results` from the output `first` on. Whole windows that step by one keep their totals in registers.
-#[inline(always)]
-fn pool_block<T: Number>(
-    axis: &Axis,
-    data: &[T],
-    inner: usize,
-    first: usize,
-    results: &mut [T],
-    identity: T,
-    combine: impl Fn(T, T) -> T + Copy,
-) {
-    let count = results.len() / inner;
-    let start = axis.inside(first, 1, count).start;
-    let end = axis.inside(first + (axis.taps - 1) * axis.dilation, 1, count).end;
-    if axis.stride > 1 || end.saturating_sub(start) * inner < TOTALS {
-        results.fill(identity);
-        return slide(axis, data, inner, first, results, combine);
-    }
-    for edge in [0..start, end..count].into_iter().filter(|edge| !edge.is_empty()) {
-        let results = &mut results[edge.start * inner..edge.end * inner];
-        results.fill(identity);
-        slide(axis, data, inner, first + edge.start, results, combine);
-    }
-    let data = &data[(first + start - axis.before) * inner..];
-    let results = &mut results[start * inner..end * inner];
-    let last = results.len() - TOTALS;
-    for at in (0..results.len()).step_by(TOTALS).map(|at| at.min(last)) {
-        let mut totals = [identity; TOTALS];
-        for tap in 0..axis.taps {
-            let values = &data[at + tap * axis.dilation * inner..][..TOTALS];
-            for (total, &value) in totals.iter_mut().zip(values) {
-                *total = combine(*total, value);
-            }
-        }
-        results[at..][..TOTALS].copy_from_slice(&totals);
-    }
 }
 
 /// Adds all taps to the `results` from the output `first` on.

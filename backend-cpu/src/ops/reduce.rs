@@ -46,6 +46,12 @@ impl Runs {
         starts.take_while(|(run, _)| !poller.should_stop(*run, self.len)).map(|(_, start)| start)
     }
 
+    /// Visits the [`starts`](Self::starts), with no overhead for a single run.
+    #[inline(always)]
+    fn each_start(&self, poller: &InterruptPoller, mut visit: impl FnMut(usize)) {
+        if self.starts.shape().rank() == 0 { visit(self.starts.offset()) } else { self.starts(poller).for_each(visit) }
+    }
+
     /// The position of each element, until an interrupt.
     fn positions(&self, poller: &InterruptPoller) -> impl Iterator<Item = usize> {
         let piece = move |first: usize| first..self.len.min(first + POLL_INTERVAL);
@@ -173,10 +179,10 @@ impl Reduce {
         let source = frame.base(self.source.place);
         let output = frame.base(self.output.place);
         frame.context.split(self.output.layout.shape().elements(), self.folded.count() + 8, |results, _| {
-            for i in results {
-                let value = result(source.at(self.source.layout.position(i)));
+            let firsts = self.source.layout.positions_from(results.start);
+            for (first, position) in firsts.zip(self.output.layout.positions_from(results.start)).take(results.len()) {
                 // SAFETY: it is an element of the output that no other task has.
-                unsafe { output.at::<U>(self.output.layout.position(i)).write(value) };
+                unsafe { output.at::<U>(position).write(result(source.at(first))) };
             }
         });
     }
@@ -302,10 +308,10 @@ impl Reduce {
         let sum = frame.context.engine.level().dispatch::<RowSum>();
         self.each(frame, |first: *const f32| {
             let mut total = 0.0;
-            for start in self.folded.starts(frame.context.poller) {
+            self.folded.each_start(frame.context.poller, |start| {
                 // SAFETY: it is a contiguous run of the source.
                 unsafe { sum(&RowSum { row: first.wrapping_add(start), len: self.folded.len, total: &raw mut total }) };
-            }
+            });
             self.finish::<f32>(total)
         });
     }
@@ -315,12 +321,12 @@ impl Reduce {
         let sign = if self.op == ReduceOp::Max { 1.0 } else { -1.0 };
         self.each(frame, |first: *const f32| {
             let mut max = f32::NEG_INFINITY;
-            for start in self.folded.starts(frame.context.poller) {
+            self.folded.each_start(frame.context.poller, |start| {
                 // SAFETY: it is a contiguous run of the source.
                 unsafe {
                     greatest(&RowMax { row: first.wrapping_add(start), len: self.folded.len, sign, max: &raw mut max })
                 };
-            }
+            });
             sign * max
         });
     }

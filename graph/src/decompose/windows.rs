@@ -70,12 +70,28 @@ pub(super) fn conv_by_planes<'g>(
 pub(super) fn separable_pool<'g>(x: Var<'g>, op: PoolOp, windows: &[Window]) -> Result<Var<'g>> {
     let mut pooled = if op == PoolOp::Sum { x.widened()? } else { x };
     for (axis, window) in (2..).zip(windows).filter(|(_, window)| **window != Window::new(1)) {
-        let mut shape = pooled.shape();
-        shape[axis] = window.outputs(&shape[axis]);
-        let pass = Op::Algorithm(Algorithm::Pool { op, axis, window: window.clone() });
-        pooled = x.builder().push(pass, &[pooled], Type::new(pooled.dtype(), shape))?;
+        for window in passes(op, window) {
+            let mut shape = pooled.shape();
+            shape[axis] = window.outputs(&shape[axis]);
+            let pass = Op::Algorithm(Algorithm::Pool { op, axis, window });
+            pooled = x.builder().push(pass, &[pooled], Type::new(pooled.dtype(), shape))?;
+        }
     }
     Ok(pooled)
+}
+
+/// The maximum of a wide window is that of a few shorter ones, which may overlap, and which its neighbours share.
+fn passes(op: PoolOp, window: &Window) -> Vec<Window> {
+    const MIN_SIZE: usize = 16;
+    if op != PoolOp::Max || window.stride > 1 || window.size < MIN_SIZE {
+        return vec![window.clone()];
+    }
+    let parts = window.size.isqrt();
+    let step = window.size / parts;
+    vec![
+        Window { size: window.size - (parts - 1) * step, ..window.clone() },
+        Window { dilation: step * window.dilation, ..Window::new(parts) },
+    ]
 }
 
 pub(super) fn pool_by_slices<'g>(x: Var<'g>, op: PoolOp, axis: usize, window: &Window) -> Result<Var<'g>> {
