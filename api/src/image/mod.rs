@@ -191,6 +191,17 @@ mod tests {
     }
 
     #[test]
+    fn each_lossless_format_gives_the_same_pixels() {
+        let folder = tempfile::tempdir().unwrap();
+        let tensor = Tensor::from_fn(DType::F32, [1, 3, 2, 5], |i| f64::from(i as f32 * 8.0 / 255.0)).unwrap();
+        for extension in ["bmp", "gif", "png", "tiff", "webp"] {
+            let path = folder.path().join("a").with_extension(extension);
+            write(&path, &tensor, &Normalization::default()).unwrap();
+            assert_eq!(read(&path, 3, &Normalization::default()).unwrap(), tensor, "{extension}");
+        }
+    }
+
+    #[test]
     fn a_header_that_promises_too_many_pixels_is_refused() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let mut content = Vec::new();

@@ -107,3 +107,26 @@ fn read_image(port: &Port, path: &Path, normalization: &Normalization) -> Result
         _ => Ok(tensor),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::graph::{Builder, Source};
+
+    #[test]
+    fn an_input_of_bytes_gets_those_of_the_image() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("a.png");
+        let bytes: Vec<u8> = (0..30).map(|i| 255 - 7 * i).collect();
+        ::image::RgbImage::from_raw(5, 2, bytes.clone()).unwrap().save(&path).unwrap();
+        for shape in [vec![1, 2, 5, 3], vec![2, 5, 3]] {
+            let g = Builder::new();
+            g.output("y", g.input("x", DType::U8, &shape).unwrap()).unwrap();
+            let signature = Source::signature(&g.finish());
+            let inputs = from_file(&signature, "x", &path, &Normalization::default()).unwrap();
+            assert_eq!(inputs[0].1, Tensor::new(&shape[..], bytes.clone()).unwrap());
+            let error = from_file(&signature, "x", &path, &Normalization::new(&[0.5], &[1.0]).unwrap()).unwrap_err();
+            assert!(error.to_string().contains("no mean or std"), "{error}");
+        }
+    }
+}

@@ -2,6 +2,7 @@
 //! elements, or else a group of rows.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use ferrule_runtime::Result;
 use ferrule_runtime::graph::{BinaryOp, PoolOp};
@@ -188,47 +189,87 @@ impl<T: Float> Sampler<'_, T> {
     fn rows<const IS_MAX: bool>(&self, frame: &Frame<'_>, first: usize, results: &mut [T]) {
         let mut prefixes = Vec::new();
         let mut terms = Vec::new();
-        let mut ends = Vec::new();
-        let mut start = 0;
+        let mut spans = Vec::<Span>::new();
         for point in (0..self.points).take_while(|&point| !frame.should_stop(point, 64)) {
+            let start = terms.len();
             self.each_term(point, &mut prefixes, |index, weight| terms.push((index, weight)));
-            ends.push(terms.len());
+            match spans.last_mut() {
+                Some(span) if span.is_continued_by(&terms, start) => {
+                    span.points.end += 1;
+                    terms.truncate(start);
+                }
+                _ => spans.push(Span { points: point..point + 1, terms: start..terms.len() }),
+            }
             if terms.len() >= TERMS || point + 1 == self.points {
                 for (row, results) in (first..).step_by(ROWS).zip(results.chunks_mut(ROWS * self.points)) {
-                    self.apply::<IS_MAX>(row, start, &terms, &ends, results);
+                    self.apply::<IS_MAX>(frame, row, &terms, &spans, results);
                 }
-                start = point + 1;
                 terms.clear();
-                ends.clear();
+                spans.clear();
             }
         }
     }
 
-    /// Samples up to [`ROWS`] rows from the `first` on, at the points from `start` on, whose `terms` have these `ends`.
-    /// The last row stands in for those that are missing.
+    /// Samples up to [`ROWS`] rows from the `first` on. The last row stands in for those that are missing.
     fn apply<const IS_MAX: bool>(
         &self,
+        frame: &Frame<'_>,
         first: usize,
-        start: usize,
         terms: &[(usize, T)],
-        ends: &[usize],
+        spans: &[Span],
         results: &mut [T],
     ) {
         let last = results.len() / self.points - 1;
         let lanes: [usize; ROWS] = std::array::from_fn(|lane| lane.min(last));
         let rows = lanes.map(|lane| &self.data[(first + lane) * self.size..][..self.size]);
-        let mut done = 0;
-        for (point, &end) in (start..).zip(ends) {
-            let mut totals = [identity::<T, IS_MAX>(); ROWS];
-            for &(index, weight) in &terms[done..end] {
-                for (total, row) in totals.iter_mut().zip(rows) {
-                    *total = combine::<T, IS_MAX>(*total, row[index] * weight);
+        for span in spans {
+            let terms = &terms[span.terms.clone()];
+            if span.points.len() >= MIN_RUN {
+                for (row, results) in rows.into_iter().zip(results.chunks_mut(self.points)) {
+                    frame.vectorized::<T, _>(
+                        #[inline(always)]
+                        || sample_run::<T, IS_MAX>(row, terms, &mut results[span.points.clone()]),
+                    );
+                }
+                continue;
+            }
+            for (shift, point) in span.points.clone().enumerate() {
+                let mut totals = [identity::<T, IS_MAX>(); ROWS];
+                for &(index, weight) in terms {
+                    for (total, row) in totals.iter_mut().zip(rows) {
+                        *total = combine::<T, IS_MAX>(*total, row[index + shift] * weight);
+                    }
+                }
+                for (total, lane) in totals.into_iter().zip(lanes) {
+                    results[lane * self.points + point] = total;
                 }
             }
-            for (total, lane) in totals.into_iter().zip(lanes) {
-                results[lane * self.points + point] = total;
-            }
-            done = end;
+        }
+    }
+}
+
+/// Neighbouring points, each of whose terms are those of the one before, one element further on.
+struct Span {
+    points: Range<usize>,
+    /// Where those of the first point lie in a list.
+    terms: Range<usize>,
+}
+
+impl Span {
+    /// Whether the next point, whose terms are those from `start` on, belongs to it.
+    fn is_continued_by<T: Float>(&self, terms: &[(usize, T)], start: usize) -> bool {
+        let shifted = terms[self.terms.clone()].iter().map(|&(index, weight)| (index + self.points.len(), weight));
+        shifted.eq(terms[start..].iter().copied())
+    }
+}
+
+/// Computes the `results` of a [`Span`] whose first point has these `terms`.
+#[inline(always)]
+fn sample_run<T: Float, const IS_MAX: bool>(row: &[T], terms: &[(usize, T)], results: &mut [T]) {
+    results.fill(identity::<T, IS_MAX>());
+    for &(index, weight) in terms {
+        for (total, &value) in results.iter_mut().zip(&row[index..]) {
+            *total = combine::<T, IS_MAX>(*total, value * weight);
         }
     }
 }

@@ -50,8 +50,8 @@ def test_a_session_is_refused(model: Any, options: dict[str, Any], error: type[E
         ({"a": ROW, "b": ROW[:, :2]}, r"\[1, 2\]"),
         ({"a": np.ones((2, 3), np.float32), "b": np.ones((5, 3), np.float32)}, "Add"),
         ({"a": ROW, "b": ROW.astype(np.complex64)}, '"b": no tensor holds complex64'),
-        ({"a": ROW, "b": "text"}, '"b": no tensor holds'),
-        ({"a": ROW, "b": object()}, '"b": no tensor holds object'),
+        ({"a": ROW, "b": "text"}, '"b" must be f32 .* not string'),
+        ({"a": ROW, "b": object()}, '"b": an array of objects must hold strings'),
         ({"a": ROW, "b": [[1, 2, 3], [4]]}, '"b"'),
     ],
 )

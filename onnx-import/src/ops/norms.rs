@@ -64,7 +64,9 @@ fn batch_norm<'g>(c: &Call<'_, 'g>) -> Result<Vec<Var<'g>>> {
             running.push(like(index, ((parameter(index)? * momentum)? + current * (1.0 - momentum))?)?);
         }
         if c.opset < 14 {
-            running.extend([like(3, mean)?, like(4, variance)?]);
+            // The "saved variance" is the inverse deviation, as in cuDNN and ONNX Runtime.
+            let deviation = (variance + c.float("epsilon", 1e-5)?)?.sqrt()?;
+            running.extend([like(3, mean)?, like(4, (1.0 / deviation)?)?]);
         }
     }
     let gain = (parameter(1)? / (variance + c.float("epsilon", 1e-5)?)?.sqrt())?;

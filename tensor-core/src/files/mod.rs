@@ -18,6 +18,8 @@ mod safetensors;
 mod tests;
 
 use std::collections::HashSet;
+use std::fs::File;
+use std::io::{BufReader, Cursor, Read, Seek};
 use std::path::Path;
 
 use crate::replace::Reason;
@@ -61,12 +63,23 @@ pub fn map(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
     let content = file.as_ref();
     let tensors: Result<Vec<(String, Tensor)>, Reason> = match format {
         _ if content.is_empty() => Err("the file is empty".into()),
-        FileFormat::Npy => npy::read(content, content.len() as u64).map(|tensor| vec![(String::new(), tensor)]),
-        FileFormat::Npz => npz::read(content),
         FileFormat::Safetensors => safetensors::read(&file),
+        // These are copied. Through the map, they would be in memory twice.
+        _ if path.is_file() => {
+            let source = File::open(path).map_err(|error| in_file(path, error))?;
+            read_numpy(format, BufReader::new(source), content.len())
+        }
+        _ => read_numpy(format, Cursor::new(content), content.len()),
     };
     file.check_unchanged()?;
     tensors.map_err(|reason| in_file(path, reason))
+}
+
+fn read_numpy(format: FileFormat, source: impl Read + Seek, len: usize) -> Result<Vec<(String, Tensor)>, Reason> {
+    match format {
+        FileFormat::Npy => Ok(vec![(String::new(), npy::read(source, len as u64)?)]),
+        _ => npz::read(source),
+    }
 }
 
 /// Writes named tensors. An `.npy` file takes exactly one, and drops its name.

@@ -1,6 +1,6 @@
 //! NumPy's format for several arrays: a zip archive with a member `NAME.npy` for each.
 
-use std::io::{self, Cursor, Seek, Write};
+use std::io::{self, Read, Seek, Write};
 
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
@@ -8,9 +8,9 @@ use zip::{CompressionMethod, ZipArchive, ZipWriter};
 use super::{Reason, npy};
 use crate::Tensor;
 
-pub(super) fn read(content: &[u8]) -> Result<Vec<(String, Tensor)>, Reason> {
-    let mut archive = ZipArchive::new(Cursor::new(content))
-        .map_err(|error| format!("truncated, or not an .npz archive ({error})"))?;
+pub(super) fn read(source: impl Read + Seek) -> Result<Vec<(String, Tensor)>, Reason> {
+    let mut archive =
+        ZipArchive::new(source).map_err(|error| format!("truncated, or not an .npz archive ({error})"))?;
     let mut tensors = Vec::new();
     for index in 0..archive.len() {
         let mut member = archive.by_index(index)?;

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from onnx import ModelProto, ValueInfoProto, helper, numpy_helper
 
-from caselib.build import Array, Rng, declare
+from caselib.build import Array, Rng, declare, info
 
 ML = "ai.onnx.ml"
 MICROSOFT = "com.microsoft"
@@ -65,6 +65,7 @@ class Case:
     operands: Sequence[Operand]
     attributes: dict[str, Any] = field(default_factory=dict)
     outputs: int = 1
+    gives_floats: bool = False  # says so, where ONNX Runtime cannot infer it
     domain: str = ""
     opset: int = 23
     atol: float = 1e-4
@@ -91,7 +92,7 @@ class Case:
             [helper.make_node(self.op, names, results, domain=self.domain, **self.attributes)],
             self.name,
             [declare(name, [value]) for name, value in feeds.items()],
-            [ValueInfoProto(name=name) for name in results],
+            [info(name) if self.gives_floats else ValueInfoProto(name=name) for name in results],
             [numpy_helper.from_array(value, name) for name, value in weights.items()],
         )
         opsets = [("", self.opset), (ML, 3), (MICROSOFT, 1)]

@@ -105,7 +105,9 @@ def normalisations(scale: float) -> Iterator[Case]:
     for label, (channels, side) in {"many channels": (512, 28), "four channels": (4, 320)}.items():
         x = normal(1, channels, scaled(side, scale), side)
         affine = [weight(channels), weight(channels)]
-        yield Case("BatchNormalization", label, [x, *affine, weight(channels), constant(uniform(1, 2, channels))])
+        statistics = [weight(channels), constant(uniform(1, 2, channels))]
+        yield Case("BatchNormalization", label, [x, *affine, *statistics])
+        yield Case("BatchNormalization", f"training, {label}", [x, *affine, *statistics], outputs=5, opset=9)
         yield Case("InstanceNormalization", label, [x, *affine])
         yield Case("GroupNormalization", label, [x, *affine], {"num_groups": 4})
         yield Case("MeanVarianceNormalization", label, [x], atol=1e-3)

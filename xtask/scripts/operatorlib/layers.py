@@ -115,6 +115,10 @@ def attention(scale: float) -> Iterator[Case]:
     yield Case("Attention", "small windows", [normal(scaled(64, scale), 3, 49, 32)] * 3)
     tokens = normal(scaled(1, scale), 128, 512)
     yield Case("MultiHeadAttention", "128 tokens", [tokens] * 3, {"num_heads": 8}, domain=MICROSOFT)
+    crossed = [tokens, heads, heads]
+    yield Case(
+        "MultiHeadAttention", "scores", crossed, {"num_heads": 8}, outputs=4, gives_floats=True, domain=MICROSOFT
+    )
     length = scaled(800, scale)
     angles = constant(normal(length, 32))
     yield Case("RotaryEmbedding", "heads", [normal(1, 8, length, 64), angles, angles, integers(0, length, 1, length)])

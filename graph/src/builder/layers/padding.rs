@@ -36,8 +36,7 @@ impl Var<'_> {
         let g = self.builder;
         ensure!(padding.len() == self.rank(), "{} pairs of padding do not fit {}", padding.len(), self.display_shape());
         let padded_axes = padding.iter().filter(|(before, after)| *before != 0 || *after != 0).count();
-        let is_short =
-            |amount: &Size, size: &Size| *amount == 0 || (g.speculates() && g.assume_at_most(amount + 1, size));
+        let is_short = |amount: &Size, size: &Size| *amount == 0 || *(size - amount).bounds().start() > 0;
         let is_narrow =
             |((before, after), size): (&(Size, Size), Size)| is_short(before, &size) && is_short(after, &size);
         if padded_axes <= MAX_JOINED_AXES && padding.iter().zip(self.shape()).all(is_narrow) {
