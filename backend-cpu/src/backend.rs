@@ -133,7 +133,9 @@ fn is_separated(pool: Node<'_>, windows: &[Window]) -> bool {
     const MIN_CHANNELS: i64 = 8;
     const MAX_READS: usize = 16;
     let reads = windows.iter().fold(1usize, |reads, window| reads.saturating_mul(window.size.div_ceil(window.stride)));
-    reads > MAX_READS || pool.shape()[1].known().is_some_and(|channels| channels < MIN_CHANNELS)
+    // An input has its channels first, and transposing it takes longer than such a pool.
+    let reads_input_once = reads == 1 && *pool.input(0).op() == Op::Input;
+    reads > MAX_READS || reads_input_once || pool.shape()[1].known().is_some_and(|channels| channels < MIN_CHANNELS)
 }
 
 impl Backend for Cpu {

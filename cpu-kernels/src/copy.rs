@@ -46,8 +46,15 @@ unsafe fn one_by_one<T: Copy>(from: Plane, to: Plane, rows: usize, columns: usiz
             if from.column_stride == 0 && to.column_stride == 1 {
                 let value = from.at::<T>(row, 0).read_unaligned();
                 let start = to.at::<T>(row, 0);
-                for column in 0..columns {
+                let mut filled = columns.min(64);
+                for column in 0..filled {
                     start.add(column).write_unaligned(value);
+                }
+                // The library's copy has the processor's widest stores.
+                while filled < columns {
+                    let count = filled.min(columns - filled);
+                    start.cast::<u8>().copy_to_nonoverlapping(start.add(filled).cast(), count * size_of::<T>());
+                    filled += count;
                 }
             } else {
                 for column in 0..columns {
@@ -61,9 +68,9 @@ unsafe fn one_by_one<T: Copy>(from: Plane, to: Plane, rows: usize, columns: usiz
 /// Copies a column-major plane of 32-bit elements to a row-major one, in blocks of 4 × 4. The last block of each
 /// direction overlaps the one before, so there is no remainder.
 ///
-/// Lines that lie far apart may share a cache set, so the side with the longer stride has each of its lines finished at once.
+/// A band of 16 rows reads whole cache lines. Rows that are a multiple of a page apart share a cache set, which holds fewer.
 unsafe fn transpose(from: Plane, to: Plane, rows: usize, columns: usize) {
-    let band = if from.column_stride.abs() > to.row_stride.abs() { 16 } else { 4 };
+    let band = if to.row_stride % 1024 == 0 { 4 } else { 16 };
     for first in (0..rows).step_by(band) {
         for column in (0..columns).step_by(4).map(|column| column.min(columns - 4)) {
             for row in (first..rows.min(first + band)).step_by(4).map(|row| row.min(rows - 4)) {

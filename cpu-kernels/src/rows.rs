@@ -48,12 +48,13 @@ pub unsafe fn sum<S: Simd>(row: *const f32, len: usize, filling: f32, term: impl
     total
 }
 
-/// Reduces a row, which is not empty, by an operation such as the maximum, for which order and repeats do not matter.
+/// Reduces a row, which is not empty, to one vector, by an operation such as the maximum, for which order and repeats do
+/// not matter.
 ///
 /// # Safety
 /// The row holds `len` elements.
 #[inline(always)]
-pub(crate) unsafe fn fold<S: Simd>(row: *const f32, len: usize, op: impl Fn(S, S) -> S) -> f32 {
+pub(crate) unsafe fn fold<S: Simd>(row: *const f32, len: usize, op: impl Fn(S, S) -> S) -> S {
     // SAFETY: the caller upholds this function's contract.
     unsafe {
         let last = match len.checked_sub(S::LANES) {
@@ -72,14 +73,7 @@ pub(crate) unsafe fn fold<S: Simd>(row: *const f32, len: usize, op: impl Fn(S, S
             folds[0] = op(folds[0], S::load(row.add(at)));
             at += S::LANES;
         }
-        let lanes = op(op(folds[0], folds[1]), op(folds[2], folds[3])).lanes();
-        for (i, fold) in folds.iter_mut().enumerate() {
-            *fold = last.of(lanes[i % S::LANES]);
-        }
-        for (i, &lane) in lanes.iter().enumerate().take(S::LANES).skip(4) {
-            folds[i % 4] = op(folds[i % 4], last.of(lane));
-        }
-        op(op(folds[0], folds[1]), op(folds[2], folds[3])).lanes()[0]
+        op(op(folds[0], folds[1]), op(folds[2], folds[3]))
     }
 }
 
@@ -90,7 +84,7 @@ pub(crate) unsafe fn fold<S: Simd>(row: *const f32, len: usize, op: impl Fn(S, S
 #[inline(always)]
 pub unsafe fn max<S: Simd>(row: *const f32, len: usize, sign: f32) -> f32 {
     // SAFETY: the caller upholds this function's contract.
-    unsafe {
+    let extremes = unsafe {
         if sign > 0.0 {
             fold::<S>(
                 row,
@@ -99,12 +93,21 @@ pub unsafe fn max<S: Simd>(row: *const f32, len: usize, sign: f32) -> f32 {
                 |a, b| a.max(b),
             )
         } else {
-            -fold::<S>(
+            fold::<S>(
                 row,
                 len,
                 #[inline(always)]
                 |a, b| a.min(b),
             )
         }
-    }
+    };
+    let has_nan = extremes.nan_or(extremes.of(0.0)).sum().is_nan();
+    if has_nan { f32::NAN } else { greatest_lane(extremes * extremes.of(sign)) }
+}
+
+/// The greatest lane. It may miss a NaN.
+#[inline(always)]
+pub(crate) fn greatest_lane<S: Simd>(vector: S) -> f32 {
+    let lanes = vector.lanes();
+    lanes[1..S::LANES].iter().fold(lanes[0], |greatest, &lane| if lane > greatest { lane } else { greatest })
 }

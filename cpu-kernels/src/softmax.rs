@@ -108,12 +108,12 @@ impl SimdKernel for SoftmaxArgs {
             unsafe {
                 for (row, max) in group.clone().zip(&mut numbers) {
                     // A NaN that this misses still makes the sum NaN.
-                    *max = rows::fold::<S>(
+                    *max = rows::greatest_lane(rows::fold::<S>(
                         input.add(row * pitch),
                         len,
                         #[inline(always)]
                         |max, x| max.max_or(x),
-                    );
+                    ));
                 }
                 for (row, number) in group.clone().zip(&mut numbers) {
                     *number =

@@ -64,15 +64,17 @@ class Benchmark:
         np.savez(self.folder / "inputs.npz", allow_pickle=False, **feeds)
         return int(model.ByteSize()) + sum(value.nbytes for value in feeds.values())
 
-    def measure(self, case: Case) -> tuple[Cost, Cost]:
+    def measure(self, case: Case) -> tuple[Cost, Cost, float]:
+        """ferrule's cost, the peer's, and the time of the memory traffic."""
         operand_bytes = self.save(case)
         theirs, result_bytes = onnxruntime_cost(self.folder, self.ferrule.threads)
         ours = self.ferrule.cost(self.folder)
         ours = replace(ours, mib=max(ours.mib - self.our_idle.mib, 0))
-        if self.ferrule.device == "cpu":
-            return ours, replace(theirs, mib=max(theirs.mib - self.their_idle.mib, 0))
         traffic = operand_bytes + result_bytes
-        return ours, Cost(self.our_idle.ms + traffic * self.ms_per_byte, 0, traffic / MIB)
+        traffic_ms = self.our_idle.ms + traffic * self.ms_per_byte
+        if self.ferrule.device == "cpu":
+            return ours, replace(theirs, mib=max(theirs.mib - self.their_idle.mib, 0)), traffic_ms
+        return ours, Cost(traffic_ms, 0, traffic / MIB), traffic_ms
 
 
 def bench(names: Sequence[str], ferrule: Ferrule, page_path: Path | None) -> None:
@@ -84,11 +86,12 @@ def bench(names: Sequence[str], ferrule: Ferrule, page_path: Path | None) -> Non
         print(page.HEADING)
         for small, large in zip(chosen(names, 1), chosen(names, 10), strict=True):
             try:
-                ours, theirs = zip(benchmark.measure(small), benchmark.measure(large), strict=True)
+                our_small, their_small, _ = benchmark.measure(small)
+                our_large, their_large, traffic_ms = benchmark.measure(large)
             except RuntimeError as error:
                 failures.append(f"{small.name}: {error}")
                 continue
-            rows.append(page.Row(small, ours, theirs))
+            rows.append(page.Row(small, [our_small, our_large], [their_small, their_large], traffic_ms))
             print(rows[-1].line(), flush=True)
     if failures:
         sys.exit("\n".join(failures))

@@ -162,7 +162,8 @@ impl TransferArgs {
     unsafe fn convert<A, B>(&self, from: Plane, to: Plane, convert: impl Fn(A) -> B) {
         for row in 0..self.rows {
             if from.column_stride == 1 && to.column_stride == 1 {
-                let (from, to) = (from.at::<A>(row, 0), to.at::<B>(row, 0));
+                let from = from.at::<A>(row, 0);
+                let to = to.at::<B>(row, 0);
                 for column in 0..self.columns {
                     // SAFETY: the caller's planes hold the block.
                     unsafe { to.add(column).write_unaligned(convert(from.add(column).read_unaligned())) }
@@ -219,6 +220,13 @@ impl<const WIDTH: usize, const LOADS: bool> SimdKernel for RawTransfer<WIDTH, LO
         let is_words = (block.columns * WIDTH).is_multiple_of(size_of::<f32>()) && 2 * words >= S::LANES;
         // SAFETY: the caller upholds this function's contract.
         unsafe {
+            if WIDTH == size_of::<u64>() && from.column_stride == 0 && LOADS {
+                for row in 0..block.rows {
+                    let lanes = std::slice::from_raw_parts_mut(to.at::<u64>(row, 0), block.columns);
+                    lanes.fill(from.at::<u64>(row, 0).read_unaligned());
+                }
+                return;
+            }
             if !is_words || to.column_stride != 1 || (from.column_stride != 1 && !repeats) {
                 return copy_plane(from, to, block.rows, block.columns, WIDTH);
             }

@@ -66,7 +66,12 @@ impl Map {
 
     fn new(program: Option<MapProgram>, views: Vec<View>, work: usize) -> Self {
         let grid = Grid::for_map(if program.is_none() { widened(views) } else { views });
-        let columns = grid.columns.clamp(1, if grid.transposes() { 32.max(PATCH / grid.rows.max(1)) } else { PATCH });
+        let height = match program {
+            _ if !grid.transposes() => 1,
+            Some(_) => 128,
+            None => 16,
+        };
+        let columns = grid.columns.clamp(1, PATCH / grid.rows.clamp(1, height));
         Self { program, patch: (PATCH / columns, columns), grid, work }
     }
 

@@ -32,6 +32,8 @@ pub(crate) struct MapProgram {
     /// Where the registers start in a thread's workspace.
     registers: usize,
     register_count: usize,
+    /// The most elements in a block. Of bytes, a register holds more.
+    block: usize,
 }
 
 /// A view that a register is loaded from or stored to.
@@ -98,6 +100,7 @@ impl MapProgram {
             stores: Vec::new(),
             registers,
             register_count: count,
+            block: if program.instrs().all(|(_, dtype)| dtype.bytes() == 1) { BLOCK * size_of::<u64>() } else { BLOCK },
         };
 
         for ((instr, dtype), &register) in program.instrs().zip(&assigned) {
@@ -151,8 +154,8 @@ impl MapProgram {
         let first = frame.context.local(thread, self.registers);
         let own = |register: usize| first.plus(register * REGISTER_BYTES);
         let mut registers: SmallVec<[Address; 32]> = (0..self.register_count).map(own).collect();
-        let width = columns.min(BLOCK);
-        let height = rows.min(BLOCK / columns.min(BLOCK));
+        let width = columns.min(self.block);
+        let height = rows.min(self.block / width);
         // An output that overwrites an operand must wait in its register until all operations have read that operand.
         let is_loaded =
             |store: &Binding| self.loads.iter().any(|load| planes[load.view].start.0 == planes[store.view].start.0);

@@ -242,19 +242,24 @@ impl Reduce {
             return self.each(frame, |first: *const T| {
                 let mut totals = [identity; LANES];
                 let len = self.folded.len;
-                for row in self.folded.starts(poller).map(|start| first.wrapping_add(start)) {
-                    for block in (0..len / LANES).map(|block| row.wrapping_add(block * LANES)) {
-                        // SAFETY: the block lies in a contiguous run of the source.
-                        let values = unsafe { block.cast::<[T; LANES]>().read_unaligned() };
-                        for (total, value) in totals.iter_mut().zip(values) {
-                            *total = combine(*total, lift(value));
+                frame.vectorized::<T, _>(
+                    #[inline(always)]
+                    || {
+                        for row in self.folded.starts(poller).map(|start| first.wrapping_add(start)) {
+                            for block in (0..len / LANES).map(|block| row.wrapping_add(block * LANES)) {
+                                // SAFETY: the block lies in a contiguous run of the source.
+                                let values = unsafe { block.cast::<[T; LANES]>().read_unaligned() };
+                                for (total, value) in totals.iter_mut().zip(values) {
+                                    *total = combine(*total, lift(value));
+                                }
+                            }
+                            for (total, i) in totals.iter_mut().zip(len / LANES * LANES..len) {
+                                // SAFETY: as above.
+                                *total = combine(*total, lift(unsafe { row.add(i).read_unaligned() }));
+                            }
                         }
-                    }
-                    for (total, i) in totals.iter_mut().zip(len / LANES * LANES..len) {
-                        // SAFETY: as above.
-                        *total = combine(*total, lift(unsafe { row.add(i).read_unaligned() }));
-                    }
-                }
+                    },
+                );
                 finish(totals.into_iter().fold(identity, &combine))
             });
         }

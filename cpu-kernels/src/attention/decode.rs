@@ -409,12 +409,12 @@ impl Accumulate {
             let statistics = sums.add(pitch - MAX_LANES).cast::<[f32; 2]>();
             let [old_highest, old_total] = statistics.read();
             // A NaN that this misses still makes the total NaN.
-            let highest = rows::fold::<S>(
+            let highest = rows::greatest_lane(rows::fold::<S>(
                 scores,
                 count,
                 #[inline(always)]
                 |max, x| max.max_or(x),
-            )
+            ))
             .max(old_highest);
             let shift = S::splat(reference(highest));
             let unscale = S::splat((-FLUSH_TINY).exp2());

@@ -7,7 +7,9 @@ const STEPS: usize = 16;
 
 pub(super) fn ensemble<'g>(inputs: &[Var<'g>], combine: BinaryOp, depth: usize, ty: &Type) -> Result<Var<'g>> {
     let g = inputs[0].builder();
-    let (nodes, trees, values) = (inputs[1], inputs[3], inputs[4].widened()?);
+    let nodes = inputs[1];
+    let trees = inputs[3];
+    let values = inputs[4].widened()?;
     let rows = &ty.shape[0];
     let targets = &ty.shape[1];
     let width = values.size(1)?;

@@ -23,23 +23,19 @@ class Row:
     case: Case
     ours: Sequence[Cost]
     theirs: Sequence[Cost]
+    traffic_ms: float  # what moving the larger case's operands and results takes outside the caches
 
     @property
     def time_ratios(self) -> list[float]:
         return [ours.ms / theirs.ms for ours, theirs in zip(self.ours, self.theirs, strict=True)]
 
-    @property
-    def growth(self) -> float:
-        return self.ours[1].ms / max(self.ours[0].ms, 1e-3)
-
     def cliffs(self) -> list[str]:
         pairs = list(zip(self.ours, self.theirs, strict=True))
-        # The larger case may also leave a cache, as the peer's does.
-        expected_growth = max(self.case.growth, self.theirs[1].ms / self.theirs[0].ms)
+        expected_ms = max(self.case.growth * self.ours[0].ms, self.traffic_ms)
         found = {
             "time": any(ours.ms > CLIFF * theirs.ms + SLACK_MS for ours, theirs in pairs),
             "memory": any(ours.mib > CLIFF * theirs.mib + SLACK_MIB for ours, theirs in pairs),
-            "growth": self.growth > CLIFF * expected_growth and self.time_ratios[1] > 1,
+            "growth": self.ours[1].ms > CLIFF * expected_ms + SLACK_MS,
         }
         return [name for name, is_found in found.items() if is_found]
 
@@ -84,7 +80,7 @@ def render(rows: Sequence[Row], method: str) -> str:
 The table has each operator's worst case. A ratio is ferrule's time over ONNX Runtime's, so less is better. The time
 from the file to the first result and the growth of the process's peak memory are at the larger size, ferrule's before
 ONNX Runtime's. A cliff is over {CLIFF} times ONNX Runtime's time or memory, beyond {1e3 * SLACK_MS:.0f} µs and
-{SLACK_MIB} MiB, or a time that grows over {CLIFF} times as fast as the work and ends behind.
+{SLACK_MIB} MiB, or a time that grows over {CLIFF} times as fast as the work, beyond what leaving the caches explains.
 
 {HEADING}
 {lines}

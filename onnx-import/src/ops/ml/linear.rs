@@ -128,7 +128,8 @@ fn pair_matrix<'g>(values: Var<'g>, pairs: &[(usize, usize)], classes: usize) ->
         numbers[j * classes + i] = number;
     }
     let spread = values.gather(1, values.builder().constant(Tensor::new([classes, classes], numbers)?))?;
-    let (rows, columns) = (positions(spread, 1)?, positions(spread, 2)?);
+    let rows = positions(spread, 1)?;
+    let columns = positions(spread, 2)?;
     rows.less(columns)?.select(spread, rows.greater(columns)?.select((1.0 - spread)?, 0))
 }
 
