@@ -24,8 +24,8 @@ pub(crate) struct DeviceFlags {
     /// Threads of each CPU device [default: its share of the physical cores that this process may use]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
-    /// auto rounds only what a quantised format's own runtime does; f32 rounds nothing; f16 lets matmuls and convolutions
-    /// use f16 operands [default: auto, and f32 for check and verify]
+    /// auto rounds only what a quantised format's own runtime does; f32 rounds nothing; f16 and bf16 let matmuls,
+    /// convolutions and attention use operands of that type [default: auto, and f32 for check and verify]
     #[arg(long)]
     precision: Option<Precision>,
     /// Fail if any tensor work would fall back to another device
@@ -66,6 +66,7 @@ enum Precision {
     Auto,
     F32,
     F16,
+    Bf16,
 }
 
 impl DeviceFlags {
@@ -120,6 +121,7 @@ impl DeviceFlags {
             None | Some(Precision::Auto) => ferrule_api::Precision::Auto,
             Some(Precision::F32) => ferrule_api::Precision::F32,
             Some(Precision::F16) => ferrule_api::Precision::F16,
+            Some(Precision::Bf16) => ferrule_api::Precision::Bf16,
         };
         options.tune = match self.tune {
             Tune::Off => ferrule_api::Tune::Off,

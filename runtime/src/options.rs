@@ -92,4 +92,6 @@ pub enum Precision {
     F32,
     /// Like `Auto`, and matrix work may use half-precision operands. A backend is free to be more accurate.
     F16,
+    /// Like `Auto`, and matrix work may use `bf16` operands with `f32` sums. A backend is free to be more accurate.
+    Bf16,
 }

@@ -115,6 +115,8 @@ enum FerruleFlag
   FERRULE_FLAG_HALF = 2,
   // Autotuning: the first call with new sizes times a few candidates for each kernel. Results are cached on disk.
   FERRULE_FLAG_TUNE = 4,
+  // Matmuls, convolutions and attention may use bf16 operands. It cannot be combined with the flag for f16.
+  FERRULE_FLAG_BF16 = 8,
 };
 #ifndef __cplusplus
 #if __STDC_VERSION__ >= 202311L

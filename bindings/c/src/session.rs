@@ -32,6 +32,8 @@ pub enum Flag {
     Half = 2,
     /// Autotuning: the first call with new sizes times a few candidates for each kernel. Results are cached on disk.
     Tune = 4,
+    /// Matmuls, convolutions and attention may use bf16 operands. It cannot be combined with the flag for f16.
+    Bf16 = 8,
 }
 
 /// Makes a session on a device. `flags` is 0 or some `FerruleFlag`s.
@@ -46,12 +48,17 @@ pub unsafe extern "C" fn ferrule_session_create(
         let session = unsafe { slot(session, null_mut(), "session") }?;
         let backends = Device::get(device)?.0.clone();
         let mut options = Options::default();
-        if flags & !(Flag::Strict as u32 | Flag::Half as u32 | Flag::Tune as u32) != 0 {
+        if flags & !(Flag::Strict as u32 | Flag::Half as u32 | Flag::Tune as u32 | Flag::Bf16 as u32) != 0 {
             return Err(Failure::argument(format!("the flags {flags:#x} include an unknown one")));
         }
         let has = |flag: Flag| flags & flag as u32 != 0;
         options.strict = has(Flag::Strict);
-        options.precision = if has(Flag::Half) { Precision::F16 } else { Precision::F32 };
+        options.precision = match (has(Flag::Half), has(Flag::Bf16)) {
+            (false, false) => Precision::F32,
+            (true, false) => Precision::F16,
+            (false, true) => Precision::Bf16,
+            (true, true) => return Err(Failure::argument(format!("the flags {flags:#x} ask for both f16 and bf16"))),
+        };
         options.tune = if has(Flag::Tune) { Tune::Quick } else { Tune::Off };
         *session = Session { backends, options }.into_handle();
         Ok(())

@@ -72,7 +72,8 @@ impl Settings {
         options.reuse_outputs = false;
         options.strict = self.strict;
         options.seed = self.seed;
-        let precisions = [("auto", Precision::Auto), ("f32", Precision::F32), ("f16", Precision::F16)];
+        let precisions =
+            [("auto", Precision::Auto), ("f32", Precision::F32), ("f16", Precision::F16), ("bf16", Precision::Bf16)];
         options.precision = choose("precision", &self.precision, &precisions)?;
         let levels = [("off", Tune::Off), ("quick", Tune::Quick), ("exhaustive", Tune::Exhaustive)];
         options.tune = choose("tune", &self.tune, &levels)?;

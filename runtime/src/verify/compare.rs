@@ -120,7 +120,11 @@ fn default_rtol(dtype: DType) -> f64 {
 
 impl Limits {
     pub(super) fn new(graph: &Graph, tolerance: Tolerance, precision: Precision) -> Self {
-        let least = if precision == Precision::F16 { default_rtol(DType::F16) } else { 0.0 };
+        let least = match precision {
+            Precision::Auto | Precision::F32 => 0.0,
+            Precision::F16 => default_rtol(DType::F16),
+            Precision::Bf16 => default_rtol(DType::BF16),
+        };
         let mut rtol: Vec<f64> = Vec::with_capacity(graph.len());
         for node in graph.nodes() {
             let all = node.inputs().map(|input| rtol[input.index()]).chain(node.dtypes().map(default_rtol));

@@ -59,7 +59,7 @@ class LanguageModel:
         *,
         device: str = "auto",
         threads: int | None = None,
-        precision: Literal["auto", "f32", "f16"] = "auto",
+        precision: Literal["auto", "f32", "f16", "bf16"] = "auto",
         cache: Literal["f32", "f16", "bf16", "i8"] | None = None,
         context: int | None = None,
         memory_budget: int | None = None,

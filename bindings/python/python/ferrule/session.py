@@ -29,8 +29,8 @@ class InferenceSession:
         device: "auto" (the default: the best real GPU, else the CPU), "cpu", "vulkan", "vulkan:N" or "reference".
             Several, with commas between, are an order of fallbacks or the devices of a `split`.
         threads: For each CPU device. The default is its share of the physical cores.
-        precision: "auto" rounds only what a quantised format's own runtime does, and "f32" nothing. "f16" lets matmuls
-            and convolutions use f16 operands.
+        precision: "auto" rounds only what a quantised format's own runtime does, and "f32" nothing. "f16" and "bf16"
+            let matmuls, convolutions and attention use operands of that type.
         strict: Makes it an error, not a warning, if work would fall back to another device.
         tune: How thoroughly to autotune kernels, in the first run with new sizes. Results are cached on disk.
         split: Splits the model over the devices: "pipeline", "tensor", "data", "auto", or a mesh such as
@@ -51,7 +51,7 @@ class InferenceSession:
         *,
         device: str | None = None,
         threads: int | None = None,
-        precision: Literal["auto", "f32", "f16"] = "auto",
+        precision: Literal["auto", "f32", "f16", "bf16"] = "auto",
         strict: bool = False,
         tune: Literal["off", "quick", "exhaustive"] = "off",
         split: str | None = None,
