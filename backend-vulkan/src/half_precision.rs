@@ -5,8 +5,8 @@
 //! arithmetic, since kernels convert `f16` to `f32` as they load it.
 
 use ferrule_runtime::Precision;
-use ferrule_runtime::graph::{DType, Op, PoolOp, Size};
-use ferrule_runtime::schedule::{Kernel, Operand, Schedule, Storage};
+use ferrule_runtime::graph::{DType, Op, Size};
+use ferrule_runtime::schedule::{Kernel, Operand, Schedule};
 
 /// A matmul with a smaller K gains nothing from tensor cores. Often it is no layer but a formula, such as RoPE's
 /// angles.
@@ -31,42 +31,11 @@ pub(crate) fn rounded(kernel: &Kernel, precision: Precision) -> &[Operand] {
 
 /// Changes the type of the scratch buffers that are rounded.
 pub(crate) fn store_rounded(schedule: &mut Schedule, precision: Precision) {
-    let mut is_half = vec![false; schedule.buffers.len()];
-    for kernel in schedule.kernels.iter().rev() {
-        for input in rounded(kernel, precision) {
-            is_half[input.buffer] = true;
-        }
-        // Rounding is monotonic, so it may as well come before a max pool.
-        if matches!(kernel.op, Some(Op::Pool { op: PoolOp::Max, .. })) && kernel.program.instrs().len() == 1 {
-            is_half[kernel.inputs[0].buffer] |= is_half[kernel.outputs[0].buffer];
-        }
-    }
-    for kernel in schedule.kernels.iter().filter(|kernel| !converts(kernel)) {
-        for operand in kernel.inputs.iter().chain(&kernel.outputs) {
-            is_half[operand.buffer] = false;
-        }
-    }
-    let tables = schedule.kernels.iter().flat_map(Kernel::parts).flat_map(|part| &part.tables);
-    for table in tables {
-        is_half[table.buffer] = false;
-    }
-    for (buffer, is_half) in schedule.buffers.iter_mut().zip(is_half) {
-        if is_half && buffer.dtype == DType::F32 && matches!(buffer.storage, Storage::Scratch) {
-            buffer.dtype = DType::F16;
-        }
-    }
-    let retype = |kernel: &mut Kernel| {
-        let operands = kernel.inputs.iter_mut().chain(&mut kernel.operands).chain(&mut kernel.outputs);
-        for operand in operands {
-            operand.dtype = schedule.buffers[operand.buffer].dtype;
-        }
-    };
-    for kernel in &mut schedule.kernels {
-        retype(kernel);
-        if let Some(prologue) = &mut kernel.prologue {
-            retype(prologue);
-        }
-    }
+    schedule.store_rounded(
+        DType::F16,
+        |kernel| rounded(kernel, precision),
+        |kernel| if converts(kernel) { Vec::new() } else { kernel.inputs.iter().chain(&kernel.outputs).collect() },
+    );
 }
 
 /// Whether the inputs and outputs of `kernel` may be stored in another type than it computes in.

@@ -35,6 +35,7 @@ mod memory;
 mod operand;
 mod placement;
 mod prologue;
+mod rounding;
 mod steps;
 mod updates;
 
