@@ -10,6 +10,7 @@ use ferrule_runtime::tensor_core::HostBuffer;
 use ferrule_runtime::tensor_core::sync::Mutex;
 use ferrule_runtime::{Backend, Data, DeviceInfo, DeviceKind, Error, Executable, Memory, Options, Precision, Result};
 
+use crate::bf16::use_bf16;
 use crate::buffer_pool::BufferPool;
 use crate::executable::CpuExecutable;
 use crate::host;
@@ -211,6 +212,7 @@ impl Backend for Cpu {
         if options.precision == Precision::F32 {
             schedule.forbid_rounding();
         }
+        use_bf16(&mut schedule, options.precision, &self.engine)?;
         Ok(Box::new(CpuExecutable::new(schedule, self.engine.clone(), BufferPool::new(options.reuse_outputs))?))
     }
 }

@@ -22,6 +22,8 @@ pub(crate) struct ProgramEpilogue {
     grid: Grid,
     /// The program as post-ops, if it has that form. Their operands are numbered as the program's are.
     post_ops: Option<PostOps<usize>>,
+    /// Whether the post-ops store `bf16`. Partial sums then go to the staging area.
+    rounds: bool,
     /// The program for staged blocks, if there can be any.
     program: Option<MapProgram>,
     /// Where the staging areas start in a thread's workspace.
@@ -77,17 +79,24 @@ impl ProgramEpilogue {
         workspace: &mut Workspace,
     ) -> Result<Self> {
         let grid = Grid::in_order(views.to_vec());
-        let is_regular = |(index, view): (usize, &View)| view.dtype == DType::F32 && grid.has_adjacent_columns(index);
-        let post_ops = if views.iter().enumerate().all(is_regular) { as_post_ops(program, division) } else { None };
+        let is_regular = |(index, view): (usize, &View)| {
+            matches!(view.dtype, DType::F32 | DType::BF16) && grid.has_adjacent_columns(index)
+        };
+        let is_f32 = program.instrs().all(|(_, dtype)| dtype == DType::F32);
+        let has_post_ops = is_f32 && views.iter().enumerate().all(is_regular);
+        let post_ops = if has_post_ops { as_post_ops(program, division, &views[1..]) } else { None };
+        let rounds = views[0].dtype == DType::BF16;
         // Even post-ops need the staged path for a block that spans planes.
         let may_stage = post_ops.is_none() || grid.planes > 1;
-        let program = if may_stage { Some(MapProgram::of(binder, program, operands, workspace)?) } else { None };
-        let slot_bytes = if may_stage { limits.elements * size_of::<f32>() } else { 0 };
+        let stored: Vec<DType> = views[..program.outputs().len() + operands].iter().map(|view| view.dtype).collect();
+        let program = if may_stage { Some(MapProgram::of(binder, program, &stored, workspace)?) } else { None };
+        let slot_bytes = if may_stage || rounds { limits.elements * size_of::<f32>() } else { 0 };
         let is_large = |&view: &usize| views[view].place != Place::Position && views[view].has_no_broadcast();
         let prefetched = (0..views.len()).filter(is_large).take(MAX_PREFETCHED).collect();
         Ok(Self {
             grid,
             post_ops,
+            rounds,
             program,
             staging: workspace.local(limits.slots * slot_bytes),
             slot_bytes,
@@ -111,25 +120,23 @@ impl RawEpilogue for FrameEpilogue<'_> {
         for (entry, &view) in prefetched.iter_mut().zip(&epilogue.prefetched) {
             *entry = (at(view), grid.width(view));
         }
+        let staging = frame.context.local(thread, epilogue.staging + slot * epilogue.slot_bytes);
+        let staging = Plane::of_rows(staging.at(0), region.columns.len() as isize);
         match &epilogue.post_ops {
             Some(post_ops) if row + region.rows.len() <= grid.rows => {
                 let bind = |term: Option<Term<usize>>| {
                     term.map(|term| match term {
                         Term::Number(number) => Term::Number(number),
                         Term::Operand(operand) => Term::Operand(at(1 + operand)),
+                        Term::Bf16(operand) => Term::Bf16(at(1 + operand)),
                     })
                 };
                 let post_ops =
                     PostOps { scale: bind(post_ops.scale), terms: post_ops.terms.map(bind), bounds: post_ops.bounds };
-                OutputBlock { plane: at(0), post_ops, is_staged: false, prefetched }
+                let (plane, rounded) = if epilogue.rounds { (staging, Some(at(0))) } else { (at(0), None) };
+                OutputBlock { plane, rounded, post_ops, is_staged: false, prefetched }
             }
-            _ => {
-                let start = frame.context.local(thread, epilogue.staging + slot * epilogue.slot_bytes);
-                OutputBlock {
-                    prefetched,
-                    ..OutputBlock::staged(Plane::of_rows(start.at(0), region.columns.len() as isize))
-                }
-            }
+            _ => OutputBlock { prefetched, ..OutputBlock::staged(staging) },
         }
     }
 
@@ -174,9 +181,10 @@ impl FrameEpilogue<'_> {
 }
 
 /// The program as post-ops, if it has that form.
-fn as_post_ops(program: &Program, division: Division) -> Option<PostOps<usize>> {
+fn as_post_ops(program: &Program, division: Division, operands: &[View]) -> Option<PostOps<usize>> {
     let term = |reg: Reg| match program.instr(reg) {
         Instr::Const(value) => Some(Term::Number(value.to_f64() as f32)),
+        Instr::Operand(operand) if operands[*operand].dtype == DType::BF16 => Some(Term::Bf16(*operand)),
         Instr::Operand(operand) => Some(Term::Operand(*operand)),
         _ => None,
     };
@@ -210,7 +218,7 @@ fn as_post_ops(program: &Program, division: Division) -> Option<PostOps<usize>> 
     };
     let low = bound(take(BinaryOp::Max), f32::NEG_INFINITY)?;
     let high = bound(take(BinaryOp::Min), f32::INFINITY)?;
-    if !steps.is_empty() {
+    if !steps.is_empty() || matches!(scale, Some(Term::Bf16(_))) {
         return None;
     }
     let bounds = if low == f32::NEG_INFINITY && high == f32::INFINITY { None } else { Some((low, high)) };

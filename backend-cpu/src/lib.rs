@@ -33,6 +33,7 @@
 #![allow(unsafe_code, reason = "kernels work on raw memory, which `MemoryPlan` has checked when binding")]
 
 mod backend;
+mod bf16;
 mod binder;
 mod buffer_pool;
 mod chain;

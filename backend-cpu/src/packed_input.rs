@@ -67,7 +67,7 @@ impl PackedInput {
 
     /// Packs `from` in each run, as the kernel's input number `input`.
     pub(crate) fn each_run(binder: Binder<'_>, input: usize, from: View, workspace: &mut Workspace) -> Result<Self> {
-        let packing = Packing::of(binder.kernel, input, &from.layout, binder.engine.level());
+        let packing = Packing::of(binder.kernel, input, from.dtype, &from.layout, binder.engine.level());
         let packing =
             packing.ok_or_else(|| Error::Unsupported(format!("{} packs nothing", binder.kernel.info.name)))?;
         let to = View::in_workspace(workspace, DType::F32, &[packing.floats()]);

@@ -229,9 +229,9 @@ impl PackingJob {
         }
         // Widening takes a few percent of a GEMM with many rows, so it is worth it only to save a second copy.
         let has_many_rows = || kernel.shape.iter().rev().nth(1).and_then(Size::known).is_some_and(|rows| rows > 64);
-        let is_f32_matmul = kernel.op == Some(Op::MatMul) && operand.dtype == DType::F32;
+        let is_f32_matmul = kernel.op == Some(Op::MatMul) && kernel.inputs[0].dtype == DType::F32;
         let may_use_half = is_f32_matmul && (is_packed_twice || !has_many_rows());
-        let packing = Packing::of(kernel, input, &layout, level)?;
+        let packing = Packing::of(kernel, input, operand.dtype, &layout, level)?;
         Some(Self {
             id: WeightId::of(buffer)?,
             step,

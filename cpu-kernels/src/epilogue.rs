@@ -75,6 +75,8 @@ pub enum Term<Operand> {
     Number(f32),
     /// A matrix of `f32` with contiguous rows. A row stride of 0 repeats one row, as a bias does.
     Operand(Operand),
+    /// The same of `bf16`, at a level that [has that](crate::SimdLevel::has_bf16). Only what is added may be one.
+    Bf16(Operand),
 }
 
 /// Where a block of results goes. Its planes all start at the block's first row and column.
@@ -82,6 +84,9 @@ pub enum Term<Operand> {
 pub struct OutputBlock {
     /// The destination, of 32-bit elements in contiguous rows.
     pub plane: Plane,
+    /// A destination of `bf16` in its place, at a level that [has that](crate::SimdLevel::has_bf16). `plane` then only
+    /// holds partial sums.
+    pub rounded: Option<Plane>,
     /// What is applied to each tile before it is stored.
     pub post_ops: PostOps<Plane>,
     /// Whether the destination is a staging area, which takes the results as they are. It then has no `post_ops`.
@@ -102,8 +107,8 @@ pub(crate) struct TileOrigin {
 impl TileOrigin {
     /// The address of one vector of a tile in `plane`, whose rows are contiguous, and its valid lanes.
     #[inline(always)]
-    fn vector<S: Simd>(self, plane: Plane, row: usize, vector: usize, vectors: usize) -> (*mut f32, usize) {
-        let address = plane.at::<f32>(self.row + row, 0).wrapping_add(self.column + vector * S::LANES);
+    fn vector<S: Simd, T>(self, plane: Plane, row: usize, vector: usize, vectors: usize) -> (*mut T, usize) {
+        let address = plane.at::<T>(self.row + row, 0).wrapping_add(self.column + vector * S::LANES);
         (address, if vector + 1 == vectors { self.last_lanes } else { S::LANES })
     }
 
@@ -117,9 +122,44 @@ impl TileOrigin {
     ) {
         for (row, values) in tile.iter_mut().enumerate() {
             for (vector, value) in values.iter_mut().enumerate() {
-                let (address, lanes) = self.vector::<S>(plane, row, vector, VECTORS);
+                let (address, lanes) = self.vector::<S, f32>(plane, row, vector, VECTORS);
                 // SAFETY: the caller's plane holds the tile.
                 *value = op(*value, unsafe { S::load_up_to(address, lanes) });
+            }
+        }
+    }
+
+    /// Adds a plane of `bf16` to a tile.
+    #[inline(always)]
+    unsafe fn add_bf16<S: Simd, const ROWS: usize, const VECTORS: usize>(
+        self,
+        tile: &mut [[S; VECTORS]; ROWS],
+        plane: Plane,
+    ) {
+        for (row, values) in tile.iter_mut().enumerate() {
+            for (vector, value) in values.iter_mut().enumerate() {
+                let (address, lanes) = self.vector::<S, u16>(plane, row, vector, VECTORS);
+                // SAFETY: the caller's plane holds the tile.
+                *value = *value + unsafe { S::load_bf16_up_to(address.cast(), lanes) };
+            }
+        }
+    }
+
+    /// Stores a tile in a plane of `bf16`, two vectors at a time.
+    #[inline(always)]
+    unsafe fn store_rounded<S: Simd, const ROWS: usize, const VECTORS: usize>(
+        self,
+        tile: &[[S; VECTORS]; ROWS],
+        plane: Plane,
+    ) {
+        for (row, values) in tile.iter().enumerate() {
+            for first in (0..VECTORS.div_ceil(2)).map(|pair| 2 * pair) {
+                let last = (first + 1).min(VECTORS - 1);
+                let (address, _) = self.vector::<S, u16>(plane, row, first, VECTORS);
+                let (_, lanes) = self.vector::<S, u16>(plane, row, last, VECTORS);
+                let len = (last - first) * S::LANES + lanes.clamp(1, S::LANES);
+                // SAFETY: the caller's plane holds the tile.
+                unsafe { values[first].store_rounded(values[last], address.cast(), len) };
             }
         }
     }
@@ -133,7 +173,7 @@ impl TileOrigin {
     ) {
         for (row, values) in tile.iter().enumerate() {
             for (vector, value) in values.iter().enumerate() {
-                let (address, lanes) = self.vector::<S>(plane, row, vector, VECTORS);
+                let (address, lanes) = self.vector::<S, f32>(plane, row, vector, VECTORS);
                 // SAFETY: the caller's plane holds the tile.
                 unsafe { value.store_up_to(address, lanes) };
             }
@@ -145,13 +185,13 @@ impl OutputBlock {
     /// A block whose results go to `plane` through `post_ops`. It prefetches nothing.
     #[inline]
     pub fn new(plane: Plane, post_ops: PostOps<Plane>) -> Self {
-        Self { plane, post_ops, is_staged: false, prefetched: Default::default() }
+        Self { plane, rounded: None, post_ops, is_staged: false, prefetched: Default::default() }
     }
 
     /// A block in a staging area, which stores results as they are.
     #[inline]
     pub fn staged(plane: Plane) -> Self {
-        Self { plane, post_ops: PostOps::default(), is_staged: true, prefetched: Default::default() }
+        Self { is_staged: true, ..Self::new(plane, PostOps::default()) }
     }
 
     /// Prefetches the memory that finishing a tile of `rows` by `columns` will touch.
@@ -193,6 +233,11 @@ impl OutputBlock {
                 |a, b| a * b,
             );
             for term in &self.post_ops.terms {
+                if const { S::HAS_BF16 }
+                    && let Some(Term::Bf16(plane)) = *term
+                {
+                    origin.add_bf16(&mut tile, plane);
+                }
                 Self::apply(
                     &mut tile,
                     origin,
@@ -206,7 +251,10 @@ impl OutputBlock {
                     *value = math::clamp(*value, low, high);
                 }
             }
-            origin.store(&tile, self.plane);
+            match self.rounded {
+                Some(plane) if const { S::HAS_BF16 } => origin.store_rounded(&tile, plane),
+                _ => origin.store(&tile, self.plane),
+            }
         }
     }
 
@@ -225,7 +273,7 @@ impl OutputBlock {
             }
             // SAFETY: the caller upholds this function's contract.
             Some(Term::Operand(plane)) => unsafe { origin.combine(tile, plane, op) },
-            None => {}
+            Some(Term::Bf16(_)) | None => {}
         }
     }
 }

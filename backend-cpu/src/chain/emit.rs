@@ -29,11 +29,13 @@ pub(super) enum ChainOp {
     LoadI8(u8),
     LoadI16(u8),
     LoadF16(u8),
+    LoadBf16(u8),
     Save(u8),
     Store(u8),
     Store8Bit(u8),
     StoreI16(u8),
     StoreF16(u8),
+    StoreBf16(u8),
     Add(ChainOperand),
     Sub(ChainOperand),
     /// `source − x`.
@@ -54,6 +56,7 @@ pub(super) enum ChainOp {
     Select(ChainOperand, ChainOperand),
     I32ToF32,
     ToF16,
+    ToBf16,
     ToInteger(f32, f32),
     Clamp(f32, f32),
     LeakyRelu(f32),
@@ -116,6 +119,7 @@ pub(super) fn steps(ir: &ChainIr, level: SimdLevel) -> Option<Vec<ChainOp>> {
         emitter.steps.push(match dtype {
             DType::F32 | DType::I32 => ChainOp::Store(view),
             DType::F16 => ChainOp::StoreF16(view),
+            DType::BF16 => ChainOp::StoreBf16(view),
             DType::I16 => ChainOp::StoreI16(view),
             _ => ChainOp::Store8Bit(view),
         });
@@ -154,6 +158,7 @@ impl Emitter<'_> {
             self.steps.push(match (self.locations[id], self.terms[id]) {
                 (Some(source), _) => ChainOp::Load(source),
                 (_, Expr::Read(view, DType::F16)) => ChainOp::LoadF16(view as u8),
+                (_, Expr::Read(view, DType::BF16)) => ChainOp::LoadBf16(view as u8),
                 (_, Expr::Read(view, DType::I16)) => ChainOp::LoadI16(view as u8),
                 (_, Expr::Read(view, DType::I8)) => ChainOp::LoadI8(view as u8),
                 (_, Expr::Read(view, _)) => ChainOp::LoadU8(view as u8),
@@ -188,6 +193,7 @@ fn unary(op: Unary, level: SimdLevel) -> Option<ChainOp> {
     Some(match op {
         Unary::I32ToF32 => ChainOp::I32ToF32,
         Unary::ToF16 => ChainOp::ToF16,
+        Unary::ToBf16 => ChainOp::ToBf16,
         Unary::ToInteger(low, high) => ChainOp::ToInteger(low, high),
         Unary::Clamp(low, high) => ChainOp::Clamp(low, high),
         Unary::Requantize(steps) => ChainOp::Requantize(steps),

@@ -150,6 +150,7 @@ impl<S: Simd> TileCursor<S> {
                     ChainOp::LoadI8(view) => at!(view, |_, address| S::load_i8(address)),
                     ChainOp::LoadI16(view) => at!(view, |_, address| S::load_i16(address)),
                     ChainOp::LoadF16(view) => at!(view, |_, address| S::load_f16(address)),
+                    ChainOp::LoadBf16(view) => at!(view, |_, address| S::load_bf16(address)),
                     ChainOp::Save(slot) => each!(|x, i| {
                         self.slots.add(slot.into()).cast::<S>().add(i).write(x);
                         x
@@ -158,6 +159,7 @@ impl<S: Simd> TileCursor<S> {
                     ChainOp::Store8Bit(view) => store!(view, store_8bit),
                     ChainOp::StoreI16(view) => store!(view, store_i16),
                     ChainOp::StoreF16(view) => store!(view, store_f16),
+                    ChainOp::StoreBf16(view) => store!(view, store_bf16),
                     ChainOp::Add(source) => with!(source, |x, y| x + y),
                     ChainOp::Sub(source) => with!(source, |x, y| x - y),
                     ChainOp::SubFrom(source) => with!(source, |x, y| y - x),
@@ -178,6 +180,7 @@ impl<S: Simd> TileCursor<S> {
                     ChainOp::Select(a, b) => each!(|x, i| zero.if_less(x, self.vector(a, i), self.vector(b, i))),
                     ChainOp::I32ToF32 => each!(|x| x.i32_to_f32()),
                     ChainOp::ToF16 => each!(|x| x.round_to_f16()),
+                    ChainOp::ToBf16 => each!(|x| x.round_to_bf16()),
                     ChainOp::ToInteger(low, high) => each!(|x| limited(x.truncate() + zero, low, high)),
                     ChainOp::Clamp(low, high) => each!(|x| math::clamp(x, low, high)),
                     ChainOp::LeakyRelu(slope) => each!(|x| x.if_less(zero, x * x.of(slope), x)),

@@ -26,6 +26,7 @@ pub(super) enum Unary {
     Function(UnaryOp),
     I32ToF32,
     ToF16,
+    ToBf16,
     /// Rounds towards zero and clamps to these bounds; 0 for NaN.
     ToInteger(f32, f32),
     Clamp(f32, f32),
@@ -74,7 +75,7 @@ fn range_of(dtype: DType) -> Option<(f32, f32)> {
 }
 
 fn is_float(dtype: DType) -> bool {
-    matches!(dtype, DType::F32 | DType::F16)
+    matches!(dtype, DType::F32 | DType::F16 | DType::BF16)
 }
 
 fn is_within((min, max): (f32, f32), dtype: DType) -> bool {
@@ -82,8 +83,9 @@ fn is_within((min, max): (f32, f32), dtype: DType) -> bool {
 }
 
 impl ChainIr {
-    /// `None` if a chain cannot compute the program. `view` says which view an instruction reads, if any.
-    pub(super) fn of(program: &Program, view: impl Fn(&Instr) -> Option<usize>) -> Option<Self> {
+    /// `None` if a chain cannot compute the program. `view` says which view an instruction reads, if any, and
+    /// `stored` has the types in memory of the views other than what is produced.
+    pub(super) fn of(program: &Program, stored: &[DType], view: impl Fn(&Instr) -> Option<usize>) -> Option<Self> {
         // Truth values alone are faster as bytes.
         if program.instrs().all(|(_, dtype)| dtype == DType::Bool) {
             return None;
@@ -102,10 +104,20 @@ impl ChainIr {
                 Instr::Unary(UnaryOp::Not, a) if dtype == DType::Bool => formula.not(id(a)),
                 Instr::Binary(op, a, b) => formula.binary(op, id(a), id(b), program.dtype(a))?,
                 Instr::Select(test, a, b) => formula.select(id(test), id(a), id(b), dtype),
-                _ => formula.push(Expr::Read(view(instr)?, dtype), range_of(dtype)),
+                _ => {
+                    let view = view(instr)?;
+                    formula.push(Expr::Read(view, stored.get(view).copied().unwrap_or(dtype)), range_of(dtype))
+                }
             });
         }
-        formula.outputs = program.outputs().iter().map(|&reg| (ids[reg.index()], program.dtype(reg))).collect();
+        for (reg, &dtype) in program.outputs().iter().zip(stored) {
+            let id = if dtype == DType::BF16 {
+                formula.cast(ids[reg.index()], DType::F32, dtype)?
+            } else {
+                ids[reg.index()]
+            };
+            formula.outputs.push((id, dtype));
+        }
         Some(formula)
     }
 
@@ -144,6 +156,10 @@ impl ChainIr {
             (_, DType::F16) => match self.terms[a] {
                 Expr::Unary(Unary::ToF16, _) | Expr::Read(_, DType::F16) => a,
                 _ => self.push(Expr::Unary(Unary::ToF16, a), None),
+            },
+            (_, DType::BF16) => match self.terms[a] {
+                Expr::Unary(Unary::ToBf16, _) | Expr::Read(_, DType::BF16) => a,
+                _ => self.push(Expr::Unary(Unary::ToBf16, a), None),
             },
             _ if self.ranges[a].is_some_and(|range| is_within(range, to)) => a,
             _ if is_float(from) => {

@@ -2,7 +2,7 @@
 //!
 //! Most maps and epilogues are a *chain*: each operation takes the last one's result and perhaps one other value, as on
 //! an accumulator machine. A tile of eight vectors goes through all of them without touching memory, so an operation
-//! costs little more than its arithmetic. Lanes are `f32`, which also holds every `f16`, `Bool` and integer of up to 16
+//! costs little more than its arithmetic. Lanes are `f32`, which also holds every `f16`, `bf16`, `Bool` and integer of up to 16
 //! bits, or else the bits of an `i32`. A program or a block that does not fit is left to the
 //! [block interpreter](crate::map).
 //!
@@ -16,7 +16,7 @@ mod ir;
 use ferrule_cpu_kernels::SimdLevel;
 use ferrule_cpu_kernels::memory::Plane;
 use ferrule_cpu_kernels::simd::{KernelFn, MAX_LANES};
-use ferrule_runtime::graph::{Instr, Program};
+use ferrule_runtime::graph::{DType, Instr, Program};
 use smallvec::SmallVec;
 
 use self::emit::ChainOp;
@@ -35,18 +35,19 @@ pub(crate) struct Chain {
 
 impl Chain {
     /// The chain for views in the order of [`MapProgram::views`](crate::map::MapProgram::views), if the program is one.
-    pub(crate) fn new(program: &Program, operands: usize, level: SimdLevel) -> Option<Self> {
+    /// `stored` has the types in memory of its outputs and its operands.
+    pub(crate) fn new(program: &Program, stored: &[DType], level: SimdLevel) -> Option<Self> {
         let outputs = program.outputs().len();
         let view = |instr: &Instr| match instr {
             Instr::Operand(operand) => Some(outputs + operand),
-            Instr::Produced => Some(outputs + operands),
+            Instr::Produced => Some(stored.len()),
             _ => None,
         };
-        let steps = emit::steps(&ChainIr::of(program, view)?, level)?;
-        let mut widths: Vec<_> = program.outputs().iter().map(|&output| program.dtype(output).bytes()).collect();
-        widths.resize(outputs + operands + 1, 0);
+        let steps = emit::steps(&ChainIr::of(program, stored, view)?, level)?;
+        let mut widths: Vec<_> = stored[..outputs].iter().map(|dtype| dtype.bytes()).collect();
+        widths.resize(stored.len() + 1, 0);
         for (view, dtype) in program.instrs().filter_map(|(instr, dtype)| Some((view(instr)?, dtype))) {
-            widths[view] = dtype.bytes();
+            widths[view] = stored.get(view).unwrap_or(&dtype).bytes();
         }
         let calls = steps.iter().any(|step| matches!(step, ChainOp::Call(_)));
         let entry = if calls {

@@ -48,7 +48,8 @@ impl Map {
     /// The kernel's program, writing to `outputs`.
     pub(crate) fn bind_to(binder: Binder<'_>, outputs: Vec<View>, workspace: &mut Workspace) -> Result<Self> {
         let views = MapProgram::views(binder, outputs)?;
-        let program = if is_copy(&binder.kernel.program) { None } else { Some(MapProgram::new(binder, workspace)?) };
+        let is_plain_copy = is_copy(&binder.kernel.program) && views[0].dtype == views[1].dtype;
+        let program = if is_plain_copy { None } else { Some(MapProgram::new(binder, workspace)?) };
         let iterations = binder.sizes.size(&binder.kernel.program.loop_iterations())?;
         let map = Self::new(program, views, binder.kernel.program.instrs().len().saturating_mul(iterations.max(1)));
         if iterations == 0 {

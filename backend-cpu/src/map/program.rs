@@ -7,6 +7,7 @@ use ferrule_cpu_kernels::context::Workspace;
 use ferrule_cpu_kernels::memory::{Address, Plane};
 use ferrule_runtime::Result;
 use ferrule_runtime::graph::{DType, Instr, Program, Scalar};
+use ferrule_runtime::schedule::Kernel;
 use ferrule_runtime::tensor_core::Layout;
 use smallvec::SmallVec;
 
@@ -74,24 +75,32 @@ impl MapProgram {
     }
 
     pub(crate) fn new(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Self> {
-        Self::of(binder, &binder.kernel.program, binder.kernel.operands.len(), workspace)
+        let Kernel { program, operands, outputs, op, .. } = binder.kernel;
+        // What the program of a reduction gives is folded, and not stored.
+        let mut stored: Vec<DType> = match op {
+            None => outputs.iter().map(|output| output.dtype).collect(),
+            Some(_) => program.outputs().iter().map(|&output| program.dtype(output)).collect(),
+        };
+        stored.extend(operands.iter().map(|operand| operand.dtype));
+        Self::of(binder, program, &stored, workspace)
     }
 
-    /// Compiles a program with this many operands, which need not be the kernel's own.
+    /// Compiles a program, which need not be the kernel's own. `stored` has the types in memory of its outputs and then
+    /// of its operands: their own, or `BF16` for `F32`.
     pub(crate) fn of(
         binder: Binder<'_>,
         program: &Program,
-        operands: usize,
+        stored: &[DType],
         workspace: &mut Workspace,
     ) -> Result<Self> {
         let mut allocator = RegisterAllocator::new(binder, program);
         let level = binder.engine.level();
         let actions = allocator.block(&program.statements(), &[])?;
         let RegisterAllocator { assigned, count, .. } = allocator;
-        let first_index = program.outputs().len() + operands;
+        let first_index = stored.len();
         let indexed: Vec<usize> = indexed_axes(program).collect();
         let registers = workspace.local(count * REGISTER_BYTES);
-        let chain = Chain::new(program, operands, level);
+        let chain = Chain::new(program, stored, level);
         let mut code = Self {
             chain,
             constants: Vec::new(),
@@ -104,9 +113,11 @@ impl MapProgram {
         };
 
         for ((instr, dtype), &register) in program.instrs().zip(&assigned) {
-            let width = dtype.bytes();
-            let may_alias = lanes::lane(dtype) == dtype;
-            let load = |view: usize| Binding { view, register, transfer: lanes::load(dtype, level), width, may_alias };
+            let load = |view: usize| {
+                let dtype = stored.get(view).copied().unwrap_or(dtype);
+                let may_alias = lanes::lane(dtype) == dtype;
+                Binding { view, register, transfer: lanes::load(dtype, level), width: dtype.bytes(), may_alias }
+            };
             match instr {
                 Instr::Const(value) => code.constants.push((*value, dtype, register)),
                 Instr::Size(size) => code.constants.push((binder.sizes.value(size)?.into(), dtype, register)),
@@ -126,7 +137,7 @@ impl MapProgram {
             }
         }
         for (view, &output) in program.outputs().iter().enumerate() {
-            let dtype = program.dtype(output);
+            let dtype = stored[view];
             let register = assigned[output.index()];
             let is_computed =
                 program.instr(output).reads().next().is_some() && !program.outputs()[..view].contains(&output);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use ferrule_cpu_kernels::attention::{AttentionLayout, FlashAttention, ScoreMod};
 use ferrule_cpu_kernels::context::Workspace;
 use ferrule_cpu_kernels::epilogue::{OutputBlock, Region};
-use ferrule_cpu_kernels::gemm::{HalfFormat, without_broadcast};
+use ferrule_cpu_kernels::gemm::{GemmType, HalfFormat, without_broadcast};
 use ferrule_cpu_kernels::memory::{Address, Plane};
 use ferrule_runtime::Result;
 use ferrule_runtime::graph::{DType, Program};
@@ -21,7 +21,7 @@ use crate::view::{Place, View};
 /// The keys or the values, in the form that the plan takes.
 enum KvInput {
     InPlace(Place),
-    /// A cache that is paged or in half precision is copied into dense `f32` before it is packed.
+    /// A cache that is paged, or in a half precision that the GEMMs do not multiply, is copied into dense `f32` before it is packed.
     Packed(Option<Box<Widening>>, PackedInput),
 }
 
@@ -62,7 +62,7 @@ fn rows_of(binder: Binder<'_>, input: usize, slots: Option<&View>) -> Result<Vie
 impl KvInput {
     fn bind(binder: Binder<'_>, input: usize, view: &View, is_paged: bool, workspace: &mut Workspace) -> Result<Self> {
         let format = half_format(view.dtype);
-        if format.is_none() && !is_paged {
+        if !is_paged && (format.is_none() || view.dtype == binder.kernel.inputs[0].dtype) {
             return Ok(Self::Packed(None, PackedInput::bind(binder, input, workspace)?));
         }
         // The plan expects a matrix that several groups share to be packed once.
@@ -153,10 +153,12 @@ pub(super) fn bind(
     let value_view = rows_of(binder, VALUES, slots.as_ref())?;
     let layout = AttentionLayout {
         queries: &queries.layout,
+        gemm_type: GemmType::of(queries.dtype),
         keys: &key_view.layout,
         values: &value_view.layout,
         half: half_format(key_view.dtype),
-        is_prepacked: [KEYS, VALUES].iter().any(|&input| binder.weights.of(binder.step, input).is_some()),
+        needs_packing: key_view.dtype != value_view.dtype
+            || [KEYS, VALUES].iter().any(|&input| binder.weights.of(binder.step, input).is_some()),
         is_paged: has_slots,
     };
     let plan = FlashAttention::new(binder.engine, layout, safe_softmax, workspace)?;

@@ -31,7 +31,7 @@ pub(super) fn bind(
     let blocking = if algorithm == ConvAlgorithm::Direct { binder.blocking() } else { Blocking::DEFAULT };
     let plan = ConvPlan::new(binder.engine, algorithm, shape, images.dtype, blocking, workspace)?;
     let epilogue = ProgramEpilogue::bind_permuted(binder, &CHANNELS_LAST, plan.block_limits(), workspace)?;
-    let prologue = ProgramPrologue::bind(binder, plan.prologue_row(), workspace)?;
+    let prologue = ProgramPrologue::bind(binder, plan.takes_prologue().then_some(shape.channels), workspace)?;
     Ok(launch(move |frame| {
         let by_rows = prologue.begin(frame);
         let by_rows = by_rows.as_ref().map(|prologue| prologue as _);
@@ -53,7 +53,7 @@ pub(super) fn bind_pool(
         _ => return Err(Error::Unsupported(format!("the CPU has no {op:?} pool"))),
     };
     let images = binder.input(0)?;
-    let plan = PoolPlan::new(binder.engine.level(), kind, bind_shape(binder, &images, windows, 1)?);
+    let plan = PoolPlan::new(binder.engine.level(), kind, bind_shape(binder, &images, windows, 1)?, images.dtype);
     let epilogue = ProgramEpilogue::bind_permuted(binder, &CHANNELS_LAST, plan.block_limits(), workspace)?;
     Ok(launch(move |frame| {
         // SAFETY: the images are dense, and the frame holds the operands that the epilogue was bound for.

@@ -1,4 +1,4 @@
-//! `MatMul` of `f32`, int16 and int8, and `QuantizedMatMul`.
+//! `MatMul` of `f32`, `bf16`, int16 and int8, and `QuantizedMatMul`.
 
 use ferrule_cpu_kernels::context::Workspace;
 use ferrule_cpu_kernels::gemm::{

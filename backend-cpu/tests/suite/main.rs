@@ -1,5 +1,6 @@
 //! The backend suite, and cases for the CPU's own kernels, at each SIMD level that this processor has.
 
+mod bf16;
 mod chains;
 mod convolution_kernels;
 mod gemm;
@@ -12,7 +13,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use ferrule_backend_cpu::{Cpu, CpuOptions, SimdLevel};
-use ferrule_runtime::graph::{Builder, DType, Result, Scalar, Tensor, Var};
+use ferrule_runtime::graph::{Builder, DType, Graph, Result, Scalar, Tensor, Var};
 use ferrule_runtime::suite::Suite;
 
 /// Runs a test at every level, or at the one that `FERRULE_SIMD` names, with several numbers of threads.
@@ -49,6 +50,15 @@ struct Case {
 }
 
 impl Case {
+    /// The graph whose outputs `build` gives, and its inputs.
+    fn build(build: impl for<'g> FnOnce(&'g Self) -> Result<Vec<Var<'g>>>) -> (Graph, Vec<Tensor>) {
+        let case = Self { g: Builder::new(), random: fastrand::Rng::with_seed(1).into(), inputs: RefCell::default() };
+        for (position, output) in build(&case).unwrap().into_iter().enumerate() {
+            case.g.output(&position.to_string(), output).unwrap();
+        }
+        (case.g.finish(), case.inputs.into_inner())
+    }
+
     /// Floats in −1..1; integers over their whole range.
     fn tensor(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
         let random = &mut *self.random.borrow_mut();
@@ -77,12 +87,8 @@ impl Case {
 /// Compares every level with the reference interpreter, on the outputs that `build` gives.
 #[track_caller]
 fn check(name: impl std::fmt::Debug, build: impl for<'g> FnOnce(&'g Case) -> Result<Vec<Var<'g>>>) {
-    let case = Case { g: Builder::new(), random: fastrand::Rng::with_seed(1).into(), inputs: RefCell::default() };
-    for (position, output) in build(&case).unwrap().into_iter().enumerate() {
-        case.g.output(&position.to_string(), output).unwrap();
-    }
-    let graph = case.g.finish();
-    let calls = [case.inputs.into_inner()];
+    let (graph, inputs) = Case::build(build);
+    let calls = [inputs];
     if let Err(failure) = at_every_level(|suite| suite.check(&graph, &calls)) {
         panic!("{name:?} at {failure}");
     }

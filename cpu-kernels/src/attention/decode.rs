@@ -13,7 +13,7 @@ use super::{AttentionLayout, Operands, Problem};
 use crate::context::{Context, Workspace};
 use crate::engine::Engine;
 use crate::epilogue::{BlockLimits, OutputBlock, Region, TileOrigin};
-use crate::gemm::HalfFormat;
+use crate::gemm::{GemmType, HalfFormat};
 use crate::memory::{Address, Plane};
 use crate::rows;
 use crate::simd::{KernelFn, MAX_LANES, Simd, SimdKernel, SimdLevel, math, prefetch};
@@ -44,6 +44,8 @@ pub(super) struct DecodeAttention {
     splits: usize,
     /// Where a chunk's scores lie in a thread's workspace.
     scores: usize,
+    /// Where it widens queries of `bf16`.
+    wide_queries: Option<usize>,
     /// Where the tasks' partial results lie in the shared workspace. For each of its queries, a task has the weighted
     /// sums of the values, padded to whole vectors, and then a vector that starts with the highest score and the total
     /// of the weights.
@@ -112,8 +114,11 @@ impl DecodeAttention {
         let splits = wanted.min(problem.key_count.div_ceil(CHUNK));
         let values = CacheRows::new(layout.values, layout.half);
         let partial_bytes = problem.rows * partial_pitch(values.len) * size_of::<f32>();
+        let keys = CacheRows::new(layout.keys, layout.half);
+        let query_bytes = problem.rows * keys.len * size_of::<f32>();
         Self {
-            keys: CacheRows::new(layout.keys, layout.half),
+            wide_queries: (layout.gemm_type == GemmType::Bf16).then(|| workspace.local(query_bytes)),
+            keys,
             values,
             splits,
             scores: workspace.local(problem.rows * CHUNK * size_of::<f32>()),
@@ -167,8 +172,19 @@ impl DecodeAttention {
         let visible = self.problem.keys_for(rows.clone(), operands.score_mod);
         let own = split_range(visible.len(), self.splits, task % self.splits);
         let mut queries = [std::ptr::null::<f32>(); MAX_ROWS];
-        for (slot, row) in queries.iter_mut().zip(rows.clone()) {
-            *slot = operands.queries.at(self.problem.query_starts.position(row));
+        for (index, query) in queries[..height].iter_mut().enumerate() {
+            let position = self.problem.query_starts.position(rows.start + index);
+            *query = operands.queries.at(position);
+            if let Some(offset) = self.wide_queries {
+                let len = self.keys.len;
+                let wide = context.local(thread, offset).at::<f32>(index * len);
+                // SAFETY: the query is contiguous, and its wide form has a place in this thread's workspace.
+                unsafe {
+                    let stored = std::slice::from_raw_parts(operands.queries.at::<u16>(position).cast(), 2 * len);
+                    HalfFormat::Bf16.widen(stored, std::slice::from_raw_parts_mut(wide, len));
+                }
+                *query = wide;
+            }
         }
         let scores = context.local(thread, self.scores).at::<f32>(0);
         let partials = self.partials_of(context, task);

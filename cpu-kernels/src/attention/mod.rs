@@ -4,6 +4,7 @@
 //! one GEMM. With many rows, as in prefill, K and V are packed first. With few, as in decoding, the KV cache is read
 //! where it lies, in its own type. Both skip the keys that a mask hides from all their rows.
 
+mod bf16;
 mod decode;
 mod prefill;
 
@@ -40,16 +41,19 @@ pub trait ScoreMod: Sync {
 /// The query heads are a multiple of the key heads. Consecutive query heads share one head of keys and values.
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionLayout<'a> {
-    /// `[heads.., queries, head size]`, in `f32`.
+    /// `[heads.., queries, head size]`.
     pub queries: &'a Layout,
+    /// The type of the queries and of packed keys and values: [`F32`](GemmType::F32), or with an even head size
+    /// [`Bf16`](GemmType::Bf16), to which the attention weights are then rounded too.
+    pub gemm_type: GemmType,
     /// `[KV heads.., keys, head size]`.
     pub keys: &'a Layout,
     /// `[KV heads.., keys, value size]`.
     pub values: &'a Layout,
-    /// The type of keys and values that are read in place, unless it is `f32`. Packed ones are always `f32`.
+    /// The type of keys and values that are read in place, unless it is `f32`.
     pub half: Option<HalfFormat>,
-    /// Whether the keys or the values are only at hand in packed form, as constants are.
-    pub is_prepacked: bool,
+    /// Whether the keys or the values are only at hand in packed form, as constants are, or differ in their types.
+    pub needs_packing: bool,
     /// Whether keys and values lie in a paged cache. Their first axis is then a batch, with a row of slots for each of its
     /// sequences, and the position of a key along its axis is its slot.
     pub is_paged: bool,
@@ -93,13 +97,13 @@ fn transposed(keys: &Layout) -> Layout {
 
 impl FlashAttention {
     /// How to pack keys with this layout, for a plan that [needs that](Self::packs).
-    pub fn key_packing(keys: &Layout, level: SimdLevel) -> PanelPacking {
-        BatchedGemm::packing(&transposed(keys), GemmType::F32, level)
+    pub fn key_packing(keys: &Layout, gemm_type: GemmType, level: SimdLevel) -> PanelPacking {
+        BatchedGemm::packing(&transposed(keys), gemm_type, level)
     }
 
     /// How to pack values with this layout, for a plan that [needs that](Self::packs).
-    pub fn value_packing(values: &Layout, level: SimdLevel) -> PanelPacking {
-        BatchedGemm::packing(values, GemmType::F32, level)
+    pub fn value_packing(values: &Layout, gemm_type: GemmType, level: SimdLevel) -> PanelPacking {
+        BatchedGemm::packing(values, gemm_type, level)
     }
 
     /// Plans attention whose result is not empty. With `safe_softmax`, a query whose softmax is NaN, as it is when all
@@ -119,7 +123,7 @@ impl FlashAttention {
         let problem = Problem { query_starts, groups, rows, key_count: layout.keys.shape()[last - 1], safe_softmax };
         // A paged cache is gathered before it is packed.
         let gathered = [layout.keys, layout.values].map(|rows| Layout::dense(rows.shape()));
-        Ok(Self(if !layout.is_prepacked && DecodeAttention::suits(&problem) {
+        Ok(Self(if !layout.needs_packing && DecodeAttention::suits(&problem) {
             Algorithm::Decode(Box::new(DecodeAttention::new(engine, problem, layout, workspace)))
         } else {
             let layout = if layout.is_paged {

@@ -8,6 +8,9 @@ use crate::simd::SimdLevel;
 /// Beyond this size, the transformed weights of 1-D Winograd cost more in memory than they save in time.
 const MAX_WINOGRAD_1D_BYTES: usize = 4 << 20;
 
+/// With fewer pixels, Winograd's algorithm spends what it saves over `bf16` on reading eight times the bytes of weights.
+const MIN_PIXELS_AGAINST_BF16: usize = 512;
+
 /// A convolution kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ConvAlgorithm {
@@ -24,7 +27,8 @@ pub enum ConvAlgorithm {
 /// What is known of a convolution before the size of its input is. Pairs hold the vertical value first.
 #[derive(Clone, Copy, Debug)]
 pub struct ConvLayer {
-    /// The type of the input: `F32`, `I16` or `U8`.
+    /// The type of the input: `F32`, `I16`, `U8`, or `BF16` at a level that [has that](SimdLevel::has_bf16). Several
+    /// groups of `BF16` have one channel each, or an even number.
     pub dtype: DType,
     /// The shape of the weights: output channels, input channels of a group, height and width.
     pub weights: [usize; 4],
@@ -45,7 +49,7 @@ pub struct ConvLayer {
 impl ConvAlgorithm {
     /// The fastest kernel for a layer.
     pub fn select(layer: &ConvLayer, level: SimdLevel) -> Self {
-        let may_transform = layer.allows_winograd && layer.groups == 1;
+        let may_transform = layer.allows_winograd && layer.groups == 1 && layer.dtype != DType::BF16;
         if may_transform && suits_winograd(layer, level) {
             Self::Winograd
         } else if may_transform && suits_winograd_1d(layer) {
@@ -54,6 +58,19 @@ impl ConvAlgorithm {
             Self::Depthwise
         } else {
             Self::Direct
+        }
+    }
+
+    /// Whether a layer of `F32` has a kernel in `BF16` at this level, and is faster with that.
+    pub fn gains_from_bf16(layer: &ConvLayer, level: SimdLevel) -> bool {
+        let [lines, pixels] = layer.output_estimate;
+        match Self::select(layer, level) {
+            _ if !level.has_bf16() => false,
+            Self::Depthwise => true,
+            Self::Direct => layer.groups == 1 || layer.weights[1].is_multiple_of(2),
+            // Vectors of `bf16` halve the multiplications, and Winograd's algorithm quarters them.
+            Self::Winograd => level == SimdLevel::Amx || lines.saturating_mul(pixels) < MIN_PIXELS_AGAINST_BF16,
+            Self::Winograd1d => true,
         }
     }
 }

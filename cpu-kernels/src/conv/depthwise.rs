@@ -8,11 +8,13 @@
 
 use std::ops::Range;
 
+use ferrule_tensor_core::DType;
+
 use super::shape::{ConvAxis, ConvShape};
 use crate::context::Context;
 use crate::epilogue::{BlockLimits, OutputBlock, RawEpilogue, Region, TileOrigin};
 use crate::memory::Address;
-use crate::simd::{KernelFn, Simd, SimdKernel, SimdLevel};
+use crate::simd::{KernelFn, Simd, SimdKernel, SimdLevel, with_simd};
 
 /// What a window computes, as a const generic. Weights are packed as one row of channels for each tap.
 const WEIGHTED: u8 = 0;
@@ -28,19 +30,43 @@ pub enum PoolKind {
     Max,
 }
 
-/// The plan for pooling `f32` images.
+/// The kernel for images of `dtype`, which is `F32` or `BF16`.
+macro_rules! kernel_for {
+    ($level:expr, $dtype:expr, $kernel:ident<$($parameter:tt),*>) => {
+        with_simd!($level, S => if const { S::HAS_BF16 } && $dtype == DType::BF16 {
+            S::enter::<$kernel<u16, $($parameter),*>> as KernelFn<OutputLine>
+        } else {
+            S::enter::<$kernel<f32, $($parameter),*>>
+        })
+    };
+}
+
+/// Reads up to a vector of `f32`, or of the bits of `bf16`.
+#[inline(always)]
+pub(super) unsafe fn load<S: Simd, T>(from: *const T, lanes: usize) -> S {
+    // SAFETY: the caller's image holds the lanes.
+    unsafe {
+        if const { size_of::<T>() == size_of::<f32>() } {
+            S::load_up_to(from.cast(), lanes)
+        } else {
+            S::load_bf16_up_to(from.cast(), lanes)
+        }
+    }
+}
+
+/// The plan for pooling.
 pub struct PoolPlan(Depthwise);
 
 impl PoolPlan {
-    /// Plans the pooling.
+    /// Plans the pooling of images of `F32`, or of `BF16` at a level that [has that](SimdLevel::has_bf16).
     // Inlining this would compile the kernels again in each crate that calls it.
     #[inline(never)]
-    pub fn new(level: SimdLevel, kind: PoolKind, shape: ConvShape) -> Self {
+    pub fn new(level: SimdLevel, kind: PoolKind, shape: ConvShape, dtype: DType) -> Self {
         let kernel = match kind {
-            PoolKind::Sum => level.dispatch::<AnyWindow<SUM>>(),
-            PoolKind::Max => level.dispatch::<AnyWindow<MAX>>(),
+            PoolKind::Sum => kernel_for!(level, dtype, AnyWindow<SUM>),
+            PoolKind::Max => kernel_for!(level, dtype, AnyWindow<MAX>),
         };
-        Self(Depthwise::new(shape, kernel))
+        Self(Depthwise::new(shape, dtype, kernel))
     }
 
     /// The blocks that [`run`](Self::run) opens.
@@ -61,6 +87,7 @@ impl PoolPlan {
 
 pub(super) struct Depthwise {
     conv: ConvShape,
+    element_bytes: usize,
     kernel: KernelFn<OutputLine>,
     /// The output columns whose windows lie wholly in the image.
     interior: Range<usize>,
@@ -71,32 +98,32 @@ struct OutputLine {
     conv: ConvShape,
     interior: Range<usize>,
     /// The image that the line belongs to.
-    image: *const f32,
+    image: *const u8,
     weights: *const f32,
     y: usize,
     target: OutputBlock,
 }
 
 impl Depthwise {
-    pub(super) fn convolution(level: SimdLevel, conv: ConvShape) -> Self {
+    pub(super) fn convolution(level: SimdLevel, conv: ConvShape, dtype: DType) -> Self {
         let kernel = match conv.horizontal {
-            ConvAxis { taps: 3, stride: 1, dilation: 1, .. } => level.dispatch::<SlidingWindow<3, 1>>(),
-            ConvAxis { taps: 3, stride: 2, dilation: 1, .. } => level.dispatch::<SlidingWindow<3, 2>>(),
-            ConvAxis { taps: 5, stride: 1, dilation: 1, .. } => level.dispatch::<SlidingWindow<5, 1>>(),
-            ConvAxis { taps: 5, stride: 2, dilation: 1, .. } => level.dispatch::<SlidingWindow<5, 2>>(),
-            ConvAxis { taps: 7, stride: 1, dilation: 1, .. } => level.dispatch::<SlidingWindow<7, 1>>(),
-            _ => level.dispatch::<AnyWindow<WEIGHTED>>(),
+            ConvAxis { taps: 3, stride: 1, dilation: 1, .. } => kernel_for!(level, dtype, SlidingWindow<3, 1>),
+            ConvAxis { taps: 3, stride: 2, dilation: 1, .. } => kernel_for!(level, dtype, SlidingWindow<3, 2>),
+            ConvAxis { taps: 5, stride: 1, dilation: 1, .. } => kernel_for!(level, dtype, SlidingWindow<5, 1>),
+            ConvAxis { taps: 5, stride: 2, dilation: 1, .. } => kernel_for!(level, dtype, SlidingWindow<5, 2>),
+            ConvAxis { taps: 7, stride: 1, dilation: 1, .. } => kernel_for!(level, dtype, SlidingWindow<7, 1>),
+            _ => kernel_for!(level, dtype, AnyWindow<WEIGHTED>),
         };
-        Self::new(conv, kernel)
+        Self::new(conv, dtype, kernel)
     }
 
-    fn new(conv: ConvShape, kernel: KernelFn<OutputLine>) -> Self {
+    fn new(conv: ConvShape, dtype: DType, kernel: KernelFn<OutputLine>) -> Self {
         let horizontal = conv.horizontal;
         let ends_inside =
             (horizontal.before + horizontal.input).saturating_sub((horizontal.taps - 1) * horizontal.dilation);
         let interior = horizontal.before.div_ceil(horizontal.stride)
             ..ends_inside.div_ceil(horizontal.stride).min(horizontal.output);
-        Self { conv, kernel, interior }
+        Self { conv, element_bytes: dtype.bytes(), kernel, interior }
     }
 
     pub(super) fn block_limits(&self) -> BlockLimits {
@@ -118,7 +145,11 @@ impl Depthwise {
                 let region =
                     Region { rows: line * horizontal.output..(line + 1) * horizontal.output, columns: 0..channels };
                 let target = epilogue.open(thread, 0, &region);
-                let image = images.at(line / vertical.output * vertical.input * horizontal.input * channels);
+                let image = images.at(line / vertical.output
+                    * vertical.input
+                    * horizontal.input
+                    * channels
+                    * self.element_bytes);
                 let interior = self.interior.clone();
                 let y = line % vertical.output;
                 // SAFETY: only taps inside the image are read, and the line is this task's own.
@@ -132,9 +163,9 @@ impl Depthwise {
 }
 
 /// A window of any size, stride and dilation.
-struct AnyWindow<const OP: u8>;
+struct AnyWindow<T, const OP: u8>(T);
 
-impl<const OP: u8> SimdKernel for AnyWindow<OP> {
+impl<T, const OP: u8> SimdKernel for AnyWindow<T, OP> {
     type Args = OutputLine;
 
     #[inline(always)]
@@ -156,7 +187,7 @@ impl<const OP: u8> SimdKernel for AnyWindow<OP> {
     }
 }
 
-impl<const OP: u8> AnyWindow<OP> {
+impl<T, const OP: u8> AnyWindow<T, OP> {
     /// Computes all channels of `PIXELS` pixels from `x` on, from these rows and columns of their windows.
     #[inline(always)]
     unsafe fn pixels<S: Simd, const PIXELS: usize>(
@@ -177,11 +208,12 @@ impl<const OP: u8> AnyWindow<OP> {
                     let input_y = line.y * vertical.stride + row * vertical.dilation - vertical.before;
                     for column in columns.clone() {
                         let input_x = x * horizontal.stride + column * horizontal.dilation - horizontal.before;
-                        let first = line.image.add((input_y * horizontal.input + input_x) * channels + channel);
+                        let first =
+                            line.image.cast::<T>().add((input_y * horizontal.input + input_x) * channels + channel);
                         let tap = (row * horizontal.taps + column) * padded_channels + channel;
                         let weight = if OP == WEIGHTED { S::load(line.weights.add(tap)) } else { S::splat(1.0) };
                         for (pixel, [sum]) in sums.iter_mut().enumerate() {
-                            let value = S::load_up_to(first.add(pixel * pixel_step), lanes);
+                            let value = load::<S, T>(first.add(pixel * pixel_step), lanes);
                             *sum = if OP == MAX { sum.max(value) } else { value.mul_add(weight, *sum) };
                         }
                     }
@@ -194,12 +226,12 @@ impl<const OP: u8> AnyWindow<OP> {
 }
 
 /// A weighted window with `TAPS` neighbouring taps in each line, which moves by `STRIDE`.
-struct SlidingWindow<const TAPS: usize, const STRIDE: usize>;
+struct SlidingWindow<T, const TAPS: usize, const STRIDE: usize>(T);
 
 /// The pixels that a [`SlidingWindow`] computes at once.
 const RUN: usize = 8;
 
-impl<const TAPS: usize, const STRIDE: usize> SimdKernel for SlidingWindow<TAPS, STRIDE> {
+impl<T, const TAPS: usize, const STRIDE: usize> SimdKernel for SlidingWindow<T, TAPS, STRIDE> {
     type Args = OutputLine;
 
     #[inline(always)]
@@ -218,7 +250,7 @@ impl<const TAPS: usize, const STRIDE: usize> SimdKernel for SlidingWindow<TAPS, 
     }
 }
 
-impl<const TAPS: usize, const STRIDE: usize> SlidingWindow<TAPS, STRIDE> {
+impl<T, const TAPS: usize, const STRIDE: usize> SlidingWindow<T, TAPS, STRIDE> {
     /// Computes some channels of a run of pixels from `x` on, from these rows of their windows.
     #[inline(always)]
     unsafe fn pixels<S: Simd, const WHOLE: bool>(line: &OutputLine, x: usize, rows: &Range<usize>, part: Range<usize>) {
@@ -233,7 +265,7 @@ impl<const TAPS: usize, const STRIDE: usize> SlidingWindow<TAPS, STRIDE> {
                 for row in rows.clone() {
                     let input_y = line.y * vertical.stride + row * vertical.dilation - vertical.before;
                     let pixel = (input_y * horizontal.input).wrapping_add(first_x);
-                    let first = line.image.wrapping_add(pixel.wrapping_mul(channels)).wrapping_add(channel);
+                    let first = line.image.cast::<T>().wrapping_add(pixel.wrapping_mul(channels)).wrapping_add(channel);
                     let mut weights = [S::splat(0.0); TAPS];
                     for (tap, weight) in weights.iter_mut().enumerate() {
                         *weight = S::load(line.weights.add((row * TAPS + tap) * padded_channels + channel));
@@ -242,7 +274,7 @@ impl<const TAPS: usize, const STRIDE: usize> SlidingWindow<TAPS, STRIDE> {
                     macro_rules! columns {
                         ($($column:literal)*) => {$(
                             if $column < (RUN - 1) * STRIDE + TAPS && (WHOLE || first_x.wrapping_add($column) < horizontal.input) {
-                                let value = S::load_up_to(first.wrapping_add($column * channels), lanes);
+                                let value = load::<S, T>(first.wrapping_add($column * channels), lanes);
                                 for (pixel, [sum]) in sums.iter_mut().enumerate() {
                                     if let Some(&weight) = weights.get(usize::wrapping_sub($column, pixel * STRIDE)) {
                                         *sum = value.mul_add(weight, *sum);

@@ -3,7 +3,8 @@
 //!
 //! Each output pixel is a row of A. With channels last, the taps of one line of its window are contiguous, so they are
 //! one segment of that row. The tiles are those of the GEMM. A padded layer first copies its images into a border of
-//! zeros, which costs far less than the layer and leaves the inner loop without edge cases.
+//! zeros, which costs far less than the layer and leaves the inner loop without edge cases. That copy
+//! also pads an odd number of `bf16` channels to whole words.
 
 use ferrule_tensor_core::{Result, limits};
 
@@ -18,6 +19,10 @@ use crate::memory::Address;
 pub(super) struct Direct {
     /// With the input channels counted in 32-bit words.
     conv: ConvShape,
+    /// The bytes in a pixel of the input.
+    pixel_bytes: usize,
+    /// Where a thread gathers its rows.
+    gathered: usize,
     /// Where the padded images lie in the shared workspace, if there is padding.
     padded: Option<usize>,
     /// The size of the images that windows are read from.
@@ -35,7 +40,8 @@ impl Direct {
         blocking: Blocking,
         workspace: &mut Workspace,
     ) -> Result<Self> {
-        conv.channels /= gemm_type.elements();
+        let pixel_bytes = conv.channels * size_of::<f32>() / gemm_type.elements();
+        conv.channels = pixel_bytes.div_ceil(size_of::<f32>());
         if conv.channels == 0 {
             // Nothing is read, and the windows and the padding may have any size, so they must not be walked.
             for axis in [&mut conv.vertical, &mut conv.horizontal] {
@@ -46,7 +52,7 @@ impl Direct {
             }
         }
         let ConvShape { batch, channels, out_channels, groups, vertical, horizontal } = conv;
-        let is_padded = vertical.is_padded() || horizontal.is_padded();
+        let is_padded = vertical.is_padded() || horizontal.is_padded() || pixel_bytes != channels * size_of::<f32>();
         let height = if is_padded { vertical.reach() } else { vertical.input };
         let width = if is_padded { horizontal.reach() } else { horizontal.input };
         let padded_bytes = [batch, height, width, channels].into_iter().fold(size_of::<f32>(), usize::saturating_mul);
@@ -65,39 +71,37 @@ impl Direct {
         }
         let gemm = Gemm::new(engine.level(), gemm_type, segments, out_channels / groups, blocking)?;
         let tasks = TaskGrid::new(&gemm, groups, batch * vertical.output * horizontal.output, engine.threads());
-        Ok(Self { conv, padded, height, width, gemm, tasks })
+        let gathered = workspace.local(gemm.gathered_bytes(tasks.max_rows()));
+        Ok(Self { conv, pixel_bytes, gathered, padded, height, width, gemm, tasks })
     }
 
     pub(super) fn block_limits(&self) -> BlockLimits {
         self.tasks.block_limits(&self.gemm)
     }
 
-    pub(super) fn prologue_row(&self) -> Option<usize> {
-        let ConvShape { channels, groups, vertical, horizontal, .. } = self.conv;
+    pub(super) fn takes_prologue(&self) -> bool {
+        let ConvShape { groups, vertical, horizontal, .. } = self.conv;
         let is_1x1 = [vertical, horizontal].iter().all(|axis| axis.taps == 1 && axis.stride == 1);
         let is_pointwise = is_1x1 && self.padded.is_none() && groups == 1;
-        if is_pointwise && self.tasks.have_disjoint_rows() { Some(channels) } else { None }
+        is_pointwise && self.tasks.have_disjoint_rows()
     }
 
     /// Copies the images at `from` into the padded ones at `to`.
     unsafe fn pad(&self, context: &Context<'_>, from: Address, to: Address) {
         let ConvShape { batch, channels, vertical, horizontal, .. } = self.conv;
-        let Self { height, width, .. } = *self;
+        let Self { height, width, pixel_bytes, .. } = *self;
         let left = horizontal.before.min(width);
         context.split(batch * height, width * channels, |lines, _| {
             for line in lines {
                 let y = (line % height).checked_sub(vertical.before).filter(|&y| y < vertical.input);
                 let pixels = if y.is_some() { horizontal.input.min(width - left) } else { 0 };
                 let source =
-                    from.at::<f32>((line / height * vertical.input + y.unwrap_or(0)) * horizontal.input * channels);
+                    from.plus((line / height * vertical.input + y.unwrap_or(0)) * horizontal.input * pixel_bytes);
                 let target = to.at::<f32>(line * width * channels);
                 // SAFETY: the three parts make up one line of the padded image, the second from one of the input.
                 unsafe {
                     target.write_bytes(0, left * channels);
-                    source.cast::<u8>().copy_to_nonoverlapping(
-                        target.add(left * channels).cast(),
-                        pixels * channels * size_of::<f32>(),
-                    );
+                    copy_pixels(source.0, target.add(left * channels).cast(), pixels, pixel_bytes);
                     target.add((left + pixels) * channels).write_bytes(0, (width - left - pixels) * channels);
                 }
             }
@@ -139,7 +143,7 @@ impl Direct {
                 }
             }
             let matrix = PackedRhs::new(weights.at(task.matrix * self.gemm.matrix_floats()));
-            let rows = &rows[..task.rows.len()];
+            let rows = &mut rows[..task.rows.len()];
             let output =
                 TaskOutput { context, thread, epilogue, first_row: 0, first_column: task.matrix * self.gemm.columns };
             // SAFETY: every window lies in the (padded) images, and the matrix was packed for this GEMM.
@@ -147,8 +151,32 @@ impl Direct {
                 if let Some(prologue) = prologue {
                     prologue.produce(thread, task.rows.clone());
                 }
+                self.gemm.gather(rows, context.local(thread, self.gathered).at(0));
                 task.run(&self.gemm, output, |panels, target| self.gemm.multiply(rows, matrix, panels, target));
             }
         });
+    }
+}
+
+/// Copies pixels of `bytes` each to pixels of whole words. Those that end in half a word are filled with zeros.
+unsafe fn copy_pixels(from: *const u8, to: *mut u32, pixels: usize, bytes: usize) {
+    let words = bytes / size_of::<u32>();
+    // SAFETY: the caller's lines hold the pixels.
+    unsafe {
+        if bytes.is_multiple_of(size_of::<u32>()) {
+            return from.copy_to_nonoverlapping(to.cast(), pixels * bytes);
+        }
+        // Such pixels are mostly short, so each word is copied for the whole line.
+        for word in 0..=words {
+            for pixel in 0..pixels {
+                let from = from.add(pixel * bytes + word * size_of::<u32>());
+                let bits = if word < words {
+                    from.cast::<u32>().read_unaligned()
+                } else {
+                    from.cast::<u16>().read_unaligned().into()
+                };
+                to.add(pixel * (words + 1) + word).write(bits);
+            }
+        }
     }
 }

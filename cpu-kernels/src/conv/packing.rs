@@ -23,7 +23,7 @@ enum Form {
 
 impl ConvPacking {
     /// The packing for `algorithm` of weights of `dtype`, whose axes are output channels, input channels of a group,
-    /// height and width.
+    /// height and width. For `BF16` the weights are given as `f32`.
     pub fn new(algorithm: ConvAlgorithm, layout: &Layout, dtype: DType, groups: usize, level: SimdLevel) -> Self {
         let gemm_type = GemmType::of(dtype);
         Self(match algorithm {
@@ -34,7 +34,7 @@ impl ConvPacking {
             ConvAlgorithm::Winograd1d => Form::Winograd1d(weights_1d::TransformedWeights::new(layout, level)),
             ConvAlgorithm::Depthwise => {
                 // One row of channels for each tap.
-                Form::Panels(PanelPacking::new(&layout.permute(&[2, 3, 0]), 0, gemm_type, level).single_panel())
+                Form::Panels(PanelPacking::new(&layout.permute(&[2, 3, 0]), 0, GemmType::F32, level).single_panel())
             }
             ConvAlgorithm::Direct => {
                 // One matrix for each group, whose K runs over the taps and then the input channels.
@@ -43,7 +43,7 @@ impl ConvPacking {
                 let mut axes = vec![(groups, stride * per_group as isize)];
                 axes.extend(layout.permute(&[2, 3, 1]).axes());
                 axes.push((per_group, stride));
-                Form::Panels(PanelPacking::new(&Layout::new(axes, layout.offset()), 1, gemm_type, level))
+                Form::Panels(PanelPacking::new(&Layout::new(axes, layout.offset()), 1, gemm_type, level).of_f32())
             }
         })
     }

@@ -39,7 +39,7 @@ impl ConvPlan {
             ConvAlgorithm::Direct => {
                 Kernel::Direct(Direct::new(engine, shape, GemmType::of(dtype), blocking, workspace)?.into())
             }
-            ConvAlgorithm::Depthwise => Kernel::Depthwise(Depthwise::convolution(engine.level(), shape).into()),
+            ConvAlgorithm::Depthwise => Kernel::Depthwise(Depthwise::convolution(engine.level(), shape, dtype).into()),
             ConvAlgorithm::Winograd => Kernel::Winograd(Winograd::new(engine, shape, dtype, workspace)?.into()),
             ConvAlgorithm::Winograd1d => Kernel::Winograd1d(Winograd1d::new(engine, shape, workspace)?.into()),
         }))
@@ -55,12 +55,9 @@ impl ConvPlan {
         }
     }
 
-    /// If each input pixel is read by one task only, so that a prologue may compute it there: its size in 32-bit words.
-    pub fn prologue_row(&self) -> Option<usize> {
-        match &self.0 {
-            Kernel::Direct(kernel) => kernel.prologue_row(),
-            _ => None,
-        }
+    /// Whether each input pixel is read by one task only, so that a prologue may compute it there.
+    pub fn takes_prologue(&self) -> bool {
+        matches!(&self.0, Kernel::Direct(kernel) if kernel.takes_prologue())
     }
 
     /// Convolves.
@@ -68,7 +65,7 @@ impl ConvPlan {
     /// # Safety
     /// The context [fits](Context). `images` is the dense NHWC input, and `weights` is packed by the
     /// [`ConvPacking`](super::ConvPacking) of the same algorithm and level. `epilogue` opens valid blocks for the
-    /// results. There is a prologue only if the plan [takes one](Self::prologue_row).
+    /// results. There is a prologue only if the plan [takes one](Self::takes_prologue).
     pub unsafe fn run(
         &self,
         context: &Context<'_>,

@@ -25,6 +25,8 @@ pub struct BatchedGemm {
     element_bytes: usize,
     /// Where a thread widens a K block of 16-bit weights.
     scratch: usize,
+    /// Where it gathers its rows.
+    gathered: usize,
     /// Which packed matrix each GEMM takes.
     matrices: Layout,
     /// The rows of one GEMM, after merging.
@@ -90,11 +92,13 @@ impl BatchedGemm {
 
         let whole_row = Segment { start: 0, len: shape[last] / gemm_type.elements() };
         let gemm = Gemm::new(engine.level(), gemm_type, [whole_row], right.shape()[last], blocking)?;
+        let tasks = TaskGrid::new(&gemm, matrices.shape().elements(), rows, engine.threads());
         Ok(Self {
             row_starts,
             element_bytes: size_of::<f32>() / gemm_type.elements(),
             scratch: workspace.local(gemm.k_block_floats() * size_of::<f32>()),
-            tasks: TaskGrid::new(&gemm, matrices.shape().elements(), rows, engine.threads()),
+            gathered: workspace.local(gemm.gathered_bytes(tasks.max_rows())),
+            tasks,
             matrices,
             rows,
             gemm,
@@ -144,7 +148,7 @@ impl BatchedGemm {
                 start = start.wrapping_byte_offset(stride * bytes as isize);
                 left_in_run -= 1;
             }
-            let rows = &rows[..task.rows.len()];
+            let rows = &mut rows[..task.rows.len()];
 
             let mut all = PackedRhs::new(right.start.at(0));
             if let Some(format) = right.half {
@@ -157,6 +161,7 @@ impl BatchedGemm {
                 if let Some(prologue) = prologue {
                     prologue.produce(thread, batch_rows);
                 }
+                self.gemm.gather(rows, context.local(thread, self.gathered).at(0));
                 task.run(&self.gemm, output, |panels, target| self.gemm.multiply(rows, matrix, panels, target));
             }
         });

@@ -4,19 +4,21 @@
 //! B is [packed](super::pack) into panels, and a panel is cut into K blocks that stay in the L2 cache while all rows
 //! pass over them. Unlike in BLIS, A is not packed. It is read in place, one broadcast element at a time, so its rows
 //! may lie anywhere and be cut into [`Segment`]s: that is how a convolution reads its windows without im2col.
+//! Only a GEMM on [AMX](super::amx) copies its rows first.
 
 use std::ops::Range;
 
 use ferrule_tensor_core::Result;
 use ferrule_tensor_core::limits::{self, Charge};
 
+use super::amx::{self, Gather, TileArgs, TileKernels};
 use super::blocking::Blocking;
 use super::gemv::{self, GemvArgs, GemvKernels};
 use super::half_weights::{HalfFormat, Widen};
 use super::microkernel::{MicrokernelArgs, Microkernels, Segment};
 use super::types::GemmType;
 use crate::epilogue::{BLOCK_VECTORS, OutputBlock, TileOrigin};
-use crate::simd::{KernelFn, SimdLevel};
+use crate::simd::{KernelFn, MAX_LANES, SimdLevel};
 
 /// The results that an epilogue takes at once, unless there are many rows: half of the L1 cache.
 const BLOCK: usize = 4096;
@@ -64,6 +66,8 @@ pub(crate) struct Gemm {
     level: SimdLevel,
     gemm_type: GemmType,
     microkernels: Microkernels,
+    /// What takes their place on AMX. A K block is then one step.
+    tiles: Option<TileKernels>,
     pub(super) blocking: Blocking,
     pub(crate) columns: usize,
     pub(crate) k: usize,
@@ -93,6 +97,7 @@ impl Gemm {
             level,
             gemm_type,
             microkernels,
+            tiles: TileKernels::select(gemm_type, level),
             blocking: Blocking::DEFAULT,
             columns,
             k,
@@ -104,8 +109,9 @@ impl Gemm {
 
     fn over(self, segments: &[Segment]) -> Result<Self> {
         let row_bytes = self.columns.clamp(1, self.width()) * size_of::<f32>();
-        let count = self.k.div_ceil(self.blocking.k_block_bytes / row_bytes).max(1);
-        let block_k = self.k.div_ceil(count);
+        let max_k = if self.has_tiles() { amx::TILE_WORDS } else { self.blocking.k_block_bytes / row_bytes };
+        let count = self.k.div_ceil(max_k).max(1);
+        let block_k = self.k.div_ceil(count).next_multiple_of(self.k_step());
         let (mut pieces, first) = limits::reserve(segments.len() + count)?;
         let (mut k_blocks, second) = limits::reserve(count)?;
         let mut k_block = 0..0;
@@ -136,7 +142,26 @@ impl Gemm {
 
     /// The columns of a full panel.
     pub(crate) fn width(&self) -> usize {
-        self.microkernels.width()
+        if self.has_tiles() { amx::PANEL_WIDTH } else { self.microkernels.width() }
+    }
+
+    /// Whether it runs on AMX.
+    pub(crate) fn has_tiles(&self) -> bool {
+        self.tiles.is_some()
+    }
+
+    /// The words of K that one instruction sums. A packed matrix has a multiple of them.
+    pub(super) fn k_step(&self) -> usize {
+        if self.has_tiles() { amx::TILE_WORDS } else { 1 }
+    }
+
+    /// The rows that one instruction takes. Blocks of rows are best a multiple of them.
+    pub(crate) fn row_step(&self) -> usize {
+        if self.has_tiles() { amx::TILE_ROWS } else { 1 }
+    }
+
+    fn padded_k(&self) -> usize {
+        self.k.next_multiple_of(self.k_step())
     }
 
     pub(crate) fn panels(&self) -> usize {
@@ -150,7 +175,7 @@ impl Gemm {
 
     /// The words in one packed matrix.
     pub(crate) fn matrix_floats(&self) -> usize {
-        self.k * self.columns.next_multiple_of(self.microkernels.lanes)
+        self.padded_k() * self.columns.next_multiple_of(self.microkernels.lanes)
     }
 
     /// The columns of some panels.
@@ -160,7 +185,7 @@ impl Gemm {
 
     /// The position of a panel's first word in its matrix.
     pub(crate) fn panel_start(&self, panel: usize) -> usize {
-        panel * self.width() * self.k
+        panel * self.width() * self.padded_k()
     }
 
     /// The number of panels that are together [`BLOCK_VECTORS`] wide.
@@ -184,8 +209,78 @@ impl Gemm {
         self.k_blocks[0].1 * self.width()
     }
 
-    /// Like [`multiply`](Self::multiply) for a GEMM of one segment and `f32` weights, but sums only over `part` of K,
-    /// which is not empty.
+    /// The bytes of scratch memory that [`gather`](Self::gather) needs for so many rows.
+    pub(crate) fn gathered_bytes(&self, rows: usize) -> usize {
+        if self.has_tiles() { self.own_rows_bytes(rows) } else { 0 }
+    }
+
+    /// Brings `rows` into the form that [`multiply`](Self::multiply) takes. On AMX it copies them to `scratch`, and
+    /// points them there.
+    ///
+    /// # Safety
+    /// Each row holds this GEMM's segments, and `scratch` holds the [`gathered_bytes`](Self::gathered_bytes).
+    pub(crate) unsafe fn gather(&self, rows: &mut [*const f32], scratch: *mut f32) {
+        if let Some(tiles) = self.tiles {
+            let steps = self.padded_k() / amx::TILE_WORDS;
+            // SAFETY: the caller upholds this function's contract.
+            unsafe { (tiles.gather)(&Gather { rows, pieces: &*self.pieces, steps, to: scratch }) };
+            self.lay_out_rows(rows, scratch);
+        }
+    }
+
+    /// The bytes that [`lay_out_rows`](Self::lay_out_rows) spreads so many rows over.
+    pub(crate) fn own_rows_bytes(&self, rows: usize) -> usize {
+        let pitch = if self.has_tiles() { self.padded_k() } else { self.row_pitch() };
+        pitch.saturating_mul(rows.next_multiple_of(self.row_step()) * size_of::<f32>())
+    }
+
+    /// Places `rows` in `scratch` for a caller who writes A itself, in lines of 16 words, and so need not gather it.
+    /// Returns the words from one line of a row to the next.
+    pub(crate) fn lay_out_rows(&self, rows: &mut [*const f32], scratch: *mut f32) -> usize {
+        let steps = self.padded_k() / amx::TILE_WORDS;
+        for (index, row) in rows.iter_mut().enumerate() {
+            let start = if self.has_tiles() { amx::row_start(index, steps) } else { index * self.row_pitch() };
+            *row = scratch.wrapping_add(start);
+        }
+        if self.has_tiles() { amx::TILE } else { MAX_LANES }
+    }
+
+    /// An odd number of cache lines spreads rows over the cache's sets.
+    fn row_pitch(&self) -> usize {
+        (self.k.div_ceil(MAX_LANES) | 1) * MAX_LANES
+    }
+
+    /// Multiplies on AMX, over a `part` of K that starts at a step.
+    unsafe fn multiply_tiles(
+        &self,
+        tiles: TileKernels,
+        rows: &[*const f32],
+        matrix: PackedRhs,
+        part: Range<usize>,
+        panels: Range<usize>,
+        target: &OutputBlock,
+    ) {
+        let args = TileArgs {
+            left: rows[0],
+            rows: rows.len(),
+            all_steps: self.padded_k() / amx::TILE_WORDS,
+            steps: part.start / amx::TILE_WORDS..part.end.div_ceil(amx::TILE_WORDS),
+            weights: matrix.at(self.panel_start(panels.start)).cast(),
+            columns: self.columns_in(&panels).len(),
+            prefetches: !self.has_small_weights(),
+            target,
+        };
+        // SAFETY: the caller upholds the contract of `multiply`.
+        unsafe { (tiles.multiply)(&args) }
+    }
+
+    /// Whether a packed matrix stays in the L2 cache.
+    pub(super) fn has_small_weights(&self) -> bool {
+        self.matrix_floats() * size_of::<f32>() <= 2 * Blocking::DEFAULT.k_block_bytes
+    }
+
+    /// Like [`multiply`](Self::multiply) for a GEMM of one segment and weights that need no widening, but sums only over
+    /// `part` of K, which is not empty. On AMX the part is widened to whole steps.
     ///
     /// # Safety
     /// As for `multiply`.
@@ -197,6 +292,10 @@ impl Gemm {
         panels: Range<usize>,
         target: &OutputBlock,
     ) {
+        if let Some(tiles) = self.tiles {
+            // SAFETY: the caller upholds this function's contract.
+            return unsafe { self.multiply_tiles(tiles, rows, matrix, part, panels, target) };
+        }
         let max_k = self.k_blocks[0].1;
         for (place, panel) in panels.enumerate() {
             let width = self.padded_width(panel);
@@ -221,7 +320,8 @@ impl Gemm {
     /// Multiplies `rows` by some panels of `matrix`, into `target`. Meanwhile it prefetches the weights that come next.
     ///
     /// # Safety
-    /// Each row holds this GEMM's segments, the matrix is packed for this GEMM, and the target holds the results.
+    /// Each row holds this GEMM's segments and is [gathered](Self::gather), the matrix is packed for this GEMM, and the
+    /// target holds the results.
     pub(crate) unsafe fn multiply(
         &self,
         rows: &[*const f32],
@@ -229,6 +329,10 @@ impl Gemm {
         panels: Range<usize>,
         target: &OutputBlock,
     ) {
+        if let Some(tiles) = self.tiles {
+            // SAFETY: the caller upholds this function's contract.
+            return unsafe { self.multiply_tiles(tiles, rows, matrix, 0..self.k, panels, target) };
+        }
         // SAFETY: the caller upholds this function's contract.
         let done = unsafe { self.gemv(rows, matrix, &panels, target) };
         for panel in panels.start + done..panels.end {

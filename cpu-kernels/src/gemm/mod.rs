@@ -1,9 +1,10 @@
 //! GEMM and GEMV: `C = A · B`, where A is M × K and B is K × N.
 //!
 //! B, usually the weights, is packed once into panels by a [`PanelPacking`]. A is read in place. [`BatchedGemm`]
-//! multiplies `f32` (with `f32`, `f16` or `bf16` weights), int16 and int8; [`QuantizedGemm`] multiplies `f32` by
+//! multiplies `f32` (with `f32`, `f16` or `bf16` weights), `bf16`, int16 and int8; [`QuantizedGemm`] multiplies `f32` by
 //! quantised weights of any format. Both switch to a GEMV kernel when M is small, as it is in decoding.
 
+pub(crate) mod amx;
 mod batched;
 mod blocked;
 mod blocking;

@@ -1,14 +1,15 @@
 //! Weight packing: B as column panels, the layout that a microkernel reads (`docs/KernelsHowTo.md` in flame/blis).
 //!
 //! A panel is as wide as the widest register tile, and holds its rows one after the other, so a microkernel reads it
-//! as one stream. The last panel is only as wide as it needs to be, padded with zeros to whole vectors.
+//! as one stream. The last panel is only as wide as it needs to be, padded with zeros to whole vectors. For
+//! [AMX](super::amx), K is padded with zeros to whole tiles.
 
 use std::ops::Range;
 
-use ferrule_tensor_core::{Layout, Result};
+use ferrule_tensor_core::{Layout, Result, bf16};
 
+use super::blocked::Gemm;
 use super::half_weights::HalfFormat;
-use super::microkernel::Microkernels;
 use super::types::GemmType;
 use crate::copy::copy_plane;
 use crate::engine::Engine;
@@ -27,18 +28,24 @@ pub struct PanelPacking {
     columns: (usize, isize),
     width: usize,
     lanes: usize,
+    /// K is padded to a multiple of this many words.
+    k_step: usize,
     gemm_type: GemmType,
+    /// Whether the source is `f32` that is rounded to `bf16`.
+    rounds: bool,
 }
 
 impl PanelPacking {
     /// The packing of a view whose first `stacked` axes count matrices, whose last counts columns, and whose others
-    /// make up K. The innermost of those holds whole words.
+    /// make up K. The innermost of those holds whole words, or for `bf16` is padded to them.
     pub(crate) fn new(view: &Layout, stacked: usize, gemm_type: GemmType, level: SimdLevel) -> Self {
-        let microkernels = gemm_type.select::<Microkernels>(level);
+        let gemm = Gemm::for_packing(level, gemm_type, 0, 0);
         let mut axes = view.axes();
         let columns = axes.next_back().unwrap_or((1, 0));
         let mut k_layout = [Layout::new(axes.clone().skip(stacked), 0)];
-        Layout::coalesce(&mut k_layout);
+        if k_layout[0].shape().last().is_none_or(|len| len.is_multiple_of(gemm_type.elements())) {
+            Layout::coalesce(&mut k_layout);
+        }
         let mut k_axes = k_layout[0].axes();
         let rows = k_axes.next_back().unwrap_or((1, 0));
         Self {
@@ -46,10 +53,17 @@ impl PanelPacking {
             runs: Layout::new(k_axes, 0),
             rows,
             columns,
-            width: microkernels.width(),
-            lanes: microkernels.lanes,
+            width: gemm.width(),
+            lanes: level.lanes(),
+            k_step: gemm.k_step(),
             gemm_type,
+            rounds: false,
         }
+    }
+
+    /// The same for a source of `f32`. If the GEMM is of `bf16`, the packing rounds it.
+    pub fn of_f32(self) -> Self {
+        Self { rounds: self.gemm_type == GemmType::Bf16, ..self }
     }
 
     /// The same with each matrix as one panel.
@@ -63,14 +77,18 @@ impl PanelPacking {
     }
 
     fn k(&self) -> usize {
-        self.runs.shape().elements() * self.rows.0 / self.gemm_type.elements()
+        (self.runs.shape().elements() * self.run_words()).next_multiple_of(self.k_step)
+    }
+
+    fn run_words(&self) -> usize {
+        self.rows.0.div_ceil(self.gemm_type.elements())
     }
 
     fn padded_columns(&self) -> usize {
         self.columns.0.next_multiple_of(self.lanes)
     }
 
-    /// Packs the elements without converting them.
+    /// Packs the elements.
     ///
     /// # Safety
     /// `from` is the view's first element, and `to` is aligned and valid for [`floats`](Self::floats) words.
@@ -116,16 +134,15 @@ impl PanelPacking {
 
     /// Packs the panel of a matrix that starts at column `first`.
     unsafe fn pack_panel(&self, from: Address, matrix: usize, first: usize, panel: *mut f32) {
-        let bytes = size_of::<f32>() / self.gemm_type.elements();
-        let rows = self.rows.0 / self.gemm_type.elements();
+        let bytes = size_of::<f32>() / if self.rounds { 1 } else { self.gemm_type.elements() };
+        let rows = self.run_words();
         let columns = self.width.min(self.columns.0 - first);
         let start = self.matrices.position(matrix);
         let width = columns.next_multiple_of(self.lanes);
         // SAFETY: the caller upholds this function's contract.
         unsafe {
-            if width != columns {
-                panel.write_bytes(0, self.k() * width);
-            }
+            let filled = if width == columns { self.runs.shape().elements() * rows } else { 0 };
+            panel.add(filled * width).write_bytes(0, (self.k() - filled) * width);
             for (run, offset) in self.runs.positions().enumerate() {
                 let start = from.plus(start.wrapping_add(offset).wrapping_mul(bytes));
                 let source =
@@ -133,6 +150,8 @@ impl PanelPacking {
                 let words = Plane::of_rows(panel.add(run * rows * width), width as isize);
                 match self.gemm_type {
                     GemmType::F32 => copy_floats(source, words, rows, columns),
+                    GemmType::Bf16 if self.rounds => round_pairs(source, words, self.rows.0, columns),
+                    GemmType::Bf16 => copy_pairs(source, words, self.rows.0, columns),
                     GemmType::Int16 => interleave::<u16, 2>(source, words, rows, columns),
                     GemmType::Int8 => interleave::<u8, 4>(source, words, rows, columns),
                 }
@@ -161,6 +180,46 @@ unsafe fn copy_floats(from: Plane, to: Plane, rows: usize, columns: usize) {
                 prefetch(from.at(row + LINE, column));
                 let line = from.at::<f32>(row, column).cast::<[f32; LINE]>().read_unaligned();
                 to.at::<f32>(row, column).cast::<[f32; LINE]>().write_unaligned(line);
+            }
+        }
+    }
+}
+
+/// Interleaves `rows` rows of `bf16` into words. An odd last row is paired with zeros.
+unsafe fn copy_pairs(from: Plane, to: Plane, rows: usize, columns: usize) {
+    // SAFETY: the caller's planes hold the rows and their words.
+    unsafe {
+        interleave::<u16, 2>(from, to, rows / 2, columns);
+        if rows % 2 == 1 {
+            for column in 0..columns {
+                to.at::<[u16; 2]>(rows / 2, column).write([from.at::<u16>(rows - 1, column).read_unaligned(), 0]);
+            }
+        }
+    }
+}
+
+/// Like [`copy_pairs`], and rounds `f32` on the way. It goes through a dense block, on which the rounding is vectorised.
+unsafe fn round_pairs(from: Plane, to: Plane, rows: usize, columns: usize) {
+    const SIDE: usize = 64;
+    let mut block = std::mem::MaybeUninit::<[f32; SIDE * SIDE]>::uninit();
+    let block = Plane::of_rows(block.as_mut_ptr().cast(), SIDE as isize);
+    let round = |row: usize, column: usize| {
+        // SAFETY: it is called only for the elements that were copied to the block.
+        bf16::from_f32(unsafe { block.at::<f32>(row, column).read() }).to_bits()
+    };
+    for first in (0..rows).step_by(SIDE) {
+        let height = SIDE.min(rows - first);
+        // SAFETY: the caller's planes hold the rows and their words, and no panel is wider than the block.
+        unsafe {
+            copy_floats(from.from(first, 0, size_of::<f32>()), block, height, columns);
+            if height % 2 == 1 {
+                block.at::<f32>(height, 0).write_bytes(0, columns);
+            }
+            for row in (0..height).step_by(2) {
+                let words = to.at::<u32>((first + row) / 2, 0);
+                for column in 0..columns {
+                    words.add(column).write(u32::from(round(row, column)) | u32::from(round(row + 1, column)) << 16);
+                }
             }
         }
     }

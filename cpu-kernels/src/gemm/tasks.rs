@@ -5,7 +5,7 @@ use std::ops::Range;
 use ferrule_tensor_core::split_range;
 
 use super::blocked::Gemm;
-use super::blocking::{Blocking, MAX_TASK_ROWS};
+use super::blocking::MAX_TASK_ROWS;
 use super::gemv;
 use crate::context::Context;
 use crate::epilogue::{BlockLimits, OutputBlock, RawEpilogue, Region};
@@ -16,10 +16,15 @@ const FEW_ROWS: usize = 96;
 /// The fewest multiply-adds that are worth a task of their own.
 const MIN_TASK_WORK: usize = 1 << 18;
 
+/// The most bytes of A that a task gathers for AMX: half of the L2 cache.
+const MAX_GATHERED_BYTES: usize = 1 << 20;
+
 /// How a batch of GEMMs is cut into tasks: blocks of rows, times groups of panels.
 pub(crate) struct TaskGrid {
     matrices: usize,
     rows: usize,
+    /// A block starts at a multiple of this many rows.
+    row_step: usize,
     panels: usize,
     blocks: usize,
     groups: usize,
@@ -35,9 +40,11 @@ pub(crate) struct GemmTask {
 impl TaskGrid {
     pub(crate) fn new(gemm: &Gemm, matrices: usize, rows: usize, threads: usize) -> Self {
         let panels = gemm.panels();
-        let weights = gemm.matrix_floats() * size_of::<f32>();
-        let is_small = weights <= 2 * Blocking::DEFAULT.k_block_bytes;
+        let is_small = gemm.has_small_weights();
         let mut blocks = rows.div_ceil(gemm.blocking.rows.unwrap_or(if is_small { FEW_ROWS } else { MAX_TASK_ROWS }));
+        if gemm.has_tiles() {
+            return Self::for_tiles(gemm, matrices, rows, blocks, threads);
+        }
         // Reading a weight takes as long as multiplying it by a dozen rows.
         let work = [matrices, rows.max(12), gemm.matrix_floats()].into_iter().fold(1, usize::saturating_mul);
         let wanted = if threads == 1 { 1 } else { (work / MIN_TASK_WORK).clamp(1, 4 * threads) };
@@ -55,7 +62,34 @@ impl TaskGrid {
             let time = |&blocks: &usize| (matrices * blocks * groups).div_ceil(threads) * (rows.div_ceil(blocks) + 4);
             blocks = (min_blocks..=max_blocks).min_by_key(time).unwrap_or(blocks);
         }
-        Self { matrices, rows, panels, blocks, groups }
+        Self { matrices, rows, row_step: 1, panels, blocks, groups }
+    }
+
+    /// The grid of at least `min_blocks` that ends soonest on AMX, where fetching the operands takes about as long as
+    /// multiplying them.
+    fn for_tiles(gemm: &Gemm, matrices: usize, rows: usize, min_blocks: usize, threads: usize) -> Self {
+        let row_step = gemm.row_step();
+        let panels = gemm.panels();
+        let units = rows.div_ceil(row_step);
+        let units_in_cache = (MAX_GATHERED_BYTES / gemm.gathered_bytes(row_step).max(1)).max(2);
+        let min_blocks = min_blocks.max(units.div_ceil(units_in_cache)).min(units);
+        // In cycles: 6 to gather a cache line of A, 12 to fetch one of B, and 25 to multiply two tiles.
+        let time = |&(blocks, groups): &(usize, usize)| {
+            let height = units.div_ceil(blocks) * row_step;
+            let width = gemm.columns.min(panels.div_ceil(groups) * gemm.width());
+            let step = 6 * height + (12 * width).max(height * width / 10) + 2 * width;
+            let task = gemm.k.div_ceil(gemm.k_step()).saturating_mul(step).saturating_add(height * width / 4 + 1000);
+            (matrices * blocks * groups).div_ceil(threads).saturating_mul(task)
+        };
+        let block_counts = min_blocks..=units.min(min_blocks + threads - 1);
+        let grids = block_counts.flat_map(|blocks| (1..=panels.min(threads)).map(move |groups| (blocks, groups)));
+        let (blocks, groups) = grids.min_by_key(time).unwrap_or((min_blocks, 1));
+        Self { matrices, rows, row_step, panels, blocks, groups }
+    }
+
+    /// The most rows in a task.
+    pub(crate) fn max_rows(&self) -> usize {
+        (self.rows.div_ceil(self.row_step).div_ceil(self.blocks) * self.row_step).min(self.rows)
     }
 
     /// Whether no two tasks have the same rows.
@@ -70,15 +104,21 @@ impl TaskGrid {
     pub(crate) fn get(&self, index: usize) -> GemmTask {
         let group = index % self.groups;
         let block = index / self.groups % self.blocks;
-        let rows = split_range(self.rows, self.blocks, block);
+        let rows = split_rows(self.rows, self.row_step, self.blocks, block);
         let panels = split_range(self.panels, self.groups, group);
         GemmTask { matrix: index / self.groups / self.blocks, rows, panels }
     }
 
     /// The blocks that a task hands to its epilogue.
     pub(crate) fn block_limits(&self, gemm: &Gemm) -> BlockLimits {
-        BlockLimits { slots: 1, elements: gemm.block_elements(self.rows.div_ceil(self.blocks)) }
+        BlockLimits { slots: 1, elements: gemm.block_elements(self.max_rows()) }
     }
+}
+
+/// One of `blocks` nearly equal parts of `0..rows`, which start at multiples of `step`.
+pub(crate) fn split_rows(rows: usize, step: usize, blocks: usize, block: usize) -> Range<usize> {
+    let units = split_range(rows.div_ceil(step), blocks, block);
+    units.start * step..rows.min(units.end * step)
 }
 
 impl GemmTask {

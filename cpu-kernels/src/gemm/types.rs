@@ -1,6 +1,6 @@
 //! The element types of a GEMM, and how each is loaded and multiplied.
 //!
-//! Both operands are handled as 32-bit *words*: one `f32`, or two `i16` or four 8-bit integers that are neighbours
+//! Both operands are handled as 32-bit *words*: one `f32`, or two `bf16`, two `i16` or four 8-bit integers that are neighbours
 //! along K. Within a GEMM, K, segments and strides all count words. For int8 arithmetic, see "Nuances of int8
 //! Computations" in the oneDNN developer guide.
 
@@ -13,6 +13,9 @@ use crate::simd::{KernelFn, Simd, SimdKernel, SimdLevel, with_simd};
 pub enum GemmType {
     /// `f32` by `f32`.
     F32,
+    /// `bf16` by `bf16`, summed as `f32`, at a level that [has that](SimdLevel::has_bf16). Subnormal numbers count as
+    /// zero. The K of A must be even.
+    Bf16,
     /// `i16` by `i16`, summed as `i32`. K must be even.
     Int16,
     /// `u8` by `i8`, summed as `i32`. K must be a multiple of 4, and the weights within
@@ -24,6 +27,7 @@ impl GemmType {
     /// The type of a GEMM with an operand of `dtype`.
     pub fn of(dtype: DType) -> Self {
         match dtype {
+            DType::BF16 => Self::Bf16,
             DType::I16 => Self::Int16,
             DType::U8 | DType::I8 => Self::Int8,
             _ => Self::F32,
@@ -34,7 +38,7 @@ impl GemmType {
     pub fn elements(self) -> usize {
         match self {
             Self::F32 => 1,
-            Self::Int16 => 2,
+            Self::Bf16 | Self::Int16 => 2,
             Self::Int8 => 4,
         }
     }
@@ -46,6 +50,8 @@ impl GemmType {
             Self::Int8 if const { S::HAS_INT8 } && level.has_vnni() => T::of::<S, Int8<true>>(),
             Self::Int8 if const { S::HAS_INT8 } => T::of::<S, Int8<false>>(),
             Self::Int16 | Self::Int8 => T::of::<S, Int16<false>>(),
+            Self::Bf16 if const { S::HAS_BF16 } && level.has_bf16() => T::of::<S, Bf16>(),
+            Self::Bf16 => unreachable!("no bf16 GEMM is planned for a level without one"),
             Self::F32 => T::of::<S, F32>(),
         })
     }
@@ -95,6 +101,16 @@ impl<const BF16: bool> Arithmetic for HalfWeights<BF16> {
     unsafe fn load<S: Simd>(from: *const u8) -> S {
         // SAFETY: the caller upholds this function's contract.
         unsafe { if BF16 { S::load_bf16(from) } else { S::load_f16(from) } }
+    }
+}
+
+struct Bf16;
+
+impl Arithmetic for Bf16 {
+    #[inline(always)]
+    unsafe fn add<S: Simd>(sums: S, left: S, right: S) -> S {
+        // SAFETY: `select` has checked the level.
+        unsafe { sums.dot_bf16(left, right) }
     }
 }
 

@@ -11,7 +11,7 @@ use crate::context::{Context, Workspace};
 use crate::engine::Engine;
 use crate::epilogue::{OutputBlock, PostOps, Region, Term};
 use crate::error::Result;
-use crate::gemm::PanelPacking;
+use crate::gemm::{GemmType, PanelPacking};
 use crate::memory::{Address, Plane};
 
 /// The settings of an [`Attention`].
@@ -92,10 +92,11 @@ impl Attention {
 
         let layout = AttentionLayout {
             queries: queries.layout(),
+            gemm_type: GemmType::F32,
             keys: keys.layout(),
             values: values.layout(),
             half: None,
-            is_prepacked: false,
+            needs_packing: false,
             is_paged: false,
         };
         let mut workspace = Workspace::default();
@@ -103,8 +104,8 @@ impl Attention {
         let mut keys = KvInput { view: keys, packed: None };
         let mut values = KvInput { view: values, packed: None };
         if plan.packs() {
-            keys.reserve(FlashAttention::key_packing(layout.keys, engine.level()), &mut workspace);
-            values.reserve(FlashAttention::value_packing(layout.values, engine.level()), &mut workspace);
+            keys.reserve(FlashAttention::key_packing(layout.keys, GemmType::F32, engine.level()), &mut workspace);
+            values.reserve(FlashAttention::value_packing(layout.values, GemmType::F32, engine.level()), &mut workspace);
         }
         let scores = ScaleAndMask {
             scale: self.options.scale.unwrap_or_else(|| (head_size.max(1) as f32).sqrt().recip()),

@@ -20,6 +20,10 @@ pub enum SimdLevel {
     Avx512,
     /// The same with VNNI.
     Avx512Vnni,
+    /// The same with dot products of `bf16`.
+    Avx512Bf16,
+    /// The same with AMX's tiles of `bf16` and int8, on Linux.
+    Amx,
 }
 
 impl SimdLevel {
@@ -40,6 +44,13 @@ impl SimdLevel {
                     levels.push(Self::Avx512);
                     if has!("avx512vnni") {
                         levels.push(Self::Avx512Vnni);
+                    }
+                    if has!("avx512vnni", "avx512bf16") {
+                        levels.push(Self::Avx512Bf16);
+                        // This crate's own tests have a model of the tiles.
+                        if crate::gemm::amx::is_available() || cfg!(test) {
+                            levels.push(Self::Amx);
+                        }
                     }
                 }
             }
@@ -62,7 +73,12 @@ impl SimdLevel {
     }
 
     pub(crate) fn has_vnni(self) -> bool {
-        matches!(self, Self::Avx2Vnni | Self::Avx512Vnni)
+        matches!(self, Self::Avx2Vnni | Self::Avx512Vnni) || self.has_bf16()
+    }
+
+    /// Whether it multiplies `bf16`, and so has the kernels that read or write that type.
+    pub fn has_bf16(self) -> bool {
+        matches!(self, Self::Avx512Bf16 | Self::Amx)
     }
 
     /// Whether one instruction adds the products of four bytes: VNNI, or Arm's dot product extension.
@@ -80,7 +96,7 @@ impl SimdLevel {
         match self {
             Self::Portable | Self::Neon => None,
             Self::Avx2 | Self::Avx512 => Some(64),
-            Self::Avx2Vnni | Self::Avx512Vnni => Some(i8::MAX),
+            Self::Avx2Vnni | Self::Avx512Vnni | Self::Avx512Bf16 | Self::Amx => Some(i8::MAX),
         }
     }
 
@@ -97,7 +113,7 @@ impl SimdLevel {
 
 impl fmt::Display for SimdLevel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase().replace("vnni", "-vnni"))
+        f.pad(&format!("{self:?}").to_lowercase().replace("vnni", "-vnni").replace("bf16", "-bf16"))
     }
 }
 
@@ -106,7 +122,10 @@ macro_rules! with_simd {
     ($level:expr, $simd:ident => $body:expr) => {
         match $level {
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::SimdLevel::Avx512 | $crate::simd::SimdLevel::Avx512Vnni => {
+            $crate::simd::SimdLevel::Avx512
+            | $crate::simd::SimdLevel::Avx512Vnni
+            | $crate::simd::SimdLevel::Avx512Bf16
+            | $crate::simd::SimdLevel::Amx => {
                 type $simd = $crate::simd::x86::Avx512;
                 $body
             }

@@ -92,6 +92,15 @@ pub fn scaled_exp_of_negative<S: Lanes>(x: S, exponent: f32) -> S {
     exp_of_rest(x, shifted - x.of(SHIFT + exponent)) * shifted.shift_left(23)
 }
 
+/// `eˣ` for `x ≤ 0` within 2e-4 of its value, which is enough for a result in `bf16`. Results below 2⁻¹²⁶ are 0.
+#[inline(always)]
+pub(crate) fn rough_exp_of_negative<S: Lanes>(x: S) -> S {
+    let x = x.of(-127.0 * LN_2).max_or(x);
+    let shifted = x.mul_add(x.of(LOG2_E), x.of(SHIFT));
+    let fraction = x.mul_add(x.of(LOG2_E), x.of(SHIFT) - shifted);
+    polynomial(fraction, [1.0, 0.693_283, 0.242_211, 0.055_009]) * shifted.shift_left(23)
+}
+
 /// The logistic function, `1 / (1 + e⁻ˣ)`.
 #[inline(always)]
 pub fn sigmoid<S: Lanes>(x: S) -> S {

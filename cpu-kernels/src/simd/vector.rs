@@ -37,6 +37,8 @@ pub trait Simd: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Se
     const HAS_FMA: bool = true;
     /// Whether it has [`dot_int8`](Self::dot_int8), and a form with VNNI.
     const HAS_INT8: bool = false;
+    /// Whether a level with these vectors may [have `bf16`](super::SimdLevel::has_bf16).
+    const HAS_BF16: bool = false;
 
     /// Runs a kernel with this instruction set enabled.
     ///
@@ -80,6 +82,13 @@ pub trait Simd: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Se
     unsafe fn store_i16(self, to: *mut u8);
     /// Writes each lane's value, rounded to `f16`.
     unsafe fn store_f16(self, to: *mut u8);
+
+    /// Writes each lane's value, which is a `bf16`.
+    #[inline(always)]
+    unsafe fn store_bf16(self, to: *mut u8) {
+        // SAFETY: the caller upholds this function's contract.
+        unsafe { self.shift_right_signed(16).i32_to_f32().store_i16(to) }
+    }
 
     /// `self · factor + term`, rounded once where the processor can.
     fn mul_add(self, factor: Self, term: Self) -> Self;
@@ -136,6 +145,31 @@ pub trait Simd: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Se
         unreachable!("no int8 GEMM is planned for a level without one")
     }
 
+    /// Adds to each lane the dot product of the two `bf16` in that lane of `left` and of `right`. Subnormal numbers
+    /// count as zero.
+    ///
+    /// # Safety
+    /// The level [has `bf16`](super::SimdLevel::has_bf16).
+    unsafe fn dot_bf16(self, _left: Self, _right: Self) -> Self {
+        unreachable!("no kernel of bf16 is planned for a level without it")
+    }
+
+    /// Reads `len` lanes of `bf16`, or a whole vector if `len` is larger.
+    ///
+    /// # Safety
+    /// As for [`dot_bf16`](Self::dot_bf16).
+    unsafe fn load_bf16_up_to(_from: *const u8, _len: usize) -> Self {
+        unreachable!("no kernel of bf16 is planned for a level without it")
+    }
+
+    /// Writes the first `len` lanes of `self` and then `next`, rounded to `bf16`. Subnormal numbers become zero.
+    ///
+    /// # Safety
+    /// As for [`dot_bf16`](Self::dot_bf16). `len` is at most that of two vectors.
+    unsafe fn store_rounded(self, _next: Self, _to: *mut u8, _len: usize) {
+        unreachable!("no kernel of bf16 is planned for a level without it")
+    }
+
     /// Adds to each lane the dot product of the four `u8` of `codes`, which are below `2^BITS`, and the four `i8` of `x`,
     /// none of which is −128. The sums start as zero bits, take up to eight such steps, and end in
     /// [`finish_dot`](Self::finish_dot).
@@ -173,6 +207,13 @@ pub trait Simd: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Se
     unsafe fn store_up_to(self, to: *mut f32, len: usize) {
         // SAFETY: the caller upholds this function's contract.
         unsafe { if len >= Self::LANES { self.store(to) } else { self.store_part(to, len) } }
+    }
+
+    /// The nearest `bf16`, with ties to even.
+    #[inline(always)]
+    fn round_to_bf16(self) -> Self {
+        let bias = self.shift_right(16).and(1).add_i32(self.of(f32::from_bits(0x7fff)));
+        self.if_at_most(self, self.add_i32(bias).and(0xffff_0000), self.of(f32::NAN))
     }
 
     /// The greater; NaN if either is.

@@ -1,5 +1,6 @@
 //! The vectors of AVX2 and AVX-512.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::vector::{Simd, SimdKernel};
@@ -168,10 +169,39 @@ impl Avx512 {
     }
 }
 
+/// Defines a function that is one instruction of AVX-512 BF16. Unlike an intrinsic, assembly is inlined into kernels
+/// that are compiled for plain AVX-512, so those need no second copy for the sake of their last store.
+macro_rules! bf16_instruction {
+    ($name:ident($($argument:ident),*) -> $result:ident: $kind:ty = $($text:tt)*) => {
+        #[inline]
+        #[target_feature(enable = "avx512f")]
+        unsafe fn $name($($argument: __m512),*) -> $kind {
+            let $result;
+            // SAFETY: the caller has checked that the processor has the instruction, which touches only registers.
+            unsafe { asm!($($text)*, options(pure, nomem, nostack, preserves_flags)) };
+            $result
+        }
+    };
+}
+
+bf16_instruction!(dot_pairs(sums, left, right) -> result: __m512 =
+    "vdpbf16ps {}, {}, {}", inout(zmm_reg) sums => result, in(zmm_reg) left, in(zmm_reg) right);
+bf16_instruction!(round_one(floats) -> result: __m256i =
+    "vcvtneps2bf16 {}, {}", lateout(ymm_reg) result, in(zmm_reg) floats);
+bf16_instruction!(round_two(low, high) -> result: __m512i =
+    "vcvtne2ps2bf16 {}, {}, {}", lateout(zmm_reg) result, in(zmm_reg) high, in(zmm_reg) low);
+
+/// The mask of the first `len ≤ 32` lanes.
+#[inline(always)]
+fn first_lanes(len: usize) -> u32 {
+    ((1u64 << len) - 1) as u32
+}
+
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
     const HAS_INT8: bool = true;
+    const HAS_BF16: bool = true;
 
     #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
     unsafe fn enter_with_vnni<R: SimdKernel>(args: &R::Args) {
@@ -243,6 +273,17 @@ impl Simd for Avx512 {
         #[unsafe] fn store_i16(self, to: *mut u8) -> () =
             _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(_mm512_cvttps_epi32(self.0)));
         #[unsafe] fn store_f16(self, to: *mut u8) -> () = _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<NEAREST>(self.0));
+        #[unsafe] fn store_bf16(self, to: *mut u8) -> () = _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(self.shift_right(16).words()));
+        #[unsafe] fn dot_bf16(self, left: Self, right: Self) -> Self = Self(dot_pairs(self.0, left.0, right.0));
+        #[unsafe] fn load_bf16_up_to(from: *const u8, len: usize) -> Self = {
+            let halves = _mm256_maskz_loadu_epi16(first_lanes(len.min(Self::LANES)) as u16, from.cast());
+            Self::of_words(_mm512_cvtepu16_epi32(halves)).shift_left(16)
+        };
+        #[unsafe] fn store_rounded(self, next: Self, to: *mut u8, len: usize) -> () = if len <= Self::LANES {
+            _mm256_mask_storeu_epi16(to.cast(), first_lanes(len) as u16, round_one(self.0))
+        } else {
+            _mm512_mask_storeu_epi16(to.cast(), first_lanes(len), round_two(self.0, next.0))
+        };
         fn round_to_f16(self) -> Self = Self(_mm512_cvtph_ps(_mm512_cvtps_ph::<NEAREST>(self.0)));
         fn truncate(self) -> Self = Self(_mm512_roundscale_ps::<TOWARDS_ZERO>(self.0));
         fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self =
