@@ -224,7 +224,11 @@ impl Reduce {
             _ if !T::IS_FLOAT && self.output.dtype != self.source.dtype => {
                 self.fold(frame, 0, |x: T| i64::from_scalar(x.to_scalar()), Number::plus, |total| total)
             }
-            _ => self.fold(frame, T::ZERO.widen(), T::widen, Number::plus, |total| self.finish::<T>(total)),
+            _ => {
+                let count = (self.op == ReduceOp::Mean).then(|| self.folded.count());
+                let finish = |total: T::Wide| T::narrow(count.map_or(total, |count| total.mean(count)));
+                self.fold(frame, T::ZERO.widen(), T::widen, Number::plus, finish)
+            }
         }
     }
 
@@ -271,11 +275,11 @@ impl Reduce {
                     for offset in self.folded.positions(poller) {
                         columns.each(offset, |column, value| totals[column] = combine(totals[column], lift(value)));
                     }
+                    for (result, &total) in results.iter_mut().zip(&totals[..columns.len]) {
+                        *result = finish(total);
+                    }
                 },
             );
-            for (result, &total) in results.iter_mut().zip(&totals[..columns.len]) {
-                *result = finish(total);
-            }
         });
     }
 

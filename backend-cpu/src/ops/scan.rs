@@ -20,6 +20,13 @@ fn bind_as<T: Number>(binder: Binder<'_>, op: BinaryOp, axis: usize) -> Result<B
     Ok(launch(move |frame| {
         let values = frame.values::<T>(&input);
         frame.fill(&output, len, 2 * len, |first, results: &mut [T]| {
+            if inner == 1 {
+                match op {
+                    BinaryOp::Add => scan_rows(&values[first * len..], results, len, Number::plus),
+                    _ => scan_rows(&values[first * len..], results, len, |total, value| total.fold(op, value)),
+                }
+                return Ok(());
+            }
             let (mut totals, _charge) = limits::reserve(inner)?;
             for (values, results) in values[first * len..].chunks(len).zip(results.chunks_mut(len)) {
                 totals.clear();
@@ -36,6 +43,18 @@ fn bind_as<T: Number>(binder: Binder<'_>, op: BinaryOp, axis: usize) -> Result<B
     }))
 }
 
+/// Scans contiguous rows of `len` elements, which may be only a few.
+fn scan_rows<T: Number>(values: &[T], results: &mut [T], len: usize, combine: impl Fn(T::Wide, T::Wide) -> T::Wide) {
+    for (values, results) in values.chunks_exact(len).zip(results.chunks_exact_mut(len)) {
+        let mut total = values[0].widen();
+        results[0] = values[0];
+        for (result, value) in results[1..].iter_mut().zip(&values[1..]) {
+            total = combine(total, value.widen());
+            *result = T::narrow(total);
+        }
+    }
+}
+
 /// Goes on from the `totals` of one row.
 fn scan<T: Number>(
     frame: &Frame<'_>,
@@ -43,13 +62,6 @@ fn scan<T: Number>(
     totals: &mut [T::Wide],
     combine: impl Fn(T::Wide, T::Wide) -> T::Wide,
 ) {
-    if let [mut total] = *totals {
-        for (result, value) in results.iter_mut().zip(values) {
-            total = combine(total, value.widen());
-            *result = T::narrow(total);
-        }
-        return;
-    }
     let inner = totals.len();
     for (row, (values, results)) in values.chunks(inner).zip(results.chunks_mut(inner)).enumerate() {
         if frame.should_stop(row, inner) {
