@@ -1,6 +1,8 @@
 //! Fused recurrent layers. One thread takes one sequence through all its steps, with a GEMV and the gates in each, so
 //! that a step costs no launch and no barrier. That pays while the weights fit the cache.
 
+use std::ops::Range;
+
 use ferrule_cpu_kernels::simd::{Simd, SimdKernel, math};
 use ferrule_runtime::Result;
 use ferrule_runtime::graph::{Cell, Node};
@@ -9,7 +11,7 @@ use crate::binder::Binder;
 use crate::frame::{Launch, launch};
 
 /// The widest state that is fused. Beyond it, a step is worth a GEMM on all threads.
-const MAX_HIDDEN: i64 = 128;
+const MAX_HIDDEN: i64 = 256;
 /// The same for the states of a whole batch.
 const MAX_UNITS: i64 = 512;
 
@@ -28,6 +30,8 @@ struct Step {
     bias: *const f32,
     /// The states, one after the other, and then scratch space for all gates and one more.
     memory: *mut f32,
+    /// Whether to read the weights from their end. Steps alternate, so each starts with what the last left in the cache.
+    is_backwards: bool,
 }
 
 pub(super) fn bind(binder: Binder<'_>, cell: Cell) -> Result<Box<dyn Launch>> {
@@ -67,6 +71,7 @@ pub(super) fn bind(binder: Binder<'_>, cell: Cell) -> Result<Box<dyn Launch>> {
                         weights: weights[layer * hidden * width..][..hidden * width].as_ptr(),
                         bias: bias[layer * hidden..][..hidden].as_ptr(),
                         memory: memory.as_mut_ptr(),
+                        is_backwards: position % 2 == 1,
                     };
                     // SAFETY: the slices above have the lengths that a step needs.
                     unsafe { step(&arguments) };
@@ -133,31 +138,46 @@ unsafe fn gate<S: Simd>(input: *const f32, projected: *const f32, first: usize, 
 impl Step {
     /// Sets the columns `first..end` of `projected` to those of `state` times the weights.
     #[inline(always)]
-    unsafe fn project<S: Simd>(&self, state: *const f32, mut first: usize, end: usize, projected: *mut f32) {
-        const VECTORS: usize = 4;
-        let width = self.cell.gates() * self.hidden;
+    unsafe fn project<S: Simd>(&self, state: *const f32, first: usize, end: usize, projected: *mut f32) {
+        const ROWS: usize = 8;
+        let blocks = self.hidden / ROWS;
         // SAFETY: the caller's state has `hidden` elements, and its columns lie in the weights and in `projected`.
         unsafe {
-            while first + VECTORS * S::LANES <= end {
-                let mut sums = [S::splat(0.0); VECTORS];
-                for row in 0..self.hidden {
-                    let factor = S::splat(state.add(row).read());
-                    for (vector, sum) in sums.iter_mut().enumerate() {
-                        *sum = S::load(self.weights.add(row * width + first + vector * S::LANES)).mul_add(factor, *sum);
-                    }
-                }
-                for sum in sums {
-                    sum.store(projected.add(first));
-                    first += S::LANES;
-                }
+            projected.add(first).write_bytes(0, end - first);
+            for block in 0..blocks {
+                let block = if self.is_backwards { blocks - 1 - block } else { block };
+                self.add_rows::<S, ROWS>(state, block * ROWS, first..end, projected);
             }
-            for column in (first..end).step_by(S::LANES) {
-                let mut sum = S::splat(0.0);
-                for row in 0..self.hidden {
-                    let weights = S::load_up_to(self.weights.add(row * width + column), end - column);
-                    sum = weights.mul_add(S::splat(state.add(row).read()), sum);
+            for row in blocks * ROWS..self.hidden {
+                self.add_rows::<S, 1>(state, row, first..end, projected);
+            }
+        }
+    }
+
+    /// Adds some columns of the weights' rows from `first` on to `projected`, each times its element of `state`.
+    #[inline(always)]
+    unsafe fn add_rows<S: Simd, const ROWS: usize>(
+        &self,
+        state: *const f32,
+        first: usize,
+        columns: Range<usize>,
+        projected: *mut f32,
+    ) {
+        let width = self.cell.gates() * self.hidden;
+        // SAFETY: as for `project`.
+        unsafe {
+            let mut factors = [S::splat(0.0); ROWS];
+            for (row, factor) in factors.iter_mut().enumerate() {
+                *factor = S::splat(state.add(first + row).read());
+            }
+            let weights = self.weights.add(first * width);
+            for column in columns.clone().step_by(S::LANES) {
+                let lanes = columns.end - column;
+                let mut sum = S::load_up_to(projected.add(column), lanes);
+                for (row, &factor) in factors.iter().enumerate() {
+                    sum = S::load_up_to(weights.add(row * width + column), lanes).mul_add(factor, sum);
                 }
-                sum.store_up_to(projected.add(column), end - column);
+                sum.store_up_to(projected.add(column), lanes);
             }
         }
     }
