@@ -3,7 +3,9 @@
 use std::sync::{Arc, Weak};
 
 use ferrule_cpu_kernels::{CoreSet, Engine, EngineOptions, SimdLevel, usable_cores};
-use ferrule_runtime::compiler::passes::{add_key_bounds, read_half_caches, read_paged_caches, use_int8_matmul};
+use ferrule_runtime::compiler::passes::{
+    add_key_bounds, read_half_caches, read_paged_caches, use_group_norms, use_int8_matmul,
+};
 use ferrule_runtime::graph::{Algorithm, DType, Graph, Node, Op, Shape, Size, Tensor, Window};
 use ferrule_runtime::schedule::Schedule;
 use ferrule_runtime::tensor_core::HostBuffer;
@@ -199,7 +201,7 @@ impl Backend for Cpu {
             return Err(Error::Unsupported(format!("{ID} has no kernel for {node}")));
         }
         let has_integers = graph.nodes().any(|node| node.dtype() == DType::I16);
-        let mut graph = read_half_caches(&read_paged_caches(&add_key_bounds(graph)?)?)?;
+        let mut graph = read_half_caches(&read_paged_caches(&add_key_bounds(&use_group_norms(graph)?)?)?)?;
         if let Some(limit) = self.engine.level().int8_weight_limit().filter(|_| has_integers) {
             graph = use_int8_matmul(&graph, limit)?;
         }

@@ -4,7 +4,9 @@
 //! those whose operands `bf16` holds exactly, as in a model of that type. From here on, a kernel multiplies in `bf16`
 //! if its first input has that type.
 
-use ferrule_cpu_kernels::conv::ConvAlgorithm;
+use std::collections::HashSet;
+
+use ferrule_cpu_kernels::conv::{ConvAlgorithm, ConvLayer};
 use ferrule_cpu_kernels::gemm::HalfFormat;
 use ferrule_cpu_kernels::{Engine, SimdLevel};
 use ferrule_runtime::graph::{DType, Instr, Op, Program, Reg, Size};
@@ -24,22 +26,38 @@ pub(crate) fn use_bf16(schedule: &mut Schedule, precision: Precision, engine: &E
     let mut is_chosen: Vec<bool> = schedule.kernels.iter().map(|kernel| gains(kernel, engine.level())).collect();
     if precision != Precision::Bf16 {
         let is_exact = exact_buffers(schedule);
-        for (kernel, is_chosen) in schedule.kernels.iter().zip(&mut is_chosen) {
-            *is_chosen = *is_chosen && has_exact_operands(kernel, schedule, &is_exact, engine)?;
+        for (position, is_chosen) in is_chosen.iter_mut().enumerate().filter(|(_, is_chosen)| **is_chosen) {
+            *is_chosen = has_exact_operands(&schedule.kernels[position], schedule, &is_exact, engine)?
+                && !is_better_transformed(&schedule.kernels[position], engine.level());
+            // Winograd's algorithm would round what it transforms.
+            schedule.kernels[position].needs_plain_sums |= *is_chosen;
         }
     }
     if !is_chosen.contains(&true) {
         return Ok(());
     }
     let is_chosen = |kernel: &Kernel| is_chosen[kernel.info.position()];
+    let is_residual = if precision == Precision::Bf16 { residuals(schedule, &is_chosen) } else { HashSet::new() };
     schedule.store_rounded(
         DType::BF16,
         |kernel| if is_chosen(kernel) { &kernel.inputs[..factors(kernel)] } else { &[] },
-        |kernel| unconverted(kernel, is_chosen(kernel)),
+        |kernel| {
+            let residuals = kernel.operands.iter().filter(|operand| is_residual.contains(&operand.buffer));
+            unconverted(kernel, is_chosen(kernel)).into_iter().chain(residuals).collect()
+        },
     );
     // A depthwise convolution multiplies in `f32` anyway, so a copy would gain it nothing.
-    schedule.copy_first_inputs(DType::BF16, |kernel| is_chosen(kernel) && !is_depthwise(kernel));
+    schedule.copy_first_inputs(DType::BF16, |kernel| {
+        is_chosen(kernel) && !uses(ConvAlgorithm::Depthwise, kernel, engine.level())
+    });
     Ok(())
+}
+
+/// The buffers that a chosen matmul reads, and that other work should still get in `f32`. Rounding a transformer's
+/// residual stream adds much of its error, and a copy costs little beside a matmul. An image is too large to keep twice.
+fn residuals(schedule: &Schedule, is_chosen: &dyn Fn(&Kernel) -> bool) -> HashSet<usize> {
+    let matmuls = schedule.kernels.iter().filter(|kernel| kernel.op == Some(Op::MatMul) && is_chosen(kernel));
+    matmuls.map(|kernel| kernel.inputs[0].buffer).collect()
 }
 
 /// How many of its first inputs a chosen kernel reads as `bf16`. The weights of a convolution stay `f32` until they are
@@ -52,8 +70,20 @@ fn factors(kernel: &Kernel) -> usize {
     }
 }
 
-fn is_depthwise(kernel: &Kernel) -> bool {
-    matches!(kernel.op, Some(Op::Conv { groups, .. }) if groups > 1 && kernel.inputs[1].shape[1] == 1)
+/// What is known of a convolution.
+fn layer_of(kernel: &Kernel) -> Option<ConvLayer> {
+    let Some(Op::Conv { windows, groups }) = &kernel.op else { return None };
+    let weights = &kernel.inputs[1].shape;
+    Some(conv_layer(kernel, windows, *groups, [weights[0].known()? as usize, weights[1].known()? as usize]))
+}
+
+fn uses(algorithm: ConvAlgorithm, kernel: &Kernel, level: SimdLevel) -> bool {
+    layer_of(kernel).is_some_and(|layer| ConvAlgorithm::select(&layer, level) == algorithm)
+}
+
+/// Whether Winograd's algorithm in `f32` beats a direct sum in `bf16`.
+fn is_better_transformed(kernel: &Kernel, level: SimdLevel) -> bool {
+    level != SimdLevel::Amx && uses(ConvAlgorithm::Winograd, kernel, level)
 }
 
 /// Whether an `f32` kernel has a faster form in `bf16`. A dot product takes pairs of neighbours along K.
@@ -64,13 +94,10 @@ fn gains(kernel: &Kernel, level: SimdLevel) -> bool {
         _ if left.dtype != DType::F32 => false,
         Some(Op::MatMul) => !is_narrow(right.dtype, &right.shape) && has_pairs(),
         Some(Op::Attention { .. }) => has_pairs(),
-        Some(Op::Conv { windows, groups }) => {
-            let Some((out_channels, channels)) = right.shape[0].known().zip(right.shape[1].known()) else {
-                return false;
-            };
-            let layer = conv_layer(kernel, windows, *groups, [out_channels as usize, channels as usize]);
+        Some(Op::Conv { .. }) => {
             let is_large = Size::product(&right.shape[1..]).known().is_some_and(|k| k >= MIN_K);
-            (is_large || is_depthwise(kernel)) && ConvAlgorithm::gains_from_bf16(&layer, level)
+            let is_faster = layer_of(kernel).is_some_and(|layer| ConvAlgorithm::gains_from_bf16(&layer, level));
+            is_faster && (is_large || uses(ConvAlgorithm::Depthwise, kernel, level))
         }
         _ => false,
     }
@@ -83,7 +110,7 @@ fn unconverted(kernel: &Kernel, is_chosen: bool) -> Vec<&Operand> {
         _ if is_chosen => factors(kernel),
         Some(Op::Pool { .. }) => 1,
         Some(Op::MatMul) if !uses_gemm(kernel) => return kernel.reads().chain(&kernel.outputs).collect(),
-        None | Some(Op::MatMul | Op::Conv { .. } | Op::Attention { .. } | Op::Norm { .. }) => 0,
+        None | Some(Op::MatMul | Op::Conv { .. } | Op::Attention { .. } | Op::Norm { .. } | Op::GroupNorm { .. }) => 0,
         _ => return kernel.reads().chain(&kernel.outputs).collect(),
     };
     kernel.inputs[converted_inputs..].iter().collect()

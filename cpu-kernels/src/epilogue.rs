@@ -271,6 +271,16 @@ impl OutputBlock {
                     *value = op(*value, value.of(number));
                 }
             }
+            Some(Term::Operand(plane)) if ROWS > 1 && plane.row_stride == 0 => {
+                for vector in 0..VECTORS {
+                    let (address, lanes) = origin.vector::<S, f32>(plane, 0, vector, VECTORS);
+                    // SAFETY: the caller's plane holds the tile, all of whose rows are this one.
+                    let operand = unsafe { S::load_up_to(address, lanes) };
+                    for row in tile.iter_mut() {
+                        row[vector] = op(row[vector], operand);
+                    }
+                }
+            }
             // SAFETY: the caller upholds this function's contract.
             Some(Term::Operand(plane)) => unsafe { origin.combine(tile, plane, op) },
             Some(Term::Bf16(_)) | None => {}

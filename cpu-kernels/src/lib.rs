@@ -9,7 +9,7 @@
 //! | Modules | Job |
 //! | --- | --- |
 //! | [`gemm`], [`conv`], [`attention`] | The plans of the heavy kernels, and the packing of their weights |
-//! | [`softmax`], [`norm`], [`rows`], [`copy`] | Kernels on rows, and strided copies |
+//! | [`softmax`], [`norm`], [`group_norm`], [`rows`], [`copy`] | Norms and other kernels on rows, and strided copies |
 //! | [`epilogue`] | Work that is fused before and after a kernel |
 //! | [`context`], [`interrupt`] | Parallel loops and scratch memory for one run, and stopping it early |
 //! | [`memory`], [`arena`] | Raw addresses, strided matrices and large buffers |
@@ -27,6 +27,7 @@ mod engine;
 pub mod epilogue;
 mod error;
 pub mod gemm;
+pub mod group_norm;
 pub mod interrupt;
 pub mod memory;
 pub mod norm;

@@ -107,7 +107,11 @@ pub unsafe fn max<S: Simd>(row: *const f32, len: usize, sign: f32) -> f32 {
 
 /// The greatest lane. It may miss a NaN.
 #[inline(always)]
-pub(crate) fn greatest_lane<S: Simd>(vector: S) -> f32 {
-    let lanes = vector.lanes();
-    lanes[1..S::LANES].iter().fold(lanes[0], |greatest, &lane| if lane > greatest { lane } else { greatest })
+pub(crate) fn greatest_lane<S: Simd>(mut vector: S) -> f32 {
+    for step in 0..S::LANES.ilog2() {
+        let partners: [u32; MAX_LANES] = std::array::from_fn(|lane| lane as u32 ^ (1 << step));
+        // SAFETY: a vector proves that the instructions exist, and none is wider than the array.
+        vector = vector.permute(unsafe { S::load(partners.as_ptr().cast()) }).max_or(vector);
+    }
+    vector.lanes()[0]
 }

@@ -36,6 +36,8 @@ pub(super) enum ChainOp {
     StoreI16(u8),
     StoreF16(u8),
     StoreBf16(u8),
+    /// Rounds an `f32` that a kernel of `bf16` will read, with the processor's own instruction.
+    StoreRounded(u8),
     Add(ChainOperand),
     Sub(ChainOperand),
     /// `source − x`.
@@ -119,7 +121,9 @@ pub(super) fn steps(ir: &ChainIr, level: SimdLevel) -> Option<Vec<ChainOp>> {
         emitter.steps.push(match dtype {
             DType::F32 | DType::I32 => ChainOp::Store(view),
             DType::F16 => ChainOp::StoreF16(view),
-            DType::BF16 => ChainOp::StoreBf16(view),
+            DType::BF16 if terms[id].is_bf16() => ChainOp::StoreBf16(view),
+            DType::BF16 if level.has_bf16() => ChainOp::StoreRounded(view),
+            DType::BF16 => return None,
             DType::I16 => ChainOp::StoreI16(view),
             _ => ChainOp::Store8Bit(view),
         });
@@ -202,7 +206,7 @@ fn unary(op: Unary, level: SimdLevel) -> Option<ChainOp> {
         Unary::Function(UnaryOp::Abs) => ChainOp::Abs,
         Unary::Function(UnaryOp::Round) => ChainOp::Round,
         Unary::Function(UnaryOp::Sqrt) => ChainOp::Sqrt,
-        Unary::Function(op) => ChainOp::Call(functions::function(op, level)?),
+        Unary::Function(_) | Unary::Silu => ChainOp::Call(functions::function(op, level)?),
     })
 }
 

@@ -5,6 +5,8 @@ use ferrule_cpu_kernels::epilogue::BLOCK_VECTORS;
 use ferrule_cpu_kernels::simd::{GROUP, Group, KernelFn, Simd, SimdKernel, math};
 use ferrule_runtime::graph::UnaryOp;
 
+use super::ir::Unary;
+
 /// The vectors in a tile: enough to hide each operation's latency, and half of the registers of AVX2.
 pub(super) const VECTORS: usize = 8;
 
@@ -15,7 +17,7 @@ const _: () = assert!(BLOCK_VECTORS.is_multiple_of(VECTORS));
 pub(super) struct Tile(pub(super) *mut f32);
 
 /// The kernel that applies a function to a tile.
-pub(super) fn function(op: UnaryOp, level: SimdLevel) -> Option<KernelFn<Tile>> {
+pub(super) fn function(op: Unary, level: SimdLevel) -> Option<KernelFn<Tile>> {
     macro_rules! kernel {
         ($function:path) => {{
             struct Function;
@@ -34,6 +36,7 @@ pub(super) fn function(op: UnaryOp, level: SimdLevel) -> Option<KernelFn<Tile>> 
             Some(level.dispatch::<Function>())
         }};
     }
+    let Unary::Function(op) = op else { return if op == Unary::Silu { kernel!(math::silu) } else { None } };
     match op {
         UnaryOp::Exp => kernel!(math::exp),
         UnaryOp::Expm1 => kernel!(math::expm1),

@@ -160,6 +160,10 @@ impl<S: Simd> TileCursor<S> {
                     ChainOp::StoreI16(view) => store!(view, store_i16),
                     ChainOp::StoreF16(view) => store!(view, store_f16),
                     ChainOp::StoreBf16(view) => store!(view, store_bf16),
+                    ChainOp::StoreRounded(view) => at!(view, |x, address| {
+                        x.store_rounded(x, address, S::LANES);
+                        x
+                    }),
                     ChainOp::Add(source) => with!(source, |x, y| x + y),
                     ChainOp::Sub(source) => with!(source, |x, y| x - y),
                     ChainOp::SubFrom(source) => with!(source, |x, y| y - x),

@@ -1,6 +1,6 @@
 //! A scalar program, simplified to the operations that a chain has.
 //!
-//! Casts that change no value vanish, and the runs of instructions that spell a clamp, a leaky ReLU or a quantisation
+//! Casts that change no value vanish, and the runs of instructions that spell a clamp, a leaky ReLU, a SiLU or a quantisation
 //! become one operation. Every result keeps the bits that the program gives it.
 
 use ferrule_runtime::graph::{BinaryOp, DType, Instr, Program, Reg, Scalar, UnaryOp};
@@ -32,6 +32,8 @@ pub(super) enum Unary {
     Clamp(f32, f32),
     /// Multiplies what is negative by this.
     LeakyRelu(f32),
+    /// `x · sigmoid(x)`.
+    Silu,
     Requantize(Quantization),
 }
 
@@ -110,12 +112,11 @@ impl ChainIr {
                 }
             });
         }
-        for (reg, &dtype) in program.outputs().iter().zip(stored) {
-            let id = if dtype == DType::BF16 {
-                formula.cast(ids[reg.index()], DType::F32, dtype)?
-            } else {
-                ids[reg.index()]
-            };
+        for (&reg, &dtype) in program.outputs().iter().zip(stored) {
+            let mut id = ids[reg.index()];
+            if program.dtype(reg) == DType::BF16 {
+                id = formula.cast(id, DType::F32, dtype)?;
+            }
             formula.outputs.push((id, dtype));
         }
         Some(formula)
@@ -157,10 +158,8 @@ impl ChainIr {
                 Expr::Unary(Unary::ToF16, _) | Expr::Read(_, DType::F16) => a,
                 _ => self.push(Expr::Unary(Unary::ToF16, a), None),
             },
-            (_, DType::BF16) => match self.terms[a] {
-                Expr::Unary(Unary::ToBf16, _) | Expr::Read(_, DType::BF16) => a,
-                _ => self.push(Expr::Unary(Unary::ToBf16, a), None),
-            },
+            (_, DType::BF16) if self.terms[a].is_bf16() => a,
+            (_, DType::BF16) => self.push(Expr::Unary(Unary::ToBf16, a), None),
             _ if self.ranges[a].is_some_and(|range| is_within(range, to)) => a,
             _ if is_float(from) => {
                 let (low, high) = range_of(to)?;
@@ -252,6 +251,8 @@ impl ChainIr {
                 (plain, Some(range))
             }
             _ if !is_float(dtype) => return None,
+            (Mul, _) if self.is_sigmoid_of(b, a) => (Expr::Unary(Unary::Silu, a), None),
+            (Mul, _) if self.is_sigmoid_of(a, b) => (Expr::Unary(Unary::Silu, b), None),
             (Max, Some(low)) => (Expr::Unary(Unary::Clamp(low, f32::INFINITY), a), None),
             (Min, Some(high)) => match self.terms[a] {
                 Expr::Unary(Unary::Clamp(low, f32::INFINITY), x) => (Expr::Unary(Unary::Clamp(low, high), x), None),
@@ -264,6 +265,10 @@ impl ChainIr {
             _ => return None,
         };
         Some(self.push(term, range))
+    }
+
+    fn is_sigmoid_of(&self, id: Id, x: Id) -> bool {
+        self.terms[id] == Expr::Unary(Unary::Function(UnaryOp::Sigmoid), x)
     }
 
     fn select(&mut self, test: Id, then: Id, otherwise: Id, dtype: DType) -> Id {
@@ -280,6 +285,11 @@ impl ChainIr {
 }
 
 impl Expr {
+    /// Whether its values are known to be those of a `bf16`.
+    pub(super) fn is_bf16(self) -> bool {
+        matches!(self, Self::Unary(Unary::ToBf16, _) | Self::Read(_, DType::BF16))
+    }
+
     pub(super) fn reads(self) -> impl Iterator<Item = Id> {
         let ids = match self {
             Self::Number(_) | Self::Read(..) => [None; 3],

@@ -8,7 +8,6 @@ use ferrule_cpu_kernels::memory::{Address, Plane};
 use ferrule_cpu_kernels::simd::{KernelFn, Simd, SimdKernel};
 use ferrule_runtime::graph::{DType, Scalar};
 use ferrule_runtime::tensor_core::{bf16, f16};
-use half::slice::HalfFloatSliceExt;
 
 /// The most elements in a block, and so the lanes of a register.
 pub(super) const BLOCK: usize = 512;
@@ -33,30 +32,24 @@ pub(super) fn lane(dtype: DType) -> DType {
 }
 
 pub(super) fn load(dtype: DType, level: SimdLevel) -> Transfer {
-    // SAFETY: each is called with the contract of `Transfer`.
-    unsafe {
-        match (dtype, dtype.bytes()) {
-            (DType::F16, _) => level.dispatch::<HalfTransfer<true>>(),
-            (DType::BF16, _) => |block| block.convert(block.plane, block.dense(), |bits: u16| u32::from(bits) << 16),
-            (_, 1) => level.dispatch::<RawTransfer<1, true>>(),
-            (_, 2) => level.dispatch::<RawTransfer<2, true>>(),
-            (_, 4) => level.dispatch::<RawTransfer<4, true>>(),
-            _ => level.dispatch::<RawTransfer<8, true>>(),
-        }
+    match (dtype, dtype.bytes()) {
+        (DType::F16, _) => level.dispatch::<HalfTransfer<false, true>>(),
+        (DType::BF16, _) => level.dispatch::<HalfTransfer<true, true>>(),
+        (_, 1) => level.dispatch::<RawTransfer<1, true>>(),
+        (_, 2) => level.dispatch::<RawTransfer<2, true>>(),
+        (_, 4) => level.dispatch::<RawTransfer<4, true>>(),
+        _ => level.dispatch::<RawTransfer<8, true>>(),
     }
 }
 
 pub(super) fn store(dtype: DType, level: SimdLevel) -> Transfer {
-    // SAFETY: each is called with the contract of `Transfer`.
-    unsafe {
-        match (dtype, dtype.bytes()) {
-            (DType::F16, _) => level.dispatch::<HalfTransfer<false>>(),
-            (DType::BF16, _) => |block| block.convert(block.dense(), block.plane, bf16::from_f32),
-            (_, 1) => level.dispatch::<RawTransfer<1, false>>(),
-            (_, 2) => level.dispatch::<RawTransfer<2, false>>(),
-            (_, 4) => level.dispatch::<RawTransfer<4, false>>(),
-            _ => level.dispatch::<RawTransfer<8, false>>(),
-        }
+    match (dtype, dtype.bytes()) {
+        (DType::F16, _) => level.dispatch::<HalfTransfer<false, false>>(),
+        (DType::BF16, _) => level.dispatch::<HalfTransfer<true, false>>(),
+        (_, 1) => level.dispatch::<RawTransfer<1, false>>(),
+        (_, 2) => level.dispatch::<RawTransfer<2, false>>(),
+        (_, 4) => level.dispatch::<RawTransfer<4, false>>(),
+        _ => level.dispatch::<RawTransfer<8, false>>(),
     }
 }
 
@@ -158,49 +151,36 @@ impl TransferArgs {
     fn dense(&self) -> Plane {
         Plane { start: self.register, row_stride: self.columns as isize, column_stride: 1 }
     }
-
-    unsafe fn convert<A, B>(&self, from: Plane, to: Plane, convert: impl Fn(A) -> B) {
-        for row in 0..self.rows {
-            if from.column_stride == 1 && to.column_stride == 1 {
-                let from = from.at::<A>(row, 0);
-                let to = to.at::<B>(row, 0);
-                for column in 0..self.columns {
-                    // SAFETY: the caller's planes hold the block.
-                    unsafe { to.add(column).write_unaligned(convert(from.add(column).read_unaligned())) }
-                }
-                continue;
-            }
-            for column in 0..self.columns {
-                // SAFETY: the caller's planes hold the block.
-                unsafe { to.at::<B>(row, column).write_unaligned(convert(from.at::<A>(row, column).read_unaligned())) }
-            }
-        }
-    }
 }
 
-/// Moves `f16` by way of a dense copy, which `half` converts with the processor's own instructions.
-struct HalfTransfer<const LOADS: bool>;
+/// Moves `bf16`, or else `f16`, by way of a dense copy, which is converted in whole vectors.
+struct HalfTransfer<const BF16: bool, const LOADS: bool>;
 
-impl<const LOADS: bool> SimdKernel for HalfTransfer<LOADS> {
+impl<const BF16: bool, const LOADS: bool> SimdKernel for HalfTransfer<BF16, LOADS> {
     type Args = TransferArgs;
 
     #[inline(always)]
     unsafe fn run<S: Simd>(block: &TransferArgs) {
-        let mut narrow = [f16::ZERO; BLOCK];
-        let len = block.rows * block.columns;
-        let narrow = &mut narrow[..len];
-        // SAFETY: the caller's register is aligned and holds the block, as `narrow` does.
+        let mut narrow = [0u16; BLOCK];
+        let narrow = Address(narrow.as_mut_ptr().cast());
+        let dense = TransferArgs { register: narrow, ..*block };
+        // SAFETY: the caller's register holds the block in whole vectors, as `narrow` does.
         unsafe {
-            let floats = std::slice::from_raw_parts_mut(block.register.at::<f32>(0), len);
-            if !LOADS {
-                narrow.convert_from_f32_slice(floats);
-            }
-            RawTransfer::<2, LOADS>::run::<S>(&TransferArgs {
-                register: Address(narrow.as_mut_ptr().cast()),
-                ..*block
-            });
             if LOADS {
-                narrow.convert_to_f32_slice(floats);
+                RawTransfer::<2, true>::run::<S>(&dense);
+            }
+            for at in (0..block.rows * block.columns).step_by(S::LANES) {
+                let wide = block.register.at::<f32>(at);
+                let half = narrow.at::<u16>(at).cast();
+                match (LOADS, BF16) {
+                    (true, true) => S::load_bf16(half).store(wide),
+                    (true, false) => S::load_f16(half).store(wide),
+                    (false, true) => S::load(wide).round_to_bf16().store_bf16(half),
+                    (false, false) => S::load(wide).store_f16(half),
+                }
+            }
+            if !LOADS {
+                RawTransfer::<2, false>::run::<S>(&dense);
             }
         }
     }

@@ -50,6 +50,9 @@ pub(crate) fn bind(binder: Binder<'_>, workspace: &mut Workspace) -> Result<Box<
         }
         Some(Op::Softmax) => normalize::bind_softmax(binder, false),
         Some(Op::Norm { centered, epsilon }) => normalize::bind_norm(binder, *centered, epsilon.to_f64(), workspace),
+        Some(Op::GroupNorm { groups, epsilon }) => {
+            normalize::bind_group_norm(binder, *groups, epsilon.to_f64(), workspace)
+        }
         Some(Op::Reduce { op, axes }) => reduce::bind(binder, *op, axes, workspace),
         Some(Op::Scan(op)) => scan::bind(binder, *op, binder.kernel.shape.rank() - 1),
         Some(Op::Sort { descending }) => top_k::bind(binder, *descending),

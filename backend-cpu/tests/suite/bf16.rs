@@ -69,7 +69,7 @@ fn exact_operands_keep_the_accuracy_of_f32() {
         });
     }
     for layer @ (channels, out_channels, groups, taps) in
-        [(3, 20, 1, 7), (22, 35, 1, 3), (12, 10, 2, 3), (19, 19, 19, 5)]
+        [(3, 20, 1, 7), (22, 35, 1, 3), (12, 10, 2, 3), (19, 19, 19, 5), (24, 24, 6, 3), (32, 32, 1, 3)]
     {
         check(layer, |case| {
             let x = exact(case.input(DType::F32, &[2, channels, 11, 23])?)?;
@@ -158,6 +158,18 @@ fn attention_of_few_and_of_many_queries() {
                 attend(cache(DType::F16)?, cache(DType::F16)?)?,
                 attend(cache(DType::BF16)?, cache(DType::BF16)?)?,
             ])
+        });
+    }
+}
+
+#[test]
+fn winograd_with_partial_tiles() {
+    for layer @ (channels, out_channels, side) in [(32, 9, 7), (48, 70, 13), (64, 150, 30)] {
+        check_rounded(layer, |case| {
+            let x = case.input(DType::F32, &[2, channels, side, side + 1])?;
+            let y = x.conv(case.weights(&[channels, channels, 3, 3])?, &square(3, 1), 1)?;
+            let y = (y + case.weights(&[channels, 1, 1])?)?.relu()?;
+            Ok(vec![y.conv(case.weights(&[out_channels, channels, 3, 3])?, &square(3, 1), 1)?.silu()?])
         });
     }
 }

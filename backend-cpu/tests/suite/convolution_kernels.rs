@@ -1,8 +1,12 @@
 //! Convolutions that have kernels of their own.
 
-use ferrule_runtime::graph::{DType, Window};
+use std::sync::Arc;
 
-use crate::check;
+use ferrule_backend_cpu::Cpu;
+use ferrule_runtime::graph::{DType, Tensor, Window};
+use ferrule_runtime::suite::Suite;
+
+use crate::{Case, check};
 
 #[test]
 fn winograd_1d() {
@@ -61,4 +65,42 @@ fn shuffles_stay_channels_last() {
         let joined = case.g.concat(&[x.repeat_interleave(2, 2)?.repeat_interleave(3, 2)?, spread, grouped], 1)?;
         Ok(vec![joined.conv(case.weights(&[3, 17, 1, 1])?, &pointwise, 1)?])
     });
+}
+
+/// Zeros of this shape, but for one element.
+fn spike(shape: [usize; 4], position: usize, value: f32) -> ferrule_runtime::graph::Result<Tensor> {
+    Ok(Tensor::from_fn(DType::F32, shape, |index| if index == position { value } else { 0.0 })?)
+}
+
+#[test]
+fn narrow_groups_keep_to_themselves() {
+    for layer @ (size, groups, taps, stride) in [(2, 9, 3, 1), (4, 5, 3, 2), (8, 3, 5, 1), (16, 2, 2, 1), (4, 8, 1, 1)]
+    {
+        check(layer, |case| {
+            let shape = [2, size * groups, 5, 21];
+            let x = (case.input(DType::F32, &shape)? + case.feed(spike(shape, 3 * 105 + 52, f32::NAN)?)?)?;
+            let windows = [Window::new(3).padded(1, 1), Window::new(taps).strided(stride).padded(taps / 2, 1)];
+            let y = x.conv(case.weights(&[size * groups, size, 3, taps])?, &windows, groups)?;
+            Ok(vec![(y + case.weights(&[size * groups, 1, 1])?)?.silu()?])
+        });
+    }
+}
+
+#[test]
+fn many_threads_share_small_images() -> Result<(), String> {
+    let suite = Suite::new(Arc::new(Cpu::with_threads(12).map_err(|error| error.to_string())?));
+    // The second has a tile that takes the direct fallback.
+    for (channels, out_channels, value) in [(128, 150, 0.0), (96, 64, f32::INFINITY)] {
+        let (graph, inputs) = Case::build(|case| {
+            let shape = [1, channels, 13, 15];
+            let x = (case.input(DType::F32, &shape)? + case.feed(spike(shape, 100, value)?)?)?;
+            let layer = |taps: usize| {
+                let windows = [(); 2].map(|()| Window::new(taps).padded(taps / 2, taps / 2));
+                x.conv(case.weights(&[out_channels, channels, taps, taps])?, &windows, 1)
+            };
+            Ok(vec![(layer(3)? + case.weights(&[out_channels, 1, 1])?)?.abs()?, layer(3)?, layer(1)?])
+        });
+        suite.check(&graph, &[inputs])?;
+    }
+    Ok(())
 }

@@ -4,6 +4,7 @@ mod bf16;
 mod chains;
 mod convolution_kernels;
 mod gemm;
+mod group_norms;
 mod integers;
 mod options;
 mod outputs;

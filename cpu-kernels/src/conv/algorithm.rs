@@ -2,23 +2,21 @@
 
 use ferrule_tensor_core::DType;
 
-use super::winograd::{chunking, integers, one_dim, transforms};
+use super::grouped::fits_vectors;
+use super::winograd::{chunking, one_dim, pairs, transforms};
 use crate::simd::SimdLevel;
 
 /// Beyond this size, the transformed weights of 1-D Winograd cost more in memory than they save in time.
 const MAX_WINOGRAD_1D_BYTES: usize = 4 << 20;
-
-/// With fewer pixels, Winograd's algorithm spends what it saves over `bf16` on reading eight times the bytes of weights.
-const MIN_PIXELS_AGAINST_BF16: usize = 512;
 
 /// A convolution kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ConvAlgorithm {
     /// Indirect GEMM, which takes any layer.
     Direct,
-    /// For one input and one output channel in each group.
+    /// For groups of as many output as input channels, of which a vector holds a whole number.
     Depthwise,
-    /// F(4×4, 3×3) for `f32` and F(2×2, 3×3) for integers: 3×3 windows without stride, dilation or groups.
+    /// F(4×4, 3×3) for `f32` and F(2×2, 3×3) for integers and `bf16`: 3×3 windows without stride, dilation or groups.
     Winograd,
     /// Winograd along the width only: `f32` windows of three or more taps, without groups or a horizontal stride.
     Winograd1d,
@@ -28,7 +26,7 @@ pub enum ConvAlgorithm {
 #[derive(Clone, Copy, Debug)]
 pub struct ConvLayer {
     /// The type of the input: `F32`, `I16`, `U8`, or `BF16` at a level that [has that](SimdLevel::has_bf16). Several
-    /// groups of `BF16` have one channel each, or an even number.
+    /// groups of `BF16` have an even number of channels each, unless the layer is depthwise.
     pub dtype: DType,
     /// The shape of the weights: output channels, input channels of a group, height and width.
     pub weights: [usize; 4],
@@ -49,12 +47,14 @@ pub struct ConvLayer {
 impl ConvAlgorithm {
     /// The fastest kernel for a layer.
     pub fn select(layer: &ConvLayer, level: SimdLevel) -> Self {
-        let may_transform = layer.allows_winograd && layer.groups == 1 && layer.dtype != DType::BF16;
+        let may_transform = layer.allows_winograd && layer.groups == 1;
+        let is_float = layer.dtype.is_float();
         if may_transform && suits_winograd(layer, level) {
             Self::Winograd
         } else if may_transform && suits_winograd_1d(layer) {
             Self::Winograd1d
-        } else if layer.groups > 1 && layer.weights[..2] == [layer.groups, 1] {
+        } else if layer.groups > 1 && is_float && fits_vectors(layer.weights[0] / layer.groups, layer.weights[1], level)
+        {
             Self::Depthwise
         } else {
             Self::Direct
@@ -63,13 +63,12 @@ impl ConvAlgorithm {
 
     /// Whether a layer of `F32` has a kernel in `BF16` at this level, and is faster with that.
     pub fn gains_from_bf16(layer: &ConvLayer, level: SimdLevel) -> bool {
-        let [lines, pixels] = layer.output_estimate;
         match Self::select(layer, level) {
             _ if !level.has_bf16() => false,
             Self::Depthwise => true,
             Self::Direct => layer.groups == 1 || layer.weights[1].is_multiple_of(2),
-            // Vectors of `bf16` halve the multiplications, and Winograd's algorithm quarters them.
-            Self::Winograd => level == SimdLevel::Amx || lines.saturating_mul(pixels) < MIN_PIXELS_AGAINST_BF16,
+            // Vectors of `bf16` alone only halve the multiplications, where Winograd's algorithm quarters them.
+            Self::Winograd => level == SimdLevel::Amx || pairs::is_supported(DType::BF16, layer.weights[1], level),
             Self::Winograd1d => true,
         }
     }
@@ -81,8 +80,9 @@ fn suits_winograd(layer: &ConvLayer, level: SimdLevel) -> bool {
     let [out_channels, channels, height, width] = layer.weights;
     let is_plain_3x3 = [height, width] == [3, 3] && layer.strides == [1, 1] && layer.dilations == [1, 1];
     let [lines, pixels] = layer.output_estimate;
-    let tiles = (lines / transforms::SIDE).saturating_mul(pixels / transforms::SIDE);
-    let has_kernel = layer.dtype == DType::F32 || integers::is_supported(layer.dtype, channels, level);
+    let side = if layer.dtype == DType::BF16 { pairs::SIDE } else { transforms::SIDE };
+    let tiles = (lines / side).saturating_mul(pixels / side);
+    let has_kernel = layer.dtype == DType::F32 || pairs::is_supported(layer.dtype, channels, level);
     is_plain_3x3 && has_kernel && channels >= 16 && out_channels >= 8 && tiles >= 9
 }
 

@@ -4,17 +4,18 @@
 //! A vector holds neighbouring channels. Away from the borders, eight pixels of a line are computed at once, so that
 //! they share each load of a weight and hide each other's latency. Taps in the padding are skipped.
 //! The common sizes of a depthwise window have [loops of their own](SlidingWindow), which load each input once for
-//! all taps.
+//! all taps. [Narrow groups](super::grouped) take several passes of the same loops.
 
 use std::ops::Range;
 
 use ferrule_tensor_core::DType;
 
+use super::grouped::rotation;
 use super::shape::{ConvAxis, ConvShape};
 use crate::context::Context;
 use crate::epilogue::{BlockLimits, OutputBlock, RawEpilogue, Region, TileOrigin};
 use crate::memory::Address;
-use crate::simd::{KernelFn, Simd, SimdKernel, SimdLevel, with_simd};
+use crate::simd::{KernelFn, MAX_LANES, Simd, SimdKernel, SimdLevel, with_simd};
 
 /// What a window computes, as a const generic. Weights are packed as one row of channels for each tap.
 const WEIGHTED: u8 = 0;
@@ -43,7 +44,7 @@ macro_rules! kernel_for {
 
 /// Reads up to a vector of `f32`, or of the bits of `bf16`.
 #[inline(always)]
-pub(super) unsafe fn load<S: Simd, T>(from: *const T, lanes: usize) -> S {
+unsafe fn load<S: Simd, T>(from: *const T, lanes: usize) -> S {
     // SAFETY: the caller's image holds the lanes.
     unsafe {
         if const { size_of::<T>() == size_of::<f32>() } {
@@ -66,7 +67,7 @@ impl PoolPlan {
             PoolKind::Sum => kernel_for!(level, dtype, AnyWindow<SUM>),
             PoolKind::Max => kernel_for!(level, dtype, AnyWindow<MAX>),
         };
-        Self(Depthwise::new(shape, dtype, kernel))
+        Self(Depthwise::new(shape, dtype, 1, kernel))
     }
 
     /// The blocks that [`run`](Self::run) opens.
@@ -88,6 +89,9 @@ impl PoolPlan {
 pub(super) struct Depthwise {
     conv: ConvShape,
     element_bytes: usize,
+    /// The channels of a group.
+    passes: usize,
+    rotation: [u32; MAX_LANES],
     kernel: KernelFn<OutputLine>,
     /// The output columns whose windows lie wholly in the image.
     interior: Range<usize>,
@@ -100,8 +104,24 @@ struct OutputLine {
     /// The image that the line belongs to.
     image: *const u8,
     weights: *const f32,
+    passes: usize,
+    rotation: *const f32,
     y: usize,
     target: OutputBlock,
+}
+
+impl OutputLine {
+    /// Readies the sums for a pass.
+    #[inline(always)]
+    unsafe fn rotate<S: Simd, const PIXELS: usize>(&self, sums: &mut [[S; 1]; PIXELS]) {
+        if self.passes > 1 {
+            // SAFETY: the rotation has an index for each lane.
+            let indices = unsafe { S::load(self.rotation) };
+            for [sum] in sums {
+                *sum = sum.permute(indices);
+            }
+        }
+    }
 }
 
 impl Depthwise {
@@ -114,16 +134,16 @@ impl Depthwise {
             ConvAxis { taps: 7, stride: 1, dilation: 1, .. } => kernel_for!(level, dtype, SlidingWindow<7, 1>),
             _ => kernel_for!(level, dtype, AnyWindow<WEIGHTED>),
         };
-        Self::new(conv, dtype, kernel)
+        Self::new(conv, dtype, conv.channels / conv.groups, kernel)
     }
 
-    fn new(conv: ConvShape, dtype: DType, kernel: KernelFn<OutputLine>) -> Self {
+    fn new(conv: ConvShape, dtype: DType, passes: usize, kernel: KernelFn<OutputLine>) -> Self {
         let horizontal = conv.horizontal;
         let ends_inside =
             (horizontal.before + horizontal.input).saturating_sub((horizontal.taps - 1) * horizontal.dilation);
         let interior = horizontal.before.div_ceil(horizontal.stride)
             ..ends_inside.div_ceil(horizontal.stride).min(horizontal.output);
-        Self { conv, element_bytes: dtype.bytes(), kernel, interior }
+        Self { conv, element_bytes: dtype.bytes(), passes, rotation: rotation(passes), kernel, interior }
     }
 
     pub(super) fn block_limits(&self) -> BlockLimits {
@@ -139,7 +159,7 @@ impl Depthwise {
         epilogue: &dyn RawEpilogue,
     ) {
         let conv @ ConvShape { batch, channels, vertical, horizontal, .. } = self.conv;
-        let work = (horizontal.output * channels).saturating_mul(vertical.taps * horizontal.taps) / 4;
+        let work = (horizontal.output * channels).saturating_mul(vertical.taps * horizontal.taps * self.passes) / 4;
         context.split(batch * vertical.output, work, |lines, thread| {
             for line in lines {
                 let region =
@@ -154,7 +174,16 @@ impl Depthwise {
                 let y = line % vertical.output;
                 // SAFETY: only taps inside the image are read, and the line is this task's own.
                 unsafe {
-                    (self.kernel)(&OutputLine { conv, interior, image, weights: weights.at(0), y, target });
+                    (self.kernel)(&OutputLine {
+                        conv,
+                        interior,
+                        image,
+                        weights: weights.at(0),
+                        passes: self.passes,
+                        rotation: self.rotation.as_ptr().cast(),
+                        y,
+                        target,
+                    });
                     epilogue.close(thread, &target, &region);
                 }
             }
@@ -205,16 +234,20 @@ impl<T, const OP: u8> AnyWindow<T, OP> {
             unsafe {
                 let mut sums = [[S::splat(if OP == MAX { f32::NEG_INFINITY } else { 0.0 })]; PIXELS];
                 for row in rows.clone() {
-                    let input_y = line.y * vertical.stride + row * vertical.dilation - vertical.before;
-                    for column in columns.clone() {
-                        let input_x = x * horizontal.stride + column * horizontal.dilation - horizontal.before;
-                        let first =
-                            line.image.cast::<T>().add((input_y * horizontal.input + input_x) * channels + channel);
-                        let tap = (row * horizontal.taps + column) * padded_channels + channel;
-                        let weight = if OP == WEIGHTED { S::load(line.weights.add(tap)) } else { S::splat(1.0) };
-                        for (pixel, [sum]) in sums.iter_mut().enumerate() {
-                            let value = load::<S, T>(first.add(pixel * pixel_step), lanes);
-                            *sum = if OP == MAX { sum.max(value) } else { value.mul_add(weight, *sum) };
+                    for pass in 0..line.passes {
+                        line.rotate(&mut sums);
+                        let input_y = line.y * vertical.stride + row * vertical.dilation - vertical.before;
+                        for column in columns.clone() {
+                            let input_x = x * horizontal.stride + column * horizontal.dilation - horizontal.before;
+                            let first =
+                                line.image.cast::<T>().add((input_y * horizontal.input + input_x) * channels + channel);
+                            let tap =
+                                ((pass * vertical.taps + row) * horizontal.taps + column) * padded_channels + channel;
+                            let weight = if OP == WEIGHTED { S::load(line.weights.add(tap)) } else { S::splat(1.0) };
+                            for (pixel, [sum]) in sums.iter_mut().enumerate() {
+                                let value = load::<S, T>(first.add(pixel * pixel_step), lanes);
+                                *sum = if OP == MAX { sum.max(value) } else { value.mul_add(weight, *sum) };
+                            }
                         }
                     }
                 }
@@ -263,15 +296,21 @@ impl<T, const TAPS: usize, const STRIDE: usize> SlidingWindow<T, TAPS, STRIDE> {
             unsafe {
                 let mut sums = [[S::splat(0.0)]; RUN];
                 for row in rows.clone() {
-                    let input_y = line.y * vertical.stride + row * vertical.dilation - vertical.before;
-                    let pixel = (input_y * horizontal.input).wrapping_add(first_x);
-                    let first = line.image.cast::<T>().wrapping_add(pixel.wrapping_mul(channels)).wrapping_add(channel);
-                    let mut weights = [S::splat(0.0); TAPS];
-                    for (tap, weight) in weights.iter_mut().enumerate() {
-                        *weight = S::load(line.weights.add((row * TAPS + tap) * padded_channels + channel));
-                    }
-                    // Unrolled by a macro, so that the compiler knows which accumulators each input goes to.
-                    macro_rules! columns {
+                    for pass in 0..line.passes {
+                        line.rotate(&mut sums);
+                        let input_y = line.y * vertical.stride + row * vertical.dilation - vertical.before;
+                        let pixel = (input_y * horizontal.input).wrapping_add(first_x);
+                        let first =
+                            line.image.cast::<T>().wrapping_add(pixel.wrapping_mul(channels)).wrapping_add(channel);
+                        let mut weights = [S::splat(0.0); TAPS];
+                        for (tap, weight) in weights.iter_mut().enumerate() {
+                            *weight = S::load(
+                                line.weights
+                                    .add(((pass * vertical.taps + row) * TAPS + tap) * padded_channels + channel),
+                            );
+                        }
+                        // Unrolled by a macro, so that the compiler knows which accumulators each input goes to.
+                        macro_rules! columns {
                         ($($column:literal)*) => {$(
                             if $column < (RUN - 1) * STRIDE + TAPS && (WHOLE || first_x.wrapping_add($column) < horizontal.input) {
                                 let value = load::<S, T>(first.wrapping_add($column * channels), lanes);
@@ -283,7 +322,8 @@ impl<T, const TAPS: usize, const STRIDE: usize> SlidingWindow<T, TAPS, STRIDE> {
                             }
                         )*};
                     }
-                    columns!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18);
+                        columns!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18);
+                    }
                 }
                 let origin = TileOrigin { row: x, column: channel, last_lanes: lanes };
                 let [a, b, c, d, e, f, g, _] = sums;

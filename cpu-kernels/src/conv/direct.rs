@@ -142,7 +142,8 @@ impl Direct {
                     start = start_of(line);
                 }
             }
-            let matrix = PackedRhs::new(weights.at(task.matrix * self.gemm.matrix_floats()));
+            let matrix =
+                PackedRhs::new(weights.at(task.matrix * self.gemm.matrix_floats())).until(self.tasks.last_panel(&task));
             let rows = &mut rows[..task.rows.len()];
             let output =
                 TaskOutput { context, thread, epilogue, first_row: 0, first_column: task.matrix * self.gemm.columns };
@@ -160,23 +161,24 @@ impl Direct {
 
 /// Copies pixels of `bytes` each to pixels of whole words. Those that end in half a word are filled with zeros.
 unsafe fn copy_pixels(from: *const u8, to: *mut u32, pixels: usize, bytes: usize) {
-    let words = bytes / size_of::<u32>();
-    // SAFETY: the caller's lines hold the pixels.
-    unsafe {
-        if bytes.is_multiple_of(size_of::<u32>()) {
-            return from.copy_to_nonoverlapping(to.cast(), pixels * bytes);
-        }
-        // Such pixels are mostly short, so each word is copied for the whole line.
-        for word in 0..=words {
-            for pixel in 0..pixels {
-                let from = from.add(pixel * bytes + word * size_of::<u32>());
-                let bits = if word < words {
-                    from.cast::<u32>().read_unaligned()
-                } else {
-                    from.cast::<u16>().read_unaligned().into()
-                };
-                to.add(pixel * (words + 1) + word).write(bits);
+    const RGB: usize = 3 * size_of::<u16>();
+    let pad_each = |bytes: usize| {
+        let words = bytes.div_ceil(size_of::<u32>());
+        for pixel in 0..pixels {
+            // SAFETY: the caller's lines hold the pixels.
+            unsafe {
+                to.add((pixel + 1) * words - 1).write(0);
+                from.add(pixel * bytes).copy_to_nonoverlapping(to.add(pixel * words).cast(), bytes);
             }
         }
+    };
+    match bytes {
+        // SAFETY: the caller's lines hold the pixels.
+        _ if bytes.is_multiple_of(size_of::<u32>()) => unsafe {
+            from.copy_to_nonoverlapping(to.cast(), pixels * bytes)
+        },
+        // A constant size turns each copy into two moves.
+        RGB => pad_each(RGB),
+        _ => pad_each(bytes),
     }
 }

@@ -9,6 +9,7 @@
 mod algorithm;
 mod depthwise;
 mod direct;
+mod grouped;
 mod packing;
 mod plan;
 mod shape;

@@ -3,7 +3,8 @@
 use ferrule_tensor_core::{DType, Layout};
 
 use super::algorithm::ConvAlgorithm;
-use super::winograd::{integers, weights, weights_1d};
+use super::grouped::RotatedWeights;
+use super::winograd::{pairs, weights, weights_1d};
 use crate::engine::Engine;
 use crate::gemm::{GemmType, PanelPacking};
 use crate::memory::Address;
@@ -16,8 +17,9 @@ pub struct ConvPacking(Form);
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum Form {
     Panels(PanelPacking),
+    Rotated(RotatedWeights),
     Winograd(weights::TransformedWeights),
-    IntegerWinograd(integers::TransformedWeights),
+    PairWinograd(pairs::TransformedWeights),
     Winograd1d(weights_1d::TransformedWeights),
 }
 
@@ -30,12 +32,9 @@ impl ConvPacking {
             ConvAlgorithm::Winograd if dtype == DType::F32 => {
                 Form::Winograd(weights::TransformedWeights::new(layout, level))
             }
-            ConvAlgorithm::Winograd => Form::IntegerWinograd(integers::TransformedWeights::new(layout, dtype, level)),
+            ConvAlgorithm::Winograd => Form::PairWinograd(pairs::TransformedWeights::new(layout, dtype, level)),
             ConvAlgorithm::Winograd1d => Form::Winograd1d(weights_1d::TransformedWeights::new(layout, level)),
-            ConvAlgorithm::Depthwise => {
-                // One row of channels for each tap.
-                Form::Panels(PanelPacking::new(&layout.permute(&[2, 3, 0]), 0, GemmType::F32, level).single_panel())
-            }
+            ConvAlgorithm::Depthwise => Form::Rotated(RotatedWeights::new(layout, level)),
             ConvAlgorithm::Direct => {
                 // One matrix for each group, whose K runs over the taps and then the input channels.
                 let per_group = layout.shape()[0] / groups;
@@ -52,8 +51,9 @@ impl ConvPacking {
     pub fn floats(&self) -> usize {
         match &self.0 {
             Form::Panels(form) => form.floats(),
+            Form::Rotated(form) => form.floats(),
             Form::Winograd(form) => form.floats(),
-            Form::IntegerWinograd(form) => form.floats(),
+            Form::PairWinograd(form) => form.floats(),
             Form::Winograd1d(form) => form.floats(),
         }
     }
@@ -68,8 +68,9 @@ impl ConvPacking {
         unsafe {
             match &self.0 {
                 Form::Panels(form) => form.pack(engine, from, to),
+                Form::Rotated(form) => form.pack(engine, from, to),
                 Form::Winograd(form) => form.pack(engine, from, to),
-                Form::IntegerWinograd(form) => form.pack(engine, from, to),
+                Form::PairWinograd(form) => form.pack(engine, from, to),
                 Form::Winograd1d(form) => form.pack(engine, from, to),
             }
         }

@@ -154,7 +154,9 @@ impl BatchedGemm {
             if let Some(format) = right.half {
                 all = all.stored_as(format, context.local(thread, self.scratch).at(0));
             }
-            let matrix = all.skip(self.matrices.position(task.matrix) * self.gemm.matrix_floats());
+            let matrix = all
+                .skip(self.matrices.position(task.matrix) * self.gemm.matrix_floats())
+                .until(self.tasks.last_panel(&task));
             let output = TaskOutput { context, thread, epilogue, first_row, first_column: 0 };
             // SAFETY: by the caller's contract; no other task has these results.
             unsafe {

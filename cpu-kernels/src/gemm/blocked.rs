@@ -34,11 +34,13 @@ pub(crate) struct PackedRhs {
     half: Option<(HalfFormat, *mut f32)>,
     /// What will be read after it, if that does not follow it in memory.
     next: Option<*const f32>,
+    /// A panel after which this thread reads no further, and so should not prefetch.
+    last_panel: Option<usize>,
 }
 
 impl PackedRhs {
     pub(crate) fn new(start: *const f32) -> Self {
-        Self { start: start.cast(), half: None, next: None }
+        Self { start: start.cast(), half: None, next: None, last_panel: None }
     }
 
     /// The same memory read as 16-bit weights. `scratch` holds [`Gemm::k_block_floats`].
@@ -53,6 +55,10 @@ impl PackedRhs {
 
     pub(crate) fn followed_by(self, next: *const f32) -> Self {
         Self { next: Some(next), ..self }
+    }
+
+    pub(crate) fn until(self, last_panel: Option<usize>) -> Self {
+        Self { last_panel, ..self }
     }
 
     /// The address of a word.
@@ -143,6 +149,10 @@ impl Gemm {
     /// The columns of a full panel.
     pub(crate) fn width(&self) -> usize {
         if self.has_tiles() { amx::PANEL_WIDTH } else { self.microkernels.width() }
+    }
+
+    pub(super) fn lanes(&self) -> usize {
+        self.microkernels.lanes
     }
 
     /// Whether it runs on AMX.
@@ -260,6 +270,7 @@ impl Gemm {
         panels: Range<usize>,
         target: &OutputBlock,
     ) {
+        let last_panel = matrix.last_panel.unwrap_or(panels.end);
         let args = TileArgs {
             left: rows[0],
             rows: rows.len(),
@@ -267,7 +278,7 @@ impl Gemm {
             steps: part.start / amx::TILE_WORDS..part.end.div_ceil(amx::TILE_WORDS),
             weights: matrix.at(self.panel_start(panels.start)).cast(),
             columns: self.columns_in(&panels).len(),
-            prefetches: !self.has_small_weights(),
+            prefetching: if self.has_small_weights() { 0 } else { (last_panel - panels.start) * self.width() },
             target,
         };
         // SAFETY: the caller upholds the contract of `multiply`.
@@ -344,6 +355,7 @@ impl Gemm {
                 let finishes = index + 1 == self.k_blocks.len();
                 let ahead = match matrix.next {
                     Some(next) if finishes && panel + 1 == panels.end => next,
+                    _ if finishes && matrix.last_panel == Some(panel) => matrix.at(word).cast(),
                     _ => matrix.at(word + len).cast(),
                 };
                 let mut k_block = KBlock {

@@ -66,11 +66,6 @@ impl PanelPacking {
         Self { rounds: self.gemm_type == GemmType::Bf16, ..self }
     }
 
-    /// The same with each matrix as one panel.
-    pub(crate) fn single_panel(self) -> Self {
-        Self { width: self.padded_columns().max(1), ..self }
-    }
-
     /// The size of the packed form, in 32-bit words.
     pub fn floats(&self) -> usize {
         self.matrices.shape().elements().saturating_mul(self.k()).saturating_mul(self.padded_columns())

@@ -16,10 +16,14 @@ const FEW_ROWS: usize = 96;
 /// The fewest multiply-adds that are worth a task of their own.
 const MIN_TASK_WORK: usize = 1 << 18;
 
+/// What starting a task costs.
+const TASK_CYCLES: usize = 1000;
+
 /// The most bytes of A that a task gathers for AMX: half of the L2 cache.
 const MAX_GATHERED_BYTES: usize = 1 << 20;
 
 /// How a batch of GEMMs is cut into tasks: blocks of rows, times groups of panels.
+#[derive(Clone, Copy)]
 pub(crate) struct TaskGrid {
     matrices: usize,
     rows: usize,
@@ -28,6 +32,8 @@ pub(crate) struct TaskGrid {
     panels: usize,
     blocks: usize,
     groups: usize,
+    /// Whether neighbouring tasks have the same panels, and not the same rows.
+    is_by_columns: bool,
 }
 
 /// One block of rows of one GEMM, times some panels.
@@ -40,51 +46,62 @@ pub(crate) struct GemmTask {
 impl TaskGrid {
     pub(crate) fn new(gemm: &Gemm, matrices: usize, rows: usize, threads: usize) -> Self {
         let panels = gemm.panels();
-        let is_small = gemm.has_small_weights();
-        let mut blocks = rows.div_ceil(gemm.blocking.rows.unwrap_or(if is_small { FEW_ROWS } else { MAX_TASK_ROWS }));
-        if gemm.has_tiles() {
-            return Self::for_tiles(gemm, matrices, rows, blocks, threads);
-        }
+        let row_step = gemm.row_step();
+        let few_rows = if gemm.columns <= 32 { 2 * FEW_ROWS } else { FEW_ROWS };
+        let max_rows = gemm.blocking.rows.unwrap_or(if gemm.has_small_weights() { few_rows } else { MAX_TASK_ROWS });
+        let gathered_rows = (MAX_GATHERED_BYTES / gemm.gathered_bytes(row_step).max(1)).max(2) * row_step;
+        let blocks = rows.div_ceil(max_rows.min(gathered_rows).next_multiple_of(row_step));
+        let grid = Self { matrices, rows, row_step, panels, blocks, groups: 1, is_by_columns: false };
         // Reading a weight takes as long as multiplying it by a dozen rows.
         let work = [matrices, rows.max(12), gemm.matrix_floats()].into_iter().fold(1, usize::saturating_mul);
         let wanted = if threads == 1 { 1 } else { (work / MIN_TASK_WORK).clamp(1, 4 * threads) };
-        let mut groups = 1;
-        if matrices * blocks < wanted && rows <= gemv::MAX_ROWS {
+        if grid.count() >= wanted {
+            grid
+        } else if rows <= gemv::MAX_ROWS {
             // Long runs of panels stream best.
             let tasks_per_thread = (panels / (16 * threads)).clamp(1, 4);
-            groups = wanted.min(tasks_per_thread * threads).div_ceil(matrices).min(panels);
-        } else if matrices * blocks < wanted {
-            // Splitting N lets each weight be read once; splitting M makes up the rest of the tasks.
-            groups = if is_small && rows >= 24 * threads { 1 } else { wanted.div_ceil(matrices * blocks).min(panels) };
-            let max_blocks = blocks.max((2 * wanted).div_ceil(matrices * groups).min(rows.div_ceil(12)));
-            let min_blocks = blocks.max((wanted / 2).div_ceil(matrices * groups)).min(max_blocks);
-            // The time until the last thread is done, where a task costs a few rows more than it has.
-            let time = |&blocks: &usize| (matrices * blocks * groups).div_ceil(threads) * (rows.div_ceil(blocks) + 4);
-            blocks = (min_blocks..=max_blocks).min_by_key(time).unwrap_or(blocks);
+            Self { groups: wanted.min(tasks_per_thread * threads).div_ceil(matrices).min(panels), ..grid }
+        } else {
+            grid.shared_among(gemm, threads.min(wanted)).refined(gemm, wanted)
         }
-        Self { matrices, rows, row_step: 1, panels, blocks, groups }
     }
 
-    /// The grid of at least `min_blocks` that ends soonest on AMX, where fetching the operands takes about as long as
-    /// multiplying them.
-    fn for_tiles(gemm: &Gemm, matrices: usize, rows: usize, min_blocks: usize, threads: usize) -> Self {
-        let row_step = gemm.row_step();
-        let panels = gemm.panels();
-        let units = rows.div_ceil(row_step);
-        let units_in_cache = (MAX_GATHERED_BYTES / gemm.gathered_bytes(row_step).max(1)).max(2);
-        let min_blocks = min_blocks.max(units.div_ceil(units_in_cache)).min(units);
-        // In cycles: 6 to gather a cache line of A, 12 to fetch one of B, and 25 to multiply two tiles.
-        let time = |&(blocks, groups): &(usize, usize)| {
-            let height = units.div_ceil(blocks) * row_step;
-            let width = gemm.columns.min(panels.div_ceil(groups) * gemm.width());
-            let step = 6 * height + (12 * width).max(height * width / 10) + 2 * width;
-            let task = gemm.k.div_ceil(gemm.k_step()).saturating_mul(step).saturating_add(height * width / 4 + 1000);
-            (matrices * blocks * groups).div_ceil(threads).saturating_mul(task)
+    /// The finer grid that `threads` finish soonest. Each has its own cache, so each that needs a row or a panel must
+    /// fetch it.
+    fn shared_among(self, gemm: &Gemm, threads: usize) -> Self {
+        // In cycles for 16 words of K: a cache line of A takes 6 to fetch, and one of B takes 12, mostly during the
+        // multiplications.
+        let products_per_cycle = if gemm.has_tiles() { 10 } else { gemm.lanes().div_ceil(8) };
+        let time = |grid: &Self| {
+            let height = grid.max_rows().next_multiple_of(self.row_step);
+            let width = gemm.columns.min(self.panels.div_ceil(grid.groups) * gemm.width());
+            let step = 6 * height + 2 * width + (12 * width).max(height * width / products_per_cycle);
+            let task = gemm.k.div_ceil(16).saturating_mul(step).saturating_add(height * width / 4 + TASK_CYCLES);
+            grid.count().div_ceil(threads).saturating_mul(task)
         };
-        let block_counts = min_blocks..=units.min(min_blocks + threads - 1);
-        let grids = block_counts.flat_map(|blocks| (1..=panels.min(threads)).map(move |groups| (blocks, groups)));
-        let (blocks, groups) = grids.min_by_key(time).unwrap_or((min_blocks, 1));
-        Self { matrices, rows, row_step, panels, blocks, groups }
+        let max_blocks = self.rows.div_ceil(self.row_step).min(self.blocks + threads - 1);
+        let with_blocks = |blocks| (1..=self.panels.min(threads)).map(move |groups| Self { blocks, groups, ..self });
+        (self.blocks..=max_blocks).flat_map(with_blocks).min_by_key(time).unwrap_or(self)
+    }
+
+    /// Cuts each task into a few, for a thread that is ahead to steal. Those follow each other, and share an operand.
+    fn refined(self, gemm: &Gemm, wanted: usize) -> Self {
+        let pieces = (wanted / self.count()).clamp(1, 4);
+        if self.groups == self.panels || self.groups == 1 && gemm.has_small_weights() {
+            let min_rows = if gemm.has_tiles() { 64 } else { 24 };
+            Self { blocks: self.blocks * pieces.min(self.max_rows() / min_rows).max(1), is_by_columns: true, ..self }
+        } else if gemm.has_tiles() {
+            // Each piece would gather the same rows again.
+            self
+        } else {
+            Self { groups: self.groups * pieces.min(self.panels / self.groups), ..self }
+        }
+    }
+
+    /// The task's last panel, if the next one is left to another thread.
+    pub(crate) fn last_panel(&self, task: &GemmTask) -> Option<usize> {
+        let is_own_share = self.is_by_columns || self.row_step > 1;
+        (is_own_share && task.panels.end < self.panels).then(|| task.panels.end - 1)
     }
 
     /// The most rows in a task.
@@ -102,8 +119,11 @@ impl TaskGrid {
     }
 
     pub(crate) fn get(&self, index: usize) -> GemmTask {
-        let group = index % self.groups;
-        let block = index / self.groups % self.blocks;
+        let (block, group) = if self.is_by_columns {
+            (index % self.blocks, index / self.blocks % self.groups)
+        } else {
+            (index / self.groups % self.blocks, index % self.groups)
+        };
         let rows = split_rows(self.rows, self.row_step, self.blocks, block);
         let panels = split_range(self.panels, self.groups, group);
         GemmTask { matrix: index / self.groups / self.blocks, rows, panels }

@@ -182,7 +182,7 @@ impl Activation {
         match self {
             Self::Identity | Self::Relu | Self::Clamp(..) => None,
             Self::Sigmoid => kernel!(|x| math::sigmoid(x)),
-            Self::Silu => kernel!(|x| x * math::sigmoid(x)),
+            Self::Silu => kernel!(|x| math::silu(x)),
             Self::Tanh => kernel!(|x| math::tanh(x)),
             Self::Gelu => kernel!(|x| math::gelu(x)),
         }

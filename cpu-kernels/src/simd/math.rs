@@ -109,6 +109,12 @@ pub fn sigmoid<S: Lanes>(x: S) -> S {
     power / (x.of(1.0) + power)
 }
 
+/// SiLU, `x · sigmoid(x)`.
+#[inline(always)]
+pub fn silu<S: Lanes>(x: S) -> S {
+    x * sigmoid(x)
+}
+
 /// `x · P(x²) / Q(x²)`, for an odd function that rounds to ±1 beyond `limit`.
 #[inline(always)]
 fn saturating<S: Lanes, const TERMS: usize>(x: S, limit: f32, p: [f32; TERMS], q: [f32; TERMS]) -> S {

@@ -92,6 +92,10 @@ impl Simd for Neon {
 
     intrinsics! {
         #[unsafe] fn splat(value: f32) -> Self = Self(vdupq_n_f32(value));
+        fn permute(self, indices: Self) -> Self = {
+            let bytes = vmlaq_n_u32(vdupq_n_u32(0x0302_0100), vreinterpretq_u32_f32(indices.0), 0x0404_0404);
+            Self(vreinterpretq_f32_u8(vqtbl1q_u8(vreinterpretq_u8_f32(self.0), vreinterpretq_u8_u32(bytes))))
+        };
         fn look_up(self, table: &[u8; 16]) -> Self =
             Self(vreinterpretq_f32_u8(vqtbl1q_u8(vld1q_u8(table.as_ptr()), vreinterpretq_u8_f32(self.0))));
         #[unsafe] fn load(from: *const f32) -> Self = Self(from.cast::<float32x4_t>().read_unaligned());

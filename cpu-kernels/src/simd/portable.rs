@@ -153,6 +153,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn permute(self, indices: Self) -> Self {
+        Self(indices.0.map(|index| self.0[index.to_bits() as usize % 4]))
+    }
+
+    #[inline(always)]
     fn look_up(self, table: &[u8; 16]) -> Self {
         self.zip_words(self, |word, _| u32::from_le_bytes(word.to_le_bytes().map(|byte| table[usize::from(byte % 16)])))
     }

@@ -185,6 +185,9 @@ pub trait Simd: Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Se
         self.i32_to_f32()
     }
 
+    /// Gives each lane the value of the lane that its bits in `indices` name.
+    fn permute(self, indices: Self) -> Self;
+
     /// Replaces each byte, which is below 16, by that entry of `table`.
     fn look_up(self, table: &[u8; 16]) -> Self;
 

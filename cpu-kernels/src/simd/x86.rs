@@ -145,6 +145,7 @@ impl Simd for Avx2 {
             Self(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0)));
         fn if_at_most(self, other: Self, then: Self, otherwise: Self) -> Self =
             Self(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LE_OQ>(self.0, other.0)));
+        fn permute(self, indices: Self) -> Self = Self(_mm256_permutevar8x32_ps(self.0, indices.words()));
         fn sqrt(self) -> Self = Self(_mm256_sqrt_ps(self.0));
         fn add_i32(self, other: Self) -> Self = Self::of_words(_mm256_add_epi32(self.words(), other.words()));
         fn sub_i32(self, other: Self) -> Self = Self::of_words(_mm256_sub_epi32(self.words(), other.words()));
@@ -277,7 +278,9 @@ impl Simd for Avx512 {
         #[unsafe] fn dot_bf16(self, left: Self, right: Self) -> Self = Self(dot_pairs(self.0, left.0, right.0));
         #[unsafe] fn load_bf16_up_to(from: *const u8, len: usize) -> Self = {
             let halves = _mm256_maskz_loadu_epi16(first_lanes(len.min(Self::LANES)) as u16, from.cast());
-            Self::of_words(_mm512_cvtepu16_epi32(halves)).shift_left(16)
+            // One shuffle puts each in the upper half of its lane, and clears the lower.
+            let places = _mm512_slli_epi32::<16>(_mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15));
+            Self::of_words(_mm512_maskz_permutexvar_epi16(0xaaaa_aaaa, places, _mm512_castsi256_si512(halves)))
         };
         #[unsafe] fn store_rounded(self, next: Self, to: *mut u8, len: usize) -> () = if len <= Self::LANES {
             _mm256_mask_storeu_epi16(to.cast(), first_lanes(len) as u16, round_one(self.0))
@@ -290,6 +293,7 @@ impl Simd for Avx512 {
             Self(_mm512_mask_mov_ps(otherwise.0, _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0), then.0));
         fn if_at_most(self, other: Self, then: Self, otherwise: Self) -> Self =
             Self(_mm512_mask_mov_ps(otherwise.0, _mm512_cmp_ps_mask::<_CMP_LE_OQ>(self.0, other.0), then.0));
+        fn permute(self, indices: Self) -> Self = Self(_mm512_permutexvar_ps(indices.words(), self.0));
         fn sqrt(self) -> Self = Self(_mm512_sqrt_ps(self.0));
         fn add_i32(self, other: Self) -> Self = Self::of_words(_mm512_add_epi32(self.words(), other.words()));
         fn sub_i32(self, other: Self) -> Self = Self::of_words(_mm512_sub_epi32(self.words(), other.words()));

@@ -8,15 +8,15 @@
 //! | Form | Driver | Transforms | Weights |
 //! | --- | --- | --- | --- |
 //! | F(4×4, 3×3), `f32` | [`two_dim`] | [`transforms`] | [`weights`] |
-//! | F(2×2, 3×3), integers | [`two_dim`] | [`integers`] | [`integers`] |
+//! | F(2×2, 3×3), integers and `bf16` | [`two_dim`] | [`pairs`] | [`pairs`] |
 //! | F(6, 3), F(5, 4), F(4, 5), `f32` | [`one_dim`] | [`transforms_1d`] | [`weights_1d`] |
 //!
 //! The drivers share their buffers, tasks and GEMMs in [`pipeline`], and the direct [`fallback`] for ill-scaled tiles.
 
 pub(super) mod chunking;
 mod fallback;
-pub(super) mod integers;
 pub(super) mod one_dim;
+pub(super) mod pairs;
 mod pipeline;
 pub(super) mod transforms;
 mod transforms_1d;

@@ -6,7 +6,7 @@ use ferrule_tensor_core::split_range;
 
 use crate::context::{Context, Workspace};
 use crate::epilogue::OutputBlock;
-use crate::gemm::{Gemm, PackedRhs};
+use crate::gemm::{Gemm, MAX_TASK_ROWS, PackedRhs};
 use crate::memory::{Address, Plane};
 use crate::simd::MAX_LANES;
 
@@ -17,26 +17,39 @@ pub(super) struct Worker<'a> {
     pub(super) thread: usize,
     pub(super) images: Address,
     pub(super) weights: Address,
+    /// Where the task's tiles start in the buffers.
+    pub(super) first_slot: usize,
 }
 
-/// A thread's buffer of `[point][tile][channel]`.
+/// A buffer of `[point][tile][channel]`: one for each thread, or one that all share.
 #[derive(Clone, Copy)]
 pub(super) struct TileBuffer {
     offset: usize,
+    is_shared: bool,
     pub(super) tile_stride: usize,
     pub(super) point_stride: usize,
 }
 
 impl TileBuffer {
-    pub(super) fn new(points: usize, tiles: usize, channels: usize, workspace: &mut Workspace) -> Self {
+    pub(super) fn new(
+        points: usize,
+        tiles: usize,
+        channels: usize,
+        is_shared: bool,
+        workspace: &mut Workspace,
+    ) -> Self {
         let tile_stride = channels.next_multiple_of(MAX_LANES);
         // An odd number of cache lines spreads the points over the cache's sets.
         let point_stride = ((tiles * tile_stride / MAX_LANES) | 1) * MAX_LANES;
-        Self { offset: workspace.local(points * point_stride * size_of::<f32>()), tile_stride, point_stride }
+        let bytes = points * point_stride * size_of::<f32>();
+        let offset = if is_shared { workspace.shared(bytes) } else { workspace.local(bytes) };
+        Self { offset, is_shared, tile_stride, point_stride }
     }
 
     pub(super) fn at(self, worker: Worker<'_>, point: usize, tile: usize) -> *mut f32 {
-        worker.context.local(worker.thread, self.offset).at(point * self.point_stride + tile * self.tile_stride)
+        let Worker { context, thread, first_slot, .. } = worker;
+        let start = if self.is_shared { context.shared(self.offset) } else { context.local(thread, self.offset) };
+        start.at(point * self.point_stride + (first_slot + tile) * self.tile_stride)
     }
 }
 
@@ -57,6 +70,16 @@ impl TaskSplit {
         Self { items, panels, blocks, groups }
     }
 
+    /// Tasks for all threads that each have all panels.
+    pub(super) fn by_items(items: usize, max_per_task: usize, panels: usize, threads: usize) -> Self {
+        Self { items, panels, blocks: items.div_ceil(max_per_task).next_multiple_of(threads).min(items), groups: 1 }
+    }
+
+    /// The panels that a thread reads. Those of several tasks count once, since they may stay in its cache.
+    pub(super) fn panels_of_thread(&self) -> usize {
+        self.panels.div_ceil(self.groups)
+    }
+
     /// The most items in a task.
     pub(super) fn max_items(&self) -> usize {
         self.items.div_ceil(self.blocks)
@@ -73,7 +96,7 @@ impl TaskSplit {
         context.run(self.blocks * self.groups, |index, thread| {
             let items = split_range(self.items, self.blocks, index % self.blocks);
             let panels = split_range(self.panels, self.groups, index / self.blocks);
-            task(Worker { context, thread, images, weights }, items, panels);
+            task(Worker { context, thread, images, weights, first_slot: 0 }, items, panels);
         });
     }
 }
@@ -91,9 +114,38 @@ pub(super) struct PointGemms {
 impl PointGemms {
     /// Reserves the buffers for up to `tiles` tiles.
     pub(super) fn new(gemm: Gemm, points: usize, span: usize, tiles: usize, workspace: &mut Workspace) -> Self {
-        let inputs = TileBuffer::new(points, tiles, gemm.k, workspace);
-        let sums = TileBuffer::new(points, tiles, gemm.columns.min(span * gemm.width()), workspace);
+        let inputs = TileBuffer::new(points, tiles, gemm.k, false, workspace);
+        let sums = TileBuffer::new(points, tiles, gemm.columns.min(span * gemm.width()), false, workspace);
         Self { gemm, points, span, inputs, sums }
+    }
+
+    /// Reserves buffers that all threads share, for all `tiles` of a layer and all its panels.
+    pub(super) fn shared(gemm: Gemm, points: usize, tiles: usize, workspace: &mut Workspace) -> Self {
+        let inputs = TileBuffer::new(points, tiles, gemm.k, true, workspace);
+        let sums = TileBuffer::new(points, tiles, gemm.columns, true, workspace);
+        Self { span: gemm.panels(), gemm, points, inputs, sums }
+    }
+
+    /// Multiplies all `tiles` of [shared](Self::shared) buffers at all points, in parallel.
+    ///
+    /// # Safety
+    /// The inputs are complete, there are at most [`MAX_TASK_ROWS`] tiles, and `weights` is a packed matrix for each point.
+    pub(super) unsafe fn multiply_all(&self, context: &Context<'_>, weights: Address, tiles: usize) {
+        let panels = self.gemm.panels();
+        context.split(self.points * panels, self.gemm.work(tiles, &(0..1)), |tasks, thread| {
+            let worker = Worker { context, thread, images: Address::default(), weights, first_slot: 0 };
+            let mut rows = [std::ptr::null(); MAX_TASK_ROWS];
+            for (point, panel) in tasks.map(|task| (task / panels, task % panels)) {
+                for (tile, row) in rows[..tiles].iter_mut().enumerate() {
+                    *row = self.inputs.at(worker, point, tile).cast_const();
+                }
+                let sums = self.sums.at(worker, point, 0).wrapping_add(panel * self.gemm.width());
+                let target = OutputBlock::staged(Plane::of_rows(sums, self.sums.tile_stride as isize));
+                let matrix = PackedRhs::new(self.weights(worker, point));
+                // SAFETY: by the caller's contract; no other task has these sums.
+                unsafe { self.gemm.multiply(&rows[..tiles], matrix, panel..panel + 1, &target) };
+            }
+        });
     }
 
     /// The most output channels in a span.

@@ -1,8 +1,11 @@
 //! 3×3 convolution by Winograd's F(4×4, 3×3), which needs a quarter of the multiplications (see andravin/wincnn).
 //!
 //! A tile has 4×4 outputs, and its 6×6 inputs are [transformed](super::transforms) to 36 points.
-//! [Integers](super::integers) take the same path in tiles of 2×2. Ill-scaled `f32` tiles take the
+//! [Integers and `bf16`](super::pairs) take the same path in tiles of 2×2. Ill-scaled `f32` tiles take the
 //! [direct fallback](super::fallback).
+//!
+//! A task takes some tiles through all three stages, and so reads all points' weights. Where many threads share few tiles,
+//! that reading would take most of the time. The stages then run one after another, and threads share out the points.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -10,14 +13,14 @@ use std::ops::Range;
 use ferrule_tensor_core::{DType, Result};
 
 use super::fallback::{DirectFallback, TilePosition};
-use super::integers::{self, Inputs, Outputs};
+use super::pairs::{self, Inputs, Outputs};
 use super::pipeline::{PointGemms, TaskSplit, Worker};
 use super::transforms::{DirectTile, InputTile, OutputTile, POINTS, SIDE};
 use crate::context::{Context, Workspace};
 use crate::conv::shape::{ConvAxis, ConvShape};
 use crate::engine::Engine;
 use crate::epilogue::{BlockLimits, OutputBlock, RawEpilogue, Region};
-use crate::gemm::{Blocking, Gemm, GemmType, Segment};
+use crate::gemm::{Blocking, Gemm, GemmType, MAX_TASK_ROWS, Segment};
 use crate::memory::{Address, Plane};
 use crate::simd::KernelFn;
 
@@ -34,12 +37,24 @@ pub(in crate::conv) struct Winograd {
     tiles_down: usize,
     tiles_across: usize,
     tasks: TaskSplit,
+    /// If the stages run one after another: where the shared workspace says which tiles need the direct fallback.
+    staged: Option<usize>,
     gemms: PointGemms,
     transform_input: KernelFn<InputTile>,
     transform_output: KernelFn<OutputTile>,
-    /// Absent for integers, which are exact.
+    /// Absent for tiles of 2×2, whose outputs depend only on their own windows.
     fallback: Option<DirectFallback>,
     copy_output: KernelFn<OutputTile>,
+}
+
+/// Whether a thread fetches much less if the stages run one after another: its share of the weights, and twice its share
+/// of the inputs and of the sums, which pass between threads.
+fn gains_from_stages(gemm: &Gemm, tasks: &TaskSplit, points: usize, tiles: usize, threads: usize) -> bool {
+    /// The words that a thread could fetch while it waits for the others twice more.
+    const BARRIERS: usize = 32 << 10;
+    let fused = points * gemm.k * gemm.columns.min(tasks.panels_of_thread() * gemm.width());
+    let staged = points * (gemm.matrix_floats() + 2 * tiles * (gemm.k + gemm.columns)) / threads;
+    staged + BARRIERS < fused
 }
 
 impl Winograd {
@@ -50,31 +65,47 @@ impl Winograd {
         workspace: &mut Workspace,
     ) -> Result<Self> {
         let level = engine.level();
-        let is_float = dtype == DType::F32;
-        let side = if is_float { SIDE } else { integers::SIDE };
-        let gemm_type = if is_float { GemmType::F32 } else { GemmType::Int16 };
+        let is_f32 = dtype == DType::F32;
+        let side = if is_f32 { SIDE } else { pairs::SIDE };
+        let gemm_type = if is_f32 { GemmType::F32 } else { pairs::gemm_type(dtype) };
         let whole_row = Segment { start: 0, len: conv.channels / gemm_type.elements() };
         let gemm = Gemm::new(level, gemm_type, [whole_row], conv.out_channels, Blocking::DEFAULT)?;
         let tiles_down = conv.vertical.output.div_ceil(side);
         let tiles_across = conv.horizontal.output.div_ceil(side);
-        let tasks = TaskSplit::new(conv.batch * tiles_down * tiles_across, MAX_TILES, gemm.panels(), engine.threads());
-        let span = if is_float { 32usize.div_ceil(gemm.width()) } else { gemm.min_span() };
+        let tiles = conv.batch * tiles_down * tiles_across;
+        let points = (side + 2).pow(2);
+        let threads = engine.threads();
+        let mut tasks = TaskSplit::new(tiles, MAX_TILES, gemm.panels(), threads);
+        let is_staged = tiles <= MAX_TASK_ROWS && gains_from_stages(&gemm, &tasks, points, tiles, threads);
+        let span = if is_f32 { 32usize.div_ceil(gemm.width()) } else { gemm.min_span() };
+        let gemms = if is_staged {
+            tasks = TaskSplit::by_items(tiles, MAX_TILES, gemm.panels(), threads);
+            PointGemms::shared(gemm, points, tiles, workspace)
+        } else {
+            PointGemms::new(gemm, points, span, tasks.max_items(), workspace)
+        };
         let fallback =
-            if is_float { Some(DirectFallback::new(conv, [SIDE; 2], [SIDE + 2; 2], level, workspace)?) } else { None };
+            if is_f32 { Some(DirectFallback::new(conv, [SIDE; 2], [SIDE + 2; 2], level, workspace)?) } else { None };
         Ok(Self {
             conv,
             element_bytes: dtype.bytes(),
             side,
             tiles_down,
             tiles_across,
-            gemms: PointGemms::new(gemm, (side + 2).pow(2), span, tasks.max_items(), workspace),
+            gemms,
             tasks,
+            staged: is_staged.then(|| workspace.shared(tiles)),
             transform_input: match dtype {
                 DType::F32 => level.dispatch::<InputTile>(),
-                DType::U8 => level.dispatch::<Inputs<1>>(),
-                _ => level.dispatch::<Inputs<2>>(),
+                DType::U8 => level.dispatch::<Inputs<1, false>>(),
+                DType::BF16 => level.dispatch::<Inputs<2, true>>(),
+                _ => level.dispatch::<Inputs<2, false>>(),
             },
-            transform_output: if is_float { level.dispatch::<OutputTile>() } else { level.dispatch::<Outputs>() },
+            transform_output: match dtype {
+                DType::F32 => level.dispatch::<OutputTile>(),
+                DType::BF16 => level.dispatch::<Outputs<true>>(),
+                _ => level.dispatch::<Outputs<false>>(),
+            },
             fallback,
             copy_output: level.dispatch::<DirectTile>(),
         })
@@ -93,6 +124,10 @@ impl Winograd {
         weights: Address,
         epilogue: &dyn RawEpilogue,
     ) {
+        if let Some(offset) = self.staged {
+            // SAFETY: the caller upholds this function's contract.
+            return unsafe { self.run_stages(context, images, weights, context.shared(offset), epilogue) };
+        }
         let gemms = &self.gemms;
         self.tasks.run(context, images, weights, |worker, tiles, panels| {
             // SAFETY: by the caller's contract; the buffers are this thread's, and no other task has these results.
@@ -109,23 +144,58 @@ impl Winograd {
                             gemms.multiply::<MAX_TILES>(worker, point, tiles.len(), panels.clone());
                         }
                     }
-                    for (slot, tile) in tiles.clone().enumerate() {
-                        if needs_direct[slot]
-                            && let Some(fallback) = &self.fallback
-                        {
-                            fallback.convolve(worker, gemms, self.locate(tile), slot, panels.clone());
-                        }
-                    }
-                    self.transform_outputs(
-                        worker,
-                        tiles.clone(),
-                        needs_direct,
-                        gemms.gemm.columns_in(&panels),
-                        epilogue,
-                    );
+                    self.finish(worker, tiles.clone(), needs_direct, panels, epilogue);
                 }
             }
         });
+    }
+
+    /// `needs_direct` has a byte for each tile.
+    unsafe fn run_stages(
+        &self,
+        context: &Context<'_>,
+        images: Address,
+        weights: Address,
+        needs_direct: Address,
+        epilogue: &dyn RawEpilogue,
+    ) {
+        // SAFETY: by the caller's contract; a task has the slots of its tiles, and a stage starts once the last has ended.
+        unsafe {
+            self.tasks.run(context, images, weights, |worker, tiles, _| {
+                let found = self.transform_inputs(Worker { first_slot: tiles.start, ..worker }, tiles.clone());
+                needs_direct.at::<bool>(tiles.start).copy_from_nonoverlapping(found.as_ptr(), tiles.len());
+            });
+            self.gemms.multiply_all(context, weights, self.conv.batch * self.tiles_down * self.tiles_across);
+            self.tasks.run(context, images, weights, |worker, tiles, panels| {
+                // An interrupted run may not have written them.
+                let found: [bool; MAX_TILES] = std::array::from_fn(|slot| {
+                    slot < tiles.len() && needs_direct.at::<u8>(tiles.start + slot).read() == 1
+                });
+                self.finish(Worker { first_slot: tiles.start, ..worker }, tiles, &found, panels, epilogue);
+            });
+        }
+    }
+
+    /// The last stage for a span of panels, and before it the fallback for the tiles that need that.
+    unsafe fn finish(
+        &self,
+        worker: Worker<'_>,
+        tiles: Range<usize>,
+        needs_direct: &[bool],
+        panels: Range<usize>,
+        epilogue: &dyn RawEpilogue,
+    ) {
+        // SAFETY: the caller's worker has the sums of these tiles, and no other has their results.
+        unsafe {
+            for (slot, tile) in tiles.clone().enumerate() {
+                if needs_direct[slot]
+                    && let Some(fallback) = &self.fallback
+                {
+                    fallback.convolve(worker, &self.gemms, self.locate(tile), slot, panels.clone());
+                }
+            }
+            self.transform_outputs(worker, tiles, needs_direct, self.gemms.gemm.columns_in(&panels), epilogue);
+        }
     }
 
     fn locate(&self, tile: usize) -> TilePosition {

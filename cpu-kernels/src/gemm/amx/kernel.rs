@@ -50,14 +50,14 @@ impl<T: Tiles, const INT8: bool> SimdKernel for TileKernel<T, INT8> {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(args: &TileArgs) {
-        let &TileArgs { left, rows, all_steps, ref steps, weights, columns, prefetches, target } = args;
+        let &TileArgs { left, rows, all_steps, ref steps, weights, columns, prefetching, target } = args;
         let steps = steps.clone();
         let mut buffer = Buffer(MaybeUninit::uninit());
         let buffer = buffer.0.as_mut_ptr().cast::<f32>();
         let origin = TileOrigin { row: 0, column: 0, last_lanes: 0 };
         let mut pending = Pending { sums: buffer, rows: 0, is_wide: false, origin };
         // Each block of rows prefetches its share of the next panel.
-        let ahead_lines = if prefetches { PANEL_WIDTH.div_ceil(rows.div_ceil(BLOCK_ROWS)) } else { 0 };
+        let share = PANEL_WIDTH.div_ceil(rows.div_ceil(BLOCK_ROWS));
         // SAFETY: the caller passes whole tiles of both operands, and a target that holds the rows and the columns.
         unsafe {
             let target = &*target;
@@ -67,6 +67,7 @@ impl<T: Tiles, const INT8: bool> SimdKernel for TileKernel<T, INT8> {
                 let is_wide = block_columns > TILE_WORDS;
                 let width = block_columns.next_multiple_of(TILE_WORDS);
                 let panel = weights.add(column * all_steps * TILE_WORDS);
+                let ahead_lines = if column < prefetching { share } else { 0 };
                 let mut ahead = panel.wrapping_add(PANEL_WIDTH * (all_steps + steps.start) * TILE_WORDS);
                 for row in (0..rows).step_by(BLOCK_ROWS) {
                     let block_rows = BLOCK_ROWS.min(rows - row);

@@ -4,6 +4,8 @@
 //! rows, so a task first *gathers* its rows: 16 rows by 16 words make a dense tile, and the tiles of 16 rows follow
 //! each other along K. For a convolution that is im2col, of one task's pixels at a time. A *step* is 16 words of K.
 
+#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code, unused_variables, reason = "only x86-64 has tiles"))]
+
 #[cfg(target_arch = "x86_64")]
 mod kernel;
 #[cfg(all(test, target_arch = "x86_64"))]
@@ -61,8 +63,8 @@ pub(super) struct TileArgs {
     /// The first panel, and the columns from there on.
     pub(super) weights: *const f32,
     pub(super) columns: usize,
-    /// Whether the weights come from beyond the L2 cache.
-    pub(super) prefetches: bool,
+    /// The columns whose panels prefetch the next one.
+    pub(super) prefetching: usize,
     pub(super) target: *const OutputBlock,
 }
 

@@ -162,7 +162,8 @@ fn convolutions_with_odd_channels_groups_and_strides() {
         image[(6 * input + 6) * channels] = f32::NAN;
         let weights = noise(out_channels * own * taps * taps, 5);
         let sum = |at: usize| {
-            let (pixel, filter) = (at / out_channels, at % out_channels);
+            let pixel = at / out_channels;
+            let filter = at % out_channels;
             let inside = |output: usize, tap: usize| (output * stride + tap).checked_sub(before).filter(|&i| i < input);
             let term = |i: usize| {
                 let y = inside(pixel / output, i / taps % taps)?;

@@ -1,34 +1,44 @@
-//! Winograd's F(2×2, 3×3) for integers, at the points 0, ±1 and infinity (the first example in andravin/wincnn). It is
-//! exact, with 16 multiplications in place of 36.
+//! Winograd's F(2×2, 3×3) for the GEMMs of pairs, int16 and `bf16`. Its points are 0, ±1 and infinity (the first example
+//! in andravin/wincnn), and it has 16 multiplications in place of 36. Each output depends only on its own window.
 //!
-//! The filter transform is doubled along each axis, so that it has no fractions. Transformed inputs and filters then
-//! fit `i16`, and four times a result fits `i32`.
+//! For integers it is exact. The filter transform is doubled along each axis, so that it has no fractions. Transformed
+//! inputs and filters then fit `i16`, and four times a result fits `i32`. For `bf16` they are rounded, which adds about
+//! as much error as the rounding of the layer's operands.
 
 use std::array::from_fn;
 
-use ferrule_tensor_core::{DType, Layout};
+use ferrule_tensor_core::{DType, Layout, bf16};
 
 use super::transforms::{InputTile, OutputTile};
 use crate::engine::Engine;
-use crate::epilogue::TileOrigin;
+use crate::epilogue::{OutputBlock, TileOrigin};
 use crate::gemm::{Gemm, GemmType};
 use crate::memory::Address;
 use crate::simd::{MAX_LANES, Simd, SimdKernel, SimdLevel};
 
-pub(super) const SIDE: usize = 2;
+pub(in crate::conv) const SIDE: usize = 2;
 const POINTS: usize = 16;
 
-/// Whether it is exact for values in −255..=255, and faster than the level's direct convolution.
+/// Whether it is faster than the level's direct convolution, and exact for integers in −255..=255.
 pub(in crate::conv) fn is_supported(dtype: DType, channels: usize, level: SimdLevel) -> bool {
     let is_exact = channels <= i32::MAX as usize / (4 * 9 * 255 * 255);
-    let is_faster = dtype == DType::I16 || (dtype == DType::U8 && !level.has_vnni());
+    let is_faster = match dtype {
+        DType::U8 => !level.has_vnni(),
+        DType::BF16 => level != SimdLevel::Amx,
+        _ => dtype == DType::I16,
+    };
     is_exact && is_faster && channels >= 32 && channels.is_multiple_of(MAX_LANES)
+}
+
+/// The type of the GEMMs for operands of `dtype`.
+pub(super) fn gemm_type(dtype: DType) -> GemmType {
+    if dtype == DType::BF16 { GemmType::Bf16 } else { GemmType::Int16 }
 }
 
 /// For each point, a packed matrix of input channels by output channels.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct TransformedWeights {
-    /// `[out_channels, channels, 3, 3]`, of `I8` or `I16`.
+    /// `[out_channels, channels, 3, 3]`, of `I8` or `I16`, or of `f32` for `BF16`.
     weights: Layout,
     dtype: DType,
     level: SimdLevel,
@@ -41,7 +51,7 @@ impl TransformedWeights {
 
     fn gemm(&self) -> Gemm {
         let shape = self.weights.shape();
-        Gemm::for_packing(self.level, GemmType::Int16, shape[1] / 2, shape[0])
+        Gemm::for_packing(self.level, gemm_type(self.dtype), shape[1] / 2, shape[0])
     }
 
     pub(crate) fn floats(&self) -> usize {
@@ -55,20 +65,20 @@ impl TransformedWeights {
         let strides = self.weights.strides();
         let pairs = self.weights.shape()[1] / 2;
         // A row of the panel at a time, in loops that the compiler vectorises.
-        type Row = [i16; 2 * 4 * MAX_LANES];
+        type Row = [f32; 2 * 4 * MAX_LANES];
         let transform = |[a, b, c]: [&Row; 3]| -> [Row; 4] {
             [
-                from_fn(|i| a[i].wrapping_mul(2)),
-                from_fn(|i| a[i].wrapping_add(c[i]).wrapping_add(b[i])),
-                from_fn(|i| a[i].wrapping_add(c[i]).wrapping_sub(b[i])),
-                from_fn(|i| c[i].wrapping_mul(2)),
+                from_fn(|i| 2.0 * a[i]),
+                from_fn(|i| a[i] + c[i] + b[i]),
+                from_fn(|i| a[i] + c[i] - b[i]),
+                from_fn(|i| 2.0 * c[i]),
             ]
         };
         let matrix = gemm.matrix_floats();
         engine.split(gemm.panels() * pairs, POINTS * gemm.width(), |rows, _| {
             for (panel, pair) in rows.map(|row| (gemm.columns_of(row / pairs), row % pairs)) {
                 let width = panel.len().next_multiple_of(self.level.lanes());
-                let mut taps: [Row; 9] = [[0; _]; 9];
+                let mut taps: [Row; 9] = [[0.0; _]; 9];
                 for lane in 0..2 * panel.len() {
                     let start =
                         (panel.start + lane / 2) as isize * strides[0] + (2 * pair + lane % 2) as isize * strides[1];
@@ -78,7 +88,8 @@ impl TransformedWeights {
                         row[lane] = unsafe {
                             match self.dtype {
                                 DType::I8 => from.at::<i8>(0).offset(offset).read().into(),
-                                _ => from.at::<i16>(0).offset(offset).read_unaligned(),
+                                DType::I16 => from.at::<i16>(0).offset(offset).read_unaligned().into(),
+                                _ => 0.25 * from.at::<f32>(0).offset(offset).read_unaligned(),
                             }
                         };
                     }
@@ -87,8 +98,13 @@ impl TransformedWeights {
                 for y in 0..4 {
                     for (x, row) in transform(columns.each_ref().map(|column| &column[y])).iter().enumerate() {
                         let word = (y * 4 + x) * matrix + panel.start * pairs + pair * width;
+                        let row = if self.dtype == DType::BF16 {
+                            row.map(|weight| bf16::from_f32(weight).to_bits())
+                        } else {
+                            row.map(|weight| weight as i16 as u16)
+                        };
                         // SAFETY: it is this task's row of one of the caller's matrices.
-                        unsafe { to.at::<i16>(2 * word).copy_from_nonoverlapping(row.as_ptr(), 2 * width) };
+                        unsafe { to.at::<u16>(2 * word).copy_from_nonoverlapping(row.as_ptr(), 2 * width) };
                     }
                 }
             }
@@ -96,10 +112,11 @@ impl TransformedWeights {
     }
 }
 
-/// Transforms a tile's 4×4 inputs, which are `u8` or else `i16`. It adds them as floats, which is exact.
-pub(super) struct Inputs<const BYTES: usize>;
+/// Transforms a tile's 4×4 inputs, which are `u8`, or else `i16` or `bf16`. It adds them as floats, which is exact for
+/// integers.
+pub(super) struct Inputs<const BYTES: usize, const BF16: bool>;
 
-impl<const BYTES: usize> SimdKernel for Inputs<BYTES> {
+impl<const BYTES: usize, const BF16: bool> SimdKernel for Inputs<BYTES, BF16> {
     type Args = InputTile;
 
     #[inline(always)]
@@ -120,7 +137,11 @@ impl<const BYTES: usize> SimdKernel for Inputs<BYTES> {
                         if is_inside || (tile.rows.contains(&y) && tile.columns.contains(&x)) {
                             let from =
                                 origin.cast::<u8>().wrapping_add((y * line_stride + x * channels + channel) * BYTES);
-                            *value = if BYTES == 1 { S::load_u8(from) } else { S::load_i16(from) };
+                            *value = match (BYTES, BF16) {
+                                (_, true) => S::load_bf16_up_to(from, S::LANES),
+                                (1, _) => S::load_u8(from),
+                                _ => S::load_i16(from),
+                            };
                         }
                     }
                     for (row, value) in partial.iter_mut().zip(transform(column)) {
@@ -129,7 +150,8 @@ impl<const BYTES: usize> SimdKernel for Inputs<BYTES> {
                 }
                 for (y, &row) in partial.iter().enumerate() {
                     for (x, value) in transform(row).iter().enumerate() {
-                        value.store_i16(points.add((y * 4 + x) * point_stride + channel / 2).cast());
+                        let to = points.add((y * 4 + x) * point_stride + channel / 2).cast();
+                        if BF16 { value.store_rounded(*value, to, S::LANES) } else { value.store_i16(to) }
                     }
                 }
             }
@@ -137,17 +159,17 @@ impl<const BYTES: usize> SimdKernel for Inputs<BYTES> {
     }
 }
 
-/// Transforms a tile's 16 sums to its pixels.
-pub(super) struct Outputs;
+/// Transforms a tile's 16 sums, which are `f32` or else `i32`, to its pixels.
+pub(super) struct Outputs<const FLOAT: bool>;
 
-impl SimdKernel for Outputs {
+impl<const FLOAT: bool> SimdKernel for Outputs<FLOAT> {
     type Args = OutputTile;
 
     #[inline(always)]
     unsafe fn run<S: Simd>(tile: &OutputTile) {
         #[inline(always)]
-        fn transform<S: Simd>([a, b, c, d]: [S; 4]) -> [S; SIDE] {
-            [a.add_i32(b).add_i32(c), b.sub_i32(c).add_i32(d)]
+        fn transform<S: Simd, const FLOAT: bool>([a, b, c, d]: [S; 4]) -> [S; SIDE] {
+            if FLOAT { [a + b + c, b - c + d] } else { [a.add_i32(b).add_i32(c), b.sub_i32(c).add_i32(d)] }
         }
         for out_channel in (0..tile.out_channels.div_ceil(S::LANES)).map(|vector| vector * S::LANES) {
             // SAFETY: by the caller's contract; the sums are padded to whole vectors.
@@ -159,16 +181,39 @@ impl SimdKernel for Outputs {
                     for (y, value) in column.iter_mut().enumerate() {
                         *value = S::load(tile.points.add((y * 4 + x) * tile.point_stride + out_channel));
                     }
-                    [partial[0][x], partial[1][x]] = transform(column);
+                    [partial[0][x], partial[1][x]] = transform::<S, FLOAT>(column);
                 }
                 for (&line, target) in partial.iter().zip(&tile.targets).take(tile.lines) {
-                    for (row, value) in tile.pixels.clone().zip(transform(line)) {
-                        let origin =
-                            TileOrigin { row, column: out_channel, last_lanes: tile.out_channels - out_channel };
-                        origin.store(&[[value.shift_right_signed(2)]], target.plane);
+                    let [left, right] = transform::<S, FLOAT>(line);
+                    let last_lanes = tile.out_channels - out_channel;
+                    let origin = TileOrigin { row: tile.pixels.start, column: out_channel, last_lanes };
+                    if tile.pixels.len() == SIDE {
+                        Self::store([[left], [right]], origin, target);
+                    } else {
+                        Self::store([[left]], origin, target);
                     }
                 }
             }
+        }
+    }
+}
+
+impl<const FLOAT: bool> Outputs<FLOAT> {
+    #[inline(always)]
+    unsafe fn store<S: Simd, const PIXELS: usize>(
+        mut pixels: [[S; 1]; PIXELS],
+        origin: TileOrigin,
+        target: &OutputBlock,
+    ) {
+        // SAFETY: the caller's target holds the pixels.
+        unsafe {
+            if FLOAT {
+                return target.store(pixels, origin);
+            }
+            for [value] in &mut pixels {
+                *value = value.shift_right_signed(2);
+            }
+            origin.store(&pixels, target.plane);
         }
     }
 }
