@@ -31,7 +31,8 @@ def named_dimensions(path: Path) -> dict[str, tuple[str, int]]:
     }
 
 
-def onnxruntime_loader(path: Path, feed: Feed, threads: int, static: bool) -> tuple[str, Loader]:
+def onnxruntime_loader(path: Path, feed: Feed, threads: int, static: bool, _: str) -> tuple[str, Loader]:
+    """ONNX Runtime has no setting for the precision: it keeps the model's."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
@@ -47,19 +48,14 @@ def onnxruntime_loader(path: Path, feed: Feed, threads: int, static: bool) -> tu
     return ort.__version__, load
 
 
-def openvino_loader(path: Path, feed: Feed, threads: int, static: bool) -> tuple[str, Loader]:
+def openvino_loader(path: Path, feed: Feed, threads: int, static: bool, precision: str) -> tuple[str, Loader]:
     import openvino as ov
 
     core = ov.Core()
     core.get_versions("CPU")  # loads the plug-in, which is no part of loading a model
-    config = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": threads,
-        "ENABLE_CPU_PINNING": False,
-        "INFERENCE_PRECISION_HINT": "f32",
-        "KV_CACHE_PRECISION": "f32",
-        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-    }
+    config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+    if precision == "f32":
+        config |= {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 
     def load() -> Runner:
         model = core.read_model(path)
@@ -80,9 +76,9 @@ def peak_rss_mb() -> int | None:
     return int(status.read_text().split("VmHWM:")[1].split()[0]) // 1024 if status.exists() else None
 
 
-def compare(results: Sequence[np.ndarray], data: Path) -> tuple[bool, float | None]:
-    """Whether the results are within the model's tolerance, and their largest absolute difference
-    (None if a shape differs or a value is not finite)."""
+def compare(results: Sequence[np.ndarray], data: Path) -> dict[str, Any]:
+    """Whether the results are within the model's tolerance, and their errors (None if a shape differs or a value is not
+    finite). `zoo.py --help` explains the keys."""
     tolerance = {"rtol": RTOL, "atol": Model.atol, "l2": Model.l2}
     stated = data.parent / "data.json"
     if stated.exists():
@@ -90,18 +86,25 @@ def compare(results: Sequence[np.ndarray], data: Path) -> tuple[bool, float | No
     expected = read_tensors(data, "output").values()
     pairs = [(got.astype(np.float64), want.astype(np.float64)) for got, want in zip(results, expected, strict=True)]
     if not all(got.shape == want.shape and np.isfinite(got).all() for got, want in pairs):
-        return False, None
+        return {"ok": False, "error": None, "relative_error": None}
     error = max(np.abs(got - want).max(initial=0) for got, want in pairs)
+    share = max(np.linalg.norm(got - want) / (np.linalg.norm(want) or 1) for got, want in pairs)
     ok = all(
         np.allclose(got, want, tolerance["rtol"], tolerance["atol"])
         and np.linalg.norm(got - want) <= tolerance["l2"] * np.linalg.norm(want)
         for got, want in pairs
     )
-    return ok, float(f"{error:.2g}")
+    return {"ok": ok, "error": float(f"{error:.2g}"), "relative_error": float(f"{share:.2g}")}
+
+
+def compare_file(outputs: Path, data: Path) -> dict[str, Any]:
+    """Like `compare`, for the .npz file that `ferrule run --output` wrote."""
+    with np.load(outputs) as results:
+        return compare([results[name] for name in read_tensors(data, "output")], data)
 
 
 def bench(
-    folder: Path, engine: str, threads: int, data_set: int, static: bool, seconds: float
+    folder: Path, engine: str, threads: int, data_set: int, static: bool, seconds: float, precision: str
 ) -> Iterator[dict[str, Any]]:
     """Load a model and give what that took; then time one data set each time the next item is asked for.
     `zoo.py --help` explains the keys."""
@@ -109,7 +112,7 @@ def bench(
     if not data.is_dir():
         sys.exit(f"{data} does not exist: run `get` first, or choose another data set")
     feed = read_tensors(data, "input")
-    version, load = ENGINES[engine](folder / "model.onnx", feed, threads, static)
+    version, load = ENGINES[engine](folder / "model.onnx", feed, threads, static, precision)
     base = peak_rss_mb()
     start = time.perf_counter()
     run = load()
@@ -119,11 +122,11 @@ def bench(
     first_ms = 1e3 * (time.perf_counter() - loaded)
     run()
     peak = peak_rss_mb()  # before the expected outputs are read
-    ok, error = compare(run(), data)
+    errors = compare(run(), data)
     facts = {
         "model": folder.name, "data_set": data_set, "engine": engine, "version": version, "threads": threads,
         "static": static, "load_ms": round(load_ms, 1), "first_ms": round(first_ms, 3), "base_rss_mb": base,
-        "peak_rss_mb": peak, "ok": ok, "error": error,
+        "peak_rss_mb": peak, **errors,
     }  # fmt: skip
     yield facts
     while True:

@@ -16,11 +16,14 @@ use serde_json::Value;
 use crate::shell::{self, Run};
 use crate::zoo::Zoo;
 use peer::Peer;
-use table::{Outcome, Row, Sample};
+use table::{Outcome, Precision, Row, Sample};
 
 /// The peers as `zoo.py` names them. They follow ferrule in every row.
 const PEERS: [&str; 2] = ["onnxruntime", "openvino"];
 const MIB: f64 = 1024.0 * 1024.0;
+
+/// The error in `bf16`, as a share of an output's norm, from which results count as wrong.
+const MAX_BF16_ERROR: f64 = 0.1;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -38,6 +41,9 @@ pub(crate) struct Options {
     /// The data set to run; 1 is a decoder's prefill. Only the tables of 0 go into docs/performance.md.
     #[arg(long, default_value_t = 0)]
     data_set: u32,
+    /// With bf16, ferrule gets that flag, OpenVINO keeps its defaults, and the table shows each engine's error.
+    #[arg(long, default_value = "f32", conflicts_with = "subject")]
+    precision: Precision,
     /// A program to time in place of this workspace's own.
     #[arg(long, value_name = "PROGRAM")]
     ferrule: Option<PathBuf>,
@@ -81,7 +87,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     for &threads in &options.threads {
         let rows =
             models.iter().map(|model| Benchmark { options, model, threads }.row()).collect::<Result<Vec<_>>>()?;
-        sections.push(table::render(threads, &rows));
+        sections.push(table::render(threads, &rows, options.precision));
     }
     for model in &models {
         if let Some(note) = options.zoo.stand_in(model) {
@@ -92,7 +98,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     println!("{text}");
     if !options.no_write && options.data_set == 0 {
         let page = shell::root().join("docs/performance.md");
-        fs::write(&page, table::splice(&fs::read_to_string(&page)?, &text).context("docs/performance.md")?)?;
+        let spliced = table::splice(&fs::read_to_string(&page)?, &text, options.precision);
+        fs::write(&page, spliced.context("docs/performance.md")?)?;
     }
     Ok(())
 }
@@ -133,9 +140,10 @@ fn method(options: &Options) -> Result<String> {
     let threads = threads.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
     let models: String = models.iter().map(|model| format!(" {model}")).collect();
     let data_set = if options.data_set == 0 { String::new() } else { format!(" --data-set {}", options.data_set) };
+    let command = options.precision.command();
     Ok(format!(
         "Measured on {name} ({features}) against {}, with\n\
-         `cargo xtask bench{models}{data_set} --threads {threads} --rounds {rounds} --seconds {seconds}`.",
+         `{command}{models}{data_set} --threads {threads} --rounds {rounds} --seconds {seconds}`.",
         versions.trim()
     ))
 }
@@ -151,20 +159,24 @@ impl Benchmark<'_> {
     fn row(&self) -> Result<Row> {
         let mut outcomes = [(); 3].map(|()| Outcome::Timed(Vec::new()));
         let mut peers = PEERS.iter().map(|engine| self.start_peer(engine)).collect::<Result<Vec<_>>>()?;
-        let status = self.check_ferrule()?;
+        let checked = self.check_ferrule()?;
+        let error = checked["relative_error"].as_f64();
         for peer in &mut peers {
             peer.wait();
         }
         let mut runs = 0;
-        match self.ferrule_runs(status)? {
+        match self.ferrule_runs(&checked)? {
             Ok(count) => runs = count,
             Err(status) => outcomes[0] = Outcome::Failed(status),
         }
         for round in 0..self.options.rounds as usize {
             for engine in (0..outcomes.len()).map(|position| (position + round) % 3) {
                 let Outcome::Timed(samples) = &mut outcomes[engine] else { continue };
-                let sample =
-                    if engine == 0 { self.time_ferrule(runs)? } else { peer_sample(&peers[engine - 1].time()) };
+                let sample = if engine == 0 {
+                    self.time_ferrule(runs)?.map(|sample| Sample { error, ..sample })
+                } else {
+                    self.peer_sample(&peers[engine - 1].time())
+                };
                 match sample {
                     Ok(sample) => samples.push(sample),
                     Err(status) => outcomes[engine] = Outcome::Failed(status),
@@ -172,22 +184,60 @@ impl Benchmark<'_> {
             }
         }
         let row = Row { model: self.model.into(), outcomes };
-        eprintln!("{} threads {}", self.threads, row.render());
+        eprintln!("{} threads {}", self.threads, row.render(self.options.precision));
         Ok(row)
     }
 
     fn ferrule(&self, command: &str) -> Command {
         let mut ferrule = self.options.program();
         ferrule.args([command, "--json", "--device", "cpu", "--threads", &self.threads.to_string()]);
+        if self.options.precision == Precision::Bf16 {
+            ferrule.args(["--precision", "bf16"]);
+        }
         ferrule
     }
 
+    /// A command of ferrule on the model and its data set.
+    fn ferrule_on_data(&self, command: &str) -> Command {
+        let folder = self.options.zoo.folder().join(self.model);
+        let mut ferrule = self.ferrule(command);
+        ferrule.arg(folder.join("model.onnx"));
+        ferrule.arg("--data").arg(folder.join(format!("test_data_set_{}", self.options.data_set)));
+        ferrule
+    }
+
+    /// A command of `zoo.py` on the model and its data set.
+    fn zoo(&self, command: &str) -> Result<Command> {
+        let mut script = self.options.zoo.script("zoo.py")?;
+        script.args([command, self.model, "--data-set", &self.options.data_set.to_string()]);
+        script.arg("--dir").arg(self.options.zoo.folder());
+        Ok(script)
+    }
+
+    /// The status of ferrule's results, and in `bf16` their error.
     fn check_ferrule(&self) -> Result<Value> {
-        json_line(self.ferrule("check").arg(self.options.zoo.folder().join(self.model)))
+        if self.options.precision == Precision::F32 {
+            return json_line(self.ferrule("check").arg(self.options.zoo.folder().join(self.model)));
+        }
+        let outputs = shell::target().join("bench-outputs.npz");
+        if json_line(self.ferrule_on_data("run").arg("--output").arg(&outputs))?.is_null() {
+            return Ok(Value::Null);
+        }
+        let mut errors = json_line(self.zoo("compare")?.arg(&outputs))?;
+        if !errors.is_null() {
+            errors["status"] = if self.is_wrong(&errors) { "wrong" } else { "pass" }.into();
+        }
+        Ok(errors)
+    }
+
+    /// Whether a line of `zoo.py` shows wrong results.
+    fn is_wrong(&self, line: &Value) -> bool {
+        let is_close = line["relative_error"].as_f64().is_some_and(|error| error < MAX_BF16_ERROR);
+        line["ok"] == false && !(self.options.precision == Precision::Bf16 && is_close)
     }
 
     /// If ferrule's results are right, finds how many runs fill a round.
-    fn ferrule_runs(&self, checked: Value) -> Result<Measurement<u64>> {
+    fn ferrule_runs(&self, checked: &Value) -> Result<Measurement<u64>> {
         Ok(match checked["status"].as_str().unwrap_or("error") {
             "pass" => self.time_ferrule(1)?.map(|trial| ((1e3 * self.options.seconds / trial.ms) as u64).max(3)),
             status => {
@@ -198,34 +248,32 @@ impl Benchmark<'_> {
     }
 
     fn time_ferrule(&self, runs: u64) -> Result<Measurement<Sample>> {
-        let folder = self.options.zoo.folder().join(self.model);
-        let mut bench = self.ferrule("bench");
-        bench
-            .arg(folder.join("model.onnx"))
-            .arg("--data")
-            .arg(folder.join(format!("test_data_set_{}", self.options.data_set)));
-        let line = json_line(bench.args(["--warmup", "1", "--runs", &runs.to_string()]))?;
+        let line = json_line(self.ferrule_on_data("bench").args(["--warmup", "1", "--runs", &runs.to_string()]))?;
         Ok(sample(&line, line["peak_memory_bytes"].as_f64().map(|bytes| bytes / MIB)))
     }
 
     fn start_peer(&self, engine: &str) -> Result<Peer> {
-        let mut bench = self.options.zoo.script("zoo.py")?;
-        bench.args(["bench", self.model, "--engine", engine, "--dir"]).arg(self.options.zoo.folder());
-        bench.args(["--threads", &self.threads.to_string(), "--seconds", &self.options.seconds.to_string()]);
-        Peer::start(bench.args(["--data-set", &self.options.data_set.to_string()]))
+        let mut bench = self.zoo("bench")?;
+        bench.args(["--engine", engine, "--precision", self.options.precision.name()]);
+        Peer::start(bench.args([
+            "--threads",
+            &self.threads.to_string(),
+            "--seconds",
+            &self.options.seconds.to_string(),
+        ]))
     }
-}
 
-fn peer_sample(line: &Value) -> Measurement<Sample> {
-    let memory = line["peak_rss_mb"].as_f64().zip(line["base_rss_mb"].as_f64()).map(|(peak, base)| peak - base);
-    if line["ok"] == false { Err("wrong".into()) } else { sample(line, memory) }
+    fn peer_sample(&self, line: &Value) -> Measurement<Sample> {
+        let memory = line["peak_rss_mb"].as_f64().zip(line["base_rss_mb"].as_f64()).map(|(peak, base)| peak - base);
+        if self.is_wrong(line) { Err("wrong".into()) } else { sample(line, memory) }
+    }
 }
 
 /// A figure, or the word that the table shows in its place.
 type Measurement<T> = Result<T, String>;
 
 fn sample(line: &Value, memory_mib: Option<f64>) -> Measurement<Sample> {
-    Ok(Sample { ms: line["median_ms"].as_f64().ok_or("error")?, memory_mib })
+    Ok(Sample { ms: line["median_ms"].as_f64().ok_or("error")?, memory_mib, error: line["relative_error"].as_f64() })
 }
 
 /// The last line that a command prints, or null: one engine's failure must not cost the others' figures.

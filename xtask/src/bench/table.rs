@@ -2,8 +2,29 @@
 
 use anyhow::{Context, Result};
 
-const START: &str = "<!-- cargo xtask bench: start -->";
-const END: &str = "<!-- cargo xtask bench: end -->";
+/// What the engines compute in. Each precision has tables of its own.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(super) enum Precision {
+    F32,
+    Bf16,
+}
+
+impl Precision {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::Bf16 => "bf16",
+        }
+    }
+
+    /// The command that makes its tables, which also names their markers.
+    pub(super) fn command(self) -> &'static str {
+        match self {
+            Self::F32 => "cargo xtask bench",
+            Self::Bf16 => "cargo xtask bench --precision bf16",
+        }
+    }
+}
 
 /// The peers of each column of speeds.
 const COMPARISONS: [&[usize]; 3] = [&[1], &[2], &[1, 2]];
@@ -13,6 +34,8 @@ const COMPARISONS: [&[usize]; 3] = [&[1], &[2], &[1, 2]];
 pub(super) struct Sample {
     pub(super) ms: f64,
     pub(super) memory_mib: Option<f64>,
+    /// As a share of an output's norm.
+    pub(super) error: Option<f64>,
 }
 
 /// An engine's samples, one for each round, or why it has none.
@@ -53,11 +76,14 @@ impl Row {
         Some(peers.iter().filter_map(|&peer| self.outcomes[peer].ms()).reduce(f64::min)? / self.outcomes[0].ms()?)
     }
 
-    pub(super) fn render(&self) -> String {
+    pub(super) fn render(&self, precision: Precision) -> String {
         let times = self.outcomes.each_ref().map(Outcome::time_cell).join(" | ");
         let ratios = COMPARISONS.map(|peers| cell(self.ratio(peers), |ratio| format!("{ratio:.2}×"))).join(" | ");
-        let memory = |outcome: &Outcome| cell(outcome.median(|sample| sample.memory_mib), |mib| format!("{mib:.0}"));
-        format!("| {} | {times} | {ratios} | {} |", self.model, self.outcomes.each_ref().map(memory).join(" / "))
+        let last = |outcome: &Outcome| match precision {
+            Precision::F32 => cell(outcome.median(|sample| sample.memory_mib), |mib| format!("{mib:.0}")),
+            Precision::Bf16 => cell(outcome.median(|sample| sample.error), |error| format!("{:.2}", 100.0 * error)),
+        };
+        format!("| {} | {times} | {ratios} | {} |", self.model, self.outcomes.each_ref().map(last).join(" / "))
     }
 }
 
@@ -89,26 +115,28 @@ fn summary_row(title: &str, rows: &[Row], average: fn(Vec<f64>) -> Option<f64>) 
     format!("| **{title}** | | | | {} | |", cells.join(" | "))
 }
 
-pub(super) fn render(threads: u32, rows: &[Row]) -> String {
+pub(super) fn render(threads: u32, rows: &[Row], precision: Precision) -> String {
+    let last = if precision == Precision::F32 { "Peak MiB of the three" } else { "Errors of the three, %" };
     let plural = if threads == 1 { "" } else { "s" };
     let mut lines = vec![
         format!(
             "| {threads} thread{plural} | ferrule, ms | ONNX Runtime, ms | OpenVINO, ms | Speed against ONNX Runtime \
-             | Against OpenVINO | Against the faster | Peak MiB of the three |"
+             | Against OpenVINO | Against the faster | {last} |"
         ),
         format!("| --- |{}", " --: |".repeat(7)),
     ];
-    lines.extend(rows.iter().map(Row::render));
+    lines.extend(rows.iter().map(|row| row.render(precision)));
     lines.push(summary_row("Geometric mean", rows, geometric_mean));
     lines.push(summary_row("Median", rows, median));
     lines.join("\n")
 }
 
-/// The page with `text` between its markers.
-pub(super) fn splice(page: &str, text: &str) -> Result<String> {
-    let (before, rest) = page.split_once(START).with_context(|| format!("the marker {START} is missing"))?;
-    let (_, after) = rest.split_once(END).with_context(|| format!("the marker {END} is missing"))?;
-    Ok(format!("{before}{START}\n\n{text}\n\n{END}{after}"))
+/// The page with `text` between the markers of a precision.
+pub(super) fn splice(page: &str, text: &str, precision: Precision) -> Result<String> {
+    let [start, end] = ["start", "end"].map(|side| format!("<!-- {}: {side} -->", precision.command()));
+    let (before, rest) = page.split_once(&start).with_context(|| format!("the marker {start} is missing"))?;
+    let (_, after) = rest.split_once(&end).with_context(|| format!("the marker {end} is missing"))?;
+    Ok(format!("{before}{start}\n\n{text}\n\n{end}{after}"))
 }
 
 #[cfg(test)]
@@ -116,7 +144,9 @@ mod tests {
     use super::*;
 
     fn timed(rounds: &[f64]) -> Outcome {
-        Outcome::Timed(rounds.iter().map(|&ms| Sample { ms, memory_mib: Some(2.0 * ms) }).collect())
+        Outcome::Timed(
+            rounds.iter().map(|&ms| Sample { ms, memory_mib: Some(2.0 * ms), error: Some(ms / 1e4) }).collect(),
+        )
     }
 
     #[test]
@@ -127,7 +157,7 @@ mod tests {
             Row { model: "b".into(), outcomes: [timed(&[200.0]), timed(&[100.0]), failed("error")] },
             Row { model: "c".into(), outcomes: [failed("unsupported"), timed(&[1.0]), timed(&[2.0])] },
         ];
-        let table = render(2, &rows);
+        let table = render(2, &rows, Precision::F32);
         let expected = [
             "| a | 5.00 | 40.0 | wrong | 8.00× | – | 8.00× | 10 / 80 / – |",
             "| b | 200 | 100 | error | 0.50× | – | 0.50× | 400 / 200 / – |",
@@ -136,12 +166,16 @@ mod tests {
             "| **Median** | | | | **4.25×** (2 of 3) | – | **4.25×** (2 of 3) | |",
         ];
         assert_eq!(table.lines().skip(2).collect::<Vec<_>>(), expected);
+        assert!(rows[0].render(Precision::Bf16).ends_with("| 8.00× | 0.05 / 0.40 / – |"));
     }
 
     #[test]
     fn only_the_text_between_the_markers_changes() {
+        const START: &str = "<!-- cargo xtask bench: start -->";
+        const END: &str = "<!-- cargo xtask bench: end -->";
         let page = format!("above\n{START}\nold\n{END}\nbelow\n");
-        assert_eq!(splice(&page, "new").unwrap(), format!("above\n{START}\n\nnew\n\n{END}\nbelow\n"));
-        assert!(splice(&format!("{END}{START}"), "new").is_err());
+        assert_eq!(splice(&page, "new", Precision::F32).unwrap(), format!("above\n{START}\n\nnew\n\n{END}\nbelow\n"));
+        assert!(splice(&format!("{END}{START}"), "new", Precision::F32).is_err());
+        assert!(splice(&page, "new", Precision::Bf16).is_err());
     }
 }
