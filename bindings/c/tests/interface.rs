@@ -260,6 +260,8 @@ fn bad_models_and_names_are_errors() {
         fails(ferrule_device_create(c"cpu".as_ptr(), usize::MAX, &mut null_mut()), Status::Device, "threads");
         fails(ferrule_device_create(c"cpu".as_ptr(), 0, null_mut()), Status::Argument, "`device` is null");
         fails(ferrule_session_create(device, 64, &mut null_mut()), Status::Argument, "0x40");
+        let both = Flag::Half as u32 | Flag::Bf16 as u32;
+        fails(ferrule_session_create(device, both, &mut null_mut()), Status::Argument, "both f16 and bf16");
     }
 }
 
