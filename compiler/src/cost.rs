@@ -39,7 +39,7 @@ impl Kernel {
         let program = instrs.saturating_mul(sizes.size(&self.program.loop_iterations())?.max(1));
         let operation = match &self.op {
             Some(Op::Pool { windows, .. }) => windows.iter().fold(1, |taps: usize, w| taps.saturating_mul(w.size)),
-            Some(Op::Softmax | Op::Norm { .. }) => ROW_FLOPS,
+            Some(Op::Softmax | Op::Norm { .. } | Op::GroupNorm { .. }) => ROW_FLOPS,
             Some(Op::Reduce { .. } | Op::Scan(_)) => 1,
             _ => 0,
         };

@@ -10,13 +10,16 @@ use ferrule_graph::{
     BinaryOp, DType, Graph, Instr, Node, Op, Program, Result, Scalar, Shape, Size, UnaryOp, Var, View,
 };
 
-use super::pattern::{Readers, Term, binary, commuted, select, unary};
+use super::pattern::{Readers, Term, binary, commuted, has_index, select, unary};
 
 /// The most maps and reshapes between the first matmul and the softmax.
 const MAX_STEPS: usize = 12;
 
 /// The most tensors that those maps read beside the scores.
 const MAX_OPERANDS: usize = 4;
+
+/// The most maps between a broadcast and such a tensor that are run before the broadcast instead.
+const MAX_MASK_DEPTH: usize = 5;
 
 struct Attention<'g> {
     /// The first matmul, and what follows it up to the softmax.
@@ -57,17 +60,19 @@ fn attention<'g>(node: Node<'g>, readers: &Readers<'g>) -> Option<Attention<'g>>
     }
     let scores = scores(softmax.input(0), readers, MAX_STEPS)?;
 
+    let rows = |shape: &Shape<Size>| shape[shape.rank().saturating_sub(2)].clone();
     let mut with_operands = scores[1..].iter().filter(|step| step.inputs().len() > 1);
-    let shape = with_operands.clone().next().unwrap_or(&softmax).shape();
+    // Strides can split an operand's axes, but seldom merge them.
+    let shape = with_operands.clone().max_by_key(|step| step.shape().rank()).unwrap_or(&softmax).shape();
     let operands: usize = with_operands.clone().map(|step| step.inputs().len() - 1).sum();
     let is_f32_or_narrower = scores.iter().chain([&softmax]).all(|step| is_f32_or_half(step.dtype()));
-    if !(is_f32_or_narrower && operands <= MAX_OPERANDS && with_operands.all(|step| step.shape() == shape)) {
+    if !(is_f32_or_narrower && operands <= MAX_OPERANDS && with_operands.all(|step| rows(step.shape()) == rows(shape)))
+    {
         return None;
     }
 
     let shape: Shape<Size> =
         std::iter::repeat_n(Size::ONE, 3usize.saturating_sub(shape.rank())).chain(shape.clone()).collect();
-    let rows = |shape: &Shape<Size>| shape[shape.rank() - 2].clone();
     let group_size =
         if rows(node.shape()) == rows(&shape) { 1 } else { rows(node.shape()).div_exact(&rows(&shape))?.known()? };
     let divides = group_size == 1
@@ -96,7 +101,7 @@ fn scores<'g>(node: Node<'g>, readers: &Readers<'g>, steps: usize) -> Option<Vec
     let mut path = match node.op() {
         _ if readers.count(node) != 1 => return None,
         Op::MatMul => Vec::new(),
-        Op::Map(program) if !program.instrs().any(|(instr, _)| matches!(instr, Instr::Index(_))) => {
+        Op::Map(program) if !has_index(program) => {
             node.inputs().filter(|input| input.shape() == node.shape()).find_map(follows)?
         }
         _ if keeps_rows(node) => follows(node.input(0))?,
@@ -111,7 +116,7 @@ fn build<'b>(new: &Rewriter<'b>, node: Node<'_>, found: &Attention<'_>, readers:
     new.set_origins(&[&scores[..], &[*softmax, node]].concat());
     let (queries, query_scale) = unscaled(new, scores[0].input(0), readers, MAX_STEPS)?;
     let (keys, key_scale) = unscaled(new, scores[0].input(1), readers, MAX_STEPS)?;
-    let (program, operands) = score_program(new, scores, query_scale * key_scale)?;
+    let (program, operands) = score_program(new, scores, shape, query_scale * key_scale)?;
 
     let [batch @ .., heads, rows, columns] = &shape[..] else { unreachable!("the scores have three axes or more") };
     let by_heads = |x: Var<'b>, heads: Size, rows: &Size| {
@@ -130,8 +135,13 @@ fn build<'b>(new: &Rewriter<'b>, node: Node<'_>, found: &Attention<'_>, readers:
     result.cast(node.dtype())?.apply_view(View::Reshape, node.shape().clone())
 }
 
-/// The maps of `scores` as one program in `F32` that starts with a scale, and its operands.
-fn score_program<'b>(new: &Rewriter<'b>, scores: &[Node<'_>], scale: f64) -> Result<(Program, Vec<Var<'b>>)> {
+/// The maps of `scores` as one program in `F32` that starts with a scale, and its operands, which broadcast to `shape`.
+fn score_program<'b>(
+    new: &Rewriter<'b>,
+    scores: &[Node<'_>],
+    shape: &Shape<Size>,
+    scale: f64,
+) -> Result<(Program, Vec<Var<'b>>)> {
     let mut program = Program::default();
     let mut operands = Vec::new();
     let mut score = program.push(Instr::Produced, DType::F32);
@@ -143,20 +153,56 @@ fn score_program<'b>(new: &Rewriter<'b>, scores: &[Node<'_>], scale: f64) -> Res
         let Op::Map(map) = step.op() else { continue };
         let mut regs = Vec::new();
         for input in step.inputs() {
-            regs.push(if input == previous {
-                score
-            } else {
-                let operand = new.var(input);
-                let operand =
-                    if input.dtype().is_half() { operand.cast_before_broadcast(DType::F32)? } else { operand };
-                operands.push(operand);
-                program.push(Instr::Operand(operands.len() - 1), operand.dtype())
-            });
+            if input == previous {
+                regs.push(score);
+                continue;
+            }
+            let mut operand = before_broadcasts(new, input, MAX_MASK_DEPTH)?;
+            if input.dtype().is_half() {
+                operand = operand.cast(DType::F32)?;
+            }
+            if let Some(value) = only_value(operand) {
+                regs.push(program.push(Instr::Const(value), operand.dtype()));
+                continue;
+            }
+            if !shape.ends_with(step.shape()) {
+                operand = operand.apply_view(View::Broadcast, step.shape().clone())?;
+                operand = operand.apply_view(View::Reshape, shape.clone())?;
+            }
+            operands.push(operand);
+            regs.push(program.push(Instr::Operand(operands.len() - 1), operand.dtype()));
         }
         score = program.inline(&map.in_single_precision(), &regs)[0];
     }
     program.push_output(score);
     Ok((program, operands))
+}
+
+/// A tensor that broadcasts to the value of `node`. Exporters expand a padding mask to all queries before they turn it
+/// into a bias, and this takes those steps in the other order.
+fn before_broadcasts<'b>(new: &Rewriter<'b>, node: Node<'_>, depth: usize) -> Result<Var<'b>> {
+    match node.op() {
+        Op::View(View::Broadcast) => before_broadcasts(new, node.input(0), depth),
+        Op::Map(program) if depth > 0 && node.inputs().len() <= 3 && !has_index(program) => {
+            let inputs = node.inputs().map(|input| before_broadcasts(new, input, depth - 1));
+            let inputs = inputs.collect::<Result<Vec<_>>>()?;
+            let mut shape = node.shape().clone();
+            for (back, size) in shape.iter_mut().rev().enumerate() {
+                if inputs.iter().all(|input| input.shape().iter().rev().nth(back).is_none_or(|own| *own == 1)) {
+                    *size = Size::ONE;
+                }
+            }
+            new.builder().node(node.op().clone(), &inputs, node.dtype(), shape)
+        }
+        _ => Ok(new.var(node)),
+    }
+}
+
+/// The value of all elements of a constant, if they are equal.
+fn only_value(x: Var<'_>) -> Option<Scalar> {
+    let (Op::Constant(tensor), _) = x.op_and_input() else { return None };
+    let first = tensor.scalars().next()?;
+    tensor.scalars().all(|value| value == first).then_some(first)
 }
 
 /// The value of `node` as a tensor, maybe in half precision, times a number, which is found through at most so many `views`.

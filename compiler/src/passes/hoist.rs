@@ -6,10 +6,10 @@
 
 use std::ops::Range;
 
-use ferrule_graph::rewrite::rewrite_deferring;
-use ferrule_graph::{Graph, Instr, Node, Op, Result, Shape, Size, Var, View};
+use ferrule_graph::rewrite::{Rewriter, rewrite_deferring};
+use ferrule_graph::{Graph, Node, Op, Result, Shape, Size, Var, View};
 
-use super::pattern::Readers;
+use super::pattern::{Readers, has_index};
 
 /// The most views that one map is moved through.
 const MAX_VIEWS: usize = 4;
@@ -36,11 +36,11 @@ pub(super) fn hoist_maps(graph: &Graph) -> Result<Graph> {
         is_view && readers.count(node) > 1
     };
     rewrite_deferring(graph, |new, node| {
-        let Op::Map(program) = node.op() else { return Ok(None) };
+        let Op::Map(program) = node.op() else { return Ok(undone_reshape(new, node)) };
         let is_main = |&i: &usize| follows_operation[node.input(i).index()] && node.input(i).shape() == node.shape();
         let main = (0..node.inputs().len()).filter(is_main).max_by_key(|&i| node.input(i).index());
         let Some(main) = main.filter(|&main| !views_a_shared_value(node.input(main))) else { return Ok(None) };
-        if program.instrs().any(|(instr, _)| matches!(instr, Instr::Index(_))) {
+        if has_index(program) {
             return Ok(None);
         }
         let mut operands = new.inputs(node);
@@ -69,6 +69,15 @@ pub(super) fn hoist_maps(graph: &Graph) -> Result<Graph> {
         }
         Ok(Some(value))
     })
+}
+
+/// The value that `node` restores, if it is a reshape that takes back another. Maps that stood between the two have moved.
+fn undone_reshape<'b>(new: &Rewriter<'b>, node: Node<'_>) -> Option<Var<'b>> {
+    let reshaped = node.inputs().next().filter(|_| *node.op() == Op::View(View::Reshape))?;
+    match new.var(reshaped).op_and_input() {
+        (Op::View(View::Reshape), source) => source.filter(|source| source.shape() == *node.shape()),
+        _ => None,
+    }
 }
 
 /// The operand that broadcasts to `before` as `operand` does to `after`, where `view` turns the one into the other.

@@ -2,7 +2,10 @@
 
 mod attention;
 mod gelu;
+mod group_norms;
+mod groups;
 mod half_casts;
+mod heads;
 mod hoist;
 mod int8;
 mod key_bounds;
@@ -18,7 +21,10 @@ mod siblings;
 mod storage;
 mod weights;
 
+pub use group_norms::use_group_norms;
+pub use groups::merge_groups;
 pub use half_casts::fold_half_casts;
+pub use heads::pad_heads;
 pub use int8::use_int8_matmul;
 pub use key_bounds::add_key_bounds;
 pub use kv_cache::read_half_caches;

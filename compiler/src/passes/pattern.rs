@@ -1,6 +1,6 @@
 //! Looking at single-step maps, as the builder makes them, in order to recognise formulas.
 
-use ferrule_graph::{BinaryOp, Graph, Instr, Node, Op, ReduceOp, Reg, Result, Scalar, UnaryOp, Var};
+use ferrule_graph::{BinaryOp, Graph, Instr, Node, Op, Program, ReduceOp, Reg, Result, Scalar, UnaryOp, Var};
 
 /// Who reads each node of a graph.
 pub(super) struct Readers<'g> {
@@ -96,6 +96,11 @@ pub(super) fn commuted<'g, T>(
 ) -> Option<T> {
     let (a, b) = binary(node, wanted)?;
     matches(a, b).or_else(|| matches(b, a))
+}
+
+/// Whether a map's result depends on where an element stands.
+pub(super) fn has_index(program: &Program) -> bool {
+    program.instrs().any(|(instr, _)| matches!(instr, Instr::Index(_)))
 }
 
 /// The operand and the axis, if `node` is a mean along one axis.

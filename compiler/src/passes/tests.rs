@@ -20,14 +20,19 @@ fn weights<'g>(g: &'g Builder, shape: &[usize], seed: usize) -> Var<'g> {
 #[track_caller]
 fn optimised(formula: Formula) -> Graph {
     let g = Builder::new();
-    let x = [noise(&[2, 4, 4, 4], 0)];
-    g.output("y", formula(&g, g.input("x", DType::F32, x[0].shape()).unwrap()).unwrap()).unwrap();
+    g.output("y", formula(&g, g.input("x", DType::F32, [2, 4, 4, 4]).unwrap()).unwrap()).unwrap();
     let before = g.finish();
     let after = CANONICAL.iter().chain(PREPARING).fold(before.clone(), |graph, pass| (pass.run)(&graph).unwrap());
-    let [expected, got] = [&before, &after].map(|graph| interpret(graph, &x).unwrap().remove(0));
+    assert_same_result(&before, &after);
+    after
+}
+
+#[track_caller]
+fn assert_same_result(before: &Graph, after: &Graph) {
+    let x = [noise(&[2, 4, 4, 4], 0)];
+    let [expected, got] = [before, after].map(|graph| interpret(graph, &x).unwrap().remove(0));
     assert_eq!(got.shape(), expected.shape());
     assert!(got.scalars().zip(expected.scalars()).all(|(a, b)| (a.to_f64() - b.to_f64()).abs() < 2e-5), "{after}");
-    after
 }
 
 /// Asserts how many nodes with this name each formula ends up with.
@@ -203,4 +208,65 @@ fn siblings() {
             |g, x| x.matmul(weights(g, &[4, 4, 6], 1))? * x.matmul(weights(g, &[4, 4, 6], 2)),
         ],
     );
+}
+
+/// What a backend's own pass makes of the optimised formula. It must keep the value too.
+#[track_caller]
+fn prepared(formula: Formula, pass: fn(&Graph) -> Result<Graph>) -> Graph {
+    let before = optimised(formula);
+    let after = pass(&before).unwrap();
+    assert_same_result(&before, &after);
+    after
+}
+
+fn image<'g>(g: &'g Builder, x: Var<'g>) -> Result<Var<'g>> {
+    x.conv(weights(g, &[6, 4, 1, 1], 1), &[Window::new(1), Window::new(1)], 1)
+}
+
+#[test]
+fn group_norms() {
+    let cases: [(Formula, bool); 4] = [
+        (
+            |g, x| {
+                let rows = (image(g, x)?.reshape([2, 3, 32])?.layer_norm(-1, 1e-5)? * weights(g, &[3, 1], 2))?;
+                (rows + weights(g, &[2, 1, 1], 3))?.reshape([2, 6, 4, 4])? * weights(g, &[6, 1, 1], 4)
+            },
+            true,
+        ),
+        (|g, x| image(g, x)?.reshape([2, 6, 16])?.layer_norm(-1, 1e-5)? * weights(g, &[16], 2), true),
+        (|g, x| image(g, x)?.reshape([2, 4, 24])?.layer_norm(-1, 1e-5), false),
+        (|_, x| x.reshape([2, 2, 32])?.layer_norm(-1, 1e-5), false),
+    ];
+    for (formula, is_group_norm) in cases {
+        let graph = prepared(formula, super::use_group_norms);
+        assert_eq!(graph.nodes().any(|node| node.op().name() == "GroupNorm"), is_group_norm, "{graph}");
+    }
+}
+
+#[test]
+fn narrow_groups_are_merged() {
+    let formula: Formula = |g, x| {
+        let windows = [Window::new(2), Window::new(1)];
+        x.reshape([1, 8, 4, 4])?.conv(weights(g, &[12, 2, 2, 1], 1), &windows, 4)
+    };
+    let graph = prepared(formula, |graph| super::merge_groups(graph, 7));
+    assert!(graph.nodes().any(|node| matches!(node.op(), Op::Conv { groups: 2, .. })), "{graph}");
+}
+
+#[test]
+fn heads_are_padded() {
+    let graph =
+        prepared(|_, x| x.matmul(x.transpose(2, 3)?)?.softmax(-1)?.matmul(x), |graph| super::pad_heads(graph, 3));
+    assert!(graph.nodes().any(|node| node.op().name() == "Attention" && node.shape()[3] == 6), "{graph}");
+}
+
+#[test]
+fn attention_takes_biases_of_several_shapes_and_reads_masks_before_their_broadcast() {
+    let graph = optimised(|g, x| {
+        let scores = (x.matmul(x.transpose(2, 3)?)? + weights(g, &[4, 4, 4], 1))?.reshape([2, 2, 2, 4, 4])?;
+        let padding = x.slice(1, 0, 1, 1)?.slice(2, 0, 1, 1)?.unsqueeze(1)?.broadcast_to([2, 1, 1, 4, 4])?;
+        (scores + (padding.abs()? * -3.0))?.reshape([2, 4, 4, 4])?.softmax(-1)?.matmul(x)
+    });
+    let attention = graph.nodes().find(|node| node.op().name() == "Attention").unwrap();
+    assert_eq!(attention.input(4).ty().elements(), Some(8), "{graph}");
 }

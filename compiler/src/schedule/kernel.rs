@@ -13,7 +13,7 @@ use super::Operand;
 /// | `MatMul` | any strides | epilogue | any strides, but 1 on the last axis |
 /// | `Attention` | any strides, but 1 on the last axis; then any slots, dense; then what its scores read, broadcast | epilogue | as `MatMul` |
 /// | `Conv` | dense channels-last; weights with any strides | epilogue | any strides, but 1 on axis 1 |
-/// | `Pool` | dense channels-last | epilogue | as `Conv` |
+/// | `Pool`, `GroupNorm` | dense channels-last | epilogue | as `Conv` |
 /// | `Softmax`, `Norm`, `QuantizedMatMul` | dense | epilogue | dense |
 /// | `Reduce` | none | prologue, whose one output is folded | any strides, with size 1 on the folded axes |
 /// | `Scan`, `Sort` | dense | none | dense |

@@ -9,7 +9,7 @@ use std::collections::{HashMap, HashSet};
 use ferrule_graph::{DType, Graph, Instr, Node, Op, Program, Reg, Shape, Size, View};
 
 use super::KernelInfo;
-use super::destination::borders;
+use super::destination::{borders, hosts};
 use super::exactness::needs_plain_sums;
 use super::fuse::{Group, program_of, tables_of};
 use super::operand::{channels_last, row_major};
@@ -24,6 +24,12 @@ pub(super) struct Lowering<'g> {
     pub(super) readers: Vec<Vec<(Node<'g>, usize)>>,
     /// Where each input of a concatenation starts, by the node's index.
     pub(super) starts: HashMap<usize, Vec<Size>>,
+    /// The longest concatenation that begins with all the parts of another, by the index of that one, which lies in it.
+    pub(super) hosts: HashMap<usize, Node<'g>>,
+    /// How many parts of each such concatenation are in their places.
+    joined: HashMap<usize, usize>,
+    /// The buffers that hold a value which is read beside the concatenation that it is a part of.
+    pub(super) shared: HashSet<usize>,
     /// Dense copies that have been made, by the node's index and the order.
     copies: HashMap<(usize, Vec<usize>), Operand>,
     /// How often nodes and the graph's outputs read each node.
@@ -47,11 +53,16 @@ pub(super) fn lower<'g>(graph: &'g Graph, is_weight: &[bool], groups: &[Group<'g
         reads[node.index()] += 1;
     }
     let (found, updates) = if has_updates { updates::find(graph, &reads) } else { Default::default() };
+    let updated: HashSet<usize> = found.iter().map(|update| update.node.index()).collect();
+    let joins_in_place = |node: Node<'_>| !is_weight[node.index()] && !updated.contains(&node.index());
     let mut lowering = Lowering {
         schedule: Schedule { inputs, outputs, updates, ..Schedule::default() },
         places: HashMap::new(),
         readers,
         starts: HashMap::new(),
+        hosts: hosts(graph, &joins_in_place),
+        joined: HashMap::new(),
+        shared: HashSet::new(),
         copies: HashMap::new(),
         reads,
         update_copies: HashMap::new(),
@@ -209,8 +220,13 @@ impl<'g> Lowering<'g> {
     fn join(&mut self, node: Node<'g>) {
         let parts: Vec<Operand> = node.inputs().map(|part| self.at(part)).collect();
         let whole = self.whole(node, &order_like(&parts, node.shape()));
-        for (input, from) in parts.into_iter().enumerate().filter(|(_, from)| from.buffer != whole.buffer) {
+        let joined = self.joined.entry(self.host(node).index()).or_default();
+        let first = std::mem::replace(joined, parts.len().max(*joined));
+        for (input, from) in parts.into_iter().enumerate().skip(first) {
             let to = self.part(&whole, node, input);
+            if from.buffer == to.buffer && from.offset == to.offset {
+                continue;
+            }
             if input == 0 {
                 self.copy_start(from, to, node);
             } else {
@@ -252,7 +268,8 @@ impl<'g> Lowering<'g> {
     /// Whether the only reader of `node` may overwrite its buffer.
     fn is_dead_after_read(&self, node: Node<'g>) -> bool {
         let is_own = updates::unshared(node, &self.reads).is_some_and(|source| !matches!(source.op(), Op::View(_)));
-        is_own && matches!(self.schedule.buffers[self.at(node).buffer].storage, Storage::Scratch)
+        let buffer = self.at(node).buffer;
+        is_own && matches!(self.schedule.buffers[buffer].storage, Storage::Scratch) && !self.shared.contains(&buffer)
     }
 
     /// The kernel of a group whose one node that is no map, or else whose first node, is `main`.
@@ -274,7 +291,7 @@ impl<'g> Lowering<'g> {
             Op::Reduce { .. } => (Vec::new(), order_like(&operands, shape)),
             Op::MatMul => (main.inputs().map(|input| self.at(input)).collect(), by_rows()),
             Op::Attention { .. } => (self.attention_inputs(main), by_rows()),
-            Op::Conv { .. } | Op::Pool { .. } => {
+            Op::Conv { .. } | Op::Pool { .. } | Op::GroupNorm { .. } => {
                 let image = self.dense(main.input(0), &channels_last(rank), main);
                 let weights = main.inputs().skip(1).map(|weights| self.at(weights));
                 ([image].into_iter().chain(weights).collect(), channels_last(rank))
@@ -320,7 +337,7 @@ impl<'g> Lowering<'g> {
     fn outputs(&mut self, group: &Group<'g>, main: Node<'g>, order: &[usize]) -> Vec<Operand> {
         let takes_strides = |destination: &Operand| match main.op() {
             Op::Map(_) | Op::Formula { .. } | Op::Reduce { .. } => true,
-            Op::MatMul | Op::Attention { .. } | Op::Conv { .. } | Op::Pool { .. } => {
+            Op::MatMul | Op::Attention { .. } | Op::Conv { .. } | Op::Pool { .. } | Op::GroupNorm { .. } => {
                 destination.is_adjacent_along(order[order.len() - 1])
             }
             _ => destination.is_dense_in(order),
@@ -380,7 +397,9 @@ impl<'g> Lowering<'g> {
     pub(super) fn order_for_reader(&self, node: Node<'g>) -> Option<Vec<usize>> {
         let rank = node.shape().rank();
         let preference = |(reader, _): &(Node<'g>, usize)| match reader.op() {
-            Op::Conv { .. } | Op::Pool { .. } if reader.input(0) == node => Some(channels_last(rank)),
+            Op::Conv { .. } | Op::Pool { .. } | Op::GroupNorm { .. } if reader.input(0) == node => {
+                Some(channels_last(rank))
+            }
             Op::Softmax | Op::Norm { .. } | Op::Attention { .. } => Some(row_major(rank)),
             Op::View(View::Permute(order)) => {
                 let is_reshape = |(next, _): &(Node<'_>, usize)| *next.op() == Op::View(View::Reshape);

@@ -16,6 +16,20 @@ impl Schedule {
         attach_where(&mut self, feeds_gemv);
         self.finished()
     }
+
+    /// Lets a convolution read an image with gaps between its pixels, such as some channels of a wider one, in place of a
+    /// dense copy that is its prologue.
+    pub fn with_strided_images(mut self) -> Self {
+        for kernel in self.kernels.iter_mut().filter(|kernel| matches!(kernel.op, Some(Op::Conv { .. }))) {
+            let is_needless = |copy: &mut Box<Kernel>| {
+                copy.is_copy() && copy.outputs[0] == kernel.inputs[0] && copy.operands[0].strides[1] == 1
+            };
+            if let Some(mut copy) = kernel.prologue.take_if(is_needless) {
+                kernel.inputs[0] = copy.operands.remove(0);
+            }
+        }
+        self.finished()
+    }
 }
 
 pub(super) fn attach(schedule: &mut Schedule) {

@@ -67,3 +67,23 @@ fn a_chain_needs_two_buffers_however_long_it_is() {
         assert_ne!(plan.range(kernel.inputs[0].buffer), plan.range(kernel.outputs[0].buffer));
     }
 }
+
+#[test]
+fn a_dense_block_copies_no_feature() {
+    for is_nested in [false, true] {
+        let schedule = schedule(|g| {
+            let windows = [Window::new(1), Window::new(1)];
+            let x = g.input("x", DType::F32, shape![g.symbol("n"), 8, 5, 5])?;
+            let mut all = x.conv(weights(g, [8, 8, 1, 1])?, &windows, 1)?;
+            let mut features = vec![all];
+            for layer in 1..4 {
+                let new = all.tanh()?.conv(weights(g, [8, 8 * layer, 1, 1])?, &windows, 1)?;
+                features.push(new);
+                all = if is_nested { g.concat(&[all, new], 1)? } else { g.concat(&features, 1)? };
+            }
+            Ok(vec![all.mean(&[2, 3])?])
+        });
+        let copies = names(&schedule).iter().filter(|name| **name == "Copy").count();
+        assert!(copies <= 1, "{:?}", names(&schedule));
+    }
+}

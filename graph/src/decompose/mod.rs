@@ -14,8 +14,8 @@ mod trees;
 mod windows;
 
 use crate::{
-    Algorithm, BinaryOp, Builder, Op, PoolOp, Program, ReduceOp, Result, Scalar, Tensor, Type, Var, View, WeightFormat,
-    shape,
+    Algorithm, BinaryOp, Builder, Op, PoolOp, Program, ReduceOp, Result, Scalar, Size, Tensor, Type, Var, View,
+    WeightFormat, shape,
 };
 use program::ProgramExpander;
 
@@ -44,6 +44,10 @@ pub(crate) fn decompose<'g>(g: &'g Builder, op: &Op, inputs: &[Var<'g>], ty: &Ty
         Op::Norm { centered: false, epsilon } => rms_norm(inputs[0].widened()?, *epsilon)?,
         // Centring twice removes the rounding error of the first mean, which a row without variance would magnify.
         Op::Norm { centered: true, epsilon } => rms_norm(centered(centered(inputs[0].widened()?)?)?, *epsilon)?,
+        Op::GroupNorm { groups, epsilon } => {
+            let rows = [ty.shape[0].clone(), Size::from(*groups), Size::product(&ty.shape[1..]) / *groups];
+            inputs[0].reshape(rows)?.layer_norm(-1, epsilon.to_f64())?.reshape(&ty.shape)?
+        }
         Op::Formula { program, tables } => {
             let (operands, tables) = inputs.split_at(inputs.len() - tables);
             ProgramExpander::new(g, program, &ty.shape, operands, tables, None).result()?

@@ -128,7 +128,7 @@ fn compute(op: &Op, inputs: &[Tensor], ty: &Type, bindings: &Bindings) -> Result
         Op::QuantizedMatMul { .. } | Op::Attention { .. } | Op::Custom(_) => {
             composite(decompose, op, inputs, dtype, &shape, bindings)
         }
-        Op::Softmax | Op::Norm { .. } => {
+        Op::Softmax | Op::Norm { .. } | Op::GroupNorm { .. } => {
             composite(decompose, op, &[inputs[0].cast(DType::F64)?], dtype, &shape, bindings)
         }
     }

@@ -41,6 +41,7 @@ impl fmt::Display for Node<'_> {
             Op::Scatter { axis, combine } => write!(f, " axis {axis} combine {combine:?}"),
             Op::Conv { windows, groups } => write!(f, " {} groups {groups}", Shape::from(&windows[..])),
             Op::Pool { windows, .. } => write!(f, " {}", Shape::from(&windows[..])),
+            Op::GroupNorm { groups, epsilon } => write!(f, " groups {groups} epsilon {epsilon}"),
             Op::Norm { epsilon, .. } => write!(f, " epsilon {epsilon}"),
             Op::QuantizedMatMul { format, experts, may_round } => {
                 write!(f, " {format:?} experts {experts:?} may_round {may_round}")

@@ -91,6 +91,14 @@ pub enum Op {
         /// A float.
         epsilon: Scalar,
     },
+    /// Composite: a centred `Norm` of each group of channels of `[batch, channels, spatial…]`, over all its elements.
+    /// Only a backend's own schedule has such a node.
+    GroupNorm {
+        /// A divisor of the number of channels.
+        groups: usize,
+        /// A float.
+        epsilon: Scalar,
+    },
     /// Composite: `x · wᵀ` for floats `x` of `[…, k]`, and weights that stay in their format. The inputs are `x` and the
     /// format's parts.
     QuantizedMatMul {
@@ -155,6 +163,7 @@ impl Op {
                 | Self::Pool { .. }
                 | Self::Softmax
                 | Self::Norm { .. }
+                | Self::GroupNorm { .. }
                 | Self::QuantizedMatMul { .. }
                 | Self::Attention { .. }
                 | Self::Formula { .. }
@@ -257,6 +266,7 @@ impl Op {
             Self::Softmax => "Softmax",
             Self::Norm { centered: true, .. } => "LayerNorm",
             Self::Norm { centered: false, .. } => "RmsNorm",
+            Self::GroupNorm { .. } => "GroupNorm",
             Self::QuantizedMatMul { .. } => "QuantizedMatMul",
             Self::Attention { .. } => "Attention",
             Self::Formula { .. } => "Formula",

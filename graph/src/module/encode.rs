@@ -119,8 +119,8 @@ impl Encoder<'_> {
                 }
                 WeightFormat::Floats => form::Op::BlockMatmul { format: None, experts, may_round },
             },
-            Op::Attention { has_slots: true, .. } => {
-                return Err(Error::Unsupported("a backend's own form of attention cannot be stored".into()));
+            Op::Attention { has_slots: true, .. } | Op::GroupNorm { .. } => {
+                return Err(Error::Unsupported("a backend's own form of an operation cannot be stored".into()));
             }
             Op::Attention { scores, safe_softmax, .. } => form::Op::Attention {
                 steps: self.steps(scores)?,

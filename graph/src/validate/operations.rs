@@ -23,6 +23,11 @@ pub(super) fn check(node: Node<'_>, constraints: &mut Constraints) -> Result<()>
         Op::Scan(op) => accumulated(*op, rows(node, constraints)?)?,
         Op::Sort { .. } => rows(node, constraints).map(|_| DType::I64)?,
         Op::Softmax | Op::Norm { .. } => float(rows(node, constraints)?)?,
+        Op::GroupNorm { groups, .. } => {
+            let channels = node.shape().get(1).and_then(Size::known).unwrap_or(0) as usize;
+            ensure!(channels > 0 && channels.is_multiple_of(*groups), "its channels are not {groups} equal groups");
+            float(rows(node, constraints)?)?
+        }
         Op::Gather { axis } => {
             let [data, indices] = inputs(node)?;
             constraints.same_shape(&gathered(data, indices, *axis)?, node.shape())?;
